@@ -1,0 +1,1 @@
+"""The Hydra configs: the one place where defaults live."""

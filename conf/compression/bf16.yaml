@@ -1,0 +1,2 @@
+# 16 bits per value.
+codec: bf16

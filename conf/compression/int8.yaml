@@ -1,0 +1,2 @@
+# 8.25 bits per value: blocks of 64 integers that share a bf16 scale.
+codec: int8

@@ -1,0 +1,2 @@
+# 32 bits per value: plain float32.
+codec: none

@@ -1,0 +1,43 @@
+defaults:
+  - _self_
+  - model: tiny
+  - mesh: fsdp
+  - topology: local
+  - method: decoupled
+  - compression: int4
+  - failure: elastic
+  - data: stdlib
+  - optimizer: adamw
+  - platform: local
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+seed: 0  # sets the initial parameters and the order of the data
+
+run:
+  name: null  # shown in the display and in W&B; null: the name of the directory
+  dir: null  # where the run is written; null: a new folder under runs/
+
+train:
+  tokens: 2_000_000  # the budget, summed over islands
+  steps: null  # when set, the budget is this many steps of each starting island
+  batch_size: 4  # sequences per island per step
+  seq_len: 128  # tokens per sequence
+  microbatches: 1  # parts that a batch is cut into, with gradients accumulated over them
+  compute_dtype: float32  # float32 or bfloat16; parameters and optimizer state stay float32
+  min_step_seconds: 0.0  # pads each step, to stand in for accelerator time
+
+eval:
+  count: 4  # evaluations of the global model, evenly spaced, the last at the end
+  tokens: 65_536  # size of the held-out sample
+
+wandb:
+  mode: auto  # online, offline or disabled; auto: $WANDB_MODE, else online if logged in, else offline
+  project: diloco
+  entity: null  # null: your default team
+  group: null
+
+hydra:
+  output_subdir: null  # spec.yaml is the record
+  sweep:
+    dir: runs/${now:%Y-%m-%d_%H-%M-%S}

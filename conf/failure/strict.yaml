@@ -1,0 +1,6 @@
+# The run saves and stops at the first fault.
+defaults:
+  - elastic
+  - _self_
+
+on_fault: stop

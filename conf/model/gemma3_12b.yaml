@@ -1,0 +1,17 @@
+# Gemma 3 12B, text only: 11,765,788,416 parameters.
+_target_: diloco_cli.models.gemma3.Gemma3Config
+name: gemma3_12b
+vocab_size: 262_144
+layers: 48
+width: 3840
+mlp_width: 15360
+heads: 16  # query heads
+kv_heads: 8  # key/value heads
+head_size: 256
+query_scalar: 256  # queries are divided by its root
+window: 1024  # tokens that a local layer sees, the query's own included
+global_every: 6  # every n-th layer sees the whole document
+rope_local_base: 10_000
+rope_global_base: 1_000_000
+rope_global_divisor: 8  # divides positions in global layers
+scan: true  # true compiles one layer and loops over it; false unrolls the layers

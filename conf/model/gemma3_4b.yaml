@@ -1,0 +1,17 @@
+# Gemma 3 4B, text only: 3,880,099,328 parameters.
+_target_: diloco_cli.models.gemma3.Gemma3Config
+name: gemma3_4b
+vocab_size: 262_144
+layers: 34
+width: 2560
+mlp_width: 10240
+heads: 8  # query heads
+kv_heads: 4  # key/value heads
+head_size: 256
+query_scalar: 256  # queries are divided by its root
+window: 1024  # tokens that a local layer sees, the query's own included
+global_every: 6  # every n-th layer sees the whole document
+rope_local_base: 10_000
+rope_global_base: 1_000_000
+rope_global_divisor: 8  # divides positions in global layers
+scan: true  # true compiles one layer and loops over it; false unrolls the layers

@@ -1,0 +1,1 @@
+"""Decoupled DiLoCo: train language models across unreliable, distant, mismatched accelerators."""

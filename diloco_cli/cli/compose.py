@@ -1,0 +1,161 @@
+"""From Hydra's overrides and config files to a RunSpec."""
+
+import contextlib
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import hydra
+import yaml
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override, OverrideType, Quote, QuotedString
+from hydra.errors import HydraException, MissingConfigException
+from omegaconf import DictConfig, ListConfig, OmegaConf
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+
+from diloco_cli.errors import InputError
+from diloco_cli.launch.devices import flagged_count
+from diloco_cli.spec.run import RunSpec
+from diloco_cli.spec.validation import MISSING, validate
+from diloco_cli.spec.wording import did_you_mean, one_of
+
+CONFIG_MODULE = "diloco_cli.conf"
+CONFIG_NAME = "config"
+
+# These groups are not in the defaults list, so Hydra takes them only with a plus.
+_ADDED_GROUPS = ("experiment",)
+
+
+def group_options(config_dir: Path | None) -> dict[str, list[str]]:
+    roots = [Path(str(resources.files(CONFIG_MODULE))), *filter(None, [config_dir])]
+    options = defaultdict(set)
+    for root in roots:
+        for path in root.glob("*/**/*.yaml"):
+            group, *rest = path.relative_to(root).with_suffix("").parts
+            options[group].add("/".join(rest))
+    return {group: sorted(names) for group, names in sorted(options.items())}
+
+
+def compose_spec(overrides: Sequence[str], config_dir: Path | None = None, config_name: str = CONFIG_NAME) -> RunSpec:
+    """Bad overrides are set aside, so that their problems are reported with those of the rest."""
+    if config_dir and not config_dir.is_dir():
+        raise InputError(f"--config-dir {config_dir} is not a directory.")
+    options, problems, usable = group_options(config_dir), list[str](), list[str]()
+    for text in overrides:
+        try:
+            usable.append(_screen(text, options))
+        except InputError as error:
+            problems += error.problems
+    problems += _budget_set_twice(usable)
+    if config_dir:
+        location = _quoted(f"file://{config_dir.absolute()}".replace("${", r"\${"))
+        usable.append(f"hydra.searchpath=[{location}]")
+    try:
+        with hydra_errors(), hydra.initialize_config_module(CONFIG_MODULE, version_base="1.3"):
+            config = hydra.compose(config_name, usable)
+        spec = to_spec(config)
+    except InputError as error:
+        problems += error.problems
+    if problems:
+        raise InputError(*problems)
+    return spec
+
+
+def to_spec(config: DictConfig) -> RunSpec:
+    if "experiment" in config:
+        raise InputError("The experiment's file must have `# @package _global_` as its first line.")
+    problems: list[str] = []
+    values = _resolve(config, "", problems)
+    try:
+        spec = validate(values, default_devices=flagged_count(os.environ.get("XLA_FLAGS", "")))
+    except InputError as error:
+        # A key whose interpolation failed has been reported, and now also lacks a value.
+        failed = tuple(f"{problem.split()[0]} has no value" for problem in problems)
+        problems += (problem for problem in error.problems if not problem.startswith(failed))
+    if problems:
+        raise InputError(*problems)
+    return spec
+
+
+@contextlib.contextmanager
+def hydra_errors() -> Iterator[None]:
+    try:
+        yield
+    except MissingConfigException as error:
+        missing = Path(error.missing_cfg_file or "")
+        hint = did_you_mean(missing.name, error.options or (), prefix=f"{missing.parent}/")
+        raise InputError(f"{str(error).splitlines()[0]}.{hint}") from None
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError) as error:
+        cause = f"\n{error.__cause__}" if isinstance(error.__cause__, OmegaConfBaseException) else ""
+        raise InputError(f"The config cannot be composed: {error}{cause}") from None
+
+
+def _screen(text: str, options: dict[str, list[str]]) -> str:
+    """The override as Hydra should get it."""
+    override = _parse(text)
+    key = override.key_or_group
+    if override.is_sweep_override():
+        raise InputError(f"{text} has several values. Add -m to sweep them, or write a list as [a,b].")
+    if key == "hydra" or key.startswith(("hydra.", "hydra/")):
+        raise InputError(f"{text} has no effect on a single run. Its directory is set by run.dir.")
+    if override.is_delete():
+        return text
+    if key in options and not override.is_force_add():
+        return _screen_option(override, options[key])
+    if isinstance(override.value(), str) and (hint := did_you_mean(key, options, prefix="")) and "." not in key:
+        raise InputError(f"{key} is not a group.{hint}")
+    # Forced in, a key that does not exist is left for validation, which can name all of them at once.
+    return "++" + str(override.input_line).lstrip("+")
+
+
+def _parse(text: str) -> Override:
+    """Hydra's grammar refuses `~`, accents and `=` outside quotes. Such a value can only be meant as text."""
+    key, equals, value = text.partition("=")
+    is_plain = equals and not value.startswith(("[", "{", "'", '"')) and not {",", "("} & set(value)
+    for spelling in (text, f"{key}={_quoted(value)}") if is_plain else (text,):
+        with contextlib.suppress(HydraException):
+            return OverridesParser.create().parse_overrides([spelling])[0]
+    advice = f"""Quote values that have special characters: "{key}='...'".""" if equals else "Write key=value."
+    raise InputError(f"{text} is not a valid override. {advice}")
+
+
+def _quoted(text: str) -> str:
+    return QuotedString(text, Quote.single).with_quotes()
+
+
+def _screen_option(override: Override, options: list[str]) -> str:
+    group, value = override.key_or_group, override.value()
+    prefix = f"+{group}=" if group in _ADDED_GROUPS or override.type == OverrideType.ADD else f"{group}="
+    for option in map(str, value if isinstance(value, list) else [value]):
+        if option.removesuffix(".yaml") not in options:
+            hint = did_you_mean(option, options, prefix)
+            raise InputError(f"{prefix}{option} is not an option.{hint} Use {one_of(options)}.")
+    return prefix + override.get_value_element_as_str()
+
+
+def _budget_set_twice(overrides: list[str]) -> Iterator[str]:
+    values = dict(text.lstrip("+").partition("=")[::2] for text in overrides)
+    if all(values.get(key, "null") != "null" for key in ("train.tokens", "train.steps")):
+        yield "train.tokens has no effect, because train.steps replaces it. Set only one of them."
+
+
+def _resolve(node: DictConfig, prefix: str, problems: list[str]) -> dict[str, Any]:
+    """Plain values, with each interpolation that fails reported on its own."""
+    values: dict[str, Any] = {}
+    for key in node:
+        try:
+            value = node[key]
+            if isinstance(value, DictConfig):
+                value = _resolve(value, f"{prefix}{key!s}.", problems)
+            elif isinstance(value, ListConfig):
+                value = OmegaConf.to_container(value, resolve=True)
+        except MissingMandatoryValue:
+            value = MISSING
+        except OmegaConfBaseException as error:
+            problems.append(f"{prefix}{key!s} cannot be resolved: {str(error).splitlines()[0]}")
+            value = MISSING
+        values[str(key)] = value
+    return values

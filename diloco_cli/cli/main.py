@@ -1,0 +1,52 @@
+"""The `diloco` command. Imports only the command that was asked for, so that help is instant."""
+
+import importlib
+import signal
+import sys
+from typing import NoReturn
+
+from diloco_cli.errors import DilocoError, InputError
+from diloco_cli.spec.wording import did_you_mean, one_of
+
+COMMANDS = {
+    "train": "train a model on several islands",
+    "syncer": "run the syncer of a run (train starts it for you)",
+    "island": "run one island of a run (train starts them for you)",
+}
+
+_HELP = """\
+usage: diloco COMMAND [arguments]
+
+Train language models across unreliable, distant, mismatched accelerators.
+
+commands:
+{commands}
+
+`diloco COMMAND --help` says more. Start with `diloco train`."""
+
+
+def main() -> NoReturn:
+    try:
+        code = _dispatch(sys.argv[1:])
+    except DilocoError as error:
+        print(error, file=sys.stderr)
+        code = error.exit_code
+    except KeyboardInterrupt:
+        code = 128 + signal.SIGINT
+    sys.exit(code)
+
+
+def _dispatch(arguments: list[str]) -> int:
+    match arguments:
+        case [] | ["-h" | "--help" | "help", *_]:
+            print(_HELP.format(commands="\n".join(f"  {name:8}{job}" for name, job in COMMANDS.items())))
+            return 0
+        case ["--version"]:
+            from importlib.metadata import version
+
+            print(f"diloco {version('diloco')}")
+            return 0
+        case [command, *rest] if command in COMMANDS:
+            return importlib.import_module(f"diloco_cli.cli.{command}").run(rest)
+    hint = did_you_mean(arguments[0], COMMANDS, prefix="diloco ") or f" Use {one_of(COMMANDS)}."
+    raise InputError(f"{arguments[0]} is not a command.{hint}")

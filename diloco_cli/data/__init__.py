@@ -1,0 +1,1 @@
+"""Text, tokens and their order."""

@@ -1,0 +1,1 @@
+"""The island process: a mesh, a train step and the exchange of fragments."""

@@ -1,0 +1,1 @@
+"""Starts a run's processes and sees that they end."""

@@ -1,0 +1,1 @@
+"""Views of a run's events: the terminal and W&B."""

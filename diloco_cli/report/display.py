@@ -1,0 +1,90 @@
+"""A run in the terminal: a live table, or plain lines when the output is not a terminal."""
+
+import contextlib
+import os
+import sys
+import time
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from diloco_cli.report import sentences
+from diloco_cli.spec.run import RunSpec
+from diloco_cli.store.directory import RunDirectory
+from diloco_cli.store.events import EventReader
+from diloco_cli.store.progress import Progress
+
+_PLAIN_SECONDS = 5
+_STATE_STYLES = {"training": "green", "evaluating": "cyan", "waiting": "yellow", "lost": "red"}
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """A reader that has gone, as with `| head`, is no reason to end the run."""
+        self.quiet = True
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+class Display(contextlib.AbstractContextManager["Display"]):
+    def __init__(self, run: RunDirectory, spec: RunSpec) -> None:
+        self.progress = Progress(spec)
+        self._reader = EventReader(run.events)
+        self._console = _Console(markup=False, emoji=False, highlight=False)
+        self._live = Live(console=self._console, auto_refresh=False) if self._console.is_interactive else None
+        self._next_line = 0.0
+
+    def __enter__(self) -> "Display":
+        if self._live:
+            self._live.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.refresh()
+        if self._live:
+            with contextlib.suppress(OSError):
+                self._live.stop()
+
+    def say(self, line: str) -> None:
+        # A terminal that has been closed refuses output, and the run still has to end cleanly.
+        with contextlib.suppress(OSError):
+            self._console.print(line, soft_wrap=True)
+
+    def refresh(self) -> None:
+        progress = self.progress
+        for event in self._reader.read_new():
+            progress.add(event)
+            if sentence := sentences.describe(event, progress):
+                self.say(sentences.stamped(sentence, event["time"]))
+        if self._live:
+            with contextlib.suppress(OSError):
+                self._live.update(render(progress), refresh=True)
+        elif progress.tokens and not progress.end and time.monotonic() >= self._next_line:
+            self._next_line = time.monotonic() + _PLAIN_SECONDS
+            losses = " ".join(sentences.loss(island.loss) for island in progress.islands.values())
+            self.say(sentences.stamped(f"{sentences.headway(progress)}; island losses {losses}", time.time()))
+
+
+def render(progress: Progress) -> Group:
+    headline = Table.grid(padding=(0, 2))
+    headline.add_row(ProgressBar(progress.budget, progress.tokens, width=24), sentences.headway(progress))
+    islands = Table("island", "state", box=None, pad_edge=False, header_style="dim")
+    for column in ("step", "loss", "tokens/s", "sent", "received"):
+        islands.add_column(column, justify="right", min_width=8)
+    for name, island in progress.islands.items():
+        islands.add_row(
+            Text(name),
+            Text(f"{island.state:10}", _STATE_STYLES.get(island.state, "dim")),
+            str(island.step),
+            sentences.loss(island.loss),
+            sentences.count(island.tokens_per_second),
+            sentences.size(island.bytes_up),
+            sentences.size(island.bytes_down),
+        )
+    footer = (
+        f"{progress.rounds} rounds of {progress.islands_per_round:.1f} islands; "
+        f"held-out loss {sentences.loss(progress.eval_loss)}"
+    )
+    return Group("", headline, islands, Text(footer, "dim"))

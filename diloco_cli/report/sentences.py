@@ -1,0 +1,78 @@
+"""Events and figures in words."""
+
+import time
+from typing import Any
+
+from diloco_cli.store.events import Event
+from diloco_cli.store.progress import Progress
+
+
+def count(number: float) -> str:
+    for size, suffix in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k")):
+        if number >= size:
+            return f"{number / size:.1f}{suffix}"
+    return f"{number:.0f}"
+
+
+def size(number: float) -> str:
+    for unit, suffix in ((1e12, "TB"), (1e9, "GB"), (1e6, "MB"), (1e3, "kB")):
+        if number >= unit:
+            return f"{number / unit:.1f} {suffix}"
+    return f"{number:.0f} B"
+
+
+def loss(value: float | None) -> str:
+    return "-" if value is None else f"{value:.3f}"
+
+
+def duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}:{minutes:02d}:{seconds:02d}" if hours else f"{minutes}:{seconds:02d}"
+
+
+def stamped(sentence: str, when: float) -> str:
+    return f"{time.strftime('%H:%M:%S', time.localtime(when))}  {sentence}"
+
+
+def headway(progress: Progress) -> str:
+    rate, left = progress.tokens_per_second, max(0, progress.budget - progress.tokens)
+    done = f"{min(1, progress.tokens / progress.budget):.0%} of {count(progress.budget)} tokens"
+    return f"{done}, {count(rate)} tokens/s, {duration(left / rate)} left" if rate else done
+
+
+def describe(event: Event, progress: Progress) -> str | None:
+    """None for the events that are too frequent to read."""
+    training = f"{event.get('training')} of {len(progress.islands)} training"
+    match event:
+        case {"event": "island_joined", "island": island}:
+            return f"{island} joined; {training}"
+        case {"event": "island_lost", "island": island, "reason": reason}:
+            return f"{island} lost ({reason}); {training}"
+        case {"event": "island_refused", "island": island, "reason": reason}:
+            return f"{island} refused: {reason}"
+        case {"event": "island_reset", "island": island}:
+            return f"{island} went back to the global model, with a fresh optimizer"
+        case {"event": "anchor_mismatch", "island": island, "fragment": fragment}:
+            return f"{island} needs a fresh copy of fragment {fragment}"
+        case {"event": "process_exited", "process": process, "reason": reason, "log": log}:
+            return f"{process} {reason}; see {log}"
+        case {"event": "eval", "loss": value, "tokens": tokens}:
+            return f"held-out loss {loss(value)} at {count(tokens)} tokens"
+        case {"event": "checkpoint", "name": name}:
+            return f"saved checkpoint {name}"
+        case {"event": "wandb", "mode": "online", "url": url}:
+            return f"W&B: {url}"
+        case {"event": "wandb", "mode": "offline"}:
+            return "W&B is offline; `wandb sync` can upload the run's wandb/ folder later"
+        case {"event": "warning", "message": message}:
+            return f"warning: {message}"
+    return None
+
+
+def conclusion(summary: dict[str, Any]) -> str:
+    return (
+        f"{summary['state'].title()}: {summary['reason']}.\n"
+        f"{count(summary['tokens'])} tokens, held-out loss {loss(summary['eval_loss'])}, "
+        f"goodput {summary['goodput']:.0%}, {size(summary['bytes_up'])} up, {size(summary['bytes_down'])} down."
+    )

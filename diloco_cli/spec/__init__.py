@@ -1,0 +1,1 @@
+"""The typed, frozen description of a run."""

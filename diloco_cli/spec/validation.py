@@ -1,0 +1,142 @@
+"""Turns plain config values into a RunSpec, or into every problem with them at once."""
+
+import contextlib
+import dataclasses
+import json
+import typing
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+from pydantic_core import ErrorDetails
+
+from diloco_cli.errors import InputError
+from diloco_cli.spec.architecture import locate
+from diloco_cli.spec.rules import RULES
+from diloco_cli.spec.run import RunSpec
+from diloco_cli.spec.sections import Model, Section
+from diloco_cli.spec.wording import did_you_mean, one_of
+
+MISSING = "???"
+
+
+def validate(config: Mapping[str, Any], default_devices: int | None = None) -> RunSpec:
+    """`default_devices` stands in for a null `topology.devices`, unless the mesh needs more."""
+    problems = [_unknown_key(str(key)) for key in config if key not in RunSpec.model_fields]
+    valid: dict[str, Any] = {}
+    for name, field in RunSpec.model_fields.items():
+        try:
+            if variants := _variants(name):
+                valid[name] = _section(name, variants, config.get(name), problems)
+            else:
+                adapter = TypeAdapter[Any](field.rebuild_annotation())
+                valid[name] = adapter.validate_python(config.get(name))
+        except ValidationError as error:
+            problems += (_describe(name, details) for details in error.errors())
+        except InputError as error:
+            problems += error.problems
+    if "model" in valid and hasattr(valid["model"], "target"):
+        problems += _architecture_problems(valid["model"])
+
+    # The spec lacks the keys that failed above. Rules that read one are skipped; all the others still run.
+    spec = RunSpec.model_construct(**valid)
+    unreadable = (AttributeError, ValidationError) if problems else ()
+    with contextlib.suppress(*unreadable):
+        if default_devices and spec.topology.devices is None:
+            spec = spec.with_values("topology", devices=max(default_devices, spec.mesh.fixed_devices))
+    for rule in RULES:
+        with contextlib.suppress(*unreadable):
+            problems += rule(spec)
+    if problems:
+        raise InputError(*problems)
+    return spec
+
+
+def _variants(name: str) -> tuple[type[Section], ...]:
+    """The classes that a section may have. None for a plain key."""
+    annotation = RunSpec.model_fields[name].annotation
+    options = typing.get_args(annotation) or (annotation,)
+    return tuple(option for option in options if isinstance(option, type) and issubclass(option, Section))
+
+
+def _variant_name(variant: type[Section]) -> str:
+    return typing.get_args(variant.model_fields["name"].annotation)[0]
+
+
+def _keys(variant: type[Section]) -> list[str]:
+    return [field.alias or key for key, field in variant.model_fields.items()]
+
+
+def _section(name: str, variants: tuple[type[Section], ...], values: object, problems: list[str]) -> Section:
+    """The section, without the keys that are wrong. Those are added to `problems`."""
+    if not isinstance(values, Mapping):
+        raise InputError(
+            f"{name}={_show(values)} must be a group of keys. To choose an option in a YAML file, "
+            f"put `- override /{name}: OPTION` under `defaults`."
+        )
+    variant = variants[0]
+    if len(variants) > 1:
+        by_name = {_variant_name(each): each for each in variants}
+        if (chosen := str(values.get("name"))) not in by_name:
+            raise InputError(f"{name}.name={chosen} must be {one_of(by_name)}.")
+        variant = by_name[chosen]
+    given = {str(key): value for key, value in values.items() if value != MISSING}
+    try:
+        return variant.model_validate(given)
+    except ValidationError as error:
+        for details in error.errors():
+            problems.append(_describe(name, details))
+            given.pop(str(details["loc"][0]), None)
+        # Field by field, so that the rules see converted values: 1e3 as 1000.
+        for key, field in variant.model_fields.items():
+            if key in given:
+                adapter = TypeAdapter[Any](field.rebuild_annotation(), config={"coerce_numbers_to_str": True})
+                given[key] = adapter.validate_python(given[key])
+        return variant.model_construct(**given)
+
+
+def _architecture_problems(model: Model) -> Iterator[str]:
+    fields = [field.name for field in dataclasses.fields(locate(model.target))]
+    for key in model.settings:
+        if key not in fields:
+            yield f"model.{key} is not a key of this model.{did_you_mean(key, fields, prefix='model.')}"
+    try:
+        model.architecture()
+    except ValidationError as error:
+        for details in error.errors():
+            yield from _describe("model", details).splitlines()
+
+
+def _unknown_key(key: str) -> str:
+    section, _, last = key.rpartition(".")
+    every_key = [(name, each) for name in RunSpec.model_fields for v in _variants(name) for each in _keys(v)]
+    if section and (owners := [v for v in _variants(section) if last in _keys(v)]):
+        return f"{key} has an effect only with {section}={_variant_name(owners[0])}."
+    siblings = [each for name, each in every_key if name == section] if section else RunSpec.model_fields
+    if elsewhere := dict.fromkeys(f"{name}.{each}" for name, each in every_key if each == last):
+        return f"{key} is not a key. Did you mean {one_of(elsewhere)}?"
+    hint = did_you_mean(last, siblings, prefix=key.removesuffix(last))
+    return f"{key} is not a key.{hint or f' Use {one_of(dict.fromkeys(siblings))}.'}"
+
+
+def _describe(section: str, details: ErrorDetails) -> str:
+    key = ".".join([section, *(part for part in details["loc"] if isinstance(part, str))])
+    setting = f"{key}={_show(details['input'])}"
+    match details["type"]:
+        case "extra_forbidden":
+            return _unknown_key(key)
+        case "missing":
+            return f"{key} has no value. Set it with {key}=..."
+        case "value_error" if not details["loc"] and isinstance(details["input"], Mapping):
+            return str(details["ctx"]["error"])
+        case "value_error":
+            return f"{setting} {details['ctx']['error']}."
+        case "too_short" | "string_too_short":
+            return f"{key} is empty. Give it a value."
+        case _:
+            rule = details["msg"].replace("Input should", "must").replace("'", "")
+            return f"{setting} {rule}."
+
+
+def _show(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, default=str)

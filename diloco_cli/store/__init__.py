@@ -1,0 +1,1 @@
+"""The run directory: spec, events, checkpoints and summary."""

@@ -1,0 +1,13 @@
+"""The version of every stored format."""
+
+from diloco_cli.errors import InputError
+
+VERSIONS = {"spec": 1, "events": 1, "summary": 1, "checkpoint": 1, "address": 1}
+
+
+def check_version(kind: str, found: object, source: object) -> None:
+    if found != VERSIONS[kind]:
+        raise InputError(
+            f"{source} has {kind} format {found}, but this diloco reads format {VERSIONS[kind]}. "
+            "Open it with the diloco that wrote it, or a newer one."
+        )

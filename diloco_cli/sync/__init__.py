@@ -1,0 +1,16 @@
+"""The protocol and its maths. Nothing here opens a socket, file or thread, or reads a clock.
+
+`Coordinator` (the syncer's side) and `Participant` (an island's) take events and return actions. Both treat
+payloads as opaque and import no JAX; `codecs`, `checksum` and `merge` are what their drivers do with payloads.
+
+Whatever the network reorders, repeats or drops, the two keep these promises:
+
+- At equal versions, every anchor and the syncer's copy are the same bits.
+- A contribution is merged at most once, and only against the version it was computed from.
+- A non-finite or absurdly large contribution never reaches the global model.
+- A block of data has one leaseholder at a time, and none is skipped.
+- Every buffer has a bound.
+
+They make progress as long as each connection delivers in order or closes. All state that a connection builds
+up dies with it, and the next one starts from a `Hello`.
+"""

@@ -1,0 +1,94 @@
+"""The coordinator's inputs and outputs. A connection is a number that the driver gives to each stream."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from diloco_cli.sync.messages import RunState, ToIsland, ToSyncer
+
+
+@dataclass(frozen=True)
+class Received:
+    connection: int
+    message: ToSyncer
+
+
+@dataclass(frozen=True)
+class Closed:
+    connection: int
+    reason: str
+
+
+@dataclass(frozen=True)
+class Merged:
+    """The answer to `Merge`."""
+
+    values: memoryview
+    checksum: int
+    update: memoryview
+    gradient_norm: float
+
+
+@dataclass(frozen=True)
+class Stop:
+    state: RunState
+    reason: str
+
+
+Event = Received | Closed | Merged | Stop
+
+
+@dataclass(frozen=True)
+class Send:
+    connection: int
+    message: ToIsland
+
+
+@dataclass(frozen=True)
+class Disconnect:
+    """Close a connection, after what was sent on it."""
+
+    connection: int
+
+
+@dataclass(frozen=True)
+class Merge:
+    """Merge encoded contributions, in this order, and take the outer step from `values`."""
+
+    fragment: int
+    values: memoryview
+    contributions: tuple[memoryview, ...]
+    weights: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class Record:
+    """A line for the run's events."""
+
+    event: str
+    fields: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class End:
+    state: RunState
+    reason: str
+
+
+Action = Send | Disconnect | Merge | Record | End
+
+
+@dataclass
+class Effects:
+    """Collects actions from the parts of the coordinator."""
+
+    actions: list[Action] = field(default_factory=list)
+
+    def add(self, action: Action) -> None:
+        self.actions.append(action)
+
+    def record(self, event: str, **fields: Any) -> None:
+        self.add(Record(event, fields))
+
+    def take(self) -> list[Action]:
+        actions, self.actions = self.actions, []
+        return actions

@@ -1,0 +1,179 @@
+"""What islands and the syncer say to each other."""
+
+from typing import Annotated, Literal
+
+import msgspec
+
+Natural = Annotated[int, msgspec.Meta(ge=0)]
+Count = Annotated[int, msgspec.Meta(ge=1)]
+Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
+Name = Annotated[str, msgspec.Meta(pattern=r"^[a-z][a-z0-9-]{0,62}\Z")]
+RunState = Literal["finished", "stopped", "failed"]
+
+NO_PAYLOAD = memoryview(b"")
+
+
+class _Value(msgspec.Struct, frozen=True, array_like=True):
+    pass
+
+
+class Version(_Value, frozen=True, order=True):
+    epoch: Natural
+    round: int  # the last one merged into the fragment
+
+
+INITIAL = Version(epoch=0, round=-1)
+
+
+class Stamp(_Value, frozen=True):
+    """Identifies the bits of a fragment."""
+
+    version: Version
+    checksum: Natural
+
+
+class Usage(_Value, frozen=True):
+    """The run had used `tokens` when this island finished `step`, and uses `per_step` for each further one."""
+
+    step: Natural
+    tokens: Natural
+    per_step: Natural
+
+    def at(self, step: int) -> int:
+        return max(0, self.tokens + (step - self.step) * self.per_step)
+
+
+class _Message(_Value, frozen=True, tag=True):
+    pass
+
+
+# From an island
+
+
+class Hello(_Message, frozen=True):
+    island: Name
+    life: Natural  # grows each time that the island's process is started
+    attempt: Natural  # grows with each connection of one life
+    step: Natural
+    batch_size: Count
+    devices: Count
+    anchors: tuple[Stamp | None, ...]
+    settings: dict[str, str]
+
+
+class Heartbeat(_Message, frozen=True):
+    """The connection is alive. Says nothing about the step loop."""
+
+
+class Stepped(_Message, frozen=True):
+    step: Natural
+    tokens: Natural  # in this life
+    cursor: Natural  # sequences used from this connection's leases
+    seconds: Seconds
+
+
+class Paused(_Message, frozen=True):
+    """The step loop is alive, but is waiting or evaluating."""
+
+
+class Contribution(_Message, frozen=True):
+    """With no steps and no payload, says that the island has nothing to give to a round that waits for it."""
+
+    round: Natural
+    base: Version
+    step: Natural  # the island's, when it answered
+    final: bool  # the island will not step again
+    steps: Natural = 0
+    tokens: Natural = 0
+    seconds: Seconds = 0  # of stepping that count as goodput if this is merged
+    peak: float = 0  # the largest magnitude, before encoding
+    payload: memoryview = NO_PAYLOAD
+
+
+class Copied(_Message, frozen=True):
+    fragment: Natural
+
+
+class Mismatch(_Message, frozen=True):
+    """The island's anchor is not what it should be."""
+
+    fragment: Natural
+
+
+class Evaluated(_Message, frozen=True):
+    ticket: Natural
+    loss: float
+
+
+# In both directions
+
+
+class Copy(_Message, frozen=True):
+    """A fragment's exact float32 values."""
+
+    fragment: Natural
+    stamp: Stamp
+    payload: memoryview = NO_PAYLOAD
+
+
+# From the syncer
+
+
+class Welcome(_Message, frozen=True):
+    epoch: Natural
+
+
+class Fetch(_Message, frozen=True):
+    fragment: Natural
+
+
+class Start(_Message, frozen=True):
+    """The island's anchors are current: rounds now count on it. Its earlier leases are void."""
+
+    round: Natural
+    step: Natural  # under a blocking method, where in the shared timetable it enters
+    usage: Usage
+    blocks: tuple[Natural, ...]
+
+
+class Lease(_Message, frozen=True):
+    position: Natural  # blocks leased on this connection before these
+    blocks: tuple[Natural, ...]
+
+
+class Request(_Message, frozen=True):
+    round: Natural
+    base: Version
+
+
+class Update(_Message, frozen=True):
+    """A round is over. `stamp` is None, and there is no payload, if there is nothing for this island to apply."""
+
+    round: Natural
+    base: Version
+    usage: Usage
+    stamp: Stamp | None = None
+    merged: bool = False  # this island's contribution was
+    payload: memoryview = NO_PAYLOAD
+
+
+class Evaluate(_Message, frozen=True):
+    ticket: Natural
+    anchors: tuple[Stamp, ...] | None  # evaluate exactly these; None: whichever the island holds
+
+
+class Drain(_Message, frozen=True):
+    """The budget is used: stop stepping, and answer the last rounds."""
+
+
+class Reset(_Message, frozen=True):
+    """A contribution was refused: go back to the anchors with a fresh optimizer, then connect again."""
+
+
+class Exit(_Message, frozen=True):
+    failed: bool
+    reason: str
+
+
+ToSyncer = Hello | Heartbeat | Stepped | Paused | Contribution | Copied | Mismatch | Evaluated | Copy
+ToIsland = Welcome | Fetch | Start | Lease | Request | Update | Evaluate | Drain | Reset | Exit | Copy

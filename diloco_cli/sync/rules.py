@@ -1,0 +1,52 @@
+"""The settings of the protocol, which the syncer and every island derive alike from the spec."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Self
+
+from diloco_cli.spec.run import RunSpec
+from diloco_cli.spec.sections import Failure, Method
+
+
+@dataclass(frozen=True)
+class Rules:
+    method: Method
+    failure: Failure
+    islands: tuple[str, ...]  # those that the run starts with
+    budget: int
+    seq_len: int
+    block_size: int
+    peak_lr: float
+    evaluations: int
+    settings: Mapping[str, str]
+
+    @classmethod
+    def of(cls, spec: RunSpec) -> Self:
+        return cls(
+            method=spec.method,
+            failure=spec.failure,
+            islands=tuple(island.name for island in spec.islands),
+            budget=spec.budget,
+            seq_len=spec.train.seq_len,
+            block_size=spec.data.block_size,
+            peak_lr=spec.optimizer.lr,
+            evaluations=spec.eval.count,
+            settings=spec.shared_settings(),
+        )
+
+    @property
+    def window(self) -> int:
+        """Rounds in flight at most: those of max(1, tau) steps, and never two of one fragment."""
+        method = self.method
+        return min(method.fragments, max(1, method.overlap) * -(-method.fragments // method.period))
+
+    @property
+    def max_unsynced_steps(self) -> int:
+        return self.failure.max_unsynced_periods * self.method.period
+
+    def fragment(self, round: int) -> int:
+        return round % self.method.fragments
+
+    def due_step(self, round: int) -> int:
+        """Under a blocking method, the step after which every island contributes to a round."""
+        return -(-(round + 1) * self.method.period // self.method.fragments)

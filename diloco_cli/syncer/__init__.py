@@ -1,0 +1,1 @@
+"""The syncer process: the global model, behind the protocol."""

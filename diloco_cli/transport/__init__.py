@@ -1,0 +1,1 @@
+"""Messages between islands and the syncer, over gRPC."""

@@ -1,0 +1,102 @@
+"""The syncer's end: one stream per island, turned into events."""
+
+import hmac
+import itertools
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import grpc
+
+from diloco_cli.sync.effects import Closed, Received
+from diloco_cli.sync.messages import Heartbeat, Hello, ToIsland, ToSyncer
+from diloco_cli.transport import channel
+from diloco_cli.transport.queues import Outbox
+from diloco_cli.transport.wire import Decoder, Sizes, WireError
+
+MAX_CONNECTIONS = 1024
+
+
+@dataclass
+class _Stream:
+    outbox: Outbox
+    island: str | None = None
+    bytes_up: int = 0
+    bytes_down: int = 0
+    reported: tuple[int, int] = (0, 0)
+    ended: bool = False
+
+
+class Server:
+    """`deliver` is called on each stream's own thread. It may raise WireError to drop the connection."""
+
+    def __init__(
+        self, token: str, sizes: Sizes, heartbeat_seconds: float, deliver: Callable[[Received | Closed], None]
+    ) -> None:
+        self._token, self._sizes, self._deliver = token, sizes, deliver
+        self._numbers = itertools.count()
+        self._streams: dict[int, _Stream] = {}
+        handler = grpc.stream_stream_rpc_method_handler(self._exchange)
+        self._server = grpc.server(
+            ThreadPoolExecutor(MAX_CONNECTIONS, thread_name_prefix="send"),
+            handlers=[grpc.method_handlers_generic_handler(channel.SERVICE, {channel.METHOD: handler})],
+            options=channel.options(heartbeat_seconds),
+            maximum_concurrent_rpcs=MAX_CONNECTIONS,
+        )
+        self.address = f"127.0.0.1:{self._server.add_insecure_port('127.0.0.1:0')}"
+        self._server.start()
+
+    def send(self, connection: int, message: ToIsland) -> None:
+        if stream := self._streams.get(connection):
+            stream.outbox.send(message)
+
+    def disconnect(self, connection: int) -> None:
+        if stream := self._streams.get(connection):
+            stream.outbox.close()
+
+    def new_traffic(self) -> Iterator[tuple[str, int, int]]:
+        """Each island's bytes up and down since the last call."""
+        for connection, stream in list(self._streams.items()):
+            if stream.ended:
+                del self._streams[connection]
+            (up, down), stream.reported = stream.reported, (stream.bytes_up, stream.bytes_down)
+            if stream.island and stream.reported != (up, down):
+                yield stream.island, stream.reported[0] - up, stream.reported[1] - down
+
+    def close(self, grace_seconds: float) -> None:
+        for connection in list(self._streams):
+            self.disconnect(connection)
+        self._server.stop(grace_seconds).wait()
+
+    def _exchange(self, chunks: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
+        offered = dict(context.invocation_metadata()).get(channel.TOKEN_KEY, "")
+        if not hmac.compare_digest(str(offered).encode(), self._token.encode()):
+            context.abort(grpc.StatusCode.UNAUTHENTICATED, "the run's token is missing or wrong")
+        context.send_initial_metadata(((channel.ACCEPTED_KEY, "1"),))
+        connection = next(self._numbers)
+        stream = self._streams[connection] = _Stream(Outbox(self._sizes))
+        threading.Thread(target=self._read, args=(connection, stream, chunks), name="receive", daemon=True).start()
+        for chunk in stream.outbox.chunks():
+            stream.bytes_down += len(chunk)
+            yield chunk
+
+    def _read(self, connection: int, stream: _Stream, chunks: Iterator[bytes]) -> None:
+        decoder = Decoder[ToSyncer](ToSyncer, self._sizes)
+        reason = "connection closed"
+        try:
+            for chunk in chunks:
+                stream.bytes_up += len(chunk)
+                # Part of a long transfer is a sign of life too.
+                for message in decoder.feed(chunk) or [Heartbeat()]:
+                    if isinstance(message, Hello):
+                        stream.island = message.island
+                    self._deliver(Received(connection, message))
+        except WireError as error:
+            reason = f"it sent {error}"
+        except grpc.RpcError:
+            pass
+        finally:
+            stream.outbox.close()
+            stream.ended = True
+            self._deliver(Closed(connection, "it fell too far behind" if stream.outbox.overflowed else reason))

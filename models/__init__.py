@@ -1,0 +1,1 @@
+"""Models in Flax NNX. They know nothing of DiLoCo, and import each other only relatively."""
