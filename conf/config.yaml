@@ -19,7 +19,7 @@ run:
   dir: null  # where the run is written; null: a new folder under runs/
 
 train:
-  tokens: 2_000_000  # the budget, summed over islands
+  tokens: 1_200_000  # the budget, summed over islands
   steps: null  # when set, the budget is this many steps of each starting island
   batch_size: 4  # sequences per island per step
   seq_len: 128  # tokens per sequence

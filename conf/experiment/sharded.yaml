@@ -8,5 +8,5 @@ topology:
   devices: 4
 
 train:
-  tokens: 1_000_000
+  tokens: 600_000
   batch_size: 8

@@ -2,6 +2,7 @@
 on_fault: continue  # continue or stop, when an island is lost
 quorum: 1  # K: contributions that a round needs
 startup_seconds: 900  # for an island to start and compile
+gather_seconds: 30  # that the first island to be ready waits for the rest; blocking methods wait for all
 heartbeat_seconds: 20  # of silence before an island counts as lost
 progress_seconds: 300  # for one step, before the island counts as stuck
 outage_seconds: 300  # that the run waits for a quorum, and an island for the syncer

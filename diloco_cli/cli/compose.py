@@ -16,6 +16,7 @@ from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
+from diloco_cli.cli import user_configs
 from diloco_cli.errors import InputError
 from diloco_cli.launch.devices import flagged_count
 from diloco_cli.spec.run import RunSpec
@@ -54,7 +55,7 @@ def compose_spec(overrides: Sequence[str], config_dir: Path | None = None, confi
         location = _quoted(f"file://{config_dir.absolute()}".replace("${", r"\${"))
         usable.append(f"hydra.searchpath=[{location}]")
     try:
-        with hydra_errors(), hydra.initialize_config_module(CONFIG_MODULE, version_base="1.3"):
+        with using_hydra(), hydra.initialize_config_module(CONFIG_MODULE, version_base="1.3"):
             config = hydra.compose(config_name, usable)
         spec = to_spec(config)
     except InputError as error:
@@ -81,7 +82,9 @@ def to_spec(config: DictConfig) -> RunSpec:
 
 
 @contextlib.contextmanager
-def hydra_errors() -> Iterator[None]:
+def using_hydra() -> Iterator[None]:
+    """Turns what Hydra raises into messages."""
+    user_configs.install()
     try:
         yield
     except MissingConfigException as error:

@@ -21,5 +21,6 @@ def run(arguments: list[str]) -> int:
     from diloco_cli.island.process import Island
 
     with EventWriter(directory.events, options.name) as events:
-        Island(spec, islands[options.name], events).train(lambda: options.syncer or directory.read_address(), token)
+        island = Island(directory, spec, islands[options.name], events)
+        island.train(lambda: options.syncer or directory.read_address(), token)
     return 0

@@ -9,7 +9,7 @@ import hydra
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
-from diloco_cli.cli.compose import CONFIG_MODULE, CONFIG_NAME, compose_spec, group_options, hydra_errors, to_spec
+from diloco_cli.cli.compose import CONFIG_MODULE, CONFIG_NAME, compose_spec, group_options, to_spec, using_hydra
 from diloco_cli.errors import DilocoError
 from diloco_cli.spec.run import RunSpec
 
@@ -84,6 +84,6 @@ def _through_hydra(arguments: list[str]) -> int:
 
     sys.argv = ["diloco train", *arguments]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # raise errors, where Hydra would print them and exit with 1
-    with hydra_errors():
+    with using_hydra():
         train_point()
     return max(codes)

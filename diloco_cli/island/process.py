@@ -1,5 +1,6 @@
 """The island's loop: exchange at each step boundary, then step, evaluate or wait."""
 
+import contextlib
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -7,11 +8,13 @@ from collections.abc import Callable, Iterator
 from diloco_cli.data.corpus import Corpus
 from diloco_cli.data.order import Order
 from diloco_cli.errors import DilocoError
+from diloco_cli.island.compile_lock import first_to_compile
 from diloco_cli.island.mesh import build_mesh
 from diloco_cli.island.optimizer import learning_rate
 from diloco_cli.island.replica import Replica
 from diloco_cli.spec.blueprint import Params
 from diloco_cli.spec.run import IslandSpec, RunSpec
+from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.events import EventWriter
 from diloco_cli.sync import messages as m
 from diloco_cli.sync.participant import Contribute, Overwrite, Participant, Say, Task, Upload
@@ -24,15 +27,17 @@ _NOTABLE_WAIT_SECONDS = 0.5
 
 
 class Island:
-    def __init__(self, spec: RunSpec, island: IslandSpec, events: EventWriter) -> None:
+    def __init__(self, run: RunDirectory, spec: RunSpec, island: IslandSpec, events: EventWriter) -> None:
         self._spec, self._name, self._events = spec, island.name, events
         life = time.time_ns()
         self._record("island_started", pid=os.getpid())
         corpus = Corpus(spec.data, spec.train.seq_len)
         self._order = Order(corpus, spec.seed)
         self._held_out = corpus.held_out_sample(spec.eval.tokens)
-        self._replica = Replica(spec, island.batch_size, build_mesh(island))
-        checksums = self._replica.checksums()
+        taking_turns = first_to_compile(run.compile_lock, spec.failure.heartbeat_seconds)
+        with taking_turns if spec.platform.compile_cache else contextlib.nullcontext():
+            self._replica = Replica(spec, island.batch_size, build_mesh(island))
+            checksums = self._replica.checksums()
         self._protocol = Participant(Rules.of(spec), island.name, life, island.batch_size, island.devices, checksums)
         self._sizes = Sizes.of(self._replica.layout, self._replica.codec)
         self._outbox = Outbox(self._sizes)

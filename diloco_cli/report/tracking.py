@@ -81,6 +81,8 @@ def _quieten() -> None:
     """Must come before the import. An offline run would otherwise still send error reports."""
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     os.environ.setdefault("WANDB_SILENT", "true")
+    if os.environ.get("WANDB_MODE") == "":  # as templated environments leave it, and W&B refuses
+        del os.environ["WANDB_MODE"]
 
 
 def _log_to_wandb(run: RunDirectory, spec: RunSpec, events: EventWriter, ended: threading.Event) -> None:

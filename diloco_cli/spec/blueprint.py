@@ -1,6 +1,6 @@
 """A model as pure functions of a flat dict of parameters. The only part of `spec` that imports JAX."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -47,7 +47,7 @@ class Blueprint:
         leaves = [params[weight.name] for weight in self.weights]
         return nnx.merge(self._graph, jax.tree.unflatten(self._structure, leaves))
 
-    def _split(self, seed: int | jax.Array) -> tuple[nnx.GraphDef[LanguageModel], nnx.GraphState]:
+    def _split(self, seed: int | jax.Array) -> tuple[nnx.GraphDef[LanguageModel], Any]:
         return nnx.split(self._architecture.build(nnx.Rngs(jax.random.key(seed)), self._compute_dtype))
 
 

@@ -144,6 +144,7 @@ class Failure(Section):
     on_fault: Literal["continue", "stop"]
     quorum: Count
     startup_seconds: Positive
+    gather_seconds: NonNegative
     heartbeat_seconds: Positive
     progress_seconds: Positive
     outage_seconds: Positive

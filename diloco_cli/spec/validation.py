@@ -28,6 +28,8 @@ def validate(config: Mapping[str, Any], default_devices: int | None = None) -> R
         try:
             if variants := _variants(name):
                 valid[name] = _section(name, variants, config.get(name), problems)
+            elif config.get(name, MISSING) == MISSING:
+                problems.append(_no_value(name))
             else:
                 adapter = TypeAdapter[Any](field.rebuild_annotation())
                 valid[name] = adapter.validate_python(config.get(name))
@@ -107,6 +109,10 @@ def _architecture_problems(model: Model) -> Iterator[str]:
             yield from _describe("model", details).splitlines()
 
 
+def _no_value(key: str) -> str:
+    return f"{key} has no value. Set it with {key}=..."
+
+
 def _unknown_key(key: str) -> str:
     section, _, last = key.rpartition(".")
     every_key = [(name, each) for name in RunSpec.model_fields for v in _variants(name) for each in _keys(v)]
@@ -126,7 +132,7 @@ def _describe(section: str, details: ErrorDetails) -> str:
         case "extra_forbidden":
             return _unknown_key(key)
         case "missing":
-            return f"{key} has no value. Set it with {key}=..."
+            return _no_value(key)
         case "value_error" if not details["loc"] and isinstance(details["input"], Mapping):
             return str(details["ctx"]["error"])
         case "value_error":

@@ -42,6 +42,10 @@ class RunDirectory:
     def checkpoints(self) -> Path:
         return self.path / "checkpoints"
 
+    @property
+    def compile_lock(self) -> Path:
+        return self.path / "logs" / ".compiling"
+
     def log(self, process: str) -> Path:
         return self.path / "logs" / f"{process}.log"
 

@@ -28,13 +28,17 @@ class Coordinator:
         self._refusals: Counter[str] = Counter()
         self._clean_streak: Counter[str] = Counter()
         self._started = False
+        self._gathering = True
+        self._gather_deadline = math.inf
         self._outage_deadline = math.inf
         self._stop: Stop | None = None
         self._ended = False
 
     @property
     def deadline(self) -> float:
-        return math.inf if self._stop else min(self.roster.deadline, self.rounds.deadline, self._outage_deadline)
+        if self._stop:
+            return math.inf
+        return min(self.roster.deadline, self.rounds.deadline, self._gather_deadline, self._outage_deadline)
 
     @property
     def repeated_tokens(self) -> int:
@@ -96,7 +100,7 @@ class Coordinator:
             case m.Evaluated():
                 self._evaluations.accept(member, message)
             case m.Stepped() if member.training and message.step > member.step:
-                self.rounds.pace.stepped(member, message.step - member.step, message.seconds)
+                self.rounds.pace.stepped(member, message.seconds)
                 self.roster.count_tokens(member, message.tokens)
                 self.ledger.use(member, message.cursor)
                 member.step, member.paused = message.step, False
@@ -159,14 +163,18 @@ class Coordinator:
             self._outage_deadline = min(self._outage_deadline, now + failure.outage_seconds)
 
     def _advance(self, now: float) -> None:
-        # Under a blocking method the starting islands begin together, or the run would not be repeatable.
-        together = self._rules.method.blocking and not self._started
-        if together and self.roster.awaited:
+        # The starting islands begin together. A blocking method insists on it, or it would not be repeatable.
+        if self.roster.members and not (self._started or self._rules.method.blocking):
+            self._gather_deadline = min(self._gather_deadline, now + self._rules.failure.gather_seconds)
+        if now >= self._gather_deadline or self._started:
+            self._gathering, self._gather_deadline = False, math.inf
+        if self._gathering and self.roster.awaited:
             return
         self.copies.advance()
         joining = [member for member in self.roster.members.values() if not member.training]
-        ready = [member for member in joining if self.copies.is_current(member)]
-        self._lease_and_start([] if together and ready != joining else ready)
+        # During a merge an anchor is about to be outdated, and the timetable could ask for it first.
+        ready = [member for member in joining if self.copies.is_current(member) and self.rounds.idle]
+        self._lease_and_start([] if self._gathering and ready != joining else ready, now)
         if not self._started:
             return
         if not (self._rules.method.blocking or self.rounds.draining) and self.roster.tokens >= self._rules.budget:
@@ -180,13 +188,13 @@ class Coordinator:
                 self._fail(f"training diverged: the held-out loss is {loss}")
             self._stop = self._stop or Stop("finished", "the budget is used")
 
-    def _lease_and_start(self, ready: list[Member]) -> None:
+    def _lease_and_start(self, ready: list[Member], now: float) -> None:
         blocking = self._rules.method.blocking
         # A latecomer enters the timetable one step before the next round, which then waits least for it.
         step = self._rules.due_step(self.rounds.closed) - 1 if blocking and self._started else 0
         for member in ready:
             self.roster.start(member)
-            self.rounds.pace.join(member)
+            self.rounds.pace.join(member, now)
             self.ledger.open(member, step)
             self._started = True
         leases = self.ledger.deal()

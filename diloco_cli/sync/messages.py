@@ -80,9 +80,9 @@ class Contribution(_Message, frozen=True):
     """With no steps and no payload, says that the island has nothing to give to a round that waits for it."""
 
     round: Natural
-    base: Version
     step: Natural  # the island's, when it answered
     final: bool  # the island will not step again
+    base: Stamp | None = None
     steps: Natural = 0
     tokens: Natural = 0
     seconds: Seconds = 0  # of stepping that count as goodput if this is merged
@@ -143,14 +143,14 @@ class Lease(_Message, frozen=True):
 
 class Request(_Message, frozen=True):
     round: Natural
-    base: Version
+    base: Stamp
 
 
 class Update(_Message, frozen=True):
     """A round is over. `stamp` is None, and there is no payload, if there is nothing for this island to apply."""
 
     round: Natural
-    base: Version
+    base: Stamp
     usage: Usage
     stamp: Stamp | None = None
     merged: bool = False  # this island's contribution was

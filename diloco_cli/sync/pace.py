@@ -13,19 +13,18 @@ MAX_GRACE_STEPS = 1.5
 
 @dataclass
 class Average:
-    """An exponential moving average, zero before its first sample."""
+    """A moving average over about 20 samples, and zero before the first."""
 
     value: float = 0.0
     _samples: int = 0
 
     def add(self, sample: float) -> None:
         self._samples += 1
-        self.value += (sample - self.value) / min(self._samples, 10)
+        self.value += (sample - self.value) / min(self._samples, 20)
 
 
 @dataclass
-class _Runner:
-    position: int
+class _Timing:
     step_seconds: Average = field(default_factory=Average)
     delays: deque[float] = field(default_factory=lambda: deque(maxlen=12))
 
@@ -36,68 +35,60 @@ class _Runner:
 
 
 class Pace:
-    """A clock that ticks once per step of the K-th fastest island. A tick earns P credits; a round costs H."""
+    """Rounds follow the step time of the K-th fastest island, not its steps, so its death leaves no gap."""
 
     def __init__(self, rules: Rules) -> None:
         self._method = rules.method
         self._quorum = rules.failure.quorum
-        self._runners: dict[Member, _Runner] = {}
-        self._clock = 0
-        self._credit = 0
+        self._timings: dict[Member, _Timing] = {}
+        self._last_opening: float | None = None
         self.step_seconds = 0.0
         self.quorum_wait = Average()
         self.sync_time = Average()
 
-    def join(self, member: Member) -> None:
-        self._runners[member] = _Runner(self._clock)
+    def join(self, member: Member, now: float) -> None:
+        self._timings[member] = _Timing()
+        if self._last_opening is None:
+            self._last_opening = now
 
     def leave(self, member: Member) -> None:
-        self._runners.pop(member, None)
+        self._timings.pop(member, None)
 
-    def stepped(self, member: Member, steps: int, seconds: float) -> None:
-        runner = self._runners[member]
-        # Islands are kept near the clock, so that when the pace-setter goes the next takes over at once.
-        runner.position = min(max(runner.position, self._clock - 2), self._clock + 2) + steps
-        runner.step_seconds.add(seconds)
+    def stepped(self, member: Member, seconds: float) -> None:
+        self._timings[member].step_seconds.add(seconds)
 
     def answered(self, member: Member, delay: float) -> None:
-        self._runners[member].delays.append(delay)
+        self._timings[member].delays.append(delay)
 
-    def tick(self) -> None:
-        runners = self._runners.values()
-        self.step_seconds = self._kth_smallest([runner.step_seconds.value for runner in runners])
-        if len(runners) >= self._quorum:
-            position = sorted(runner.position for runner in runners)[-self._quorum]
-            self._credit += max(0, position - self._clock) * self._method.fragments
-            self._clock = max(self._clock, position)
+    def update(self) -> None:
+        self.step_seconds = self._kth_smallest([timing.step_seconds.value for timing in self._timings.values()])
 
-    def steps_until(self, rounds_ahead: int) -> int:
-        """Until a round is due: 0 rounds ahead is the next to open."""
-        missing = (rounds_ahead + 1) * self._method.period - self._credit
-        return max(0, -(-missing // self._method.fragments))
+    @property
+    def interval(self) -> float:
+        return self.step_seconds * self._method.period / self._method.fragments
 
-    def spend(self) -> None:
-        self._credit = max(0, self._credit - self._method.period)
+    @property
+    def next_opening(self) -> float:
+        return self._last_opening + self.interval if self._last_opening is not None and self.interval else math.inf
 
-    def forgive(self) -> None:
-        """Late rounds stretch the period and never queue: only one step's worth stays due."""
-        self._credit = min(self._credit, self._method.period + self._method.fragments - 1)
+    def opened(self, now: float) -> None:
+        """A late round stretches the period: those after it do not hurry to catch up."""
+        self._last_opening = min(now, max(self.next_opening, now - self.interval / 2))
 
     def grace(self) -> float:
         spare = self._method.overlap * self.step_seconds - self.quorum_wait.value - self.sync_time.value
         return min(max(0, (self._method.grace or 0) * spare), MAX_GRACE_STEPS * self.step_seconds)
 
-    def leads(self) -> dict[Member, int]:
-        """How many steps before a round each island must be asked, to answer with the quickest K."""
-        if not self.step_seconds:
-            return dict.fromkeys(self._runners, 0)
-        needs = {member: runner.answer_seconds for member, runner in self._runners.items()}
-        usual = self._kth_smallest(list(needs.values()))
+    def leads(self) -> dict[Member, float]:
+        """How long before a round opens each island must be asked, to answer along with the quickest K."""
+        step = self.step_seconds
+        needs = {member: timing.answer_seconds for member, timing in self._timings.items()}
+        in_time = self._kth_smallest(list(needs.values())) + step / 4
         # With an overlap under two steps, the grace window cannot span everyone's next boundary.
-        head_start = int(self._method.overlap < 2)
-        behind = {m: max(0, math.ceil((need - usual) / self.step_seconds - 0.25)) for m, need in needs.items()}
+        head_start = step if self._method.overlap < 2 else 0
         # Steps taken after an early answer are overwritten, so at least half a period is always kept.
-        return {member: min(steps + head_start, self._method.period // 2) for member, steps in behind.items()}
+        longest = step * self._method.period / 2
+        return {member: min(max(0, need - in_time) + head_start, longest) for member, need in needs.items()}
 
     def _kth_smallest(self, seconds: list[float]) -> float:
         measured = sorted(each for each in seconds if each)[: self._quorum]

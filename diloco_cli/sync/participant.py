@@ -184,7 +184,7 @@ class Participant:
             fragment = self._rules.fragment(request.round)
             stamp = self.anchors[fragment]
             has_steps = self._work.steps > self._work_at_update[fragment].steps
-            if stamp and stamp.version == request.base and (has_steps or self._stopped) and len(tasks) < room:
+            if stamp == request.base and (has_steps or self._stopped) and len(tasks) < room:
                 del self._requests[fragment]
                 tasks.append(self._contribute(request.round))
         return tasks
@@ -220,10 +220,10 @@ class Participant:
         fragment = self._rules.fragment(round)
         stamp, now, then = self.anchors[fragment], self._work, self._work_at_update[fragment]
         if stamp is None or now.steps == then.steps:
-            return Say(m.Contribution(round, m.INITIAL, self.step, self._stopped))
+            return Say(m.Contribution(round, self.step, self._stopped))
         self._seconds_at_answer[fragment] = now.seconds
         work = now.steps - then.steps, now.tokens - then.tokens, now.seconds - then.seconds
-        return Contribute(fragment, m.Contribution(round, stamp.version, self.step, self._stopped, *work))
+        return Contribute(fragment, m.Contribution(round, self.step, self._stopped, stamp, *work))
 
     def _apply(self, update: m.Update) -> list[Task]:
         fragment = self._rules.fragment(update.round)
@@ -232,9 +232,9 @@ class Participant:
         self._unsynced_steps = 0
         self._usage = update.usage
         held = self.anchors[fragment]
-        if update.stamp is None or held is None or held.version > update.base:
+        if update.stamp is None or held is None or held.version > update.base.version:
             return []
-        if held.version < update.base:
+        if held != update.base:
             return self.distrust(fragment)
         self.anchors[fragment] = update.stamp
         # The overlap steps after a merged contribution are overwritten by design, and still count as goodput.

@@ -87,7 +87,7 @@ class Rounds:
             if (asked := self._asked_late.get(fragment, {}).pop(member, None)) is not None:
                 self.pace.answered(member, now - asked)
             return
-        if not self._is_next_of_its_fragment(number) or member in self._rounds[number].answers:
+        if number >= self.completed + self._rules.method.fragments or member in self._rounds[number].answers:
             return
         if contribution.steps and contribution.base != self._base(number):
             return
@@ -98,12 +98,12 @@ class Rounds:
         self.draining |= contribution.final
 
     def advance(self, now: float) -> None:
+        self.pace.update()
         while True:
-            if not self._rules.method.blocking:
-                self._open(now)
-                self._ask(now)
-            self.deadline, reason = self._closing_time()
-            if self.deadline > now:
+            scheduled = math.inf if self._rules.method.blocking else min(self._open(now), self._ask(now))
+            closing, reason = self._closing_time()
+            if closing > now:
+                self.deadline = min(scheduled, closing)
                 return
             self._close(reason, now)
 
@@ -136,19 +136,11 @@ class Rounds:
         self._merging = None
         self.completed += 1
 
-    def _base(self, number: int) -> Version:
-        return self._copies.fragments[self._rules.fragment(number)].stamp.version
-
-    def _is_next_of_its_fragment(self, number: int) -> bool:
-        return number < self.completed + self._rules.method.fragments
+    def _base(self, number: int) -> Stamp:
+        return self._copies.fragments[self._rules.fragment(number)].stamp
 
     def _fleet_tokens_per_step(self) -> int:
         return sum(self._roster.tokens_per_step(member) for member in self._roster.training)
-
-    def _is_next_due(self) -> bool:
-        if self.draining:
-            return self._opened - self.closed < self._rules.method.fragments - self._final_streak
-        return self.pace.steps_until(0) == 0 and not self._is_holding_back()
 
     def _is_holding_back(self) -> bool:
         """An update that lands after the last step would overwrite steps that no later round can bring back."""
@@ -156,25 +148,38 @@ class Rounds:
         near_end = self._roster.tokens + steps_needed * self._fleet_tokens_per_step() >= self._rules.budget
         return near_end and not any(member.paused for member in self._roster.training)
 
-    def _open(self, now: float) -> None:
-        self.pace.tick()
-        while self._opened < self.completed + self._rules.window and self._is_next_due():
+    def _open(self, now: float) -> float:
+        """Opens the rounds that are due, and returns when the next one is."""
+        while self._opened < self.completed + self._rules.window:
+            if self.draining:
+                if self._opened - self.closed >= self._rules.method.fragments - self._final_streak:
+                    break
+            elif self._is_holding_back():
+                break
+            elif self.pace.next_opening > now:
+                return self.pace.next_opening
             round = self._rounds[self._opened]
             round.opened, round.grace = now, self.pace.grace()
-            self.pace.spend()
+            self.pace.opened(now)
             self._opened += 1
-        self.pace.forgive()
+        return math.inf
 
-    def _ask(self, now: float) -> None:
-        may_ask_early = not self.draining and not self._is_holding_back()
+    def _ask(self, now: float) -> float:
+        """Sends the requests that are due, and returns when the next one is."""
+        next_time = math.inf
+        opening = math.inf if self.draining or self._is_holding_back() else max(now, self.pace.next_opening)
         for member, lead in self.pace.leads().items():
-            last = self._opened
-            while may_ask_early and lead and self.pace.steps_until(last - self._opened) <= lead:
-                last += 1
-            for number in range(self.closed, last):
-                if self._is_next_of_its_fragment(number) and member not in self._rounds[number].asked:
+            for number in range(self.closed, self.completed + self._rules.method.fragments):
+                if (ahead := number - self._opened) >= 0:
+                    time = opening + ahead * self.pace.interval - lead if lead else math.inf
+                    if time > now:
+                        next_time = min(next_time, time)
+                        break
+                if member not in self._rounds[number].asked:
                     self._rounds[number].asked[member] = now
                     member.send(Request(number, self._base(number)))
+        # While a round is overdue the schedule stands still, and only an event can move it.
+        return next_time if opening > now else math.inf
 
     def _closing_time(self) -> tuple[float, str]:
         """When the oldest open round can close, given the answers so far, and why."""

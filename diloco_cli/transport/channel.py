@@ -2,6 +2,7 @@
 
 SERVICE = "diloco.v1.Syncer"
 METHOD = "Exchange"
+PATH = f"/{SERVICE}/{METHOD}"
 TOKEN_KEY = "diloco-token"
 ACCEPTED_KEY = "diloco-accepted"
 

@@ -76,7 +76,7 @@ class Link(contextlib.AbstractContextManager["Link"]):
         outbox, decoder = Outbox(self._sizes), Decoder[ToIsland](ToIsland, self._sizes)
         options = channel.options(self._heartbeat_seconds)
         with grpc.insecure_channel(address, options) as self._channel, contextlib.closing(outbox):
-            exchange = self._channel.stream_stream(f"/{channel.SERVICE}/{channel.METHOD}")
+            exchange: grpc.StreamStreamMultiCallable[bytes, bytes] = self._channel.stream_stream(channel.PATH)
             call = exchange(outbox.chunks(self._heartbeat_seconds / 4), metadata=((channel.TOKEN_KEY, self._token),))
             try:
                 if channel.ACCEPTED_KEY in dict(call.initial_metadata() or ()):

@@ -37,7 +37,7 @@ class Server:
         self._token, self._sizes, self._deliver = token, sizes, deliver
         self._numbers = itertools.count()
         self._streams: dict[int, _Stream] = {}
-        handler = grpc.stream_stream_rpc_method_handler(self._exchange)
+        handler: grpc.RpcMethodHandler[bytes, bytes] = grpc.stream_stream_rpc_method_handler(self._exchange)
         self._server = grpc.server(
             ThreadPoolExecutor(MAX_CONNECTIONS, thread_name_prefix="send"),
             handlers=[grpc.method_handlers_generic_handler(channel.SERVICE, {channel.METHOD: handler})],

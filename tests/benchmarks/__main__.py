@@ -1,0 +1,20 @@
+"""`just bench [NAME...]`: prints measurements. Nothing here asserts a time."""
+
+import importlib
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+BENCHMARKS = ("first_run", "compression")
+
+os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
+for name in sys.argv[1:] or BENCHMARKS:
+    if name not in BENCHMARKS:
+        sys.exit(f"{name} is not a benchmark. Use {', '.join(BENCHMARKS)}.")
+    module = importlib.import_module(f"benchmarks.{name}")
+    print(f"\n{name}: {module.__doc__}", flush=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["XDG_CACHE_HOME"] = scratch
+        for line in module.measure(Path(scratch)):
+            print(f"  {line}", flush=True)

@@ -1,0 +1,28 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+# Before JAX is imported.
+os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=8"
+
+# No test may reach W&B, whoever runs it.
+for name in [name for name in os.environ if name.startswith("WANDB_")]:
+    del os.environ[name]
+os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+pytest.register_assert_rewrite("support")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_caches(tmp_path_factory):
+    """Runs share compiled programs with each other, and nothing with the user's own."""
+    import jax
+
+    cache = tmp_path_factory.mktemp("cache")
+    os.environ |= {"XDG_CACHE_HOME": str(cache), "WANDB_CONFIG_DIR": str(cache), "NETRC": str(cache / "netrc")}
+    jax.config.update("jax_compilation_cache_dir", str(cache / "tests"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)

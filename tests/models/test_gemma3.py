@@ -1,0 +1,95 @@
+import dataclasses
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+from diloco_cli.models.gemma3 import Gemma3Config
+from diloco_cli.spec.blueprint import Blueprint
+from support.specs import make_spec
+
+FIXTURE = dict(np.load(Path(__file__).parent / "fixtures" / "gemma3.npz"))
+CONFIG = Gemma3Config(
+    vocab_size=64,
+    layers=7,
+    width=24,
+    mlp_width=40,
+    heads=4,
+    kv_heads=2,
+    head_size=8,
+    query_scalar=11,
+    window=6,
+    global_every=6,
+    rope_local_base=10_000,
+    rope_global_base=1_000_000,
+    rope_global_divisor=8,
+    scan=True,
+)
+HUGGING_FACE_NAMES = {
+    "pre_attention_norm": "input_layernorm",
+    "query": "self_attn.q_proj",
+    "key": "self_attn.k_proj",
+    "value": "self_attn.v_proj",
+    "query_norm": "self_attn.q_norm",
+    "key_norm": "self_attn.k_norm",
+    "output": "self_attn.o_proj",
+    "post_attention_norm": "post_attention_layernorm",
+    "pre_mlp_norm": "pre_feedforward_layernorm",
+    "gate": "mlp.gate_proj",
+    "up": "mlp.up_proj",
+    "down": "mlp.down_proj",
+    "post_mlp_norm": "post_feedforward_layernorm",
+}
+
+
+def fixture_params():
+    params = {"embedding": FIXTURE["model.embed_tokens.weight"], "final_norm": FIXTURE["model.norm.weight"]}
+    for ours, theirs in HUGGING_FACE_NAMES.items():
+        stack = np.stack([FIXTURE[f"model.layers.{layer}.{theirs}.weight"] for layer in range(CONFIG.layers)])
+        params[f"layers.{ours}"] = stack.swapaxes(1, 2) if ours in ("output", "down") else stack
+    return params
+
+
+def logits(tokens, segments=None, dtype="float32", **changes):
+    blueprint = Blueprint(dataclasses.replace(CONFIG, **changes), dtype)
+
+    @jax.jit
+    def forward(params, tokens, segments):
+        model = blueprint.bind(params)
+        hidden = model(tokens, segments, lambda x, _: x)
+        return model.logits(hidden.reshape(tokens.size, -1)).reshape(*tokens.shape, -1)
+
+    return np.asarray(forward(fixture_params(), tokens, np.zeros_like(tokens) if segments is None else segments))
+
+
+@pytest.mark.parametrize("scan", [True, False])
+def test_logits_match_transformers(scan):
+    assert FIXTURE["tokens"].shape[1] > CONFIG.window
+    assert np.abs(logits(FIXTURE["tokens"], scan=scan) - FIXTURE["logits"]).max() < 1e-4
+
+
+@pytest.mark.parametrize(
+    "mistake", [{"query_scalar": 8}, {"rope_global_divisor": 1}, {"window": 7}, {"global_every": 7}], ids=str
+)
+def test_the_fixture_would_catch_a_mistake(mistake):
+    assert np.abs(logits(FIXTURE["tokens"], **mistake) - FIXTURE["logits"]).max() > 1e-2
+
+
+def test_packed_documents_do_not_see_each_other():
+    packed = logits(FIXTURE["tokens"].reshape(1, -1), segments=np.repeat([[0, 1]], 20, axis=1))
+    assert np.abs(packed.reshape(FIXTURE["logits"].shape) - FIXTURE["logits"]).max() < 1e-4
+
+
+def test_bfloat16_is_close_but_really_coarser():
+    assert 1e-3 < np.abs(logits(FIXTURE["tokens"], dtype="bfloat16") - FIXTURE["logits"]).mean() < 0.1
+
+
+@pytest.mark.parametrize(
+    ("size", "scalar", "window", "divisor"),
+    [("270m", 256, 512, 1), ("1b", 256, 512, 1), ("4b", 256, 1024, 8), ("12b", 256, 1024, 8), ("27b", 168, 1024, 8)],
+)
+def test_the_settings_that_a_parameter_count_cannot_check(size, scalar, window, divisor):
+    config = make_spec(f"model=gemma3_{size}").model.architecture()
+    assert (config.query_scalar, config.window, config.rope_global_divisor) == (scalar, window, divisor)
+    assert (config.global_every, config.rope_local_base, config.rope_global_base) == (6, 1e4, 1e6)

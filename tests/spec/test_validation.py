@@ -1,0 +1,179 @@
+import codecs
+
+import pydantic
+import pytest
+
+from diloco_cli.cli.compose import compose_spec, group_options
+from diloco_cli.errors import InputError
+from diloco_cli.launch.devices import with_count
+from diloco_cli.store.directory import RunDirectory
+from support.specs import make_spec
+
+
+def problems(*overrides, config_dir=None):
+    with pytest.raises(InputError) as raised:
+        compose_spec(overrides, config_dir)
+    return list(raised.value.problems)
+
+
+@pytest.fixture(autouse=True)
+def _no_xla_flags(monkeypatch):
+    monkeypatch.setenv("XLA_FLAGS", "")
+
+
+@pytest.mark.parametrize(
+    "choice", [f"{group}={name}" for group, names in group_options(None).items() for name in names]
+)
+def test_every_shipped_option_is_valid_and_survives_being_stored(choice, tmp_path):
+    spec = make_spec(choice, *(["data.paths=['a b.txt','\\${x}']"] if choice == "data=text" else []))
+    assert RunDirectory.create(tmp_path, spec).read_spec() == spec
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (
+            "model=gemma3_12b mesh.tensor=3",
+            "mesh.tensor=3 does not divide the 8 key/value heads of gemma3_12b. Use 1, 2, 4 or 8.",
+        ),
+        ("modle=small", "modle is not a group. Did you mean model?"),
+        ("+experiment=shraded", "Did you mean +experiment=sharded?"),
+        ("sede=1", "sede is not a key. Did you mean seed?"),
+        ("lr=0.1", "Did you mean optimizer.lr?"),
+        ("+train.period=3", "Did you mean method.period?"),
+        ("model.layer=3", "model.layer is not a key of this model. Did you mean model.layers?"),
+        ("model.layers=0", "model.layers=0 must be greater than 0."),
+        ("model.heads=3", "model.kv_heads=2 must divide model.heads=3."),
+        ("model.vocab_size=200", "model.vocab_size=200 is too small"),
+        ("model._target_=no.such.Model", "model._target_=no.such.Model cannot be imported"),
+        ("model._target_=os.system", "must be a dataclass"),
+        ("optimizer.momentum=0.9", "optimizer.momentum has an effect only with optimizer=muon."),
+        ("data.paths=x.txt", "data.paths has an effect only with data=text."),
+        ("data=text", "data.paths has no value."),
+        ("data=text data.paths=[]", "data.paths is empty."),
+        ("data=text data.paths=a data.encoding=klingon", "data.encoding=klingon is not a text encoding"),
+        ("data.paths=a,b", "Add -m to sweep them, or write a list as [a,b]."),
+        ("train.steps=5 train.tokens=100", "train.tokens has no effect"),
+        ("train.tokens=null", "both null"),
+        ("train.tokens=1.5", "train.tokens=1.5 must be a valid integer"),
+        ("train.steps=true", "train.steps=true must be a number."),
+        ("optimizer.lr=nan", "optimizer.lr=NaN must be a finite number."),
+        ("seed=-1", "seed=-1 must be greater than or equal to 0."),
+        ("seed=${nothing}", "seed cannot be resolved"),
+        ("optimizer.lr=${nothing}", "optimizer.lr cannot be resolved"),
+        ("~train.seq_len", "train.seq_len has no value."),
+        ("wandb.mode=off", "wandb.mode=off must be auto, online, offline or disabled."),
+        ("mesh.data=0", "mesh.data=0 must be 1 or more, or -1"),
+        ("mesh.data=-1", "has 2 axes at -1"),
+        ("topology.devices=3 mesh.tensor=2", "Set topology.devices to a multiple of 2"),
+        ("topology.devices=8 mesh.fsdp=2 mesh.tensor=2", "Set topology.devices to 4"),
+        ("topology.devices=8", "train.batch_size=4 cannot be split"),
+        ("train.microbatches=3", "Use a multiple of 3."),
+        ("method.overlap=24", "method.overlap=24 must be less than method.period=24"),
+        ("method=diloco method.fragments=4", "method.fragments=4 must be 1 under method=diloco"),
+        ("method=streaming method.grace=0.5", "method.grace=0.5 has no effect under method=streaming"),
+        ("method.grace=1", "method.grace=1 must be less than 1."),
+        ("failure.quorum=5", "failure.quorum=5 can never be met"),
+        ("failure.progress_seconds=1", "must be at least failure.heartbeat_seconds"),
+        ("train.min_step_seconds=400", "every step counts as stuck"),
+        ("run.dir=gs://bucket/run", "run.dir=gs://bucket/run is a URL"),
+        ("hydra.run.dir=x", "set by run.dir"),
+        ("tiny", "tiny is not a valid override. Write key=value."),
+    ],
+)
+def test_each_mistake_gets_one_message_that_names_it(overrides, message):
+    (problem,) = problems(*overrides.split())
+    assert message in problem
+
+
+def test_a_bad_key_does_not_hide_the_rules_about_its_neighbours():
+    found = problems(
+        "train.seq_len=0", "train.batch_size=3e0", "topology.devices=2", "method.merge=x", "method.overlap=30"
+    )
+    assert [problem.split("=")[0] for problem in found] == [
+        "train.seq_len",
+        "method.merge",
+        "train.batch_size",
+        "method.overlap",
+    ]
+
+
+def test_the_spec_is_frozen():
+    with pytest.raises(pydantic.ValidationError):
+        make_spec().train.batch_size = 1
+
+
+def test_the_budget_is_tokens_unless_steps_are_given():
+    assert make_spec("train.tokens=1e6").budget == 1_000_000
+    assert make_spec("train.steps=10", "topology.count=3").budget == 10 * 3 * 4 * 128
+
+
+@pytest.mark.parametrize("path", ["~/corpus", "données/été.txt", "a=b.txt", "my text.txt", "texts/*.txt"])
+def test_a_path_needs_no_quotes(path):
+    assert make_spec("data=text", f"data.paths={path}").data.paths == (path,)
+
+
+@pytest.mark.parametrize(
+    ("flagged", "overrides", "mesh"),
+    [
+        (None, "", (1, 1, 1)),
+        (None, "mesh.fsdp=2 mesh.tensor=2", (1, 2, 2)),
+        (4, "", (1, 4, 1)),
+        (4, "mesh=fsdp_tp", (1, 2, 2)),
+        (4, "mesh=replicated", (4, 1, 1)),
+        (4, "topology.devices=2", (1, 2, 1)),
+        (2, "mesh.fsdp=2 mesh.tensor=2", (1, 2, 2)),
+    ],
+)
+def test_xla_flags_give_the_default_device_count(flagged, overrides, mesh, monkeypatch):
+    if flagged:
+        monkeypatch.setenv("XLA_FLAGS", f"--other=1 --xla_force_host_platform_device_count={flagged}")
+    assert tuple(compose_spec(overrides.split()).islands[0].mesh.sizes.values()) == mesh
+
+
+def test_the_users_other_xla_flags_are_kept():
+    flags = with_count("--a=1 --xla_force_host_platform_device_count=2 --b", 8)
+    assert flags.split() == ["--a=1", "--b", "--xla_force_host_platform_device_count=8"]
+
+
+def write(root, name, content):
+    (root / name).parent.mkdir(parents=True, exist_ok=True)
+    (root / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+
+
+EXPERIMENT = "# @package _global_\ndefaults:\n  - override /method: slow\nrun:\n  name: été\n"
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        EXPERIMENT.encode(),
+        EXPERIMENT.replace("\n", "\r\n").encode(),
+        codecs.BOM_UTF8 + EXPERIMENT.encode(),
+        EXPERIMENT.encode("utf-16"),
+    ],
+    ids=["plain", "crlf", "bom", "utf-16"],
+)
+def test_users_own_groups_and_experiments_load(saved, tmp_path):
+    root = tmp_path / "my configs, it's é"
+    write(root, "method/slow.yaml", "defaults:\n  - decoupled\n  - _self_\nperiod: 96\n")
+    write(root, "experiment/mine.yaml", saved)
+    spec = compose_spec(["+experiment=mine"], root)
+    assert (spec.method.period, spec.method.fragments, spec.run.name) == (96, 24, "été")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("seed: 1\n", "# @package _global_"),
+        ("# @package _global_\ntrain:\n  sequence_len: 1\n", "Did you mean train.seq_len?"),
+        ("# @package _global_\nmodel: small\n", "put `- override /model: OPTION` under `defaults`"),
+        ("# @package _global_\ndefaults:\n  - override /model: smal\n", "Did you mean model/small?"),
+        ("# @package _global_\ntrain:\n\tsteps: 1\n", 'mine.yaml", line 3'),
+        ("# @package _global_\nseed: 1\nseed: 2\n", "duplicate key seed"),
+        (b"# @package _global_\n# caf\xe9\n", "mine.yaml, line 2: not valid utf-8"),
+    ],
+)
+def test_mistakes_in_a_users_file_are_named(content, message, tmp_path):
+    write(tmp_path, "experiment/mine.yaml", content)
+    assert message in "\n".join(problems("+experiment=mine", config_dir=tmp_path))

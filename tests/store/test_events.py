@@ -1,0 +1,53 @@
+import json
+import math
+
+import pytest
+
+from diloco_cli.errors import InputError
+from diloco_cli.store import events
+from diloco_cli.store.events import EventReader, EventWriter
+from diloco_cli.store.progress import Progress
+from support.specs import make_spec
+
+
+def test_segments_roll_over_and_a_second_life_takes_new_ones(tmp_path, monkeypatch):
+    monkeypatch.setattr(events, "SEGMENT_BYTES", 200)
+    for life in range(2):
+        with EventWriter(tmp_path, "island-0") as writer:
+            for step in range(10):
+                writer.record("step", step=10 * life + step, loss=math.nan)
+    assert [event["step"] for event in EventReader(tmp_path).read_new()] == list(range(20))
+    assert len(list(tmp_path.iterdir())) > 4
+    for path in tmp_path.iterdir():
+        header, *lines = map(json.loads, path.read_text().splitlines())
+        assert header["format"] == 1
+        assert all(line["loss"] is None for line in lines)
+
+
+def test_a_line_is_read_once_and_only_when_it_is_whole(tmp_path):
+    with EventWriter(tmp_path, "syncer") as writer:
+        writer.record("first")
+    reader, (path,) = EventReader(tmp_path), tmp_path.iterdir()
+    with path.open("a", buffering=1) as file:
+        print('{"time": 1, "eve', end="", file=file, flush=True)
+        assert [event["event"] for event in reader.read_new()] == ["first"]
+        print('nt": "second"}', file=file)
+    assert [event["event"] for event in reader.read_new()] == ["second"]
+    assert reader.read_new() == []
+
+
+def test_a_newer_format_is_refused(tmp_path):
+    (tmp_path / "syncer.000000.jsonl").write_text('{"time": 1, "event": "segment", "format": 2}\n')
+    with pytest.raises(InputError, match="events format 2"):
+        EventReader(tmp_path).read_new()
+
+
+def test_goodput_is_kept_step_time_over_the_time_of_every_island():
+    progress = Progress(make_spec("topology.count=2"))
+    for step in range(1, 11):
+        progress.add(
+            {"event": "step", "time": 100 + step, "island": "island-0", "step": step, "tokens": 8, "seconds": 1}
+        )
+    progress.add({"event": "round", "time": 111, "islands": ["island-0"], "kept_seconds": [9]})
+    assert progress.goodput == 9 / 20
+    assert progress.tokens_per_second == 8

@@ -1,0 +1,123 @@
+"""Runs the installed `diloco` command."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import time
+import uuid
+from pathlib import Path
+
+import psutil
+
+from diloco_cli.store.events import EventReader
+from support.specs import MICRO
+
+DILOCO = str(Path(sys.executable).with_name("diloco"))
+PATIENCE = 240  # seconds; only ever reached when something hangs
+QUICK = (*MICRO, "topology.count=2", "method.period=6", "wandb.mode=disabled", "eval.count=1")
+ENDLESS = (*QUICK, "train.steps=1000000", "train.min_step_seconds=0.02")
+
+
+def diloco(*arguments, cwd=None, program=DILOCO, **environment):
+    return subprocess.run(
+        [program, *map(str, arguments)],
+        cwd=cwd,
+        env=os.environ | {"XLA_FLAGS": ""} | environment,
+        capture_output=True,
+        text=True,
+        timeout=3 * PATIENCE,
+    )
+
+
+def train(directory, *overrides, **settings):
+    result = diloco("train", f"run.dir='{directory}'", *overrides, **settings)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return summary(directory)
+
+
+def summary(directory):
+    return json.loads((directory / "summary.json").read_text())
+
+
+def events(directory, kind=None):
+    return [event for event in EventReader(directory / "events").read_new() if kind in (None, event["event"])]
+
+
+def eventually(condition, what):
+    deadline = time.monotonic() + PATIENCE
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.05)
+    return result
+
+
+class Background(contextlib.AbstractContextManager):
+    """A command that runs beside the test. Its descendants are found by a mark in their environment."""
+
+    def __init__(self, directory, *arguments, **environment):
+        self.directory = directory
+        self._mark = uuid.uuid4().hex
+        self._output = directory.with_name(f"{self._mark}.out")
+        self._reader, self.seen = EventReader(directory / "events"), []
+        environment = os.environ | {"XLA_FLAGS": "", "DILOCO_TEST_MARK": self._mark} | environment
+        with self._output.open("w") as output:
+            command = [DILOCO, *map(str, arguments)]
+            self.process = subprocess.Popen(command, env=environment, stdout=output, stderr=output, process_group=0)
+
+    @classmethod
+    def train(cls, directory, *overrides, **environment):
+        return cls(directory, "train", f"run.dir='{directory}'", *overrides, **environment)
+
+    @property
+    def output(self):
+        return self._output.read_text()
+
+    def until(self, kind, after=0.0, where=lambda event: True, **fields):
+        """The first event of a kind that has these fields."""
+
+        def find():
+            is_running = self.process.poll() is None
+            self.seen += self._reader.read_new()
+            for event in self.seen:
+                if (
+                    event["event"] == kind
+                    and event["time"] > after
+                    and fields.items() <= event.items()
+                    and where(event)
+                ):
+                    return event
+            assert is_running, f"the command ended without {kind} {fields}:\n{self.output}"
+            return None
+
+        return eventually(find, f"{kind} {fields}")
+
+    def pid(self, name):
+        """Of the process that has this role now."""
+        self.seen += self._reader.read_new()
+        starts = [event for event in self.seen if event["event"] in ("island_started", "syncer_started")]
+        return [event["pid"] for event in starts if event.get("island", "syncer") == name][-1]
+
+    def wait(self):
+        return self.process.wait(PATIENCE)
+
+    def processes(self):
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                if process.environ().get("DILOCO_TEST_MARK") == self._mark and process.status() != psutil.STATUS_ZOMBIE:
+                    found.append(process)
+        return found
+
+    def assert_nothing_is_left(self):
+        eventually(lambda: not self.processes(), "every process to end")
+
+    def kill_everything(self):
+        for process in self.processes():
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        self.process.wait()
+
+    def __exit__(self, *_):
+        self.kill_everything()

@@ -1,0 +1,23 @@
+import functools
+import os
+from unittest import mock
+
+from diloco_cli.cli.compose import compose_spec
+
+# The smallest model that still has both kinds of layer, and splits over two devices each way.
+MICRO = (
+    "model.width=32",
+    "model.mlp_width=64",
+    "model.head_size=16",
+    "model.query_scalar=16",
+    "model.window=8",
+    "model.scan=true",
+    "train.seq_len=32",
+    "eval.tokens=1024",
+)
+
+
+@functools.cache
+def make_spec(*overrides):
+    with mock.patch.dict(os.environ, XLA_FLAGS=""):
+        return compose_spec(overrides)

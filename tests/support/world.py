@@ -1,0 +1,334 @@
+"""A coordinator and its participants, joined in memory and run in virtual time.
+
+A fragment is one integer. The world keeps its own account of what happened, and checks the protocol's
+invariants against it at every turn.
+"""
+
+import heapq
+import itertools
+import math
+import random
+from collections import Counter
+from dataclasses import dataclass, field
+
+import msgspec
+
+from diloco_cli.sync import effects as fx
+from diloco_cli.sync import messages as m
+from diloco_cli.sync.coordinator import Coordinator
+from diloco_cli.sync.participant import Contribute, Overwrite, Participant, Say, Upload
+from diloco_cli.sync.rules import Rules
+from diloco_cli.transport.wire import Decoder, Sizes, to_chunks
+
+MODULUS = 2**32
+
+
+def pack(*numbers):
+    return memoryview(b"".join(number.to_bytes(8, "little") for number in numbers).ljust(24, b"\0"))
+
+
+def unpack(payload):
+    return [int.from_bytes(payload[start : start + 8], "little") for start in range(0, 24, 8)]
+
+
+@dataclass
+class Weather:
+    """The chance that each message meets each fate."""
+
+    reorder: float = 0
+    duplicate: float = 0
+    drop: float = 0
+    cut: float = 0  # the connection breaks partway through the message
+
+
+@dataclass(eq=False)
+class Connection:
+    number: int
+    island: "Island"
+    attempt: int
+    open: bool = True
+    last_arrival: dict = field(default_factory=lambda: {"up": 0.0, "down": 0.0})
+
+
+class Island:
+    def __init__(self, world, name, step_seconds=1.0, batch_size=2, latency=0.01, jitter=0.05):
+        self.world, self.name = world, name
+        self.step_seconds, self.batch_size, self.latency, self.jitter = step_seconds, batch_size, latency, jitter
+        # Seeded initialisation may differ between kinds of device.
+        self.anchors = [world.random.randrange(2) + 10 * index for index in range(world.rules.method.fragments)]
+        self.changes = [0] * len(self.anchors)
+        self.protocol = Participant(world.rules, name, next(world.serial), batch_size, 1, list(self.anchors))
+        self.attempts = itertools.count()
+        self.connection, self.inbox = None, []
+        self.alive, self.busy, self.stuck, self.poisoned, self.exit = True, False, False, False, None
+        self.frozen_until = 0.0
+        self.flipped = set()
+        self.trace, self.step_times, self.waits = [], [], Counter()
+        world.islands[name] = self
+        self.connect()
+        self.heartbeat()
+
+    def connect(self):
+        if self.alive and not self.world.end:
+            self.connection = Connection(next(self.world.serial), self, next(self.attempts))
+            self.world.connections[self.connection.number] = self.connection
+            self.arrive(self.connection, None)
+
+    def heartbeat(self):
+        if self.alive and not self.world.end:
+            if self.world.now >= self.frozen_until:
+                self.say(m.Heartbeat())
+                if not self.busy and not self.stuck:
+                    self.say(m.Paused())
+            self.world.after(self.world.rules.failure.heartbeat_seconds / 4, self.heartbeat)
+
+    def kill(self):
+        self.alive = False
+        self.world.sever(self.connection)
+
+    def flip_a_bit(self, fragment):
+        self.anchors[fragment] ^= 1 << self.world.random.randrange(32)
+        self.flipped.add(fragment)
+
+    def say(self, message):
+        self.world.transmit(self.connection, "up", message)
+
+    def arrive(self, connection, message):
+        self.inbox.append((connection, message))
+        self.world.after(0, self.boundary)
+
+    def boundary(self):
+        if self.busy or self.stuck or not self.alive:
+            return None
+        if self.world.now < self.frozen_until:
+            return self.world.at(self.frozen_until, self.boundary)
+        inbox, self.inbox = self.inbox, []
+        for connection, message in inbox:
+            if message is None:
+                self.world.transmit(connection, "up", self.protocol.connect(connection.attempt))
+            else:
+                self.carry_out(self.protocol.receive(connection.attempt, message))
+        self.carry_out(self.protocol.answer(unsent=0))
+        self.world.check_island(self)
+        if obstacle := self.protocol.obstacle():
+            self.waits[obstacle] += 1
+        elif self.alive:
+            self.busy = True
+            seconds = self.step_seconds * (1 + self.world.random.uniform(-self.jitter, self.jitter))
+            self.world.after(seconds, self.finish_step, self.protocol.begin_step(), seconds)
+        return None
+
+    def finish_step(self, step, seconds):
+        self.busy = False
+        if self.world.now < self.frozen_until:
+            self.busy = True
+            self.world.at(self.frozen_until, self.finish_step, step, seconds)
+        elif self.alive and not self.stuck:
+            self.world.trained.update(step.positions)
+            effect = hash((tuple(step.positions), step.progress))
+            self.changes = [(change + effect) % MODULUS for change in self.changes]
+            self.trace.append(step)
+            self.step_times.append(self.world.now)
+            self.carry_out(self.protocol.end_step(seconds))
+            self.boundary()
+
+    def carry_out(self, tasks):
+        for task in tasks:
+            match task:
+                case Say(message):
+                    self.say(message)
+                case Contribute(fragment, header):
+                    identity = next(self.world.serial)
+                    self.world.contributions[identity] = (self, header, self.poisoned, fragment in self.flipped)
+                    payload = pack(identity, self.anchors[fragment], self.changes[fragment])
+                    peak = self.world.random.choice([math.nan, math.inf, 1e6]) if self.poisoned else 0.001
+                    self.say(msgspec.structs.replace(header, payload=payload, peak=peak))
+                case Upload(header):
+                    self.say(msgspec.structs.replace(header, payload=pack(self.anchors[header.fragment])))
+                case Overwrite(fragment, payload, is_copy, checksum):
+                    value = unpack(payload)[0]
+                    self.anchors[fragment] = value if is_copy else (self.anchors[fragment] + value) % MODULUS
+                    self.changes[fragment] = 0
+                    if self.anchors[fragment] == checksum:
+                        self.flipped.discard(fragment)
+                    else:
+                        assert fragment in self.flipped, "an anchor went wrong with no fault to explain it"
+                        self.carry_out(self.protocol.distrust(fragment))
+                case m.Evaluate(ticket, final_model):
+                    if final_model:
+                        self.world.evaluated = list(self.anchors), set(self.flipped)
+                    self.say(m.Evaluated(ticket, 1.0))
+                case m.Reset():
+                    self.changes = [0] * len(self.anchors)
+                    self.poisoned = self.world.poison_lasts
+                case m.Exit():
+                    self.exit = task
+                    self.kill()
+
+
+class World:
+    def __init__(self, spec, seed=0, weather=None, merge_seconds=0.02):
+        self.rules = Rules.of(spec)
+        self.random = random.Random(seed)
+        self.weather = weather or Weather()
+        self.merge_seconds = merge_seconds
+        self.poison_lasts = False
+        self.now = 0.0
+        self.serial = itertools.count(1)
+        self.coordinator = Coordinator(self.rules, epoch=1, now=0.0)
+        self.islands, self.connections = {}, {}
+        self.events, self.end = [], None
+        self.contributions, self.merged = {}, set()
+        self.history = {}  # (fragment, version) -> the syncer's value
+        self.holders = {}  # block -> the connection that it was last leased to
+        self.leaseholders = set()
+        self.trained = Counter()
+        self.evaluated = None
+        self._agenda, self._wakeups = [], 0
+
+    def add_islands(self, *step_seconds, **settings):
+        seconds = step_seconds or [1.0] * len(self.rules.islands)
+        return [Island(self, name, each, **settings) for name, each in zip(self.rules.islands, seconds, strict=False)]
+
+    def at(self, time, function, *arguments):
+        heapq.heappush(self._agenda, (time, next(self.serial), function, arguments))
+
+    def after(self, delay, function, *arguments):
+        self.at(self.now + delay, function, *arguments)
+
+    def run(self, until=5000):
+        while (time := min(self._agenda[0][0] if self._agenda else math.inf, self._deadline())) <= until:
+            self.now = max(self.now, time)
+            if self._agenda and self._agenda[0][0] == time:
+                _, _, function, arguments = heapq.heappop(self._agenda)
+                function(*arguments)
+            else:
+                self.tell_syncer()
+                self._wakeups += 1
+                assert self._wakeups < 100_000, "the coordinator spins"
+        return self
+
+    def _deadline(self):
+        return math.inf if self.end else self.coordinator.deadline
+
+    def recorded(self, kind):
+        return [event for event in self.events if event["event"] == kind]
+
+    @property
+    def model(self):
+        return [unpack(copy.payload)[0] for _, copy in sorted(self.coordinator.copies.fragments.items())]
+
+    # The network
+
+    def transmit(self, connection, direction, message):
+        if not connection.open or self.random.random() < self.weather.drop:
+            return
+        if self.random.random() < self.weather.cut:
+            stream = b"".join(to_chunks([message]))
+            decoder = Decoder(m.ToSyncer if direction == "up" else m.ToIsland, Sizes(len(self.model) + 99, 24, 24))
+            assert decoder.feed(stream[: self.random.randrange(len(stream))]) == [], "a partial transfer came through"
+            self.sever(connection)
+            return
+        for _ in range(1 + (self.random.random() < self.weather.duplicate)):
+            arrival = self.now + connection.island.latency * self.random.uniform(0.8, 1.2)
+            if self.random.random() < self.weather.reorder:
+                arrival += self.random.expovariate(0.3)
+            else:
+                arrival = connection.last_arrival[direction] = max(arrival, connection.last_arrival[direction])
+            if direction == "up":
+                self.at(arrival, self.reach_syncer, connection, message)
+            else:
+                self.at(arrival, connection.island.arrive, connection, message)
+
+    def sever(self, connection):
+        if connection and connection.open:
+            connection.open = False
+            self.after(self.random.uniform(0.02, 0.5), self.tell_syncer, fx.Closed(connection.number, "closed"))
+            self.after(self.random.uniform(0.1, 1), connection.island.connect)
+
+    def heal(self):
+        """A real stream delivers in order or breaks, so a lost message is always followed by a new connection."""
+        self.weather = Weather()
+        for connection in list(self.connections.values()):
+            self.sever(connection)
+
+    # The syncer
+
+    def reach_syncer(self, connection, message):
+        if isinstance(message, m.Copy) and unpack(message.payload)[0] != message.stamp.checksum:
+            connection.island.kill()
+        else:
+            self.tell_syncer(fx.Received(connection.number, message))
+
+    def tell_syncer(self, *events):
+        for action in self.coordinator.handle(events, self.now):
+            match action:
+                case fx.Send(number, message):
+                    if isinstance(message, m.Start | m.Lease):
+                        self.note_lease(number, message.blocks)
+                    self.transmit(self.connections[number], "down", message)
+                case fx.Disconnect(number):
+                    self.leaseholders.discard(number)
+                    self.sever(self.connections[number])
+                case fx.Merge():
+                    self.after(self.merge_seconds, self.tell_syncer, self.merge(action))
+                case fx.Record(event, fields):
+                    self.events.append({"event": event, "time": self.now, **fields})
+                case fx.End():
+                    self.end = action
+        self.check_syncer()
+
+    def merge(self, job):
+        value = unpack(job.values)[0]
+        assert math.isclose(sum(job.weights), 1)
+        changes = []
+        for identity, anchor, change in map(unpack, job.contributions):
+            _, header, poisoned, flipped = self.contributions[identity]
+            assert identity not in self.merged, "a contribution was merged twice"
+            assert header.base == self.coordinator.copies.fragments[job.fragment].stamp
+            assert flipped or anchor == value, "a contribution was merged against other bits than it came from"
+            assert not poisoned, "a bad contribution reached the model"
+            self.merged.add(identity)
+            changes.append(change)
+        step = hash((tuple(changes), job.weights)) % MODULUS
+        moved = (value + step) % MODULUS
+        return fx.Merged(pack(moved), moved, pack(step), 0.0)
+
+    # Invariants
+
+    def is_trained(self, block):
+        size = self.rules.block_size
+        return all(position in self.trained for position in range(block * size, (block + 1) * size))
+
+    def note_lease(self, connection, blocks):
+        self.leaseholders.add(connection)
+        for block in blocks:
+            assert self.holders.get(block) not in self.leaseholders, f"block {block} has two leaseholders"
+            self.holders[block] = connection
+
+    def check_no_block_is_skipped(self):
+        """Each block below the newest is trained on, held, or the next to be leased."""
+        assert sorted(self.holders) == list(range(len(self.holders)))
+        orphans = [
+            b for b, holder in self.holders.items() if holder not in self.leaseholders and not self.is_trained(b)
+        ]
+        if not self.end:
+            assert set(orphans) <= set(self.coordinator.ledger._returned)
+
+    def check_syncer(self):
+        coordinator, fragments = self.coordinator, self.rules.method.fragments
+        for index, copy in coordinator.copies.fragments.items():
+            value = unpack(copy.payload)[0]
+            assert self.history.setdefault((index, copy.stamp.version), value) == value
+        assert len(coordinator.rounds._rounds) <= fragments + 1
+        assert len(coordinator.roster.members) <= len(self.islands)
+
+    def check_island(self, island):
+        protocol = island.protocol
+        for index, stamp in enumerate(protocol.anchors):
+            # Until it is started, an island may hold its own seeded values.
+            if stamp and index not in island.flipped and (protocol._started or stamp.version != m.INITIAL):
+                assert island.anchors[index] == self.history[index, stamp.version], "an anchor differs at its version"
+        assert len(protocol._requests) <= self.rules.method.fragments
+        assert len(protocol._in_flight) <= self.rules.window
+        assert protocol._unsynced_steps <= self.rules.max_unsynced_steps

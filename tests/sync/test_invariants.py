@@ -1,0 +1,76 @@
+"""Random fleets under random faults. The world asserts the invariants as it goes."""
+
+import random
+
+import pytest
+
+from support.specs import make_spec
+from support.world import Island, Weather, World
+
+STORM_SECONDS = 60
+
+
+def random_spec(rng, method):
+    spec = make_spec(f"method={method}", "data.block_size=5", "failure.heartbeat_seconds=8", "failure.max_resets=99")
+    count, period = rng.randint(1, 4), rng.choice([2, 3, 6])
+    shape = {"period": period}
+    if method != "diloco":
+        shape |= {"fragments": rng.choice([1, 3, 6, 8]), "overlap": rng.randrange(min(period, 4))}
+    return (
+        spec.with_values("method", **shape)
+        .with_values("topology", count=count)
+        .with_values("failure", quorum=rng.randint(1, count), max_unsynced_periods=rng.choice([2, 4]))
+        .with_values("train", steps=rng.randint(1, 70), batch_size=2)
+    )
+
+
+def strike(world, rng):
+    island = rng.choice(list(world.islands.values()))
+    match rng.choice(["kill", "freeze", "sever", "poison", "flip"]):
+        case "kill" if island.alive:
+            island.kill()
+            world.after(rng.uniform(0, 5), Island, world, island.name, island.step_seconds, rng.randint(1, 3))
+        case "freeze":
+            island.frozen_until = world.now + rng.uniform(1, 15)
+        case "sever":
+            world.sever(island.connection)
+        case "poison":
+            island.poisoned = True
+        case "flip" if world.coordinator.copies.complete:
+            island.flip_a_bit(rng.randrange(len(island.anchors)))
+
+
+def stormy_world(method, seed):
+    rng = random.Random(seed)
+    weather = Weather(*(rng.choice([0, rate / 10, rate]) for rate in (0.3, 0.3, 0.05, 0.02)))
+    world = World(random_spec(rng, method), seed, weather, merge_seconds=rng.choice([0.01, 0.5, 2]))
+    for name in world.rules.islands:
+        speed, batch_size, latency = rng.choice([1, 1, 1.2, 3]), rng.randint(1, 3), rng.choice([0.01, 0.4])
+        world.after(rng.uniform(0, 3), Island, world, name, speed, batch_size, latency, 0.2)
+    for _ in range(rng.randint(0, 8)):
+        world.at(rng.uniform(4, STORM_SECONDS), strike, world, rng)
+    for time in range(5, STORM_SECONDS, 5):
+        world.at(time, world.check_no_block_is_skipped)
+        world.at(
+            time + rng.random(), lambda: world.islands and world.sever(rng.choice(list(world.connections.values())))
+        )
+    world.at(STORM_SECONDS, world.heal)
+    return world
+
+
+@pytest.mark.parametrize("method", ["decoupled", "streaming", "diloco"])
+@pytest.mark.parametrize("seeds", [range(100), pytest.param(range(100, 1000), marks=pytest.mark.slow)], ids=str)
+def test_invariants_hold_in_a_storm_and_the_run_finishes_after_it(method, seeds):
+    rounds = 0
+    for seed in seeds:
+        try:
+            world = stormy_world(method, seed).run()
+            assert world.end is not None, "the run hung"
+            assert world.end.state == "finished", world.end.reason
+            anchors, flipped = world.evaluated
+            assert flipped or anchors == world.model, "the last evaluation was not of the final model"
+        except AssertionError as error:
+            error.add_note(f"with seed {seed}")
+            raise
+        rounds += len(world.recorded("round"))
+    assert rounds > 5 * len(seeds)

@@ -1,0 +1,79 @@
+import numpy as np
+import pytest
+
+from diloco_cli.sync.codecs import CODECS
+from diloco_cli.sync.effects import Merge
+from diloco_cli.sync.layout import Layout, Tensor
+from diloco_cli.syncer import outer
+from diloco_cli.syncer.outer import OuterOptimizer, as_values
+from support.reference import OuterReference
+from support.specs import make_spec
+
+TENSORS = [
+    Tensor("embedding", (50, 48), is_embedding=True),
+    Tensor("stack", (3, 37, 48), is_embedding=False),
+    Tensor("norm", (10,), is_embedding=False),
+    Tensor("scalar", (), is_embedding=False),
+]
+LAYOUT = Layout(TENSORS, 5)
+
+
+def cut(tensors):
+    fragments = [np.zeros(LAYOUT.size, np.float32) for _ in range(LAYOUT.count)]
+    for tensor in TENSORS:
+        rows = np.reshape(tensors[tensor.name], (tensor.rows, tensor.width))
+        for piece in LAYOUT.pieces(tensor, fragments):
+            piece[:], rows = rows[: len(piece)], rows[len(piece) :]
+    return fragments
+
+
+def encoded(codec, values):
+    payload = codec.allocate(values.size)
+    codec.view(payload).fill(codec.encode(values))
+    return payload
+
+
+def random_tensors(rng, scale=1.0):
+    return {tensor.name: np.array(rng.normal(size=tensor.shape) * scale) for tensor in TENSORS}
+
+
+@pytest.mark.parametrize("merge", ["rda", "mean"])
+@pytest.mark.parametrize("tile_values", [2**17, 200])
+def test_several_cycles_match_the_reference(merge, tile_values, monkeypatch):
+    monkeypatch.setattr(outer, "TILE_VALUES", tile_values)
+    rng, codec = np.random.default_rng(0), CODECS["none"]
+    method = make_spec(f"method.merge={merge}", "method.outer_lr=0.7", "method.outer_momentum=0.9").method
+    optimizer = OuterOptimizer(LAYOUT, method, codec, threads=2)
+    start = random_tensors(rng)
+    reference = OuterReference(start, 0.7, 0.9, {"stack", "norm", "scalar"} if merge == "rda" else set())
+    fragments = cut(start)
+    for _ in range(4):
+        changes = [random_tensors(rng, scale) for scale in (0.1, 0.03, 0.5)]
+        changes[0]["stack"][1, 4] = 0  # one island has no direction here
+        for change in changes:
+            change["stack"][2, 7] = 0  # and here none has
+        weights = rng.dirichlet([1, 1, 1])
+        reference.step([{k: v + change[k] for k, v in reference.params.items()} for change in changes], 7 * weights)
+        for index in range(LAYOUT.count):
+            payloads = tuple(encoded(codec, -cut(change)[index]) for change in changes)
+            result = optimizer.step(Merge(index, fragments[index].data.cast("B"), payloads, tuple(weights)))
+            assert result.checksum == optimizer.checksum(result.values)
+            fragments[index] = as_values(result.values)
+    for name, tensor in LAYOUT.assemble(fragments).items():
+        np.testing.assert_allclose(tensor, reference.params[name], atol=5e-6, err_msg=name)
+
+
+@pytest.mark.parametrize("name", CODECS)
+def test_the_syncer_applies_what_it_sends_and_carries_the_rounding_error(name):
+    rng, codec = np.random.default_rng(1), CODECS[name]
+    method = make_spec("method.merge=mean", "method.outer_lr=0.37", "method.outer_momentum=0").method
+    optimizer = OuterOptimizer(LAYOUT, method, codec, threads=1)
+    values, wanted = np.zeros(LAYOUT.size, np.float32), np.zeros(LAYOUT.size)
+    for _ in range(20):
+        payload, before = encoded(codec, rng.normal(size=LAYOUT.size)), values.copy()
+        wanted -= 0.37 * np.ravel(codec.decode(codec.view(payload)))
+        result = optimizer.step(Merge(0, values.data.cast("B"), (payload,), (1.0,)))
+        assert np.array_equal(values, before), "a pinned copy changed"
+        values = as_values(result.values)
+        assert np.array_equal(values, before - np.ravel(codec.decode(codec.view(result.update))))
+    np.testing.assert_allclose(values - optimizer.error[0], wanted, atol=1e-5)
