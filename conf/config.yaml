@@ -6,6 +6,7 @@ defaults:
   - method: decoupled
   - compression: int4
   - failure: elastic
+  - chaos: none
   - data: stdlib
   - optimizer: adamw
   - platform: local
@@ -31,11 +32,24 @@ eval:
   count: 4  # evaluations of the global model, evenly spaced, the last at the end
   tokens: 65_536  # size of the held-out sample
 
+checkpoint:
+  every_seconds: 30  # from the end of one to the start of the next; 0: without pause
+  keep: 3  # the newest complete ones
+
+network:
+  host: 127.0.0.1  # where the syncer listens; any address but loopback turns TLS on
+  port: 0  # 0: any free one
+  advertise: null  # the host that islands dial; null: network.host, or this machine's name if that is 0.0.0.0
+  certificate: null  # your own PEM file for the advertised host; null: one made for this run
+  key: null  # the PEM file with its private key
+  authority: null  # the PEM file that islands check it against; null: the certificate itself
+
 wandb:
   mode: auto  # online, offline or disabled; auto: $WANDB_MODE, else online if logged in, else offline
   project: diloco
   entity: null  # null: your default team
   group: null
+  id: null  # null: a new one, which the run keeps when it is resumed
 
 hydra:
   output_subdir: null  # spec.yaml is the record

@@ -1,5 +1,10 @@
 """Errors that reach the user as a message and an exit code, never as a traceback."""
 
+import contextlib
+import errno
+import os
+from collections.abc import Iterator
+
 
 class DilocoError(Exception):
     """The run cannot go on."""
@@ -15,3 +20,33 @@ class InputError(DilocoError):
     def __init__(self, *problems: str) -> None:
         super().__init__("\n".join(problems))
         self.problems = problems
+
+
+class StorageError(DilocoError):
+    """Something in the run's directory could not be written."""
+
+    def __init__(self, path: object, cause: Exception) -> None:
+        # Storage libraries bury the system's own words in a page of detail.
+        known = (os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.EPERM))
+        reason = getattr(cause, "strerror", None) or next((words for words in known if words in str(cause)), cause)
+        super().__init__(f"{path} cannot be written: {reason}")
+
+
+class Problems(list[str]):
+    @contextlib.contextmanager
+    def noting(self) -> Iterator[None]:
+        """Notes an InputError, and goes on after the block."""
+        try:
+            yield
+        except InputError as error:
+            self.extend(error.problems)
+
+
+@contextlib.contextmanager
+def collecting() -> Iterator[Problems]:
+    """Raises one InputError at the end, with the problems noted and any that ended the block."""
+    problems = Problems()
+    with problems.noting():
+        yield problems
+    if problems:
+        raise InputError(*problems)

@@ -1,11 +1,19 @@
-# The run goes on while a quorum of islands is left.
+# Whatever fails is replaced, and the rest trains on.
 on_fault: continue  # continue or stop, when an island is lost
 quorum: 1  # K: contributions that a round needs
-startup_seconds: 900  # for an island to start and compile
+standby: 0  # spare islands, compiled and up to date, that take a lost island's seat
+syncer: restart  # when it is lost: restart, promote (an island's host starts one) or stop
+max_restarts: 20  # of each island and of the syncer; preemptions (SIGTERM) do not count
+restart_seconds: 0.2  # before a restart; doubles, up to a minute, while a process dies without getting to work
+
+startup_seconds: 900  # for a process to start and compile
 gather_seconds: 30  # that the first island to be ready waits for the rest; blocking methods wait for all
-heartbeat_seconds: 20  # of silence before an island counts as lost
+heartbeat_seconds: 20  # of silence before an island or the syncer counts as lost
 progress_seconds: 300  # for one step, before the island counts as stuck
-outage_seconds: 300  # that the run waits for a quorum, and an island for the syncer
+claim_seconds: 5  # that a syncer's claim on the run lasts unless it is renewed
+outage_seconds: 300  # that the run waits for a quorum, and an island for a syncer
 max_unsynced_periods: 10  # an island waits once it has gone this many periods (H) without an update
+
 max_update_ratio: 100  # a contribution is refused if a value moved by more than this times lr, per step
-max_resets: 3  # refused contributions in a row after which an island is dropped
+max_resets: 3  # of an island whose contributions keep being refused, before it is dismissed
+warmup_steps: 8  # over which the rate rises when an island has to start its moments fresh

@@ -4,3 +4,5 @@ defaults:
   - _self_
 
 on_fault: stop
+syncer: stop
+max_restarts: 0

@@ -1,6 +1,7 @@
 """From Hydra's overrides and config files to a RunSpec."""
 
 import contextlib
+import functools
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -17,7 +18,7 @@ from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from diloco_cli.cli import user_configs
-from diloco_cli.errors import InputError
+from diloco_cli.errors import InputError, Problems, collecting
 from diloco_cli.launch.devices import flagged_count
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.validation import MISSING, validate
@@ -42,27 +43,49 @@ def group_options(config_dir: Path | None) -> dict[str, list[str]]:
 
 def compose_spec(overrides: Sequence[str], config_dir: Path | None = None, config_name: str = CONFIG_NAME) -> RunSpec:
     """Bad overrides are set aside, so that their problems are reported with those of the rest."""
+    with collecting() as problems:
+        return to_spec(_compose(_usable(overrides, config_dir, problems), config_dir, config_name))
+
+
+def amend_config(config: dict[str, Any], overrides: Sequence[str], config_dir: Path | None) -> None:
+    """Applies overrides to a stored config. Choosing a group's option replaces that whole section."""
+    with collecting() as problems:
+        usable = _usable(overrides, config_dir, problems)
+        choices = [text for text in usable if not text.startswith(("++", "~"))]
+        composed = _resolve(_compose(choices, config_dir, CONFIG_NAME), "", problems) if choices else {}
+        for override in map(_parse, choices + [text for text in usable if text not in choices]):
+            key, (*sections, last) = override.key_or_group, override.key_or_group.split(".")
+            if override.is_delete() or key in _ADDED_GROUPS or isinstance(override.value(), dict):
+                problems.append(f"{override.input_line} cannot be applied to a stored run. Set keys one by one.")
+            elif override.input_line in choices:
+                config[key] = composed[key]
+            elif isinstance(parent := functools.reduce(_subsection, sections, config), dict):
+                parent[last] = override.value()
+            else:
+                problems.append(f"{key} is not a key.")
+
+
+def _subsection(node: Any, name: str) -> Any:
+    return node.setdefault(name, {}) if isinstance(node, dict) else None
+
+
+def _usable(overrides: Sequence[str], config_dir: Path | None, problems: Problems) -> list[str]:
     if config_dir and not config_dir.is_dir():
         raise InputError(f"--config-dir {config_dir} is not a directory.")
-    options, problems, usable = group_options(config_dir), list[str](), list[str]()
+    options, usable = group_options(config_dir), []
     for text in overrides:
-        try:
+        with problems.noting():
             usable.append(_screen(text, options))
-        except InputError as error:
-            problems += error.problems
     problems += _budget_set_twice(usable)
+    return usable
+
+
+def _compose(overrides: list[str], config_dir: Path | None, config_name: str) -> DictConfig:
     if config_dir:
         location = _quoted(f"file://{config_dir.absolute()}".replace("${", r"\${"))
-        usable.append(f"hydra.searchpath=[{location}]")
-    try:
-        with using_hydra(), hydra.initialize_config_module(CONFIG_MODULE, version_base="1.3"):
-            config = hydra.compose(config_name, usable)
-        spec = to_spec(config)
-    except InputError as error:
-        problems += error.problems
-    if problems:
-        raise InputError(*problems)
-    return spec
+        overrides = [*overrides, f"hydra.searchpath=[{location}]"]
+    with using_hydra(), hydra.initialize_config_module(CONFIG_MODULE, version_base="1.3"):
+        return hydra.compose(config_name, overrides)
 
 
 def to_spec(config: DictConfig) -> RunSpec:

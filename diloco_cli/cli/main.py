@@ -10,6 +10,10 @@ from diloco_cli.spec.wording import did_you_mean, one_of
 
 COMMANDS = {
     "train": "train a model on several islands",
+    "status": "show where a run stands",
+    "stop": "have a run save and stop",
+    "resume": "continue a run from its newest checkpoint",
+    "join": "add islands to a live run",
     "syncer": "run the syncer of a run (train starts it for you)",
     "island": "run one island of a run (train starts them for you)",
 }

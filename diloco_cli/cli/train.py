@@ -52,18 +52,12 @@ def run(arguments: list[str]) -> int:
 
 def _train(spec: RunSpec) -> int:
     # Imported late, so that a bad config is refused without waiting for them.
-    from diloco_cli.launch.prepare import prepare
+    from diloco_cli.launch.prepare import exclusively, prepare
     from diloco_cli.launch.supervisor import supervise
-    from diloco_cli.report.display import Display
-    from diloco_cli.report.sentences import conclusion
 
     directory, spec, introduction = prepare(spec)
-    with Display(directory, spec) as display:
-        for line in introduction:
-            display.say(line)
-        outcome = supervise(directory, spec, display)
-    display.say(conclusion(outcome.summary))
-    return outcome.exit_code
+    with exclusively(directory):
+        return supervise(directory, spec, introduction)
 
 
 def _through_hydra(arguments: list[str]) -> int:

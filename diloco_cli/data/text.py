@@ -8,7 +8,7 @@ import tokenize
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from diloco_cli.errors import InputError
+from diloco_cli.errors import InputError, collecting
 
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
 _MARKS = (
@@ -33,20 +33,13 @@ def stdlib_documents() -> Iterator[str]:
 
 def file_documents(patterns: Sequence[str], encoding: str) -> list[str]:
     """The text of every file that the patterns name, each once. Reports all the bad ones together."""
-    problems: list[str] = []
-    paths: dict[Path, None] = {}
-    for pattern in patterns:
-        if not (found := _expand(pattern)):
-            problems.append(f"data.paths: {pattern} matches no file.")
-        paths |= dict.fromkeys(found)
+    found = {pattern: _expand(pattern) for pattern in patterns}
     documents = []
-    for path in paths:
-        try:
-            documents.append(read_text(path, encoding, remedy="Name the files' encoding with data.encoding."))
-        except InputError as error:
-            problems += error.problems
-    if problems:
-        raise InputError(*problems)
+    with collecting() as problems:
+        problems += (f"data.paths: {pattern} matches no file." for pattern, paths in found.items() if not paths)
+        for path in dict.fromkeys(path for paths in found.values() for path in paths):
+            with problems.noting():
+                documents.append(read_text(path, encoding, remedy="Name the files' encoding with data.encoding."))
     return documents
 
 

@@ -32,7 +32,6 @@ class Anchors:
         self._encode = jax.jit(self._encode_difference, out_shardings=(rows, sharding(mesh)))
         self._move = jax.jit(self._moved, out_shardings=rows)
         self._checksum = jax.jit(self._sum_checksums)
-        self._clone = jax.jit(lambda params: jax.tree.map(jnp.copy, params), out_shardings=shardings)
         self._anchors: list[Slabs] = [self.read(params, fragment) for fragment in range(layout.count)]
 
     def warm_up(self, params: Params) -> Params:
@@ -80,7 +79,7 @@ class Anchors:
 
     def global_model(self, like: Params) -> Params:
         """New parameters that equal the anchors."""
-        params = self._clone(like)
+        params = jax.device_put(like, may_alias=False)
         for fragment, held in enumerate(self._anchors):
             params = self.write(params, held, fragment)
         return params

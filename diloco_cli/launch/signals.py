@@ -4,16 +4,14 @@ import contextlib
 import signal
 from collections.abc import Iterator
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-ABORT_SIGNAL = signal.SIGUSR1  # tells the syncer to save, and end the run as failed
-
 
 @contextlib.contextmanager
-def catching(*numbers: signal.Signals) -> Iterator[list[signal.Signals]]:
+def catching_stops() -> Iterator[list[signal.Signals]]:
     caught: list[signal.Signals] = []
     # Under nohup, SIGHUP is meant to stay ignored.
-    wanted = [n for n in numbers if not (n == signal.SIGHUP and signal.getsignal(n) == signal.SIG_IGN)]
-    previous = {n: signal.signal(n, lambda number, _: caught.append(signal.Signals(number))) for n in wanted}
+    hangup = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
+    numbers = [signal.SIGINT, signal.SIGTERM, *hangup]
+    previous = {n: signal.signal(n, lambda number, _: caught.append(signal.Signals(number))) for n in numbers}
     try:
         yield caught
     finally:

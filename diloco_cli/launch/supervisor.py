@@ -1,83 +1,190 @@
-"""Runs a spec on this machine. The syncer controls the run; this only starts processes and sees them out."""
+"""Runs a spec on this machine. The syncer controls the run; this only keeps its processes alive."""
 
 import contextlib
+import functools
 import math
 import signal
-import subprocess
+import socket
 import time
-from dataclasses import dataclass
-from typing import Any
 
-from diloco_cli.launch.children import Child, Children
-from diloco_cli.launch.signals import ABORT_SIGNAL, STOP_SIGNALS, catching
+import psutil
+
+from diloco_cli.errors import StorageError
+from diloco_cli.launch.chaos import Chaos
+from diloco_cli.launch.children import SYNCER, Child
+from diloco_cli.launch.crew import Crew, Slot
+from diloco_cli.launch.signals import catching_stops
 from diloco_cli.report.display import Display
+from diloco_cli.report.sentences import conclusion
 from diloco_cli.spec.run import RunSpec
+from diloco_cli.store.claims import Claim, Claims
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.events import EventWriter
-from diloco_cli.store.progress import summarize
-from diloco_cli.sync.messages import RunState
+from diloco_cli.sync.effects import Stop
 
-_POLL_SECONDS = 0.2
-
-
-@dataclass(frozen=True)
-class Outcome:
-    summary: dict[str, Any]
-    exit_code: int
+POLL_SECONDS = 0.1
+_PROBE_SECONDS = 2
+_MAX_FAILED_PROBES = 3
 
 
-def supervise(run: RunDirectory, spec: RunSpec, display: Display) -> Outcome:
-    with catching(*STOP_SIGNALS) as signals, EventWriter(run.events, "supervisor") as events:
-        with Children(run, spec) as children:
-            verdict = _Watch(spec, children, display, events).until_syncer_exits(signals)
+def supervise(run: RunDirectory, spec: RunSpec, introduction: list[str]) -> int:
+    """Shows the run until it ends, and returns the exit code."""
+    with catching_stops() as signals, Display(run, spec) as display, EventWriter(run.events, "supervisor") as events:
+        for line in introduction:
+            display.say(line)
+        names, seats = [island.name for island in spec.islands], spec.topology.count
+        events.record("launched", islands=names, seats=seats, devices=seats * spec.island_devices)
+        with Crew(run, spec, events) as crew, _Supervisor(run, spec, crew, display, events) as supervisor:
+            verdict = supervisor.see_through(signals)
         display.refresh()
-        # The syncer's own account stands, unless it gave none or was only told to fail.
-        if not display.progress.end or (verdict[0] == "failed" and display.progress.end["reason"] == ABORT_SIGNAL.name):
-            events.record("run_end", state=verdict[0], reason=verdict[1])
-        summary = summarize(run, spec)
-    if summary["state"] == "stopped":
-        return Outcome(summary, 128 + (signals[0] if signals else signal.SIGTERM))
-    return Outcome(summary, 0 if summary["state"] == "finished" else 1)
+        if not display.progress.end:
+            events.record("run_end", state=verdict.state, reason=verdict.reason)
+            # Not read back, since a full disk may be the reason.
+            display.progress.add({"event": "run_end", "state": verdict.state, "reason": verdict.reason})
+        summary = display.progress.summary()
+        try:
+            run.write_summary(summary)
+        except StorageError as error:
+            display.say(f"No summary: {error}.")
+    display.say(conclusion(summary))
+    return 128 + signals[0] if summary["state"] == "stopped" and signals else int(summary["state"] == "failed")
 
 
-class _Watch:
-    def __init__(self, spec: RunSpec, children: Children, display: Display, events: EventWriter) -> None:
-        self._spec, self._children, self._display, self._events = spec, children, display, events
-        self._syncer = children.start_syncer()
-        for island in spec.islands:
-            children.start_island(island)
-        self._verdict: tuple[RunState, str] | None = None
+class _Supervisor(contextlib.AbstractContextManager["_Supervisor"]):
+    def __init__(self, run: RunDirectory, spec: RunSpec, crew: Crew, display: Display, events: EventWriter) -> None:
+        self._run, self._failure, self._crew, self._display = run, spec.failure, crew, display
+        self._claims = Claims(run.claims)
+        self._claim = self._first_claim = self._claims.current() or Claim(epoch=0)
+        self._holders: dict[int, psutil.Process] = {}  # by epoch; a promoted syncer is no child of ours
+        self._chaos = Chaos(spec, self._pid_of, lambda: self._claim.address, events)
+        self._syncer = crew.add(SYNCER, crew.spawner.syncer)
+        self._islands = [
+            crew.add(island.name, functools.partial(crew.spawner.island, island, self._chaos.detour(island.name)))
+            for island in spec.islands
+        ]
+        self._verdict: Stop | None = None
         self._give_up = math.inf
+        self._next_probe, self._failed_probes = 0.0, 0
 
-    def until_syncer_exits(self, signals: list[signal.Signals]) -> tuple[RunState, str]:
-        """Returns how the run ended, as far as can be told from outside."""
-        while self._syncer.running and len(signals) < 2 and time.monotonic() < self._give_up:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self._syncer.process.wait(_POLL_SECONDS)
-            exited = self._children.reap()
+    def __exit__(self, *_: object) -> None:
+        self._chaos.close()
+        for holder in self._holders.values():
+            with contextlib.suppress(psutil.Error):
+                for process in [*holder.children(recursive=True), holder]:
+                    process.kill()
+
+    def see_through(self, signals: list[signal.Signals]) -> Stop:
+        """Returns why the run ended, for when no syncer has said so."""
+        while time.monotonic() < self._give_up and len(signals) < 2:
+            exits = list(self._crew.exits())
             self._display.refresh()
+            self._follow_claim()
             if signals and not self._verdict:
                 self._display.say("Saving and stopping. A second signal ends the run at once.")
-                self._end("stopped", f"got {signals[0].name}", signal.SIGTERM)
-            for child in exited:
-                if child.process.returncode and not self._verdict:
-                    self._crashed(child)
-        return self._verdict or ("failed", f"the syncer {self._syncer.outcome}")
+                self._end(Stop("stopped", f"got {signals[0].name}"))
+            if not (self._verdict or self._display.progress.end):
+                self._tend(exits)
+            elif not self._has_syncer():
+                break
+            self._watch_syncer()
+            time.sleep(POLL_SECONDS)
+        return self._verdict or Stop("stopped", "it was ended at once")
 
-    def _crashed(self, child: Child) -> None:
-        if child is self._syncer and self._display.progress.end:
-            return
-        self._events.record("process_exited", process=child.name, reason=child.outcome, log=str(child.log))
-        if child is self._syncer:
-            return
-        islands_left = sum(other is not self._syncer for other in self._children.alive)
-        if self._display.progress.islands[child.name].state == "starting":
-            self._end("failed", f"while starting, {child.name} {child.outcome}", ABORT_SIGNAL)
-        elif islands_left < self._spec.failure.quorum:
-            self._end("failed", f"no quorum is left, since {child.name} {child.outcome}", ABORT_SIGNAL)
+    def _tend(self, exits: list[tuple[Slot, Child]]) -> None:
+        progress = self._display.progress
+        for slot, child in exits:
+            if slot is self._syncer:
+                self._syncer_exited(child)
+            elif child.process.returncode:
+                self._crew.plan_restart(slot, child, wanted=self._failure.on_fault == "continue")
+                self._island_exited(slot, child)
+        for slot in self._islands:
+            self._crew.watch_island(slot, progress.islands[slot.name])
+        if self._syncer.is_vacant and not self._claim.is_live and not any(slot.child for slot in self._islands):
+            self._syncer.start_at = 0  # no island is left to promote one
+        if self._claim.epoch - self._first_claim.epoch > self._failure.max_restarts + 1 and not self._syncer.child:
+            self._end(Stop("failed", f"syncers kept failing, with failure.max_restarts={self._failure.max_restarts}"))
+        try:
+            self._probe_disk()
+            if not self._verdict:
+                self._crew.start_due()
+                self._chaos.tick(progress)
+        except StorageError as error:
+            self._end(Stop("failed", str(error)))
 
-    def _end(self, state: RunState, reason: str, number: signal.Signals) -> None:
-        self._verdict = state, reason
-        self._give_up = time.monotonic() + self._spec.failure.outage_seconds
-        self._syncer.process.send_signal(number)
-        self._syncer.process.send_signal(signal.SIGCONT)
+    def _syncer_exited(self, child: Child) -> None:
+        policy = self._failure.syncer
+        # Islands can only promote a successor to a syncer that they have known.
+        is_ours = policy == "restart" or (policy == "promote" and not self._syncer.has_worked)
+        self._crew.plan_restart(self._syncer, child, wanted=is_ours)
+        if self._syncer.fate or policy == "stop":
+            reason = self._syncer.fate or f"the syncer {child.outcome}, and failure.syncer is stop"
+            self._end(Stop("failed", reason))
+
+    def _island_exited(self, slot: Slot, child: Child) -> None:
+        left = sum(not each.is_vacant for each in self._islands)
+        left += sum(island.extra and island.is_seated for island in self._display.progress.islands.values())
+        if self._failure.on_fault == "stop":
+            self._end(Stop("failed", f"{slot.name} {child.outcome}, and failure.on_fault is stop"))
+        elif slot.fate and not slot.has_worked:
+            self._end(Stop("failed", slot.fate))
+        elif left < self._failure.quorum:
+            self._end(Stop("failed", f"no quorum is left: {slot.fate}"))
+
+    def _follow_claim(self) -> None:
+        claim = self._claims.current() or self._claim
+        if claim.epoch != self._claim.epoch:
+            if claim.host == socket.gethostname():
+                with contextlib.suppress(psutil.Error):
+                    self._holders[claim.epoch] = psutil.Process(claim.pid)
+            for slot in self._islands:
+                if slot.is_vacant and not slot.fate:
+                    slot.start_at = 0  # it was sent home by a syncer that died before it could end the run
+        self._claim = claim
+        if claim.pid == self._syncer.pid and claim.epoch == self._display.progress.begun_in_epoch:
+            self._syncer.has_worked = self._syncer.is_working = True
+
+    def _watch_syncer(self) -> None:
+        if self._syncer.pid == self._claim.pid:
+            self._crew.end_if_silent(self._syncer, self._claim.renewed, self._failure.heartbeat_seconds)
+        else:
+            self._crew.end_if_silent(self._syncer, self._syncer.started, self._failure.startup_seconds)
+
+    def _has_syncer(self) -> bool:
+        """One that holds the run, and so may still be saving."""
+        if self._syncer.pid == self._claim.pid:
+            return True
+        return self._claim.is_live and self._pid_of(SYNCER) is not None
+
+    def _pid_of(self, name: str) -> int | None:
+        if name != SYNCER:
+            return self._crew.slots[name].pid
+        holder = self._holders.get(self._claim.epoch)
+        with contextlib.suppress(psutil.Error):
+            if holder and holder.is_running() and holder.status() != psutil.STATUS_ZOMBIE:
+                return holder.pid
+        return None
+
+    def _probe_disk(self) -> None:
+        """On a full disk no child can say what is wrong, not even in its log."""
+        if time.monotonic() < self._next_probe:
+            return
+        self._next_probe = time.monotonic() + _PROBE_SECONDS
+        try:
+            self._run.check_writable()
+            self._failed_probes = 0
+        except StorageError:
+            self._failed_probes += 1
+            if self._failed_probes >= _MAX_FAILED_PROBES:
+                raise
+
+    def _end(self, stop: Stop) -> None:
+        if self._verdict:
+            return
+        self._verdict = stop
+        self._chaos.calm()
+        self._give_up = time.monotonic() + self._failure.outage_seconds
+        try:
+            self._run.request_stop(stop)
+        except StorageError:
+            self._give_up = 0

@@ -32,6 +32,8 @@ class Display(contextlib.AbstractContextManager["Display"]):
     def __init__(self, run: RunDirectory, spec: RunSpec) -> None:
         self.progress = Progress(spec)
         self._reader = EventReader(run.events)
+        for earlier in self._reader.read_new():
+            self.progress.add(earlier)
         self._console = _Console(markup=False, emoji=False, highlight=False)
         self._live = Live(console=self._console, auto_refresh=False) if self._console.is_interactive else None
         self._next_line = 0.0
@@ -61,9 +63,9 @@ class Display(contextlib.AbstractContextManager["Display"]):
         if self._live:
             with contextlib.suppress(OSError):
                 self._live.update(render(progress), refresh=True)
-        elif progress.tokens and not progress.end and time.monotonic() >= self._next_line:
+        elif progress.tokens_per_second and not progress.end and time.monotonic() >= self._next_line:
             self._next_line = time.monotonic() + _PLAIN_SECONDS
-            losses = " ".join(sentences.loss(island.loss) for island in progress.islands.values())
+            losses = " ".join(sentences.loss(island.loss) for island in progress.islands.values() if island.is_seated)
             self.say(sentences.stamped(f"{sentences.headway(progress)}; island losses {losses}", time.time()))
 
 

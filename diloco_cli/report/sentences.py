@@ -43,8 +43,32 @@ def headway(progress: Progress) -> str:
 
 def describe(event: Event, progress: Progress) -> str | None:
     """None for the events that are too frequent to read."""
-    training = f"{event.get('training')} of {len(progress.islands)} training"
+    training = f"{event.get('training')} of {progress.seats} training"
     match event:
+        case {"event": "island_joined", "island": island, "replaces": str(lost)} if lost != island:
+            return f"{island} promoted in place of {lost}; {training}"
+        case {"event": "island_left", "island": island}:
+            return f"{island} left; {training}"
+        case {"event": "island_standby", "island": island}:
+            return f"{island} stands by"
+        case {"event": "island_restored", "island": island, "moments": None, "reason": reason}:
+            return f"{island} starts its optimizer fresh: {reason}"
+        case {"event": "island_restored", "island": island, "moments": source, "checkpoint": checkpoint}:
+            whose = "its own" if source == island else f"{source}'s"
+            return f"{island} took {whose} optimizer state from checkpoint {checkpoint}"
+        case {"event": "recovery", "lost": lost, "seconds": seconds, "phases": phases}:
+            parts = ", ".join(f"{phase.replace('_', ' ')} {each:.1f}" for phase, each in phases.items())
+            return f"{lost} recovered in {seconds:.1f} s ({parts})"
+        case {"event": "syncer_promoted", "island": island}:
+            return f"the syncer is silent; {island} starts a successor"
+        case {"event": "syncer_started", "epoch": epoch} if epoch > 1:
+            return f"a new syncer has claimed epoch {epoch}"
+        case {"event": "chaos", "kind": kind, "target": target, "seconds": seconds}:
+            return f"chaos: {kind} {target}" + (f" for {seconds:g} s" if seconds else "")
+        case {"event": "process_stuck", "process": process, "seconds": seconds}:
+            return f"{process} has shown no life for {seconds:g} s, and is killed"
+        case {"event": "checkpoint_failed", "name": name, "error": error}:
+            return f"checkpoint {name} failed: {error}"
         case {"event": "island_joined", "island": island}:
             return f"{island} joined; {training}"
         case {"event": "island_lost", "island": island, "reason": reason}:
@@ -55,8 +79,8 @@ def describe(event: Event, progress: Progress) -> str | None:
             return f"{island} went back to the global model, with a fresh optimizer"
         case {"event": "anchor_mismatch", "island": island, "fragment": fragment}:
             return f"{island} needs a fresh copy of fragment {fragment}"
-        case {"event": "process_exited", "process": process, "reason": reason, "log": log}:
-            return f"{process} {reason}; see {log}"
+        case {"event": "process_exited", "process": process, "reason": reason, "log": log, "restart_in": delay}:
+            return f"{process} {reason}; " + (f"see {log}" if delay is None else f"restarting in {delay:g} s")
         case {"event": "eval", "loss": value, "tokens": tokens}:
             return f"held-out loss {loss(value)} at {count(tokens)} tokens"
         case {"event": "checkpoint", "name": name}:

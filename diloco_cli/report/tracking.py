@@ -53,7 +53,8 @@ def is_logged_in() -> bool:
 
 
 @contextlib.contextmanager
-def tracking(run: RunDirectory, spec: RunSpec, finish_seconds: float = FINISH_SECONDS) -> Iterator[None]:
+def tracking(run: RunDirectory, spec: RunSpec, since: float, finish_seconds: float = FINISH_SECONDS) -> Iterator[None]:
+    """Logs what has happened from the time `since`, up to which an earlier syncer did."""
     if requested_mode(spec) == "disabled":
         yield
         return
@@ -62,7 +63,7 @@ def tracking(run: RunDirectory, spec: RunSpec, finish_seconds: float = FINISH_SE
 
         def follow() -> None:
             try:
-                _log_to_wandb(run, spec, events, ended)
+                _log_to_wandb(run, spec, since, events, ended)
             except Exception as error:
                 events.record("warning", message=f"W&B logging has stopped: {error}")
 
@@ -85,7 +86,7 @@ def _quieten() -> None:
         del os.environ["WANDB_MODE"]
 
 
-def _log_to_wandb(run: RunDirectory, spec: RunSpec, events: EventWriter, ended: threading.Event) -> None:
+def _log_to_wandb(run: RunDirectory, spec: RunSpec, since: float, events: EventWriter, ended: threading.Event) -> None:
     _quieten()
     import wandb
 
@@ -93,6 +94,8 @@ def _log_to_wandb(run: RunDirectory, spec: RunSpec, events: EventWriter, ended: 
     tracker = wandb.init(
         mode=mode,
         dir=run.path,
+        id=spec.wandb.id,
+        resume="allow" if mode == "online" else None,
         name=spec.run.name,
         project=spec.wandb.project,
         entity=spec.wandb.entity,
@@ -109,7 +112,11 @@ def _log_to_wandb(run: RunDirectory, spec: RunSpec, events: EventWriter, ended: 
         is_last_pass = ended.wait(ROW_SECONDS)
         for event in reader.read_new():
             for row in series.add(event):
-                tracker.log(row)
+                # A killed syncer may not have sent its last rows, and a repeat is better than a gap.
+                if event["time"] > since - 2 * ROW_SECONDS:
+                    tracker.log(row)
+    if not series.progress.end:
+        return  # the run goes on under a successor
     summary = series.progress.summary()
     tracker.summary.update(summary)
     tracker.finish(exit_code=0 if summary["state"] in ("finished", "stopped") else 1)

@@ -115,6 +115,36 @@ def _deadlines_agree(spec: RunSpec) -> Iterator[str]:
         )
 
 
+def _policy_is_coherent(spec: RunSpec) -> Iterator[str]:
+    failure = spec.failure
+    if failure.on_fault == "stop" and failure.standby:
+        yield f"failure.standby={failure.standby} has no effect with failure.on_fault=stop. Use failure=elastic."
+    if failure.syncer != "stop" and failure.outage_seconds <= failure.claim_seconds:
+        yield (
+            f"failure.outage_seconds={failure.outage_seconds:g} must exceed failure.claim_seconds="
+            f"{failure.claim_seconds:g}, or islands give up before a new syncer may take over."
+        )
+
+
+def _faults_can_happen(spec: RunSpec) -> Iterator[str]:
+    targets = ["island", "syncer", *(island.name for island in spec.islands)]
+    for index, fault in enumerate(spec.chaos.faults):
+        if fault.target not in targets:
+            yield f"chaos.faults.{index}.target={fault.target} must be {one_of(targets)}."
+        if [fault.at_seconds, fault.at_step, fault.at_share].count(None) != 2:
+            yield f"chaos.faults.{index} needs exactly one of at_seconds, at_step and at_share."
+        if fault.seconds and fault.kind in ("kill", "preempt"):
+            yield f"chaos.faults.{index}.seconds has no effect on a fault of the kind {fault.kind}."
+
+
+def _certificate_is_whole(spec: RunSpec) -> Iterator[str]:
+    network = spec.network
+    if (network.certificate is None) != (network.key is None):
+        yield "network.certificate and network.key go together. Set both, or neither for the run's own certificate."
+    if network.authority and not network.certificate:
+        yield "network.authority has no effect without network.certificate."
+
+
 def _run_dir_is_local(spec: RunSpec) -> Iterator[str]:
     if "://" in (spec.run.dir or ""):
         yield f"run.dir={spec.run.dir} is a URL. Use a directory on this machine."
@@ -131,5 +161,8 @@ RULES: tuple[Callable[[RunSpec], Iterator[str]], ...] = (
     _diloco_is_whole,
     _quorum_is_reachable,
     _deadlines_agree,
+    _policy_is_coherent,
+    _faults_can_happen,
+    _certificate_is_whole,
     _run_dir_is_local,
 )

@@ -1,6 +1,7 @@
 """The type and range of every key. Defaults and help live in conf/, and rules across keys in `rules`."""
 
 import codecs
+import ipaddress
 import math
 from typing import Annotated, Any, Literal, Self
 
@@ -34,6 +35,13 @@ def _text_encoding(name: str) -> str:
     return codecs.lookup(name).name
 
 
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
 def _as_list(value: object) -> object:
     return value if isinstance(value, list | tuple) else [value]
 
@@ -41,6 +49,7 @@ def _as_list(value: object) -> object:
 Integer = Annotated[int, BeforeValidator(_not_a_boolean)]
 Number = Annotated[float, BeforeValidator(_not_a_boolean)]
 Count = Annotated[Integer, Field(ge=1)]
+Natural = Annotated[Integer, Field(ge=0)]
 Positive = Annotated[Number, Field(gt=0)]
 NonNegative = Annotated[Number, Field(ge=0)]
 Fraction = Annotated[Number, Field(ge=0, lt=1)]
@@ -74,11 +83,30 @@ class Eval(Section):
     tokens: Count
 
 
+class Checkpoint(Section):
+    every_seconds: NonNegative
+    keep: Count
+
+
+class Network(Section):
+    host: Text
+    port: Annotated[Integer, Field(ge=0, le=65535)]
+    advertise: Text | None
+    certificate: Text | None
+    key: Text | None
+    authority: Text | None
+
+    @property
+    def uses_tls(self) -> bool:
+        return self.certificate is not None or not is_loopback(self.host)
+
+
 class Wandb(Section):
     mode: Literal["auto", "online", "offline", "disabled"]
     project: Text
     entity: Text | None
     group: Text | None
+    id: Text | None
 
 
 class Model(Section):
@@ -125,7 +153,7 @@ class Method(Section):
     name: Literal["decoupled", "streaming", "diloco"]
     period: Count
     fragments: Count
-    overlap: Annotated[Integer, Field(ge=0)]
+    overlap: Natural
     grace: Fraction | None
     merge: Literal["rda", "mean"]
     outer_lr: Positive
@@ -143,14 +171,39 @@ class Compression(Section):
 class Failure(Section):
     on_fault: Literal["continue", "stop"]
     quorum: Count
+    standby: Natural
+    syncer: Literal["restart", "promote", "stop"]
+    max_restarts: Natural
+    restart_seconds: NonNegative
     startup_seconds: Positive
     gather_seconds: NonNegative
     heartbeat_seconds: Positive
     progress_seconds: Positive
+    claim_seconds: Annotated[Number, Field(ge=1)]
     outage_seconds: Positive
     max_unsynced_periods: Annotated[Integer, Field(ge=2)]
     max_update_ratio: Positive
-    max_resets: Annotated[Integer, Field(ge=0)]
+    max_resets: Natural
+    warmup_steps: Natural
+
+
+FaultKind = Literal["kill", "preempt", "freeze", "slow", "cut", "mute"]
+
+
+class Fault(Section):
+    kind: FaultKind
+    target: Text
+    at_seconds: NonNegative | None = None
+    at_step: Count | None = None
+    at_share: Fraction | None = None
+    seconds: Positive | None = None
+
+
+class Chaos(Section):
+    faults: tuple[Fault, ...]
+    every_seconds: Positive | None
+    seconds: Positive
+    slowdown: Annotated[Number, Field(gt=1)]
 
 
 class _Data(Section):

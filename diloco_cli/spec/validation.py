@@ -14,7 +14,7 @@ from diloco_cli.errors import InputError
 from diloco_cli.spec.architecture import locate
 from diloco_cli.spec.rules import RULES
 from diloco_cli.spec.run import RunSpec
-from diloco_cli.spec.sections import Model, Section
+from diloco_cli.spec.sections import Fault, Model, Section
 from diloco_cli.spec.wording import did_you_mean, one_of
 
 MISSING = "???"
@@ -116,8 +116,10 @@ def _no_value(key: str) -> str:
 def _unknown_key(key: str) -> str:
     section, _, last = key.rpartition(".")
     every_key = [(name, each) for name in RunSpec.model_fields for v in _variants(name) for each in _keys(v)]
-    if section and (owners := [v for v in _variants(section) if last in _keys(v)]):
+    if section in RunSpec.model_fields and (owners := [v for v in _variants(section) if last in _keys(v)]):
         return f"{key} has an effect only with {section}={_variant_name(owners[0])}."
+    if section.startswith("chaos.faults."):
+        return f"{key} is not a key. Use {one_of(Fault.model_fields)}."
     siblings = [each for name, each in every_key if name == section] if section else RunSpec.model_fields
     if elsewhere := dict.fromkeys(f"{name}.{each}" for name, each in every_key if each == last):
         return f"{key} is not a key. Did you mean {one_of(elsewhere)}?"
@@ -126,7 +128,7 @@ def _unknown_key(key: str) -> str:
 
 
 def _describe(section: str, details: ErrorDetails) -> str:
-    key = ".".join([section, *(part for part in details["loc"] if isinstance(part, str))])
+    key = ".".join([section, *map(str, details["loc"])])
     setting = f"{key}={_show(details['input'])}"
     match details["type"]:
         case "extra_forbidden":

@@ -1,25 +1,110 @@
-"""Orbax checkpoints of the syncer: the global model and the outer optimizer, as fragments."""
+"""A run's checkpoints. The syncer and each island write Orbax folders of their own, and the manifest comes last:
+a checkpoint without one does not exist.
+"""
 
+import contextlib
 import hashlib
-from collections.abc import Sequence
-from dataclasses import asdict
+import shutil
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
-import orbax.checkpoint as ocp
+from numpy.typing import NDArray
 
-from diloco_cli.errors import InputError
+from diloco_cli.errors import InputError, StorageError
 from diloco_cli.store.directory import read_document, write_document
 from diloco_cli.sync.layout import Layout, Tensor, Values
+from diloco_cli.sync.memory import Memory
+from diloco_cli.sync.messages import Stamp
+
+Arrays = Mapping[str, NDArray[Any]]
 
 
-class SyncerState(NamedTuple):
-    """One flat float32 array per fragment, in each."""
+class FragmentState(NamedTuple):
+    values: Values
+    momentum: Values
+    error: Values  # what compression has held back
 
-    values: list[Values]
-    momentum: list[Values]
-    error: list[Values]  # what compression has held back
+
+class Manifest(msgspec.Struct, frozen=True):
+    tensors: tuple[Tensor, ...]
+    stamps: tuple[Stamp, ...]  # by fragment
+    parts: dict[str, tuple[int, ...]]  # the fragments in each of the syncer's folders
+    islands: tuple[str, ...]  # the islands that have a folder
+    memory: Memory
+
+
+class Checkpoints:
+    def __init__(self, directory: Path) -> None:
+        self._directory = directory.absolute()
+
+    def complete(self) -> dict[str, Manifest]:
+        """By name, oldest first."""
+        manifests = {}
+        for path in sorted(self._directory.glob("*/manifest.json")):
+            if fields := read_document(path, "checkpoint"):
+                manifests[path.parent.name] = msgspec.convert(fields, Manifest)
+        return manifests
+
+    def moments(self) -> dict[str, str]:
+        """For each island, the newest checkpoint that has its optimizer's state. The newest of all is last."""
+        newest = {island: name for name, manifest in self.complete().items() for island in manifest.islands}
+        return dict(sorted(newest.items(), key=lambda item: item[1]))
+
+    def save(self, name: str, folder: str, arrays: Arrays) -> None:
+        import orbax.checkpoint as ocp  # a third of a second, which start-up need not pay
+
+        try:
+            with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as checkpointer:
+                checkpointer.save(self._directory / name / folder, dict(arrays))
+        except (OSError, ValueError) as error:
+            raise StorageError(self._directory / name, error) from None
+
+    def load(self, name: str, folder: str) -> Arrays:
+        import orbax.checkpoint as ocp
+
+        path = self._directory / name / folder
+        try:
+            with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as checkpointer:
+                return checkpointer.restore(path)
+        except Exception as error:  # Orbax raises plain Exceptions too
+            raise self.damaged(name, f"{folder}: {str(error).splitlines()[0][:200]}") from None
+
+    def damaged(self, name: str, detail: str) -> InputError:
+        return InputError(f"{self._directory / name} cannot be read ({detail}). Remove it to use the one before.")
+
+    def save_fragments(self, name: str, part: str, states: Mapping[int, FragmentState]) -> None:
+        arrays = {f"{kind}_{index}": each for index, state in states.items() for kind, each in state._asdict().items()}
+        self.save(name, part, arrays)
+
+    def load_fragments(self, name: str, manifest: Manifest) -> list[FragmentState]:
+        states: dict[int, FragmentState] = {}
+        for part, indices in manifest.parts.items():
+            arrays = self.load(name, part)
+            states |= {i: FragmentState(*(arrays[f"{kind}_{i}"] for kind in FragmentState._fields)) for i in indices}
+        return [states[index] for index in range(len(manifest.stamps))]
+
+    def publish(self, name: str, manifest: Manifest) -> None:
+        write_document(self._directory / name / "manifest.json", "checkpoint", msgspec.to_builtins(manifest))
+
+    def prune(self, keep: int, up_to: str) -> None:
+        """Leaves the newest complete ones, and whatever is newer than `up_to`."""
+        kept = list(self.complete())[-keep:]
+        for path in self._directory.glob("[0-9]*-[0-9]*"):
+            if path.name <= up_to and path.name not in kept:
+                with contextlib.suppress(OSError):
+                    (path / "manifest.json").unlink(missing_ok=True)
+                    shutil.rmtree(path)
+
+    def load_parameters(self) -> dict[str, Values]:
+        """The global model in the newest checkpoint, by tensor name."""
+        if not (complete := self.complete()):
+            raise InputError(f"{self._directory} holds no complete checkpoint.")
+        name, manifest = complete.popitem()
+        fragments = [state.values for state in self.load_fragments(name, manifest)]
+        return Layout(manifest.tensors, len(fragments)).assemble(fragments)
 
 
 def model_hash(layout: Layout, fragments: Sequence[Values]) -> str:
@@ -28,29 +113,5 @@ def model_hash(layout: Layout, fragments: Sequence[Values]) -> str:
     for tensor in layout.tensors:
         digest.update(tensor.name.encode())
         for piece in layout.pieces(tensor, fragments):
-            digest.update(piece.reshape(-1).data)
+            digest.update(np.ravel(piece).data)
     return digest.hexdigest()
-
-
-def save(directory: Path, layout: Layout, state: SyncerState, rounds: int, tokens: int) -> Path:
-    """The manifest is written last: a checkpoint without one does not exist."""
-    path = directory.absolute() / f"{rounds:09d}"
-    with ocp.StandardCheckpointer() as checkpointer:
-        checkpointer.save(path / "syncer", state._asdict())
-    tensors = [asdict(tensor) for tensor in layout.tensors]
-    manifest = {"rounds": rounds, "tokens": tokens, "fragments": layout.count, "tensors": tensors}
-    write_document(path / "manifest.json", "checkpoint", manifest)
-    return path
-
-
-def load_parameters(directory: Path) -> dict[str, Values]:
-    """The global model in the newest checkpoint, by tensor name."""
-    path = max(directory.absolute().glob("*/manifest.json"), default=None)
-    if path is None or (manifest := read_document(path, "checkpoint")) is None:
-        raise InputError(f"{directory} holds no complete checkpoint.")
-    tensors = (Tensor(each["name"], tuple(each["shape"]), each["is_embedding"]) for each in manifest["tensors"])
-    layout = Layout(tensors, manifest["fragments"])
-    wanted = {"values": [np.empty(layout.size, np.float32)] * layout.count}
-    with ocp.PyTreeCheckpointer() as checkpointer:
-        restored = checkpointer.restore(path.parent / "syncer", ocp.args.PyTreeRestore(wanted, partial_restore=True))
-    return layout.assemble(restored["values"])

@@ -1,24 +1,45 @@
 """Where each part of a run is kept."""
 
+import contextlib
+import itertools
 import json
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 import yaml
 
-from diloco_cli.errors import InputError
+from diloco_cli.errors import InputError, StorageError
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.validation import validate
 from diloco_cli.store.formats import VERSIONS, check_version
+from diloco_cli.sync.effects import Stop
+
+
+def write_whole(path: Path, content: bytes, exclusive: bool = False, mode: int = 0o666) -> None:
+    """Readers see all of it or nothing. If `exclusive`, raises FileExistsError and replaces nothing."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with os.fdopen(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode), "wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        if exclusive:
+            path.touch(exist_ok=False)
+        partial.replace(path)
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+        if exclusive and os.path.lexists(path):
+            raise FileExistsError(path) from None
+        raise StorageError(path.parent, error) from None
 
 
 def write_document(path: Path, kind: str, fields: dict[str, Any]) -> None:
-    """Writes versioned JSON that readers see whole or not at all."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
-    partial.write_text(json.dumps({"format": VERSIONS[kind], **fields}, indent=2) + "\n", encoding="utf-8")
-    partial.replace(path)
+    write_whole(path, json.dumps({"format": VERSIONS[kind], **fields}, indent=2).encode() + b"\n")
 
 
 def read_document(path: Path, kind: str) -> dict[str, Any] | None:
@@ -26,6 +47,8 @@ def read_document(path: Path, kind: str) -> dict[str, Any] | None:
         fields = json.loads(path.read_bytes())
     except FileNotFoundError:
         return None
+    except ValueError as error:
+        raise InputError(f"{path} is damaged: {error}.") from None
     check_version(kind, fields.pop("format", None), path)
     return fields
 
@@ -43,11 +66,18 @@ class RunDirectory:
         return self.path / "checkpoints"
 
     @property
-    def compile_lock(self) -> Path:
-        return self.path / "logs" / ".compiling"
+    def claims(self) -> Path:
+        return self.path / "claims"
+
+    @property
+    def secrets(self) -> Path:
+        return self.path / "secrets"
 
     def log(self, process: str) -> Path:
         return self.path / "logs" / f"{process}.log"
+
+    def lock(self, purpose: str) -> Path:
+        return self.path / "logs" / f".{purpose}.lock"
 
     @classmethod
     def check_unused(cls, path: Path) -> None:
@@ -57,38 +87,44 @@ class RunDirectory:
     @classmethod
     def create(cls, path: Path, spec: RunSpec) -> Self:
         cls.check_unused(path)
-        document = {"format": VERSIONS["spec"], **spec.model_dump(mode="json")}
-        try:
-            (path / "logs").mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise InputError(f"run.dir={path} cannot be created: {error.strerror}.") from None
         try:
             # Exclusive, so that of two launches into one directory only one goes ahead.
-            with (path / "spec.yaml").open("x", encoding="utf-8") as file:
-                yaml.safe_dump(document, file, sort_keys=False, allow_unicode=True)
+            _write_spec(path / "spec.yaml", spec, exclusive=True)
         except FileExistsError:
             raise _already_used(path) from None
-        run = cls(path)
-        run.events.mkdir()
-        return run
+        except StorageError as error:
+            raise InputError(f"run.dir={error}.") from None
+        return cls(path)
+
+    def reopen(self, spec: RunSpec) -> None:
+        """Makes an ended run live again. A spec that is replaced is kept beside the new one."""
+        if spec != (earlier := self.read_spec()):
+            self._write_first_free((self.path / f"spec.{number}.yaml" for number in itertools.count(1)), earlier)
+            _write_spec(self.path / "spec.yaml", spec)
+        for name in ("summary.json", "stop.json"):
+            (self.path / name).unlink(missing_ok=True)
+
+    def check_writable(self) -> None:
+        write_whole(probe := self.path / f".probe-{os.getpid()}", bytes(4096))
+        probe.unlink()
 
     def read_spec(self) -> RunSpec:
-        path = self.path / "spec.yaml"
-        try:
-            document = yaml.safe_load(path.read_bytes())
-        except OSError as error:
-            raise InputError(f"{self.path} is not a run directory: spec.yaml: {error.strerror}.") from None
-        except yaml.YAMLError as error:
-            raise InputError(f"{path} is not valid YAML: {error}") from None
-        check_version("spec", document.pop("format", None) if isinstance(document, dict) else None, path)
-        return validate(document)
+        return _read_spec(self.path / "spec.yaml", missing=f"{self.path} is not a run directory")
 
-    def publish_address(self, address: str) -> None:
-        write_document(self.path / "syncer.json", "address", {"address": address})
+    def add_joiner(self, spec: RunSpec, first_index: int) -> str:
+        """Names an island that joins the live run, and stores its own settings."""
+        paths = (self.path / "joins" / f"island-{index}.yaml" for index in itertools.count(first_index))
+        return self._write_first_free(paths, spec).stem
 
-    def read_address(self) -> str | None:
-        published = read_document(self.path / "syncer.json", "address")
-        return published["address"] if published else None
+    def read_joiner(self, name: str) -> RunSpec:
+        return _read_spec(self.path / "joins" / f"{name}.yaml", missing=f"{name} is not an island of this run")
+
+    def request_stop(self, stop: Stop) -> None:
+        write_document(self.path / "stop.json", "stop", {"state": stop.state, "reason": stop.reason})
+
+    def read_stop(self) -> Stop | None:
+        request = read_document(self.path / "stop.json", "stop")
+        return Stop(**request) if request else None
 
     def write_summary(self, summary: dict[str, Any]) -> None:
         write_document(self.path / "summary.json", "summary", summary)
@@ -96,6 +132,30 @@ class RunDirectory:
     def read_summary(self) -> dict[str, Any] | None:
         return read_document(self.path / "summary.json", "summary")
 
+    def _write_first_free(self, paths: Iterator[Path], spec: RunSpec) -> Path:
+        while True:
+            with contextlib.suppress(FileExistsError):
+                _write_spec(path := next(paths), spec, exclusive=True)
+                return path
+
+
+def _write_spec(path: Path, spec: RunSpec, exclusive: bool = False) -> None:
+    document = {"format": VERSIONS["spec"], **spec.model_dump(mode="json")}
+    write_whole(path, yaml.safe_dump(document, sort_keys=False, allow_unicode=True).encode(), exclusive)
+
+
+def _read_spec(path: Path, missing: str) -> RunSpec:
+    try:
+        document = yaml.safe_load(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"{missing}: {path.name}: {error.strerror}.") from None
+    except yaml.YAMLError as error:
+        raise InputError(f"{path} is not valid YAML: {error}") from None
+    check_version("spec", document.pop("format", None) if isinstance(document, dict) else None, path)
+    return validate(document)
+
 
 def _already_used(path: Path) -> InputError:
-    return InputError(f"run.dir={path} already holds a run, which is never overwritten. Choose another directory.")
+    return InputError(
+        f"run.dir={path} already holds a run, which is never overwritten. Use `diloco resume`, or another directory."
+    )

@@ -1,25 +1,34 @@
-"""The state of a run, as it follows from its events. The display, W&B and the summary all read this."""
+"""The state of a run, as it follows from its events. The display, W&B, status and the summary all read this."""
 
 from collections import deque
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.events import Event, EventReader
 
 _RECENT_STEPS = 50
+_SEATED = ("training", "evaluating", "waiting")
+_GONE = ("lost", "left", "done")
 
 
 @dataclass
 class IslandProgress:
-    devices: int
     state: str = "starting"
+    pids: list[int] = field(default_factory=list)
+    devices: int = 0
+    extra: bool = False
     step: int = 0
     bytes_up: int = 0
     bytes_down: int = 0
-    kept_seconds: float = 0.0
+    last_sign: float = 0.0  # when it last recorded anything itself
+    overdue: bool = False  # it was lost by a deadline, and not by a closed connection
     recent: deque[Event] = field(default_factory=lambda: deque(maxlen=_RECENT_STEPS))
+
+    @property
+    def is_seated(self) -> bool:
+        return self.state in _SEATED
 
     @property
     def loss(self) -> float | None:
@@ -29,7 +38,7 @@ class IslandProgress:
 
     @property
     def tokens_per_second(self) -> float:
-        if not self.recent or self.state in ("lost", "done"):
+        if not (self.recent and self.is_seated):
             return 0.0
         first, last = self.recent[0], self.recent[-1]
         return sum(step["tokens"] for step in self.recent) / (last["time"] - first["time"] + first["seconds"])
@@ -38,51 +47,62 @@ class IslandProgress:
 class Progress:
     def __init__(self, spec: RunSpec) -> None:
         self.budget = spec.budget
-        self.islands = {island.name: IslandProgress(island.devices) for island in spec.islands}
+        self.islands = {island.name: IslandProgress() for island in spec.islands}
         self.tokens = 0
         self.rounds = 0
         self.contributions = 0
         self.eval_loss: float | None = None
+        self.begun_in_epoch = 0  # the last whose syncer got training going
         self.end: Event = {}
-        self._first_step: float | None = None
-        self._last_step = 0.0
+        self.training_seconds = 0.0
+        self._seats = spec.topology.count
+        self._devices_in_seats = spec.topology.count * spec.island_devices
+        self._last_step: float | None = None
+        self._allocated = 0.0  # device-seconds
+        self._kept = [(-1, 0.0)]  # each round's number, and the device-seconds kept up to and including it
+
+    @classmethod
+    def read(cls, run: RunDirectory, spec: RunSpec) -> Self:
+        progress = cls(spec)
+        for event in EventReader(run.events).read_new():
+            progress.add(event)
+        return progress
 
     def add(self, event: Event) -> None:
-        match event["event"]:
-            case "step":
-                island = self._island(event["island"])
-                island.step = event["step"]
-                island.recent.append(event)
-                island.state = "lost" if island.state == "lost" else "training"
-                self.tokens += event["tokens"]
-                self._first_step = self._first_step or event["time"] - event["seconds"]
-                self._last_step = event["time"]
-            case "round":
+        if "island" in event and event["event"] != "island_refused":
+            self._add_to_island(self.islands.setdefault(event["island"], IslandProgress()), event)
+        match event:
+            case {"event": "launched"}:
+                self.islands = {name: self._carried_over(name) for name in event["islands"]} | {
+                    name: self._carried_over(name, "left") for name in self.islands if name not in event["islands"]
+                }
+                self._seats, self._devices_in_seats = event["seats"], event["devices"]
+                self.end, self._last_step = {}, None
+            case {"event": "training_began"}:
+                self.begun_in_epoch = event["epoch"]
+                if event["source"] != "islands":
+                    self._roll_back(event["round"], event["tokens"])
+            case {"event": "step"}:
+                self._add_step(event)
+            case {"event": "round"}:
                 self.rounds += 1
                 self.contributions += len(event["islands"])
-                for name, seconds in zip(event["islands"], event["kept_seconds"], strict=True):
-                    self._island(name).kept_seconds += seconds
-            case "traffic":
-                self._island(event["island"]).bytes_up += event["bytes_up"]
-                self._island(event["island"]).bytes_down += event["bytes_down"]
-            case "island_joined":
-                island = self._island(event["island"])
-                island.state, island.devices = "training", event["devices"]
-            case "island_lost":
-                self._island(event["island"]).state = "lost"
-            case "waiting" | "evaluating" as state if self._island(event["island"]).state != "lost":
-                self._island(event["island"]).state = state
-            case "eval":
+                merged = zip(event["islands"], event["kept_seconds"], strict=True)
+                kept = sum(self.islands[name].devices * seconds for name, seconds in merged)
+                self._kept.append((event["round"], self._kept[-1][1] + kept))
+            case {"event": "eval"}:
                 self.eval_loss = event["loss"]
-            case "run_end":
-                self.end = self.end | event
+            case {"event": "process_exited", "process": name} if name in self.islands:
+                self._mark_gone(self.islands[name], "lost")
+            case {"event": "run_end"}:
+                self.end = event
                 for island in self.islands.values():
-                    island.state = "lost" if island.state == "lost" else "done"
+                    self._mark_gone(island, "done")
 
     @property
-    def training_seconds(self) -> float:
-        """From the first step of any island to the last."""
-        return self._last_step - self._first_step if self._first_step else 0.0
+    def seats(self) -> int:
+        """How many islands should be training."""
+        return self._seats + len(self._extras())
 
     @property
     def tokens_per_second(self) -> float:
@@ -102,9 +122,7 @@ class Progress:
 
     @property
     def goodput(self) -> float:
-        allocated = self.training_seconds * sum(island.devices for island in self.islands.values())
-        kept = sum(island.kept_seconds * island.devices for island in self.islands.values())
-        return min(1.0, kept / allocated) if allocated else 0.0
+        return min(1.0, self._kept[-1][1] / self._allocated) if self._allocated else 0.0
 
     def summary(self) -> dict[str, Any]:
         from_end = ("state", "reason", "parameters", "model_hash", "repeated_tokens")
@@ -119,16 +137,46 @@ class Progress:
             "training_seconds": self.training_seconds,
         }
 
-    def _island(self, name: str) -> IslandProgress:
-        if name not in self.islands:
-            self.islands[name] = IslandProgress(devices=0)
-        return self.islands[name]
+    def _add_to_island(self, island: IslandProgress, event: Event) -> None:
+        match kind := event["event"]:
+            case "island_started":
+                island.state, island.pids, island.last_sign = "starting", [event["pid"]], event["time"]
+                island.recent.clear()
+            case "island_joined":
+                island.state, island.devices, island.extra = "training", event["devices"], event["extra"]
+            case "island_standby" | "island_left":
+                island.state = kind.removeprefix("island_")
+            case "island_lost":
+                island.state, island.overdue = "lost", event["overdue"]
+            case "traffic":
+                island.bytes_up += event["bytes_up"]
+                island.bytes_down += event["bytes_down"]
+            case "step" | "waiting" | "evaluating":
+                island.last_sign = event["time"]
+                if island.is_seated:
+                    island.state = "training" if kind == "step" else kind
 
+    def _add_step(self, event: Event) -> None:
+        island = self.islands[event["island"]]
+        island.step = event["step"]
+        island.recent.append(event)
+        self.tokens += event["tokens"]
+        elapsed = event["seconds"] if self._last_step is None else event["time"] - self._last_step
+        self._last_step = event["time"]
+        self.training_seconds += elapsed
+        self._allocated += elapsed * (self._devices_in_seats + sum(extra.devices for extra in self._extras()))
 
-def summarize(run: RunDirectory, spec: RunSpec) -> dict[str, Any]:
-    """Writes summary.json from the events of a run that has ended."""
-    progress = Progress(spec)
-    for event in EventReader(run.events).read_new():
-        progress.add(event)
-    run.write_summary(summary := progress.summary())
-    return summary
+    def _roll_back(self, round: int, tokens: int) -> None:
+        self.tokens = tokens
+        while self._kept[-1][0] >= round:
+            self._kept.pop()
+
+    def _extras(self) -> list[IslandProgress]:
+        return [island for island in self.islands.values() if island.extra and island.state not in _GONE]
+
+    def _carried_over(self, name: str, state: str = "starting") -> IslandProgress:
+        before = self.islands.get(name, IslandProgress())
+        return IslandProgress(state, step=before.step, bytes_up=before.bytes_up, bytes_down=before.bytes_down)
+
+    def _mark_gone(self, island: IslandProgress, state: str) -> None:
+        island.state, island.pids = island.state if island.state in _GONE else state, []

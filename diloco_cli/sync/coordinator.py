@@ -1,86 +1,103 @@
 """The syncer's side of the protocol: the one controller of a run."""
 
 import math
-from collections import Counter
 from collections.abc import Iterable
 
+from diloco_cli.sync import effects as fx
 from diloco_cli.sync import messages as m
 from diloco_cli.sync.copies import Copies
-from diloco_cli.sync.effects import Action, Closed, Disconnect, Effects, End, Event, Merged, Received, Send, Stop
 from diloco_cli.sync.evaluations import Evaluations
 from diloco_cli.sync.leases import Ledger
+from diloco_cli.sync.memory import Cut, Inheritance, Memory
+from diloco_cli.sync.recoveries import Recoveries
 from diloco_cli.sync.roster import Member, Roster
 from diloco_cli.sync.rounds import Rounds
 from diloco_cli.sync.rules import Rules
+from diloco_cli.sync.saves import Saves
+from diloco_cli.sync.screening import Screening
+from diloco_cli.sync.seating import Seating
+
+MAX_FAILED_CHECKPOINTS = 3  # in a row; one alone may be a passing fault of the storage
 
 
 class Coordinator:
     """Call `handle` with whatever has happened, and with nothing once `deadline` has come."""
 
-    def __init__(self, rules: Rules, epoch: int, now: float) -> None:
+    def __init__(
+        self, rules: Rules, epoch: int, inherited: Inheritance, now: float, copies_in_transit: int = 2
+    ) -> None:
         self._rules, self._epoch = rules, epoch
-        self._effects = Effects()
-        self.roster = Roster(rules, now)
-        self.copies = Copies(rules.method.fragments)
-        self.ledger = Ledger(rules)
-        self.rounds = Rounds(rules, epoch, self.roster, self.copies, self._effects)
-        self._evaluations = Evaluations(rules, self.roster, self._effects)
-        self._refusals: Counter[str] = Counter()
-        self._clean_streak: Counter[str] = Counter()
-        self._started = False
-        self._gathering = True
-        self._gather_deadline = math.inf
+        self._effects = effects = fx.Effects()
+        self.roster = Roster(rules, inherited.memory, now)
+        self.copies = Copies(rules.method.fragments, inherited.fragments, copies_in_transit)
+        self.ledger = Ledger(rules, inherited.memory)
+        self.rounds = Rounds(rules, epoch, self.roster, self.copies, effects)
+        self.recoveries = Recoveries(effects)
+        self._saves = Saves(rules, epoch, inherited.moments, effects)
+        parts = self.roster, self.copies, self.ledger, self.rounds, self._saves, self.recoveries
+        self._seating = Seating(rules, epoch, inherited, parts, effects)
+        self._evaluations = Evaluations(rules, self.roster, effects)
+        self._screening = Screening(rules)
         self._outage_deadline = math.inf
-        self._stop: Stop | None = None
+        self._stop: fx.Stop | None = None
+        self._cut_deadline = -math.inf
         self._ended = False
-
-    @property
-    def deadline(self) -> float:
-        if self._stop:
-            return math.inf
-        return min(self.roster.deadline, self.rounds.deadline, self._gather_deadline, self._outage_deadline)
+        self.deadline = self.roster.deadline
 
     @property
     def repeated_tokens(self) -> int:
         """Tokens of blocks that were leased again after a fault."""
-        return self.roster.tokens - self.ledger.distinct_sequences * self._rules.seq_len
+        return max(0, self.roster.tokens - self.ledger.distinct_sequences * self._rules.seq_len)
 
-    def handle(self, events: Iterable[Event], now: float) -> list[Action]:
+    def handle(self, events: Iterable[fx.Event], now: float) -> list[fx.Action]:
         if self._ended:
             return []
         for event in events:
-            match event:
-                case Received(connection, m.Hello() as hello):
-                    self._greet(connection, hello, now)
-                case Received(connection, message) if member := self.roster.members.get(connection):
-                    self._receive(member, message, now)
-                case Closed(connection, reason) if member := self.roster.members.get(connection):
-                    self._lose(member, reason)
-                case Merged():
-                    self.rounds.publish(event, now)
-                case Stop():
-                    self._stop = self._stop or event
+            self._take(event, now)
         self._check_deadlines(now)
-        if not self._stop:
-            self._advance(now)
-        if self._stop and self.rounds.idle:
-            self._end(self._stop)
+        deadline = self._advance(now) if not self._stop or self._awaits_cut(now) else math.inf
+        if self._stop and self._awaits_cut(now):
+            deadline = min(deadline, self._cut_deadline)
+        elif self._stop:
+            self._wind_down(self._stop)
+        self.deadline = math.inf if self._ended else min(deadline, self.roster.deadline)
         return self._effects.take()
+
+    def _take(self, event: fx.Event, now: float) -> None:
+        match event:
+            case fx.Received(connection, m.Hello() as hello):
+                self._greet(connection, hello, now)
+            case fx.Received(connection, message) if member := self.roster.members.get(connection):
+                self._receive(member, message, now)
+            case fx.Closed(connection, reason) if member := self.roster.members.get(connection):
+                self._lose(member, reason, now)
+            case fx.Merged():
+                self._publish(event, now)
+            case fx.Checkpointed():
+                self._saves.finished(event, now)
+                if len(self._saves.errors) >= MAX_FAILED_CHECKPOINTS:
+                    self._fail(f"checkpoints cannot be saved: {event.error}")
+            case fx.Stop() if not self._stop:
+                self._stop = event
+                self._cut_deadline = now + self._rules.failure.heartbeat_seconds
+
+    # Membership
 
     def _greet(self, connection: int, hello: m.Hello, now: float) -> None:
         if connection in self.roster.members:
             return
         if objection := self.roster.objection(hello):
             self._effects.record("island_refused", island=hello.island, reason=objection)
-            self._effects.add(Send(connection, m.Exit(failed=True, reason=f"refused: {objection}")))
-        if objection or self.roster.is_stale(hello):
-            self._effects.add(Disconnect(connection))
+            self._effects.add(fx.Send(connection, m.Exit(failed=True, reason=f"refused: {objection}")))
+        if objection or self.roster.is_stale(hello) or hello.epoch > self._epoch:
+            self._effects.add(fx.Disconnect(connection))
             return
         if earlier := self.roster.named(hello.island):
-            self._lose(earlier, "it connected again")
-        member = Member(hello, connection, self._effects, heard=now, progressed=now, step=hello.step)
+            self._lose(earlier, "it connected again", now)
+        member = Member(hello, connection, self._effects, admitted=now, heard=now, progressed=now, step=hello.step)
         self.roster.admit(member)
         self.copies.join(member)
+        self.ledger.retire(hello.finished_blocks)
         member.send(m.Welcome(self._epoch))
 
     def _receive(self, member: Member, message: m.ToSyncer, now: float) -> None:
@@ -92,124 +109,143 @@ class Coordinator:
                 self.copies.fetched(member, message)
             case m.Copied(fragment):
                 self.copies.delivered(member, fragment)
-            case m.Mismatch(fragment) if fragment < self._rules.method.fragments:
+            case m.Mismatch(fragment):
                 self._effects.record("anchor_mismatch", island=member.name, fragment=fragment)
                 self.copies.distrust(member, fragment)
             case m.Paused():
                 member.paused = True
             case m.Evaluated():
                 self._evaluations.accept(member, message)
+            case m.Saved():
+                self._saves.saved(member, message)
+            case m.Goodbye() if member.hello.extra:
+                self._remove(member)
+                self._effects.record("island_left", island=member.name, training=len(self.roster.training))
+            case m.Goodbye():
+                self._lose(member, "it was preempted", now)
             case m.Stepped() if member.training and message.step > member.step:
+                self.roster.stepped(member, message)
                 self.rounds.pace.stepped(member, message.seconds)
-                self.roster.count_tokens(member, message.tokens)
                 self.ledger.use(member, message.cursor)
-                member.step, member.paused = message.step, False
+                self.recoveries.stepped(member, began=now - message.seconds)
             case m.Contribution() if member.training:
-                self._screen(member, message, now)
+                if objection := self._screening.objection(member.name, message):
+                    self._refuse(member, objection, now)
+                else:
+                    self.rounds.accept(member, message, now)
 
-    def _screen(self, member: Member, contribution: m.Contribution, now: float) -> None:
-        """Optimizers move a value by a small multiple of the rate per step. Far more than that is a fault."""
-        failure, name = self._rules.failure, member.name
-        limit = failure.max_update_ratio * self._rules.peak_lr * contribution.steps
-        if contribution.peak <= limit and (contribution.tokens or not contribution.steps):
-            self.rounds.accept(member, contribution, now)
-            self._clean_streak[name] += 1
-            if self._clean_streak[name] >= 2 * self._rules.method.fragments:
-                del self._refusals[name]
-            return
-        self._refusals[name] += 1
-        del self._clean_streak[name]
-        reason = f"its contribution held a change of {contribution.peak:.3g}, where the limit is {limit:.3g}"
-        if self._refusals[name] <= failure.max_resets:
-            member.send(m.Reset())
-        else:
-            member.send(m.Exit(failed=True, reason=f"diverged: {reason}"))
-        self._lose(member, reason)
-        diverged = sum(count > failure.max_resets for count in self._refusals.values())
-        if len(self._rules.islands) - diverged < failure.quorum:
-            self._fail("training diverged: islands kept sending non-finite or huge contributions")
+    def _refuse(self, member: Member, objection: str, now: float) -> None:
+        is_hopeless = self._screening.is_hopeless(member.name)
+        member.send(m.Exit(failed=True, reason=f"diverged: {objection}") if is_hopeless else m.Reset())
+        self._lose(member, objection, now)
+        if self._screening.diverged:
+            self._fail("training diverged: islands kept sending non-finite or huge contributions", save=False)
 
-    def _lose(self, member: Member, reason: str) -> None:
-        self.roster.remove(member)
-        self.copies.leave(member)
-        self.rounds.leave(member)
-        self.ledger.release(member)
-        self._evaluations.leave(member)
-        self._effects.add(Disconnect(member.connection))
-        self._report_loss(member.name, reason)
+    def _remove(self, member: Member) -> None:
+        for part in (self.roster, self.copies, self.rounds, self.ledger, self._evaluations, self._saves):
+            part.leave(member)
+        self._effects.add(fx.Disconnect(member.connection))
 
-    def _report_loss(self, name: str, reason: str) -> None:
+    def _lose(self, member: Member, reason: str, now: float, overdue: bool = False) -> None:
+        self._remove(member)
+        self.recoveries.lost(member, now)
+        self._report_loss(member.name, reason, overdue)
+
+    def _report_loss(self, name: str, reason: str, overdue: bool) -> None:
         if self._stop:
             return
-        self._effects.record("island_lost", island=name, reason=reason, training=len(self.roster.training))
+        training = len(self.roster.training)
+        self._effects.record("island_lost", island=name, reason=reason, overdue=overdue, training=training)
         if self._rules.failure.on_fault == "stop":
             self._fail(f"{name} was lost ({reason}), and failure.on_fault is stop")
-
-    def _fail(self, reason: str) -> None:
-        self._stop = self._stop or Stop("failed", reason)
 
     def _check_deadlines(self, now: float) -> None:
         failure = self._rules.failure
         for name in self.roster.never_started(now):
-            self._report_loss(name, f"it did not start within {failure.startup_seconds:g} s")
+            self._report_loss(name, f"it did not start within {failure.startup_seconds:g} s", overdue=True)
         for member, reason in self.roster.overdue(now):
-            self._lose(member, reason)
+            self._lose(member, reason, now, overdue=True)
         needed = 1 if self.rounds.draining else failure.quorum
-        if len(self.roster.members) + len(self.roster.awaited) >= needed:
+        if len(self.roster.members) + len(self.roster.awaited) >= needed and not self.copies.is_stranded:
             self._outage_deadline = math.inf
         elif now >= self._outage_deadline:
-            self._fail(f"fewer than {needed} islands were connected for {failure.outage_seconds:g} s")
+            lack = (
+                "no island had an intact model"
+                if self.copies.is_stranded
+                else f"fewer than {needed} islands were connected"
+            )
+            self._fail(f"{lack} for {failure.outage_seconds:g} s")
+            self._outage_deadline = math.inf
         else:
             self._outage_deadline = min(self._outage_deadline, now + failure.outage_seconds)
 
-    def _advance(self, now: float) -> None:
-        # The starting islands begin together. A blocking method insists on it, or it would not be repeatable.
-        if self.roster.members and not (self._started or self._rules.method.blocking):
-            self._gather_deadline = min(self._gather_deadline, now + self._rules.failure.gather_seconds)
-        if now >= self._gather_deadline or self._started:
-            self._gathering, self._gather_deadline = False, math.inf
-        if self._gathering and self.roster.awaited:
-            return
-        self.copies.advance()
-        joining = [member for member in self.roster.members.values() if not member.training]
-        # During a merge an anchor is about to be outdated, and the timetable could ask for it first.
-        ready = [member for member in joining if self.copies.is_current(member) and self.rounds.idle]
-        self._lease_and_start([] if self._gathering and ready != joining else ready, now)
-        if not self._started:
-            return
-        if not (self._rules.method.blocking or self.rounds.draining) and self.roster.tokens >= self._rules.budget:
+    # Training
+
+    def _advance(self, now: float) -> float:
+        """Returns when it next has something to do."""
+        self._seating.advance(now)
+        deadline = min(self._seating.deadline, self._outage_deadline)
+        if not self._seating.started:
+            return deadline
+        blocking = self._rules.method.blocking
+        if not (blocking or self.rounds.draining) and self.roster.tokens >= self._rules.budget:
             self.rounds.draining = True
-            for member in self.roster.training:
-                member.send(m.Drain())
+            self._halt_islands()
         self.rounds.advance(now)
+        if not blocking and self._is_checkpoint_due(now):
+            self._saves.begin(self._memory(), self.roster.training, pinned=None, is_last=False)
         self._evaluations.advance(self.copies.stamps if self.rounds.settled else None)
         if (loss := self._evaluations.final_loss) is not None:
             if not math.isfinite(loss):
-                self._fail(f"training diverged: the held-out loss is {loss}")
-            self._stop = self._stop or Stop("finished", "the budget is used")
+                self._fail(f"training diverged: the held-out loss is {loss}", save=False)
+            self._stop = self._stop or fx.Stop("finished", "the budget is used")
+        return min(deadline, self.rounds.deadline, self._saves.due if self._saves.due > now else math.inf)
 
-    def _lease_and_start(self, ready: list[Member], now: float) -> None:
-        blocking = self._rules.method.blocking
-        # A latecomer enters the timetable one step before the next round, which then waits least for it.
-        step = self._rules.due_step(self.rounds.closed) - 1 if blocking and self._started else 0
-        for member in ready:
-            self.roster.start(member)
-            self.rounds.pace.join(member, now)
-            self.ledger.open(member, step)
-            self._started = True
-        leases = self.ledger.deal()
-        for member in ready:
-            member.send(m.Start(self.rounds.closed, step, self.rounds.usage(member), leases.pop(member).blocks))
-            if self.rounds.draining and not blocking:
-                member.send(m.Drain())
-            training = len(self.roster.training)
-            self._effects.record("island_joined", island=member.name, devices=member.hello.devices, training=training)
-        for member, lease in leases.items():
-            member.send(lease)
+    def _publish(self, result: fx.Merged, now: float) -> None:
+        """Under a blocking method, a checkpoint is cut at the step where islands apply this update."""
+        cuts = self._rules.method.blocking and (self._is_checkpoint_due(now) or self._awaits_cut(now))
+        cuts = cuts and self._saves.idle and not self.rounds.draining and bool(self.roster.training)
+        merged = self.rounds.publish(result, now, save=self._saves.next_name if cuts else None)
+        self.recoveries.merged(merged, now)
+        if cuts:
+            step = self._rules.due_step(self.rounds.completed - 1) + self._rules.method.overlap
+            cut = Cut(step, self.rounds.usage(self.roster.training[0]), self.ledger.holdings())
+            self._saves.begin(self._memory(cut), self.roster.training, self.copies.snapshot(), bool(self._stop))
 
-    def _end(self, stop: Stop) -> None:
+    def _is_checkpoint_due(self, now: float) -> bool:
+        """Not while the model may be going bad: retention would push out the last good one."""
+        is_calm = not (self._stop or self.rounds.draining or self._screening.suspects_everyone)
+        return now >= self._saves.due and is_calm
+
+    def _memory(self, cut: Cut | None = None) -> Memory:
+        tokens = cut.timetable.at(cut.step) if cut else self.roster.tokens
+        return Memory(self.rounds.completed, tokens, dict(self.roster.steps), *self.ledger.remainder(), cut)
+
+    def _halt_islands(self) -> None:
+        for member in self.roster.training:
+            member.send(m.Drain())
+
+    # Ending
+
+    def _fail(self, reason: str, save: bool = True) -> None:
+        self._stop = self._stop or fx.Stop("failed", reason, save)
+
+    def _awaits_cut(self, now: float) -> bool:
+        """A blocking run that is asked to stop goes on to its next round, so that it can resume bit for bit."""
+        can_cut = self._rules.method.blocking and bool(self.roster.training) and not self.rounds.settled
+        return can_cut and now < self._cut_deadline and not self._saves.last_is_begun
+
+    def _wind_down(self, stop: fx.Stop) -> None:
+        if not (self.rounds.idle and self._saves.idle):
+            return
+        if stop.save and self._seating.started and not self._saves.last_is_done:
+            self._halt_islands()
+            self._saves.begin(self._memory(), self.roster.training, pinned=None, is_last=True)
+            return
+        if self._saves.errors and stop.state != "failed":
+            stop = fx.Stop("failed", f"the last checkpoint could not be saved: {self._saves.errors[-1]}")
         self._ended = True
         for member in self.roster.members.values():
             member.send(m.Exit(failed=False, reason=f"the run {stop.state}: {stop.reason}"))
-            self._effects.add(Disconnect(member.connection))
-        self._effects.add(End(stop.state, stop.reason))
+            self._effects.add(fx.Disconnect(member.connection))
+        self._effects.add(fx.End(stop.state, stop.reason))

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from diloco_cli.sync.messages import RunState, ToIsland, ToSyncer
+from diloco_cli.sync.memory import Memory
+from diloco_cli.sync.messages import Copy, RunState, ToIsland, ToSyncer
 
 
 @dataclass(frozen=True)
@@ -29,12 +30,21 @@ class Merged:
 
 
 @dataclass(frozen=True)
+class Checkpointed:
+    """The answer to `FinishCheckpoint`."""
+
+    error: str | None
+    moments: dict[str, str]  # as in `Inheritance`, of the checkpoints that are now kept
+
+
+@dataclass(frozen=True)
 class Stop:
     state: RunState
     reason: str
+    save: bool = True
 
 
-Event = Received | Closed | Merged | Stop
+Event = Received | Closed | Merged | Checkpointed | Stop
 
 
 @dataclass(frozen=True)
@@ -61,6 +71,24 @@ class Merge:
 
 
 @dataclass(frozen=True)
+class BeginCheckpoint:
+    """Save the model and the outer optimizer: as they are now if `pinned`, else each fragment when it suits."""
+
+    name: str
+    next_round: int
+    pinned: tuple[Copy, ...] | None
+
+
+@dataclass(frozen=True)
+class FinishCheckpoint:
+    """Publish the checkpoint once it is saved. With no memory, discard it."""
+
+    name: str
+    memory: Memory | None
+    islands: tuple[str, ...]  # that have saved their part
+
+
+@dataclass(frozen=True)
 class Record:
     """A line for the run's events."""
 
@@ -74,7 +102,7 @@ class End:
     reason: str
 
 
-Action = Send | Disconnect | Merge | Record | End
+Action = Send | Disconnect | Merge | BeginCheckpoint | FinishCheckpoint | Record | End
 
 
 @dataclass

@@ -20,7 +20,7 @@ class Evaluations:
         self._rules, self._roster, self._effects = rules, roster, effects
         self._pending: _Pending | None = None
         self._ticket = 0
-        self._last_mark = 0
+        self._last_mark: int | None = None
         self.final_loss: float | None = None
 
     def leave(self, member: Member) -> None:
@@ -39,6 +39,7 @@ class Evaluations:
 
     def advance(self, final_model: tuple[Stamp, ...] | None) -> None:
         islands, tokens = self._roster.training, self._roster.tokens
+        self._last_mark = self._mark(tokens) if self._last_mark is None else self._last_mark
         is_due = final_model is not None or self._last_mark < self._mark(tokens) < self._rules.evaluations
         if is_due and islands and self._pending is None and self.final_loss is None:
             member = islands[self._ticket % len(islands)]

@@ -1,76 +1,87 @@
 """Leases on the blocks of the run's one order of sequences."""
 
+import copy
 import heapq
 from collections import defaultdict, deque
-from dataclasses import dataclass, field
+from collections.abc import Iterable
 
-from diloco_cli.sync.messages import Lease
+from diloco_cli.sync.memory import Holding, Memory
+from diloco_cli.sync.messages import MAX_FINISHED_BLOCKS, Lease
 from diloco_cli.sync.roster import Member
 from diloco_cli.sync.rules import Rules
 
-
-@dataclass
-class _Holding:
-    first_step: int
-    blocks: deque[int] = field(default_factory=deque)  # not yet finished
-    leased: int = 0  # blocks, finished ones included
-    cursor: int = 0  # sequences used
+_MAX_GAP = 2**20  # blocks that can have been leased since the checkpoint that a syncer starts from
 
 
 class Ledger:
     """Every block below the frontier is finished, held by one island, or waiting to be leased again."""
 
-    def __init__(self, rules: Rules) -> None:
+    def __init__(self, rules: Rules, memory: Memory) -> None:
         self._rules = rules
-        self._holdings: dict[Member, _Holding] = {}
-        self._frontier = 0
-        self._returned: list[int] = []
-        self._finished = 0
+        self._holdings: dict[Member, Holding] = {}
+        self._frontier = memory.frontier
+        self._returned = sorted(memory.unfinished)  # a heap
 
-    def open(self, member: Member, step: int) -> None:
-        self._holdings[member] = _Holding(first_step=step)
+    def open(self, member: Member, restored: Holding | None) -> None:
+        self._holdings[member] = copy.deepcopy(restored) or Holding(member.step, member.hello.batch_size)
+        if restored:
+            self.retire(restored.blocks)
 
     def use(self, member: Member, cursor: int) -> None:
         holding, size = self._holdings[member], self._rules.block_size
         holding.cursor = max(holding.cursor, min(cursor, holding.leased * size))
-        while holding.leased - len(holding.blocks) < holding.cursor // size:
-            holding.blocks.popleft()
-            self._finished += 1
+        del holding.blocks[: holding.cursor // size - (holding.leased - len(holding.blocks))]
 
-    def release(self, member: Member) -> None:
+    def leave(self, member: Member) -> None:
         """Unfinished blocks go back whole, to be leased before any new one."""
         if holding := self._holdings.pop(member, None):
-            for block in holding.blocks:
-                heapq.heappush(self._returned, block)
+            self._returned = sorted(self._returned + holding.blocks)
+
+    def retire(self, blocks: Iterable[int]) -> None:
+        """These need no lease: an island finished them while it was away, perhaps under an earlier syncer."""
+        done = {block for block in blocks if block < self._frontier + _MAX_GAP}
+        skipped = range(self._frontier, max(done, default=0))
+        self._returned = sorted({*self._returned, *skipped} - done)
+        self._frontier = max(self._frontier, max(done, default=-1) + 1)
 
     def deal(self) -> dict[Member, Lease]:
         """Tops everyone up to a period beyond the bound on unsynced steps."""
         enough = self._rules.max_unsynced_steps + self._rules.method.period
         dealt: defaultdict[Member, list[int]] = defaultdict(list)
-        while any(self._steps_left(member) < enough for member in self._holdings):
-            member = min(self._holdings, key=lambda each: (self._runs_dry(each), each.rank))
+        while any(self._steps_left(holding) < enough for holding in self._holdings.values()):
+            member = min(self._holdings, key=lambda each: (self._runs_dry(self._holdings[each]), each.rank))
             block = self._next_block()
             self._holdings[member].blocks.append(block)
             self._holdings[member].leased += 1
             dealt[member].append(block)
         return {m: Lease(self._holdings[m].leased - len(blocks), tuple(blocks)) for m, blocks in dealt.items()}
 
+    def held_by(self, member: Member) -> Lease:
+        holding = self._holdings[member]
+        return Lease(holding.leased - len(holding.blocks), tuple(holding.blocks))
+
+    def holdings(self) -> dict[str, Holding]:
+        return {member.name: copy.deepcopy(holding) for member, holding in self._holdings.items()}
+
+    def remainder(self) -> tuple[int, tuple[int, ...]]:
+        """The frontier, and the blocks below it that are not finished."""
+        held = [block for holding in self._holdings.values() for block in holding.blocks]
+        return self._frontier, tuple(sorted(self._returned + held))
+
     @property
     def distinct_sequences(self) -> int:
         """Sequences used and not up for lease again. Any others that were trained on are repeats."""
-        size = self._rules.block_size
-        return self._finished * size + sum(holding.cursor % size for holding in self._holdings.values())
+        (frontier, unfinished), size = self.remainder(), self._rules.block_size
+        return (frontier - len(unfinished)) * size + sum(holding.cursor % size for holding in self._holdings.values())
 
-    def _steps_left(self, member: Member) -> int:
-        holding = self._holdings[member]
-        return (holding.leased * self._rules.block_size - holding.cursor) // member.hello.batch_size
+    def _steps_left(self, holding: Holding) -> int:
+        return (holding.leased * self._rules.block_size - holding.cursor) // holding.batch_size
 
-    def _runs_dry(self, member: Member) -> int:
+    def _runs_dry(self, holding: Holding) -> int:
         """Blocking methods count in the shared timetable, so that timing cannot change who gets a block."""
         if not self._rules.method.blocking:
-            return self._steps_left(member)
-        holding = self._holdings[member]
-        return holding.first_step + holding.leased * self._rules.block_size // member.hello.batch_size
+            return self._steps_left(holding)
+        return holding.first_step + holding.leased * self._rules.block_size // holding.batch_size
 
     def _next_block(self) -> int:
         if self._returned:
@@ -82,11 +93,18 @@ class Ledger:
 class Cursor:
     """An island's place in its leases."""
 
-    def __init__(self, block_size: int, blocks: tuple[int, ...] = ()) -> None:
+    def __init__(self, block_size: int) -> None:
         self._block_size = block_size
-        self._blocks = deque(blocks)
-        self._leased = len(blocks)
+        self._blocks: deque[int] = deque()
+        self._leased = 0
         self.used = 0
+        # For a syncer that missed them. Any that are forgotten are repeated, never skipped.
+        self.finished: deque[int] = deque(maxlen=MAX_FINISHED_BLOCKS)
+
+    def restart(self, lease: Lease) -> None:
+        self._blocks = deque(lease.blocks)
+        self._leased = lease.position + len(lease.blocks)
+        self.used = lease.position * self._block_size
 
     def extend(self, lease: Lease) -> None:
         if lease.position == self._leased:
@@ -104,5 +122,5 @@ class Cursor:
             positions.append(self._blocks[0] * self._block_size + self.used % self._block_size)
             self.used += 1
             if self.used % self._block_size == 0:
-                self._blocks.popleft()
+                self.finished.append(self._blocks.popleft())
         return positions

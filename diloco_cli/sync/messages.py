@@ -4,13 +4,15 @@ from typing import Annotated, Literal
 
 import msgspec
 
-Natural = Annotated[int, msgspec.Meta(ge=0)]
-Count = Annotated[int, msgspec.Meta(ge=1)]
+Natural = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+Count = Annotated[int, msgspec.Meta(ge=1, le=2**20)]
 Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
 Name = Annotated[str, msgspec.Meta(pattern=r"^[a-z][a-z0-9-]{0,62}\Z")]
+CheckpointName = Annotated[str, msgspec.Meta(pattern=r"^[0-9]+-[0-9]+\Z")]
 RunState = Literal["finished", "stopped", "failed"]
 
 NO_PAYLOAD = memoryview(b"")
+MAX_FINISHED_BLOCKS = 2**16
 
 
 class _Value(msgspec.Struct, frozen=True, array_like=True):
@@ -43,6 +45,14 @@ class Usage(_Value, frozen=True):
         return max(0, self.tokens + (step - self.step) * self.per_step)
 
 
+class Moments(_Value, frozen=True):
+    """Where an optimizer's state was saved."""
+
+    checkpoint: CheckpointName
+    island: Name
+    is_cut: bool = False  # go on exactly where that island was
+
+
 class _Message(_Value, frozen=True, tag=True):
     pass
 
@@ -54,11 +64,23 @@ class Hello(_Message, frozen=True):
     island: Name
     life: Natural  # grows each time that the island's process is started
     attempt: Natural  # grows with each connection of one life
-    step: Natural
     batch_size: Count
     devices: Count
-    anchors: tuple[Stamp | None, ...]
+    extra: bool  # it was added to the live run, and takes nobody's seat
     settings: dict[str, str]
+    anchors: tuple[Stamp | None, ...]
+    # What has happened in this life, from which a new syncer rebuilds the run.
+    age: Seconds = 0
+    epoch: Natural = 0
+    training: bool = False
+    step: Natural = 0
+    tokens: Natural = 0
+    usage: Usage = Usage(0, 0, 0)
+    finished_blocks: Annotated[tuple[Natural, ...], msgspec.Meta(max_length=MAX_FINISHED_BLOCKS)] = ()
+
+
+class Goodbye(_Message, frozen=True):
+    """The island was told to leave."""
 
 
 class Heartbeat(_Message, frozen=True):
@@ -105,14 +127,20 @@ class Evaluated(_Message, frozen=True):
     loss: float
 
 
+class Saved(_Message, frozen=True):
+    checkpoint: CheckpointName
+    error: str | None = None
+
+
 # In both directions
 
 
 class Copy(_Message, frozen=True):
-    """A fragment's exact float32 values."""
+    """A fragment's exact float32 values or, with a base, the encoded update that leads from there."""
 
     fragment: Natural
     stamp: Stamp
+    base: Stamp | None = None
     payload: memoryview = NO_PAYLOAD
 
 
@@ -127,18 +155,20 @@ class Fetch(_Message, frozen=True):
     fragment: Natural
 
 
+class Lease(_Message, frozen=True):
+    position: Natural  # blocks leased to the island since its Start, before these
+    blocks: tuple[Natural, ...]
+
+
 class Start(_Message, frozen=True):
     """The island's anchors are current: rounds now count on it. Its earlier leases are void."""
 
     round: Natural
-    step: Natural  # under a blocking method, where in the shared timetable it enters
+    step: Natural  # to count on from; under a blocking method, its place in the shared timetable
     usage: Usage
-    blocks: tuple[Natural, ...]
-
-
-class Lease(_Message, frozen=True):
-    position: Natural  # blocks leased on this connection before these
-    blocks: tuple[Natural, ...]
+    lease: Lease
+    moments: Moments | None
+    drain: bool  # the budget is used already
 
 
 class Request(_Message, frozen=True):
@@ -152,6 +182,7 @@ class Update(_Message, frozen=True):
     round: Natural
     base: Stamp
     usage: Usage
+    save: CheckpointName | None = None  # cut this checkpoint right after applying the update
     stamp: Stamp | None = None
     merged: bool = False  # this island's contribution was
     payload: memoryview = NO_PAYLOAD
@@ -162,8 +193,12 @@ class Evaluate(_Message, frozen=True):
     anchors: tuple[Stamp, ...] | None  # evaluate exactly these; None: whichever the island holds
 
 
+class Save(_Message, frozen=True):
+    checkpoint: CheckpointName
+
+
 class Drain(_Message, frozen=True):
-    """The budget is used: stop stepping, and answer the last rounds."""
+    """Stop stepping, and answer any rounds that are left."""
 
 
 class Reset(_Message, frozen=True):
@@ -175,5 +210,5 @@ class Exit(_Message, frozen=True):
     reason: str
 
 
-ToSyncer = Hello | Heartbeat | Stepped | Paused | Contribution | Copied | Mismatch | Evaluated | Copy
-ToIsland = Welcome | Fetch | Start | Lease | Request | Update | Evaluate | Drain | Reset | Exit | Copy
+ToSyncer = Hello | Goodbye | Heartbeat | Stepped | Paused | Contribution | Copied | Mismatch | Evaluated | Saved | Copy
+ToIsland = Welcome | Fetch | Start | Lease | Request | Update | Evaluate | Save | Drain | Reset | Exit | Copy

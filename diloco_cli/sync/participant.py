@@ -4,92 +4,76 @@ At each step boundary the driver passes on what has arrived, calls `answer`, and
 order. It then steps, unless there is an `obstacle`.
 """
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from diloco_cli.sync import messages as m
 from diloco_cli.sync.leases import Cursor
+from diloco_cli.sync.memory import Place, Work
 from diloco_cli.sync.rules import Rules
+from diloco_cli.sync.tasks import Contribute, Overwrite, Restore, Say, Store, Task, Upload
 
 
-@dataclass(frozen=True)
-class Say:
-    message: m.ToSyncer
-
-
-@dataclass(frozen=True)
-class Contribute:
-    """Send `header` with the anchor minus the parameters, encoded."""
-
-    fragment: int
-    header: m.Contribution
-
-
-@dataclass(frozen=True)
-class Upload:
-    """Send `header` with the anchor."""
-
-    header: m.Copy
-
-
-@dataclass(frozen=True)
-class Overwrite:
-    """Move the anchor by an update, or replace it by a copy, and write it over the parameters.
-
-    If its checksum is then not `checksum`, call `distrust`.
-    """
-
-    fragment: int
-    payload: memoryview
-    is_copy: bool
-    checksum: int
-
-
-Task = Say | Contribute | Upload | Overwrite | m.Evaluate | m.Reset | m.Exit
+class Identity(NamedTuple):
+    name: str
+    life: int
+    batch_size: int
+    devices: int
+    extra: bool = False
 
 
 class Step(NamedTuple):
     positions: list[int]  # in the run's order of sequences
     progress: float  # share of the budget used once this step is done
-
-
-class _Work(NamedTuple):
-    steps: int = 0
-    tokens: int = 0
-    seconds: float = 0.0
+    warmth: float  # multiplies the learning rate while fresh moments settle
 
 
 class Participant:
-    def __init__(self, rules: Rules, name: str, life: int, batch_size: int, devices: int, checksums: list[int]) -> None:
-        self._rules = rules
-        self._name, self._life, self._batch_size, self._devices = name, life, batch_size, devices
+    def __init__(self, rules: Rules, identity: Identity, checksums: list[int]) -> None:
+        self._rules, self._identity = rules, identity
         self.anchors: list[m.Stamp | None] = [m.Stamp(m.INITIAL, checksum) for checksum in checksums]
         self.step = 0
-        self._work = _Work()
-        self._work_at_update = [_Work()] * len(checksums)
+        self._work = Work()
+        self._work_at_update = [Work()] * len(checksums)
         self._seconds_at_answer = [0.0] * len(checksums)
         self._unsynced_steps = 0
+        self._cold_steps = 0
         self._cursor = Cursor(rules.block_size)
         self._usage = m.Usage(0, 0, 0)
-        self._stopped = False
+        self._is_seated = self._stopped = False
         self._epoch = 0
         self._connection = -1
         self._forget_connection()
 
-    def connect(self, connection: int) -> m.Hello:
+    def connect(self, connection: int, age: float) -> m.Hello:
         """Connections are numbered upwards. Whatever still arrives on an earlier one is dropped."""
         self._connection = connection
         self._forget_connection()
-        anchors, settings = tuple(self.anchors), dict(self._rules.settings)
+        identity = self._identity
         return m.Hello(
-            self._name, self._life, connection, self.step, self._batch_size, self._devices, anchors, settings
+            island=identity.name,
+            life=identity.life,
+            attempt=connection,
+            batch_size=identity.batch_size,
+            devices=identity.devices,
+            extra=identity.extra,
+            settings=dict(self._rules.settings),
+            anchors=tuple(self.anchors),
+            age=age,
+            epoch=self._epoch,
+            training=self._is_seated,
+            step=self.step,
+            tokens=self._work.tokens,
+            usage=self._usage,
+            finished_blocks=tuple(self._cursor.finished),
         )
 
     def _forget_connection(self) -> None:
         self._welcomed = self._started = False
         self._requests: dict[int, m.Request] = {}  # by fragment
         self._next_round = 0
-        self._in_flight: dict[int, m.Update | None] = {}  # blocking rounds answered, with any update held back
+        self._in_flight: dict[int, m.Contribution] = {}  # blocking rounds that were answered
+        self._held_back: dict[int, m.Update] = {}  # their updates, until the step at which they apply
+        self._set_here: set[int] = set()  # anchors that this connection has changed
         self._evaluation: m.Evaluate | None = None
 
     def receive(self, connection: int, message: m.ToIsland) -> list[Task]:
@@ -99,7 +83,7 @@ class Participant:
             self._welcomed = message.epoch >= self._epoch
             self._epoch = max(self._epoch, message.epoch)
         # An island that is refused gets an Exit and no Welcome.
-        if not (self._welcomed or (isinstance(message, m.Exit) and not self._epoch)):
+        if not (self._welcomed or (isinstance(message, m.Exit) and message.failed)):
             return []
         match message:
             case m.Fetch(fragment) if stamp := self.anchors[fragment]:
@@ -107,21 +91,24 @@ class Participant:
             case m.Copy():
                 return [*self._install(message), Say(m.Copied(message.fragment))]
             case m.Start() if not self._started:
-                self._start(message)
+                return self._start(message)
             case m.Lease() if self._started:
                 self._cursor.extend(message)
             case m.Request(round):
                 self._requests[self._rules.fragment(round)] = message
             case m.Update(round) if round in self._in_flight:
-                self._in_flight[round] = message
+                self._held_back[round] = message
             case m.Update():
                 return self._apply(message)
             case m.Evaluate():
                 self._evaluation = message
+            case m.Save(checkpoint):
+                return [Store(checkpoint)]
             case m.Drain():
-                self._stopped = True
+                self._stopped, self._is_seated = True, self._started
             case m.Reset():
                 self._work_at_update = [self._work] * len(self.anchors)
+                self.warm_up()
                 self._forget_connection()
                 return [message]
             case m.Exit():
@@ -131,6 +118,16 @@ class Participant:
     def distrust(self, fragment: int) -> list[Task]:
         self.anchors[fragment] = None
         return [Say(m.Mismatch(fragment))]
+
+    def warm_up(self) -> None:
+        """For fresh moments in the middle of a run: their first steps would be far too large."""
+        self._cold_steps = self._rules.failure.warmup_steps
+
+    def return_to(self, place: Place) -> None:
+        self._cursor.take(place.cursor - self._cursor.used)
+        self._work_at_update = [self._work - since for since in place.since_update]
+        self._in_flight = {header.round: header for header in place.in_flight}
+        self._next_round += len(place.in_flight)
 
     def answer(self, unsent: int) -> list[Task]:
         """What is due at this boundary, given how many earlier contributions the link has yet to send."""
@@ -144,37 +141,41 @@ class Participant:
 
     def obstacle(self) -> str | None:
         """What the island has to wait for before its next step."""
-        if self._stopped:
-            return "the last rounds"
-        if not self._started and (self._rules.method.blocking or not self._work.steps):
+        if not self._started and (self._rules.method.blocking or not self._is_seated):
             return "the syncer to start it"
+        if self._stopped:
+            return "the end of the run"
         if (round := self._due_update()) is not None:
             return f"the update of round {round}"
         if self._unsynced_steps >= self._rules.max_unsynced_steps:
             return f"an update, after {self._unsynced_steps} steps without one"
-        if self._cursor.available < self._batch_size:
+        if self._cursor.available < self._identity.batch_size:
             return "a lease on more data"
         return None
 
     def begin_step(self) -> Step:
         progress = min(1.0, self._usage.at(self.step + 1) / self._rules.budget)
-        return Step(self._cursor.take(self._batch_size), progress)
+        warmth = 1 - self._cold_steps / (self._rules.failure.warmup_steps + 1)
+        return Step(self._cursor.take(self._identity.batch_size), progress, warmth)
 
     def end_step(self, seconds: float) -> list[Task]:
-        work = self._work
-        self._work = _Work(work.steps + 1, work.tokens + self._batch_size * self._rules.seq_len, work.seconds + seconds)
+        self._work += Work(1, self._identity.batch_size * self._rules.seq_len, seconds)
         self.step += 1
         self._unsynced_steps += 1
+        self._cold_steps = max(0, self._cold_steps - 1)
         report = m.Stepped(self.step, self._work.tokens, self._cursor.used, seconds)
         return [Say(report)] if self._started else []
 
-    def _start(self, start: m.Start) -> None:
-        self._started = True
+    def _start(self, start: m.Start) -> list[Task]:
+        self._started = self._is_seated = True
+        self._stopped = start.drain
         self._unsynced_steps = 0
-        self._cursor = Cursor(self._rules.block_size, start.blocks)
+        self._cursor.restart(start.lease)
         self._next_round = start.round
         self.step = max(self.step, start.step)
         self._usage = start.usage
+        is_new_to_a_run_under_way = not self._work.steps and start.round > 0
+        return [Restore(start.moments)] if start.moments or is_new_to_a_run_under_way else []
 
     def _answer_requests(self, unsent: int) -> list[Task]:
         """A link that is behind skips rounds, or every later answer would be late too."""
@@ -182,11 +183,10 @@ class Participant:
         tasks: list[Task] = []
         for request in sorted(self._requests.values(), key=lambda each: each.round):
             fragment = self._rules.fragment(request.round)
-            stamp = self.anchors[fragment]
             has_steps = self._work.steps > self._work_at_update[fragment].steps
-            if stamp == request.base and (has_steps or self._stopped) and len(tasks) < room:
+            if self.anchors[fragment] == request.base and (has_steps or self._stopped) and len(tasks) < room:
                 del self._requests[fragment]
-                tasks.append(self._contribute(request.round))
+                tasks.append(self._send(self._contribution(request.round)))
         return tasks
 
     def _follow_timetable(self) -> list[Task]:
@@ -195,14 +195,21 @@ class Participant:
         while True:
             self._stopped |= self._usage.at(self.step) >= self._rules.budget
             if len(self._in_flight) < self._rules.window and self._is_due(self._next_round):
-                self._in_flight[self._next_round] = None
-                tasks.append(self._contribute(self._next_round))
+                header = self._in_flight[self._next_round] = self._contribution(self._next_round)
+                tasks.append(self._send(header))
                 self._next_round += 1
-            elif (round := self._due_update()) is not None and (update := self._in_flight[round]):
+            elif (round := self._due_update()) in self._held_back:
                 del self._in_flight[round]
+                update = self._held_back.pop(round)
                 tasks += self._apply(update)
+                if update.save:
+                    tasks.append(Store(update.save, self._place()))
             else:
                 return tasks
+
+    def _place(self) -> Place:
+        since_update = tuple(self._work - then for then in self._work_at_update)
+        return Place(self._cursor.used, since_update, tuple(self._in_flight.values()))
 
     def _is_due(self, round: int) -> bool:
         """A round whose update would land on or after the last step is left for the final cycle."""
@@ -216,14 +223,16 @@ class Participant:
         is_due = self._stopped or self.step >= self._rules.due_step(round) + self._rules.method.overlap
         return round if is_due else None
 
-    def _contribute(self, round: int) -> Task:
+    def _contribution(self, round: int) -> m.Contribution:
         fragment = self._rules.fragment(round)
-        stamp, now, then = self.anchors[fragment], self._work, self._work_at_update[fragment]
-        if stamp is None or now.steps == then.steps:
-            return Say(m.Contribution(round, self.step, self._stopped))
-        self._seconds_at_answer[fragment] = now.seconds
-        work = now.steps - then.steps, now.tokens - then.tokens, now.seconds - then.seconds
-        return Contribute(fragment, m.Contribution(round, self.step, self._stopped, stamp, *work))
+        stamp, work = self.anchors[fragment], self._work - self._work_at_update[fragment]
+        if stamp is None or not work.steps:
+            return m.Contribution(round, self.step, self._stopped)
+        self._seconds_at_answer[fragment] = self._work.seconds
+        return m.Contribution(round, self.step, self._stopped, stamp, work.steps, work.tokens, work.seconds)
+
+    def _send(self, header: m.Contribution) -> Task:
+        return Contribute(self._rules.fragment(header.round), header) if header.steps else Say(header)
 
     def _apply(self, update: m.Update) -> list[Task]:
         fragment = self._rules.fragment(update.round)
@@ -231,21 +240,21 @@ class Participant:
             del self._requests[fragment]
         self._unsynced_steps = 0
         self._usage = update.usage
-        held = self.anchors[fragment]
-        if update.stamp is None or held is None or held.version > update.base.version:
+        if update.stamp is None:
             return []
-        if held != update.base:
-            return self.distrust(fragment)
-        self.anchors[fragment] = update.stamp
         # The overlap steps after a merged contribution are overwritten by design, and still count as goodput.
         seconds = self._seconds_at_answer[fragment] if update.merged else self._work.seconds
-        self._work_at_update[fragment] = self._work._replace(seconds=seconds)
-        return [Overwrite(fragment, update.payload, is_copy=False, checksum=update.stamp.checksum)]
+        return self._install(m.Copy(fragment, update.stamp, update.base, update.payload), seconds)
 
-    def _install(self, copy: m.Copy) -> list[Task]:
-        held = self.anchors[copy.fragment]
-        if held and (held == copy.stamp or held.version > copy.stamp.version):
+    def _install(self, change: m.Copy, seconds: float | None = None) -> list[Task]:
+        """A syncer may take an island back to an older version. On one connection, versions only grow."""
+        fragment, held = change.fragment, self.anchors[change.fragment]
+        if held and (held == change.stamp or (fragment in self._set_here and held.version > change.stamp.version)):
             return []
-        self.anchors[copy.fragment] = copy.stamp
-        self._work_at_update[copy.fragment] = self._work
-        return [Overwrite(copy.fragment, copy.payload, is_copy=True, checksum=copy.stamp.checksum)]
+        if change.base is not None and held != change.base:
+            return self.distrust(fragment) if held else []
+        self.anchors[fragment] = change.stamp
+        self._set_here.add(fragment)
+        work = self._work
+        self._work_at_update[fragment] = work if seconds is None else Work(work.steps, work.tokens, seconds)
+        return [Overwrite(fragment, change.payload, change.base is None, change.stamp.checksum)]

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from diloco_cli.sync.effects import Effects, Send
-from diloco_cli.sync.messages import Hello, ToIsland
+from diloco_cli.sync.memory import Memory
+from diloco_cli.sync.messages import Hello, Stepped, ToIsland
 from diloco_cli.sync.rules import Rules
 
 
@@ -16,10 +17,12 @@ class Member:
     hello: Hello
     connection: int
     effects: Effects
+    admitted: float
     heard: float
     progressed: float
     step: int
-    training: bool = False  # False while it is brought up to date
+    training: bool = False  # False while it is brought up to date, or stands by
+    standing_by: bool = False
     paused: bool = False
 
     @property
@@ -36,7 +39,7 @@ class Member:
 
 
 class Roster:
-    def __init__(self, rules: Rules, now: float) -> None:
+    def __init__(self, rules: Rules, memory: Memory, now: float) -> None:
         self._rules = rules
         self._startup_deadline = now + rules.failure.startup_seconds
         self._newest: dict[str, tuple[int, int]] = {}
@@ -44,7 +47,15 @@ class Roster:
         self.awaited = set(rules.islands)
         self.members: dict[int, Member] = {}  # by connection
         self.training: list[Member] = []  # in merge order
-        self.tokens = 0
+        self.steps = dict(memory.steps)  # the last of each island, over all its lives
+        self._checkpointed_tokens = memory.tokens
+        self._last_heard_tokens = 0  # the highest count that an earlier syncer gave an island
+        self._unheard_tokens = 0  # what islands have trained since
+        self._new_tokens = 0
+
+    @property
+    def tokens(self) -> int:
+        return max(self._checkpointed_tokens, self._last_heard_tokens + self._unheard_tokens) + self._new_tokens
 
     def named(self, name: str) -> Member | None:
         return next((member for member in self.members.values() if member.name == name), None)
@@ -65,7 +76,11 @@ class Roster:
     def admit(self, member: Member) -> None:
         hello = member.hello
         if hello.life != self._newest.get(member.name, (-1, -1))[0]:
-            self._tokens[member.name] = 0
+            self._tokens[member.name] = hello.tokens
+            if hello.tokens:
+                self._last_heard_tokens = max(self._last_heard_tokens, hello.usage.tokens)
+                self._unheard_tokens += max(0, hello.step - hello.usage.step) * self.tokens_per_step(member)
+        self._count_tokens(member, hello.tokens)
         self._newest[member.name] = hello.life, hello.attempt
         self.awaited.discard(member.name)
         self.members[member.connection] = member
@@ -74,14 +89,19 @@ class Roster:
         member.training = True
         self.training = sorted([*self.training, member], key=lambda each: each.rank)
 
-    def remove(self, member: Member) -> None:
+    def leave(self, member: Member) -> None:
         del self.members[member.connection]
         self.training = [each for each in self.training if each is not member]
 
-    def count_tokens(self, member: Member, in_this_life: int) -> None:
+    def stepped(self, member: Member, report: Stepped) -> None:
+        member.step = self.steps[member.name] = report.step
+        member.paused = False
+        self._count_tokens(member, report.tokens)
+
+    def _count_tokens(self, member: Member, in_this_life: int) -> None:
         new = max(0, in_this_life - self._tokens[member.name])
         self._tokens[member.name] += new
-        self.tokens += new
+        self._new_tokens += new
 
     def tokens_per_step(self, member: Member) -> int:
         return member.hello.batch_size * self._rules.seq_len

@@ -68,10 +68,16 @@ class Rounds:
         """Every fragment has had a round since all islands stopped stepping."""
         return self._final_streak >= self._rules.method.fragments and self.idle
 
+    def begin(self, first_round: int, timetable: Usage | None) -> None:
+        self.completed = self._opened = first_round
+        self._timetable = timetable
+
     def usage(self, member: Member) -> Usage:
         """Blocking methods count from the timetable: their schedule must not depend on when reports arrive."""
         if self._rules.method.blocking:
-            self._timetable = self._timetable or Usage(0, 0, self._fleet_tokens_per_step())
+            if self._timetable is None:
+                step = max(each.step for each in self._roster.training)
+                self._timetable = Usage(step, self._roster.tokens, self._fleet_tokens_per_step())
             return self._timetable
         return Usage(member.step, self._roster.tokens, self._fleet_tokens_per_step())
 
@@ -107,17 +113,19 @@ class Rounds:
                 return
             self._close(reason, now)
 
-    def publish(self, result: Merged, now: float) -> None:
+    def publish(self, result: Merged, now: float, save: str | None) -> list[Member]:
+        """Sends the update to everyone, and returns the islands that were merged."""
         assert self._merging is not None, "a merge that nobody asked for"
         closed, number, base = self._merging, self.completed, self._base(self.completed)
         fragment = self._rules.fragment(number)
         stamp = Stamp(Version(self._epoch, number), result.checksum)
-        followers = self._copies.replace(Copy(fragment, stamp, result.values))
+        followers = self._copies.replace(Copy(fragment, stamp, payload=result.values), result.update)
         for member in self._roster.members.values():
+            usage, merged = self.usage(member), member in closed.merged
             if member in followers:
-                member.send(Update(number, base, self.usage(member), stamp, member in closed.merged, result.update))
+                member.send(Update(number, base, usage, save, stamp, merged, result.update))
             else:
-                member.send(Update(number, base, self.usage(member)))
+                member.send(Update(number, base, usage, save))
         self.pace.sync_time.add(now - closed.time)
         contributions = list(closed.merged.values())
         self._effects.record(
@@ -135,6 +143,7 @@ class Rounds:
         )
         self._merging = None
         self.completed += 1
+        return list(closed.merged)
 
     def _base(self, number: int) -> Stamp:
         return self._copies.fragments[self._rules.fragment(number)].stamp

@@ -12,12 +12,14 @@ from diloco_cli.spec.sections import Failure, Method
 class Rules:
     method: Method
     failure: Failure
-    islands: tuple[str, ...]  # those that the run starts with
+    islands: tuple[str, ...]  # those that the run starts with, standbys included
+    seats: int  # how many of them train
     budget: int
     seq_len: int
     block_size: int
     peak_lr: float
     evaluations: int
+    checkpoint_seconds: float
     settings: Mapping[str, str]
 
     @classmethod
@@ -26,11 +28,13 @@ class Rules:
             method=spec.method,
             failure=spec.failure,
             islands=tuple(island.name for island in spec.islands),
+            seats=spec.topology.count,
             budget=spec.budget,
             seq_len=spec.train.seq_len,
             block_size=spec.data.block_size,
             peak_lr=spec.optimizer.lr,
             evaluations=spec.eval.count,
+            checkpoint_seconds=spec.checkpoint.every_seconds,
             settings=spec.shared_settings(),
         )
 

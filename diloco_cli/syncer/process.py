@@ -1,5 +1,6 @@
-"""Drives the coordinator with real sockets, a real clock and the outer optimizer."""
+"""Drives the coordinator with real sockets, a real clock, the outer optimizer and the disk."""
 
+import contextlib
 import math
 import os
 import time
@@ -11,7 +12,8 @@ import numpy as np
 
 from diloco_cli.spec.blueprint import Blueprint
 from diloco_cli.spec.run import RunSpec
-from diloco_cli.store import checkpoints
+from diloco_cli.store.checkpoints import Checkpoints, model_hash
+from diloco_cli.store.claims import Tenure
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.events import EventWriter
 from diloco_cli.sync import effects as fx
@@ -19,74 +21,122 @@ from diloco_cli.sync import messages as m
 from diloco_cli.sync.codecs import CODECS
 from diloco_cli.sync.coordinator import Coordinator
 from diloco_cli.sync.layout import Layout
+from diloco_cli.sync.memory import Inheritance
 from diloco_cli.sync.rules import Rules
 from diloco_cli.syncer.outer import OuterOptimizer, as_values
+from diloco_cli.syncer.saver import Saver
 from diloco_cli.transport.queues import Inbox
+from diloco_cli.transport.security import Security
 from diloco_cli.transport.server import Server
 from diloco_cli.transport.wire import Sizes, WireError
 
-_POLL_SECONDS = 0.1  # how soon a signal is noticed
+_POLL_SECONDS = 0.1  # how soon a request to stop is noticed
 _TRAFFIC_SECONDS = 1.0
 
 
-class Syncer:
-    def __init__(self, run: RunDirectory, spec: RunSpec, token: str, events: EventWriter) -> None:
-        self._run, self._spec, self._events = run, spec, events
+class Syncer(contextlib.AbstractContextManager["Syncer"]):
+    """Compiles and listens before it has a claim, so that it can serve the moment that it gets one."""
+
+    def __init__(self, run: RunDirectory, spec: RunSpec, security: Security, born: float) -> None:
+        self._spec, self._born = spec, born
+        self._checkpoints = Checkpoints(run.checkpoints)
         weights = Blueprint(spec.model.architecture(), spec.train.compute_dtype).weights
         self._layout = Layout.of(weights, spec.method.fragments)
         self._codec = CODECS[spec.compression.codec]
         self._sizes = Sizes.of(self._layout, self._codec)
         self._outer = OuterOptimizer(self._layout, spec.method, self._codec, os.cpu_count() or 1)
         self._outer.warm_up()
-        self._merger = ThreadPoolExecutor(1, "outer")
-        self._inbox = Inbox[fx.Event | Future[fx.Merged]](self._sizes.backlog)
-        self._coordinator = Coordinator(Rules.of(spec), epoch=1, now=time.monotonic())
-        self._server = Server(token, self._sizes, spec.failure.heartbeat_seconds, self._deliver)
+        self._inbox = Inbox[fx.Event | Future[fx.Merged] | Future[fx.Checkpointed]](self._sizes.backlog)
+        self._server = Server(spec.network, security, self._sizes, spec.failure.heartbeat_seconds, self._deliver)
+        self.address = self._server.address
 
-    def serve(self, stop_requested: Callable[[], fx.Stop | None]) -> fx.End:
-        """Runs the protocol to its end, then saves the model."""
-        self._run.publish_address(self._server.address)
-        self._events.record("syncer_started", pid=os.getpid(), address=self._server.address)
-        try:
-            end = self._coordinate(stop_requested)
-        finally:
-            self._inbox.close()
-            self._server.close(grace_seconds=2)
-            self._merger.shutdown()
-        self._record_traffic()
-        self._events.record(
+    def __exit__(self, *_: object) -> None:
+        self._inbox.close()
+        self._server.close(grace_seconds=0)
+
+    def serve(self, tenure: Tenure, events: EventWriter, stop_requested: Callable[[], fx.Stop | None]) -> fx.End:
+        """Runs the protocol to its end."""
+        events.record("syncer_started", pid=os.getpid(), epoch=tenure.epoch, address=self.address)
+        claimed = time.monotonic()
+        coordinator = Coordinator(
+            Rules.of(self._spec), tenure.epoch, self._inherit(), claimed, self._sizes.copies_in_transit
+        )
+        if tenure.predecessor:
+            last_seen = claimed - (time.time() - tenure.predecessor.renewed)
+            coordinator.recoveries.syncer_replaced(last_seen, self._born, claimed)
+        end = self._coordinate(coordinator, tenure, events, stop_requested)
+        self._inbox.close()
+        self._server.close(grace_seconds=2)
+        self._record_traffic(events)
+        copies = coordinator.copies.snapshot() if coordinator.copies.complete else ()
+        digest = model_hash(self._layout, [as_values(copy.payload) for copy in copies]) if copies else None
+        tenure.confirm()
+        events.record(
             "run_end",
             state=end.state,
             reason=end.reason,
             parameters=sum(self._layout.parameters),
-            model_hash=self._save(),
-            repeated_tokens=self._coordinator.repeated_tokens,
+            model_hash=digest,
+            repeated_tokens=coordinator.repeated_tokens,
         )
         return end
 
-    def _coordinate(self, stop_requested: Callable[[], fx.Stop | None]) -> fx.End:
-        traffic_due = 0.0
+    def _inherit(self) -> Inheritance:
+        if not (complete := self._checkpoints.complete()):
+            return Inheritance()
+        name, manifest = complete.popitem()
+        if (manifest.tensors, len(manifest.stamps)) != (self._layout.tensors, self._layout.count):
+            raise self._checkpoints.damaged(name, "it is of another model")
+        fragments = {}
+        for index, state in enumerate(self._checkpoints.load_fragments(name, manifest)):
+            fragments[index] = copy = m.Copy(index, manifest.stamps[index], payload=state.values.data.cast("B"))
+            if self._outer.checksum(copy.payload) != copy.stamp.checksum:
+                raise self._checkpoints.damaged(name, f"fragment {index} does not match its checksum")
+            self._outer.momentum[index], self._outer.error[index] = state.momentum, state.error
+        return Inheritance(name, manifest.memory, fragments, self._checkpoints.moments())
+
+    def _coordinate(
+        self,
+        coordinator: Coordinator,
+        tenure: Tenure,
+        events: EventWriter,
+        stop_requested: Callable[[], fx.Stop | None],
+    ) -> fx.End:
+        keep, current = self._spec.checkpoint.keep, coordinator.copies.fragments.__getitem__
+        saver = Saver(self._checkpoints, keep, self._layout, self._outer, current, tenure)
+        merger = ThreadPoolExecutor(1, "outer")
+
+        def merge(job: fx.Merge) -> fx.Merged:
+            saver.make_way()
+            return self._outer.step(job)
+
+        poll_due = traffic_due = 0.0
         while True:
-            arrived = self._inbox.take(min(_POLL_SECONDS, self._coordinator.deadline - time.monotonic()))
-            events = [each.result() if isinstance(each, Future) else each for each in arrived]
-            if stop := stop_requested():
-                events.insert(0, stop)
-            now = time.monotonic()
-            for action in self._coordinator.handle(events, now):
+            arrived = self._inbox.take(min(_POLL_SECONDS, coordinator.deadline - time.monotonic()))
+            tenure.check()
+            happened = [each.result() if isinstance(each, Future) else each for each in arrived]
+            if (now := time.monotonic()) >= poll_due:
+                poll_due = now + _POLL_SECONDS
+                happened[:0] = filter(None, [stop_requested()])
+            if now >= traffic_due:
+                traffic_due = now + _TRAFFIC_SECONDS
+                self._record_traffic(events)
+            for action in coordinator.handle(happened, now):
                 match action:
                     case fx.Send(connection, message):
                         self._server.send(connection, message)
                     case fx.Disconnect(connection):
                         self._server.disconnect(connection)
                     case fx.Merge():
-                        self._merger.submit(self._outer.step, action).add_done_callback(self._inbox.put)
+                        merger.submit(merge, action).add_done_callback(self._inbox.put)
+                    case fx.BeginCheckpoint():
+                        saver.begin(action)
+                    case fx.FinishCheckpoint():
+                        saver.finish(action).add_done_callback(self._inbox.put)
                     case fx.Record(event, fields):
-                        self._events.record(event, **fields)
+                        events.record(event, **fields)
                     case fx.End():
                         return action
-            if now >= traffic_due:
-                self._record_traffic()
-                traffic_due = now + _TRAFFIC_SECONDS
 
     def _deliver(self, event: fx.Received | fx.Closed) -> None:
         """The coordinator never looks inside a payload, so what headers claim is checked here."""
@@ -97,25 +147,13 @@ class Syncer:
             case fx.Received(connection, m.Contribution() as contribution) if contribution.steps:
                 peak = np.maximum(contribution.peak, self._codec.peak(self._codec.view(contribution.payload)))
                 event = fx.Received(connection, msgspec.structs.replace(contribution, peak=float(peak)))
-            case fx.Received(_, m.Copy(fragment, stamp, payload)):
+            case fx.Received(_, m.Copy(fragment, stamp, None, payload)):
                 if not math.isfinite(CODECS["none"].peak(CODECS["none"].view(payload))):
                     raise WireError(f"a copy of fragment {fragment} that is not finite")
                 if self._outer.checksum(payload) != stamp.checksum:
                     raise WireError(f"a copy of fragment {fragment} that does not match its checksum")
         self._inbox.put(event, self._sizes.weight(event.message))
 
-    def _record_traffic(self) -> None:
+    def _record_traffic(self, events: EventWriter) -> None:
         for island, up, down in self._server.new_traffic():
-            self._events.record("traffic", island=island, bytes_up=up, bytes_down=down)
-
-    def _save(self) -> str | None:
-        """Returns the model's hash, or None if the run ended before the syncer had a model."""
-        coordinator = self._coordinator
-        if not coordinator.copies.complete:
-            return None
-        values = [as_values(coordinator.copies.fragments[index].payload) for index in range(self._layout.count)]
-        state = checkpoints.SyncerState(values, self._outer.momentum, self._outer.error)
-        rounds, tokens = coordinator.rounds.completed, coordinator.roster.tokens
-        path = checkpoints.save(self._run.checkpoints, self._layout, state, rounds, tokens)
-        self._events.record("checkpoint", name=path.name, rounds=rounds, tokens=tokens)
-        return checkpoints.model_hash(self._layout, values)
+            events.record("traffic", island=island, bytes_up=up, bytes_down=down)

@@ -1,4 +1,4 @@
-"""An island's end: keeps a stream to the syncer open, from a thread of its own."""
+"""An island's end: keeps a stream to the current syncer open, from threads of its own."""
 
 import contextlib
 import itertools
@@ -8,13 +8,23 @@ from dataclasses import dataclass
 
 import grpc
 
-from diloco_cli.errors import DilocoError
+from diloco_cli.errors import DilocoError, InputError
+from diloco_cli.spec.sections import is_loopback
 from diloco_cli.sync.messages import ToIsland
 from diloco_cli.transport import channel
 from diloco_cli.transport.queues import Inbox, Outbox
+from diloco_cli.transport.security import Security
 from diloco_cli.transport.wire import Decoder, Sizes, WireError
 
 _RETRY_SECONDS = 0.2
+_LOOKOUT_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class Target:
+    epoch: int
+    address: str  # as the syncer advertises it
+    dial: str  # the same, unless the way there is through a proxy
 
 
 @dataclass(frozen=True)
@@ -36,15 +46,19 @@ class Dropped:
 
 class Link(contextlib.AbstractContextManager["Link"]):
     def __init__(
-        self, find_syncer: Callable[[], str | None], token: str, sizes: Sizes, heartbeat_seconds: float
+        self, find_syncer: Callable[[], Target | None], security: Security, sizes: Sizes, heartbeat_seconds: float
     ) -> None:
-        self._find_syncer, self._token, self._sizes = find_syncer, token, sizes
+        self._find_syncer, self._security, self._sizes = find_syncer, security, sizes
         self._heartbeat_seconds = heartbeat_seconds
         self._inbox = Inbox[Opened | Arrived | Dropped | Exception](sizes.backlog)
         self._closing = threading.Event()
-        self._channel: grpc.Channel | None = None
-        self._thread = threading.Thread(target=self._stay_connected, name="link", daemon=True)
-        self._thread.start()
+        self._current: tuple[Target, grpc.RpcContext] | None = None
+        self._threads = [
+            threading.Thread(target=self._report_errors, args=[job], name="link", daemon=True)
+            for job in (self._stay_connected, self._follow_successors)
+        ]
+        for thread in self._threads:
+            thread.start()
 
     def poll(self, timeout: float) -> list[Opened | Arrived | Dropped]:
         events = []
@@ -57,27 +71,40 @@ class Link(contextlib.AbstractContextManager["Link"]):
     def __exit__(self, *_: object) -> None:
         self._closing.set()
         self._inbox.close()
-        if self._channel:
-            self._channel.close()
-        self._thread.join(self._heartbeat_seconds)
+        if self._current:
+            self._current[1].cancel()
+        for thread in self._threads:
+            thread.join(self._heartbeat_seconds)
 
-    def _stay_connected(self) -> None:
+    def _report_errors(self, job: Callable[[], None]) -> None:
         try:
-            for connection in itertools.count():
-                if address := self._find_syncer():
-                    self._inbox.put(Dropped(self._converse(connection, address)))
-                if self._closing.wait(_RETRY_SECONDS):
-                    return
+            job()
         except Exception as error:
             self._inbox.put(error)
 
-    def _converse(self, connection: int, address: str) -> str:
+    def _stay_connected(self) -> None:
+        for connection in itertools.count():
+            if target := self._find_syncer():
+                self._inbox.put(Dropped(self._converse(connection, target)))
+            if self._closing.wait(_RETRY_SECONDS):
+                return
+
+    def _follow_successors(self) -> None:
+        """A frozen syncer keeps its connections open. Once it has a successor, they are not worth waiting on."""
+        while not self._closing.wait(_LOOKOUT_SECONDS):
+            if (current := self._current) and self._find_syncer() not in (None, current[0]):
+                current[1].cancel()
+
+    def _converse(self, connection: int, target: Target) -> str:
         """Carries one stream to its end, and says why it ended."""
         outbox, decoder = Outbox(self._sizes), Decoder[ToIsland](ToIsland, self._sizes)
-        options = channel.options(self._heartbeat_seconds)
-        with grpc.insecure_channel(address, options) as self._channel, contextlib.closing(outbox):
-            exchange: grpc.StreamStreamMultiCallable[bytes, bytes] = self._channel.stream_stream(channel.PATH)
-            call = exchange(outbox.chunks(self._heartbeat_seconds / 4), metadata=((channel.TOKEN_KEY, self._token),))
+        with self._channel(target) as opened, contextlib.closing(outbox):
+            exchange: grpc.StreamStreamMultiCallable[bytes, bytes] = opened.stream_stream(channel.PATH)
+            metadata = ((channel.TOKEN_KEY, self._security.token),)
+            call = exchange(outbox.chunks(self._heartbeat_seconds / 4), metadata=metadata)
+            self._current = target, call
+            if self._closing.is_set():
+                call.cancel()
             try:
                 if channel.ACCEPTED_KEY in dict(call.initial_metadata() or ()):
                     self._inbox.put(Opened(connection, outbox))
@@ -88,6 +115,16 @@ class Link(contextlib.AbstractContextManager["Link"]):
                 return f"the syncer sent {error}"
             except grpc.RpcError:
                 if call.code() == grpc.StatusCode.UNAUTHENTICATED:
-                    raise DilocoError(f"The syncer at {address} refused this island: {call.details()}.") from None
+                    raise DilocoError(f"The syncer at {target.dial} refused this island: {call.details()}.") from None
                 return str(call.details())
         return "the syncer closed the connection"
+
+    def _channel(self, target: Target) -> grpc.Channel:
+        options, security = channel.options(self._heartbeat_seconds), self._security
+        if security.authority:
+            name = security.server_name or target.address.rpartition(":")[0].strip("[]")
+            credentials = grpc.ssl_channel_credentials(security.authority.read_bytes())
+            return grpc.secure_channel(target.dial, credentials, [*options, ("grpc.ssl_target_name_override", name)])
+        if not is_loopback(target.dial.rpartition(":")[0]):
+            raise InputError(f"{target.dial} is not on loopback, and this run has no TLS. Set network.host for that.")
+        return grpc.insecure_channel(target.dial, options)

@@ -2,6 +2,7 @@
 
 import hmac
 import itertools
+import socket
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -9,10 +10,13 @@ from dataclasses import dataclass
 
 import grpc
 
+from diloco_cli.errors import DilocoError
+from diloco_cli.spec.sections import Network
 from diloco_cli.sync.effects import Closed, Received
 from diloco_cli.sync.messages import Heartbeat, Hello, ToIsland, ToSyncer
 from diloco_cli.transport import channel
 from diloco_cli.transport.queues import Outbox
+from diloco_cli.transport.security import Security
 from diloco_cli.transport.wire import Decoder, Sizes, WireError
 
 MAX_CONNECTIONS = 1024
@@ -32,9 +36,14 @@ class Server:
     """`deliver` is called on each stream's own thread. It may raise WireError to drop the connection."""
 
     def __init__(
-        self, token: str, sizes: Sizes, heartbeat_seconds: float, deliver: Callable[[Received | Closed], None]
+        self,
+        network: Network,
+        security: Security,
+        sizes: Sizes,
+        heartbeat_seconds: float,
+        deliver: Callable[[Received | Closed], None],
     ) -> None:
-        self._token, self._sizes, self._deliver = token, sizes, deliver
+        self._token, self._sizes, self._deliver = security.token, sizes, deliver
         self._numbers = itertools.count()
         self._streams: dict[int, _Stream] = {}
         handler: grpc.RpcMethodHandler[bytes, bytes] = grpc.stream_stream_rpc_method_handler(self._exchange)
@@ -44,7 +53,9 @@ class Server:
             options=channel.options(heartbeat_seconds),
             maximum_concurrent_rpcs=MAX_CONNECTIONS,
         )
-        self.address = f"127.0.0.1:{self._server.add_insecure_port('127.0.0.1:0')}"
+        is_everywhere = network.host in ("0.0.0.0", "::")
+        host = network.advertise or (socket.gethostname() if is_everywhere else network.host)
+        self.address = _address(host, self._listen(_address(network.host, network.port), security))
         self._server.start()
 
     def send(self, connection: int, message: ToIsland) -> None:
@@ -69,6 +80,18 @@ class Server:
             self.disconnect(connection)
         self._server.stop(grace_seconds).wait()
 
+    def _listen(self, address: str, security: Security) -> int:
+        try:
+            if not (security.key and security.certificate):
+                return self._server.add_insecure_port(address)
+            pair = security.key.read_bytes(), security.certificate.read_bytes()
+            return self._server.add_secure_port(address, grpc.ssl_server_credentials([pair]))
+        except RuntimeError:
+            raise DilocoError(
+                f"The syncer cannot listen on {address}. Is network.host an address of this machine, "
+                "and network.port free?"
+            ) from None
+
     def _exchange(self, chunks: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
         offered = dict(context.invocation_metadata()).get(channel.TOKEN_KEY, "")
         if not hmac.compare_digest(str(offered).encode(), self._token.encode()):
@@ -90,7 +113,7 @@ class Server:
                 # Part of a long transfer is a sign of life too.
                 for message in decoder.feed(chunk) or [Heartbeat()]:
                     if isinstance(message, Hello):
-                        stream.island = message.island
+                        stream.island = stream.island or message.island
                     self._deliver(Received(connection, message))
         except WireError as error:
             reason = f"it sent {error}"
@@ -100,3 +123,7 @@ class Server:
             stream.outbox.close()
             stream.ended = True
             self._deliver(Closed(connection, "it fell too far behind" if stream.outbox.overflowed else reason))
+
+
+def _address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

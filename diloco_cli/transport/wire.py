@@ -41,8 +41,8 @@ class Sizes:
 
     def payload(self, message: Message) -> int:
         match message:
-            case m.Copy():
-                return self.exact
+            case m.Copy(base=base):
+                return self.encoded if base else self.exact
             case m.Contribution(steps=steps) if steps:
                 return self.encoded
             case m.Update(stamp=stamp) if stamp:
@@ -54,9 +54,14 @@ class Sizes:
         return 512 + self.payload(message)
 
     @property
+    def copies_in_transit(self) -> int:
+        """Two keep a link busy. Small ones go in larger batches, since each batch waits for a step boundary."""
+        return max(2, 4 * 2**20 // self.exact)
+
+    @property
     def backlog(self) -> int:
         """The bound on a queue: a cycle of updates behind the copies in transit, and more for small models."""
-        return max(16 * 2**20, (self.fragments + 2) * self.encoded + 3 * self.exact)
+        return 16 * 2**20 + (self.fragments + 2) * self.encoded + 3 * self.exact
 
 
 def to_chunks(messages: Iterable[Message]) -> Iterator[bytes]:

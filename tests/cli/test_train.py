@@ -13,7 +13,7 @@ import yaml
 from diloco_cli.data.corpus import Corpus
 from diloco_cli.island.mesh import build_mesh
 from diloco_cli.island.trainer import Trainer
-from diloco_cli.store.checkpoints import load_parameters
+from diloco_cli.store.checkpoints import Checkpoints
 from diloco_cli.store.directory import RunDirectory
 from support.command import DILOCO, QUICK, diloco, events, summary, train
 from support.wandb_files import read_offline_run
@@ -59,7 +59,7 @@ def test_events_tell_the_story(run):
 
 
 def test_the_checkpoint_holds_the_model_that_was_evaluated(run):
-    spec, params = RunDirectory(run.path).read_spec(), load_parameters(run.path / "checkpoints")
+    spec, params = RunDirectory(run.path).read_spec(), Checkpoints(run.path / "checkpoints").load_parameters()
     assert sum(tensor.size for tensor in params.values()) == run.summary["parameters"]
     sample = Corpus(spec.data, spec.train.seq_len).held_out_sample(spec.eval.tokens)
     trainer = Trainer(spec, 4, build_mesh(spec.islands[0]))
@@ -90,8 +90,9 @@ def test_a_run_is_never_overwritten(run):
     result = diloco("train", f"run.dir='{run.path}'")
     assert result.returncode == 2
     assert "already holds a run" in result.stderr
-    assert diloco("syncer", run.path, DILOCO_TOKEN="x").returncode == 2
+    assert diloco("syncer", run.path, DILOCO_TOKEN="x").returncode == 0
     assert diloco("island", run.path, "--name=island-0", DILOCO_TOKEN="x").returncode == 0
+    assert "has finished" in diloco("resume", run.path).stdout
     assert {path: path.read_bytes() for path in run.path.rglob("*") if path.is_file()} == before
 
 

@@ -25,7 +25,7 @@ def test_a_bad_config_exits_with_2_names_every_key_and_leaves_nothing(tmp_path):
     [
         (["trian"], "Did you mean diloco train?"),
         (["train", "data=text", "data.paths=nothing*.txt"], "matches no file"),
-        (["train", "run.dir=/dev/null/run"], "cannot be created"),
+        (["train", "run.dir=/dev/null/run"], "cannot be written"),
         (["train", "wandb.mode=online"], "not logged in"),
         (["train", "--config-dir", "absent"], "not a directory"),
         (["train", "--cfg", "job", "model=tinny"], "tinny"),

@@ -11,9 +11,11 @@ import pytest
 
 from diloco_cli.island.mesh import build_mesh
 from diloco_cli.island.replica import Replica
+from diloco_cli.store.checkpoints import Checkpoints
 from diloco_cli.sync import messages as m
 from diloco_cli.sync.effects import Merge
-from diloco_cli.sync.participant import Contribute, Overwrite, Upload
+from diloco_cli.sync.memory import Place
+from diloco_cli.sync.tasks import Contribute, Overwrite, Upload
 from diloco_cli.syncer.outer import OuterOptimizer, as_values
 from support.specs import MICRO, make_spec
 
@@ -133,12 +135,12 @@ def test_nothing_compiles_after_start_up_and_start_up_does_not_grow_with_p():
     assert len(at_start) == len(set(at_start))
 
 
-@pytest.mark.parametrize("is_copy", [True, False])
-def test_a_receive_buffer_may_be_reused_once_it_is_applied(is_copy):
+@pytest.mark.parametrize("is_exact", [True, False])
+def test_a_receive_buffer_may_be_reused_once_it_is_applied(is_exact):
     replica = replica_of("compression=none", "seed=1")
     values = np.random.default_rng(0).normal(size=replica.layout.size + 16).astype(np.float32) / 100
     aligned = values[-values.ctypes.data % 64 // 4 :][: replica.layout.size]  # JAX shares only aligned buffers
-    replica.overwrite(Overwrite(0, aligned.data.cast("B"), is_copy, 0))
+    replica.overwrite(Overwrite(0, aligned.data.cast("B"), is_exact, 0))
     params, checksums = host(replica.trainer.params), replica.checksums()
     values[:] = np.nan
     assert replica.checksums() == checksums
@@ -182,3 +184,18 @@ def test_moving_a_fragment_gathers_no_whole_tensor():
         shapes = re.findall(r"f32\[([\d,]+)\]", program.compile().as_text())
         largest = max(math.prod(map(int, shape.split(","))) for shape in shapes)
         assert largest == params["embedding"].size // 4
+
+
+def test_a_slow_save_holds_its_own_step_and_restores_onto_another_mesh_without_a_compile(tmp_path):
+    saving, restoring = replica_of("compression=int4", *FSDP_TP), replica_of("compression=int4", "seed=1")
+    saving.reset()
+    saving.trainer.step(BATCHES[0], 1e-2)
+    fetch, expected = saving.snapshot(Place(0, (), ())), host((saving.trainer.params, saving.trainer.state))
+    losses = [saving.trainer.step(batch, 1e-2).loss for batch in BATCHES[1:4]]
+    Checkpoints(tmp_path).save("1-1", "island-0", fetch())
+    with counting_compiles() as compiled:
+        restoring.restore_cut(Checkpoints(tmp_path).load("1-1", "island-0"))
+        restored = host((restoring.trainer.params, restoring.trainer.state))
+        assert [restoring.trainer.step(batch, 1e-2).loss for batch in BATCHES[1:4]] == pytest.approx(losses, rel=1e-4)
+    np.testing.assert_equal(jax.tree.leaves(restored), jax.tree.leaves(expected))
+    assert compiled == []

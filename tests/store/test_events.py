@@ -44,10 +44,13 @@ def test_a_newer_format_is_refused(tmp_path):
 
 def test_goodput_is_kept_step_time_over_the_time_of_every_island():
     progress = Progress(make_spec("topology.count=2"))
+    progress.add({"event": "island_joined", "island": "island-0", "devices": 1, "extra": False})
     for step in range(1, 11):
         progress.add(
             {"event": "step", "time": 100 + step, "island": "island-0", "step": step, "tokens": 8, "seconds": 1}
         )
-    progress.add({"event": "round", "time": 111, "islands": ["island-0"], "kept_seconds": [9]})
+    progress.add({"event": "round", "round": 0, "islands": ["island-0"], "kept_seconds": [9]})
     assert progress.goodput == 9 / 20
     assert progress.tokens_per_second == 8
+    progress.add({"event": "training_began", "epoch": 2, "source": "checkpoint", "round": 0, "tokens": 16})
+    assert (progress.goodput, progress.tokens) == (0, 16), "what is rolled back does not count"

@@ -16,8 +16,10 @@ import msgspec
 from diloco_cli.sync import effects as fx
 from diloco_cli.sync import messages as m
 from diloco_cli.sync.coordinator import Coordinator
-from diloco_cli.sync.participant import Contribute, Overwrite, Participant, Say, Upload
+from diloco_cli.sync.memory import Inheritance
+from diloco_cli.sync.participant import Identity, Participant
 from diloco_cli.sync.rules import Rules
+from diloco_cli.sync.tasks import Contribute, Overwrite, Restore, Say, Store, Upload
 from diloco_cli.transport.wire import Decoder, Sizes, to_chunks
 
 MODULUS = 2**32
@@ -46,18 +48,20 @@ class Connection:
     number: int
     island: "Island"
     attempt: int
+    syncer: Coordinator
     open: bool = True
     last_arrival: dict = field(default_factory=lambda: {"up": 0.0, "down": 0.0})
 
 
 class Island:
-    def __init__(self, world, name, step_seconds=1.0, batch_size=2, latency=0.01, jitter=0.05):
+    def __init__(self, world, name, step_seconds=1.0, batch_size=2, latency=0.01, jitter=0.05, extra=False):
         self.world, self.name = world, name
         self.step_seconds, self.batch_size, self.latency, self.jitter = step_seconds, batch_size, latency, jitter
         # Seeded initialisation may differ between kinds of device.
         self.anchors = [world.random.randrange(2) + 10 * index for index in range(world.rules.method.fragments)]
         self.changes = [0] * len(self.anchors)
-        self.protocol = Participant(world.rules, name, next(world.serial), batch_size, 1, list(self.anchors))
+        self.protocol = Participant(world.rules, Identity(name, next(world.serial), batch_size, 1, extra), self.anchors)
+        self.born, self.sent, self.restored = world.now, {}, []
         self.attempts = itertools.count()
         self.connection, self.inbox = None, []
         self.alive, self.busy, self.stuck, self.poisoned, self.exit = True, False, False, False, None
@@ -69,8 +73,10 @@ class Island:
         self.heartbeat()
 
     def connect(self):
-        if self.alive and not self.world.end:
-            self.connection = Connection(next(self.world.serial), self, next(self.attempts))
+        if self.alive and not self.world.coordinator:
+            self.world.after(0.2, self.connect)
+        elif self.alive and not self.world.end:
+            self.connection = Connection(next(self.world.serial), self, next(self.attempts), self.world.coordinator)
             self.world.connections[self.connection.number] = self.connection
             self.arrive(self.connection, None)
 
@@ -105,7 +111,9 @@ class Island:
         inbox, self.inbox = self.inbox, []
         for connection, message in inbox:
             if message is None:
-                self.world.transmit(connection, "up", self.protocol.connect(connection.attempt))
+                self.world.transmit(
+                    connection, "up", self.protocol.connect(connection.attempt, self.world.now - self.born)
+                )
             else:
                 self.carry_out(self.protocol.receive(connection.attempt, message))
         self.carry_out(self.protocol.answer(unsent=0))
@@ -142,18 +150,27 @@ class Island:
                     self.world.contributions[identity] = (self, header, self.poisoned, fragment in self.flipped)
                     payload = pack(identity, self.anchors[fragment], self.changes[fragment])
                     peak = self.world.random.choice([math.nan, math.inf, 1e6]) if self.poisoned else 0.001
-                    self.say(msgspec.structs.replace(header, payload=payload, peak=peak))
+                    self.sent[header.round] = msgspec.structs.replace(header, payload=payload, peak=peak)
+                    self.say(self.sent[header.round])
+                case Upload(header) if self.anchors[header.fragment] != header.stamp.checksum:
+                    self.carry_out(self.protocol.distrust(header.fragment))
                 case Upload(header):
                     self.say(msgspec.structs.replace(header, payload=pack(self.anchors[header.fragment])))
-                case Overwrite(fragment, payload, is_copy, checksum):
+                case Overwrite(fragment, payload, is_exact, checksum):
                     value = unpack(payload)[0]
-                    self.anchors[fragment] = value if is_copy else (self.anchors[fragment] + value) % MODULUS
+                    self.anchors[fragment] = value if is_exact else (self.anchors[fragment] + value) % MODULUS
                     self.changes[fragment] = 0
                     if self.anchors[fragment] == checksum:
                         self.flipped.discard(fragment)
                     else:
                         assert fragment in self.flipped, "an anchor went wrong with no fault to explain it"
                         self.carry_out(self.protocol.distrust(fragment))
+                case Store(checkpoint, place):
+                    in_flight = [self.sent[h.round] if h.steps else h for h in place.in_flight] if place else []
+                    self.world.island_saves[checkpoint, self.name] = place, list(self.changes), in_flight
+                    self.world.after(0.3, self.world.transmit, self.connection, "up", m.Saved(checkpoint))
+                case Restore(moments):
+                    self.restore(moments)
                 case m.Evaluate(ticket, final_model):
                     if final_model:
                         self.world.evaluated = list(self.anchors), set(self.flipped)
@@ -165,6 +182,19 @@ class Island:
                     self.exit = task
                     self.kill()
 
+    def restore(self, moments):
+        self.restored.append(moments)
+        if moments is None:
+            self.protocol.warm_up()
+            return
+        place, changes, in_flight = self.world.island_saves[moments.checkpoint, moments.island]
+        if moments.is_cut:
+            self.changes = list(changes)
+            self.protocol.return_to(place)
+            for contribution in in_flight:
+                self.sent[contribution.round] = contribution
+                self.say(contribution)
+
 
 class World:
     def __init__(self, spec, seed=0, weather=None, merge_seconds=0.02):
@@ -175,7 +205,8 @@ class World:
         self.poison_lasts = False
         self.now = 0.0
         self.serial = itertools.count(1)
-        self.coordinator = Coordinator(self.rules, epoch=1, now=0.0)
+        self.checkpoints, self.island_saves, self.disk_error = {}, {}, None
+        self.coordinator, self.epoch = None, 0
         self.islands, self.connections = {}, {}
         self.events, self.end = [], None
         self.contributions, self.merged = {}, set()
@@ -185,6 +216,7 @@ class World:
         self.trained = Counter()
         self.evaluated = None
         self._agenda, self._wakeups = [], 0
+        self.start_syncer()
 
     def add_islands(self, *step_seconds, **settings):
         seconds = step_seconds or [1.0] * len(self.rules.islands)
@@ -196,8 +228,9 @@ class World:
     def after(self, delay, function, *arguments):
         self.at(self.now + delay, function, *arguments)
 
-    def run(self, until=5000):
-        while (time := min(self._agenda[0][0] if self._agenda else math.inf, self._deadline())) <= until:
+    def run(self, until=None):
+        horizon = until or self.now + 5000
+        while (time := min(self._agenda[0][0] if self._agenda else math.inf, self._deadline())) <= horizon:
             self.now = max(self.now, time)
             if self._agenda and self._agenda[0][0] == time:
                 _, _, function, arguments = heapq.heappop(self._agenda)
@@ -206,10 +239,11 @@ class World:
                 self.tell_syncer()
                 self._wakeups += 1
                 assert self._wakeups < 100_000, "the coordinator spins"
+        self.now = until or self.now
         return self
 
     def _deadline(self):
-        return math.inf if self.end else self.coordinator.deadline
+        return self.coordinator.deadline if self.coordinator else math.inf
 
     def recorded(self, kind):
         return [event for event in self.events if event["event"] == kind]
@@ -221,11 +255,11 @@ class World:
     # The network
 
     def transmit(self, connection, direction, message):
-        if not connection.open or self.random.random() < self.weather.drop:
+        if not connection or not connection.open or self.random.random() < self.weather.drop:
             return
         if self.random.random() < self.weather.cut:
             stream = b"".join(to_chunks([message]))
-            decoder = Decoder(m.ToSyncer if direction == "up" else m.ToIsland, Sizes(len(self.model) + 99, 24, 24))
+            decoder = Decoder(m.ToSyncer if direction == "up" else m.ToIsland, Sizes(99, 24, 24))
             assert decoder.feed(stream[: self.random.randrange(len(stream))]) == [], "a partial transfer came through"
             self.sever(connection)
             return
@@ -243,7 +277,9 @@ class World:
     def sever(self, connection):
         if connection and connection.open:
             connection.open = False
-            self.after(self.random.uniform(0.02, 0.5), self.tell_syncer, fx.Closed(connection.number, "closed"))
+            self.after(
+                self.random.uniform(0.02, 0.5), self.tell, connection.syncer, fx.Closed(connection.number, "closed")
+            )
             self.after(self.random.uniform(0.1, 1), connection.island.connect)
 
     def heal(self):
@@ -255,23 +291,60 @@ class World:
     # The syncer
 
     def reach_syncer(self, connection, message):
-        if isinstance(message, m.Copy) and unpack(message.payload)[0] != message.stamp.checksum:
-            connection.island.kill()
-        else:
-            self.tell_syncer(fx.Received(connection.number, message))
+        self.tell(connection.syncer, fx.Received(connection.number, message))
+
+    def start_syncer(self):
+        inherited = Inheritance()
+        if self.checkpoints:
+            name, (memory, copies, _) = max(self.checkpoints.items())
+            inherited = Inheritance(name, memory, dict(enumerate(copies)), self.moments())
+        self.epoch += 1
+        self.end, self.merged = None, set()
+        self.history = {key: value for key, value in self.history.items() if key[1] != m.INITIAL}
+        self.coordinator = Coordinator(self.rules, self.epoch, inherited, self.now)
+
+    def kill_syncer(self):
+        self.coordinator, self.leaseholders = None, set()
+        for connection in self.connections.values():
+            self.sever(connection)
+
+    def kill_everything(self):
+        self.kill_syncer()
+        for island in self.islands.values():
+            island.kill()
+
+    def moments(self):
+        newest = {island: name for name, (_, _, islands) in sorted(self.checkpoints.items()) for island in islands}
+        return dict(sorted(newest.items(), key=lambda item: item[1]))
+
+    def finish_checkpoint(self, syncer, action):
+        if syncer is self.coordinator:
+            if action.memory and not self.disk_error:
+                # Unless they are pinned, fragments are saved some time after the checkpoint begins.
+                copies = self._pinned or syncer.copies.snapshot()
+                self.checkpoints[action.name] = action.memory, copies, action.islands
+            self.tell_syncer(fx.Checkpointed(self.disk_error, self.moments()))
+
+    def tell(self, syncer, event):
+        if syncer is self.coordinator:
+            self.tell_syncer(event)
 
     def tell_syncer(self, *events):
         for action in self.coordinator.handle(events, self.now):
             match action:
                 case fx.Send(number, message):
                     if isinstance(message, m.Start | m.Lease):
-                        self.note_lease(number, message.blocks)
+                        self.note_lease(number, getattr(message, "lease", message).blocks)
                     self.transmit(self.connections[number], "down", message)
                 case fx.Disconnect(number):
                     self.leaseholders.discard(number)
                     self.sever(self.connections[number])
                 case fx.Merge():
-                    self.after(self.merge_seconds, self.tell_syncer, self.merge(action))
+                    self.after(self.merge_seconds, self.tell, self.coordinator, self.merge(action))
+                case fx.BeginCheckpoint(pinned=pinned):
+                    self._pinned = pinned
+                case fx.FinishCheckpoint():
+                    self.after(0.7, self.finish_checkpoint, self.coordinator, action)
                 case fx.Record(event, fields):
                     self.events.append({"event": event, "time": self.now, **fields})
                 case fx.End():
@@ -312,8 +385,9 @@ class World:
         orphans = [
             b for b, holder in self.holders.items() if holder not in self.leaseholders and not self.is_trained(b)
         ]
-        if not self.end:
-            assert set(orphans) <= set(self.coordinator.ledger._returned)
+        if self.coordinator and not self.end:
+            ledger = self.coordinator.ledger
+            assert all(block in ledger._returned or block >= ledger._frontier for block in orphans), "skipped a block"
 
     def check_syncer(self):
         coordinator, fragments = self.coordinator, self.rules.method.fragments
@@ -325,9 +399,10 @@ class World:
 
     def check_island(self, island):
         protocol = island.protocol
+        is_started = protocol._started and protocol._epoch == self.epoch
         for index, stamp in enumerate(protocol.anchors):
             # Until it is started, an island may hold its own seeded values.
-            if stamp and index not in island.flipped and (protocol._started or stamp.version != m.INITIAL):
+            if stamp and index not in island.flipped and (stamp.version != m.INITIAL or is_started):
                 assert island.anchors[index] == self.history[index, stamp.version], "an anchor differs at its version"
         assert len(protocol._requests) <= self.rules.method.fragments
         assert len(protocol._in_flight) <= self.rules.window

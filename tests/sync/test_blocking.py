@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from diloco_cli.sync.participant import Overwrite
+from diloco_cli.sync.tasks import Overwrite
 from support.specs import make_spec
 from support.world import Island, World
 
@@ -52,7 +52,7 @@ def test_an_update_is_applied_exactly_tau_steps_after_the_contribution(overlap, 
     applied, carry_out = [], island.carry_out
 
     def watch(tasks):
-        applied.extend(len(island.trace) for task in tasks if isinstance(task, Overwrite) and not task.is_copy)
+        applied.extend(len(island.trace) for task in tasks if isinstance(task, Overwrite) and not task.is_exact)
         carry_out(tasks)
 
     island.carry_out = watch

@@ -20,23 +20,34 @@ def random_spec(rng, method):
         spec.with_values("method", **shape)
         .with_values("topology", count=count)
         .with_values("failure", quorum=rng.randint(1, count), max_unsynced_periods=rng.choice([2, 4]))
+        .with_values("failure", standby=rng.choice([0, 0, 1]))
+        .with_values("checkpoint", every_seconds=rng.choice([0, 5, 1000]))
         .with_values("train", steps=rng.randint(1, 70), batch_size=2)
     )
 
 
 def strike(world, rng):
     island = rng.choice(list(world.islands.values()))
-    match rng.choice(["kill", "freeze", "sever", "poison", "flip"]):
+    match rng.choice(["kill", "freeze", "sever", "poison", "flip", "syncer", "everything"]):
         case "kill" if island.alive:
             island.kill()
             world.after(rng.uniform(0, 5), Island, world, island.name, island.step_seconds, rng.randint(1, 3))
+        case "syncer" if world.coordinator and not world.end:
+            world.kill_syncer()
+            world.after(rng.uniform(0, 8), world.start_syncer)
+        case "everything" if world.coordinator and not world.end:
+            survivors = [each for each in world.islands.values() if each.alive]
+            world.kill_everything()
+            world.after(1, world.start_syncer)
+            for each in survivors:
+                world.after(rng.uniform(1, 3), Island, world, each.name, each.step_seconds, each.batch_size)
         case "freeze":
             island.frozen_until = world.now + rng.uniform(1, 15)
         case "sever":
             world.sever(island.connection)
         case "poison":
             island.poisoned = True
-        case "flip" if world.coordinator.copies.complete:
+        case "flip" if island.trace and world.checkpoints:
             island.flip_a_bit(rng.randrange(len(island.anchors)))
 
 
@@ -51,9 +62,7 @@ def stormy_world(method, seed):
         world.at(rng.uniform(4, STORM_SECONDS), strike, world, rng)
     for time in range(5, STORM_SECONDS, 5):
         world.at(time, world.check_no_block_is_skipped)
-        world.at(
-            time + rng.random(), lambda: world.islands and world.sever(rng.choice(list(world.connections.values())))
-        )
+        world.at(time + rng.random(), lambda: world.sever(rng.choice([None, *world.connections.values()])))
     world.at(STORM_SECONDS, world.heal)
     return world
 

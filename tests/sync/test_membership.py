@@ -6,7 +6,7 @@ import pytest
 
 from diloco_cli.sync import messages as m
 from diloco_cli.sync.effects import Received
-from diloco_cli.sync.participant import Participant
+from diloco_cli.sync.participant import Identity, Participant
 from support.specs import make_spec
 from support.world import Island, World
 
@@ -112,17 +112,17 @@ def test_an_earlier_life_cannot_displace_a_later_one():
     world.at(10, first.kill)
     world.at(12, Island, world, "island-0")
     world.run(until=20)
-    actions = world.coordinator.handle([Received(999, first.protocol.connect(50))], world.now)
+    actions = world.coordinator.handle([Received(999, first.protocol.connect(50, age=0))], world.now)
     assert [type(action).__name__ for action in actions] == ["Disconnect"]
     assert world.coordinator.roster.named("island-0").connection != 999
 
 
 def test_an_island_ignores_an_earlier_connection_and_an_earlier_epoch():
-    participant = Participant(world_of().rules, "island-0", 1, 2, 1, [0] * 24)
-    participant.connect(0)
+    participant = Participant(world_of().rules, Identity("island-0", 1, 2, 1), [0] * 24)
+    participant.connect(0, age=0)
     participant.receive(0, m.Welcome(epoch=2))
     assert participant.receive(0, m.Fetch(0))
-    participant.connect(1)
+    participant.connect(1, age=0)
     assert participant.receive(0, m.Fetch(0)) == []
     participant.receive(1, m.Welcome(epoch=1))
     assert participant.receive(1, m.Fetch(0)) == []

@@ -1,33 +1,44 @@
 """The two ends, over a real socket on loopback."""
 
+import contextlib
 import queue
 
 import pytest
 
-from diloco_cli.errors import DilocoError
+from diloco_cli.errors import DilocoError, InputError
+from diloco_cli.store.directory import RunDirectory
 from diloco_cli.sync import messages as m
 from diloco_cli.sync.effects import Closed
-from diloco_cli.transport.client import Arrived, Link, Opened
+from diloco_cli.transport.client import Arrived, Dropped, Link, Opened, Target
+from diloco_cli.transport.security import Security, check_certificate, create_secrets, self_signed
 from diloco_cli.transport.server import Server
 from diloco_cli.transport.wire import Sizes
+from support.specs import make_spec
 
 SIZES = Sizes(fragments=2, encoded=34, exact=6 * 2**20)  # a copy is above gRPC's limit for one message
-COPY = m.Copy(1, m.Stamp(m.INITIAL, 0), memoryview(bytes(range(256)) * (SIZES.exact // 256)))
+COPY = m.Copy(1, m.Stamp(m.INITIAL, 0), None, memoryview(bytes(range(256)) * (SIZES.exact // 256)))
+PLAIN = Security("secret")
 PATIENCE = 60
 
 
-@pytest.fixture
-def syncer():
+@contextlib.contextmanager
+def serving(security=PLAIN, *overrides):
     delivered = queue.Queue()
-    server = Server("secret", SIZES, PATIENCE, delivered.put)
+    server = Server(make_spec(*overrides).network, security, SIZES, PATIENCE, delivered.put)
 
     def next_event():
         while getattr(event := delivered.get(timeout=PATIENCE), "message", None) == m.Heartbeat():
             pass
         return event
 
-    yield server, next_event
-    server.close(0)
+    try:
+        yield server, next_event
+    finally:
+        server.close(0)
+
+
+def link_to(server, security=PLAIN):
+    return Link(lambda: Target(1, server.address, server.address), security, SIZES, PATIENCE)
 
 
 def events_of(link):
@@ -35,34 +46,95 @@ def events_of(link):
         yield from events
 
 
-def test_large_messages_cross_both_ways_and_are_counted(syncer):
-    server, next_event = syncer
-    with Link(lambda: server.address, "secret", SIZES, PATIENCE) as link:
-        events = events_of(link)
-        opened = next(events)
-        opened.outbox.send(m.Hello("island-0", 1, 0, 0, 4, 1, (), {}))
-        opened.outbox.send(COPY)
-        connection = next_event().connection
-        assert next_event().message == COPY
-        server.send(connection, COPY)
-        assert next(events) == Arrived(opened.connection, COPY)
-        ((island, up, down),) = server.new_traffic()
-        assert island == "island-0"
-        assert SIZES.exact < down < up < SIZES.exact + 200
-    assert next_event() == Closed(connection, "connection closed")
+def first_event(server, security):
+    with link_to(server, security) as link:
+        return next(events_of(link))
 
 
-def test_a_wrong_token_is_refused(syncer):
-    server, _ = syncer
-    with Link(lambda: server.address, "guess", SIZES, PATIENCE) as link, pytest.raises(DilocoError, match="token"):
-        next(events_of(link))
+def test_large_messages_cross_both_ways_and_are_counted():
+    with serving() as (server, next_event):
+        with link_to(server) as link:
+            events = events_of(link)
+            opened = next(events)
+            opened.outbox.send(m.Hello("island-0", 1, 0, 4, 1, False, {}, ()))
+            opened.outbox.send(COPY)
+            connection = next_event().connection
+            assert next_event().message == COPY
+            server.send(connection, COPY)
+            assert next(events) == Arrived(opened.connection, COPY)
+            ((island, up, down),) = server.new_traffic()
+            assert island == "island-0"
+            assert SIZES.exact < down < up < SIZES.exact + 200
+        assert next_event() == Closed(connection, "connection closed")
 
 
-def test_a_malformed_message_drops_the_connection_and_the_link_makes_another(syncer):
-    server, next_event = syncer
-    with Link(lambda: server.address, "secret", SIZES, PATIENCE) as link:
+def test_a_wrong_token_is_refused():
+    with serving() as (server, _), pytest.raises(DilocoError, match="token"):
+        first_event(server, Security("guess"))
+
+
+def test_a_malformed_message_drops_the_connection_and_the_link_makes_another():
+    with serving() as (server, next_event), link_to(server) as link:
         opened = (event for event in events_of(link) if isinstance(event, Opened))
         first = next(opened)
         first.outbox.send(m.Drain())
         assert "malformed" in next_event().reason
         assert next(opened).connection > first.connection
+
+
+def test_the_link_leaves_a_syncer_that_has_a_successor():
+    with serving() as (old, _), serving() as (new, next_event):
+        targets = [Target(1, old.address, old.address)]
+        with Link(lambda: targets[-1], PLAIN, SIZES, PATIENCE) as link:
+            opened = (event for event in events_of(link) if isinstance(event, Opened))
+            next(opened)
+            targets.append(Target(2, new.address, new.address))
+            next(opened).outbox.send(m.Paused())
+            assert next_event().message == m.Paused()
+
+
+def test_a_port_is_never_shared():
+    with serving() as (server, _), pytest.raises(DilocoError, match="cannot listen"):
+        serving(PLAIN, f"network.port={server.address.rpartition(':')[2]}").__enter__()
+
+
+def secrets_of_a_run_off_loopback(path):
+    network = make_spec("network.host=0.0.0.0").network
+    create_secrets(RunDirectory(path), network)
+    return Security.of(RunDirectory(path), network)
+
+
+def test_a_run_off_loopback_gets_a_certificate_and_islands_trust_no_other(tmp_path, monkeypatch):
+    monkeypatch.setenv("DILOCO_TOKEN", "secret")
+    ours, theirs = (secrets_of_a_run_off_loopback(tmp_path / name) for name in ("ours", "theirs"))
+    assert sorted(path.name for path in ours.key.parent.iterdir()) == ["certificate.pem", "key.pem"]
+    assert ours.key.stat().st_mode & 0o077 == 0
+    with serving(ours) as (server, _):
+        assert isinstance(first_event(server, ours), Opened)
+        assert isinstance(first_event(server, theirs), Dropped)
+        assert isinstance(first_event(server, PLAIN), Dropped)
+
+
+@pytest.mark.parametrize(("issued_for", "outcome"), [("localhost", Opened), ("elsewhere.invalid", Dropped)])
+def test_the_users_certificate_must_be_for_the_advertised_host(issued_for, outcome, tmp_path, monkeypatch):
+    monkeypatch.setenv("DILOCO_TOKEN", "secret")
+    for name, content in zip(("key", "certificate"), self_signed(issued_for), strict=True):
+        (tmp_path / name).write_bytes(content)
+    overrides = (
+        f"network.key={tmp_path}/key",
+        f"network.certificate={tmp_path}/certificate",
+        "network.advertise=localhost",
+    )
+    check_certificate(network := make_spec(*overrides).network)
+    security = Security.of(RunDirectory(tmp_path), network)
+    with serving(security, *overrides) as (server, _):
+        assert isinstance(first_event(server, security), outcome)
+    (tmp_path / "key").write_bytes(self_signed("another")[0])
+    with pytest.raises(InputError, match="matches the certificate"):
+        check_certificate(network)
+
+
+def test_the_token_never_leaves_the_machine_in_the_clear():
+    away = Target(1, "syncer.invalid:1", "syncer.invalid:1")
+    with Link(lambda: away, PLAIN, SIZES, PATIENCE) as link, pytest.raises(InputError, match="no TLS"):
+        next(events_of(link))

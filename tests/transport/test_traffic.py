@@ -1,10 +1,12 @@
 """Bytes on the socket, between a syncer and an island that were started by hand."""
 
+import contextlib
+
 import pytest
 
 from diloco_cli.launch.prepare import prepare
+from diloco_cli.launch.relay import Relay
 from support.command import Background, summary
-from support.relay import CountingRelay
 from support.specs import make_spec
 
 
@@ -15,7 +17,7 @@ def test_int4_sends_at_most_four_and_a_half_bits_per_value_each_way(tmp_path):
     prepare(make_spec(f"run.dir={path}", *overrides, "eval.count=1", "eval.tokens=256", "wandb.mode=disabled"))
     with (
         Background(path, "syncer", path, DILOCO_TOKEN="secret") as syncer,
-        CountingRelay(syncer.until("syncer_started")["address"]) as relay,
+        contextlib.closing(Relay(lambda: syncer.until("syncer_started")["address"])) as relay,
         Background(
             path, "island", path, "--name=island-0", f"--syncer={relay.address}", DILOCO_TOKEN="secret"
         ) as island,
@@ -24,10 +26,10 @@ def test_int4_sends_at_most_four_and_a_half_bits_per_value_each_way(tmp_path):
     result = summary(path)
     values = result["rounds"] * result["parameters"] / 24
     # All but the float32 model that the island hands over at the start, so handshakes and framing are counted.
-    bits_up = 8 * (relay.bytes["up"] - 4 * result["parameters"]) / values
-    bits_down = 8 * relay.bytes["down"] / values
+    bits_up = 8 * (relay.carried["up"] - 4 * result["parameters"]) / values
+    bits_down = 8 * relay.carried["down"] / values
     print(f"{bits_up:.3f} bits per value up, {bits_down:.3f} down, over {result['rounds']} rounds")
     assert 4.25 < bits_up <= 4.5
     assert 4.25 < bits_down <= 4.5
-    assert result["bytes_up"] == pytest.approx(relay.bytes["up"], rel=0.01)
-    assert result["bytes_down"] == pytest.approx(relay.bytes["down"], rel=0.01)
+    assert result["bytes_up"] == pytest.approx(relay.carried["up"], rel=0.01)
+    assert result["bytes_down"] == pytest.approx(relay.carried["down"], rel=0.01)

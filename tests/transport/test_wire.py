@@ -1,4 +1,5 @@
 import contextlib
+import itertools
 import struct
 
 import msgspec
@@ -14,11 +15,11 @@ from diloco_cli.transport.wire import Decoder, Sizes, WireError, to_chunks
 SIZES = Sizes(fragments=4, encoded=34, exact=256)
 STAMP = m.Stamp(m.Version(1, 7), 123)
 MESSAGES = [
-    m.Hello("island-0", 1, 0, 0, 4, 1, (STAMP, None), {"seed": "0"}),
+    m.Hello("island-0", 1, 0, 4, 1, False, {"seed": "0"}, (STAMP, None)),
     m.Stepped(3, 1536, 12, 0.25),
     m.Contribution(8, 3, False, STAMP, 3, 1536, 0.75, 0.01, memoryview(bytes(range(34)))),
     m.Contribution(9, 3, True),
-    m.Copy(3, STAMP, memoryview(bytes(range(256)))),
+    m.Copy(3, STAMP, None, memoryview(bytes(range(256)))),
     m.Heartbeat(),
 ]
 STREAM = b"".join(to_chunks(MESSAGES))
@@ -37,7 +38,7 @@ def framed(header):
 @given(st.lists(st.integers(0, len(STREAM))))
 def test_a_stream_may_be_cut_into_chunks_anywhere(cuts):
     edges = [0, *sorted(cuts), len(STREAM)]
-    assert decode(*(STREAM[a:b] for a, b in zip(edges, edges[1:], strict=False))) == MESSAGES  # noqa: RUF007
+    assert decode(*(STREAM[a:b] for a, b in itertools.pairwise(edges))) == MESSAGES
 
 
 def test_a_stream_that_stops_anywhere_gives_only_whole_messages():
@@ -47,7 +48,7 @@ def test_a_stream_that_stops_anywhere_gives_only_whole_messages():
 
 
 def test_a_large_payload_travels_in_bounded_chunks():
-    copy = m.Copy(0, STAMP, memoryview(bytes(range(256)) * 20_000))
+    copy = m.Copy(0, STAMP, None, memoryview(bytes(range(256)) * 20_000))
     chunks = list(to_chunks([m.Heartbeat(), copy, m.Heartbeat()]))
     assert max(map(len, chunks)) == wire.CHUNK_BYTES
     assert decode(*chunks, sizes=Sizes(1, 0, len(copy.payload))) == [m.Heartbeat(), copy, m.Heartbeat()]
@@ -62,8 +63,8 @@ def test_a_large_payload_travels_in_bounded_chunks():
         framed(m.Copy(4, STAMP)),
         framed(["Stepped", -1, 0, 0, 0.1]),
         framed(["Stepped", 1, 0, 0, float("nan")]),
-        framed(["Hello", "../escape", 1, 0, 0, 4, 1, [], {}]),
-        framed(["Hello", "island-0", 1, 0, 0, 0, 1, [], {}]),
+        framed(["Hello", "../escape", 1, 0, 4, 1, False, {}, []]),
+        framed(["Hello", "island-0", 1, 0, 0, 1, False, {}, []]),
     ],
 )
 def test_what_is_not_a_message_of_this_run_is_refused(stream):

@@ -1,0 +1,31 @@
+"""`diloco join`."""
+
+from diloco_cli.cli import stored
+from diloco_cli.errors import InputError
+from diloco_cli.launch.joining import join
+from diloco_cli.launch.status import is_live
+from diloco_cli.report.display import Display
+from diloco_cli.spec.changes import join_problems
+from diloco_cli.transport.security import Security
+
+_DESCRIPTION = """\
+Add islands on this machine to a live run. On SIGTERM or Ctrl-C they leave, and the run goes on.
+
+examples:
+  diloco join runs/mine
+  diloco join runs/mine topology.count=2 topology.devices=4 train.batch_size=16"""
+
+
+def run(arguments: list[str]) -> int:
+    options = stored.read_arguments("join", _DESCRIPTION, arguments)
+    # Here the key counts the islands to add. The run's own count stays, since its budget and quorum rest on it.
+    counts = [text.partition("=")[2] for text in options.overrides if text.startswith("topology.count=")] or ["1"]
+    if not (counts[-1].isdecimal() and int(counts[-1])):
+        raise InputError(f"topology.count={counts[-1]} must be a whole number of islands to add, from 1 up.")
+    options.overrides = [text for text in options.overrides if not text.startswith("topology.count=")]
+    directory, running, spec = stored.amend(options, join_problems)
+    if directory.read_summary() or not is_live(directory):
+        raise InputError(f"The run in {directory.path} is not live. `diloco resume` continues it.")
+    Security.of(directory, spec.network)
+    with Display(directory, running) as display:
+        return join(directory, spec, int(counts[-1]), display)

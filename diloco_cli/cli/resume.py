@@ -1,0 +1,47 @@
+"""`diloco resume`."""
+
+from diloco_cli.cli import stored
+from diloco_cli.errors import InputError
+from diloco_cli.launch import lifeline
+from diloco_cli.launch.prepare import exclusively, resolve
+from diloco_cli.launch.supervisor import supervise
+from diloco_cli.report import sentences
+from diloco_cli.spec.changes import resume_problems
+from diloco_cli.store.checkpoints import Checkpoints
+from diloco_cli.store.claims import Claims
+from diloco_cli.transport.security import create_secrets
+
+_DESCRIPTION = """\
+Continue a run from its newest complete checkpoint.
+
+examples:
+  diloco resume runs/mine
+  diloco resume runs/mine topology.count=2 mesh=fsdp_tp
+  diloco resume runs/mine train.tokens=5e6"""
+
+
+def run(arguments: list[str]) -> int:
+    directory, before, spec = stored.amend(stored.read_arguments("resume", _DESCRIPTION, arguments), resume_problems)
+    with exclusively(directory):
+        # The children of a supervisor that was killed get some time to save.
+        Claims(directory.claims).wait_for_lapse(lifeline.GRACE_SECONDS)
+        summary = directory.read_summary()
+        newest = next(reversed(Checkpoints(directory.checkpoints).complete().items()), None)
+        used = newest[1].memory.tokens if newest else 0
+        if summary and summary["state"] == "finished" and spec.budget <= max(used, before.budget):
+            if spec != before:
+                raise InputError(
+                    f"The run has finished. To train on, set train.tokens above {max(used, before.budget)}."
+                )
+            print(f"The run in {directory.path} has finished. To train on, raise train.tokens.")
+            return 0
+        spec, introduction = resolve(spec, directory.path)
+        directory.check_writable()
+        create_secrets(directory, spec.network)
+        directory.reopen(spec)
+        origin = (
+            f"checkpoint {newest[0]}, at {sentences.count(used)} tokens"
+            if newest
+            else "the start: it has no checkpoint"
+        )
+        return supervise(directory, spec, [*introduction, f"Resuming from {origin}."])

@@ -1,0 +1,39 @@
+"""What `resume` and `join` share: a stored spec, with overrides on top."""
+
+import argparse
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from diloco_cli.cli.compose import amend_config
+from diloco_cli.errors import InputError
+from diloco_cli.launch.devices import flagged_count
+from diloco_cli.spec.run import RunSpec
+from diloco_cli.spec.validation import validate
+from diloco_cli.store.directory import RunDirectory
+
+
+def read_arguments(command: str, description: str, arguments: list[str]) -> argparse.Namespace:
+    formatter = argparse.RawDescriptionHelpFormatter
+    parser = argparse.ArgumentParser(f"diloco {command}", description=description, formatter_class=formatter)
+    parser.add_argument("run", metavar="RUN", type=Path, help="the run's directory")
+    parser.add_argument("overrides", nargs="*", default=[], help="group=option or key=value")
+    parser.add_argument("-cd", "--config-dir", type=Path, metavar="DIR", help="a folder of your own configs")
+    return parser.parse_intermixed_args(arguments)
+
+
+def amend(
+    options: argparse.Namespace, forbidden: Callable[[RunSpec, RunSpec], Iterable[str]]
+) -> tuple[RunDirectory, RunSpec, RunSpec]:
+    """The run, its stored spec, and that spec with the overrides."""
+    directory = RunDirectory(options.run)
+    stored = directory.read_spec()
+    # A budget in steps would change with the topology, so it is pinned in tokens.
+    before = stored.with_values("train", tokens=stored.budget, steps=None)
+    config = before.with_values("topology", devices=None).model_dump(mode="json")
+    amend_config(config, options.overrides, options.config_dir)
+    spec = validate(config, default_devices=flagged_count(os.environ.get("XLA_FLAGS", "")) or stored.island_devices)
+    spec = spec.with_values("topology", devices=spec.island_devices)
+    if problems := list(forbidden(before, spec)):
+        raise InputError(*problems)
+    return directory, before, spec

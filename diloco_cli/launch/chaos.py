@@ -1,0 +1,85 @@
+"""Carries out a chaos schedule with real signals and real connections. Its victims are told nothing."""
+
+import contextlib
+import signal
+import threading
+import time
+from collections.abc import Callable
+
+import psutil
+
+from diloco_cli.launch.faults import Moment, Schedule, Strike
+from diloco_cli.launch.relay import Relay
+from diloco_cli.spec.run import RunSpec
+from diloco_cli.store.events import EventWriter
+from diloco_cli.store.progress import Progress
+
+_SLOW_CYCLE_SECONDS = 0.06
+
+
+class Chaos:
+    def __init__(
+        self, spec: RunSpec, pid_of: Callable[[str], int | None], syncer_address: Callable[[], str], events: EventWriter
+    ) -> None:
+        self._pid_of, self._events, self._slowdown = pid_of, events, spec.chaos.slowdown
+        names = [island.name for island in spec.islands]
+        self._schedule = Schedule(spec.chaos, spec.seed, names[: spec.topology.count])
+        self._relays = {name: Relay(syncer_address) for name in names if self._schedule.touches_connections}
+        self._calm = threading.Event()
+        self._first_step: float | None = None
+
+    def detour(self, island: str) -> str | None:
+        """What an island has to dial, if its connections may be struck."""
+        return self._relays[island].address if self._relays else None
+
+    def tick(self, progress: Progress) -> None:
+        if self._first_step is None and not any(island.recent for island in progress.islands.values()):
+            return
+        self._first_step = self._first_step or time.monotonic()
+        step = max(island.step for island in progress.islands.values())
+        moment = Moment(time.monotonic() - self._first_step, step, progress.tokens / progress.budget)
+        for strike in self._schedule.due(moment):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                self._carry_out(strike)
+
+    def calm(self) -> None:
+        """Ends the faults that are still in force."""
+        self._calm.set()
+        for relay in self._relays.values():
+            relay.mend()
+
+    def close(self) -> None:
+        self.calm()
+        for relay in self._relays.values():
+            relay.close()
+
+    def _carry_out(self, strike: Strike) -> None:
+        kind, target, seconds = strike
+        if (pid := self._pid_of(target)) is None:
+            return
+        process = psutil.Process(pid)
+        lasts = kind not in ("kill", "preempt")
+        self._events.record("chaos", kind=kind, target=target, seconds=seconds if lasts else None)
+        match kind:
+            case "kill" | "preempt":
+                process.send_signal(signal.SIGKILL if kind == "kill" else signal.SIGTERM)
+            case "freeze":
+                self._stall(process, seconds, stopped=seconds, running=0)
+            case "slow":
+                running = _SLOW_CYCLE_SECONDS / self._slowdown
+                self._stall(process, seconds, stopped=_SLOW_CYCLE_SECONDS - running, running=running)
+            case "cut" | "mute":
+                for relay in [self._relays[target]] if target in self._relays else self._relays.values():
+                    (relay.cut if kind == "cut" else relay.mute)(seconds)
+
+    def _stall(self, process: psutil.Process, seconds: float, stopped: float, running: float) -> None:
+        def alternate() -> None:
+            deadline = time.monotonic() + seconds
+            with contextlib.suppress(psutil.NoSuchProcess):
+                while time.monotonic() < deadline and not self._calm.is_set():
+                    process.suspend()
+                    self._calm.wait(stopped)
+                    process.resume()
+                    self._calm.wait(running)
+
+        threading.Thread(target=alternate, name="chaos", daemon=True).start()

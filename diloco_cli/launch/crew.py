@@ -1,0 +1,109 @@
+"""Keeps processes running: restarts what has exited, and ends what is stuck."""
+
+import contextlib
+import math
+import os
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from diloco_cli.launch.children import Child, Spawner
+from diloco_cli.spec.run import RunSpec
+from diloco_cli.spec.sections import Failure
+from diloco_cli.store.directory import RunDirectory
+from diloco_cli.store.events import EventWriter
+from diloco_cli.store.progress import IslandProgress
+
+MAX_BACKOFF_SECONDS = 60
+
+
+@dataclass
+class Slot:
+    """One role, through all the processes that fill it."""
+
+    name: str
+    spawn: Callable[[], Child]
+    child: Child | None = None
+    started: float = 0.0
+    start_at: float = 0.0  # infinite when no start is planned
+    restarts: int = 0
+    crash_streak: int = 0
+    has_worked: bool = False  # in any life
+    is_working: bool = False  # in this one
+    fate: str | None = None  # why it is not restarted
+
+    @property
+    def pid(self) -> int | None:
+        return self.child.process.pid if self.child else None
+
+    @property
+    def is_vacant(self) -> bool:
+        return self.child is None and self.start_at == math.inf
+
+
+class Crew(contextlib.AbstractContextManager["Crew"]):
+    """No process outlives this context, nor this process."""
+
+    def __init__(self, run: RunDirectory, spec: RunSpec, events: EventWriter) -> None:
+        self._failure, self._events = spec.failure, events
+        self._lifeline = os.pipe()
+        self.spawner = Spawner(run, spec, self._lifeline[0])
+        self.slots: dict[str, Slot] = {}
+
+    def __exit__(self, *_: object) -> None:
+        for slot in self.slots.values():
+            if slot.child:
+                slot.child.kill()
+        for descriptor in self._lifeline:
+            os.close(descriptor)
+
+    def add(self, name: str, spawn: Callable[[], Child]) -> Slot:
+        self.slots[name] = Slot(name, spawn)
+        return self.slots[name]
+
+    def start_due(self) -> None:
+        for slot in self.slots.values():
+            if slot.child is None and time.monotonic() >= slot.start_at:
+                slot.child, slot.started, slot.start_at, slot.is_working = slot.spawn(), time.time(), math.inf, False
+
+    def exits(self) -> Iterator[tuple[Slot, Child]]:
+        for slot in self.slots.values():
+            if (child := slot.child) and not child.running:
+                child.kill()
+                slot.child = None
+                yield slot, child
+
+    def plan_restart(self, slot: Slot, child: Child, wanted: bool = True) -> None:
+        failure, delay = self._failure, None
+        if child.process.returncode > 0 and not (child.was_preempted or slot.has_worked):
+            # An error of its own before it ever worked would only happen again.
+            slot.fate = f"while starting, {slot.name} {child.outcome}"
+        elif wanted and not child.was_preempted and slot.restarts >= failure.max_restarts:
+            slot.fate = f"{slot.name} {child.outcome}, with failure.max_restarts={failure.max_restarts} used up"
+        elif wanted:
+            slot.restarts += not child.was_preempted
+            slot.crash_streak = 0 if slot.is_working else min(slot.crash_streak + 1, 30)
+            delay = min(failure.restart_seconds * 2**slot.crash_streak, MAX_BACKOFF_SECONDS)
+            slot.start_at = time.monotonic() + delay
+        self._events.record(
+            "process_exited", process=slot.name, reason=child.outcome, log=str(child.log), restart_in=delay
+        )
+
+    def watch_island(self, slot: Slot, island: IslandProgress) -> None:
+        """An island that is only cut off goes on recording steps or waits, and is left to reconnect."""
+        is_this_life = slot.pid in island.pids
+        if is_this_life and (island.is_seated or island.state == "standby"):
+            slot.has_worked = slot.is_working = True
+        self.end_if_silent(slot, max(slot.started, island.last_sign), _patience(self._failure, slot, island))
+
+    def end_if_silent(self, slot: Slot, last_sign: float, seconds: float) -> None:
+        if slot.child and slot.child.running and time.time() - last_sign > seconds:
+            self._events.record("process_stuck", process=slot.name, seconds=seconds)
+            slot.child.kill()
+
+
+def _patience(failure: Failure, slot: Slot, island: IslandProgress) -> float:
+    if not slot.is_working:
+        return failure.startup_seconds
+    # The syncer has waited out a deadline already. Without a syncer, this is the only judge.
+    return failure.heartbeat_seconds if island.state == "lost" and island.overdue else 2 * failure.progress_seconds

@@ -1,0 +1,142 @@
+"""Which syncer may write to a run.
+
+Each epoch has a key of its own, created by a conditional write and renewed by its holder alone. The highest is
+current. Sharing no key means that a frozen holder cannot block its successor on the store's lock. Lapses are
+judged by the wall clock, so the hosts' clocks must agree to well within `failure.claim_seconds`.
+"""
+
+import contextlib
+import math
+import os
+import socket
+import threading
+import time
+from pathlib import Path
+
+import msgspec
+import tensorstore
+
+from diloco_cli.errors import DilocoError, InputError, StorageError
+from diloco_cli.store.formats import VERSIONS, check_version
+
+
+class Superseded(DilocoError):
+    """Another syncer has the run. Stepping aside is no failure."""
+
+    exit_code = 0
+
+
+class Claim(msgspec.Struct, frozen=True):
+    epoch: int
+    address: str = ""
+    host: str = ""
+    pid: int = 0
+    renewed: float = 0.0
+    expires: float = 0.0
+    format: int = VERSIONS["claim"]
+
+    @property
+    def is_live(self) -> bool:
+        return time.time() < self.expires
+
+
+class Claims:
+    def __init__(self, directory: Path) -> None:
+        self._directory = directory
+        # A claim is worthless after a power cut, so it need not wait for the disk.
+        spec = {"driver": "file", "path": f"{directory.absolute()}/", "file_io_sync": False}
+        self._store = tensorstore.KvStore.open(spec).result()
+
+    def current(self) -> Claim | None:
+        epochs = [int(key) for key in self._store.list().result() if key.isdigit()]
+        if not epochs:
+            return None
+        try:
+            claim = msgspec.json.decode(self._store.read(_key(max(epochs))).result().value, type=Claim)
+        except msgspec.DecodeError:
+            return Claim(max(epochs))
+        check_version("claim", claim.format, self._directory)
+        return claim
+
+    def wait_for_lapse(self, patience_seconds: float = 0.0) -> Claim | None:
+        """The last claim, once it has lapsed. Refuses if it is still being renewed after `patience_seconds`."""
+        deadline, first = time.monotonic() + patience_seconds, self.current()
+        while (claim := self.current()) and claim.is_live:
+            if claim != first and time.monotonic() >= deadline:
+                raise InputError(
+                    f"The run in {self._directory.parent} is live: its syncer is {claim.pid} on {claim.host}."
+                )
+            time.sleep(0.05)
+        return claim
+
+    def create(self, claim: Claim) -> bool:
+        return self._create(_key(claim.epoch), msgspec.json.encode(claim))
+
+    def renew(self, claim: Claim) -> None:
+        self._write(_key(claim.epoch), msgspec.json.encode(claim))
+
+    def bid(self, name: str) -> bool:
+        """True for exactly one of those who bid under one name."""
+        return self._create(f"bid-{name}", b"")
+
+    def _create(self, key: str, value: bytes) -> bool:
+        before = self._store.read(key).result()
+        return before.state == "missing" and self._write(key, value, before.stamp.generation)
+
+    def _write(self, key: str, value: bytes, if_equal: bytes | None = None) -> bool:
+        try:
+            return bool(self._store.write(key, value, if_equal=if_equal).result().generation)
+        except ValueError as error:
+            raise StorageError(self._directory, error) from None
+
+
+class Tenure(contextlib.AbstractContextManager["Tenure"]):
+    """Holds the next epoch, renewing it for as long as the holder keeps calling `check`."""
+
+    def __init__(self, claims: Claims, address: str, claim_seconds: float, stall_seconds: float) -> None:
+        self._claims, self._claim_seconds, self._stall_seconds = claims, claim_seconds, stall_seconds
+        self.predecessor = claims.wait_for_lapse()
+        self.epoch = self.predecessor.epoch + 1 if self.predecessor else 1
+        self._claim = Claim(self.epoch, address, socket.gethostname(), os.getpid())
+        if not claims.create(self._lasting(claim_seconds)):
+            raise Superseded(f"Another syncer claimed epoch {self.epoch} first.")
+        self._confirmed = -math.inf
+        self._last_check = time.monotonic()
+        self._ending = threading.Event()
+        self._thread = threading.Thread(target=self._keep_renewing, name="claim", daemon=True)
+        self._thread.start()
+
+    def check(self) -> None:
+        """Cheap while renewals are recent. After a freeze, it looks before the holder can act."""
+        self._last_check = time.monotonic()
+        if time.time() - self._confirmed > self._claim_seconds / 2:
+            self.confirm()
+
+    def confirm(self) -> None:
+        asked, current = time.time(), self._claims.current()
+        if current and current.epoch != self.epoch:
+            self._confirmed = -math.inf
+            raise Superseded(f"The syncer of epoch {self.epoch} was superseded by epoch {current.epoch}, and exits.")
+        self._confirmed = asked
+
+    def __exit__(self, *_: object) -> None:
+        self._ending.set()
+        self._thread.join()
+        with contextlib.suppress(StorageError):
+            self._claims.renew(self._lasting(0))
+
+    def _lasting(self, seconds: float) -> Claim:
+        now = time.time()
+        return msgspec.structs.replace(self._claim, renewed=now, expires=now + seconds)
+
+    def _keep_renewing(self) -> None:
+        while not self._ending.wait(self._claim_seconds / 5):
+            # `check` raises Superseded where it can be acted on. Where nothing can be written, nobody can succeed.
+            with contextlib.suppress(Superseded, StorageError):
+                self.confirm()
+                if time.monotonic() - self._last_check < self._stall_seconds:
+                    self._claims.renew(self._lasting(self._claim_seconds))
+
+
+def _key(epoch: int) -> str:
+    return f"{epoch:05d}"

@@ -1,0 +1,41 @@
+"""Locks between the processes of one machine. A holder's death releases its lock."""
+
+import contextlib
+import fcntl
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+
+@contextlib.contextmanager
+def try_lock(path: Path) -> Iterator[bool]:
+    """Whether the lock was free, and so is held until the context ends."""
+    path.parent.mkdir(exist_ok=True)
+    with path.open("a") as file:
+        if not _acquire(file.fileno(), fcntl.LOCK_EX):
+            time.sleep(0.01)  # `is_locked` holds it for an instant, and must not be mistaken for an owner
+        yield _acquire(file.fileno(), fcntl.LOCK_EX)
+
+
+def is_locked(path: Path) -> bool:
+    with contextlib.suppress(FileNotFoundError), path.open() as file:
+        return not _acquire(file.fileno(), fcntl.LOCK_SH)
+    return False
+
+
+@contextlib.contextmanager
+def first_goes_alone(path: Path, patience_seconds: float) -> Iterator[None]:
+    """The others go together, once the first is done, dead or out of time."""
+    with try_lock(path) as is_first:
+        deadline = time.monotonic() + patience_seconds
+        while not is_first and is_locked(path) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        yield
+
+
+def _acquire(descriptor: int, kind: int) -> bool:
+    try:
+        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

@@ -1,0 +1,129 @@
+"""Which islands train, and from where each one starts. Those beyond `topology.count` stand by."""
+
+import math
+
+from diloco_cli.sync import messages as m
+from diloco_cli.sync.copies import Copies
+from diloco_cli.sync.effects import Effects
+from diloco_cli.sync.leases import Ledger
+from diloco_cli.sync.memory import Cut, Inheritance
+from diloco_cli.sync.recoveries import Recoveries
+from diloco_cli.sync.roster import Member, Roster
+from diloco_cli.sync.rounds import Rounds
+from diloco_cli.sync.rules import Rules
+from diloco_cli.sync.saves import Saves
+
+
+class Seating:
+    def __init__(
+        self,
+        rules: Rules,
+        epoch: int,
+        inherited: Inheritance,
+        parts: tuple[Roster, Copies, Ledger, Rounds, Saves, Recoveries],
+        effects: Effects,
+    ) -> None:
+        self._rules, self._epoch, self._effects = rules, epoch, effects
+        self._checkpoint, self._memory = inherited.checkpoint, inherited.memory
+        self._roster, self._copies, self._ledger, self._rounds, self._saves, self._recoveries = parts
+        self._gathering = True
+        self.deadline = math.inf
+        self.started = False
+
+    def advance(self, now: float) -> None:
+        self._check_gathering(now)
+        if self._gathering and self._roster.awaited:
+            return
+        self._copies.advance()
+        waiting = [member for member in self._roster.members.values() if not member.training]
+        # During a merge an anchor is about to be outdated, and the timetable could ask for it first.
+        ready = [member for member in waiting if self._copies.is_current(member) and self._rounds.idle]
+        if self._gathering and ready != waiting:
+            return
+        seated = self._choose(ready, waiting)
+        cut = self._begin(seated, now) if seated and not self.started else None
+        self._seat(seated, cut, now)
+
+    def _check_gathering(self, now: float) -> None:
+        """A syncer's first islands begin together. A blocking method insists, or it would not be repeatable."""
+        if self._gathering and self._roster.members:
+            failure = self._rules.failure
+            if self._has_survivors():
+                self.deadline = min(self.deadline, now + min(failure.gather_seconds, failure.claim_seconds / 2))
+            elif not self._rules.method.blocking:
+                self.deadline = min(self.deadline, now + failure.gather_seconds)
+        if now >= self.deadline:
+            self._gathering, self.deadline = False, math.inf
+
+    def _has_survivors(self) -> bool:
+        return any(member.hello.tokens for member in self._roster.members.values())
+
+    def _choose(self, ready: list[Member], waiting: list[Member]) -> list[Member]:
+        free = self._rules.seats - sum(not member.hello.extra for member in self._roster.training)
+        # An island that was training keeps its seat while it catches up.
+        candidates = [each for each in waiting if not each.hello.extra and (each in ready or each.hello.training)]
+        chosen = sorted(candidates, key=lambda each: (not each.hello.training, each.rank))[:free]
+        seated = [member for member in ready if member.hello.extra or member in chosen]
+        for member in ready:
+            if member not in seated and not member.standing_by:
+                member.standing_by = True
+                member.send(m.Drain())
+                self._effects.record("island_standby", island=member.name)
+        return seated
+
+    def _begin(self, seated: list[Member], now: float) -> Cut | None:
+        """Sets the run going from the newest state there is. Returns the cut, if it goes on from one."""
+        memory, cut = self._memory, self._memory.cut
+        fleet = {member.name: member.hello.batch_size for member in seated}
+        if cut and (self._has_survivors() or fleet != {name: each.batch_size for name, each in cut.holdings.items()}):
+            cut = None
+        first_round = max(memory.rounds, *(stamp.version.round + 1 for stamp in self._copies.stamps))
+        self._rounds.begin(first_round, cut.timetable if cut else None)
+        self._saves.schedule(now)
+        self._recoveries.rounds_resumed(now)
+        source = "islands" if self._has_survivors() else "cut" if cut else "checkpoint" if self._checkpoint else "seed"
+        self._effects.record(
+            "training_began",
+            epoch=self._epoch,
+            source=source,
+            checkpoint=self._checkpoint,
+            round=first_round,
+            tokens=self._roster.tokens,
+        )
+        return cut
+
+    def _seat(self, seated: list[Member], cut: Cut | None, now: float) -> None:
+        for member in seated:
+            member.step = cut.step if cut else max(member.step, self._first_step(member))
+            self._roster.start(member)
+            self._rounds.pace.join(member, now)
+            self._ledger.open(member, cut.holdings[member.name] if cut else None)
+        leases = self._ledger.deal()
+        is_over = not self._rules.method.blocking and self._roster.tokens >= self._rules.budget
+        for member in seated:
+            leases.pop(member, None)
+            if cut and self._checkpoint:
+                moments: m.Moments | None = m.Moments(self._checkpoint, member.name, is_cut=True)
+            else:
+                moments = None if member.hello.tokens else self._saves.moments_for(member.name)
+            usage, lease = self._rounds.usage(member), self._ledger.held_by(member)
+            member.send(m.Start(self._rounds.closed, member.step, usage, lease, moments, is_over))
+            self._effects.record(
+                "island_joined",
+                island=member.name,
+                devices=member.hello.devices,
+                extra=member.hello.extra,
+                replaces=self._recoveries.seated(member),
+                training=len(self._roster.training),
+            )
+        for member, lease in leases.items():
+            member.send(lease)
+        if seated:
+            self.started, self._gathering, self.deadline = True, False, math.inf
+
+    def _first_step(self, member: Member) -> int:
+        if not self._rules.method.blocking:
+            return self._roster.steps.get(member.name, 0)
+        # A latecomer enters the timetable one step before the next round, which then waits least for it.
+        closed = self._rounds.closed
+        return self._rules.due_step(closed) - 1 if self.started else self._rules.due_step(closed - 1)
