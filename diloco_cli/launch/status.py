@@ -1,8 +1,11 @@
 """Where a run stands, read from its directory. Changes nothing."""
 
+import socket
 from typing import Any
 
-from diloco_cli.store.claims import Claims
+import psutil
+
+from diloco_cli.store.claims import Claim, Claims
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.locks import is_locked
 from diloco_cli.store.progress import Progress
@@ -10,8 +13,17 @@ from diloco_cli.store.progress import Progress
 
 def is_live(run: RunDirectory) -> bool:
     """Between two syncers, only the supervisor shows that the run goes on."""
-    claim = Claims(run.claims).current()
-    return is_locked(run.lock("supervisor")) or bool(claim and claim.is_live)
+    return is_locked(run.lock("supervisor")) or is_held(Claims(run.claims).current())
+
+
+def is_held(claim: Claim | None) -> bool:
+    """A claim outlasts its holder by a few seconds. On the holder's own machine, there is no need to wait."""
+    if claim is None or not claim.is_live:
+        return False
+    try:
+        return claim.host != socket.gethostname() or psutil.Process(claim.pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 def status(run: RunDirectory, progress: Progress) -> dict[str, Any]:
@@ -24,7 +36,7 @@ def status(run: RunDirectory, progress: Progress) -> dict[str, Any]:
         "tokens": progress.tokens,
         "budget": progress.budget,
         "syncer": {
-            "pid": claim.pid if claim and claim.is_live and is_running else None,
+            "pid": claim.pid if claim and is_held(claim) and is_running else None,
             "epoch": claim.epoch if claim else 0,
         },
         "islands": [

@@ -14,6 +14,7 @@ from diloco_cli.launch.chaos import Chaos
 from diloco_cli.launch.children import SYNCER, Child
 from diloco_cli.launch.crew import Crew, Slot
 from diloco_cli.launch.signals import catching_stops
+from diloco_cli.launch.status import is_held
 from diloco_cli.report.display import Display
 from diloco_cli.report.sentences import conclusion
 from diloco_cli.spec.run import RunSpec
@@ -152,9 +153,7 @@ class _Supervisor(contextlib.AbstractContextManager["_Supervisor"]):
 
     def _has_syncer(self) -> bool:
         """One that holds the run, and so may still be saving."""
-        if self._syncer.pid == self._claim.pid:
-            return True
-        return self._claim.is_live and self._pid_of(SYNCER) is not None
+        return self._syncer.pid == self._claim.pid or is_held(self._claim)
 
     def _pid_of(self, name: str) -> int | None:
         if name != SYNCER:

@@ -100,7 +100,7 @@ class Tenure(contextlib.AbstractContextManager["Tenure"]):
         self._claim = Claim(self.epoch, address, socket.gethostname(), os.getpid())
         if not claims.create(self._lasting(claim_seconds)):
             raise Superseded(f"Another syncer claimed epoch {self.epoch} first.")
-        self._confirmed = -math.inf
+        self._safe_until = -math.inf  # nobody can have succeeded this claim before then
         self._last_check = time.monotonic()
         self._ending = threading.Event()
         self._thread = threading.Thread(target=self._keep_renewing, name="claim", daemon=True)
@@ -109,15 +109,13 @@ class Tenure(contextlib.AbstractContextManager["Tenure"]):
     def check(self) -> None:
         """Cheap while renewals are recent. After a freeze, it looks before the holder can act."""
         self._last_check = time.monotonic()
-        if time.time() - self._confirmed > self._claim_seconds / 2:
+        if time.time() > self._safe_until:
             self.confirm()
 
     def confirm(self) -> None:
-        asked, current = time.time(), self._claims.current()
-        if current and current.epoch != self.epoch:
-            self._confirmed = -math.inf
+        if (current := self._claims.current()) and current.epoch != self.epoch:
+            self._safe_until = -math.inf
             raise Superseded(f"The syncer of epoch {self.epoch} was superseded by epoch {current.epoch}, and exits.")
-        self._confirmed = asked
 
     def __exit__(self, *_: object) -> None:
         self._ending.set()
@@ -133,9 +131,11 @@ class Tenure(contextlib.AbstractContextManager["Tenure"]):
         while not self._ending.wait(self._claim_seconds / 5):
             # `check` raises Superseded where it can be acted on. Where nothing can be written, nobody can succeed.
             with contextlib.suppress(Superseded, StorageError):
+                renewed = self._lasting(self._claim_seconds)
                 self.confirm()
                 if time.monotonic() - self._last_check < self._stall_seconds:
-                    self._claims.renew(self._lasting(self._claim_seconds))
+                    self._claims.renew(renewed)
+                    self._safe_until = renewed.renewed + self._claim_seconds / 2
 
 
 def _key(epoch: int) -> str:

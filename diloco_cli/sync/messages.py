@@ -197,6 +197,10 @@ class Save(_Message, frozen=True):
     checkpoint: CheckpointName
 
 
+class StandBy(_Message, frozen=True):
+    """Every seat is taken: follow the updates, and do not step."""
+
+
 class Drain(_Message, frozen=True):
     """Stop stepping, and answer any rounds that are left."""
 
@@ -211,4 +215,4 @@ class Exit(_Message, frozen=True):
 
 
 ToSyncer = Hello | Goodbye | Heartbeat | Stepped | Paused | Contribution | Copied | Mismatch | Evaluated | Saved | Copy
-ToIsland = Welcome | Fetch | Start | Lease | Request | Update | Evaluate | Save | Drain | Reset | Exit | Copy
+ToIsland = Welcome | Fetch | Start | Lease | Request | Update | Evaluate | Save | StandBy | Drain | Reset | Exit | Copy

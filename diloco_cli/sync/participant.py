@@ -104,8 +104,10 @@ class Participant:
                 self._evaluation = message
             case m.Save(checkpoint):
                 return [Store(checkpoint)]
+            case m.StandBy() if not self._started:
+                self._is_seated = False
             case m.Drain():
-                self._stopped, self._is_seated = True, self._started
+                self._stopped = True
             case m.Reset():
                 self._work_at_update = [self._work] * len(self.anchors)
                 self.warm_up()

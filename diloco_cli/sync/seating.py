@@ -67,7 +67,7 @@ class Seating:
         for member in ready:
             if member not in seated and not member.standing_by:
                 member.standing_by = True
-                member.send(m.Drain())
+                member.send(m.StandBy())
                 self._effects.record("island_standby", island=member.name)
         return seated
 

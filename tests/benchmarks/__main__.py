@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-BENCHMARKS = ("first_run", "compression")
+BENCHMARKS = ("first_run", "compression", "faults", "resume", "storm")
 
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
 for name in sys.argv[1:] or BENCHMARKS:

@@ -1,0 +1,110 @@
+"""One run, operated and struck while it trains."""
+
+import os
+import signal
+import struct
+import time
+
+import grpc
+import pytest
+
+from diloco_cli.transport import channel
+from support.command import ENDLESS, NIMBLE, Background, diloco, events, merged_again, status, summary
+
+
+def steps_of(run, name):
+    return [event["step"] for event in events(run.directory, "step") if event["island"] == name]
+
+
+@pytest.fixture(scope="module")
+def live(tmp_path_factory):
+    """One run that goes through fault after fault. Each test leaves it healthy."""
+    with Background.train(tmp_path_factory.mktemp("faults") / "run", *ENDLESS, *NIMBLE) as run:
+        run.until("checkpoint")
+        yield run
+        stopped = diloco("stop", run.directory)
+        assert (stopped.returncode, run.wait(), run.processes()) == (0, 0, [])
+        assert status(run)["state"] == summary(run.directory)["state"] == "stopped"
+        assert len(list(run.directory.glob("checkpoints/*"))) == 3
+        assert events(run.directory, "anchor_mismatch") == []
+
+
+def test_status_names_every_process(live):
+    merged_again(live, "island-0", "island-1")
+    report = status(live)
+    assert (report["state"], report["syncer"]["pid"]) == ("running", live.pid("syncer"))
+    for island in report["islands"][:2]:
+        assert island["pids"] == [live.pid(island["name"])]
+        assert island["step"] > 0
+    assert "island-1" in diloco("status", live.directory).stdout
+
+
+def test_a_killed_island_comes_back_with_saved_moments_while_the_other_trains_on(live):
+    survivor, victim, struck = live.pid("island-0"), live.pid("island-1"), time.time()
+    os.kill(victim, signal.SIGKILL)
+    live.until("round", after=struck, islands=["island-0"])
+    recovery = live.until("recovery", after=struck, lost="island-1")
+    assert list(recovery["phases"]) == ["detect", "schedule", "start", "restore", "first_merge"]
+    assert live.until("island_restored", after=struck)["checkpoint"]
+    assert live.pid("island-0") == survivor
+    assert live.pid("island-1") != victim
+
+
+def test_a_killed_syncer_is_replaced_and_no_island_restarts_or_rolls_back(live):
+    islands, epoch, struck = [live.pid(f"island-{i}") for i in (0, 1)], status(live)["syncer"]["epoch"], time.time()
+    os.kill(live.pid("syncer"), signal.SIGKILL)
+    assert live.until("training_began", after=struck)["source"] == "islands"
+    live.until("recovery", after=struck, lost="syncer")
+    merged_again(live, "island-0", "island-1")
+    assert status(live)["syncer"]["epoch"] == epoch + 1
+    assert [live.pid(f"island-{i}") for i in (0, 1)] == islands
+    assert (steps := steps_of(live, "island-0")) == list(range(1, len(steps) + 1))
+
+
+def test_a_joined_island_is_merged_at_its_own_weight_and_leaves_cleanly(live):
+    with Background(live.directory, "join", live.directory, "train.batch_size=8") as joiner:
+        round = merged_again(live, "island-0", "island-2")
+        weight, steps = (dict(zip(round["islands"], round[key], strict=True)) for key in ("weights", "steps"))
+        assert weight["island-2"] / weight["island-0"] == pytest.approx(4 * steps["island-2"] / steps["island-0"])
+        joiner.process.terminate()
+        assert (joiner.wait(), joiner.processes()) == (143, [])
+    live.until("island_left", island="island-2")
+    assert "island-2" not in [event["island"] for event in events(live.directory, "island_lost")]
+
+
+def test_strangers_are_refused_while_training_goes_on(live):
+    address = events(live.directory, "syncer_started")[-1]["address"]
+    token = (live.directory / "secrets/token").read_text()
+
+    def knock(chunk, *metadata):
+        with grpc.insecure_channel(address, channel.options(10)) as opened:
+            call = opened.stream_stream(channel.PATH)(iter([chunk]), metadata=metadata)
+            return call.code() if call.exception() else list(call)
+
+    assert address.startswith("127.0.0.1:")
+    assert knock(b"") == knock(b"", (channel.TOKEN_KEY, "guess")) == grpc.StatusCode.UNAUTHENTICATED
+    for garbage in (struct.pack("<I", 2**32 - 1), struct.pack("<I", 3) + b"\xc1\xc1\xc1"):
+        assert knock(garbage, (channel.TOKEN_KEY, token)) == []
+
+    # An island of another spec, with the right token.
+    (live.directory / "joins").mkdir(exist_ok=True)
+    spec = (live.directory / "spec.yaml").read_text()
+    (live.directory / "joins/island-40.yaml").write_text(spec.replace("outer_lr: 0.7", "outer_lr: 0.5"))
+    stranger = diloco("island", live.directory, "--name=island-40", JAX_COMPILATION_CACHE_DIR=compile_cache())
+    assert stranger.returncode == 1
+    assert "method.outer_lr=0.5, but the run has method.outer_lr=0.7" in stranger.stderr
+    merged_again(live, "island-0", "island-1")
+
+    public = [path for path in live.directory.glob("*") if path.is_file()] + list(live.directory.glob("[el]*/*"))
+    assert not any(token.encode() in path.read_bytes() for path in public)
+    assert not any(token in " ".join(process.cmdline()) for process in live.processes())
+    assert (live.directory / "secrets/token").stat().st_mode & 0o077 == 0
+
+
+def compile_cache():
+    return f"{os.environ['XDG_CACHE_HOME']}/diloco/jax"
+
+
+def test_a_live_run_cannot_be_resumed_or_changed_by_joining(live):
+    assert "is live" in diloco("resume", live.directory).stderr
+    assert "not an island's own setting" in diloco("join", live.directory, "optimizer.lr=1").stderr
