@@ -22,8 +22,8 @@ run:
 train:
   tokens: 1_200_000  # the budget, summed over islands
   steps: null  # when set, the budget is this many steps of each starting island
-  batch_size: 4  # sequences per island per step
-  seq_len: 128  # tokens per sequence
+  batch_size: 8  # sequences per island per step
+  seq_len: 64  # tokens per sequence
   microbatches: 1  # parts that a batch is cut into, with gradients accumulated over them
   compute_dtype: float32  # float32 or bfloat16; parameters and optimizer state stay float32
   min_step_seconds: 0.0  # pads each step, to stand in for accelerator time

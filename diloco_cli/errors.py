@@ -5,6 +5,8 @@ import errno
 import os
 from collections.abc import Iterator
 
+LOG_MARK = "diloco: "  # before an error in a process's log, among whatever its libraries print
+
 
 class DilocoError(Exception):
     """The run cannot go on."""

@@ -9,4 +9,3 @@ topology:
 
 train:
   tokens: 600_000
-  batch_size: 8

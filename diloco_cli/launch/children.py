@@ -7,7 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from diloco_cli.errors import StorageError
+from diloco_cli.errors import LOG_MARK, StorageError
 from diloco_cli.launch.devices import with_count
 from diloco_cli.spec.run import IslandSpec, RunSpec
 from diloco_cli.store.directory import RunDirectory
@@ -28,8 +28,8 @@ _ISLAND_NICENESS = 5
 class Child:
     """Leads a process group of its own: Ctrl-C reaches only the parent, and helpers end with the child."""
 
-    def __init__(self, process: subprocess.Popen[bytes], log: Path) -> None:
-        self.process, self.log = process, log
+    def __init__(self, process: subprocess.Popen[bytes], log: Path, log_start: int) -> None:
+        self.process, self.log, self._log_start = process, log, log_start
 
     @property
     def running(self) -> bool:
@@ -47,9 +47,11 @@ class Child:
         if code < 0:
             return f"was ended by signal {-code} ({signal.strsignal(-code)})"
         with self.log.open("rb") as log:
-            log.seek(max(0, log.seek(0, os.SEEK_END) - 1000))
-            last_line = log.read().decode(errors="replace").strip().rpartition("\n")[2]
-        return f"exited with code {code}" + (f": {last_line.rstrip('.')}" if last_line else "")
+            log.seek(max(self._log_start, log.seek(0, os.SEEK_END) - 2**16))
+            lines = log.read().decode(errors="replace").strip().splitlines()
+        # Libraries go on printing as the process exits, so our own message need not be the last line.
+        causes = [line.removeprefix(LOG_MARK) for line in lines if line.startswith(LOG_MARK)] or lines
+        return f"exited with code {code}" + (f": {causes[-1].rstrip('.')}" if causes else "")
 
     def kill(self) -> None:
         # macOS refuses to signal a group that holds only zombies.
@@ -91,6 +93,7 @@ class Spawner:
         except OSError as error:
             raise StorageError(path, error) from None
         with log:
+            log_start = log.tell()
             process = subprocess.Popen(
                 [*command, str(self._run.path.absolute())],
                 stdin=subprocess.DEVNULL,
@@ -100,4 +103,4 @@ class Spawner:
                 pass_fds=inherited,
                 process_group=0,
             )
-        return Child(process, path)
+        return Child(process, path, log_start)

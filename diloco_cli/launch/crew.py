@@ -98,12 +98,14 @@ class Crew(contextlib.AbstractContextManager["Crew"]):
 
     def end_if_silent(self, slot: Slot, last_sign: float, seconds: float) -> None:
         if slot.child and slot.child.running and time.time() - last_sign > seconds:
-            self._events.record("process_stuck", process=slot.name, seconds=seconds)
+            self._events.record("process_stuck", process=slot.name, seconds=round(seconds))
             slot.child.kill()
 
 
 def _patience(failure: Failure, slot: Slot, island: IslandProgress) -> float:
     if not slot.is_working:
         return failure.startup_seconds
-    # The syncer has waited out a deadline already. Without a syncer, this is the only judge.
-    return failure.heartbeat_seconds if island.state == "lost" and island.overdue else 2 * failure.progress_seconds
+    if island.state != "lost":
+        return 2 * failure.progress_seconds  # a syncer would have judged it sooner
+    # One whose connection only broke says nothing until its step ends.
+    return failure.heartbeat_seconds + max((step["seconds"] for step in island.recent), default=0)

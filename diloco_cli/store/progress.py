@@ -23,7 +23,6 @@ class IslandProgress:
     bytes_up: int = 0
     bytes_down: int = 0
     last_sign: float = 0.0  # when it last recorded anything itself
-    overdue: bool = False  # it was lost by a deadline, and not by a closed connection
     recent: deque[Event] = field(default_factory=lambda: deque(maxlen=_RECENT_STEPS))
 
     @property
@@ -147,7 +146,7 @@ class Progress:
             case "island_standby" | "island_left":
                 island.state = kind.removeprefix("island_")
             case "island_lost":
-                island.state, island.overdue = "lost", event["overdue"]
+                island.state = "lost"
             case "traffic":
                 island.bytes_up += event["bytes_up"]
                 island.bytes_down += event["bytes_down"]

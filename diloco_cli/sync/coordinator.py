@@ -146,25 +146,25 @@ class Coordinator:
             part.leave(member)
         self._effects.add(fx.Disconnect(member.connection))
 
-    def _lose(self, member: Member, reason: str, now: float, overdue: bool = False) -> None:
+    def _lose(self, member: Member, reason: str, now: float) -> None:
         self._remove(member)
         self.recoveries.lost(member, now)
-        self._report_loss(member.name, reason, overdue)
+        self._report_loss(member.name, reason)
 
-    def _report_loss(self, name: str, reason: str, overdue: bool) -> None:
+    def _report_loss(self, name: str, reason: str) -> None:
         if self._stop:
             return
         training = len(self.roster.training)
-        self._effects.record("island_lost", island=name, reason=reason, overdue=overdue, training=training)
+        self._effects.record("island_lost", island=name, reason=reason, training=training)
         if self._rules.failure.on_fault == "stop":
             self._fail(f"{name} was lost ({reason}), and failure.on_fault is stop")
 
     def _check_deadlines(self, now: float) -> None:
         failure = self._rules.failure
         for name in self.roster.never_started(now):
-            self._report_loss(name, f"it did not start within {failure.startup_seconds:g} s", overdue=True)
+            self._report_loss(name, f"it did not start within {failure.startup_seconds:g} s")
         for member, reason in self.roster.overdue(now):
-            self._lose(member, reason, now, overdue=True)
+            self._lose(member, reason, now)
         needed = 1 if self.rounds.draining else failure.quorum
         if len(self.roster.members) + len(self.roster.awaited) >= needed and not self.copies.is_stranded:
             self._outage_deadline = math.inf

@@ -4,9 +4,10 @@ import statistics
 
 from support.command import train
 
+BATCH = "train.batch_size=4", "train.seq_len=128"
 JOBS = {
-    "tiny": (),
-    "small": ("model=small", "topology.count=2", "train.tokens=3e5", "optimizer.lr=2e-3"),
+    "tiny": BATCH,
+    "small": (*BATCH, "model=small", "topology.count=2", "train.tokens=3e5", "optimizer.lr=2e-3"),
 }
 
 

@@ -90,7 +90,7 @@ def syncer_faults(run, policy):
         pauses.append(survivors_fared(run, islands, struck)[1])
         assert began["source"] == "islands"
         assert not [event for event in events(run.directory, "island_started") if event["time"] > struck]
-    yield f"failure.syncer={policy}: rounds resume after {spread(delays, '.1f')} s; longest pause {spread(pauses, '.2f')} s"
+    yield f"{policy}: rounds resume after {spread(delays, '.1f')} s; longest pause {spread(pauses, '.2f')} s"
 
 
 class Throttled:

@@ -111,7 +111,7 @@ def test_a_disk_that_takes_no_more_fails_the_run_and_damages_no_checkpoint(harm,
         cp -r disk/run run; exit $code
     """
     command = [DILOCO, "train", "run.dir=disk/run", *ENDLESS, "checkpoint.every_seconds=0.5", "checkpoint.keep=100"]
-    unshare = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, "sh", *command]
+    unshare = ["env", "XLA_FLAGS=", "unshare", "--map-root-user", "--mount", "sh", "-c", script, "sh", *command]
     result = subprocess.run(unshare, cwd=tmp_path, capture_output=True, text=True, timeout=PATIENCE)
     assert result.returncode == 1
     assert message in result.stdout.splitlines()[-2]

@@ -67,7 +67,7 @@ def test_every_shipped_option_is_valid_and_survives_being_stored(choice, tmp_pat
         ("mesh.data=-1", "has 2 axes at -1"),
         ("topology.devices=3 mesh.tensor=2", "Set topology.devices to a multiple of 2"),
         ("topology.devices=8 mesh.fsdp=2 mesh.tensor=2", "Set topology.devices to 4"),
-        ("topology.devices=8", "train.batch_size=4 cannot be split"),
+        ("topology.devices=16", "train.batch_size=8 cannot be split"),
         ("train.microbatches=3", "Use a multiple of 3."),
         ("method.overlap=24", "method.overlap=24 must be less than method.period=24"),
         ("method=diloco method.fragments=4", "method.fragments=4 must be 1 under method=diloco"),
@@ -115,7 +115,7 @@ def test_the_spec_is_frozen():
 
 def test_the_budget_is_tokens_unless_steps_are_given():
     assert make_spec("train.tokens=1e6").budget == 1_000_000
-    assert make_spec("train.steps=10", "topology.count=3").budget == 10 * 3 * 4 * 128
+    assert make_spec("train.steps=10", "topology.count=3").budget == 10 * 3 * 8 * 64
 
 
 @pytest.mark.parametrize("path", ["~/corpus", "données/été.txt", "a=b.txt", "my text.txt", "texts/*.txt"])
@@ -128,7 +128,7 @@ def test_a_path_needs_no_quotes(path):
     [
         (None, "", (1, 1, 1)),
         (None, "mesh.fsdp=2 mesh.tensor=2", (1, 2, 2)),
-        (4, "", (1, 4, 1)),
+        (8, "", (1, 8, 1)),
         (4, "mesh=fsdp_tp", (1, 2, 2)),
         (4, "mesh=replicated", (4, 1, 1)),
         (4, "topology.devices=2", (1, 2, 1)),

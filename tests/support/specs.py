@@ -12,6 +12,7 @@ MICRO = (
     "model.query_scalar=16",
     "model.window=8",
     "model.scan=true",
+    "train.batch_size=4",
     "train.seq_len=32",
     "eval.tokens=1024",
 )
