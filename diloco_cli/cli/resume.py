@@ -23,6 +23,7 @@ examples:
 def run(arguments: list[str]) -> int:
     directory, before, spec = stored.amend(stored.read_arguments("resume", _DESCRIPTION, arguments), resume_problems)
     with exclusively(directory):
+        directory.withdraw_stop()  # at once: from here on the run looks live, and a new request must stand
         # The children of a supervisor that was killed get some time to save.
         Claims(directory.claims).wait_for_lapse(lifeline.GRACE_SECONDS)
         summary = directory.read_summary()

@@ -9,6 +9,7 @@ from diloco_cli.errors import DilocoError
 from diloco_cli.launch import lifeline
 from diloco_cli.launch.signals import catching_stops
 from diloco_cli.report.tracking import tracking
+from diloco_cli.store.checkpoints import Checkpoints
 from diloco_cli.store.claims import Claims, Tenure
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.events import EventWriter
@@ -37,10 +38,11 @@ def run(arguments: list[str]) -> int:
         print(f"The run in {directory.path} has ended.")
         return 0
 
-    failure = spec.failure
+    failure, claims = spec.failure, Claims(directory.claims)
+    saved_epoch = Checkpoints(directory.checkpoints).newest_epoch()
     with (
         Syncer(directory, spec, security, BORN) as syncer,
-        Tenure(Claims(directory.claims), syncer.address, failure.claim_seconds, failure.progress_seconds) as tenure,
+        Tenure(claims, syncer.address, failure.claim_seconds, failure.progress_seconds, saved_epoch) as tenure,
     ):
         if directory.read_summary():  # the predecessor has ended the run since
             return 0

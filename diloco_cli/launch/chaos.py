@@ -5,6 +5,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable
+from typing import Any
 
 import psutil
 
@@ -19,11 +20,16 @@ _SLOW_CYCLE_SECONDS = 0.06
 
 class Chaos:
     def __init__(
-        self, spec: RunSpec, pid_of: Callable[[str], int | None], syncer_address: Callable[[], str], events: EventWriter
+        self,
+        spec: RunSpec,
+        struck: list[dict[str, Any]],
+        pid_of: Callable[[str], int | None],
+        syncer_address: Callable[[], str],
+        events: EventWriter,
     ) -> None:
         self._pid_of, self._events, self._slowdown = pid_of, events, spec.chaos.slowdown
         names = [island.name for island in spec.islands]
-        self._schedule = Schedule(spec.chaos, spec.seed, names[: spec.topology.count])
+        self._schedule = Schedule(spec.chaos, spec.seed, names[: spec.topology.count], struck)
         self._relays = {name: Relay(syncer_address) for name in names if self._schedule.touches_connections}
         self._calm = threading.Event()
         self._first_step: float | None = None
@@ -54,12 +60,12 @@ class Chaos:
             relay.close()
 
     def _carry_out(self, strike: Strike) -> None:
-        kind, target, seconds = strike
+        kind, target, seconds, planned = strike
         if (pid := self._pid_of(target)) is None:
             return
         process = psutil.Process(pid)
         lasts = kind not in ("kill", "preempt")
-        self._events.record("chaos", kind=kind, target=target, seconds=seconds if lasts else None)
+        self._events.record("chaos", kind=kind, target=target, seconds=seconds if lasts else None, planned=planned)
         match kind:
             case "kill" | "preempt":
                 process.send_signal(signal.SIGKILL if kind == "kill" else signal.SIGTERM)

@@ -15,6 +15,7 @@ from diloco_cli.store.events import EventWriter
 from diloco_cli.store.progress import IslandProgress
 
 MAX_BACKOFF_SECONDS = 60
+_SLEEP_SECONDS = 3
 
 
 @dataclass
@@ -48,6 +49,7 @@ class Crew(contextlib.AbstractContextManager["Crew"]):
         self._failure, self._events = spec.failure, events
         self._lifeline = os.pipe()
         self.spawner = Spawner(run, spec, self._lifeline[0])
+        self._last_look = self._awake_since = time.time()
         self.slots: dict[str, Slot] = {}
 
     def __exit__(self, *_: object) -> None:
@@ -61,8 +63,8 @@ class Crew(contextlib.AbstractContextManager["Crew"]):
         self.slots[name] = Slot(name, spawn)
         return self.slots[name]
 
-    def start_due(self) -> None:
-        for slot in self.slots.values():
+    def start_due(self, *only: Slot) -> None:
+        for slot in only or self.slots.values():
             if slot.child is None and time.monotonic() >= slot.start_at:
                 slot.child, slot.started, slot.start_at, slot.is_working = slot.spawn(), time.time(), math.inf, False
 
@@ -97,9 +99,18 @@ class Crew(contextlib.AbstractContextManager["Crew"]):
         self.end_if_silent(slot, max(slot.started, island.last_sign), _patience(self._failure, slot, island))
 
     def end_if_silent(self, slot: Slot, last_sign: float, seconds: float) -> None:
-        if slot.child and slot.child.running and time.time() - last_sign > seconds:
-            self._events.record("process_stuck", process=slot.name, seconds=round(seconds))
+        if slot.child and slot.child.running and self.is_stuck(slot.name, last_sign, seconds):
             slot.child.kill()
+
+    def is_stuck(self, name: str, last_sign: float, seconds: float) -> bool:
+        """Silence counts only while we were awake to hear: the whole machine may have slept."""
+        now = time.time()
+        if now - self._last_look > _SLEEP_SECONDS:
+            self._awake_since = now
+        self._last_look = now
+        if is_stuck := now - max(last_sign, self._awake_since) > seconds:
+            self._events.record("process_stuck", process=name, seconds=round(seconds))
+        return is_stuck
 
 
 def _patience(failure: Failure, slot: Slot, island: IslandProgress) -> float:

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, get_args
+from typing import Any, NamedTuple, get_args
 
 from diloco_cli.spec.sections import Chaos, Fault, FaultKind
 
@@ -11,6 +11,7 @@ class Strike(NamedTuple):
     kind: FaultKind
     target: str  # an island's name, or "syncer"
     seconds: float
+    planned: dict[str, Any] | None = None  # its entry in `chaos.faults`
 
 
 class Moment(NamedTuple):
@@ -20,10 +21,11 @@ class Moment(NamedTuple):
 
 
 class Schedule:
-    def __init__(self, chaos: Chaos, seed: int, islands: Sequence[str]) -> None:
+    def __init__(self, chaos: Chaos, seed: int, islands: Sequence[str], struck: Sequence[dict[str, Any]] = ()) -> None:
+        """Planned faults that `struck` before a resume do not strike again."""
         self._chaos, self._islands = chaos, islands
         self._random = random.Random(seed)
-        self._pending = [(fault, self._strike(fault)) for fault in chaos.faults]
+        self._pending = [(fault, self._strike(fault)) for fault in chaos.faults if fault.model_dump() not in struck]
         self._kinds: list[FaultKind] = []
         self._next_random = self._gap()
 
@@ -45,7 +47,7 @@ class Schedule:
 
     def _strike(self, fault: Fault) -> Strike:
         target = self._random.choice(self._islands) if fault.target == "island" else fault.target
-        return Strike(fault.kind, target, fault.seconds or self._chaos.seconds)
+        return Strike(fault.kind, target, fault.seconds or self._chaos.seconds, fault.model_dump())
 
     def _gap(self) -> float:
         mean = self._chaos.every_seconds

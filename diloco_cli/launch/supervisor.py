@@ -55,9 +55,10 @@ class _Supervisor(contextlib.AbstractContextManager["_Supervisor"]):
     def __init__(self, run: RunDirectory, spec: RunSpec, crew: Crew, display: Display, events: EventWriter) -> None:
         self._run, self._failure, self._crew, self._display = run, spec.failure, crew, display
         self._claims = Claims(run.claims)
-        self._claim = self._first_claim = self._claims.current() or Claim(epoch=0)
-        self._holders: dict[int, psutil.Process] = {}  # by epoch; a promoted syncer is no child of ours
-        self._chaos = Chaos(spec, self._pid_of, lambda: self._claim.address, events)
+        self._claim = self._claims.current() or Claim(epoch=0)
+        self._holders: dict[int, tuple[psutil.Process, Claim]] = {}  # by epoch; a promoted one is no child of ours
+        self._promoted_crashes, self._has_seen_a_claim = 0, False
+        self._chaos = Chaos(spec, display.progress.struck, self._pid_of, lambda: self._claim.address, events)
         self._syncer = crew.add(SYNCER, crew.spawner.syncer)
         self._islands = [
             crew.add(island.name, functools.partial(crew.spawner.island, island, self._chaos.detour(island.name)))
@@ -69,10 +70,8 @@ class _Supervisor(contextlib.AbstractContextManager["_Supervisor"]):
 
     def __exit__(self, *_: object) -> None:
         self._chaos.close()
-        for holder in self._holders.values():
-            with contextlib.suppress(psutil.Error):
-                for process in [*holder.children(recursive=True), holder]:
-                    process.kill()
+        for holder, _claim in self._holders.values():
+            _kill(holder)
 
     def see_through(self, signals: list[signal.Signals]) -> Stop:
         """Returns why the run ended, for when no syncer has said so."""
@@ -85,9 +84,9 @@ class _Supervisor(contextlib.AbstractContextManager["_Supervisor"]):
                 self._end(Stop("stopped", f"got {signals[0].name}"))
             if not (self._verdict or self._display.progress.end):
                 self._tend(exits)
-            elif not self._has_syncer():
+            elif not self._see_out(exits):
                 break
-            self._watch_syncer()
+            self._watch_syncers()
             time.sleep(POLL_SECONDS)
         return self._verdict or Stop("stopped", "it was ended at once")
 
@@ -103,7 +102,7 @@ class _Supervisor(contextlib.AbstractContextManager["_Supervisor"]):
             self._crew.watch_island(slot, progress.islands[slot.name])
         if self._syncer.is_vacant and not self._claim.is_live and not any(slot.child for slot in self._islands):
             self._syncer.start_at = 0  # no island is left to promote one
-        if self._claim.epoch - self._first_claim.epoch > self._failure.max_restarts + 1 and not self._syncer.child:
+        if self._promoted_crashes > self._failure.max_restarts:
             self._end(Stop("failed", f"syncers kept failing, with failure.max_restarts={self._failure.max_restarts}"))
         try:
             self._probe_disk()
@@ -113,7 +112,22 @@ class _Supervisor(contextlib.AbstractContextManager["_Supervisor"]):
         except StorageError as error:
             self._end(Stop("failed", str(error)))
 
+    def _see_out(self, exits: list[tuple[Slot, Child]]) -> bool:
+        """Whether there is a syncer to wait for: one that is saving, or one that could save what islands hold."""
+        if self._syncer.pid == self._claim.pid or is_held(self._claim):
+            return True
+        has_unsaved_work = any(slot.child and slot.is_working for slot in self._islands)
+        if self._display.progress.end or not has_unsaved_work or not self._verdict or self._verdict.state == "failed":
+            return False
+        for slot, child in exits:
+            if slot is self._syncer:
+                self._syncer_exited(child)
+        self._crew.start_due(self._syncer)
+        return self._failure.syncer != "stop" and not self._syncer.fate
+
     def _syncer_exited(self, child: Child) -> None:
+        if self._claim.pid != child.process.pid and is_held(self._claim):
+            return  # a promoted syncer has the run
         policy = self._failure.syncer
         # Islands can only promote a successor to a syncer that they have known.
         is_ours = policy == "restart" or (policy == "promote" and not self._syncer.has_worked)
@@ -135,34 +149,36 @@ class _Supervisor(contextlib.AbstractContextManager["_Supervisor"]):
     def _follow_claim(self) -> None:
         claim = self._claims.current() or self._claim
         if claim.epoch != self._claim.epoch:
+            was_released = self._claim.expires <= self._claim.renewed
+            self._promoted_crashes += self._failure.syncer == "promote" and not was_released and self._has_seen_a_claim
+            self._has_seen_a_claim = True
             if claim.host == socket.gethostname():
                 with contextlib.suppress(psutil.Error):
-                    self._holders[claim.epoch] = psutil.Process(claim.pid)
+                    self._holders[claim.epoch] = psutil.Process(claim.pid), claim
             for slot in self._islands:
                 if slot.is_vacant and not slot.fate:
                     slot.start_at = 0  # it was sent home by a syncer that died before it could end the run
         self._claim = claim
+        if claim.epoch in self._holders:
+            self._holders[claim.epoch] = self._holders[claim.epoch][0], claim
         if claim.pid == self._syncer.pid and claim.epoch == self._display.progress.begun_in_epoch:
             self._syncer.has_worked = self._syncer.is_working = True
 
-    def _watch_syncer(self) -> None:
-        if self._syncer.pid == self._claim.pid:
-            self._crew.end_if_silent(self._syncer, self._claim.renewed, self._failure.heartbeat_seconds)
-        else:
+    def _watch_syncers(self) -> None:
+        """One that has been superseded counts too: frozen, it would keep its memory and its port."""
+        if self._syncer.pid not in [holder.pid for holder, _ in self._holders.values()]:
             self._crew.end_if_silent(self._syncer, self._syncer.started, self._failure.startup_seconds)
-
-    def _has_syncer(self) -> bool:
-        """One that holds the run, and so may still be saving."""
-        return self._syncer.pid == self._claim.pid or is_held(self._claim)
+        for epoch, (holder, claim) in list(self._holders.items()):
+            if not _is_running(holder):
+                del self._holders[epoch]
+            elif self._crew.is_stuck(SYNCER, claim.renewed, self._failure.heartbeat_seconds):
+                _kill(holder)
+                del self._holders[epoch]
 
     def _pid_of(self, name: str) -> int | None:
         if name != SYNCER:
             return self._crew.slots[name].pid
-        holder = self._holders.get(self._claim.epoch)
-        with contextlib.suppress(psutil.Error):
-            if holder and holder.is_running() and holder.status() != psutil.STATUS_ZOMBIE:
-                return holder.pid
-        return None
+        return self._claim.pid if self._claim.epoch in self._holders else None
 
     def _probe_disk(self) -> None:
         """On a full disk no child can say what is wrong, not even in its log."""
@@ -187,3 +203,15 @@ class _Supervisor(contextlib.AbstractContextManager["_Supervisor"]):
             self._run.request_stop(stop)
         except StorageError:
             self._give_up = 0
+
+
+def _is_running(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def _kill(process: psutil.Process) -> None:
+    with contextlib.suppress(psutil.Error):
+        for each in [process, *process.children(recursive=True)]:
+            each.kill()

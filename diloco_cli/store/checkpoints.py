@@ -21,6 +21,8 @@ from diloco_cli.sync.messages import Stamp
 
 Arrays = Mapping[str, NDArray[Any]]
 
+_NAMES = "[0-9]*-[0-9]*"  # an epoch and a number
+
 
 class FragmentState(NamedTuple):
     values: Values
@@ -47,6 +49,9 @@ class Checkpoints:
             if fields := read_document(path, "checkpoint"):
                 manifests[path.parent.name] = msgspec.convert(fields, Manifest)
         return manifests
+
+    def newest_epoch(self) -> int:
+        return max((int(path.name.partition("-")[0]) for path in self._directory.glob(_NAMES)), default=0)
 
     def moments(self) -> dict[str, str]:
         """For each island, the newest checkpoint that has its optimizer's state. The newest of all is last."""
@@ -92,7 +97,7 @@ class Checkpoints:
     def prune(self, keep: int, up_to: str) -> None:
         """Leaves the newest complete ones, and whatever is newer than `up_to`."""
         kept = list(self.complete())[-keep:]
-        for path in self._directory.glob("[0-9]*-[0-9]*"):
+        for path in self._directory.glob(_NAMES):
             if path.name <= up_to and path.name not in kept:
                 with contextlib.suppress(OSError):
                     (path / "manifest.json").unlink(missing_ok=True)

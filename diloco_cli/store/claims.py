@@ -93,10 +93,13 @@ class Claims:
 class Tenure(contextlib.AbstractContextManager["Tenure"]):
     """Holds the next epoch, renewing it for as long as the holder keeps calling `check`."""
 
-    def __init__(self, claims: Claims, address: str, claim_seconds: float, stall_seconds: float) -> None:
+    def __init__(
+        self, claims: Claims, address: str, claim_seconds: float, stall_seconds: float, after: int = 0
+    ) -> None:
+        """The epoch is also above `after`, for a run whose checkpoints were moved without its claims."""
         self._claims, self._claim_seconds, self._stall_seconds = claims, claim_seconds, stall_seconds
         self.predecessor = claims.wait_for_lapse()
-        self.epoch = self.predecessor.epoch + 1 if self.predecessor else 1
+        self.epoch = max(after, self.predecessor.epoch if self.predecessor else 0) + 1
         self._claim = Claim(self.epoch, address, socket.gethostname(), os.getpid())
         if not claims.create(self._lasting(claim_seconds)):
             raise Superseded(f"Another syncer claimed epoch {self.epoch} first.")

@@ -101,8 +101,7 @@ class RunDirectory:
         if spec != (earlier := self.read_spec()):
             self._write_first_free((self.path / f"spec.{number}.yaml" for number in itertools.count(1)), earlier)
             _write_spec(self.path / "spec.yaml", spec)
-        for name in ("summary.json", "stop.json"):
-            (self.path / name).unlink(missing_ok=True)
+        (self.path / "summary.json").unlink(missing_ok=True)
 
     def check_writable(self) -> None:
         write_whole(probe := self.path / f".probe-{os.getpid()}", bytes(4096))
@@ -121,6 +120,9 @@ class RunDirectory:
 
     def request_stop(self, stop: Stop) -> None:
         write_document(self.path / "stop.json", "stop", {"state": stop.state, "reason": stop.reason})
+
+    def withdraw_stop(self) -> None:
+        (self.path / "stop.json").unlink(missing_ok=True)
 
     def read_stop(self) -> Stop | None:
         request = read_document(self.path / "stop.json", "stop")

@@ -52,6 +52,7 @@ class Progress:
         self.contributions = 0
         self.eval_loss: float | None = None
         self.begun_in_epoch = 0  # the last whose syncer got training going
+        self.struck: list[dict[str, Any]] = []  # entries of `chaos.faults`
         self.end: Event = {}
         self.training_seconds = 0.0
         self._seats = spec.topology.count
@@ -89,6 +90,8 @@ class Progress:
                 merged = zip(event["islands"], event["kept_seconds"], strict=True)
                 kept = sum(self.islands[name].devices * seconds for name, seconds in merged)
                 self._kept.append((event["round"], self._kept[-1][1] + kept))
+            case {"event": "chaos", "planned": dict(fault)}:
+                self.struck.append(fault)
             case {"event": "eval"}:
                 self.eval_loss = event["loss"]
             case {"event": "process_exited", "process": name} if name in self.islands:

@@ -40,7 +40,7 @@ class Coordinator:
         self._screening = Screening(rules)
         self._outage_deadline = math.inf
         self._stop: fx.Stop | None = None
-        self._cut_deadline = -math.inf
+        self._asked_to_stop = -math.inf
         self._ended = False
         self.deadline = self.roster.deadline
 
@@ -55,12 +55,12 @@ class Coordinator:
         for event in events:
             self._take(event, now)
         self._check_deadlines(now)
-        deadline = self._advance(now) if not self._stop or self._awaits_cut(now) else math.inf
-        if self._stop and self._awaits_cut(now):
-            deadline = min(deadline, self._cut_deadline)
+        deadline = self._advance(now) if now < self._runs_until() else math.inf
+        if now < self._runs_until():
+            deadline = min(deadline, self._runs_until())
         elif self._stop:
-            self._wind_down(self._stop)
-        self.deadline = math.inf if self._ended else min(deadline, self.roster.deadline)
+            self._wind_down(self._stop, now)
+        self.deadline = math.inf if self._ended else min(deadline, self.roster.deadline, self._saves.deadline)
         return self._effects.take()
 
     def _take(self, event: fx.Event, now: float) -> None:
@@ -78,8 +78,7 @@ class Coordinator:
                 if len(self._saves.errors) >= MAX_FAILED_CHECKPOINTS:
                     self._fail(f"checkpoints cannot be saved: {event.error}")
             case fx.Stop() if not self._stop:
-                self._stop = event
-                self._cut_deadline = now + self._rules.failure.heartbeat_seconds
+                self._stop, self._asked_to_stop = event, now
 
     # Membership
 
@@ -165,6 +164,7 @@ class Coordinator:
             self._report_loss(name, f"it did not start within {failure.startup_seconds:g} s")
         for member, reason in self.roster.overdue(now):
             self._lose(member, reason, now)
+        self._saves.give_up_on_stragglers(now)
         needed = 1 if self.rounds.draining else failure.quorum
         if len(self.roster.members) + len(self.roster.awaited) >= needed and not self.copies.is_stranded:
             self._outage_deadline = math.inf
@@ -193,7 +193,7 @@ class Coordinator:
             self._halt_islands()
         self.rounds.advance(now)
         if not blocking and self._is_checkpoint_due(now):
-            self._saves.begin(self._memory(), self.roster.training, pinned=None, is_last=False)
+            self._saves.begin(self._memory(), self.roster.training, now)
         self._evaluations.advance(self.copies.stamps if self.rounds.settled else None)
         if (loss := self._evaluations.final_loss) is not None:
             if not math.isfinite(loss):
@@ -203,18 +203,21 @@ class Coordinator:
 
     def _publish(self, result: fx.Merged, now: float) -> None:
         """Under a blocking method, a checkpoint is cut at the step where islands apply this update."""
-        cuts = self._rules.method.blocking and (self._is_checkpoint_due(now) or self._awaits_cut(now))
+        cuts = self._rules.method.blocking and (
+            self._is_checkpoint_due(now) or self._asked_to_stop + self._patience() > now
+        )
         cuts = cuts and self._saves.idle and not self.rounds.draining and bool(self.roster.training)
         merged = self.rounds.publish(result, now, save=self._saves.next_name if cuts else None)
         self.recoveries.merged(merged, now)
         if cuts:
             step = self._rules.due_step(self.rounds.completed - 1) + self._rules.method.overlap
             cut = Cut(step, self.rounds.usage(self.roster.training[0]), self.ledger.holdings())
-            self._saves.begin(self._memory(cut), self.roster.training, self.copies.snapshot(), bool(self._stop))
+            self._saves.begin(self._memory(cut), self.roster.training, now, bool(self._stop), self.copies.snapshot())
 
     def _is_checkpoint_due(self, now: float) -> bool:
         """Not while the model may be going bad: retention would push out the last good one."""
-        is_calm = not (self._stop or self.rounds.draining or self._screening.suspects_everyone)
+        all_suspect = self._screening.suspects_all(member.name for member in self.roster.training)
+        is_calm = not (self._stop or self.rounds.draining or all_suspect)
         return now >= self._saves.due and is_calm
 
     def _memory(self, cut: Cut | None = None) -> Memory:
@@ -230,17 +233,29 @@ class Coordinator:
     def _fail(self, reason: str, save: bool = True) -> None:
         self._stop = self._stop or fx.Stop("failed", reason, save)
 
-    def _awaits_cut(self, now: float) -> bool:
-        """A blocking run that is asked to stop goes on to its next round, so that it can resume bit for bit."""
-        can_cut = self._rules.method.blocking and bool(self.roster.training) and not self.rounds.settled
-        return can_cut and now < self._cut_deadline and not self._saves.last_is_begun
+    def _runs_until(self) -> float:
+        return self._asked_to_stop + self._patience() if self._stop else math.inf
 
-    def _wind_down(self, stop: fx.Stop) -> None:
+    def _patience(self) -> float:
+        """How long the run goes on after a request to stop, for the sake of a better last checkpoint."""
+        failure = self._rules.failure
+        if not self._seating.started:
+            # Islands that outlived the last syncer hold more than any checkpoint does.
+            if self._seating.has_survivors:
+                return failure.outage_seconds
+            return failure.claim_seconds if self._epoch > 1 else 0
+        # A blocking run goes on to its next round, to be cut there and resumed bit for bit.
+        can_cut = self._rules.method.blocking and bool(self.roster.training) and not self.rounds.settled
+        return failure.heartbeat_seconds if can_cut and not self._saves.last_is_begun else 0
+
+    def _wind_down(self, stop: fx.Stop, now: float) -> None:
         if not (self.rounds.idle and self._saves.idle):
             return
         if stop.save and self._seating.started and not self._saves.last_is_done:
+            if self._rules.method.blocking and not self.rounds.settled:
+                self._effects.record("warning", message="the last checkpoint is no cut, so a resume will not be exact")
             self._halt_islands()
-            self._saves.begin(self._memory(), self.roster.training, pinned=None, is_last=True)
+            self._saves.begin(self._memory(), self.roster.training, now, is_last=True)
             return
         if self._saves.errors and stop.state != "failed":
             stop = fx.Stop("failed", f"the last checkpoint could not be saved: {self._saves.errors[-1]}")

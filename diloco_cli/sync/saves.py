@@ -16,6 +16,7 @@ class _Saving:
     memory: Memory
     is_last: bool
     awaited: set[Member]
+    deadline: float
     islands: list[str] = field(default_factory=list)
     is_spoiled: bool = False
     is_finishing: bool = False
@@ -52,9 +53,18 @@ class Saves:
     def schedule(self, now: float) -> None:
         self.due = now + self._rules.checkpoint_seconds
 
-    def begin(self, memory: Memory, members: list[Member], pinned: tuple[Copy, ...] | None, is_last: bool) -> None:
+    def begin(
+        self,
+        memory: Memory,
+        members: list[Member],
+        now: float,
+        is_last: bool = False,
+        pinned: tuple[Copy, ...] | None = None,
+    ) -> None:
         """The islands of a cut have been told already, with the update that it follows."""
-        self._current = _Saving(self.next_name, memory, is_last, set(members))
+        self._current = _Saving(
+            self.next_name, memory, is_last, set(members), now + self._rules.failure.progress_seconds
+        )
         self._serial += 1
         self.due = math.inf
         self._effects.add(BeginCheckpoint(self._current.name, memory.rounds, pinned))
@@ -78,6 +88,16 @@ class Saves:
             saving.awaited.remove(member)
             saving.is_spoiled |= saving.memory.cut is not None
             self._finish_if_complete()
+
+    @property
+    def deadline(self) -> float:
+        return self._current.deadline if self._current and self._current.awaited else math.inf
+
+    def give_up_on_stragglers(self, now: float) -> None:
+        if self._current and now >= self.deadline:
+            late = Saved(self._current.name, f"it took over {self._rules.failure.progress_seconds:g} s")
+            for member in sorted(self._current.awaited, key=lambda each: each.rank):
+                self.saved(member, late)
 
     def finished(self, outcome: Checkpointed, now: float) -> None:
         saving, self._current = self._current, None

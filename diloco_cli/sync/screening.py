@@ -1,6 +1,7 @@
 """Keeps non-finite and absurdly large contributions from the global model."""
 
 from collections import Counter
+from collections.abc import Iterable
 
 from diloco_cli.sync.messages import Contribution
 from diloco_cli.sync.rules import Rules
@@ -27,10 +28,9 @@ class Screening:
     def is_hopeless(self, island: str) -> bool:
         return self._strikes[island] > self._rules.failure.max_resets
 
-    @property
-    def suspects_everyone(self) -> bool:
-        return len(self._strikes) >= self._rules.seats
+    def suspects_all(self, islands: Iterable[str]) -> bool:
+        return bool(self._strikes) and all(island in self._strikes for island in islands)
 
     @property
     def diverged(self) -> bool:
-        return len(self._rules.islands) - sum(map(self.is_hopeless, self._strikes)) < self._rules.failure.quorum
+        return sum(not self.is_hopeless(island) for island in self._rules.islands) < self._rules.failure.quorum

@@ -48,14 +48,15 @@ class Seating:
         """A syncer's first islands begin together. A blocking method insists, or it would not be repeatable."""
         if self._gathering and self._roster.members:
             failure = self._rules.failure
-            if self._has_survivors():
+            if self.has_survivors:
                 self.deadline = min(self.deadline, now + min(failure.gather_seconds, failure.claim_seconds / 2))
             elif not self._rules.method.blocking:
                 self.deadline = min(self.deadline, now + failure.gather_seconds)
         if now >= self.deadline:
             self._gathering, self.deadline = False, math.inf
 
-    def _has_survivors(self) -> bool:
+    @property
+    def has_survivors(self) -> bool:
         return any(member.hello.tokens for member in self._roster.members.values())
 
     def _choose(self, ready: list[Member], waiting: list[Member]) -> list[Member]:
@@ -75,13 +76,13 @@ class Seating:
         """Sets the run going from the newest state there is. Returns the cut, if it goes on from one."""
         memory, cut = self._memory, self._memory.cut
         fleet = {member.name: member.hello.batch_size for member in seated}
-        if cut and (self._has_survivors() or fleet != {name: each.batch_size for name, each in cut.holdings.items()}):
+        if cut and (self.has_survivors or fleet != {name: each.batch_size for name, each in cut.holdings.items()}):
             cut = None
         first_round = max(memory.rounds, *(stamp.version.round + 1 for stamp in self._copies.stamps))
         self._rounds.begin(first_round, cut.timetable if cut else None)
         self._saves.schedule(now)
         self._recoveries.rounds_resumed(now)
-        source = "islands" if self._has_survivors() else "cut" if cut else "checkpoint" if self._checkpoint else "seed"
+        source = "islands" if self.has_survivors else "cut" if cut else "checkpoint" if self._checkpoint else "seed"
         self._effects.record(
             "training_began",
             epoch=self._epoch,

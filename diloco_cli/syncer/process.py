@@ -115,7 +115,8 @@ class Syncer(contextlib.AbstractContextManager["Syncer"]):
             arrived = self._inbox.take(min(_POLL_SECONDS, coordinator.deadline - time.monotonic()))
             tenure.check()
             happened = [each.result() if isinstance(each, Future) else each for each in arrived]
-            if (now := time.monotonic()) >= poll_due:
+            # An island that leaves because the whole run is being stopped is no fault.
+            if (now := time.monotonic()) >= poll_due or any(map(_is_departure, happened)):
                 poll_due = now + _POLL_SECONDS
                 happened[:0] = filter(None, [stop_requested()])
             if now >= traffic_due:
@@ -157,3 +158,7 @@ class Syncer(contextlib.AbstractContextManager["Syncer"]):
     def _record_traffic(self, events: EventWriter) -> None:
         for island, up, down in self._server.new_traffic():
             events.record("traffic", island=island, bytes_up=up, bytes_down=down)
+
+
+def _is_departure(event: fx.Event) -> bool:
+    return isinstance(event, fx.Closed) or (isinstance(event, fx.Received) and isinstance(event.message, m.Goodbye))

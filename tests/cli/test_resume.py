@@ -25,6 +25,7 @@ def test_a_streaming_run_that_is_killed_then_stopped_ends_with_the_same_bits(und
     assert '"state": "interrupted"' in diloco("status", run.directory, "--json").stdout
     # It needs only the directory, wherever that is.
     path = shutil.move(run.directory, tmp_path / "moved, é")
+    shutil.rmtree(path / "claims")
     with Background(path, "resume", path) as run:
         began = run.until("training_began", epoch=2)
         run.until("round", after=began["time"])

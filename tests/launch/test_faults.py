@@ -138,6 +138,19 @@ def test_a_storm_is_seeded_has_every_kind_and_strikes_every_15_seconds():
 
 @pytest.mark.parametrize("trigger", ["at_seconds:10", "at_step:100", "at_share:0.5"])
 def test_a_fault_strikes_once_when_its_moment_comes(trigger):
-    schedule = Schedule(make_spec(f"chaos.faults=[{{kind:freeze,target:island,{trigger}}}]").chaos, 0, ["island-0"])
+    chaos = make_spec(f"chaos.faults=[{{kind:freeze,target:island,{trigger}}}]").chaos
+    schedule, planned = Schedule(chaos, 0, ["island-0"]), chaos.faults[0].model_dump()
     moments = Moment(9, 99, 0.4), Moment(10, 100, 0.5), Moment(99, 999, 0.9)
-    assert [list(schedule.due(moment)) for moment in moments] == [[], [("freeze", "island-0", 6)], []]
+    assert [list(schedule.due(moment)) for moment in moments] == [[], [("freeze", "island-0", 6, planned)], []]
+    assert list(Schedule(chaos, 0, ["island-0"], struck=[planned]).due(moments[-1])) == []
+
+
+@pytest.mark.slow
+def test_a_stop_between_two_syncers_still_saves_what_the_islands_hold(tmp_path):
+    with Background.train(tmp_path / "run", *ENDLESS, "failure.claim_seconds=3", "checkpoint.every_seconds=999") as run:
+        run.until("round", where=lambda round: round["round"] > 30)
+        os.kill(run.pid("syncer"), signal.SIGKILL)
+        run.until("process_exited")
+        run.process.terminate()
+        assert (run.wait(), run.processes()) == (143, [])
+    assert events(run.directory, "checkpoint")[-1]["rounds"] > 30

@@ -291,3 +291,20 @@ def test_a_run_that_diverges_keeps_its_last_good_checkpoint():
         world.at(20, setattr, island, "poisoned", True)
     assert "diverged" in world.run().end.reason
     assert 18 < world.recorded("checkpoint")[-1]["time"] < 24
+
+
+def test_one_islands_bad_contribution_does_not_end_checkpoints():
+    world = world_of("topology.count=1", "failure.standby=1")
+    sick, _ = world.add_islands()
+    world.at(15, setattr, sick, "poisoned", True)
+    assert len(world.run().recorded("checkpoint")) > 10
+
+
+def test_a_checkpoint_does_not_wait_for_ever_for_an_island():
+    world = world_of("topology.count=1", "failure.progress_seconds=40")
+    world.add_islands()
+    transmit = world.transmit
+    world.transmit = lambda *each: isinstance(each[2], m.Saved) or transmit(*each)
+    assert world.run().end.state == "finished"
+    assert world.recorded("warning")[0]["message"] == "island-0 could not save: it took over 40 s"
+    assert len(world.checkpoints) > 2
