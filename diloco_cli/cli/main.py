@@ -1,6 +1,7 @@
 """The `diloco` command. Imports only the command that was asked for, so that help is instant."""
 
 import importlib
+import io
 import signal
 import sys
 from typing import NoReturn
@@ -30,6 +31,8 @@ commands:
 
 
 def main() -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # an ASCII locale must not end a run over its name
     try:
         code = _dispatch(sys.argv[1:])
     except DilocoError as error:

@@ -1,6 +1,6 @@
 """Makes Hydra read users' YAML as people save it.
 
-Hydra's own file source takes only plain UTF-8, and a byte-order mark silently hides `# @package` from it.
+Hydra's own file source takes only plain UTF-8, and a byte-order mark or `---` silently hides `# @package` from it.
 """
 
 import io
@@ -21,7 +21,8 @@ class _TolerantFileSource(FileConfigSource):
         text = read_text(path, "utf-8", remedy="Save it as UTF-8.")
         stream = io.StringIO(text)
         stream.name = str(path)  # for YAML's error messages
-        return ConfigResult(self.provider, f"file://{self.path}", OmegaConf.load(stream), self._get_header_dict(text))
+        header = self._get_header_dict(text.removeprefix("---\n"))
+        return ConfigResult(self.provider, f"file://{self.path}", OmegaConf.load(stream), header)
 
 
 def install() -> None:

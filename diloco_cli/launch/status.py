@@ -1,11 +1,9 @@
 """Where a run stands, read from its directory. Changes nothing."""
 
-import socket
 from typing import Any
 
-import psutil
-
-from diloco_cli.store.claims import Claim, Claims
+from diloco_cli.launch.holders import is_held
+from diloco_cli.store.claims import Claims
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.locks import is_locked
 from diloco_cli.store.progress import Progress
@@ -14,16 +12,6 @@ from diloco_cli.store.progress import Progress
 def is_live(run: RunDirectory) -> bool:
     """Between two syncers, only the supervisor shows that the run goes on."""
     return is_locked(run.lock("supervisor")) or is_held(Claims(run.claims).current())
-
-
-def is_held(claim: Claim | None) -> bool:
-    """A claim outlasts its holder by a few seconds. On the holder's own machine, there is no need to wait."""
-    if claim is None or not claim.is_live:
-        return False
-    try:
-        return claim.host != socket.gethostname() or psutil.Process(claim.pid).status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 def status(run: RunDirectory, progress: Progress) -> dict[str, Any]:

@@ -4,21 +4,18 @@ import contextlib
 import functools
 import math
 import signal
-import socket
 import time
-
-import psutil
 
 from diloco_cli.errors import StorageError
 from diloco_cli.launch.chaos import Chaos
 from diloco_cli.launch.children import SYNCER, Child
 from diloco_cli.launch.crew import Crew, Slot
+from diloco_cli.launch.holders import Holders, is_held
 from diloco_cli.launch.signals import catching_stops
-from diloco_cli.launch.status import is_held
 from diloco_cli.report.display import Display
 from diloco_cli.report.sentences import conclusion
 from diloco_cli.spec.run import RunSpec
-from diloco_cli.store.claims import Claim, Claims
+from diloco_cli.store.claims import Claims
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.events import EventWriter
 from diloco_cli.sync.effects import Stop
@@ -54,11 +51,8 @@ def supervise(run: RunDirectory, spec: RunSpec, introduction: list[str]) -> int:
 class _Supervisor(contextlib.AbstractContextManager["_Supervisor"]):
     def __init__(self, run: RunDirectory, spec: RunSpec, crew: Crew, display: Display, events: EventWriter) -> None:
         self._run, self._failure, self._crew, self._display = run, spec.failure, crew, display
-        self._claims = Claims(run.claims)
-        self._claim = self._claims.current() or Claim(epoch=0)
-        self._holders: dict[int, tuple[psutil.Process, Claim]] = {}  # by epoch; a promoted one is no child of ours
-        self._promoted_crashes, self._has_seen_a_claim = 0, False
-        self._chaos = Chaos(spec, display.progress.struck, self._pid_of, lambda: self._claim.address, events)
+        self._holders = Holders(Claims(run.claims))
+        self._chaos = Chaos(spec, display.progress.struck, self._pid_of, lambda: self._holders.claim.address, events)
         self._syncer = crew.add(SYNCER, crew.spawner.syncer)
         self._islands = [
             crew.add(island.name, functools.partial(crew.spawner.island, island, self._chaos.detour(island.name)))
@@ -70,8 +64,7 @@ class _Supervisor(contextlib.AbstractContextManager["_Supervisor"]):
 
     def __exit__(self, *_: object) -> None:
         self._chaos.close()
-        for holder, _claim in self._holders.values():
-            _kill(holder)
+        self._holders.kill()
 
     def see_through(self, signals: list[signal.Signals]) -> Stop:
         """Returns why the run ended, for when no syncer has said so."""
@@ -100,9 +93,9 @@ class _Supervisor(contextlib.AbstractContextManager["_Supervisor"]):
                 self._island_exited(slot, child)
         for slot in self._islands:
             self._crew.watch_island(slot, progress.islands[slot.name])
-        if self._syncer.is_vacant and not self._claim.is_live and not any(slot.child for slot in self._islands):
+        if self._syncer.is_vacant and not self._holders.claim.is_live and not any(slot.child for slot in self._islands):
             self._syncer.start_at = 0  # no island is left to promote one
-        if self._promoted_crashes > self._failure.max_restarts:
+        if self._failure.syncer == "promote" and self._holders.crashes > self._failure.max_restarts:
             self._end(Stop("failed", f"syncers kept failing, with failure.max_restarts={self._failure.max_restarts}"))
         try:
             self._probe_disk()
@@ -114,7 +107,7 @@ class _Supervisor(contextlib.AbstractContextManager["_Supervisor"]):
 
     def _see_out(self, exits: list[tuple[Slot, Child]]) -> bool:
         """Whether there is a syncer to wait for: one that is saving, or one that could save what islands hold."""
-        if self._syncer.pid == self._claim.pid or is_held(self._claim):
+        if self._syncer.pid == self._holders.claim.pid or is_held(self._holders.claim):
             return True
         has_unsaved_work = any(slot.child and slot.is_working for slot in self._islands)
         if self._display.progress.end or not has_unsaved_work or not self._verdict or self._verdict.state == "failed":
@@ -126,7 +119,7 @@ class _Supervisor(contextlib.AbstractContextManager["_Supervisor"]):
         return self._failure.syncer != "stop" and not self._syncer.fate
 
     def _syncer_exited(self, child: Child) -> None:
-        if self._claim.pid != child.process.pid and is_held(self._claim):
+        if self._holders.claim.pid != child.process.pid and is_held(self._holders.claim):
             return  # a promoted syncer has the run
         policy = self._failure.syncer
         # Islands can only promote a successor to a syncer that they have known.
@@ -147,38 +140,21 @@ class _Supervisor(contextlib.AbstractContextManager["_Supervisor"]):
             self._end(Stop("failed", f"no quorum is left: {slot.fate}"))
 
     def _follow_claim(self) -> None:
-        claim = self._claims.current() or self._claim
-        if claim.epoch != self._claim.epoch:
-            was_released = self._claim.expires <= self._claim.renewed
-            self._promoted_crashes += self._failure.syncer == "promote" and not was_released and self._has_seen_a_claim
-            self._has_seen_a_claim = True
-            if claim.host == socket.gethostname():
-                with contextlib.suppress(psutil.Error):
-                    self._holders[claim.epoch] = psutil.Process(claim.pid), claim
+        if self._holders.follow():
             for slot in self._islands:
                 if slot.is_vacant and not slot.fate:
                     slot.start_at = 0  # it was sent home by a syncer that died before it could end the run
-        self._claim = claim
-        if claim.epoch in self._holders:
-            self._holders[claim.epoch] = self._holders[claim.epoch][0], claim
+        claim = self._holders.claim
         if claim.pid == self._syncer.pid and claim.epoch == self._display.progress.begun_in_epoch:
             self._syncer.has_worked = self._syncer.is_working = True
 
     def _watch_syncers(self) -> None:
-        """One that has been superseded counts too: frozen, it would keep its memory and its port."""
-        if self._syncer.pid not in [holder.pid for holder, _ in self._holders.values()]:
+        if self._syncer.pid not in self._holders:
             self._crew.end_if_silent(self._syncer, self._syncer.started, self._failure.startup_seconds)
-        for epoch, (holder, claim) in list(self._holders.items()):
-            if not _is_running(holder):
-                del self._holders[epoch]
-            elif self._crew.is_stuck(SYNCER, claim.renewed, self._failure.heartbeat_seconds):
-                _kill(holder)
-                del self._holders[epoch]
+        self._holders.kill(lambda claim: self._crew.is_stuck(SYNCER, claim.renewed, self._failure.heartbeat_seconds))
 
     def _pid_of(self, name: str) -> int | None:
-        if name != SYNCER:
-            return self._crew.slots[name].pid
-        return self._claim.pid if self._claim.epoch in self._holders else None
+        return self._holders.current_pid if name == SYNCER else self._crew.slots[name].pid
 
     def _probe_disk(self) -> None:
         """On a full disk no child can say what is wrong, not even in its log."""
@@ -203,15 +179,3 @@ class _Supervisor(contextlib.AbstractContextManager["_Supervisor"]):
             self._run.request_stop(stop)
         except StorageError:
             self._give_up = 0
-
-
-def _is_running(process: psutil.Process) -> bool:
-    with contextlib.suppress(psutil.Error):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False
-
-
-def _kill(process: psutil.Process) -> None:
-    with contextlib.suppress(psutil.Error):
-        for each in [process, *process.children(recursive=True)]:
-            each.kill()

@@ -73,7 +73,7 @@ def _section(name: str, variants: tuple[type[Section], ...], values: object, pro
     """The section, without the keys that are wrong. Those are added to `problems`."""
     if not isinstance(values, Mapping):
         raise InputError(
-            f"{name}={_show(values)} must be a group of keys. To choose an option in a YAML file, "
+            f"{name}={_show(values)} must hold keys. To choose an option of a group in a YAML file, "
             f"put `- override /{name}: OPTION` under `defaults`."
         )
     variant = variants[0]

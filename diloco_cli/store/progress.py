@@ -69,7 +69,7 @@ class Progress:
         return progress
 
     def add(self, event: Event) -> None:
-        if "island" in event and event["event"] != "island_refused":
+        if "island" in event:
             self._add_to_island(self.islands.setdefault(event["island"], IslandProgress()), event)
         match event:
             case {"event": "launched"}:
@@ -150,6 +150,8 @@ class Progress:
                 island.state = kind.removeprefix("island_")
             case "island_lost":
                 island.state = "lost"
+            case "island_refused" if island.state == "starting":
+                self._mark_gone(island, "lost")
             case "traffic":
                 island.bytes_up += event["bytes_up"]
                 island.bytes_down += event["bytes_down"]

@@ -35,7 +35,7 @@ class Coordinator:
         self.recoveries = Recoveries(effects)
         self._saves = Saves(rules, epoch, inherited.moments, effects)
         parts = self.roster, self.copies, self.ledger, self.rounds, self._saves, self.recoveries
-        self._seating = Seating(rules, epoch, inherited, parts, effects)
+        self._seating = Seating(rules, epoch, inherited, *parts, effects)
         self._evaluations = Evaluations(rules, self.roster, effects)
         self._screening = Screening(rules)
         self._outage_deadline = math.inf
@@ -164,7 +164,7 @@ class Coordinator:
             self._report_loss(name, f"it did not start within {failure.startup_seconds:g} s")
         for member, reason in self.roster.overdue(now):
             self._lose(member, reason, now)
-        self._saves.give_up_on_stragglers(now)
+        self._saves.check_deadline(now)
         needed = 1 if self.rounds.draining else failure.quorum
         if len(self.roster.members) + len(self.roster.awaited) >= needed and not self.copies.is_stranded:
             self._outage_deadline = math.inf

@@ -93,7 +93,7 @@ class Saves:
     def deadline(self) -> float:
         return self._current.deadline if self._current and self._current.awaited else math.inf
 
-    def give_up_on_stragglers(self, now: float) -> None:
+    def check_deadline(self, now: float) -> None:
         if self._current and now >= self.deadline:
             late = Saved(self._current.name, f"it took over {self._rules.failure.progress_seconds:g} s")
             for member in sorted(self._current.awaited, key=lambda each: each.rank):

@@ -20,12 +20,18 @@ class Seating:
         rules: Rules,
         epoch: int,
         inherited: Inheritance,
-        parts: tuple[Roster, Copies, Ledger, Rounds, Saves, Recoveries],
+        roster: Roster,
+        copies: Copies,
+        ledger: Ledger,
+        rounds: Rounds,
+        saves: Saves,
+        recoveries: Recoveries,
         effects: Effects,
     ) -> None:
         self._rules, self._epoch, self._effects = rules, epoch, effects
         self._checkpoint, self._memory = inherited.checkpoint, inherited.memory
-        self._roster, self._copies, self._ledger, self._rounds, self._saves, self._recoveries = parts
+        self._roster, self._copies, self._ledger = roster, copies, ledger
+        self._rounds, self._saves, self._recoveries = rounds, saves, recoveries
         self._gathering = True
         self.deadline = math.inf
         self.started = False

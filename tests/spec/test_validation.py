@@ -161,8 +161,9 @@ EXPERIMENT = "# @package _global_\ndefaults:\n  - override /method: slow\nrun:\n
         EXPERIMENT.replace("\n", "\r\n").encode(),
         codecs.BOM_UTF8 + EXPERIMENT.encode(),
         EXPERIMENT.encode("utf-16"),
+        f"---\n{EXPERIMENT}".encode(),
     ],
-    ids=["plain", "crlf", "bom", "utf-16"],
+    ids=["plain", "crlf", "bom", "utf-16", "document marker"],
 )
 def test_users_own_groups_and_experiments_load(saved, tmp_path):
     root = tmp_path / "my configs, it's é"
