@@ -107,6 +107,7 @@ def test_blocking_methods_repeat_bit_for_bit(method, tmp_path):
     assert first["islands_per_round"] == 2
 
 
+@pytest.mark.slow
 def test_sharded_islands_train_as_single_devices_do(tmp_path):
     overrides = *QUICK, "method=streaming", "compression=none", "train.steps=12"
     mesh = "topology.devices=4", "mesh.fsdp=2", "mesh.tensor=2"
