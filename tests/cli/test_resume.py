@@ -9,7 +9,7 @@ import pytest
 from diloco_cli.store.checkpoints import Checkpoints
 from support.command import DILOCO, ENDLESS, PATIENCE, QUICK, Background, diloco, events, summary, train
 
-STREAMING = *QUICK, "method=streaming", "train.steps=150", "train.min_step_seconds=0.02", "checkpoint.every_seconds=0"
+STREAMING = *QUICK, "method=streaming", "train.steps=150", "train.min_step_seconds=0.2", "checkpoint.every_seconds=0"
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +31,7 @@ def test_a_streaming_run_that_is_killed_then_stopped_ends_with_the_same_bits(und
         run.until("round", after=began["time"])
         run.process.terminate()
         assert run.wait() == 143
-    assert diloco("resume", path).returncode == 0
+    assert diloco("resume", path, "train.min_step_seconds=0").returncode == 0
     assert [event["source"] for event in events(path, "training_began")][:2] == ["seed", "cut"]
     for key in ("model_hash", "tokens", "eval_loss"):
         assert summary(path)[key] == summary(undisturbed)[key]
