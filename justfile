@@ -18,13 +18,17 @@ format:
 test *arguments:
     uv run pytest {{ arguments }}
 
-# The tests that install the package or train for minutes
+# The tests that install the package, compile for a TPU or train for minutes
 test-slow *arguments:
-    uv run pytest -m slow {{ arguments }}
+    uv run --extra tpu pytest -m slow {{ arguments }}
 
 # Measurements; with no names, all of them
 bench *names:
     PYTHONPATH=tests uv run python -m benchmarks {{ names }}
+
+# Compile every shipped TPU experiment with the real TPU compiler, and check the plan against it
+tpu:
+    PYTHONPATH=tests uv run --extra tpu python -m benchmarks.tpu
 
 # Remake the Gemma 3 fixture with transformers
 gemma3-fixture:

@@ -14,10 +14,11 @@ defaults:
   - override hydra/hydra_logging: none
 
 seed: 0  # sets the initial parameters and the order of the data
+dry_run: false  # true: compile on fake CPU devices and print the plan; tpu: compile for the real TPU target
 
 run:
   name: null  # shown in the display and in W&B; null: the name of the directory
-  dir: null  # where the run is written; null: a new folder under runs/
+  dir: null  # where the run is written; null, on platform=local: a new folder under runs/
 
 train:
   tokens: 1_200_000  # the budget, summed over islands
@@ -26,6 +27,9 @@ train:
   seq_len: 64  # tokens per sequence
   microbatches: 1  # parts that a batch is cut into, with gradients accumulated over them
   compute_dtype: float32  # float32 or bfloat16; parameters and optimizer state stay float32
+  remat: none  # what a layer keeps for the backward pass. none: all; projections: its matrix products; full: its input
+  attention: auto  # plain, splash (TPU) or cudnn (GPU); auto: the fastest that applies
+  max_logits: 134_217_728  # that a device holds at once; the loss is taken in chunks of at most this many
   min_step_seconds: 0.0  # pads each step, to stand in for accelerator time
 
 eval:
@@ -50,6 +54,11 @@ wandb:
   entity: null  # null: your default team
   group: null
   id: null  # null: a new one, which the run keeps when it is resumed
+
+plan:  # assumptions of `diloco plan`, which change nothing in a run
+  mfu: 0.4  # share of the chips' peak that goes into the model's own arithmetic
+  merge_rate: 4.0e8  # values that one core of the syncer merges in a second; the outer step counts as 3 contributions
+  start_seconds: 240  # to schedule a replacement on accelerators, start it and compile
 
 hydra:
   output_subdir: null  # spec.yaml is the record

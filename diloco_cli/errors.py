@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator
 
 LOG_MARK = "diloco: "  # before an error in a process's log, among whatever its libraries print
+REGROUP_EXIT_CODE = 75  # of a host that is well, and must be started again to form its island anew
 
 
 class DilocoError(Exception):

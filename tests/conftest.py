@@ -6,6 +6,7 @@ from hypothesis import settings
 # Before JAX is imported.
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=8"
+os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # halves compile times, which are most of the tests' time
 
 # No test may reach W&B, whoever runs it.
 for name in [name for name in os.environ if name.startswith("WANDB_")]:
@@ -26,3 +27,13 @@ def _private_caches(tmp_path_factory):
     os.environ |= {"XDG_CACHE_HOME": str(cache), "WANDB_CONFIG_DIR": str(cache), "NETRC": str(cache / "netrc")}
     jax.config.update("jax_compilation_cache_dir", str(cache / "tests"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+
+@pytest.fixture
+def optimizing_compiler():
+    """For tests of exact bits, which an optimisation could change."""
+    import jax
+
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", True)

@@ -40,5 +40,6 @@ def test_an_installed_package_trains(source, tmp_path):
     (tmp_path / "empty").mkdir()
     # The wheel runs the default job, as a newcomer would.
     overrides, bound = ((), 1.9) if source == "wheel" else ((*QUICK, "train.steps=200"), 3)
-    result = train(tmp_path / "run", *overrides, cwd=tmp_path / "empty", program=tmp_path / "venv/bin/diloco")
+    settings = {"cwd": tmp_path / "empty", "program": tmp_path / "venv/bin/diloco"}
+    result = train(tmp_path / "run", *overrides, **settings, JAX_DISABLE_MOST_OPTIMIZATIONS=str(source == "git"))
     assert result["eval_loss"] < bound

@@ -5,6 +5,7 @@ standby: 0  # spare islands, compiled and up to date, that take a lost island's 
 syncer: restart  # when it is lost: restart, promote (an island's host starts one) or stop
 max_restarts: 20  # of each island and of the syncer; preemptions (SIGTERM) do not count
 restart_seconds: 0.2  # before a restart; doubles, up to a minute, while a process dies without getting to work
+shrink_seconds: 120  # that an island waits for a lost host before it goes on with a smaller mesh; null: it waits
 
 startup_seconds: 900  # for a process to start and compile
 gather_seconds: 30  # that the first island to be ready waits for the rest; blocking methods wait for all

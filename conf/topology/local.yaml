@@ -1,3 +1,5 @@
-# Equal islands on this machine's CPU, each its own process.
+# Equal islands on this machine's CPU.
+name: local
 count: 4  # islands
 devices: null  # per island; null: the count in XLA_FLAGS, or as many as the mesh needs
+hosts: 1  # processes per island, which share its devices equally

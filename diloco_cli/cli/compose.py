@@ -20,6 +20,8 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from diloco_cli.cli import user_configs
 from diloco_cli.errors import InputError, Problems, collecting
 from diloco_cli.launch.devices import flagged_count
+from diloco_cli.launch.rehearsal import rehearse
+from diloco_cli.spec.idle import idle_keys
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.validation import MISSING, validate
 from diloco_cli.spec.wording import did_you_mean, one_of
@@ -28,7 +30,7 @@ CONFIG_MODULE = "diloco_cli.conf"
 CONFIG_NAME = "config"
 
 # These groups are not in the defaults list, so Hydra takes them only with a plus.
-_ADDED_GROUPS = ("experiment",)
+_ADDED_GROUPS = ("experiment", "rehearse")
 
 
 def group_options(config_dir: Path | None) -> dict[str, list[str]]:
@@ -41,10 +43,20 @@ def group_options(config_dir: Path | None) -> dict[str, list[str]]:
     return {group: sorted(names) for group, names in sorted(options.items())}
 
 
-def compose_spec(overrides: Sequence[str], config_dir: Path | None = None, config_name: str = CONFIG_NAME) -> RunSpec:
+def compose_spec(
+    overrides: Sequence[str], config_dir: Path | None = None, config_name: str = CONFIG_NAME, launching: bool = True
+) -> RunSpec:
     """Bad overrides are set aside, so that their problems are reported with those of the rest."""
     with collecting() as problems:
-        return to_spec(_compose(_usable(overrides, config_dir, problems), config_dir, config_name))
+        usable = _usable(overrides, config_dir, problems)
+        return to_spec(_compose(usable, config_dir, config_name), launching, usable)
+
+
+def idle_overrides(spec: RunSpec, overrides: Sequence[str]) -> Iterator[str]:
+    idle = idle_keys(spec)
+    for text in (text.lstrip("+") for text in overrides):
+        if reason := idle.get(text.partition("=")[0]):
+            yield f"{text} has no effect: {reason}."
 
 
 def amend_config(config: dict[str, Any], overrides: Sequence[str], config_dir: Path | None) -> None:
@@ -88,20 +100,22 @@ def _compose(overrides: list[str], config_dir: Path | None, config_name: str) ->
         return hydra.compose(config_name, overrides)
 
 
-def to_spec(config: DictConfig) -> RunSpec:
+def to_spec(config: DictConfig, launching: bool = True, overrides: Sequence[str] = ()) -> RunSpec:
     if "experiment" in config:
         raise InputError("The experiment's file must have `# @package _global_` as its first line.")
     problems: list[str] = []
     values = _resolve(config, "", problems)
+    rehearsal = values.pop("rehearse", None)
     try:
-        spec = validate(values, default_devices=flagged_count(os.environ.get("XLA_FLAGS", "")))
+        spec = validate(values, flagged_count(os.environ.get("XLA_FLAGS", "")), launching and rehearsal is None)
+        problems += idle_overrides(spec, overrides)
     except InputError as error:
         # A key whose interpolation failed has been reported, and now also lacks a value.
         failed = tuple(f"{problem.split()[0]} has no value" for problem in problems)
         problems += (problem for problem in error.problems if not problem.startswith(failed))
     if problems:
         raise InputError(*problems)
-    return spec
+    return spec if rehearsal is None else rehearse(spec, rehearsal)
 
 
 @contextlib.contextmanager

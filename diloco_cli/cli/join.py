@@ -2,6 +2,7 @@
 
 from diloco_cli.cli import stored
 from diloco_cli.errors import InputError
+from diloco_cli.launch.devices import cannot_start
 from diloco_cli.launch.joining import join
 from diloco_cli.launch.status import is_live
 from diloco_cli.report.display import Display
@@ -24,6 +25,10 @@ def run(arguments: list[str]) -> int:
         raise InputError(f"topology.count={counts[-1]} must be a whole number of islands to add, from 1 up.")
     options.overrides = [text for text in options.overrides if not text.startswith("topology.count=")]
     directory, running, spec = stored.amend(options, join_problems)
+    if not spec.method.has_syncer:
+        raise InputError(f"A run with method={spec.method.name} is one runtime, which no island can join.")
+    if problems := cannot_start(spec):
+        raise InputError(*problems)
     if directory.read_summary() or not is_live(directory):
         raise InputError(f"The run in {directory.path} is not live. `diloco resume` continues it.")
     Security.of(directory, spec.network)

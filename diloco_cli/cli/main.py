@@ -11,6 +11,7 @@ from diloco_cli.spec.wording import did_you_mean, one_of
 
 COMMANDS = {
     "train": "train a model on several islands",
+    "plan": "estimate a run's memory, traffic and cost",
     "status": "show where a run stands",
     "stop": "have a run save and stop",
     "resume": "continue a run from its newest checkpoint",

@@ -4,10 +4,8 @@ import argparse
 import json
 from pathlib import Path
 
-from rich.console import Console
-
 from diloco_cli.launch.status import status
-from diloco_cli.report.display import render
+from diloco_cli.report.display import plain_console, render
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.progress import Progress
 
@@ -30,6 +28,6 @@ def run(arguments: list[str]) -> int:
     detail = report["reason"] or "`diloco resume` continues it"
     if report["state"] == "running":
         detail = f"syncer {syncer['pid']}, epoch {syncer['epoch']}" if syncer["pid"] else "waiting for a syncer"
-    console = Console(markup=False, emoji=False, highlight=False)
-    console.print(f"{spec.run.name}: {report['state']} ({detail})", render(progress))
+        detail = detail if spec.method.has_syncer else f"method={spec.method.name}"
+    plain_console().print(f"{spec.run.name}: {report['state']} ({detail})", render(progress))
     return 0

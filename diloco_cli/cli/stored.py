@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from diloco_cli.cli.compose import amend_config
+from diloco_cli.cli.compose import amend_config, idle_overrides
 from diloco_cli.errors import InputError
 from diloco_cli.launch.devices import flagged_count
 from diloco_cli.spec.run import RunSpec
@@ -30,10 +30,13 @@ def amend(
     stored = directory.read_spec()
     # A budget in steps would change with the topology, so it is pinned in tokens.
     before = stored.with_values("train", tokens=stored.budget, steps=None)
-    config = before.with_values("topology", devices=None).model_dump(mode="json")
+    config = before.model_dump(mode="json")
+    devices = config["topology"].get("devices")
+    if devices:
+        config["topology"]["devices"] = None  # a default, which a larger mesh raises
     amend_config(config, options.overrides, options.config_dir)
-    spec = validate(config, default_devices=flagged_count(os.environ.get("XLA_FLAGS", "")) or stored.island_devices)
-    spec = spec.with_values("topology", devices=spec.island_devices)
-    if problems := list(forbidden(before, spec)):
+    spec = validate(config, default_devices=flagged_count(os.environ.get("XLA_FLAGS", "")) or devices)
+    spec = spec.with_devices_settled()
+    if problems := [*forbidden(before, spec), *idle_overrides(spec, options.overrides)]:
         raise InputError(*problems)
     return directory, before, spec

@@ -4,8 +4,10 @@ import os
 import signal
 import time
 
+import jax
+
 from diloco_cli.cli import BORN, child
-from diloco_cli.errors import DilocoError
+from diloco_cli.errors import DilocoError, InputError
 from diloco_cli.launch import lifeline
 from diloco_cli.launch.signals import catching_stops
 from diloco_cli.report.tracking import tracking
@@ -33,6 +35,9 @@ def run(arguments: list[str]) -> int:
         lifeline.hold(options.lifeline, on_loss=lambda: os.kill(os.getpid(), signal.SIGINT))
     directory = RunDirectory(options.run)
     spec = directory.read_spec()
+    if not spec.method.has_syncer:
+        raise InputError(f"A run with method={spec.method.name} has no syncer.")
+    jax.config.update("jax_platforms", "cpu")  # a machine's accelerators are its island's
     security = Security.of(directory, spec.network)
     if directory.read_summary():
         print(f"The run in {directory.path} has ended.")

@@ -1,16 +1,19 @@
 """`diloco train`."""
 
 import argparse
+import functools
 import os
+import shlex
 import sys
-from pathlib import Path
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
+from diloco_cli.cli import composing
 from diloco_cli.cli.compose import CONFIG_MODULE, CONFIG_NAME, compose_spec, group_options, to_spec, using_hydra
-from diloco_cli.errors import DilocoError
+from diloco_cli.errors import DilocoError, InputError, Problems
+from diloco_cli.launch.devices import cannot_start
 from diloco_cli.spec.run import RunSpec
 
 _EXAMPLES = """\
@@ -19,6 +22,8 @@ examples:
   diloco train method=streaming compression=int8 topology.count=2
   diloco train data=text data.paths=~/corpus model=small optimizer.lr=2e-3
   diloco train --config-dir my_configs +experiment=mine
+  diloco train +experiment=gemma12b dry_run=true
+  diloco train +experiment=gemma12b +rehearse=cpu
   diloco train -m seed=1,2,3
   diloco train --cfg job          (print every key and its value)
 
@@ -27,16 +32,8 @@ groups:
 
 
 def run(arguments: list[str]) -> int:
-    parser = argparse.ArgumentParser(
-        "diloco train",
-        description="Train a model on several islands.",
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        add_help=False,
-    )
-    parser.add_argument("overrides", nargs="*", help="group=option or key=value, in Hydra's syntax")
+    parser = composing.parser("train", "Train a model on several islands.", add_help=False)
     parser.add_argument("-h", "--help", action="store_true", help="show this help")
-    parser.add_argument("-cd", "--config-dir", type=Path, metavar="DIR", help="a folder of your own configs")
-    parser.add_argument("-cn", "--config-name", default=CONFIG_NAME, metavar="NAME", help="the top config file")
     parser.add_argument("-m", "--multirun", action="store_true", help="one run for each combination of values")
     parser.add_argument("-c", "--cfg", choices=["job", "hydra", "all"], help="print the config and exit")
     options, other_flags = parser.parse_known_intermixed_args(arguments)
@@ -47,11 +44,39 @@ def run(arguments: list[str]) -> int:
         return 0
     if options.multirun or options.cfg or other_flags:
         return _through_hydra(arguments)
-    return _train(compose_spec(options.overrides, options.config_dir, options.config_name))
+    return _train(_launchable(options, arguments))
+
+
+def _launchable(options: argparse.Namespace, arguments: list[str]) -> RunSpec:
+    """Of a run that is sound but cannot start here, says what can be done with it instead."""
+    compose = functools.partial(compose_spec, options.overrides, options.config_dir, options.config_name)
+    problems = Problems()
+    with problems.noting():
+        spec = compose()
+    if problems:
+        try:
+            spec = compose(launching=False)
+        except InputError:
+            raise InputError(*problems) from None
+    if not spec.dry_run and (obstacles := cannot_start(spec)):
+        command = shlex.join(["diloco", "train", *arguments])
+        problems += [
+            *obstacles,
+            "To try it on this machine:",
+            f"  {command} dry_run=true",
+            f"  {command} +rehearse=cpu",
+        ]
+    if problems:
+        raise InputError(*problems)
+    return spec
 
 
 def _train(spec: RunSpec) -> int:
     # Imported late, so that a bad config is refused without waiting for them.
+    if spec.dry_run:
+        from diloco_cli.launch.dry_run import dry_run
+
+        return dry_run(spec)
     from diloco_cli.launch.prepare import exclusively, prepare
     from diloco_cli.launch.supervisor import supervise
 

@@ -1,51 +1,43 @@
 """An island's anchors, on its devices. Only packed bytes cross to and from the host."""
 
-import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.sharding import Mesh, NamedSharding
 
-from diloco_cli.island import slabs
-from diloco_cli.island.mesh import sharding
-from diloco_cli.island.slabs import Slabs
+from diloco_cli.island.fragments import FragmentPrograms
+from diloco_cli.island.hosts import Hosts, together
+from diloco_cli.island.slabs import Slabs, by_rows
+from diloco_cli.island.trainer import Trainer
 from diloco_cli.spec.blueprint import Params
-from diloco_cli.sync import anchor
-from diloco_cli.sync.codecs import Codec, Packed
-from diloco_cli.sync.layout import BLOCK, Layout
+from diloco_cli.sync.codecs import Codec
+from diloco_cli.sync.layout import Layout
 
 
 class Anchors:
     """Only the step thread calls these methods. The functions that they return launch nothing on a device, and
-    read arrays that are never donated, so any thread may call them later.
+    read arrays that are never donated, so any thread of the first host may call them later.
     """
 
-    def __init__(self, layout: Layout, codec: Codec, mesh: Mesh, params: Params) -> None:
-        self._layout, self._codec, self._mesh = layout, codec, mesh
-        self._rows = rows = slabs.by_rows(mesh)
-        shardings: dict[str, NamedSharding] = jax.tree.map(lambda param: param.sharding, params)
-        self.read = jax.jit(functools.partial(slabs.read, layout, mesh), out_shardings=rows)
-        self.write = jax.jit(functools.partial(slabs.write, layout), donate_argnums=0, out_shardings=shardings)
-        self._encode = jax.jit(self._encode_difference, out_shardings=(rows, sharding(mesh)))
-        self._move = jax.jit(self._moved, out_shardings=rows)
-        self._checksum = jax.jit(self._sum_checksums)
-        self._anchors: list[Slabs] = [self.read(params, fragment) for fragment in range(layout.count)]
+    def __init__(self, layout: Layout, codec: Codec, trainer: Trainer, hosts: Hosts) -> None:
+        self._layout, self._codec, self._trainer, self.hosts = layout, codec, trainer, hosts
+        self._programs = FragmentPrograms(layout, codec, trainer.mesh, trainer.programs.params, hosts.count)
+        self._run = {name: lowered.compile() for name, lowered in self._programs.lower().items()}
+        hosts.agree(True)  # the slowest compile is waited for here, where no collective is short of patience
+        self._anchors: list[Slabs] = [self._read(fragment) for fragment in range(layout.count)]
 
-    def warm_up(self, params: Params) -> Params:
-        """Compiles everything, by exchanging a change of zero."""
-        payload, _ = self.contribution(params, 0)()
-        self._move(self._anchors[0], self._to_device(payload))
-        return self.global_model(params)
-
+    @together
     def checksum(self, fragment: int) -> int:
-        return int(self._checksum(self._anchors[fragment]))
+        return self._checksum(fragment)
 
-    def contribution(self, params: Params, fragment: int) -> Callable[[], tuple[memoryview, float]]:
+    @together
+    def contribution(self, fragment: int) -> Callable[[], tuple[memoryview, float]]:
         """Starts encoding. The result fetches the payload, and the largest magnitude before encoding."""
-        packed, peak = self._encode(self._anchors[fragment], self.read(params, fragment))
+        packed, peak = self._run["encode"](self._anchors[fragment], self._read(fragment))
+        packed = self._within_reach("update", packed)
 
         def fetch() -> tuple[memoryview, float]:
             payload = self._codec.allocate(self._layout.size)
@@ -56,8 +48,11 @@ class Anchors:
 
         return fetch
 
+    @together
     def copy(self, fragment: int) -> Callable[[], memoryview]:
-        held = self._anchors[fragment]
+        held = self._within_reach("copy", self._anchors[fragment])
+        if self.hosts.count > 1:  # every device holds all of it now, which must not last into a step
+            held = jax.device_get(held) if self.hosts.is_first else None
 
         def fetch() -> memoryview:
             values = np.empty(self._layout.size, np.float32)
@@ -67,46 +62,66 @@ class Anchors:
 
         return fetch
 
-    def apply(self, params: Params, fragment: int, update: memoryview) -> Params:
-        self._anchors[fragment] = self._move(self._anchors[fragment], self._to_device(update))
-        return self.write(params, self._anchors[fragment], fragment)
+    @together
+    def overwrite(self, fragment: int, is_exact: bool, *, payload: memoryview | None = None) -> int:
+        """Moves the anchor by an update, or replaces it, and writes it over the parameters. Returns its checksum."""
+        if is_exact:
+            values = payload and [slab.of(np.frombuffer(payload, np.float32)) for slab in self._layout.slabs]
+            self._anchors[fragment] = self._to_devices("copy", self._programs.copy, values)
+        else:
+            parts = payload and [
+                self._codec.view(payload).blocks(slab.offset, slab.size) for slab in self._layout.slabs
+            ]
+            update = self._to_devices("update", self._programs.update, parts)
+            self._anchors[fragment] = self._run["move"](self._anchors[fragment], update)
+        self._trainer.params = self._write(self._trainer.params, fragment)
+        return self._checksum(fragment)
 
-    def install(self, params: Params, fragment: int, copy: memoryview) -> Params:
-        values = np.frombuffer(copy, np.float32)
-        parts = [_padded(slab.of(values), slabs.padded_rows(slab, self._mesh)) for slab in self._layout.slabs]
-        self._anchors[fragment] = jax.device_put(parts, self._rows)
-        return self.write(params, self._anchors[fragment], fragment)
+    @together
+    def reset(self) -> None:
+        self._trainer.params = self.global_model()
+        self._trainer.reset_optimizer()
 
-    def global_model(self, like: Params) -> Params:
-        """New parameters that equal the anchors."""
-        params = jax.device_put(like, may_alias=False)
-        for fragment, held in enumerate(self._anchors):
-            params = self.write(params, held, fragment)
+    def global_model(self) -> Params:
+        """New parameters that equal the anchors. Every host must call it."""
+        params = self._trainer.copy_params()
+        for fragment in range(self._layout.count):
+            params = self._write(params, fragment)
         return params
 
-    def _to_device(self, payload: memoryview) -> list[Packed]:
-        whole, parts = self._codec.view(payload), []
-        for slab in self._layout.slabs:
-            blocks = slabs.padded_rows(slab, self._mesh) * slab.width // BLOCK
-            parts.append(Packed(*(_padded(array, blocks) for array in whole.blocks(slab.offset, slab.size))))
-        return jax.device_put(parts, self._rows)
+    def _read(self, fragment: int) -> Slabs:
+        return self._run["read"](self._trainer.params, np.int32(fragment))
 
-    def _encode_difference(self, anchors: Slabs, current: Slabs) -> tuple[list[Packed], Array]:
-        changes = [held - now for held, now in zip(anchors, current, strict=True)]
-        # A maximum may skip NaN on some devices, and encoding would hide it.
-        peaks = [jnp.max(jnp.where(jnp.isnan(change), jnp.inf, jnp.abs(change)), initial=0) for change in changes]
-        return [self._codec.encode(change) for change in changes], jnp.max(jnp.stack(peaks))
+    def _write(self, params: Params, fragment: int) -> Params:
+        return self._run["write"](params, self._anchors[fragment], np.int32(fragment))
 
-    def _moved(self, anchors: Slabs, update: list[Packed]) -> Slabs:
-        return [anchor.move(held, part, self._codec) for held, part in zip(anchors, update, strict=True)]
+    def _checksum(self, fragment: int) -> int:
+        return int(self._run["checksum"](self._anchors[fragment]))
 
-    def _sum_checksums(self, anchors: Slabs) -> Array:
-        offsets = (slab.offset % anchor.CHECKSUM_MODULUS for slab in self._layout.slabs)
-        return jnp.sum(jnp.stack(list(map(anchor.checksum, anchors, offsets))), dtype=jnp.uint32)
+    def _within_reach(self, kind: str, payload: Any) -> Any:
+        return self._run[f"collect_{kind}"](payload) if self.hosts.count > 1 else payload
+
+    def _to_devices(self, kind: str, like: Any, parts: Any) -> Any:
+        """Only the first host has the parts."""
+        padded = jax.tree.map(_padded, like, parts) if parts else None
+        if self.hosts.count == 1:
+            return jax.device_put(padded, by_rows(self._trainer.mesh))
+        return self._run[f"spread_{kind}"](jax.tree.map(self._offer, like, *([padded] if padded else [])))
+
+    def _offer(self, like: jax.ShapeDtypeStruct, part: np.ndarray | None = None) -> Array:
+        """The part on one device of the first host, and zeros on every other."""
+        mesh = self._trainer.mesh
+        shards = [
+            jax.device_put(part[None], device)
+            if part is not None and index == 0
+            else jnp.zeros((1, *like.shape), like.dtype, device=device)
+            for index, device in enumerate(mesh.local_devices)
+        ]
+        return jax.make_array_from_single_device_arrays((mesh.size, *like.shape), by_rows(mesh), shards)
 
 
-def _padded(array: np.ndarray, rows: int) -> np.ndarray:
+def _padded(like: jax.ShapeDtypeStruct, array: np.ndarray) -> np.ndarray:
     """Always a copy: on a CPU, `device_put` would share the caller's buffer."""
-    padded = np.zeros((rows, array.shape[1]), array.dtype)
+    padded = np.zeros(like.shape, like.dtype)
     padded[: len(array)] = array
     return padded

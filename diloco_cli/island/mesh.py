@@ -1,22 +1,41 @@
 """An island's mesh, and the shardings that logical axes have on it."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import jax
-from jax.experimental.mesh_utils import create_device_mesh
+import numpy as np
+from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from diloco_cli.errors import InputError
 from diloco_cli.spec.architecture import MESH_AXES, LogicalAxes
-from diloco_cli.spec.run import IslandSpec
+from diloco_cli.spec.topology import Shape
 
 
-def build_mesh(island: IslandSpec) -> Mesh:
-    devices, sizes = jax.devices(), island.mesh.sizes
-    if len(devices) < island.devices:
-        raise InputError(f"{island.name} needs topology.devices={island.devices}, but JAX has {len(devices)}.")
-    grid = create_device_mesh(tuple(sizes.values()), devices[: island.devices])
+def build_mesh(shape: Shape, devices: Sequence[Any] | None = None) -> Mesh:
+    """On TPUs the axes follow the torus. Other devices come in order of host, which keeps the last axes inside one."""
+    devices, sizes = devices or jax.devices(), shape.mesh.sizes
+    if len(devices) < shape.devices or (devices[0].platform == "tpu" and len(devices) != shape.devices):
+        raise InputError(f"An island needs {shape.devices} devices, but JAX has {len(devices)}.")
+    if devices[0].platform != "tpu":
+        grid = np.reshape(devices[: shape.devices], tuple(sizes.values()))
+    elif shape.slices == 1:
+        grid = mesh_utils.create_device_mesh(tuple(sizes.values()), devices, allow_split_physical_axes=True)
+    else:
+        across = shape.across_slices
+        within = [size // across[axis] for axis, size in sizes.items()]
+        grid = mesh_utils.create_hybrid_device_mesh(
+            within, tuple(across.values()), devices, allow_split_physical_axes=True
+        )
     return Mesh(grid, tuple(sizes), axis_types=(AxisType.Auto,) * len(sizes))
 
 
 def sharding(mesh: Mesh, axes: LogicalAxes = ()) -> NamedSharding:
     """With no axes, the array is replicated."""
     return NamedSharding(mesh, PartitionSpec(*(MESH_AXES.get(axis or "") for axis in axes)))
+
+
+def abstract(shapes: Any, shardings: Any) -> Any:
+    """A tree of arrays that have a shape, a type and a sharding, but no memory."""
+    return jax.tree.map(lambda leaf, at: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=at), shapes, shardings)

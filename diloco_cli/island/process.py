@@ -1,22 +1,19 @@
 """The island's loop: exchange at each step boundary, then step, evaluate or wait."""
 
-import contextlib
 import time
 from collections.abc import Callable, Iterator
 
-from diloco_cli.data.corpus import Corpus
-from diloco_cli.data.order import Order
 from diloco_cli.errors import DilocoError
 from diloco_cli.island.keeping import Keeper
-from diloco_cli.island.mesh import build_mesh
 from diloco_cli.island.optimizer import learning_rate
 from diloco_cli.island.replica import Replica
-from diloco_cli.spec.blueprint import Params
-from diloco_cli.spec.run import IslandSpec, RunSpec
+from diloco_cli.island.stepping import take_step
+from diloco_cli.island.training import Training
+from diloco_cli.spec.run import RunSpec
+from diloco_cli.spec.topology import IslandSpec
 from diloco_cli.store.checkpoints import Checkpoints
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.events import EventWriter
-from diloco_cli.store.locks import first_goes_alone
 from diloco_cli.sync import messages as m
 from diloco_cli.sync import tasks
 from diloco_cli.sync.participant import Identity, Participant
@@ -30,19 +27,23 @@ _NOTABLE_WAIT_SECONDS = 0.5
 
 
 class Island:
-    def __init__(self, run: RunDirectory, spec: RunSpec, island: IslandSpec, events: EventWriter, born: float) -> None:
+    """Runs on the island's first host."""
+
+    def __init__(
+        self,
+        run: RunDirectory,
+        spec: RunSpec,
+        island: IslandSpec,
+        training: Training,
+        replica: Replica,
+        events: EventWriter,
+        born: float,
+    ) -> None:
         self._run, self._spec, self._name, self._events, self._born = run, spec, island.name, events, born
-        identity = Identity(island.name, time.time_ns(), island.batch_size, island.devices, island.extra)
-        corpus = Corpus(spec.data, spec.train.seq_len)
-        self._order = Order(corpus, spec.seed)
-        self._held_out = corpus.held_out_sample(spec.eval.tokens)
-        # Of the islands that start together on one machine, all but the first then find the cache filled.
-        in_turn = first_goes_alone(run.lock("compile"), spec.failure.heartbeat_seconds)
-        with in_turn if spec.platform.compile_cache else contextlib.nullcontext():
-            self._replica = Replica(spec, island.batch_size, build_mesh(island))
-            self._protocol = Participant(Rules.of(spec), identity, self._replica.checksums())
-        self.parameters = sum(self._replica.layout.parameters)
-        self._keeper = Keeper(island.name, Checkpoints(run.checkpoints), self._replica, self._protocol)
+        self._training, self._replica, self._hosts = training, replica, training.hosts
+        identity = Identity(island.name, time.time_ns(), island.shape.batch_size, island.shape.devices, island.extra)
+        self._protocol = Participant(Rules.of(spec), identity, replica.checksums())
+        self._keeper = Keeper(island.name, Checkpoints(run.checkpoints), training, replica, self._protocol)
         self._sizes = Sizes.of(self._replica.layout, self._replica.codec)
         self._outbox = Outbox(self._sizes)
         self._evaluation: Iterator[None] | None = None
@@ -51,13 +52,11 @@ class Island:
         self._outage: tuple[float, str] | None = (self._last_step, "no syncer has claimed the run")
         self._patience = spec.failure.startup_seconds
 
-    def train(
-        self, find_syncer: Callable[[], Target | None], security: Security, must_leave: Callable[[], bool]
-    ) -> bool:
+    def train(self, find_syncer: Callable[[], Target | None], security: Security) -> bool:
         """True when the run has ended, False when the island has left it."""
         with Link(find_syncer, security, self._sizes, self._spec.failure.heartbeat_seconds) as link:
             timeout = 0.0
-            while not must_leave():
+            while not self._hosts.must_leave:
                 arrived = link.poll(timeout)
                 boundary = time.monotonic()
                 self._exchange(arrived)
@@ -109,47 +108,33 @@ class Island:
                 case tasks.Restore(moments):
                     self._record("island_restored", **self._keeper.restore(moments, self._outbox))
                 case m.Evaluate(ticket):
-                    self._evaluation = self._evaluate(ticket, self._replica.global_model(), self._outbox)
+                    self._evaluation = self._evaluate(ticket, self._training.evaluate(), self._outbox)
                 case m.Reset():
-                    self._replica.reset()
+                    self._replica.anchors.reset()
                     self._record("island_reset")
                 case m.Exit():
                     self._exit = task
 
     def _step(self, boundary: float) -> None:
-        started = time.monotonic()
         positions, progress, warmth = self._protocol.begin_step()
         rate = learning_rate(self._spec.optimizer, progress) * warmth
-        metrics = self._replica.trainer.step(self._order.batch(positions), rate)
-        if (padding := boundary + self._spec.train.min_step_seconds - time.monotonic()) > 0:
-            time.sleep(padding)
+        step = take_step(self._spec, self._training, positions, rate, boundary)
         self._last_step = time.monotonic()
-        seconds = self._last_step - boundary
-        reports = self._protocol.end_step(seconds)
-        self._record(
-            "step",
-            step=self._protocol.step,
-            tokens=len(positions) * self._spec.train.seq_len,
-            lr=rate,
-            seconds=seconds,
-            exchange_seconds=started - boundary,
-            blocks=sorted({position // self._spec.data.block_size for position in positions}),
-            **metrics._asdict(),
-        )
+        reports = self._protocol.end_step(step["seconds"])
+        self._record("step", step=self._protocol.step, **step)
         self._carry_out(reports)
 
-    def _evaluate(self, ticket: int, model: Params, outbox: Outbox) -> Iterator[None]:
+    def _evaluate(self, ticket: int, losses: Iterator[float], outbox: Outbox) -> Iterator[None]:
         """Pauses after each batch, so that the island goes on answering rounds."""
-        losses: list[float] = []
-        for batch in self._replica.trainer.held_out_losses(model, self._held_out):
-            losses += batch
+        for loss in losses:  # noqa: B007 - the last is that of the whole sample
             yield
-        outbox.send(m.Evaluated(ticket, sum(losses) / len(losses)))
+        outbox.send(m.Evaluated(ticket, loss))
         self._evaluation = None
 
     def _wait(self, obstacle: str) -> None:
         if self._outage and time.monotonic() - self._outage[0] >= self._patience:
             raise DilocoError(f"{self._name} could not reach a syncer for {self._patience:g} s: {self._outage[1]}.")
+        self._hosts.pause()
         self._show_life("waiting", reason=obstacle)
 
     def _show_life(self, event: str, **fields: object) -> None:

@@ -1,24 +1,23 @@
-"""The model on an island's mesh: its train step and its held-out loss.
+"""The model and its optimizer on an island's mesh. Every host of the island makes the same calls."""
 
-Shapes: M microbatches, B sequences in one, L sequence length, and X = L + 1 for inputs and targets together.
-"""
-
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-import optax
 from jax import Array
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import Mesh
+from numpy.typing import NDArray
 
-from diloco_cli.data.corpus import DOCUMENT_START, Tokens
-from diloco_cli.island.mesh import sharding
-from diloco_cli.island.optimizer import build_optimizer
-from diloco_cli.spec.architecture import LogicalAxes
-from diloco_cli.spec.blueprint import Blueprint, Params
+from diloco_cli.data.corpus import Tokens
+from diloco_cli.island.step import StepPrograms
+from diloco_cli.spec import kernels
+from diloco_cli.spec.blueprint import Params
 from diloco_cli.spec.run import RunSpec
+from diloco_cli.spec.topology import Shape
+from diloco_cli.store.checkpoints import PARAMETER_PREFIX
+
+Rows = Callable[[NDArray[np.intp]], Tokens]  # the sequences at these places in a batch
 
 
 class Metrics(NamedTuple):
@@ -29,75 +28,60 @@ class Metrics(NamedTuple):
 class Trainer:
     """Compiles ahead of time, so that a change of shape or sharding is an error and never a second compile."""
 
-    def __init__(self, spec: RunSpec, batch_size: int, mesh: Mesh) -> None:
-        self._mesh = mesh
-        self.blueprint = Blueprint(spec.model.architecture(), spec.train.compute_dtype)
-        self._optimizer = build_optimizer(spec.optimizer, self.blueprint.weights)
-        self._batch_shape = (spec.train.microbatches, batch_size // spec.train.microbatches, spec.train.seq_len + 1)
+    def __init__(self, spec: RunSpec, shape: Shape, mesh: Mesh) -> None:
+        self.mesh, self.shape = mesh, shape
+        self.programs = StepPrograms(spec, shape, mesh, kernels.choose(spec, shape.chip))
+        self._run = {name: lowered.compile() for name, lowered in self.programs.lower().items()}
+        self.params: Params = self._run["initialize"](np.int32(spec.seed))
+        self.state = self._run["fresh_state"](self.params)
 
-        self.shardings = {weight.name: sharding(mesh, weight.axes) for weight in self.blueprint.weights}
-        self.params: Params = jax.jit(self.blueprint.initialize, out_shardings=self.shardings)(spec.seed)
-        state_shardings = jax.tree.map_with_path(
-            self._like_its_weight, jax.eval_shape(self._optimizer.init, self.params)
-        )
-        self._fresh_state = jax.jit(self._optimizer.init, out_shardings=state_shardings)
-        self.state = self._fresh_state(self.params)
-
-        batch_MBX = jax.ShapeDtypeStruct(self._batch_shape, jnp.int32, sharding=sharding(mesh, (None, "batch")))
-        batch_BX = jax.ShapeDtypeStruct(self._batch_shape[1:], jnp.int32, sharding=sharding(mesh, ("batch",)))
-        outputs = self.shardings, state_shardings, sharding(mesh)
-        step = jax.jit(self._take_step, donate_argnums=(0, 1), out_shardings=outputs)
-        self._step = step.lower(self.params, self.state, batch_MBX, np.float32(0)).compile()
-        self._losses = jax.jit(self._sequence_losses).lower(self.params, batch_BX).compile()
-
-    def step(self, batch: Tokens, rate: float) -> Metrics:
-        batch_MBX = batch.reshape(self._batch_shape)
-        self.params, self.state, metrics = self._step(self.params, self.state, batch_MBX, np.float32(rate))
+    def step(self, batch: Rows, rate: float) -> Metrics:
+        batch_MBX = _own_part(self.programs.batch_MBX, batch)
+        self.params, self.state, metrics = self._run["step"](self.params, self.state, batch_MBX, np.float32(rate))
         return Metrics(*np.asarray(metrics).tolist())
 
     def reset_optimizer(self) -> None:
-        self.state = self._fresh_state(self.params)
+        del self.state  # before its successor takes as much memory again
+        self.state = self._run["fresh_state"](self.params)
 
     def held_out_losses(self, params: Params, sample: Tokens) -> Iterator[list[float]]:
         """Each sequence's loss, a microbatch at a time."""
-        size = self._batch_shape[1]
+        size = self.programs.batch_BX.shape[0]
         for start in range(0, len(sample), size):
-            batch_BX = sample[start : start + size]
-            padded_BX = np.pad(batch_BX, ((0, size - len(batch_BX)), (0, 0)))
-            yield np.asarray(self._losses(params, padded_BX))[: len(batch_BX)].tolist()
+            sequences = sample[start : start + size]
+            padded = np.pad(sequences, ((0, size - len(sequences)), (0, 0)))
+            losses = self._run["losses"](params, _own_part(self.programs.batch_BX, padded.__getitem__))
+            yield np.asarray(losses)[: len(sequences)].tolist()
 
-    def _like_its_weight(self, path: tuple[Any, ...], leaf: jax.ShapeDtypeStruct) -> NamedSharding:
-        """Moments are sharded as their weight is. Anything else, such as a count, is replicated."""
-        name = getattr(path[-1], "key", None)
-        is_moment = name in self.params and leaf.shape == self.params[name].shape
-        return self.shardings[name] if name and is_moment else sharding(self._mesh)
+    def copy_params(self) -> Params:
+        return self._run["copy_params"](self.params)[0]
 
-    def _shard(self, x: Array, axes: LogicalAxes) -> Array:
-        return jax.lax.with_sharding_constraint(x, sharding(self._mesh, axes))
+    def snapshot(self, with_params: bool) -> tuple[dict[str, Array], list[Array]]:
+        """Copies on the devices, since the next step donates the originals; and whether each part is finite."""
+        params, *are_finite = self._run["copy_params"](self.params) if with_params else ({},)
+        state, is_finite = self._run["copy_state"](self.state)
+        return _by_name(params, state), [*are_finite, is_finite]
 
-    def _sequence_losses(self, params: Params, batch_BX: Array) -> Array:
-        model = self.blueprint.bind(params)
-        inputs_BL, targets_BL = batch_BX[:, :-1], batch_BX[:, 1:]
-        hidden_BLD = model(inputs_BL, jnp.cumsum(inputs_BL == DOCUMENT_START, axis=1), self._shard)
-        logits_TV = self._shard(model.logits(hidden_BLD.reshape(inputs_BL.size, -1)), ("batch", "vocab"))
-        losses_T = optax.softmax_cross_entropy_with_integer_labels(logits_TV, targets_BL.reshape(-1))
-        return losses_T.reshape(targets_BL.shape).mean(axis=1)
+    def template(self, with_params: bool) -> dict[str, jax.ShapeDtypeStruct]:
+        """What to restore a snapshot into. It may have been taken on any mesh."""
+        return _by_name(self.programs.params if with_params else {}, self.programs.state)
 
-    def _loss_and_gradients(self, params: Params, batch_MBX: Array) -> tuple[Array, Params]:
-        count = len(batch_MBX)
-        share = jax.value_and_grad(lambda params, batch: self._sequence_losses(params, batch).mean() / count)
-        if count == 1:
-            return share(params, batch_MBX[0])
+    def adopt(self, snapshot: Mapping[str, Array]) -> None:
+        names = _by_name({}, self.programs.state)
+        self.state = jax.tree.unflatten(jax.tree.structure(self.programs.state), [snapshot[name] for name in names])
+        self.params = {name: snapshot.get(PARAMETER_PREFIX + name, held) for name, held in self.params.items()}
 
-        def accumulate(total: tuple[Array, Params], batch_BX: Array) -> tuple[tuple[Array, Params], None]:
-            return jax.tree.map(jnp.add, total, share(params, batch_BX)), None
 
-        return jax.lax.scan(accumulate, (jnp.zeros(()), jax.tree.map(jnp.zeros_like, params)), batch_MBX)[0]
+def _by_name(params: Mapping[str, Any], state: Any) -> dict[str, Any]:
+    moments = {f"moments_{index}": leaf for index, leaf in enumerate(jax.tree.leaves(state))}
+    return moments | {PARAMETER_PREFIX + name: param for name, param in params.items()}
 
-    def _take_step(
-        self, params: Params, state: optax.OptState, batch_MBX: Array, rate: Array
-    ) -> tuple[Params, optax.OptState, Array]:
-        loss, gradients = self._loss_and_gradients(params, batch_MBX)
-        updates, state = self._optimizer.update(gradients, state, params)
-        params = jax.tree.map(lambda param, update: param + rate * update, params, updates)
-        return params, state, jnp.stack([loss, optax.tree.norm(gradients)])
+
+def _own_part(like: jax.ShapeDtypeStruct, batch: Rows) -> Array:
+    """The whole batch as one array, of which this host has read only what its devices hold, and each row once."""
+    places = np.arange(np.prod(like.shape[:-1])).reshape(like.shape[:-1])
+    held: Mapping[Any, Any] = like.sharding.addressable_devices_indices_map(like.shape)
+    own = np.unique([places[index[:-1]] for index in held.values()])
+    rows = batch(own)
+    shards = [rows[np.searchsorted(own, places[index[:-1]])] for index in held.values()]
+    return jax.make_array_from_single_device_arrays(like.shape, like.sharding, jax.device_put(shards, list(held)))

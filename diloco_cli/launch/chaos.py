@@ -9,6 +9,7 @@ from typing import Any
 
 import psutil
 
+from diloco_cli.launch.crew import Crew
 from diloco_cli.launch.faults import Moment, Schedule, Strike
 from diloco_cli.launch.relay import Relay
 from diloco_cli.spec.run import RunSpec
@@ -23,13 +24,14 @@ class Chaos:
         self,
         spec: RunSpec,
         struck: list[dict[str, Any]],
-        pid_of: Callable[[str], int | None],
+        crew: Crew,
+        pid_of: Callable[[str, int], int | None],
         syncer_address: Callable[[], str],
         events: EventWriter,
     ) -> None:
-        self._pid_of, self._events, self._slowdown = pid_of, events, spec.chaos.slowdown
+        self._crew, self._pid_of, self._events, self._slowdown = crew, pid_of, events, spec.chaos.slowdown
         names = [island.name for island in spec.islands]
-        self._schedule = Schedule(spec.chaos, spec.seed, names[: spec.topology.count], struck)
+        self._schedule = Schedule(spec, struck)
         self._relays = {name: Relay(syncer_address) for name in names if self._schedule.touches_connections}
         self._calm = threading.Event()
         self._first_step: float | None = None
@@ -60,15 +62,21 @@ class Chaos:
             relay.close()
 
     def _carry_out(self, strike: Strike) -> None:
-        kind, target, seconds, planned = strike
-        if (pid := self._pid_of(target)) is None:
+        kind, target, host, seconds, planned = strike
+        if (pid := self._pid_of(target, host)) is None:
             return
         process = psutil.Process(pid)
         lasts = kind not in ("kill", "preempt")
-        self._events.record("chaos", kind=kind, target=target, seconds=seconds if lasts else None, planned=planned)
+        struck = host if self._crew.slots[target].hosts > 1 and kind not in ("cut", "mute") else None
+        self._events.record(
+            "chaos", kind=kind, target=target, host=struck, seconds=seconds if lasts else None, planned=planned
+        )
         match kind:
             case "kill" | "preempt":
                 process.send_signal(signal.SIGKILL if kind == "kill" else signal.SIGTERM)
+            case "lose_host":
+                self._crew.slots[target].away_until[host] = time.monotonic() + seconds
+                process.kill()
             case "freeze":
                 self._stall(process, seconds, stopped=seconds, running=0)
             case "slow":

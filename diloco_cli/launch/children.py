@@ -7,9 +7,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-from diloco_cli.errors import LOG_MARK, StorageError
-from diloco_cli.launch.devices import with_count
-from diloco_cli.spec.run import IslandSpec, RunSpec
+from diloco_cli.errors import LOG_MARK, REGROUP_EXIT_CODE, StorageError
+from diloco_cli.launch.devices import cpu_devices, device_environment
+from diloco_cli.spec.run import RunSpec
+from diloco_cli.spec.topology import IslandSpec
 from diloco_cli.store.directory import RunDirectory
 
 SYNCER = "syncer"
@@ -28,7 +29,11 @@ _ISLAND_NICENESS = 5
 class Child:
     """Leads a process group of its own: Ctrl-C reaches only the parent, and helpers end with the child."""
 
-    def __init__(self, process: subprocess.Popen[bytes], log: Path, log_start: int) -> None:
+    def __init__(
+        self, role: str, host: int | None, process: subprocess.Popen[bytes], log: Path, log_start: int
+    ) -> None:
+        """`host` is None where the role has only one."""
+        self.name, self.host = role if host is None else f"host {host} of {role}", host
         self.process, self.log, self._log_start = process, log, log_start
 
     @property
@@ -37,20 +42,25 @@ class Child:
 
     @property
     def was_preempted(self) -> bool:
-        return self.process.returncode in (-signal.SIGTERM, 128 + signal.SIGTERM)
+        return self.process.returncode in (-signal.SIGTERM, 128 + signal.SIGTERM, REGROUP_EXIT_CODE)
+
+    @property
+    def blame(self) -> tuple[bool, bool, bool]:
+        """Orders the hosts of an island that have exited. Those that only followed end in a library's error."""
+        code = self.process.returncode
+        return code in (-signal.SIGKILL, -signal.SIGTERM), bool(code and self._own_causes()), code != 0
 
     @property
     def outcome(self) -> str:
         code = self.process.wait()
+        if code == REGROUP_EXIT_CODE:
+            return ": ".join(["exited to form again", *self._own_causes()[-1:]]).rstrip(".")
         if self.was_preempted:
             return "got SIGTERM"
         if code < 0:
             return f"was ended by signal {-code} ({signal.strsignal(-code)})"
-        with self.log.open("rb") as log:
-            log.seek(max(self._log_start, log.seek(0, os.SEEK_END) - 2**16))
-            lines = log.read().decode(errors="replace").strip().splitlines()
         # Libraries go on printing as the process exits, so our own message need not be the last line.
-        causes = [line.removeprefix(LOG_MARK) for line in lines if line.startswith(LOG_MARK)] or lines
+        causes = self._own_causes() or self._last_lines()
         return f"exited with code {code}" + (f": {causes[-1].rstrip('.')}" if causes else "")
 
     def kill(self) -> None:
@@ -59,13 +69,21 @@ class Child:
             os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()
 
+    def _last_lines(self) -> list[str]:
+        with self.log.open("rb") as log:
+            log.seek(max(self._log_start, log.seek(0, os.SEEK_END) - 2**16))
+            return log.read().decode(errors="replace").strip().splitlines()
+
+    def _own_causes(self) -> list[str]:
+        return [line.removeprefix(LOG_MARK) for line in self._last_lines() if line.startswith(LOG_MARK)]
+
 
 class Spawner:
     """Children exit when the write end of `lifeline` closes."""
 
     def __init__(self, run: RunDirectory, spec: RunSpec, lifeline: int | None) -> None:
-        self._run, self._lifeline = run, lifeline
-        self._environment = os.environ | {"JAX_PLATFORMS": "cpu", "PYTHONUNBUFFERED": "1"}
+        self._run, self._spec, self._lifeline = run, spec, lifeline
+        self._environment = os.environ | {"PYTHONUNBUFFERED": "1"}
         # A child that inherits this would log through someone else's W&B helper.
         self._environment.pop("WANDB_SERVICE", None)
         if spec.platform.compile_cache:
@@ -73,20 +91,21 @@ class Spawner:
             self._environment.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 
     def syncer(self) -> Child:
-        return self._spawn(SYNCER, ["syncer"], self._environment, devices=1)
+        return self._spawn(SYNCER, None, ["syncer"], self._environment | cpu_devices(1))
 
-    def island(self, island: IslandSpec, dial: str | None = None) -> Child:
-        arguments = ["island", f"--name={island.name}", *([f"--syncer={dial}"] if dial else [])]
-        child = self._spawn(island.name, arguments, _ALLOCATOR | self._environment, island.devices)
+    def island(self, island: IslandSpec, host: int, dial: str | None = None) -> Child:
+        arguments = ["island", f"--name={island.name}", f"--host={host}", *([f"--syncer={dial}"] if dial else [])]
+        environment = _ALLOCATOR | self._environment | device_environment(self._spec, island, host)
+        child = self._spawn(island.name, host if island.shape.hosts > 1 else None, arguments, environment)
         with contextlib.suppress(ProcessLookupError):
             os.setpriority(os.PRIO_PROCESS, child.process.pid, os.getpriority(os.PRIO_PROCESS, 0) + _ISLAND_NICENESS)
         return child
 
-    def _spawn(self, name: str, arguments: list[str], environment: dict[str, str], devices: int) -> Child:
+    def _spawn(self, role: str, host: int | None, arguments: list[str], environment: dict[str, str]) -> Child:
         inherited = [] if self._lifeline is None else [self._lifeline]
         # -P keeps modules in the working directory from shadowing installed ones.
         command = [sys.executable, "-P", "-m", "diloco_cli", *arguments, *(f"--lifeline={fd}" for fd in inherited)]
-        path = self._run.log(name)
+        path = self._run.log(f"{role}.host-{host}" if host else role)
         try:
             path.parent.mkdir(exist_ok=True)
             log = path.open("ab")
@@ -99,8 +118,8 @@ class Spawner:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                env=environment | {"XLA_FLAGS": with_count(environment.get("XLA_FLAGS", ""), devices)},
+                env=environment,
                 pass_fds=inherited,
                 process_group=0,
             )
-        return Child(process, path, log_start)
+        return Child(role, host, process, path, log_start)

@@ -1,8 +1,16 @@
-"""Fake CPU devices: how many each island gets, given the user's XLA_FLAGS."""
+"""The devices of this machine that each process gets: fake CPU devices, by way of XLA_FLAGS, or GPUs."""
 
+import functools
+import itertools
+import os
 import re
+import subprocess
+from collections.abc import Iterator
 
 from diloco_cli.errors import InputError
+from diloco_cli.spec.run import RunSpec
+from diloco_cli.spec.sections import Local
+from diloco_cli.spec.topology import IslandSpec
 
 _FLAG = "--xla_force_host_platform_device_count"
 _PATTERN = re.compile(rf"(?<!\S){_FLAG}=(\S*)")
@@ -19,3 +27,50 @@ def flagged_count(flags: str) -> int | None:
 def with_count(flags: str, count: int) -> str:
     """The user's other flags are kept."""
     return f"{_PATTERN.sub('', flags).strip()} {_FLAG}={count}".strip()
+
+
+def cpu_devices(count: int) -> dict[str, str]:
+    return {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": with_count(os.environ.get("XLA_FLAGS", ""), count)}
+
+
+def raised_count(devices: int) -> Iterator[str]:
+    """A line to say so, if that is more than the user's flags ask for."""
+    if (flagged := flagged_count(os.environ.get("XLA_FLAGS", ""))) is not None and flagged < devices:
+        yield f"XLA_FLAGS sets a device count of {flagged}; raising it to {devices} for each island."
+
+
+def device_environment(spec: RunSpec, island: IslandSpec, host: int) -> dict[str, str]:
+    """Islands take GPUs in turn, and share them once each is taken."""
+    each = island.shape.devices // island.shape.hosts
+    if island.shape.chip.platform == "cpu":
+        return cpu_devices(each)
+    earlier = itertools.takewhile(lambda other: other.name != island.name, spec.islands)
+    first = sum(other.shape.devices for other in earlier if other.shape.chip.platform == "gpu") + host * each
+    chosen = itertools.islice(itertools.cycle(gpus()), first, first + each)
+    # By default JAX takes most of a GPU's memory at once.
+    preallocate = os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    return {"CUDA_VISIBLE_DEVICES": ",".join(chosen), "XLA_PYTHON_CLIENT_PREALLOCATE": preallocate}
+
+
+def cannot_start(spec: RunSpec) -> list[str]:
+    """Why this machine cannot start the run's islands."""
+    if not isinstance(spec.platform, Local):
+        return [f"This version cannot submit a run to platform={spec.platform.name}."]
+    problems = []
+    for shape in (island.shape for island in spec.islands):
+        if shape.chip.platform == "tpu":
+            problems.append(f"platform=local starts islands on this machine's CPU and GPUs, not on {shape.slice}.")
+        elif shape.chip.platform == "gpu" and shape.devices > len(gpus()):
+            problems.append(f"An island needs {shape.devices} of this machine's GPUs, but it has {len(gpus())}.")
+    return list(dict.fromkeys(problems))
+
+
+@functools.cache
+def gpus() -> tuple[str, ...]:
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return tuple(name for name in visible.replace(" ", "").split(",") if name not in ("", "-1"))
+    try:
+        query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
+        return tuple(subprocess.run(query, capture_output=True, text=True, check=True, timeout=30).stdout.split())
+    except (OSError, subprocess.SubprocessError):
+        return ()

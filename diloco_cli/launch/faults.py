@@ -2,14 +2,16 @@
 
 import random
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple
 
-from diloco_cli.spec.sections import Chaos, Fault, FaultKind
+from diloco_cli.spec.run import RunSpec
+from diloco_cli.spec.sections import Fault, FaultKind
 
 
 class Strike(NamedTuple):
     kind: FaultKind
     target: str  # an island's name, or "syncer"
+    host: int
     seconds: float
     planned: dict[str, Any] | None = None  # its entry in `chaos.faults`
 
@@ -21,17 +23,22 @@ class Moment(NamedTuple):
 
 
 class Schedule:
-    def __init__(self, chaos: Chaos, seed: int, islands: Sequence[str], struck: Sequence[dict[str, Any]] = ()) -> None:
+    def __init__(self, spec: RunSpec, struck: Sequence[dict[str, Any]] = ()) -> None:
         """Planned faults that `struck` before a resume do not strike again."""
-        self._chaos, self._islands = chaos, islands
-        self._random = random.Random(seed)
-        self._pending = [(fault, self._strike(fault)) for fault in chaos.faults if fault.model_dump() not in struck]
+        self._chaos, self._random = spec.chaos, random.Random(spec.seed)
+        self._hosts = {island.name: island.shape.hosts for island in spec.islands}
+        self._islands = list(self._hosts)[: spec.seats]
+        self._targets = [*self._islands, *(["syncer"] if spec.method.has_syncer else [])]
+        self._possible: list[FaultKind] = ["kill", "preempt", "freeze", "slow"]
+        self._possible += ["cut", "mute"] if spec.method.has_syncer else []
+        self._pending = [(each, self._strike(each)) for each in spec.chaos.faults if each.model_dump() not in struck]
         self._kinds: list[FaultKind] = []
         self._next_random = self._gap()
 
     @property
     def touches_connections(self) -> bool:
-        return bool(self._chaos.every_seconds) or any(fault.kind in ("cut", "mute") for fault in self._chaos.faults)
+        at_random = self._possible if self._chaos.every_seconds else []
+        return not {"cut", "mute"}.isdisjoint([*at_random, *(fault.kind for fault in self._chaos.faults)])
 
     def due(self, moment: Moment) -> Iterator[Strike]:
         for fault, strike in list(self._pending):
@@ -41,13 +48,19 @@ class Schedule:
                 yield strike
         while moment.seconds >= self._next_random:
             # Dealt from a shuffled deck, so that a short storm already has every kind.
-            self._kinds = self._kinds or self._random.sample(get_args(FaultKind), len(get_args(FaultKind)))
-            yield Strike(self._kinds.pop(), self._random.choice([*self._islands, "syncer"]), self._chaos.seconds)
+            self._kinds = self._kinds or self._random.sample(self._possible, len(self._possible))
+            kind, target = self._kinds.pop(), self._random.choice(self._targets)
+            yield Strike(kind, target, self._any_host(target), self._chaos.seconds)
             self._next_random += self._gap()
 
     def _strike(self, fault: Fault) -> Strike:
         target = self._random.choice(self._islands) if fault.target == "island" else fault.target
-        return Strike(fault.kind, target, fault.seconds or self._chaos.seconds, fault.model_dump())
+        host = self._any_host(target) if fault.host is None else fault.host
+        return Strike(fault.kind, target, host, fault.seconds or self._chaos.seconds, fault.model_dump())
+
+    def _any_host(self, target: str) -> int:
+        hosts = self._hosts.get(target, 1)
+        return self._random.randrange(hosts) if hosts > 1 else 0
 
     def _gap(self) -> float:
         mean = self._chaos.every_seconds

@@ -5,10 +5,9 @@ import functools
 import time
 from collections.abc import Sized
 
-from diloco_cli.errors import DilocoError
-from diloco_cli.launch.crew import Crew
+from diloco_cli.errors import REGROUP_EXIT_CODE, DilocoError
+from diloco_cli.launch.crew import POLL_SECONDS, Crew
 from diloco_cli.launch.signals import catching_stops
-from diloco_cli.launch.supervisor import POLL_SECONDS
 from diloco_cli.report.display import Display
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.directory import RunDirectory
@@ -21,14 +20,18 @@ def join(run: RunDirectory, spec: RunSpec, count: int, display: Display) -> int:
     names = [run.add_joiner(spec, first_index) for _ in range(count)]
     display.say(f"Adding {', '.join(names)} to {run.path}. On SIGTERM or Ctrl-C they leave, and the run goes on.")
     with catching_stops() as signals, EventWriter(run.events, "join") as events, Crew(run, spec, events) as crew:
-        slots = [crew.add(name, functools.partial(crew.spawner.island, spec.joiner(name))) for name in names]
+        slots = [
+            crew.add(island.name, functools.partial(crew.spawner.island, island), island.shape.hosts)
+            for island in map(spec.joiner, names)
+        ]
         while not (signals or display.progress.end or all(slot.is_vacant for slot in slots)):
             crew.start_due()
             time.sleep(POLL_SECONDS)
             exits = list(crew.exits())
             display.refresh()
             for slot, child in exits:
-                if child.process.returncode and not (child.was_preempted or display.progress.end):
+                has_left = child.was_preempted and child.process.returncode != REGROUP_EXIT_CODE
+                if child.process.returncode and not (has_left or display.progress.end):
                     crew.plan_restart(slot, child)
             for slot in slots:
                 if slot.name in display.progress.islands:
@@ -41,7 +44,7 @@ def join(run: RunDirectory, spec: RunSpec, count: int, display: Display) -> int:
 
 def _call_off(crew: Crew, patience_seconds: float, signals: Sized) -> None:
     """Each island finishes its step first, unless a second signal comes."""
-    children = [slot.child for slot in crew.slots.values() if slot.child]
+    children = [child for slot in crew.slots.values() for child in slot.children.values()]
     for child in children:
         with contextlib.suppress(ProcessLookupError):
             child.process.terminate()

@@ -3,15 +3,15 @@
 import contextlib
 import glob
 import itertools
-import os
 import secrets
 import time
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
 from diloco_cli.data.corpus import Corpus
 from diloco_cli.errors import InputError, StorageError, collecting
-from diloco_cli.launch.devices import flagged_count
+from diloco_cli.launch.devices import cannot_start, raised_count
 from diloco_cli.report import sentences
 from diloco_cli.report.tracking import check_login
 from diloco_cli.spec.run import RunSpec
@@ -40,16 +40,17 @@ def resolve(spec: RunSpec, path: Path) -> tuple[RunSpec, list[str]]:
     files = {key: getattr(spec.network, key) for key in ("certificate", "key", "authority")}
     spec = spec.with_values("network", **{key: _absolute(file) for key, file in files.items() if file})
     with collecting() as problems:
+        problems += cannot_start(spec)
         with problems.noting():
             check_login(spec)
         with problems.noting():
             check_certificate(spec.network)
         corpus = Corpus(spec.data, spec.train.seq_len)
-        corpus.check_fills(spec.train.batch_size)
+        corpus.check_fills(max(island.shape.batch_size for island in spec.islands))
 
     spec = spec.with_values("data", fingerprint=corpus.fingerprint)
     spec = spec.with_values("run", dir=_absolute(path), name=spec.run.name or path.resolve().name)
-    spec = spec.with_values("topology", devices=spec.island_devices)
+    spec = spec.with_devices_settled()
     spec = spec.with_values("wandb", id=spec.wandb.id or secrets.token_hex(4))
     if spec.platform.compile_cache:
         spec = spec.with_values("platform", compile_cache=_absolute(spec.platform.compile_cache))
@@ -86,17 +87,18 @@ def _unused_path() -> Path:
 
 
 def _introduction(spec: RunSpec, path: Path, corpus: Corpus) -> list[str]:
-    island = spec.islands[0]
-    mesh = ", ".join(f"{axis} {size}" for axis, size in island.mesh.sizes.items())
-    standing_by = f", and {spec.failure.standby} standing by" if spec.failure.standby else ""
-    lines = [
-        f"Training {spec.model.name} with method={spec.method.name} compression={spec.compression.codec} in {path}",
-        f"Islands: {spec.topology.count}{standing_by}. CPU devices in each: {island.devices} ({mesh}).",
-        f"Text: {sentences.count(corpus.tokens)} tokens. Documents: {corpus.documents:,}.",
-    ]
+    codec = f" compression={spec.compression.codec}" if spec.method.has_syncer else ""
+    lines = [f"Training {spec.model.name} with method={spec.method.name}{codec} in {path}"]
+    if spec.run.shrunk:
+        lines += ["This is a rehearsal. It changes:", *(f"  {change}" for change in spec.run.shrunk)]
+    for shape, count in Counter(island.shape for island in spec.islands[: spec.seats]).items():
+        hosts = f" on {shape.hosts} hosts" if shape.hosts > 1 else ""
+        devices = f"{shape.chip.platform.upper()} devices in each: {shape.devices}{hosts}"
+        lines.append(f"Islands: {count}. {devices} ({shape.mesh}). Batch: {shape.batch_size}.")
+    if standing_by := len(spec.islands) - spec.seats:
+        lines.append(f"Standing by: {standing_by}.")
+    lines.append(f"Text: {sentences.count(corpus.tokens)} tokens. Documents: {corpus.documents:,}.")
     if (passes := spec.budget / (len(corpus.training) * spec.train.seq_len)) > 1:
         lines.append(f"The budget is {passes:.1f} times the training text, so the text repeats.")
-    flagged = flagged_count(os.environ.get("XLA_FLAGS", ""))
-    if flagged is not None and flagged < island.devices:
-        lines.append(f"XLA_FLAGS sets a device count of {flagged}; raising it to {island.devices} for each island.")
-    return lines
+    on_cpu = [island.shape for island in spec.islands if island.shape.chip.platform == "cpu"]
+    return [*lines, *raised_count(max((shape.devices // shape.hosts for shape in on_cpu), default=0))]

@@ -24,7 +24,7 @@ def status(run: RunDirectory, progress: Progress) -> dict[str, Any]:
         "tokens": progress.tokens,
         "budget": progress.budget,
         "syncer": {
-            "pid": claim.pid if claim and is_held(claim) and is_running else None,
+            "pid": claim.pid if claim and is_held(claim) and is_running and progress.has_syncer else None,
             "epoch": claim.epoch if claim else 0,
         },
         "islands": [

@@ -28,13 +28,18 @@ class _Console(Console):
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
+def plain_console() -> Console:
+    """One on which a user's text stays text."""
+    return _Console(markup=False, emoji=False, highlight=False)
+
+
 class Display(contextlib.AbstractContextManager["Display"]):
     def __init__(self, run: RunDirectory, spec: RunSpec) -> None:
         self.progress = Progress(spec)
         self._reader = EventReader(run.events)
         for earlier in self._reader.read_new():
             self.progress.add(earlier)
-        self._console = _Console(markup=False, emoji=False, highlight=False)
+        self._console = plain_console()
         self._live = Live(console=self._console, auto_refresh=False) if self._console.is_interactive else None
         self._next_line = 0.0
 
@@ -85,8 +90,6 @@ def render(progress: Progress) -> Group:
             sentences.size(island.bytes_up),
             sentences.size(island.bytes_down),
         )
-    footer = (
-        f"{progress.rounds} rounds of {progress.islands_per_round:.1f} islands; "
-        f"held-out loss {sentences.loss(progress.eval_loss)}"
-    )
+    rounds = f"{progress.rounds} rounds of {progress.islands_per_round:.1f} islands; " if progress.has_syncer else ""
+    footer = f"{rounds}held-out loss {sentences.loss(progress.eval_loss)}"
     return Group("", headline, islands, Text(footer, "dim"))

@@ -21,6 +21,17 @@ def size(number: float) -> str:
     return f"{number:.0f} B"
 
 
+def gibibytes(number: float) -> str:
+    return f"{number / 2**30:.2f}"
+
+
+def span(seconds: float) -> str:
+    for unit, name in ((86400, "days"), (3600, "hours"), (60, "min")):
+        if seconds >= 2 * unit:
+            return f"{seconds / unit:.1f} {name}"
+    return f"{seconds:.0f} s" if seconds >= 10 else f"{seconds:.2g} s"
+
+
 def loss(value: float | None) -> str:
     return "-" if value is None else f"{value:.3f}"
 
@@ -44,9 +55,16 @@ def headway(progress: Progress) -> str:
 def describe(event: Event, progress: Progress) -> str | None:
     """None for the events that are too frequent to read."""
     training = f"{event.get('training')} of {progress.seats} training"
+    on_host = "" if event.get("host") is None else f"host {event['host']} of "
     match event:
         case {"event": "island_joined", "island": island, "replaces": str(lost)} if lost != island:
             return f"{island} promoted in place of {lost}; {training}"
+        case {"event": "island_started", "island": island, "missing_hosts": missing, "pids": pids} if missing:
+            mesh = ", ".join(f"{axis} {size}" for axis, size in event["mesh"].items())
+            hosts = f"{len(pids)} of {len(pids) + missing} hosts"
+            return f"{island} goes on with {hosts} ({mesh}; batch {event['batch_size']})"
+        case {"event": "training_began", "epoch": epoch, "round": step} if epoch > 1 and not progress.has_syncer:
+            return f"the whole run goes on from step {step}"
         case {"event": "island_left", "island": island}:
             return f"{island} left; {training}"
         case {"event": "island_standby", "island": island}:
@@ -64,7 +82,7 @@ def describe(event: Event, progress: Progress) -> str | None:
         case {"event": "syncer_started", "epoch": epoch} if epoch > 1:
             return f"a new syncer has claimed epoch {epoch}"
         case {"event": "chaos", "kind": kind, "target": target, "seconds": seconds}:
-            return f"chaos: {kind} {target}" + (f" for {seconds:g} s" if seconds else "")
+            return f"chaos: {kind} {on_host}{target}" + (f" for {seconds:g} s" if seconds else "")
         case {"event": "process_stuck", "process": process, "seconds": seconds}:
             return f"{process} has shown no life for {seconds:g} s, and is killed"
         case {"event": "checkpoint_failed", "name": name, "error": error}:
@@ -80,7 +98,7 @@ def describe(event: Event, progress: Progress) -> str | None:
         case {"event": "anchor_mismatch", "island": island, "fragment": fragment}:
             return f"{island} needs a fresh copy of fragment {fragment}"
         case {"event": "process_exited", "process": process, "reason": reason, "log": log, "restart_in": delay}:
-            return f"{process} {reason}; " + (f"see {log}" if delay is None else f"restarting in {delay:g} s")
+            return f"{on_host}{process} {reason}; " + (f"see {log}" if delay is None else f"restarting in {delay:g} s")
         case {"event": "eval", "loss": value, "tokens": tokens}:
             return f"held-out loss {loss(value)} at {count(tokens)} tokens"
         case {"event": "checkpoint", "name": name}:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import pkgutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
@@ -16,6 +16,8 @@ LogicalAxes = tuple[str | None, ...]
 # Any other logical axis, such as "layers", stays whole.
 MESH_AXES: Mapping[str, tuple[str, ...]] = {
     "batch": ("data", "fsdp"),
+    "tokens": ("data", "fsdp", "tensor"),  # between layers, where no device needs a whole sequence
+    "replicas": ("data",),  # a batch, beside an "embed" axis
     "embed": ("fsdp",),
     "heads": ("tensor",),
     "mlp": ("tensor",),
@@ -23,14 +25,38 @@ MESH_AXES: Mapping[str, tuple[str, ...]] = {
 }
 
 
+class Backend(Protocol):
+    """The parts of a forward pass that depend on the mesh, the devices and the run's settings."""
+
+    def shard(self, x: Array, axes: LogicalAxes) -> Array:
+        """Constrains an activation by its logical axes."""
+
+    def remat(self, layer: Callable[..., Array], /) -> Callable[..., Array]:
+        """The layer, keeping for the backward pass only what `train.remat` says."""
+
+    def attend(self, q_BLHE: Array, k_BLKE: Array, v_BLKE: Array, segments_BL: Array, window: int | None) -> Array:
+        """Causal attention within a segment, over the last `window` tokens or all. Queries come scaled."""
+
+
 class LanguageModel(Protocol):
     """An NNX module whose variables are all `nnx.Param`s. Their `logical_axes` say how to shard them."""
 
-    def __call__(self, tokens_BL: Array, segments_BL: Array, shard: Callable[[Array, LogicalAxes], Array]) -> Array:
-        """Hidden states, [B, L, D]. `shard` constrains an activation by its logical axes."""
+    def __call__(self, tokens_BL: Array, segments_BL: Array, backend: Backend) -> Array:
+        """Hidden states, [B, L, D]."""
 
     def logits(self, hidden_TD: Array) -> Array:
         """Float32 logits, [T, V], for any T hidden states."""
+
+
+class Attention(Protocol):
+    @property
+    def heads(self) -> int: ...
+
+    @property
+    def head_size(self) -> int: ...
+
+    @property
+    def window(self) -> int | None: ...
 
 
 class Architecture(Protocol):
@@ -42,6 +68,9 @@ class Architecture(Protocol):
     def axis_sizes(self) -> Mapping[str, int]:
         """How many indivisible parts each logical axis has."""
 
+    def attention_layers(self) -> Sequence[Attention]:
+        """One for each call of `Backend.attend`. A kernel is chosen, and a plan made, from these."""
+
     def build(self, rngs: nnx.Rngs, compute_dtype: str) -> LanguageModel: ...
 
 
@@ -52,6 +81,6 @@ def locate(target: str) -> type[Any]:
     except (ImportError, AttributeError, ValueError) as error:
         raise ValueError(f"cannot be imported: {error}") from None
     is_dataclass = isinstance(found, type) and dataclasses.is_dataclass(found)
-    if not (is_dataclass and hasattr(found, "build") and hasattr(found, "axis_sizes")):
-        raise ValueError("must be a dataclass with the methods build and axis_sizes")
+    if not (is_dataclass and all(hasattr(found, name) for name in ("build", "axis_sizes", "attention_layers"))):
+        raise ValueError("must be a dataclass with the methods build, axis_sizes and attention_layers")
     return found

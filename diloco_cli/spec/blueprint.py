@@ -1,5 +1,6 @@
 """A model as pure functions of a flat dict of parameters. The only part of `spec` that imports JAX."""
 
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -16,6 +17,10 @@ class Weight(NamedTuple):
     name: str
     shape: tuple[int, ...]
     axes: LogicalAxes
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
     @property
     def is_embedding(self) -> bool:

@@ -22,6 +22,7 @@ _FIXED_FOR_LIFE = (
     "data.block_size",
     "data.fingerprint",
     "run.dir",
+    "dry_run",
 )
 _OF_ONE_ISLAND = (
     "topology.",
@@ -29,6 +30,9 @@ _OF_ONE_ISLAND = (
     "train.batch_size",
     "train.microbatches",
     "train.compute_dtype",
+    "train.remat",
+    "train.attention",
+    "train.max_logits",
     "train.min_step_seconds",
     "platform.compile_cache",
 )

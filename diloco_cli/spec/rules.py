@@ -1,64 +1,16 @@
 """Rules that span several keys. Each yields a message for every problem that it finds."""
 
-import math
 from collections.abc import Callable, Iterator
 
-from diloco_cli.spec.architecture import MESH_AXES
+from diloco_cli.spec import pool_rules
 from diloco_cli.spec.run import BYTE_VOCABULARY, RunSpec
-from diloco_cli.spec.sections import Mesh
+from diloco_cli.spec.sections import Fault, Local
 from diloco_cli.spec.wording import one_of
-
-_AXIS_NOUNS = {
-    "embed": "columns (model.width)",
-    "heads": "key/value heads",
-    "mlp": "MLP units",
-    "vocab": "vocabulary entries",
-}
 
 
 def _has_budget(spec: RunSpec) -> Iterator[str]:
     if spec.train.tokens is None and spec.train.steps is None:
         yield "train.tokens and train.steps are both null. Set one: it is the run's budget."
-
-
-def _mesh_covers_devices(spec: RunSpec) -> Iterator[str]:
-    mesh, devices = spec.mesh, spec.island_devices
-    axes = " x ".join(f"mesh.{axis}={size}" for axis, size in mesh.sizes.items())
-    fills = sum(size == -1 for size in mesh.sizes.values())
-    if fills > 1:
-        yield f"{axes} has {fills} axes at -1. Only one can take the devices that are left."
-    elif devices % mesh.fixed_devices or (fills == 0 and devices != mesh.fixed_devices):
-        needed = f"a multiple of {mesh.fixed_devices}" if fills else mesh.fixed_devices
-        yield f"{axes} does not fit topology.devices={devices}. Set topology.devices to {needed}, or change the mesh."
-
-
-def _filled_mesh(spec: RunSpec) -> Mesh:
-    """With a mesh that does not fit its devices, the axes that are given can still be checked."""
-    fits = not any(_mesh_covers_devices(spec))
-    return spec.mesh.filled(spec.island_devices if fits else spec.mesh.fixed_devices)
-
-
-def _mesh_divides_model(spec: RunSpec) -> Iterator[str]:
-    parts = spec.model.architecture().axis_sizes()
-    for mesh_axis, size in _filled_mesh(spec).sizes.items():
-        split = {axis: count for axis, count in parts.items() if mesh_axis in MESH_AXES.get(axis, ())}
-        uneven = [f"{count} {_AXIS_NOUNS.get(axis, axis)}" for axis, count in split.items() if count % size]
-        if uneven:
-            common = math.gcd(*split.values())
-            divisors = [n for n in range(1, common + 1) if common % n == 0]
-            yield (
-                f"mesh.{mesh_axis}={size} does not divide the {uneven[0]} of {spec.model.name}. Use {one_of(divisors)}."
-            )
-
-
-def _mesh_divides_batch(spec: RunSpec) -> Iterator[str]:
-    mesh, train = _filled_mesh(spec), spec.train
-    parts = mesh.data * mesh.fsdp * train.microbatches
-    if train.batch_size % parts:
-        yield (
-            f"train.batch_size={train.batch_size} cannot be split over mesh.data={mesh.data} x "
-            f"mesh.fsdp={mesh.fsdp} x train.microbatches={train.microbatches}. Use a multiple of {parts}."
-        )
 
 
 def _model_knows_every_token(spec: RunSpec) -> Iterator[str]:
@@ -96,9 +48,9 @@ def _diloco_is_whole(spec: RunSpec) -> Iterator[str]:
 
 
 def _quorum_is_reachable(spec: RunSpec) -> Iterator[str]:
-    quorum, count = spec.failure.quorum, spec.topology.count
-    if quorum > count:
-        yield f"failure.quorum={quorum} can never be met by topology.count={count} islands. Use at most {count}."
+    quorum, count = spec.failure.quorum, spec.seats
+    if spec.method.has_syncer and quorum > count:
+        yield f"failure.quorum={quorum} can never be met by {count} islands. Use at most {count}."
 
 
 def _deadlines_agree(spec: RunSpec) -> Iterator[str]:
@@ -127,14 +79,28 @@ def _policy_is_coherent(spec: RunSpec) -> Iterator[str]:
 
 
 def _faults_can_happen(spec: RunSpec) -> Iterator[str]:
-    targets = ["island", "syncer", *(island.name for island in spec.islands)]
     for index, fault in enumerate(spec.chaos.faults):
-        if fault.target not in targets:
-            yield f"chaos.faults.{index}.target={fault.target} must be {one_of(targets)}."
-        if [fault.at_seconds, fault.at_step, fault.at_share].count(None) != 2:
-            yield f"chaos.faults.{index} needs exactly one of at_seconds, at_step and at_share."
-        if fault.seconds and fault.kind in ("kill", "preempt"):
-            yield f"chaos.faults.{index}.seconds has no effect on a fault of the kind {fault.kind}."
+        yield from (f"chaos.faults.{index}{problem}" for problem in _fault_problems(spec, fault))
+
+
+def _fault_problems(spec: RunSpec, fault: Fault) -> Iterator[str]:
+    hosts = {island.name: island.shape.hosts for island in spec.islands}
+    targets = ["island", *(["syncer"] if spec.method.has_syncer else []), *hosts]
+    if fault.target not in targets:
+        yield f".target={fault.target} must be {one_of(targets)}."
+    if [fault.at_seconds, fault.at_step, fault.at_share].count(None) != 2:
+        yield " needs exactly one of at_seconds, at_step and at_share."
+    if fault.seconds and fault.kind in ("kill", "preempt"):
+        yield f".seconds has no effect on a fault of the kind {fault.kind}."
+    if fault.kind in ("cut", "mute") and not spec.method.has_syncer:
+        yield f".kind={fault.kind} breaks links to the syncer, and method={spec.method.name} has none."
+    elif fault.host is not None and fault.kind in ("cut", "mute"):
+        yield f".host has no effect on a fault of the kind {fault.kind}."
+    count = 1 if fault.target == "syncer" else hosts.get(fault.target, min(hosts.values()))
+    if fault.kind == "lose_host" and count == 1:
+        yield ".kind=lose_host needs an island of several hosts. Set topology.hosts=2, or use kill."
+    elif (fault.host or 0) >= count:
+        yield f".host={fault.host} must be below {count}, the hosts of its target."
 
 
 def _certificate_is_whole(spec: RunSpec) -> Iterator[str]:
@@ -146,15 +112,18 @@ def _certificate_is_whole(spec: RunSpec) -> Iterator[str]:
 
 
 def _run_dir_is_local(spec: RunSpec) -> Iterator[str]:
-    if "://" in (spec.run.dir or ""):
+    if isinstance(spec.platform, Local) and "://" in (spec.run.dir or ""):
         yield f"run.dir={spec.run.dir} is a URL. Use a directory on this machine."
+
+
+def _dry_run_has_a_target(spec: RunSpec) -> Iterator[str]:
+    if spec.dry_run == "tpu" and not any(pool.slice.chip.platform == "tpu" for pool in spec.pools.values()):
+        yield "dry_run=tpu needs a topology with TPUs. Use dry_run=true to compile on this CPU."
 
 
 RULES: tuple[Callable[[RunSpec], Iterator[str]], ...] = (
     _has_budget,
-    _mesh_covers_devices,
-    _mesh_divides_model,
-    _mesh_divides_batch,
+    *pool_rules.RULES,
     _model_knows_every_token,
     _overlap_ends_in_time,
     _grace_suits_method,
@@ -165,4 +134,5 @@ RULES: tuple[Callable[[RunSpec], Iterator[str]], ...] = (
     _faults_can_happen,
     _certificate_is_whole,
     _run_dir_is_local,
+    _dry_run_has_a_target,
 )

@@ -1,11 +1,13 @@
 """The spec of a whole run, and what follows from it."""
 
-from dataclasses import dataclass
-from typing import Annotated, Any, Self
+import math
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field
 
 from diloco_cli.spec import sections
+from diloco_cli.spec.topology import Fleet, IslandSpec, Mesh, Pool, Shape, Topology
+from diloco_cli.spec.values import Integer, Section
 
 BYTE_VOCABULARY = 257  # every byte, and the token that starts a document
 
@@ -23,29 +25,19 @@ _SHARED = (
 )
 
 
-@dataclass(frozen=True)
-class IslandSpec:
-    name: str
-    mesh: sections.Mesh
-    batch_size: int
-    extra: bool = False  # added to the live run by `diloco join`
-
-    @property
-    def devices(self) -> int:
-        return self.mesh.fixed_devices
-
-
-class RunSpec(sections.Section):
-    seed: Annotated[sections.Integer, Field(ge=0, lt=2**31)]
+class RunSpec(Section):
+    seed: Annotated[Integer, Field(ge=0, lt=2**31)]
+    dry_run: Literal[False, True, "tpu"]
     run: sections.Run
     train: sections.Train
     eval: sections.Eval
     checkpoint: sections.Checkpoint
     network: sections.Network
     wandb: sections.Wandb
+    plan: sections.Assumptions
     model: sections.Model
-    mesh: sections.Mesh
-    topology: sections.Topology
+    mesh: Mesh
+    topology: Topology
     method: sections.Method
     compression: sections.Compression
     failure: sections.Failure
@@ -55,33 +47,81 @@ class RunSpec(sections.Section):
     platform: sections.Platform
 
     @property
-    def island_devices(self) -> int:
-        return self.topology.devices or self.mesh.fixed_devices
+    def pools(self) -> dict[str, Pool]:
+        if isinstance(topology := self.topology, Fleet):
+            return topology.pools
+        devices = topology.devices or math.lcm(self.mesh.fixed_devices, topology.hosts)
+        return {"local": Pool(count=topology.count, accelerator=f"cpu-{devices}", hosts=topology.hosts)}
+
+    def mesh_of(self, pool: Pool) -> Mesh:
+        """As it is declared, with any axis still to be filled."""
+        return self.mesh.model_copy(update={str(axis): size for axis, size in pool.mesh.items()})
+
+    def mesh_over(self, pool: Pool) -> Mesh:
+        """It fills one slice, unless it is declared larger. Further slices repeat it along the data axis."""
+        mesh, devices = self.mesh_of(pool), pool.slice.devices
+        span = max(devices, mesh.fixed_devices)
+        return mesh.filled(span).repeated(devices * pool.slices // span)
+
+    def shape_of(self, pool: Pool) -> Shape:
+        return Shape(
+            slice=pool.slice,
+            slices=pool.slices,
+            hosts=(pool.hosts or pool.slice.hosts) * pool.slices,
+            mesh=self.mesh_over(pool),
+            batch_size=pool.batch_size or self.train.batch_size,
+            microbatches=pool.microbatches or self.train.microbatches,
+        )
+
+    @property
+    def seats(self) -> int:
+        """How many islands train."""
+        return sum(pool.count for pool in self.pools.values()) if self.method.has_syncer else 1
 
     @property
     def islands(self) -> tuple[IslandSpec, ...]:
-        """The islands that the run starts with, in merge order. The last `failure.standby` of them stand by."""
-        mesh = self.mesh.filled(self.island_devices)
-        names = (f"island-{index}" for index in range(self.topology.count + self.failure.standby))
-        return tuple(IslandSpec(name, mesh, self.train.batch_size) for name in names)
+        """Those that the run starts with, in merge order. Beyond the seats come standbys, like the first pool's."""
+        shapes = [shape for pool in self.pools.values() for shape in [self.shape_of(pool)] * pool.count]
+        if self.method.has_syncer:
+            shapes += shapes[:1] * self.failure.standby
+        else:
+            shapes = [shapes[0].repeated(len(shapes))]
+        return tuple(IslandSpec(f"island-{index}", shape) for index, shape in enumerate(shapes))
 
     def joiner(self, name: str) -> IslandSpec:
-        return IslandSpec(name, self.mesh.filled(self.island_devices), self.train.batch_size, extra=True)
+        return IslandSpec(name, self.islands[0].shape, extra=True)
+
+    @property
+    def devices_in_seats(self) -> int:
+        return sum(island.shape.devices for island in self.islands[: self.seats])
 
     @property
     def budget(self) -> int:
         """Tokens to train on, summed over islands."""
         if self.train.steps is not None:
-            training = self.islands[: self.topology.count]
-            return self.train.steps * self.train.seq_len * sum(island.batch_size for island in training)
+            sequences = sum(island.shape.batch_size for island in self.islands[: self.seats])
+            return self.train.steps * self.train.seq_len * sequences
         assert self.train.tokens is not None, "validation demands one of the two"
         return self.train.tokens
 
+    def loss_chunks(self, shape: Shape) -> int:
+        """Into how many runs of positions the loss is cut, to stay within `train.max_logits`."""
+        sequences = shape.batch_size // shape.microbatches // shape.mesh.batch_shards
+        per_position = sequences * self.model.architecture().vocab_size // shape.mesh.tensor
+        return -(-self.train.seq_len // max(1, self.train.max_logits // per_position))
+
+    def key_of(self, pool: str, key: str) -> str:
+        """Where a pool's `mesh.AXIS`, `batch_size` or `microbatches` is set: in the pool, or for the whole run."""
+        section, _, axis = key.partition(".")
+        is_own = axis in self.pools[pool].mesh if axis else getattr(self.pools[pool], section) is not None
+        return f"topology.pools.{pool}.{key}" if is_own else key if axis else f"train.{key}"
+
     def flattened(self) -> dict[str, Any]:
         """Every value, by its dotted key."""
-        values = self.model_dump(mode="json")
-        seed = {"seed": values.pop("seed")}
-        return seed | {f"{name}.{key}": value for name, section in values.items() for key, value in section.items()}
+        flat: dict[str, Any] = {}
+        for name, value in self.model_dump(mode="json").items():
+            flat |= {f"{name}.{key}": each for key, each in value.items()} if isinstance(value, dict) else {name: value}
+        return flat
 
     def shared_settings(self) -> dict[str, str]:
         """The keys on which the syncer and every island must agree."""
@@ -91,3 +131,9 @@ class RunSpec(sections.Section):
     def with_values(self, section: str, **values: Any) -> Self:
         """A copy with some keys of one section replaced."""
         return self.model_copy(update={section: getattr(self, section).model_copy(update=values)})
+
+    def with_devices_settled(self) -> Self:
+        """So that a stored spec does not depend on anyone's XLA_FLAGS."""
+        if isinstance(self.topology, Fleet):
+            return self
+        return self.with_values("topology", devices=self.pools["local"].slice.devices)

@@ -2,24 +2,12 @@
 
 import codecs
 import ipaddress
-import math
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, TypeAdapter
 
 from diloco_cli.spec.architecture import Architecture, locate
-
-
-def _not_a_boolean(value: object) -> object:
-    if isinstance(value, bool):
-        raise ValueError("must be a number")
-    return value
-
-
-def _axis_size(size: int) -> int:
-    if size < 1 and size != -1:
-        raise ValueError("must be 1 or more, or -1 to take the devices that are left")
-    return size
+from diloco_cli.spec.values import Count, Fraction, Integer, Natural, NonNegative, Number, Positive, Section, Text
 
 
 def _importable(target: str) -> str:
@@ -46,26 +34,11 @@ def _as_list(value: object) -> object:
     return value if isinstance(value, list | tuple) else [value]
 
 
-Integer = Annotated[int, BeforeValidator(_not_a_boolean)]
-Number = Annotated[float, BeforeValidator(_not_a_boolean)]
-Count = Annotated[Integer, Field(ge=1)]
-Natural = Annotated[Integer, Field(ge=0)]
-Positive = Annotated[Number, Field(gt=0)]
-NonNegative = Annotated[Number, Field(ge=0)]
-Fraction = Annotated[Number, Field(ge=0, lt=1)]
-Text = Annotated[str, Field(min_length=1)]
-AxisSize = Annotated[Integer, AfterValidator(_axis_size)]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(
-        frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True, serialize_by_alias=True
-    )
-
-
 class Run(Section):
     name: Text | None
     dir: Text | None
+    # Not a setting: a rehearsal records what it shrank.
+    shrunk: tuple[str, ...] = ()
 
 
 class Train(Section):
@@ -75,6 +48,9 @@ class Train(Section):
     seq_len: Count
     microbatches: Count
     compute_dtype: Literal["float32", "bfloat16"]
+    remat: Literal["none", "projections", "full"]
+    attention: Literal["auto", "plain", "splash", "cudnn"]
+    max_logits: Count
     min_step_seconds: NonNegative
 
 
@@ -109,6 +85,12 @@ class Wandb(Section):
     id: Text | None
 
 
+class Assumptions(Section):
+    mfu: Annotated[Number, Field(gt=0, le=1)]
+    merge_rate: Positive
+    start_seconds: NonNegative
+
+
 class Model(Section):
     """Every further key is a field of the architecture that `_target_` names."""
 
@@ -125,32 +107,8 @@ class Model(Section):
         return TypeAdapter(locate(self.target)).validate_python(self.settings)
 
 
-class Mesh(Section):
-    data: AxisSize
-    fsdp: AxisSize
-    tensor: AxisSize
-
-    @property
-    def sizes(self) -> dict[str, int]:
-        return {"data": self.data, "fsdp": self.fsdp, "tensor": self.tensor}
-
-    @property
-    def fixed_devices(self) -> int:
-        """The product of the axes whose size is given."""
-        return math.prod(size for size in self.sizes.values() if size != -1)
-
-    def filled(self, devices: int) -> Self:
-        rest = devices // self.fixed_devices
-        return self.model_copy(update={axis: rest for axis, size in self.sizes.items() if size == -1})
-
-
-class Topology(Section):
-    count: Count
-    devices: Count | None
-
-
 class Method(Section):
-    name: Literal["decoupled", "streaming", "diloco"]
+    name: Literal["decoupled", "streaming", "diloco", "data_parallel"]
     period: Count
     fragments: Count
     overlap: Natural
@@ -162,6 +120,10 @@ class Method(Section):
     @property
     def blocking(self) -> bool:
         return self.name != "decoupled"
+
+    @property
+    def has_syncer(self) -> bool:
+        return self.name != "data_parallel"
 
 
 class Compression(Section):
@@ -175,6 +137,7 @@ class Failure(Section):
     syncer: Literal["restart", "promote", "stop"]
     max_restarts: Natural
     restart_seconds: NonNegative
+    shrink_seconds: NonNegative | None
     startup_seconds: Positive
     gather_seconds: NonNegative
     heartbeat_seconds: Positive
@@ -187,7 +150,7 @@ class Failure(Section):
     warmup_steps: Natural
 
 
-FaultKind = Literal["kill", "preempt", "freeze", "slow", "cut", "mute"]
+FaultKind = Literal["kill", "preempt", "freeze", "slow", "cut", "mute", "lose_host"]
 
 
 class Fault(Section):
@@ -197,6 +160,7 @@ class Fault(Section):
     at_step: Count | None = None
     at_share: Fraction | None = None
     seconds: Positive | None = None
+    host: Natural | None = None
 
 
 class Chaos(Section):
@@ -245,10 +209,19 @@ class Muon(_Optimizer):
     momentum: Fraction
 
 
-class Platform(Section):
-    name: Literal["local"]
+class _Platform(Section):
     compile_cache: Text | None
+
+
+class Local(_Platform):
+    name: Literal["local"]
+
+
+class Gke(_Platform):
+    name: Literal["gke"]
+    image: Text
 
 
 Data = StdlibData | TextData
 Optimizer = AdamW | Muon
+Platform = Local | Gke

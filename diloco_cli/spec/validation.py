@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import math
 import typing
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -14,14 +15,22 @@ from diloco_cli.errors import InputError
 from diloco_cli.spec.architecture import locate
 from diloco_cli.spec.rules import RULES
 from diloco_cli.spec.run import RunSpec
-from diloco_cli.spec.sections import Fault, Model, Section
+from diloco_cli.spec.sections import Fault, Model
+from diloco_cli.spec.topology import LocalTopology, Pool
+from diloco_cli.spec.values import Section
 from diloco_cli.spec.wording import did_you_mean, one_of
 
 MISSING = "???"
 
+S = typing.TypeVar("S", bound=Section)
 
-def validate(config: Mapping[str, Any], default_devices: int | None = None) -> RunSpec:
+# Only a launch reads these. Without one, they may be left unset.
+_STAND_INS = {"data.paths": "unset", "data.tokenizer": "bytes", "platform.image": "unset", "run.dir": None}
+
+
+def validate(config: Mapping[str, Any], default_devices: int | None = None, launching: bool = True) -> RunSpec:
     """`default_devices` stands in for a null `topology.devices`, unless the mesh needs more."""
+    config = _with_stand_ins(config, launching and not config.get("dry_run"))
     problems = [_unknown_key(str(key)) for key in config if key not in RunSpec.model_fields]
     valid: dict[str, Any] = {}
     for name, field in RunSpec.model_fields.items():
@@ -44,14 +53,43 @@ def validate(config: Mapping[str, Any], default_devices: int | None = None) -> R
     spec = RunSpec.model_construct(**valid)
     unreadable = (AttributeError, ValidationError) if problems else ()
     with contextlib.suppress(*unreadable):
-        if default_devices and spec.topology.devices is None:
-            spec = spec.with_values("topology", devices=max(default_devices, spec.mesh.fixed_devices))
+        if default_devices and isinstance(spec.topology, LocalTopology) and spec.topology.devices is None:
+            needed = math.lcm(spec.mesh.fixed_devices, spec.topology.hosts)
+            spec = spec.with_values("topology", devices=max(default_devices, needed))
     for rule in RULES:
         with contextlib.suppress(*unreadable):
             problems += rule(spec)
     if problems:
-        raise InputError(*problems)
+        raise InputError(*dict.fromkeys(problems))  # pools that are alike have the same ones
     return spec
+
+
+def _with_stand_ins(config: Mapping[str, Any], launching: bool) -> dict[str, Any]:
+    """For a launch, null means unset too: a config file cannot put ??? over another file's value."""
+    filled, platform = dict(config), config.get("platform")
+    is_local = isinstance(platform, Mapping) and platform.get("name") == "local"
+    for key, stand_in in _STAND_INS.items():
+        section, name = key.split(".")
+        is_unset = isinstance(filled.get(section), Mapping) and filled[section].get(name, "") in (None, MISSING)
+        if is_unset and not (key == "run.dir" and is_local):
+            filled[section] = {**filled[section], name: MISSING if launching else stand_in}
+    return filled
+
+
+def validate_section(name: str, kind: type[S], values: object) -> S:
+    """For a section that is no part of the spec."""
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        keys = list(kind.model_fields)
+        raise InputError(
+            *(
+                f"{name}.{each['loc'][0]} is not a key. Use {one_of(keys)}."
+                if each["type"] == "extra_forbidden"
+                else _describe(name, each)
+                for each in error.errors()
+            )
+        ) from None
 
 
 def _variants(name: str) -> tuple[type[Section], ...]:
@@ -117,9 +155,11 @@ def _unknown_key(key: str) -> str:
     section, _, last = key.rpartition(".")
     every_key = [(name, each) for name in RunSpec.model_fields for v in _variants(name) for each in _keys(v)]
     if section in RunSpec.model_fields and (owners := [v for v in _variants(section) if last in _keys(v)]):
-        return f"{key} has an effect only with {section}={_variant_name(owners[0])}."
-    if section.startswith("chaos.faults."):
-        return f"{key} is not a key. Use {one_of(Fault.model_fields)}."
+        hint = " A fleet sets it for each pool, under topology.pools." if owners[0] is LocalTopology else ""
+        return f"{key} has an effect only with {section}={_variant_name(owners[0])}.{hint}"
+    for prefix, entry in (("chaos.faults.", Fault), ("topology.pools.", Pool)):
+        if section.startswith(prefix):
+            return f"{key} is not a key. Use {one_of(entry.model_fields)}."
     siblings = [each for name, each in every_key if name == section] if section else RunSpec.model_fields
     if elsewhere := dict.fromkeys(f"{name}.{each}" for name, each in every_key if each == last):
         return f"{key} is not a key. Did you mean {one_of(elsewhere)}?"
@@ -128,7 +168,7 @@ def _unknown_key(key: str) -> str:
 
 
 def _describe(section: str, details: ErrorDetails) -> str:
-    key = ".".join([section, *map(str, details["loc"])])
+    key = ".".join([section, *(str(part) for part in details["loc"] if part != "[key]")])
     setting = f"{key}={_show(details['input'])}"
     match details["type"]:
         case "extra_forbidden":

@@ -5,21 +5,23 @@ a checkpoint without one does not exist.
 import contextlib
 import hashlib
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
-from numpy.typing import NDArray
 
 from diloco_cli.errors import InputError, StorageError
-from diloco_cli.store.directory import read_document, write_document
+from diloco_cli.store import orbax_folders
+from diloco_cli.store.directory import read_document, write_document, write_whole
 from diloco_cli.sync.layout import Layout, Tensor, Values
-from diloco_cli.sync.memory import Memory
+from diloco_cli.sync.memory import Memory, Place
 from diloco_cli.sync.messages import Stamp
 
-Arrays = Mapping[str, NDArray[Any]]
+Arrays = Mapping[str, Any]
+
+PARAMETER_PREFIX = "params."  # in an island's folder, beside its moments
 
 _NAMES = "[0-9]*-[0-9]*"  # an epoch and a number
 
@@ -59,23 +61,27 @@ class Checkpoints:
         return dict(sorted(newest.items(), key=lambda item: item[1]))
 
     def save(self, name: str, folder: str, arrays: Arrays) -> None:
-        import orbax.checkpoint as ocp  # a third of a second, which start-up need not pay
-
+        """NumPy or JAX arrays. In a runtime of several hosts, all of them call this."""
         try:
-            with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as checkpointer:
-                checkpointer.save(self._directory / name / folder, dict(arrays))
+            orbax_folders.write(self._directory / name / folder, arrays)
         except (OSError, ValueError) as error:
             raise StorageError(self._directory / name, error) from None
 
-    def load(self, name: str, folder: str) -> Arrays:
-        import orbax.checkpoint as ocp
-
-        path = self._directory / name / folder
+    def load(self, name: str, folder: str, like: Arrays | None = None) -> Arrays:
+        """All of it as NumPy arrays, or those that are in `like`, onto its shardings."""
         try:
-            with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as checkpointer:
-                return checkpointer.restore(path)
+            return orbax_folders.read(self._directory / name / folder, like)
         except Exception as error:  # Orbax raises plain Exceptions too
             raise self.damaged(name, f"{folder}: {str(error).splitlines()[0][:200]}") from None
+
+    def save_place(self, name: str, island: str, place: Place) -> None:
+        write_whole(self._directory / name / f"{island}.place", msgspec.msgpack.encode(place))
+
+    def load_place(self, name: str, island: str) -> Place:
+        try:
+            return msgspec.msgpack.decode((self._directory / name / f"{island}.place").read_bytes(), type=Place)
+        except (OSError, msgspec.DecodeError) as error:
+            raise self.damaged(name, f"{island}.place: {error}") from None
 
     def damaged(self, name: str, detail: str) -> InputError:
         return InputError(f"{self._directory / name} cannot be read ({detail}). Remove it to use the one before.")
@@ -108,15 +114,19 @@ class Checkpoints:
         if not (complete := self.complete()):
             raise InputError(f"{self._directory} holds no complete checkpoint.")
         name, manifest = complete.popitem()
+        if not manifest.stamps:  # data-parallel: its one island holds the model
+            like = {PARAMETER_PREFIX + tensor.name: np.empty((), np.float32) for tensor in manifest.tensors}
+            saved = self.load(name, manifest.islands[0], like)
+            return {key.removeprefix(PARAMETER_PREFIX): values for key, values in saved.items()}
         fragments = [state.values for state in self.load_fragments(name, manifest)]
         return Layout(manifest.tensors, len(fragments)).assemble(fragments)
 
 
-def model_hash(layout: Layout, fragments: Sequence[Values]) -> str:
+def model_hash(pieces: Mapping[str, Iterable[Values]]) -> str:
     """SHA-256 over each tensor's name and float32 bytes, in order of name. The cut does not enter into it."""
     digest = hashlib.sha256()
-    for tensor in layout.tensors:
-        digest.update(tensor.name.encode())
-        for piece in layout.pieces(tensor, fragments):
+    for name in sorted(pieces):
+        digest.update(name.encode())
+        for piece in pieces[name]:
             digest.update(np.ravel(piece).data)
     return digest.hexdigest()

@@ -14,9 +14,9 @@ import time
 from pathlib import Path
 
 import msgspec
-import tensorstore
 
 from diloco_cli.errors import DilocoError, InputError, StorageError
+from diloco_cli.store.board import Board
 from diloco_cli.store.formats import VERSIONS, check_version
 
 
@@ -43,16 +43,14 @@ class Claim(msgspec.Struct, frozen=True):
 class Claims:
     def __init__(self, directory: Path) -> None:
         self._directory = directory
-        # A claim is worthless after a power cut, so it need not wait for the disk.
-        spec = {"driver": "file", "path": f"{directory.absolute()}/", "file_io_sync": False}
-        self._store = tensorstore.KvStore.open(spec).result()
+        self._board = Board(directory)
 
     def current(self) -> Claim | None:
-        epochs = [int(key) for key in self._store.list().result() if key.isdigit()]
+        epochs = [int(key) for key in self._board.names() if key.isdigit()]
         if not epochs:
             return None
         try:
-            claim = msgspec.json.decode(self._store.read(_key(max(epochs))).result().value, type=Claim)
+            claim = msgspec.json.decode(self._board.read(_key(max(epochs))), type=Claim)
         except msgspec.DecodeError:
             return Claim(max(epochs))
         check_version("claim", claim.format, self._directory)
@@ -70,24 +68,14 @@ class Claims:
         return claim
 
     def create(self, claim: Claim) -> bool:
-        return self._create(_key(claim.epoch), msgspec.json.encode(claim))
+        return self._board.create(_key(claim.epoch), msgspec.json.encode(claim))
 
     def renew(self, claim: Claim) -> None:
-        self._write(_key(claim.epoch), msgspec.json.encode(claim))
+        self._board.write(_key(claim.epoch), msgspec.json.encode(claim))
 
     def bid(self, name: str) -> bool:
         """True for exactly one of those who bid under one name."""
-        return self._create(f"bid-{name}", b"")
-
-    def _create(self, key: str, value: bytes) -> bool:
-        before = self._store.read(key).result()
-        return before.state == "missing" and self._write(key, value, before.stamp.generation)
-
-    def _write(self, key: str, value: bytes, if_equal: bytes | None = None) -> bool:
-        try:
-            return bool(self._store.write(key, value, if_equal=if_equal).result().generation)
-        except ValueError as error:
-            raise StorageError(self._directory, error) from None
+        return self._board.create(f"bid-{name}", b"")
 
 
 class Tenure(contextlib.AbstractContextManager["Tenure"]):

@@ -73,6 +73,9 @@ class RunDirectory:
     def secrets(self) -> Path:
         return self.path / "secrets"
 
+    def muster(self, island: str) -> Path:
+        return self.path / "hosts" / island
+
     def log(self, process: str) -> Path:
         return self.path / "logs" / f"{process}.log"
 

@@ -55,8 +55,9 @@ class Progress:
         self.struck: list[dict[str, Any]] = []  # entries of `chaos.faults`
         self.end: Event = {}
         self.training_seconds = 0.0
-        self._seats = spec.topology.count
-        self._devices_in_seats = spec.topology.count * spec.island_devices
+        self._seats = spec.seats
+        self._devices_in_seats = spec.devices_in_seats
+        self.has_syncer = spec.method.has_syncer
         self._last_step: float | None = None
         self._allocated = 0.0  # device-seconds
         self._kept = [(-1, 0.0)]  # each round's number, and the device-seconds kept up to and including it
@@ -142,7 +143,7 @@ class Progress:
     def _add_to_island(self, island: IslandProgress, event: Event) -> None:
         match kind := event["event"]:
             case "island_started":
-                island.state, island.pids, island.last_sign = "starting", [event["pid"]], event["time"]
+                island.state, island.pids, island.last_sign = "starting", event["pids"], event["time"]
                 island.recent.clear()
             case "island_joined":
                 island.state, island.devices, island.extra = "training", event["devices"], event["extra"]
@@ -165,6 +166,8 @@ class Progress:
         island.step = event["step"]
         island.recent.append(event)
         self.tokens += event["tokens"]
+        if not self.has_syncer:  # every step merges, and so counts as a round does
+            self._kept.append((event["step"] - 1, self._kept[-1][1] + island.devices * event["seconds"]))
         elapsed = event["seconds"] if self._last_step is None else event["time"] - self._last_step
         self._last_step = event["time"]
         self.training_seconds += elapsed

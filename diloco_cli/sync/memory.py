@@ -53,7 +53,7 @@ class Place(msgspec.Struct, frozen=True):
 
     cursor: int
     since_update: tuple[Work, ...]  # by fragment
-    in_flight: tuple[Contribution, ...]  # without their payloads
+    in_flight: tuple[Contribution, ...]  # the protocol knows only their headers; a checkpoint adds the payloads
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ class Rules:
             method=spec.method,
             failure=spec.failure,
             islands=tuple(island.name for island in spec.islands),
-            seats=spec.topology.count,
+            seats=spec.seats,
             budget=spec.budget,
             seq_len=spec.train.seq_len,
             block_size=spec.data.block_size,

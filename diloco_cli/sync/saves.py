@@ -10,6 +10,11 @@ from diloco_cli.sync.roster import Member
 from diloco_cli.sync.rules import Rules
 
 
+def checkpoint_name(epoch: int, serial: int) -> str:
+    """Names sort by age."""
+    return f"{epoch:05d}-{serial:07d}"
+
+
 @dataclass
 class _Saving:
     name: str
@@ -42,8 +47,7 @@ class Saves:
 
     @property
     def next_name(self) -> str:
-        """Names sort by age."""
-        return f"{self._epoch:05d}-{self._serial:07d}"
+        return checkpoint_name(self._epoch, self._serial)
 
     def moments_for(self, island: str) -> Moments | None:
         """The island's own newest, else the newest of any."""

@@ -1,4 +1,4 @@
-"""Which islands train, and from where each one starts. Those beyond `topology.count` stand by."""
+"""Which islands train, and from where each one starts. Those beyond the seats stand by."""
 
 import math
 

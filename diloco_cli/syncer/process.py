@@ -69,7 +69,8 @@ class Syncer(contextlib.AbstractContextManager["Syncer"]):
         self._server.close(grace_seconds=2)
         self._record_traffic(events)
         copies = coordinator.copies.snapshot() if coordinator.copies.complete else ()
-        digest = model_hash(self._layout, [as_values(copy.payload) for copy in copies]) if copies else None
+        layout, fragments = self._layout, [as_values(copy.payload) for copy in copies]
+        digest = model_hash({each.name: layout.pieces(each, fragments) for each in layout.tensors}) if copies else None
         tenure.confirm()
         events.record(
             "run_end",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from pydantic import PositiveFloat, PositiveInt
 
@@ -11,6 +11,12 @@ if TYPE_CHECKING:
     from flax import nnx
 
     from .model import Gemma3
+
+
+class Attention(NamedTuple):
+    heads: int
+    head_size: int
+    window: int | None  # None: a global layer
 
 
 @dataclass(frozen=True)
@@ -42,6 +48,10 @@ class Gemma3Config:
     def axis_sizes(self) -> dict[str, int]:
         """How many indivisible parts each logical axis has."""
         return {"embed": self.width, "heads": self.kv_heads, "mlp": self.mlp_width, "vocab": self.vocab_size}
+
+    def attention_layers(self) -> list[Attention]:
+        windows = (self.window if number % self.global_every else None for number in range(1, self.layers + 1))
+        return [Attention(self.heads, self.head_size, window) for window in windows]
 
     def build(self, rngs: nnx.Rngs, compute_dtype: str) -> Gemma3:
         from .model import Gemma3

@@ -4,19 +4,19 @@ Shapes: B batch, L sequence, T = B * L tokens, D width, F MLP width, V vocabular
 Activations stay flat, [T, D], so that each projection is one plain matrix product.
 """
 
-from collections.abc import Callable
+import functools
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+from ..backend import Backend
 from . import weights
-from .attention import Reach, attend, layer_reaches, rotate
 from .config import Gemma3Config
+from .rope import Rotation, rotate, rotations
 
 Layer = dict[str, Array]
-Shard = Callable[[Array, tuple[str | None, ...]], Array]
 
 
 class Gemma3(nnx.Module):
@@ -27,31 +27,27 @@ class Gemma3(nnx.Module):
         self.layers = nnx.Dict({name: weight.create(rngs) for name, weight in weights.layers(config).items()})
         self.final_norm = weights.final_norm(config).create(rngs)
 
-    def __call__(self, tokens_BL: Array, segments_BL: Array, shard: Shard) -> Array:
+    def __call__(self, tokens_BL: Array, segments_BL: Array, backend: Backend) -> Array:
         """The final hidden states, [B, L, D]. Tokens attend only to their own segment."""
         config, dtype = self.config, self.compute_dtype
         B, L = tokens_BL.shape
-        reaches = layer_reaches(config, L)
+        layer = functools.partial(_layer, config, backend, segments_BL, rotations(config, L))
+        is_global = [attention.window is None for attention in config.attention_layers()]
 
-        def layer(x_TD: Array, w: Layer, index: int | Array) -> Array:
-            is_global = jnp.int32((index + 1) % config.global_every == 0)
-            reach = Reach(*(both[is_global] for both in reaches))
-            attended_TD = _attention(config, w, rms_norm(x_TD, w["pre_attention_norm"]), segments_BL, reach)
-            x_TD += rms_norm(shard(attended_TD, ("batch", None)), w["post_attention_norm"])
-            mixed_TD = _mlp(w, rms_norm(x_TD, w["pre_mlp_norm"]), shard)
-            return x_TD + rms_norm(shard(mixed_TD, ("batch", None)), w["post_mlp_norm"])
-
-        x_TD = shard(self.embedding[...][tokens_BL.reshape(B * L)].astype(dtype), ("batch", None))
-        x_TD *= jnp.asarray(config.width**0.5, dtype)
+        # Each device looks its own columns up, and then trades them for whole rows: the table never moves.
+        tokens_T = backend.shard(tokens_BL.reshape(B * L), ("replicas",))
+        x_TD = backend.shard(self.embedding[...][tokens_T], ("replicas", "embed")).astype(dtype)
+        x_TD = _by_tokens(backend, x_TD) * jnp.asarray(config.width**0.5, dtype)
         stacked = {name: param[...] for name, param in self.layers.items()}
         if config.scan:
-            indices = jnp.arange(config.layers)
-            x_TD, _ = jax.lax.scan(lambda x, xs: (layer(x, *xs), None), x_TD, (stacked, indices))
+            scanned = backend.remat(layer)
+            x_TD, _ = jax.lax.scan(lambda x, xs: (scanned(x, *xs), None), x_TD, (stacked, jnp.array(is_global)))
         else:
             # The gradient of `unstack` is one concatenation; that of indexing is a padded copy per layer.
             unstacked = {name: jnp.unstack(stack) for name, stack in stacked.items()}
-            for index in range(config.layers):
-                x_TD = layer(x_TD, {name: each[index] for name, each in unstacked.items()}, index)
+            for index, kind in enumerate(is_global):
+                w = {name: each[index] for name, each in unstacked.items()}
+                x_TD = backend.remat(functools.partial(layer, is_global=kind))(x_TD, w)
         return rms_norm(x_TD, self.final_norm[...]).reshape(B, L, config.width)
 
     def logits(self, hidden_TD: Array) -> Array:
@@ -66,17 +62,59 @@ def rms_norm(x: Array, scale: Array) -> Array:
     return (normed * (1 + scale)).astype(x.dtype)
 
 
-def _attention(config: Gemma3Config, w: Layer, x_TD: Array, segments_BL: Array, reach: Reach) -> Array:
-    def heads(name: str) -> Array:
-        return (x_TD @ w[name].astype(x_TD.dtype).T).reshape(*segments_BL.shape, -1, config.head_size)
+def _by_tokens(backend: Backend, x_TD: Array) -> Array:
+    """In two steps. Asked for it in one, the compiler gives every device the whole batch on the way."""
+    return backend.shard(backend.shard(x_TD, ("batch", None)), ("tokens", None))
 
-    q_BLHE = rotate(rms_norm(heads("query"), w["query_norm"]), reach) * config.query_scalar**-0.5
-    k_BLHE = rotate(rms_norm(heads("key"), w["key_norm"]), reach)
-    out_BLHE = attend(q_BLHE, k_BLHE, heads("value"), segments_BL, reach.window)
+
+def _layer(
+    config: Gemma3Config,
+    backend: Backend,
+    segments_BL: Array,
+    both_rotations: Rotation,
+    x_TD: Array,
+    w: Layer,
+    is_global: bool | Array,
+) -> Array:
+    def before(norm: str) -> Array:
+        return backend.shard(rms_norm(x_TD, w[norm]), ("batch", None))
+
+    def after(norm: str, y_TD: Array) -> Array:
+        return x_TD + rms_norm(_by_tokens(backend, y_TD), w[norm])
+
+    rotation = Rotation(*(both[jnp.int32(is_global)] for both in both_rotations))
+    attended_TD = _attention(config, backend, w, before("pre_attention_norm"), segments_BL, rotation, is_global)
+    x_TD = after("post_attention_norm", attended_TD)
+    return after("post_mlp_norm", _mlp(backend, w, before("pre_mlp_norm")))
+
+
+def _attention(
+    config: Gemma3Config,
+    backend: Backend,
+    w: Layer,
+    x_TD: Array,
+    segments_BL: Array,
+    rotation: Rotation,
+    is_global: bool | Array,
+) -> Array:
+    def heads(name: str) -> Array:
+        projected = backend.shard(x_TD @ w[name].astype(x_TD.dtype).T, ("batch", "heads"))
+        return projected.reshape(*segments_BL.shape, -1, config.head_size)
+
+    q_BLHE = rotate(rms_norm(heads("query"), w["query_norm"]), rotation) * config.query_scalar**-0.5
+    k_BLKE = rotate(rms_norm(heads("key"), w["key_norm"]), rotation)
+    attend = functools.partial(backend.attend, q_BLHE, k_BLKE, heads("value"), segments_BL)
+    if config.window >= segments_BL.shape[1]:
+        out_BLHE = attend(None)
+    elif isinstance(is_global, bool):
+        out_BLHE = attend(None if is_global else config.window)
+    else:
+        # A kernel skips the blocks outside its window, and so has to know it when it is compiled.
+        out_BLHE = jax.lax.cond(is_global, lambda: attend(None), lambda: attend(config.window))
     return out_BLHE.reshape(len(x_TD), -1) @ w["output"].astype(x_TD.dtype)
 
 
-def _mlp(w: Layer, x_TD: Array, shard: Shard) -> Array:
+def _mlp(backend: Backend, w: Layer, x_TD: Array) -> Array:
     gate_FD, up_FD, down_FD = (w[name].astype(x_TD.dtype) for name in ("gate", "up", "down"))
     hidden_TF = jax.nn.gelu(x_TD @ gate_FD.T, approximate=True) * (x_TD @ up_FD.T)
-    return shard(hidden_TF, ("batch", "mlp")) @ down_FD
+    return backend.shard(hidden_TF, ("batch", "mlp")) @ down_FD

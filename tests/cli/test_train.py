@@ -11,11 +11,10 @@ import pytest
 import yaml
 
 from diloco_cli.data.corpus import Corpus
-from diloco_cli.island.mesh import build_mesh
-from diloco_cli.island.trainer import Trainer
 from diloco_cli.store.checkpoints import Checkpoints
 from diloco_cli.store.directory import RunDirectory
 from support.command import DILOCO, QUICK, diloco, events, summary, train
+from support.islands import make_trainer
 from support.wandb_files import read_offline_run
 
 
@@ -62,7 +61,7 @@ def test_the_checkpoint_holds_the_model_that_was_evaluated(run):
     spec, params = RunDirectory(run.path).read_spec(), Checkpoints(run.path / "checkpoints").load_parameters()
     assert sum(tensor.size for tensor in params.values()) == run.summary["parameters"]
     sample = Corpus(spec.data, spec.train.seq_len).held_out_sample(spec.eval.tokens)
-    trainer = Trainer(spec, 4, build_mesh(spec.islands[0]))
+    trainer = make_trainer(spec)
     losses = [loss for batch in trainer.held_out_losses(params, sample) for loss in batch]
     assert sum(losses) / len(losses) == pytest.approx(run.summary["eval_loss"], abs=1e-5)
 

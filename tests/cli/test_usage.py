@@ -50,7 +50,7 @@ def test_cfg_prints_the_composed_config(tmp_path):
 
 def test_help_lists_the_commands_and_the_groups():
     assert "train" in diloco("--help").stdout
-    assert "decoupled, diloco, streaming" in diloco("train", "--help").stdout
+    assert "data_parallel, decoupled, diloco, streaming" in diloco("train", "--help").stdout
 
 
 @pytest.mark.parametrize(

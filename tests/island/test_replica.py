@@ -9,14 +9,12 @@ import jax
 import numpy as np
 import pytest
 
-from diloco_cli.island.mesh import build_mesh
-from diloco_cli.island.replica import Replica
 from diloco_cli.store.checkpoints import Checkpoints
 from diloco_cli.sync import messages as m
 from diloco_cli.sync.effects import Merge
-from diloco_cli.sync.memory import Place
 from diloco_cli.sync.tasks import Contribute, Overwrite, Upload
 from diloco_cli.syncer.outer import OuterOptimizer, as_values
+from support.islands import make_replica, step
 from support.specs import MICRO, make_spec
 
 BATCHES = np.random.default_rng(0).integers(0, 256, (12, 4, 33), dtype=np.int32)
@@ -30,8 +28,7 @@ def spec_of(*overrides):
 
 
 def new_replica(*overrides):
-    spec = spec_of(*overrides)
-    return Replica(spec, 4, build_mesh(spec.islands[0]))
+    return make_replica(spec_of(*overrides))
 
 
 replica_of = functools.cache(new_replica)
@@ -76,19 +73,20 @@ def counting_compiles():
 
 
 @pytest.mark.parametrize("codec", ["int4", "int2", "none"])
+@pytest.mark.usefixtures("optimizing_compiler")
 def test_anchors_on_any_mesh_stay_the_same_bits_as_the_syncers_copy(codec):
     replicas = replica_of(f"compression={codec}", *FSDP_TP), replica_of(f"compression={codec}", "seed=1")
     syncer = Syncer(replicas[0])
     assert all(syncer.copy_to(replicas[1]))
     for round, batch in enumerate(BATCHES):
         for index, replica in enumerate(replicas):
-            replica.trainer.step(batch + index, 1e-2)
+            step(replica.trainer, batch + index, 1e-2)
         update = syncer.merge(round % FRAGMENTS, *replicas)
         assert [replica.overwrite(update) for replica in replicas] == [True, True]
     expected = replicas[0].layout.assemble([as_values(values) for values in syncer.values])
     for replica in replicas:
         assert list(map(bytes, download(replica))) == list(map(bytes, syncer.values))
-        np.testing.assert_equal(host(replica.global_model()), expected)
+        np.testing.assert_equal(host(replica.anchors.global_model()), expected)
 
 
 def test_one_island_at_outer_rate_one_equals_the_inner_optimizer_alone():
@@ -96,8 +94,8 @@ def test_one_island_at_outer_rate_one_equals_the_inner_optimizer_alone():
     synced, alone = new_replica(*plain), new_replica(*plain)
     syncer, start = Syncer(synced, *plain), host(alone.trainer.params)
     for round, batch in enumerate(BATCHES):
-        synced.trainer.step(batch, 1e-2)
-        alone.trainer.step(batch, 1e-2)
+        step(synced.trainer, batch, 1e-2)
+        step(alone.trainer, batch, 1e-2)
         assert synced.overwrite(syncer.merge(round % FRAGMENTS, synced))
     for name, value in host(alone.trainer.params).items():
         assert np.abs(value - start[name]).max() > 1e-2
@@ -107,7 +105,7 @@ def test_one_island_at_outer_rate_one_equals_the_inner_optimizer_alone():
 def test_an_update_overwrites_its_own_fragment_and_nothing_else():
     replica = replica_of("compression=int4", *FSDP_TP)
     syncer = Syncer(replica)
-    replica.trainer.step(BATCHES[0], 1e-2)
+    step(replica.trainer, BATCHES[0], 1e-2)
     before, state = host(replica.trainer.params), host(replica.trainer.state)
     replica.overwrite(syncer.merge(2, replica))
     inside = replica.layout.assemble([np.full(replica.layout.size, index == 2) for index in range(FRAGMENTS)])
@@ -125,11 +123,11 @@ def test_nothing_compiles_after_start_up_and_start_up_does_not_grow_with_p():
     with counting_compiles() as later:
         syncer.copy_to(replica)
         for round, batch in enumerate(BATCHES):
-            replica.trainer.step(batch, 1e-3 * round)
+            step(replica.trainer, batch, 1e-3 * round)
             replica.overwrite(syncer.merge(round % FRAGMENTS, *[replica] * (1 + round % 3)))
-        list(replica.trainer.held_out_losses(replica.global_model(), BATCHES[0, :3]))
-        replica.reset()
-        replica.trainer.step(BATCHES[0], 1e-3)
+        list(replica.trainer.held_out_losses(replica.anchors.global_model(), BATCHES[0, :3]))
+        replica.anchors.reset()
+        step(replica.trainer, BATCHES[0], 1e-3)
     assert later == []
     assert "jit(_take_step)" in at_start
     assert len(at_start) == len(set(at_start))
@@ -150,23 +148,23 @@ def test_a_receive_buffer_may_be_reused_once_it_is_applied(is_exact):
 def test_a_slow_sender_sends_the_values_of_its_own_step():
     replica = replica_of("compression=none", "seed=1")
     syncer, header = Syncer(replica), m.Copy(1, m.Stamp(m.INITIAL, 0))
-    replica.trainer.step(BATCHES[0], 1e-2)
+    step(replica.trainer, BATCHES[0], 1e-2)
     senders = replica.contribute(Contribute(1, HEADER)), replica.upload(Upload(header))
     prompt = replica.contribute(Contribute(1, HEADER))(), replica.upload(Upload(header))()
     for batch in BATCHES[:3]:
-        replica.trainer.step(batch, 1e-2)
+        step(replica.trainer, batch, 1e-2)
         replica.overwrite(syncer.merge(1, replica))
     assert [bytes(send().payload) for send in senders] == [bytes(message.payload) for message in prompt]
 
 
 def test_nan_is_reported_although_encoding_hides_it_and_a_reset_clears_it():
     replica = replica_of("compression=int4", *FSDP_TP)
-    replica.trainer.step(BATCHES[0], math.nan)
-    replica.trainer.step(BATCHES[0], 1e-3)
+    step(replica.trainer, BATCHES[0], math.nan)
+    step(replica.trainer, BATCHES[0], 1e-3)
     assert replica.contribute(Contribute(0, HEADER))().peak == math.inf
-    replica.reset()
+    replica.anchors.reset()
     assert replica.contribute(Contribute(0, HEADER))().peak == 0
-    replica.trainer.step(BATCHES[0], 1e-3)
+    step(replica.trainer, BATCHES[0], 1e-3)
     assert replica.contribute(Contribute(0, HEADER))().peak == pytest.approx(1e-3, rel=0.05)
 
 
@@ -177,25 +175,24 @@ def test_a_wrong_checksum_is_noticed():
 
 def test_moving_a_fragment_gathers_no_whole_tensor():
     replica = new_replica("method.fragments=48", "model.mlp_width=2048", "model.vocab_size=4096", *FSDP_TP)
-    anchors, params = replica._anchors, replica.trainer.params
-    slabs = anchors.read(params, 0)
-    assert all(slab.addressable_shards[0].data.size == slab.size // 4 for slab in slabs)
-    for program in (anchors.read.lower(params, 0), anchors.write.lower(params, slabs, 0)):
-        shapes = re.findall(r"f32\[([\d,]+)\]", program.compile().as_text())
+    params = replica.trainer.params
+    assert all(slab.addressable_shards[0].data.size == slab.size // 4 for slab in replica.anchors._read(0))
+    for name in ("read", "write"):
+        shapes = re.findall(r"f32\[([\d,]+)\]", replica.anchors._run[name].as_text())
         largest = max(math.prod(map(int, shape.split(","))) for shape in shapes)
         assert largest == params["embedding"].size // 4
 
 
 def test_a_slow_save_holds_its_own_step_and_restores_onto_another_mesh_without_a_compile(tmp_path):
     saving, restoring = replica_of("compression=int4", *FSDP_TP), replica_of("compression=int4", "seed=1")
-    saving.reset()
-    saving.trainer.step(BATCHES[0], 1e-2)
-    fetch, expected = saving.snapshot(Place(0, (), ())), host((saving.trainer.params, saving.trainer.state))
-    losses = [saving.trainer.step(batch, 1e-2).loss for batch in BATCHES[1:4]]
-    Checkpoints(tmp_path).save("1-1", "island-0", fetch())
+    saving.anchors.reset()
+    step(saving.trainer, BATCHES[0], 1e-2)
+    (snapshot, _), expected = saving.trainer.snapshot(True), host((saving.trainer.params, saving.trainer.state))
+    losses = [step(saving.trainer, batch, 1e-2).loss for batch in BATCHES[1:4]]
+    Checkpoints(tmp_path).save("1-1", "island-0", snapshot)
     with counting_compiles() as compiled:
-        restoring.restore_cut(Checkpoints(tmp_path).load("1-1", "island-0"))
+        restoring.trainer.adopt(Checkpoints(tmp_path).load("1-1", "island-0", restoring.trainer.template(True)))
         restored = host((restoring.trainer.params, restoring.trainer.state))
-        assert [restoring.trainer.step(batch, 1e-2).loss for batch in BATCHES[1:4]] == pytest.approx(losses, rel=1e-4)
+        assert [step(restoring.trainer, batch, 1e-2).loss for batch in BATCHES[1:4]] == pytest.approx(losses, rel=1e-4)
     np.testing.assert_equal(jax.tree.leaves(restored), jax.tree.leaves(expected))
     assert compiled == []

@@ -5,9 +5,8 @@ import numpy as np
 import pytest
 
 from diloco_cli.data.corpus import DOCUMENT_START
-from diloco_cli.island.mesh import build_mesh
 from diloco_cli.island.optimizer import learning_rate
-from diloco_cli.island.trainer import Trainer
+from support.islands import make_trainer, step
 from support.specs import MICRO, make_spec
 
 BATCHES = np.random.default_rng(0).integers(0, 256, (3, 8, 33), dtype=np.int32)
@@ -18,9 +17,9 @@ FSDP_TP = ("topology.devices=4", "mesh.fsdp=2", "mesh.tensor=2")
 def trained(*overrides):
     """A trainer after three steps, its parameters before them, and the steps' metrics."""
     spec = make_spec(*MICRO, "train.batch_size=8", *overrides)
-    trainer = Trainer(spec, 8, build_mesh(spec.islands[0]))
+    trainer = make_trainer(spec)
     before = jax.tree.map(np.array, trainer.params)
-    return trainer, before, np.array([trainer.step(batch, 1e-3) for batch in BATCHES])
+    return trainer, before, np.array([step(trainer, batch, 1e-3) for batch in BATCHES])
 
 
 def share_on_one_device(array):
@@ -44,7 +43,7 @@ def test_losses_and_gradient_norms_match_one_plain_device(overrides):
 @pytest.mark.parametrize(("optimizer", "moments"), [("adamw", 2 * 8), ("muon", 7 + 2)])
 def test_parameters_and_optimizer_state_are_sharded(optimizer, moments):
     trainer, _, metrics = trained(*FSDP_TP, *(["optimizer=muon"] if optimizer == "muon" else []))
-    matrices = [weight.name for weight in trainer.blueprint.weights if weight.is_matrix]
+    matrices = [weight.name for weight in trainer.programs.blueprint.weights if weight.is_matrix]
     assert [share_on_one_device(trainer.params[name]) for name in matrices] == [1 / 4] * 8
     large_state = [leaf for leaf in jax.tree.leaves(trainer.state) if leaf.size > 1000]
     assert [share_on_one_device(leaf) for leaf in large_state] == [1 / 4] * moments
@@ -78,7 +77,7 @@ def test_the_held_out_loss_does_not_depend_on_the_batch_size_or_mesh():
 
     def losses(*overrides):
         trainer, before, _ = trained(*overrides)
-        params = jax.device_put(before, trainer.shardings)
+        params = jax.device_put(before, jax.tree.map(lambda param: param.sharding, trainer.params))
         return [loss for batch in trainer.held_out_losses(params, sample) for loss in batch]
 
     assert len(losses()) == 11

@@ -128,7 +128,7 @@ def test_an_island_that_cannot_start_fails_the_run_with_its_error(tmp_path):
 
 def test_a_storm_is_seeded_has_every_kind_and_strikes_every_15_seconds():
     def storm(seed):
-        return list(Schedule(make_spec("chaos=storm").chaos, seed, ["island-0", "island-1"]).due(Moment(15_000, 0, 0)))
+        return list(Schedule(make_spec("chaos=storm", f"seed={seed}", "topology.count=2")).due(Moment(15_000, 0, 0)))
 
     assert storm(0) == storm(0) != storm(1)
     assert len(storm(0)) == pytest.approx(1000, rel=0.1)
@@ -138,11 +138,11 @@ def test_a_storm_is_seeded_has_every_kind_and_strikes_every_15_seconds():
 
 @pytest.mark.parametrize("trigger", ["at_seconds:10", "at_step:100", "at_share:0.5"])
 def test_a_fault_strikes_once_when_its_moment_comes(trigger):
-    chaos = make_spec(f"chaos.faults=[{{kind:freeze,target:island,{trigger}}}]").chaos
-    schedule, planned = Schedule(chaos, 0, ["island-0"]), chaos.faults[0].model_dump()
+    spec = make_spec(f"chaos.faults=[{{kind:freeze,target:island,{trigger}}}]", "topology.count=1")
+    schedule, planned = Schedule(spec), spec.chaos.faults[0].model_dump()
     moments = Moment(9, 99, 0.4), Moment(10, 100, 0.5), Moment(99, 999, 0.9)
-    assert [list(schedule.due(moment)) for moment in moments] == [[], [("freeze", "island-0", 6, planned)], []]
-    assert list(Schedule(chaos, 0, ["island-0"], struck=[planned]).due(moments[-1])) == []
+    assert [list(schedule.due(moment)) for moment in moments] == [[], [("freeze", "island-0", 0, 6, planned)], []]
+    assert list(Schedule(spec, struck=[planned]).due(moments[-1])) == []
 
 
 @pytest.mark.slow

@@ -5,6 +5,8 @@ import jax
 import numpy as np
 import pytest
 
+from diloco_cli.island.backend import MeshBackend
+from diloco_cli.island.mesh import build_mesh
 from diloco_cli.models.gemma3 import Gemma3Config
 from diloco_cli.spec.blueprint import Blueprint
 from support.specs import make_spec
@@ -26,6 +28,7 @@ CONFIG = Gemma3Config(
     rope_global_divisor=8,
     scan=True,
 )
+BACKEND = MeshBackend(build_mesh(make_spec().islands[0].shape), "none", "plain")
 HUGGING_FACE_NAMES = {
     "pre_attention_norm": "input_layernorm",
     "query": "self_attn.q_proj",
@@ -57,7 +60,7 @@ def logits(tokens, segments=None, dtype="float32", **changes):
     @jax.jit
     def forward(params, tokens, segments):
         model = blueprint.bind(params)
-        hidden = model(tokens, segments, lambda x, _: x)
+        hidden = model(tokens, segments, BACKEND)
         return model.logits(hidden.reshape(tokens.size, -1)).reshape(*tokens.shape, -1)
 
     return np.asarray(forward(fixture_params(), tokens, np.zeros_like(tokens) if segments is None else segments))

@@ -21,11 +21,18 @@ def _no_xla_flags(monkeypatch):
     monkeypatch.setenv("XLA_FLAGS", "")
 
 
+NEEDED = {
+    "data=text": ["data.paths=['a b.txt','\\${x}']"],
+    "topology=fleet": ["topology.pools={a:{count:1,accelerator:cpu-2}}"],
+    "topology=us": ["model=gemma3_12b", "train.batch_size=256"],
+}
+
+
 @pytest.mark.parametrize(
     "choice", [f"{group}={name}" for group, names in group_options(None).items() for name in names]
 )
 def test_every_shipped_option_is_valid_and_survives_being_stored(choice, tmp_path):
-    spec = make_spec(choice, *(["data.paths=['a b.txt','\\${x}']"] if choice == "data=text" else []))
+    spec = make_spec(choice, "dry_run=true", *NEEDED.get(choice.partition("_")[0], []))
     assert RunDirectory.create(tmp_path, spec).read_spec() == spec
 
 
@@ -74,6 +81,31 @@ def test_every_shipped_option_is_valid_and_survives_being_stored(choice, tmp_pat
         ("method=streaming method.grace=0.5", "method.grace=0.5 has no effect under method=streaming"),
         ("method.grace=1", "method.grace=1 must be less than 1."),
         ("failure.quorum=5", "failure.quorum=5 can never be met"),
+        ("topology.hosts=2 topology.devices=3 mesh=replicated train.batch_size=6", "topology.hosts=2 does not divide"),
+        ("train.attention=splash", "train.attention=splash needs a TPU."),
+        ("topology=one_gpu train.attention=cudnn", "needs train.compute_dtype=bfloat16"),
+        ("dry_run=tpu", "needs a topology with TPUs"),
+        ("topology=one_gpu topology.count=2", "topology.count has an effect only with topology=local. A fleet"),
+        ("topology=one_gpu topology.pools.gpu.accelerator=a100-1", "where KIND is v4, v5e, v5p"),
+        ("topology=one_gpu topology.pools.gpu.accelerator=v5p-100", "v5p-100 is no size of v5p. Use 8, 16, 32"),
+        ("topology=one_gpu topology.pools.gpu.slice=2", "topology.pools.gpu.slice is not a key. Use count"),
+        ("topology=one_gpu topology.pools.gpu.hosts=2", "hosts has no effect"),
+        ("topology=one_gpu topology.pools.gpu.mesh.pipe=2", "mesh.pipe=pipe must be data, fsdp or tensor"),
+        ("topology=one_gpu mesh.tensor=2", "does not fit h100-1: it needs a multiple of 2 devices"),
+        ("topology=two_v5e topology.pools.small.batch_size=6", "topology.pools.small.batch_size=6 cannot be split"),
+        ("topology=two_v5e topology.pools.small.batch_size=8 train.batch_size=4", "every pool sets its own"),
+        ("+experiment=gemma12b dry_run=true topology.pools.west.region=us-east5", "share its link"),
+        (
+            "+experiment=gemma12b_mixed dry_run=true method=data_parallel topology.pools.east.accelerator=v5p-128 "
+            "topology.pools.east.microbatches=1",
+            "pools west and south differ",
+        ),
+        ("method=data_parallel method.period=3", "method.period=3 has no effect: method=data_parallel has no syncer"),
+        ("method=data_parallel compression=int8", "compression=int8 has no effect"),
+        ("method=data_parallel chaos=kill_syncer", "chaos.faults.0.target=syncer must be island or island-0"),
+        ("chaos.faults=[{kind:lose_host,target:island,at_step:1}]", "needs an island of several hosts"),
+        ("topology.hosts=2 chaos.faults=[{kind:kill,target:island,at_step:1,host:2}]", "host=2 must be below 2"),
+        ("+rehearse=cpu rehearse.island=2", "rehearse.island is not a key. Use model"),
         ("failure.progress_seconds=1", "must be at least failure.heartbeat_seconds"),
         ("train.min_step_seconds=400", "every step counts as stuck"),
         ("failure=strict failure.standby=1", "failure.standby=1 has no effect"),
@@ -138,7 +170,7 @@ def test_a_path_needs_no_quotes(path):
 def test_xla_flags_give_the_default_device_count(flagged, overrides, mesh, monkeypatch):
     if flagged:
         monkeypatch.setenv("XLA_FLAGS", f"--other=1 --xla_force_host_platform_device_count={flagged}")
-    assert tuple(compose_spec(overrides.split()).islands[0].mesh.sizes.values()) == mesh
+    assert tuple(compose_spec(overrides.split()).islands[0].shape.mesh.sizes.values()) == mesh
 
 
 def test_the_users_other_xla_flags_are_kept():

@@ -10,6 +10,8 @@ from diloco_cli.sync.anchor import checksum
 from diloco_cli.sync.codecs import CODECS, Packed
 from diloco_cli.sync.layout import BLOCK
 
+pytestmark = pytest.mark.usefixtures("optimizing_compiler")
+
 GAUSSIAN = np.random.default_rng(0).normal(size=64 * BLOCK).astype(np.float32)
 # The largest error, as a share of the block's largest magnitude: half a level, with room for the scale's rounding.
 WORST_ERROR = {"int2": 1.0, "int4": 0.505 / 7, "int8": 0.505 / 127, "bf16": 2**-8, "none": 0}

@@ -9,6 +9,8 @@ from diloco_cli.syncer.outer import OuterOptimizer, as_values
 from support.reference import OuterReference
 from support.specs import make_spec
 
+pytestmark = pytest.mark.usefixtures("optimizing_compiler")
+
 TENSORS = [
     Tensor("embedding", (50, 48), is_embedding=True),
     Tensor("stack", (3, 37, 48), is_embedding=False),

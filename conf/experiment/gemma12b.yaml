@@ -1,0 +1,43 @@
+# @package _global_
+# Gemma 3 12B on eight islands in four US regions, with int4 over links of 2 to 5 Gbit/s.
+defaults:
+  - override /model: gemma3_12b
+  - override /mesh: fsdp_tp
+  - override /topology: us_v5p
+  - override /data: text
+  - override /platform: gke
+
+# A launch also needs data.paths, data.tokenizer, platform.image, and a run.dir that every region reaches.
+data:
+  tokenizer: null
+  held_out: 0.001
+  block_size: 1024
+
+train:
+  tokens: 240_000_000_000  # 20 for each parameter
+  batch_size: 128
+  seq_len: 4096
+  compute_dtype: bfloat16
+  remat: full
+
+eval:
+  count: 100
+  tokens: 4_194_304
+
+checkpoint:
+  every_seconds: 900
+
+method:
+  outer_momentum: 0.9
+
+failure:
+  startup_seconds: 1800
+  progress_seconds: 900  # restoring the moments holds a step up
+  outage_seconds: 3600
+  claim_seconds: 30
+
+optimizer:
+  lr: 3.0e-4
+  weight_decay: 0.1
+  warmup: 0.02
+  decay: cosine

@@ -1,0 +1,21 @@
+# @package _global_
+# Gemma 3 270M's layers on bytes, as two islands on a machine with one GPU.
+defaults:
+  - override /model: gemma3_270m
+  - override /topology: one_gpu
+
+model:
+  vocab_size: 384  # the embedded corpus is read as bytes
+
+train:
+  tokens: 40_000_000
+  batch_size: 32
+  seq_len: 1024
+  compute_dtype: bfloat16
+  remat: projections
+
+eval:
+  tokens: 131_072
+
+optimizer:
+  lr: 1.0e-3

@@ -1,0 +1,24 @@
+# @package _global_
+# A cheap first run on TPUs: two small slices, the embedded corpus, and one island killed on the way.
+defaults:
+  - override /model: gemma3_270m
+  - override /topology: two_v5e
+  - override /chaos: kill_island
+  - override /platform: gke
+
+# A launch also needs platform.image, and a run.dir that the islands and the syncer reach.
+model:
+  vocab_size: 384  # the embedded corpus is read as bytes
+
+train:
+  tokens: 300_000_000
+  batch_size: 128
+  seq_len: 1024
+  compute_dtype: bfloat16
+  remat: full
+
+eval:
+  tokens: 131_072
+
+optimizer:
+  lr: 1.0e-3

@@ -1,0 +1,7 @@
+# The conventional baseline: all islands are one JAX runtime, which averages gradients at every step and restarts
+# whole from its checkpoint on any fault. There is no syncer, so the other keys of `method` have no effect.
+defaults:
+  - diloco
+  - _self_
+
+name: data_parallel

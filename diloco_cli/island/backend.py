@@ -1,0 +1,47 @@
+"""How a model runs on an island: its shardings, what it keeps for the backward pass, and its attention kernel."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import jax
+from jax import Array
+from jax.sharding import Mesh
+
+from diloco_cli.island import attention
+from diloco_cli.island.mesh import sharding
+from diloco_cli.spec.architecture import LogicalAxes
+from diloco_cli.spec.kernels import Kernel
+
+_KEPT = {
+    "projections": jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
+    "full": jax.checkpoint_policies.nothing_saveable,
+}
+
+
+@dataclass(frozen=True)
+class MeshBackend:
+    mesh: Mesh
+    policy: str  # `train.remat`
+    kernel: Kernel
+
+    def shard(self, x: Array, axes: LogicalAxes) -> Array:
+        return jax.lax.with_sharding_constraint(x, sharding(self.mesh, axes))
+
+    def remat(self, layer: Callable[..., Array], /) -> Callable[..., Array]:
+        return layer if self.policy == "none" else jax.checkpoint(layer, policy=_KEPT[self.policy])
+
+    def attend(self, q_BLHE: Array, k_BLKE: Array, v_BLKE: Array, segments_BL: Array, window: int | None) -> Array:
+        if self.kernel == "plain":
+            return attention.plain(q_BLHE, k_BLKE, v_BLKE, segments_BL, window)
+        if self.kernel == "cudnn":
+            kernel = functools.partial(attention.fused, window=window)
+        else:
+            is_simulated = self.mesh.devices.flat[0].platform == "cpu"  # which only tests ask for
+            kernel = functools.partial(attention.splash, window=window, interpret=is_simulated)
+        # The compiler cannot partition a kernel, and need not: sequences and key/value heads are independent.
+        heads, batch = sharding(self.mesh, ("batch", None, "heads")).spec, sharding(self.mesh, ("batch",)).spec
+        on_each_device = jax.shard_map(
+            kernel, mesh=self.mesh, in_specs=(heads, heads, heads, batch), out_specs=heads, check_vma=False
+        )
+        return on_each_device(q_BLHE, k_BLKE, v_BLKE, segments_BL)

@@ -1,0 +1,58 @@
+"""Starts an island's JAX runtime. Nothing may have used a device before."""
+
+import functools
+import math
+from dataclasses import dataclass
+
+import jax
+
+from diloco_cli.errors import DilocoError
+from diloco_cli.spec.hardware import Chip
+from diloco_cli.spec.sections import Failure
+
+_JAX_PLATFORMS = {"tpu": "tpu,cpu", "gpu": "cuda,cpu", "cpu": "cpu"}
+_EXTRAS = {"tpu": "tpu", "gpu": "gpu"}
+
+
+@dataclass(frozen=True)
+class Membership:
+    """One host's place in a runtime of several."""
+
+    index: int
+    count: int
+    coordinator: str  # HOST:PORT, on the first of them
+    own_host: str
+
+
+def start(chip: Chip, failure: Failure, membership: Membership | None) -> None:
+    jax.config.update("jax_platforms", _JAX_PLATFORMS[chip.platform])
+    if membership:
+        jax.config.update("jax_enable_preemption_service", False)  # which would take SIGTERM for itself
+        jax.distributed.initialize(
+            membership.coordinator,
+            membership.count,
+            membership.index,
+            cluster_detection_method="deactivate",  # which may ask a cloud's metadata server
+            coordinator_bind_address=membership.coordinator,
+            initialization_timeout=math.ceil(failure.startup_seconds),
+            heartbeat_timeout_seconds=math.ceil(failure.heartbeat_seconds),
+            shutdown_timeout_seconds=math.ceil(failure.heartbeat_seconds),
+        )
+        _listen_for_cpu_collectives(membership.own_host)
+    try:
+        found = jax.default_backend()
+    except RuntimeError as error:
+        found = str(error).splitlines()[0]
+    if found != chip.platform:
+        extra = f" Is diloco installed with its `{_EXTRAS[chip.platform]}` extra?" if chip.platform in _EXTRAS else ""
+        raise DilocoError(f"JAX finds no {chip.name} here ({found}).{extra}")
+
+
+def _listen_for_cpu_collectives(host: str) -> None:
+    """Gloo would listen on whatever the machine's name resolves to, and JAX has no public setting for that."""
+    from jax._src import distributed, xla_bridge
+    from jax._src.lib import _jax
+
+    collectives = _jax.make_gloo_tcp_collectives(distributed.global_state.client, hostname=host)
+    factory = functools.partial(xla_bridge.make_cpu_client, collectives=collectives)
+    xla_bridge.register_backend_factory("cpu", factory, priority=0, fail_quietly=False)

@@ -1,0 +1,92 @@
+"""The programs that train a model on a mesh. Lowering them allocates nothing, so a dry run can do it too.
+
+Shapes: M microbatches, B sequences in one, L sequence length, and X = L + 1 for inputs and targets together.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+from jax.sharding import Mesh, NamedSharding
+from jax.stages import Lowered
+
+from diloco_cli.data.corpus import DOCUMENT_START
+from diloco_cli.island.backend import MeshBackend
+from diloco_cli.island.loss import token_losses
+from diloco_cli.island.mesh import abstract, sharding
+from diloco_cli.island.optimizer import build_optimizer
+from diloco_cli.spec.blueprint import Blueprint, Params
+from diloco_cli.spec.kernels import Kernel
+from diloco_cli.spec.run import RunSpec
+from diloco_cli.spec.topology import Shape
+
+
+class StepPrograms:
+    """`params`, `state` and the batches describe the programs' arguments, and hold no values."""
+
+    def __init__(self, spec: RunSpec, shape: Shape, mesh: Mesh, kernel: Kernel) -> None:
+        self.blueprint = Blueprint(spec.model.architecture(), spec.train.compute_dtype)
+        self._backend = MeshBackend(mesh, spec.train.remat, kernel)
+        self._optimizer = build_optimizer(spec.optimizer, self.blueprint.weights)
+        self._chunks = spec.loss_chunks(shape)
+        self._everywhere = sharding(mesh)
+
+        self.params = {
+            weight.name: jax.ShapeDtypeStruct(weight.shape, jnp.float32, sharding=sharding(mesh, weight.axes))
+            for weight in self.blueprint.weights
+        }
+        state = jax.eval_shape(self._optimizer.init, self.params)
+        self.state = abstract(state, jax.tree.map_with_path(self._like_its_weight, state))
+        MBX = (shape.microbatches, shape.batch_size // shape.microbatches, spec.train.seq_len + 1)
+        self.batch_MBX = jax.ShapeDtypeStruct(MBX, jnp.int32, sharding=sharding(mesh, (None, "batch")))
+        self.batch_BX = jax.ShapeDtypeStruct(MBX[1:], jnp.int32, sharding=sharding(mesh, ("batch",)))
+
+    def lower(self) -> dict[str, Lowered]:
+        params, state = jax.tree.map(lambda leaf: leaf.sharding, (self.params, self.state))
+        seed, rate = (jax.ShapeDtypeStruct((), dtype, sharding=self._everywhere) for dtype in (jnp.int32, jnp.float32))
+        step = jax.jit(self._take_step, donate_argnums=(0, 1), out_shardings=(params, state, self._everywhere))
+        return {
+            "initialize": jax.jit(self.blueprint.initialize, out_shardings=params).lower(seed),
+            "fresh_state": jax.jit(self._optimizer.init, out_shardings=state, keep_unused=True).lower(self.params),
+            "step": step.lower(self.params, self.state, self.batch_MBX, rate),
+            "losses": jax.jit(self._sequence_losses, out_shardings=self._everywhere).lower(self.params, self.batch_BX),
+            "copy_params": jax.jit(_checked_copy, out_shardings=(params, self._everywhere)).lower(self.params),
+            "copy_state": jax.jit(_checked_copy, out_shardings=(state, self._everywhere)).lower(self.state),
+        }
+
+    def loss_and_gradients(self, params: Params, batch_MBX: Array) -> tuple[Array, Params]:
+        count = len(batch_MBX)
+        share = jax.value_and_grad(lambda params, batch: self._sequence_losses(params, batch).mean() / count)
+        if count == 1:
+            return share(params, batch_MBX[0])
+
+        def accumulate(total: tuple[Array, Params], batch_BX: Array) -> tuple[tuple[Array, Params], None]:
+            return jax.tree.map(jnp.add, total, share(params, batch_BX)), None
+
+        return jax.lax.scan(accumulate, (jnp.zeros(()), jax.tree.map(jnp.zeros_like, params)), batch_MBX)[0]
+
+    def _like_its_weight(self, path: tuple[Any, ...], leaf: jax.ShapeDtypeStruct) -> NamedSharding:
+        """Moments are sharded as their weight is. Anything else, such as a count, is replicated."""
+        weight = self.params.get(getattr(path[-1], "key", ""))
+        return weight.sharding if weight and leaf.shape == weight.shape else self._everywhere
+
+    def _sequence_losses(self, params: Params, batch_BX: Array) -> Array:
+        model = self.blueprint.bind(params)
+        inputs_BL, targets_BL = batch_BX[:, :-1], batch_BX[:, 1:]
+        hidden_BLD = model(inputs_BL, jnp.cumsum(inputs_BL == DOCUMENT_START, axis=1), self._backend)
+        return token_losses(model, self._backend, hidden_BLD, targets_BL, self._chunks).mean(axis=1)
+
+    def _take_step(
+        self, params: Params, state: optax.OptState, batch_MBX: Array, rate: Array
+    ) -> tuple[Params, optax.OptState, Array]:
+        loss, gradients = self.loss_and_gradients(params, batch_MBX)
+        updates, state = self._optimizer.update(gradients, state, params)
+        params = jax.tree.map(lambda param, update: param + rate * update, params, updates)
+        return params, state, jnp.stack([loss, optax.tree.norm(gradients)])
+
+
+def _checked_copy(tree: Any) -> tuple[Any, Array]:
+    """Also whether all of it is finite."""
+    return jax.tree.map(jnp.copy, tree), jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()

@@ -1,0 +1,77 @@
+"""Stepping, evaluating and saving, on all the hosts of an island."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import numpy as np
+from jax import Array
+
+from diloco_cli.data.corpus import Corpus
+from diloco_cli.data.order import Order
+from diloco_cli.errors import InputError
+from diloco_cli.island.hosts import Hosts, together
+from diloco_cli.island.trainer import Metrics, Trainer
+from diloco_cli.spec.blueprint import Params
+from diloco_cli.spec.run import RunSpec
+from diloco_cli.store.checkpoints import Checkpoints
+
+
+class Training:
+    def __init__(
+        self, spec: RunSpec, trainer: Trainer, hosts: Hosts, checkpoints: Checkpoints, model: Callable[[], Params]
+    ) -> None:
+        """`model` gives the parameters that an evaluation is of."""
+        self.hosts, self._trainer, self._checkpoints, self._model = hosts, trainer, checkpoints, model
+        corpus = Corpus(spec.data, spec.train.seq_len)
+        self._order = Order(corpus, spec.seed)
+        self._held_out = corpus.held_out_sample(spec.eval.tokens)
+        self._losses: Iterator[list[float]] = iter(())
+        self._saver = ThreadPoolExecutor(1, "checkpoint")
+
+    @together
+    def step(self, positions: Sequence[int], rate: float) -> Metrics:
+        return self._trainer.step(lambda places: self._order.batch([positions[place] for place in places]), rate)
+
+    def evaluate(self) -> Iterator[float]:
+        """The held-out loss so far, after each batch. It is of the model as it is now, whenever it is iterated."""
+        self._begin_evaluation()
+        totals = itertools.accumulate(np.array([sum(batch), len(batch)]) for batch in iter(self._evaluate_batch, []))
+        return (float(loss / sequences) for loss, sequences in totals)
+
+    @together
+    def save(
+        self, checkpoint: str, island: str, with_params: bool, *, then: Callable[[], object] = lambda: None
+    ) -> Future[None]:
+        """On a thread of its own, so that a step never waits for the disk. Each host writes its own shards."""
+
+        def write(snapshot: dict[str, Array], are_finite: list[Array]) -> None:
+            if not all(are_finite):
+                raise ValueError("its state is not finite")
+            try:
+                self._checkpoints.save(checkpoint, island, snapshot)
+            finally:
+                snapshot.clear()  # an error's traceback would keep the copies on the devices
+            then()
+
+        return self._saver.submit(write, *self._trainer.snapshot(with_params))
+
+    @together
+    def restore(self, checkpoint: str, island: str, with_params: bool) -> str | None:
+        """Either every host takes the saved state, or none does and this says why."""
+        try:
+            snapshot, problem = self._checkpoints.load(checkpoint, island, self._trainer.template(with_params)), None
+        except InputError as error:
+            snapshot, problem = {}, str(error)
+        if not self.hosts.agree(problem is None):
+            return problem or str(self._checkpoints.damaged(checkpoint, f"{island}: on another of its hosts"))
+        self._trainer.adopt(snapshot)
+        return None
+
+    @together
+    def _begin_evaluation(self) -> None:
+        self._losses = self._trainer.held_out_losses(self._model(), self._held_out)
+
+    @together
+    def _evaluate_batch(self) -> list[float]:
+        return next(self._losses, [])

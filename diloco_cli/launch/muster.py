@@ -1,0 +1,150 @@
+"""How the hosts of an island find each other, and agree on which of them form its runtime.
+
+Each process keeps a note in the run directory that it is there. A formation lists the processes of one runtime,
+and is made by a conditional write. A runtime cannot change, so to shrink or grow its processes exit, and the
+platform starts them again.
+"""
+
+import contextlib
+import os
+import socket
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from typing import NamedTuple, NoReturn
+
+import msgspec
+
+from diloco_cli.errors import LOG_MARK, REGROUP_EXIT_CODE, DilocoError, StorageError
+from diloco_cli.spec.run import RunSpec
+from diloco_cli.spec.sections import is_loopback
+from diloco_cli.spec.topology import IslandSpec, Shape
+from diloco_cli.store.board import Board
+from diloco_cli.store.directory import RunDirectory
+from diloco_cli.store.formats import VERSIONS, check_version
+
+_POLL_SECONDS = 0.1
+
+
+class Presence(msgspec.Struct, frozen=True):
+    host: int
+    life: int
+    pid: int
+    address: str
+    port: int  # free for JAX's coordinator, should this host come first
+    renewed: float = 0.0
+    format: int = VERSIONS["muster"]
+
+    @property
+    def identity(self) -> tuple[int, int]:
+        return self.host, self.life
+
+
+class Formation(NamedTuple):
+    number: int
+    members: Sequence[Presence]
+
+
+def largest_group(shape: Shape, present: Sequence[int]) -> list[int]:
+    """The most of these hosts that a mesh fits. A slice counts only when it is whole."""
+    size = shape.hosts_that_stand_together
+    usable = [host for host in sorted(present) if sum(other // size == host // size for other in present) == size]
+    return next((usable[:count] for count in range(len(usable), 0, -1) if shape.on(count)), [])
+
+
+class Muster(contextlib.AbstractContextManager["Muster"]):
+    def __init__(self, run: RunDirectory, spec: RunSpec, island: IslandSpec, host: int) -> None:
+        self._run, self._failure, self._island = run, spec.failure, island
+        self._shrink_seconds = spec.failure.shrink_seconds if spec.method.has_syncer else None
+        self._board = Board(run.muster(island.name))
+        self.own = Presence(host, time.time_ns(), os.getpid(), *_free_address(spec.network.host))
+        self._formation: Formation | None = None
+        self._ending = threading.Event()
+        self.could_grow = False
+        self._renew()
+        threading.Thread(target=self._keep_watch, name="muster", daemon=True).start()
+
+    def __exit__(self, *_: object) -> None:
+        self._ending.set()
+
+    def gather(self) -> Sequence[Presence] | None:
+        """Waits to be in a formation, and returns its members. None if the run ends first."""
+        waiting_since = time.monotonic()
+        while not self._run.read_summary():
+            last = self._last_formation()
+            taken = {member.identity for member in last.members}
+            if self.own.identity in taken:
+                self._formation = last
+                return last.members
+            present = self._present(self._failure.claim_seconds)
+            if any(each.identity in taken for each in present.values()):
+                waiting_since = time.monotonic()  # the island is running, and this host is spare
+            elif group := self._group(list(present), time.monotonic() - waiting_since):
+                self._board.create(f"formation-{last.number + 1:06d}", msgspec.json.encode([present[h] for h in group]))
+            time.sleep(_POLL_SECONDS)
+        return None
+
+    def _group(self, present: list[int], waited: float) -> list[int]:
+        shape, patience = self._island.shape, self._failure.startup_seconds
+        may_shrink = self._shrink_seconds is not None and waited >= self._shrink_seconds
+        group = largest_group(shape, present) if may_shrink or len(present) == shape.hosts else []
+        if not group and waited >= patience:
+            missing = ", ".join(str(host) for host in range(shape.hosts) if host not in present)
+            raise _Regroup(f"{self._island.name} has waited {patience:g} s for its hosts {missing}.")
+        return group
+
+    def _last_formation(self) -> Formation:
+        key = max((key for key in self._board.names() if key.startswith("formation-")), default=None)
+        if key is None:
+            return Formation(0, ())
+        return Formation(int(key.removeprefix("formation-")), self._decode(key))
+
+    def _present(self, within_seconds: float) -> dict[int, Presence]:
+        notes = [each for host in range(self._island.shape.hosts) for each in self._decode(f"host-{host}")]
+        return {each.host: each for each in notes if time.time() - each.renewed < within_seconds}
+
+    def _decode(self, key: str) -> list[Presence]:
+        try:
+            notes = msgspec.json.decode(self._board.read(key), type=list[Presence])
+        except msgspec.DecodeError:  # not there, or cut short by a power cut
+            return []
+        for note in notes:
+            check_version("muster", note.format, self._run.muster(self._island.name))
+        return notes
+
+    def _renew(self) -> None:
+        note = msgspec.structs.replace(self.own, renewed=time.time())
+        self._board.write(f"host-{self.own.host}", msgspec.json.encode([note]))
+
+    def _keep_watch(self) -> None:
+        """The step thread may be stuck in a collective with a host that is gone, so this ends the process itself."""
+        while not self._ending.wait(self._failure.claim_seconds / 5):
+            with contextlib.suppress(StorageError):
+                self._renew()
+            if (formation := self._formation) is None:
+                continue
+            recent = self._present(self._failure.claim_seconds)
+            self.could_grow = len(largest_group(self._island.shape, list(recent))) > len(formation.members)
+            # Silence is for JAX's own heartbeat to judge. A host that has started again will never answer.
+            for member in formation.members:
+                if member.host in recent and recent[member.host].life != member.life:
+                    _abandon(f"Host {member.host} of {self._island.name} has started again.")
+            if self._last_formation().number != formation.number:
+                _abandon(f"{self._island.name} has formed again without this host.")
+
+
+class _Regroup(DilocoError):
+    exit_code = REGROUP_EXIT_CODE
+
+
+def _abandon(reason: str) -> NoReturn:
+    print(LOG_MARK + reason, file=sys.stderr, flush=True)
+    os._exit(REGROUP_EXIT_CODE)
+
+
+def _free_address(syncer_host: str) -> tuple[str, int]:
+    """A run whose syncer stays on loopback is on one machine."""
+    address = "127.0.0.1" if is_loopback(syncer_host) else socket.gethostbyname(socket.gethostname())
+    with socket.create_server((address, 0)) as server:
+        return address, server.getsockname()[1]

@@ -1,0 +1,104 @@
+"""What is wrong with a plan, and what would mend it."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+from diloco_cli.plan import memory
+from diloco_cli.plan.traffic import Traffic
+from diloco_cli.spec.blueprint import Weight
+from diloco_cli.spec.hardware import GIB
+from diloco_cli.spec.pool_rules import RULES
+from diloco_cli.spec.run import RunSpec
+from diloco_cli.spec.topology import Fleet, Shape
+from diloco_cli.spec.wording import divisors
+
+_LARGE_TENSOR_BYTES = 256 * 2**20
+_REMAT_FROM_FASTEST = ("none", "projections", "full")
+
+
+def traffic_warnings(traffic: Traffic) -> Iterator[str]:
+    method, allowed = traffic.spec.method, traffic.overlap_seconds
+    cost = "Steps will wait." if method.blocking else "Rounds will be late, or go without some islands."
+    can_hide = method.has_syncer and method.overlap > 0
+    is_merge_slow = can_hide and traffic.merge_seconds > min(allowed, traffic.interval_seconds)
+    if is_merge_slow:
+        yield (
+            f"The syncer cannot hide a round: a merge takes {traffic.merge_seconds:.2g} s on {traffic.syncer_cores} "
+            f"cores, and a step {traffic.step_seconds:.2g} s. {cost} Give it more cores, or raise method.period."
+        )
+    for link in traffic.links():
+        where = "The syncer's network card" if link.name == "syncer" else f"The link of {link.name}"
+        if link.gbps and link.needed_gbps > link.gbps:
+            way_out = "Raise method.period or the batch size, or compress more" if method.has_syncer else "Use DiLoCo"
+            yield (
+                f"{where} cannot hide a round: it has {link.gbps:g} Gbit/s, and the run needs "
+                f"{link.needed_gbps:.3g} there. {cost} {way_out}."
+            )
+        elif link.gbps and can_hide and not is_merge_slow and link.round_seconds > allowed:
+            yield (
+                f"{where} cannot hide a round: one takes {link.round_seconds:.2g} s, and method.overlap="
+                f"{method.overlap} allows {allowed:.2g} s. {cost} Raise method.overlap to "
+                f"{math.ceil(link.round_seconds / traffic.step_seconds)}, or compress more."
+            )
+
+
+def mesh_warnings(name: str, shape: Shape, weights: Sequence[Weight]) -> Iterator[str]:
+    for axis, label in (("tensor", "Tensor parallelism"), ("fsdp", "FSDP")):
+        if shape.across_slices[axis] > 1 and shape.chip.platform != "cpu":
+            yield (
+                f"{label} leaves a slice in pool {name}: its collectives will cross the data-centre network in "
+                f"every layer. Keep mesh.fsdp x mesh.tensor within the {shape.slice.devices} devices of {shape.slice}."
+            )
+    whole = [weight for weight in weights if memory.shards(weight, shape) == 1 and shape.devices > 1]
+    if (largest := max(whole, key=lambda weight: weight.size, default=None)) and 4 * largest.size > _LARGE_TENSOR_BYTES:
+        yield (
+            f"{largest.name} ({4 * largest.size / GIB:.1f} GiB) is replicated on every device of pool {name}. "
+            "Use mesh.fsdp or mesh.tensor to split it."
+        )
+
+
+def remedy(spec: RunSpec, pool: str, weights: Sequence[Weight], budget: float) -> str:
+    """The cheapest change of settings under which the pool's estimate is within `budget` bytes."""
+    for overrides, changed in _alternatives(spec, pool):
+        shape = changed.shape_of(changed.pools[pool]) if spec.method.has_syncer else changed.islands[0].shape
+        is_valid = not any(problem for rule in RULES for problem in rule(changed))
+        if is_valid and (needed := sum(memory.estimate(changed, shape, weights))) <= budget:
+            return f"Use {' '.join(overrides)}, which needs about {needed / GIB:.1f} GiB."
+    return "No mesh, train.remat or train.microbatches is enough. Use more or larger devices in each island."
+
+
+def _alternatives(spec: RunSpec, name: str) -> Iterator[tuple[list[str], RunSpec]]:
+    """Fewest changes first; then those that cost least speed."""
+    pool = spec.pools[name]
+    shape, devices = spec.shape_of(pool), pool.slice.devices
+    now = {"data": shape.mesh.data // pool.slices, "fsdp": shape.mesh.fsdp, "tensor": shape.mesh.tensor}
+    meshes = [now, *({"data": 1, "fsdp": devices // tensor, "tensor": tensor} for tensor in divisors(devices))]
+    remats = _REMAT_FROM_FASTEST[_REMAT_FROM_FASTEST.index(spec.train.remat) :]
+    counts = [count for count in divisors(shape.batch_size) if count >= shape.microbatches]
+    options = []
+    for mesh, count, remat in itertools.product(meshes, counts, remats):
+        changes: dict[str, object] = {f"mesh.{axis}": size for axis, size in mesh.items() if mesh != now}
+        changes |= {"microbatches": count} if count != shape.microbatches else {}
+        options.append(((mesh != now) + (count != shape.microbatches) + (remat != spec.train.remat), changes, remat))
+    for _, changes, remat in sorted(options, key=lambda option: option[0]):
+        yield _applied(spec, name, changes, remat)
+
+
+def _applied(spec: RunSpec, name: str, changes: dict[str, object], remat: str) -> tuple[list[str], RunSpec]:
+    """For one pool of several, so that the others keep their speed. Data-parallel pools must stay alike."""
+    overrides = [f"train.remat={remat}"] if remat != spec.train.remat else []
+    changed = spec.with_values("train", remat=remat)
+    is_alone = len({spec.shape_of(pool) for pool in spec.pools.values()}) > 1
+    for key, value in changes.items():
+        section, _, axis = key.partition(".")
+        for each in [name] if is_alone else spec.pools:
+            place = f"topology.pools.{each}.{key}" if is_alone else spec.key_of(each, key)
+            overrides.append(f"{place}={value}")
+            if isinstance(changed.topology, Fleet) and place.startswith("topology."):
+                pool = changed.pools[each]
+                pool = pool.model_copy(update={section: {**pool.mesh, axis: value} if axis else value})
+                changed = changed.with_values("topology", pools=changed.pools | {each: pool})
+            else:
+                changed = changed.with_values(place.partition(".")[0], **{axis or key: value})
+    return list(dict.fromkeys(overrides)), changed

@@ -1,0 +1,124 @@
+"""An estimate of one device's memory, from the model's weights and the island's shape."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import psutil
+
+from diloco_cli.spec import kernels
+from diloco_cli.spec.architecture import MESH_AXES
+from diloco_cli.spec.blueprint import Weight
+from diloco_cli.spec.hardware import GIB
+from diloco_cli.spec.run import RunSpec
+from diloco_cli.spec.sections import Local, Muon
+from diloco_cli.spec.topology import Shape
+
+USABLE_SHARE = 0.95  # of a chip's memory; the runtime and the programs' code take the rest
+
+# Fitted to the TPU compiler's figures, which `just tpu` sets beside the estimate.
+_LAYER_COPIES = 2.6  # of each projection's result that a layer's backward pass holds
+_SCORE_COPIES = 1.5  # of the attention scores, where no kernel avoids them
+_PROJECTED_SHARE = 2 / 3  # of a layer's rows that belong to projections out of the model's width
+
+
+class Memory(NamedTuple):
+    """In bytes."""
+
+    parameters: int
+    optimizer: int
+    anchors: int
+    checkpoint: int  # the copy that is saved while steps go on
+    gradients: int
+    activations: int
+    logits: int  # one chunk, with the gathered embedding table and its gradient
+    exchange: int  # what moving a fragment between steps needs, beyond the step's working memory
+
+    @property
+    def beside_programs(self) -> int:
+        return self.anchors + self.checkpoint
+
+    @property
+    def of_the_step(self) -> int:
+        return self.parameters + self.optimizer + self.gradients + self.activations + self.logits
+
+
+def shards(weight: Weight, shape: Shape) -> int:
+    return math.prod(shape.mesh.sizes[axis] for logical in weight.axes for axis in MESH_AXES.get(logical or "", ()))
+
+
+def estimate(spec: RunSpec, shape: Shape, weights: Sequence[Weight]) -> Memory:
+    held = {weight: 4 * weight.size // shards(weight, shape) for weight in weights}
+    parameters, total = sum(held.values()), 4 * sum(weight.size for weight in weights)
+    one_moment = [w for w in weights if isinstance(spec.optimizer, Muon) and w.is_matrix and not w.is_embedding]
+    optimizer = 2 * parameters - sum(held[weight] for weight in one_moment)
+    # A sum over microbatches is a second set, and the compiler casts all weights to bf16 ahead of the layers.
+    gradients = parameters * min(2, shape.microbatches) + (parameters // 2 if _value_bytes(spec) == 2 else 0)
+    activations, logits = _activations(spec, shape, weights), _logits(spec, shape, weights)
+    exchange = _exchange(shape, total // spec.method.fragments) if spec.method.has_syncer else 0
+    return Memory(
+        parameters=parameters,
+        optimizer=optimizer,
+        anchors=total // shape.devices if spec.method.has_syncer else 0,
+        checkpoint=optimizer + (parameters if spec.method.blocking else 0),
+        gradients=gradients,
+        activations=activations,
+        logits=logits,
+        exchange=max(0, exchange - gradients - activations - logits),
+    )
+
+
+def capacity(spec: RunSpec, shape: Shape, syncer_bytes: int) -> int:
+    """What one device may use. Islands on this machine's CPU share its memory with each other and the syncer."""
+    if (memory_gib := shape.chip.memory_gib) is None:
+        devices = sum(island.shape.devices for island in spec.islands if island.shape.chip == shape.chip)
+        return max(0, psutil.virtual_memory().total - syncer_bytes) // devices
+    return int(memory_gib * GIB * USABLE_SHARE) // shape.chip.devices // sharing(spec, shape)
+
+
+def sharing(spec: RunSpec, shape: Shape) -> int:
+    """Islands to a chip. On one machine's GPUs the plan takes the worst case: that it has only enough for one."""
+    if shape.chip.platform != "gpu" or not isinstance(spec.platform, Local):
+        return 1
+    return sum(island.shape.chip.platform == "gpu" for island in spec.islands)
+
+
+def _value_bytes(spec: RunSpec) -> int:
+    return 2 if spec.train.compute_dtype == "bfloat16" else 4
+
+
+def _sequences(shape: Shape) -> int:
+    """That a device works on at once."""
+    return shape.batch_size // shape.microbatches // shape.mesh.batch_shards
+
+
+def _activations(spec: RunSpec, shape: Shape, weights: Sequence[Weight]) -> int:
+    architecture, tensor, length = spec.model.architecture(), shape.mesh.tensor, spec.train.seq_len
+    attention, width = architecture.attention_layers(), architecture.axis_sizes().get("embed", 1)
+    layers = max(1, len(attention))
+    rows = sum(weight.size for weight in weights if weight.is_matrix and not weight.is_embedding) / width / layers
+    column = _sequences(shape) * length * _value_bytes(spec)
+
+    working = _LAYER_COPIES * column * (rows / tensor + 4 * width)
+    if (kernel := kernels.choose(spec, shape.chip)) != "splash":
+        heads = max((layer.heads for layer in attention), default=0) / tensor
+        per_pair = 4 * heads * _SCORE_COPIES if kernel == "plain" else 2  # scores, or only a mask
+        working += _sequences(shape) * length**2 * per_pair
+    kept = {
+        "none": working,
+        "projections": column * (_PROJECTED_SHARE * rows + 3 * width) / tensor,
+        "full": column * width / tensor,
+    }
+    return int(working + layers * kept[spec.train.remat])
+
+
+def _logits(spec: RunSpec, shape: Shape, weights: Sequence[Weight]) -> int:
+    positions = -(-spec.train.seq_len // spec.loss_chunks(shape))
+    logits = _sequences(shape) * positions * spec.model.architecture().vocab_size
+    table = max((weight.size for weight in weights if weight.is_embedding), default=0)
+    return (2 * 4 * logits + (4 + _value_bytes(spec)) * table) // shape.mesh.tensor
+
+
+def _exchange(shape: Shape, fragment_bytes: int) -> int:
+    """Between hosts, an exact copy passes through every device whole."""
+    return 2 * fragment_bytes if shape.hosts > 1 else 4 * fragment_bytes // shape.mesh.fsdp

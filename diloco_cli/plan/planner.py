@@ -1,0 +1,138 @@
+"""From a spec to its plan. Traces the model's shapes, and compiles nothing."""
+
+import os
+from collections.abc import Sequence
+
+import jax
+
+from diloco_cli.plan import advice, memory
+from diloco_cli.plan.schema import Fragments, Plan, PoolPlan
+from diloco_cli.plan.traffic import OUTER_STEP_COST, Traffic
+from diloco_cli.spec import kernels
+from diloco_cli.spec.blueprint import Blueprint, Weight
+from diloco_cli.spec.hardware import GIB
+from diloco_cli.spec.run import RunSpec
+from diloco_cli.spec.topology import Shape
+from diloco_cli.sync.codecs import CODECS
+from diloco_cli.sync.layout import Layout
+
+_SYNCER_BASE_BYTES = 600 * 10**6
+
+
+class Planner:
+    def __init__(self, spec: RunSpec) -> None:
+        jax.config.update("jax_platforms", "cpu")  # planning must not claim an accelerator, or look for one
+        self._spec = spec
+        self.weights: Sequence[Weight] = Blueprint(spec.model.architecture(), spec.train.compute_dtype).weights
+        self._parameters = sum(weight.size for weight in self.weights)
+        self._layout = Layout.of(self.weights, spec.method.fragments)
+        self._encoded = CODECS[spec.compression.codec].payload_size(self._layout.size)
+        # Data-parallel islands are one runtime, which goes by the name of the first pool.
+        self.shapes = {name: spec.shape_of(pool) for name, pool in spec.pools.items()}
+        if not spec.method.has_syncer:
+            self.shapes = {next(iter(spec.pools)): spec.islands[0].shape}
+
+    def plan(self) -> Plan:
+        spec, pools = self._spec, [self._pool(name, shape) for name, shape in self.shapes.items()]
+        step_times = sorted(pool.step_seconds for pool in pools for _ in range(pool.count))
+        pace = step_times[-1 if spec.method.blocking else spec.failure.quorum - 1]
+        values = self._layout.size if spec.method.has_syncer else 0
+        traffic = Traffic(spec, self._parameters, values, self._encoded, pace)
+        step = pace + traffic.exposed_seconds
+        sequences = sum(
+            each.count * each.batch_size / (step if spec.method.blocking else each.step_seconds) for each in pools
+        )
+        seconds = spec.budget / (sequences * spec.train.seq_len)
+        chips = sum(each.shape.slice.chips * each.shape.slices for each in spec.islands)
+        mesh_warnings = (
+            each for name, shape in self.shapes.items() for each in advice.mesh_warnings(name, shape, self.weights)
+        )
+        return Plan(
+            parameters=self._parameters,
+            tokens=spec.budget,
+            fits=all(pool.fits for pool in pools),
+            pools=pools,
+            fragments=self._fragments(),
+            syncer_bytes=self._syncer_bytes(),
+            merge_seconds=traffic.merge_seconds,
+            overlap_seconds=traffic.overlap_seconds,
+            gbps_per_island=traffic.gbps_per_island,
+            data_parallel_gbps_per_island=traffic.ring_gbps(traffic.islands),
+            links=traffic.links(),
+            seconds=seconds,
+            chip_hours=chips * seconds / 3600,
+            cross_region_bytes=traffic.cross_region_bytes(steps=seconds / step),
+            assumptions=self._assumptions(traffic),
+            warnings=[*advice.traffic_warnings(traffic), *mesh_warnings],
+            remedies=[self.remedy(pool, pool.bytes_per_device) for pool in pools if not pool.fits],
+        )
+
+    def remedy(self, pool: PoolPlan, needed: int, according_to: str = "the estimate") -> str:
+        """Where `needed` is a compiler's figure, alternatives are taken to be underestimated as much."""
+        budget = pool.capacity_bytes * min(1, pool.bytes_per_device / needed)
+        return (
+            f"Pool {pool.name} does not fit: by {according_to} a device needs {needed / GIB:.1f} GiB, and has "
+            f"{pool.capacity_bytes / GIB:.1f}. {advice.remedy(self._spec, pool.name, self.weights, budget)}"
+        )
+
+    def _pool(self, name: str, shape: Shape) -> PoolPlan:
+        spec, pool = self._spec, self._spec.pools[name]
+        kinds, capacity = memory.estimate(spec, shape, self.weights), memory.capacity(spec, shape, self._syncer_bytes())
+        return PoolPlan(
+            name=name,
+            count=pool.count if spec.method.has_syncer else 1,
+            accelerator=pool.accelerator,
+            slices=shape.slices,
+            hosts=shape.hosts,
+            devices=shape.devices,
+            region=pool.region if spec.method.has_syncer else None,
+            mesh=shape.mesh.sizes,
+            batch_size=shape.batch_size,
+            microbatches=shape.microbatches,
+            attention=kernels.explain(spec, shape.chip),
+            step_seconds=self._step_seconds(shape),
+            memory=kinds._asdict(),
+            bytes_per_device=sum(kinds),
+            capacity_bytes=capacity,
+            fits=sum(kinds) <= capacity,
+        )
+
+    def _step_seconds(self, shape: Shape) -> float:
+        spec, length = self._spec, self._spec.train.seq_len
+        flops = 6.0 * self._parameters
+        for layer in spec.model.architecture().attention_layers():
+            window = min(layer.window or length, length)
+            flops += 12 * layer.heads * layer.head_size * window * (1 - window / length / 2)
+        chips = shape.slice.chips * shape.slices / memory.sharing(spec, shape)
+        if shape.chip.platform == "cpu":
+            chips = (os.cpu_count() or 1) / spec.seats
+        computing = flops * shape.batch_size * length / (chips * shape.chip.teraflops * 1e12 * spec.plan.mfu)
+        return max(computing, spec.train.min_step_seconds)
+
+    def _fragments(self) -> Fragments:
+        if not self._spec.method.has_syncer:
+            return Fragments(0, 0, 0, 0)
+        count = self._layout.count
+        return Fragments(count, max(self._layout.parameters), self._parameters / count, self._encoded)
+
+    def _syncer_bytes(self) -> int:
+        """The model, momentum and rounding error; a cycle of updates; and the rounds that are being merged."""
+        if not self._spec.method.has_syncer:
+            return 0
+        fragment, count = 4 * self._layout.size, self._layout.count
+        payloads = min(fragment // 3, self._encoded) * count + self._encoded * self._spec.seats * 2
+        return _SYNCER_BASE_BYTES + 3 * fragment * (count + 1) + payloads
+
+    def _assumptions(self, traffic: Traffic) -> list[str]:
+        settings = self._spec.plan
+        always = [
+            f"Steps reach {settings.mfu:.0%} of the chips' peak (plan.mfu), and nothing fails.",
+            "Data-parallel all-reduces float32 gradients within each step, in a ring that crosses each link once.",
+        ]
+        with_syncer = [
+            f"Each of the syncer's {traffic.syncer_cores} cores merges {settings.merge_rate:.2g} values a second "
+            f"(plan.merge_rate). The outer step costs as much as {OUTER_STEP_COST} contributions.",
+            f"A replacement starts in {settings.start_seconds:g} s (plan.start_seconds), and then gets an exact "
+            "copy over what the rounds leave of its link.",
+        ]
+        return always + with_syncer if self._spec.method.has_syncer else always

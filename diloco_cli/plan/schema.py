@@ -1,0 +1,59 @@
+"""A plan, as `diloco plan --json` prints it. Sizes are in bytes, and rates in Gbit/s each way."""
+
+import msgspec
+
+
+class PoolPlan(msgspec.Struct, frozen=True):
+    name: str
+    count: int
+    accelerator: str
+    slices: int
+    hosts: int
+    devices: int
+    region: str | None
+    mesh: dict[str, int]
+    batch_size: int
+    microbatches: int
+    attention: str
+    step_seconds: float
+    memory: dict[str, int]  # of one device, by kind
+    bytes_per_device: int
+    capacity_bytes: int
+    fits: bool
+
+
+class Fragments(msgspec.Struct, frozen=True):
+    count: int
+    largest: int  # parameters
+    mean: float
+    encoded_bytes: int
+
+
+class LinkPlan(msgspec.Struct, frozen=True):
+    name: str  # a region, a pool that has none, or "syncer" for its network card
+    islands: int
+    gbps: float | None  # None: no limit is declared
+    needed_gbps: float  # on average
+    data_parallel_gbps: float
+    round_seconds: float  # up, merge and down; under data_parallel, the all-reduce
+    rejoin_seconds: float | None  # None: no room is left on the link for a copy
+
+
+class Plan(msgspec.Struct, frozen=True):
+    parameters: int
+    tokens: int
+    fits: bool
+    pools: list[PoolPlan]
+    fragments: Fragments
+    syncer_bytes: int
+    merge_seconds: float
+    overlap_seconds: float  # that a round may take without being noticed
+    gbps_per_island: float
+    data_parallel_gbps_per_island: float
+    links: list[LinkPlan]
+    seconds: float
+    chip_hours: float
+    cross_region_bytes: int
+    assumptions: list[str]
+    warnings: list[str]
+    remedies: list[str]  # one for each pool that does not fit

@@ -1,0 +1,91 @@
+"""A plan in the terminal."""
+
+from collections.abc import Iterator
+
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from diloco_cli.plan.schema import Plan, PoolPlan
+from diloco_cli.report.sentences import count, gibibytes, size, span
+from diloco_cli.spec.run import RunSpec
+
+
+def render(spec: RunSpec, plan: Plan) -> Group:
+    codec = f", compression={spec.compression.codec}" if spec.method.has_syncer else ""
+    parts: list[RenderableType] = [
+        Text(f"{spec.model.name}: {plan.parameters:,} parameters", "bold"),
+        f"{count(plan.tokens)} tokens, method={spec.method.name}{codec}",
+        "",
+        _pools(plan),
+        "",
+        _memory(plan),
+        "",
+        *_syncing(spec, plan),
+        f"About {span(plan.seconds)}, {plan.chip_hours:,.{0 if plan.chip_hours >= 10 else 2}f} chip-hours, "
+        f"and {size(plan.cross_region_bytes)} between regions.",
+        "",
+        *(Text(f"Assumed: {each}", "dim") for each in plan.assumptions),
+        *(Text(f"Warning: {each}", "yellow") for each in plan.warnings),
+    ]
+    return Group(*parts)
+
+
+def alike(plan: Plan) -> dict[str, PoolPlan]:
+    """One pool of each kind, under the names of all that are like it."""
+    kinds: dict[str, list[PoolPlan]] = {}
+    for pool in plan.pools:
+        kinds.setdefault(repr((pool.accelerator, pool.mesh, pool.batch_size, pool.memory)), []).append(pool)
+    return {", ".join(pool.name for pool in pools): pools[0] for pools in kinds.values()}
+
+
+def _table(first: str, *columns: str) -> Table:
+    table = Table(box=None, pad_edge=False, header_style="dim")
+    table.add_column(Text(first), overflow="fold")
+    for column in columns:
+        table.add_column(Text(column), justify="right", overflow="fold")
+    return table
+
+
+def _pools(plan: Plan) -> Table:
+    table = _table("pool", "islands", "each", "hosts", "data x fsdp x tensor", "batch", "step")
+    for pool in plan.pools:
+        hardware = pool.accelerator if pool.slices == 1 else f"{pool.slices} x {pool.accelerator}"
+        mesh = " x ".join(map(str, pool.mesh.values()))
+        cells = pool.name, pool.count, hardware, pool.hosts, mesh, pool.batch_size, span(pool.step_seconds)
+        table.add_row(*map(str, cells))
+    return table
+
+
+def _memory(plan: Plan) -> Group:
+    pools = alike(plan)
+    table = _table("GiB per device", *pools)
+    for kind in plan.pools[0].memory:
+        if any(pool.memory[kind] for pool in pools.values()):
+            table.add_row(kind, *(gibibytes(pool.memory[kind]) for pool in pools.values()))
+    table.add_row("total", *(gibibytes(pool.bytes_per_device) for pool in pools.values()), style="bold")
+    table.add_row("available", *(gibibytes(pool.capacity_bytes) for pool in pools.values()))
+    return Group(table, *dict.fromkeys(f"{pool.accelerator} uses {pool.attention}." for pool in pools.values()))
+
+
+def _syncing(spec: RunSpec, plan: Plan) -> Iterator[RenderableType]:
+    if spec.method.has_syncer:
+        fragments = plan.fragments
+        yield (
+            f"Fragments: {fragments.count}, of {count(fragments.mean)} parameters and {size(fragments.encoded_bytes)} "
+            f"encoded. The largest is {fragments.largest / fragments.mean:.3f} times the mean."
+        )
+        yield (
+            f"Syncer: {size(plan.syncer_bytes)} of memory, and {span(plan.merge_seconds)} for a merge. "
+            f"A round may take {span(plan.overlap_seconds)}."
+        )
+    versus = f"; data-parallel would need {plan.data_parallel_gbps_per_island:.3g}" if spec.method.has_syncer else ""
+    yield f"Each island needs {plan.gbps_per_island:.3g} Gbit/s each way{versus}."
+    if any(link.gbps for link in plan.links):
+        table = _table("link", "islands", "Gbit/s", "needed", "data-parallel", "round", "rejoin")
+        for link in plan.links:
+            rates = (f"{rate:.3g}" if rate else "-" for rate in (link.gbps, link.needed_gbps, link.data_parallel_gbps))
+            rejoin = "-" if link.rejoin_seconds is None or link.name == "syncer" else span(link.rejoin_seconds)
+            table.add_row(link.name, str(link.islands), *rates, span(link.round_seconds), rejoin)
+        yield from ("", table)
+    yield ""

@@ -1,0 +1,78 @@
+"""The hardware catalogue. Figures are the makers' published peaks, per chip."""
+
+from dataclasses import dataclass
+from typing import Literal, Self
+
+from diloco_cli.spec.wording import one_of
+
+GIB = 2**30
+CHIPS_PER_TPU_HOST = 4
+GPUS_PER_HOST = 8
+
+_TORUS_SHAPES = {
+    2: {4: "2x2", 8: "2x4", 16: "4x4", 32: "4x8", 64: "8x8", 128: "8x16", 256: "16x16"},
+    3: {4: "2x2x1", 8: "2x2x2", 16: "2x2x4", 32: "2x4x4", 64: "4x4x4", 128: "4x4x8", 256: "4x8x8", 512: "8x8x8"}
+    | {1024: "8x8x16"},
+}
+
+
+@dataclass(frozen=True)
+class Chip:
+    name: str
+    platform: Literal["tpu", "gpu", "cpu"]
+    memory_gib: float | None  # None: the machine's own
+    teraflops: float  # dense bf16; for a CPU, float32 on one core
+    devices: int = 1  # that JAX sees
+    torus: int = 0  # dimensions
+    counted_as: int = 1  # in a slice's name: v5p-128 counts cores, and has 64 chips
+
+
+CHIPS = {
+    chip.name: chip
+    for chip in (
+        Chip("v4", "tpu", 32, 275, torus=3, counted_as=2),
+        Chip("v5e", "tpu", 16, 197, torus=2),
+        Chip("v5p", "tpu", 95, 459, torus=3, counted_as=2),
+        Chip("v6e", "tpu", 32, 918, torus=2),
+        Chip("tpu7x", "tpu", 192, 2307, devices=2, torus=3, counted_as=2),
+        Chip("h100", "gpu", 80e9 / GIB, 989),
+        Chip("h200", "gpu", 141e9 / GIB, 989),
+        Chip("cpu", "cpu", None, 0.1),
+    )
+}
+_OTHER_SPELLINGS = {"v5litepod": "v5e"}
+
+
+@dataclass(frozen=True)
+class Slice:
+    """Chips that share a fast interconnect: a TPU slice, or the GPUs of one machine."""
+
+    chip: Chip
+    chips: int
+
+    @classmethod
+    def named(cls, name: str) -> Self:
+        kind, _, number = name.lower().rpartition("-")
+        chip = CHIPS.get(_OTHER_SPELLINGS.get(kind, kind))
+        if chip is None or not number.isdecimal() or not int(number):
+            raise ValueError(f"must be KIND-SIZE, such as v5p-128, where KIND is {one_of(CHIPS)}")
+        sizes = {"tpu": _TORUS_SHAPES.get(chip.torus, ()), "gpu": range(1, GPUS_PER_HOST + 1), "cpu": [int(number)]}
+        offered = [chips * chip.counted_as for chips in sizes[chip.platform]]
+        if int(number) not in offered:
+            raise ValueError(f"is no size of {chip.name}. Use {one_of(offered)}")
+        return cls(chip, int(number) // chip.counted_as)
+
+    def __str__(self) -> str:
+        return f"{self.chip.name}-{self.chips * self.chip.counted_as}"
+
+    @property
+    def devices(self) -> int:
+        return self.chips * self.chip.devices
+
+    @property
+    def hosts(self) -> int:
+        return self.chips // CHIPS_PER_TPU_HOST if self.chip.platform == "tpu" else 1
+
+    @property
+    def torus_shape(self) -> str:
+        return _TORUS_SHAPES[self.chip.torus][self.chips]

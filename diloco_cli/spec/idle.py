@@ -1,0 +1,24 @@
+"""Keys that a spec has but does not use. A config file may set them; an override that does is a mistake."""
+
+from diloco_cli.spec.run import RunSpec
+
+_OF_THE_SYNCER = (
+    *(f"method.{key}" for key in ("period", "fragments", "overlap", "grace", "merge", "outer_lr", "outer_momentum")),
+    *(f"failure.{key}" for key in ("quorum", "standby", "syncer", "shrink_seconds", "max_unsynced_periods")),
+    *(f"failure.{key}" for key in ("gather_seconds", "max_update_ratio", "max_resets", "warmup_steps")),
+)
+
+
+def idle_keys(spec: RunSpec) -> dict[str, str]:
+    """Each with the reason."""
+    idle = {}
+    for key in ("batch_size", "microbatches", "mesh.data", "mesh.fsdp", "mesh.tensor"):
+        places = [spec.key_of(pool, key) for pool in spec.pools]
+        if all(place.startswith("topology.") for place in places):
+            idle[key if "." in key else f"train.{key}"] = f"every pool sets its own, such as {places[0]}"
+    if {"mesh.data", "mesh.fsdp", "mesh.tensor"} <= idle.keys():
+        idle["mesh"] = "every pool sets its own"
+    if not spec.method.has_syncer:
+        codec = () if spec.compression.codec == "none" else ("compression", "compression.codec")
+        idle |= dict.fromkeys((*_OF_THE_SYNCER, *codec), "method=data_parallel has no syncer, and moves no fragments")
+    return idle

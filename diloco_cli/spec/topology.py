@@ -1,0 +1,148 @@
+"""A run's islands: the pools that a user declares, and the shape of an island that follows from each."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, Field
+
+from diloco_cli.spec.hardware import Chip, Slice
+from diloco_cli.spec.values import Count, Integer, Positive, Section, Text
+
+
+def _axis_size(size: int) -> int:
+    if size < 1 and size != -1:
+        raise ValueError("must be 1 or more, or -1 to take the devices that are left")
+    return size
+
+
+AxisSize = Annotated[Integer, AfterValidator(_axis_size)]
+
+
+class Mesh(Section):
+    data: AxisSize
+    fsdp: AxisSize
+    tensor: AxisSize
+
+    def __str__(self) -> str:
+        return ", ".join(f"{axis} {size}" for axis, size in self.sizes.items())
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {"data": self.data, "fsdp": self.fsdp, "tensor": self.tensor}
+
+    @property
+    def fixed_devices(self) -> int:
+        """The product of the axes whose size is given."""
+        return math.prod(size for size in self.sizes.values() if size != -1)
+
+    @property
+    def batch_shards(self) -> int:
+        return self.data * self.fsdp
+
+    def filled(self, devices: int) -> Self:
+        rest = devices // self.fixed_devices
+        return self.model_copy(update={axis: rest for axis, size in self.sizes.items() if size == -1})
+
+    def repeated(self, times: int) -> Self:
+        return self.model_copy(update={"data": self.data * times})
+
+
+class Pool(Section):
+    """Equal islands in one place. Written like an entry of a list, so what is left out has its default here."""
+
+    count: Count
+    accelerator: Annotated[str, AfterValidator(lambda name: str(Slice.named(name)))]
+    slices: Count = 1
+    hosts: Count | None = None
+    region: Text | None = None
+    link_gbps: Positive | None = None
+    mesh: dict[Literal["data", "fsdp", "tensor"], AxisSize] = Field(default_factory=dict)
+    batch_size: Count | None = None
+    microbatches: Count | None = None
+
+    @property
+    def slice(self) -> Slice:
+        return Slice.named(self.accelerator)
+
+
+class LocalTopology(Section):
+    name: Literal["local"]
+    count: Count
+    devices: Count | None
+    hosts: Count
+
+
+class Fleet(Section):
+    name: Literal["fleet"]
+    pools: Annotated[dict[Text, Pool], Field(min_length=1)]
+    syncer_region: Text | None
+    syncer_cores: Count | None
+    syncer_gbps: Positive | None
+
+
+Topology = LocalTopology | Fleet
+
+
+@dataclass(frozen=True)
+class Shape:
+    """All that an island's compiled programs depend on, beyond the run's shared settings."""
+
+    slice: Slice
+    slices: int
+    hosts: int
+    mesh: Mesh
+    batch_size: int
+    microbatches: int
+
+    @property
+    def chip(self) -> Chip:
+        return self.slice.chip
+
+    @property
+    def devices(self) -> int:
+        return self.mesh.fixed_devices
+
+    @property
+    def across_slices(self) -> dict[str, int]:
+        """The part of each mesh axis that leaves a slice. Data goes first, and tensor only if it must."""
+        left, parts = self.slices, {}
+        for axis, size in self.mesh.sizes.items():
+            parts[axis] = math.gcd(size, left)
+            left //= parts[axis]
+        return parts
+
+    @property
+    def hosts_that_stand_together(self) -> int:
+        """A TPU slice cannot run without any one of its hosts."""
+        return self.slice.hosts
+
+    def repeated(self, times: int) -> Self:
+        """That many of these, as one runtime whose data axis spans them."""
+        return dataclasses.replace(
+            self,
+            slices=self.slices * times,
+            hosts=self.hosts * times,
+            mesh=self.mesh.repeated(times),
+            batch_size=self.batch_size * times,
+        )
+
+    def on(self, hosts: int) -> Self | None:
+        """On fewer hosts, with the same work for each device. None if no mesh fits them."""
+        shards, left_over = divmod(self.mesh.batch_shards * hosts, self.hosts)
+        if left_over or not hosts or hosts % self.hosts_that_stand_together:
+            return None
+        fsdp = math.gcd(self.mesh.fsdp, shards)
+        mesh = Mesh(data=shards // fsdp, fsdp=fsdp, tensor=self.mesh.tensor)
+        slices = math.gcd(self.slices, hosts) if self.chip.platform == "cpu" else self.slices * hosts // self.hosts
+        return dataclasses.replace(
+            self, slices=slices, hosts=hosts, mesh=mesh, batch_size=self.batch_size * hosts // self.hosts
+        )
+
+
+@dataclass(frozen=True)
+class IslandSpec:
+    name: str
+    shape: Shape
+    extra: bool = False  # added to the live run by `diloco join`

@@ -1,0 +1,52 @@
+"""One Orbax folder of named arrays. Orbax takes a third of a second to import, so start-up goes without it."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+_CHUNK_BYTES = 32 * 2**20  # by default a shard is one chunk, and is copied whole on its way to the disk
+
+
+def write(path: Path, arrays: Mapping[str, Any]) -> None:
+    import jax
+    import orbax.checkpoint as ocp
+
+    in_chunks = {name: ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES) for name in arrays}
+    with _checkpointer(path, hosts=set(range(jax.process_count()))) as checkpointer:
+        checkpointer.save(path, ocp.args.PyTreeSave(dict(arrays), save_args=in_chunks))
+
+
+def read(path: Path, like: Mapping[str, Any] | None) -> Mapping[str, Any]:
+    """Each host reads its own shards, without waiting for the others."""
+    import jax
+    import orbax.checkpoint as ocp
+
+    with _checkpointer(path, hosts={jax.process_index()}) as checkpointer:
+        like = like or {name: np.empty(()) for name in checkpointer.metadata(path).item_metadata.tree}
+        as_numpy = ocp.RestoreArgs(restore_type=np.ndarray)
+        how = {
+            name: as_numpy if isinstance(each, np.ndarray) else ocp.ArrayRestoreArgs(sharding=each.sharding)
+            for name, each in like.items()
+        }
+        return checkpointer.restore(path, ocp.args.PyTreeRestore(dict(like), restore_args=how, partial_restore=True))
+
+
+def _checkpointer(path: Path, hosts: set[int]) -> Any:
+    """One that launches nothing on a device, and so may run beside the step thread.
+
+    With the hosts named, Orbax meets them through JAX's coordinator, and not by a collective.
+    """
+    import jax
+    import orbax.checkpoint as ocp
+
+    options = ocp.options.MultiprocessingOptions(min(hosts), hosts, barrier_sync_key_prefix=path.parent.name)
+    handlers = ocp.type_handlers.create_type_handler_registry(
+        (np.ndarray, ocp.type_handlers.NumpyHandler()),
+        (jax.Array, ocp.type_handlers.ArrayHandler(use_replica_parallel=False)),
+    )
+    handler = ocp.PyTreeCheckpointHandler(
+        multiprocessing_options=options, type_handler_registry=handlers, use_compression=False
+    )
+    return ocp.Checkpointer(handler, multiprocessing_options=options)

@@ -1,0 +1,43 @@
+"""gemma3_270m on two islands: a whole cycle, a kill and a rejoin, with checkpoints. Needs about 20 GB of memory."""
+
+import os
+import signal
+import statistics
+
+from benchmarks.watching import Watch
+from support.command import Background, diloco, events, summary
+
+JOB = (
+    "model=gemma3_270m",
+    "topology.count=2",
+    "train.batch_size=1",
+    "train.seq_len=32",
+    "train.steps=1000",
+    "optimizer.lr=1e-3",
+    "eval.count=1",
+    "checkpoint.every_seconds=60",
+    "checkpoint.keep=1",
+    "wandb.mode=disabled",
+)
+
+
+def measure(scratch):
+    with Background.train(scratch / "run", *JOB) as run, Watch(run) as watch:
+        for round in range(24):
+            run.until("round", round=round)
+        syncer, islands = run.pid("syncer"), [run.pid("island-0"), run.pid("island-1")]
+        run.until("checkpoint")
+        os.kill(islands[1], signal.SIGKILL)
+        run.until("island_restored")
+        recovery = run.until("recovery", lost="island-1")
+        diloco("stop", run.directory)
+        run.wait()
+    result, steps, rounds = summary(run.directory), events(run.directory, "step"), events(run.directory, "round")
+    parameters, peak = result["parameters"], watch.peaks[syncer]
+    yield f"{result['state']} after {len(steps)} steps and {len(rounds)} rounds of {result['islands_per_round']:.1f} islands"
+    yield f"loss {steps[0]['loss']:.1f} to {statistics.fmean(step['loss'] for step in steps[-10:]):.1f}"
+    yield f"median step {statistics.median(step['seconds'] for step in steps):.1f} s"
+    yield f"median merge {statistics.median(round['merge_seconds'] for round in rounds):.2f} s"
+    yield f"rejoined in {recovery['seconds']:.0f} s; processes that exited: {len(events(run.directory, 'process_exited'))}"
+    yield f"syncer: {peak / 1e9:.2f} GB, {peak / (14 * parameters + 1e9):.0%} of 14 bytes per parameter plus 1 GB"
+    yield f"an island: {watch.peaks[islands[0]] / 1e9:.1f} GB; all together: {watch.peak / 1e9:.1f} GB"

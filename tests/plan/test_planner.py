@@ -1,0 +1,104 @@
+import json
+
+import pytest
+
+from diloco_cli.plan.planner import Planner
+from support.command import diloco
+from support.specs import make_spec
+
+TPU_EXPERIMENTS = "gemma12b", "gemma12b_mixed", "gemma27b_multislice", "tpu_smoke"
+FLAGSHIP = "+experiment=gemma12b"
+
+
+def plan_of(*overrides):
+    return Planner(make_spec("dry_run=true", *overrides)).plan()
+
+
+def test_the_command_needs_no_data_and_prints_only_json(tmp_path):
+    result = diloco("plan", FLAGSHIP, "--json", cwd=tmp_path)
+    plan = json.loads(result.stdout)
+    assert (result.returncode, plan["parameters"], plan["fits"]) == (0, 11_765_788_416, True)
+    assert [(pool["count"], pool["devices"]) for pool in plan["pools"]] == [(1, 64), (2, 64), (3, 64), (2, 64)]
+    assert {"name", "mesh", "bytes_per_device"} <= plan["pools"][0].keys()
+    assert plan["fragments"]["count"] * plan["fragments"]["mean"] == plan["parameters"]
+    assert 12 < plan["syncer_bytes"] / plan["parameters"] < 14
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_plan_that_does_not_fit_says_so_and_keeps_names_as_text():
+    result = diloco("plan", FLAGSHIP, "train.remat=none", "topology.pools.west.region='[bold]x'")
+    assert "[bold]x" in result.stdout
+    assert "Pool west does not fit" in result.stdout.splitlines()[-4]
+
+
+@pytest.mark.parametrize("experiment", [*TPU_EXPERIMENTS, "single_gpu"])
+def test_every_shipped_experiment_fits_and_hides_its_rounds(experiment):
+    plan = plan_of(f"+experiment={experiment}", *(["topology.syncer_cores=16"] if experiment == "single_gpu" else []))
+    assert (plan.fits, plan.warnings, plan.remedies) == (True, [], [])
+
+
+def test_the_flagships_figures_follow_by_hand():
+    plan, parameters = plan_of(FLAGSHIP), 11_765_788_416
+    attention = 12 * 16 * 256 * (40 * 896 + 8 * 2048)
+    step = (6 * parameters + attention) * 128 * 4096 / (64 * 459e12 * 0.4)
+    gigabits = parameters / 24 * 4.25 / 1e9
+    central = next(link for link in plan.links if link.name == "us-central1")
+    close = {"rel": 1e-3}
+    assert plan.pools[0].step_seconds == pytest.approx(step, **close)
+    assert plan.gbps_per_island == pytest.approx(gigabits / step, **close)
+    assert central.needed_gbps == pytest.approx(3 * gigabits / step, **close)
+    assert central.round_seconds == pytest.approx(2 * 3 * gigabits / 5 + plan.merge_seconds, **close)
+    assert central.rejoin_seconds == pytest.approx(240 + 32 * parameters / 1e9 / (5 - central.needed_gbps), **close)
+    assert plan.data_parallel_gbps_per_island == pytest.approx(2 * 7 / 8 * 32 * parameters / 1e9 / step, **close)
+    steps = 240e9 / (8 * 128 * 4096)
+    assert plan.chip_hours == pytest.approx(8 * 64 * steps * step / 3600, **close)
+    assert plan.cross_region_bytes == pytest.approx(5 * 2 * gigabits * 1e9 / 8 * steps, **close)
+
+
+def test_waiting_for_the_network_lengthens_the_methods_that_wait():
+    days = [
+        plan_of(FLAGSHIP, f"method={name}").seconds for name in ("decoupled", "streaming", "diloco", "data_parallel")
+    ]
+    assert days[0] == pytest.approx(days[1])
+    assert 1.5 * days[1] < days[2] < days[3] / 20
+
+
+@pytest.mark.parametrize(
+    ("overrides", "warning"),
+    [
+        ("topology.pools.west.link_gbps=0.5", "The link of us-west1 cannot hide a round: it has 0.5 Gbit/s"),
+        ("topology.pools.central.link_gbps=1.5", "it has 1.5 Gbit/s, and the run needs 1.91"),  # enough for one alone
+        ("topology.pools.west.link_gbps=0.65", "one takes 6.6 s, and method.overlap=2 allows 6.5 s"),
+        ("topology.syncer_gbps=4", "The syncer's network card cannot hide a round"),
+        ("topology.syncer_cores=2", "The syncer cannot hide a round"),
+        (
+            "topology.pools.west={accelerator:v5p-8,slices:16,mesh:{tensor:8}}",
+            "Tensor parallelism leaves a slice in pool west",
+        ),
+        ("topology.pools.west.mesh={data:-1,fsdp:1,tensor:1}", "(10.5 GiB) is replicated on every device of pool west"),
+    ],
+)
+def test_each_warning(overrides, warning):
+    (found,) = plan_of(FLAGSHIP, *overrides.split()).warnings
+    assert warning in found
+
+
+@pytest.mark.parametrize(
+    ("overrides", "key"),
+    [
+        (f"{FLAGSHIP} train.remat=none", "train.remat=projections"),
+        ("+experiment=tpu_smoke train.batch_size=1024", "train.microbatches="),
+        ("+experiment=gemma12b_mixed train.batch_size=2048", "topology.pools.south.microbatches="),
+        (f"{FLAGSHIP} mesh=replicated mesh.tensor=1", "mesh.fsdp=64"),
+    ],
+)
+def test_a_remedy_makes_the_pool_fit(overrides, key):
+    before = plan_of(*overrides.split())
+    changes = [word for remedy in before.remedies for word in remedy.split(". Use ")[1].split(",")[0].split()]
+    assert not before.fits
+    assert key in " ".join(changes)
+    assert plan_of(*overrides.split(), *changes).fits
+
+
+def test_some_runs_need_more_chips():
+    assert "Use more or larger devices" in plan_of("+experiment=tpu_smoke", "model=gemma3_12b").remedies[0]

@@ -1,0 +1,91 @@
+import pytest
+
+from diloco_cli.launch import devices
+from diloco_cli.launch.muster import largest_group
+from diloco_cli.spec import kernels
+from diloco_cli.spec.hardware import Slice
+from support.specs import make_spec
+
+
+def shape_of(*overrides):
+    return make_spec("dry_run=true", *overrides).islands[0].shape
+
+
+@pytest.mark.parametrize(
+    ("name", "chips", "count", "hosts", "torus"),
+    [
+        ("v4-8", 4, 4, 1, "2x2x1"),
+        ("v5p-128", 64, 64, 16, "4x4x4"),
+        ("v5litepod-16", 16, 16, 4, "4x4"),
+        ("V6e-256", 256, 256, 64, "16x16"),
+        ("tpu7x-32", 16, 32, 4, "2x2x4"),
+    ],
+)
+def test_a_slices_name_gives_its_chips_devices_and_hosts(name, chips, count, hosts, torus):
+    found = Slice.named(name)
+    assert (found.chips, found.devices, found.hosts, found.torus_shape) == (chips, count, hosts, torus)
+
+
+def test_only_the_data_axis_crosses_slices_unless_the_mesh_is_declared_larger():
+    shape = shape_of("+experiment=gemma27b_multislice")
+    assert (shape.mesh.sizes, shape.hosts) == ({"data": 2, "fsdp": 16, "tensor": 4}, 32)
+    assert shape.across_slices == {"data": 2, "fsdp": 1, "tensor": 1}
+    wide = shape_of("model=gemma3_12b", "topology=two_v5e", "topology.pools.small.slices=4", "mesh.tensor=8")
+    assert wide.across_slices == {"data": 2, "fsdp": 1, "tensor": 2}
+
+
+def test_pools_inherit_what_they_do_not_set():
+    pools = "topology.pools={a:{count:2,accelerator:cpu-4},b:{count:1,accelerator:cpu-4,mesh:{tensor:2},batch_size:4}}"
+    spec = make_spec("topology=fleet", pools, "failure.standby=1", "train.steps=10")
+    found = [(island.shape.mesh.fsdp, island.shape.batch_size) for island in spec.islands]
+    assert found == [(4, 8), (4, 8), (2, 4), (4, 8)]
+    assert spec.budget == 10 * 20 * 64
+
+
+def test_data_parallel_is_one_island_whose_data_axis_spans_the_rest():
+    spec = make_spec(
+        "method=data_parallel", "topology.count=3", "topology.devices=4", "topology.hosts=2", "mesh=fsdp_tp"
+    )
+    (shape,) = (island.shape for island in spec.islands)
+    assert (shape.mesh.sizes, shape.hosts, shape.batch_size) == ({"data": 3, "fsdp": 2, "tensor": 2}, 6, 24)
+
+
+def test_a_smaller_mesh_keeps_tensor_parallelism_and_each_devices_work():
+    shape = shape_of("topology.devices=8", "topology.hosts=4", "mesh=fsdp_tp")
+    found = [(tuple(shape.on(hosts).mesh.sizes.values()), shape.on(hosts).batch_size) for hosts in (4, 3, 2, 1)]
+    assert found == [((1, 4, 2), 8), ((3, 1, 2), 6), ((1, 2, 2), 4), ((1, 1, 2), 2)]
+    assert largest_group(shape_of("topology.hosts=4", "mesh.fsdp=2", "mesh.tensor=2"), [0, 1, 3]) == [0, 1]
+    assert largest_group(shape_of("topology.hosts=2", "mesh.tensor=2"), [1]) == []
+
+
+def test_tpus_shrink_by_whole_slices():
+    shape = shape_of("+experiment=gemma27b_multislice")
+    assert largest_group(shape, [host for host in range(32) if host != 3]) == list(range(16, 32))
+    assert largest_group(shape, range(8, 24)) == []
+    assert (shape.on(16).slices, shape.on(16).mesh.data, shape.on(16).batch_size) == (1, 1, 128)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "words"),
+    [
+        ("+experiment=gemma12b", "splash attention"),
+        ("+experiment=gemma12b train.seq_len=1000", "plain attention (splash needs a train.seq_len that is a multiple"),
+        ("+experiment=single_gpu", "cudnn attention"),
+        ("+experiment=single_gpu train.compute_dtype=float32", "plain attention (cudnn needs train.compute_dtype"),
+        ("seed=0", "plain attention"),
+    ],
+)
+def test_auto_takes_the_fastest_kernel_that_applies_and_says_why_not(overrides, words):
+    spec = make_spec("dry_run=true", *overrides.split())
+    assert kernels.explain(spec, spec.islands[0].shape.chip).startswith(words)
+
+
+@pytest.mark.parametrize(("present", "given"), [("7", ["7", "7"]), ("2,5,6", ["2", "5"])])
+def test_islands_take_this_machines_gpus_in_turn(present, given, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", present)
+    monkeypatch.setattr(devices, "gpus", devices.gpus.__wrapped__)
+    spec = make_spec("+experiment=single_gpu")
+    assert [devices.device_environment(spec, each, 0)["CUDA_VISIBLE_DEVICES"] for each in spec.islands] == given
+    assert devices.cannot_start(spec) == []
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert devices.cannot_start(spec) == ["An island needs 1 of this machine's GPUs, but it has 0."]
