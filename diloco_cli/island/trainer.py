@@ -40,8 +40,12 @@ class Trainer:
         self.params, self.state, metrics = self._run["step"](self.params, self.state, batch_MBX, np.float32(rate))
         return Metrics(*np.asarray(metrics).tolist())
 
+    def drop_optimizer(self) -> None:
+        """Makes room for the state that replaces it."""
+        self.state = None
+
     def reset_optimizer(self) -> None:
-        del self.state  # before its successor takes as much memory again
+        self.drop_optimizer()
         self.state = self._run["fresh_state"](self.params)
 
     def held_out_losses(self, params: Params, sample: Tokens) -> Iterator[list[float]]:

@@ -10,6 +10,7 @@ from jax import Array
 from diloco_cli.data.corpus import Corpus
 from diloco_cli.data.order import Order
 from diloco_cli.errors import InputError
+from diloco_cli.island import heap
 from diloco_cli.island.hosts import Hosts, together
 from diloco_cli.island.trainer import Metrics, Trainer
 from diloco_cli.spec.blueprint import Params
@@ -28,6 +29,7 @@ class Training:
         self._held_out = corpus.held_out_sample(spec.eval.tokens)
         self._losses: Iterator[list[float]] = iter(())
         self._saver = ThreadPoolExecutor(1, "checkpoint")
+        heap.trim()
 
     @together
     def step(self, positions: Sequence[int], rate: float) -> Metrics:
@@ -52,21 +54,26 @@ class Training:
                 self._checkpoints.save(checkpoint, island, snapshot)
             finally:
                 snapshot.clear()  # an error's traceback would keep the copies on the devices
+                heap.trim()
             then()
 
         return self._saver.submit(write, *self._trainer.snapshot(with_params))
 
     @together
     def restore(self, checkpoint: str, island: str, with_params: bool) -> str | None:
-        """Either every host takes the saved state, or none does and this says why."""
+        """Either every host takes the saved state, or all start their optimizer fresh and this says why."""
+        self._trainer.drop_optimizer()
         try:
             snapshot, problem = self._checkpoints.load(checkpoint, island, self._trainer.template(with_params)), None
         except InputError as error:
             snapshot, problem = {}, str(error)
-        if not self.hosts.agree(problem is None):
-            return problem or str(self._checkpoints.damaged(checkpoint, f"{island}: on another of its hosts"))
-        self._trainer.adopt(snapshot)
-        return None
+        if self.hosts.agree(problem is None):
+            self._trainer.adopt(snapshot)
+        else:
+            problem = problem or str(self._checkpoints.damaged(checkpoint, f"{island}: on another of its hosts"))
+            self._trainer.reset_optimizer()
+        heap.trim()
+        return problem
 
     @together
     def _begin_evaluation(self) -> None:

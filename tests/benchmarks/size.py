@@ -1,4 +1,4 @@
-"""gemma3_270m on two islands: a whole cycle, a kill and a rejoin, with checkpoints. Needs about 20 GB of memory."""
+"""gemma3_270m on two islands: a whole cycle, a kill and a rejoin, with checkpoints. Needs about 23 GB of memory."""
 
 import os
 import signal
