@@ -20,7 +20,7 @@ test *arguments:
 
 # The tests that install the package, compile for a TPU or train for minutes
 test-slow *arguments:
-    uv run --extra tpu pytest -m slow {{ arguments }}
+    uv run --extra tpu --extra hf pytest -m slow {{ arguments }}
 
 # Measurements; with no names, all of them
 bench *names:
@@ -30,6 +30,15 @@ bench *names:
 tpu:
     PYTHONPATH=tests uv run --extra tpu python -m benchmarks.tpu
 
+# Check imports, exports and sampling against transformers itself
+test-transformers: _transformers
+    TRANSFORMERS_PYTHON="$PWD/.venv-transformers/bin/python" uv run pytest -m transformers
+
 # Remake the Gemma 3 fixture with transformers
-gemma3-fixture:
-    uv run --no-project --with torch --with "transformers>=5" python tests/models/make_gemma3_fixture.py
+gemma3-fixture: _transformers
+    .venv-transformers/bin/python tests/models/make_gemma3_fixture.py
+
+# By pip, so that the machine's own settings can pick a CPU build of torch
+_transformers:
+    test -d .venv-transformers || uv venv --quiet --seed .venv-transformers
+    .venv-transformers/bin/pip install --quiet --no-compile torch==2.13.0 "transformers>=5.27,<6"

@@ -20,6 +20,9 @@ run:
   name: null  # shown in the display and in W&B; null: the name of the directory
   dir: null  # where the run is written; null, on platform=local: a new folder under runs/
 
+init:
+  source: null  # start from this model: a run's directory, or a Hugging Face Gemma 3 (a folder or a name); null: the seed
+
 train:
   tokens: 1_200_000  # the budget, summed over islands
   steps: null  # when set, the budget is this many steps of each starting island

@@ -1,7 +1,12 @@
-# Your own text files. Each file is one document.
+# Your own files: plain text, JSON Lines or Parquet, compressed or not.
+defaults:
+  - stdlib
+  - _self_
+
 name: text
-paths: ???  # a file, folder or glob, or a list of them
+paths: ???  # a file, folder or glob, local or a URL such as gs://; or a list of them
+weights: null  # the share of training for each of `paths`; null: they are one corpus
+format: auto  # text, jsonl or parquet; auto: by each file's extension, and text if it is none of those
+field: text  # of a JSON or Parquet record; a.b reaches inside one
 encoding: utf-8  # of files without a byte-order mark
-tokenizer: bytes  # UTF-8 bytes, plus one token that starts a document
-held_out: 0.02  # share of the text that is never trained on
-block_size: 32  # sequences in a block, the unit that the syncer leases to islands
+max_expansion: 500  # times its size that a compressed file may expand to, beyond its first 32 MiB

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,7 @@ from diloco_cli.launch.devices import flagged_count
 from diloco_cli.launch.rehearsal import rehearse
 from diloco_cli.spec.idle import idle_keys
 from diloco_cli.spec.run import RunSpec
-from diloco_cli.spec.validation import MISSING, validate
+from diloco_cli.spec.validation import MISSING, TO_LAUNCH, validate
 from diloco_cli.spec.wording import did_you_mean, one_of
 
 CONFIG_MODULE = "diloco_cli.conf"
@@ -44,12 +44,15 @@ def group_options(config_dir: Path | None) -> dict[str, list[str]]:
 
 
 def compose_spec(
-    overrides: Sequence[str], config_dir: Path | None = None, config_name: str = CONFIG_NAME, launching: bool = True
+    overrides: Sequence[str],
+    config_dir: Path | None = None,
+    config_name: str = CONFIG_NAME,
+    needed: Collection[str] = TO_LAUNCH,
 ) -> RunSpec:
     """Bad overrides are set aside, so that their problems are reported with those of the rest."""
     with collecting() as problems:
         usable = _usable(overrides, config_dir, problems)
-        return to_spec(_compose(usable, config_dir, config_name), launching, usable)
+        return to_spec(_compose(usable, config_dir, config_name), needed, usable)
 
 
 def idle_overrides(spec: RunSpec, overrides: Sequence[str]) -> Iterator[str]:
@@ -94,20 +97,22 @@ def _usable(overrides: Sequence[str], config_dir: Path | None, problems: Problem
 
 def _compose(overrides: list[str], config_dir: Path | None, config_name: str) -> DictConfig:
     if config_dir:
-        location = _quoted(f"file://{config_dir.absolute()}".replace("${", r"\${"))
+        location = quoted(f"file://{config_dir.absolute()}".replace("${", r"\${"))
         overrides = [*overrides, f"hydra.searchpath=[{location}]"]
     with using_hydra(), hydra.initialize_config_module(CONFIG_MODULE, version_base="1.3"):
         return hydra.compose(config_name, overrides)
 
 
-def to_spec(config: DictConfig, launching: bool = True, overrides: Sequence[str] = ()) -> RunSpec:
+def to_spec(config: DictConfig, needed: Collection[str] = TO_LAUNCH, overrides: Sequence[str] = ()) -> RunSpec:
     if "experiment" in config:
         raise InputError("The experiment's file must have `# @package _global_` as its first line.")
     problems: list[str] = []
     values = _resolve(config, "", problems)
     rehearsal = values.pop("rehearse", None)
     try:
-        spec = validate(values, flagged_count(os.environ.get("XLA_FLAGS", "")), launching and rehearsal is None)
+        if rehearsal is None:
+            _take_after_source(values, overrides)
+        spec = validate(values, flagged_count(os.environ.get("XLA_FLAGS", "")), needed if rehearsal is None else ())
         problems += idle_overrides(spec, overrides)
     except InputError as error:
         # A key whose interpolation failed has been reported, and now also lacks a value.
@@ -116,6 +121,24 @@ def to_spec(config: DictConfig, launching: bool = True, overrides: Sequence[str]
     if problems:
         raise InputError(*problems)
     return spec if rehearsal is None else rehearse(spec, rehearsal)
+
+
+def _take_after_source(values: dict[str, Any], overrides: Sequence[str]) -> None:
+    """Where the model or the tokenizer is left at its default, `init.source` brings its own."""
+    match values:
+        case {"init": {"source": str(name)}, "model": dict(model), "data": dict(data)} if name:
+            from diloco_cli.weights.source import open_source  # slow to import
+
+            source, defaults = open_source(name), _compose([], None, CONFIG_NAME)
+        case _:
+            return
+    given = {text.lstrip("+").partition("=")[0] for text in overrides}
+    own = {key: value for key, value in model.items() if f"model.{key}" in given}
+    if "model" not in given and model == dict(defaults.model) | own:
+        values["model"] = source.model.model_dump() | own
+    is_default = data.get("tokenizer") in (None, defaults.data.tokenizer) and "data.tokenizer" not in given
+    if is_default and "cache" in data and (tokenizer := source.tokenizer()):
+        data["tokenizer"] = tokenizer.name
 
 
 @contextlib.contextmanager
@@ -155,14 +178,14 @@ def _parse(text: str) -> Override:
     """Hydra's grammar refuses `~`, accents and `=` outside quotes. Such a value can only be meant as text."""
     key, equals, value = text.partition("=")
     is_plain = equals and not value.startswith(("[", "{", "'", '"')) and not {",", "("} & set(value)
-    for spelling in (text, f"{key}={_quoted(value)}") if is_plain else (text,):
+    for spelling in (text, f"{key}={quoted(value)}") if is_plain else (text,):
         with contextlib.suppress(HydraException):
             return OverridesParser.create().parse_overrides([spelling])[0]
     advice = f"""Quote values that have special characters: "{key}='...'".""" if equals else "Write key=value."
     raise InputError(f"{text} is not a valid override. {advice}")
 
 
-def _quoted(text: str) -> str:
+def quoted(text: str) -> str:
     return QuotedString(text, Quote.single).with_quotes()
 
 

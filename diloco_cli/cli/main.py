@@ -16,6 +16,10 @@ COMMANDS = {
     "stop": "have a run save and stop",
     "resume": "continue a run from its newest checkpoint",
     "join": "add islands to a live run",
+    "data": "`data prepare`: tokenize a corpus once",
+    "eval": "measure a model's loss",
+    "sample": "generate text with a model",
+    "export": "write a model that transformers loads",
     "syncer": "run the syncer of a run (train starts it for you)",
     "island": "run one island of a run (train starts them for you)",
 }

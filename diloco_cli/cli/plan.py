@@ -17,7 +17,7 @@ def run(arguments: list[str]) -> int:
     parser = composing.parser("plan", _DESCRIPTION)
     parser.add_argument("--json", action="store_true", help="print only JSON")
     options = parser.parse_intermixed_args(arguments)
-    spec = compose_spec(options.overrides, options.config_dir, options.config_name, launching=False)
+    spec = compose_spec(options.overrides, options.config_dir, options.config_name, needed=())
 
     # Imported late, so that a bad config is refused without waiting for them.
     from diloco_cli.plan.planner import Planner

@@ -3,13 +3,12 @@
 from diloco_cli.cli import stored
 from diloco_cli.errors import InputError
 from diloco_cli.launch import lifeline
-from diloco_cli.launch.prepare import exclusively, resolve
+from diloco_cli.launch.prepare import exclusively, reopen
 from diloco_cli.launch.supervisor import supervise
 from diloco_cli.report import sentences
 from diloco_cli.spec.changes import resume_problems
 from diloco_cli.store.checkpoints import Checkpoints
 from diloco_cli.store.claims import Claims
-from diloco_cli.transport.security import create_secrets
 
 _DESCRIPTION = """\
 Continue a run from its newest complete checkpoint.
@@ -36,10 +35,7 @@ def run(arguments: list[str]) -> int:
                 )
             print(f"The run in {directory.path} has finished. To train on, raise train.tokens.")
             return 0
-        spec, introduction = resolve(spec, directory.path)
-        directory.check_writable()
-        create_secrets(directory, spec.network)
-        directory.reopen(spec)
+        spec, introduction = reopen(directory, spec)
         origin = (
             f"checkpoint {newest[0]}, at {sentences.count(used)} tokens"
             if newest

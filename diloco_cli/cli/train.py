@@ -21,6 +21,7 @@ examples:
   diloco train
   diloco train method=streaming compression=int8 topology.count=2
   diloco train data=text data.paths=~/corpus model=small optimizer.lr=2e-3
+  diloco train init.source=google/gemma-3-270m data=text data.paths=notes.jsonl optimizer.lr=5e-5
   diloco train --config-dir my_configs +experiment=mine
   diloco train +experiment=gemma12b dry_run=true
   diloco train +experiment=gemma12b +rehearse=cpu
@@ -55,7 +56,7 @@ def _launchable(options: argparse.Namespace, arguments: list[str]) -> RunSpec:
         spec = compose()
     if problems:
         try:
-            spec = compose(launching=False)
+            spec = compose(needed=())
         except InputError:
             raise InputError(*problems) from None
     if not spec.dry_run and (obstacles := cannot_start(spec)):

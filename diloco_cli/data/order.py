@@ -1,20 +1,70 @@
-"""The one seeded order of a run's training sequences."""
+"""The one seeded order of a run's training sequences, and reading ahead in it."""
 
+import functools
+import time
 from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
 
 import grain
 import numpy as np
 
-from diloco_cli.data.corpus import Corpus, Tokens
+from diloco_cli.data.corpus import Corpus, Split, Tokens
+
+_REMOTE_READERS = 32
+
+
+class Row(NamedTuple):
+    tokens: Tokens
+    source: str
+    passes: int  # that were finished over that source before this row
 
 
 class Order:
-    """Endless, with a new shuffle for each pass. Any island can read any position."""
+    """Endless, with a new shuffle for each pass over each source. Any island can read any position."""
 
     def __init__(self, corpus: Corpus, seed: int) -> None:
-        self._corpus = corpus
-        self._shuffled = grain.MapDataset.range(len(corpus.training)).shuffle(seed).repeat()
+        endless = [
+            grain.MapDataset.range(split.training)
+            .shuffle((seed + number) % 2**32)
+            .repeat()
+            .map_with_index(functools.partial(_row, split))
+            for number, split in enumerate(corpus.splits)
+        ]
+        self._rows = grain.MapDataset.mix(endless, corpus.shares) if len(endless) > 1 else endless[0]
 
-    def batch(self, positions: Sequence[int]) -> Tokens:
-        picks = np.array([self._shuffled[position] for position in positions])
-        return self._corpus.sequences(self._corpus.training[picks])
+    def rows(self, positions: Sequence[int]) -> list[Row]:
+        return [self._rows[position] for position in positions]
+
+
+class Reader:
+    """Reads the next batch while the devices work on this one."""
+
+    def __init__(self, order: Order, is_remote: bool) -> None:
+        # Reads from a disk hold the GIL for most of their time, so more threads would only get in each other's way.
+        self._order, self._readers = order, _REMOTE_READERS if is_remote else 1
+        self._threads = ThreadPoolExecutor(self._readers, "data")
+        self._ahead: tuple[list[int], list[Future[list[Row]]]] = [], []
+        self._repeating: set[str] = set()
+        self.newly_repeating: list[str] = []  # sources, in the last batch
+        self.waited = 0.0  # seconds, for the last batch
+
+    def batch(self, positions: list[int]) -> Tokens:
+        began = time.monotonic()
+        self.read_ahead(positions)
+        rows = [row for part in self._ahead[1] for row in part.result()]
+        self.newly_repeating = sorted({row.source for row in rows if row.passes} - self._repeating)
+        self._repeating.update(self.newly_repeating)
+        batch = np.stack([row.tokens for row in rows])
+        self.waited = time.monotonic() - began
+        return batch
+
+    def read_ahead(self, positions: list[int]) -> None:
+        if positions and positions != self._ahead[0]:
+            size = -(-len(positions) // self._readers)
+            parts = (positions[start : start + size] for start in range(0, len(positions), size))
+            self._ahead = positions, [self._threads.submit(self._order.rows, part) for part in parts]
+
+
+def _row(split: Split, position: int, number: int) -> Row:
+    return Row(split.sequence(split.training_index(number)), split.name, position // split.training)

@@ -1,14 +1,19 @@
-"""Finding and decoding text files."""
+"""From a file's bytes to its text, a block at a time, however it was compressed, encoded and line-ended."""
 
+import bz2
 import codecs
-import glob
-import os
-import sysconfig
-import tokenize
-from collections.abc import Iterator, Sequence
+import gzip
+import io
+import lzma
+import zlib
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any, BinaryIO
 
-from diloco_cli.errors import InputError, collecting
+from diloco_cli.errors import InputError
+
+BLOCK_BYTES = 2**18
+UNCHECKED_BYTES = 32 * 2**20  # of a file that may come out of any compression ratio
 
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
 _MARKS = (
@@ -18,56 +23,92 @@ _MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
     (codecs.BOM_UTF8, "utf-8-sig"),
 )
-# Not every Python ships these, or they are not the standard library.
-_NOT_STDLIB = {"site-packages", "dist-packages", "test", "tests", "idlelib", "lib2to3", "__pycache__"}
+_COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"BZh91AY&SY": "bzip2", b"\xfd7zXZ\0": "xz"}
 
 
-def stdlib_documents() -> Iterator[str]:
-    for folder, subfolders, names in os.walk(sysconfig.get_path("stdlib")):
-        subfolders[:] = sorted(set(subfolders) - _NOT_STDLIB)
-        for name in sorted(names):
-            if name.endswith(".py") and not name.startswith("_sysconfigdata"):
-                with tokenize.open(Path(folder, name)) as file:
-                    yield file.read()
-
-
-def file_documents(patterns: Sequence[str], encoding: str) -> list[str]:
-    """The text of every file that the patterns name, each once. Reports all the bad ones together."""
-    found = {pattern: _expand(pattern) for pattern in patterns}
-    documents = []
-    with collecting() as problems:
-        problems += (f"data.paths: {pattern} matches no file." for pattern, paths in found.items() if not paths)
-        for path in dict.fromkeys(path for paths in found.values() for path in paths):
-            with problems.noting():
-                documents.append(read_text(path, encoding, remedy="Name the files' encoding with data.encoding."))
-    return documents
+class Unreadable(Exception):
+    """What is wrong with a file, for the one who knows the line to report."""
 
 
 def read_text(path: Path, encoding: str, remedy: str) -> str:
-    """A byte-order mark overrides `encoding`. Every kind of line end becomes a newline."""
+    """A small file, whole."""
     try:
-        raw = path.read_bytes()
+        return "".join(decoded(str(path), [path.read_bytes()], encoding, remedy))
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from None
-    encoding = next((marked for mark, marked in _MARKS if raw.startswith(mark)), encoding)
+
+
+def decompressed(stream: BinaryIO, max_expansion: float) -> Iterator[bytes]:
+    """The file's first bytes say how it is compressed, whatever its name."""
+    start = stream.read(16)
+    stream.seek(0)
+    kind = next((name for magic, name in _COMPRESSIONS.items() if start.startswith(magic)), None)
+    source, produced = _opened(kind, stream), 0
+    while True:
+        try:
+            block = source.read(BLOCK_BYTES)
+        except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
+            if kind is None:
+                raise
+            raise Unreadable(f"the {kind} archive is truncated or damaged ({error})") from None
+        if not block:
+            return
+        produced += len(block)
+        if kind:
+            check_expansion(produced, stream.tell(), max_expansion)
+        yield block
+
+
+def check_expansion(produced: int, consumed: int, limit: float) -> None:
+    if produced > UNCHECKED_BYTES and produced > limit * consumed:
+        raise Unreadable(
+            f"it expands more than {limit:g} times, which ordinary text does not. If that is intended, raise "
+            "data.max_expansion"
+        )
+
+
+def decoded(name: str, blocks: Iterable[bytes], encoding: str, remedy: str) -> Iterator[str]:
+    """A byte-order mark overrides `encoding`. Every kind of line end becomes a newline."""
+    decoder, line = None, 1
+    newlines = io.IncrementalNewlineDecoder(None, translate=True)
     try:
-        text = raw.decode(encoding)
-    except UnicodeDecodeError as error:
-        text = error.object[: error.start].decode(encoding, errors="replace")
-        if b"\0" not in raw:
-            line = text.count("\n") + 1
-            raise InputError(f"{path}, line {line}: not valid {encoding} ({error.reason}). {remedy}") from None
-        text = "\0"
-    if "\0" in text:
-        raise InputError(f"{path} is not {encoding} text: it is binary, compressed or in another encoding. {remedy}")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+        for block in _ending_in_nothing(blocks):
+            if decoder is None:
+                encoding = next((marked for mark, marked in _MARKS if block.startswith(mark)), encoding)
+                decoder = codecs.getincrementaldecoder(encoding)()
+            try:
+                text = newlines.decode(decoder.decode(block, final=not block), final=not block)
+            except UnicodeError as error:
+                is_binary = b"\0" in block and "16" not in encoding and "32" not in encoding
+                if not is_binary:
+                    line += _lines_before(error, encoding)
+                    reason = getattr(error, "reason", error)
+                    raise InputError(f"{name}, line {line}: not valid {encoding} ({reason}). {remedy}") from None
+                text = "\0"
+            if "\0" in text:
+                line += text.count("\n", 0, text.index("\0"))
+                raise InputError(f"{name}, line {line}: not {encoding} text, but binary or another encoding. {remedy}")
+            line += text.count("\n")
+            yield text
+    except Unreadable as error:
+        raise InputError(f"{name}, after line {line}: {error}.") from None
 
 
-def _expand(pattern: str) -> list[Path]:
-    """A name that exists is taken as it is, even with `[` in it. As in a shell, hidden files need naming."""
-    if Path(pattern).is_file():
-        return [Path(pattern)]
-    if Path(pattern).is_dir():
-        pattern = f"{glob.escape(pattern)}/**"
-    matches = map(Path, glob.glob(pattern, recursive=True))  # noqa: PTH207 - Path.glob takes no absolute pattern
-    return sorted(path for path in matches if path.is_file())
+def _ending_in_nothing(blocks: Iterable[bytes]) -> Iterator[bytes]:
+    yield from filter(None, blocks)
+    yield b""
+
+
+def _lines_before(error: UnicodeError, encoding: str) -> int:
+    if not isinstance(error, UnicodeDecodeError):
+        return 0
+    return error.object[: error.start].decode(error.encoding if "utf" in encoding else encoding, "replace").count("\n")
+
+
+def _opened(kind: str | None, stream: BinaryIO) -> Any:
+    if kind == "zstd":
+        import pyarrow
+
+        return pyarrow.CompressedInputStream(stream, "zstd")
+    openers: dict[str, Any] = {"gzip": gzip.open, "bzip2": bz2.open, "xz": lzma.open}
+    return openers[kind](stream) if kind else stream

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jax.sharding import Mesh
 
@@ -30,6 +31,9 @@ class MeshBackend:
 
     def remat(self, layer: Callable[..., Array], /) -> Callable[..., Array]:
         return layer if self.policy == "none" else jax.checkpoint(layer, policy=_KEPT[self.policy])
+
+    def positions(self, length: int) -> Array:
+        return jnp.arange(length)
 
     def attend(self, q_BLHE: Array, k_BLKE: Array, v_BLKE: Array, segments_BL: Array, window: int | None) -> Array:
         if self.kernel == "plain":

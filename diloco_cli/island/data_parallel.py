@@ -91,11 +91,12 @@ class DataParallel:
         if boundary >= self._save_due:
             self._save(tenure)
 
-        before, first = self._tokens, self._tokens // spec.train.seq_len
+        before, first, size = self._tokens, self._tokens // spec.train.seq_len, self._shape.batch_size
         self._step += 1
-        self._tokens += self._shape.batch_size * spec.train.seq_len
+        self._tokens += size * spec.train.seq_len
         rate = learning_rate(spec.optimizer, min(1.0, self._tokens / budget))
-        step = take_step(spec, self._training, range(first, first + self._shape.batch_size), rate, boundary)
+        positions = range(first, first + 2 * size)
+        step = take_step(spec, self._training, positions[:size], positions[size:], rate, boundary)
         self._record("step", step=self._step, **step)
         if not math.isfinite(step["loss"]):
             return Stop("failed", f"training diverged: the loss is {step['loss']}", save=False)

@@ -24,7 +24,7 @@ class Hosts:
     def __init__(self, batch_size: int, is_told_to_leave: Callable[[], bool] = lambda: False) -> None:
         self.count, self.is_first = jax.process_count(), jax.process_index() == 0
         self._is_told_to_leave = is_told_to_leave
-        self._order_bytes = 512 + _BYTES_PER_POSITION * batch_size
+        self._order_bytes = 512 + _BYTES_PER_POSITION * 2 * batch_size  # this step's and the next's
         self._any_was_told = False
         # Connects the hosts now: later they may have drifted further apart than a connection waits for.
         self.agree(True)

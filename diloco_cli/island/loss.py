@@ -10,8 +10,15 @@ from jax import Array
 from diloco_cli.spec.architecture import Backend, LanguageModel
 
 
-def token_losses(model: LanguageModel, backend: Backend, hidden_BLD: Array, targets_BL: Array, chunks: int) -> Array:
-    """In nats, [B, L]. Chunks cut across the positions, which leaves each device its own sequences."""
+def sequence_losses(model: LanguageModel, backend: Backend, batch_BX: Array, start_token: int, chunks: int) -> Array:
+    """In nats per token, [B]. X = L + 1 holds the inputs and the targets together."""
+    inputs_BL, targets_BL = batch_BX[:, :-1], batch_BX[:, 1:]
+    hidden_BLD = model(inputs_BL, jnp.cumsum(inputs_BL == start_token, axis=1), backend)
+    return _token_losses(model, backend, hidden_BLD, targets_BL, chunks).mean(axis=1)
+
+
+def _token_losses(model: LanguageModel, backend: Backend, hidden_BLD: Array, targets_BL: Array, chunks: int) -> Array:
+    """Chunks cut across the positions, which leaves each device its own sequences."""
 
     def chunk_losses(chunk: tuple[Array, Array]) -> Array:
         hidden_BPD, targets_BP = chunk

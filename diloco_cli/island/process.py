@@ -116,9 +116,9 @@ class Island:
                     self._exit = task
 
     def _step(self, boundary: float) -> None:
-        positions, progress, warmth = self._protocol.begin_step()
+        positions, upcoming, progress, warmth = self._protocol.begin_step()
         rate = learning_rate(self._spec.optimizer, progress) * warmth
-        step = take_step(self._spec, self._training, positions, rate, boundary)
+        step = take_step(self._spec, self._training, positions, upcoming, rate, boundary)
         self._last_step = time.monotonic()
         reports = self._protocol.end_step(step["seconds"])
         self._record("step", step=self._protocol.step, **step)

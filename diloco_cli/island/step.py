@@ -12,9 +12,8 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding
 from jax.stages import Lowered
 
-from diloco_cli.data.corpus import DOCUMENT_START
 from diloco_cli.island.backend import MeshBackend
-from diloco_cli.island.loss import token_losses
+from diloco_cli.island.loss import sequence_losses
 from diloco_cli.island.mesh import abstract, sharding
 from diloco_cli.island.optimizer import build_optimizer
 from diloco_cli.spec.blueprint import Blueprint, Params
@@ -30,7 +29,7 @@ class StepPrograms:
         self.blueprint = Blueprint(spec.model.architecture(), spec.train.compute_dtype)
         self._backend = MeshBackend(mesh, spec.train.remat, kernel)
         self._optimizer = build_optimizer(spec.optimizer, self.blueprint.weights)
-        self._chunks = spec.loss_chunks(shape)
+        self._chunks, self._start_token = spec.loss_chunks(shape), spec.data.start_token
         self._everywhere = sharding(mesh)
 
         self.params = {
@@ -73,10 +72,7 @@ class StepPrograms:
         return weight.sharding if weight and leaf.shape == weight.shape else self._everywhere
 
     def _sequence_losses(self, params: Params, batch_BX: Array) -> Array:
-        model = self.blueprint.bind(params)
-        inputs_BL, targets_BL = batch_BX[:, :-1], batch_BX[:, 1:]
-        hidden_BLD = model(inputs_BL, jnp.cumsum(inputs_BL == DOCUMENT_START, axis=1), self._backend)
-        return token_losses(model, self._backend, hidden_BLD, targets_BL, self._chunks).mean(axis=1)
+        return sequence_losses(self.blueprint.bind(params), self._backend, batch_BX, self._start_token, self._chunks)
 
     def _take_step(
         self, params: Params, state: optax.OptState, batch_MBX: Array, rate: Array

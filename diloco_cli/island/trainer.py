@@ -1,6 +1,7 @@
 """The model and its optimizer on an island's mesh. Every host of the island makes the same calls."""
 
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -28,11 +29,16 @@ class Metrics(NamedTuple):
 class Trainer:
     """Compiles ahead of time, so that a change of shape or sharding is an error and never a second compile."""
 
-    def __init__(self, spec: RunSpec, shape: Shape, mesh: Mesh) -> None:
+    def __init__(self, spec: RunSpec, shape: Shape, mesh: Mesh, initial: Path | None = None) -> None:
+        """`initial` is a folder with a .npy file for each parameter."""
         self.mesh, self.shape = mesh, shape
         self.programs = StepPrograms(spec, shape, mesh, kernels.choose(spec, shape.chip))
         self._run = {name: lowered.compile() for name, lowered in self.programs.lower().items()}
-        self.params: Params = self._run["initialize"](np.int32(spec.seed))
+        self.params: Params = (
+            {name: _from_file(initial / f"{name}.npy", like) for name, like in self.programs.params.items()}
+            if initial
+            else self._run["initialize"](np.int32(spec.seed))
+        )
         self.state = self._run["fresh_state"](self.params)
 
     def step(self, batch: Rows, rate: float) -> Metrics:
@@ -79,6 +85,15 @@ class Trainer:
 def _by_name(params: Mapping[str, Any], state: Any) -> dict[str, Any]:
     moments = {f"moments_{index}": leaf for index, leaf in enumerate(jax.tree.leaves(state))}
     return moments | {PARAMETER_PREFIX + name: param for name, param in params.items()}
+
+
+def _from_file(path: Path, like: jax.ShapeDtypeStruct) -> Array:
+    """Each host reads only its devices' shards. They are copies, since the step donates them."""
+    shards = [
+        jax.device_put(np.load(path, mmap_mode="r")[index], device, may_alias=False).block_until_ready()
+        for device, index in like.sharding.addressable_devices_indices_map(like.shape).items()
+    ]
+    return jax.make_array_from_single_device_arrays(like.shape, like.sharding, shards)
 
 
 def _own_part(like: jax.ShapeDtypeStruct, batch: Rows) -> Array:

@@ -6,9 +6,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 from jax import Array
+from numpy.typing import NDArray
 
-from diloco_cli.data.corpus import Corpus
-from diloco_cli.data.order import Order
+from diloco_cli.data.corpus import Corpus, Tokens
+from diloco_cli.data.files import is_url
+from diloco_cli.data.order import Order, Reader
 from diloco_cli.errors import InputError
 from diloco_cli.island import heap
 from diloco_cli.island.hosts import Hosts, together
@@ -16,24 +18,30 @@ from diloco_cli.island.trainer import Metrics, Trainer
 from diloco_cli.spec.blueprint import Params
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.checkpoints import Checkpoints
+from diloco_cli.store.directory import RunDirectory
 
 
 class Training:
     def __init__(
-        self, spec: RunSpec, trainer: Trainer, hosts: Hosts, checkpoints: Checkpoints, model: Callable[[], Params]
+        self, run: RunDirectory, spec: RunSpec, trainer: Trainer, hosts: Hosts, model: Callable[[], Params]
     ) -> None:
         """`model` gives the parameters that an evaluation is of."""
-        self.hosts, self._trainer, self._checkpoints, self._model = hosts, trainer, checkpoints, model
-        corpus = Corpus(spec.data, spec.train.seq_len)
-        self._order = Order(corpus, spec.seed)
-        self._held_out = corpus.held_out_sample(spec.eval.tokens)
+        self.hosts, self._trainer, self._model = hosts, trainer, model
+        self._checkpoints, self._held_out = Checkpoints(run.checkpoints), run.read_held_out()
+        order = Order(Corpus(spec.data, spec.train.seq_len), spec.seed)
+        self.reader = Reader(order, is_remote=any(map(is_url, spec.data.prepared)))
         self._losses: Iterator[list[float]] = iter(())
         self._saver = ThreadPoolExecutor(1, "checkpoint")
         heap.trim()
 
     @together
-    def step(self, positions: Sequence[int], rate: float) -> Metrics:
-        return self._trainer.step(lambda places: self._order.batch([positions[place] for place in places]), rate)
+    def step(self, positions: Sequence[int], upcoming: Sequence[int], rate: float) -> Metrics:
+        def own_rows(places: NDArray[np.intp]) -> Tokens:
+            rows = self.reader.batch([positions[place] for place in places])
+            self.reader.read_ahead([upcoming[place] for place in places] if upcoming else [])
+            return rows
+
+        return self._trainer.step(own_rows, rate)
 
     def evaluate(self) -> Iterator[float]:
         """The held-out loss so far, after each batch. It is of the model as it is now, whenever it is iterated."""

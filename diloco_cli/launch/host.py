@@ -96,9 +96,9 @@ class Host:
         # Of the islands that start together on one machine, all but the first then find the cache filled.
         in_turn = first_goes_alone(run.lock("compile"), spec.failure.heartbeat_seconds)
         with in_turn if spec.platform.compile_cache and hosts.count == 1 else contextlib.nullcontext():
-            trainer = Trainer(spec, island.shape, build_mesh(island.shape))
+            trainer = self._trainer()
             replica = Replica(spec, trainer, hosts)
-        training = Training(spec, trainer, hosts, Checkpoints(run.checkpoints), replica.anchors.global_model)
+        training = Training(run, spec, trainer, hosts, replica.anchors.global_model)
         self._signals = self._stack.enter_context(catching_stops())
         if events is None:
             return hosts.follow(training, replica.anchors)
@@ -114,8 +114,8 @@ class Host:
 
     def _alone(self, hosts: Hosts, events: EventWriter | None) -> int:
         run, spec, failure, checkpoints = self.run, self.spec, self.spec.failure, Checkpoints(self.run.checkpoints)
-        trainer = Trainer(spec, self.island.shape, build_mesh(self.island.shape))
-        training = Training(spec, trainer, hosts, checkpoints, lambda: trainer.params)
+        trainer = self._trainer()
+        training = Training(run, spec, trainer, hosts, lambda: trainer.params)
         self._signals = self._stack.enter_context(catching_stops())
         if events is None:
             return hosts.follow(training)
@@ -126,6 +126,12 @@ class Host:
                 if stop := loop.train(tenure, run.read_stop):
                     run.write_summary(Progress.read(run, spec).summary())
             return int(stop.state == "failed") if stop else self._leaving_code()
+
+    def _trainer(self) -> Trainer:
+        """Once there is a checkpoint, whatever an island starts with is replaced."""
+        is_needed = self.spec.init.source and not Checkpoints(self.run.checkpoints).complete()
+        shape = self.island.shape
+        return Trainer(self.spec, shape, build_mesh(shape), self.run.initial_model if is_needed else None)
 
     def _is_told_to_leave(self) -> bool:
         return bool(self._signals) or bool(self._muster and self._muster.could_grow)

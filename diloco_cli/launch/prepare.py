@@ -1,24 +1,34 @@
 """From a valid spec to a run directory: everything that can go wrong before a process starts."""
 
 import contextlib
-import glob
 import itertools
 import secrets
 import time
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
-from diloco_cli.data.corpus import Corpus
+from diloco_cli.data.corpus import Corpus, Tokens
+from diloco_cli.data.files import absolute
+from diloco_cli.data.tokenizer import Tokenizer
 from diloco_cli.errors import InputError, StorageError, collecting
+from diloco_cli.launch import provisions
 from diloco_cli.launch.devices import cannot_start, raised_count
-from diloco_cli.report import sentences
 from diloco_cli.report.tracking import check_login
 from diloco_cli.spec.run import RunSpec
-from diloco_cli.spec.sections import TextData
-from diloco_cli.store.directory import RunDirectory
+from diloco_cli.store.checkpoints import Checkpoints
+from diloco_cli.store.directory import RunDirectory, write_whole
 from diloco_cli.store.locks import try_lock
 from diloco_cli.transport.security import check_certificate, create_secrets
+from diloco_cli.weights import initial
+from diloco_cli.weights.source import open_source
+
+
+class Resolved(NamedTuple):
+    spec: RunSpec
+    held_out: Tokens
+    introduction: list[str]
 
 
 def prepare(spec: RunSpec) -> tuple[RunDirectory, RunSpec, list[str]]:
@@ -27,34 +37,51 @@ def prepare(spec: RunSpec) -> tuple[RunDirectory, RunSpec, list[str]]:
     with collecting() as problems:
         with problems.noting():
             RunDirectory.check_unused(path)
-        spec, introduction = resolve(spec, path)
-    run = RunDirectory.create(path, spec)
-    create_secrets(run, spec.network)
-    return run, spec, introduction
-
-
-def resolve(spec: RunSpec, path: Path) -> tuple[RunSpec, list[str]]:
-    """Checks what the spec points to, and fills in all that depends on where and when the command is run."""
-    if isinstance(spec.data, TextData):
-        spec = spec.with_values("data", paths=tuple(map(_absolute_pattern, spec.data.paths)))
-    files = {key: getattr(spec.network, key) for key in ("certificate", "key", "authority")}
-    spec = spec.with_values("network", **{key: _absolute(file) for key, file in files.items() if file})
-    with collecting() as problems:
-        problems += cannot_start(spec)
         with problems.noting():
-            check_login(spec)
+            _check_surroundings(spec)
+        tokenizer = provisions.tokenizer_of(provisions.with_absolute_paths(spec.data))
         with problems.noting():
-            check_certificate(spec.network)
-        corpus = Corpus(spec.data, spec.train.seq_len)
-        corpus.check_fills(max(island.shape.batch_size for island in spec.islands))
+            provisions.check_vocabulary(tokenizer, spec.model.architecture().vocab_size)
+        notes = _check_source(spec, tokenizer)
+    resolved = resolve(spec, path, tokenizer)  # which may take minutes, and so comes after the quick checks
+    run = RunDirectory(path)
+    _stage_model(run, resolved.spec)  # before the spec, so that a damaged source leaves no run behind
+    RunDirectory.create(path, resolved.spec)
+    for name, content in tokenizer.as_files().items():
+        write_whole(run.tokenizer / name, content)
+    run.write_held_out(resolved.held_out)
+    create_secrets(run, resolved.spec.network)
+    return run, resolved.spec, [*resolved.introduction, *notes]
 
-    spec = spec.with_values("data", fingerprint=corpus.fingerprint)
-    spec = spec.with_values("run", dir=_absolute(path), name=spec.run.name or path.resolve().name)
-    spec = spec.with_devices_settled()
+
+def reopen(run: RunDirectory, spec: RunSpec) -> tuple[RunSpec, list[str]]:
+    """As `prepare`, for a run that is resumed."""
+    _check_surroundings(spec)
+    resolved = resolve(spec, run.path, Tokenizer.stored(str(run.tokenizer.absolute())))
+    run.check_writable()
+    _stage_model(run, resolved.spec)
+    run.write_held_out(resolved.held_out)
+    create_secrets(run, resolved.spec.network)
+    run.reopen(resolved.spec)
+    return resolved.spec, resolved.introduction
+
+
+def resolve(spec: RunSpec, path: Path, tokenizer: Tokenizer) -> Resolved:
+    """Prepares the data, and fills in all that depends on where and when the command is run."""
+    data, manifests = provisions.provide(provisions.with_absolute_paths(spec.data), tokenizer)
+    corpus = Corpus(data, spec.train.seq_len)
+    corpus.check_fills(max(island.shape.batch_size for island in spec.islands))
+
+    spec = spec.model_copy(update={"data": data}).with_values("data", fingerprint=corpus.fingerprint)
+    spec = _with_absolute_certificates(spec).with_devices_settled()
+    spec = spec.with_values("run", dir=absolute(str(path)), name=spec.run.name or path.resolve().name)
     spec = spec.with_values("wandb", id=spec.wandb.id or secrets.token_hex(4))
     if spec.platform.compile_cache:
-        spec = spec.with_values("platform", compile_cache=_absolute(spec.platform.compile_cache))
-    return spec, _introduction(spec, path, corpus)
+        spec = spec.with_values("platform", compile_cache=absolute(spec.platform.compile_cache))
+    if spec.init.source:
+        spec = spec.with_values("init", source=provisions.absolute_if_here(spec.init.source))
+    lines = [*_introduction(spec, path), *map(provisions.describe, manifests), *_repeats(spec, corpus)]
+    return Resolved(spec, corpus.sample(spec.eval.tokens), lines)
 
 
 @contextlib.contextmanager
@@ -70,14 +97,37 @@ def exclusively(run: RunDirectory) -> Iterator[None]:
         yield
 
 
-def _absolute(path: Path | str) -> str:
-    return str(Path(path).expanduser().absolute())
+def _check_surroundings(spec: RunSpec) -> None:
+    with collecting() as problems:
+        problems += cannot_start(spec)
+        with problems.noting():
+            check_login(spec)
+        check_certificate(_with_absolute_certificates(spec).network)
 
 
-def _absolute_pattern(pattern: str) -> str:
-    """The working directory's own name is never a glob."""
-    path = Path(pattern).expanduser()
-    return str(path.absolute() if path.exists() else Path(glob.escape(str(Path.cwd())), path))
+def _with_absolute_certificates(spec: RunSpec) -> RunSpec:
+    files = {key: getattr(spec.network, key) for key in ("certificate", "key", "authority")}
+    return spec.with_values("network", **{key: absolute(file) for key, file in files.items() if file})
+
+
+def _check_source(spec: RunSpec, tokenizer: Tokenizer) -> list[str]:
+    """Returns what to say about it."""
+    if not spec.init.source:
+        return []
+    source = open_source(spec.init.source)
+    if problems := list(initial.mismatches(source, spec.model)):
+        raise InputError(*problems)
+    notes = [f"Starting from {source.name}."]
+    if extra := source.model.architecture().vocab_size - spec.model.architecture().vocab_size:
+        notes.append(f"The last {extra:,} rows of its embedding are beyond model.vocab_size, and are left out.")
+    if (own := source.tokenizer()) and own.fingerprint != tokenizer.fingerprint:
+        notes.append(f"Warning: it was trained with another tokenizer than {tokenizer.name}.")
+    return notes
+
+
+def _stage_model(run: RunDirectory, spec: RunSpec) -> None:
+    if spec.init.source and not run.initial_model.exists() and not Checkpoints(run.checkpoints).complete():
+        initial.stage(open_source(spec.init.source), spec.model, run.initial_model)
 
 
 def _unused_path() -> Path:
@@ -86,7 +136,7 @@ def _unused_path() -> Path:
     return next(path for path in map(Path, candidates) if not path.exists())
 
 
-def _introduction(spec: RunSpec, path: Path, corpus: Corpus) -> list[str]:
+def _introduction(spec: RunSpec, path: Path) -> list[str]:
     codec = f" compression={spec.compression.codec}" if spec.method.has_syncer else ""
     lines = [f"Training {spec.model.name} with method={spec.method.name}{codec} in {path}"]
     if spec.run.shrunk:
@@ -97,8 +147,11 @@ def _introduction(spec: RunSpec, path: Path, corpus: Corpus) -> list[str]:
         lines.append(f"Islands: {count}. {devices} ({shape.mesh}). Batch: {shape.batch_size}.")
     if standing_by := len(spec.islands) - spec.seats:
         lines.append(f"Standing by: {standing_by}.")
-    lines.append(f"Text: {sentences.count(corpus.tokens)} tokens. Documents: {corpus.documents:,}.")
-    if (passes := spec.budget / (len(corpus.training) * spec.train.seq_len)) > 1:
-        lines.append(f"The budget is {passes:.1f} times the training text, so the text repeats.")
     on_cpu = [island.shape for island in spec.islands if island.shape.chip.platform == "cpu"]
     return [*lines, *raised_count(max((shape.devices // shape.hosts for shape in on_cpu), default=0))]
+
+
+def _repeats(spec: RunSpec, corpus: Corpus) -> Iterator[str]:
+    for split, share in zip(corpus.splits, corpus.shares, strict=True):
+        if (passes := share * spec.budget / (split.training * spec.train.seq_len)) > 1:
+            yield f"The budget is {passes:.1f} times the training text of {split.name}, so the text repeats."

@@ -54,6 +54,7 @@ def rehearse(spec: RunSpec, settings: object) -> RunSpec:
     }
     config["checkpoint"]["every_seconds"] = min(spec.checkpoint.every_seconds, limits.checkpoint_seconds)
     config["network"] = dict.fromkeys(config["network"]) | {"host": "127.0.0.1", "port": 0}
+    config["init"]["source"] = None
     if "://" in (spec.run.dir or ""):
         config["run"]["dir"] = None
 
@@ -126,6 +127,7 @@ def _outline(spec: RunSpec) -> dict[str, object]:
     keys = "train.seq_len", "train.attention", "eval.count", "eval.tokens", "checkpoint.every_seconds", "network.host"
     return {
         "model": spec.model.name,
+        "init.source": spec.init.source or "the seed",
         "data": spec.data.name,
         "platform": spec.platform.name,
         "islands": sum(pool.count for pool in spec.pools.values()),

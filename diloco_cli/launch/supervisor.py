@@ -1,5 +1,7 @@
 """Runs a spec on this machine. The syncer controls the run; this only keeps its processes alive."""
 
+import shutil
+
 from diloco_cli.errors import StorageError
 from diloco_cli.launch.crew import Crew
 from diloco_cli.launch.signals import catching_stops
@@ -7,6 +9,7 @@ from diloco_cli.launch.tending import SyncerTender, Tender
 from diloco_cli.report.display import Display
 from diloco_cli.report.sentences import conclusion
 from diloco_cli.spec.run import RunSpec
+from diloco_cli.store.checkpoints import Checkpoints
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.events import EventWriter
 
@@ -31,5 +34,7 @@ def supervise(run: RunDirectory, spec: RunSpec, introduction: list[str]) -> int:
             run.write_summary(summary)
         except StorageError as error:
             display.say(f"No summary: {error}.")
+        if Checkpoints(run.checkpoints).complete():
+            shutil.rmtree(run.initial_model, ignore_errors=True)
     display.say(conclusion(summary))
     return 128 + signals[0] if summary["state"] == "stopped" and signals else int(summary["state"] == "failed")

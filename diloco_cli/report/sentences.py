@@ -65,6 +65,9 @@ def describe(event: Event, progress: Progress) -> str | None:
             return f"{island} goes on with {hosts} ({mesh}; batch {event['batch_size']})"
         case {"event": "training_began", "epoch": epoch, "round": step} if epoch > 1 and not progress.has_syncer:
             return f"the whole run goes on from step {step}"
+        case {"event": "step", "repeats": sources}:
+            new = [source for source in sources if progress.repeating[source] == event["time"]]
+            return "; ".join(f"all of {source} has been used, and it now repeats" for source in new) or None
         case {"event": "island_left", "island": island}:
             return f"{island} left; {training}"
         case {"event": "island_standby", "island": island}:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import pkgutil
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 if TYPE_CHECKING:
     from flax import nnx
@@ -33,6 +33,9 @@ class Backend(Protocol):
 
     def remat(self, layer: Callable[..., Array], /) -> Callable[..., Array]:
         """The layer, keeping for the backward pass only what `train.remat` says."""
+
+    def positions(self, length: int) -> Array:
+        """Of the tokens in this call. In generation, they do not start from zero."""
 
     def attend(self, q_BLHE: Array, k_BLKE: Array, v_BLKE: Array, segments_BL: Array, window: int | None) -> Array:
         """Causal attention within a segment, over the last `window` tokens or all. Queries come scaled."""
@@ -72,6 +75,16 @@ class Architecture(Protocol):
         """One for each call of `Backend.attend`. A kernel is chosen, and a plan made, from these."""
 
     def build(self, rngs: nnx.Rngs, compute_dtype: str) -> LanguageModel: ...
+
+
+@runtime_checkable
+class Portable(Protocol):
+    """An architecture that can be exported."""
+
+    def hugging_face_config(self) -> dict[str, Any]: ...
+
+    def hugging_face_tensors(self) -> Iterable[tuple[str, str, int | None, bool]]:
+        """Their name, ours, the index along our first axis if layers are stacked, and whether theirs is transposed."""
 
 
 def locate(target: str) -> type[Any]:

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterator
 
 from diloco_cli.spec import pool_rules
-from diloco_cli.spec.run import BYTE_VOCABULARY, RunSpec
+from diloco_cli.spec.data import BYTE_VOCABULARY, BYTES, HubData, TextData, TokenData
+from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.sections import Fault, Local
 from diloco_cli.spec.wording import one_of
 
@@ -14,9 +15,20 @@ def _has_budget(spec: RunSpec) -> Iterator[str]:
 
 
 def _model_knows_every_token(spec: RunSpec) -> Iterator[str]:
+    """Other tokenizers are checked once they are loaded."""
     size = spec.model.architecture().vocab_size
-    if size < BYTE_VOCABULARY:
+    if spec.data.tokenizer == BYTES and size < BYTE_VOCABULARY:
         yield f"model.vocab_size={size} is too small: data.tokenizer=bytes has {BYTE_VOCABULARY} tokens."
+
+
+def _weights_match_paths(spec: RunSpec) -> Iterator[str]:
+    data = spec.data
+    if (
+        isinstance(data, TextData | HubData | TokenData)
+        and data.weights is not None
+        and len(data.weights) != len(data.paths)
+    ):
+        yield f"data.weights has {len(data.weights)} entries, and data.paths {len(data.paths)}. Give one for each."
 
 
 def _overlap_ends_in_time(spec: RunSpec) -> Iterator[str]:
@@ -125,6 +137,7 @@ RULES: tuple[Callable[[RunSpec], Iterator[str]], ...] = (
     _has_budget,
     *pool_rules.RULES,
     _model_knows_every_token,
+    _weights_match_paths,
     _overlap_ends_in_time,
     _grace_suits_method,
     _diloco_is_whole,

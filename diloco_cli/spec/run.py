@@ -6,10 +6,9 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field
 
 from diloco_cli.spec import sections
+from diloco_cli.spec.data import Data
 from diloco_cli.spec.topology import Fleet, IslandSpec, Mesh, Pool, Shape, Topology
 from diloco_cli.spec.values import Integer, Section
-
-BYTE_VOCABULARY = 257  # every byte, and the token that starts a document
 
 _SHARED = (
     "seed",
@@ -29,6 +28,7 @@ class RunSpec(Section):
     seed: Annotated[Integer, Field(ge=0, lt=2**31)]
     dry_run: Literal[False, True, "tpu"]
     run: sections.Run
+    init: sections.Init
     train: sections.Train
     eval: sections.Eval
     checkpoint: sections.Checkpoint
@@ -42,7 +42,7 @@ class RunSpec(Section):
     compression: sections.Compression
     failure: sections.Failure
     chaos: sections.Chaos
-    data: sections.Data
+    data: Data
     optimizer: sections.Optimizer
     platform: sections.Platform
 

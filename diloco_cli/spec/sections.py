@@ -1,10 +1,9 @@
 """The type and range of every key. Defaults and help live in conf/, and rules across keys in `rules`."""
 
-import codecs
 import ipaddress
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, TypeAdapter
+from pydantic import AfterValidator, ConfigDict, Field, TypeAdapter
 
 from diloco_cli.spec.architecture import Architecture, locate
 from diloco_cli.spec.values import Count, Fraction, Integer, Natural, NonNegative, Number, Positive, Section, Text
@@ -15,23 +14,11 @@ def _importable(target: str) -> str:
     return target
 
 
-def _text_encoding(name: str) -> str:
-    try:
-        "".encode(name)
-    except LookupError:
-        raise ValueError("is not a text encoding. Use one such as utf-8, latin-1 or cp1252") from None
-    return codecs.lookup(name).name
-
-
 def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host.strip("[]")).is_loopback
     except ValueError:
         return host == "localhost"
-
-
-def _as_list(value: object) -> object:
-    return value if isinstance(value, list | tuple) else [value]
 
 
 class Run(Section):
@@ -52,6 +39,10 @@ class Train(Section):
     attention: Literal["auto", "plain", "splash", "cudnn"]
     max_logits: Count
     min_step_seconds: NonNegative
+
+
+class Init(Section):
+    source: Text | None
 
 
 class Eval(Section):
@@ -170,24 +161,6 @@ class Chaos(Section):
     slowdown: Annotated[Number, Field(gt=1)]
 
 
-class _Data(Section):
-    tokenizer: Literal["bytes"]
-    held_out: Annotated[Number, Field(gt=0, le=0.5)]
-    block_size: Count
-    # Not a setting: the launcher records it, so that an island notices if its text differs.
-    fingerprint: str | None = None
-
-
-class StdlibData(_Data):
-    name: Literal["stdlib"]
-
-
-class TextData(_Data):
-    name: Literal["text"]
-    paths: Annotated[tuple[Text, ...], BeforeValidator(_as_list), Field(min_length=1)]
-    encoding: Annotated[str, AfterValidator(_text_encoding)]
-
-
 class _Optimizer(Section):
     lr: Positive
     b1: Fraction
@@ -222,6 +195,5 @@ class Gke(_Platform):
     image: Text
 
 
-Data = StdlibData | TextData
 Optimizer = AdamW | Muon
 Platform = Local | Gke

@@ -5,7 +5,7 @@ import dataclasses
 import json
 import math
 import typing
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
@@ -24,13 +24,18 @@ MISSING = "???"
 
 S = typing.TypeVar("S", bound=Section)
 
-# Only a launch reads these. Without one, they may be left unset.
+TO_LAUNCH = ("run", "data", "platform")
 _STAND_INS = {"data.paths": "unset", "data.tokenizer": "bytes", "platform.image": "unset", "run.dir": None}
 
 
-def validate(config: Mapping[str, Any], default_devices: int | None = None, launching: bool = True) -> RunSpec:
-    """`default_devices` stands in for a null `topology.devices`, unless the mesh needs more."""
-    config = _with_stand_ins(config, launching and not config.get("dry_run"))
+def validate(
+    config: Mapping[str, Any], default_devices: int | None = None, needed: Collection[str] = TO_LAUNCH
+) -> RunSpec:
+    """`default_devices` stands in for a null `topology.devices`, unless the mesh needs more.
+
+    Outside the sections that are `needed`, what only a launch reads may be unset.
+    """
+    config = _with_stand_ins(config, () if config.get("dry_run") else needed)
     problems = [_unknown_key(str(key)) for key in config if key not in RunSpec.model_fields]
     valid: dict[str, Any] = {}
     for name, field in RunSpec.model_fields.items():
@@ -54,8 +59,8 @@ def validate(config: Mapping[str, Any], default_devices: int | None = None, laun
     unreadable = (AttributeError, ValidationError) if problems else ()
     with contextlib.suppress(*unreadable):
         if default_devices and isinstance(spec.topology, LocalTopology) and spec.topology.devices is None:
-            needed = math.lcm(spec.mesh.fixed_devices, spec.topology.hosts)
-            spec = spec.with_values("topology", devices=max(default_devices, needed))
+            least = math.lcm(spec.mesh.fixed_devices, spec.topology.hosts)
+            spec = spec.with_values("topology", devices=max(default_devices, least))
     for rule in RULES:
         with contextlib.suppress(*unreadable):
             problems += rule(spec)
@@ -64,15 +69,15 @@ def validate(config: Mapping[str, Any], default_devices: int | None = None, laun
     return spec
 
 
-def _with_stand_ins(config: Mapping[str, Any], launching: bool) -> dict[str, Any]:
-    """For a launch, null means unset too: a config file cannot put ??? over another file's value."""
-    filled, platform = dict(config), config.get("platform")
-    is_local = isinstance(platform, Mapping) and platform.get("name") == "local"
+def _with_stand_ins(config: Mapping[str, Any], needed: Collection[str]) -> dict[str, Any]:
+    """Null means unset too: a config file cannot put ??? over another file's value."""
+    filled = dict(config)
+    names = {section: values.get("name") for section, values in config.items() if isinstance(values, Mapping)}
+    may_be_null = {"run.dir": names.get("platform") == "local", "data.tokenizer": names.get("data") == "tokens"}
     for key, stand_in in _STAND_INS.items():
         section, name = key.split(".")
-        is_unset = isinstance(filled.get(section), Mapping) and filled[section].get(name, "") in (None, MISSING)
-        if is_unset and not (key == "run.dir" and is_local):
-            filled[section] = {**filled[section], name: MISSING if launching else stand_in}
+        if section in names and filled[section].get(name, "") in (MISSING, MISSING if may_be_null.get(key) else None):
+            filled[section] = {**filled[section], name: MISSING if section in needed else stand_in}
     return filled
 
 
@@ -156,7 +161,7 @@ def _unknown_key(key: str) -> str:
     every_key = [(name, each) for name in RunSpec.model_fields for v in _variants(name) for each in _keys(v)]
     if section in RunSpec.model_fields and (owners := [v for v in _variants(section) if last in _keys(v)]):
         hint = " A fleet sets it for each pool, under topology.pools." if owners[0] is LocalTopology else ""
-        return f"{key} has an effect only with {section}={_variant_name(owners[0])}.{hint}"
+        return f"{key} has an effect only with {section}={one_of(map(_variant_name, owners))}.{hint}"
     for prefix, entry in (("chaos.faults.", Fault), ("topology.pools.", Pool)):
         if section.startswith(prefix):
             return f"{key} is not a key. Use {one_of(entry.model_fields)}."

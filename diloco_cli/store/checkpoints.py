@@ -4,8 +4,9 @@ a checkpoint without one does not exist.
 
 import contextlib
 import hashlib
+import itertools
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,6 +31,17 @@ class FragmentState(NamedTuple):
     values: Values
     momentum: Values
     error: Values  # what compression has held back
+
+
+class Rows(NamedTuple):
+    """Some of a tensor's rows, which lie along its last axis."""
+
+    tensor: str
+    first: int
+    values: Values
+
+    def copy_into(self, whole: Values) -> None:
+        whole.reshape(-1, self.values.shape[1])[self.first : self.first + len(self.values)] = self.values
 
 
 class Manifest(msgspec.Struct, frozen=True):
@@ -109,17 +121,32 @@ class Checkpoints:
                     (path / "manifest.json").unlink(missing_ok=True)
                     shutil.rmtree(path)
 
+    def model_rows(self) -> Iterator[Rows]:
+        """The global model in the newest checkpoint, with one folder or tensor in memory at a time."""
+        name, manifest = self._newest()
+        as_numpy = np.empty((), np.float32)
+        for tensor in () if manifest.stamps else manifest.tensors:  # data-parallel: its one island holds the model
+            (values,) = self.load(name, manifest.islands[0], {PARAMETER_PREFIX + tensor.name: as_numpy}).values()
+            yield Rows(tensor.name, 0, values.reshape(-1, tensor.width))
+        layout = Layout(manifest.tensors, len(manifest.stamps) or 1)
+        for part, indices in manifest.parts.items():
+            arrays = self.load(name, part, {f"values_{index}": as_numpy for index in indices})
+            for index, slab in itertools.product(indices, layout.slabs):
+                for each in slab.segments:
+                    rows = slab.of(arrays[f"values_{index}"])[each.first_row :][: each.rows_in(index)]
+                    yield Rows(each.tensor.name, each.bounds[index], rows)
+
     def load_parameters(self) -> dict[str, Values]:
         """The global model in the newest checkpoint, by tensor name."""
+        parameters = {tensor.name: np.empty(tensor.shape, np.float32) for tensor in self._newest()[1].tensors}
+        for rows in self.model_rows():
+            rows.copy_into(parameters[rows.tensor])
+        return parameters
+
+    def _newest(self) -> tuple[str, Manifest]:
         if not (complete := self.complete()):
             raise InputError(f"{self._directory} holds no complete checkpoint.")
-        name, manifest = complete.popitem()
-        if not manifest.stamps:  # data-parallel: its one island holds the model
-            like = {PARAMETER_PREFIX + tensor.name: np.empty((), np.float32) for tensor in manifest.tensors}
-            saved = self.load(name, manifest.islands[0], like)
-            return {key.removeprefix(PARAMETER_PREFIX): values for key, values in saved.items()}
-        fragments = [state.values for state in self.load_fragments(name, manifest)]
-        return Layout(manifest.tensors, len(fragments)).assemble(fragments)
+        return complete.popitem()
 
 
 def model_hash(pieces: Mapping[str, Iterable[Values]]) -> str:

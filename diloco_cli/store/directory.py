@@ -1,6 +1,7 @@
 """Where each part of a run is kept."""
 
 import contextlib
+import io
 import itertools
 import json
 import os
@@ -9,7 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import yaml
+from numpy.typing import NDArray
 
 from diloco_cli.errors import InputError, StorageError
 from diloco_cli.spec.run import RunSpec
@@ -73,6 +76,14 @@ class RunDirectory:
     def secrets(self) -> Path:
         return self.path / "secrets"
 
+    @property
+    def tokenizer(self) -> Path:
+        return self.path / "tokenizer"
+
+    @property
+    def initial_model(self) -> Path:
+        return self.path / "init"
+
     def muster(self, island: str) -> Path:
         return self.path / "hosts" / island
 
@@ -84,12 +95,11 @@ class RunDirectory:
 
     @classmethod
     def check_unused(cls, path: Path) -> None:
-        if any(os.path.lexists(path / name) for name in ("spec.yaml", "events", "checkpoints", "summary.json")):
+        if any(os.path.lexists(path / name) for name in ("spec.yaml", "events", "checkpoints", "summary.json", "init")):
             raise _already_used(path)
 
     @classmethod
     def create(cls, path: Path, spec: RunSpec) -> Self:
-        cls.check_unused(path)
         try:
             # Exclusive, so that of two launches into one directory only one goes ahead.
             _write_spec(path / "spec.yaml", spec, exclusive=True)
@@ -120,6 +130,16 @@ class RunDirectory:
 
     def read_joiner(self, name: str) -> RunSpec:
         return _read_spec(self.path / "joins" / f"{name}.yaml", missing=f"{name} is not an island of this run")
+
+    def write_held_out(self, sample: NDArray[np.int32]) -> None:
+        np.save(content := io.BytesIO(), sample)
+        write_whole(self.path / "held_out.npy", content.getvalue())
+
+    def read_held_out(self) -> NDArray[np.int32]:
+        try:
+            return np.load(self.path / "held_out.npy")
+        except (OSError, ValueError, EOFError) as error:
+            raise InputError(f"{self.path / 'held_out.npy'} cannot be read: {error}") from None
 
     def request_stop(self, stop: Stop) -> None:
         write_document(self.path / "stop.json", "stop", {"state": stop.state, "reason": stop.reason})

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,6 +16,17 @@ def try_lock(path: Path) -> Iterator[bool]:
         if not _acquire(file.fileno(), fcntl.LOCK_EX):
             time.sleep(0.01)  # `is_locked` holds it for an instant, and must not be mistaken for an owner
         yield _acquire(file.fileno(), fcntl.LOCK_EX)
+
+
+@contextlib.contextmanager
+def waiting_for(path: Path) -> Iterator[None]:
+    """For work that its holder does on everyone's behalf."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("a") as file:
+        if not _acquire(file.fileno(), fcntl.LOCK_EX):
+            print(f"Waiting for another process that is writing {path.parent}.", file=sys.stderr)
+            fcntl.flock(file, fcntl.LOCK_EX)
+        yield
 
 
 def is_locked(path: Path) -> bool:

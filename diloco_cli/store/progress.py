@@ -53,6 +53,7 @@ class Progress:
         self.eval_loss: float | None = None
         self.begun_in_epoch = 0  # the last whose syncer got training going
         self.struck: list[dict[str, Any]] = []  # entries of `chaos.faults`
+        self.repeating: dict[str, float] = {}  # when each source of data began to
         self.end: Event = {}
         self.training_seconds = 0.0
         self._seats = spec.seats
@@ -165,6 +166,8 @@ class Progress:
         island = self.islands[event["island"]]
         island.step = event["step"]
         island.recent.append(event)
+        for source in event.get("repeats", ()):
+            self.repeating.setdefault(source, event["time"])
         self.tokens += event["tokens"]
         if not self.has_syncer:  # every step merges, and so counts as a round does
             self._kept.append((event["step"] - 1, self._kept[-1][1] + island.devices * event["seconds"]))

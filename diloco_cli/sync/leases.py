@@ -115,6 +115,12 @@ class Cursor:
     def available(self) -> int:
         return self._leased * self._block_size - self.used
 
+    def peek(self, count: int) -> list[int]:
+        """What `take` will give, if that much is leased."""
+        size, first = self._block_size, self.used % self._block_size
+        places = range(first, first + count) if count <= self.available else ()
+        return [self._blocks[place // size] * size + place % size for place in places]
+
     def take(self, count: int) -> list[int]:
         """The next positions in the run's order of sequences."""
         positions = []

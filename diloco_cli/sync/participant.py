@@ -23,6 +23,7 @@ class Identity(NamedTuple):
 
 class Step(NamedTuple):
     positions: list[int]  # in the run's order of sequences
+    upcoming: list[int]  # those of the next step, if they are known
     progress: float  # share of the budget used once this step is done
     warmth: float  # multiplies the learning rate while fresh moments settle
 
@@ -158,7 +159,8 @@ class Participant:
     def begin_step(self) -> Step:
         progress = min(1.0, self._usage.at(self.step + 1) / self._rules.budget)
         warmth = 1 - self._cold_steps / (self._rules.failure.warmup_steps + 1)
-        return Step(self._cursor.take(self._identity.batch_size), progress, warmth)
+        size = self._identity.batch_size
+        return Step(self._cursor.take(size), self._cursor.peek(size), progress, warmth)
 
     def end_step(self, seconds: float) -> list[Task]:
         self._work += Work(1, self._identity.batch_size * self._rules.seq_len, seconds)

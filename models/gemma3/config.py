@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pydantic import PositiveFloat, PositiveInt
+
+from . import hugging_face
 
 if TYPE_CHECKING:
     from flax import nnx
@@ -57,3 +60,13 @@ class Gemma3Config:
         from .model import Gemma3
 
         return Gemma3(self, rngs, compute_dtype)
+
+    @staticmethod
+    def read_hugging_face_config(document: Mapping[str, Any]) -> dict[str, Any]:
+        return hugging_face.read_config(document)
+
+    def hugging_face_config(self) -> dict[str, Any]:
+        return hugging_face.write_config(self)
+
+    def hugging_face_tensors(self) -> Iterator[tuple[str, str, int | None, bool]]:
+        return hugging_face.tensors(self)

@@ -31,7 +31,7 @@ class Gemma3(nnx.Module):
         """The final hidden states, [B, L, D]. Tokens attend only to their own segment."""
         config, dtype = self.config, self.compute_dtype
         B, L = tokens_BL.shape
-        layer = functools.partial(_layer, config, backend, segments_BL, rotations(config, L))
+        layer = functools.partial(_layer, config, backend, segments_BL, rotations(config, backend.positions(L)))
         is_global = [attention.window is None for attention in config.attention_layers()]
 
         # Each device looks its own columns up, and then trades them for whole rows: the table never moves.
@@ -104,10 +104,10 @@ def _attention(
     q_BLHE = rotate(rms_norm(heads("query"), w["query_norm"]), rotation) * config.query_scalar**-0.5
     k_BLKE = rotate(rms_norm(heads("key"), w["key_norm"]), rotation)
     attend = functools.partial(backend.attend, q_BLHE, k_BLKE, heads("value"), segments_BL)
-    if config.window >= segments_BL.shape[1]:
-        out_BLHE = attend(None)
-    elif isinstance(is_global, bool):
+    if isinstance(is_global, bool):
         out_BLHE = attend(None if is_global else config.window)
+    elif config.window >= segments_BL.shape[1]:
+        out_BLHE = attend(None)
     else:
         # A kernel skips the blocks outside its window, and so has to know it when it is compiled.
         out_BLHE = jax.lax.cond(is_global, lambda: attend(None), lambda: attend(config.window))

@@ -16,13 +16,13 @@ class Rotation(NamedTuple):
     sin_LE: Array
 
 
-def rotations(config: Gemma3Config, length: int) -> Rotation:
+def rotations(config: Gemma3Config, positions_L: Array) -> Rotation:
     """A local layer's and a global one's, stacked in that order, so that one scanned layer serves both."""
     half = config.head_size // 2
     bases = jnp.array([config.rope_local_base, config.rope_global_base], jnp.float32)
     divisors = jnp.array([1, config.rope_global_divisor], jnp.float32)
     frequencies = bases[:, None] ** (-jnp.arange(half) / half) / divisors[:, None]
-    angles = jnp.arange(length)[:, None] * frequencies[:, None, :]
+    angles = positions_L[:, None] * frequencies[:, None, :]
     cos, sin = jnp.cos(angles), jnp.sin(angles)
     return Rotation(jnp.concatenate([cos, cos], axis=-1), jnp.concatenate([-sin, sin], axis=-1))
 

@@ -5,6 +5,7 @@ import signal
 import statistics
 
 from benchmarks.watching import Watch
+
 from support.command import Background, diloco, events, summary
 
 JOB = (
@@ -34,10 +35,10 @@ def measure(scratch):
         run.wait()
     result, steps, rounds = summary(run.directory), events(run.directory, "step"), events(run.directory, "round")
     parameters, peak = result["parameters"], watch.peaks[syncer]
-    yield f"{result['state']} after {len(steps)} steps and {len(rounds)} rounds of {result['islands_per_round']:.1f} islands"
+    yield f"{result['state']} after {len(steps)} steps and {len(rounds)} rounds"
     yield f"loss {steps[0]['loss']:.1f} to {statistics.fmean(step['loss'] for step in steps[-10:]):.1f}"
     yield f"median step {statistics.median(step['seconds'] for step in steps):.1f} s"
     yield f"median merge {statistics.median(round['merge_seconds'] for round in rounds):.2f} s"
-    yield f"rejoined in {recovery['seconds']:.0f} s; processes that exited: {len(events(run.directory, 'process_exited'))}"
+    yield f"rejoined in {recovery['seconds']:.0f} s; exits: {len(events(run.directory, 'process_exited'))}"
     yield f"syncer: {peak / 1e9:.2f} GB, {peak / (14 * parameters + 1e9):.0%} of 14 bytes per parameter plus 1 GB"
     yield f"an island: {watch.peaks[islands[0]] / 1e9:.1f} GB; all together: {watch.peak / 1e9:.1f} GB"

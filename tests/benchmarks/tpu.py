@@ -10,7 +10,7 @@ TOLERANCE_PERCENT = 20
 
 
 def uses_tpus(experiment):
-    pools = compose_spec([f"+experiment={experiment}"], launching=False).pools.values()
+    pools = compose_spec([f"+experiment={experiment}"], needed=()).pools.values()
     return any(pool.slice.chip.platform == "tpu" for pool in pools)
 
 

@@ -60,7 +60,7 @@ def test_events_tell_the_story(run):
 def test_the_checkpoint_holds_the_model_that_was_evaluated(run):
     spec, params = RunDirectory(run.path).read_spec(), Checkpoints(run.path / "checkpoints").load_parameters()
     assert sum(tensor.size for tensor in params.values()) == run.summary["parameters"]
-    sample = Corpus(spec.data, spec.train.seq_len).held_out_sample(spec.eval.tokens)
+    sample = Corpus(spec.data, spec.train.seq_len).sample(spec.eval.tokens)
     trainer = make_trainer(spec)
     losses = [loss for batch in trainer.held_out_losses(params, sample) for loss in batch]
     assert sum(losses) / len(losses) == pytest.approx(run.summary["eval_loss"], abs=1e-5)

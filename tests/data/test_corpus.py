@@ -1,94 +1,83 @@
-import gzip
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from diloco_cli.data.corpus import DOCUMENT_START, Corpus
-from diloco_cli.data.order import Order
+from diloco_cli.data.corpus import Corpus, Split
+from diloco_cli.data.order import Order, Reader
 from diloco_cli.errors import InputError
+from diloco_cli.launch import provisions
+from support.corpora import corpus_of, saved
 from support.specs import make_spec
 
 TEXT = "".join(f"línea {number}\n" for number in range(3000))
 
 
-def corpus_of(*paths, seq_len=16, **settings):
-    data = make_spec("data=text", "data.paths=x").data.model_copy(update={"paths": tuple(map(str, paths)), **settings})
-    return Corpus(data, seq_len)
-
-
-def saved(tmp_path, content, name="text.txt"):
-    (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-    (tmp_path / name).write_bytes(content)
-    return tmp_path / name
-
-
-@pytest.mark.parametrize(
-    ("content", "encoding"),
-    [
-        (TEXT.encode("utf-8-sig"), "utf-8"),
-        (TEXT.encode("utf-16"), "utf-8"),
-        (TEXT.encode("utf-32"), "utf-8"),
-        (TEXT.replace("\n", "\r\n").encode(), "utf-8"),
-        (TEXT.encode("latin-1"), "latin-1"),
-    ],
-    ids=["bom", "utf-16", "utf-32", "crlf", "latin-1"],
-)
-def test_files_as_people_save_them_give_the_same_tokens(content, encoding, tmp_path):
-    clean = corpus_of(saved(tmp_path, TEXT.encode()))
-    assert corpus_of(saved(tmp_path, content, "été [1].TXT"), encoding=encoding).fingerprint == clean.fingerprint
-
-
-def test_every_bad_file_is_named_with_its_cause(tmp_path):
-    saved(tmp_path, b"fine\nfine\ncaf\xe9\n", "a.txt")
-    saved(tmp_path, gzip.compress(TEXT.encode()), "b.txt.gz")
-    with pytest.raises(InputError) as raised:
-        corpus_of(tmp_path, tmp_path / "*.md")
-    missing, latin, binary = raised.value.problems
-    assert "*.md matches no file" in missing
-    assert "a.txt, line 3: not valid utf-8" in latin
-    assert "data.encoding" in latin
-    assert "b.txt.gz is not utf-8 text" in binary
-
-
-def test_folders_and_globs_give_each_file_once_as_a_document(tmp_path):
-    for name, content in {"b.txt": b"bb", "a/deep.txt": b"aaa", "empty.txt": b"", ".git/HEAD": b"\0"}.items():
-        saved(tmp_path, content, name)
-    corpus = corpus_of(tmp_path, tmp_path / "*.txt", seq_len=6)
-    assert corpus.sequences(np.array([0])).tolist() == [[DOCUMENT_START, *b"aaa", DOCUMENT_START, *b"bb"]]
+def batch(corpus, positions, seed=0):
+    return [row.tokens.tolist() for row in Order(corpus, seed).rows(positions)]
 
 
 @pytest.mark.parametrize("size", [0, 10, 80])
 def test_a_text_shorter_than_a_batch_is_refused(size, tmp_path):
-    with pytest.raises(InputError, match="too few for one batch"):
+    with pytest.raises(InputError, match=r"text\.txt has \d+ tokens: too few for one batch"):
         corpus_of(saved(tmp_path, b"x" * size)).check_fills(5)
 
 
 def test_text_that_changed_under_a_run_is_refused(tmp_path):
-    fingerprint = corpus_of(saved(tmp_path, TEXT.encode())).fingerprint
-    with pytest.raises(InputError, match="has changed"):
-        corpus_of(saved(tmp_path, TEXT.encode() + b"!"), fingerprint=fingerprint)
+    fingerprint = corpus_of(saved(tmp_path, TEXT)).fingerprint
+    assert corpus_of(saved(tmp_path, TEXT, "moved.txt"), fingerprint=fingerprint)
+    with pytest.raises(InputError, match="have changed since the run began"):
+        corpus_of(saved(tmp_path, TEXT + "!"), fingerprint=fingerprint)
 
 
-@pytest.mark.parametrize("share", [0.02, 0.3, 0.5])
-def test_held_out_text_is_never_trained_on(share, tmp_path):
-    corpus = corpus_of(saved(tmp_path, TEXT.encode()), held_out=share)
-    assert not set(corpus.held_out) & set(corpus.training)
-    assert len(corpus.held_out) + len(corpus.training) == (corpus.tokens - 1) // 16
-    assert len(corpus.held_out) / (corpus.tokens / 16) == pytest.approx(share, rel=0.25)
+@given(st.integers(2, 3000), st.sampled_from([1, 64, 1000, 5000]), st.floats(0.001, 0.5))
+def test_every_sequence_is_either_held_out_or_trained_on(count, seq_len, share):
+    split = Split("", SimpleNamespace(tokens=count * seq_len + 1), seq_len, share)
+    held_out = list(map(split.held_out_index, range(split.held_out)))
+    assert sorted([*held_out, *map(split.training_index, range(split.training))]) == list(range(count))
+    assert count * share / 2.1 - 1 <= len(held_out) <= count * share * 1.5 + 1
+    assert held_out
 
 
 def test_each_pass_has_every_training_sequence_once_in_a_new_seeded_order(tmp_path):
-    corpus = corpus_of(saved(tmp_path, TEXT.encode()))
-    count = len(corpus.training)
-    first, second = (Order(corpus, seed=0).batch(range(start, start + count)).tolist() for start in (0, count))
-    assert sorted(first) == sorted(second) == sorted(corpus.sequences(corpus.training).tolist())
+    corpus = corpus_of(saved(tmp_path, TEXT))
+    (split,) = corpus.splits
+    first, second = (batch(corpus, range(start, start + split.training)) for start in (0, split.training))
+    assert sorted(first) == sorted(second)
+    assert sorted(first + corpus.sample(10**9).tolist()) == sorted(corpus.sample(10**9, held_out=False).tolist())
     assert first != second
-    assert first[:9] == Order(corpus, seed=0).batch(range(9)).tolist() != Order(corpus, seed=1).batch(range(9)).tolist()
+    assert first[:9] == batch(corpus, range(9)) != batch(corpus, range(9), seed=1)
 
 
-def test_the_default_corpus_is_python_source():
-    corpus = Corpus(make_spec().data, 128)
-    sample = corpus.held_out_sample(65536)
-    assert corpus.tokens > 5_000_000
+def test_a_mixture_follows_its_weights_and_says_once_when_a_source_repeats(tmp_path):
+    paths = saved(tmp_path, "a" * 40_000, "a.txt"), saved(tmp_path, "b" * 4000, "b.txt")
+    corpus = corpus_of(*paths, weights=(1, 3), held_out=0.2)
+    reader, notices, rows = Reader(Order(corpus, 0), is_remote=True), [], []
+    for start in range(0, 400, 40):
+        rows += reader.batch(list(range(start, start + 40))).tolist()
+        notices += [(start, source) for source in reader.newly_repeating]
+        reader.read_ahead(list(range(start + 40, start + 80)) if start % 80 else [7])
+    assert rows == batch(corpus, range(400))
+    assert sum(row[5] == ord("b") for row in rows) == pytest.approx(300, abs=2)
+    assert notices == [(240, str(paths[1]))]
+    assert np.mean(corpus.sample(640)[:, 5] == ord("b")) == 0.75
+
+
+def test_one_text_cannot_be_two_sources(tmp_path):
+    paths = saved(tmp_path, TEXT, "a.txt"), saved(tmp_path, TEXT, "b.txt")
+    with pytest.raises(InputError, match=r"a\.txt is in two of data\.paths"):
+        corpus_of(tmp_path, paths[0], weights=(1, 1))
+    with pytest.raises(InputError, match="has the same text as another"):
+        corpus_of(*paths, weights=(1, 1))
+
+
+@pytest.mark.parametrize(("name", "has_code"), [("stdlib", True), ("synthetic", False)])
+def test_the_built_in_corpora(name, has_code):
+    data = provisions.with_absolute_paths(make_spec(f"data={name}").data)
+    corpus = Corpus(provisions.provide(data, provisions.tokenizer_of(data))[0], 128)
+    sample = corpus.sample(65536)
+    assert corpus.splits[0].tokens > 5_000_000
     assert sample.shape == (512, 129)
-    assert b"    def " in sample.astype(np.uint8).tobytes()
+    assert (b"    def " in sample.astype(np.uint8).tobytes()) == has_code

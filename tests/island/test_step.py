@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from diloco_cli.data.corpus import DOCUMENT_START
 from diloco_cli.island import attention
 from diloco_cli.island.backend import MeshBackend
 from diloco_cli.island.mesh import build_mesh
@@ -18,7 +17,7 @@ from diloco_cli.island.trainer import _own_part
 from support.specs import MICRO, make_spec
 
 BATCH = np.random.default_rng(0).integers(0, 256, (1, 4, 33), dtype=np.int32)
-BATCH[..., 11] = DOCUMENT_START
+BATCH[..., 11] = make_spec().data.start_token
 FSDP_TP = ("topology.devices=4", "mesh.fsdp=2", "mesh.tensor=2")
 
 

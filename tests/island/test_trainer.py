@@ -4,7 +4,6 @@ import jax
 import numpy as np
 import pytest
 
-from diloco_cli.data.corpus import DOCUMENT_START
 from diloco_cli.island.optimizer import learning_rate
 from support.islands import make_trainer, step
 from support.specs import MICRO, make_spec
@@ -89,7 +88,7 @@ def test_a_document_start_hides_what_came_before():
     """Swapping the second documents of two sequences leaves their total loss alone."""
     trainer, _, _ = trained()
     pair = BATCHES[0, :2].copy()
-    pair[:, 15] = DOCUMENT_START
+    pair[:, 15] = make_spec().data.start_token
     swapped = np.concatenate([pair[:, :15], pair[::-1, 15:]], axis=1)
     (losses,) = trainer.held_out_losses(trainer.params, np.concatenate([pair, swapped]))
     assert sum(losses[:2]) == pytest.approx(sum(losses[2:]), abs=2e-6)

@@ -1,5 +1,5 @@
 import dataclasses
-from pathlib import Path
+from collections import defaultdict
 
 import jax
 import numpy as np
@@ -9,9 +9,9 @@ from diloco_cli.island.backend import MeshBackend
 from diloco_cli.island.mesh import build_mesh
 from diloco_cli.models.gemma3 import Gemma3Config
 from diloco_cli.spec.blueprint import Blueprint
+from support.gemma3_fixture import FIXTURE
 from support.specs import make_spec
 
-FIXTURE = dict(np.load(Path(__file__).parent / "fixtures" / "gemma3.npz"))
 CONFIG = Gemma3Config(
     vocab_size=64,
     layers=7,
@@ -29,29 +29,13 @@ CONFIG = Gemma3Config(
     scan=True,
 )
 BACKEND = MeshBackend(build_mesh(make_spec().islands[0].shape), "none", "plain")
-HUGGING_FACE_NAMES = {
-    "pre_attention_norm": "input_layernorm",
-    "query": "self_attn.q_proj",
-    "key": "self_attn.k_proj",
-    "value": "self_attn.v_proj",
-    "query_norm": "self_attn.q_norm",
-    "key_norm": "self_attn.k_norm",
-    "output": "self_attn.o_proj",
-    "post_attention_norm": "post_attention_layernorm",
-    "pre_mlp_norm": "pre_feedforward_layernorm",
-    "gate": "mlp.gate_proj",
-    "up": "mlp.up_proj",
-    "down": "mlp.down_proj",
-    "post_mlp_norm": "post_feedforward_layernorm",
-}
 
 
 def fixture_params():
-    params = {"embedding": FIXTURE["model.embed_tokens.weight"], "final_norm": FIXTURE["model.norm.weight"]}
-    for ours, theirs in HUGGING_FACE_NAMES.items():
-        stack = np.stack([FIXTURE[f"model.layers.{layer}.{theirs}.weight"] for layer in range(CONFIG.layers)])
-        params[f"layers.{ours}"] = stack.swapaxes(1, 2) if ours in ("output", "down") else stack
-    return params
+    stacks = defaultdict(list)
+    for theirs, ours, _, is_transposed in CONFIG.hugging_face_tensors():
+        stacks[ours].append(FIXTURE[theirs].T if is_transposed else FIXTURE[theirs])
+    return {name: np.stack(stack) if name.startswith("layers.") else stack[0] for name, stack in stacks.items()}
 
 
 def logits(tokens, segments=None, dtype="float32", **changes):

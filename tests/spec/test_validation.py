@@ -23,6 +23,8 @@ def _no_xla_flags(monkeypatch):
 
 NEEDED = {
     "data=text": ["data.paths=['a b.txt','\\${x}']"],
+    "data=hf": ["data.paths=a/b"],
+    "data=tokens": ["data.paths=a"],
     "topology=fleet": ["topology.pools={a:{count:1,accelerator:cpu-2}}"],
     "topology=us": ["model=gemma3_12b", "train.batch_size=256"],
 }
@@ -55,7 +57,8 @@ def test_every_shipped_option_is_valid_and_survives_being_stored(choice, tmp_pat
         ("model._target_=no.such.Model", "model._target_=no.such.Model cannot be imported"),
         ("model._target_=os.system", "must be a dataclass"),
         ("optimizer.momentum=0.9", "optimizer.momentum has an effect only with optimizer=muon."),
-        ("data.paths=x.txt", "data.paths has an effect only with data=text."),
+        ("data.paths=x.txt", "data.paths has an effect only with data=text, hf or tokens."),
+        ("data=text data.paths=[a,b] data.weights=[1]", "data.weights has 1 entries, and data.paths 2."),
         ("data=text", "data.paths has no value."),
         ("data=text data.paths=[]", "data.paths is empty."),
         ("data=text data.paths=a data.encoding=klingon", "data.encoding=klingon is not a text encoding"),

@@ -1,0 +1,32 @@
+"""The arguments of the commands that use a trained model."""
+
+import argparse
+import math
+from collections.abc import Callable
+from typing import TypeVar
+
+N = TypeVar("N", int, float)
+
+
+def parser(command: str, description: str) -> argparse.ArgumentParser:
+    formatter = argparse.RawDescriptionHelpFormatter
+    result = argparse.ArgumentParser(f"diloco {command}", description=description, formatter_class=formatter)
+    result.add_argument(
+        "source", metavar="SOURCE", help="a run's directory, or a Hugging Face model: a folder or a name"
+    )
+    result.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32", help="default: float32")
+    return result
+
+
+def add_running_options(result: argparse.ArgumentParser) -> None:
+    result.add_argument("--tokenizer", help="for a model that comes without one; as in data.tokenizer")
+    result.add_argument("--json", action="store_true", help="print only JSON")
+
+
+def not_negative(kind: Callable[[str], N]) -> Callable[[str], N]:
+    def number(text: str) -> N:
+        if not 0 <= (value := kind(text)) < math.inf:
+            raise argparse.ArgumentTypeError(f"{text} must be 0 or more")
+        return value
+
+    return number

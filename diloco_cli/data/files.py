@@ -1,0 +1,93 @@
+"""Files, on this machine or behind a URL such as gs://."""
+
+import contextlib
+import glob
+import posixpath
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+from diloco_cli.errors import InputError
+
+_EXTRAS = {"gs": "gcs", "gcs": "gcs"}
+_VERSION_FIELDS = ("generation", "etag", "ETag", "md5Hash", "mtime", "created")
+
+
+class File(NamedTuple):
+    path: str
+    size: int
+    version: str  # changes when the file does
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[BinaryIO]:
+        try:
+            with filesystem(self.path).open(self.path, "rb") as stream:
+                yield stream
+        except OSError as error:
+            raise InputError(f"{self.path} cannot be read: {error.strerror or error}.") from None
+
+
+def is_url(path: str) -> bool:
+    return "://" in path
+
+
+def join(folder: str, name: str) -> str:
+    return posixpath.join(folder, name)
+
+
+def absolute(path: str) -> str:
+    return path if is_url(path) else str(Path(path).expanduser().absolute())
+
+
+def absolute_pattern(pattern: str) -> str:
+    """The working directory's own name is never a glob."""
+    path = Path(pattern).expanduser()
+    return absolute(pattern) if is_url(pattern) or path.exists() else str(Path(glob.escape(str(Path.cwd())), path))
+
+
+def filesystem(path: str) -> Any:
+    import fsspec
+
+    protocol = path.partition("://")[0] if is_url(path) else "file"
+    try:
+        return fsspec.filesystem(protocol)
+    except ImportError as error:
+        remedy = f"Install diloco's `{_EXTRAS[protocol]}` extra" if protocol in _EXTRAS else error
+        raise InputError(f"{path} cannot be reached. {remedy}.") from None
+    except ValueError:
+        raise InputError(f"{path} is not a kind of URL that can be read.") from None
+
+
+def expand(pattern: str) -> list[File]:
+    """A name that exists is taken as it is, even with `[` in it. As in a shell, hidden files need naming."""
+    if is_url(pattern):
+        return _expand_url(pattern)
+    if Path(pattern).is_dir():
+        pattern = f"{glob.escape(pattern)}/**"
+    # Path.glob takes no absolute pattern.
+    names = [pattern] if Path(pattern).is_file() else glob.glob(pattern, recursive=True)  # noqa: PTH207
+    return [local_file(path) for path in sorted(map(Path, names)) if path.is_file()]
+
+
+def local_file(path: Path) -> File:
+    status = path.stat()
+    return File(str(path), status.st_size, str(status.st_mtime_ns))
+
+
+def _expand_url(pattern: str) -> list[File]:
+    store, protocol = filesystem(pattern), pattern.partition("://")[0]
+    try:
+        found = store.glob(pattern, detail=True) if glob.has_magic(pattern) else store.find(pattern, detail=True)
+    except FileNotFoundError:
+        return []
+    except Exception as error:  # each store has errors of its own
+        raise InputError(f"{pattern} cannot be listed: {error}") from None
+    return [
+        File(
+            f"{protocol}://{name.lstrip('/')}",
+            about["size"],
+            str(next((about[field] for field in _VERSION_FIELDS if field in about), "")),
+        )
+        for name, about in sorted(found.items())
+        if about["type"] == "file" and not posixpath.basename(name).startswith(".")
+    ]

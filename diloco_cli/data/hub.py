@@ -1,0 +1,49 @@
+"""The files of a model that is a folder, or a name on the Hugging Face hub."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from diloco_cli.data.text import read_text
+from diloco_cli.errors import InputError
+
+_NAME = re.compile(r"(?P<repository>(\w[\w.-]*/)?\w[\w.-]*)(@(?P<revision>[\w./-]+))?", re.ASCII)
+
+
+def fetch(model: str, file: str, local_only: bool = False) -> Path | None:
+    """None if the model has no such file. A download is kept in the hub's usual cache."""
+    if (folder := Path(model).expanduser()).is_dir() or local_only:
+        return folder / file if (folder / file).is_file() else None
+    if not (name := _NAME.fullmatch(model)) or folder.exists():
+        raise InputError(f"{model} is neither a folder nor a name on the Hugging Face hub.")
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        return Path(hf_hub_download(name["repository"], file, revision=name["revision"]))
+    except errors.RemoteEntryNotFoundError:
+        return None
+    except errors.GatedRepoError:
+        raise InputError(f"{model} is gated. Accept its terms on the Hugging Face hub, and set HF_TOKEN.") from None
+    except Exception as error:  # the hub's, the network's and the disk's
+        if _is_known_to_be_absent(name["repository"], file, name["revision"]):
+            return None
+        cause = str(error).strip().splitlines()[0]
+        raise InputError(f"{model} is no folder here, and cannot be had from the Hugging Face hub: {cause}") from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        document = json.loads(read_text(path, "utf-8", "Save it as UTF-8."))
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(document, dict):
+        raise InputError(f"{path} does not hold a JSON object.")
+    return document
+
+
+def _is_known_to_be_absent(repository: str, file: str, revision: str | None) -> bool:
+    """Offline, the cache remembers what the hub did not have."""
+    from huggingface_hub import try_to_load_from_cache
+
+    return not isinstance(try_to_load_from_cache(repository, file, revision=revision), str | None)

@@ -1,0 +1,197 @@
+"""Tokenizes a source into shards. It streams, uses every core, and goes on where an earlier attempt stopped."""
+
+import contextlib
+import hashlib
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+
+from diloco_cli.data import files, shards
+from diloco_cli.data.formats import Piece
+from diloco_cli.data.shards import Counts, Manifest, Shard, ShardWriter
+from diloco_cli.data.sources import Source
+from diloco_cli.data.tokenizer import Ids, Tokenizer
+from diloco_cli.errors import InputError, Problems, StorageError
+from diloco_cli.store.directory import write_whole
+from diloco_cli.store.formats import VERSIONS
+from diloco_cli.store.locks import waiting_for
+
+BOOKMARK = "unfinished.json"
+
+_BATCH_CHARACTERS = 2**20
+_BATCHES_IN_FLIGHT = 2  # one is tokenized while the other is read or written
+_MAX_PROBLEMS = 20
+
+
+class Place(msgspec.Struct, frozen=True):
+    """Where a batch begins, and all that was read before it."""
+
+    part: int = 0
+    piece: int = 0
+    counts: Counts = msgspec.field(default_factory=Counts)
+
+
+class Bookmark(msgspec.Struct, frozen=True):
+    recipe: str
+    shards: list[Shard] = msgspec.field(default_factory=list)
+    place: Place = msgspec.field(default_factory=Place)
+    written: int = 0  # tokens of the batch at that place which are in the shards
+
+
+class Headway(NamedTuple):
+    part: int
+    characters: int
+    tokens: int
+
+
+def recipe(source: Source, tokenizer: Tokenizer) -> str:
+    """Equal recipes give equal tokens."""
+    parts = [(part.name, part.size, part.version) for part in source.parts]
+    return hashlib.sha256(repr((VERSIONS["tokens"], tokenizer.fingerprint, parts)).encode()).hexdigest()[:16]
+
+
+def prepare(
+    source: Source,
+    tokenizer: Tokenizer,
+    folder: str,
+    report: Callable[[Headway], None] = lambda _: None,
+    shard_tokens: int = shards.SHARD_TOKENS,
+) -> Manifest:
+    """Does nothing if the folder holds this data already, and never replaces other data."""
+    wanted = recipe(source, tokenizer)
+    try:
+        with contextlib.nullcontext() if files.is_url(folder) else waiting_for(Path(folder, ".lock")):
+            if manifest := shards.read_manifest(folder):
+                if manifest.recipe != wanted:
+                    raise InputError(f"{folder} holds other prepared data, from {manifest.source}. Use another folder.")
+                return manifest
+            return _Preparation(source, tokenizer, folder, _bookmark(folder, wanted), shard_tokens).run(report)
+    except OSError as error:
+        raise StorageError(folder, error) from None
+
+
+class _Preparation:
+    def __init__(self, source: Source, tokenizer: Tokenizer, folder: str, start: Bookmark, shard_tokens: int) -> None:
+        self._source, self._tokenizer, self._folder, self._start = source, tokenizer, folder, start
+        self._writer = ShardWriter(folder, tokenizer.dtype, start.shards, shard_tokens)
+        self._counts = msgspec.structs.replace(start.place.counts)
+
+    def run(self, report: Callable[[Headway], None]) -> Manifest:
+        writer, skipped = self._writer, self._start.written
+        tokens = sum(shard.tokens for shard in writer.shards)
+        try:
+            for place, ids in self._tokenized():
+                self._write(place, ids, skipped)
+                tokens, skipped = tokens + len(ids) - skipped, 0
+                report(Headway(place.part, self._counts.characters, tokens))
+            writer.finish_shard()
+        finally:
+            writer.abandon()
+        manifest = Manifest(
+            fingerprint=shards.fingerprint(self._tokenizer.fingerprint, writer.shards),
+            source=self._source.name,
+            recipe=self._start.recipe,
+            tokenizer=self._tokenizer.name,
+            tokenizer_fingerprint=self._tokenizer.fingerprint,
+            dtype=self._tokenizer.dtype,
+            tokens=tokens,
+            counts=msgspec.structs.replace(self._counts, files=len(self._source.parts)),
+            shards=writer.shards,
+        )
+        for name, content in self._tokenizer.as_files().items():
+            _put(self._folder, name, content)
+        _put(self._folder, shards.MANIFEST, msgspec.json.format(msgspec.json.encode(manifest)))
+        files.filesystem(self._folder).rm_file(files.join(self._folder, BOOKMARK))
+        return manifest
+
+    def _write(self, place: Place, ids: Ids, written: int) -> None:
+        writer = self._writer
+        while len(part := ids[written : written + writer.room]):
+            writer.write(part)
+            written += len(part)
+            if not writer.room:
+                writer.finish_shard()
+                _put(
+                    self._folder,
+                    BOOKMARK,
+                    msgspec.json.encode(Bookmark(self._start.recipe, writer.shards, place, written)),
+                )
+
+    def _tokenized(self) -> Iterator[tuple[Place, Ids]]:
+        pending: deque[tuple[Place, Future[Ids]]] = deque()
+        with ThreadPoolExecutor(_BATCHES_IN_FLIGHT, "tokenize") as threads:
+            for place, batch in self._batches():
+                pending.append((place, threads.submit(self._encode, batch)))
+                if len(pending) > _BATCHES_IN_FLIGHT:
+                    yield pending[0][0], pending.popleft()[1].result()
+            yield from ((place, ids.result()) for place, ids in pending)
+
+    def _encode(self, batch: list[Piece]) -> Ids:
+        start = np.array([self._tokenizer.start], self._tokenizer.dtype)
+        runs = [start[:0]]
+        for piece, ids in zip(batch, self._tokenizer.encode([piece.text for piece in batch]), strict=True):
+            runs += (start, ids) if piece.starts_document else (ids,)
+        return np.concatenate(runs)
+
+    def _batches(self) -> Iterator[tuple[Place, list[Piece]]]:
+        """From a given place, they are always cut alike."""
+        counts, place = self._counts, self._start.place
+        batch: list[Piece] = []
+        for part, number, piece in self._pieces():
+            if counts.characters - place.counts.characters >= _BATCH_CHARACTERS:
+                yield place, batch
+                place, batch = Place(part, number, msgspec.structs.replace(counts)), []
+            if piece.text:
+                batch.append(piece)
+            counts.characters += len(piece.text)
+            counts.documents += piece.starts_document and bool(piece.text)
+            counts.empty_documents += piece.starts_document and not piece.text
+        yield place, batch
+
+    def _pieces(self) -> Iterator[tuple[int, int, Piece]]:
+        """After a bad file, the beginnings of the others are still checked, so that one message has them all."""
+        start, problems = self._start.place, Problems()
+        for index, part in itertools.islice(enumerate(self._source.parts), start.part, None):
+            with problems.noting():
+                numbered = itertools.islice(enumerate(part.read()), start.piece if index == start.part else 0, None)
+                if problems:
+                    next(numbered, None)
+                else:
+                    yield from ((index, number, piece) for number, piece in numbered)
+            if len(problems) >= _MAX_PROBLEMS:
+                break
+        if problems:
+            raise InputError(*problems)
+
+
+def _bookmark(folder: str, wanted: str) -> Bookmark:
+    """An attempt at other data is begun again. A folder that has anything else in it is refused."""
+    store = files.filesystem(folder)
+    try:
+        found = msgspec.json.decode(store.cat_file(files.join(folder, BOOKMARK)), type=Bookmark)
+    except FileNotFoundError:
+        if files.expand(folder):
+            raise InputError(f"{folder} is not empty. Use another folder.") from None
+    except msgspec.DecodeError as error:
+        raise InputError(f"{files.join(folder, BOOKMARK)} is damaged: {error}. Remove its folder.") from None
+    else:
+        if found.recipe == wanted:
+            return found
+        for file in (*files.expand(files.join(folder, "*.tokens")), *files.expand(files.join(folder, "*.crc"))):
+            store.rm_file(file.path)
+    _put(folder, BOOKMARK, msgspec.json.encode(Bookmark(wanted)))
+    return Bookmark(wanted)
+
+
+def _put(folder: str, name: str, content: bytes) -> None:
+    """Whole or not at all, which an object store sees to by itself."""
+    if files.is_url(folder):
+        files.filesystem(folder).pipe_file(files.join(folder, name), content)
+    else:
+        write_whole(Path(folder, name), content)

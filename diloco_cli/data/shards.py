@@ -1,0 +1,162 @@
+"""Prepared data: one stream of token ids, in files that can be read at any place, and a manifest that comes last.
+
+`NNNNN.tokens` holds little-endian ids, and `NNNNN.crc` the CRC-32 of each page of them. Every read checks its pages.
+"""
+
+import contextlib
+import hashlib
+import zlib
+from collections.abc import Sequence
+from typing import Any, BinaryIO
+
+import msgspec
+import numpy as np
+
+from diloco_cli.data import files
+from diloco_cli.data.tokenizer import Ids
+from diloco_cli.errors import InputError
+from diloco_cli.store.formats import VERSIONS, check_version
+
+MANIFEST = "manifest.json"
+PAGE_TOKENS = 4096
+SHARD_TOKENS = 2**26
+
+
+class Shard(msgspec.Struct, frozen=True):
+    tokens: int
+    digest: str  # of its pages' checksums
+
+
+class Counts(msgspec.Struct):
+    files: int = 0
+    documents: int = 0
+    empty_documents: int = 0  # left out, and the only thing that ever is
+    characters: int = 0
+
+
+class Manifest(msgspec.Struct, frozen=True, kw_only=True):
+    format: int = VERSIONS["tokens"]
+    fingerprint: str  # of the tokens and the tokenizer
+    source: str
+    recipe: str  # a digest of the files and settings that it was made from
+    tokenizer: str
+    tokenizer_fingerprint: str
+    dtype: str
+    tokens: int
+    counts: Counts
+    shards: list[Shard]
+
+
+def fingerprint(tokenizer_fingerprint: str, shards: Sequence[Shard]) -> str:
+    return hashlib.sha256(msgspec.json.encode([tokenizer_fingerprint, shards])).hexdigest()[:16]
+
+
+def read_manifest(folder: str) -> Manifest | None:
+    path = files.join(folder, MANIFEST)
+    try:
+        document = msgspec.json.decode(files.filesystem(folder).cat_file(path), type=dict[str, Any])
+        check_version("tokens", document.get("format"), path)
+        return msgspec.convert(document, Manifest)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except (OSError, msgspec.DecodeError) as error:
+        raise InputError(f"{path} cannot be read: {error}") from None
+
+
+class ShardWriter:
+    def __init__(self, folder: str, dtype: str, finished: Sequence[Shard], shard_tokens: int) -> None:
+        self._folder, self._store, self._shard_tokens = folder, files.filesystem(folder), shard_tokens
+        self.shards = list(finished)
+        self._rest: Ids = np.empty(0, dtype)  # less than a page
+        self._file: BinaryIO | None = None
+        self._checksums: list[int] = []
+        self._in_file = 0
+
+    @property
+    def room(self) -> int:
+        """Tokens until the shard is full."""
+        return self._shard_tokens - self._in_file - len(self._rest)
+
+    def write(self, ids: Ids) -> None:
+        """At most `room`."""
+        pending = np.concatenate([self._rest, ids], dtype=self._rest.dtype)
+        whole = len(pending) // PAGE_TOKENS * PAGE_TOKENS
+        self._write_pages(pending[:whole])
+        self._rest = pending[whole:]
+
+    def finish_shard(self) -> None:
+        self._write_pages(self._rest)
+        if self._file:
+            self._file.close()
+            checksums = np.array(self._checksums, "<u4").tobytes()
+            self._store.pipe_file(_path(self._folder, len(self.shards), "crc"), checksums)
+            self.shards.append(Shard(self._in_file, _digest(checksums)))
+        self._rest, self._file, self._checksums, self._in_file = self._rest[:0], None, [], 0
+
+    def abandon(self) -> None:
+        with contextlib.suppress(OSError):
+            if self._file:
+                self._file.close()
+
+    def _write_pages(self, ids: Ids) -> None:
+        if len(ids):
+            self._file = self._file or self._store.open(_path(self._folder, len(self.shards), "tokens"), "wb")
+            self._file.write(ids.tobytes())
+            self._checksums += (zlib.crc32(ids[at : at + PAGE_TOKENS].data) for at in range(0, len(ids), PAGE_TOKENS))
+            self._in_file += len(ids)
+
+
+class Shards:
+    """Any thread may read."""
+
+    def __init__(self, folder: str) -> None:
+        if (manifest := read_manifest(folder)) is None:
+            raise InputError(f"{folder} holds no prepared data: it has no {MANIFEST}. `diloco data prepare` makes it.")
+        self.folder, self.manifest, self._store = folder, manifest, files.filesystem(folder)
+        self.tokens, self._width = manifest.tokens, np.dtype(manifest.dtype).itemsize
+        self._checksums: dict[int, Ids] = {}
+
+    def check_sizes(self) -> None:
+        sizes = {each["name"].rpartition("/")[2]: each["size"] for each in self._store.ls(self.folder, detail=True)}
+        for index, shard in enumerate(self.manifest.shards):
+            if sizes.get(_path("", index, "tokens")) != shard.tokens * self._width:
+                raise self._changed(index, "it is missing, or has another size")
+
+    def read(self, start: int, count: int) -> Ids:
+        index, first = divmod(start, self.manifest.shards[0].tokens)
+        end = min(first + count, self.manifest.shards[index].tokens)
+        ids = self._pages(index, first // PAGE_TOKENS, -(-end // PAGE_TOKENS))[first % PAGE_TOKENS :][: end - first]
+        return ids if len(ids) == count else np.concatenate([ids, self.read(start + len(ids), count - len(ids))])
+
+    def _pages(self, index: int, first: int, end: int) -> Ids:
+        size = PAGE_TOKENS * self._width
+        try:
+            expected = self._checksums_of(index)[first:end].tolist()
+            raw = self._store.cat_file(_path(self.folder, index, "tokens"), first * size, end * size)
+        except OSError as error:
+            raise self._changed(index, error.strerror or str(error)) from None
+        if [zlib.crc32(raw[at : at + size]) for at in range(0, len(raw), size)] != expected:
+            raise self._changed(index, "its tokens do not match their checksums")
+        return np.frombuffer(raw, self.manifest.dtype)
+
+    def _checksums_of(self, index: int) -> Ids:
+        if index not in self._checksums:
+            raw = self._store.cat_file(_path(self.folder, index, "crc"))
+            if _digest(raw) != self.manifest.shards[index].digest:
+                raise self._changed(index, "its checksums are not the manifest's")
+            self._checksums[index] = np.frombuffer(raw, "<u4")
+        return self._checksums[index]
+
+    def _changed(self, index: int, detail: str) -> InputError:
+        path = _path(self.folder, index, "tokens")
+        return InputError(
+            f"{path} has changed since it was prepared: {detail}. Remove its folder and prepare it again."
+        )
+
+
+def _path(folder: str, index: int, suffix: str) -> str:
+    return files.join(folder, f"{index:05d}.{suffix}")
+
+
+def _digest(checksums: bytes) -> str:
+    return hashlib.sha256(checksums).hexdigest()[:16]

@@ -1,0 +1,46 @@
+"""A model's loss on a sample of text."""
+
+import math
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+from jax.sharding import AxisType
+
+from diloco_cli.data.corpus import Tokens
+from diloco_cli.data.tokenizer import Tokenizer
+from diloco_cli.inference.loaded import Loaded
+from diloco_cli.island.backend import MeshBackend
+from diloco_cli.island.loss import sequence_losses
+from diloco_cli.spec.blueprint import Params
+
+_BATCH_TOKENS = 2048
+_CHUNK_LOGITS = 2**26
+
+
+class Score(NamedTuple):
+    loss: float  # nats per token
+    perplexity: float
+    bits_per_byte: float
+    tokens: int
+    bytes: int
+    seq_len: int
+
+
+def score(model: Loaded, tokenizer: Tokenizer, vocab_size: int, sample: Tokens) -> Score:
+    seq_len = sample.shape[1] - 1
+    size = min(len(sample), max(1, _BATCH_TOKENS // seq_len))
+    chunks = min(seq_len, -(-size * seq_len * vocab_size // _CHUNK_LOGITS))
+    mesh = jax.make_mesh((1, 1, 1), ("data", "fsdp", "tensor"), (AxisType.Auto,) * 3, devices=jax.devices()[:1])
+
+    @jax.jit
+    def losses(params: Params, batch_BX: Array) -> Array:
+        backend = MeshBackend(mesh, "none", "plain")
+        return sequence_losses(model.blueprint.bind(params), backend, batch_BX, tokenizer.start, chunks)
+
+    batches = np.pad(sample, ((0, -len(sample) % size), (0, 0))).reshape(-1, size, seq_len + 1)
+    loss = float(np.concatenate([losses(model.params, batch) for batch in batches])[: len(sample)].mean(dtype=float))
+    tokens, text_bytes = len(sample) * seq_len, sum(map(tokenizer.count_bytes, sample[:, 1:].tolist()))
+    bits = loss * tokens / math.log(2)
+    return Score(loss, math.exp(min(loss, 700)), bits / max(1, text_bytes), tokens, text_bytes, seq_len)

@@ -1,0 +1,1 @@
+"""Whole models, in and out: from runs and Hugging Face checkpoints, into runs and exports."""

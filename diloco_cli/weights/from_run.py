@@ -1,0 +1,24 @@
+"""The global model in a run's newest checkpoint."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from diloco_cli.data.tokenizer import Tokenizer
+from diloco_cli.store.checkpoints import Checkpoints, Rows
+from diloco_cli.store.directory import RunDirectory
+
+
+class RunModel:
+    def __init__(self, path: Path) -> None:
+        self.run = RunDirectory(path)
+        self.spec = self.run.read_spec()
+        self.name, self.model, self.context = str(path), self.spec.model, self.spec.train.seq_len
+
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer.stored(str(self.run.tokenizer.absolute()))
+
+    def stop_tokens(self) -> list[int]:
+        return [self.spec.data.start_token]
+
+    def rows(self, shapes: object) -> Iterator[Rows]:
+        return Checkpoints(self.run.checkpoints).model_rows()

@@ -1,0 +1,57 @@
+"""A trained model, wherever it is kept."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+
+from diloco_cli.data.tokenizer import Tokenizer
+from diloco_cli.spec.sections import Model
+from diloco_cli.store.checkpoints import Rows
+from diloco_cli.sync.layout import Values
+from diloco_cli.weights.from_hugging_face import HuggingFaceModel
+from diloco_cli.weights.from_run import RunModel
+
+Shapes = dict[str, tuple[int, ...]]
+
+
+class Source(Protocol):
+    name: str
+    model: Model
+    context: int  # the sequence length that it is meant for
+
+    def tokenizer(self) -> Tokenizer | None: ...
+
+    def stop_tokens(self) -> list[int]:
+        """Those that end a document."""
+
+    def rows(self, shapes: Shapes) -> Iterator[Rows]:
+        """Every parameter, a little at a time and in any order."""
+
+
+def open_source(name: str) -> Source:
+    """A run's directory, the folder of a Hugging Face model, or a name on the hub."""
+    path = Path(name).expanduser()
+    return RunModel(path) if (path / "spec.yaml").exists() else HuggingFaceModel(name)
+
+
+def shapes_of(model: Model) -> Shapes:
+    from diloco_cli.spec.blueprint import Blueprint  # JAX, which reading a source's config does without
+
+    return {weight.name: weight.shape for weight in Blueprint(model.architecture(), "float32").weights}
+
+
+def load(source: Source) -> dict[str, Values]:
+    shapes = shapes_of(source.model)
+    parameters = {name: _aligned(shape) for name, shape in shapes.items()}
+    for rows in source.rows(shapes):
+        rows.copy_into(parameters[rows.tensor])
+    return parameters
+
+
+def _aligned(shape: tuple[int, ...]) -> Values:
+    """On a CPU, JAX takes such an array over without a copy."""
+    size = int(np.prod(shape))
+    spare = np.empty(size + 16, np.float32)
+    return spare[-spare.ctypes.data % 64 // 4 :][:size].reshape(shape)

@@ -1,0 +1,4 @@
+_target_: gru.GruConfig
+name: gru
+vocab_size: 264
+width: 64

@@ -1,0 +1,78 @@
+"""From a corpus to a model that is evaluated, sampled, exported and trained on."""
+
+import json
+import math
+import shutil
+from pathlib import Path
+
+import pytest
+
+from support.command import QUICK, diloco, events, summary, train
+from support.corpora import DOCUMENTS, saved, trained_tokenizer
+
+EXAMPLES = Path(__file__).parents[2] / "docs/examples"
+ANY_MODEL = tuple(each for each in QUICK if not each.startswith("model."))
+
+
+def as_json(*arguments, **settings):
+    result = diloco(*arguments, "--json", **settings)
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    """Its text, its tokenizer and its prepared tokens are gone."""
+    root = tmp_path_factory.mktemp("models")
+    saved(root, "".join(json.dumps({"body": each}) + "\n" for each in DOCUMENTS), "in/text.jsonl")
+    trained_tokenizer(root / "in/tokenizer.json")
+    data = "data=text", "data.paths=in/text.jsonl", "data.field=body", "data.tokenizer=in", "data.cache=in/cache"
+    refused = diloco("train", *data, cwd=root)
+    assert (refused.returncode, "has 300 tokens. Use model.vocab_size=384" in refused.stderr) == (2, True)
+    result = diloco("train", "run.dir=run", *QUICK, *data, "model.vocab_size=384", "train.steps=100", cwd=root)
+    assert result.stdout.count("it now repeats") == 1, result.stdout + result.stderr
+    shutil.rmtree(root / "in")
+    assert diloco("export", root / "run", root / "export").returncode == 0
+    return root / "run"
+
+
+def test_eval_needs_only_the_run_and_gives_its_held_out_loss(run):
+    result = as_json("eval", run)
+    assert result["loss"] == pytest.approx(summary(run)["eval_loss"], abs=1e-5)
+    assert result["perplexity"] == pytest.approx(math.exp(result["loss"]))
+    assert result["bytes"] > 2 * result["tokens"]
+
+
+def test_an_export_is_evaluated_on_all_of_a_text_that_is_named(run, tmp_path):
+    text = saved(tmp_path, "el árbol da sombra, y el río suena.\n" * 50)
+    result = as_json("eval", run.with_name("export"), "data=text", f"data.paths={text}", "train.seq_len=1")
+    assert result["bytes"] == text.stat().st_size
+    assert result["bits_per_byte"] == pytest.approx(result["loss"] * result["tokens"] / result["bytes"] / math.log(2))
+
+
+def test_sample_goes_on_with_the_text_that_was_learned(run):
+    options = "--prompt=Document 3: el árbol", "--temperature=0", "--max-tokens=20"
+    assert as_json("sample", run, *options)["text"].startswith(" da sombra, y el río")
+    assert diloco("sample", run.with_name("export"), *options).stdout.startswith("Document 3: el árbol da sombra")
+
+
+@pytest.mark.parametrize("source", ["run", pytest.param("export", marks=pytest.mark.slow)])
+def test_a_run_starts_from_a_source_and_takes_its_model_and_tokenizer(source, run, tmp_path):
+    text = saved(tmp_path, "".join(DOCUMENTS))
+    overrides = f"init.source={run.with_name(source)}", "data=text", f"data.paths={text}", "train.steps=3"
+    sharded = ("topology.count=1", "mesh.fsdp=2", "mesh.tensor=2") if source == "export" else ()
+    train(tmp_path / "next", *ANY_MODEL, *overrides, *sharded)
+    assert events(tmp_path / "next", "step")[0]["loss"] < events(run, "step")[0]["loss"] / 4
+    assert not (tmp_path / "next/init").exists()
+
+
+@pytest.mark.slow
+def test_a_model_of_ones_own_trains_and_is_sampled_as_the_guide_says(tmp_path):
+    here = {"PYTHONPATH": str(EXAMPLES), "PYTHONDONTWRITEBYTECODE": "1"}
+    result = train(tmp_path, f"--config-dir={EXAMPLES}", "model=gru", *ANY_MODEL, "train.steps=200", **here)
+    assert result["eval_loss"] < 2.8
+    options = "--temperature=0", "--max-tokens=4"
+    whole = as_json("sample", tmp_path, "--prompt=def", *options, **here)
+    prompt = f"--prompt=def{whole['text'][:3]}"
+    assert as_json("sample", tmp_path, prompt, *options, **here)["tokens"][0] == whole["tokens"][3]
+    assert "does not say how transformers names" in diloco("export", tmp_path, tmp_path / "out", **here).stderr

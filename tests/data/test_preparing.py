@@ -1,0 +1,106 @@
+import json
+import os
+import shlex
+
+import pytest
+
+from diloco_cli.data import preparing
+from diloco_cli.data.shards import PAGE_TOKENS, Shards
+from diloco_cli.data.sources import sources
+from diloco_cli.data.tokenizer import Tokenizer
+from diloco_cli.errors import InputError
+from support.command import diloco
+from support.corpora import DOCUMENTS, provided, saved, text_data, tokens_of
+
+LINES = "".join(json.dumps({"text": each}) + "\n" for each in [*DOCUMENTS, ""])
+
+
+@pytest.fixture
+def corpus(tmp_path, monkeypatch):
+    monkeypatch.setattr(preparing, "_BATCH_CHARACTERS", 3000)
+    saved(tmp_path, LINES, "in/a.jsonl")
+    saved(tmp_path, "".join(DOCUMENTS), "in/b.txt")
+    return tmp_path / "in"
+
+
+def prepare(corpus, folder, report=lambda _: None):
+    (source,) = sources(text_data(corpus))
+    return preparing.prepare(source, Tokenizer.load("bytes"), str(folder), report, shard_tokens=2 * PAGE_TOKENS)
+
+
+def test_any_run_of_tokens_can_be_read_across_pages_and_shards(corpus, tmp_path):
+    manifest, expected = prepare(corpus, tmp_path / "out"), tokens_of(corpus)
+    assert len(manifest.shards) > 10
+    for start, count in [(0, 1), (PAGE_TOKENS - 1, 2), (2 * PAGE_TOKENS - 5, 5 * PAGE_TOKENS), (len(expected) - 3, 3)]:
+        assert Shards(str(tmp_path / "out")).read(start, count).tolist() == expected[start : start + count]
+
+
+@pytest.mark.parametrize("after", [10_000, 50_000, 90_000])
+def test_an_interrupted_preparation_goes_on_from_its_last_shard_to_the_same_end(after, corpus, tmp_path):
+    def interrupt(now):
+        if now.tokens > after:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        prepare(corpus, tmp_path / "out", interrupt)
+    with pytest.raises(InputError, match="holds no prepared data"):
+        Shards(str(tmp_path / "out"))
+    seen = []
+    assert prepare(corpus, tmp_path / "out", seen.append) == prepare(corpus, tmp_path / "whole")
+    assert seen[0].tokens > after - 2 * PAGE_TOKENS
+
+
+def test_a_folder_with_other_things_in_it_is_never_written_to(corpus, tmp_path):
+    prepare(corpus, tmp_path / "out")
+    with pytest.raises(InputError, match="holds other prepared data"):
+        prepare(corpus / "b.txt", tmp_path / "out")
+    with pytest.raises(InputError, match="is not empty"):
+        prepare(corpus, corpus)
+
+
+def test_the_cache_is_used_until_a_file_changes(corpus):
+    (first,) = provided(corpus)[0].prepared
+    assert provided(corpus, auto_prepare_mb=0)[0].prepared == (first,)
+    os.utime(corpus / "b.txt", ns=(0, 0))
+    with pytest.raises(InputError, match="Run `diloco data prepare`"):
+        provided(corpus, auto_prepare_mb=0.01)
+
+
+def test_a_shard_that_changes_is_noticed_when_it_is_read(corpus, tmp_path):
+    prepare(corpus, tmp_path / "out")
+    shards, path = Shards(str(tmp_path / "out")), tmp_path / "out/00001.tokens"
+    shards.read(2 * PAGE_TOKENS, 5)
+    path.write_bytes(b"\1\1" + path.read_bytes()[2:])
+    with pytest.raises(InputError, match=r"00001\.tokens has changed since it was prepared"):
+        shards.read(2 * PAGE_TOKENS, 5)
+    path.unlink()
+    with pytest.raises(InputError, match="it is missing"):
+        shards.check_sizes()
+
+
+def test_prepared_data_from_a_newer_format_is_refused(corpus, tmp_path):
+    prepare(corpus, tmp_path / "out")
+    path = tmp_path / "out/manifest.json"
+    path.write_text(path.read_text().replace('"format": 1', '"format": 9'))
+    with pytest.raises(InputError, match="tokens format 9"):
+        Shards(str(tmp_path / "out"))
+
+
+def test_the_command_counts_what_it_leaves_out_and_says_how_to_train(corpus, tmp_path):
+    overrides = "data=text", "data.paths=[in/a.jsonl,in/b.txt]", "data.weights=[3,1]"
+    result = diloco("data", "prepare", *overrides, "--out", "my, tokens", cwd=tmp_path)
+    assert "Documents: 300. Left out because they are empty: 1." in result.stdout
+    printed = shlex.split(result.stdout.partition("diloco train")[2])
+    config = diloco("train", *printed, "--cfg", "job").stdout
+    assert f"- {tmp_path}/my, tokens/1\n  weights:\n  - 3.0" in config
+
+
+@pytest.mark.slow
+def test_a_hugging_face_dataset_gives_the_tokens_of_its_files(corpus, tmp_path):
+    pytest.importorskip("datasets")
+    saved(tmp_path, LINES, "set/train.jsonl")
+    assert diloco("data", "prepare", "data=hf", "data.paths=set", "-o", "out", cwd=tmp_path).returncode == 0
+    shards = Shards(str(tmp_path / "out"))
+    assert shards.read(0, shards.tokens).tolist() == tokens_of(corpus / "a.jsonl")
+    refused = diloco("data", "prepare", "data=hf", "data.paths=set", "data.split=test", cwd=tmp_path)
+    assert (refused.returncode, "train" in refused.stderr) == (2, True)

@@ -1,0 +1,48 @@
+"""Small corpora and tokenizers, made on the spot."""
+
+import os
+
+import tokenizers
+
+from diloco_cli.data.corpus import Corpus
+from diloco_cli.data.shards import Shards
+from diloco_cli.launch import provisions
+from support.specs import make_spec
+
+DOCUMENTS = [
+    f"Document {number}: " + "el árbol da sombra, y el río suena.\n" * (number % 7 + 1) for number in range(300)
+]
+
+
+def saved(folder, content, name="text.txt"):
+    (folder / name).parent.mkdir(parents=True, exist_ok=True)
+    (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return folder / name
+
+
+def text_data(*paths, **settings):
+    settings = {"cache": f"{os.environ['XDG_CACHE_HOME']}/diloco/data"} | settings
+    return make_spec("data=text", "data.paths=x").data.model_copy(update={"paths": tuple(map(str, paths)), **settings})
+
+
+def provided(*paths, **settings):
+    data = provisions.with_absolute_paths(text_data(*paths, **settings))
+    return provisions.provide(data, provisions.tokenizer_of(data))
+
+
+def corpus_of(*paths, seq_len=16, **settings):
+    return Corpus(provided(*paths, **settings)[0], seq_len)
+
+
+def tokens_of(*paths, **settings):
+    (folder,) = provided(*paths, **settings)[0].prepared
+    shards = Shards(folder)
+    return shards.read(0, shards.tokens).tolist()
+
+
+def trained_tokenizer(path, specials=("<|endoftext|>",)):
+    """Byte-level BPE, as GPT-2's is."""
+    tokenizer = tokenizers.ByteLevelBPETokenizer()
+    tokenizer.train_from_iterator(DOCUMENTS, vocab_size=300, special_tokens=list(specials), show_progress=False)
+    tokenizer.save(str(path))
+    return tokenizers.Tokenizer.from_file(str(path))
