@@ -24,7 +24,9 @@ def _private_caches(tmp_path_factory):
     """Runs share compiled programs with each other, and nothing with the user's own."""
     import jax
 
-    cache = tmp_path_factory.mktemp("cache")
+    base = tmp_path_factory.getbasetemp()
+    cache = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache"
+    cache.mkdir(exist_ok=True)
     os.environ |= {"XDG_CACHE_HOME": str(cache), "WANDB_CONFIG_DIR": str(cache), "NETRC": str(cache / "netrc")}
     jax.config.update("jax_compilation_cache_dir", str(cache / "tests"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)

@@ -1,5 +1,6 @@
 """An island's anchors, on its devices. Only packed bytes cross to and from the host."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -42,7 +43,7 @@ class Anchors:
         def fetch() -> tuple[memoryview, float]:
             payload = self._codec.allocate(self._layout.size)
             whole = self._codec.view(payload)
-            for slab, part in zip(self._layout.slabs, jax.device_get(packed), strict=True):
+            for slab, part in zip(self._layout.slabs, _on_host(packed), strict=True):
                 whole.blocks(slab.offset, slab.size).fill(part.blocks(0, slab.size))
             return payload, float(peak)
 
@@ -52,7 +53,7 @@ class Anchors:
     def copy(self, fragment: int) -> Callable[[], memoryview]:
         held = self._within_reach("copy", self._anchors[fragment])
         if self.hosts.count > 1:  # every device holds all of it now, which must not last into a step
-            held = jax.device_get(held) if self.hosts.is_first else None
+            held = _on_host(held) if self.hosts.is_first else None
 
         def fetch() -> memoryview:
             values = np.empty(self._layout.size, np.float32)
@@ -118,6 +119,11 @@ class Anchors:
             for index, device in enumerate(mesh.local_devices)
         ]
         return jax.make_array_from_single_device_arrays((mesh.size, *like.shape), by_rows(mesh), shards)
+
+
+def _on_host(payload: Any) -> Any:
+    """As rows, whether or not they were collected by device."""
+    return jax.tree.map(lambda part: part.reshape(math.prod(part.shape[:-1]), part.shape[-1]), jax.device_get(payload))
 
 
 def _padded(like: jax.ShapeDtypeStruct, array: np.ndarray) -> np.ndarray:

@@ -48,12 +48,17 @@ class FragmentPrograms:
         }
         for kind, payload in {"update": self.update, "copy": self.copy}.items() if self._hosts > 1 else ():
             offers = jax.tree.map(self._one_for_each_device, payload)
-            programs[f"collect_{kind}"] = jax.jit(_as_it_is, out_shardings=everywhere).lower(payload)
+            programs[f"collect_{kind}"] = jax.jit(self._by_device, out_shardings=everywhere).lower(payload)
             programs[f"spread_{kind}"] = jax.jit(_the_only_offer, out_shardings=rows).lower(offers)
         return programs
 
     def _one_for_each_device(self, part: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((self._mesh.size, *part.shape), part.dtype, sharding=self._rows)
+
+    def _by_device(self, payload: Any) -> Any:
+        """Gathered along an axis of their own. Joining rows that do not fill whole tiles takes minutes to compile."""
+        size = self._mesh.size
+        return jax.tree.map(lambda part: part.reshape(size, len(part) // size, part.shape[1]), payload)
 
     def _encode_difference(self, anchors: Slabs, current: Slabs) -> tuple[list[Packed], Array]:
         changes = [held - now for held, now in zip(anchors, current, strict=True)]
@@ -67,10 +72,6 @@ class FragmentPrograms:
     def _sum_checksums(self, anchors: Slabs) -> Array:
         offsets = (slab.offset % anchor.CHECKSUM_MODULUS for slab in self._layout.slabs)
         return jnp.sum(jnp.stack(list(map(anchor.checksum, anchors, offsets))), dtype=jnp.uint32)
-
-
-def _as_it_is(payload: Any) -> Any:
-    return payload
 
 
 def _the_only_offer(offers: Any) -> Any:

@@ -15,6 +15,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from diloco_cli.spec.blueprint import Params
 from diloco_cli.sync.layout import Layout, Segment, Slab, round_up, rows_per_block
 
+_TILE_ROWS = 32
+
 Slabs = list[Array]
 Shardings = Mapping[str, NamedSharding]
 
@@ -25,8 +27,10 @@ def by_rows(mesh: Mesh) -> NamedSharding:
 
 
 def padded_rows(slab: Slab, mesh: Mesh) -> int:
-    """The padding is zeros, and never leaves the island."""
-    return round_up(slab.rows, mesh.size * rows_per_block(slab.width))
+    """The padding is zeros, and never leaves the island. Where it costs little, it fills a TPU's tiles too."""
+    unit = rows_per_block(slab.width)
+    is_large = slab.rows >= 8 * _TILE_ROWS * mesh.size
+    return round_up(slab.rows, mesh.size * (max(unit, _TILE_ROWS) if is_large else unit))
 
 
 def read(layout: Layout, mesh: Mesh, shardings: Shardings, params: Params, fragment: Array) -> Slabs:

@@ -120,5 +120,7 @@ def _logits(spec: RunSpec, shape: Shape, weights: Sequence[Weight]) -> int:
 
 
 def _exchange(shape: Shape, fragment_bytes: int) -> int:
-    """Between hosts, an exact copy passes through every device whole."""
-    return 2 * fragment_bytes if shape.hosts > 1 else 4 * fragment_bytes // shape.mesh.fsdp
+    """Between hosts an exact copy passes through every device whole, and between slices it does so again."""
+    if shape.hosts == 1:
+        return 4 * fragment_bytes // shape.mesh.fsdp
+    return (2 if shape.slices == 1 else 4) * fragment_bytes

@@ -37,8 +37,8 @@ def test_a_large_experiment_lists_what_a_launch_needs_and_what_can_be_done_inste
 
 @pytest.mark.slow
 @needs_tpu_compiler
-def test_the_tpu_compiler_takes_two_slices_of_two_hosts_and_agrees_with_the_estimate():
-    result = tpu_dry_run(*SMALL, "topology.pools.small={accelerator:v5e-8,slices:2}", "train.batch_size=512")
+def test_the_tpu_compiler_takes_two_slices_and_agrees_with_the_estimate():
+    result = tpu_dry_run(*SMALL, "topology.pools.small.slices=2", "train.batch_size=256", "train.seq_len=512")
     assert result.returncode == 0, result.stderr
     assert "15 programs compiled" in result.stdout
     assert "with splash attention" in result.stdout
