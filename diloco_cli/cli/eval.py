@@ -81,8 +81,15 @@ def _sample(source: Source, tokenizer: Tokenizer, options: argparse.Namespace) -
     is_named = "data" in keys or "data.paths" in keys
     config["data"]["fingerprint"] = None if any(key.startswith("data") for key in keys) else start.data.fingerprint
     spec = validate(config)
+    held_out = options.held_out or not is_named
+    is_split_alike = (spec.train.seq_len, spec.data.held_out) == (start.train.seq_len, start.data.held_out)
+    if isinstance(source, RunModel) and held_out and not is_split_alike:
+        raise InputError(
+            "With another train.seq_len or data.held_out, the held-out part would be text that the run trained on. "
+            "Name a text of its own, with data=text data.paths=..."
+        )
     data, _ = provisions.provide(provisions.with_absolute_paths(spec.data), tokenizer)
-    corpus, held_out = Corpus(data, spec.train.seq_len), options.held_out or not is_named
+    corpus = Corpus(data, spec.train.seq_len)
     if not len(sample := corpus.sample(spec.eval.tokens, held_out)):
         raise InputError(f"The text is too short for one sequence of train.seq_len={spec.train.seq_len}. Lower that.")
     return sample, ("the held-out part of " if held_out else "") + " and ".join(split.name for split in corpus.splits)

@@ -18,7 +18,7 @@ examples:
 
 
 def run(arguments: list[str]) -> int:
-    options = stored.read_arguments("join", _DESCRIPTION, arguments)
+    options = stored.parser("join", _DESCRIPTION).parse_intermixed_args(arguments)
     # Here the key counts the islands to add. The run's own count stays, since its budget and quorum rest on it.
     counts = [text.partition("=")[2] for text in options.overrides if text.startswith("topology.count=")] or ["1"]
     if not (counts[-1].isdecimal() and int(counts[-1])):

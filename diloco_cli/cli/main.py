@@ -2,6 +2,7 @@
 
 import importlib
 import io
+import os
 import signal
 import sys
 from typing import NoReturn
@@ -23,6 +24,7 @@ COMMANDS = {
     "syncer": "run the syncer of a run (train starts it for you)",
     "island": "run one island of a run (train starts them for you)",
 }
+_USE_WHAT_JAX_FINDS = ("eval", "sample")  # the rest must not claim an accelerator, or look for one
 
 _HELP = """\
 usage: diloco COMMAND [arguments]
@@ -59,6 +61,8 @@ def _dispatch(arguments: list[str]) -> int:
             print(f"diloco {version('diloco')}")
             return 0
         case [command, *rest] if command in COMMANDS:
+            if command not in _USE_WHAT_JAX_FINDS:
+                os.environ["JAX_PLATFORMS"] = "cpu"  # an island then asks for its own kind of chip
             return importlib.import_module(f"diloco_cli.cli.{command}").run(rest)
     hint = did_you_mean(arguments[0], COMMANDS, prefix="diloco ") or f" Use {one_of(COMMANDS)}."
     raise InputError(f"{arguments[0]} is not a command.{hint}")

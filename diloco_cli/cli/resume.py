@@ -20,7 +20,12 @@ examples:
 
 
 def run(arguments: list[str]) -> int:
-    directory, before, spec = stored.amend(stored.read_arguments("resume", _DESCRIPTION, arguments), resume_problems)
+    parser = stored.parser("resume", _DESCRIPTION)
+    parser.add_argument(
+        "--keep-tokens", action="store_true", help="use the prepared tokens, whatever became of the text"
+    )
+    options = parser.parse_intermixed_args(arguments)
+    directory, before, spec = stored.amend(options, resume_problems)
     with exclusively(directory):
         directory.withdraw_stop()  # at once: from here on the run looks live, and a new request must stand
         # The children of a supervisor that was killed get some time to save.
@@ -35,7 +40,7 @@ def run(arguments: list[str]) -> int:
                 )
             print(f"The run in {directory.path} has finished. To train on, raise train.tokens.")
             return 0
-        spec, introduction = reopen(directory, spec)
+        spec, introduction = reopen(directory, spec, options.keep_tokens)
         origin = (
             f"checkpoint {newest[0]}, at {sentences.count(used)} tokens"
             if newest

@@ -13,13 +13,13 @@ from diloco_cli.spec.validation import validate
 from diloco_cli.store.directory import RunDirectory
 
 
-def read_arguments(command: str, description: str, arguments: list[str]) -> argparse.Namespace:
+def parser(command: str, description: str) -> argparse.ArgumentParser:
     formatter = argparse.RawDescriptionHelpFormatter
-    parser = argparse.ArgumentParser(f"diloco {command}", description=description, formatter_class=formatter)
-    parser.add_argument("run", metavar="RUN", type=Path, help="the run's directory")
-    parser.add_argument("overrides", nargs="*", default=[], help="group=option or key=value")
-    parser.add_argument("-cd", "--config-dir", type=Path, metavar="DIR", help="a folder of your own configs")
-    return parser.parse_intermixed_args(arguments)
+    result = argparse.ArgumentParser(f"diloco {command}", description=description, formatter_class=formatter)
+    result.add_argument("run", metavar="RUN", type=Path, help="the run's directory")
+    result.add_argument("overrides", nargs="*", default=[], help="group=option or key=value")
+    result.add_argument("-cd", "--config-dir", type=Path, metavar="DIR", help="a folder of your own configs")
+    return result
 
 
 def amend(

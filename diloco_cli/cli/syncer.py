@@ -4,8 +4,6 @@ import os
 import signal
 import time
 
-import jax
-
 from diloco_cli.cli import BORN, child
 from diloco_cli.errors import DilocoError, InputError
 from diloco_cli.launch import lifeline
@@ -37,7 +35,6 @@ def run(arguments: list[str]) -> int:
     spec = directory.read_spec()
     if not spec.method.has_syncer:
         raise InputError(f"A run with method={spec.method.name} has no syncer.")
-    jax.config.update("jax_platforms", "cpu")  # a machine's accelerators are its island's
     security = Security.of(directory, spec.network)
     if directory.read_summary():
         print(f"The run in {directory.path} has ended.")

@@ -95,7 +95,7 @@ def _through_hydra(arguments: list[str]) -> int:
         if max(codes) > 128:
             return
         try:
-            spec = to_spec(config)
+            spec = to_spec(config, overrides=list(HydraConfig.get().overrides.task))
             directory = spec.run.dir or HydraConfig.get().runtime.output_dir
             codes.append(_train(spec.with_values("run", dir=directory)))
         except DilocoError as error:

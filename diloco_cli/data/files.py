@@ -59,14 +59,16 @@ def filesystem(path: str) -> Any:
 
 
 def expand(pattern: str) -> list[File]:
-    """A name that exists is taken as it is, even with `[` in it. As in a shell, hidden files need naming."""
+    """A name that exists is taken as it is, even with `[` in it. A folder is all that is in it but hidden files."""
     if is_url(pattern):
         return _expand_url(pattern)
-    if Path(pattern).is_dir():
-        pattern = f"{glob.escape(pattern)}/**"
-    # Path.glob takes no absolute pattern.
-    names = [pattern] if Path(pattern).is_file() else glob.glob(pattern, recursive=True)  # noqa: PTH207
-    return [local_file(path) for path in sorted(map(Path, names)) if path.is_file()]
+    matches = [pattern] if Path(pattern).exists() else _glob(pattern)
+    inside = (name for match in matches if Path(match).is_dir() for name in _glob(f"{glob.escape(match)}/**"))
+    return [local_file(path) for path in sorted({*map(Path, matches), *map(Path, inside)}) if path.is_file()]
+
+
+def _glob(pattern: str) -> list[str]:
+    return glob.glob(pattern, recursive=True)  # noqa: PTH207 - Path.glob takes no absolute pattern
 
 
 def local_file(path: Path) -> File:
@@ -78,6 +80,8 @@ def _expand_url(pattern: str) -> list[File]:
     store, protocol = filesystem(pattern), pattern.partition("://")[0]
     try:
         found = store.glob(pattern, detail=True) if glob.has_magic(pattern) else store.find(pattern, detail=True)
+        for folder in [name for name, about in found.items() if about["type"] == "directory" and "**" not in pattern]:
+            found |= store.find(folder, detail=True)
     except FileNotFoundError:
         return []
     except Exception as error:  # each store has errors of its own

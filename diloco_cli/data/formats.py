@@ -64,6 +64,11 @@ def of_records(records: Iterable[tuple[str, Any]], field: str) -> Iterator[Piece
         text = _text_of(place, record, field)
         if len(text) > MAX_RECORD_CHARACTERS:
             raise _too_long(place)
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            escape = f"\\u{ord(text[error.start]):04x}"
+            raise InputError(f"{place}: {escape} is half of a surrogate pair, and no character.") from None
         yield from of_document([text if text.strip() else ""])
 
 
@@ -125,8 +130,6 @@ def _json_records(name: str, blocks: Iterable[str]) -> Iterator[tuple[str, Any]]
             raise InputError(f"{place}: invalid JSON ({cause}).{hint}") from None
         if is_too_deep:
             raise InputError(f"{place}: the JSON is nested more than {MAX_NESTING} deep.")
-        if "\\ud" in line or "\\uD" in line:
-            _check_surrogates(place, record)
         yield place, record
 
 
@@ -136,14 +139,6 @@ def _depth(record: Any) -> int:
         level = [inner for each in level for inner in (each.values() if isinstance(each, dict) else each)]
         depth += 1
     return depth
-
-
-def _check_surrogates(place: str, record: Any) -> None:
-    try:
-        json.dumps(record, ensure_ascii=False).encode()
-    except UnicodeEncodeError as error:
-        escape = f"\\u{ord(error.object[error.start]):04x}"
-        raise InputError(f"{place}: {escape} is half of a surrogate pair, and no character.") from None
 
 
 def _parquet_records(name: str, stream: BinaryIO, settings: TextData) -> Iterator[tuple[str, Any]]:

@@ -135,7 +135,8 @@ class _Preparation:
     def _encode(self, batch: list[Piece]) -> Ids:
         start = np.array([self._tokenizer.start], self._tokenizer.dtype)
         runs = [start[:0]]
-        for piece, ids in zip(batch, self._tokenizer.encode([piece.text for piece in batch]), strict=True):
+        encoded = self._tokenizer.encode_pieces([(piece.text, not piece.starts_document) for piece in batch])
+        for piece, ids in zip(batch, encoded, strict=True):
             runs += (start, ids) if piece.starts_document else (ids,)
         return np.concatenate(runs)
 
@@ -183,8 +184,9 @@ def _bookmark(folder: str, wanted: str) -> Bookmark:
     else:
         if found.recipe == wanted:
             return found
-        for file in (*files.expand(files.join(folder, "*.tokens")), *files.expand(files.join(folder, "*.crc"))):
-            store.rm_file(file.path)
+        for path in store.ls(folder, detail=False):
+            if path.endswith((".tokens", ".crc")):
+                store.rm_file(path)
     _put(folder, BOOKMARK, msgspec.json.encode(Bookmark(wanted)))
     return Bookmark(wanted)
 

@@ -5,6 +5,7 @@ import codecs
 import gzip
 import io
 import lzma
+import re
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -23,7 +24,12 @@ _MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
     (codecs.BOM_UTF8, "utf-8-sig"),
 )
-_COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"BZh91AY&SY": "bzip2", b"\xfd7zXZ\0": "xz"}
+_COMPRESSIONS = {
+    "gzip": rb"\x1f\x8b",
+    "zstd": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",  # a frame, or one that is to be skipped
+    "bzip2": rb"BZh[1-9]1AY&SY",
+    "xz": rb"\xfd7zXZ\0",
+}
 
 
 class Unreadable(Exception):
@@ -42,7 +48,7 @@ def decompressed(stream: BinaryIO, max_expansion: float) -> Iterator[bytes]:
     """The file's first bytes say how it is compressed, whatever its name."""
     start = stream.read(16)
     stream.seek(0)
-    kind = next((name for magic, name in _COMPRESSIONS.items() if start.startswith(magic)), None)
+    kind = next((name for name, magic in _COMPRESSIONS.items() if re.match(magic, start)), None)
     source, produced = _opened(kind, stream), 0
     while True:
         try:

@@ -17,6 +17,7 @@ from diloco_cli.spec.data import BYTE_VOCABULARY, BYTES
 
 FILE, SETTINGS_FILE = "tokenizer.json", "tokenizer_config.json"
 
+_WORD = "a"
 _USUAL_STARTS = ("<bos>", "<|begin_of_text|>", "<s>", "<|endoftext|>", "[CLS]", "<eos>", "</s>")
 _WHAT_SETS_THE_IDS = ("added_tokens", "normalizer", "pre_tokenizer", "model")
 
@@ -85,6 +86,17 @@ class Tokenizer:
         """On all cores, and without the GIL."""
         encodings = self._inner.encode_batch_fast(texts, add_special_tokens=False)
         return [np.array(each.ids, self.dtype) for each in encodings]
+
+    def encode_pieces(self, pieces: Sequence[tuple[str, bool]]) -> list[Ids]:
+        """Each text comes with whether it goes on from an earlier one.
+
+        Some tokenizers put a space before any text. So one that goes on is encoded behind a word, which is cut off.
+        """
+        word, *encoded = self.encode([_WORD, *(_WORD + text if goes_on else text for text, goes_on in pieces)])
+        for index in (index for index, (_, goes_on) in enumerate(pieces) if goes_on):
+            is_apart = np.array_equal(encoded[index][: len(word)], word)
+            encoded[index] = encoded[index][len(word) :] if is_apart else self.encode([pieces[index][0]])[0]
+        return encoded
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._inner.decode(ids, skip_special_tokens=True)

@@ -1,6 +1,9 @@
 """A source's model and tokenizer, ready to run."""
 
 import dataclasses
+import importlib.util
+import os
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -17,6 +20,7 @@ class Loaded(NamedTuple):
 
 
 def load_model(source: Source, dtype: str, unrolled: bool = False) -> Loaded:
+    _pass_over_an_absent_tpu()
     architecture: Any = source.model.architecture()
     if unrolled and hasattr(architecture, "scan"):
         architecture = dataclasses.replace(architecture, scan=False)
@@ -30,3 +34,11 @@ def tokenizer_for(source: Source, chosen: str | None) -> Tokenizer:
     if tokenizer.size > (known := source.model.architecture().vocab_size):
         raise InputError(f"The tokenizer has {tokenizer.size:,} tokens, but {source.name} knows only {known:,}.")
     return tokenizer
+
+
+def _pass_over_an_absent_tpu() -> None:
+    """libtpu may be installed only as a compiler. JAX would start it all the same, and it would print errors."""
+    has_tpu = any(Path("/dev").glob("accel[0-9]*")) or any(Path("/dev/vfio").glob("[0-9]*"))
+    if importlib.util.find_spec("libtpu") and not has_tpu and not os.environ.get("JAX_PLATFORMS"):
+        has_gpu = Path("/dev/nvidiactl").exists() and importlib.util.find_spec("jax_plugins")
+        jax.config.update("jax_platforms", "cuda,cpu" if has_gpu else "cpu")

@@ -1,6 +1,7 @@
 """Stepping, evaluating and saving, on all the hosts of an island."""
 
 import itertools
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 from diloco_cli.data.corpus import Corpus, Tokens
 from diloco_cli.data.files import is_url
 from diloco_cli.data.order import Order, Reader
-from diloco_cli.errors import InputError
+from diloco_cli.errors import InputError, StorageError
 from diloco_cli.island import heap
 from diloco_cli.island.hosts import Hosts, together
 from diloco_cli.island.trainer import Metrics, Trainer
@@ -60,6 +61,9 @@ class Training:
                 raise ValueError("its state is not finite")
             try:
                 self._checkpoints.save(checkpoint, island, snapshot)
+            except StorageError as error:
+                print(error, file=sys.stderr)  # of a host that only follows, nobody else would tell
+                raise
             finally:
                 snapshot.clear()  # an error's traceback would keep the copies on the devices
                 heap.trim()

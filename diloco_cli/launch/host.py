@@ -49,7 +49,7 @@ class Host:
         security = Security.of(self.run, self.spec.network)
         with contextlib.ExitStack() as self._stack:
             self._signals: list[signal.Signals] = []
-            self._muster = None
+            self._muster, self._leads = None, False
             if self.island.shape.hosts > 1:
                 self._muster = self._stack.enter_context(Muster(self.run, self.spec, self.island, self.index))
             if (formed := self._form()) is None:
@@ -77,7 +77,10 @@ class Host:
                 coordinator = f"{members[0].address}:{members[0].port}"
                 membership = runtime.Membership(index, len(members), coordinator, own.address)
         events, shape = None, self.island.shape
-        if membership is None or membership.index == 0:
+        runtime.start(shape.chip, self.spec.failure, membership)
+        hosts = Hosts(shape.batch_size, self._is_told_to_leave)
+        if hosts.is_first:  # on TPUs by its place in the slice, and not in the formation
+            self._leads = True
             events = self._stack.enter_context(EventWriter(self.run.events, self.island.name))
             events.record(
                 "island_started",
@@ -88,15 +91,14 @@ class Host:
                 mesh=shape.mesh.sizes,
                 batch_size=shape.batch_size,
             )
-        runtime.start(shape.chip, self.spec.failure, membership)
-        return Hosts(shape.batch_size, self._is_told_to_leave), events
+        return hosts, events
 
     def _with_syncer(self, hosts: Hosts, events: EventWriter | None, security: Security) -> int:
         run, spec, island = self.run, self.spec, self.island
         # Of the islands that start together on one machine, all but the first then find the cache filled.
         in_turn = first_goes_alone(run.lock("compile"), spec.failure.heartbeat_seconds)
         with in_turn if spec.platform.compile_cache and hosts.count == 1 else contextlib.nullcontext():
-            trainer = self._trainer()
+            trainer = self._trainer(hosts)
             replica = Replica(spec, trainer, hosts)
         training = Training(run, spec, trainer, hosts, replica.anchors.global_model)
         self._signals = self._stack.enter_context(catching_stops())
@@ -114,7 +116,7 @@ class Host:
 
     def _alone(self, hosts: Hosts, events: EventWriter | None) -> int:
         run, spec, failure, checkpoints = self.run, self.spec, self.spec.failure, Checkpoints(self.run.checkpoints)
-        trainer = self._trainer()
+        trainer = self._trainer(hosts)
         training = Training(run, spec, trainer, hosts, lambda: trainer.params)
         self._signals = self._stack.enter_context(catching_stops())
         if events is None:
@@ -127,14 +129,14 @@ class Host:
                     run.write_summary(Progress.read(run, spec).summary())
             return int(stop.state == "failed") if stop else self._leaving_code()
 
-    def _trainer(self) -> Trainer:
+    def _trainer(self, hosts: Hosts) -> Trainer:
         """Once there is a checkpoint, whatever an island starts with is replaced."""
-        is_needed = self.spec.init.source and not Checkpoints(self.run.checkpoints).complete()
+        is_needed = self.spec.init.source and hosts.agree(not Checkpoints(self.run.checkpoints).complete())
         shape = self.island.shape
         return Trainer(self.spec, shape, build_mesh(shape), self.run.initial_model if is_needed else None)
 
     def _is_told_to_leave(self) -> bool:
-        return bool(self._signals) or bool(self._muster and self._muster.could_grow)
+        return bool(self._signals) or bool(self._leads and self._muster and self._muster.could_grow)
 
     def _leaving_code(self) -> int:
         if self._muster and self._muster.could_grow and not self._signals:

@@ -60,6 +60,7 @@ class Muster(contextlib.AbstractContextManager["Muster"]):
         self._board = Board(run.muster(island.name))
         self.own = Presence(host, time.time_ns(), os.getpid(), *_free_address(spec.network.host))
         self._formation: Formation | None = None
+        self._first_seen: dict[tuple[int, int], float] = {}
         self._ending = threading.Event()
         self.could_grow = False
         self._renew()
@@ -77,8 +78,9 @@ class Muster(contextlib.AbstractContextManager["Muster"]):
             if self.own.identity in taken:
                 self._formation = last
                 return last.members
-            present = self._present(self._failure.claim_seconds)
-            if any(each.identity in taken for each in present.values()):
+            self._renew()
+            present = self._alive()
+            if any(each.identity in taken for each in self._present(self._failure.claim_seconds).values()):
                 waiting_since = time.monotonic()  # the island is running, and this host is spare
             elif group := self._group(list(present), time.monotonic() - waiting_since):
                 self._board.create(f"formation-{last.number + 1:06d}", msgspec.json.encode([present[h] for h in group]))
@@ -104,6 +106,12 @@ class Muster(contextlib.AbstractContextManager["Muster"]):
         notes = [each for host in range(self._island.shape.hosts) for each in self._decode(f"host-{host}")]
         return {each.host: each for each in notes if time.time() - each.renewed < within_seconds}
 
+    def _alive(self) -> dict[int, Presence]:
+        """A note outlasts its process by seconds, so only those count that have been seen to be renewed."""
+        present = self._present(self._failure.claim_seconds)
+        first = {host: self._first_seen.setdefault(each.identity, each.renewed) for host, each in present.items()}
+        return {host: each for host, each in present.items() if each.renewed > first[host]}
+
     def _decode(self, key: str) -> list[Presence]:
         try:
             notes = msgspec.json.decode(self._board.read(key), type=list[Presence])
@@ -124,12 +132,11 @@ class Muster(contextlib.AbstractContextManager["Muster"]):
                 self._renew()
             if (formation := self._formation) is None:
                 continue
-            recent = self._present(self._failure.claim_seconds)
-            self.could_grow = len(largest_group(self._island.shape, list(recent))) > len(formation.members)
-            # Silence is for JAX's own heartbeat to judge. A host that has started again will never answer.
+            self.could_grow |= len(largest_group(self._island.shape, list(self._alive()))) > len(formation.members)
+            recent = self._present(self._failure.heartbeat_seconds)
             for member in formation.members:
-                if member.host in recent and recent[member.host].life != member.life:
-                    _abandon(f"Host {member.host} of {self._island.name} has started again.")
+                if member.host not in recent or recent[member.host].life != member.life:
+                    _abandon(f"Host {member.host} of {self._island.name} is gone, or has started again.")
             if self._last_formation().number != formation.number:
                 _abandon(f"{self._island.name} has formed again without this host.")
 

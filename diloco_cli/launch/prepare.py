@@ -11,11 +11,13 @@ from typing import NamedTuple
 
 from diloco_cli.data.corpus import Corpus, Tokens
 from diloco_cli.data.files import absolute
+from diloco_cli.data.shards import read_manifest
 from diloco_cli.data.tokenizer import Tokenizer
 from diloco_cli.errors import InputError, StorageError, collecting
 from diloco_cli.launch import provisions
 from diloco_cli.launch.devices import cannot_start, raised_count
 from diloco_cli.report.tracking import check_login
+from diloco_cli.spec.data import Untokenized
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.checkpoints import Checkpoints
 from diloco_cli.store.directory import RunDirectory, write_whole
@@ -42,7 +44,7 @@ def prepare(spec: RunSpec) -> tuple[RunDirectory, RunSpec, list[str]]:
         tokenizer = provisions.tokenizer_of(provisions.with_absolute_paths(spec.data))
         with problems.noting():
             provisions.check_vocabulary(tokenizer, spec.model.architecture().vocab_size)
-        notes = _check_source(spec, tokenizer)
+        spec, notes = _after_source(spec, tokenizer)
     resolved = resolve(spec, path, tokenizer)  # which may take minutes, and so comes after the quick checks
     run = RunDirectory(path)
     _stage_model(run, resolved.spec)  # before the spec, so that a damaged source leaves no run behind
@@ -54,10 +56,16 @@ def prepare(spec: RunSpec) -> tuple[RunDirectory, RunSpec, list[str]]:
     return run, resolved.spec, [*resolved.introduction, *notes]
 
 
-def reopen(run: RunDirectory, spec: RunSpec) -> tuple[RunSpec, list[str]]:
+def reopen(run: RunDirectory, spec: RunSpec, keep_tokens: bool) -> tuple[RunSpec, list[str]]:
     """As `prepare`, for a run that is resumed."""
     _check_surroundings(spec)
-    resolved = resolve(spec, run.path, Tokenizer.stored(str(run.tokenizer.absolute())))
+    tokenizer = Tokenizer.stored(str(run.tokenizer.absolute()))
+    try:
+        resolved = resolve(spec, run.path, tokenizer, keep_tokens)
+    except InputError as error:
+        is_cached = isinstance(spec.data, Untokenized) and all(map(read_manifest, spec.data.prepared))
+        way_out = ["With --keep-tokens, it goes on with the tokens that were prepared when it began."]
+        raise InputError(*error.problems, *(way_out if is_cached and not keep_tokens else [])) from None
     run.check_writable()
     _stage_model(run, resolved.spec)
     run.write_held_out(resolved.held_out)
@@ -66,9 +74,9 @@ def reopen(run: RunDirectory, spec: RunSpec) -> tuple[RunSpec, list[str]]:
     return resolved.spec, resolved.introduction
 
 
-def resolve(spec: RunSpec, path: Path, tokenizer: Tokenizer) -> Resolved:
+def resolve(spec: RunSpec, path: Path, tokenizer: Tokenizer, keep_tokens: bool = False) -> Resolved:
     """Prepares the data, and fills in all that depends on where and when the command is run."""
-    data, manifests = provisions.provide(provisions.with_absolute_paths(spec.data), tokenizer)
+    data, manifests = provisions.provide(provisions.with_absolute_paths(spec.data), tokenizer, keep_tokens)
     corpus = Corpus(data, spec.train.seq_len)
     corpus.check_fills(max(island.shape.batch_size for island in spec.islands))
 
@@ -110,10 +118,10 @@ def _with_absolute_certificates(spec: RunSpec) -> RunSpec:
     return spec.with_values("network", **{key: absolute(file) for key, file in files.items() if file})
 
 
-def _check_source(spec: RunSpec, tokenizer: Tokenizer) -> list[str]:
-    """Returns what to say about it."""
+def _after_source(spec: RunSpec, tokenizer: Tokenizer) -> tuple[RunSpec, list[str]]:
+    """Checks `init.source`, and returns the spec with what it hands down, and what to say about it."""
     if not spec.init.source:
-        return []
+        return spec, []
     source = open_source(spec.init.source)
     if problems := list(initial.mismatches(source, spec.model)):
         raise InputError(*problems)
@@ -122,7 +130,9 @@ def _check_source(spec: RunSpec, tokenizer: Tokenizer) -> list[str]:
         notes.append(f"The last {extra:,} rows of its embedding are beyond model.vocab_size, and are left out.")
     if (own := source.tokenizer()) and own.fingerprint != tokenizer.fingerprint:
         notes.append(f"Warning: it was trained with another tokenizer than {tokenizer.name}.")
-    return notes
+    elif own:
+        spec = spec.with_values("init", stop_tokens=tuple(source.stop_tokens()))
+    return spec.with_values("init", context=source.context), notes
 
 
 def _stage_model(run: RunDirectory, spec: RunSpec) -> None:

@@ -56,10 +56,10 @@ def check_vocabulary(tokenizer: Tokenizer, vocab_size: int) -> None:
         )
 
 
-def provide(data: Data, tokenizer: Tokenizer) -> tuple[Data, list[Manifest]]:
-    """The section, with the folders of its tokens recorded in it."""
-    folders = data.paths if isinstance(data, TokenData) else ()
-    if isinstance(data, Untokenized):
+def provide(data: Data, tokenizer: Tokenizer, keep_tokens: bool = False) -> tuple[Data, list[Manifest]]:
+    """The section, with the folders of its tokens recorded in it. `keep_tokens` takes those recorded before."""
+    folders = data.paths if isinstance(data, TokenData) else data.prepared
+    if isinstance(data, Untokenized) and not keep_tokens:
         folders = tuple(_small_or_cached(source, tokenizer, data) for source in sources(data))
     manifests: dict[str, Manifest] = {}
     for prepared in map(Shards, folders):

@@ -3,8 +3,6 @@
 import os
 from collections.abc import Sequence
 
-import jax
-
 from diloco_cli.plan import advice, memory
 from diloco_cli.plan.schema import Fragments, Plan, PoolPlan
 from diloco_cli.plan.traffic import OUTER_STEP_COST, Traffic
@@ -21,7 +19,6 @@ _SYNCER_BASE_BYTES = 600 * 10**6
 
 class Planner:
     def __init__(self, spec: RunSpec) -> None:
-        jax.config.update("jax_platforms", "cpu")  # planning must not claim an accelerator, or look for one
         self._spec = spec
         self.weights: Sequence[Weight] = Blueprint(spec.model.architecture(), spec.train.compute_dtype).weights
         self._parameters = sum(weight.size for weight in self.weights)

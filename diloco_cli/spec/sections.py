@@ -43,6 +43,9 @@ class Train(Section):
 
 class Init(Section):
     source: Text | None
+    # Not settings: the launcher records the source's, for `sample` and `export`.
+    stop_tokens: tuple[Natural, ...] = ()
+    context: Natural = 0
 
 
 class Eval(Section):

@@ -1,5 +1,6 @@
 """A Gemma 3 checkpoint as transformers saves it: whole or in shards, text-only or multimodal."""
 
+import functools
 import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -41,6 +42,7 @@ class HuggingFaceModel:
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise InputError(f"{path} cannot be used: {error}.") from None
         self.name, self._config = name, (document.get("text_config") or {}) | document
+        self._fetch = functools.cache(functools.partial(hub.fetch, name))  # each call may ask the hub
         self.context = self._config.get("max_position_embeddings", 131_072)
 
     def tokenizer(self) -> Tokenizer | None:
@@ -50,7 +52,7 @@ class HuggingFaceModel:
 
     def stop_tokens(self) -> list[int]:
         path = hub.fetch(self.name, "generation_config.json")
-        tokens = (hub.read_json(path) if path else self._config).get("eos_token_id")
+        tokens = (self._config | (hub.read_json(path) if path else {})).get("eos_token_id")
         return [] if tokens is None else tokens if isinstance(tokens, list) else [tokens]
 
     def rows(self, shapes: Mapping[str, tuple[int, ...]]) -> Iterator[Rows]:
@@ -80,7 +82,7 @@ class HuggingFaceModel:
             return dict.fromkeys(file.keys(), WEIGHTS)
 
     def _opened(self, file: str) -> Any:
-        if (path := hub.fetch(self.name, file)) is None:
+        if (path := self._fetch(file)) is None:
             raise InputError(f"{self.name} has no {file}. Only safetensors can be read.")
         try:
             return safetensors.safe_open(path, "numpy")

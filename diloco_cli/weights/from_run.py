@@ -12,13 +12,14 @@ class RunModel:
     def __init__(self, path: Path) -> None:
         self.run = RunDirectory(path)
         self.spec = self.run.read_spec()
-        self.name, self.model, self.context = str(path), self.spec.model, self.spec.train.seq_len
+        self.name, self.model = str(path), self.spec.model
+        self.context = max(self.spec.train.seq_len, self.spec.init.context)
 
     def tokenizer(self) -> Tokenizer:
         return Tokenizer.stored(str(self.run.tokenizer.absolute()))
 
     def stop_tokens(self) -> list[int]:
-        return [self.spec.data.start_token]
+        return list(dict.fromkeys([*self.spec.init.stop_tokens, self.spec.data.start_token]))
 
     def rows(self, shapes: object) -> Iterator[Rows]:
         return Checkpoints(self.run.checkpoints).model_rows()

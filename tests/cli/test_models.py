@@ -41,6 +41,7 @@ def test_eval_needs_only_the_run_and_gives_its_held_out_loss(run):
     assert result["loss"] == pytest.approx(summary(run)["eval_loss"], abs=1e-5)
     assert result["perplexity"] == pytest.approx(math.exp(result["loss"]))
     assert result["bytes"] > 2 * result["tokens"]
+    assert "text that the run trained on" in diloco("eval", run, "train.seq_len=16").stderr
 
 
 def test_an_export_is_evaluated_on_all_of_a_text_that_is_named(run, tmp_path):
@@ -64,6 +65,11 @@ def test_a_run_starts_from_a_source_and_takes_its_model_and_tokenizer(source, ru
     train(tmp_path / "next", *ANY_MODEL, *overrides, *sharded)
     assert events(tmp_path / "next", "step")[0]["loss"] < events(run, "step")[0]["loss"] / 4
     assert not (tmp_path / "next/init").exists()
+    if source == "export":
+        text.write_text("Other text. " * 999)
+        refused = diloco("resume", tmp_path / "next", "train.steps=6")
+        assert (refused.returncode, "have changed" in refused.stderr) == (2, True)
+        assert diloco("resume", tmp_path / "next", "train.steps=6", "--keep-tokens").returncode == 0
 
 
 @pytest.mark.slow

@@ -11,6 +11,7 @@ import fsspec
 import pyarrow
 import pyarrow.parquet
 import pytest
+import tokenizers
 from fsspec.implementations.memory import MemoryFileSystem
 from hypothesis import given
 from hypothesis import strategies as st
@@ -50,7 +51,8 @@ SAVINGS = {
     "blank lines at the ends": lambda text: f"\n \n{text}\n\n".encode(),
     "gzip in two members": lambda text: gzip.compress(text[:99].encode()) + gzip.compress(text[99:].encode()),
     "zstd in two frames": lambda text: zstd(text[:99].encode()) + zstd(text[99:].encode()),
-    "bzip2": lambda text: bz2.compress(text.encode()),
+    "pzstd": lambda text: b"\x50\x2a\x4d\x18\0\0\0\0" + zstd(text.encode()),
+    "bzip2": lambda text: bz2.compress(text.encode(), compresslevel=1),
     "xz": lambda text: lzma.compress(text.encode()),
 }
 
@@ -68,7 +70,7 @@ def test_however_a_file_is_saved_it_gives_the_same_tokens(saving, tmp_path):
         ("blank.jsonl", LINES.replace("}\n", "}\n\n"), {}),
         ("joined.ndjson", LINES.replace("}\n", "}\n\ufeff"), {}),
         ("latin.jsonl", LINES.encode("latin-1"), {"encoding": "latin-1"}),
-        ("nan.json", LINES.replace('{"id"', '{"score": NaN, "id"'), {}),
+        ("nan.json", LINES.replace('{"id"', '{"score": NaN, "title": "\\ud83d", "id"'), {}),
         ("named.dat", LINES, {"format": "jsonl"}),
         ("nested.jsonl", "\n".join(json.dumps({"a": {"b": each}}) for each in DOCUMENTS), {"field": "a.b"}),
         ("rows.PARQUET", parquet(id=range(300), body=DOCUMENTS), {"field": "body"}),
@@ -134,6 +136,7 @@ def test_empty_documents_are_counted_and_each_file_is_read_once(tmp_path):
     for name, content in {"b.txt": "bb", "a/deep.txt": "a", "c.jsonl": records, "d.txt": "", ".git/HEAD": "\0"}.items():
         saved(tmp_path, content, name)
     assert tokens_of(tmp_path, tmp_path / "*.txt") == [START, *b"a\n", START, *b"bb\n", START, *b"c"]
+    assert tokens_of(tmp_path / "*") == tokens_of(tmp_path)
     counts = provided(tmp_path)[1][0].counts
     assert (counts.files, counts.documents, counts.empty_documents) == (4, 3, 4)
 
@@ -148,8 +151,10 @@ def test_a_document_is_cut_alike_however_it_arrives_and_loses_nothing(blocks):
     assert [piece.starts_document for piece in pieces] == [True] + [False] * (len(pieces) - 1)
 
 
-def test_a_long_file_gets_the_tokens_that_the_library_gives_it_whole(tmp_path):
+@pytest.mark.parametrize("prefix", ["", " "])
+def test_a_long_file_gets_the_tokens_that_the_library_gives_it_whole(prefix, tmp_path):
     library = trained_tokenizer(tmp_path / "tokenizer.json")
+    library.normalizer = tokenizers.normalizers.Prepend(prefix) if prefix else None
     expected = library.encode(TEXT).ids
     library.enable_truncation(10)
     library.save(str(tmp_path / "tokenizer.json"))

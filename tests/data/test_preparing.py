@@ -104,3 +104,11 @@ def test_a_hugging_face_dataset_gives_the_tokens_of_its_files(corpus, tmp_path):
     assert shards.read(0, shards.tokens).tolist() == tokens_of(corpus / "a.jsonl")
     refused = diloco("data", "prepare", "data=hf", "data.paths=set", "data.split=test", cwd=tmp_path)
     assert (refused.returncode, "train" in refused.stderr) == (2, True)
+
+
+def test_an_attempt_at_other_data_is_begun_again_and_touches_no_other_folder(corpus, tmp_path):
+    neighbour = prepare(corpus, tmp_path / "out1")
+    with pytest.raises(ZeroDivisionError):
+        prepare(corpus / "b.txt", tmp_path / "out[1]", lambda _: 1 / 0)
+    assert prepare(corpus, tmp_path / "out[1]") == neighbour
+    Shards(str(tmp_path / "out1")).check_sizes()
