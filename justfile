@@ -32,7 +32,7 @@ tpu:
 
 # Check imports, exports and sampling against transformers itself
 test-transformers: _transformers
-    TRANSFORMERS_PYTHON="$PWD/.venv-transformers/bin/python" uv run pytest -m transformers
+    TRANSFORMERS_PYTHON="$PWD/.venv-transformers/bin/python" uv run pytest -n0 -m transformers
 
 # Remake the Gemma 3 fixture with transformers
 gemma3-fixture: _transformers

@@ -20,15 +20,15 @@ pytest.register_assert_rewrite("support")
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _private_caches(tmp_path_factory):
-    """Runs share compiled programs with each other, and nothing with the user's own."""
+def _private_caches(tmp_path_factory, pytestconfig):
+    """Runs share compiled programs with those of earlier tests, and nothing with the user's own."""
     import jax
 
-    base = tmp_path_factory.getbasetemp()
-    cache = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache"
-    cache.mkdir(exist_ok=True)
+    cache, compiled = tmp_path_factory.mktemp("cache"), pytestconfig.cache.mkdir("jax")
+    (cache / "diloco").mkdir()
+    (cache / "diloco/jax").symlink_to(compiled)
     os.environ |= {"XDG_CACHE_HOME": str(cache), "WANDB_CONFIG_DIR": str(cache), "NETRC": str(cache / "netrc")}
-    jax.config.update("jax_compilation_cache_dir", str(cache / "tests"))
+    jax.config.update("jax_compilation_cache_dir", str(compiled))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 

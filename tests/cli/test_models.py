@@ -57,7 +57,8 @@ def test_sample_goes_on_with_the_text_that_was_learned(run):
     assert diloco("sample", run.with_name("export"), *options).stdout.startswith("Document 3: el árbol da sombra")
 
 
-@pytest.mark.parametrize("source", ["run", pytest.param("export", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["run", "export"])
 def test_a_run_starts_from_a_source_and_takes_its_model_and_tokenizer(source, run, tmp_path):
     text = saved(tmp_path, "".join(DOCUMENTS))
     overrides = f"init.source={run.with_name(source)}", "data=text", f"data.paths={text}", "train.steps=3"

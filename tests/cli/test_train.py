@@ -95,7 +95,7 @@ def test_a_run_is_never_overwritten(run):
     assert {path: path.read_bytes() for path in run.path.rglob("*") if path.is_file()} == before
 
 
-@pytest.mark.parametrize("method", ["streaming", "diloco"])
+@pytest.mark.parametrize("method", ["streaming", pytest.param("diloco", marks=pytest.mark.slow)])
 def test_blocking_methods_repeat_bit_for_bit(method, tmp_path):
     overrides = *QUICK, f"method={method}", "train.steps=20"
     first = train(tmp_path / "first", *overrides)

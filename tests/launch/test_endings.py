@@ -3,6 +3,8 @@
 import os
 import signal
 
+import pytest
+
 from support.command import ENDLESS, Background, summary
 
 
@@ -17,6 +19,7 @@ def test_ctrl_c_saves_and_exits_with_130(tmp_path):
     assert "Traceback" not in run.output
 
 
+@pytest.mark.slow
 def test_ctrl_c_during_start_up(tmp_path):
     with Background.train(tmp_path / "run", *ENDLESS) as run:
         run.until("island_started")

@@ -74,6 +74,7 @@ def test_data_parallel_has_no_syncer_and_moves_no_fragments(undisturbed):
     assert "no island can join" in diloco("join", undisturbed).stderr
 
 
+@pytest.mark.slow
 def test_data_parallel_restarts_whole_from_its_checkpoint_and_ends_with_the_same_bits(undisturbed, tmp_path):
     overrides = *DATA_PARALLEL, "train.min_step_seconds=0.1", "checkpoint.every_seconds=1", "failure.claim_seconds=2"
     with Background.train(tmp_path / "run", *overrides) as run:

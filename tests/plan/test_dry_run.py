@@ -24,8 +24,8 @@ def test_a_large_experiment_lists_what_a_launch_needs_and_what_can_be_done_inste
     assert result.returncode == 2
     assert re.findall(r"(\S+) has no value", result.stderr) == [
         "run.dir",
-        "data.tokenizer",
         "data.paths",
+        "data.tokenizer",
         "platform.image",
     ]
     assert result.stderr.splitlines()[-2:] == [
