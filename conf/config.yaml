@@ -60,7 +60,7 @@ wandb:
 
 plan:  # assumptions of `diloco plan`, which change nothing in a run
   mfu: 0.4  # share of the chips' peak that goes into the model's own arithmetic
-  merge_rate: 4.0e8  # values that one core of the syncer merges in a second; the outer step counts as 3 contributions
+  merge_rate: 1.5e8  # values that one core of the syncer merges in a second; the outer step counts as 3 contributions
   start_seconds: 240  # to schedule a replacement on accelerators, start it and compile
 
 hydra:

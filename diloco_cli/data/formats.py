@@ -11,15 +11,17 @@ from diloco_cli.data.text import Unreadable, check_expansion, decoded, decompres
 from diloco_cli.errors import InputError
 from diloco_cli.spec.data import TextData
 
-PIECE_CHARACTERS = 2**14  # tokenizers slow down on longer text, and take a hundred bytes for each character of it
+# Tokenizers slow down on long text, and take a hundred bytes for each character of it.
+PIECE_CHARACTERS = 2**11
+MAX_PIECE_CHARACTERS = 2**14
 MAX_RECORD_CHARACTERS = 2**26
 MAX_NESTING = 500
 
 _PARQUET_ROWS = 256
 _SUFFIX = re.compile(r"\.(\w+)(\.(gz|gzip|zst|zstd|bz2|xz))?$")
 _FORMATS = {"jsonl": "jsonl", "ndjson": "jsonl", "json": "jsonl", "parquet": "parquet"}
-# The last place where no tokenizer's token reaches across: between a word and the white space after it.
-_LAST_SEAMS = [re.compile(pattern, re.DOTALL) for pattern in (r".*\w(?=\n)", r".*\w(?=\s)", r".*\S(?=\s)")]
+# Places that no token reaches across, surest first.
+_SEAMS = [re.compile(pattern) for pattern in (r"\n(?<=\w\n)", r"\s(?<=\w\s)", r"\s(?<=\S\s)")]
 _ENCODING_REMEDY = "Name the files' encoding with data.encoding."
 _DECODER = json.JSONDecoder(strict=False)
 
@@ -49,9 +51,9 @@ def of_document(blocks: Iterable[str]) -> Iterator[Piece]:
     rest, is_first = "", True
     for block in blocks:
         rest, start = rest + block, 0
-        while len(rest) - start > PIECE_CHARACTERS:
-            seams = (pattern.match(rest, start, start + PIECE_CHARACTERS) for pattern in _LAST_SEAMS)
-            end = next((seam.end() for seam in seams if seam), start + PIECE_CHARACTERS)
+        while len(rest) - start > MAX_PIECE_CHARACTERS:
+            seams = (each.search(rest, start + PIECE_CHARACTERS, start + MAX_PIECE_CHARACTERS) for each in _SEAMS)
+            end = next((seam.start() for seam in seams if seam), start + MAX_PIECE_CHARACTERS)
             yield Piece(rest[start:end], is_first)
             start, is_first = end, False
         rest = rest[start:]

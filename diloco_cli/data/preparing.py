@@ -93,6 +93,8 @@ class _Preparation:
             writer.finish_shard()
         finally:
             writer.abandon()
+        if not tokens:
+            raise InputError(f"{self._source.name} holds no text. Empty documents: {self._counts.empty_documents:,}.")
         manifest = Manifest(
             fingerprint=shards.fingerprint(self._tokenizer.fingerprint, writer.shards),
             source=self._source.name,
@@ -138,7 +140,7 @@ class _Preparation:
         encoded = self._tokenizer.encode_pieces([(piece.text, not piece.starts_document) for piece in batch])
         for piece, ids in zip(batch, encoded, strict=True):
             runs += (start, ids) if piece.starts_document else (ids,)
-        return np.concatenate(runs)
+        return np.concatenate(runs, dtype=start.dtype)
 
     def _batches(self) -> Iterator[tuple[Place, list[Piece]]]:
         """From a given place, they are always cut alike."""

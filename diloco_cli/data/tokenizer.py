@@ -1,11 +1,13 @@
 """Tokenizers: UTF-8 bytes, or any that the `tokenizers` library loads."""
 
+import array
 import hashlib
 import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
+import msgspec
 import numpy as np
 import tokenizers
 from numpy.typing import NDArray
@@ -40,12 +42,11 @@ class Tokenizer:
         self.start: int = inner.token_to_id(self._settings["bos_token"])
         inner.encode_special_tokens = True
 
-        described = json.loads(inner.to_str())
-        special = {token["id"] for token in described["added_tokens"] if token["special"]}
-        in_text = set(inner.get_vocab(with_added_tokens=False).values()) | (set(inner.get_vocab().values()) - special)
-        self.size: int = max(self.start, *in_text) + 1
-        essence = json.dumps([self.start, *(described[key] for key in _WHAT_SETS_THE_IDS)], sort_keys=True)
-        self.fingerprint = hashlib.sha256(essence.encode()).hexdigest()[:16]
+        added = (number for number, token in inner.get_added_tokens_decoder().items() if not token.special)
+        self.size: int = max(self.start, *inner.get_vocab(with_added_tokens=False).values(), *added) + 1
+        described = msgspec.json.decode(inner.to_str(), type=dict[str, msgspec.Raw])
+        essence = msgspec.json.encode([self.start, *(described[key] for key in _WHAT_SETS_THE_IDS)])
+        self.fingerprint = hashlib.sha256(essence).hexdigest()[:16]
 
     @classmethod
     def load(cls, name: str, start: str | None = None) -> "Tokenizer":
@@ -85,7 +86,7 @@ class Tokenizer:
     def encode(self, texts: Sequence[str]) -> list[Ids]:
         """On all cores, and without the GIL."""
         encodings = self._inner.encode_batch_fast(texts, add_special_tokens=False)
-        return [np.array(each.ids, self.dtype) for each in encodings]
+        return [np.frombuffer(array.array("I", each.ids), np.uint32) for each in encodings]
 
     def encode_pieces(self, pieces: Sequence[tuple[str, bool]]) -> list[Ids]:
         """Each text comes with whether it goes on from an earlier one.

@@ -42,8 +42,10 @@ def measure(scratch):
         watches = {}
         for times in (1, 10):
             (path := scratch / f"{times}.{name}").write_text(content * times)
-            library = library_seconds(tokenizer, documents * times)
+            # Half before and half after, since the machine's speed drifts.
+            library = library_seconds(tokenizer, documents * (times // 2))
             watches[times] = prepared(path, tokenizer, scratch / f"{name}-{times}")
+            library += library_seconds(tokenizer, documents * (times // 2))
         small, large = watches.values()
         yield (
             f"one {name} file of {len(text) / 1e5:.0f} MB: {large.seconds:.1f} s for the whole command, "

@@ -19,7 +19,7 @@ def batch(corpus, positions, seed=0):
     return [row.tokens.tolist() for row in Order(corpus, seed).rows(positions)]
 
 
-@pytest.mark.parametrize("size", [0, 10, 80])
+@pytest.mark.parametrize("size", [1, 80])
 def test_a_text_shorter_than_a_batch_is_refused(size, tmp_path):
     with pytest.raises(InputError, match=r"text\.txt has \d+ tokens: too few for one batch"):
         corpus_of(saved(tmp_path, b"x" * size)).check_fills(5)

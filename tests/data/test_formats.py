@@ -97,6 +97,7 @@ def test_records_in_any_form_give_the_same_tokens(name, content, settings, tmp_p
         ("j.jsonl", '{"text": "\\ud83d"}', "line 1: \\ud83d is half of a surrogate pair"),
         ("k.jsonl", '{"text": "a", "b": ' + "[" * 600 + "]" * 600 + "}", "nested more than 500 deep"),
         ("l.jsonl", "[" * 100_000, "line 1: the JSON is nested more than 500 deep"),
+        ("none.jsonl", '{"text": ""}', "holds no text. Empty documents: 1."),
         ("m.parquet", parquet(id=[1], body=["a"]), "there is no field text. Those present: id, body."),
         ("n.parquet", parquet(text=DOCUMENTS)[:-20], "not Parquet, or truncated or damaged"),
         ("o.parquet", parquet(text=[1]), "o.parquet, row 1: the field text holds a number"),
@@ -144,7 +145,8 @@ def test_empty_documents_are_counted_and_each_file_is_read_once(tmp_path):
 @given(st.lists(st.text("ab \n.", max_size=30), max_size=8))
 def test_a_document_is_cut_alike_however_it_arrives_and_loses_nothing(blocks):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(formats, "PIECE_CHARACTERS", 7)
+        patch.setattr(formats, "PIECE_CHARACTERS", 3)
+        patch.setattr(formats, "MAX_PIECE_CHARACTERS", 7)
         pieces = list(formats.of_document(formats._with_tidy_ends(blocks)))
         assert pieces == list(formats.of_document(formats._with_tidy_ends(["".join(blocks)])))
     assert "".join(piece.text for piece in pieces).strip() == "".join(blocks).strip()
@@ -158,7 +160,7 @@ def test_a_long_file_gets_the_tokens_that_the_library_gives_it_whole(prefix, tmp
     expected = library.encode(TEXT).ids
     library.enable_truncation(10)
     library.save(str(tmp_path / "tokenizer.json"))
-    assert len(TEXT) > 2 * formats.PIECE_CHARACTERS
+    assert len(TEXT) > 2 * formats.MAX_PIECE_CHARACTERS
     assert tokens_of(saved(tmp_path, TEXT), tokenizer=str(tmp_path / "tokenizer.json")) == [0, *expected]
 
 
