@@ -18,9 +18,9 @@ format:
 test *arguments:
     uv run pytest {{ arguments }}
 
-# The tests that install the package, compile for a TPU or train for minutes
+# The tests that install the package, compile for a TPU or train for minutes. One at a time: hosts spin on each other
 test-slow *arguments:
-    uv run --extra tpu --extra hf pytest -m slow {{ arguments }}
+    uv run --extra tpu --extra hf pytest -n0 -m slow {{ arguments }}
 
 # Measurements; with no names, all of them
 bench *names:

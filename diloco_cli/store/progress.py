@@ -22,7 +22,7 @@ class IslandProgress:
     step: int = 0
     bytes_up: int = 0
     bytes_down: int = 0
-    last_sign: float = 0.0  # when it last recorded anything itself
+    last_sign: float = 0.0  # when it last recorded anything itself, or came to the end of its start-up
     recent: deque[Event] = field(default_factory=lambda: deque(maxlen=_RECENT_STEPS))
 
     @property
@@ -148,8 +148,11 @@ class Progress:
                 island.recent.clear()
             case "island_joined":
                 island.state, island.devices, island.extra = "training", event["devices"], event["extra"]
-            case "island_standby" | "island_left":
-                island.state = kind.removeprefix("island_")
+                island.last_sign = event["time"]
+            case "island_standby":
+                island.state, island.last_sign = "standby", event["time"]
+            case "island_left":
+                island.state = "left"
             case "island_lost":
                 island.state = "lost"
             case "island_refused" if island.state == "starting":

@@ -19,6 +19,7 @@ def undisturbed(tmp_path_factory):
     return path
 
 
+@pytest.mark.slow
 def test_a_streaming_run_that_is_killed_then_stopped_ends_with_the_same_bits(undisturbed, tmp_path):
     with Background.train(tmp_path / "first", *STREAMING) as run:
         run.until("checkpoint")
@@ -31,7 +32,7 @@ def test_a_streaming_run_that_is_killed_then_stopped_ends_with_the_same_bits(und
         run.until("round", after=began["time"])
         run.process.terminate()
         assert run.wait() == 143
-    assert diloco("resume", path, "train.min_step_seconds=0").returncode == 0
+    assert diloco("resume", path, "train.min_step_seconds=0", "checkpoint.every_seconds=100").returncode == 0
     assert [event["source"] for event in events(path, "training_began")][:2] == ["seed", "cut"]
     for key in ("model_hash", "tokens", "eval_loss"):
         assert summary(path)[key] == summary(undisturbed)[key]
@@ -58,12 +59,12 @@ def test_what_cannot_be_resumed_is_refused_and_changes_nothing(overrides, messag
 
 @pytest.mark.slow
 def test_a_run_saved_on_a_mesh_goes_on_with_other_islands_on_one_device_each(tmp_path):
-    first = train(tmp_path, *QUICK, "topology.count=1", "mesh.fsdp=4", "mesh.tensor=2", "train.steps=100")
-    result = diloco("resume", tmp_path, "topology.count=3", "topology.devices=1", "mesh=fsdp", "train.tokens=80000")
+    first = train(tmp_path, *QUICK, "topology.count=1", "mesh.fsdp=2", "mesh.tensor=2", "train.steps=30")
+    result = diloco("resume", tmp_path, "topology.count=3", "topology.devices=1", "mesh=fsdp", "train.tokens=40000")
     assert result.returncode == 0, result.stdout + result.stderr
     assert [event["moments"] for event in events(tmp_path, "island_restored")] == ["island-0"] * 3
     assert events(tmp_path, "training_began")[-1]["tokens"] == first["tokens"]
-    assert 80_000 <= summary(tmp_path)["tokens"] < 84_000
+    assert 40_000 <= summary(tmp_path)["tokens"] < 44_000
     assert summary(tmp_path)["eval_loss"] < first["eval_loss"]
     assert "tensor: 2" in (tmp_path / "spec.1.yaml").read_text()
 

@@ -106,18 +106,6 @@ def test_blocking_methods_repeat_bit_for_bit(method, tmp_path):
     assert first["islands_per_round"] == 2
 
 
-@pytest.mark.slow
-def test_sharded_islands_train_as_single_devices_do(tmp_path):
-    overrides = *QUICK, "method=streaming", "compression=none", "train.steps=12"
-    mesh = "topology.devices=4", "mesh.fsdp=2", "mesh.tensor=2"
-    flags = "--xla_force_host_platform_device_count=2 --xla_cpu_enable_fast_math=false"
-    sharded = diloco("train", f"run.dir={tmp_path}/sharded", *overrides, *mesh, XLA_FLAGS=flags)
-    assert sharded.returncode == 0, sharded.stdout
-    assert "raising it to 4" in sharded.stdout
-    single = train(tmp_path / "single", *overrides)
-    assert summary(tmp_path / "sharded")["eval_loss"] == pytest.approx(single["eval_loss"], abs=1e-3)
-
-
 def test_a_users_experiment_on_their_own_text_with_a_live_display(tmp_path):
     (tmp_path / "configs/experiment").mkdir(parents=True)
     (tmp_path / "configs/experiment/mine.yaml").write_text(

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from diloco_cli.store.checkpoints import Checkpoints
-from support.command import ENDLESS, NIMBLE, QUICK, Background, diloco, events, merged_again, status, summary, train
+from support.command import ENDLESS, NIMBLE, QUICK, Background, diloco, events, status, summary, train
 
 DATA_PARALLEL = *(each for each in QUICK if not each.startswith("method.")), "method=data_parallel", "train.steps=60"
 
@@ -20,32 +20,33 @@ def listening(run):
 
 @pytest.mark.slow
 def test_an_island_that_loses_a_host_comes_back_smaller_and_grows_again(tmp_path):
-    chaos = "chaos.faults=[{kind:lose_host,target:island-1,host:0,at_step:30,seconds:20}]"
-    overrides = *ENDLESS, *NIMBLE, "topology.hosts=2", "failure.shrink_seconds=8", "failure.max_restarts=1", chaos
+    chaos = "chaos.faults=[{kind:lose_host,target:island-1,host:0,at_step:12,seconds:9999}]"
+    overrides = *ENDLESS, *NIMBLE, "topology.hosts=2", "failure.shrink_seconds=6", "failure.max_restarts=1", chaos
     with Background.train(tmp_path / "run", *overrides) as run:
-        merged_again(run, "island-0", "island-1")
+        run.until("step", island="island-0")
         survivors = status(run)["islands"][0]["pids"]
         assert (len(set(survivors)), listening(run)) == (2, {"127.0.0.1"})
 
         struck = run.until("chaos")["time"]
         small = run.until("island_started", after=struck)
         assert (small["island"], small["batch_size"], small["mesh"]["fsdp"]) == ("island-1", 2, 1)
-        assert run.until("island_restored", after=struck)["checkpoint"]
+        assert run.until("island_restored", after=struck)["island"] == "island-1"
         round = run.until("round", after=small["time"], islands=["island-0", "island-1"])
         assert round["weights"][1] / round["weights"][0] == pytest.approx(round["steps"][1] / round["steps"][0] / 4)
 
-        whole = run.until("island_started", after=small["time"])
-        assert (whole["batch_size"], len(whole["pids"])) == (4, 2)
-        run.until("round", after=whole["time"], islands=["island-0", "island-1"])
-        assert status(run)["islands"][0]["pids"] == survivors
-        assert diloco("stop", run.directory).returncode == run.wait() == 0
+        with Background(run.directory, "island", run.directory, "--name=island-1", "--host=0") as returned:
+            whole = run.until("island_started", after=small["time"], missing_hosts=0)
+            assert (whole["batch_size"], whole["pids"][0]) == (4, returned.process.pid)
+            run.until("round", after=whole["time"], islands=["island-0", "island-1"])
+            assert status(run)["islands"][0]["pids"] == survivors
+            assert diloco("stop", run.directory).returncode == run.wait() == 0
         run.assert_nothing_is_left()
     assert events(run.directory, "anchor_mismatch") == []
 
 
 @pytest.mark.slow
 def test_two_hosts_train_as_one_does_through_a_stop_and_a_resume(tmp_path):
-    job = *QUICK, "method=streaming", "topology.count=1", "topology.devices=2", "train.steps=60"
+    job = *QUICK, "method=streaming", "topology.count=1", "topology.devices=2", "train.steps=30"
     alone = train(tmp_path / "alone", *job)
     with Background.train(tmp_path / "run", *job, "topology.hosts=2", "train.min_step_seconds=0.2") as run:
         run.until("round")

@@ -45,9 +45,11 @@ def test_the_quorum_stays_reachable_and_faults_find_a_target():
 
 @pytest.mark.slow
 def test_the_flagship_is_rehearsed_to_its_end(tmp_path):
-    result = diloco("train", REHEARSE, FLAGSHIP, "rehearse.islands=2", "train.steps=30", cwd=tmp_path)
+    flags = "--xla_force_host_platform_device_count=2 --xla_cpu_enable_fast_math=false"
+    result = diloco("train", REHEARSE, FLAGSHIP, "rehearse.islands=2", "train.steps=30", cwd=tmp_path, XLA_FLAGS=flags)
     assert result.returncode == 0, result.stdout + result.stderr
     assert "model: gemma3_12b -> tiny" in result.stdout
+    assert "raising it to 4" in result.stdout
     (path,) = (tmp_path / "runs").iterdir()
     assert summary(path)["state"] == "finished"
     assert {tuple(event["mesh"].values()) for event in events(path, "island_started")} == {(1, 2, 2)}

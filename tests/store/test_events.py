@@ -54,3 +54,11 @@ def test_goodput_is_kept_step_time_over_the_time_of_every_island():
     assert progress.tokens_per_second == 8
     progress.add({"event": "training_began", "epoch": 2, "source": "checkpoint", "round": 0, "tokens": 16})
     assert (progress.goodput, progress.tokens) == (0, 16), "what is rolled back does not count"
+
+
+@pytest.mark.parametrize("arrival", ["island_joined", "island_standby"])
+def test_a_long_start_up_does_not_count_as_silence_once_it_is_over(arrival):
+    progress = Progress(make_spec())
+    progress.add({"event": "island_started", "island": "island-0", "pids": [1], "time": 0})
+    progress.add({"event": arrival, "island": "island-0", "devices": 1, "extra": False, "time": 60})
+    assert progress.islands["island-0"].last_sign == 60

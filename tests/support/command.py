@@ -17,8 +17,8 @@ from support.specs import MICRO
 DILOCO = str(Path(sys.executable).with_name("diloco"))
 PATIENCE = 400  # seconds; only ever reached when something hangs
 QUICK = (*MICRO, "topology.count=2", "method.period=6", "wandb.mode=disabled", "eval.count=1")
-ENDLESS = (*QUICK, "train.steps=1000000", "train.min_step_seconds=0.04")
-NIMBLE = "checkpoint.every_seconds=1", "failure.claim_seconds=3", "failure.max_unsynced_periods=1000"
+ENDLESS = (*QUICK, "train.steps=1000000", "train.min_step_seconds=0.06")
+NIMBLE = "checkpoint.every_seconds=3", "failure.claim_seconds=3", "failure.max_unsynced_periods=1000"
 
 
 def diloco(*arguments, cwd=None, program=DILOCO, **environment):

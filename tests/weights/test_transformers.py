@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from diloco_cli.inference.loaded import load_model
+from diloco_cli.inference.sampling import generate
 from diloco_cli.island.backend import MeshBackend
 from diloco_cli.island.mesh import build_mesh
 from diloco_cli.weights.source import open_source
@@ -28,7 +29,7 @@ def root(tmp_path_factory):
     trained_tokenizer(root / "mine.json")
     with_bpe = f"data.tokenizer={root}/mine.json", "model.vocab_size=300", "model.rope_global_divisor=8"
     for suffix, overrides in {"": (), "-bpe": with_bpe}.items():
-        train(root / f"run{suffix}", *QUICK, "train.steps=100", *overrides)
+        train(root / f"run{suffix}", *QUICK, "topology.count=1", "train.steps=100", *overrides)
         assert diloco("export", root / f"run{suffix}", root / f"export{suffix}").returncode == 0
     side = Path(__file__).with_name("transformers_side.py")
     subprocess.run([os.environ["TRANSFORMERS_PYTHON"], side, root, PROMPT], check=True)
@@ -47,7 +48,13 @@ def theirs(root, name):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_greedy_sampling_from_an_import_gives_transformers_tokens(layout, root):
     assert len(set(theirs(root, layout)["tokens"])) > 6
-    assert greedy(root / layout, "--tokenizer=bytes") == theirs(root, layout)
+    source, answer = open_source(str(root / layout)), theirs(root, layout)
+    model = load_model(source, "float32", unrolled=True)
+    assert list(generate(model, answer["prompt_tokens"], 24, 0, 0, source.stop_tokens())) == answer["tokens"]
+
+
+def test_so_does_the_command(root):
+    assert greedy(root / "multimodal", "--tokenizer=bytes") == theirs(root, "multimodal")
 
 
 @pytest.mark.parametrize("suffix", ["", "-bpe"])
