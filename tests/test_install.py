@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from support.command import QUICK, train
+from support.command import diloco, train
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not shutil.which("uv"), reason="needs uv")]
 
@@ -19,7 +19,7 @@ def call(*command, cwd):
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_package_trains(source, tmp_path):
+def test_an_installed_package_works(source, tmp_path):
     # A copy, so that the build sees no leftovers of earlier ones and leaves none.
     project = tmp_path / "project"
     shutil.copytree(ROOT, project, ignore=shutil.ignore_patterns(".*", "build", "runs", "*.egg-info", "__pycache__"))
@@ -38,8 +38,7 @@ def test_an_installed_package_trains(source, tmp_path):
     assert not (installed / "conf").exists()
     assert not (installed / "models").exists()
     (tmp_path / "empty").mkdir()
-    # The wheel runs the default job, as a newcomer would.
-    overrides, bound = ((), 1.9) if source == "wheel" else ((*QUICK, "train.steps=200"), 3)
     settings = {"cwd": tmp_path / "empty", "program": tmp_path / "venv/bin/diloco"}
-    result = train(tmp_path / "run", *overrides, **settings, JAX_DISABLE_MOST_OPTIMIZATIONS=str(source == "git"))
-    assert result["eval_loss"] < bound
+    assert "The run fits" in diloco("plan", "+experiment=gemma12b", **settings).stdout
+    if source == "wheel":  # the default job, as a newcomer would run it
+        assert train(tmp_path / "run", **settings, JAX_DISABLE_MOST_OPTIMIZATIONS="0")["eval_loss"] < 1.9

@@ -37,10 +37,10 @@ def test_a_large_experiment_lists_what_a_launch_needs_and_what_can_be_done_inste
 
 @pytest.mark.slow
 @needs_tpu_compiler
-def test_the_tpu_compiler_takes_two_slices_and_agrees_with_the_estimate():
-    result = tpu_dry_run(*SMALL, "topology.pools.small.slices=2", "train.batch_size=256", "train.seq_len=512")
+def test_the_tpu_compiler_takes_the_smoke_run_and_agrees_with_the_estimate():
+    result = tpu_dry_run("+experiment=tpu_smoke")
     assert result.returncode == 0, result.stderr
-    assert "15 programs compiled" in result.stdout
+    assert "11 programs compiled" in result.stdout
     assert "with splash attention" in result.stdout
     assert abs(int(re.search(r"In all: .* \(([-+]\d+)%\)", result.stdout)[1])) <= 20
 

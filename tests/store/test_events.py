@@ -44,7 +44,7 @@ def test_a_newer_format_is_refused(tmp_path):
 
 def test_goodput_is_kept_step_time_over_the_time_of_every_island():
     progress = Progress(make_spec("topology.count=2"))
-    progress.add({"event": "island_joined", "island": "island-0", "devices": 1, "extra": False})
+    progress.add({"event": "island_joined", "island": "island-0", "devices": 1, "extra": False, "time": 0})
     for step in range(1, 11):
         progress.add(
             {"event": "step", "time": 100 + step, "island": "island-0", "step": step, "tokens": 8, "seconds": 1}
