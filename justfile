@@ -22,6 +22,18 @@ test *arguments:
 test-slow *arguments:
     uv run --extra tpu --extra hf pytest -n0 -m slow {{ arguments }}
 
+# Against a real Kubernetes API server and Slurm, in a network namespace. docs/contributing.md says what to install
+test-clusters *arguments:
+    test -x .tools/bin/kube-apiserver || micromamba create -qyp "$PWD/.tools" -c conda-forge kubernetes-server kubernetes-client etcd
+    uv sync --quiet --inexact --extra gcs
+    DILOCO_TEST_CLUSTERS=1 PATH="$PWD/.tools/bin:$PATH:/usr/sbin" unshare --net sh -ec \
+        'ip link set lo up; ip address add 10.6.0.1/32 dev lo; .venv/bin/pytest -n0 -m cluster "$@"' - {{ arguments }}
+
+# Build the image for platform=gke, and push it
+image name extras="tpu,gcs":
+    docker build --platform linux/amd64 --build-arg EXTRAS={{ quote(extras) }} --tag {{ quote(name) }} .
+    docker push {{ quote(name) }}
+
 # Measurements; with no names, all of them
 bench *names:
     PYTHONPATH=tests uv run python -m benchmarks {{ names }}

@@ -18,7 +18,7 @@ dry_run: false  # true: compile on fake CPU devices and print the plan; tpu: com
 
 run:
   name: null  # shown in the display and in W&B; null: the name of the directory
-  dir: null  # where the run is written; null, on platform=local: a new folder under runs/
+  dir: null  # where the run is written; null: a new folder under runs/, or under the site config's `runs`
 
 init:
   source: null  # start from this model: a run's directory, or a Hugging Face Gemma 3 (a folder or a name); null: the seed
@@ -58,10 +58,11 @@ wandb:
   group: null
   id: null  # null: a new one, which the run keeps when it is resumed
 
-plan:  # assumptions of `diloco plan`, which change nothing in a run
+plan:  # assumptions of `diloco plan`, which change nothing in training
   mfu: 0.4  # share of the chips' peak that goes into the model's own arithmetic
   merge_rate: 1.5e8  # values that one core of the syncer merges in a second; the outer step counts as 3 contributions
   start_seconds: 240  # to schedule a replacement on accelerators, start it and compile
+  must_fit: true  # false: submit a run to a cluster although the estimate says that it does not fit
 
 hydra:
   output_subdir: null  # spec.yaml is the record

@@ -3,10 +3,17 @@
 import contextlib
 import errno
 import os
+import sys
 from collections.abc import Iterator
 
 LOG_MARK = "diloco: "  # before an error in a process's log, among whatever its libraries print
 REGROUP_EXIT_CODE = 75  # of a host that is well, and must be started again to form its island anew
+
+
+def log_cause(cause: object) -> None:
+    """In one write and on a line of its own, whatever other threads are printing."""
+    sys.stderr.write(f"\n{LOG_MARK}{cause}\n")
+    sys.stderr.flush()
 
 
 class DilocoError(Exception):
@@ -26,13 +33,13 @@ class InputError(DilocoError):
 
 
 class StorageError(DilocoError):
-    """Something in the run's directory could not be written."""
+    """Something in the run's directory could not be written, read or removed."""
 
-    def __init__(self, path: object, cause: Exception) -> None:
+    def __init__(self, path: object, cause: Exception | str, action: str = "written") -> None:
         # Storage libraries bury the system's own words in a page of detail.
         known = (os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.EPERM))
         reason = getattr(cause, "strerror", None) or next((words for words in known if words in str(cause)), cause)
-        super().__init__(f"{path} cannot be written: {reason}")
+        super().__init__(f"{path} cannot be {action}: {reason}")
 
 
 class Problems(list[str]):

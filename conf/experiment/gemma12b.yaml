@@ -7,7 +7,7 @@ defaults:
   - override /data: text
   - override /platform: gke
 
-# A launch also needs data.paths, data.tokenizer, platform.image, and a run.dir that every region reaches.
+# A launch also needs the data, an image, clusters and a run.dir. A site config can give them all.
 data:
   tokenizer: null
   held_out: 0.001

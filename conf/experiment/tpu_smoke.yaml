@@ -6,7 +6,7 @@ defaults:
   - override /chaos: kill_island
   - override /platform: gke
 
-# A launch also needs platform.image, and a run.dir that the islands and the syncer reach.
+# A launch also needs an image, a cluster and a run.dir. A site config can give them all.
 model:
   vocab_size: 384  # the embedded corpus is read as bytes
 

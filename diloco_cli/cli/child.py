@@ -1,14 +1,30 @@
 """What the `syncer` and `island` commands share."""
 
 import argparse
+import os
 from pathlib import Path
 
+import jax
+
+from diloco_cli.cli import arguments
+from diloco_cli.launch.devices import cpu_devices
+from diloco_cli.spec.run import RunSpec
+from diloco_cli.store.location import absolute
 from diloco_cli.transport.security import TOKEN_VARIABLE
 
 
 def parser(command: str, description: str) -> argparse.ArgumentParser:
-    epilog = f"The run's token is read from {TOKEN_VARIABLE}, or else from RUN/secrets/token."
-    result = argparse.ArgumentParser(f"diloco {command}", description=description, epilog=epilog)
-    result.add_argument("run", metavar="RUN", type=Path, help="the run's directory")
+    result = arguments.parser(command, description)
+    about = f"in place of RUN/secrets/; {TOKEN_VARIABLE} takes precedence"
+    result.add_argument("--secrets", metavar="DIR", type=Path, help=about)
     result.add_argument("--lifeline", metavar="FD", type=int, help="exit once this inherited pipe closes")
     return result
+
+
+def set_up_jax(spec: RunSpec, fake_devices: int) -> None:
+    """Before anything has used a device."""
+    os.environ |= cpu_devices(fake_devices)
+    if spec.compile_cache:
+        jax.config.update("jax_compilation_cache_dir", absolute(spec.compile_cache))
+        if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
+            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

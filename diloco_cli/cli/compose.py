@@ -17,7 +17,8 @@ from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from diloco_cli.cli import user_configs
+from diloco_cli.cli import site, user_configs
+from diloco_cli.cli.arguments import CONFIG_NAME
 from diloco_cli.errors import InputError, Problems, collecting
 from diloco_cli.launch.devices import flagged_count
 from diloco_cli.launch.rehearsal import rehearse
@@ -27,7 +28,6 @@ from diloco_cli.spec.validation import MISSING, TO_LAUNCH, validate
 from diloco_cli.spec.wording import did_you_mean, one_of
 
 CONFIG_MODULE = "diloco_cli.conf"
-CONFIG_NAME = "config"
 
 # These groups are not in the defaults list, so Hydra takes them only with a plus.
 _ADDED_GROUPS = ("experiment", "rehearse")
@@ -74,6 +74,9 @@ def amend_config(config: dict[str, Any], overrides: Sequence[str], config_dir: P
                 problems.append(f"{override.input_line} cannot be applied to a stored run. Set keys one by one.")
             elif override.input_line in choices:
                 config[key] = composed[key]
+                if key == "platform":
+                    config["network"] |= {each: composed["network"][each] for each in ("host", "port")}
+                    site.fill_in(config, (), _defaults_of)
             elif isinstance(parent := functools.reduce(_subsection, sections, config), dict):
                 parent[last] = override.value()
             else:
@@ -111,6 +114,7 @@ def to_spec(config: DictConfig, needed: Collection[str] = TO_LAUNCH, overrides: 
     rehearsal = values.pop("rehearse", None)
     try:
         if rehearsal is None:
+            site.fill_in(values, _keys_of(overrides), _defaults_of)
             _take_after_source(values, overrides)
         spec = validate(values, flagged_count(os.environ.get("XLA_FLAGS", "")), needed if rehearsal is None else ())
         problems += idle_overrides(spec, overrides)
@@ -123,6 +127,14 @@ def to_spec(config: DictConfig, needed: Collection[str] = TO_LAUNCH, overrides: 
     return spec if rehearsal is None else rehearse(spec, rehearsal)
 
 
+def _keys_of(overrides: Sequence[str]) -> set[str]:
+    return {text.lstrip("+").partition("=")[0] for text in overrides}
+
+
+def _defaults_of(group: str, option: str) -> dict[str, Any]:
+    return _resolve(_compose([_screen(f"{group}={option}", group_options(None))], None, CONFIG_NAME)[group], "", [])
+
+
 def _take_after_source(values: dict[str, Any], overrides: Sequence[str]) -> None:
     """Where the model or the tokenizer is left at its default, `init.source` brings its own."""
     match values:
@@ -132,7 +144,7 @@ def _take_after_source(values: dict[str, Any], overrides: Sequence[str]) -> None
             source, defaults = open_source(name), _compose([], None, CONFIG_NAME)
         case _:
             return
-    given = {text.lstrip("+").partition("=")[0] for text in overrides}
+    given = _keys_of(overrides)
     own = {key: value for key, value in model.items() if f"model.{key}" in given}
     if "model" not in given and model == dict(defaults.model) | own:
         values["model"] = source.model.model_dump() | own

@@ -2,7 +2,7 @@
 
 import shlex
 
-from diloco_cli.cli import composing
+from diloco_cli.cli.arguments import composing
 from diloco_cli.cli.compose import compose_spec, quoted
 from diloco_cli.errors import InputError
 from diloco_cli.spec.data import Untokenized, weights_of
@@ -16,7 +16,7 @@ examples:
 
 
 def run(arguments: list[str]) -> int:
-    parser = composing.parser("data prepare", _DESCRIPTION)
+    parser = composing("data prepare", _DESCRIPTION)
     parser.add_argument("-o", "--out", metavar="DIR", help="a folder or URL; without it, under data.cache")
     if arguments[:1] not in (["prepare"], ["-h"], ["--help"]):
         raise InputError("`diloco data` has one command: `diloco data prepare`.")

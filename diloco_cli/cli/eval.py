@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import argparse
 import json
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from diloco_cli.cli import using
+from diloco_cli.cli.arguments import add_overrides
 from diloco_cli.errors import InputError
 
 if TYPE_CHECKING:
@@ -27,8 +27,7 @@ _LONGEST_DEFAULT = 1024
 
 def run(arguments: list[str]) -> int:
     parser = using.parser("eval", _DESCRIPTION)
-    parser.add_argument("overrides", nargs="*", default=[], help="data=..., data.KEY=..., train.seq_len or eval.tokens")
-    parser.add_argument("-cd", "--config-dir", type=Path, metavar="DIR", help="a folder of your own configs")
+    add_overrides(parser, "data=..., data.KEY=..., train.seq_len or eval.tokens")
     parser.add_argument(
         "--held-out", action="store_true", help="of the text that you name, take the held-out part only"
     )

@@ -7,7 +7,7 @@ import signal
 import sys
 from typing import NoReturn
 
-from diloco_cli.errors import LOG_MARK, DilocoError, InputError
+from diloco_cli.errors import DilocoError, InputError, log_cause
 from diloco_cli.spec.wording import did_you_mean, one_of
 
 COMMANDS = {
@@ -43,7 +43,10 @@ def main() -> NoReturn:
     try:
         code = _dispatch(sys.argv[1:])
     except DilocoError as error:
-        print(LOG_MARK if sys.argv[1] in ("syncer", "island") else "", error, sep="", file=sys.stderr)
+        if sys.argv[1] in ("syncer", "island"):
+            log_cause(error)
+        else:
+            print(error, file=sys.stderr)
         code = error.exit_code
     except KeyboardInterrupt:
         code = 128 + signal.SIGINT

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from diloco_cli.cli import composing
+from diloco_cli.cli.arguments import add_json, composing
 from diloco_cli.cli.compose import compose_spec
 
 _DESCRIPTION = """\
@@ -14,8 +14,8 @@ examples:
 
 
 def run(arguments: list[str]) -> int:
-    parser = composing.parser("plan", _DESCRIPTION)
-    parser.add_argument("--json", action="store_true", help="print only JSON")
+    parser = composing("plan", _DESCRIPTION)
+    add_json(parser)
     options = parser.parse_intermixed_args(arguments)
     spec = compose_spec(options.overrides, options.config_dir, options.config_name, needed=())
 

@@ -3,7 +3,6 @@
 import argparse
 import os
 from collections.abc import Callable, Iterable
-from pathlib import Path
 
 from diloco_cli.cli.compose import amend_config, idle_overrides
 from diloco_cli.errors import InputError
@@ -11,15 +10,6 @@ from diloco_cli.launch.devices import flagged_count
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.validation import validate
 from diloco_cli.store.directory import RunDirectory
-
-
-def parser(command: str, description: str) -> argparse.ArgumentParser:
-    formatter = argparse.RawDescriptionHelpFormatter
-    result = argparse.ArgumentParser(f"diloco {command}", description=description, formatter_class=formatter)
-    result.add_argument("run", metavar="RUN", type=Path, help="the run's directory")
-    result.add_argument("overrides", nargs="*", default=[], help="group=option or key=value")
-    result.add_argument("-cd", "--config-dir", type=Path, metavar="DIR", help="a folder of your own configs")
-    return result
 
 
 def amend(

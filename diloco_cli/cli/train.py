@@ -10,10 +10,13 @@ import hydra
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
-from diloco_cli.cli import composing
+from diloco_cli.cli import site
+from diloco_cli.cli.arguments import composing
 from diloco_cli.cli.compose import CONFIG_MODULE, CONFIG_NAME, compose_spec, group_options, to_spec, using_hydra
 from diloco_cli.errors import DilocoError, InputError, Problems
+from diloco_cli.launch.clusters.choice import scheduler_of
 from diloco_cli.launch.devices import cannot_start
+from diloco_cli.spec.platforms import Local, Scheduled
 from diloco_cli.spec.run import RunSpec
 
 _EXAMPLES = """\
@@ -33,7 +36,7 @@ groups:
 
 
 def run(arguments: list[str]) -> int:
-    parser = composing.parser("train", "Train a model on several islands.", add_help=False)
+    parser = composing("train", "Train a model on several islands.", add_help=False)
     parser.add_argument("-h", "--help", action="store_true", help="show this help")
     parser.add_argument("-m", "--multirun", action="store_true", help="one run for each combination of values")
     parser.add_argument("-c", "--cfg", choices=["job", "hydra", "all"], help="print the config and exit")
@@ -59,10 +62,12 @@ def _launchable(options: argparse.Namespace, arguments: list[str]) -> RunSpec:
             spec = compose(needed=())
         except InputError:
             raise InputError(*problems) from None
-    if not spec.dry_run and (obstacles := cannot_start(spec)):
+    if (obstacles := _obstacles(spec)) or (problems and not isinstance(spec.platform, Local)):
+        is_scheduled = isinstance(spec.platform, Scheduled)
         command = shlex.join(["diloco", "train", *arguments])
         problems += [
             *obstacles,
+            *([f"A site config in {site.path()} can hold these settings."] if problems and is_scheduled else []),
             "To try it on this machine:",
             f"  {command} dry_run=true",
             f"  {command} +rehearse=cpu",
@@ -72,12 +77,22 @@ def _launchable(options: argparse.Namespace, arguments: list[str]) -> RunSpec:
     return spec
 
 
+def _obstacles(spec: RunSpec) -> list[str]:
+    if spec.dry_run or (isinstance(spec.platform, Scheduled) and not spec.platform.submit):
+        return []
+    return cannot_start(spec) if isinstance(spec.platform, Local) else scheduler_of(spec).problems()
+
+
 def _train(spec: RunSpec) -> int:
     # Imported late, so that a bad config is refused without waiting for them.
     if spec.dry_run:
         from diloco_cli.launch.dry_run import dry_run
 
         return dry_run(spec)
+    if not isinstance(spec.platform, Local):
+        from diloco_cli.launch.clusters.submission import launch
+
+        return launch(spec)
     from diloco_cli.launch.prepare import exclusively, prepare
     from diloco_cli.launch.supervisor import supervise
 
@@ -96,6 +111,8 @@ def _through_hydra(arguments: list[str]) -> int:
             return
         try:
             spec = to_spec(config, overrides=list(HydraConfig.get().overrides.task))
+            if obstacles := _obstacles(spec):
+                raise InputError(*obstacles)
             directory = spec.run.dir or HydraConfig.get().runtime.output_dir
             codes.append(_train(spec.with_values("run", dir=directory)))
         except DilocoError as error:

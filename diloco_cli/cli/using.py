@@ -5,12 +5,13 @@ import math
 from collections.abc import Callable
 from typing import TypeVar
 
+from diloco_cli.cli import arguments
+
 N = TypeVar("N", int, float)
 
 
 def parser(command: str, description: str) -> argparse.ArgumentParser:
-    formatter = argparse.RawDescriptionHelpFormatter
-    result = argparse.ArgumentParser(f"diloco {command}", description=description, formatter_class=formatter)
+    result = arguments.parser(command, description)
     result.add_argument(
         "source", metavar="SOURCE", help="a run's directory, or a Hugging Face model: a folder or a name"
     )
@@ -20,7 +21,7 @@ def parser(command: str, description: str) -> argparse.ArgumentParser:
 
 def add_running_options(result: argparse.ArgumentParser) -> None:
     result.add_argument("--tokenizer", help="for a model that comes without one; as in data.tokenizer")
-    result.add_argument("--json", action="store_true", help="print only JSON")
+    arguments.add_json(result)
 
 
 def not_negative(kind: Callable[[str], N]) -> Callable[[str], N]:

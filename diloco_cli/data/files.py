@@ -5,11 +5,11 @@ import glob
 import posixpath
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from diloco_cli.errors import InputError
+from diloco_cli.store.location import absolute, filesystem, is_url
 
-_EXTRAS = {"gs": "gcs", "gcs": "gcs"}
 _VERSION_FIELDS = ("generation", "etag", "ETag", "md5Hash", "mtime", "created")
 
 
@@ -27,35 +27,14 @@ class File(NamedTuple):
             raise InputError(f"{self.path} cannot be read: {error.strerror or error}.") from None
 
 
-def is_url(path: str) -> bool:
-    return "://" in path
-
-
 def join(folder: str, name: str) -> str:
     return posixpath.join(folder, name)
-
-
-def absolute(path: str) -> str:
-    return path if is_url(path) else str(Path(path).expanduser().absolute())
 
 
 def absolute_pattern(pattern: str) -> str:
     """The working directory's own name is never a glob."""
     path = Path(pattern).expanduser()
     return absolute(pattern) if is_url(pattern) or path.exists() else str(Path(glob.escape(str(Path.cwd())), path))
-
-
-def filesystem(path: str) -> Any:
-    import fsspec
-
-    protocol = path.partition("://")[0] if is_url(path) else "file"
-    try:
-        return fsspec.filesystem(protocol)
-    except ImportError as error:
-        remedy = f"Install diloco's `{_EXTRAS[protocol]}` extra" if protocol in _EXTRAS else error
-        raise InputError(f"{path} cannot be reached. {remedy}.") from None
-    except ValueError:
-        raise InputError(f"{path} is not a kind of URL that can be read.") from None
 
 
 def expand(pattern: str) -> list[File]:

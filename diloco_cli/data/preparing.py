@@ -18,8 +18,8 @@ from diloco_cli.data.shards import Counts, Manifest, Shard, ShardWriter
 from diloco_cli.data.sources import Source
 from diloco_cli.data.tokenizer import Ids, Tokenizer
 from diloco_cli.errors import InputError, Problems, StorageError
-from diloco_cli.store.directory import write_whole
 from diloco_cli.store.formats import VERSIONS
+from diloco_cli.store.location import Location
 from diloco_cli.store.locks import waiting_for
 
 BOOKMARK = "unfinished.json"
@@ -194,8 +194,4 @@ def _bookmark(folder: str, wanted: str) -> Bookmark:
 
 
 def _put(folder: str, name: str, content: bytes) -> None:
-    """Whole or not at all, which an object store sees to by itself."""
-    if files.is_url(folder):
-        files.filesystem(folder).pipe_file(files.join(folder, name), content)
-    else:
-        write_whole(Path(folder, name), content)
+    (Location.of(folder) / name).write(content)

@@ -1,11 +1,11 @@
 """An island's part of the syncer's checkpoints."""
 
+from collections.abc import Callable
 from concurrent.futures import Future
 
 from diloco_cli.errors import InputError
 from diloco_cli.island.replica import Replica
 from diloco_cli.island.training import Training
-from diloco_cli.store.checkpoints import Checkpoints
 from diloco_cli.sync import messages as m
 from diloco_cli.sync.participant import Participant
 from diloco_cli.sync.tasks import Store
@@ -14,9 +14,9 @@ from diloco_cli.transport.queues import Outbox
 
 class Keeper:
     def __init__(
-        self, island: str, checkpoints: Checkpoints, training: Training, replica: Replica, protocol: Participant
+        self, island: str, training: Training, replica: Replica, protocol: Participant, after_save: Callable[[], None]
     ) -> None:
-        self._island, self._checkpoints = island, checkpoints
+        self._island, self._checkpoints, self._after_save = island, training.checkpoints, after_save
         self._training, self._replica, self._protocol = training, replica, protocol
         self._saving: Future[None] | None = None
 
@@ -26,15 +26,16 @@ class Keeper:
             return
         place = self._replica.with_payloads(task.place) if task.place else None
 
-        def save_place() -> None:
+        def finish() -> None:
             if place:
                 self._checkpoints.save_place(task.checkpoint, self._island, place())
+            self._after_save()
 
         def reply(saving: Future[None]) -> None:
             error = saving.exception()
             outbox.send(m.Saved(task.checkpoint, str(error)[:500] if error else None))
 
-        self._saving = self._training.save(task.checkpoint, self._island, place is not None, then=save_place)
+        self._saving = self._training.save(task.checkpoint, self._island, place is not None, then=finish)
         self._saving.add_done_callback(reply)
 
     def restore(self, moments: m.Moments | None, outbox: Outbox) -> dict[str, str | None]:

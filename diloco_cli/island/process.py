@@ -1,9 +1,10 @@
 """The island's loop: exchange at each step boundary, then step, evaluate or wait."""
 
+import contextlib
 import time
 from collections.abc import Callable, Iterator
 
-from diloco_cli.errors import DilocoError
+from diloco_cli.errors import DilocoError, StorageError
 from diloco_cli.island.keeping import Keeper
 from diloco_cli.island.optimizer import learning_rate
 from diloco_cli.island.replica import Replica
@@ -11,7 +12,6 @@ from diloco_cli.island.stepping import take_step
 from diloco_cli.island.training import Training
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import IslandSpec
-from diloco_cli.store.checkpoints import Checkpoints
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.events import EventWriter
 from diloco_cli.sync import messages as m
@@ -24,6 +24,10 @@ from diloco_cli.transport.security import Security
 from diloco_cli.transport.wire import Sizes
 
 _NOTABLE_WAIT_SECONDS = 0.5
+
+
+class NoSyncer(DilocoError):
+    """The island has waited for one for as long as it may."""
 
 
 class Island:
@@ -43,7 +47,7 @@ class Island:
         self._training, self._replica, self._hosts = training, replica, training.hosts
         identity = Identity(island.name, time.time_ns(), island.shape.batch_size, island.shape.devices, island.extra)
         self._protocol = Participant(Rules.of(spec), identity, replica.checksums())
-        self._keeper = Keeper(island.name, Checkpoints(run.checkpoints), training, replica, self._protocol)
+        self._keeper = Keeper(island.name, training, replica, self._protocol, self._after_save)
         self._sizes = Sizes.of(self._replica.layout, self._replica.codec)
         self._outbox = Outbox(self._sizes)
         self._evaluation: Iterator[None] | None = None
@@ -62,7 +66,7 @@ class Island:
                 self._exchange(arrived)
                 if self._exit and self._exit.failed:
                     raise DilocoError(f"The syncer dismissed {self._name}: {self._exit.reason}.")
-                if self._exit or (timeout and self._outage and self._run.read_summary()):
+                if self._exit or (timeout and self._outage and self._has_run_ended()):
                     return True
                 timeout = 0.0
                 if self._evaluation:
@@ -133,7 +137,7 @@ class Island:
 
     def _wait(self, obstacle: str) -> None:
         if self._outage and time.monotonic() - self._outage[0] >= self._patience:
-            raise DilocoError(f"{self._name} could not reach a syncer for {self._patience:g} s: {self._outage[1]}.")
+            raise NoSyncer(f"{self._name} could not reach a syncer for {self._patience:g} s: {self._outage[1]}.")
         self._hosts.pause()
         self._show_life("waiting", reason=obstacle)
 
@@ -155,6 +159,17 @@ class Island:
         while not self._outage and (left := deadline - time.monotonic()) > 0:
             if any(isinstance(event, Dropped) for event in link.poll(left)):
                 return
+
+    def _has_run_ended(self) -> bool:
+        """A directory that is seen through the syncer is out of reach with it."""
+        with contextlib.suppress(StorageError):
+            return not self._run.scratch and bool(self._run.read_summary())
+        return False
+
+    def _after_save(self) -> None:
+        self._events.flush()  # the summary follows the last checkpoint, and must count every step
+        if self._run.scratch:
+            self._training.checkpoints.prune_unpublished(self._spec.checkpoint.keep + 1)
 
     def _record(self, event: str, **fields: object) -> None:
         self._events.record(event, island=self._name, **fields)

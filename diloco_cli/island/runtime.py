@@ -2,6 +2,7 @@
 
 import functools
 import math
+import os
 from dataclasses import dataclass
 
 import jax
@@ -46,6 +47,16 @@ def start(chip: Chip, failure: Failure, membership: Membership | None) -> None:
     if found != chip.platform:
         extra = f" Is diloco installed with its `{_EXTRAS[chip.platform]}` extra?" if chip.platform in _EXTRAS else ""
         raise DilocoError(f"JAX finds no {chip.name} here ({found}).{extra}")
+
+
+def renumber_slices(count: int, own: int, first_host: str) -> None:
+    """GKE describes an island as it was declared, and libtpu would wait for the slices that are missing."""
+    _, colon, port = os.environ.get("MEGASCALE_COORDINATOR_ADDRESS", "").partition(":")
+    os.environ |= {
+        "MEGASCALE_NUM_SLICES": str(count),
+        "MEGASCALE_SLICE_ID": str(own),
+        "MEGASCALE_COORDINATOR_ADDRESS": first_host + colon + port,
+    }
 
 
 def _listen_for_cpu_collectives(host: str) -> None:

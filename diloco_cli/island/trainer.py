@@ -1,7 +1,6 @@
 """The model and its optimizer on an island's mesh. Every host of the island makes the same calls."""
 
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -17,6 +16,7 @@ from diloco_cli.spec.blueprint import Params
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import Shape
 from diloco_cli.store.checkpoints import PARAMETER_PREFIX
+from diloco_cli.sync.layout import Values
 
 Rows = Callable[[NDArray[np.intp]], Tokens]  # the sequences at these places in a batch
 
@@ -29,13 +29,13 @@ class Metrics(NamedTuple):
 class Trainer:
     """Compiles ahead of time, so that a change of shape or sharding is an error and never a second compile."""
 
-    def __init__(self, spec: RunSpec, shape: Shape, mesh: Mesh, initial: Path | None = None) -> None:
-        """`initial` is a folder with a .npy file for each parameter."""
+    def __init__(self, spec: RunSpec, shape: Shape, mesh: Mesh, initial: Callable[[str], Values] | None = None) -> None:
+        """`initial` gives a parameter by its name."""
         self.mesh, self.shape = mesh, shape
         self.programs = StepPrograms(spec, shape, mesh, kernels.choose(spec, shape.chip))
         self._run = {name: lowered.compile() for name, lowered in self.programs.lower().items()}
         self.params: Params = (
-            {name: _from_file(initial / f"{name}.npy", like) for name, like in self.programs.params.items()}
+            {name: _own_shards(initial(name), like) for name, like in self.programs.params.items()}
             if initial
             else self._run["initialize"](np.int32(spec.seed))
         )
@@ -87,10 +87,10 @@ def _by_name(params: Mapping[str, Any], state: Any) -> dict[str, Any]:
     return moments | {PARAMETER_PREFIX + name: param for name, param in params.items()}
 
 
-def _from_file(path: Path, like: jax.ShapeDtypeStruct) -> Array:
-    """Each host reads only its devices' shards. They are copies, since the step donates them."""
+def _own_shards(whole: Values, like: jax.ShapeDtypeStruct) -> Array:
+    """They are copies, since the step donates them."""
     shards = [
-        jax.device_put(np.load(path, mmap_mode="r")[index], device, may_alias=False).block_until_ready()
+        jax.device_put(whole[index], device, may_alias=False).block_until_ready()
         for device, index in like.sharding.addressable_devices_indices_map(like.shape).items()
     ]
     return jax.make_array_from_single_device_arrays(like.shape, like.sharding, shards)

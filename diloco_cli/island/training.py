@@ -10,7 +10,6 @@ from jax import Array
 from numpy.typing import NDArray
 
 from diloco_cli.data.corpus import Corpus, Tokens
-from diloco_cli.data.files import is_url
 from diloco_cli.data.order import Order, Reader
 from diloco_cli.errors import InputError, StorageError
 from diloco_cli.island import heap
@@ -20,6 +19,7 @@ from diloco_cli.spec.blueprint import Params
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.checkpoints import Checkpoints
 from diloco_cli.store.directory import RunDirectory
+from diloco_cli.store.location import is_url
 
 
 class Training:
@@ -28,7 +28,7 @@ class Training:
     ) -> None:
         """`model` gives the parameters that an evaluation is of."""
         self.hosts, self._trainer, self._model = hosts, trainer, model
-        self._checkpoints, self._held_out = Checkpoints(run.checkpoints), run.read_held_out()
+        self.checkpoints, self._held_out = Checkpoints(run.scratch or run.checkpoints), run.read_held_out()
         order = Order(Corpus(spec.data, spec.train.seq_len), spec.seed)
         self.reader = Reader(order, is_remote=any(map(is_url, spec.data.prepared)))
         self._losses: Iterator[list[float]] = iter(())
@@ -60,7 +60,7 @@ class Training:
             if not all(are_finite):
                 raise ValueError("its state is not finite")
             try:
-                self._checkpoints.save(checkpoint, island, snapshot)
+                self.checkpoints.save(checkpoint, island, snapshot)
             except StorageError as error:
                 print(error, file=sys.stderr)  # of a host that only follows, nobody else would tell
                 raise
@@ -76,13 +76,15 @@ class Training:
         """Either every host takes the saved state, or all start their optimizer fresh and this says why."""
         self._trainer.drop_optimizer()
         try:
-            snapshot, problem = self._checkpoints.load(checkpoint, island, self._trainer.template(with_params)), None
+            snapshot, problem = self.checkpoints.load(checkpoint, island, self._trainer.template(with_params)), None
         except InputError as error:
             snapshot, problem = {}, str(error)
+            if not self.checkpoints.has(checkpoint, island):
+                problem = f"what {island} saved in checkpoint {checkpoint} is not within this island's reach"
         if self.hosts.agree(problem is None):
             self._trainer.adopt(snapshot)
         else:
-            problem = problem or str(self._checkpoints.damaged(checkpoint, f"{island}: on another of its hosts"))
+            problem = problem or str(self.checkpoints.damaged(checkpoint, f"{island}: on another of its hosts"))
             self._trainer.reset_optimizer()
         heap.trim()
         return problem

@@ -5,7 +5,6 @@ import signal
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
 
 import psutil
 
@@ -23,7 +22,7 @@ class Chaos:
     def __init__(
         self,
         spec: RunSpec,
-        struck: list[dict[str, Any]],
+        progress: Progress,
         crew: Crew,
         pid_of: Callable[[str, int], int | None],
         syncer_address: Callable[[], str],
@@ -31,22 +30,17 @@ class Chaos:
     ) -> None:
         self._crew, self._pid_of, self._events, self._slowdown = crew, pid_of, events, spec.chaos.slowdown
         names = [island.name for island in spec.islands]
-        self._schedule = Schedule(spec, struck)
+        self._schedule = Schedule(spec, progress.struck, progress.training_seconds)
         self._relays = {name: Relay(syncer_address) for name in names if self._schedule.touches_connections}
         self._calm = threading.Event()
-        self._first_step: float | None = None
 
     def detour(self, island: str) -> str | None:
         """What an island has to dial, if its connections may be struck."""
         return self._relays[island].address if self._relays else None
 
     def tick(self, progress: Progress) -> None:
-        if self._first_step is None and not any(island.recent for island in progress.islands.values()):
-            return
-        self._first_step = self._first_step or time.monotonic()
-        step = max(island.step for island in progress.islands.values())
-        moment = Moment(time.monotonic() - self._first_step, step, progress.tokens / progress.budget)
-        for strike in self._schedule.due(moment):
+        has_stepped = any(island.recent for island in progress.islands.values())
+        for strike in self._schedule.due(Moment.of(progress)) if has_stepped else ():
             with contextlib.suppress(psutil.NoSuchProcess):
                 self._carry_out(strike)
 

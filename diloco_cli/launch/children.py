@@ -5,23 +5,19 @@ import os
 import signal
 import subprocess
 import sys
+from collections import deque
+from collections.abc import Iterator
 from pathlib import Path
 
 from diloco_cli.errors import LOG_MARK, REGROUP_EXIT_CODE, StorageError
-from diloco_cli.launch.devices import cpu_devices, device_environment
+from diloco_cli.launch.devices import allocator, gpu_environment
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import IslandSpec
 from diloco_cli.store.directory import RunDirectory
+from diloco_cli.store.location import absolute
 
 SYNCER = "syncer"
 
-# Without these, glibc returns a step's buffers to the kernel and faults them in again for the next step.
-_ALLOCATOR = {
-    "MALLOC_MMAP_THRESHOLD_": str(2**30),
-    "MALLOC_TRIM_THRESHOLD_": str(2**31),
-    "MALLOC_TOP_PAD_": str(2**26),
-    "MALLOC_ARENA_MAX": "1",
-}
 # Islands that fill every core must not keep the syncer from answering them.
 _ISLAND_NICENESS = 5
 
@@ -60,7 +56,7 @@ class Child:
         if code < 0:
             return f"was ended by signal {-code} ({signal.strsignal(-code)})"
         # Libraries go on printing as the process exits, so our own message need not be the last line.
-        causes = self._own_causes() or self._last_lines()
+        causes = self._own_causes() or deque(self._lines(), maxlen=1)
         return f"exited with code {code}" + (f": {causes[-1].rstrip('.')}" if causes else "")
 
     def kill(self) -> None:
@@ -69,13 +65,13 @@ class Child:
             os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()
 
-    def _last_lines(self) -> list[str]:
+    def _lines(self) -> Iterator[str]:
         with self.log.open("rb") as log:
-            log.seek(max(self._log_start, log.seek(0, os.SEEK_END) - 2**16))
-            return log.read().decode(errors="replace").strip().splitlines()
+            log.seek(self._log_start)
+            yield from filter(None, (line.decode(errors="replace").strip() for line in log))
 
     def _own_causes(self) -> list[str]:
-        return [line.removeprefix(LOG_MARK) for line in self._last_lines() if line.startswith(LOG_MARK)]
+        return [line.removeprefix(LOG_MARK) for line in self._lines() if line.startswith(LOG_MARK)]
 
 
 class Spawner:
@@ -86,16 +82,13 @@ class Spawner:
         self._environment = os.environ | {"PYTHONUNBUFFERED": "1"}
         # A child that inherits this would log through someone else's W&B helper.
         self._environment.pop("WANDB_SERVICE", None)
-        if spec.platform.compile_cache:
-            self._environment["JAX_COMPILATION_CACHE_DIR"] = spec.platform.compile_cache
-            self._environment.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 
     def syncer(self) -> Child:
-        return self._spawn(SYNCER, None, ["syncer"], self._environment | cpu_devices(1))
+        return self._spawn(SYNCER, None, ["syncer"], self._environment)
 
     def island(self, island: IslandSpec, host: int, dial: str | None = None) -> Child:
         arguments = ["island", f"--name={island.name}", f"--host={host}", *([f"--syncer={dial}"] if dial else [])]
-        environment = _ALLOCATOR | self._environment | device_environment(self._spec, island, host)
+        environment = allocator(island.shape) | self._environment | gpu_environment(self._spec, island, host)
         child = self._spawn(island.name, host if island.shape.hosts > 1 else None, arguments, environment)
         with contextlib.suppress(ProcessLookupError):
             os.setpriority(os.PRIO_PROCESS, child.process.pid, os.getpriority(os.PRIO_PROCESS, 0) + _ISLAND_NICENESS)
@@ -114,7 +107,7 @@ class Spawner:
         with log:
             log_start = log.tell()
             process = subprocess.Popen(
-                [*command, str(self._run.path.absolute())],
+                [*command, absolute(str(self._run.path))],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

@@ -109,8 +109,7 @@ class Crew(contextlib.AbstractContextManager["Crew"]):
 
     def watch_island(self, slot: Slot, island: IslandProgress) -> None:
         """An island that is only cut off goes on recording steps or waits, and is left to reconnect."""
-        is_this_life = any(pid in island.pids for pid in slot.pids)
-        if is_this_life and (island.is_seated or island.state == "standby"):
+        if island.ready > slot.started > 0:
             slot.has_worked = slot.is_working = True
         self.end_if_silent(slot, max(slot.started, island.last_sign), _patience(self._failure, slot, island))
 

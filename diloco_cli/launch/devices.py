@@ -9,11 +9,19 @@ from collections.abc import Iterator
 
 from diloco_cli.errors import InputError
 from diloco_cli.spec.run import RunSpec
-from diloco_cli.spec.sections import Local
-from diloco_cli.spec.topology import IslandSpec
+from diloco_cli.spec.topology import IslandSpec, Shape
 
 _FLAG = "--xla_force_host_platform_device_count"
 _PATTERN = re.compile(rf"(?<!\S){_FLAG}=(\S*)")
+
+
+# Without these, glibc returns a step's buffers to the kernel and faults them in again for the next step.
+_ALLOCATOR = {
+    "MALLOC_MMAP_THRESHOLD_": str(2**30),
+    "MALLOC_TRIM_THRESHOLD_": str(2**31),
+    "MALLOC_TOP_PAD_": str(2**26),
+    "MALLOC_ARENA_MAX": "1",
+}
 
 
 def flagged_count(flags: str) -> int | None:
@@ -29,6 +37,10 @@ def with_count(flags: str, count: int) -> str:
     return f"{_PATTERN.sub('', flags).strip()} {_FLAG}={count}".strip()
 
 
+def allocator(shape: Shape) -> dict[str, str]:
+    return _ALLOCATOR if shape.chip.platform == "cpu" else {}
+
+
 def cpu_devices(count: int) -> dict[str, str]:
     return {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": with_count(os.environ.get("XLA_FLAGS", ""), count)}
 
@@ -39,11 +51,11 @@ def raised_count(devices: int) -> Iterator[str]:
         yield f"XLA_FLAGS sets a device count of {flagged}; raising it to {devices} for each island."
 
 
-def device_environment(spec: RunSpec, island: IslandSpec, host: int) -> dict[str, str]:
+def gpu_environment(spec: RunSpec, island: IslandSpec, host: int) -> dict[str, str]:
     """Islands take GPUs in turn, and share them once each is taken."""
     each = island.shape.devices // island.shape.hosts
     if island.shape.chip.platform == "cpu":
-        return cpu_devices(each)
+        return {}
     earlier = itertools.takewhile(lambda other: other.name != island.name, spec.islands)
     first = sum(other.shape.devices for other in earlier if other.shape.chip.platform == "gpu") + host * each
     chosen = itertools.islice(itertools.cycle(gpus()), first, first + each)
@@ -54,8 +66,6 @@ def device_environment(spec: RunSpec, island: IslandSpec, host: int) -> dict[str
 
 def cannot_start(spec: RunSpec) -> list[str]:
     """Why this machine cannot start the run's islands."""
-    if not isinstance(spec.platform, Local):
-        return [f"This version cannot submit a run to platform={spec.platform.name}."]
     problems = []
     for shape in (island.shape for island in spec.islands):
         if shape.chip.platform == "tpu":

@@ -2,10 +2,11 @@
 
 import random
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.sections import Fault, FaultKind
+from diloco_cli.store.progress import Progress
 
 
 class Strike(NamedTuple):
@@ -17,23 +18,29 @@ class Strike(NamedTuple):
 
 
 class Moment(NamedTuple):
-    seconds: float  # since the first step
+    seconds: float  # of training
     step: int  # of the island that is furthest on
     share: float  # of the budget
 
+    @classmethod
+    def of(cls, progress: Progress) -> Self:
+        step = max(island.step for island in progress.islands.values())
+        return cls(progress.training_seconds, step, progress.tokens / progress.budget)
+
 
 class Schedule:
-    def __init__(self, spec: RunSpec, struck: Sequence[dict[str, Any]] = ()) -> None:
-        """Planned faults that `struck` before a resume do not strike again."""
+    def __init__(self, spec: RunSpec, struck: Sequence[dict[str, Any]] = (), since: float = 0.0) -> None:
+        """Planned faults that `struck` already do not strike again, and random ones begin `since` those seconds."""
         self._chaos, self._random = spec.chaos, random.Random(spec.seed)
         self._hosts = {island.name: island.shape.hosts for island in spec.islands}
         self._islands = list(self._hosts)[: spec.seats]
         self._targets = [*self._islands, *(["syncer"] if spec.method.has_syncer else [])]
         self._possible: list[FaultKind] = ["kill", "preempt", "freeze", "slow"]
         self._possible += ["cut", "mute"] if spec.method.has_syncer else []
-        self._pending = [(each, self._strike(each)) for each in spec.chaos.faults if each.model_dump() not in struck]
+        planned = [(fault, self._strike(fault)) for fault in spec.chaos.faults]
+        self._pending = [(fault, strike) for fault, strike in planned if strike.planned not in struck]
         self._kinds: list[FaultKind] = []
-        self._next_random = self._gap()
+        self._next_random = since + self._gap()
 
     @property
     def touches_connections(self) -> bool:

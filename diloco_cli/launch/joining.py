@@ -12,12 +12,16 @@ from diloco_cli.report.display import Display
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.events import EventWriter
+from diloco_cli.store.progress import Progress
 
 
-def join(run: RunDirectory, spec: RunSpec, count: int, display: Display) -> int:
+def name_joiners(run: RunDirectory, spec: RunSpec, count: int) -> list[str]:
+    first_index = max(int(name.rpartition("-")[2]) for name in Progress.read(run, spec).islands) + 1
+    return [run.add_joiner(spec, first_index) for _ in range(count)]
+
+
+def join(run: RunDirectory, spec: RunSpec, names: list[str], display: Display) -> int:
     """`spec` is the run's, with the new islands' own mesh and batch size. Returns an exit code."""
-    first_index = max(int(name.rpartition("-")[2]) for name in display.progress.islands) + 1
-    names = [run.add_joiner(spec, first_index) for _ in range(count)]
     display.say(f"Adding {', '.join(names)} to {run.path}. On SIGTERM or Ctrl-C they leave, and the run goes on.")
     with catching_stops() as signals, EventWriter(run.events, "join") as events, Crew(run, spec, events) as crew:
         slots = [
@@ -29,13 +33,13 @@ def join(run: RunDirectory, spec: RunSpec, count: int, display: Display) -> int:
             time.sleep(POLL_SECONDS)
             exits = list(crew.exits())
             display.refresh()
+            for slot in slots:
+                if slot.name in display.progress.islands:
+                    crew.watch_island(slot, display.progress.islands[slot.name])
             for slot, child in exits:
                 has_left = child.was_preempted and child.process.returncode != REGROUP_EXIT_CODE
                 if child.process.returncode and not (has_left or display.progress.end):
                     crew.plan_restart(slot, child)
-            for slot in slots:
-                if slot.name in display.progress.islands:
-                    crew.watch_island(slot, display.progress.islands[slot.name])
         _call_off(crew, spec.failure.progress_seconds, signals)
     if fates := [slot.fate for slot in slots if slot.fate]:
         raise DilocoError("\n".join(f"{fate[0].upper()}{fate[1:]}." for fate in fates))

@@ -8,7 +8,6 @@ platform starts them again.
 import contextlib
 import os
 import socket
-import sys
 import threading
 import time
 from collections.abc import Sequence
@@ -16,15 +15,12 @@ from typing import NamedTuple, NoReturn
 
 import msgspec
 
-from diloco_cli.errors import LOG_MARK, REGROUP_EXIT_CODE, DilocoError, StorageError
+from diloco_cli.errors import REGROUP_EXIT_CODE, DilocoError, StorageError, log_cause
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.sections import is_loopback
 from diloco_cli.spec.topology import IslandSpec, Shape
-from diloco_cli.store.board import Board
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.formats import VERSIONS, check_version
-
-_POLL_SECONDS = 0.1
 
 
 class Presence(msgspec.Struct, frozen=True):
@@ -57,7 +53,7 @@ class Muster(contextlib.AbstractContextManager["Muster"]):
     def __init__(self, run: RunDirectory, spec: RunSpec, island: IslandSpec, host: int) -> None:
         self._run, self._failure, self._island = run, spec.failure, island
         self._shrink_seconds = spec.failure.shrink_seconds if spec.method.has_syncer else None
-        self._board = Board(run.muster(island.name))
+        self._board = run.muster(island.name)
         self.own = Presence(host, time.time_ns(), os.getpid(), *_free_address(spec.network.host))
         self._formation: Formation | None = None
         self._first_seen: dict[tuple[int, int], float] = {}
@@ -78,13 +74,13 @@ class Muster(contextlib.AbstractContextManager["Muster"]):
             if self.own.identity in taken:
                 self._formation = last
                 return last.members
-            self._renew()
             present = self._alive()
             if any(each.identity in taken for each in self._present(self._failure.claim_seconds).values()):
                 waiting_since = time.monotonic()  # the island is running, and this host is spare
             elif group := self._group(list(present), time.monotonic() - waiting_since):
-                self._board.create(f"formation-{last.number + 1:06d}", msgspec.json.encode([present[h] for h in group]))
-            time.sleep(_POLL_SECONDS)
+                members = msgspec.json.encode([present[host] for host in group])
+                (self._board / f"formation-{last.number + 1:06d}").create(members)
+            time.sleep(2 * self._board.poll_seconds)
         return None
 
     def _group(self, present: list[int], waited: float) -> list[int]:
@@ -97,7 +93,7 @@ class Muster(contextlib.AbstractContextManager["Muster"]):
         return group
 
     def _last_formation(self) -> Formation:
-        key = max((key for key in self._board.names() if key.startswith("formation-")), default=None)
+        key = max((key for key in self._board.entries() if key.startswith("formation-")), default=None)
         if key is None:
             return Formation(0, ())
         return Formation(int(key.removeprefix("formation-")), self._decode(key))
@@ -114,31 +110,35 @@ class Muster(contextlib.AbstractContextManager["Muster"]):
 
     def _decode(self, key: str) -> list[Presence]:
         try:
-            notes = msgspec.json.decode(self._board.read(key), type=list[Presence])
+            notes = msgspec.json.decode((self._board / key).read() or b"", type=list[Presence])
         except msgspec.DecodeError:  # not there, or cut short by a power cut
             return []
         for note in notes:
-            check_version("muster", note.format, self._run.muster(self._island.name))
+            check_version("muster", note.format, self._board)
         return notes
 
     def _renew(self) -> None:
         note = msgspec.structs.replace(self.own, renewed=time.time())
-        self._board.write(f"host-{self.own.host}", msgspec.json.encode([note]))
+        (self._board / f"host-{self.own.host}").write(msgspec.json.encode([note]), durable=False)
 
     def _keep_watch(self) -> None:
-        """The step thread may be stuck in a collective with a host that is gone, so this ends the process itself."""
-        while not self._ending.wait(self._failure.claim_seconds / 5):
+        """Renews sooner while it waits to be enrolled, since only a renewal shows the others that it is alive."""
+        often, seldom = 2 * self._board.poll_seconds, self._failure.claim_seconds / 5
+        while not self._ending.wait(seldom if self._formation else min(often, seldom)):
             with contextlib.suppress(StorageError):
                 self._renew()
-            if (formation := self._formation) is None:
-                continue
-            self.could_grow |= len(largest_group(self._island.shape, list(self._alive()))) > len(formation.members)
-            recent = self._present(self._failure.heartbeat_seconds)
-            for member in formation.members:
-                if member.host not in recent or recent[member.host].life != member.life:
-                    _abandon(f"Host {member.host} of {self._island.name} is gone, or has started again.")
-            if self._last_formation().number != formation.number:
-                _abandon(f"{self._island.name} has formed again without this host.")
+                if self._formation:
+                    self._check(self._formation)
+
+    def _check(self, formation: Formation) -> None:
+        """The step thread may be stuck in a collective with a host that is gone, so this ends the process itself."""
+        self.could_grow |= len(largest_group(self._island.shape, list(self._alive()))) > len(formation.members)
+        recent = self._present(self._failure.heartbeat_seconds)
+        for member in formation.members:
+            if member.host not in recent or recent[member.host].life != member.life:
+                _abandon(f"Host {member.host} of {self._island.name} is gone, or has started again.")
+        if self._last_formation().number != formation.number:
+            _abandon(f"{self._island.name} has formed again without this host.")
 
 
 class _Regroup(DilocoError):
@@ -146,7 +146,7 @@ class _Regroup(DilocoError):
 
 
 def _abandon(reason: str) -> NoReturn:
-    print(LOG_MARK + reason, file=sys.stderr, flush=True)
+    log_cause(reason)
     os._exit(REGROUP_EXIT_CODE)
 
 

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from diloco_cli.data.corpus import Corpus, Tokens
-from diloco_cli.data.files import absolute
 from diloco_cli.data.shards import read_manifest
 from diloco_cli.data.tokenizer import Tokenizer
 from diloco_cli.errors import InputError, StorageError, collecting
@@ -18,9 +17,11 @@ from diloco_cli.launch import provisions
 from diloco_cli.launch.devices import cannot_start, raised_count
 from diloco_cli.report.tracking import check_login
 from diloco_cli.spec.data import Untokenized
+from diloco_cli.spec.platforms import Gke, Local, Manual
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.checkpoints import Checkpoints
-from diloco_cli.store.directory import RunDirectory, write_whole
+from diloco_cli.store.directory import RunDirectory
+from diloco_cli.store.location import Location, absolute, is_url
 from diloco_cli.store.locks import try_lock
 from diloco_cli.transport.security import check_certificate, create_secrets
 from diloco_cli.weights import initial
@@ -35,31 +36,30 @@ class Resolved(NamedTuple):
 
 def prepare(spec: RunSpec) -> tuple[RunDirectory, RunSpec, list[str]]:
     """Creates a new run's directory. Also returns its resolved spec, and lines that introduce it."""
-    path = Path(spec.run.dir).expanduser() if spec.run.dir else _unused_path()
+    run = RunDirectory(spec.run.dir or unused_path())
     with collecting() as problems:
         with problems.noting():
-            RunDirectory.check_unused(path)
+            run.check_unused()
         with problems.noting():
             _check_surroundings(spec)
         tokenizer = provisions.tokenizer_of(provisions.with_absolute_paths(spec.data))
         with problems.noting():
             provisions.check_vocabulary(tokenizer, spec.model.architecture().vocab_size)
         spec, notes = _after_source(spec, tokenizer)
-    resolved = resolve(spec, path, tokenizer)  # which may take minutes, and so comes after the quick checks
-    run = RunDirectory(path)
+    resolved = resolve(spec, run.path, tokenizer)  # which may take minutes, and so comes after the quick checks
     _stage_model(run, resolved.spec)  # before the spec, so that a damaged source leaves no run behind
-    RunDirectory.create(path, resolved.spec)
+    run.create(resolved.spec)
     for name, content in tokenizer.as_files().items():
-        write_whole(run.tokenizer / name, content)
+        (run.tokenizer / name).write(content)
     run.write_held_out(resolved.held_out)
-    create_secrets(run, resolved.spec.network)
+    create_secrets(run.secrets, resolved.spec.network)
     return run, resolved.spec, [*resolved.introduction, *notes]
 
 
 def reopen(run: RunDirectory, spec: RunSpec, keep_tokens: bool) -> tuple[RunSpec, list[str]]:
     """As `prepare`, for a run that is resumed."""
     _check_surroundings(spec)
-    tokenizer = Tokenizer.stored(str(run.tokenizer.absolute()))
+    tokenizer = Tokenizer.stored(absolute(str(run.tokenizer)))
     try:
         resolved = resolve(spec, run.path, tokenizer, keep_tokens)
     except InputError as error:
@@ -69,23 +69,34 @@ def reopen(run: RunDirectory, spec: RunSpec, keep_tokens: bool) -> tuple[RunSpec
     run.check_writable()
     _stage_model(run, resolved.spec)
     run.write_held_out(resolved.held_out)
-    create_secrets(run, resolved.spec.network)
+    create_secrets(run.secrets, resolved.spec.network)
     run.reopen(resolved.spec)
     return resolved.spec, resolved.introduction
 
 
-def resolve(spec: RunSpec, path: Path, tokenizer: Tokenizer, keep_tokens: bool = False) -> Resolved:
+def placed(spec: RunSpec, path: Location) -> RunSpec:
+    """With the run's directory and name, and the folders that follow from them."""
+    folder, platform, data = absolute(str(path)), spec.platform, spec.data
+    name = spec.run.name or (path.name if is_url(folder) else Path(folder).resolve().name)
+    spec = spec.with_values("run", dir=folder, name=name)
+    if isinstance(platform, Gke):
+        if isinstance(data, Untokenized) and not platform.reaches(absolute(data.cache)):
+            spec = spec.with_values("data", cache=str(RunDirectory(folder).data))
+    elif platform.compile_cache and not isinstance(platform, Manual):
+        spec = spec.with_values("platform", compile_cache=absolute(platform.compile_cache))
+    return spec
+
+
+def resolve(spec: RunSpec, path: Location, tokenizer: Tokenizer, keep_tokens: bool = False) -> Resolved:
     """Prepares the data, and fills in all that depends on where and when the command is run."""
+    spec = placed(spec, path)
     data, manifests = provisions.provide(provisions.with_absolute_paths(spec.data), tokenizer, keep_tokens)
     corpus = Corpus(data, spec.train.seq_len)
     corpus.check_fills(max(island.shape.batch_size for island in spec.islands))
 
     spec = spec.model_copy(update={"data": data}).with_values("data", fingerprint=corpus.fingerprint)
     spec = _with_absolute_certificates(spec).with_devices_settled()
-    spec = spec.with_values("run", dir=absolute(str(path)), name=spec.run.name or path.resolve().name)
     spec = spec.with_values("wandb", id=spec.wandb.id or secrets.token_hex(4))
-    if spec.platform.compile_cache:
-        spec = spec.with_values("platform", compile_cache=absolute(spec.platform.compile_cache))
     if spec.init.source:
         spec = spec.with_values("init", source=provisions.absolute_if_here(spec.init.source))
     lines = [*_introduction(spec, path), *map(provisions.describe, manifests), *_repeats(spec, corpus)]
@@ -107,7 +118,7 @@ def exclusively(run: RunDirectory) -> Iterator[None]:
 
 def _check_surroundings(spec: RunSpec) -> None:
     with collecting() as problems:
-        problems += cannot_start(spec)
+        problems += cannot_start(spec) if isinstance(spec.platform, Local) else ()
         with problems.noting():
             check_login(spec)
         check_certificate(_with_absolute_certificates(spec).network)
@@ -136,17 +147,17 @@ def _after_source(spec: RunSpec, tokenizer: Tokenizer) -> tuple[RunSpec, list[st
 
 
 def _stage_model(run: RunDirectory, spec: RunSpec) -> None:
-    if spec.init.source and not run.initial_model.exists() and not Checkpoints(run.checkpoints).complete():
+    if spec.init.source and not initial.is_staged(run.initial_model) and not Checkpoints(run.checkpoints).complete():
         initial.stage(open_source(spec.init.source), spec.model, run.initial_model)
 
 
-def _unused_path() -> Path:
+def unused_path() -> Path:
     stem = time.strftime("runs/%Y-%m-%d_%H-%M-%S")
     candidates = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(2)))
     return next(path for path in map(Path, candidates) if not path.exists())
 
 
-def _introduction(spec: RunSpec, path: Path) -> list[str]:
+def _introduction(spec: RunSpec, path: Location) -> list[str]:
     codec = f" compression={spec.compression.codec}" if spec.method.has_syncer else ""
     lines = [f"Training {spec.model.name} with method={spec.method.name}{codec} in {path}"]
     if spec.run.shrunk:

@@ -30,7 +30,7 @@ class Tender(contextlib.AbstractContextManager["Tender"]):
     def __init__(self, run: RunDirectory, spec: RunSpec, crew: Crew, display: Display, events: EventWriter) -> None:
         self._run, self._failure, self._crew, self._display = run, spec.failure, crew, display
         self._quorum = min(spec.failure.quorum, spec.seats)
-        self._chaos = Chaos(spec, display.progress.struck, crew, self._pid_of, self._syncer_address, events)
+        self._chaos = Chaos(spec, display.progress, crew, self._pid_of, self._syncer_address, events)
         self._islands = [
             crew.add(
                 island.name,
@@ -66,12 +66,12 @@ class Tender(contextlib.AbstractContextManager["Tender"]):
 
     def _tend(self, exits: Exits) -> None:
         progress = self._display.progress
+        for slot in self._islands:
+            self._crew.watch_island(slot, progress.islands[slot.name])
         for slot, child in exits:
             if child.process.returncode:
                 self._crew.plan_restart(slot, child, wanted=self._failure.on_fault == "continue")
                 self._island_exited(slot, child)
-        for slot in self._islands:
-            self._crew.watch_island(slot, progress.islands[slot.name])
         try:
             self._probe_disk()
             if not self._verdict:

@@ -10,8 +10,9 @@ from diloco_cli.spec import kernels
 from diloco_cli.spec.architecture import MESH_AXES
 from diloco_cli.spec.blueprint import Weight
 from diloco_cli.spec.hardware import GIB
+from diloco_cli.spec.platforms import Local
 from diloco_cli.spec.run import RunSpec
-from diloco_cli.spec.sections import Local, Muon
+from diloco_cli.spec.sections import Muon
 from diloco_cli.spec.topology import Shape
 
 USABLE_SHARE = 0.95  # of a chip's memory; the runtime and the programs' code take the rest

@@ -81,12 +81,11 @@ class Traffic:
         return max(0.0, late, (busiest - 1) * self.step_seconds)
 
     def cross_region_bytes(self, steps: float) -> int:
-        pools, topology = self.spec.pools.values(), self.spec.topology
+        pools = self.spec.pools.values()
         if not self.spec.method.has_syncer:
             return int(2 * (len({pool.region for pool in pools}) - 1) * 4 * self.parameters * steps)
-        home = (topology.syncer_region if isinstance(topology, Fleet) else None) or next(iter(pools)).region
         rounds = steps * self.spec.method.fragments / self.spec.method.period
-        away = sum(pool.count for pool in pools if pool.region not in (None, home))
+        away = sum(pool.count for pool in pools if pool.region not in (None, self.spec.syncer_region))
         return int(away * 2 * self.encoded_bytes * rounds)
 
     def _link(self, name: str, islands: int, gbps: float | None, data_parallel_gbps: float) -> LinkPlan:

@@ -37,8 +37,7 @@ class Display(contextlib.AbstractContextManager["Display"]):
     def __init__(self, run: RunDirectory, spec: RunSpec) -> None:
         self.progress = Progress(spec)
         self._reader = EventReader(run.events)
-        for earlier in self._reader.read_new():
-            self.progress.add(earlier)
+        self.progress.add_all(self._reader.read_new())
         self._console = plain_console()
         self._live = Live(console=self._console, auto_refresh=False) if self._console.is_interactive else None
         self._next_line = 0.0

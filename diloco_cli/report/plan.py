@@ -7,7 +7,7 @@ from rich.table import Table
 from rich.text import Text
 
 from diloco_cli.plan.schema import Plan, PoolPlan
-from diloco_cli.report.sentences import count, gibibytes, size, span
+from diloco_cli.report.sentences import cost, count, gibibytes, size, span
 from diloco_cli.spec.run import RunSpec
 
 
@@ -22,8 +22,7 @@ def render(spec: RunSpec, plan: Plan) -> Group:
         _memory(plan),
         "",
         *_syncing(spec, plan),
-        f"About {span(plan.seconds)}, {plan.chip_hours:,.{0 if plan.chip_hours >= 10 else 2}f} chip-hours, "
-        f"and {size(plan.cross_region_bytes)} between regions.",
+        f"It takes {cost(plan.seconds, plan.chip_hours)}, and sends {size(plan.cross_region_bytes)} between regions.",
         "",
         *(Text(f"Assumed: {each}", "dim") for each in plan.assumptions),
         *(Text(f"Warning: {each}", "yellow") for each in plan.warnings),

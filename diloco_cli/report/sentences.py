@@ -32,6 +32,10 @@ def span(seconds: float) -> str:
     return f"{seconds:.0f} s" if seconds >= 10 else f"{seconds:.2g} s"
 
 
+def cost(seconds: float, chip_hours: float) -> str:
+    return f"about {span(seconds)} and {chip_hours:,.{0 if chip_hours >= 10 else 2}f} chip-hours"
+
+
 def loss(value: float | None) -> str:
     return "-" if value is None else f"{value:.3f}"
 
@@ -108,8 +112,8 @@ def describe(event: Event, progress: Progress) -> str | None:
             return f"saved checkpoint {name}"
         case {"event": "wandb", "mode": "online", "url": url}:
             return f"W&B: {url}"
-        case {"event": "wandb", "mode": "offline"}:
-            return "W&B is offline; `wandb sync` can upload the run's wandb/ folder later"
+        case {"event": "wandb", "mode": "offline", "folder": folder}:
+            return f"W&B is offline; `wandb sync` can upload {folder} later"
         case {"event": "warning", "message": message}:
             return f"warning: {message}"
     return None

@@ -1,16 +1,19 @@
 """Feeds W&B from a run's events, on a thread of its own: training never waits for it."""
 
 import contextlib
+import netrc
 import os
 import threading
 from collections.abc import Iterator
 from typing import Literal
+from urllib.parse import urlsplit
 
-from diloco_cli.errors import InputError
+from diloco_cli.errors import InputError, StorageError
 from diloco_cli.report.series import ROW_SECONDS, Series
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.events import EventReader, EventWriter
+from diloco_cli.store.location import Disk, absolute
 
 FINISH_SECONDS = 30
 
@@ -39,6 +42,14 @@ def check_login(spec: RunSpec) -> None:
         raise InputError(
             "wandb.mode is online, but you are not logged in. Run `wandb login`, or use wandb.mode=offline."
         )
+
+
+def api_key() -> str | None:
+    """For a syncer on another machine."""
+    host = urlsplit(os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")).netloc
+    with contextlib.suppress(OSError, netrc.NetrcParseError):
+        return os.environ.get("WANDB_API_KEY") or netrc.netrc(os.environ.get("NETRC")).hosts.get(host, (None,))[-1]
+    return None
 
 
 def is_logged_in() -> bool:
@@ -91,9 +102,10 @@ def _log_to_wandb(run: RunDirectory, spec: RunSpec, since: float, events: EventW
     import wandb
 
     mode = requested_mode(spec) or ("online" if is_logged_in() else "offline")
+    folder = absolute(str(run.path) if isinstance(run.path, Disk) else ".")
     tracker = wandb.init(
         mode=mode,
-        dir=run.path,
+        dir=folder,
         id=spec.wandb.id,
         resume="allow" if mode == "online" else None,
         name=spec.run.name,
@@ -103,14 +115,18 @@ def _log_to_wandb(run: RunDirectory, spec: RunSpec, since: float, events: EventW
         config=spec.model_dump(mode="json"),
         settings=wandb.Settings(console="off", finish_timeout=FINISH_SECONDS - 5),
     )
-    events.record("wandb", mode=mode, url=tracker.url if mode == "online" else None)
+    events.record("wandb", mode=mode, url=tracker.url if mode == "online" else None, folder=f"{folder}/wandb")
     # Tokens are a field, not W&B's own step, which drops any row that goes backwards.
     tracker.define_metric("*", step_metric="tokens")
     reader, series = EventReader(run.events), Series(spec)
     is_last_pass = False
     while not is_last_pass:
-        is_last_pass = ended.wait(ROW_SECONDS)
-        for event in reader.read_new():
+        is_last_pass = ended.wait(max(ROW_SECONDS, 5 * run.path.poll_seconds))
+        try:
+            news = reader.read_new()
+        except StorageError:
+            continue
+        for event in news:
             for row in series.add(event):
                 # A killed syncer may not have sent its last rows, and a repeat is better than a gap.
                 if event["time"] > since - 2 * ROW_SECONDS:

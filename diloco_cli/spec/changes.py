@@ -37,7 +37,7 @@ _OF_ONE_ISLAND = (
     "train.attention",
     "train.max_logits",
     "train.min_step_seconds",
-    "platform.compile_cache",
+    "platform.",
 )
 
 
@@ -49,7 +49,7 @@ def resume_problems(stored: RunSpec, wanted: RunSpec) -> Iterator[str]:
 
 def join_problems(stored: RunSpec, wanted: RunSpec) -> Iterator[str]:
     for key, before, after in _differences(stored, wanted):
-        if not key.startswith(_OF_ONE_ISLAND):
+        if not key.startswith(_OF_ONE_ISLAND) or key in ("platform.name", "platform.clusters"):
             yield f"{key}={after} is not an island's own setting: the whole run has {key}={before}."
 
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Iterator
 
-from diloco_cli.spec import pool_rules
+from diloco_cli.spec import platform_rules, pool_rules
 from diloco_cli.spec.data import BYTE_VOCABULARY, BYTES, HubData, TextData, TokenData
 from diloco_cli.spec.run import RunSpec
-from diloco_cli.spec.sections import Fault, Local
+from diloco_cli.spec.sections import Fault
 from diloco_cli.spec.wording import one_of
 
 
@@ -123,11 +123,6 @@ def _certificate_is_whole(spec: RunSpec) -> Iterator[str]:
         yield "network.authority has no effect without network.certificate."
 
 
-def _run_dir_is_local(spec: RunSpec) -> Iterator[str]:
-    if isinstance(spec.platform, Local) and "://" in (spec.run.dir or ""):
-        yield f"run.dir={spec.run.dir} is a URL. Use a directory on this machine."
-
-
 def _dry_run_has_a_target(spec: RunSpec) -> Iterator[str]:
     if spec.dry_run == "tpu" and not any(pool.slice.chip.platform == "tpu" for pool in spec.pools.values()):
         yield "dry_run=tpu needs a topology with TPUs. Use dry_run=true to compile on this CPU."
@@ -146,6 +141,6 @@ RULES: tuple[Callable[[RunSpec], Iterator[str]], ...] = (
     _policy_is_coherent,
     _faults_can_happen,
     _certificate_is_whole,
-    _run_dir_is_local,
+    *platform_rules.RULES,
     _dry_run_has_a_target,
 )

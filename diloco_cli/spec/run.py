@@ -1,12 +1,14 @@
 """The spec of a whole run, and what follows from it."""
 
 import math
+import posixpath
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field
 
 from diloco_cli.spec import sections
 from diloco_cli.spec.data import Data
+from diloco_cli.spec.platforms import Gke, Platform
 from diloco_cli.spec.topology import Fleet, IslandSpec, Mesh, Pool, Shape, Topology
 from diloco_cli.spec.values import Integer, Section
 
@@ -44,7 +46,7 @@ class RunSpec(Section):
     chaos: sections.Chaos
     data: Data
     optimizer: sections.Optimizer
-    platform: sections.Platform
+    platform: Platform
 
     @property
     def pools(self) -> dict[str, Pool]:
@@ -81,15 +83,26 @@ class RunSpec(Section):
     @property
     def islands(self) -> tuple[IslandSpec, ...]:
         """Those that the run starts with, in merge order. Beyond the seats come standbys, like the first pool's."""
-        shapes = [shape for pool in self.pools.values() for shape in [self.shape_of(pool)] * pool.count]
+        kinds = [kind for name, pool in self.pools.items() for kind in [(self.shape_of(pool), name)] * pool.count]
         if self.method.has_syncer:
-            shapes += shapes[:1] * self.failure.standby
+            kinds += kinds[:1] * self.failure.standby
         else:
-            shapes = [shapes[0].repeated(len(shapes))]
-        return tuple(IslandSpec(f"island-{index}", shape) for index, shape in enumerate(shapes))
+            kinds = [(kinds[0][0].repeated(len(kinds)), kinds[0][1])]
+        return tuple(IslandSpec(f"island-{index}", *kind) for index, kind in enumerate(kinds))
 
     def joiner(self, name: str) -> IslandSpec:
-        return IslandSpec(name, self.islands[0].shape, extra=True)
+        return IslandSpec(name, self.islands[0].shape, self.islands[0].pool, extra=True)
+
+    @property
+    def compile_cache(self) -> str | None:
+        cache = self.platform.compile_cache
+        is_inside = cache and isinstance(self.platform, Gke) and "://" not in cache
+        return posixpath.join(self.run.dir or "", cache) if cache and is_inside else cache
+
+    @property
+    def syncer_region(self) -> str | None:
+        declared = self.topology.syncer_region if isinstance(self.topology, Fleet) else None
+        return declared or next(iter(self.pools.values())).region
 
     @property
     def devices_in_seats(self) -> int:

@@ -67,6 +67,10 @@ class Network(Section):
     authority: Text | None
 
     @property
+    def listens_everywhere(self) -> bool:
+        return self.host in ("0.0.0.0", "::")
+
+    @property
     def uses_tls(self) -> bool:
         return self.certificate is not None or not is_loopback(self.host)
 
@@ -83,6 +87,7 @@ class Assumptions(Section):
     mfu: Annotated[Number, Field(gt=0, le=1)]
     merge_rate: Positive
     start_seconds: NonNegative
+    must_fit: bool
 
 
 class Model(Section):
@@ -185,18 +190,4 @@ class Muon(_Optimizer):
     momentum: Fraction
 
 
-class _Platform(Section):
-    compile_cache: Text | None
-
-
-class Local(_Platform):
-    name: Literal["local"]
-
-
-class Gke(_Platform):
-    name: Literal["gke"]
-    image: Text
-
-
 Optimizer = AdamW | Muon
-Platform = Local | Gke

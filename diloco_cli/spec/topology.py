@@ -145,4 +145,5 @@ class Shape:
 class IslandSpec:
     name: str
     shape: Shape
+    pool: str
     extra: bool = False  # added to the live run by `diloco join`

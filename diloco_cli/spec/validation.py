@@ -13,6 +13,7 @@ from pydantic_core import ErrorDetails
 
 from diloco_cli.errors import InputError
 from diloco_cli.spec.architecture import locate
+from diloco_cli.spec.platforms import UNSET, Cluster
 from diloco_cli.spec.rules import RULES
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.sections import Fault, Model
@@ -25,7 +26,7 @@ MISSING = "???"
 S = typing.TypeVar("S", bound=Section)
 
 TO_LAUNCH = ("run", "data", "platform")
-_STAND_INS = {"data.paths": "unset", "data.tokenizer": "bytes", "platform.image": "unset", "run.dir": None}
+_STAND_INS = {"data.paths": UNSET, "data.tokenizer": UNSET, "platform.image": UNSET, "run.dir": None}
 
 
 def validate(
@@ -35,7 +36,8 @@ def validate(
 
     Outside the sections that are `needed`, what only a launch reads may be unset.
     """
-    config = _with_stand_ins(config, () if config.get("dry_run") else needed)
+    is_draft = isinstance(platform := config.get("platform"), Mapping) and platform.get("submit") is False
+    config = _with_stand_ins(config, () if config.get("dry_run") or (is_draft and needed == TO_LAUNCH) else needed)
     problems = [_unknown_key(str(key)) for key in config if key not in RunSpec.model_fields]
     valid: dict[str, Any] = {}
     for name, field in RunSpec.model_fields.items():
@@ -73,7 +75,7 @@ def _with_stand_ins(config: Mapping[str, Any], needed: Collection[str]) -> dict[
     """Null means unset too: a config file cannot put ??? over another file's value."""
     filled = dict(config)
     names = {section: values.get("name") for section, values in config.items() if isinstance(values, Mapping)}
-    may_be_null = {"run.dir": names.get("platform") == "local", "data.tokenizer": names.get("data") == "tokens"}
+    may_be_null = {"run.dir": names.get("platform") != "gke", "data.tokenizer": names.get("data") == "tokens"}
     for key, stand_in in _STAND_INS.items():
         section, name = key.split(".")
         if section in names and filled[section].get(name, "") in (MISSING, MISSING if may_be_null.get(key) else None):
@@ -162,7 +164,7 @@ def _unknown_key(key: str) -> str:
     if section in RunSpec.model_fields and (owners := [v for v in _variants(section) if last in _keys(v)]):
         hint = " A fleet sets it for each pool, under topology.pools." if owners[0] is LocalTopology else ""
         return f"{key} has an effect only with {section}={one_of(map(_variant_name, owners))}.{hint}"
-    for prefix, entry in (("chaos.faults.", Fault), ("topology.pools.", Pool)):
+    for prefix, entry in (("chaos.faults.", Fault), ("topology.pools.", Pool), ("platform.clusters.", Cluster)):
         if section.startswith(prefix):
             return f"{key} is not a key. Use {one_of(entry.model_fields)}."
     siblings = [each for name, each in every_key if name == section] if section else RunSpec.model_fields

@@ -5,7 +5,7 @@ a checkpoint without one does not exist.
 import contextlib
 import hashlib
 import itertools
-import shutil
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,7 +15,8 @@ import numpy as np
 
 from diloco_cli.errors import InputError, StorageError
 from diloco_cli.store import orbax_folders
-from diloco_cli.store.directory import read_document, write_document, write_whole
+from diloco_cli.store.directory import read_document, write_document
+from diloco_cli.store.location import Location, absolute
 from diloco_cli.sync.layout import Layout, Tensor, Values
 from diloco_cli.sync.memory import Memory, Place
 from diloco_cli.sync.messages import Stamp
@@ -24,7 +25,7 @@ Arrays = Mapping[str, Any]
 
 PARAMETER_PREFIX = "params."  # in an island's folder, beside its moments
 
-_NAMES = "[0-9]*-[0-9]*"  # an epoch and a number
+_NAME = re.compile("[0-9]+-[0-9]+")  # an epoch and a number
 
 
 class FragmentState(NamedTuple):
@@ -53,19 +54,19 @@ class Manifest(msgspec.Struct, frozen=True):
 
 
 class Checkpoints:
-    def __init__(self, directory: Path) -> None:
-        self._directory = directory.absolute()
+    def __init__(self, directory: Location | Path) -> None:
+        self._directory = Location.of(directory)
 
     def complete(self) -> dict[str, Manifest]:
         """By name, oldest first."""
         manifests = {}
-        for path in sorted(self._directory.glob("*/manifest.json")):
-            if fields := read_document(path, "checkpoint"):
-                manifests[path.parent.name] = msgspec.convert(fields, Manifest)
+        for name in self._names():
+            if fields := read_document(self._directory / name / "manifest.json", "checkpoint"):
+                manifests[name] = msgspec.convert(fields, Manifest)
         return manifests
 
     def newest_epoch(self) -> int:
-        return max((int(path.name.partition("-")[0]) for path in self._directory.glob(_NAMES)), default=0)
+        return max((int(name.partition("-")[0]) for name in self._names()), default=0)
 
     def moments(self) -> dict[str, str]:
         """For each island, the newest checkpoint that has its optimizer's state. The newest of all is last."""
@@ -75,24 +76,27 @@ class Checkpoints:
     def save(self, name: str, folder: str, arrays: Arrays) -> None:
         """NumPy or JAX arrays. In a runtime of several hosts, all of them call this."""
         try:
-            orbax_folders.write(self._directory / name / folder, arrays)
-        except (OSError, ValueError) as error:
+            orbax_folders.write(absolute(str(self._directory / name / folder)), arrays)
+        except Exception as error:  # those of Orbax, tensorstore and each object store
             raise StorageError(self._directory / name, error) from None
 
     def load(self, name: str, folder: str, like: Arrays | None = None) -> Arrays:
         """All of it as NumPy arrays, or those that are in `like`, onto its shardings."""
         try:
-            return orbax_folders.read(self._directory / name / folder, like)
+            return orbax_folders.read(absolute(str(self._directory / name / folder)), like)
         except Exception as error:  # Orbax raises plain Exceptions too
             raise self.damaged(name, f"{folder}: {str(error).splitlines()[0][:200]}") from None
 
+    def has(self, name: str, folder: str) -> bool:
+        return folder in (self._directory / name).entries()
+
     def save_place(self, name: str, island: str, place: Place) -> None:
-        write_whole(self._directory / name / f"{island}.place", msgspec.msgpack.encode(place))
+        (self._directory / name / f"{island}.place").write(msgspec.msgpack.encode(place))
 
     def load_place(self, name: str, island: str) -> Place:
         try:
-            return msgspec.msgpack.decode((self._directory / name / f"{island}.place").read_bytes(), type=Place)
-        except (OSError, msgspec.DecodeError) as error:
+            return msgspec.msgpack.decode((self._directory / name / f"{island}.place").read() or b"", type=Place)
+        except msgspec.DecodeError as error:
             raise self.damaged(name, f"{island}.place: {error}") from None
 
     def damaged(self, name: str, detail: str) -> InputError:
@@ -115,11 +119,11 @@ class Checkpoints:
     def prune(self, keep: int, up_to: str) -> None:
         """Leaves the newest complete ones, and whatever is newer than `up_to`."""
         kept = list(self.complete())[-keep:]
-        for path in self._directory.glob(_NAMES):
-            if path.name <= up_to and path.name not in kept:
-                with contextlib.suppress(OSError):
-                    (path / "manifest.json").unlink(missing_ok=True)
-                    shutil.rmtree(path)
+        self._remove(name for name in self._names() if name <= up_to and name not in kept)
+
+    def prune_unpublished(self, keep: int) -> None:
+        """For an island's scratch folder, which never gets a manifest."""
+        self._remove(self._names()[:-keep])
 
     def model_rows(self) -> Iterator[Rows]:
         """The global model in the newest checkpoint, with one folder or tensor in memory at a time."""
@@ -142,6 +146,15 @@ class Checkpoints:
         for rows in self.model_rows():
             rows.copy_into(parameters[rows.tensor])
         return parameters
+
+    def _names(self) -> list[str]:
+        return sorted(filter(_NAME.fullmatch, self._directory.entries()))
+
+    def _remove(self, names: Iterable[str]) -> None:
+        for name in names:
+            with contextlib.suppress(StorageError):
+                (self._directory / name / "manifest.json").remove()
+                (self._directory / name).remove()
 
     def _newest(self) -> tuple[str, Manifest]:
         if not (complete := self.complete()):

@@ -1,13 +1,14 @@
 """Which syncer may write to a run.
 
 Each epoch has a key of its own, created by a conditional write and renewed by its holder alone. The highest is
-current. Sharing no key means that a frozen holder cannot block its successor on the store's lock. Lapses are
+current. Sharing no key means that a holder which wakes up cannot overwrite its successor's. Lapses are
 judged by the wall clock, so the hosts' clocks must agree to well within `failure.claim_seconds`.
 """
 
 import contextlib
 import math
 import os
+import secrets
 import socket
 import threading
 import time
@@ -16,8 +17,8 @@ from pathlib import Path
 import msgspec
 
 from diloco_cli.errors import DilocoError, InputError, StorageError
-from diloco_cli.store.board import Board
 from diloco_cli.store.formats import VERSIONS, check_version
+from diloco_cli.store.location import Location
 
 
 class Superseded(DilocoError):
@@ -41,16 +42,15 @@ class Claim(msgspec.Struct, frozen=True):
 
 
 class Claims:
-    def __init__(self, directory: Path) -> None:
-        self._directory = directory
-        self._board = Board(directory)
+    def __init__(self, directory: Location | Path) -> None:
+        self._directory = Location.of(directory)
 
     def current(self) -> Claim | None:
-        epochs = [int(key) for key in self._board.names() if key.isdigit()]
+        epochs = [int(key) for key in self._directory.entries() if key.isdigit()]
         if not epochs:
             return None
         try:
-            claim = msgspec.json.decode(self._board.read(_key(max(epochs))), type=Claim)
+            claim = msgspec.json.decode(self._file(max(epochs)).read() or b"", type=Claim)
         except msgspec.DecodeError:
             return Claim(max(epochs))
         check_version("claim", claim.format, self._directory)
@@ -64,18 +64,21 @@ class Claims:
                 raise InputError(
                     f"The run in {self._directory.parent} is live: its syncer is {claim.pid} on {claim.host}."
                 )
-            time.sleep(0.05)
+            time.sleep(self._directory.poll_seconds)
         return claim
 
     def create(self, claim: Claim) -> bool:
-        return self._board.create(_key(claim.epoch), msgspec.json.encode(claim))
+        return self._file(claim.epoch).create(msgspec.json.encode(claim))
 
     def renew(self, claim: Claim) -> None:
-        self._board.write(_key(claim.epoch), msgspec.json.encode(claim))
+        self._file(claim.epoch).write(msgspec.json.encode(claim), durable=False)
 
     def bid(self, name: str) -> bool:
         """True for exactly one of those who bid under one name."""
-        return self._board.create(f"bid-{name}", b"")
+        return (self._directory / f"bid-{name}").create(secrets.token_hex(8).encode())
+
+    def _file(self, epoch: int) -> Location:
+        return self._directory / f"{epoch:05d}"
 
 
 class Tenure(contextlib.AbstractContextManager["Tenure"]):
@@ -127,7 +130,3 @@ class Tenure(contextlib.AbstractContextManager["Tenure"]):
                 if time.monotonic() - self._last_check < self._stall_seconds:
                     self._claims.renew(renewed)
                     self._safe_until = renewed.renewed + self._claim_seconds / 2
-
-
-def _key(epoch: int) -> str:
-    return f"{epoch:05d}"

@@ -5,89 +5,109 @@ import itertools
 import threading
 import time
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import msgspec
 
 from diloco_cli.errors import InputError, StorageError
 from diloco_cli.store.formats import VERSIONS, check_version
+from diloco_cli.store.location import Disk, Location
 
 Event = dict[str, Any]
-
 SEGMENT_BYTES = 16 * 2**20
+REMOTE_SEGMENT_BYTES = 2**18  # an object store is sent the whole segment each time that it grows
+REMOTE_DELAY_SECONDS = 3.0
+_MAX_UNWRITTEN_BYTES = 16 * 2**20
 
 
 class EventWriter(contextlib.AbstractContextManager["EventWriter"]):
-    """Each event reaches the operating system as it is recorded, so a killed process loses none.
-
-    While the disk is full they wait in memory, up to a segment's worth.
+    """On a disk each event is written as it is recorded, so a killed process loses none. Anywhere else a thread
+    sends them every few seconds. While they cannot be written, they wait in memory.
     """
 
-    def __init__(self, directory: Path, writer: str) -> None:
-        self._directory = directory
-        self._paths = (directory / f"{writer}.{number:06d}.jsonl" for number in itertools.count())
+    def __init__(self, folder: Location | Path, writer: str) -> None:
+        self._folder = folder = Location.of(folder)
+        taken, names = folder.entries(), (f"{writer}.{number:06d}.jsonl" for number in itertools.count())
+        self._free = (folder / name for name in names if name not in taken)
+        self._is_remote = not isinstance(folder, Disk)
         self._unwritten = bytearray()
-        self._lock = threading.Lock()
-        self._file = self._next_segment()
+        self._recording, self._flushing, self._ended = threading.Lock(), threading.Lock(), threading.Event()
+        self._failure: StorageError | None = None
+        self._begin_segment()
+        if self._is_remote:
+            threading.Thread(target=self._keep_flushing, name="events", daemon=True).start()
 
     def record(self, event: str, **fields: Any) -> None:
         """A non-finite number is written as null, since JSON has none."""
-        with self._lock:
-            if self._file.tell() >= SEGMENT_BYTES and not self._unwritten:
-                self._file.close()
-                self._file = self._next_segment()
+        with self._recording:
             self._unwritten += _line(event, fields)
-            self._flush()
+        if not self._is_remote:
+            self.flush()
+        if self._failure and len(self._unwritten) > _MAX_UNWRITTEN_BYTES:
+            raise self._failure
+
+    def flush(self) -> None:
+        limit = REMOTE_SEGMENT_BYTES if self._is_remote else SEGMENT_BYTES
+        with self._flushing:
+            try:
+                while batch := self._whole_lines(limit):
+                    if self._size >= limit:
+                        self._begin_segment()
+                    self._segment.extend(self._size, batch)
+                    self._size += len(batch)
+                    with self._recording:
+                        del self._unwritten[: len(batch)]
+                    if len(batch) < limit:
+                        break
+                self._failure = None
+            except StorageError as error:
+                self._failure = error
 
     def __exit__(self, *_: object) -> None:
-        with self._file:
-            self._flush()
+        self._ended.set()
+        self.flush()
 
-    def _flush(self) -> None:
-        try:
-            del self._unwritten[: self._file.write(self._unwritten)]
-        except OSError as error:
-            if len(self._unwritten) > SEGMENT_BYTES:
-                raise StorageError(self._directory, error) from None
+    def _whole_lines(self, size: int) -> bytes:
+        with self._recording:
+            return bytes(self._unwritten[: self._unwritten.find(b"\n", size) + 1 or None])
 
-    def _next_segment(self) -> BinaryIO:
-        self._unwritten += _line("segment", {"format": VERSIONS["events"]})
-        try:
-            self._directory.mkdir(exist_ok=True)
-            while True:
-                with contextlib.suppress(FileExistsError):
-                    return next(self._paths).open("xb", buffering=0)
-        except OSError as error:
-            raise StorageError(self._directory, error) from None
+    def _begin_segment(self) -> None:
+        header = _line("segment", {"format": VERSIONS["events"]})
+        self._segment, self._size = next(each for each in self._free if each.create(header)), len(header)
+
+    def _keep_flushing(self) -> None:
+        while not self._ended.wait(REMOTE_DELAY_SECONDS):
+            self.flush()
 
 
 class EventReader:
     """Follows a run, live or ended."""
 
-    def __init__(self, directory: Path) -> None:
-        self._directory = directory
-        self._offsets: dict[Path, int] = {}
+    def __init__(self, folder: Location | Path) -> None:
+        self._folder = Location.of(folder)
+        self._offsets: dict[str, int] = {}
 
     def read_new(self) -> list[Event]:
-        """The whole lines written since the last call, in order of time."""
-        events = [event for path in sorted(self._directory.glob("*.jsonl")) for event in self._read(path)]
+        """The whole lines written since the last call, in order of time. After an error, none has been used up."""
+        offsets, events = dict(self._offsets), []
+        for name, size in sorted(self._folder.entries().items()):
+            if name.endswith(".jsonl") and size > (offset := offsets.get(name, 0)):
+                content = (self._folder / name).read(offset, size) or b""
+                whole = content[: content.rfind(b"\n") + 1]
+                offsets[name] = offset + len(whole)
+                events += _decode(whole, self._folder / name, offset)
+        self._offsets = offsets
         return sorted(events, key=lambda event: event["time"])
 
-    def _read(self, path: Path) -> list[Event]:
-        offset = self._offsets.get(path, 0)
-        if path.stat().st_size == offset:
-            return []
-        with path.open("rb") as file:
-            file.seek(offset)
-            whole, newline, _unfinished = file.read().rpartition(b"\n")
-        self._offsets[path] = offset + len(whole) + len(newline)
-        try:
-            events = msgspec.json.Decoder(Event).decode_lines(whole)
-        except msgspec.DecodeError as error:
-            raise InputError(f"{path} is damaged after byte {offset}: {error}") from None
-        if offset == 0 and events:
-            check_version("events", events.pop(0).get("format"), path)
-        return events
+
+def _decode(lines: bytes, segment: Location, offset: int) -> list[Event]:
+    try:
+        events = msgspec.json.Decoder(Event).decode_lines(lines)
+    except msgspec.DecodeError as error:
+        raise InputError(f"{segment} is damaged after byte {offset}: {error}") from None
+    if offset == 0 and events:
+        check_version("events", events.pop(0).get("format"), segment)
+    return events
 
 
 def _line(event: str, fields: dict[str, Any]) -> bytes:

@@ -1,7 +1,6 @@
 """One Orbax folder of named arrays. Orbax takes a third of a second to import, so start-up goes without it."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,7 @@ import numpy as np
 _CHUNK_BYTES = 32 * 2**20  # by default a shard is one chunk, and is copied whole on its way to the disk
 
 
-def write(path: Path, arrays: Mapping[str, Any]) -> None:
+def write(path: str, arrays: Mapping[str, Any]) -> None:
     import jax
     import orbax.checkpoint as ocp
 
@@ -18,7 +17,7 @@ def write(path: Path, arrays: Mapping[str, Any]) -> None:
         checkpointer.save(path, ocp.args.PyTreeSave(dict(arrays), save_args=in_chunks))
 
 
-def read(path: Path, like: Mapping[str, Any] | None) -> Mapping[str, Any]:
+def read(path: str, like: Mapping[str, Any] | None) -> Mapping[str, Any]:
     """Each host reads its own shards, without waiting for the others."""
     import jax
     import orbax.checkpoint as ocp
@@ -33,7 +32,7 @@ def read(path: Path, like: Mapping[str, Any] | None) -> Mapping[str, Any]:
         return checkpointer.restore(path, ocp.args.PyTreeRestore(dict(like), restore_args=how, partial_restore=True))
 
 
-def _checkpointer(path: Path, hosts: set[int]) -> Any:
+def _checkpointer(path: str, hosts: set[int]) -> Any:
     """One that launches nothing on a device, and so may run beside the step thread.
 
     With the hosts named, Orbax meets them through JAX's coordinator, and not by a collective.
@@ -41,7 +40,7 @@ def _checkpointer(path: Path, hosts: set[int]) -> Any:
     import jax
     import orbax.checkpoint as ocp
 
-    options = ocp.options.MultiprocessingOptions(min(hosts), hosts, barrier_sync_key_prefix=path.parent.name)
+    options = ocp.options.MultiprocessingOptions(min(hosts), hosts, barrier_sync_key_prefix=path.split("/")[-2])
     handlers = ocp.type_handlers.create_type_handler_registry(
         (np.ndarray, ocp.type_handlers.NumpyHandler()),
         (jax.Array, ocp.type_handlers.ArrayHandler(use_replica_parallel=False)),

@@ -1,6 +1,8 @@
 """The state of a run, as it follows from its events. The display, W&B, status and the summary all read this."""
 
+import math
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -23,6 +25,7 @@ class IslandProgress:
     bytes_up: int = 0
     bytes_down: int = 0
     last_sign: float = 0.0  # when it last recorded anything itself, or came to the end of its start-up
+    ready: float = -math.inf  # when it last took a seat, or began to stand by
     recent: deque[Event] = field(default_factory=lambda: deque(maxlen=_RECENT_STEPS))
 
     @property
@@ -54,6 +57,7 @@ class Progress:
         self.begun_in_epoch = 0  # the last whose syncer got training going
         self.struck: list[dict[str, Any]] = []  # entries of `chaos.faults`
         self.repeating: dict[str, float] = {}  # when each source of data began to
+        self.launched = self.began = 0.0  # when it last was, and when training last did
         self.end: Event = {}
         self.training_seconds = 0.0
         self._seats = spec.seats
@@ -66,9 +70,12 @@ class Progress:
     @classmethod
     def read(cls, run: RunDirectory, spec: RunSpec) -> Self:
         progress = cls(spec)
-        for event in EventReader(run.events).read_new():
-            progress.add(event)
+        progress.add_all(EventReader(run.events).read_new())
         return progress
+
+    def add_all(self, events: Iterable[Event]) -> None:
+        for event in events:
+            self.add(event)
 
     def add(self, event: Event) -> None:
         if "island" in event:
@@ -79,9 +86,9 @@ class Progress:
                     name: self._carried_over(name, "left") for name in self.islands if name not in event["islands"]
                 }
                 self._seats, self._devices_in_seats = event["seats"], event["devices"]
-                self.end, self._last_step = {}, None
+                self.launched, self.end, self._last_step = event["time"], {}, None
             case {"event": "training_began"}:
-                self.begun_in_epoch = event["epoch"]
+                self.began, self.begun_in_epoch = event["time"], event["epoch"]
                 if event["source"] != "islands":
                     self._roll_back(event["round"], event["tokens"])
             case {"event": "step"}:
@@ -144,13 +151,16 @@ class Progress:
     def _add_to_island(self, island: IslandProgress, event: Event) -> None:
         match kind := event["event"]:
             case "island_started":
-                island.state, island.pids, island.last_sign = "starting", event["pids"], event["time"]
+                island.pids, island.last_sign = event["pids"], event["time"]
+                if event["time"] > island.ready:  # an island's events may be stored later than the syncer's
+                    island.state = "starting"
                 island.recent.clear()
             case "island_joined":
                 island.state, island.devices, island.extra = "training", event["devices"], event["extra"]
-                island.last_sign = event["time"]
+                island.last_sign = island.ready = event["time"]
             case "island_standby":
-                island.state, island.last_sign = "standby", event["time"]
+                island.state = "standby"
+                island.last_sign = island.ready = event["time"]
             case "island_left":
                 island.state = "left"
             case "island_lost":

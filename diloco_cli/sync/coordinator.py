@@ -161,7 +161,9 @@ class Coordinator:
     def _check_deadlines(self, now: float) -> None:
         failure = self._rules.failure
         for name in self.roster.never_started(now):
-            self._report_loss(name, f"it did not start within {failure.startup_seconds:g} s")
+            self._report_loss(
+                name, f"it did not start within {self._rules.queue_seconds + failure.startup_seconds:g} s"
+            )
         for member, reason in self.roster.overdue(now):
             self._lose(member, reason, now)
         self._saves.check_deadline(now)

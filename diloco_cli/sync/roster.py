@@ -41,7 +41,7 @@ class Member:
 class Roster:
     def __init__(self, rules: Rules, memory: Memory, now: float) -> None:
         self._rules = rules
-        self._startup_deadline = now + rules.failure.startup_seconds
+        self._startup_deadline = now + rules.queue_seconds + rules.failure.startup_seconds
         self._newest: dict[str, tuple[int, int]] = {}
         self._tokens: dict[str, int] = {}  # of each island's newest life
         self.awaited = set(rules.islands)

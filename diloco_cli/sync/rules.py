@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
 
+from diloco_cli.spec.platforms import Distant
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.sections import Failure, Method
 
@@ -20,6 +21,7 @@ class Rules:
     peak_lr: float
     evaluations: int
     checkpoint_seconds: float
+    queue_seconds: float  # that islands may take to be scheduled, before their start-up
     settings: Mapping[str, str]
 
     @classmethod
@@ -35,6 +37,7 @@ class Rules:
             peak_lr=spec.optimizer.lr,
             evaluations=spec.eval.count,
             checkpoint_seconds=spec.checkpoint.every_seconds,
+            queue_seconds=spec.platform.queue_seconds if isinstance(spec.platform, Distant) else 0,
             settings=spec.shared_settings(),
         )
 

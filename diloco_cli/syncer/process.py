@@ -25,13 +25,14 @@ from diloco_cli.sync.memory import Inheritance
 from diloco_cli.sync.rules import Rules
 from diloco_cli.syncer.outer import OuterOptimizer, as_values
 from diloco_cli.syncer.saver import Saver
+from diloco_cli.transport.desk import Desk
 from diloco_cli.transport.queues import Inbox
 from diloco_cli.transport.security import Security
 from diloco_cli.transport.server import Server
 from diloco_cli.transport.wire import Sizes, WireError
 
 _POLL_SECONDS = 0.1  # how soon a request to stop is noticed
-_TRAFFIC_SECONDS = 1.0
+_POLLS_PER_TRAFFIC_EVENT = 20
 
 
 class Syncer(contextlib.AbstractContextManager["Syncer"]):
@@ -47,7 +48,9 @@ class Syncer(contextlib.AbstractContextManager["Syncer"]):
         self._outer = OuterOptimizer(self._layout, spec.method, self._codec, os.cpu_count() or 1)
         self._outer.warm_up()
         self._inbox = Inbox[fx.Event | Future[fx.Merged] | Future[fx.Checkpointed]](self._sizes.backlog)
-        self._server = Server(spec.network, security, self._sizes, spec.failure.heartbeat_seconds, self._deliver)
+        desk = Desk(run.path, spec.data.prepared)
+        self._server = Server(spec.network, security, self._sizes, spec.failure.heartbeat_seconds, self._deliver, desk)
+        self._traffic_seconds = _POLLS_PER_TRAFFIC_EVENT * run.path.poll_seconds
         self.address = self._server.address
 
     def __exit__(self, *_: object) -> None:
@@ -121,7 +124,7 @@ class Syncer(contextlib.AbstractContextManager["Syncer"]):
                 poll_due = now + _POLL_SECONDS
                 happened[:0] = filter(None, [stop_requested()])
             if now >= traffic_due:
-                traffic_due = now + _TRAFFIC_SECONDS
+                traffic_due = now + self._traffic_seconds
                 self._record_traffic(events)
             for action in coordinator.handle(happened, now):
                 match action:

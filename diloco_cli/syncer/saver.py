@@ -91,5 +91,8 @@ class Saver:
                 self._checkpoints.publish(action.name, manifest)
         except StorageError as failure:
             error = str(failure)
-        self._checkpoints.prune(self._keep, up_to=action.name)
-        return Checkpointed(error, self._checkpoints.moments())
+        try:
+            self._checkpoints.prune(self._keep, up_to=action.name)
+            return Checkpointed(error, self._checkpoints.moments())
+        except StorageError as failure:
+            return Checkpointed(error or str(failure), {})

@@ -1,8 +1,15 @@
-"""What both ends of the one gRPC stream agree on."""
+"""What both ends of the gRPC service agree on."""
+
+import grpc
+
+from diloco_cli.errors import DilocoError, InputError
+from diloco_cli.spec.sections import is_loopback
+from diloco_cli.transport.security import Security
 
 SERVICE = "diloco.v1.Syncer"
 METHOD = "Exchange"
 PATH = f"/{SERVICE}/{METHOD}"
+FILES_METHOD = "Files"
 TOKEN_KEY = "diloco-token"
 ACCEPTED_KEY = "diloco-accepted"
 
@@ -16,8 +23,25 @@ def options(heartbeat_seconds: float) -> list[tuple[str, int]]:
         ("grpc.http2.ping_timeout_ms", half_ms),
         ("grpc.http2.max_pings_without_data", 0),
         ("grpc.http2.min_ping_interval_without_data_ms", half_ms // 2),
+        ("grpc.max_reconnect_backoff_ms", 1000),
         ("grpc.so_reuseport", 0),  # or two syncers could share a port
         ("grpc.enable_http_proxy", 0),
         ("grpc.enable_retries", 0),  # which would buffer what is sent
         ("grpc.use_local_subchannel_pool", 1),  # or a new channel inherits the back-off of the last
     ]
+
+
+def dial(address: str, advertised: str, security: Security, heartbeat_seconds: float) -> grpc.Channel:
+    if security.authority:
+        name = "grpc.ssl_target_name_override", security.server_name(advertised)
+        credentials = grpc.ssl_channel_credentials(security.authority)
+        return grpc.secure_channel(address, credentials, [*options(heartbeat_seconds), name])
+    if not is_loopback(address.rpartition(":")[0]):
+        raise InputError(
+            f"{address} is not on loopback, so it needs TLS: a run with another network.host, and its certificate.pem."
+        )
+    return grpc.insecure_channel(address, options(heartbeat_seconds))
+
+
+def refusal(address: str, call: grpc.Call | grpc.RpcError) -> DilocoError:
+    return DilocoError(f"The syncer at {address} refused this island: {call.details()}.")

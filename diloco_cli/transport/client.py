@@ -8,8 +8,6 @@ from dataclasses import dataclass
 
 import grpc
 
-from diloco_cli.errors import DilocoError, InputError
-from diloco_cli.spec.sections import is_loopback
 from diloco_cli.sync.messages import ToIsland
 from diloco_cli.transport import channel
 from diloco_cli.transport.queues import Inbox, Outbox
@@ -98,7 +96,7 @@ class Link(contextlib.AbstractContextManager["Link"]):
     def _converse(self, connection: int, target: Target) -> str:
         """Carries one stream to its end, and says why it ended."""
         outbox, decoder = Outbox(self._sizes), Decoder[ToIsland](ToIsland, self._sizes)
-        with self._channel(target) as opened, contextlib.closing(outbox):
+        with self._dial(target) as opened, contextlib.closing(outbox):
             exchange: grpc.StreamStreamMultiCallable[bytes, bytes] = opened.stream_stream(channel.PATH)
             metadata = ((channel.TOKEN_KEY, self._security.token),)
             call = exchange(outbox.chunks(self._heartbeat_seconds / 4), metadata=metadata)
@@ -115,16 +113,9 @@ class Link(contextlib.AbstractContextManager["Link"]):
                 return f"the syncer sent {error}"
             except grpc.RpcError:
                 if call.code() == grpc.StatusCode.UNAUTHENTICATED:
-                    raise DilocoError(f"The syncer at {target.dial} refused this island: {call.details()}.") from None
+                    raise channel.refusal(target.dial, call) from None
                 return str(call.details())
         return "the syncer closed the connection"
 
-    def _channel(self, target: Target) -> grpc.Channel:
-        options, security = channel.options(self._heartbeat_seconds), self._security
-        if security.authority:
-            name = security.server_name or target.address.rpartition(":")[0].strip("[]")
-            credentials = grpc.ssl_channel_credentials(security.authority.read_bytes())
-            return grpc.secure_channel(target.dial, credentials, [*options, ("grpc.ssl_target_name_override", name)])
-        if not is_loopback(target.dial.rpartition(":")[0]):
-            raise InputError(f"{target.dial} is not on loopback, and this run has no TLS. Set network.host for that.")
-        return grpc.insecure_channel(target.dial, options)
+    def _dial(self, target: Target) -> grpc.Channel:
+        return channel.dial(target.dial, target.address, self._security, self._heartbeat_seconds)

@@ -1,53 +1,65 @@
 """The run's token, and TLS for any address but loopback."""
 
-import contextlib
 import datetime
 import os
 import secrets
 import ssl
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Self
 
-from diloco_cli.errors import InputError
+from diloco_cli.errors import InputError, StorageError
 from diloco_cli.spec.sections import Network
-from diloco_cli.store.directory import RunDirectory, write_whole
+from diloco_cli.store.location import Location
 
 TOKEN_VARIABLE = "DILOCO_TOKEN"
-
+AUTHORITY_VARIABLE, CERTIFICATE_VARIABLE, KEY_VARIABLE = "DILOCO_AUTHORITY", "DILOCO_CERTIFICATE", "DILOCO_KEY"
 # A run's own certificate is for this name, wherever its syncer moves. Islands trust that certificate alone.
 RUN_SERVER_NAME = "diloco-syncer"
 
 
 @dataclass(frozen=True)
 class Security:
+    """Each part comes from its environment variable, else the file that `network` names, else a folder of secrets."""
+
     token: str = field(repr=False)
-    certificate: Path | None = None  # None: no TLS
-    key: Path | None = None
-    authority: Path | None = None
-    server_name: str | None = None  # None: the advertised host
+    authority: bytes | None = None  # None: no TLS
+    certificate: bytes | None = None
+    key: bytes | None = field(default=None, repr=False)
 
     @classmethod
-    def of(cls, run: RunDirectory, network: Network) -> Self:
-        token = _read_token(run)
-        if network.certificate and network.key:
-            authority = network.authority or network.certificate
-            return cls(token, Path(network.certificate), Path(network.key), Path(authority))
-        if network.uses_tls:
-            certificate = run.secrets / "certificate.pem"
-            return cls(token, certificate, run.secrets / "key.pem", certificate, RUN_SERVER_NAME)
-        return cls(token)
+    def of_island(cls, folder: Location | None, network: Network) -> Self:
+        token, file = _token(folder), network.authority or network.certificate
+        return cls(token, _needed(AUTHORITY_VARIABLE, file, folder, "certificate.pem") if network.uses_tls else None)
+
+    @classmethod
+    def of_syncer(cls, folder: Location, network: Network) -> Self:
+        if not network.uses_tls:
+            return cls(_token(folder))
+        certificate = _needed(CERTIFICATE_VARIABLE, network.certificate, folder, "certificate.pem")
+        return cls(_token(folder), None, certificate, _needed(KEY_VARIABLE, network.key, folder, "key.pem"))
+
+    @classmethod
+    def without_spec(cls, folder: Location | None) -> Self:
+        return cls(_token(folder), _secret(AUTHORITY_VARIABLE, None, folder, "certificate.pem"))
+
+    def server_name(self, address: str) -> str:
+        """The name that the certificate of a syncer which advertises this address must have."""
+        try:
+            is_the_runs_own = RUN_SERVER_NAME.encode() in ssl.PEM_cert_to_DER_cert((self.authority or b"").decode())
+        except ValueError:  # a bundle of several
+            is_the_runs_own = False
+        return RUN_SERVER_NAME if is_the_runs_own else address.rpartition(":")[0].strip("[]")
 
 
-def create_secrets(run: RunDirectory, network: Network) -> None:
+def create_secrets(folder: Location, network: Network) -> None:
     """Makes whichever are missing, readable by their owner alone. A token in the environment is not stored."""
-    wanted = {} if os.environ.get(TOKEN_VARIABLE) else {"token": secrets.token_hex(32).encode()}
-    if network.uses_tls and not network.certificate and not (run.secrets / "certificate.pem").exists():
+    present = folder.entries()
+    wanted = {} if os.environ.get(TOKEN_VARIABLE) or "token" in present else {"token": secrets.token_hex(32).encode()}
+    if network.uses_tls and not network.certificate and "certificate.pem" not in present:
         key, certificate = self_signed(RUN_SERVER_NAME)
         wanted |= {"key.pem": key, "certificate.pem": certificate}
     for name, content in wanted.items():
-        if name != "token" or not (run.secrets / name).exists():
-            write_whole(run.secrets / name, content, mode=0o600)
+        (folder / name).write(content, private=True)
 
 
 def check_certificate(network: Network) -> None:
@@ -86,10 +98,24 @@ def self_signed(name: str) -> tuple[bytes, bytes]:
     return private, certificate.public_bytes(pem)
 
 
-def _read_token(run: RunDirectory) -> str:
-    token = os.environ.get(TOKEN_VARIABLE, "").strip()
-    with contextlib.suppress(OSError):
-        token = token or (run.secrets / "token").read_text().strip()
+def _token(folder: Location | None) -> str:
+    token = _needed(TOKEN_VARIABLE, None, folder, "token").decode(errors="replace").strip()
     if not (token and token.isascii() and token.isprintable()):
-        raise InputError(f"{TOKEN_VARIABLE} or {run.secrets / 'token'} must hold the run's token, in printable ASCII.")
+        raise InputError(f"{TOKEN_VARIABLE} or the file of secrets must hold the run's token, in printable ASCII.")
     return token
+
+
+def _needed(variable: str, file: str | None, folder: Location | None, name: str) -> bytes:
+    if secret := _secret(variable, file, folder, name):
+        return secret
+    place = file or (folder / name if folder else f"a file {name} in the folder that --secrets names")
+    raise InputError(f"{variable} or {place} must hold the run's {name.removesuffix('.pem')}.")
+
+
+def _secret(variable: str, file: str | None, folder: Location | None, name: str) -> bytes | None:
+    if (value := os.environ.get(variable, "")).strip():
+        return os.fsencode(value)
+    try:
+        return Location.of(file).read() if file else (folder / name).read() if folder else None
+    except StorageError as error:
+        raise InputError(f"{error}.") from None

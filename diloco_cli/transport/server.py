@@ -42,19 +42,22 @@ class Server:
         sizes: Sizes,
         heartbeat_seconds: float,
         deliver: Callable[[Received | Closed], None],
+        desk: Callable[[bytes], bytes] = lambda _: b"",
     ) -> None:
-        self._token, self._sizes, self._deliver = security.token, sizes, deliver
+        self._token, self._sizes, self._deliver, self._desk = security.token, sizes, deliver, desk
         self._numbers = itertools.count()
         self._streams: dict[int, _Stream] = {}
-        handler: grpc.RpcMethodHandler[bytes, bytes] = grpc.stream_stream_rpc_method_handler(self._exchange)
+        methods: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
+            channel.METHOD: grpc.stream_stream_rpc_method_handler(self._exchange),
+            channel.FILES_METHOD: grpc.unary_unary_rpc_method_handler(self._files),
+        }
         self._server = grpc.server(
             ThreadPoolExecutor(MAX_CONNECTIONS, thread_name_prefix="send"),
-            handlers=[grpc.method_handlers_generic_handler(channel.SERVICE, {channel.METHOD: handler})],
+            handlers=[grpc.method_handlers_generic_handler(channel.SERVICE, methods)],
             options=channel.options(heartbeat_seconds),
             maximum_concurrent_rpcs=MAX_CONNECTIONS,
         )
-        is_everywhere = network.host in ("0.0.0.0", "::")
-        host = network.advertise or (socket.gethostname() if is_everywhere else network.host)
+        host = network.advertise or (socket.gethostname() if network.listens_everywhere else network.host)
         self.address = _address(host, self._listen(_address(network.host, network.port), security))
         self._server.start()
 
@@ -84,7 +87,7 @@ class Server:
         try:
             if not (security.key and security.certificate):
                 return self._server.add_insecure_port(address)
-            pair = security.key.read_bytes(), security.certificate.read_bytes()
+            pair = security.key, security.certificate
             return self._server.add_secure_port(address, grpc.ssl_server_credentials([pair]))
         except RuntimeError:
             raise DilocoError(
@@ -92,10 +95,17 @@ class Server:
                 "and network.port free?"
             ) from None
 
-    def _exchange(self, chunks: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
+    def _check_token(self, context: grpc.ServicerContext) -> None:
         offered = dict(context.invocation_metadata()).get(channel.TOKEN_KEY, "")
         if not hmac.compare_digest(str(offered).encode(), self._token.encode()):
             context.abort(grpc.StatusCode.UNAUTHENTICATED, "the run's token is missing or wrong")
+
+    def _files(self, request: bytes, context: grpc.ServicerContext) -> bytes:
+        self._check_token(context)
+        return self._desk(request)
+
+    def _exchange(self, chunks: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
+        self._check_token(context)
         context.send_initial_metadata(((channel.ACCEPTED_KEY, "1"),))
         connection = next(self._numbers)
         stream = self._streams[connection] = _Stream(Outbox(self._sizes))

@@ -1,16 +1,21 @@
 """`init.source`: the launcher copies the model into the run, so that islands need reach nothing else."""
 
-import shutil
+import contextlib
+import io
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
-from diloco_cli.errors import StorageError
+from diloco_cli.errors import InputError, StorageError
 from diloco_cli.spec.sections import Model
+from diloco_cli.store.location import Disk, Location
+from diloco_cli.sync.layout import Values
 from diloco_cli.weights.source import Source, shapes_of
 
 _OF_NO_WEIGHT = ("scan",)
+_COMPLETE = "complete"
 
 
 def mismatches(source: Source, model: Model) -> Iterator[str]:
@@ -24,22 +29,49 @@ def mismatches(source: Source, model: Model) -> Iterator[str]:
             yield f"model.{key}={value}, but {source.name} has {theirs.get(key)}. Leave `model` unset to take its own."
 
 
-def stage(source: Source, model: Model, folder: Path) -> None:
-    """One .npy file for each parameter. Only a few rows are in memory at a time, and the folder appears whole."""
-    shapes, partial = shapes_of(model), folder.with_name(f".{folder.name}")
+def is_staged(folder: Location) -> bool:
+    return _COMPLETE in folder.entries()
+
+
+def stage(source: Source, model: Model, folder: Location) -> None:
+    """One .npy file for each parameter. An object store cannot be written piecemeal, and gets them by way of a disk."""
     try:
-        partial.mkdir(parents=True, exist_ok=True)
+        if isinstance(folder, Disk):
+            _write_files(source, model, Path(folder))
+        else:
+            with tempfile.TemporaryDirectory() as scratch:
+                _write_files(source, model, Path(scratch))
+                for file in Path(scratch).iterdir():
+                    (folder / file.name).write(file.read_bytes())
+        (folder / _COMPLETE).write(b"")
+    except BaseException:
+        with contextlib.suppress(StorageError):
+            folder.remove()
+        raise
+
+
+def staged(folder: Location, name: str) -> Values:
+    """From a disk, only the parts that are then used are read."""
+    file = folder / f"{name}.npy"
+    try:
+        return np.load(file, mmap_mode="r") if isinstance(file, Disk) else np.load(io.BytesIO(file.read() or b""))
+    except (OSError, ValueError, EOFError) as error:
+        raise InputError(f"{file} is missing or damaged: {error}") from None
+
+
+def _write_files(source: Source, model: Model, folder: Path) -> None:
+    """Only a few rows are in memory at a time."""
+    shapes = shapes_of(model)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
         offsets = {
-            name: np.lib.format.open_memmap(partial / f"{name}.npy", "w+", np.float32, shape).offset
+            name: np.lib.format.open_memmap(folder / f"{name}.npy", "w+", np.float32, shape).offset
             for name, shape in shapes.items()
         }
         for rows in source.rows(shapes_of(source.model)):
             kept = rows.values[: max(0, int(np.prod(shapes[rows.tensor][:-1])) - rows.first)]
-            with (partial / f"{rows.tensor}.npy").open("r+b") as file:
+            with (folder / f"{rows.tensor}.npy").open("r+b") as file:
                 file.seek(offsets[rows.tensor] + 4 * rows.first * kept.shape[1])
                 file.write(kept.tobytes())
-        partial.rename(folder)
     except OSError as error:
         raise StorageError(folder, error) from None
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)

@@ -1,7 +1,6 @@
 """A trained model, wherever it is kept."""
 
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Protocol
 
 import numpy as np
@@ -9,6 +8,8 @@ import numpy as np
 from diloco_cli.data.tokenizer import Tokenizer
 from diloco_cli.spec.sections import Model
 from diloco_cli.store.checkpoints import Rows
+from diloco_cli.store.directory import RunDirectory
+from diloco_cli.store.location import is_url
 from diloco_cli.sync.layout import Values
 from diloco_cli.weights.from_hugging_face import HuggingFaceModel
 from diloco_cli.weights.from_run import RunModel
@@ -32,8 +33,8 @@ class Source(Protocol):
 
 def open_source(name: str) -> Source:
     """A run's directory, the folder of a Hugging Face model, or a name on the hub."""
-    path = Path(name).expanduser()
-    return RunModel(path) if (path / "spec.yaml").exists() else HuggingFaceModel(name)
+    run = RunDirectory(name)
+    return RunModel(run) if is_url(name) or run.exists else HuggingFaceModel(name)
 
 
 def shapes_of(model: Model) -> Shapes:

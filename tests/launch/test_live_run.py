@@ -90,7 +90,7 @@ def test_strangers_are_refused_while_training_goes_on(live):
     (live.directory / "joins").mkdir(exist_ok=True)
     spec = (live.directory / "spec.yaml").read_text()
     (live.directory / "joins/island-40.yaml").write_text(spec.replace("outer_lr: 0.7", "outer_lr: 0.5"))
-    stranger = diloco("island", live.directory, "--name=island-40", JAX_COMPILATION_CACHE_DIR=compile_cache())
+    stranger = diloco("island", live.directory, "--name=island-40")
     assert stranger.returncode == 1
     assert "method.outer_lr=0.5, but the run has method.outer_lr=0.7" in stranger.stderr
     merged_again(live, "island-0", "island-1")
@@ -99,10 +99,6 @@ def test_strangers_are_refused_while_training_goes_on(live):
     assert not any(token.encode() in path.read_bytes() for path in public)
     assert not any(token in " ".join(process.cmdline()) for process in live.processes())
     assert (live.directory / "secrets/token").stat().st_mode & 0o077 == 0
-
-
-def compile_cache():
-    return f"{os.environ['XDG_CACHE_HOME']}/diloco/jax"
 
 
 def test_a_live_run_cannot_be_resumed_or_changed_by_joining(live):

@@ -62,3 +62,10 @@ def test_a_long_start_up_does_not_count_as_silence_once_it_is_over(arrival):
     progress.add({"event": "island_started", "island": "island-0", "pids": [1], "time": 0})
     progress.add({"event": arrival, "island": "island-0", "devices": 1, "extra": False, "time": 60})
     assert progress.islands["island-0"].last_sign == 60
+
+
+def test_a_start_that_is_stored_late_does_not_unseat_an_island():
+    progress = Progress(make_spec())
+    progress.add({"event": "island_joined", "island": "island-0", "devices": 1, "extra": False, "time": 60})
+    progress.add({"event": "island_started", "island": "island-0", "pids": [1], "time": 0})
+    assert progress.islands["island-0"].state == "training"

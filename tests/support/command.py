@@ -15,7 +15,8 @@ from diloco_cli.store.events import EventReader
 from support.specs import MICRO
 
 DILOCO = str(Path(sys.executable).with_name("diloco"))
-PATIENCE = 400  # seconds; only ever reached when something hangs
+PATIENCE = int(os.environ.get("DILOCO_TEST_PATIENCE", 400))  # seconds; only ever reached when something hangs
+AWKWARD = """é a='b', "c" $(DILOCO_HOST) $$ `d`"""
 QUICK = (*MICRO, "topology.count=2", "method.period=6", "wandb.mode=disabled", "eval.count=1")
 ENDLESS = (*QUICK, "train.steps=1000000", "train.min_step_seconds=0.06")
 NIMBLE = "checkpoint.every_seconds=3", "failure.claim_seconds=3", "failure.max_unsynced_periods=1000"
@@ -26,6 +27,7 @@ def diloco(*arguments, cwd=None, program=DILOCO, **environment):
         [program, *map(str, arguments)],
         cwd=cwd,
         env=os.environ | {"XLA_FLAGS": ""} | environment,
+        stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,
         timeout=3 * PATIENCE,
@@ -57,14 +59,14 @@ def eventually(condition, what):
 class Background(contextlib.AbstractContextManager):
     """A command that runs beside the test. Its descendants are found by a mark in their environment."""
 
-    def __init__(self, directory, *arguments, **environment):
+    def __init__(self, directory, *arguments, prefix=(), **environment):
         self.directory = directory
         self._mark = uuid.uuid4().hex
         self._output = directory.with_name(f"{self._mark}.out")
         self._reader, self.seen = EventReader(directory / "events"), []
         environment = os.environ | {"XLA_FLAGS": "", "DILOCO_TEST_MARK": self._mark} | environment
         with self._output.open("w") as output:
-            command = [DILOCO, *map(str, arguments)]
+            command = [*prefix, DILOCO, *map(str, arguments)]
             self.process = subprocess.Popen(command, env=environment, stdout=output, stderr=output, process_group=0)
 
     @classmethod

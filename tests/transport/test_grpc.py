@@ -1,12 +1,13 @@
 """The two ends, over a real socket on loopback."""
 
 import contextlib
+import dataclasses
 import queue
 
 import pytest
 
 from diloco_cli.errors import DilocoError, InputError
-from diloco_cli.store.directory import RunDirectory
+from diloco_cli.store.location import Location
 from diloco_cli.sync import messages as m
 from diloco_cli.sync.effects import Closed
 from diloco_cli.transport.client import Arrived, Dropped, Link, Opened, Target
@@ -100,15 +101,20 @@ def test_a_port_is_never_shared():
 
 def secrets_of_a_run_off_loopback(path):
     network = make_spec("network.host=0.0.0.0").network
-    create_secrets(RunDirectory(path), network)
-    return Security.of(RunDirectory(path), network)
+    create_secrets(Location.of(path), network)
+    return both_ends(path, network)
+
+
+def both_ends(path, network):
+    authority = Security.of_island(Location.of(path), network).authority
+    return dataclasses.replace(Security.of_syncer(Location.of(path), network), authority=authority)
 
 
 def test_a_run_off_loopback_gets_a_certificate_and_islands_trust_no_other(tmp_path, monkeypatch):
     monkeypatch.setenv("DILOCO_TOKEN", "secret")
     ours, theirs = (secrets_of_a_run_off_loopback(tmp_path / name) for name in ("ours", "theirs"))
-    assert sorted(path.name for path in ours.key.parent.iterdir()) == ["certificate.pem", "key.pem"]
-    assert ours.key.stat().st_mode & 0o077 == 0
+    assert sorted(path.name for path in (tmp_path / "ours").iterdir()) == ["certificate.pem", "key.pem"]
+    assert (tmp_path / "ours/key.pem").stat().st_mode & 0o077 == 0
     with serving(ours) as (server, _):
         assert isinstance(first_event(server, ours), Opened)
         assert isinstance(first_event(server, theirs), Dropped)
@@ -126,7 +132,7 @@ def test_the_users_certificate_must_be_for_the_advertised_host(issued_for, outco
         "network.advertise=localhost",
     )
     check_certificate(network := make_spec(*overrides).network)
-    security = Security.of(RunDirectory(tmp_path), network)
+    security = both_ends(tmp_path, network)
     with serving(security, *overrides) as (server, _):
         assert isinstance(first_event(server, security), outcome)
     (tmp_path / "key").write_bytes(self_signed("another")[0])
@@ -136,5 +142,5 @@ def test_the_users_certificate_must_be_for_the_advertised_host(issued_for, outco
 
 def test_the_token_never_leaves_the_machine_in_the_clear():
     away = Target(1, "syncer.invalid:1", "syncer.invalid:1")
-    with Link(lambda: away, PLAIN, SIZES, PATIENCE) as link, pytest.raises(InputError, match="no TLS"):
+    with Link(lambda: away, PLAIN, SIZES, PATIENCE) as link, pytest.raises(InputError, match="needs TLS"):
         next(events_of(link))

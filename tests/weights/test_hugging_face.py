@@ -8,6 +8,7 @@ import safetensors.numpy
 from diloco_cli.errors import InputError
 from diloco_cli.inference.loaded import load_model
 from diloco_cli.inference.sampling import generate
+from diloco_cli.store.location import Location
 from diloco_cli.weights import from_hugging_face, initial
 from diloco_cli.weights.export import export
 from diloco_cli.weights.source import load, open_source
@@ -95,8 +96,8 @@ def test_an_export_in_shards_has_the_tensors_that_came_in(dtype, plain, tmp_path
 def test_a_padded_vocabulary_is_cut_and_any_other_difference_is_named(plain, tmp_path):
     model = plain.model.model_copy(update={"vocab_size": 50, "scan": False})
     assert list(initial.mismatches(plain, model)) == []
-    initial.stage(plain, model, tmp_path / "init")
-    staged = {path.stem: np.load(path) for path in (tmp_path / "init").iterdir()}
+    initial.stage(plain, model, Location.of(tmp_path / "init"))
+    staged = {path.stem: np.load(path) for path in tmp_path.glob("init/*.npy")}
     np.testing.assert_equal(staged, load(plain) | {"embedding": EMBEDDING[:50]})
     assert "model.layers=2, but" in "".join(initial.mismatches(plain, make_spec().model))
 

@@ -1,0 +1,10 @@
+# The image of platform=gke. `just image NAME` builds it; EXTRAS=gpu,gcs makes one for GPUs.
+FROM python:3.12-slim
+ARG EXTRAS=tpu,gcs
+COPY pyproject.toml README.md /source/
+COPY conf /source/conf
+COPY models /source/models
+COPY diloco_cli /source/diloco_cli
+RUN pip install --no-cache-dir "/source[${EXTRAS}]" && rm -r /source
+WORKDIR /work
+CMD ["diloco", "--help"]

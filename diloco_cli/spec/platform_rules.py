@@ -1,0 +1,57 @@
+"""Rules on what each platform can do with a run."""
+
+from collections.abc import Iterator
+
+from diloco_cli.spec.platforms import Distant, Gke, Local, Manual, Scheduled, Slurm
+from diloco_cli.spec.run import RunSpec
+from diloco_cli.spec.sections import is_loopback
+
+_MIN_CLAIM_SECONDS_IN_A_BUCKET = 5  # a claim is renewed five times, and an object takes one write a second
+
+
+def _run_dir_suits_platform(spec: RunSpec) -> Iterator[str]:
+    if "://" not in (path := spec.run.dir or ""):
+        return
+    if isinstance(spec.platform, Local | Slurm):
+        yield f"run.dir={path} is a URL. With platform={spec.platform.name}, use a directory."
+    elif not path.startswith("gs://") or not path.removeprefix("gs://").partition("/")[2].strip("/"):
+        yield f"run.dir={path} must be a directory, or gs://BUCKET/FOLDER."
+    elif set(path) & set("#?*["):
+        yield f"run.dir={path} has one of # ? * [, which storage libraries take for a query or a pattern."
+    elif spec.failure.claim_seconds < _MIN_CLAIM_SECONDS_IN_A_BUCKET:
+        yield (
+            f"failure.claim_seconds={spec.failure.claim_seconds:g} must be at least {_MIN_CLAIM_SECONDS_IN_A_BUCKET} "
+            "in a bucket, where an object takes one write a second."
+        )
+
+
+def _syncer_can_be_found(spec: RunSpec) -> Iterator[str]:
+    platform, network = spec.platform, spec.network
+    if isinstance(platform, Gke | Manual) and spec.method.has_syncer and not network.port:
+        yield f"network.port=0 would change with each syncer. With platform={platform.name}, choose one."
+    if isinstance(platform, Gke) and is_loopback(network.host):
+        yield f"network.host={network.host} cannot be reached from another pod. Use 0.0.0.0."
+    if spec.failure.syncer == "promote" and (isinstance(platform, Scheduled) or "://" in (spec.run.dir or "")):
+        yield "failure.syncer=promote needs platform=local or manual, and a run.dir on a disk. Use restart."
+
+
+def _faults_can_be_struck(spec: RunSpec) -> Iterator[str]:
+    """Without a supervisor, a process can only strike itself."""
+    if not isinstance(spec.platform, Distant):
+        return
+    kinds = () if isinstance(spec.platform, Manual) else ("kill", "preempt")
+    keys = [f"faults.{i}.kind={each.kind}" for i, each in enumerate(spec.chaos.faults) if each.kind not in kinds]
+    for key in keys + ["every_seconds"] * bool(spec.chaos.every_seconds):
+        yield f"chaos.{key} cannot be struck on platform={spec.platform.name}. Use chaos=none, or +rehearse=cpu."
+
+
+def _gke_settings_agree(spec: RunSpec) -> Iterator[str]:
+    if not isinstance(platform := spec.platform, Gke):
+        return
+    if (platform.volume_claim is None) != (platform.volume_path is None):
+        yield "platform.volume_claim and platform.volume_path go together. Set both, or neither."
+    for region in (region for region, cluster in platform.clusters.items() if cluster.reservation and platform.spot):
+        yield f"platform.clusters.{region}.reservation has no effect with platform.spot=true."
+
+
+RULES = _run_dir_suits_platform, _syncer_can_be_found, _faults_can_be_struck, _gke_settings_agree

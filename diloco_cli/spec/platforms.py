@@ -1,0 +1,97 @@
+"""The `platform` group."""
+
+import re
+from pathlib import PurePosixPath
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator
+
+from diloco_cli.spec.values import Count, NonNegative, Positive, Section, Text
+
+UNSET = "FILL-IN"  # stands for what only a launch needs
+
+
+def _matching(pattern: str, rule: str) -> AfterValidator:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text, re.ASCII):
+            raise ValueError(rule)
+        return text
+
+    return AfterValidator(check)
+
+
+Line = Annotated[Text, _matching(r"[^\n\r]*", "must be on one line")]
+Variable = Annotated[str, _matching(r"[A-Za-z_]\w*", "is no name of an environment variable")]
+ObjectName = Annotated[str, _matching(r"[a-z0-9]([a-z0-9.-]{0,61}[a-z0-9])?", "is no name of a Kubernetes object")]
+Image = Annotated[
+    str,
+    _matching(
+        rf"{UNSET}|([\w.-]+(:\d+)?/)?[a-z0-9][a-z0-9._/-]*(:\w[\w.-]*)?(@sha256:[0-9a-f]{{64}})?",
+        "is no name of an image, such as REGISTRY/PROJECT/diloco:TAG",
+    ),
+]
+
+
+class _Platform(Section):
+    compile_cache: Text | None
+
+
+class Local(_Platform):
+    name: Literal["local"]
+
+
+class Distant(_Platform):
+    """No `diloco train` process stays to look after the run."""
+
+    queue_seconds: NonNegative
+
+
+class Manual(Distant):
+    name: Literal["manual"]
+
+
+class Scheduled(Distant):
+    submit: bool
+    confirm: bool
+    env: dict[Variable, str]
+
+
+class Cluster(Section):
+    """Written like an entry of a list, so what is left out has its default here."""
+
+    context: Line
+    namespace: ObjectName = "default"
+    reservation: Text | None = None
+    placement_policy: Text | None = None
+
+
+class Gke(Scheduled):
+    name: Literal["gke"]
+    image: Image
+    clusters: dict[Text, Cluster]
+    spot: bool
+    queue: ObjectName | None
+    service_account: ObjectName | None
+    volume_claim: ObjectName | None
+    volume_path: Annotated[str, _matching(r"/.+", "must be an absolute path")] | None
+    syncer_ip: Text | None
+
+    def reaches(self, path: str) -> bool:
+        """Whether a pod can, given a URL or an absolute path."""
+        return "://" in path or bool(self.volume_path and PurePosixPath(path).is_relative_to(self.volume_path))
+
+
+class Slurm(Scheduled):
+    name: Literal["slurm"]
+    partition: Line | None
+    syncer_partition: Line | None
+    account: Line | None
+    time: Line | None
+    cpus: Count
+    memory_gb: Positive | None
+    options: tuple[Annotated[Line, _matching(r"--.+", "must be a long option of sbatch, such as --qos=high")], ...]
+    setup: tuple[str, ...]
+    python: Text | None
+
+
+Platform = Local | Gke | Slurm | Manual

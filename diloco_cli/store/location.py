@@ -1,0 +1,208 @@
+"""A file or a folder, on a disk or in an object store. It offers only what both can do."""
+
+import contextlib
+import errno
+import os
+import posixpath
+import shutil
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+from diloco_cli.errors import InputError, StorageError
+
+_EXTRAS = {"gs": "gcs", "gcs": "gcs"}
+_NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
+
+
+@dataclass(frozen=True)
+class Location(ABC):
+    """Every failure is a StorageError. Being absent is none."""
+
+    path: str
+    poll_seconds: ClassVar[float] = 1.0  # between two looks at it, when each is a request
+
+    @staticmethod
+    def of(path: "str | Path | Location") -> "Location":
+        if isinstance(path, Location):
+            return path
+        return Bucket(str(path).rstrip("/")) if is_url(str(path)) else Disk(str(Path(path).expanduser()))
+
+    def __str__(self) -> str:
+        return self.path
+
+    def __truediv__(self, name: str) -> Self:
+        return replace(self, path=posixpath.join(self.path, name))
+
+    @property
+    def name(self) -> str:
+        return posixpath.basename(self.path)
+
+    @property
+    def parent(self) -> Self:
+        return replace(self, path=posixpath.dirname(self.path))
+
+    @abstractmethod
+    def read(self, start: int = 0, end: int | None = None) -> bytes | None:
+        """None if there is no such file."""
+
+    @abstractmethod
+    def entries(self) -> dict[str, int]:
+        """What is directly inside a folder, with each file's size."""
+
+    @abstractmethod
+    def write(self, content: bytes, private: bool = False, durable: bool = True) -> None:
+        """Readers see all of it or nothing."""
+
+    @abstractmethod
+    def create(self, content: bytes) -> bool:
+        """As `write`, but True for exactly one of those who create a file. Their contents must differ."""
+
+    @abstractmethod
+    def extend(self, offset: int, content: bytes) -> None:
+        """Puts `content` after the first `offset` bytes of a file that has one writer. Safe to repeat."""
+
+    @abstractmethod
+    def remove(self) -> None:
+        """A file, or a folder with all that is in it."""
+
+
+class Disk(Location):
+    poll_seconds = 0.05
+
+    def __fspath__(self) -> str:
+        return self.path
+
+    def read(self, start: int = 0, end: int | None = None) -> bytes | None:
+        with _reporting(self, "read", OSError), _if_present(), Path(self).open("rb") as file:
+            file.seek(start)
+            return file.read(-1 if end is None else end - start)
+        return None
+
+    def entries(self) -> dict[str, int]:
+        sizes = {}
+        with _reporting(self, "read", OSError), _if_present():
+            for path in Path(self).iterdir():
+                with _if_present():
+                    sizes[path.name] = path.lstat().st_size
+        return sizes
+
+    def write(self, content: bytes, private: bool = False, durable: bool = True) -> None:
+        with self._beside(content, 0o600 if private else 0o666, durable) as partial:
+            partial.replace(self)
+
+    def create(self, content: bytes) -> bool:
+        with self._beside(content, 0o666, durable=True) as partial, contextlib.suppress(FileExistsError):
+            try:
+                os.link(partial, self)
+            except OSError as error:
+                if error.errno not in _NO_HARD_LINKS:
+                    raise
+                Path(self).touch(exist_ok=False)
+                partial.replace(self)
+            return True
+        return False
+
+    def extend(self, offset: int, content: bytes) -> None:
+        with _reporting(self.parent, "written", OSError), Path(self).open("r+b") as file:
+            file.seek(offset)
+            file.write(content)
+
+    def remove(self) -> None:
+        with _reporting(self, "removed", OSError), _if_present():
+            shutil.rmtree(self) if Path(self).is_dir() else Path(self).unlink()
+
+    @contextlib.contextmanager
+    def _beside(self, content: bytes, mode: int, durable: bool) -> Iterator[Path]:
+        partial = Path(self).with_name(f".{self.name}.{os.getpid()}.{threading.get_native_id()}")
+        try:
+            with _reporting(partial.parent, "written", OSError):
+                partial.parent.mkdir(parents=True, exist_ok=True)
+                with os.fdopen(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode), "wb") as file:
+                    file.write(content)
+                    file.flush()
+                    if durable:
+                        os.fsync(file.fileno())
+                yield partial
+        finally:
+            with contextlib.suppress(OSError):
+                partial.unlink()
+
+
+class Bucket(Location):
+    """An object appears whole, and can be neither renamed, appended to nor locked."""
+
+    def read(self, start: int = 0, end: int | None = None) -> bytes | None:
+        with self._asking("read") as store, _if_present():
+            return store.cat_file(self.path, start or None, end)
+        return None
+
+    def entries(self) -> dict[str, int]:
+        with self._asking("read") as store, _if_present():
+            found = store.ls(f"{self.path}/", detail=True)
+            inside = (each for each in found if not self.path.endswith(f"://{each['name'].rstrip('/')}"))
+            return {posixpath.basename(each["name"].rstrip("/")): each["size"] for each in inside}
+        return {}
+
+    def write(self, content: bytes, private: bool = False, durable: bool = True) -> None:
+        with self._asking("written") as store:
+            store.pipe_file(self.path, content)
+
+    def create(self, content: bytes) -> bool:
+        with self._asking("written") as store, contextlib.suppress(FileExistsError):
+            store.pipe_file(self.path, content, mode="create")
+            return True
+        return self.read() == content  # a request whose answer was lost is sent again, and finds its own object
+
+    def extend(self, offset: int, content: bytes) -> None:
+        self.write((self.read() or b"")[:offset] + content)
+
+    def remove(self) -> None:
+        with self._asking("removed") as store:
+            for name in store.find(self.path):
+                with _if_present():
+                    store.rm_file(name)
+
+    @contextlib.contextmanager
+    def _asking(self, action: str) -> Iterator[Any]:
+        store = filesystem(self.path)
+        with _reporting(self, action, Exception):  # each store has errors of its own
+            yield store
+
+
+def is_url(path: str) -> bool:
+    return "://" in path
+
+
+def absolute(path: str) -> str:
+    return path if is_url(path) else str(Path(path).expanduser().absolute())
+
+
+def filesystem(path: str) -> Any:
+    import fsspec
+
+    protocol = path.partition("://")[0] if is_url(path) else "file"
+    # Other processes write there too. Set for all instances, since Orbax and JAX make their own.
+    fsspec.config.conf.setdefault(protocol, {}).setdefault("use_listings_cache", False)
+    try:
+        return fsspec.filesystem(protocol)
+    except ImportError as error:
+        remedy = f"Install diloco's `{_EXTRAS[protocol]}` extra" if protocol in _EXTRAS else error
+        raise InputError(f"{path} cannot be reached. {remedy}.") from None
+    except ValueError:
+        raise InputError(f"{path} is not a kind of URL that can be read.") from None
+
+
+def _if_present() -> contextlib.suppress:
+    return contextlib.suppress(FileNotFoundError, NotADirectoryError)
+
+
+@contextlib.contextmanager
+def _reporting(path: object, action: str, kind: type[Exception]) -> Iterator[None]:
+    try:
+        yield
+    except kind as error:
+        raise StorageError(path, error, action) from None

@@ -1,0 +1,64 @@
+"""`platform=slurm` on a real Slurm of one node."""
+
+import json
+import subprocess
+
+import psutil
+import pytest
+
+from diloco_cli.cli.compose import quoted
+from support.command import AWKWARD, QUICK, Background, diloco, events, eventually, summary
+
+pytestmark = pytest.mark.cluster
+ON_SLURM = *QUICK, "platform=slurm", "platform.confirm=false"
+
+
+def queue():
+    return subprocess.run(["squeue", "-h", "-o", "%j"], capture_output=True, text=True, check=True).stdout.split()
+
+
+def test_a_run_trains_to_its_end_and_a_killed_island_comes_back(slurm, tmp_path):
+    """With a quorum of two, the run cannot end without the island."""
+    path = tmp_path / f"{AWKWARD} 100%j"
+    overrides = "train.steps=100", "train.min_step_seconds=0.1", "failure.quorum=2", "failure.max_unsynced_periods=4"
+    result = diloco(
+        "train", *ON_SLURM, *overrides, f"run.dir={quoted(str(path))}", f"platform.env.NOTE={quoted(AWKWARD)}"
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert len(queue()) == 3
+
+    with Background(path, "status", "--follow", path) as run:
+        run.until("round")
+        victim, survivor = psutil.Process(run.pid("island-1")), run.pid("island-0")
+        assert victim.environ()["NOTE"] == AWKWARD
+        for process in [victim, *victim.children()]:
+            process.kill()
+        run.until("step", after=run.until("island_lost")["time"], island="island-0")
+        assert run.until("recovery")["by"] == "island-1"
+        assert run.wait() == 0
+        assert run.pid("island-0") == survivor
+    assert "island-1 recovered in" in run.output
+    eventually(lambda: not queue(), "every job to end")
+    assert summary(path)["state"] == "finished"
+    assert sorted(log.name for log in path.glob("logs/*")) == ["island-0.log", "island-1.log", "syncer.log"]
+
+
+def test_a_queued_run_says_why_and_can_be_joined_stopped_and_resumed(slurm, tmp_path):
+    def reasons():
+        return [each["scheduler"] for each in json.loads(diloco("status", tmp_path, "--json").stdout)["islands"]]
+
+    wrong = diloco(
+        "train", *ON_SLURM, f"run.dir={tmp_path}", "platform.syncer_partition=all", "platform.partition=absent"
+    )
+    assert (wrong.returncode, "partition" in wrong.stderr, queue(), list(tmp_path.iterdir())) == (1, True, [], [])
+
+    assert diloco("train", *ON_SLURM, f"run.dir={tmp_path}", "platform.options=[--hold]").returncode == 0
+    assert diloco("join", tmp_path).returncode == 0
+    assert reasons() == ["pending (JobHeldUser)"] * 3
+    assert "is live" in diloco("resume", tmp_path).stderr
+    assert diloco("stop", tmp_path).stdout.startswith("Stopped")
+    assert queue() == []
+    assert diloco("resume", tmp_path, "topology.count=1").returncode == 0
+    assert len(queue()) == 2
+    assert diloco("stop", tmp_path).returncode == 0
+    assert [event["state"] for event in events(tmp_path, "run_end")] == ["stopped"] * 2
