@@ -8,6 +8,7 @@ os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=8"
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # halves compile times, which are most of the tests' time
 
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of hundreds of processes compiles the package
 # No test may reach W&B, whoever runs it.
 for name in [name for name in os.environ if name.startswith("WANDB_")]:
     del os.environ[name]

@@ -18,27 +18,23 @@ def call(*command, cwd):
     subprocess.run(list(map(str, command)), cwd=cwd, check=True)
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_package_works(source, tmp_path):
+def test_an_installed_package_works(tmp_path):
     # A copy, so that the build sees no leftovers of earlier ones and leaves none.
     project = tmp_path / "project"
     shutil.copytree(ROOT, project, ignore=shutil.ignore_patterns(".*", "build", "runs", "*.egg-info", "__pycache__"))
-    if source == "wheel":
-        call("uv", "build", "--quiet", cwd=project)
-        (package,) = project.glob("dist/*.whl")
-    else:
-        for command in (["init"], ["add", "."], ["-c", "user.name=test", "-c", "user.email=", "commit", "-qm", "test"]):
-            call("git", *command, cwd=project)
-        package = f"git+file://{project}"
+    for command in (["init"], ["add", "."], ["-c", "user.name=test", "-c", "user.email=", "commit", "-qm", "test"]):
+        call("git", *command, cwd=project)
+    call("uv", "build", "--quiet", "--out-dir", tmp_path / "dist", cwd=project)
     call("uv", "venv", "--quiet", "--python", sys.executable, "venv", cwd=tmp_path)
-    call("uv", "pip", "install", "--quiet", "--compile-bytecode", "--python", "venv/bin/python", package, cwd=tmp_path)
-    shutil.rmtree(project)
-
-    (installed,) = tmp_path.glob("venv/lib/*/site-packages")
-    assert not (installed / "conf").exists()
-    assert not (installed / "models").exists()
     (tmp_path / "empty").mkdir()
     settings = {"cwd": tmp_path / "empty", "program": tmp_path / "venv/bin/diloco"}
-    assert "The run fits" in diloco("plan", "+experiment=gemma12b", **settings).stdout
-    if source == "wheel":  # the default job, as a newcomer would run it
-        assert train(tmp_path / "run", **settings, JAX_DISABLE_MOST_OPTIMIZATIONS="0")["eval_loss"] < 1.9
+
+    for package in (f"git+file://{project}", *tmp_path.glob("dist/*.whl")):
+        call("uv", "pip", "install", "-q", "--reinstall-package=diloco", "-p", "venv/bin/python", package, cwd=tmp_path)
+        shutil.rmtree(project, ignore_errors=True)
+        (installed,) = tmp_path.glob("venv/lib/*/site-packages")
+        assert not (installed / "conf").exists()
+        assert not (installed / "models").exists()
+        assert "The run fits" in diloco("plan", "+experiment=gemma12b", **settings).stdout
+    # The default job, as a newcomer would run it.
+    assert train(tmp_path / "run", **settings, JAX_DISABLE_MOST_OPTIMIZATIONS="0")["eval_loss"] < 1.9

@@ -1,5 +1,6 @@
 """The `diloco` command. Imports only the command that was asked for, so that help is instant."""
 
+import gc
 import importlib
 import io
 import os
@@ -50,6 +51,7 @@ def main() -> NoReturn:
         code = error.exit_code
     except KeyboardInterrupt:
         code = 128 + signal.SIGINT
+    gc.freeze()  # or the exit would look through them all
     sys.exit(code)
 
 
@@ -66,6 +68,10 @@ def _dispatch(arguments: list[str]) -> int:
         case [command, *rest] if command in COMMANDS:
             if command not in _USE_WHAT_JAX_FINDS:
                 os.environ["JAX_PLATFORMS"] = "cpu"  # an island then asks for its own kind of chip
-            return importlib.import_module(f"diloco_cli.cli.{command}").run(rest)
+            gc.disable()  # imports make millions of objects, all of which last
+            module = importlib.import_module(f"diloco_cli.cli.{command}")
+            gc.freeze()
+            gc.enable()
+            return module.run(rest)
     hint = did_you_mean(arguments[0], COMMANDS, prefix="diloco ") or f" Use {one_of(COMMANDS)}."
     raise InputError(f"{arguments[0]} is not a command.{hint}")

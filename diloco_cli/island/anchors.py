@@ -26,7 +26,7 @@ class Anchors:
     def __init__(self, layout: Layout, codec: Codec, trainer: Trainer, hosts: Hosts) -> None:
         self._layout, self._codec, self._trainer, self.hosts = layout, codec, trainer, hosts
         self._programs = FragmentPrograms(layout, codec, trainer.mesh, trainer.programs.params, hosts.count)
-        self._run = {name: lowered.compile() for name, lowered in self._programs.lower().items()}
+        self._run = trainer.compiler(f"fragments-{layout.count}-{codec.bits}", self._programs.lower)
         hosts.agree(True)  # the slowest compile is waited for here, where no collective is short of patience
         self._anchors: list[Slabs] = [self._read(fragment) for fragment in range(layout.count)]
 

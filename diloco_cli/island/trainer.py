@@ -10,6 +10,7 @@ from jax.sharding import Mesh
 from numpy.typing import NDArray
 
 from diloco_cli.data.corpus import Tokens
+from diloco_cli.island.compiling import Compiler, compile_afresh
 from diloco_cli.island.step import StepPrograms
 from diloco_cli.spec import kernels
 from diloco_cli.spec.blueprint import Params
@@ -29,11 +30,18 @@ class Metrics(NamedTuple):
 class Trainer:
     """Compiles ahead of time, so that a change of shape or sharding is an error and never a second compile."""
 
-    def __init__(self, spec: RunSpec, shape: Shape, mesh: Mesh, initial: Callable[[str], Values] | None = None) -> None:
+    def __init__(
+        self,
+        spec: RunSpec,
+        shape: Shape,
+        mesh: Mesh,
+        initial: Callable[[str], Values] | None = None,
+        compiler: Compiler = compile_afresh,
+    ) -> None:
         """`initial` gives a parameter by its name."""
-        self.mesh, self.shape = mesh, shape
+        self.mesh, self.shape, self.compiler = mesh, shape, compiler
         self.programs = StepPrograms(spec, shape, mesh, kernels.choose(spec, shape.chip))
-        self._run = {name: lowered.compile() for name, lowered in self.programs.lower().items()}
+        self._run = compiler("step", self.programs.lower)
         self.params: Params = (
             {name: _own_shards(initial(name), like) for name, like in self.programs.params.items()}
             if initial

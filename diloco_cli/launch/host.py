@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from diloco_cli.errors import REGROUP_EXIT_CODE, InputError, StorageError, log_cause
 from diloco_cli.island import runtime
+from diloco_cli.island.compiling import compiler
 from diloco_cli.island.data_parallel import DataParallel
 from diloco_cli.island.hosts import Hosts
 from diloco_cli.island.mesh import build_mesh
@@ -148,7 +149,8 @@ class Host:
         """Once there is a checkpoint, whatever an island starts with is replaced."""
         is_needed = self.spec.init.source and hosts.agree(not Checkpoints(self.run.checkpoints).complete())
         shape, staged = self.island.shape, functools.partial(initial.staged, self.run.initial_model)
-        return Trainer(self.spec, shape, build_mesh(shape), staged if is_needed else None)
+        mesh = build_mesh(shape)
+        return Trainer(self.spec, shape, mesh, staged if is_needed else None, compiler(self.spec, shape, mesh))
 
     def _get_to_work(self) -> None:
         """The watchdog's deadlines are twice the syncer's, whose judgement comes first."""

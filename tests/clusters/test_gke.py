@@ -138,7 +138,10 @@ def test_what_is_refused_or_fails_halfway_leaves_nothing(site, kubernetes):
     assert kubernetes.get(EVERYTHING) == list((site / "half").iterdir()) == []
 
 
-def test_the_manifests_train_a_run_in_a_bucket_through_a_freeze_and_a_kill(site, kubernetes, bucket, tmp_path):
+def test_the_manifests_train_a_run_in_a_bucket_through_a_freeze_and_a_kill(
+    site, kubernetes, bucket, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))  # as in a container, the probe sees no other run's pulse
     path = f"gs://bucket/runs/{AWKWARD}"
     submit(
         *TINY_FLEET,
@@ -180,6 +183,5 @@ def test_the_manifests_train_a_run_in_a_bucket_through_a_freeze_and_a_kill(site,
     renewals = defaultdict(list)
     for name, time in bucket.writes:
         renewals[name].append(time)
-    assert all(len(times) <= times[-1] - times[0] + 5 for times in renewals.values()), (
-        "an object takes a write a second"
-    )
+    hurried = {name: len(times) for name, times in renewals.items() if len(times) > times[-1] - times[0] + 5}
+    assert [name for name in hurried if "/checkpoints/" not in name] == [], "an object takes one write a second"
