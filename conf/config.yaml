@@ -64,6 +64,28 @@ plan:  # assumptions of `diloco plan`, which change nothing in training
   start_seconds: 240  # to schedule a replacement on accelerators, start it and compile
   must_fit: true  # false: submit a run to a cluster although the estimate says that it does not fit
 
+simulate:  # for `diloco simulate`, and the goodput in `diloco plan`
+  chips: null  # in the whole fleet, split evenly; it changes only how often chips fail. null: the topology's
+  islands: null  # each like the first pool's; null: the topology's
+  slice_chips: null  # that a failed chip takes out with it; null: the topology's slices
+  step_seconds: null  # of every island; null: the plan's estimate
+  jitter: 0.02  # standard deviation of a step's time, as a share of it
+  latency_seconds: 0.02  # each way between an island and the syncer
+  chip_mtbf_days: 365  # mean time between two failures of one chip; null: they never fail
+  elastic: true  # an island goes on without a failed slice; false, or with one slice: it restarts on a spare
+  recovery: restart  # restart: unmerged steps are lost, and a copy is fetched. pause: all is kept, as the paper counts
+  restart_seconds: null  # from a fault until the island is ready; null: failure.heartbeat_seconds + plan.start_seconds
+  reconfigure_seconds: null  # the same for shrinking or growing; null: simulate.restart_seconds
+  repair_seconds: 3600  # scale of the exponentiated Weibull time for which a failed slice is out
+  repair_shape: 1  # its shape
+  repair_exponent: 1  # its exponent; with both at 1, the time is exponential
+  preempt_hours: null  # mean time between two losses of an island's capacity; null: never
+  absent_seconds: 600  # mean time until it is back
+  straggle_hours: null  # mean time between two spells in which an island is chaos.slowdown times slower; null: never
+  straggle_seconds: 600  # their mean length
+  hours: null  # to simulate; null: until the budget is used
+  detail: auto  # membership (who is up) or protocol (every message); auto: protocol for chaos, a tape or few steps
+  tape: false  # write a tape to run.dir, for `diloco replay`
 hydra:
   output_subdir: null  # spec.yaml is the record
   sweep:

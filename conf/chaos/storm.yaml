@@ -1,4 +1,4 @@
-# A fault every 15 s on average: every kind, to islands and the syncer.
+# A fault every 15 s on average: kills, preemptions, freezes, slows, cuts and mutes, to islands and the syncer.
 defaults:
   - none
   - _self_

@@ -1,7 +1,7 @@
-# One island becomes three times slower, for good.
+# One island's devices become three times slower, until it is replaced.
 defaults:
   - none
   - _self_
 
 faults:
-  - {kind: slow, target: island, at_share: 0.25, seconds: 1_000_000}
+  - {kind: slow_compute, target: island, at_share: 0.25, seconds: 1_000_000}

@@ -18,3 +18,14 @@ max_unsynced_periods: 10  # an island waits once it has gone this many periods (
 max_update_ratio: 100  # a contribution is refused if a value moved by more than this times lr, per step
 max_resets: 3  # of an island whose contributions keep being refused, before it is dismissed
 warmup_steps: 8  # over which the rate rises when an island has to start its moments fresh
+stragglers:
+  # The highest rung that is climbed: none, report, exclude, reassign or replace. auto is replace, but report under a
+  # blocking method, whose runs would no longer repeat, and with on_fault: stop.
+  action: auto
+  rule: mad  # deviations from the other islands: mad (median, and MAD scaled to a standard deviation) or sigma (mean)
+  deviations: 2  # that a straggler lies above them
+  slowdown: 1.25  # times slower that it must also be, however alike they are
+  escalate_seconds: 60  # on each rung, before the next
+  cooldown_seconds: 600  # between two replacements
+  max_replacements: 5  # under one syncer; they use none of max_restarts
+  check_at_start: false  # each island first measures its devices, as `diloco doctor --quick` does

@@ -1,4 +1,4 @@
-"""What the `syncer` and `island` commands share."""
+"""What the commands share that run a syncer's or an island's programs."""
 
 import argparse
 import os

@@ -68,7 +68,7 @@ def amend_config(config: dict[str, Any], overrides: Sequence[str], config_dir: P
         usable = _usable(overrides, config_dir, problems)
         choices = [text for text in usable if not text.startswith(("++", "~"))]
         composed = _resolve(_compose(choices, config_dir, CONFIG_NAME), "", problems) if choices else {}
-        for override in map(_parse, choices + [text for text in usable if text not in choices]):
+        for override in map(parse_override, choices + [text for text in usable if text not in choices]):
             key, (*sections, last) = override.key_or_group, override.key_or_group.split(".")
             if override.is_delete() or key in _ADDED_GROUPS or isinstance(override.value(), dict):
                 problems.append(f"{override.input_line} cannot be applied to a stored run. Set keys one by one.")
@@ -170,7 +170,7 @@ def using_hydra() -> Iterator[None]:
 
 def _screen(text: str, options: dict[str, list[str]]) -> str:
     """The override as Hydra should get it."""
-    override = _parse(text)
+    override = parse_override(text)
     key = override.key_or_group
     if override.is_sweep_override():
         raise InputError(f"{text} has several values. Add -m to sweep them, or write a list as [a,b].")
@@ -186,7 +186,7 @@ def _screen(text: str, options: dict[str, list[str]]) -> str:
     return "++" + str(override.input_line).lstrip("+")
 
 
-def _parse(text: str) -> Override:
+def parse_override(text: str) -> Override:
     """Hydra's grammar refuses `~`, accents and `=` outside quotes. Such a value can only be meant as text."""
     key, equals, value = text.partition("=")
     is_plain = equals and not value.startswith(("[", "{", "'", '"')) and not {",", "("} & set(value)

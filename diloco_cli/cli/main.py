@@ -18,6 +18,9 @@ COMMANDS = {
     "stop": "have a run save and stop",
     "resume": "continue a run from its newest checkpoint",
     "join": "add islands to a live run",
+    "simulate": "estimate a fleet's goodput in virtual time",
+    "replay": "repeat a run from its tape, bit for bit",
+    "doctor": "measure this machine",
     "data": "`data prepare`: tokenize a corpus once",
     "eval": "measure a model's loss",
     "sample": "generate text with a model",
@@ -58,7 +61,7 @@ def main() -> NoReturn:
 def _dispatch(arguments: list[str]) -> int:
     match arguments:
         case [] | ["-h" | "--help" | "help", *_]:
-            print(_HELP.format(commands="\n".join(f"  {name:8}{job}" for name, job in COMMANDS.items())))
+            print(_HELP.format(commands="\n".join(f"  {name:10}{job}" for name, job in COMMANDS.items())))
             return 0
         case ["--version"]:
             from importlib.metadata import version

@@ -1,19 +1,21 @@
-"""What `resume` and `join` share: a stored spec, with overrides on top."""
+"""What `resume`, `join` and `replay` share: a stored spec, with overrides on top."""
 
 import argparse
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 from diloco_cli.cli.compose import amend_config, idle_overrides
 from diloco_cli.errors import InputError
 from diloco_cli.launch.devices import flagged_count
 from diloco_cli.spec.run import RunSpec
-from diloco_cli.spec.validation import validate
+from diloco_cli.spec.validation import TO_LAUNCH, validate
 from diloco_cli.store.directory import RunDirectory
 
 
 def amend(
-    options: argparse.Namespace, forbidden: Callable[[RunSpec, RunSpec], Iterable[str]]
+    options: argparse.Namespace,
+    forbidden: Callable[[RunSpec, RunSpec], Iterable[str]],
+    needed: Collection[str] = TO_LAUNCH,
 ) -> tuple[RunDirectory, RunSpec, RunSpec]:
     """The run, its stored spec, and that spec with the overrides."""
     directory = RunDirectory(options.run)
@@ -25,7 +27,7 @@ def amend(
     if devices:
         config["topology"]["devices"] = None  # a default, which a larger mesh raises
     amend_config(config, options.overrides, options.config_dir)
-    spec = validate(config, default_devices=flagged_count(os.environ.get("XLA_FLAGS", "")) or devices)
+    spec = validate(config, flagged_count(os.environ.get("XLA_FLAGS", "")) or devices, needed)
     spec = spec.with_devices_settled()
     if problems := [*forbidden(before, spec), *idle_overrides(spec, options.overrides)]:
         raise InputError(*problems)

@@ -1,7 +1,6 @@
 """The one seeded order of a run's training sequences, and reading ahead in it."""
 
 import functools
-import time
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
@@ -47,17 +46,13 @@ class Reader:
         self._ahead: tuple[list[int], list[Future[list[Row]]]] = [], []
         self._repeating: set[str] = set()
         self.newly_repeating: list[str] = []  # sources, in the last batch
-        self.waited = 0.0  # seconds, for the last batch
 
     def batch(self, positions: list[int]) -> Tokens:
-        began = time.monotonic()
         self.read_ahead(positions)
         rows = [row for part in self._ahead[1] for row in part.result()]
         self.newly_repeating = sorted({row.source for row in rows if row.passes} - self._repeating)
         self._repeating.update(self.newly_repeating)
-        batch = np.stack([row.tokens for row in rows])
-        self.waited = time.monotonic() - began
-        return batch
+        return np.stack([row.tokens for row in rows])
 
     def read_ahead(self, positions: list[int]) -> None:
         if positions and positions != self._ahead[0]:

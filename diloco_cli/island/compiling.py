@@ -5,6 +5,7 @@ that goes into the text, so it serves only the shipped models, whose source is k
 """
 
 import contextlib
+import functools
 import hashlib
 import os
 import pickle
@@ -29,7 +30,19 @@ Compiler = Callable[[str, Lower], dict[str, Compiled]]  # takes a name for the s
 _LIBRARIES = "jax", "jaxlib", "flax", "optax", "numpy"
 # Listed this way round, so that a new key costs a compile and never loads a wrong program.
 _IN_NO_PROGRAM = (
-    *("seed", "run.", "init.", "eval.", "checkpoint.", "network.", "wandb.", "plan.", "failure.", "chaos."),
+    *(
+        "seed",
+        "run.",
+        "init.",
+        "eval.",
+        "checkpoint.",
+        "network.",
+        "wandb.",
+        "plan.",
+        "simulate.",
+        "failure.",
+        "chaos.",
+    ),
     *("platform.", "topology.", "mesh.", "data.", "train.tokens", "train.steps", "train.min_step_seconds"),
     *("optimizer.lr", "method.", "compression."),  # the fragments' programs have the last two in their name
 )
@@ -51,8 +64,8 @@ def compiler(spec: RunSpec, shape: Shape, mesh: Mesh) -> Compiler:
         file = folder / f"{name}-{key}"
         try:
             if content := file.read():
-                load = serialize_executable.deserialize_and_load
-                return {each: load(*saved, execution_devices=devices) for each, saved in pickle.loads(content).items()}
+                load = functools.partial(serialize_executable.deserialize_and_load, execution_devices=devices)
+                return {each: load(*saved) for each, saved in pickle.loads(content).items()}
         except Exception as error:  # unpickling can raise anything
             print(f"{file} cannot be loaded, and is compiled again: {error}", file=sys.stderr)
         with _without_jaxs_cache():

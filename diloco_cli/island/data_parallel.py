@@ -7,7 +7,6 @@ from collections.abc import Callable
 from concurrent import futures
 
 from diloco_cli.errors import InputError
-from diloco_cli.island.optimizer import learning_rate
 from diloco_cli.island.stepping import take_step
 from diloco_cli.island.trainer import Trainer
 from diloco_cli.island.training import Training
@@ -20,6 +19,7 @@ from diloco_cli.sync.effects import Stop
 from diloco_cli.sync.layout import Layout
 from diloco_cli.sync.memory import Memory
 from diloco_cli.sync.saves import checkpoint_name
+from diloco_cli.sync.schedule import learning_rate
 
 _POLL_SECONDS = 0.1  # how soon a request to stop is noticed
 

@@ -14,6 +14,8 @@ import numpy as np
 from jax.experimental import multihost_utils
 from numpy.typing import NDArray
 
+from diloco_cli.island.timing import HostTiming, host_name
+
 _BYTES_PER_POSITION = 9  # in MessagePack
 _PAUSE, _END = "pause", "end"
 
@@ -26,13 +28,20 @@ class Hosts:
         self._is_told_to_leave = is_told_to_leave
         self._order_bytes = 512 + _BYTES_PER_POSITION * 2 * batch_size  # this step's and the next's
         self._any_was_told = False
+        self.own_timing = HostTiming()
         # Connects the hosts now: later they may have drifted further apart than a connection waits for.
-        self.agree(True)
+        self.names = [name.decode() for name in self._gather(host_name().encode()[:255])]
+        self._others = [HostTiming()] * (self.count - 1)
 
     @property
     def must_leave(self) -> bool:
         """Whether any host has been told to."""
         return self._any_was_told or self._is_told_to_leave()
+
+    @property
+    def timings(self) -> list[HostTiming]:
+        """Of each host's last step. The others send theirs along with an announcement, and so are a step behind."""
+        return [self.own_timing, *self._others]
 
     def agree(self, verdict: bool) -> bool:
         """Whether it is true on every host. All of them call this."""
@@ -41,7 +50,7 @@ class Hosts:
     def announce(self, name: str, *arguments: Any) -> None:
         if self.count > 1 and self.is_first:
             order = msgspec.msgpack.encode((name, arguments))
-            self._share(len(order).to_bytes(4) + order)
+            self._others = [HostTiming(*msgspec.msgpack.decode(each)) for each in self._gather(order)[1:]]
 
     def pause(self) -> None:
         """For a first host that is waiting: the others' collective would time out, and their signals go unheard."""
@@ -54,13 +63,18 @@ class Hosts:
         """Repeats the first host's calls on these objects. Returns its exit code."""
         by_class = {type(part).__name__: part for part in parts}
         while True:
-            said = self._share(b"")[0].tobytes()
-            name, arguments = msgspec.msgpack.decode(said[4 : 4 + int.from_bytes(said[:4])])
+            name, arguments = msgspec.msgpack.decode(self._gather(msgspec.msgpack.encode(self.own_timing))[0])
             if name == _END:
                 return int(arguments[0])
             if name != _PAUSE:
                 part, _, method = name.partition(".")
                 getattr(by_class[part], method)(*arguments)
+
+    def _gather(self, message: bytes) -> list[bytes]:
+        if self.count == 1:
+            return [message]
+        rows = (row.tobytes() for row in self._share(len(message).to_bytes(4) + message))
+        return [row[4 : 4 + int.from_bytes(row[:4])] for row in rows]
 
     def _share(self, message: bytes) -> NDArray[np.uint8]:
         """Every host's message, a row each. The last byte carries whether that host is told to leave."""

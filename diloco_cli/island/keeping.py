@@ -18,10 +18,9 @@ class Keeper:
     ) -> None:
         self._island, self._checkpoints, self._after_save = island, training.checkpoints, after_save
         self._training, self._replica, self._protocol = training, replica, protocol
-        self._saving: Future[None] | None = None
 
     def store(self, task: Store, outbox: Outbox) -> None:
-        if self._saving and not self._saving.done():
+        if self._training.is_saving:
             outbox.send(m.Saved(task.checkpoint, "it is still saving the one before"))
             return
         place = self._replica.with_payloads(task.place) if task.place else None
@@ -35,8 +34,7 @@ class Keeper:
             error = saving.exception()
             outbox.send(m.Saved(task.checkpoint, str(error)[:500] if error else None))
 
-        self._saving = self._training.save(task.checkpoint, self._island, place is not None, then=finish)
-        self._saving.add_done_callback(reply)
+        self._training.save(task.checkpoint, self._island, place is not None, then=finish).add_done_callback(reply)
 
     def restore(self, moments: m.Moments | None, outbox: Outbox) -> dict[str, str | None]:
         """Returns where the moments came from."""
@@ -46,6 +44,7 @@ class Keeper:
             if moments.is_cut:
                 raise InputError(problem)
             return self._start_fresh(problem)
+        self._protocol.restored(moments)
         if moments.is_cut:
             place = self._checkpoints.load_place(moments.checkpoint, moments.island)
             self._replica.return_to(place)

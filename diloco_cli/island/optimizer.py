@@ -1,6 +1,5 @@
-"""The inner optimizer and its schedule."""
+"""The inner optimizer."""
 
-import math
 from collections.abc import Sequence
 
 import optax
@@ -10,15 +9,6 @@ from diloco_cli.spec.blueprint import Weight
 from diloco_cli.spec.sections import Muon, Optimizer
 
 _ADAMW_STEP_RMS = 0.2  # Muon's steps are scaled to this, so that one rate suits both
-
-
-def learning_rate(settings: Optimizer, progress: float) -> float:
-    """The rate when a share `progress` of the budget is used."""
-    if progress < settings.warmup:
-        return settings.lr * progress / settings.warmup
-    decayed = (progress - settings.warmup) / (1 - settings.warmup)
-    left = 1 - decayed if settings.decay == "linear" else (1 + math.cos(math.pi * decayed)) / 2
-    return settings.lr * (settings.final_lr + (1 - settings.final_lr) * left)
 
 
 def build_optimizer(settings: Optimizer, weights: Sequence[Weight]) -> optax.GradientTransformation:

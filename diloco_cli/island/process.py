@@ -6,9 +6,8 @@ from collections.abc import Callable, Iterator
 
 from diloco_cli.errors import DilocoError, StorageError
 from diloco_cli.island.keeping import Keeper
-from diloco_cli.island.optimizer import learning_rate
 from diloco_cli.island.replica import Replica
-from diloco_cli.island.stepping import take_step
+from diloco_cli.island.stepping import slowest_hosts, take_step
 from diloco_cli.island.training import Training
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import IslandSpec
@@ -16,7 +15,8 @@ from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.events import EventWriter
 from diloco_cli.sync import messages as m
 from diloco_cli.sync import tasks
-from diloco_cli.sync.participant import Identity, Participant
+from diloco_cli.sync.identity import Identity
+from diloco_cli.sync.participant import Participant
 from diloco_cli.sync.rules import Rules
 from diloco_cli.transport.client import Arrived, Dropped, Link, Opened, Target
 from diloco_cli.transport.queues import Outbox
@@ -45,19 +45,20 @@ class Island:
     ) -> None:
         self._run, self._spec, self._name, self._events, self._born = run, spec, island.name, events, born
         self._training, self._replica, self._hosts = training, replica, training.hosts
-        identity = Identity(island.name, time.time_ns(), island.shape.batch_size, island.shape.devices, island.extra)
+        identity = Identity.of(spec, island, time.time_ns(), self._hosts.names)
         self._protocol = Participant(Rules.of(spec), identity, replica.checksums())
         self._keeper = Keeper(island.name, training, replica, self._protocol, self._after_save)
         self._sizes = Sizes.of(self._replica.layout, self._replica.codec)
         self._outbox = Outbox(self._sizes)
         self._evaluation: Iterator[None] | None = None
         self._exit: m.Exit | None = None
+        self._is_disturbed = True  # the next step's time says little, after a compile, a save or an evaluation
         self._last_step = self._last_pause = self._last_note = time.monotonic()
         self._outage: tuple[float, str] | None = (self._last_step, "no syncer has claimed the run")
         self._patience = spec.failure.startup_seconds
 
-    def train(self, find_syncer: Callable[[], Target | None], security: Security) -> bool:
-        """True when the run has ended, False when the island has left it."""
+    def train(self, find_syncer: Callable[[], Target | None], security: Security) -> m.Exit | None:
+        """Returns why the syncer has let the island go, or None if it has left by itself."""
         with Link(find_syncer, security, self._sizes, self._spec.failure.heartbeat_seconds) as link:
             timeout = 0.0
             while not self._hosts.must_leave:
@@ -67,10 +68,11 @@ class Island:
                 if self._exit and self._exit.failed:
                     raise DilocoError(f"The syncer dismissed {self._name}: {self._exit.reason}.")
                 if self._exit or (timeout and self._outage and self._has_run_ended()):
-                    return True
+                    return self._exit or m.Exit(False, "the run has ended")
                 timeout = 0.0
                 if self._evaluation:
                     next(self._evaluation, None)
+                    self._is_disturbed = True
                     self._show_life("evaluating")
                 elif obstacle := self._protocol.obstacle():
                     self._wait(obstacle)
@@ -78,7 +80,7 @@ class Island:
                 else:
                     self._step(boundary)
             self._say_goodbye(link)
-            return False
+            return None
 
     def _exchange(self, arrived: list[Opened | Arrived | Dropped]) -> None:
         for event in arrived:
@@ -109,6 +111,7 @@ class Island:
                         self._carry_out(self._protocol.distrust(task.fragment))
                 case tasks.Store():
                     self._keeper.store(task, self._outbox)
+                    self._is_disturbed = True
                 case tasks.Restore(moments):
                     self._record("island_restored", **self._keeper.restore(moments, self._outbox))
                 case m.Evaluate(ticket):
@@ -120,11 +123,11 @@ class Island:
                     self._exit = task
 
     def _step(self, boundary: float) -> None:
-        positions, upcoming, progress, warmth = self._protocol.begin_step()
-        rate = learning_rate(self._spec.optimizer, progress) * warmth
-        step = take_step(self._spec, self._training, positions, upcoming, rate, boundary)
+        planned, is_disturbed = self._protocol.begin_step(), self._is_disturbed or self._training.is_saving
+        step = take_step(self._spec, self._training, planned.positions, planned.upcoming, planned.rate, boundary)
+        self._is_disturbed = False
         self._last_step = time.monotonic()
-        reports = self._protocol.end_step(step["seconds"])
+        reports = self._protocol.end_step(step["seconds"], slowest_hosts(self._hosts.timings, is_disturbed))
         self._record("step", step=self._protocol.step, **step)
         self._carry_out(reports)
 

@@ -44,27 +44,29 @@ class StepPrograms:
 
     def lower(self) -> dict[str, Lowered]:
         params, state = jax.tree.map(lambda leaf: leaf.sharding, (self.params, self.state))
-        seed, rate = (jax.ShapeDtypeStruct((), dtype, sharding=self._everywhere) for dtype in (jnp.int32, jnp.float32))
+        scalars = jnp.int32, jnp.int32, jnp.float32
+        seed, count, rate = (jax.ShapeDtypeStruct((), dtype, sharding=self._everywhere) for dtype in scalars)
         step = jax.jit(self._take_step, donate_argnums=(0, 1), out_shardings=(params, state, self._everywhere))
         return {
             "initialize": jax.jit(self.blueprint.initialize, out_shardings=params).lower(seed),
             "fresh_state": jax.jit(self._optimizer.init, out_shardings=state, keep_unused=True).lower(self.params),
-            "step": step.lower(self.params, self.state, self.batch_MBX, rate),
+            "step": step.lower(self.params, self.state, self.batch_MBX, rate, count),
             "losses": jax.jit(self._sequence_losses, out_shardings=self._everywhere).lower(self.params, self.batch_BX),
             "copy_params": jax.jit(_checked_copy, out_shardings=(params, self._everywhere)).lower(self.params),
             "copy_state": jax.jit(_checked_copy, out_shardings=(state, self._everywhere)).lower(self.state),
         }
 
-    def loss_and_gradients(self, params: Params, batch_MBX: Array) -> tuple[Array, Params]:
-        count = len(batch_MBX)
-        share = jax.value_and_grad(lambda params, batch: self._sequence_losses(params, batch).mean() / count)
-        if count == 1:
+    def loss_and_gradients(self, params: Params, batch_MBX: Array, count: Array | None = None) -> tuple[Array, Params]:
+        """Of the first `count` microbatches, or of all."""
+        used = len(batch_MBX) if count is None or len(batch_MBX) == 1 else count
+        share = jax.value_and_grad(lambda params, batch: self._sequence_losses(params, batch).mean() / used)
+        if len(batch_MBX) == 1:
             return share(params, batch_MBX[0])
 
-        def accumulate(total: tuple[Array, Params], batch_BX: Array) -> tuple[tuple[Array, Params], None]:
-            return jax.tree.map(jnp.add, total, share(params, batch_BX)), None
+        def accumulate(index: Array, total: tuple[Array, Params]) -> tuple[Array, Params]:
+            return jax.tree.map(jnp.add, total, share(params, jnp.asarray(batch_MBX)[index]))
 
-        return jax.lax.scan(accumulate, (jnp.zeros(()), jax.tree.map(jnp.zeros_like, params)), batch_MBX)[0]
+        return jax.lax.fori_loop(0, used, accumulate, (jnp.zeros(()), jax.tree.map(jnp.zeros_like, params)))
 
     def _like_its_weight(self, path: tuple[Any, ...], leaf: jax.ShapeDtypeStruct) -> NamedSharding:
         """Moments are sharded as their weight is. Anything else, such as a count, is replicated."""
@@ -75,9 +77,9 @@ class StepPrograms:
         return sequence_losses(self.blueprint.bind(params), self._backend, batch_BX, self._start_token, self._chunks)
 
     def _take_step(
-        self, params: Params, state: optax.OptState, batch_MBX: Array, rate: Array
+        self, params: Params, state: optax.OptState, batch_MBX: Array, rate: Array, count: Array
     ) -> tuple[Params, optax.OptState, Array]:
-        loss, gradients = self.loss_and_gradients(params, batch_MBX)
+        loss, gradients = self.loss_and_gradients(params, batch_MBX, count)
         updates, state = self._optimizer.update(gradients, state, params)
         params = jax.tree.map(lambda param, update: param + rate * update, params, updates)
         return params, state, jnp.stack([loss, optax.tree.norm(gradients)])

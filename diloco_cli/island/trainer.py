@@ -49,9 +49,12 @@ class Trainer:
         )
         self.state = self._run["fresh_state"](self.params)
 
-    def step(self, batch: Rows, rate: float) -> Metrics:
-        batch_MBX = _own_part(self.programs.batch_MBX, batch)
-        self.params, self.state, metrics = self._run["step"](self.params, self.state, batch_MBX, np.float32(rate))
+    def step(self, batch: Rows, rate: float, sequences: int | None = None) -> Metrics:
+        """Of fewer `sequences` than a batch has, the microbatches that are left out repeat the first, unused."""
+        sequences = sequences or self.shape.batch_size
+        batch_MBX = _own_part(self.programs.batch_MBX, lambda places: batch(places % sequences))
+        scalars = np.float32(rate), np.int32(sequences // batch_MBX.shape[1])
+        self.params, self.state, metrics = self._run["step"](self.params, self.state, batch_MBX, *scalars)
         return Metrics(*np.asarray(metrics).tolist())
 
     def drop_optimizer(self) -> None:

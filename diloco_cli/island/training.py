@@ -2,6 +2,7 @@
 
 import itertools
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -13,7 +14,9 @@ from diloco_cli.data.corpus import Corpus, Tokens
 from diloco_cli.data.order import Order, Reader
 from diloco_cli.errors import InputError, StorageError
 from diloco_cli.island import heap
+from diloco_cli.island.handicap import Handicap
 from diloco_cli.island.hosts import Hosts, together
+from diloco_cli.island.timing import HostTiming, Vitals
 from diloco_cli.island.trainer import Metrics, Trainer
 from diloco_cli.spec.blueprint import Params
 from diloco_cli.spec.run import RunSpec
@@ -28,21 +31,45 @@ class Training:
     ) -> None:
         """`model` gives the parameters that an evaluation is of."""
         self.hosts, self._trainer, self._model = hosts, trainer, model
+        self.batch_size = trainer.shape.batch_size
         self.checkpoints, self._held_out = Checkpoints(run.scratch or run.checkpoints), run.read_held_out()
         order = Order(Corpus(spec.data, spec.train.seq_len), spec.seed)
         self.reader = Reader(order, is_remote=any(map(is_url, spec.data.prepared)))
         self._losses: Iterator[list[float]] = iter(())
         self._saver = ThreadPoolExecutor(1, "checkpoint")
+        self._saving: Future[None] | None = None
+        self._vitals, self.handicap = Vitals(), Handicap()
         heap.trim()
 
     @together
-    def step(self, positions: Sequence[int], upcoming: Sequence[int], rate: float) -> Metrics:
+    def step(self, positions: Sequence[int], upcoming: Sequence[int], rate: float, least_seconds: float) -> Metrics:
+        """Fewer positions than a batch has are fewer microbatches. Beyond any wait for data, takes `least_seconds`."""
+        began, data_seconds = time.monotonic(), 0.0
+
         def own_rows(places: NDArray[np.intp]) -> Tokens:
+            nonlocal data_seconds
+            asked = time.monotonic()
             rows = self.reader.batch([positions[place] for place in places])
             self.reader.read_ahead([upcoming[place] for place in places] if upcoming else [])
+            _sleep(
+                (self.handicap.slowdown("slow_input") - 1) * (least_seconds or self.hosts.own_timing.compute_seconds)
+            )
+            data_seconds = time.monotonic() - asked
             return rows
 
-        return self._trainer.step(own_rows, rate)
+        metrics = self._trainer.step(own_rows, rate, len(positions))
+        _sleep(began + data_seconds + least_seconds - time.monotonic())
+        computed = time.monotonic() - began - data_seconds
+        _sleep((self.handicap.slowdown("slow_compute") - 1) * computed)
+        compute_seconds, vitals = time.monotonic() - began - data_seconds, self._vitals
+        self.hosts.own_timing = HostTiming(
+            data_seconds, compute_seconds, vitals.stalled_seconds(), vitals.memory_bytes()
+        )
+        return metrics
+
+    @property
+    def is_saving(self) -> bool:
+        return self._saving is not None and not self._saving.done()
 
     def evaluate(self) -> Iterator[float]:
         """The held-out loss so far, after each batch. It is of the model as it is now, whenever it is iterated."""
@@ -69,7 +96,8 @@ class Training:
                 heap.trim()
             then()
 
-        return self._saver.submit(write, *self._trainer.snapshot(with_params))
+        self._saving = self._saver.submit(write, *self._trainer.snapshot(with_params))
+        return self._saving
 
     @together
     def restore(self, checkpoint: str, island: str, with_params: bool) -> str | None:
@@ -96,3 +124,8 @@ class Training:
     @together
     def _evaluate_batch(self) -> list[float]:
         return next(self._losses, [])
+
+
+def _sleep(seconds: float) -> None:
+    if seconds > 0:
+        time.sleep(seconds)

@@ -2,6 +2,7 @@
 
 import contextlib
 import signal
+import statistics
 import threading
 import time
 from collections.abc import Callable
@@ -9,8 +10,8 @@ from collections.abc import Callable
 import psutil
 
 from diloco_cli.launch.crew import Crew
-from diloco_cli.launch.faults import Moment, Schedule, Strike
 from diloco_cli.launch.relay import Relay
+from diloco_cli.spec.faults import FROM_WITHIN, Schedule, Strike
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.events import EventWriter
 from diloco_cli.store.progress import Progress
@@ -28,7 +29,7 @@ class Chaos:
         syncer_address: Callable[[], str],
         events: EventWriter,
     ) -> None:
-        self._crew, self._pid_of, self._events, self._slowdown = crew, pid_of, events, spec.chaos.slowdown
+        self._crew, self._pid_of, self._events, self._spec = crew, pid_of, events, spec
         names = [island.name for island in spec.islands]
         self._schedule = Schedule(spec, progress.struck, progress.training_seconds)
         self._relays = {name: Relay(syncer_address) for name in names if self._schedule.touches_connections}
@@ -40,9 +41,9 @@ class Chaos:
 
     def tick(self, progress: Progress) -> None:
         has_stepped = any(island.recent for island in progress.islands.values())
-        for strike in self._schedule.due(Moment.of(progress)) if has_stepped else ():
+        for strike in self._schedule.due(progress.moment) if has_stepped else ():
             with contextlib.suppress(psutil.NoSuchProcess):
-                self._carry_out(strike)
+                self._carry_out(strike, progress)
 
     def calm(self) -> None:
         """Ends the faults that are still in force."""
@@ -55,16 +56,14 @@ class Chaos:
         for relay in self._relays.values():
             relay.close()
 
-    def _carry_out(self, strike: Strike) -> None:
-        kind, target, host, seconds, planned = strike
-        if (pid := self._pid_of(target, host)) is None:
+    def _carry_out(self, strike: Strike, progress: Progress) -> None:
+        kind, target, host, seconds, _ = strike
+        if kind in FROM_WITHIN or (pid := self._pid_of(target, host)) is None:
             return
         process = psutil.Process(pid)
-        lasts = kind not in ("kill", "preempt")
-        struck = host if self._crew.slots[target].hosts > 1 and kind not in ("cut", "mute") else None
-        self._events.record(
-            "chaos", kind=kind, target=target, host=struck, seconds=seconds if lasts else None, planned=planned
-        )
+        self._events.record("chaos", **strike.for_the_record(self._spec))
+        relays = [self._relays[target]] if target in self._relays else self._relays.values()
+        slowdown = strike.slowdown(self._spec.chaos)
         match kind:
             case "kill" | "preempt":
                 process.send_signal(signal.SIGKILL if kind == "kill" else signal.SIGTERM)
@@ -74,11 +73,15 @@ class Chaos:
             case "freeze":
                 self._stall(process, seconds, stopped=seconds, running=0)
             case "slow":
-                running = _SLOW_CYCLE_SECONDS / self._slowdown
+                running = _SLOW_CYCLE_SECONDS / slowdown
                 self._stall(process, seconds, stopped=_SLOW_CYCLE_SECONDS - running, running=running)
             case "cut" | "mute":
-                for relay in [self._relays[target]] if target in self._relays else self._relays.values():
+                for relay in relays:
                     (relay.cut if kind == "cut" else relay.mute)(seconds)
+            case "slow_link":
+                steps = [step["seconds"] for island in progress.islands.values() for step in island.recent]
+                for relay in relays:
+                    relay.delay((slowdown - 1) * statistics.median(steps) / 2, seconds)
 
     def _stall(self, process: psutil.Process, seconds: float, stopped: float, running: float) -> None:
         def alternate() -> None:

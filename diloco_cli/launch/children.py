@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 
-from diloco_cli.errors import LOG_MARK, REGROUP_EXIT_CODE, StorageError
+from diloco_cli.errors import LOG_MARK, REGROUP_EXIT_CODE, REPLACE_EXIT_CODE, StorageError
 from diloco_cli.launch.devices import allocator, gpu_environment
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import IslandSpec
@@ -38,7 +38,7 @@ class Child:
 
     @property
     def was_preempted(self) -> bool:
-        return self.process.returncode in (-signal.SIGTERM, 128 + signal.SIGTERM, REGROUP_EXIT_CODE)
+        return self.process.returncode in (-signal.SIGTERM, 128 + signal.SIGTERM, REGROUP_EXIT_CODE, REPLACE_EXIT_CODE)
 
     @property
     def blame(self) -> tuple[bool, bool, bool]:
@@ -51,6 +51,8 @@ class Child:
         code = self.process.wait()
         if code == REGROUP_EXIT_CODE:
             return ": ".join(["exited to form again", *self._own_causes()[-1:]]).rstrip(".")
+        if code == REPLACE_EXIT_CODE:
+            return "exited to be replaced"
         if self.was_preempted:
             return "got SIGTERM"
         if code < 0:

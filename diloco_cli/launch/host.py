@@ -7,7 +7,7 @@ import os
 import signal
 from dataclasses import dataclass
 
-from diloco_cli.errors import REGROUP_EXIT_CODE, InputError, StorageError, log_cause
+from diloco_cli.errors import REGROUP_EXIT_CODE, REPLACE_EXIT_CODE, InputError, StorageError, log_cause
 from diloco_cli.island import runtime
 from diloco_cli.island.compiling import compiler
 from diloco_cli.island.data_parallel import DataParallel
@@ -18,12 +18,14 @@ from diloco_cli.island.replica import Replica
 from diloco_cli.island.trainer import Trainer
 from diloco_cli.island.training import Training
 from diloco_cli.launch.children import Spawner
+from diloco_cli.launch.doctor import check_at_start
 from diloco_cli.launch.muster import Muster
 from diloco_cli.launch.own_faults import striking_itself
 from diloco_cli.launch.promotion import ready_to_promote
 from diloco_cli.launch.signals import catching_stops
 from diloco_cli.launch.watchdog import Pulse
 from diloco_cli.report.tracking import tracking
+from diloco_cli.spec.platforms import Slurm
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import IslandSpec
 from diloco_cli.store.checkpoints import Checkpoints
@@ -94,10 +96,14 @@ class Host:
                 island=self.island.name,
                 pid=os.getpid(),
                 pids=pids,
+                host_names=hosts.names,
                 missing_hosts=declared.hosts - shape.hosts,
                 mesh=shape.mesh.sizes,
                 batch_size=shape.batch_size,
             )
+        if self.spec.failure.stragglers.check_at_start:
+            with EventWriter(self.run.events, self.island.name) as own_events:
+                check_at_start(shape, functools.partial(own_events.record, island=self.island.name))
         return hosts, events
 
     def _with_syncer(self, hosts: Hosts, events: EventWriter | None) -> int:
@@ -109,7 +115,7 @@ class Host:
             trainer = self._trainer(hosts)
             replica = Replica(spec, trainer, hosts)
         training = Training(run, spec, trainer, hosts, replica.anchors.global_model)
-        self._get_to_work()
+        self._get_to_work(training)
         if events is None:
             return hosts.follow(training, replica.anchors)
         if spec.failure.syncer == "promote" and not run.scratch:
@@ -120,17 +126,22 @@ class Host:
             self._stack.enter_context(ready_to_promote(run, spawner, spec.failure.claim_seconds, parameters, record))
         loop = Island(run, spec, island, training, replica, events, self.born)
         try:
-            has_ended = loop.train(self._find_syncer, self.security)
+            dismissal = loop.train(self._find_syncer, self.security)
         except NoSyncer as error:
             self._give_the_run_up(error)
             raise
-        return 0 if has_ended else self._leaving_code()
+        if dismissal and dismissal.blamed is not None:
+            log_cause(dismissal.reason)
+            if isinstance(spec.platform, Slurm):
+                run.blame(island.name).write_text(dismissal.blamed)
+            return REPLACE_EXIT_CODE
+        return 0 if dismissal else self._leaving_code()
 
     def _alone(self, hosts: Hosts, events: EventWriter | None) -> int:
         run, spec, failure, checkpoints = self.run, self.spec, self.spec.failure, Checkpoints(self.run.checkpoints)
         trainer = self._trainer(hosts)
         training = Training(run, spec, trainer, hosts, lambda: trainer.params)
-        self._get_to_work()
+        self._get_to_work(training)
         if events is None:
             return hosts.follow(training)
         claims, saved_epoch = Claims(run.claims), checkpoints.newest_epoch()
@@ -152,10 +163,12 @@ class Host:
         mesh = build_mesh(shape)
         return Trainer(self.spec, shape, mesh, staged if is_needed else None, compiler(self.spec, shape, mesh))
 
-    def _get_to_work(self) -> None:
+    def _get_to_work(self, training: Training) -> None:
         """The watchdog's deadlines are twice the syncer's, whose judgement comes first."""
         self._signals = self._stack.enter_context(catching_stops())
-        self._stack.enter_context(striking_itself(self.run, self.spec, self.island.name, self.index))
+        self._stack.enter_context(
+            striking_itself(self.run, self.spec, self.island.name, self.index, training.handicap.impose)
+        )
         self._pulse.expect(2 * self.spec.failure.progress_seconds, 2 * self.spec.failure.heartbeat_seconds)
 
     def _check_in(self) -> bool:

@@ -5,7 +5,7 @@ import functools
 import time
 from collections.abc import Sized
 
-from diloco_cli.errors import REGROUP_EXIT_CODE, DilocoError
+from diloco_cli.errors import REGROUP_EXIT_CODE, REPLACE_EXIT_CODE, DilocoError
 from diloco_cli.launch.crew import POLL_SECONDS, Crew
 from diloco_cli.launch.signals import catching_stops
 from diloco_cli.report.display import Display
@@ -37,7 +37,10 @@ def join(run: RunDirectory, spec: RunSpec, names: list[str], display: Display) -
                 if slot.name in display.progress.islands:
                     crew.watch_island(slot, display.progress.islands[slot.name])
             for slot, child in exits:
-                has_left = child.was_preempted and child.process.returncode != REGROUP_EXIT_CODE
+                has_left = child.was_preempted and child.process.returncode not in (
+                    REGROUP_EXIT_CODE,
+                    REPLACE_EXIT_CODE,
+                )
                 if child.process.returncode and not (has_left or display.progress.end):
                     crew.plan_restart(slot, child)
         _call_off(crew, spec.failure.progress_seconds, signals)

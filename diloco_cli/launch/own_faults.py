@@ -1,37 +1,50 @@
-"""Chaos where there is no supervisor: each process follows the schedule, and strikes when it is the target."""
+"""Chaos that a process does to itself: slowing down from within, and whatever no supervisor is there to do."""
 
 import contextlib
 import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from diloco_cli.errors import StorageError
-from diloco_cli.launch.faults import Moment, Schedule
+from diloco_cli.spec.faults import FROM_WITHIN, Schedule, Strike
 from diloco_cli.spec.platforms import Distant
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.events import EventReader, EventWriter
 from diloco_cli.store.progress import Progress
 
+_SIGNALS = {"kill": signal.SIGKILL, "preempt": signal.SIGTERM}
+
 
 @contextlib.contextmanager
-def striking_itself(run: RunDirectory, spec: RunSpec, role: str, host: int) -> Iterator[None]:
+def striking_itself(
+    run: RunDirectory, spec: RunSpec, role: str, host: int, slow_down: Callable[[str, float, float], None] | None = None
+) -> Iterator[None]:
+    kinds = {*FROM_WITHIN, *(_SIGNALS if isinstance(spec.platform, Distant) else ())}
     ended = threading.Event()
+
+    def is_mine(strike: Strike) -> bool:
+        return strike.kind in kinds and (strike.target, strike.host) == (role, host)
+
+    def carry_out(strike: Strike) -> None:
+        with EventWriter(run.events, "chaos") as events:
+            events.record("chaos", **strike.for_the_record(spec))
+        if strike.kind in _SIGNALS:
+            os.kill(os.getpid(), _SIGNALS[strike.kind])
+        elif slow_down:
+            slow_down(strike.kind, strike.slowdown(spec.chaos), strike.seconds)
 
     def follow() -> None:
         reader, progress, schedule = EventReader(run.events), Progress(spec), None
-        while not ended.wait(4 * run.path.poll_seconds):
+        while (schedule is None or any(map(is_mine, schedule.pending))) and not ended.wait(2 * run.path.poll_seconds):
             with contextlib.suppress(StorageError):
                 progress.add_all(reader.read_new())
                 schedule = schedule or Schedule(spec, progress.struck)
-                for strike in schedule.due(Moment.of(progress)) if progress.tokens else ():
-                    if (strike.target, strike.host) == (role, host):
-                        with EventWriter(run.events, "chaos") as events:
-                            events.record("chaos", **strike._asdict() | {"seconds": None})
-                        os.kill(os.getpid(), signal.SIGKILL if strike.kind == "kill" else signal.SIGTERM)
+                for strike in filter(is_mine, schedule.due(progress.moment) if progress.tokens else ()):
+                    carry_out(strike)
 
-    if spec.chaos.faults and isinstance(spec.platform, Distant):
+    if any(map(is_mine, Schedule(spec).pending)):
         threading.Thread(target=follow, name="chaos", daemon=True).start()
     try:
         yield

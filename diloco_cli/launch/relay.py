@@ -1,4 +1,4 @@
-"""A TCP relay on loopback, between an island and the syncer, whose connections can be broken or silenced."""
+"""A TCP relay on loopback, between an island and the syncer, whose connections can be broken, silenced or slowed."""
 
 import contextlib
 import socket
@@ -12,7 +12,7 @@ class Relay:
         self._destination = destination
         self._listener = socket.create_server(("127.0.0.1", 0))
         self._sockets: set[socket.socket] = set()
-        self._cut_until = self._mute_until = 0.0
+        self._cut_until = self._mute_until = self._delay_until = self._delay = 0.0
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
         self.carried = {"up": 0, "down": 0}  # bytes
         threading.Thread(target=self._accept, name="relay", daemon=True).start()
@@ -27,8 +27,11 @@ class Relay:
         """Connections stay open, and nothing gets through: as when every packet is dropped, and TCP retries."""
         self._mute_until = time.monotonic() + seconds
 
+    def delay(self, each_way: float, seconds: float) -> None:
+        self._delay, self._delay_until = each_way, time.monotonic() + seconds
+
     def mend(self) -> None:
-        self._cut_until = self._mute_until = 0.0
+        self._cut_until = self._mute_until = self._delay_until = 0.0
 
     def close(self) -> None:
         self.cut(float("inf"))
@@ -59,6 +62,8 @@ class Relay:
             sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             while True:
                 data = source.recv(2**16)
+                if time.monotonic() < self._delay_until:
+                    time.sleep(self._delay)
                 while time.monotonic() < self._mute_until:
                     time.sleep(0.02)
                 if not data:

@@ -53,12 +53,13 @@ def status(run: RunDirectory, spec: RunSpec, progress: Progress, scheduled: Stan
                 "state": "lost" if state == "interrupted" else island.state,
                 "pids": island.pids if is_running else [],
                 "step": island.step,
+                "straggling": island.straggling if is_running else None,
                 "scheduler": reasons.get(name),
             }
             for name, island in progress.islands.items()
         ]
         + [
-            {"name": name, "state": "starting", "pids": [], "step": 0, "scheduler": reason}
+            {"name": name, "state": "starting", "pids": [], "step": 0, "straggling": None, "scheduler": reason}
             for name, reason in reasons.items()
             if name != SYNCER and name not in progress.islands
         ],

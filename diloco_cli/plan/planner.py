@@ -1,11 +1,13 @@
 """From a spec to its plan. Traces the model's shapes, and compiles nothing."""
 
+import dataclasses
 import os
 from collections.abc import Sequence
 
-from diloco_cli.plan import advice, memory
+from diloco_cli.plan import advice, memory, scenarios
 from diloco_cli.plan.schema import Fragments, Plan, PoolPlan
 from diloco_cli.plan.traffic import OUTER_STEP_COST, Traffic
+from diloco_cli.simulate.scenario import Scenario
 from diloco_cli.spec import kernels
 from diloco_cli.spec.blueprint import Blueprint, Weight
 from diloco_cli.spec.hardware import GIB
@@ -13,8 +15,10 @@ from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import Shape
 from diloco_cli.sync.codecs import CODECS
 from diloco_cli.sync.layout import Layout
+from diloco_cli.transport.wire import Sizes
 
 _SYNCER_BASE_BYTES = 600 * 10**6
+_WORTH_EVENING = 0.05  # of a step
 
 
 class Planner:
@@ -31,11 +35,8 @@ class Planner:
 
     def plan(self) -> Plan:
         spec, pools = self._spec, [self._pool(name, shape) for name, shape in self.shapes.items()]
-        step_times = sorted(pool.step_seconds for pool in pools for _ in range(pool.count))
-        pace = step_times[-1 if spec.method.blocking else spec.failure.quorum - 1]
-        values = self._layout.size if spec.method.has_syncer else 0
-        traffic = Traffic(spec, self._parameters, values, self._encoded, pace)
-        step = pace + traffic.exposed_seconds
+        traffic = self.traffic()
+        step = traffic.step_seconds + traffic.exposed_seconds
         sequences = sum(
             each.count * each.batch_size / (step if spec.method.blocking else each.step_seconds) for each in pools
         )
@@ -57,12 +58,28 @@ class Planner:
             data_parallel_gbps_per_island=traffic.ring_gbps(traffic.islands),
             links=traffic.links(),
             seconds=seconds,
+            goodput=scenarios.expected_goodput(self.scenario()),
             chip_hours=chips * seconds / 3600,
             cross_region_bytes=traffic.cross_region_bytes(steps=seconds / step),
             assumptions=self._assumptions(traffic),
+            even_batch_sizes=self._even_batch_sizes(),
             warnings=[*advice.traffic_warnings(traffic), *mesh_warnings],
             remedies=[self.remedy(pool, pool.bytes_per_device) for pool in pools if not pool.fits],
         )
+
+    def traffic(self) -> Traffic:
+        spec, by_pool = self._spec, self._step_times()
+        times = sorted(by_pool[island.pool] for island in spec.islands[: spec.seats])
+        pace = times[-1 if spec.method.blocking else spec.failure.quorum - 1]
+        return Traffic(spec, self._parameters, self._layout.size if spec.method.has_syncer else 0, self._encoded, pace)
+
+    def scenario(self) -> Scenario:
+        sizes = Sizes.of(self._layout, CODECS[self._spec.compression.codec])
+        whole = scenarios.scenario(self.traffic(), self._step_times(), sizes)
+        return whole if self._spec.method.has_syncer else scenarios.as_data_parallel(whole, self.traffic(), False)
+
+    def _step_times(self) -> dict[str, float]:
+        return {name: self._step_seconds(shape) for name, shape in self.shapes.items()}
 
     def remedy(self, pool: PoolPlan, needed: int, according_to: str = "the estimate") -> str:
         """Where `needed` is a compiler's figure, alternatives are taken to be underestimated as much."""
@@ -96,6 +113,8 @@ class Planner:
 
     def _step_seconds(self, shape: Shape) -> float:
         spec, length = self._spec, self._spec.train.seq_len
+        if spec.simulate.step_seconds:
+            return spec.simulate.step_seconds
         flops = 6.0 * self._parameters
         for layer in spec.model.architecture().attention_layers():
             window = min(layer.window or length, length)
@@ -105,6 +124,28 @@ class Planner:
             chips = (os.cpu_count() or 1) / spec.seats
         computing = flops * shape.batch_size * length / (chips * shape.chip.teraflops * 1e12 * spec.plan.mfu)
         return max(computing, spec.train.min_step_seconds)
+
+    def _even_batch_sizes(self) -> dict[str, int]:
+        """Tries each pool as the one that stays, and takes the evenest outcome that fits."""
+
+        def matching(shape: Shape, seconds: float) -> Shape:
+            unit = shape.mesh.batch_shards * shape.microbatches
+            units = round(shape.batch_size * seconds / self._step_seconds(shape) / unit)
+            return dataclasses.replace(shape, batch_size=unit * max(1, units))
+
+        def fits(shape: Shape) -> bool:
+            needed = sum(memory.estimate(self._spec, shape, self.weights))
+            return needed <= memory.capacity(self._spec, shape, self._syncer_bytes())
+
+        def spread(shapes: dict[str, Shape]) -> float:
+            return max(times := list(map(self._step_seconds, shapes.values()))) / min(times)
+
+        targets = map(self._step_seconds, self.shapes.values())
+        options = ({name: matching(shape, target) for name, shape in self.shapes.items()} for target in targets)
+        best = min((each for each in options if all(map(fits, each.values()))), key=spread, default=self.shapes)
+        if spread(best) > spread(self.shapes) - _WORTH_EVENING:
+            return {}
+        return {name: shape.batch_size for name, shape in best.items() if shape != self.shapes[name]}
 
     def _fragments(self) -> Fragments:
         if not self._spec.method.has_syncer:
@@ -120,10 +161,17 @@ class Planner:
         payloads = min(fragment // 3, self._encoded) * count + self._encoded * self._spec.seats * 2
         return _SYNCER_BASE_BYTES + 3 * fragment * (count + 1) + payloads
 
+    def _failure_assumption(self) -> str:
+        days = self._spec.simulate.chip_mtbf_days
+        return (
+            f"For goodput, a chip {f'fails every {days:g} days' if days else 'never fails'} (simulate.chip_mtbf_days)."
+        )
+
     def _assumptions(self, traffic: Traffic) -> list[str]:
         settings = self._spec.plan
         always = [
-            f"Steps reach {settings.mfu:.0%} of the chips' peak (plan.mfu), and nothing fails.",
+            f"Steps reach {settings.mfu:.0%} of the chips' peak (plan.mfu). Time and cost leave faults out.",
+            self._failure_assumption(),
             "Data-parallel all-reduces float32 gradients within each step, in a ring that crosses each link once.",
         ]
         with_syncer = [

@@ -52,8 +52,10 @@ class Plan(msgspec.Struct, frozen=True):
     data_parallel_gbps_per_island: float
     links: list[LinkPlan]
     seconds: float
+    goodput: float  # expected, under the failures of the `simulate` section
     chip_hours: float
     cross_region_bytes: int
     assumptions: list[str]
+    even_batch_sizes: dict[str, int]  # by pool, where others than the declared ones would even out step times
     warnings: list[str]
     remedies: list[str]  # one for each pool that does not fit

@@ -18,7 +18,7 @@ from diloco_cli.store.events import EventReader
 from diloco_cli.store.progress import Progress
 
 _PLAIN_SECONDS = 5
-_STATE_STYLES = {"training": "green", "evaluating": "cyan", "waiting": "yellow", "lost": "red"}
+_STATE_STYLES = {"training": "green", "evaluating": "cyan", "waiting": "yellow", "straggling": "magenta", "lost": "red"}
 
 
 class _Console(Console):
@@ -31,6 +31,14 @@ class _Console(Console):
 def plain_console() -> Console:
     """One on which a user's text stays text."""
     return _Console(markup=False, emoji=False, highlight=False)
+
+
+def figures_table(first: str, *columns: str) -> Table:
+    table = Table(box=None, pad_edge=False, header_style="dim")
+    table.add_column(Text(first), overflow="fold")
+    for column in columns:
+        table.add_column(Text(column), justify="right", overflow="fold")
+    return table
 
 
 class Display(contextlib.AbstractContextManager["Display"]):
@@ -80,9 +88,10 @@ def render(progress: Progress) -> Group:
     for column in ("step", "loss", "tokens/s", "sent", "received"):
         islands.add_column(column, justify="right", min_width=8)
     for name, island in progress.islands.items():
+        state = "straggling" if island.straggling and island.state == "training" else island.state
         islands.add_row(
             Text(name),
-            Text(f"{island.state:10}", _STATE_STYLES.get(island.state, "dim")),
+            Text(f"{state:10}", _STATE_STYLES.get(state, "dim")),
             str(island.step),
             sentences.loss(island.loss),
             sentences.count(island.tokens_per_second),

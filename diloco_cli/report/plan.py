@@ -7,6 +7,7 @@ from rich.table import Table
 from rich.text import Text
 
 from diloco_cli.plan.schema import Plan, PoolPlan
+from diloco_cli.report.display import figures_table
 from diloco_cli.report.sentences import cost, count, gibibytes, size, span
 from diloco_cli.spec.run import RunSpec
 
@@ -23,8 +24,10 @@ def render(spec: RunSpec, plan: Plan) -> Group:
         "",
         *_syncing(spec, plan),
         f"It takes {cost(plan.seconds, plan.chip_hours)}, and sends {size(plan.cross_region_bytes)} between regions.",
+        f"Expected goodput: {plan.goodput:.1%}.",
         "",
         *(Text(f"Assumed: {each}", "dim") for each in plan.assumptions),
+        *_evening(plan),
         *(Text(f"Warning: {each}", "yellow") for each in plan.warnings),
     ]
     return Group(*parts)
@@ -38,16 +41,13 @@ def alike(plan: Plan) -> dict[str, PoolPlan]:
     return {", ".join(pool.name for pool in pools): pools[0] for pools in kinds.values()}
 
 
-def _table(first: str, *columns: str) -> Table:
-    table = Table(box=None, pad_edge=False, header_style="dim")
-    table.add_column(Text(first), overflow="fold")
-    for column in columns:
-        table.add_column(Text(column), justify="right", overflow="fold")
-    return table
+def _evening(plan: Plan) -> Iterator[Text]:
+    if overrides := [f"topology.pools.{pool}.batch_size={size}" for pool, size in plan.even_batch_sizes.items()]:
+        yield Text(f"To even out the pools' step times: {' '.join(overrides)}")
 
 
 def _pools(plan: Plan) -> Table:
-    table = _table("pool", "islands", "each", "hosts", "data x fsdp x tensor", "batch", "step")
+    table = figures_table("pool", "islands", "each", "hosts", "data x fsdp x tensor", "batch", "step")
     for pool in plan.pools:
         hardware = pool.accelerator if pool.slices == 1 else f"{pool.slices} x {pool.accelerator}"
         mesh = " x ".join(map(str, pool.mesh.values()))
@@ -58,7 +58,7 @@ def _pools(plan: Plan) -> Table:
 
 def _memory(plan: Plan) -> Group:
     pools = alike(plan)
-    table = _table("GiB per device", *pools)
+    table = figures_table("GiB per device", *pools)
     for kind in plan.pools[0].memory:
         if any(pool.memory[kind] for pool in pools.values()):
             table.add_row(kind, *(gibibytes(pool.memory[kind]) for pool in pools.values()))
@@ -81,7 +81,7 @@ def _syncing(spec: RunSpec, plan: Plan) -> Iterator[RenderableType]:
     versus = f"; data-parallel would need {plan.data_parallel_gbps_per_island:.3g}" if spec.method.has_syncer else ""
     yield f"Each island needs {plan.gbps_per_island:.3g} Gbit/s each way{versus}."
     if any(link.gbps for link in plan.links):
-        table = _table("link", "islands", "Gbit/s", "needed", "data-parallel", "round", "rejoin")
+        table = figures_table("link", "islands", "Gbit/s", "needed", "data-parallel", "round", "rejoin")
         for link in plan.links:
             rates = (f"{rate:.3g}" if rate else "-" for rate in (link.gbps, link.needed_gbps, link.data_parallel_gbps))
             rejoin = "-" if link.rejoin_seconds is None or link.name == "syncer" else span(link.rejoin_seconds)

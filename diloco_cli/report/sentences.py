@@ -6,6 +6,13 @@ from typing import Any
 from diloco_cli.store.events import Event
 from diloco_cli.store.progress import Progress
 
+_CAUSES = {
+    "device": "a slow device",
+    "input": "the input pipeline",
+    "network": "the network",
+    "contention": "contention for the machine",
+}
+
 
 def count(number: float) -> str:
     for size, suffix in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k")):
@@ -72,6 +79,8 @@ def describe(event: Event, progress: Progress) -> str | None:
         case {"event": "step", "repeats": sources}:
             new = [source for source in sources if progress.repeating[source] == event["time"]]
             return "; ".join(f"all of {source} has been used, and it now repeats" for source in new) or None
+        case {"event": "straggler"}:
+            return _straggler(event)
         case {"event": "island_left", "island": island}:
             return f"{island} left; {training}"
         case {"event": "island_standby", "island": island}:
@@ -117,6 +126,19 @@ def describe(event: Event, progress: Progress) -> str | None:
         case {"event": "warning", "message": message}:
             return f"warning: {message}"
     return None
+
+
+def _straggler(event: Event) -> str:
+    island, cause = event["island"], _CAUSES[event["cause"]]
+    where = f" on host {event['host']} ({event['host_name']})" if event["host"] is not None else ""
+    relief = f"takes {event['microbatches']} microbatches a step" if event["microbatches"] else "gives up its data"
+    return {
+        "report": f"{island} straggles, {event['slowdown']:.1f} times slower; likely {cause}{where}",
+        "exclude": f"rounds no longer wait for {island}",
+        "reassign": f"{island} still straggles, and {relief}",
+        "replace": f"{island} still straggles ({cause}{where}), and is replaced",
+        "recover": f"{island} is up to speed again",
+    }[event["action"]]
 
 
 def conclusion(summary: dict[str, Any]) -> str:

@@ -39,6 +39,8 @@ _OF_ONE_ISLAND = (
     "train.min_step_seconds",
     "platform.",
 )
+_OFF_ANY_TAPE = "run.dir", "eval.", "data.paths", "data.cache", "init.source", "platform.compile_cache"
+_OFF_A_SIMULATED_TAPE = "seed", "model.", "data.", "compression.", "method.merge", "method.outer_"
 
 
 def resume_problems(stored: RunSpec, wanted: RunSpec) -> Iterator[str]:
@@ -60,3 +62,15 @@ def _differences(stored: RunSpec, wanted: RunSpec) -> Iterator[tuple[str, Any, A
     for key, value in after.items():
         if before.get(key) != value and (key in replaced or f"{key.partition('.')[0]}.name" not in replaced):
             yield key, before.get(key), value
+
+
+def tape_problems(taped: RunSpec, stored: RunSpec) -> Iterator[str]:
+    for key, before, after in _differences(taped, stored):
+        if not key.startswith(("run.", "wandb.", "network.", "platform.")):
+            yield f"The tape is of another run: it has {key}={before}, and spec.yaml has {key}={after}."
+
+
+def replay_problems(stored: RunSpec, wanted: RunSpec, is_simulated: bool) -> Iterator[str]:
+    for key, before, after in _differences(stored, wanted):
+        if not key.startswith(_OFF_ANY_TAPE + (_OFF_A_SIMULATED_TAPE if is_simulated else ())):
+            yield f"{key}={after} cannot be replayed from a tape that was made with {key}={before}."

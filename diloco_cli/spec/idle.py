@@ -1,11 +1,13 @@
 """Keys that a spec has but does not use. A config file may set them; an override that does is a mistake."""
 
 from diloco_cli.spec.run import RunSpec
+from diloco_cli.spec.sections import Stragglers
 
 _OF_THE_SYNCER = (
     *(f"method.{key}" for key in ("period", "fragments", "overlap", "grace", "merge", "outer_lr", "outer_momentum")),
     *(f"failure.{key}" for key in ("quorum", "standby", "syncer", "shrink_seconds", "max_unsynced_periods")),
     *(f"failure.{key}" for key in ("gather_seconds", "max_update_ratio", "max_resets", "warmup_steps")),
+    *(f"failure.stragglers.{key}" for key in Stragglers.model_fields if key != "check_at_start"),
 )
 
 

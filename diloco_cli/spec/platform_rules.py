@@ -1,7 +1,8 @@
-"""Rules on what each platform can do with a run."""
+"""Rules on what each platform can do with a run. Plans, dry runs and rehearsals are not held to them."""
 
 from collections.abc import Iterator
 
+from diloco_cli.spec.faults import FROM_WITHIN
 from diloco_cli.spec.platforms import Distant, Gke, Local, Manual, Scheduled, Slurm
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.sections import is_loopback
@@ -39,7 +40,7 @@ def _faults_can_be_struck(spec: RunSpec) -> Iterator[str]:
     """Without a supervisor, a process can only strike itself."""
     if not isinstance(spec.platform, Distant):
         return
-    kinds = () if isinstance(spec.platform, Manual) else ("kill", "preempt")
+    kinds = () if isinstance(spec.platform, Manual) else ("kill", "preempt", *FROM_WITHIN)
     keys = [f"faults.{i}.kind={each.kind}" for i, each in enumerate(spec.chaos.faults) if each.kind not in kinds]
     for key in keys + ["every_seconds"] * bool(spec.chaos.every_seconds):
         yield f"chaos.{key} cannot be struck on platform={spec.platform.name}. Use chaos=none, or +rehearse=cpu."

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Iterator
 
-from diloco_cli.spec import platform_rules, pool_rules
+from diloco_cli.spec import pool_rules
 from diloco_cli.spec.data import BYTE_VOCABULARY, BYTES, HubData, TextData, TokenData
+from diloco_cli.spec.faults import FROM_WITHIN, OF_LINKS
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.sections import Fault
 from diloco_cli.spec.wording import one_of
@@ -83,6 +84,8 @@ def _policy_is_coherent(spec: RunSpec) -> Iterator[str]:
     failure = spec.failure
     if failure.on_fault == "stop" and failure.standby:
         yield f"failure.standby={failure.standby} has no effect with failure.on_fault=stop. Use failure=elastic."
+    if failure.on_fault == "stop" and failure.stragglers.action == "replace":
+        yield "failure.stragglers.action=replace would end a run with failure.on_fault=stop. Use reassign."
     if failure.syncer != "stop" and failure.outage_seconds <= failure.claim_seconds:
         yield (
             f"failure.outage_seconds={failure.outage_seconds:g} must exceed failure.claim_seconds="
@@ -91,6 +94,8 @@ def _policy_is_coherent(spec: RunSpec) -> Iterator[str]:
 
 
 def _faults_can_happen(spec: RunSpec) -> Iterator[str]:
+    if spec.chaos.jitter and not spec.train.min_step_seconds:
+        yield f"chaos.jitter={spec.chaos.jitter:g} varies train.min_step_seconds, which is 0. Set that too."
     for index, fault in enumerate(spec.chaos.faults):
         yield from (f"chaos.faults.{index}{problem}" for problem in _fault_problems(spec, fault))
 
@@ -104,9 +109,13 @@ def _fault_problems(spec: RunSpec, fault: Fault) -> Iterator[str]:
         yield " needs exactly one of at_seconds, at_step and at_share."
     if fault.seconds and fault.kind in ("kill", "preempt"):
         yield f".seconds has no effect on a fault of the kind {fault.kind}."
-    if fault.kind in ("cut", "mute") and not spec.method.has_syncer:
+    if fault.slowdown and not fault.kind.startswith("slow"):
+        yield f".slowdown has no effect on a fault of the kind {fault.kind}."
+    if fault.kind in FROM_WITHIN and fault.target == "syncer":
+        yield f".kind={fault.kind} needs an island for its target."
+    if fault.kind in OF_LINKS and not spec.method.has_syncer:
         yield f".kind={fault.kind} breaks links to the syncer, and method={spec.method.name} has none."
-    elif fault.host is not None and fault.kind in ("cut", "mute"):
+    elif fault.host is not None and fault.kind in OF_LINKS:
         yield f".host has no effect on a fault of the kind {fault.kind}."
     count = 1 if fault.target == "syncer" else hosts.get(fault.target, min(hosts.values()))
     if fault.kind == "lose_host" and count == 1:
@@ -121,6 +130,21 @@ def _certificate_is_whole(spec: RunSpec) -> Iterator[str]:
         yield "network.certificate and network.key go together. Set both, or neither for the run's own certificate."
     if network.authority and not network.certificate:
         yield "network.authority has no effect without network.certificate."
+
+
+def _simulation_is_coherent(spec: RunSpec) -> Iterator[str]:
+    settings = spec.simulate
+    if settings.chips and settings.chips < (islands := settings.islands or spec.seats):
+        yield f"simulate.chips={settings.chips} is fewer than one for each of {islands} islands."
+    if settings.islands and spec.method.has_syncer and spec.failure.quorum > settings.islands:
+        yield f"failure.quorum={spec.failure.quorum} can never be met by simulate.islands={settings.islands}."
+    if settings.tape and settings.hours:
+        yield "simulate.tape=true needs simulate.hours=null: a tape runs to the end of the budget."
+    needs_protocol = {"simulate.tape=true": settings.tape, "chaos": spec.chaos.faults or spec.chaos.every_seconds}
+    for what in (what for what, is_set in needs_protocol.items() if is_set and settings.detail == "membership"):
+        yield f"{what} has no effect with simulate.detail=membership. Use protocol."
+    if not spec.method.has_syncer and (settings.tape or settings.detail == "protocol"):
+        yield "method=data_parallel has no protocol and no tape. Use simulate.detail=membership."
 
 
 def _dry_run_has_a_target(spec: RunSpec) -> Iterator[str]:
@@ -141,6 +165,6 @@ RULES: tuple[Callable[[RunSpec], Iterator[str]], ...] = (
     _policy_is_coherent,
     _faults_can_happen,
     _certificate_is_whole,
-    *platform_rules.RULES,
+    _simulation_is_coherent,
     _dry_run_has_a_target,
 )

@@ -37,6 +37,7 @@ class RunSpec(Section):
     network: sections.Network
     wandb: sections.Wandb
     plan: sections.Assumptions
+    simulate: sections.Simulation
     model: sections.Model
     mesh: Mesh
     topology: Topology

@@ -90,6 +90,30 @@ class Assumptions(Section):
     must_fit: bool
 
 
+class Simulation(Section):
+    chips: Count | None
+    islands: Count | None
+    slice_chips: Count | None
+    step_seconds: Positive | None
+    jitter: Annotated[Number, Field(ge=0, le=0.3)]
+    latency_seconds: NonNegative
+    chip_mtbf_days: Positive | None
+    elastic: bool
+    recovery: Literal["restart", "pause"]
+    restart_seconds: NonNegative | None
+    reconfigure_seconds: NonNegative | None
+    repair_seconds: Positive
+    repair_shape: Annotated[Number, Field(ge=0.1)]
+    repair_exponent: Annotated[Number, Field(ge=0.1, le=100)]
+    preempt_hours: Positive | None
+    absent_seconds: Positive
+    straggle_hours: Positive | None
+    straggle_seconds: Positive
+    hours: Positive | None
+    detail: Literal["auto", "membership", "protocol"]
+    tape: bool
+
+
 class Model(Section):
     """Every further key is a field of the architecture that `_target_` names."""
 
@@ -129,6 +153,17 @@ class Compression(Section):
     codec: Literal["int4", "int8", "int2", "bf16", "none"]
 
 
+class Stragglers(Section):
+    action: Literal["auto", "none", "report", "exclude", "reassign", "replace"]
+    rule: Literal["mad", "sigma"]
+    deviations: NonNegative
+    slowdown: Annotated[Number, Field(gt=1)]
+    escalate_seconds: NonNegative
+    cooldown_seconds: NonNegative
+    max_replacements: Natural
+    check_at_start: bool
+
+
 class Failure(Section):
     on_fault: Literal["continue", "stop"]
     quorum: Count
@@ -147,9 +182,12 @@ class Failure(Section):
     max_update_ratio: Positive
     max_resets: Natural
     warmup_steps: Natural
+    stragglers: Stragglers
 
 
-FaultKind = Literal["kill", "preempt", "freeze", "slow", "cut", "mute", "lose_host"]
+FaultKind = Literal[
+    "kill", "preempt", "freeze", "slow", "cut", "mute", "lose_host", "slow_compute", "slow_input", "slow_link"
+]
 
 
 class Fault(Section):
@@ -160,6 +198,7 @@ class Fault(Section):
     at_share: Fraction | None = None
     seconds: Positive | None = None
     host: Natural | None = None
+    slowdown: Annotated[Number, Field(gt=1)] | None = None
 
 
 class Chaos(Section):
@@ -167,6 +206,7 @@ class Chaos(Section):
     every_seconds: Positive | None
     seconds: Positive
     slowdown: Annotated[Number, Field(gt=1)]
+    jitter: Annotated[Number, Field(ge=0, le=0.3)]
 
 
 class _Optimizer(Section):

@@ -12,11 +12,12 @@ from pydantic import TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 
 from diloco_cli.errors import InputError
+from diloco_cli.spec import platform_rules
 from diloco_cli.spec.architecture import locate
 from diloco_cli.spec.platforms import UNSET, Cluster
 from diloco_cli.spec.rules import RULES
 from diloco_cli.spec.run import RunSpec
-from diloco_cli.spec.sections import Fault, Model
+from diloco_cli.spec.sections import Fault, Model, Stragglers
 from diloco_cli.spec.topology import LocalTopology, Pool
 from diloco_cli.spec.values import Section
 from diloco_cli.spec.wording import did_you_mean, one_of
@@ -37,6 +38,7 @@ def validate(
     Outside the sections that are `needed`, what only a launch reads may be unset.
     """
     is_draft = isinstance(platform := config.get("platform"), Mapping) and platform.get("submit") is False
+    is_for_launch = "platform" in needed and not config.get("dry_run")
     config = _with_stand_ins(config, () if config.get("dry_run") or (is_draft and needed == TO_LAUNCH) else needed)
     problems = [_unknown_key(str(key)) for key in config if key not in RunSpec.model_fields]
     valid: dict[str, Any] = {}
@@ -63,7 +65,7 @@ def validate(
         if default_devices and isinstance(spec.topology, LocalTopology) and spec.topology.devices is None:
             least = math.lcm(spec.mesh.fixed_devices, spec.topology.hosts)
             spec = spec.with_values("topology", devices=max(default_devices, least))
-    for rule in RULES:
+    for rule in (*RULES, *(platform_rules.RULES if is_for_launch else ())):
         with contextlib.suppress(*unreadable):
             problems += rule(spec)
     if problems:
@@ -164,7 +166,12 @@ def _unknown_key(key: str) -> str:
     if section in RunSpec.model_fields and (owners := [v for v in _variants(section) if last in _keys(v)]):
         hint = " A fleet sets it for each pool, under topology.pools." if owners[0] is LocalTopology else ""
         return f"{key} has an effect only with {section}={one_of(map(_variant_name, owners))}.{hint}"
-    for prefix, entry in (("chaos.faults.", Fault), ("topology.pools.", Pool), ("platform.clusters.", Cluster)):
+    for prefix, entry in (
+        ("chaos.faults.", Fault),
+        ("topology.pools.", Pool),
+        ("platform.clusters.", Cluster),
+        ("failure.stragglers", Stragglers),
+    ):
         if section.startswith(prefix):
             return f"{key} is not a key. Use {one_of(entry.model_fields)}."
     siblings = [each for name, each in every_key if name == section] if section else RunSpec.model_fields

@@ -43,6 +43,7 @@ class RunDirectory:
         self.scratch = scratch
         self.events = path / "events"
         self.checkpoints = path / "checkpoints"
+        self.tape = path / "tape"
         self.claims = path / "claims"
         self.secrets = path / "secrets"
         self.tokenizer = path / "tokenizer"
@@ -56,6 +57,10 @@ class RunDirectory:
     def log(self, process: str) -> Path:
         """Only a run on a disk has logs and locks."""
         return Path(str(self.path), "logs", f"{process}.log")
+
+    def blame(self, island: str) -> Path:
+        """Names the node that the island's next Slurm job avoids."""
+        return Path(str(self.path), "logs", f".{island}.blamed")
 
     def lock(self, purpose: str) -> Path:
         return Path(str(self.path), "logs", f".{purpose}.lock")
@@ -156,4 +161,4 @@ def _read_spec(file: Location, missing: str) -> RunSpec:
     except yaml.YAMLError as error:
         raise InputError(f"{file} is not valid YAML: {error}") from None
     check_version("spec", document.pop("format", None) if isinstance(document, dict) else None, file)
-    return validate(document)
+    return validate(document, needed=("data",))

@@ -87,8 +87,8 @@ class EventReader:
         self._folder = Location.of(folder)
         self._offsets: dict[str, int] = {}
 
-    def read_new(self) -> list[Event]:
-        """The whole lines written since the last call, in order of time. After an error, none has been used up."""
+    def read_new(self, in_order_of_time: bool = True) -> list[Event]:
+        """The whole lines written since the last call. After an error, none has been used up."""
         offsets, events = dict(self._offsets), []
         for name, size in sorted(self._folder.entries().items()):
             if name.endswith(".jsonl") and size > (offset := offsets.get(name, 0)):
@@ -97,7 +97,7 @@ class EventReader:
                 offsets[name] = offset + len(whole)
                 events += _decode(whole, self._folder / name, offset)
         self._offsets = offsets
-        return sorted(events, key=lambda event: event["time"])
+        return sorted(events, key=lambda event: event["time"]) if in_order_of_time else events
 
 
 def _decode(lines: bytes, segment: Location, offset: int) -> list[Event]:

@@ -2,7 +2,18 @@
 
 from diloco_cli.errors import InputError
 
-VERSIONS = {"spec": 1, "events": 1, "summary": 1, "checkpoint": 1, "claim": 1, "stop": 1, "muster": 1, "tokens": 1}
+VERSIONS = {
+    "spec": 1,
+    "events": 1,
+    "summary": 1,
+    "checkpoint": 1,
+    "claim": 1,
+    "stop": 1,
+    "muster": 1,
+    "tokens": 1,
+    "tape": 1,
+    "baseline": 1,
+}
 
 
 def check_version(kind: str, found: object, source: object) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+from diloco_cli.spec.faults import Moment
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.events import Event, EventReader
@@ -21,6 +22,7 @@ class IslandProgress:
     pids: list[int] = field(default_factory=list)
     devices: int = 0
     extra: bool = False
+    straggling: str | None = None  # the cause
     step: int = 0
     bytes_up: int = 0
     bytes_down: int = 0
@@ -89,6 +91,8 @@ class Progress:
                 self.launched, self.end, self._last_step = event["time"], {}, None
             case {"event": "training_began"}:
                 self.began, self.begun_in_epoch = event["time"], event["epoch"]
+                for island in self.islands.values():
+                    island.straggling = None  # a new syncer judges afresh
                 if event["source"] != "islands":
                     self._roll_back(event["round"], event["tokens"])
             case {"event": "step"}:
@@ -109,6 +113,11 @@ class Progress:
                 self.end = event
                 for island in self.islands.values():
                     self._mark_gone(island, "done")
+
+    @property
+    def moment(self) -> Moment:
+        step = max(island.step for island in self.islands.values())
+        return Moment(self.training_seconds, step, self.tokens / self.budget)
 
     @property
     def seats(self) -> int:
@@ -154,6 +163,7 @@ class Progress:
                 island.pids, island.last_sign = event["pids"], event["time"]
                 if event["time"] > island.ready:  # an island's events may be stored later than the syncer's
                     island.state = "starting"
+                island.straggling = None
                 island.recent.clear()
             case "island_joined":
                 island.state, island.devices, island.extra = "training", event["devices"], event["extra"]
@@ -161,6 +171,8 @@ class Progress:
             case "island_standby":
                 island.state = "standby"
                 island.last_sign = island.ready = event["time"]
+            case "straggler":
+                island.straggling = None if event["action"] in ("recover", "replace") else event["cause"]
             case "island_left":
                 island.state = "left"
             case "island_lost":

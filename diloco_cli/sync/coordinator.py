@@ -16,6 +16,7 @@ from diloco_cli.sync.rules import Rules
 from diloco_cli.sync.saves import Saves
 from diloco_cli.sync.screening import Screening
 from diloco_cli.sync.seating import Seating
+from diloco_cli.sync.stragglers import Ladder
 
 MAX_FAILED_CHECKPOINTS = 3  # in a row; one alone may be a passing fault of the storage
 
@@ -38,6 +39,8 @@ class Coordinator:
         self._seating = Seating(rules, epoch, inherited, *parts, effects)
         self._evaluations = Evaluations(rules, self.roster, effects)
         self._screening = Screening(rules)
+        self._ladder = Ladder(rules, self.roster, self.ledger, effects)
+        self._taped: dict[str, m.Origin] = {}  # how far each island's journal is
         self._outage_deadline = math.inf
         self._stop: fx.Stop | None = None
         self._asked_to_stop = -math.inf
@@ -71,6 +74,9 @@ class Coordinator:
                 self._receive(member, message, now)
             case fx.Closed(connection, reason) if member := self.roster.members.get(connection):
                 self._lose(member, reason, now)
+            case fx.LinkTimed(connection, seconds) if member := self.roster.members.get(connection):
+                member.heard = now
+                self._ladder.link_timed(member, seconds)
             case fx.Merged():
                 self._publish(event, now)
             case fx.Checkpointed():
@@ -95,6 +101,10 @@ class Coordinator:
             self._lose(earlier, "it connected again", now)
         member = Member(hello, connection, self._effects, admitted=now, heard=now, progressed=now, step=hello.step)
         self.roster.admit(member)
+        self._ladder.admit(member)
+        if self._taped.get(member.name, m.Origin(-1)).life != hello.life:
+            self._taped[member.name] = m.Origin(hello.life)
+            self._effects.tape("life", island=member.name, life=hello.life, setup=hello.setup)
         self.copies.join(member)
         self.ledger.retire(hello.finished_blocks)
         member.send(m.Welcome(self._epoch))
@@ -111,6 +121,10 @@ class Coordinator:
             case m.Mismatch(fragment):
                 self._effects.record("anchor_mismatch", island=member.name, fragment=fragment)
                 self.copies.distrust(member, fragment)
+            case m.Journal():
+                self._tape(member, message)
+            case m.Returned(leased):
+                self.ledger.take_back(member, leased)
             case m.Paused():
                 member.paused = True
             case m.Evaluated():
@@ -127,11 +141,18 @@ class Coordinator:
                 self.rounds.pace.stepped(member, message.seconds)
                 self.ledger.use(member, message.cursor)
                 self.recoveries.stepped(member, began=now - message.seconds)
+                self._ladder.stepped(member, message, now)
             case m.Contribution() if member.training:
                 if objection := self._screening.objection(member.name, message):
                     self._refuse(member, objection, now)
                 else:
                     self.rounds.accept(member, message, now)
+
+    def _tape(self, member: Member, journal: m.Journal) -> None:
+        life, first = member.hello.life, max(journal.first, self._taped[member.name].entries)
+        if news := journal.entries[first - journal.first :]:
+            self._taped[member.name] = m.Origin(life, first + len(news))
+            self._effects.tape("journal", island=member.name, life=life, first=first, entries=news)
 
     def _refuse(self, member: Member, objection: str, now: float) -> None:
         is_hopeless = self._screening.is_hopeless(member.name)
@@ -147,7 +168,7 @@ class Coordinator:
 
     def _lose(self, member: Member, reason: str, now: float) -> None:
         self._remove(member)
-        self.recoveries.lost(member, now)
+        self.recoveries.lost(member, now, fault=member.heard)
         self._report_loss(member.name, reason)
 
     def _report_loss(self, name: str, reason: str) -> None:
@@ -185,6 +206,11 @@ class Coordinator:
 
     def _advance(self, now: float) -> float:
         """Returns when it next has something to do."""
+        for member, is_replaced in () if self.rounds.draining or self._stop else self._ladder.advance(now):
+            self._remove(member)
+            self.recoveries.lost(member, now, fault=now)
+            if is_replaced:
+                self._report_loss(member.name, "it straggled")
         self._seating.advance(now)
         deadline = min(self._seating.deadline, self._outage_deadline)
         if not self._seating.started:
@@ -194,7 +220,7 @@ class Coordinator:
             self.rounds.draining = True
             self._halt_islands()
         self.rounds.advance(now)
-        if not blocking and self._is_checkpoint_due(now):
+        if not self._can_cut and self._is_checkpoint_due(now):
             self._saves.begin(self._memory(), self.roster.training, now)
         self._evaluations.advance(self.copies.stamps if self.rounds.settled else None)
         if (loss := self._evaluations.final_loss) is not None:
@@ -205,9 +231,7 @@ class Coordinator:
 
     def _publish(self, result: fx.Merged, now: float) -> None:
         """Under a blocking method, a checkpoint is cut at the step where islands apply this update."""
-        cuts = self._rules.method.blocking and (
-            self._is_checkpoint_due(now) or self._asked_to_stop + self._patience() > now
-        )
+        cuts = self._can_cut and (self._is_checkpoint_due(now) or self._asked_to_stop + self._patience() > now)
         cuts = cuts and self._saves.idle and not self.rounds.draining and bool(self.roster.training)
         merged = self.rounds.publish(result, now, save=self._saves.next_name if cuts else None)
         self.recoveries.merged(merged, now)
@@ -215,6 +239,11 @@ class Coordinator:
             step = self._rules.due_step(self.rounds.completed - 1) + self._rules.method.overlap
             cut = Cut(step, self.rounds.usage(self.roster.training[0]), self.ledger.holdings())
             self._saves.begin(self._memory(cut), self.roster.training, now, bool(self._stop), self.copies.snapshot())
+
+    @property
+    def _can_cut(self) -> bool:
+        """A straggler that has left the timetable has no place in a cut."""
+        return self._rules.method.blocking and not self._ladder.has_intervened
 
     def _is_checkpoint_due(self, now: float) -> bool:
         """Not while the model may be going bad: retention would push out the last good one."""
@@ -247,7 +276,7 @@ class Coordinator:
                 return failure.outage_seconds
             return failure.claim_seconds if self._epoch > 1 else 0
         # A blocking run goes on to its next round, to be cut there and resumed bit for bit.
-        can_cut = self._rules.method.blocking and bool(self.roster.training) and not self.rounds.settled
+        can_cut = self._can_cut and bool(self.roster.training) and not self.rounds.settled
         return failure.heartbeat_seconds if can_cut and not self._saves.last_is_begun else 0
 
     def _wind_down(self, stop: fx.Stop, now: float) -> None:
@@ -262,6 +291,8 @@ class Coordinator:
         if self._saves.errors and stop.state != "failed":
             stop = fx.Stop("failed", f"the last checkpoint could not be saved: {self._saves.errors[-1]}")
         self._ended = True
+        if self.copies.complete:
+            self._effects.tape("end", model=self.copies.stamps, tokens=self.roster.tokens)
         for member in self.roster.members.values():
             member.send(m.Exit(failed=False, reason=f"the run {stop.state}: {stop.reason}"))
             self._effects.add(fx.Disconnect(member.connection))

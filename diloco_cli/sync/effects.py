@@ -20,6 +20,12 @@ class Closed:
 
 
 @dataclass(frozen=True)
+class LinkTimed:
+    connection: int
+    round_trip_seconds: float
+
+
+@dataclass(frozen=True)
 class Merged:
     """The answer to `Merge`."""
 
@@ -44,7 +50,7 @@ class Stop:
     save: bool = True
 
 
-Event = Received | Closed | Merged | Checkpointed | Stop
+Event = Received | Closed | LinkTimed | Merged | Checkpointed | Stop
 
 
 @dataclass(frozen=True)
@@ -97,12 +103,21 @@ class Record:
 
 
 @dataclass(frozen=True)
+class Tape:
+    """A line for the run's tape."""
+
+    event: str
+    fields: dict[str, Any]
+
+
+@dataclass(frozen=True)
 class End:
     state: RunState
     reason: str
 
 
-Action = Send | Disconnect | Merge | BeginCheckpoint | FinishCheckpoint | Record | End
+Action = Send | Disconnect | Merge | BeginCheckpoint | FinishCheckpoint | Record | Tape | End
+_TAPED_TOO = ("island_joined", "island_lost", "island_left", "straggler", "recovery")
 
 
 @dataclass
@@ -116,6 +131,11 @@ class Effects:
 
     def record(self, event: str, **fields: Any) -> None:
         self.add(Record(event, fields))
+        if event in _TAPED_TOO:
+            self.tape(event, **fields)
+
+    def tape(self, event: str, **fields: Any) -> None:
+        self.add(Tape(event, fields))
 
     def take(self) -> list[Action]:
         actions, self.actions = self.actions, []

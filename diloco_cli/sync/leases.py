@@ -6,7 +6,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterable
 
 from diloco_cli.sync.memory import Holding, Memory
-from diloco_cli.sync.messages import MAX_FINISHED_BLOCKS, Lease
+from diloco_cli.sync.messages import MAX_FINISHED_BLOCKS, Lease, Recall
 from diloco_cli.sync.roster import Member
 from diloco_cli.sync.rules import Rules
 
@@ -19,6 +19,7 @@ class Ledger:
     def __init__(self, rules: Rules, memory: Memory) -> None:
         self._rules = rules
         self._holdings: dict[Member, Holding] = {}
+        self._recalled: set[Member] = set()  # and not yet answered
         self._frontier = memory.frontier
         self._returned = sorted(memory.unfinished)  # a heap
 
@@ -31,9 +32,26 @@ class Ledger:
         holding, size = self._holdings[member], self._rules.block_size
         holding.cursor = max(holding.cursor, min(cursor, holding.leased * size))
         del holding.blocks[: holding.cursor // size - (holding.leased - len(holding.blocks))]
+        holding.first_step = member.step - holding.cursor // holding.batch_size  # a straggler's falls behind
+
+    def recall(self, member: Member) -> None:
+        """Asks for what lies beyond a straggler's short lease."""
+        holding = self._holdings[member]
+        needed = holding.cursor + self._wanted_steps(member) * holding.batch_size
+        self._recalled.add(member)
+        member.send(Recall(-(-needed // self._rules.block_size)))
+
+    def take_back(self, member: Member, leased: int) -> None:
+        if member in self._recalled:
+            self._recalled.remove(member)
+            holding = self._holdings[member]
+            while holding.leased > leased and holding.blocks:
+                heapq.heappush(self._returned, holding.blocks.pop())
+                holding.leased -= 1
 
     def leave(self, member: Member) -> None:
         """Unfinished blocks go back whole, to be leased before any new one."""
+        self._recalled.discard(member)
         if holding := self._holdings.pop(member, None):
             self._returned = sorted(self._returned + holding.blocks)
 
@@ -45,11 +63,10 @@ class Ledger:
         self._frontier = max(self._frontier, max(done, default=-1) + 1)
 
     def deal(self) -> dict[Member, Lease]:
-        """Tops everyone up to a period beyond the bound on unsynced steps."""
-        enough = self._rules.max_unsynced_steps + self._rules.method.period
         dealt: defaultdict[Member, list[int]] = defaultdict(list)
-        while any(self._steps_left(holding) < enough for holding in self._holdings.values()):
-            member = min(self._holdings, key=lambda each: (self._runs_dry(self._holdings[each]), each.rank))
+        while short := [each for each in self._holdings if self._is_short(each)]:
+            candidates = self._holdings if self._rules.method.blocking else short
+            member = min(candidates, key=lambda each: (self._runs_dry(self._holdings[each]), each.rank))
             block = self._next_block()
             self._holdings[member].blocks.append(block)
             self._holdings[member].leased += 1
@@ -73,6 +90,13 @@ class Ledger:
         """Sequences used and not up for lease again. Any others that were trained on are repeats."""
         (frontier, unfinished), size = self.remainder(), self._rules.block_size
         return (frontier - len(unfinished)) * size + sum(holding.cursor % size for holding in self._holdings.values())
+
+    def _wanted_steps(self, member: Member) -> int:
+        """A period beyond the bound on unsynced steps, so that no step waits for a lease."""
+        return self._rules.method.period + (0 if member.on_short_lease else self._rules.max_unsynced_steps)
+
+    def _is_short(self, member: Member) -> bool:
+        return member not in self._recalled and self._steps_left(self._holdings[member]) < self._wanted_steps(member)
 
     def _steps_left(self, holding: Holding) -> int:
         return (holding.leased * self._rules.block_size - holding.cursor) // holding.batch_size
@@ -110,6 +134,13 @@ class Cursor:
         if lease.position == self._leased:
             self._blocks.extend(lease.blocks)
             self._leased += len(lease.blocks)
+
+    def give_back(self, leased: int) -> int:
+        """Returns how many blocks have then been leased."""
+        while self._leased > leased and self.available >= self._block_size:
+            self._blocks.pop()
+            self._leased -= 1
+        return self._leased
 
     @property
     def available(self) -> int:

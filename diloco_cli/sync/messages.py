@@ -53,6 +53,55 @@ class Moments(_Value, frozen=True):
     is_cut: bool = False  # go on exactly where that island was
 
 
+class HostShare(_Value, frozen=True):
+    """The longest that any host of an island spent on one part of a step."""
+
+    seconds: Seconds = 0
+    host: Natural = 0
+
+
+class Timing(_Value, frozen=True):
+    data: HostShare = HostShare()
+    compute: HostShare = HostShare()
+    stalled: HostShare = HostShare()  # kept from running by its machine
+    is_disturbed: bool = False  # by a compile, a restore or a checkpoint
+
+
+class Origin(_Value, frozen=True):
+    """A place in an island's journal."""
+
+    life: Natural = 0
+    entries: Natural = 0
+
+
+# The entries of a journal: all that changes an island's parameters or moments
+
+
+class Took(_Value, frozen=True, tag="step"):
+    runs: tuple[tuple[Natural, Count], ...]  # the first position and the length of each run of sequences
+    rate: float
+
+
+class Applied(_Value, frozen=True, tag="apply"):
+    fragment: Natural
+    version: Version
+
+
+class Stored(_Value, frozen=True, tag="store"):
+    checkpoint: CheckpointName
+
+
+class Restored(_Value, frozen=True, tag="restore"):
+    moments: Moments
+
+
+class WasReset(_Value, frozen=True, tag="reset"):
+    pass
+
+
+Entry = Took | Applied | Stored | Restored | WasReset
+
+
 class _Message(_Value, frozen=True, tag=True):
     pass
 
@@ -69,6 +118,10 @@ class Hello(_Message, frozen=True):
     extra: bool  # it was added to the live run, and takes nobody's seat
     settings: dict[str, str]
     anchors: tuple[Stamp | None, ...]
+    microbatches: Count = 1
+    kind: str = ""  # the same for islands that are declared to be equally fast
+    hosts: tuple[str, ...] = ()  # their names
+    setup: str = ""  # what a replay needs to build this island again
     # What has happened in this life, from which a new syncer rebuilds the run.
     age: Seconds = 0
     epoch: Natural = 0
@@ -92,6 +145,19 @@ class Stepped(_Message, frozen=True):
     tokens: Natural  # in this life
     cursor: Natural  # sequences used from this connection's leases
     seconds: Seconds
+    share: Annotated[float, msgspec.Meta(gt=0, le=1)] = 1  # of a whole batch
+    timing: Timing = Timing()
+
+
+class Journal(_Message, frozen=True):
+    """Comes before any contribution or checkpoint that rests on these entries."""
+
+    first: Natural
+    entries: tuple[Entry, ...]
+
+
+class Returned(_Message, frozen=True):
+    leased: Natural  # blocks that the island keeps, counted as in `Lease`
 
 
 class Paused(_Message, frozen=True):
@@ -110,6 +176,7 @@ class Contribution(_Message, frozen=True):
     seconds: Seconds = 0  # of stepping that count as goodput if this is merged
     peak: float = 0  # the largest magnitude, before encoding
     payload: memoryview = NO_PAYLOAD
+    origin: Origin = Origin()
 
 
 class Copied(_Message, frozen=True):
@@ -142,6 +209,12 @@ class Copy(_Message, frozen=True):
     stamp: Stamp
     base: Stamp | None = None
     payload: memoryview = NO_PAYLOAD
+
+
+class Ping(_Message, frozen=True):
+    """An island's network thread sends it straight back."""
+
+    sent: float
 
 
 # From the syncer
@@ -198,7 +271,17 @@ class Save(_Message, frozen=True):
 
 
 class StandBy(_Message, frozen=True):
-    """Every seat is taken: follow the updates, and do not step."""
+    """It has no seat: follow the updates, and do not step."""
+
+
+class Recall(_Message, frozen=True):
+    """Give back the blocks after the first `leased`, as far as they are not begun."""
+
+    leased: Natural
+
+
+class Throttle(_Message, frozen=True):
+    microbatches: Count  # to take in each step from now on
 
 
 class Drain(_Message, frozen=True):
@@ -212,7 +295,40 @@ class Reset(_Message, frozen=True):
 class Exit(_Message, frozen=True):
     failed: bool
     reason: str
+    blamed: str | None = None  # the host of a straggler that is to be replaced
 
 
-ToSyncer = Hello | Goodbye | Heartbeat | Stepped | Paused | Contribution | Copied | Mismatch | Evaluated | Saved | Copy
-ToIsland = Welcome | Fetch | Start | Lease | Request | Update | Evaluate | Save | StandBy | Drain | Reset | Exit | Copy
+ToSyncer = (
+    Hello
+    | Goodbye
+    | Heartbeat
+    | Stepped
+    | Paused
+    | Contribution
+    | Copied
+    | Mismatch
+    | Evaluated
+    | Saved
+    | Copy
+    | Journal
+    | Returned
+    | Ping
+)
+ToIsland = (
+    Welcome
+    | Fetch
+    | Start
+    | Lease
+    | Request
+    | Update
+    | Evaluate
+    | Save
+    | StandBy
+    | Drain
+    | Reset
+    | Exit
+    | Copy
+    | Recall
+    | Throttle
+    | Ping
+)

@@ -7,18 +7,13 @@ order. It then steps, unless there is an `obstacle`.
 from typing import NamedTuple
 
 from diloco_cli.sync import messages as m
+from diloco_cli.sync.identity import Identity
+from diloco_cli.sync.journal import Journal
 from diloco_cli.sync.leases import Cursor
 from diloco_cli.sync.memory import Place, Work
 from diloco_cli.sync.rules import Rules
+from diloco_cli.sync.schedule import learning_rate
 from diloco_cli.sync.tasks import Contribute, Overwrite, Restore, Say, Store, Task, Upload
-
-
-class Identity(NamedTuple):
-    name: str
-    life: int
-    batch_size: int
-    devices: int
-    extra: bool = False
 
 
 class Step(NamedTuple):
@@ -26,6 +21,7 @@ class Step(NamedTuple):
     upcoming: list[int]  # those of the next step, if they are known
     progress: float  # share of the budget used once this step is done
     warmth: float  # multiplies the learning rate while fresh moments settle
+    rate: float
 
 
 class Participant:
@@ -39,11 +35,17 @@ class Participant:
         self._unsynced_steps = 0
         self._cold_steps = 0
         self._cursor = Cursor(rules.block_size)
+        self._journal = Journal(identity.life)
         self._usage = m.Usage(0, 0, 0)
         self._is_seated = self._stopped = False
         self._epoch = 0
         self._connection = -1
         self._forget_connection()
+
+    @property
+    def unmerged_seconds(self) -> float:
+        """Of work that no update has yet taken up: the mean over fragments."""
+        return self._work.seconds - sum(each.seconds for each in self._work_at_update) / len(self.anchors)
 
     def connect(self, connection: int, age: float) -> m.Hello:
         """Connections are numbered upwards. Whatever still arrives on an earlier one is dropped."""
@@ -59,6 +61,10 @@ class Participant:
             extra=identity.extra,
             settings=dict(self._rules.settings),
             anchors=tuple(self.anchors),
+            microbatches=identity.microbatches,
+            kind=identity.kind,
+            hosts=identity.hosts,
+            setup=identity.setup,
             age=age,
             epoch=self._epoch,
             training=self._is_seated,
@@ -70,6 +76,8 @@ class Participant:
 
     def _forget_connection(self) -> None:
         self._welcomed = self._started = False
+        self._batch_size = self._identity.batch_size
+        self._journal.start_over()
         self._requests: dict[int, m.Request] = {}  # by fragment
         self._next_round = 0
         self._in_flight: dict[int, m.Contribution] = {}  # blocking rounds that were answered
@@ -95,22 +103,29 @@ class Participant:
                 return self._start(message)
             case m.Lease() if self._started:
                 self._cursor.extend(message)
+            case m.Recall(leased) if self._started:
+                return [Say(m.Returned(self._cursor.give_back(leased)))]
+            case m.Throttle(microbatches) if microbatches <= self._identity.microbatches:
+                self._batch_size = self._identity.batch_size // self._identity.microbatches * microbatches
             case m.Request(round):
                 self._requests[self._rules.fragment(round)] = message
             case m.Update(round) if round in self._in_flight:
                 self._held_back[round] = message
+            case m.Update(round) if self._rules.method.blocking and self._started and round >= self._next_round:
+                return self._skip_to(message)
             case m.Update():
                 return self._apply(message)
             case m.Evaluate():
                 self._evaluation = message
             case m.Save(checkpoint):
-                return [Store(checkpoint)]
-            case m.StandBy() if not self._started:
-                self._is_seated = False
+                return self._store(checkpoint)
+            case m.StandBy():
+                self._is_seated = self._started = False
             case m.Drain():
                 self._stopped = True
             case m.Reset():
                 self._work_at_update = [self._work] * len(self.anchors)
+                self._journal.note(m.WasReset())
                 self.warm_up()
                 self._forget_connection()
                 return [message]
@@ -126,6 +141,9 @@ class Participant:
         """For fresh moments in the middle of a run: their first steps would be far too large."""
         self._cold_steps = self._rules.failure.warmup_steps
 
+    def restored(self, moments: m.Moments) -> None:
+        self._journal.note(m.Restored(moments))
+
     def return_to(self, place: Place) -> None:
         self._cursor.take(place.cursor - self._cursor.used)
         self._work_at_update = [self._work - since for since in place.since_update]
@@ -137,6 +155,7 @@ class Participant:
         if not self._started:
             return []
         tasks = self._follow_timetable() if self._rules.method.blocking else self._answer_requests(unsent)
+        tasks[:0] = self._journal.send() if tasks else ()
         if self._evaluation and self._evaluation.anchors in (None, tuple(self.anchors)) and all(self.anchors):
             tasks.append(self._evaluation)
             self._evaluation = None
@@ -152,22 +171,24 @@ class Participant:
             return f"the update of round {round}"
         if self._unsynced_steps >= self._rules.max_unsynced_steps:
             return f"an update, after {self._unsynced_steps} steps without one"
-        if self._cursor.available < self._identity.batch_size:
+        if self._cursor.available < self._batch_size:
             return "a lease on more data"
         return None
 
     def begin_step(self) -> Step:
         progress = min(1.0, self._usage.at(self.step + 1) / self._rules.budget)
         warmth = 1 - self._cold_steps / (self._rules.failure.warmup_steps + 1)
-        size = self._identity.batch_size
-        return Step(self._cursor.take(size), self._cursor.peek(size), progress, warmth)
+        positions, rate = self._cursor.take(self._batch_size), learning_rate(self._rules.optimizer, progress) * warmth
+        self._journal.note_step(positions, rate)
+        return Step(positions, self._cursor.peek(self._batch_size), progress, warmth, rate)
 
-    def end_step(self, seconds: float) -> list[Task]:
-        self._work += Work(1, self._identity.batch_size * self._rules.seq_len, seconds)
+    def end_step(self, seconds: float, timing: m.Timing | None = None) -> list[Task]:
+        self._work += Work(1, self._batch_size * self._rules.seq_len, seconds)
         self.step += 1
         self._unsynced_steps += 1
         self._cold_steps = max(0, self._cold_steps - 1)
-        report = m.Stepped(self.step, self._work.tokens, self._cursor.used, seconds)
+        share = self._batch_size / self._identity.batch_size
+        report = m.Stepped(self.step, self._work.tokens, self._cursor.used, seconds, share, timing or m.Timing())
         return [Say(report)] if self._started else []
 
     def _start(self, start: m.Start) -> list[Task]:
@@ -207,9 +228,20 @@ class Participant:
                 update = self._held_back.pop(round)
                 tasks += self._apply(update)
                 if update.save:
-                    tasks.append(Store(update.save, self._place()))
+                    tasks += self._store(update.save, self._place())
             else:
                 return tasks
+
+    def _skip_to(self, update: m.Update) -> list[Task]:
+        """A round has not waited for this island, which takes up the timetable from there."""
+        tasks = [task for each in (*self._held_back.values(), update) for task in self._apply(each)]
+        self._in_flight, self._held_back, self._next_round = {}, {}, update.round + 1
+        self.step = max(self.step, self._rules.due_step(update.round))
+        return tasks
+
+    def _store(self, checkpoint: str, place: Place | None = None) -> list[Task]:
+        self._journal.note(m.Stored(checkpoint))
+        return [*self._journal.send(), Store(checkpoint, place)]
 
     def _place(self) -> Place:
         since_update = tuple(self._work - then for then in self._work_at_update)
@@ -233,7 +265,9 @@ class Participant:
         if stamp is None or not work.steps:
             return m.Contribution(round, self.step, self._stopped)
         self._seconds_at_answer[fragment] = self._work.seconds
-        return m.Contribution(round, self.step, self._stopped, stamp, work.steps, work.tokens, work.seconds)
+        return m.Contribution(
+            round, self.step, self._stopped, stamp, work.steps, work.tokens, work.seconds, origin=self._journal.here
+        )
 
     def _send(self, header: m.Contribution) -> Task:
         return Contribute(self._rules.fragment(header.round), header) if header.steps else Say(header)
@@ -259,6 +293,7 @@ class Participant:
             return self.distrust(fragment) if held else []
         self.anchors[fragment] = change.stamp
         self._set_here.add(fragment)
+        self._journal.note(m.Applied(fragment, change.stamp.version))
         work = self._work
         self._work_at_update[fragment] = work if seconds is None else Work(work.steps, work.tokens, seconds)
         return [Overwrite(fragment, change.payload, change.base is None, change.stamp.checksum)]

@@ -30,11 +30,11 @@ class Recoveries:
         if self._syncer:
             self._syncer.marks.append(now)
 
-    def lost(self, member: Member, now: float) -> None:
+    def lost(self, member: Member, now: float, fault: float) -> None:
         if recovery := self._awaiting(member):
             recovery.by, recovery.marks = None, recovery.marks[:2]
         elif member.training:
-            self._islands[member.name] = _Recovery(member.name, [member.heard, now])
+            self._islands[member.name] = _Recovery(member.name, [fault, now])
 
     def seated(self, member: Member) -> str | None:
         """The island whose place this one takes: its own earlier life if it can, or the longest vacancy."""

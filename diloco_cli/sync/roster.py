@@ -24,6 +24,10 @@ class Member:
     training: bool = False  # False while it is brought up to date, or stands by
     standing_by: bool = False
     paused: bool = False
+    # What is done about a straggler.
+    excluded: bool = False  # rounds do not wait for it
+    on_short_lease: bool = False
+    microbatches: int | None = None  # None: all of them
 
     @property
     def name(self) -> str:
@@ -47,6 +51,7 @@ class Roster:
         self.awaited = set(rules.islands)
         self.members: dict[int, Member] = {}  # by connection
         self.training: list[Member] = []  # in merge order
+        self.benched: set[str] = set()  # stragglers, which get a seat only if no other island wants it
         self.steps = dict(memory.steps)  # the last of each island, over all its lives
         self._checkpointed_tokens = memory.tokens
         self._last_heard_tokens = 0  # the highest count that an earlier syncer gave an island
@@ -56,6 +61,12 @@ class Roster:
     @property
     def tokens(self) -> int:
         return max(self._checkpointed_tokens, self._last_heard_tokens + self._unheard_tokens) + self._new_tokens
+
+    @property
+    def in_step(self) -> list[Member]:
+        """Those that rounds wait for. Where the others are no quorum, nobody is excluded."""
+        others = [member for member in self.training if not member.excluded]
+        return others if len(others) >= self._rules.failure.quorum else self.training
 
     def named(self, name: str) -> Member | None:
         return next((member for member in self.members.values() if member.name == name), None)
@@ -104,7 +115,10 @@ class Roster:
         self._new_tokens += new
 
     def tokens_per_step(self, member: Member) -> int:
-        return member.hello.batch_size * self._rules.seq_len
+        hello = member.hello
+        return (
+            hello.batch_size * (member.microbatches or hello.microbatches) // hello.microbatches * self._rules.seq_len
+        )
 
     def never_started(self, now: float) -> list[str]:
         """Stops waiting for the islands that missed the start-up deadline, and names them."""

@@ -119,6 +119,16 @@ class Rounds:
         closed, number, base = self._merging, self.completed, self._base(self.completed)
         fragment = self._rules.fragment(number)
         stamp = Stamp(Version(self._epoch, number), result.checksum)
+        contributions = list(closed.merged.values())
+        self._effects.tape(  # before anyone is sent the result
+            "round",
+            fragment=fragment,
+            base=base.version,
+            stamp=stamp,
+            parts=[(member.name, each.origin) for member, each in closed.merged.items()],
+            weights=merge_weights(contributions),
+            tokens=self._roster.tokens,
+        )
         followers = self._copies.replace(Copy(fragment, stamp, payload=result.values), result.update)
         for member in self._roster.members.values():
             usage, merged = self.usage(member), member in closed.merged
@@ -127,7 +137,6 @@ class Rounds:
             else:
                 member.send(Update(number, base, usage, save))
         self.pace.sync_time.add(now - closed.time)
-        contributions = list(closed.merged.values())
         self._effects.record(
             "round",
             round=number,
@@ -149,7 +158,8 @@ class Rounds:
         return self._copies.fragments[self._rules.fragment(number)].stamp
 
     def _fleet_tokens_per_step(self) -> int:
-        return sum(self._roster.tokens_per_step(member) for member in self._roster.training)
+        islands = self._roster.in_step if self._rules.method.blocking else self._roster.training
+        return sum(self._roster.tokens_per_step(member) for member in islands)
 
     def _is_holding_back(self) -> bool:
         """An update that lands after the last step would overwrite steps that no later round can bring back."""
@@ -200,6 +210,8 @@ class Rounds:
             return never
         if len(round.answers) == live:
             return -math.inf, "every island answered"
+        if not self.draining and all(member in round.answers for member in self._roster.in_step):
+            return -math.inf, "every island but the stragglers answered"
         if blocking or self.draining or len(round.answers) < quorum:
             return never
         return self._quorum_time(round) + round.grace, "the grace window ended"

@@ -6,7 +6,7 @@ from typing import Self
 
 from diloco_cli.spec.platforms import Distant
 from diloco_cli.spec.run import RunSpec
-from diloco_cli.spec.sections import Failure, Method
+from diloco_cli.spec.sections import Failure, Method, Optimizer
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Rules:
     budget: int
     seq_len: int
     block_size: int
-    peak_lr: float
+    optimizer: Optimizer
     evaluations: int
     checkpoint_seconds: float
     queue_seconds: float  # that islands may take to be scheduled, before their start-up
@@ -34,7 +34,7 @@ class Rules:
             budget=spec.budget,
             seq_len=spec.train.seq_len,
             block_size=spec.data.block_size,
-            peak_lr=spec.optimizer.lr,
+            optimizer=spec.optimizer,
             evaluations=spec.eval.count,
             checkpoint_seconds=spec.checkpoint.every_seconds,
             queue_seconds=spec.platform.queue_seconds if isinstance(spec.platform, Distant) else 0,

@@ -15,7 +15,7 @@ class Screening:
 
     def objection(self, island: str, contribution: Contribution) -> str | None:
         """Optimizers move a value by a small multiple of the rate per step. Far more than that is a fault."""
-        limit = self._rules.failure.max_update_ratio * self._rules.peak_lr * contribution.steps
+        limit = self._rules.failure.max_update_ratio * self._rules.optimizer.lr * contribution.steps
         if contribution.peak <= limit and (contribution.tokens or not contribution.steps):
             self._clean_streak[island] += 1
             if self._clean_streak[island] >= 2 * self._rules.method.fragments:

@@ -32,6 +32,7 @@ class Seating:
         self._checkpoint, self._memory = inherited.checkpoint, inherited.memory
         self._roster, self._copies, self._ledger = roster, copies, ledger
         self._rounds, self._saves, self._recoveries = rounds, saves, recoveries
+        self._momentum = {index: copy.stamp.version for index, copy in inherited.fragments.items()}
         self._gathering = True
         self.deadline = math.inf
         self.started = False
@@ -69,7 +70,9 @@ class Seating:
         free = self._rules.seats - sum(not member.hello.extra for member in self._roster.training)
         # An island that was training keeps its seat while it catches up.
         candidates = [each for each in waiting if not each.hello.extra and (each in ready or each.hello.training)]
-        chosen = sorted(candidates, key=lambda each: (not each.hello.training, each.rank))[:free]
+        chosen = sorted(
+            candidates, key=lambda each: (not each.hello.training, each.name in self._roster.benched, each.rank)
+        )[:free]
         seated = [member for member in ready if member.hello.extra or member in chosen]
         for member in ready:
             if member not in seated and not member.standing_by:
@@ -86,6 +89,7 @@ class Seating:
             cut = None
         first_round = max(memory.rounds, *(stamp.version.round + 1 for stamp in self._copies.stamps))
         self._rounds.begin(first_round, cut.timetable if cut else None)
+        self._effects.tape("epoch", epoch=self._epoch, momentum=self._momentum, model=self._copies.stamps)
         self._saves.schedule(now)
         self._recoveries.rounds_resumed(now)
         source = "islands" if self.has_survivors else "cut" if cut else "checkpoint" if self._checkpoint else "seed"

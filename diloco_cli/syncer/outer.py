@@ -2,6 +2,7 @@
 
 import functools
 import math
+import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
@@ -45,6 +46,8 @@ class OuterOptimizer:
         self._map = ThreadPoolExecutor(threads, "merge").map if layout.size > TILE_VALUES else map
         self.momentum = [np.zeros(layout.size, np.float32) for _ in range(layout.count)]
         self.error = [np.zeros(layout.size, np.float32) for _ in range(layout.count)]
+        self._before: tuple[memoryview, Values, Values] | None = None
+        self._changing = threading.Lock()
 
     def warm_up(self) -> None:
         """Compiles everything, by merging zeros into zeros."""
@@ -59,8 +62,19 @@ class OuterOptimizer:
         return sum(parts) % anchor.CHECKSUM_MODULUS
 
     def step(self, job: Merge) -> Merged:
-        result, self.momentum[job.fragment], self.error[job.fragment] = self._merge(job)
+        self._before = None
+        result, momentum, error = self._merge(job)
+        with self._changing:
+            self._before = job.values, self.momentum[job.fragment], self.error[job.fragment]
+            self.momentum[job.fragment], self.error[job.fragment] = momentum, error
         return result
+
+    def state_beside(self, fragment: int, values: memoryview) -> tuple[Values, Values]:
+        """The momentum and the error that go with these values, whose successors may be merged but not published."""
+        with self._changing:
+            if self._before and self._before[0] is values:
+                return self._before[1:]
+            return self.momentum[fragment], self.error[fragment]
 
     def _merge(self, job: Merge) -> tuple[Merged, Values, Values]:
         """Writes only to new arrays: the old ones may be on their way to an island or a checkpoint."""

@@ -16,6 +16,7 @@ from diloco_cli.store.checkpoints import Checkpoints, model_hash
 from diloco_cli.store.claims import Tenure
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.events import EventWriter
+from diloco_cli.store.tape import open_tape
 from diloco_cli.sync import effects as fx
 from diloco_cli.sync import messages as m
 from diloco_cli.sync.codecs import CODECS
@@ -32,6 +33,7 @@ from diloco_cli.transport.server import Server
 from diloco_cli.transport.wire import Sizes, WireError
 
 _POLL_SECONDS = 0.1  # how soon a request to stop is noticed
+_PING_SECONDS = 0.5
 _POLLS_PER_TRAFFIC_EVENT = 20
 
 
@@ -39,7 +41,7 @@ class Syncer(contextlib.AbstractContextManager["Syncer"]):
     """Compiles and listens before it has a claim, so that it can serve the moment that it gets one."""
 
     def __init__(self, run: RunDirectory, spec: RunSpec, security: Security, born: float) -> None:
-        self._spec, self._born = spec, born
+        self._run, self._spec, self._born = run, spec, born
         self._checkpoints = Checkpoints(run.checkpoints)
         weights = Blueprint(spec.model.architecture(), spec.train.compute_dtype).weights
         self._layout = Layout.of(weights, spec.method.fragments)
@@ -67,7 +69,8 @@ class Syncer(contextlib.AbstractContextManager["Syncer"]):
         if tenure.predecessor:
             last_seen = claimed - (time.time() - tenure.predecessor.renewed)
             coordinator.recoveries.syncer_replaced(last_seen, self._born, claimed)
-        end = self._coordinate(coordinator, tenure, events, stop_requested)
+        with open_tape(self._run, self._spec) as tape:
+            end = self._coordinate(coordinator, tenure, events, tape, stop_requested)
         self._inbox.close()
         self._server.close(grace_seconds=2)
         self._record_traffic(events)
@@ -104,6 +107,7 @@ class Syncer(contextlib.AbstractContextManager["Syncer"]):
         coordinator: Coordinator,
         tenure: Tenure,
         events: EventWriter,
+        tape: EventWriter,
         stop_requested: Callable[[], fx.Stop | None],
     ) -> fx.End:
         keep, current = self._spec.checkpoint.keep, coordinator.copies.fragments.__getitem__
@@ -114,7 +118,7 @@ class Syncer(contextlib.AbstractContextManager["Syncer"]):
             saver.make_way()
             return self._outer.step(job)
 
-        poll_due = traffic_due = 0.0
+        poll_due = ping_due = traffic_due = 0.0
         while True:
             arrived = self._inbox.take(min(_POLL_SECONDS, coordinator.deadline - time.monotonic()))
             tenure.check()
@@ -123,6 +127,9 @@ class Syncer(contextlib.AbstractContextManager["Syncer"]):
             if (now := time.monotonic()) >= poll_due or any(map(_is_departure, happened)):
                 poll_due = now + _POLL_SECONDS
                 happened[:0] = filter(None, [stop_requested()])
+            if now >= ping_due:
+                ping_due = now + _PING_SECONDS
+                self._server.ping()
             if now >= traffic_due:
                 traffic_due = now + self._traffic_seconds
                 self._record_traffic(events)
@@ -140,13 +147,15 @@ class Syncer(contextlib.AbstractContextManager["Syncer"]):
                         saver.finish(action).add_done_callback(self._inbox.put)
                     case fx.Record(event, fields):
                         events.record(event, **fields)
+                    case fx.Tape(event, fields):
+                        tape.record(event, **fields)
                     case fx.End():
                         return action
 
-    def _deliver(self, event: fx.Received | fx.Closed) -> None:
+    def _deliver(self, event: fx.Received | fx.LinkTimed | fx.Closed) -> None:
         """The coordinator never looks inside a payload, so what headers claim is checked here."""
         match event:
-            case fx.Closed():
+            case fx.Closed() | fx.LinkTimed():
                 self._inbox.put(event)
                 return
             case fx.Received(connection, m.Contribution() as contribution) if contribution.steps:
@@ -160,8 +169,8 @@ class Syncer(contextlib.AbstractContextManager["Syncer"]):
         self._inbox.put(event, self._sizes.weight(event.message))
 
     def _record_traffic(self, events: EventWriter) -> None:
-        for island, up, down in self._server.new_traffic():
-            events.record("traffic", island=island, bytes_up=up, bytes_down=down)
+        for traffic in self._server.new_traffic():
+            events.record("traffic", **traffic._asdict())
 
 
 def _is_departure(event: fx.Event) -> bool:

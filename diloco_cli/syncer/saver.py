@@ -53,8 +53,9 @@ class Saver:
             self._released.wait_for(lambda: outdated() < self._per_part)
 
     def _state_of(self, copy: Copy) -> tuple[Stamp, FragmentState]:
-        index = copy.fragment
-        return copy.stamp, FragmentState(as_values(copy.payload), self._outer.momentum[index], self._outer.error[index])
+        return copy.stamp, FragmentState(
+            as_values(copy.payload), *self._outer.state_beside(copy.fragment, copy.payload)
+        )
 
     def _take(self, index: int) -> tuple[Stamp, FragmentState]:
         return self._pinned.pop(index) if index in self._pinned else self._state_of(self._current(index))

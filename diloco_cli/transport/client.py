@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import grpc
 
-from diloco_cli.sync.messages import ToIsland
+from diloco_cli.sync.messages import Ping, ToIsland
 from diloco_cli.transport import channel
 from diloco_cli.transport.queues import Inbox, Outbox
 from diloco_cli.transport.security import Security
@@ -108,7 +108,10 @@ class Link(contextlib.AbstractContextManager["Link"]):
                     self._inbox.put(Opened(connection, outbox))
                 for chunk in call:
                     for message in decoder.feed(chunk):
-                        self._inbox.put(Arrived(connection, message), self._sizes.weight(message))
+                        if isinstance(message, Ping):
+                            outbox.send(message)
+                        else:
+                            self._inbox.put(Arrived(connection, message), self._sizes.weight(message))
             except WireError as error:
                 return f"the syncer sent {error}"
             except grpc.RpcError:

@@ -27,11 +27,12 @@ _ALLOWED = {
     "entries": r"events|checkpoints|tokens/\d+",
     "create": _OWN_EVENTS,
     "extend": _OWN_EVENTS,
+    "echo": "",
 }
 
 
 class _Request(msgspec.Struct, frozen=True):
-    action: Literal["read", "entries", "create", "extend"]
+    action: Literal["read", "entries", "create", "extend", "echo"]
     name: str
     offset: Natural = 0
     content: bytes = b""
@@ -64,6 +65,8 @@ class Desk:
         folder, _, name = request.name.rpartition("/")
         place = self._tokens[folder] / name if folder in self._tokens else self._run / request.name
         match request.action:
+            case "echo":
+                return _Reply(content=bytes(min(request.offset, CHUNK_BYTES)))
             case "read":
                 return _Reply(content=place.read(request.offset, request.offset + CHUNK_BYTES))
             case "entries":
@@ -106,6 +109,10 @@ class Relayed(Location):
 
     def extend(self, offset: int, content: bytes) -> None:
         self._ask(_Request("extend", self.path, offset, content), "written")
+
+    def echo(self, bytes_up: int, bytes_down: int) -> None:
+        """For timing the link. Each is at most a chunk."""
+        self._ask(_Request("echo", "", bytes_down, bytes(bytes_up)), "read")
 
     def write(self, content: bytes, private: bool = False, durable: bool = True) -> NoReturn:
         raise StorageError(self, "through the syncer, an island can only add its events")

@@ -4,22 +4,32 @@ import hmac
 import itertools
 import socket
 import threading
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import grpc
 
 from diloco_cli.errors import DilocoError
 from diloco_cli.spec.sections import Network
-from diloco_cli.sync.effects import Closed, Received
-from diloco_cli.sync.messages import Heartbeat, Hello, ToIsland, ToSyncer
+from diloco_cli.sync.effects import Closed, LinkTimed, Received
+from diloco_cli.sync.messages import Heartbeat, Hello, Ping, ToIsland, ToSyncer
 from diloco_cli.transport import channel
 from diloco_cli.transport.queues import Outbox
 from diloco_cli.transport.security import Security
-from diloco_cli.transport.wire import Decoder, Sizes, WireError
+from diloco_cli.transport.wire import CHUNK_BYTES, Decoder, Sizes, WireError
 
 MAX_CONNECTIONS = 1024
+
+
+class Traffic(NamedTuple):
+    island: str
+    bytes_up: int
+    bytes_down: int
+    round_trip_seconds: float | None
+    gbps: float | None  # upwards, while a message of several chunks was on its way
 
 
 @dataclass
@@ -29,6 +39,8 @@ class _Stream:
     bytes_up: int = 0
     bytes_down: int = 0
     reported: tuple[int, int] = (0, 0)
+    round_trip: float | None = None
+    timed: tuple[int, float] = (0, 0.0)  # bytes and seconds, of chunks that went on with a long message
     ended: bool = False
 
 
@@ -41,7 +53,7 @@ class Server:
         security: Security,
         sizes: Sizes,
         heartbeat_seconds: float,
-        deliver: Callable[[Received | Closed], None],
+        deliver: Callable[[Received | LinkTimed | Closed], None],
         desk: Callable[[bytes], bytes] = lambda _: b"",
     ) -> None:
         self._token, self._sizes, self._deliver, self._desk = security.token, sizes, deliver, desk
@@ -69,14 +81,22 @@ class Server:
         if stream := self._streams.get(connection):
             stream.outbox.close()
 
-    def new_traffic(self) -> Iterator[tuple[str, int, int]]:
-        """Each island's bytes up and down since the last call."""
+    def ping(self) -> None:
+        for stream in list(self._streams.values()):
+            stream.outbox.send(Ping(time.monotonic()))
+
+    def new_traffic(self) -> Iterator[Traffic]:
+        """Of each island, since the last call."""
         for connection, stream in list(self._streams.items()):
             if stream.ended:
                 del self._streams[connection]
             (up, down), stream.reported = stream.reported, (stream.bytes_up, stream.bytes_down)
             if stream.island and stream.reported != (up, down):
-                yield stream.island, stream.reported[0] - up, stream.reported[1] - down
+                (size, seconds), stream.timed = stream.timed, (0, 0.0)
+                gbps = 8 * size / seconds / 1e9 if seconds else None
+                yield Traffic(
+                    stream.island, stream.reported[0] - up, stream.reported[1] - down, stream.round_trip, gbps
+                )
 
     def close(self, grace_seconds: float) -> None:
         for connection in list(self._streams):
@@ -116,12 +136,19 @@ class Server:
 
     def _read(self, connection: int, stream: _Stream, chunks: Iterator[bytes]) -> None:
         decoder = Decoder[ToSyncer](ToSyncer, self._sizes)
-        reason = "connection closed"
+        reason, awaited_since = "connection closed", None
         try:
             for chunk in chunks:
                 stream.bytes_up += len(chunk)
+                if awaited_since is not None:
+                    stream.timed = stream.timed[0] + len(chunk), stream.timed[1] + time.monotonic() - awaited_since
+                awaited_since = time.monotonic() if len(chunk) == CHUNK_BYTES else None
                 # Part of a long transfer is a sign of life too.
                 for message in decoder.feed(chunk) or [Heartbeat()]:
+                    if isinstance(message, Ping):
+                        stream.round_trip = max(0.0, time.monotonic() - message.sent)
+                        self._deliver(LinkTimed(connection, stream.round_trip))
+                        continue
                     if isinstance(message, Hello):
                         stream.island = stream.island or message.island
                     self._deliver(Received(connection, message))

@@ -6,7 +6,19 @@ import sys
 import tempfile
 from pathlib import Path
 
-BENCHMARKS = ("first_run", "compression", "faults", "resume", "storm", "flagship", "size", "data")
+BENCHMARKS = (
+    "first_run",
+    "compression",
+    "faults",
+    "resume",
+    "storm",
+    "stragglers",
+    "paper",
+    "prediction",
+    "flagship",
+    "size",
+    "data",
+)
 
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
 for name in sys.argv[1:] or BENCHMARKS:

@@ -36,6 +36,8 @@ def test_a_streaming_run_that_is_killed_then_stopped_ends_with_the_same_bits(und
     assert [event["source"] for event in events(path, "training_began")][:2] == ["seed", "cut"]
     for key in ("model_hash", "tokens", "eval_loss"):
         assert summary(path)[key] == summary(undisturbed)[key]
+    assert diloco("replay", path).returncode == 0
+    assert summary(path / "replay")["model_hash"] == summary(undisturbed)["model_hash"]
 
 
 @pytest.mark.parametrize(

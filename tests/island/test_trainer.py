@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from diloco_cli.island.optimizer import learning_rate
+from diloco_cli.sync.schedule import learning_rate
 from support.islands import make_trainer, step
 from support.specs import MICRO, make_spec
 
@@ -99,3 +99,9 @@ def test_the_schedule(decay, at_a_quarter):
     settings = make_spec("optimizer.lr=1", "optimizer.warmup=0.2", f"optimizer.decay={decay}").optimizer
     rates = [learning_rate(settings, progress) for progress in (0.05, 0.2, 0.4, 0.6, 1)]
     assert rates == pytest.approx([0.25, 1, at_a_quarter, 0.55, 0.1], abs=1e-3)
+
+
+def test_fewer_microbatches_are_a_step_on_the_smaller_batch():
+    batch = np.random.default_rng(0).integers(256, size=(4, 33), dtype=np.int32)
+    parts, whole = (make_trainer(make_spec(*MICRO, each)) for each in ("train.microbatches=4", "seed=0"))
+    assert parts.step(batch.__getitem__, 0.01, 2) == pytest.approx(step(whole, batch[[0, 1, 0, 1]], 0.01), rel=1e-4)

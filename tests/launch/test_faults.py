@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from diloco_cli.launch.faults import Moment, Schedule
+from diloco_cli.spec.faults import Moment, Schedule
 from support.command import (
     ENDLESS,
     NIMBLE,

@@ -1,5 +1,6 @@
 """One run, operated and struck while it trains."""
 
+import json
 import os
 import signal
 import struct
@@ -18,15 +19,10 @@ def steps_of(run, name):
 
 @pytest.fixture(scope="module")
 def live(tmp_path_factory):
-    """One run that goes through fault after fault. Each test leaves it healthy."""
-    with Background.train(tmp_path_factory.mktemp("faults") / "run", *ENDLESS, *NIMBLE) as run:
+    """One run that goes through fault after fault. Each test but the last leaves it healthy."""
+    with Background.train(tmp_path_factory.mktemp("faults") / "run", *ENDLESS, *NIMBLE, "method.fragments=6") as run:
         run.until("checkpoint")
         yield run
-        stopped = diloco("stop", run.directory)
-        assert (stopped.returncode, run.wait(), run.processes()) == (0, 0, [])
-        assert status(run)["state"] == summary(run.directory)["state"] == "stopped"
-        assert len(list(run.directory.glob("checkpoints/*"))) == 3
-        assert events(run.directory, "anchor_mismatch") == []
 
 
 def test_status_names_every_process(live):
@@ -104,3 +100,24 @@ def test_strangers_are_refused_while_training_goes_on(live):
 def test_a_live_run_cannot_be_resumed_or_changed_by_joining(live):
     assert "is live" in diloco("resume", live.directory).stderr
     assert "not an island's own setting" in diloco("join", live.directory, "optimizer.lr=1").stderr
+
+
+def test_the_doctor_times_the_link_to_its_syncer(live):
+    address = events(live.directory, "syncer_started")[-1]["address"]
+    result = diloco("doctor", "--quick", f"--syncer={address}", f"--secrets={live.directory}/secrets", "--json")
+    link = {
+        each["measure"]: each["value"] for each in json.loads(result.stdout)["readings"] if each["subject"] == "link"
+    }
+    assert (sorted(link), min(link.values()) > 0) == (["down", "round trip", "up"], True)
+    assert events(live.directory, "traffic")[-1]["round_trip_seconds"] > 0
+
+
+def test_it_stops_and_all_that_it_went_through_is_replayed_bit_for_bit(live):
+    stopped = diloco("stop", live.directory)
+    assert (stopped.returncode, live.wait(), live.processes()) == (0, 0, [])
+    assert status(live)["state"] == summary(live.directory)["state"] == "stopped"
+    assert len(list(live.directory.glob("checkpoints/*"))) == min(3, len(events(live.directory, "checkpoint")))
+    assert events(live.directory, "anchor_mismatch") == []
+    result = diloco("replay", live.directory)
+    assert "every checksum agrees" in result.stdout, result.stdout + result.stderr
+    assert summary(live.directory / "replay")["model_hash"] == summary(live.directory)["model_hash"]

@@ -102,3 +102,12 @@ def test_a_remedy_makes_the_pool_fit(overrides, key):
 
 def test_some_runs_need_more_chips():
     assert "Use more or larger devices" in plan_of("+experiment=tpu_smoke", "model=gemma3_12b").remedies[0]
+
+
+def test_it_proposes_batch_sizes_that_even_out_mixed_pools():
+    def plan(*overrides):
+        return Planner(make_spec("+experiment=gemma12b", "dry_run=true", *overrides)).plan()
+
+    mixed = "topology.pools.west.accelerator=v5p-64"
+    assert (plan().even_batch_sizes, plan(mixed).even_batch_sizes) == ({}, {"west": 64})
+    assert len({round(pool.step_seconds, 6) for pool in plan(mixed, "topology.pools.west.batch_size=64").pools}) == 1

@@ -38,7 +38,7 @@ def test_a_broken_logger_costs_one_warning(fault, tmp_path, monkeypatch):
         released.wait()
 
     monkeypatch.setattr(tracking, "_log_to_wandb", broken)
-    run = RunDirectory.create(tmp_path, make_spec())
+    run = RunDirectory(tmp_path)
     with tracking.tracking(run, make_spec(), since=0, finish_seconds=60 if fault == "raises" else 0):
         pass
     released.set()

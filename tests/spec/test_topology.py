@@ -85,7 +85,7 @@ def test_islands_take_this_machines_gpus_in_turn(present, given, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", present)
     monkeypatch.setattr(devices, "gpus", devices.gpus.__wrapped__)
     spec = make_spec("+experiment=single_gpu")
-    assert [devices.device_environment(spec, each, 0)["CUDA_VISIBLE_DEVICES"] for each in spec.islands] == given
+    assert [devices.gpu_environment(spec, each, 0)["CUDA_VISIBLE_DEVICES"] for each in spec.islands] == given
     assert devices.cannot_start(spec) == []
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert devices.cannot_start(spec) == ["An island needs 1 of this machine's GPUs, but it has 0."]

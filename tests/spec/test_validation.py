@@ -35,7 +35,8 @@ NEEDED = {
 )
 def test_every_shipped_option_is_valid_and_survives_being_stored(choice, tmp_path):
     spec = make_spec(choice, "dry_run=true", *NEEDED.get(choice.partition("_")[0], []))
-    assert RunDirectory.create(tmp_path, spec).read_spec() == spec
+    RunDirectory(tmp_path).create(spec)
+    assert RunDirectory(tmp_path).read_spec() == spec
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,7 @@ def container_of(jobset, secret, slice=0, host=0):
     """Its command and its environment."""
     (container,) = jobset["spec"]["replicatedJobs"][0]["template"]["spec"]["template"]["spec"]["containers"]
     fields = {
+        "spec.nodeName": "node",
         "metadata.annotations['jobset.sigs.k8s.io/job-index']": str(slice),
         "metadata.annotations['batch.kubernetes.io/job-completion-index']": str(host),
     }

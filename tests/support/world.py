@@ -4,7 +4,6 @@ A fragment is one integer. The world keeps its own account of what happened, and
 invariants against it at every turn.
 """
 
-import heapq
 import itertools
 import math
 import random
@@ -13,11 +12,13 @@ from dataclasses import dataclass, field
 
 import msgspec
 
+from diloco_cli.simulate.agenda import Agenda
 from diloco_cli.sync import effects as fx
 from diloco_cli.sync import messages as m
 from diloco_cli.sync.coordinator import Coordinator
+from diloco_cli.sync.identity import Identity
 from diloco_cli.sync.memory import Inheritance
-from diloco_cli.sync.participant import Identity, Participant
+from diloco_cli.sync.participant import Participant
 from diloco_cli.sync.rules import Rules
 from diloco_cli.sync.tasks import Contribute, Overwrite, Restore, Say, Store, Upload
 from diloco_cli.transport.wire import Decoder, Sizes, to_chunks
@@ -50,17 +51,19 @@ class Connection:
     attempt: int
     syncer: Coordinator
     open: bool = True
+    leased: dict = field(default_factory=dict)  # blocks, by their position in its lease
     last_arrival: dict = field(default_factory=lambda: {"up": 0.0, "down": 0.0})
 
 
 class Island:
-    def __init__(self, world, name, step_seconds=1.0, batch_size=2, latency=0.01, jitter=0.05, extra=False):
+    def __init__(self, world, name, step_seconds=1.0, batch_size=2, latency=0.01, jitter=0.05, extra=False, parts=1):
         self.world, self.name = world, name
         self.step_seconds, self.batch_size, self.latency, self.jitter = step_seconds, batch_size, latency, jitter
         # Seeded initialisation may differ between kinds of device.
         self.anchors = [world.random.randrange(2) + 10 * index for index in range(world.rules.method.fragments)]
         self.changes = [0] * len(self.anchors)
-        self.protocol = Participant(world.rules, Identity(name, next(world.serial), batch_size, 1, extra), self.anchors)
+        identity = Identity(name, next(world.serial), batch_size, 1, extra, microbatches=parts)
+        self.protocol = Participant(world.rules, identity, self.anchors)
         self.born, self.sent, self.restored = world.now, {}, []
         self.attempts = itertools.count()
         self.connection, self.inbox = None, []
@@ -123,7 +126,8 @@ class Island:
         elif self.alive:
             self.busy = True
             seconds = self.step_seconds * (1 + self.world.random.uniform(-self.jitter, self.jitter))
-            self.world.after(seconds, self.finish_step, self.protocol.begin_step(), seconds)
+            seconds *= len((step := self.protocol.begin_step()).positions) / self.batch_size
+            self.world.after(seconds, self.finish_step, step, seconds)
         return None
 
     def finish_step(self, step, seconds):
@@ -143,6 +147,9 @@ class Island:
     def carry_out(self, tasks):
         for task in tasks:
             match task:
+                case Say(m.Returned() as message):
+                    self.world.note_return(self.connection, message.leased)
+                    self.say(message)
                 case Say(message):
                     self.say(message)
                 case Contribute(fragment, header):
@@ -196,14 +203,14 @@ class Island:
                 self.say(contribution)
 
 
-class World:
+class World(Agenda):
     def __init__(self, spec, seed=0, weather=None, merge_seconds=0.02):
         self.rules = Rules.of(spec)
         self.random = random.Random(seed)
         self.weather = weather or Weather()
         self.merge_seconds = merge_seconds
         self.poison_lasts = False
-        self.now = 0.0
+        super().__init__()
         self.serial = itertools.count(1)
         self.checkpoints, self.island_saves, self.disk_error = {}, {}, None
         self.coordinator, self.epoch = None, 0
@@ -212,29 +219,22 @@ class World:
         self.contributions, self.merged = {}, set()
         self.history = {}  # (fragment, version) -> the syncer's value
         self.holders = {}  # block -> the connection that it was last leased to
-        self.leaseholders = set()
+        self.leaseholders, self.returning = set(), set()
         self.trained = Counter()
         self.evaluated = None
-        self._agenda, self._wakeups = [], 0
+        self._wakeups = 0
         self.start_syncer()
 
     def add_islands(self, *step_seconds, **settings):
         seconds = step_seconds or [1.0] * len(self.rules.islands)
         return [Island(self, name, each, **settings) for name, each in zip(self.rules.islands, seconds, strict=False)]
 
-    def at(self, time, function, *arguments):
-        heapq.heappush(self._agenda, (time, next(self.serial), function, arguments))
-
-    def after(self, delay, function, *arguments):
-        self.at(self.now + delay, function, *arguments)
-
     def run(self, until=None):
         horizon = until or self.now + 5000
-        while (time := min(self._agenda[0][0] if self._agenda else math.inf, self._deadline())) <= horizon:
+        while (time := min(self.next_time, self._deadline())) <= horizon:
             self.now = max(self.now, time)
-            if self._agenda and self._agenda[0][0] == time:
-                _, _, function, arguments = heapq.heappop(self._agenda)
-                function(*arguments)
+            if self.next_time == time:
+                self.run_next()
             else:
                 self.tell_syncer()
                 self._wakeups += 1
@@ -334,7 +334,7 @@ class World:
             match action:
                 case fx.Send(number, message):
                     if isinstance(message, m.Start | m.Lease):
-                        self.note_lease(number, getattr(message, "lease", message).blocks)
+                        self.note_lease(number, getattr(message, "lease", message))
                     self.transmit(self.connections[number], "down", message)
                 case fx.Disconnect(number):
                     self.leaseholders.discard(number)
@@ -373,10 +373,16 @@ class World:
         size = self.rules.block_size
         return all(position in self.trained for position in range(block * size, (block + 1) * size))
 
-    def note_lease(self, connection, blocks):
+    def note_return(self, connection, leased):
+        self.returning.update(connection.leased.pop(each) for each in list(connection.leased) if each >= leased)
+
+    def note_lease(self, connection, lease):
         self.leaseholders.add(connection)
-        for block in blocks:
-            assert self.holders.get(block) not in self.leaseholders, f"block {block} has two leaseholders"
+        self.connections[connection].leased.update(enumerate(lease.blocks, lease.position))
+        for block in lease.blocks:
+            is_free = block in self.returning or self.holders.get(block) not in self.leaseholders
+            assert is_free, f"block {block} has two leaseholders"
+            self.returning.discard(block)
             self.holders[block] = connection
 
     def check_no_block_is_skipped(self):

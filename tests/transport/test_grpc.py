@@ -63,7 +63,7 @@ def test_large_messages_cross_both_ways_and_are_counted():
             assert next_event().message == COPY
             server.send(connection, COPY)
             assert next(events) == Arrived(opened.connection, COPY)
-            ((island, up, down),) = server.new_traffic()
+            ((island, up, down, *_),) = server.new_traffic()
             assert island == "island-0"
             assert SIZES.exact < down < up < SIZES.exact + 200
         assert next_event() == Closed(connection, "connection closed")

@@ -26,7 +26,11 @@ _ACCELERATORS = {
     "h200": "nvidia-h200-141gb",
 }
 _SPOT = "cloud.google.com/gke-spot"
-_INDICES = {"SLICE": "jobset.sigs.k8s.io/job-index", "HOST": "batch.kubernetes.io/job-completion-index"}
+_POD_FIELDS = {
+    "DILOCO_SLICE": "metadata.annotations['jobset.sigs.k8s.io/job-index']",
+    "DILOCO_HOST": "metadata.annotations['batch.kubernetes.io/job-completion-index']",
+    "DILOCO_NODE": "spec.nodeName",
+}
 
 
 def secret(spec: RunSpec, cluster: Cluster, values: Mapping[str, bytes]) -> Object:
@@ -154,9 +158,8 @@ def _environment(role: Role) -> list[Object]:
     for name in needed + optional:
         source = {"name": stem(role.spec), "key": name} | _present(optional=name in optional)
         variables.append({"name": name, "valueFrom": {"secretKeyRef": source}})
-    for name, annotation in _INDICES.items() if role.island else ():
-        field = {"fieldPath": f"metadata.annotations['{annotation}']"}
-        variables.append({"name": f"DILOCO_{name}", "valueFrom": {"fieldRef": field}})
+    for name, field in _POD_FIELDS.items() if role.island else ():
+        variables.append({"name": name, "valueFrom": {"fieldRef": {"fieldPath": field}}})
     return variables
 
 

@@ -8,14 +8,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from diloco_cli.errors import REGROUP_EXIT_CODE, DilocoError
+from diloco_cli.errors import REGROUP_EXIT_CODE, REPLACE_EXIT_CODE, DilocoError
 from diloco_cli.launch.children import SYNCER
 from diloco_cli.launch.devices import allocator
 from diloco_cli.spec.platforms import UNSET, Scheduled
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import Fleet, IslandSpec
 
-PREEMPTION_EXIT_CODES = (REGROUP_EXIT_CODE, 128 + signal.SIGTERM)
+PREEMPTION_EXIT_CODES = (REGROUP_EXIT_CODE, REPLACE_EXIT_CODE, 128 + signal.SIGTERM)
 _NAME_CHARACTERS = 24  # with a digest, a role and two indices, a pod's name then stays within 63
 _MEMORY_MARGIN = 1.25
 _TOOL_SECONDS = 180

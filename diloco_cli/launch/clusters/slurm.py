@@ -8,7 +8,7 @@ import sys
 import time
 from collections.abc import Sequence
 
-from diloco_cli.errors import DilocoError, InputError
+from diloco_cli.errors import REPLACE_EXIT_CODE, DilocoError, InputError
 from diloco_cli.launch.clusters.scheduler import PREEMPTION_EXIT_CODES, Role, Standing, call, stem
 from diloco_cli.launch.crew import MAX_BACKOFF_SECONDS
 from diloco_cli.spec.platforms import Slurm
@@ -33,6 +33,7 @@ while true; do
     case $code in
         0) break ;;
         {unretried}) exit $code ;;
+        {replace}) sbatch --exclude="$(<{blame})" "$0" && exit 0 ;;  # refused if there is no other node
         {preemptions}) ;;
         *) ((++crashes > {max_restarts})) && exit $code ;;
     esac
@@ -107,7 +108,7 @@ class SlurmScheduler:
         return [(job, name.removeprefix(self._prefix), state, reason) for job, state, name, reason in jobs]
 
     def _script(self, role: Role) -> str:
-        platform, failure = self._platform, role.spec.failure
+        platform, failure, run = self._platform, role.spec.failure, RunDirectory(str(role.spec.run.dir))
         command = [platform.python or sys.executable, "-P", "-m", "diloco_cli", *role.arguments]
         exports = [f"export {name}={shlex.quote(value)}" for name, value in role.environment.items()]
         # A queued island would only be given its nodes to find that the run has ended.
@@ -116,13 +117,15 @@ class SlurmScheduler:
         )
         return _SCRIPT.format(
             directives="\n".join(f"#SBATCH {shlex.quote(option)}" for option in self._options(role)),
-            log=shlex.quote(str(RunDirectory(str(role.spec.run.dir)).log(role.name))),
+            log=shlex.quote(str(run.log(role.name))),
             setup="\n".join([*platform.setup, *exports]),
             command=shlex.join(
                 ["bash", "-c", 'exec "$@" --host="$SLURM_PROCID"', "-", *command] if role.island else command
             ),
             unretried=InputError.exit_code if role.is_restarted else "*",
             preemptions=" | ".join(map(str, PREEMPTION_EXIT_CODES)),
+            replace=REPLACE_EXIT_CODE,
+            blame=shlex.quote(str(run.blame(role.name))),
             max_restarts=failure.max_restarts,
             longest_pause=MAX_BACKOFF_SECONDS,
             afterwards="\n".join([*([] if role.island else waiting), "exit 0"]),

@@ -2,11 +2,13 @@
 
 import random
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 from diloco_cli.spec.run import RunSpec
-from diloco_cli.spec.sections import Fault, FaultKind
-from diloco_cli.store.progress import Progress
+from diloco_cli.spec.sections import Chaos, Fault, FaultKind
+
+OF_LINKS = "cut", "mute", "slow_link"
+FROM_WITHIN = "slow_compute", "slow_input"  # which an island's host does to itself
 
 
 class Strike(NamedTuple):
@@ -16,16 +18,21 @@ class Strike(NamedTuple):
     seconds: float
     planned: dict[str, Any] | None = None  # its entry in `chaos.faults`
 
+    def for_the_record(self, spec: RunSpec) -> dict[str, Any]:
+        has_hosts = any(each.name == self.target and each.shape.hosts > 1 for each in spec.islands)
+        return self._asdict() | {
+            "host": self.host if has_hosts and self.kind not in OF_LINKS else None,
+            "seconds": None if self.kind in ("kill", "preempt") else self.seconds,
+        }
+
+    def slowdown(self, chaos: Chaos) -> float:
+        return (self.planned or {}).get("slowdown") or chaos.slowdown
+
 
 class Moment(NamedTuple):
     seconds: float  # of training
     step: int  # of the island that is furthest on
     share: float  # of the budget
-
-    @classmethod
-    def of(cls, progress: Progress) -> Self:
-        step = max(island.step for island in progress.islands.values())
-        return cls(progress.training_seconds, step, progress.tokens / progress.budget)
 
 
 class Schedule:
@@ -45,7 +52,12 @@ class Schedule:
     @property
     def touches_connections(self) -> bool:
         at_random = self._possible if self._chaos.every_seconds else []
-        return not {"cut", "mute"}.isdisjoint([*at_random, *(fault.kind for fault in self._chaos.faults)])
+        return not set(OF_LINKS).isdisjoint([*at_random, *(fault.kind for fault in self._chaos.faults)])
+
+    @property
+    def pending(self) -> list[Strike]:
+        """The planned faults that have yet to strike."""
+        return [strike for _, strike in self._pending]
 
     def due(self, moment: Moment) -> Iterator[Strike]:
         for fault, strike in list(self._pending):

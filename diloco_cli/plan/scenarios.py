@@ -1,0 +1,85 @@
+"""From a spec and its plan's times to what the simulator takes."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+
+from diloco_cli.plan.traffic import GIGABIT_BYTES, Traffic
+from diloco_cli.simulate.incidents import DAY_SECONDS
+from diloco_cli.simulate.membership import Membership
+from diloco_cli.simulate.scenario import Scenario, Unit
+from diloco_cli.spec.run import RunSpec
+from diloco_cli.spec.topology import Fleet
+from diloco_cli.transport.wire import Sizes
+
+_FAILURES_FOR_A_MEAN = 3000
+
+
+def with_simulated_islands(spec: RunSpec) -> RunSpec:
+    if not (count := spec.simulate.islands):
+        return spec
+    if not isinstance(spec.topology, Fleet):
+        return spec.with_values("topology", count=count)
+    name, pool = next(iter(spec.pools.items()))
+    return spec.with_values("topology", pools={name: pool.model_copy(update={"count": count})})
+
+
+def scenario(traffic: Traffic, step_seconds: Mapping[str, float], sizes: Sizes) -> Scenario:
+    """`step_seconds` is by pool. Data-parallel pools are one runtime, which goes by the name of the first."""
+    spec, settings, links = traffic.spec, traffic.spec.simulate, {link.name: link for link in traffic.links()}
+    units = []
+    for island in spec.islands:
+        pool, shape = spec.pools[island.pool], island.shape
+        link = links[pool.region or island.pool]
+        chips = settings.chips / spec.seats if settings.chips else shape.slice.chips * shape.slices
+        rate = (link.gbps or math.inf) * GIGABIT_BYTES
+        # Where the rounds leave no room, a copy takes an island's even share of the link from them.
+        spare = rate / link.islands if link.rejoin_seconds is None else rate - link.needed_gbps * GIGABIT_BYTES
+        units.append(
+            Unit(
+                island,
+                chips,
+                slices=math.ceil(chips / (settings.slice_chips or shape.slice.chips)),
+                step_seconds=step_seconds[island.pool],
+                step_tokens=shape.batch_size * spec.train.seq_len,
+                link=link.name,
+                bytes_per_second=rate,
+                copy_seconds=sizes.fragments * sizes.exact / spare if spec.method.has_syncer else 0.0,
+            )
+        )
+    restart = settings.restart_seconds
+    restart = spec.failure.heartbeat_seconds + spec.plan.start_seconds if restart is None else restart
+    reconfigure = restart if settings.reconfigure_seconds is None else settings.reconfigure_seconds
+    transfers = (each.islands * sizes.encoded / GIGABIT_BYTES / each.gbps for each in links.values() if each.gbps)
+    busiest = max([traffic.merge_seconds, *transfers])
+    return Scenario(
+        spec, tuple(units), sizes, traffic.merge_seconds, busiest, traffic.exposed_seconds, restart, reconfigure
+    )
+
+
+def as_data_parallel(of: Scenario, traffic: Traffic, is_elastic: bool) -> Scenario:
+    """The same chips as one runtime, at the pace of the slowest."""
+    seats, spec = (
+        of.seats,
+        of.spec.with_values("method", name="data_parallel").with_values("simulate", elastic=is_elastic),
+    )
+    whole = dataclasses.replace(
+        seats[0],
+        chips=sum(unit.chips for unit in seats),
+        slices=sum(unit.slices for unit in seats),
+        step_seconds=max(unit.step_seconds for unit in seats),
+        step_tokens=sum(unit.step_tokens for unit in seats),
+        copy_seconds=0.0,
+    )
+    spec = spec.with_values("train", tokens=of.spec.budget, steps=None)
+    exposed = dataclasses.replace(traffic, spec=spec, step_seconds=whole.step_seconds).exposed_seconds
+    return dataclasses.replace(of, spec=spec, units=(whole,), exposed_seconds=exposed)
+
+
+def expected_goodput(of: Scenario) -> float:
+    """Over enough failures that the seed hardly matters."""
+    settings, chips = of.spec.simulate, sum(unit.chips for unit in of.seats)
+    spells = (hours * 3600 / len(of.seats) for hours in (settings.preempt_hours, settings.straggle_hours) if hours)
+    between = min([(settings.chip_mtbf_days or 365) * DAY_SECONDS / chips, *spells])
+    longer = of.spec.with_values("simulate", hours=_FAILURES_FOR_A_MEAN * between / 3600)
+    return Membership(dataclasses.replace(of, spec=longer)).run().goodput

@@ -1,0 +1,1 @@
+"""Runs in virtual time, and runs repeated from their tapes."""

@@ -1,0 +1,63 @@
+"""When an island's hardware can train. Both levels of detail get the same incidents from the same seed."""
+
+import heapq
+import math
+import random
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from diloco_cli.simulate.scenario import Scenario, Unit
+
+DAY_SECONDS = 86400
+
+
+class Spell(NamedTuple):
+    start: float
+    end: float
+    share: float  # of its chips
+    slowdown: float
+    follows_pause: bool
+
+
+def spells(scenario: Scenario, unit: Unit) -> Iterator[Spell]:
+    """Endless. A pause absorbs the failures and repairs that fall inside it."""
+    spec, settings = scenario.spec, scenario.spec.simulate
+    draw = random.Random(f"{spec.seed} {unit.island.name}")
+    slice_rate = unit.chips / unit.slices / (settings.chip_mtbf_days * DAY_SECONDS) if settings.chip_mtbf_days else 0
+    shrinks = settings.elastic and unit.slices > 1
+
+    def after(mean: float | None) -> float:
+        return draw.expovariate(1 / mean) if mean else math.inf
+
+    def repair_seconds() -> float:
+        weibull = -math.log1p(-min(draw.random() ** (1 / settings.repair_exponent), 1 - 1e-16))
+        return settings.repair_seconds * weibull ** (1 / settings.repair_shape)
+
+    preempt_mean, straggle_mean = (
+        hours and 3600 * hours for hours in (settings.preempt_hours, settings.straggle_hours)
+    )
+    preemption, change_of_speed = after(preempt_mean), after(straggle_mean)
+    now, start, slowdown, follows_pause = 0.0, 0.0, 1.0, False
+    repairs: list[float] = []
+    while True:
+        working = unit.slices - len(repairs)
+        failure = now + after(1 / (slice_rate * working) if slice_rate * working else None)
+        repair = repairs[0] if repairs else math.inf
+        now = min(failure, repair, preemption, change_of_speed)
+        if now > start and working:
+            yield Spell(start, now, working / unit.slices, slowdown, follows_pause)
+            follows_pause = False
+        pause = scenario.reconfigure_seconds if shrinks else scenario.restart_seconds
+        if now == change_of_speed:
+            slowdown = spec.chaos.slowdown if slowdown == 1 else 1.0
+            change_of_speed = now + after(straggle_mean if slowdown == 1 else settings.straggle_seconds)
+            start = max(start, now)
+            continue
+        if now == preemption:
+            start = max(start, now + after(settings.absent_seconds) + scenario.restart_seconds)
+            preemption = start + after(preempt_mean)
+        elif now == repair:
+            heapq.heappop(repairs)
+        elif shrinks:
+            heapq.heappush(repairs, now + repair_seconds())
+        start, follows_pause = now + pause if now >= start else start, True

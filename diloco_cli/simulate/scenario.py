@@ -1,0 +1,69 @@
+"""What is simulated, and what comes of it."""
+
+from dataclasses import dataclass
+
+import msgspec
+
+from diloco_cli.spec.run import RunSpec
+from diloco_cli.spec.topology import IslandSpec
+from diloco_cli.transport.wire import Sizes
+
+
+@dataclass(frozen=True)
+class Unit:
+    """The hardware of one island."""
+
+    island: IslandSpec
+    chips: float
+    slices: int
+    step_seconds: float
+    step_tokens: int
+    link: str  # shared by the islands that name it
+    bytes_per_second: float  # of that link, each way
+    copy_seconds: float  # for the whole model, beside the rounds
+
+
+@dataclass(frozen=True)
+class Scenario:
+    spec: RunSpec
+    units: tuple[Unit, ...]  # the seats, then the standbys
+    sizes: Sizes
+    merge_seconds: float
+    round_seconds: float  # the least time between two rounds that the links and the syncer can carry
+    exposed_seconds: float  # that each step waits for the network
+    restart_seconds: float
+    reconfigure_seconds: float
+
+    @property
+    def seats(self) -> tuple[Unit, ...]:
+        return self.units[: self.spec.seats]
+
+    @property
+    def restarts(self) -> bool:
+        return self.spec.simulate.recovery == "restart"
+
+    @property
+    def horizon(self) -> float | None:
+        hours = self.spec.simulate.hours
+        return hours and 3600 * hours
+
+
+class Outcome(msgspec.Struct, frozen=True):
+    goodput: float
+    uptime: float  # share of the time in which some island steps
+    islands_per_round: float | None
+    bytes_up: int
+    bytes_down: int
+    interruptions: int
+    seconds: float  # that were simulated
+    seconds_to_finish: float | None  # at the rate of those; None if the run fails
+    failure: str | None = None
+
+
+class Simulation(Outcome, frozen=True, kw_only=True):
+    chips: int
+    islands: int
+    detail: str
+    elastic_data_parallel: Outcome
+    data_parallel: Outcome
+    tape: str | None  # the directory that holds it

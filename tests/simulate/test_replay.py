@@ -1,0 +1,65 @@
+"""Tapes that are whole, cut short, altered, foreign or simulated. Runs with faults are replayed where they are made."""
+
+import json
+import shutil
+
+import pytest
+
+from support.command import QUICK, diloco, events, summary, train
+from support.corpora import DOCUMENTS, saved
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    root = tmp_path_factory.mktemp("replay")
+    train(root / "run", *QUICK, "train.steps=30", "data=text", f"data.paths={saved(root, ''.join(DOCUMENTS))}")
+    return root / "run"
+
+
+@pytest.fixture
+def run(original, tmp_path):
+    return shutil.copytree(original, tmp_path / "run")
+
+
+def tape_of(run):
+    (path,) = run.glob("tape/*")
+    lines = path.read_text().splitlines(keepends=True)
+    return path, lines, [index for index, line in enumerate(lines) if json.loads(line)["event"] == "round"]
+
+
+def test_a_tape_that_is_cut_short_is_replayed_to_its_last_whole_round(run):
+    path, lines, rounds = tape_of(run)
+    path.write_text("".join(lines[: rounds[10]]) + lines[rounds[10]][:40])
+    result = diloco("replay", run)
+    assert (result.returncode, "cut short" in result.stdout) == (0, True), result.stderr
+    assert (summary(run / "replay")["state"], summary(run / "replay")["rounds"]) == ("stopped", 10)
+
+
+def test_the_first_round_that_differs_is_named(run):
+    path, lines, rounds = tape_of(run)
+    round = json.loads(lines[rounds[7]])
+    lines[rounds[7]] = json.dumps(round | {"weights": [weight / 2 for weight in round["weights"]]}) + "\n"
+    path.write_text("".join(lines))
+    assert diloco("replay", run, f"run.dir={run.parent}/out").returncode == 1
+    assert summary(run.parent / "out")["first_difference"]["round"] == events(run, "round")[7]["round"]
+
+
+def test_another_spec_and_other_data_are_refused(run, tmp_path):
+    other_text = diloco("replay", run, f"data.paths={saved(tmp_path, 'Other text. ' * 999)}")
+    assert (other_text.returncode, "have changed" in other_text.stderr) == (2, True)
+    (run / "spec.yaml").write_text((run / "spec.yaml").read_text().replace("outer_lr: 0.7", "outer_lr: 0.5"))
+    other_spec = diloco("replay", run)
+    assert (other_spec.returncode, "it has method.outer_lr=0.7" in other_spec.stderr) == (2, True)
+    assert not (run / "replay").exists()
+
+
+def test_a_million_chips_failures_drive_real_training(tmp_path):
+    fleet = "simulate.chips=1200000", "simulate.step_seconds=1", "simulate.restart_seconds=10", "simulate.elastic=false"
+    result = diloco(
+        "simulate", *QUICK, *fleet, "train.steps=100", "simulate.tape=true", f"run.dir={tmp_path}", "--json"
+    )
+    assert json.loads(result.stdout)["interruptions"] > 1, result.stderr
+    result = diloco("replay", tmp_path, "eval.count=2")
+    assert result.returncode == 0, result.stderr
+    first, last = (event["loss"] for event in events(tmp_path / "replay", "eval"))
+    assert (summary(tmp_path / "replay")["state"], last < min(first, 3.3)) == ("finished", True)

@@ -1,0 +1,81 @@
+import json
+import statistics
+
+import pytest
+
+from diloco_cli.launch.simulation import simulate
+from diloco_cli.plan.planner import Planner
+from support import paper
+from support.command import diloco
+from support.specs import make_spec
+
+HOUR = "simulate.hours=1", "simulate.step_seconds=3"
+CALM = *HOUR, "simulate.chip_mtbf_days=null", "simulate.restart_seconds=30"
+
+
+def simulated(*overrides):
+    return simulate(make_spec(*overrides))
+
+
+def test_the_published_table_is_met_over_two_days():
+    errors = [error for key in paper.PUBLISHED for error in paper.errors(key, paper.row(*key, hours=48))]
+    assert (len(errors), statistics.mean(errors) <= 2.5, max(errors) <= 6) == (30, True, True)
+
+
+def test_the_command_sweeps_and_one_island_is_its_own_baseline():
+    cell = "+experiment=paper_goodput", "simulate.hours=48", "simulate.islands=1"
+    elastic, plain = json.loads(diloco("simulate", "-m", *cell, "simulate.elastic=true,false", "--json").stdout)
+    assert plain["overrides"] == ["simulate.elastic=False"]
+    assert (elastic["goodput"], plain["goodput"]) == pytest.approx((0.58, 0.27), abs=0.06)
+    assert elastic["goodput"] == pytest.approx(plain["elastic_data_parallel"]["goodput"])
+    assert plain["goodput"] == pytest.approx(elastic["data_parallel"]["goodput"])
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        ("+experiment=paper_goodput", "simulate.chips=2400000", "simulate.islands=4"),
+        ("simulate.chips=150000", "simulate.slice_chips=64", "simulate.restart_seconds=40"),
+        (*CALM, "simulate.preempt_hours=0.5", "simulate.absent_seconds=100", "failure.standby=1"),
+        (*CALM, "method=streaming", "simulate.straggle_hours=1", "simulate.straggle_seconds=200"),
+    ],
+    ids=["paper", "restarts", "standby", "blocking stragglers"],
+)
+def test_the_fast_path_agrees_with_the_protocol_over_an_hour(overrides):
+    fast, full = (simulated(*HOUR, *overrides, f"simulate.detail={each}") for each in ("membership", "protocol"))
+    assert fast.goodput < 0.985
+    assert fast.goodput == pytest.approx(full.goodput, abs=0.01)
+    assert fast.uptime == pytest.approx(full.uptime, abs=0.01)
+
+
+def test_it_follows_its_seed():
+    first, again, other = (
+        simulated(
+            "chaos=storm", "simulate.step_seconds=0.2", "train.steps=300", "simulate.restart_seconds=5", f"seed={n}"
+        )
+        for n in (1, 1, 2)
+    )
+    assert first == again != other
+    assert (first.detail, first.failure) == ("protocol", None)
+
+
+def test_a_standby_a_wider_link_and_more_islands_each_help():
+    spot = "+experiment=gemma12b", "dry_run=true", "simulate.preempt_hours=20"
+    assert simulated(*spot, "failure.standby=1").goodput > simulated(*spot).goodput + 0.005
+    narrow = simulated(*spot, "method=streaming", "topology.pools.west.link_gbps=0.2")
+    assert narrow.seconds_to_finish > 2 * simulated(*spot, "method=streaming").seconds_to_finish
+    assert simulated(*spot).uptime > simulated(*spot, "simulate.islands=1").uptime
+
+
+def test_a_run_that_would_fail_says_why():
+    result = simulated(*CALM, "failure=strict", "simulate.preempt_hours=0.1")
+    assert (result.seconds_to_finish, "failure.on_fault is stop" in result.failure) == (None, True)
+
+
+def test_the_plans_goodput_follows_from_its_own_recovery_times():
+    def lost(*overrides):
+        return 1 - Planner(make_spec("+experiment=gemma12b", "dry_run=true", *overrides)).plan().goodput
+
+    failures_per_second = 64 / (365 * 86400)
+    assert lost("plan.start_seconds=3840") - lost() == pytest.approx(3600 * failures_per_second, rel=0.1)
+    assert lost("simulate.chip_mtbf_days=null") == pytest.approx(0, abs=1e-9)
