@@ -18,6 +18,8 @@ def measure(scratch):
         times = f"simulate.step_seconds={step}", f"simulate.restart_seconds={restart}", "simulate.latency_seconds=0.001"
         predicted = json.loads(diloco("simulate", *JOB, *times, f"seed={seed}", "--json").stdout)["goodput"]
         faults = ", ".join(f"{fault['kind']} {fault['target']}" for fault in events(path, "chaos"))
-        yield f"seed {seed}: {real['goodput']:.1%} real, {predicted:.1%} predicted; step {step:.3f} s, restart {restart:.1f} s; {faults}"
+        yield f"seed {seed}: {real['goodput']:.1%} real, {predicted:.1%} predicted"
+        yield f"  step {step:.3f} s, restart {restart:.1f} s; {faults}"
         diloco("replay", path)
-        yield f"  the replay has {'the same' if summary(path / 'replay')['model_hash'] == real['model_hash'] else 'ANOTHER'} model_hash"
+        is_same = summary(path / "replay")["model_hash"] == real["model_hash"]
+        yield f"  the replay has {'the same' if is_same else 'ANOTHER'} model_hash"

@@ -41,7 +41,8 @@ def beside_a_straggler(scratch):
         yield (
             f"on the rung {rung}: the others keep {rate(starts[rung]) / rate(struck - WINDOW):.1%} of their step rate; "
             f"{complete / (rate(struck - WINDOW) / 3):.0%} of scheduled rounds have them all; the straggler is in "
-            f"{merged.total() / len(rounds):.0%} of rounds and {len(merged)} of 24 fragments, at a mean weight of {weight:.1%}"
+            f"{merged.total() / len(rounds):.0%} of rounds and {len(merged)} of 24 fragments, "
+            f"at a mean weight of {weight:.1%}"
         )
 
 
@@ -56,8 +57,9 @@ def uneven_fleets(scratch):
     for name, overrides in runs.items():
         result = train(scratch / name, *PACED, *overrides)
         yield (
-            f"{name}: goodput {result['goodput']:.1%}, {result['islands_per_round']:.2f} islands per round, held-out loss "
-            f"{result['eval_loss']:.4f} at {result['tokens']:,} tokens, {len(events(scratch / name, 'straggler'))} findings"
+            f"{name}: goodput {result['goodput']:.1%}, {result['islands_per_round']:.2f} islands per round, "
+            f"held-out loss {result['eval_loss']:.4f} at {result['tokens']:,} tokens, "
+            f"{len(events(scratch / name, 'straggler'))} findings"
         )
 
 
