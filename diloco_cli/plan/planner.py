@@ -126,7 +126,7 @@ class Planner:
         return max(computing, spec.train.min_step_seconds)
 
     def _even_batch_sizes(self) -> dict[str, int]:
-        """Tries each pool as the one that stays, and takes the evenest outcome that fits."""
+        """Tries each pool as the one that stays, and takes the evenest outcome that fits, with the fewest changes."""
 
         def matching(shape: Shape, seconds: float) -> Shape:
             unit = shape.mesh.batch_shards * shape.microbatches
@@ -140,9 +140,12 @@ class Planner:
         def spread(shapes: dict[str, Shape]) -> float:
             return max(times := list(map(self._step_seconds, shapes.values()))) / min(times)
 
+        def merit(shapes: dict[str, Shape]) -> tuple[float, int]:
+            return round(spread(shapes), 2), sum(shape != self.shapes[name] for name, shape in shapes.items())
+
         targets = map(self._step_seconds, self.shapes.values())
         options = ({name: matching(shape, target) for name, shape in self.shapes.items()} for target in targets)
-        best = min((each for each in options if all(map(fits, each.values()))), key=spread, default=self.shapes)
+        best = min((each for each in options if all(map(fits, each.values()))), key=merit, default=self.shapes)
         if spread(best) > spread(self.shapes) - _WORTH_EVENING:
             return {}
         return {name: shape.batch_size for name, shape in best.items() if shape != self.shapes[name]}

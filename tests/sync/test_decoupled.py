@@ -12,7 +12,9 @@ from support.world import Island, World
 
 
 def world_of(*overrides, steps=240, **settings):
-    return World(make_spec(f"train.steps={steps}", "train.batch_size=2", *overrides), **settings)
+    """Slow islands are left alone here: test_ladder.py has what is done about them."""
+    job = f"train.steps={steps}", "train.batch_size=2", "failure.stragglers.action=report"
+    return World(make_spec(*job, *overrides), **settings)
 
 
 def staggered(world, *step_seconds, **settings):
@@ -69,7 +71,7 @@ def test_the_pace_is_that_of_the_kth_fastest_island():
 
 @pytest.mark.parametrize("handicap", [{"step_seconds": 3}, {"step_seconds": 7}, {"latency": 1.5}])
 def test_a_slow_island_is_merged_into_every_fragment_and_holds_nobody_up(handicap):
-    world = world_of("failure.stragglers.action=exclude", steps=400)
+    world = world_of(steps=400)
     fast = world.add_islands(1, 1, 1)
     slow = Island(world, "island-3", **handicap)
     rounds = world.run().recorded("round")[48:]

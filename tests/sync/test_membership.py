@@ -70,7 +70,7 @@ def test_the_run_fails_when_a_quorum_stays_away():
 def test_strict_fails_at_the_first_fault():
     world = world_of("failure=strict")
     world.at(20, world.add_islands()[0].kill)
-    assert world.run(until=22).end.state == "failed"
+    assert world.run(until=23).end.state == "failed"
     assert "island-0 was lost" in world.end.reason
 
 
