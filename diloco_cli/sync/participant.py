@@ -118,7 +118,8 @@ class Participant:
             case m.Evaluate():
                 self._evaluation = message
             case m.Save(checkpoint):
-                return self._store(checkpoint)
+                store = self._store(checkpoint)
+                return [*self._journal.send(), store]
             case m.StandBy():
                 self._is_seated = self._started = False
             case m.Drain():
@@ -228,7 +229,7 @@ class Participant:
                 update = self._held_back.pop(round)
                 tasks += self._apply(update)
                 if update.save:
-                    tasks += self._store(update.save, self._place())
+                    tasks.append(self._store(update.save, self._place()))
             else:
                 return tasks
 
@@ -239,9 +240,9 @@ class Participant:
         self.step = max(self.step, self._rules.due_step(update.round))
         return tasks
 
-    def _store(self, checkpoint: str, place: Place | None = None) -> list[Task]:
+    def _store(self, checkpoint: str, place: Place | None = None) -> Task:
         self._journal.note(m.Stored(checkpoint))
-        return [*self._journal.send(), Store(checkpoint, place)]
+        return Store(checkpoint, place)
 
     def _place(self) -> Place:
         since_update = tuple(self._work - then for then in self._work_at_update)

@@ -54,7 +54,7 @@ def staged(folder: Location, name: str) -> Values:
     """From a disk, only the parts that are then used are read."""
     file = folder / f"{name}.npy"
     try:
-        return np.load(file, mmap_mode="r") if isinstance(file, Disk) else np.load(io.BytesIO(file.read() or b""))
+        return np.load(str(file), mmap_mode="r") if isinstance(file, Disk) else np.load(io.BytesIO(file.read() or b""))
     except (OSError, ValueError, EOFError) as error:
         raise InputError(f"{file} is missing or damaged: {error}") from None
 

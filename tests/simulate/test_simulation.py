@@ -1,10 +1,12 @@
 import json
 import statistics
+from collections import Counter
 
 import pytest
 
 from diloco_cli.launch.simulation import simulate
 from diloco_cli.plan.planner import Planner
+from diloco_cli.simulate.protocol import Protocol
 from support import paper
 from support.command import diloco
 from support.specs import make_spec
@@ -79,3 +81,20 @@ def test_the_plans_goodput_follows_from_its_own_recovery_times():
     failures_per_second = 64 / (365 * 86400)
     assert lost("plan.start_seconds=3840") - lost() == pytest.approx(3600 * failures_per_second, rel=0.1)
     assert lost("simulate.chip_mtbf_days=null") == pytest.approx(0, abs=1e-9)
+
+
+@pytest.mark.parametrize("method", ["decoupled", "streaming", "diloco"])
+def test_a_tape_has_no_gap_whatever_is_saved_or_lost(method):
+    job = f"method={method}", "chaos=storm", "train.steps=150", "checkpoint.every_seconds=0", "method.period=6"
+    scenario = Planner(make_spec(*job, "simulate.step_seconds=0.5", "simulate.restart_seconds=3")).scenario()
+    taped, parts = Counter(), []
+
+    def note(event, fields):
+        if event == "journal":
+            assert fields["first"] <= taped[life := (fields["island"], fields["life"])]
+            taped[life] = max(taped[life], fields["first"] + len(fields["entries"]))
+        elif event == "round":
+            parts.extend(taped[island, origin.life] >= origin.entries for island, origin in fields["parts"])
+
+    assert Protocol(scenario, note).run().failure is None
+    assert set(parts) == {True}
