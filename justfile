@@ -34,6 +34,10 @@ image name extras="tpu,gcs":
     docker build --platform linux/amd64 --build-arg EXTRAS={{ quote(extras) }} --tag {{ quote(name) }} .
     docker push {{ quote(name) }}
 
+# Write docs/reference.md from the schema
+reference:
+    PYTHONPATH=tests uv run python -m support.reference_page
+
 # Measurements; with no names, all of them
 bench *names:
     PYTHONPATH=tests uv run python -m benchmarks {{ names }}

@@ -53,10 +53,15 @@ network:
 
 wandb:
   mode: auto  # online, offline or disabled; auto: $WANDB_MODE, else online if logged in, else offline
-  project: diloco
+  project: diloco  # in W&B
   entity: null  # null: your default team
-  group: null
+  group: null  # null: none, or that of its sweep
   id: null  # null: a new one, which the run keeps when it is resumed
+  alert_seconds: 600  # without a step, or short of islands, before W&B sends an alert
+
+profile:  # a JAX profiler trace of each island, in RUN/profile/
+  first_step: null  # null: no trace
+  steps: 3  # that it covers
 
 plan:  # assumptions of `diloco plan`, which change nothing in training
   mfu: 0.4  # share of the chips' peak that goes into the model's own arithmetic
@@ -86,6 +91,7 @@ simulate:  # for `diloco simulate`, and the goodput in `diloco plan`
   hours: null  # to simulate; null: until the budget is used
   detail: auto  # membership (who is up) or protocol (every message); auto: protocol for chaos, a tape or few steps
   tape: false  # write a tape to run.dir, for `diloco replay`
+
 hydra:
   output_subdir: null  # spec.yaml is the record
   sweep:

@@ -31,6 +31,7 @@ def _private_caches(tmp_path_factory, pytestconfig):
     os.environ.pop("DILOCO_SITE", None)
     os.environ |= {"XDG_CONFIG_HOME": str(cache), "XDG_STATE_HOME": str(cache), "HF_HOME": str(cache)}
     os.environ |= {"XDG_CACHE_HOME": str(cache), "WANDB_CONFIG_DIR": str(cache), "NETRC": str(cache / "netrc")}
+    os.environ["WANDB_DATA_DIR"] = str(cache)
     jax.config.update("jax_compilation_cache_dir", str(compiled))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 

@@ -1,2 +1,2 @@
 # 4.25 bits per value: blocks of 64 integers that share a bf16 scale.
-codec: int4
+codec: int4  # of contributions and updates alike

@@ -3,7 +3,7 @@ name: adamw
 lr: 0.008  # peak learning rate; suits the tiny model, and larger ones want less
 b1: 0.9  # decay of the first moment
 b2: 0.95  # decay of the second moment
-eps: 1.0e-8
+eps: 1.0e-8  # added to the root of the second moment
 weight_decay: 0.01  # on matrices only
 clip_norm: 1.0  # largest global norm of a gradient; null turns clipping off
 warmup: 0.03  # share of the budget over which the rate rises

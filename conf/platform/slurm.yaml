@@ -4,7 +4,7 @@ platform:
   name: slurm
   partition: null  # null: the cluster's default
   syncer_partition: null  # best one that is never preempted; null: platform.partition
-  account: null
+  account: null  # that is charged; null: your default
   time: null  # each job's limit, such as '24:00:00'; a job requeues itself a minute before it; null: the partition's
   cpus: 1  # for each host of an island, and each of its GPUs
   memory_gb: null  # for each node of an island; null: the cluster's default

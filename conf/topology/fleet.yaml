@@ -13,7 +13,7 @@ name: fleet
 #   mesh          axes that differ from the run's, such as {tensor: 4}
 #   batch_size    sequences per island per step (train.batch_size)
 #   microbatches  (train.microbatches)
-pools: ???
+pools: ???  # by name; conf/topology/fleet.yaml lists a pool's keys
 
 syncer_region: null  # traffic to any other region counts as cross-region; null: the first pool's
 syncer_cores: null  # for the plan; null: this machine's

@@ -21,8 +21,16 @@ def add_json(to: argparse.ArgumentParser) -> None:
     to.add_argument("--json", action="store_true", help="print only JSON")
 
 
+def add_multirun(to: argparse.ArgumentParser) -> None:
+    to.add_argument("-m", "--multirun", action="store_true", help="sweep: one for each combination of values")
+
+
 def add_overrides(to: argparse.ArgumentParser, about: str = "group=option or key=value, in Hydra's syntax") -> None:
     to.add_argument("overrides", nargs="*", default=[], help=about)
+    add_config_dir(to)
+
+
+def add_config_dir(to: argparse.ArgumentParser) -> None:
     to.add_argument("-cd", "--config-dir", type=Path, metavar="DIR", help="a folder of your own configs")
 
 

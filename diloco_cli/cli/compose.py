@@ -3,14 +3,13 @@
 import contextlib
 import functools
 import os
-from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
 import hydra
 import yaml
+from hydra.core.config_loader import ConfigLoader
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, OverrideType, Quote, QuotedString
 from hydra.errors import HydraException, MissingConfigException
@@ -19,6 +18,7 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from diloco_cli.cli import site, user_configs
 from diloco_cli.cli.arguments import CONFIG_NAME
+from diloco_cli.cli.catalogue import ADDED_GROUPS, CONFIG_MODULE, group_options, warn_of_hidden
 from diloco_cli.errors import InputError, Problems, collecting
 from diloco_cli.launch.devices import flagged_count
 from diloco_cli.launch.rehearsal import rehearse
@@ -26,21 +26,6 @@ from diloco_cli.spec.idle import idle_keys
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.validation import MISSING, TO_LAUNCH, validate
 from diloco_cli.spec.wording import did_you_mean, one_of
-
-CONFIG_MODULE = "diloco_cli.conf"
-
-# These groups are not in the defaults list, so Hydra takes them only with a plus.
-_ADDED_GROUPS = ("experiment", "rehearse")
-
-
-def group_options(config_dir: Path | None) -> dict[str, list[str]]:
-    roots = [Path(str(resources.files(CONFIG_MODULE))), *filter(None, [config_dir])]
-    options = defaultdict(set)
-    for root in roots:
-        for path in root.glob("*/**/*.yaml"):
-            group, *rest = path.relative_to(root).with_suffix("").parts
-            options[group].add("/".join(rest))
-    return {group: sorted(names) for group, names in sorted(options.items())}
 
 
 def compose_spec(
@@ -52,7 +37,7 @@ def compose_spec(
     """Bad overrides are set aside, so that their problems are reported with those of the rest."""
     with collecting() as problems:
         usable = _usable(overrides, config_dir, problems)
-        return to_spec(_compose(usable, config_dir, config_name), needed, usable)
+        return _to_spec(_compose(usable, config_dir, config_name), needed, usable)
 
 
 def idle_overrides(spec: RunSpec, overrides: Sequence[str]) -> Iterator[str]:
@@ -70,7 +55,7 @@ def amend_config(config: dict[str, Any], overrides: Sequence[str], config_dir: P
         composed = _resolve(_compose(choices, config_dir, CONFIG_NAME), "", problems) if choices else {}
         for override in map(parse_override, choices + [text for text in usable if text not in choices]):
             key, (*sections, last) = override.key_or_group, override.key_or_group.split(".")
-            if override.is_delete() or key in _ADDED_GROUPS or isinstance(override.value(), dict):
+            if override.is_delete() or key in ADDED_GROUPS or isinstance(override.value(), dict):
                 problems.append(f"{override.input_line} cannot be applied to a stored run. Set keys one by one.")
             elif override.input_line in choices:
                 config[key] = composed[key]
@@ -88,8 +73,7 @@ def _subsection(node: Any, name: str) -> Any:
 
 
 def _usable(overrides: Sequence[str], config_dir: Path | None, problems: Problems) -> list[str]:
-    if config_dir and not config_dir.is_dir():
-        raise InputError(f"--config-dir {config_dir} is not a directory.")
+    warn_of_hidden(config_dir)
     options, usable = group_options(config_dir), []
     for text in overrides:
         with problems.noting():
@@ -98,15 +82,40 @@ def _usable(overrides: Sequence[str], config_dir: Path | None, problems: Problem
     return usable
 
 
+@contextlib.contextmanager
+def compose_with_hydra(
+    overrides: Sequence[str], of_hydra: Sequence[str], config_dir: Path | None, config_name: str
+) -> Iterator[DictConfig]:
+    """Unchecked, and with Hydra's own settings. Bad overrides are left out, for `compose_spec` to report."""
+    spelled = [str(parse_override(text).input_line) for text in of_hydra]
+    with _initialized():
+        usable = [*_usable(overrides, config_dir, Problems()), *spelled, *_search_path(config_dir)]
+        yield hydra.compose(config_name, usable, return_hydra_config=True)
+
+
+def is_of_hydra(override: str) -> bool:
+    return override.lstrip("+~").startswith(("hydra=", "hydra.", "hydra/"))
+
+
 def _compose(overrides: list[str], config_dir: Path | None, config_name: str) -> DictConfig:
-    if config_dir:
-        location = quoted(f"file://{config_dir.absolute()}".replace("${", r"\${"))
-        overrides = [*overrides, f"hydra.searchpath=[{location}]"]
+    with _initialized():
+        return hydra.compose(config_name, [*overrides, *_search_path(config_dir)])
+
+
+@contextlib.contextmanager
+def _initialized() -> Iterator[None]:
     with using_hydra(), hydra.initialize_config_module(CONFIG_MODULE, version_base="1.3"):
-        return hydra.compose(config_name, overrides)
+        yield
 
 
-def to_spec(config: DictConfig, needed: Collection[str] = TO_LAUNCH, overrides: Sequence[str] = ()) -> RunSpec:
+def _search_path(config_dir: Path | None) -> list[str]:
+    if not config_dir:
+        return []
+    location = quoted(f"file://{config_dir.absolute()}".replace("${", r"\${"))
+    return [f"hydra.searchpath=[{location}]"]
+
+
+def _to_spec(config: DictConfig, needed: Collection[str], overrides: Sequence[str]) -> RunSpec:
     if "experiment" in config:
         raise InputError("The experiment's file must have `# @package _global_` as its first line.")
     problems: list[str] = []
@@ -162,6 +171,7 @@ def using_hydra() -> Iterator[None]:
     except MissingConfigException as error:
         missing = Path(error.missing_cfg_file or "")
         hint = did_you_mean(missing.name, error.options or (), prefix=f"{missing.parent}/")
+        hint = " It comes with the `optuna` extra." if missing.as_posix() == "hydra/sweeper/optuna" else hint
         raise InputError(f"{str(error).splitlines()[0]}.{hint}") from None
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError) as error:
         cause = f"\n{error.__cause__}" if isinstance(error.__cause__, OmegaConfBaseException) else ""
@@ -174,7 +184,7 @@ def _screen(text: str, options: dict[str, list[str]]) -> str:
     key = override.key_or_group
     if override.is_sweep_override():
         raise InputError(f"{text} has several values. Add -m to sweep them, or write a list as [a,b].")
-    if key == "hydra" or key.startswith(("hydra.", "hydra/")):
+    if is_of_hydra(text):
         raise InputError(f"{text} has no effect on a single run. Its directory is set by run.dir.")
     if override.is_delete():
         return text
@@ -186,13 +196,13 @@ def _screen(text: str, options: dict[str, list[str]]) -> str:
     return "++" + str(override.input_line).lstrip("+")
 
 
-def parse_override(text: str) -> Override:
+def parse_override(text: str, loader: ConfigLoader | None = None) -> Override:
     """Hydra's grammar refuses `~`, accents and `=` outside quotes. Such a value can only be meant as text."""
     key, equals, value = text.partition("=")
     is_plain = equals and not value.startswith(("[", "{", "'", '"')) and not {",", "("} & set(value)
     for spelling in (text, f"{key}={quoted(value)}") if is_plain else (text,):
         with contextlib.suppress(HydraException):
-            return OverridesParser.create().parse_overrides([spelling])[0]
+            return OverridesParser.create(loader).parse_overrides([spelling])[0]
     advice = f"""Quote values that have special characters: "{key}='...'".""" if equals else "Write key=value."
     raise InputError(f"{text} is not a valid override. {advice}")
 
@@ -203,7 +213,7 @@ def quoted(text: str) -> str:
 
 def _screen_option(override: Override, options: list[str]) -> str:
     group, value = override.key_or_group, override.value()
-    prefix = f"+{group}=" if group in _ADDED_GROUPS or override.type == OverrideType.ADD else f"{group}="
+    prefix = f"+{group}=" if group in ADDED_GROUPS or override.type == OverrideType.ADD else f"{group}="
     for option in map(str, value if isinstance(value, list) else [value]):
         if option.removesuffix(".yaml") not in options:
             hint = did_you_mean(option, options, prefix)

@@ -18,6 +18,7 @@ COMMANDS = {
     "stop": "have a run save and stop",
     "resume": "continue a run from its newest checkpoint",
     "join": "add islands to a live run",
+    "report": "write an HTML page about runs",
     "simulate": "estimate a fleet's goodput in virtual time",
     "replay": "repeat a run from its tape, bit for bit",
     "doctor": "measure this machine",
@@ -25,6 +26,8 @@ COMMANDS = {
     "eval": "measure a model's loss",
     "sample": "generate text with a model",
     "export": "write a model that transformers loads",
+    "list": "show the groups, options and experiments",
+    "completion": "print a completion script for your shell",
     "syncer": "run the syncer of a run (train starts it for you)",
     "island": "run one island of a run (train starts them for you)",
 }
@@ -61,7 +64,7 @@ def main() -> NoReturn:
 def _dispatch(arguments: list[str]) -> int:
     match arguments:
         case [] | ["-h" | "--help" | "help", *_]:
-            print(_HELP.format(commands="\n".join(f"  {name:10}{job}" for name, job in COMMANDS.items())))
+            print(_HELP.format(commands="\n".join(f"  {name:12}{job}" for name, job in COMMANDS.items())))
             return 0
         case ["--version"]:
             from importlib.metadata import version

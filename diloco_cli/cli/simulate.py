@@ -2,10 +2,9 @@
 
 import msgspec
 
-from diloco_cli.cli import sweeps
-from diloco_cli.cli.arguments import add_json, composing
-from diloco_cli.cli.compose import compose_spec
-from diloco_cli.errors import InputError, collecting
+from diloco_cli.cli.arguments import add_json, add_multirun, composing
+from diloco_cli.cli.sweeps import composed_points
+from diloco_cli.errors import InputError
 
 _DESCRIPTION = """\
 Simulate a run's fleet in virtual time, beside elastic and plain data-parallel training on the same chips.
@@ -18,15 +17,11 @@ examples:
 
 def run(arguments: list[str]) -> int:
     parser = composing("simulate", _DESCRIPTION)
-    parser.add_argument("-m", "--multirun", action="store_true", help="one for each combination of values")
+    add_multirun(parser)
     add_json(parser)
     options = parser.parse_intermixed_args(arguments)
-    points, specs = sweeps.points(options.overrides) if options.multirun else [(options.overrides, [])], []
-    with collecting() as problems:
-        for overrides, _ in points:
-            with problems.noting():
-                specs.append(compose_spec(overrides, options.config_dir, options.config_name, needed=()))
-    if len(specs) > 1 and any(spec.simulate.tape and spec.run.dir for spec in specs):
+    points = composed_points(options)
+    if len(points) > 1 and any(spec.simulate.tape and spec.run.dir for _, spec in points):
         raise InputError("The tapes of a sweep cannot share one run.dir. Leave it unset.")
 
     # Imported late, so that a bad config is refused without waiting for them.
@@ -34,7 +29,7 @@ def run(arguments: list[str]) -> int:
     from diloco_cli.report import simulation
     from diloco_cli.report.display import plain_console
 
-    results = [(varied, simulate(spec)) for (_, varied), spec in zip(points, specs, strict=True)]
+    results = [(varied, simulate(spec)) for varied, spec in points]
     if options.json:
         rows = [{"overrides": varied} | msgspec.to_builtins(result) for varied, result in results]
         print(msgspec.json.encode(rows if options.multirun else results[0][1]).decode())

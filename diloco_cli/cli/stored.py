@@ -19,9 +19,7 @@ def amend(
 ) -> tuple[RunDirectory, RunSpec, RunSpec]:
     """The run, its stored spec, and that spec with the overrides."""
     directory = RunDirectory(options.run)
-    stored = directory.read_spec()
-    # A budget in steps would change with the topology, so it is pinned in tokens.
-    before = stored.with_values("train", tokens=stored.budget, steps=None)
+    before = directory.read_spec().with_budget_pinned()
     config = before.model_dump(mode="json")
     devices = config["topology"].get("devices")
     if devices:

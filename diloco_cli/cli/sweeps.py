@@ -1,15 +1,93 @@
-"""The points of a sweep, for the commands that only compute."""
+"""From the overrides of a sweep to its points."""
 
-from collections.abc import Sequence
+import argparse
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
+from hydra.core.config_loader import ConfigLoader
+from hydra.core.global_hydra import GlobalHydra
+from omegaconf import DictConfig
 
-from diloco_cli.cli.compose import parse_override
+from diloco_cli.cli.compose import compose_spec, compose_with_hydra, is_of_hydra, parse_override, using_hydra
+from diloco_cli.errors import InputError
+from diloco_cli.spec.run import RunSpec
 
 
-def points(overrides: Sequence[str]) -> list[tuple[list[str], list[str]]]:
-    """The overrides of each, and those of them that vary."""
-    parsed = list(map(parse_override, overrides))
-    (batch,) = BasicSweeper.split_arguments(parsed, max_batch_size=None)
-    swept = {each.key_or_group for each in parsed if each.is_sweep_override()}
-    return [(point, [text for text in point if parse_override(text).key_or_group in swept]) for point in batch]
+class Composed(NamedTuple):
+    overrides: list[str]  # those that vary
+    spec: RunSpec
+
+    @property
+    def varied(self) -> dict[str, str]:
+        parsed = map(parse_override, self.overrides)
+        return {each.key_or_group: _as_typed(each.value(), each.get_value_element_as_str()) for each in parsed}
+
+
+class Space:
+    """The overrides of the command line, and those in `hydra.sweeper.params`, which yield to them."""
+
+    def __init__(self, options: argparse.Namespace) -> None:
+        self._options = options
+        self.of_hydra = list(filter(is_of_hydra, options.overrides))
+        given = [text for text in options.overrides if not is_of_hydra(text)]
+        self.fixed = [text for text in given if not parse_override(text).is_sweep_override()]
+        self.swept = [text for text in given if text not in self.fixed]
+        self.config, self.loader = self.hydra_config([])
+        if params := self.config.hydra.sweeper.get("params"):
+            keys = {parse_override(text).key_or_group for text in given}
+            with using_hydra():
+                self.swept[:0] = (f"{key}={value}" for key, value in params.items() if key.lstrip("+") not in keys)
+            self.config.hydra.sweeper.params = {}
+
+    @property
+    def is_a_grid(self) -> bool:
+        return self.config.hydra.sweeper._target_.endswith(f".{BasicSweeper.__name__}")
+
+    def hydra_config(self, varied: Sequence[str]) -> tuple[DictConfig, ConfigLoader]:
+        options = self._options
+        with compose_with_hydra(
+            [*self.fixed, *varied], self.of_hydra, options.config_dir, options.config_name
+        ) as config:
+            return config, GlobalHydra.instance().config_loader()
+
+    def grid(self) -> list[list[str]]:
+        with using_hydra():
+            parsed = [parse_override(text, self.loader) for text in self.swept]
+            if endless := [each.input_line for each in parsed if each.is_interval_sweep()]:
+                raise InputError(f"{endless[0]} has no end of values. List some, or add hydra/sweeper=optuna.")
+            (points,) = BasicSweeper.split_arguments(parsed, max_batch_size=None)
+        if not points:
+            raise InputError(f"{' '.join(self.swept)} leaves no point to run.")
+        return points
+
+    def compose(self, points: Sequence[Sequence[str]], needed: Collection[str]) -> list[Composed]:
+        """Raises with the problems of all of them. One that only some points have names the first of those."""
+        options, composed, problems = self._options, [], defaultdict[str, list[str]](list)
+        for varied in points:
+            try:
+                spec = compose_spec([*self.fixed, *varied], options.config_dir, options.config_name, needed)
+                composed.append(Composed(list(varied), spec))
+            except InputError as error:
+                for problem in error.problems:
+                    problems[problem].append(" ".join(varied))
+        if problems:
+            raise InputError(
+                *(text if len(at) == len(points) else f"With {at[0]}: {text}" for text, at in problems.items())
+            )
+        return composed
+
+
+def composed_points(options: argparse.Namespace) -> list[Composed]:
+    """For the commands that only compute. Without -m there is one."""
+    if not options.multirun:
+        return [Composed([], compose_spec(options.overrides, options.config_dir, options.config_name, needed=()))]
+    space = Space(options)
+    if idle := [text for text in space.of_hydra if not text.lstrip("+").startswith("hydra.sweeper.params")]:
+        raise InputError(*(f"{text} has an effect only on `diloco train -m`." for text in idle))
+    return space.compose(space.grid(), needed=())
+
+
+def _as_typed(value: object, spelling: str) -> str:
+    return value if isinstance(value, str) else {"True": "true", "False": "false"}.get(spelling, spelling)

@@ -7,15 +7,16 @@ import shlex
 import sys
 
 import hydra
-from hydra.core.hydra_config import HydraConfig
-from omegaconf import DictConfig
+from hydra.types import RunMode
 
 from diloco_cli.cli import site
-from diloco_cli.cli.arguments import composing
-from diloco_cli.cli.compose import CONFIG_MODULE, CONFIG_NAME, compose_spec, group_options, to_spec, using_hydra
-from diloco_cli.errors import DilocoError, InputError, Problems
-from diloco_cli.launch.clusters.choice import scheduler_of
-from diloco_cli.launch.devices import cannot_start
+from diloco_cli.cli.arguments import CONFIG_NAME, add_multirun, composing
+from diloco_cli.cli.catalogue import CONFIG_MODULE, group_options
+from diloco_cli.cli.compose import compose_spec, is_of_hydra, using_hydra
+from diloco_cli.cli.multirun import multirun
+from diloco_cli.cli.sweeps import Space
+from diloco_cli.errors import InputError, Problems
+from diloco_cli.launch.starting import obstacles, start
 from diloco_cli.spec.platforms import Local, Scheduled
 from diloco_cli.spec.run import RunSpec
 
@@ -28,17 +29,20 @@ examples:
   diloco train --config-dir my_configs +experiment=mine
   diloco train +experiment=gemma12b dry_run=true
   diloco train +experiment=gemma12b +rehearse=cpu
-  diloco train -m seed=1,2,3
+  diloco train -m optimizer.lr=2e-3,8e-3 topology.count=2,4 hydra.sweep.dir=runs/grid
   diloco train --cfg job          (print every key and its value)
 
-groups:
+groups (`diloco list` says what each option is):
 """
 
 
 def run(arguments: list[str]) -> int:
     parser = composing("train", "Train a model on several islands.", add_help=False)
     parser.add_argument("-h", "--help", action="store_true", help="show this help")
-    parser.add_argument("-m", "--multirun", action="store_true", help="one run for each combination of values")
+    add_multirun(parser)
+    parser.add_argument(
+        "-j", "--jobs", type=int, default=1, metavar="N", help="points of a sweep at a time; default: 1"
+    )
     parser.add_argument("-c", "--cfg", choices=["job", "hydra", "all"], help="print the config and exit")
     options, other_flags = parser.parse_known_intermixed_args(arguments)
     if options.help:
@@ -46,9 +50,24 @@ def run(arguments: list[str]) -> int:
         parser.epilog = _EXAMPLES + "\n".join(f"  {group:13}{', '.join(names)}" for group, names in groups)
         parser.print_help()
         return 0
-    if options.multirun or options.cfg or other_flags:
+    if options.cfg or other_flags:
         return _through_hydra(arguments)
-    return _train(_launchable(options, arguments))
+    if options.jobs < 1:
+        raise InputError(f"--jobs {options.jobs} must be 1 or more.")
+    if options.multirun or _declares_a_sweep(options):
+        return multirun(options)
+    if options.jobs > 1:
+        raise InputError("--jobs has an effect only on a sweep. Add -m.")
+    return start(_launchable(options, arguments))
+
+
+def _declares_a_sweep(options: argparse.Namespace) -> bool:
+    """With `hydra.mode`, which no packaged file sets."""
+    may_set_it = options.config_dir or any(map(is_of_hydra, options.overrides))
+    try:
+        return bool(may_set_it) and Space(options).config.hydra.mode == RunMode.MULTIRUN
+    except InputError:
+        return False  # composing it for a single run says why, along with any other problem
 
 
 def _launchable(options: argparse.Namespace, arguments: list[str]) -> RunSpec:
@@ -62,11 +81,11 @@ def _launchable(options: argparse.Namespace, arguments: list[str]) -> RunSpec:
             spec = compose(needed=())
         except InputError:
             raise InputError(*problems) from None
-    if (obstacles := _obstacles(spec)) or (problems and not isinstance(spec.platform, Local)):
+    if (in_the_way := obstacles(spec)) or (problems and not isinstance(spec.platform, Local)):
         is_scheduled = isinstance(spec.platform, Scheduled)
         command = shlex.join(["diloco", "train", *arguments])
         problems += [
-            *obstacles,
+            *in_the_way,
             *([f"A site config in {site.path()} can hold these settings."] if problems and is_scheduled else []),
             "To try it on this machine:",
             f"  {command} dry_run=true",
@@ -77,50 +96,15 @@ def _launchable(options: argparse.Namespace, arguments: list[str]) -> RunSpec:
     return spec
 
 
-def _obstacles(spec: RunSpec) -> list[str]:
-    if spec.dry_run or (isinstance(spec.platform, Scheduled) and not spec.platform.submit):
-        return []
-    return cannot_start(spec) if isinstance(spec.platform, Local) else scheduler_of(spec).problems()
-
-
-def _train(spec: RunSpec) -> int:
-    # Imported late, so that a bad config is refused without waiting for them.
-    if spec.dry_run:
-        from diloco_cli.launch.dry_run import dry_run
-
-        return dry_run(spec)
-    if not isinstance(spec.platform, Local):
-        from diloco_cli.launch.clusters.submission import launch
-
-        return launch(spec)
-    from diloco_cli.launch.prepare import exclusively, prepare
-    from diloco_cli.launch.supervisor import supervise
-
-    directory, spec, introduction = prepare(spec)
-    with exclusively(directory):
-        return supervise(directory, spec, introduction)
-
-
 def _through_hydra(arguments: list[str]) -> int:
-    """Sweeps and Hydra's informational flags go through its own entry point, which reads `sys.argv`."""
-    codes = [0]
+    """Hydra's informational flags go through its own entry point, which reads `sys.argv`."""
 
     @hydra.main(f"pkg://{CONFIG_MODULE}", CONFIG_NAME, version_base="1.3")
-    def train_point(config: DictConfig) -> None:
-        if max(codes) > 128:
-            return
-        try:
-            spec = to_spec(config, overrides=list(HydraConfig.get().overrides.task))
-            if obstacles := _obstacles(spec):
-                raise InputError(*obstacles)
-            directory = spec.run.dir or HydraConfig.get().runtime.output_dir
-            codes.append(_train(spec.with_values("run", dir=directory)))
-        except DilocoError as error:
-            print(error, file=sys.stderr)
-            codes.append(error.exit_code)
+    def refuse(_: object) -> None:
+        raise InputError("Of Hydra's flags, only --cfg, --info, --package and --resolve apply. See `diloco train -h`.")
 
     sys.argv = ["diloco train", *arguments]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # raise errors, where Hydra would print them and exit with 1
     with using_hydra():
-        train_point()
-    return max(codes)
+        refuse()
+    return 0

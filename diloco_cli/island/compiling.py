@@ -30,19 +30,8 @@ Compiler = Callable[[str, Lower], dict[str, Compiled]]  # takes a name for the s
 _LIBRARIES = "jax", "jaxlib", "flax", "optax", "numpy"
 # Listed this way round, so that a new key costs a compile and never loads a wrong program.
 _IN_NO_PROGRAM = (
-    *(
-        "seed",
-        "run.",
-        "init.",
-        "eval.",
-        "checkpoint.",
-        "network.",
-        "wandb.",
-        "plan.",
-        "simulate.",
-        "failure.",
-        "chaos.",
-    ),
+    *("seed", "run.", "init.", "eval.", "checkpoint.", "network.", "wandb.", "profile.", "plan.", "simulate."),
+    *("failure.", "chaos."),
     *("platform.", "topology.", "mesh.", "data.", "train.tokens", "train.steps", "train.min_step_seconds"),
     *("optimizer.lr", "method.", "compression."),  # the fragments' programs have the last two in their name
 )

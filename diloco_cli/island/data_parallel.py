@@ -7,7 +7,7 @@ from collections.abc import Callable
 from concurrent import futures
 
 from diloco_cli.errors import InputError
-from diloco_cli.island.stepping import take_step
+from diloco_cli.island.stepping import follow_profile, take_step
 from diloco_cli.island.trainer import Trainer
 from diloco_cli.island.training import Training
 from diloco_cli.spec.run import RunSpec
@@ -55,6 +55,7 @@ class DataParallel:
             stop = self._advance(tenure)
             if not stop and time.monotonic() >= poll_due:
                 stop, poll_due = stop_requested(), time.monotonic() + _POLL_SECONDS
+        follow_profile(self._spec, self._training, None)
         self._await_save()
         if stop is None or stop.save:
             self._save(tenure)
@@ -96,6 +97,7 @@ class DataParallel:
         self._tokens += size * spec.train.seq_len
         rate = learning_rate(spec.optimizer, min(1.0, self._tokens / budget))
         positions = range(first, first + 2 * size)
+        follow_profile(spec, self._training, self._step)
         step = take_step(spec, self._training, positions[:size], positions[size:], rate, boundary)
         self._record("step", step=self._step, **step)
         if not math.isfinite(step["loss"]):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from diloco_cli.errors import DilocoError, StorageError
 from diloco_cli.island.keeping import Keeper
 from diloco_cli.island.replica import Replica
-from diloco_cli.island.stepping import slowest_hosts, take_step
+from diloco_cli.island.stepping import follow_profile, slowest_hosts, take_step
 from diloco_cli.island.training import Training
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import IslandSpec
@@ -68,6 +68,7 @@ class Island:
                 if self._exit and self._exit.failed:
                     raise DilocoError(f"The syncer dismissed {self._name}: {self._exit.reason}.")
                 if self._exit or (timeout and self._outage and self._has_run_ended()):
+                    follow_profile(self._spec, self._training, None)
                     return self._exit or m.Exit(False, "the run has ended")
                 timeout = 0.0
                 if self._evaluation:
@@ -80,6 +81,7 @@ class Island:
                 else:
                     self._step(boundary)
             self._say_goodbye(link)
+            follow_profile(self._spec, self._training, None)
             return None
 
     def _exchange(self, arrived: list[Opened | Arrived | Dropped]) -> None:
@@ -123,7 +125,8 @@ class Island:
                     self._exit = task
 
     def _step(self, boundary: float) -> None:
-        planned, is_disturbed = self._protocol.begin_step(), self._is_disturbed or self._training.is_saving
+        is_traced = follow_profile(self._spec, self._training, self._protocol.step + 1)
+        planned, is_disturbed = self._protocol.begin_step(), self._is_disturbed or self._training.is_saving or is_traced
         step = take_step(self._spec, self._training, planned.positions, planned.upcoming, planned.rate, boundary)
         self._is_disturbed = False
         self._last_step = time.monotonic()

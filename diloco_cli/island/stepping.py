@@ -32,6 +32,15 @@ def take_step(
     return fields | {key: value for key, value in extras.items() if value}
 
 
+def follow_profile(spec: RunSpec, training: Training, next_step: int | None) -> bool:
+    """Starts or stops the trace before that step, or stops it for None. Returns whether the step is disturbed."""
+    first, was_on = spec.profile.first_step, training.profiler.is_on
+    is_wanted = bool(first and next_step and first <= next_step < first + spec.profile.steps)
+    if is_wanted != was_on:
+        training.trace(is_wanted)
+    return is_wanted or was_on
+
+
 def slowest_hosts(hosts: Sequence[HostTiming], is_disturbed: bool) -> Timing:
     data, compute, stalled, _ = (HostShare(max(each), each.index(max(each))) for each in zip(*hosts, strict=True))
     return Timing(data, compute, stalled, is_disturbed)

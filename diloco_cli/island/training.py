@@ -16,6 +16,7 @@ from diloco_cli.errors import InputError, StorageError
 from diloco_cli.island import heap
 from diloco_cli.island.handicap import Handicap
 from diloco_cli.island.hosts import Hosts, together
+from diloco_cli.island.profiling import Profiler
 from diloco_cli.island.timing import HostTiming, Vitals
 from diloco_cli.island.trainer import Metrics, Trainer
 from diloco_cli.spec.blueprint import Params
@@ -27,7 +28,7 @@ from diloco_cli.store.location import is_url
 
 class Training:
     def __init__(
-        self, run: RunDirectory, spec: RunSpec, trainer: Trainer, hosts: Hosts, model: Callable[[], Params]
+        self, run: RunDirectory, spec: RunSpec, name: str, trainer: Trainer, hosts: Hosts, model: Callable[[], Params]
     ) -> None:
         """`model` gives the parameters that an evaluation is of."""
         self.hosts, self._trainer, self._model = hosts, trainer, model
@@ -39,7 +40,12 @@ class Training:
         self._saver = ThreadPoolExecutor(1, "checkpoint")
         self._saving: Future[None] | None = None
         self._vitals, self.handicap = Vitals(), Handicap()
+        self.profiler = Profiler((run.scratch or run.path) / f"profile/{name}")
         heap.trim()
+
+    @together
+    def trace(self, is_wanted: bool) -> None:
+        self.profiler.start() if is_wanted else self.profiler.stop()
 
     @together
     def step(self, positions: Sequence[int], upcoming: Sequence[int], rate: float, least_seconds: float) -> Metrics:

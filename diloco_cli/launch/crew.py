@@ -105,6 +105,7 @@ class Crew(contextlib.AbstractContextManager["Crew"]):
             reason=child.outcome,
             log=str(child.log),
             restart_in=delay,
+            is_given_up=bool(slot.fate),
         )
 
     def watch_island(self, slot: Slot, island: IslandProgress) -> None:

@@ -24,7 +24,7 @@ from diloco_cli.launch.own_faults import striking_itself
 from diloco_cli.launch.promotion import ready_to_promote
 from diloco_cli.launch.signals import catching_stops
 from diloco_cli.launch.watchdog import Pulse
-from diloco_cli.report.tracking import tracking
+from diloco_cli.report.tracking import track_end, tracking
 from diloco_cli.spec.platforms import Slurm
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import IslandSpec
@@ -114,7 +114,7 @@ class Host:
         with in_turn if takes_turns else contextlib.nullcontext():
             trainer = self._trainer(hosts)
             replica = Replica(spec, trainer, hosts)
-        training = Training(run, spec, trainer, hosts, replica.anchors.global_model)
+        training = Training(run, spec, self.island.name, trainer, hosts, replica.anchors.global_model)
         self._get_to_work(training)
         if events is None:
             return hosts.follow(training, replica.anchors)
@@ -140,7 +140,7 @@ class Host:
     def _alone(self, hosts: Hosts, events: EventWriter | None) -> int:
         run, spec, failure, checkpoints = self.run, self.spec, self.spec.failure, Checkpoints(self.run.checkpoints)
         trainer = self._trainer(hosts)
-        training = Training(run, spec, trainer, hosts, lambda: trainer.params)
+        training = Training(run, spec, self.island.name, trainer, hosts, lambda: trainer.params)
         self._get_to_work(training)
         if events is None:
             return hosts.follow(training)
@@ -148,8 +148,7 @@ class Host:
         with Tenure(claims, "", failure.claim_seconds, 2 * failure.progress_seconds, saved_epoch) as tenure:
             if run.read_summary():  # it was stopped while this runtime compiled
                 return 0
-            since = tenure.predecessor.renewed if tenure.predecessor else 0.0
-            with tracking(run, spec, since), looking_out(run.path, run.read_stop) as stop_requested:
+            with tracking(run, spec), looking_out(run.path, run.read_stop) as stop_requested:
                 loop = DataParallel(spec, self.island.name, trainer, training, checkpoints, events)
                 if stop := loop.train(tenure, stop_requested):
                     events.flush()
@@ -195,3 +194,4 @@ class Host:
         if self.lifeline is None and not self.run.scratch:
             with contextlib.suppress(InputError, Superseded, StorageError):
                 end_without_syncer(self.run, self.spec, Stop("failed", str(error).rstrip(".")))
+                track_end(self.run, self.spec)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from diloco_cli.data.corpus import Corpus, Tokens
 from diloco_cli.data.shards import read_manifest
+from diloco_cli.data.sources import sources
 from diloco_cli.data.tokenizer import Tokenizer
 from diloco_cli.errors import InputError, StorageError, collecting
 from diloco_cli.launch import provisions
@@ -40,12 +41,7 @@ def prepare(spec: RunSpec) -> tuple[RunDirectory, RunSpec, list[str]]:
     with collecting() as problems:
         with problems.noting():
             run.check_unused()
-        with problems.noting():
-            _check_surroundings(spec)
-        tokenizer = provisions.tokenizer_of(provisions.with_absolute_paths(spec.data))
-        with problems.noting():
-            provisions.check_vocabulary(tokenizer, spec.model.architecture().vocab_size)
-        spec, notes = _after_source(spec, tokenizer)
+        spec, tokenizer, notes = _checked(spec)
     resolved = resolve(spec, run.path, tokenizer)  # which may take minutes, and so comes after the quick checks
     _stage_model(run, resolved.spec)  # before the spec, so that a damaged source leaves no run behind
     run.create(resolved.spec)
@@ -54,6 +50,13 @@ def prepare(spec: RunSpec) -> tuple[RunDirectory, RunSpec, list[str]]:
     run.write_held_out(resolved.held_out)
     create_secrets(run.secrets, resolved.spec.network)
     return run, resolved.spec, [*resolved.introduction, *notes]
+
+
+def check(spec: RunSpec) -> None:
+    """What `prepare` would refuse, as far as that shows without reading the text."""
+    _checked(spec)
+    if isinstance(data := provisions.with_absolute_paths(spec.data), Untokenized):
+        sources(data)
 
 
 def reopen(run: RunDirectory, spec: RunSpec, keep_tokens: bool) -> tuple[RunSpec, list[str]]:
@@ -114,6 +117,17 @@ def exclusively(run: RunDirectory) -> Iterator[None]:
         if not is_ours:
             raise InputError(f"The run in {run.path} is live. `diloco stop` ends it, and `diloco join` adds to it.")
         yield
+
+
+def _checked(spec: RunSpec) -> tuple[RunSpec, Tokenizer, list[str]]:
+    with collecting() as problems:
+        with problems.noting():
+            _check_surroundings(spec)
+        tokenizer = provisions.tokenizer_of(provisions.with_absolute_paths(spec.data))
+        with problems.noting():
+            provisions.check_vocabulary(tokenizer, spec.model.architecture().vocab_size)
+        spec, notes = _after_source(spec, tokenizer)
+    return spec, tokenizer, notes
 
 
 def _check_surroundings(spec: RunSpec) -> None:

@@ -42,7 +42,7 @@ def serve(run: RunDirectory, spec: RunSpec, security: Security, pulse: Pulse, bo
         with (
             catching_stops() as signals,
             EventWriter(run.events, SYNCER) as events,
-            tracking(run, spec, since=tenure.predecessor.renewed if tenure.predecessor else 0.0),
+            tracking(run, spec),
             looking_out(run.path, run.read_stop) as request,
             striking_itself(run, spec, SYNCER, host=0),
         ):

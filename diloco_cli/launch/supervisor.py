@@ -6,6 +6,7 @@ from diloco_cli.launch.signals import catching_stops
 from diloco_cli.launch.tending import SyncerTender, Tender
 from diloco_cli.report.display import Display
 from diloco_cli.report.sentences import conclusion
+from diloco_cli.report.tracking import track_end
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.ending import conclude
@@ -31,6 +32,8 @@ def supervise(run: RunDirectory, spec: RunSpec, introduction: list[str]) -> int:
             events.record("run_end", state=verdict.state, reason=verdict.reason)
             # Not read back, since a full disk may be the reason.
             display.progress.add({"event": "run_end", "state": verdict.state, "reason": verdict.reason})
+            if len(signals) < 2:
+                track_end(run, spec)
         summary = display.progress.summary()
         try:
             conclude(run, display.progress)

@@ -111,10 +111,9 @@ class Planner:
             fits=sum(kinds) <= capacity,
         )
 
-    def _step_seconds(self, shape: Shape) -> float:
+    def peak_tokens_per_second(self, shape: Shape) -> float:
+        """Of one island, at the whole peak of its chips."""
         spec, length = self._spec, self._spec.train.seq_len
-        if spec.simulate.step_seconds:
-            return spec.simulate.step_seconds
         flops = 6.0 * self._parameters
         for layer in spec.model.architecture().attention_layers():
             window = min(layer.window or length, length)
@@ -122,8 +121,12 @@ class Planner:
         chips = shape.slice.chips * shape.slices / memory.sharing(spec, shape)
         if shape.chip.platform == "cpu":
             chips = (os.cpu_count() or 1) / spec.seats
-        computing = flops * shape.batch_size * length / (chips * shape.chip.teraflops * 1e12 * spec.plan.mfu)
-        return max(computing, spec.train.min_step_seconds)
+        return chips * shape.chip.teraflops * 1e12 / flops
+
+    def _step_seconds(self, shape: Shape) -> float:
+        spec = self._spec
+        computing = shape.batch_size * spec.train.seq_len / (self.peak_tokens_per_second(shape) * spec.plan.mfu)
+        return spec.simulate.step_seconds or max(computing, spec.train.min_step_seconds)
 
     def _even_batch_sizes(self) -> dict[str, int]:
         """Tries each pool as the one that stays, and takes the evenest outcome that fits, with the fewest changes."""

@@ -59,10 +59,8 @@ def scenario(traffic: Traffic, step_seconds: Mapping[str, float], sizes: Sizes) 
 
 def as_data_parallel(of: Scenario, traffic: Traffic, is_elastic: bool) -> Scenario:
     """The same chips as one runtime, at the pace of the slowest."""
-    seats, spec = (
-        of.seats,
-        of.spec.with_values("method", name="data_parallel").with_values("simulate", elastic=is_elastic),
-    )
+    seats, spec = of.seats, of.spec.with_budget_pinned()
+    spec = spec.with_values("method", name="data_parallel").with_values("simulate", elastic=is_elastic)
     whole = dataclasses.replace(
         seats[0],
         chips=sum(unit.chips for unit in seats),
@@ -71,7 +69,6 @@ def as_data_parallel(of: Scenario, traffic: Traffic, is_elastic: bool) -> Scenar
         step_tokens=sum(unit.step_tokens for unit in seats),
         copy_seconds=0.0,
     )
-    spec = spec.with_values("train", tokens=of.spec.budget, steps=None)
     exposed = dataclasses.replace(traffic, spec=spec, step_seconds=whole.step_seconds).exposed_seconds
     return dataclasses.replace(of, spec=spec, units=(whole,), exposed_seconds=exposed)
 

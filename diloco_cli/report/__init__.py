@@ -1,1 +1,1 @@
-"""Views of a run's events: the terminal and W&B."""
+"""Views of a run's events: the terminal, W&B and HTML."""

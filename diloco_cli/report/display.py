@@ -4,6 +4,8 @@ import contextlib
 import os
 import sys
 import time
+from collections import Counter
+from typing import Any
 
 from rich.console import Console, Group
 from rich.live import Live
@@ -15,13 +17,28 @@ from diloco_cli.report import sentences
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.events import EventReader
-from diloco_cli.store.progress import Progress
+from diloco_cli.store.progress import IslandProgress, Progress
 
 _PLAIN_SECONDS = 5
-_STATE_STYLES = {"training": "green", "evaluating": "cyan", "waiting": "yellow", "straggling": "magenta", "lost": "red"}
+_FEW_ISLANDS = 8
+_OTHER_LINES = 14  # of the display, and for the latest news above it
+_STATES = {  # the most worrying first, each with its style and its sign
+    "lost": ("red", "x"),
+    "straggling": ("magenta", "s"),
+    "starting": ("blue", "+"),
+    "waiting": ("yellow", "w"),
+    "evaluating": ("cyan", "e"),
+    "training": ("green", "."),
+    "standby": ("dim", "o"),
+    "left": ("dim", "-"),
+    "done": ("dim", "-"),
+}
 
 
 class _Console(Console):
+    def render_str(self, text: str, **settings: Any) -> Text:
+        return super().render_str(sentences.printable(text), **settings)
+
     def on_broken_pipe(self) -> None:
         """A reader that has gone, as with `| head`, is no reason to end the run."""
         self.quiet = True
@@ -35,9 +52,9 @@ def plain_console() -> Console:
 
 def figures_table(first: str, *columns: str) -> Table:
     table = Table(box=None, pad_edge=False, header_style="dim")
-    table.add_column(Text(first), overflow="fold")
+    table.add_column(first, overflow="fold")
     for column in columns:
-        table.add_column(Text(column), justify="right", overflow="fold")
+        table.add_column(column, justify="right", overflow="fold")
     return table
 
 
@@ -74,24 +91,31 @@ class Display(contextlib.AbstractContextManager["Display"]):
                 self.say(sentences.stamped(sentence, event["time"]))
         if self._live:
             with contextlib.suppress(OSError):
-                self._live.update(render(progress), refresh=True)
+                self._live.update(render(progress, self._console.height - _OTHER_LINES), refresh=True)
         elif progress.tokens_per_second and not progress.end and time.monotonic() >= self._next_line:
             self._next_line = time.monotonic() + _PLAIN_SECONDS
-            losses = " ".join(sentences.loss(island.loss) for island in progress.islands.values() if island.is_seated)
-            self.say(sentences.stamped(f"{sentences.headway(progress)}; island losses {losses}", time.time()))
+            self.say(sentences.stamped(f"{sentences.headway(progress)}; {_losses(progress)}", time.time()))
 
 
-def render(progress: Progress) -> Group:
+def render(progress: Progress, rows: int | None = None) -> Group:
+    """With more islands than `rows`, each gets one sign, and the table keeps those that need a look."""
     headline = Table.grid(padding=(0, 2))
     headline.add_row(ProgressBar(progress.budget, progress.tokens, width=24), sentences.headway(progress))
+    states = {name: _state(island) for name, island in progress.islands.items()}
+    shown, overview = list(states), []
+    if rows is not None and len(states) > (rows := max(rows, 4)):
+        shown, overview = (
+            sorted(states, key=lambda name: list(_STATES).index(states[name]))[: rows - 2],
+            _overview(states),
+        )
     islands = Table("island", "state", box=None, pad_edge=False, header_style="dim")
     for column in ("step", "loss", "tokens/s", "sent", "received"):
         islands.add_column(column, justify="right", min_width=8)
-    for name, island in progress.islands.items():
-        state = "straggling" if island.straggling and island.state == "training" else island.state
+    for name in shown:
+        island = progress.islands[name]
         islands.add_row(
-            Text(name),
-            Text(f"{state:10}", _STATE_STYLES.get(state, "dim")),
+            name,
+            Text(f"{states[name]:10}", _STATES[states[name]][0]),
             str(island.step),
             sentences.loss(island.loss),
             sentences.count(island.tokens_per_second),
@@ -99,5 +123,26 @@ def render(progress: Progress) -> Group:
             sentences.size(island.bytes_down),
         )
     rounds = f"{progress.rounds} rounds of {progress.islands_per_round:.1f} islands; " if progress.has_syncer else ""
-    footer = f"{rounds}held-out loss {sentences.loss(progress.eval_loss)}"
-    return Group("", headline, islands, Text(footer, "dim"))
+    footer = f"{rounds}goodput {progress.goodput:.0%}; held-out loss {sentences.loss(progress.eval_loss)}"
+    return Group("", headline, *overview, islands, Text(footer, "dim"))
+
+
+def _state(island: IslandProgress) -> str:
+    return "straggling" if island.straggling and island.state == "training" else island.state
+
+
+def _overview(states: dict[str, str]) -> list[Text]:
+    signs, counts = Text(), Counter(states.values())
+    for index, state in enumerate(states.values()):
+        signs.append(_STATES[state][1] + " " * (index % 8 == 7), _STATES[state][0])
+    legend = (
+        Text(f"{sign} {counts[state]} {state}", style) for state, (style, sign) in _STATES.items() if counts[state]
+    )
+    return [signs, Text("   ").join(legend)]
+
+
+def _losses(progress: Progress) -> str:
+    losses = [island.loss for island in progress.islands.values() if island.is_seated]
+    if len(losses) <= _FEW_ISLANDS or not (known := [each for each in losses if each is not None]):
+        return f"island losses {' '.join(map(sentences.loss, losses[:_FEW_ISLANDS]))}"
+    return f"{len(losses)} islands' losses {sentences.loss(min(known))} to {sentences.loss(max(known))}"

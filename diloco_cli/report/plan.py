@@ -1,6 +1,6 @@
 """A plan in the terminal."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from rich.console import Group, RenderableType
 from rich.table import Table
@@ -31,6 +31,15 @@ def render(spec: RunSpec, plan: Plan) -> Group:
         *(Text(f"Warning: {each}", "yellow") for each in plan.warnings),
     ]
     return Group(*parts)
+
+
+def compare(plans: Sequence[tuple[list[str], Plan]]) -> Table:
+    table = figures_table("", "GiB", "fits", "Gbit/s", "time", "chip-hours", "goodput")
+    for varied, plan in plans:
+        memory = gibibytes(max(pool.bytes_per_device for pool in plan.pools)), "yes" if plan.fits else "no"
+        costs = f"{plan.gbps_per_island:.3g}", span(plan.seconds), f"{plan.chip_hours:,.1f}"
+        table.add_row(" ".join(varied), *memory, *costs, f"{plan.goodput:.1%}")
+    return table
 
 
 def alike(plan: Plan) -> dict[str, PoolPlan]:

@@ -1,17 +1,24 @@
 """Events and figures in words."""
 
+import re
 import time
 from typing import Any
 
 from diloco_cli.store.events import Event
 from diloco_cli.store.progress import Progress
 
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _CAUSES = {
     "device": "a slow device",
     "input": "the input pipeline",
     "network": "the network",
     "contention": "contention for the machine",
 }
+
+
+def printable(text: str) -> str:
+    """A user's text must not steer the terminal."""
+    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
 
 
 def count(number: float) -> str:

@@ -1,58 +1,89 @@
 """A run's events as rows of metrics."""
 
+import math
 import statistics
 from collections import defaultdict
+from typing import NamedTuple
 
+from diloco_cli.report.timeline import LOSSES, Timeline
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.events import Event
-from diloco_cli.store.progress import Progress
 
 ROW_SECONDS = 1.0
+_LONGEST_ROW_SECONDS = 30.0
+_ROWS_PER_AGE = 2000  # rows lengthen as the run ages, so that its whole history stays quick to log
 
-Row = dict[str, float]
+
+class Row(NamedTuple):
+    number: int  # milliseconds of the run. It only grows, and is the same whichever syncer reads the events.
+    values: dict[str, float]
 
 
 class Series:
-    """One row for each second that has events, holding their means. Each evaluation has a row of its own."""
+    """Each row holds the means of the events since the last. Each evaluation has a row of its own."""
 
     def __init__(self, spec: RunSpec) -> None:
-        self.progress = Progress(spec)
+        self.timeline = Timeline(spec)
+        self.progress = self.timeline.progress
+        self._peaks = _peaks(spec)
         self._samples: defaultdict[str, list[float]] = defaultdict(list)
-        self._row_ends = 0.0
+        self._row_ends, self._number = 0.0, -1
 
     def add(self, event: Event) -> list[Row]:
         rows = []
         if event["time"] >= self._row_ends or event["event"] == "run_end":
             rows += self._finish_row()
-            self._row_ends = event["time"] + ROW_SECONDS
-        self.progress.add(event)
+            length = min(max(ROW_SECONDS, self.timeline.now / _ROWS_PER_AGE), _LONGEST_ROW_SECONDS)
+            self._row_ends = event["time"] + length
+        self.timeline.add(event)
         match event:
             case {"event": "step", "island": island}:
-                self._sample("train/loss", event["loss"])
                 for key in ("loss", "lr", "gradient_norm"):
+                    self._sample(f"train/{key}", event[key])
                     self._sample(f"{island}/{key}", event[key])
-            case {"event": "round"}:
-                self._sample("sync/islands_per_round", len(event["islands"]))
+            case {"event": "round", "islands": islands}:
+                self._sample("sync/islands_per_round", len(islands))
                 self._sample("sync/outer_gradient_norm", event["gradient_norm"])
+                if len(islands) > 1:
+                    self._sample("sync/agreement", event["agreement"])
             case {"event": "eval", "loss": float(loss)}:
-                rows.append({"tokens": event["tokens"], "eval/loss": loss})
+                rows.append(self.row({"tokens": event["tokens"], "eval/loss": loss}))
         return rows
 
+    def row(self, values: dict[str, float]) -> Row:
+        self._number = max(self._number + 1, round(1000 * self.timeline.now))
+        return Row(self._number, values)
+
     def _sample(self, key: str, value: float | None) -> None:
-        self._samples[key].append(float("nan") if value is None else value)
+        self._samples[key].append(math.nan if value is None else value)
 
     def _finish_row(self) -> list[Row]:
         if not self._samples:
             return []
-        progress = self.progress
-        row = {key: statistics.fmean(values) for key, values in self._samples.items()}
+        progress, shares = self.progress, self.timeline.shares()
+        rates = {name: island.tokens_per_second for name, island in progress.islands.items()}
+        values = {key: statistics.fmean(samples) for key, samples in self._samples.items()}
         self._samples.clear()
-        row |= {
+        values |= {
             "tokens": progress.tokens,
-            "train/tokens_per_second": progress.tokens_per_second,
+            "train/tokens_per_second": sum(rates.values()),
             "train/goodput": progress.goodput,
             "sync/bytes_up": progress.bytes_up,
             "sync/bytes_down": progress.bytes_down,
         }
-        row |= {f"{name}/tokens_per_second": island.tokens_per_second for name, island in progress.islands.items()}
-        return [row]
+        values |= {f"time_lost/{loss.replace(' ', '_')}": shares[loss] for loss in LOSSES}
+        values |= {f"{name}/tokens_per_second": rate for name, rate in rates.items()}
+        if stepping := [name for name in self._peaks if rates.get(name)]:
+            values |= {f"{name}/mfu": rates[name] / self._peaks[name] for name in stepping}
+            values["train/mfu"] = sum(rates[name] for name in stepping) / sum(self._peaks[name] for name in stepping)
+        return [self.row(values)]
+
+
+def _peaks(spec: RunSpec) -> dict[str, float]:
+    """Tokens per second at the peak of each island's chips. That of a CPU is not known."""
+    if not (islands := [each for each in spec.islands if each.shape.chip.platform != "cpu"]):
+        return {}
+    from diloco_cli.plan.planner import Planner  # slow to import
+
+    planner = Planner(spec)
+    return {each.name: planner.peak_tokens_per_second(each.shape) for each in islands}

@@ -4,18 +4,26 @@ import contextlib
 import netrc
 import os
 import threading
+import time
+from collections import deque
 from collections.abc import Iterator
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 from urllib.parse import urlsplit
 
 from diloco_cli.errors import InputError, StorageError
-from diloco_cli.report.series import ROW_SECONDS, Series
+from diloco_cli.report.faults import Alarms, Alert, Fault, fault_in
+from diloco_cli.report.series import ROW_SECONDS, Row, Series
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.directory import RunDirectory
-from diloco_cli.store.events import EventReader, EventWriter
+from diloco_cli.store.events import Event, EventReader, EventWriter
 from diloco_cli.store.location import Disk, absolute
 
+if TYPE_CHECKING:
+    import wandb
+
 FINISH_SECONDS = 30
+_TABLE_ROWS = 1000
+_TABLE_SECONDS = 60  # between two versions of the table, each of which is stored whole
 
 Mode = Literal["online", "offline", "disabled"]
 
@@ -64,8 +72,8 @@ def is_logged_in() -> bool:
 
 
 @contextlib.contextmanager
-def tracking(run: RunDirectory, spec: RunSpec, since: float, finish_seconds: float = FINISH_SECONDS) -> Iterator[None]:
-    """Logs what has happened from the time `since`, up to which an earlier syncer did."""
+def tracking(run: RunDirectory, spec: RunSpec, finish_seconds: float = FINISH_SECONDS) -> Iterator[None]:
+    """Logs the whole run, but for the rows that W&B has already. So nothing is lost with a syncer that is killed."""
     if requested_mode(spec) == "disabled":
         yield
         return
@@ -74,7 +82,7 @@ def tracking(run: RunDirectory, spec: RunSpec, since: float, finish_seconds: flo
 
         def follow() -> None:
             try:
-                _log_to_wandb(run, spec, since, events, ended)
+                _log_to_wandb(run, spec, events, ended)
             except Exception as error:
                 events.record("warning", message=f"W&B logging has stopped: {error}")
 
@@ -89,6 +97,12 @@ def tracking(run: RunDirectory, spec: RunSpec, since: float, finish_seconds: flo
                 events.record("warning", message=f"W&B did not finish within {finish_seconds:g} s")
 
 
+def track_end(run: RunDirectory, spec: RunSpec) -> None:
+    """For a run that has ended with no syncer to tell W&B."""
+    with contextlib.suppress(StorageError), tracking(run, spec):
+        pass
+
+
 def _quieten() -> None:
     """Must come before the import. An offline run would otherwise still send error reports."""
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
@@ -97,7 +111,7 @@ def _quieten() -> None:
         del os.environ["WANDB_MODE"]
 
 
-def _log_to_wandb(run: RunDirectory, spec: RunSpec, since: float, events: EventWriter, ended: threading.Event) -> None:
+def _log_to_wandb(run: RunDirectory, spec: RunSpec, events: EventWriter, ended: threading.Event) -> None:
     _quieten()
     import wandb
 
@@ -118,21 +132,45 @@ def _log_to_wandb(run: RunDirectory, spec: RunSpec, since: float, events: EventW
     events.record("wandb", mode=mode, url=tracker.url if mode == "online" else None, folder=f"{folder}/wandb")
     # Tokens are a field, not W&B's own step, which drops any row that goes backwards.
     tracker.define_metric("*", step_metric="tokens")
-    reader, series = EventReader(run.events), Series(spec)
+    reader, feed = EventReader(run.events), _Feed(tracker, spec)
     is_last_pass = False
     while not is_last_pass:
         is_last_pass = ended.wait(max(ROW_SECONDS, 5 * run.path.poll_seconds))
-        try:
-            news = reader.read_new()
-        except StorageError:
-            continue
-        for event in news:
-            for row in series.add(event):
-                # A killed syncer may not have sent its last rows, and a repeat is better than a gap.
-                if event["time"] > since - 2 * ROW_SECONDS:
-                    tracker.log(row)
-    if not series.progress.end:
+        with contextlib.suppress(StorageError):
+            feed.take(reader.read_new(), is_last_pass)
+    if not feed.progress.end:
         return  # the run goes on under a successor
-    summary = series.progress.summary()
+    summary = feed.progress.summary()
     tracker.summary.update(summary)
     tracker.finish(exit_code=0 if summary["state"] in ("finished", "stopped") else 1)
+
+
+class _Feed:
+    def __init__(self, tracker: "wandb.Run", spec: RunSpec) -> None:
+        self._tracker, self._first_row = tracker, tracker.step
+        self._series, self._alarms = Series(spec), Alarms(spec.wandb.alert_seconds, time.time())
+        self.progress = self._series.progress
+        self._faults: deque[Fault] = deque(maxlen=_TABLE_ROWS)
+        self._has_new_faults, self._table_due = False, 0.0
+
+    def take(self, events: list[Event], are_the_last: bool) -> None:
+        import wandb
+
+        alerts: list[Alert] = []
+        for event in events:
+            for row in self._series.add(event):
+                self._log(row)
+            alerts += self._alarms.add(event)
+            if fault := fault_in(event, self._series.timeline):
+                self._faults.append(fault)
+                self._has_new_faults = True
+        for alert in (*alerts, *self._alarms.check(self.progress, time.time())):
+            self._tracker.alert(alert.title, alert.text, level="WARN")
+        if self._has_new_faults and (are_the_last or time.monotonic() >= self._table_due):
+            table = wandb.Table(columns=list(Fault._fields), data=list(map(list, self._faults)))
+            self._log(self._series.row({"tokens": self.progress.tokens}), faults=table)
+            self._has_new_faults, self._table_due = False, time.monotonic() + _TABLE_SECONDS
+
+    def _log(self, row: Row, **media: object) -> None:
+        if row.number >= self._first_row:
+            self._tracker.log(row.values | media, step=row.number, commit=True)

@@ -38,6 +38,7 @@ _OF_ONE_ISLAND = (
     "train.max_logits",
     "train.min_step_seconds",
     "platform.",
+    "profile.",
 )
 _OFF_ANY_TAPE = "run.dir", "eval.", "data.paths", "data.cache", "init.source", "platform.compile_cache"
 _OFF_A_SIMULATED_TAPE = "seed", "model.", "data.", "compression.", "method.merge", "method.outer_"

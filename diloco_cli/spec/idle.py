@@ -20,6 +20,8 @@ def idle_keys(spec: RunSpec) -> dict[str, str]:
             idle[key if "." in key else f"train.{key}"] = f"every pool sets its own, such as {places[0]}"
     if {"mesh.data", "mesh.fsdp", "mesh.tensor"} <= idle.keys():
         idle["mesh"] = "every pool sets its own"
+    if spec.profile.first_step is None:
+        idle["profile.steps"] = "profile.first_step is not set"
     if not spec.method.has_syncer:
         codec = () if spec.compression.codec == "none" else ("compression", "compression.codec")
         idle |= dict.fromkeys((*_OF_THE_SYNCER, *codec), "method=data_parallel has no syncer, and moves no fragments")

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from diloco_cli.spec import sections
 from diloco_cli.spec.data import Data
-from diloco_cli.spec.platforms import Gke, Platform
+from diloco_cli.spec.platforms import Gke, Platform, Scheduled
 from diloco_cli.spec.topology import Fleet, IslandSpec, Mesh, Pool, Shape, Topology
 from diloco_cli.spec.values import Integer, Section
 
@@ -36,6 +36,7 @@ class RunSpec(Section):
     checkpoint: sections.Checkpoint
     network: sections.Network
     wandb: sections.Wandb
+    profile: sections.Profile
     plan: sections.Assumptions
     simulate: sections.Simulation
     model: sections.Model
@@ -101,6 +102,10 @@ class RunSpec(Section):
         return posixpath.join(self.run.dir or "", cache) if cache and is_inside else cache
 
     @property
+    def is_submitted(self) -> bool:
+        return not isinstance(self.platform, Scheduled) or self.platform.submit
+
+    @property
     def syncer_region(self) -> str | None:
         declared = self.topology.syncer_region if isinstance(self.topology, Fleet) else None
         return declared or next(iter(self.pools.values())).region
@@ -145,6 +150,10 @@ class RunSpec(Section):
     def with_values(self, section: str, **values: Any) -> Self:
         """A copy with some keys of one section replaced."""
         return self.model_copy(update={section: getattr(self, section).model_copy(update=values)})
+
+    def with_budget_pinned(self) -> Self:
+        """A budget in steps would change with the topology."""
+        return self.with_values("train", tokens=self.budget, steps=None)
 
     def with_devices_settled(self) -> Self:
         """So that a stored spec does not depend on anyone's XLA_FLAGS."""

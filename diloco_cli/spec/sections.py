@@ -81,6 +81,12 @@ class Wandb(Section):
     entity: Text | None
     group: Text | None
     id: Text | None
+    alert_seconds: Positive
+
+
+class Profile(Section):
+    first_step: Count | None
+    steps: Count
 
 
 class Assumptions(Section):

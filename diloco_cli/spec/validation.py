@@ -73,6 +73,15 @@ def validate(
     return spec
 
 
+def revalidate(spec: RunSpec) -> RunSpec:
+    """For the launch of a spec that was validated for less, or changed since."""
+    config = spec.model_dump(mode="json")
+    for section, name in (key.split(".") for key in _STAND_INS):
+        if config[section].get(name) in (UNSET, [UNSET]):
+            config[section][name] = MISSING
+    return validate(config)
+
+
 def _with_stand_ins(config: Mapping[str, Any], needed: Collection[str]) -> dict[str, Any]:
     """Null means unset too: a config file cannot put ??? over another file's value."""
     filled = dict(config)

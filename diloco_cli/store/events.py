@@ -1,9 +1,12 @@
 """The record of a run: JSON Lines, one writer per file, in numbered segments."""
 
 import contextlib
+import heapq
 import itertools
+import operator
 import threading
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +20,7 @@ Event = dict[str, Any]
 SEGMENT_BYTES = 16 * 2**20
 REMOTE_SEGMENT_BYTES = 2**18  # an object store is sent the whole segment each time that it grows
 REMOTE_DELAY_SECONDS = 3.0
+_CHUNK_BYTES = 2**19
 _MAX_UNWRITTEN_BYTES = 16 * 2**20
 
 
@@ -98,6 +102,21 @@ class EventReader:
                 events += _decode(whole, self._folder / name, offset)
         self._offsets = offsets
         return sorted(events, key=lambda event: event["time"]) if in_order_of_time else events
+
+
+def read_all(folder: Location) -> Iterator[Event]:
+    """In order of time, and with only a little of each segment in memory."""
+
+    def of(segment: Location, size: int) -> Iterator[Event]:
+        offset, rest = 0, b""
+        for start in range(0, size, _CHUNK_BYTES):
+            content = rest + (segment.read(start, min(size, start + _CHUNK_BYTES)) or b"")
+            whole, rest = content[: (end := content.rfind(b"\n") + 1)], content[end:]
+            yield from _decode(whole, segment, offset)
+            offset += end
+
+    segments = (of(folder / name, size) for name, size in sorted(folder.entries().items()) if name.endswith(".jsonl"))
+    return heapq.merge(*segments, key=operator.itemgetter("time"))
 
 
 def _decode(lines: bytes, segment: Location, offset: int) -> list[Event]:

@@ -13,6 +13,7 @@ VERSIONS = {
     "tokens": 1,
     "tape": 1,
     "baseline": 1,
+    "sweep": 1,
 }
 
 

@@ -9,11 +9,12 @@ from typing import Any, Self
 from diloco_cli.spec.faults import Moment
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.directory import RunDirectory
-from diloco_cli.store.events import Event, EventReader
+from diloco_cli.store.events import Event, read_all
 
 _RECENT_STEPS = 50
 _SEATED = ("training", "evaluating", "waiting")
 _GONE = ("lost", "left", "done")
+_FREQUENT = ("round", "traffic")
 
 
 @dataclass
@@ -63,16 +64,16 @@ class Progress:
         self.end: Event = {}
         self.training_seconds = 0.0
         self._seats = spec.seats
-        self._devices_in_seats = spec.devices_in_seats
+        self.devices = self._devices_in_seats = spec.devices_in_seats  # of every seat, filled or not
         self.has_syncer = spec.method.has_syncer
         self._last_step: float | None = None
-        self._allocated = 0.0  # device-seconds
+        self.allocated = 0.0  # device-seconds
         self._kept = [(-1, 0.0)]  # each round's number, and the device-seconds kept up to and including it
 
     @classmethod
     def read(cls, run: RunDirectory, spec: RunSpec) -> Self:
         progress = cls(spec)
-        progress.add_all(EventReader(run.events).read_new())
+        progress.add_all(read_all(run.events))
         return progress
 
     def add_all(self, events: Iterable[Event]) -> None:
@@ -81,7 +82,11 @@ class Progress:
 
     def add(self, event: Event) -> None:
         if "island" in event:
-            self._add_to_island(self.islands.setdefault(event["island"], IslandProgress()), event)
+            island = self.islands.get(event["island"]) or self.islands.setdefault(event["island"], IslandProgress())
+            self._add_to_island(island, event)
+        if event["event"] == "step":
+            self._add_step(event)
+            return
         match event:
             case {"event": "launched"}:
                 self.islands = {name: self._carried_over(name) for name in event["islands"]} | {
@@ -95,8 +100,6 @@ class Progress:
                     island.straggling = None  # a new syncer judges afresh
                 if event["source"] != "islands":
                     self._roll_back(event["round"], event["tokens"])
-            case {"event": "step"}:
-                self._add_step(event)
             case {"event": "round"}:
                 self.rounds += 1
                 self.contributions += len(event["islands"])
@@ -113,6 +116,8 @@ class Progress:
                 self.end = event
                 for island in self.islands.values():
                     self._mark_gone(island, "done")
+        if event["event"] not in _FREQUENT:
+            self.devices = self._devices_in_seats + sum(extra.devices for extra in self._extras())
 
     @property
     def moment(self) -> Moment:
@@ -142,7 +147,7 @@ class Progress:
 
     @property
     def goodput(self) -> float:
-        return min(1.0, self._kept[-1][1] / self._allocated) if self._allocated else 0.0
+        return min(1.0, self._kept[-1][1] / self.allocated) if self.allocated else 0.0
 
     def summary(self) -> dict[str, Any]:
         from_end = ("state", "reason", "parameters", "model_hash", "repeated_tokens")
@@ -199,7 +204,7 @@ class Progress:
         elapsed = event["seconds"] if self._last_step is None else event["time"] - self._last_step
         self._last_step = event["time"]
         self.training_seconds += elapsed
-        self._allocated += elapsed * (self._devices_in_seats + sum(extra.devices for extra in self._extras()))
+        self.allocated += elapsed * self.devices
 
     def _roll_back(self, round: int, tokens: int) -> None:
         self.tokens = tokens

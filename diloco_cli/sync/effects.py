@@ -33,6 +33,7 @@ class Merged:
     checksum: int
     update: memoryview
     gradient_norm: float
+    agreement: float = 1.0  # of the contributions: 1 if they are parallel, about 1 / sqrt(n) if n are unrelated
 
 
 @dataclass(frozen=True)

@@ -21,10 +21,9 @@ def empty_sum(rows: int, width: int) -> Sum:
 
 
 def add(total: Sum, contribution_RW: Array, weight: Array, *, radial: bool) -> Sum:
-    if not radial:
-        return Sum(total.vectors_RW + weight * contribution_RW, total.lengths_R1)
     length_R1 = _lengths(contribution_RW)
-    return Sum(total.vectors_RW + contribution_RW * _over(weight, length_R1), total.lengths_R1 + weight * length_R1)
+    scale = _over(weight, length_R1) if radial else weight
+    return Sum(total.vectors_RW + contribution_RW * scale, total.lengths_R1 + weight * length_R1)
 
 
 def outer_gradient(total: Sum, *, radial: bool) -> Array:
@@ -32,6 +31,11 @@ def outer_gradient(total: Sum, *, radial: bool) -> Array:
     if not radial:
         return total.vectors_RW
     return total.vectors_RW * _over(total.lengths_R1, _lengths(total.vectors_RW))
+
+
+def agreeing_length(total: Sum, *, radial: bool) -> Array:
+    """What is left of the rows' lengths once they are averaged: all if they are parallel, none if they cancel."""
+    return jnp.sum(_lengths(total.vectors_RW) * (total.lengths_R1 if radial else 1))
 
 
 def nesterov(gradient_RW: Array, momentum_RW: Array, rate: float, decay: float) -> tuple[Array, Array]:

@@ -148,6 +148,7 @@ class Rounds:
             reason=closed.reason,
             merge_seconds=now - closed.time,
             gradient_norm=result.gradient_norm,
+            agreement=result.agreement,
             checksum=result.checksum,
         )
         self._merging = None

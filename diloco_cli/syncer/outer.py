@@ -89,22 +89,24 @@ class OuterOptimizer:
         payload = codec.allocate(self._layout.size)
         update = codec.view(payload)
 
-        def merge_tile(tile: _Tile) -> tuple[int, float]:
+        def merge_tile(tile: _Tile) -> tuple[int, Values]:
             total = _empty_sum(tile.rows, tile.width)
             for packed, weight in zip(contributions, job.weights, strict=True):
                 total = _add(total, tile.blocks(packed), weight, codec, tile.radial)
-            packed, wanted, new_momentum, squares = _step(
+            packed, wanted, new_momentum, sums = _step(
                 total, tile.of(old_momentum), tile.of(old_error), method, codec, tile.radial
             )
             # A program of its own, fed the very bytes that islands get: a fused one could round differently.
             moved, left_over, checksum = _apply(tile.of(old_values), packed, wanted, _wrapped(tile.offset), codec)
             tile.of(values)[:], tile.of(momentum)[:], tile.of(error)[:] = moved, new_momentum, left_over
             tile.blocks(update).fill(packed)
-            return int(checksum), float(squares)
+            return int(checksum), np.asarray(sums)
 
-        checksums, squares = zip(*self._map(merge_tile, self._tiles), strict=True)
+        checksums, sums = zip(*self._map(merge_tile, self._tiles), strict=True)
         checksum = sum(checksums) % anchor.CHECKSUM_MODULUS
-        return Merged(values.data.cast("B"), checksum, payload, math.sqrt(sum(squares))), momentum, error
+        squares, agreeing, lengths = np.sum(sums, axis=0, dtype=float).tolist()
+        agreement = agreeing / lengths if lengths else 1.0
+        return Merged(values.data.cast("B"), checksum, payload, math.sqrt(squares), agreement), momentum, error
 
 
 def _tiles(layout: Layout, rda: bool) -> Iterator[_Tile]:
@@ -136,7 +138,8 @@ def _step(
     gradient = merge.outer_gradient(total, radial=radial)
     step, momentum = merge.nesterov(gradient, momentum, method.outer_lr, method.outer_momentum)
     wanted = step + error
-    return codec.encode(wanted), wanted, momentum, jnp.sum(gradient * gradient)
+    sums = jnp.sum(gradient * gradient), merge.agreeing_length(total, radial=radial), jnp.sum(total.lengths_R1)
+    return codec.encode(wanted), wanted, momentum, jnp.stack(sums)
 
 
 @functools.partial(jax.jit, static_argnames="codec")

@@ -15,6 +15,7 @@ BENCHMARKS = (
     "stragglers",
     "paper",
     "prediction",
+    "report",
     "flagship",
     "size",
     "data",

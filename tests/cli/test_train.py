@@ -1,6 +1,5 @@
 """`diloco train`, from the command line to the run directory."""
 
-import json
 import os
 import pty
 import shutil
@@ -27,6 +26,7 @@ def run(tmp_path_factory):
         (cwd / trap).write_text("raise ImportError('imported from the working directory')")
     name = "runs/é, a=b $(x)"
     overrides = *QUICK, "train.steps=200", "eval.count=2", "wandb.mode=auto", "run.name='[bold]x'"
+    overrides += "profile.first_step=5", "profile.steps=1"
     result = diloco("train", f"run.dir='{name}'", *overrides, cwd=cwd, WANDB_MODE="")
     assert result.returncode == 0, result.stdout + result.stderr
     return SimpleNamespace(path=cwd / name, cwd=cwd, output=result.stdout, summary=summary(cwd / name))
@@ -78,10 +78,16 @@ def test_wandb_is_offline_without_a_login_and_has_the_spec_and_each_island(run):
     assert logged.name == "[bold]x"
     assert logged.config["method"]["period"] == 6
     assert logged.exit_code == 0
-    assert {"island-0/loss", "island-1/loss", "island-1/tokens_per_second"} <= {
-        key for row in logged.rows for key in row
-    }
+    series = {key for row in logged.rows for key in row}
+    assert {"island-0/loss", "island-1/tokens_per_second", "train/lr", "time_lost/waiting", "sync/bytes_up"} <= series
+    assert all(0 < row["sync/agreement"] <= 1 for row in logged.rows if "sync/agreement" in row)
+    assert "sync/agreement" in series
     assert [row["eval/loss"] for row in logged.rows if "eval/loss" in row][-1] == run.summary["eval_loss"]
+
+
+def test_each_island_leaves_one_profiler_trace(run):
+    traces = sorted(path.relative_to(run.path).parts[1] for path in run.path.glob("profile/**/*.xplane.pb"))
+    assert traces == ["island-0", "island-1"]
 
 
 def test_a_run_is_never_overwritten(run):
@@ -136,14 +142,6 @@ def read_to_end(terminal):
         except OSError:  # how Linux says that the other end has closed
             pass
     return screen.decode()
-
-
-@pytest.mark.slow
-def test_a_sweep_gives_each_point_its_own_run(tmp_path):
-    result = diloco("train", "-m", *QUICK, "train.steps=8", "seed=1,2", "hydra.sweep.dir=sweep", cwd=tmp_path)
-    assert result.returncode == 0, result.stderr
-    hashes = {json.loads(path.read_text())["model_hash"] for path in tmp_path.glob("sweep/*/summary.json")}
-    assert len(hashes) == 2
 
 
 def test_a_stored_spec_from_a_newer_format_is_refused(run, tmp_path):

@@ -1,10 +1,16 @@
+import contextlib
+import importlib
+import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import yaml
 
-from support.command import diloco
+from diloco_cli.cli.main import COMMANDS
+from support import reference_page
+from support.command import DILOCO, diloco
 
 
 def test_a_bad_config_exits_with_2_names_every_key_and_leaves_nothing(tmp_path):
@@ -65,3 +71,46 @@ def test_help_and_refusals_import_nothing_heavy(arguments, heavy):
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.decode().splitlines()}
     assert "diloco_cli.errors" in imported
     assert not heavy & imported
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_each_commands_help_has_an_example(command, capsys):
+    with contextlib.suppress(SystemExit):
+        importlib.import_module(f"diloco_cli.cli.{command}").run(["--help"])
+    assert f"\n  diloco {command}" in capsys.readouterr().out
+
+
+def test_the_listing_has_a_line_on_each_option_and_warns_of_a_hidden_file(tmp_path):
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model/tiny.yaml").write_text("# Never read.")
+    (tmp_path / "model/mine.yaml").write_text("\ufeff# Mine, over\r\n# two lines. Not this.\r\n")
+    result = diloco("list", "--config-dir", tmp_path, COLUMNS="500")
+    lines = [line.split(maxsplit=1 + line.startswith("*")) for line in result.stdout.splitlines() if line[-1] != "="]
+    assert all(words[-1].endswith(".") for words in lines)
+    assert ["mine", "Mine, over two lines."] in lines
+    assert ["*", "tiny", "0.1M parameters on bytes: trains in a minute on a laptop."] in lines
+    assert "model/tiny.yaml is hidden" in result.stderr
+    assert diloco("train", "-cd", tmp_path, "seed=-1").stderr.count("model/tiny.yaml is hidden") == 1
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("re", "replay report resume"),
+        ("train compression=int4,b", "int4,bf16"),
+        ("plan +exp", "+experiment="),
+        ("train seed=1 failure.str", "failure.stragglers."),
+        ("resume runs/x train.t", "train.tokens="),
+        ("train platform.ima", "platform.image="),
+        ("stop --", "--help"),
+        ("train 'run.name=a", ""),
+    ],
+)
+def test_bash_completes(line, expected):
+    script = 'eval "$(diloco completion bash)"; COMP_LINE=$1 COMP_POINT=${#1}; _diloco; echo "${COMPREPLY[@]}"'
+    path = f"{Path(DILOCO).parent}{os.pathsep}{os.environ['PATH']}"
+    assert diloco("-c", script, "-", f"diloco {line}", program="bash", PATH=path).stdout.strip() == expected
+
+
+def test_the_config_reference_is_current():
+    assert reference_page.PAGE.read_text() == reference_page.page(), "run `just reference`"

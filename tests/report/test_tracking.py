@@ -1,3 +1,4 @@
+import json
 import os
 import subprocess
 import sys
@@ -5,11 +6,16 @@ import threading
 
 import pytest
 
+from diloco_cli.plan.planner import Planner
 from diloco_cli.report import tracking
+from diloco_cli.report.faults import Alarms
 from diloco_cli.report.series import Series
 from diloco_cli.store.directory import RunDirectory
+from diloco_cli.store.progress import Progress
 from support.command import events
+from support.made_up import MadeUpRun
 from support.specs import make_spec
+from support.wandb_files import read_offline_run
 
 
 @pytest.mark.parametrize("credentials", ["none", "variable", "netrc"])
@@ -39,10 +45,15 @@ def test_a_broken_logger_costs_one_warning(fault, tmp_path, monkeypatch):
 
     monkeypatch.setattr(tracking, "_log_to_wandb", broken)
     run = RunDirectory(tmp_path)
-    with tracking.tracking(run, make_spec(), since=0, finish_seconds=60 if fault == "raises" else 0):
+    with tracking.tracking(run, make_spec(), finish_seconds=60 if fault == "raises" else 0):
         pass
     released.set()
     assert len(events(tmp_path, "warning")) == 1
+
+
+def rows_of(run):
+    series = Series(run.spec)
+    return [row for event in run.recorded for row in series.add(event)]
 
 
 def test_a_row_holds_the_means_of_one_second():
@@ -51,4 +62,55 @@ def test_a_row_holds_the_means_of_one_second():
         step = {"island": "island-0", "step": 1, "tokens": 8, "seconds": 0.5, "lr": 0.1, "gradient_norm": 1}
         rows += series.add({"event": "step", "time": time, "loss": loss, **step})
     rows += series.add({"event": "run_end", "time": 11.2})
-    assert [(row["tokens"], row["island-0/loss"]) for row in rows] == [(16, 3), (24, 1)]
+    assert [(row["tokens"], row["island-0/loss"]) for _, row in rows] == [(16, 3), (24, 1)]
+
+
+def test_mfu_is_logged_where_the_peak_is_known(tmp_path):
+    on_tpus, on_cpus = MadeUpRun(tmp_path / "tpu", "topology=two_v5e"), MadeUpRun(tmp_path / "cpu")
+    on_tpus.train(2), on_cpus.train(2)
+    (pool,) = Planner(on_tpus.spec).plan().pools
+    assert rows_of(on_tpus)[0].values["train/mfu"] == pytest.approx(0.4 * 8 / (8 * 64 / pool.step_seconds))
+    assert "train/mfu" not in rows_of(on_cpus)[0].values
+
+
+def test_a_stall_and_a_shortage_are_each_raised_once_for_as_long_as_they_last(tmp_path):
+    run = MadeUpRun(tmp_path)
+    alarms, progress = Alarms(60, now=1e9), Progress(run.spec)
+
+    def raised_after(seconds, names):
+        run.train(seconds, names)
+        for event in run.recorded:
+            progress.add(event)
+            assert list(alarms.add(event)) == []
+        run.recorded.clear()
+        return [alert.title for alert in alarms.check(progress, 1e9 + run.now)]
+
+    assert raised_after(100, run.names) == []
+    run.kill("island-0", restart_in=1)
+    assert [raised_after(40, run.names[1:]) for _ in range(3)] == [[], ["The run is short of islands"], []]
+    run.seat("island-0")
+    assert [raised_after(40, []) for _ in range(3)] == [[], ["The run has stalled"], []]
+    assert (raised_after(1, run.names), raised_after(61, [])) == ([], ["The run has stalled"])
+    run.kill("island-1", restart_in=None)
+    assert [alert.title for alert in alarms.add(run.recorded[-1])] == ["Out of restarts"]
+
+
+def test_after_a_rollback_no_row_is_lost_and_a_failure_shows_as_one(tmp_path):
+    run = MadeUpRun(tmp_path, "topology.count=2")
+    run.train(5)
+    run.kill("island-1", restart_in=1)
+    before = rows_of(run)
+    run.record("training_began", epoch=2, source="checkpoint", round=2, tokens=16)
+    run.train(3)
+    tracking.track_end(run.save("failed"), run.spec)
+
+    logged = read_offline_run(tmp_path)
+    assert [row["tokens"] for row in logged.rows if "train/loss" in row] == [16, 32, 48, 64, 16, 32, 48, 64]
+    assert [row["_step"] for row in logged.rows] == sorted({row["_step"] for row in logged.rows})
+    assert [row["_step"] for row in logged.rows][: len(before)] == [row.number for row in before]
+    assert (logged.exit_code, logged.alerts) == (1, ["The run has failed"])
+    (table,) = tmp_path.glob("wandb/offline-*/files/media/table/faults*")
+    assert [row[2:4] for row in json.loads(table.read_text())["data"]] == [
+        ["island_lost", "island-1"],
+        ["process_exited", "island-1"],
+    ]

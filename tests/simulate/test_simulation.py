@@ -91,7 +91,8 @@ def test_a_tape_has_no_gap_whatever_is_saved_or_lost(method):
 
     def note(event, fields):
         if event == "journal":
-            assert fields["first"] <= taped[life := (fields["island"], fields["life"])]
+            life = fields["island"], fields["life"]
+            assert fields["first"] <= taped[life]
             taped[life] = max(taped[life], fields["first"] + len(fields["entries"]))
         elif event == "round":
             parts.extend(taped[island, origin.life] >= origin.entries for island, origin in fields["parts"])

@@ -3,7 +3,8 @@ import codecs
 import pydantic
 import pytest
 
-from diloco_cli.cli.compose import compose_spec, group_options
+from diloco_cli.cli.catalogue import group_options
+from diloco_cli.cli.compose import compose_spec
 from diloco_cli.errors import InputError
 from diloco_cli.launch.devices import with_count
 from diloco_cli.store.directory import RunDirectory

@@ -77,7 +77,7 @@ class Background(contextlib.AbstractContextManager):
     def output(self):
         return self._output.read_text()
 
-    def until(self, kind, after=0.0, where=lambda event: True, **fields):
+    def until(self, kind, /, after=0.0, where=lambda event: True, **fields):
         """The first event of a kind that has these fields."""
 
         def find():

@@ -36,6 +36,8 @@ def read_offline_run(directory):
         by_kind.setdefault(kind, []).append(getattr(record, kind or "uuid"))
     return SimpleNamespace(
         name=by_kind["run"][0].display_name,
+        group=by_kind["run"][0].run_group,
+        alerts=[alert.title for alert in by_kind.get("alert", [])],
         config=values(by_kind["run"][0].config.update),
         rows=[values(history.item) for history in by_kind.get("history", [])],
         exit_code=by_kind["exit"][0].exit_code,

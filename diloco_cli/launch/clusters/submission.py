@@ -19,12 +19,8 @@ from diloco_cli.store.events import EventWriter
 from diloco_cli.store.location import Location, is_url
 
 
-def is_submitted(spec: RunSpec) -> bool:
-    return not isinstance(spec.platform, Scheduled) or spec.platform.submit
-
-
 def launch(spec: RunSpec) -> int:
-    if not is_submitted(spec) and _is_draft(spec):
+    if not spec.is_submitted and _is_draft(spec):
         return _write_draft(spec)
     run = RunDirectory(spec.run.dir or unused_path())
     run.check_unused()
@@ -43,12 +39,12 @@ def launch(spec: RunSpec) -> int:
 
 def relaunch(run: RunDirectory, stored: RunSpec, spec: RunSpec, used_tokens: int, keep_tokens: bool) -> int:
     spec = _with_tracking_settled(placed(spec, run.path))
-    if is_submitted(spec):
+    if spec.is_submitted:
         with collecting() as problems:
             problems += scheduler_of(spec).problems()
             problems += (f"{key} has no value." for key, value in spec.flattened().items() if value == UNSET)
     plan = _approved(spec, used_tokens)
-    if is_submitted(stored):
+    if stored.is_submitted:
         scheduler_of(stored).withdraw()
     spec, introduction = reopen(run, spec, keep_tokens)
     _hand_over(run, spec, plan, introduction)
@@ -75,17 +71,29 @@ def _approved(spec: RunSpec, used_tokens: int) -> Plan:
     for warning in plan.warnings:
         print(f"Warning: {warning}")
     print(f"By the plan, this takes {sentences.cost(left * plan.seconds, left * plan.chip_hours)}.")
-    if spec.platform.confirm and not _is_confirmed(spec):
-        raise InputError("Nothing was submitted. In a script, set platform.confirm=false.")
+    if spec.platform.confirm:
+        _ask(f"Submit it to platform={spec.platform.name}?")
     return plan
 
 
-def _is_confirmed(spec: RunSpec) -> bool:
+def confirm_together(specs: Sequence[RunSpec]) -> None:
+    """One question for runs that are going to be submitted from other processes."""
+    if asked := [spec for spec in specs if _asks_first(spec)]:
+        hours = sum(Planner(spec).plan().chip_hours for spec in asked)
+        _ask(f"Runs to submit: {len(asked)}. By the plan, they take up to {hours:,.1f} chip-hours. Go ahead?")
+
+
+def _asks_first(spec: RunSpec) -> bool:
+    return isinstance(spec.platform, Scheduled) and spec.platform.confirm and spec.platform.submit and not spec.dry_run
+
+
+def _ask(question: str) -> None:
     try:
-        return input(f"Submit it to platform={spec.platform.name}? [y/N] ").strip().lower() in ("y", "yes")
+        if input(f"{question} [y/N] ").strip().lower() in ("y", "yes"):
+            return
     except EOFError:
         print()
-        return False
+    raise InputError("Nothing was submitted. In a script, set platform.confirm=false.")
 
 
 def _with_tracking_settled(spec: RunSpec) -> RunSpec:
@@ -110,7 +118,7 @@ def _hand_over(run: RunDirectory, spec: RunSpec, plan: Plan, introduction: list[
         record_launch(spec, events)
     _send(run, spec, _roles(spec, plan))
     path = shlex.quote(str(run.path))
-    if is_submitted(spec):
+    if spec.is_submitted:
         print(f"To watch the run: diloco status --follow {path}")
     else:
         print(f"Nothing was submitted. To submit it: diloco resume {path} platform.submit=true")
@@ -119,12 +127,12 @@ def _hand_over(run: RunDirectory, spec: RunSpec, plan: Plan, introduction: list[
 def _send(run: RunDirectory, spec: RunSpec, roles: list[Role]) -> None:
     """The manifests are written afterwards, when they have the syncer's address."""
     scheduler = scheduler_of(spec)
-    if is_submitted(spec):
+    if spec.is_submitted:
         scheduler.submit(roles)
     try:
-        _write_manifests(run.manifests, scheduler.manifests(roles), says_so=not is_submitted(spec))
+        _write_manifests(run.manifests, scheduler.manifests(roles), says_so=not spec.is_submitted)
     except StorageError as error:
-        if not is_submitted(spec):
+        if not spec.is_submitted:
             raise
         print(f"Warning: {error}.")
 

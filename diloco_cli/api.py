@@ -1,0 +1,69 @@
+"""The Python API: compose a spec, plan it, train it, and read a run's events."""
+
+import os
+import signal
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from diloco_cli.cli.compose import compose_spec
+from diloco_cli.errors import DilocoError, InputError
+from diloco_cli.launch.apart import Apart
+from diloco_cli.launch.clusters.submission import confirm_together
+from diloco_cli.launch.prepare import unused_path
+from diloco_cli.launch.starting import obstacles
+from diloco_cli.plan.planner import Planner
+from diloco_cli.plan.schema import Plan
+from diloco_cli.spec.run import RunSpec
+from diloco_cli.spec.validation import revalidate
+from diloco_cli.store.directory import RunDirectory
+from diloco_cli.store.events import read_all
+
+__all__ = ["DilocoError", "InputError", "Plan", "Run", "RunSpec", "compose", "events", "plan", "train"]
+
+AnyPath = str | os.PathLike[str]
+
+
+class Run(NamedTuple):
+    directory: str
+    summary: dict[str, Any]  # of summary.json; empty after a dry run, or if only manifests were written
+
+
+def compose(*overrides: str, config_dir: AnyPath | None = None) -> RunSpec:
+    """Takes the overrides of `diloco train`. What only a launch needs may be left unset."""
+    return compose_spec(overrides, None if config_dir is None else Path(config_dir), needed=())
+
+
+def plan(spec: RunSpec) -> Plan:
+    """Has the fields of `diloco plan --json`."""
+    return Planner(spec).plan()
+
+
+def train(spec: RunSpec) -> Run:
+    """Trains in other processes, and waits for the end, on a cluster too. Raises DilocoError if the run fails."""
+    if problems := obstacles(spec := revalidate(spec)):
+        raise InputError(*problems)
+    directory = RunDirectory(spec.run.dir or unused_path())
+    if not spec.dry_run:
+        directory.check_unused()
+    confirm_together([spec])
+    child = Apart(spec.with_values("run", dir=str(directory.path)))
+    try:
+        child.process.wait()
+    except KeyboardInterrupt:
+        child.process.send_signal(signal.SIGINT)
+        raise
+    finally:
+        code, error = child.finish()
+    if error:
+        raise InputError(error) if code == InputError.exit_code else DilocoError(error)
+    summary = {} if spec.dry_run or not spec.is_submitted else directory.read_summary() or {}
+    if code and summary.get("state") != "stopped":
+        raise DilocoError(f"The run in {directory.path} has failed: {summary.get('reason', f'exit code {code}')}.")
+    return Run(str(directory.path), summary)
+
+
+def events(run: AnyPath, kind: str | None = None) -> Iterator[dict[str, Any]]:
+    """Those that a run has recorded so far, in order of time: all of them, or those of one `kind`."""
+    (directory := RunDirectory(os.fspath(run))).read_spec()
+    return (event for event in read_all(directory.events) if kind in (None, event["event"]))

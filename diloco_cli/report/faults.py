@@ -1,0 +1,74 @@
+"""A run's faults and recoveries, as rows of a table and as alerts."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from diloco_cli.report import sentences
+from diloco_cli.report.timeline import Timeline
+from diloco_cli.store.events import Event
+from diloco_cli.store.progress import Progress
+
+_KINDS = {
+    *("chaos", "island_lost", "island_refused", "island_reset", "anchor_mismatch", "straggler", "recovery"),
+    *("process_exited", "process_stuck", "syncer_promoted", "checkpoint_failed"),
+}
+
+
+class Fault(NamedTuple):
+    seconds: float
+    tokens: int
+    event: str
+    role: str
+    what: str
+
+
+class Alert(NamedTuple):
+    title: str
+    text: str
+
+
+def fault_in(event: Event, timeline: Timeline) -> Fault | None:
+    if event["event"] not in _KINDS:
+        return None
+    role = next((event[key] for key in ("island", "process", "target", "lost") if key in event), "syncer")
+    what = sentences.describe(event, timeline.progress) or ""
+    return Fault(round(timeline.now, 1), timeline.progress.tokens, event["event"], role, what)
+
+
+class Alarms:
+    """Each trouble is raised once, and again only after it has been over."""
+
+    def __init__(self, patience_seconds: float, now: float) -> None:
+        """What happened before `now` was for an earlier syncer to raise."""
+        self._patience, self._start = patience_seconds, now
+        self._last_step = self._last_full = now
+        self._raised: set[str] = set()
+
+    def add(self, event: Event) -> Iterator[Alert]:
+        match event:
+            case {"event": "step" | "training_began", "time": time}:
+                self._last_step = max(self._last_step, time)
+            case {"event": "process_exited", "is_given_up": True, "time": time} if time >= self._start:
+                yield Alert("Out of restarts", f"{event['process']} {event['reason']}, and is not started again.")
+
+    def check(self, progress: Progress, now: float) -> Iterator[Alert]:
+        if progress.end.get("state") == "failed":
+            yield from self._raise(True, "The run has failed", f"{progress.end['reason']}.")
+        if progress.end:
+            return
+        seated, is_under_way = (
+            sum(each.is_seated for each in progress.islands.values()),
+            progress.began > progress.launched,
+        )
+        if seated >= progress.seats or not is_under_way:
+            self._last_full = now
+        stalled, short = now - self._last_step if is_under_way else 0, now - self._last_full
+        text = f"No island has stepped for {sentences.span(stalled)}."
+        yield from self._raise(stalled > self._patience, "The run has stalled", text)
+        text = f"{seated} of {progress.seats} are training. Some have been missing for {sentences.span(short)}."
+        yield from self._raise(short > self._patience, "The run is short of islands", text)
+
+    def _raise(self, is_so: bool, title: str, text: str) -> Iterator[Alert]:
+        if is_so and title not in self._raised:
+            yield Alert(title, text)
+        (self._raised.add if is_so else self._raised.discard)(title)

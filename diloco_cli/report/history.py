@@ -1,0 +1,84 @@
+"""All that a report shows of one run, cut down to what a screen can hold."""
+
+import math
+from array import array
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from diloco_cli.report.faults import Fault, fault_in
+from diloco_cli.report.timeline import Timeline
+from diloco_cli.store.directory import RunDirectory
+from diloco_cli.store.events import read_all
+
+_NEVER_HIDDEN = "down", "recovering"
+
+
+class Span(NamedTuple):
+    state: str
+    start: float
+    end: float
+
+
+class History:
+    def __init__(self, run: RunDirectory) -> None:
+        self.run, self.spec = run, run.read_spec()
+        self.faults: list[Fault] = []
+        self.evaluations: list[tuple[float, int, float | None]] = []  # seconds, tokens and loss, as are the steps
+        self._steps, self._traffic = array("d"), array("d")
+        self._spans = defaultdict[str, list[Span]](list)
+        self.timeline = timeline = Timeline(self.spec, lambda island, *span: self._spans[island].append(Span(*span)))
+        self.progress, up, down = timeline.progress, 0, 0
+        for event in read_all(run.events):
+            timeline.add(event)
+            match event["event"]:
+                case "step":
+                    loss = math.nan if event["loss"] is None else event["loss"]
+                    self._steps.extend((timeline.now, self.progress.tokens, loss))
+                case "traffic":
+                    up, down = up + event["bytes_up"], down + event["bytes_down"]
+                    self._traffic.extend((timeline.now, up, down))
+                case "eval":
+                    self.evaluations.append((timeline.now, event["tokens"], event["loss"]))
+                case _ if fault := fault_in(event, timeline):
+                    self.faults.append(fault)
+        timeline.close()
+
+    def steps(self, points: int) -> NDArray[np.float64]:
+        """Seconds, tokens and loss: the means of runs of steps, of all islands together."""
+        steps = np.frombuffer(self._steps).reshape(-1, 3)
+        parts = np.array_split(steps, max(1, min(points, len(steps) // self.spec.seats)))
+        return np.array([part.mean(axis=0) for part in parts if len(part)]).reshape(-1, 3).T
+
+    def traffic(self, points: int) -> NDArray[np.float64]:
+        """Seconds, and the bytes up and down until then."""
+        totals = np.frombuffer(self._traffic).reshape(-1, 3)
+        last_first = totals[:: -max(1, len(totals) // points, self.spec.seats)]
+        return last_first[::-1].T
+
+    def spans(self, most: int) -> dict[str, list[Span]]:
+        """By island. Of one that has more, each of `most` columns shows one state."""
+        whole = {name: self._spans[name] for name in self.progress.islands}
+        width = self.timeline.now / most
+        return {name: spans if len(spans) <= most else _in_columns(spans, width) for name, spans in whole.items()}
+
+
+def _in_columns(spans: list[Span], width: float) -> list[Span]:
+    """Each state is owed its share of the columns, so that many short waits still show as much as they weigh."""
+    columns = defaultdict[int, defaultdict[str, float]](lambda: defaultdict(float))
+    for state, start, end in spans:
+        for column in range(int(start / width), int(end / width) + 1):
+            columns[column][state] += min(end, (column + 1) * width) - max(start, column * width)
+    owed, drawn = defaultdict[str, float](float), list[Span]()
+    for column, seconds in sorted(columns.items()):
+        for state, each in seconds.items():
+            owed[state] += each
+        state = next((each for each in _NEVER_HIDDEN if each in seconds), None) or max(seconds, key=owed.__getitem__)
+        owed[state] -= width
+        start = column * width
+        if drawn and drawn[-1].state == state and drawn[-1].end == start:
+            start = drawn.pop().start
+        drawn.append(Span(state, start, (column + 1) * width))
+    return drawn

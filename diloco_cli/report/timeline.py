@@ -1,0 +1,113 @@
+"""What each island did when, and so where the time went that is not goodput."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable
+
+from diloco_cli.spec.run import RunSpec
+from diloco_cli.store.events import Event
+from diloco_cli.store.progress import Progress
+
+OnSpan = Callable[[str, str, float, float], None]  # an island, its state, and the seconds of its start and end
+LOSSES = "not merged", "waiting", "evaluating", "recovering", "down"
+_SHOWN_AS = {"lost": "down", "left": "", "done": ""}
+_NOTABLE_GAP = 0.2  # of a step
+
+
+class Timeline:
+    """Its clock starts at the first event, and stands still between a run's end and its resume."""
+
+    def __init__(self, spec: RunSpec, on_span: OnSpan = lambda *_: None) -> None:
+        self.progress, self._on_span = Progress(spec), on_span
+        self.now = 0.0
+        self._origin: float | None = None
+        self._states: dict[str, tuple[str, float]] = {}  # each with its start
+        self._last_steps: dict[str, float] = {}
+        self._restarts: dict[str, float] = {}  # of the islands that are down: when a new process is started
+        self._idle_devices = Counter[str]()
+        self._has_stepped = False
+        self._stepping = 0.0  # device-seconds, as are the next two
+        self._idle, self._idle_since_a_step = defaultdict[str, float](float), defaultdict[str, float](float)
+
+    def add(self, event: Event) -> None:
+        kind, name = event["event"], event.get("island", "")
+        if kind == "launched" or self._origin is None:
+            self._origin, self._has_stepped = event["time"] - self.now, False
+            self._restarts.clear()
+        before, self.now = self.now, max(self.now, event["time"] - self._origin)
+        for state, devices in self._idle_devices.items():
+            self._idle_since_a_step[state] += devices * (self.now - before)
+        self.progress.add(event)
+        if kind == "step":
+            self._add_step(name, event["seconds"])
+        elif kind == "process_exited" and event["restart_in"] is not None:
+            self._restarts[event["process"]] = self.now + event["restart_in"]
+        elif kind in ("island_joined", "island_standby"):
+            self._restarts.pop(name, None)
+        if kind not in ("step", "round", "traffic") or self._restarts:
+            self._follow_states()
+
+    def close(self) -> None:
+        for name in self._states:
+            self._enter(name, "", self.now)
+
+    def shares(self) -> dict[str, float]:
+        """Of the allocated device time: the goodput, and each of `LOSSES`."""
+        allocated, goodput = self.progress.allocated, self.progress.goodput
+        seconds = {"not merged": max(0.0, self._stepping - goodput * allocated), **self._idle}
+        seconds["waiting"] = max(0.0, allocated - self._stepping - sum(self._idle.values()))
+        # An island that is only cut off is down and steps at once, so the parts can exceed the whole.
+        scale = (1 - goodput) / total if (total := sum(seconds.values())) else 0.0
+        return {"goodput": goodput} | {loss: seconds.get(loss, 0.0) * scale for loss in LOSSES}
+
+    def _add_step(self, name: str, seconds: float) -> None:
+        while self._idle_since_a_step:
+            state, idle = self._idle_since_a_step.popitem()
+            self._idle[state] += idle * self._has_stepped  # as with goodput, only between a launch's steps
+        self._has_stepped, began = True, self.now - seconds
+        self._stepping += seconds * self.progress.islands[name].devices
+        (state, since), wanted = self._states.get(name, ("", 0.0)), self._state_of(name)
+        if state != wanted:
+            self._enter(name, wanted, began)
+            self._count_idle()
+        elif state != "down" and began - (ended := max(since, self._last_steps.get(name, 0))) > _NOTABLE_GAP * seconds:
+            self._enter(name, "waiting", ended)
+            self._enter(name, state, began)
+        self._last_steps[name] = self.now
+
+    def _state_of(self, name: str) -> str:
+        island = self.progress.islands[name]
+        if island.state == "training":
+            return "straggling" if island.straggling else "training"
+        if island.state == "starting":
+            return "recovering" if self._has_stepped and name in self._last_steps else "starting"
+        if self.progress.end:
+            return ""
+        is_restarted = island.state == "lost" and self._restarts.get(name, self.now + 1) <= self.now
+        return "recovering" if is_restarted else _SHOWN_AS.get(island.state, island.state)
+
+    def _follow_states(self) -> None:
+        for name, island in self.progress.islands.items():
+            state, since = self._states.get(name, ("", 0.0))
+            if (wanted := self._state_of(name)) == state:
+                continue
+            start = self._restarts.get(name, self.now) if wanted == "recovering" else self.now
+            if wanted in ("down", "waiting") and state in ("training", "straggling"):  # it is noticed late
+                start = max(since, self._last_steps.get(name, 0.0))
+                self._idle_since_a_step["down"] += island.devices * (self.now - start) * (wanted == "down")
+            self._enter(name, wanted, min(start, self.now))
+        self._count_idle()
+
+    def _enter(self, name: str, state: str, start: float) -> None:
+        former, since = self._states.get(name, ("", 0.0))
+        if former and start > since:
+            self._on_span(name, former, since, start)
+        self._states[name] = state, max(since, start)
+
+    def _count_idle(self) -> None:
+        """A seat that a standby has taken is not down, whatever became of the island that had it."""
+        devices = Counter[str]()
+        for name, island in self.progress.islands.items():
+            devices[self._states.get(name, ("",))[0]] += island.devices
+        vacant = self.progress.devices - sum(each.devices for each in self.progress.islands.values() if each.is_seated)
+        recovering = min(vacant, devices["recovering"])
+        self._idle_devices = +Counter(evaluating=devices["evaluating"], recovering=recovering, down=vacant - recovering)

@@ -1,0 +1,72 @@
+"""A sweep's directory: which run holds which point."""
+
+import hashlib
+import posixpath
+import secrets
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+
+import msgspec
+
+from diloco_cli.errors import InputError
+from diloco_cli.spec.run import RunSpec
+from diloco_cli.store.directory import RunDirectory, read_document, write_document
+from diloco_cli.store.location import Location, absolute
+
+INDEX = "sweep.json"
+_OF_NO_POINT = "run.dir", "wandb.", "platform.confirm", "platform.submit"
+
+
+class Entry(msgspec.Struct, frozen=True):
+    fingerprint: str  # of the spec, so that an edited config file makes new points
+    directory: str  # relative to the sweep's if it is inside, so that the sweep can be moved
+    overrides: tuple[str, ...]
+
+
+class _Index(msgspec.Struct):
+    group: str  # in W&B
+    points: list[Entry]
+
+
+class SweepDirectory:
+    def __init__(self, path: Path) -> None:
+        self.path, self.results, self.logs = path, path / "results.csv", path / "logs"
+        self._file, self._taken = Location.of(path) / INDEX, Counter[str]()
+        new = {"group": f"{path.resolve().name}-{secrets.token_hex(2)}", "points": []}
+        try:
+            self._index = msgspec.convert(read_document(self._file, "sweep") or new, _Index)
+        except msgspec.ValidationError as error:
+            raise InputError(f"{self._file} is damaged: {error}.") from None
+
+    @property
+    def group(self) -> str:
+        return self._index.group
+
+    @property
+    def runs(self) -> list[RunDirectory]:
+        return list(map(self._run, self._index.points))
+
+    def place(self, spec: RunSpec, overrides: list[str], directory: Callable[[int], str]) -> tuple[int, RunDirectory]:
+        """The number and the run of a point: those it had before, or new ones. Equal specs are told apart by turn."""
+        settings = {key: value for key, value in spec.flattened().items() if not key.startswith(_OF_NO_POINT)}
+        fingerprint = hashlib.sha256(msgspec.json.encode(settings, order="sorted")).hexdigest()[:16]
+        points, turn = self._index.points, self._taken[fingerprint]
+        self._taken[fingerprint] += 1
+        if known := [number for number, each in enumerate(points) if each.fingerprint == fingerprint][turn:]:
+            return known[0], self._run(points[known[0]])
+        place = absolute(directory(len(points))).removeprefix(absolute(str(self.path)) + "/")
+        if other := next((each for each in points if each.directory == place), None):
+            raise InputError(
+                f"{place} is the directory of another point ({' '.join(other.overrides)}). "
+                "Put ${hydra.job.num} in hydra.sweep.subdir, or use another directory."
+            )
+        (run := self._run(entry := Entry(fingerprint, place, tuple(overrides)))).check_unused()
+        points.append(entry)
+        return len(points) - 1, run
+
+    def save(self) -> None:
+        write_document(self._file, "sweep", msgspec.to_builtins(self._index))
+
+    def _run(self, entry: Entry) -> RunDirectory:
+        return RunDirectory(entry.directory if "://" in entry.directory else posixpath.join(self.path, entry.directory))

@@ -1,0 +1,114 @@
+"""Sweeps, and the Python API, which starts its runs in the same way."""
+
+import csv
+import importlib.util
+import json
+
+import pytest
+import yaml
+
+from diloco_cli import api
+from support.command import Background, diloco, events, summary
+from support.specs import MICRO
+from support.wandb_files import read_offline_run
+
+ONE_PROCESS = (*MICRO, "method=data_parallel", "topology.count=1", "eval.count=1", "wandb.mode=disabled")
+BRIEF = (*ONE_PROCESS, "train.steps=20")
+
+
+def table_of(folder):
+    with (folder / "results.csv").open(newline="") as file:
+        return list(csv.DictReader(file))
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["mesh.tensor=1,3", "seed=1,2"], "With mesh.tensor=3 seed=1: mesh.tensor=3 does not divide"),
+        (["data=text", f"data.paths={__file__},absent.txt"], "absent.txt"),
+        (["optimizer.lr=interval(0,1)"], "add hydra/sweeper=optuna"),
+        (["seed=1,2", "hydra.sweep.subdir=same"], "same is the directory of another point (seed=1)"),
+    ],
+    ids=["config", "data", "endless", "directory"],
+)
+def test_one_bad_point_keeps_all_from_starting(overrides, message, tmp_path):
+    result = diloco("train", "-m", *overrides, cwd=tmp_path)
+    assert (result.returncode, len(result.stderr.splitlines())) == (2, 1), result.stderr
+    assert message in result.stderr
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_plan_sweeps_what_an_experiment_declares_and_what_the_command_adds(tmp_path):
+    (tmp_path / "experiment").mkdir()
+    (tmp_path / "experiment/mine.yaml").write_text(
+        "# @package _global_\nhydra:\n  sweeper:\n    params:\n      compression: int4,int8\n      seed: 1,2\n"
+    )
+    result = diloco("plan", "-m", "-cd", tmp_path, "+experiment=mine", "seed=7", "topology.count=2,3", "--json")
+    plans = json.loads(result.stdout)
+    assert [each["overrides"][0] for each in plans] == ["compression=int4"] * 2 + ["compression=int8"] * 2
+    assert [each["pools"][0]["count"] for each in plans] == [2, 3, 2, 3]
+
+
+@pytest.mark.slow
+def test_two_points_fail_the_others_finish_and_a_second_go_repeats_only_the_failures(tmp_path):
+    sweep = "train", "-m", "-j2", *BRIEF, "hydra.sweep.dir=sweep", "wandb.mode=offline", "optimizer.lr=1e30,0.008"
+    result = diloco(*sweep, "run.name='=SUM(A1)','[bold]<script>'", cwd=tmp_path, COLUMNS="120")
+    assert result.returncode == 1, result.stderr
+    assert result.stdout.index("failed: training diverged") < result.stdout.index("point 3")
+    assert "[bold]<script>" in result.stdout.splitlines()[-6] + result.stdout.splitlines()[-5]
+    rows = table_of(folder := tmp_path / "sweep")
+    assert [(row["point"], row["state"]) for row in rows] == [
+        ("2", "finished"),
+        ("3", "finished"),
+        ("0", "failed"),
+        ("1", "failed"),
+    ]
+    assert (rows[0]["run.name"], float(rows[0]["eval_loss"])) == ("'=SUM(A1)", summary(folder / "2")["eval_loss"])
+    logged = [read_offline_run(folder / point) for point in "0123"]
+    assert [each.exit_code for each in logged] == [1, 1, 0, 0]
+    assert (len({each.group for each in logged}), len({each.config["wandb"]["id"] for each in logged})) == (1, 4)
+
+    again = diloco(*sweep, "run.name='[bold]<script>'", cwd=tmp_path)
+    assert "1 of 2 points have finished before" in again.stdout
+    assert [len(events(folder / point, "launched")) for point in "0123"] == [1, 2, 1, 1]
+    assert diloco("report", folder).returncode == 0
+    assert "<title>4 runs" in (folder / "report.html").read_text()
+
+
+@pytest.mark.slow
+def test_a_sweep_that_is_stopped_goes_on_where_it_was(tmp_path):
+    sweep = "train", "-m", *ONE_PROCESS, "train.min_step_seconds=0.1", "train.steps=60,2", f"run.dir={tmp_path}/sweep"
+    (tmp_path / "sweep").mkdir()
+    with Background(tmp_path / "sweep/0", *sweep) as run:
+        run.until("step")
+        run.process.terminate()
+        assert (run.wait(), run.processes()) == (143, [])
+    assert [row["state"] for row in table_of(tmp_path / "sweep")] == ["stopped", "not started"]
+    result = diloco(*sweep)
+    assert (result.returncode, "the budgets differ" in result.stdout) == (0, True)
+    assert [step["step"] for step in events(run.directory, "step")] == list(range(1, 61))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not importlib.util.find_spec("optuna"), reason="needs the `optuna` extra")
+def test_optuna_minimises_the_held_out_loss(tmp_path):
+    search = "hydra/sweeper=optuna", "hydra.sweeper.n_trials=2", "optimizer.lr=tag(log,interval(1e-4,1e-2))"
+    result = diloco("train", "-m", "-j2", *BRIEF, *search, f"hydra.sweep.dir={tmp_path}")
+    assert result.returncode == 0, result.stderr
+    best, found = table_of(tmp_path)[0], yaml.safe_load((tmp_path / "optimization_results.yaml").read_text())
+    assert (found["best_value"], found["best_params"]["optimizer.lr"]) == (
+        float(best["eval_loss"]),
+        float(best["optimizer.lr"]),
+    )
+
+
+@pytest.mark.slow
+def test_the_api_composes_plans_trains_and_reads(tmp_path):
+    spec = api.compose(*BRIEF, f"run.dir={tmp_path}")
+    run = api.train(spec)
+    assert run.summary["parameters"] == api.plan(spec).parameters
+    assert sum(step["tokens"] for step in api.events(run.directory, "step")) == run.summary["tokens"] == spec.budget
+    with pytest.raises(api.InputError, match="already holds a run"):
+        api.train(spec)
+    with pytest.raises(api.InputError, match=r"platform\.image has no value"):
+        api.train(api.compose("+experiment=gemma12b"))
