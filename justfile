@@ -20,7 +20,7 @@ test *arguments:
 
 # The tests that install the package, compile for a TPU or train for minutes. One at a time: hosts spin on each other
 test-slow *arguments:
-    uv run --extra tpu --extra hf pytest -n0 -m slow {{ arguments }}
+    uv run --extra tpu --extra hf --extra optuna pytest -n0 -m slow {{ arguments }}
 
 # Against a real Kubernetes API server and Slurm, in a network namespace. docs/contributing.md says what to install
 test-clusters *arguments:

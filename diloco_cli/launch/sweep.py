@@ -113,7 +113,8 @@ class Sweep(contextlib.AbstractContextManager["Sweep"]):
             passed_on = 0
             while running or (waiting and not signals):
                 while waiting and len(running) < self._jobs and not signals:
-                    running[self._start(waiting[0])] = waiting.pop(0)
+                    result = waiting.pop(0)
+                    running[self._start(result)] = result
                 for number in signals[passed_on:]:
                     passed_on += 1
                     for child in running:

@@ -103,7 +103,8 @@ def test_optuna_minimises_the_held_out_loss(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_api_composes_plans_trains_and_reads(tmp_path):
+def test_the_api_composes_plans_trains_and_reads(tmp_path, monkeypatch):
+    monkeypatch.setenv("XLA_FLAGS", "")
     spec = api.compose(*BRIEF, f"run.dir={tmp_path}")
     run = api.train(spec)
     assert run.summary["parameters"] == api.plan(spec).parameters

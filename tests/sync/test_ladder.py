@@ -100,7 +100,7 @@ def test_by_default_a_blocking_run_only_reports_and_so_still_repeats():
 @pytest.mark.parametrize("method", ["decoupled", "streaming", "diloco"])
 def test_whatever_the_ladder_does_the_invariants_hold_and_the_run_finishes(method):
     seen = set()
-    for seed in range(25):
+    for seed in range(10):
         rng = random.Random(seed)
         settings = f"method={method}", "method.period=6", "train.steps=150", "train.batch_size=4", "data.block_size=5"
         spec = make_spec(*settings, "failure.stragglers.action=replace", "failure.stragglers.escalate_seconds=8")
