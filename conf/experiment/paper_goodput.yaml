@@ -8,7 +8,7 @@ simulate:
   recovery: pause
   # The paper gives none of the rest. These two are fitted on its two rows for one island:
   restart_seconds: 78
-  reconfigure_seconds: 11
+  reconfigure_seconds: 10.5
   # And these are chosen:
   slice_chips: 64
   repair_seconds: 3600

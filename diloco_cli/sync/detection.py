@@ -15,6 +15,7 @@ from diloco_cli.sync.messages import HostShare, Stepped
 Cause = Literal["device", "input", "network", "contention"]
 WINDOW = 12  # samples
 _SAMPLE_SECONDS = 0.08  # shorter steps are pooled, since their times say more about the machine's scheduler
+_SAMPLE_SECONDS_ON_SHARED_CORES = 0.5  # it favours one busy process over another for seconds on end
 _PAUSE_WINDOW = 60
 _BASELINE_SAMPLES = 36
 _ROUND_TRIPS = 6
@@ -40,8 +41,9 @@ class Finding(NamedTuple):
 class Gauge:
     """The timings of one life of one island."""
 
-    def __init__(self, kind: str) -> None:
+    def __init__(self, kind: str, shares_cores: bool) -> None:
         self.kind = kind
+        self._sample_seconds = _SAMPLE_SECONDS_ON_SHARED_CORES if shares_cores else _SAMPLE_SECONDS
         self._pooled: list[Stepped] = []
         self._samples: deque[Cost] = deque(maxlen=_PAUSE_WINDOW)
         self._first: list[Cost] = []
@@ -61,7 +63,7 @@ class Gauge:
             return False
         self._recent.append(report)
         self._pooled.append(report)
-        if sum(each.seconds for each in self._pooled) < _SAMPLE_SECONDS:
+        if sum(each.seconds for each in self._pooled) < self._sample_seconds:
             return False
         pooled, self._pooled = self._pooled, []
         costs = [Cost(each.seconds, each.timing.data.seconds, each.timing.stalled.seconds) for each in pooled]

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
 
-from diloco_cli.spec.platforms import Distant
+from diloco_cli.spec.platforms import Distant, Local
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.sections import Failure, Method, Optimizer
 
@@ -22,10 +22,12 @@ class Rules:
     evaluations: int
     checkpoint_seconds: float
     queue_seconds: float  # that islands may take to be scheduled, before their start-up
+    share_cores: bool  # the islands compete for one machine's
     settings: Mapping[str, str]
 
     @classmethod
     def of(cls, spec: RunSpec) -> Self:
+        on_cpus = all(pool.slice.chip.platform == "cpu" for pool in spec.pools.values())
         return cls(
             method=spec.method,
             failure=spec.failure,
@@ -38,6 +40,7 @@ class Rules:
             evaluations=spec.eval.count,
             checkpoint_seconds=spec.checkpoint.every_seconds,
             queue_seconds=spec.platform.queue_seconds if isinstance(spec.platform, Distant) else 0,
+            share_cores=isinstance(spec.platform, Local) and on_cpus and not spec.train.min_step_seconds,
             settings=spec.shared_settings(),
         )
 

@@ -41,7 +41,7 @@ class Ladder:
 
     def admit(self, member: Member) -> None:
         if member.name not in self._cases or self._cases[member.name].life != member.hello.life:
-            self._cases[member.name] = _Case(member.hello.life, Gauge(member.hello.kind))
+            self._cases[member.name] = _Case(member.hello.life, Gauge(member.hello.kind, self._rules.share_cores))
             self._roster.benched.discard(member.name)
 
     def link_timed(self, member: Member, seconds: float) -> None:

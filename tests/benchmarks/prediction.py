@@ -5,13 +5,13 @@ import statistics
 
 from support.command import diloco, events, summary, train
 
-JOB = "chaos=storm", "train.steps=900", "eval.count=1", "wandb.mode=disabled"
+JOB = "chaos=storm", "train.steps=450", "train.batch_size=4", "eval.count=1", "wandb.mode=disabled"
 
 
 def measure(scratch):
-    train(scratch / "warm-up", "train.steps=5", "eval.count=1", "eval.tokens=64")
+    train(scratch / "warm-up", "train.steps=5", "train.batch_size=4", "eval.count=1", "eval.tokens=64")
     for seed in (1, 2):
-        real = train(path := scratch / str(seed), *JOB, "train.min_step_seconds=0.1", f"seed={seed}")
+        real = train(path := scratch / str(seed), *JOB, "train.min_step_seconds=0.2", f"seed={seed}")
         step = statistics.median(each["seconds"] for each in events(path, "step"))
         restarts = [each["phases"]["schedule"] + each["phases"]["start"] for each in events(path, "recovery")]
         restart = statistics.median([each for each in restarts if each > 1] or [4])

@@ -1,12 +1,12 @@
-"""Four islands paced at 0.1 s: one of them three times slower, and then all 18% apart with 10% of jitter."""
+"""Four islands paced at 0.2 s: one of them three times slower, and then all 18% apart with 10% of jitter."""
 
 import statistics
 from collections import Counter
 
 from support.command import Background, events, train
 
-STEP_SECONDS = 0.1
-PACED = f"train.min_step_seconds={STEP_SECONDS}", "eval.count=1", "wandb.mode=disabled"
+STEP_SECONDS = 0.2  # with a small batch, so that two slow cores keep up
+PACED = f"train.min_step_seconds={STEP_SECONDS}", "train.batch_size=4", "eval.count=1", "wandb.mode=disabled"
 WINDOW = 15  # seconds
 
 
@@ -17,7 +17,7 @@ def slowed(island, slowdown, at_step=1):
 def beside_a_straggler(scratch):
     ladder = f"failure.stragglers.escalate_seconds={WINDOW}", "checkpoint.every_seconds=999"
     with Background.train(
-        scratch / "slow", *PACED, "train.steps=99999", f"chaos.faults=[{slowed(0, 3, 180)}]", *ladder
+        scratch / "slow", *PACED, "train.steps=99999", f"chaos.faults=[{slowed(0, 3, 100)}]", *ladder
     ) as run:
         starts = {
             action: run.until("straggler", island="island-0", action=action)["time"]
@@ -49,10 +49,10 @@ def beside_a_straggler(scratch):
 def uneven_fleets(scratch):
     uneven = "chaos.jitter=0.1", f"chaos.faults=[{','.join(slowed(n, 1 + 0.06 * n) for n in (1, 2, 3))}]"
     runs = {
-        "even": (),
-        "uneven": uneven,
-        "uneven, streaming": (*uneven, "method=streaming", "train.steps=250"),
-        "uneven, no grace window": (*uneven, "method.grace=0", "train.steps=250"),
+        "even": ("train.steps=500",),
+        "uneven": (*uneven, "train.steps=500"),
+        "uneven, streaming": (*uneven, "method=streaming", "train.steps=150"),
+        "uneven, no grace window": (*uneven, "method.grace=0", "train.steps=150"),
     }
     for name, overrides in runs.items():
         result = train(scratch / name, *PACED, *overrides)
