@@ -1,5 +1,6 @@
 """`diloco report`."""
 
+import gc
 from pathlib import Path
 
 from diloco_cli.cli import arguments as shared
@@ -29,6 +30,7 @@ def run(arguments: list[str]) -> int:
     options = parser.parse_intermixed_args(arguments)
 
     directories = {absolute(str(each.path)): each for name in options.runs for each in _runs_in(Location.of(name))}
+    gc.disable()  # events make no cycles, and looking through millions of them takes seconds
     histories = list(map(History, directories.values()))
     states = [status(each.run, each.spec, each.progress, scheduled={})["state"] for each in histories]
     out = Location.of(options.out) if options.out else Location.of(options.runs[0]) / "report.html"

@@ -35,12 +35,13 @@ class Charts:
         self._runs = runs
         self._colors = dict(zip(runs, itertools.cycle(qualitative.D3), strict=False))
         self._points = max(20, min(_MOST_POINTS_OF_A_RUN, _POINTS // len(runs)))
+        self._height = 360 + 20 * min(len(runs), 12)  # with room for the legend
         longest = max(each.timeline.now for each in runs.values())
         units = ((86400, "days"), (3600, "hours"), (60, "minutes"))
         self._unit, self._unit_name = next((each for each in units if longest >= 3 * each[0]), (1, "seconds"))
 
     def loss(self, against_time: bool) -> go.Figure:
-        figure = _figure(self._unit_name if against_time else "tokens", "nats per token")
+        figure = _figure(self._unit_name if against_time else "tokens", "nats per token", self._height)
         lows, highs = [], []
         for label, run in self._runs.items():
             evaluations = np.array(run.evaluations, float).reshape(-1, 3).T
@@ -62,7 +63,7 @@ class Charts:
         return figure
 
     def traffic(self) -> go.Figure:
-        figure = _figure(self._unit_name, "bytes so far")
+        figure = _figure(self._unit_name, "bytes so far", self._height)
         for label, run in self._runs.items():
             seconds, *totals = run.traffic(self._points)
             for total, kind, dash in zip(totals, ("up", "down"), ("solid", "dot"), strict=True):
@@ -94,7 +95,7 @@ class Charts:
             if found:
                 rows, starts, ends = np.array(found).T
                 bars = {"y": rows.astype(int).tolist(), "base": _short(starts / self._unit), "orientation": "h"}
-                style = {"name": state, "marker": {"color": color, "line_width": 0}, "hoverinfo": "name"}
+                style = {"name": state, "width": 0.8, "marker": {"color": color, "line_width": 0}, "hoverinfo": "name"}
                 figure.add_bar(x=_short((ends - starts) / self._unit), **bars, **style)
         most = max(10, 10 * _MOST_MARKS // max(10, len(self._runs)))
         if faults := [each for each in run.faults if each.role in roles and each.event != "recovery"][-most:]:
@@ -122,7 +123,7 @@ class Charts:
         }
 
 
-def _figure(x_title: str, y_title: str | None, height: int = 380) -> go.Figure:
+def _figure(x_title: str, y_title: str | None, height: int) -> go.Figure:
     axis = {"gridcolor": "#e8ebee", "zeroline": False, "automargin": True}
     return go.Figure(
         layout={
@@ -131,7 +132,7 @@ def _figure(x_title: str, y_title: str | None, height: int = 380) -> go.Figure:
             "margin": {"l": 10, "r": 10, "t": 30, "b": 10},
             "font": {"family": "system-ui, sans-serif", "size": 12},
             "showlegend": True,
-            "legend": {"orientation": "h", "y": 1, "yanchor": "bottom", "x": 0},
+            "legend": {"orientation": "h", "y": 1, "yanchor": "bottom", "x": 0, "tracegroupgap": 0},
             "xaxis": axis | {"title": {"text": x_title, "standoff": 8}},
             "yaxis": axis | {"title": {"text": y_title, "standoff": 8}},
         }

@@ -78,17 +78,17 @@ class Display(contextlib.AbstractContextManager["Display"]):
             with contextlib.suppress(OSError):
                 self._live.stop()
 
-    def say(self, line: str) -> None:
+    def say(self, line: str, between_words: bool = False) -> None:
         # A terminal that has been closed refuses output, and the run still has to end cleanly.
         with contextlib.suppress(OSError):
-            self._console.print(line, soft_wrap=True)
+            self._console.print(line, soft_wrap=not (between_words and self._live))
 
     def refresh(self) -> None:
         progress = self.progress
         for event in self._reader.read_new():
             progress.add(event)
             if sentence := sentences.describe(event, progress):
-                self.say(sentences.stamped(sentence, event["time"]))
+                self.say(sentences.stamped(sentence, event["time"]), between_words=True)
         if self._live:
             with contextlib.suppress(OSError):
                 self._live.update(render(progress, self._console.height - _OTHER_LINES), refresh=True)

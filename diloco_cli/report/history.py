@@ -14,6 +14,7 @@ from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.events import read_all
 
 _NEVER_HIDDEN = "down", "recovering"
+_LEAST_STEPS_IN_A_MEAN = 16
 
 
 class Span(NamedTuple):
@@ -29,7 +30,12 @@ class History:
         self.evaluations: list[tuple[float, int, float | None]] = []  # seconds, tokens and loss, as are the steps
         self._steps, self._traffic = array("d"), array("d")
         self._spans = defaultdict[str, list[Span]](list)
-        self.timeline = timeline = Timeline(self.spec, lambda island, *span: self._spans[island].append(Span(*span)))
+        self._gaps = defaultdict[str, "array[float]"](lambda: array("d"))
+        self.timeline = timeline = Timeline(
+            self.spec,
+            on_span=lambda island, *span: self._spans[island].append(Span(*span)),
+            on_gap=lambda island, *gap: self._gaps[island].extend(gap),
+        )
         self.progress, up, down = timeline.progress, 0, 0
         for event in read_all(run.events):
             timeline.add(event)
@@ -49,7 +55,7 @@ class History:
     def steps(self, points: int) -> NDArray[np.float64]:
         """Seconds, tokens and loss: the means of runs of steps, of all islands together."""
         steps = np.frombuffer(self._steps).reshape(-1, 3)
-        parts = np.array_split(steps, max(1, min(points, len(steps) // self.spec.seats)))
+        parts = np.array_split(steps, max(1, min(points, len(steps) // _LEAST_STEPS_IN_A_MEAN)))
         return np.array([part.mean(axis=0) for part in parts if len(part)]).reshape(-1, 3).T
 
     def traffic(self, points: int) -> NDArray[np.float64]:
@@ -58,25 +64,33 @@ class History:
         last_first = totals[:: -max(1, len(totals) // points, self.spec.seats)]
         return last_first[::-1].T
 
-    def spans(self, most: int) -> dict[str, list[Span]]:
-        """By island. Of one that has more, each of `most` columns shows one state."""
-        whole = {name: self._spans[name] for name in self.progress.islands}
-        width = self.timeline.now / most
-        return {name: spans if len(spans) <= most else _in_columns(spans, width) for name, spans in whole.items()}
+    def spans(self, columns: int) -> dict[str, list[Span]]:
+        """By island. Waits between steps come last, and lie on top of the others."""
+        width, drawn = self.timeline.now / columns, {}
+        for name in self.progress.islands:
+            spans, gaps = self._spans[name], np.frombuffer(self._gaps[name]).reshape(-1, 2)
+            drawn[name] = spans if len(spans) <= columns else _in_columns(spans, width)
+            gaps = gaps if len(gaps) <= columns else _gathered(gaps, width)
+            drawn[name] = [*drawn[name], *(Span("waiting", start, end) for start, end in gaps.tolist() if end > start)]
+        return drawn
+
+
+def _gathered(gaps: NDArray[np.float64], width: float) -> NDArray[np.float64]:
+    """One for each column, as long as all of that column's."""
+    seconds = np.bincount((gaps[:, 0] / width).astype(int), weights=np.maximum(0, gaps[:, 1] - gaps[:, 0]))
+    starts = width * np.arange(len(seconds))
+    return np.stack([starts, starts + seconds], axis=1)
 
 
 def _in_columns(spans: list[Span], width: float) -> list[Span]:
-    """Each state is owed its share of the columns, so that many short waits still show as much as they weigh."""
+    """Each shows its longest state, or an outage, however short."""
     columns = defaultdict[int, defaultdict[str, float]](lambda: defaultdict(float))
     for state, start, end in spans:
         for column in range(int(start / width), int(end / width) + 1):
             columns[column][state] += min(end, (column + 1) * width) - max(start, column * width)
-    owed, drawn = defaultdict[str, float](float), list[Span]()
+    drawn: list[Span] = []
     for column, seconds in sorted(columns.items()):
-        for state, each in seconds.items():
-            owed[state] += each
-        state = next((each for each in _NEVER_HIDDEN if each in seconds), None) or max(seconds, key=owed.__getitem__)
-        owed[state] -= width
+        state = next((each for each in _NEVER_HIDDEN if each in seconds), None) or max(seconds, key=seconds.__getitem__)
         start = column * width
         if drawn and drawn[-1].state == state and drawn[-1].end == start:
             start = drawn.pop().start

@@ -8,16 +8,20 @@ from diloco_cli.store.events import Event
 from diloco_cli.store.progress import Progress
 
 OnSpan = Callable[[str, str, float, float], None]  # an island, its state, and the seconds of its start and end
+OnGap = Callable[[str, float, float], None]
 LOSSES = "not merged", "waiting", "evaluating", "recovering", "down"
 _SHOWN_AS = {"lost": "down", "left": "", "done": ""}
+_STEPPING = "training", "straggling"
+_NOTHING = "", 0.0
 _NOTABLE_GAP = 0.2  # of a step
 
 
 class Timeline:
     """Its clock starts at the first event, and stands still between a run's end and its resume."""
 
-    def __init__(self, spec: RunSpec, on_span: OnSpan = lambda *_: None) -> None:
-        self.progress, self._on_span = Progress(spec), on_span
+    def __init__(self, spec: RunSpec, on_span: OnSpan = lambda *_: None, on_gap: OnGap = lambda *_: None) -> None:
+        """A gap is a wait between two steps that is too short for an event of its own. It lies inside a span."""
+        self.progress, self._on_span, self._on_gap = Progress(spec), on_span, on_gap
         self.now = 0.0
         self._origin: float | None = None
         self._states: dict[str, tuple[str, float]] = {}  # each with its start
@@ -33,9 +37,10 @@ class Timeline:
         if kind == "launched" or self._origin is None:
             self._origin, self._has_stepped = event["time"] - self.now, False
             self._restarts.clear()
-        before, self.now = self.now, max(self.now, event["time"] - self._origin)
-        for state, devices in self._idle_devices.items():
-            self._idle_since_a_step[state] += devices * (self.now - before)
+        if (now := event["time"] - self._origin) > self.now:
+            for state, devices in self._idle_devices.items():
+                self._idle_since_a_step[state] += devices * (now - self.now)
+            self.now = now
         self.progress.add(event)
         if kind == "step":
             self._add_step(name, event["seconds"])
@@ -63,15 +68,14 @@ class Timeline:
         while self._idle_since_a_step:
             state, idle = self._idle_since_a_step.popitem()
             self._idle[state] += idle * self._has_stepped  # as with goodput, only between a launch's steps
-        self._has_stepped, began = True, self.now - seconds
-        self._stepping += seconds * self.progress.islands[name].devices
-        (state, since), wanted = self._states.get(name, ("", 0.0)), self._state_of(name)
-        if state != wanted:
-            self._enter(name, wanted, began)
-            self._count_idle()
-        elif state != "down" and began - (ended := max(since, self._last_steps.get(name, 0))) > _NOTABLE_GAP * seconds:
-            self._enter(name, "waiting", ended)
-            self._enter(name, state, began)
+        self._has_stepped, began, island = True, self.now - seconds, self.progress.islands[name]
+        self._stepping += seconds * island.devices
+        if (state := self._states.get(name, _NOTHING)[0]) not in _STEPPING:
+            if (wanted := self._state_of(name)) != state:
+                self._enter(name, wanted, began)
+                self._count_idle()
+        elif began - (ended := self._last_steps.get(name, 0.0)) > _NOTABLE_GAP * seconds:
+            self._on_gap(name, max(ended, self._states[name][1]), began)
         self._last_steps[name] = self.now
 
     def _state_of(self, name: str) -> str:
@@ -87,18 +91,18 @@ class Timeline:
 
     def _follow_states(self) -> None:
         for name, island in self.progress.islands.items():
-            state, since = self._states.get(name, ("", 0.0))
+            state, since = self._states.get(name, _NOTHING)
             if (wanted := self._state_of(name)) == state:
                 continue
             start = self._restarts.get(name, self.now) if wanted == "recovering" else self.now
-            if wanted in ("down", "waiting") and state in ("training", "straggling"):  # it is noticed late
+            if wanted in ("down", "waiting") and state in _STEPPING:  # it is noticed late
                 start = max(since, self._last_steps.get(name, 0.0))
                 self._idle_since_a_step["down"] += island.devices * (self.now - start) * (wanted == "down")
             self._enter(name, wanted, min(start, self.now))
         self._count_idle()
 
     def _enter(self, name: str, state: str, start: float) -> None:
-        former, since = self._states.get(name, ("", 0.0))
+        former, since = self._states.get(name, _NOTHING)
         if former and start > since:
             self._on_span(name, former, since, start)
         self._states[name] = state, max(since, start)
@@ -107,7 +111,7 @@ class Timeline:
         """A seat that a standby has taken is not down, whatever became of the island that had it."""
         devices = Counter[str]()
         for name, island in self.progress.islands.items():
-            devices[self._states.get(name, ("",))[0]] += island.devices
+            devices[self._states.get(name, _NOTHING)[0]] += island.devices
         vacant = self.progress.devices - sum(each.devices for each in self.progress.islands.values() if each.is_seated)
         recovering = min(vacant, devices["recovering"])
         self._idle_devices = +Counter(evaluating=devices["evaluating"], recovering=recovering, down=vacant - recovering)

@@ -83,10 +83,10 @@ class Progress:
     def add(self, event: Event) -> None:
         if "island" in event:
             island = self.islands.get(event["island"]) or self.islands.setdefault(event["island"], IslandProgress())
+            if event["event"] == "step":
+                self._add_step(island, event)
+                return
             self._add_to_island(island, event)
-        if event["event"] == "step":
-            self._add_step(event)
-            return
         match event:
             case {"event": "launched"}:
                 self.islands = {name: self._carried_over(name) for name in event["islands"]} | {
@@ -187,14 +187,15 @@ class Progress:
             case "traffic":
                 island.bytes_up += event["bytes_up"]
                 island.bytes_down += event["bytes_down"]
-            case "step" | "waiting" | "evaluating":
+            case "waiting" | "evaluating":
                 island.last_sign = event["time"]
                 if island.is_seated:
-                    island.state = "training" if kind == "step" else kind
+                    island.state = kind
 
-    def _add_step(self, event: Event) -> None:
-        island = self.islands[event["island"]]
-        island.step = event["step"]
+    def _add_step(self, island: IslandProgress, event: Event) -> None:
+        island.step, island.last_sign = event["step"], event["time"]
+        if island.state in _SEATED:
+            island.state = "training"
         island.recent.append(event)
         for source in event.get("repeats", ()):
             self.repeating.setdefault(source, event["time"])

@@ -9,6 +9,8 @@ import pytest
 from diloco_cli.store.checkpoints import Checkpoints
 from support.command import DILOCO, ENDLESS, PATIENCE, QUICK, Background, diloco, events, summary, train
 
+pytestmark = pytest.mark.slow
+
 STREAMING = *QUICK, "method=streaming", "train.steps=150", "train.min_step_seconds=0.2", "checkpoint.every_seconds=0"
 
 
@@ -19,7 +21,6 @@ def undisturbed(tmp_path_factory):
     return path
 
 
-@pytest.mark.slow
 def test_a_streaming_run_that_is_killed_then_stopped_ends_with_the_same_bits(undisturbed, tmp_path):
     with Background.train(tmp_path / "first", *STREAMING) as run:
         run.until("checkpoint")
@@ -59,7 +60,6 @@ def test_what_cannot_be_resumed_is_refused_and_changes_nothing(overrides, messag
     assert ((undisturbed / "spec.yaml").read_bytes(), summary(undisturbed)) == before
 
 
-@pytest.mark.slow
 def test_a_run_saved_on_a_mesh_goes_on_with_other_islands_on_one_device_each(tmp_path):
     first = train(tmp_path, *QUICK, "topology.count=1", "mesh.fsdp=2", "mesh.tensor=2", "train.steps=30")
     result = diloco("resume", tmp_path, "topology.count=3", "topology.devices=1", "mesh=fsdp", "train.tokens=40000")
@@ -71,7 +71,6 @@ def test_a_run_saved_on_a_mesh_goes_on_with_other_islands_on_one_device_each(tmp
     assert "tensor: 2" in (tmp_path / "spec.1.yaml").read_text()
 
 
-@pytest.mark.slow
 def test_a_damaged_checkpoint_is_named_and_never_skipped_silently(undisturbed, tmp_path):
     path = shutil.copytree(undisturbed, tmp_path / "run")
     newest = max(path.glob("checkpoints/*"))
@@ -90,7 +89,6 @@ def can_mount():
     return sys.platform == "linux" and shutil.which("unshare") and subprocess.run(command).returncode == 0
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("harm", "message"),
     [

@@ -1,13 +1,15 @@
 """`platform=slurm` on a real Slurm of one node."""
 
 import json
+import os
 import subprocess
 
 import psutil
 import pytest
 
 from diloco_cli.cli.compose import quoted
-from support.command import AWKWARD, QUICK, Background, diloco, events, eventually, summary
+from support.command import AWKWARD, DILOCO, QUICK, Background, diloco, events, eventually, summary
+from support.specs import MICRO
 
 pytestmark = pytest.mark.cluster
 ON_SLURM = *QUICK, "platform=slurm", "platform.confirm=false"
@@ -62,3 +64,12 @@ def test_a_queued_run_says_why_and_can_be_joined_stopped_and_resumed(slurm, tmp_
     assert len(queue()) == 2
     assert diloco("stop", tmp_path).returncode == 0
     assert [event["state"] for event in events(tmp_path, "run_end")] == ["stopped"] * 2
+
+
+def test_a_sweep_asks_once_and_submits_one_point_at_a_time(slurm, tmp_path):
+    job = *MICRO, "method=data_parallel", "topology.count=1", "eval.count=1", "wandb.mode=disabled", "train.steps=5"
+    command = [DILOCO, "train", "-m", *job, "platform=slurm", "seed=1,2", f"run.dir={tmp_path}"]
+    result = subprocess.run(command, input="y\n", env=os.environ | {"XLA_FLAGS": ""}, capture_output=True, text=True)
+    assert (result.returncode, result.stdout.count("[y/N]")) == (0, 1), result.stdout + result.stderr
+    assert events(tmp_path / "0", "run_end")[0]["time"] < events(tmp_path / "1", "launched")[0]["time"]
+    assert (tmp_path / "results.csv").read_text().count(",finished,") == 2

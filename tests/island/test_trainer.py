@@ -101,6 +101,7 @@ def test_the_schedule(decay, at_a_quarter):
     assert rates == pytest.approx([0.25, 1, at_a_quarter, 0.55, 0.1], abs=1e-3)
 
 
+@pytest.mark.slow
 def test_fewer_microbatches_are_a_step_on_the_smaller_batch():
     batch = np.random.default_rng(0).integers(256, size=(4, 33), dtype=np.int32)
     parts, whole = (make_trainer(make_spec(*MICRO, each)) for each in ("train.microbatches=4", "seed=0"))

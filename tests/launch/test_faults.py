@@ -82,7 +82,8 @@ def test_what_stays_frozen_is_replaced(victim, tmp_path):
         assert frozen not in [process.pid for process in run.processes()]
 
 
-@pytest.mark.parametrize("victim", ["island-1", pytest.param("syncer", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("victim", ["island-1", "syncer"])
 def test_strict_fails_at_the_first_fault_and_leaves_nothing_running(victim, tmp_path):
     chaos = f"chaos.faults=[{{kind:kill,target:{victim},at_step:20}}]"
     with Background.train(tmp_path / "run", *ENDLESS, "failure=strict", chaos, "wandb.mode=offline") as run:

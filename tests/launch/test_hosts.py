@@ -10,6 +10,8 @@ import pytest
 from diloco_cli.store.checkpoints import Checkpoints
 from support.command import ENDLESS, NIMBLE, QUICK, Background, diloco, events, status, summary, train
 
+pytestmark = pytest.mark.slow
+
 DATA_PARALLEL = *(each for each in QUICK if not each.startswith("method.")), "method=data_parallel", "train.steps=60"
 
 
@@ -18,7 +20,6 @@ def listening(run):
     return {each.laddr.ip.removeprefix("::ffff:") for each in connections if each.status == psutil.CONN_LISTEN}
 
 
-@pytest.mark.slow
 def test_an_island_that_loses_a_host_comes_back_smaller_and_grows_again(tmp_path):
     chaos = "chaos.faults=[{kind:lose_host,target:island-1,host:0,at_step:12,seconds:9999}]"
     overrides = *ENDLESS, *NIMBLE, "topology.hosts=2", "failure.shrink_seconds=12", "failure.max_restarts=1", chaos
@@ -45,7 +46,6 @@ def test_an_island_that_loses_a_host_comes_back_smaller_and_grows_again(tmp_path
     assert events(run.directory, "anchor_mismatch") == []
 
 
-@pytest.mark.slow
 def test_two_hosts_train_as_one_does_through_a_stop_and_a_resume(tmp_path):
     job = *QUICK, "method=streaming", "topology.count=1", "topology.devices=2", "train.steps=30"
     alone = train(tmp_path / "alone", *job)
@@ -76,7 +76,6 @@ def test_data_parallel_has_no_syncer_and_moves_no_fragments(undisturbed):
     assert "no island can join" in diloco("join", undisturbed).stderr
 
 
-@pytest.mark.slow
 def test_data_parallel_restarts_whole_from_its_checkpoint_and_ends_with_the_same_bits(undisturbed, tmp_path):
     overrides = *DATA_PARALLEL, "train.min_step_seconds=0.1", "checkpoint.every_seconds=1", "failure.claim_seconds=2"
     with Background.train(tmp_path / "run", *overrides) as run:

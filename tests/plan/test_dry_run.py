@@ -11,6 +11,7 @@ SMALL = "+experiment=tpu_smoke", "model.layers=6"
 FLAG = "--xla_force_host_platform_device_count"
 
 
+@pytest.mark.slow
 def test_a_dry_run_compiles_on_fake_devices_and_writes_nothing(tmp_path):
     result = diloco("train", *SMALL, "dry_run=true", cwd=tmp_path, XLA_FLAGS=f"{FLAG}=2")
     assert result.returncode == 0, result.stderr

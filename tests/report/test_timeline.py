@@ -47,9 +47,11 @@ def test_a_long_timeline_keeps_its_proportions_and_its_shortest_outage(tmp_path)
     run.kill("island-0", restart_in=None)
     run.now += 1
     run.seat("island-0")
-    run.train(2000, busy=0.7)
+    for _ in range(200):
+        run.train(10, busy=0.7)
+        run.record("evaluating", island="island-0")
     spans = History(run.save()).spans(100)["island-0"]
-    assert len(spans) <= 101
+    assert len(spans) <= 110
     assert [state for state, *_ in spans].count("down") == 1
     assert sum(end - start for state, start, end in spans if state == "waiting") == pytest.approx(1200, rel=0.1)
 

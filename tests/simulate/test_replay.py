@@ -8,6 +8,8 @@ import pytest
 from support.command import QUICK, diloco, events, summary, train
 from support.corpora import DOCUMENTS, saved
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def original(tmp_path_factory):
