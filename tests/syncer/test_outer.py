@@ -79,3 +79,16 @@ def test_the_syncer_applies_what_it_sends_and_carries_the_rounding_error(name):
         values = as_values(result.values)
         assert np.array_equal(values, before - np.ravel(codec.decode(codec.view(result.update))))
     np.testing.assert_allclose(values - optimizer.error[0], wanted, atol=1e-5)
+
+
+@pytest.mark.parametrize("merge", ["rda", "mean"])
+def test_agreement_runs_from_parallel_through_unrelated_to_opposed(merge):
+    rng, codec = np.random.default_rng(0), CODECS["none"]
+    optimizer = OuterOptimizer(LAYOUT, make_spec(f"method.merge={merge}").method, codec, threads=1)
+    one, other = (cut(random_tensors(rng))[0] for _ in range(2))
+
+    def agreement(second):
+        job = Merge(0, one.data.cast("B"), (encoded(codec, one), encoded(codec, second)), (0.5, 0.5))
+        return optimizer.step(job).agreement
+
+    assert [agreement(3 * one), agreement(other), agreement(-one)] == pytest.approx([1, 0.5**0.5, 0], abs=0.03)
