@@ -33,18 +33,20 @@ def compose_spec(
     config_dir: Path | None = None,
     config_name: str = CONFIG_NAME,
     needed: Collection[str] = TO_LAUNCH,
+    refuses_idle: bool = True,
 ) -> RunSpec:
     """Bad overrides are set aside, so that their problems are reported with those of the rest."""
     with collecting() as problems:
         usable = _usable(overrides, config_dir, problems)
-        return _to_spec(_compose(usable, config_dir, config_name), needed, usable)
+        return _to_spec(_compose(usable, config_dir, config_name), needed, usable, refuses_idle)
 
 
-def idle_overrides(spec: RunSpec, overrides: Sequence[str]) -> Iterator[str]:
-    idle = idle_keys(spec)
+def idle_overrides(specs: Sequence[RunSpec], overrides: Sequence[str]) -> Iterator[str]:
+    """Those that have an effect on none of the specs."""
+    idle = list(map(idle_keys, specs))
     for text in (text.lstrip("+") for text in overrides):
-        if reason := idle.get(text.partition("=")[0]):
-            yield f"{text} has no effect: {reason}."
+        if all(reasons := [each.get(text.partition("=")[0]) for each in idle]):
+            yield f"{text} has no effect: {reasons[0]}."
 
 
 def amend_config(config: dict[str, Any], overrides: Sequence[str], config_dir: Path | None) -> None:
@@ -115,7 +117,7 @@ def _search_path(config_dir: Path | None) -> list[str]:
     return [f"hydra.searchpath=[{location}]"]
 
 
-def _to_spec(config: DictConfig, needed: Collection[str], overrides: Sequence[str]) -> RunSpec:
+def _to_spec(config: DictConfig, needed: Collection[str], overrides: Sequence[str], refuses_idle: bool) -> RunSpec:
     if "experiment" in config:
         raise InputError("The experiment's file must have `# @package _global_` as its first line.")
     problems: list[str] = []
@@ -126,7 +128,7 @@ def _to_spec(config: DictConfig, needed: Collection[str], overrides: Sequence[st
             site.fill_in(values, _keys_of(overrides), _defaults_of)
             _take_after_source(values, overrides)
         spec = validate(values, flagged_count(os.environ.get("XLA_FLAGS", "")), needed if rehearsal is None else ())
-        problems += idle_overrides(spec, overrides)
+        problems += idle_overrides([spec], overrides) if refuses_idle else ()
     except InputError as error:
         # A key whose interpolation failed has been reported, and now also lacks a value.
         failed = tuple(f"{problem.split()[0]} has no value" for problem in problems)

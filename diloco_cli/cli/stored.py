@@ -27,6 +27,6 @@ def amend(
     amend_config(config, options.overrides, options.config_dir)
     spec = validate(config, flagged_count(os.environ.get("XLA_FLAGS", "")) or devices, needed)
     spec = spec.with_devices_settled()
-    if problems := [*forbidden(before, spec), *idle_overrides(spec, options.overrides)]:
+    if problems := [*forbidden(before, spec), *idle_overrides([spec], options.overrides)]:
         raise InputError(*problems)
     return directory, before, spec

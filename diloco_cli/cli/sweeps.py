@@ -10,7 +10,14 @@ from hydra.core.config_loader import ConfigLoader
 from hydra.core.global_hydra import GlobalHydra
 from omegaconf import DictConfig
 
-from diloco_cli.cli.compose import compose_spec, compose_with_hydra, is_of_hydra, parse_override, using_hydra
+from diloco_cli.cli.compose import (
+    compose_spec,
+    compose_with_hydra,
+    idle_overrides,
+    is_of_hydra,
+    parse_override,
+    using_hydra,
+)
 from diloco_cli.errors import InputError
 from diloco_cli.spec.run import RunSpec
 
@@ -64,10 +71,11 @@ class Space:
 
     def compose(self, points: Sequence[Sequence[str]], needed: Collection[str]) -> list[Composed]:
         """Raises with the problems of all of them. One that only some points have names the first of those."""
-        options, composed, problems = self._options, [], defaultdict[str, list[str]](list)
+        composed, problems = [], defaultdict[str, list[str]](list)
+        files = self._options.config_dir, self._options.config_name
         for varied in points:
             try:
-                spec = compose_spec([*self.fixed, *varied], options.config_dir, options.config_name, needed)
+                spec = compose_spec([*self.fixed, *varied], *files, needed, refuses_idle=False)
                 composed.append(Composed(list(varied), spec))
             except InputError as error:
                 for problem in error.problems:
@@ -76,6 +84,8 @@ class Space:
             raise InputError(
                 *(text if len(at) == len(points) else f"With {at[0]}: {text}" for text, at in problems.items())
             )
+        if self.is_a_grid and (idle := list(idle_overrides([each.spec for each in composed], self.fixed + self.swept))):
+            raise InputError(*idle)
         return composed
 
 

@@ -28,14 +28,20 @@ def table_of(folder):
         (["data=text", f"data.paths={__file__},absent.txt"], "absent.txt"),
         (["optimizer.lr=interval(0,1)"], "add hydra/sweeper=optuna"),
         (["seed=1,2", "hydra.sweep.subdir=same"], "same is the directory of another point (seed=1)"),
+        (["seed=1,2", "method=data_parallel", "method.period=6"], "method.period=6 has no effect"),
     ],
-    ids=["config", "data", "endless", "directory"],
+    ids=["config", "data", "endless", "directory", "idle"],
 )
 def test_one_bad_point_keeps_all_from_starting(overrides, message, tmp_path):
     result = diloco("train", "-m", *overrides, cwd=tmp_path)
     assert (result.returncode, len(result.stderr.splitlines())) == (2, 1), result.stderr
     assert message in result.stderr
     assert list(tmp_path.iterdir()) == []
+
+
+def test_an_override_need_only_have_an_effect_on_some_points():
+    result = diloco("plan", "-m", "method=decoupled,data_parallel", "compression=int8")
+    assert [line.split()[0] for line in result.stdout.splitlines()[1:]] == ["method=decoupled", "method=data_parallel"]
 
 
 def test_plan_sweeps_what_an_experiment_declares_and_what_the_command_adds(tmp_path):
