@@ -18,7 +18,7 @@ format:
 test *arguments:
     uv run pytest {{ arguments }}
 
-# The tests that install the package, compile for a TPU or train for minutes. One at a time: hosts spin on each other
+# The tests that strike real runs, install the package or compile for a TPU. One at a time: hosts spin on each other
 test-slow *arguments:
     uv run --extra tpu --extra hf --extra optuna pytest -n0 -m slow {{ arguments }}
 

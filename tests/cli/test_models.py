@@ -10,6 +10,8 @@ import pytest
 from support.command import QUICK, diloco, events, summary, train
 from support.corpora import DOCUMENTS, saved, trained_tokenizer
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = Path(__file__).parents[2] / "docs/examples"
 ANY_MODEL = tuple(each for each in QUICK if not each.startswith("model."))
 
@@ -57,7 +59,6 @@ def test_sample_goes_on_with_the_text_that_was_learned(run):
     assert diloco("sample", run.with_name("export"), *options).stdout.startswith("Document 3: el árbol da sombra")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("source", ["run", "export"])
 def test_a_run_starts_from_a_source_and_takes_its_model_and_tokenizer(source, run, tmp_path):
     text = saved(tmp_path, "".join(DOCUMENTS))
@@ -73,7 +74,6 @@ def test_a_run_starts_from_a_source_and_takes_its_model_and_tokenizer(source, ru
         assert diloco("resume", tmp_path / "next", "train.steps=6", "--keep-tokens").returncode == 0
 
 
-@pytest.mark.slow
 def test_a_model_of_ones_own_trains_and_is_sampled_as_the_guide_says(tmp_path):
     here = {"PYTHONPATH": str(EXAMPLES), "PYTHONDONTWRITEBYTECODE": "1"}
     result = train(tmp_path, f"--config-dir={EXAMPLES}", "model=gru", *ANY_MODEL, "train.steps=200", **here)

@@ -72,7 +72,8 @@ def counting_compiles():
         jax.monitoring.unregister_event_duration_listener(listen)
 
 
-@pytest.mark.parametrize("codec", [*(pytest.param(each, marks=pytest.mark.slow) for each in ("int4", "int2")), "none"])
+@pytest.mark.slow
+@pytest.mark.parametrize("codec", ["int4", "int2", "none"])
 @pytest.mark.usefixtures("optimizing_compiler")
 def test_anchors_on_any_mesh_stay_the_same_bits_as_the_syncers_copy(codec):
     replicas = replica_of(f"compression={codec}", *FSDP_TP), replica_of(f"compression={codec}", "seed=1")

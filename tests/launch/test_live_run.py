@@ -12,6 +12,8 @@ import pytest
 from diloco_cli.transport import channel
 from support.command import ENDLESS, NIMBLE, Background, diloco, events, merged_again, status, summary
 
+pytestmark = pytest.mark.slow
+
 
 def steps_of(run, name):
     return [event["step"] for event in events(run.directory, "step") if event["island"] == name]
