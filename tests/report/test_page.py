@@ -9,7 +9,7 @@ import pytest
 from support.command import PATIENCE, diloco
 from support.made_up import MadeUpRun
 
-NAME = """<script>alert(1)</script> <b>=SUM(A1)</b> [bold] &lt; %{x} "é\""""
+NAME = """<script>alert(1)</script> <b>=SUM(A1) [bold] &lt; %{x} "é\""""
 
 
 @pytest.fixture(scope="module")
