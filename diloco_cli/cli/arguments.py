@@ -21,6 +21,10 @@ def add_json(to: argparse.ArgumentParser) -> None:
     to.add_argument("--json", action="store_true", help="print only JSON")
 
 
+def add_keep_tokens(to: argparse.ArgumentParser) -> None:
+    to.add_argument("--keep-tokens", action="store_true", help="use the prepared tokens, whatever became of the text")
+
+
 def add_multirun(to: argparse.ArgumentParser) -> None:
     to.add_argument("-m", "--multirun", action="store_true", help="sweep: one for each combination of values")
 

@@ -1,9 +1,7 @@
 """`diloco plan`."""
 
-import msgspec
-
 from diloco_cli.cli.arguments import add_json, add_multirun, composing
-from diloco_cli.cli.sweeps import composed_points
+from diloco_cli.cli.sweeps import as_json, composed_points
 
 _DESCRIPTION = """\
 Estimate a run's size, memory, traffic and cost. Needs no accelerator and no data.
@@ -28,8 +26,7 @@ def run(arguments: list[str]) -> int:
 
     console, plans = plain_console(), [(varied, Planner(spec).plan()) for varied, spec in points]
     if options.json:
-        rows = [{"overrides": varied} | msgspec.to_builtins(plan) for varied, plan in plans]
-        print(msgspec.json.encode(rows if options.multirun else plans[0][1]).decode())
+        print(as_json(plans, options.multirun))
     elif options.multirun:
         console.print(compare(plans))
     else:

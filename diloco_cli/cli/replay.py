@@ -4,7 +4,7 @@ import functools
 import itertools
 
 from diloco_cli.cli import child, stored
-from diloco_cli.cli.arguments import amending
+from diloco_cli.cli.arguments import add_keep_tokens, amending
 from diloco_cli.errors import InputError
 from diloco_cli.launch.replaying import replay
 from diloco_cli.spec.changes import replay_problems, tape_problems
@@ -23,9 +23,7 @@ examples:
 
 def run(arguments: list[str]) -> int:
     parser = amending("replay", _DESCRIPTION)
-    parser.add_argument(
-        "--keep-tokens", action="store_true", help="use the prepared tokens, whatever became of the text"
-    )
+    add_keep_tokens(parser)
     options = parser.parse_intermixed_args(arguments)
     recorded = (directory := RunDirectory(options.run)).read_spec()
     if not recorded.method.has_syncer:

@@ -1,7 +1,7 @@
 """`diloco resume`."""
 
 from diloco_cli.cli import stored
-from diloco_cli.cli.arguments import amending
+from diloco_cli.cli.arguments import add_keep_tokens, amending
 from diloco_cli.launch.resuming import resume
 from diloco_cli.spec.changes import resume_problems
 
@@ -16,8 +16,6 @@ examples:
 
 def run(arguments: list[str]) -> int:
     parser = amending("resume", _DESCRIPTION)
-    parser.add_argument(
-        "--keep-tokens", action="store_true", help="use the prepared tokens, whatever became of the text"
-    )
+    add_keep_tokens(parser)
     options = parser.parse_intermixed_args(arguments)
     return resume(*stored.amend(options, resume_problems), options.keep_tokens)

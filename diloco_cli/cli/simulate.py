@@ -1,9 +1,7 @@
 """`diloco simulate`."""
 
-import msgspec
-
 from diloco_cli.cli.arguments import add_json, add_multirun, composing
-from diloco_cli.cli.sweeps import composed_points
+from diloco_cli.cli.sweeps import as_json, composed_points
 from diloco_cli.errors import InputError
 
 _DESCRIPTION = """\
@@ -31,8 +29,7 @@ def run(arguments: list[str]) -> int:
 
     results = [(varied, simulate(spec)) for varied, spec in points]
     if options.json:
-        rows = [{"overrides": varied} | msgspec.to_builtins(result) for varied, result in results]
-        print(msgspec.json.encode(rows if options.multirun else results[0][1]).decode())
+        print(as_json(results, options.multirun))
     else:
         plain_console().print(simulation.compare(results) if options.multirun else simulation.render(results[0][1]))
     return 0

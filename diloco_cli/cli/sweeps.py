@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+import msgspec
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.global_hydra import GlobalHydra
@@ -97,6 +98,12 @@ def composed_points(options: argparse.Namespace) -> list[Composed]:
     if idle := [text for text in space.of_hydra if not text.lstrip("+").startswith("hydra.sweeper.params")]:
         raise InputError(*(f"{text} has an effect only on `diloco train -m`." for text in idle))
     return space.compose(space.grid(), needed=())
+
+
+def as_json(results: Sequence[tuple[list[str], msgspec.Struct]], is_sweep: bool) -> str:
+    """A sweep is a list, whose entries also have the overrides that vary."""
+    rows = [{"overrides": varied} | msgspec.to_builtins(result) for varied, result in results]
+    return msgspec.json.encode(rows if is_sweep else results[0][1]).decode()
 
 
 def _as_typed(value: object, spelling: str) -> str:

@@ -120,13 +120,14 @@ class Rounds:
         fragment = self._rules.fragment(number)
         stamp = Stamp(Version(self._epoch, number), result.checksum)
         contributions = list(closed.merged.values())
+        weights = merge_weights(contributions)
         self._effects.tape(  # before anyone is sent the result
             "round",
             fragment=fragment,
             base=base.version,
             stamp=stamp,
             parts=[(member.name, each.origin) for member, each in closed.merged.items()],
-            weights=merge_weights(contributions),
+            weights=weights,
             tokens=self._roster.tokens,
         )
         followers = self._copies.replace(Copy(fragment, stamp, payload=result.values), result.update)
@@ -142,7 +143,7 @@ class Rounds:
             round=number,
             fragment=fragment,
             islands=[member.name for member in closed.merged],
-            weights=merge_weights(contributions),
+            weights=weights,
             steps=[each.steps for each in contributions],
             kept_seconds=[each.seconds / self._rules.method.fragments for each in contributions],
             reason=closed.reason,
