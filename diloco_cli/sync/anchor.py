@@ -7,6 +7,7 @@ from jax.lax import bitcast_convert_type
 from diloco_cli.sync.codecs import Codec, Packed
 
 CHECKSUM_MODULUS = 2**32
+CHECKSUM_MIXER = 0x85EBCA6B  # odd, so that no two values mix to the same bits
 
 
 def move(anchor_RW: Array, update: Packed, codec: Codec) -> Array:
@@ -24,5 +25,5 @@ def checksum(values_RW: Array, offset: int | Array) -> Array:
     position_RW = jnp.uint32(offset) + row[:, None] * jnp.uint32(width) + column
     bits_RW = bitcast_convert_type(values_RW, jnp.uint32)
     # Mixed, or two flipped sign bits would cancel.
-    mixed_RW = (bits_RW ^ (bits_RW >> 16)) * jnp.uint32(0x85EBCA6B)
+    mixed_RW = (bits_RW ^ (bits_RW >> 16)) * jnp.uint32(CHECKSUM_MIXER)
     return jnp.sum((mixed_RW ^ (mixed_RW >> 13)) * (2 * position_RW + 1), dtype=jnp.uint32)

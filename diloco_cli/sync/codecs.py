@@ -1,4 +1,4 @@
-"""Compression of fragments. The same code runs on an island's devices and on the syncer.
+"""Compression of fragments, on an island's devices. `syncer.kernels` does the same on the syncer's cores.
 
 Decoding is exact: a small integer times a bf16 scale needs no rounding in float32, so every kind of device
 gets the same bits. Roundings are done on the bits, where a compiler cannot trade them for precision.
@@ -18,7 +18,7 @@ from jax.lax import bitcast_convert_type
 from diloco_cli.sync.layout import BLOCK
 
 # Magnitudes below this are sent as zero: devices disagree about what to do with denormal results.
-_TINY = 2.0**-100
+TINY = 2.0**-100
 
 
 class Packed(NamedTuple):
@@ -151,7 +151,7 @@ def _as_blocks(values: Array) -> Array:
 
 
 def _flush(values: Array) -> Array:
-    return jnp.where(jnp.abs(values) < _TINY, 0, values)
+    return jnp.where(jnp.abs(values) < TINY, 0, values)
 
 
 def _bits(values: Array) -> Array:

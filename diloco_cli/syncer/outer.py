@@ -1,41 +1,54 @@
 """The outer optimizer: merges contributions into a fragment, tile by tile, on all cores."""
 
-import functools
 import math
 import threading
+import weakref
+from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from numpy.typing import NDArray
 
 from diloco_cli.spec.sections import Method
-from diloco_cli.sync import anchor, merge
+from diloco_cli.sync.anchor import CHECKSUM_MODULUS
 from diloco_cli.sync.codecs import Codec, Packed
 from diloco_cli.sync.effects import Merge, Merged
 from diloco_cli.sync.layout import Layout, Values, rows_per_block
+from diloco_cli.syncer import kernels
 
-TILE_VALUES = 2**17  # a tile's running sum stays in a core's cache
+TILE_VALUES = 2**19  # that one thread takes at a time
+CACHED_VALUES = 2**12  # of a tile, that go through every stage together
 
 
 class _Tile(NamedTuple):
     offset: int
-    rows: int
+    size: int
     width: int
     radial: bool
 
     def of(self, values: Values) -> Values:
-        return values[self.offset : self.offset + self.rows * self.width].reshape(self.rows, self.width)
+        return values[self.offset : self.offset + self.size]
 
     def blocks(self, packed: Packed) -> Packed:
-        return packed.blocks(self.offset, self.rows * self.width)
+        return Packed(*(part.reshape(-1) for part in packed.blocks(self.offset, self.size)))
 
 
 def as_values(payload: memoryview) -> Values:
     return np.frombuffer(payload, np.float32)
+
+
+class _Spares:
+    """Takes a merge's arrays back once nothing refers to them. Clearing new pages costs a third of a merge."""
+
+    def __init__(self, size: int) -> None:
+        self._size, self._free = size, deque[memoryview](maxlen=len(kernels.State._fields))
+
+    def take(self) -> Values:
+        memory = self._free.pop() if self._free else np.empty(self._size, np.float32).data
+        weakref.finalize(values := as_values(memory), self._free.append, memory)
+        return values
 
 
 class OuterOptimizer:
@@ -48,18 +61,16 @@ class OuterOptimizer:
         self.error = [np.zeros(layout.size, np.float32) for _ in range(layout.count)]
         self._before: tuple[memoryview, Values, Values] | None = None
         self._changing = threading.Lock()
+        self._spares = _Spares(layout.size)
 
     def warm_up(self) -> None:
-        """Compiles everything, by merging zeros into zeros."""
+        """Compiles the kernels, by merging zeros into zeros."""
         zeros = np.zeros(self._layout.size, np.float32).data.cast("B")
         nothing = memoryview(bytes(self._codec.payload_size(self._layout.size)))
         self._merge(Merge(0, zeros, (nothing,), (1.0,)))
-        self.checksum(zeros)
 
     def checksum(self, payload: memoryview) -> int:
-        values = as_values(payload)
-        parts = (int(_checksum(tile.of(values), _wrapped(tile.offset))) for tile in self._tiles)
-        return sum(parts) % anchor.CHECKSUM_MODULUS
+        return _checksum(as_values(payload), 0)
 
     def step(self, job: Merge) -> Merged:
         self._before = None
@@ -78,71 +89,43 @@ class OuterOptimizer:
 
     def _merge(self, job: Merge) -> tuple[Merged, Values, Values]:
         """Writes only to new arrays: the old ones may be on their way to an island or a checkpoint."""
-        codec, method = self._codec, self._method
-        contributions = [codec.view(payload) for payload in job.contributions]
-        old_values, old_momentum, old_error = (
-            as_values(job.values),
-            self.momentum[job.fragment],
-            self.error[job.fragment],
-        )
-        values, momentum, error = (np.empty(self._layout.size, np.float32) for _ in range(3))
-        payload = codec.allocate(self._layout.size)
-        update = codec.view(payload)
+        codec, rate, decay = self._codec, np.float32(self._method.outer_lr), np.float32(self._method.outer_momentum)
+        contributions, weights = list(map(codec.view, job.contributions)), np.array(job.weights, np.float32)
+        held = as_values(job.values), self.momentum[job.fragment], self.error[job.fragment]
+        values, momentum, error = fresh = [self._spares.take() for _ in held]
+        update = codec.view(payload := codec.allocate(self._layout.size))
 
-        def merge_tile(tile: _Tile) -> tuple[int, Values]:
-            total = _empty_sum(tile.rows, tile.width)
-            for packed, weight in zip(contributions, job.weights, strict=True):
-                total = _add(total, tile.blocks(packed), weight, codec, tile.radial)
-            packed, wanted, new_momentum, sums = _step(
-                total, tile.of(old_momentum), tile.of(old_error), method, codec, tile.radial
-            )
-            # A program of its own, fed the very bytes that islands get: a fused one could round differently.
-            moved, left_over, checksum = _apply(tile.of(old_values), packed, wanted, _wrapped(tile.offset), codec)
-            tile.of(values)[:], tile.of(momentum)[:], tile.of(error)[:] = moved, new_momentum, left_over
-            tile.blocks(update).fill(packed)
-            return int(checksum), np.asarray(sums)
+        def merge_tile(tile: _Tile) -> tuple[int, NDArray[np.float64]]:
+            parts = Packed(*map(np.concatenate, zip(*map(tile.blocks, contributions), strict=True)))
+            old, new = kernels.State(*map(_read_only, map(tile.of, held))), kernels.State(*map(tile.of, fresh))
+            scratch = kernels.Scratch.of(_whole_rows(CACHED_VALUES, tile.width), tile.width)
+            settings = codec.bits, tile.width, tile.radial, rate, decay
+            kernels.merge(*settings, weights, parts, old, new, tile.blocks(update), scratch)
+            return _checksum(new.values, tile.offset), scratch.sums
 
         checksums, sums = zip(*self._map(merge_tile, self._tiles), strict=True)
-        checksum = sum(checksums) % anchor.CHECKSUM_MODULUS
-        squares, agreeing, lengths = np.sum(sums, axis=0, dtype=float).tolist()
-        agreement = agreeing / lengths if lengths else 1.0
+        squares, agreeing, lengths = np.sum(sums, axis=0).tolist()
+        checksum, agreement = sum(checksums) % CHECKSUM_MODULUS, agreeing / lengths if lengths else 1.0
         return Merged(values.data.cast("B"), checksum, payload, math.sqrt(squares), agreement), momentum, error
 
 
 def _tiles(layout: Layout, rda: bool) -> Iterator[_Tile]:
     for slab in layout.slabs:
-        unit = rows_per_block(slab.width)
-        rows = max(unit, TILE_VALUES // slab.width // unit * unit)
-        for first in range(0, slab.rows, rows):
-            radial = rda and not slab.is_embedding
-            yield _Tile(slab.offset + first * slab.width, min(rows, slab.rows - first), slab.width, radial)
+        size = _whole_rows(TILE_VALUES, slab.width) * slab.width
+        for start in range(0, slab.size, size):
+            yield _Tile(slab.offset + start, min(size, slab.size - start), slab.width, rda and not slab.is_embedding)
 
 
-def _wrapped(offset: int) -> np.uint32:
-    return np.uint32(offset % anchor.CHECKSUM_MODULUS)
+def _whole_rows(values: int, width: int) -> int:
+    """How many rows hold about that many values, in whole blocks."""
+    unit = rows_per_block(width)
+    return max(unit, values // width // unit * unit)
 
 
-_checksum = jax.jit(anchor.checksum)
-_empty_sum = jax.jit(merge.empty_sum, static_argnums=(0, 1))
+def _checksum(values: Values, offset: int) -> int:
+    return kernels.checksum(_read_only(values).view(np.uint32), offset)
 
 
-@functools.partial(jax.jit, static_argnames=("codec", "radial"), donate_argnames="total")
-def _add(total: merge.Sum, packed: Packed, weight: Array, codec: Codec, radial: bool) -> merge.Sum:
-    return merge.add(total, codec.decode(packed).reshape(total.vectors_RW.shape), weight, radial=radial)
-
-
-@functools.partial(jax.jit, static_argnames=("method", "codec", "radial"))
-def _step(
-    total: merge.Sum, momentum: Array, error: Array, method: Method, codec: Codec, radial: bool
-) -> tuple[Packed, Array, Array, Array]:
-    gradient = merge.outer_gradient(total, radial=radial)
-    step, momentum = merge.nesterov(gradient, momentum, method.outer_lr, method.outer_momentum)
-    wanted = step + error
-    sums = jnp.sum(gradient * gradient), merge.agreeing_length(total, radial=radial), jnp.sum(total.lengths_R1)
-    return codec.encode(wanted), wanted, momentum, jnp.stack(sums)
-
-
-@functools.partial(jax.jit, static_argnames="codec")
-def _apply(values: Array, update: Packed, wanted: Array, offset: Array, codec: Codec) -> tuple[Array, Array, Array]:
-    moved = anchor.move(values, update, codec)
-    return moved, wanted - codec.decode(update).reshape(wanted.shape), anchor.checksum(moved, offset)
+def _read_only(values: Values) -> Values:
+    """Numba would compile again for each mix of writable and read-only arrays."""
+    return np.frombuffer(values.data.toreadonly(), np.float32)

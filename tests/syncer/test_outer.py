@@ -1,6 +1,8 @@
+import jax
 import numpy as np
 import pytest
 
+from diloco_cli.sync import anchor
 from diloco_cli.sync.codecs import CODECS
 from diloco_cli.sync.effects import Merge
 from diloco_cli.sync.layout import Layout, Tensor
@@ -40,9 +42,10 @@ def random_tensors(rng, scale=1.0):
 
 
 @pytest.mark.parametrize("merge", ["rda", "mean"])
-@pytest.mark.parametrize("tile_values", [2**17, 200])
-def test_several_cycles_match_the_reference(merge, tile_values, monkeypatch):
+@pytest.mark.parametrize(("tile_values", "cached_values"), [(2**17, 2**12), (200, 2**12), (600, 400)])
+def test_several_cycles_match_the_reference(merge, tile_values, cached_values, monkeypatch):
     monkeypatch.setattr(outer, "TILE_VALUES", tile_values)
+    monkeypatch.setattr(outer, "CACHED_VALUES", cached_values)
     rng, codec = np.random.default_rng(0), CODECS["none"]
     method = make_spec(f"method.merge={merge}", "method.outer_lr=0.7", "method.outer_momentum=0.9").method
     optimizer = OuterOptimizer(LAYOUT, method, codec, threads=2)
@@ -92,3 +95,36 @@ def test_agreement_runs_from_parallel_through_unrelated_to_opposed(merge):
         return optimizer.step(job).agreement
 
     assert [agreement(3 * one), agreement(other), agreement(-one)] == pytest.approx([1, 0.5**0.5, 0], abs=0.03)
+
+
+@pytest.mark.parametrize("name", CODECS)
+def test_the_syncer_encodes_moves_and_sums_to_the_bits_that_an_island_gets(name):
+    rng, codec, layout = np.random.default_rng(2), CODECS[name], Layout([Tensor("w", (400, 64), False)], 1)
+    magnitudes = 10.0 ** rng.choice(
+        [-44, -39, -33, -30, -27, -12, -3, 0, 11], size=(2, 400, 1)
+    )  # from denormal to huge
+    values, step = (rng.normal(size=(2, 400, 64)) * magnitudes).astype(np.float32)
+    values[::7], step[::5], step[1, 3] = -0.0, 0, 1e9
+    optimizer = OuterOptimizer(layout, make_spec().method, codec, threads=1)
+    optimizer.error[0] = step.ravel()
+    result = optimizer.step(Merge(0, values.data.cast("B"), (encoded(codec, 0 * step),), (1.0,)))
+
+    update = codec.view(result.update)
+    # int2's scale is a sum, whose order may change its last bit.
+    assert np.mean(np.all(update.codes == codec.encode(step).codes, axis=1)) >= (0.99 if name == "int2" else 1)
+    moved = jax.jit(anchor.move, static_argnums=2)(values, update, codec)
+    assert np.asarray(moved).tobytes() == result.values.tobytes()
+    assert result.checksum == int(anchor.checksum(moved, 0)) == optimizer.checksum(result.values)
+
+
+def test_a_merges_arrays_are_reused_only_once_nothing_refers_to_them():
+    rng, codec = np.random.default_rng(3), CODECS["none"]
+    optimizer = OuterOptimizer(LAYOUT, make_spec().method, codec, threads=1)
+    values, kept, addresses = np.zeros(LAYOUT.size, np.float32).data.cast("B"), [], set()
+    for round in range(30):
+        values = optimizer.step(Merge(0, values, (encoded(codec, rng.normal(size=LAYOUT.size)),), (1.0,))).values
+        addresses.add(as_values(values).ctypes.data)
+        if round == 5:
+            kept = [(view, bytes(view)) for view in (values[8:], optimizer.momentum[0][2:], optimizer.error[0].data)]
+    assert [bytes(view) == then for view, then in kept] == [True] * 3
+    assert len(addresses) <= 9
