@@ -2,4 +2,4 @@
 
 import time
 
-BORN = time.monotonic()  # before the slow imports, so that they count as start-up
+born = time.monotonic()  # before the slow imports, so that they count as start-up; in a fork, when it was asked for

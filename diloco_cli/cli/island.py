@@ -7,8 +7,10 @@ import time
 import traceback
 from pathlib import Path
 
-from diloco_cli.cli import BORN, child
+from diloco_cli import cli
+from diloco_cli.cli import child
 from diloco_cli.errors import DilocoError, InputError, log_cause
+from diloco_cli.island import heap
 from diloco_cli.launch import lifeline, outpost
 from diloco_cli.launch.host import Host
 from diloco_cli.spec.run import RunSpec
@@ -41,6 +43,8 @@ def run(arguments: list[str]) -> int:
     directory, security = _reach(options)
     spec, island = _settings(directory, options.name)
     shape = island.shape
+    if shape.chip.platform == "cpu":
+        heap.keep_freed_memory(shape.devices)
     if options.lifeline is not None:
         lifeline.hold(options.lifeline, on_loss=lambda: _leave(after_the_syncer=spec.method.has_syncer))
     if not 0 <= (host := options.slice * (shape.hosts // shape.slices) + options.host) < shape.hosts:
@@ -54,7 +58,7 @@ def run(arguments: list[str]) -> int:
         spec = outpost.with_tokens_in_reach(directory, spec)
     child.set_up_jax(spec, shape.devices // shape.hosts if shape.chip.platform == "cpu" else 1)
     try:
-        return Host(directory, spec, island, host, security, BORN, options.lifeline, options.syncer).live()
+        return Host(directory, spec, island, host, security, cli.born, options.lifeline, options.syncer).live()
     except Exception as error:
         if shape.hosts == 1:
             raise

@@ -4,8 +4,10 @@ import gc
 import importlib
 import io
 import os
+import re
 import signal
 import sys
+from types import ModuleType
 from typing import NoReturn
 
 from diloco_cli.errors import DilocoError, InputError, log_cause
@@ -32,6 +34,8 @@ COMMANDS = {
     "island": "run one island of a run (train starts them for you)",
 }
 _USE_WHAT_JAX_FINDS = ("eval", "sample")  # the rest must not claim an accelerator, or look for one
+# A guess, before the config is known. A wrong one costs an idle process, or a second.
+_TRAINS_NOTHING_HERE = re.compile(r"-[hmc]$|--(help|multirun|cfg|info)|dry_run=|platform=(?!local)")
 
 _HELP = """\
 usage: diloco COMMAND [arguments]
@@ -61,6 +65,14 @@ def main() -> NoReturn:
     sys.exit(code)
 
 
+def load(command: str) -> ModuleType:
+    gc.disable()  # imports make millions of objects, all of which last
+    module = importlib.import_module(f"diloco_cli.cli.{command}")
+    gc.freeze()
+    gc.enable()
+    return module
+
+
 def _dispatch(arguments: list[str]) -> int:
     match arguments:
         case [] | ["-h" | "--help" | "help", *_]:
@@ -74,10 +86,10 @@ def _dispatch(arguments: list[str]) -> int:
         case [command, *rest] if command in COMMANDS:
             if command not in _USE_WHAT_JAX_FINDS:
                 os.environ["JAX_PLATFORMS"] = "cpu"  # an island then asks for its own kind of chip
-            gc.disable()  # imports make millions of objects, all of which last
-            module = importlib.import_module(f"diloco_cli.cli.{command}")
-            gc.freeze()
-            gc.enable()
-            return module.run(rest)
+            if command == "train" and not any(map(_TRAINS_NOTHING_HERE.match, rest)):
+                from diloco_cli.launch.forking import prepare_template
+
+                prepare_template()  # whose imports take longer than all that this process has to do first
+            return load(command).run(rest)
     hint = did_you_mean(arguments[0], COMMANDS, prefix="diloco ") or f" Use {one_of(COMMANDS)}."
     raise InputError(f"{arguments[0]} is not a command.{hint}")

@@ -4,7 +4,8 @@ import contextlib
 import os
 import signal
 
-from diloco_cli.cli import BORN, child
+from diloco_cli import cli
+from diloco_cli.cli import child
 from diloco_cli.cli.arguments import add_run
 from diloco_cli.errors import InputError
 from diloco_cli.launch import lifeline
@@ -37,4 +38,4 @@ def run(arguments: list[str]) -> int:
         if directory.read_summary():
             print(f"The run in {directory.path} has ended.")
             return 0
-        return serve(directory, spec, security, pulse, BORN)
+        return serve(directory, spec, security, pulse, cli.born)

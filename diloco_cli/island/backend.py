@@ -30,7 +30,8 @@ class MeshBackend:
         return jax.lax.with_sharding_constraint(x, sharding(self.mesh, axes))
 
     def remat(self, layer: Callable[..., Array], /) -> Callable[..., Array]:
-        return layer if self.policy == "none" else jax.checkpoint(layer, policy=_KEPT[self.policy])
+        """Either way, layers that are the same function are traced once."""
+        return jax.jit(layer) if self.policy == "none" else jax.checkpoint(layer, policy=_KEPT[self.policy])
 
     def positions(self, length: int) -> Array:
         return jnp.arange(length)

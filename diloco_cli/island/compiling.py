@@ -11,7 +11,8 @@ import os
 import pickle
 import platform
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax
@@ -25,7 +26,7 @@ from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import Shape
 from diloco_cli.store.location import Location, absolute, is_url
 
-Lower = Callable[[], dict[str, Lowered]]
+Lower = Callable[[], Iterable[tuple[str, Lowered]]]
 Compiler = Callable[[str, Lower], dict[str, Compiled]]  # takes a name for the set of programs
 _LIBRARIES = "jax", "jaxlib", "flax", "optax", "numpy"
 # Listed this way round, so that a new key costs a compile and never loads a wrong program.
@@ -38,7 +39,10 @@ _IN_NO_PROGRAM = (
 
 
 def compile_afresh(_name: str, lower: Lower) -> dict[str, Compiled]:
-    return {name: lowered.compile() for name, lowered in lower().items()}
+    """While the next is being traced. Two threads are enough: the first program takes as long as all the others."""
+    with ThreadPoolExecutor(2, "compile") as threads:
+        compiling = {name: threads.submit(lowered.compile) for name, lowered in lower()}
+    return {name: each.result() for name, each in compiling.items()}
 
 
 def compiler(spec: RunSpec, shape: Shape, mesh: Mesh) -> Compiler:

@@ -1,6 +1,7 @@
 """The programs that move fragments on a mesh. Lowering them allocates nothing, so a dry run can do it too."""
 
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -31,7 +32,7 @@ class FragmentPrograms:
         self.update = abstract(packed, jax.tree.map(lambda _: self._rows, packed))
         self.copy = self._anchors
 
-    def lower(self) -> dict[str, Lowered]:
+    def lower(self) -> Iterator[tuple[str, Lowered]]:
         layout, mesh, rows, everywhere = self._layout, self._mesh, self._rows, sharding(self._mesh)
         params, anchors = self._params, self._anchors
         fragment = jax.ShapeDtypeStruct((), jnp.int32, sharding=everywhere)
@@ -39,18 +40,15 @@ class FragmentPrograms:
         read = jax.jit(functools.partial(slabs.read, layout, mesh, shardings), out_shardings=rows)
         write = functools.partial(slabs.write, layout, mesh, shardings)
         encode = jax.jit(self._encode_difference, out_shardings=(rows, everywhere))
-        programs = {
-            "read": read.lower(params, fragment),
-            "write": jax.jit(write, donate_argnums=0, out_shardings=shardings).lower(params, anchors, fragment),
-            "encode": encode.lower(anchors, anchors),
-            "move": jax.jit(self._moved, out_shardings=rows).lower(anchors, self.update),
-            "checksum": jax.jit(self._sum_checksums, out_shardings=everywhere).lower(anchors),
-        }
+        yield "write", jax.jit(write, donate_argnums=0, out_shardings=shardings).lower(params, anchors, fragment)
+        yield "read", read.lower(params, fragment)
+        yield "encode", encode.lower(anchors, anchors)
+        yield "move", jax.jit(self._moved, out_shardings=rows).lower(anchors, self.update)
+        yield "checksum", jax.jit(self._sum_checksums, out_shardings=everywhere).lower(anchors)
         for kind, payload in {"update": self.update, "copy": self.copy}.items() if self._hosts > 1 else ():
             offers = jax.tree.map(self._one_for_each_device, payload)
-            programs[f"collect_{kind}"] = jax.jit(self._by_device, out_shardings=everywhere).lower(payload)
-            programs[f"spread_{kind}"] = jax.jit(_the_only_offer, out_shardings=rows).lower(offers)
-        return programs
+            yield f"collect_{kind}", jax.jit(self._by_device, out_shardings=everywhere).lower(payload)
+            yield f"spread_{kind}", jax.jit(_the_only_offer, out_shardings=rows).lower(offers)
 
     def _one_for_each_device(self, part: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((self._mesh.size, *part.shape), part.dtype, sharding=self._rows)

@@ -1,8 +1,46 @@
-"""Islands tell glibc to keep freed memory for the next step. What no step will reuse has to be handed back."""
+"""glibc would return a step's buffers to the kernel, and fault them in again for the next step."""
 
 import ctypes
+import os
+
+import jax
+
+_LIBC = ctypes.CDLL(None)
+_IS_GLIBC = hasattr(_LIBC, "gnu_get_libc_version")
+# By the variable with which a user overrules it: the option's number in malloc.h, and its value.
+SETTINGS = {
+    "MALLOC_TRIM_THRESHOLD_": (-1, 2**31 - 1),
+    "MALLOC_TOP_PAD_": (-2, 2**26),
+    "MALLOC_MMAP_THRESHOLD_": (-3, 2**30),
+    "MALLOC_ARENA_MAX": (-8, 1),
+}
+_GAPS, _GAP_BYTES = 3, 2**26
+
+
+def keep_freed_memory(devices: int) -> None:
+    """For an island of CPU devices, before it has started a thread. Only the main arena can keep a large buffer.
+
+    A single device runs its programs on the main thread, and so leaves other threads their own arenas: sharing one
+    makes a compile a quarter slower.
+    """
+    jax.config.update("jax_cpu_enable_async_dispatch", devices > 1)
+    for variable, (option, value) in SETTINGS.items():
+        if _IS_GLIBC and variable not in os.environ and (devices > 1 or variable != "MALLOC_ARENA_MAX"):
+            _LIBC.mallopt(option, value)
 
 
 def trim() -> None:
-    if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        malloc_trim(0)
+    """Hands back what no step will reuse."""
+    if _IS_GLIBC:
+        _LIBC.malloc_trim(0)
+
+
+def leave_gaps() -> None:
+    """Small allocations take the smallest gap that fits. With none, they would cut into the one that a step's buffer
+    has left, and the next step would need a second one. Nothing here is ever touched, so it takes no memory.
+    """
+    if _IS_GLIBC:
+        _LIBC.malloc.restype = ctypes.c_void_p
+        blocks = [_LIBC.malloc(_GAP_BYTES) for _ in range(2 * _GAPS)]
+        for block in sorted(filter(None, blocks))[::2]:  # the others keep them apart
+            _LIBC.free(ctypes.c_void_p(block))

@@ -3,6 +3,7 @@
 Shapes: M microbatches, B sequences in one, L sequence length, and X = L + 1 for inputs and targets together.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -21,6 +22,11 @@ from diloco_cli.spec.kernels import Kernel
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import Shape
 
+_CPU_OPTIONS: dict[str, dict[str, Any]] = {
+    "step": {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"},  # a fifth less memory, and as fast
+    "initialize": {"xla_backend_optimization_level": 1},  # it runs once, and compiles in half the time
+}
+
 
 class StepPrograms:
     """`params`, `state` and the batches describe the programs' arguments, and hold no values."""
@@ -30,7 +36,7 @@ class StepPrograms:
         self._backend = MeshBackend(mesh, spec.train.remat, kernel)
         self._optimizer = build_optimizer(spec.optimizer, self.blueprint.weights)
         self._chunks, self._start_token = spec.loss_chunks(shape), spec.data.start_token
-        self._everywhere = sharding(mesh)
+        self._everywhere, self._is_on_cpu = sharding(mesh), mesh.devices.flat[0].platform == "cpu"
 
         self.params = {
             weight.name: jax.ShapeDtypeStruct(weight.shape, jnp.float32, sharding=sharding(mesh, weight.axes))
@@ -42,19 +48,26 @@ class StepPrograms:
         self.batch_MBX = jax.ShapeDtypeStruct(MBX, jnp.int32, sharding=sharding(mesh, (None, "batch")))
         self.batch_BX = jax.ShapeDtypeStruct(MBX[1:], jnp.int32, sharding=sharding(mesh, ("batch",)))
 
-    def lower(self) -> dict[str, Lowered]:
+    def lower(self) -> Iterator[tuple[str, Lowered]]:
+        """The step comes first, since it takes longest to compile."""
+        everywhere, tuning = self._everywhere, _CPU_OPTIONS if self._is_on_cpu else {}
         params, state = jax.tree.map(lambda leaf: leaf.sharding, (self.params, self.state))
         scalars = jnp.int32, jnp.int32, jnp.float32
-        seed, count, rate = (jax.ShapeDtypeStruct((), dtype, sharding=self._everywhere) for dtype in scalars)
-        step = jax.jit(self._take_step, donate_argnums=(0, 1), out_shardings=(params, state, self._everywhere))
-        return {
-            "initialize": jax.jit(self.blueprint.initialize, out_shardings=params).lower(seed),
-            "fresh_state": jax.jit(self._optimizer.init, out_shardings=state, keep_unused=True).lower(self.params),
-            "step": step.lower(self.params, self.state, self.batch_MBX, rate, count),
-            "losses": jax.jit(self._sequence_losses, out_shardings=self._everywhere).lower(self.params, self.batch_BX),
-            "copy_params": jax.jit(_checked_copy, out_shardings=(params, self._everywhere)).lower(self.params),
-            "copy_state": jax.jit(_checked_copy, out_shardings=(state, self._everywhere)).lower(self.state),
-        }
+        seed, count, rate = (jax.ShapeDtypeStruct((), dtype, sharding=everywhere) for dtype in scalars)
+
+        def lowered(
+            name: str, function: Any, arguments: tuple[Any, ...], results: Any, **how: Any
+        ) -> tuple[str, Lowered]:
+            program = jax.jit(function, out_shardings=results, compiler_options=tuning.get(name), **how)
+            return name, program.lower(*arguments)
+
+        arguments = self.params, self.state, self.batch_MBX, rate, count
+        yield lowered("step", self._take_step, arguments, (params, state, everywhere), donate_argnums=(0, 1))
+        yield lowered("initialize", self.blueprint.initialize, (seed,), params)
+        yield lowered("fresh_state", self._optimizer.init, (self.params,), state, keep_unused=True)
+        yield lowered("losses", self._sequence_losses, (self.params, self.batch_BX), everywhere)
+        yield lowered("copy_params", _checked_copy, (self.params,), (params, everywhere))
+        yield lowered("copy_state", _checked_copy, (self.state,), (state, everywhere))
 
     def loss_and_gradients(self, params: Params, batch_MBX: Array, count: Array | None = None) -> tuple[Array, Params]:
         """Of the first `count` microbatches, or of all."""

@@ -3,14 +3,13 @@
 import contextlib
 import os
 import signal
-import subprocess
-import sys
 from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 
 from diloco_cli.errors import LOG_MARK, REGROUP_EXIT_CODE, REPLACE_EXIT_CODE, StorageError
-from diloco_cli.launch.devices import allocator, gpu_environment
+from diloco_cli.launch.devices import gpu_environment
+from diloco_cli.launch.forking import Forked, Order, fork
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import IslandSpec
 from diloco_cli.store.directory import RunDirectory
@@ -25,9 +24,7 @@ _ISLAND_NICENESS = 5
 class Child:
     """Leads a process group of its own: Ctrl-C reaches only the parent, and helpers end with the child."""
 
-    def __init__(
-        self, role: str, host: int | None, process: subprocess.Popen[bytes], log: Path, log_start: int
-    ) -> None:
+    def __init__(self, role: str, host: int | None, process: Forked, log: Path, log_start: int) -> None:
         """`host` is None where the role has only one."""
         self.name, self.host = role if host is None else f"host {host} of {role}", host
         self.process, self.log, self._log_start = process, log, log_start
@@ -81,40 +78,28 @@ class Spawner:
 
     def __init__(self, run: RunDirectory, spec: RunSpec, lifeline: int | None) -> None:
         self._run, self._spec, self._lifeline = run, spec, lifeline
-        self._environment = os.environ | {"PYTHONUNBUFFERED": "1"}
-        # A child that inherits this would log through someone else's W&B helper.
-        self._environment.pop("WANDB_SERVICE", None)
 
     def syncer(self) -> Child:
-        return self._spawn(SYNCER, None, ["syncer"], self._environment)
+        return self._spawn(SYNCER, None, ["syncer"], {}, niceness=0)
 
     def island(self, island: IslandSpec, host: int, dial: str | None = None) -> Child:
         arguments = ["island", f"--name={island.name}", f"--host={host}", *([f"--syncer={dial}"] if dial else [])]
-        environment = allocator(island.shape) | self._environment | gpu_environment(self._spec, island, host)
-        child = self._spawn(island.name, host if island.shape.hosts > 1 else None, arguments, environment)
-        with contextlib.suppress(ProcessLookupError):
-            os.setpriority(os.PRIO_PROCESS, child.process.pid, os.getpriority(os.PRIO_PROCESS, 0) + _ISLAND_NICENESS)
-        return child
+        environment = gpu_environment(self._spec, island, host)
+        return self._spawn(
+            island.name, host if island.shape.hosts > 1 else None, arguments, environment, _ISLAND_NICENESS
+        )
 
-    def _spawn(self, role: str, host: int | None, arguments: list[str], environment: dict[str, str]) -> Child:
-        inherited = [] if self._lifeline is None else [self._lifeline]
-        # -P keeps modules in the working directory from shadowing installed ones.
-        command = [sys.executable, "-P", "-m", "diloco_cli", *arguments, *(f"--lifeline={fd}" for fd in inherited)]
+    def _spawn(
+        self, role: str, host: int | None, arguments: list[str], environment: dict[str, str], niceness: int
+    ) -> Child:
         path = self._run.log(f"{role}.host-{host}" if host else role)
         try:
             path.parent.mkdir(exist_ok=True)
-            log = path.open("ab")
+            log = path.open("ab", buffering=0)
         except OSError as error:
             raise StorageError(path, error) from None
         with log:
             log_start = log.tell()
-            process = subprocess.Popen(
-                [*command, absolute(str(self._run.path))],
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                env=environment,
-                pass_fds=inherited,
-                process_group=0,
-            )
+            order = Order([*arguments, absolute(str(self._run.path))], environment, niceness)
+            process = fork(order, log, self._lifeline, self._spec.failure.startup_seconds)
         return Child(role, host, process, path, log_start)

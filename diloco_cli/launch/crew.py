@@ -88,7 +88,7 @@ class Crew(contextlib.AbstractContextManager["Crew"]):
 
     def plan_restart(self, slot: Slot, child: Child, wanted: bool = True) -> None:
         failure, delay = self._failure, None
-        if child.process.returncode > 0 and not (child.was_preempted or slot.has_worked):
+        if child.process.wait() > 0 and not (child.was_preempted or slot.has_worked):
             # An error of its own before it ever worked would only happen again.
             slot.fate = f"while starting, {child.name} {child.outcome}"
         elif wanted and not child.was_preempted and slot.restarts >= failure.max_restarts:

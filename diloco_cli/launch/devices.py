@@ -9,19 +9,10 @@ from collections.abc import Iterator
 
 from diloco_cli.errors import InputError
 from diloco_cli.spec.run import RunSpec
-from diloco_cli.spec.topology import IslandSpec, Shape
+from diloco_cli.spec.topology import IslandSpec
 
 _FLAG = "--xla_force_host_platform_device_count"
 _PATTERN = re.compile(rf"(?<!\S){_FLAG}=(\S*)")
-
-
-# Without these, glibc returns a step's buffers to the kernel and faults them in again for the next step.
-_ALLOCATOR = {
-    "MALLOC_MMAP_THRESHOLD_": str(2**30),
-    "MALLOC_TRIM_THRESHOLD_": str(2**31),
-    "MALLOC_TOP_PAD_": str(2**26),
-    "MALLOC_ARENA_MAX": "1",
-}
 
 
 def flagged_count(flags: str) -> int | None:
@@ -35,10 +26,6 @@ def flagged_count(flags: str) -> int | None:
 def with_count(flags: str, count: int) -> str:
     """The user's other flags are kept."""
     return f"{_PATTERN.sub('', flags).strip()} {_FLAG}={count}".strip()
-
-
-def allocator(shape: Shape) -> dict[str, str]:
-    return _ALLOCATOR if shape.chip.platform == "cpu" else {}
 
 
 def cpu_devices(count: int) -> dict[str, str]:

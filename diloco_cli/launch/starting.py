@@ -2,6 +2,7 @@
 
 from diloco_cli.launch.clusters.choice import scheduler_of
 from diloco_cli.launch.devices import cannot_start
+from diloco_cli.launch.forking import prepare_template
 from diloco_cli.spec.platforms import Local
 from diloco_cli.spec.run import RunSpec
 
@@ -24,6 +25,7 @@ def start(spec: RunSpec) -> int:
         from diloco_cli.launch.clusters.submission import launch
 
         return launch(spec)
+    prepare_template()
     from diloco_cli.launch.prepare import exclusively, prepare
     from diloco_cli.launch.supervisor import supervise
 

@@ -33,10 +33,10 @@ def compile_island(spec: RunSpec, shape: Shape, for_tpu: bool) -> Outcome:
     mesh = build_mesh(shape, tpu_devices(shape) if for_tpu else None)
     kernel = kernels.choose(spec, shape.chip) if for_tpu else "plain"
     step = StepPrograms(spec, shape, mesh, kernel)
-    lowered = step.lower()
+    lowered = dict(step.lower())
     if spec.method.has_syncer:
         layout = Layout.of(step.blueprint.weights, spec.method.fragments)
-        lowered |= FragmentPrograms(layout, CODECS[spec.compression.codec], mesh, step.params, shape.hosts).lower()
+        lowered.update(FragmentPrograms(layout, CODECS[spec.compression.codec], mesh, step.params, shape.hosts).lower())
     programs = {}
     for name, program in lowered.items():
         try:

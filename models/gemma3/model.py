@@ -45,9 +45,10 @@ class Gemma3(nnx.Module):
         else:
             # The gradient of `unstack` is one concatenation; that of indexing is a padded copy per layer.
             unstacked = {name: jnp.unstack(stack) for name, stack in stacked.items()}
+            # One function for each kind, which is then traced once.
+            by_kind = {kind: backend.remat(functools.partial(layer, is_global=kind)) for kind in (False, True)}
             for index, kind in enumerate(is_global):
-                w = {name: each[index] for name, each in unstacked.items()}
-                x_TD = backend.remat(functools.partial(layer, is_global=kind))(x_TD, w)
+                x_TD = by_kind[kind](x_TD, {name: each[index] for name, each in unstacked.items()})
         return rms_norm(x_TD, self.final_norm[...]).reshape(B, L, config.width)
 
     def logits(self, hidden_TD: Array) -> Array:

@@ -16,7 +16,7 @@ def loads(tmp_path):
 
         def lower():
             traced.append(True)
-            return {"double": jax.jit(lambda x: 2 * x).lower(np.float32(0))}
+            yield "double", jax.jit(lambda x: 2 * x).lower(np.float32(0))
 
         shape = spec.islands[0].shape
         assert compiler(spec, shape, build_mesh(shape))("step", lower)["double"](np.float32(2)) == 4

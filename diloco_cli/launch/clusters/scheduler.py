@@ -10,7 +10,6 @@ from typing import NamedTuple, Protocol
 
 from diloco_cli.errors import REGROUP_EXIT_CODE, REPLACE_EXIT_CODE, DilocoError
 from diloco_cli.launch.children import SYNCER
-from diloco_cli.launch.devices import allocator
 from diloco_cli.spec.platforms import UNSET, Scheduled
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import Fleet, IslandSpec
@@ -49,7 +48,7 @@ class Role:
     @property
     def environment(self) -> dict[str, str]:
         own = self.spec.platform.env if isinstance(self.spec.platform, Scheduled) else {}
-        return {"PYTHONUNBUFFERED": "1"} | (allocator(self.island.shape) if self.island else {}) | own
+        return {"PYTHONUNBUFFERED": "1"} | own
 
     @property
     def is_restarted(self) -> bool:

@@ -1,0 +1,19 @@
+"""The program that a machine's syncer and islands are forked from: see `launch.forking`."""
+
+import os
+import sys
+
+from diloco_cli import cli
+from diloco_cli.cli.main import load, main
+from diloco_cli.launch import forking
+
+if __name__ == "__main__":
+    os.environ["SPT_NOENV"] = "1"  # or a title overwrites what `ps e` and /proc show of the environment
+    from setproctitle import setproctitle
+
+    setproctitle("diloco template")
+    load("island")  # what a syncer needs beyond that would only take up memory in islands
+    order = forking.serve(int(sys.argv[1]))
+    setproctitle(" ".join(["diloco", *order.arguments]).encode(errors="replace").decode())
+    cli.born, sys.argv[1:] = order.asked, order.arguments
+    main()

@@ -1,0 +1,182 @@
+"""Starts processes by forking them from a template, which has done the slow imports once for all of them.
+
+That takes seconds off each start and restart, and lets the processes share the libraries' memory. The template never
+uses a device or starts a thread, so a fork of it is as good as a fresh process.
+"""
+
+import atexit
+import contextlib
+import functools
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, BinaryIO
+
+import msgspec
+import psutil
+
+from diloco_cli.errors import DilocoError
+
+# A process can rename itself only within the room that its first command line took.
+_ROOM_FOR_TITLES = " " * 512
+
+
+class Order(msgspec.Struct, tag=True):
+    arguments: list[str]  # of `diloco`
+    environment: dict[str, str]  # beyond the template's own
+    niceness: int
+    asked: float = msgspec.field(default_factory=time.monotonic)  # by a clock that processes share
+
+
+def prepare_template() -> "Template":
+    """This process has one, which imports in the background from the first call on. One that has died is replaced."""
+    if not _template().is_running:
+        _template.cache_clear()
+    return _template()
+
+
+def fork(order: Order, log: BinaryIO, lifeline: int | None, patience_seconds: float) -> "Forked":
+    """The fork leads a new process group. Only one thread may start and watch forks."""
+    template, descriptors = prepare_template(), [log.fileno(), *([] if lifeline is None else [lifeline])]
+    try:
+        pid = template.ask(order, patience_seconds, descriptors)
+    except (OSError, EOFError):
+        last_words = template.output.decode(errors="replace").strip().rpartition("\n")[2]
+        raise DilocoError(f"No process can be started: {last_words or 'their template was ended'}.") from None
+    with contextlib.suppress(OSError):
+        log.write(template.output)  # what a fresh process would have begun its log with
+    return Forked(pid, functools.partial(template.ask, pid, patience_seconds))
+
+
+class Forked:
+    """Has what is needed of `subprocess.Popen`. The template is the parent, and so the one that learns of an exit."""
+
+    def __init__(self, pid: int, exit_code: Callable[[], int | None]) -> None:
+        self.pid, self._exit_code, self._process = pid, exit_code, psutil.Process(pid)
+        self.returncode: int | None = None
+
+    def poll(self) -> int | None:
+        if self.returncode is None:
+            try:
+                self.returncode = self._exit_code()
+            except (OSError, EOFError):
+                # It has outlived its template. How it ends cannot be known, so any end counts as a kill.
+                self.returncode = None if self._is_alive() else -signal.SIGKILL
+        return self.returncode
+
+    def wait(self) -> int:
+        while (code := self.poll()) is None:
+            time.sleep(0.005)
+        return code
+
+    def terminate(self) -> None:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            self._process.terminate()
+
+    def _is_alive(self) -> bool:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return self._process.is_running() and self._process.status() != psutil.STATUS_ZOMBIE
+        return False
+
+
+class Template:
+    """Answers an order with the fork's process id, and an id with that fork's exit code, or None."""
+
+    def __init__(self) -> None:
+        self._output = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - it lasts as long as the template
+        self._channel, theirs = socket.socketpair()
+        environment = os.environ | {"PYTHONUNBUFFERED": "1", "JAX_PLATFORMS": "cpu"}
+        environment.pop("WANDB_SERVICE", None)  # or a fork would log through someone else's W&B helper
+        with theirs:
+            self._process = subprocess.Popen(
+                # -P keeps modules in the working directory from shadowing installed ones.
+                [sys.executable, "-P", "-m", "diloco_cli.cli.template", str(theirs.fileno()), _ROOM_FOR_TITLES],
+                stdin=subprocess.DEVNULL,
+                stdout=self._output,
+                stderr=self._output,
+                env=environment,
+                pass_fds=[theirs.fileno()],
+                process_group=0,
+            )
+        atexit.register(self.end)
+
+    @property
+    def is_running(self) -> bool:
+        return self._process.poll() is None
+
+    @property
+    def output(self) -> bytes:
+        self._output.seek(0)
+        return self._output.read()
+
+    def ask(self, request: Order | int, patience_seconds: float, descriptors: Sequence[int] = ()) -> Any:
+        try:
+            self._channel.settimeout(patience_seconds)
+            _send(self._channel, request, descriptors)
+            return _receive(self._channel, int | None)[0]
+        except (OSError, EOFError):
+            self.end()
+            raise
+
+    def end(self) -> None:
+        """Its forks live on."""
+        self._process.kill()
+        self._process.wait()
+
+
+def serve(descriptor: int) -> Order:
+    """The template's side. Returns in each fork, with its order. The template itself exits when the channel closes."""
+    # A SIGTERM for all of a run's processes is meant for the forks, whose exits the template has yet to report.
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    with socket.socket(fileno=descriptor) as channel, contextlib.suppress(EOFError, ConnectionError):
+        while True:
+            request, descriptors = _receive(channel, Order | int)
+            if isinstance(request, int):
+                has_exited, status = os.waitpid(request, os.WNOHANG)
+                _send(channel, os.waitstatus_to_exitcode(status) if has_exited else None)
+            elif pid := os.fork():
+                os.setpgid(pid, pid)  # on both sides, since either may run first
+                for each in descriptors:
+                    os.close(each)
+                _send(channel, pid)
+            else:
+                return _become(request, *descriptors)
+    os._exit(0)
+
+
+def _become(order: Order, log: int, *lifeline: int) -> Order:
+    os.setpgid(0, 0)
+    os.dup2(log, sys.stdout.fileno())
+    os.dup2(log, sys.stderr.fileno())
+    os.close(log)
+    os.nice(order.niceness)
+    os.environ |= order.environment
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+    order.arguments += [f"--lifeline={each}" for each in lifeline]
+    return order
+
+
+def _send(channel: socket.socket, message: object, descriptors: Sequence[int] = ()) -> None:
+    """As JSON with a line's end. A path need not be UTF-8, and escapes keep it whole."""
+    line = json.dumps(msgspec.to_builtins(message)).encode() + b"\n"
+    channel.sendall(line[socket.send_fds(channel, [line[:1]], descriptors) if descriptors else 0 :])
+
+
+def _receive(channel: socket.socket, kind: Any) -> tuple[Any, list[int]]:
+    """Requests and answers take turns, so nothing follows the line."""
+    line, descriptors = b"", list[int]()
+    while not line.endswith(b"\n"):
+        part, more, _, _ = socket.recv_fds(channel, 2**16, 2)
+        if not part:
+            raise EOFError
+        line, descriptors = line + part, descriptors + more
+    return msgspec.convert(json.loads(line), kind), descriptors
+
+
+_template = functools.cache(Template)
