@@ -27,7 +27,9 @@ eval:
 checkpoint:
   every_seconds: 900
 
+# The defaults are tuned on short runs of a tiny model. These are the usual values at this scale.
 method:
+  outer_lr: 0.7
   outer_momentum: 0.9
 
 failure:
@@ -38,6 +40,8 @@ failure:
 
 optimizer:
   lr: 3.0e-4
+  b1: 0.9
   weight_decay: 0.1
   warmup: 0.02
   decay: cosine
+  final_lr: 0.1

@@ -5,5 +5,5 @@ fragments: 24  # P: parts that the parameters are cut into
 overlap: 2  # tau: steps that a round may take
 grace: 0.8  # gamma: share of a round's spare time spent waiting for more islands; 0 turns it off
 merge: rda  # rda (average lengths and directions apart, per row) or mean
-outer_lr: 0.7  # rate of the outer SGD step
-outer_momentum: 0.6  # its Nesterov momentum; long runs want more, up to 0.9
+outer_lr: 0.9  # rate of the outer SGD step
+outer_momentum: 0.5  # its Nesterov momentum; long runs want more, up to 0.9 at a rate of 0.7

@@ -6,7 +6,7 @@ import itertools
 import operator
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -43,8 +43,12 @@ class EventWriter(contextlib.AbstractContextManager["EventWriter"]):
 
     def record(self, event: str, **fields: Any) -> None:
         """A non-finite number is written as null, since JSON has none."""
+        self.record_all([(event, fields)])
+
+    def record_all(self, events: Iterable[tuple[str, dict[str, Any]]]) -> None:
+        """In one write."""
         with self._recording:
-            self._unwritten += _line(event, fields)
+            self._unwritten += b"".join(itertools.starmap(_line, events))
         if not self._is_remote:
             self.flush()
         if self._failure and len(self._unwritten) > _MAX_UNWRITTEN_BYTES:

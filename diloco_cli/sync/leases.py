@@ -64,7 +64,8 @@ class Ledger:
 
     def deal(self) -> dict[Member, Lease]:
         dealt: defaultdict[Member, list[int]] = defaultdict(list)
-        while short := [each for each in self._holdings if self._is_short(each)]:
+        short = list(self._holdings)
+        while short := [each for each in short if self._is_short(each)]:
             candidates = self._holdings if self._rules.method.blocking else short
             member = min(candidates, key=lambda each: (self._runs_dry(self._holdings[each]), each.rank))
             block = self._next_block()

@@ -133,7 +133,9 @@ class Syncer(contextlib.AbstractContextManager["Syncer"]):
             if now >= traffic_due:
                 traffic_due = now + self._traffic_seconds
                 self._record_traffic(events)
-            for action in coordinator.handle(happened, now):
+            actions = coordinator.handle(happened, now)
+            tape.record_all((each.event, each.fields) for each in actions if isinstance(each, fx.Tape))
+            for action in actions:
                 match action:
                     case fx.Send(connection, message):
                         self._server.send(connection, message)
@@ -147,8 +149,6 @@ class Syncer(contextlib.AbstractContextManager["Syncer"]):
                         saver.finish(action).add_done_callback(self._inbox.put)
                     case fx.Record(event, fields):
                         events.record(event, **fields)
-                    case fx.Tape(event, fields):
-                        tape.record(event, **fields)
                     case fx.End():
                         return action
 

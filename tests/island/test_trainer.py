@@ -65,7 +65,7 @@ def test_bfloat16_compute_keeps_float32_weights():
 
 
 def test_gradients_are_clipped_before_the_moments():
-    trainer, _, metrics = trained("optimizer.clip_norm=0.01")
+    trainer, _, metrics = trained("optimizer.clip_norm=0.01", "optimizer.b1=0.9")
     first_moment = jax.tree.leaves(trainer.state[1][0].mu)
     assert metrics[:, 1].min() > 1
     assert np.sqrt(sum(np.sum(np.square(leaf)) for leaf in first_moment)) <= 0.01 * (1 - 0.9**3)
@@ -96,7 +96,9 @@ def test_a_document_start_hides_what_came_before():
 
 @pytest.mark.parametrize(("decay", "at_a_quarter"), [("linear", 0.775), ("cosine", 0.868)])
 def test_the_schedule(decay, at_a_quarter):
-    settings = make_spec("optimizer.lr=1", "optimizer.warmup=0.2", f"optimizer.decay={decay}").optimizer
+    settings = make_spec(
+        "optimizer.lr=1", "optimizer.warmup=0.2", "optimizer.final_lr=0.1", f"optimizer.decay={decay}"
+    ).optimizer
     rates = [learning_rate(settings, progress) for progress in (0.05, 0.2, 0.4, 0.6, 1)]
     assert rates == pytest.approx([0.25, 1, at_a_quarter, 0.55, 0.1], abs=1e-3)
 

@@ -28,7 +28,7 @@ def test_an_island_with_other_settings_is_refused_by_key():
     world.rules = ours
     assert world.run().end.state == "finished"
     assert stranger.exit.failed
-    assert "method.outer_lr=0.1, but the run has method.outer_lr=0.7" in stranger.exit.reason
+    assert "method.outer_lr=0.1, but the run has method.outer_lr=0.9" in stranger.exit.reason
 
 
 def test_a_silent_island_is_lost_at_the_heartbeat_deadline_and_can_come_back():
