@@ -54,6 +54,15 @@ test-transformers: _transformers
 gemma3-fixture: _transformers
     .venv-transformers/bin/python tests/models/make_gemma3_fixture.py
 
+# The peers of `just bench`, each with the Python and the versions that it is known to work with
+_maxtext:
+    test -d .venv-maxtext || uv venv --quiet --python 3.12 .venv-maxtext
+    uv pip install --quiet --compile-bytecode --python .venv-maxtext --requirement tests/benchmarks/maxtext.txt
+
+_torchft:
+    test -d .venv-torchft || uv venv --quiet --seed --python 3.11 .venv-torchft
+    .venv-torchft/bin/pip install --quiet --requirement tests/benchmarks/torchft.txt
+
 # By pip, so that the machine's own settings can pick a CPU build of torch
 _transformers:
     test -d .venv-transformers || uv venv --quiet --seed .venv-transformers

@@ -8,6 +8,14 @@ from pathlib import Path
 
 BENCHMARKS = (
     "first_run",
+    "maxtext",
+    "torchft",
+    "overhead",
+    "merging",
+    "clients",
+    "link",
+    "goodput",
+    "quality",
     "compression",
     "faults",
     "resume",
@@ -26,7 +34,7 @@ for name in sys.argv[1:] or BENCHMARKS:
     if name not in BENCHMARKS:
         sys.exit(f"{name} is not a benchmark. Use {', '.join(BENCHMARKS)}.")
     module = importlib.import_module(f"benchmarks.{name}")
-    print(f"\n{name}: {module.__doc__}", flush=True)
+    print(f"\n{name}: {module.__doc__.splitlines()[0]}", flush=True)
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["XDG_CACHE_HOME"] = scratch
         for line in module.measure(Path(scratch)):

@@ -1,9 +1,11 @@
 """The time and memory of a command."""
 
 import contextlib
+import re
 import threading
 import time
 from collections import Counter
+from pathlib import Path
 
 import psutil
 
@@ -28,3 +30,20 @@ class Watch(contextlib.AbstractContextManager):
         self.seconds = time.monotonic() - self._began
         self._done.set()
         self._thread.join()
+
+
+@contextlib.contextmanager
+def high_water_mark(pid):
+    """Gives a function for the most resident bytes that a process has had, even once it is gone."""
+    marks, done = [0], threading.Event()
+
+    def follow():
+        with contextlib.suppress(OSError, TypeError):
+            while not done.wait(0.1):
+                marks.append(1024 * int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1]))
+
+    threading.Thread(target=follow).start()
+    try:
+        yield lambda: max(marks)
+    finally:
+        done.set()

@@ -1,0 +1,87 @@
+"""A real syncer of `model=small` under `method=streaming`, with 8 and with 64 scripted clients that answer at once."""
+
+import contextlib
+import itertools
+import threading
+import time
+
+import msgspec
+import numpy as np
+import psutil
+from benchmarks.figures import ratios, spread
+from benchmarks.merging import CODEC, random_payload
+
+from diloco_cli.launch.prepare import prepare
+from diloco_cli.spec.blueprint import Blueprint
+from diloco_cli.sync import tasks
+from diloco_cli.sync.identity import Identity
+from diloco_cli.sync.layout import Layout
+from diloco_cli.sync.participant import Participant
+from diloco_cli.sync.rules import Rules
+from diloco_cli.transport.client import Arrived, Link, Opened, Target
+from diloco_cli.transport.security import Security
+from diloco_cli.transport.wire import Sizes
+from support.command import Background
+from support.specs import make_spec
+
+REPEATS, SECONDS = 3, 12
+SETTINGS = """
+    model=small method=streaming compression=int4 data=synthetic train.steps=100000 eval.count=1 wandb.mode=disabled
+    checkpoint.every_seconds=9999 failure.stragglers.action=none
+""".split()
+
+
+def client(spec, island, layout, link, is_over):
+    """The island's real protocol and transport, with steps that take no time and a model of zeros."""
+    protocol = Participant(Rules.of(spec), Identity.of(spec, island, life=1), [0] * layout.count)
+    contribution, outbox = random_payload(layout.size, np.random.default_rng(0)), None
+    payloads = {tasks.Contribute: contribution, tasks.Upload: memoryview(bytes(4 * layout.size))}
+    while not is_over.is_set():
+        to_do = []
+        for event in link.poll(timeout=0.5 if protocol.obstacle() else 0):
+            if isinstance(event, Opened):
+                outbox = event.outbox
+                outbox.send(protocol.connect(event.connection, age=0))
+            elif isinstance(event, Arrived):
+                to_do += protocol.receive(event.connection, event.message)
+        to_do += protocol.answer(unsent=0)
+        if not protocol.obstacle():
+            protocol.begin_step()
+            to_do += protocol.end_step(seconds=0.001)
+        for task in to_do:
+            if isinstance(task, tasks.Say):
+                outbox.send(task.message)
+            elif type(task) in payloads:
+                outbox.send(msgspec.structs.replace(task.header, payload=payloads[type(task)]))
+
+
+def serve(path, count):
+    """A round's milliseconds, and those of the syncer's CPU; and its megabytes before and after."""
+    run, spec, _ = prepare(make_spec(f"run.dir={path}", f"topology.count={count}", *SETTINGS))
+    layout = Layout.of(Blueprint(spec.model.architecture(), "float32").weights, spec.method.fragments)
+    security, sizes, is_over = Security.of_island(run.secrets, spec.network), Sizes.of(layout, CODEC), threading.Event()
+    with Background(path, "syncer", path) as syncer, contextlib.ExitStack() as stack:
+        address, process, marks = syncer.until("syncer_started")["address"], psutil.Process(syncer.process.pid), []
+        for island in spec.islands:
+            link = stack.enter_context(Link(lambda: Target(1, address, address), security, sizes, heartbeat_seconds=20))
+            threading.Thread(target=client, args=(spec, island, layout, link, is_over)).start()
+        stack.callback(is_over.set)
+        for after in (0, SECONDS):
+            time.sleep(after)
+            round = syncer.until("round", after=time.time(), where=lambda event: event["round"] >= 24)
+            assert len(round["islands"]) == count
+            marks.append((round["round"], round["time"], sum(process.cpu_times()[:2]), process.memory_info().rss / 1e6))
+    rounds, seconds, cpu, _ = np.subtract(marks[1], marks[0])
+    return 1e3 * seconds / rounds, 1e3 * cpu / rounds, marks[0][-1], marks[1][-1]
+
+
+def measure(scratch):
+    taken = {count: [] for count in (8, 64)}
+    for repeat, count in itertools.product(range(REPEATS), taken):
+        taken[count].append(serve(scratch / f"{count}-{repeat}", count))
+    few, many = (list(zip(*each, strict=True)) for each in taken.values())
+    for count, (milliseconds, cpu, early, late) in zip(taken, (few, many), strict=True):
+        yield f"{count} clients: {spread(milliseconds, '.1f')} ms a round; the syncer's CPU {spread(cpu, '.1f')} ms"
+        yield f"  its memory: {spread(early, '.0f')} MB, and {SECONDS} s later {spread(late, '.0f')} MB"
+    time_ratio, cpu_ratio = (ratios(many[column], few[column], ".1f") for column in (0, 1))
+    yield f"8 times the clients take {time_ratio} times as long, and {cpu_ratio} times the CPU"

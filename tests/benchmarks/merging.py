@@ -1,0 +1,46 @@
+"""Merging 8 int4 contributions on all cores, with the outer step and encoding, against one copy of the fragment."""
+
+import os
+import time
+
+import numpy as np
+from benchmarks.figures import ratios, spread
+
+from diloco_cli.sync.codecs import CODECS
+from diloco_cli.sync.effects import Merge
+from diloco_cli.sync.layout import Layout, Tensor
+from diloco_cli.syncer.outer import OuterOptimizer, as_values
+from support.specs import make_spec
+
+CONTRIBUTIONS, REPEATS, WARM_UP = 8, 7, 3
+WIDTH = 3840  # of Gemma 3 12B
+CODEC = CODECS["int4"]
+
+
+def random_payload(size, rng):
+    packed = CODEC.view(payload := CODEC.allocate(size))
+    packed.codes[:], packed.scales[:] = rng.integers(256, size=packed.codes.shape, dtype=np.uint8), 0x3900  # 1.2e-4
+    return payload
+
+
+def measure(_scratch):
+    rng, cores = np.random.default_rng(0), os.cpu_count()
+    for size in (2**24, 10 * 2**24):
+        layout = Layout([Tensor("matrix", (-(-size // WIDTH), WIDTH), is_embedding=False)], 1)
+        outer = OuterOptimizer(layout, make_spec().method, CODEC, cores)
+        payloads = tuple(random_payload(layout.size, rng) for _ in range(CONTRIBUTIONS))
+        values, target = rng.standard_normal(layout.size, np.float32).data.cast("B"), np.ones(layout.size, np.float32)
+        merges, copies = [], []
+        for _ in range(WARM_UP + REPEATS):
+            began = time.perf_counter()
+            values = outer.step(Merge(0, values, payloads, (1 / CONTRIBUTIONS,) * CONTRIBUTIONS)).values
+            merged = time.perf_counter()
+            np.copyto(target, as_values(values))  # into memory that is mapped already, which is the quickest copy
+            merges.append(merged - began)
+            copies.append(time.perf_counter() - merged)
+        merges, copies = merges[WARM_UP:], copies[WARM_UP:]
+        yield (
+            f"{layout.size / 1e6:.0f}M values on {cores} cores: {spread(merges, '.3f')} s, or "
+            f"{spread((1e9 * each / layout.size for each in merges), '.1f')} ns a value; "
+            f"{ratios(merges, copies, '.1f')} copies"
+        )
