@@ -10,7 +10,7 @@ from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import Fleet
 
 GIGABIT_BYTES = 1e9 / 8
-OUTER_STEP_COST = 9  # in contributions
+OUTER_STEP_COST = 3  # in contributions
 
 
 @dataclass(frozen=True)

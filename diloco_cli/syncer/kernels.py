@@ -48,7 +48,8 @@ class Scratch(NamedTuple):
 
 
 def _compiled(**options: Any) -> Callable[[Function], Function]:
-    return numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True, **options)
+    options |= {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+    return numba.njit(**options)
 
 
 _inner = functools.partial(_compiled, no_cpython_wrapper=True)  # the wrappers take time to compile
