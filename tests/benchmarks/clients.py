@@ -8,9 +8,9 @@ import time
 import msgspec
 import numpy as np
 import psutil
+
 from benchmarks.figures import ratios, spread
 from benchmarks.merging import CODEC, random_payload
-
 from diloco_cli.launch.prepare import prepare
 from diloco_cli.spec.blueprint import Blueprint
 from diloco_cli.sync import tasks

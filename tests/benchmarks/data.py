@@ -5,8 +5,8 @@ import statistics
 import time
 
 import tokenizers
-from benchmarks.watching import Watch
 
+from benchmarks.watching import Watch
 from diloco_cli.data import hub
 from diloco_cli.data.sources import sources
 from support.command import Background, events, train

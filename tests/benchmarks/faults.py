@@ -1,12 +1,12 @@
 """What a fault costs, with 4 islands paced at 0.1 s and default deadlines. Medians of three, with their range."""
 
 import contextlib
-import itertools
 import os
 import signal
 import statistics
 import time
 
+from benchmarks.figures import gaps, spread, step_times
 from diloco_cli.launch.relay import Relay
 from diloco_cli.store.directory import RunDirectory
 from support.command import Background, events, merged_again
@@ -15,10 +15,6 @@ STEP_SECONDS = 0.1
 PACED = "train.steps=100000", f"train.min_step_seconds={STEP_SECONDS}", "eval.count=1"
 WINDOW = 10  # seconds before a fault, and after it, over which rates are compared
 REPEATS = 3
-
-
-def spread(values, form):
-    return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
 
 
 def training(run):
@@ -34,12 +30,9 @@ def strike(run, name, number, calm_seconds=WINDOW):
 
 def survivors_fared(run, names, struck):
     """Their step rate against the window before, their longest pause, and the share of rounds with all of them."""
-    steps = [[step["time"] for step in events(run.directory, "step") if step["island"] == name] for name in names]
-
-    def gaps(start):
-        return [b - a for times in steps for a, b in itertools.pairwise(times) if start < b <= start + WINDOW]
-
-    before, after = gaps(struck - WINDOW), gaps(struck)
+    times = step_times(run.directory)
+    steps = [times[name] for name in names]
+    before, after = gaps(steps, struck - WINDOW, struck), gaps(steps, struck, struck + WINDOW)
     rounds = [round for round in events(run.directory, "round") if struck < round["time"] <= struck + WINDOW]
     complete = sum(set(names) <= set(round["islands"]) for round in rounds) / (WINDOW / statistics.mean(before))
     return statistics.mean(before) / statistics.mean(after), max(after) - STEP_SECONDS, complete

@@ -1,7 +1,6 @@
 """What `+experiment=gemma12b` costs on this machine: its plan, its dry runs and its rehearsal. Cold caches."""
 
 from benchmarks.watching import Watch
-
 from support.command import Background, summary
 
 FLAGSHIP = "+experiment=gemma12b"

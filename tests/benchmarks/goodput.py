@@ -4,7 +4,6 @@ import random
 import time
 
 from benchmarks.figures import spread
-
 from support.command import Background, diloco, events, summary
 
 ISLANDS, WINDOWS, KILLS, SECONDS = 4, 3, 3, 45  # the last two for each window

@@ -9,7 +9,6 @@ from pathlib import Path
 
 from benchmarks.figures import ratios, spread, step_times, whole_rounds
 from benchmarks.peers import LOOPBACK_ONLY
-
 from support.command import Background, events, summary
 
 ISLANDS, MBITS, WINDOWS = 4, 80, 3

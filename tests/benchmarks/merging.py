@@ -4,8 +4,8 @@ import os
 import time
 
 import numpy as np
-from benchmarks.figures import ratios, spread
 
+from benchmarks.figures import ratios, spread
 from diloco_cli.sync.codecs import CODECS
 from diloco_cli.sync.effects import Merge
 from diloco_cli.sync.layout import Layout, Tensor

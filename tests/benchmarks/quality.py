@@ -4,7 +4,6 @@ import statistics
 from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks.figures import spread
-
 from support.command import train
 
 SEEDS = 1, 2, 3  # the search used none of them

@@ -5,7 +5,6 @@ import signal
 import statistics
 
 from benchmarks.watching import Watch
-
 from support.command import Background, diloco, events, summary
 
 JOB = (

@@ -16,7 +16,6 @@ from pathlib import Path
 
 from benchmarks.figures import gaps, spread, step_times, whole_rounds
 from benchmarks.peers import LOOPBACK_ONLY, python_with
-
 from support.command import Background, eventually, merged_again
 
 STEP_SECONDS, PERIOD, OVERLAP, REPEATS = 0.2, 24, 2, 3
