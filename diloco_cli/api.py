@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from diloco_cli.cli.compose import compose_spec
+from diloco_cli.algorithm.fragments import Values
+from diloco_cli.cli.config.compose import compose_spec
 from diloco_cli.errors import DilocoError, InputError
-from diloco_cli.launch.apart import Apart
-from diloco_cli.launch.clusters.submission import confirm_together
+from diloco_cli.launch.cluster.submission import confirm_together
+from diloco_cli.launch.operations import obstacles
 from diloco_cli.launch.prepare import unused_path
-from diloco_cli.launch.starting import obstacles
+from diloco_cli.launch.run_process import Apart
 from diloco_cli.plan.planner import Planner
 from diloco_cli.plan.schema import Plan
 from diloco_cli.spec.run import RunSpec
@@ -19,7 +20,6 @@ from diloco_cli.spec.validation import revalidate
 from diloco_cli.store.checkpoints import Checkpoints
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.events import EventReader
-from diloco_cli.sync.layout import Values
 
 __all__ = ["DilocoError", "InputError", "Plan", "Run", "RunSpec", "compose", "events", "parameters", "plan", "train"]
 

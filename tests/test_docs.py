@@ -11,7 +11,7 @@ import pyarrow
 import pytest
 
 from diloco_cli.cli.arguments import add_multirun, composing
-from diloco_cli.cli.sweeps import composed_points
+from diloco_cli.cli.config.sweep_space import composed_points
 from support.command import DILOCO, diloco
 from support.corpora import DOCUMENTS, saved
 

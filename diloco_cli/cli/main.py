@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import NoReturn
 
 from diloco_cli.errors import DilocoError, InputError, log_cause
-from diloco_cli.spec.wording import did_you_mean, one_of
+from diloco_cli.wording import did_you_mean, one_of
 
 COMMANDS = {
     "train": "train a model on several islands",
@@ -33,6 +33,7 @@ COMMANDS = {
     "syncer": "run the syncer of a run (train starts it for you)",
     "island": "run one island of a run (train starts them for you)",
 }
+_FOLDERS = dict.fromkeys(("eval", "sample", "export"), "model.") | dict.fromkeys(("syncer", "island"), "worker.")
 _USE_WHAT_JAX_FINDS = ("eval", "sample")  # the rest must not claim an accelerator, or look for one
 # A guess, before the config is known. A wrong one costs an idle process, or a second.
 _TRAINS_NOTHING_HERE = re.compile(r"-[hmc]$|--(help|multirun|cfg|info)|dry_run=|platform=(?!local)")
@@ -67,7 +68,7 @@ def main() -> NoReturn:
 
 def load(command: str) -> ModuleType:
     gc.disable()  # imports make millions of objects, all of which last
-    module = importlib.import_module(f"diloco_cli.cli.{command}")
+    module = importlib.import_module(f"diloco_cli.cli.commands.{_FOLDERS.get(command, '')}{command}")
     gc.freeze()
     gc.enable()
     return module
@@ -87,7 +88,7 @@ def _dispatch(arguments: list[str]) -> int:
             if command not in _USE_WHAT_JAX_FINDS:
                 os.environ["JAX_PLATFORMS"] = "cpu"  # an island then asks for its own kind of chip
             if command == "train" and not any(map(_TRAINS_NOTHING_HERE.match, rest)):
-                from diloco_cli.launch.forking import prepare_template
+                from diloco_cli.worker.fork_server import prepare_template
 
                 prepare_template()  # whose imports take longer than all that this process has to do first
             return load(command).run(rest)

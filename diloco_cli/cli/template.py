@@ -5,7 +5,7 @@ import sys
 
 from diloco_cli import cli
 from diloco_cli.cli.main import load, main
-from diloco_cli.launch import forking
+from diloco_cli.worker import fork_server
 
 if __name__ == "__main__":
     os.environ["SPT_NOENV"] = "1"  # or a title overwrites what `ps e` and /proc show of the environment
@@ -13,7 +13,7 @@ if __name__ == "__main__":
 
     setproctitle("diloco template")
     load("island")  # what a syncer needs beyond that would only take up memory in islands
-    order = forking.serve(int(sys.argv[1]))
+    order = fork_server.serve(int(sys.argv[1]))
     setproctitle(" ".join(["diloco", *order.arguments]).encode(errors="replace").decode())
     cli.born, sys.argv[1:] = order.asked, order.arguments
     main()

@@ -7,7 +7,7 @@ from typing import Any
 
 from diloco_cli.data.text import read_text
 from diloco_cli.errors import InputError
-from diloco_cli.spec.wording import did_you_mean
+from diloco_cli.wording import did_you_mean
 
 _NAME = re.compile(r"(?P<repository>(\w[\w.-]*/)?\w[\w.-]*)(@(?P<revision>[\w./-]+))?", re.ASCII)
 

@@ -10,7 +10,7 @@ import jax
 
 from diloco_cli.data.tokenizer import Tokenizer
 from diloco_cli.errors import InputError
-from diloco_cli.spec.blueprint import Blueprint, Params
+from diloco_cli.spec.abstract_model import Blueprint, Params
 from diloco_cli.weights.source import Source, load
 
 

@@ -13,8 +13,8 @@ from jax import Array
 
 from diloco_cli.errors import InputError
 from diloco_cli.inference.loaded import Loaded
+from diloco_cli.spec.abstract_model import Blueprint, Params
 from diloco_cli.spec.architecture import LogicalAxes
-from diloco_cli.spec.blueprint import Blueprint, Params
 
 Cache = list[tuple[Array, Array]]  # for each call of `attend`
 

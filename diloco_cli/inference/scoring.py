@@ -11,9 +11,9 @@ from jax.sharding import AxisType
 from diloco_cli.data.corpus import Tokens
 from diloco_cli.data.tokenizer import Tokenizer
 from diloco_cli.inference.loaded import Loaded
-from diloco_cli.island.backend import MeshBackend
-from diloco_cli.island.loss import sequence_losses
-from diloco_cli.spec.blueprint import Params
+from diloco_cli.spec.abstract_model import Params
+from diloco_cli.train.backend import MeshBackend
+from diloco_cli.train.loss import sequence_losses
 
 _BATCH_TOKENS = 2048
 _CHUNK_LOGITS = 2**26

@@ -1,1 +1,1 @@
-"""The island process: a mesh, a train step and the exchange of fragments."""
+"""Drives an island: it trains, and exchanges fragments with the syncer."""

@@ -9,13 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from diloco_cli.island.fragments import FragmentPrograms
-from diloco_cli.island.hosts import Hosts, together
-from diloco_cli.island.slabs import Slabs, by_rows
-from diloco_cli.island.trainer import Trainer
-from diloco_cli.spec.blueprint import Params
-from diloco_cli.sync.codecs import Codec
-from diloco_cli.sync.layout import Layout
+from diloco_cli.algorithm.codecs import Codec
+from diloco_cli.algorithm.fragments import Layout
+from diloco_cli.island.fragment_ops import FragmentPrograms, Slabs, by_rows
+from diloco_cli.spec.abstract_model import Params
+from diloco_cli.train.multihost import Hosts, together
+from diloco_cli.train.state import Trainer
 
 
 class Anchors:

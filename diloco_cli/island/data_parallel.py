@@ -6,20 +6,19 @@ import time
 from collections.abc import Callable
 from concurrent import futures
 
+from diloco_cli.algorithm.fragments import Layout
+from diloco_cli.algorithm.lr_schedule import learning_rate
 from diloco_cli.errors import InputError
-from diloco_cli.island.stepping import follow_profile, take_step
-from diloco_cli.island.trainer import Trainer
-from diloco_cli.island.training import Training
+from diloco_cli.protocol.actions import Stop
+from diloco_cli.protocol.coordinator.checkpointing import checkpoint_name
+from diloco_cli.protocol.coordinator.coordinator import MAX_FAILED_CHECKPOINTS
+from diloco_cli.protocol.state import Memory
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.checkpoints import Checkpoints, Manifest, model_hash
-from diloco_cli.store.claims import Tenure
 from diloco_cli.store.events import EventWriter
-from diloco_cli.sync.coordinator import MAX_FAILED_CHECKPOINTS
-from diloco_cli.sync.effects import Stop
-from diloco_cli.sync.layout import Layout
-from diloco_cli.sync.memory import Memory
-from diloco_cli.sync.saves import checkpoint_name
-from diloco_cli.sync.schedule import learning_rate
+from diloco_cli.store.leader_lease import Tenure
+from diloco_cli.train.state import Trainer
+from diloco_cli.train.trainer import Training, follow_profile, take_step
 
 _POLL_SECONDS = 0.1  # how soon a request to stop is noticed
 

@@ -5,11 +5,11 @@ from concurrent.futures import Future
 
 from diloco_cli.errors import InputError
 from diloco_cli.island.replica import Replica
-from diloco_cli.island.training import Training
-from diloco_cli.sync import messages as m
-from diloco_cli.sync.participant import Participant
-from diloco_cli.sync.tasks import Store
-from diloco_cli.transport.queues import Outbox
+from diloco_cli.protocol import messages as m
+from diloco_cli.protocol.participant.participant import Participant
+from diloco_cli.protocol.participant.tasks import Store
+from diloco_cli.train.trainer import Training
+from diloco_cli.transport.framing import Outbox
 
 
 class Keeper:

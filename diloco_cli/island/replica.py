@@ -4,16 +4,16 @@ from collections.abc import Callable
 
 import msgspec
 
+from diloco_cli.algorithm.codecs import CODECS
+from diloco_cli.algorithm.fragments import Layout
 from diloco_cli.island.anchors import Anchors
-from diloco_cli.island.hosts import Hosts
-from diloco_cli.island.trainer import Trainer
+from diloco_cli.protocol import messages as m
+from diloco_cli.protocol.participant.tasks import Contribute, Overwrite, Upload
+from diloco_cli.protocol.settings import Rules
+from diloco_cli.protocol.state import Place
 from diloco_cli.spec.run import RunSpec
-from diloco_cli.sync import messages as m
-from diloco_cli.sync.codecs import CODECS
-from diloco_cli.sync.layout import Layout
-from diloco_cli.sync.memory import Place
-from diloco_cli.sync.rules import Rules
-from diloco_cli.sync.tasks import Contribute, Overwrite, Upload
+from diloco_cli.train.multihost import Hosts
+from diloco_cli.train.state import Trainer
 
 
 class Replica:

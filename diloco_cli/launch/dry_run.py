@@ -1,16 +1,15 @@
 """`dry_run`: prints the plan, compiles each kind of island, and says whether the run fits."""
 
 from diloco_cli.errors import InputError
-from diloco_cli.launch.devices import cpu_devices, raised_count
-from diloco_cli.plan.dry_run import check_compiler, compile_shape, footprint
-from diloco_cli.plan.jobs import Outcome
+from diloco_cli.plan.dry_run import Outcome, check_compiler, compile_shape, footprint
 from diloco_cli.plan.memory import Memory
 from diloco_cli.plan.planner import Planner
 from diloco_cli.plan.schema import PoolPlan
 from diloco_cli.report import plan as plan_report
 from diloco_cli.report.display import plain_console
-from diloco_cli.report.sentences import gibibytes
 from diloco_cli.spec.run import RunSpec
+from diloco_cli.wording import gibibytes
+from diloco_cli.worker.devices import cpu_devices, raised_count
 
 _OVERRUN = 1.1  # taken for how far over the capacity a program is, when the compiler refuses it
 

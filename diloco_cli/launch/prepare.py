@@ -9,13 +9,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from diloco_cli.data import cache
 from diloco_cli.data.corpus import Corpus, Tokens
 from diloco_cli.data.shards import read_manifest
 from diloco_cli.data.sources import sources
 from diloco_cli.data.tokenizer import Tokenizer
 from diloco_cli.errors import InputError, StorageError, collecting
-from diloco_cli.launch import provisions
-from diloco_cli.launch.devices import cannot_start, raised_count
 from diloco_cli.report.tracking import check_login
 from diloco_cli.spec.data import Untokenized
 from diloco_cli.spec.platforms import Gke, Local, Manual
@@ -27,6 +26,7 @@ from diloco_cli.store.locks import try_lock
 from diloco_cli.transport.security import check_certificate, create_secrets
 from diloco_cli.weights import initial
 from diloco_cli.weights.source import open_source
+from diloco_cli.worker.devices import cannot_start, raised_count
 
 
 class Resolved(NamedTuple):
@@ -55,7 +55,7 @@ def prepare(spec: RunSpec) -> tuple[RunDirectory, RunSpec, list[str]]:
 def check(spec: RunSpec) -> None:
     """What `prepare` would refuse, as far as that shows without reading the text."""
     _checked(spec)
-    if isinstance(data := provisions.with_absolute_paths(spec.data), Untokenized):
+    if isinstance(data := cache.with_absolute_paths(spec.data), Untokenized):
         sources(data)
 
 
@@ -93,7 +93,7 @@ def placed(spec: RunSpec, path: Location) -> RunSpec:
 def resolve(spec: RunSpec, path: Location, tokenizer: Tokenizer, keep_tokens: bool = False) -> Resolved:
     """Prepares the data, and fills in all that depends on where and when the command is run."""
     spec = placed(spec, path)
-    data, manifests = provisions.provide(provisions.with_absolute_paths(spec.data), tokenizer, keep_tokens)
+    data, manifests = cache.provide(cache.with_absolute_paths(spec.data), tokenizer, keep_tokens)
     corpus = Corpus(data, spec.train.seq_len)
     corpus.check_fills(max(island.shape.batch_size for island in spec.islands))
 
@@ -101,8 +101,8 @@ def resolve(spec: RunSpec, path: Location, tokenizer: Tokenizer, keep_tokens: bo
     spec = _with_absolute_certificates(spec).with_devices_settled()
     spec = spec.with_values("wandb", id=spec.wandb.id or secrets.token_hex(4))
     if spec.init.source:
-        spec = spec.with_values("init", source=provisions.absolute_if_here(spec.init.source))
-    lines = [*_introduction(spec, path), *map(provisions.describe, manifests), *_repeats(spec, corpus)]
+        spec = spec.with_values("init", source=cache.absolute_if_here(spec.init.source))
+    lines = [*_introduction(spec, path), *map(cache.describe, manifests), *_repeats(spec, corpus)]
     return Resolved(spec, corpus.sample(spec.eval.tokens), lines)
 
 
@@ -123,9 +123,9 @@ def _checked(spec: RunSpec) -> tuple[RunSpec, Tokenizer, list[str]]:
     with collecting() as problems:
         with problems.noting():
             _check_surroundings(spec)
-        tokenizer = provisions.tokenizer_of(provisions.with_absolute_paths(spec.data))
+        tokenizer = cache.tokenizer_of(cache.with_absolute_paths(spec.data))
         with problems.noting():
-            provisions.check_vocabulary(tokenizer, spec.model.architecture().vocab_size)
+            cache.check_vocabulary(tokenizer, spec.model.architecture().vocab_size)
         spec, notes = _after_source(spec, tokenizer)
     return spec, tokenizer, notes
 

@@ -6,8 +6,8 @@ from diloco_cli.errors import InputError
 from diloco_cli.launch.prepare import placed, unused_path
 from diloco_cli.plan import scenarios
 from diloco_cli.plan.planner import Planner
-from diloco_cli.simulate.membership import Membership
-from diloco_cli.simulate.protocol import Protocol
+from diloco_cli.simulate.membership_level import Membership
+from diloco_cli.simulate.protocol_level import Protocol
 from diloco_cli.simulate.scenario import Scenario, Simulation
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.directory import RunDirectory

@@ -10,10 +10,9 @@ from typing import NamedTuple
 
 from diloco_cli.errors import DilocoError, InputError, StorageError, collecting
 from diloco_cli.launch import prepare
-from diloco_cli.launch.apart import Apart
-from diloco_cli.launch.clusters.submission import confirm_together
-from diloco_cli.launch.signals import catching_stops
-from diloco_cli.launch.starting import obstacles
+from diloco_cli.launch.cluster.submission import confirm_together
+from diloco_cli.launch.operations import obstacles
+from diloco_cli.launch.run_process import Apart
 from diloco_cli.report import ranking, sentences
 from diloco_cli.report.display import plain_console
 from diloco_cli.report.ranking import Result
@@ -23,6 +22,7 @@ from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.location import Location
 from diloco_cli.store.locks import try_lock
 from diloco_cli.store.sweep import SweepDirectory
+from diloco_cli.worker.signals import catching_stops
 
 _POLL_SECONDS = 0.1
 

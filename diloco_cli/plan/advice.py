@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 
 from diloco_cli.plan import memory
 from diloco_cli.plan.traffic import Traffic
-from diloco_cli.spec.blueprint import Weight
+from diloco_cli.spec.abstract_model import Weight
+from diloco_cli.spec.checks.pools import RULES
 from diloco_cli.spec.hardware import GIB
-from diloco_cli.spec.pool_rules import RULES
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import Fleet, Shape
-from diloco_cli.spec.wording import divisors
+from diloco_cli.wording import divisors
 
 _LARGE_TENSOR_BYTES = 256 * 2**20
 _REMAT_FROM_FASTEST = ("none", "projections", "full")

@@ -13,16 +13,16 @@ import msgspec
 from jax.experimental import topologies
 from jax.stages import Lowered
 
-from diloco_cli.island.fragments import FragmentPrograms
-from diloco_cli.island.mesh import build_mesh
-from diloco_cli.island.step import StepPrograms
-from diloco_cli.plan.jobs import Job, Outcome, Program
-from diloco_cli.spec import kernels
+from diloco_cli.algorithm.codecs import CODECS
+from diloco_cli.algorithm.fragments import Layout
+from diloco_cli.island.fragment_ops import FragmentPrograms
+from diloco_cli.plan.dry_run import Job, Outcome, Program
+from diloco_cli.spec import attention_kernels
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import Shape
 from diloco_cli.spec.validation import validate
-from diloco_cli.sync.codecs import CODECS
-from diloco_cli.sync.layout import Layout
+from diloco_cli.train.sharding import build_mesh
+from diloco_cli.train.step import StepPrograms
 
 # What libtpu calls each chip, and whether its two cores act as one device.
 _TOPOLOGY_PREFIXES = {"v5p": "v5"}
@@ -31,7 +31,7 @@ _MEGACORE = ("v4", "v5p")
 
 def compile_island(spec: RunSpec, shape: Shape, for_tpu: bool) -> Outcome:
     mesh = build_mesh(shape, tpu_devices(shape) if for_tpu else None)
-    kernel = kernels.choose(spec, shape.chip) if for_tpu else "plain"
+    kernel = attention_kernels.choose(spec, shape.chip) if for_tpu else "plain"
     step = StepPrograms(spec, shape, mesh, kernel)
     lowered = dict(step.lower())
     if spec.method.has_syncer:

@@ -5,15 +5,35 @@ import os
 import subprocess
 import sys
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
 from diloco_cli.errors import DilocoError, InputError
-from diloco_cli.plan.jobs import Job, Outcome
 from diloco_cli.plan.memory import Memory
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import Shape
+
+
+class Job(msgspec.Struct, frozen=True):
+    spec: dict[str, Any]
+    island: int  # its index among the spec's
+    for_tpu: bool
+
+
+class Program(msgspec.Struct, frozen=True):
+    """Bytes are those of one device."""
+
+    seconds: float
+    argument_bytes: int
+    working_bytes: int  # temporaries, and results that do not take an argument's place
+
+
+class Outcome(msgspec.Struct, frozen=True):
+    kernel: str
+    programs: dict[str, Program]
+    out_of_memory: str | None = None  # the compiler's own words
+
 
 # libtpu would otherwise ask a cloud's metadata server for these, log to /tmp, and refuse to load twice.
 _WITHOUT_A_TPU = {

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import psutil
 
-from diloco_cli.spec import kernels
+from diloco_cli.spec import attention_kernels
+from diloco_cli.spec.abstract_model import Weight
 from diloco_cli.spec.architecture import MESH_AXES
-from diloco_cli.spec.blueprint import Weight
 from diloco_cli.spec.hardware import GIB
 from diloco_cli.spec.platforms import Local
 from diloco_cli.spec.run import RunSpec
@@ -101,7 +101,7 @@ def _activations(spec: RunSpec, shape: Shape, weights: Sequence[Weight]) -> int:
     column = _sequences(shape) * length * _value_bytes(spec)
 
     working = _LAYER_COPIES * column * (rows / tensor + 4 * width)
-    if (kernel := kernels.choose(spec, shape.chip)) != "splash":
+    if (kernel := attention_kernels.choose(spec, shape.chip)) != "splash":
         heads = max((layer.heads for layer in attention), default=0) / tensor
         per_pair = 4 * heads * _SCORE_COPIES if kernel == "plain" else 2  # scores, or only a mask
         working += _sequences(shape) * length**2 * per_pair

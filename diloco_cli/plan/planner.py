@@ -3,18 +3,18 @@
 import dataclasses
 from collections.abc import Sequence
 
+from diloco_cli.algorithm.codecs import CODECS
+from diloco_cli.algorithm.fragments import Layout
 from diloco_cli.plan import advice, memory, scenarios
 from diloco_cli.plan.schema import Fragments, Plan, PoolPlan
 from diloco_cli.plan.traffic import OUTER_STEP_COST, Traffic
 from diloco_cli.simulate.scenario import Scenario
-from diloco_cli.spec import kernels
-from diloco_cli.spec.blueprint import Blueprint, Weight
+from diloco_cli.spec import attention_kernels
+from diloco_cli.spec.abstract_model import Blueprint, Weight
 from diloco_cli.spec.hardware import GIB, usable_cores
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import Shape
-from diloco_cli.sync.codecs import CODECS
-from diloco_cli.sync.layout import Layout
-from diloco_cli.transport.wire import Sizes
+from diloco_cli.transport.framing import Sizes
 
 _SYNCER_BASE_BYTES = 600 * 10**6
 _WORTH_EVENING = 0.05  # of a step
@@ -102,8 +102,8 @@ class Planner:
             mesh=shape.mesh.sizes,
             batch_size=shape.batch_size,
             microbatches=shape.microbatches,
-            attention=kernels.choose(spec, shape.chip),
-            attention_note=kernels.why_not_faster(spec, shape.chip),
+            attention=attention_kernels.choose(spec, shape.chip),
+            attention_note=attention_kernels.why_not_faster(spec, shape.chip),
             step_seconds=self._step_seconds(shape),
             memory=kinds._asdict(),
             bytes_per_device=sum(kinds),

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 
 from diloco_cli.plan.traffic import GIGABIT_BYTES, Traffic
 from diloco_cli.simulate.incidents import DAY_SECONDS
-from diloco_cli.simulate.membership import Membership
+from diloco_cli.simulate.membership_level import Membership
 from diloco_cli.simulate.scenario import Scenario, Unit
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import Fleet
-from diloco_cli.transport.wire import Sizes
+from diloco_cli.transport.framing import Sizes
 
 _FAILURES_FOR_A_MEAN = 3000
 

@@ -13,6 +13,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from diloco_cli import wording
 from diloco_cli.report import sentences
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.directory import RunDirectory
@@ -118,9 +119,9 @@ def render(progress: Progress, rows: int | None = None) -> Group:
             Text(f"{states[name]:10}", _STATES[states[name]][0]),
             str(island.step),
             sentences.loss(island.loss),
-            sentences.count(island.tokens_per_second),
-            sentences.size(island.bytes_up),
-            sentences.size(island.bytes_down),
+            wording.count(island.tokens_per_second),
+            wording.size(island.bytes_up),
+            wording.size(island.bytes_down),
         )
     rounds = f"{progress.rounds} rounds of {progress.islands_per_round:.1f} islands; " if progress.has_syncer else ""
     footer = f"{rounds}goodput {progress.goodput:.0%}; held-out loss {sentences.loss(progress.eval_loss)}"

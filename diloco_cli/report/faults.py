@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from diloco_cli import wording
 from diloco_cli.report import sentences
 from diloco_cli.report.timeline import Timeline
 from diloco_cli.store.events import Event
@@ -63,9 +64,9 @@ class Alarms:
         if seated >= progress.seats or not is_under_way:
             self._last_full = now
         stalled, short = now - self._last_step if is_under_way else 0, now - self._last_full
-        text = f"No island has stepped for {sentences.span(stalled)}."
+        text = f"No island has stepped for {wording.span(stalled)}."
         yield from self._raise(stalled > self._patience, "The run has stalled", text)
-        text = f"{seated} of {progress.seats} are training. Some have been missing for {sentences.span(short)}."
+        text = f"{seated} of {progress.seats} are training. Some have been missing for {wording.span(short)}."
         yield from self._raise(short > self._patience, "The run is short of islands", text)
 
     def _raise(self, is_so: bool, title: str, text: str) -> Iterator[Alert]:

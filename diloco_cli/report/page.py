@@ -10,7 +10,8 @@ from typing import Any
 import jinja2
 from plotly.offline import get_plotlyjs
 
-from diloco_cli.report import ranking, sentences
+from diloco_cli import wording
+from diloco_cli.report import ranking
 from diloco_cli.report.charts import Charts, Runs
 from diloco_cli.report.history import History
 from diloco_cli.spec.run import RunSpec
@@ -42,8 +43,8 @@ def render(histories: Sequence[History], states: Sequence[str], defaults: RunSpe
         caveats=list(ranking.caveats(specs)),
         figures={name: json.loads(figure.to_json()) for name, figure in figures.items()},
         most_faults=max(10, _MOST_FAULTS // len(runs)),
-        duration=sentences.duration,
-        count=sentences.count,
+        duration=wording.duration,
+        count=wording.count,
         compared=list(compared),
         differences=_differences(list(compared.values())),
         plotly=get_plotlyjs(),
@@ -65,12 +66,12 @@ def _summary(label: str, run: History, state: str) -> dict[str, str]:
     return {
         "run": label,
         "state": f"{state}: {progress.end['reason']}" if state == "failed" else state,
-        "tokens": sentences.count(progress.tokens),
+        "tokens": wording.count(progress.tokens),
         "held-out loss": "-" if progress.eval_loss is None else f"{progress.eval_loss:.4f}",
         "goodput": f"{progress.goodput:.1%}",
         "islands per round": f"{progress.islands_per_round:.2f}" if progress.has_syncer else "-",
-        "traffic": sentences.size(progress.bytes_up + progress.bytes_down),
-        "training time": sentences.duration(progress.training_seconds),
+        "traffic": wording.size(progress.bytes_up + progress.bytes_down),
+        "training time": wording.duration(progress.training_seconds),
     }
 
 

@@ -8,8 +8,9 @@ from rich.text import Text
 
 from diloco_cli.plan.schema import Plan, PoolPlan
 from diloco_cli.report.display import figures_table
-from diloco_cli.report.sentences import cost, count, gibibytes, size, span
+from diloco_cli.report.sentences import cost
 from diloco_cli.spec.run import RunSpec
+from diloco_cli.wording import count, gibibytes, size, span
 
 
 def render(spec: RunSpec, plan: Plan) -> Group:

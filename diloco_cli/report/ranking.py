@@ -10,7 +10,7 @@ from typing import Any
 
 from rich.table import Table
 
-from diloco_cli.report import sentences
+from diloco_cli import wording
 from diloco_cli.report.display import figures_table
 from diloco_cli.spec.run import RunSpec
 
@@ -46,9 +46,9 @@ def table(results: Sequence[Result]) -> Table:
         if not (summary := result.summary):
             figures.add_row(*cells, "", loss)
             continue
-        traffic = sentences.size(summary["bytes_up"] + summary["bytes_down"])
-        time = sentences.duration(summary["training_seconds"])
-        figures.add_row(*cells, sentences.count(summary["tokens"]), loss, f"{summary['goodput']:.0%}", traffic, time)
+        traffic = wording.size(summary["bytes_up"] + summary["bytes_down"])
+        time = wording.duration(summary["training_seconds"])
+        figures.add_row(*cells, wording.count(summary["tokens"]), loss, f"{summary['goodput']:.0%}", traffic, time)
     return figures
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from diloco_cli.store.events import Event
 from diloco_cli.store.progress import Progress
+from diloco_cli.wording import count, duration, size, span
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _CAUSES = {
@@ -21,43 +22,12 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
 
 
-def count(number: float) -> str:
-    for size, suffix in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k")):
-        if number >= size:
-            return f"{number / size:.1f}{suffix}"
-    return f"{number:.0f}"
-
-
-def size(number: float) -> str:
-    for unit, suffix in ((1e12, "TB"), (1e9, "GB"), (1e6, "MB"), (1e3, "kB")):
-        if number >= unit:
-            return f"{number / unit:.1f} {suffix}"
-    return f"{number:.0f} B"
-
-
-def gibibytes(number: float) -> str:
-    return f"{number / 2**30:.2f}"
-
-
-def span(seconds: float) -> str:
-    for unit, name in ((86400, "days"), (3600, "hours"), (60, "min")):
-        if seconds >= 2 * unit:
-            return f"{seconds / unit:.1f} {name}"
-    return f"{seconds:.0f} s" if seconds >= 10 else f"{seconds:.2g} s"
-
-
 def cost(seconds: float, chip_hours: float) -> str:
     return f"about {span(seconds)} and {chip_hours:,.{0 if chip_hours >= 10 else 2}f} chip-hours"
 
 
 def loss(value: float | None) -> str:
     return "-" if value is None else f"{value:.3f}"
-
-
-def duration(seconds: float) -> str:
-    minutes, seconds = divmod(round(seconds), 60)
-    hours, minutes = divmod(minutes, 60)
-    return f"{hours}:{minutes:02d}:{seconds:02d}" if hours else f"{minutes}:{seconds:02d}"
 
 
 def stamped(sentence: str, when: float) -> str:

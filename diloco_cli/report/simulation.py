@@ -7,8 +7,8 @@ from rich.console import Group
 from rich.table import Table
 
 from diloco_cli.report.display import figures_table
-from diloco_cli.report.sentences import size, span
 from diloco_cli.simulate.scenario import Outcome, Simulation
+from diloco_cli.wording import size, span
 
 
 def render(result: Simulation) -> Group:

@@ -1,1 +1,1 @@
-"""Runs in virtual time, and runs repeated from their tapes."""
+"""`diloco simulate`: a run in virtual time, without a model."""

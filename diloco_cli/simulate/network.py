@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
-from diloco_cli.simulate.agenda import Agenda
+from diloco_cli.simulate.event_queue import Agenda
 from diloco_cli.simulate.scenario import Scenario, Unit
-from diloco_cli.transport.wire import Message
+from diloco_cli.transport.framing import Message
 
 Direction = Literal["up", "down"]
 

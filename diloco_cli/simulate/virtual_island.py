@@ -6,14 +6,14 @@ import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from diloco_cli.simulate.agenda import Agenda
+from diloco_cli.protocol import messages as m
+from diloco_cli.protocol.participant import tasks
+from diloco_cli.protocol.participant.identity import Identity
+from diloco_cli.protocol.participant.participant import Participant
+from diloco_cli.simulate.event_queue import Agenda
 from diloco_cli.simulate.network import Connection, Network
 from diloco_cli.simulate.scenario import Scenario, Unit
 from diloco_cli.simulate.virtual_syncer import VirtualSyncer
-from diloco_cli.sync import messages as m
-from diloco_cli.sync import tasks
-from diloco_cli.sync.identity import Identity
-from diloco_cli.sync.participant import Participant
 
 _RETRY_SECONDS = 0.2
 

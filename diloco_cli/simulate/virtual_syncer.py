@@ -5,14 +5,14 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from diloco_cli.simulate.agenda import Agenda
+from diloco_cli.protocol import actions as fx
+from diloco_cli.protocol import messages as m
+from diloco_cli.protocol.coordinator.coordinator import Coordinator
+from diloco_cli.protocol.settings import Rules
+from diloco_cli.protocol.state import Inheritance, Place
+from diloco_cli.simulate.event_queue import Agenda
 from diloco_cli.simulate.network import Connection, Network
 from diloco_cli.simulate.scenario import Scenario
-from diloco_cli.sync import effects as fx
-from diloco_cli.sync import messages as m
-from diloco_cli.sync.coordinator import Coordinator
-from diloco_cli.sync.memory import Inheritance, Place
-from diloco_cli.sync.rules import Rules
 
 Note = Callable[[str, dict[str, Any]], None]
 Listener = Callable[[m.ToIsland | None], None]  # None: the connection has ended

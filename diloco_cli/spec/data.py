@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from diloco_cli.spec.values import Count, Natural, NonNegative, Number, Positive, Section, Text
+from diloco_cli.spec.keys import Count, Natural, NonNegative, Number, Positive, Section, Text
 
 BYTES = "bytes"  # the built-in tokenizer
 BYTE_VOCABULARY = 257  # every byte, and the token that starts a document

@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 from typing import Literal, Self
 
-from diloco_cli.spec.wording import one_of
+from diloco_cli.wording import one_of
 
 GIB = 2**30
 CHIPS_PER_TPU_HOST = 4

@@ -3,7 +3,7 @@
 from pathlib import PurePosixPath
 from typing import Annotated, Literal
 
-from diloco_cli.spec.values import Count, NonNegative, Positive, Section, Text, matching
+from diloco_cli.spec.keys import Count, NonNegative, Positive, Section, Text, matching
 
 UNSET = "FILL-IN"  # stands for what only a launch needs
 

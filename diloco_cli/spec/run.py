@@ -8,9 +8,9 @@ from pydantic import Field
 
 from diloco_cli.spec import sections
 from diloco_cli.spec.data import Data
+from diloco_cli.spec.keys import Integer, Section
 from diloco_cli.spec.platforms import Gke, Platform, Scheduled
 from diloco_cli.spec.topology import Fleet, IslandSpec, Mesh, Pool, Shape, Topology
-from diloco_cli.spec.values import Integer, Section
 
 _SHARED = (
     "seed",

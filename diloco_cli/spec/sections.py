@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, ConfigDict, Field, TypeAdapter
 
 from diloco_cli.spec.architecture import Architecture, locate
-from diloco_cli.spec.values import (
+from diloco_cli.spec.keys import (
     Count,
     Fraction,
     Integer,

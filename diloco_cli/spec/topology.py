@@ -8,7 +8,7 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, Field
 
 from diloco_cli.spec.hardware import Chip, Slice
-from diloco_cli.spec.values import Count, Integer, Positive, Section, Text
+from diloco_cli.spec.keys import Count, Integer, Positive, Section, Text
 
 
 def _axis_size(size: int) -> int:

@@ -12,15 +12,15 @@ from pydantic import TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 
 from diloco_cli.errors import InputError
-from diloco_cli.spec import platform_rules
 from diloco_cli.spec.architecture import locate
+from diloco_cli.spec.checks import platforms
+from diloco_cli.spec.checks.general import RULES
+from diloco_cli.spec.keys import Section
 from diloco_cli.spec.platforms import UNSET, Cluster
-from diloco_cli.spec.rules import RULES
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.sections import Fault, Model, Stragglers
 from diloco_cli.spec.topology import LocalTopology, Pool
-from diloco_cli.spec.values import Section
-from diloco_cli.spec.wording import did_you_mean, one_of
+from diloco_cli.wording import did_you_mean, one_of
 
 MISSING = "???"
 
@@ -71,7 +71,7 @@ def validate(
         if default_devices and isinstance(spec.topology, LocalTopology) and spec.topology.devices is None:
             least = math.lcm(spec.mesh.fixed_devices, spec.topology.hosts)
             spec = spec.with_values("topology", devices=max(default_devices, least))
-    for rule in (*RULES, *(platform_rules.RULES if is_for_launch else ())):
+    for rule in (*RULES, *(platforms.RULES if is_for_launch else ())):
         with contextlib.suppress(*unreadable):
             problems += rule(spec)
     if problems:

@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
+from diloco_cli.algorithm.fragments import Layout, Tensor, Values
 from diloco_cli.errors import InputError, StorageError
+from diloco_cli.protocol.messages import Stamp
+from diloco_cli.protocol.state import Memory, Place
 from diloco_cli.store import orbax_folders
 from diloco_cli.store.directory import read_document, write_document
 from diloco_cli.store.location import Location, absolute
-from diloco_cli.sync.layout import Layout, Tensor, Values
-from diloco_cli.sync.memory import Memory, Place
-from diloco_cli.sync.messages import Stamp
 
 Arrays = Mapping[str, Any]
 

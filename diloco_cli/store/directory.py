@@ -14,11 +14,11 @@ import yaml
 from numpy.typing import NDArray
 
 from diloco_cli.errors import InputError, StorageError
+from diloco_cli.protocol.actions import Stop
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.validation import validate
 from diloco_cli.store.formats import VERSIONS, check_version
 from diloco_cli.store.location import Location
-from diloco_cli.sync.effects import Stop
 
 SWEEP_INDEX = "sweep.json"
 

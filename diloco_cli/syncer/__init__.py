@@ -1,1 +1,1 @@
-"""The syncer process: the global model, behind the protocol."""
+"""Drives the syncer: it holds the global model, and merges contributions into it."""

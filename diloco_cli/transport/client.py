@@ -8,11 +8,10 @@ from dataclasses import dataclass
 
 import grpc
 
-from diloco_cli.sync.messages import Ping, ToIsland
+from diloco_cli.protocol.messages import Ping, ToIsland
 from diloco_cli.transport import channel
-from diloco_cli.transport.queues import Inbox, Outbox
+from diloco_cli.transport.framing import Decoder, Inbox, Outbox, Sizes, WireError
 from diloco_cli.transport.security import Security
-from diloco_cli.transport.wire import Decoder, Sizes, WireError
 
 _RETRY_SECONDS = 0.2
 _LOOKOUT_SECONDS = 0.5

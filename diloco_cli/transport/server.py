@@ -13,13 +13,12 @@ from typing import NamedTuple
 import grpc
 
 from diloco_cli.errors import DilocoError
+from diloco_cli.protocol.actions import Closed, LinkTimed, Received
+from diloco_cli.protocol.messages import Heartbeat, Hello, Ping, ToIsland, ToSyncer
 from diloco_cli.spec.sections import Network
-from diloco_cli.sync.effects import Closed, LinkTimed, Received
-from diloco_cli.sync.messages import Heartbeat, Hello, Ping, ToIsland, ToSyncer
 from diloco_cli.transport import channel
-from diloco_cli.transport.queues import Outbox
+from diloco_cli.transport.framing import CHUNK_BYTES, Decoder, Outbox, Sizes, WireError
 from diloco_cli.transport.security import Security
-from diloco_cli.transport.wire import CHUNK_BYTES, Decoder, Sizes, WireError
 
 MAX_CONNECTIONS = 1024
 

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
+from diloco_cli.algorithm.fragments import Values
 from diloco_cli.errors import InputError, StorageError
 from diloco_cli.spec.sections import Model
 from diloco_cli.store.location import Disk, Location
-from diloco_cli.sync.layout import Values
 from diloco_cli.weights.source import Source, shapes_of
 
 _OF_NO_WEIGHT = ("scan",)

@@ -5,14 +5,13 @@ from typing import Protocol
 
 import numpy as np
 
+from diloco_cli.algorithm.fragments import Values
 from diloco_cli.data.tokenizer import Tokenizer
 from diloco_cli.spec.sections import Model
-from diloco_cli.store.checkpoints import Rows
+from diloco_cli.store.checkpoints import Checkpoints, Rows
 from diloco_cli.store.directory import RunDirectory
-from diloco_cli.store.location import is_url
-from diloco_cli.sync.layout import Values
+from diloco_cli.store.location import absolute, is_url
 from diloco_cli.weights.from_hugging_face import HuggingFaceModel
-from diloco_cli.weights.from_run import RunModel
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -38,7 +37,7 @@ def open_source(name: str) -> Source:
 
 
 def shapes_of(model: Model) -> Shapes:
-    from diloco_cli.spec.blueprint import Blueprint  # JAX, which reading a source's config does without
+    from diloco_cli.spec.abstract_model import Blueprint  # JAX, which reading a source's config does without
 
     return {weight.name: weight.shape for weight in Blueprint(model.architecture(), "float32").weights}
 
@@ -56,3 +55,20 @@ def _aligned(shape: tuple[int, ...]) -> Values:
     size = int(np.prod(shape))
     spare = np.empty(size + 16, np.float32)
     return spare[-spare.ctypes.data % 64 // 4 :][:size].reshape(shape)
+
+
+class RunModel:
+    def __init__(self, run: RunDirectory) -> None:
+        self.run = run
+        self.spec = self.run.read_spec()
+        self.name, self.model = str(run.path), self.spec.model
+        self.context = max(self.spec.train.seq_len, self.spec.init.context)
+
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer.stored(absolute(str(self.run.tokenizer)))
+
+    def stop_tokens(self) -> list[int]:
+        return list(dict.fromkeys([*self.spec.init.stop_tokens, self.spec.data.start_token]))
+
+    def rows(self, shapes: object) -> Iterator[Rows]:
+        return Checkpoints(self.run.checkpoints).model_rows()

@@ -11,16 +11,16 @@ import psutil
 
 from benchmarks.figures import ratios, spread
 from benchmarks.merging import CODEC, random_payload
+from diloco_cli.algorithm.fragments import Layout
 from diloco_cli.launch.prepare import prepare
-from diloco_cli.spec.blueprint import Blueprint
-from diloco_cli.sync import tasks
-from diloco_cli.sync.identity import Identity
-from diloco_cli.sync.layout import Layout
-from diloco_cli.sync.participant import Participant
-from diloco_cli.sync.rules import Rules
+from diloco_cli.protocol.participant import tasks
+from diloco_cli.protocol.participant.identity import Identity
+from diloco_cli.protocol.participant.participant import Participant
+from diloco_cli.protocol.settings import Rules
+from diloco_cli.spec.abstract_model import Blueprint
 from diloco_cli.transport.client import Arrived, Link, Opened, Target
+from diloco_cli.transport.framing import Sizes
 from diloco_cli.transport.security import Security
-from diloco_cli.transport.wire import Sizes
 from support.command import Background
 from support.specs import make_spec
 

@@ -7,7 +7,7 @@ import statistics
 import time
 
 from benchmarks.figures import gaps, spread, step_times
-from diloco_cli.launch.relay import Relay
+from diloco_cli.launch.chaos.tcp_proxy import Relay
 from diloco_cli.store.directory import RunDirectory
 from support.command import Background, events, merged_again
 

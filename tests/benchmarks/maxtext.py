@@ -11,7 +11,7 @@ from typing import NamedTuple
 from benchmarks.figures import gaps, ratios, spread, step_times
 from benchmarks.peers import LOOPBACK_ONLY, python_with
 from benchmarks.watching import high_water_mark
-from diloco_cli.island.heap import SETTINGS
+from diloco_cli.train.allocator import SETTINGS
 from support.command import Background, events
 from support.specs import make_spec
 

@@ -6,10 +6,10 @@ import time
 import numpy as np
 
 from benchmarks.figures import ratios, spread
-from diloco_cli.sync.codecs import CODECS
-from diloco_cli.sync.effects import Merge
-from diloco_cli.sync.layout import Layout, Tensor
-from diloco_cli.syncer.outer import OuterOptimizer, as_values
+from diloco_cli.algorithm.codecs import CODECS
+from diloco_cli.algorithm.fragments import Layout, Tensor
+from diloco_cli.protocol.actions import Merge
+from diloco_cli.syncer.merger import OuterOptimizer, as_values
 from support.specs import make_spec
 
 CONTRIBUTIONS, REPEATS, WARM_UP = 8, 7, 3

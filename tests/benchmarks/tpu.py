@@ -3,8 +3,8 @@
 import re
 import sys
 
-from diloco_cli.cli.catalogue import group_options
-from diloco_cli.cli.compose import compose_spec
+from diloco_cli.cli.config.catalogue import group_options
+from diloco_cli.cli.config.compose import compose_spec
 from support.tpu import can_compile, tpu_dry_run
 
 TOLERANCE_PERCENT = 20

@@ -1,5 +1,4 @@
 import contextlib
-import importlib
 import os
 import subprocess
 import sys
@@ -8,7 +7,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from diloco_cli.cli.main import COMMANDS
+from diloco_cli.cli.main import COMMANDS, load
 from support import reference_page
 from support.command import DILOCO, diloco
 
@@ -76,7 +75,7 @@ def test_help_and_refusals_import_nothing_heavy(arguments, heavy):
 @pytest.mark.parametrize("command", COMMANDS)
 def test_each_commands_help_has_an_example(command, capsys):
     with contextlib.suppress(SystemExit):
-        importlib.import_module(f"diloco_cli.cli.{command}").run(["--help"])
+        load(command).run(["--help"])
     assert f"\n  diloco {command}" in capsys.readouterr().out
 
 

@@ -5,10 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from diloco_cli.data import cache
 from diloco_cli.data.corpus import Corpus, Split
 from diloco_cli.data.order import Order, Reader
 from diloco_cli.errors import InputError
-from diloco_cli.launch import provisions
 from support.corpora import corpus_of, saved
 from support.specs import make_spec
 
@@ -75,8 +75,8 @@ def test_one_text_cannot_be_two_sources(tmp_path):
 
 @pytest.mark.parametrize(("name", "has_code"), [("stdlib", True), ("synthetic", False)])
 def test_the_built_in_corpora(name, has_code):
-    data = provisions.with_absolute_paths(make_spec(f"data={name}").data)
-    corpus = Corpus(provisions.provide(data, provisions.tokenizer_of(data))[0], 128)
+    data = cache.with_absolute_paths(make_spec(f"data={name}").data)
+    corpus = Corpus(cache.provide(data, cache.tokenizer_of(data))[0], 128)
     sample = corpus.sample(65536)
     assert corpus.splits[0].tokens > 5_000_000
     assert sample.shape == (512, 129)

@@ -5,10 +5,10 @@ import jax
 import numpy as np
 import pytest
 
-from diloco_cli.island.backend import MeshBackend
-from diloco_cli.island.mesh import build_mesh
 from diloco_cli.models.gemma3 import Gemma3Config
-from diloco_cli.spec.blueprint import Blueprint
+from diloco_cli.spec.abstract_model import Blueprint
+from diloco_cli.train.backend import MeshBackend
+from diloco_cli.train.sharding import build_mesh
 from support.gemma3_fixture import FIXTURE
 from support.specs import make_spec
 

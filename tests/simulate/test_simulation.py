@@ -6,7 +6,7 @@ import pytest
 
 from diloco_cli.launch.simulation import simulate
 from diloco_cli.plan.planner import Planner
-from diloco_cli.simulate.protocol import Protocol
+from diloco_cli.simulate.protocol_level import Protocol
 from support import paper
 from support.command import diloco
 from support.specs import make_spec

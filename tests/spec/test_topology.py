@@ -1,9 +1,9 @@
 import pytest
 
-from diloco_cli.launch import devices
-from diloco_cli.launch.muster import largest_group
-from diloco_cli.spec import kernels
+from diloco_cli.spec import attention_kernels
 from diloco_cli.spec.hardware import Slice
+from diloco_cli.worker import devices
+from diloco_cli.worker.rendezvous import largest_group
 from support.specs import make_spec
 
 
@@ -78,7 +78,7 @@ def test_tpus_shrink_by_whole_slices():
 def test_auto_takes_the_fastest_kernel_that_applies_and_says_why_not(overrides, words):
     spec = make_spec("dry_run=true", *overrides.split())
     chip = spec.islands[0].shape.chip
-    assert f"{kernels.choose(spec, chip)} {kernels.why_not_faster(spec, chip)}".startswith(words)
+    assert f"{attention_kernels.choose(spec, chip)} {attention_kernels.why_not_faster(spec, chip)}".startswith(words)
 
 
 @pytest.mark.parametrize(("present", "given"), [("7", ["7", "7"]), ("2,5,6", ["2", "5"])])

@@ -3,11 +3,11 @@ import codecs
 import pydantic
 import pytest
 
-from diloco_cli.cli.catalogue import group_options
-from diloco_cli.cli.compose import compose_spec
+from diloco_cli.cli.config.catalogue import group_options
+from diloco_cli.cli.config.compose import compose_spec
 from diloco_cli.errors import InputError
-from diloco_cli.launch.devices import with_count
 from diloco_cli.store.directory import RunDirectory
+from diloco_cli.worker.devices import with_count
 from support.specs import make_spec
 
 

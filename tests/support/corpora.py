@@ -4,9 +4,9 @@ import os
 
 import tokenizers
 
+from diloco_cli.data import cache
 from diloco_cli.data.corpus import Corpus
 from diloco_cli.data.shards import Shards
-from diloco_cli.launch import provisions
 from support.specs import make_spec
 
 DOCUMENTS = [
@@ -26,8 +26,8 @@ def text_data(*paths, **settings):
 
 
 def provided(*paths, **settings):
-    data = provisions.with_absolute_paths(text_data(*paths, **settings))
-    return provisions.provide(data, provisions.tokenizer_of(data))
+    data = cache.with_absolute_paths(text_data(*paths, **settings))
+    return cache.provide(data, cache.tokenizer_of(data))
 
 
 def corpus_of(*paths, seq_len=16, **settings):

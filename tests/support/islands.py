@@ -1,9 +1,9 @@
 """The parts of an island, in the test's own process."""
 
-from diloco_cli.island.hosts import Hosts
-from diloco_cli.island.mesh import build_mesh
 from diloco_cli.island.replica import Replica
-from diloco_cli.island.trainer import Trainer
+from diloco_cli.train.multihost import Hosts
+from diloco_cli.train.sharding import build_mesh
+from diloco_cli.train.state import Trainer
 
 
 def make_trainer(spec):

@@ -5,7 +5,7 @@ import functools
 
 from diloco_cli.plan.planner import Planner
 from diloco_cli.plan.scenarios import with_simulated_islands
-from diloco_cli.simulate.membership import Membership
+from diloco_cli.simulate.membership_level import Membership
 from support.specs import make_spec
 
 CHIPS = 150_000, 300_000, 600_000, 1_200_000, 2_400_000

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from diloco_cli.cli.catalogue import ADDED_GROUPS, PACKAGED, default_options, description, option_files
+from diloco_cli.cli.config.catalogue import ADDED_GROUPS, PACKAGED, default_options, description, option_files
 from diloco_cli.launch.rehearsal import Rehearsal
 from diloco_cli.models.gemma3 import Gemma3Config
 from diloco_cli.spec.run import RunSpec

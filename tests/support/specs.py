@@ -2,7 +2,7 @@ import functools
 import os
 from unittest import mock
 
-from diloco_cli.cli.compose import compose_spec
+from diloco_cli.cli.config.compose import compose_spec
 
 # The smallest model that still has both kinds of layer, and splits over two devices each way.
 MICRO = (

@@ -12,16 +12,16 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from diloco_cli.simulate.agenda import Agenda
-from diloco_cli.sync import effects as fx
-from diloco_cli.sync import messages as m
-from diloco_cli.sync.coordinator import Coordinator
-from diloco_cli.sync.identity import Identity
-from diloco_cli.sync.memory import Inheritance
-from diloco_cli.sync.participant import Participant
-from diloco_cli.sync.rules import Rules
-from diloco_cli.sync.tasks import Contribute, Overwrite, Restore, Say, Store, Upload
-from diloco_cli.transport.wire import Decoder, Sizes, to_chunks
+from diloco_cli.protocol import actions as fx
+from diloco_cli.protocol import messages as m
+from diloco_cli.protocol.coordinator.coordinator import Coordinator
+from diloco_cli.protocol.participant.identity import Identity
+from diloco_cli.protocol.participant.participant import Participant
+from diloco_cli.protocol.participant.tasks import Contribute, Overwrite, Restore, Say, Store, Upload
+from diloco_cli.protocol.settings import Rules
+from diloco_cli.protocol.state import Inheritance
+from diloco_cli.simulate.event_queue import Agenda
+from diloco_cli.transport.framing import Decoder, Sizes, to_chunks
 
 MODULUS = 2**32
 

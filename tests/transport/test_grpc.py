@@ -7,13 +7,13 @@ import queue
 import pytest
 
 from diloco_cli.errors import DilocoError, InputError
+from diloco_cli.protocol import messages as m
+from diloco_cli.protocol.actions import Closed
 from diloco_cli.store.location import Location
-from diloco_cli.sync import messages as m
-from diloco_cli.sync.effects import Closed
 from diloco_cli.transport.client import Arrived, Dropped, Link, Opened, Target
+from diloco_cli.transport.framing import Sizes
 from diloco_cli.transport.security import Security, check_certificate, create_secrets, self_signed
 from diloco_cli.transport.server import Server
-from diloco_cli.transport.wire import Sizes
 from support.specs import make_spec
 
 SIZES = Sizes(fragments=2, encoded=34, exact=6 * 2**20)  # a copy is above gRPC's limit for one message

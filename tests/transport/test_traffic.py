@@ -4,8 +4,8 @@ import contextlib
 
 import pytest
 
+from diloco_cli.launch.chaos.tcp_proxy import Relay
 from diloco_cli.launch.prepare import prepare
-from diloco_cli.launch.relay import Relay
 from support.command import Background, summary
 from support.specs import make_spec
 

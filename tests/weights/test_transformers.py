@@ -10,8 +10,8 @@ import pytest
 
 from diloco_cli.inference.loaded import load_model
 from diloco_cli.inference.sampling import generate
-from diloco_cli.island.backend import MeshBackend
-from diloco_cli.island.mesh import build_mesh
+from diloco_cli.train.backend import MeshBackend
+from diloco_cli.train.sharding import build_mesh
 from diloco_cli.weights.source import open_source
 from support.command import QUICK, diloco, train
 from support.corpora import trained_tokenizer

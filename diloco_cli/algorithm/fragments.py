@@ -1,0 +1,120 @@
+"""How a model is cut into fragments.
+
+A tensor is a list of rows along its last axis, and every fragment takes a near-equal run of rows from every
+tensor. Each run sits in a segment of fixed capacity, with at most one row of padding. So all fragments have
+one shape, one compiled program moves any of them, and the cut depends on the model alone.
+
+Segments whose rows are merged alike are stacked into a slab, a [rows, width] matrix. A fragment is its slabs,
+one after another, as one flat float32 vector.
+"""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from diloco_cli.spec.abstract_model import Weight
+
+BLOCK = 64  # values that share a scale; every slab is a whole number of blocks
+
+Values = NDArray[np.float32]
+
+
+@dataclass(frozen=True)
+class Tensor:
+    name: str
+    shape: tuple[int, ...]
+    is_embedding: bool
+
+    @property
+    def width(self) -> int:
+        return self.shape[-1] if self.shape else 1
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.shape[:-1])
+
+
+@dataclass(frozen=True)
+class Segment:
+    tensor: Tensor
+    first_row: int  # within its slab
+    capacity: int
+    bounds: tuple[int, ...]  # fragment p holds the tensor's rows from bounds[p] up to bounds[p + 1]
+
+    def rows_in(self, fragment: int) -> int:
+        return self.bounds[fragment + 1] - self.bounds[fragment]
+
+
+@dataclass(frozen=True)
+class Slab:
+    offset: int  # in values, within a fragment
+    rows: int
+    width: int
+    is_embedding: bool
+    segments: tuple[Segment, ...]
+
+    @property
+    def size(self) -> int:
+        return self.rows * self.width
+
+    def of(self, values: Values) -> Values:
+        """This slab's part of a flat fragment, as a view."""
+        return values[self.offset : self.offset + self.size].reshape(self.rows, self.width)
+
+
+def rows_per_block(width: int) -> int:
+    """The fewest rows that make a whole number of blocks."""
+    return BLOCK // math.gcd(width, BLOCK)
+
+
+def round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
+
+
+class Layout:
+    def __init__(self, tensors: Iterable[Tensor], count: int) -> None:
+        self.tensors = tuple(sorted(tensors, key=lambda tensor: tensor.name))
+        self.count = count
+        self.parameters = [0] * count  # of each fragment, without padding
+        self.size = 0  # values in any fragment, with padding
+        self.slabs: list[Slab] = []
+        for (width, is_embedding), alike in itertools.groupby(sorted(self.tensors, key=_kind), key=_kind):
+            segments, rows = [], 0
+            for tensor in alike:
+                segments.append(Segment(tensor, rows, -(-tensor.rows // count), self._deal_rows(tensor)))
+                rows += segments[-1].capacity
+            rows = round_up(rows, rows_per_block(width))
+            self.slabs.append(Slab(self.size, rows, width, is_embedding, tuple(segments)))
+            self.size += rows * width
+
+    @classmethod
+    def of(cls, weights: Iterable["Weight"], count: int) -> Self:
+        return cls((Tensor(weight.name, weight.shape, weight.is_embedding) for weight in weights), count)
+
+    def pieces(self, tensor: Tensor, fragments: Sequence[Values]) -> Iterator[Values]:
+        """Views of a tensor's rows, in order, inside whole flat fragments."""
+        slab, segment = next((a, b) for a in self.slabs for b in a.segments if b.tensor == tensor)
+        for index, values in enumerate(fragments):
+            yield slab.of(values)[segment.first_row : segment.first_row + segment.rows_in(index)]
+
+    def assemble(self, fragments: Sequence[Values]) -> dict[str, Values]:
+        return {t.name: np.concatenate(list(self.pieces(t, fragments))).reshape(t.shape) for t in self.tensors}
+
+    def _deal_rows(self, tensor: Tensor) -> tuple[int, ...]:
+        """Equal shares, with the rows left over going to the fragments that are lightest so far."""
+        share, left_over = divmod(tensor.rows, self.count)
+        lightest = set(sorted(range(self.count), key=self.parameters.__getitem__)[:left_over])
+        shares = [share + (fragment in lightest) for fragment in range(self.count)]
+        for fragment, rows in enumerate(shares):
+            self.parameters[fragment] += rows * tensor.width
+        return (0, *itertools.accumulate(shares))
+
+
+def _kind(tensor: Tensor) -> tuple[int, bool]:
+    return tensor.width, tensor.is_embedding

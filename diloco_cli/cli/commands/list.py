@@ -1,0 +1,38 @@
+"""`diloco list`."""
+
+import shutil
+import textwrap
+
+from diloco_cli.cli import arguments as shared
+from diloco_cli.cli.config.catalogue import ADDED_GROUPS, default_options, description, option_files, warn_of_unread
+from diloco_cli.errors import InputError
+from diloco_cli.wording import did_you_mean, one_of
+
+_DESCRIPTION = """\
+List the config groups, their options and the experiments. A star marks each group's default.
+
+examples:
+  diloco list
+  diloco list experiment --config-dir my_configs"""
+_NAME_COLUMNS = 24
+
+
+def run(arguments: list[str]) -> int:
+    parser = shared.parser("list", _DESCRIPTION)
+    parser.add_argument("group", nargs="?", metavar="GROUP", help="only this one")
+    shared.add_config_dir(parser)
+    options = parser.parse_args(arguments)
+
+    warn_of_unread(options.config_dir)
+    groups, defaults = option_files(options.config_dir), default_options()
+    if (wanted := (options.group or "").lstrip("+")) and wanted not in groups:
+        raise InputError(
+            f"{wanted} is not a group.{did_you_mean(wanted, groups, prefix='') or f' Use {one_of(groups)}.'}"
+        )
+    width = max(60, shutil.get_terminal_size((1000, 0)).columns)
+    for group in [wanted] if wanted else groups:
+        print(f"{'+' * (group in ADDED_GROUPS)}{group}=")
+        for option, file in groups[group].items():
+            name = f"{'*' if defaults.get(group) == option else ' '} {option} ".ljust(_NAME_COLUMNS)
+            print(textwrap.fill(name + description(file), width, subsequent_indent=" " * _NAME_COLUMNS))
+    return 0

@@ -1,0 +1,59 @@
+"""`diloco sample`."""
+
+import json
+
+from diloco_cli.cli.commands import model
+from diloco_cli.errors import InputError
+
+_DESCRIPTION = """\
+Generate text. It ends after --max-tokens, or where the model ends the document.
+
+examples:
+  diloco sample runs/mine --prompt 'def main('
+  diloco sample google/gemma-3-270m --prompt 'The capital of France is' --temperature 0"""
+
+
+def run(arguments: list[str]) -> int:
+    parser = model.parser("sample", _DESCRIPTION)
+    parser.add_argument("--prompt", default="", metavar="TEXT", help="how the document begins")
+    parser.add_argument("--max-tokens", type=model.not_negative(int), default=200, metavar="N", help="default: 200")
+    parser.add_argument(
+        "--temperature", type=model.not_negative(float), default=0.8, metavar="T", help="0 is greedy; default: 0.8"
+    )
+    parser.add_argument("--seed", type=model.not_negative(int), default=0, help="default: 0")
+    model.add_running_options(parser)
+    options = parser.parse_args(arguments)
+    if any("\ud800" <= character <= "\udfff" for character in options.prompt):
+        raise InputError("--prompt has bytes that are not text in this terminal's encoding.")
+
+    # Imported late, so that help does not wait for them.
+    from diloco_cli.inference.loaded import load_model, tokenizer_for
+    from diloco_cli.inference.sampling import generate
+    from diloco_cli.weights.source import open_source
+
+    source = open_source(options.source)
+    tokenizer = tokenizer_for(source, options.tokenizer)
+    prompt = [tokenizer.start, *tokenizer.encode([options.prompt])[0].tolist()]
+    loaded = load_model(source, options.dtype, unrolled=True)
+    tokens: list[int] = []
+    before = tokenizer.decode(prompt)
+    shown = ""
+    for token in generate(loaded, prompt, options.max_tokens, options.temperature, options.seed, source.stop_tokens()):
+        tokens.append(token)
+        if not options.json:
+            shown = _show(tokenizer.decode(prompt + tokens).rstrip("\ufffd"), shown)  # which may be half a character
+    # Decoded together, since a token's leading space can depend on what precedes it.
+    whole = tokenizer.decode(prompt + tokens)
+    if options.json:
+        text = whole[len(before) :] if whole.startswith(before) else tokenizer.decode(tokens)
+        print(json.dumps({"prompt_tokens": prompt, "tokens": tokens, "text": text}))
+    else:
+        _show(whole + "\n", shown)
+    return 0
+
+
+def _show(text: str, shown: str) -> str:
+    """Prints what is new. A model's output must not steer the terminal."""
+    new = text[len(shown) :]
+    print("".join("\ufffd" if each < " " and each not in "\n\t" else each for each in new), end="", flush=True)
+    return shown + new

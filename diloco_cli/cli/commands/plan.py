@@ -1,0 +1,35 @@
+"""`diloco plan`."""
+
+from diloco_cli.cli.arguments import add_json, add_multirun, composing
+from diloco_cli.cli.config.sweep_space import as_json, composed_points
+
+_DESCRIPTION = """\
+Estimate a run's size, memory, traffic and cost. Needs no accelerator and no data.
+
+examples:
+  diloco plan +experiment=gemma12b
+  diloco plan +experiment=gemma12b compression=bf16 --json
+  diloco plan -m +experiment=gemma12b compression=int4,int8 method.period=24,48"""
+
+
+def run(arguments: list[str]) -> int:
+    parser = composing("plan", _DESCRIPTION)
+    add_multirun(parser)
+    add_json(parser)
+    options = parser.parse_intermixed_args(arguments)
+    points = composed_points(options)
+
+    # Imported late, so that a bad config is refused without waiting for them.
+    from diloco_cli.plan.planner import Planner
+    from diloco_cli.report.display import plain_console
+    from diloco_cli.report.plan import compare, render
+
+    console, plans = plain_console(), [(varied, Planner(spec).plan()) for varied, spec in points]
+    if options.json:
+        print(as_json(plans, options.multirun))
+    elif options.multirun:
+        console.print(compare(plans))
+    else:
+        console.print(render(points[0].spec, plan := plans[0][1]))
+        console.print("\n".join(plan.remedies) or "The run fits.", soft_wrap=True)
+    return 0

@@ -1,0 +1,49 @@
+"""`diloco replay`."""
+
+import functools
+import itertools
+
+from diloco_cli.cli.arguments import add_keep_tokens, amending
+from diloco_cli.cli.config import stored
+from diloco_cli.errors import InputError
+from diloco_cli.replay.run import replay
+from diloco_cli.spec.checks.changes import replay_problems, tape_problems
+from diloco_cli.store.directory import RunDirectory
+from diloco_cli.store.tape import read_tape
+from diloco_cli.worker.devices import set_up_jax
+
+_DESCRIPTION = """\
+Repeat a run from its tape, in one process, and check every round against it. Its summary.json goes to RUN/replay/,
+or to run.dir. Exits with 1 at the first round whose checksum differs. A simulated tape has none, and also takes
+another model, data, seed, compression or outer optimizer.
+
+examples:
+  diloco replay runs/mine
+  diloco replay runs/simulated method.merge=mean run.dir=runs/with-the-mean"""
+
+
+def run(arguments: list[str]) -> int:
+    parser = amending("replay", _DESCRIPTION)
+    add_keep_tokens(parser)
+    parser.add_argument("--keep-going", action="store_true", help="play the whole tape, even if checksums differ")
+    options = parser.parse_intermixed_args(arguments)
+    recorded = (directory := RunDirectory(options.run)).read_spec()
+    if not recorded.method.has_syncer:
+        raise InputError("A run with method=data_parallel has no tape. Training it again repeats it bit for bit.")
+    tape = read_tape(directory)
+    if problems := list(tape_problems(tape.specs[-1], recorded)):
+        raise InputError(*problems)
+    _, _, spec = stored.amend(
+        options, functools.partial(replay_problems, is_simulated=tape.is_simulated), needed=("data",)
+    )
+
+    names = itertools.chain(["replay"], (f"replay-{number}" for number in itertools.count(2)))
+    taken = directory.path.entries()
+    beside = directory.path / next(name for name in names if name not in taken)
+    (out := RunDirectory(spec.run.dir if spec.run.dir and spec.run.dir != recorded.run.dir else beside)).check_unused()
+    shapes = [life.setup.shape for life in tape.lives.values()]
+    set_up_jax(spec, max(shape.devices if shape.chip.platform == "cpu" else 1 for shape in shapes))
+    summary = replay(directory, tape, spec, out, options.keep_tokens, options.keep_going)
+    print(f"{summary['state'].title()}: {summary['reason']}.")
+    print(f"{summary['rounds']:,} rounds, model_hash {summary['model_hash']}. See {out.path}.")
+    return int(summary["state"] == "failed")

@@ -1,0 +1,50 @@
+"""`diloco report`."""
+
+import gc
+from pathlib import Path
+
+from diloco_cli.cli import arguments as shared
+from diloco_cli.cli.config.compose import compose_spec
+from diloco_cli.errors import InputError
+from diloco_cli.launch.operations import status
+from diloco_cli.report.display import plain_console
+from diloco_cli.report.history import History
+from diloco_cli.report.page import render
+from diloco_cli.store.directory import RunDirectory
+from diloco_cli.store.location import Disk, Location, absolute
+from diloco_cli.store.sweep import SweepDirectory
+
+_DESCRIPTION = """\
+Write one HTML file about a run, live or ended, or about several compared. It needs no network to open.
+
+examples:
+  diloco report runs/mine
+  diloco report runs/int4 runs/bf16 --out codecs.html
+  diloco report runs/grid        (every run of a sweep)"""
+
+
+def run(arguments: list[str]) -> int:
+    parser = shared.parser("report", _DESCRIPTION)
+    parser.add_argument("runs", nargs="+", metavar="RUN", help="the directory of a run, or of a sweep")
+    parser.add_argument("-o", "--out", metavar="FILE", help="default: report.html in the first directory")
+    options = parser.parse_intermixed_args(arguments)
+
+    directories = {absolute(str(each.path)): each for name in options.runs for each in _runs_in(Location.of(name))}
+    gc.disable()  # events make no cycles, and looking through millions of them takes seconds
+    histories = list(map(History, directories.values()))
+    states = [status(each.run, each.spec, each.progress, scheduled={})["state"] for each in histories]
+    out = Location.of(options.out) if options.out else Location.of(options.runs[0]) / "report.html"
+    out.write(render(histories, states, defaults=compose_spec([]).with_devices_settled()))
+    plain_console().print(f"Wrote {out}.", soft_wrap=True)
+    return 0
+
+
+def _runs_in(folder: Location) -> list[RunDirectory]:
+    if not (isinstance(folder, Disk) and RunDirectory(folder).is_sweep):
+        return [RunDirectory(folder)]
+    points = SweepDirectory(Path(folder)).runs
+    if not (begun := [each for each in points if each.exists]):
+        raise InputError(f"No point of the sweep in {folder} has begun.")
+    if missing := len(points) - len(begun):
+        print(f"Points that have not begun, and are left out: {missing}.")
+    return begun

@@ -1,0 +1,95 @@
+"""`diloco island`."""
+
+import argparse
+import os
+import signal
+import time
+import traceback
+from pathlib import Path
+
+from diloco_cli import cli
+from diloco_cli.cli.commands import worker
+from diloco_cli.errors import DilocoError, InputError, log_cause
+from diloco_cli.spec.run import RunSpec
+from diloco_cli.spec.topology import IslandSpec
+from diloco_cli.store.directory import RunDirectory
+from diloco_cli.store.location import Location
+from diloco_cli.train import allocator
+from diloco_cli.transport.security import Security
+from diloco_cli.worker import remote_bootstrap, signals
+from diloco_cli.worker.devices import set_up_jax
+from diloco_cli.worker.island_main import Host
+
+_DESCRIPTION = """\
+Run one host of an island. On SIGTERM the island finishes its step and leaves. Without RUN, it gets the spec and
+the data, and sends its events, through the syncer.
+
+examples:
+  diloco island gs://bucket/runs/mine --name island-0 --host 3
+  diloco island --name island-1 --syncer hub.example.org:7447 --secrets secrets/"""
+
+
+def run(arguments: list[str]) -> int:
+    parser = worker.parser("island", _DESCRIPTION)
+    parser.add_argument("run", metavar="RUN", nargs="?", help="the run's directory")
+    parser.add_argument("--name", required=True, help="which island this is, such as island-0")
+    parser.add_argument("--host", type=int, default=0, metavar="N", help="which of its hosts, counted from 0")
+    parser.add_argument("--slice", type=int, default=0, metavar="N", help="count --host from the first of this slice")
+    parser.add_argument("--syncer", metavar="HOST:PORT", help="dial this, and not the address in the syncer's claim")
+    parser.add_argument(
+        "--scratch", metavar="DIR", type=Path, help="without RUN: for the data and the optimizer's state"
+    )
+    options = parser.parse_args(arguments)
+
+    directory, security = _reach(options)
+    spec, island = _settings(directory, options.name)
+    shape = island.shape
+    if shape.chip.platform == "cpu":
+        allocator.keep_freed_memory(shape.devices)
+    if options.lifeline is not None:
+        signals.hold(options.lifeline, on_loss=lambda: _leave(after_the_syncer=spec.method.has_syncer))
+    if not 0 <= (host := options.slice * (shape.hosts // shape.slices) + options.host) < shape.hosts:
+        raise InputError(f"--host {host} must be from 0 to {shape.hosts - 1} for {island.name}.")
+    if directory.read_summary():
+        print(f"The run in {directory.path} has ended.")
+        return 0
+    if directory.scratch and shape.hosts > 1:
+        raise InputError(f"The {shape.hosts} hosts of {island.name} find each other in the run's directory. Name it.")
+    if directory.scratch:
+        spec = remote_bootstrap.with_tokens_in_reach(directory, spec)
+    set_up_jax(spec, shape.devices // shape.hosts if shape.chip.platform == "cpu" else 1)
+    try:
+        return Host(directory, spec, island, host, security, cli.born, options.lifeline, options.syncer).live()
+    except Exception as error:
+        if shape.hosts == 1:
+            raise
+        # An ordinary exit would wait for the other hosts, which are waiting for this one.
+        log_cause(error) if isinstance(error, DilocoError) else traceback.print_exc()
+        os._exit(getattr(error, "exit_code", 1))
+
+
+def _reach(options: argparse.Namespace) -> tuple[RunDirectory, Security]:
+    secrets = Location.of(options.secrets) if options.secrets else None
+    if options.run and options.scratch:
+        raise InputError("--scratch has no effect with RUN, which holds the data and the checkpoints.")
+    if options.run:
+        directory = RunDirectory(options.run)
+        return directory, Security.of_island(secrets or directory.secrets, directory.read_spec().network)
+    if not options.syncer:
+        raise InputError("Name the run's directory, or its syncer with --syncer HOST:PORT.")
+    security = Security.without_spec(secrets)
+    return remote_bootstrap.reach(options.syncer, security, options.scratch), security
+
+
+def _settings(directory: RunDirectory, name: str) -> tuple[RunSpec, IslandSpec]:
+    spec = directory.read_spec()
+    if island := next((island for island in spec.islands if island.name == name), None):
+        return spec, island
+    spec = directory.read_joiner(name)
+    return spec, spec.joiner(name)
+
+
+def _leave(after_the_syncer: bool) -> None:
+    """The syncer has lost its parent too, and wants this island in its last checkpoint."""
+    time.sleep(signals.GRACE_SECONDS / 2 if after_the_syncer else 0)
+    os.kill(os.getpid(), signal.SIGTERM)

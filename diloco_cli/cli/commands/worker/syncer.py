@@ -1,0 +1,42 @@
+"""`diloco syncer`."""
+
+import contextlib
+import os
+import signal
+
+from diloco_cli import cli
+from diloco_cli.cli.arguments import add_run
+from diloco_cli.cli.commands import worker
+from diloco_cli.errors import InputError
+from diloco_cli.store.directory import RunDirectory
+from diloco_cli.store.location import Location
+from diloco_cli.transport.security import Security
+from diloco_cli.worker import signals
+from diloco_cli.worker.devices import set_up_jax
+from diloco_cli.worker.syncer_main import serve
+from diloco_cli.worker.watchdog import Pulse
+
+_DESCRIPTION = """\
+Run the syncer of a run. On SIGTERM it makes way for a successor; Ctrl-C saves and stops the run.
+
+example:
+  diloco syncer runs/mine"""
+
+
+def run(arguments: list[str]) -> int:
+    add_run(parser := worker.parser("syncer", _DESCRIPTION))
+    options = parser.parse_args(arguments)
+    if options.lifeline is not None:
+        signals.hold(options.lifeline, on_loss=lambda: os.kill(os.getpid(), signal.SIGINT))
+    directory = RunDirectory(options.run)
+    spec = directory.read_spec()
+    if not spec.method.has_syncer:
+        raise InputError(f"A run with method={spec.method.name} has no syncer.")
+    security = Security.of_syncer(Location.of(options.secrets or directory.secrets), spec.network)
+    set_up_jax(spec, fake_devices=1)
+    pulse = Pulse(spec.failure.startup_seconds)
+    with pulse if options.lifeline is None else contextlib.nullcontext():
+        if directory.read_summary():
+            print(f"The run in {directory.path} has ended.")
+            return 0
+        return serve(directory, spec, security, pulse, cli.born)

@@ -1,0 +1,279 @@
+"""From Hydra's overrides and config files to a RunSpec."""
+
+import contextlib
+import functools
+import os
+import re
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import hydra
+import yaml
+from hydra.core.config_loader import ConfigLoader
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override, OverrideType, Quote, QuotedString
+from hydra.errors import HydraException, MissingConfigException
+from omegaconf import DictConfig, ListConfig, OmegaConf, open_dict
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+
+from diloco_cli.cli.arguments import CONFIG_NAME
+from diloco_cli.cli.config import hydra_internals, site
+from diloco_cli.cli.config.catalogue import ADDED_GROUPS, CONFIG_MODULE, group_options, warn_of_unread
+from diloco_cli.errors import InputError, Problems, collecting
+from diloco_cli.launch.rehearsal import rehearse
+from diloco_cli.spec.checks.unused_keys import idle_keys
+from diloco_cli.spec.run import RunSpec
+from diloco_cli.spec.validation import MISSING, TO_LAUNCH, validate
+from diloco_cli.wording import did_you_mean, one_of
+from diloco_cli.worker.devices import flagged_count
+
+_NO_PACKAGE_LINE = "The experiment's file must have `# @package _global_` as its first line."
+
+
+def compose_spec(
+    overrides: Sequence[str],
+    config_dir: Path | None = None,
+    config_name: str = CONFIG_NAME,
+    needed: Collection[str] = TO_LAUNCH,
+    refuses_idle: bool = True,
+) -> RunSpec:
+    """Bad overrides are set aside, so that their problems are reported with those of the rest."""
+    with collecting() as problems:
+        usable = _usable(overrides, config_dir, problems)
+        return _to_spec(_compose(usable, config_dir, config_name), needed, usable, refuses_idle)
+
+
+def idle_overrides(specs: Sequence[RunSpec], overrides: Sequence[str]) -> Iterator[str]:
+    """Those that have an effect on none of the specs."""
+    idle = list(map(idle_keys, specs))
+    for text in (text.lstrip("+") for text in overrides):
+        if all(reasons := [each.get(text.partition("=")[0]) for each in idle]):
+            yield f"{text} has no effect: {reasons[0]}."
+
+
+def amend_config(config: dict[str, Any], overrides: Sequence[str], config_dir: Path | None) -> None:
+    """Applies overrides to a stored config. Choosing a group's option replaces that whole section."""
+    with collecting() as problems:
+        usable = _usable(overrides, config_dir, problems)
+        choices = [text for text in usable if not text.startswith(("++", "~"))]
+        composed = _resolve(_compose(choices, config_dir, CONFIG_NAME), "", problems) if choices else {}
+        for override in map(parse_override, choices + [text for text in usable if text not in choices]):
+            key, (*sections, last) = override.key_or_group, override.key_or_group.split(".")
+            if override.is_delete() or key in ADDED_GROUPS or isinstance(override.value(), dict):
+                problems.append(f"{override.input_line} cannot be applied to a stored run. Set keys one by one.")
+            elif override.input_line in choices:
+                config[key] = composed[key]
+                if key == "platform":
+                    config["network"] |= {each: composed["network"][each] for each in ("host", "port")}
+                    site.fill_in(config, (), _defaults_of)
+            elif isinstance(parent := functools.reduce(_subsection, sections, config), dict):
+                parent[last] = override.value()
+            else:
+                problems.append(f"{key} is not a key.")
+
+
+def _subsection(node: Any, name: str) -> Any:
+    return node.setdefault(name, {}) if isinstance(node, dict) else None
+
+
+def _usable(overrides: Sequence[str], config_dir: Path | None, problems: Problems) -> list[str]:
+    warn_of_unread(config_dir)
+    options, usable = group_options(config_dir), []
+    for text in overrides:
+        with problems.noting():
+            usable.append(_screen(text, options))
+    problems += _budget_set_twice(usable)
+    return usable
+
+
+@contextlib.contextmanager
+def compose_with_hydra(
+    overrides: Sequence[str], of_hydra: Sequence[str], config_dir: Path | None, config_name: str
+) -> Iterator[DictConfig]:
+    """Unchecked, and with Hydra's own settings. Bad overrides are left out, for `compose_spec` to report."""
+    spelled = [str(parse_override(text).input_line) for text in of_hydra]
+    with _initialized():
+        yield _load([*_usable(overrides, config_dir, Problems()), *spelled], config_dir, config_name)
+
+
+def is_of_hydra(override: str) -> bool:
+    return override.lstrip("+~").startswith(("hydra=", "hydra.", "hydra/"))
+
+
+def _compose(overrides: list[str], config_dir: Path | None, config_name: str) -> DictConfig:
+    with _initialized():
+        config = _load(overrides, config_dir, config_name)
+    with open_dict(config):
+        del config["hydra"]
+    return config
+
+
+def _load(overrides: list[str], config_dir: Path | None, config_name: str) -> DictConfig:
+    config = hydra.compose(config_name, [*overrides, *_search_path(config_dir)], return_hydra_config=True)
+    if idle := list(idle_settings(config)):
+        raise InputError(*idle)
+    return config
+
+
+@contextlib.contextmanager
+def _initialized() -> Iterator[None]:
+    with using_hydra(), hydra.initialize_config_module(CONFIG_MODULE, version_base="1.3"):
+        yield
+
+
+def _search_path(config_dir: Path | None) -> list[str]:
+    if not config_dir:
+        return []
+    location = quoted(f"file://{config_dir.absolute()}".replace("${", r"\${"))
+    return [f"hydra.searchpath=[{location}]"]
+
+
+def _to_spec(config: DictConfig, needed: Collection[str], overrides: Sequence[str], refuses_idle: bool) -> RunSpec:
+    if "experiment" in config:
+        raise InputError(_NO_PACKAGE_LINE)
+    problems: list[str] = []
+    values = _resolve(config, "", problems)
+    rehearsal = values.pop("rehearse", None)
+    try:
+        if rehearsal is None:
+            site.fill_in(values, _keys_of(overrides), _defaults_of)
+            _take_after_source(values, overrides)
+        spec = validate(values, flagged_count(os.environ.get("XLA_FLAGS", "")), needed if rehearsal is None else ())
+        small = spec if rehearsal is None else rehearse(spec, rehearsal)
+        problems += idle_overrides([spec, small], overrides) if refuses_idle else ()
+    except InputError as error:
+        # A key whose interpolation failed has been reported, and now also lacks a value.
+        failed = tuple(f"{problem.split()[0]} has no value" for problem in problems)
+        problems += (problem for problem in error.problems if not problem.startswith(failed))
+    if problems:
+        raise InputError(*problems)
+    return small
+
+
+def _keys_of(overrides: Sequence[str]) -> set[str]:
+    return {text.lstrip("+").partition("=")[0] for text in overrides}
+
+
+def _defaults_of(group: str, option: str) -> dict[str, Any]:
+    return _resolve(_compose([_screen(f"{group}={option}", group_options(None))], None, CONFIG_NAME)[group], "", [])
+
+
+def _take_after_source(values: dict[str, Any], overrides: Sequence[str]) -> None:
+    """Where the model or the tokenizer is left at its default, `init.source` brings its own."""
+    match values:
+        case {"init": {"source": str(name)}, "model": dict(model), "data": dict(data)} if name:
+            from diloco_cli.weights.source import open_source  # slow to import
+
+            source, defaults = open_source(name), _compose([], None, CONFIG_NAME)
+        case _:
+            return
+    given = _keys_of(overrides)
+    own = {key: value for key, value in model.items() if f"model.{key}" in given}
+    if "model" not in given and model == dict(defaults.model) | own:
+        values["model"] = source.model.model_dump() | own
+    is_default = data.get("tokenizer") in (None, defaults.data.tokenizer) and "data.tokenizer" not in given
+    if is_default and "cache" in data and (tokenizer := source.tokenizer()):
+        data["tokenizer"] = tokenizer.name
+
+
+@contextlib.contextmanager
+def using_hydra() -> Iterator[None]:
+    """Turns what Hydra raises into messages."""
+    hydra_internals.install()
+    try:
+        yield
+    except MissingConfigException as error:
+        missing = Path(error.missing_cfg_file or "")
+        hint = did_you_mean(missing.name, error.options or (), prefix=f"{missing.parent}/")
+        hint = " It comes with the `optuna` extra." if missing.as_posix() == "hydra/sweeper/optuna" else hint
+        raise InputError(f"{str(error).splitlines()[0]}.{hint}") from None
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError) as error:
+        if re.search(r"Could not override '\w+@experiment\.", str(error)):
+            raise InputError(_NO_PACKAGE_LINE) from None
+        cause = f"\n{error.__cause__}" if isinstance(error.__cause__, OmegaConfBaseException) else ""
+        raise InputError(f"The config cannot be composed: {error}{cause}") from None
+
+
+def _screen(text: str, options: dict[str, list[str]]) -> str:
+    """The override as Hydra should get it."""
+    override = parse_override(text)
+    key = override.key_or_group
+    if override.is_sweep_override():
+        raise InputError(f"{text} has several values. Add -m to sweep them, or write a list as [a,b].")
+    if is_of_hydra(text):
+        raise InputError(f"{text} has no effect on a single run. Its directory is set by run.dir.")
+    if override.is_delete():
+        return text
+    if key in options and not override.is_force_add():
+        return _screen_option(override, options[key])
+    if isinstance(override.value(), str) and (hint := did_you_mean(key, options, prefix="")) and "." not in key:
+        raise InputError(f"{key} is not a group.{hint}")
+    # Forced in, a key that does not exist is left for validation, which can name all of them at once.
+    return "++" + str(override.input_line).lstrip("+")
+
+
+def parse_override(text: str, loader: ConfigLoader | None = None) -> Override:
+    """Hydra's grammar refuses `~`, accents and `=` outside quotes. Such a value can only be meant as text."""
+    key, equals, value = text.partition("=")
+    is_plain = equals and not value.startswith(("[", "{", "'", '"')) and not {",", "("} & set(value)
+    for spelling in (text, f"{key}={quoted(value)}") if is_plain else (text,):
+        with contextlib.suppress(HydraException):
+            return OverridesParser.create(loader).parse_overrides([spelling])[0]
+    advice = f"""Quote values that have special characters: "{key}='...'".""" if equals else "Write key=value."
+    raise InputError(f"{text} is not a valid override. {advice}")
+
+
+def quoted(text: str) -> str:
+    return QuotedString(text, Quote.single).with_quotes()
+
+
+def _screen_option(override: Override, options: list[str]) -> str:
+    group, value = override.key_or_group, override.value()
+    prefix = f"+{group}=" if group in ADDED_GROUPS or override.type == OverrideType.ADD else f"{group}="
+    for option in map(str, value if isinstance(value, list) else [value]):
+        if option.removesuffix(".yaml") not in options:
+            hint = did_you_mean(option, options, prefix)
+            own = "" if hint else " One of your own needs --config-dir."
+            raise InputError(f"{prefix}{option} is not an option.{hint} Use {one_of(options)}.{own}")
+    return prefix + override.get_value_element_as_str()
+
+
+def _budget_set_twice(overrides: list[str]) -> Iterator[str]:
+    values = dict(text.lstrip("+").partition("=")[::2] for text in overrides)
+    if all(values.get(key, "null") != "null" for key in ("train.tokens", "train.steps")):
+        yield "train.tokens has no effect, because train.steps replaces it. Set only one of them."
+
+
+def _resolve(node: DictConfig, prefix: str, problems: list[str]) -> dict[str, Any]:
+    """Plain values, with each interpolation that fails reported on its own."""
+    values: dict[str, Any] = {}
+    for key in node:
+        try:
+            value = node[key]
+            if isinstance(value, DictConfig):
+                value = _resolve(value, f"{prefix}{key!s}.", problems)
+            elif isinstance(value, ListConfig):
+                value = OmegaConf.to_container(value, resolve=True)
+        except MissingMandatoryValue:
+            value = MISSING
+        except OmegaConfBaseException as error:
+            problems.append(f"{prefix}{key!s} cannot be resolved: {str(error).splitlines()[0]}")
+            value = MISSING
+        values[str(key)] = value
+    return values
+
+
+_DEFAULT_RUN_DIRECTORY = "outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}"
+
+
+def idle_settings(config: DictConfig) -> Iterator[str]:
+    settings = config.hydra
+    if OmegaConf.to_container(settings.run) != {"dir": _DEFAULT_RUN_DIRECTORY}:
+        yield "hydra.run.dir has no effect. Use run.dir, or hydra.sweep.dir for a sweep."
+    if settings.job.chdir:
+        yield "hydra.job.chdir has no effect. Paths are taken from the folder where the command is run."
+    if settings.job.env_set:
+        yield "hydra.job.env_set and env_copy have no effect. Export the variables; on GKE, use platform.env."
+    if settings.callbacks:
+        yield "hydra.callbacks has no effect. To act on runs, start them with diloco_cli.api."

@@ -1,0 +1,124 @@
+"""`diloco train -m`. We launch the points ourselves, and any of Hydra's sweepers may choose them."""
+
+import argparse
+import contextlib
+import posixpath
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+from hydra._internal.callbacks import Callbacks
+from hydra.core.plugins import Plugins
+from hydra.core.utils import JobReturn, JobStatus
+from hydra.errors import HydraException
+from hydra.plugins.launcher import Launcher
+from hydra.types import HydraContext
+from omegaconf import OmegaConf
+
+from diloco_cli.cli.config.compose import parse_override, using_hydra
+from diloco_cli.cli.config.sweep_space import Composed, Space
+from diloco_cli.errors import DilocoError, InputError
+from diloco_cli.spec.validation import TO_LAUNCH
+
+_BASIC_LAUNCHER = "hydra._internal.core_plugins.basic_launcher.BasicLauncher"
+_UNSET_DIRECTORY = "runs/${now:%Y-%m-%d_%H-%M-%S}"
+Batch = Sequence[Sequence[str]]
+
+
+def multirun(options: argparse.Namespace) -> int:
+    space = Space(options)
+    if space.config.hydra.launcher._target_ != _BASIC_LAUNCHER:
+        raise InputError("hydra/launcher has no effect. Use --jobs, or platform=slurm or gke.")
+    with contextlib.ExitStack() as stack:
+        batches = _Batches(space, options.jobs, stack)
+        if space.is_a_grid:
+            batches.train(space.grid())
+        else:
+            _follow_sweeper(space, batches)
+    return int(batches.has_failures)
+
+
+class _Batches:
+    def __init__(self, space: Space, jobs: int, stack: contextlib.ExitStack) -> None:
+        self._space, self._jobs, self._stack = space, jobs, stack
+        self._train: Callable[[list[Any]], list[Any]] | None = None
+        self._root = ""
+        self.has_failures = self.has_trained = False
+        swept = {parse_override(text).key_or_group for text in space.swept}
+        self._each_has_a_directory = "run.dir" in swept or OmegaConf.is_interpolation(space.config.run, "dir")
+
+    def train(self, batch: Batch) -> list[float | None]:
+        """Returns the held-out losses."""
+        composed = self._space.compose(batch, TO_LAUNCH)
+        from diloco_cli.launch.sweep import Point, Sweep  # late, so that a bad config is refused without waiting
+
+        if self._train is None:
+            self._train = self._stack.enter_context(Sweep(self._settle_folder(composed[0]), self._jobs)).run
+        results = self._train([Point(each.varied, each.spec, self._directory_of(each)) for each in composed])
+        self.has_failures |= any(each.state == "failed" for each in results)
+        self.has_trained = True
+        return [each.loss for each in results]
+
+    def _settle_folder(self, first: Composed) -> Path:
+        """A `run.dir` that the points share is the folder of their runs."""
+        settings, shared = self._space.config.hydra.sweep, None if self._each_has_a_directory else first.spec.run.dir
+        is_unset = OmegaConf.to_container(settings)["dir"] == _UNSET_DIRECTORY  # type: ignore[call-overload,index]
+        with using_hydra():
+            folder = shared if is_unset and shared and "://" not in shared else str(settings.dir)
+        if "://" in folder:
+            raise InputError(f"hydra.sweep.dir={folder} must be a folder on this machine. run.dir may be a URL.")
+        settings.dir = str(path := Path(folder).expanduser()).replace("${", r"\${")  # for the sweeper's own files
+        self._root = shared or str(path)
+        return path
+
+    def _directory_of(self, point: Composed) -> Callable[[int], str]:
+        def directory(number: int) -> str:
+            if self._each_has_a_directory and point.spec.run.dir:
+                return point.spec.run.dir
+            hydra = self._space.hydra_config(point.overrides)[0].hydra
+            hydra.job.num = hydra.job.id = number
+            with using_hydra():
+                hydra.job.override_dirname = hydra.job.override_dirname.replace("++", "")
+                return posixpath.join(self._root, str(hydra.sweep.subdir))
+
+        return directory
+
+
+class _Launcher(Launcher):
+    batches: ClassVar[_Batches]  # Hydra makes the instance
+
+    def setup(self, **_: Any) -> None:
+        pass
+
+    def launch(self, job_overrides: Batch, initial_job_idx: int) -> list[JobReturn]:
+        try:
+            losses = self.batches.train(job_overrides)
+        except InputError as error:
+            if not self.batches.has_trained:
+                raise
+            if len(job_overrides) > 1:
+                return [each for overrides in job_overrides for each in self.launch([overrides], initial_job_idx)]
+            print(f"{' '.join(job_overrides[0])} is refused: {error}", file=sys.stderr)
+            self.batches.has_failures, losses = True, [None]
+        failure = DilocoError("Too many points have failed for hydra.sweeper.max_failure_rate.")
+        return [
+            JobReturn(overrides, status=JobStatus.FAILED, _return_value=failure)
+            if loss is None
+            else JobReturn(overrides, status=JobStatus.COMPLETED, _return_value=loss)
+            for overrides, loss in zip(job_overrides, losses, strict=True)
+        ]
+
+
+def _follow_sweeper(space: Space, batches: _Batches) -> None:
+    settings, plugins = space.config.hydra.sweeper, Plugins.instance()
+    if settings.get("max_failure_rate") == 0 and not any("max_failure_rate" in text for text in space.of_hydra):
+        settings.max_failure_rate = 1.0  # a failed point must not end the rest
+    _Launcher.batches = batches
+    plugins.class_name_to_class[_BASIC_LAUNCHER] = _Launcher  # Hydra takes no launcher from outside its own packages
+    context = HydraContext(space.loader, Callbacks(space.config))
+    try:
+        sweeper = plugins.instantiate_sweeper(hydra_context=context, task_function=lambda _: None, config=space.config)
+        sweeper.sweep(space.swept)
+    except (ValueError, HydraException, NotImplementedError) as error:
+        raise (DilocoError if batches.has_trained else InputError)(f"The sweeper has given up: {error}") from None

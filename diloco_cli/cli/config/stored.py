@@ -1,0 +1,32 @@
+"""What `resume`, `join` and `replay` share: a stored spec, with overrides on top."""
+
+import argparse
+import os
+from collections.abc import Callable, Collection, Iterable
+
+from diloco_cli.cli.config.compose import amend_config, idle_overrides
+from diloco_cli.errors import InputError
+from diloco_cli.spec.run import RunSpec
+from diloco_cli.spec.validation import TO_LAUNCH, validate
+from diloco_cli.store.directory import RunDirectory
+from diloco_cli.worker.devices import flagged_count
+
+
+def amend(
+    options: argparse.Namespace,
+    forbidden: Callable[[RunSpec, RunSpec], Iterable[str]],
+    needed: Collection[str] = TO_LAUNCH,
+) -> tuple[RunDirectory, RunSpec, RunSpec]:
+    """The run, its stored spec, and that spec with the overrides."""
+    directory = RunDirectory(options.run)
+    before = directory.read_spec().with_budget_pinned()
+    config = before.model_dump(mode="json")
+    devices = config["topology"].get("devices")
+    if devices:
+        config["topology"]["devices"] = None  # a default, which a larger mesh raises
+    amend_config(config, options.overrides, options.config_dir)
+    spec = validate(config, flagged_count(os.environ.get("XLA_FLAGS", "")) or devices, needed)
+    spec = spec.with_devices_settled()
+    if problems := [*forbidden(before, spec), *idle_overrides([spec], options.overrides)]:
+        raise InputError(*problems)
+    return directory, before, spec

@@ -1,0 +1,1 @@
+"""Injects faults into a local run, from outside its processes."""

@@ -1,0 +1,248 @@
+"""`platform=gke`, by way of kubectl."""
+
+import json
+import os
+import shutil
+import time
+from collections.abc import Iterator, Sequence
+
+import yaml
+
+from diloco_cli.errors import DilocoError
+from diloco_cli.launch.cluster import jobsets
+from diloco_cli.launch.cluster.jobsets import ROLE_LABEL, RUN_LABEL, Object
+from diloco_cli.launch.cluster.scheduler import Role, Standing, call, stem
+from diloco_cli.report.tracking import api_key
+from diloco_cli.spec.data import TokenData
+from diloco_cli.spec.platforms import UNSET, Cluster, Gke
+from diloco_cli.spec.run import RunSpec
+from diloco_cli.store.directory import RunDirectory
+from diloco_cli.store.location import absolute
+from diloco_cli.transport import security
+
+_JOBSETS = "jobsets.jobset.x-k8s.io"
+_BALANCER_SECONDS = 600
+
+
+class GkeScheduler:
+    def __init__(self, spec: RunSpec, platform: Gke) -> None:
+        self._spec, self._platform, self._stem = spec, platform, stem(spec)
+        regions = [pool.region for pool in spec.pools.values()] + [spec.syncer_region] * spec.method.has_syncer
+        self._by_region = {region: self._cluster_in(region) for region in regions}
+        self._clusters = list({_place(each): each for each in self._by_region.values()}.values())
+        self._syncer_ip = platform.syncer_ip
+
+    def problems(self) -> list[str]:
+        problems = [*self._setting_problems(), *self._storage_problems()]
+        if not shutil.which("kubectl"):
+            return [*problems, "kubectl is not installed, or not on PATH."]
+        return problems + [each for cluster in self._clusters for each in self._cluster_problems(cluster)]
+
+    def manifests(self, roles: Sequence[Role]) -> dict[str, str]:
+        files = {}
+        for role in roles:
+            context = json.dumps(self._cluster_of(role).context)
+            header = f"# For the kubectl context {context}. It needs the Secret {self._stem}, which is not here.\n"
+            objects = yaml.safe_dump_all(self._objects(role), sort_keys=False, allow_unicode=True, width=120)
+            files[f"{role.name}.yaml"] = header + objects
+        return files
+
+    def submit(self, roles: Sequence[Role]) -> None:
+        """Each cluster vets all of its objects before any is created."""
+        for role in roles:
+            for each in self._objects(role):
+                _kubectl(self._cluster_of(role), "create", "--dry-run=server", "-f", "-", stdin=each)
+        created: list[tuple[Cluster, Object]] = []
+        try:
+            for cluster in {_place(each): each for each in map(self._cluster_of, roles)}.values():
+                if not self._get(cluster, "secrets"):
+                    _create(cluster, jobsets.secret(self._spec, cluster, self._secrets()), created)
+            for role in roles:
+                if self._is_afar(role) and not self._syncer_ip:
+                    self._syncer_ip = self._await_balancer()
+                for each in self._objects(role):
+                    _create(self._cluster_of(role), each, created)
+            self._tie_to_jobsets()
+        except BaseException as error:
+            left = [problem for cluster, each in reversed(created) if (problem := _delete(cluster, each))]
+            if left:
+                raise DilocoError("\n".join([str(error), "These could not be removed again:", *left])) from None
+            raise
+
+    def report(self) -> dict[str, Standing]:
+        standings = {}
+        for cluster in (each for each in self._clusters if each.context != UNSET):
+            objects = self._get(cluster, f"{_JOBSETS},pods")
+            for jobset in (each for each in objects if each["kind"] == "JobSet"):
+                pods = [each for each in objects if each["kind"] == "Pod" and _role(each) == _role(jobset)]
+                standings[_role(jobset)] = _standing(jobset, pods)
+        return standings
+
+    def withdraw(self) -> None:
+        for cluster in (each for each in self._clusters if each.context != UNSET):
+            _kubectl(cluster, "delete", f"{_JOBSETS},services,secrets", "-l", f"{RUN_LABEL}={self._stem}")
+
+    def _cluster_in(self, region: str | None) -> Cluster:
+        clusters = self._platform.clusters
+        only = next(iter(clusters.values())) if len(clusters) == 1 and region is None else None
+        return clusters.get(region or "") or clusters.get("default") or only or Cluster(context=UNSET)
+
+    def _cluster_of(self, role: Role) -> Cluster:
+        return self._cluster_in(role.region)
+
+    @property
+    def _home(self) -> Cluster:
+        return self._cluster_in(self._spec.syncer_region)
+
+    def _is_afar(self, role: Role) -> bool:
+        return self._spec.method.has_syncer and self._differs_from_home(role.region)
+
+    def _differs_from_home(self, region: str | None) -> bool:
+        """Until the clusters are named, each region is taken to have one of its own."""
+        context = self._cluster_in(region).context
+        return context != self._home.context or (context == UNSET and region != self._spec.syncer_region)
+
+    def _objects(self, role: Role) -> list[Object]:
+        cluster, nearby = self._cluster_of(role), f"{self._stem}.{self._home.namespace}.svc"
+        jobset = jobsets.jobset(
+            role, cluster, self._platform, self._syncer_ip or UNSET if self._is_afar(role) else nearby
+        )
+        if role.island:
+            return [jobset]
+        needs_balancer = bool(self._platform.syncer_ip) or any(map(self._differs_from_home, self._by_region))
+        return [jobsets.service(role, cluster, self._platform, needs_balancer), jobset]
+
+    def _secrets(self) -> dict[str, bytes]:
+        from huggingface_hub import get_token
+
+        folder, network = RunDirectory(str(self._spec.run.dir)).secrets, self._spec.network
+        own, islands = security.Security.of_syncer(folder, network), security.Security.of_island(folder, network)
+        values = {
+            security.TOKEN_VARIABLE: own.token,
+            security.CERTIFICATE_VARIABLE: own.certificate,
+            security.KEY_VARIABLE: own.key,
+            security.AUTHORITY_VARIABLE: islands.authority,
+            "WANDB_API_KEY": api_key(),
+            "HF_TOKEN": get_token(),
+        }
+        return {name: os.fsencode(value) for name, value in values.items() if value}
+
+    def _get(self, cluster: Cluster, kinds: str) -> list[Object]:
+        return json.loads(_kubectl(cluster, "get", kinds, "-l", f"{RUN_LABEL}={self._stem}", "-o", "json"))["items"]
+
+    def _await_balancer(self) -> str:
+        deadline = time.monotonic() + _BALANCER_SECONDS
+        print("Waiting for the syncer's load balancer to get an address.", flush=True)
+        while time.monotonic() < deadline:
+            for service in self._get(self._home, "services"):
+                for ingress in service["status"].get("loadBalancer", {}).get("ingress", ()):
+                    return ingress.get("ip") or ingress["hostname"]
+            time.sleep(1)
+        raise DilocoError(f"The Service {self._stem} in {self._home.context} got no address in {_BALANCER_SECONDS} s.")
+
+    def _tie_to_jobsets(self) -> None:
+        """Kubernetes then removes the Secret and the load balancer with the last JobSet."""
+        for cluster in self._clusters:
+            objects = self._get(cluster, f"{_JOBSETS},services,secrets")
+            owners = [
+                {key: each[key] for key in ("apiVersion", "kind")}
+                | {key: each["metadata"][key] for key in ("name", "uid")}
+                for each in objects
+                if each["kind"] == "JobSet"
+            ]
+            patch = json.dumps({"metadata": {"ownerReferences": owners}})
+            for each in (each for each in objects if each["metadata"]["name"] == self._stem):
+                _kubectl(cluster, "patch", each["kind"], self._stem, "--type=merge", "--patch", patch)
+
+    def _setting_problems(self) -> Iterator[str]:
+        if unset := [region or "default" for region, each in self._by_region.items() if each.context == UNSET]:
+            yield f"platform.clusters has no entry for {', '.join(unset)}. Each needs a kubectl context."
+        if not self._spec.method.has_syncer and len(self._clusters) > 1:
+            yield (
+                "method=data_parallel is one JobSet, which cannot span clusters. "
+                "Put every pool in one region, or use method=decoupled."
+            )
+        for name, pool in self._spec.pools.items():
+            if (
+                pool.slice.chip.name == "tpu7x"
+                and pool.slice.hosts > 1
+                and not self._cluster_in(pool.region).placement_policy
+            ):
+                yield f"Pool {name} is of {pool.accelerator}, whose cluster needs a placement_policy."
+
+    def _storage_problems(self) -> Iterator[str]:
+        spec = self._spec
+        places = [("run.dir", spec.run.dir), ("platform.compile_cache", spec.compile_cache)] if spec.run.dir else []
+        places += [("data.paths", path) for path in spec.data.paths] if isinstance(spec.data, TokenData) else []
+        for key, path in places:
+            is_inside_run = key == "platform.compile_cache" and str(path).startswith(str(spec.run.dir))
+            if path and path != UNSET and not is_inside_run and not self._platform.reaches(absolute(path)):
+                yield f"{key}={path} cannot be reached from a pod. Use gs://, or a folder under platform.volume_path."
+
+    def _cluster_problems(self, cluster: Cluster) -> Iterator[str]:
+        platform = self._platform
+        named = {"serviceaccount": platform.service_account, "pvc": platform.volume_claim, "localqueue": platform.queue}
+        if cluster.context == UNSET:
+            return
+        try:
+            _kubectl(cluster, "create", "--dry-run=server", "secret", "generic", f"{self._stem}-check")
+            self._get(cluster, _JOBSETS)
+            for kind, name in named.items():
+                if name:
+                    _kubectl(cluster, "get", kind, name)
+        except DilocoError as error:
+            yield str(error)
+
+
+def _kubectl(cluster: Cluster, *arguments: str, stdin: Object | None = None) -> str:
+    """Objects go through standard input, where no other user sees a secret."""
+    where = f"--context={cluster.context}", f"--namespace={cluster.namespace}", "--request-timeout=30s"
+    try:
+        return call(["kubectl", *where, *arguments], json.dumps(stdin) if stdin else "")
+    except DilocoError as error:
+        raise DilocoError(f"In the context {cluster.context}, namespace {cluster.namespace}, {error}") from None
+
+
+def _create(cluster: Cluster, new: Object, created: list[tuple[Cluster, Object]]) -> None:
+    created.append((cluster, new))  # first, since a request that is cut short may still have been carried out
+    _kubectl(cluster, "create", "-f", "-", stdin=new)
+
+
+def _delete(cluster: Cluster, old: Object) -> str | None:
+    try:
+        _kubectl(cluster, "delete", "--ignore-not-found", "-f", "-", stdin=old)
+    except DilocoError as error:
+        return f"{old['kind']} {old['metadata']['name']}. {error}"
+    return None
+
+
+def _place(cluster: Cluster) -> tuple[str, str]:
+    return cluster.context, cluster.namespace
+
+
+def _role(labelled: Object) -> str:
+    return labelled["metadata"]["labels"].get(ROLE_LABEL, "")
+
+
+def _standing(jobset: Object, pods: list[Object]) -> Standing:
+    status = jobset.get("status", {})
+    if state := status.get("terminalState"):
+        said = (each["message"] for each in status.get("conditions", ()) if each["type"] == state)
+        return Standing(False, "; ".join([*_troubles(pods), *said]) or state)
+    if jobset["spec"].get("suspend"):
+        return Standing(True, "suspended, as Kueue does until it has the quota")
+    return Standing(True, next(_troubles(pods), None) if pods else "it has no pods yet")
+
+
+def _troubles(pods: list[Object]) -> Iterator[str]:
+    """The first trouble of any pod, if there is one."""
+    for status in (pod.get("status", {}) for pod in pods):
+        bad = ("PodScheduled", "False"), ("DisruptionTarget", "True")
+        details = [each for each in status.get("conditions", ()) if (each["type"], each["status"]) in bad]
+        for state in (each["state"] for each in status.get("containerStatuses", ())):
+            ended = state.get("terminated", {})
+            details += [{"message": f"exit code {ended['exitCode']}"} | ended] if ended.get("exitCode") else []
+            details += [state["waiting"]] if "waiting" in state else []
+        if details:
+            yield ": ".join(filter(None, (details[0].get("reason"), details[0].get("message"))))
+            return

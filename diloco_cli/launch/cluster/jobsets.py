@@ -1,0 +1,182 @@
+"""The Kubernetes objects of a run. Each role is a JobSet of its own, since a JobSet restarts whole."""
+
+import base64
+from collections.abc import Mapping
+from typing import Any
+
+from diloco_cli.launch.cluster.scheduler import PREEMPTION_EXIT_CODES, Role, stem
+from diloco_cli.spec.platforms import Cluster, Gke
+from diloco_cli.spec.run import RunSpec
+from diloco_cli.spec.topology import Shape
+from diloco_cli.transport import security
+from diloco_cli.worker import watchdog
+from diloco_cli.worker.processes import SYNCER
+
+Object = dict[str, Any]
+RUN_LABEL, ROLE_LABEL = "app.kubernetes.io/instance", "app.kubernetes.io/component"
+_KEPT_SECONDS = 86400  # after a JobSet has ended, for the sake of its logs
+_GRACE_SECONDS = 60
+_ACCELERATORS = {
+    "v4": "tpu-v4-podslice",
+    "v5e": "tpu-v5-lite-podslice",
+    "v5p": "tpu-v5p-slice",
+    "v6e": "tpu-v6e-slice",
+    "tpu7x": "tpu7x",
+    "h100": "nvidia-h100-80gb",
+    "h200": "nvidia-h200-141gb",
+}
+_SPOT = "cloud.google.com/gke-spot"
+_POD_FIELDS = {
+    "DILOCO_SLICE": "metadata.annotations['jobset.sigs.k8s.io/job-index']",
+    "DILOCO_HOST": "metadata.annotations['batch.kubernetes.io/job-completion-index']",
+    "DILOCO_NODE": "spec.nodeName",
+}
+
+
+def secret(spec: RunSpec, cluster: Cluster, values: Mapping[str, bytes]) -> Object:
+    data = {key: base64.b64encode(value).decode() for key, value in values.items()}
+    return {"apiVersion": "v1", "kind": "Secret", "metadata": _metadata(spec, cluster, stem(spec)), "data": data}
+
+
+def service(role: Role, cluster: Cluster, platform: Gke, is_dialled_from_afar: bool) -> Object:
+    """Its name differs from the JobSet's, which makes a headless Service of its own."""
+    metadata = _metadata(role.spec, cluster, stem(role.spec))
+    body: Object = {"selector": _labels(role.spec, SYNCER), "ports": [{"name": "sync", "port": role.spec.network.port}]}
+    if is_dialled_from_afar:
+        metadata["annotations"] = {
+            "networking.gke.io/load-balancer-type": "Internal",
+            "networking.gke.io/internal-load-balancer-allow-global-access": "true",
+        }
+        body |= {"type": "LoadBalancer"} | _present(loadBalancerIP=platform.syncer_ip)
+    return {"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": body}
+
+
+def jobset(role: Role, cluster: Cluster, platform: Gke, syncer_host: str) -> Object:
+    shape = role.island.shape if role.island else None
+    slices, hosts = (shape.slices, shape.hosts // shape.slices) if shape else (1, 1)
+    metadata = _metadata(role.spec, cluster, role.job_name, role.name)
+    if shape and platform.queue:
+        metadata["labels"]["kueue.x-k8s.io/queue-name"] = platform.queue
+    if shape and shape.chip.platform == "tpu" and hosts > 1:
+        metadata["annotations"] = {"alpha.jobset.sigs.k8s.io/exclusive-topology": "cloud.google.com/gke-nodepool"}
+    preemptions = [
+        {"action": "FailJob", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]},
+        {"action": "FailJob", "onExitCodes": {"operator": "In", "values": list(PREEMPTION_EXIT_CODES)}},
+    ]
+    job = {
+        "parallelism": hosts,
+        "completions": hosts,
+        "completionMode": "Indexed",
+        "backoffLimit": 0,
+        "podFailurePolicy": {"rules": preemptions},
+        "template": _pod(role, cluster, platform, syncer_host),
+    }
+    free = {
+        "name": "preempted",
+        "action": "RestartJobSetAndIgnoreMaxRestarts",
+        "onJobFailureReasons": ["PodFailurePolicy"],
+    }
+    policy = {"maxRestarts": role.spec.failure.max_restarts, "rules": [free]}
+    body = {
+        "ttlSecondsAfterFinished": _KEPT_SECONDS,
+        "failurePolicy": policy if role.is_restarted else {"maxRestarts": 0},
+        "replicatedJobs": [{"name": "s", "replicas": slices, "template": {"spec": job}}],
+    }
+    return {"apiVersion": "jobset.x-k8s.io/v1alpha2", "kind": "JobSet", "metadata": metadata, "spec": body}
+
+
+def _pod(role: Role, cluster: Cluster, platform: Gke, syncer_host: str) -> Object:
+    container = {
+        "name": "diloco",
+        "image": platform.image,
+        "command": ["diloco", *map(_literal, role.arguments)],
+        "env": _environment(role),
+        "livenessProbe": {
+            "exec": {"command": ["python", *watchdog.ARGUMENTS]},
+            "periodSeconds": 10,
+            "timeoutSeconds": 10,
+        },
+    }
+    pod: Object = {
+        "restartPolicy": "Never",
+        "terminationGracePeriodSeconds": _GRACE_SECONDS,
+        "shareProcessNamespace": True,  # or the process would be number 1, which its watchdog cannot kill
+        "containers": [container],
+    } | _present(serviceAccountName=platform.service_account)
+    metadata: Object = {"labels": _labels(role.spec, role.name)}
+    if platform.volume_claim:
+        pod["volumes"] = [{"name": "shared", "persistentVolumeClaim": {"claimName": platform.volume_claim}}]
+        container["volumeMounts"] = [{"name": "shared", "mountPath": platform.volume_path}]
+    if role.island:
+        dial = [f"--syncer={syncer_host}:{role.spec.network.port}"] if role.spec.method.has_syncer else []
+        container["args"] = ["--slice=$(DILOCO_SLICE)", "--host=$(DILOCO_HOST)", *dial]
+        container["resources"] = _island_resources(role.island.shape)
+        pod |= _island_placement(role.island.shape, cluster, platform)
+    else:
+        container["resources"] = {"requests": {"cpu": str(role.syncer_cores), "memory": f"{role.syncer_mebibytes}Mi"}}
+        metadata["annotations"] = {"cluster-autoscaler.kubernetes.io/safe-to-evict": "false"}
+        steady = [{"key": key, "operator": "DoesNotExist"} for key in (_SPOT, "cloud.google.com/gke-preemptible")]
+        required = {"nodeSelectorTerms": [{"matchExpressions": steady}]}
+        pod["affinity"] = {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": required}}
+    return {"metadata": metadata, "spec": pod}
+
+
+def _island_resources(shape: Shape) -> Object:
+    if shape.chip.platform == "cpu":
+        return {"requests": {"cpu": str(shape.devices // shape.hosts)}}
+    return {"limits": {_resource(shape): str(shape.slice.chips // shape.slice.hosts)}}
+
+
+def _island_placement(shape: Shape, cluster: Cluster, platform: Gke) -> Object:
+    selector = {_SPOT: "true"} if platform.spot else {}
+    tolerated = [_SPOT] if platform.spot else []
+    network: Object = {}
+    if shape.chip.platform != "cpu":
+        tolerated.append(_resource(shape))
+        selector |= _present(**{"cloud.google.com/reservation-name": cluster.reservation})
+    if shape.chip.platform == "gpu":
+        selector["cloud.google.com/gke-accelerator"] = _ACCELERATORS[shape.chip.name]
+    if shape.chip.platform == "tpu":
+        selector["cloud.google.com/gke-tpu-accelerator"] = _ACCELERATORS[shape.chip.name]
+        selector["cloud.google.com/gke-tpu-topology"] = shape.slice.torus_shape
+        selector |= _present(**{"cloud.google.com/placement-policy-name": cluster.placement_policy})
+        # Workload Identity does not reach a pod on the host's network.
+        if platform.host_network or (platform.host_network is None and not platform.service_account):
+            network = {"hostNetwork": True, "dnsPolicy": "ClusterFirstWithHostNet"}
+    tolerations = [{"key": key, "operator": "Exists", "effect": "NoSchedule"} for key in tolerated]
+    return network | _present(nodeSelector=selector, tolerations=tolerations)
+
+
+def _resource(shape: Shape) -> str:
+    return "google.com/tpu" if shape.chip.platform == "tpu" else "nvidia.com/gpu"
+
+
+def _environment(role: Role) -> list[Object]:
+    """Only the process that needs a secret gets it."""
+    needed = [security.TOKEN_VARIABLE]
+    needed += [security.AUTHORITY_VARIABLE] if role.island else [security.CERTIFICATE_VARIABLE, security.KEY_VARIABLE]
+    optional = ["HF_TOKEN", *([] if role.island and role.spec.method.has_syncer else ["WANDB_API_KEY"])]
+    variables: list[Object] = [{"name": name, "value": _literal(value)} for name, value in role.environment.items()]
+    for name in needed + optional:
+        source = {"name": stem(role.spec), "key": name} | _present(optional=name in optional)
+        variables.append({"name": name, "valueFrom": {"secretKeyRef": source}})
+    for name, field in _POD_FIELDS.items() if role.island else ():
+        variables.append({"name": name, "valueFrom": {"fieldRef": {"fieldPath": field}}})
+    return variables
+
+
+def _literal(text: str) -> str:
+    """Kubernetes expands $(NAME) in commands and values."""
+    return text.replace("$", "$$")
+
+
+def _metadata(spec: RunSpec, cluster: Cluster, name: str, role: str | None = None) -> Object:
+    return {"name": name, "namespace": cluster.namespace, "labels": _labels(spec, role)}
+
+
+def _labels(spec: RunSpec, role: str | None) -> dict[str, str]:
+    return {"app.kubernetes.io/name": "diloco", RUN_LABEL: stem(spec)} | _present(**{ROLE_LABEL: role})
+
+
+def _present(**fields: Any) -> Object:
+    return {key: value for key, value in fields.items() if value}

@@ -1,0 +1,42 @@
+"""`platform=manual`: the user is the scheduler."""
+
+import shlex
+import socket
+from collections.abc import Sequence
+
+from diloco_cli.launch.cluster.scheduler import Role, Standing
+from diloco_cli.spec.run import RunSpec
+from diloco_cli.store.directory import RunDirectory
+
+
+class ManualScheduler:
+    def __init__(self, spec: RunSpec) -> None:
+        self._spec = spec
+
+    def problems(self) -> list[str]:
+        return []
+
+    def manifests(self, roles: Sequence[Role]) -> dict[str, str]:
+        return {f"{role.name}.txt": "\n".join(_commands(role)) + "\n" for role in roles}
+
+    def submit(self, roles: Sequence[Role]) -> None:
+        print("Start each of these on its machine, and again whenever it exits with another code than 0:")
+        print("\n".join(f"  {command}" for role in roles for command in _commands(role)))
+        alone = [role.name for role in roles if role.island and role.island.shape.hosts == 1]
+        if alone and self._spec.method.has_syncer:
+            network, secrets = self._spec.network, RunDirectory(str(self._spec.run.dir)).secrets
+            host = network.advertise or (socket.gethostname() if network.listens_everywhere else network.host)
+            files = "token and certificate.pem" if network.uses_tls else "token"
+            print(f"A machine that cannot reach the run's directory needs a folder with the {files} from {secrets}:")
+            print(f"  diloco island --name={alone[0]} --syncer={host}:{network.port} --secrets=FOLDER")
+
+    def report(self) -> dict[str, Standing]:
+        return {}
+
+    def withdraw(self) -> None:
+        pass
+
+
+def _commands(role: Role) -> list[str]:
+    hosts = role.island.shape.hosts if role.island else 1
+    return [shlex.join(["diloco", *role.arguments, *[f"--host={host}"] * (hosts > 1)]) for host in range(hosts)]

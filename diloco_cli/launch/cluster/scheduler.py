@@ -1,0 +1,108 @@
+"""What a platform has to do for a run, and what all of them give its processes."""
+
+import hashlib
+import re
+import signal
+import subprocess
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from diloco_cli.errors import REGROUP_EXIT_CODE, REPLACE_EXIT_CODE, DilocoError
+from diloco_cli.spec.platforms import UNSET, Scheduled
+from diloco_cli.spec.run import RunSpec
+from diloco_cli.spec.topology import Fleet, IslandSpec
+from diloco_cli.worker.processes import SYNCER
+
+PREEMPTION_EXIT_CODES = (REGROUP_EXIT_CODE, REPLACE_EXIT_CODE, 128 + signal.SIGTERM)
+_NAME_CHARACTERS = 24  # with a digest, a role and two indices, a pod's name then stays within 63
+_MEMORY_MARGIN = 1.25
+_TOOL_SECONDS = 180
+
+
+@dataclass(frozen=True)
+class Role:
+    """The syncer or one island: what a scheduler starts and restarts as a whole."""
+
+    spec: RunSpec
+    island: IslandSpec | None = None
+    planned_bytes: int = 0  # of the syncer
+
+    @property
+    def name(self) -> str:
+        return self.island.name if self.island else SYNCER
+
+    @property
+    def region(self) -> str | None:
+        return self.spec.pools[self.island.pool].region if self.island else self.spec.syncer_region
+
+    @property
+    def job_name(self) -> str:
+        return f"{stem(self.spec)}-{self.name}"
+
+    @property
+    def arguments(self) -> list[str]:
+        directory = self.spec.run.dir or UNSET
+        return ["island", directory, f"--name={self.name}"] if self.island else ["syncer", directory]
+
+    @property
+    def environment(self) -> dict[str, str]:
+        own = self.spec.platform.env if isinstance(self.spec.platform, Scheduled) else {}
+        return {"PYTHONUNBUFFERED": "1"} | own
+
+    @property
+    def is_restarted(self) -> bool:
+        failure = self.spec.failure
+        return failure.on_fault == "continue" if self.island else failure.syncer != "stop"
+
+    @property
+    def syncer_mebibytes(self) -> int:
+        return round(_MEMORY_MARGIN * self.planned_bytes / 2**20) + 1024  # and W&B's helper
+
+    @property
+    def syncer_cores(self) -> int:
+        return (self.spec.topology.syncer_cores if isinstance(self.spec.topology, Fleet) else None) or 1
+
+
+class Standing(NamedTuple):
+    is_active: bool  # it runs, or is going to
+    reason: str | None  # the scheduler's words for why it does not run now
+
+
+class Scheduler(Protocol):
+    def problems(self) -> list[str]:
+        """What stands in the way of submitting. Changes nothing."""
+
+    def manifests(self, roles: Sequence[Role]) -> dict[str, str]:
+        """By file name, with no secret in them. Needs no tool."""
+
+    def submit(self, roles: Sequence[Role]) -> None:
+        """All of them, or none."""
+
+    def report(self) -> dict[str, Standing]:
+        """By role, of those that the scheduler knows."""
+
+    def withdraw(self) -> None:
+        """Ends and removes whatever the run has there."""
+
+
+def stem(spec: RunSpec) -> str:
+    """A name that Kubernetes and Slurm take, and that differs for each run directory."""
+    words = re.sub("[^a-z0-9]+", "-", (spec.run.name or "").lower()).strip("-")
+    words = words if words[:1].isalpha() else f"run-{words}"
+    digest = hashlib.sha256((spec.run.dir or "").encode(errors="surrogatepass")).hexdigest()[:8]
+    return f"{words[:_NAME_CHARACTERS].rstrip('-')}-{digest}"
+
+
+def call(command: Sequence[str], stdin: str = "") -> str:
+    """Runs one of a scheduler's tools."""
+    try:
+        result = subprocess.run(command, input=stdin, capture_output=True, text=True, timeout=_TOOL_SECONDS)
+    except FileNotFoundError:
+        raise DilocoError(f"{command[0]} is not installed, or not on PATH.") from None
+    except subprocess.TimeoutExpired:
+        raise DilocoError(f"{command[0]} has not answered within {_TOOL_SECONDS} s.") from None
+    if result.returncode:
+        own_words = [line for line in result.stderr.splitlines() if line and not re.match(r"[EWI]\d{4} ", line)]
+        raise DilocoError(f"{command[0]} says: {' '.join(own_words).rstrip('.') or f'exit code {result.returncode}'}.")
+    return result.stdout

@@ -1,0 +1,168 @@
+"""Hands a run to its scheduler: checks it, says what it will cost, asks, prepares it and submits it."""
+
+import contextlib
+import os
+import shlex
+from collections.abc import Sequence
+
+from diloco_cli.errors import DilocoError, InputError, StorageError, collecting
+from diloco_cli.launch.cluster.choice import scheduler_of
+from diloco_cli.launch.cluster.scheduler import Role
+from diloco_cli.launch.local.supervisor import record_launch
+from diloco_cli.launch.prepare import placed, prepare, reopen, unused_path
+from diloco_cli.plan.planner import Planner
+from diloco_cli.plan.schema import Plan
+from diloco_cli.report import sentences, tracking
+from diloco_cli.spec.platforms import UNSET, Gke, Scheduled
+from diloco_cli.spec.run import RunSpec
+from diloco_cli.store.directory import RunDirectory
+from diloco_cli.store.events import EventWriter
+from diloco_cli.store.location import Location, is_url
+
+
+def launch(spec: RunSpec) -> int:
+    if not spec.is_submitted and _is_draft(spec):
+        return _write_draft(spec)
+    run = RunDirectory(spec.run.dir or unused_path())
+    run.check_unused()
+    spec, before = _with_tracking_settled(placed(spec, run.path)), run.path.entries()
+    plan = _approved(spec, used_tokens=0)
+    _, spec, introduction = prepare(spec)
+    try:
+        _hand_over(run, spec, plan, introduction)
+    except (DilocoError, KeyboardInterrupt):
+        with contextlib.suppress(StorageError):
+            for name in run.path.entries().keys() - before.keys():
+                (run.path / name).remove()
+        raise
+    return 0
+
+
+def relaunch(run: RunDirectory, stored: RunSpec, spec: RunSpec, used_tokens: int, keep_tokens: bool) -> int:
+    spec = _with_tracking_settled(placed(spec, run.path))
+    if spec.is_submitted:
+        with collecting() as problems:
+            problems += scheduler_of(spec).problems()
+            problems += (f"{key} has no value." for key, value in spec.flattened().items() if value == UNSET)
+    plan = _approved(spec, used_tokens)
+    if stored.is_submitted:
+        scheduler_of(stored).withdraw()
+    spec, introduction = reopen(run, spec, keep_tokens)
+    _hand_over(run, spec, plan, introduction)
+    return 0
+
+
+def add_islands(run: RunDirectory, spec: RunSpec, names: Sequence[str]) -> int:
+    """`spec` is the run's, with the new islands' own settings."""
+    _send(run, spec, [Role(spec, spec.joiner(name)) for name in names])
+    print(f"Added {', '.join(names)} to {run.path}.")
+    return 0
+
+
+def _approved(spec: RunSpec, used_tokens: int) -> Plan:
+    plan = Planner(spec).plan()
+    if not (isinstance(spec.platform, Scheduled) and spec.platform.submit):
+        return plan
+    if any(standing.is_active for standing in scheduler_of(spec).report().values()):
+        raise InputError(f"The run in {spec.run.dir} is live. `diloco stop` ends it, and `diloco join` adds to it.")
+    # The plan holds a pool of CPUs against this machine's memory, and not a node's.
+    if spec.plan.must_fit and not all(pool.fits or pool.accelerator.startswith("cpu") for pool in plan.pools):
+        raise InputError(*plan.remedies, "To submit it all the same, set plan.must_fit=false.")
+    left = max(0.0, 1 - used_tokens / spec.budget)
+    for warning in plan.warnings:
+        print(f"Warning: {warning}")
+    print(f"By the plan, this takes {sentences.cost(left * plan.seconds, left * plan.chip_hours)}.")
+    if spec.platform.confirm:
+        _ask(f"Submit it to platform={spec.platform.name}?")
+    return plan
+
+
+def confirm_together(specs: Sequence[RunSpec]) -> None:
+    """One question for runs that are going to be submitted from other processes."""
+    if asked := [spec for spec in specs if _asks_first(spec)]:
+        hours = sum(Planner(spec).plan().chip_hours for spec in asked)
+        _ask(f"Runs to submit: {len(asked)}. By the plan, they take up to {hours:,.1f} chip-hours. Go ahead?")
+
+
+def _asks_first(spec: RunSpec) -> bool:
+    return isinstance(spec.platform, Scheduled) and spec.platform.confirm and spec.platform.submit and not spec.dry_run
+
+
+def _ask(question: str) -> None:
+    try:
+        if input(f"{question} [y/N] ").strip().lower() in ("y", "yes"):
+            return
+    except EOFError:
+        print()
+    raise InputError("Nothing was submitted. In a script, set platform.confirm=false.")
+
+
+def _with_tracking_settled(spec: RunSpec) -> RunSpec:
+    """A pod has neither this shell's settings of W&B, nor, beside a bucket, a disk that would outlast it."""
+    if not isinstance(spec.platform, Gke):
+        return spec
+    mode = tracking.requested_mode(spec) or ("online" if tracking.api_key() else "offline")
+    if mode == "offline" and is_url(spec.run.dir or ""):
+        print("W&B is off: offline, its files would be lost with the pod. Log in to W&B to have the run logged.")
+        mode = "disabled"
+    # Without its server's address, a pod would send the key to W&B's public one.
+    env = {name: os.environ[name] for name in ("WANDB_BASE_URL", "WANDB_ENTITY") if os.environ.get(name)}
+    return spec.with_values("wandb", mode=mode).with_values("platform", env=env | spec.platform.env)
+
+
+def _roles(spec: RunSpec, plan: Plan) -> list[Role]:
+    syncer = [Role(spec, planned_bytes=plan.syncer_bytes)] if spec.method.has_syncer else []
+    return [*syncer, *(Role(spec, island) for island in spec.islands)]
+
+
+def _hand_over(run: RunDirectory, spec: RunSpec, plan: Plan, introduction: list[str]) -> None:
+    print("\n".join(introduction))
+    with EventWriter(run.events, "supervisor") as events:
+        record_launch(spec, events)
+    _send(run, spec, _roles(spec, plan))
+    path = shlex.quote(str(run.path))
+    if spec.is_submitted:
+        print(f"To watch the run: diloco status --follow {path}")
+    else:
+        print(f"Nothing was submitted. To submit it: diloco resume {path} platform.submit=true")
+
+
+def _send(run: RunDirectory, spec: RunSpec, roles: list[Role]) -> None:
+    """The manifests are written afterwards, when they have the syncer's address."""
+    scheduler = scheduler_of(spec)
+    if spec.is_submitted:
+        scheduler.submit(roles)
+    try:
+        _write_manifests(run.manifests, scheduler.manifests(roles), says_so=not spec.is_submitted)
+    except StorageError as error:
+        if not spec.is_submitted:
+            raise
+        print(f"Warning: {error}.")
+
+
+def _write_manifests(folder: Location, manifests: dict[str, str], says_so: bool) -> None:
+    for name, content in manifests.items():
+        (folder / name).write(content.encode())
+    if says_so:
+        unfinished = [name for name, content in manifests.items() if UNSET in content]
+        print(f"Wrote {len(manifests)} manifests to {folder}.")
+        if unfinished:
+            print(f"{UNSET} marks what is left to fill in, in {', '.join(unfinished)}.")
+
+
+def _is_draft(spec: RunSpec) -> bool:
+    """Preparing its directory would need settings that are missing, or credentials."""
+    places = [spec.run.dir, *getattr(spec.data, "paths", ()), spec.data.tokenizer, spec.init.source]
+    is_unplaced = isinstance(spec.platform, Gke) and spec.run.dir is None
+    return is_unplaced or any(place and (place == UNSET or is_url(place)) for place in places)
+
+
+def _write_draft(spec: RunSpec) -> int:
+    folder = spec.run.dir if spec.run.dir and not is_url(spec.run.dir) else unused_path()
+    (run := RunDirectory(folder)).check_unused()
+    if spec.run.dir or not isinstance(spec.platform, Gke):
+        spec = placed(spec, Location.of(spec.run.dir or folder))
+    manifests = scheduler_of(spec).manifests(_roles(spec, Planner(spec).plan()))
+    _write_manifests(run.manifests, manifests, says_so=True)
+    print("They are a draft: the run's directory is not prepared, since its data or its place is unset or remote.")
+    return 0

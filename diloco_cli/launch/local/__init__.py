@@ -1,0 +1,1 @@
+"""`platform=local`: a supervisor keeps the run's processes alive on this machine."""

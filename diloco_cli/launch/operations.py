@@ -1,0 +1,180 @@
+"""Starting, resuming and stopping a run, and telling where it stands, on any platform."""
+
+import contextlib
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from diloco_cli.errors import DilocoError, InputError
+from diloco_cli.launch.cluster.choice import scheduler_of
+from diloco_cli.launch.cluster.scheduler import Standing
+from diloco_cli.launch.local.supervisor import supervise
+from diloco_cli.launch.local.syncer_processes import is_held
+from diloco_cli.launch.prepare import exclusively, prepare, reopen
+from diloco_cli.protocol.actions import Stop
+from diloco_cli.spec.platforms import Local, Scheduled
+from diloco_cli.spec.run import RunSpec
+from diloco_cli.store.checkpoints import Checkpoints
+from diloco_cli.store.directory import RunDirectory
+from diloco_cli.store.leader_lease import Claims
+from diloco_cli.store.locks import is_locked
+from diloco_cli.store.progress import Progress
+from diloco_cli.store.summary import end_without_syncer
+from diloco_cli.wording import count
+from diloco_cli.worker import signals
+from diloco_cli.worker.devices import cannot_start
+from diloco_cli.worker.fork_server import prepare_template
+from diloco_cli.worker.processes import SYNCER
+
+
+def obstacles(spec: RunSpec) -> list[str]:
+    """Why a sound spec cannot be started from this machine."""
+    if spec.dry_run or not spec.is_submitted:
+        return []
+    return cannot_start(spec) if isinstance(spec.platform, Local) else scheduler_of(spec).problems()
+
+
+def start(spec: RunSpec) -> int:
+    """Returns the exit code. A local run is seen through to its end."""
+    # Imported late, so that a bad config is refused without waiting for them.
+    if spec.dry_run:
+        from diloco_cli.launch.dry_run import dry_run
+
+        return dry_run(spec)
+    if not isinstance(spec.platform, Local):
+        from diloco_cli.launch.cluster.submission import launch
+
+        return launch(spec)
+    prepare_template()
+    directory, spec, introduction = prepare(spec)
+    with exclusively(directory):
+        return supervise(directory, spec, introduction)
+
+
+Standings = Mapping[str, Standing]
+
+
+def standings(spec: RunSpec) -> Standings:
+    return scheduler_of(spec).report() if isinstance(spec.platform, Scheduled) and spec.platform.submit else {}
+
+
+def is_live(run: RunDirectory, spec: RunSpec, scheduled: Standings | None = None) -> bool:
+    """Between two syncers, only the supervisor or the scheduler shows that the run goes on."""
+    if is_held(Claims(run.claims).current()):
+        return True
+    if isinstance(spec.platform, Local):
+        return is_locked(run.lock("supervisor"))
+    return any(each.is_active for each in (standings(spec) if scheduled is None else scheduled).values())
+
+
+def status(run: RunDirectory, spec: RunSpec, progress: Progress, scheduled: Standings) -> dict[str, Any]:
+    claim = Claims(run.claims).current()
+    has_started = isinstance(spec.platform, Local) or scheduled or (claim and claim.renewed > progress.launched)
+    idle = "interrupted" if has_started else "prepared"
+    state = progress.end.get("state") or ("running" if is_live(run, spec, scheduled) else idle)
+    is_running = state == "running"
+    reasons = {role: each.reason for role, each in scheduled.items() if state in ("running", "interrupted", "failed")}
+    return {
+        "state": state,
+        "reason": progress.end.get("reason"),
+        "tokens": progress.tokens,
+        "budget": progress.budget,
+        "syncer": {
+            "pid": claim.pid if claim and is_held(claim) and is_running and progress.has_syncer else None,
+            "epoch": claim.epoch if claim else 0,
+            "scheduler": reasons.get(SYNCER),
+        },
+        "islands": [
+            {
+                "name": name,
+                "state": "lost" if state == "interrupted" else island.state,
+                "pids": island.pids if is_running else [],
+                "step": island.step,
+                "straggling": island.straggling if is_running else None,
+                "scheduler": reasons.get(name),
+            }
+            for name, island in progress.islands.items()
+        ]
+        + [
+            {"name": name, "state": "starting", "pids": [], "step": 0, "straggling": None, "scheduler": reason}
+            for name, reason in reasons.items()
+            if name != SYNCER and name not in progress.islands
+        ],
+    }
+
+
+def resume(directory: RunDirectory, before: RunSpec, spec: RunSpec, keep_tokens: bool = False) -> int:
+    """`before` is the stored spec, and `spec` the one to go on with. Returns the exit code."""
+    is_local = isinstance(spec.platform, Local)
+    with exclusively(directory) if is_local or isinstance(before.platform, Local) else contextlib.nullcontext():
+        if not isinstance(before.platform, Local) and not directory.read_summary() and is_live(directory, before):
+            raise InputError(
+                f"The run in {directory.path} is live. `diloco stop` ends it, and `diloco join` adds to it."
+            )
+        directory.withdraw_stop()  # at once: from here on the run looks live, and a new request must stand
+        # The children of a supervisor that was killed get some time to save.
+        Claims(directory.claims).wait_for_lapse(signals.GRACE_SECONDS)
+        newest = next(reversed(Checkpoints(directory.checkpoints).complete().items()), None)
+        used = newest[1].memory.tokens if newest else 0
+        if _has_finished(directory, before, spec, used):
+            print(f"The run in {directory.path} has finished. To train on, raise train.tokens.")
+            return 0
+        origin = f"checkpoint {newest[0]}, at {count(used)} tokens" if newest else "the start: it has no checkpoint"
+        if not is_local:
+            from diloco_cli.launch.cluster.submission import relaunch  # slow to import
+
+            print(f"Resuming from {origin}.")
+            return relaunch(directory, before, spec, used, keep_tokens)
+        spec, introduction = reopen(directory, spec, keep_tokens)
+        return supervise(directory, spec, [*introduction, f"Resuming from {origin}."])
+
+
+def _has_finished(directory: RunDirectory, before: RunSpec, spec: RunSpec, used: int) -> bool:
+    summary, reached = directory.read_summary(), max(used, before.budget)
+    if not (summary and summary["state"] == "finished" and spec.budget <= reached):
+        return False
+    if spec != before:
+        raise InputError(f"The run has finished. To train on, set train.tokens above {reached}.")
+    return True
+
+
+_REQUEST = Stop("stopped", "by `diloco stop`")
+
+
+def stop(run: RunDirectory, spec: RunSpec) -> dict[str, Any] | None:
+    """Returns the summary, or None if the run was not running. Whatever it has in a cluster is removed."""
+    scheduled = standings(spec)
+    if was_live := is_live(run, spec, scheduled):
+        run.request_stop(_REQUEST)
+        _wait_while(_is_saving(run, spec), spec)
+    if scheduled:
+        scheduler_of(spec).withdraw()
+    if not was_live:
+        return None
+    if not (run.read_summary() or isinstance(spec.platform, Local)):
+        end_without_syncer(run, spec, _REQUEST)
+    if (summary := run.read_summary()) is None:
+        raise DilocoError("The run was interrupted before it could save. Its newest checkpoint stands.")
+    return summary
+
+
+def _is_saving(run: RunDirectory, spec: RunSpec) -> Callable[[], bool]:
+    """A run that is still queued has nothing to save. One that has begun is worth waiting for a syncer."""
+    if isinstance(spec.platform, Local):
+        return lambda: is_live(run, spec)
+    progress, claims = Progress.read(run, spec), Claims(run.claims)
+    has_begun = progress.began > progress.launched
+    give_up = time.monotonic() + spec.failure.outage_seconds
+    return lambda: (
+        is_held(claims.current())
+        or (has_begun and time.monotonic() < give_up and not run.read_summary() and is_live(run, spec))
+    )
+
+
+def _wait_while(condition: Callable[[], bool], spec: RunSpec) -> None:
+    patience = spec.failure.outage_seconds + spec.failure.progress_seconds
+    deadline = time.monotonic() + patience
+    while condition():
+        if time.monotonic() >= deadline:
+            raise DilocoError(f"The run has not stopped after {patience:g} s. The request stands.")
+        time.sleep(0.1 if isinstance(spec.platform, Local) else 1)

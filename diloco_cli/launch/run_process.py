@@ -1,0 +1,102 @@
+"""A whole run, launcher and all, in a process of its own: for sweeps and the Python API."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from diloco_cli.errors import DilocoError, StorageError
+from diloco_cli.launch.operations import is_live, resume, start
+from diloco_cli.spec.platforms import Local, Manual, Scheduled
+from diloco_cli.spec.run import RunSpec
+from diloco_cli.spec.validation import validate
+from diloco_cli.store.directory import RunDirectory
+from diloco_cli.worker import signals
+
+_POLL_SECONDS = 5
+
+
+class Apart:
+    """The spec goes through standard input, which then stays open as the child's lifeline."""
+
+    def __init__(self, spec: RunSpec, log: Path | None = None) -> None:
+        """Starts the run, or goes on with the one in its directory. Without `log`, the output is this process's."""
+        self._errors = tempfile.TemporaryFile()  # noqa: SIM115 - closed by `finish`
+        try:
+            with log.open("ab") if log else contextlib.nullcontext() as output:
+                self.process = subprocess.Popen(
+                    [sys.executable, "-P", "-m", __name__, str(self._errors.fileno())],
+                    stdin=subprocess.PIPE,
+                    stdout=output,
+                    stderr=output,
+                    env=os.environ | {"JAX_PLATFORMS": "cpu", "PYTHONUNBUFFERED": "1"},
+                    pass_fds=[self._errors.fileno()],
+                    process_group=0,
+                )
+        except OSError as error:
+            raise StorageError(log, error) from None
+        assert self.process.stdin
+        self.process.stdin.write(json.dumps(spec.model_dump(mode="json")).encode() + b"\n")
+        self.process.stdin.flush()
+
+    def finish(self) -> tuple[int, str]:
+        """Waits for its exit code, and for the error that ended it outside the run itself, if one did."""
+        code = self.process.wait()
+        assert self.process.stdin
+        with self.process.stdin, self._errors as errors:
+            errors.seek(0)
+            return code, errors.read().decode(errors="replace")
+
+
+def _see_through(spec: RunSpec) -> int:
+    run = RunDirectory(str(spec.run.dir))
+    if isinstance(spec.platform, Scheduled):
+        spec = spec.with_values("platform", confirm=False)  # the parent has asked
+    is_distant = spec.is_submitted and not (spec.dry_run or isinstance(spec.platform, Local))
+    if spec.dry_run or not run.exists:
+        code = start(spec)
+    else:
+        code = 0 if is_distant and is_live(run, run.read_spec()) else _resume(run, spec)
+    return _await_end(run) if is_distant else code
+
+
+def _resume(run: RunDirectory, wanted: RunSpec) -> int:
+    spec = stored = run.read_spec().with_budget_pinned()
+    if isinstance(stored.platform, Scheduled):
+        spec = stored.with_values("platform", confirm=False, submit=wanted.is_submitted)
+    return resume(run, stored, spec)
+
+
+def _await_end(run: RunDirectory) -> int:
+    spec, is_expected = run.read_spec(), True
+    while not (summary := run.read_summary()):
+        if not is_expected:
+            raise DilocoError("It was interrupted. `diloco status` has the scheduler's reason.")
+        time.sleep(_POLL_SECONDS)
+        try:
+            is_expected = isinstance(spec.platform, Manual) or is_live(run, spec)
+        except DilocoError as error:
+            print(f"Warning: the scheduler cannot be asked. {error}", file=sys.stderr)
+    return int(summary["state"] == "failed")
+
+
+def _main(errors: int) -> int:
+    try:
+        config = json.loads(sys.stdin.buffer.readline())
+        signals.hold(sys.stdin.fileno(), on_loss=lambda: os.kill(os.getpid(), signal.SIGINT))
+        return _see_through(validate(config, needed=()))
+    except DilocoError as error:
+        os.write(errors, str(error).encode(errors="replace"))
+        return error.exit_code
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+
+
+if __name__ == "__main__":
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    sys.exit(_main(int(sys.argv[1])))

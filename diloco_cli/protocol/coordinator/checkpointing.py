@@ -1,0 +1,124 @@
+"""When checkpoints are taken, and when one is complete. One is in progress at a time."""
+
+import math
+from dataclasses import dataclass, field
+
+from diloco_cli.protocol.actions import BeginCheckpoint, Checkpointed, Effects, FinishCheckpoint
+from diloco_cli.protocol.coordinator.membership import Member
+from diloco_cli.protocol.messages import Copy, Moments, Save, Saved
+from diloco_cli.protocol.settings import Rules
+from diloco_cli.protocol.state import Memory
+
+
+def checkpoint_name(epoch: int, serial: int) -> str:
+    """Names sort by age."""
+    return f"{epoch:05d}-{serial:07d}"
+
+
+@dataclass
+class _Saving:
+    name: str
+    memory: Memory
+    is_last: bool
+    awaited: set[Member]
+    deadline: float
+    islands: list[str] = field(default_factory=list)
+    is_spoiled: bool = False
+    is_finishing: bool = False
+
+
+class Saves:
+    def __init__(self, rules: Rules, epoch: int, moments: dict[str, str], effects: Effects) -> None:
+        self._rules, self._epoch, self._effects = rules, epoch, effects
+        self._moments = dict(moments)
+        self._serial = 1
+        self._current: _Saving | None = None
+        self.due = math.inf
+        self.errors: list[str] = []  # since the last success
+        self.last_is_done = False
+
+    @property
+    def idle(self) -> bool:
+        return self._current is None
+
+    @property
+    def last_is_begun(self) -> bool:
+        return self.last_is_done or bool(self._current and self._current.is_last)
+
+    @property
+    def next_name(self) -> str:
+        return checkpoint_name(self._epoch, self._serial)
+
+    def moments_for(self, island: str) -> Moments | None:
+        """The island's own newest, else the newest of any."""
+        source = island if island in self._moments else next(reversed(self._moments), None)
+        return Moments(self._moments[source], source) if source else None
+
+    def schedule(self, now: float) -> None:
+        self.due = now + self._rules.checkpoint_seconds
+
+    def begin(
+        self,
+        memory: Memory,
+        members: list[Member],
+        now: float,
+        is_last: bool = False,
+        pinned: tuple[Copy, ...] | None = None,
+    ) -> None:
+        """The islands of a cut have been told already, with the update that it follows."""
+        self._current = _Saving(
+            self.next_name, memory, is_last, set(members), now + self._rules.failure.progress_seconds
+        )
+        self._serial += 1
+        self.due = math.inf
+        self._effects.add(BeginCheckpoint(self._current.name, memory.rounds, pinned))
+        for member in members if memory.cut is None else ():
+            member.send(Save(self._current.name))
+        self._finish_if_complete()
+
+    def saved(self, member: Member, reply: Saved) -> None:
+        if (saving := self._current) and saving.name == reply.checkpoint and member in saving.awaited:
+            if reply.error is None:
+                saving.awaited.remove(member)
+                saving.islands.append(member.name)
+                self._finish_if_complete()
+            else:
+                self._effects.record("warning", message=f"{member.name} could not save: {reply.error}")
+                self.leave(member)
+
+    def leave(self, member: Member) -> None:
+        """A checkpoint can do without an island's moments, but a cut is whole or nothing."""
+        if (saving := self._current) and member in saving.awaited:
+            saving.awaited.remove(member)
+            saving.is_spoiled |= saving.memory.cut is not None
+            self._finish_if_complete()
+
+    @property
+    def deadline(self) -> float:
+        return self._current.deadline if self._current and self._current.awaited else math.inf
+
+    def check_deadline(self, now: float) -> None:
+        if self._current and now >= self.deadline:
+            late = Saved(self._current.name, f"it took over {self._rules.failure.progress_seconds:g} s")
+            for member in sorted(self._current.awaited, key=lambda each: each.rank):
+                self.saved(member, late)
+
+    def finished(self, outcome: Checkpointed, now: float) -> None:
+        saving, self._current = self._current, None
+        assert saving is not None, "a checkpoint that nobody asked for"
+        self.schedule(now)
+        self.last_is_done = saving.is_last and not saving.is_spoiled
+        if outcome.error:
+            self.errors.append(outcome.error)
+            self._effects.record("checkpoint_failed", name=saving.name, error=outcome.error)
+        elif not saving.is_spoiled:
+            self.errors.clear()
+            self._moments = outcome.moments
+            memory = saving.memory
+            self._effects.record("checkpoint", name=saving.name, round=memory.rounds, tokens=memory.tokens)
+
+    def _finish_if_complete(self) -> None:
+        if (saving := self._current) and not saving.awaited and not saving.is_finishing:
+            saving.is_finishing = True
+            memory = None if saving.is_spoiled else saving.memory
+            self._effects.add(FinishCheckpoint(saving.name, memory, tuple(sorted(saving.islands))))

@@ -1,0 +1,51 @@
+"""When the global model is evaluated, and by whom. The syncer never runs the model."""
+
+from dataclasses import dataclass
+
+from diloco_cli.protocol.actions import Effects
+from diloco_cli.protocol.coordinator.membership import Member, Roster
+from diloco_cli.protocol.messages import Evaluate, Evaluated, Stamp
+from diloco_cli.protocol.settings import Rules
+
+
+@dataclass(frozen=True)
+class _Pending:
+    member: Member
+    tokens: int
+    final: bool
+
+
+class Evaluations:
+    def __init__(self, rules: Rules, roster: Roster, effects: Effects) -> None:
+        self._rules, self._roster, self._effects = rules, roster, effects
+        self._pending: _Pending | None = None
+        self._ticket = 0
+        self._last_mark: int | None = None
+        self.final_loss: float | None = None
+
+    def leave(self, member: Member) -> None:
+        if self._pending and self._pending.member is member:
+            self._pending = None
+
+    def accept(self, member: Member, result: Evaluated) -> None:
+        pending = self._pending
+        if pending is None or pending.member is not member or result.ticket != self._ticket:
+            return
+        self._pending = None
+        self._last_mark = self._mark(pending.tokens)
+        self._effects.record("eval", loss=result.loss, tokens=pending.tokens, by=member.name, final=pending.final)
+        if pending.final:
+            self.final_loss = result.loss
+
+    def advance(self, final_model: tuple[Stamp, ...] | None) -> None:
+        islands, tokens = self._roster.training, self._roster.tokens
+        self._last_mark = self._mark(tokens) if self._last_mark is None else self._last_mark
+        is_due = final_model is not None or self._last_mark < self._mark(tokens) < self._rules.evaluations
+        if is_due and islands and self._pending is None and self.final_loss is None:
+            member = islands[self._ticket % len(islands)]
+            self._ticket += 1
+            self._pending = _Pending(member, tokens, final=final_model is not None)
+            member.send(Evaluate(self._ticket, final_model))
+
+    def _mark(self, tokens: int) -> int:
+        return tokens * self._rules.evaluations // self._rules.budget

@@ -1,0 +1,70 @@
+"""Times each recovery, phase by phase, from the fault to the first merge after it."""
+
+import itertools
+from dataclasses import dataclass
+
+from diloco_cli.protocol.actions import Effects
+from diloco_cli.protocol.coordinator.membership import Member
+
+PHASES = ("detect", "schedule", "start", "restore", "first_merge")
+
+
+@dataclass
+class _Recovery:
+    lost: str
+    marks: list[float]  # the fault, then the end of each phase so far
+    by: Member | None = None
+
+
+class Recoveries:
+    def __init__(self, effects: Effects) -> None:
+        self._effects = effects
+        self._islands: dict[str, _Recovery] = {}
+        self._syncer: _Recovery | None = None
+
+    def syncer_replaced(self, last_seen: float, launched: float, now: float) -> None:
+        """A successor is launched as soon as the fault is noticed."""
+        self._syncer = _Recovery("syncer", [last_seen, launched, launched, now])
+
+    def rounds_resumed(self, now: float, has_survivors: bool) -> None:
+        if not has_survivors:
+            self._syncer = None  # the whole run was resumed, maybe days after it stopped
+        elif self._syncer:
+            self._syncer.marks.append(now)
+
+    def lost(self, member: Member, now: float, fault: float) -> None:
+        if recovery := self._awaiting(member):
+            recovery.by, recovery.marks = None, recovery.marks[:2]
+        elif member.training:
+            self._islands[member.name] = _Recovery(member.name, [fault, now])
+
+    def seated(self, member: Member) -> str | None:
+        """The island whose place this one takes: its own earlier life if it can, or the longest vacancy."""
+        vacant = [recovery for recovery in self._islands.values() if recovery.by is None]
+        own = [recovery for recovery in vacant if recovery.lost == member.name]
+        if (recovery := next(iter(own if member.hello.extra else own + vacant), None)) is None:
+            return None
+        recovery.by = member
+        recovery.marks += [member.admitted - member.hello.age, member.admitted]
+        return recovery.lost
+
+    def stepped(self, member: Member, began: float) -> None:
+        if (recovery := self._awaiting(member)) and len(recovery.marks) < len(PHASES):
+            recovery.marks.append(began)
+
+    def merged(self, members: list[Member], now: float) -> None:
+        if self._syncer:
+            self._finish(self._syncer, "syncer", now)
+            self._syncer = None
+        for recovery in list(self._islands.values()):
+            if recovery.by and recovery.by in members and len(recovery.marks) == len(PHASES):
+                self._finish(self._islands.pop(recovery.lost), recovery.by.name, now)
+
+    def _awaiting(self, member: Member) -> _Recovery | None:
+        return next((recovery for recovery in self._islands.values() if recovery.by is member), None)
+
+    def _finish(self, recovery: _Recovery, by: str, now: float) -> None:
+        # A phase that was over before the one before it, as a standby's start is, took no time.
+        marks = list(itertools.accumulate([*recovery.marks, now], max))
+        phases = {phase: end - start for phase, (start, end) in zip(PHASES, itertools.pairwise(marks), strict=True)}
+        self._effects.record("recovery", lost=recovery.lost, by=by, seconds=now - marks[0], phases=phases)

@@ -1,0 +1,113 @@
+"""The global model, and getting its exact bits to every island."""
+
+from dataclasses import dataclass, field
+
+from diloco_cli.protocol.coordinator.membership import Member
+from diloco_cli.protocol.messages import Copy, Fetch, Stamp
+
+
+@dataclass
+class _Replica:
+    stamps: list[Stamp | None]  # what the island holds once everything sent to it has arrived
+    unchecked: set[int]
+    in_transit: set[int] = field(default_factory=set)
+
+
+class Copies:
+    """A syncer takes each fragment from its checkpoint or an island, whichever is newer, and corrects the rest."""
+
+    def __init__(self, count: int, checkpointed: dict[int, Copy], in_transit: int) -> None:
+        """Few copies may be `in_transit` on a link: updates wait behind them, and each pins a version in memory."""
+        self._in_transit = in_transit
+        self._count = count
+        self._checkpointed = checkpointed
+        self._replicas: dict[Member, _Replica] = {}
+        self._fetching: dict[int, Member] = {}
+        self._last_updates: dict[int, Copy] = {}
+        self.fragments: dict[int, Copy] = {}
+
+    @property
+    def complete(self) -> bool:
+        return len(self.fragments) == self._count
+
+    @property
+    def is_stranded(self) -> bool:
+        """Some fragment is held neither here nor, intact, by any of the islands that are connected."""
+        missing = (i for i in range(self._count) if i not in self.fragments and i not in self._checkpointed)
+        replicas = self._replicas.values()
+        return (
+            bool(replicas) and not self.complete and any(not any(each.stamps[i] for each in replicas) for i in missing)
+        )
+
+    @property
+    def stamps(self) -> tuple[Stamp, ...]:
+        return tuple(copy.stamp for copy in self.snapshot())
+
+    def snapshot(self) -> tuple[Copy, ...]:
+        return tuple(self.fragments[index] for index in range(self._count))
+
+    def join(self, member: Member) -> None:
+        self._replicas[member] = _Replica(list(member.hello.anchors), unchecked=set(range(self._count)))
+
+    def leave(self, member: Member) -> None:
+        del self._replicas[member]
+        self._fetching = {index: donor for index, donor in self._fetching.items() if donor is not member}
+
+    def is_current(self, member: Member) -> bool:
+        replica = self._replicas[member]
+        return not replica.unchecked and not replica.in_transit
+
+    def fetched(self, member: Member, copy: Copy) -> None:
+        if self._fetching.get(copy.fragment) is member and copy.base is None:
+            del self._fetching[copy.fragment]
+            self._checkpointed.pop(copy.fragment, None)
+            self.fragments[copy.fragment] = copy
+
+    def delivered(self, member: Member, fragment: int) -> None:
+        self._replicas[member].in_transit.discard(fragment)
+
+    def distrust(self, member: Member, fragment: int) -> None:
+        self._replicas[member].stamps[fragment] = None
+        self._replicas[member].unchecked.add(fragment)
+        if self._fetching.get(fragment) is member:
+            del self._fetching[fragment]
+
+    def replace(self, copy: Copy, update: memoryview) -> set[Member]:
+        """Installs a merged fragment. Returns the islands that its update takes there; the rest await a copy."""
+        base = self.fragments[copy.fragment].stamp
+        self.fragments[copy.fragment] = copy
+        # Kept for islands that miss up to one cycle, where that is much cheaper than the copy.
+        if 3 * len(update) <= len(copy.payload):
+            self._last_updates[copy.fragment] = Copy(copy.fragment, copy.stamp, base, update)
+        followers = {m for m, replica in self._replicas.items() if replica.stamps[copy.fragment] == base}
+        for member in followers:
+            self._replicas[member].stamps[copy.fragment] = copy.stamp
+        return followers
+
+    def advance(self) -> None:
+        if not self.complete:
+            self._gather()
+        for member, replica in self._replicas.items():
+            for index in sorted(index for index in replica.unchecked if index in self.fragments):
+                copy, update = self.fragments[index], self._last_updates.get(index)
+                if replica.stamps[index] != copy.stamp:
+                    if len(replica.in_transit) >= self._in_transit:
+                        continue
+                    member.send(update if update and update.base == replica.stamps[index] else copy)
+                    replica.stamps[index] = copy.stamp
+                    replica.in_transit.add(index)
+                replica.unchecked.remove(index)
+
+    def _gather(self) -> None:
+        # Of islands at one version, one that has trained holds the run's bits and not its own seeded ones.
+        islands = sorted(self._replicas, key=lambda member: (not member.hello.tokens, member.rank))
+        for index in range(self._count):
+            if index in self.fragments or index in self._fetching or not islands:
+                continue
+            versions = {member: stamp.version for member in islands if (stamp := self._replicas[member].stamps[index])}
+            saved = self._checkpointed.get(index)
+            if saved and all(version <= saved.stamp.version for version in versions.values()):
+                self.fragments[index] = self._checkpointed.pop(index)
+            elif versions and len(self._fetching) < self._in_transit:
+                self._fetching[index] = max(versions, key=versions.__getitem__)
+                self._fetching[index].send(Fetch(index))

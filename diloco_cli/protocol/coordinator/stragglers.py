@@ -1,0 +1,133 @@
+"""What is done about a straggler: one rung of the ladder at a time, and all of it undone once it recovers."""
+
+import math
+from dataclasses import dataclass
+
+from diloco_cli.protocol import messages as m
+from diloco_cli.protocol.actions import Effects
+from diloco_cli.protocol.coordinator.data_leases import Ledger
+from diloco_cli.protocol.coordinator.membership import Member, Roster
+from diloco_cli.protocol.coordinator.straggler_detection import WINDOW, Finding, Gauge, examine
+from diloco_cli.protocol.settings import Rules
+
+RUNGS = ("none", "report", "exclude", "reassign", "replace")
+_NONE, _REPORT, _EXCLUDE, _REASSIGN, _REPLACE = range(len(RUNGS))
+_CONFIRMATIONS = 4  # samples in a row before a report; it takes a whole window of good ones to recover
+
+
+@dataclass
+class _Case:
+    life: int
+    gauge: Gauge
+    rung: int = _NONE
+    since: float = 0.0
+    finding: Finding | None = None  # the last that made it an outlier
+    streak: int = 0  # of bad samples if positive, of good ones if negative
+    microbatches: int | None = None  # with which it keeps pace under a blocking method
+
+
+class Ladder:
+    def __init__(self, rules: Rules, roster: Roster, ledger: Ledger, effects: Effects) -> None:
+        self._rules, self._roster, self._ledger, self._effects = rules, roster, ledger, effects
+        self._policy = policy = rules.failure.stragglers
+        is_cautious = rules.method.blocking or rules.failure.on_fault == "stop"
+        self._top = (_REPORT if is_cautious else _REPLACE) if policy.action == "auto" else RUNGS.index(policy.action)
+        self._cases: dict[str, _Case] = {}
+        self._replacements, self._last_replacement = 0, -math.inf
+
+    @property
+    def has_intervened(self) -> bool:
+        return any(member.excluded or member.microbatches for member in self._roster.training)
+
+    def admit(self, member: Member) -> None:
+        if member.name not in self._cases or self._cases[member.name].life != member.hello.life:
+            self._cases[member.name] = _Case(member.hello.life, Gauge(member.hello.kind, self._rules.share_cores))
+            self._roster.benched.discard(member.name)
+
+    def link_timed(self, member: Member, seconds: float) -> None:
+        self._cases[member.name].gauge.link_timed(seconds)
+
+    def stepped(self, member: Member, report: m.Stepped, now: float) -> None:
+        case = self._cases[member.name]
+        if self._top == _NONE or not case.gauge.stepped(report):
+            return
+        others = [self._cases[each.name].gauge for each in self._roster.training if each is not member]
+        finding = examine(case.gauge, others, self._policy)
+        if finding.is_outlier:
+            case.finding, case.streak = finding, max(0, case.streak) + 1
+        else:
+            is_well = finding.slowdown < (1 + self._policy.slowdown) / 2
+            case.streak = min(0, case.streak) - 1 if is_well else 0
+        if case.rung == _NONE and case.streak >= _CONFIRMATIONS:
+            self._move(member, case, _REPORT, now)
+        elif case.rung != _NONE and case.streak <= -WINDOW:
+            self._move(member, case, _NONE, now)
+        self._enforce(member, case)
+
+    def advance(self, now: float) -> list[tuple[Member, bool]]:
+        """Returns the islands that must give up their seat, and whether each also ends. They have been told."""
+        for member in self._roster.members.values():
+            case = self._cases[member.name]
+            is_due = _NONE < case.rung < self._top and now >= case.since + self._policy.escalate_seconds
+            if not (is_due and case.streak > 0 and self._may_climb(member, case, now)):
+                continue
+            self._move(member, case, case.rung + 1, now)
+            if case.rung == _REPLACE:
+                self._replacements, self._last_replacement = self._replacements + 1, now
+                member.send(m.Exit(False, "it straggles, and is replaced", blamed=self._host_name(member, case) or ""))
+                return [(member, True)]
+            if case.rung == _REASSIGN and self._has_stand_in(member):
+                self._roster.benched.add(member.name)
+                member.send(m.StandBy())
+                return [(member, False)]
+            self._enforce(member, case)
+        return []
+
+    def _may_climb(self, member: Member, case: _Case, now: float) -> bool:
+        others = sum(each is not member and not each.excluded for each in self._roster.training)
+        if case.rung + 1 == _REPLACE and (
+            self._replacements >= self._policy.max_replacements
+            or now < self._last_replacement + self._policy.cooldown_seconds
+        ):
+            return False
+        return others >= self._rules.failure.quorum
+
+    def _has_stand_in(self, member: Member) -> bool:
+        spare = (each for each in self._roster.members.values() if each.standing_by and not each.training)
+        return (
+            member.training and not member.hello.extra and any(each.name not in self._roster.benched for each in spare)
+        )
+
+    def _move(self, member: Member, case: _Case, rung: int, now: float) -> None:
+        assert case.finding is not None
+        case.rung, case.since, finding, whole = rung, now, case.finding, member.hello.microbatches
+        can_keep_pace = self._rules.method.blocking and finding.cause != "network" and whole >= finding.slowdown - 0.1
+        case.microbatches = max(1, int(whole / finding.slowdown)) if rung == _REASSIGN and can_keep_pace else None
+        self._effects.record(
+            "straggler",
+            island=member.name,
+            action=RUNGS[rung] if rung != _NONE else "recover",
+            cause=finding.cause,
+            slowdown=finding.slowdown,
+            host=finding.host if len(member.hello.hosts) > 1 else None,
+            host_name=self._host_name(member, case),
+            microbatches=case.microbatches,
+        )
+
+    def _host_name(self, member: Member, case: _Case) -> str | None:
+        return dict(enumerate(member.hello.hosts)).get(case.finding.host or 0) if case.finding else None
+
+    def _enforce(self, member: Member, case: _Case) -> None:
+        """A new connection starts from nothing, so this is repeated."""
+        if not member.training:
+            return
+        member.excluded = case.rung >= _EXCLUDE and case.microbatches is None
+        if member.microbatches != case.microbatches:
+            member.microbatches = case.microbatches
+            member.send(m.Throttle(case.microbatches or member.hello.microbatches))
+        was_short, member.on_short_lease = (
+            member.on_short_lease,
+            case.rung >= _REASSIGN and not self._rules.method.blocking,
+        )
+        if member.on_short_lease and not was_short:
+            self._ledger.recall(member)

@@ -1,0 +1,42 @@
+"""An island's account of all that it has done to its model, which the syncer puts on the tape."""
+
+import itertools
+from collections import deque
+from collections.abc import Sequence
+
+from diloco_cli.protocol import messages as m
+from diloco_cli.protocol.participant.tasks import Say, Task
+
+_KEPT_ENTRIES = 8192  # to be sent again on a new connection; a longer silence leaves a gap in the tape
+_RUNS_IN_A_MESSAGE = 2**13  # which keeps it well within the limit on a header
+
+
+class Journal:
+    def __init__(self, life: int) -> None:
+        self._life, self._count, self._unsent = life, 0, 0
+        self._most_runs = 1  # in any step
+        self._entries: deque[m.Entry] = deque(maxlen=_KEPT_ENTRIES)
+
+    @property
+    def here(self) -> m.Origin:
+        return m.Origin(self._life, self._count)
+
+    def note(self, entry: m.Entry) -> None:
+        self._entries.append(entry)
+        self._count += 1
+        self._unsent = min(self._unsent + 1, len(self._entries))
+
+    def note_step(self, positions: Sequence[int], rate: float) -> None:
+        runs = [list(run) for _, run in itertools.groupby(enumerate(positions), lambda pair: pair[1] - pair[0])]
+        self._most_runs = max(self._most_runs, len(runs))
+        self.note(m.Took(tuple((run[0][1], len(run)) for run in runs), rate))
+
+    def start_over(self) -> None:
+        """What the last connection carried may never have been recorded."""
+        self._unsent = len(self._entries)
+
+    def send(self) -> list[Task]:
+        news = tuple(itertools.islice(reversed(self._entries), self._unsent))[::-1]
+        self._unsent = 0
+        first, size = self._count - len(news), max(1, _RUNS_IN_A_MESSAGE // self._most_runs)
+        return [Say(m.Journal(first + at, news[at : at + size])) for at in range(0, len(news), size)]

@@ -1,0 +1,300 @@
+"""An island's side of the protocol.
+
+At each step boundary the driver passes on what has arrived, calls `answer`, and carries out the tasks in
+order. It then steps, unless there is an `obstacle`.
+"""
+
+from typing import NamedTuple
+
+from diloco_cli.algorithm.lr_schedule import learning_rate
+from diloco_cli.protocol import messages as m
+from diloco_cli.protocol.participant.data_cursor import Cursor
+from diloco_cli.protocol.participant.identity import Identity
+from diloco_cli.protocol.participant.journal import Journal
+from diloco_cli.protocol.participant.tasks import Contribute, Overwrite, Restore, Say, Store, Task, Upload
+from diloco_cli.protocol.settings import Rules
+from diloco_cli.protocol.state import Place, Work
+
+
+class Step(NamedTuple):
+    positions: list[int]  # in the run's order of sequences
+    upcoming: list[int]  # those of the next step, if they are known
+    progress: float  # share of the budget used once this step is done
+    warmth: float  # multiplies the learning rate while fresh moments settle
+    rate: float
+
+
+class Participant:
+    def __init__(self, rules: Rules, identity: Identity, checksums: list[int]) -> None:
+        self._rules, self._identity = rules, identity
+        self.anchors: list[m.Stamp | None] = [m.Stamp(m.INITIAL, checksum) for checksum in checksums]
+        self.step = 0
+        self._work = Work()
+        self._work_at_update = [Work()] * len(checksums)
+        self._seconds_at_answer = [0.0] * len(checksums)
+        self._unsynced_steps = 0
+        self._cold_steps = 0
+        self._cursor = Cursor(rules.block_size)
+        self._journal = Journal(identity.life)
+        self._usage = m.Usage(0, 0, 0)
+        self._is_seated = self._stopped = False
+        self._epoch = 0
+        self._connection = -1
+        self._forget_connection()
+
+    @property
+    def unmerged_seconds(self) -> float:
+        """Of work that no update has yet taken up: the mean over fragments."""
+        return self._work.seconds - sum(each.seconds for each in self._work_at_update) / len(self.anchors)
+
+    def connect(self, connection: int, age: float) -> m.Hello:
+        """Connections are numbered upwards. Whatever still arrives on an earlier one is dropped."""
+        self._connection = connection
+        self._forget_connection()
+        identity = self._identity
+        return m.Hello(
+            island=identity.name,
+            life=identity.life,
+            attempt=connection,
+            batch_size=identity.batch_size,
+            devices=identity.devices,
+            extra=identity.extra,
+            settings=dict(self._rules.settings),
+            anchors=tuple(self.anchors),
+            microbatches=identity.microbatches,
+            kind=identity.kind,
+            hosts=identity.hosts,
+            setup=identity.setup,
+            age=age,
+            epoch=self._epoch,
+            training=self._is_seated,
+            step=self.step,
+            tokens=self._work.tokens,
+            usage=self._usage,
+            finished_blocks=tuple(self._cursor.finished),
+        )
+
+    def _forget_connection(self) -> None:
+        self._welcomed = self._started = False
+        self._batch_size = self._identity.batch_size
+        self._journal.start_over()
+        self._requests: dict[int, m.Request] = {}  # by fragment
+        self._next_round = 0
+        self._in_flight: dict[int, m.Contribution] = {}  # blocking rounds that were answered
+        self._held_back: dict[int, m.Update] = {}  # their updates, until the step at which they apply
+        self._set_here: set[int] = set()  # anchors that this connection has changed
+        self._evaluation: m.Evaluate | None = None
+
+    def receive(self, connection: int, message: m.ToIsland) -> list[Task]:
+        if connection != self._connection:
+            return []
+        if isinstance(message, m.Welcome):
+            self._welcomed = message.epoch >= self._epoch
+            self._epoch = max(self._epoch, message.epoch)
+        # An island that is refused gets an Exit and no Welcome.
+        if not (self._welcomed or (isinstance(message, m.Exit) and message.failed)):
+            return []
+        match message:
+            case m.Fetch(fragment) if stamp := self.anchors[fragment]:
+                return [Upload(m.Copy(fragment, stamp))]
+            case m.Copy():
+                return [*self._install(message), Say(m.Copied(message.fragment))]
+            case m.Start() if not self._started:
+                return self._start(message)
+            case m.Lease() if self._started:
+                self._cursor.extend(message)
+            case m.Recall(leased) if self._started:
+                return [Say(m.Returned(self._cursor.give_back(leased)))]
+            case m.Throttle(microbatches) if microbatches <= self._identity.microbatches:
+                self._batch_size = self._identity.batch_size // self._identity.microbatches * microbatches
+            case m.Request(round):
+                self._requests[self._rules.fragment(round)] = message
+            case m.Update(round) if round in self._in_flight:
+                self._held_back[round] = message
+            case m.Update(round) if self._rules.method.blocking and self._started and round >= self._next_round:
+                return self._skip_to(message)
+            case m.Update():
+                return self._apply(message)
+            case m.Evaluate():
+                self._evaluation = message
+            case m.Save(checkpoint):
+                store = self._store(checkpoint)
+                return [*self._journal.send(), store]
+            case m.StandBy():
+                self._is_seated = self._started = False
+            case m.Drain():
+                self._stopped = True
+            case m.Reset():
+                self._work_at_update = [self._work] * len(self.anchors)
+                self._journal.note(m.WasReset())
+                self.warm_up()
+                self._forget_connection()
+                return [message]
+            case m.Exit():
+                return [message]
+        return []
+
+    def distrust(self, fragment: int) -> list[Task]:
+        self.anchors[fragment] = None
+        return [Say(m.Mismatch(fragment))]
+
+    def warm_up(self) -> None:
+        """For fresh moments in the middle of a run: their first steps would be far too large."""
+        self._cold_steps = self._rules.failure.warmup_steps
+
+    def restored(self, moments: m.Moments) -> None:
+        self._journal.note(m.Restored(moments))
+
+    def return_to(self, place: Place) -> None:
+        self._cursor.take(place.cursor - self._cursor.used)
+        self._work_at_update = [self._work - since for since in place.since_update]
+        self._in_flight = {header.round: header for header in place.in_flight}
+        self._next_round += len(place.in_flight)
+
+    def answer(self, unsent: int) -> list[Task]:
+        """What is due at this boundary, given how many earlier contributions the link has yet to send."""
+        if not self._started:
+            return []
+        tasks = self._follow_timetable() if self._rules.method.blocking else self._answer_requests(unsent)
+        tasks[:0] = self._journal.send() if tasks else ()
+        if self._evaluation and self._evaluation.anchors in (None, tuple(self.anchors)) and all(self.anchors):
+            tasks.append(self._evaluation)
+            self._evaluation = None
+        return tasks
+
+    def obstacle(self) -> str | None:
+        """What the island has to wait for before its next step."""
+        if not self._started and (self._rules.method.blocking or not self._is_seated):
+            return "the syncer to start it"
+        if self._stopped:
+            return "the end of the run"
+        if (round := self._due_update()) is not None:
+            return f"the update of round {round}"
+        if self._unsynced_steps >= self._rules.max_unsynced_steps:
+            return f"an update, after {self._unsynced_steps} steps without one"
+        if self._cursor.available < self._batch_size:
+            return "a lease on more data"
+        return None
+
+    def begin_step(self) -> Step:
+        progress = min(1.0, self._usage.at(self.step + 1) / self._rules.budget)
+        warmth = 1 - self._cold_steps / (self._rules.failure.warmup_steps + 1)
+        positions, rate = self._cursor.take(self._batch_size), learning_rate(self._rules.optimizer, progress) * warmth
+        self._journal.note_step(positions, rate)
+        return Step(positions, self._cursor.peek(self._batch_size), progress, warmth, rate)
+
+    def end_step(self, seconds: float, timing: m.Timing | None = None) -> list[Task]:
+        self._work += Work(1, self._batch_size * self._rules.seq_len, seconds)
+        self.step += 1
+        self._unsynced_steps += 1
+        self._cold_steps = max(0, self._cold_steps - 1)
+        share = self._batch_size / self._identity.batch_size
+        report = m.Stepped(self.step, self._work.tokens, self._cursor.used, seconds, share, timing or m.Timing())
+        return [Say(report)] if self._started else []
+
+    def _start(self, start: m.Start) -> list[Task]:
+        self._started = self._is_seated = True
+        self._stopped = start.drain
+        self._unsynced_steps = 0
+        self._cursor.restart(start.lease)
+        self._next_round = start.round
+        self.step = max(self.step, start.step)
+        self._usage = start.usage
+        is_new_to_a_run_under_way = not self._work.steps and start.round > 0
+        return [Restore(start.moments)] if start.moments or is_new_to_a_run_under_way else []
+
+    def _answer_requests(self, unsent: int) -> list[Task]:
+        """A link that is behind skips rounds, or every later answer would be late too."""
+        room = self._rules.method.fragments - unsent if unsent <= self._rules.window else 0
+        tasks: list[Task] = []
+        for request in sorted(self._requests.values(), key=lambda each: each.round):
+            fragment = self._rules.fragment(request.round)
+            has_steps = self._work.steps > self._work_at_update[fragment].steps
+            if self.anchors[fragment] == request.base and (has_steps or self._stopped) and len(tasks) < room:
+                del self._requests[fragment]
+                tasks.append(self._send(self._contribution(request.round)))
+        return tasks
+
+    def _follow_timetable(self) -> list[Task]:
+        """Contributes to and applies rounds at exactly their steps, or as they come once the budget is used."""
+        tasks: list[Task] = []
+        while True:
+            self._stopped |= self._usage.at(self.step) >= self._rules.budget
+            if len(self._in_flight) < self._rules.window and self._is_due(self._next_round):
+                header = self._in_flight[self._next_round] = self._contribution(self._next_round)
+                tasks.append(self._send(header))
+                self._next_round += 1
+            elif (round := self._due_update()) in self._held_back:
+                del self._in_flight[round]
+                update = self._held_back.pop(round)
+                tasks += self._apply(update)
+                if update.save:
+                    tasks.append(self._store(update.save, self._place()))
+            else:
+                return tasks
+
+    def _skip_to(self, update: m.Update) -> list[Task]:
+        """A round has not waited for this island, which takes up the timetable from there."""
+        tasks = [task for each in (*self._held_back.values(), update) for task in self._apply(each)]
+        self._in_flight, self._held_back, self._next_round = {}, {}, update.round + 1
+        self.step = max(self.step, self._rules.due_step(update.round))
+        return tasks
+
+    def _store(self, checkpoint: str, place: Place | None = None) -> Task:
+        self._journal.note(m.Stored(checkpoint))
+        return Store(checkpoint, place)
+
+    def _place(self) -> Place:
+        since_update = tuple(self._work - then for then in self._work_at_update)
+        return Place(self._cursor.used, since_update, tuple(self._in_flight.values()))
+
+    def _is_due(self, round: int) -> bool:
+        """A round whose update would land on or after the last step is left for the final cycle."""
+        due = self._rules.due_step(round)
+        lands_in_time = self._usage.at(due + self._rules.method.overlap) < self._rules.budget
+        return self._stopped or (self.step >= due and lands_in_time)
+
+    def _due_update(self) -> int | None:
+        if (round := next(iter(self._in_flight), None)) is None:
+            return None
+        is_due = self._stopped or self.step >= self._rules.due_step(round) + self._rules.method.overlap
+        return round if is_due else None
+
+    def _contribution(self, round: int) -> m.Contribution:
+        fragment = self._rules.fragment(round)
+        stamp, work = self.anchors[fragment], self._work - self._work_at_update[fragment]
+        if stamp is None or not work.steps:
+            return m.Contribution(round, self.step, self._stopped)
+        self._seconds_at_answer[fragment] = self._work.seconds
+        return m.Contribution(
+            round, self.step, self._stopped, stamp, work.steps, work.tokens, work.seconds, origin=self._journal.here
+        )
+
+    def _send(self, header: m.Contribution) -> Task:
+        return Contribute(self._rules.fragment(header.round), header) if header.steps else Say(header)
+
+    def _apply(self, update: m.Update) -> list[Task]:
+        fragment = self._rules.fragment(update.round)
+        if (request := self._requests.get(fragment)) and request.round <= update.round:
+            del self._requests[fragment]
+        self._unsynced_steps = 0
+        self._usage = update.usage
+        if update.stamp is None:
+            return []
+        # The overlap steps after a merged contribution are overwritten by design, and still count as goodput.
+        seconds = self._seconds_at_answer[fragment] if update.merged else self._work.seconds
+        return self._install(m.Copy(fragment, update.stamp, update.base, update.payload), seconds)
+
+    def _install(self, change: m.Copy, seconds: float | None = None) -> list[Task]:
+        """A syncer may take an island back to an older version. On one connection, versions only grow."""
+        fragment, held = change.fragment, self.anchors[change.fragment]
+        if held and (held == change.stamp or (fragment in self._set_here and held.version > change.stamp.version)):
+            return []
+        if change.base is not None and held != change.base:
+            return self.distrust(fragment) if held else []
+        self.anchors[fragment] = change.stamp
+        self._set_here.add(fragment)
+        self._journal.note(m.Applied(fragment, change.stamp.version))
+        work = self._work
+        self._work_at_update[fragment] = work if seconds is None else Work(work.steps, work.tokens, seconds)
+        return [Overwrite(fragment, change.payload, change.base is None, change.stamp.checksum)]

@@ -1,0 +1,57 @@
+"""What the participant asks its driver to do."""
+
+from dataclasses import dataclass
+
+from diloco_cli.protocol import messages as m
+from diloco_cli.protocol.state import Place
+
+
+@dataclass(frozen=True)
+class Say:
+    message: m.ToSyncer
+
+
+@dataclass(frozen=True)
+class Contribute:
+    """Send `header` with the anchor minus the parameters, encoded."""
+
+    fragment: int
+    header: m.Contribution
+
+
+@dataclass(frozen=True)
+class Upload:
+    """Send `header` with the anchor. If that no longer has the checksum in the header, call `distrust`."""
+
+    header: m.Copy
+
+
+@dataclass(frozen=True)
+class Overwrite:
+    """Move the anchor by an update, or replace it by exact values, and write it over the parameters.
+
+    If its checksum is then not `checksum`, call `distrust`.
+    """
+
+    fragment: int
+    payload: memoryview
+    is_exact: bool
+    checksum: int
+
+
+@dataclass(frozen=True)
+class Store:
+    """Save the optimizer's moments, then say `Saved`. With a place, also the parameters and payloads in flight."""
+
+    checkpoint: str
+    place: Place | None = None
+
+
+@dataclass(frozen=True)
+class Restore:
+    """Load moments, or start them fresh. From a cut, load it all, call `return_to` and resend what was in flight."""
+
+    moments: m.Moments | None
+
+
+Task = Say | Contribute | Upload | Overwrite | Store | Restore | m.Evaluate | m.Reset | m.Exit

@@ -1,0 +1,66 @@
+"""What the protocol keeps in a checkpoint, and what a new syncer starts from."""
+
+from dataclasses import dataclass, field
+
+import msgspec
+
+from diloco_cli.protocol.messages import Contribution, Copy, Usage
+
+
+class Holding(msgspec.Struct):
+    """One island's leases."""
+
+    first_step: int
+    batch_size: int
+    blocks: list[int] = msgspec.field(default_factory=list)  # not yet finished
+    leased: int = 0  # blocks, finished ones included
+    cursor: int = 0  # sequences used
+
+
+class Cut(msgspec.Struct, frozen=True):
+    """Under a blocking method: the syncer's side of the step at which every island saved its `Place`."""
+
+    step: int
+    timetable: Usage
+    holdings: dict[str, Holding]
+
+
+class Memory(msgspec.Struct, frozen=True):
+    """The syncer's part."""
+
+    rounds: int = 0
+    tokens: int = 0
+    steps: dict[str, int] = msgspec.field(default_factory=dict)
+    frontier: int = 0  # the first block never leased
+    unfinished: tuple[int, ...] = ()
+    cut: Cut | None = None
+
+
+class Work(msgspec.Struct, frozen=True):
+    steps: int = 0
+    tokens: int = 0
+    seconds: float = 0.0
+
+    def __add__(self, other: "Work") -> "Work":
+        return Work(self.steps + other.steps, self.tokens + other.tokens, self.seconds + other.seconds)
+
+    def __sub__(self, other: "Work") -> "Work":
+        return Work(self.steps - other.steps, self.tokens - other.tokens, self.seconds - other.seconds)
+
+
+class Place(msgspec.Struct, frozen=True):
+    """An island's part of a cut."""
+
+    cursor: int
+    since_update: tuple[Work, ...]  # by fragment
+    in_flight: tuple[Contribution, ...]  # the protocol knows only their headers; a checkpoint adds the payloads
+
+
+@dataclass(frozen=True)
+class Inheritance:
+    """Empty for the first syncer of a run."""
+
+    checkpoint: str | None = None
+    memory: Memory = field(default_factory=Memory)
+    fragments: dict[int, Copy] = field(default_factory=dict)
+    moments: dict[str, str] = field(default_factory=dict)  # the newest checkpoint with each island's, oldest first

@@ -1,0 +1,1 @@
+"""`diloco replay`: repeats a run from its tape."""

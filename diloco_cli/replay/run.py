@@ -1,0 +1,101 @@
+"""`diloco replay`: gathers what a tape needs, repeats it, and writes what came of it."""
+
+import dataclasses
+import functools
+import tempfile
+from typing import Any
+
+from diloco_cli import wording
+from diloco_cli.data import cache
+from diloco_cli.data.corpus import Corpus, Tokens
+from diloco_cli.data.order import Order
+from diloco_cli.data.tokenizer import Tokenizer
+from diloco_cli.errors import InputError
+from diloco_cli.replay.player import CutShort, Replay
+from diloco_cli.report import sentences
+from diloco_cli.spec.run import RunSpec
+from diloco_cli.store.directory import RunDirectory
+from diloco_cli.store.events import EventWriter
+from diloco_cli.store.location import Location, absolute
+from diloco_cli.store.tape import End, Tape
+from diloco_cli.train import runtime
+from diloco_cli.weights import initial
+from diloco_cli.weights.source import open_source
+
+
+def replay(
+    run: RunDirectory, tape: Tape, spec: RunSpec, out: RunDirectory, keep_tokens: bool, keeps_going: bool
+) -> dict[str, Any]:
+    """Returns its summary. `spec` is the run's, with any overrides."""
+    chips = {life.setup.shape.chip for life in tape.lives.values()}
+    if len(chips) > 1:
+        raise InputError(f"The tape has islands on {' and '.join(sorted(c.name for c in chips))}. One process cannot.")
+    spec = _with_tokens(run, spec, tape.is_simulated, keep_tokens)
+    corpus = Corpus(spec.data, spec.train.seq_len)
+    runtime.start(chips.pop(), spec.failure, membership=None)
+    with tempfile.TemporaryDirectory() as scratch, EventWriter(out.events, "replay") as events:
+        staged = None
+        if spec.init.source:
+            initial.stage(open_source(spec.init.source), spec.model, folder := Location.of(scratch) / "init")
+            staged = functools.partial(initial.staged, folder)
+        player = Replay(_adapted(tape, spec), Order(corpus, spec.seed), staged)
+        summary = _play(player, tape, spec, corpus.sample(spec.eval.tokens), events, keeps_going)
+    out.write_summary(summary)
+    return summary
+
+
+def _with_tokens(run: RunDirectory, spec: RunSpec, is_simulated: bool, keep_tokens: bool) -> RunSpec:
+    data = cache.with_absolute_paths(spec.data)
+    tokenizer = cache.tokenizer_of(data) if is_simulated else Tokenizer.stored(absolute(str(run.tokenizer)))
+    cache.check_vocabulary(tokenizer, spec.model.architecture().vocab_size)
+    return spec.model_copy(update={"data": cache.provide(data, tokenizer, keep_tokens)[0]})
+
+
+def _adapted(tape: Tape, spec: RunSpec) -> Tape:
+    """A real tape keeps the spec of each syncer, since a resume may have changed it."""
+
+    def adapt(taped: RunSpec) -> RunSpec:
+        return spec if tape.is_simulated else taped.model_copy(update={"platform": spec.platform})
+
+    lives = {name: dataclasses.replace(life, spec=adapt(life.spec)) for name, life in tape.lives.items()}
+    script = [adapt(line) if isinstance(line, RunSpec) else line for line in tape.script]
+    return dataclasses.replace(tape, lives=lives, script=script)
+
+
+def _play(
+    player: Replay, tape: Tape, spec: RunSpec, sample: Tokens, events: EventWriter, keeps_going: bool
+) -> dict[str, Any]:
+    def evaluate(final: bool) -> float:
+        events.record("eval", loss=(loss := player.held_out_loss(sample)), tokens=player.tokens, final=final)
+        print(f"held-out loss {sentences.loss(loss)} at {wording.count(player.tokens)} tokens", flush=True)
+        return loss
+
+    rounds, marks, difference = 0, 0, None
+    lack = None if isinstance(tape.script[-1], End) else "the run's end is missing"
+    try:
+        for round, checksum in player.rounds():
+            rounds, version = rounds + 1, round.stamp.version
+            if not (tape.is_simulated or difference) and checksum != round.stamp.checksum:
+                difference = {"round": version.round, "epoch": version.epoch, "fragment": round.fragment}
+                if not keeps_going:
+                    break
+            if marks < (marks := player.tokens * spec.eval.count // spec.budget) < spec.eval.count:
+                evaluate(final=False)
+    except CutShort as error:
+        lack = str(error)
+    if difference:
+        state, reason = "failed", "the checksums first differ in round {round} of epoch {epoch}".format(**difference)
+    elif lack:
+        state, reason = "stopped", f"the tape is cut short ({lack}), and was replayed up to its last whole round"
+    else:
+        state, reason = "finished", "the tape is played" + ("" if tape.is_simulated else ", and every checksum agrees")
+    return {
+        "state": state,
+        "reason": reason,
+        "tokens": player.tokens,
+        "rounds": rounds,
+        "eval_loss": evaluate(final=True),
+        "parameters": player.parameters,
+        "model_hash": player.model_hash(),
+        "first_difference": difference,
+    }

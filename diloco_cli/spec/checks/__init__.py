@@ -1,0 +1,1 @@
+"""Rules that span several keys. Each yields a message for every problem that it finds."""

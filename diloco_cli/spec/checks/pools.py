@@ -1,0 +1,106 @@
+"""Rules on pools: that each one's mesh suits its devices, the model and the batch, and that they agree."""
+
+import math
+from collections.abc import Callable, Iterator
+
+from diloco_cli.spec import attention_kernels
+from diloco_cli.spec.architecture import MESH_AXES
+from diloco_cli.spec.run import RunSpec
+from diloco_cli.spec.topology import Fleet, Mesh
+from diloco_cli.wording import divisors, one_of
+
+_AXIS_NOUNS = {
+    "embed": "columns (model.width)",
+    "heads": "key/value heads",
+    "mlp": "MLP units",
+    "vocab": "vocabulary entries",
+}
+
+
+def _mesh_covers_devices(spec: RunSpec, name: str) -> Iterator[str]:
+    pool = spec.pools[name]
+    mesh, devices = spec.mesh_of(pool), pool.slice.devices
+    axes = " x ".join(f"{spec.key_of(name, f'mesh.{axis}')}={size}" for axis, size in mesh.sizes.items())
+    fills = sum(size == -1 for size in mesh.sizes.values())
+    fills_a_slice = fills and devices % mesh.fixed_devices == 0
+    spans_slices = mesh.fixed_devices % devices == 0 and devices * pool.slices % mesh.fixed_devices == 0
+    needed = f"a multiple of {mesh.fixed_devices}" if fills else mesh.fixed_devices
+    if fills > 1:
+        yield f"{axes} has {fills} axes at -1. Only one can take the devices that are left."
+    elif not (fills_a_slice or spans_slices) and isinstance(spec.topology, Fleet):
+        yield f"{axes} does not fit {pool.accelerator}: it needs {needed} devices, and a slice has {devices}."
+    elif not (fills_a_slice or spans_slices):
+        yield f"{axes} does not fit topology.devices={devices}. Set topology.devices to {needed}, or change the mesh."
+
+
+def _filled_mesh(spec: RunSpec, name: str) -> Mesh:
+    """With a mesh that does not fit its devices, the axes that are given can still be checked."""
+    mesh = spec.mesh_of(spec.pools[name])
+    return (
+        mesh.filled(mesh.fixed_devices) if any(_mesh_covers_devices(spec, name)) else spec.mesh_over(spec.pools[name])
+    )
+
+
+def _mesh_divides_model(spec: RunSpec, name: str) -> Iterator[str]:
+    parts = spec.model.architecture().axis_sizes()
+    for mesh_axis, size in _filled_mesh(spec, name).sizes.items():
+        split = {axis: count for axis, count in parts.items() if mesh_axis in MESH_AXES.get(axis, ())}
+        if uneven := [f"{count} {_AXIS_NOUNS.get(axis, axis)}" for axis, count in split.items() if count % size]:
+            yield (
+                f"{spec.key_of(name, f'mesh.{mesh_axis}')}={size} does not divide the {uneven[0]} of "
+                f"{spec.model.name}. Use {one_of(divisors(math.gcd(*split.values())))}."
+            )
+
+
+def _mesh_divides_batch(spec: RunSpec, name: str) -> Iterator[str]:
+    mesh, shape = _filled_mesh(spec, name), spec.shape_of(spec.pools[name])
+    if shape.batch_size % (parts := mesh.batch_shards * shape.microbatches):
+        yield (
+            f"{spec.key_of(name, 'batch_size')}={shape.batch_size} cannot be split over mesh.data={mesh.data} x "
+            f"mesh.fsdp={mesh.fsdp} x {spec.key_of(name, 'microbatches')}={shape.microbatches}. "
+            f"Use a multiple of {parts}."
+        )
+
+
+def _hosts_share_devices(spec: RunSpec, name: str) -> Iterator[str]:
+    pool = spec.pools[name]
+    key = f"topology.pools.{name}.hosts" if isinstance(spec.topology, Fleet) else "topology.hosts"
+    if pool.hosts and pool.slice.chip.platform != "cpu":
+        yield f"{key} has no effect: the hosts of {pool.accelerator} follow from its size."
+    elif pool.hosts and pool.slice.devices % pool.hosts:
+        yield f"{key}={pool.hosts} does not divide an island's {pool.slice.devices} devices."
+
+
+def _kernel_suits_pool(spec: RunSpec, name: str) -> Iterator[str]:
+    kernel = spec.train.attention
+    if kernel != "auto" and (obstacle := attention_kernels.obstacle(spec, kernel, spec.pools[name].slice.chip)):
+        yield f"train.attention={kernel} needs {obstacle}. Use train.attention=auto."
+
+
+def _regions_have_one_link(spec: RunSpec) -> Iterator[str]:
+    first: dict[str, str] = {}
+    for name, pool in spec.pools.items():
+        other = first.setdefault(pool.region, name) if pool.region else name
+        if spec.pools[other].link_gbps != pool.link_gbps:
+            yield (
+                f"topology.pools.{name}.link_gbps={pool.link_gbps} differs from pool {other}'s "
+                f"{spec.pools[other].link_gbps}, but both are in {pool.region} and share its link."
+            )
+
+
+def _one_runtime_is_even(spec: RunSpec) -> Iterator[str]:
+    (first, pool), *others = spec.pools.items()
+    if not spec.method.has_syncer:
+        for name in (name for name, other in others if spec.shape_of(other) != spec.shape_of(pool)):
+            yield (
+                f"method=data_parallel makes one runtime of all islands, but pools {first} and {name} differ in "
+                "accelerator, mesh or batch size. Make them alike, or use method=decoupled."
+            )
+
+
+def _for_each_pool(rule: Callable[[RunSpec, str], Iterator[str]]) -> Callable[[RunSpec], Iterator[str]]:
+    return lambda spec: (problem for name in spec.pools for problem in rule(spec, name))
+
+
+_OF_ONE_POOL = _mesh_covers_devices, _mesh_divides_model, _mesh_divides_batch, _hosts_share_devices, _kernel_suits_pool
+RULES = (*map(_for_each_pool, _OF_ONE_POOL), _regions_have_one_link, _one_runtime_is_even)

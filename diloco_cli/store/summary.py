@@ -1,0 +1,30 @@
+"""The last things that are written to a run."""
+
+import contextlib
+
+from diloco_cli.errors import StorageError
+from diloco_cli.protocol.actions import Stop
+from diloco_cli.spec.run import RunSpec
+from diloco_cli.store.checkpoints import Checkpoints
+from diloco_cli.store.directory import RunDirectory
+from diloco_cli.store.events import EventWriter
+from diloco_cli.store.leader_lease import Claims, Tenure
+from diloco_cli.store.progress import Progress
+
+
+def conclude(run: RunDirectory, progress: Progress) -> None:
+    """The summary also tells any process that starts later to exit."""
+    run.write_summary(progress.summary())
+    with contextlib.suppress(StorageError):
+        if Checkpoints(run.checkpoints).complete():
+            run.initial_model.remove()
+
+
+def end_without_syncer(run: RunDirectory, spec: RunSpec, stop: Stop) -> None:
+    """Takes the syncer's claim to do it, and so raises if a syncer is there after all."""
+    seconds, saved_epoch = spec.failure.claim_seconds, Checkpoints(run.checkpoints).newest_epoch()
+    with Tenure(Claims(run.claims), "", seconds, spec.failure.progress_seconds, saved_epoch):
+        if not run.read_summary():
+            with EventWriter(run.events, "supervisor") as events:
+                events.record("run_end", state=stop.state, reason=stop.reason)
+            conclude(run, Progress.read(run, spec))

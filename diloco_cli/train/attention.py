@@ -1,0 +1,96 @@
+"""Causal grouped-query attention, kept inside each packed document and a window. Queries come scaled.
+
+Shapes: B batch, L and S sequence (queries and keys), H query heads, K key/value heads, E head size;
+Q = L * H / K queries for one key/value head.
+"""
+
+import functools
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from diloco_cli.spec.attention_kernels import SPLASH_LANES
+
+_SPLASH_BLOCKS = (4 * SPLASH_LANES, 2 * SPLASH_LANES, SPLASH_LANES)
+_product = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
+
+
+def plain(q_BLHE: Array, k_BSKE: Array, v_BSKE: Array, segments_BL: Array, window: int | None) -> Array:
+    B, L, H, E = q_BLHE.shape
+    # Heads that share keys are folded into the sequence axis: fewer, larger matrix products.
+    q_BKQE = q_BLHE.swapaxes(1, 2).reshape(B, k_BSKE.shape[2], -1, E)
+    out_BKQE = _folded(q_BKQE, k_BSKE.swapaxes(1, 2), v_BSKE.swapaxes(1, 2), _visible(segments_BL, window))
+    return out_BKQE.reshape(B, H, L, E).swapaxes(1, 2)
+
+
+def splash(
+    q_BLHE: Array, k_BSKE: Array, v_BSKE: Array, segments_BL: Array, window: int | None, interpret: bool = False
+) -> Array:
+    """Pallas's TPU kernel, on one device's sequences and heads. It never visits a block outside the window."""
+    from jax.experimental.pallas.ops.tpu import splash_attention as kernels
+
+    _, L, H, _ = q_BLHE.shape
+    mask = kernels.LocalMask((L, L), (window - 1, 0), offset=0) if window else kernels.CausalMask((L, L))
+    block = next(size for size in _SPLASH_BLOCKS if L % size == 0)
+    sizes = kernels.BlockSizes(
+        block_q=block, block_kv=block, block_q_dkv=block, block_kv_dkv=block, block_q_dq=block, block_kv_dq=block
+    )
+    kernel = kernels.make_splash_mha_single_device(
+        kernels.MultiHeadMask([mask] * H), block_sizes=sizes, interpret=interpret
+    )
+    heads_first = (x.swapaxes(1, 2) for x in (q_BLHE, k_BSKE, v_BSKE))
+    return jax.vmap(kernel)(*heads_first, kernels.SegmentIds(segments_BL, segments_BL)).swapaxes(1, 2)
+
+
+def fused(
+    q_BLHE: Array,
+    k_BSKE: Array,
+    v_BSKE: Array,
+    segments_BL: Array,
+    window: int | None,
+    implementation: Literal["cudnn", "xla"] = "cudnn",
+) -> Array:
+    """cuDNN's kernel. It skips only the blocks above the diagonal: documents and the window are a mask."""
+    mask_B1LS = _visible(segments_BL, window)[:, None]
+    return jax.nn.dot_product_attention(
+        q_BLHE, k_BSKE, v_BSKE, mask=mask_B1LS, scale=1.0, is_causal=True, implementation=implementation
+    )
+
+
+def _visible(segments_BL: Array, window: int | None) -> Array:
+    length = segments_BL.shape[1]
+    distance_LS = jnp.arange(length)[:, None] - jnp.arange(length)
+    same_document_BLS = segments_BL[:, :, None] == segments_BL[:, None, :]
+    return same_document_BLS & (distance_LS >= 0) & (distance_LS < (window or length))
+
+
+@jax.custom_vjp
+def _folded(q_BKQE: Array, k_BKSE: Array, v_BKSE: Array, visible_BLS: Array) -> Array:
+    """Softmax's division, and the sum in its gradient, are done on the outputs, which are smaller than the scores."""
+    return _folded_forward(q_BKQE, k_BKSE, v_BKSE, visible_BLS)[0]
+
+
+def _folded_forward(q_BKQE: Array, k_BKSE: Array, v_BKSE: Array, visible_BLS: Array) -> tuple[Array, tuple[Array, ...]]:
+    scores_BKQS = _product("bkqe,bkse->bkqs", q_BKQE, k_BKSE)
+    by_head = scores_BKQS.reshape(*q_BKQE.shape[:2], -1, *visible_BLS.shape[1:])
+    by_head += jnp.where(visible_BLS, 0, -jnp.inf)[:, None, None]
+    weights_BKQS = jnp.exp(by_head - by_head.max(axis=-1, keepdims=True)).reshape(scores_BKQS.shape)
+    total_BKQ1 = weights_BKQS.sum(axis=-1, keepdims=True)
+    weights_BKQS = weights_BKQS.astype(v_BKSE.dtype)
+    out_BKQE = _product("bkqs,bkse->bkqe", weights_BKQS, v_BKSE) / total_BKQ1
+    return out_BKQE.astype(v_BKSE.dtype), (q_BKQE, k_BKSE, v_BKSE, weights_BKQS, total_BKQ1, out_BKQE)
+
+
+def _folded_backward(kept: tuple[Array, ...], dout_BKQE: Array) -> tuple[Array | None, ...]:
+    q_BKQE, k_BKSE, v_BKSE, weights_BKQS, total_BKQ1, out_BKQE = kept
+    dout_BKQE = (dout_BKQE / total_BKQ1).astype(v_BKSE.dtype)
+    mean_BKQ1 = jnp.sum(dout_BKQE * out_BKQE, axis=-1, keepdims=True)
+    dscores_BKQS = (weights_BKQS * (_product("bkqe,bkse->bkqs", dout_BKQE, v_BKSE) - mean_BKQ1)).astype(q_BKQE.dtype)
+    dq_BKQE = jnp.einsum("bkqs,bkse->bkqe", dscores_BKQS, k_BKSE)
+    dk_BKSE = jnp.einsum("bkqs,bkqe->bkse", dscores_BKQS, q_BKQE)
+    return dq_BKQE, dk_BKSE, jnp.einsum("bkqs,bkqe->bkse", weights_BKQS, dout_BKQE), None
+
+
+_folded.defvjp(_folded_forward, _folded_backward)

@@ -1,0 +1,103 @@
+"""The programs that train a model on a mesh. Lowering them allocates nothing, so a dry run can do it too.
+
+Shapes: M microbatches, B sequences in one, L sequence length, and X = L + 1 for inputs and targets together.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+from jax.sharding import Mesh, NamedSharding
+from jax.stages import Lowered
+
+from diloco_cli.spec.abstract_model import Blueprint, Params
+from diloco_cli.spec.attention_kernels import Kernel
+from diloco_cli.spec.run import RunSpec
+from diloco_cli.spec.topology import Shape
+from diloco_cli.train.backend import MeshBackend
+from diloco_cli.train.loss import sequence_losses
+from diloco_cli.train.optimizer import build_optimizer
+from diloco_cli.train.sharding import abstract, sharding
+
+_CPU_OPTIONS: dict[str, dict[str, Any]] = {
+    "step": {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"},  # a fifth less memory, and as fast
+    "initialize": {"xla_backend_optimization_level": 1},  # it runs once, and compiles in half the time
+}
+
+
+class StepPrograms:
+    """`params`, `state` and the batches describe the programs' arguments, and hold no values."""
+
+    def __init__(self, spec: RunSpec, shape: Shape, mesh: Mesh, kernel: Kernel) -> None:
+        self.blueprint = Blueprint(spec.model.architecture(), spec.train.compute_dtype)
+        self._backend = MeshBackend(mesh, spec.train.remat, kernel)
+        self._optimizer = build_optimizer(spec.optimizer, self.blueprint.weights)
+        self._chunks, self._start_token = spec.loss_chunks(shape), spec.data.start_token
+        self._everywhere, self._is_on_cpu = sharding(mesh), mesh.devices.flat[0].platform == "cpu"
+
+        self.params = {
+            weight.name: jax.ShapeDtypeStruct(weight.shape, jnp.float32, sharding=sharding(mesh, weight.axes))
+            for weight in self.blueprint.weights
+        }
+        state = jax.eval_shape(self._optimizer.init, self.params)
+        self.state = abstract(state, jax.tree.map_with_path(self._like_its_weight, state))
+        MBX = (shape.microbatches, shape.batch_size // shape.microbatches, spec.train.seq_len + 1)
+        self.batch_MBX = jax.ShapeDtypeStruct(MBX, jnp.int32, sharding=sharding(mesh, (None, "batch")))
+        self.batch_BX = jax.ShapeDtypeStruct(MBX[1:], jnp.int32, sharding=sharding(mesh, ("batch",)))
+
+    def lower(self) -> Iterator[tuple[str, Lowered]]:
+        """The step comes first, since it takes longest to compile."""
+        everywhere, tuning = self._everywhere, _CPU_OPTIONS if self._is_on_cpu else {}
+        params, state = jax.tree.map(lambda leaf: leaf.sharding, (self.params, self.state))
+        scalars = jnp.int32, jnp.int32, jnp.float32
+        seed, count, rate = (jax.ShapeDtypeStruct((), dtype, sharding=everywhere) for dtype in scalars)
+
+        def lowered(
+            name: str, function: Any, arguments: tuple[Any, ...], results: Any, **how: Any
+        ) -> tuple[str, Lowered]:
+            program = jax.jit(function, out_shardings=results, compiler_options=tuning.get(name), **how)
+            return name, program.lower(*arguments)
+
+        arguments = self.params, self.state, self.batch_MBX, rate, count
+        yield lowered("step", self._take_step, arguments, (params, state, everywhere), donate_argnums=(0, 1))
+        yield lowered("initialize", self.blueprint.initialize, (seed,), params)
+        yield lowered("fresh_state", self._optimizer.init, (self.params,), state, keep_unused=True)
+        yield lowered("losses", self._sequence_losses, (self.params, self.batch_BX), everywhere)
+        yield lowered("copy_params", _checked_copy, (self.params,), (params, everywhere))
+        yield lowered("copy_state", _checked_copy, (self.state,), (state, everywhere))
+
+    def loss_and_gradients(self, params: Params, batch_MBX: Array, count: Array | None = None) -> tuple[Array, Params]:
+        """Of the first `count` microbatches, or of all."""
+        used = len(batch_MBX) if count is None or len(batch_MBX) == 1 else count
+        share = jax.value_and_grad(lambda params, batch: self._sequence_losses(params, batch).mean() / used)
+        if len(batch_MBX) == 1:
+            return share(params, batch_MBX[0])
+
+        def accumulate(index: Array, total: tuple[Array, Params]) -> tuple[Array, Params]:
+            return jax.tree.map(jnp.add, total, share(params, jnp.asarray(batch_MBX)[index]))
+
+        return jax.lax.fori_loop(0, used, accumulate, (jnp.zeros(()), jax.tree.map(jnp.zeros_like, params)))
+
+    def _like_its_weight(self, path: tuple[Any, ...], leaf: jax.ShapeDtypeStruct) -> NamedSharding:
+        """Moments are sharded as their weight is. Anything else, such as a count, is replicated."""
+        weight = self.params.get(getattr(path[-1], "key", ""))
+        return weight.sharding if weight and leaf.shape == weight.shape else self._everywhere
+
+    def _sequence_losses(self, params: Params, batch_BX: Array) -> Array:
+        return sequence_losses(self.blueprint.bind(params), self._backend, batch_BX, self._start_token, self._chunks)
+
+    def _take_step(
+        self, params: Params, state: optax.OptState, batch_MBX: Array, rate: Array, count: Array
+    ) -> tuple[Params, optax.OptState, Array]:
+        loss, gradients = self.loss_and_gradients(params, batch_MBX, count)
+        updates, state = self._optimizer.update(gradients, state, params)
+        params = jax.tree.map(lambda param, update: param + rate * update, params, updates)
+        return params, state, jnp.stack([loss, optax.tree.norm(gradients)])
+
+
+def _checked_copy(tree: Any) -> tuple[Any, Array]:
+    """Also whether all of it is finite. A sum shows that, and is quicker to compile than a test of each value."""
+    return jax.tree.map(jnp.copy, tree), jnp.isfinite(optax.tree.sum(tree))

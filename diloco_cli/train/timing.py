@@ -1,0 +1,66 @@
+"""Where a host's time in a step goes. Everything is read on the host, so no device waits for it."""
+
+import os
+import socket
+import threading
+import time
+from typing import NamedTuple
+
+import jax
+import psutil
+
+_TICK_SECONDS = 0.01
+_LATE_SECONDS = 0.006  # beyond the turn that Python gives a busy thread
+
+
+class HostTiming(NamedTuple):
+    data_seconds: float = 0.0
+    compute_seconds: float = 0.0
+    stalled_seconds: float = 0.0
+    memory_bytes: int = 0
+
+
+def host_name() -> str:
+    """As its scheduler knows it."""
+    return os.environ.get("DILOCO_NODE") or os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+
+
+class Vitals:
+    """A thread that asks to be woken often, and adds up how late it was: time in which the machine held us back."""
+
+    def __init__(self) -> None:
+        self._process, self._devices = psutil.Process(), jax.local_devices()
+        self._stalled, self._woke, self._reported = 0.0, time.monotonic(), 0.0
+        threading.Thread(target=self._tick, name="vitals", daemon=True).start()
+
+    def stalled_seconds(self) -> float:
+        """Since the last call."""
+        total = self._stalled + self._lateness()
+        new, self._reported = max(0.0, total - self._reported), max(total, self._reported)
+        return new
+
+    def memory_bytes(self) -> int:
+        """Of the fullest device. On a CPU, of the process."""
+        in_use = (stats["bytes_in_use"] for device in self._devices if (stats := device.memory_stats()))
+        return max(in_use, default=0) or self._process.memory_info().rss
+
+    def _lateness(self) -> float:
+        late = time.monotonic() - self._woke - _TICK_SECONDS
+        return late if late > _LATE_SECONDS else 0.0
+
+    def _tick(self) -> None:
+        while True:
+            time.sleep(_TICK_SECONDS)
+            self._stalled, self._woke = self._stalled + self._lateness(), time.monotonic()
+
+
+class Handicap:
+    def __init__(self) -> None:
+        self._faults: dict[str, tuple[float, float]] = {}
+
+    def impose(self, kind: str, slowdown: float, seconds: float) -> None:
+        self._faults[kind] = slowdown, time.monotonic() + seconds
+
+    def slowdown(self, kind: str) -> float:
+        slowdown, until = self._faults.get(kind, (1.0, 0.0))
+        return slowdown if time.monotonic() < until else 1.0

@@ -1,0 +1,135 @@
+"""The run's directory by way of the syncer, for an island that cannot reach it.
+
+Such an island may read what it needs to start, and write its own events. `tokens/N/` stands for the folder of the
+run's Nth source of prepared data, wherever that is.
+"""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NoReturn
+
+import grpc
+import msgspec
+
+from diloco_cli.errors import DilocoError, StorageError
+from diloco_cli.protocol.messages import Natural
+from diloco_cli.store.location import Location
+from diloco_cli.transport import channel
+from diloco_cli.transport.framing import CHUNK_BYTES
+from diloco_cli.transport.security import Security
+
+_TIMEOUT_SECONDS = 20
+_FILE = r"\w[\w.-]*"
+_OWN_EVENTS = r"events/island-\d+\.\d+\.jsonl"
+_ALLOWED = {
+    "read": rf"spec\.yaml|summary\.json|held_out\.npy|(joins|init|tokens/\d+|checkpoints/[\d-]+)/{_FILE}",
+    "entries": r"events|checkpoints|tokens/\d+",
+    "create": _OWN_EVENTS,
+    "extend": _OWN_EVENTS,
+    "echo": "",
+}
+
+
+class _Request(msgspec.Struct, frozen=True):
+    action: Literal["read", "entries", "create", "extend", "echo"]
+    name: str
+    offset: Natural = 0
+    content: bytes = b""
+
+
+class _Reply(msgspec.Struct, frozen=True):
+    content: bytes | None = None
+    entries: dict[str, int] = msgspec.field(default_factory=dict)
+    created: bool = False
+    error: str | None = None
+
+
+class Desk:
+    """The syncer's end."""
+
+    def __init__(self, run: Location, prepared: Sequence[str]) -> None:
+        self._run = run
+        self._tokens = {f"tokens/{number}": Location.of(folder) for number, folder in enumerate(prepared)}
+
+    def __call__(self, request: bytes) -> bytes:
+        try:
+            reply = self._serve(msgspec.msgpack.decode(request, type=_Request))
+        except (DilocoError, msgspec.DecodeError) as error:
+            reply = _Reply(error=str(error))
+        return msgspec.msgpack.encode(reply)
+
+    def _serve(self, request: _Request) -> _Reply:
+        if not re.fullmatch(_ALLOWED[request.action], request.name, re.ASCII):
+            return _Reply(error="the syncer does not allow an island that")
+        folder, _, name = request.name.rpartition("/")
+        place = self._tokens[folder] / name if folder in self._tokens else self._run / request.name
+        match request.action:
+            case "echo":
+                return _Reply(content=bytes(min(request.offset, CHUNK_BYTES)))
+            case "read":
+                return _Reply(content=place.read(request.offset, request.offset + CHUNK_BYTES))
+            case "entries":
+                return _Reply(entries=self._tokens.get(request.name, place).entries())
+            case "create":
+                return _Reply(created=place.create(request.content))
+            case "extend":
+                place.extend(request.offset, request.content)
+                return _Reply()
+
+
+@dataclass(frozen=True)
+class Relayed(Location):
+    """An island's end."""
+
+    address: str
+    token: str = field(repr=False)
+    connection: grpc.Channel = field(repr=False)
+
+    @classmethod
+    def root(cls, address: str, security: Security) -> "Relayed":
+        return cls("", address, security.token, channel.dial(address, address, security, _TIMEOUT_SECONDS))
+
+    def __str__(self) -> str:
+        return f"{self.path or 'the run'} at {self.address}"
+
+    def read(self, start: int = 0, end: int | None = None) -> bytes | None:
+        content = bytearray()
+        while (chunk := self._ask(_Request("read", self.path, start + len(content)), "read").content) is not None:
+            content += chunk
+            if len(chunk) < CHUNK_BYTES or (end is not None and start + len(content) >= end):
+                return bytes(content[: None if end is None else end - start])
+        return None
+
+    def entries(self) -> dict[str, int]:
+        return self._ask(_Request("entries", self.path), "read").entries
+
+    def create(self, content: bytes) -> bool:
+        return self._ask(_Request("create", self.path, content=content), "written").created
+
+    def extend(self, offset: int, content: bytes) -> None:
+        self._ask(_Request("extend", self.path, offset, content), "written")
+
+    def echo(self, bytes_up: int, bytes_down: int) -> None:
+        """For timing the link. Each is at most a chunk."""
+        self._ask(_Request("echo", "", bytes_down, bytes(bytes_up)), "read")
+
+    def write(self, content: bytes, private: bool = False, durable: bool = True) -> NoReturn:
+        raise StorageError(self, "through the syncer, an island can only add its events")
+
+    def remove(self) -> NoReturn:
+        raise StorageError(self, "through the syncer, an island can only add its events", "removed")
+
+    def _ask(self, request: _Request, action: str) -> _Reply:
+        call: grpc.UnaryUnaryMultiCallable[bytes, bytes] = self.connection.unary_unary(
+            f"/{channel.SERVICE}/{channel.FILES_METHOD}"
+        )
+        try:
+            answer = call(msgspec.msgpack.encode(request), _TIMEOUT_SECONDS, ((channel.TOKEN_KEY, self.token),))
+        except grpc.RpcError as error:
+            if error.code() == grpc.StatusCode.UNAUTHENTICATED:
+                raise channel.refusal(self.address, error) from None
+            raise StorageError(self, str(error.details()), action) from None
+        if (reply := msgspec.msgpack.decode(answer, type=_Reply)).error:
+            raise StorageError(self, reply.error or "", action)
+        return reply

@@ -1,0 +1,50 @@
+"""Phrases shared by the messages about a config."""
+
+import difflib
+from collections.abc import Iterable
+
+
+def one_of(choices: Iterable[object]) -> str:
+    *others, last = map(str, choices)
+    return f"{', '.join(others)} or {last}" if others else last
+
+
+def did_you_mean(word: str, candidates: Iterable[str], prefix: str) -> str:
+    """A sentence, with a space before it, that offers the closest candidate. Empty if none is close."""
+    close = difflib.get_close_matches(word, list(candidates), n=1, cutoff=0.65)
+    return f" Did you mean {prefix}{close[0]}?" if close else ""
+
+
+def divisors(number: int) -> list[int]:
+    return [each for each in range(1, number + 1) if number % each == 0]
+
+
+def count(number: float) -> str:
+    for size, suffix in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k")):
+        if number >= size:
+            return f"{number / size:.1f}{suffix}"
+    return f"{number:.0f}"
+
+
+def size(number: float) -> str:
+    for unit, suffix in ((1e12, "TB"), (1e9, "GB"), (1e6, "MB"), (1e3, "kB")):
+        if number >= unit:
+            return f"{number / unit:.1f} {suffix}"
+    return f"{number:.0f} B"
+
+
+def gibibytes(number: float) -> str:
+    return f"{number / 2**30:.2f}"
+
+
+def span(seconds: float) -> str:
+    for unit, name in ((86400, "days"), (3600, "hours"), (60, "min")):
+        if seconds >= 2 * unit:
+            return f"{seconds / unit:.1f} {name}"
+    return f"{seconds:.0f} s" if seconds >= 10 else f"{seconds:.2g} s"
+
+
+def duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}:{minutes:02d}:{seconds:02d}" if hours else f"{minutes}:{seconds:02d}"

@@ -1,0 +1,157 @@
+"""Measures a machine, and holds it against its baseline, its own other devices and what a run needs."""
+
+import os
+import statistics
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import psutil
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from diloco_cli.errors import DilocoError
+from diloco_cli.spec.topology import Shape
+from diloco_cli.store.directory import read_document, write_document
+from diloco_cli.store.location import Location
+from diloco_cli.train.timing import host_name
+from diloco_cli.transport.file_service import Relayed
+from diloco_cli.transport.framing import CHUNK_BYTES
+
+TOLERANCE = 0.7  # of its baseline or its peers, below which a device is flagged
+_STORAGE_BYTES = 2**26
+_LINK_STREAMS = 8
+
+
+class Reading(NamedTuple):
+    subject: str  # a device, or "devices", "storage" or "link"
+    measure: str
+    value: float
+    unit: str
+
+    @property
+    def key(self) -> str:
+        return f"{self.subject}: {self.measure}"
+
+    @property
+    def is_of_a_device(self) -> bool:
+        return self.subject not in ("storage", "link")
+
+
+def measure_devices(shape: Shape, is_quick: bool) -> Iterator[Reading]:
+    devices = jax.local_devices()[: shape.devices]
+    for number, device in enumerate(devices):
+        name = f"{device.platform}:{number}"
+        yield Reading(name, "matrix products", teraflops(device), "TFLOP/s")
+        yield Reading(name, "memory", memory_bytes(device) / 2**30, "GiB")
+        if not is_quick:
+            yield Reading(name, "memory speed", memory_gigabytes_per_second(device), "GB/s")
+    if len(devices) > 1 and not is_quick:
+        yield Reading(f"{len(devices)} devices", "all-reduce", all_reduce_gigabytes_per_second(devices), "GB/s")
+
+
+def measure_storage(folder: Location) -> Iterator[Reading]:
+    """On a disk, the read may come from the system's cache."""
+    file, content = folder / f".doctor-{os.getpid()}", os.urandom(_STORAGE_BYTES)
+    try:
+        began = time.perf_counter()
+        file.write(content)
+        written = time.perf_counter()
+        file.read()
+        for measure, seconds in {"write": written - began, "read": time.perf_counter() - written}.items():
+            yield Reading("storage", measure, len(content) / seconds / 1e9, "GB/s")
+    finally:
+        file.remove()
+
+
+def measure_link(syncer: Relayed) -> Iterator[Reading]:
+    yield Reading("link", "round trip", 1e3 * best_seconds(lambda: syncer.echo(0, 0)), "ms")
+    with ThreadPoolExecutor(_LINK_STREAMS) as streams:
+        for measure, sizes in {"up": (CHUNK_BYTES, 0), "down": (0, CHUNK_BYTES)}.items():
+            ups, downs = ([size] * 2 * _LINK_STREAMS for size in sizes)
+            seconds = best_seconds(lambda: list(streams.map(syncer.echo, ups, downs)), tries=2)  # noqa: B023
+            yield Reading("link", measure, 8 * CHUNK_BYTES * len(ups) / seconds / 1e9, "Gbit/s")
+
+
+def flags(readings: list[Reading], baseline: Mapping[str, float]) -> Iterator[str]:
+    """Storage and links are shared, and vary too much to be held to a baseline."""
+    of_devices = [each for each in readings if each.is_of_a_device]
+    for reading in of_devices:
+        peers = [each.value for each in of_devices if each.measure == reading.measure and each is not reading]
+        references = {"its baseline": baseline.get(reading.key), "its peers": peers and statistics.median(peers)}
+        for name, reference in references.items():
+            if reference and reading.value < TOLERANCE * reference:
+                share = f"{reading.value / reference:.0%} of {name}"
+                yield f"{reading.key} is at {reading.value:.3g} {reading.unit}, {share} ({reference:.3g})."
+
+
+def baseline_file(shape: Shape) -> Location:
+    folder = Location.of(os.environ.get("XDG_STATE_HOME") or "~/.local/state")
+    return folder / f"diloco/baselines/{host_name()}.{shape.chip.name}.json"
+
+
+def read_baseline(file: Location) -> dict[str, float]:
+    return (read_document(file, "baseline") or {}).get("readings", {})
+
+
+def save_baseline(file: Location, values: Mapping[str, float]) -> None:
+    write_document(file, "baseline", {"readings": values})
+
+
+def check_at_start(shape: Shape, record: Callable[..., None]) -> None:
+    """It only warns: whether the island keeps up is for its steps to show."""
+    readings = list(measure_devices(shape, is_quick=True))
+    try:
+        problems = list(flags(readings, read_baseline(baseline_file(shape))))
+    except DilocoError as error:
+        problems = [str(error)]
+    record("doctor", host_name=host_name(), readings=[each._asdict() for each in readings], flags=problems)
+    for problem in problems:
+        record("warning", message=f"on {host_name()}, {problem}")
+
+
+_TRIES = 5
+
+
+def best_seconds(work: Callable[[], object], tries: int = _TRIES) -> float:
+    """After one try that compiles, connects or fills a cache."""
+    times = []
+    for _ in range(tries + 1):
+        began = time.perf_counter()
+        jax.block_until_ready(work())
+        times.append(time.perf_counter() - began)
+    return min(times[1:])
+
+
+def teraflops(device: Any) -> float:
+    side, dtype = (1024, jnp.float32) if device.platform == "cpu" else (8192, jnp.bfloat16)
+    # Random, since a chip that multiplies constants draws less power, and is throttled less.
+    matrix = jax.device_put(np.random.default_rng(0).standard_normal((side, side), np.float32).astype(dtype), device)
+    product = jax.jit(jnp.matmul)
+    return 2 * side**3 / best_seconds(lambda: product(matrix, matrix)) / 1e12
+
+
+def memory_bytes(device: Any) -> int:
+    return (device.memory_stats() or {}).get("bytes_limit") or psutil.virtual_memory().total
+
+
+def memory_gigabytes_per_second(device: Any) -> float:
+    values = jnp.zeros(2**24 if device.platform == "cpu" else 2**28, jnp.float32, device=device)
+    increment = jax.jit(lambda x: x + 1, donate_argnums=0)
+
+    def read_and_write() -> jax.Array:
+        nonlocal values
+        return (values := increment(values))
+
+    return 2 * values.nbytes / best_seconds(read_and_write) / 1e9
+
+
+def all_reduce_gigabytes_per_second(devices: Sequence[Any]) -> float:
+    """What each device sends, in a ring."""
+    mesh, each = Mesh(np.array(devices), "all"), 2**20 if devices[0].platform == "cpu" else 2**26
+    values = jnp.ones((len(devices), each), device=NamedSharding(mesh, PartitionSpec("all")))
+    total = jax.jit(lambda x: x.sum(axis=0), out_shardings=NamedSharding(mesh, PartitionSpec()))
+    return 2 * (len(devices) - 1) / len(devices) * 4 * each / best_seconds(lambda: total(values)) / 1e9

@@ -1,0 +1,105 @@
+"""Starting the processes of a run on this machine."""
+
+import contextlib
+import os
+import signal
+from collections import deque
+from collections.abc import Iterator
+from pathlib import Path
+
+from diloco_cli.errors import LOG_MARK, REGROUP_EXIT_CODE, REPLACE_EXIT_CODE, StorageError
+from diloco_cli.spec.run import RunSpec
+from diloco_cli.spec.topology import IslandSpec
+from diloco_cli.store.directory import RunDirectory
+from diloco_cli.store.location import absolute
+from diloco_cli.worker.devices import gpu_environment
+from diloco_cli.worker.fork_server import Forked, Order, fork
+
+SYNCER = "syncer"
+
+# Islands that fill every core must not keep the syncer from answering them.
+_ISLAND_NICENESS = 5
+
+
+class Child:
+    """Leads a process group of its own: Ctrl-C reaches only the parent, and helpers end with the child."""
+
+    def __init__(self, role: str, host: int | None, process: Forked, log: Path, log_start: int) -> None:
+        """`host` is None where the role has only one."""
+        self.name, self.host = role if host is None else f"host {host} of {role}", host
+        self.process, self.log, self._log_start = process, log, log_start
+
+    @property
+    def running(self) -> bool:
+        return self.process.poll() is None
+
+    @property
+    def was_preempted(self) -> bool:
+        return self.process.returncode in (-signal.SIGTERM, 128 + signal.SIGTERM, REGROUP_EXIT_CODE, REPLACE_EXIT_CODE)
+
+    @property
+    def blame(self) -> tuple[bool, bool, bool]:
+        """Orders the hosts of an island that have exited. Those that only followed end in a library's error."""
+        code = self.process.returncode
+        return code in (-signal.SIGKILL, -signal.SIGTERM), bool(code and self._own_causes()), code != 0
+
+    @property
+    def outcome(self) -> str:
+        code = self.process.wait()
+        if code == REGROUP_EXIT_CODE:
+            return ": ".join(["exited to form again", *self._own_causes()[-1:]]).rstrip(".")
+        if code == REPLACE_EXIT_CODE:
+            return "exited to be replaced"
+        if self.was_preempted:
+            return "got SIGTERM"
+        if code < 0:
+            return f"was ended by signal {-code} ({signal.strsignal(-code)})"
+        # Libraries go on printing as the process exits, so our own message need not be the last line.
+        causes = self._own_causes() or deque(self._lines(), maxlen=1)
+        return f"exited with code {code}" + (f": {causes[-1].rstrip('.')}" if causes else "")
+
+    def kill(self) -> None:
+        # macOS refuses to signal a group that holds only zombies.
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+
+    def _lines(self) -> Iterator[str]:
+        with self.log.open("rb") as log:
+            log.seek(self._log_start)
+            yield from filter(None, (line.decode(errors="replace").strip() for line in log))
+
+    def _own_causes(self) -> list[str]:
+        return [line.removeprefix(LOG_MARK) for line in self._lines() if line.startswith(LOG_MARK)]
+
+
+class Spawner:
+    """Children exit when the write end of `lifeline` closes."""
+
+    def __init__(self, run: RunDirectory, spec: RunSpec, lifeline: int | None) -> None:
+        self._run, self._spec, self._lifeline = run, spec, lifeline
+
+    def syncer(self) -> Child:
+        return self._spawn(SYNCER, None, ["syncer"], {}, niceness=0)
+
+    def island(self, island: IslandSpec, host: int, dial: str | None = None) -> Child:
+        arguments = ["island", f"--name={island.name}", f"--host={host}", *([f"--syncer={dial}"] if dial else [])]
+        environment = gpu_environment(self._spec, island, host)
+        return self._spawn(
+            island.name, host if island.shape.hosts > 1 else None, arguments, environment, _ISLAND_NICENESS
+        )
+
+    def _spawn(
+        self, role: str, host: int | None, arguments: list[str], environment: dict[str, str], niceness: int
+    ) -> Child:
+        path = self._run.log(f"{role}.host-{host}" if host else role)
+        try:
+            path.parent.mkdir(exist_ok=True)
+            log = path.open("ab", buffering=0)
+        except OSError as error:
+            raise StorageError(path, error) from None
+        with log:
+            log_start = log.tell()
+            order = Order([*arguments, absolute(str(self._run.path))], environment, niceness)
+            process = fork(order, log, self._lifeline, self._spec.failure.startup_seconds)
+        return Child(role, host, process, path, log_start)

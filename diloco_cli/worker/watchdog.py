@@ -1,0 +1,87 @@
+"""Ends a process that is frozen or stuck, where no supervisor would. Imports little, since it is also a program.
+
+The process keeps the time of a file at the moment by which it promises its next sign of life. Run with a process
+id, this kills that process once the promise is broken. Run without, it is a liveness probe for a container.
+"""
+
+import contextlib
+import math
+import os
+import select
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+from diloco_cli.errors import log_cause
+
+ARGUMENTS = ("-P", "-m", "diloco_cli.launch.watchdog")
+_LOOK_SECONDS = 0.5
+
+
+class Pulse(contextlib.AbstractContextManager["Pulse"]):
+    """Unless it is entered, nothing watches it."""
+
+    def __init__(self, frozen_seconds: float) -> None:
+        self.expect(math.inf, frozen_seconds)
+
+    def expect(self, stuck_seconds: float, frozen_seconds: float) -> None:
+        """From now on: the longest time between two beats, and the longest for which no thread runs at all."""
+        self.beat()
+        self._stuck_seconds, self._frozen_seconds = stuck_seconds, frozen_seconds
+
+    def beat(self) -> None:
+        self._last_beat = time.monotonic()
+
+    def __enter__(self) -> "Pulse":
+        self._file, self._ended = _file_of(os.getpid()), threading.Event()
+        self._file.touch()
+        self._promise()
+        command = [sys.executable, *ARGUMENTS, str(os.getpid())]
+        self._watchdog = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
+        threading.Thread(target=self._keep_promising, name="pulse", daemon=True).start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._ended.set()
+        self._watchdog.communicate()
+
+    def _promise(self) -> None:
+        deadline = min(self._last_beat + self._stuck_seconds, time.monotonic() + self._frozen_seconds)
+        with contextlib.suppress(FileNotFoundError):
+            os.utime(self._file, (deadline, deadline))
+
+    def _keep_promising(self) -> None:
+        while not self._ended.wait(_LOOK_SECONDS):
+            self._promise()
+
+
+def _file_of(pid: int | str) -> Path:
+    return Path(tempfile.gettempdir(), f"diloco-pulse-{pid}")
+
+
+def _is_overdue(file: Path) -> bool:
+    with contextlib.suppress(FileNotFoundError):
+        return file.stat().st_mtime < time.monotonic()
+    return False
+
+
+def _watch(pid: int) -> None:
+    """Standard input closes when the process ends. If both were suspended together, it gets time to wake."""
+    strikes = 0
+    while strikes < 3 and not select.select([sys.stdin], [], [], _LOOK_SECONDS)[0]:
+        strikes = strikes + 1 if _is_overdue(_file_of(pid)) else 0
+    _file_of(pid).unlink(missing_ok=True)
+    if strikes == 3:
+        log_cause("The process is frozen or stuck, and is killed.")
+        os.kill(pid, signal.SIGKILL)
+
+
+def main() -> None:
+    if sys.argv[1:]:
+        _watch(int(sys.argv[1]))
+    elif any(map(_is_overdue, _file_of("*").parent.glob(_file_of("*").name))):
+        sys.exit("The process is frozen or stuck.")

@@ -1,0 +1,83 @@
+"""A syncer and two islands on three machines, of which only the syncer's has the run and its data."""
+
+import contextlib
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import time
+
+import pytest
+
+from diloco_cli.cli.config.compose import quoted
+from support.command import AWKWARD, DILOCO, ENDLESS, NIMBLE, Background, diloco, events, merged_again, summary
+from support.corpora import DOCUMENTS, saved
+
+pytestmark = pytest.mark.cluster
+HUB = "10.7.0.1"
+
+
+class Machine(contextlib.AbstractContextManager):
+    """Network and mount namespaces, which last until this is left."""
+
+    def __init__(self, hidden=None):
+        hide = f"mount -t tmpfs none {shlex.quote(str(hidden))}" if hidden else ":"
+        command = ["unshare", "--net", "--mount", "sh", "-c", f"{hide} && ip link set lo up && echo && cat"]
+        self.holder = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        assert self.holder.stdout.readline()
+        self.prefix = "nsenter", f"--target={self.holder.pid}", "--net", "--mount"
+
+    def ip(self, *commands):
+        subprocess.run([*self.prefix, "ip", "-batch", "-"], input="\n".join(commands), text=True, check=True)
+
+    def __exit__(self, *_):
+        self.holder.communicate()
+
+
+def test_they_train_over_tls_and_outlast_a_link_that_goes_down(namespace, tmp_path):
+    private = tmp_path / "hub"
+    path, text = private / AWKWARD, saved(private, "".join(DOCUMENTS))
+    data = "data=text", f"data.paths={text}", f"data.cache={private}/tokens"
+    settings = f"run.dir={quoted(str(path))}", f"run.name={quoted(AWKWARD)}", f"network.advertise={HUB}"
+    result = diloco("train", "platform=manual", *ENDLESS, *NIMBLE, "failure.heartbeat_seconds=4", *data, *settings)
+    syncer_command, *_, island_command = map(shlex.split, re.findall("^  diloco (.*)", result.stdout, re.MULTILINE))
+    (tmp_path / "secrets").mkdir()
+    for name in ("token", "certificate.pem"):
+        shutil.copy(path / "secrets" / name, tmp_path / "secrets")
+
+    with contextlib.ExitStack() as stack:
+        hub, *others = (stack.enter_context(Machine(hidden)) for hidden in (None, private, private))
+        hub.ip("link add switch type bridge", f"addr add {HUB}/24 dev switch", "link set switch up")
+        islands = []
+        for number, machine in enumerate(others):
+            hub.ip(
+                f"link add to{number} type veth peer wire netns {machine.holder.pid}",
+                f"link set to{number} master switch up",
+            )
+            machine.ip(f"addr add 10.7.0.{number + 2}/24 dev wire", "link set wire up")
+            own = f"--name=island-{number}", f"--secrets={tmp_path}/secrets", f"--scratch={tmp_path}/scratch-{number}"
+            islands.append(stack.enter_context(Background(path, *island_command, *own, prefix=machine.prefix)))
+        run = stack.enter_context(Background(path, *syncer_command, prefix=hub.prefix))
+
+        merged_again(run, "island-0", "island-1")
+        run.until("checkpoint")
+        hub.ip("link set to1 down")
+        lost = run.until("island_lost", island="island-1")["time"]
+        run.until("round", after=lost, islands=["island-0"])
+        stranger = [*others[0].prefix, DILOCO, *island_command, f"--secrets={tmp_path}/secrets"]
+        refusal = subprocess.run(stranger, env=os.environ | {"DILOCO_TOKEN": "guess"}, capture_output=True, text=True)
+        assert (refusal.returncode, "token is missing or wrong" in refusal.stderr) == (1, True)
+        mended = time.time()
+        hub.ip("link set to1 up")
+        run.until("recovery", lost="island-1")
+        assert diloco("stop", path).returncode == 0
+        assert [each.wait() for each in (run, *islands)] == [0, 0, 0]
+
+    steps = [step for step in events(path, "step") if step["island"] == "island-1"]
+    assert [step["step"] for step in steps] == list(range(1, len(steps) + 1)), "no event is lost or repeated"
+    assert steps[0]["time"] < lost < mended < steps[-1]["time"]
+    assert summary(path)["tokens"] == sum(step["tokens"] for step in events(path, "step"))
+    assert len(events(path, "island_started")) == 2
+    assert list(tmp_path.glob("scratch-1/tokens-*/manifest.json"))
+    assert list(tmp_path.glob("scratch-1/*/island-1"))

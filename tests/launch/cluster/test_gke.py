@@ -1,0 +1,187 @@
+"""`platform=gke` against a real API server, with the run in an object store."""
+
+import json
+import signal
+import subprocess
+import sys
+from collections import defaultdict
+
+import psutil
+import pytest
+import yaml
+
+from diloco_cli.cli.config.compose import quoted
+from diloco_cli.worker import watchdog
+from support.command import AWKWARD, DILOCO, QUICK, diloco, eventually
+from support.corpora import DOCUMENTS, saved
+from support.pods import Pods
+
+pytestmark = pytest.mark.cluster
+EVERYTHING = "jobsets,services,secrets"
+TINY_FLEET = (
+    *(each for each in QUICK if not each.startswith("topology.")),
+    "platform=gke",
+    "topology=fleet",
+    "topology.pools={far:{count:2,accelerator:cpu-1,region:us-east5}}",
+    "topology.syncer_region=us-west1",
+)
+
+
+@pytest.fixture
+def site(kubernetes, tmp_path, monkeypatch):
+    """With a shared volume, so that no bucket is needed."""
+    gke = {"image": "registry.example/diloco:1", "clusters": kubernetes.clusters, "syncer_ip": "127.0.0.1"}
+    gke |= {"volume_claim": "shared", "volume_path": str(tmp_path)}
+    data = {"paths": str(saved(tmp_path, "".join(DOCUMENTS) * 40)), "tokenizer": "bytes"}
+    saved(tmp_path, yaml.safe_dump({"runs": str(tmp_path / "runs"), "data": data, "gke": gke}), "site.yaml")
+    monkeypatch.setenv("DILOCO_SITE", str(tmp_path / "site.yaml"))
+    claim = {"accessModes": ["ReadWriteMany"], "resources": {"requests": {"storage": "1Ti"}}}
+    for name in kubernetes.clusters:
+        metadata = {"name": "shared", "namespace": name}
+        kubernetes.kubectl(
+            "apply",
+            "-f-",
+            stdin={"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": metadata, "spec": claim},
+        )
+    yield tmp_path / "runs"
+    kubernetes.kubectl("delete", f"{EVERYTHING},pods", "-A", "--force", "-l", "app.kubernetes.io/name=diloco")
+
+
+def submit(*overrides):
+    result = diloco("train", *overrides, "platform.confirm=false")
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+def status(path):
+    return json.loads(diloco("status", path, "--json").stdout)
+
+
+@pytest.mark.parametrize(
+    ("experiment", "islands"), [("gemma12b_mixed", 8), ("gemma27b_multislice", 4), ("tpu_smoke", 2)]
+)
+def test_each_tpu_experiment_is_submitted_seen_and_stopped(experiment, islands, site, kubernetes):
+    submit(f"+experiment={experiment}", f"run.name=Sweep_{experiment}_With_A_Very_Long_Name")
+    jobsets, (path,) = kubernetes.get("jobsets"), site.iterdir()
+    # The definition says little about a Job, so those are vetted as the controller would create them.
+    jobs = [
+        {"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": f"{each['metadata']['name']}-s-0"}}
+        | each["spec"]["replicatedJobs"][0]["template"]
+        for each in jobsets
+    ]
+    kubernetes.kubectl("create", "--dry-run=server", "-f-", stdin={"apiVersion": "v1", "kind": "List", "items": jobs})
+    assert len(jobsets) == islands + 1
+    assert (report := status(path))["state"] == "running"
+    assert [island["scheduler"] for island in report["islands"]] == ["it has no pods yet"] * islands
+    assert diloco("stop", path).stdout.startswith("Stopped")
+    assert kubernetes.get(EVERYTHING) == []
+
+
+def test_the_flagship_is_one_command_and_can_be_operated(site, kubernetes):
+    command = [DILOCO, "train", "+experiment=gemma12b", "run.name=big", "platform.syncer_ip=null"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as launcher:
+        print("y", file=launcher.stdin, flush=True)
+        (service,) = eventually(lambda: kubernetes.get("services") or launcher.poll(), "the Service")
+        patch = json.dumps({"status": {"loadBalancer": {"ingress": [{"ip": "10.1.2.3"}]}}})
+        kubernetes.kubectl(
+            "patch", "service", service["metadata"]["name"], "-n", "us-central1", "--subresource=status", "-p", patch
+        )
+        assert "chip-hours" in launcher.communicate()[0]
+    assert launcher.returncode == 0
+    jobsets = {each["metadata"]["labels"]["app.kubernetes.io/component"]: each for each in kubernetes.get("jobsets")}
+    assert [jobsets[f"island-{n}"]["metadata"]["namespace"][3:7] for n in (0, 1, 3, 7)] == [
+        "west",
+        "sout",
+        "cent",
+        "east",
+    ]
+    assert "--syncer=10.1.2.3:7447" in (site / "big/manifests/island-0.yaml").read_text()
+    assert "--syncer=10.1.2.3:7447" in json.dumps(jobsets["island-7"])
+    assert ".us-central1.svc:7447" in json.dumps(jobsets["island-3"])
+    assert [len(each["metadata"]["ownerReferences"]) for each in kubernetes.get("secrets")] == [4, 2, 2, 1]
+
+    template = jobsets["island-0"]["spec"]["replicatedJobs"][0]["template"]["spec"]["template"]
+    template["metadata"] |= {"name": "pod", "namespace": "us-west1"}
+    kubernetes.kubectl("create", "-f-", stdin={"apiVersion": "v1", "kind": "Pod"} | template)
+    condition = {"type": "PodScheduled", "status": "False", "reason": "Unschedulable", "message": "no [bold]TPU"}
+    patch = json.dumps({"status": {"conditions": [condition]}})
+    kubernetes.kubectl("patch", "pod", "pod", "-n", "us-west1", "--subresource=status", "-p", patch)
+    assert "island-0: Unschedulable: no [bold]TPU" in diloco("status", site / "big").stdout
+
+    assert "is live" in diloco("resume", site / "big").stderr
+    assert diloco("join", site / "big", "platform.spot=true").returncode == 0
+    assert status(site / "big")["islands"][-1]["name"] == "island-8"
+    assert diloco("stop", site / "big").returncode == 0
+    assert kubernetes.get(EVERYTHING) == []
+    assert diloco("resume", site / "big", "platform.confirm=false", "platform.syncer_ip=10.1.2.3").returncode == 0
+    assert len(kubernetes.get("jobsets")) == 9
+
+
+def test_what_is_refused_or_fails_halfway_leaves_nothing(site, kubernetes):
+    wrong = diloco("train", *TINY_FLEET, "platform.clusters.us-east5.context=typo", "platform.service_account=absent")
+    assert wrong.returncode == 2
+    assert "In the context typo" in wrong.stderr
+    assert 'serviceaccounts "absent" not found' in wrong.stderr
+    unconfirmed = diloco("train", *TINY_FLEET)
+    assert (unconfirmed.returncode, "platform.confirm=false" in unconfirmed.stderr) == (2, True)
+
+    # A quota that each JobSet passes alone, and that the second one exceeds.
+    room = {"count/jobsets.jobset.x-k8s.io": "1"}
+    quota = {"apiVersion": "v1", "kind": "ResourceQuota", "metadata": {"name": "one", "namespace": "us-east5"}}
+    kubernetes.kubectl("create", "-f-", stdin=quota | {"spec": {"hard": room}})
+    patch = json.dumps({"status": {"hard": room, "used": dict.fromkeys(room, "0")}})
+    kubernetes.kubectl("patch", "quota", "one", "-n", "us-east5", "--subresource=status", "-p", patch)
+    try:
+        halfway = diloco("train", *TINY_FLEET, "platform.confirm=false", "run.name=half")
+    finally:
+        kubernetes.kubectl("delete", "quota", "one", "-n", "us-east5")
+    assert (halfway.returncode, "island-1" in halfway.stderr, "exceeded quota" in halfway.stderr) == (1, True, True)
+    assert kubernetes.get(EVERYTHING) == list((site / "half").iterdir()) == []
+
+
+def test_the_manifests_train_a_run_in_a_bucket_through_a_freeze_and_a_kill(
+    site, kubernetes, bucket, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))  # as in a container, the probe sees no other run's pulse
+    path = f"gs://bucket/runs/{AWKWARD}"
+    submit(
+        *TINY_FLEET,
+        f"run.dir={quoted(path)}",
+        f"platform.env.NOTE={quoted(AWKWARD)}",
+        "data.paths=" + str(tmp_path / "text.txt"),
+        "data=text",
+        "data.cache=/not/shared",
+        "train.steps=150",
+        "train.min_step_seconds=0.1",
+        "checkpoint.every_seconds=4",
+        "failure.standby=1",
+        "failure.quorum=2",
+        "failure.heartbeat_seconds=6",
+        "chaos.faults=[{kind:kill,target:syncer,at_share:0.6}]",
+    )
+
+    def happened(kind, **fields):
+        assert pods.are_running, (tmp_path / "syncer.log").read_text()
+        return any(event["event"] == kind and fields.items() <= event.items() for event in bucket.events())
+
+    with Pods(tmp_path, kubernetes.get("jobsets"), kubernetes.get("secrets")[0]) as pods:
+        eventually(lambda: happened("island_standby") and happened("round"), "training")
+        (victim,), probe = pods.running["island-0"], [sys.executable, *watchdog.ARGUMENTS]
+        assert psutil.Process(victim.pid).environ()["NOTE"] == AWKWARD
+        assert subprocess.run(probe).returncode == 0
+        victim.send_signal(signal.SIGSTOP)
+        eventually(lambda: happened("island_joined", island="island-2", replaces="island-0"), "the standby")
+        pods.wait()
+
+    assert pods.exit_codes == {"syncer": [-9, 0], "island-0": [-9, 0], "island-1": [0], "island-2": [0]}
+    assert (report := status(path))["state"] == "finished"
+    summary = json.loads(bucket.objects[f"runs/{AWKWARD}/summary.json"][1])
+    assert summary["tokens"] == report["tokens"]
+    assert json.loads(diloco("eval", path, "--json").stdout)["loss"] == pytest.approx(summary["eval_loss"], abs=1e-5)
+    assert bucket.refused == []
+    assert {name.split("/")[2] for name in bucket.objects} >= {"checkpoints", "claims", "compiled", "data", "events"}
+    assert not list(tmp_path.glob("gs:*"))
+    renewals = defaultdict(list)
+    for name, time in bucket.writes:
+        renewals[name].append(time)
+    hurried = {name: len(times) for name, times in renewals.items() if len(times) > times[-1] - times[0] + 5}
+    assert [name for name in hurried if "/checkpoints/" not in name] == [], "an object takes one write a second"

@@ -1,0 +1,140 @@
+"""What a cluster would be sent. Nothing here needs a server."""
+
+import re
+from pathlib import Path
+
+import pytest
+import yaml
+
+from diloco_cli.cli.config.compose import compose_spec
+from diloco_cli.errors import InputError
+from diloco_cli.launch.cluster.choice import scheduler_of
+from diloco_cli.launch.cluster.scheduler import Role, stem
+from support.command import diloco
+from support.specs import make_spec
+
+SITE = Path(__file__).parents[3] / "docs/examples/site.yaml"
+DRAFT = "platform.submit=false"
+
+
+def manifests(*overrides):
+    spec = make_spec(DRAFT, *overrides)
+    roles = [Role(spec, planned_bytes=2**33), *(Role(spec, island) for island in spec.islands)]
+    return scheduler_of(spec).manifests(roles)
+
+
+def jobset(name, *overrides):
+    return list(yaml.safe_load_all(manifests(*overrides)[f"{name}.yaml"]))[-1]
+
+
+def pod_of(jobset):
+    return jobset["spec"]["replicatedJobs"][0]["template"]["spec"]["template"]["spec"]
+
+
+def test_a_draft_needs_no_tool_or_setting_and_marks_what_is_missing(tmp_path):
+    secrets = {"DILOCO_TOKEN": "hush-1", "WANDB_API_KEY": "hush-2", "HF_TOKEN": "hush-3"}
+    result = diloco("train", "+experiment=gemma12b", DRAFT, cwd=tmp_path, PATH="", **secrets)
+    assert (result.returncode, "FILL-IN marks" in result.stdout) == (0, True), result.stderr
+    files = {path.name: path.read_text() for path in tmp_path.rglob("*") if path.is_file()}
+    assert sorted(files) == [*(f"island-{n}.yaml" for n in range(8)), "syncer.yaml"]
+    assert not any("hush" in text for text in files.values())
+    assert "--syncer=FILL-IN:7447" in files["island-0.yaml"]
+    service, syncer = yaml.safe_load_all(files["syncer.yaml"])
+    assert service["spec"]["type"] == "LoadBalancer"
+    requests = pod_of(syncer)["containers"][0]["resources"]["requests"]
+    assert (requests["cpu"], int(requests["memory"].removesuffix("Mi")) * 2**20 > 12 * 11.7e9) == ("64", True)
+
+
+def test_an_island_is_one_jobset_of_its_slices_and_only_islands_are_spot():
+    settings = "+experiment=gemma27b_multislice", "platform.spot=true", "platform.queue=tpus", "failure=spot"
+    island, syncer = jobset("island-4", *settings), jobset("syncer", *settings)
+    (job,) = island["spec"]["replicatedJobs"]
+    assert (job["replicas"], job["template"]["spec"]["parallelism"]) == (2, 16)
+    assert pod_of(island)["nodeSelector"] == {
+        "cloud.google.com/gke-spot": "true",
+        "cloud.google.com/gke-tpu-accelerator": "tpu-v5p-slice",
+        "cloud.google.com/gke-tpu-topology": "4x4x4",
+    }
+    assert pod_of(island)["containers"][0]["resources"] == {"limits": {"google.com/tpu": "4"}}
+    assert island["metadata"]["labels"]["kueue.x-k8s.io/queue-name"] == "tpus"
+    assert island["spec"]["failurePolicy"]["maxRestarts"] == 1000
+    assert island["spec"]["failurePolicy"]["rules"][0]["action"] == "RestartJobSetAndIgnoreMaxRestarts"
+    assert "nodeSelector" not in pod_of(syncer)
+    assert "DILOCO_KEY" not in str(island)
+
+
+def test_a_tpu_pod_stays_off_the_hosts_network_where_that_would_cost_it_its_service_account():
+    account = "platform.service_account=mine"
+    settings = [(), (account,), (account, "platform.host_network=true")]
+    pods = (pod_of(jobset("island-0", "+experiment=tpu_smoke", *each)) for each in settings)
+    assert [pod.get("hostNetwork") for pod in pods] == [True, None, True]
+
+
+def test_strict_restarts_nothing():
+    for role in ("syncer", "island-0"):
+        assert jobset(role, "platform=gke", "failure=strict")["spec"]["failurePolicy"] == {"maxRestarts": 0}
+        assert "--no-requeue" in manifests("platform=slurm", "failure=strict")[f"{role}.sbatch"]
+
+
+def test_data_parallel_is_one_multislice_jobset_in_one_cluster():
+    settings = "+experiment=gemma12b", "method=data_parallel"
+    assert jobset("island-0", *settings)["spec"]["replicatedJobs"][0]["replicas"] == 8
+    clusters = "platform.clusters={us-west1:{context:a},default:{context:b}}"
+    assert "cannot span clusters" in "".join(scheduler_of(make_spec(DRAFT, *settings, clusters))._setting_problems())
+
+
+def test_slurm_asks_for_each_islands_gpus():
+    script = manifests("+experiment=single_gpu", "platform=slurm", "topology.pools.gpu.slices=2", "platform.cpus=6")
+    assert {"--nodes=2", "--gpus-per-node=1", "--cpus-per-task=6", "--requeue"} <= set(
+        script["island-1.sbatch"].split()
+    )
+
+
+def test_any_run_has_valid_names_of_its_own():
+    names = ["Sweep_" * 20 + end for end in "AB"] + ["0", "_", "é", "a.b-"]
+    stems = [stem(make_spec().with_values("run", name=name, dir=f"gs://b/{name}")) for name in names]
+    assert len(set(stems)) == len(names)
+    for each in stems:
+        assert re.fullmatch("[a-z]([a-z0-9-]*[a-z0-9])?", each)
+        assert len(f"{each}-island-999" + "s" + "99" + "255") <= 54
+
+
+def test_the_example_site_config_completes_the_flagship_and_yields_to_the_user(monkeypatch):
+    monkeypatch.setenv("DILOCO_SITE", str(SITE))
+    spec = compose_spec(["+experiment=gemma12b", "run.name=big", "platform.clusters.us-west1.namespace=mine"])
+    assert (spec.run.dir, spec.compile_cache) == ("gs://my-bucket/runs/big", "gs://my-bucket/compiled")
+    assert (spec.data.name, spec.data.paths, spec.data.block_size) == ("tokens", ("gs://my-bucket/tokens/web",), 1024)
+    assert [each.namespace for each in spec.platform.clusters.values()] == ["mine", *["training"] * 3]
+    smoke = compose_spec(["+experiment=tpu_smoke", "platform.service_account=null"])
+    assert (smoke.data.name, smoke.platform.service_account) == ("stdlib", None)
+    assert compose_spec([]).run.dir is None
+
+
+@pytest.mark.parametrize(
+    ("content", "message"), [("run: x", "site.run is not a key"), ("gke: [", "line 1"), (None, "No such")]
+)
+def test_a_bad_site_config_is_named(content, message, tmp_path, monkeypatch):
+    monkeypatch.setenv("DILOCO_SITE", str(tmp_path / "site.yaml"))
+    if content:
+        (tmp_path / "site.yaml").write_text(content)
+    with pytest.raises(InputError, match=rf"(?s)site\.yaml.*{message}"):
+        compose_spec(["platform=slurm"])
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("platform.image='My Image'", "no name of an image"),
+        ("run.dir=s3://bucket/run", "or gs://BUCKET/FOLDER"),
+        ("run.dir='gs://bucket/a#b'", "a query or a pattern"),
+        ("network.host=127.0.0.1", "cannot be reached from another pod"),
+        ("network.port=0", "would change with each syncer"),
+        ("failure.syncer=promote", "needs platform=local or manual"),
+        ("chaos=partition", "cannot be struck on platform=gke"),
+        ("platform.volume_claim=shared", "go together"),
+        ("platform.clusters.a.contxt=b", "platform.clusters.a.contxt is not a key"),
+    ],
+)
+def test_what_a_platform_cannot_do_is_refused(override, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        make_spec("platform=gke", DRAFT, override)

@@ -1,0 +1,88 @@
+"""`platform=slurm` on a real Slurm of one node."""
+
+import json
+import os
+import subprocess
+
+import psutil
+import pytest
+
+from diloco_cli.cli.config.compose import quoted
+from support.command import AWKWARD, DILOCO, QUICK, Background, diloco, events, eventually, summary
+from support.specs import MICRO
+
+pytestmark = pytest.mark.cluster
+ON_SLURM = *QUICK, "platform=slurm", "platform.confirm=false"
+
+
+def queue():
+    return subprocess.run(["squeue", "-h", "-o", "%j"], capture_output=True, text=True, check=True).stdout.split()
+
+
+def test_a_run_trains_to_its_end_and_a_killed_island_comes_back(slurm, tmp_path):
+    """With a quorum of two, the run cannot end without the island."""
+    path = tmp_path / f"{AWKWARD} 100%j"
+    overrides = "train.steps=100", "train.min_step_seconds=0.1", "failure.quorum=2", "failure.max_unsynced_periods=4"
+    result = diloco(
+        "train", *ON_SLURM, *overrides, f"run.dir={quoted(str(path))}", f"platform.env.NOTE={quoted(AWKWARD)}"
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert len(queue()) == 3
+
+    with Background(path, "status", "--follow", path) as run:
+        run.until("round")
+        victim, survivor = psutil.Process(run.pid("island-1")), run.pid("island-0")
+        assert victim.environ()["NOTE"] == AWKWARD
+        for process in [victim, *victim.children()]:
+            process.kill()
+        run.until("step", after=run.until("island_lost")["time"], island="island-0")
+        assert run.until("recovery")["by"] == "island-1"
+        assert run.wait() == 0
+        assert run.pid("island-0") == survivor
+    assert "island-1 recovered in" in run.output
+    eventually(lambda: not queue(), "every job to end")
+    assert summary(path)["state"] == "finished"
+    assert sorted(log.name for log in path.glob("logs/*")) == ["island-0.log", "island-1.log", "syncer.log"]
+
+
+def test_a_queued_run_says_why_and_can_be_joined_stopped_and_resumed(slurm, tmp_path):
+    def reasons():
+        return [each["scheduler"] for each in json.loads(diloco("status", tmp_path, "--json").stdout)["islands"]]
+
+    wrong = diloco(
+        "train", *ON_SLURM, f"run.dir={tmp_path}", "platform.syncer_partition=all", "platform.partition=absent"
+    )
+    assert (wrong.returncode, "partition" in wrong.stderr, queue(), list(tmp_path.iterdir())) == (1, True, [], [])
+
+    assert diloco("train", *ON_SLURM, f"run.dir={tmp_path}", "platform.options=[--hold]").returncode == 0
+    assert diloco("join", tmp_path).returncode == 0
+    assert reasons() == ["pending (JobHeldUser)"] * 3
+    assert "is live" in diloco("resume", tmp_path).stderr
+    assert diloco("stop", tmp_path).stdout.startswith("Stopped")
+    assert queue() == []
+    assert diloco("resume", tmp_path, "topology.count=1").returncode == 0
+    assert len(queue()) == 2
+    assert diloco("stop", tmp_path).returncode == 0
+    assert [event["state"] for event in events(tmp_path, "run_end")] == ["stopped"] * 2
+
+
+def test_a_job_requeues_itself_when_its_time_is_nearly_up(slurm, tmp_path):
+    def syncers_job(*fields):
+        jobs = subprocess.check_output(["squeue", "-h", "-O", ",".join(["name:99", *fields])], text=True).splitlines()
+        return next(job for job in jobs if "-syncer" in job).split()[1:]
+
+    overrides = "topology.count=1", "platform.options=[--hold]", "failure.max_restarts=0"
+    assert diloco("train", *ON_SLURM, *overrides, f"run.dir={tmp_path}").returncode == 0
+    eventually(lambda: events(tmp_path, "syncer_started"), "the syncer")
+    subprocess.run(["scancel", "--batch", "--signal=USR1", *syncers_job("jobid")], check=True)
+    eventually(lambda: syncers_job("state", "restartcnt") == ["PENDING", "1"], "the job to be queued again")
+    assert diloco("stop", tmp_path).returncode == 0
+
+
+def test_a_sweep_asks_once_and_submits_one_point_at_a_time(slurm, tmp_path):
+    job = *MICRO, "method=data_parallel", "topology.count=1", "eval.count=1", "wandb.mode=disabled", "train.steps=5"
+    command = [DILOCO, "train", "-m", *job, "platform=slurm", "seed=1,2", f"run.dir={tmp_path}"]
+    result = subprocess.run(command, input="y\n", env=os.environ | {"XLA_FLAGS": ""}, capture_output=True, text=True)
+    assert (result.returncode, result.stdout.count("[y/N]")) == (0, 1), result.stdout + result.stderr
+    assert events(tmp_path / "0", "run_end")[0]["time"] < events(tmp_path / "1", "launched")[0]["time"]
+    assert (tmp_path / "results.csv").read_text().count(",finished,") == 2

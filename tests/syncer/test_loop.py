@@ -1,0 +1,63 @@
+"""What the syncer checks for itself, since the protocol never looks inside a payload."""
+
+import json
+import math
+import tarfile
+
+import numpy as np
+import pytest
+
+from diloco_cli.errors import InputError
+from diloco_cli.protocol import messages as m
+from diloco_cli.protocol.actions import Received
+from diloco_cli.store.directory import RunDirectory
+from diloco_cli.syncer.loop import Syncer
+from diloco_cli.transport.framing import WireError
+from diloco_cli.transport.security import Security
+from support.stored import FIXTURES
+
+
+@pytest.fixture
+def syncer(tmp_path):
+    with tarfile.open(min(FIXTURES.glob("*.tar.xz"))) as archive:
+        archive.extractall(tmp_path, filter="data")
+    run = RunDirectory(tmp_path / "sweep/0")
+    with Syncer(run, run.read_spec(), Security("secret"), born=0) as syncer:
+        yield syncer
+
+
+def delivered(syncer, message):
+    syncer._deliver(Received(0, message))
+    (event,) = syncer._inbox.take(0)
+    return event.message
+
+
+def test_a_contributions_peak_is_that_of_its_payload_whatever_its_header_says(syncer):
+    codec, size = syncer._codec, syncer._layout.size
+    contribution = m.Contribution(0, 1, False, steps=1, peak=0.001, payload=codec.allocate(size))
+    (packed := codec.view(contribution.payload)).fill(codec.encode(np.full(size, 1e6)))
+    assert delivered(syncer, contribution).peak >= 1e6
+    packed.scales[-1] = 0x7FC0  # NaN in bf16
+    assert math.isnan(delivered(syncer, contribution).peak)
+
+
+def test_a_copy_must_be_finite_and_match_its_checksum(syncer):
+    def copy(value, error=0):
+        payload = np.full(syncer._layout.size, value, np.float32).data.cast("B")
+        return m.Copy(0, m.Stamp(m.INITIAL, syncer._outer.checksum(payload) + error), payload=payload)
+
+    assert delivered(syncer, copy(1)) == copy(1)
+    with pytest.raises(WireError, match="not finite"):
+        delivered(syncer, copy(math.inf))
+    with pytest.raises(WireError, match="checksum"):
+        delivered(syncer, copy(1, error=1))
+
+
+def test_a_checkpoint_that_loads_but_has_other_bits_is_refused(syncer, tmp_path):
+    assert len(syncer._inherit().fragments) == 3
+    (file,) = tmp_path.glob("sweep/0/checkpoints/*/manifest.json")
+    manifest = json.loads(file.read_text())
+    manifest["stamps"][1][1] ^= 1
+    file.write_text(json.dumps(manifest))
+    with pytest.raises(InputError, match="fragment 1 does not match its checksum"):
+        syncer._inherit()

@@ -1,0 +1,130 @@
+import jax
+import numpy as np
+import pytest
+
+from diloco_cli.algorithm import checksum
+from diloco_cli.algorithm.codecs import CODECS
+from diloco_cli.algorithm.fragments import Layout, Tensor
+from diloco_cli.protocol.actions import Merge
+from diloco_cli.syncer import merger
+from diloco_cli.syncer.merger import OuterOptimizer, as_values
+from support.reference import OuterReference
+from support.specs import make_spec
+
+pytestmark = pytest.mark.usefixtures("optimizing_compiler")
+
+TENSORS = [
+    Tensor("embedding", (50, 48), is_embedding=True),
+    Tensor("stack", (3, 37, 48), is_embedding=False),
+    Tensor("norm", (10,), is_embedding=False),
+    Tensor("scalar", (), is_embedding=False),
+]
+LAYOUT = Layout(TENSORS, 5)
+
+
+def cut(tensors):
+    fragments = [np.zeros(LAYOUT.size, np.float32) for _ in range(LAYOUT.count)]
+    for tensor in TENSORS:
+        rows = np.reshape(tensors[tensor.name], (tensor.rows, tensor.width))
+        for piece in LAYOUT.pieces(tensor, fragments):
+            piece[:], rows = rows[: len(piece)], rows[len(piece) :]
+    return fragments
+
+
+def encoded(codec, values):
+    payload = codec.allocate(values.size)
+    codec.view(payload).fill(codec.encode(values))
+    return payload
+
+
+def random_tensors(rng, scale=1.0):
+    return {tensor.name: np.array(rng.normal(size=tensor.shape) * scale) for tensor in TENSORS}
+
+
+@pytest.mark.parametrize("merge", ["rda", "mean"])
+@pytest.mark.parametrize(("tile_values", "cached_values"), [(2**17, 2**12), (200, 2**12), (600, 400)])
+def test_several_cycles_match_the_reference(merge, tile_values, cached_values, monkeypatch):
+    monkeypatch.setattr(merger, "TILE_VALUES", tile_values)
+    monkeypatch.setattr(merger, "CACHED_VALUES", cached_values)
+    rng, codec = np.random.default_rng(0), CODECS["none"]
+    method = make_spec(f"method.merge={merge}", "method.outer_lr=0.7", "method.outer_momentum=0.9").method
+    optimizer = OuterOptimizer(LAYOUT, method, codec, threads=2)
+    start = random_tensors(rng)
+    reference = OuterReference(start, 0.7, 0.9, {"stack", "norm", "scalar"} if merge == "rda" else set())
+    fragments = cut(start)
+    for _ in range(4):
+        changes = [random_tensors(rng, scale) for scale in (0.1, 0.03, 0.5)]
+        changes[0]["stack"][1, 4] = 0  # one island has no direction here
+        for change in changes:
+            change["stack"][2, 7] = 0  # and here none has
+        weights = rng.dirichlet([1, 1, 1])
+        reference.step([{k: v + change[k] for k, v in reference.params.items()} for change in changes], 7 * weights)
+        for index in range(LAYOUT.count):
+            payloads = tuple(encoded(codec, -cut(change)[index]) for change in changes)
+            result = optimizer.step(Merge(index, fragments[index].data.cast("B"), payloads, tuple(weights)))
+            assert result.checksum == optimizer.checksum(result.values)
+            fragments[index] = as_values(result.values)
+    for name, tensor in LAYOUT.assemble(fragments).items():
+        np.testing.assert_allclose(tensor, reference.params[name], atol=5e-6, err_msg=name)
+
+
+@pytest.mark.parametrize("name", CODECS)
+def test_the_syncer_applies_what_it_sends_and_carries_the_rounding_error(name):
+    rng, codec = np.random.default_rng(1), CODECS[name]
+    method = make_spec("method.merge=mean", "method.outer_lr=0.37", "method.outer_momentum=0").method
+    optimizer = OuterOptimizer(LAYOUT, method, codec, threads=1)
+    values, wanted = np.zeros(LAYOUT.size, np.float32), np.zeros(LAYOUT.size)
+    for _ in range(20):
+        payload, before = encoded(codec, rng.normal(size=LAYOUT.size)), values.copy()
+        wanted -= 0.37 * np.ravel(codec.decode(codec.view(payload)))
+        result = optimizer.step(Merge(0, values.data.cast("B"), (payload,), (1.0,)))
+        assert np.array_equal(values, before), "a pinned copy changed"
+        values = as_values(result.values)
+        assert np.array_equal(values, before - np.ravel(codec.decode(codec.view(result.update))))
+    np.testing.assert_allclose(values - optimizer.error[0], wanted, atol=1e-5)
+
+
+@pytest.mark.parametrize("merge", ["rda", "mean"])
+def test_agreement_runs_from_parallel_through_unrelated_to_opposed(merge):
+    rng, codec = np.random.default_rng(0), CODECS["none"]
+    optimizer = OuterOptimizer(LAYOUT, make_spec(f"method.merge={merge}").method, codec, threads=1)
+    one, other = (cut(random_tensors(rng))[0] for _ in range(2))
+
+    def agreement(second):
+        job = Merge(0, one.data.cast("B"), (encoded(codec, one), encoded(codec, second)), (0.5, 0.5))
+        return optimizer.step(job).agreement
+
+    assert [agreement(3 * one), agreement(other), agreement(-one)] == pytest.approx([1, 0.5**0.5, 0], abs=0.03)
+
+
+@pytest.mark.parametrize("name", CODECS)
+def test_the_syncer_encodes_moves_and_sums_to_the_bits_that_an_island_gets(name):
+    rng, codec, layout = np.random.default_rng(2), CODECS[name], Layout([Tensor("w", (400, 64), False)], 1)
+    magnitudes = 10.0 ** rng.choice(
+        [-44, -39, -33, -30, -27, -12, -3, 0, 11], size=(2, 400, 1)
+    )  # from denormal to huge
+    values, step = (rng.normal(size=(2, 400, 64)) * magnitudes).astype(np.float32)
+    values[::7], step[::5], step[1, 3] = -0.0, 0, 1e9
+    optimizer = OuterOptimizer(layout, make_spec().method, codec, threads=1)
+    optimizer.error[0] = step.ravel()
+    result = optimizer.step(Merge(0, values.data.cast("B"), (encoded(codec, 0 * step),), (1.0,)))
+
+    update = codec.view(result.update)
+    # int2's scale is a sum, whose order may change its last bit.
+    assert np.mean(np.all(update.codes == codec.encode(step).codes, axis=1)) >= (0.99 if name == "int2" else 1)
+    moved = jax.jit(checksum.move, static_argnums=2)(values, update, codec)
+    assert np.asarray(moved).tobytes() == result.values.tobytes()
+    assert result.checksum == int(checksum.checksum(moved, 0)) == optimizer.checksum(result.values)
+
+
+def test_a_merges_arrays_are_reused_only_once_nothing_refers_to_them():
+    rng, codec = np.random.default_rng(3), CODECS["none"]
+    optimizer = OuterOptimizer(LAYOUT, make_spec().method, codec, threads=1)
+    values, kept, addresses = np.zeros(LAYOUT.size, np.float32).data.cast("B"), [], set()
+    for round in range(30):
+        values = optimizer.step(Merge(0, values, (encoded(codec, rng.normal(size=LAYOUT.size)),), (1.0,))).values
+        addresses.add(as_values(values).ctypes.data)
+        if round == 5:
+            kept = [(view, bytes(view)) for view in (values[8:], optimizer.momentum[0][2:], optimizer.error[0].data)]
+    assert [bytes(view) == then for view, then in kept] == [True] * 3
+    assert len(addresses) <= 9

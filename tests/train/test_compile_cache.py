@@ -1,0 +1,42 @@
+import jax
+import numpy as np
+import pytest
+
+from diloco_cli.train.compile_cache import compiler
+from diloco_cli.train.sharding import build_mesh
+from support.specs import make_spec
+
+
+@pytest.fixture
+def loads(tmp_path):
+    """Whether a spec finds the programs of an earlier one."""
+
+    def loads(*overrides):
+        spec, traced = make_spec(f"platform.compile_cache={tmp_path}", *overrides), []
+
+        def lower():
+            traced.append(True)
+            yield "double", jax.jit(lambda x: 2 * x).lower(np.float32(0))
+
+        shape = spec.islands[0].shape
+        assert compiler(spec, shape, build_mesh(shape))("step", lower)["double"](np.float32(2)) == 4
+        return not traced
+
+    assert not loads()
+    return loads
+
+
+def test_a_run_that_differs_in_no_program_traces_nothing(loads):
+    assert loads("seed=3", "optimizer.lr=1", "topology.count=7", "method=streaming")
+
+
+def test_any_other_difference_compiles(loads):
+    changes = "model.window=3", "optimizer.b1=0.5", "train.batch_size=2", "train.remat=full"
+    assert [change for change in (*changes, "train.seq_len=8", "data.start_token=3") if loads(change)] == []
+
+
+def test_a_damaged_entry_is_named_and_replaced(loads, tmp_path, capsys):
+    (entry,) = tmp_path.glob("programs/*")
+    entry.write_bytes(entry.read_bytes()[:99])
+    assert [loads(), loads()] == [False, True]
+    assert f"{entry} cannot be loaded" in capsys.readouterr().err

@@ -1,0 +1,123 @@
+"""What makes a step fit for scale must not change its gradients."""
+
+import functools
+import math
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from diloco_cli.train import attention
+from diloco_cli.train.backend import MeshBackend
+from diloco_cli.train.sharding import build_mesh
+from diloco_cli.train.state import _own_part
+from diloco_cli.train.step import StepPrograms
+from support.specs import MICRO, make_spec
+
+BATCH = np.random.default_rng(0).integers(0, 256, (1, 4, 33), dtype=np.int32)
+BATCH[..., 11] = make_spec().data.start_token
+FSDP_TP = ("topology.devices=4", "mesh.fsdp=2", "mesh.tensor=2")
+
+
+def programs(*overrides):
+    spec = make_spec(*MICRO, *overrides)
+    shape = spec.islands[0].shape
+    return StepPrograms(spec, shape, build_mesh(shape), "plain")
+
+
+@functools.cache
+def seeded_params():
+    return jax.device_get(programs().blueprint.initialize(0))
+
+
+@functools.cache
+def gradients(*overrides):
+    return jax.device_get(jax.jit(programs(*overrides).loss_and_gradients)(seeded_params(), BATCH))
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        ("model.scan=true",),
+        ("model.scan=true", "train.remat=projections"),
+        ("model.scan=false", "train.remat=full", "train.max_logits=7500"),  # 5 chunks, which do not divide 32
+        ("model.scan=true", "train.remat=full", "train.max_logits=2200", *FSDP_TP),
+    ],
+    ids=" ".join,
+)
+def test_scanning_rematerialisation_and_the_chunked_loss_leave_the_gradients_alone(overrides):
+    (loss, found), (plain_loss, expected) = gradients(*overrides), gradients("model.scan=false")
+    assert loss == pytest.approx(plain_loss, rel=1e-6)
+    for name, gradient in expected.items():
+        np.testing.assert_allclose(found[name], gradient, atol=2e-5 * np.abs(gradient).max())
+
+
+def largest_array(step, last_axis):
+    text = jax.jit(step.loss_and_gradients).lower(step.params, step.batch_MBX).as_text()
+    shapes = (list(map(int, shape.split("x"))) for shape in re.findall(r"tensor<([\dx]+)xf32>", text))
+    return max(math.prod(shape) for shape in shapes if shape[-1] == last_axis)
+
+
+def test_the_logits_of_a_large_vocabulary_never_all_exist():
+    step = programs("model.vocab_size=262144", "train.seq_len=1024")
+    assert largest_array(step, 262_144) == make_spec().train.max_logits == 4 * 1024 * 262_144 // 8
+
+
+def test_each_policy_keeps_less_than_the_one_before():
+    def kept(policy):
+        step = programs(f"train.remat={policy}", "model.layers=6")
+        _, pull_back = jax.eval_shape(lambda p: jax.vjp(lambda p: step._sequence_losses(p, BATCH[0]), p), step.params)
+        return sum(leaf.size for leaf in jax.tree.leaves(pull_back))
+
+    assert kept("none") > 2 * kept("projections") > 3 * kept("full")
+
+
+@functools.cache
+def attention_inputs():
+    rng = np.random.default_rng(0)
+    q, k, v = (rng.normal(size=(2, 384, heads, 128)).astype(np.float32) for heads in (4, 2, 2))
+    return q / 11, k, v, np.stack([np.arange(384) // 300, np.arange(384) // 170]).astype(np.int32)
+
+
+def attended(kernel, window):
+    """The result, and its gradients by the queries, keys and values."""
+    *qkv, segments = attention_inputs()
+
+    def run(*qkv):
+        out, pull_back = jax.vjp(lambda *qkv: kernel(*qkv, segments, window), *qkv)
+        return out, *pull_back(jnp.cos(out))
+
+    return jax.jit(run)(*qkv)
+
+
+@pytest.mark.parametrize("window", [None, 100])
+def test_splash_on_a_mesh_matches_plain_attention_in_interpret_mode(window):
+    splash = MeshBackend(build_mesh(make_spec(*FSDP_TP).islands[0].shape), "none", "splash").attend
+    for found, expected in zip(attended(splash, window), attended(attention.plain, window), strict=True):
+        np.testing.assert_allclose(found, expected, atol=2e-5 * np.abs(expected).max())
+
+
+def test_a_step_with_splash_lowers_for_a_tpu(monkeypatch):
+    """Short of the TPU compiler, but Pallas checks its rules for blocks and types here."""
+    monkeypatch.setattr(MeshBackend, "_is_on_cpu", False)
+    spec = make_spec(*MICRO, *FSDP_TP, "model.head_size=128", "train.seq_len=256", "train.compute_dtype=bfloat16")
+    shape = spec.islands[0].shape
+    step = StepPrograms(spec, shape, build_mesh(shape), "splash")
+    traced = jax.jit(step.loss_and_gradients).trace(step.params, step.batch_MBX)
+    kernels = re.findall(r'kernel_name = "splash_mha_([a-z]+)', traced.lower(lowering_platforms=("tpu",)).as_text())
+    assert set(kernels) == {"fwd", "dq", "dkv"}
+
+
+def test_the_arguments_that_cudnn_gets_mean_plain_attention():
+    fused = functools.partial(attention.fused, implementation="xla")
+    for found, expected in zip(attended(fused, 100), attended(attention.plain, 100), strict=True):
+        np.testing.assert_allclose(found, expected, atol=2e-5 * np.abs(expected).max())
+
+
+def test_a_row_is_read_once_however_many_devices_hold_it():
+    like, asked = programs("train.microbatches=2", *FSDP_TP).batch_MBX, []
+    batch = _own_part(like, lambda places: asked.extend(places) or BATCH[0][places])
+    assert asked == [0, 1, 2, 3]
+    np.testing.assert_equal(np.asarray(batch), BATCH.reshape(like.shape))

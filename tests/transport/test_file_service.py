@@ -1,0 +1,50 @@
+import contextlib
+
+import pytest
+
+from diloco_cli.errors import DilocoError, StorageError
+from diloco_cli.store.events import EventReader, EventWriter
+from diloco_cli.store.location import Location
+from diloco_cli.transport.file_service import Desk, Relayed
+from diloco_cli.transport.framing import CHUNK_BYTES, Sizes
+from diloco_cli.transport.security import Security
+from diloco_cli.transport.server import Server
+from support.specs import make_spec
+
+
+@pytest.fixture
+def root(tmp_path, request):
+    desk, security = Desk(Location.of(tmp_path), [str(tmp_path / "elsewhere")]), Security("secret")
+    with contextlib.ExitStack() as stack:
+        server = Server(make_spec().network, security, Sizes(1, 1, 1), 400, print, desk)
+        stack.callback(server.close, 0)
+        yield Relayed.root(server.address, Security(getattr(request, "param", "secret")))
+
+
+def test_an_island_reads_large_files_and_its_events_arrive_in_order(root, tmp_path):
+    (Location.of(tmp_path) / "elsewhere/00000.tokens").write(content := bytes(range(256)) * (CHUNK_BYTES // 128))
+    assert (root / "tokens/0/00000.tokens").read() == content
+    assert (root / "summary.json").read() is None
+    with EventWriter(root / "events", "island-3") as writer:
+        for step in range(9000):
+            writer.record("step", step=step)
+    assert [event["step"] for event in EventReader(tmp_path / "events").read_new()] == list(range(9000))
+    assert len(list(tmp_path.glob("events/*"))) == 2
+
+
+@pytest.mark.parametrize(
+    "name", ["secrets/key.pem", "init/../secrets/token", "/etc/hostname", "tokens/0/../../stop.json"]
+)
+def test_it_reads_and_writes_nothing_else(name, root):
+    with pytest.raises(StorageError, match="does not allow"):
+        (root / name).read()
+    for file in (name, "spec.yaml", "events/syncer.000009.jsonl"):
+        with pytest.raises(StorageError, match="does not allow"):
+            (root / file).create(b"x")
+
+
+@pytest.mark.parametrize("root", ["a guess"], indirect=True)
+def test_it_serves_nobody_without_the_runs_token(root, tmp_path):
+    (tmp_path / "spec.yaml").write_text("private")
+    with pytest.raises(DilocoError, match="token"):
+        (root / "spec.yaml").read()

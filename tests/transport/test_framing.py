@@ -1,0 +1,117 @@
+import contextlib
+import itertools
+import struct
+
+import msgspec
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from diloco_cli.protocol import messages as m
+from diloco_cli.protocol.participant.journal import Journal
+from diloco_cli.transport import framing
+from diloco_cli.transport.framing import Decoder, Outbox, Sizes, WireError, to_chunks
+
+SIZES = Sizes(fragments=4, encoded=34, exact=256)
+STAMP = m.Stamp(m.Version(1, 7), 123)
+MESSAGES = [
+    m.Hello("island-0", 1, 0, 4, 1, False, {"seed": "0"}, (STAMP, None)),
+    m.Stepped(3, 1536, 12, 0.25),
+    m.Contribution(8, 3, False, STAMP, 3, 1536, 0.75, 0.01, memoryview(bytes(range(34)))),
+    m.Contribution(9, 3, True),
+    m.Copy(3, STAMP, None, memoryview(bytes(range(256)))),
+    m.Heartbeat(),
+]
+STREAM = b"".join(to_chunks(MESSAGES))
+
+
+def decode(*chunks, sizes=SIZES):
+    decoder = Decoder(m.ToSyncer, sizes)
+    return [message for chunk in chunks for message in decoder.feed(chunk)]
+
+
+def framed(header):
+    encoded = msgspec.msgpack.encode(header)
+    return struct.pack("<I", len(encoded)) + encoded
+
+
+@given(st.lists(st.integers(0, len(STREAM))))
+def test_a_stream_may_be_cut_into_chunks_anywhere(cuts):
+    edges = [0, *sorted(cuts), len(STREAM)]
+    assert decode(*(STREAM[a:b] for a, b in itertools.pairwise(edges))) == MESSAGES
+
+
+def test_a_stream_that_stops_anywhere_gives_only_whole_messages():
+    ends = [len(b"".join(to_chunks(MESSAGES[: count + 1]))) for count in range(len(MESSAGES))]
+    for length in range(len(STREAM)):
+        assert decode(STREAM[:length]) == MESSAGES[: sum(end <= length for end in ends)]
+
+
+def test_a_long_journal_of_scattered_blocks_gets_through_a_new_connection():
+    journal = Journal(life=1)
+    for step in range(3000):
+        journal.note_step(range(2**40 + 200 * step, 2**40 + 200 * step + 128, 2), rate=0.1)
+    journal.start_over()
+    parts = decode(*to_chunks(task.message for task in journal.send()))
+    assert [part.first + index for part in parts for index in range(len(part.entries))] == list(range(3000))
+
+
+def test_a_large_payload_travels_in_bounded_chunks():
+    copy = m.Copy(0, STAMP, None, memoryview(bytes(range(256)) * 20_000))
+    chunks = list(to_chunks([m.Heartbeat(), copy, m.Heartbeat()]))
+    assert max(map(len, chunks)) == framing.CHUNK_BYTES
+    assert decode(*chunks, sizes=Sizes(1, 0, len(copy.payload))) == [m.Heartbeat(), copy, m.Heartbeat()]
+
+
+@pytest.mark.parametrize(
+    "stream",
+    [
+        struct.pack("<I", 2**31),
+        struct.pack("<I", 0),
+        framed(m.Drain()),
+        framed(m.Copy(4, STAMP)),
+        framed(["Stepped", -1, 0, 0, 0.1]),
+        framed(["Stepped", 1, 0, 0, float("nan")]),
+        framed(["Hello", "../escape", 1, 0, 4, 1, False, {}, []]),
+        framed(["Hello", "island-0", 1, 0, 0, 1, False, {}, []]),
+    ],
+)
+def test_what_is_not_a_message_of_this_run_is_refused(stream):
+    with pytest.raises(WireError):
+        decode(stream)
+
+
+@given(st.lists(st.tuples(st.integers(0, len(STREAM) - 1), st.integers(0, 255)), min_size=1, max_size=4))
+def test_damage_gives_an_error_or_well_formed_messages(damage):
+    stream = bytearray(STREAM)
+    for position, byte in damage:
+        stream[position] = byte
+    with contextlib.suppress(WireError):
+        for message in decode(bytes(stream)):
+            assert isinstance(message, m.ToSyncer)
+            assert len(getattr(message, "payload", b"")) == SIZES.payload(message)
+
+
+def test_an_outbox_sends_what_is_queued_before_it_closes():
+    outbox = Outbox(SIZES)
+    outbox.send(MESSAGES[1])
+    outbox.send(msgspec.structs.replace(MESSAGES[2], payload=m.NO_PAYLOAD), lambda: MESSAGES[2])
+    outbox.close()
+    outbox.send(MESSAGES[3])
+    assert outbox.payloads == 1
+    assert decode(*outbox.chunks()) == MESSAGES[1:3]
+    assert outbox.payloads == 0
+
+
+def test_an_outbox_that_nobody_drains_closes_at_its_bound():
+    outbox = Outbox(SIZES)
+    for _ in range(SIZES.backlog // SIZES.weight(MESSAGES[4])):
+        outbox.send(MESSAGES[4])
+    assert not outbox.overflowed
+    outbox.send(MESSAGES[4])
+    assert outbox.overflowed
+    assert list(outbox.chunks()) == []
+
+
+def test_an_idle_outbox_sends_heartbeats():
+    assert decode(next(Outbox(SIZES).chunks(heartbeat_seconds=0.001))) == [m.Heartbeat()]

@@ -1,0 +1,49 @@
+import os
+import signal
+
+import psutil
+import pytest
+
+from diloco_cli.errors import DilocoError
+from diloco_cli.worker import fork_server
+from support.command import PATIENCE, eventually
+
+
+@pytest.fixture
+def fork(tmp_path):
+    def fork(*arguments, lifeline=None, **environment):
+        with (tmp_path / "log").open("ab", buffering=0) as log:
+            return fork_server.fork(
+                fork_server.Order(list(arguments), environment, niceness=3), log, lifeline, PATIENCE
+            )
+
+    yield fork
+    fork_server.prepare_template().end()
+
+
+def test_a_fork_is_a_process_in_its_own_right_and_outlives_its_template(fork, tmp_path):
+    assert fork("status", str(tmp_path / os.fsdecode(b"caf\xe9\n"))).wait() == 2
+    assert "caf" in (tmp_path / "log").read_text(errors="replace")
+
+    (stuck := tmp_path / "stuck").mkdir()
+    os.mkfifo(stuck / "spec.yaml")
+    killed, orphan = (fork("status", str(stuck)) for _ in range(2))
+    process = psutil.Process(orphan.pid)
+    eventually(lambda: " ".join(process.cmdline()).strip() == f"diloco status {stuck}", "its title")
+    assert (os.getpgid(orphan.pid), process.nice()) == (orphan.pid, min(19, os.nice(0) + 3))
+    (template := process.parent()).terminate()  # which is meant for the forks
+    killed.terminate()
+    assert killed.wait() == -signal.SIGTERM
+
+    template.kill()
+    assert orphan.poll() is None
+    orphan.terminate()
+    assert orphan.wait() == -signal.SIGKILL
+    assert fork("--version").wait() == 0
+
+
+def test_an_import_that_fails_is_named(fork, tmp_path, monkeypatch):
+    (tmp_path / "jax.py").write_text("raise ImportError('half installed')")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    with pytest.raises(DilocoError, match="No process can be started: ImportError: half installed"):
+        fork("--version")
