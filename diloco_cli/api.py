@@ -12,7 +12,7 @@ from diloco_cli.errors import DilocoError, InputError
 from diloco_cli.launch.cluster.submission import confirm_together
 from diloco_cli.launch.operations import obstacles
 from diloco_cli.launch.prepare import unused_path
-from diloco_cli.launch.run_process import Apart
+from diloco_cli.launch.run_process import RunProcess
 from diloco_cli.plan.planner import Planner
 from diloco_cli.plan.schema import Plan
 from diloco_cli.spec.run import RunSpec
@@ -49,7 +49,7 @@ def train(spec: RunSpec) -> Run:
     if not spec.dry_run:
         directory.check_unused()
     confirm_together([spec])
-    child = Apart(spec.with_values("run", dir=str(directory.path)))
+    child = RunProcess(spec.with_values("run", dir=str(directory.path)))
     try:
         child.process.wait()
     except KeyboardInterrupt:

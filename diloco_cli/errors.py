@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 LOG_MARK = "diloco: "  # before an error in a process's log, among whatever its libraries print
 REGROUP_EXIT_CODE = 75  # of a host that is well, and must be started again to form its island anew
-REPLACE_EXIT_CODE = 76  # of a straggler, whose next life is best started elsewhere
+REPLACE_EXIT_CODE = 76  # of a straggler, whose next incarnation is best started elsewhere
 
 
 def log_cause(cause: object) -> None:

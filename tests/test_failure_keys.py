@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 
 from diloco_cli.launch.cluster.scheduler import Role
-from diloco_cli.launch.local.restart_policy import Crew
+from diloco_cli.launch.local.restart_policy import ProcessPool
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.events import EventWriter
 from diloco_cli.worker.processes import Child
-from diloco_cli.worker.rendezvous import Muster
+from diloco_cli.worker.rendezvous import Rendezvous
 from support.command import events
 from support.specs import make_spec
 from support.world import Island, World
@@ -22,7 +22,7 @@ SEEN_ONLY_IN_A_REAL_RUN = {"stragglers.check_at_start"}  # by launch/test_stragg
 
 def fleet(overrides, steps=1000, count=2, present=None):
     world = World(make_spec(f"train.steps={steps}", "train.batch_size=2", f"topology.count={count}", *overrides))
-    return world, world.add_islands(*[1] * (present or len(world.rules.islands)), jitter=0)
+    return world, world.add_islands(*[1] * (present or len(world.settings.islands)), jitter=0)
 
 
 def when(world, event, **fields):
@@ -89,17 +89,17 @@ def steps_at_a_lowered_rate(*overrides):
     world.run(until=40)
     newcomer = Island(world, "island-1")
     world.run(until=60)
-    return sum(step.warmth < 1 for step in newcomer.trace)
+    return sum(step.warmup_factor < 1 for step in newcomer.trace)
 
 
 def restart_after_a_crash(*overrides):
     with tempfile.TemporaryDirectory() as scratch, subprocess.Popen(["false"]) as crashed:
         run = RunDirectory(scratch)
-        with EventWriter(run.events, "test") as writer, Crew(run, make_spec(*overrides), writer) as crew:
+        with EventWriter(run.events, "test") as writer, ProcessPool(run, make_spec(*overrides), writer) as pool:
             (log := Path(scratch, "log")).touch()
-            slot = crew.add("island-0", spawn=None)
-            slot.has_worked = slot.is_working = True
-            crew.plan_restart(slot, Child(slot.name, None, crashed, log, 0))
+            role = pool.add("island-0", spawn=None)
+            role.has_worked = role.is_working = True
+            pool.plan_restart(role, Child(role.name, None, crashed, log, 0))
         return events(Path(scratch))[0]["restart_in"]
 
 
@@ -109,8 +109,11 @@ def is_the_syncer_restarted(*overrides):
 
 def hosts_that_go_on_after_a_minute(*overrides):
     spec = make_spec("topology.hosts=2", *overrides)
-    with tempfile.TemporaryDirectory() as scratch, Muster(RunDirectory(scratch), spec, spec.islands[0], 0) as muster:
-        return muster._group([0], waited=60)
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        Rendezvous(RunDirectory(scratch), spec, spec.islands[0], 0) as rendezvous,
+    ):
+        return rendezvous._group([0], waited=60)
 
 
 def reported(*step_seconds):
@@ -124,7 +127,7 @@ def reported(*step_seconds):
     return scene
 
 
-def highest_rung(*overrides):
+def highest_level(*overrides):
     world, (slow, _) = fleet(overrides)
     slow.step_seconds = 3
     return world.run(until=150).recorded("straggler")[-1]["action"]
@@ -157,11 +160,11 @@ EFFECTS = {
     "max_update_ratio=0.01": (is_a_usual_contribution_refused, False, True),
     "max_resets=1": (refusals_before_dismissal, 4, 2),
     "warmup_steps=3": (steps_at_a_lowered_rate, 8, 3),
-    "stragglers.action=report": (highest_rung, "exclude", "report"),
+    "stragglers.action=report": (highest_level, "exclude", "report"),
     "stragglers.rule=sigma": (reported(1.6, 3, 1, 1, 1), 2, 1),
     "stragglers.deviations=20": (reported(2, 0.9, 1, 1.1), 1, 0),
     "stragglers.slowdown=3": (reported(2, 1, 1), 1, 0),
-    "stragglers.escalate_seconds=45": (highest_rung, "exclude", "reassign"),
+    "stragglers.escalate_seconds=45": (highest_level, "exclude", "reassign"),
     "stragglers.cooldown_seconds=0": (replacements, 1, 3),
     "stragglers.max_replacements=0": (replacements, 1, 0),
 }

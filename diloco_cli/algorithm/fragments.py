@@ -4,7 +4,7 @@ A tensor is a list of rows along its last axis, and every fragment takes a near-
 tensor. Each run sits in a segment of fixed capacity, with at most one row of padding. So all fragments have
 one shape, one compiled program moves any of them, and the cut depends on the model alone.
 
-Segments whose rows are merged alike are stacked into a slab, a [rows, width] matrix. A fragment is its slabs,
+Segments whose rows are merged alike are stacked into a row group, a [rows, width] matrix. A fragment is its row groups,
 one after another, as one flat float32 vector.
 """
 
@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 if TYPE_CHECKING:
     from diloco_cli.spec.abstract_model import Weight
 
-BLOCK = 64  # values that share a scale; every slab is a whole number of blocks
+BLOCK = 64  # values that share a scale; every row group is a whole number of blocks
 
 Values = NDArray[np.float32]
 
@@ -43,7 +43,7 @@ class Tensor:
 @dataclass(frozen=True)
 class Segment:
     tensor: Tensor
-    first_row: int  # within its slab
+    first_row: int  # within its row group
     capacity: int
     bounds: tuple[int, ...]  # fragment p holds the tensor's rows from bounds[p] up to bounds[p + 1]
 
@@ -52,7 +52,7 @@ class Segment:
 
 
 @dataclass(frozen=True)
-class Slab:
+class RowGroup:
     offset: int  # in values, within a fragment
     rows: int
     width: int
@@ -64,7 +64,7 @@ class Slab:
         return self.rows * self.width
 
     def of(self, values: Values) -> Values:
-        """This slab's part of a flat fragment, as a view."""
+        """This row group's part of a flat fragment, as a view."""
         return values[self.offset : self.offset + self.size].reshape(self.rows, self.width)
 
 
@@ -83,14 +83,14 @@ class Layout:
         self.count = count
         self.parameters = [0] * count  # of each fragment, without padding
         self.size = 0  # values in any fragment, with padding
-        self.slabs: list[Slab] = []
+        self.groups: list[RowGroup] = []
         for (width, is_embedding), alike in itertools.groupby(sorted(self.tensors, key=_kind), key=_kind):
             segments, rows = [], 0
             for tensor in alike:
                 segments.append(Segment(tensor, rows, -(-tensor.rows // count), self._deal_rows(tensor)))
                 rows += segments[-1].capacity
             rows = round_up(rows, rows_per_block(width))
-            self.slabs.append(Slab(self.size, rows, width, is_embedding, tuple(segments)))
+            self.groups.append(RowGroup(self.size, rows, width, is_embedding, tuple(segments)))
             self.size += rows * width
 
     @classmethod
@@ -99,9 +99,9 @@ class Layout:
 
     def pieces(self, tensor: Tensor, fragments: Sequence[Values]) -> Iterator[Values]:
         """Views of a tensor's rows, in order, inside whole flat fragments."""
-        slab, segment = next((a, b) for a in self.slabs for b in a.segments if b.tensor == tensor)
+        group, segment = next((a, b) for a in self.groups for b in a.segments if b.tensor == tensor)
         for index, values in enumerate(fragments):
-            yield slab.of(values)[segment.first_row : segment.first_row + segment.rows_in(index)]
+            yield group.of(values)[segment.first_row : segment.first_row + segment.rows_in(index)]
 
     def assemble(self, fragments: Sequence[Values]) -> dict[str, Values]:
         return {t.name: np.concatenate(list(self.pieces(t, fragments))).reshape(t.shape) for t in self.tensors}

@@ -2,4 +2,6 @@
 
 import time
 
-born = time.monotonic()  # before the slow imports, so that they count as start-up; in a fork, when it was asked for
+started_at = (
+    time.monotonic()
+)  # before the slow imports, so that they count as start-up; in a fork, when it was asked for

@@ -88,9 +88,9 @@ def _dispatch(arguments: list[str]) -> int:
             if command not in _USE_WHAT_JAX_FINDS:
                 os.environ["JAX_PLATFORMS"] = "cpu"  # an island then asks for its own kind of chip
             if command == "train" and not any(map(_TRAINS_NOTHING_HERE.match, rest)):
-                from diloco_cli.worker.fork_server import prepare_template
+                from diloco_cli.worker.fork_server import start_fork_server
 
-                prepare_template()  # whose imports take longer than all that this process has to do first
+                start_fork_server()  # whose imports take longer than all that this process has to do first
             return load(command).run(rest)
     hint = did_you_mean(arguments[0], COMMANDS, prefix="diloco ") or f" Use {one_of(COMMANDS)}."
     raise InputError(f"{arguments[0]} is not a command.{hint}")

@@ -15,5 +15,5 @@ if __name__ == "__main__":
     load("island")  # what a syncer needs beyond that would only take up memory in islands
     order = fork_server.serve(int(sys.argv[1]))
     setproctitle(" ".join(["diloco", *order.arguments]).encode(errors="replace").decode())
-    cli.born, sys.argv[1:] = order.asked, order.arguments
+    cli.started_at, sys.argv[1:] = order.asked, order.arguments
     main()

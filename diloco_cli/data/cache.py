@@ -9,9 +9,9 @@ from rich.console import Console
 
 from diloco_cli import wording
 from diloco_cli.data import files, preparing
-from diloco_cli.data.preparing import Headway
-from diloco_cli.data.shards import Manifest, Shards, read_manifest
-from diloco_cli.data.sources import Source, sources
+from diloco_cli.data.preparing import PreparationProgress
+from diloco_cli.data.shards import TokenManifest, TokenShards, read_manifest
+from diloco_cli.data.sources import TextSource, sources
 from diloco_cli.data.tokenizer import Tokenizer
 from diloco_cli.errors import InputError
 from diloco_cli.spec.data import BYTES, Data, HubData, TextData, TokenData, Untokenized
@@ -41,7 +41,7 @@ def absolute_if_here(name: str) -> str:
 
 def tokenizer_of(data: Data) -> Tokenizer:
     if isinstance(data, TokenData):
-        stored = Tokenizer.stored(Shards(data.paths[0]).folder)
+        stored = Tokenizer.stored(TokenShards(data.paths[0]).folder)
         if data.tokenizer and Tokenizer.load(data.tokenizer).fingerprint != stored.fingerprint:
             raise InputError(f"{data.paths[0]} was not prepared with data.tokenizer={data.tokenizer}. Leave that null.")
         return stored
@@ -56,13 +56,13 @@ def check_vocabulary(tokenizer: Tokenizer, vocab_size: int) -> None:
         )
 
 
-def provide(data: Data, tokenizer: Tokenizer, keep_tokens: bool = False) -> tuple[Data, list[Manifest]]:
+def provide(data: Data, tokenizer: Tokenizer, keep_tokens: bool = False) -> tuple[Data, list[TokenManifest]]:
     """The section, with the folders of its tokens recorded in it. `keep_tokens` takes those recorded before."""
     folders = data.paths if isinstance(data, TokenData) else data.prepared
     if isinstance(data, Untokenized) and not keep_tokens:
         folders = tuple(_small_or_cached(source, tokenizer, data) for source in sources(data))
-    manifests: dict[str, Manifest] = {}
-    for prepared in map(Shards, folders):
+    manifests: dict[str, TokenManifest] = {}
+    for prepared in map(TokenShards, folders):
         if prepared.manifest.tokenizer_fingerprint != tokenizer.fingerprint:
             raise InputError(
                 f"{prepared.folder} was prepared with {prepared.manifest.tokenizer}, not {tokenizer.name}."
@@ -73,18 +73,18 @@ def provide(data: Data, tokenizer: Tokenizer, keep_tokens: bool = False) -> tupl
     return data.model_copy(update={"prepared": folders, "start_token": tokenizer.start}), list(manifests.values())
 
 
-def cached_at(source: Source, tokenizer: Tokenizer, data: Untokenized) -> str:
+def cached_at(source: TextSource, tokenizer: Tokenizer, data: Untokenized) -> str:
     return files.join(data.cache, preparing.recipe(source, tokenizer))
 
 
-def describe(manifest: Manifest) -> str:
+def describe(manifest: TokenManifest) -> str:
     counts = manifest.counts
     empty = f" Left out because they are empty: {counts.empty_documents:,}." if counts.empty_documents else ""
     return f"Text: {wording.count(manifest.tokens)} tokens. Documents: {counts.documents:,}.{empty}"
 
 
 @contextlib.contextmanager
-def progress_bar(source: Source) -> Iterator[Callable[[Headway], None]]:
+def progress_bar(source: TextSource) -> Iterator[Callable[[PreparationProgress], None]]:
     """On standard error. Within a file it goes by characters, so a compressed one seems to end early."""
     console, sizes = Console(stderr=True, markup=False, emoji=False, highlight=False), [p.size for p in source.parts]
     columns = (
@@ -95,9 +95,9 @@ def progress_bar(source: Source) -> Iterator[Callable[[Headway], None]]:
     )
     with progress.Progress(*columns, console=console, transient=True, disable=not console.is_interactive) as bar:
         task = bar.add_task("", total=sum(sizes) or None)
-        last = entered = Headway(0, 0, 0)
+        last = entered = PreparationProgress(0, 0, 0)
 
-        def report(now: Headway) -> None:
+        def report(now: PreparationProgress) -> None:
             nonlocal last, entered
             entered = last if now.part != last.part else entered
             done = sum(sizes[: now.part]) + min(sizes[now.part], now.characters - entered.characters)
@@ -110,7 +110,7 @@ def progress_bar(source: Source) -> Iterator[Callable[[Headway], None]]:
         yield report
 
 
-def _small_or_cached(source: Source, tokenizer: Tokenizer, data: Untokenized) -> str:
+def _small_or_cached(source: TextSource, tokenizer: Tokenizer, data: Untokenized) -> str:
     folder, limit = cached_at(source, tokenizer, data), data.auto_prepare_mb * 1e6
     if read_manifest(folder):
         return folder
@@ -122,7 +122,7 @@ def _small_or_cached(source: Source, tokenizer: Tokenizer, data: Untokenized) ->
         raise too_large
     with progress_bar(source) as show:
 
-        def report(now: Headway) -> None:
+        def report(now: PreparationProgress) -> None:
             if now.characters > limit:
                 raise too_large
             show(now)

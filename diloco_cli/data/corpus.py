@@ -10,7 +10,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from diloco_cli.data.shards import Shards
+from diloco_cli.data.shards import TokenShards
 from diloco_cli.data.tokenizer import Ids
 from diloco_cli.errors import InputError
 from diloco_cli.spec.data import Data, SyntheticData, weights_of
@@ -21,7 +21,7 @@ _HELD_OUT_RUN = 4096
 Tokens = NDArray[np.int32]
 
 
-class Stream(Protocol):
+class TokenStream(Protocol):
     tokens: int
 
     def read(self, start: int, count: int) -> Ids: ...
@@ -37,7 +37,7 @@ class _RandomBytes:
 class Split:
     """Of every `stride` sequences of a stream, the last `run` are held out."""
 
-    def __init__(self, name: str, stream: Stream, seq_len: int, share: float) -> None:
+    def __init__(self, name: str, stream: TokenStream, seq_len: int, share: float) -> None:
         self.name, self.tokens, self._stream, self._seq_len = name, stream.tokens, stream, seq_len
         self.sequences = max(0, stream.tokens - 1) // seq_len
         wanted = max(1, round(self.sequences * share))
@@ -63,8 +63,8 @@ class Corpus:
     """The prepared sources of a run, and each one's share of its batches."""
 
     def __init__(self, data: Data, seq_len: int) -> None:
-        self._seq_len, prepared = seq_len, [Shards(folder) for folder in data.prepared]
-        streams: Sequence[tuple[str, Stream]] = [(each.manifest.source, each) for each in prepared]
+        self._seq_len, prepared = seq_len, [TokenShards(folder) for folder in data.prepared]
+        streams: Sequence[tuple[str, TokenStream]] = [(each.manifest.source, each) for each in prepared]
         streams = [("random bytes", _RandomBytes())] if isinstance(data, SyntheticData) else streams
         self.splits = [Split(name, stream, seq_len, data.held_out) for name, stream in streams]
         weights = weights_of(data) or [max(1, split.training) for split in self.splits]

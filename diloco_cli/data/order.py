@@ -13,13 +13,13 @@ from diloco_cli.data.corpus import Corpus, Split, Tokens
 _REMOTE_READERS = 32
 
 
-class Row(NamedTuple):
+class Example(NamedTuple):
     tokens: Tokens
     source: str
     passes: int  # that were finished over that source before this row
 
 
-class Order:
+class DataOrder:
     """Endless, with a new shuffle for each pass over each source. Any island can read any position."""
 
     def __init__(self, corpus: Corpus, seed: int) -> None:
@@ -32,18 +32,18 @@ class Order:
         ]
         self._rows = grain.MapDataset.mix(endless, corpus.shares) if len(endless) > 1 else endless[0]
 
-    def rows(self, positions: Sequence[int]) -> list[Row]:
+    def rows(self, positions: Sequence[int]) -> list[Example]:
         return [self._rows[position] for position in positions]
 
 
-class Reader:
+class BatchReader:
     """Reads the next batch while the devices work on this one."""
 
-    def __init__(self, order: Order, is_remote: bool) -> None:
+    def __init__(self, order: DataOrder, is_remote: bool) -> None:
         # Reads from a disk hold the GIL for most of their time, so more threads would only get in each other's way.
         self._order, self._readers = order, _REMOTE_READERS if is_remote else 1
         self._threads = ThreadPoolExecutor(self._readers, "data")
-        self._ahead: tuple[list[int], list[Future[list[Row]]]] = [], []
+        self._ahead: tuple[list[int], list[Future[list[Example]]]] = [], []
         self._repeating: set[str] = set()
         self.newly_repeating: list[str] = []  # sources, in the last batch
 
@@ -61,5 +61,5 @@ class Reader:
             self._ahead = positions, [self._threads.submit(self._order.rows, part) for part in parts]
 
 
-def _row(split: Split, position: int, number: int) -> Row:
-    return Row(split.sequence(split.training_index(number)), split.name, position // split.training)
+def _row(split: Split, position: int, number: int) -> Example:
+    return Example(split.sequence(split.training_index(number)), split.name, position // split.training)

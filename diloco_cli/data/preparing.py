@@ -14,22 +14,22 @@ import numpy as np
 
 from diloco_cli.data import files, shards
 from diloco_cli.data.formats import Piece
-from diloco_cli.data.shards import Counts, Manifest, Shard, ShardWriter
-from diloco_cli.data.sources import Source
+from diloco_cli.data.shards import Counts, Shard, ShardWriter, TokenManifest
+from diloco_cli.data.sources import TextSource
 from diloco_cli.data.tokenizer import Ids, Tokenizer
 from diloco_cli.errors import InputError, Problems, StorageError
 from diloco_cli.store.formats import VERSIONS
 from diloco_cli.store.location import Location
 from diloco_cli.store.locks import waiting_for
 
-BOOKMARK = "unfinished.json"
+RESUME_POINT = "unfinished.json"
 
 _BATCH_CHARACTERS = 2**20
 _BATCHES_IN_FLIGHT = 2  # one is tokenized while the other is read or written
 _MAX_PROBLEMS = 20
 
 
-class Place(msgspec.Struct, frozen=True):
+class BatchStart(msgspec.Struct, frozen=True):
     """Where a batch begins, and all that was read before it."""
 
     part: int = 0
@@ -37,32 +37,32 @@ class Place(msgspec.Struct, frozen=True):
     counts: Counts = msgspec.field(default_factory=Counts)
 
 
-class Bookmark(msgspec.Struct, frozen=True):
+class ResumePoint(msgspec.Struct, frozen=True):
     recipe: str
     shards: list[Shard] = msgspec.field(default_factory=list)
-    place: Place = msgspec.field(default_factory=Place)
+    place: BatchStart = msgspec.field(default_factory=BatchStart)
     written: int = 0  # tokens of the batch at that place which are in the shards
 
 
-class Headway(NamedTuple):
+class PreparationProgress(NamedTuple):
     part: int
     characters: int
     tokens: int
 
 
-def recipe(source: Source, tokenizer: Tokenizer) -> str:
+def recipe(source: TextSource, tokenizer: Tokenizer) -> str:
     """Equal recipes give equal tokens."""
     parts = [(part.name, part.size, part.version) for part in source.parts]
     return hashlib.sha256(repr((VERSIONS["tokens"], tokenizer.fingerprint, parts)).encode()).hexdigest()[:16]
 
 
 def prepare(
-    source: Source,
+    source: TextSource,
     tokenizer: Tokenizer,
     folder: str,
-    report: Callable[[Headway], None] = lambda _: None,
+    report: Callable[[PreparationProgress], None] = lambda _: None,
     shard_tokens: int = shards.SHARD_TOKENS,
-) -> Manifest:
+) -> TokenManifest:
     """Does nothing if the folder holds this data already, and never replaces other data."""
     wanted = recipe(source, tokenizer)
     try:
@@ -71,31 +71,33 @@ def prepare(
                 if manifest.recipe != wanted:
                     raise InputError(f"{folder} holds other prepared data, from {manifest.source}. Use another folder.")
                 return manifest
-            return _Preparation(source, tokenizer, folder, _bookmark(folder, wanted), shard_tokens).run(report)
+            return _Preparation(source, tokenizer, folder, _resume_point(folder, wanted), shard_tokens).run(report)
     except OSError as error:
         raise StorageError(folder, error) from None
 
 
 class _Preparation:
-    def __init__(self, source: Source, tokenizer: Tokenizer, folder: str, start: Bookmark, shard_tokens: int) -> None:
+    def __init__(
+        self, source: TextSource, tokenizer: Tokenizer, folder: str, start: ResumePoint, shard_tokens: int
+    ) -> None:
         self._source, self._tokenizer, self._folder, self._start = source, tokenizer, folder, start
         self._writer = ShardWriter(folder, tokenizer.dtype, start.shards, shard_tokens)
         self._counts = msgspec.structs.replace(start.place.counts)
 
-    def run(self, report: Callable[[Headway], None]) -> Manifest:
+    def run(self, report: Callable[[PreparationProgress], None]) -> TokenManifest:
         writer, skipped = self._writer, self._start.written
         tokens = sum(shard.tokens for shard in writer.shards)
         try:
             for place, ids in self._tokenized():
                 self._write(place, ids, skipped)
                 tokens, skipped = tokens + len(ids) - skipped, 0
-                report(Headway(place.part, self._counts.characters, tokens))
+                report(PreparationProgress(place.part, self._counts.characters, tokens))
             writer.finish_shard()
         finally:
             writer.abandon()
         if not tokens:
             raise InputError(f"{self._source.name} holds no text. Empty documents: {self._counts.empty_documents:,}.")
-        manifest = Manifest(
+        manifest = TokenManifest(
             fingerprint=shards.fingerprint(self._tokenizer.fingerprint, writer.shards),
             source=self._source.name,
             recipe=self._start.recipe,
@@ -109,10 +111,10 @@ class _Preparation:
         for name, content in self._tokenizer.as_files().items():
             _put(self._folder, name, content)
         _put(self._folder, shards.MANIFEST, msgspec.json.format(msgspec.json.encode(manifest)))
-        files.filesystem(self._folder).rm_file(files.join(self._folder, BOOKMARK))
+        files.filesystem(self._folder).rm_file(files.join(self._folder, RESUME_POINT))
         return manifest
 
-    def _write(self, place: Place, ids: Ids, written: int) -> None:
+    def _write(self, place: BatchStart, ids: Ids, written: int) -> None:
         writer = self._writer
         while len(part := ids[written : written + writer.room]):
             writer.write(part)
@@ -121,12 +123,12 @@ class _Preparation:
                 writer.finish_shard()
                 _put(
                     self._folder,
-                    BOOKMARK,
-                    msgspec.json.encode(Bookmark(self._start.recipe, writer.shards, place, written)),
+                    RESUME_POINT,
+                    msgspec.json.encode(ResumePoint(self._start.recipe, writer.shards, place, written)),
                 )
 
-    def _tokenized(self) -> Iterator[tuple[Place, Ids]]:
-        pending: deque[tuple[Place, Future[Ids]]] = deque()
+    def _tokenized(self) -> Iterator[tuple[BatchStart, Ids]]:
+        pending: deque[tuple[BatchStart, Future[Ids]]] = deque()
         with ThreadPoolExecutor(_BATCHES_IN_FLIGHT, "tokenize") as threads:
             for place, batch in self._batches():
                 pending.append((place, threads.submit(self._encode, batch)))
@@ -142,14 +144,14 @@ class _Preparation:
             runs += (start, ids) if piece.starts_document else (ids,)
         return np.concatenate(runs, dtype=start.dtype)
 
-    def _batches(self) -> Iterator[tuple[Place, list[Piece]]]:
+    def _batches(self) -> Iterator[tuple[BatchStart, list[Piece]]]:
         """From a given place, they are always cut alike."""
         counts, place = self._counts, self._start.place
         batch: list[Piece] = []
         for part, number, piece in self._pieces():
             if counts.characters - place.counts.characters >= _BATCH_CHARACTERS:
                 yield place, batch
-                place, batch = Place(part, number, msgspec.structs.replace(counts)), []
+                place, batch = BatchStart(part, number, msgspec.structs.replace(counts)), []
             if piece.text:
                 batch.append(piece)
             counts.characters += len(piece.text)
@@ -173,24 +175,24 @@ class _Preparation:
             raise InputError(*problems)
 
 
-def _bookmark(folder: str, wanted: str) -> Bookmark:
+def _resume_point(folder: str, wanted: str) -> ResumePoint:
     """An attempt at other data is begun again. A folder that has anything else in it is refused."""
     store = files.filesystem(folder)
     try:
-        found = msgspec.json.decode(store.cat_file(files.join(folder, BOOKMARK)), type=Bookmark)
+        found = msgspec.json.decode(store.cat_file(files.join(folder, RESUME_POINT)), type=ResumePoint)
     except FileNotFoundError:
         if files.expand(folder):
             raise InputError(f"{folder} is not empty. Use another folder.") from None
     except msgspec.DecodeError as error:
-        raise InputError(f"{files.join(folder, BOOKMARK)} is damaged: {error}. Remove its folder.") from None
+        raise InputError(f"{files.join(folder, RESUME_POINT)} is damaged: {error}. Remove its folder.") from None
     else:
         if found.recipe == wanted:
             return found
         for path in store.ls(folder, detail=False):
             if path.endswith((".tokens", ".crc")):
                 store.rm_file(path)
-    _put(folder, BOOKMARK, msgspec.json.encode(Bookmark(wanted)))
-    return Bookmark(wanted)
+    _put(folder, RESUME_POINT, msgspec.json.encode(ResumePoint(wanted)))
+    return ResumePoint(wanted)
 
 
 def _put(folder: str, name: str, content: bytes) -> None:

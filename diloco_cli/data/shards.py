@@ -34,7 +34,7 @@ class Counts(msgspec.Struct):
     characters: int = 0
 
 
-class Manifest(msgspec.Struct, frozen=True, kw_only=True):
+class TokenManifest(msgspec.Struct, frozen=True, kw_only=True):
     format: int = VERSIONS["tokens"]
     fingerprint: str  # of the tokens and the tokenizer
     source: str
@@ -51,12 +51,12 @@ def fingerprint(tokenizer_fingerprint: str, shards: Sequence[Shard]) -> str:
     return hashlib.sha256(msgspec.json.encode([tokenizer_fingerprint, shards])).hexdigest()[:16]
 
 
-def read_manifest(folder: str) -> Manifest | None:
+def read_manifest(folder: str) -> TokenManifest | None:
     path = files.join(folder, MANIFEST)
     try:
         document = msgspec.json.decode(files.filesystem(folder).cat_file(path), type=dict[str, Any])
         check_version("tokens", document.get("format"), path)
-        return msgspec.convert(document, Manifest)
+        return msgspec.convert(document, TokenManifest)
     except (FileNotFoundError, NotADirectoryError):
         return None
     except (OSError, msgspec.DecodeError) as error:
@@ -106,7 +106,7 @@ class ShardWriter:
             self._in_file += len(ids)
 
 
-class Shards:
+class TokenShards:
     """Any thread may read."""
 
     def __init__(self, folder: str) -> None:

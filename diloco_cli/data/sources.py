@@ -17,22 +17,22 @@ from diloco_cli.spec.data import HubData, TextData, Untokenized
 _NOT_STDLIB = {"site-packages", "dist-packages", "test", "tests", "idlelib", "lib2to3", "__pycache__"}
 
 
-class Part(NamedTuple):
+class SourcePart(NamedTuple):
     name: str
     size: int  # in bytes; 0 if it is not known
     version: str  # changes when the text does
     read: Callable[[], Iterator[Piece]]
 
 
-class Source(NamedTuple):
+class TextSource(NamedTuple):
     name: str
-    parts: Sequence[Part]
+    parts: Sequence[SourcePart]
 
 
-def sources(data: Untokenized) -> list[Source]:
+def sources(data: Untokenized) -> list[TextSource]:
     """With weights, one for each of `data.paths`. Without, all of them together are one."""
     if not isinstance(data, TextData | HubData):
-        return [Source("Python's standard library", list(_stdlib_parts()))]
+        return [TextSource("Python's standard library", list(_stdlib_parts()))]
     with collecting() as problems:
         found = [
             _file_parts(path, data) if isinstance(data, TextData) else [_dataset(path, data)] for path in data.paths
@@ -42,23 +42,23 @@ def sources(data: Untokenized) -> list[Source]:
         )
     everything = {os.path.realpath(part.name): part for parts in found for part in parts}
     if data.weights is None:
-        return [Source(", ".join(data.paths), list(everything.values()))]
+        return [TextSource(", ".join(data.paths), list(everything.values()))]
     if len(everything) < sum(map(len, found)):
         names = [os.path.realpath(part.name) for parts in found for part in parts]
         twice = everything[next(name for name in names if names.count(name) > 1)].name
         raise InputError(f"{twice} is in two of data.paths. One could hold out what the other trains on.")
-    return [Source(path, parts) for path, parts in zip(data.paths, found, strict=True)]
+    return [TextSource(path, parts) for path, parts in zip(data.paths, found, strict=True)]
 
 
-def _file_parts(pattern: str, data: TextData) -> list[Part]:
+def _file_parts(pattern: str, data: TextData) -> list[SourcePart]:
     how = f"{data.format} {data.field} {data.encoding}"
     return [
-        Part(file.path, file.size, f"{file.version} {how}", functools.partial(formats.pieces, file, data))
+        SourcePart(file.path, file.size, f"{file.version} {how}", functools.partial(formats.pieces, file, data))
         for file in files.expand(pattern)
     ]
 
 
-def _stdlib_parts() -> Iterator[Part]:
+def _stdlib_parts() -> Iterator[SourcePart]:
     def read(path: str) -> Iterator[Piece]:
         with tokenize.open(path) as source:
             return formats.of_document([source.read()])
@@ -68,10 +68,10 @@ def _stdlib_parts() -> Iterator[Part]:
         for name in sorted(names):
             if name.endswith(".py") and not name.startswith("_sysconfigdata"):
                 file = files.local_file(Path(folder, name))
-                yield Part(*file, functools.partial(read, file.path))
+                yield SourcePart(*file, functools.partial(read, file.path))
 
 
-def _dataset(name: str, data: HubData) -> Part:
+def _dataset(name: str, data: HubData) -> SourcePart:
     """One on the hub is taken to stay as it is until `data.revision` changes."""
 
     def read() -> Iterator[Piece]:
@@ -88,4 +88,4 @@ def _dataset(name: str, data: HubData) -> Part:
             raise InputError(f"The dataset {name} cannot be read: {error}") from None
 
     local = files.expand(name) if Path(name).is_dir() else []
-    return Part(name, 0, f"{data.subset} {data.split} {data.revision} {data.field} {local}", read)
+    return SourcePart(name, 0, f"{data.subset} {data.split} {data.revision} {data.field} {local}", read)

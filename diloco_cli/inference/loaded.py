@@ -10,25 +10,27 @@ import jax
 
 from diloco_cli.data.tokenizer import Tokenizer
 from diloco_cli.errors import InputError
-from diloco_cli.spec.abstract_model import Blueprint, Params
-from diloco_cli.weights.source import Source, load
+from diloco_cli.spec.abstract_model import AbstractModel, Params
+from diloco_cli.weights.source import ModelSource, load
 
 
 class Loaded(NamedTuple):
-    blueprint: Blueprint
+    abstract_model: AbstractModel
     params: Params
 
 
-def load_model(source: Source, dtype: str, unrolled: bool = False) -> Loaded:
+def load_model(source: ModelSource, dtype: str, unrolled: bool = False) -> Loaded:
     _pass_over_an_absent_tpu()
     architecture: Any = source.model.architecture()
     if unrolled and hasattr(architecture, "scan"):
         architecture = dataclasses.replace(architecture, scan=False)
     on_host = load(source)
-    return Loaded(Blueprint(architecture, dtype), {name: jax.device_put(on_host.pop(name)) for name in list(on_host)})
+    return Loaded(
+        AbstractModel(architecture, dtype), {name: jax.device_put(on_host.pop(name)) for name in list(on_host)}
+    )
 
 
-def tokenizer_for(source: Source, chosen: str | None) -> Tokenizer:
+def tokenizer_for(source: ModelSource, chosen: str | None) -> Tokenizer:
     if (tokenizer := Tokenizer.load(chosen) if chosen else source.tokenizer()) is None:
         raise InputError(f"{source.name} has no tokenizer.json. Name a tokenizer with --tokenizer.")
     if tokenizer.size > (known := source.model.architecture().vocab_size):

@@ -13,7 +13,7 @@ from jax import Array
 
 from diloco_cli.errors import InputError
 from diloco_cli.inference.loaded import Loaded
-from diloco_cli.spec.abstract_model import Blueprint, Params
+from diloco_cli.spec.abstract_model import AbstractModel, Params
 from diloco_cli.spec.architecture import LogicalAxes
 
 Cache = list[tuple[Array, Array]]  # for each call of `attend`
@@ -60,7 +60,7 @@ def generate(
 ) -> Iterator[int]:
     """Up to `count` tokens, ending after any in `stops`. A temperature of zero takes the likeliest."""
     capacity, random = len(prompt) + count, np.random.default_rng(seed)
-    advance = jax.jit(functools.partial(_advance, model.blueprint, capacity), donate_argnums=1)
+    advance = jax.jit(functools.partial(_advance, model.abstract_model, capacity), donate_argnums=1)
     cache: Cache = []
     tokens, seen = list(prompt), 0
     while len(tokens) < capacity:
@@ -77,8 +77,14 @@ def generate(
 
 
 def _advance(
-    blueprint: Blueprint, capacity: int, params: Params, cache: Cache, tokens_BL: Array, start: Array, last: Array
+    abstract_model: AbstractModel,
+    capacity: int,
+    params: Params,
+    cache: Cache,
+    tokens_BL: Array,
+    start: Array,
+    last: Array,
 ) -> tuple[Array, Cache]:
-    model, backend = blueprint.bind(params), _CachingBackend(cache, start, capacity)
+    model, backend = abstract_model.bind(params), _CachingBackend(cache, start, capacity)
     hidden_BLD = model(tokens_BL, jnp.zeros_like(tokens_BL), backend)
     return model.logits(hidden_BLD[:, last])[0], backend.cache

@@ -37,7 +37,7 @@ def score(model: Loaded, tokenizer: Tokenizer, vocab_size: int, sample: Tokens) 
     @jax.jit
     def losses(params: Params, batch_BX: Array) -> Array:
         backend = MeshBackend(mesh, "none", "plain")
-        return sequence_losses(model.blueprint.bind(params), backend, batch_BX, tokenizer.start, chunks)
+        return sequence_losses(model.abstract_model.bind(params), backend, batch_BX, tokenizer.start, chunks)
 
     batches = np.pad(sample, ((0, -len(sample) % size), (0, 0))).reshape(-1, size, seq_len + 1)
     loss = float(np.concatenate([losses(model.params, batch) for batch in batches])[: len(sample)].mean(dtype=float))

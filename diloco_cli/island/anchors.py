@@ -11,10 +11,10 @@ from jax import Array
 
 from diloco_cli.algorithm.codecs import Codec
 from diloco_cli.algorithm.fragments import Layout
-from diloco_cli.island.fragment_ops import FragmentPrograms, Slabs, by_rows
+from diloco_cli.island.fragment_ops import FragmentPrograms, RowGroups, by_rows
 from diloco_cli.spec.abstract_model import Params
 from diloco_cli.train.multihost import Hosts, together
-from diloco_cli.train.state import Trainer
+from diloco_cli.train.state import TrainState
 
 
 class Anchors:
@@ -22,12 +22,12 @@ class Anchors:
     read arrays that are never donated, so any thread of the first host may call them later.
     """
 
-    def __init__(self, layout: Layout, codec: Codec, trainer: Trainer, hosts: Hosts) -> None:
-        self._layout, self._codec, self._trainer, self.hosts = layout, codec, trainer, hosts
-        self._programs = FragmentPrograms(layout, codec, trainer.mesh, trainer.programs.params, hosts.count)
-        self._run = trainer.compiler(f"fragments-{layout.count}-{codec.bits}", self._programs.lower)
-        hosts.agree(True)  # the slowest compile is waited for here, where no collective is short of patience
-        self._anchors: list[Slabs] = [self._read(fragment) for fragment in range(layout.count)]
+    def __init__(self, layout: Layout, codec: Codec, train_state: TrainState, hosts: Hosts) -> None:
+        self._layout, self._codec, self._train_state, self.hosts = layout, codec, train_state, hosts
+        self._programs = FragmentPrograms(layout, codec, train_state.mesh, train_state.programs.params, hosts.count)
+        self._run = train_state.compiler(f"fragments-{layout.count}-{codec.bits}", self._programs.lower)
+        hosts.agree(True)  # the slowest compile is waited for here, where no collective can time out
+        self._anchors: list[RowGroups] = [self._read(fragment) for fragment in range(layout.count)]
 
     @together
     def checksum(self, fragment: int) -> int:
@@ -42,8 +42,8 @@ class Anchors:
         def fetch() -> tuple[memoryview, float]:
             payload = self._codec.allocate(self._layout.size)
             whole = self._codec.view(payload)
-            for slab, part in zip(self._layout.slabs, _on_host(packed), strict=True):
-                whole.blocks(slab.offset, slab.size).fill(part.blocks(0, slab.size))
+            for group, part in zip(self._layout.groups, _on_host(packed), strict=True):
+                whole.blocks(group.offset, group.size).fill(part.blocks(0, group.size))
             return payload, float(peak)
 
         return fetch
@@ -56,8 +56,8 @@ class Anchors:
 
         def fetch() -> memoryview:
             values = np.empty(self._layout.size, np.float32)
-            for slab, part in zip(self._layout.slabs, held, strict=True):
-                slab.of(values)[:] = np.asarray(part)[: slab.rows]
+            for group, part in zip(self._layout.groups, held, strict=True):
+                group.of(values)[:] = np.asarray(part)[: group.rows]
             return values.data.cast("B")
 
         return fetch
@@ -66,31 +66,31 @@ class Anchors:
     def overwrite(self, fragment: int, is_exact: bool, *, payload: memoryview | None = None) -> int:
         """Moves the anchor by an update, or replaces it, and writes it over the parameters. Returns its checksum."""
         if is_exact:
-            values = payload and [slab.of(np.frombuffer(payload, np.float32)) for slab in self._layout.slabs]
+            values = payload and [group.of(np.frombuffer(payload, np.float32)) for group in self._layout.groups]
             self._anchors[fragment] = self._to_devices("copy", self._programs.copy, values)
         else:
             parts = payload and [
-                self._codec.view(payload).blocks(slab.offset, slab.size) for slab in self._layout.slabs
+                self._codec.view(payload).blocks(group.offset, group.size) for group in self._layout.groups
             ]
             update = self._to_devices("update", self._programs.update, parts)
             self._anchors[fragment] = self._run["move"](self._anchors[fragment], update)
-        self._trainer.params = self._write(self._trainer.params, fragment)
+        self._train_state.params = self._write(self._train_state.params, fragment)
         return self._checksum(fragment)
 
     @together
     def reset(self) -> None:
-        self._trainer.params = self.global_model()
-        self._trainer.reset_optimizer()
+        self._train_state.params = self.global_model()
+        self._train_state.reset_optimizer()
 
     def global_model(self) -> Params:
         """New parameters that equal the anchors. Every host must call it."""
-        params = self._trainer.copy_params()
+        params = self._train_state.copy_params()
         for fragment in range(self._layout.count):
             params = self._write(params, fragment)
         return params
 
-    def _read(self, fragment: int) -> Slabs:
-        return self._run["read"](self._trainer.params, np.int32(fragment))
+    def _read(self, fragment: int) -> RowGroups:
+        return self._run["read"](self._train_state.params, np.int32(fragment))
 
     def _write(self, params: Params, fragment: int) -> Params:
         return self._run["write"](params, self._anchors[fragment], np.int32(fragment))
@@ -105,12 +105,12 @@ class Anchors:
         """Only the first host has the parts."""
         padded = jax.tree.map(_padded, like, parts) if parts else None
         if self.hosts.count == 1:
-            return jax.device_put(padded, by_rows(self._trainer.mesh))
+            return jax.device_put(padded, by_rows(self._train_state.mesh))
         return self._run[f"spread_{kind}"](jax.tree.map(self._offer, like, *([padded] if padded else [])))
 
     def _offer(self, like: jax.ShapeDtypeStruct, part: np.ndarray | None = None) -> Array:
         """The part on one device of the first host, and zeros on every other."""
-        mesh = self._trainer.mesh
+        mesh = self._train_state.mesh
         shards = [
             jax.device_put(part[None], device)
             if part is not None and index == 0

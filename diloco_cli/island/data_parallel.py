@@ -12,13 +12,13 @@ from diloco_cli.errors import InputError
 from diloco_cli.protocol.actions import Stop
 from diloco_cli.protocol.coordinator.checkpointing import checkpoint_name
 from diloco_cli.protocol.coordinator.coordinator import MAX_FAILED_CHECKPOINTS
-from diloco_cli.protocol.state import Memory
+from diloco_cli.protocol.state import CoordinatorState
 from diloco_cli.spec.run import RunSpec
-from diloco_cli.store.checkpoints import Checkpoints, Manifest, model_hash
+from diloco_cli.store.checkpoints import CheckpointManifest, Checkpoints, model_hash
 from diloco_cli.store.events import EventWriter
-from diloco_cli.store.leader_lease import Tenure
-from diloco_cli.train.state import Trainer
-from diloco_cli.train.trainer import Training, follow_profile, take_step
+from diloco_cli.store.leader_lease import Leadership
+from diloco_cli.train.state import TrainState
+from diloco_cli.train.trainer import Trainer, follow_profile, take_step
 
 _POLL_SECONDS = 0.1  # how soon a request to stop is noticed
 
@@ -30,48 +30,48 @@ class DataParallel:
         self,
         spec: RunSpec,
         name: str,
+        train_state: TrainState,
         trainer: Trainer,
-        training: Training,
         checkpoints: Checkpoints,
         events: EventWriter,
     ) -> None:
-        self._spec, self._name, self._shape, self._hosts = spec, name, trainer.shape, training.hosts
+        self._spec, self._name, self._shape, self._hosts = spec, name, train_state.shape, trainer.hosts
         self._checkpoints, self._events = checkpoints, events
-        self._layout = Layout.of(trainer.programs.blueprint.weights, 1)
-        self._training = training
+        self._layout = Layout.of(train_state.programs.abstract_model.weights, 1)
+        self._trainer = trainer
         self._step = self._tokens = self._serial = 0
         self._saving: futures.Future[None] | None = None
         self._saving_name = ""
         self._save_due = math.inf
         self._errors: list[str] = []  # of the saves since the last that succeeded
 
-    def train(self, tenure: Tenure, stop_requested: Callable[[], Stop | None]) -> Stop | None:
+    def train(self, leadership: Leadership, stop_requested: Callable[[], Stop | None]) -> Stop | None:
         """Returns how the run ended, or None if this runtime was preempted."""
-        self._begin(tenure.epoch)
+        self._begin(leadership.epoch)
         stop, poll_due = None, 0.0
         while not (stop or self._hosts.must_leave):
-            tenure.check()
-            stop = self._advance(tenure)
+            leadership.check()
+            stop = self._advance(leadership)
             if not stop and time.monotonic() >= poll_due:
                 stop, poll_due = stop_requested(), time.monotonic() + _POLL_SECONDS
-        follow_profile(self._spec, self._training, None)
+        follow_profile(self._spec, self._trainer, None)
         self._await_save()
         if stop is None or stop.save:
-            self._save(tenure)
+            self._save(leadership)
             self._await_save()
         if (stop := stop or stop_requested()) is None:
             return None
         if self._errors and stop.state != "failed":
             stop = Stop("failed", f"the last checkpoint could not be saved: {self._errors[-1]}")
-        self._record_end(stop, tenure)
+        self._record_end(stop, leadership)
         return stop
 
     def _begin(self, epoch: int) -> None:
         checkpoint, manifest = next(reversed(self._checkpoints.complete().items()), (None, None))
         if checkpoint and manifest:
-            if problem := self._training.restore(checkpoint, self._name, True):
+            if problem := self._trainer.restore(checkpoint, self._name, True):
                 raise InputError(problem)
-            self._step, self._tokens = manifest.memory.steps[self._name], manifest.memory.tokens
+            self._step, self._tokens = manifest.state.steps[self._name], manifest.state.tokens
         source = "checkpoint" if checkpoint else "seed"
         self._events.record(
             "training_began", epoch=epoch, source=source, checkpoint=checkpoint, round=self._step, tokens=self._tokens
@@ -79,7 +79,7 @@ class DataParallel:
         self._record("island_joined", devices=self._shape.devices, extra=False, replaces=None, training=1)
         self._save_due = time.monotonic() + self._spec.checkpoint.every_seconds
 
-    def _advance(self, tenure: Tenure) -> Stop | None:
+    def _advance(self, leadership: Leadership) -> Stop | None:
         spec, budget = self._spec, self._spec.budget
         if self._tokens >= budget:
             return self._evaluate(final=True) or Stop("finished", "the budget is used")
@@ -89,15 +89,15 @@ class DataParallel:
             return Stop("failed", f"checkpoints cannot be saved: {self._errors[-1]}", save=False)
         boundary = time.monotonic()
         if boundary >= self._save_due:
-            self._save(tenure)
+            self._save(leadership)
 
         before, first, size = self._tokens, self._tokens // spec.train.seq_len, self._shape.batch_size
         self._step += 1
         self._tokens += size * spec.train.seq_len
         rate = learning_rate(spec.optimizer, min(1.0, self._tokens / budget))
         positions = range(first, first + 2 * size)
-        follow_profile(spec, self._training, self._step)
-        step = take_step(spec, self._training, positions[:size], positions[size:], rate, boundary)
+        follow_profile(spec, self._trainer, self._step)
+        step = take_step(spec, self._trainer, positions[:size], positions[size:], rate, boundary)
         self._record("step", step=self._step, **step)
         if not math.isfinite(step["loss"]):
             return Stop("failed", f"training diverged: the loss is {step['loss']}", save=False)
@@ -106,22 +106,22 @@ class DataParallel:
 
     def _evaluate(self, final: bool) -> Stop | None:
         self._record("evaluating")
-        *_, loss = self._training.evaluate()
+        *_, loss = self._trainer.evaluate()
         self._events.record("eval", loss=loss, tokens=self._tokens, by=self._name, final=final)
         return None if math.isfinite(loss) else Stop("failed", f"training diverged: the held-out loss is {loss}", False)
 
-    def _save(self, tenure: Tenure) -> None:
+    def _save(self, leadership: Leadership) -> None:
         self._serial += 1
-        name = self._saving_name = checkpoint_name(tenure.epoch, self._serial)
-        memory = Memory(tokens=self._tokens, steps={self._name: self._step})
-        publish = functools.partial(self._publish, tenure, name, memory)
-        self._saving, self._save_due = self._training.save(name, self._name, True, then=publish), math.inf
+        name = self._saving_name = checkpoint_name(leadership.epoch, self._serial)
+        state = CoordinatorState(tokens=self._tokens, steps={self._name: self._step})
+        publish = functools.partial(self._publish, leadership, name, state)
+        self._saving, self._save_due = self._trainer.save(name, self._name, True, then=publish), math.inf
 
-    def _publish(self, tenure: Tenure, name: str, memory: Memory) -> None:
-        tenure.confirm()
-        self._checkpoints.publish(name, Manifest(self._layout.tensors, (), {}, (self._name,), memory))
+    def _publish(self, leadership: Leadership, name: str, state: CoordinatorState) -> None:
+        leadership.confirm()
+        self._checkpoints.publish(name, CheckpointManifest(self._layout.tensors, (), {}, (self._name,), state))
         self._checkpoints.prune(self._spec.checkpoint.keep, up_to=name)
-        self._events.record("checkpoint", name=name, round=memory.steps[self._name], tokens=memory.tokens)
+        self._events.record("checkpoint", name=name, round=state.steps[self._name], tokens=state.tokens)
 
     def _await_save(self) -> None:
         if self._saving is None:
@@ -135,10 +135,10 @@ class DataParallel:
             self._events.record("checkpoint_failed", name=self._saving_name, error=str(error))
         self._saving, self._save_due = None, time.monotonic() + self._spec.checkpoint.every_seconds
 
-    def _record_end(self, stop: Stop, tenure: Tenure) -> None:
+    def _record_end(self, stop: Stop, leadership: Leadership) -> None:
         is_saved = stop.save and not self._errors
         model = self._checkpoints.load_parameters() if is_saved else None
-        tenure.confirm()
+        leadership.confirm()
         self._events.record(
             "run_end",
             state=stop.state,

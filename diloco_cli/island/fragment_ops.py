@@ -12,13 +12,13 @@ from jax.stages import Lowered
 
 from diloco_cli.algorithm import checksum
 from diloco_cli.algorithm.codecs import Codec, Packed
-from diloco_cli.algorithm.fragments import Layout, Segment, Slab, round_up, rows_per_block
+from diloco_cli.algorithm.fragments import Layout, RowGroup, Segment, round_up, rows_per_block
 from diloco_cli.spec.abstract_model import Params
 from diloco_cli.train.sharding import abstract, sharding
 
 _TILE_ROWS = 32
 
-Slabs = list[Array]
+RowGroups = list[Array]
 Shardings = Mapping[str, NamedSharding]
 
 
@@ -29,8 +29,8 @@ class FragmentPrograms:
         self._layout, self._codec, self._mesh, self._params, self._hosts = layout, codec, mesh, params, hosts
         self._rows = by_rows(mesh)
         self._anchors = [
-            jax.ShapeDtypeStruct((padded_rows(slab, mesh), slab.width), jnp.float32, sharding=self._rows)
-            for slab in layout.slabs
+            jax.ShapeDtypeStruct((padded_rows(group, mesh), group.width), jnp.float32, sharding=self._rows)
+            for group in layout.groups
         ]
         packed = [jax.eval_shape(codec.encode, each) for each in self._anchors]
         self.update = abstract(packed, jax.tree.map(lambda _: self._rows, packed))
@@ -62,17 +62,17 @@ class FragmentPrograms:
         size = self._mesh.size
         return jax.tree.map(lambda part: part.reshape(size, len(part) // size, part.shape[1]), payload)
 
-    def _encode_difference(self, anchors: Slabs, current: Slabs) -> tuple[list[Packed], Array]:
+    def _encode_difference(self, anchors: RowGroups, current: RowGroups) -> tuple[list[Packed], Array]:
         changes = [held - now for held, now in zip(anchors, current, strict=True)]
         # A maximum may skip NaN on some devices, and encoding would hide it.
         peaks = [jnp.max(jnp.where(jnp.isnan(change), jnp.inf, jnp.abs(change)), initial=0) for change in changes]
         return [self._codec.encode(change) for change in changes], jnp.max(jnp.stack(peaks))
 
-    def _moved(self, anchors: Slabs, update: list[Packed]) -> Slabs:
+    def _moved(self, anchors: RowGroups, update: list[Packed]) -> RowGroups:
         return [checksum.move(held, part, self._codec) for held, part in zip(anchors, update, strict=True)]
 
-    def _sum_checksums(self, anchors: Slabs) -> Array:
-        offsets = (slab.offset % checksum.CHECKSUM_MODULUS for slab in self._layout.slabs)
+    def _sum_checksums(self, anchors: RowGroups) -> Array:
+        offsets = (group.offset % checksum.CHECKSUM_MODULUS for group in self._layout.groups)
         return jnp.sum(jnp.stack(list(map(checksum.checksum, anchors, offsets))), dtype=jnp.uint32)
 
 
@@ -91,31 +91,33 @@ def by_rows(mesh: Mesh) -> NamedSharding:
     return NamedSharding(mesh, PartitionSpec(mesh.axis_names))
 
 
-def padded_rows(slab: Slab, mesh: Mesh) -> int:
+def padded_rows(group: RowGroup, mesh: Mesh) -> int:
     """The padding is zeros, and never leaves the island. Where it costs little, it fills a TPU's tiles too."""
-    unit = rows_per_block(slab.width)
-    is_large = slab.rows >= 8 * _TILE_ROWS * mesh.size
-    return round_up(slab.rows, mesh.size * (max(unit, _TILE_ROWS) if is_large else unit))
+    unit = rows_per_block(group.width)
+    is_large = group.rows >= 8 * _TILE_ROWS * mesh.size
+    return round_up(group.rows, mesh.size * (max(unit, _TILE_ROWS) if is_large else unit))
 
 
-def read(layout: Layout, mesh: Mesh, shardings: Shardings, params: Params, fragment: Array) -> Slabs:
-    slabs = []
-    for slab in layout.slabs:
+def read(layout: Layout, mesh: Mesh, shardings: Shardings, params: Params, fragment: Array) -> RowGroups:
+    groups = []
+    for group in layout.groups:
         pieces = []
-        for segment in slab.segments:
+        for segment in group.segments:
             tensor = jnp.atleast_2d(params[segment.tensor.name])
             pieces.append(tensor.at[_rows(segment, tensor, fragment)].get(mode="fill", fill_value=0))
         rows = jnp.concatenate(pieces)
-        rows = jnp.pad(rows, ((0, padded_rows(slab, mesh) - len(rows)), (0, 0)))
-        slabs.append(functools.reduce(jax.lax.with_sharding_constraint, _route(slab, mesh, shardings), rows))
-    return slabs
+        rows = jnp.pad(rows, ((0, padded_rows(group, mesh) - len(rows)), (0, 0)))
+        groups.append(functools.reduce(jax.lax.with_sharding_constraint, _route(group, mesh, shardings), rows))
+    return groups
 
 
-def write(layout: Layout, mesh: Mesh, shardings: Shardings, params: Params, slabs: Slabs, fragment: Array) -> Params:
+def write(
+    layout: Layout, mesh: Mesh, shardings: Shardings, params: Params, groups: RowGroups, fragment: Array
+) -> Params:
     written = dict(params)
-    for slab, values in zip(layout.slabs, slabs, strict=True):
-        values = functools.reduce(jax.lax.with_sharding_constraint, _route(slab, mesh, shardings)[::-1], values)
-        for segment in slab.segments:
+    for group, values in zip(layout.groups, groups, strict=True):
+        values = functools.reduce(jax.lax.with_sharding_constraint, _route(group, mesh, shardings)[::-1], values)
+        for segment in group.segments:
             tensor = jnp.atleast_2d(params[segment.tensor.name])
             rows = jax.lax.slice_in_dim(values, segment.first_row, segment.first_row + segment.capacity)
             place = tensor.at[_rows(segment, tensor, fragment)]
@@ -124,12 +126,12 @@ def write(layout: Layout, mesh: Mesh, shardings: Shardings, params: Params, slab
     return written
 
 
-def _route(slab: Slab, mesh: Mesh, shardings: Shardings) -> list[NamedSharding]:
+def _route(group: RowGroup, mesh: Mesh, shardings: Shardings) -> list[NamedSharding]:
     """From the parameters' columns to whole rows, by steps that each have a collective of their own.
 
     Left to find the way in one step, the compiler gives every device the whole fragment.
     """
-    tensors = (segment.tensor for segment in slab.segments)
+    tensors = (segment.tensor for segment in group.segments)
     if not any(shardings[each.name].spec[len(each.shape) - 1 :] == ("fsdp",) for each in tensors):
         return []
     steps = (None, "fsdp"), ("data", "fsdp"), (("data", "fsdp"), None)

@@ -12,13 +12,13 @@ from diloco_cli.protocol.messages import HostShare, Timing
 from diloco_cli.protocol.participant import tasks
 from diloco_cli.protocol.participant.identity import Identity
 from diloco_cli.protocol.participant.participant import Participant
-from diloco_cli.protocol.settings import Rules
+from diloco_cli.protocol.settings import ProtocolSettings
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import IslandSpec
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.events import EventWriter
 from diloco_cli.train.timing import HostTiming
-from diloco_cli.train.trainer import Training, follow_profile, take_step
+from diloco_cli.train.trainer import Trainer, follow_profile, take_step
 from diloco_cli.transport.client import Arrived, Dropped, Link, Opened, Target
 from diloco_cli.transport.framing import Outbox, Sizes
 from diloco_cli.transport.security import Security
@@ -38,24 +38,24 @@ class Island:
         run: RunDirectory,
         spec: RunSpec,
         island: IslandSpec,
-        training: Training,
+        trainer: Trainer,
         replica: Replica,
         events: EventWriter,
-        born: float,
+        started_at: float,
     ) -> None:
-        self._run, self._spec, self._name, self._events, self._born = run, spec, island.name, events, born
-        self._training, self._replica, self._hosts = training, replica, training.hosts
+        self._run, self._spec, self._name, self._events, self._started_at = run, spec, island.name, events, started_at
+        self._trainer, self._replica, self._hosts = trainer, replica, trainer.hosts
         identity = Identity.of(spec, island, time.time_ns(), self._hosts.names)
-        self._protocol = Participant(Rules.of(spec), identity, replica.checksums())
-        self._keeper = Keeper(island.name, training, replica, self._protocol, self._after_save)
+        self._protocol = Participant(ProtocolSettings.of(spec), identity, replica.checksums())
+        self._keeper = Keeper(island.name, trainer, replica, self._protocol, self._after_save)
         self._sizes = Sizes.of(self._replica.layout, self._replica.codec)
         self._outbox = Outbox(self._sizes)
         self._evaluation: Iterator[None] | None = None
         self._exit: m.Exit | None = None
         self._is_disturbed = True  # the next step's time says little, after a compile, a save or an evaluation
         self._last_step = self._last_pause = self._last_note = time.monotonic()
-        self._outage: tuple[float, str] | None = (self._last_step, "no syncer has claimed the run")
-        self._patience = spec.failure.startup_seconds
+        self._outage: tuple[float, str] | None = (self._last_step, "no syncer holds the leader lease")
+        self._timeout = spec.failure.startup_seconds
 
     def train(self, find_syncer: Callable[[], Target | None], security: Security) -> m.Exit | None:
         """Returns why the syncer has let the island go, or None if it has left by itself."""
@@ -68,20 +68,20 @@ class Island:
                 if self._exit and self._exit.failed:
                     raise DilocoError(f"The syncer dismissed {self._name}: {self._exit.reason}.")
                 if self._exit or (timeout and self._outage and self._has_run_ended()):
-                    follow_profile(self._spec, self._training, None)
+                    follow_profile(self._spec, self._trainer, None)
                     return self._exit or m.Exit(False, "the run has ended")
                 timeout = 0.0
                 if self._evaluation:
                     next(self._evaluation, None)
                     self._is_disturbed = True
-                    self._show_life("evaluating")
+                    self._report_pause("evaluating")
                 elif obstacle := self._protocol.obstacle():
                     self._wait(obstacle)
                     timeout = min(_NOTABLE_WAIT_SECONDS, self._spec.failure.heartbeat_seconds / 4)
                 else:
                     self._step(boundary)
             self._say_goodbye(link)
-            follow_profile(self._spec, self._training, None)
+            follow_profile(self._spec, self._trainer, None)
             return None
 
     def _exchange(self, arrived: list[Opened | Arrived | Dropped]) -> None:
@@ -89,8 +89,8 @@ class Island:
             match event:
                 case Opened(connection, outbox):
                     self._outbox, self._outage = outbox, None
-                    self._patience = self._spec.failure.outage_seconds
-                    outbox.send(self._protocol.connect(connection, age=time.monotonic() - self._born))
+                    self._timeout = self._spec.failure.outage_seconds
+                    outbox.send(self._protocol.connect(connection, age=time.monotonic() - self._started_at))
                 case Arrived(connection, message):
                     self._carry_out(self._protocol.receive(connection, message))
                 case Dropped(reason):
@@ -104,7 +104,7 @@ class Island:
                     self._outbox.send(message)
                 case tasks.Contribute():
                     self._outbox.send(task.header, self._replica.contribute(task))
-                case tasks.Upload(header) if not self._replica.holds(header.fragment, header.stamp.checksum):
+                case tasks.Upload(header) if not self._replica.holds(header.fragment, header.revision.checksum):
                     self._carry_out(self._protocol.distrust(header.fragment))
                 case tasks.Upload():
                     self._outbox.send(task.header, self._replica.upload(task))
@@ -114,10 +114,10 @@ class Island:
                 case tasks.Store():
                     self._keeper.store(task, self._outbox)
                     self._is_disturbed = True
-                case tasks.Restore(moments):
-                    self._record("island_restored", **self._keeper.restore(moments, self._outbox))
+                case tasks.Restore(optimizer_state):
+                    self._record("island_restored", **self._keeper.restore(optimizer_state, self._outbox))
                 case m.Evaluate(ticket):
-                    self._evaluation = self._evaluate(ticket, self._training.evaluate(), self._outbox)
+                    self._evaluation = self._evaluate(ticket, self._trainer.evaluate(), self._outbox)
                 case m.Reset():
                     self._replica.anchors.reset()
                     self._record("island_reset")
@@ -125,9 +125,9 @@ class Island:
                     self._exit = task
 
     def _step(self, boundary: float) -> None:
-        is_traced = follow_profile(self._spec, self._training, self._protocol.step + 1)
-        planned, is_disturbed = self._protocol.begin_step(), self._is_disturbed or self._training.is_saving or is_traced
-        step = take_step(self._spec, self._training, planned.positions, planned.upcoming, planned.rate, boundary)
+        is_traced = follow_profile(self._spec, self._trainer, self._protocol.step + 1)
+        planned, is_disturbed = self._protocol.begin_step(), self._is_disturbed or self._trainer.is_saving or is_traced
+        step = take_step(self._spec, self._trainer, planned.positions, planned.upcoming, planned.rate, boundary)
         self._is_disturbed = False
         self._last_step = time.monotonic()
         reports = self._protocol.end_step(step["seconds"], slowest_hosts(self._hosts.timings, is_disturbed))
@@ -142,12 +142,12 @@ class Island:
         self._evaluation = None
 
     def _wait(self, obstacle: str) -> None:
-        if self._outage and time.monotonic() - self._outage[0] >= self._patience:
-            raise NoSyncer(f"{self._name} could not reach a syncer for {self._patience:g} s: {self._outage[1]}.")
+        if self._outage and time.monotonic() - self._outage[0] >= self._timeout:
+            raise NoSyncer(f"{self._name} could not reach a syncer for {self._timeout:g} s: {self._outage[1]}.")
         self._hosts.pause()
-        self._show_life("waiting", reason=obstacle)
+        self._report_pause("waiting", reason=obstacle)
 
-    def _show_life(self, event: str, **fields: object) -> None:
+    def _report_pause(self, event: str, **fields: object) -> None:
         """To the syncer and in the events. From this thread, unlike heartbeats: a stuck loop must fall silent."""
         now, often = time.monotonic(), self._spec.failure.heartbeat_seconds / 4
         if now - max(self._last_step, self._last_pause) < min(_NOTABLE_WAIT_SECONDS, often):
@@ -175,7 +175,7 @@ class Island:
     def _after_save(self) -> None:
         self._events.flush()  # the summary follows the last checkpoint, and must count every step
         if self._run.scratch:
-            self._training.checkpoints.prune_unpublished(self._spec.checkpoint.keep + 1)
+            self._trainer.checkpoints.prune_unpublished(self._spec.checkpoint.keep + 1)
 
     def _record(self, event: str, **fields: object) -> None:
         self._events.record(event, island=self._name, **fields)

@@ -9,22 +9,22 @@ from diloco_cli.algorithm.fragments import Layout
 from diloco_cli.island.anchors import Anchors
 from diloco_cli.protocol import messages as m
 from diloco_cli.protocol.participant.tasks import Contribute, Overwrite, Upload
-from diloco_cli.protocol.settings import Rules
-from diloco_cli.protocol.state import Place
+from diloco_cli.protocol.settings import ProtocolSettings
+from diloco_cli.protocol.state import IslandSnapshot
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.train.multihost import Hosts
-from diloco_cli.train.state import Trainer
+from diloco_cli.train.state import TrainState
 
 
 class Replica:
     """Methods that return a function start the work; any thread may call the function later, for the result."""
 
-    def __init__(self, spec: RunSpec, trainer: Trainer, hosts: Hosts) -> None:
-        self.layout = Layout.of(trainer.programs.blueprint.weights, spec.method.fragments)
+    def __init__(self, spec: RunSpec, train_state: TrainState, hosts: Hosts) -> None:
+        self.layout = Layout.of(train_state.programs.abstract_model.weights, spec.method.fragments)
         self.codec = CODECS[spec.compression.codec]
-        self.anchors = Anchors(self.layout, self.codec, trainer, hosts)
-        # A cut holds the contributions that are in flight, so blocking methods remember the latest.
-        self._remembered = Rules.of(spec).window if spec.method.blocking else 0
+        self.anchors = Anchors(self.layout, self.codec, train_state, hosts)
+        # A snapshot holds the contributions that are in flight, so synchronous methods remember the latest.
+        self._remembered = ProtocolSettings.of(spec).window if spec.method.is_synchronous else 0
         self._sent: dict[int, Callable[[], m.Contribution]] = {}
 
     def checksums(self) -> list[int]:
@@ -52,12 +52,12 @@ class Replica:
     def holds(self, fragment: int, checksum: int) -> bool:
         return self.anchors.checksum(fragment) == checksum
 
-    def with_payloads(self, place: Place) -> Callable[[], Place]:
-        senders = [self._sent[header.round] if header.steps else _constant(header) for header in place.in_flight]
-        return lambda: msgspec.structs.replace(place, in_flight=tuple(complete() for complete in senders))
+    def with_payloads(self, snapshot: IslandSnapshot) -> Callable[[], IslandSnapshot]:
+        senders = [self._sent[header.round] if header.steps else _constant(header) for header in snapshot.in_flight]
+        return lambda: msgspec.structs.replace(snapshot, in_flight=tuple(complete() for complete in senders))
 
-    def return_to(self, place: Place) -> None:
-        self._sent = {contribution.round: _constant(contribution) for contribution in place.in_flight}
+    def return_to(self, snapshot: IslandSnapshot) -> None:
+        self._sent = {contribution.round: _constant(contribution) for contribution in snapshot.in_flight}
 
 
 def _constant(contribution: m.Contribution) -> Callable[[], m.Contribution]:

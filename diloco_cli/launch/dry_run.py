@@ -1,8 +1,8 @@
 """`dry_run`: prints the plan, compiles each kind of island, and says whether the run fits."""
 
 from diloco_cli.errors import InputError
-from diloco_cli.plan.dry_run import Outcome, check_compiler, compile_shape, footprint
-from diloco_cli.plan.memory import Memory
+from diloco_cli.plan.dry_run import CompileResult, check_compiler, compile_shape, footprint
+from diloco_cli.plan.memory import DeviceMemory
 from diloco_cli.plan.planner import Planner
 from diloco_cli.plan.schema import PoolPlan
 from diloco_cli.report import plan as plan_report
@@ -39,7 +39,7 @@ def dry_run(spec: RunSpec) -> int:
         seconds = sum(program.seconds for program in outcome.programs.values())
         say(f"  {len(outcome.programs)} programs compiled in {seconds:.0f} s, with {outcome.kernel} attention.")
         if for_tpu:
-            needed = footprint(outcome, Memory(**pool.memory)).total
+            needed = footprint(outcome, DeviceMemory(**pool.memory)).total
             say(_comparison(outcome, pool))
         else:
             needed = pool.bytes_per_device
@@ -52,8 +52,8 @@ def dry_run(spec: RunSpec) -> int:
     return 0
 
 
-def _comparison(outcome: Outcome, pool: PoolPlan) -> str:
-    estimate = Memory(**pool.memory)
+def _comparison(outcome: CompileResult, pool: PoolPlan) -> str:
+    estimate = DeviceMemory(**pool.memory)
     compiled = footprint(outcome, estimate)
     pairs = {"The step": (compiled.step, estimate.of_the_step), "In all": (compiled.total, sum(estimate))}
     return "\n".join(

@@ -7,7 +7,7 @@ from typing import Any
 
 from diloco_cli.errors import DilocoError, InputError
 from diloco_cli.launch.cluster.choice import scheduler_of
-from diloco_cli.launch.cluster.scheduler import Standing
+from diloco_cli.launch.cluster.scheduler import JobStatus
 from diloco_cli.launch.local.supervisor import supervise
 from diloco_cli.launch.local.syncer_processes import is_held
 from diloco_cli.launch.prepare import exclusively, prepare, reopen
@@ -16,14 +16,14 @@ from diloco_cli.spec.platforms import Local, Scheduled
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.checkpoints import Checkpoints
 from diloco_cli.store.directory import RunDirectory
-from diloco_cli.store.leader_lease import Claims
+from diloco_cli.store.leader_lease import LeaderLeases
 from diloco_cli.store.locks import is_locked
 from diloco_cli.store.progress import Progress
 from diloco_cli.store.summary import end_without_syncer
 from diloco_cli.wording import count
 from diloco_cli.worker import signals
 from diloco_cli.worker.devices import cannot_start
-from diloco_cli.worker.fork_server import prepare_template
+from diloco_cli.worker.fork_server import start_fork_server
 from diloco_cli.worker.processes import SYNCER
 
 
@@ -45,31 +45,31 @@ def start(spec: RunSpec) -> int:
         from diloco_cli.launch.cluster.submission import launch
 
         return launch(spec)
-    prepare_template()
+    start_fork_server()
     directory, spec, introduction = prepare(spec)
     with exclusively(directory):
         return supervise(directory, spec, introduction)
 
 
-Standings = Mapping[str, Standing]
+JobStatuses = Mapping[str, JobStatus]
 
 
-def standings(spec: RunSpec) -> Standings:
+def job_statuses(spec: RunSpec) -> JobStatuses:
     return scheduler_of(spec).report() if isinstance(spec.platform, Scheduled) and spec.platform.submit else {}
 
 
-def is_live(run: RunDirectory, spec: RunSpec, scheduled: Standings | None = None) -> bool:
+def is_live(run: RunDirectory, spec: RunSpec, scheduled: JobStatuses | None = None) -> bool:
     """Between two syncers, only the supervisor or the scheduler shows that the run goes on."""
-    if is_held(Claims(run.claims).current()):
+    if is_held(LeaderLeases(run.leases).current()):
         return True
     if isinstance(spec.platform, Local):
         return is_locked(run.lock("supervisor"))
-    return any(each.is_active for each in (standings(spec) if scheduled is None else scheduled).values())
+    return any(each.is_active for each in (job_statuses(spec) if scheduled is None else scheduled).values())
 
 
-def status(run: RunDirectory, spec: RunSpec, progress: Progress, scheduled: Standings) -> dict[str, Any]:
-    claim = Claims(run.claims).current()
-    has_started = isinstance(spec.platform, Local) or scheduled or (claim and claim.renewed > progress.launched)
+def status(run: RunDirectory, spec: RunSpec, progress: Progress, scheduled: JobStatuses) -> dict[str, Any]:
+    lease = LeaderLeases(run.leases).current()
+    has_started = isinstance(spec.platform, Local) or scheduled or (lease and lease.renewed > progress.launched)
     idle = "interrupted" if has_started else "prepared"
     state = progress.end.get("state") or ("running" if is_live(run, spec, scheduled) else idle)
     is_running = state == "running"
@@ -80,8 +80,8 @@ def status(run: RunDirectory, spec: RunSpec, progress: Progress, scheduled: Stan
         "tokens": progress.tokens,
         "budget": progress.budget,
         "syncer": {
-            "pid": claim.pid if claim and is_held(claim) and is_running and progress.has_syncer else None,
-            "epoch": claim.epoch if claim else 0,
+            "pid": lease.pid if lease and is_held(lease) and is_running and progress.has_syncer else None,
+            "epoch": lease.epoch if lease else 0,
             "scheduler": reasons.get(SYNCER),
         },
         "islands": [
@@ -113,9 +113,9 @@ def resume(directory: RunDirectory, before: RunSpec, spec: RunSpec, keep_tokens:
             )
         directory.withdraw_stop()  # at once: from here on the run looks live, and a new request must stand
         # The children of a supervisor that was killed get some time to save.
-        Claims(directory.claims).wait_for_lapse(signals.GRACE_SECONDS)
+        LeaderLeases(directory.leases).wait_for_lapse(signals.GRACE_SECONDS)
         newest = next(reversed(Checkpoints(directory.checkpoints).complete().items()), None)
-        used = newest[1].memory.tokens if newest else 0
+        used = newest[1].state.tokens if newest else 0
         if _has_finished(directory, before, spec, used):
             print(f"The run in {directory.path} has finished. To train on, raise train.tokens.")
             return 0
@@ -143,7 +143,7 @@ _REQUEST = Stop("stopped", "by `diloco stop`")
 
 def stop(run: RunDirectory, spec: RunSpec) -> dict[str, Any] | None:
     """Returns the summary, or None if the run was not running. Whatever it has in a cluster is removed."""
-    scheduled = standings(spec)
+    scheduled = job_statuses(spec)
     if was_live := is_live(run, spec, scheduled):
         run.request_stop(_REQUEST)
         _wait_while(_is_saving(run, spec), spec)
@@ -162,19 +162,19 @@ def _is_saving(run: RunDirectory, spec: RunSpec) -> Callable[[], bool]:
     """A run that is still queued has nothing to save. One that has begun is worth waiting for a syncer."""
     if isinstance(spec.platform, Local):
         return lambda: is_live(run, spec)
-    progress, claims = Progress.read(run, spec), Claims(run.claims)
+    progress, leases = Progress.read(run, spec), LeaderLeases(run.leases)
     has_begun = progress.began > progress.launched
     give_up = time.monotonic() + spec.failure.outage_seconds
     return lambda: (
-        is_held(claims.current())
+        is_held(leases.current())
         or (has_begun and time.monotonic() < give_up and not run.read_summary() and is_live(run, spec))
     )
 
 
 def _wait_while(condition: Callable[[], bool], spec: RunSpec) -> None:
-    patience = spec.failure.outage_seconds + spec.failure.progress_seconds
-    deadline = time.monotonic() + patience
+    timeout = spec.failure.outage_seconds + spec.failure.progress_seconds
+    deadline = time.monotonic() + timeout
     while condition():
         if time.monotonic() >= deadline:
-            raise DilocoError(f"The run has not stopped after {patience:g} s. The request stands.")
+            raise DilocoError(f"The run has not stopped after {timeout:g} s. The request stands.")
         time.sleep(0.1 if isinstance(spec.platform, Local) else 1)

@@ -176,11 +176,11 @@ def _introduction(spec: RunSpec, path: Location) -> list[str]:
     lines = [f"Training {spec.model.name} with method={spec.method.name}{codec} in {path}"]
     if spec.run.shrunk:
         lines += ["This is a rehearsal. It changes:", *(f"  {change}" for change in spec.run.shrunk)]
-    for shape, count in Counter(island.shape for island in spec.islands[: spec.seats]).items():
+    for shape, count in Counter(island.shape for island in spec.islands[: spec.active_slots]).items():
         hosts = f" on {shape.hosts} hosts" if shape.hosts > 1 else ""
         devices = f"{shape.chip.platform.upper()} devices in each: {shape.devices}{hosts}"
         lines.append(f"Islands: {count}. {devices} ({shape.mesh}). Batch: {shape.batch_size}.")
-    if standing_by := len(spec.islands) - spec.seats:
+    if standing_by := len(spec.islands) - spec.active_slots:
         lines.append(f"Standing by: {standing_by}.")
     on_cpu = [island.shape for island in spec.islands if island.shape.chip.platform == "cpu"]
     return [*lines, *raised_count(max((shape.devices // shape.hosts for shape in on_cpu), default=0))]

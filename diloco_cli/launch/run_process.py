@@ -21,7 +21,7 @@ from diloco_cli.worker import signals
 _POLL_SECONDS = 5
 
 
-class Apart:
+class RunProcess:
     """The spec goes through standard input, which then stays open as the child's lifeline."""
 
     def __init__(self, spec: RunSpec, log: Path | None = None) -> None:
@@ -53,7 +53,7 @@ class Apart:
             return code, errors.read().decode(errors="replace")
 
 
-def _see_through(spec: RunSpec) -> int:
+def _run_to_end(spec: RunSpec) -> int:
     run = RunDirectory(str(spec.run.dir))
     if isinstance(spec.platform, Scheduled):
         spec = spec.with_values("platform", confirm=False)  # the parent has asked
@@ -89,7 +89,7 @@ def _main(errors: int) -> int:
     try:
         config = json.loads(sys.stdin.buffer.readline())
         signals.hold(sys.stdin.fileno(), on_loss=lambda: os.kill(os.getpid(), signal.SIGINT))
-        return _see_through(validate(config, needed=()))
+        return _run_to_end(validate(config, needed=()))
     except DilocoError as error:
         os.write(errors, str(error).encode(errors="replace"))
         return error.exit_code

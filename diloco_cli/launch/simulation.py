@@ -6,9 +6,9 @@ from diloco_cli.errors import InputError
 from diloco_cli.launch.prepare import placed, unused_path
 from diloco_cli.plan import scenarios
 from diloco_cli.plan.planner import Planner
-from diloco_cli.simulate.membership_level import Membership
-from diloco_cli.simulate.protocol_level import Protocol
-from diloco_cli.simulate.scenario import Scenario, Simulation
+from diloco_cli.simulate.membership_level import MembershipSimulation
+from diloco_cli.simulate.protocol_level import ProtocolSimulation
+from diloco_cli.simulate.scenario import Scenario, SimulationResult
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.tape import open_tape
@@ -16,7 +16,7 @@ from diloco_cli.store.tape import open_tape
 _FEW_STEPS = 20_000  # of all islands together; some seconds' worth
 
 
-def simulate(spec: RunSpec) -> Simulation:
+def simulate(spec: RunSpec) -> SimulationResult:
     spec = scenarios.with_simulated_islands(spec).with_devices_settled()
     planner = Planner(spec)
     scenario, traffic, run = planner.scenario(), planner.traffic(), None
@@ -25,14 +25,16 @@ def simulate(spec: RunSpec) -> Simulation:
         (run := RunDirectory(spec.run.dir or unused_path())).check_unused()
         run.create(stored := placed(spec, run.path))
         with open_tape(run, stored, is_simulated=True) as tape:
-            outcome = Protocol(scenario, lambda event, fields: tape.record(event, **fields)).run()
+            outcome = ProtocolSimulation(scenario, lambda event, fields: tape.record(event, **fields)).run()
     else:
-        outcome = (Protocol(scenario) if detail == "protocol" else Membership(scenario)).run()
-    elastic, plain = (Membership(scenarios.as_data_parallel(scenario, traffic, each)).run() for each in (True, False))
-    return Simulation(
+        outcome = (ProtocolSimulation(scenario) if detail == "protocol" else MembershipSimulation(scenario)).run()
+    elastic, plain = (
+        MembershipSimulation(scenarios.as_data_parallel(scenario, traffic, each)).run() for each in (True, False)
+    )
+    return SimulationResult(
         **msgspec.structs.asdict(outcome),
-        chips=round(sum(unit.chips for unit in scenario.seats)),
-        islands=spec.seats,
+        chips=round(sum(unit.chips for unit in scenario.active_slots)),
+        islands=spec.active_slots,
         detail=detail,
         elastic_data_parallel=elastic,
         data_parallel=plain,
@@ -41,14 +43,14 @@ def simulate(spec: RunSpec) -> Simulation:
 
 
 def _detail(scenario: Scenario) -> str:
-    spec, seats = scenario.spec, scenario.seats
+    spec, active_slots = scenario.spec, scenario.active_slots
     has_chaos = bool(spec.chaos.faults or spec.chaos.every_seconds)
     if has_chaos and not spec.method.has_syncer:
         raise InputError("Chaos is simulated on the protocol, and method=data_parallel has none. Use chaos=none.")
     if spec.simulate.detail != "auto":
         return spec.simulate.detail
-    steps = spec.budget / min(unit.step_tokens for unit in seats)
+    steps = spec.budget / min(unit.step_tokens for unit in active_slots)
     if scenario.horizon:
-        steps = sum(scenario.horizon / unit.step_seconds for unit in seats)
+        steps = sum(scenario.horizon / unit.step_seconds for unit in active_slots)
     is_short = spec.method.has_syncer and steps <= _FEW_STEPS
     return "protocol" if has_chaos or spec.simulate.tape or is_short else "membership"

@@ -12,7 +12,7 @@ from diloco_cli.errors import DilocoError, InputError, StorageError, collecting
 from diloco_cli.launch import prepare
 from diloco_cli.launch.cluster.submission import confirm_together
 from diloco_cli.launch.operations import obstacles
-from diloco_cli.launch.run_process import Apart
+from diloco_cli.launch.run_process import RunProcess
 from diloco_cli.report import ranking, sentences
 from diloco_cli.report.display import plain_console
 from diloco_cli.report.ranking import Result
@@ -108,7 +108,7 @@ class Sweep(contextlib.AbstractContextManager["Sweep"]):
             self._lock = stack.pop_all()
 
     def _train(self, waiting: list[Result]) -> None:
-        running: dict[Apart, Result] = {}
+        running: dict[RunProcess, Result] = {}
         with catching_stops() as signals:
             passed_on = 0
             while running or (waiting and not signals):
@@ -126,10 +126,10 @@ class Sweep(contextlib.AbstractContextManager["Sweep"]):
             again = shlex.quote(f"hydra.sweep.dir={self._directory.path}")
             raise Interrupted(f"The sweep got {signals[0].name}. With {again}, the same command goes on.", signals[0])
 
-    def _start(self, result: Result) -> Apart:
+    def _start(self, result: Result) -> RunProcess:
         log = self._directory.logs / f"{result.number}.log" if self._jobs > 1 else None
         self._announce(result, f"starts; its output goes to {log}" if log else "starts")
-        return Apart(result.spec, log)
+        return RunProcess(result.spec, log)
 
     def _conclude(self, result: Result, code: int, error: str, is_interrupted: bool) -> None:
         spec = result.spec

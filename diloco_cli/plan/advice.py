@@ -19,7 +19,7 @@ _REMAT_FROM_FASTEST = ("none", "projections", "full")
 
 def traffic_warnings(traffic: Traffic) -> Iterator[str]:
     method, allowed = traffic.spec.method, traffic.overlap_seconds
-    cost = "Steps will wait." if method.blocking else "Rounds will be late, or go without some islands."
+    cost = "Steps will wait." if method.is_synchronous else "Rounds will be late, or go without some islands."
     can_hide = method.has_syncer and method.overlap > 0
     is_merge_slow = can_hide and traffic.merge_seconds > min(allowed, traffic.interval_seconds)
     if is_merge_slow:

@@ -16,7 +16,7 @@ from jax.stages import Lowered
 from diloco_cli.algorithm.codecs import CODECS
 from diloco_cli.algorithm.fragments import Layout
 from diloco_cli.island.fragment_ops import FragmentPrograms
-from diloco_cli.plan.dry_run import Job, Outcome, Program
+from diloco_cli.plan.dry_run import CompileJob, CompileResult, Program
 from diloco_cli.spec import attention_kernels
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import Shape
@@ -29,13 +29,13 @@ _TOPOLOGY_PREFIXES = {"v5p": "v5"}
 _MEGACORE = ("v4", "v5p")
 
 
-def compile_island(spec: RunSpec, shape: Shape, for_tpu: bool) -> Outcome:
+def compile_island(spec: RunSpec, shape: Shape, for_tpu: bool) -> CompileResult:
     mesh = build_mesh(shape, tpu_devices(shape) if for_tpu else None)
     kernel = attention_kernels.choose(spec, shape.chip) if for_tpu else "plain"
     step = StepPrograms(spec, shape, mesh, kernel)
     lowered = dict(step.lower())
     if spec.method.has_syncer:
-        layout = Layout.of(step.blueprint.weights, spec.method.fragments)
+        layout = Layout.of(step.abstract_model.weights, spec.method.fragments)
         lowered.update(FragmentPrograms(layout, CODECS[spec.compression.codec], mesh, step.params, shape.hosts).lower())
     programs = {}
     for name, program in lowered.items():
@@ -44,8 +44,8 @@ def compile_island(spec: RunSpec, shape: Shape, for_tpu: bool) -> Outcome:
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise
-            return Outcome(kernel, programs, out_of_memory=f"{name}: {_first_sentences(str(error))}")
-    return Outcome(kernel, programs)
+            return CompileResult(kernel, programs, out_of_memory=f"{name}: {_first_sentences(str(error))}")
+    return CompileResult(kernel, programs)
 
 
 def tpu_devices(shape: Shape) -> list[Any]:
@@ -75,6 +75,6 @@ def _first_sentences(message: str) -> str:
 
 
 if __name__ == "__main__":
-    job = msgspec.json.decode(sys.stdin.buffer.read(), type=Job)
+    job = msgspec.json.decode(sys.stdin.buffer.read(), type=CompileJob)
     spec = validate(job.spec)
     sys.stdout.buffer.write(msgspec.json.encode(compile_island(spec, spec.islands[job.island].shape, job.for_tpu)))

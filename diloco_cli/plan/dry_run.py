@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import msgspec
 
 from diloco_cli.errors import DilocoError, InputError
-from diloco_cli.plan.memory import Memory
+from diloco_cli.plan.memory import DeviceMemory
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import Shape
 
 
-class Job(msgspec.Struct, frozen=True):
+class CompileJob(msgspec.Struct, frozen=True):
     spec: dict[str, Any]
     island: int  # its index among the spec's
     for_tpu: bool
@@ -29,7 +29,7 @@ class Program(msgspec.Struct, frozen=True):
     working_bytes: int  # temporaries, and results that do not take an argument's place
 
 
-class Outcome(msgspec.Struct, frozen=True):
+class CompileResult(msgspec.Struct, frozen=True):
     kernel: str
     programs: dict[str, Program]
     out_of_memory: str | None = None  # the compiler's own words
@@ -60,9 +60,9 @@ def check_compiler(spec: RunSpec) -> None:
         )
 
 
-def compile_shape(spec: RunSpec, shape: Shape, for_tpu: bool, environment: Mapping[str, str]) -> Outcome:
+def compile_shape(spec: RunSpec, shape: Shape, for_tpu: bool, environment: Mapping[str, str]) -> CompileResult:
     """In a process of its own, since the count of JAX's devices is fixed for the life of one."""
-    job = Job(spec.model_dump(mode="json"), [island.shape for island in spec.islands].index(shape), for_tpu)
+    job = CompileJob(spec.model_dump(mode="json"), [island.shape for island in spec.islands].index(shape), for_tpu)
     target = _WITHOUT_A_TPU | {"TPU_ACCELERATOR_TYPE": str(shape.slice)} if for_tpu else {}
     result = subprocess.run(
         [sys.executable, "-P", "-m", "diloco_cli.plan.compiler"],
@@ -73,10 +73,10 @@ def compile_shape(spec: RunSpec, shape: Shape, for_tpu: bool, environment: Mappi
     if result.returncode:
         last_words = "\n".join(result.stderr.decode(errors="replace").strip().splitlines()[-20:])
         raise DilocoError(f"The compile for {shape.slice} ended with code {result.returncode}:\n{last_words}")
-    return msgspec.json.decode(result.stdout.splitlines()[-1], type=Outcome)
+    return msgspec.json.decode(result.stdout.splitlines()[-1], type=CompileResult)
 
 
-def footprint(outcome: Outcome, estimate: Memory) -> Footprint:
+def footprint(outcome: CompileResult, estimate: DeviceMemory) -> Footprint:
     """One program runs at a time. The anchors and a checkpoint's copy, whose sizes are exact, lie beside it."""
     step = outcome.programs["step"]
     working = [

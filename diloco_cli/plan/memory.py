@@ -23,7 +23,7 @@ _SCORE_COPIES = 1.5  # of the attention scores, where no kernel avoids them
 _PROJECTED_SHARE = 2 / 3  # of a layer's rows that belong to projections out of the model's width
 
 
-class Memory(NamedTuple):
+class DeviceMemory(NamedTuple):
     """In bytes."""
 
     parameters: int
@@ -48,7 +48,7 @@ def shards(weight: Weight, shape: Shape) -> int:
     return math.prod(shape.mesh.sizes[axis] for logical in weight.axes for axis in MESH_AXES.get(logical or "", ()))
 
 
-def estimate(spec: RunSpec, shape: Shape, weights: Sequence[Weight]) -> Memory:
+def estimate(spec: RunSpec, shape: Shape, weights: Sequence[Weight]) -> DeviceMemory:
     held = {weight: 4 * weight.size // shards(weight, shape) for weight in weights}
     parameters, total = sum(held.values()), 4 * sum(weight.size for weight in weights)
     one_moment = [w for w in weights if isinstance(spec.optimizer, Muon) and w.is_matrix and not w.is_embedding]
@@ -57,11 +57,11 @@ def estimate(spec: RunSpec, shape: Shape, weights: Sequence[Weight]) -> Memory:
     gradients = parameters * min(2, shape.microbatches) + (parameters // 2 if _value_bytes(spec) == 2 else 0)
     activations, logits = _activations(spec, shape, weights), _logits(spec, shape, weights)
     exchange = _exchange(shape, total // spec.method.fragments) if spec.method.has_syncer else 0
-    return Memory(
+    return DeviceMemory(
         parameters=parameters,
         optimizer=optimizer,
         anchors=total // shape.devices if spec.method.has_syncer else 0,
-        checkpoint=optimizer + (parameters if spec.method.blocking else 0),
+        checkpoint=optimizer + (parameters if spec.method.is_synchronous else 0),
         gradients=gradients,
         activations=activations,
         logits=logits,

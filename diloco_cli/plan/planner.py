@@ -10,7 +10,7 @@ from diloco_cli.plan.schema import Fragments, Plan, PoolPlan
 from diloco_cli.plan.traffic import OUTER_STEP_COST, Traffic
 from diloco_cli.simulate.scenario import Scenario
 from diloco_cli.spec import attention_kernels
-from diloco_cli.spec.abstract_model import Blueprint, Weight
+from diloco_cli.spec.abstract_model import AbstractModel, Weight
 from diloco_cli.spec.hardware import GIB, usable_cores
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import Shape
@@ -23,7 +23,7 @@ _WORTH_EVENING = 0.05  # of a step
 class Planner:
     def __init__(self, spec: RunSpec) -> None:
         self._spec = spec
-        self.weights: Sequence[Weight] = Blueprint(spec.model.architecture(), spec.train.compute_dtype).weights
+        self.weights: Sequence[Weight] = AbstractModel(spec.model.architecture(), spec.train.compute_dtype).weights
         self._parameters = sum(weight.size for weight in self.weights)
         self._layout = Layout.of(self.weights, spec.method.fragments)
         self._encoded = CODECS[spec.compression.codec].payload_size(self._layout.size)
@@ -37,7 +37,7 @@ class Planner:
         traffic = self.traffic()
         step = traffic.step_seconds + traffic.exposed_seconds
         sequences = sum(
-            each.count * each.batch_size / (step if spec.method.blocking else each.step_seconds) for each in pools
+            each.count * each.batch_size / (step if spec.method.is_synchronous else each.step_seconds) for each in pools
         )
         seconds = spec.budget / (sequences * spec.train.seq_len)
         chips = sum(each.shape.slice.chips * each.shape.slices for each in spec.islands)
@@ -68,8 +68,8 @@ class Planner:
 
     def traffic(self) -> Traffic:
         spec, by_pool = self._spec, self._step_times()
-        times = sorted(by_pool[island.pool] for island in spec.islands[: spec.seats])
-        pace = times[-1 if spec.method.blocking else spec.failure.quorum - 1]
+        times = sorted(by_pool[island.pool] for island in spec.islands[: spec.active_slots])
+        pace = times[-1 if spec.method.is_synchronous else spec.failure.quorum - 1]
         return Traffic(spec, self._parameters, self._layout.size if spec.method.has_syncer else 0, self._encoded, pace)
 
     def scenario(self) -> Scenario:
@@ -120,7 +120,7 @@ class Planner:
             flops += 12 * layer.heads * layer.head_size * window * (1 - window / length / 2)
         chips = shape.slice.chips * shape.slices / memory.sharing(spec, shape)
         if shape.chip.platform == "cpu":
-            chips = usable_cores() / spec.seats
+            chips = usable_cores() / spec.active_slots
         return chips * shape.chip.teraflops * 1e12 / flops
 
     def _step_seconds(self, shape: Shape) -> float:
@@ -164,7 +164,7 @@ class Planner:
         if not self._spec.method.has_syncer:
             return 0
         fragment, count = 4 * self._layout.size, self._layout.count
-        payloads = min(fragment // 3, self._encoded) * count + self._encoded * self._spec.seats * 2
+        payloads = min(fragment // 3, self._encoded) * count + self._encoded * self._spec.active_slots * 2
         return _SYNCER_BASE_BYTES + 3 * fragment * (count + 1) + payloads
 
     def _failure_assumption(self) -> str:

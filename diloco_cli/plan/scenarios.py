@@ -6,8 +6,8 @@ from collections.abc import Mapping
 
 from diloco_cli.plan.traffic import GIGABIT_BYTES, Traffic
 from diloco_cli.simulate.incidents import DAY_SECONDS
-from diloco_cli.simulate.membership_level import Membership
-from diloco_cli.simulate.scenario import Scenario, Unit
+from diloco_cli.simulate.membership_level import MembershipSimulation
+from diloco_cli.simulate.scenario import IslandHardware, Scenario
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import Fleet
 from diloco_cli.transport.framing import Sizes
@@ -31,12 +31,12 @@ def scenario(traffic: Traffic, step_seconds: Mapping[str, float], sizes: Sizes) 
     for island in spec.islands:
         pool, shape = spec.pools[island.pool], island.shape
         link = links[pool.region or island.pool]
-        chips = settings.chips / spec.seats if settings.chips else shape.slice.chips * shape.slices
+        chips = settings.chips / spec.active_slots if settings.chips else shape.slice.chips * shape.slices
         rate = (link.gbps or math.inf) * GIGABIT_BYTES
         # Where the rounds leave no room, a copy takes an island's even share of the link from them.
         spare = rate / link.islands if link.rejoin_seconds is None else rate - link.needed_gbps * GIGABIT_BYTES
         units.append(
-            Unit(
+            IslandHardware(
                 island,
                 chips,
                 slices=math.ceil(chips / (settings.slice_chips or shape.slice.chips)),
@@ -59,14 +59,14 @@ def scenario(traffic: Traffic, step_seconds: Mapping[str, float], sizes: Sizes) 
 
 def as_data_parallel(of: Scenario, traffic: Traffic, is_elastic: bool) -> Scenario:
     """The same chips as one runtime, at the pace of the slowest."""
-    seats, spec = of.seats, of.spec.with_budget_pinned()
+    active_slots, spec = of.active_slots, of.spec.with_budget_pinned()
     spec = spec.with_values("method", name="data_parallel").with_values("simulate", elastic=is_elastic)
     whole = dataclasses.replace(
-        seats[0],
-        chips=sum(unit.chips for unit in seats),
-        slices=sum(unit.slices for unit in seats),
-        step_seconds=max(unit.step_seconds for unit in seats),
-        step_tokens=sum(unit.step_tokens for unit in seats),
+        active_slots[0],
+        chips=sum(unit.chips for unit in active_slots),
+        slices=sum(unit.slices for unit in active_slots),
+        step_seconds=max(unit.step_seconds for unit in active_slots),
+        step_tokens=sum(unit.step_tokens for unit in active_slots),
         copy_seconds=0.0,
     )
     exposed = dataclasses.replace(traffic, spec=spec, step_seconds=whole.step_seconds).exposed_seconds
@@ -75,8 +75,10 @@ def as_data_parallel(of: Scenario, traffic: Traffic, is_elastic: bool) -> Scenar
 
 def expected_goodput(of: Scenario) -> float:
     """Over enough failures that the seed hardly matters."""
-    settings, chips = of.spec.simulate, sum(unit.chips for unit in of.seats)
-    spells = (hours * 3600 / len(of.seats) for hours in (settings.preempt_hours, settings.straggle_hours) if hours)
-    between = min([(settings.chip_mtbf_days or 365) * DAY_SECONDS / chips, *spells])
+    settings, chips = of.spec.simulate, sum(unit.chips for unit in of.active_slots)
+    intervals = (
+        hours * 3600 / len(of.active_slots) for hours in (settings.preempt_hours, settings.straggle_hours) if hours
+    )
+    between = min([(settings.chip_mtbf_days or 365) * DAY_SECONDS / chips, *intervals])
     longer = of.spec.with_values("simulate", hours=_FAILURES_FOR_A_MEAN * between / 3600)
-    return Membership(dataclasses.replace(of, spec=longer)).run().goodput
+    return MembershipSimulation(dataclasses.replace(of, spec=longer)).run().goodput

@@ -74,7 +74,7 @@ class Traffic:
         slowest, method = max(link.round_seconds for link in self.links()), self.spec.method
         if not method.has_syncer:
             return max(0.0, slowest - self.step_seconds)
-        if not method.blocking:
+        if not method.is_synchronous:
             return 0.0
         busiest = max(link.needed_gbps / (link.gbps or math.inf) for link in self.links())
         late = (slowest - self.overlap_seconds) * min(method.fragments / method.period, 1 / max(1, method.overlap))

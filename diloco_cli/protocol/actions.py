@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from diloco_cli.protocol.messages import Copy, RunState, ToIsland, ToSyncer
-from diloco_cli.protocol.state import Memory
+from diloco_cli.protocol.state import CoordinatorState
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Checkpointed:
     """The answer to `FinishCheckpoint`."""
 
     error: str | None
-    moments: dict[str, str]  # as in `Inheritance`, of the checkpoints that are now kept
+    optimizer_states: dict[str, str]  # as in `Inheritance`, of the checkpoints that are now kept
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ class FinishCheckpoint:
     """Publish the checkpoint once it is saved. With no memory, discard it."""
 
     name: str
-    memory: Memory | None
+    state: CoordinatorState | None
     islands: tuple[str, ...]  # that have saved their part
 
 
@@ -104,7 +104,7 @@ class Record:
 
 
 @dataclass(frozen=True)
-class Tape:
+class WriteTape:
     """A line for the run's tape."""
 
     event: str
@@ -117,18 +117,18 @@ class End:
     reason: str
 
 
-Action = Send | Disconnect | Merge | BeginCheckpoint | FinishCheckpoint | Record | Tape | End
+Action = Send | Disconnect | Merge | BeginCheckpoint | FinishCheckpoint | Record | WriteTape | End
 _TAPED_TOO = ("island_joined", "island_lost", "island_left", "straggler", "recovery")
 
 
 @dataclass
-class Effects:
+class ActionQueue:
     """Collects actions from the parts of the coordinator."""
 
-    actions: list[Action] = field(default_factory=list)
+    _queued: list[Action] = field(default_factory=list)
 
     def add(self, action: Action) -> None:
-        self.actions.append(action)
+        self._queued.append(action)
 
     def record(self, event: str, **fields: Any) -> None:
         self.add(Record(event, fields))
@@ -136,8 +136,8 @@ class Effects:
             self.tape(event, **fields)
 
     def tape(self, event: str, **fields: Any) -> None:
-        self.add(Tape(event, fields))
+        self.add(WriteTape(event, fields))
 
     def take(self) -> list[Action]:
-        actions, self.actions = self.actions, []
+        actions, self._queued = self._queued, []
         return actions

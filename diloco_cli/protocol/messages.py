@@ -27,7 +27,7 @@ class Version(_Value, frozen=True, order=True):
 INITIAL = Version(epoch=0, round=-1)
 
 
-class Stamp(_Value, frozen=True):
+class Revision(_Value, frozen=True):
     """Identifies the bits of a fragment."""
 
     version: Version
@@ -45,12 +45,12 @@ class Usage(_Value, frozen=True):
         return max(0, self.tokens + (step - self.step) * self.per_step)
 
 
-class Moments(_Value, frozen=True):
+class SavedOptimizer(_Value, frozen=True):
     """Where an optimizer's state was saved."""
 
     checkpoint: CheckpointName
     island: Name
-    is_cut: bool = False  # go on exactly where that island was
+    is_snapshot: bool = False  # go on exactly where that island was
 
 
 class HostShare(_Value, frozen=True):
@@ -70,14 +70,14 @@ class Timing(_Value, frozen=True):
 class Origin(_Value, frozen=True):
     """A place in an island's journal."""
 
-    life: Natural = 0
+    incarnation: Natural = 0
     entries: Natural = 0
 
 
-# The entries of a journal: all that changes an island's parameters or moments
+# The entries of a journal: all that changes an island's parameters or optimizer state
 
 
-class Took(_Value, frozen=True, tag="step"):
+class StepTaken(_Value, frozen=True, tag="step"):
     runs: tuple[tuple[Natural, Count], ...]  # the first position and the length of each run of sequences
     rate: float
 
@@ -92,14 +92,14 @@ class Stored(_Value, frozen=True, tag="store"):
 
 
 class Restored(_Value, frozen=True, tag="restore"):
-    moments: Moments
+    optimizer_state: SavedOptimizer
 
 
 class WasReset(_Value, frozen=True, tag="reset"):
     pass
 
 
-Entry = Took | Applied | Stored | Restored | WasReset
+Entry = StepTaken | Applied | Stored | Restored | WasReset
 
 
 class _Message(_Value, frozen=True, tag=True):
@@ -111,18 +111,18 @@ class _Message(_Value, frozen=True, tag=True):
 
 class Hello(_Message, frozen=True):
     island: Name
-    life: Natural  # grows each time that the island's process is started
-    attempt: Natural  # grows with each connection of one life
+    incarnation: Natural  # grows each time that the island's process is started
+    attempt: Natural  # grows with each connection of one incarnation
     batch_size: Count
     devices: Count
-    extra: bool  # it was added to the live run, and takes nobody's seat
+    extra: bool  # it was added to the live run, and takes nobody's active slot
     settings: dict[str, str]
-    anchors: tuple[Stamp | None, ...]
+    anchors: tuple[Revision | None, ...]
     microbatches: Count = 1
     kind: str = ""  # the same for islands that are declared to be equally fast
     hosts: tuple[str, ...] = ()  # their names
     setup: str = ""  # what a replay needs to build this island again
-    # What has happened in this life, from which a new syncer rebuilds the run.
+    # What has happened in this incarnation, from which a new syncer rebuilds the run.
     age: Seconds = 0
     epoch: Natural = 0
     training: bool = False
@@ -142,7 +142,7 @@ class Heartbeat(_Message, frozen=True):
 
 class Stepped(_Message, frozen=True):
     step: Natural
-    tokens: Natural  # in this life
+    tokens: Natural  # in this incarnation
     cursor: Natural  # sequences used from this connection's leases
     seconds: Seconds
     share: Annotated[float, msgspec.Meta(gt=0, le=1)] = 1  # of a whole batch
@@ -170,7 +170,7 @@ class Contribution(_Message, frozen=True):
     round: Natural
     step: Natural  # the island's, when it answered
     final: bool  # the island will not step again
-    base: Stamp | None = None
+    base: Revision | None = None
     steps: Natural = 0
     tokens: Natural = 0
     seconds: Seconds = 0  # of stepping that count as goodput if this is merged
@@ -206,8 +206,8 @@ class Copy(_Message, frozen=True):
     """A fragment's exact float32 values or, with a base, the encoded update that leads from there."""
 
     fragment: Natural
-    stamp: Stamp
-    base: Stamp | None = None
+    revision: Revision
+    base: Revision | None = None
     payload: memoryview = NO_PAYLOAD
 
 
@@ -237,33 +237,33 @@ class Start(_Message, frozen=True):
     """The island's anchors are current: rounds now count on it. Its earlier leases are void."""
 
     round: Natural
-    step: Natural  # to count on from; under a blocking method, its place in the shared timetable
+    step: Natural  # to count on from; under a synchronous method, its place in the shared timetable
     usage: Usage
     lease: Lease
-    moments: Moments | None
+    optimizer_state: SavedOptimizer | None
     drain: bool  # the budget is used already
 
 
 class Request(_Message, frozen=True):
     round: Natural
-    base: Stamp
+    base: Revision
 
 
 class Update(_Message, frozen=True):
-    """A round is over. `stamp` is None, and there is no payload, if there is nothing for this island to apply."""
+    """A round is over. `revision` is None, and there is no payload, if there is nothing for this island to apply."""
 
     round: Natural
-    base: Stamp
+    base: Revision
     usage: Usage
-    save: CheckpointName | None = None  # cut this checkpoint right after applying the update
-    stamp: Stamp | None = None
+    save: CheckpointName | None = None  # take this snapshot right after applying the update
+    revision: Revision | None = None
     merged: bool = False  # this island's contribution was
     payload: memoryview = NO_PAYLOAD
 
 
 class Evaluate(_Message, frozen=True):
     ticket: Natural
-    anchors: tuple[Stamp, ...] | None  # evaluate exactly these; None: whichever the island holds
+    anchors: tuple[Revision, ...] | None  # evaluate exactly these; None: whichever the island holds
 
 
 class Save(_Message, frozen=True):
@@ -271,7 +271,7 @@ class Save(_Message, frozen=True):
 
 
 class StandBy(_Message, frozen=True):
-    """It has no seat: follow the updates, and do not step."""
+    """It has no active slot: follow the updates, and do not step."""
 
 
 class Recall(_Message, frozen=True):

@@ -10,11 +10,11 @@ from diloco_cli.spec.sections import Failure, Method, Optimizer
 
 
 @dataclass(frozen=True)
-class Rules:
+class ProtocolSettings:
     method: Method
     failure: Failure
     islands: tuple[str, ...]  # those that the run starts with, standbys included
-    seats: int  # how many of them train
+    active_slots: int  # how many of them train
     budget: int
     seq_len: int
     block_size: int
@@ -23,7 +23,7 @@ class Rules:
     checkpoint_seconds: float
     queue_seconds: float  # that islands may take to be scheduled, at first or again
     share_cores: bool  # the islands compete for one machine's
-    settings: Mapping[str, str]
+    shared: Mapping[str, str]
 
     @classmethod
     def of(cls, spec: RunSpec) -> Self:
@@ -32,7 +32,7 @@ class Rules:
             method=spec.method,
             failure=spec.failure,
             islands=tuple(island.name for island in spec.islands),
-            seats=spec.seats,
+            active_slots=spec.active_slots,
             budget=spec.budget,
             seq_len=spec.train.seq_len,
             block_size=spec.data.block_size,
@@ -41,7 +41,7 @@ class Rules:
             checkpoint_seconds=spec.checkpoint.every_seconds,
             queue_seconds=spec.platform.queue_seconds if isinstance(spec.platform, Distant) else 0,
             share_cores=isinstance(spec.platform, Local) and on_cpus and not spec.train.min_step_seconds,
-            settings=spec.shared_settings(),
+            shared=spec.shared_settings(),
         )
 
     @property
@@ -58,5 +58,5 @@ class Rules:
         return round % self.method.fragments
 
     def due_step(self, round: int) -> int:
-        """Under a blocking method, the step after which every island contributes to a round."""
+        """Under a synchronous method, the step after which every island contributes to a round."""
         return -(-(round + 1) * self.method.period // self.method.fragments)

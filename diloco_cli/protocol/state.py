@@ -17,15 +17,15 @@ class Holding(msgspec.Struct):
     cursor: int = 0  # sequences used
 
 
-class Cut(msgspec.Struct, frozen=True):
-    """Under a blocking method: the syncer's side of the step at which every island saved its `Place`."""
+class Snapshot(msgspec.Struct, frozen=True):
+    """Under a synchronous method: the syncer's side of the step at which every island saved its `IslandSnapshot`."""
 
     step: int
     timetable: Usage
     holdings: dict[str, Holding]
 
 
-class Memory(msgspec.Struct, frozen=True):
+class CoordinatorState(msgspec.Struct, frozen=True):
     """The syncer's part."""
 
     rounds: int = 0
@@ -33,7 +33,7 @@ class Memory(msgspec.Struct, frozen=True):
     steps: dict[str, int] = msgspec.field(default_factory=dict)
     frontier: int = 0  # the first block never leased
     unfinished: tuple[int, ...] = ()
-    cut: Cut | None = None
+    snapshot: Snapshot | None = msgspec.field(default=None, name="cut")
 
 
 class Work(msgspec.Struct, frozen=True):
@@ -48,8 +48,8 @@ class Work(msgspec.Struct, frozen=True):
         return Work(self.steps - other.steps, self.tokens - other.tokens, self.seconds - other.seconds)
 
 
-class Place(msgspec.Struct, frozen=True):
-    """An island's part of a cut."""
+class IslandSnapshot(msgspec.Struct, frozen=True):
+    """An island's part of a snapshot."""
 
     cursor: int
     since_update: tuple[Work, ...]  # by fragment
@@ -57,10 +57,12 @@ class Place(msgspec.Struct, frozen=True):
 
 
 @dataclass(frozen=True)
-class Inheritance:
+class RestoredState:
     """Empty for the first syncer of a run."""
 
     checkpoint: str | None = None
-    memory: Memory = field(default_factory=Memory)
+    state: CoordinatorState = field(default_factory=CoordinatorState)
     fragments: dict[int, Copy] = field(default_factory=dict)
-    moments: dict[str, str] = field(default_factory=dict)  # the newest checkpoint with each island's, oldest first
+    optimizer_states: dict[str, str] = field(
+        default_factory=dict
+    )  # the newest checkpoint with each island's, oldest first

@@ -3,47 +3,49 @@
 from collections import Counter, defaultdict
 
 from diloco_cli.protocol import messages as m
-from diloco_cli.store.tape import End, Epoch, LifeId, Round, Tape
+from diloco_cli.store.tape import EndEntry, EpochEntry, IncarnationId, RoundEntry, Tape
 
-VersionId = tuple[int, m.Version]  # with its fragment
+FragmentVersion = tuple[int, m.Version]  # with its fragment
 SaveId = tuple[str, str]  # a checkpoint and an island
 
 
-class Needs:
+class Lookahead:
     def __init__(self, tape: Tape) -> None:
-        self.versions, self.saves = Counter[VersionId](), Counter[SaveId]()
-        self.contributions = defaultdict[LifeId, defaultdict[int, Counter[int]]](lambda: defaultdict(Counter))
-        self.entries = Counter[LifeId]()  # how much of each journal
-        self.saved_at: dict[SaveId, tuple[LifeId, int]] = {}
-        self.overwritten_unseen: set[tuple[LifeId, int]] = set()
+        self.versions, self.saves = Counter[FragmentVersion](), Counter[SaveId]()
+        self.contributions = defaultdict[IncarnationId, defaultdict[int, Counter[int]]](lambda: defaultdict(Counter))
+        self.entries = Counter[IncarnationId]()  # how much of each journal
+        self.saved_at: dict[SaveId, tuple[IncarnationId, int]] = {}
+        self.overwritten_unseen: set[tuple[IncarnationId, int]] = set()
         for line in tape.script:
             self._note(line)
         journals = [
-            (name, index, entry) for name, life in tape.lives.items() for index, entry in enumerate(life.journal)
+            (name, index, entry)
+            for name, incarnation in tape.incarnations.items()
+            for index, entry in enumerate(incarnation.journal)
         ]
         for name, index, entry in journals:
             if isinstance(entry, m.Stored):
                 self.saved_at[entry.checkpoint, name[0]] = name, index + 1
             elif isinstance(entry, m.Restored):
-                self.saves[entry.moments.checkpoint, entry.moments.island] += 1
+                self.saves[entry.optimizer_state.checkpoint, entry.optimizer_state.island] += 1
         for name, end in (self.saved_at[save] for save in self.saves if save in self.saved_at):
             self.entries[name] = max(self.entries[name], end)
-        for name, life in tape.lives.items():
-            self._note_versions(name, life.journal[: self.entries[name]])
+        for name, incarnation in tape.incarnations.items():
+            self._note_versions(name, incarnation.journal[: self.entries[name]])
 
     def _note(self, line: object) -> None:
         match line:
-            case Round(fragment=fragment, base=base, parts=parts):
+            case RoundEntry(fragment=fragment, base=base, parts=parts):
                 self.versions[fragment, base] += 1
                 for island, origin in parts:
-                    name = island, origin.life
+                    name = island, origin.incarnation
                     self.contributions[name][origin.entries][fragment] += 1
                     self.entries[name] = max(self.entries[name], origin.entries)
-            case Epoch(model=model) | End(model=model):
-                self.versions.update((fragment, stamp.version) for fragment, stamp in enumerate(model))
-                self.versions.update(line.momentum.items() if isinstance(line, Epoch) else ())
+            case EpochEntry(model=model) | EndEntry(model=model):
+                self.versions.update((fragment, revision.version) for fragment, revision in enumerate(model))
+                self.versions.update(line.momentum.items() if isinstance(line, EpochEntry) else ())
 
-    def _note_versions(self, name: LifeId, journal: list[m.Entry]) -> None:
+    def _note_versions(self, name: IncarnationId, journal: list[m.Entry]) -> None:
         """A standby applies every update, and only its last of each fragment matters."""
         overwritten: set[int] = set()
         for index, entry in reversed(list(enumerate(journal))):

@@ -8,16 +8,16 @@ from typing import Any
 from diloco_cli import wording
 from diloco_cli.data import cache
 from diloco_cli.data.corpus import Corpus, Tokens
-from diloco_cli.data.order import Order
+from diloco_cli.data.order import DataOrder
 from diloco_cli.data.tokenizer import Tokenizer
 from diloco_cli.errors import InputError
-from diloco_cli.replay.player import CutShort, Replay
+from diloco_cli.replay.player import Replay, TruncatedTape
 from diloco_cli.report import sentences
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.events import EventWriter
 from diloco_cli.store.location import Location, absolute
-from diloco_cli.store.tape import End, Tape
+from diloco_cli.store.tape import EndEntry, Tape
 from diloco_cli.train import runtime
 from diloco_cli.weights import initial
 from diloco_cli.weights.source import open_source
@@ -27,18 +27,18 @@ def replay(
     run: RunDirectory, tape: Tape, spec: RunSpec, out: RunDirectory, keep_tokens: bool, keeps_going: bool
 ) -> dict[str, Any]:
     """Returns its summary. `spec` is the run's, with any overrides."""
-    chips = {life.setup.shape.chip for life in tape.lives.values()}
+    chips = {incarnation.setup.shape.chip for incarnation in tape.incarnations.values()}
     if len(chips) > 1:
         raise InputError(f"The tape has islands on {' and '.join(sorted(c.name for c in chips))}. One process cannot.")
     spec = _with_tokens(run, spec, tape.is_simulated, keep_tokens)
     corpus = Corpus(spec.data, spec.train.seq_len)
-    runtime.start(chips.pop(), spec.failure, membership=None)
+    runtime.start(chips.pop(), spec.failure, rank=None)
     with tempfile.TemporaryDirectory() as scratch, EventWriter(out.events, "replay") as events:
         staged = None
         if spec.init.source:
             initial.stage(open_source(spec.init.source), spec.model, folder := Location.of(scratch) / "init")
             staged = functools.partial(initial.staged, folder)
-        player = Replay(_adapted(tape, spec), Order(corpus, spec.seed), staged)
+        player = Replay(_adapted(tape, spec), DataOrder(corpus, spec.seed), staged)
         summary = _play(player, tape, spec, corpus.sample(spec.eval.tokens), events, keeps_going)
     out.write_summary(summary)
     return summary
@@ -57,9 +57,12 @@ def _adapted(tape: Tape, spec: RunSpec) -> Tape:
     def adapt(taped: RunSpec) -> RunSpec:
         return spec if tape.is_simulated else taped.model_copy(update={"platform": spec.platform})
 
-    lives = {name: dataclasses.replace(life, spec=adapt(life.spec)) for name, life in tape.lives.items()}
+    incarnations = {
+        name: dataclasses.replace(incarnation, spec=adapt(incarnation.spec))
+        for name, incarnation in tape.incarnations.items()
+    }
     script = [adapt(line) if isinstance(line, RunSpec) else line for line in tape.script]
-    return dataclasses.replace(tape, lives=lives, script=script)
+    return dataclasses.replace(tape, incarnations=incarnations, script=script)
 
 
 def _play(
@@ -71,17 +74,17 @@ def _play(
         return loss
 
     rounds, marks, difference = 0, 0, None
-    lack = None if isinstance(tape.script[-1], End) else "the run's end is missing"
+    lack = None if isinstance(tape.script[-1], EndEntry) else "the run's end is missing"
     try:
         for round, checksum in player.rounds():
-            rounds, version = rounds + 1, round.stamp.version
-            if not (tape.is_simulated or difference) and checksum != round.stamp.checksum:
+            rounds, version = rounds + 1, round.revision.version
+            if not (tape.is_simulated or difference) and checksum != round.revision.checksum:
                 difference = {"round": version.round, "epoch": version.epoch, "fragment": round.fragment}
                 if not keeps_going:
                     break
             if marks < (marks := player.tokens * spec.eval.count // spec.budget) < spec.eval.count:
                 evaluate(final=False)
-    except CutShort as error:
+    except TruncatedTape as error:
         lack = str(error)
     if difference:
         state, reason = "failed", "the checksums first differ in round {round} of epoch {epoch}".format(**difference)

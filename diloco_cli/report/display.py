@@ -143,7 +143,7 @@ def _overview(states: dict[str, str]) -> list[Text]:
 
 
 def _losses(progress: Progress) -> str:
-    losses = [island.loss for island in progress.islands.values() if island.is_seated]
+    losses = [island.loss for island in progress.islands.values() if island.is_active]
     if len(losses) <= _FEW_ISLANDS or not (known := [each for each in losses if each is not None]):
         return f"island losses {' '.join(map(sentences.loss, losses[:_FEW_ISLANDS]))}"
     return f"{len(losses)} islands' losses {sentences.loss(min(known))} to {sentences.loss(max(known))}"

@@ -15,7 +15,7 @@ _KINDS = {
 }
 
 
-class Fault(NamedTuple):
+class FaultRow(NamedTuple):
     seconds: float
     tokens: int
     event: str
@@ -28,20 +28,20 @@ class Alert(NamedTuple):
     text: str
 
 
-def fault_in(event: Event, timeline: Timeline) -> Fault | None:
+def fault_in(event: Event, timeline: Timeline) -> FaultRow | None:
     if event["event"] not in _KINDS:
         return None
     role = next((event[key] for key in ("island", "process", "target", "lost") if key in event), "syncer")
     what = sentences.describe(event, timeline.progress) or ""
-    return Fault(round(timeline.now, 1), timeline.progress.tokens, event["event"], role, what)
+    return FaultRow(round(timeline.now, 1), timeline.progress.tokens, event["event"], role, what)
 
 
 class Alarms:
     """Each trouble is raised once, and again only after it has been over."""
 
-    def __init__(self, patience_seconds: float, now: float) -> None:
+    def __init__(self, timeout_seconds: float, now: float) -> None:
         """What happened before `now` was for an earlier syncer to raise."""
-        self._patience, self._start = patience_seconds, now
+        self._timeout, self._start = timeout_seconds, now
         self._last_step = self._last_full = now
         self._raised: set[str] = set()
 
@@ -57,17 +57,17 @@ class Alarms:
             yield from self._raise(True, "The run has failed", f"{progress.end['reason']}.")
         if progress.end:
             return
-        seated, is_under_way = (
-            sum(each.is_seated for each in progress.islands.values()),
+        activated, is_under_way = (
+            sum(each.is_active for each in progress.islands.values()),
             progress.began > progress.launched,
         )
-        if seated >= progress.seats or not is_under_way:
+        if activated >= progress.active_slots or not is_under_way:
             self._last_full = now
         stalled, short = now - self._last_step if is_under_way else 0, now - self._last_full
         text = f"No island has stepped for {wording.span(stalled)}."
-        yield from self._raise(stalled > self._patience, "The run has stalled", text)
-        text = f"{seated} of {progress.seats} are training. Some have been missing for {wording.span(short)}."
-        yield from self._raise(short > self._patience, "The run is short of islands", text)
+        yield from self._raise(stalled > self._timeout, "The run has stalled", text)
+        text = f"{activated} of {progress.active_slots} are training. Some have been missing for {wording.span(short)}."
+        yield from self._raise(short > self._timeout, "The run is short of islands", text)
 
     def _raise(self, is_so: bool, title: str, text: str) -> Iterator[Alert]:
         if is_so and title not in self._raised:

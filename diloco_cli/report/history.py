@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from diloco_cli.report.faults import Fault, fault_in
+from diloco_cli.report.faults import FaultRow, fault_in
 from diloco_cli.report.timeline import Timeline
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.events import EventReader
@@ -26,7 +26,7 @@ class Span(NamedTuple):
 class History:
     def __init__(self, run: RunDirectory) -> None:
         self.run, self.spec = run, run.read_spec()
-        self.faults: list[Fault] = []
+        self.faults: list[FaultRow] = []
         self.evaluations: list[tuple[float, int, float | None]] = []  # seconds, tokens and loss, as are the steps
         self._steps, self._traffic = array("d"), array("d")
         self._spans = defaultdict[str, list[Span]](list)
@@ -61,7 +61,7 @@ class History:
     def traffic(self, points: int) -> NDArray[np.float64]:
         """Seconds, and the bytes up and down until then."""
         totals = np.frombuffer(self._traffic).reshape(-1, 3)
-        last_first = totals[:: -max(1, len(totals) // points, self.spec.seats)]
+        last_first = totals[:: -max(1, len(totals) // points, self.spec.active_slots)]
         return last_first[::-1].T
 
     def spans(self, columns: int) -> dict[str, list[Span]]:

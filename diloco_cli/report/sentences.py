@@ -42,7 +42,7 @@ def headway(progress: Progress) -> str:
 
 def describe(event: Event, progress: Progress) -> str | None:
     """None for the events that are too frequent to read."""
-    training = f"{event.get('training')} of {progress.seats} training"
+    training = f"{event.get('training')} of {progress.active_slots} training"
     on_host = "" if event.get("host") is None else f"host {event['host']} of "
     match event:
         case {"event": "island_joined", "island": island, "replaces": str(lost)} if lost != island:
@@ -73,7 +73,7 @@ def describe(event: Event, progress: Progress) -> str | None:
         case {"event": "syncer_promoted", "island": island}:
             return f"the syncer is silent; {island} starts a successor"
         case {"event": "syncer_started", "epoch": epoch} if epoch > 1:
-            return f"a new syncer has claimed epoch {epoch}"
+            return f"a new syncer holds the leader lease, in epoch {epoch}"
         case {"event": "chaos", "kind": kind, "target": target, "seconds": seconds}:
             return f"chaos: {kind} {on_host}{target}" + (f" for {seconds:g} s" if seconds else "")
         case {"event": "process_stuck", "process": process, "seconds": seconds}:

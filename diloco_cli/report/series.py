@@ -14,7 +14,7 @@ _LONGEST_ROW_SECONDS = 30.0
 _ROWS_PER_AGE = 2000  # rows lengthen as the run ages, so that its whole history stays quick to log
 
 
-class Row(NamedTuple):
+class MetricsRow(NamedTuple):
     number: int  # milliseconds of the run. It only grows, and is the same whichever syncer reads the events.
     values: dict[str, float]
 
@@ -29,7 +29,7 @@ class Series:
         self._samples: defaultdict[str, list[float]] = defaultdict(list)
         self._row_ends, self._number = 0.0, -1
 
-    def add(self, event: Event) -> list[Row]:
+    def add(self, event: Event) -> list[MetricsRow]:
         rows = []
         if event["time"] >= self._row_ends or event["event"] == "run_end":
             rows += self._finish_row()
@@ -50,14 +50,14 @@ class Series:
                 rows.append(self.row({"tokens": event["tokens"], "eval/loss": loss}))
         return rows
 
-    def row(self, values: dict[str, float]) -> Row:
+    def row(self, values: dict[str, float]) -> MetricsRow:
         self._number = max(self._number + 1, round(1000 * self.timeline.now))
-        return Row(self._number, values)
+        return MetricsRow(self._number, values)
 
     def _sample(self, key: str, value: float | None) -> None:
         self._samples[key].append(math.nan if value is None else value)
 
-    def _finish_row(self) -> list[Row]:
+    def _finish_row(self) -> list[MetricsRow]:
         if not self._samples:
             return []
         progress, shares = self.progress, self.timeline.shares()

@@ -7,11 +7,11 @@ from rich.console import Group
 from rich.table import Table
 
 from diloco_cli.report.display import figures_table
-from diloco_cli.simulate.scenario import Outcome, Simulation
+from diloco_cli.simulate.scenario import Outcome, SimulationResult
 from diloco_cli.wording import size, span
 
 
-def render(result: Simulation) -> Group:
+def render(result: SimulationResult) -> Group:
     table = figures_table("", "goodput", "uptime", "interruptions", "to finish")
     rows = {
         "this run": result,
@@ -31,7 +31,7 @@ def render(result: Simulation) -> Group:
     return Group(headline, "", table, "", *lines)
 
 
-def compare(results: Sequence[tuple[list[str], Simulation]]) -> Table:
+def compare(results: Sequence[tuple[list[str], SimulationResult]]) -> Table:
     table = figures_table("", "goodput", "uptime", "to finish", "elastic DP", "plain DP")
     for varied, each in results:
         shares = each.goodput, each.uptime, each.elastic_data_parallel.goodput, each.data_parallel.goodput

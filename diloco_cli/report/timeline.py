@@ -108,10 +108,10 @@ class Timeline:
         self._states[name] = state, max(since, start)
 
     def _count_idle(self) -> None:
-        """A seat that a standby has taken is not down, whatever became of the island that had it."""
+        """An active slot that a standby has taken is not down, whatever became of the island that had it."""
         devices = Counter[str]()
         for name, island in self.progress.islands.items():
             devices[self._states.get(name, _NOTHING)[0]] += island.devices
-        vacant = self.progress.devices - sum(each.devices for each in self.progress.islands.values() if each.is_seated)
+        vacant = self.progress.devices - sum(each.devices for each in self.progress.islands.values() if each.is_active)
         recovering = min(vacant, devices["recovering"])
         self._idle_devices = +Counter(evaluating=devices["evaluating"], recovering=recovering, down=vacant - recovering)

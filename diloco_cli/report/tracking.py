@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Literal
 from urllib.parse import urlsplit
 
 from diloco_cli.errors import InputError, StorageError
-from diloco_cli.report.faults import Alarms, Alert, Fault, fault_in
-from diloco_cli.report.series import ROW_SECONDS, Row, Series
+from diloco_cli.report.faults import Alarms, Alert, FaultRow, fault_in
+from diloco_cli.report.series import ROW_SECONDS, MetricsRow, Series
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.events import Event, EventReader, EventWriter
@@ -163,7 +163,7 @@ class _Feed:
         self._tracker, self._first_row = tracker, tracker.step
         self._series, self._alarms = Series(spec), Alarms(spec.wandb.alert_seconds, time.time())
         self.progress = self._series.progress
-        self._faults: deque[Fault] = deque(maxlen=_TABLE_ROWS)
+        self._faults: deque[FaultRow] = deque(maxlen=_TABLE_ROWS)
         self._has_new_faults, self._table_due = False, 0.0
 
     def take(self, events: Iterable[Event], are_the_last: bool) -> None:
@@ -178,7 +178,7 @@ class _Feed:
                 self._has_new_faults = True
         self._send(self._alarms.check(self.progress, time.time()))
         if self._has_new_faults and (are_the_last or time.monotonic() >= self._table_due):
-            table = wandb.Table(columns=list(Fault._fields), data=list(map(list, self._faults)))
+            table = wandb.Table(columns=list(FaultRow._fields), data=list(map(list, self._faults)))
             self._log(self._series.row({"tokens": self.progress.tokens}), faults=table)
             self._has_new_faults, self._table_due = False, time.monotonic() + _TABLE_SECONDS
 
@@ -186,6 +186,6 @@ class _Feed:
         for alert in alerts:
             self._tracker.alert(alert.title, alert.text, level="WARN")
 
-    def _log(self, row: Row, **media: object) -> None:
+    def _log(self, row: MetricsRow, **media: object) -> None:
         if row.number >= self._first_row:
             self._tracker.log(row.values | media, step=row.number, commit=True)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 
-class Agenda:
+class EventQueue:
     def __init__(self) -> None:
         self.now = 0.0
         self._entries: list[tuple[float, int, Callable[..., object], tuple[Any, ...]]] = []

@@ -6,12 +6,12 @@ import random
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from diloco_cli.simulate.scenario import Scenario, Unit
+from diloco_cli.simulate.scenario import IslandHardware, Scenario
 
 DAY_SECONDS = 86400
 
 
-class Spell(NamedTuple):
+class Uptime(NamedTuple):
     start: float
     end: float
     share: float  # of its chips
@@ -19,12 +19,14 @@ class Spell(NamedTuple):
     follows_pause: bool
 
 
-def spells(scenario: Scenario, unit: Unit) -> Iterator[Spell]:
+def uptimes(scenario: Scenario, hardware: IslandHardware) -> Iterator[Uptime]:
     """Endless. A pause absorbs the failures and repairs that fall inside it."""
     spec, settings = scenario.spec, scenario.spec.simulate
-    draw = random.Random(f"{spec.seed} {unit.island.name}")
-    slice_rate = unit.chips / unit.slices / (settings.chip_mtbf_days * DAY_SECONDS) if settings.chip_mtbf_days else 0
-    shrinks = settings.elastic and unit.slices > 1
+    draw = random.Random(f"{spec.seed} {hardware.island.name}")
+    slice_rate = (
+        hardware.chips / hardware.slices / (settings.chip_mtbf_days * DAY_SECONDS) if settings.chip_mtbf_days else 0
+    )
+    shrinks = settings.elastic and hardware.slices > 1
 
     def after(mean: float | None) -> float:
         return draw.expovariate(1 / mean) if mean else math.inf
@@ -40,12 +42,12 @@ def spells(scenario: Scenario, unit: Unit) -> Iterator[Spell]:
     now, start, slowdown, follows_pause = 0.0, 0.0, 1.0, False
     repairs: list[float] = []
     while True:
-        working = unit.slices - len(repairs)
+        working = hardware.slices - len(repairs)
         failure = now + after(1 / (slice_rate * working) if slice_rate * working else None)
         repair = repairs[0] if repairs else math.inf
         now = min(failure, repair, preemption, change_of_speed)
         if now > start and working:
-            yield Spell(start, now, working / unit.slices, slowdown, follows_pause)
+            yield Uptime(start, now, working / hardware.slices, slowdown, follows_pause)
             follows_pause = False
         pause = scenario.reconfigure_seconds if shrinks else scenario.restart_seconds
         if now == change_of_speed:

@@ -3,37 +3,37 @@
 import heapq
 import math
 
-from diloco_cli.simulate.incidents import DAY_SECONDS, Spell, spells
+from diloco_cli.simulate.incidents import DAY_SECONDS, Uptime, uptimes
 from diloco_cli.simulate.scenario import Outcome, Scenario
 
 _LONGEST_SECONDS = 365 * DAY_SECONDS  # of a run that goes until its budget is used; the rest is extrapolated
 
 
-class Membership:
+class MembershipSimulation:
     def __init__(self, scenario: Scenario) -> None:
-        self._scenario, self._spec, self._seats = scenario, scenario.spec, scenario.seats
-        self._spells = [spells(scenario, unit) for unit in self._seats]
-        self._running: dict[int, Spell] = {}
-        self._since = [0.0] * len(self._seats)  # when each last came back
+        self._scenario, self._spec, self._active_slots = scenario, scenario.spec, scenario.active_slots
+        self._uptimes = [uptimes(scenario, hardware) for hardware in self._active_slots]
+        self._running: dict[int, Uptime] = {}
+        self._since = [0.0] * len(self._active_slots)  # when each last came back
         self._changes: list[
-            tuple[float, int, Spell | None]
-        ] = []  # one for each seat: a spell begins, or its spell ends
-        self._standbys = [0.0] * (len(scenario.units) - len(self._seats))  # when each is free
+            tuple[float, int, Uptime | None]
+        ] = []  # one for each active slot: an uptime begins, or its uptime ends
+        self._standbys = [0.0] * (len(scenario.units) - len(self._active_slots))  # when each is free
         self._now = self._kept = self._up = self._tokens = self._rounds = self._contributions = 0.0
         self._interruptions = self._copies = 0
-        for seat, each in enumerate(self._spells):
-            self._begin(seat, next(each))
+        for slot, each in enumerate(self._uptimes):
+            self._begin(slot, next(each))
 
     def run(self) -> Outcome:
         scenario, budget = self._scenario, self._spec.budget
         horizon, goal = (scenario.horizon, math.inf) if scenario.horizon else (_LONGEST_SECONDS, budget)
         while self._advance(min(self._changes[0][0], horizon), goal) and self._now < horizon:
-            _, seat, spell = heapq.heappop(self._changes)
-            self._begin(seat, spell) if spell else self._end(seat)
+            _, slot, uptime = heapq.heappop(self._changes)
+            self._begin(slot, uptime) if uptime else self._end(slot)
         sizes, has_syncer = scenario.sizes, self._spec.method.has_syncer
         moved = round(self._contributions * sizes.encoded) if has_syncer else 0
         return Outcome(
-            goodput=max(0.0, self._kept) / self._now / sum(unit.chips for unit in self._seats),
+            goodput=max(0.0, self._kept) / self._now / sum(hardware.chips for hardware in self._active_slots),
             uptime=self._up / self._now,
             islands_per_round=self._contributions / self._rounds if has_syncer and self._rounds else None,
             bytes_up=moved,
@@ -44,11 +44,11 @@ class Membership:
         )
 
     def _step_seconds(self) -> dict[int, float]:
-        return {seat: self._seats[seat].step_seconds * spell.slowdown for seat, spell in self._running.items()}
+        return {slot: self._active_slots[slot].step_seconds * uptime.slowdown for slot, uptime in self._running.items()}
 
     def _pace(self, own: dict[int, float]) -> float:
         """The step time that rounds follow."""
-        if self._spec.method.blocking:
+        if self._spec.method.is_synchronous:
             return max(own.values()) + self._scenario.exposed_seconds
         return sorted(own.values())[: self._spec.failure.quorum][-1]
 
@@ -63,11 +63,11 @@ class Membership:
             self._now = until
             return True
         pace, tokens, chips = self._pace(own), 0.0, 0.0
-        for seat, spell in self._running.items():
-            unit, step = self._seats[seat], pace if method.blocking else own[seat]
-            tokens += unit.step_tokens * spell.share / step
+        for slot, uptime in self._running.items():
+            hardware, step = self._active_slots[slot], pace if method.is_synchronous else own[slot]
+            tokens += hardware.step_tokens * uptime.share / step
             # A data-parallel step includes its all-reduce, however long that takes.
-            chips += unit.chips * spell.share * (own[seat] / step if method.has_syncer else 1)
+            chips += hardware.chips * uptime.share * (own[slot] / step if method.has_syncer else 1)
         goes_on = self._tokens + tokens * seconds < goal
         seconds = seconds if goes_on else (goal - self._tokens) / tokens
         rounds = seconds * method.fragments / self._cycle_seconds(pace)
@@ -79,46 +79,46 @@ class Membership:
         self._contributions += rounds * len(own)
         return goes_on
 
-    def _begin(self, seat: int, spell: Spell) -> None:
-        self._running[seat] = spell
-        self._since[seat] = self._now if spell.follows_pause else self._since[seat]
-        heapq.heappush(self._changes, (spell.end, seat, None))
+    def _begin(self, slot: int, uptime: Uptime) -> None:
+        self._running[slot] = uptime
+        self._since[slot] = self._now if uptime.follows_pause else self._since[slot]
+        heapq.heappush(self._changes, (uptime.end, slot, None))
 
-    def _end(self, seat: int) -> None:
-        spell, scenario = next(self._spells[seat]), self._scenario
-        if not spell.follows_pause:
-            self._begin(seat, spell)
+    def _end(self, slot: int) -> None:
+        uptime, scenario = next(self._uptimes[slot]), self._scenario
+        if not uptime.follows_pause:
+            self._begin(slot, uptime)
             return
         self._interruptions += 1
-        ready = spell.start
+        ready = uptime.start
         if scenario.restarts:
-            self._lose_work(seat)
+            self._lose_work(slot)
             self._copies += self._spec.method.has_syncer
-            ready += (copy := self._seats[seat].copy_seconds)
-            while ready >= spell.end:
-                spell = next(self._spells[seat])
-                ready = spell.start + copy if spell.follows_pause else ready
+            ready += (copy := self._active_slots[slot].copy_seconds)
+            while ready >= uptime.end:
+                uptime = next(self._uptimes[slot])
+                ready = uptime.start + copy if uptime.follows_pause else ready
             promoted = self._now + self._spec.failure.heartbeat_seconds
             if self._standbys and self._standbys[0] <= self._now and promoted < ready:
                 heapq.heapreplace(self._standbys, ready)
                 ready = promoted
-        del self._running[seat]
-        heapq.heappush(self._changes, (ready, seat, spell._replace(follows_pause=True)))
+        del self._running[slot]
+        heapq.heappush(self._changes, (ready, slot, uptime._replace(follows_pause=True)))
 
-    def _lose_work(self, seat: int) -> None:
+    def _lose_work(self, slot: int) -> None:
         """Since each fragment's last round, or since the last checkpoint: on average, half of the time between two."""
-        spec, unit, share = self._spec, self._seats[seat], self._running[seat].share
-        pace, worked = self._pace(self._step_seconds()), self._now - self._since[seat]
+        spec, hardware, share = self._spec, self._active_slots[slot], self._running[slot].share
+        pace, worked = self._pace(self._step_seconds()), self._now - self._since[slot]
         if spec.method.has_syncer:
             period = self._cycle_seconds(pace)
         else:  # the slices that an elastic run keeps hold all of its state
             period = pace if spec.simulate.elastic else max(pace, spec.checkpoint.every_seconds)
         lost = period / 2 if worked >= period else worked * (1 - worked / period / 2)
-        self._kept -= unit.chips * share * lost
+        self._kept -= hardware.chips * share * lost
         if not spec.method.has_syncer:
-            self._tokens -= unit.step_tokens * share * lost / pace
-        elif spec.method.blocking:  # the others wait until it is given up
+            self._tokens -= hardware.step_tokens * share * lost / pace
+        elif spec.method.is_synchronous:  # the others wait until it is given up
             waiting = sum(
-                self._seats[other].chips * each.share for other, each in self._running.items() if other != seat
+                self._active_slots[other].chips * each.share for other, each in self._running.items() if other != slot
             )
             self._kept -= waiting * min(spec.failure.heartbeat_seconds, self._scenario.restart_seconds)

@@ -7,17 +7,17 @@ from collections.abc import Iterator
 from typing import Any
 
 from diloco_cli.protocol.actions import End
-from diloco_cli.simulate.event_queue import Agenda
-from diloco_cli.simulate.incidents import Spell, spells
-from diloco_cli.simulate.network import Network
-from diloco_cli.simulate.scenario import Outcome, Scenario, Unit
-from diloco_cli.simulate.virtual_island import Surroundings, VirtualIsland
+from diloco_cli.simulate.event_queue import EventQueue
+from diloco_cli.simulate.incidents import Uptime, uptimes
+from diloco_cli.simulate.network import VirtualNetwork
+from diloco_cli.simulate.scenario import IslandHardware, Outcome, Scenario
+from diloco_cli.simulate.virtual_island import Environment, VirtualIsland
 from diloco_cli.simulate.virtual_syncer import Note, VirtualSyncer
-from diloco_cli.spec.faults import Schedule, Strike
+from diloco_cli.spec.faults import Injection, Schedule
 from diloco_cli.store.progress import Progress
 
 
-class Protocol:
+class ProtocolSimulation:
     """Goodput is reckoned from its events just as a real run's is, unless pauses keep everything."""
 
     def __init__(self, scenario: Scenario, tape: Note = lambda _event, _fields: None) -> None:
@@ -25,33 +25,35 @@ class Protocol:
         if scenario.horizon:
             endless = scenario.spec.with_values("train", tokens=2**62, steps=None)
             scenario = dataclasses.replace(scenario, spec=endless)
-        self._agenda, self._progress, self._schedule = Agenda(), Progress(self._spec), Schedule(self._spec)
-        self._network = Network(scenario, self._agenda)
-        self._syncer = VirtualSyncer(scenario, self._agenda, self._network, self._record, tape)
-        parts = self._agenda, self._network, self._syncer, itertools.count(1)
-        self._around = Surroundings(scenario, *parts, self._stepped, self._dismissed)
+        self._queue, self._progress, self._schedule = EventQueue(), Progress(self._spec), Schedule(self._spec)
+        self._network = VirtualNetwork(scenario, self._queue)
+        self._syncer = VirtualSyncer(scenario, self._queue, self._network, self._record, tape)
+        parts = self._queue, self._network, self._syncer, itertools.count(1)
+        self._environment = Environment(scenario, *parts, self._stepped, self._dismissed)
         self._islands: dict[str, VirtualIsland] = {}
-        self._spells: dict[str, Spell] = {}  # of the hardware that is up
+        self._uptimes: dict[str, Uptime] = {}  # of the hardware that is up
         self._began = self._covered_until = math.inf
         self._up = self._stepping = 0.0
         self._interruptions = 0
 
     def run(self) -> Outcome:
-        scenario, agenda, syncer, progress = self._scenario, self._agenda, self._syncer, self._progress
-        chips = sum(unit.chips for unit in scenario.seats)
-        self._record("launched", {"islands": list(progress.islands), "seats": self._spec.seats, "devices": chips})
+        scenario, queue, syncer, progress = self._scenario, self._queue, self._syncer, self._progress
+        chips = sum(hardware.chips for hardware in scenario.active_slots)
+        self._record(
+            "launched", {"islands": list(progress.islands), "seats": self._spec.active_slots, "devices": chips}
+        )
         syncer.start()
-        for unit in scenario.units:
-            self._islands[unit.island.name] = VirtualIsland(unit, 1.0, self._around)
-        while not syncer.end and agenda.now < self._began + (scenario.horizon or math.inf):
-            if agenda.next_time <= syncer.deadline:
-                agenda.run_next()
+        for hardware in scenario.units:
+            self._islands[hardware.island.name] = VirtualIsland(hardware, 1.0, self._environment)
+        while not syncer.end and queue.now < self._began + (scenario.horizon or math.inf):
+            if queue.next_time <= syncer.deadline:
+                queue.run_next()
             else:
-                agenda.now = max(agenda.now, syncer.deadline)
+                queue.now = max(queue.now, syncer.deadline)
                 syncer.wake()
 
         failure = syncer.end.reason if syncer.end and syncer.end.state == "failed" else None
-        seconds = max(agenda.now - self._began if scenario.horizon or failure else progress.training_seconds, 1e-9)
+        seconds = max(queue.now - self._began if scenario.horizon or failure else progress.training_seconds, 1e-9)
         kept = self._stepping / chips
         if scenario.restarts:
             kept = progress.goodput * progress.training_seconds + (0 if syncer.end else self._unmerged() / chips)
@@ -70,93 +72,93 @@ class Protocol:
     def _unmerged(self) -> float:
         """Chip-seconds that rounds beyond the horizon would keep."""
         alive = (each for each in self._islands.values() if each.is_alive)
-        return sum(each.unit.chips * each.share * each.protocol.unmerged_seconds for each in alive)
+        return sum(each.hardware.chips * each.share * each.protocol.unmerged_seconds for each in alive)
 
     def _record(self, event: str, fields: dict[str, Any]) -> None:
-        self._progress.add({"time": self._agenda.now, "event": event, **fields})
+        self._progress.add({"time": self._queue.now, "event": event, **fields})
         if event == "training_began" and self._began == math.inf:
-            self._began = self._covered_until = self._agenda.now
-            for unit in self._scenario.units:
-                timeline = spells(self._scenario, unit)
-                self._begin(unit, next(timeline), timeline)
+            self._began = self._covered_until = self._queue.now
+            for hardware in self._scenario.units:
+                timeline = uptimes(self._scenario, hardware)
+                self._begin(hardware, next(timeline), timeline)
 
     def _stepped(self, island: VirtualIsland, seconds: float, tokens: int) -> None:
-        now = self._agenda.now
+        now = self._queue.now
         self._up += now - max(self._covered_until, now - seconds)
         self._covered_until = now
-        self._stepping += seconds * island.unit.chips * island.share
-        fields = {"island": island.unit.island.name, "step": island.protocol.step + 1, "tokens": tokens}
+        self._stepping += seconds * island.hardware.chips * island.share
+        fields = {"island": island.hardware.island.name, "step": island.protocol.step + 1, "tokens": tokens}
         self._record("step", fields | {"seconds": seconds})
-        for strike in self._schedule.due(self._progress.moment):
-            self._agenda.after(0, self._strike, strike)
+        for injection in self._schedule.due(self._progress.position):
+            self._queue.after(0, self._inject, injection)
 
     # Hardware
 
-    def _begin(self, unit: Unit, spell: Spell, timeline: Iterator[Spell]) -> None:
-        name = unit.island.name
-        self._spells[name] = spell
-        self._revive(unit)
+    def _begin(self, hardware: IslandHardware, uptime: Uptime, timeline: Iterator[Uptime]) -> None:
+        name = hardware.island.name
+        self._uptimes[name] = uptime
+        self._revive(hardware)
         island = self._islands[name]
-        island.share, island.slowdown, island.is_paused = spell.share, spell.slowdown, False
+        island.share, island.slowdown, island.is_paused = uptime.share, uptime.slowdown, False
         island.boundary()
-        if spell.end < math.inf:
-            self._agenda.at(self._began + spell.end, self._end, unit, timeline)
+        if uptime.end < math.inf:
+            self._queue.at(self._began + uptime.end, self._end, hardware, timeline)
 
-    def _end(self, unit: Unit, timeline: Iterator[Spell]) -> None:
-        spell, island = next(timeline), self._islands[unit.island.name]
-        if spell.follows_pause:
+    def _end(self, hardware: IslandHardware, timeline: Iterator[Uptime]) -> None:
+        uptime, island = next(timeline), self._islands[hardware.island.name]
+        if uptime.follows_pause:
             self._interruptions += 1
-            del self._spells[unit.island.name]
-            island.pause(self._began + spell.start - self._agenda.now)
+            del self._uptimes[hardware.island.name]
+            island.pause(self._began + uptime.start - self._queue.now)
             if self._scenario.restarts:
                 island.kill(is_noticed=False)
-        self._agenda.at(self._began + spell.start, self._begin, unit, spell, timeline)
+        self._queue.at(self._began + uptime.start, self._begin, hardware, uptime, timeline)
 
-    def _revive(self, unit: Unit) -> None:
-        name = unit.island.name
-        if not self._islands[name].is_alive and (spell := self._spells.get(name)):
-            self._islands[name] = VirtualIsland(unit, spell.share, self._around)
-            self._islands[name].slowdown = spell.slowdown
+    def _revive(self, hardware: IslandHardware) -> None:
+        name = hardware.island.name
+        if not self._islands[name].is_alive and (uptime := self._uptimes.get(name)):
+            self._islands[name] = VirtualIsland(hardware, uptime.share, self._environment)
+            self._islands[name].slowdown = uptime.slowdown
 
     def _dismissed(self, island: VirtualIsland, absent_seconds: float = 0.0) -> None:
         """A straggler's replacement gets healthy hardware."""
         if island.is_alive:
             self._interruptions += not self._syncer.end
             island.kill(is_noticed=True)
-            if spell := self._spells.get(name := island.unit.island.name):
-                self._spells[name] = spell._replace(slowdown=1.0)
-            self._agenda.after(absent_seconds + self._scenario.restart_seconds, self._revive, island.unit)
+            if uptime := self._uptimes.get(name := island.hardware.island.name):
+                self._uptimes[name] = uptime._replace(slowdown=1.0)
+            self._queue.after(absent_seconds + self._scenario.restart_seconds, self._revive, island.hardware)
 
     # Chaos
 
-    def _strike(self, strike: Strike) -> None:
-        until, syncer = self._agenda.now + strike.seconds, self._syncer
-        island, slowdown = self._islands.get(strike.target), strike.slowdown(self._spec.chaos)
-        match strike.kind:
+    def _inject(self, injection: Injection) -> None:
+        until, syncer = self._queue.now + injection.seconds, self._syncer
+        island, slowdown = self._islands.get(injection.target), injection.slowdown(self._spec.chaos)
+        match injection.kind:
             case "cut" | "mute" | "slow_link":
                 for each in [island] if island else self._islands.values():
-                    self._strike_link(each, strike, until)
+                    self._inject_into_link(each, injection, until)
             case "kill" | "preempt" | "lose_host" if island:
-                self._dismissed(island, strike.seconds if strike.kind == "lose_host" else 0)
+                self._dismissed(island, injection.seconds if injection.kind == "lose_host" else 0)
             case "kill" | "preempt" if self._spec.failure.syncer == "stop":
                 syncer.end = End("failed", "the syncer was lost, and failure.syncer is stop")
             case "kill" | "preempt" if syncer.is_up:
                 self._interruptions += 1
                 syncer.kill()
-                lapse = self._spec.failure.claim_seconds if strike.kind == "kill" else 0
-                self._agenda.after(max(lapse, self._scenario.restart_seconds), syncer.start)
+                lapse = self._spec.failure.claim_seconds if injection.kind == "kill" else 0
+                self._queue.after(max(lapse, self._scenario.restart_seconds), syncer.start)
             case "freeze":
                 (island or syncer).frozen_until = until
             case "slow" | "slow_compute" | "slow_input" if island:
                 island.chaos_slowdown, island.slow_until = slowdown, until
 
-    def _strike_link(self, island: VirtualIsland, strike: Strike, until: float) -> None:
-        weather = self._network.weather[island.unit.island.name]
-        if strike.kind == "cut":
-            weather.cut_until = until
+    def _inject_into_link(self, island: VirtualIsland, injection: Injection, until: float) -> None:
+        link_faults = self._network.link_faults[island.hardware.island.name]
+        if injection.kind == "cut":
+            link_faults.cut_until = until
             self._syncer.sever(island.connection)
-        elif strike.kind == "mute":
-            weather.mute_until = until
+        elif injection.kind == "mute":
+            link_faults.mute_until = until
         else:
-            weather.delay = (strike.slowdown(self._spec.chaos) - 1) * island.unit.step_seconds / 2
-            weather.slow_until = until
+            link_faults.delay = (injection.slowdown(self._spec.chaos) - 1) * island.hardware.step_seconds / 2
+            link_faults.slow_until = until

@@ -10,7 +10,7 @@ from diloco_cli.transport.framing import Sizes
 
 
 @dataclass(frozen=True)
-class Unit:
+class IslandHardware:
     """The hardware of one island."""
 
     island: IslandSpec
@@ -26,7 +26,7 @@ class Unit:
 @dataclass(frozen=True)
 class Scenario:
     spec: RunSpec
-    units: tuple[Unit, ...]  # the seats, then the standbys
+    units: tuple[IslandHardware, ...]  # the active slots, then the standbys
     sizes: Sizes
     merge_seconds: float
     round_seconds: float  # the least time between two rounds that the links and the syncer can carry
@@ -35,8 +35,8 @@ class Scenario:
     reconfigure_seconds: float
 
     @property
-    def seats(self) -> tuple[Unit, ...]:
-        return self.units[: self.spec.seats]
+    def active_slots(self) -> tuple[IslandHardware, ...]:
+        return self.units[: self.spec.active_slots]
 
     @property
     def restarts(self) -> bool:
@@ -60,7 +60,7 @@ class Outcome(msgspec.Struct, frozen=True):
     failure: str | None = None
 
 
-class Simulation(Outcome, frozen=True, kw_only=True):
+class SimulationResult(Outcome, frozen=True, kw_only=True):
     chips: int
     islands: int
     detail: str

@@ -1,4 +1,4 @@
-"""The real participant, with no model behind it: one life of one island."""
+"""The real participant, with no model behind it: one incarnation of one island."""
 
 import dataclasses
 import functools
@@ -10,42 +10,42 @@ from diloco_cli.protocol import messages as m
 from diloco_cli.protocol.participant import tasks
 from diloco_cli.protocol.participant.identity import Identity
 from diloco_cli.protocol.participant.participant import Participant
-from diloco_cli.simulate.event_queue import Agenda
-from diloco_cli.simulate.network import Connection, Network
-from diloco_cli.simulate.scenario import Scenario, Unit
+from diloco_cli.simulate.event_queue import EventQueue
+from diloco_cli.simulate.network import Connection, VirtualNetwork
+from diloco_cli.simulate.scenario import IslandHardware, Scenario
 from diloco_cli.simulate.virtual_syncer import VirtualSyncer
 
 _RETRY_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class Environment:
     scenario: Scenario
-    agenda: Agenda
-    network: Network
+    queue: EventQueue
+    network: VirtualNetwork
     syncer: VirtualSyncer
-    numbers: Iterator[int]  # of lives and connections
+    numbers: Iterator[int]  # of incarnations and connections
     stepped: Callable[["VirtualIsland", float, int], None]  # with the step's seconds and tokens
     dismissed: Callable[["VirtualIsland"], None]
 
 
 class VirtualIsland:
-    def __init__(self, unit: Unit, share: float, around: Surroundings) -> None:
-        self.unit, self.share, self._around = unit, share, around
-        self._agenda, self._syncer, self._spec = around.agenda, around.syncer, around.scenario.spec
-        life, shape = next(around.numbers), unit.island.shape
+    def __init__(self, hardware: IslandHardware, share: float, environment: Environment) -> None:
+        self.hardware, self.share, self._environment = hardware, share, environment
+        self._queue, self._syncer, self._spec = environment.queue, environment.syncer, environment.scenario.spec
+        incarnation, shape = next(environment.numbers), hardware.island.shape
         least = shape.mesh.batch_shards * shape.microbatches
         shape = dataclasses.replace(shape, batch_size=least * max(1, round(share * shape.batch_size / least)))
-        self._batch_size, self._born = shape.batch_size, self._agenda.now
-        identity = Identity.of(self._spec, dataclasses.replace(unit.island, shape=shape), life)
-        identity = identity._replace(devices=round(unit.chips * share))
-        self.protocol = Participant(self._syncer.rules, identity, [0] * self._spec.method.fragments)
-        self._random = random.Random(f"{self._spec.seed} {life}")
+        self._batch_size, self._started_at = shape.batch_size, self._queue.now
+        identity = Identity.of(self._spec, dataclasses.replace(hardware.island, shape=shape), incarnation)
+        identity = identity._replace(devices=round(hardware.chips * share))
+        self.protocol = Participant(self._syncer.settings, identity, [0] * self._spec.method.fragments)
+        self._random = random.Random(f"{self._spec.seed} {incarnation}")
         self._inbox: list[tuple[Connection, m.ToIsland | None]] = []
         self._is_stepping, self.is_alive, self.is_paused = False, True, False
         self.frozen_until = self.slow_until = self._suspended = 0.0
         self.slowdown = self.chaos_slowdown = 1.0
-        self.connection = Connection(-1, unit, is_open=False)
+        self.connection = Connection(-1, hardware, is_open=False)
         self._connect()
         self._heartbeat()
 
@@ -63,84 +63,86 @@ class VirtualIsland:
     def boundary(self) -> None:
         if self._is_stepping or self.is_paused or not self.is_alive:
             return
-        if self._agenda.now < self.frozen_until:
-            self._agenda.at(self.frozen_until, self.boundary)
+        if self._queue.now < self.frozen_until:
+            self._queue.at(self.frozen_until, self.boundary)
             return
         inbox, self._inbox = self._inbox, []
         for connection, message in inbox:
             if message is None:
-                self._syncer.say(connection, self.protocol.connect(connection.number, self._agenda.now - self._born))
+                self._syncer.say(
+                    connection, self.protocol.connect(connection.number, self._queue.now - self._started_at)
+                )
             else:
                 self._carry_out(self.protocol.receive(connection.number, message))
-        self._carry_out(self.protocol.answer(self._around.network.unsent(self.connection)))
+        self._carry_out(self.protocol.answer(self._environment.network.unsent(self.connection)))
         if self.is_alive and not self.protocol.obstacle():
             self._begin_step()
 
     def _begin_step(self) -> None:
         sequences = len(self.protocol.begin_step().positions)
-        slowdown = self.slowdown * (self.chaos_slowdown if self._agenda.now < self.slow_until else 1)
+        slowdown = self.slowdown * (self.chaos_slowdown if self._queue.now < self.slow_until else 1)
         luck = max(0.1, self._random.gauss(1, self._spec.simulate.jitter))
-        seconds = self.unit.step_seconds * slowdown * luck * sequences / self._batch_size
+        seconds = self.hardware.step_seconds * slowdown * luck * sequences / self._batch_size
         self._is_stepping = True
-        self._agenda.after(seconds, self._end_step, seconds, sequences)
+        self._queue.after(seconds, self._end_step, seconds, sequences)
 
     def _end_step(self, seconds: float, sequences: int) -> None:
         if suspended := self._suspended:
             self._suspended = 0.0
-            self._agenda.after(suspended, self._end_step, seconds, sequences)
-        elif (frozen := self.frozen_until - self._agenda.now) > 0:
-            self._agenda.after(frozen, self._end_step, seconds + frozen, sequences)
+            self._queue.after(suspended, self._end_step, seconds, sequences)
+        elif (frozen := self.frozen_until - self._queue.now) > 0:
+            self._queue.after(frozen, self._end_step, seconds + frozen, sequences)
         elif self.is_alive:
             self._is_stepping = False
-            self._around.stepped(self, seconds, sequences * self._spec.train.seq_len)
+            self._environment.stepped(self, seconds, sequences * self._spec.train.seq_len)
             self._carry_out(self.protocol.end_step(seconds))
             self.boundary()
 
     def _connect(self) -> None:
-        weather = self._around.network.weather[self.unit.island.name]
+        link_faults = self._environment.network.link_faults[self.hardware.island.name]
         if not self.is_alive:
             return
-        if not self._syncer.is_up or self._agenda.now < max(weather.cut_until, self.frozen_until):
-            self._agenda.after(_RETRY_SECONDS, self._connect)
+        if not self._syncer.is_up or self._queue.now < max(link_faults.cut_until, self.frozen_until):
+            self._queue.after(_RETRY_SECONDS, self._connect)
             return
-        self.connection = Connection(next(self._around.numbers), self.unit)
+        self.connection = Connection(next(self._environment.numbers), self.hardware)
         self._syncer.accept(self.connection, functools.partial(self._arrive, self.connection))
         self._inbox.append((self.connection, None))
-        self._agenda.after(0, self.boundary)
+        self._queue.after(0, self.boundary)
 
     def _arrive(self, connection: Connection, message: m.ToIsland | None) -> None:
         if message is None:
-            self._agenda.after(_RETRY_SECONDS, self._connect)
+            self._queue.after(_RETRY_SECONDS, self._connect)
         else:
             self._inbox.append((connection, message))
             self.boundary()
 
     def _heartbeat(self) -> None:
         if self.is_alive:
-            self._agenda.after(self._spec.failure.heartbeat_seconds / 4, self._heartbeat)
-        if self.is_alive and self._agenda.now >= self.frozen_until:
+            self._queue.after(self._spec.failure.heartbeat_seconds / 4, self._heartbeat)
+        if self.is_alive and self._queue.now >= self.frozen_until:
             self._syncer.hears_from(self.connection)
             self._syncer.time_link(self.connection)
             if not self._is_stepping:
                 self._syncer.say(self.connection, m.Paused())
 
     def _carry_out(self, to_do: list[tasks.Task]) -> None:
-        name = self.unit.island.name
+        name = self.hardware.island.name
         for task in to_do:
             match task:
                 case tasks.Say(message) | tasks.Contribute(header=message) | tasks.Upload(message):
                     self._syncer.say(self.connection, message)
-                case tasks.Store(checkpoint, place):
-                    self._syncer.places |= {(checkpoint, name): place} if place else {}
+                case tasks.Store(checkpoint, snapshot):
+                    self._syncer.snapshots |= {(checkpoint, name): snapshot} if snapshot else {}
                     self._syncer.say(self.connection, m.Saved(checkpoint))
                 case tasks.Restore(None):
                     self.protocol.warm_up()
-                case tasks.Restore(m.Moments() as moments):
-                    self.protocol.restored(moments)
-                    if moments.is_cut:
-                        self.protocol.return_to(place := self._syncer.places[moments.checkpoint, name])
-                        self._carry_out([tasks.Say(each) for each in place.in_flight])
+                case tasks.Restore(m.SavedOptimizer() as optimizer_state):
+                    self.protocol.restored(optimizer_state)
+                    if optimizer_state.is_snapshot:
+                        self.protocol.return_to(snapshot := self._syncer.snapshots[optimizer_state.checkpoint, name])
+                        self._carry_out([tasks.Say(each) for each in snapshot.in_flight])
                 case m.Evaluate(ticket):
                     self._syncer.say(self.connection, m.Evaluated(ticket, 0.0))
                 case m.Exit():
-                    self._around.dismissed(self)
+                    self._environment.dismissed(self)

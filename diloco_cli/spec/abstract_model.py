@@ -31,7 +31,7 @@ class Weight(NamedTuple):
         return sum(axis != "layers" for axis in self.axes) >= 2
 
 
-class Blueprint:
+class AbstractModel:
     """Describes a model's weights without allocating them."""
 
     def __init__(self, architecture: Architecture, compute_dtype: str) -> None:

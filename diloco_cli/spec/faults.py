@@ -1,4 +1,4 @@
-"""Which faults strike when. The same seed gives the same schedule."""
+"""Which faults are injected when. The same seed gives the same schedule."""
 
 import random
 from collections.abc import Iterator, Sequence
@@ -11,7 +11,7 @@ OF_LINKS = "cut", "mute", "slow_link"
 FROM_WITHIN = "slow_compute", "slow_input"  # which an island's host does to itself
 
 
-class Strike(NamedTuple):
+class Injection(NamedTuple):
     kind: FaultKind
     target: str  # an island's name, or "syncer"
     host: int
@@ -29,23 +29,23 @@ class Strike(NamedTuple):
         return (self.planned or {}).get("slowdown") or chaos.slowdown
 
 
-class Moment(NamedTuple):
+class RunPosition(NamedTuple):
     seconds: float  # of training
     step: int  # of the island that is furthest on
     share: float  # of the budget
 
 
 class Schedule:
-    def __init__(self, spec: RunSpec, struck: Sequence[dict[str, Any]] = (), since: float = 0.0) -> None:
-        """Planned faults that `struck` already do not strike again, and random ones begin `since` those seconds."""
+    def __init__(self, spec: RunSpec, injected: Sequence[dict[str, Any]] = (), since: float = 0.0) -> None:
+        """Planned faults in `injected` are not injected again. Random ones begin `since` those seconds."""
         self._chaos, self._random = spec.chaos, random.Random(spec.seed)
         self._hosts = {island.name: island.shape.hosts for island in spec.islands}
-        self._islands = list(self._hosts)[: spec.seats]
+        self._islands = list(self._hosts)[: spec.active_slots]
         self._targets = [*self._islands, *(["syncer"] if spec.method.has_syncer else [])]
         self._possible: list[FaultKind] = ["kill", "preempt", "freeze", "slow"]
         self._possible += ["cut", "mute"] if spec.method.has_syncer else []
-        planned = [(fault, self._strike(fault)) for fault in spec.chaos.faults]
-        self._pending = [(fault, strike) for fault, strike in planned if strike.planned not in struck]
+        planned = [(fault, self._inject(fault)) for fault in spec.chaos.faults]
+        self._pending = [(fault, injection) for fault, injection in planned if injection.planned not in injected]
         self._kinds: list[FaultKind] = []
         self._next_random = since + self._gap()
 
@@ -55,27 +55,27 @@ class Schedule:
         return not set(OF_LINKS).isdisjoint([*at_random, *(fault.kind for fault in self._chaos.faults)])
 
     @property
-    def pending(self) -> list[Strike]:
-        """The planned faults that have yet to strike."""
-        return [strike for _, strike in self._pending]
+    def pending(self) -> list[Injection]:
+        """The planned faults that have yet to be injected."""
+        return [injection for _, injection in self._pending]
 
-    def due(self, moment: Moment) -> Iterator[Strike]:
-        for fault, strike in list(self._pending):
-            marks = zip((fault.at_seconds, fault.at_step, fault.at_share), moment, strict=True)
+    def due(self, position: RunPosition) -> Iterator[Injection]:
+        for fault, injection in list(self._pending):
+            marks = zip((fault.at_seconds, fault.at_step, fault.at_share), position, strict=True)
             if any(mark is not None and reached >= mark for mark, reached in marks):
-                self._pending.remove((fault, strike))
-                yield strike
-        while moment.seconds >= self._next_random:
+                self._pending.remove((fault, injection))
+                yield injection
+        while position.seconds >= self._next_random:
             # Dealt from a shuffled deck, so that a short storm already has every kind.
             self._kinds = self._kinds or self._random.sample(self._possible, len(self._possible))
             kind, target = self._kinds.pop(), self._random.choice(self._targets)
-            yield Strike(kind, target, self._any_host(target), self._chaos.seconds)
+            yield Injection(kind, target, self._any_host(target), self._chaos.seconds)
             self._next_random += self._gap()
 
-    def _strike(self, fault: Fault) -> Strike:
+    def _inject(self, fault: Fault) -> Injection:
         target = self._random.choice(self._islands) if fault.target == "island" else fault.target
         host = self._any_host(target) if fault.host is None else fault.host
-        return Strike(fault.kind, target, host, fault.seconds or self._chaos.seconds, fault.model_dump())
+        return Injection(fault.kind, target, host, fault.seconds or self._chaos.seconds, fault.model_dump())
 
     def _any_host(self, target: str) -> int:
         hosts = self._hosts.get(target, 1)

@@ -29,7 +29,7 @@ _SHARED = (
 class RunSpec(Section):
     seed: Annotated[Integer, Field(ge=0, lt=2**31)]
     dry_run: Literal[False, True, "tpu"]
-    run: sections.Run
+    run: sections.RunInfo
     init: sections.Init
     train: sections.Train
     eval: sections.Eval
@@ -78,13 +78,13 @@ class RunSpec(Section):
         )
 
     @property
-    def seats(self) -> int:
+    def active_slots(self) -> int:
         """How many islands train."""
         return sum(pool.count for pool in self.pools.values()) if self.method.has_syncer else 1
 
     @property
     def islands(self) -> tuple[IslandSpec, ...]:
-        """Those that the run starts with, in merge order. Beyond the seats come standbys, like the first pool's."""
+        """Those that the run starts with, in merge order. Standbys come last, and are like the first pool's."""
         kinds = [kind for name, pool in self.pools.items() for kind in [(self.shape_of(pool), name)] * pool.count]
         if self.method.has_syncer:
             kinds += kinds[:1] * self.failure.standby
@@ -111,14 +111,17 @@ class RunSpec(Section):
         return declared or next(iter(self.pools.values())).region
 
     @property
-    def devices_in_seats(self) -> int:
-        return sum(island.shape.devices for island in self.islands[: self.seats])
+    def active_devices(self) -> int:
+        return sum(island.shape.devices for island in self.islands[: self.active_slots])
+
+    # The names under which these were released.
+    seats, devices_in_seats = active_slots, active_devices
 
     @property
     def budget(self) -> int:
         """Tokens to train on, summed over islands."""
         if self.train.steps is not None:
-            sequences = sum(island.shape.batch_size for island in self.islands[: self.seats])
+            sequences = sum(island.shape.batch_size for island in self.islands[: self.active_slots])
             return self.train.steps * self.train.seq_len * sequences
         assert self.train.tokens is not None, "validation demands one of the two"
         return self.train.tokens

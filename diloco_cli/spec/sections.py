@@ -32,7 +32,7 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-class Run(Section):
+class RunInfo(Section):
     name: Text | None
     dir: Text | None
     # Not a setting: a rehearsal records what it shrank.
@@ -160,8 +160,10 @@ class Method(Section):
     outer_momentum: Fraction
 
     @property
-    def blocking(self) -> bool:
+    def is_synchronous(self) -> bool:
         return self.name != "decoupled"
+
+    blocking = is_synchronous  # the name under which it was released
 
     @property
     def has_syncer(self) -> bool:

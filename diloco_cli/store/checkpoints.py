@@ -15,15 +15,15 @@ import numpy as np
 
 from diloco_cli.algorithm.fragments import Layout, Tensor, Values
 from diloco_cli.errors import InputError, StorageError
-from diloco_cli.protocol.messages import Stamp
-from diloco_cli.protocol.state import Memory, Place
+from diloco_cli.protocol.messages import Revision
+from diloco_cli.protocol.state import CoordinatorState, IslandSnapshot
 from diloco_cli.store import orbax_folders
 from diloco_cli.store.directory import read_document, write_document
 from diloco_cli.store.location import Location, absolute
 
 Arrays = Mapping[str, Any]
 
-PARAMETER_PREFIX = "params."  # in an island's folder, beside its moments
+PARAMETER_PREFIX = "params."  # in an island's folder, beside its optimizer state
 
 _NAME = re.compile("[0-9]+-[0-9]+")  # an epoch and a number
 
@@ -45,30 +45,30 @@ class Rows(NamedTuple):
         whole.reshape(-1, self.values.shape[1])[self.first : self.first + len(self.values)] = self.values
 
 
-class Manifest(msgspec.Struct, frozen=True):
+class CheckpointManifest(msgspec.Struct, frozen=True):
     tensors: tuple[Tensor, ...]
-    stamps: tuple[Stamp, ...]  # by fragment
+    revisions: tuple[Revision, ...] = msgspec.field(name="stamps")  # by fragment
     parts: dict[str, tuple[int, ...]]  # the fragments in each of the syncer's folders
     islands: tuple[str, ...]  # the islands that have a folder
-    memory: Memory
+    state: CoordinatorState = msgspec.field(name="memory")
 
 
 class Checkpoints:
     def __init__(self, directory: Location | Path) -> None:
         self._directory = Location.of(directory)
 
-    def complete(self) -> dict[str, Manifest]:
+    def complete(self) -> dict[str, CheckpointManifest]:
         """By name, oldest first."""
         manifests = {}
         for name in self._names():
             if fields := read_document(self._directory / name / "manifest.json", "checkpoint"):
-                manifests[name] = msgspec.convert(fields, Manifest)
+                manifests[name] = msgspec.convert(fields, CheckpointManifest)
         return manifests
 
     def newest_epoch(self) -> int:
         return max((int(name.partition("-")[0]) for name in self._names()), default=0)
 
-    def moments(self) -> dict[str, str]:
+    def optimizer_states(self) -> dict[str, str]:
         """For each island, the newest checkpoint that has its optimizer's state. The newest of all is last."""
         newest = {island: name for name, manifest in self.complete().items() for island in manifest.islands}
         return dict(sorted(newest.items(), key=lambda item: item[1]))
@@ -90,12 +90,14 @@ class Checkpoints:
     def has(self, name: str, folder: str) -> bool:
         return folder in (self._directory / name).entries()
 
-    def save_place(self, name: str, island: str, place: Place) -> None:
-        (self._directory / name / f"{island}.place").write(msgspec.msgpack.encode(place))
+    def save_snapshot(self, name: str, island: str, snapshot: IslandSnapshot) -> None:
+        (self._directory / name / f"{island}.place").write(msgspec.msgpack.encode(snapshot))
 
-    def load_place(self, name: str, island: str) -> Place:
+    def load_snapshot(self, name: str, island: str) -> IslandSnapshot:
         try:
-            return msgspec.msgpack.decode((self._directory / name / f"{island}.place").read() or b"", type=Place)
+            return msgspec.msgpack.decode(
+                (self._directory / name / f"{island}.place").read() or b"", type=IslandSnapshot
+            )
         except msgspec.DecodeError as error:
             raise self.damaged(name, f"{island}.place: {error}") from None
 
@@ -109,14 +111,14 @@ class Checkpoints:
         arrays = {f"{kind}_{index}": each for index, state in states.items() for kind, each in state._asdict().items()}
         self.save(name, part, arrays)
 
-    def load_fragments(self, name: str, manifest: Manifest) -> list[FragmentState]:
+    def load_fragments(self, name: str, manifest: CheckpointManifest) -> list[FragmentState]:
         states: dict[int, FragmentState] = {}
         for part, indices in manifest.parts.items():
             arrays = self.load(name, part)
             states |= {i: FragmentState(*(arrays[f"{kind}_{i}"] for kind in FragmentState._fields)) for i in indices}
-        return [states[index] for index in range(len(manifest.stamps))]
+        return [states[index] for index in range(len(manifest.revisions))]
 
-    def publish(self, name: str, manifest: Manifest) -> None:
+    def publish(self, name: str, manifest: CheckpointManifest) -> None:
         write_document(self._directory / name / "manifest.json", "checkpoint", msgspec.to_builtins(manifest))
 
     def prune(self, keep: int, up_to: str) -> None:
@@ -132,15 +134,15 @@ class Checkpoints:
         """The global model in the newest checkpoint, with one folder or tensor in memory at a time."""
         name, manifest = self._newest()
         as_numpy = np.empty((), np.float32)
-        for tensor in () if manifest.stamps else manifest.tensors:  # data-parallel: its one island holds the model
+        for tensor in () if manifest.revisions else manifest.tensors:  # data-parallel: its one island holds the model
             (values,) = self.load(name, manifest.islands[0], {PARAMETER_PREFIX + tensor.name: as_numpy}).values()
             yield Rows(tensor.name, 0, values.reshape(-1, tensor.width))
-        layout = Layout(manifest.tensors, len(manifest.stamps) or 1)
+        layout = Layout(manifest.tensors, len(manifest.revisions) or 1)
         for part, indices in manifest.parts.items():
             arrays = self.load(name, part, {f"values_{index}": as_numpy for index in indices})
-            for index, slab in itertools.product(indices, layout.slabs):
-                for each in slab.segments:
-                    rows = slab.of(arrays[f"values_{index}"])[each.first_row :][: each.rows_in(index)]
+            for index, group in itertools.product(indices, layout.groups):
+                for each in group.segments:
+                    rows = group.of(arrays[f"values_{index}"])[each.first_row :][: each.rows_in(index)]
                     yield Rows(each.tensor.name, each.bounds[index], rows)
 
     def load_parameters(self) -> dict[str, Values]:
@@ -159,7 +161,7 @@ class Checkpoints:
                 (self._directory / name / "manifest.json").remove()
                 (self._directory / name).remove()
 
-    def _newest(self) -> tuple[str, Manifest]:
+    def _newest(self) -> tuple[str, CheckpointManifest]:
         if not (complete := self.complete()):
             raise InputError(f"{self._directory} holds no complete checkpoint.")
         return complete.popitem()

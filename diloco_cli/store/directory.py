@@ -46,14 +46,14 @@ class RunDirectory:
         self.events = path / "events"
         self.checkpoints = path / "checkpoints"
         self.tape = path / "tape"
-        self.claims = path / "claims"
+        self.leases = path / "claims"
         self.secrets = path / "secrets"
         self.tokenizer = path / "tokenizer"
         self.initial_model = path / "init"
         self.manifests = path / "manifests"
         self.data = path / "data"
 
-    def muster(self, island: str) -> Location:
+    def rendezvous(self, island: str) -> Location:
         return self.path / "hosts" / island
 
     def log(self, process: str) -> Path:

@@ -27,7 +27,7 @@ class Superseded(DilocoError):
     exit_code = 0
 
 
-class Claim(msgspec.Struct, frozen=True):
+class LeaderLease(msgspec.Struct, frozen=True):
     epoch: int
     address: str = ""
     host: str = ""
@@ -41,37 +41,37 @@ class Claim(msgspec.Struct, frozen=True):
         return time.time() < self.expires
 
 
-class Claims:
+class LeaderLeases:
     def __init__(self, directory: Location | Path) -> None:
         self._directory = Location.of(directory)
 
-    def current(self) -> Claim | None:
+    def current(self) -> LeaderLease | None:
         epochs = [int(key) for key in self._directory.entries() if key.isdigit()]
         if not epochs:
             return None
         try:
-            claim = msgspec.json.decode(self._file(max(epochs)).read() or b"", type=Claim)
+            lease = msgspec.json.decode(self._file(max(epochs)).read() or b"", type=LeaderLease)
         except msgspec.DecodeError:
-            return Claim(max(epochs))
-        check_version("claim", claim.format, self._directory)
-        return claim
+            return LeaderLease(max(epochs))
+        check_version("claim", lease.format, self._directory)
+        return lease
 
-    def wait_for_lapse(self, patience_seconds: float = 0.0) -> Claim | None:
-        """The last claim, once it has lapsed. Refuses if it is still being renewed after `patience_seconds`."""
-        deadline, first = time.monotonic() + patience_seconds, self.current()
-        while (claim := self.current()) and claim.is_live:
-            if claim != first and time.monotonic() >= deadline:
+    def wait_for_lapse(self, timeout_seconds: float = 0.0) -> LeaderLease | None:
+        """The last leader lease, once it has lapsed. Refuses if it is still being renewed after `timeout_seconds`."""
+        deadline, first = time.monotonic() + timeout_seconds, self.current()
+        while (lease := self.current()) and lease.is_live:
+            if lease != first and time.monotonic() >= deadline:
                 raise InputError(
-                    f"The run in {self._directory.parent} is live: its syncer is {claim.pid} on {claim.host}."
+                    f"The run in {self._directory.parent} is live: its syncer is {lease.pid} on {lease.host}."
                 )
             time.sleep(self._directory.poll_seconds)
-        return claim
+        return lease
 
-    def create(self, claim: Claim) -> bool:
-        return self._file(claim.epoch).create(msgspec.json.encode(claim))
+    def create(self, lease: LeaderLease) -> bool:
+        return self._file(lease.epoch).create(msgspec.json.encode(lease))
 
-    def renew(self, claim: Claim) -> None:
-        self._file(claim.epoch).write(msgspec.json.encode(claim), durable=False)
+    def renew(self, lease: LeaderLease) -> None:
+        self._file(lease.epoch).write(msgspec.json.encode(lease), durable=False)
 
     def bid(self, name: str) -> bool:
         """True for exactly one of those who bid under one name."""
@@ -81,23 +81,23 @@ class Claims:
         return self._directory / f"{epoch:05d}"
 
 
-class Tenure(contextlib.AbstractContextManager["Tenure"]):
+class Leadership(contextlib.AbstractContextManager["Leadership"]):
     """Holds the next epoch, renewing it for as long as the holder keeps calling `check`."""
 
     def __init__(
-        self, claims: Claims, address: str, claim_seconds: float, stall_seconds: float, after: int = 0
+        self, leases: LeaderLeases, address: str, claim_seconds: float, stall_seconds: float, after: int = 0
     ) -> None:
-        """The epoch is also above `after`, for a run whose checkpoints were moved without its claims."""
-        self._claims, self._claim_seconds, self._stall_seconds = claims, claim_seconds, stall_seconds
-        self.predecessor = claims.wait_for_lapse()
+        """The epoch is also above `after`, for a run whose checkpoints were moved without its leader leases."""
+        self._leases, self._lease_seconds, self._stall_seconds = leases, claim_seconds, stall_seconds
+        self.predecessor = leases.wait_for_lapse()
         self.epoch = max(after, self.predecessor.epoch if self.predecessor else 0) + 1
-        self._claim = Claim(self.epoch, address, socket.gethostname(), os.getpid())
-        if not claims.create(self._lasting(claim_seconds)):
-            raise Superseded(f"Another syncer claimed epoch {self.epoch} first.")
-        self._safe_until = -math.inf  # nobody can have succeeded this claim before then
+        self._lease = LeaderLease(self.epoch, address, socket.gethostname(), os.getpid())
+        if not leases.create(self._lasting(claim_seconds)):
+            raise Superseded(f"Another syncer took the leader lease of epoch {self.epoch} first.")
+        self._safe_until = -math.inf  # nobody can have succeeded this leader lease before then
         self._last_check = time.monotonic()
         self._ending = threading.Event()
-        self._thread = threading.Thread(target=self._keep_renewing, name="claim", daemon=True)
+        self._thread = threading.Thread(target=self._keep_renewing, name="lease", daemon=True)
         self._thread.start()
 
     def check(self) -> None:
@@ -112,11 +112,11 @@ class Tenure(contextlib.AbstractContextManager["Tenure"]):
         while time.monotonic() < deadline:
             with contextlib.suppress(StorageError):
                 return self._look()
-            time.sleep(self._claim_seconds / 5)
+            time.sleep(self._lease_seconds / 5)
         return self._look()
 
     def _look(self) -> None:
-        if (current := self._claims.current()) and current.epoch != self.epoch:
+        if (current := self._leases.current()) and current.epoch != self.epoch:
             self._safe_until = -math.inf
             raise Superseded(f"The syncer of epoch {self.epoch} was superseded by epoch {current.epoch}, and exits.")
 
@@ -124,18 +124,18 @@ class Tenure(contextlib.AbstractContextManager["Tenure"]):
         self._ending.set()
         self._thread.join()
         with contextlib.suppress(StorageError):
-            self._claims.renew(self._lasting(0))
+            self._leases.renew(self._lasting(0))
 
-    def _lasting(self, seconds: float) -> Claim:
+    def _lasting(self, seconds: float) -> LeaderLease:
         now = time.time()
-        return msgspec.structs.replace(self._claim, renewed=now, expires=now + seconds)
+        return msgspec.structs.replace(self._lease, renewed=now, expires=now + seconds)
 
     def _keep_renewing(self) -> None:
-        while not self._ending.wait(self._claim_seconds / 5):
+        while not self._ending.wait(self._lease_seconds / 5):
             # `check` raises Superseded where it can be acted on. Where nothing can be written, nobody can succeed.
             with contextlib.suppress(Superseded, StorageError):
-                renewed = self._lasting(self._claim_seconds)
+                renewed = self._lasting(self._lease_seconds)
                 self._look()
                 if time.monotonic() - self._last_check < self._stall_seconds:
-                    self._claims.renew(renewed)
-                    self._safe_until = renewed.renewed + self._claim_seconds / 2
+                    self._leases.renew(renewed)
+                    self._safe_until = renewed.renewed + self._lease_seconds / 2

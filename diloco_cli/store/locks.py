@@ -36,10 +36,10 @@ def is_locked(path: Path) -> bool:
 
 
 @contextlib.contextmanager
-def first_goes_alone(path: Path, patience_seconds: float) -> Iterator[None]:
+def first_goes_alone(path: Path, timeout_seconds: float) -> Iterator[None]:
     """The others go together, once the first is done, dead or out of time."""
     with try_lock(path) as is_first:
-        deadline = time.monotonic() + patience_seconds
+        deadline = time.monotonic() + timeout_seconds
         while not is_first and is_locked(path) and time.monotonic() < deadline:
             time.sleep(0.05)
         yield

@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 @contextlib.contextmanager
-def looking_out(place: Location, look: Callable[[], T]) -> Iterator[Callable[[], T]]:
+def polling(place: Location, look: Callable[[], T]) -> Iterator[Callable[[], T]]:
     """Gives a function that returns what `look` last saw. A disk is quick enough to be asked each time."""
     if isinstance(place, Disk):
         yield look

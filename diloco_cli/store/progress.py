@@ -6,13 +6,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from diloco_cli.spec.faults import Moment
+from diloco_cli.spec.faults import RunPosition
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.events import Event, EventReader
 
 _RECENT_STEPS = 50
-_SEATED = ("training", "evaluating", "waiting")
+_ACTIVE = ("training", "evaluating", "waiting")
 _GONE = ("lost", "left", "done")
 _FREQUENT = ("round", "traffic")
 
@@ -28,12 +28,12 @@ class IslandProgress:
     bytes_up: int = 0
     bytes_down: int = 0
     last_sign: float = 0.0  # when it last recorded anything itself, or came to the end of its start-up
-    ready: float = -math.inf  # when it last took a seat, or began to stand by
+    ready: float = -math.inf  # when it last took an active slot, or began to stand by
     recent: deque[Event] = field(default_factory=lambda: deque(maxlen=_RECENT_STEPS))
 
     @property
-    def is_seated(self) -> bool:
-        return self.state in _SEATED
+    def is_active(self) -> bool:
+        return self.state in _ACTIVE
 
     @property
     def loss(self) -> float | None:
@@ -43,7 +43,7 @@ class IslandProgress:
 
     @property
     def tokens_per_second(self) -> float:
-        if not (self.recent and self.is_seated):
+        if not (self.recent and self.is_active):
             return 0.0
         first, last = self.recent[0], self.recent[-1]
         return sum(step["tokens"] for step in self.recent) / (last["time"] - first["time"] + first["seconds"])
@@ -58,13 +58,13 @@ class Progress:
         self.contributions = 0
         self.eval_loss: float | None = None
         self.begun_in_epoch = 0  # the last whose syncer got training going
-        self.struck: list[dict[str, Any]] = []  # entries of `chaos.faults`
+        self.injected: list[dict[str, Any]] = []  # entries of `chaos.faults`
         self.repeating: dict[str, float] = {}  # when each source of data began to
         self.launched = self.began = 0.0  # when it last was, and when training last did
         self.end: Event = {}
         self.training_seconds = 0.0
-        self._seats = spec.seats
-        self.devices = self._devices_in_seats = spec.devices_in_seats  # of every seat, filled or not
+        self._active_slots = spec.active_slots
+        self.devices = self._active_devices = spec.active_devices  # of every active slot, filled or not
         self.has_syncer = spec.method.has_syncer
         self._last_step: float | None = None
         self.allocated = 0.0  # device-seconds
@@ -92,7 +92,7 @@ class Progress:
                 self.islands = {name: self._carried_over(name) for name in event["islands"]} | {
                     name: self._carried_over(name, "left") for name in self.islands if name not in event["islands"]
                 }
-                self._seats, self._devices_in_seats = event["seats"], event["devices"]
+                self._active_slots, self._active_devices = event["seats"], event["devices"]
                 self.launched, self.end, self._last_step = event["time"], {}, None
             case {"event": "training_began"}:
                 self.began, self.begun_in_epoch = event["time"], event["epoch"]
@@ -107,7 +107,7 @@ class Progress:
                 kept = sum(self.islands[name].devices * seconds for name, seconds in merged)
                 self._kept.append((event["round"], self._kept[-1][1] + kept))
             case {"event": "chaos", "planned": dict(fault)}:
-                self.struck.append(fault)
+                self.injected.append(fault)
             case {"event": "eval"}:
                 self.eval_loss = event["loss"]
             case {"event": "process_exited", "process": name} if name in self.islands:
@@ -117,17 +117,17 @@ class Progress:
                 for island in self.islands.values():
                     self._mark_gone(island, "done")
         if event["event"] not in _FREQUENT:
-            self.devices = self._devices_in_seats + sum(extra.devices for extra in self._extras())
+            self.devices = self._active_devices + sum(extra.devices for extra in self._extras())
 
     @property
-    def moment(self) -> Moment:
+    def position(self) -> RunPosition:
         step = max(island.step for island in self.islands.values())
-        return Moment(self.training_seconds, step, self.tokens / self.budget)
+        return RunPosition(self.training_seconds, step, self.tokens / self.budget)
 
     @property
-    def seats(self) -> int:
+    def active_slots(self) -> int:
         """How many islands should be training."""
-        return self._seats + len(self._extras())
+        return self._active_slots + len(self._extras())
 
     @property
     def tokens_per_second(self) -> float:
@@ -189,12 +189,12 @@ class Progress:
                 island.bytes_down += event["bytes_down"]
             case "waiting" | "evaluating":
                 island.last_sign = event["time"]
-                if island.is_seated:
+                if island.is_active:
                     island.state = kind
 
     def _add_step(self, island: IslandProgress, event: Event) -> None:
         island.step, island.last_sign = event["step"], event["time"]
-        if island.state in _SEATED:
+        if island.state in _ACTIVE:
             island.state = "training"
         island.recent.append(event)
         for source in event.get("repeats", ()):

@@ -8,7 +8,7 @@ from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.checkpoints import Checkpoints
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.events import EventWriter
-from diloco_cli.store.leader_lease import Claims, Tenure
+from diloco_cli.store.leader_lease import LeaderLeases, Leadership
 from diloco_cli.store.progress import Progress
 
 
@@ -21,9 +21,9 @@ def conclude(run: RunDirectory, progress: Progress) -> None:
 
 
 def end_without_syncer(run: RunDirectory, spec: RunSpec, stop: Stop) -> None:
-    """Takes the syncer's claim to do it, and so raises if a syncer is there after all."""
+    """Takes the syncer's leader lease to do it, and so raises if a syncer is there after all."""
     seconds, saved_epoch = spec.failure.claim_seconds, Checkpoints(run.checkpoints).newest_epoch()
-    with Tenure(Claims(run.claims), "", seconds, spec.failure.progress_seconds, saved_epoch):
+    with Leadership(LeaderLeases(run.leases), "", seconds, spec.failure.progress_seconds, saved_epoch):
         if not run.read_summary():
             with EventWriter(run.events, "supervisor") as events:
                 events.record("run_end", state=stop.state, reason=stop.reason)

@@ -14,33 +14,33 @@ from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.events import Event, EventReader, EventWriter
 from diloco_cli.store.formats import VERSIONS, check_version
 
-LifeId = tuple[str, int]  # an island's name, and the number of its life
+IncarnationId = tuple[str, int]  # an island's name, and the number of its incarnation
 
 
-class Epoch(msgspec.Struct, frozen=True):
+class EpochEntry(msgspec.Struct, frozen=True):
     """A syncer begins."""
 
     epoch: int
     momentum: dict[int, m.Version]  # by fragment: beside which version its checkpoint's was saved
-    model: tuple[m.Stamp, ...]
+    model: tuple[m.Revision, ...]
 
 
-class Round(msgspec.Struct, frozen=True):
+class RoundEntry(msgspec.Struct, frozen=True):
     fragment: int
     base: m.Version
-    stamp: m.Stamp
+    revision: m.Revision = msgspec.field(name="stamp")
     parts: tuple[tuple[str, m.Origin], ...]
     weights: tuple[float, ...]
     tokens: int
 
 
-class End(msgspec.Struct, frozen=True):
-    model: tuple[m.Stamp, ...]
+class EndEntry(msgspec.Struct, frozen=True):
+    model: tuple[m.Revision, ...]
     tokens: int
 
 
 @dataclass
-class Life:
+class Incarnation:
     spec: RunSpec
     setup: Setup
     journal: list[m.Entry] = field(default_factory=list)  # up to its first gap
@@ -50,8 +50,8 @@ class Life:
 class Tape:
     specs: list[RunSpec] = field(default_factory=list)  # one for each syncer
     is_simulated: bool = False
-    lives: dict[LifeId, Life] = field(default_factory=dict)
-    script: list[RunSpec | Epoch | Round | End] = field(default_factory=list)
+    incarnations: dict[IncarnationId, Incarnation] = field(default_factory=dict)
+    script: list[RunSpec | EpochEntry | RoundEntry | EndEntry] = field(default_factory=list)
 
 
 def open_tape(run: RunDirectory, spec: RunSpec, is_simulated: bool = False) -> EventWriter:
@@ -62,21 +62,21 @@ def open_tape(run: RunDirectory, spec: RunSpec, is_simulated: bool = False) -> E
 
 
 def read_tape(run: RunDirectory) -> Tape:
-    tape, journals = Tape(), defaultdict[LifeId, dict[int, m.Entry]](dict)
+    tape, journals = Tape(), defaultdict[IncarnationId, dict[int, m.Entry]](dict)
     try:
         for line in EventReader(run.tape).read_new(in_order_of_time=False):
             _add(tape, journals, line, run)
     except (msgspec.ValidationError, msgspec.DecodeError, KeyError, IndexError) as error:
         raise InputError(f"{run.tape} is damaged: {error!r}.") from None
-    if not any(isinstance(each, Epoch) for each in tape.script):
+    if not any(isinstance(each, EpochEntry) for each in tape.script):
         raise InputError(f"{run.tape} holds no tape. A run records one once its syncer has begun to train.")
-    for name, life in tape.lives.items():
-        while len(life.journal) in journals[name]:
-            life.journal.append(journals[name][len(life.journal)])
+    for name, incarnation in tape.incarnations.items():
+        while len(incarnation.journal) in journals[name]:
+            incarnation.journal.append(journals[name][len(incarnation.journal)])
     return tape
 
 
-def _add(tape: Tape, journals: dict[LifeId, dict[int, m.Entry]], line: Event, run: RunDirectory) -> None:
+def _add(tape: Tape, journals: dict[IncarnationId, dict[int, m.Entry]], line: Event, run: RunDirectory) -> None:
     match line["event"]:
         case "spec":
             check_version("tape", line["format"], run.tape)
@@ -84,14 +84,14 @@ def _add(tape: Tape, journals: dict[LifeId, dict[int, m.Entry]], line: Event, ru
             tape.script.append(tape.specs[-1])
             tape.is_simulated = line["simulated"]
         case "life":
-            life = Life(tape.specs[-1], msgspec.json.decode(line["setup"], type=Setup))
-            tape.lives.setdefault((line["island"], line["life"]), life)
+            incarnation = Incarnation(tape.specs[-1], msgspec.json.decode(line["setup"], type=Setup))
+            tape.incarnations.setdefault((line["island"], line["life"]), incarnation)
         case "journal":
             entries = msgspec.convert(line["entries"], list[m.Entry])
             journals[line["island"], line["life"]] |= dict(enumerate(entries, line["first"]))
         case "epoch":
-            tape.script.append(msgspec.convert(line, Epoch, str_keys=True))
+            tape.script.append(msgspec.convert(line, EpochEntry, str_keys=True))
         case "round":
-            tape.script.append(msgspec.convert(line, Round))
+            tape.script.append(msgspec.convert(line, RoundEntry))
         case "end":
-            tape.script.append(msgspec.convert(line, End))
+            tape.script.append(msgspec.convert(line, EndEntry))

@@ -7,15 +7,15 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from diloco_cli.algorithm.fragments import Layout
 from diloco_cli.errors import StorageError
 from diloco_cli.protocol.actions import BeginCheckpoint, Checkpointed, FinishCheckpoint
-from diloco_cli.protocol.messages import Copy, Stamp
-from diloco_cli.store.checkpoints import Checkpoints, FragmentState, Manifest
-from diloco_cli.store.leader_lease import Tenure
-from diloco_cli.syncer.merger import OuterOptimizer, as_values
+from diloco_cli.protocol.messages import Copy, Revision
+from diloco_cli.store.checkpoints import CheckpointManifest, Checkpoints, FragmentState
+from diloco_cli.store.leader_lease import Leadership
+from diloco_cli.syncer.merger import Merger, as_values
 
 PART_BYTES = 256 * 2**20  # each Orbax save has a fixed cost, so small fragments share one
 
 
-class Saver:
+class CheckpointWriter:
     """A merge replaces a fragment's arrays and never changes them, so saving needs references, not copies."""
 
     def __init__(
@@ -23,16 +23,16 @@ class Saver:
         checkpoints: Checkpoints,
         keep: int,
         layout: Layout,
-        outer: OuterOptimizer,
+        outer: Merger,
         current: Callable[[int], Copy],
-        tenure: Tenure,
+        leadership: Leadership,
     ) -> None:
         self._checkpoints, self._keep, self._layout = checkpoints, keep, layout
-        self._outer, self._current, self._tenure = outer, current, tenure
+        self._outer, self._current, self._leadership = outer, current, leadership
         self._per_part = max(1, PART_BYTES // (12 * layout.size))
         self._thread = ThreadPoolExecutor(1, "checkpoint")
-        self._writing: Future[tuple[dict[str, tuple[int, ...]], dict[int, Stamp]]] | None = None
-        self._pinned: dict[int, tuple[Stamp, FragmentState]] = {}
+        self._writing: Future[tuple[dict[str, tuple[int, ...]], dict[int, Revision]]] | None = None
+        self._pinned: dict[int, tuple[Revision, FragmentState]] = {}
         self._released = threading.Condition()
 
     def begin(self, action: BeginCheckpoint) -> None:
@@ -47,53 +47,53 @@ class Saver:
         """Called before a merge. Waits while a pinned checkpoint alone keeps a whole part's arrays alive."""
 
         def outdated() -> int:
-            return sum(stamp != self._current(index).stamp for index, (stamp, _) in self._pinned.items())
+            return sum(revision != self._current(index).revision for index, (revision, _) in self._pinned.items())
 
         with self._released:
             self._released.wait_for(lambda: outdated() < self._per_part)
 
-    def _state_of(self, copy: Copy) -> tuple[Stamp, FragmentState]:
-        return copy.stamp, FragmentState(
+    def _state_of(self, copy: Copy) -> tuple[Revision, FragmentState]:
+        return copy.revision, FragmentState(
             as_values(copy.payload), *self._outer.state_beside(copy.fragment, copy.payload)
         )
 
-    def _take(self, index: int) -> tuple[Stamp, FragmentState]:
+    def _take(self, index: int) -> tuple[Revision, FragmentState]:
         return self._pinned.pop(index) if index in self._pinned else self._state_of(self._current(index))
 
-    def _write(self, name: str, next_round: int) -> tuple[dict[str, tuple[int, ...]], dict[int, Stamp]]:
+    def _write(self, name: str, next_round: int) -> tuple[dict[str, tuple[int, ...]], dict[int, Revision]]:
         """In the order in which fragments will be merged, to stay ahead of the merges."""
         count = self._layout.count
         order = [(next_round + offset) % count for offset in range(count)]
         groups = (tuple(order[start : start + self._per_part]) for start in range(0, count, self._per_part))
         parts = {f"syncer-{number}": group for number, group in enumerate(groups)}
-        stamps: dict[int, Stamp] = {}
+        revisions: dict[int, Revision] = {}
         try:
             for part, indices in parts.items():
                 with self._released:
                     taken = {index: self._take(index) for index in indices}
                     self._released.notify_all()
-                stamps |= {index: stamp for index, (stamp, _) in taken.items()}
+                revisions |= {index: revision for index, (revision, _) in taken.items()}
                 self._checkpoints.save_fragments(name, part, {index: state for index, (_, state) in taken.items()})
         finally:
             with self._released:
                 self._pinned.clear()
                 self._released.notify_all()
-        return parts, stamps
+        return parts, revisions
 
     def _publish(self, action: FinishCheckpoint) -> Checkpointed:
         assert self._writing is not None
         error = None
-        self._tenure.confirm()
+        self._leadership.confirm()
         try:
-            parts, stamps = self._writing.result()
-            if action.memory:
-                in_order = tuple(stamp for _, stamp in sorted(stamps.items()))
-                manifest = Manifest(self._layout.tensors, in_order, parts, action.islands, action.memory)
+            parts, revisions = self._writing.result()
+            if action.state:
+                in_order = tuple(revision for _, revision in sorted(revisions.items()))
+                manifest = CheckpointManifest(self._layout.tensors, in_order, parts, action.islands, action.state)
                 self._checkpoints.publish(action.name, manifest)
         except StorageError as failure:
             error = str(failure)
         try:
             self._checkpoints.prune(self._keep, up_to=action.name)
-            return Checkpointed(error, self._checkpoints.moments())
+            return Checkpointed(error, self._checkpoints.optimizer_states())
         except StorageError as failure:
             return Checkpointed(error or str(failure), {})

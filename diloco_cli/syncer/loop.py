@@ -12,23 +12,23 @@ import numpy as np
 
 from diloco_cli.algorithm.codecs import CODECS
 from diloco_cli.algorithm.fragments import Layout
-from diloco_cli.protocol import actions as fx
+from diloco_cli.protocol import actions as act
 from diloco_cli.protocol import messages as m
 from diloco_cli.protocol.coordinator.coordinator import Coordinator
-from diloco_cli.protocol.settings import Rules
-from diloco_cli.protocol.state import Inheritance
-from diloco_cli.spec.abstract_model import Blueprint
+from diloco_cli.protocol.settings import ProtocolSettings
+from diloco_cli.protocol.state import RestoredState
+from diloco_cli.spec.abstract_model import AbstractModel
 from diloco_cli.spec.hardware import usable_cores
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.checkpoints import Checkpoints, model_hash
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.events import EventWriter
-from diloco_cli.store.leader_lease import Tenure
+from diloco_cli.store.leader_lease import Leadership
 from diloco_cli.store.tape import open_tape
-from diloco_cli.syncer.checkpoint_writer import Saver
-from diloco_cli.syncer.merger import OuterOptimizer, as_values
-from diloco_cli.transport.file_service import Desk
-from diloco_cli.transport.framing import Inbox, Sizes, WireError
+from diloco_cli.syncer.checkpoint_writer import CheckpointWriter
+from diloco_cli.syncer.merger import Merger, as_values
+from diloco_cli.transport.file_service import FileService
+from diloco_cli.transport.framing import FramingError, Inbox, Sizes
 from diloco_cli.transport.security import Security
 from diloco_cli.transport.server import Server
 
@@ -39,20 +39,22 @@ _POLLS_PER_TRAFFIC_EVENT = 20
 
 
 class Syncer(contextlib.AbstractContextManager["Syncer"]):
-    """Compiles and listens before it has a claim, so that it can serve the moment that it gets one."""
+    """Compiles and listens before it has a leader lease, so that it can serve the moment that it gets one."""
 
-    def __init__(self, run: RunDirectory, spec: RunSpec, security: Security, born: float) -> None:
-        self._run, self._spec, self._born = run, spec, born
+    def __init__(self, run: RunDirectory, spec: RunSpec, security: Security, started_at: float) -> None:
+        self._run, self._spec, self._started_at = run, spec, started_at
         self._checkpoints = Checkpoints(run.checkpoints)
-        weights = Blueprint(spec.model.architecture(), spec.train.compute_dtype).weights
+        weights = AbstractModel(spec.model.architecture(), spec.train.compute_dtype).weights
         self._layout = Layout.of(weights, spec.method.fragments)
         self._codec = CODECS[spec.compression.codec]
         self._sizes = Sizes.of(self._layout, self._codec)
-        self._outer = OuterOptimizer(self._layout, spec.method, self._codec, usable_cores())
+        self._outer = Merger(self._layout, spec.method, self._codec, usable_cores())
         self._outer.warm_up()
-        self._inbox = Inbox[fx.Event | Future[fx.Merged] | Future[fx.Checkpointed]](self._sizes.backlog)
-        desk = Desk(run.path, spec.data.prepared)
-        self._server = Server(spec.network, security, self._sizes, spec.failure.heartbeat_seconds, self._deliver, desk)
+        self._inbox = Inbox[act.Event | Future[act.Merged] | Future[act.Checkpointed]](self._sizes.backlog)
+        file_service = FileService(run.path, spec.data.prepared)
+        self._server = Server(
+            spec.network, security, self._sizes, spec.failure.heartbeat_seconds, self._deliver, file_service
+        )
         self._traffic_seconds = _POLLS_PER_TRAFFIC_EVENT * run.path.poll_seconds
         self.address = self._server.address
 
@@ -60,25 +62,27 @@ class Syncer(contextlib.AbstractContextManager["Syncer"]):
         self._inbox.close()
         self._server.close(grace_seconds=0)
 
-    def serve(self, tenure: Tenure, events: EventWriter, stop_requested: Callable[[], fx.Stop | None]) -> fx.End:
+    def serve(
+        self, leadership: Leadership, events: EventWriter, stop_requested: Callable[[], act.Stop | None]
+    ) -> act.End:
         """Runs the protocol to its end."""
-        events.record("syncer_started", pid=os.getpid(), epoch=tenure.epoch, address=self.address)
-        claimed = time.monotonic()
+        events.record("syncer_started", pid=os.getpid(), epoch=leadership.epoch, address=self.address)
+        acquired = time.monotonic()
         coordinator = Coordinator(
-            Rules.of(self._spec), tenure.epoch, self._inherit(), claimed, self._sizes.copies_in_transit
+            ProtocolSettings.of(self._spec), leadership.epoch, self._restore(), acquired, self._sizes.copies_in_transit
         )
-        if tenure.predecessor:
-            last_seen = claimed - (time.time() - tenure.predecessor.renewed)
-            coordinator.recoveries.syncer_replaced(last_seen, self._born, claimed)
+        if leadership.predecessor:
+            last_seen = acquired - (time.time() - leadership.predecessor.renewed)
+            coordinator.recoveries.syncer_replaced(last_seen, self._started_at, acquired)
         with open_tape(self._run, self._spec) as tape:
-            end = self._coordinate(coordinator, tenure, events, tape, stop_requested)
+            end = self._coordinate(coordinator, leadership, events, tape, stop_requested)
         self._inbox.close()
         self._server.close(grace_seconds=2)
         self._record_traffic(events)
-        copies = coordinator.copies.snapshot() if coordinator.copies.complete else ()
+        copies = coordinator.replication.copies() if coordinator.replication.complete else ()
         layout, fragments = self._layout, [as_values(copy.payload) for copy in copies]
         digest = model_hash({each.name: layout.pieces(each, fragments) for each in layout.tensors}) if copies else None
-        tenure.confirm()
+        leadership.confirm()
         events.record(
             "run_end",
             state=end.state,
@@ -89,84 +93,84 @@ class Syncer(contextlib.AbstractContextManager["Syncer"]):
         )
         return end
 
-    def _inherit(self) -> Inheritance:
+    def _restore(self) -> RestoredState:
         if not (complete := self._checkpoints.complete()):
-            return Inheritance()
+            return RestoredState()
         name, manifest = complete.popitem()
-        if (manifest.tensors, len(manifest.stamps)) != (self._layout.tensors, self._layout.count):
+        if (manifest.tensors, len(manifest.revisions)) != (self._layout.tensors, self._layout.count):
             raise self._checkpoints.damaged(name, "it is of another model")
         fragments = {}
         for index, state in enumerate(self._checkpoints.load_fragments(name, manifest)):
-            fragments[index] = copy = m.Copy(index, manifest.stamps[index], payload=state.values.data.cast("B"))
-            if self._outer.checksum(copy.payload) != copy.stamp.checksum:
+            fragments[index] = copy = m.Copy(index, manifest.revisions[index], payload=state.values.data.cast("B"))
+            if self._outer.checksum(copy.payload) != copy.revision.checksum:
                 raise self._checkpoints.damaged(name, f"fragment {index} does not match its checksum")
             self._outer.momentum[index], self._outer.error[index] = state.momentum, state.error
-        return Inheritance(name, manifest.memory, fragments, self._checkpoints.moments())
+        return RestoredState(name, manifest.state, fragments, self._checkpoints.optimizer_states())
 
     def _coordinate(
         self,
         coordinator: Coordinator,
-        tenure: Tenure,
+        leadership: Leadership,
         events: EventWriter,
         tape: EventWriter,
-        stop_requested: Callable[[], fx.Stop | None],
-    ) -> fx.End:
-        keep, current = self._spec.checkpoint.keep, coordinator.copies.fragments.__getitem__
-        saver = Saver(self._checkpoints, keep, self._layout, self._outer, current, tenure)
+        stop_requested: Callable[[], act.Stop | None],
+    ) -> act.End:
+        keep, current = self._spec.checkpoint.keep, coordinator.replication.fragments.__getitem__
+        writer = CheckpointWriter(self._checkpoints, keep, self._layout, self._outer, current, leadership)
         merger = ThreadPoolExecutor(1, "outer")
 
-        def merge(job: fx.Merge) -> fx.Merged:
-            saver.make_way()
+        def merge(job: act.Merge) -> act.Merged:
+            writer.make_way()
             return self._outer.step(job)
 
         poll_due = ping_due = traffic_due = 0.0
         while True:
             arrived = self._inbox.take(min(_POLL_SECONDS, coordinator.deadline - time.monotonic()))
-            tenure.check()
+            leadership.check()
             happened = [each.result() if isinstance(each, Future) else each for each in arrived]
             # An island that leaves because the whole run is being stopped is no fault.
             if (now := time.monotonic()) >= poll_due or any(map(_is_departure, happened)):
                 poll_due = now + _POLL_SECONDS
                 happened[:0] = filter(None, [stop_requested()])
             if now >= ping_due:
-                ping_due = now + max(_PING_SECONDS, len(coordinator.roster.members) / _MAX_PINGS_PER_SECOND)
+                ping_due = now + max(_PING_SECONDS, len(coordinator.membership.members) / _MAX_PINGS_PER_SECOND)
                 self._server.ping()
             if now >= traffic_due:
                 traffic_due = now + self._traffic_seconds
                 self._record_traffic(events)
             actions = coordinator.handle(happened, now)
-            tape.record_all((each.event, each.fields) for each in actions if isinstance(each, fx.Tape))
+            tape.record_all((each.event, each.fields) for each in actions if isinstance(each, act.WriteTape))
             for action in actions:
                 match action:
-                    case fx.Send(connection, message):
+                    case act.Send(connection, message):
                         self._server.send(connection, message)
-                    case fx.Disconnect(connection):
+                    case act.Disconnect(connection):
                         self._server.disconnect(connection)
-                    case fx.Merge():
+                    case act.Merge():
                         merger.submit(merge, action).add_done_callback(self._inbox.put)
-                    case fx.BeginCheckpoint():
-                        saver.begin(action)
-                    case fx.FinishCheckpoint():
-                        saver.finish(action).add_done_callback(self._inbox.put)
-                    case fx.Record(event, fields):
+                    case act.BeginCheckpoint():
+                        writer.begin(action)
+                    case act.FinishCheckpoint():
+                        writer.finish(action).add_done_callback(self._inbox.put)
+                    case act.Record(event, fields):
                         events.record(event, **fields)
-                    case fx.End():
+                    case act.End():
                         return action
 
-    def _deliver(self, event: fx.Received | fx.LinkTimed | fx.Closed) -> None:
+    def _deliver(self, event: act.Received | act.LinkTimed | act.Closed) -> None:
         """The coordinator never looks inside a payload, so what headers claim is checked here."""
         match event:
-            case fx.Closed() | fx.LinkTimed():
+            case act.Closed() | act.LinkTimed():
                 self._inbox.put(event)
                 return
-            case fx.Received(connection, m.Contribution() as contribution) if contribution.steps:
+            case act.Received(connection, m.Contribution() as contribution) if contribution.steps:
                 peak = np.maximum(contribution.peak, self._codec.peak(self._codec.view(contribution.payload)))
-                event = fx.Received(connection, msgspec.structs.replace(contribution, peak=float(peak)))
-            case fx.Received(_, m.Copy(fragment, stamp, None, payload)):
+                event = act.Received(connection, msgspec.structs.replace(contribution, peak=float(peak)))
+            case act.Received(_, m.Copy(fragment, revision, None, payload)):
                 if not math.isfinite(CODECS["none"].peak(CODECS["none"].view(payload))):
-                    raise WireError(f"a copy of fragment {fragment} that is not finite")
-                if self._outer.checksum(payload) != stamp.checksum:
-                    raise WireError(f"a copy of fragment {fragment} that does not match its checksum")
+                    raise FramingError(f"a copy of fragment {fragment} that is not finite")
+                if self._outer.checksum(payload) != revision.checksum:
+                    raise FramingError(f"a copy of fragment {fragment} that does not match its checksum")
         self._inbox.put(event, self._sizes.weight(event.message))
 
     def _record_traffic(self, events: EventWriter) -> None:
@@ -174,5 +178,5 @@ class Syncer(contextlib.AbstractContextManager["Syncer"]):
             events.record("traffic", **traffic._asdict())
 
 
-def _is_departure(event: fx.Event) -> bool:
-    return isinstance(event, fx.Closed) or (isinstance(event, fx.Received) and isinstance(event.message, m.Goodbye))
+def _is_departure(event: act.Event) -> bool:
+    return isinstance(event, act.Closed) or (isinstance(event, act.Received) and isinstance(event.message, m.Goodbye))

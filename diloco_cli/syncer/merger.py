@@ -51,7 +51,7 @@ class _Spares:
         return values
 
 
-class OuterOptimizer:
+class Merger:
     def __init__(self, layout: Layout, method: Method, codec: Codec, threads: int) -> None:
         self._layout, self._method, self._codec = layout, method, codec
         self._tiles = list(_tiles(layout, rda=method.merge == "rda"))
@@ -113,10 +113,12 @@ class OuterOptimizer:
 
 
 def _tiles(layout: Layout, rda: bool) -> Iterator[_Tile]:
-    for slab in layout.slabs:
-        size = _whole_rows(TILE_VALUES, slab.width) * slab.width
-        for start in range(0, slab.size, size):
-            yield _Tile(slab.offset + start, min(size, slab.size - start), slab.width, rda and not slab.is_embedding)
+    for group in layout.groups:
+        size = _whole_rows(TILE_VALUES, group.width) * group.width
+        for start in range(0, group.size, size):
+            yield _Tile(
+                group.offset + start, min(size, group.size - start), group.width, rda and not group.is_embedding
+            )
 
 
 def _whole_rows(values: int, width: int) -> int:

@@ -84,11 +84,11 @@ class Hosts:
         return everyones
 
 
-class _Part(Protocol):
+class _OnEveryHost(Protocol):
     hosts: Hosts
 
 
-Part = TypeVar("Part", bound=_Part)
+Part = TypeVar("Part", bound=_OnEveryHost)
 P = ParamSpec("P")
 R = TypeVar("R")
 

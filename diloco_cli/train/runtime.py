@@ -19,7 +19,7 @@ _HINTS = {
 
 
 @dataclass(frozen=True)
-class Membership:
+class HostRank:
     """One host's place in a runtime of several."""
 
     index: int
@@ -28,21 +28,23 @@ class Membership:
     own_host: str
 
 
-def start(chip: Chip, failure: Failure, membership: Membership | None) -> None:
+def start(chip: Chip, failure: Failure, rank: HostRank | None) -> None:
     jax.config.update("jax_platforms", _JAX_PLATFORMS[chip.platform])
-    if membership:
+    if rank:
         jax.config.update("jax_enable_preemption_service", False)  # which would take SIGTERM for itself
         jax.distributed.initialize(
-            membership.coordinator,
-            membership.count,
-            membership.index,
+            rank.coordinator,
+            rank.count,
+            rank.index,
             cluster_detection_method="deactivate",  # which may ask a cloud's metadata server
-            coordinator_bind_address=membership.coordinator,
+            coordinator_bind_address=rank.coordinator,
             initialization_timeout=math.ceil(failure.startup_seconds),
-            heartbeat_timeout_seconds=math.ceil(2 * failure.heartbeat_seconds),  # it aborts, so the muster goes first
+            heartbeat_timeout_seconds=math.ceil(
+                2 * failure.heartbeat_seconds
+            ),  # it aborts, so the rendezvous goes first
             shutdown_timeout_seconds=math.ceil(failure.heartbeat_seconds),
         )
-        _listen_for_cpu_collectives(membership.own_host)
+        _listen_for_cpu_collectives(rank.own_host)
     try:
         found = jax.default_backend()
     except RuntimeError as error:

@@ -19,7 +19,7 @@ from diloco_cli.store.checkpoints import PARAMETER_PREFIX
 from diloco_cli.train.compile_cache import Compiler, compile_afresh
 from diloco_cli.train.step import StepPrograms
 
-Rows = Callable[[NDArray[np.intp]], Tokens]  # the sequences at these places in a batch
+BatchRows = Callable[[NDArray[np.intp]], Tokens]  # the sequences at these places in a batch
 
 
 class Metrics(NamedTuple):
@@ -27,7 +27,7 @@ class Metrics(NamedTuple):
     gradient_norm: float
 
 
-class Trainer:
+class TrainState:
     """Compiles ahead of time, so that a change of shape or sharding is an error and never a second compile."""
 
     def __init__(
@@ -49,7 +49,7 @@ class Trainer:
         )
         self.state = self._run["fresh_state"](self.params)
 
-    def step(self, batch: Rows, rate: float, sequences: int | None = None) -> Metrics:
+    def step(self, batch: BatchRows, rate: float, sequences: int | None = None) -> Metrics:
         """Of fewer `sequences` than a batch has, the microbatches that are left out repeat the first, unused."""
         sequences = sequences or self.shape.batch_size
         batch_MBX = _own_part(self.programs.batch_MBX, lambda places: batch(places % sequences))
@@ -83,7 +83,7 @@ class Trainer:
         state, is_finite = self._run["copy_state"](self.state)
         return _by_name(params, state), [*are_finite, is_finite]
 
-    def template(self, with_params: bool) -> dict[str, jax.ShapeDtypeStruct]:
+    def abstract_snapshot(self, with_params: bool) -> dict[str, jax.ShapeDtypeStruct]:
         """What to restore a snapshot into. It may have been taken on any mesh."""
         return _by_name(self.programs.params if with_params else {}, self.programs.state)
 
@@ -94,8 +94,8 @@ class Trainer:
 
 
 def _by_name(params: Mapping[str, Any], state: Any) -> dict[str, Any]:
-    moments = {f"moments_{index}": leaf for index, leaf in enumerate(jax.tree.leaves(state))}
-    return moments | {PARAMETER_PREFIX + name: param for name, param in params.items()}
+    optimizer_state = {f"moments_{index}": leaf for index, leaf in enumerate(jax.tree.leaves(state))}
+    return optimizer_state | {PARAMETER_PREFIX + name: param for name, param in params.items()}
 
 
 def _own_shards(whole: Values, like: jax.ShapeDtypeStruct) -> Array:
@@ -107,7 +107,7 @@ def _own_shards(whole: Values, like: jax.ShapeDtypeStruct) -> Array:
     return jax.make_array_from_single_device_arrays(like.shape, like.sharding, shards)
 
 
-def _own_part(like: jax.ShapeDtypeStruct, batch: Rows) -> Array:
+def _own_part(like: jax.ShapeDtypeStruct, batch: BatchRows) -> Array:
     """The whole batch as one array, of which this host has read only what its devices hold, and each row once."""
     places = np.arange(np.prod(like.shape[:-1])).reshape(like.shape[:-1])
     held: Mapping[Any, Any] = like.sharding.addressable_devices_indices_map(like.shape)

@@ -13,7 +13,7 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding
 from jax.stages import Lowered
 
-from diloco_cli.spec.abstract_model import Blueprint, Params
+from diloco_cli.spec.abstract_model import AbstractModel, Params
 from diloco_cli.spec.attention_kernels import Kernel
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import Shape
@@ -32,15 +32,15 @@ class StepPrograms:
     """`params`, `state` and the batches describe the programs' arguments, and hold no values."""
 
     def __init__(self, spec: RunSpec, shape: Shape, mesh: Mesh, kernel: Kernel) -> None:
-        self.blueprint = Blueprint(spec.model.architecture(), spec.train.compute_dtype)
+        self.abstract_model = AbstractModel(spec.model.architecture(), spec.train.compute_dtype)
         self._backend = MeshBackend(mesh, spec.train.remat, kernel)
-        self._optimizer = build_optimizer(spec.optimizer, self.blueprint.weights)
+        self._optimizer = build_optimizer(spec.optimizer, self.abstract_model.weights)
         self._chunks, self._start_token = spec.loss_chunks(shape), spec.data.start_token
         self._everywhere, self._is_on_cpu = sharding(mesh), mesh.devices.flat[0].platform == "cpu"
 
         self.params = {
             weight.name: jax.ShapeDtypeStruct(weight.shape, jnp.float32, sharding=sharding(mesh, weight.axes))
-            for weight in self.blueprint.weights
+            for weight in self.abstract_model.weights
         }
         state = jax.eval_shape(self._optimizer.init, self.params)
         self.state = abstract(state, jax.tree.map_with_path(self._like_its_weight, state))
@@ -63,7 +63,7 @@ class StepPrograms:
 
         arguments = self.params, self.state, self.batch_MBX, rate, count
         yield lowered("step", self._take_step, arguments, (params, state, everywhere), donate_argnums=(0, 1))
-        yield lowered("initialize", self.blueprint.initialize, (seed,), params)
+        yield lowered("initialize", self.abstract_model.initialize, (seed,), params)
         yield lowered("fresh_state", self._optimizer.init, (self.params,), state, keep_unused=True)
         yield lowered("losses", self._sequence_losses, (self.params, self.batch_BX), everywhere)
         yield lowered("copy_params", _checked_copy, (self.params,), (params, everywhere))
@@ -82,12 +82,14 @@ class StepPrograms:
         return jax.lax.fori_loop(0, used, accumulate, (jnp.zeros(()), jax.tree.map(jnp.zeros_like, params)))
 
     def _like_its_weight(self, path: tuple[Any, ...], leaf: jax.ShapeDtypeStruct) -> NamedSharding:
-        """Moments are sharded as their weight is. Anything else, such as a count, is replicated."""
+        """Optimizer state is sharded like its weight. Anything else, such as a count, is replicated."""
         weight = self.params.get(getattr(path[-1], "key", ""))
         return weight.sharding if weight and leaf.shape == weight.shape else self._everywhere
 
     def _sequence_losses(self, params: Params, batch_BX: Array) -> Array:
-        return sequence_losses(self.blueprint.bind(params), self._backend, batch_BX, self._start_token, self._chunks)
+        return sequence_losses(
+            self.abstract_model.bind(params), self._backend, batch_BX, self._start_token, self._chunks
+        )
 
     def _take_step(
         self, params: Params, state: optax.OptState, batch_MBX: Array, rate: Array, count: Array

@@ -25,7 +25,7 @@ def host_name() -> str:
     return os.environ.get("DILOCO_NODE") or os.environ.get("SLURMD_NODENAME") or socket.gethostname()
 
 
-class Vitals:
+class HostMonitor:
     """A thread that asks to be woken often, and adds up how late it was: time in which the machine held us back."""
 
     def __init__(self) -> None:
@@ -54,7 +54,7 @@ class Vitals:
             self._stalled, self._woke = self._stalled + self._lateness(), time.monotonic()
 
 
-class Handicap:
+class InjectedSlowdown:
     def __init__(self) -> None:
         self._faults: dict[str, tuple[float, float]] = {}
 

@@ -13,7 +13,7 @@ from jax import Array
 from numpy.typing import NDArray
 
 from diloco_cli.data.corpus import Corpus, Tokens
-from diloco_cli.data.order import Order, Reader
+from diloco_cli.data.order import BatchReader, DataOrder
 from diloco_cli.errors import DilocoError, InputError, StorageError
 from diloco_cli.spec.abstract_model import Params
 from diloco_cli.spec.run import RunSpec
@@ -24,30 +24,36 @@ from diloco_cli.store.location import is_url
 from diloco_cli.train import allocator
 from diloco_cli.train.multihost import Hosts, together
 from diloco_cli.train.profiling import Profiler
-from diloco_cli.train.state import Metrics, Trainer
-from diloco_cli.train.timing import Handicap, HostTiming, Vitals
+from diloco_cli.train.state import Metrics, TrainState
+from diloco_cli.train.timing import HostMonitor, HostTiming, InjectedSlowdown
 
 _LAG_SECONDS = 5  # by which a host may finish a save later than the first does
 
 
-class Training:
+class Trainer:
     def __init__(
-        self, run: RunDirectory, spec: RunSpec, name: str, trainer: Trainer, hosts: Hosts, model: Callable[[], Params]
+        self,
+        run: RunDirectory,
+        spec: RunSpec,
+        name: str,
+        train_state: TrainState,
+        hosts: Hosts,
+        model: Callable[[], Params],
     ) -> None:
         """`model` gives the parameters that an evaluation is of."""
-        self.hosts, self._trainer, self._model = hosts, trainer, model
-        self.batch_size = trainer.shape.batch_size
+        self.hosts, self._train_state, self._model = hosts, train_state, model
+        self.batch_size = train_state.shape.batch_size
         self.checkpoints, self._held_out = Checkpoints(run.scratch or run.checkpoints), run.read_held_out()
-        order = Order(Corpus(spec.data, spec.train.seq_len), spec.seed)
-        self.reader = Reader(order, is_remote=any(map(is_url, spec.data.prepared)))
+        order = DataOrder(Corpus(spec.data, spec.train.seq_len), spec.seed)
+        self.reader = BatchReader(order, is_remote=any(map(is_url, spec.data.prepared)))
         self._losses: Iterator[list[float]] = iter(())
         self._saver = ThreadPoolExecutor(1, "checkpoint")
         self._saving: Future[None] | None = None
-        self._vitals, self.handicap = Vitals(), Handicap()
+        self._monitor, self.injected = HostMonitor(), InjectedSlowdown()
         self.profiler = Profiler((run.scratch or run.path) / f"profile/{name}")
         orbax_folders.wait_for_other_hosts(spec.failure.progress_seconds)
         allocator.trim()
-        if trainer.shape.chip.platform == "cpu":
+        if train_state.shape.chip.platform == "cpu":
             allocator.leave_gaps()
 
     @together
@@ -65,18 +71,18 @@ class Training:
             rows = self.reader.batch([positions[place] for place in places])
             self.reader.read_ahead([upcoming[place] for place in places] if upcoming else [])
             _sleep(
-                (self.handicap.slowdown("slow_input") - 1) * (least_seconds or self.hosts.own_timing.compute_seconds)
+                (self.injected.slowdown("slow_input") - 1) * (least_seconds or self.hosts.own_timing.compute_seconds)
             )
             data_seconds = time.monotonic() - asked
             return rows
 
-        metrics = self._trainer.step(own_rows, rate, len(positions))
+        metrics = self._train_state.step(own_rows, rate, len(positions))
         _sleep(began + data_seconds + least_seconds - time.monotonic())
         computed = time.monotonic() - began - data_seconds
-        _sleep((self.handicap.slowdown("slow_compute") - 1) * computed)
-        compute_seconds, vitals = time.monotonic() - began - data_seconds, self._vitals
+        _sleep((self.injected.slowdown("slow_compute") - 1) * computed)
+        compute_seconds, monitor = time.monotonic() - began - data_seconds, self._monitor
         self.hosts.own_timing = HostTiming(
-            data_seconds, compute_seconds, vitals.stalled_seconds(), vitals.memory_bytes()
+            data_seconds, compute_seconds, monitor.stalled_seconds(), monitor.memory_bytes()
         )
         return metrics
 
@@ -114,30 +120,33 @@ class Training:
         if not self.hosts.agree(not self.is_saving):  # the devices have room for one copy
             (refused := Future[None]()).set_exception(DilocoError("it is still saving the one before"))
             return refused
-        self._saving = self._saver.submit(write, *self._trainer.snapshot(with_params))
+        self._saving = self._saver.submit(write, *self._train_state.snapshot(with_params))
         return self._saving
 
     @together
     def restore(self, checkpoint: str, island: str, with_params: bool) -> str | None:
         """Either every host takes the saved state, or all start their optimizer fresh and this says why."""
-        self._trainer.drop_optimizer()
+        self._train_state.drop_optimizer()
         try:
-            snapshot, problem = self.checkpoints.load(checkpoint, island, self._trainer.template(with_params)), None
+            snapshot, problem = (
+                self.checkpoints.load(checkpoint, island, self._train_state.abstract_snapshot(with_params)),
+                None,
+            )
         except InputError as error:
             snapshot, problem = {}, str(error)
             if not self.checkpoints.has(checkpoint, island):
                 problem = f"what {island} saved in checkpoint {checkpoint} is not within this island's reach"
         if self.hosts.agree(problem is None):
-            self._trainer.adopt(snapshot)
+            self._train_state.adopt(snapshot)
         else:
             problem = problem or str(self.checkpoints.damaged(checkpoint, f"{island}: on another of its hosts"))
-            self._trainer.reset_optimizer()
+            self._train_state.reset_optimizer()
         allocator.trim()
         return problem
 
     @together
     def _begin_evaluation(self) -> None:
-        self._losses = self._trainer.held_out_losses(self._model(), self._held_out)
+        self._losses = self._train_state.held_out_losses(self._model(), self._held_out)
 
     @together
     def _evaluate_batch(self) -> list[float]:
@@ -150,13 +159,13 @@ def _sleep(seconds: float) -> None:
 
 
 def take_step(
-    spec: RunSpec, training: Training, positions: Sequence[int], upcoming: Sequence[int], rate: float, boundary: float
+    spec: RunSpec, trainer: Trainer, positions: Sequence[int], upcoming: Sequence[int], rate: float, boundary: float
 ) -> dict[str, Any]:
     """Returns the fields of its event. Its time runs from `boundary`, where the exchange before it began."""
-    pace = spec.train.min_step_seconds * len(positions) / training.batch_size * random.gauss(1, spec.chaos.jitter)
+    pace = spec.train.min_step_seconds * len(positions) / trainer.batch_size * random.gauss(1, spec.chaos.jitter)
     exchange_seconds = time.monotonic() - boundary
-    metrics = training.step(list(positions), list(upcoming), rate, max(0.0, pace - exchange_seconds))
-    hosts = training.hosts.timings
+    metrics = trainer.step(list(positions), list(upcoming), rate, max(0.0, pace - exchange_seconds))
+    hosts = trainer.hosts.timings
     fields = {
         "tokens": len(positions) * spec.train.seq_len,
         "lr": rate,
@@ -166,14 +175,14 @@ def take_step(
         "blocks": sorted({position // spec.data.block_size for position in positions}),
         **metrics._asdict(),
     }
-    extras = {"repeats": training.reader.newly_repeating, "hosts": [each._asdict() for each in hosts if hosts[1:]]}
+    extras = {"repeats": trainer.reader.newly_repeating, "hosts": [each._asdict() for each in hosts if hosts[1:]]}
     return fields | {key: value for key, value in extras.items() if value}
 
 
-def follow_profile(spec: RunSpec, training: Training, next_step: int | None) -> bool:
+def follow_profile(spec: RunSpec, trainer: Trainer, next_step: int | None) -> bool:
     """Starts or stops the trace before that step, or stops it for None. Returns whether the step is disturbed."""
-    first, was_on = spec.profile.first_step, training.profiler.is_on
+    first, was_on = spec.profile.first_step, trainer.profiler.is_on
     is_wanted = bool(first and next_step and first <= next_step < first + spec.profile.steps)
     if is_wanted != was_on:
-        training.trace(is_wanted)
+        trainer.trace(is_wanted)
     return is_wanted or was_on

@@ -10,11 +10,11 @@ import grpc
 
 from diloco_cli.protocol.messages import Ping, ToIsland
 from diloco_cli.transport import channel
-from diloco_cli.transport.framing import Decoder, Inbox, Outbox, Sizes, WireError
+from diloco_cli.transport.framing import Decoder, FramingError, Inbox, Outbox, Sizes
 from diloco_cli.transport.security import Security
 
 _RETRY_SECONDS = 0.2
-_LOOKOUT_SECONDS = 0.5
+_SUCCESSOR_POLL_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ class Link(contextlib.AbstractContextManager["Link"]):
 
     def _follow_successors(self) -> None:
         """A frozen syncer keeps its connections open. Once it has a successor, they are not worth waiting on."""
-        while not self._closing.wait(_LOOKOUT_SECONDS):
+        while not self._closing.wait(_SUCCESSOR_POLL_SECONDS):
             if (current := self._current) and self._find_syncer() not in (None, current[0]):
                 current[1].cancel()
 
@@ -111,7 +111,7 @@ class Link(contextlib.AbstractContextManager["Link"]):
                             outbox.send(message)
                         else:
                             self._inbox.put(Arrived(connection, message), self._sizes.weight(message))
-            except WireError as error:
+            except FramingError as error:
                 return f"the syncer sent {error}"
             except grpc.RpcError:
                 if call.code() == grpc.StatusCode.UNAUTHENTICATED:

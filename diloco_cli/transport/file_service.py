@@ -31,21 +31,21 @@ _ALLOWED = {
 }
 
 
-class _Request(msgspec.Struct, frozen=True):
+class _FileRequest(msgspec.Struct, frozen=True):
     action: Literal["read", "entries", "create", "extend", "echo"]
     name: str
     offset: Natural = 0
     content: bytes = b""
 
 
-class _Reply(msgspec.Struct, frozen=True):
+class _FileReply(msgspec.Struct, frozen=True):
     content: bytes | None = None
     entries: dict[str, int] = msgspec.field(default_factory=dict)
     created: bool = False
     error: str | None = None
 
 
-class Desk:
+class FileService:
     """The syncer's end."""
 
     def __init__(self, run: Location, prepared: Sequence[str]) -> None:
@@ -54,32 +54,32 @@ class Desk:
 
     def __call__(self, request: bytes) -> bytes:
         try:
-            reply = self._serve(msgspec.msgpack.decode(request, type=_Request))
+            reply = self._serve(msgspec.msgpack.decode(request, type=_FileRequest))
         except (DilocoError, msgspec.DecodeError) as error:
-            reply = _Reply(error=str(error))
+            reply = _FileReply(error=str(error))
         return msgspec.msgpack.encode(reply)
 
-    def _serve(self, request: _Request) -> _Reply:
+    def _serve(self, request: _FileRequest) -> _FileReply:
         if not re.fullmatch(_ALLOWED[request.action], request.name, re.ASCII):
-            return _Reply(error="the syncer does not allow an island that")
+            return _FileReply(error="the syncer does not allow an island that")
         folder, _, name = request.name.rpartition("/")
         place = self._tokens[folder] / name if folder in self._tokens else self._run / request.name
         match request.action:
             case "echo":
-                return _Reply(content=bytes(min(request.offset, CHUNK_BYTES)))
+                return _FileReply(content=bytes(min(request.offset, CHUNK_BYTES)))
             case "read":
-                return _Reply(content=place.read(request.offset, request.offset + CHUNK_BYTES))
+                return _FileReply(content=place.read(request.offset, request.offset + CHUNK_BYTES))
             case "entries":
-                return _Reply(entries=self._tokens.get(request.name, place).entries())
+                return _FileReply(entries=self._tokens.get(request.name, place).entries())
             case "create":
-                return _Reply(created=place.create(request.content))
+                return _FileReply(created=place.create(request.content))
             case "extend":
                 place.extend(request.offset, request.content)
-                return _Reply()
+                return _FileReply()
 
 
 @dataclass(frozen=True)
-class Relayed(Location):
+class RemoteLocation(Location):
     """An island's end."""
 
     address: str
@@ -87,7 +87,7 @@ class Relayed(Location):
     connection: grpc.Channel = field(repr=False)
 
     @classmethod
-    def root(cls, address: str, security: Security) -> "Relayed":
+    def root(cls, address: str, security: Security) -> "RemoteLocation":
         return cls("", address, security.token, channel.dial(address, address, security, _TIMEOUT_SECONDS))
 
     def __str__(self) -> str:
@@ -95,24 +95,24 @@ class Relayed(Location):
 
     def read(self, start: int = 0, end: int | None = None) -> bytes | None:
         content = bytearray()
-        while (chunk := self._ask(_Request("read", self.path, start + len(content)), "read").content) is not None:
+        while (chunk := self._ask(_FileRequest("read", self.path, start + len(content)), "read").content) is not None:
             content += chunk
             if len(chunk) < CHUNK_BYTES or (end is not None and start + len(content) >= end):
                 return bytes(content[: None if end is None else end - start])
         return None
 
     def entries(self) -> dict[str, int]:
-        return self._ask(_Request("entries", self.path), "read").entries
+        return self._ask(_FileRequest("entries", self.path), "read").entries
 
     def create(self, content: bytes) -> bool:
-        return self._ask(_Request("create", self.path, content=content), "written").created
+        return self._ask(_FileRequest("create", self.path, content=content), "written").created
 
     def extend(self, offset: int, content: bytes) -> None:
-        self._ask(_Request("extend", self.path, offset, content), "written")
+        self._ask(_FileRequest("extend", self.path, offset, content), "written")
 
     def echo(self, bytes_up: int, bytes_down: int) -> None:
         """For timing the link. Each is at most a chunk."""
-        self._ask(_Request("echo", "", bytes_down, bytes(bytes_up)), "read")
+        self._ask(_FileRequest("echo", "", bytes_down, bytes(bytes_up)), "read")
 
     def write(self, content: bytes, private: bool = False, durable: bool = True) -> NoReturn:
         raise StorageError(self, "through the syncer, an island can only add its events")
@@ -120,7 +120,7 @@ class Relayed(Location):
     def remove(self) -> NoReturn:
         raise StorageError(self, "through the syncer, an island can only add its events", "removed")
 
-    def _ask(self, request: _Request, action: str) -> _Reply:
+    def _ask(self, request: _FileRequest, action: str) -> _FileReply:
         call: grpc.UnaryUnaryMultiCallable[bytes, bytes] = self.connection.unary_unary(
             f"/{channel.SERVICE}/{channel.FILES_METHOD}"
         )
@@ -130,6 +130,6 @@ class Relayed(Location):
             if error.code() == grpc.StatusCode.UNAUTHENTICATED:
                 raise channel.refusal(self.address, error) from None
             raise StorageError(self, str(error.details()), action) from None
-        if (reply := msgspec.msgpack.decode(answer, type=_Reply)).error:
+        if (reply := msgspec.msgpack.decode(answer, type=_FileReply)).error:
             raise StorageError(self, reply.error or "", action)
         return reply

@@ -28,7 +28,7 @@ Message = m.ToSyncer | m.ToIsland
 M = TypeVar("M", m.ToSyncer, m.ToIsland)
 
 
-class WireError(Exception):
+class FramingError(Exception):
     """The peer sent something that is not a message of this run."""
 
 
@@ -48,7 +48,7 @@ class Sizes:
                 return self.encoded if base else self.exact
             case m.Contribution(steps=steps) if steps:
                 return self.encoded
-            case m.Update(stamp=stamp) if stamp:
+            case m.Update(revision=revision) if revision:
                 return self.encoded
         return 0
 
@@ -112,7 +112,7 @@ class Decoder(Generic[M]):
             yield (prefix := memoryview(bytearray(_LENGTH.size)))
             (length,) = _LENGTH.unpack(prefix)
             if length > MAX_HEADER_BYTES:
-                raise WireError(f"a header of {length:,} bytes, where the limit is {MAX_HEADER_BYTES:,}")
+                raise FramingError(f"a header of {length:,} bytes, where the limit is {MAX_HEADER_BYTES:,}")
             yield (header := memoryview(bytearray(length)))
             message = self._decode(header)
             if isinstance(message, _WITH_PAYLOAD):
@@ -124,9 +124,9 @@ class Decoder(Generic[M]):
         try:
             message = self._headers.decode(header)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-            raise WireError(f"a malformed message: {error}") from None
+            raise FramingError(f"a malformed message: {error}") from None
         if (fragment := getattr(message, "fragment", 0)) >= self._sizes.fragments:
-            raise WireError(f"fragment {fragment} of a model that has {self._sizes.fragments}")
+            raise FramingError(f"fragment {fragment} of a model that has {self._sizes.fragments}")
         return message
 
 

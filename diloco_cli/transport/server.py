@@ -17,13 +17,13 @@ from diloco_cli.protocol.actions import Closed, LinkTimed, Received
 from diloco_cli.protocol.messages import Heartbeat, Hello, Ping, ToIsland, ToSyncer
 from diloco_cli.spec.sections import Network
 from diloco_cli.transport import channel
-from diloco_cli.transport.framing import CHUNK_BYTES, Decoder, Outbox, Sizes, WireError
+from diloco_cli.transport.framing import CHUNK_BYTES, Decoder, FramingError, Outbox, Sizes
 from diloco_cli.transport.security import Security
 
 MAX_CONNECTIONS = 1024
 
 
-class Traffic(NamedTuple):
+class IslandTraffic(NamedTuple):
     island: str
     bytes_up: int
     bytes_down: int
@@ -53,9 +53,9 @@ class Server:
         sizes: Sizes,
         heartbeat_seconds: float,
         deliver: Callable[[Received | LinkTimed | Closed], None],
-        desk: Callable[[bytes], bytes] = lambda _: b"",
+        file_service: Callable[[bytes], bytes] = lambda _: b"",
     ) -> None:
-        self._token, self._sizes, self._deliver, self._desk = security.token, sizes, deliver, desk
+        self._token, self._sizes, self._deliver, self._file_service = security.token, sizes, deliver, file_service
         self._numbers = itertools.count()
         self._streams: dict[int, _Stream] = {}
         methods: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
@@ -84,7 +84,7 @@ class Server:
         for stream in list(self._streams.values()):
             stream.outbox.send(Ping(time.monotonic()))
 
-    def new_traffic(self) -> Iterator[Traffic]:
+    def new_traffic(self) -> Iterator[IslandTraffic]:
         """Of each island, since the last call."""
         for connection, stream in list(self._streams.items()):
             if stream.ended:
@@ -93,7 +93,7 @@ class Server:
             if stream.island and stream.reported != (up, down):
                 (size, seconds), stream.timed = stream.timed, (0, 0.0)
                 gbps = 8 * size / seconds / 1e9 if seconds else None
-                yield Traffic(
+                yield IslandTraffic(
                     stream.island, stream.reported[0] - up, stream.reported[1] - down, stream.round_trip, gbps
                 )
 
@@ -121,7 +121,7 @@ class Server:
 
     def _files(self, request: bytes, context: grpc.ServicerContext) -> bytes:
         self._check_token(context)
-        return self._desk(request)
+        return self._file_service(request)
 
     def _exchange(self, chunks: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
         self._check_token(context)
@@ -151,7 +151,7 @@ class Server:
                     if isinstance(message, Hello):
                         stream.island = stream.island or message.island
                     self._deliver(Received(connection, message))
-        except WireError as error:
+        except FramingError as error:
             reason = f"it sent {error}"
         except grpc.RpcError:
             pass

@@ -13,12 +13,12 @@ import safetensors.numpy
 from diloco_cli.errors import InputError, StorageError
 from diloco_cli.spec.architecture import Portable
 from diloco_cli.weights.from_hugging_face import CONFIG, INDEX, WEIGHTS
-from diloco_cli.weights.source import Source, load
+from diloco_cli.weights.source import ModelSource, load
 
 SHARD_BYTES = 2 * 10**9
 
 
-def export(source: Source, out: Path, dtype: str, shard_bytes: int = SHARD_BYTES) -> int:
+def export(source: ModelSource, out: Path, dtype: str, shard_bytes: int = SHARD_BYTES) -> int:
     """Returns the bytes of its weights. The folder appears whole, and nothing is ever overwritten."""
     if not isinstance(architecture := source.model.architecture(), Portable):
         raise InputError(f"{source.model.target} does not say how transformers names its config and tensors.")

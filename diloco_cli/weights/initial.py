@@ -12,13 +12,13 @@ from diloco_cli.algorithm.fragments import Values
 from diloco_cli.errors import InputError, StorageError
 from diloco_cli.spec.sections import Model
 from diloco_cli.store.location import Disk, Location
-from diloco_cli.weights.source import Source, shapes_of
+from diloco_cli.weights.source import ModelSource, shapes_of
 
 _OF_NO_WEIGHT = ("scan",)
 _COMPLETE = "complete"
 
 
-def mismatches(source: Source, model: Model) -> Iterator[str]:
+def mismatches(source: ModelSource, model: Model) -> Iterator[str]:
     """A source's vocabulary may be larger, as the padded ones of the multimodal checkpoints are."""
     if source.model.target != model.target:
         yield f"model._target_={model.target}, but init.source={source.name} is a {source.model.target}."
@@ -33,7 +33,7 @@ def is_staged(folder: Location) -> bool:
     return _COMPLETE in folder.entries()
 
 
-def stage(source: Source, model: Model, folder: Location) -> None:
+def stage(source: ModelSource, model: Model, folder: Location) -> None:
     """One .npy file for each parameter. An object store cannot be written piecemeal, and gets them by way of a disk."""
     try:
         if isinstance(folder, Disk):
@@ -59,7 +59,7 @@ def staged(folder: Location, name: str) -> Values:
         raise InputError(f"{file} is missing or damaged: {error}") from None
 
 
-def _write_files(source: Source, model: Model, folder: Path) -> None:
+def _write_files(source: ModelSource, model: Model, folder: Path) -> None:
     """Only a few rows are in memory at a time."""
     shapes = shapes_of(model)
     try:

@@ -16,7 +16,7 @@ from diloco_cli.weights.from_hugging_face import HuggingFaceModel
 Shapes = dict[str, tuple[int, ...]]
 
 
-class Source(Protocol):
+class ModelSource(Protocol):
     name: str
     model: Model
     context: int  # the sequence length that it is meant for
@@ -30,19 +30,19 @@ class Source(Protocol):
         """Every parameter, a little at a time and in any order."""
 
 
-def open_source(name: str) -> Source:
+def open_source(name: str) -> ModelSource:
     """A run's directory, the folder of a Hugging Face model, or a name on the hub."""
     run = RunDirectory(name)
     return RunModel(run) if is_url(name) or run.exists or run.is_sweep else HuggingFaceModel(name)
 
 
 def shapes_of(model: Model) -> Shapes:
-    from diloco_cli.spec.abstract_model import Blueprint  # JAX, which reading a source's config does without
+    from diloco_cli.spec.abstract_model import AbstractModel  # JAX, which reading a source's config does without
 
-    return {weight.name: weight.shape for weight in Blueprint(model.architecture(), "float32").weights}
+    return {weight.name: weight.shape for weight in AbstractModel(model.architecture(), "float32").weights}
 
 
-def load(source: Source) -> dict[str, Values]:
+def load(source: ModelSource) -> dict[str, Values]:
     shapes = shapes_of(source.model)
     parameters = {name: _aligned(shape) for name, shape in shapes.items()}
     for rows in source.rows(shapes):

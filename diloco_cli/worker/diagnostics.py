@@ -18,7 +18,7 @@ from diloco_cli.spec.topology import Shape
 from diloco_cli.store.directory import read_document, write_document
 from diloco_cli.store.location import Location
 from diloco_cli.train.timing import host_name
-from diloco_cli.transport.file_service import Relayed
+from diloco_cli.transport.file_service import RemoteLocation
 from diloco_cli.transport.framing import CHUNK_BYTES
 
 TOLERANCE = 0.7  # of its baseline or its peers, below which a device is flagged
@@ -67,7 +67,7 @@ def measure_storage(folder: Location) -> Iterator[Reading]:
         file.remove()
 
 
-def measure_link(syncer: Relayed) -> Iterator[Reading]:
+def measure_link(syncer: RemoteLocation) -> Iterator[Reading]:
     yield Reading("link", "round trip", 1e3 * best_seconds(lambda: syncer.echo(0, 0)), "ms")
     with ThreadPoolExecutor(_LINK_STREAMS) as streams:
         for measure, sizes in {"up": (CHUNK_BYTES, 0), "down": (0, CHUNK_BYTES)}.items():

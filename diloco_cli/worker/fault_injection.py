@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterator
 
 from diloco_cli.errors import StorageError
-from diloco_cli.spec.faults import FROM_WITHIN, Schedule, Strike
+from diloco_cli.spec.faults import FROM_WITHIN, Injection, Schedule
 from diloco_cli.spec.platforms import Distant
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.directory import RunDirectory
@@ -18,31 +18,31 @@ _SIGNALS = {"kill": signal.SIGKILL, "preempt": signal.SIGTERM}
 
 
 @contextlib.contextmanager
-def striking_itself(
+def injecting_own_faults(
     run: RunDirectory, spec: RunSpec, role: str, host: int, slow_down: Callable[[str, float, float], None] | None = None
 ) -> Iterator[None]:
     kinds = {*FROM_WITHIN, *(_SIGNALS if isinstance(spec.platform, Distant) else ())}
     ended = threading.Event()
 
-    def is_mine(strike: Strike) -> bool:
-        return strike.kind in kinds and (strike.target, strike.host) == (role, host)
+    def is_mine(injection: Injection) -> bool:
+        return injection.kind in kinds and (injection.target, injection.host) == (role, host)
 
-    def carry_out(strike: Strike) -> None:
+    def carry_out(injection: Injection) -> None:
         with EventWriter(run.events, "chaos") as events:
-            events.record("chaos", **strike.for_the_record(spec))
-        if strike.kind in _SIGNALS:
-            os.kill(os.getpid(), _SIGNALS[strike.kind])
+            events.record("chaos", **injection.for_the_record(spec))
+        if injection.kind in _SIGNALS:
+            os.kill(os.getpid(), _SIGNALS[injection.kind])
         elif slow_down:
-            slow_down(strike.kind, strike.slowdown(spec.chaos), strike.seconds)
+            slow_down(injection.kind, injection.slowdown(spec.chaos), injection.seconds)
 
     def follow() -> None:
         reader, progress, schedule = EventReader(run.events), Progress(spec), None
         while (schedule is None or any(map(is_mine, schedule.pending))) and not ended.wait(2 * run.path.poll_seconds):
             with contextlib.suppress(StorageError):
                 progress.add_all(reader.read_new())
-                schedule = schedule or Schedule(spec, progress.struck)
-                for strike in filter(is_mine, schedule.due(progress.moment) if progress.tokens else ()):
-                    carry_out(strike)
+                schedule = schedule or Schedule(spec, progress.injected)
+                for injection in filter(is_mine, schedule.due(progress.position) if progress.tokens else ()):
+                    carry_out(injection)
 
     if any(map(is_mine, Schedule(spec).pending)):
         threading.Thread(target=follow, name="chaos", daemon=True).start()

@@ -1,6 +1,6 @@
-"""Starts processes by forking them from a template, which has done the slow imports once for all of them.
+"""Starts processes by forking them from a fork server, which has done the slow imports once for all of them.
 
-That takes seconds off each start and restart, and lets the processes share the libraries' memory. The template never
+That takes seconds off each start and restart, and lets the processes share the libraries' memory. The fork server never
 uses a device or starts a thread, so a fork of it is as good as a fresh process.
 """
 
@@ -27,35 +27,35 @@ from diloco_cli.errors import DilocoError
 _ROOM_FOR_TITLES = " " * 512
 
 
-class Order(msgspec.Struct, tag=True):
+class ForkRequest(msgspec.Struct, tag=True):
     arguments: list[str]  # of `diloco`
-    environment: dict[str, str]  # beyond the template's own
+    environment: dict[str, str]  # beyond the fork server's own
     niceness: int
     asked: float = msgspec.field(default_factory=time.monotonic)  # by a clock that processes share
 
 
-def prepare_template() -> "Template":
+def start_fork_server() -> "ForkServer":
     """This process has one, which imports in the background from the first call on. One that has died is replaced."""
     if not _template().is_running:
         _template.cache_clear()
     return _template()
 
 
-def fork(order: Order, log: BinaryIO, lifeline: int | None, patience_seconds: float) -> "Forked":
+def fork(order: ForkRequest, log: BinaryIO, lifeline: int | None, timeout_seconds: float) -> "Forked":
     """The fork leads a new process group. Only one thread may start and watch forks."""
-    template, descriptors = prepare_template(), [log.fileno(), *([] if lifeline is None else [lifeline])]
+    template, descriptors = start_fork_server(), [log.fileno(), *([] if lifeline is None else [lifeline])]
     try:
-        pid = template.ask(order, patience_seconds, descriptors)
+        pid = template.ask(order, timeout_seconds, descriptors)
     except (OSError, EOFError):
         last_words = template.output.decode(errors="replace").strip().rpartition("\n")[2]
         raise DilocoError(f"No process can be started: {last_words or 'their template was ended'}.") from None
     with contextlib.suppress(OSError):
         log.write(template.output)  # what a fresh process would have begun its log with
-    return Forked(pid, functools.partial(template.ask, pid, patience_seconds))
+    return Forked(pid, functools.partial(template.ask, pid, timeout_seconds))
 
 
 class Forked:
-    """Has what is needed of `subprocess.Popen`. The template is the parent, and so the one that learns of an exit."""
+    """Has what is needed of `subprocess.Popen`. The fork server is the parent, which learns of an exit."""
 
     def __init__(self, pid: int, exit_code: Callable[[], int | None]) -> None:
         self.pid, self._exit_code, self._process = pid, exit_code, psutil.Process(pid)
@@ -66,7 +66,7 @@ class Forked:
             try:
                 self.returncode = self._exit_code()
             except (OSError, EOFError):
-                # It has outlived its template. How it ends cannot be known, so any end counts as a kill.
+                # It has outlived its fork server. How it ends cannot be known, so any end counts as a kill.
                 self.returncode = None if self._is_alive() else -signal.SIGKILL
         return self.returncode
 
@@ -85,11 +85,11 @@ class Forked:
         return False
 
 
-class Template:
+class ForkServer:
     """Answers an order with the fork's process id, and an id with that fork's exit code, or None."""
 
     def __init__(self) -> None:
-        self._output = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - it lasts as long as the template
+        self._output = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - it lasts as long as the fork server
         self._channel, theirs = socket.socketpair()
         environment = os.environ | {"PYTHONUNBUFFERED": "1", "JAX_PLATFORMS": "cpu"}
         environment.pop("WANDB_SERVICE", None)  # or a fork would log through someone else's W&B helper
@@ -115,9 +115,9 @@ class Template:
         self._output.seek(0)
         return self._output.read()
 
-    def ask(self, request: Order | int, patience_seconds: float, descriptors: Sequence[int] = ()) -> Any:
+    def ask(self, request: ForkRequest | int, timeout_seconds: float, descriptors: Sequence[int] = ()) -> Any:
         try:
-            self._channel.settimeout(patience_seconds)
+            self._channel.settimeout(timeout_seconds)
             _send(self._channel, request, descriptors)
             return _receive(self._channel, int | None)[0]
         except (OSError, EOFError):
@@ -130,13 +130,13 @@ class Template:
         self._process.wait()
 
 
-def serve(descriptor: int) -> Order:
-    """The template's side. Returns in each fork, with its order. The template itself exits when the channel closes."""
-    # A SIGTERM for all of a run's processes is meant for the forks, whose exits the template has yet to report.
+def serve(descriptor: int) -> ForkRequest:
+    """The fork server's side. Returns in each fork, with its order. The server exits when the channel closes."""
+    # A SIGTERM for all of a run's processes is meant for the forks, whose exits the fork server has yet to report.
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     with socket.socket(fileno=descriptor) as channel, contextlib.suppress(EOFError, ConnectionError):
         while True:
-            request, descriptors = _receive(channel, Order | int)
+            request, descriptors = _receive(channel, ForkRequest | int)
             if isinstance(request, int):
                 has_exited, status = os.waitpid(request, os.WNOHANG)
                 _send(channel, os.waitstatus_to_exitcode(status) if has_exited else None)
@@ -150,7 +150,7 @@ def serve(descriptor: int) -> Order:
     os._exit(0)
 
 
-def _become(order: Order, log: int, *lifeline: int) -> Order:
+def _become(order: ForkRequest, log: int, *lifeline: int) -> ForkRequest:
     os.setpgid(0, 0)
     os.dup2(log, sys.stdout.fileno())
     os.dup2(log, sys.stderr.fileno())
@@ -179,4 +179,4 @@ def _receive(channel: socket.socket, kind: Any) -> tuple[Any, list[int]]:
     return msgspec.convert(json.loads(line), kind), descriptors
 
 
-_template = functools.cache(Template)
+_template = functools.cache(ForkServer)

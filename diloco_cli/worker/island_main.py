@@ -1,4 +1,4 @@
-"""The life of one host of an island: form the runtime, compile, and then lead or follow."""
+"""The life cycle of one host of an island: form the runtime, compile, and then lead or follow."""
 
 import contextlib
 import dataclasses
@@ -19,27 +19,27 @@ from diloco_cli.spec.topology import IslandSpec
 from diloco_cli.store.checkpoints import Checkpoints
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.events import EventWriter
-from diloco_cli.store.leader_lease import Claims, Superseded, Tenure
+from diloco_cli.store.leader_lease import LeaderLeases, Leadership, Superseded
 from diloco_cli.store.locks import first_goes_alone
-from diloco_cli.store.polling import looking_out
+from diloco_cli.store.polling import polling
 from diloco_cli.store.progress import Progress
 from diloco_cli.store.summary import conclude, end_without_syncer
 from diloco_cli.train import runtime
 from diloco_cli.train.compile_cache import compiler
 from diloco_cli.train.multihost import Hosts
 from diloco_cli.train.sharding import build_mesh
-from diloco_cli.train.state import Trainer
-from diloco_cli.train.trainer import Training
+from diloco_cli.train.state import TrainState
+from diloco_cli.train.trainer import Trainer
 from diloco_cli.transport.client import Target
 from diloco_cli.transport.security import Security
 from diloco_cli.weights import initial
 from diloco_cli.worker.diagnostics import check_at_start
-from diloco_cli.worker.fault_injection import striking_itself
+from diloco_cli.worker.fault_injection import injecting_own_faults
 from diloco_cli.worker.processes import Spawner
-from diloco_cli.worker.rendezvous import Muster
+from diloco_cli.worker.rendezvous import Rendezvous
 from diloco_cli.worker.signals import catching_stops
 from diloco_cli.worker.syncer_failover import ready_to_promote
-from diloco_cli.worker.watchdog import Pulse
+from diloco_cli.worker.watchdog import Watchdog
 
 
 @dataclass
@@ -49,19 +49,19 @@ class Host:
     island: IslandSpec
     index: int
     security: Security
-    born: float
+    started_at: float
     lifeline: int | None  # from a supervisor, which then also watches the process
-    dial: str | None  # in place of the address in the syncer's claim
+    dial: str | None  # in place of the address in the syncer's leader lease
 
     def live(self) -> int:
         """Returns the exit code."""
         with contextlib.ExitStack() as self._stack:
             self._signals: list[signal.Signals] = []
-            self._muster, self._leads, self._pulse = None, False, Pulse(self.spec.failure.startup_seconds)
+            self._rendezvous, self._leads, self._watchdog = None, False, Watchdog(self.spec.failure.startup_seconds)
             if self.lifeline is None:
-                self._stack.enter_context(self._pulse)
+                self._stack.enter_context(self._watchdog)
             if self.island.shape.hosts > 1:
-                self._muster = self._stack.enter_context(Muster(self.run, self.spec, self.island, self.index))
+                self._rendezvous = self._stack.enter_context(Rendezvous(self.run, self.spec, self.island, self.index))
             if (formed := self._form()) is None:
                 return 0
             hosts, events = formed
@@ -71,11 +71,11 @@ class Host:
 
     def _form(self) -> tuple[Hosts, EventWriter | None] | None:
         """Starts the runtime, on the hosts that there are. Only the first of them records events."""
-        declared, pids, membership = self.island.shape, [os.getpid()], None
-        if self._muster:
-            if (members := self._muster.gather()) is None:
+        declared, pids, rank = self.island.shape, [os.getpid()], None
+        if self._rendezvous:
+            if (members := self._rendezvous.gather()) is None:
                 return None
-            own, shape = self._muster.own, declared.on(len(members))
+            own, shape = self._rendezvous.own, declared.on(len(members))
             assert shape is not None, "only hosts that a mesh fits are gathered"
             self.island, pids = dataclasses.replace(self.island, shape=shape), [each.pid for each in members]
             index = [each.host for each in members].index(own.host)
@@ -83,10 +83,10 @@ class Host:
                 runtime.renumber_slices(shape.slices, index // shape.slice.hosts, members[0].address)
             if len(members) > 1:
                 coordinator = f"{members[0].address}:{members[0].port}"
-                membership = runtime.Membership(index, len(members), coordinator, own.address)
+                rank = runtime.HostRank(index, len(members), coordinator, own.address)
         events, shape = None, self.island.shape
-        self._pulse.expect(self.spec.failure.startup_seconds, self.spec.failure.startup_seconds)
-        runtime.start(shape.chip, self.spec.failure, membership)
+        self._watchdog.expect(self.spec.failure.startup_seconds, self.spec.failure.startup_seconds)
+        runtime.start(shape.chip, self.spec.failure, rank)
         hosts = Hosts(shape.batch_size, self._check_in)
         if hosts.is_first:  # on TPUs by its place in the slice, and not in the formation
             self._leads = True
@@ -112,19 +112,19 @@ class Host:
         in_turn = first_goes_alone(run.lock("compile"), spec.failure.heartbeat_seconds)
         takes_turns = spec.compile_cache and hosts.count == 1 and self.lifeline is not None
         with in_turn if takes_turns else contextlib.nullcontext():
-            trainer = self._trainer(hosts)
-            replica = Replica(spec, trainer, hosts)
-        training = Training(run, spec, self.island.name, trainer, hosts, replica.anchors.global_model)
-        self._get_to_work(training)
+            train_state = self._train_state(hosts)
+            replica = Replica(spec, train_state, hosts)
+        trainer = Trainer(run, spec, self.island.name, train_state, hosts, replica.anchors.global_model)
+        self._get_to_work(trainer)
         if events is None:
-            return hosts.follow(training, replica.anchors)
+            return hosts.follow(trainer, replica.anchors)
         if spec.failure.syncer == "promote" and not run.scratch:
             # A joined island's lifeline is not the run's: the syncer must outlive it.
             spawner = Spawner(run, spec, None if island.extra else self.lifeline)
             record = functools.partial(events.record, island=island.name)
             parameters = sum(replica.layout.parameters)
             self._stack.enter_context(ready_to_promote(run, spawner, spec.failure.claim_seconds, parameters, record))
-        loop = Island(run, spec, island, training, replica, events, self.born)
+        loop = Island(run, spec, island, trainer, replica, events, self.started_at)
         try:
             dismissal = loop.train(self._find_syncer, self.security)
         except NoSyncer as error:
@@ -139,44 +139,44 @@ class Host:
 
     def _alone(self, hosts: Hosts, events: EventWriter | None) -> int:
         run, spec, failure, checkpoints = self.run, self.spec, self.spec.failure, Checkpoints(self.run.checkpoints)
-        trainer = self._trainer(hosts)
-        training = Training(run, spec, self.island.name, trainer, hosts, lambda: trainer.params)
-        self._get_to_work(training)
+        train_state = self._train_state(hosts)
+        trainer = Trainer(run, spec, self.island.name, train_state, hosts, lambda: train_state.params)
+        self._get_to_work(trainer)
         if events is None:
-            return hosts.follow(training)
-        claims, saved_epoch = Claims(run.claims), checkpoints.newest_epoch()
-        with Tenure(claims, "", failure.claim_seconds, 2 * failure.progress_seconds, saved_epoch) as tenure:
+            return hosts.follow(trainer)
+        leases, saved_epoch = LeaderLeases(run.leases), checkpoints.newest_epoch()
+        with Leadership(leases, "", failure.claim_seconds, 2 * failure.progress_seconds, saved_epoch) as leadership:
             if run.read_summary():  # it was stopped while this runtime compiled
                 return 0
-            with tracking(run, spec), looking_out(run.path, run.read_stop) as stop_requested:
-                loop = DataParallel(spec, self.island.name, trainer, training, checkpoints, events)
-                if stop := loop.train(tenure, stop_requested):
+            with tracking(run, spec), polling(run.path, run.read_stop) as stop_requested:
+                loop = DataParallel(spec, self.island.name, train_state, trainer, checkpoints, events)
+                if stop := loop.train(leadership, stop_requested):
                     events.flush()
                     conclude(run, Progress.read(run, spec))
             return int(stop.state == "failed") if stop else self._leaving_code()
 
-    def _trainer(self, hosts: Hosts) -> Trainer:
+    def _train_state(self, hosts: Hosts) -> TrainState:
         """Once there is a checkpoint, whatever an island starts with is replaced."""
         is_needed = self.spec.init.source and hosts.agree(not Checkpoints(self.run.checkpoints).complete())
         shape, staged = self.island.shape, functools.partial(initial.staged, self.run.initial_model)
         mesh = build_mesh(shape)
-        return Trainer(self.spec, shape, mesh, staged if is_needed else None, compiler(self.spec, shape, mesh))
+        return TrainState(self.spec, shape, mesh, staged if is_needed else None, compiler(self.spec, shape, mesh))
 
-    def _get_to_work(self, training: Training) -> None:
+    def _get_to_work(self, trainer: Trainer) -> None:
         """The watchdog's deadlines are twice the syncer's, whose judgement comes first."""
         self._signals = self._stack.enter_context(catching_stops())
         self._stack.enter_context(
-            striking_itself(self.run, self.spec, self.island.name, self.index, training.handicap.impose)
+            injecting_own_faults(self.run, self.spec, self.island.name, self.index, trainer.injected.impose)
         )
-        self._pulse.expect(2 * self.spec.failure.progress_seconds, 2 * self.spec.failure.heartbeat_seconds)
+        self._watchdog.expect(2 * self.spec.failure.progress_seconds, 2 * self.spec.failure.heartbeat_seconds)
 
     def _check_in(self) -> bool:
         """The step thread calls this at every turn. True if this host is told to leave."""
-        self._pulse.beat()
-        return bool(self._signals) or bool(self._leads and self._muster and self._muster.could_grow)
+        self._watchdog.beat()
+        return bool(self._signals) or bool(self._leads and self._rendezvous and self._rendezvous.could_grow)
 
     def _leaving_code(self) -> int:
-        if self._muster and self._muster.could_grow and not self._signals:
+        if self._rendezvous and self._rendezvous.could_grow and not self._signals:
             log_cause("a host has returned, and the island grows")
             return REGROUP_EXIT_CODE
         return 128 + (self._signals[0] if self._signals else signal.SIGTERM)
@@ -185,8 +185,8 @@ class Host:
         if self.run.scratch and self.dial:
             return Target(0, self.dial, self.dial)
         with contextlib.suppress(StorageError):
-            if (claim := Claims(self.run.claims).current()) and claim.is_live and claim.address:
-                return Target(claim.epoch, claim.address, self.dial or claim.address)
+            if (lease := LeaderLeases(self.run.leases).current()) and lease.is_live and lease.address:
+                return Target(lease.epoch, lease.address, self.dial or lease.address)
         return None
 
     def _give_the_run_up(self, error: NoSyncer) -> None:

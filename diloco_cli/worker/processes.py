@@ -13,7 +13,7 @@ from diloco_cli.spec.topology import IslandSpec
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.location import absolute
 from diloco_cli.worker.devices import gpu_environment
-from diloco_cli.worker.fork_server import Forked, Order, fork
+from diloco_cli.worker.fork_server import Forked, ForkRequest, fork
 
 SYNCER = "syncer"
 
@@ -100,6 +100,6 @@ class Spawner:
             raise StorageError(path, error) from None
         with log:
             log_start = log.tell()
-            order = Order([*arguments, absolute(str(self._run.path))], environment, niceness)
+            order = ForkRequest([*arguments, absolute(str(self._run.path))], environment, niceness)
             process = fork(order, log, self._lifeline, self._spec.failure.startup_seconds)
         return Child(role, host, process, path, log_start)

@@ -11,21 +11,21 @@ from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.location import Location
 from diloco_cli.store.locks import waiting_for
-from diloco_cli.transport.file_service import Relayed
+from diloco_cli.transport.file_service import RemoteLocation
 from diloco_cli.transport.security import Security
 
-_PATIENCE_SECONDS = 300  # the run's own deadlines are in the spec that is waited for
+_TIMEOUT_SECONDS = 300  # the run's own deadlines are in the spec that is waited for
 
 
 def reach(address: str, security: Security, scratch: Path | None) -> RunDirectory:
-    root, deadline, has_said = Relayed.root(address, security), time.monotonic() + _PATIENCE_SECONDS, False
+    root, deadline, has_said = RemoteLocation.root(address, security), time.monotonic() + _TIMEOUT_SECONDS, False
     while True:
         try:
             (root / "spec.yaml").read()
             break
         except StorageError as error:
             if time.monotonic() >= deadline:
-                raise DilocoError(f"No syncer has answered for {_PATIENCE_SECONDS} s: {error}.") from None
+                raise DilocoError(f"No syncer has answered for {_TIMEOUT_SECONDS} s: {error}.") from None
             if not has_said:
                 print(f"Waiting for the syncer: {error}.", file=sys.stderr)
             has_said = True

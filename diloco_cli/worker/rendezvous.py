@@ -30,7 +30,7 @@ _READERS = 32
 
 class Presence(msgspec.Struct, frozen=True):
     host: int
-    life: int
+    incarnation: int = msgspec.field(name="life")
     pid: int
     address: str
     port: int  # free for JAX's coordinator, should this host come first
@@ -39,7 +39,7 @@ class Presence(msgspec.Struct, frozen=True):
 
     @property
     def identity(self) -> tuple[int, int]:
-        return self.host, self.life
+        return self.host, self.incarnation
 
 
 class Formation(NamedTuple):
@@ -54,20 +54,20 @@ def largest_group(shape: Shape, present: Sequence[int]) -> list[int]:
     return next((usable[:count] for count in range(len(usable), 0, -1) if shape.on(count)), [])
 
 
-class Muster(contextlib.AbstractContextManager["Muster"]):
+class Rendezvous(contextlib.AbstractContextManager["Rendezvous"]):
     def __init__(self, run: RunDirectory, spec: RunSpec, island: IslandSpec, host: int) -> None:
         self._run, self._failure, self._island = run, spec.failure, island
         self._shrink_seconds = spec.failure.shrink_seconds if spec.method.has_syncer else None
-        self._board = run.muster(island.name)
+        self._board = run.rendezvous(island.name)
         self._is_remote = not isinstance(self._board, Disk)
-        self._map = ThreadPoolExecutor(_READERS, "muster").map if self._is_remote else map
+        self._map = ThreadPoolExecutor(_READERS, "rendezvous").map if self._is_remote else map
         self.own = Presence(host, time.time_ns(), os.getpid(), *_free_address(spec.network.host))
         self._formation: Formation | None = None
         self._first_seen: dict[tuple[int, int], float] = {}
         self._ending = threading.Event()
         self.could_grow = False
         self._renew()
-        threading.Thread(target=self._keep_watch, name="muster", daemon=True).start()
+        threading.Thread(target=self._keep_watch, name="rendezvous", daemon=True).start()
 
     def __exit__(self, *_: object) -> None:
         self._ending.set()
@@ -91,12 +91,12 @@ class Muster(contextlib.AbstractContextManager["Muster"]):
         return None
 
     def _group(self, present: list[int], waited: float) -> list[int]:
-        shape, patience = self._island.shape, self._failure.startup_seconds
+        shape, timeout = self._island.shape, self._failure.startup_seconds
         may_shrink = self._shrink_seconds is not None and waited >= self._shrink_seconds
         group = largest_group(shape, present) if may_shrink or len(present) == shape.hosts else []
-        if not group and waited >= patience:
+        if not group and waited >= timeout:
             missing = ", ".join(str(host) for host in range(shape.hosts) if host not in present)
-            raise _Regroup(f"{self._island.name} has waited {patience:g} s for its hosts {missing}.")
+            raise _Regroup(f"{self._island.name} has waited {timeout:g} s for its hosts {missing}.")
         return group
 
     def _last_formation(self) -> Formation:
@@ -150,8 +150,8 @@ class Muster(contextlib.AbstractContextManager["Muster"]):
         ages = self._ages()
         self.could_grow |= len(largest_group(self._island.shape, list(self._alive(ages)))) > len(formation.members)
         # A bucket can hold a renewal up for a minute. There, silence is left for JAX's own heartbeat to judge.
-        patience = math.inf if self._is_remote else self._failure.heartbeat_seconds
-        recent = {note.identity for note, age in ages.items() if age < patience}
+        timeout = math.inf if self._is_remote else self._failure.heartbeat_seconds
+        recent = {note.identity for note, age in ages.items() if age < timeout}
         for member in formation.members:
             if member.identity not in recent:
                 _abandon(f"Host {member.host} of {self._island.name} is gone, or has started again.")

@@ -9,7 +9,7 @@ import psutil
 
 from diloco_cli.errors import StorageError
 from diloco_cli.store.directory import RunDirectory
-from diloco_cli.store.leader_lease import Claims
+from diloco_cli.store.leader_lease import LeaderLeases
 from diloco_cli.worker.processes import Child, Spawner
 
 SYNCER_BYTES_PER_PARAMETER = 14
@@ -23,23 +23,23 @@ def ready_to_promote(
     leaving = threading.Event()
 
     def look_out() -> None:
-        claims, successor = Claims(run.claims), None
+        leases, successor = LeaderLeases(run.leases), None
         declined = 0
         while not leaving.wait(_POLL_SECONDS):
-            if (successor and _is_busy(successor, claims)) or (claim := claims.current()) is None:
+            if (successor and _is_busy(successor, leases)) or (lease := leases.current()) is None:
                 continue
-            # Halfway to the lapse, so that the successor has started by then. It exits if the claim is renewed.
-            silence = time.time() - claim.renewed
-            if (claim.is_live and silence < claim_seconds / 2) or run.read_summary():
+            # Halfway to the lapse, so that the successor has started by then. It exits if the leader lease is renewed.
+            silence = time.time() - lease.renewed
+            if (lease.is_live and silence < claim_seconds / 2) or run.read_summary():
                 continue
             if psutil.virtual_memory().available < SYNCER_BYTES_PER_PARAMETER * parameters:
-                if declined != claim.epoch:
+                if declined != lease.epoch:
                     record("warning", message="this island's host has too little free memory for a syncer")
-                declined = claim.epoch
+                declined = lease.epoch
                 continue
-            # If the winner's syncer never claims the run, a new round of bids opens.
+            # If the winner's syncer never leads the run, a new round of bids opens.
             with contextlib.suppress(StorageError):
-                if claims.bid(f"{claim.epoch}-{claim.renewed:.0f}-{silence // (4 * claim_seconds):.0f}"):
+                if leases.bid(f"{lease.epoch}-{lease.renewed:.0f}-{silence // (4 * claim_seconds):.0f}"):
                     successor = spawner.syncer()
                     record("syncer_promoted", pid=successor.process.pid)
 
@@ -52,7 +52,7 @@ def ready_to_promote(
         thread.join()
 
 
-def _is_busy(successor: Child, claims: Claims) -> bool:
-    """It is still starting. Once it has claimed the run it is watched like any other."""
-    claim = claims.current()
-    return successor.running and not (claim and claim.pid == successor.process.pid)
+def _is_busy(successor: Child, leases: LeaderLeases) -> bool:
+    """It is still starting. Once it leads the run it is watched like any other."""
+    lease = leases.current()
+    return successor.running and not (lease and lease.pid == successor.process.pid)

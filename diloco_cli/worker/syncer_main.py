@@ -1,4 +1,4 @@
-"""The life of a syncer: compile, claim the run, serve it, and sum it up."""
+"""The life cycle of a syncer: compile, take the leader lease, serve it, and sum it up."""
 
 import signal
 import time
@@ -11,16 +11,16 @@ from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.checkpoints import Checkpoints
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.events import EventWriter
-from diloco_cli.store.leader_lease import Claims, Tenure
-from diloco_cli.store.polling import looking_out
+from diloco_cli.store.leader_lease import LeaderLeases, Leadership
+from diloco_cli.store.polling import polling
 from diloco_cli.store.progress import Progress
 from diloco_cli.store.summary import conclude
 from diloco_cli.syncer.loop import Syncer
 from diloco_cli.transport.security import Security
-from diloco_cli.worker.fault_injection import striking_itself
+from diloco_cli.worker.fault_injection import injecting_own_faults
 from diloco_cli.worker.processes import SYNCER
 from diloco_cli.worker.signals import catching_stops
-from diloco_cli.worker.watchdog import Pulse
+from diloco_cli.worker.watchdog import Watchdog
 
 # A SIGTERM that was sent to the whole run is followed at once by a request to stop.
 _PREEMPTION_DELAY_SECONDS = 0.5
@@ -30,12 +30,12 @@ class _Preempted(DilocoError):
     exit_code = 128 + signal.SIGTERM
 
 
-def serve(run: RunDirectory, spec: RunSpec, security: Security, pulse: Pulse, born: float) -> int:
+def serve(run: RunDirectory, spec: RunSpec, security: Security, watchdog: Watchdog, started_at: float) -> int:
     """Returns the exit code."""
-    failure, claims, saved_epoch = spec.failure, Claims(run.claims), Checkpoints(run.checkpoints).newest_epoch()
+    failure, leases, saved_epoch = spec.failure, LeaderLeases(run.leases), Checkpoints(run.checkpoints).newest_epoch()
     with (
-        Syncer(run, spec, security, born) as syncer,
-        Tenure(claims, syncer.address, failure.claim_seconds, failure.progress_seconds, saved_epoch) as tenure,
+        Syncer(run, spec, security, started_at) as syncer,
+        Leadership(leases, syncer.address, failure.claim_seconds, failure.progress_seconds, saved_epoch) as leadership,
     ):
         if run.read_summary():  # the predecessor has ended the run since
             return 0
@@ -43,15 +43,15 @@ def serve(run: RunDirectory, spec: RunSpec, security: Security, pulse: Pulse, bo
             catching_stops() as signals,
             EventWriter(run.events, SYNCER) as events,
             tracking(run, spec),
-            looking_out(run.path, run.read_stop) as request,
-            striking_itself(run, spec, SYNCER, host=0),
+            polling(run.path, run.read_stop) as request,
+            injecting_own_faults(run, spec, SYNCER, host=0),
         ):
 
             def check_in() -> Stop | None:
-                pulse.expect(2 * failure.progress_seconds, 2 * failure.heartbeat_seconds)
+                watchdog.expect(2 * failure.progress_seconds, 2 * failure.heartbeat_seconds)
                 return _stop_requested(request, signals)
 
-            end = syncer.serve(tenure, events, check_in)
+            end = syncer.serve(leadership, events, check_in)
             events.flush()
             conclude(run, Progress.read(run, spec))
     return 128 + signals[0] if end.state == "stopped" and signals else int(end.state == "failed")

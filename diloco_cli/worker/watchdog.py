@@ -22,7 +22,7 @@ ARGUMENTS = ("-P", "-m", "diloco_cli.launch.watchdog")
 _LOOK_SECONDS = 0.5
 
 
-class Pulse(contextlib.AbstractContextManager["Pulse"]):
+class Watchdog(contextlib.AbstractContextManager["Watchdog"]):
     """Unless it is entered, nothing watches it."""
 
     def __init__(self, frozen_seconds: float) -> None:
@@ -36,18 +36,18 @@ class Pulse(contextlib.AbstractContextManager["Pulse"]):
     def beat(self) -> None:
         self._last_beat = time.monotonic()
 
-    def __enter__(self) -> "Pulse":
+    def __enter__(self) -> "Watchdog":
         self._file, self._ended = _file_of(os.getpid()), threading.Event()
         self._file.touch()
         self._promise()
         command = [sys.executable, *ARGUMENTS, str(os.getpid())]
-        self._watchdog = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
+        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
         threading.Thread(target=self._keep_promising, name="pulse", daemon=True).start()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._ended.set()
-        self._watchdog.communicate()
+        self._process.communicate()
 
     def _promise(self) -> None:
         deadline = min(self._last_beat + self._stuck_seconds, time.monotonic() + self._frozen_seconds)
@@ -71,11 +71,11 @@ def _is_overdue(file: Path) -> bool:
 
 def _watch(pid: int) -> None:
     """Standard input closes when the process ends. If both were suspended together, it gets time to wake."""
-    strikes = 0
-    while strikes < 3 and not select.select([sys.stdin], [], [], _LOOK_SECONDS)[0]:
-        strikes = strikes + 1 if _is_overdue(_file_of(pid)) else 0
+    misses = 0
+    while misses < 3 and not select.select([sys.stdin], [], [], _LOOK_SECONDS)[0]:
+        misses = misses + 1 if _is_overdue(_file_of(pid)) else 0
     _file_of(pid).unlink(missing_ok=True)
-    if strikes == 3:
+    if misses == 3:
         log_cause("The process is frozen or stuck, and is killed.")
         os.kill(pid, signal.SIGKILL)
 

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from .model import Gemma3
 
 
-class Attention(NamedTuple):
+class AttentionLayer(NamedTuple):
     heads: int
     head_size: int
     window: int | None  # None: a global layer
@@ -52,9 +52,9 @@ class Gemma3Config:
         """How many indivisible parts each logical axis has."""
         return {"embed": self.width, "heads": self.kv_heads, "mlp": self.mlp_width, "vocab": self.vocab_size}
 
-    def attention_layers(self) -> list[Attention]:
+    def attention_layers(self) -> list[AttentionLayer]:
         windows = (self.window if number % self.global_every else None for number in range(1, self.layers + 1))
-        return [Attention(self.heads, self.head_size, window) for window in windows]
+        return [AttentionLayer(self.heads, self.head_size, window) for window in windows]
 
     def build(self, rngs: nnx.Rngs, compute_dtype: str) -> Gemma3:
         from .model import Gemma3

@@ -13,7 +13,7 @@ from flax import nnx
 from .config import Gemma3Config
 
 
-class Weight(NamedTuple):
+class WeightSpec(NamedTuple):
     shape: tuple[int, ...]
     axes: tuple[str | None, ...]
     fan_in: int | None = None  # None: a norm's scale, which starts at zero
@@ -26,20 +26,20 @@ class Weight(NamedTuple):
         return nnx.Param(value, logical_axes=self.axes)
 
 
-def embedding(config: Gemma3Config) -> Weight:
-    return Weight((config.vocab_size, config.width), ("vocab", "embed"), fan_in=config.width)
+def embedding(config: Gemma3Config) -> WeightSpec:
+    return WeightSpec((config.vocab_size, config.width), ("vocab", "embed"), fan_in=config.width)
 
 
-def final_norm(config: Gemma3Config) -> Weight:
-    return Weight((config.width,), (None,))
+def final_norm(config: Gemma3Config) -> WeightSpec:
+    return WeightSpec((config.width,), (None,))
 
 
-def layers(config: Gemma3Config) -> dict[str, Weight]:
-    def matrix(rows: int, axis: str, fan_in: int) -> Weight:
-        return Weight((config.layers, rows, config.width), ("layers", axis, "embed"), fan_in)
+def layers(config: Gemma3Config) -> dict[str, WeightSpec]:
+    def matrix(rows: int, axis: str, fan_in: int) -> WeightSpec:
+        return WeightSpec((config.layers, rows, config.width), ("layers", axis, "embed"), fan_in)
 
-    def norm(size: int) -> Weight:
-        return Weight((config.layers, size), ("layers", None))
+    def norm(size: int) -> WeightSpec:
+        return WeightSpec((config.layers, size), ("layers", None))
 
     queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size
     return {

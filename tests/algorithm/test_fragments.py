@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from diloco_cli.algorithm.fragments import BLOCK, Layout, Tensor
-from diloco_cli.spec.abstract_model import Blueprint
+from diloco_cli.spec.abstract_model import AbstractModel
 from support.specs import make_spec
 
 PARAMETERS = {
@@ -22,7 +22,7 @@ PARAMETERS = {
 
 @pytest.mark.parametrize("model", PARAMETERS)
 def test_every_shipped_model_has_its_published_size_and_balanced_fragments(model):
-    weights = Blueprint(make_spec(f"model={model}").model.architecture(), "float32").weights
+    weights = AbstractModel(make_spec(f"model={model}").model.architecture(), "float32").weights
     layout = Layout.of(weights, 24)
     assert sum(layout.parameters) == sum(math.prod(weight.shape) for weight in weights) == PARAMETERS[model]
     mean = PARAMETERS[model] / 24
@@ -41,4 +41,4 @@ def test_every_value_is_in_exactly_one_place(shapes, count):
     assert {name: tensor.shape for name, tensor in tensors.items()} == {t.name: t.shape for t in layout.tensors}
     used = np.concatenate([tensor.reshape(-1) for tensor in tensors.values()])
     assert len(set(used)) == len(used) == sum(layout.parameters)
-    assert all(slab.size % BLOCK == 0 for slab in layout.slabs)
+    assert all(group.size % BLOCK == 0 for group in layout.groups)

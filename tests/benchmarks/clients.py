@@ -16,8 +16,8 @@ from diloco_cli.launch.prepare import prepare
 from diloco_cli.protocol.participant import tasks
 from diloco_cli.protocol.participant.identity import Identity
 from diloco_cli.protocol.participant.participant import Participant
-from diloco_cli.protocol.settings import Rules
-from diloco_cli.spec.abstract_model import Blueprint
+from diloco_cli.protocol.settings import ProtocolSettings
+from diloco_cli.spec.abstract_model import AbstractModel
 from diloco_cli.transport.client import Arrived, Link, Opened, Target
 from diloco_cli.transport.framing import Sizes
 from diloco_cli.transport.security import Security
@@ -33,7 +33,7 @@ SETTINGS = """
 
 def client(spec, island, layout, link, is_over):
     """The island's real protocol and transport, with steps that take no time and a model of zeros."""
-    protocol = Participant(Rules.of(spec), Identity.of(spec, island, life=1), [0] * layout.count)
+    protocol = Participant(ProtocolSettings.of(spec), Identity.of(spec, island, incarnation=1), [0] * layout.count)
     contribution, outbox = random_payload(layout.size, np.random.default_rng(0)), None
     payloads = {tasks.Contribute: contribution, tasks.Upload: memoryview(bytes(4 * layout.size))}
     while not is_over.is_set():
@@ -58,7 +58,7 @@ def client(spec, island, layout, link, is_over):
 def serve(path, count):
     """A round's milliseconds, and those of the syncer's CPU; and its megabytes around each window."""
     run, spec, _ = prepare(make_spec(f"run.dir={path}", f"topology.count={count}", *SETTINGS))
-    layout = Layout.of(Blueprint(spec.model.architecture(), "float32").weights, spec.method.fragments)
+    layout = Layout.of(AbstractModel(spec.model.architecture(), "float32").weights, spec.method.fragments)
     security, sizes, is_over = Security.of_island(run.secrets, spec.network), Sizes.of(layout, CODEC), threading.Event()
     with Background(path, "syncer", path) as syncer, contextlib.ExitStack() as stack:
         address, process, marks = syncer.until("syncer_started")["address"], psutil.Process(syncer.process.pid), []

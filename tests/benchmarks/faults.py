@@ -7,7 +7,7 @@ import statistics
 import time
 
 from benchmarks.figures import gaps, spread, step_times
-from diloco_cli.launch.chaos.tcp_proxy import Relay
+from diloco_cli.launch.chaos.tcp_proxy import TcpProxy
 from diloco_cli.store.directory import RunDirectory
 from support.command import Background, events, merged_again
 
@@ -21,19 +21,19 @@ def training(run):
     return run.until("round", after=time.time(), where=lambda round: len(round["islands"]) == 4)["islands"]
 
 
-def strike(run, name, number, calm_seconds=WINDOW):
+def injection(run, name, number, calm_seconds=WINDOW):
     time.sleep(calm_seconds)
-    struck = time.time()
+    injected = time.time()
     os.kill(run.pid(name), number)
-    return struck
+    return injected
 
 
-def survivors_fared(run, names, struck):
+def survivors_fared(run, names, injected):
     """Their step rate against the window before, their longest pause, and the share of rounds with all of them."""
     times = step_times(run.directory)
     steps = [times[name] for name in names]
-    before, after = gaps(steps, struck - WINDOW, struck), gaps(steps, struck, struck + WINDOW)
-    rounds = [round for round in events(run.directory, "round") if struck < round["time"] <= struck + WINDOW]
+    before, after = gaps(steps, injected - WINDOW, injected), gaps(steps, injected, injected + WINDOW)
+    rounds = [round for round in events(run.directory, "round") if injected < round["time"] <= injected + WINDOW]
     complete = sum(set(names) <= set(round["islands"]) for round in rounds) / (WINDOW / statistics.mean(before))
     return statistics.mean(before) / statistics.mean(after), max(after) - STEP_SECONDS, complete
 
@@ -50,26 +50,26 @@ def island_faults(run):
     killed, frozen, rejoined = [], [], []
     for _ in range(REPEATS):
         victim, *survivors = training(run)
-        struck = strike(run, victim, signal.SIGKILL)
+        injected = injection(run, victim, signal.SIGKILL)
         time.sleep(WINDOW)
-        back = run.until("round", after=struck + 1, where=lambda round: len(round["islands"]) == 4)
-        rejoined.append(back["time"] - struck)
-        killed.append(survivors_fared(run, survivors, struck))
-        struck = strike(run, victim, signal.SIGSTOP)
+        back = run.until("round", after=injected + 1, where=lambda round: len(round["islands"]) == 4)
+        rejoined.append(back["time"] - injected)
+        killed.append(survivors_fared(run, survivors, injected))
+        injected = injection(run, victim, signal.SIGSTOP)
         time.sleep(WINDOW)
         os.kill(run.pid(victim), signal.SIGCONT)
-        frozen.append(survivors_fared(run, survivors, struck))
+        frozen.append(survivors_fared(run, survivors, injected))
     yield describe_survivors("SIGKILL of an island", killed)
     yield describe_survivors("SIGSTOP of an island for 10 s", frozen)
     yield f"a killed island is merged again after {spread(rejoined, '.1f')} s"
 
 
 def standby(run):
-    delays, struck = [], 0
+    delays, injected = [], 0
     for _ in range(REPEATS):
-        spare = run.until("island_standby", after=struck)["island"]
-        struck = strike(run, training(run)[0], signal.SIGKILL, calm_seconds=3)
-        delays.append(merged_again(run, spare)["time"] - struck)
+        spare = run.until("island_standby", after=injected)["island"]
+        injected = injection(run, training(run)[0], signal.SIGKILL, calm_seconds=3)
+        delays.append(merged_again(run, spare)["time"] - injected)
     yield f"a standby is merged after {spread(delays, '.1f')} s"
 
 
@@ -77,12 +77,12 @@ def syncer_faults(run, policy):
     delays, pauses = [], []
     for _ in range(REPEATS):
         islands = training(run)
-        struck = strike(run, "syncer", signal.SIGKILL, calm_seconds=5)
-        began = run.until("training_began", after=struck)
-        delays.append(run.until("round", after=began["time"])["time"] - struck)
-        pauses.append(survivors_fared(run, islands, struck)[1])
+        injected = injection(run, "syncer", signal.SIGKILL, calm_seconds=5)
+        began = run.until("training_began", after=injected)
+        delays.append(run.until("round", after=began["time"])["time"] - injected)
+        pauses.append(survivors_fared(run, islands, injected)[1])
         assert began["source"] == "islands"
-        assert not [event for event in events(run.directory, "island_started") if event["time"] > struck]
+        assert not [event for event in events(run.directory, "island_started") if event["time"] > injected]
     yield f"{policy}: rounds resume after {spread(delays, '.1f')} s; longest pause {spread(pauses, '.2f')} s"
 
 
@@ -99,7 +99,7 @@ class Throttled:
         return getattr(self._connection, name)
 
 
-class SlowRelay(Relay):
+class SlowRelay(TcpProxy):
     def _carry(self, source, sink, direction):
         super()._carry(Throttled(source, 65_000) if direction == "down" else source, sink, direction)
 
@@ -108,8 +108,8 @@ def throttled_copy(run):
     directory, address = RunDirectory(run.directory), events(run.directory, "syncer_started")[-1]["address"]
     name = directory.add_joiner(directory.read_spec(), first_index=4)
     with (
-        contextlib.closing(SlowRelay(lambda: address)) as relay,
-        Background(run.directory, "island", run.directory, f"--name={name}", f"--syncer={relay.address}"),
+        contextlib.closing(SlowRelay(lambda: address)) as proxy,
+        Background(run.directory, "island", run.directory, f"--name={name}", f"--syncer={proxy.address}"),
     ):
         first_byte = run.until("traffic", island=name)["time"]
         joined = run.until("island_joined", island=name)["time"]

@@ -15,11 +15,11 @@ RUNS = {
 }
 
 
-def strike(run, rng):
-    """Kills an island that holds a seat. All the hosts of a data-parallel run always do."""
+def injection(run, rng):
+    """Kills an island that holds an active slot. All the hosts of a data-parallel run always do."""
     rounds = events(run.directory, "round")
-    seated = {f"--name={name}" for name in (rounds[-1]["islands"] if rounds else ["island-0"])}
-    while not (candidates := [each for each in run.processes() if seated & set(" ".join(each.cmdline()).split())]):
+    activated = {f"--name={name}" for name in (rounds[-1]["islands"] if rounds else ["island-0"])}
+    while not (candidates := [each for each in run.processes() if activated & set(" ".join(each.cmdline()).split())]):
         time.sleep(0.05)
     rng.choice(candidates).kill()
 
@@ -49,9 +49,9 @@ def measure(scratch):
         moments = sorted(SECONDS * (window + rng.random()) for window in range(WINDOWS) for _ in range(KILLS))
         with Background.train(directory, *PACED, "train.steps=99999", "failure.max_restarts=99", *overrides) as run:
             began = run.until("step", step=30)["time"]
-            for moment in moments:
-                time.sleep(max(0, began + moment - time.time()))
-                strike(run, rng)
+            for position in moments:
+                time.sleep(max(0, began + position - time.time()))
+                injection(run, rng)
             time.sleep(max(0, (end := began + WINDOWS * SECONDS) - time.time()))
             run.until("step", after=end)
             assert diloco("stop", directory).returncode == 0

@@ -9,7 +9,7 @@ from benchmarks.figures import ratios, spread
 from diloco_cli.algorithm.codecs import CODECS
 from diloco_cli.algorithm.fragments import Layout, Tensor
 from diloco_cli.protocol.actions import Merge
-from diloco_cli.syncer.merger import OuterOptimizer, as_values
+from diloco_cli.syncer.merger import Merger, as_values
 from support.specs import make_spec
 
 CONTRIBUTIONS, REPEATS, WARM_UP = 8, 7, 3
@@ -27,7 +27,7 @@ def measure(_scratch):
     rng, cores = np.random.default_rng(0), os.cpu_count()
     for size in (2**24, 10 * 2**24):
         layout = Layout([Tensor("matrix", (-(-size // WIDTH), WIDTH), is_embedding=False)], 1)
-        outer = OuterOptimizer(layout, make_spec().method, CODEC, cores)
+        outer = Merger(layout, make_spec().method, CODEC, cores)
         payloads = tuple(random_payload(layout.size, rng) for _ in range(CONTRIBUTIONS))
         values, target = rng.standard_normal(layout.size, np.float32).data.cast("B"), np.ones(layout.size, np.float32)
         merges, copies = [], []

@@ -37,7 +37,7 @@ def listening_ports(processes):
 
 class Ledger:
     def __init__(self, run):
-        self._run, self.totals, self.lives, self.ports = run, [], defaultdict(list), set()
+        self._run, self.totals, self.incarnations, self.ports = run, [], defaultdict(list), set()
 
     def sample(self):
         with contextlib.suppress(psutil.Error, FileNotFoundError):
@@ -47,8 +47,8 @@ class Ledger:
             disk = {"MB of checkpoints": sum(path.stat().st_size for path in files) / 1e6, "processes": len(held)}
             self.ports |= listening_ports(processes)
             self.totals.append(sum(held.values(), Counter(disk)))
-            for life, each in held.items():
-                self.lives[life].append(each)
+            for incarnation, each in held.items():
+                self.incarnations[incarnation].append(each)
 
 
 def early_and_late(samples, measure):
@@ -57,7 +57,7 @@ def early_and_late(samples, measure):
     return [statistics.median(each[measure] for each in samples[at:][:part]) for at in (2 * part, -part)]
 
 
-def strike(run, ledger):
+def injection(run, ledger):
     """Until the run ends. Gives the commands that added islands."""
     for tick in range(2 * SECONDS // SAMPLE_SECONDS):
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -77,7 +77,7 @@ def measure(scratch):
     with contextlib.ExitStack() as stack:
         ledger = Ledger(run := stack.enter_context(Background.train(scratch / "run", *JOB)))
         run.until("checkpoint")
-        commands = [run, *map(stack.enter_context, strike(run, ledger))]
+        commands = [run, *map(stack.enter_context, injection(run, ledger))]
         for command in commands:
             command.wait()
         left = [process for command in commands for process in command.processes()]
@@ -96,9 +96,11 @@ def measure(scratch):
         growths.append(late / early)
         yield f"{name}, in all: {early:.1f} early, {late:.1f} late"
     # Restarts would hide a leak in the totals.
-    long_lives = {life: samples for life, samples in ledger.lives.items() if len(samples) >= LONG_LIFE}
+    long_lives = {
+        incarnation: samples for incarnation, samples in ledger.incarnations.items() if len(samples) >= LONG_LIFE
+    }
     for name in ("MB", "threads", "files"):
-        pairs = {life: early_and_late(samples, name) for life, samples in long_lives.items()}
+        pairs = {incarnation: early_and_late(samples, name) for incarnation, samples in long_lives.items()}
         (_, title), (early, late) = max(pairs.items(), key=lambda pair: pair[1][1] / pair[1][0])
         growths.append(late / early)
         yield f"{name}, in the worst of {len(pairs)} long-lived processes: {early:.1f} to {late:.1f} ({title[:60]})"

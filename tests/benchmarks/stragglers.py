@@ -15,15 +15,15 @@ def slowed(island, slowdown, at_step=1):
 
 
 def beside_a_straggler(scratch):
-    ladder = f"failure.stragglers.escalate_seconds={WINDOW}", "checkpoint.every_seconds=999"
+    escalation = f"failure.stragglers.escalate_seconds={WINDOW}", "checkpoint.every_seconds=999"
     with Background.train(
-        scratch / "slow", *PACED, "train.steps=99999", f"chaos.faults=[{slowed(0, 3, 100)}]", *ladder
+        scratch / "slow", *PACED, "train.steps=99999", f"chaos.faults=[{slowed(0, 3, 100)}]", *escalation
     ) as run:
         starts = {
             action: run.until("straggler", island="island-0", action=action)["time"]
             for action in ("report", "exclude", "reassign")
         }
-        struck = run.until("chaos")["time"]
+        injected = run.until("chaos")["time"]
 
     def within(kind, start):
         return [event for event in events(run.directory, kind) if start < event["time"] <= start + WINDOW]
@@ -32,15 +32,15 @@ def beside_a_straggler(scratch):
         return sum(step["island"] != "island-0" for step in within("step", start))
 
     own = [step for step in events(run.directory, "step") if step["island"] == "island-0"]
-    yield f"reported after {sum(struck < step['time'] <= starts['report'] for step in own)} of its steps"
-    for rung in ("report", "exclude"):
-        rounds = within("round", starts[rung])
+    yield f"reported after {sum(injected < step['time'] <= starts['report'] for step in own)} of its steps"
+    for level in ("report", "exclude"):
+        rounds = within("round", starts[level])
         merged = Counter(round["fragment"] for round in rounds if "island-0" in round["islands"])
         complete = sum({"island-1", "island-2", "island-3"} <= set(round["islands"]) for round in rounds)
         weight = statistics.mean(dict(zip(r["islands"], r["weights"], strict=True)).get("island-0", 0) for r in rounds)
         yield (
-            f"on the rung {rung}: the others keep {rate(starts[rung]) / rate(struck - WINDOW):.1%} of their step rate; "
-            f"{complete / (rate(struck - WINDOW) / 3):.0%} of scheduled rounds have them all; the straggler is in "
+            f"at {level}, the others keep {rate(starts[level]) / rate(injected - WINDOW):.1%} of their step rate; "
+            f"{complete / (rate(injected - WINDOW) / 3):.0%} of scheduled rounds have them all; the straggler is in "
             f"{merged.total() / len(rounds):.0%} of rounds and {len(merged)} of 24 fragments, "
             f"at a mean weight of {weight:.1%}"
         )

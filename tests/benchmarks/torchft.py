@@ -51,7 +51,7 @@ class Ours(contextlib.ExitStack):
         yield self._run.until("chaos")["time"]
         time.sleep(FAULT_SECONDS / 2)
 
-    def strike(self, number):
+    def inject(self, number):
         os.kill(self._run.pid(VICTIM), number)
 
     def timelines(self):
@@ -106,7 +106,7 @@ class Theirs(contextlib.ExitStack):
         yield time.time()
         self._victim.send_signal(signal.SIGUSR1)
 
-    def strike(self, number):
+    def inject(self, number):
         self._victim.send_signal(number)
 
     def strike_in_next_sync(self, number):
@@ -136,15 +136,15 @@ def longest_pause(fleet, number, phase):
     """Of a fault at that share of a period, or for None inside a sync."""
     fleet.until_all_are_merged()
     time.sleep((phase or 0) * CYCLE_SECONDS)
-    struck = time.time()
-    fleet.strike(number) if phase else fleet.strike_in_next_sync(number)
+    injected = time.time()
+    fleet.inject(number) if phase else fleet.strike_in_next_sync(number)
     time.sleep(FAULT_SECONDS)
     end = time.time()
     if number == signal.SIGSTOP:
-        fleet.strike(signal.SIGCONT)
+        fleet.inject(signal.SIGCONT)
     eventually(lambda: all(times[-1] > end for times in fleet.timelines()), "a pause to end")
     last = max(next(at for at in times if at > end) for times in fleet.timelines())
-    return max(gaps(fleet.timelines(), struck, last)) - STEP_SECONDS
+    return max(gaps(fleet.timelines(), injected, last)) - STEP_SECONDS
 
 
 def trials(name, start, folder, moments, shares_a_fleet):

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from diloco_cli.store.checkpoints import Checkpoints
-from support.command import DILOCO, ENDLESS, PATIENCE, QUICK, Background, diloco, events, summary, train
+from support.command import DILOCO, ENDLESS, QUICK, TIMEOUT, Background, diloco, events, summary, train
 
 pytestmark = pytest.mark.slow
 
@@ -114,7 +114,7 @@ def test_a_disk_that_takes_no_more_fails_the_run_and_damages_no_checkpoint(harm,
     """
     command = [DILOCO, "train", "run.dir=disk/run", *ENDLESS, "checkpoint.every_seconds=0.5", "checkpoint.keep=100"]
     unshare = ["env", "XLA_FLAGS=", "unshare", "--map-root-user", "--mount", "sh", "-c", script, "sh", *command]
-    result = subprocess.run(unshare, cwd=tmp_path, capture_output=True, text=True, timeout=PATIENCE)
+    result = subprocess.run(unshare, cwd=tmp_path, capture_output=True, text=True, timeout=TIMEOUT)
     assert result.returncode == 1
     assert message in result.stdout.splitlines()[-2]
     assert "Traceback" not in result.stdout + result.stderr

@@ -13,7 +13,7 @@ from diloco_cli.data.corpus import Corpus
 from diloco_cli.store.checkpoints import Checkpoints
 from diloco_cli.store.directory import RunDirectory
 from support.command import DILOCO, QUICK, diloco, events, summary, train
-from support.islands import make_trainer
+from support.islands import make_train_state
 from support.wandb_files import read_offline_run
 
 
@@ -61,8 +61,8 @@ def test_the_checkpoint_holds_the_model_that_was_evaluated(run):
     spec, params = RunDirectory(run.path).read_spec(), Checkpoints(run.path / "checkpoints").load_parameters()
     assert sum(tensor.size for tensor in params.values()) == run.summary["parameters"]
     sample = Corpus(spec.data, spec.train.seq_len).sample(spec.eval.tokens)
-    trainer = make_trainer(spec)
-    losses = [loss for batch in trainer.held_out_losses(params, sample) for loss in batch]
+    train_state = make_train_state(spec)
+    losses = [loss for batch in train_state.held_out_losses(params, sample) for loss in batch]
     assert sum(losses) / len(losses) == pytest.approx(run.summary["eval_loss"], abs=1e-5)
 
 
@@ -102,7 +102,7 @@ def test_a_run_is_never_overwritten(run):
 
 
 @pytest.mark.parametrize("method", ["streaming", pytest.param("diloco", marks=pytest.mark.slow)])
-def test_blocking_methods_repeat_bit_for_bit(method, tmp_path):
+def test_synchronous_methods_repeat_bit_for_bit(method, tmp_path):
     overrides = *QUICK, f"method={method}", "train.steps=20"
     first = train(tmp_path / "first", *overrides)
     # Other timing, and evaluations in between, must change nothing.

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from diloco_cli.data import cache
 from diloco_cli.data.corpus import Corpus, Split
-from diloco_cli.data.order import Order, Reader
+from diloco_cli.data.order import BatchReader, DataOrder
 from diloco_cli.errors import InputError
 from support.corpora import corpus_of, saved
 from support.specs import make_spec
@@ -16,7 +16,7 @@ TEXT = "".join(f"línea {number}\n" for number in range(3000))
 
 
 def batch(corpus, positions, seed=0):
-    return [row.tokens.tolist() for row in Order(corpus, seed).rows(positions)]
+    return [row.tokens.tolist() for row in DataOrder(corpus, seed).rows(positions)]
 
 
 @pytest.mark.parametrize("size", [1, 80])
@@ -54,7 +54,7 @@ def test_each_pass_has_every_training_sequence_once_in_a_new_seeded_order(tmp_pa
 def test_a_mixture_follows_its_weights_and_says_once_when_a_source_repeats(tmp_path):
     paths = saved(tmp_path, "a" * 40_000, "a.txt"), saved(tmp_path, "b" * 4000, "b.txt")
     corpus = corpus_of(*paths, weights=(1, 3), held_out=0.2)
-    reader, notices, rows = Reader(Order(corpus, 0), is_remote=True), [], []
+    reader, notices, rows = BatchReader(DataOrder(corpus, 0), is_remote=True), [], []
     for start in range(0, 400, 40):
         rows += reader.batch(list(range(start, start + 40))).tolist()
         notices += [(start, source) for source in reader.newly_repeating]

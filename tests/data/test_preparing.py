@@ -5,7 +5,7 @@ import shlex
 import pytest
 
 from diloco_cli.data import preparing
-from diloco_cli.data.shards import PAGE_TOKENS, Shards
+from diloco_cli.data.shards import PAGE_TOKENS, TokenShards
 from diloco_cli.data.sources import sources
 from diloco_cli.data.tokenizer import Tokenizer
 from diloco_cli.errors import InputError
@@ -32,7 +32,7 @@ def test_any_run_of_tokens_can_be_read_across_pages_and_shards(corpus, tmp_path)
     manifest, expected = prepare(corpus, tmp_path / "out"), tokens_of(corpus)
     assert len(manifest.shards) > 10
     for start, count in [(0, 1), (PAGE_TOKENS - 1, 2), (2 * PAGE_TOKENS - 5, 5 * PAGE_TOKENS), (len(expected) - 3, 3)]:
-        assert Shards(str(tmp_path / "out")).read(start, count).tolist() == expected[start : start + count]
+        assert TokenShards(str(tmp_path / "out")).read(start, count).tolist() == expected[start : start + count]
 
 
 @pytest.mark.parametrize("after", [10_000, 50_000, 90_000])
@@ -44,7 +44,7 @@ def test_an_interrupted_preparation_goes_on_from_its_last_shard_to_the_same_end(
     with pytest.raises(KeyboardInterrupt):
         prepare(corpus, tmp_path / "out", interrupt)
     with pytest.raises(InputError, match="holds no prepared data"):
-        Shards(str(tmp_path / "out"))
+        TokenShards(str(tmp_path / "out"))
     seen = []
     assert prepare(corpus, tmp_path / "out", seen.append) == prepare(corpus, tmp_path / "whole")
     assert seen[0].tokens > after - 2 * PAGE_TOKENS
@@ -68,7 +68,7 @@ def test_the_cache_is_used_until_a_file_changes(corpus):
 
 def test_a_shard_that_changes_is_noticed_when_it_is_read(corpus, tmp_path):
     prepare(corpus, tmp_path / "out")
-    shards, path = Shards(str(tmp_path / "out")), tmp_path / "out/00001.tokens"
+    shards, path = TokenShards(str(tmp_path / "out")), tmp_path / "out/00001.tokens"
     shards.read(2 * PAGE_TOKENS, 5)
     path.write_bytes(b"\1\1" + path.read_bytes()[2:])
     with pytest.raises(InputError, match=r"00001\.tokens has changed since it was prepared"):
@@ -83,7 +83,7 @@ def test_prepared_data_from_a_newer_format_is_refused(corpus, tmp_path):
     path = tmp_path / "out/manifest.json"
     path.write_text(path.read_text().replace('"format": 1', '"format": 9'))
     with pytest.raises(InputError, match="tokens format 9"):
-        Shards(str(tmp_path / "out"))
+        TokenShards(str(tmp_path / "out"))
 
 
 def test_the_command_counts_what_it_leaves_out_and_says_how_to_train(corpus, tmp_path):
@@ -100,7 +100,7 @@ def test_a_hugging_face_dataset_gives_the_tokens_of_its_files(corpus, tmp_path):
     pytest.importorskip("datasets")
     saved(tmp_path, LINES, "set/train.jsonl")
     assert diloco("data", "prepare", "data=hf", "data.paths=set", "-o", "out", cwd=tmp_path).returncode == 0
-    shards = Shards(str(tmp_path / "out"))
+    shards = TokenShards(str(tmp_path / "out"))
     assert shards.read(0, shards.tokens).tolist() == tokens_of(corpus / "a.jsonl")
     refused = diloco("data", "prepare", "data=hf", "data.paths=set", "data.split=test", cwd=tmp_path)
     assert (refused.returncode, "train" in refused.stderr) == (2, True)
@@ -111,4 +111,4 @@ def test_an_attempt_at_other_data_is_begun_again_and_touches_no_other_folder(cor
     with pytest.raises(ZeroDivisionError):
         prepare(corpus / "b.txt", tmp_path / "out[1]", lambda _: 1 / 0)
     assert prepare(corpus, tmp_path / "out[1]") == neighbour
-    Shards(str(tmp_path / "out1")).check_sizes()
+    TokenShards(str(tmp_path / "out1")).check_sizes()

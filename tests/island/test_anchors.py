@@ -13,7 +13,7 @@ from diloco_cli.protocol import messages as m
 from diloco_cli.protocol.actions import Merge
 from diloco_cli.protocol.participant.tasks import Contribute, Overwrite, Upload
 from diloco_cli.store.checkpoints import Checkpoints
-from diloco_cli.syncer.merger import OuterOptimizer, as_values
+from diloco_cli.syncer.merger import Merger, as_values
 from support.islands import make_replica, step
 from support.specs import MICRO, make_spec
 
@@ -35,7 +35,7 @@ replica_of = functools.cache(new_replica)
 
 
 def download(replica):
-    return [replica.upload(Upload(m.Copy(index, m.Stamp(m.INITIAL, 0))))().payload for index in range(FRAGMENTS)]
+    return [replica.upload(Upload(m.Copy(index, m.Revision(m.INITIAL, 0))))().payload for index in range(FRAGMENTS)]
 
 
 def host(params):
@@ -44,7 +44,7 @@ def host(params):
 
 class Syncer:
     def __init__(self, replica, *overrides):
-        self.outer = OuterOptimizer(replica.layout, spec_of(*overrides).method, replica.codec, threads=1)
+        self.outer = Merger(replica.layout, spec_of(*overrides).method, replica.codec, threads=1)
         self.values = download(replica)
 
     def copy_to(self, replica):
@@ -81,7 +81,7 @@ def test_anchors_on_any_mesh_stay_the_same_bits_as_the_syncers_copy(codec):
     assert all(syncer.copy_to(replicas[1]))
     for round, batch in enumerate(BATCHES):
         for index, replica in enumerate(replicas):
-            step(replica.trainer, batch + index, 1e-2)
+            step(replica.train_state, batch + index, 1e-2)
         update = syncer.merge(round % FRAGMENTS, *replicas)
         assert [replica.overwrite(update) for replica in replicas] == [True, True]
     expected = replicas[0].layout.assemble([as_values(values) for values in syncer.values])
@@ -93,26 +93,28 @@ def test_anchors_on_any_mesh_stay_the_same_bits_as_the_syncers_copy(codec):
 def test_one_island_at_outer_rate_one_equals_the_inner_optimizer_alone():
     plain = ("compression=none", "method.outer_lr=1", "method.outer_momentum=0")
     synced, alone = new_replica(*plain), new_replica(*plain)
-    syncer, start = Syncer(synced, *plain), host(alone.trainer.params)
+    syncer, start = Syncer(synced, *plain), host(alone.train_state.params)
     for round, batch in enumerate(BATCHES):
-        step(synced.trainer, batch, 1e-2)
-        step(alone.trainer, batch, 1e-2)
+        step(synced.train_state, batch, 1e-2)
+        step(alone.train_state, batch, 1e-2)
         assert synced.overwrite(syncer.merge(round % FRAGMENTS, synced))
-    for name, value in host(alone.trainer.params).items():
+    for name, value in host(alone.train_state.params).items():
         assert np.abs(value - start[name]).max() > 1e-2
-        np.testing.assert_allclose(synced.trainer.params[name], value, atol=1e-4)
+        np.testing.assert_allclose(synced.train_state.params[name], value, atol=1e-4)
 
 
 def test_an_update_overwrites_its_own_fragment_and_nothing_else():
     replica = replica_of("compression=int4", *FSDP_TP)
     syncer = Syncer(replica)
-    step(replica.trainer, BATCHES[0], 1e-2)
-    before, state = host(replica.trainer.params), host(replica.trainer.state)
+    step(replica.train_state, BATCHES[0], 1e-2)
+    before, state = host(replica.train_state.params), host(replica.train_state.state)
     replica.overwrite(syncer.merge(2, replica))
     inside = replica.layout.assemble([np.full(replica.layout.size, index == 2) for index in range(FRAGMENTS)])
     model = replica.layout.assemble([as_values(values) for values in syncer.values])
-    np.testing.assert_equal(host(replica.trainer.params), {k: np.where(inside[k], model[k], before[k]) for k in model})
-    np.testing.assert_equal(jax.tree.leaves(host(replica.trainer.state)), jax.tree.leaves(state))
+    np.testing.assert_equal(
+        host(replica.train_state.params), {k: np.where(inside[k], model[k], before[k]) for k in model}
+    )
+    np.testing.assert_equal(jax.tree.leaves(host(replica.train_state.state)), jax.tree.leaves(state))
 
 
 def test_nothing_compiles_after_start_up_and_start_up_does_not_grow_with_p():
@@ -124,11 +126,11 @@ def test_nothing_compiles_after_start_up_and_start_up_does_not_grow_with_p():
     with counting_compiles() as later:
         syncer.copy_to(replica)
         for round, batch in enumerate(BATCHES):
-            step(replica.trainer, batch, 1e-3 * round)
+            step(replica.train_state, batch, 1e-3 * round)
             replica.overwrite(syncer.merge(round % FRAGMENTS, *[replica] * (1 + round % 3)))
-        list(replica.trainer.held_out_losses(replica.anchors.global_model(), BATCHES[0, :3]))
+        list(replica.train_state.held_out_losses(replica.anchors.global_model(), BATCHES[0, :3]))
         replica.anchors.reset()
-        step(replica.trainer, BATCHES[0], 1e-3)
+        step(replica.train_state, BATCHES[0], 1e-3)
     assert later == []
     assert "jit(_take_step)" in at_start
     assert len(at_start) == len(set(at_start))
@@ -140,32 +142,32 @@ def test_a_receive_buffer_may_be_reused_once_it_is_applied(is_exact):
     values = np.random.default_rng(0).normal(size=replica.layout.size + 16).astype(np.float32) / 100
     aligned = values[-values.ctypes.data % 64 // 4 :][: replica.layout.size]  # JAX shares only aligned buffers
     replica.overwrite(Overwrite(0, aligned.data.cast("B"), is_exact, 0))
-    params, checksums = host(replica.trainer.params), replica.checksums()
+    params, checksums = host(replica.train_state.params), replica.checksums()
     values[:] = np.nan
     assert replica.checksums() == checksums
-    np.testing.assert_equal(host(replica.trainer.params), params)
+    np.testing.assert_equal(host(replica.train_state.params), params)
 
 
 def test_a_slow_sender_sends_the_values_of_its_own_step():
     replica = replica_of("compression=none", "seed=1")
-    syncer, header = Syncer(replica), m.Copy(1, m.Stamp(m.INITIAL, 0))
-    step(replica.trainer, BATCHES[0], 1e-2)
+    syncer, header = Syncer(replica), m.Copy(1, m.Revision(m.INITIAL, 0))
+    step(replica.train_state, BATCHES[0], 1e-2)
     senders = replica.contribute(Contribute(1, HEADER)), replica.upload(Upload(header))
     prompt = replica.contribute(Contribute(1, HEADER))(), replica.upload(Upload(header))()
     for batch in BATCHES[:3]:
-        step(replica.trainer, batch, 1e-2)
+        step(replica.train_state, batch, 1e-2)
         replica.overwrite(syncer.merge(1, replica))
     assert [bytes(send().payload) for send in senders] == [bytes(message.payload) for message in prompt]
 
 
 def test_nan_is_reported_although_encoding_hides_it_and_a_reset_clears_it():
     replica = replica_of("compression=int4", *FSDP_TP)
-    step(replica.trainer, BATCHES[0], math.nan)
-    step(replica.trainer, BATCHES[0], 1e-3)
+    step(replica.train_state, BATCHES[0], math.nan)
+    step(replica.train_state, BATCHES[0], 1e-3)
     assert replica.contribute(Contribute(0, HEADER))().peak == math.inf
     replica.anchors.reset()
     assert replica.contribute(Contribute(0, HEADER))().peak == 0
-    step(replica.trainer, BATCHES[0], 1e-3)
+    step(replica.train_state, BATCHES[0], 1e-3)
     assert replica.contribute(Contribute(0, HEADER))().peak == pytest.approx(1e-3, rel=0.05)
 
 
@@ -176,8 +178,8 @@ def test_a_wrong_checksum_is_noticed():
 
 def test_moving_a_fragment_gathers_no_whole_tensor():
     replica = new_replica("method.fragments=48", "model.mlp_width=2048", "model.vocab_size=4096", *FSDP_TP)
-    params = replica.trainer.params
-    assert all(slab.addressable_shards[0].data.size == slab.size // 4 for slab in replica.anchors._read(0))
+    params = replica.train_state.params
+    assert all(group.addressable_shards[0].data.size == group.size // 4 for group in replica.anchors._read(0))
     for name in ("read", "write"):
         shapes = re.findall(r"f32\[([\d,]+)\]", replica.anchors._run[name].as_text())
         largest = max(math.prod(map(int, shape.split(","))) for shape in shapes)
@@ -187,13 +189,20 @@ def test_moving_a_fragment_gathers_no_whole_tensor():
 def test_a_slow_save_holds_its_own_step_and_restores_onto_another_mesh_without_a_compile(tmp_path):
     saving, restoring = replica_of("compression=int4", *FSDP_TP), replica_of("compression=int4", "seed=1")
     saving.anchors.reset()
-    step(saving.trainer, BATCHES[0], 1e-2)
-    (snapshot, _), expected = saving.trainer.snapshot(True), host((saving.trainer.params, saving.trainer.state))
-    losses = [step(saving.trainer, batch, 1e-2).loss for batch in BATCHES[1:4]]
+    step(saving.train_state, BATCHES[0], 1e-2)
+    (snapshot, _), expected = (
+        saving.train_state.snapshot(True),
+        host((saving.train_state.params, saving.train_state.state)),
+    )
+    losses = [step(saving.train_state, batch, 1e-2).loss for batch in BATCHES[1:4]]
     Checkpoints(tmp_path).save("1-1", "island-0", snapshot)
     with counting_compiles() as compiled:
-        restoring.trainer.adopt(Checkpoints(tmp_path).load("1-1", "island-0", restoring.trainer.template(True)))
-        restored = host((restoring.trainer.params, restoring.trainer.state))
-        assert [step(restoring.trainer, batch, 1e-2).loss for batch in BATCHES[1:4]] == pytest.approx(losses, rel=1e-4)
+        restoring.train_state.adopt(
+            Checkpoints(tmp_path).load("1-1", "island-0", restoring.train_state.abstract_snapshot(True))
+        )
+        restored = host((restoring.train_state.params, restoring.train_state.state))
+        assert [step(restoring.train_state, batch, 1e-2).loss for batch in BATCHES[1:4]] == pytest.approx(
+            losses, rel=1e-4
+        )
     np.testing.assert_equal(jax.tree.leaves(restored), jax.tree.leaves(expected))
     assert compiled == []

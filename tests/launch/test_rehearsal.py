@@ -39,7 +39,7 @@ def test_what_is_small_already_is_kept():
 def test_the_quorum_stays_reachable_and_faults_find_a_target():
     fault = "chaos.faults=[{kind:lose_host,target:island-7,host:9,at_share:0.5}]"
     spec = make_spec(FLAGSHIP, REHEARSE, "rehearse.islands=2", "failure.quorum=3", fault, "run.dir=gs://bucket/run")
-    assert (spec.seats, spec.run.dir) == (3, None)
+    assert (spec.active_slots, spec.run.dir) == (3, None)
     assert [(each.kind, each.target, each.host) for each in spec.chaos.faults] == [("kill", "island", None)]
 
 

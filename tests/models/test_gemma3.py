@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from diloco_cli.models.gemma3 import Gemma3Config
-from diloco_cli.spec.abstract_model import Blueprint
+from diloco_cli.spec.abstract_model import AbstractModel
 from diloco_cli.train.backend import MeshBackend
 from diloco_cli.train.sharding import build_mesh
 from support.gemma3_fixture import FIXTURE
@@ -39,11 +39,11 @@ def fixture_params():
 
 
 def logits(tokens, segments=None, dtype="float32", **changes):
-    blueprint = Blueprint(dataclasses.replace(CONFIG, **changes), dtype)
+    abstract_model = AbstractModel(dataclasses.replace(CONFIG, **changes), dtype)
 
     @jax.jit
     def forward(params, tokens, segments):
-        model = blueprint.bind(params)
+        model = abstract_model.bind(params)
         hidden = model(tokens, segments, BACKEND)
         return model.logits(hidden.reshape(tokens.size, -1)).reshape(*tokens.shape, -1)
 

@@ -112,7 +112,7 @@ def test_a_lost_islands_unfinished_blocks_go_to_the_others_and_repeats_are_count
     unfinished = len(victim.trace) * 2 % 32
     assert unfinished > 0
     assert Counter(world.trained.values())[2] == unfinished
-    assert world.coordinator.repeated_tokens == unfinished * world.rules.seq_len
+    assert world.coordinator.repeated_tokens == unfinished * world.settings.seq_len
     assert all(world.is_trained(block) for block in range(60))
 
 
@@ -152,7 +152,11 @@ def test_the_last_steps_are_merged_into_every_fragment(steps):
     islands = world.add_islands(1, 1, 1.3, 3)
     world.run()
     assert world.end.state == "finished"
-    assert world.rules.budget <= world.coordinator.roster.tokens <= world.rules.budget + 4 * 2 * world.rules.seq_len
+    assert (
+        world.settings.budget
+        <= world.coordinator.membership.tokens
+        <= world.settings.budget + 4 * 2 * world.settings.seq_len
+    )
     last_cycle = world.recorded("round")[-24:]
     assert sorted(round["fragment"] for round in last_cycle) == list(range(24))
     assert all("island-0" in round["islands"] for round in last_cycle)
@@ -193,7 +197,7 @@ def test_evaluations_are_evenly_spaced_and_end_with_the_final_model():
     world = world_of("eval.count=4")
     world.add_islands()
     evaluations = world.run().recorded("eval")
-    assert [each["tokens"] / world.rules.budget for each in evaluations] == pytest.approx(
+    assert [each["tokens"] / world.settings.budget for each in evaluations] == pytest.approx(
         [0.25, 0.5, 0.75, 1], abs=0.01
     )
     assert [each["final"] for each in evaluations] == [False, False, False, True]

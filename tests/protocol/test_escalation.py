@@ -26,11 +26,11 @@ def rate(island, start, end):
     return sum(start < time <= end for time in island.step_times) / (end - start)
 
 
-def test_a_lasting_straggler_climbs_every_rung_and_the_run_goes_on():
+def test_a_lasting_straggler_climbs_every_level_and_the_run_goes_on():
     world, (slow, *others) = straggling()
     world.run(until=180)
     assert actions(world) == ["report", "exclude", "reassign"]
-    leases = [len(world.coordinator.ledger.holdings()[each.name].blocks) for each in (slow, others[0])]
+    leases = [len(world.coordinator.leases.holdings()[each.name].blocks) for each in (slow, others[0])]
     assert leases[0] <= 4 < 30 < leases[1]
     given_back = set(world.returning)
     assert world.run(until=230).returning < given_back, "others take its blocks"
@@ -46,12 +46,12 @@ def test_all_of_it_is_undone_when_it_recovers():
     world.run(until=250)
     slow.step_seconds = 1
     world.run(until=300)
-    member = world.coordinator.roster.named(slow.name)
+    member = world.coordinator.membership.named(slow.name)
     assert actions(world) == ["report", "exclude", "reassign", "recover"]
     assert not (member.excluded or member.on_short_lease)
 
 
-def test_a_standby_takes_its_seat_and_its_data():
+def test_a_standby_takes_its_slot_and_its_data():
     world, (slow, *_, spare) = straggling("failure.standby=1", "failure.stragglers.action=reassign")
     world.run(until=300)
     assert (rate(slow, 200, 300), rate(spare, 200, 300)) == (0, pytest.approx(1, abs=0.02))
@@ -78,9 +78,9 @@ def test_replacements_have_a_budget_and_a_cool_down(setting, expected):
 
 
 @pytest.mark.parametrize("method", ["streaming", "diloco"])
-def test_under_a_blocking_method_the_others_are_freed_and_it_then_keeps_pace_with_fewer_microbatches(method):
-    ladder = "failure.stragglers.action=reassign", "failure.stragglers.escalate_seconds=100"
-    world, (slow, other, *_) = straggling(f"method={method}", *ladder, slowdown=1.9, parts=4)
+def test_under_a_synchronous_method_the_others_are_freed_and_it_then_keeps_pace_with_fewer_microbatches(method):
+    escalation = "failure.stragglers.action=reassign", "failure.stragglers.escalate_seconds=100"
+    world, (slow, other, *_) = straggling(f"method={method}", *escalation, slowdown=1.9, parts=4)
     world.run(until=420)
     reported, excluded, reassigned = (event["time"] for event in world.recorded("straggler"))
     assert rate(other, reported, excluded) < 0.65
@@ -91,14 +91,14 @@ def test_under_a_blocking_method_the_others_are_freed_and_it_then_keeps_pace_wit
     assert (actions(world)[-1], len(slow.trace[-1].positions)) == ("recover", 4)
 
 
-def test_by_default_a_blocking_run_only_reports_and_so_still_repeats():
+def test_by_default_a_synchronous_run_only_reports_and_so_still_repeats():
     world, _ = straggling("method=streaming", steps=150)
     assert actions(world.run()) == ["report"]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("method", ["decoupled", "streaming", "diloco"])
-def test_whatever_the_ladder_does_the_invariants_hold_and_the_run_finishes(method):
+def test_whatever_the_escalation_does_the_invariants_hold_and_the_run_finishes(method):
     seen = set()
     for seed in range(10):
         rng = random.Random(seed)

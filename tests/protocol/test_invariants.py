@@ -26,7 +26,7 @@ def random_spec(rng, method):
     )
 
 
-def strike(world, rng):
+def injection(world, rng):
     island = rng.choice(list(world.islands.values()))
     match rng.choice(["kill", "freeze", "sever", "poison", "flip", "syncer", "everything"]):
         case "kill" if island.alive:
@@ -55,11 +55,11 @@ def stormy_world(method, seed):
     rng = random.Random(seed)
     weather = Weather(*(rng.choice([0, rate / 10, rate]) for rate in (0.3, 0.3, 0.05, 0.02)))
     world = World(random_spec(rng, method), seed, weather, merge_seconds=rng.choice([0.01, 0.5, 2]))
-    for name in world.rules.islands:
+    for name in world.settings.islands:
         speed, batch_size, latency = rng.choice([1, 1, 1.2, 3]), rng.randint(1, 3), rng.choice([0.01, 0.4])
         world.after(rng.uniform(0, 3), Island, world, name, speed, batch_size, latency, 0.2)
     for _ in range(rng.randint(0, 8)):
-        world.at(rng.uniform(4, STORM_SECONDS), strike, world, rng)
+        world.at(rng.uniform(4, STORM_SECONDS), injection, world, rng)
     for time in range(5, STORM_SECONDS, 5):
         world.at(time, world.check_no_block_is_skipped)
         world.at(time + rng.random(), lambda: world.sever(rng.choice([None, *world.connections.values()])))

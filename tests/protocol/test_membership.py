@@ -23,10 +23,10 @@ def losses(world):
 def test_an_island_with_other_settings_is_refused_by_key():
     world = world_of()
     world.add_islands(1)
-    ours = world.rules
-    world.rules = dataclasses.replace(ours, settings={**ours.settings, "method.outer_lr": "0.1"})
+    ours = world.settings
+    world.settings = dataclasses.replace(ours, shared={**ours.shared, "method.outer_lr": "0.1"})
     stranger = Island(world, "island-1")
-    world.rules = ours
+    world.settings = ours
     assert world.run().end.state == "finished"
     assert stranger.exit.failed
     assert "method.outer_lr=0.1, but the run has method.outer_lr=0.9" in stranger.exit.reason
@@ -34,9 +34,9 @@ def test_an_island_with_other_settings_is_refused_by_key():
 
 def test_a_syncer_does_not_take_an_island_that_has_seen_a_later_epoch():
     world = world_of()
-    hello = Participant(world.rules, Identity("island-0", 1, 2, 1), [0] * 24).connect(0, 0)
+    hello = Participant(world.settings, Identity("island-0", 1, 2, 1), [0] * 24).connect(0, 0)
     assert world.coordinator.handle([Received(7, msgspec.structs.replace(hello, epoch=2))], 0) == [Disconnect(7)]
-    assert not world.coordinator.roster.members
+    assert not world.coordinator.membership.members
 
 
 def test_a_silent_island_is_lost_at_the_heartbeat_deadline_and_can_come_back():
@@ -122,7 +122,7 @@ def test_a_corrupt_anchor_is_noticed_and_replaced(method):
     assert losses(world) == []
 
 
-def test_an_earlier_life_cannot_displace_a_later_one():
+def test_an_earlier_incarnation_cannot_displace_a_later_one():
     world = world_of()
     first, _ = world.add_islands()
     world.at(10, first.kill)
@@ -130,11 +130,11 @@ def test_an_earlier_life_cannot_displace_a_later_one():
     world.run(until=20)
     actions = world.coordinator.handle([Received(999, first.protocol.connect(50, age=0))], world.now)
     assert [type(action).__name__ for action in actions] == ["Disconnect"]
-    assert world.coordinator.roster.named("island-0").connection != 999
+    assert world.coordinator.membership.named("island-0").connection != 999
 
 
 def test_an_island_ignores_an_earlier_connection_and_an_earlier_epoch():
-    participant = Participant(world_of().rules, Identity("island-0", 1, 2, 1), [0] * 24)
+    participant = Participant(world_of().settings, Identity("island-0", 1, 2, 1), [0] * 24)
     participant.connect(0, age=0)
     participant.receive(0, m.Welcome(epoch=2))
     assert participant.receive(0, m.Fetch(0))

@@ -9,7 +9,7 @@ import pytest
 from diloco_cli.algorithm.lr_schedule import learning_rate
 from diloco_cli.protocol import messages as m
 from diloco_cli.protocol.actions import Stop
-from diloco_cli.protocol.settings import Rules
+from diloco_cli.protocol.settings import ProtocolSettings
 from support.specs import make_spec
 from support.world import Island, World
 
@@ -30,7 +30,7 @@ def world_of(*overrides, **settings):
 
 def resume(world, *overrides):
     if overrides:
-        world.rules = Rules.of(spec_of(*overrides))
+        world.settings = ProtocolSettings.of(spec_of(*overrides))
     world.start_syncer()
     return world.add_islands()
 
@@ -54,7 +54,7 @@ def test_an_island_rejoins_at_every_offset_of_the_cycle(method, offset):
     assert reborn.protocol.step >= len(victim.trace) + len(reborn.trace)
 
 
-def test_moments_come_from_the_islands_own_checkpoint_else_a_peers_else_start_fresh():
+def test_optimizer_state_come_from_the_islands_own_checkpoint_else_a_peers_else_start_fresh():
     world = world_of("topology.count=2")
     first, _ = world.add_islands()
     world.at(4, first.kill)
@@ -66,12 +66,12 @@ def test_moments_come_from_the_islands_own_checkpoint_else_a_peers_else_start_fr
     world.run()
     assert first.restored == []
     assert fresh[0].restored == [None]
-    assert [step.warmth for step in fresh[0].trace[:9]] == pytest.approx([n / 9 for n in range(1, 10)])
-    scheduled = [learning_rate(world.rules.optimizer, step.progress) for step in fresh[0].trace[:9]]
+    assert [step.warmup_factor for step in fresh[0].trace[:9]] == pytest.approx([n / 9 for n in range(1, 10)])
+    scheduled = [learning_rate(world.settings.optimizer, step.progress) for step in fresh[0].trace[:9]]
     assert [step.rate for step in fresh[0].trace[:9]] == pytest.approx([r * n / 9 for n, r in enumerate(scheduled, 1)])
-    assert peers[0].restored == [m.Moments("00001-0000002", "island-1")]
-    assert own[0].restored == [m.Moments("00001-0000001", "island-0")]
-    assert own[0].trace[0].warmth == 1
+    assert peers[0].restored == [m.SavedOptimizer("00001-0000002", "island-1")]
+    assert own[0].restored == [m.SavedOptimizer("00001-0000001", "island-0")]
+    assert own[0].trace[0].warmup_factor == 1
 
 
 def test_a_joiner_whose_copy_takes_three_cycles_catches_up_and_holds_nobody_up():
@@ -91,7 +91,7 @@ def test_a_download_that_is_cut_halfway_goes_on_from_there():
     world.run(until=40)
     late = Island(world, "island-1", latency=0.1)
     world.run(until=41.3)
-    assert 6 < sum(stamp.version != m.INITIAL for stamp in late.protocol.anchors) < 18
+    assert 6 < sum(revision.version != m.INITIAL for revision in late.protocol.anchors) < 18
     world.sever(late.connection)
     world.run()
     assert late.anchors == world.model
@@ -114,7 +114,7 @@ def test_three_islands_join_at_once_the_run_ends_sooner_and_leaving_is_no_fault(
 
 
 @pytest.mark.parametrize("method", ["decoupled", "streaming"])
-def test_a_standby_takes_a_lost_islands_seat_and_the_replacement_stands_by(method):
+def test_a_standby_takes_a_lost_islands_slot_and_the_replacement_stands_by(method):
     world = world_of(f"method={method}", "topology.count=2", "failure.standby=1")
     victim, _, standby = world.add_islands()
     world.run(until=30)
@@ -136,7 +136,7 @@ def test_a_recovery_is_timed_in_phases():
     world.at(20, setattr, victim, "alive", False)
 
     def restart():
-        Island(world, victim.name).born -= 5
+        Island(world, victim.name).started_at -= 5
 
     world.at(36, restart)
     (recovery,) = world.run().recorded("recovery")
@@ -185,11 +185,11 @@ def test_a_new_syncer_goes_on_from_the_islands_and_nobody_rolls_back(method, kil
     assert numbers == list(range(len(numbers)))
     assert all(island.restored == [] for island in islands)
     trained = sum(world.trained.values())
-    assert world.coordinator.roster.tokens == pytest.approx(trained * world.rules.seq_len, rel=0.015)
+    assert world.coordinator.membership.tokens == pytest.approx(trained * world.settings.seq_len, rel=0.015)
     assert trained == pytest.approx(150 * 4 * 2, rel=0.02)
     repeats = Counter(world.trained.values())[2]
     assert repeats < 4 * 2 * 18, "more than the steps of the handshake were repeated"
-    assert world.coordinator.repeated_tokens / world.rules.seq_len == pytest.approx(repeats, abs=16)
+    assert world.coordinator.repeated_tokens / world.settings.seq_len == pytest.approx(repeats, abs=16)
     if method == "decoupled":
         assert max(b - a for a, b in itertools.pairwise(islands[0].step_times)) < 1.06
 
@@ -219,7 +219,7 @@ def test_a_late_island_that_is_ahead_of_the_new_syncer_is_taken_back():
 
 
 @pytest.mark.parametrize("shape", BLOCKING, ids=" ".join)
-def test_a_blocking_run_that_is_killed_or_stopped_again_and_again_ends_with_the_same_bits(shape):
+def test_a_synchronous_run_that_is_killed_or_stopped_again_and_again_ends_with_the_same_bits(shape):
     def finish(seed, interruptions):
         rng, world = random.Random(seed), world_of(*shape, "checkpoint.every_seconds=3", "data.block_size=3")
         world.random.randrange = lambda _: 0  # one kind of device
@@ -246,7 +246,7 @@ def test_a_resume_repeats_the_data_since_the_checkpoint_and_takes_another_fleet(
     world = world_of(f"method={method}", "data.block_size=2", "checkpoint.every_seconds=30")
     world.add_islands()
     world.run(until=50)
-    saved = world.recorded("checkpoint")[-1]["tokens"] // world.rules.seq_len
+    saved = world.recorded("checkpoint")[-1]["tokens"] // world.settings.seq_len
     before, world.trained = set(world.trained), Counter()
     world.kill_everything()
     islands = resume(world, f"method={method}", "data.block_size=2", "topology.count=2", "train.steps=1500")
@@ -269,7 +269,7 @@ def test_a_restart_after_the_last_round_changes_nothing_and_ends(method):
     assert all(island.trace == [] and island.exit for island in islands)
 
 
-def test_a_cut_that_loses_an_island_is_discarded():
+def test_a_snapshot_that_loses_an_island_is_discarded():
     world = world_of("method=streaming")
     victim, *_ = world.add_islands()
     while not world.island_saves:

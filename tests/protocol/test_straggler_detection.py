@@ -5,28 +5,32 @@ import random
 import pytest
 
 from diloco_cli.protocol import messages as m
-from diloco_cli.protocol.actions import Effects, Record
-from diloco_cli.protocol.coordinator.data_leases import Ledger
-from diloco_cli.protocol.coordinator.membership import Member, Roster
-from diloco_cli.protocol.coordinator.stragglers import Ladder
-from diloco_cli.protocol.settings import Rules
-from diloco_cli.protocol.state import Memory
+from diloco_cli.protocol.actions import ActionQueue, Record
+from diloco_cli.protocol.coordinator.data_leases import DataLeases
+from diloco_cli.protocol.coordinator.membership import Member, Membership
+from diloco_cli.protocol.coordinator.stragglers import Escalation
+from diloco_cli.protocol.settings import ProtocolSettings
+from diloco_cli.protocol.state import CoordinatorState
 from support.specs import make_spec
 
 
 class Fleet:
     def __init__(self, count, *overrides, seed=0, kinds=None):
-        rules, self.effects = Rules.of(make_spec(f"topology.count={count}", *overrides)), Effects()
-        roster, ledger = Roster(rules, Memory(), 0), Ledger(rules, Memory())
-        self.ladder, self.random, self.step = Ladder(rules, roster, ledger, self.effects), random.Random(seed), 0
+        settings, self.actions = ProtocolSettings.of(make_spec(f"topology.count={count}", *overrides)), ActionQueue()
+        membership, leases = Membership(settings, CoordinatorState(), 0), DataLeases(settings, CoordinatorState())
+        self.escalation, self.random, self.step = (
+            Escalation(settings, membership, leases, self.actions),
+            random.Random(seed),
+            0,
+        )
         self.members, self.events = [], []
-        for index, name in enumerate(rules.islands):
+        for index, name in enumerate(settings.islands):
             hello = m.Hello(name, 1, 1, 8, 1, False, {}, (), kind=kinds[index] if kinds else "", hosts=("a", "b"))
-            self.members.append(member := Member(hello, index, self.effects, 0, 0, 0, 0))
-            roster.admit(member)
-            roster.start(member)
-            ledger.open(member, None)
-            self.ladder.admit(member)
+            self.members.append(member := Member(hello, index, self.actions, 0, 0, 0, 0))
+            membership.admit(member)
+            membership.start(member)
+            leases.open(member, None)
+            self.escalation.admit(member)
 
     def run(self, steps, *slowdowns, timing=None, round_trip=0.05):
         """`slowdowns` and the rest are of the first islands. Returns the actions that these steps led to."""
@@ -35,11 +39,11 @@ class Fleet:
             self.step += 1
             for index, member in enumerate(self.members):
                 seconds = self.random.gauss(1, 0.1) * dict(enumerate(slowdowns)).get(index, 1)
-                self.ladder.link_timed(member, 0.05 if index else round_trip)
+                self.escalation.link_timed(member, 0.05 if index else round_trip)
                 report = m.Stepped(self.step, 0, 0, seconds, timing=m.Timing() if index or not timing else timing)
-                self.ladder.stepped(member, report, self.step)
-            self.ladder.advance(self.step)
-            self.events += (each.fields for each in self.effects.take() if isinstance(each, Record))
+                self.escalation.stepped(member, report, self.step)
+            self.escalation.advance(self.step)
+            self.events += (each.fields for each in self.actions.take() if isinstance(each, Record))
         return [(event["island"], event["action"]) for event in self.events[before:]]
 
 

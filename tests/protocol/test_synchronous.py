@@ -27,7 +27,7 @@ def test_timing_changes_nothing(shape, steps):
     for seed in range(6):
         rng = random.Random(seed)
         world = world_of(*shape, steps=steps, seed=seed, merge_seconds=rng.choice([0.01, 3]))
-        for index, name in enumerate(world.rules.islands):
+        for index, name in enumerate(world.settings.islands):
 
             def start(name=name, index=index, world=world, rng=rng):
                 island = Island(world, name, rng.uniform(0.2, 3), latency=rng.uniform(0, 2), jitter=0.5)
@@ -80,4 +80,4 @@ def test_the_others_use_up_the_budget_of_a_lost_island(shape):
     victim, *_ = world.add_islands()
     world.at(40, victim.kill)
     assert world.run().end.state == "finished"
-    assert world.coordinator.roster.tokens == pytest.approx(world.rules.budget, rel=0.03)
+    assert world.coordinator.membership.tokens == pytest.approx(world.settings.budget, rel=0.03)

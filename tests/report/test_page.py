@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from support.command import PATIENCE, diloco
+from support.command import TIMEOUT, diloco
 from support.made_up import MadeUpRun
 
 NAME = """<script>alert(1)</script> <b>=SUM(A1) [bold] &lt; %{x} "é\""""
@@ -48,7 +48,7 @@ def test_a_browser_draws_it_with_no_network_and_no_errors(page, tmp_path):
     # Inside that namespace it is root, for whom it has no sandbox.
     browser = ["chromium", "--headless", "--no-sandbox", "--disable-gpu", f"--user-data-dir={tmp_path}"]
     command = [*isolated, *browser, "--enable-logging=stderr", "--dump-dom", page.as_uri()]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
+    result = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT)
     assert result.stdout.count('class="plot-container plotly"') == 6
     assert [line for line in result.stderr.splitlines() if "CONSOLE" in line and "source: chrome" not in line] == []
     legends = re.findall(r'<text class="legendtext"[^>]*>(.*?)</text>', result.stdout)

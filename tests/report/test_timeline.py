@@ -12,7 +12,7 @@ def test_an_outage_is_drawn_and_accounted_for(tmp_path):
     run.train(50)
     run.kill("island-1", restart_in=4)
     run.train(10, ["island-0"])
-    run.seat("island-1")
+    run.slot("island-1")
     run.train(40, busy=0.75)
     history = History(run.save("finished"))
     spans = history.spans(1000)["island-1"]
@@ -22,11 +22,11 @@ def test_an_outage_is_drawn_and_accounted_for(tmp_path):
     assert history.timeline.shares() == pytest.approx(expected)
 
 
-def test_a_seat_that_a_standby_fills_is_not_down(tmp_path):
+def test_a_slot_that_a_standby_fills_is_not_down(tmp_path):
     run = MadeUpRun(tmp_path, "topology.count=1")
     run.train(10)
     run.kill("island-0", restart_in=None)
-    run.seat("island-1")
+    run.slot("island-1")
     run.train(10, ["island-1"], busy=0.5)
     shares = History(run.save()).timeline.shares()
     assert (shares["down"], shares["waiting"]) == pytest.approx((0, 0.25))
@@ -46,7 +46,7 @@ def test_a_long_timeline_keeps_its_proportions_and_its_shortest_outage(tmp_path)
     run.train(2000, busy=0.7)
     run.kill("island-0", restart_in=None)
     run.now += 1
-    run.seat("island-0")
+    run.slot("island-0")
     for _ in range(200):
         run.train(10, busy=0.7)
         run.record("evaluating", island="island-0")

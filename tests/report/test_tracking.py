@@ -104,7 +104,7 @@ def test_a_stall_and_a_shortage_are_each_raised_once_for_as_long_as_they_last(tm
     assert raised_after(100, run.names) == []
     run.kill("island-0", restart_in=1)
     assert [raised_after(40, run.names[1:]) for _ in range(3)] == [[], ["The run is short of islands"], []]
-    run.seat("island-0")
+    run.slot("island-0")
     assert [raised_after(40, []) for _ in range(3)] == [[], ["The run has stalled"], []]
     assert (raised_after(1, run.names), raised_after(61, [])) == ([], ["The run has stalled"])
     run.kill("island-1", restart_in=None)

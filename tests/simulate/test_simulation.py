@@ -6,7 +6,7 @@ import pytest
 
 from diloco_cli.launch.simulation import simulate
 from diloco_cli.plan.planner import Planner
-from diloco_cli.simulate.protocol_level import Protocol
+from diloco_cli.simulate.protocol_level import ProtocolSimulation
 from support import paper
 from support.command import diloco
 from support.specs import make_spec
@@ -91,11 +91,11 @@ def test_a_tape_has_no_gap_whatever_is_saved_or_lost(method):
 
     def note(event, fields):
         if event == "journal":
-            life = fields["island"], fields["life"]
-            assert fields["first"] <= taped[life]
-            taped[life] = max(taped[life], fields["first"] + len(fields["entries"]))
+            incarnation = fields["island"], fields["life"]
+            assert fields["first"] <= taped[incarnation]
+            taped[incarnation] = max(taped[incarnation], fields["first"] + len(fields["entries"]))
         elif event == "round":
-            parts.extend(taped[island, origin.life] >= origin.entries for island, origin in fields["parts"])
+            parts.extend(taped[island, origin.incarnation] >= origin.entries for island, origin in fields["parts"])
 
-    assert Protocol(scenario, note).run().failure is None
+    assert ProtocolSimulation(scenario, note).run().failure is None
     assert set(parts) == {True}

@@ -11,12 +11,12 @@ from diloco_cli.store.progress import Progress
 from support.specs import make_spec
 
 
-def test_segments_roll_over_and_a_second_life_takes_new_ones(tmp_path, monkeypatch):
+def test_segments_roll_over_and_a_second_incarnation_takes_new_ones(tmp_path, monkeypatch):
     monkeypatch.setattr(events, "SEGMENT_BYTES", 200)
-    for life in range(2):
+    for incarnation in range(2):
         with EventWriter(tmp_path, "island-0") as writer:
             for step in range(10):
-                writer.record("step", step=10 * life + step, loss=math.nan)
+                writer.record("step", step=10 * incarnation + step, loss=math.nan)
     assert [event["step"] for event in EventReader(tmp_path).read_new()] == list(range(20))
     assert len(list(tmp_path.iterdir())) > 4
     for path in tmp_path.iterdir():
@@ -87,7 +87,7 @@ def test_a_long_start_up_does_not_count_as_silence_once_it_is_over(arrival):
     assert progress.islands["island-0"].last_sign == 60
 
 
-def test_a_start_that_is_stored_late_does_not_unseat_an_island():
+def test_a_start_that_is_stored_late_does_not_deactivate_an_island():
     progress = Progress(make_spec())
     progress.add({"event": "island_joined", "island": "island-0", "devices": 1, "extra": False, "time": 60})
     progress.add({"event": "island_started", "island": "island-0", "pids": [1], "time": 0})

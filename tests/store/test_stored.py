@@ -65,7 +65,7 @@ def test_specs_of_every_option_open(root):
     assert options["platform=gke"].platform.name == "gke"
 
 
-def test_a_cut_is_resumed_to_the_same_loss(root):
+def test_a_snapshot_is_resumed_to_the_same_loss(root):
     call("resume", root / CUT, *settings_here(root), "train.min_step_seconds=0")
     assert events(root / CUT, "training_began")[-1]["source"] == "cut"
     assert not events(root / CUT, "recovery")

@@ -15,7 +15,7 @@ from diloco_cli.store.events import EventReader
 from support.specs import MICRO
 
 DILOCO = str(Path(sys.executable).with_name("diloco"))
-PATIENCE = int(os.environ.get("DILOCO_TEST_PATIENCE", 400))  # seconds; only ever reached when something hangs
+TIMEOUT = int(os.environ.get("DILOCO_TEST_PATIENCE", 400))  # seconds; only ever reached when something hangs
 AWKWARD = """é a='b', "c" $(DILOCO_HOST) $$ `d`"""
 QUICK = (*MICRO, "topology.count=2", "method.period=6", "wandb.mode=disabled", "eval.count=1")
 ENDLESS = (*QUICK, "train.steps=1000000", "train.min_step_seconds=0.06")
@@ -30,7 +30,7 @@ def diloco(*arguments, cwd=None, program=DILOCO, **environment):
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,
-        timeout=3 * PATIENCE,
+        timeout=3 * TIMEOUT,
     )
 
 
@@ -49,7 +49,7 @@ def events(directory, kind=None):
 
 
 def eventually(condition, what):
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT
     while not (result := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
         time.sleep(0.05)
@@ -103,7 +103,7 @@ class Background(contextlib.AbstractContextManager):
         return [event["pid"] for event in starts if event.get("island", "syncer") == name][-1]
 
     def wait(self):
-        return self.process.wait(PATIENCE)
+        return self.process.wait(TIMEOUT)
 
     def processes(self):
         found = []

@@ -6,7 +6,7 @@ import tokenizers
 
 from diloco_cli.data import cache
 from diloco_cli.data.corpus import Corpus
-from diloco_cli.data.shards import Shards
+from diloco_cli.data.shards import TokenShards
 from support.specs import make_spec
 
 DOCUMENTS = [
@@ -36,7 +36,7 @@ def corpus_of(*paths, seq_len=16, **settings):
 
 def tokens_of(*paths, **settings):
     (folder,) = provided(*paths, **settings)[0].prepared
-    shards = Shards(folder)
+    shards = TokenShards(folder)
     return shards.read(0, shards.tokens).tolist()
 
 

@@ -3,21 +3,21 @@
 from diloco_cli.island.replica import Replica
 from diloco_cli.train.multihost import Hosts
 from diloco_cli.train.sharding import build_mesh
-from diloco_cli.train.state import Trainer
+from diloco_cli.train.state import TrainState
 
 
-def make_trainer(spec):
+def make_train_state(spec):
     shape = spec.islands[0].shape
-    return Trainer(spec, shape, build_mesh(shape))
+    return TrainState(spec, shape, build_mesh(shape))
 
 
 def make_replica(spec):
     """With its trainer as an attribute."""
-    trainer = make_trainer(spec)
-    replica = Replica(spec, trainer, Hosts(trainer.shape.batch_size))
-    replica.trainer = trainer
+    train_state = make_train_state(spec)
+    replica = Replica(spec, train_state, Hosts(train_state.shape.batch_size))
+    replica.train_state = train_state
     return replica
 
 
-def step(trainer, batch, rate):
-    return trainer.step(batch.__getitem__, rate)
+def step(train_state, batch, rate):
+    return train_state.step(batch.__getitem__, rate)

@@ -7,7 +7,7 @@ from support.specs import make_spec
 
 
 class MadeUpRun(RunDirectory):
-    """Its islands are seated at second 10, and take a second for a step."""
+    """Its islands are active at second 10, and take a second for a step."""
 
     def __init__(self, path, *overrides, **settings):
         super().__init__(path)
@@ -17,16 +17,16 @@ class MadeUpRun(RunDirectory):
         self.create(self.spec)
         self.names = [island.name for island in self.spec.islands]
         self.recorded, self.now, self.steps = [], 0.0, 0
-        self.record("launched", islands=self.names, seats=self.spec.seats, devices=self.spec.seats)
+        self.record("launched", islands=self.names, seats=self.spec.active_slots, devices=self.spec.active_slots)
         self.now = 10.0
         self.record("training_began", epoch=1, source="seed", round=0, tokens=0)
         for name in self.names:
-            self.seat(name)
+            self.slot(name)
 
     def record(self, event, **fields):
         self.recorded.append({"time": 1e9 + self.now, "event": event, **fields})
 
-    def seat(self, name):
+    def slot(self, name):
         self.record("island_joined", island=name, devices=1, extra=False, replaces=None, training=len(self.names))
 
     def kill(self, name, restart_in):

@@ -5,7 +5,7 @@ import functools
 
 from diloco_cli.plan.planner import Planner
 from diloco_cli.plan.scenarios import with_simulated_islands
-from diloco_cli.simulate.membership_level import Membership
+from diloco_cli.simulate.membership_level import MembershipSimulation
 from support.specs import make_spec
 
 CHIPS = 150_000, 300_000, 600_000, 1_200_000, 2_400_000
@@ -28,7 +28,7 @@ def scenario(chips, islands, elastic, hours):
 
 def row(islands, elastic, hours, **constants):
     scenarios = (dataclasses.replace(scenario(chips, islands, elastic, hours), **constants) for chips in CHIPS)
-    return [100 * Membership(each).run().goodput for each in scenarios]
+    return [100 * MembershipSimulation(each).run().goodput for each in scenarios]
 
 
 def errors(key, simulated):

@@ -9,7 +9,7 @@ import threading
 from collections import defaultdict
 from pathlib import Path
 
-from support.command import DILOCO, PATIENCE
+from support.command import DILOCO, TIMEOUT
 
 
 def expanded(text, variables):
@@ -68,7 +68,7 @@ class Pods(contextlib.AbstractContextManager):
 
     def wait(self):
         for thread in self._threads:
-            thread.join(PATIENCE)
+            thread.join(TIMEOUT)
 
     def __exit__(self, *_):
         self._is_over = True

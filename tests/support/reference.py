@@ -16,7 +16,7 @@ def merged_row(rows, weights, radial):
 
 
 class OuterReference:
-    """Works on whole tensors: it knows nothing of fragments, slabs or tiles."""
+    """Works on whole tensors: it knows nothing of fragments, row groups or tiles."""
 
     def __init__(self, params, rate, momentum, radial_names):
         self.params = {name: np.array(value, np.float64) for name, value in params.items()}

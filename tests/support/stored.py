@@ -4,7 +4,7 @@ import hashlib
 from pathlib import Path
 
 from diloco_cli.data.corpus import Corpus
-from diloco_cli.data.order import Order
+from diloco_cli.data.order import DataOrder
 from diloco_cli.store.directory import RunDirectory
 
 FIXTURES = Path(__file__).parents[1] / "store/fixtures"
@@ -16,5 +16,5 @@ def order_digest(root):
     single = Corpus(spec.data, spec.train.seq_len)
     mixed = Corpus(spec.data, spec.train.seq_len)
     mixed.splits, mixed.shares = mixed.splits * 2, [0.7, 0.3]
-    rows = (row for corpus in (single, mixed) for row in Order(corpus, seed=3).rows(range(0, 5000, 7)))
+    rows = (row for corpus in (single, mixed) for row in DataOrder(corpus, seed=3).rows(range(0, 5000, 7)))
     return hashlib.sha256(b"".join(row.tokens.tobytes() for row in rows)).hexdigest()

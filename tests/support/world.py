@@ -12,15 +12,15 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from diloco_cli.protocol import actions as fx
+from diloco_cli.protocol import actions as act
 from diloco_cli.protocol import messages as m
 from diloco_cli.protocol.coordinator.coordinator import Coordinator
 from diloco_cli.protocol.participant.identity import Identity
 from diloco_cli.protocol.participant.participant import Participant
 from diloco_cli.protocol.participant.tasks import Contribute, Overwrite, Restore, Say, Store, Upload
-from diloco_cli.protocol.settings import Rules
-from diloco_cli.protocol.state import Inheritance
-from diloco_cli.simulate.event_queue import Agenda
+from diloco_cli.protocol.settings import ProtocolSettings
+from diloco_cli.protocol.state import RestoredState
+from diloco_cli.simulate.event_queue import EventQueue
 from diloco_cli.transport.framing import Decoder, Sizes, to_chunks
 
 MODULUS = 2**32
@@ -60,11 +60,11 @@ class Island:
         self.world, self.name = world, name
         self.step_seconds, self.batch_size, self.latency, self.jitter = step_seconds, batch_size, latency, jitter
         # Seeded initialisation may differ between kinds of device.
-        self.anchors = [world.random.randrange(2) + 10 * index for index in range(world.rules.method.fragments)]
+        self.anchors = [world.random.randrange(2) + 10 * index for index in range(world.settings.method.fragments)]
         self.changes = [0] * len(self.anchors)
         identity = Identity(name, next(world.serial), batch_size, 1, extra, microbatches=parts)
-        self.protocol = Participant(world.rules, identity, self.anchors)
-        self.born, self.sent, self.restored = world.now, {}, []
+        self.protocol = Participant(world.settings, identity, self.anchors)
+        self.started_at, self.sent, self.restored = world.now, {}, []
         self.attempts = itertools.count()
         self.connection, self.inbox = None, []
         self.alive, self.busy, self.stuck, self.poisoned, self.exit = True, False, False, False, None
@@ -89,7 +89,7 @@ class Island:
                 self.say(m.Heartbeat())
                 if not self.busy and not self.stuck:
                     self.say(m.Paused())
-            self.world.after(self.world.rules.failure.heartbeat_seconds / 4, self.heartbeat)
+            self.world.after(self.world.settings.failure.heartbeat_seconds / 4, self.heartbeat)
 
     def kill(self):
         self.alive = False
@@ -115,7 +115,7 @@ class Island:
         for connection, message in inbox:
             if message is None:
                 self.world.transmit(
-                    connection, "up", self.protocol.connect(connection.attempt, self.world.now - self.born)
+                    connection, "up", self.protocol.connect(connection.attempt, self.world.now - self.started_at)
                 )
             else:
                 self.carry_out(self.protocol.receive(connection.attempt, message))
@@ -159,7 +159,7 @@ class Island:
                     peak = self.world.random.choice([math.nan, math.inf, 1e6]) if self.poisoned else 0.001
                     self.sent[header.round] = msgspec.structs.replace(header, payload=payload, peak=peak)
                     self.say(self.sent[header.round])
-                case Upload(header) if self.anchors[header.fragment] != header.stamp.checksum:
+                case Upload(header) if self.anchors[header.fragment] != header.revision.checksum:
                     self.carry_out(self.protocol.distrust(header.fragment))
                 case Upload(header):
                     self.say(msgspec.structs.replace(header, payload=pack(self.anchors[header.fragment])))
@@ -172,9 +172,9 @@ class Island:
                     else:
                         assert fragment in self.flipped, "an anchor went wrong with no fault to explain it"
                         self.carry_out(self.protocol.distrust(fragment))
-                case Store(checkpoint, place):
-                    in_flight = [self.sent[h.round] if h.steps else h for h in place.in_flight] if place else []
-                    self.world.island_saves[checkpoint, self.name] = place, list(self.changes), in_flight
+                case Store(checkpoint, snapshot):
+                    in_flight = [self.sent[h.round] if h.steps else h for h in snapshot.in_flight] if snapshot else []
+                    self.world.island_saves[checkpoint, self.name] = snapshot, list(self.changes), in_flight
                     self.world.after(0.3, self.world.transmit, self.connection, "up", m.Saved(checkpoint))
                 case Restore(moments):
                     self.restore(moments)
@@ -194,18 +194,18 @@ class Island:
         if moments is None:
             self.protocol.warm_up()
             return
-        place, changes, in_flight = self.world.island_saves[moments.checkpoint, moments.island]
-        if moments.is_cut:
+        snapshot, changes, in_flight = self.world.island_saves[moments.checkpoint, moments.island]
+        if moments.is_snapshot:
             self.changes = list(changes)
-            self.protocol.return_to(place)
+            self.protocol.return_to(snapshot)
             for contribution in in_flight:
                 self.sent[contribution.round] = contribution
                 self.say(contribution)
 
 
-class World(Agenda):
+class World(EventQueue):
     def __init__(self, spec, seed=0, weather=None, merge_seconds=0.02):
-        self.rules = Rules.of(spec)
+        self.settings = ProtocolSettings.of(spec)
         self.random = random.Random(seed)
         self.weather = weather or Weather()
         self.merge_seconds = merge_seconds
@@ -226,8 +226,10 @@ class World(Agenda):
         self.start_syncer()
 
     def add_islands(self, *step_seconds, **settings):
-        seconds = step_seconds or [1.0] * len(self.rules.islands)
-        return [Island(self, name, each, **settings) for name, each in zip(self.rules.islands, seconds, strict=False)]
+        seconds = step_seconds or [1.0] * len(self.settings.islands)
+        return [
+            Island(self, name, each, **settings) for name, each in zip(self.settings.islands, seconds, strict=False)
+        ]
 
     def run(self, until=None):
         horizon = until or self.now + 5000
@@ -250,7 +252,7 @@ class World(Agenda):
 
     @property
     def model(self):
-        return [unpack(copy.payload)[0] for _, copy in sorted(self.coordinator.copies.fragments.items())]
+        return [unpack(copy.payload)[0] for _, copy in sorted(self.coordinator.replication.fragments.items())]
 
     # The network
 
@@ -278,7 +280,7 @@ class World(Agenda):
         if connection and connection.open:
             connection.open = False
             self.after(
-                self.random.uniform(0.02, 0.5), self.tell, connection.syncer, fx.Closed(connection.number, "closed")
+                self.random.uniform(0.02, 0.5), self.tell, connection.syncer, act.Closed(connection.number, "closed")
             )
             self.after(self.random.uniform(0.1, 1), connection.island.connect)
 
@@ -291,17 +293,17 @@ class World(Agenda):
     # The syncer
 
     def reach_syncer(self, connection, message):
-        self.tell(connection.syncer, fx.Received(connection.number, message))
+        self.tell(connection.syncer, act.Received(connection.number, message))
 
     def start_syncer(self):
-        inherited = Inheritance()
+        restored = RestoredState()
         if self.checkpoints:
-            name, (memory, copies, _) = max(self.checkpoints.items())
-            inherited = Inheritance(name, memory, dict(enumerate(copies)), self.moments())
+            name, (state, copies, _) = max(self.checkpoints.items())
+            restored = RestoredState(name, state, dict(enumerate(copies)), self.optimizer_states())
         self.epoch += 1
         self.end, self.merged = None, set()
         self.history = {key: value for key, value in self.history.items() if key[1] != m.INITIAL}
-        self.coordinator = Coordinator(self.rules, self.epoch, inherited, self.now)
+        self.coordinator = Coordinator(self.settings, self.epoch, restored, self.now)
 
     def kill_syncer(self):
         self.coordinator, self.leaseholders = None, set()
@@ -313,17 +315,17 @@ class World(Agenda):
         for island in self.islands.values():
             island.kill()
 
-    def moments(self):
+    def optimizer_states(self):
         newest = {island: name for name, (_, _, islands) in sorted(self.checkpoints.items()) for island in islands}
         return dict(sorted(newest.items(), key=lambda item: item[1]))
 
     def finish_checkpoint(self, syncer, action):
         if syncer is self.coordinator:
-            if action.memory and not self.disk_error:
+            if action.state and not self.disk_error:
                 # Unless they are pinned, fragments are saved some time after the checkpoint begins.
-                copies = self._pinned or syncer.copies.snapshot()
-                self.checkpoints[action.name] = action.memory, copies, action.islands
-            self.tell_syncer(fx.Checkpointed(self.disk_error, self.moments()))
+                copies = self._pinned or syncer.replication.copies()
+                self.checkpoints[action.name] = action.state, copies, action.islands
+            self.tell_syncer(act.Checkpointed(self.disk_error, self.optimizer_states()))
 
     def tell(self, syncer, event):
         if syncer is self.coordinator:
@@ -332,22 +334,22 @@ class World(Agenda):
     def tell_syncer(self, *events):
         for action in self.coordinator.handle(events, self.now):
             match action:
-                case fx.Send(number, message):
+                case act.Send(number, message):
                     if isinstance(message, m.Start | m.Lease):
                         self.note_lease(number, getattr(message, "lease", message))
                     self.transmit(self.connections[number], "down", message)
-                case fx.Disconnect(number):
+                case act.Disconnect(number):
                     self.leaseholders.discard(number)
                     self.sever(self.connections[number])
-                case fx.Merge():
+                case act.Merge():
                     self.after(self.merge_seconds, self.tell, self.coordinator, self.merge(action))
-                case fx.BeginCheckpoint(pinned=pinned):
+                case act.BeginCheckpoint(pinned=pinned):
                     self._pinned = pinned
-                case fx.FinishCheckpoint():
+                case act.FinishCheckpoint():
                     self.after(0.7, self.finish_checkpoint, self.coordinator, action)
-                case fx.Record(event, fields):
+                case act.Record(event, fields):
                     self.events.append({"event": event, "time": self.now, **fields})
-                case fx.End():
+                case act.End():
                     self.end = action
         self.check_syncer()
 
@@ -358,19 +360,19 @@ class World(Agenda):
         for identity, anchor, change in map(unpack, job.contributions):
             _, header, poisoned, flipped = self.contributions[identity]
             assert identity not in self.merged, "a contribution was merged twice"
-            assert header.base == self.coordinator.copies.fragments[job.fragment].stamp
+            assert header.base == self.coordinator.replication.fragments[job.fragment].revision
             assert flipped or anchor == value, "a contribution was merged against other bits than it came from"
             assert not poisoned, "a bad contribution reached the model"
             self.merged.add(identity)
             changes.append(change)
         step = hash((tuple(changes), job.weights)) % MODULUS
         moved = (value + step) % MODULUS
-        return fx.Merged(pack(moved), moved, pack(step), 0.0)
+        return act.Merged(pack(moved), moved, pack(step), 0.0)
 
     # Invariants
 
     def is_trained(self, block):
-        size = self.rules.block_size
+        size = self.settings.block_size
         return all(position in self.trained for position in range(block * size, (block + 1) * size))
 
     def note_return(self, connection, leased):
@@ -392,24 +394,28 @@ class World(Agenda):
             b for b, holder in self.holders.items() if holder not in self.leaseholders and not self.is_trained(b)
         ]
         if self.coordinator and not self.end:
-            ledger = self.coordinator.ledger
-            assert all(block in ledger._returned or block >= ledger._frontier for block in orphans), "skipped a block"
+            data_leases = self.coordinator.leases
+            assert all(block in data_leases._returned or block >= data_leases._frontier for block in orphans), (
+                "skipped a block"
+            )
 
     def check_syncer(self):
-        coordinator, fragments = self.coordinator, self.rules.method.fragments
-        for index, copy in coordinator.copies.fragments.items():
+        coordinator, fragments = self.coordinator, self.settings.method.fragments
+        for index, copy in coordinator.replication.fragments.items():
             value = unpack(copy.payload)[0]
-            assert self.history.setdefault((index, copy.stamp.version), value) == value
+            assert self.history.setdefault((index, copy.revision.version), value) == value
         assert len(coordinator.rounds._rounds) <= fragments + 1
-        assert len(coordinator.roster.members) <= len(self.islands)
+        assert len(coordinator.membership.members) <= len(self.islands)
 
     def check_island(self, island):
         protocol = island.protocol
         is_started = protocol._started and protocol._epoch == self.epoch
-        for index, stamp in enumerate(protocol.anchors):
+        for index, revision in enumerate(protocol.anchors):
             # Until it is started, an island may hold its own seeded values.
-            if stamp and index not in island.flipped and (stamp.version != m.INITIAL or is_started):
-                assert island.anchors[index] == self.history[index, stamp.version], "an anchor differs at its version"
-        assert len(protocol._requests) <= self.rules.method.fragments
-        assert len(protocol._in_flight) <= self.rules.window
-        assert protocol._unsynced_steps <= self.rules.max_unsynced_steps
+            if revision and index not in island.flipped and (revision.version != m.INITIAL or is_started):
+                assert island.anchors[index] == self.history[index, revision.version], (
+                    "an anchor differs at its version"
+                )
+        assert len(protocol._requests) <= self.settings.method.fragments
+        assert len(protocol._in_flight) <= self.settings.window
+        assert protocol._unsynced_steps <= self.settings.max_unsynced_steps

@@ -12,7 +12,7 @@ from diloco_cli.protocol import messages as m
 from diloco_cli.protocol.actions import Received
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.syncer.loop import Syncer
-from diloco_cli.transport.framing import WireError
+from diloco_cli.transport.framing import FramingError
 from diloco_cli.transport.security import Security
 from support.stored import FIXTURES
 
@@ -22,7 +22,7 @@ def syncer(tmp_path):
     with tarfile.open(min(FIXTURES.glob("*.tar.xz"))) as archive:
         archive.extractall(tmp_path, filter="data")
     run = RunDirectory(tmp_path / "sweep/0")
-    with Syncer(run, run.read_spec(), Security("secret"), born=0) as syncer:
+    with Syncer(run, run.read_spec(), Security("secret"), started_at=0) as syncer:
         yield syncer
 
 
@@ -44,20 +44,20 @@ def test_a_contributions_peak_is_that_of_its_payload_whatever_its_header_says(sy
 def test_a_copy_must_be_finite_and_match_its_checksum(syncer):
     def copy(value, error=0):
         payload = np.full(syncer._layout.size, value, np.float32).data.cast("B")
-        return m.Copy(0, m.Stamp(m.INITIAL, syncer._outer.checksum(payload) + error), payload=payload)
+        return m.Copy(0, m.Revision(m.INITIAL, syncer._outer.checksum(payload) + error), payload=payload)
 
     assert delivered(syncer, copy(1)) == copy(1)
-    with pytest.raises(WireError, match="not finite"):
+    with pytest.raises(FramingError, match="not finite"):
         delivered(syncer, copy(math.inf))
-    with pytest.raises(WireError, match="checksum"):
+    with pytest.raises(FramingError, match="checksum"):
         delivered(syncer, copy(1, error=1))
 
 
 def test_a_checkpoint_that_loads_but_has_other_bits_is_refused(syncer, tmp_path):
-    assert len(syncer._inherit().fragments) == 3
+    assert len(syncer._restore().fragments) == 3
     (file,) = tmp_path.glob("sweep/0/checkpoints/*/manifest.json")
     manifest = json.loads(file.read_text())
     manifest["stamps"][1][1] ^= 1
     file.write_text(json.dumps(manifest))
     with pytest.raises(InputError, match="fragment 1 does not match its checksum"):
-        syncer._inherit()
+        syncer._restore()

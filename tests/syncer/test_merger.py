@@ -7,7 +7,7 @@ from diloco_cli.algorithm.codecs import CODECS
 from diloco_cli.algorithm.fragments import Layout, Tensor
 from diloco_cli.protocol.actions import Merge
 from diloco_cli.syncer import merger
-from diloco_cli.syncer.merger import OuterOptimizer, as_values
+from diloco_cli.syncer.merger import Merger, as_values
 from support.reference import OuterReference
 from support.specs import make_spec
 
@@ -48,7 +48,7 @@ def test_several_cycles_match_the_reference(merge, tile_values, cached_values, m
     monkeypatch.setattr(merger, "CACHED_VALUES", cached_values)
     rng, codec = np.random.default_rng(0), CODECS["none"]
     method = make_spec(f"method.merge={merge}", "method.outer_lr=0.7", "method.outer_momentum=0.9").method
-    optimizer = OuterOptimizer(LAYOUT, method, codec, threads=2)
+    optimizer = Merger(LAYOUT, method, codec, threads=2)
     start = random_tensors(rng)
     reference = OuterReference(start, 0.7, 0.9, {"stack", "norm", "scalar"} if merge == "rda" else set())
     fragments = cut(start)
@@ -72,7 +72,7 @@ def test_several_cycles_match_the_reference(merge, tile_values, cached_values, m
 def test_the_syncer_applies_what_it_sends_and_carries_the_rounding_error(name):
     rng, codec = np.random.default_rng(1), CODECS[name]
     method = make_spec("method.merge=mean", "method.outer_lr=0.37", "method.outer_momentum=0").method
-    optimizer = OuterOptimizer(LAYOUT, method, codec, threads=1)
+    optimizer = Merger(LAYOUT, method, codec, threads=1)
     values, wanted = np.zeros(LAYOUT.size, np.float32), np.zeros(LAYOUT.size)
     for _ in range(20):
         payload, before = encoded(codec, rng.normal(size=LAYOUT.size)), values.copy()
@@ -87,7 +87,7 @@ def test_the_syncer_applies_what_it_sends_and_carries_the_rounding_error(name):
 @pytest.mark.parametrize("merge", ["rda", "mean"])
 def test_agreement_runs_from_parallel_through_unrelated_to_opposed(merge):
     rng, codec = np.random.default_rng(0), CODECS["none"]
-    optimizer = OuterOptimizer(LAYOUT, make_spec(f"method.merge={merge}").method, codec, threads=1)
+    optimizer = Merger(LAYOUT, make_spec(f"method.merge={merge}").method, codec, threads=1)
     one, other = (cut(random_tensors(rng))[0] for _ in range(2))
 
     def agreement(second):
@@ -105,7 +105,7 @@ def test_the_syncer_encodes_moves_and_sums_to_the_bits_that_an_island_gets(name)
     )  # from denormal to huge
     values, step = (rng.normal(size=(2, 400, 64)) * magnitudes).astype(np.float32)
     values[::7], step[::5], step[1, 3] = -0.0, 0, 1e9
-    optimizer = OuterOptimizer(layout, make_spec().method, codec, threads=1)
+    optimizer = Merger(layout, make_spec().method, codec, threads=1)
     optimizer.error[0] = step.ravel()
     result = optimizer.step(Merge(0, values.data.cast("B"), (encoded(codec, 0 * step),), (1.0,)))
 
@@ -119,7 +119,7 @@ def test_the_syncer_encodes_moves_and_sums_to_the_bits_that_an_island_gets(name)
 
 def test_a_merges_arrays_are_reused_only_once_nothing_refers_to_them():
     rng, codec = np.random.default_rng(3), CODECS["none"]
-    optimizer = OuterOptimizer(LAYOUT, make_spec().method, codec, threads=1)
+    optimizer = Merger(LAYOUT, make_spec().method, codec, threads=1)
     values, kept, addresses = np.zeros(LAYOUT.size, np.float32).data.cast("B"), [], set()
     for round in range(30):
         values = optimizer.step(Merge(0, values, (encoded(codec, rng.normal(size=LAYOUT.size)),), (1.0,))).values

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from diloco_cli.algorithm.lr_schedule import learning_rate
-from support.islands import make_trainer, step
+from support.islands import make_train_state, step
 from support.specs import MICRO, make_spec
 
 BATCHES = np.random.default_rng(0).integers(0, 256, (3, 8, 33), dtype=np.int32)
@@ -16,9 +16,9 @@ FSDP_TP = ("topology.devices=4", "mesh.fsdp=2", "mesh.tensor=2")
 def trained(*overrides):
     """A trainer after three steps, its parameters before them, and the steps' metrics."""
     spec = make_spec(*MICRO, "train.batch_size=8", *overrides)
-    trainer = make_trainer(spec)
-    before = jax.tree.map(np.array, trainer.params)
-    return trainer, before, np.array([step(trainer, batch, 1e-3) for batch in BATCHES])
+    train_state = make_train_state(spec)
+    before = jax.tree.map(np.array, train_state.params)
+    return train_state, before, np.array([step(train_state, batch, 1e-3) for batch in BATCHES])
 
 
 def share_on_one_device(array):
@@ -41,32 +41,32 @@ def test_losses_and_gradient_norms_match_one_plain_device(overrides):
 
 @pytest.mark.parametrize(("optimizer", "moments"), [("adamw", 2 * 8), ("muon", 7 + 2)])
 def test_parameters_and_optimizer_state_are_sharded(optimizer, moments):
-    trainer, _, metrics = trained(*FSDP_TP, *(["optimizer=muon"] if optimizer == "muon" else []))
-    matrices = [weight.name for weight in trainer.programs.blueprint.weights if weight.is_matrix]
-    assert [share_on_one_device(trainer.params[name]) for name in matrices] == [1 / 4] * 8
-    large_state = [leaf for leaf in jax.tree.leaves(trainer.state) if leaf.size > 1000]
+    train_state, _, metrics = trained(*FSDP_TP, *(["optimizer=muon"] if optimizer == "muon" else []))
+    matrices = [weight.name for weight in train_state.programs.abstract_model.weights if weight.is_matrix]
+    assert [share_on_one_device(train_state.params[name]) for name in matrices] == [1 / 4] * 8
+    large_state = [leaf for leaf in jax.tree.leaves(train_state.state) if leaf.size > 1000]
     assert [share_on_one_device(leaf) for leaf in large_state] == [1 / 4] * moments
     assert np.isfinite(metrics).all()
 
 
 def test_muon_takes_orthogonal_steps_in_each_layer_and_adamw_does_not():
     def spread(*overrides):
-        trainer, before, _ = trained(*overrides)
-        singular = np.linalg.svd(trainer.params["layers.up"] - before["layers.up"], compute_uv=False)
+        train_state, before, _ = trained(*overrides)
+        singular = np.linalg.svd(train_state.params["layers.up"] - before["layers.up"], compute_uv=False)
         return (singular[:, 0] / np.median(singular, axis=1)).max()
 
     assert spread(*FSDP_TP, "optimizer=muon") < 1.6 < spread()
 
 
 def test_bfloat16_compute_keeps_float32_weights():
-    trainer, _, metrics = trained("train.compute_dtype=bfloat16")
-    assert {str(leaf.dtype) for leaf in jax.tree.leaves(trainer.params)} == {"float32"}
+    train_state, _, metrics = trained("train.compute_dtype=bfloat16")
+    assert {str(leaf.dtype) for leaf in jax.tree.leaves(train_state.params)} == {"float32"}
     assert 1e-5 < np.abs(metrics[:, 0] - trained()[2][:, 0]).max() < 0.05
 
 
-def test_gradients_are_clipped_before_the_moments():
-    trainer, _, metrics = trained("optimizer.clip_norm=0.01", "optimizer.b1=0.9")
-    first_moment = jax.tree.leaves(trainer.state[1][0].mu)
+def test_gradients_are_clipped_before_the_optimizer_state():
+    train_state, _, metrics = trained("optimizer.clip_norm=0.01", "optimizer.b1=0.9")
+    first_moment = jax.tree.leaves(train_state.state[1][0].mu)
     assert metrics[:, 1].min() > 1
     assert np.sqrt(sum(np.sum(np.square(leaf)) for leaf in first_moment)) <= 0.01 * (1 - 0.9**3)
 
@@ -75,9 +75,9 @@ def test_the_held_out_loss_does_not_depend_on_the_batch_size_or_mesh():
     sample = BATCHES.reshape(-1, 33)[:11]
 
     def losses(*overrides):
-        trainer, before, _ = trained(*overrides)
-        params = jax.device_put(before, jax.tree.map(lambda param: param.sharding, trainer.params))
-        return [loss for batch in trainer.held_out_losses(params, sample) for loss in batch]
+        train_state, before, _ = trained(*overrides)
+        params = jax.device_put(before, jax.tree.map(lambda param: param.sharding, train_state.params))
+        return [loss for batch in train_state.held_out_losses(params, sample) for loss in batch]
 
     assert len(losses()) == 11
     assert losses("train.microbatches=4") == pytest.approx(losses(), rel=1e-5)
@@ -86,11 +86,11 @@ def test_the_held_out_loss_does_not_depend_on_the_batch_size_or_mesh():
 
 def test_a_document_start_hides_what_came_before():
     """Swapping the second documents of two sequences leaves their total loss alone."""
-    trainer, _, _ = trained()
+    train_state, _, _ = trained()
     pair = BATCHES[0, :2].copy()
     pair[:, 15] = make_spec().data.start_token
     swapped = np.concatenate([pair[:, :15], pair[::-1, 15:]], axis=1)
-    (losses,) = trainer.held_out_losses(trainer.params, np.concatenate([pair, swapped]))
+    (losses,) = train_state.held_out_losses(train_state.params, np.concatenate([pair, swapped]))
     assert sum(losses[:2]) == pytest.approx(sum(losses[2:]), abs=2e-6)
 
 
@@ -106,12 +106,12 @@ def test_the_schedule(decay, at_a_quarter):
 @pytest.mark.slow
 def test_fewer_microbatches_are_a_step_on_the_smaller_batch():
     batch = np.random.default_rng(0).integers(256, size=(4, 33), dtype=np.int32)
-    parts, whole = (make_trainer(make_spec(*MICRO, each)) for each in ("train.microbatches=4", "seed=0"))
+    parts, whole = (make_train_state(make_spec(*MICRO, each)) for each in ("train.microbatches=4", "seed=0"))
     assert parts.step(batch.__getitem__, 0.01, 2) == pytest.approx(step(whole, batch[[0, 1, 0, 1]], 0.01), rel=1e-4)
 
 
 def test_a_snapshot_says_whether_it_is_finite():
-    trainer = make_trainer(make_spec(*MICRO, "train.batch_size=8"))
-    assert all(trainer.snapshot(True)[1])
-    step(trainer, BATCHES[0], float("nan"))
-    assert not all(trainer.snapshot(True)[1])
+    train_state = make_train_state(make_spec(*MICRO, "train.batch_size=8"))
+    assert all(train_state.snapshot(True)[1])
+    step(train_state, BATCHES[0], float("nan"))
+    assert not all(train_state.snapshot(True)[1])

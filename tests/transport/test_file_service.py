@@ -5,7 +5,7 @@ import pytest
 from diloco_cli.errors import DilocoError, StorageError
 from diloco_cli.store.events import EventReader, EventWriter
 from diloco_cli.store.location import Location
-from diloco_cli.transport.file_service import Desk, Relayed
+from diloco_cli.transport.file_service import FileService, RemoteLocation
 from diloco_cli.transport.framing import CHUNK_BYTES, Sizes
 from diloco_cli.transport.security import Security
 from diloco_cli.transport.server import Server
@@ -14,11 +14,11 @@ from support.specs import make_spec
 
 @pytest.fixture
 def root(tmp_path, request):
-    desk, security = Desk(Location.of(tmp_path), [str(tmp_path / "elsewhere")]), Security("secret")
+    file_service, security = FileService(Location.of(tmp_path), [str(tmp_path / "elsewhere")]), Security("secret")
     with contextlib.ExitStack() as stack:
-        server = Server(make_spec().network, security, Sizes(1, 1, 1), 400, print, desk)
+        server = Server(make_spec().network, security, Sizes(1, 1, 1), 400, print, file_service)
         stack.callback(server.close, 0)
-        yield Relayed.root(server.address, Security(getattr(request, "param", "secret")))
+        yield RemoteLocation.root(server.address, Security(getattr(request, "param", "secret")))
 
 
 def test_an_island_reads_large_files_and_its_events_arrive_in_order(root, tmp_path):

@@ -8,12 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from diloco_cli.protocol import messages as m
-from diloco_cli.protocol.participant.journal import Journal
+from diloco_cli.protocol.participant.journal import JournalBuffer
 from diloco_cli.transport import framing
-from diloco_cli.transport.framing import Decoder, Outbox, Sizes, WireError, to_chunks
+from diloco_cli.transport.framing import Decoder, FramingError, Outbox, Sizes, to_chunks
 
 SIZES = Sizes(fragments=4, encoded=34, exact=256)
-STAMP = m.Stamp(m.Version(1, 7), 123)
+STAMP = m.Revision(m.Version(1, 7), 123)
 MESSAGES = [
     m.Hello("island-0", 1, 0, 4, 1, False, {"seed": "0"}, (STAMP, None)),
     m.Stepped(3, 1536, 12, 0.25),
@@ -48,7 +48,7 @@ def test_a_stream_that_stops_anywhere_gives_only_whole_messages():
 
 
 def test_a_long_journal_of_scattered_blocks_gets_through_a_new_connection():
-    journal = Journal(life=1)
+    journal = JournalBuffer(incarnation=1)
     for step in range(3000):
         journal.note_step(range(2**40 + 200 * step, 2**40 + 200 * step + 128, 2), rate=0.1)
     journal.start_over()
@@ -77,7 +77,7 @@ def test_a_large_payload_travels_in_bounded_chunks():
     ],
 )
 def test_what_is_not_a_message_of_this_run_is_refused(stream):
-    with pytest.raises(WireError):
+    with pytest.raises(FramingError):
         decode(stream)
 
 
@@ -86,7 +86,7 @@ def test_damage_gives_an_error_or_well_formed_messages(damage):
     stream = bytearray(STREAM)
     for position, byte in damage:
         stream[position] = byte
-    with contextlib.suppress(WireError):
+    with contextlib.suppress(FramingError):
         for message in decode(bytes(stream)):
             assert isinstance(message, m.ToSyncer)
             assert len(getattr(message, "payload", b"")) == SIZES.payload(message)

@@ -17,18 +17,18 @@ from diloco_cli.transport.server import Server
 from support.specs import make_spec
 
 SIZES = Sizes(fragments=2, encoded=34, exact=6 * 2**20)  # a copy is above gRPC's limit for one message
-COPY = m.Copy(1, m.Stamp(m.INITIAL, 0), None, memoryview(bytes(range(256)) * (SIZES.exact // 256)))
+COPY = m.Copy(1, m.Revision(m.INITIAL, 0), None, memoryview(bytes(range(256)) * (SIZES.exact // 256)))
 PLAIN = Security("secret")
-PATIENCE = 60
+TIMEOUT = 60
 
 
 @contextlib.contextmanager
 def serving(security=PLAIN, *overrides):
     delivered = queue.Queue()
-    server = Server(make_spec(*overrides).network, security, SIZES, PATIENCE, delivered.put)
+    server = Server(make_spec(*overrides).network, security, SIZES, TIMEOUT, delivered.put)
 
     def next_event():
-        while getattr(event := delivered.get(timeout=PATIENCE), "message", None) == m.Heartbeat():
+        while getattr(event := delivered.get(timeout=TIMEOUT), "message", None) == m.Heartbeat():
             pass
         return event
 
@@ -39,11 +39,11 @@ def serving(security=PLAIN, *overrides):
 
 
 def link_to(server, security=PLAIN):
-    return Link(lambda: Target(1, server.address, server.address), security, SIZES, PATIENCE)
+    return Link(lambda: Target(1, server.address, server.address), security, SIZES, TIMEOUT)
 
 
 def events_of(link):
-    while events := link.poll(PATIENCE):
+    while events := link.poll(TIMEOUT):
         yield from events
 
 
@@ -86,7 +86,7 @@ def test_a_malformed_message_drops_the_connection_and_the_link_makes_another():
 def test_the_link_leaves_a_syncer_that_has_a_successor():
     with serving() as (old, _), serving() as (new, next_event):
         targets = [Target(1, old.address, old.address)]
-        with Link(lambda: targets[-1], PLAIN, SIZES, PATIENCE) as link:
+        with Link(lambda: targets[-1], PLAIN, SIZES, TIMEOUT) as link:
             opened = (event for event in events_of(link) if isinstance(event, Opened))
             next(opened)
             targets.append(Target(2, new.address, new.address))
@@ -142,5 +142,5 @@ def test_the_users_certificate_must_be_for_the_advertised_host(issued_for, outco
 
 def test_the_token_never_leaves_the_machine_in_the_clear():
     away = Target(1, "syncer.invalid:1", "syncer.invalid:1")
-    with Link(lambda: away, PLAIN, SIZES, PATIENCE) as link, pytest.raises(InputError, match="needs TLS"):
+    with Link(lambda: away, PLAIN, SIZES, TIMEOUT) as link, pytest.raises(InputError, match="needs TLS"):
         next(events_of(link))

@@ -61,8 +61,8 @@ def test_so_does_the_command(root):
 def test_transformers_gives_a_trained_export_our_tokens_and_logits(suffix, root):
     answer = theirs(root, f"export{suffix}")
     assert greedy(root / f"run{suffix}") == answer
-    blueprint, params = load_model(open_source(str(root / f"run{suffix}")), "float32")
-    tokens, model = np.array([answer["prompt_tokens"] + answer["tokens"]]), blueprint.bind(params)
+    abstract_model, params = load_model(open_source(str(root / f"run{suffix}")), "float32")
+    tokens, model = np.array([answer["prompt_tokens"] + answer["tokens"]]), abstract_model.bind(params)
     backend = MeshBackend(build_mesh(make_spec().islands[0].shape), "none", "plain")
     logits = model.logits(model(tokens, np.zeros_like(tokens), backend)[0])
     assert np.abs(logits - np.load(root / f"export{suffix}.npy")).max() < 1e-4

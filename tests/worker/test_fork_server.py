@@ -6,7 +6,7 @@ import pytest
 
 from diloco_cli.errors import DilocoError
 from diloco_cli.worker import fork_server
-from support.command import PATIENCE, eventually
+from support.command import TIMEOUT, eventually
 
 
 @pytest.fixture
@@ -14,14 +14,14 @@ def fork(tmp_path):
     def fork(*arguments, lifeline=None, **environment):
         with (tmp_path / "log").open("ab", buffering=0) as log:
             return fork_server.fork(
-                fork_server.Order(list(arguments), environment, niceness=3), log, lifeline, PATIENCE
+                fork_server.ForkRequest(list(arguments), environment, niceness=3), log, lifeline, TIMEOUT
             )
 
     yield fork
-    fork_server.prepare_template().end()
+    fork_server.start_fork_server().end()
 
 
-def test_a_fork_is_a_process_in_its_own_right_and_outlives_its_template(fork, tmp_path):
+def test_a_fork_is_a_process_in_its_own_right_and_outlives_its_fork_server(fork, tmp_path):
     assert fork("status", str(tmp_path / os.fsdecode(b"caf\xe9\n"))).wait() == 2
     assert "caf" in (tmp_path / "log").read_text(errors="replace")
 
@@ -31,11 +31,11 @@ def test_a_fork_is_a_process_in_its_own_right_and_outlives_its_template(fork, tm
     process = psutil.Process(orphan.pid)
     eventually(lambda: " ".join(process.cmdline()).strip() == f"diloco status {stuck}", "its title")
     assert (os.getpgid(orphan.pid), process.nice()) == (orphan.pid, min(19, os.nice(0) + 3))
-    (template := process.parent()).terminate()  # which is meant for the forks
+    (server := process.parent()).terminate()  # which is meant for the forks
     killed.terminate()
     assert killed.wait() == -signal.SIGTERM
 
-    template.kill()
+    server.kill()
     assert orphan.poll() is None
     orphan.terminate()
     assert orphan.wait() == -signal.SIGKILL

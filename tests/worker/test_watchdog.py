@@ -5,13 +5,13 @@ import sys
 import pytest
 
 from diloco_cli.worker import watchdog
-from support.command import PATIENCE, eventually
+from support.command import TIMEOUT, eventually
 
 PROGRAM = """
 import sys
-from diloco_cli.worker.watchdog import Pulse
-with Pulse(400) as pulse:
-    pulse.expect({stuck}, {frozen})
+from diloco_cli.worker.watchdog import Watchdog
+with Watchdog(400) as watchdog:
+    watchdog.expect({stuck}, {frozen})
     sys.stdin.readline()
 """
 
@@ -20,7 +20,7 @@ with Pulse(400) as pulse:
 def test_a_process_that_breaks_its_promise_is_killed(stuck, frozen):
     command = [sys.executable, "-c", PROGRAM.format(stuck=stuck, frozen=frozen)]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
-        assert process.wait(PATIENCE) == -9
+        assert process.wait(TIMEOUT) == -9
         assert "frozen or stuck" in process.stderr.read()
 
 
@@ -30,7 +30,7 @@ def test_a_healthy_one_is_left_alone_and_the_probe_tells_them_apart(tmp_path, mo
     with subprocess.Popen(
         [sys.executable, "-c", PROGRAM.format(stuck=400, frozen=400)], stdin=subprocess.PIPE
     ) as process:
-        eventually(lambda: list(tmp_path.iterdir()), "the pulse")
+        eventually(lambda: list(tmp_path.iterdir()), "the watchdog")
         assert subprocess.run(probe).returncode == 0
     assert (process.returncode, list(tmp_path.iterdir())) == (0, [])
     (tmp_path / "diloco-pulse-1").touch()

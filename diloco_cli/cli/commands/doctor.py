@@ -15,7 +15,7 @@ from diloco_cli.report.display import plain_console
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.location import Disk, Location
 from diloco_cli.train import runtime
-from diloco_cli.transport.file_service import Relayed
+from diloco_cli.transport.file_service import RemoteLocation
 from diloco_cli.transport.security import Security
 from diloco_cli.wording import one_of
 from diloco_cli.worker import diagnostics
@@ -47,11 +47,11 @@ def run(arguments: list[str]) -> int:
     file = diagnostics.baseline_file(shape)
     baseline = {} if options.new_baseline else diagnostics.read_baseline(file)
     set_up_jax(spec.with_values("platform", compile_cache=None), shape.devices // shape.hosts)
-    runtime.start(shape.chip, spec.failure, membership=None)
+    runtime.start(shape.chip, spec.failure, rank=None)
 
     readings = list(diagnostics.measure_devices(shape, options.quick))
     readings += () if options.quick else diagnostics.measure_storage(_existing(Location.of(spec.run.dir or ".")))
-    readings += diagnostics.measure_link(Relayed.root(options.syncer, security)) if security else ()
+    readings += diagnostics.measure_link(RemoteLocation.root(options.syncer, security)) if security else ()
     flags = [*diagnostics.flags(readings, baseline), *_shortfalls(spec, pool, readings)]
     if new := {each.key: each.value for each in readings if each.is_of_a_device and each.key not in baseline}:
         diagnostics.save_baseline(file, baseline | new)

@@ -41,7 +41,7 @@ def run(arguments: list[str]) -> int:
     taken = directory.path.entries()
     beside = directory.path / next(name for name in names if name not in taken)
     (out := RunDirectory(spec.run.dir if spec.run.dir and spec.run.dir != recorded.run.dir else beside)).check_unused()
-    shapes = [life.setup.shape for life in tape.lives.values()]
+    shapes = [incarnation.setup.shape for incarnation in tape.incarnations.values()]
     set_up_jax(spec, max(shape.devices if shape.chip.platform == "cpu" else 1 for shape in shapes))
     summary = replay(directory, tape, spec, out, options.keep_tokens, options.keep_going)
     print(f"{summary['state'].title()}: {summary['reason']}.")

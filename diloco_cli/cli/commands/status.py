@@ -8,7 +8,7 @@ from typing import Any
 
 from diloco_cli.cli import arguments as shared
 from diloco_cli.errors import DilocoError
-from diloco_cli.launch.operations import Standings, standings, status
+from diloco_cli.launch.operations import JobStatuses, job_statuses, status
 from diloco_cli.report.display import Display, plain_console, render
 from diloco_cli.report.sentences import conclusion, stamped
 from diloco_cli.spec.run import RunSpec
@@ -52,13 +52,13 @@ def _reports(
     run: RunDirectory, spec: RunSpec, progress: Progress, refresh: Callable[[], None], seconds: float
 ) -> Iterator[Report]:
     """Until the run is over. Where the scheduler cannot be asked, its last answer stands."""
-    scheduled: Standings = {}
+    scheduled: JobStatuses = {}
     next_question = 0.0
     while True:
         if time.monotonic() >= next_question:
             next_question = time.monotonic() + _SCHEDULER_SECONDS
             try:
-                scheduled = standings(spec)
+                scheduled = job_statuses(spec)
             except DilocoError as error:
                 print(f"Warning: the scheduler cannot be asked. {error}", file=sys.stderr)
         refresh()

@@ -9,9 +9,9 @@ from collections.abc import Callable
 
 import psutil
 
-from diloco_cli.launch.chaos.tcp_proxy import Relay
-from diloco_cli.launch.local.restart_policy import Crew
-from diloco_cli.spec.faults import FROM_WITHIN, Schedule, Strike
+from diloco_cli.launch.chaos.tcp_proxy import TcpProxy
+from diloco_cli.launch.local.restart_policy import ProcessPool
+from diloco_cli.spec.faults import FROM_WITHIN, Injection, Schedule
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.events import EventWriter
 from diloco_cli.store.progress import Progress
@@ -19,56 +19,56 @@ from diloco_cli.store.progress import Progress
 _SLOW_CYCLE_SECONDS = 0.06
 
 
-class Chaos:
+class FaultInjector:
     def __init__(
         self,
         spec: RunSpec,
         progress: Progress,
-        crew: Crew,
+        pool: ProcessPool,
         pid_of: Callable[[str, int], int | None],
         syncer_address: Callable[[], str],
         events: EventWriter,
     ) -> None:
-        self._crew, self._pid_of, self._events, self._spec = crew, pid_of, events, spec
+        self._pool, self._pid_of, self._events, self._spec = pool, pid_of, events, spec
         names = [island.name for island in spec.islands]
-        self._schedule = Schedule(spec, progress.struck, progress.training_seconds)
-        self._relays = {name: Relay(syncer_address) for name in names if self._schedule.touches_connections}
+        self._schedule = Schedule(spec, progress.injected, progress.training_seconds)
+        self._proxies = {name: TcpProxy(syncer_address) for name in names if self._schedule.touches_connections}
         self._calm = threading.Event()
 
     def detour(self, island: str) -> str | None:
-        """What an island has to dial, if its connections may be struck."""
-        return self._relays[island].address if self._relays else None
+        """What an island has to dial, if its connections may be disturbed."""
+        return self._proxies[island].address if self._proxies else None
 
     def tick(self, progress: Progress) -> None:
         has_stepped = any(island.recent for island in progress.islands.values())
-        for strike in self._schedule.due(progress.moment) if has_stepped else ():
+        for injection in self._schedule.due(progress.position) if has_stepped else ():
             with contextlib.suppress(psutil.NoSuchProcess):
-                self._carry_out(strike, progress)
+                self._carry_out(injection, progress)
 
     def calm(self) -> None:
         """Ends the faults that are still in force."""
         self._calm.set()
-        for relay in self._relays.values():
-            relay.mend()
+        for proxy in self._proxies.values():
+            proxy.mend()
 
     def close(self) -> None:
         self.calm()
-        for relay in self._relays.values():
-            relay.close()
+        for proxy in self._proxies.values():
+            proxy.close()
 
-    def _carry_out(self, strike: Strike, progress: Progress) -> None:
-        kind, target, host, seconds, _ = strike
+    def _carry_out(self, injection: Injection, progress: Progress) -> None:
+        kind, target, host, seconds, _ = injection
         if kind in FROM_WITHIN or (pid := self._pid_of(target, host)) is None:
             return
         process = psutil.Process(pid)
-        self._events.record("chaos", **strike.for_the_record(self._spec))
-        relays = [self._relays[target]] if target in self._relays else self._relays.values()
-        slowdown = strike.slowdown(self._spec.chaos)
+        self._events.record("chaos", **injection.for_the_record(self._spec))
+        proxies = [self._proxies[target]] if target in self._proxies else self._proxies.values()
+        slowdown = injection.slowdown(self._spec.chaos)
         match kind:
             case "kill" | "preempt":
                 process.send_signal(signal.SIGKILL if kind == "kill" else signal.SIGTERM)
             case "lose_host":
-                self._crew.slots[target].away_until[host] = time.monotonic() + seconds
+                self._pool.roles[target].away_until[host] = time.monotonic() + seconds
                 process.kill()
             case "freeze":
                 self._stall(process, seconds, stopped=seconds, running=0)
@@ -76,12 +76,12 @@ class Chaos:
                 running = _SLOW_CYCLE_SECONDS / slowdown
                 self._stall(process, seconds, stopped=_SLOW_CYCLE_SECONDS - running, running=running)
             case "cut" | "mute":
-                for relay in relays:
-                    (relay.cut if kind == "cut" else relay.mute)(seconds)
+                for proxy in proxies:
+                    (proxy.cut if kind == "cut" else proxy.mute)(seconds)
             case "slow_link":
                 steps = [step["seconds"] for island in progress.islands.values() for step in island.recent]
-                for relay in relays:
-                    relay.delay((slowdown - 1) * statistics.median(steps) / 2, seconds)
+                for proxy in proxies:
+                    proxy.delay((slowdown - 1) * statistics.median(steps) / 2, seconds)
 
     def _stall(self, process: psutil.Process, seconds: float, stopped: float, running: float) -> None:
         def alternate() -> None:

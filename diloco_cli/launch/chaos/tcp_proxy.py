@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 
 
-class Relay:
+class TcpProxy:
     def __init__(self, destination: Callable[[], str]) -> None:
         self._destination = destination
         self._listener = socket.create_server(("127.0.0.1", 0))

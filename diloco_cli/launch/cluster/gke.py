@@ -11,7 +11,7 @@ import yaml
 from diloco_cli.errors import DilocoError
 from diloco_cli.launch.cluster import jobsets
 from diloco_cli.launch.cluster.jobsets import ROLE_LABEL, RUN_LABEL, Object
-from diloco_cli.launch.cluster.scheduler import Role, Standing, call, stem
+from diloco_cli.launch.cluster.scheduler import JobStatus, Role, call, stem
 from diloco_cli.report.tracking import api_key
 from diloco_cli.spec.data import TokenData
 from diloco_cli.spec.platforms import UNSET, Cluster, Gke
@@ -69,14 +69,14 @@ class GkeScheduler:
                 raise DilocoError("\n".join([str(error), "These could not be removed again:", *left])) from None
             raise
 
-    def report(self) -> dict[str, Standing]:
-        standings = {}
+    def report(self) -> dict[str, JobStatus]:
+        job_statuses = {}
         for cluster in (each for each in self._clusters if each.context != UNSET):
             objects = self._get(cluster, f"{_JOBSETS},pods")
             for jobset in (each for each in objects if each["kind"] == "JobSet"):
                 pods = [each for each in objects if each["kind"] == "Pod" and _role(each) == _role(jobset)]
-                standings[_role(jobset)] = _standing(jobset, pods)
-        return standings
+                job_statuses[_role(jobset)] = _job_status(jobset, pods)
+        return job_statuses
 
     def withdraw(self) -> None:
         for cluster in (each for each in self._clusters if each.context != UNSET):
@@ -224,14 +224,14 @@ def _role(labelled: Object) -> str:
     return labelled["metadata"]["labels"].get(ROLE_LABEL, "")
 
 
-def _standing(jobset: Object, pods: list[Object]) -> Standing:
+def _job_status(jobset: Object, pods: list[Object]) -> JobStatus:
     status = jobset.get("status", {})
     if state := status.get("terminalState"):
         said = (each["message"] for each in status.get("conditions", ()) if each["type"] == state)
-        return Standing(False, "; ".join([*_troubles(pods), *said]) or state)
+        return JobStatus(False, "; ".join([*_troubles(pods), *said]) or state)
     if jobset["spec"].get("suspend"):
-        return Standing(True, "suspended, as Kueue does until it has the quota")
-    return Standing(True, next(_troubles(pods), None) if pods else "it has no pods yet")
+        return JobStatus(True, "suspended, as Kueue does until it has the quota")
+    return JobStatus(True, next(_troubles(pods), None) if pods else "it has no pods yet")
 
 
 def _troubles(pods: list[Object]) -> Iterator[str]:

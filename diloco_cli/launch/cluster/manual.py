@@ -4,7 +4,7 @@ import shlex
 import socket
 from collections.abc import Sequence
 
-from diloco_cli.launch.cluster.scheduler import Role, Standing
+from diloco_cli.launch.cluster.scheduler import JobStatus, Role
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.directory import RunDirectory
 
@@ -30,7 +30,7 @@ class ManualScheduler:
             print(f"A machine that cannot reach the run's directory needs a folder with the {files} from {secrets}:")
             print(f"  diloco island --name={alone[0]} --syncer={host}:{network.port} --secrets=FOLDER")
 
-    def report(self) -> dict[str, Standing]:
+    def report(self) -> dict[str, JobStatus]:
         return {}
 
     def withdraw(self) -> None:

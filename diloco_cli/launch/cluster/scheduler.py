@@ -64,7 +64,7 @@ class Role:
         return (self.spec.topology.syncer_cores if isinstance(self.spec.topology, Fleet) else None) or 1
 
 
-class Standing(NamedTuple):
+class JobStatus(NamedTuple):
     is_active: bool  # it runs, or is going to
     reason: str | None  # the scheduler's words for why it does not run now
 
@@ -79,7 +79,7 @@ class Scheduler(Protocol):
     def submit(self, roles: Sequence[Role]) -> None:
         """All of them, or none."""
 
-    def report(self) -> dict[str, Standing]:
+    def report(self) -> dict[str, JobStatus]:
         """By role, of those that the scheduler knows."""
 
     def withdraw(self) -> None:

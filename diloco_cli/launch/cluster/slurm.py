@@ -9,7 +9,7 @@ import time
 from collections.abc import Sequence
 
 from diloco_cli.errors import REPLACE_EXIT_CODE, DilocoError, InputError
-from diloco_cli.launch.cluster.scheduler import PREEMPTION_EXIT_CODES, Role, Standing, call, stem
+from diloco_cli.launch.cluster.scheduler import PREEMPTION_EXIT_CODES, JobStatus, Role, call, stem
 from diloco_cli.launch.local.restart_policy import MAX_BACKOFF_SECONDS
 from diloco_cli.spec.platforms import Slurm
 from diloco_cli.spec.run import RunSpec
@@ -79,13 +79,13 @@ class SlurmScheduler:
                 self._cancel([role.name for role in roles])
             raise
 
-    def report(self) -> dict[str, Standing]:
+    def report(self) -> dict[str, JobStatus]:
         """Slurm forgets a job some minutes after its end."""
-        standings = {}
+        job_statuses = {}
         for _, role, state, reason in sorted(self._jobs(), key=lambda job: job[2] in _ACTIVE):
             words = state.lower() + ("" if reason == "None" else f" ({reason})")
-            standings[role] = Standing(state in _ACTIVE, None if state == "RUNNING" else words)
-        return standings
+            job_statuses[role] = JobStatus(state in _ACTIVE, None if state == "RUNNING" else words)
+        return job_statuses
 
     def withdraw(self) -> None:
         self._cancel(None)

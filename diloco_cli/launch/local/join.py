@@ -6,7 +6,7 @@ import time
 from collections.abc import Sized
 
 from diloco_cli.errors import REGROUP_EXIT_CODE, REPLACE_EXIT_CODE, DilocoError
-from diloco_cli.launch.local.restart_policy import POLL_SECONDS, Crew
+from diloco_cli.launch.local.restart_policy import POLL_SECONDS, ProcessPool
 from diloco_cli.report.display import Display
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.directory import RunDirectory
@@ -23,38 +23,38 @@ def name_joiners(run: RunDirectory, spec: RunSpec, count: int) -> list[str]:
 def join(run: RunDirectory, spec: RunSpec, names: list[str], display: Display) -> int:
     """`spec` is the run's, with the new islands' own mesh and batch size. Returns an exit code."""
     display.say(f"Adding {', '.join(names)} to {run.path}. On SIGTERM or Ctrl-C they leave, and the run goes on.")
-    with catching_stops() as signals, EventWriter(run.events, "join") as events, Crew(run, spec, events) as crew:
-        slots = [
-            crew.add(island.name, functools.partial(crew.spawner.island, island), island.shape.hosts)
+    with catching_stops() as signals, EventWriter(run.events, "join") as events, ProcessPool(run, spec, events) as pool:
+        roles = [
+            pool.add(island.name, functools.partial(pool.spawner.island, island), island.shape.hosts)
             for island in map(spec.joiner, names)
         ]
-        while not (signals or display.progress.end or all(slot.is_vacant for slot in slots)):
-            crew.start_due()
+        while not (signals or display.progress.end or all(role.is_vacant for role in roles)):
+            pool.start_due()
             time.sleep(POLL_SECONDS)
-            exits = list(crew.exits())
+            exits = list(pool.exits())
             display.refresh()
-            for slot in slots:
-                if slot.name in display.progress.islands:
-                    crew.watch_island(slot, display.progress.islands[slot.name])
-            for slot, child in exits:
+            for role in roles:
+                if role.name in display.progress.islands:
+                    pool.watch_island(role, display.progress.islands[role.name])
+            for role, child in exits:
                 has_left = child.was_preempted and child.process.returncode not in (
                     REGROUP_EXIT_CODE,
                     REPLACE_EXIT_CODE,
                 )
                 if child.process.returncode and not (has_left or display.progress.end):
-                    crew.plan_restart(slot, child)
-        _call_off(crew, spec.failure.progress_seconds, signals)
-    if fates := [slot.fate for slot in slots if slot.fate]:
+                    pool.plan_restart(role, child)
+        _call_off(pool, spec.failure.progress_seconds, signals)
+    if fates := [role.fate for role in roles if role.fate]:
         raise DilocoError("\n".join(f"{fate[0].upper()}{fate[1:]}." for fate in fates))
     return 128 + signals[0] if signals else 0
 
 
-def _call_off(crew: Crew, patience_seconds: float, signals: Sized) -> None:
+def _call_off(pool: ProcessPool, timeout_seconds: float, signals: Sized) -> None:
     """Each island finishes its step first, unless a second signal comes."""
-    children = [child for slot in crew.slots.values() for child in slot.children.values()]
+    children = [child for role in pool.roles.values() for child in role.children.values()]
     for child in children:
         with contextlib.suppress(ProcessLookupError):
             child.process.terminate()
-    deadline = time.monotonic() + patience_seconds
+    deadline = time.monotonic() + timeout_seconds
     while any(child.running for child in children) and len(signals) < 2 and time.monotonic() < deadline:
         time.sleep(POLL_SECONDS)

@@ -20,7 +20,7 @@ _SLEEP_SECONDS = 3
 
 
 @dataclass
-class Slot:
+class RoleProcesses:
     """One role, through all the processes that fill it."""
 
     name: str
@@ -33,7 +33,7 @@ class Slot:
     start_at: float = 0.0  # infinite when no start is planned
     restarts: int = 0
     crash_streak: int = 0
-    has_worked: bool = False  # in any life
+    has_worked: bool = False  # in any incarnation
     is_working: bool = False  # in this one
     fate: str | None = None  # why it is not restarted
 
@@ -50,7 +50,7 @@ class Slot:
             child.kill()
 
 
-class Crew(contextlib.AbstractContextManager["Crew"]):
+class ProcessPool(contextlib.AbstractContextManager["ProcessPool"]):
     """No process outlives this context, nor this process."""
 
     def __init__(self, run: RunDirectory, spec: RunSpec, events: EventWriter) -> None:
@@ -58,65 +58,65 @@ class Crew(contextlib.AbstractContextManager["Crew"]):
         self._lifeline = os.pipe()
         self.spawner = Spawner(run, spec, self._lifeline[0])
         self._last_look = self._awake_since = time.time()
-        self.slots: dict[str, Slot] = {}
+        self.roles: dict[str, RoleProcesses] = {}
 
     def __exit__(self, *_: object) -> None:
-        for slot in self.slots.values():
-            slot.kill()
+        for role in self.roles.values():
+            role.kill()
         for descriptor in self._lifeline:
             os.close(descriptor)
 
-    def add(self, name: str, spawn: Callable[[int], Child], hosts: int = 1) -> Slot:
-        self.slots[name] = Slot(name, spawn, hosts)
-        return self.slots[name]
+    def add(self, name: str, spawn: Callable[[int], Child], hosts: int = 1) -> RoleProcesses:
+        self.roles[name] = RoleProcesses(name, spawn, hosts)
+        return self.roles[name]
 
-    def start_due(self, *only: Slot) -> None:
-        for slot in only or self.slots.values():
-            if not slot.is_up and time.monotonic() >= slot.start_at:
-                slot.is_up, slot.started, slot.start_at, slot.is_working = True, time.time(), math.inf, False
-            for host in range(slot.hosts) if slot.is_up else ():
-                if host not in slot.children and time.monotonic() >= slot.away_until.get(host, 0):
-                    slot.children[host] = slot.spawn(host)
+    def start_due(self, *only: RoleProcesses) -> None:
+        for role in only or self.roles.values():
+            if not role.is_up and time.monotonic() >= role.start_at:
+                role.is_up, role.started, role.start_at, role.is_working = True, time.time(), math.inf, False
+            for host in range(role.hosts) if role.is_up else ():
+                if host not in role.children and time.monotonic() >= role.away_until.get(host, 0):
+                    role.children[host] = role.spawn(host)
 
-    def exits(self) -> Iterator[tuple[Slot, Child]]:
+    def exits(self) -> Iterator[tuple[RoleProcesses, Child]]:
         """When one host exits, the rest of its island is ended. Gives the host that is most likely the cause."""
-        for slot in self.slots.values():
-            if ended := [child for child in slot.children.values() if not child.running]:
-                slot.kill()
-                slot.children, slot.is_up = {}, False
-                yield slot, max(ended, key=lambda child: child.blame)
+        for role in self.roles.values():
+            if ended := [child for child in role.children.values() if not child.running]:
+                role.kill()
+                role.children, role.is_up = {}, False
+                yield role, max(ended, key=lambda child: child.blame)
 
-    def plan_restart(self, slot: Slot, child: Child, wanted: bool = True) -> None:
+    def plan_restart(self, role: RoleProcesses, child: Child, wanted: bool = True) -> None:
         failure, delay = self._failure, None
-        if child.process.wait() > 0 and not (child.was_preempted or slot.has_worked):
+        if child.process.wait() > 0 and not (child.was_preempted or role.has_worked):
             # An error of its own before it ever worked would only happen again.
-            slot.fate = f"while starting, {child.name} {child.outcome}"
-        elif wanted and not child.was_preempted and slot.restarts >= failure.max_restarts:
-            slot.fate = f"{child.name} {child.outcome}, with failure.max_restarts={failure.max_restarts} used up"
+            role.fate = f"while starting, {child.name} {child.outcome}"
+        elif wanted and not child.was_preempted and role.restarts >= failure.max_restarts:
+            role.fate = f"{child.name} {child.outcome}, with failure.max_restarts={failure.max_restarts} used up"
         elif wanted:
-            slot.restarts += not child.was_preempted
-            slot.crash_streak = 0 if slot.is_working else min(slot.crash_streak + 1, 30)
-            delay = min(failure.backoff_seconds * 2**slot.crash_streak, MAX_BACKOFF_SECONDS)
-            slot.start_at = time.monotonic() + delay
+            role.restarts += not child.was_preempted
+            role.crash_streak = 0 if role.is_working else min(role.crash_streak + 1, 30)
+            delay = min(failure.backoff_seconds * 2**role.crash_streak, MAX_BACKOFF_SECONDS)
+            role.start_at = time.monotonic() + delay
         self._events.record(
             "process_exited",
-            process=slot.name,
+            process=role.name,
             host=child.host,
             reason=child.outcome,
             log=str(child.log),
             restart_in=delay,
-            is_given_up=bool(slot.fate),
+            is_given_up=bool(role.fate),
         )
 
-    def watch_island(self, slot: Slot, island: IslandProgress) -> None:
+    def watch_island(self, role: RoleProcesses, island: IslandProgress) -> None:
         """An island that is only cut off goes on recording steps or waits, and is left to reconnect."""
-        if island.ready > slot.started > 0:
-            slot.has_worked = slot.is_working = True
-        self.end_if_silent(slot, max(slot.started, island.last_sign), _patience(self._failure, slot, island))
+        if island.ready > role.started > 0:
+            role.has_worked = role.is_working = True
+        self.end_if_silent(role, max(role.started, island.last_sign), _timeout(self._failure, role, island))
 
-    def end_if_silent(self, slot: Slot, last_sign: float, seconds: float) -> None:
-        if any(child.running for child in slot.children.values()) and self.is_stuck(slot.name, last_sign, seconds):
-            slot.kill()
+    def end_if_silent(self, role: RoleProcesses, last_sign: float, seconds: float) -> None:
+        if any(child.running for child in role.children.values()) and self.is_stuck(role.name, last_sign, seconds):
+            role.kill()
 
     def is_stuck(self, name: str, last_sign: float, seconds: float) -> bool:
         """Silence counts only while we were awake to hear: the whole machine may have slept."""
@@ -129,8 +129,8 @@ class Crew(contextlib.AbstractContextManager["Crew"]):
         return is_stuck
 
 
-def _patience(failure: Failure, slot: Slot, island: IslandProgress) -> float:
-    if not slot.is_working:
+def _timeout(failure: Failure, role: RoleProcesses, island: IslandProgress) -> float:
+    if not role.is_working:
         return failure.startup_seconds
     if island.state != "lost":
         return 2 * failure.progress_seconds  # a syncer would have judged it sooner

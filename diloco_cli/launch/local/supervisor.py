@@ -7,9 +7,9 @@ import signal
 import time
 
 from diloco_cli.errors import StorageError
-from diloco_cli.launch.chaos.injector import Chaos
-from diloco_cli.launch.local.restart_policy import POLL_SECONDS, Crew, Slot
-from diloco_cli.launch.local.syncer_processes import Holders, is_held
+from diloco_cli.launch.chaos.injector import FaultInjector
+from diloco_cli.launch.local.restart_policy import POLL_SECONDS, ProcessPool, RoleProcesses
+from diloco_cli.launch.local.syncer_processes import SyncerProcesses, is_held
 from diloco_cli.protocol.actions import Stop
 from diloco_cli.report.display import Display
 from diloco_cli.report.sentences import conclusion
@@ -17,7 +17,7 @@ from diloco_cli.report.tracking import track_end
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.events import EventWriter
-from diloco_cli.store.leader_lease import Claims
+from diloco_cli.store.leader_lease import LeaderLeases
 from diloco_cli.store.summary import conclude
 from diloco_cli.worker.processes import SYNCER, Child
 from diloco_cli.worker.signals import catching_stops
@@ -25,7 +25,7 @@ from diloco_cli.worker.signals import catching_stops
 
 def record_launch(spec: RunSpec, events: EventWriter) -> None:
     names = [island.name for island in spec.islands]
-    events.record("launched", islands=names, seats=spec.seats, devices=spec.devices_in_seats)
+    events.record("launched", islands=names, seats=spec.active_slots, devices=spec.active_devices)
 
 
 def supervise(run: RunDirectory, spec: RunSpec, introduction: list[str]) -> int:
@@ -34,9 +34,9 @@ def supervise(run: RunDirectory, spec: RunSpec, introduction: list[str]) -> int:
         for line in introduction:
             display.say(line)
         record_launch(spec, events)
-        tend = SyncerTender if spec.method.has_syncer else Tender
-        with Crew(run, spec, events) as crew, tend(run, spec, crew, display, events) as tender:
-            verdict = tender.see_through(signals)
+        kind = SyncerSupervisor if spec.method.has_syncer else Supervisor
+        with ProcessPool(run, spec, events) as pool, kind(run, spec, pool, display, events) as supervisor:
+            verdict = supervisor.run_to_end(signals)
         display.refresh()
         if not display.progress.end:
             events.record("run_end", state=verdict.state, reason=verdict.reason)
@@ -56,20 +56,22 @@ def supervise(run: RunDirectory, spec: RunSpec, introduction: list[str]) -> int:
 _PROBE_SECONDS = 2
 _MAX_FAILED_PROBES = 3
 
-Exits = list[tuple[Slot, Child]]
+Exits = list[tuple[RoleProcesses, Child]]
 
 
-class Tender(contextlib.AbstractContextManager["Tender"]):
+class Supervisor(contextlib.AbstractContextManager["Supervisor"]):
     """Of islands alone, which is all that `method=data_parallel` has."""
 
-    def __init__(self, run: RunDirectory, spec: RunSpec, crew: Crew, display: Display, events: EventWriter) -> None:
-        self._run, self._failure, self._crew, self._display = run, spec.failure, crew, display
-        self._quorum = min(spec.failure.quorum, spec.seats)
-        self._chaos = Chaos(spec, display.progress, crew, self._pid_of, self._syncer_address, events)
+    def __init__(
+        self, run: RunDirectory, spec: RunSpec, pool: ProcessPool, display: Display, events: EventWriter
+    ) -> None:
+        self._run, self._failure, self._pool, self._display = run, spec.failure, pool, display
+        self._quorum = min(spec.failure.quorum, spec.active_slots)
+        self._chaos = FaultInjector(spec, display.progress, pool, self._pid_of, self._syncer_address, events)
         self._islands = [
-            crew.add(
+            pool.add(
                 island.name,
-                functools.partial(crew.spawner.island, island, dial=self._chaos.detour(island.name)),
+                functools.partial(pool.spawner.island, island, dial=self._chaos.detour(island.name)),
                 island.shape.hosts,
             )
             for island in spec.islands
@@ -81,60 +83,60 @@ class Tender(contextlib.AbstractContextManager["Tender"]):
     def __exit__(self, *_: object) -> None:
         self._chaos.close()
 
-    def see_through(self, signals: list[signal.Signals]) -> Stop:
+    def run_to_end(self, signals: list[signal.Signals]) -> Stop:
         """Returns why the run ended, for when no syncer has said so."""
         while time.monotonic() < self._give_up and len(signals) < 2:
-            exits = list(self._crew.exits())
-            self._look_around()
+            exits = list(self._pool.exits())
+            self._refresh()
             if signals and not self._verdict:
                 self._display.say("Saving and stopping. A second signal ends the run at once.")
                 self._end(Stop("stopped", f"got {signals[0].name}"))
             if not (self._verdict or self._display.progress.end):
-                self._tend(exits)
-            elif not self._see_out(exits):
+                self._keep_running(exits)
+            elif not self._is_winding_down(exits):
                 break
             time.sleep(POLL_SECONDS)
         return self._verdict or Stop("stopped", "it was ended at once")
 
-    def _look_around(self) -> None:
+    def _refresh(self) -> None:
         self._display.refresh()
 
-    def _tend(self, exits: Exits) -> None:
+    def _keep_running(self, exits: Exits) -> None:
         progress = self._display.progress
-        for slot in self._islands:
-            self._crew.watch_island(slot, progress.islands[slot.name])
-        for slot, child in exits:
+        for role in self._islands:
+            self._pool.watch_island(role, progress.islands[role.name])
+        for role, child in exits:
             if child.process.returncode:
-                self._crew.plan_restart(slot, child, wanted=self._failure.on_fault == "continue")
-                self._island_exited(slot, child)
+                self._pool.plan_restart(role, child, wanted=self._failure.on_fault == "continue")
+                self._island_exited(role, child)
         try:
             self._probe_disk()
             if not self._verdict:
-                self._crew.start_due()
+                self._pool.start_due()
                 self._chaos.tick(progress)
         except StorageError as error:
             self._end(Stop("failed", str(error)))
 
-    def _see_out(self, exits: Exits) -> bool:
+    def _is_winding_down(self, exits: Exits) -> bool:
         """Whether there is anything left to wait for, now that the run is ending."""
         return self._holds_work
 
     @property
     def _holds_work(self) -> bool:
-        return any(slot.children and slot.is_working for slot in self._islands)
+        return any(role.children and role.is_working for role in self._islands)
 
-    def _island_exited(self, slot: Slot, child: Child) -> None:
+    def _island_exited(self, role: RoleProcesses, child: Child) -> None:
         left = sum(not each.is_vacant for each in self._islands)
-        left += sum(island.extra and island.is_seated for island in self._display.progress.islands.values())
+        left += sum(island.extra and island.is_active for island in self._display.progress.islands.values())
         if self._failure.on_fault == "stop":
             self._end(Stop("failed", f"{child.name} {child.outcome}, and failure.on_fault is stop"))
-        elif slot.fate and not slot.has_worked:
-            self._end(Stop("failed", slot.fate))
+        elif role.fate and not role.has_worked:
+            self._end(Stop("failed", role.fate))
         elif left < self._quorum:
-            self._end(Stop("failed", f"no quorum is left: {slot.fate}"))
+            self._end(Stop("failed", f"no quorum is left: {role.fate}"))
 
     def _pid_of(self, name: str, host: int) -> int | None:
-        child = self._crew.slots[name].children.get(host)
+        child = self._pool.roles[name].children.get(host)
         return child.process.pid if child else None
 
     def _syncer_address(self) -> str:
@@ -165,64 +167,66 @@ class Tender(contextlib.AbstractContextManager["Tender"]):
             self._give_up = 0
 
 
-class SyncerTender(Tender):
+class SyncerSupervisor(Supervisor):
     """Of the syncer too, whether it is a child or was promoted by an island."""
 
-    def __init__(self, run: RunDirectory, spec: RunSpec, crew: Crew, display: Display, events: EventWriter) -> None:
-        self._holders = Holders(Claims(run.claims))
-        self._syncer = crew.add(SYNCER, lambda _host: crew.spawner.syncer())
-        super().__init__(run, spec, crew, display, events)
+    def __init__(
+        self, run: RunDirectory, spec: RunSpec, pool: ProcessPool, display: Display, events: EventWriter
+    ) -> None:
+        self._syncers = SyncerProcesses(LeaderLeases(run.leases))
+        self._syncer = pool.add(SYNCER, lambda _host: pool.spawner.syncer())
+        super().__init__(run, spec, pool, display, events)
 
     def __exit__(self, *_: object) -> None:
         super().__exit__()
-        self._holders.kill()
+        self._syncers.kill()
 
-    def _look_around(self) -> None:
-        super()._look_around()
-        if self._holders.follow():
-            for slot in self._islands:
-                if slot.is_vacant and not slot.fate:
-                    slot.start_at = 0  # it was sent home by a syncer that died before it could end the run
-        claim = self._holders.claim
-        if claim.pid in self._syncer.pids and claim.epoch == self._display.progress.begun_in_epoch:
+    def _refresh(self) -> None:
+        super()._refresh()
+        if self._syncers.follow():
+            for role in self._islands:
+                if role.is_vacant and not role.fate:
+                    role.start_at = 0  # it was sent home by a syncer that died before it could end the run
+        lease = self._syncers.lease
+        if lease.pid in self._syncer.pids and lease.epoch == self._display.progress.begun_in_epoch:
             self._syncer.has_worked = self._syncer.is_working = True
-        if not any(pid in self._holders for pid in self._syncer.pids):
-            self._crew.end_if_silent(self._syncer, self._syncer.started, self._failure.startup_seconds)
-        self._holders.kill(lambda claim: self._crew.is_stuck(SYNCER, claim.renewed, self._failure.heartbeat_seconds))
+        if not any(pid in self._syncers for pid in self._syncer.pids):
+            self._pool.end_if_silent(self._syncer, self._syncer.started, self._failure.startup_seconds)
+        self._syncers.kill(lambda lease: self._pool.is_stuck(SYNCER, lease.renewed, self._failure.heartbeat_seconds))
 
-    def _tend(self, exits: Exits) -> None:
+    def _keep_running(self, exits: Exits) -> None:
         self._note_syncer(exits)
-        is_deserted = not self._holders.claim.is_live and not any(slot.children for slot in self._islands)
+        is_deserted = not self._syncers.lease.is_live and not any(role.children for role in self._islands)
         if self._syncer.is_vacant and is_deserted:
             self._syncer.start_at = 0  # no island is left to promote one
-        if self._failure.syncer == "promote" and self._holders.crashes > self._failure.max_restarts:
+        if self._failure.syncer == "promote" and self._syncers.crashes > self._failure.max_restarts:
             self._end(Stop("failed", f"syncers kept failing, with failure.max_restarts={self._failure.max_restarts}"))
-        super()._tend([(slot, child) for slot, child in exits if slot is not self._syncer])
+        super()._keep_running([(role, child) for role, child in exits if role is not self._syncer])
 
-    def _see_out(self, exits: Exits) -> bool:
+    def _is_winding_down(self, exits: Exits) -> bool:
         """A syncer that is saving, or one that could save what islands hold."""
-        if self._holders.claim.pid in self._syncer.pids or is_held(self._holders.claim):
+        if self._syncers.lease.pid in self._syncer.pids or is_held(self._syncers.lease):
             return True
         if self._display.progress.end or not self._holds_work or not self._verdict or self._verdict.state == "failed":
             return False
         self._note_syncer(exits)
-        self._crew.start_due(self._syncer)
+        self._pool.start_due(self._syncer)
         return self._failure.syncer != "stop" and not self._syncer.fate
 
     def _note_syncer(self, exits: Exits) -> None:
-        child = next((child for slot, child in exits if slot is self._syncer), None)
-        if child is None or (self._holders.claim.pid != child.process.pid and is_held(self._holders.claim)):
+        child = next((child for role, child in exits if role is self._syncer), None)
+        if child is None or (self._syncers.lease.pid != child.process.pid and is_held(self._syncers.lease)):
             return  # it is running, or a promoted syncer has the run
         policy = self._failure.syncer
         # Islands can only promote a successor to a syncer that they have known.
         is_ours = policy == "restart" or (policy == "promote" and not self._syncer.has_worked)
-        self._crew.plan_restart(self._syncer, child, wanted=is_ours)
+        self._pool.plan_restart(self._syncer, child, wanted=is_ours)
         if self._syncer.fate or policy == "stop":
             reason = self._syncer.fate or f"the syncer {child.outcome}, and failure.syncer is stop"
             self._end(Stop("failed", reason))
 
     def _pid_of(self, name: str, host: int) -> int | None:
-        return self._holders.current_pid if name == SYNCER else super()._pid_of(name, host)
+        return self._syncers.current_pid if name == SYNCER else super()._pid_of(name, host)
 
     def _syncer_address(self) -> str:
-        return self._holders.claim.address
+        return self._syncers.lease.address

@@ -1,4 +1,4 @@
-"""Follows the syncers that claim a run on this machine. A promoted one is no child of the supervisor."""
+"""Follows the syncers that lead a run on this machine. A promoted one is no child of the supervisor."""
 
 import contextlib
 import socket
@@ -6,47 +6,47 @@ from collections.abc import Callable
 
 import psutil
 
-from diloco_cli.store.leader_lease import Claim, Claims
+from diloco_cli.store.leader_lease import LeaderLease, LeaderLeases
 
 
-def is_held(claim: Claim | None) -> bool:
-    """A claim outlasts its holder by a few seconds. On the holder's own machine, there is no need to wait."""
-    if claim is None or not claim.is_live:
+def is_held(lease: LeaderLease | None) -> bool:
+    """A leader lease outlasts its holder by a few seconds. On the holder's own machine, there is no need to wait."""
+    if lease is None or not lease.is_live:
         return False
-    return claim.host != socket.gethostname() or _running(claim.pid) is not None
+    return lease.host != socket.gethostname() or _running(lease.pid) is not None
 
 
-class Holders:
-    def __init__(self, claims: Claims) -> None:
-        self._claims = claims
-        self._alive: dict[int, tuple[psutil.Process, Claim]] = {}  # by epoch, with its last renewal
-        self.claim = self._before_launch = claims.current() or Claim(epoch=0)
-        self.crashes = 0  # holders that were succeeded without having given up their claim
+class SyncerProcesses:
+    def __init__(self, leases: LeaderLeases) -> None:
+        self._leases = leases
+        self._alive: dict[int, tuple[psutil.Process, LeaderLease]] = {}  # by epoch, with its last renewal
+        self.lease = self._before_launch = leases.current() or LeaderLease(epoch=0)
+        self.crashes = 0  # holders that were succeeded without having given up their leader lease
 
     def __contains__(self, pid: int | None) -> bool:
         return any(process.pid == pid for process, _ in self._alive.values())
 
     @property
     def current_pid(self) -> int | None:
-        return self.claim.pid if self.claim.epoch in self._alive else None
+        return self.lease.pid if self.lease.epoch in self._alive else None
 
     def follow(self) -> bool:
         """Whether a new epoch has begun."""
-        before, self.claim = self.claim, self._claims.current() or self.claim
-        claim = self.claim
-        if is_new := claim.epoch != before.epoch:
+        before, self.lease = self.lease, self._leases.current() or self.lease
+        lease = self.lease
+        if is_new := lease.epoch != before.epoch:
             self.crashes += before.epoch != self._before_launch.epoch and before.expires > before.renewed
-            if claim.host == socket.gethostname() and (process := _running(claim.pid)):
-                self._alive[claim.epoch] = process, claim
-        elif claim.epoch in self._alive:
-            self._alive[claim.epoch] = self._alive[claim.epoch][0], claim
+            if lease.host == socket.gethostname() and (process := _running(lease.pid)):
+                self._alive[lease.epoch] = process, lease
+        elif lease.epoch in self._alive:
+            self._alive[lease.epoch] = self._alive[lease.epoch][0], lease
         self._alive = {epoch: each for epoch, each in self._alive.items() if _running(each[0].pid) == each[0]}
         return is_new
 
-    def kill(self, condition: Callable[[Claim], bool] = lambda _: True) -> None:
+    def kill(self, condition: Callable[[LeaderLease], bool] = lambda _: True) -> None:
         """Superseded ones too: frozen, they would keep their memory and their port."""
-        for epoch, (process, claim) in list(self._alive.items()):
-            if condition(claim):
+        for epoch, (process, lease) in list(self._alive.items()):
+            if condition(lease):
                 del self._alive[epoch]
                 with contextlib.suppress(psutil.Error):
                     for each in [process, *process.children(recursive=True)]:

@@ -3,11 +3,11 @@
 import math
 from dataclasses import dataclass, field
 
-from diloco_cli.protocol.actions import BeginCheckpoint, Checkpointed, Effects, FinishCheckpoint
+from diloco_cli.protocol.actions import ActionQueue, BeginCheckpoint, Checkpointed, FinishCheckpoint
 from diloco_cli.protocol.coordinator.membership import Member
-from diloco_cli.protocol.messages import Copy, Moments, Save, Saved
-from diloco_cli.protocol.settings import Rules
-from diloco_cli.protocol.state import Memory
+from diloco_cli.protocol.messages import Copy, Save, Saved, SavedOptimizer
+from diloco_cli.protocol.settings import ProtocolSettings
+from diloco_cli.protocol.state import CoordinatorState
 
 
 def checkpoint_name(epoch: int, serial: int) -> str:
@@ -18,7 +18,7 @@ def checkpoint_name(epoch: int, serial: int) -> str:
 @dataclass
 class _Saving:
     name: str
-    memory: Memory
+    state: CoordinatorState
     is_last: bool
     awaited: set[Member]
     deadline: float
@@ -27,10 +27,12 @@ class _Saving:
     is_finishing: bool = False
 
 
-class Saves:
-    def __init__(self, rules: Rules, epoch: int, moments: dict[str, str], effects: Effects) -> None:
-        self._rules, self._epoch, self._effects = rules, epoch, effects
-        self._moments = dict(moments)
+class Checkpointing:
+    def __init__(
+        self, settings: ProtocolSettings, epoch: int, optimizer_states: dict[str, str], actions: ActionQueue
+    ) -> None:
+        self._settings, self._epoch, self._actions = settings, epoch, actions
+        self._optimizer_states = dict(optimizer_states)
         self._serial = 1
         self._current: _Saving | None = None
         self.due = math.inf
@@ -49,30 +51,30 @@ class Saves:
     def next_name(self) -> str:
         return checkpoint_name(self._epoch, self._serial)
 
-    def moments_for(self, island: str) -> Moments | None:
+    def optimizer_state_for(self, island: str) -> SavedOptimizer | None:
         """The island's own newest, else the newest of any."""
-        source = island if island in self._moments else next(reversed(self._moments), None)
-        return Moments(self._moments[source], source) if source else None
+        source = island if island in self._optimizer_states else next(reversed(self._optimizer_states), None)
+        return SavedOptimizer(self._optimizer_states[source], source) if source else None
 
     def schedule(self, now: float) -> None:
-        self.due = now + self._rules.checkpoint_seconds
+        self.due = now + self._settings.checkpoint_seconds
 
     def begin(
         self,
-        memory: Memory,
+        state: CoordinatorState,
         members: list[Member],
         now: float,
         is_last: bool = False,
         pinned: tuple[Copy, ...] | None = None,
     ) -> None:
-        """The islands of a cut have been told already, with the update that it follows."""
+        """The islands of a snapshot have been told already, with the update that it follows."""
         self._current = _Saving(
-            self.next_name, memory, is_last, set(members), now + self._rules.failure.progress_seconds
+            self.next_name, state, is_last, set(members), now + self._settings.failure.progress_seconds
         )
         self._serial += 1
         self.due = math.inf
-        self._effects.add(BeginCheckpoint(self._current.name, memory.rounds, pinned))
-        for member in members if memory.cut is None else ():
+        self._actions.add(BeginCheckpoint(self._current.name, state.rounds, pinned))
+        for member in members if state.snapshot is None else ():
             member.send(Save(self._current.name))
         self._finish_if_complete()
 
@@ -83,14 +85,14 @@ class Saves:
                 saving.islands.append(member.name)
                 self._finish_if_complete()
             else:
-                self._effects.record("warning", message=f"{member.name} could not save: {reply.error}")
+                self._actions.record("warning", message=f"{member.name} could not save: {reply.error}")
                 self.leave(member)
 
     def leave(self, member: Member) -> None:
-        """A checkpoint can do without an island's moments, but a cut is whole or nothing."""
+        """A checkpoint can do without an island's optimizer state, but a snapshot is whole or nothing."""
         if (saving := self._current) and member in saving.awaited:
             saving.awaited.remove(member)
-            saving.is_spoiled |= saving.memory.cut is not None
+            saving.is_spoiled |= saving.state.snapshot is not None
             self._finish_if_complete()
 
     @property
@@ -99,7 +101,7 @@ class Saves:
 
     def check_deadline(self, now: float) -> None:
         if self._current and now >= self.deadline:
-            late = Saved(self._current.name, f"it took over {self._rules.failure.progress_seconds:g} s")
+            late = Saved(self._current.name, f"it took over {self._settings.failure.progress_seconds:g} s")
             for member in sorted(self._current.awaited, key=lambda each: each.rank):
                 self.saved(member, late)
 
@@ -110,15 +112,15 @@ class Saves:
         self.last_is_done = saving.is_last and not saving.is_spoiled
         if outcome.error:
             self.errors.append(outcome.error)
-            self._effects.record("checkpoint_failed", name=saving.name, error=outcome.error)
+            self._actions.record("checkpoint_failed", name=saving.name, error=outcome.error)
         elif not saving.is_spoiled:
             self.errors.clear()
-            self._moments = outcome.moments
-            memory = saving.memory
-            self._effects.record("checkpoint", name=saving.name, round=memory.rounds, tokens=memory.tokens)
+            self._optimizer_states = outcome.optimizer_states
+            state = saving.state
+            self._actions.record("checkpoint", name=saving.name, round=state.rounds, tokens=state.tokens)
 
     def _finish_if_complete(self) -> None:
         if (saving := self._current) and not saving.awaited and not saving.is_finishing:
             saving.is_finishing = True
-            memory = None if saving.is_spoiled else saving.memory
-            self._effects.add(FinishCheckpoint(saving.name, memory, tuple(sorted(saving.islands))))
+            state = None if saving.is_spoiled else saving.state
+            self._actions.add(FinishCheckpoint(saving.name, state, tuple(sorted(saving.islands))))

@@ -7,21 +7,21 @@ from collections.abc import Iterable
 
 from diloco_cli.protocol.coordinator.membership import Member
 from diloco_cli.protocol.messages import Lease, Recall
-from diloco_cli.protocol.settings import Rules
-from diloco_cli.protocol.state import Holding, Memory
+from diloco_cli.protocol.settings import ProtocolSettings
+from diloco_cli.protocol.state import CoordinatorState, Holding
 
 _MAX_GAP = 2**20  # blocks that can have been leased since the checkpoint that a syncer starts from
 
 
-class Ledger:
+class DataLeases:
     """Every block below the frontier is finished, held by one island, or waiting to be leased again."""
 
-    def __init__(self, rules: Rules, memory: Memory) -> None:
-        self._rules = rules
+    def __init__(self, settings: ProtocolSettings, state: CoordinatorState) -> None:
+        self._settings = settings
         self._holdings: dict[Member, Holding] = {}
         self._recalled: set[Member] = set()  # and not yet answered
-        self._frontier = memory.frontier
-        self._returned = sorted(memory.unfinished)  # a heap
+        self._frontier = state.frontier
+        self._returned = sorted(state.unfinished)  # a heap
 
     def open(self, member: Member, restored: Holding | None) -> None:
         self._holdings[member] = copy.deepcopy(restored) or Holding(member.step, member.hello.batch_size)
@@ -29,7 +29,7 @@ class Ledger:
             self.retire(restored.blocks)
 
     def use(self, member: Member, cursor: int) -> None:
-        holding, size = self._holdings[member], self._rules.block_size
+        holding, size = self._holdings[member], self._settings.block_size
         holding.cursor = max(holding.cursor, min(cursor, holding.leased * size))
         del holding.blocks[: holding.cursor // size - (holding.leased - len(holding.blocks))]
         holding.first_step = member.step - holding.cursor // holding.batch_size  # a straggler's falls behind
@@ -39,7 +39,7 @@ class Ledger:
         holding = self._holdings[member]
         needed = holding.cursor + self._wanted_steps(member) * holding.batch_size
         self._recalled.add(member)
-        member.send(Recall(-(-needed // self._rules.block_size)))
+        member.send(Recall(-(-needed // self._settings.block_size)))
 
     def take_back(self, member: Member, leased: int) -> None:
         if member in self._recalled:
@@ -66,7 +66,7 @@ class Ledger:
         dealt: defaultdict[Member, list[int]] = defaultdict(list)
         short = list(self._holdings)
         while short := [each for each in short if self._is_short(each)]:
-            candidates = self._holdings if self._rules.method.blocking else short
+            candidates = self._holdings if self._settings.method.is_synchronous else short
             member = min(candidates, key=lambda each: (self._runs_dry(self._holdings[each]), each.rank))
             block = self._next_block()
             self._holdings[member].blocks.append(block)
@@ -89,24 +89,24 @@ class Ledger:
     @property
     def distinct_sequences(self) -> int:
         """Sequences used and not up for lease again. Any others that were trained on are repeats."""
-        (frontier, unfinished), size = self.remainder(), self._rules.block_size
+        (frontier, unfinished), size = self.remainder(), self._settings.block_size
         return (frontier - len(unfinished)) * size + sum(holding.cursor % size for holding in self._holdings.values())
 
     def _wanted_steps(self, member: Member) -> int:
         """A period beyond the bound on unsynced steps, so that no step waits for a lease."""
-        return self._rules.method.period + (0 if member.on_short_lease else self._rules.max_unsynced_steps)
+        return self._settings.method.period + (0 if member.on_short_lease else self._settings.max_unsynced_steps)
 
     def _is_short(self, member: Member) -> bool:
         return member not in self._recalled and self._steps_left(self._holdings[member]) < self._wanted_steps(member)
 
     def _steps_left(self, holding: Holding) -> int:
-        return (holding.leased * self._rules.block_size - holding.cursor) // holding.batch_size
+        return (holding.leased * self._settings.block_size - holding.cursor) // holding.batch_size
 
     def _runs_dry(self, holding: Holding) -> int:
-        """Blocking methods count in the shared timetable, so that timing cannot change who gets a block."""
-        if not self._rules.method.blocking:
+        """Synchronous methods count in the shared timetable, so that timing cannot change who gets a block."""
+        if not self._settings.method.is_synchronous:
             return self._steps_left(holding)
-        return holding.first_step + holding.leased * self._rules.block_size // holding.batch_size
+        return holding.first_step + holding.leased * self._settings.block_size // holding.batch_size
 
     def _next_block(self) -> int:
         if self._returned:

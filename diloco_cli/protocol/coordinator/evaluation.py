@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from diloco_cli.protocol.actions import Effects
-from diloco_cli.protocol.coordinator.membership import Member, Roster
-from diloco_cli.protocol.messages import Evaluate, Evaluated, Stamp
-from diloco_cli.protocol.settings import Rules
+from diloco_cli.protocol.actions import ActionQueue
+from diloco_cli.protocol.coordinator.membership import Member, Membership
+from diloco_cli.protocol.messages import Evaluate, Evaluated, Revision
+from diloco_cli.protocol.settings import ProtocolSettings
 
 
 @dataclass(frozen=True)
@@ -16,8 +16,8 @@ class _Pending:
 
 
 class Evaluations:
-    def __init__(self, rules: Rules, roster: Roster, effects: Effects) -> None:
-        self._rules, self._roster, self._effects = rules, roster, effects
+    def __init__(self, settings: ProtocolSettings, membership: Membership, actions: ActionQueue) -> None:
+        self._settings, self._membership, self._actions = settings, membership, actions
         self._pending: _Pending | None = None
         self._ticket = 0
         self._last_mark: int | None = None
@@ -33,14 +33,14 @@ class Evaluations:
             return
         self._pending = None
         self._last_mark = self._mark(pending.tokens)
-        self._effects.record("eval", loss=result.loss, tokens=pending.tokens, by=member.name, final=pending.final)
+        self._actions.record("eval", loss=result.loss, tokens=pending.tokens, by=member.name, final=pending.final)
         if pending.final:
             self.final_loss = result.loss
 
-    def advance(self, final_model: tuple[Stamp, ...] | None) -> None:
-        islands, tokens = self._roster.training, self._roster.tokens
+    def advance(self, final_model: tuple[Revision, ...] | None) -> None:
+        islands, tokens = self._membership.training, self._membership.tokens
         self._last_mark = self._mark(tokens) if self._last_mark is None else self._last_mark
-        is_due = final_model is not None or self._last_mark < self._mark(tokens) < self._rules.evaluations
+        is_due = final_model is not None or self._last_mark < self._mark(tokens) < self._settings.evaluations
         if is_due and islands and self._pending is None and self.final_loss is None:
             member = islands[self._ticket % len(islands)]
             self._ticket += 1
@@ -48,4 +48,4 @@ class Evaluations:
             member.send(Evaluate(self._ticket, final_model))
 
     def _mark(self, tokens: int) -> int:
-        return tokens * self._rules.evaluations // self._rules.budget
+        return tokens * self._settings.evaluations // self._settings.budget

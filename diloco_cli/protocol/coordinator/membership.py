@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from diloco_cli.protocol.actions import Effects, Send
+from diloco_cli.protocol.actions import ActionQueue, Send
 from diloco_cli.protocol.messages import Hello, Stepped, ToIsland
-from diloco_cli.protocol.settings import Rules
-from diloco_cli.protocol.state import Memory
+from diloco_cli.protocol.settings import ProtocolSettings
+from diloco_cli.protocol.state import CoordinatorState
 
 
 @dataclass(eq=False)
@@ -16,7 +16,7 @@ class Member:
 
     hello: Hello
     connection: int
-    effects: Effects
+    actions: ActionQueue
     admitted: float
     heard: float
     progressed: float
@@ -39,21 +39,21 @@ class Member:
         return len(self.name), self.name
 
     def send(self, message: ToIsland) -> None:
-        self.effects.add(Send(self.connection, message))
+        self.actions.add(Send(self.connection, message))
 
 
-class Roster:
-    def __init__(self, rules: Rules, memory: Memory, now: float) -> None:
-        self._rules = rules
-        self._startup_deadline = now + rules.queue_seconds + rules.failure.startup_seconds
+class Membership:
+    def __init__(self, settings: ProtocolSettings, state: CoordinatorState, now: float) -> None:
+        self._settings = settings
+        self._startup_deadline = now + settings.queue_seconds + settings.failure.startup_seconds
         self._newest: dict[str, tuple[int, int]] = {}
-        self._tokens: dict[str, int] = {}  # of each island's newest life
-        self.awaited = set(rules.islands)
+        self._tokens: dict[str, int] = {}  # of each island's newest incarnation
+        self.awaited = set(settings.islands)
         self.members: dict[int, Member] = {}  # by connection
         self.training: list[Member] = []  # in merge order
-        self.benched: set[str] = set()  # stragglers, which get a seat only if no other island wants it
-        self.steps = dict(memory.steps)  # the last of each island, over all its lives
-        self._checkpointed_tokens = memory.tokens
+        self.demoted: set[str] = set()  # stragglers, which get an active slot only if no other island wants it
+        self.steps = dict(state.steps)  # the last of each island, over all its incarnations
+        self._checkpointed_tokens = state.tokens
         self._last_heard_tokens = 0  # the highest count that an earlier syncer gave an island
         self._unheard_tokens = 0  # what islands have trained since
         self._new_tokens = 0
@@ -66,33 +66,33 @@ class Roster:
     def in_step(self) -> list[Member]:
         """Those that rounds wait for. Where the others are no quorum, nobody is excluded."""
         others = [member for member in self.training if not member.excluded]
-        return others if len(others) >= self._rules.failure.quorum else self.training
+        return others if len(others) >= self._settings.failure.quorum else self.training
 
     def named(self, name: str) -> Member | None:
         return next((member for member in self.members.values() if member.name == name), None)
 
     def is_stale(self, hello: Hello) -> bool:
-        return (hello.life, hello.attempt) <= self._newest.get(hello.island, (-1, -1))
+        return (hello.incarnation, hello.attempt) <= self._newest.get(hello.island, (-1, -1))
 
     def objection(self, hello: Hello) -> str | None:
         """Why this island cannot be part of the run."""
-        ours, theirs = self._rules.settings, hello.settings
+        ours, theirs = self._settings.shared, hello.settings
         for key in sorted(ours.keys() | theirs.keys()):
             if ours.get(key) != theirs.get(key):
                 return f"it has {key}={theirs.get(key)}, but the run has {key}={ours.get(key)}"
-        if len(hello.anchors) != self._rules.method.fragments:
-            return f"it holds {len(hello.anchors)} fragments, not {self._rules.method.fragments}"
+        if len(hello.anchors) != self._settings.method.fragments:
+            return f"it holds {len(hello.anchors)} fragments, not {self._settings.method.fragments}"
         return None
 
     def admit(self, member: Member) -> None:
         hello = member.hello
-        if hello.life != self._newest.get(member.name, (-1, -1))[0]:
+        if hello.incarnation != self._newest.get(member.name, (-1, -1))[0]:
             self._tokens[member.name] = hello.tokens
             if hello.tokens:
                 self._last_heard_tokens = max(self._last_heard_tokens, hello.usage.tokens)
                 self._unheard_tokens += max(0, hello.step - hello.usage.step) * self.tokens_per_step(member)
         self._count_tokens(member, hello.tokens)
-        self._newest[member.name] = hello.life, hello.attempt
+        self._newest[member.name] = hello.incarnation, hello.attempt
         self.awaited.discard(member.name)
         self.members[member.connection] = member
 
@@ -109,15 +109,18 @@ class Roster:
         member.paused = False
         self._count_tokens(member, report.tokens)
 
-    def _count_tokens(self, member: Member, in_this_life: int) -> None:
-        new = max(0, in_this_life - self._tokens[member.name])
+    def _count_tokens(self, member: Member, in_this_incarnation: int) -> None:
+        new = max(0, in_this_incarnation - self._tokens[member.name])
         self._tokens[member.name] += new
         self._new_tokens += new
 
     def tokens_per_step(self, member: Member) -> int:
         hello = member.hello
         return (
-            hello.batch_size * (member.microbatches or hello.microbatches) // hello.microbatches * self._rules.seq_len
+            hello.batch_size
+            * (member.microbatches or hello.microbatches)
+            // hello.microbatches
+            * self._settings.seq_len
         )
 
     def never_started(self, now: float) -> list[str]:
@@ -127,7 +130,7 @@ class Roster:
         return late
 
     def overdue(self, now: float) -> Iterator[tuple[Member, str]]:
-        failure = self._rules.failure
+        failure = self._settings.failure
         for member in list(self.members.values()):
             if now >= member.heard + failure.heartbeat_seconds:
                 yield member, f"silent for {failure.heartbeat_seconds:g} s"
@@ -136,7 +139,7 @@ class Roster:
 
     @property
     def deadline(self) -> float:
-        failure, members = self._rules.failure, self.members.values()
+        failure, members = self._settings.failure, self.members.values()
         return min(
             self._startup_deadline if self.awaited else math.inf,
             min((member.heard for member in members), default=math.inf) + failure.heartbeat_seconds,

@@ -5,7 +5,7 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from diloco_cli.protocol.coordinator.membership import Member
-from diloco_cli.protocol.settings import Rules
+from diloco_cli.protocol.settings import ProtocolSettings
 
 # Islands reach their step boundaries up to one step apart. The rest is room for jitter.
 MAX_GRACE_STEPS = 1.5
@@ -24,7 +24,7 @@ class Average:
 
 
 @dataclass
-class _Timing:
+class _IslandPace:
     step_seconds: Average = field(default_factory=Average)
     delays: deque[float] = field(default_factory=lambda: deque(maxlen=12))
 
@@ -34,20 +34,20 @@ class _Timing:
         return max([self.step_seconds.value, *sorted(self.delays)[-2:-1]])
 
 
-class Pace:
+class Pacing:
     """Rounds follow the step time of the K-th fastest island, not its steps, so its death leaves no gap."""
 
-    def __init__(self, rules: Rules) -> None:
-        self._method = rules.method
-        self._quorum = rules.failure.quorum
-        self._timings: dict[Member, _Timing] = {}
+    def __init__(self, settings: ProtocolSettings) -> None:
+        self._method = settings.method
+        self._quorum = settings.failure.quorum
+        self._timings: dict[Member, _IslandPace] = {}
         self._last_opening: float | None = None
         self.step_seconds = 0.0
         self.quorum_wait = Average()
         self.sync_time = Average()
 
     def join(self, member: Member, now: float) -> None:
-        self._timings[member] = _Timing()
+        self._timings[member] = _IslandPace()
         if self._last_opening is None:
             self._last_opening = now
 

@@ -3,7 +3,7 @@
 import itertools
 from dataclasses import dataclass
 
-from diloco_cli.protocol.actions import Effects
+from diloco_cli.protocol.actions import ActionQueue
 from diloco_cli.protocol.coordinator.membership import Member
 
 PHASES = ("detect", "schedule", "start", "restore", "first_merge")
@@ -16,9 +16,9 @@ class _Recovery:
     by: Member | None = None
 
 
-class Recoveries:
-    def __init__(self, effects: Effects) -> None:
-        self._effects = effects
+class RecoveryTimer:
+    def __init__(self, actions: ActionQueue) -> None:
+        self._actions = actions
         self._islands: dict[str, _Recovery] = {}
         self._syncer: _Recovery | None = None
 
@@ -38,8 +38,8 @@ class Recoveries:
         elif member.training:
             self._islands[member.name] = _Recovery(member.name, [fault, now])
 
-    def seated(self, member: Member) -> str | None:
-        """The island whose place this one takes: its own earlier life if it can, or the longest vacancy."""
+    def activated(self, member: Member) -> str | None:
+        """The island whose place this one takes: its own earlier incarnation if it can, or the longest vacancy."""
         vacant = [recovery for recovery in self._islands.values() if recovery.by is None]
         own = [recovery for recovery in vacant if recovery.lost == member.name]
         if (recovery := next(iter(own if member.hello.extra else own + vacant), None)) is None:
@@ -67,4 +67,4 @@ class Recoveries:
         # A phase that was over before the one before it, as a standby's start is, took no time.
         marks = list(itertools.accumulate([*recovery.marks, now], max))
         phases = {phase: end - start for phase, (start, end) in zip(PHASES, itertools.pairwise(marks), strict=True)}
-        self._effects.record("recovery", lost=recovery.lost, by=by, seconds=now - marks[0], phases=phases)
+        self._actions.record("recovery", lost=recovery.lost, by=by, seconds=now - marks[0], phases=phases)

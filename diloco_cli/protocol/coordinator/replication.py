@@ -3,17 +3,17 @@
 from dataclasses import dataclass, field
 
 from diloco_cli.protocol.coordinator.membership import Member
-from diloco_cli.protocol.messages import Copy, Fetch, Stamp
+from diloco_cli.protocol.messages import Copy, Fetch, Revision
 
 
 @dataclass
-class _Replica:
-    stamps: list[Stamp | None]  # what the island holds once everything sent to it has arrived
+class _IslandCopy:
+    revisions: list[Revision | None]  # what the island holds once everything sent to it has arrived
     unchecked: set[int]
     in_transit: set[int] = field(default_factory=set)
 
 
-class Copies:
+class Replication:
     """A syncer takes each fragment from its checkpoint or an island, whichever is newer, and corrects the rest."""
 
     def __init__(self, count: int, checkpointed: dict[int, Copy], in_transit: int) -> None:
@@ -21,7 +21,7 @@ class Copies:
         self._in_transit = in_transit
         self._count = count
         self._checkpointed = checkpointed
-        self._replicas: dict[Member, _Replica] = {}
+        self._replicas: dict[Member, _IslandCopy] = {}
         self._fetching: dict[int, Member] = {}
         self._last_updates: dict[int, Copy] = {}
         self.fragments: dict[int, Copy] = {}
@@ -36,18 +36,20 @@ class Copies:
         missing = (i for i in range(self._count) if i not in self.fragments and i not in self._checkpointed)
         replicas = self._replicas.values()
         return (
-            bool(replicas) and not self.complete and any(not any(each.stamps[i] for each in replicas) for i in missing)
+            bool(replicas)
+            and not self.complete
+            and any(not any(each.revisions[i] for each in replicas) for i in missing)
         )
 
     @property
-    def stamps(self) -> tuple[Stamp, ...]:
-        return tuple(copy.stamp for copy in self.snapshot())
+    def revisions(self) -> tuple[Revision, ...]:
+        return tuple(copy.revision for copy in self.copies())
 
-    def snapshot(self) -> tuple[Copy, ...]:
+    def copies(self) -> tuple[Copy, ...]:
         return tuple(self.fragments[index] for index in range(self._count))
 
     def join(self, member: Member) -> None:
-        self._replicas[member] = _Replica(list(member.hello.anchors), unchecked=set(range(self._count)))
+        self._replicas[member] = _IslandCopy(list(member.hello.anchors), unchecked=set(range(self._count)))
 
     def leave(self, member: Member) -> None:
         del self._replicas[member]
@@ -67,21 +69,21 @@ class Copies:
         self._replicas[member].in_transit.discard(fragment)
 
     def distrust(self, member: Member, fragment: int) -> None:
-        self._replicas[member].stamps[fragment] = None
+        self._replicas[member].revisions[fragment] = None
         self._replicas[member].unchecked.add(fragment)
         if self._fetching.get(fragment) is member:
             del self._fetching[fragment]
 
     def replace(self, copy: Copy, update: memoryview) -> set[Member]:
         """Installs a merged fragment. Returns the islands that its update takes there; the rest await a copy."""
-        base = self.fragments[copy.fragment].stamp
+        base = self.fragments[copy.fragment].revision
         self.fragments[copy.fragment] = copy
         # Kept for islands that miss up to one cycle, where that is much cheaper than the copy.
         if 3 * len(update) <= len(copy.payload):
-            self._last_updates[copy.fragment] = Copy(copy.fragment, copy.stamp, base, update)
-        followers = {m for m, replica in self._replicas.items() if replica.stamps[copy.fragment] == base}
+            self._last_updates[copy.fragment] = Copy(copy.fragment, copy.revision, base, update)
+        followers = {m for m, replica in self._replicas.items() if replica.revisions[copy.fragment] == base}
         for member in followers:
-            self._replicas[member].stamps[copy.fragment] = copy.stamp
+            self._replicas[member].revisions[copy.fragment] = copy.revision
         return followers
 
     def advance(self) -> None:
@@ -90,11 +92,11 @@ class Copies:
         for member, replica in self._replicas.items():
             for index in sorted(index for index in replica.unchecked if index in self.fragments):
                 copy, update = self.fragments[index], self._last_updates.get(index)
-                if replica.stamps[index] != copy.stamp:
+                if replica.revisions[index] != copy.revision:
                     if len(replica.in_transit) >= self._in_transit:
                         continue
-                    member.send(update if update and update.base == replica.stamps[index] else copy)
-                    replica.stamps[index] = copy.stamp
+                    member.send(update if update and update.base == replica.revisions[index] else copy)
+                    replica.revisions[index] = copy.revision
                     replica.in_transit.add(index)
                 replica.unchecked.remove(index)
 
@@ -104,9 +106,11 @@ class Copies:
         for index in range(self._count):
             if index in self.fragments or index in self._fetching or not islands:
                 continue
-            versions = {member: stamp.version for member in islands if (stamp := self._replicas[member].stamps[index])}
+            versions = {
+                member: revision.version for member in islands if (revision := self._replicas[member].revisions[index])
+            }
             saved = self._checkpointed.get(index)
-            if saved and all(version <= saved.stamp.version for version in versions.values()):
+            if saved and all(version <= saved.revision.version for version in versions.values()):
                 self.fragments[index] = self._checkpointed.pop(index)
             elif versions and len(self._fetching) < self._in_transit:
                 self._fetching[index] = max(versions, key=versions.__getitem__)

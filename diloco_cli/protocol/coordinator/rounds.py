@@ -1,6 +1,6 @@
 """Rounds: opening them, collecting contributions, and publishing the result.
 
-Round r merges fragment r mod P. Rounds close in order, and one is merged at a time. Under a blocking method
+Round r merges fragment r mod P. Rounds close in order, and one is merged at a time. Under a synchronous method
 islands answer by the timetable without being asked, and a round waits for all of them; so does every round
 once the budget is used.
 """
@@ -10,12 +10,12 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from diloco_cli.protocol.actions import Effects, Merge, Merged
-from diloco_cli.protocol.coordinator.membership import Member, Roster
-from diloco_cli.protocol.coordinator.pacing import Pace
-from diloco_cli.protocol.coordinator.replication import Copies
-from diloco_cli.protocol.messages import Contribution, Copy, Request, Stamp, Update, Usage, Version
-from diloco_cli.protocol.settings import Rules
+from diloco_cli.protocol.actions import ActionQueue, Merge, Merged
+from diloco_cli.protocol.coordinator.membership import Member, Membership
+from diloco_cli.protocol.coordinator.pacing import Pacing
+from diloco_cli.protocol.coordinator.replication import Replication
+from diloco_cli.protocol.messages import Contribution, Copy, Request, Revision, Update, Usage, Version
+from diloco_cli.protocol.settings import ProtocolSettings
 
 
 def merge_weights(contributions: list[Contribution]) -> tuple[float, ...]:
@@ -42,16 +42,23 @@ class _Closed:
 
 
 class Rounds:
-    def __init__(self, rules: Rules, epoch: int, roster: Roster, copies: Copies, effects: Effects) -> None:
-        self._rules, self._epoch = rules, epoch
-        self._roster, self._copies, self._effects = roster, copies, effects
+    def __init__(
+        self,
+        settings: ProtocolSettings,
+        epoch: int,
+        membership: Membership,
+        replication: Replication,
+        actions: ActionQueue,
+    ) -> None:
+        self._settings, self._epoch = settings, epoch
+        self._membership, self._replication, self._actions = membership, replication, actions
         self._rounds: defaultdict[int, _Round] = defaultdict(_Round)
         self._asked_late: dict[int, dict[Member, float]] = {}  # by fragment, to time answers that missed
         self._merging: _Closed | None = None
         self._opened = 0
         self._final_streak = 0
         self._timetable: Usage | None = None
-        self.pace = Pace(rules)
+        self.pacing = Pacing(settings)
         self.completed = 0
         self.draining = False
         self.deadline = math.inf
@@ -68,47 +75,47 @@ class Rounds:
     @property
     def settled(self) -> bool:
         """Every fragment has had a round since all islands stopped stepping."""
-        return self._final_streak >= self._rules.method.fragments and self.idle
+        return self._final_streak >= self._settings.method.fragments and self.idle
 
     def begin(self, first_round: int, timetable: Usage | None) -> None:
         self.completed = self._opened = first_round
         self._timetable = timetable
 
     def usage(self, members: Iterable[Member]) -> dict[Member, Usage]:
-        """Blocking methods count from the timetable: their schedule must not depend on when reports arrive."""
-        tokens, per_step = self._roster.tokens, self._fleet_tokens_per_step()
-        if not self._rules.method.blocking:
+        """Synchronous methods count from the timetable: their schedule must not depend on when reports arrive."""
+        tokens, per_step = self._membership.tokens, self._fleet_tokens_per_step()
+        if not self._settings.method.is_synchronous:
             return {member: Usage(member.step, tokens, per_step) for member in members}
         if self._timetable is None:
-            self._timetable = Usage(max(each.step for each in self._roster.training), tokens, per_step)
+            self._timetable = Usage(max(each.step for each in self._membership.training), tokens, per_step)
         return dict.fromkeys(members, self._timetable)
 
     def leave(self, member: Member) -> None:
-        self.pace.leave(member)
+        self.pacing.leave(member)
         for round in self._rounds.values():
             for by_member in (round.asked, round.answers, round.arrivals):
                 by_member.pop(member, None)
 
     def accept(self, member: Member, contribution: Contribution, now: float) -> None:
-        number, fragment = contribution.round, self._rules.fragment(contribution.round)
+        number, fragment = contribution.round, self._settings.fragment(contribution.round)
         if number < self.closed:
             if (asked := self._asked_late.get(fragment, {}).pop(member, None)) is not None:
-                self.pace.answered(member, now - asked)
+                self.pacing.answered(member, now - asked)
             return
-        if number >= self.completed + self._rules.method.fragments or member in self._rounds[number].answers:
+        if number >= self.completed + self._settings.method.fragments or member in self._rounds[number].answers:
             return
         if contribution.steps and contribution.base != self._base(number):
             return
         round = self._rounds[number]
         round.answers[member], round.arrivals[member] = contribution, now
         if member in round.asked:
-            self.pace.answered(member, now - round.asked[member])
+            self.pacing.answered(member, now - round.asked[member])
         self.draining |= contribution.final
 
     def advance(self, now: float) -> None:
-        self.pace.update()
+        self.pacing.update()
         while True:
-            scheduled = math.inf if self._rules.method.blocking else min(self._open(now), self._ask(now))
+            scheduled = math.inf if self._settings.method.is_synchronous else min(self._open(now), self._ask(now))
             closing, reason = self._closing_time()
             if closing > now:
                 self.deadline = min(scheduled, closing)
@@ -119,34 +126,34 @@ class Rounds:
         """Sends the update to everyone, and returns the islands that were merged."""
         assert self._merging is not None, "a merge that nobody asked for"
         closed, number, base = self._merging, self.completed, self._base(self.completed)
-        fragment = self._rules.fragment(number)
-        stamp = Stamp(Version(self._epoch, number), result.checksum)
+        fragment = self._settings.fragment(number)
+        revision = Revision(Version(self._epoch, number), result.checksum)
         contributions = list(closed.merged.values())
         weights = merge_weights(contributions)
-        self._effects.tape(  # before anyone is sent the result
+        self._actions.tape(  # before anyone is sent the result
             "round",
             fragment=fragment,
             base=base.version,
-            stamp=stamp,
+            stamp=revision,
             parts=[(member.name, each.origin) for member, each in closed.merged.items()],
             weights=weights,
-            tokens=self._roster.tokens,
+            tokens=self._membership.tokens,
         )
-        followers = self._copies.replace(Copy(fragment, stamp, payload=result.values), result.update)
-        for member, usage in self.usage(self._roster.members.values()).items():
+        followers = self._replication.replace(Copy(fragment, revision, payload=result.values), result.update)
+        for member, usage in self.usage(self._membership.members.values()).items():
             if member in followers:
-                member.send(Update(number, base, usage, save, stamp, member in closed.merged, result.update))
+                member.send(Update(number, base, usage, save, revision, member in closed.merged, result.update))
             else:
                 member.send(Update(number, base, usage, save))
-        self.pace.sync_time.add(now - closed.time)
-        self._effects.record(
+        self.pacing.sync_time.add(now - closed.time)
+        self._actions.record(
             "round",
             round=number,
             fragment=fragment,
             islands=[member.name for member in closed.merged],
             weights=weights,
             steps=[each.steps for each in contributions],
-            kept_seconds=[each.seconds / self._rules.method.fragments for each in contributions],
+            kept_seconds=[each.seconds / self._settings.method.fragments for each in contributions],
             reason=closed.reason,
             merge_seconds=now - closed.time,
             gradient_norm=result.gradient_norm,
@@ -157,43 +164,43 @@ class Rounds:
         self.completed += 1
         return list(closed.merged)
 
-    def _base(self, number: int) -> Stamp:
-        return self._copies.fragments[self._rules.fragment(number)].stamp
+    def _base(self, number: int) -> Revision:
+        return self._replication.fragments[self._settings.fragment(number)].revision
 
     def _fleet_tokens_per_step(self) -> int:
-        islands = self._roster.in_step if self._rules.method.blocking else self._roster.training
-        return sum(self._roster.tokens_per_step(member) for member in islands)
+        islands = self._membership.in_step if self._settings.method.is_synchronous else self._membership.training
+        return sum(self._membership.tokens_per_step(member) for member in islands)
 
     def _is_holding_back(self) -> bool:
         """An update that lands after the last step would overwrite steps that no later round can bring back."""
-        steps_needed = self._rules.method.overlap + 2
-        near_end = self._roster.tokens + steps_needed * self._fleet_tokens_per_step() >= self._rules.budget
-        return near_end and not any(member.paused for member in self._roster.training)
+        steps_needed = self._settings.method.overlap + 2
+        near_end = self._membership.tokens + steps_needed * self._fleet_tokens_per_step() >= self._settings.budget
+        return near_end and not any(member.paused for member in self._membership.training)
 
     def _open(self, now: float) -> float:
         """Opens the rounds that are due, and returns when the next one is."""
-        while self._opened < self.completed + self._rules.window:
+        while self._opened < self.completed + self._settings.window:
             if self.draining:
-                if self._opened - self.closed >= self._rules.method.fragments - self._final_streak:
+                if self._opened - self.closed >= self._settings.method.fragments - self._final_streak:
                     break
             elif self._is_holding_back():
                 break
-            elif self.pace.next_opening > now:
-                return self.pace.next_opening
+            elif self.pacing.next_opening > now:
+                return self.pacing.next_opening
             round = self._rounds[self._opened]
-            round.opened, round.grace = now, self.pace.grace()
-            self.pace.opened(now)
+            round.opened, round.grace = now, self.pacing.grace()
+            self.pacing.opened(now)
             self._opened += 1
         return math.inf
 
     def _ask(self, now: float) -> float:
         """Sends the requests that are due, and returns when the next one is."""
         next_time = math.inf
-        opening = math.inf if self.draining or self._is_holding_back() else max(now, self.pace.next_opening)
-        for member, lead in self.pace.leads().items():
-            for number in range(self.closed, self.completed + self._rules.method.fragments):
+        opening = math.inf if self.draining or self._is_holding_back() else max(now, self.pacing.next_opening)
+        for member, lead in self.pacing.leads().items():
+            for number in range(self.closed, self.completed + self._settings.method.fragments):
                 if (ahead := number - self._opened) >= 0:
-                    time = opening + ahead * self.pace.interval - lead if lead else math.inf
+                    time = opening + ahead * self.pacing.interval - lead if lead else math.inf
                     if time > now:
                         next_time = min(next_time, time)
                         break
@@ -206,45 +213,45 @@ class Rounds:
     def _closing_time(self) -> tuple[float, str]:
         """When the oldest open round can close, given the answers so far, and why."""
         never = math.inf, ""
-        round, live = self._rounds[self.closed], len(self._roster.training)
-        quorum = 1 if self.draining else self._rules.failure.quorum
-        blocking = self._rules.method.blocking
-        if not self.idle or self.settled or live < quorum or (round.opened is None and not blocking):
+        round, live = self._rounds[self.closed], len(self._membership.training)
+        quorum = 1 if self.draining else self._settings.failure.quorum
+        is_synchronous = self._settings.method.is_synchronous
+        if not self.idle or self.settled or live < quorum or (round.opened is None and not is_synchronous):
             return never
         if len(round.answers) == live:
             return -math.inf, "every island answered"
-        if not self.draining and all(member in round.answers for member in self._roster.in_step):
+        if not self.draining and all(member in round.answers for member in self._membership.in_step):
             return -math.inf, "every island but the stragglers answered"
-        if blocking or self.draining or len(round.answers) < quorum:
+        if is_synchronous or self.draining or len(round.answers) < quorum:
             return never
         return self._quorum_time(round) + round.grace, "the grace window ended"
 
     def _quorum_time(self, round: _Round) -> float:
         """An island that was asked early must not start the grace window before the others can answer."""
         assert round.opened is not None
-        on_time = round.opened + self.pace.step_seconds
+        on_time = round.opened + self.pacing.step_seconds
         times = (max(t, on_time) if round.asked.get(m, t) < round.opened else t for m, t in round.arrivals.items())
-        return sorted(times)[self._rules.failure.quorum - 1]
+        return sorted(times)[self._settings.failure.quorum - 1]
 
     def _close(self, reason: str, now: float) -> None:
-        number, fragment = self.closed, self._rules.fragment(self.closed)
+        number, fragment = self.closed, self._settings.fragment(self.closed)
         round = self._rounds.pop(number)
         answers = round.answers
         self._asked_late[fragment] = {m: time for m, time in round.asked.items() if m not in answers}
         self._final_streak = self._final_streak + 1 if all(each.final for each in answers.values()) else 0
         if round.opened is not None and not self.draining:
-            self.pace.quorum_wait.add(min(now, self._quorum_time(round)) - round.opened)
+            self.pacing.quorum_wait.add(min(now, self._quorum_time(round)) - round.opened)
         if self._timetable:
             step = max(each.step for each in answers.values())
             self._timetable = Usage(step, self._timetable.at(step), self._fleet_tokens_per_step())
 
-        merged = {m: answers[m] for m in self._roster.training if m in answers and answers[m].steps}
+        merged = {m: answers[m] for m in self._membership.training if m in answers and answers[m].steps}
         if merged:
             self._merging = _Closed(now, reason, merged)
             payloads = tuple(each.payload for each in merged.values())
-            values = self._copies.fragments[fragment].payload
-            self._effects.add(Merge(fragment, values, payloads, merge_weights(list(merged.values()))))
+            values = self._replication.fragments[fragment].payload
+            self._actions.add(Merge(fragment, values, payloads, merge_weights(list(merged.values()))))
         else:
-            for member, usage in self.usage(self._roster.training).items():
+            for member, usage in self.usage(self._membership.training).items():
                 member.send(Update(number, self._base(number), usage))
             self.completed += 1

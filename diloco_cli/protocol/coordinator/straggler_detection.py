@@ -38,8 +38,8 @@ class Finding(NamedTuple):
     host: int | None
 
 
-class Gauge:
-    """The timings of one life of one island."""
+class StepTimes:
+    """The timings of one incarnation of one island."""
 
     def __init__(self, kind: str, shares_cores: bool) -> None:
         self.kind = kind
@@ -50,7 +50,7 @@ class Gauge:
         self._recent: deque[Stepped] = deque(maxlen=_PAUSE_WINDOW)
         self._round_trips: deque[float] = deque(maxlen=_ROUND_TRIPS)
         self._best_round_trip = float("inf")
-        self.level: Cost | None = None
+        self.current: Cost | None = None
         self.baseline: Cost | None = None
 
     def link_timed(self, seconds: float) -> None:
@@ -72,8 +72,8 @@ class Gauge:
             self._first.append(self._samples[-1])
             self.baseline = _median(self._first)
         if len(self._samples) >= WINDOW:
-            self.level = self._level()
-        return self.level is not None
+            self.current = self._current()
+        return self.current is not None
 
     def host_behind(self, cause: Cause) -> int | None:
         """The one that has most often taken longest over that part, weighted by how long."""
@@ -85,37 +85,37 @@ class Gauge:
             seconds[share.host] = seconds.get(share.host, 0) + share.seconds**2
         return max(seconds, key=seconds.__getitem__)
 
-    def _level(self) -> Cost:
+    def _current(self) -> Cost:
         """A lone long step is a pause. One is forgiven, and the rest are spread over a longer window."""
         samples, calm, pauses = list(self._samples), list[Cost](), list[Cost]()
         for index, sample in enumerate(samples):
             neighbours = [*samples[max(0, index - 1) : index], *samples[index + 1 : index + 2]]
             (pauses if sample.total > 2 * max(each.total for each in neighbours) else calm).append(sample)
         usual = _sum(calm[-WINDOW:], len(calm[-WINDOW:]))
-        level = _sum([usual, _sum(sorted(pauses)[:-1], _PAUSE_WINDOW)], 1)
+        current = _sum([usual, _sum(sorted(pauses)[:-1], _PAUSE_WINDOW)], 1)
         # The quickest of several, since any one may have queued behind a fragment.
         delay = min(self._round_trips) - self._best_round_trip if self._round_trips else 0.0
-        return level._replace(total=level.total + delay, network=delay)
+        return current._replace(total=current.total + delay, network=delay)
 
 
-def examine(gauge: Gauge, others: Sequence[Gauge], policy: Stragglers) -> Finding:
-    assert gauge.level and gauge.baseline
-    level = gauge.level
-    measured = [(each.kind, each.level, each.baseline) for each in others if each.level and each.baseline]
+def examine(times: StepTimes, others: Sequence[StepTimes], policy: Stragglers) -> Finding:
+    assert times.current and times.baseline
+    current = times.current
+    measured = [(each.kind, each.current, each.baseline) for each in others if each.current and each.baseline]
     # An island that has become faster does not make the rest slow.
     slowdowns = [max(1.0, now.total / usual.total) for _, now, usual in measured] or [1.0]
-    comparisons = [(*_compare(level.total / gauge.baseline.total, slowdowns, policy), gauge.baseline)]
-    if alike := [now for kind, now, _ in measured if kind == gauge.kind]:
-        comparisons.append((*_compare(level.total, [each.total for each in alike], policy), _median(alike)))
+    comparisons = [(*_compare(current.total / times.baseline.total, slowdowns, policy), times.baseline)]
+    if alike := [now for kind, now, _ in measured if kind == times.kind]:
+        comparisons.append((*_compare(current.total, [each.total for each in alike], policy), _median(alike)))
     is_outlier, slowdown, reference = max(comparisons)
     excess: dict[Cause, float] = {
-        "input": level.input - reference.input,
-        "contention": level.contention - reference.contention,
-        "network": level.network - reference.network,
+        "input": current.input - reference.input,
+        "contention": current.contention - reference.contention,
+        "network": current.network - reference.network,
     }
-    excess["device"] = level.total * (1 - 1 / slowdown) - sum(max(0.0, each) for each in excess.values())
+    excess["device"] = current.total * (1 - 1 / slowdown) - sum(max(0.0, each) for each in excess.values())
     cause = max(excess, key=excess.__getitem__)
-    return Finding(slowdown, is_outlier, cause, gauge.host_behind(cause) if is_outlier else None)
+    return Finding(slowdown, is_outlier, cause, times.host_behind(cause) if is_outlier else None)
 
 
 def _compare(own: float, others: list[float], policy: Stragglers) -> tuple[bool, float]:

@@ -1,112 +1,120 @@
-"""What is done about a straggler: one rung of the ladder at a time, and all of it undone once it recovers."""
+"""What is done about a straggler: it escalates one level at a time, and all of it undone once it recovers."""
 
 import math
 from dataclasses import dataclass
 
 from diloco_cli.protocol import messages as m
-from diloco_cli.protocol.actions import Effects
-from diloco_cli.protocol.coordinator.data_leases import Ledger
-from diloco_cli.protocol.coordinator.membership import Member, Roster
-from diloco_cli.protocol.coordinator.straggler_detection import WINDOW, Finding, Gauge, examine
-from diloco_cli.protocol.settings import Rules
+from diloco_cli.protocol.actions import ActionQueue
+from diloco_cli.protocol.coordinator.data_leases import DataLeases
+from diloco_cli.protocol.coordinator.membership import Member, Membership
+from diloco_cli.protocol.coordinator.straggler_detection import WINDOW, Finding, StepTimes, examine
+from diloco_cli.protocol.settings import ProtocolSettings
 
-RUNGS = ("none", "report", "exclude", "reassign", "replace")
-_NONE, _REPORT, _EXCLUDE, _REASSIGN, _REPLACE = range(len(RUNGS))
+LEVELS = ("none", "report", "exclude", "reassign", "replace")
+_NONE, _REPORT, _EXCLUDE, _REASSIGN, _REPLACE = range(len(LEVELS))
 _CONFIRMATIONS = 4  # samples in a row before a report; it takes a whole window of good ones to recover
 
 
 @dataclass
 class _Case:
-    life: int
-    gauge: Gauge
-    rung: int = _NONE
+    incarnation: int
+    times: StepTimes
+    level: int = _NONE
     since: float = 0.0
     finding: Finding | None = None  # the last that made it an outlier
     streak: int = 0  # of bad samples if positive, of good ones if negative
-    microbatches: int | None = None  # with which it keeps pace under a blocking method
+    microbatches: int | None = None  # with which it keeps pace under a synchronous method
 
 
-class Ladder:
-    def __init__(self, rules: Rules, roster: Roster, ledger: Ledger, effects: Effects) -> None:
-        self._rules, self._roster, self._ledger, self._effects = rules, roster, ledger, effects
-        self._policy = policy = rules.failure.stragglers
-        is_cautious = rules.method.blocking or rules.failure.on_fault == "stop"
-        self._top = (_REPORT if is_cautious else _REPLACE) if policy.action == "auto" else RUNGS.index(policy.action)
+class Escalation:
+    def __init__(
+        self, settings: ProtocolSettings, membership: Membership, leases: DataLeases, actions: ActionQueue
+    ) -> None:
+        self._settings, self._membership, self._leases, self._actions = settings, membership, leases, actions
+        self._policy = policy = settings.failure.stragglers
+        is_cautious = settings.method.is_synchronous or settings.failure.on_fault == "stop"
+        self._top = (_REPORT if is_cautious else _REPLACE) if policy.action == "auto" else LEVELS.index(policy.action)
         self._cases: dict[str, _Case] = {}
         self._replacements, self._last_replacement = 0, -math.inf
 
     @property
     def has_intervened(self) -> bool:
-        return any(member.excluded or member.microbatches for member in self._roster.training)
+        return any(member.excluded or member.microbatches for member in self._membership.training)
 
     def admit(self, member: Member) -> None:
-        if member.name not in self._cases or self._cases[member.name].life != member.hello.life:
-            self._cases[member.name] = _Case(member.hello.life, Gauge(member.hello.kind, self._rules.share_cores))
-            self._roster.benched.discard(member.name)
+        if member.name not in self._cases or self._cases[member.name].incarnation != member.hello.incarnation:
+            self._cases[member.name] = _Case(
+                member.hello.incarnation, StepTimes(member.hello.kind, self._settings.share_cores)
+            )
+            self._membership.demoted.discard(member.name)
 
     def link_timed(self, member: Member, seconds: float) -> None:
-        self._cases[member.name].gauge.link_timed(seconds)
+        self._cases[member.name].times.link_timed(seconds)
 
     def stepped(self, member: Member, report: m.Stepped, now: float) -> None:
         case = self._cases[member.name]
-        if self._top == _NONE or not case.gauge.stepped(report):
+        if self._top == _NONE or not case.times.stepped(report):
             return
-        others = [self._cases[each.name].gauge for each in self._roster.training if each is not member]
-        finding = examine(case.gauge, others, self._policy)
+        others = [self._cases[each.name].times for each in self._membership.training if each is not member]
+        finding = examine(case.times, others, self._policy)
         if finding.is_outlier:
             case.finding, case.streak = finding, max(0, case.streak) + 1
         else:
             is_well = finding.slowdown < (1 + self._policy.slowdown) / 2
             case.streak = min(0, case.streak) - 1 if is_well else 0
-        if case.rung == _NONE and case.streak >= _CONFIRMATIONS:
+        if case.level == _NONE and case.streak >= _CONFIRMATIONS:
             self._move(member, case, _REPORT, now)
-        elif case.rung != _NONE and case.streak <= -WINDOW:
+        elif case.level != _NONE and case.streak <= -WINDOW:
             self._move(member, case, _NONE, now)
         self._enforce(member, case)
 
     def advance(self, now: float) -> list[tuple[Member, bool]]:
-        """Returns the islands that must give up their seat, and whether each also ends. They have been told."""
-        for member in self._roster.members.values():
+        """Returns the islands that must give up their active slot, and whether each also ends. They have been told."""
+        for member in self._membership.members.values():
             case = self._cases[member.name]
-            is_due = _NONE < case.rung < self._top and now >= case.since + self._policy.escalate_seconds
+            is_due = _NONE < case.level < self._top and now >= case.since + self._policy.escalate_seconds
             if not (is_due and case.streak > 0 and self._may_climb(member, case, now)):
                 continue
-            self._move(member, case, case.rung + 1, now)
-            if case.rung == _REPLACE:
+            self._move(member, case, case.level + 1, now)
+            if case.level == _REPLACE:
                 self._replacements, self._last_replacement = self._replacements + 1, now
                 member.send(m.Exit(False, "it straggles, and is replaced", blamed=self._host_name(member, case) or ""))
                 return [(member, True)]
-            if case.rung == _REASSIGN and self._has_stand_in(member):
-                self._roster.benched.add(member.name)
+            if case.level == _REASSIGN and self._has_stand_in(member):
+                self._membership.demoted.add(member.name)
                 member.send(m.StandBy())
                 return [(member, False)]
             self._enforce(member, case)
         return []
 
     def _may_climb(self, member: Member, case: _Case, now: float) -> bool:
-        others = sum(each is not member and not each.excluded for each in self._roster.training)
-        if case.rung + 1 == _REPLACE and (
+        others = sum(each is not member and not each.excluded for each in self._membership.training)
+        if case.level + 1 == _REPLACE and (
             self._replacements >= self._policy.max_replacements
             or now < self._last_replacement + self._policy.cooldown_seconds
         ):
             return False
-        return others >= self._rules.failure.quorum
+        return others >= self._settings.failure.quorum
 
     def _has_stand_in(self, member: Member) -> bool:
-        spare = (each for each in self._roster.members.values() if each.standing_by and not each.training)
+        spare = (each for each in self._membership.members.values() if each.standing_by and not each.training)
         return (
-            member.training and not member.hello.extra and any(each.name not in self._roster.benched for each in spare)
+            member.training
+            and not member.hello.extra
+            and any(each.name not in self._membership.demoted for each in spare)
         )
 
-    def _move(self, member: Member, case: _Case, rung: int, now: float) -> None:
+    def _move(self, member: Member, case: _Case, level: int, now: float) -> None:
         assert case.finding is not None
-        case.rung, case.since, finding, whole = rung, now, case.finding, member.hello.microbatches
-        can_keep_pace = self._rules.method.blocking and finding.cause != "network" and whole >= finding.slowdown - 0.1
-        case.microbatches = max(1, int(whole / finding.slowdown)) if rung == _REASSIGN and can_keep_pace else None
-        self._effects.record(
+        case.level, case.since, finding, whole = level, now, case.finding, member.hello.microbatches
+        can_keep_pace = (
+            self._settings.method.is_synchronous and finding.cause != "network" and whole >= finding.slowdown - 0.1
+        )
+        case.microbatches = max(1, int(whole / finding.slowdown)) if level == _REASSIGN and can_keep_pace else None
+        self._actions.record(
             "straggler",
             island=member.name,
-            action=RUNGS[rung] if rung != _NONE else "recover",
+            action=LEVELS[level] if level != _NONE else "recover",
             cause=finding.cause,
             slowdown=finding.slowdown,
             host=finding.host if len(member.hello.hosts) > 1 else None,
@@ -121,13 +129,13 @@ class Ladder:
         """A new connection starts from nothing, so this is repeated."""
         if not member.training:
             return
-        member.excluded = case.rung >= _EXCLUDE and case.microbatches is None
+        member.excluded = case.level >= _EXCLUDE and case.microbatches is None
         if member.microbatches != case.microbatches:
             member.microbatches = case.microbatches
             member.send(m.Throttle(case.microbatches or member.hello.microbatches))
         was_short, member.on_short_lease = (
             member.on_short_lease,
-            case.rung >= _REASSIGN and not self._rules.method.blocking,
+            case.level >= _REASSIGN and not self._settings.method.is_synchronous,
         )
         if member.on_short_lease and not was_short:
-            self._ledger.recall(member)
+            self._leases.recall(member)

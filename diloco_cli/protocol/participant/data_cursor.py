@@ -5,7 +5,7 @@ from collections import deque
 from diloco_cli.protocol.messages import MAX_FINISHED_BLOCKS, Lease
 
 
-class Cursor:
+class DataCursor:
     """An island's place in its leases."""
 
     def __init__(self, block_size: int) -> None:

@@ -29,7 +29,7 @@ class Setup(msgspec.Struct, frozen=True):
 
 class Identity(NamedTuple):
     name: str
-    life: int
+    incarnation: int
     batch_size: int
     devices: int
     extra: bool = False
@@ -39,7 +39,7 @@ class Identity(NamedTuple):
     setup: str = ""
 
     @classmethod
-    def of(cls, spec: RunSpec, island: IslandSpec, life: int, hosts: Sequence[str] = ()) -> "Identity":
+    def of(cls, spec: RunSpec, island: IslandSpec, incarnation: int, hosts: Sequence[str] = ()) -> "Identity":
         shape, train = island.shape, spec.train.model_dump(include=_OWN_SETTINGS)
         setup = msgspec.json.encode(
             Setup(str(shape.slice), shape.mesh.sizes, shape.batch_size, shape.microbatches, train)
@@ -49,7 +49,7 @@ class Identity(NamedTuple):
         kind = f"{setup} {shape.hosts} {spec.train.min_step_seconds} {place}"
         return cls(
             island.name,
-            life,
+            incarnation,
             shape.batch_size,
             shape.devices,
             island.extra,

@@ -11,15 +11,15 @@ _KEPT_ENTRIES = 8192  # to be sent again on a new connection; a longer silence l
 _RUNS_IN_A_MESSAGE = 2**13  # which keeps it well within the limit on a header
 
 
-class Journal:
-    def __init__(self, life: int) -> None:
-        self._life, self._count, self._unsent = life, 0, 0
+class JournalBuffer:
+    def __init__(self, incarnation: int) -> None:
+        self._incarnation, self._count, self._unsent = incarnation, 0, 0
         self._most_runs = 1  # in any step
         self._entries: deque[m.Entry] = deque(maxlen=_KEPT_ENTRIES)
 
     @property
     def here(self) -> m.Origin:
-        return m.Origin(self._life, self._count)
+        return m.Origin(self._incarnation, self._count)
 
     def note(self, entry: m.Entry) -> None:
         self._entries.append(entry)
@@ -29,7 +29,7 @@ class Journal:
     def note_step(self, positions: Sequence[int], rate: float) -> None:
         runs = [list(run) for _, run in itertools.groupby(enumerate(positions), lambda pair: pair[1] - pair[0])]
         self._most_runs = max(self._most_runs, len(runs))
-        self.note(m.Took(tuple((run[0][1], len(run)) for run in runs), rate))
+        self.note(m.StepTaken(tuple((run[0][1], len(run)) for run in runs), rate))
 
     def start_over(self) -> None:
         """What the last connection carried may never have been recorded."""

@@ -8,36 +8,36 @@ from typing import NamedTuple
 
 from diloco_cli.algorithm.lr_schedule import learning_rate
 from diloco_cli.protocol import messages as m
-from diloco_cli.protocol.participant.data_cursor import Cursor
+from diloco_cli.protocol.participant.data_cursor import DataCursor
 from diloco_cli.protocol.participant.identity import Identity
-from diloco_cli.protocol.participant.journal import Journal
+from diloco_cli.protocol.participant.journal import JournalBuffer
 from diloco_cli.protocol.participant.tasks import Contribute, Overwrite, Restore, Say, Store, Task, Upload
-from diloco_cli.protocol.settings import Rules
-from diloco_cli.protocol.state import Place, Work
+from diloco_cli.protocol.settings import ProtocolSettings
+from diloco_cli.protocol.state import IslandSnapshot, Work
 
 
 class Step(NamedTuple):
     positions: list[int]  # in the run's order of sequences
     upcoming: list[int]  # those of the next step, if they are known
     progress: float  # share of the budget used once this step is done
-    warmth: float  # multiplies the learning rate while fresh moments settle
+    warmup_factor: float  # multiplies the learning rate while a fresh optimizer settles
     rate: float
 
 
 class Participant:
-    def __init__(self, rules: Rules, identity: Identity, checksums: list[int]) -> None:
-        self._rules, self._identity = rules, identity
-        self.anchors: list[m.Stamp | None] = [m.Stamp(m.INITIAL, checksum) for checksum in checksums]
+    def __init__(self, settings: ProtocolSettings, identity: Identity, checksums: list[int]) -> None:
+        self._settings, self._identity = settings, identity
+        self.anchors: list[m.Revision | None] = [m.Revision(m.INITIAL, checksum) for checksum in checksums]
         self.step = 0
         self._work = Work()
         self._work_at_update = [Work()] * len(checksums)
         self._seconds_at_answer = [0.0] * len(checksums)
         self._unsynced_steps = 0
         self._cold_steps = 0
-        self._cursor = Cursor(rules.block_size)
-        self._journal = Journal(identity.life)
+        self._cursor = DataCursor(settings.block_size)
+        self._journal = JournalBuffer(identity.incarnation)
         self._usage = m.Usage(0, 0, 0)
-        self._is_seated = self._stopped = False
+        self._is_active = self._stopped = False
         self._epoch = 0
         self._connection = -1
         self._forget_connection()
@@ -54,12 +54,12 @@ class Participant:
         identity = self._identity
         return m.Hello(
             island=identity.name,
-            life=identity.life,
+            incarnation=identity.incarnation,
             attempt=connection,
             batch_size=identity.batch_size,
             devices=identity.devices,
             extra=identity.extra,
-            settings=dict(self._rules.settings),
+            settings=dict(self._settings.shared),
             anchors=tuple(self.anchors),
             microbatches=identity.microbatches,
             kind=identity.kind,
@@ -67,7 +67,7 @@ class Participant:
             setup=identity.setup,
             age=age,
             epoch=self._epoch,
-            training=self._is_seated,
+            training=self._is_active,
             step=self.step,
             tokens=self._work.tokens,
             usage=self._usage,
@@ -80,7 +80,7 @@ class Participant:
         self._journal.start_over()
         self._requests: dict[int, m.Request] = {}  # by fragment
         self._next_round = 0
-        self._in_flight: dict[int, m.Contribution] = {}  # blocking rounds that were answered
+        self._in_flight: dict[int, m.Contribution] = {}  # synchronous rounds that were answered
         self._held_back: dict[int, m.Update] = {}  # their updates, until the step at which they apply
         self._set_here: set[int] = set()  # anchors that this connection has changed
         self._evaluation: m.Evaluate | None = None
@@ -95,8 +95,8 @@ class Participant:
         if not (self._welcomed or (isinstance(message, m.Exit) and message.failed)):
             return []
         match message:
-            case m.Fetch(fragment) if stamp := self.anchors[fragment]:
-                return [Upload(m.Copy(fragment, stamp))]
+            case m.Fetch(fragment) if revision := self.anchors[fragment]:
+                return [Upload(m.Copy(fragment, revision))]
             case m.Copy():
                 return [*self._install(message), Say(m.Copied(message.fragment))]
             case m.Start() if not self._started:
@@ -108,10 +108,12 @@ class Participant:
             case m.Throttle(microbatches) if microbatches <= self._identity.microbatches:
                 self._batch_size = self._identity.batch_size // self._identity.microbatches * microbatches
             case m.Request(round):
-                self._requests[self._rules.fragment(round)] = message
+                self._requests[self._settings.fragment(round)] = message
             case m.Update(round) if round in self._in_flight:
                 self._held_back[round] = message
-            case m.Update(round) if self._rules.method.blocking and self._started and round >= self._next_round:
+            case m.Update(round) if (
+                self._settings.method.is_synchronous and self._started and round >= self._next_round
+            ):
                 return self._skip_to(message)
             case m.Update():
                 return self._apply(message)
@@ -121,7 +123,7 @@ class Participant:
                 store = self._store(checkpoint)
                 return [*self._journal.send(), store]
             case m.StandBy():
-                self._is_seated = self._started = False
+                self._is_active = self._started = False
             case m.Drain():
                 self._stopped = True
             case m.Reset():
@@ -139,23 +141,23 @@ class Participant:
         return [Say(m.Mismatch(fragment))]
 
     def warm_up(self) -> None:
-        """For fresh moments in the middle of a run: their first steps would be far too large."""
-        self._cold_steps = self._rules.failure.warmup_steps
+        """For a fresh optimizer in the middle of a run: its first steps would be far too large."""
+        self._cold_steps = self._settings.failure.warmup_steps
 
-    def restored(self, moments: m.Moments) -> None:
-        self._journal.note(m.Restored(moments))
+    def restored(self, optimizer_state: m.SavedOptimizer) -> None:
+        self._journal.note(m.Restored(optimizer_state))
 
-    def return_to(self, place: Place) -> None:
-        self._cursor.take(place.cursor - self._cursor.used)
-        self._work_at_update = [self._work - since for since in place.since_update]
-        self._in_flight = {header.round: header for header in place.in_flight}
-        self._next_round += len(place.in_flight)
+    def return_to(self, snapshot: IslandSnapshot) -> None:
+        self._cursor.take(snapshot.cursor - self._cursor.used)
+        self._work_at_update = [self._work - since for since in snapshot.since_update]
+        self._in_flight = {header.round: header for header in snapshot.in_flight}
+        self._next_round += len(snapshot.in_flight)
 
     def answer(self, unsent: int) -> list[Task]:
         """What is due at this boundary, given how many earlier contributions the link has yet to send."""
         if not self._started:
             return []
-        tasks = self._follow_timetable() if self._rules.method.blocking else self._answer_requests(unsent)
+        tasks = self._follow_timetable() if self._settings.method.is_synchronous else self._answer_requests(unsent)
         tasks[:0] = self._journal.send() if tasks else ()
         if self._evaluation and self._evaluation.anchors in (None, tuple(self.anchors)) and all(self.anchors):
             tasks.append(self._evaluation)
@@ -164,27 +166,30 @@ class Participant:
 
     def obstacle(self) -> str | None:
         """What the island has to wait for before its next step."""
-        if not self._started and (self._rules.method.blocking or not self._is_seated):
+        if not self._started and (self._settings.method.is_synchronous or not self._is_active):
             return "the syncer to start it"
         if self._stopped:
             return "the end of the run"
         if (round := self._due_update()) is not None:
             return f"the update of round {round}"
-        if self._unsynced_steps >= self._rules.max_unsynced_steps:
+        if self._unsynced_steps >= self._settings.max_unsynced_steps:
             return f"an update, after {self._unsynced_steps} steps without one"
         if self._cursor.available < self._batch_size:
             return "a lease on more data"
         return None
 
     def begin_step(self) -> Step:
-        progress = min(1.0, self._usage.at(self.step + 1) / self._rules.budget)
-        warmth = 1 - self._cold_steps / (self._rules.failure.warmup_steps + 1)
-        positions, rate = self._cursor.take(self._batch_size), learning_rate(self._rules.optimizer, progress) * warmth
+        progress = min(1.0, self._usage.at(self.step + 1) / self._settings.budget)
+        warmup_factor = 1 - self._cold_steps / (self._settings.failure.warmup_steps + 1)
+        positions, rate = (
+            self._cursor.take(self._batch_size),
+            learning_rate(self._settings.optimizer, progress) * warmup_factor,
+        )
         self._journal.note_step(positions, rate)
-        return Step(positions, self._cursor.peek(self._batch_size), progress, warmth, rate)
+        return Step(positions, self._cursor.peek(self._batch_size), progress, warmup_factor, rate)
 
     def end_step(self, seconds: float, timing: m.Timing | None = None) -> list[Task]:
-        self._work += Work(1, self._batch_size * self._rules.seq_len, seconds)
+        self._work += Work(1, self._batch_size * self._settings.seq_len, seconds)
         self.step += 1
         self._unsynced_steps += 1
         self._cold_steps = max(0, self._cold_steps - 1)
@@ -193,7 +198,7 @@ class Participant:
         return [Say(report)] if self._started else []
 
     def _start(self, start: m.Start) -> list[Task]:
-        self._started = self._is_seated = True
+        self._started = self._is_active = True
         self._stopped = start.drain
         self._unsynced_steps = 0
         self._cursor.restart(start.lease)
@@ -201,14 +206,14 @@ class Participant:
         self.step = max(self.step, start.step)
         self._usage = start.usage
         is_new_to_a_run_under_way = not self._work.steps and start.round > 0
-        return [Restore(start.moments)] if start.moments or is_new_to_a_run_under_way else []
+        return [Restore(start.optimizer_state)] if start.optimizer_state or is_new_to_a_run_under_way else []
 
     def _answer_requests(self, unsent: int) -> list[Task]:
         """A link that is behind skips rounds, or every later answer would be late too."""
-        room = self._rules.method.fragments - unsent if unsent <= self._rules.window else 0
+        room = self._settings.method.fragments - unsent if unsent <= self._settings.window else 0
         tasks: list[Task] = []
         for request in sorted(self._requests.values(), key=lambda each: each.round):
-            fragment = self._rules.fragment(request.round)
+            fragment = self._settings.fragment(request.round)
             has_steps = self._work.steps > self._work_at_update[fragment].steps
             if self.anchors[fragment] == request.base and (has_steps or self._stopped) and len(tasks) < room:
                 del self._requests[fragment]
@@ -219,8 +224,8 @@ class Participant:
         """Contributes to and applies rounds at exactly their steps, or as they come once the budget is used."""
         tasks: list[Task] = []
         while True:
-            self._stopped |= self._usage.at(self.step) >= self._rules.budget
-            if len(self._in_flight) < self._rules.window and self._is_due(self._next_round):
+            self._stopped |= self._usage.at(self.step) >= self._settings.budget
+            if len(self._in_flight) < self._settings.window and self._is_due(self._next_round):
                 header = self._in_flight[self._next_round] = self._contribution(self._next_round)
                 tasks.append(self._send(header))
                 self._next_round += 1
@@ -229,7 +234,7 @@ class Participant:
                 update = self._held_back.pop(round)
                 tasks += self._apply(update)
                 if update.save:
-                    tasks.append(self._store(update.save, self._place()))
+                    tasks.append(self._store(update.save, self._snapshot()))
             else:
                 return tasks
 
@@ -237,64 +242,66 @@ class Participant:
         """A round has not waited for this island, which takes up the timetable from there."""
         tasks = [task for each in (*self._held_back.values(), update) for task in self._apply(each)]
         self._in_flight, self._held_back, self._next_round = {}, {}, update.round + 1
-        self.step = max(self.step, self._rules.due_step(update.round))
+        self.step = max(self.step, self._settings.due_step(update.round))
         return tasks
 
-    def _store(self, checkpoint: str, place: Place | None = None) -> Task:
+    def _store(self, checkpoint: str, snapshot: IslandSnapshot | None = None) -> Task:
         self._journal.note(m.Stored(checkpoint))
-        return Store(checkpoint, place)
+        return Store(checkpoint, snapshot)
 
-    def _place(self) -> Place:
+    def _snapshot(self) -> IslandSnapshot:
         since_update = tuple(self._work - then for then in self._work_at_update)
-        return Place(self._cursor.used, since_update, tuple(self._in_flight.values()))
+        return IslandSnapshot(self._cursor.used, since_update, tuple(self._in_flight.values()))
 
     def _is_due(self, round: int) -> bool:
         """A round whose update would land on or after the last step is left for the final cycle."""
-        due = self._rules.due_step(round)
-        lands_in_time = self._usage.at(due + self._rules.method.overlap) < self._rules.budget
+        due = self._settings.due_step(round)
+        lands_in_time = self._usage.at(due + self._settings.method.overlap) < self._settings.budget
         return self._stopped or (self.step >= due and lands_in_time)
 
     def _due_update(self) -> int | None:
         if (round := next(iter(self._in_flight), None)) is None:
             return None
-        is_due = self._stopped or self.step >= self._rules.due_step(round) + self._rules.method.overlap
+        is_due = self._stopped or self.step >= self._settings.due_step(round) + self._settings.method.overlap
         return round if is_due else None
 
     def _contribution(self, round: int) -> m.Contribution:
-        fragment = self._rules.fragment(round)
-        stamp, work = self.anchors[fragment], self._work - self._work_at_update[fragment]
-        if stamp is None or not work.steps:
+        fragment = self._settings.fragment(round)
+        revision, work = self.anchors[fragment], self._work - self._work_at_update[fragment]
+        if revision is None or not work.steps:
             return m.Contribution(round, self.step, self._stopped)
         self._seconds_at_answer[fragment] = self._work.seconds
         return m.Contribution(
-            round, self.step, self._stopped, stamp, work.steps, work.tokens, work.seconds, origin=self._journal.here
+            round, self.step, self._stopped, revision, work.steps, work.tokens, work.seconds, origin=self._journal.here
         )
 
     def _send(self, header: m.Contribution) -> Task:
-        return Contribute(self._rules.fragment(header.round), header) if header.steps else Say(header)
+        return Contribute(self._settings.fragment(header.round), header) if header.steps else Say(header)
 
     def _apply(self, update: m.Update) -> list[Task]:
-        fragment = self._rules.fragment(update.round)
+        fragment = self._settings.fragment(update.round)
         if (request := self._requests.get(fragment)) and request.round <= update.round:
             del self._requests[fragment]
         self._unsynced_steps = 0
         self._usage = update.usage
-        if update.stamp is None:
+        if update.revision is None:
             return []
         # The overlap steps after a merged contribution are overwritten by design, and still count as goodput.
         seconds = self._seconds_at_answer[fragment] if update.merged else self._work.seconds
-        return self._install(m.Copy(fragment, update.stamp, update.base, update.payload), seconds)
+        return self._install(m.Copy(fragment, update.revision, update.base, update.payload), seconds)
 
     def _install(self, change: m.Copy, seconds: float | None = None) -> list[Task]:
         """A syncer may take an island back to an older version. On one connection, versions only grow."""
         fragment, held = change.fragment, self.anchors[change.fragment]
-        if held and (held == change.stamp or (fragment in self._set_here and held.version > change.stamp.version)):
+        if held and (
+            held == change.revision or (fragment in self._set_here and held.version > change.revision.version)
+        ):
             return []
         if change.base is not None and held != change.base:
             return self.distrust(fragment) if held else []
-        self.anchors[fragment] = change.stamp
+        self.anchors[fragment] = change.revision
         self._set_here.add(fragment)
-        self._journal.note(m.Applied(fragment, change.stamp.version))
+        self._journal.note(m.Applied(fragment, change.revision.version))
         work = self._work
         self._work_at_update[fragment] = work if seconds is None else Work(work.steps, work.tokens, seconds)
-        return [Overwrite(fragment, change.payload, change.base is None, change.stamp.checksum)]
+        return [Overwrite(fragment, change.payload, change.base is None, change.revision.checksum)]

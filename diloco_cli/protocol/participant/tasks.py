@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from diloco_cli.protocol import messages as m
-from diloco_cli.protocol.state import Place
+from diloco_cli.protocol.state import IslandSnapshot
 
 
 @dataclass(frozen=True)
@@ -41,17 +41,17 @@ class Overwrite:
 
 @dataclass(frozen=True)
 class Store:
-    """Save the optimizer's moments, then say `Saved`. With a place, also the parameters and payloads in flight."""
+    """Save the optimizer's state, then say `Saved`. With a snapshot, also the parameters and payloads in flight."""
 
     checkpoint: str
-    place: Place | None = None
+    snapshot: IslandSnapshot | None = None
 
 
 @dataclass(frozen=True)
 class Restore:
-    """Load moments, or start them fresh. From a cut, load it all, call `return_to` and resend what was in flight."""
+    """Load the optimizer's state, or start it fresh. From a snapshot, also call `return_to` and resend its payloads."""
 
-    moments: m.Moments | None
+    optimizer_state: m.SavedOptimizer | None
 
 
 Task = Say | Contribute | Upload | Overwrite | Store | Restore | m.Evaluate | m.Reset | m.Exit

@@ -5,7 +5,7 @@ from typing import Any
 
 from diloco_cli.spec.run import RunSpec
 
-# A checkpoint's fragments, moments and place in the data mean something only with these unchanged.
+# A checkpoint's fragments, optimizer state and place in the data mean something only with these unchanged.
 _FIXED_FOR_LIFE = (
     "model.",
     "seed",

@@ -45,12 +45,12 @@ def _overlap_ends_in_time(spec: RunSpec) -> Iterator[str]:
 
 def _grace_suits_method(spec: RunSpec) -> Iterator[str]:
     method = spec.method
-    if method.blocking and method.grace is not None:
+    if method.is_synchronous and method.grace is not None:
         yield (
             f"method.grace={method.grace} has no effect under method={method.name}, whose rounds wait for "
             "every island. Remove it, or use method=decoupled."
         )
-    if not method.blocking and method.grace is None:
+    if not method.is_synchronous and method.grace is None:
         yield "method.grace is null, but method=decoupled needs a share from 0 (no grace window) up to 1."
 
 
@@ -63,7 +63,7 @@ def _diloco_is_whole(spec: RunSpec) -> Iterator[str]:
 
 
 def _quorum_is_reachable(spec: RunSpec) -> Iterator[str]:
-    quorum, count = spec.failure.quorum, spec.seats
+    quorum, count = spec.failure.quorum, spec.active_slots
     if spec.method.has_syncer and quorum > count:
         yield f"failure.quorum={quorum} can never be met by {count} islands. Use at most {count}."
 
@@ -147,7 +147,7 @@ def _certificate_is_whole(spec: RunSpec) -> Iterator[str]:
 
 def _simulation_is_coherent(spec: RunSpec) -> Iterator[str]:
     settings = spec.simulate
-    if settings.chips and settings.chips < (islands := settings.islands or spec.seats):
+    if settings.chips and settings.chips < (islands := settings.islands or spec.active_slots):
         yield f"simulate.chips={settings.chips} is fewer than one for each of {islands} islands."
     if settings.islands and spec.method.has_syncer and spec.failure.quorum > settings.islands:
         yield f"failure.quorum={spec.failure.quorum} can never be met by simulate.islands={settings.islands}."

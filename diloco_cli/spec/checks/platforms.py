@@ -7,7 +7,7 @@ from diloco_cli.spec.platforms import Distant, Gke, Local, Manual, Scheduled, Sl
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.sections import is_loopback
 
-_MIN_CLAIM_SECONDS_IN_A_BUCKET = 5  # a claim is renewed five times, and an object takes one write a second
+_MIN_CLAIM_SECONDS_IN_A_BUCKET = 5  # a leader lease is renewed five times, and an object takes one write a second
 
 
 def _run_dir_suits_platform(spec: RunSpec) -> Iterator[str]:
@@ -36,14 +36,14 @@ def _syncer_can_be_found(spec: RunSpec) -> Iterator[str]:
         yield "failure.syncer=promote needs platform=local or manual, and a run.dir on a disk. Use restart."
 
 
-def _faults_can_be_struck(spec: RunSpec) -> Iterator[str]:
-    """Without a supervisor, a process can only strike itself."""
+def _faults_can_be_injected(spec: RunSpec) -> Iterator[str]:
+    """Without a supervisor, a process can only inject faults into itself."""
     if not isinstance(spec.platform, Distant):
         return
     kinds = () if isinstance(spec.platform, Manual) else ("kill", "preempt", *FROM_WITHIN)
     keys = [f"faults.{i}.kind={each.kind}" for i, each in enumerate(spec.chaos.faults) if each.kind not in kinds]
     for key in keys + ["every_seconds"] * bool(spec.chaos.every_seconds):
-        yield f"chaos.{key} cannot be struck on platform={spec.platform.name}. Use chaos=none, or +rehearse=cpu."
+        yield f"chaos.{key} cannot be injected on platform={spec.platform.name}. Use chaos=none, or +rehearse=cpu."
 
 
 def _gke_settings_agree(spec: RunSpec) -> Iterator[str]:
@@ -55,4 +55,4 @@ def _gke_settings_agree(spec: RunSpec) -> Iterator[str]:
         yield f"platform.clusters.{region}.reservation has no effect with platform.spot=true."
 
 
-RULES = _run_dir_suits_platform, _syncer_can_be_found, _faults_can_be_struck, _gke_settings_agree
+RULES = _run_dir_suits_platform, _syncer_can_be_found, _faults_can_be_injected, _gke_settings_agree

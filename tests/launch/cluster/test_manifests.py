@@ -130,7 +130,7 @@ def test_a_bad_site_config_is_named(content, message, tmp_path, monkeypatch):
         ("network.host=127.0.0.1", "cannot be reached from another pod"),
         ("network.port=0", "would change with each syncer"),
         ("failure.syncer=promote", "needs platform=local or manual"),
-        ("chaos=partition", "cannot be struck on platform=gke"),
+        ("chaos=partition", "cannot be injected on platform=gke"),
         ("platform.volume_claim=shared", "go together"),
         ("platform.clusters.a.contxt=b", "platform.clusters.a.contxt is not a key"),
     ],

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from diloco_cli.spec.faults import Moment, Schedule
+from diloco_cli.spec.faults import RunPosition, Schedule
 from support.command import (
     ENDLESS,
     NIMBLE,
@@ -60,11 +60,11 @@ def test_a_standby_takes_over_and_preemptions_do_not_use_up_the_restarts(tmp_pat
             (signal.SIGKILL, 0.2),
             (signal.SIGKILL, None),
         ]:
-            struck = time.time()
+            injected = time.time()
             os.kill(run.pid("island-0"), number)
-            assert run.until("process_exited", after=struck)["restart_in"] == restart_in
+            assert run.until("process_exited", after=injected)["restart_in"] == restart_in
             if restart_in:
-                run.until("island_standby", after=struck, island="island-0")
+                run.until("island_standby", after=injected, island="island-0")
                 merged_again(run, "island-1", "island-2")
         assert run.until("recovery")["by"] == "island-2"
         assert [island["state"] for island in status(run)["islands"]] == ["lost", "training", "training"]
@@ -97,7 +97,7 @@ def test_strict_fails_at_the_first_fault_and_leaves_nothing_running(victim, tmp_
 
 
 @pytest.mark.slow
-def test_cuts_are_real_and_islands_reconnect_without_a_restart(tmp_path):
+def test_snapshots_are_real_and_islands_reconnect_without_a_restart(tmp_path):
     faults = "[{kind:cut,target:island-0,at_step:30,seconds:1},{kind:mute,target:island-1,at_step:120,seconds:9}]"
     overrides = f"chaos.faults={faults}", "failure.heartbeat_seconds=5"
     with Background.train(tmp_path / "run", *ENDLESS, *NIMBLE, *overrides) as run:
@@ -129,21 +129,23 @@ def test_an_island_that_cannot_start_fails_the_run_with_its_error(tmp_path):
 
 def test_a_storm_is_seeded_has_every_kind_and_strikes_every_15_seconds():
     def storm(seed):
-        return list(Schedule(make_spec("chaos=storm", f"seed={seed}", "topology.count=2")).due(Moment(15_000, 0, 0)))
+        return list(
+            Schedule(make_spec("chaos=storm", f"seed={seed}", "topology.count=2")).due(RunPosition(15_000, 0, 0))
+        )
 
     assert storm(0) == storm(0) != storm(1)
     assert len(storm(0)) == pytest.approx(1000, rel=0.1)
-    assert {strike.kind for strike in storm(0)[:6]} == {"kill", "preempt", "freeze", "slow", "cut", "mute"}
-    assert {strike.target for strike in storm(0)} == {"island-0", "island-1", "syncer"}
+    assert {injection.kind for injection in storm(0)[:6]} == {"kill", "preempt", "freeze", "slow", "cut", "mute"}
+    assert {injection.target for injection in storm(0)} == {"island-0", "island-1", "syncer"}
 
 
 @pytest.mark.parametrize("trigger", ["at_seconds:10", "at_step:100", "at_share:0.5"])
 def test_a_fault_strikes_once_when_its_moment_comes(trigger):
     spec = make_spec(f"chaos.faults=[{{kind:freeze,target:island,{trigger}}}]", "topology.count=1")
     schedule, planned = Schedule(spec), spec.chaos.faults[0].model_dump()
-    moments = Moment(9, 99, 0.4), Moment(10, 100, 0.5), Moment(99, 999, 0.9)
-    assert [list(schedule.due(moment)) for moment in moments] == [[], [("freeze", "island-0", 0, 6, planned)], []]
-    assert list(Schedule(spec, struck=[planned]).due(moments[-1])) == []
+    moments = RunPosition(9, 99, 0.4), RunPosition(10, 100, 0.5), RunPosition(99, 999, 0.9)
+    assert [list(schedule.due(position)) for position in moments] == [[], [("freeze", "island-0", 0, 6, planned)], []]
+    assert list(Schedule(spec, injected=[planned]).due(moments[-1])) == []
 
 
 @pytest.mark.slow

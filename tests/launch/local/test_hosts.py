@@ -29,10 +29,10 @@ def test_an_island_that_loses_a_host_comes_back_smaller_and_grows_again(tmp_path
         survivors = status(run)["islands"][0]["pids"]
         assert (len(set(survivors)), listening(run)) == (2, {"127.0.0.1"})
 
-        struck = run.until("chaos")["time"]
-        small = run.until("island_started", after=struck)
+        injected = run.until("chaos")["time"]
+        small = run.until("island_started", after=injected)
         assert (small["island"], small["batch_size"], small["mesh"]["fsdp"]) == ("island-1", 2, 1)
-        assert run.until("island_restored", after=struck)["island"] == "island-1"
+        assert run.until("island_restored", after=injected)["island"] == "island-1"
         round = run.until("round", after=small["time"], islands=["island-0", "island-1"])
         assert round["weights"][1] / round["weights"][0] == pytest.approx(round["steps"][1] / round["steps"][0] / 4)
 
@@ -81,12 +81,12 @@ def test_data_parallel_restarts_whole_from_its_checkpoint_and_ends_with_the_same
     with Background.train(tmp_path / "run", *overrides) as run:
         first = run.until("island_started")["pids"]
         run.until("step", after=run.until("checkpoint")["time"])
-        struck = time.time()
+        injected = time.time()
         os.kill(first[1], signal.SIGKILL)
         assert run.wait() == 0
         run.assert_nothing_is_left()
     assert "host 1 of island-0 was ended by signal 9" in run.output
-    assert not set(first) & set(run.until("island_started", after=struck)["pids"])
-    assert run.until("training_began", after=struck)["round"] > 0
+    assert not set(first) & set(run.until("island_started", after=injected)["pids"])
+    assert run.until("training_began", after=injected)["round"] > 0
     for key in ("model_hash", "tokens"):
         assert summary(run.directory)[key] == summary(undisturbed)[key]

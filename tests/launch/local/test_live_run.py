@@ -38,22 +38,22 @@ def test_status_names_every_process(live):
     assert "island-1" in diloco("status", live.directory).stdout
 
 
-def test_a_killed_island_comes_back_with_saved_moments_while_the_other_trains_on(live):
-    survivor, victim, struck = live.pid("island-0"), live.pid("island-1"), time.time()
+def test_a_killed_island_comes_back_with_saved_optimizer_state_while_the_other_trains_on(live):
+    survivor, victim, injected = live.pid("island-0"), live.pid("island-1"), time.time()
     os.kill(victim, signal.SIGKILL)
-    live.until("round", after=struck, islands=["island-0"])
-    recovery = live.until("recovery", after=struck, lost="island-1")
+    live.until("round", after=injected, islands=["island-0"])
+    recovery = live.until("recovery", after=injected, lost="island-1")
     assert list(recovery["phases"]) == ["detect", "schedule", "start", "restore", "first_merge"]
-    assert live.until("island_restored", after=struck)["checkpoint"]
+    assert live.until("island_restored", after=injected)["checkpoint"]
     assert live.pid("island-0") == survivor
     assert live.pid("island-1") != victim
 
 
 def test_a_killed_syncer_is_replaced_and_no_island_restarts_or_rolls_back(live):
-    islands, epoch, struck = [live.pid(f"island-{i}") for i in (0, 1)], status(live)["syncer"]["epoch"], time.time()
+    islands, epoch, injected = [live.pid(f"island-{i}") for i in (0, 1)], status(live)["syncer"]["epoch"], time.time()
     os.kill(live.pid("syncer"), signal.SIGKILL)
-    assert live.until("training_began", after=struck)["source"] == "islands"
-    live.until("recovery", after=struck, lost="syncer")
+    assert live.until("training_began", after=injected)["source"] == "islands"
+    live.until("recovery", after=injected, lost="syncer")
     merged_again(live, "island-0", "island-1")
     assert status(live)["syncer"]["epoch"] == epoch + 1
     assert [live.pid(f"island-{i}") for i in (0, 1)] == islands

@@ -17,12 +17,16 @@ def test_each_cause_is_named_and_a_lasting_straggler_is_replaced(tmp_path):
     lasting = "seconds:9999,at_step"
     faults = f"{{kind:slow_input,target:island-0,{lasting}:30}},{{kind:slow_compute,target:island-1,{lasting}:150}}"
     faults += f",{{kind:slow_link,target:island-2,{lasting}:270}}"
-    ladder = "failure.stragglers.escalate_seconds=1", "failure.stragglers.cooldown_seconds=0", "failure.max_restarts=0"
+    escalation = (
+        "failure.stragglers.escalate_seconds=1",
+        "failure.stragglers.cooldown_seconds=0",
+        "failure.max_restarts=0",
+    )
     job = *ANY_TOPOLOGY, "train.steps=1000000", "train.min_step_seconds=0.1", "checkpoint.every_seconds=999"
-    with Background.train(tmp_path / "run", *job, *ladder, f"chaos.faults=[{faults}]") as run:
+    with Background.train(tmp_path / "run", *job, *escalation, f"chaos.faults=[{faults}]") as run:
         for island, kind, cause in [(0, "input", "input"), (1, "compute", "device"), (2, "link", "network")]:
-            struck = run.until("chaos", kind=f"slow_{kind}")["time"]
-            assert run.until("straggler", after=struck, island=f"island-{island}", action="replace")["cause"] == cause
+            injected = run.until("chaos", kind=f"slow_{kind}")["time"]
+            assert run.until("straggler", after=injected, island=f"island-{island}", action="replace")["cause"] == cause
         merged_again(run, "island-0", "island-1")
         steady, calm = run.pid("island-3"), threading.Event()
 

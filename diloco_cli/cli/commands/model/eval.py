@@ -13,7 +13,7 @@ from diloco_cli.errors import InputError
 if TYPE_CHECKING:
     from diloco_cli.data.corpus import Tokens
     from diloco_cli.data.tokenizer import Tokenizer
-    from diloco_cli.weights.source import Source
+    from diloco_cli.weights.source import ModelSource
 
 _DESCRIPTION = """\
 Measure a model's loss, perplexity and bits per byte. A run is measured on its own held-out sample, and any other
@@ -54,7 +54,7 @@ def run(arguments: list[str]) -> int:
     return 0
 
 
-def _sample(source: Source, tokenizer: Tokenizer, options: argparse.Namespace) -> tuple[Tokens, str]:
+def _sample(source: ModelSource, tokenizer: Tokenizer, options: argparse.Namespace) -> tuple[Tokens, str]:
     from diloco_cli.cli.config.compose import amend_config, compose_spec
     from diloco_cli.data import cache
     from diloco_cli.data.corpus import Corpus

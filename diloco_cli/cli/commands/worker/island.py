@@ -35,7 +35,7 @@ def run(arguments: list[str]) -> int:
     parser.add_argument("--name", required=True, help="which island this is, such as island-0")
     parser.add_argument("--host", type=int, default=0, metavar="N", help="which of its hosts, counted from 0")
     parser.add_argument("--slice", type=int, default=0, metavar="N", help="count --host from the first of this slice")
-    parser.add_argument("--syncer", metavar="HOST:PORT", help="dial this, and not the address in the syncer's claim")
+    parser.add_argument("--syncer", metavar="HOST:PORT", help="dial this, and not the address in the leader lease")
     parser.add_argument(
         "--scratch", metavar="DIR", type=Path, help="without RUN: for the data and the optimizer's state"
     )
@@ -59,7 +59,7 @@ def run(arguments: list[str]) -> int:
         spec = remote_bootstrap.with_tokens_in_reach(directory, spec)
     set_up_jax(spec, shape.devices // shape.hosts if shape.chip.platform == "cpu" else 1)
     try:
-        return Host(directory, spec, island, host, security, cli.born, options.lifeline, options.syncer).live()
+        return Host(directory, spec, island, host, security, cli.started_at, options.lifeline, options.syncer).live()
     except Exception as error:
         if shape.hosts == 1:
             raise

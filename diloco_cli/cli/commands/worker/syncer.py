@@ -14,7 +14,7 @@ from diloco_cli.transport.security import Security
 from diloco_cli.worker import signals
 from diloco_cli.worker.devices import set_up_jax
 from diloco_cli.worker.syncer_main import serve
-from diloco_cli.worker.watchdog import Pulse
+from diloco_cli.worker.watchdog import Watchdog
 
 _DESCRIPTION = """\
 Run the syncer of a run. On SIGTERM it makes way for a successor; Ctrl-C saves and stops the run.
@@ -34,9 +34,9 @@ def run(arguments: list[str]) -> int:
         raise InputError(f"A run with method={spec.method.name} has no syncer.")
     security = Security.of_syncer(Location.of(options.secrets or directory.secrets), spec.network)
     set_up_jax(spec, fake_devices=1)
-    pulse = Pulse(spec.failure.startup_seconds)
-    with pulse if options.lifeline is None else contextlib.nullcontext():
+    watchdog = Watchdog(spec.failure.startup_seconds)
+    with watchdog if options.lifeline is None else contextlib.nullcontext():
         if directory.read_summary():
             print(f"The run in {directory.path} has ended.")
             return 0
-        return serve(directory, spec, security, pulse, cli.born)
+        return serve(directory, spec, security, watchdog, cli.started_at)
