@@ -1,4 +1,4 @@
-# SIGKILL for one island, early in the run.
+# Kills one island with SIGKILL, a quarter of the way through the run.
 defaults:
   - none
   - _self_

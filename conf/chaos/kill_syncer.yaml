@@ -1,4 +1,4 @@
-# SIGKILL for the syncer, early in the run.
+# Kills the syncer with SIGKILL, a quarter of the way through the run.
 defaults:
   - none
   - _self_

@@ -1,11 +1,11 @@
-# No fault on purpose. The other options, which are to rehearse with, build on this one.
-# A fault is {kind, target} and one of at_seconds (since the first step), at_step or at_share (of the budget).
-#   kind: kill, preempt, freeze, lose_host (a kill, after which the host stays away), cut (connections break), mute
-#         (they go silent), slow (stopped and continued from outside), slow_compute, slow_input or slow_link
+# Injects no faults. The other options in this group inject faults for testing, and extend this file.
+# A fault has a kind, a target and one of at_seconds (since the first step), at_step or at_share (of the budget).
+#   kind: kill, preempt, freeze, lose_host (a kill, after which the host stays down), cut (connections break), mute
+#         (connections go silent), slow (stopped and continued by signals), slow_compute, slow_input or slow_link
 #   target: island (a random one), an island's name, or syncer
-#   host: which of an island's hosts, counted from 0; without it, a random one
-faults: []  # planned ones; conf/chaos/none.yaml lists a fault's keys
-every_seconds: null  # mean time between further, random kills, preemptions, freezes, slows, cuts and mutes; null: none
-seconds: 6  # that a fault other than kill and preempt lasts, unless the fault has its own `seconds`
-slowdown: 3  # of a slow fault without its own `slowdown`; slow_link adds this many steps, less one, to a round trip
-jitter: 0.0  # standard deviation of each step's train.min_step_seconds, as a share of it
+#   host: the index of one of the island's hosts, counted from 0; by default a random one
+faults: []  # the scheduled faults; conf/chaos/none.yaml lists the keys of a fault
+every_seconds: null  # mean time between extra random faults (kill, preempt, freeze, slow, cut or mute); null: none
+seconds: 6  # how long a fault other than kill or preempt lasts, unless the fault has its own `seconds`
+slowdown: 3  # the default factor of the slow faults; slow_link adds (slowdown - 1) step times to each round trip
+jitter: 0.0  # standard deviation of a padded step's duration, as a share of train.min_step_seconds

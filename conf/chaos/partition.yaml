@@ -1,4 +1,4 @@
-# One island's connections break for a while; later, one island's go silent.
+# Breaks one island's connections for a while, and later silences one island's connections.
 defaults:
   - none
   - _self_

@@ -1,4 +1,4 @@
-# A fault every 15 s on average: kills, preemptions, freezes, slows, cuts and mutes, to islands and the syncer.
+# Injects a random fault (kill, preempt, freeze, slow, cut or mute) into an island or the syncer every 15 s on average.
 defaults:
   - none
   - _self_

@@ -1,4 +1,4 @@
-# One island's devices become three times slower, until it is replaced.
+# Makes one island compute three times slower until it is replaced.
 defaults:
   - none
   - _self_

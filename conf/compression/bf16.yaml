@@ -1,2 +1,2 @@
-# 16 bits per value.
+# 16 bits per value: plain bfloat16.
 codec: bf16

@@ -1,2 +1,2 @@
-# 2.25 bits per value: blocks of 64 at four levels, scaled by their RMS. Costs some quality.
+# 2.25 bits per value: blocks of 64 values, rounded to four levels scaled by the block's RMS. It costs some quality.
 codec: int2

@@ -1,12 +1,12 @@
-# Hugging Face datasets, streamed once into prepared tokens. Needs the `hf` extra.
+# Hugging Face datasets, which are streamed once and stored as tokens. This needs the `hf` extra.
 defaults:
   - stdlib
   - _self_
 
 name: hf
 paths: ???  # a dataset's name or folder, or a list of them
-weights: null  # the share of training for each of `paths`; null: they are one corpus
-subset: null  # null: the dataset's default
-split: train  # of the dataset
-revision: null  # a branch, tag or commit; null: the newest when it is first prepared
-field: text  # of a row; a.b reaches inside one
+weights: null  # relative share of training for each entry of `paths`; null: treat them as one corpus
+subset: null  # the subset of the dataset; null: its default subset
+split: train  # the split of the dataset to read
+revision: null  # a branch, tag or commit; null: the newest at the time the data is first prepared
+field: text  # the field of a row that holds the text; a.b selects a nested field

@@ -1,8 +1,8 @@
-# The source of the running Python's standard library: real text, with no download. Other text builds on this file.
+# The source code of Python's standard library: real text that needs no download. data=text and data=hf extend this.
 name: stdlib
 tokenizer: bytes  # bytes, a tokenizer.json or its folder, or a name on the Hugging Face hub
-document_token: null  # put before each document; null: the tokenizer's own, such as <bos>
-held_out: 0.02  # share of the text that is never trained on
-block_size: 32  # sequences in a block, the unit that the syncer leases to islands
-cache: ${oc.env:XDG_CACHE_HOME,'~/.cache'}/diloco/data  # where prepared tokens are kept; a folder or URL
-auto_prepare_mb: 500  # of text that `train` prepares by itself; more needs `diloco data prepare`
+document_token: null  # the token put before each document; null: the tokenizer's own, such as <bos>
+held_out: 0.02  # share of the text that is held out for evaluation and never trained on
+block_size: 32  # sequences per block; the syncer leases data to islands in whole blocks
+cache: ${oc.env:XDG_CACHE_HOME,'~/.cache'}/diloco/data  # the folder or URL where prepared tokens are kept
+auto_prepare_mb: 500  # `train` tokenizes up to this many MB of text itself; for more, run `diloco data prepare`

@@ -1,5 +1,5 @@
-# Random bytes, with nothing to learn: for measuring speed.
+# Random bytes with nothing to learn, for measuring speed.
 name: synthetic
 tokenizer: bytes
-held_out: 0.02  # share that is never trained on
-block_size: 32  # sequences in a block, the unit that the syncer leases to islands
+held_out: 0.02  # share of the data that is held out for evaluation and never trained on
+block_size: 32  # sequences per block; the syncer leases data to islands in whole blocks

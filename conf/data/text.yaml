@@ -5,8 +5,8 @@ defaults:
 
 name: text
 paths: ???  # a file, folder or glob, local or a URL such as gs://; or a list of them
-weights: null  # the share of training for each of `paths`; null: they are one corpus
-format: auto  # text, jsonl or parquet; auto: by each file's extension, and text if it is none of those
-field: text  # of a JSON or Parquet record; a.b reaches inside one
-encoding: utf-8  # of files without a byte-order mark
-max_expansion: 500  # times its size that a compressed file may expand to, beyond its first 32 MiB
+weights: null  # relative share of training for each entry of `paths`; null: treat them as one corpus
+format: auto  # text, jsonl or parquet; auto: chosen by each file's extension, with text as the fallback
+field: text  # the field of a JSON or Parquet record that holds the text; a.b selects a nested field
+encoding: utf-8  # the text encoding of files that have no byte-order mark
+max_expansion: 500  # the largest decompression ratio allowed for a file, checked once its output exceeds 32 MiB

@@ -1,7 +1,7 @@
-# What `diloco data prepare` has written.
+# Tokens written by `diloco data prepare`.
 name: tokens
 paths: ???  # a folder or URL, or a list of them
-weights: null  # the share of training for each of `paths`; null: by their sizes
-tokenizer: null  # null: the one that is stored with the tokens; any other must be the same
-held_out: 0.02  # share of the text that is never trained on
-block_size: 32  # sequences in a block, the unit that the syncer leases to islands
+weights: null  # relative share of training for each entry of `paths`; null: in proportion to their sizes
+tokenizer: null  # null: the tokenizer stored with the tokens; one that you name must be identical to it
+held_out: 0.02  # share of the text that is held out for evaluation and never trained on
+block_size: 32  # sequences per block; the syncer leases data to islands in whole blocks

@@ -7,14 +7,14 @@ defaults:
   - override /data: text
   - override /platform: gke
 
-# A launch also needs the data, an image, clusters and a run.dir. A site config can give them all.
+# A launch also needs data, a container image, clusters and a run.dir. A site config can provide all of them.
 data:
   tokenizer: null
   held_out: 0.001
   block_size: 1024
 
 train:
-  tokens: 240_000_000_000  # 20 for each parameter
+  tokens: 240_000_000_000  # 20 tokens per parameter
   batch_size: 128
   seq_len: 4096
   compute_dtype: bfloat16
@@ -34,7 +34,7 @@ method:
 
 failure:
   startup_seconds: 1800
-  progress_seconds: 900  # restoring the moments holds a step up
+  progress_seconds: 900  # restoring the optimizer state delays a step
   outage_seconds: 3600
   claim_seconds: 30
 

@@ -1,5 +1,5 @@
 # @package _global_
-# The gemma12b run on v5p and v6e islands together.
+# The gemma12b experiment on a mix of v5p and v6e islands.
 defaults:
   - gemma12b
   - _self_

@@ -10,7 +10,7 @@ mesh:
   tensor: 4
 
 train:
-  tokens: 540_000_000_000  # 20 for each parameter
+  tokens: 540_000_000_000  # 20 tokens per parameter
   batch_size: 256
   microbatches: 2
 

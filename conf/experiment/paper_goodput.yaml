@@ -6,10 +6,10 @@ simulate:
   hours: 720
   chip_mtbf_days: 365
   recovery: pause
-  # The paper gives none of the rest. These two are fitted on its two rows for one island:
+  # The paper does not give the remaining values. These two are fitted to its two single-island rows:
   restart_seconds: 78
   reconfigure_seconds: 10.5
-  # And these are chosen:
+  # These are chosen, not fitted:
   slice_chips: 64
   repair_seconds: 3600
   step_seconds: 1

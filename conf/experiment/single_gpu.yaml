@@ -1,11 +1,11 @@
 # @package _global_
-# Gemma 3 270M's layers on bytes, as two islands on a machine with one GPU.
+# Gemma 3 270M with a byte-level vocabulary, as two islands on a machine with one GPU.
 defaults:
   - override /model: gemma3_270m
   - override /topology: one_gpu
 
 model:
-  vocab_size: 384  # data=stdlib is read as bytes
+  vocab_size: 384  # data=stdlib uses the byte tokenizer
 
 train:
   tokens: 40_000_000

@@ -1,14 +1,14 @@
 # @package _global_
-# A cheap first run on TPUs: two small slices, data=stdlib, and one island killed on the way.
+# A cheap first run on TPUs: two small slices train on data=stdlib, and one island is killed during the run.
 defaults:
   - override /model: gemma3_270m
   - override /topology: two_v5e
   - override /chaos: kill_island
   - override /platform: gke
 
-# A launch also needs an image, a cluster and a run.dir. A site config can give them all.
+# A launch also needs a container image, a cluster and a run.dir. A site config can provide all of them.
 model:
-  vocab_size: 384  # data=stdlib is read as bytes
+  vocab_size: 384  # data=stdlib uses the byte tokenizer
 
 train:
   tokens: 300_000_000

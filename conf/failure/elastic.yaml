@@ -1,31 +1,31 @@
-# Whatever fails is replaced, and the rest trains on.
-on_fault: continue  # continue or stop, when an island is lost
-quorum: 1  # K: contributions that a round needs
-standby: 0  # spare islands, compiled and up to date, that take a lost island's seat
-syncer: restart  # when it is lost: restart, promote (an island's host starts one) or stop
-max_restarts: 20  # of each island and of the syncer; preemptions (SIGTERM) do not count
-backoff_seconds: 0.2  # before a restart; doubles, up to a minute, while a process dies without getting to work
-shrink_seconds: 120  # that an island waits for a lost host before it goes on with a smaller mesh; null: it waits
+# Replaces whatever fails, while the rest of the run keeps training.
+on_fault: continue  # what the run does when an island is lost: continue or stop
+quorum: 1  # K: the number of contributions that a round needs
+standby: 0  # number of spare islands, kept compiled and up to date, that can replace a lost island
+syncer: restart  # what happens when the syncer is lost: restart, promote (an island's host starts one) or stop
+max_restarts: 20  # restarts allowed for each island and for the syncer; preemptions (SIGTERM) do not count
+backoff_seconds: 0.2  # delay before a restart; it doubles, up to a minute, while a process keeps dying in start-up
+shrink_seconds: 120  # how long an island waits for a lost host before it uses a smaller mesh; null: it never shrinks
 
-startup_seconds: 900  # for a process to start and compile
-gather_seconds: 30  # that the first island to be ready waits for the rest; blocking methods wait for all
-heartbeat_seconds: 20  # of silence before an island or the syncer counts as lost
-progress_seconds: 300  # for one step, before the island counts as stuck
-claim_seconds: 5  # that a syncer's claim on the run lasts unless it is renewed
-outage_seconds: 300  # that the run waits for a quorum, and an island for a syncer
-max_unsynced_periods: 10  # an island waits once it has gone this many periods (H) without an update
+startup_seconds: 900  # timeout for a process to start and compile
+gather_seconds: 30  # how long the first ready island waits for the others; synchronous methods wait for all
+heartbeat_seconds: 20  # an island or the syncer counts as lost after this many seconds of silence
+progress_seconds: 300  # an island counts as stuck if one step takes longer than this
+claim_seconds: 5  # how long the syncer's leader lease lasts unless it is renewed
+outage_seconds: 300  # how long the run waits for a quorum of islands, and an island waits for a syncer
+max_unsynced_periods: 10  # an island pauses after this many periods (of method.period steps) without an update
 
-max_update_ratio: 100  # a contribution is refused if a value moved by more than this times lr, per step
-max_resets: 3  # of an island whose contributions keep being refused, before it is dismissed
-warmup_steps: 8  # over which the rate rises when an island has to start its moments fresh
+max_update_ratio: 100  # a contribution is rejected if any value moved by more than this times optimizer.lr per step
+max_resets: 3  # how often an island is reset for rejected contributions before it is told to exit
+warmup_steps: 8  # steps of learning-rate warm-up when an island has to start with fresh optimizer state
 stragglers:
-  # The highest rung that is climbed: none, report, exclude, reassign or replace. auto is replace, but report under a
-  # blocking method, whose runs would no longer repeat, and with on_fault: stop.
+  # The highest escalation level: none, report, exclude, reassign or replace. auto means replace, except that it means
+  # report with on_fault: stop, and with a synchronous method, whose runs would no longer be reproducible.
   action: auto
-  rule: mad  # deviations from the other islands: mad (median, and MAD scaled to a standard deviation) or sigma (mean)
-  deviations: 2  # that a straggler lies above them
-  slowdown: 1.25  # times slower that it must also be, however alike they are
-  escalate_seconds: 60  # on each rung, before the next
-  cooldown_seconds: 600  # between two replacements
-  max_replacements: 5  # under one syncer; they use none of max_restarts
-  check_at_start: false  # each island first measures its devices, as `diloco doctor --quick` does
+  rule: mad  # mad (median, and MAD scaled to a standard deviation) or sigma (mean and standard deviation)
+  deviations: 2  # a straggler's step time is more than this many deviations above the other islands'
+  slowdown: 1.25  # a straggler must also be at least this many times slower, however little the others vary
+  escalate_seconds: 60  # time at each escalation level before moving to the next
+  cooldown_seconds: 600  # minimum time between two replacements
+  max_replacements: 5  # the most replacements that one syncer makes; they do not count towards max_restarts
+  check_at_start: false  # true: each island measures its devices when it starts, as `diloco doctor --quick` does

@@ -1,4 +1,4 @@
-# Islands are preempted all the time, often with no notice, and capacity can be gone for a while.
+# For spot capacity, where islands are preempted often, without notice, and may not come back for a while.
 defaults:
   - elastic
   - _self_

@@ -1,4 +1,4 @@
-# The run saves and stops at the first fault.
+# Saves and stops the run at the first fault.
 defaults:
   - elastic
   - _self_

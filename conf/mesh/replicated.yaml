@@ -1,5 +1,5 @@
 # Every device holds the whole model.
-# Sizes are in devices. One may be -1: it takes the devices that are left.
-data: -1  # splits the batch
-fsdp: 1  # splits the batch, the parameters and the optimizer state
-tensor: 1  # splits heads, the MLP and the vocabulary
+# Each size is a number of devices. One of them may be -1, which means all remaining devices.
+data: -1  # devices along the data axis, which splits the batch
+fsdp: 1  # devices along the FSDP axis, which splits the batch, the parameters and the optimizer state
+tensor: 1  # devices along the tensor axis, which splits the attention heads, the MLP and the vocabulary

@@ -1,9 +1,9 @@
-# Decoupled DiLoCo: a round merges whoever has answered, and no step waits for it.
+# Decoupled DiLoCo: each round merges the islands that answer in time, and training never waits for a round.
 name: decoupled
-period: 24  # H: steps between two merges of one fragment
-fragments: 24  # P: parts that the parameters are cut into
-overlap: 2  # tau: steps that a round may take
-grace: 0.8  # gamma: share of a round's spare time spent waiting for more islands; 0 turns it off
-merge: rda  # rda (average lengths and directions apart, per row) or mean
-outer_lr: 0.9  # rate of the outer SGD step
-outer_momentum: 0.5  # its Nesterov momentum; long runs want more, up to 0.9 at a rate of 0.7
+period: 24  # H: steps between two merges of the same fragment
+fragments: 24  # P: number of fragments that the parameters are split into
+overlap: 2  # tau: steps that a round may take while training continues
+grace: 0.8  # gamma: share of a round's spare time spent waiting for more islands; 0 turns the grace window off
+merge: rda  # how contributions are averaged: rda (each row's length and direction separately) or mean
+outer_lr: 0.9  # learning rate of the outer SGD optimizer
+outer_momentum: 0.5  # Nesterov momentum of the outer optimizer; raise it for long runs, up to 0.9 with outer_lr 0.7

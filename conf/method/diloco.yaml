@@ -1,9 +1,9 @@
-# The original DiLoCo: all islands stop to merge the whole model. Deterministic.
+# The original DiLoCo: all islands pause to merge the whole model. Runs are reproducible bit for bit.
 name: diloco
 period: 24  # H: steps between merges
-fragments: 1  # the whole model at once
+fragments: 1  # the whole model is merged at once
 overlap: 0  # islands wait for the update
-grace: null  # rounds wait for everyone, so there is no grace window
-merge: rda  # rda (average lengths and directions apart, per row) or mean
-outer_lr: 0.9  # rate of the outer SGD step
-outer_momentum: 0.5  # its Nesterov momentum; long runs want more, up to 0.9 at a rate of 0.7
+grace: null  # rounds wait for every island, so there is no grace window
+merge: rda  # how contributions are averaged: rda (each row's length and direction separately) or mean
+outer_lr: 0.9  # learning rate of the outer SGD optimizer
+outer_momentum: 0.5  # Nesterov momentum of the outer optimizer; raise it for long runs, up to 0.9 with outer_lr 0.7

@@ -1,9 +1,9 @@
-# Streaming DiLoCo: a round waits for every island. Deterministic.
+# Streaming DiLoCo: each round merges one fragment and waits for every island. Runs are reproducible bit for bit.
 name: streaming
-period: 24  # H: steps between two merges of one fragment
-fragments: 24  # P: parts that the parameters are cut into
+period: 24  # H: steps between two merges of the same fragment
+fragments: 24  # P: number of fragments that the parameters are split into
 overlap: 2  # tau: an island applies an update exactly this many steps after contributing
-grace: null  # rounds wait for everyone, so there is no grace window
-merge: rda  # rda (average lengths and directions apart, per row) or mean
-outer_lr: 0.9  # rate of the outer SGD step
-outer_momentum: 0.5  # its Nesterov momentum; long runs want more, up to 0.9 at a rate of 0.7
+grace: null  # rounds wait for every island, so there is no grace window
+merge: rda  # how contributions are averaged: rda (each row's length and direction separately) or mean
+outer_lr: 0.9  # learning rate of the outer SGD optimizer
+outer_momentum: 0.5  # Nesterov momentum of the outer optimizer; raise it for long runs, up to 0.9 with outer_lr 0.7

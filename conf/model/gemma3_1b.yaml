@@ -5,13 +5,13 @@ vocab_size: 262_144
 layers: 26
 width: 1152
 mlp_width: 6912
-heads: 4  # query heads
-kv_heads: 1  # key/value heads
+heads: 4  # number of query heads
+kv_heads: 1  # number of key/value heads
 head_size: 256
-query_scalar: 256  # queries are divided by its root
-window: 512  # tokens that a local layer sees, the query's own included
-global_every: 6  # every n-th layer sees the whole document
+query_scalar: 256  # queries are divided by the square root of this
+window: 512  # tokens that a local (sliding-window) layer attends to, including the current one
+global_every: 6  # every n-th layer is global and attends to the whole document
 rope_local_base: 10_000
 rope_global_base: 1_000_000
-rope_global_divisor: 1  # divides positions in global layers
+rope_global_divisor: 1  # RoPE positions are divided by this in global layers
 scan: true  # true compiles one layer and loops over it; false unrolls the layers

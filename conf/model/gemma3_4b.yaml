@@ -5,13 +5,13 @@ vocab_size: 262_144
 layers: 34
 width: 2560
 mlp_width: 10240
-heads: 8  # query heads
-kv_heads: 4  # key/value heads
+heads: 8  # number of query heads
+kv_heads: 4  # number of key/value heads
 head_size: 256
-query_scalar: 256  # queries are divided by its root
-window: 1024  # tokens that a local layer sees, the query's own included
-global_every: 6  # every n-th layer sees the whole document
+query_scalar: 256  # queries are divided by the square root of this
+window: 1024  # tokens that a local (sliding-window) layer attends to, including the current one
+global_every: 6  # every n-th layer is global and attends to the whole document
 rope_local_base: 10_000
 rope_global_base: 1_000_000
-rope_global_divisor: 8  # divides positions in global layers
+rope_global_divisor: 8  # RoPE positions are divided by this in global layers
 scan: true  # true compiles one layer and loops over it; false unrolls the layers

@@ -1,11 +1,11 @@
 # AdamW on every parameter.
 name: adamw
-lr: 0.012  # peak learning rate; suits the tiny model, and larger ones want less
-b1: 0.7  # decay of the first moment; lower than usual, since every update outdates it
-b2: 0.95  # decay of the second moment
-eps: 1.0e-8  # added to the root of the second moment
-weight_decay: 0.01  # on matrices only
-clip_norm: 1.0  # largest global norm of a gradient; null turns clipping off
-warmup_share: 0.03  # share of the budget over which the rate rises
-schedule: linear  # linear or cosine, from the end of the warm-up to the end of the budget
-final_lr_share: 0.01  # the last rate, as a share of lr
+lr: 0.012  # peak learning rate; this value suits the tiny model, and larger models need a lower one
+b1: 0.7  # decay of Adam's first moment; lower than usual, because each update from the syncer makes it stale
+b2: 0.95  # decay of Adam's second moment
+eps: 1.0e-8  # added to the square root of Adam's second moment
+weight_decay: 0.01  # weight decay, applied to matrices only
+clip_norm: 1.0  # gradients are clipped to this global norm; null turns clipping off
+warmup_share: 0.03  # share of the budget over which the learning rate warms up
+schedule: linear  # learning-rate decay from the end of the warm-up to the end of the budget: linear or cosine
+final_lr_share: 0.01  # the final learning rate, as a share of lr

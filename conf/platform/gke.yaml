@@ -2,26 +2,26 @@
 # Google Kubernetes Engine: a JobSet for each island, and one for the syncer.
 platform:
   name: gke
-  image: ???  # a container image with diloco in it; `just image` builds one
-  # By the region of a pool; `default` serves any other. Each has:
-  #   context           of kubectl
+  image: ???  # a container image with diloco installed; `just image` builds one
+  # Maps a pool's region to a cluster; the entry `default` is used for any other region. Each entry needs:
+  #   context           (the kubectl context),
   # and may have:
-  #   namespace         (default)
-  #   reservation       of the accelerators
-  #   placement_policy  which tpu7x slices of several hosts need
+  #   namespace         (`default` if unset),
+  #   reservation       (the reservation of the accelerators),
+  #   placement_policy  (needed for multi-host tpu7x slices).
   clusters: {}
-  spot: false  # run islands on spot nodes; the syncer never is
-  queue: null  # the Kueue LocalQueue of the islands
-  service_account: null  # of the pods; it needs access to the bucket
-  host_network: null  # for TPU pods, which then have the node's access; null: only without a service_account
-  volume_claim: null  # a shared volume, in place of a bucket
-  volume_path: null  # where it is mounted, in the pods and on this machine
-  syncer_ip: null  # a reserved internal address for the syncer's load balancer; null: whichever it gets
-  compile_cache: compiled  # compiled programs; a relative path is inside run.dir; null: off
-  submit: true  # false: only write the manifests
-  confirm: true  # ask before submitting; false for scripts
-  queue_seconds: 86400  # that the syncer waits for an island to be scheduled, beyond the deadlines of `failure`
-  env: {}  # further environment variables of every process; they are stored in the spec, so put no secret here
+  spot: false  # true: run the islands on spot nodes; the syncer never runs on one
+  queue: null  # the Kueue LocalQueue that the islands are submitted to
+  service_account: null  # the pods' service account, which needs access to the bucket
+  host_network: null  # put TPU pods on the host network, with the node's access; null: only if no service_account
+  volume_claim: null  # the PersistentVolumeClaim of a shared volume to use instead of a bucket
+  volume_path: null  # where that volume is mounted, both in the pods and on this machine
+  syncer_ip: null  # a reserved internal address for the syncer's load balancer; null: assigned automatically
+  compile_cache: compiled  # where compiled programs are cached; a relative path is inside run.dir; null: no cache
+  submit: true  # false: write the manifests without submitting them
+  confirm: true  # ask before submitting; set it to false in scripts
+  queue_seconds: 86400  # how long the syncer waits for an island to be scheduled, on top of the `failure` timeouts
+  env: {}  # extra environment variables for every process; they are stored in the spec, so put no secrets here
 network:
   host: 0.0.0.0
   port: 7447

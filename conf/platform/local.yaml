@@ -1,3 +1,3 @@
-# Child processes of `diloco train`, talking over loopback.
+# Runs the syncer and the islands as child processes of `diloco train`, connected over loopback.
 name: local
-compile_cache: ${oc.env:XDG_CACHE_HOME,'~/.cache'}/diloco/jax  # compiled programs, shared by runs; null: off
+compile_cache: ${oc.env:XDG_CACHE_HOME,'~/.cache'}/diloco/jax  # the compile cache, shared by runs; null: off

@@ -1,5 +1,5 @@
-# Equal islands on this machine's CPU.
+# Identical islands on this machine's CPU.
 name: local
-count: 4  # islands
-devices: null  # per island; null: the count in XLA_FLAGS, or as many as the mesh needs
-hosts: 1  # processes per island, which share its devices equally
+count: 4  # number of islands
+devices: null  # CPU devices per island; null: the count in XLA_FLAGS, or as many as the mesh needs
+hosts: 1  # processes per island; they split its devices equally

@@ -1,4 +1,4 @@
-# Four islands of 64 v5p chips and four of 32 v6e chips, which have about the same peak, in four US regions.
+# Four islands of 64 v5p chips and four of 32 v6e chips (about the same peak FLOP/s each), in four US regions.
 defaults:
   - fleet
   - _self_

@@ -1,11 +1,11 @@
-# Copy this to ~/.config/diloco/site.yaml. It fills in what a run on a cluster leaves unset.
-runs: gs://my-bucket/runs  # run.dir is a new folder in here, named by run.name or the time
+# Copy this file to ~/.config/diloco/site.yaml. It fills in the settings that a run on a cluster leaves unset.
+runs: gs://my-bucket/runs  # run.dir becomes a new folder in here, named after run.name or the start time
 
-data:  # for an experiment that names none
+data:  # used by experiments that do not name their own data
   name: tokens
-  paths: gs://my-bucket/tokens/web  # from `diloco data prepare`, with Gemma's tokenizer
+  paths: gs://my-bucket/tokens/web  # written by `diloco data prepare`, with Gemma's tokenizer
 
-gke:  # keys of platform=gke
+gke:  # any keys of platform=gke
   image: us-docker.pkg.dev/my-project/images/diloco:0.1.0
   service_account: diloco
   compile_cache: gs://my-bucket/compiled
