@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 from rich import progress
 from rich.console import Console
@@ -14,29 +13,9 @@ from diloco_cli.data.shards import TokenManifest, TokenShards, read_manifest
 from diloco_cli.data.sources import TextSource, sources
 from diloco_cli.data.tokenizer import Tokenizer
 from diloco_cli.errors import InputError
-from diloco_cli.spec.data import BYTES, Data, HubData, TextData, TokenData, Untokenized
+from diloco_cli.spec.data import Data, TokenData, Untokenized
 
 _PLAIN_CHARACTERS = 2**28  # between two lines, off a terminal
-
-
-def with_absolute_paths(data: Data) -> Data:
-    changes: dict[str, object] = {}
-    if isinstance(data, TextData | TokenData):
-        changes["paths"] = tuple(
-            map(files.absolute_pattern if isinstance(data, TextData) else files.absolute, data.paths)
-        )
-    if isinstance(data, HubData):
-        changes["paths"] = tuple(map(absolute_if_here, data.paths))
-    if isinstance(data, Untokenized):
-        changes["cache"] = files.absolute(data.cache)
-    if data.tokenizer not in (None, BYTES):
-        changes["tokenizer"] = absolute_if_here(str(data.tokenizer))
-    return data.model_copy(update=changes)
-
-
-def absolute_if_here(name: str) -> str:
-    """Anything else is a name on the Hugging Face hub."""
-    return files.absolute(name) if Path(name).expanduser().exists() else name
 
 
 def tokenizer_of(data: Data) -> Tokenizer:

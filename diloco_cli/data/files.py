@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from diloco_cli.errors import InputError
+from diloco_cli.spec.data import BYTES
+from diloco_cli.spec.keys import Fact, S
 from diloco_cli.store.location import absolute, filesystem, is_url
 
 _VERSION_FIELDS = ("generation", "etag", "ETag", "md5Hash", "mtime", "created")
@@ -74,3 +76,17 @@ def _expand_url(pattern: str) -> list[File]:
         for name, about in sorted(found.items())
         if about["type"] == "file" and not posixpath.basename(name).startswith(".")
     ]
+
+
+def with_absolute_paths(section: S) -> S:
+    changes: dict[str, object] = {}
+    resolvers = {Fact.PATH: absolute, Fact.PATH_PATTERN: absolute_pattern, Fact.PATH_OR_HUB_NAME: _if_here}
+    for fact, resolve in resolvers.items():
+        for key in section.keys_with(fact):
+            if (value := getattr(section, key)) and (key, value) != ("tokenizer", BYTES):
+                changes[key] = tuple(map(resolve, value)) if isinstance(value, tuple) else resolve(value)
+    return section.model_copy(update=changes)
+
+
+def _if_here(name: str) -> str:
+    return absolute(name) if Path(name).expanduser().exists() else name

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from diloco_cli.data import cache
 from diloco_cli.data.corpus import Corpus, Tokens
+from diloco_cli.data.files import with_absolute_paths
 from diloco_cli.data.shards import read_manifest
 from diloco_cli.data.sources import sources
 from diloco_cli.data.tokenizer import Tokenizer
@@ -55,7 +56,7 @@ def prepare(spec: RunSpec) -> tuple[RunDirectory, RunSpec, list[str]]:
 def check(spec: RunSpec) -> None:
     """What `prepare` would refuse, as far as that shows without reading the text."""
     _checked(spec)
-    if isinstance(data := cache.with_absolute_paths(spec.data), Untokenized):
+    if isinstance(data := with_absolute_paths(spec.data), Untokenized):
         sources(data)
 
 
@@ -93,15 +94,13 @@ def placed(spec: RunSpec, path: Location) -> RunSpec:
 def resolve(spec: RunSpec, path: Location, tokenizer: Tokenizer, keep_tokens: bool = False) -> Resolved:
     """Prepares the data, and fills in all that depends on where and when the command is run."""
     spec = placed(spec, path)
-    data, manifests = cache.provide(cache.with_absolute_paths(spec.data), tokenizer, keep_tokens)
+    data, manifests = cache.provide(with_absolute_paths(spec.data), tokenizer, keep_tokens)
     corpus = Corpus(data, spec.train.seq_len)
     corpus.check_fills(max(island.shape.batch_size for island in spec.islands))
 
-    spec = spec.model_copy(update={"data": data}).with_values("data", fingerprint=corpus.fingerprint)
-    spec = _with_absolute_certificates(spec).with_devices_settled()
+    sections = {"data": data, "network": with_absolute_paths(spec.network), "init": with_absolute_paths(spec.init)}
+    spec = spec.model_copy(update=sections).with_values("data", fingerprint=corpus.fingerprint).with_devices_settled()
     spec = spec.with_values("wandb", id=spec.wandb.id or secrets.token_hex(4))
-    if spec.init.source:
-        spec = spec.with_values("init", source=cache.absolute_if_here(spec.init.source))
     lines = [*_introduction(spec, path), *map(cache.describe, manifests), *_repeats(spec, corpus)]
     return Resolved(spec, corpus.sample(spec.eval.tokens), lines)
 
@@ -123,7 +122,7 @@ def _checked(spec: RunSpec) -> tuple[RunSpec, Tokenizer, list[str]]:
     with collecting() as problems:
         with problems.noting():
             _check_surroundings(spec)
-        tokenizer = cache.tokenizer_of(cache.with_absolute_paths(spec.data))
+        tokenizer = cache.tokenizer_of(with_absolute_paths(spec.data))
         with problems.noting():
             cache.check_vocabulary(tokenizer, spec.model.architecture().vocab_size)
         spec, notes = _after_source(spec, tokenizer)
@@ -135,12 +134,7 @@ def _check_surroundings(spec: RunSpec) -> None:
         problems += cannot_start(spec) if isinstance(spec.platform, Local) else ()
         with problems.noting():
             check_login(spec)
-        check_certificate(_with_absolute_certificates(spec).network)
-
-
-def _with_absolute_certificates(spec: RunSpec) -> RunSpec:
-    files = {key: getattr(spec.network, key) for key in ("certificate", "key", "authority")}
-    return spec.with_values("network", **{key: absolute(file) for key, file in files.items() if file})
+        check_certificate(with_absolute_paths(spec.network))
 
 
 def _after_source(spec: RunSpec, tokenizer: Tokenizer) -> tuple[RunSpec, list[str]]:

@@ -8,6 +8,7 @@ from typing import Any
 from diloco_cli import wording
 from diloco_cli.data import cache
 from diloco_cli.data.corpus import Corpus, Tokens
+from diloco_cli.data.files import with_absolute_paths
 from diloco_cli.data.order import DataOrder
 from diloco_cli.data.tokenizer import Tokenizer
 from diloco_cli.errors import InputError
@@ -45,7 +46,7 @@ def replay(
 
 
 def _with_tokens(run: RunDirectory, spec: RunSpec, is_simulated: bool, keep_tokens: bool) -> RunSpec:
-    data = cache.with_absolute_paths(spec.data)
+    data = with_absolute_paths(spec.data)
     tokenizer = cache.tokenizer_of(data) if is_simulated else Tokenizer.stored(absolute(str(run.tokenizer)))
     cache.check_vocabulary(tokenizer, spec.model.architecture().vocab_size)
     return spec.model_copy(update={"data": cache.provide(data, tokenizer, keep_tokens)[0]})

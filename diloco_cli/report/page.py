@@ -14,11 +14,10 @@ from diloco_cli import wording
 from diloco_cli.report import ranking
 from diloco_cli.report.charts import Charts, Runs
 from diloco_cli.report.history import History
+from diloco_cli.spec.keys import Fact
 from diloco_cli.spec.run import RunSpec
 
 _MOST_FAULTS = 2000  # of all runs together
-_OF_ANY_RUN = "run.dir", "run.name", "wandb.id", "data.prepared", "data.fingerprint", "data.start_token"
-_OF_ANY_MACHINE = "data.cache", "platform.compile_cache"
 
 
 def render(histories: Sequence[History], states: Sequence[str], defaults: RunSpec) -> bytes:
@@ -76,13 +75,8 @@ def _summary(label: str, run: History, state: str) -> dict[str, str]:
 
 
 def _differences(specs: Sequence[RunSpec]) -> list[list[str]]:
-    flat = [dict(_leaves("", spec.model_dump(mode="json"))) for spec in specs]
-    rows = {
-        key: [each.get(key, "") for each in flat]
-        for values in flat
-        for key in values
-        if key not in _OF_ANY_RUN + _OF_ANY_MACHINE
-    }
+    flat = [dict(_leaves("", spec.flattened(Fact.NOT_REPORTED))) for spec in specs]
+    rows = {key: [each.get(key, "") for each in flat] for values in flat for key in values}
     return [[key, *values] for key, values in rows.items() if len(set(values)) > 1]
 
 

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from diloco_cli.spec.keys import Count, Natural, NonNegative, Number, Positive, Section, Text
+from diloco_cli.spec.keys import Count, Fact, Natural, NonNegative, Not, Number, Positive, Section, Text
 
 BYTES = "bytes"  # the built-in tokenizer
 BYTE_VOCABULARY = 257  # every byte, and the token that starts a document
@@ -23,33 +23,37 @@ def _as_list(value: object) -> object:
     return value if isinstance(value, list | tuple) else [value]
 
 
+_Paths = Annotated[tuple[Text, ...], BeforeValidator(_as_list), Field(min_length=1), Fact.NOT_TAPED]
+
+
 class _Data(Section):
-    held_out: Annotated[Number, Field(gt=0, le=0.5)]
-    block_size: Count
+    held_out: Annotated[Number, Field(gt=0, le=0.5), Fact.FIXED, Fact.SHARED]
+    block_size: Annotated[Count, Fact.FIXED, Fact.SHARED]
     # Not settings: the launcher records them, so that islands find the tokens and notice if they differ.
-    prepared: tuple[str, ...] = ()
-    fingerprint: str | None = None
-    start_token: Natural = BYTE_VOCABULARY - 1
+    prepared: Annotated[tuple[str, ...], Fact.NOT_REPORTED] = ()
+    fingerprint: Annotated[str | None, Fact.FIXED, Fact.SHARED, Fact.NOT_REPORTED] = None
+    start_token: Annotated[Natural, Not(Fact.NOT_COMPILED), Fact.NOT_REPORTED] = BYTE_VOCABULARY - 1
 
 
 class _Mixed(_Data):
-    paths: Annotated[tuple[Text, ...], BeforeValidator(_as_list), Field(min_length=1)]
-    weights: Annotated[tuple[Positive, ...], BeforeValidator(_as_list)] | None
+    paths: _Paths
+    weights: Annotated[Annotated[tuple[Positive, ...], BeforeValidator(_as_list)] | None, Fact.FIXED]
 
 
 class Untokenized(_Data):
-    tokenizer: Text
-    document_token: Text | None
-    cache: Text
+    tokenizer: Annotated[Text, Fact.FIXED, Fact.PATH_OR_HUB_NAME]
+    document_token: Annotated[Text | None, Fact.FIXED]
+    cache: Annotated[Text, Fact.PATH, Fact.NOT_TAPED, Fact.NOT_REPORTED]
     auto_prepare_mb: NonNegative
 
 
 class StdlibData(Untokenized):
-    name: Literal["stdlib"]
+    name: Annotated[Literal["stdlib"], Fact.FIXED]
 
 
 class TextData(Untokenized, _Mixed):
-    name: Literal["text"]
+    name: Annotated[Literal["text"], Fact.FIXED]
+    paths: Annotated[_Paths, Fact.PATH_PATTERN]
     format: Literal["auto", "text", "jsonl", "parquet"]
     field: Text
     encoding: Annotated[str, AfterValidator(_text_encoding)]
@@ -57,7 +61,8 @@ class TextData(Untokenized, _Mixed):
 
 
 class HubData(Untokenized, _Mixed):
-    name: Literal["hf"]
+    name: Annotated[Literal["hf"], Fact.FIXED]
+    paths: Annotated[_Paths, Fact.PATH_OR_HUB_NAME]
     subset: Text | None
     split: Text
     revision: Text | None
@@ -65,12 +70,13 @@ class HubData(Untokenized, _Mixed):
 
 
 class TokenData(_Mixed):
-    name: Literal["tokens"]
-    tokenizer: Text | None
+    name: Annotated[Literal["tokens"], Fact.FIXED]
+    paths: Annotated[_Paths, Fact.PATH]
+    tokenizer: Annotated[Text | None, Fact.FIXED, Fact.PATH_OR_HUB_NAME]
 
 
 class SyntheticData(_Data):
-    name: Literal["synthetic"]
+    name: Annotated[Literal["synthetic"], Fact.FIXED]
     tokenizer: Literal["bytes"]
 
 

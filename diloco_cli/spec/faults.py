@@ -44,8 +44,8 @@ class Schedule:
         self._targets = [*self._islands, *(["syncer"] if spec.method.has_syncer else [])]
         self._possible: list[FaultKind] = ["kill", "preempt", "freeze", "slow"]
         self._possible += ["cut", "mute"] if spec.method.has_syncer else []
-        planned = [(fault, self._inject(fault)) for fault in spec.chaos.faults]
-        self._pending = [(fault, injection) for fault, injection in planned if injection.planned not in injected]
+        planned = [(fault, self._aimed(fault)) for fault in spec.chaos.faults]
+        self._pending = [(fault, injection) for fault, injection in planned if not _is_among(injection, injected)]
         self._kinds: list[FaultKind] = []
         self._next_random = since + self._gap()
 
@@ -72,7 +72,7 @@ class Schedule:
             yield Injection(kind, target, self._any_host(target), self._chaos.seconds)
             self._next_random += self._gap()
 
-    def _inject(self, fault: Fault) -> Injection:
+    def _aimed(self, fault: Fault) -> Injection:
         target = self._random.choice(self._islands) if fault.target == "island" else fault.target
         host = self._any_host(target) if fault.host is None else fault.host
         return Injection(fault.kind, target, host, fault.seconds or self._chaos.seconds, fault.model_dump())
@@ -84,3 +84,8 @@ class Schedule:
     def _gap(self) -> float:
         mean = self._chaos.every_seconds
         return self._random.expovariate(1 / mean) if mean else float("inf")
+
+
+def _is_among(injection: Injection, recorded: Sequence[dict[str, Any]]) -> bool:
+    """What an earlier version recorded may lack keys."""
+    return any(each.items() <= (injection.planned or {}).items() for each in recorded)

@@ -1,9 +1,47 @@
-"""The kinds of value that keys have."""
+"""What a key's field says: the kind of its value, the facts that the rest of the code asks about, and its age.
 
+    period: Annotated[Count, Fact.FIXED, Fact.NEEDS_SYNCER]
+    rtt_ms: Annotated[NonNegative, Fact.PER_ISLAND, Added(in_format=3, old_value=0)]
+
+A fact on a section holds for every key inside it, unless the key says `Not(fact)`.
+"""
+
+import enum
 import re
-from typing import Annotated
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Annotated, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+
+
+class Fact(enum.Enum):
+    FIXED = "checkpoints depend on it, so a resume cannot change it"
+    SHARED = "the syncer refuses an island that has another value"
+    PER_ISLAND = "`diloco join` may give an island a value of its own"
+    NEEDS_SYNCER = "it has no effect under method=data_parallel"
+    NOT_COMPILED = "an island's cached programs serve any value of it"
+    NOT_TAPED = "`diloco replay` may change it"
+    NOT_SIMULATED = "`diloco replay` may change it on a simulated tape"
+    DEPLOYMENT = "it says where the run is or runs, so spec.yaml may differ from the tape in it"
+    SAME_POINT = "two points of a sweep that differ only in it are the same point"
+    NOT_REPORTED = "it differs between any two runs or machines, so a report does not compare it"
+    PATH = "a path or URL, which is made absolute at launch"
+    PATH_PATTERN = "the same, and it may be a glob"
+    PATH_OR_HUB_NAME = "a path if that exists, and otherwise a name on the Hugging Face hub"
+
+
+@dataclass(frozen=True)
+class Not:
+    fact: Fact
+
+
+@dataclass(frozen=True)
+class Added:
+    """A spec that was stored before this format lacks the key, and is read with the value that behaves as it did."""
+
+    in_format: int
+    old_value: object
 
 
 def _not_a_boolean(value: object) -> object:
@@ -35,3 +73,15 @@ class Section(BaseModel):
     model_config = ConfigDict(
         frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True, serialize_by_alias=True
     )
+
+    def keys_with(self, fact: Fact, inherited: bool = False) -> Iterator[str]:
+        """The dotted names of the keys and inner sections that have the fact."""
+        yield from self.model_extra or () if inherited else ()
+        for name, field in type(self).model_fields.items():
+            if has_fact := fact in field.metadata or (inherited and Not(fact) not in field.metadata):
+                yield field.alias or name
+            if isinstance(value := getattr(self, name), Section):
+                yield from (f"{name}.{key}" for key in value.keys_with(fact, has_fact))
+
+
+S = TypeVar("S", bound=Section)

@@ -3,7 +3,7 @@
 from pathlib import PurePosixPath
 from typing import Annotated, Literal
 
-from diloco_cli.spec.keys import Count, NonNegative, Positive, Section, Text, matching
+from diloco_cli.spec.keys import Count, Fact, NonNegative, Not, Positive, Section, Text, matching
 
 UNSET = "FILL-IN"  # stands for what only a launch needs
 
@@ -21,11 +21,11 @@ Image = Annotated[
 
 
 class _Platform(Section):
-    compile_cache: Text | None
+    compile_cache: Annotated[Text | None, Fact.NOT_TAPED, Fact.NOT_REPORTED]
 
 
 class Local(_Platform):
-    name: Literal["local"]
+    name: Annotated[Literal["local"], Not(Fact.PER_ISLAND)]
 
 
 class Distant(_Platform):
@@ -35,12 +35,12 @@ class Distant(_Platform):
 
 
 class Manual(Distant):
-    name: Literal["manual"]
+    name: Annotated[Literal["manual"], Not(Fact.PER_ISLAND)]
 
 
 class Scheduled(Distant):
-    submit: bool
-    confirm: bool
+    submit: Annotated[bool, Fact.SAME_POINT]
+    confirm: Annotated[bool, Fact.SAME_POINT]
     env: dict[Variable, str]
 
 
@@ -54,9 +54,9 @@ class Cluster(Section):
 
 
 class Gke(Scheduled):
-    name: Literal["gke"]
+    name: Annotated[Literal["gke"], Not(Fact.PER_ISLAND)]
     image: Image
-    clusters: dict[Text, Cluster]
+    clusters: Annotated[dict[Text, Cluster], Not(Fact.PER_ISLAND)]
     spot: bool
     queue: ObjectName | None
     service_account: ObjectName | None
@@ -71,7 +71,7 @@ class Gke(Scheduled):
 
 
 class Slurm(Scheduled):
-    name: Literal["slurm"]
+    name: Annotated[Literal["slurm"], Not(Fact.PER_ISLAND)]
     partition: Line | None
     syncer_partition: Line | None
     account: Line | None

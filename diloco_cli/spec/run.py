@@ -8,47 +8,36 @@ from pydantic import Field
 
 from diloco_cli.spec import sections
 from diloco_cli.spec.data import Data
-from diloco_cli.spec.keys import Integer, Section
+from diloco_cli.spec.keys import Fact, Integer, Section
 from diloco_cli.spec.platforms import Gke, Platform, Scheduled
 from diloco_cli.spec.topology import Fleet, IslandSpec, Mesh, Pool, Shape, Topology
 
-_SHARED = (
-    "seed",
-    "model.",
-    "method.",
-    "compression.",
-    "optimizer.",
-    "train.tokens",
-    "train.seq_len",
-    "data.fingerprint",
-    "data.held_out",
-    "data.block_size",
-)
-
 
 class RunSpec(Section):
-    seed: Annotated[Integer, Field(ge=0, lt=2**31)]
-    dry_run: Literal[False, True, "tpu"]
-    run: sections.RunInfo
-    init: sections.Init
+    seed: Annotated[Integer, Field(ge=0, lt=2**31), Fact.FIXED, Fact.SHARED, Fact.NOT_COMPILED, Fact.NOT_SIMULATED]
+    dry_run: Annotated[Literal[False, True, "tpu"], Fact.FIXED]
+    run: Annotated[sections.RunInfo, Fact.DEPLOYMENT, Fact.NOT_COMPILED]
+    init: Annotated[sections.Init, Fact.NOT_COMPILED]
     train: sections.Train
-    eval: sections.Eval
-    checkpoint: sections.Checkpoint
-    network: sections.Network
-    wandb: sections.Wandb
-    profile: sections.Profile
-    plan: sections.Assumptions
-    simulate: sections.Simulation
-    model: sections.Model
-    mesh: Mesh
-    topology: Topology
-    method: sections.Method
-    compression: sections.Compression
-    failure: sections.Failure
-    chaos: sections.Chaos
-    data: Data
-    optimizer: sections.Optimizer
-    platform: Platform
+    eval: Annotated[sections.Eval, Fact.NOT_COMPILED, Fact.NOT_TAPED]
+    checkpoint: Annotated[sections.Checkpoint, Fact.NOT_COMPILED]
+    network: Annotated[sections.Network, Fact.DEPLOYMENT, Fact.NOT_COMPILED]
+    wandb: Annotated[sections.Wandb, Fact.DEPLOYMENT, Fact.NOT_COMPILED, Fact.SAME_POINT]
+    profile: Annotated[sections.Profile, Fact.PER_ISLAND, Fact.NOT_COMPILED]
+    plan: Annotated[sections.Assumptions, Fact.NOT_COMPILED]
+    simulate: Annotated[sections.Simulation, Fact.NOT_COMPILED]
+    model: Annotated[sections.Model, Fact.FIXED, Fact.SHARED, Fact.NOT_SIMULATED]
+    mesh: Annotated[Mesh, Fact.PER_ISLAND, Fact.NOT_COMPILED]
+    topology: Annotated[Topology, Fact.PER_ISLAND, Fact.NOT_COMPILED]
+    method: Annotated[sections.Method, Fact.SHARED, Fact.NOT_COMPILED]
+    compression: Annotated[
+        sections.Compression, Fact.FIXED, Fact.SHARED, Fact.NEEDS_SYNCER, Fact.NOT_COMPILED, Fact.NOT_SIMULATED
+    ]
+    failure: Annotated[sections.Failure, Fact.NOT_COMPILED]
+    chaos: Annotated[sections.Chaos, Fact.NOT_COMPILED]
+    data: Annotated[Data, Fact.NOT_COMPILED, Fact.NOT_SIMULATED]
+    optimizer: Annotated[sections.Optimizer, Fact.SHARED]
+    platform: Annotated[Platform, Fact.DEPLOYMENT, Fact.PER_ISLAND, Fact.NOT_COMPILED]
 
     @property
     def pools(self) -> dict[str, Pool]:
@@ -138,17 +127,15 @@ class RunSpec(Section):
         is_own = axis in self.pools[pool].mesh if axis else getattr(self.pools[pool], section) is not None
         return f"topology.pools.{pool}.{key}" if is_own else key if axis else f"train.{key}"
 
-    def flattened(self) -> dict[str, Any]:
-        """Every value, by its dotted key."""
-        flat: dict[str, Any] = {}
-        for name, value in self.model_dump(mode="json").items():
-            flat |= {f"{name}.{key}": each for key, each in value.items()} if isinstance(value, dict) else {name: value}
-        return flat
+    def flattened(self, *without: Fact) -> dict[str, Any]:
+        """Every value by its dotted key, but for the keys that have one of these facts."""
+        left_out = {key for fact in without for key in self.keys_with(fact)}
+        return {key: value for key, value in flatten(self.model_dump(mode="json")).items() if key not in left_out}
 
     def shared_settings(self) -> dict[str, str]:
         """The keys on which the syncer and every island must agree."""
-        values = self.flattened() | {"train.tokens": self.budget}
-        return {key: str(value) for key, value in values.items() if key.startswith(_SHARED)}
+        values, shared = self.flattened() | {"train.tokens": self.budget}, set(self.keys_with(Fact.SHARED))
+        return {key: str(value) for key, value in values.items() if key in shared}
 
     def with_values(self, section: str, **values: Any) -> Self:
         """A copy with some keys of one section replaced."""
@@ -163,3 +150,10 @@ class RunSpec(Section):
         if isinstance(self.topology, Fleet):
             return self
         return self.with_values("topology", devices=self.pools["local"].slice.devices)
+
+
+def flatten(config: dict[str, Any]) -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, value in config.items():
+        flat |= {f"{name}.{key}": each for key, each in value.items()} if isinstance(value, dict) else {name: value}
+    return flat

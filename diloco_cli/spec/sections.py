@@ -1,4 +1,4 @@
-"""The type and range of every key. Defaults and help live in conf/, and rules across keys in `rules`."""
+"""Each key's type, range and facts. Defaults and help live in conf/, and rules across keys in `checks`."""
 
 import ipaddress
 from typing import Annotated, Any, Literal
@@ -7,11 +7,14 @@ from pydantic import AfterValidator, ConfigDict, Field, TypeAdapter
 
 from diloco_cli.spec.architecture import Architecture, locate
 from diloco_cli.spec.keys import (
+    Added,
     Count,
+    Fact,
     Fraction,
     Integer,
     Natural,
     NonNegative,
+    Not,
     Number,
     Positive,
     Section,
@@ -33,27 +36,27 @@ def is_loopback(host: str) -> bool:
 
 
 class RunInfo(Section):
-    name: Text | None
-    dir: Text | None
+    name: Annotated[Text | None, Fact.NOT_REPORTED]
+    dir: Annotated[Text | None, Fact.FIXED, Fact.NOT_TAPED, Fact.SAME_POINT, Fact.NOT_REPORTED]
     # Not a setting: a rehearsal records what it shrank.
     shrunk: tuple[str, ...] = ()
 
 
 class Train(Section):
-    tokens: Count | None
-    steps: Count | None
-    batch_size: Count
-    seq_len: Count
-    microbatches: Count
-    compute_dtype: Literal["float32", "bfloat16"]
-    remat: Literal["none", "projections", "full"]
-    attention: Literal["auto", "plain", "splash", "cudnn"]
-    max_logits: Count
-    min_step_seconds: NonNegative
+    tokens: Annotated[Count | None, Fact.SHARED, Fact.NOT_COMPILED]
+    steps: Annotated[Count | None, Fact.NOT_COMPILED]
+    batch_size: Annotated[Count, Fact.PER_ISLAND]
+    seq_len: Annotated[Count, Fact.FIXED, Fact.SHARED]
+    microbatches: Annotated[Count, Fact.PER_ISLAND]
+    compute_dtype: Annotated[Literal["float32", "bfloat16"], Fact.PER_ISLAND]
+    remat: Annotated[Literal["none", "projections", "full"], Fact.PER_ISLAND]
+    attention: Annotated[Literal["auto", "plain", "splash", "cudnn"], Fact.PER_ISLAND]
+    max_logits: Annotated[Count, Fact.PER_ISLAND]
+    min_step_seconds: Annotated[NonNegative, Fact.PER_ISLAND, Fact.NOT_COMPILED]
 
 
 class Init(Section):
-    source: Text | None
+    source: Annotated[Text | None, Fact.FIXED, Fact.NOT_TAPED, Fact.PATH_OR_HUB_NAME]
     # Not settings: the launcher records the source's, for `sample` and `export`.
     stop_tokens: tuple[Natural, ...] = ()
     context: Natural = 0
@@ -73,9 +76,9 @@ class Network(Section):
     host: Text
     port: Annotated[Integer, Field(ge=0, le=65535)]
     advertise: Text | None
-    certificate: Text | None
-    key: Text | None
-    authority: Text | None
+    certificate: Annotated[Text | None, Fact.PATH]
+    key: Annotated[Text | None, Fact.PATH]
+    authority: Annotated[Text | None, Fact.PATH]
 
     @property
     def listens_everywhere(self) -> bool:
@@ -93,7 +96,10 @@ class Wandb(Section):
     ]
     entity: Text | None
     group: Text | None
-    id: Annotated[Text, matching(r"[^\s:;,#?/']*", "must have no space, and none of : ; , # ? / '")] | None
+    id: Annotated[
+        Annotated[Text, matching(r"[^\s:;,#?/']*", "must have no space, and none of : ; , # ? / '")] | None,
+        Fact.NOT_REPORTED,
+    ]
     alert_seconds: Positive
 
 
@@ -150,14 +156,15 @@ class Model(Section):
 
 
 class Method(Section):
-    name: Literal["decoupled", "streaming", "diloco", "data_parallel"]
-    period: Count
-    fragments: Count
-    overlap: Natural
-    grace: Fraction | None
-    merge: Literal["rda", "mean"]
-    outer_lr: Positive
-    outer_momentum: Fraction
+    name: Annotated[Literal["decoupled", "streaming", "diloco", "data_parallel"], Fact.FIXED]
+    period: Annotated[Count, Fact.FIXED, Fact.NEEDS_SYNCER]
+    fragments: Annotated[Count, Fact.FIXED, Fact.NEEDS_SYNCER]
+    overlap: Annotated[Natural, Fact.FIXED, Fact.NEEDS_SYNCER]
+    grace: Annotated[Fraction | None, Fact.NEEDS_SYNCER]
+    merge: Annotated[Literal["rda", "mean"], Fact.NEEDS_SYNCER, Fact.NOT_SIMULATED]
+    outer_lr: Annotated[Positive, Fact.NEEDS_SYNCER, Fact.NOT_SIMULATED]
+    outer_momentum: Annotated[Fraction, Fact.NEEDS_SYNCER, Fact.NOT_SIMULATED]
+    fused_merge: Annotated[bool, Fact.NEEDS_SYNCER, Fact.NOT_SIMULATED, Not(Fact.SHARED), Added(2, old_value=True)]
 
     @property
     def is_synchronous(self) -> bool:
@@ -182,28 +189,28 @@ class Stragglers(Section):
     escalate_seconds: NonNegative
     cooldown_seconds: NonNegative
     max_replacements: Natural
-    check_at_start: bool
+    check_at_start: Annotated[bool, Not(Fact.NEEDS_SYNCER)]
 
 
 class Failure(Section):
     on_fault: Literal["continue", "stop"]
-    quorum: Count
-    standby: Natural
-    syncer: Literal["restart", "promote", "stop"]
+    quorum: Annotated[Count, Fact.NEEDS_SYNCER]
+    standby: Annotated[Natural, Fact.NEEDS_SYNCER]
+    syncer: Annotated[Literal["restart", "promote", "stop"], Fact.NEEDS_SYNCER]
     max_restarts: Natural
     backoff_seconds: NonNegative
-    shrink_seconds: NonNegative | None
+    shrink_seconds: Annotated[NonNegative | None, Fact.NEEDS_SYNCER]
     startup_seconds: Positive
-    gather_seconds: NonNegative
+    gather_seconds: Annotated[NonNegative, Fact.NEEDS_SYNCER]
     heartbeat_seconds: Positive
     progress_seconds: Positive
     claim_seconds: Annotated[Number, Field(ge=1)]
     outage_seconds: Positive
-    max_unsynced_periods: Annotated[Integer, Field(ge=2)]
-    max_update_ratio: Positive
-    max_resets: Natural
-    warmup_steps: Natural
-    stragglers: Stragglers
+    max_unsynced_periods: Annotated[Integer, Field(ge=2), Fact.NEEDS_SYNCER]
+    max_update_ratio: Annotated[Positive, Fact.NEEDS_SYNCER]
+    max_resets: Annotated[Natural, Fact.NEEDS_SYNCER]
+    warmup_steps: Annotated[Natural, Fact.NEEDS_SYNCER]
+    stragglers: Annotated[Stragglers, Fact.NEEDS_SYNCER]
 
 
 FaultKind = Literal[
@@ -231,7 +238,7 @@ class Chaos(Section):
 
 
 class _Optimizer(Section):
-    lr: Positive
+    lr: Annotated[Positive, Fact.NOT_COMPILED]
     b1: Fraction
     b2: Fraction
     eps: Positive
@@ -243,11 +250,11 @@ class _Optimizer(Section):
 
 
 class AdamW(_Optimizer):
-    name: Literal["adamw"]
+    name: Annotated[Literal["adamw"], Fact.FIXED]
 
 
 class Muon(_Optimizer):
-    name: Literal["muon"]
+    name: Annotated[Literal["muon"], Fact.FIXED]
     momentum: Fraction
 
 

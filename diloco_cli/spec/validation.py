@@ -15,7 +15,7 @@ from diloco_cli.errors import InputError
 from diloco_cli.spec.architecture import locate
 from diloco_cli.spec.checks import platforms
 from diloco_cli.spec.checks.general import RULES
-from diloco_cli.spec.keys import Section
+from diloco_cli.spec.keys import S, Section
 from diloco_cli.spec.platforms import UNSET, Cluster
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.sections import Fault, Model, Stragglers
@@ -24,7 +24,6 @@ from diloco_cli.wording import did_you_mean, one_of
 
 MISSING = "???"
 
-S = typing.TypeVar("S", bound=Section)
 
 TO_LAUNCH = ("run", "data", "platform")
 _STAND_INS = {"data.paths": UNSET, "data.tokenizer": UNSET, "platform.image": UNSET, "run.dir": None}

@@ -18,7 +18,7 @@ from diloco_cli.errors import InputError, StorageError
 from diloco_cli.protocol.messages import Revision
 from diloco_cli.protocol.state import CoordinatorState, IslandSnapshot
 from diloco_cli.store import orbax_folders
-from diloco_cli.store.directory import read_document, write_document
+from diloco_cli.store.formats import read_document, write_document
 from diloco_cli.store.location import Location, absolute
 
 Arrays = Mapping[str, Any]

@@ -2,7 +2,6 @@
 
 import io
 import itertools
-import json
 import os
 import secrets
 from collections.abc import Iterator
@@ -15,27 +14,13 @@ from numpy.typing import NDArray
 
 from diloco_cli.errors import InputError, StorageError
 from diloco_cli.protocol.actions import Stop
+from diloco_cli.spec.migrations import migrated
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.validation import validate
-from diloco_cli.store.formats import VERSIONS, check_version
+from diloco_cli.store.formats import VERSIONS, check_version, read_document, write_document
 from diloco_cli.store.location import Location
 
 SWEEP_INDEX = "sweep.json"
-
-
-def write_document(file: Location, kind: str, fields: dict[str, Any]) -> None:
-    file.write(json.dumps({"format": VERSIONS[kind], **fields}, indent=2).encode() + b"\n")
-
-
-def read_document(file: Location, kind: str) -> dict[str, Any] | None:
-    if (content := file.read()) is None:
-        return None
-    try:
-        fields = json.loads(content)
-    except ValueError as error:
-        raise InputError(f"{file} is damaged: {error}.") from None
-    check_version(kind, fields.pop("format", None), file)
-    return fields
 
 
 class RunDirectory:
@@ -172,5 +157,5 @@ def _read_spec(file: Location) -> RunSpec | None:
         raise InputError(f"{error}.") from None
     except yaml.YAMLError as error:
         raise InputError(f"{file} is not valid YAML: {error}") from None
-    check_version("spec", document.pop("format", None) if isinstance(document, dict) else None, file)
-    return validate(document, needed=("data",))
+    stored_format = check_version("spec", document.pop("format", None) if isinstance(document, dict) else None, file)
+    return validate(migrated(document, stored_format), needed=("data",))

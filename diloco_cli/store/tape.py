@@ -8,6 +8,7 @@ import msgspec
 from diloco_cli.errors import InputError
 from diloco_cli.protocol import messages as m
 from diloco_cli.protocol.participant.identity import Setup
+from diloco_cli.spec.migrations import migrated
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.validation import validate
 from diloco_cli.store.directory import RunDirectory
@@ -79,8 +80,8 @@ def read_tape(run: RunDirectory) -> Tape:
 def _add(tape: Tape, journals: dict[IncarnationId, dict[int, m.Entry]], line: Event, run: RunDirectory) -> None:
     match line["event"]:
         case "spec":
-            check_version("tape", line["format"], run.tape)
-            tape.specs.append(validate(line["spec"], needed=()))
+            stored_format = check_version("tape", line["format"], run.tape)
+            tape.specs.append(validate(migrated(line["spec"], stored_format), needed=()))
             tape.script.append(tape.specs[-1])
             tape.is_simulated = line["simulated"]
         case "life":

@@ -22,6 +22,7 @@ from jax.sharding import Mesh
 from jax.stages import Compiled, Lowered
 
 from diloco_cli.errors import StorageError
+from diloco_cli.spec.keys import Fact
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import Shape
 from diloco_cli.store.location import Location, absolute, is_url
@@ -29,13 +30,6 @@ from diloco_cli.store.location import Location, absolute, is_url
 Lower = Callable[[], Iterable[tuple[str, Lowered]]]
 Compiler = Callable[[str, Lower], dict[str, Compiled]]  # takes a name for the set of programs
 _LIBRARIES = "jax", "jaxlib", "flax", "optax", "numpy"
-# Listed this way round, so that a new key costs a compile and never loads a wrong program.
-_IN_NO_PROGRAM = (
-    *("seed", "run.", "init.", "eval.", "checkpoint.", "network.", "wandb.", "profile.", "plan.", "simulate."),
-    *("failure.", "chaos."),
-    *("platform.", "topology.", "mesh.", "data.", "train.tokens", "train.steps", "train.min_step_seconds"),
-    *("optimizer.lr", "method.", "compression."),  # the fragments' programs have the last two in their name
-)
 
 
 def compile_afresh(_name: str, lower: Lower) -> dict[str, Compiled]:
@@ -84,12 +78,12 @@ def _without_jaxs_cache() -> Iterator[None]:
 
 
 def _key(spec: RunSpec, shape: Shape) -> str:
-    settings = {key: value for key, value in spec.flattened().items() if not key.startswith(_IN_NO_PROGRAM)}
+    settings = spec.flattened(Fact.NOT_COMPILED)
     versions = [sys.version, *(sys.modules[name].__version__ for name in _LIBRARIES)]
     machine = platform.node(), jax.device_count()
     options = {name: value for name, value in jax.config.values.items() if "cache" not in name}
     flags = os.environ.get("XLA_FLAGS")
-    digest = hashlib.sha256(repr((settings, spec.data.start_token, shape, versions, machine, options, flags)).encode())
+    digest = hashlib.sha256(repr((settings, shape, versions, machine, options, flags)).encode())
     package, model = Path(__file__).parents[1], Path(str(sys.modules[spec.model.architecture().__module__].__file__))
     for root in (package / "train", package / "island", package / "algorithm", package / "spec", model.parents[1]):
         for path in sorted(root.rglob("*.py")):

@@ -15,7 +15,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from diloco_cli.errors import DilocoError
 from diloco_cli.spec.topology import Shape
-from diloco_cli.store.directory import read_document, write_document
+from diloco_cli.store.formats import read_document, write_document
 from diloco_cli.store.location import Location
 from diloco_cli.train.timing import host_name
 from diloco_cli.transport.file_service import RemoteLocation

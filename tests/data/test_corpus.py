@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from diloco_cli.data import cache
 from diloco_cli.data.corpus import Corpus, Split
+from diloco_cli.data.files import with_absolute_paths
 from diloco_cli.data.order import BatchReader, DataOrder
 from diloco_cli.errors import InputError
 from support.corpora import corpus_of, saved
@@ -75,7 +76,7 @@ def test_one_text_cannot_be_two_sources(tmp_path):
 
 @pytest.mark.parametrize(("name", "has_code"), [("stdlib", True), ("synthetic", False)])
 def test_the_built_in_corpora(name, has_code):
-    data = cache.with_absolute_paths(make_spec(f"data={name}").data)
+    data = with_absolute_paths(make_spec(f"data={name}").data)
     corpus = Corpus(cache.provide(data, cache.tokenizer_of(data))[0], 128)
     sample = corpus.sample(65536)
     assert corpus.splits[0].tokens > 5_000_000

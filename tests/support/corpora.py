@@ -6,6 +6,7 @@ import tokenizers
 
 from diloco_cli.data import cache
 from diloco_cli.data.corpus import Corpus
+from diloco_cli.data.files import with_absolute_paths
 from diloco_cli.data.shards import TokenShards
 from support.specs import make_spec
 
@@ -26,7 +27,7 @@ def text_data(*paths, **settings):
 
 
 def provided(*paths, **settings):
-    data = cache.with_absolute_paths(text_data(*paths, **settings))
+    data = with_absolute_paths(text_data(*paths, **settings))
     return cache.provide(data, cache.tokenizer_of(data))
 
 

@@ -27,7 +27,7 @@ def run(arguments: list[str]) -> int:
     from diloco_cli.data import cache, files, preparing
     from diloco_cli.data.sources import sources
 
-    if not isinstance(data := cache.with_absolute_paths(spec.data), Untokenized):
+    if not isinstance(data := files.with_absolute_paths(spec.data), Untokenized):
         raise InputError(f"data={data.name} needs no preparing. Use data=text or data=hf.")
     found, tokenizer, folders = sources(data), cache.tokenizer_of(data), []
     for number, source in enumerate(found):

@@ -22,7 +22,7 @@ from diloco_cli.cli.config import hydra_internals, site
 from diloco_cli.cli.config.catalogue import ADDED_GROUPS, CONFIG_MODULE, group_options, warn_of_unread
 from diloco_cli.errors import InputError, Problems, collecting
 from diloco_cli.launch.rehearsal import rehearse
-from diloco_cli.spec.checks.unused_keys import idle_keys
+from diloco_cli.spec.checks.unused_keys import unused_keys
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.validation import MISSING, TO_LAUNCH, validate
 from diloco_cli.wording import did_you_mean, one_of
@@ -36,19 +36,19 @@ def compose_spec(
     config_dir: Path | None = None,
     config_name: str = CONFIG_NAME,
     needed: Collection[str] = TO_LAUNCH,
-    refuses_idle: bool = True,
+    refuses_unused: bool = True,
 ) -> RunSpec:
     """Bad overrides are set aside, so that their problems are reported with those of the rest."""
     with collecting() as problems:
         usable = _usable(overrides, config_dir, problems)
-        return _to_spec(_compose(usable, config_dir, config_name), needed, usable, refuses_idle)
+        return _to_spec(_compose(usable, config_dir, config_name), needed, usable, refuses_unused)
 
 
-def idle_overrides(specs: Sequence[RunSpec], overrides: Sequence[str]) -> Iterator[str]:
+def unused_overrides(specs: Sequence[RunSpec], overrides: Sequence[str]) -> Iterator[str]:
     """Those that have an effect on none of the specs."""
-    idle = list(map(idle_keys, specs))
+    unused = list(map(unused_keys, specs))
     for text in (text.lstrip("+") for text in overrides):
-        if all(reasons := [each.get(text.partition("=")[0]) for each in idle]):
+        if all(reasons := [each.get(text.partition("=")[0]) for each in unused]):
             yield f"{text} has no effect: {reasons[0]}."
 
 
@@ -111,8 +111,8 @@ def _compose(overrides: list[str], config_dir: Path | None, config_name: str) ->
 
 def _load(overrides: list[str], config_dir: Path | None, config_name: str) -> DictConfig:
     config = hydra.compose(config_name, [*overrides, *_search_path(config_dir)], return_hydra_config=True)
-    if idle := list(idle_settings(config)):
-        raise InputError(*idle)
+    if unused := list(unused_settings(config)):
+        raise InputError(*unused)
     return config
 
 
@@ -129,7 +129,7 @@ def _search_path(config_dir: Path | None) -> list[str]:
     return [f"hydra.searchpath=[{location}]"]
 
 
-def _to_spec(config: DictConfig, needed: Collection[str], overrides: Sequence[str], refuses_idle: bool) -> RunSpec:
+def _to_spec(config: DictConfig, needed: Collection[str], overrides: Sequence[str], refuses_unused: bool) -> RunSpec:
     if "experiment" in config:
         raise InputError(_NO_PACKAGE_LINE)
     problems: list[str] = []
@@ -141,7 +141,7 @@ def _to_spec(config: DictConfig, needed: Collection[str], overrides: Sequence[st
             _take_after_source(values, overrides)
         spec = validate(values, flagged_count(os.environ.get("XLA_FLAGS", "")), needed if rehearsal is None else ())
         small = spec if rehearsal is None else rehearse(spec, rehearsal)
-        problems += idle_overrides([spec, small], overrides) if refuses_idle else ()
+        problems += unused_overrides([spec, small], overrides) if refuses_unused else ()
     except InputError as error:
         # A key whose interpolation failed has been reported, and now also lacks a value.
         failed = tuple(f"{problem.split()[0]} has no value" for problem in problems)
@@ -267,7 +267,7 @@ def _resolve(node: DictConfig, prefix: str, problems: list[str]) -> dict[str, An
 _DEFAULT_RUN_DIRECTORY = "outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}"
 
 
-def idle_settings(config: DictConfig) -> Iterator[str]:
+def unused_settings(config: DictConfig) -> Iterator[str]:
     settings = config.hydra
     if OmegaConf.to_container(settings.run) != {"dir": _DEFAULT_RUN_DIRECTORY}:
         yield "hydra.run.dir has no effect. Use run.dir, or hydra.sweep.dir for a sweep."

@@ -14,9 +14,9 @@ from omegaconf import DictConfig
 from diloco_cli.cli.config.compose import (
     compose_spec,
     compose_with_hydra,
-    idle_overrides,
     is_of_hydra,
     parse_override,
+    unused_overrides,
     using_hydra,
 )
 from diloco_cli.errors import InputError
@@ -76,7 +76,7 @@ class Space:
         files = self._options.config_dir, self._options.config_name
         for varied in points:
             try:
-                spec = compose_spec([*self.fixed, *varied], *files, needed, refuses_idle=False)
+                spec = compose_spec([*self.fixed, *varied], *files, needed, refuses_unused=False)
                 composed.append(Composed(list(varied), spec))
             except InputError as error:
                 for problem in error.problems:
@@ -85,8 +85,10 @@ class Space:
             raise InputError(
                 *(text if len(at) == len(points) else f"With {at[0]}: {text}" for text, at in problems.items())
             )
-        if self.is_a_grid and (idle := list(idle_overrides([each.spec for each in composed], self.fixed + self.swept))):
-            raise InputError(*idle)
+        if self.is_a_grid and (
+            unused := list(unused_overrides([each.spec for each in composed], self.fixed + self.swept))
+        ):
+            raise InputError(*unused)
         return composed
 
 
@@ -95,8 +97,8 @@ def composed_points(options: argparse.Namespace) -> list[Composed]:
     if not options.multirun:
         return [Composed([], compose_spec(options.overrides, options.config_dir, options.config_name, needed=()))]
     space = Space(options)
-    if idle := [text for text in space.of_hydra if not text.lstrip("+").startswith("hydra.sweeper.params")]:
-        raise InputError(*(f"{text} has an effect only on `diloco train -m`." for text in idle))
+    if unused := [text for text in space.of_hydra if not text.lstrip("+").startswith("hydra.sweeper.params")]:
+        raise InputError(*(f"{text} has an effect only on `diloco train -m`." for text in unused))
     return space.compose(space.grid(), needed=())
 
 

@@ -56,7 +56,7 @@ def run(arguments: list[str]) -> int:
 
 def _sample(source: ModelSource, tokenizer: Tokenizer, options: argparse.Namespace) -> tuple[Tokens, str]:
     from diloco_cli.cli.config.compose import amend_config, compose_spec
-    from diloco_cli.data import cache
+    from diloco_cli.data import cache, files
     from diloco_cli.data.corpus import Corpus
     from diloco_cli.spec.validation import validate
     from diloco_cli.weights.source import RunModel
@@ -87,7 +87,7 @@ def _sample(source: ModelSource, tokenizer: Tokenizer, options: argparse.Namespa
             "With another train.seq_len or data.held_out, the held-out part would be text that the run trained on. "
             "Name a text of its own, with data=text data.paths=..."
         )
-    data, _ = cache.provide(cache.with_absolute_paths(spec.data), tokenizer)
+    data, _ = cache.provide(files.with_absolute_paths(spec.data), tokenizer)
     corpus = Corpus(data, spec.train.seq_len)
     if not len(sample := corpus.sample(spec.eval.tokens, held_out)):
         raise InputError(f"The text is too short for one sequence of train.seq_len={spec.train.seq_len}. Lower that.")

@@ -1,0 +1,52 @@
+"""Brings a spec that an earlier version stored up to the present format.
+
+A new key needs nothing here, since its field says `Added(...)`. Any other change to what a stored key means takes an
+entry in `MIGRATIONS`. Both take the next format number.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any, get_args, get_origin
+
+from diloco_cli.spec.keys import Added, Section
+from diloco_cli.spec.run import RunSpec
+
+Config = dict[str, Any]
+
+# In order: the format that a change came in, and what rewrites the config of an earlier one in place.
+MIGRATIONS: list[tuple[int, Callable[[Config], None]]] = []
+
+
+def migrated(config: Config, stored_format: int) -> Config:
+    for in_format, migrate in MIGRATIONS:
+        if in_format > stored_format:
+            migrate(config)
+    _add_new_keys(RunSpec, config, stored_format)
+    return config
+
+
+def _add_new_keys(kind: Any, values: Any, stored_format: int) -> None:
+    """`kind` is the type that `values` will be read as: a section, a choice of several, or a collection of them."""
+    if isinstance(values, dict) and isinstance(kind, type) and issubclass(kind, Section):
+        options = get_args(kind.model_fields["name"].annotation) if "name" in kind.model_fields else ()
+        if options and isinstance(options[0], str) and values.get("name") not in options:
+            return  # it is another option of the group
+        for name, field in kind.model_fields.items():
+            for added in field.metadata:
+                if isinstance(added, Added) and added.in_format > stored_format:
+                    values.setdefault(name, added.old_value)
+            _add_new_keys(field.annotation, values.get(name), stored_format)
+    else:
+        is_mapping = get_origin(kind) is dict and isinstance(values, dict)
+        for each in values.values() if is_mapping else values if isinstance(values, list) else [values]:
+            for option in get_args(kind):
+                _add_new_keys(option, each, stored_format)
+
+
+def _formats_of_keys(section: type[Section]) -> Iterator[int]:
+    for field in section.model_fields.values():
+        yield from (added.in_format for added in field.metadata if isinstance(added, Added))
+    for subclass in section.__subclasses__():
+        yield from _formats_of_keys(subclass)
+
+
+SPEC_FORMAT = max([1, *_formats_of_keys(Section), *(in_format for in_format, _ in MIGRATIONS)])
