@@ -1,17 +1,11 @@
-"""What the syncer and the islands must compute to the same bit: moving an anchor, and its checksum."""
+"""The checksum that proves an island's anchor to have the same bits as the syncer's copy."""
 
 import jax.numpy as jnp
 from jax import Array
 from jax.lax import bitcast_convert_type
 
-from diloco_cli.algorithm.codecs import Codec, Packed
-
 CHECKSUM_MODULUS = 2**32
 CHECKSUM_MIXER = 0x85EBCA6B  # odd, so that no two values mix to the same bits
-
-
-def move(anchor_RW: Array, update: Packed, codec: Codec) -> Array:
-    return anchor_RW - codec.decode(update).reshape(anchor_RW.shape)
 
 
 def checksum(values_RW: Array, offset: int | Array) -> Array:

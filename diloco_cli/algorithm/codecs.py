@@ -1,4 +1,4 @@
-"""Compression of fragments, on an island's devices. `syncer.kernels` does the same on the syncer's cores.
+"""Compression of outer gradients and of updates.
 
 Decoding is exact: a small integer times a bf16 scale needs no rounding in float32, so every kind of device
 gets the same bits. Roundings are done on the bits, where a compiler cannot trade them for precision.
@@ -96,7 +96,7 @@ class IntegerCodec(Codec):
         else:
             scale = jnp.max(jnp.abs(blocks), axis=1, keepdims=True) / (top - self._middle)
         # Rounded up, so that the largest value still fits.
-        scales = ((_bits(_flush(scale)) + 0xFFFF) >> 16).astype(jnp.uint16)
+        scales = ((_bits(flush(scale)) + 0xFFFF) >> 16).astype(jnp.uint16)
         scale = _from_bf16(scales)
         levels = jnp.round(blocks / jnp.where(scale > 0, scale, 1) + self._middle)
         codes, *others = jnp.split(jnp.clip(levels, 0, top).astype(jnp.uint8), 8 // self.bits, axis=1)
@@ -124,7 +124,7 @@ class FloatCodec(Codec):
         return f"<u{self.bits // 8}"
 
     def encode(self, values: Array) -> Packed:
-        codes = _bits(_flush(_as_blocks(values)))
+        codes = _bits(flush(_as_blocks(values)))
         if self.bits == 16:
             codes = ((codes + 0x7FFF + ((codes >> 16) & 1)) >> 16).astype(jnp.uint16)  # to nearest, even
         return Packed(codes, jnp.zeros((len(codes), 0), jnp.uint16))
@@ -150,7 +150,7 @@ def _as_blocks(values: Array) -> Array:
     return jnp.pad(flat, (0, -flat.size % BLOCK)).reshape(-1, BLOCK)
 
 
-def _flush(values: Array) -> Array:
+def flush(values: Array) -> Array:
     return jnp.where(jnp.abs(values) < TINY, 0, values)
 
 

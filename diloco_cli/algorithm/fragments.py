@@ -12,7 +12,7 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +23,14 @@ if TYPE_CHECKING:
 BLOCK = 64  # values that share a scale; every row group is a whole number of blocks
 
 Values = NDArray[np.float32]
+
+
+class FragmentState(NamedTuple):
+    """The syncer's side of a fragment, as JAX or NumPy arrays of one shape."""
+
+    values: Any
+    momentum: Any
+    error: Any  # what rounding kept out of earlier updates
 
 
 @dataclass(frozen=True)
@@ -102,6 +110,9 @@ class Layout:
         group, segment = next((a, b) for a in self.groups for b in a.segments if b.tensor == tensor)
         for index, values in enumerate(fragments):
             yield group.of(values)[segment.first_row : segment.first_row + segment.rows_in(index)]
+
+    def by_tensor(self, fragments: Sequence[Values]) -> dict[str, list[Values]]:
+        return {tensor.name: list(self.pieces(tensor, fragments)) for tensor in self.tensors}
 
     def assemble(self, fragments: Sequence[Values]) -> dict[str, Values]:
         return {t.name: np.concatenate(list(self.pieces(t, fragments))).reshape(t.shape) for t in self.tensors}

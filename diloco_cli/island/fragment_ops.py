@@ -13,6 +13,7 @@ from jax.stages import Lowered
 from diloco_cli.algorithm import checksum
 from diloco_cli.algorithm.codecs import Codec, Packed
 from diloco_cli.algorithm.fragments import Layout, RowGroup, Segment, round_up, rows_per_block
+from diloco_cli.algorithm.outer import apply_update
 from diloco_cli.spec.abstract_model import Params
 from diloco_cli.train.sharding import abstract, sharding
 
@@ -69,7 +70,7 @@ class FragmentPrograms:
         return [self._codec.encode(change) for change in changes], jnp.max(jnp.stack(peaks))
 
     def _moved(self, anchors: RowGroups, update: list[Packed]) -> RowGroups:
-        return [checksum.move(held, part, self._codec) for held, part in zip(anchors, update, strict=True)]
+        return [apply_update(held, part, self._codec) for held, part in zip(anchors, update, strict=True)]
 
     def _sum_checksums(self, anchors: RowGroups) -> Array:
         offsets = (group.offset % checksum.CHECKSUM_MODULUS for group in self._layout.groups)

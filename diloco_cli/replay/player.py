@@ -11,17 +11,16 @@ import jax
 import numpy as np
 from jax.stages import Compiled
 
-from diloco_cli.algorithm.fragments import Values
+from diloco_cli.algorithm.fragments import FragmentState, Values
 from diloco_cli.data.corpus import Tokens
 from diloco_cli.data.order import DataOrder
 from diloco_cli.island.anchors import Anchors
 from diloco_cli.island.replica import Replica
 from diloco_cli.protocol import messages as m
-from diloco_cli.protocol.actions import Merge
 from diloco_cli.replay.lookahead import FragmentVersion, Lookahead, SaveId
 from diloco_cli.spec.hardware import usable_cores
 from diloco_cli.spec.run import RunSpec
-from diloco_cli.store.checkpoints import FragmentState, model_hash
+from diloco_cli.store.checkpoints import model_hash
 from diloco_cli.store.tape import EndEntry, EpochEntry, Incarnation, IncarnationId, RoundEntry, Tape
 from diloco_cli.syncer.merger import Merger, as_values
 from diloco_cli.train.compile_cache import Lower, compiler
@@ -64,11 +63,11 @@ class Replay:
         for line in self._tape.script:
             match line:
                 case RunSpec():
-                    outer = Merger(self._layout, line.method, self._codec, usable_cores())
+                    merger = Merger(self._layout, line.method, self._codec, usable_cores())
                 case EpochEntry():
                     self._begin_epoch(line)
                 case RoundEntry():
-                    yield line, self._merge(line, outer)
+                    yield line, self._merge(line, merger)
                 case EndEntry():
                     self._model = [
                         self._use((index, revision.version)).values for index, revision in enumerate(line.model)
@@ -80,7 +79,7 @@ class Replay:
         return sum(self._layout.parameters)
 
     def model_hash(self) -> str:
-        return model_hash({each.name: self._layout.pieces(each, self._model) for each in self._layout.tensors})
+        return model_hash(self._layout.by_tensor(self._model))
 
     def held_out_loss(self, sample: Tokens) -> float:
         whole, like = self._layout.assemble(self._model), self._evaluator.programs.params
@@ -98,12 +97,10 @@ class Replay:
         self._versions |= {key: state for key, state in states.items() if self._lookahead.versions[key] > 0}
         self._model = [state.values for state in states.values()]
 
-    def _merge(self, round: RoundEntry, outer: Merger) -> int:
+    def _merge(self, round: RoundEntry, merger: Merger) -> int:
         fragment = round.fragment
         payloads = tuple(self._contribution((name, at.incarnation), at.entries, fragment) for name, at in round.parts)
-        values, outer.momentum[fragment], outer.error[fragment] = self._use((fragment, round.base))
-        result = outer.step(Merge(fragment, values.data.cast("B"), payloads, round.weights))
-        state = FragmentState(as_values(result.values), outer.momentum[fragment], outer.error[fragment])
+        state, result = merger.merge(self._use((fragment, round.base)), payloads, round.weights)
         if self._lookahead.versions[key := (fragment, round.revision.version)]:
             self._versions[key] = state
         self._model[fragment], self.tokens = state.values, round.tokens

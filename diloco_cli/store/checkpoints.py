@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from diloco_cli.algorithm.fragments import Layout, Tensor, Values
+from diloco_cli.algorithm.fragments import FragmentState, Layout, Tensor, Values
 from diloco_cli.errors import InputError, StorageError
 from diloco_cli.protocol.messages import Revision
 from diloco_cli.protocol.state import CoordinatorState, IslandSnapshot
@@ -26,12 +26,6 @@ Arrays = Mapping[str, Any]
 PARAMETER_PREFIX = "params."  # in an island's folder, beside its optimizer state
 
 _NAME = re.compile("[0-9]+-[0-9]+")  # an epoch and a number
-
-
-class FragmentState(NamedTuple):
-    values: Values
-    momentum: Values
-    error: Values  # what compression has held back
 
 
 class Rows(NamedTuple):

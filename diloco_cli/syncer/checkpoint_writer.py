@@ -4,13 +4,13 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from diloco_cli.algorithm.fragments import Layout
+from diloco_cli.algorithm.fragments import FragmentState, Layout
 from diloco_cli.errors import StorageError
 from diloco_cli.protocol.actions import BeginCheckpoint, Checkpointed, FinishCheckpoint
 from diloco_cli.protocol.messages import Copy, Revision
-from diloco_cli.store.checkpoints import CheckpointManifest, Checkpoints, FragmentState
+from diloco_cli.store.checkpoints import CheckpointManifest, Checkpoints
 from diloco_cli.store.leader_lease import Leadership
-from diloco_cli.syncer.merger import Merger, as_values
+from diloco_cli.syncer.merger import Merger
 
 PART_BYTES = 256 * 2**20  # each Orbax save has a fixed cost, so small fragments share one
 
@@ -23,12 +23,12 @@ class CheckpointWriter:
         checkpoints: Checkpoints,
         keep: int,
         layout: Layout,
-        outer: Merger,
+        merger: Merger,
         current: Callable[[int], Copy],
         leadership: Leadership,
     ) -> None:
         self._checkpoints, self._keep, self._layout = checkpoints, keep, layout
-        self._outer, self._current, self._leadership = outer, current, leadership
+        self._merger, self._current, self._leadership = merger, current, leadership
         self._per_part = max(1, PART_BYTES // (12 * layout.size))
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._writing: Future[tuple[dict[str, tuple[int, ...]], dict[int, Revision]]] | None = None
@@ -53,9 +53,7 @@ class CheckpointWriter:
             self._released.wait_for(lambda: outdated() < self._per_part)
 
     def _state_of(self, copy: Copy) -> tuple[Revision, FragmentState]:
-        return copy.revision, FragmentState(
-            as_values(copy.payload), *self._outer.state_beside(copy.fragment, copy.payload)
-        )
+        return copy.revision, self._merger.state_of(copy.fragment, copy.payload)
 
     def _take(self, index: int) -> tuple[Revision, FragmentState]:
         return self._pinned.pop(index) if index in self._pinned else self._state_of(self._current(index))

@@ -1,8 +1,7 @@
-"""The syncer's arithmetic, as loops that Numba compiles. They run without the GIL, on rows that stay in the cache.
+"""A fast path: decoding, `algorithm.merge`, `algorithm.outer` and the checksum as loops that Numba compiles.
 
-XLA takes several times as long over this: it leaves the unpacking of codes unvectorised, and needs a call from Python
-for each contribution to each tile. `_decode`, `_encode` and `checksum` mirror `sync.codecs` and `sync.anchor`, which
-islands run, and tests hold them to the same bits.
+They run without the GIL, on rows that stay in the cache. XLA takes several times as long (`just bench merging`), since
+it leaves the unpacking of codes unvectorised. tests/syncer/test_merger.py holds this file to the definition.
 
 Arrays are flat, and are indexed through `at`: views are slow to compile, and a signed index keeps a loop scalar.
 """
@@ -19,18 +18,12 @@ from numpy.typing import NDArray
 
 from diloco_cli.algorithm.checksum import CHECKSUM_MIXER
 from diloco_cli.algorithm.codecs import TINY, Packed
-from diloco_cli.algorithm.fragments import BLOCK, Values
+from diloco_cli.algorithm.fragments import BLOCK, FragmentState, Values
 
 Unsigned = NDArray[Any]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _SMALLEST_NORMAL = np.finfo(float32).tiny
-
-
-class State(NamedTuple):
-    values: Values
-    momentum: Values
-    error: Values
 
 
 class Scratch(NamedTuple):
@@ -164,12 +157,12 @@ def merge(
     bits: int,
     width: int,
     radial: bool,
-    rate: float32,
-    decay: float32,
+    outer_lr: float32,
+    outer_momentum: float32,
     weights: Values,  # that add up to one
     contributions: Packed,
-    old: State,
-    new: State,
+    old: FragmentState,
+    new: FragmentState,
     update: Packed,
     scratch: Scratch,
 ) -> None:
@@ -183,8 +176,9 @@ def merge(
             _add(weights[each], radial, rows, width, scratch)
         _to_gradient(radial, rows, width, scratch)
         for i in range(count):  # Nesterov's step, plus what rounding kept from the last
-            new.momentum[at(start + i)] = momentum = _flush(decay * old.momentum[at(start + i)] + total[i])
-            total[i] = rate * (total[i] + decay * momentum) + old.error[at(start + i)]
+            momentum = _flush(outer_momentum * old.momentum[at(start + i)] + total[i])
+            new.momentum[at(start + i)] = momentum
+            total[i] = outer_lr * (total[i] + outer_momentum * momentum) + old.error[at(start + i)]
         _encode(bits, total, first, blocks, update)
         _decode(bits, update, first, blocks, decoded)
         for i in range(count):

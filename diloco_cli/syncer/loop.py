@@ -26,7 +26,7 @@ from diloco_cli.store.events import EventWriter
 from diloco_cli.store.leader_lease import Leadership
 from diloco_cli.store.tape import open_tape
 from diloco_cli.syncer.checkpoint_writer import CheckpointWriter
-from diloco_cli.syncer.merger import Merger, as_values
+from diloco_cli.syncer.merger import Merger, as_values, checksum_of
 from diloco_cli.transport.file_service import FileService
 from diloco_cli.transport.framing import FramingError, Inbox, Sizes
 from diloco_cli.transport.security import Security
@@ -48,8 +48,8 @@ class Syncer(contextlib.AbstractContextManager["Syncer"]):
         self._layout = Layout.of(weights, spec.method.fragments)
         self._codec = CODECS[spec.compression.codec]
         self._sizes = Sizes.of(self._layout, self._codec)
-        self._outer = Merger(self._layout, spec.method, self._codec, usable_cores())
-        self._outer.warm_up()
+        self._merger = Merger(self._layout, spec.method, self._codec, usable_cores())
+        self._merger.warm_up()
         self._inbox = Inbox[act.Event | Future[act.Merged] | Future[act.Checkpointed]](self._sizes.backlog)
         file_service = FileService(run.path, spec.data.prepared)
         self._server = Server(
@@ -81,7 +81,7 @@ class Syncer(contextlib.AbstractContextManager["Syncer"]):
         self._record_traffic(events)
         copies = coordinator.replication.copies() if coordinator.replication.complete else ()
         layout, fragments = self._layout, [as_values(copy.payload) for copy in copies]
-        digest = model_hash({each.name: layout.pieces(each, fragments) for each in layout.tensors}) if copies else None
+        digest = model_hash(layout.by_tensor(fragments)) if copies else None
         leadership.confirm()
         events.record(
             "run_end",
@@ -102,9 +102,9 @@ class Syncer(contextlib.AbstractContextManager["Syncer"]):
         fragments = {}
         for index, state in enumerate(self._checkpoints.load_fragments(name, manifest)):
             fragments[index] = copy = m.Copy(index, manifest.revisions[index], payload=state.values.data.cast("B"))
-            if self._outer.checksum(copy.payload) != copy.revision.checksum:
+            if checksum_of(copy.payload) != copy.revision.checksum:
                 raise self._checkpoints.damaged(name, f"fragment {index} does not match its checksum")
-            self._outer.momentum[index], self._outer.error[index] = state.momentum, state.error
+            self._merger.momentum[index], self._merger.error[index] = state.momentum, state.error
         return RestoredState(name, manifest.state, fragments, self._checkpoints.optimizer_states())
 
     def _coordinate(
@@ -116,12 +116,12 @@ class Syncer(contextlib.AbstractContextManager["Syncer"]):
         stop_requested: Callable[[], act.Stop | None],
     ) -> act.End:
         keep, current = self._spec.checkpoint.keep, coordinator.replication.fragments.__getitem__
-        writer = CheckpointWriter(self._checkpoints, keep, self._layout, self._outer, current, leadership)
-        merger = ThreadPoolExecutor(1, "outer")
+        writer = CheckpointWriter(self._checkpoints, keep, self._layout, self._merger, current, leadership)
+        merge_thread = ThreadPoolExecutor(1, "merger")
 
         def merge(job: act.Merge) -> act.Merged:
             writer.make_way()
-            return self._outer.step(job)
+            return self._merger.step(job)
 
         poll_due = ping_due = traffic_due = 0.0
         while True:
@@ -147,7 +147,7 @@ class Syncer(contextlib.AbstractContextManager["Syncer"]):
                     case act.Disconnect(connection):
                         self._server.disconnect(connection)
                     case act.Merge():
-                        merger.submit(merge, action).add_done_callback(self._inbox.put)
+                        merge_thread.submit(merge, action).add_done_callback(self._inbox.put)
                     case act.BeginCheckpoint():
                         writer.begin(action)
                     case act.FinishCheckpoint():
@@ -169,7 +169,7 @@ class Syncer(contextlib.AbstractContextManager["Syncer"]):
             case act.Received(_, m.Copy(fragment, revision, None, payload)):
                 if not math.isfinite(CODECS["none"].peak(CODECS["none"].view(payload))):
                     raise FramingError(f"a copy of fragment {fragment} that is not finite")
-                if self._outer.checksum(payload) != revision.checksum:
+                if checksum_of(payload) != revision.checksum:
                     raise FramingError(f"a copy of fragment {fragment} that does not match its checksum")
         self._inbox.put(event, self._sizes.weight(event.message))
 

@@ -1,19 +1,23 @@
-"""The outer optimizer: merges contributions into a fragment, tile by tile, on all cores."""
+"""Runs the merge and the outer step over a fragment, tile by tile on all cores, and keeps the outer momentum."""
 
+import functools
 import math
 import threading
 import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
-from numpy.typing import NDArray
+from jax import Array
 
 from diloco_cli.algorithm.checksum import CHECKSUM_MODULUS
 from diloco_cli.algorithm.codecs import Codec, Packed
-from diloco_cli.algorithm.fragments import Layout, Values, rows_per_block
+from diloco_cli.algorithm.fragments import FragmentState, Layout, Values, rows_per_block
+from diloco_cli.algorithm.merge import agreement, mean, radial_directional_average
+from diloco_cli.algorithm.outer import outer_step
 from diloco_cli.protocol.actions import Merge, Merged
 from diloco_cli.spec.sections import Method
 from diloco_cli.syncer import fused_kernel
@@ -28,11 +32,11 @@ class _Tile(NamedTuple):
     width: int
     radial: bool
 
-    def of(self, values: Values) -> Values:
-        return values[self.offset : self.offset + self.size]
+    def of(self, state: Iterable[Values]) -> FragmentState:
+        return FragmentState(*(each[self.offset : self.offset + self.size] for each in state))
 
     def blocks(self, packed: Packed) -> Packed:
-        return Packed(*(part.reshape(-1) for part in packed.blocks(self.offset, self.size)))
+        return packed.blocks(self.offset, self.size)
 
 
 def as_values(payload: memoryview) -> Values:
@@ -43,7 +47,7 @@ class _Spares:
     """Takes a merge's arrays back once nothing refers to them. Clearing new pages costs a third of a merge."""
 
     def __init__(self, size: int) -> None:
-        self._size, self._free = size, deque[memoryview](maxlen=len(fused_kernel.State._fields))
+        self._size, self._free = size, deque[memoryview](maxlen=len(FragmentState._fields))
 
     def take(self) -> Values:
         memory = self._free.pop() if self._free else np.empty(self._size, np.float32).data
@@ -59,78 +63,94 @@ class Merger:
         self._map = ThreadPoolExecutor(threads, "merge").map if layout.size > TILE_VALUES else map
         self.momentum = [np.zeros(layout.size, np.float32) for _ in range(layout.count)]
         self.error = [np.zeros(layout.size, np.float32) for _ in range(layout.count)]
-        self._before: tuple[memoryview, Values, Values] | None = None
+        self._before: tuple[memoryview, FragmentState] | None = None
         self._changing = threading.Lock()
         self._spares = _Spares(layout.size)
 
     def warm_up(self) -> None:
-        """Compiles the kernels, by merging zeros into zeros."""
-        zeros = np.zeros(self._layout.size, np.float32).data.cast("B")
+        """Compiles, by merging zeros into zeros."""
         nothing = memoryview(bytes(self._codec.payload_size(self._layout.size)))
-        self._merge(Merge(0, zeros, (nothing,), (1.0,)))
-
-    def checksum(self, payload: memoryview) -> int:
-        return _checksum(as_values(payload), 0)
+        self.merge(FragmentState(*[np.zeros(self._layout.size, np.float32)] * 3), [nothing], [1.0])
 
     def step(self, job: Merge) -> Merged:
         self._before = None
-        result, momentum, error = self._merge(job)
+        old = self.state_of(job.fragment, job.values)
+        new, result = self.merge(old, job.contributions, job.weights)
         with self._changing:
-            self._before = job.values, self.momentum[job.fragment], self.error[job.fragment]
-            self.momentum[job.fragment], self.error[job.fragment] = momentum, error
+            self._before = job.values, old
+            _, self.momentum[job.fragment], self.error[job.fragment] = new
         return result
 
-    def state_beside(self, fragment: int, values: memoryview) -> tuple[Values, Values]:
-        """The momentum and the error that go with these values, whose successors may be merged but not published."""
+    def state_of(self, fragment: int, values: memoryview) -> FragmentState:
+        """With the momentum that goes with these values, whose successors may be merged but not yet published."""
         with self._changing:
             if self._before and self._before[0] is values:
-                return self._before[1:]
-            return self.momentum[fragment], self.error[fragment]
+                return self._before[1]
+            return FragmentState(as_values(values), self.momentum[fragment], self.error[fragment])
 
-    def _merge(self, job: Merge) -> tuple[Merged, Values, Values]:
+    def merge(
+        self, old: FragmentState, payloads: Sequence[memoryview], weights: Sequence[float]
+    ) -> tuple[FragmentState, Merged]:
         """Writes only to new arrays: the old ones may be on their way to an island or a checkpoint."""
-        codec, rate, decay = self._codec, np.float32(self._method.outer_lr), np.float32(self._method.outer_momentum)
-        contributions, weights = list(map(codec.view, job.contributions)), np.array(job.weights, np.float32)
-        held = as_values(job.values), self.momentum[job.fragment], self.error[job.fragment]
-        values, momentum, error = fresh = [self._spares.take() for _ in held]
+        codec, method, weights_N = self._codec, self._method, np.array(weights, np.float32)
+        contributions, new = list(map(codec.view, payloads)), FragmentState(*(self._spares.take() for _ in old))
         update = codec.view(payload := codec.allocate(self._layout.size))
+        merge = _merge_fused if method.fused_merge else _merge_in_jax
 
-        def merge_tile(tile: _Tile) -> tuple[int, NDArray[np.float64]]:
+        def merge_tile(tile: _Tile) -> tuple[int, Any]:
             parts = Packed(*map(np.concatenate, zip(*map(tile.blocks, contributions), strict=True)))
-            old, new = (
-                fused_kernel.State(*map(_read_only, map(tile.of, held))),
-                fused_kernel.State(*map(tile.of, fresh)),
-            )
-            scratch = fused_kernel.Scratch.of(_whole_rows(CACHED_VALUES, tile.width), tile.width)
-            settings = codec.bits, tile.width, tile.radial, rate, decay
-            fused_kernel.merge(*settings, weights, parts, old, new, tile.blocks(update), scratch)
-            return _checksum(new.values, tile.offset), scratch.sums
+            sums = merge(method, codec, tile, weights_N, parts, tile.of(old), tile.of(new), tile.blocks(update))
+            return checksum_of(tile.of(new).values.data, tile.offset), sums
 
         checksums, sums = zip(*self._map(merge_tile, self._tiles), strict=True)
         squares, agreeing, lengths = np.sum(sums, axis=0).tolist()
-        checksum, agreement = sum(checksums) % CHECKSUM_MODULUS, agreeing / lengths if lengths else 1.0
-        return Merged(values.data.cast("B"), checksum, payload, math.sqrt(squares), agreement), momentum, error
+        checksum, share = sum(checksums) % CHECKSUM_MODULUS, agreeing / lengths if lengths else 1.0
+        return new, Merged(new.values.data.cast("B"), checksum, payload, math.sqrt(squares), share)
+
+
+def _merge_in_jax(
+    method: Method, codec: Codec, tile: _Tile, weights_N: Values, parts: Packed, old: Any, new: Any, update: Packed
+) -> Any:
+    state, encoded, sums = _round(method, codec, tile.width, tile.radial, weights_N, parts, old)
+    for target, result in zip((*new, *update), (*state, *encoded), strict=True):
+        target[:] = result
+    return sums
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def _round(
+    method: Method, codec: Codec, width: int, radial: bool, weights_N: Array, parts: Packed, old: FragmentState
+) -> tuple[FragmentState, Packed, tuple[Array, ...]]:
+    gradients_NRW = codec.decode(parts).reshape(len(weights_N), -1, width)
+    gradient = (radial_directional_average if radial else mean)(gradients_NRW, weights_N).ravel()
+    new, update = outer_step(old, gradient, codec, method.outer_lr, method.outer_momentum)
+    return new, update, (gradient @ gradient, *agreement(gradients_NRW, weights_N, radial))
+
+
+def _merge_fused(
+    method: Method, codec: Codec, tile: _Tile, weights_N: Values, parts: Packed, old: Any, new: Any, update: Packed
+) -> Any:
+    settings = codec.bits, tile.width, tile.radial, np.float32(method.outer_lr), np.float32(method.outer_momentum)
+    parts, update = (Packed(*map(np.ravel, each)) for each in (parts, update))
+    # Numba would compile again for each mix of writable and read-only arrays.
+    old = FragmentState(*(as_values(each.data.toreadonly()) for each in old))
+    scratch = fused_kernel.Scratch.of(_whole_rows(CACHED_VALUES, tile.width), tile.width)
+    fused_kernel.merge(*settings, weights_N, parts, old, new, update, scratch)
+    return scratch.sums
+
+
+def checksum_of(values: memoryview, offset: int = 0) -> int:
+    return fused_kernel.checksum(np.frombuffer(values.toreadonly(), np.uint32), offset)
 
 
 def _tiles(layout: Layout, rda: bool) -> Iterator[_Tile]:
     for group in layout.groups:
-        size = _whole_rows(TILE_VALUES, group.width) * group.width
+        size, radial = _whole_rows(TILE_VALUES, group.width) * group.width, rda and not group.is_embedding
         for start in range(0, group.size, size):
-            yield _Tile(
-                group.offset + start, min(size, group.size - start), group.width, rda and not group.is_embedding
-            )
+            yield _Tile(group.offset + start, min(size, group.size - start), group.width, radial)
 
 
 def _whole_rows(values: int, width: int) -> int:
     """How many rows hold about that many values, in whole blocks."""
     unit = rows_per_block(width)
     return max(unit, values // width // unit * unit)
-
-
-def _checksum(values: Values, offset: int) -> int:
-    return fused_kernel.checksum(_read_only(values).view(np.uint32), offset)
-
-
-def _read_only(values: Values) -> Values:
-    """Numba would compile again for each mix of writable and read-only arrays."""
-    return np.frombuffer(values.data.toreadonly(), np.float32)

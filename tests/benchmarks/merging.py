@@ -27,20 +27,22 @@ def measure(_scratch):
     rng, cores = np.random.default_rng(0), os.cpu_count()
     for size in (2**24, 10 * 2**24):
         layout = Layout([Tensor("matrix", (-(-size // WIDTH), WIDTH), is_embedding=False)], 1)
-        outer = Merger(layout, make_spec().method, CODEC, cores)
+        fused, plain = (
+            Merger(layout, make_spec(f"method.fused_merge={each}").method, CODEC, cores) for each in (True, False)
+        )
         payloads = tuple(random_payload(layout.size, rng) for _ in range(CONTRIBUTIONS))
         values, target = rng.standard_normal(layout.size, np.float32).data.cast("B"), np.ones(layout.size, np.float32)
-        merges, copies = [], []
+        marks = []
         for _ in range(WARM_UP + REPEATS):
-            began = time.perf_counter()
-            values = outer.step(Merge(0, values, payloads, (1 / CONTRIBUTIONS,) * CONTRIBUTIONS)).values
-            merged = time.perf_counter()
+            marks.append([time.perf_counter()])
+            for merger in (fused, plain):
+                values = merger.step(Merge(0, values, payloads, (1 / CONTRIBUTIONS,) * CONTRIBUTIONS)).values
+                marks[-1].append(time.perf_counter())
             np.copyto(target, as_values(values))  # into memory that is mapped already, which is the quickest copy
-            merges.append(merged - began)
-            copies.append(time.perf_counter() - merged)
-        merges, copies = merges[WARM_UP:], copies[WARM_UP:]
+            marks[-1].append(time.perf_counter())
+        merges, in_jax, copies = np.diff(marks[WARM_UP:]).T.tolist()
         yield (
             f"{layout.size / 1e6:.0f}M values on {cores} cores: {spread(merges, '.3f')} s, or "
             f"{spread((1e9 * each / layout.size for each in merges), '.1f')} ns a value; "
-            f"{ratios(merges, copies, '.1f')} copies"
+            f"{ratios(merges, copies, '.1f')} copies. Plain JAX takes {ratios(in_jax, merges, '.1f')} times as long"
         )

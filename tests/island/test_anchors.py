@@ -13,7 +13,7 @@ from diloco_cli.protocol import messages as m
 from diloco_cli.protocol.actions import Merge
 from diloco_cli.protocol.participant.tasks import Contribute, Overwrite, Upload
 from diloco_cli.store.checkpoints import Checkpoints
-from diloco_cli.syncer.merger import Merger, as_values
+from diloco_cli.syncer.merger import Merger, as_values, checksum_of
 from support.islands import make_replica, step
 from support.specs import MICRO, make_spec
 
@@ -48,7 +48,7 @@ class Syncer:
         self.values = download(replica)
 
     def copy_to(self, replica):
-        return [replica.overwrite(Overwrite(i, v, True, self.outer.checksum(v))) for i, v in enumerate(self.values)]
+        return [replica.overwrite(Overwrite(i, v, True, checksum_of(v))) for i, v in enumerate(self.values)]
 
     def merge(self, fragment, *replicas):
         payloads = tuple(replica.contribute(Contribute(fragment, HEADER))().payload for replica in replicas)

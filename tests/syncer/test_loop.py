@@ -12,6 +12,7 @@ from diloco_cli.protocol import messages as m
 from diloco_cli.protocol.actions import Received
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.syncer.loop import Syncer
+from diloco_cli.syncer.merger import checksum_of
 from diloco_cli.transport.framing import FramingError
 from diloco_cli.transport.security import Security
 from support.stored import FIXTURES
@@ -44,7 +45,7 @@ def test_a_contributions_peak_is_that_of_its_payload_whatever_its_header_says(sy
 def test_a_copy_must_be_finite_and_match_its_checksum(syncer):
     def copy(value, error=0):
         payload = np.full(syncer._layout.size, value, np.float32).data.cast("B")
-        return m.Copy(0, m.Revision(m.INITIAL, syncer._outer.checksum(payload) + error), payload=payload)
+        return m.Copy(0, m.Revision(m.INITIAL, checksum_of(payload) + error), payload=payload)
 
     assert delivered(syncer, copy(1)) == copy(1)
     with pytest.raises(FramingError, match="not finite"):

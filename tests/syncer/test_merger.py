@@ -4,10 +4,11 @@ import pytest
 
 from diloco_cli.algorithm import checksum
 from diloco_cli.algorithm.codecs import CODECS
-from diloco_cli.algorithm.fragments import Layout, Tensor
+from diloco_cli.algorithm.fragments import FragmentState, Layout, Tensor
+from diloco_cli.algorithm.outer import apply_update
 from diloco_cli.protocol.actions import Merge
 from diloco_cli.syncer import merger
-from diloco_cli.syncer.merger import Merger, as_values
+from diloco_cli.syncer.merger import Merger, as_values, checksum_of
 from support.reference import OuterReference
 from support.specs import make_spec
 
@@ -42,12 +43,16 @@ def random_tensors(rng, scale=1.0):
 
 
 @pytest.mark.parametrize("merge", ["rda", "mean"])
-@pytest.mark.parametrize(("tile_values", "cached_values"), [(2**17, 2**12), (200, 2**12), (600, 400)])
-def test_several_cycles_match_the_reference(merge, tile_values, cached_values, monkeypatch):
+@pytest.mark.parametrize(
+    ("tile_values", "cached_values", "fused"),
+    [(2**17, 2**12, True), (200, 2**12, True), (600, 400, True), (600, 400, False)],
+)
+def test_several_cycles_match_the_reference(merge, tile_values, cached_values, fused, monkeypatch):
     monkeypatch.setattr(merger, "TILE_VALUES", tile_values)
     monkeypatch.setattr(merger, "CACHED_VALUES", cached_values)
     rng, codec = np.random.default_rng(0), CODECS["none"]
     method = make_spec(f"method.merge={merge}", "method.outer_lr=0.7", "method.outer_momentum=0.9").method
+    method = method.model_copy(update={"fused_merge": fused})
     optimizer = Merger(LAYOUT, method, codec, threads=2)
     start = random_tensors(rng)
     reference = OuterReference(start, 0.7, 0.9, {"stack", "norm", "scalar"} if merge == "rda" else set())
@@ -62,7 +67,7 @@ def test_several_cycles_match_the_reference(merge, tile_values, cached_values, m
         for index in range(LAYOUT.count):
             payloads = tuple(encoded(codec, -cut(change)[index]) for change in changes)
             result = optimizer.step(Merge(index, fragments[index].data.cast("B"), payloads, tuple(weights)))
-            assert result.checksum == optimizer.checksum(result.values)
+            assert result.checksum == checksum_of(result.values)
             fragments[index] = as_values(result.values)
     for name, tensor in LAYOUT.assemble(fragments).items():
         np.testing.assert_allclose(tensor, reference.params[name], atol=5e-6, err_msg=name)
@@ -112,9 +117,29 @@ def test_the_syncer_encodes_moves_and_sums_to_the_bits_that_an_island_gets(name)
     update = codec.view(result.update)
     # int2's scale is a sum, whose order may change its last bit.
     assert np.mean(np.all(update.codes == codec.encode(step).codes, axis=1)) >= (0.99 if name == "int2" else 1)
-    moved = jax.jit(checksum.move, static_argnums=2)(values, update, codec)
+    moved = jax.jit(apply_update, static_argnums=2)(values, update, codec)
     assert np.asarray(moved).tobytes() == result.values.tobytes()
-    assert result.checksum == int(checksum.checksum(moved, 0)) == optimizer.checksum(result.values)
+    assert result.checksum == int(checksum.checksum(moved, 0)) == checksum_of(result.values)
+
+
+@pytest.mark.parametrize(("name", "merge"), [*((name, "rda") for name in CODECS), ("int4", "mean")])
+def test_the_fused_kernel_computes_the_definition(name, merge):
+    rng, codec, layout = np.random.default_rng(4), CODECS[name], Layout([Tensor("w", (200, 48), False)], 1)
+    old = FragmentState(*(rng.normal(size=(3, layout.size)) * [[1], [0.1], [0.01]]).astype(np.float32))
+    gradients = rng.normal(size=(3, 200, 48)) * [[[0.1]], [[0.03]], [[0.5]]]
+    gradients[0, :8], gradients[:, 8:16] = 0, 0
+    payloads, method = [encoded(codec, each) for each in gradients], make_spec(f"method.merge={merge}").method
+    (fused, ours), (plain, theirs) = (
+        Merger(layout, method.model_copy(update={"fused_merge": each}), codec, 1).merge(old, payloads, (0.2, 0.3, 0.5))
+        for each in (True, False)
+    )
+    np.testing.assert_allclose(fused.momentum, plain.momentum, atol=1e-6)
+    # The order of a sum can tip a value over to the next level. The error carries that, so the two still add up.
+    np.testing.assert_allclose(fused.values - fused.error, plain.values - plain.error, atol=2e-6)
+    assert np.mean(np.abs(fused.values - plain.values) < 1e-6) > 0.99
+    assert (ours.gradient_norm, ours.agreement) == pytest.approx((theirs.gradient_norm, theirs.agreement), rel=1e-5)
+    moved = apply_update(old.values, codec.view(theirs.update), codec)
+    assert np.asarray(moved).tobytes() == theirs.values.tobytes()
 
 
 def test_a_merges_arrays_are_reused_only_once_nothing_refers_to_them():

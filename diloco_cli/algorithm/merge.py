@@ -1,0 +1,32 @@
+"""How the islands' outer gradients become one.
+
+Shapes: N islands, R rows, W values in a row. The weights add up to one.
+"""
+
+import jax.numpy as jnp
+from jax import Array
+
+
+def mean(gradients_NRW: Array, weights_N: Array) -> Array:
+    return jnp.tensordot(weights_N, gradients_NRW, axes=1)
+
+
+def radial_directional_average(gradients_NRW: Array, weights_N: Array) -> Array:
+    """RDA: each row gets the mean direction and the mean length. The plain mean shrinks where islands disagree."""
+    return _direction(mean(_direction(gradients_NRW), weights_N)) * mean(_length(gradients_NRW), weights_N)
+
+
+def agreement(gradients_NRW: Array, weights_N: Array, is_radial: bool) -> tuple[Array, Array]:
+    """Summed over rows: the length that averaging leaves, and the length that it would leave if all were parallel."""
+    lengths_R1 = mean(_length(gradients_NRW), weights_N)
+    averaged_NRW = _direction(gradients_NRW) * lengths_R1 if is_radial else gradients_NRW
+    return _length(mean(averaged_NRW, weights_N)).sum(), lengths_R1.sum()
+
+
+def _length(rows: Array) -> Array:
+    return jnp.linalg.norm(rows, axis=-1, keepdims=True)
+
+
+def _direction(rows: Array) -> Array:
+    """A row of zeros has none, and stays zero."""
+    return rows / jnp.where((length := _length(rows)) > 0, length, 1)
