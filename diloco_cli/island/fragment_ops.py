@@ -2,13 +2,13 @@
 
 import functools
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from jax.stages import Lowered
+from jax.stages import Compiled, Lowered
 
 from diloco_cli.algorithm import checksum
 from diloco_cli.algorithm.codecs import Codec, Packed
@@ -21,6 +21,19 @@ _TILE_ROWS = 32
 
 RowGroups = list[Array]
 Shardings = Mapping[str, NamedSharding]
+
+
+class CompiledFragmentOps(NamedTuple):
+    write: Compiled
+    read: Compiled
+    encode: Compiled
+    move: Compiled
+    checksum: Compiled
+    # Only an island of several hosts has these. They bring a payload to its first host, and spread one from there.
+    collect_update: Compiled | None = None
+    spread_update: Compiled | None = None
+    collect_copy: Compiled | None = None
+    spread_copy: Compiled | None = None
 
 
 class FragmentPrograms:
@@ -42,11 +55,11 @@ class FragmentPrograms:
         params, anchors = self._params, self._anchors
         fragment = jax.ShapeDtypeStruct((), jnp.int32, sharding=everywhere)
         shardings = {name: param.sharding for name, param in params.items()}
-        reading = jax.jit(functools.partial(read, layout, mesh, shardings), out_shardings=rows)
-        writing = functools.partial(write, layout, mesh, shardings)
+        read = jax.jit(functools.partial(_read, layout, mesh, shardings), out_shardings=rows)
+        write = functools.partial(_write, layout, mesh, shardings)
         encode = jax.jit(self._encode_difference, out_shardings=(rows, everywhere))
-        yield "write", jax.jit(writing, donate_argnums=0, out_shardings=shardings).lower(params, anchors, fragment)
-        yield "read", reading.lower(params, fragment)
+        yield "write", jax.jit(write, donate_argnums=0, out_shardings=shardings).lower(params, anchors, fragment)
+        yield "read", read.lower(params, fragment)
         yield "encode", encode.lower(anchors, anchors)
         yield "move", jax.jit(self._moved, out_shardings=rows).lower(anchors, self.update)
         yield "checksum", jax.jit(self._sum_checksums, out_shardings=everywhere).lower(anchors)
@@ -99,7 +112,10 @@ def padded_rows(group: RowGroup, mesh: Mesh) -> int:
     return round_up(group.rows, mesh.size * (max(unit, _TILE_ROWS) if is_large else unit))
 
 
-def read(layout: Layout, mesh: Mesh, shardings: Shardings, params: Params, fragment: Array) -> RowGroups:
+def _read(layout: Layout, mesh: Mesh, shardings: Shardings, params: Params, fragment: Array) -> RowGroups:
+    """The fragment's index is an argument, not a constant, so one program serves them all. Rows are gathered by
+    index, which makes each device look up its own: slicing a sharded axis would gather the whole tensor.
+    """
     groups = []
     for group in layout.groups:
         pieces = []
@@ -112,7 +128,7 @@ def read(layout: Layout, mesh: Mesh, shardings: Shardings, params: Params, fragm
     return groups
 
 
-def write(
+def _write(
     layout: Layout, mesh: Mesh, shardings: Shardings, params: Params, groups: RowGroups, fragment: Array
 ) -> Params:
     written = dict(params)

@@ -3,22 +3,25 @@
 import contextlib
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 
-from diloco_cli.errors import DilocoError, StorageError
-from diloco_cli.island.keeping import Keeper
-from diloco_cli.island.replica import Replica
+from msgspec.structs import replace
+
+from diloco_cli.errors import DilocoError, InputError, StorageError
+from diloco_cli.island.anchors import Anchors, Encoded
 from diloco_cli.protocol import messages as m
 from diloco_cli.protocol.messages import HostShare, Timing
+from diloco_cli.protocol.methods import PARTICIPANTS
 from diloco_cli.protocol.participant import tasks
-from diloco_cli.protocol.participant.identity import Identity
-from diloco_cli.protocol.participant.participant import Participant
+from diloco_cli.protocol.participant.identity import identity
 from diloco_cli.protocol.settings import ProtocolSettings
+from diloco_cli.protocol.state import IslandSnapshot
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import IslandSpec
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.events import EventWriter
 from diloco_cli.train.timing import HostTiming
-from diloco_cli.train.trainer import Trainer, follow_profile, take_step
+from diloco_cli.train.trainer import Trainer
 from diloco_cli.transport.client import Arrived, Dropped, Link, Opened, Target
 from diloco_cli.transport.framing import Outbox, Sizes
 from diloco_cli.transport.security import Security
@@ -39,16 +42,17 @@ class Island:
         spec: RunSpec,
         island: IslandSpec,
         trainer: Trainer,
-        replica: Replica,
+        anchors: Anchors,
         events: EventWriter,
         started_at: float,
     ) -> None:
         self._run, self._spec, self._name, self._events, self._started_at = run, spec, island.name, events, started_at
-        self._trainer, self._replica, self._hosts = trainer, replica, trainer.hosts
-        identity = Identity.of(spec, island, time.time_ns(), self._hosts.names)
-        self._protocol = Participant(ProtocolSettings.of(spec), identity, replica.checksums())
-        self._keeper = Keeper(island.name, trainer, replica, self._protocol, self._after_save)
-        self._sizes = Sizes.of(self._replica.layout, self._replica.codec)
+        self._trainer, self._anchors, self._hosts = trainer, anchors, trainer.hosts
+        hello = identity(spec, island, time.time_ns(), self._hosts.names)
+        checksums = [anchors.checksum(fragment) for fragment in range(anchors.layout.count)]
+        self._protocol = PARTICIPANTS[spec.method.name](ProtocolSettings.of(spec), hello, checksums)
+        self._sent: dict[int, Callable[[], Encoded]] = {}  # by round, for a snapshot
+        self._sizes = Sizes.of(anchors.layout, anchors.codec)
         self._outbox = Outbox(self._sizes)
         self._evaluation: Iterator[None] | None = None
         self._exit: m.Exit | None = None
@@ -68,7 +72,7 @@ class Island:
                 if self._exit and self._exit.failed:
                     raise DilocoError(f"The syncer dismissed {self._name}: {self._exit.reason}.")
                 if self._exit or (timeout and self._outage and self._has_run_ended()):
-                    follow_profile(self._spec, self._trainer, None)
+                    self._trainer.follow_profile(None)
                     return self._exit or m.Exit(False, "the run has ended")
                 timeout = 0.0
                 if self._evaluation:
@@ -81,7 +85,7 @@ class Island:
                 else:
                     self._step(boundary)
             self._say_goodbye(link)
-            follow_profile(self._spec, self._trainer, None)
+            self._trainer.follow_profile(None)
             return None
 
     def _exchange(self, arrived: list[Opened | Arrived | Dropped]) -> None:
@@ -96,41 +100,84 @@ class Island:
                 case Dropped(reason):
                     self._outage = self._outage[0] if self._outage else time.monotonic(), reason
         self._carry_out(self._protocol.answer(unsent=self._outbox.payloads))
+        self._sent = {round: each for round, each in self._sent.items() if round in self._protocol.in_flight}
 
     def _carry_out(self, to_do: list[tasks.Task]) -> None:
         for task in to_do:
             match task:
                 case tasks.Say(message):
                     self._outbox.send(message)
-                case tasks.Contribute():
-                    self._outbox.send(task.header, self._replica.contribute(task))
-                case tasks.Upload(header) if not self._replica.holds(header.fragment, header.revision.checksum):
-                    self._carry_out(self._protocol.distrust(header.fragment))
-                case tasks.Upload():
-                    self._outbox.send(task.header, self._replica.upload(task))
-                case tasks.Overwrite():
-                    if not self._replica.overwrite(task):
-                        self._carry_out(self._protocol.distrust(task.fragment))
-                case tasks.Store():
-                    self._keeper.store(task, self._outbox)
-                    self._is_disturbed = True
+                case tasks.Contribute(fragment, header):
+                    self._sent[header.round] = self._anchors.contribution(fragment)
+                    self._outbox.send(header, self._completing(header))
+                case tasks.Upload(header):
+                    self._upload(header)
+                case tasks.Overwrite(fragment, payload, is_exact, checksum):
+                    if self._anchors.overwrite(fragment, is_exact, payload=payload) != checksum:
+                        self._carry_out(self._protocol.distrust(fragment))
+                case tasks.Store(checkpoint, snapshot):
+                    self._store(checkpoint, snapshot, self._outbox)
                 case tasks.Restore(optimizer_state):
-                    self._record("island_restored", **self._keeper.restore(optimizer_state, self._outbox))
+                    self._restore(optimizer_state)
                 case m.Evaluate(ticket):
                     self._evaluation = self._evaluate(ticket, self._trainer.evaluate(), self._outbox)
                 case m.Reset():
-                    self._replica.anchors.reset()
+                    self._anchors.reset()
                     self._record("island_reset")
                 case m.Exit():
                     self._exit = task
 
+    def _completing(self, header: m.Contribution) -> Callable[[], m.Contribution]:
+        """The function waits for the devices, so another thread calls it."""
+        if header.payload or not header.steps:
+            return lambda: header
+        fetch = self._sent[header.round]
+        return lambda: replace(header, **fetch()._asdict())
+
+    def _upload(self, header: m.Copy) -> None:
+        if self._anchors.checksum(header.fragment) != header.revision.checksum:
+            return self._carry_out(self._protocol.distrust(header.fragment))
+        fetch = self._anchors.copy(header.fragment)
+        return self._outbox.send(header, lambda: replace(header, payload=fetch()))
+
+    def _store(self, checkpoint: str, snapshot: IslandSnapshot | None, outbox: Outbox) -> None:
+        checkpoints = self._trainer.checkpoints
+        in_flight = [self._completing(header) for header in snapshot.in_flight] if snapshot else []
+
+        def finish() -> None:
+            if snapshot:
+                whole = replace(snapshot, in_flight=tuple(complete() for complete in in_flight))
+                checkpoints.save_snapshot(checkpoint, self._name, whole)
+            self._events.flush()  # the summary follows the last checkpoint, and must count every step
+            if self._run.scratch:
+                checkpoints.prune_unpublished(self._spec.checkpoint.keep + 1)
+
+        def reply(saving: Future[None]) -> None:
+            outbox.send(m.Saved(checkpoint, str(error)[:500] if (error := saving.exception()) else None))
+
+        self._trainer.save(checkpoint, self._name, snapshot is not None, then=finish).add_done_callback(reply)
+        self._is_disturbed = True
+
+    def _restore(self, saved: m.SavedOptimizer | None) -> None:
+        problem = saved and self._trainer.restore(saved.checkpoint, saved.island, saved.is_snapshot)
+        if saved and problem and saved.is_snapshot:
+            raise InputError(str(problem))
+        if problem or saved is None:
+            self._protocol.warm_up()
+            return self._record("island_restored", moments=None, reason=problem or "no checkpoint has any")
+        load = self._trainer.checkpoints.load_snapshot
+        self._protocol.restored(saved, load(saved.checkpoint, saved.island) if saved.is_snapshot else None)
+        for contribution in self._protocol.in_flight.values():
+            self._outbox.send(contribution)
+        return self._record("island_restored", moments=saved.island, checkpoint=saved.checkpoint)
+
     def _step(self, boundary: float) -> None:
-        is_traced = follow_profile(self._spec, self._trainer, self._protocol.step + 1)
+        is_traced = self._trainer.follow_profile(self._protocol.step + 1)
         planned, is_disturbed = self._protocol.begin_step(), self._is_disturbed or self._trainer.is_saving or is_traced
-        step = take_step(self._spec, self._trainer, planned.positions, planned.upcoming, planned.rate, boundary)
+        step = self._trainer.step(planned.positions, planned.upcoming, planned.rate, boundary)
         self._is_disturbed = False
         self._last_step = time.monotonic()
-        reports = self._protocol.end_step(step["seconds"], slowest_hosts(self._hosts.timings, is_disturbed))
+        reports = self._protocol.end_step(step["seconds"], _slowest_hosts(self._hosts.timings, is_disturbed))
         self._record("step", step=self._protocol.step, **step)
         self._carry_out(reports)
 
@@ -172,15 +219,10 @@ class Island:
             return not self._run.scratch and bool(self._run.read_summary())
         return False
 
-    def _after_save(self) -> None:
-        self._events.flush()  # the summary follows the last checkpoint, and must count every step
-        if self._run.scratch:
-            self._trainer.checkpoints.prune_unpublished(self._spec.checkpoint.keep + 1)
-
     def _record(self, event: str, **fields: object) -> None:
         self._events.record(event, island=self._name, **fields)
 
 
-def slowest_hosts(hosts: Sequence[HostTiming], is_disturbed: bool) -> Timing:
+def _slowest_hosts(hosts: Sequence[HostTiming], is_disturbed: bool) -> Timing:
     data, compute, stalled, _ = (HostShare(max(each), each.index(max(each))) for each in zip(*hosts, strict=True))
     return Timing(data, compute, stalled, is_disturbed)

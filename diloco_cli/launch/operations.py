@@ -114,7 +114,7 @@ def resume(directory: RunDirectory, before: RunSpec, spec: RunSpec, keep_tokens:
         directory.withdraw_stop()  # at once: from here on the run looks live, and a new request must stand
         # The children of a supervisor that was killed get some time to save.
         LeaderLeases(directory.leases).wait_for_lapse(signals.GRACE_SECONDS)
-        newest = next(reversed(Checkpoints(directory.checkpoints).complete().items()), None)
+        newest = Checkpoints(directory.checkpoints).newest()
         used = newest[1].state.tokens if newest else 0
         if _has_finished(directory, before, spec, used):
             print(f"The run in {directory.path} has finished. To train on, raise train.tokens.")

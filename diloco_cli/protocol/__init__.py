@@ -1,7 +1,7 @@
-"""The protocol and its maths. Nothing here opens a socket, file or thread, or reads a clock.
+"""The protocol. Nothing here opens a socket, file or thread, or reads a clock.
 
 `Coordinator` (the syncer's side) and `Participant` (an island's) take events and return actions. Both treat
-payloads as opaque and import no JAX; `codecs`, `checksum` and `merge` are what their drivers do with payloads.
+payloads as opaque and import no JAX; `algorithm` is what their drivers do with payloads.
 
 Whatever the network reorders, repeats or drops, the two keep these promises:
 

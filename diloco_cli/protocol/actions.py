@@ -1,32 +1,29 @@
 """The coordinator's inputs and outputs. A connection is a number that the driver gives to each stream."""
 
-from dataclasses import dataclass, field
 from typing import Any
+
+from msgspec import Struct
 
 from diloco_cli.protocol.messages import Copy, RunState, ToIsland, ToSyncer
 from diloco_cli.protocol.state import CoordinatorState
 
 
-@dataclass(frozen=True)
-class Received:
+class Received(Struct, frozen=True):
     connection: int
     message: ToSyncer
 
 
-@dataclass(frozen=True)
-class Closed:
+class Closed(Struct, frozen=True):
     connection: int
     reason: str
 
 
-@dataclass(frozen=True)
-class LinkTimed:
+class LinkTimed(Struct, frozen=True):
     connection: int
     round_trip_seconds: float
 
 
-@dataclass(frozen=True)
-class Merged:
+class Merged(Struct, frozen=True):
     """The answer to `Merge`."""
 
     values: memoryview
@@ -36,16 +33,16 @@ class Merged:
     agreement: float = 1.0  # of the contributions: 1 if they are parallel, about 1 / sqrt(n) if n are unrelated
 
 
-@dataclass(frozen=True)
-class Checkpointed:
+class Checkpointed(Struct, frozen=True):
     """The answer to `FinishCheckpoint`."""
 
     error: str | None
     optimizer_states: dict[str, str]  # as in `Inheritance`, of the checkpoints that are now kept
 
 
-@dataclass(frozen=True)
-class Stop:
+class Stop(Struct, frozen=True):
+    """A request to end the run."""
+
     state: RunState
     reason: str
     save: bool = True
@@ -54,21 +51,18 @@ class Stop:
 Event = Received | Closed | LinkTimed | Merged | Checkpointed | Stop
 
 
-@dataclass(frozen=True)
-class Send:
+class Send(Struct, frozen=True):
     connection: int
     message: ToIsland
 
 
-@dataclass(frozen=True)
-class Disconnect:
+class Disconnect(Struct, frozen=True):
     """Close a connection, after what was sent on it."""
 
     connection: int
 
 
-@dataclass(frozen=True)
-class Merge:
+class Merge(Struct, frozen=True):
     """Merge encoded contributions, in this order, and take the outer step from `values`."""
 
     fragment: int
@@ -77,8 +71,7 @@ class Merge:
     weights: tuple[float, ...]
 
 
-@dataclass(frozen=True)
-class BeginCheckpoint:
+class BeginCheckpoint(Struct, frozen=True):
     """Save the model and the outer optimizer: as they are now if `pinned`, else each fragment when it suits."""
 
     name: str
@@ -86,8 +79,7 @@ class BeginCheckpoint:
     pinned: tuple[Copy, ...] | None
 
 
-@dataclass(frozen=True)
-class FinishCheckpoint:
+class FinishCheckpoint(Struct, frozen=True):
     """Publish the checkpoint once it is saved. With no memory, discard it."""
 
     name: str
@@ -95,49 +87,35 @@ class FinishCheckpoint:
     islands: tuple[str, ...]  # that have saved their part
 
 
-@dataclass(frozen=True)
-class Record:
+class Record(Struct, frozen=True):
     """A line for the run's events."""
 
     event: str
     fields: dict[str, Any]
 
 
-@dataclass(frozen=True)
-class WriteTape:
+class WriteTape(Struct, frozen=True):
     """A line for the run's tape."""
 
     event: str
     fields: dict[str, Any]
 
 
-@dataclass(frozen=True)
-class End:
-    state: RunState
-    reason: str
+class End(Stop, frozen=True):
+    """The run is over."""
 
 
 Action = Send | Disconnect | Merge | BeginCheckpoint | FinishCheckpoint | Record | WriteTape | End
 _TAPED_TOO = ("island_joined", "island_lost", "island_left", "straggler", "recovery")
 
 
-@dataclass
-class ActionQueue:
+class ActionQueue(list[Action]):
     """Collects actions from the parts of the coordinator."""
 
-    _queued: list[Action] = field(default_factory=list)
-
-    def add(self, action: Action) -> None:
-        self._queued.append(action)
-
     def record(self, event: str, **fields: Any) -> None:
-        self.add(Record(event, fields))
+        self.append(Record(event, fields))
         if event in _TAPED_TOO:
             self.tape(event, **fields)
 
     def tape(self, event: str, **fields: Any) -> None:
-        self.add(WriteTape(event, fields))
-
-    def take(self) -> list[Action]:
-        actions, self._queued = self._queued, []
-        return actions
+        self.append(WriteTape(event, fields))

@@ -1,4 +1,8 @@
-"""What islands and the syncer say to each other."""
+"""What islands and the syncer say to each other.
+
+A message is its class's name and its fields in order, so any change to those takes a new `PROTOCOL_VERSION`. `Hello`,
+`Welcome` and `Exit` only ever gain fields at their end: that is how two versions can still tell each other apart.
+"""
 
 from typing import Annotated, Literal
 
@@ -11,6 +15,7 @@ Name = Annotated[str, msgspec.Meta(pattern=r"^[a-z][a-z0-9-]{0,62}\Z")]
 CheckpointName = Annotated[str, msgspec.Meta(pattern=r"^[0-9]+-[0-9]+\Z")]
 RunState = Literal["finished", "stopped", "failed"]
 
+PROTOCOL_VERSION = 2  # the handshake of version 1 names none
 NO_PAYLOAD = memoryview(b"")
 MAX_FINISHED_BLOCKS = 2**16
 
@@ -28,7 +33,7 @@ INITIAL = Version(epoch=0, round=-1)
 
 
 class Revision(_Value, frozen=True):
-    """Identifies the bits of a fragment."""
+    """A fragment's version and checksum, which together identify its bits."""
 
     version: Version
     checksum: Natural
@@ -130,6 +135,7 @@ class Hello(_Message, frozen=True):
     tokens: Natural = 0
     usage: Usage = Usage(0, 0, 0)
     finished_blocks: Annotated[tuple[Natural, ...], msgspec.Meta(max_length=MAX_FINISHED_BLOCKS)] = ()
+    protocol: Natural = 1
 
 
 class Goodbye(_Message, frozen=True):
@@ -222,6 +228,7 @@ class Ping(_Message, frozen=True):
 
 class Welcome(_Message, frozen=True):
     epoch: Natural
+    protocol: Natural = 1
 
 
 class Fetch(_Message, frozen=True):
@@ -332,3 +339,8 @@ ToIsland = (
     | Throttle
     | Ping
 )
+
+
+def version_conflict(island: int, syncer: int) -> str | None:
+    problem = f"the island speaks protocol version {island}, and the syncer version {syncer}"
+    return f"{problem}. Install the same diloco on both" if island != syncer else None

@@ -15,7 +15,6 @@ from diloco_cli.algorithm.fragments import FragmentState, Values
 from diloco_cli.data.corpus import Tokens
 from diloco_cli.data.order import DataOrder
 from diloco_cli.island.anchors import Anchors
-from diloco_cli.island.replica import Replica
 from diloco_cli.protocol import messages as m
 from diloco_cli.replay.lookahead import FragmentVersion, Lookahead, SaveId
 from diloco_cli.spec.hardware import usable_cores
@@ -35,7 +34,6 @@ class TruncatedTape(Exception):
 
 @dataclass
 class _ReplayedIsland:
-    train_state: TrainState
     anchors: Anchors
     position: int = 0
 
@@ -47,12 +45,12 @@ class Replay:
         self._islands: dict[IncarnationId, _ReplayedIsland] = {}
         self._contributions: dict[tuple[IncarnationId, int, int], memoryview] = {}
         self._saves: dict[SaveId, dict[str, Any]] = {}
-        self._evaluator, replica = self._build(next(iter(tape.incarnations.values())))
-        self._layout, self._codec = replica.layout, replica.codec
+        first = self._build(next(iter(tape.incarnations.values())))
+        self._evaluator, self._layout, self._codec = first.state, first.layout, first.codec
         zeros = np.zeros(self._layout.size, np.float32)
         self._blank = FragmentState(zeros, zeros, zeros)
         self._versions: dict[FragmentVersion, FragmentState] = {
-            (fragment, m.INITIAL): self._blank._replace(values=as_values(replica.anchors.copy(fragment)()))
+            (fragment, m.INITIAL): self._blank._replace(values=as_values(first.copy(fragment)()))
             for fragment in range(self._layout.count)
         }
         self._model = [state.values for state in self._versions.values()]
@@ -125,8 +123,7 @@ class Replay:
         if name not in self._tape.incarnations or end > len(self._tape.incarnations[name].journal):
             raise TruncatedTape(f"part of the journal of {name[0]} is missing")
         if name not in self._islands:
-            train_state, replica = self._build(self._tape.incarnations[name])
-            self._islands[name] = _ReplayedIsland(train_state, replica.anchors)
+            self._islands[name] = _ReplayedIsland(self._build(self._tape.incarnations[name]))
         island = self._islands[name]
         for entry in self._tape.incarnations[name].journal[island.position : end]:
             if (name, island.position) not in self._lookahead.overwritten_unseen:
@@ -138,7 +135,7 @@ class Replay:
             del self._islands[name]
 
     def _carry_out(self, name: IncarnationId, island: _ReplayedIsland, entry: m.Entry) -> None:
-        train_state = island.train_state
+        train_state = island.anchors.state
         match entry:
             case m.StepTaken(runs, rate):
                 rows = self._order.rows([first + offset for first, count in runs for offset in range(count)])
@@ -147,11 +144,8 @@ class Replay:
                 island.anchors.overwrite(fragment, True, payload=self._use((fragment, version)).values.data.cast("B"))
             case m.Stored(checkpoint) if self._lookahead.saves[checkpoint, name[0]]:
                 self._saves[checkpoint, name[0]] = jax.tree.map(np.array, train_state.snapshot(with_params=True)[0])
-            case m.Restored(optimizer_state):
-                saved, like = (
-                    self._saved((optimizer_state.checkpoint, optimizer_state.island)),
-                    train_state.abstract_snapshot(optimizer_state.is_snapshot),
-                )
+            case m.Restored(m.SavedOptimizer(checkpoint, source, is_snapshot)):
+                saved, like = self._saved((checkpoint, source)), train_state.abstract_snapshot(is_snapshot)
                 train_state.adopt({key: jax.device_put(saved[key].copy(), each.sharding) for key, each in like.items()})
             case m.WasReset():
                 island.anchors.reset()
@@ -164,7 +158,7 @@ class Replay:
         self._lookahead.saves[save] -= 1
         return self._saves[save] if self._lookahead.saves[save] else self._saves.pop(save)
 
-    def _build(self, incarnation: Incarnation) -> tuple[TrainState, Replica]:
+    def _build(self, incarnation: Incarnation) -> Anchors:
         spec, shape = incarnation.spec.with_values("train", **incarnation.setup.train), incarnation.setup.shape
         mesh = build_mesh(shape)
 
@@ -173,5 +167,4 @@ class Replay:
                 self._programs[key] = compiler(spec, shape, mesh)(name, lower)
             return self._programs[key]
 
-        train_state = TrainState(spec, shape, mesh, self._initial, compile_once)
-        return train_state, Replica(spec, train_state, Hosts(shape.batch_size))
+        return Anchors(spec, TrainState(spec, shape, mesh, self._initial, compile_once), Hosts(shape.batch_size))

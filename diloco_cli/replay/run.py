@@ -12,6 +12,7 @@ from diloco_cli.data.files import with_absolute_paths
 from diloco_cli.data.order import DataOrder
 from diloco_cli.data.tokenizer import Tokenizer
 from diloco_cli.errors import InputError
+from diloco_cli.protocol.coordinator.evaluation import is_evaluation_due
 from diloco_cli.replay.player import Replay, TruncatedTape
 from diloco_cli.report import sentences
 from diloco_cli.spec.run import RunSpec
@@ -74,7 +75,7 @@ def _play(
         print(f"held-out loss {sentences.loss(loss)} at {wording.count(player.tokens)} tokens", flush=True)
         return loss
 
-    rounds, marks, difference = 0, 0, None
+    rounds, tokens, difference = 0, 0, None
     lack = None if isinstance(tape.script[-1], EndEntry) else "the run's end is missing"
     try:
         for round, checksum in player.rounds():
@@ -83,7 +84,7 @@ def _play(
                 difference = {"round": version.round, "epoch": version.epoch, "fragment": round.fragment}
                 if not keeps_going:
                     break
-            if marks < (marks := player.tokens * spec.eval.count // spec.budget) < spec.eval.count:
+            if is_evaluation_due(tokens, tokens := player.tokens, spec.eval.count, spec.budget):
                 evaluate(final=False)
     except TruncatedTape as error:
         lack = str(error)

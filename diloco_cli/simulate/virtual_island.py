@@ -6,10 +6,12 @@ import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+import msgspec
+
 from diloco_cli.protocol import messages as m
+from diloco_cli.protocol.methods import PARTICIPANTS
 from diloco_cli.protocol.participant import tasks
-from diloco_cli.protocol.participant.identity import Identity
-from diloco_cli.protocol.participant.participant import Participant
+from diloco_cli.protocol.participant.identity import identity
 from diloco_cli.simulate.event_queue import EventQueue
 from diloco_cli.simulate.network import Connection, VirtualNetwork
 from diloco_cli.simulate.scenario import IslandHardware, Scenario
@@ -37,9 +39,9 @@ class VirtualIsland:
         least = shape.mesh.batch_shards * shape.microbatches
         shape = dataclasses.replace(shape, batch_size=least * max(1, round(share * shape.batch_size / least)))
         self._batch_size, self._started_at = shape.batch_size, self._queue.now
-        identity = Identity.of(self._spec, dataclasses.replace(hardware.island, shape=shape), incarnation)
-        identity = identity._replace(devices=round(hardware.chips * share))
-        self.protocol = Participant(self._syncer.settings, identity, [0] * self._spec.method.fragments)
+        hello = identity(self._spec, dataclasses.replace(hardware.island, shape=shape), incarnation)
+        hello, method = msgspec.structs.replace(hello, devices=round(hardware.chips * share)), self._spec.method
+        self.protocol = PARTICIPANTS[method.name](self._syncer.settings, hello, [0] * method.fragments)
         self._random = random.Random(f"{self._spec.seed} {incarnation}")
         self._inbox: list[tuple[Connection, m.ToIsland | None]] = []
         self._is_stepping, self.is_alive, self.is_paused = False, True, False
@@ -137,11 +139,10 @@ class VirtualIsland:
                     self._syncer.say(self.connection, m.Saved(checkpoint))
                 case tasks.Restore(None):
                     self.protocol.warm_up()
-                case tasks.Restore(m.SavedOptimizer() as optimizer_state):
-                    self.protocol.restored(optimizer_state)
-                    if optimizer_state.is_snapshot:
-                        self.protocol.return_to(snapshot := self._syncer.snapshots[optimizer_state.checkpoint, name])
-                        self._carry_out([tasks.Say(each) for each in snapshot.in_flight])
+                case tasks.Restore(m.SavedOptimizer(checkpoint, _, is_snapshot) as saved):
+                    snapshot = self._syncer.snapshots[checkpoint, name] if is_snapshot else None
+                    self.protocol.restored(saved, snapshot)
+                    self._carry_out([tasks.Say(each) for each in self.protocol.in_flight.values()])
                 case m.Evaluate(ticket):
                     self._syncer.say(self.connection, m.Evaluated(ticket, 0.0))
                 case m.Exit():

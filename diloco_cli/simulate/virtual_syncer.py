@@ -8,6 +8,7 @@ from typing import Any
 from diloco_cli.protocol import actions as act
 from diloco_cli.protocol import messages as m
 from diloco_cli.protocol.coordinator.coordinator import Coordinator
+from diloco_cli.protocol.methods import COORDINATORS
 from diloco_cli.protocol.settings import ProtocolSettings
 from diloco_cli.protocol.state import IslandSnapshot, RestoredState
 from diloco_cli.simulate.event_queue import EventQueue
@@ -47,7 +48,9 @@ class VirtualSyncer:
         self._epoch += 1
         saved, in_transit = self._saved, self._scenario.sizes.copies_in_transit
         restored = RestoredState(saved.checkpoint, saved.state, dict(saved.fragments), saved.optimizer_states)
-        self._coordinator = Coordinator(self.settings, self._epoch, restored, self._queue.now, in_transit)
+        self._coordinator = COORDINATORS[self.settings.method.name](
+            self.settings, self._epoch, restored, self._queue.now, in_transit
+        )
 
     def kill(self) -> None:
         self._coordinator = None

@@ -59,6 +59,9 @@ class Checkpoints:
                 manifests[name] = msgspec.convert(fields, CheckpointManifest)
         return manifests
 
+    def newest(self) -> tuple[str, CheckpointManifest] | None:
+        return next(reversed(self.complete().items()), None)
+
     def newest_epoch(self) -> int:
         return max((int(name.partition("-")[0]) for name in self._names()), default=0)
 
@@ -156,9 +159,9 @@ class Checkpoints:
                 (self._directory / name).remove()
 
     def _newest(self) -> tuple[str, CheckpointManifest]:
-        if not (complete := self.complete()):
+        if not (newest := self.newest()):
             raise InputError(f"{self._directory} holds no complete checkpoint.")
-        return complete.popitem()
+        return newest
 
 
 def model_hash(pieces: Mapping[str, Iterable[Values]]) -> str:

@@ -1,4 +1,4 @@
-"""Which syncer may write to a run.
+"""The leader lease: which syncer may write to a run.
 
 Each epoch has a key of its own, created by a conditional write and renewed by its holder alone. The highest is
 current. Sharing no key means that a holder which wakes up cannot overwrite its successor's. Lapses are
@@ -13,10 +13,14 @@ import socket
 import threading
 import time
 from pathlib import Path
+from typing import Self
 
 import msgspec
 
 from diloco_cli.errors import DilocoError, InputError, StorageError
+from diloco_cli.spec.sections import Failure
+from diloco_cli.store.checkpoints import Checkpoints
+from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.formats import VERSIONS, check_version
 from diloco_cli.store.location import Location
 
@@ -99,6 +103,14 @@ class Leadership(contextlib.AbstractContextManager["Leadership"]):
         self._ending = threading.Event()
         self._thread = threading.Thread(target=self._keep_renewing, name="lease", daemon=True)
         self._thread.start()
+
+    @classmethod
+    def of(cls, run: RunDirectory, failure: Failure, address: str = "", stalls: int = 1) -> Self:
+        """It lapses once its holder has been stuck for that many times `failure.progress_seconds`."""
+        saved_epoch = Checkpoints(run.checkpoints).newest_epoch()
+        return cls(
+            LeaderLeases(run.leases), address, failure.claim_seconds, stalls * failure.progress_seconds, saved_epoch
+        )
 
     def check(self) -> None:
         """Cheap while renewals are recent. After a freeze, it looks before the holder can act."""

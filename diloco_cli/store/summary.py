@@ -1,6 +1,7 @@
 """The last things that are written to a run."""
 
 import contextlib
+from typing import Any
 
 from diloco_cli.errors import StorageError
 from diloco_cli.protocol.actions import Stop
@@ -8,11 +9,17 @@ from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.checkpoints import Checkpoints
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.events import EventWriter
-from diloco_cli.store.leader_lease import LeaderLeases, Leadership
+from diloco_cli.store.leader_lease import Leadership
 from diloco_cli.store.progress import Progress
 
 
-def conclude(run: RunDirectory, progress: Progress) -> None:
+def end_run(run: RunDirectory, spec: RunSpec, events: EventWriter, stop: Stop, **fields: Any) -> None:
+    events.record("run_end", state=stop.state, reason=stop.reason, **fields)
+    events.flush()
+    write_summary(run, Progress.read(run, spec))
+
+
+def write_summary(run: RunDirectory, progress: Progress) -> None:
     """The summary also tells any process that starts later to exit."""
     run.write_summary(progress.summary())
     with contextlib.suppress(StorageError):
@@ -21,10 +28,8 @@ def conclude(run: RunDirectory, progress: Progress) -> None:
 
 
 def end_without_syncer(run: RunDirectory, spec: RunSpec, stop: Stop) -> None:
-    """Takes the syncer's leader lease to do it, and so raises if a syncer is there after all."""
-    seconds, saved_epoch = spec.failure.claim_seconds, Checkpoints(run.checkpoints).newest_epoch()
-    with Leadership(LeaderLeases(run.leases), "", seconds, spec.failure.progress_seconds, saved_epoch):
+    """Takes the leader lease to do it, and so raises if a syncer is there after all."""
+    with Leadership.of(run, spec.failure):
         if not run.read_summary():
             with EventWriter(run.events, "supervisor") as events:
-                events.record("run_end", state=stop.state, reason=stop.reason)
-            conclude(run, Progress.read(run, spec))
+                end_run(run, spec, events, stop)

@@ -15,6 +15,7 @@ from diloco_cli.algorithm.fragments import Layout
 from diloco_cli.protocol import actions as act
 from diloco_cli.protocol import messages as m
 from diloco_cli.protocol.coordinator.coordinator import Coordinator
+from diloco_cli.protocol.methods import COORDINATORS
 from diloco_cli.protocol.settings import ProtocolSettings
 from diloco_cli.protocol.state import RestoredState
 from diloco_cli.spec.abstract_model import AbstractModel
@@ -24,6 +25,7 @@ from diloco_cli.store.checkpoints import Checkpoints, model_hash
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.events import EventWriter
 from diloco_cli.store.leader_lease import Leadership
+from diloco_cli.store.summary import end_run
 from diloco_cli.store.tape import open_tape
 from diloco_cli.syncer.checkpoint_writer import CheckpointWriter
 from diloco_cli.syncer.merger import Merger, as_values, checksum_of
@@ -68,7 +70,7 @@ class Syncer(contextlib.AbstractContextManager["Syncer"]):
         """Runs the protocol to its end."""
         events.record("syncer_started", pid=os.getpid(), epoch=leadership.epoch, address=self.address)
         acquired = time.monotonic()
-        coordinator = Coordinator(
+        coordinator = COORDINATORS[self._spec.method.name](
             ProtocolSettings.of(self._spec), leadership.epoch, self._restore(), acquired, self._sizes.copies_in_transit
         )
         if leadership.predecessor:
@@ -83,20 +85,14 @@ class Syncer(contextlib.AbstractContextManager["Syncer"]):
         layout, fragments = self._layout, [as_values(copy.payload) for copy in copies]
         digest = model_hash(layout.by_tensor(fragments)) if copies else None
         leadership.confirm()
-        events.record(
-            "run_end",
-            state=end.state,
-            reason=end.reason,
-            parameters=sum(self._layout.parameters),
-            model_hash=digest,
-            repeated_tokens=coordinator.repeated_tokens,
-        )
+        figures = {"parameters": sum(layout.parameters), "repeated_tokens": coordinator.repeated_tokens}
+        end_run(self._run, self._spec, events, end, model_hash=digest, **figures)
         return end
 
     def _restore(self) -> RestoredState:
-        if not (complete := self._checkpoints.complete()):
+        if not (newest := self._checkpoints.newest()):
             return RestoredState()
-        name, manifest = complete.popitem()
+        name, manifest = newest
         if (manifest.tensors, len(manifest.revisions)) != (self._layout.tensors, self._layout.count):
             raise self._checkpoints.damaged(name, "it is of another model")
         fragments = {}

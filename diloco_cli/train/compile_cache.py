@@ -2,6 +2,7 @@
 
 JAX's own cache is keyed by a program's text, and tracing that takes most of a warm start. This one is keyed by all
 that goes into the text, so it serves only the shipped models, whose source is known. It is for CPUs of one host.
+`jax.export` would spare the tracing too, but needs the same key and still compiles through JAX's cache.
 """
 
 import contextlib

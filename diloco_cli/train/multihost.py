@@ -6,7 +6,7 @@ order, so it announces each call that launches any, and the others do nothing bu
 
 import functools
 from collections.abc import Callable
-from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import jax
 import msgspec
@@ -17,7 +17,8 @@ from numpy.typing import NDArray
 from diloco_cli.train.timing import HostTiming, host_name
 
 _BYTES_PER_POSITION = 9  # in MessagePack
-_PAUSE, _END = "pause", "end"
+_CALLS: list[Callable[..., object]] = []  # every method marked `together`; a call is announced by its index
+_PAUSE, _END = -1, -2
 
 
 class Hosts:
@@ -47,9 +48,9 @@ class Hosts:
         """Whether it is true on every host. All of them call this."""
         return bool(self._share(bytes([verdict]))[:, 0].all()) if self.count > 1 else verdict
 
-    def announce(self, name: str, *arguments: Any) -> None:
+    def announce(self, call: int, *arguments: Any) -> None:
         if self.count > 1 and self.is_first:
-            order = msgspec.msgpack.encode((name, arguments))
+            order = msgspec.msgpack.encode((call, arguments))
             self._others = [HostTiming(*msgspec.msgpack.decode(each)) for each in self._gather(order)[1:]]
 
     def pause(self) -> None:
@@ -61,14 +62,13 @@ class Hosts:
 
     def follow(self, *parts: object) -> int:
         """Repeats the first host's calls on these objects. Returns its exit code."""
-        by_class = {type(part).__name__: part for part in parts}
+        owners = {call: part for part in parts for call in _CALLS if call in vars(type(part)).values()}
         while True:
-            name, arguments = msgspec.msgpack.decode(self._gather(msgspec.msgpack.encode(self.own_timing))[0])
-            if name == _END:
+            call, arguments = msgspec.msgpack.decode(self._gather(msgspec.msgpack.encode(self.own_timing))[0])
+            if call == _END:
                 return int(arguments[0])
-            if name != _PAUSE:
-                part, _, method = name.partition(".")
-                getattr(by_class[part], method)(*arguments)
+            if call != _PAUSE:
+                _CALLS[call](owners[_CALLS[call]], *arguments)
 
     def _gather(self, message: bytes) -> list[bytes]:
         if self.count == 1:
@@ -84,21 +84,20 @@ class Hosts:
         return everyones
 
 
-class _OnEveryHost(Protocol):
-    hosts: Hosts
-
-
-Part = TypeVar("Part", bound=_OnEveryHost)
 P = ParamSpec("P")
 R = TypeVar("R")
 
 
-def together(method: Callable[Concatenate[Part, P], R]) -> Callable[Concatenate[Part, P], R]:
-    """Every host makes the call. Only the first gets keyword arguments. One such method must not call another."""
+def together(method: Callable[Concatenate[Any, P], R]) -> Callable[Concatenate[Any, P], R]:
+    """Every host makes the call. Only the first gets keyword arguments. One such method must not call another.
+
+    Its object needs an attribute `hosts`.
+    """
 
     @functools.wraps(method)
-    def announced(self: Part, /, *arguments: P.args, **own: P.kwargs) -> R:
-        self.hosts.announce(method.__qualname__, *arguments)
+    def announced(self: Any, /, *arguments: P.args, **own: P.kwargs) -> R:
+        self.hosts.announce(_CALLS.index(announced), *arguments)
         return method(self, *arguments, **own)
 
+    _CALLS.append(announced)
     return announced

@@ -9,7 +9,6 @@ from jax import Array
 from jax.sharding import Mesh
 from numpy.typing import NDArray
 
-from diloco_cli.algorithm.fragments import Values
 from diloco_cli.data.corpus import Tokens
 from diloco_cli.spec import attention_kernels
 from diloco_cli.spec.abstract_model import Params
@@ -17,7 +16,7 @@ from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import Shape
 from diloco_cli.store.checkpoints import PARAMETER_PREFIX
 from diloco_cli.train.compile_cache import Compiler, compile_afresh
-from diloco_cli.train.step import StepPrograms
+from diloco_cli.train.step import CompiledStep, StepPrograms
 
 BatchRows = Callable[[NDArray[np.intp]], Tokens]  # the sequences at these places in a batch
 
@@ -35,35 +34,33 @@ class TrainState:
         spec: RunSpec,
         shape: Shape,
         mesh: Mesh,
-        initial: Callable[[str], Values] | None = None,
+        initial: Callable[[str], NDArray[np.float32]] | None = None,
         compiler: Compiler = compile_afresh,
     ) -> None:
         """`initial` gives a parameter by its name."""
         self.mesh, self.shape, self.compiler = mesh, shape, compiler
         self.programs = StepPrograms(spec, shape, mesh, attention_kernels.choose(spec, shape.chip))
-        self._run = compiler("step", self.programs.lower)
+        self._run = CompiledStep(**compiler("step", self.programs.lower))
         self.params: Params = (
             {name: _own_shards(initial(name), like) for name, like in self.programs.params.items()}
             if initial
-            else self._run["initialize"](np.int32(spec.seed))
+            else self._run.initialize(np.int32(spec.seed))
         )
-        self.state = self._run["fresh_state"](self.params)
+        self.optimizer_state = self._run.fresh_state(self.params)
 
     def step(self, batch: BatchRows, rate: float, sequences: int | None = None) -> Metrics:
         """Of fewer `sequences` than a batch has, the microbatches that are left out repeat the first, unused."""
         sequences = sequences or self.shape.batch_size
         batch_MBX = _own_part(self.programs.batch_MBX, lambda places: batch(places % sequences))
         scalars = np.float32(rate), np.int32(sequences // batch_MBX.shape[1])
-        self.params, self.state, metrics = self._run["step"](self.params, self.state, batch_MBX, *scalars)
+        self.params, self.optimizer_state, metrics = self._run.step(
+            self.params, self.optimizer_state, batch_MBX, *scalars
+        )
         return Metrics(*np.asarray(metrics).tolist())
 
-    def drop_optimizer(self) -> None:
-        """Makes room for the state that replaces it."""
-        self.state = None
-
     def reset_optimizer(self) -> None:
-        self.drop_optimizer()
-        self.state = self._run["fresh_state"](self.params)
+        self.optimizer_state = None  # to make room
+        self.optimizer_state = self._run.fresh_state(self.params)
 
     def held_out_losses(self, params: Params, sample: Tokens) -> Iterator[list[float]]:
         """Each sequence's loss, a microbatch at a time."""
@@ -71,16 +68,16 @@ class TrainState:
         for start in range(0, len(sample), size):
             sequences = sample[start : start + size]
             padded = np.pad(sequences, ((0, size - len(sequences)), (0, 0)))
-            losses = self._run["losses"](params, _own_part(self.programs.batch_BX, padded.__getitem__))
+            losses = self._run.losses(params, _own_part(self.programs.batch_BX, padded.__getitem__))
             yield np.asarray(losses)[: len(sequences)].tolist()
 
     def copy_params(self) -> Params:
-        return self._run["copy_params"](self.params)[0]
+        return self._run.copy_params(self.params)[0]
 
     def snapshot(self, with_params: bool) -> tuple[dict[str, Array], list[Array]]:
         """Copies on the devices, since the next step donates the originals; and whether each part is finite."""
-        params, *are_finite = self._run["copy_params"](self.params) if with_params else ({},)
-        state, is_finite = self._run["copy_state"](self.state)
+        params, *are_finite = self._run.copy_params(self.params) if with_params else ({},)
+        state, is_finite = self._run.copy_state(self.optimizer_state)
         return _by_name(params, state), [*are_finite, is_finite]
 
     def abstract_snapshot(self, with_params: bool) -> dict[str, jax.ShapeDtypeStruct]:
@@ -89,7 +86,9 @@ class TrainState:
 
     def adopt(self, snapshot: Mapping[str, Array]) -> None:
         names = _by_name({}, self.programs.state)
-        self.state = jax.tree.unflatten(jax.tree.structure(self.programs.state), [snapshot[name] for name in names])
+        self.optimizer_state = jax.tree.unflatten(
+            jax.tree.structure(self.programs.state), [snapshot[name] for name in names]
+        )
         self.params = {name: snapshot.get(PARAMETER_PREFIX + name, held) for name, held in self.params.items()}
 
 
@@ -98,7 +97,7 @@ def _by_name(params: Mapping[str, Any], state: Any) -> dict[str, Any]:
     return optimizer_state | {PARAMETER_PREFIX + name: param for name, param in params.items()}
 
 
-def _own_shards(whole: Values, like: jax.ShapeDtypeStruct) -> Array:
+def _own_shards(whole: NDArray[np.float32], like: jax.ShapeDtypeStruct) -> Array:
     """They are copies, since the step donates them."""
     shards = [
         jax.device_put(whole[index], device, may_alias=False).block_until_ready()

@@ -4,14 +4,14 @@ Shapes: M microbatches, B sequences in one, L sequence length, and X = L + 1 for
 """
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
 from jax.sharding import Mesh, NamedSharding
-from jax.stages import Lowered
+from jax.stages import Compiled, Lowered
 
 from diloco_cli.spec.abstract_model import AbstractModel, Params
 from diloco_cli.spec.attention_kernels import Kernel
@@ -26,6 +26,15 @@ _CPU_OPTIONS: dict[str, dict[str, Any]] = {
     "step": {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"},  # a fifth less memory, and as fast
     "initialize": {"xla_backend_optimization_level": 1},  # it runs once, and compiles in half the time
 }
+
+
+class CompiledStep(NamedTuple):
+    step: Compiled
+    initialize: Compiled
+    fresh_state: Compiled
+    losses: Compiled
+    copy_params: Compiled
+    copy_state: Compiled
 
 
 class StepPrograms:
@@ -49,7 +58,7 @@ class StepPrograms:
         self.batch_BX = jax.ShapeDtypeStruct(MBX[1:], jnp.int32, sharding=sharding(mesh, ("batch",)))
 
     def lower(self) -> Iterator[tuple[str, Lowered]]:
-        """The step comes first, since it takes longest to compile."""
+        """Each field of `CompiledStep`. The step comes first, since it takes longest to compile."""
         everywhere, tuning = self._everywhere, _CPU_OPTIONS if self._is_on_cpu else {}
         params, state = jax.tree.map(lambda leaf: leaf.sharding, (self.params, self.state))
         scalars = jnp.int32, jnp.int32, jnp.float32

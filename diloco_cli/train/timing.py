@@ -33,16 +33,13 @@ class HostMonitor:
         self._stalled, self._woke, self._reported = 0.0, time.monotonic(), 0.0
         threading.Thread(target=self._tick, name="vitals", daemon=True).start()
 
-    def stalled_seconds(self) -> float:
-        """Since the last call."""
+    def timing(self, data_seconds: float, compute_seconds: float) -> HostTiming:
+        """With the stalls since the last call, and the memory of the fullest device or, on a CPU, of the process."""
         total = self._stalled + self._lateness()
-        new, self._reported = max(0.0, total - self._reported), max(total, self._reported)
-        return new
-
-    def memory_bytes(self) -> int:
-        """Of the fullest device. On a CPU, of the process."""
+        stalled, self._reported = max(0.0, total - self._reported), max(total, self._reported)
         in_use = (stats["bytes_in_use"] for device in self._devices if (stats := device.memory_stats()))
-        return max(in_use, default=0) or self._process.memory_info().rss
+        memory_bytes = max(in_use, default=0) or self._process.memory_info().rss
+        return HostTiming(data_seconds, compute_seconds, stalled, memory_bytes)
 
     def _lateness(self) -> float:
         late = time.monotonic() - self._woke - _TICK_SECONDS
@@ -55,12 +52,15 @@ class HostMonitor:
 
 
 class InjectedSlowdown:
+    """Chaos that makes a host's own devices or input slow."""
+
     def __init__(self) -> None:
         self._faults: dict[str, tuple[float, float]] = {}
 
     def impose(self, kind: str, slowdown: float, seconds: float) -> None:
         self._faults[kind] = slowdown, time.monotonic() + seconds
 
-    def slowdown(self, kind: str) -> float:
+    def delay(self, kind: str, usual_seconds: float) -> None:
         slowdown, until = self._faults.get(kind, (1.0, 0.0))
-        return slowdown if time.monotonic() < until else 1.0
+        if time.monotonic() < until:
+            time.sleep((slowdown - 1) * usual_seconds)

@@ -25,65 +25,77 @@ from diloco_cli.train import allocator
 from diloco_cli.train.multihost import Hosts, together
 from diloco_cli.train.profiling import Profiler
 from diloco_cli.train.state import Metrics, TrainState
-from diloco_cli.train.timing import HostMonitor, HostTiming, InjectedSlowdown
+from diloco_cli.train.timing import HostMonitor, InjectedSlowdown
 
 _LAG_SECONDS = 5  # by which a host may finish a save later than the first does
 
 
 class Trainer:
-    def __init__(
-        self,
-        run: RunDirectory,
-        spec: RunSpec,
-        name: str,
-        train_state: TrainState,
-        hosts: Hosts,
-        model: Callable[[], Params],
-    ) -> None:
-        """`model` gives the parameters that an evaluation is of."""
-        self.hosts, self._train_state, self._model = hosts, train_state, model
-        self.batch_size = train_state.shape.batch_size
+    def __init__(self, run: RunDirectory, spec: RunSpec, name: str, state: TrainState, hosts: Hosts) -> None:
+        self.hosts, self.state, self._spec = hosts, state, spec
+        self.evaluated_model: Callable[[], Params] = lambda: state.params
         self.checkpoints, self._held_out = Checkpoints(run.scratch or run.checkpoints), run.read_held_out()
         order = DataOrder(Corpus(spec.data, spec.train.seq_len), spec.seed)
-        self.reader = BatchReader(order, is_remote=any(map(is_url, spec.data.prepared)))
+        self._reader = BatchReader(order, is_remote=any(map(is_url, spec.data.prepared)))
         self._losses: Iterator[list[float]] = iter(())
         self._saver = ThreadPoolExecutor(1, "checkpoint")
         self._saving: Future[None] | None = None
         self._monitor, self.injected = HostMonitor(), InjectedSlowdown()
-        self.profiler = Profiler((run.scratch or run.path) / f"profile/{name}")
+        self._profiler = Profiler((run.scratch or run.path) / f"profile/{name}")
         orbax_folders.wait_for_other_hosts(spec.failure.progress_seconds)
         allocator.trim()
-        if train_state.shape.chip.platform == "cpu":
+        if state.shape.chip.platform == "cpu":
             allocator.leave_gaps()
 
-    @together
-    def trace(self, is_wanted: bool) -> None:
-        self.profiler.start() if is_wanted else self.profiler.stop()
+    def step(self, positions: Sequence[int], upcoming: Sequence[int], rate: float, boundary: float) -> dict[str, Any]:
+        """Returns the fields of its event. Its time runs from `boundary`, where the exchange before it began."""
+        spec, exchange_seconds = self._spec, time.monotonic() - boundary
+        pace = spec.train.min_step_seconds * len(positions) / self.state.shape.batch_size
+        least_seconds = max(0.0, pace * random.gauss(1, spec.chaos.jitter) - exchange_seconds)
+        metrics, hosts = self._step(list(positions), list(upcoming), rate, least_seconds), self.hosts.timings
+        fields = {
+            "tokens": len(positions) * spec.train.seq_len,
+            "lr": rate,
+            "seconds": time.monotonic() - boundary,
+            "exchange_seconds": exchange_seconds,
+            **hosts[0]._asdict(),
+            "blocks": sorted({position // spec.data.block_size for position in positions}),
+            **metrics._asdict(),
+        }
+        extras = {"repeats": self._reader.newly_repeating, "hosts": [each._asdict() for each in hosts if hosts[1:]]}
+        return fields | {key: value for key, value in extras.items() if value}
+
+    def follow_profile(self, next_step: int | None) -> bool:
+        """Starts or stops the trace before that step, or stops it for None. Returns whether the step is disturbed."""
+        first, was_on = self._spec.profile.first_step, self._profiler.is_on
+        is_wanted = bool(first and next_step and first <= next_step < first + self._spec.profile.steps)
+        if is_wanted != was_on:
+            self._trace(is_wanted)
+        return is_wanted or was_on
 
     @together
-    def step(self, positions: Sequence[int], upcoming: Sequence[int], rate: float, least_seconds: float) -> Metrics:
+    def _trace(self, is_wanted: bool) -> None:
+        self._profiler.start() if is_wanted else self._profiler.stop()
+
+    @together
+    def _step(self, positions: Sequence[int], upcoming: Sequence[int], rate: float, least_seconds: float) -> Metrics:
         """Fewer positions than a batch has are fewer microbatches. Beyond any wait for data, takes `least_seconds`."""
         began, data_seconds = time.monotonic(), 0.0
 
         def own_rows(places: NDArray[np.intp]) -> Tokens:
             nonlocal data_seconds
             asked = time.monotonic()
-            rows = self.reader.batch([positions[place] for place in places])
-            self.reader.read_ahead([upcoming[place] for place in places] if upcoming else [])
-            _sleep(
-                (self.injected.slowdown("slow_input") - 1) * (least_seconds or self.hosts.own_timing.compute_seconds)
-            )
+            rows = self._reader.batch([positions[place] for place in places])
+            self._reader.read_ahead([upcoming[place] for place in places] if upcoming else [])
+            self.injected.delay("slow_input", least_seconds or self.hosts.own_timing.compute_seconds)
             data_seconds = time.monotonic() - asked
             return rows
 
-        metrics = self._train_state.step(own_rows, rate, len(positions))
-        _sleep(began + data_seconds + least_seconds - time.monotonic())
-        computed = time.monotonic() - began - data_seconds
-        _sleep((self.injected.slowdown("slow_compute") - 1) * computed)
-        compute_seconds, monitor = time.monotonic() - began - data_seconds, self._monitor
-        self.hosts.own_timing = HostTiming(
-            data_seconds, compute_seconds, monitor.stalled_seconds(), monitor.memory_bytes()
-        )
+        metrics = self.state.step(own_rows, rate, len(positions))
+        if (padding := began + data_seconds + least_seconds - time.monotonic()) > 0:
+            time.sleep(padding)
+        self.injected.delay("slow_compute", time.monotonic() - began - data_seconds)
+        self.hosts.own_timing = self._monitor.timing(data_seconds, time.monotonic() - began - data_seconds)
         return metrics
 
     @property
@@ -120,16 +132,16 @@ class Trainer:
         if not self.hosts.agree(not self.is_saving):  # the devices have room for one copy
             (refused := Future[None]()).set_exception(DilocoError("it is still saving the one before"))
             return refused
-        self._saving = self._saver.submit(write, *self._train_state.snapshot(with_params))
+        self._saving = self._saver.submit(write, *self.state.snapshot(with_params))
         return self._saving
 
     @together
     def restore(self, checkpoint: str, island: str, with_params: bool) -> str | None:
         """Either every host takes the saved state, or all start their optimizer fresh and this says why."""
-        self._train_state.drop_optimizer()
+        self.state.optimizer_state = None  # to make room
         try:
             snapshot, problem = (
-                self.checkpoints.load(checkpoint, island, self._train_state.abstract_snapshot(with_params)),
+                self.checkpoints.load(checkpoint, island, self.state.abstract_snapshot(with_params)),
                 None,
             )
         except InputError as error:
@@ -137,52 +149,17 @@ class Trainer:
             if not self.checkpoints.has(checkpoint, island):
                 problem = f"what {island} saved in checkpoint {checkpoint} is not within this island's reach"
         if self.hosts.agree(problem is None):
-            self._train_state.adopt(snapshot)
+            self.state.adopt(snapshot)
         else:
             problem = problem or str(self.checkpoints.damaged(checkpoint, f"{island}: on another of its hosts"))
-            self._train_state.reset_optimizer()
+            self.state.reset_optimizer()
         allocator.trim()
         return problem
 
     @together
     def _begin_evaluation(self) -> None:
-        self._losses = self._train_state.held_out_losses(self._model(), self._held_out)
+        self._losses = self.state.held_out_losses(self.evaluated_model(), self._held_out)
 
     @together
     def _evaluate_batch(self) -> list[float]:
         return next(self._losses, [])
-
-
-def _sleep(seconds: float) -> None:
-    if seconds > 0:
-        time.sleep(seconds)
-
-
-def take_step(
-    spec: RunSpec, trainer: Trainer, positions: Sequence[int], upcoming: Sequence[int], rate: float, boundary: float
-) -> dict[str, Any]:
-    """Returns the fields of its event. Its time runs from `boundary`, where the exchange before it began."""
-    pace = spec.train.min_step_seconds * len(positions) / trainer.batch_size * random.gauss(1, spec.chaos.jitter)
-    exchange_seconds = time.monotonic() - boundary
-    metrics = trainer.step(list(positions), list(upcoming), rate, max(0.0, pace - exchange_seconds))
-    hosts = trainer.hosts.timings
-    fields = {
-        "tokens": len(positions) * spec.train.seq_len,
-        "lr": rate,
-        "seconds": time.monotonic() - boundary,
-        "exchange_seconds": exchange_seconds,
-        **hosts[0]._asdict(),
-        "blocks": sorted({position // spec.data.block_size for position in positions}),
-        **metrics._asdict(),
-    }
-    extras = {"repeats": trainer.reader.newly_repeating, "hosts": [each._asdict() for each in hosts if hosts[1:]]}
-    return fields | {key: value for key, value in extras.items() if value}
-
-
-def follow_profile(spec: RunSpec, trainer: Trainer, next_step: int | None) -> bool:
-    """Starts or stops the trace before that step, or stops it for None. Returns whether the step is disturbed."""
-    first, was_on = spec.profile.first_step, trainer.profiler.is_on
-    is_wanted = bool(first and next_step and first <= next_step < first + spec.profile.steps)
-    if is_wanted != was_on:
-        trainer.trace(is_wanted)
-    return is_wanted or was_on

@@ -4,9 +4,9 @@ import contextlib
 import itertools
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import grpc
+from msgspec import Struct
 
 from diloco_cli.protocol.messages import Ping, ToIsland
 from diloco_cli.transport import channel
@@ -17,27 +17,23 @@ _RETRY_SECONDS = 0.2
 _SUCCESSOR_POLL_SECONDS = 0.5
 
 
-@dataclass(frozen=True)
-class Target:
+class Target(Struct, frozen=True):
     epoch: int
     address: str  # as the syncer advertises it
     dial: str  # the same, unless the way there is through a proxy
 
 
-@dataclass(frozen=True)
-class Opened:
+class Opened(Struct, frozen=True):
     connection: int
     outbox: Outbox
 
 
-@dataclass(frozen=True)
-class Arrived:
+class Arrived(Struct, frozen=True):
     connection: int
     message: ToIsland
 
 
-@dataclass(frozen=True)
-class Dropped:
+class Dropped(Struct, frozen=True):
     reason: str
 
 

@@ -8,9 +8,9 @@ import signal
 from dataclasses import dataclass
 
 from diloco_cli.errors import REGROUP_EXIT_CODE, REPLACE_EXIT_CODE, InputError, StorageError, log_cause
+from diloco_cli.island.anchors import Anchors
 from diloco_cli.island.data_parallel import DataParallel
 from diloco_cli.island.loop import Island, NoSyncer
-from diloco_cli.island.replica import Replica
 from diloco_cli.protocol.actions import Stop
 from diloco_cli.report.tracking import track_end, tracking
 from diloco_cli.spec.platforms import Slurm
@@ -22,8 +22,7 @@ from diloco_cli.store.events import EventWriter
 from diloco_cli.store.leader_lease import LeaderLeases, Leadership, Superseded
 from diloco_cli.store.locks import first_goes_alone
 from diloco_cli.store.polling import polling
-from diloco_cli.store.progress import Progress
-from diloco_cli.store.summary import conclude, end_without_syncer
+from diloco_cli.store.summary import end_without_syncer
 from diloco_cli.train import runtime
 from diloco_cli.train.compile_cache import compiler
 from diloco_cli.train.multihost import Hosts
@@ -53,7 +52,7 @@ class Host:
     lifeline: int | None  # from a supervisor, which then also watches the process
     dial: str | None  # in place of the address in the syncer's leader lease
 
-    def live(self) -> int:
+    def run_to_end(self) -> int:
         """Returns the exit code."""
         with contextlib.ExitStack() as self._stack:
             self._signals: list[signal.Signals] = []
@@ -65,7 +64,9 @@ class Host:
             if (formed := self._form()) is None:
                 return 0
             hosts, events = formed
-            code = self._with_syncer(hosts, events) if self.spec.method.has_syncer else self._alone(hosts, events)
+            code = (
+                self._with_syncer(hosts, events) if self.spec.method.has_syncer else self._data_parallel(hosts, events)
+            )
             hosts.dismiss(code)
             return code
 
@@ -112,19 +113,18 @@ class Host:
         in_turn = first_goes_alone(run.lock("compile"), spec.failure.heartbeat_seconds)
         takes_turns = spec.compile_cache and hosts.count == 1 and self.lifeline is not None
         with in_turn if takes_turns else contextlib.nullcontext():
-            train_state = self._train_state(hosts)
-            replica = Replica(spec, train_state, hosts)
-        trainer = Trainer(run, spec, self.island.name, train_state, hosts, replica.anchors.global_model)
-        self._get_to_work(trainer)
+            anchors = Anchors(spec, self._train_state(hosts), hosts)
+        trainer = self._get_to_work(anchors.state, hosts)
+        trainer.evaluated_model = anchors.global_model
         if events is None:
-            return hosts.follow(trainer, replica.anchors)
+            return hosts.follow(trainer, anchors)
         if spec.failure.syncer == "promote" and not run.scratch:
             # A joined island's lifeline is not the run's: the syncer must outlive it.
             spawner = Spawner(run, spec, None if island.extra else self.lifeline)
             record = functools.partial(events.record, island=island.name)
-            parameters = sum(replica.layout.parameters)
+            parameters = sum(anchors.layout.parameters)
             self._stack.enter_context(ready_to_promote(run, spawner, spec.failure.claim_seconds, parameters, record))
-        loop = Island(run, spec, island, trainer, replica, events, self.started_at)
+        loop = Island(run, spec, island, trainer, anchors, events, self.started_at)
         try:
             dismissal = loop.train(self._find_syncer, self.security)
         except NoSyncer as error:
@@ -137,22 +137,15 @@ class Host:
             return REPLACE_EXIT_CODE
         return 0 if dismissal else self._leaving_code()
 
-    def _alone(self, hosts: Hosts, events: EventWriter | None) -> int:
-        run, spec, failure, checkpoints = self.run, self.spec, self.spec.failure, Checkpoints(self.run.checkpoints)
-        train_state = self._train_state(hosts)
-        trainer = Trainer(run, spec, self.island.name, train_state, hosts, lambda: train_state.params)
-        self._get_to_work(trainer)
+    def _data_parallel(self, hosts: Hosts, events: EventWriter | None) -> int:
+        run, spec, trainer = self.run, self.spec, self._get_to_work(self._train_state(hosts), hosts)
         if events is None:
             return hosts.follow(trainer)
-        leases, saved_epoch = LeaderLeases(run.leases), checkpoints.newest_epoch()
-        with Leadership(leases, "", failure.claim_seconds, 2 * failure.progress_seconds, saved_epoch) as leadership:
+        with Leadership.of(run, spec.failure, stalls=2) as leadership:
             if run.read_summary():  # it was stopped while this runtime compiled
                 return 0
             with tracking(run, spec), polling(run.path, run.read_stop) as stop_requested:
-                loop = DataParallel(spec, self.island.name, train_state, trainer, checkpoints, events)
-                if stop := loop.train(leadership, stop_requested):
-                    events.flush()
-                    conclude(run, Progress.read(run, spec))
+                stop = DataParallel(run, spec, self.island.name, trainer, events, leadership).train(stop_requested)
             return int(stop.state == "failed") if stop else self._leaving_code()
 
     def _train_state(self, hosts: Hosts) -> TrainState:
@@ -162,13 +155,15 @@ class Host:
         mesh = build_mesh(shape)
         return TrainState(self.spec, shape, mesh, staged if is_needed else None, compiler(self.spec, shape, mesh))
 
-    def _get_to_work(self, trainer: Trainer) -> None:
+    def _get_to_work(self, state: TrainState, hosts: Hosts) -> Trainer:
         """The watchdog's deadlines are twice the syncer's, whose judgement comes first."""
+        trainer = Trainer(self.run, self.spec, self.island.name, state, hosts)
         self._signals = self._stack.enter_context(catching_stops())
         self._stack.enter_context(
             injecting_own_faults(self.run, self.spec, self.island.name, self.index, trainer.injected.impose)
         )
         self._watchdog.expect(2 * self.spec.failure.progress_seconds, 2 * self.spec.failure.heartbeat_seconds)
+        return trainer
 
     def _check_in(self) -> bool:
         """The step thread calls this at every turn. True if this host is told to leave."""

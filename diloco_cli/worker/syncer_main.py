@@ -1,4 +1,4 @@
-"""The life cycle of a syncer: compile, take the leader lease, serve it, and sum it up."""
+"""The life cycle of a syncer: compile, take the leader lease, and serve the run."""
 
 import signal
 import time
@@ -8,13 +8,10 @@ from diloco_cli.errors import DilocoError
 from diloco_cli.protocol.actions import Stop
 from diloco_cli.report.tracking import tracking
 from diloco_cli.spec.run import RunSpec
-from diloco_cli.store.checkpoints import Checkpoints
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.events import EventWriter
-from diloco_cli.store.leader_lease import LeaderLeases, Leadership
+from diloco_cli.store.leader_lease import Leadership
 from diloco_cli.store.polling import polling
-from diloco_cli.store.progress import Progress
-from diloco_cli.store.summary import conclude
 from diloco_cli.syncer.loop import Syncer
 from diloco_cli.transport.security import Security
 from diloco_cli.worker.fault_injection import injecting_own_faults
@@ -32,11 +29,8 @@ class _Preempted(DilocoError):
 
 def serve(run: RunDirectory, spec: RunSpec, security: Security, watchdog: Watchdog, started_at: float) -> int:
     """Returns the exit code."""
-    failure, leases, saved_epoch = spec.failure, LeaderLeases(run.leases), Checkpoints(run.checkpoints).newest_epoch()
-    with (
-        Syncer(run, spec, security, started_at) as syncer,
-        Leadership(leases, syncer.address, failure.claim_seconds, failure.progress_seconds, saved_epoch) as leadership,
-    ):
+    failure = spec.failure
+    with Syncer(run, spec, security, started_at) as syncer, Leadership.of(run, failure, syncer.address) as leadership:
         if run.read_summary():  # the predecessor has ended the run since
             return 0
         with (
@@ -52,8 +46,6 @@ def serve(run: RunDirectory, spec: RunSpec, security: Security, watchdog: Watchd
                 return _stop_requested(request, signals)
 
             end = syncer.serve(leadership, events, check_in)
-            events.flush()
-            conclude(run, Progress.read(run, spec))
     return 128 + signals[0] if end.state == "stopped" and signals else int(end.state == "failed")
 
 

@@ -14,9 +14,9 @@ from benchmarks.merging import CODEC, random_payload
 from diloco_cli.algorithm.fragments import Layout
 from diloco_cli.launch.prepare import prepare
 from diloco_cli.protocol.participant import tasks
-from diloco_cli.protocol.participant.identity import Identity
-from diloco_cli.protocol.participant.participant import Participant
+from diloco_cli.protocol.participant.identity import identity
 from diloco_cli.protocol.settings import ProtocolSettings
+from diloco_cli.protocol.synchronous import SynchronousParticipant
 from diloco_cli.spec.abstract_model import AbstractModel
 from diloco_cli.transport.client import Arrived, Link, Opened, Target
 from diloco_cli.transport.framing import Sizes
@@ -33,7 +33,9 @@ SETTINGS = """
 
 def client(spec, island, layout, link, is_over):
     """The island's real protocol and transport, with steps that take no time and a model of zeros."""
-    protocol = Participant(ProtocolSettings.of(spec), Identity.of(spec, island, incarnation=1), [0] * layout.count)
+    protocol = SynchronousParticipant(
+        ProtocolSettings.of(spec), identity(spec, island, incarnation=1), [0] * layout.count
+    )
     contribution, outbox = random_payload(layout.size, np.random.default_rng(0)), None
     payloads = {tasks.Contribute: contribution, tasks.Upload: memoryview(bytes(4 * layout.size))}
     while not is_over.is_set():

@@ -10,6 +10,7 @@ import pytest
 import yaml
 
 from diloco_cli.data.corpus import Corpus
+from diloco_cli.spec.migrations import SPEC_FORMAT
 from diloco_cli.store.checkpoints import Checkpoints
 from diloco_cli.store.directory import RunDirectory
 from support.command import DILOCO, QUICK, diloco, events, summary, train
@@ -146,7 +147,9 @@ def read_to_end(terminal):
 
 def test_a_stored_spec_from_a_newer_format_is_refused(run, tmp_path):
     shutil.copy(run.path / "spec.yaml", tmp_path)
-    (tmp_path / "spec.yaml").write_text((tmp_path / "spec.yaml").read_text().replace("format: 1", "format: 99"))
+    (tmp_path / "spec.yaml").write_text(
+        (tmp_path / "spec.yaml").read_text().replace(f"format: {SPEC_FORMAT}", "format: 99")
+    )
     result = diloco("syncer", tmp_path, DILOCO_TOKEN="x")
     assert result.returncode == 2
     assert "spec format 99" in result.stderr

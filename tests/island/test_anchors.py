@@ -9,33 +9,40 @@ import jax
 import numpy as np
 import pytest
 
-from diloco_cli.protocol import messages as m
 from diloco_cli.protocol.actions import Merge
-from diloco_cli.protocol.participant.tasks import Contribute, Overwrite, Upload
+from diloco_cli.protocol.participant.tasks import Overwrite
 from diloco_cli.store.checkpoints import Checkpoints
 from diloco_cli.syncer.merger import Merger, as_values, checksum_of
-from support.islands import make_replica, step
+from support.islands import make_anchors, step
 from support.specs import MICRO, make_spec
 
 BATCHES = np.random.default_rng(0).integers(0, 256, (12, 4, 33), dtype=np.int32)
 FSDP_TP = ("topology.devices=4", "mesh.fsdp=2", "mesh.tensor=2")
 FRAGMENTS = 5
-HEADER = m.Contribution(round=0, step=0, final=False, steps=1)
 
 
 def spec_of(*overrides):
     return make_spec(*MICRO, f"method.fragments={FRAGMENTS}", *overrides)
 
 
-def new_replica(*overrides):
-    return make_replica(spec_of(*overrides))
+def new_island(*overrides):
+    return make_anchors(spec_of(*overrides))
 
 
-replica_of = functools.cache(new_replica)
+island_of = functools.cache(new_island)
 
 
-def download(replica):
-    return [replica.upload(Upload(m.Copy(index, m.Revision(m.INITIAL, 0))))().payload for index in range(FRAGMENTS)]
+def download(island):
+    return [island.copy(index)() for index in range(FRAGMENTS)]
+
+
+def checksums_of(island):
+    return list(map(island.checksum, range(FRAGMENTS)))
+
+
+def apply(island, task):
+    """Whether the anchor then has the bits that it should."""
+    return island.overwrite(task.fragment, task.is_exact, payload=task.payload) == task.checksum
 
 
 def host(params):
@@ -43,16 +50,16 @@ def host(params):
 
 
 class Syncer:
-    def __init__(self, replica, *overrides):
-        self.outer = Merger(replica.layout, spec_of(*overrides).method, replica.codec, threads=1)
-        self.values = download(replica)
+    def __init__(self, island, *overrides):
+        self.outer = Merger(island.layout, spec_of(*overrides).method, island.codec, threads=1)
+        self.values = download(island)
 
-    def copy_to(self, replica):
-        return [replica.overwrite(Overwrite(i, v, True, checksum_of(v))) for i, v in enumerate(self.values)]
+    def copy_to(self, island):
+        return [apply(island, Overwrite(i, v, True, checksum_of(v))) for i, v in enumerate(self.values)]
 
-    def merge(self, fragment, *replicas):
-        payloads = tuple(replica.contribute(Contribute(fragment, HEADER))().payload for replica in replicas)
-        result = self.outer.step(Merge(fragment, self.values[fragment], payloads, (1 / len(replicas),) * len(replicas)))
+    def merge(self, fragment, *islands):
+        payloads = tuple(island.contribution(fragment)().payload for island in islands)
+        result = self.outer.step(Merge(fragment, self.values[fragment], payloads, (1 / len(islands),) * len(islands)))
         self.values[fragment] = result.values
         return Overwrite(fragment, result.update, False, result.checksum)
 
@@ -76,61 +83,59 @@ def counting_compiles():
 @pytest.mark.parametrize("codec", ["int4", "int2", "none"])
 @pytest.mark.usefixtures("optimizing_compiler")
 def test_anchors_on_any_mesh_stay_the_same_bits_as_the_syncers_copy(codec):
-    replicas = replica_of(f"compression={codec}", *FSDP_TP), replica_of(f"compression={codec}", "seed=1")
-    syncer = Syncer(replicas[0])
-    assert all(syncer.copy_to(replicas[1]))
+    islands = island_of(f"compression={codec}", *FSDP_TP), island_of(f"compression={codec}", "seed=1")
+    syncer = Syncer(islands[0])
+    assert all(syncer.copy_to(islands[1]))
     for round, batch in enumerate(BATCHES):
-        for index, replica in enumerate(replicas):
-            step(replica.train_state, batch + index, 1e-2)
-        update = syncer.merge(round % FRAGMENTS, *replicas)
-        assert [replica.overwrite(update) for replica in replicas] == [True, True]
-    expected = replicas[0].layout.assemble([as_values(values) for values in syncer.values])
-    for replica in replicas:
-        assert list(map(bytes, download(replica))) == list(map(bytes, syncer.values))
-        np.testing.assert_equal(host(replica.anchors.global_model()), expected)
+        for index, island in enumerate(islands):
+            step(island.state, batch + index, 1e-2)
+        update = syncer.merge(round % FRAGMENTS, *islands)
+        assert [apply(island, update) for island in islands] == [True, True]
+    expected = islands[0].layout.assemble([as_values(values) for values in syncer.values])
+    for island in islands:
+        assert list(map(bytes, download(island))) == list(map(bytes, syncer.values))
+        np.testing.assert_equal(host(island.global_model()), expected)
 
 
 def test_one_island_at_outer_rate_one_equals_the_inner_optimizer_alone():
     plain = ("compression=none", "method.outer_lr=1", "method.outer_momentum=0")
-    synced, alone = new_replica(*plain), new_replica(*plain)
-    syncer, start = Syncer(synced, *plain), host(alone.train_state.params)
+    synced, alone = new_island(*plain), new_island(*plain)
+    syncer, start = Syncer(synced, *plain), host(alone.state.params)
     for round, batch in enumerate(BATCHES):
-        step(synced.train_state, batch, 1e-2)
-        step(alone.train_state, batch, 1e-2)
-        assert synced.overwrite(syncer.merge(round % FRAGMENTS, synced))
-    for name, value in host(alone.train_state.params).items():
+        step(synced.state, batch, 1e-2)
+        step(alone.state, batch, 1e-2)
+        assert apply(synced, syncer.merge(round % FRAGMENTS, synced))
+    for name, value in host(alone.state.params).items():
         assert np.abs(value - start[name]).max() > 1e-2
-        np.testing.assert_allclose(synced.train_state.params[name], value, atol=1e-4)
+        np.testing.assert_allclose(synced.state.params[name], value, atol=1e-4)
 
 
 def test_an_update_overwrites_its_own_fragment_and_nothing_else():
-    replica = replica_of("compression=int4", *FSDP_TP)
-    syncer = Syncer(replica)
-    step(replica.train_state, BATCHES[0], 1e-2)
-    before, state = host(replica.train_state.params), host(replica.train_state.state)
-    replica.overwrite(syncer.merge(2, replica))
-    inside = replica.layout.assemble([np.full(replica.layout.size, index == 2) for index in range(FRAGMENTS)])
-    model = replica.layout.assemble([as_values(values) for values in syncer.values])
-    np.testing.assert_equal(
-        host(replica.train_state.params), {k: np.where(inside[k], model[k], before[k]) for k in model}
-    )
-    np.testing.assert_equal(jax.tree.leaves(host(replica.train_state.state)), jax.tree.leaves(state))
+    island = island_of("compression=int4", *FSDP_TP)
+    syncer = Syncer(island)
+    step(island.state, BATCHES[0], 1e-2)
+    before, state = host(island.state.params), host(island.state.optimizer_state)
+    apply(island, syncer.merge(2, island))
+    inside = island.layout.assemble([np.full(island.layout.size, index == 2) for index in range(FRAGMENTS)])
+    model = island.layout.assemble([as_values(values) for values in syncer.values])
+    np.testing.assert_equal(host(island.state.params), {k: np.where(inside[k], model[k], before[k]) for k in model})
+    np.testing.assert_equal(jax.tree.leaves(host(island.state.optimizer_state)), jax.tree.leaves(state))
 
 
 def test_nothing_compiles_after_start_up_and_start_up_does_not_grow_with_p():
     with counting_compiles() as at_start:
-        replica = new_replica("compression=int4", *FSDP_TP)
-        replica.checksums()
-    syncer = Syncer(replica)
+        island = new_island("compression=int4", *FSDP_TP)
+        checksums_of(island)
+    syncer = Syncer(island)
     syncer.outer.warm_up()
     with counting_compiles() as later:
-        syncer.copy_to(replica)
+        syncer.copy_to(island)
         for round, batch in enumerate(BATCHES):
-            step(replica.train_state, batch, 1e-3 * round)
-            replica.overwrite(syncer.merge(round % FRAGMENTS, *[replica] * (1 + round % 3)))
-        list(replica.train_state.held_out_losses(replica.anchors.global_model(), BATCHES[0, :3]))
-        replica.anchors.reset()
-        step(replica.train_state, BATCHES[0], 1e-3)
+            step(island.state, batch, 1e-3 * round)
+            apply(island, syncer.merge(round % FRAGMENTS, *[island] * (1 + round % 3)))
+        list(island.state.held_out_losses(island.global_model(), BATCHES[0, :3]))
+        island.reset()
+        step(island.state, BATCHES[0], 1e-3)
     assert later == []
     assert "jit(_take_step)" in at_start
     assert len(at_start) == len(set(at_start))
@@ -138,71 +143,67 @@ def test_nothing_compiles_after_start_up_and_start_up_does_not_grow_with_p():
 
 @pytest.mark.parametrize("is_exact", [True, False])
 def test_a_receive_buffer_may_be_reused_once_it_is_applied(is_exact):
-    replica = replica_of("compression=none", "seed=1")
-    values = np.random.default_rng(0).normal(size=replica.layout.size + 16).astype(np.float32) / 100
-    aligned = values[-values.ctypes.data % 64 // 4 :][: replica.layout.size]  # JAX shares only aligned buffers
-    replica.overwrite(Overwrite(0, aligned.data.cast("B"), is_exact, 0))
-    params, checksums = host(replica.train_state.params), replica.checksums()
+    island = island_of("compression=none", "seed=1")
+    values = np.random.default_rng(0).normal(size=island.layout.size + 16).astype(np.float32) / 100
+    aligned = values[-values.ctypes.data % 64 // 4 :][: island.layout.size]  # JAX shares only aligned buffers
+    apply(island, Overwrite(0, aligned.data.cast("B"), is_exact, 0))
+    params, checksums = host(island.state.params), checksums_of(island)
     values[:] = np.nan
-    assert replica.checksums() == checksums
-    np.testing.assert_equal(host(replica.train_state.params), params)
+    assert checksums_of(island) == checksums
+    np.testing.assert_equal(host(island.state.params), params)
 
 
 def test_a_slow_sender_sends_the_values_of_its_own_step():
-    replica = replica_of("compression=none", "seed=1")
-    syncer, header = Syncer(replica), m.Copy(1, m.Revision(m.INITIAL, 0))
-    step(replica.train_state, BATCHES[0], 1e-2)
-    senders = replica.contribute(Contribute(1, HEADER)), replica.upload(Upload(header))
-    prompt = replica.contribute(Contribute(1, HEADER))(), replica.upload(Upload(header))()
+    island = island_of("compression=none", "seed=1")
+    syncer = Syncer(island)
+    step(island.state, BATCHES[0], 1e-2)
+    senders = island.contribution(1), island.copy(1)
+    prompt = island.contribution(1)(), island.copy(1)()
     for batch in BATCHES[:3]:
-        step(replica.train_state, batch, 1e-2)
-        replica.overwrite(syncer.merge(1, replica))
-    assert [bytes(send().payload) for send in senders] == [bytes(message.payload) for message in prompt]
+        step(island.state, batch, 1e-2)
+        apply(island, syncer.merge(1, island))
+    assert (bytes(senders[0]().payload), bytes(senders[1]())) == (bytes(prompt[0].payload), bytes(prompt[1]))
 
 
 def test_nan_is_reported_although_encoding_hides_it_and_a_reset_clears_it():
-    replica = replica_of("compression=int4", *FSDP_TP)
-    step(replica.train_state, BATCHES[0], math.nan)
-    step(replica.train_state, BATCHES[0], 1e-3)
-    assert replica.contribute(Contribute(0, HEADER))().peak == math.inf
-    replica.anchors.reset()
-    assert replica.contribute(Contribute(0, HEADER))().peak == 0
-    step(replica.train_state, BATCHES[0], 1e-3)
-    assert replica.contribute(Contribute(0, HEADER))().peak == pytest.approx(1e-3, rel=0.05)
+    island = island_of("compression=int4", *FSDP_TP)
+    step(island.state, BATCHES[0], math.nan)
+    step(island.state, BATCHES[0], 1e-3)
+    assert island.contribution(0)().peak == math.inf
+    island.reset()
+    assert island.contribution(0)().peak == 0
+    step(island.state, BATCHES[0], 1e-3)
+    assert island.contribution(0)().peak == pytest.approx(1e-3, rel=0.05)
 
 
 def test_a_wrong_checksum_is_noticed():
-    replica = replica_of("compression=int4", "seed=1")
-    assert not replica.overwrite(Overwrite(0, download(replica)[1], True, replica.checksums()[0]))
+    island = island_of("compression=int4", "seed=1")
+    assert not apply(island, Overwrite(0, download(island)[1], True, checksums_of(island)[0]))
 
 
 def test_moving_a_fragment_gathers_no_whole_tensor():
-    replica = new_replica("method.fragments=48", "model.mlp_width=2048", "model.vocab_size=4096", *FSDP_TP)
-    params = replica.train_state.params
-    assert all(group.addressable_shards[0].data.size == group.size // 4 for group in replica.anchors._read(0))
+    island = new_island("method.fragments=48", "model.mlp_width=2048", "model.vocab_size=4096", *FSDP_TP)
+    params = island.state.params
+    assert all(group.addressable_shards[0].data.size == group.size // 4 for group in island._read(0))
     for name in ("read", "write"):
-        shapes = re.findall(r"f32\[([\d,]+)\]", replica.anchors._run[name].as_text())
+        shapes = re.findall(r"f32\[([\d,]+)\]", island._run._asdict()[name].as_text())
         largest = max(math.prod(map(int, shape.split(","))) for shape in shapes)
         assert largest == params["embedding"].size // 4
 
 
 def test_a_slow_save_holds_its_own_step_and_restores_onto_another_mesh_without_a_compile(tmp_path):
-    saving, restoring = replica_of("compression=int4", *FSDP_TP), replica_of("compression=int4", "seed=1")
-    saving.anchors.reset()
-    step(saving.train_state, BATCHES[0], 1e-2)
+    saving, restoring = island_of("compression=int4", *FSDP_TP), island_of("compression=int4", "seed=1")
+    saving.reset()
+    step(saving.state, BATCHES[0], 1e-2)
     (snapshot, _), expected = (
-        saving.train_state.snapshot(True),
-        host((saving.train_state.params, saving.train_state.state)),
+        saving.state.snapshot(True),
+        host((saving.state.params, saving.state.optimizer_state)),
     )
-    losses = [step(saving.train_state, batch, 1e-2).loss for batch in BATCHES[1:4]]
+    losses = [step(saving.state, batch, 1e-2).loss for batch in BATCHES[1:4]]
     Checkpoints(tmp_path).save("1-1", "island-0", snapshot)
     with counting_compiles() as compiled:
-        restoring.train_state.adopt(
-            Checkpoints(tmp_path).load("1-1", "island-0", restoring.train_state.abstract_snapshot(True))
-        )
-        restored = host((restoring.train_state.params, restoring.train_state.state))
-        assert [step(restoring.train_state, batch, 1e-2).loss for batch in BATCHES[1:4]] == pytest.approx(
-            losses, rel=1e-4
-        )
+        restoring.state.adopt(Checkpoints(tmp_path).load("1-1", "island-0", restoring.state.abstract_snapshot(True)))
+        restored = host((restoring.state.params, restoring.state.optimizer_state))
+        assert [step(restoring.state, batch, 1e-2).loss for batch in BATCHES[1:4]] == pytest.approx(losses, rel=1e-4)
     np.testing.assert_equal(jax.tree.leaves(restored), jax.tree.leaves(expected))
     assert compiled == []

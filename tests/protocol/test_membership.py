@@ -7,7 +7,7 @@ import pytest
 
 from diloco_cli.protocol import messages as m
 from diloco_cli.protocol.actions import Disconnect, Received
-from diloco_cli.protocol.participant.participant import Identity, Participant
+from diloco_cli.protocol.participant.participant import Participant
 from support.specs import make_spec
 from support.world import Island, World
 
@@ -18,6 +18,23 @@ def world_of(*overrides):
 
 def losses(world):
     return [(event["island"], event["reason"]) for event in world.recorded("island_lost")]
+
+
+@pytest.mark.parametrize("version", [1, m.PROTOCOL_VERSION + 1])
+def test_either_side_refuses_another_protocol_version_and_names_both(version):
+    world = world_of()
+    participant = Participant(world.settings, m.Hello("island-0", 1, 0, 2, 1, False, {}, ()), [0] * 24)
+    hello = msgspec.structs.replace(participant.connect(0, 0), protocol=version)
+    refused, sent, closed = world.coordinator.handle([Received(7, hello)], 0)
+    assert f"island speaks protocol version {version}, and the syncer version 2" in refused.fields["reason"]
+    assert (sent.message.failed, sent.message.reason, closed) == (
+        True,
+        f"refused: {refused.fields['reason']}",
+        Disconnect(7),
+    )
+    (exit,) = participant.receive(0, m.Welcome(1, version))
+    assert exit.failed
+    assert f"island speaks protocol version 2, and the syncer version {version}" in exit.reason
 
 
 def test_an_island_with_other_settings_is_refused_by_key():
@@ -34,7 +51,7 @@ def test_an_island_with_other_settings_is_refused_by_key():
 
 def test_a_syncer_does_not_take_an_island_that_has_seen_a_later_epoch():
     world = world_of()
-    hello = Participant(world.settings, Identity("island-0", 1, 2, 1), [0] * 24).connect(0, 0)
+    hello = Participant(world.settings, m.Hello("island-0", 1, 0, 2, 1, False, {}, ()), [0] * 24).connect(0, 0)
     assert world.coordinator.handle([Received(7, msgspec.structs.replace(hello, epoch=2))], 0) == [Disconnect(7)]
     assert not world.coordinator.membership.members
 
@@ -134,12 +151,12 @@ def test_an_earlier_incarnation_cannot_displace_a_later_one():
 
 
 def test_an_island_ignores_an_earlier_connection_and_an_earlier_epoch():
-    participant = Participant(world_of().settings, Identity("island-0", 1, 2, 1), [0] * 24)
+    participant = Participant(world_of().settings, m.Hello("island-0", 1, 0, 2, 1, False, {}, ()), [0] * 24)
     participant.connect(0, age=0)
-    participant.receive(0, m.Welcome(epoch=2))
+    participant.receive(0, m.Welcome(epoch=2, protocol=m.PROTOCOL_VERSION))
     assert participant.receive(0, m.Fetch(0))
     participant.connect(1, age=0)
     assert participant.receive(0, m.Fetch(0)) == []
-    participant.receive(1, m.Welcome(epoch=1))
+    participant.receive(1, m.Welcome(epoch=1, protocol=m.PROTOCOL_VERSION))
     assert participant.receive(1, m.Fetch(0)) == []
     assert participant.receive(1, m.Exit(failed=False, reason="over")) == []

@@ -43,7 +43,8 @@ class Fleet:
                 report = m.Stepped(self.step, 0, 0, seconds, timing=m.Timing() if index or not timing else timing)
                 self.escalation.stepped(member, report, self.step)
             self.escalation.advance(self.step)
-            self.events += (each.fields for each in self.actions.take() if isinstance(each, Record))
+            self.events += (each.fields for each in self.actions if isinstance(each, Record))
+            self.actions.clear()
         return [(event["island"], event["action"]) for event in self.events[before:]]
 
 

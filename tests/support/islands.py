@@ -1,6 +1,6 @@
 """The parts of an island, in the test's own process."""
 
-from diloco_cli.island.replica import Replica
+from diloco_cli.island.anchors import Anchors
 from diloco_cli.train.multihost import Hosts
 from diloco_cli.train.sharding import build_mesh
 from diloco_cli.train.state import TrainState
@@ -11,12 +11,9 @@ def make_train_state(spec):
     return TrainState(spec, shape, build_mesh(shape))
 
 
-def make_replica(spec):
-    """With its trainer as an attribute."""
-    train_state = make_train_state(spec)
-    replica = Replica(spec, train_state, Hosts(train_state.shape.batch_size))
-    replica.train_state = train_state
-    return replica
+def make_anchors(spec):
+    state = make_train_state(spec)
+    return Anchors(spec, state, Hosts(state.shape.batch_size))
 
 
 def step(train_state, batch, rate):

@@ -15,8 +15,7 @@ import msgspec
 from diloco_cli.protocol import actions as act
 from diloco_cli.protocol import messages as m
 from diloco_cli.protocol.coordinator.coordinator import Coordinator
-from diloco_cli.protocol.participant.identity import Identity
-from diloco_cli.protocol.participant.participant import Participant
+from diloco_cli.protocol.methods import COORDINATORS, PARTICIPANTS
 from diloco_cli.protocol.participant.tasks import Contribute, Overwrite, Restore, Say, Store, Upload
 from diloco_cli.protocol.settings import ProtocolSettings
 from diloco_cli.protocol.state import RestoredState
@@ -62,8 +61,8 @@ class Island:
         # Seeded initialisation may differ between kinds of device.
         self.anchors = [world.random.randrange(2) + 10 * index for index in range(world.settings.method.fragments)]
         self.changes = [0] * len(self.anchors)
-        identity = Identity(name, next(world.serial), batch_size, 1, extra, microbatches=parts)
-        self.protocol = Participant(world.settings, identity, self.anchors)
+        identity = m.Hello(name, next(world.serial), 0, batch_size, 1, extra, {}, (), microbatches=parts)
+        self.protocol = PARTICIPANTS[world.settings.method.name](world.settings, identity, self.anchors)
         self.started_at, self.sent, self.restored = world.now, {}, []
         self.attempts = itertools.count()
         self.connection, self.inbox = None, []
@@ -197,7 +196,7 @@ class Island:
         snapshot, changes, in_flight = self.world.island_saves[moments.checkpoint, moments.island]
         if moments.is_snapshot:
             self.changes = list(changes)
-            self.protocol.return_to(snapshot)
+            self.protocol.restored(moments, snapshot)
             for contribution in in_flight:
                 self.sent[contribution.round] = contribution
                 self.say(contribution)
@@ -303,7 +302,7 @@ class World(EventQueue):
         self.epoch += 1
         self.end, self.merged = None, set()
         self.history = {key: value for key, value in self.history.items() if key[1] != m.INITIAL}
-        self.coordinator = Coordinator(self.settings, self.epoch, restored, self.now)
+        self.coordinator = COORDINATORS[self.settings.method.name](self.settings, self.epoch, restored, self.now)
 
     def kill_syncer(self):
         self.coordinator, self.leaseholders = None, set()
@@ -417,5 +416,5 @@ class World(EventQueue):
                     "an anchor differs at its version"
                 )
         assert len(protocol._requests) <= self.settings.method.fragments
-        assert len(protocol._in_flight) <= self.settings.window
+        assert len(protocol.in_flight) <= self.settings.window
         assert protocol._unsynced_steps <= self.settings.max_unsynced_steps

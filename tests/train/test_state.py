@@ -44,7 +44,7 @@ def test_parameters_and_optimizer_state_are_sharded(optimizer, moments):
     train_state, _, metrics = trained(*FSDP_TP, *(["optimizer=muon"] if optimizer == "muon" else []))
     matrices = [weight.name for weight in train_state.programs.abstract_model.weights if weight.is_matrix]
     assert [share_on_one_device(train_state.params[name]) for name in matrices] == [1 / 4] * 8
-    large_state = [leaf for leaf in jax.tree.leaves(train_state.state) if leaf.size > 1000]
+    large_state = [leaf for leaf in jax.tree.leaves(train_state.optimizer_state) if leaf.size > 1000]
     assert [share_on_one_device(leaf) for leaf in large_state] == [1 / 4] * moments
     assert np.isfinite(metrics).all()
 
@@ -66,7 +66,7 @@ def test_bfloat16_compute_keeps_float32_weights():
 
 def test_gradients_are_clipped_before_the_optimizer_state():
     train_state, _, metrics = trained("optimizer.clip_norm=0.01", "optimizer.b1=0.9")
-    first_moment = jax.tree.leaves(train_state.state[1][0].mu)
+    first_moment = jax.tree.leaves(train_state.optimizer_state[1][0].mu)
     assert metrics[:, 1].min() > 1
     assert np.sqrt(sum(np.sum(np.square(leaf)) for leaf in first_moment)) <= 0.01 * (1 - 0.9**3)
 

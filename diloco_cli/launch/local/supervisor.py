@@ -18,7 +18,7 @@ from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.events import EventWriter
 from diloco_cli.store.leader_lease import LeaderLeases
-from diloco_cli.store.summary import conclude
+from diloco_cli.store.summary import write_summary
 from diloco_cli.worker.processes import SYNCER, Child
 from diloco_cli.worker.signals import catching_stops
 
@@ -46,7 +46,7 @@ def supervise(run: RunDirectory, spec: RunSpec, introduction: list[str]) -> int:
                 track_end(run, spec)
         summary = display.progress.summary()
         try:
-            conclude(run, display.progress)
+            write_summary(run, display.progress)
         except StorageError as error:
             display.say(f"No summary: {error}.")
     display.say(conclusion(summary))

@@ -1,6 +1,7 @@
 """Which islands train, and from where each one starts. Those beyond the active slots stand by."""
 
 import math
+from dataclasses import InitVar, dataclass
 
 from diloco_cli.protocol import messages as m
 from diloco_cli.protocol.actions import ActionQueue
@@ -14,24 +15,21 @@ from diloco_cli.protocol.settings import ProtocolSettings
 from diloco_cli.protocol.state import RestoredState, Snapshot
 
 
+@dataclass
 class Admission:
-    def __init__(
-        self,
-        settings: ProtocolSettings,
-        epoch: int,
-        restored: RestoredState,
-        membership: Membership,
-        replication: Replication,
-        leases: DataLeases,
-        rounds: Rounds,
-        checkpoints: Checkpointing,
-        recoveries: RecoveryTimer,
-        actions: ActionQueue,
-    ) -> None:
-        self._settings, self._epoch, self._actions = settings, epoch, actions
+    _settings: ProtocolSettings
+    _epoch: int
+    _membership: Membership
+    _replication: Replication
+    _leases: DataLeases
+    _rounds: Rounds
+    _checkpoints: Checkpointing
+    _recoveries: RecoveryTimer
+    _actions: ActionQueue
+    restored: InitVar[RestoredState]
+
+    def __post_init__(self, restored: RestoredState) -> None:
         self._checkpoint, self._state = restored.checkpoint, restored.state
-        self._membership, self._replication, self._leases = membership, replication, leases
-        self._rounds, self._checkpoints, self._recoveries = rounds, checkpoints, recoveries
         self._momentum = {index: copy.revision.version for index, copy in restored.fragments.items()}
         self._gathering = True
         self.deadline = math.inf
@@ -52,13 +50,10 @@ class Admission:
         self._activate(activated, snapshot, now)
 
     def _check_gathering(self, now: float) -> None:
-        """A syncer's first islands begin together. A synchronous method insists, or it would not be repeatable."""
+        """A syncer's first islands begin together."""
         if self._gathering and self._membership.members:
-            failure = self._settings.failure
-            if self.has_survivors:
-                self.deadline = min(self.deadline, now + min(failure.gather_seconds, failure.claim_seconds / 2))
-            elif not self._settings.method.is_synchronous:
-                self.deadline = min(self.deadline, now + failure.gather_seconds)
+            briefly = min(self._settings.failure.gather_seconds, self._settings.failure.claim_seconds / 2)
+            self.deadline = min(self.deadline, now + (briefly if self.has_survivors else self._rounds.gather_seconds))
         if now >= self.deadline:
             self._gathering, self.deadline = False, math.inf
 
@@ -85,22 +80,18 @@ class Admission:
         """Sets the run going from the newest state there is. Returns the snapshot, if it goes on from one."""
         state, snapshot = self._state, self._state.snapshot
         fleet = {member.name: member.hello.batch_size for member in activated}
-        if snapshot and (
-            self.has_survivors or fleet != {name: each.batch_size for name, each in snapshot.holdings.items()}
-        ):
-            snapshot = None
+        saved_fleet = snapshot and {name: each.batch_size for name, each in snapshot.holdings.items()}
+        snapshot = snapshot if fleet == saved_fleet and not self.has_survivors else None
         first_round = max(state.rounds, *(revision.version.round + 1 for revision in self._replication.revisions))
-        self._rounds.begin(first_round, snapshot.timetable if snapshot else None)
+        self._rounds.begin(first_round, snapshot)
         self._actions.tape("epoch", epoch=self._epoch, momentum=self._momentum, model=self._replication.revisions)
         self._checkpoints.schedule(now)
         self._recoveries.rounds_resumed(now, self.has_survivors)
-        source = (
-            "islands" if self.has_survivors else "cut" if snapshot else "checkpoint" if self._checkpoint else "seed"
-        )
+        saved = "cut" if snapshot else "checkpoint" if self._checkpoint else "seed"
         self._actions.record(
             "training_began",
             epoch=self._epoch,
-            source=source,
+            source="islands" if self.has_survivors else saved,
             checkpoint=self._checkpoint,
             round=first_round,
             tokens=self._membership.tokens,
@@ -109,22 +100,20 @@ class Admission:
 
     def _activate(self, activated: list[Member], snapshot: Snapshot | None, now: float) -> None:
         for member in activated:
-            member.step = snapshot.step if snapshot else max(member.step, self._first_step(member))
+            member.step = snapshot.step if snapshot else max(member.step, self._rounds.first_step(member, self.started))
             self._membership.start(member)
             self._rounds.pacing.join(member, now)
             self._leases.open(member, snapshot.holdings[member.name] if snapshot else None)
         dealt = self._leases.deal()
-        is_over = not self._settings.method.is_synchronous and self._membership.tokens >= self._settings.budget
         for member, usage in self._rounds.usage(activated).items() if activated else ():
             dealt.pop(member, None)
+            optimizer_state = None if member.hello.tokens else self._checkpoints.optimizer_state_for(member.name)
             if snapshot and self._checkpoint:
-                optimizer_state: m.SavedOptimizer | None = m.SavedOptimizer(
-                    self._checkpoint, member.name, is_snapshot=True
-                )
-            else:
-                optimizer_state = None if member.hello.tokens else self._checkpoints.optimizer_state_for(member.name)
+                optimizer_state = m.SavedOptimizer(self._checkpoint, member.name, is_snapshot=True)
             lease = self._leases.held_by(member)
-            member.send(m.Start(self._rounds.closed, member.step, usage, lease, optimizer_state, is_over))
+            member.send(
+                m.Start(self._rounds.closed, member.step, usage, lease, optimizer_state, self._rounds.must_drain)
+            )
             self._actions.record(
                 "island_joined",
                 island=member.name,
@@ -137,10 +126,3 @@ class Admission:
             member.send(lease)
         if activated:
             self.started, self._gathering, self.deadline = True, False, math.inf
-
-    def _first_step(self, member: Member) -> int:
-        if not self._settings.method.is_synchronous:
-            return self._membership.steps.get(member.name, 0)
-        # A latecomer enters the timetable one step before the next round, which then waits least for it.
-        closed = self._rounds.closed
-        return self._settings.due_step(closed) - 1 if self.started else self._settings.due_step(closed - 1)

@@ -1,18 +1,52 @@
 """When checkpoints are taken, and when one is complete. One is in progress at a time."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from diloco_cli.protocol.actions import ActionQueue, BeginCheckpoint, Checkpointed, FinishCheckpoint
+from diloco_cli.protocol.actions import ActionQueue, BeginCheckpoint, Checkpointed, FinishCheckpoint, Stop
 from diloco_cli.protocol.coordinator.membership import Member
 from diloco_cli.protocol.messages import Copy, Save, Saved, SavedOptimizer
 from diloco_cli.protocol.settings import ProtocolSettings
 from diloco_cli.protocol.state import CoordinatorState
 
+_MAX_FAILURES = 3  # in a row; one alone may be a passing fault of the storage
 
-def checkpoint_name(epoch: int, serial: int) -> str:
-    """Names sort by age."""
-    return f"{epoch:05d}-{serial:07d}"
+
+class CheckpointPolicy:
+    """When the next one is due, and what failures lead to. `method=data_parallel` follows it too."""
+
+    def __init__(self, every_seconds: float, epoch: int, record: Callable[..., None]) -> None:
+        self._every_seconds, self._epoch, self._record = every_seconds, epoch, record
+        self._serial = 1
+        self.due = math.inf
+        self.errors: list[str] = []  # since the last success
+
+    @property
+    def next_name(self) -> str:
+        """Names sort by age."""
+        return f"{self._epoch:05d}-{self._serial:07d}"
+
+    @property
+    def failure(self) -> str | None:
+        return f"checkpoints cannot be saved: {self.errors[-1]}" if len(self.errors) >= _MAX_FAILURES else None
+
+    def schedule(self, now: float) -> None:
+        self.due = now + self._every_seconds
+
+    def take_name(self) -> str:
+        name, self._serial, self.due = self.next_name, self._serial + 1, math.inf
+        return name
+
+    def failed(self, name: str, error: str) -> None:
+        self.errors.append(error)
+        self._record("checkpoint_failed", name=name, error=error)
+
+    def outcome_of(self, stop: Stop) -> Stop:
+        """How a run ends, once its last checkpoint has been tried."""
+        if self.errors and stop.state != "failed":
+            return Stop("failed", f"the last checkpoint could not be saved: {self.errors[-1]}")
+        return stop
 
 
 @dataclass
@@ -27,16 +61,11 @@ class _Saving:
     is_finishing: bool = False
 
 
-class Checkpointing:
-    def __init__(
-        self, settings: ProtocolSettings, epoch: int, optimizer_states: dict[str, str], actions: ActionQueue
-    ) -> None:
-        self._settings, self._epoch, self._actions = settings, epoch, actions
-        self._optimizer_states = dict(optimizer_states)
-        self._serial = 1
+class Checkpointing(CheckpointPolicy):
+    def __init__(self, settings: ProtocolSettings, epoch: int, saved: dict[str, str], actions: ActionQueue) -> None:
+        super().__init__(settings.checkpoint_seconds, epoch, actions.record)
+        self._settings, self._optimizer_states, self._actions = settings, dict(saved), actions
         self._current: _Saving | None = None
-        self.due = math.inf
-        self.errors: list[str] = []  # since the last success
         self.last_is_done = False
 
     @property
@@ -47,17 +76,10 @@ class Checkpointing:
     def last_is_begun(self) -> bool:
         return self.last_is_done or bool(self._current and self._current.is_last)
 
-    @property
-    def next_name(self) -> str:
-        return checkpoint_name(self._epoch, self._serial)
-
     def optimizer_state_for(self, island: str) -> SavedOptimizer | None:
         """The island's own newest, else the newest of any."""
         source = island if island in self._optimizer_states else next(reversed(self._optimizer_states), None)
         return SavedOptimizer(self._optimizer_states[source], source) if source else None
-
-    def schedule(self, now: float) -> None:
-        self.due = now + self._settings.checkpoint_seconds
 
     def begin(
         self,
@@ -68,12 +90,9 @@ class Checkpointing:
         pinned: tuple[Copy, ...] | None = None,
     ) -> None:
         """The islands of a snapshot have been told already, with the update that it follows."""
-        self._current = _Saving(
-            self.next_name, state, is_last, set(members), now + self._settings.failure.progress_seconds
-        )
-        self._serial += 1
-        self.due = math.inf
-        self._actions.add(BeginCheckpoint(self._current.name, state.rounds, pinned))
+        deadline = now + self._settings.failure.progress_seconds
+        self._current = _Saving(self.take_name(), state, is_last, set(members), deadline)
+        self._actions.append(BeginCheckpoint(self._current.name, state.rounds, pinned))
         for member in members if state.snapshot is None else ():
             member.send(Save(self._current.name))
         self._finish_if_complete()
@@ -111,8 +130,7 @@ class Checkpointing:
         self.schedule(now)
         self.last_is_done = saving.is_last and not saving.is_spoiled
         if outcome.error:
-            self.errors.append(outcome.error)
-            self._actions.record("checkpoint_failed", name=saving.name, error=outcome.error)
+            self.failed(saving.name, outcome.error)
         elif not saving.is_spoiled:
             self.errors.clear()
             self._optimizer_states = outcome.optimizer_states
@@ -123,4 +141,4 @@ class Checkpointing:
         if (saving := self._current) and not saving.awaited and not saving.is_finishing:
             saving.is_finishing = True
             state = None if saving.is_spoiled else saving.state
-            self._actions.add(FinishCheckpoint(saving.name, state, tuple(sorted(saving.islands))))
+            self._actions.append(FinishCheckpoint(saving.name, state, tuple(sorted(saving.islands))))

@@ -1,4 +1,4 @@
-"""The syncer's side of the protocol: the one controller of a run."""
+"""The syncer's side of the protocol: the one controller of a run. `protocol.synchronous` has a variant."""
 
 import math
 from collections.abc import Iterable
@@ -9,20 +9,20 @@ from diloco_cli.protocol.coordinator.admission import Admission
 from diloco_cli.protocol.coordinator.checkpointing import Checkpointing
 from diloco_cli.protocol.coordinator.data_leases import DataLeases
 from diloco_cli.protocol.coordinator.divergence import DivergenceGuard
-from diloco_cli.protocol.coordinator.evaluation import Evaluations
+from diloco_cli.protocol.coordinator.evaluation import Evaluations, outcome_of_evaluation
 from diloco_cli.protocol.coordinator.membership import Member, Membership
 from diloco_cli.protocol.coordinator.recovery_timing import RecoveryTimer
 from diloco_cli.protocol.coordinator.replication import Replication
 from diloco_cli.protocol.coordinator.rounds import Rounds
 from diloco_cli.protocol.coordinator.stragglers import Escalation
 from diloco_cli.protocol.settings import ProtocolSettings
-from diloco_cli.protocol.state import CoordinatorState, RestoredState, Snapshot
-
-MAX_FAILED_CHECKPOINTS = 3  # in a row; one alone may be a passing fault of the storage
+from diloco_cli.protocol.state import CoordinatorState, RestoredState
 
 
 class Coordinator:
     """Call `handle` with whatever has happened, and with nothing once `deadline` has come."""
+
+    _rounds_class, _leases_class, _escalation_class = Rounds, DataLeases, Escalation
 
     def __init__(
         self, settings: ProtocolSettings, epoch: int, restored: RestoredState, now: float, copies_in_transit: int = 2
@@ -31,15 +31,15 @@ class Coordinator:
         self._actions = actions = act.ActionQueue()
         self.membership = Membership(settings, restored.state, now)
         self.replication = Replication(settings.method.fragments, restored.fragments, copies_in_transit)
-        self.leases = DataLeases(settings, restored.state)
-        self.rounds = Rounds(settings, epoch, self.membership, self.replication, actions)
+        self.leases = self._leases_class(settings, restored.state)
+        self.rounds = self._rounds_class(settings, epoch, self.membership, self.replication, actions)
         self.recoveries = RecoveryTimer(actions)
         self._checkpoints = Checkpointing(settings, epoch, restored.optimizer_states, actions)
         parts = self.membership, self.replication, self.leases, self.rounds, self._checkpoints, self.recoveries
-        self._admission = Admission(settings, epoch, restored, *parts, actions)
+        self._admission = Admission(settings, epoch, *parts, actions, restored)
         self._evaluations = Evaluations(settings, self.membership, actions)
         self._divergence = DivergenceGuard(settings)
-        self._escalation = Escalation(settings, self.membership, self.leases, actions)
+        self._escalation = self._escalation_class(settings, self.membership, self.leases, actions)
         self._taped: dict[str, m.Origin] = {}  # how far each island's journal is
         self._outage_deadline = math.inf
         self._stop: act.Stop | None = None
@@ -64,7 +64,9 @@ class Coordinator:
         elif self._stop:
             self._wind_down(self._stop, now)
         self.deadline = math.inf if self._ended else min(deadline, self.membership.deadline, self._checkpoints.deadline)
-        return self._actions.take()
+        actions = self._actions.copy()
+        self._actions.clear()
+        return actions
 
     def _take(self, event: act.Event, now: float) -> None:
         match event:
@@ -81,8 +83,8 @@ class Coordinator:
                 self._publish(event, now)
             case act.Checkpointed():
                 self._checkpoints.finished(event, now)
-                if len(self._checkpoints.errors) >= MAX_FAILED_CHECKPOINTS:
-                    self._fail(f"checkpoints cannot be saved: {event.error}")
+                if failure := self._checkpoints.failure:
+                    self._fail(failure)
             case act.Stop() if not self._stop:
                 self._stop, self._asked_to_stop = event, now
 
@@ -93,9 +95,9 @@ class Coordinator:
             return
         if objection := self.membership.objection(hello):
             self._actions.record("island_refused", island=hello.island, reason=objection)
-            self._actions.add(act.Send(connection, m.Exit(failed=True, reason=f"refused: {objection}")))
+            self._actions.append(act.Send(connection, m.Exit(failed=True, reason=f"refused: {objection}")))
         if objection or self.membership.is_stale(hello) or hello.epoch > self._epoch:
-            self._actions.add(act.Disconnect(connection))
+            self._actions.append(act.Disconnect(connection))
             return
         if earlier := self.membership.named(hello.island):
             self._lose(earlier, "it connected again", now)
@@ -107,7 +109,7 @@ class Coordinator:
             self._actions.tape("life", island=member.name, life=hello.incarnation, setup=hello.setup)
         self.replication.join(member)
         self.leases.retire(hello.finished_blocks)
-        member.send(m.Welcome(self._epoch))
+        member.send(m.Welcome(self._epoch, m.PROTOCOL_VERSION))
 
     def _receive(self, member: Member, message: m.ToSyncer, now: float) -> None:
         member.heard = now
@@ -171,7 +173,7 @@ class Coordinator:
             self._checkpoints,
         ):
             part.leave(member)
-        self._actions.add(act.Disconnect(member.connection))
+        self._actions.append(act.Disconnect(member.connection))
 
     def _lose(self, member: Member, reason: str, now: float) -> None:
         self._remove(member)
@@ -220,42 +222,22 @@ class Coordinator:
         deadline = min(self._admission.deadline, self._outage_deadline)
         if not self._admission.started:
             return deadline
-        is_synchronous = self._settings.method.is_synchronous
-        if not (is_synchronous or self.rounds.draining) and self.membership.tokens >= self._settings.budget:
+        if self.rounds.must_drain and not self.rounds.draining:
             self.rounds.draining = True
             self._halt_islands()
         self.rounds.advance(now)
-        if not self._can_snapshot and self._is_checkpoint_due(now):
-            self._checkpoints.begin(self._state(), self.membership.training, now)
+        self._checkpoint_if_due(now)
         self._evaluations.advance(self.replication.revisions if self.rounds.settled else None)
         if (loss := self._evaluations.final_loss) is not None:
-            if not math.isfinite(loss):
-                self._fail(f"training diverged: the held-out loss is {loss}", save=False)
-            self._stop = self._stop or act.Stop("finished", "the budget is used")
+            self._stop = self._stop or outcome_of_evaluation(loss)
         return min(deadline, self.rounds.deadline, self._checkpoints.due if self._checkpoints.due > now else math.inf)
 
-    def _publish(self, result: act.Merged, now: float) -> None:
-        """Under a synchronous method, a snapshot is taken at the step where islands apply this update."""
-        takes_snapshot = self._can_snapshot and (
-            self._is_checkpoint_due(now) or self._asked_to_stop + self._timeout() > now
-        )
-        takes_snapshot = (
-            takes_snapshot and self._checkpoints.idle and not self.rounds.draining and bool(self.membership.training)
-        )
-        merged = self.rounds.publish(result, now, save=self._checkpoints.next_name if takes_snapshot else None)
-        self.recoveries.merged(merged, now)
-        if takes_snapshot:
-            step = self._settings.due_step(self.rounds.completed - 1) + self._settings.method.overlap
-            (timetable,) = self.rounds.usage(self.membership.training[:1]).values()
-            snapshot = Snapshot(step, timetable, self.leases.holdings())
-            self._checkpoints.begin(
-                self._state(snapshot), self.membership.training, now, bool(self._stop), self.replication.copies()
-            )
+    def _publish(self, result: act.Merged, now: float, snapshot_name: str | None = None) -> None:
+        self.recoveries.merged(self.rounds.publish(result, now, snapshot_name), now)
 
-    @property
-    def _can_snapshot(self) -> bool:
-        """A straggler that has left the timetable has no place in a snapshot."""
-        return self._settings.method.is_synchronous and not self._escalation.has_intervened
+    def _checkpoint_if_due(self, now: float) -> None:
+        if self._is_checkpoint_due(now):
+            self._checkpoints.begin(self._state(), self.membership.training, now)
 
     def _is_checkpoint_due(self, now: float) -> bool:
         """Not while the model may be going bad: retention would push out the last good one."""
@@ -263,11 +245,9 @@ class Coordinator:
         is_calm = not (self._stop or self.rounds.draining or all_suspect)
         return now >= self._checkpoints.due and is_calm
 
-    def _state(self, snapshot: Snapshot | None = None) -> CoordinatorState:
-        tokens = snapshot.timetable.at(snapshot.step) if snapshot else self.membership.tokens
-        return CoordinatorState(
-            self.rounds.completed, tokens, dict(self.membership.steps), *self.leases.remainder(), snapshot
-        )
+    def _state(self) -> CoordinatorState:
+        tokens, steps = self.membership.tokens, dict(self.membership.steps)
+        return CoordinatorState(self.rounds.completed, tokens, steps, *self.leases.remainder())
 
     def _halt_islands(self) -> None:
         for member in self.membership.training:
@@ -279,37 +259,32 @@ class Coordinator:
         self._stop = self._stop or act.Stop("failed", reason, save)
 
     def _runs_until(self) -> float:
-        return self._asked_to_stop + self._timeout() if self._stop else math.inf
+        return self._asked_to_stop + self._stop_delay() if self._stop else math.inf
 
-    def _timeout(self) -> float:
+    def _stop_delay(self) -> float:
         """How long the run goes on after a request to stop, for the sake of a better last checkpoint."""
-        failure = self._settings.failure
-        if not self._admission.started:
-            # Islands that outlived the last syncer hold more than any checkpoint does.
-            if self._admission.has_survivors:
-                return failure.outage_seconds
-            return failure.claim_seconds if self._epoch > 1 else 0
-        # A synchronous run goes on to its next round, to take a snapshot there and be resumed bit for bit.
-        can_snapshot = self._can_snapshot and bool(self.membership.training) and not self.rounds.settled
-        return failure.heartbeat_seconds if can_snapshot and not self._checkpoints.last_is_begun else 0
+        if self._admission.started:
+            return 0
+        # Islands that outlived the last syncer hold more than any checkpoint does.
+        if self._admission.has_survivors:
+            return self._settings.failure.outage_seconds
+        return self._settings.failure.claim_seconds if self._epoch > 1 else 0
+
+    def _save_last(self, now: float) -> None:
+        self._halt_islands()
+        self._checkpoints.begin(self._state(), self.membership.training, now, is_last=True)
 
     def _wind_down(self, stop: act.Stop, now: float) -> None:
         if not (self.rounds.idle and self._checkpoints.idle):
             return
         if stop.save and self._admission.started and not self._checkpoints.last_is_done:
-            if self._settings.method.is_synchronous and not self.rounds.settled:
-                self._actions.record(
-                    "warning", message="the last checkpoint is not a snapshot, so a resume will not be exact"
-                )
-            self._halt_islands()
-            self._checkpoints.begin(self._state(), self.membership.training, now, is_last=True)
+            self._save_last(now)
             return
-        if self._checkpoints.errors and stop.state != "failed":
-            stop = act.Stop("failed", f"the last checkpoint could not be saved: {self._checkpoints.errors[-1]}")
+        stop = self._checkpoints.outcome_of(stop)
         self._ended = True
         if self.replication.complete:
             self._actions.tape("end", model=self.replication.revisions, tokens=self.membership.tokens)
         for member in self.membership.members.values():
             member.send(m.Exit(failed=False, reason=f"the run {stop.state}: {stop.reason}"))
-            self._actions.add(act.Disconnect(member.connection))
-        self._actions.add(act.End(stop.state, stop.reason))
+            self._actions.append(act.Disconnect(member.connection))
+        self._actions.append(act.End(stop.state, stop.reason))

@@ -66,8 +66,7 @@ class DataLeases:
         dealt: defaultdict[Member, list[int]] = defaultdict(list)
         short = list(self._holdings)
         while short := [each for each in short if self._is_short(each)]:
-            candidates = self._holdings if self._settings.method.is_synchronous else short
-            member = min(candidates, key=lambda each: (self._runs_dry(self._holdings[each]), each.rank))
+            member = self._neediest(short)
             block = self._next_block()
             self._holdings[member].blocks.append(block)
             self._holdings[member].leased += 1
@@ -102,11 +101,8 @@ class DataLeases:
     def _steps_left(self, holding: Holding) -> int:
         return (holding.leased * self._settings.block_size - holding.cursor) // holding.batch_size
 
-    def _runs_dry(self, holding: Holding) -> int:
-        """Synchronous methods count in the shared timetable, so that timing cannot change who gets a block."""
-        if not self._settings.method.is_synchronous:
-            return self._steps_left(holding)
-        return holding.first_step + holding.leased * self._settings.block_size // holding.batch_size
+    def _neediest(self, short: list[Member]) -> Member:
+        return min(short, key=lambda each: (self._steps_left(self._holdings[each]), each.rank))
 
     def _next_block(self) -> int:
         if self._returned:

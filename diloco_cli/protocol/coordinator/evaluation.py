@@ -1,11 +1,24 @@
 """When the global model is evaluated, and by whom. The syncer never runs the model."""
 
+import math
 from dataclasses import dataclass
 
-from diloco_cli.protocol.actions import ActionQueue
+from diloco_cli.protocol.actions import ActionQueue, Stop
 from diloco_cli.protocol.coordinator.membership import Member, Membership
 from diloco_cli.protocol.messages import Evaluate, Evaluated, Revision
 from diloco_cli.protocol.settings import ProtocolSettings
+
+
+def is_evaluation_due(last_tokens: int, tokens: int, count: int, budget: int) -> bool:
+    """Evaluations are evenly spaced. The last of the `count` waits for the final model."""
+    return last_tokens * count // budget < tokens * count // budget < count
+
+
+def outcome_of_evaluation(loss: float) -> Stop:
+    """Of the last one."""
+    if math.isfinite(loss):
+        return Stop("finished", "the budget is used")
+    return Stop("failed", f"training diverged: the held-out loss is {loss}", save=False)
 
 
 @dataclass(frozen=True)
@@ -20,7 +33,7 @@ class Evaluations:
         self._settings, self._membership, self._actions = settings, membership, actions
         self._pending: _Pending | None = None
         self._ticket = 0
-        self._last_mark: int | None = None
+        self._last_tokens: int | None = None
         self.final_loss: float | None = None
 
     def leave(self, member: Member) -> None:
@@ -32,20 +45,18 @@ class Evaluations:
         if pending is None or pending.member is not member or result.ticket != self._ticket:
             return
         self._pending = None
-        self._last_mark = self._mark(pending.tokens)
+        self._last_tokens = pending.tokens
         self._actions.record("eval", loss=result.loss, tokens=pending.tokens, by=member.name, final=pending.final)
         if pending.final:
             self.final_loss = result.loss
 
     def advance(self, final_model: tuple[Revision, ...] | None) -> None:
         islands, tokens = self._membership.training, self._membership.tokens
-        self._last_mark = self._mark(tokens) if self._last_mark is None else self._last_mark
-        is_due = final_model is not None or self._last_mark < self._mark(tokens) < self._settings.evaluations
+        self._last_tokens = tokens if self._last_tokens is None else self._last_tokens
+        spacing = self._settings.evaluations, self._settings.budget
+        is_due = final_model is not None or is_evaluation_due(self._last_tokens, tokens, *spacing)
         if is_due and islands and self._pending is None and self.final_loss is None:
             member = islands[self._ticket % len(islands)]
             self._ticket += 1
             self._pending = _Pending(member, tokens, final=final_model is not None)
             member.send(Evaluate(self._ticket, final_model))
-
-    def _mark(self, tokens: int) -> int:
-        return tokens * self._settings.evaluations // self._settings.budget

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from diloco_cli.protocol.actions import ActionQueue, Send
-from diloco_cli.protocol.messages import Hello, Stepped, ToIsland
+from diloco_cli.protocol.messages import PROTOCOL_VERSION, Hello, Stepped, ToIsland, version_conflict
 from diloco_cli.protocol.settings import ProtocolSettings
 from diloco_cli.protocol.state import CoordinatorState
 
@@ -39,7 +39,7 @@ class Member:
         return len(self.name), self.name
 
     def send(self, message: ToIsland) -> None:
-        self.actions.add(Send(self.connection, message))
+        self.actions.append(Send(self.connection, message))
 
 
 class Membership:
@@ -76,6 +76,8 @@ class Membership:
 
     def objection(self, hello: Hello) -> str | None:
         """Why this island cannot be part of the run."""
+        if conflict := version_conflict(hello.protocol, PROTOCOL_VERSION):
+            return conflict
         ours, theirs = self._settings.shared, hello.settings
         for key in sorted(ours.keys() | theirs.keys()):
             if ours.get(key) != theirs.get(key):

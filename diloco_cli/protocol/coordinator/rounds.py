@@ -1,8 +1,7 @@
 """Rounds: opening them, collecting contributions, and publishing the result.
 
-Round r merges fragment r mod P. Rounds close in order, and one is merged at a time. Under a synchronous method
-islands answer by the timetable without being asked, and a round waits for all of them; so does every round
-once the budget is used.
+Round r merges fragment r mod P. Rounds close in order, and one is merged at a time. A round closes when its grace
+window ends, except that once the budget is used it waits for every island.
 """
 
 import math
@@ -16,6 +15,7 @@ from diloco_cli.protocol.coordinator.pacing import Pacing
 from diloco_cli.protocol.coordinator.replication import Replication
 from diloco_cli.protocol.messages import Contribution, Copy, Request, Revision, Update, Usage, Version
 from diloco_cli.protocol.settings import ProtocolSettings
+from diloco_cli.protocol.state import Snapshot
 
 
 def merge_weights(contributions: list[Contribution]) -> tuple[float, ...]:
@@ -26,7 +26,7 @@ def merge_weights(contributions: list[Contribution]) -> tuple[float, ...]:
 
 
 @dataclass
-class _Round:
+class OpenRound:
     opened: float | None = None
     grace: float = 0.0
     asked: dict[Member, float] = field(default_factory=dict)
@@ -41,24 +41,22 @@ class _Closed:
     merged: dict[Member, Contribution]
 
 
+@dataclass
 class Rounds:
-    def __init__(
-        self,
-        settings: ProtocolSettings,
-        epoch: int,
-        membership: Membership,
-        replication: Replication,
-        actions: ActionQueue,
-    ) -> None:
-        self._settings, self._epoch = settings, epoch
-        self._membership, self._replication, self._actions = membership, replication, actions
-        self._rounds: defaultdict[int, _Round] = defaultdict(_Round)
+    _settings: ProtocolSettings
+    _epoch: int
+    _membership: Membership
+    _replication: Replication
+    _actions: ActionQueue
+
+    def __post_init__(self) -> None:
+        self._rounds: defaultdict[int, OpenRound] = defaultdict(OpenRound)
         self._asked_late: dict[int, dict[Member, float]] = {}  # by fragment, to time answers that missed
         self._merging: _Closed | None = None
         self._opened = 0
         self._final_streak = 0
-        self._timetable: Usage | None = None
-        self.pacing = Pacing(settings)
+        self.pacing = Pacing(self._settings)
+        self.gather_seconds = self._settings.failure.gather_seconds  # that the first round waits for more islands
         self.completed = 0
         self.draining = False
         self.deadline = math.inf
@@ -77,18 +75,20 @@ class Rounds:
         """Every fragment has had a round since all islands stopped stepping."""
         return self._final_streak >= self._settings.method.fragments and self.idle
 
-    def begin(self, first_round: int, timetable: Usage | None) -> None:
+    @property
+    def must_drain(self) -> bool:
+        """Whether the islands have to be told to stop stepping."""
+        return self._membership.tokens >= self._settings.budget
+
+    def begin(self, first_round: int, snapshot: Snapshot | None) -> None:
         self.completed = self._opened = first_round
-        self._timetable = timetable
+
+    def first_step(self, member: Member, is_late: bool) -> int:
+        return self._membership.steps.get(member.name, 0)
 
     def usage(self, members: Iterable[Member]) -> dict[Member, Usage]:
-        """Synchronous methods count from the timetable: their schedule must not depend on when reports arrive."""
         tokens, per_step = self._membership.tokens, self._fleet_tokens_per_step()
-        if not self._settings.method.is_synchronous:
-            return {member: Usage(member.step, tokens, per_step) for member in members}
-        if self._timetable is None:
-            self._timetable = Usage(max(each.step for each in self._membership.training), tokens, per_step)
-        return dict.fromkeys(members, self._timetable)
+        return {member: Usage(member.step, tokens, per_step) for member in members}
 
     def leave(self, member: Member) -> None:
         self.pacing.leave(member)
@@ -115,7 +115,7 @@ class Rounds:
     def advance(self, now: float) -> None:
         self.pacing.update()
         while True:
-            scheduled = math.inf if self._settings.method.is_synchronous else min(self._open(now), self._ask(now))
+            scheduled = self._schedule(now)
             closing, reason = self._closing_time()
             if closing > now:
                 self.deadline = min(scheduled, closing)
@@ -168,14 +168,16 @@ class Rounds:
         return self._replication.fragments[self._settings.fragment(number)].revision
 
     def _fleet_tokens_per_step(self) -> int:
-        islands = self._membership.in_step if self._settings.method.is_synchronous else self._membership.training
-        return sum(self._membership.tokens_per_step(member) for member in islands)
+        return sum(map(self._membership.tokens_per_step, self._membership.training))
 
     def _is_holding_back(self) -> bool:
         """An update that lands after the last step would overwrite steps that no later round can bring back."""
         steps_needed = self._settings.method.overlap + 2
         near_end = self._membership.tokens + steps_needed * self._fleet_tokens_per_step() >= self._settings.budget
         return near_end and not any(member.paused for member in self._membership.training)
+
+    def _schedule(self, now: float) -> float:
+        return min(self._open(now), self._ask(now))
 
     def _open(self, now: float) -> float:
         """Opens the rounds that are due, and returns when the next one is."""
@@ -215,18 +217,17 @@ class Rounds:
         never = math.inf, ""
         round, live = self._rounds[self.closed], len(self._membership.training)
         quorum = 1 if self.draining else self._settings.failure.quorum
-        is_synchronous = self._settings.method.is_synchronous
-        if not self.idle or self.settled or live < quorum or (round.opened is None and not is_synchronous):
+        if not self.idle or self.settled or live < quorum or round.opened is None:
             return never
         if len(round.answers) == live:
             return -math.inf, "every island answered"
         if not self.draining and all(member in round.answers for member in self._membership.in_step):
             return -math.inf, "every island but the stragglers answered"
-        if is_synchronous or self.draining or len(round.answers) < quorum:
+        if self.draining or len(round.answers) < quorum:
             return never
         return self._quorum_time(round) + round.grace, "the grace window ended"
 
-    def _quorum_time(self, round: _Round) -> float:
+    def _quorum_time(self, round: OpenRound) -> float:
         """An island that was asked early must not start the grace window before the others can answer."""
         assert round.opened is not None
         on_time = round.opened + self.pacing.step_seconds
@@ -241,16 +242,13 @@ class Rounds:
         self._final_streak = self._final_streak + 1 if all(each.final for each in answers.values()) else 0
         if round.opened is not None and not self.draining:
             self.pacing.quorum_wait.add(min(now, self._quorum_time(round)) - round.opened)
-        if self._timetable:
-            step = max(each.step for each in answers.values())
-            self._timetable = Usage(step, self._timetable.at(step), self._fleet_tokens_per_step())
 
         merged = {m: answers[m] for m in self._membership.training if m in answers and answers[m].steps}
         if merged:
             self._merging = _Closed(now, reason, merged)
             payloads = tuple(each.payload for each in merged.values())
             values = self._replication.fragments[fragment].payload
-            self._actions.add(Merge(fragment, values, payloads, merge_weights(list(merged.values()))))
+            self._actions.append(Merge(fragment, values, payloads, merge_weights(list(merged.values()))))
         else:
             for member, usage in self.usage(self._membership.training).items():
                 member.send(Update(number, self._base(number), usage))

@@ -1,4 +1,4 @@
-"""What is done about a straggler: it escalates one level at a time, and all of it undone once it recovers."""
+"""What is done about a straggler: the response escalates one level at a time, and is undone once it recovers."""
 
 import math
 from dataclasses import dataclass
@@ -27,19 +27,17 @@ class _Case:
 
 
 class Escalation:
+    _only_reports_by_default = False
+
     def __init__(
         self, settings: ProtocolSettings, membership: Membership, leases: DataLeases, actions: ActionQueue
     ) -> None:
         self._settings, self._membership, self._leases, self._actions = settings, membership, leases, actions
         self._policy = policy = settings.failure.stragglers
-        is_cautious = settings.method.is_synchronous or settings.failure.on_fault == "stop"
+        is_cautious = self._only_reports_by_default or settings.failure.on_fault == "stop"
         self._top = (_REPORT if is_cautious else _REPLACE) if policy.action == "auto" else LEVELS.index(policy.action)
         self._cases: dict[str, _Case] = {}
         self._replacements, self._last_replacement = 0, -math.inf
-
-    @property
-    def has_intervened(self) -> bool:
-        return any(member.excluded or member.microbatches for member in self._membership.training)
 
     def admit(self, member: Member) -> None:
         if member.name not in self._cases or self._cases[member.name].incarnation != member.hello.incarnation:
@@ -73,21 +71,21 @@ class Escalation:
         for member in self._membership.members.values():
             case = self._cases[member.name]
             is_due = _NONE < case.level < self._top and now >= case.since + self._policy.escalate_seconds
-            if not (is_due and case.streak > 0 and self._may_climb(member, case, now)):
+            if not (is_due and case.streak > 0 and self._may_escalate(member, case, now)):
                 continue
             self._move(member, case, case.level + 1, now)
             if case.level == _REPLACE:
                 self._replacements, self._last_replacement = self._replacements + 1, now
                 member.send(m.Exit(False, "it straggles, and is replaced", blamed=self._host_name(member, case) or ""))
                 return [(member, True)]
-            if case.level == _REASSIGN and self._has_stand_in(member):
+            if case.level == _REASSIGN and self._has_standby(member):
                 self._membership.demoted.add(member.name)
                 member.send(m.StandBy())
                 return [(member, False)]
             self._enforce(member, case)
         return []
 
-    def _may_climb(self, member: Member, case: _Case, now: float) -> bool:
+    def _may_escalate(self, member: Member, case: _Case, now: float) -> bool:
         others = sum(each is not member and not each.excluded for each in self._membership.training)
         if case.level + 1 == _REPLACE and (
             self._replacements >= self._policy.max_replacements
@@ -96,7 +94,7 @@ class Escalation:
             return False
         return others >= self._settings.failure.quorum
 
-    def _has_stand_in(self, member: Member) -> bool:
+    def _has_standby(self, member: Member) -> bool:
         spare = (each for each in self._membership.members.values() if each.standing_by and not each.training)
         return (
             member.training
@@ -106,11 +104,8 @@ class Escalation:
 
     def _move(self, member: Member, case: _Case, level: int, now: float) -> None:
         assert case.finding is not None
-        case.level, case.since, finding, whole = level, now, case.finding, member.hello.microbatches
-        can_keep_pace = (
-            self._settings.method.is_synchronous and finding.cause != "network" and whole >= finding.slowdown - 0.1
-        )
-        case.microbatches = max(1, int(whole / finding.slowdown)) if level == _REASSIGN and can_keep_pace else None
+        case.level, case.since, finding = level, now, case.finding
+        case.microbatches = self._microbatches_to_keep_pace(member, finding) if level == _REASSIGN else None
         self._actions.record(
             "straggler",
             island=member.name,
@@ -133,9 +128,12 @@ class Escalation:
         if member.microbatches != case.microbatches:
             member.microbatches = case.microbatches
             member.send(m.Throttle(case.microbatches or member.hello.microbatches))
-        was_short, member.on_short_lease = (
-            member.on_short_lease,
-            case.level >= _REASSIGN and not self._settings.method.is_synchronous,
-        )
-        if member.on_short_lease and not was_short:
+        self._shorten_lease(member, case.level >= _REASSIGN)
+
+    def _microbatches_to_keep_pace(self, member: Member, finding: Finding) -> int | None:
+        return None  # nobody waits for its steps
+
+    def _shorten_lease(self, member: Member, is_short: bool) -> None:
+        was_short, member.on_short_lease = member.on_short_lease, is_short
+        if is_short and not was_short:
             self._leases.recall(member)

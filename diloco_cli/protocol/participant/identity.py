@@ -1,15 +1,15 @@
 """What an island tells the syncer about itself."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
+from diloco_cli.protocol.messages import Hello
 from diloco_cli.spec.hardware import Slice
+from diloco_cli.spec.keys import Fact
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import IslandSpec, Mesh, Shape
-
-_OWN_SETTINGS = {"compute_dtype", "remat", "attention", "max_logits"}
 
 
 class Setup(msgspec.Struct, frozen=True):
@@ -27,34 +27,16 @@ class Setup(msgspec.Struct, frozen=True):
         return Shape(Slice.named(self.accelerator), 1, 1, Mesh(**self.mesh), self.batch_size, self.microbatches)
 
 
-class Identity(NamedTuple):
-    name: str
-    incarnation: int
-    batch_size: int
-    devices: int
-    extra: bool = False
-    microbatches: int = 1
-    kind: str = ""
-    hosts: tuple[str, ...] = ()
-    setup: str = ""
-
-    @classmethod
-    def of(cls, spec: RunSpec, island: IslandSpec, incarnation: int, hosts: Sequence[str] = ()) -> "Identity":
-        shape, train = island.shape, spec.train.model_dump(include=_OWN_SETTINGS)
-        setup = msgspec.json.encode(
-            Setup(str(shape.slice), shape.mesh.sizes, shape.batch_size, shape.microbatches, train)
-        ).decode()
-        # A count of CPU devices says nothing of their speed, so those are alike only within a pool.
-        place = (island.name if island.extra else island.pool) if shape.chip.platform == "cpu" else ""
-        kind = f"{setup} {shape.hosts} {spec.train.min_step_seconds} {place}"
-        return cls(
-            island.name,
-            incarnation,
-            shape.batch_size,
-            shape.devices,
-            island.extra,
-            shape.microbatches,
-            kind,
-            tuple(hosts),
-            setup,
-        )
+def identity(spec: RunSpec, island: IslandSpec, incarnation: int, hosts: Sequence[str] = ()) -> Hello:
+    """The part of its `Hello` that is the same on every connection."""
+    shape, train = island.shape, spec.train
+    own = {*train.keys_with(Fact.PER_ISLAND)} - {*train.keys_with(Fact.NOT_COMPILED), *Setup.__struct_fields__}
+    setup = Setup(
+        str(shape.slice), shape.mesh.sizes, shape.batch_size, shape.microbatches, train.model_dump(include=own)
+    )
+    encoded = msgspec.json.encode(setup).decode()
+    # A count of CPU devices says nothing of their speed, so those are alike only within a pool.
+    place = (island.name if island.extra else island.pool) if shape.chip.platform == "cpu" else ""
+    kind = f"{encoded} {shape.hosts} {train.min_step_seconds} {place}"
+    hello = Hello(island.name, incarnation, 0, shape.batch_size, shape.devices, island.extra, settings={}, anchors=())
+    return replace(hello, microbatches=shape.microbatches, kind=kind, hosts=tuple(hosts), setup=encoded)

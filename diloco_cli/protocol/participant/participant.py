@@ -1,4 +1,4 @@
-"""An island's side of the protocol.
+"""An island's side of the protocol, under `method=decoupled`. `protocol.synchronous` has what differs otherwise.
 
 At each step boundary the driver passes on what has arrived, calls `answer`, and carries out the tasks in
 order. It then steps, unless there is an `obstacle`.
@@ -6,10 +6,11 @@ order. It then steps, unless there is an `obstacle`.
 
 from typing import NamedTuple
 
+import msgspec
+
 from diloco_cli.algorithm.lr_schedule import learning_rate
 from diloco_cli.protocol import messages as m
 from diloco_cli.protocol.participant.data_cursor import DataCursor
-from diloco_cli.protocol.participant.identity import Identity
 from diloco_cli.protocol.participant.journal import JournalBuffer
 from diloco_cli.protocol.participant.tasks import Contribute, Overwrite, Restore, Say, Store, Task, Upload
 from diloco_cli.protocol.settings import ProtocolSettings
@@ -25,7 +26,7 @@ class Step(NamedTuple):
 
 
 class Participant:
-    def __init__(self, settings: ProtocolSettings, identity: Identity, checksums: list[int]) -> None:
+    def __init__(self, settings: ProtocolSettings, identity: m.Hello, checksums: list[int]) -> None:
         self._settings, self._identity = settings, identity
         self.anchors: list[m.Revision | None] = [m.Revision(m.INITIAL, checksum) for checksum in checksums]
         self.step = 0
@@ -51,20 +52,12 @@ class Participant:
         """Connections are numbered upwards. Whatever still arrives on an earlier one is dropped."""
         self._connection = connection
         self._forget_connection()
-        identity = self._identity
-        return m.Hello(
-            island=identity.name,
-            incarnation=identity.incarnation,
+        return msgspec.structs.replace(
+            self._identity,
+            protocol=m.PROTOCOL_VERSION,
             attempt=connection,
-            batch_size=identity.batch_size,
-            devices=identity.devices,
-            extra=identity.extra,
             settings=dict(self._settings.shared),
             anchors=tuple(self.anchors),
-            microbatches=identity.microbatches,
-            kind=identity.kind,
-            hosts=identity.hosts,
-            setup=identity.setup,
             age=age,
             epoch=self._epoch,
             training=self._is_active,
@@ -79,9 +72,7 @@ class Participant:
         self._batch_size = self._identity.batch_size
         self._journal.start_over()
         self._requests: dict[int, m.Request] = {}  # by fragment
-        self._next_round = 0
-        self._in_flight: dict[int, m.Contribution] = {}  # synchronous rounds that were answered
-        self._held_back: dict[int, m.Update] = {}  # their updates, until the step at which they apply
+        self.in_flight: dict[int, m.Contribution] = {}  # by round: those that a snapshot would have to hold
         self._set_here: set[int] = set()  # anchors that this connection has changed
         self._evaluation: m.Evaluate | None = None
 
@@ -89,6 +80,8 @@ class Participant:
         if connection != self._connection:
             return []
         if isinstance(message, m.Welcome):
+            if conflict := m.version_conflict(m.PROTOCOL_VERSION, message.protocol):
+                return [m.Exit(failed=True, reason=conflict)]
             self._welcomed = message.epoch >= self._epoch
             self._epoch = max(self._epoch, message.epoch)
         # An island that is refused gets an Exit and no Welcome.
@@ -109,12 +102,6 @@ class Participant:
                 self._batch_size = self._identity.batch_size // self._identity.microbatches * microbatches
             case m.Request(round):
                 self._requests[self._settings.fragment(round)] = message
-            case m.Update(round) if round in self._in_flight:
-                self._held_back[round] = message
-            case m.Update(round) if (
-                self._settings.method.is_synchronous and self._started and round >= self._next_round
-            ):
-                return self._skip_to(message)
             case m.Update():
                 return self._apply(message)
             case m.Evaluate():
@@ -144,20 +131,14 @@ class Participant:
         """For a fresh optimizer in the middle of a run: its first steps would be far too large."""
         self._cold_steps = self._settings.failure.warmup_steps
 
-    def restored(self, optimizer_state: m.SavedOptimizer) -> None:
+    def restored(self, optimizer_state: m.SavedOptimizer, snapshot: IslandSnapshot | None = None) -> None:
         self._journal.note(m.Restored(optimizer_state))
-
-    def return_to(self, snapshot: IslandSnapshot) -> None:
-        self._cursor.take(snapshot.cursor - self._cursor.used)
-        self._work_at_update = [self._work - since for since in snapshot.since_update]
-        self._in_flight = {header.round: header for header in snapshot.in_flight}
-        self._next_round += len(snapshot.in_flight)
 
     def answer(self, unsent: int) -> list[Task]:
         """What is due at this boundary, given how many earlier contributions the link has yet to send."""
         if not self._started:
             return []
-        tasks = self._follow_timetable() if self._settings.method.is_synchronous else self._answer_requests(unsent)
+        tasks = self._contribute(unsent)
         tasks[:0] = self._journal.send() if tasks else ()
         if self._evaluation and self._evaluation.anchors in (None, tuple(self.anchors)) and all(self.anchors):
             tasks.append(self._evaluation)
@@ -166,12 +147,10 @@ class Participant:
 
     def obstacle(self) -> str | None:
         """What the island has to wait for before its next step."""
-        if not self._started and (self._settings.method.is_synchronous or not self._is_active):
+        if not self._is_active:
             return "the syncer to start it"
         if self._stopped:
             return "the end of the run"
-        if (round := self._due_update()) is not None:
-            return f"the update of round {round}"
         if self._unsynced_steps >= self._settings.max_unsynced_steps:
             return f"an update, after {self._unsynced_steps} steps without one"
         if self._cursor.available < self._batch_size:
@@ -181,10 +160,8 @@ class Participant:
     def begin_step(self) -> Step:
         progress = min(1.0, self._usage.at(self.step + 1) / self._settings.budget)
         warmup_factor = 1 - self._cold_steps / (self._settings.failure.warmup_steps + 1)
-        positions, rate = (
-            self._cursor.take(self._batch_size),
-            learning_rate(self._settings.optimizer, progress) * warmup_factor,
-        )
+        rate = learning_rate(self._settings.optimizer, progress) * warmup_factor
+        positions = self._cursor.take(self._batch_size)
         self._journal.note_step(positions, rate)
         return Step(positions, self._cursor.peek(self._batch_size), progress, warmup_factor, rate)
 
@@ -202,13 +179,12 @@ class Participant:
         self._stopped = start.drain
         self._unsynced_steps = 0
         self._cursor.restart(start.lease)
-        self._next_round = start.round
         self.step = max(self.step, start.step)
         self._usage = start.usage
         is_new_to_a_run_under_way = not self._work.steps and start.round > 0
         return [Restore(start.optimizer_state)] if start.optimizer_state or is_new_to_a_run_under_way else []
 
-    def _answer_requests(self, unsent: int) -> list[Task]:
+    def _contribute(self, unsent: int) -> list[Task]:
         """A link that is behind skips rounds, or every later answer would be late too."""
         room = self._settings.method.fragments - unsent if unsent <= self._settings.window else 0
         tasks: list[Task] = []
@@ -220,50 +196,9 @@ class Participant:
                 tasks.append(self._send(self._contribution(request.round)))
         return tasks
 
-    def _follow_timetable(self) -> list[Task]:
-        """Contributes to and applies rounds at exactly their steps, or as they come once the budget is used."""
-        tasks: list[Task] = []
-        while True:
-            self._stopped |= self._usage.at(self.step) >= self._settings.budget
-            if len(self._in_flight) < self._settings.window and self._is_due(self._next_round):
-                header = self._in_flight[self._next_round] = self._contribution(self._next_round)
-                tasks.append(self._send(header))
-                self._next_round += 1
-            elif (round := self._due_update()) in self._held_back:
-                del self._in_flight[round]
-                update = self._held_back.pop(round)
-                tasks += self._apply(update)
-                if update.save:
-                    tasks.append(self._store(update.save, self._snapshot()))
-            else:
-                return tasks
-
-    def _skip_to(self, update: m.Update) -> list[Task]:
-        """A round has not waited for this island, which takes up the timetable from there."""
-        tasks = [task for each in (*self._held_back.values(), update) for task in self._apply(each)]
-        self._in_flight, self._held_back, self._next_round = {}, {}, update.round + 1
-        self.step = max(self.step, self._settings.due_step(update.round))
-        return tasks
-
     def _store(self, checkpoint: str, snapshot: IslandSnapshot | None = None) -> Task:
         self._journal.note(m.Stored(checkpoint))
         return Store(checkpoint, snapshot)
-
-    def _snapshot(self) -> IslandSnapshot:
-        since_update = tuple(self._work - then for then in self._work_at_update)
-        return IslandSnapshot(self._cursor.used, since_update, tuple(self._in_flight.values()))
-
-    def _is_due(self, round: int) -> bool:
-        """A round whose update would land on or after the last step is left for the final cycle."""
-        due = self._settings.due_step(round)
-        lands_in_time = self._usage.at(due + self._settings.method.overlap) < self._settings.budget
-        return self._stopped or (self.step >= due and lands_in_time)
-
-    def _due_update(self) -> int | None:
-        if (round := next(iter(self._in_flight), None)) is None:
-            return None
-        is_due = self._stopped or self.step >= self._settings.due_step(round) + self._settings.method.overlap
-        return round if is_due else None
 
     def _contribution(self, round: int) -> m.Contribution:
         fragment = self._settings.fragment(round)
@@ -293,9 +228,7 @@ class Participant:
     def _install(self, change: m.Copy, seconds: float | None = None) -> list[Task]:
         """A syncer may take an island back to an older version. On one connection, versions only grow."""
         fragment, held = change.fragment, self.anchors[change.fragment]
-        if held and (
-            held == change.revision or (fragment in self._set_here and held.version > change.revision.version)
-        ):
+        if held == change.revision or (held and fragment in self._set_here and held.version > change.revision.version):
             return []
         if change.base is not None and held != change.base:
             return self.distrust(fragment) if held else []

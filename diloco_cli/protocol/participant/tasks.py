@@ -1,33 +1,29 @@
 """What the participant asks its driver to do."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from diloco_cli.protocol import messages as m
 from diloco_cli.protocol.state import IslandSnapshot
 
 
-@dataclass(frozen=True)
-class Say:
+class Say(Struct, frozen=True):
     message: m.ToSyncer
 
 
-@dataclass(frozen=True)
-class Contribute:
+class Contribute(Struct, frozen=True):
     """Send `header` with the anchor minus the parameters, encoded."""
 
     fragment: int
     header: m.Contribution
 
 
-@dataclass(frozen=True)
-class Upload:
+class Upload(Struct, frozen=True):
     """Send `header` with the anchor. If that no longer has the checksum in the header, call `distrust`."""
 
     header: m.Copy
 
 
-@dataclass(frozen=True)
-class Overwrite:
+class Overwrite(Struct, frozen=True):
     """Move the anchor by an update, or replace it by exact values, and write it over the parameters.
 
     If its checksum is then not `checksum`, call `distrust`.
@@ -39,17 +35,15 @@ class Overwrite:
     checksum: int
 
 
-@dataclass(frozen=True)
-class Store:
+class Store(Struct, frozen=True):
     """Save the optimizer's state, then say `Saved`. With a snapshot, also the parameters and payloads in flight."""
 
     checkpoint: str
     snapshot: IslandSnapshot | None = None
 
 
-@dataclass(frozen=True)
-class Restore:
-    """Load the optimizer's state, or start it fresh. From a snapshot, also call `return_to` and resend its payloads."""
+class Restore(Struct, frozen=True):
+    """Load the optimizer's state and call `restored`, or call `warm_up`. Resend what a snapshot has in flight."""
 
     optimizer_state: m.SavedOptimizer | None
 

@@ -59,7 +59,9 @@ def run(arguments: list[str]) -> int:
         spec = remote_bootstrap.with_tokens_in_reach(directory, spec)
     set_up_jax(spec, shape.devices // shape.hosts if shape.chip.platform == "cpu" else 1)
     try:
-        return Host(directory, spec, island, host, security, cli.started_at, options.lifeline, options.syncer).live()
+        return Host(
+            directory, spec, island, host, security, cli.started_at, options.lifeline, options.syncer
+        ).run_to_end()
     except Exception as error:
         if shape.hosts == 1:
             raise

@@ -1,0 +1,192 @@
+"""All that `method=streaming` and `method=diloco` do differently from `method=decoupled`.
+
+Islands follow one timetable: each contributes to a round at a fixed step, and applies its update `overlap` steps
+later. A round waits for all of them. Nothing may depend on timing, so a run repeats bit for bit, and a checkpoint is a
+snapshot of every island at one step, from which a resume repeats too.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+
+import msgspec
+
+from diloco_cli.protocol import messages as m
+from diloco_cli.protocol.actions import Merged
+from diloco_cli.protocol.coordinator.coordinator import Coordinator
+from diloco_cli.protocol.coordinator.data_leases import DataLeases
+from diloco_cli.protocol.coordinator.membership import Member
+from diloco_cli.protocol.coordinator.rounds import OpenRound, Rounds
+from diloco_cli.protocol.coordinator.straggler_detection import Finding
+from diloco_cli.protocol.coordinator.stragglers import Escalation
+from diloco_cli.protocol.participant.participant import Participant
+from diloco_cli.protocol.participant.tasks import Task
+from diloco_cli.protocol.state import IslandSnapshot, Snapshot
+
+
+class SynchronousRounds(Rounds):
+    """Islands answer without being asked, so every round is open from the start, with an endless grace window."""
+
+    must_drain = False  # each island stops by itself, at the timetable's last step
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._rounds, self.gather_seconds = defaultdict(lambda: OpenRound(opened=0, grace=math.inf)), math.inf
+
+    def begin(self, first_round: int, snapshot: Snapshot | None) -> None:
+        super().begin(first_round, snapshot)
+        self._timetable = snapshot.timetable if snapshot else None
+
+    def first_step(self, member: Member, is_late: bool) -> int:
+        """A latecomer enters the timetable one step before the next round, which then waits least for it."""
+        return self._settings.due_step(self.closed) - 1 if is_late else self._settings.due_step(self.closed - 1)
+
+    def usage(self, members: Iterable[Member]) -> dict[Member, m.Usage]:
+        """By the timetable, since the learning rate must not depend on when reports arrive."""
+        if self._timetable is None:
+            step = max(each.step for each in self._membership.training)
+            self._timetable = m.Usage(step, self._membership.tokens, self._fleet_tokens_per_step())
+        return dict.fromkeys(members, self._timetable)
+
+    def _fleet_tokens_per_step(self) -> int:
+        return sum(map(self._membership.tokens_per_step, self._membership.in_step))
+
+    def _schedule(self, now: float) -> float:
+        return math.inf
+
+    def _close(self, reason: str, now: float) -> None:
+        if self._timetable:
+            step = max(each.step for each in self._rounds[self.closed].answers.values())
+            self._timetable = m.Usage(step, self._timetable.at(step), self._fleet_tokens_per_step())
+        super()._close(reason, now)
+
+
+class SynchronousLeases(DataLeases):
+    def _neediest(self, short: list[Member]) -> Member:
+        """Whose data runs out first in the timetable, so that timing cannot change who gets a block."""
+        size = self._settings.block_size
+        ends = {
+            member: each.first_step + each.leased * size // each.batch_size for member, each in self._holdings.items()
+        }
+        return min(ends, key=lambda member: (ends[member], member.rank))
+
+
+class SynchronousEscalation(Escalation):
+    _only_reports_by_default = True  # anything more would depend on timing
+
+    def _microbatches_to_keep_pace(self, member: Member, finding: Finding) -> int | None:
+        whole = member.hello.microbatches
+        can_keep_pace = finding.cause != "network" and whole >= finding.slowdown - 0.1
+        return max(1, int(whole / finding.slowdown)) if can_keep_pace else None
+
+    def _shorten_lease(self, member: Member, is_short: bool) -> None:
+        """Its leases follow the timetable like everyone's."""
+
+
+class SynchronousCoordinator(Coordinator):
+    _rounds_class, _leases_class, _escalation_class = SynchronousRounds, SynchronousLeases, SynchronousEscalation
+
+    @property
+    def _can_snapshot(self) -> bool:
+        """A straggler that has left the timetable has no place in one."""
+        return not any(member.excluded or member.microbatches for member in self.membership.training)
+
+    def _checkpoint_if_due(self, now: float) -> None:
+        if not self._can_snapshot:
+            super()._checkpoint_if_due(now)
+
+    def _publish(self, result: Merged, now: float, snapshot_name: str | None = None) -> None:
+        """A snapshot is taken at the step where the islands apply this update."""
+        islands, is_wanted = self.membership.training, self._asked_to_stop + self._stop_delay() > now
+        is_possible = self._can_snapshot and self._checkpoints.idle and islands and not self.rounds.draining
+        if not (is_possible and (is_wanted or self._is_checkpoint_due(now))):
+            return super()._publish(result, now)
+        super()._publish(result, now, self._checkpoints.next_name)
+        step = self._settings.due_step(self.rounds.completed - 1) + self._settings.method.overlap
+        (timetable,) = self.rounds.usage(islands[:1]).values()
+        snapshot = Snapshot(step, timetable, self.leases.holdings())
+        state = msgspec.structs.replace(self._state(), tokens=timetable.at(step), snapshot=snapshot)
+        return self._checkpoints.begin(state, islands, now, bool(self._stop), self.replication.copies())
+
+    def _stop_delay(self) -> float:
+        """The run goes on to its next round, to take its last snapshot there."""
+        is_stepping = self._admission.started and self.membership.training and not self.rounds.settled
+        if is_stepping and self._can_snapshot and not self._checkpoints.last_is_begun:
+            return self._settings.failure.heartbeat_seconds
+        return super()._stop_delay()
+
+    def _save_last(self, now: float) -> None:
+        if not self.rounds.settled:
+            self._actions.record("warning", message="the last checkpoint is no snapshot, so a resume will not be exact")
+        super()._save_last(now)
+
+
+class SynchronousParticipant(Participant):
+    def restored(self, optimizer_state: m.SavedOptimizer, snapshot: IslandSnapshot | None = None) -> None:
+        super().restored(optimizer_state)
+        if snapshot:
+            self._cursor.take(snapshot.cursor - self._cursor.used)
+            self._work_at_update = [self._work - since for since in snapshot.since_update]
+            self.in_flight = {header.round: header for header in snapshot.in_flight}
+            self._next_round += len(snapshot.in_flight)
+
+    def obstacle(self) -> str | None:
+        if not self._started:
+            return "the syncer to start it"
+        if not self._stopped and (round := self._due_update()) is not None:
+            return f"the update of round {round}"
+        return super().obstacle()
+
+    def _forget_connection(self) -> None:
+        super()._forget_connection()
+        self._held_back: dict[int, m.Update] = {}  # by round, until the step at which they apply
+
+    def _start(self, start: m.Start) -> list[Task]:
+        self._next_round = start.round
+        return super()._start(start)
+
+    def _apply(self, update: m.Update) -> list[Task]:
+        if update.round in self.in_flight:
+            self._held_back[update.round] = update
+            return []
+        if not self._started or update.round < self._next_round:
+            return super()._apply(update)
+        # The round has not waited for this island, which takes up the timetable from there.
+        tasks = [task for each in (*self._held_back.values(), update) for task in Participant._apply(self, each)]
+        self.in_flight, self._held_back, self._next_round = {}, {}, update.round + 1
+        self.step = max(self.step, self._settings.due_step(update.round))
+        return tasks
+
+    def _contribute(self, unsent: int) -> list[Task]:
+        """Contributes to and applies rounds at exactly their steps, or as they come once the budget is used."""
+        tasks: list[Task] = []
+        while True:
+            self._stopped |= self._usage.at(self.step) >= self._settings.budget
+            if len(self.in_flight) < self._settings.window and self._is_due(self._next_round):
+                header = self.in_flight[self._next_round] = self._contribution(self._next_round)
+                tasks.append(self._send(header))
+                self._next_round += 1
+            elif (round := self._due_update()) in self._held_back:
+                del self.in_flight[round]
+                update = self._held_back.pop(round)
+                tasks += super()._apply(update)
+                if update.save:
+                    tasks.append(self._store(update.save, self._snapshot()))
+            else:
+                return tasks
+
+    def _snapshot(self) -> IslandSnapshot:
+        since_update = tuple(self._work - then for then in self._work_at_update)
+        return IslandSnapshot(self._cursor.used, since_update, tuple(self.in_flight.values()))
+
+    def _is_due(self, round: int) -> bool:
+        """A round whose update would land on or after the last step is left for the final cycle."""
+        due = self._settings.due_step(round)
+        lands_in_time = self._usage.at(due + self._settings.method.overlap) < self._settings.budget
+        return self._stopped or (self.step >= due and lands_in_time)
+
+    def _due_update(self) -> int | None:
+        if (round := next(iter(self.in_flight), None)) is None:
+            return None
+        is_due = self._stopped or self.step >= self._settings.due_step(round) + self._settings.method.overlap
+        return round if is_due else None
