@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from diloco_cli.algorithm.fragments import Values
 from diloco_cli.cli.config.compose import compose_spec
-from diloco_cli.errors import DilocoError, InputError
+from diloco_cli.errors import DilocoError, InputError, refuse
 from diloco_cli.launch.cluster.submission import confirm_together
 from diloco_cli.launch.operations import obstacles
 from diloco_cli.launch.prepare import unused_path
@@ -43,8 +43,7 @@ def plan(spec: RunSpec) -> Plan:
 
 def train(spec: RunSpec) -> Run:
     """Trains in other processes, and waits for the end, on a cluster too. Raises DilocoError if the run fails."""
-    if problems := obstacles(spec := revalidate(spec)):
-        raise InputError(*problems)
+    refuse(obstacles(spec := revalidate(spec)))
     directory = RunDirectory(spec.run.dir or unused_path())
     if not spec.dry_run:
         directory.check_unused()

@@ -4,7 +4,7 @@ import contextlib
 import errno
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 LOG_MARK = "diloco: "  # before an error in a process's log, among whatever its libraries print
 REGROUP_EXIT_CODE = 75  # of a host that is well, and must be started again to form its island anew
@@ -43,6 +43,21 @@ class StorageError(DilocoError):
         super().__init__(f"{path} cannot be {action}: {reason}")
 
 
+def refuse(problems: Iterable[str]) -> None:
+    """Raises if there are any."""
+    if distinct := dict.fromkeys(problems):
+        raise InputError(*distinct)
+
+
+@contextlib.contextmanager
+def as_bad_input(prefix: str = "") -> Iterator[None]:
+    """For storage that the user named."""
+    try:
+        yield
+    except StorageError as error:
+        raise InputError(f"{prefix}{error}.") from None
+
+
 class Problems(list[str]):
     @contextlib.contextmanager
     def noting(self) -> Iterator[None]:
@@ -59,5 +74,4 @@ def collecting() -> Iterator[Problems]:
     problems = Problems()
     with problems.noting():
         yield problems
-    if problems:
-        raise InputError(*dict.fromkeys(problems))
+    refuse(problems)

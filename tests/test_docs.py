@@ -10,8 +10,8 @@ from pathlib import Path
 import pyarrow
 import pytest
 
-from diloco_cli.cli.arguments import add_multirun, composing
 from diloco_cli.cli.config.sweep_space import composed_points
+from diloco_cli.cli.main import parse
 from support.command import DILOCO, diloco
 from support.corpora import DOCUMENTS, saved
 
@@ -90,9 +90,8 @@ def test_every_page_is_in_the_readmes_table_and_every_link_leads_somewhere():
     [each for each in shown_commands() if each.startswith("diloco train") and not is_within_reach(each)],
 )
 def test_a_launch_that_cannot_run_here_has_a_sound_config(command):
-    add_multirun(parser := composing("train", ""))
     overrides = [each for each in shlex.split(command)[2:] if not each.startswith("init.source=")]
-    assert composed_points(parser.parse_intermixed_args(overrides))
+    assert composed_points(parse("plan", overrides))
 
 
 @pytest.mark.docs

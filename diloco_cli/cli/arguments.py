@@ -1,52 +1,38 @@
-"""Arguments that several commands have."""
+"""The arguments that several commands have. A command lists its own in `ARGUMENTS`, and its docstring is its help."""
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 CONFIG_NAME = "config"
+Options = argparse.Namespace
 
 
-def parser(command: str, description: str, add_help: bool = True) -> argparse.ArgumentParser:
-    formatter = argparse.RawDescriptionHelpFormatter
-    return argparse.ArgumentParser(
-        f"diloco {command}", description=description, formatter_class=formatter, add_help=add_help
-    )
+class Argument:
+    def __init__(self, *names: str, help: str, **settings: Any) -> None:
+        self.names, self.settings = names, settings | {"help": help}
 
 
-def add_run(to: argparse.ArgumentParser) -> None:
-    to.add_argument("run", metavar="RUN", help="the run's directory")
+def flag(*names: str, help: str) -> Argument:
+    return Argument(*names, help=help, action="store_true")
 
 
-def add_json(to: argparse.ArgumentParser) -> None:
-    to.add_argument("--json", action="store_true", help="print only JSON")
+RUN = Argument("run", metavar="RUN", help="the run's directory")
+JSON = flag("--json", help="print only JSON")
+KEEP_TOKENS = flag("--keep-tokens", help="use the prepared tokens, whatever became of the text")
+MULTIRUN = flag("-m", "--multirun", help="sweep: one for each combination of values")
 
+OVERRIDES = Argument("overrides", nargs="*", default=[], help="group=option or key=value, in Hydra's syntax")
+CONFIG_DIR = Argument("-cd", "--config-dir", type=Path, metavar="DIR", help="a folder of your own configs")
+TOP_CONFIG = Argument("-cn", "--config-name", default=CONFIG_NAME, metavar="NAME", help="the top config file")
+COMPOSING = OVERRIDES, CONFIG_DIR, TOP_CONFIG  # for a command that composes a spec
+AMENDING = RUN, OVERRIDES, CONFIG_DIR  # for one that puts overrides on a run's stored spec
 
-def add_keep_tokens(to: argparse.ArgumentParser) -> None:
-    to.add_argument("--keep-tokens", action="store_true", help="use the prepared tokens, whatever became of the text")
+SOURCE = Argument("source", metavar="SOURCE", help="a run's directory, or a Hugging Face model: a folder or a name")
+DTYPE = Argument("--dtype", choices=["float32", "bfloat16"], default="float32", help="default: float32")
+TOKENIZER = Argument("--tokenizer", help="for a model that comes without one; as in data.tokenizer")
 
-
-def add_multirun(to: argparse.ArgumentParser) -> None:
-    to.add_argument("-m", "--multirun", action="store_true", help="sweep: one for each combination of values")
-
-
-def add_overrides(to: argparse.ArgumentParser, about: str = "group=option or key=value, in Hydra's syntax") -> None:
-    to.add_argument("overrides", nargs="*", default=[], help=about)
-    add_config_dir(to)
-
-
-def add_config_dir(to: argparse.ArgumentParser) -> None:
-    to.add_argument("-cd", "--config-dir", type=Path, metavar="DIR", help="a folder of your own configs")
-
-
-def composing(command: str, description: str, add_help: bool = True) -> argparse.ArgumentParser:
-    """For a command that composes a spec."""
-    add_overrides(result := parser(command, description, add_help))
-    result.add_argument("-cn", "--config-name", default=CONFIG_NAME, metavar="NAME", help="the top config file")
-    return result
-
-
-def amending(command: str, description: str) -> argparse.ArgumentParser:
-    """For a command that puts overrides on a run's stored spec."""
-    add_run(result := parser(command, description))
-    add_overrides(result)
-    return result
+SECRETS = Argument(
+    "--secrets", metavar="DIR", type=Path, help="in place of RUN/secrets/; DILOCO_TOKEN takes precedence"
+)
+LIFELINE = Argument("--lifeline", metavar="FD", type=int, help="exit once this inherited pipe closes")

@@ -1,5 +1,6 @@
 """The `diloco` command. Imports only the command that was asked for, so that help is instant."""
 
+import argparse
 import gc
 import importlib
 import io
@@ -8,7 +9,7 @@ import re
 import signal
 import sys
 from types import ModuleType
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from diloco_cli.errors import DilocoError, InputError, log_cause
 from diloco_cli.wording import did_you_mean, one_of
@@ -74,6 +75,20 @@ def load(command: str) -> ModuleType:
     return module
 
 
+def parse(command: str, arguments: list[str]) -> argparse.Namespace:
+    """A command with `TAKES_ANY_FLAG` gets those that it does not list as `other_flags`."""
+    module = load(command)
+    style: dict[str, Any] = {"formatter_class": argparse.RawDescriptionHelpFormatter, "conflict_handler": "resolve"}
+    parser = argparse.ArgumentParser(f"diloco {command}", description=module.__doc__, **style)
+    for each in module.ARGUMENTS:
+        parser.add_argument(*each.names, **each.settings)
+    options = argparse.Namespace(parser=parser, arguments=arguments)
+    if hasattr(module, "TAKES_ANY_FLAG"):
+        options.other_flags = parser.parse_known_intermixed_args(arguments, options)[1]
+        return options
+    return parser.parse_intermixed_args(arguments, options)
+
+
 def _dispatch(arguments: list[str]) -> int:
     match arguments:
         case [] | ["-h" | "--help" | "help", *_]:
@@ -91,6 +106,6 @@ def _dispatch(arguments: list[str]) -> int:
                 from diloco_cli.worker.fork_server import start_fork_server
 
                 start_fork_server()  # whose imports take longer than all that this process has to do first
-            return load(command).run(rest)
+            return load(command).run(parse(command, rest))
     hint = did_you_mean(arguments[0], COMMANDS, prefix="diloco ") or f" Use {one_of(COMMANDS)}."
     raise InputError(f"{arguments[0]} is not a command.{hint}")

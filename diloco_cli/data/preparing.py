@@ -17,7 +17,7 @@ from diloco_cli.data.formats import Piece
 from diloco_cli.data.shards import Counts, Shard, ShardWriter, TokenManifest
 from diloco_cli.data.sources import TextSource
 from diloco_cli.data.tokenizer import Ids, Tokenizer
-from diloco_cli.errors import InputError, Problems, StorageError
+from diloco_cli.errors import InputError, Problems, StorageError, refuse
 from diloco_cli.store.formats import VERSIONS
 from diloco_cli.store.location import Location
 from diloco_cli.store.locks import waiting_for
@@ -171,8 +171,7 @@ class _Preparation:
                     yield from ((index, number, piece) for number, piece in numbered)
             if len(problems) >= _MAX_PROBLEMS:
                 break
-        if problems:
-            raise InputError(*problems)
+        refuse(problems)
 
 
 def _resume_point(folder: str, wanted: str) -> ResumePoint:

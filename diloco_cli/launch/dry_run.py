@@ -1,6 +1,6 @@
 """`dry_run`: prints the plan, compiles each kind of island, and says whether the run fits."""
 
-from diloco_cli.errors import InputError
+from diloco_cli.errors import refuse
 from diloco_cli.plan.dry_run import CompileResult, check_compiler, compile_shape, footprint
 from diloco_cli.plan.memory import DeviceMemory
 from diloco_cli.plan.planner import Planner
@@ -46,8 +46,7 @@ def dry_run(spec: RunSpec) -> int:
             say("  The CPU compiler's memory figures say little about other chips, so the estimate decides what fits.")
         if needed > pool.capacity_bytes:
             problems.append(planner.remedy(pool, needed, "the TPU compiler" if for_tpu else "the estimate"))
-    if problems:
-        raise InputError(*problems)
+    refuse(problems)
     say("The run compiles and fits. Nothing was started or written.")
     return 0
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from diloco_cli.errors import DilocoError, InputError
-from diloco_cli.launch.cluster.choice import scheduler_of
+from diloco_cli.launch.cluster import scheduler_of
 from diloco_cli.launch.cluster.scheduler import JobStatus
 from diloco_cli.launch.local.supervisor import supervise
 from diloco_cli.launch.local.syncer_processes import is_held
@@ -14,6 +14,7 @@ from diloco_cli.launch.prepare import exclusively, prepare, reopen
 from diloco_cli.protocol.actions import Stop
 from diloco_cli.spec.platforms import Local, Scheduled
 from diloco_cli.spec.run import RunSpec
+from diloco_cli.spec.topology import SYNCER
 from diloco_cli.store.checkpoints import Checkpoints
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.leader_lease import LeaderLeases
@@ -24,7 +25,6 @@ from diloco_cli.wording import count
 from diloco_cli.worker import signals
 from diloco_cli.worker.devices import cannot_start
 from diloco_cli.worker.fork_server import start_fork_server
-from diloco_cli.worker.processes import SYNCER
 
 
 def obstacles(spec: RunSpec) -> list[str]:

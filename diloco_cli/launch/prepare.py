@@ -15,7 +15,7 @@ from diloco_cli.data.files import with_absolute_paths
 from diloco_cli.data.shards import read_manifest
 from diloco_cli.data.sources import sources
 from diloco_cli.data.tokenizer import Tokenizer
-from diloco_cli.errors import InputError, StorageError, collecting
+from diloco_cli.errors import InputError, StorageError, collecting, refuse
 from diloco_cli.report.tracking import check_login
 from diloco_cli.spec.data import Untokenized
 from diloco_cli.spec.platforms import Gke, Local, Manual
@@ -142,8 +142,7 @@ def _after_source(spec: RunSpec, tokenizer: Tokenizer) -> tuple[RunSpec, list[st
     if not spec.init.source:
         return spec, []
     source = open_source(spec.init.source)
-    if problems := list(initial.mismatches(source, spec.model)):
-        raise InputError(*problems)
+    refuse(initial.mismatches(source, spec.model))
     notes = [f"Starting from {source.name}."]
     if extra := source.model.architecture().vocab_size - spec.model.architecture().vocab_size:
         notes.append(f"The last {extra:,} rows of its embedding are beyond model.vocab_size, and are left out.")
@@ -166,8 +165,7 @@ def unused_path() -> Path:
 
 
 def _introduction(spec: RunSpec, path: Location) -> list[str]:
-    codec = f" compression={spec.compression.codec}" if spec.method.has_syncer else ""
-    lines = [f"Training {spec.model.name} with method={spec.method.name}{codec} in {path}"]
+    lines = [f"Training {spec.model.name} with {spec.method_label} in {path}"]
     if spec.run.shrunk:
         lines += ["This is a rehearsal. It changes:", *(f"  {change}" for change in spec.run.shrunk)]
     for shape, count in Counter(island.shape for island in spec.islands[: spec.active_slots]).items():

@@ -2,13 +2,13 @@
 
 import msgspec
 
-from diloco_cli.errors import InputError
 from diloco_cli.launch.prepare import placed, unused_path
 from diloco_cli.plan import scenarios
 from diloco_cli.plan.planner import Planner
 from diloco_cli.simulate.membership_level import MembershipSimulation
 from diloco_cli.simulate.protocol_level import ProtocolSimulation
 from diloco_cli.simulate.scenario import Scenario, SimulationResult
+from diloco_cli.spec.checks.methods import require_syncer
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.tape import open_tape
@@ -19,7 +19,7 @@ _FEW_STEPS = 20_000  # of all islands together; some seconds' worth
 def simulate(spec: RunSpec) -> SimulationResult:
     spec = scenarios.with_simulated_islands(spec).with_devices_settled()
     planner = Planner(spec)
-    scenario, traffic, run = planner.scenario(), planner.traffic(), None
+    scenario, traffic, run = planner.scenario(), planner.traffic, None
     detail = _detail(scenario)
     if spec.simulate.tape:
         (run := RunDirectory(spec.run.dir or unused_path())).check_unused()
@@ -27,13 +27,13 @@ def simulate(spec: RunSpec) -> SimulationResult:
         with open_tape(run, stored, is_simulated=True) as tape:
             outcome = ProtocolSimulation(scenario, lambda event, fields: tape.record(event, **fields)).run()
     else:
-        outcome = (ProtocolSimulation(scenario) if detail == "protocol" else MembershipSimulation(scenario)).run()
+        outcome = (ProtocolSimulation(scenario) if detail == "protocol" else MembershipSimulation.of(scenario)).run()
     elastic, plain = (
-        MembershipSimulation(scenarios.as_data_parallel(scenario, traffic, each)).run() for each in (True, False)
+        MembershipSimulation.of(scenarios.as_data_parallel(scenario, traffic, each)).run() for each in (True, False)
     )
     return SimulationResult(
         **msgspec.structs.asdict(outcome),
-        chips=round(sum(unit.chips for unit in scenario.active_slots)),
+        chips=round(sum(unit.chips for unit in scenario.active)),
         islands=spec.active_slots,
         detail=detail,
         elastic_data_parallel=elastic,
@@ -43,14 +43,14 @@ def simulate(spec: RunSpec) -> SimulationResult:
 
 
 def _detail(scenario: Scenario) -> str:
-    spec, active_slots = scenario.spec, scenario.active_slots
+    spec, active = scenario.spec, scenario.active
     has_chaos = bool(spec.chaos.faults or spec.chaos.every_seconds)
-    if has_chaos and not spec.method.has_syncer:
-        raise InputError("Chaos is simulated on the protocol, and method=data_parallel has none. Use chaos=none.")
+    if has_chaos:
+        require_syncer(spec, "has no protocol, on which chaos is simulated. Use chaos=none")
     if spec.simulate.detail != "auto":
         return spec.simulate.detail
-    steps = spec.budget / min(unit.step_tokens for unit in active_slots)
+    steps = spec.budget / min(unit.step_tokens for unit in active)
     if scenario.horizon:
-        steps = sum(scenario.horizon / unit.step_seconds for unit in active_slots)
+        steps = sum(scenario.horizon / unit.step_seconds for unit in active)
     is_short = spec.method.has_syncer and steps <= _FEW_STEPS
     return "protocol" if has_chaos or spec.simulate.tape or is_short else "membership"

@@ -1,13 +1,11 @@
 """What is wrong with a plan, and what would mend it."""
 
 import itertools
-import math
 from collections.abc import Iterator, Sequence
 
 from diloco_cli.plan import memory
-from diloco_cli.plan.traffic import Traffic
 from diloco_cli.spec.abstract_model import Weight
-from diloco_cli.spec.checks.pools import RULES
+from diloco_cli.spec.checks import methods, pools
 from diloco_cli.spec.hardware import GIB
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import Fleet, Shape
@@ -15,32 +13,6 @@ from diloco_cli.wording import divisors
 
 _LARGE_TENSOR_BYTES = 256 * 2**20
 _REMAT_FROM_FASTEST = ("none", "projections", "full")
-
-
-def traffic_warnings(traffic: Traffic) -> Iterator[str]:
-    method, allowed = traffic.spec.method, traffic.overlap_seconds
-    cost = "Steps will wait." if method.is_synchronous else "Rounds will be late, or go without some islands."
-    can_hide = method.has_syncer and method.overlap > 0
-    is_merge_slow = can_hide and traffic.merge_seconds > min(allowed, traffic.interval_seconds)
-    if is_merge_slow:
-        yield (
-            f"The syncer cannot hide a round: a merge takes {traffic.merge_seconds:.2g} s on {traffic.syncer_cores} "
-            f"cores, and a step {traffic.step_seconds:.2g} s. {cost} Give it more cores, or raise method.period."
-        )
-    for link in traffic.links():
-        where = "The syncer's network card" if link.name == "syncer" else f"The link of {link.name}"
-        if link.gbps and link.needed_gbps > link.gbps:
-            way_out = "Raise method.period or the batch size, or compress more" if method.has_syncer else "Use DiLoCo"
-            yield (
-                f"{where} cannot hide a round: it has {link.gbps:g} Gbit/s, and the run needs "
-                f"{link.needed_gbps:.3g} there. {cost} {way_out}."
-            )
-        elif link.gbps and can_hide and not is_merge_slow and link.round_seconds > allowed:
-            yield (
-                f"{where} cannot hide a round: one takes {link.round_seconds:.2g} s, and method.overlap="
-                f"{method.overlap} allows {allowed:.2g} s. {cost} Raise method.overlap to "
-                f"{math.ceil(link.round_seconds / traffic.step_seconds)}, or compress more."
-            )
 
 
 def mesh_warnings(name: str, shape: Shape, weights: Sequence[Weight]) -> Iterator[str]:
@@ -61,8 +33,10 @@ def mesh_warnings(name: str, shape: Shape, weights: Sequence[Weight]) -> Iterato
 def remedy(spec: RunSpec, pool: str, weights: Sequence[Weight], budget: float) -> str:
     """The cheapest change of settings under which the pool's estimate is within `budget` bytes."""
     for overrides, changed in _alternatives(spec, pool):
-        shape = changed.shape_of(changed.pools[pool]) if spec.method.has_syncer else changed.islands[0].shape
-        is_valid = not any(problem for rule in RULES for problem in rule(changed))
+        shape = next(island.shape for island in changed.islands if island.pool == pool)
+        is_valid = not any(
+            problem for rule in (*pools.RULES, *methods.RULES[spec.method.name]) for problem in rule(changed)
+        )
         if is_valid and (needed := sum(memory.estimate(changed, shape, weights))) <= budget:
             return f"Use {' '.join(overrides)}, which needs about {needed / GIB:.1f} GiB."
     return "No mesh, train.remat or train.microbatches is enough. Use more or larger devices in each island."

@@ -56,11 +56,12 @@ def estimate(spec: RunSpec, shape: Shape, weights: Sequence[Weight]) -> DeviceMe
     # A sum over microbatches is a second set, and the compiler casts all weights to bf16 ahead of the layers.
     gradients = parameters * min(2, shape.microbatches) + (parameters // 2 if _value_bytes(spec) == 2 else 0)
     activations, logits = _activations(spec, shape, weights), _logits(spec, shape, weights)
-    exchange = _exchange(shape, total // spec.method.fragments) if spec.method.has_syncer else 0
+    anchored = total if spec.method.has_syncer else 0
+    exchange = _exchange(shape, anchored // spec.method.fragments)
     return DeviceMemory(
         parameters=parameters,
         optimizer=optimizer,
-        anchors=total // shape.devices if spec.method.has_syncer else 0,
+        anchors=anchored // shape.devices,
         checkpoint=optimizer + (parameters if spec.method.is_synchronous else 0),
         gradients=gradients,
         activations=activations,

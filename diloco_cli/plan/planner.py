@@ -1,22 +1,19 @@
 """From a spec to its plan. Traces the model's shapes, and compiles nothing."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from diloco_cli.algorithm.codecs import CODECS
 from diloco_cli.algorithm.fragments import Layout
 from diloco_cli.plan import advice, memory, scenarios
-from diloco_cli.plan.schema import Fragments, Plan, PoolPlan
-from diloco_cli.plan.traffic import OUTER_STEP_COST, Traffic
+from diloco_cli.plan.schema import Plan, PoolPlan
+from diloco_cli.plan.traffic import TRAFFIC_MODELS
 from diloco_cli.simulate.scenario import Scenario
 from diloco_cli.spec import attention_kernels
 from diloco_cli.spec.abstract_model import AbstractModel, Weight
 from diloco_cli.spec.hardware import GIB, usable_cores
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import Shape
-from diloco_cli.transport.framing import Sizes
 
-_SYNCER_BASE_BYTES = 600 * 10**6
 _WORTH_EVENING = 0.05  # of a step
 
 
@@ -25,32 +22,25 @@ class Planner:
         self._spec = spec
         self.weights: Sequence[Weight] = AbstractModel(spec.model.architecture(), spec.train.compute_dtype).weights
         self._parameters = sum(weight.size for weight in self.weights)
-        self._layout = Layout.of(self.weights, spec.method.fragments)
-        self._encoded = CODECS[spec.compression.codec].payload_size(self._layout.size)
-        # Data-parallel islands are one runtime, which goes by the name of the first pool.
-        self.shapes = {name: spec.shape_of(pool) for name, pool in spec.pools.items()}
-        if not spec.method.has_syncer:
-            self.shapes = {next(iter(spec.pools)): spec.islands[0].shape}
+        self.shapes = {island.pool: island.shape for island in spec.islands}
+        step_times = {name: self._step_seconds(shape) for name, shape in self.shapes.items()}
+        self.traffic = TRAFFIC_MODELS[spec.method.name](
+            spec, Layout.of(self.weights, spec.method.fragments), step_times
+        )
 
     def plan(self) -> Plan:
-        spec, pools = self._spec, [self._pool(name, shape) for name, shape in self.shapes.items()]
-        traffic = self.traffic()
-        step = traffic.step_seconds + traffic.exposed_seconds
-        sequences = sum(
-            each.count * each.batch_size / (step if spec.method.is_synchronous else each.step_seconds) for each in pools
-        )
+        spec, traffic, pools = self._spec, self.traffic, [self._pool(*each) for each in self.shapes.items()]
+        sequences = sum(each.count * each.batch_size / traffic.seconds_per_step(each.name) for each in pools)
         seconds = spec.budget / (sequences * spec.train.seq_len)
         chips = sum(each.shape.slice.chips * each.shape.slices for each in spec.islands)
-        mesh_warnings = (
-            each for name, shape in self.shapes.items() for each in advice.mesh_warnings(name, shape, self.weights)
-        )
+        of_meshes = (text for each in self.shapes.items() for text in advice.mesh_warnings(*each, self.weights))
         return Plan(
             parameters=self._parameters,
             budget=spec.budget,
             fits=all(pool.fits for pool in pools),
             pools=pools,
-            fragments=self._fragments(),
-            syncer_bytes=self._syncer_bytes(),
+            fragments=traffic.fragments,
+            syncer_bytes=traffic.syncer_bytes,
             merge_seconds=traffic.merge_seconds,
             overlap_seconds=traffic.overlap_seconds,
             gbps_per_island=traffic.gbps_per_island,
@@ -59,26 +49,18 @@ class Planner:
             seconds=seconds,
             goodput=scenarios.expected_goodput(self.scenario()),
             chip_hours=chips * seconds / 3600,
-            cross_region_bytes=traffic.cross_region_bytes(steps=seconds / step),
-            assumptions=self._assumptions(traffic),
+            cross_region_bytes=traffic.cross_region_bytes(
+                steps=seconds / (traffic.step_seconds + traffic.exposed_seconds)
+            ),
+            assumptions=[*self._assumptions(), *traffic.assumptions],
             even_batch_sizes=self._even_batch_sizes(),
-            warnings=[*advice.traffic_warnings(traffic), *mesh_warnings],
+            warnings=[*traffic.warnings(), *of_meshes],
             remedies=[self.remedy(pool, pool.bytes_per_device) for pool in pools if not pool.fits],
         )
 
-    def traffic(self) -> Traffic:
-        spec, by_pool = self._spec, self._step_times()
-        times = sorted(by_pool[island.pool] for island in spec.islands[: spec.active_slots])
-        pace = times[-1 if spec.method.is_synchronous else spec.failure.quorum - 1]
-        return Traffic(spec, self._parameters, self._layout.size if spec.method.has_syncer else 0, self._encoded, pace)
-
     def scenario(self) -> Scenario:
-        sizes = Sizes.of(self._layout, CODECS[self._spec.compression.codec])
-        whole = scenarios.scenario(self.traffic(), self._step_times(), sizes)
-        return whole if self._spec.method.has_syncer else scenarios.as_data_parallel(whole, self.traffic(), False)
-
-    def _step_times(self) -> dict[str, float]:
-        return {name: self._step_seconds(shape) for name, shape in self.shapes.items()}
+        whole = scenarios.scenario(self.traffic)
+        return whole if self._spec.method.has_syncer else scenarios.as_data_parallel(whole, self.traffic, False)
 
     def remedy(self, pool: PoolPlan, needed: int, according_to: str = "the estimate") -> str:
         """Where `needed` is a compiler's figure, alternatives are taken to be underestimated as much."""
@@ -90,10 +72,11 @@ class Planner:
 
     def _pool(self, name: str, shape: Shape) -> PoolPlan:
         spec, pool = self._spec, self._spec.pools[name]
-        kinds, capacity = memory.estimate(spec, shape, self.weights), memory.capacity(spec, shape, self._syncer_bytes())
+        kinds = memory.estimate(spec, shape, self.weights)
+        capacity = memory.capacity(spec, shape, self.traffic.syncer_bytes)
         return PoolPlan(
             name=name,
-            count=pool.count if spec.method.has_syncer else 1,
+            count=min(pool.count, spec.active_slots),
             accelerator=pool.accelerator,
             slices=shape.slices,
             hosts=shape.hosts,
@@ -138,7 +121,7 @@ class Planner:
 
         def fits(shape: Shape) -> bool:
             needed = sum(memory.estimate(self._spec, shape, self.weights))
-            return needed <= memory.capacity(self._spec, shape, self._syncer_bytes())
+            return needed <= memory.capacity(self._spec, shape, self.traffic.syncer_bytes)
 
         def spread(shapes: dict[str, Shape]) -> float:
             return max(times := list(map(self._step_seconds, shapes.values()))) / min(times)
@@ -153,41 +136,9 @@ class Planner:
             return {}
         return {name: shape.batch_size for name, shape in best.items() if shape != self.shapes[name]}
 
-    def _fragments(self) -> Fragments:
-        if not self._spec.method.has_syncer:
-            return Fragments(0, 0, 0, 0)
-        count = self._layout.count
-        return Fragments(count, max(self._layout.parameters), self._parameters / count, self._encoded)
-
-    def _syncer_bytes(self) -> int:
-        """The model, momentum and rounding error; a cycle of updates; and the rounds that are being merged."""
-        if not self._spec.method.has_syncer:
-            return 0
-        fragment, count = 4 * self._layout.size, self._layout.count
-        payloads = min(fragment // 3, self._encoded) * count + self._encoded * self._spec.active_slots * 2
-        return _SYNCER_BASE_BYTES + 3 * fragment * (count + 1) + payloads
-
-    def _failure_assumption(self) -> str:
-        days = self._spec.simulate.chip_mtbf_days
-        return (
-            f"For goodput, a chip {f'fails every {days:g} days' if days else 'never fails'} (simulate.chip_mtbf_days)."
-        )
-
-    def _assumptions(self, traffic: Traffic) -> list[str]:
-        settings = self._spec.plan
-        always = [
-            f"Steps reach {settings.mfu:.0%} of the chips' peak (plan.mfu). Time and cost leave faults out.",
-            self._failure_assumption(),
-            "Data-parallel all-reduces float32 gradients within each step, in a ring that crosses each link once.",
-        ]
-        with_syncer = [
-            f"Each of the syncer's {traffic.syncer_cores} cores merges {settings.merge_rate:.2g} values a second "
-            f"(plan.merge_rate). The outer step costs as much as {OUTER_STEP_COST} contributions.",
-            f"A replacement starts in {settings.start_seconds:g} s (plan.start_seconds), and then gets an exact "
-            "copy over what the rounds leave of its link.",
-        ]
+    def _assumptions(self) -> Iterator[str]:
+        fails = f"fails every {days:g} days" if (days := self._spec.simulate.chip_mtbf_days) else "never fails"
+        yield f"Steps reach {self._spec.plan.mfu:.0%} of the chips' peak (plan.mfu). Time and cost leave faults out."
+        yield f"For goodput, a chip {fails} (simulate.chip_mtbf_days)."
         if any(shape.chip.platform == "cpu" for shape in self.shapes.values()):
-            always.append(
-                "On a CPU, times leave out start-up and the cost of syncing, so a small run takes far longer."
-            )
-        return always + with_syncer if self._spec.method.has_syncer else always
+            yield "On a CPU, times leave out start-up and the cost of syncing, so a small run takes far longer."

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
 
 from diloco_cli.plan.traffic import GIGABIT_BYTES, Traffic
 from diloco_cli.simulate.incidents import DAY_SECONDS
@@ -10,7 +9,6 @@ from diloco_cli.simulate.membership_level import MembershipSimulation
 from diloco_cli.simulate.scenario import IslandHardware, Scenario
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import Fleet
-from diloco_cli.transport.framing import Sizes
 
 _FAILURES_FOR_A_MEAN = 3000
 
@@ -24,10 +22,9 @@ def with_simulated_islands(spec: RunSpec) -> RunSpec:
     return spec.with_values("topology", pools={name: pool.model_copy(update={"count": count})})
 
 
-def scenario(traffic: Traffic, step_seconds: Mapping[str, float], sizes: Sizes) -> Scenario:
-    """`step_seconds` is by pool. Data-parallel pools are one runtime, which goes by the name of the first."""
+def scenario(traffic: Traffic) -> Scenario:
     spec, settings, links = traffic.spec, traffic.spec.simulate, {link.name: link for link in traffic.links()}
-    units = []
+    units, sizes = [], traffic.sizes
     for island in spec.islands:
         pool, shape = spec.pools[island.pool], island.shape
         link = links[pool.region or island.pool]
@@ -40,11 +37,11 @@ def scenario(traffic: Traffic, step_seconds: Mapping[str, float], sizes: Sizes) 
                 island,
                 chips,
                 slices=math.ceil(chips / (settings.slice_chips or shape.slice.chips)),
-                step_seconds=step_seconds[island.pool],
+                step_seconds=traffic.step_times[island.pool],
                 step_tokens=shape.batch_size * spec.train.seq_len,
                 link=link.name,
                 bytes_per_second=rate,
-                copy_seconds=sizes.fragments * sizes.exact / spare if spec.method.has_syncer else 0.0,
+                copy_seconds=sizes.fragments * sizes.exact / spare,
             )
         )
     restart = settings.restart_seconds
@@ -59,26 +56,24 @@ def scenario(traffic: Traffic, step_seconds: Mapping[str, float], sizes: Sizes) 
 
 def as_data_parallel(of: Scenario, traffic: Traffic, is_elastic: bool) -> Scenario:
     """The same chips as one runtime, at the pace of the slowest."""
-    active_slots, spec = of.active_slots, of.spec.with_budget_pinned()
+    active, spec = of.active, of.spec.with_budget_pinned()
     spec = spec.with_values("method", name="data_parallel").with_values("simulate", elastic=is_elastic)
     whole = dataclasses.replace(
-        active_slots[0],
-        chips=sum(unit.chips for unit in active_slots),
-        slices=sum(unit.slices for unit in active_slots),
-        step_seconds=max(unit.step_seconds for unit in active_slots),
-        step_tokens=sum(unit.step_tokens for unit in active_slots),
+        active[0],
+        chips=sum(unit.chips for unit in active),
+        slices=sum(unit.slices for unit in active),
+        step_seconds=max(unit.step_seconds for unit in active),
+        step_tokens=sum(unit.step_tokens for unit in active),
         copy_seconds=0.0,
     )
-    exposed = dataclasses.replace(traffic, spec=spec, step_seconds=whole.step_seconds).exposed_seconds
-    return dataclasses.replace(of, spec=spec, units=(whole,), exposed_seconds=exposed)
+    ring = Traffic(spec, traffic.layout, traffic.step_times)
+    return dataclasses.replace(of, spec=spec, units=(whole,), sizes=ring.sizes, exposed_seconds=ring.exposed_seconds)
 
 
 def expected_goodput(of: Scenario) -> float:
     """Over enough failures that the seed hardly matters."""
-    settings, chips = of.spec.simulate, sum(unit.chips for unit in of.active_slots)
-    intervals = (
-        hours * 3600 / len(of.active_slots) for hours in (settings.preempt_hours, settings.straggle_hours) if hours
-    )
+    settings, chips = of.spec.simulate, sum(unit.chips for unit in of.active)
+    intervals = (hours * 3600 / len(of.active) for hours in (settings.preempt_hours, settings.straggle_hours) if hours)
     between = min([(settings.chip_mtbf_days or 365) * DAY_SECONDS / chips, *intervals])
     longer = of.spec.with_values("simulate", hours=_FAILURES_FOR_A_MEAN * between / 3600)
-    return MembershipSimulation(dataclasses.replace(of, spec=longer)).run().goodput
+    return MembershipSimulation.of(dataclasses.replace(of, spec=longer)).run().goodput

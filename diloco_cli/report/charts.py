@@ -86,7 +86,7 @@ class Charts:
     def timeline(self, run: History) -> go.Figure:
         islands = sum(len(each.progress.islands) for each in self._runs.values())
         spans = run.spans(max(10, min(1000, 2 * _POINTS // islands)))
-        roles = [*spans, *["syncer"] * run.progress.has_syncer]
+        roles = [*spans, *run.spec.syncers]
         figure = _rows(self._unit_name, roles)
         for state, color in _STATE_COLORS.items():
             found = [

@@ -123,7 +123,7 @@ def render(progress: Progress, rows: int | None = None) -> Group:
             wording.size(island.bytes_up),
             wording.size(island.bytes_down),
         )
-    rounds = f"{progress.rounds} rounds of {progress.islands_per_round:.1f} islands; " if progress.has_syncer else ""
+    rounds = f"{progress.rounds} rounds of {progress.islands_per_round:.1f} islands; " if progress.rounds else ""
     footer = f"{rounds}goodput {progress.goodput:.0%}; held-out loss {sentences.loss(progress.eval_loss)}"
     return Group("", headline, *overview, islands, Text(footer, "dim"))
 

@@ -28,7 +28,7 @@ def render(histories: Sequence[History], states: Sequence[str], defaults: RunSpe
         "tokens": charts.loss(against_time=False),
         "time": charts.loss(against_time=True),
         "goodput": charts.goodput(),
-        **({"traffic": charts.traffic()} if any(spec.method.has_syncer for spec in specs) else {}),
+        **({"traffic": charts.traffic()} if any(each.progress.bytes_up for each in histories) else {}),
         **{f"timeline-{number}": charts.timeline(each) for number, each in enumerate(histories)},
     }
     compared = dict(zip(runs, specs, strict=True)) if specs[1:] else {"this run": specs[0], "default": defaults}
@@ -68,7 +68,7 @@ def _summary(label: str, run: History, state: str) -> dict[str, str]:
         "tokens": wording.count(progress.tokens),
         "held-out loss": "-" if progress.eval_loss is None else f"{progress.eval_loss:.4f}",
         "goodput": f"{progress.goodput:.1%}",
-        "islands per round": f"{progress.islands_per_round:.2f}" if progress.has_syncer else "-",
+        "islands per round": f"{progress.islands_per_round:.2f}" if progress.rounds else "-",
         "traffic": wording.size(progress.bytes_up + progress.bytes_down),
         "training time": wording.duration(progress.training_seconds),
     }

@@ -14,16 +14,15 @@ from diloco_cli.wording import count, gibibytes, size, span
 
 
 def render(spec: RunSpec, plan: Plan) -> Group:
-    codec = f", compression={spec.compression.codec}" if spec.method.has_syncer else ""
     parts: list[RenderableType] = [
         Text(f"{spec.model.name}: {plan.parameters:,} parameters", "bold"),
-        f"{count(plan.budget)} tokens, method={spec.method.name}{codec}",
+        f"{count(plan.budget)} tokens, {spec.method_label}",
         "",
         _pools(plan),
         "",
         _memory(plan),
         "",
-        *_syncing(spec, plan),
+        *_syncing(plan),
         f"It takes {cost(plan.seconds, plan.chip_hours)}, and sends {size(plan.cross_region_bytes)} between regions.",
         f"Expected goodput: {plan.goodput:.1%}.",
         "",
@@ -82,9 +81,8 @@ def _attention(pool: PoolPlan) -> str:
     return f"{pool.accelerator} uses {pool.attention} attention{note}."
 
 
-def _syncing(spec: RunSpec, plan: Plan) -> Iterator[RenderableType]:
-    if spec.method.has_syncer:
-        fragments = plan.fragments
+def _syncing(plan: Plan) -> Iterator[RenderableType]:
+    if (fragments := plan.fragments).count:
         yield (
             f"Fragments: {fragments.count}, of {count(fragments.mean)} parameters and {size(fragments.encoded_bytes)} "
             f"encoded. The largest is {fragments.largest / fragments.mean:.3f} times the mean."
@@ -93,7 +91,7 @@ def _syncing(spec: RunSpec, plan: Plan) -> Iterator[RenderableType]:
             f"Syncer: {size(plan.syncer_bytes)} of memory, and {span(plan.merge_seconds)} for a merge. "
             f"A round may take {span(plan.overlap_seconds)}."
         )
-    versus = f"; data-parallel would need {plan.data_parallel_gbps_per_island:.3g}" if spec.method.has_syncer else ""
+    versus = f"; data-parallel would need {plan.data_parallel_gbps_per_island:.3g}" if fragments.count else ""
     yield f"Each island needs {plan.gbps_per_island:.3g} Gbit/s each way{versus}."
     if any(link.gbps for link in plan.links):
         table = figures_table("link", "islands", "Gbit/s", "needed", "data-parallel", "round", "rejoin")

@@ -3,6 +3,8 @@
 import heapq
 import math
 
+import msgspec
+
 from diloco_cli.simulate.incidents import DAY_SECONDS, Uptime, uptimes
 from diloco_cli.simulate.scenario import Outcome, Scenario
 
@@ -10,15 +12,22 @@ _LONGEST_SECONDS = 365 * DAY_SECONDS  # of a run that goes until its budget is u
 
 
 class MembershipSimulation:
+    """Of `method=decoupled`. The classes below have what differs under the others."""
+
+    @staticmethod
+    def of(scenario: Scenario) -> "MembershipSimulation":
+        kinds = {"decoupled": MembershipSimulation, "data_parallel": _DataParallel}
+        return kinds.get(scenario.spec.method.name, _Synchronous)(scenario)
+
     def __init__(self, scenario: Scenario) -> None:
-        self._scenario, self._spec, self._active_slots = scenario, scenario.spec, scenario.active_slots
-        self._uptimes = [uptimes(scenario, hardware) for hardware in self._active_slots]
+        self._scenario, self._spec, self._slots = scenario, scenario.spec, scenario.active
+        self._uptimes = [uptimes(scenario, hardware) for hardware in self._slots]
         self._running: dict[int, Uptime] = {}
-        self._since = [0.0] * len(self._active_slots)  # when each last came back
+        self._since = [0.0] * len(self._slots)  # when each last came back
         self._changes: list[
             tuple[float, int, Uptime | None]
-        ] = []  # one for each active slot: an uptime begins, or its uptime ends
-        self._standbys = [0.0] * (len(scenario.units) - len(self._active_slots))  # when each is free
+        ] = []  # for each slot: its next uptime begins, or this ends
+        self._standbys = [0.0] * (len(scenario.units) - len(self._slots))  # when each is free
         self._now = self._kept = self._up = self._tokens = self._rounds = self._contributions = 0.0
         self._interruptions = self._copies = 0
         for slot, each in enumerate(self._uptimes):
@@ -30,12 +39,11 @@ class MembershipSimulation:
         while self._advance(min(self._changes[0][0], horizon), goal) and self._now < horizon:
             _, slot, uptime = heapq.heappop(self._changes)
             self._begin(slot, uptime) if uptime else self._end(slot)
-        sizes, has_syncer = scenario.sizes, self._spec.method.has_syncer
-        moved = round(self._contributions * sizes.encoded) if has_syncer else 0
+        sizes, moved = scenario.sizes, round(self._contributions * scenario.sizes.encoded)
         return Outcome(
-            goodput=max(0.0, self._kept) / self._now / sum(hardware.chips for hardware in self._active_slots),
+            goodput=max(0.0, self._kept) / self._now / sum(hardware.chips for hardware in self._slots),
             uptime=self._up / self._now,
-            islands_per_round=self._contributions / self._rounds if has_syncer and self._rounds else None,
+            islands_per_round=self._contributions / self._rounds if self._rounds else None,
             bytes_up=moved,
             bytes_down=moved + self._copies * sizes.fragments * sizes.exact,
             interruptions=self._interruptions,
@@ -44,12 +52,10 @@ class MembershipSimulation:
         )
 
     def _step_seconds(self) -> dict[int, float]:
-        return {slot: self._active_slots[slot].step_seconds * uptime.slowdown for slot, uptime in self._running.items()}
+        return {slot: self._slots[slot].step_seconds * uptime.slowdown for slot, uptime in self._running.items()}
 
     def _pace(self, own: dict[int, float]) -> float:
         """The step time that rounds follow."""
-        if self._spec.method.is_synchronous:
-            return max(own.values()) + self._scenario.exposed_seconds
         return sorted(own.values())[: self._spec.failure.quorum][-1]
 
     def _cycle_seconds(self, pace: float) -> float:
@@ -59,15 +65,14 @@ class MembershipSimulation:
     def _advance(self, until: float, goal: float) -> bool:
         """False if the goal in tokens is reached first."""
         method, seconds, own = self._spec.method, until - self._now, self._step_seconds()
-        if len(own) < (self._spec.failure.quorum if method.has_syncer else 1):
+        if len(own) < min(self._spec.failure.quorum, len(self._slots)):
             self._now = until
             return True
         pace, tokens, chips = self._pace(own), 0.0, 0.0
         for slot, uptime in self._running.items():
-            hardware, step = self._active_slots[slot], pace if method.is_synchronous else own[slot]
+            hardware, (step, useful) = self._slots[slot], self._step_and_useful_share(own[slot], pace)
             tokens += hardware.step_tokens * uptime.share / step
-            # A data-parallel step includes its all-reduce, however long that takes.
-            chips += hardware.chips * uptime.share * (own[slot] / step if method.has_syncer else 1)
+            chips += hardware.chips * uptime.share * useful
         goes_on = self._tokens + tokens * seconds < goal
         seconds = seconds if goes_on else (goal - self._tokens) / tokens
         rounds = seconds * method.fragments / self._cycle_seconds(pace)
@@ -93,8 +98,8 @@ class MembershipSimulation:
         ready = uptime.start
         if scenario.restarts:
             self._lose_work(slot)
-            self._copies += self._spec.method.has_syncer
-            ready += (copy := self._active_slots[slot].copy_seconds)
+            self._copies += 1
+            ready += (copy := self._slots[slot].copy_seconds)
             while ready >= uptime.end:
                 uptime = next(self._uptimes[slot])
                 ready = uptime.start + copy if uptime.follows_pause else ready
@@ -105,20 +110,47 @@ class MembershipSimulation:
         del self._running[slot]
         heapq.heappush(self._changes, (ready, slot, uptime._replace(follows_pause=True)))
 
-    def _lose_work(self, slot: int) -> None:
-        """Since each fragment's last round, or since the last checkpoint: on average, half of the time between two."""
-        spec, hardware, share = self._spec, self._active_slots[slot], self._running[slot].share
-        pace, worked = self._pace(self._step_seconds()), self._now - self._since[slot]
-        if spec.method.has_syncer:
-            period = self._cycle_seconds(pace)
-        else:  # the slices that an elastic run keeps hold all of its state
-            period = pace if spec.simulate.elastic else max(pace, spec.checkpoint.every_seconds)
+    def _lose_work(self, slot: int) -> float:
+        """Since the last time that it was safe: on average, half of the time between two. Returns those seconds."""
+        period, worked = self._seconds_at_risk(self._pace(self._step_seconds())), self._now - self._since[slot]
         lost = period / 2 if worked >= period else worked * (1 - worked / period / 2)
-        self._kept -= hardware.chips * share * lost
-        if not spec.method.has_syncer:
-            self._tokens -= hardware.step_tokens * share * lost / pace
-        elif spec.method.is_synchronous:  # the others wait until it is given up
-            waiting = sum(
-                self._active_slots[other].chips * each.share for other, each in self._running.items() if other != slot
-            )
-            self._kept -= waiting * min(spec.failure.heartbeat_seconds, self._scenario.restart_seconds)
+        self._kept -= self._slots[slot].chips * self._running[slot].share * lost
+        return lost
+
+    def _seconds_at_risk(self, pace: float) -> float:
+        return self._cycle_seconds(pace)
+
+    def _step_and_useful_share(self, own: float, pace: float) -> tuple[float, float]:
+        return own, 1
+
+
+class _Synchronous(MembershipSimulation):
+    def _pace(self, own: dict[int, float]) -> float:
+        return max(own.values()) + self._scenario.exposed_seconds
+
+    def _step_and_useful_share(self, own: float, pace: float) -> tuple[float, float]:
+        return pace, own / pace
+
+    def _lose_work(self, slot: int) -> float:
+        """The others also wait until the island is given up."""
+        lost = super()._lose_work(slot)
+        waiting = sum(self._slots[other].chips * each.share for other, each in self._running.items() if other != slot)
+        self._kept -= waiting * min(self._spec.failure.heartbeat_seconds, self._scenario.restart_seconds)
+        return lost
+
+
+class _DataParallel(_Synchronous):
+    def run(self) -> Outcome:
+        return msgspec.structs.replace(super().run(), islands_per_round=None)
+
+    def _step_and_useful_share(self, own: float, pace: float) -> tuple[float, float]:
+        return pace, 1  # a step includes its all-reduce, however long that takes
+
+    def _seconds_at_risk(self, pace: float) -> float:
+        """The slices that an elastic run keeps hold all of its state."""
+        return pace if self._spec.simulate.elastic else max(pace, self._spec.checkpoint.every_seconds)
+
+    def _lose_work(self, slot: int) -> float:
+        lost, pace = super()._lose_work(slot), self._pace(self._step_seconds())
+        self._tokens -= self._slots[slot].step_tokens * self._running[slot].share * lost / pace
+        return lost

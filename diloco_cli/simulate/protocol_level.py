@@ -38,7 +38,7 @@ class ProtocolSimulation:
 
     def run(self) -> Outcome:
         scenario, queue, syncer, progress = self._scenario, self._queue, self._syncer, self._progress
-        chips = sum(hardware.chips for hardware in scenario.active_slots)
+        chips = sum(hardware.chips for hardware in scenario.active)
         self._record(
             "launched", {"islands": list(progress.islands), "seats": self._spec.active_slots, "devices": chips}
         )

@@ -35,7 +35,7 @@ class Scenario:
     reconfigure_seconds: float
 
     @property
-    def active_slots(self) -> tuple[IslandHardware, ...]:
+    def active(self) -> tuple[IslandHardware, ...]:
         return self.units[: self.spec.active_slots]
 
     @property

@@ -41,7 +41,7 @@ class Schedule:
         self._chaos, self._random = spec.chaos, random.Random(spec.seed)
         self._hosts = {island.name: island.shape.hosts for island in spec.islands}
         self._islands = list(self._hosts)[: spec.active_slots]
-        self._targets = [*self._islands, *(["syncer"] if spec.method.has_syncer else [])]
+        self._targets = [*self._islands, *spec.syncers]
         self._possible: list[FaultKind] = ["kill", "preempt", "freeze", "slow"]
         self._possible += ["cut", "mute"] if spec.method.has_syncer else []
         planned = [(fault, self._aimed(fault)) for fault in spec.chaos.faults]

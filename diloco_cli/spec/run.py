@@ -10,7 +10,7 @@ from diloco_cli.spec import sections
 from diloco_cli.spec.data import Data
 from diloco_cli.spec.keys import Fact, Integer, Section
 from diloco_cli.spec.platforms import Gke, Platform, Scheduled
-from diloco_cli.spec.topology import Fleet, IslandSpec, Mesh, Pool, Shape, Topology
+from diloco_cli.spec.topology import SYNCER, Fleet, IslandSpec, Mesh, Pool, Shape, Topology
 
 
 class RunSpec(Section):
@@ -67,9 +67,18 @@ class RunSpec(Section):
         )
 
     @property
+    def syncers(self) -> tuple[str, ...]:
+        """The roles that a run has beside its islands."""
+        return (SYNCER,) if self.method.has_syncer else ()
+
+    @property
     def active_slots(self) -> int:
-        """How many islands train."""
+        """How many islands train. Without a syncer, all pools together are one."""
         return sum(pool.count for pool in self.pools.values()) if self.method.has_syncer else 1
+
+    @property
+    def method_label(self) -> str:
+        return f"method={self.method.name}" + f", compression={self.compression.codec}" * self.method.has_syncer
 
     @property
     def islands(self) -> tuple[IslandSpec, ...]:

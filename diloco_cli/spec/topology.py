@@ -10,6 +10,8 @@ from pydantic import AfterValidator, Field
 from diloco_cli.spec.hardware import Chip, Slice
 from diloco_cli.spec.keys import Count, Integer, Positive, Section, Text
 
+SYNCER = "syncer"  # the name of its role
+
 
 def _axis_size(size: int) -> int:
     if size < 1 and size != -1:

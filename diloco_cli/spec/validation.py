@@ -11,10 +11,9 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 
-from diloco_cli.errors import InputError
+from diloco_cli.errors import InputError, refuse
 from diloco_cli.spec.architecture import locate
-from diloco_cli.spec.checks import platforms
-from diloco_cli.spec.checks.general import RULES
+from diloco_cli.spec.checks import general, methods, platforms, pools
 from diloco_cli.spec.keys import S, Section
 from diloco_cli.spec.platforms import UNSET, Cluster
 from diloco_cli.spec.run import RunSpec
@@ -70,11 +69,11 @@ def validate(
         if default_devices and isinstance(spec.topology, LocalTopology) and spec.topology.devices is None:
             least = math.lcm(spec.mesh.fixed_devices, spec.topology.hosts)
             spec = spec.with_values("topology", devices=max(default_devices, least))
-    for rule in (*RULES, *(platforms.RULES if is_for_launch else ())):
+    of_method = methods.RULES.get(getattr(valid.get("method"), "name", ""), ())
+    for rule in (*pools.RULES, *of_method, *general.RULES, *(platforms.RULES if is_for_launch else ())):
         with contextlib.suppress(*unreadable):
             problems += rule(spec)
-    if problems:
-        raise InputError(*dict.fromkeys(problems))  # pools that are alike have the same ones
+    refuse(problems)  # pools that are alike have the same ones
     return spec
 
 

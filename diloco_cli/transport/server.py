@@ -2,7 +2,6 @@
 
 import hmac
 import itertools
-import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -18,7 +17,7 @@ from diloco_cli.protocol.messages import Heartbeat, Hello, Ping, ToIsland, ToSyn
 from diloco_cli.spec.sections import Network
 from diloco_cli.transport import channel
 from diloco_cli.transport.framing import CHUNK_BYTES, Decoder, FramingError, Outbox, Sizes
-from diloco_cli.transport.security import Security
+from diloco_cli.transport.security import Security, advertised_host
 
 MAX_CONNECTIONS = 1024
 
@@ -68,8 +67,7 @@ class Server:
             options=channel.options(heartbeat_seconds),
             maximum_concurrent_rpcs=MAX_CONNECTIONS,
         )
-        host = network.advertise or (socket.gethostname() if network.listens_everywhere else network.host)
-        self.address = _address(host, self._listen(_address(network.host, network.port), security))
+        self.address = _address(advertised_host(network), self._listen(_address(network.host, network.port), security))
         self._server.start()
 
     def send(self, connection: int, message: ToIsland) -> None:

@@ -9,13 +9,11 @@ from pathlib import Path
 
 from diloco_cli.errors import LOG_MARK, REGROUP_EXIT_CODE, REPLACE_EXIT_CODE, StorageError
 from diloco_cli.spec.run import RunSpec
-from diloco_cli.spec.topology import IslandSpec
+from diloco_cli.spec.topology import SYNCER, IslandSpec
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.location import absolute
 from diloco_cli.worker.devices import gpu_environment
 from diloco_cli.worker.fork_server import Forked, ForkRequest, fork
-
-SYNCER = "syncer"
 
 # Islands that fill every core must not keep the syncer from answering them.
 _ISLAND_NICENESS = 5

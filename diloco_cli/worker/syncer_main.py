@@ -8,6 +8,7 @@ from diloco_cli.errors import DilocoError
 from diloco_cli.protocol.actions import Stop
 from diloco_cli.report.tracking import tracking
 from diloco_cli.spec.run import RunSpec
+from diloco_cli.spec.topology import SYNCER
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.events import EventWriter
 from diloco_cli.store.leader_lease import Leadership
@@ -15,7 +16,6 @@ from diloco_cli.store.polling import polling
 from diloco_cli.syncer.loop import Syncer
 from diloco_cli.transport.security import Security
 from diloco_cli.worker.fault_injection import injecting_own_faults
-from diloco_cli.worker.processes import SYNCER
 from diloco_cli.worker.signals import catching_stops
 from diloco_cli.worker.watchdog import Watchdog
 

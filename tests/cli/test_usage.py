@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from diloco_cli.cli.main import COMMANDS, load
+from diloco_cli.cli.main import COMMANDS, load, parse
 from support import reference_page
 from support.command import DILOCO, diloco
 
@@ -75,7 +75,7 @@ def test_help_and_refusals_import_nothing_heavy(arguments, heavy):
 @pytest.mark.parametrize("command", COMMANDS)
 def test_each_commands_help_has_an_example(command, capsys):
     with contextlib.suppress(SystemExit):
-        load(command).run(["--help"])
+        load(command).run(parse(command, ["--help"]))
     assert f"\n  diloco {command}" in capsys.readouterr().out
 
 

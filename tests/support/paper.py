@@ -28,7 +28,7 @@ def scenario(chips, islands, elastic, hours):
 
 def row(islands, elastic, hours, **constants):
     scenarios = (dataclasses.replace(scenario(chips, islands, elastic, hours), **constants) for chips in CHIPS)
-    return [100 * MembershipSimulation(each).run().goodput for each in scenarios]
+    return [100 * MembershipSimulation.of(each).run().goodput for each in scenarios]
 
 
 def errors(key, simulated):

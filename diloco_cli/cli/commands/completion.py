@@ -1,26 +1,31 @@
-"""`diloco completion`."""
+"""Print the script that completes commands, flags, groups, options and keys in your shell.
+
+examples:
+  eval "$(diloco completion bash)"      (in ~/.bashrc)
+  eval "$(diloco completion zsh)"       (in ~/.zshrc, after compinit)
+  diloco completion fish | source       (in ~/.config/fish/config.fish)
+"""
 
 import contextlib
-import io
 import itertools
-import re
 import shlex
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from diloco_cli.cli import arguments as shared
+from diloco_cli.cli.arguments import Argument, Options
 from diloco_cli.cli.config.catalogue import ADDED_GROUPS, PACKAGED, group_options, option_files, read_config
 from diloco_cli.cli.main import COMMANDS, load
 from diloco_cli.errors import InputError
 
-_DESCRIPTION = """\
-Print the script that completes commands, flags, groups, options and keys in your shell.
-
-examples:
-  eval "$(diloco completion bash)"      (in ~/.bashrc)
-  eval "$(diloco completion zsh)"       (in ~/.zshrc, after compinit)
-  diloco completion fish | source       (in ~/.config/fish/config.fish)"""
+ARGUMENTS = (
+    Argument("shell", choices=["bash", "zsh", "fish"], help="the shell to print it for"),
+    Argument("--line", help="print what could complete this command line; the scripts use it"),
+)
+# Which commands take overrides is listed here, since importing one to ask it would make Tab take a second.
+_TAKE_OVERRIDES = "train", "plan", "simulate", "doctor", "data"
+_TAKE_OVERRIDES_AFTER_A_PATH = "resume", "join", "replay", "eval"
+# Not argcomplete's: it would import the command too, and the scripts that users have sourced call `--line`.
 _SCRIPTS = {
     "bash": """\
 _diloco() {
@@ -41,15 +46,9 @@ _diloco() {
 compdef _diloco diloco""",
     "fish": "complete -c diloco -a '(diloco completion fish --line=(commandline -cp))'",
 }
-_TAKE_OVERRIDES = "train", "plan", "simulate", "doctor", "data"
-_TAKE_OVERRIDES_AFTER_A_PATH = "resume", "join", "replay", "eval"
 
 
-def run(arguments: list[str]) -> int:
-    parser = shared.parser("completion", _DESCRIPTION)
-    parser.add_argument("shell", choices=list(_SCRIPTS))
-    parser.add_argument("--line", help="print what could complete this command line; the scripts use it")
-    options = parser.parse_args(arguments)
+def run(options: Options) -> int:
     if options.line is None:
         print(_SCRIPTS[options.shell])
         return 0
@@ -65,7 +64,8 @@ def _candidates(before: list[str], word: str) -> Iterator[str]:
         case []:
             yield from COMMANDS
         case [command, *_] if command in COMMANDS and word.startswith("-"):
-            yield from _flags(command)
+            names = (name for each in load(command).ARGUMENTS for name in each.names)
+            yield from (name for name in ("--help", *names) if name.startswith("--"))
         case ["data"]:
             yield "prepare"
         case ["completion"]:
@@ -77,12 +77,6 @@ def _candidates(before: list[str], word: str) -> Iterator[str]:
         case [command, *rest] if command in _TAKE_OVERRIDES or (rest and command in _TAKE_OVERRIDES_AFTER_A_PATH):
             folders = (folder for flag, folder in itertools.pairwise(rest) if flag in ("-cd", "--config-dir"))
             yield from _overrides(word, next((Path(each).expanduser() for each in folders), None))
-
-
-def _flags(command: str) -> list[str]:
-    with contextlib.redirect_stdout(io.StringIO()) as shown, contextlib.suppress(SystemExit):
-        load(command).run(["--help"])
-    return re.findall(r"--[a-z][a-z-]*", shown.getvalue().partition("\noptions:")[2])
 
 
 def _overrides(word: str, config_dir: Path | None) -> Iterator[str]:

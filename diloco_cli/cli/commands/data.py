@@ -1,26 +1,27 @@
-"""`diloco data prepare`."""
+"""Tokenize a corpus once. If it is interrupted, the same command goes on from the last whole shard.
+
+examples:
+  diloco data prepare data=text data.paths='crawl/*.jsonl.zst' data.tokenizer=openai-community/gpt2
+  diloco data prepare data=text data.paths=corpus/ --out gs://bucket/tokens
+"""
 
 import shlex
 
-from diloco_cli.cli.arguments import composing
+from diloco_cli.cli.arguments import COMPOSING, Argument, Options
 from diloco_cli.cli.config.compose import compose_spec, quoted
 from diloco_cli.errors import InputError
 from diloco_cli.spec.data import Untokenized, weights_of
 
-_DESCRIPTION = """\
-Tokenize a corpus once. If it is interrupted, the same command goes on from the last whole shard.
+ARGUMENTS = (
+    Argument("action", metavar="prepare", help="the only action there is"),
+    *COMPOSING,
+    Argument("-o", "--out", metavar="DIR", help="a folder or URL; without it, under data.cache"),
+)
 
-examples:
-  diloco data prepare data=text data.paths='crawl/*.jsonl.zst' data.tokenizer=openai-community/gpt2
-  diloco data prepare data=text data.paths=corpus/ --out gs://bucket/tokens"""
 
-
-def run(arguments: list[str]) -> int:
-    parser = composing("data prepare", _DESCRIPTION)
-    parser.add_argument("-o", "--out", metavar="DIR", help="a folder or URL; without it, under data.cache")
-    if arguments[:1] not in (["prepare"], ["-h"], ["--help"]):
+def run(options: Options) -> int:
+    if options.action != "prepare":
         raise InputError("`diloco data` has one command: `diloco data prepare`.")
-    options = parser.parse_intermixed_args(arguments[arguments[0] == "prepare" :])
     spec = compose_spec(options.overrides, options.config_dir, options.config_name, needed=("data",))
 
     # Imported late, so that a bad config is refused without waiting for them.

@@ -1,4 +1,10 @@
-"""`diloco doctor`."""
+"""Measure this machine as a host of the run: its devices, its storage and its link to a syncer. The first figures
+become its baseline. Exits with 1 if anything is flagged.
+
+examples:
+  diloco doctor
+  diloco doctor +experiment=single_gpu --syncer hub.example.org:7447 --secrets secrets/
+"""
 
 import json
 from collections.abc import Iterator
@@ -7,7 +13,7 @@ from pathlib import Path
 import jax
 from rich.table import Table
 
-from diloco_cli.cli.arguments import add_json, composing
+from diloco_cli.cli.arguments import COMPOSING, JSON, Argument, Options, flag
 from diloco_cli.cli.config.compose import compose_spec
 from diloco_cli.errors import InputError
 from diloco_cli.plan.planner import Planner
@@ -21,24 +27,18 @@ from diloco_cli.wording import one_of
 from diloco_cli.worker import diagnostics
 from diloco_cli.worker.devices import set_up_jax
 
-_DESCRIPTION = """\
-Measure this machine as a host of the run: its devices, its storage and its link to a syncer. The first figures
-become its baseline. Exits with 1 if anything is flagged.
+ARGUMENTS = (
+    *COMPOSING,
+    Argument("--pool", help="which of the run's pools this machine is in; default: the first"),
+    flag("--quick", help="only each device's matrix products and memory"),
+    Argument("--syncer", metavar="HOST:PORT", help="also time the link to this syncer, which must be live"),
+    Argument("--secrets", metavar="DIR", type=Path, help="with the token and certificate.pem of its run"),
+    flag("--new-baseline", help="replace the baseline by these figures"),
+    JSON,
+)
 
-examples:
-  diloco doctor
-  diloco doctor +experiment=single_gpu --syncer hub.example.org:7447 --secrets secrets/"""
 
-
-def run(arguments: list[str]) -> int:
-    parser = composing("doctor", _DESCRIPTION)
-    parser.add_argument("--pool", help="which of the run's pools this machine is in; default: the first")
-    parser.add_argument("--quick", action="store_true", help="only each device's matrix products and memory")
-    parser.add_argument("--syncer", metavar="HOST:PORT", help="also time the link to this syncer, which must be live")
-    parser.add_argument("--secrets", metavar="DIR", type=Path, help="with the token and certificate.pem of its run")
-    parser.add_argument("--new-baseline", action="store_true", help="replace the baseline by these figures")
-    add_json(parser)
-    options = parser.parse_intermixed_args(arguments)
+def run(options: Options) -> int:
     spec = compose_spec(options.overrides, options.config_dir, options.config_name, needed=())
     if (pool := options.pool or next(iter(spec.pools))) not in spec.pools:
         raise InputError(f"--pool {pool} must be {one_of(spec.pools)}.")

@@ -1,28 +1,23 @@
-"""`diloco list`."""
+"""List the config groups, their options and the experiments. A star marks each group's default.
+
+examples:
+  diloco list
+  diloco list experiment --config-dir my_configs
+"""
 
 import shutil
 import textwrap
 
-from diloco_cli.cli import arguments as shared
+from diloco_cli.cli.arguments import CONFIG_DIR, Argument, Options
 from diloco_cli.cli.config.catalogue import ADDED_GROUPS, default_options, description, option_files, warn_of_unread
 from diloco_cli.errors import InputError
 from diloco_cli.wording import did_you_mean, one_of
 
-_DESCRIPTION = """\
-List the config groups, their options and the experiments. A star marks each group's default.
-
-examples:
-  diloco list
-  diloco list experiment --config-dir my_configs"""
+ARGUMENTS = Argument("group", nargs="?", metavar="GROUP", help="only this one"), CONFIG_DIR
 _NAME_COLUMNS = 24
 
 
-def run(arguments: list[str]) -> int:
-    parser = shared.parser("list", _DESCRIPTION)
-    parser.add_argument("group", nargs="?", metavar="GROUP", help="only this one")
-    shared.add_config_dir(parser)
-    options = parser.parse_args(arguments)
-
+def run(options: Options) -> int:
     warn_of_unread(options.config_dir)
     groups, defaults = option_files(options.config_dir), default_options()
     if (wanted := (options.group or "").lstrip("+")) and wanted not in groups:

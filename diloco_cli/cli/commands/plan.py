@@ -1,22 +1,18 @@
-"""`diloco plan`."""
-
-from diloco_cli.cli.arguments import add_json, add_multirun, composing
-from diloco_cli.cli.config.sweep_space import as_json, composed_points
-
-_DESCRIPTION = """\
-Estimate a run's size, memory, traffic and cost. Needs no accelerator and no data.
+"""Estimate a run's size, memory, traffic and cost. Needs no accelerator and no data.
 
 examples:
   diloco plan +experiment=gemma12b
   diloco plan +experiment=gemma12b compression=bf16 --json
-  diloco plan -m +experiment=gemma12b compression=int4,int8 method.period=24,48"""
+  diloco plan -m +experiment=gemma12b compression=int4,int8 method.period=24,48
+"""
+
+from diloco_cli.cli.arguments import COMPOSING, JSON, MULTIRUN, Options
+from diloco_cli.cli.config.sweep_space import as_json, composed_points
+
+ARGUMENTS = *COMPOSING, MULTIRUN, JSON
 
 
-def run(arguments: list[str]) -> int:
-    parser = composing("plan", _DESCRIPTION)
-    add_multirun(parser)
-    add_json(parser)
-    options = parser.parse_intermixed_args(arguments)
+def run(options: Options) -> int:
     points = composed_points(options)
 
     # Imported late, so that a bad config is refused without waiting for them.

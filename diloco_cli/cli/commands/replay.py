@@ -1,41 +1,34 @@
-"""`diloco replay`."""
-
-import functools
-import itertools
-
-from diloco_cli.cli.arguments import add_keep_tokens, amending
-from diloco_cli.cli.config import stored
-from diloco_cli.errors import InputError
-from diloco_cli.replay.run import replay
-from diloco_cli.spec.checks.changes import replay_problems, tape_problems
-from diloco_cli.store.directory import RunDirectory
-from diloco_cli.store.tape import read_tape
-from diloco_cli.worker.devices import set_up_jax
-
-_DESCRIPTION = """\
-Repeat a run from its tape, in one process, and check every round against it. Its summary.json goes to RUN/replay/,
+"""Repeat a run from its tape, in one process, and check every round against it. Its summary.json goes to RUN/replay/,
 or to run.dir. Exits with 1 at the first round whose checksum differs. A simulated tape has none, and also takes
 another model, data, seed, compression or outer optimizer.
 
 examples:
   diloco replay runs/mine
-  diloco replay runs/simulated method.merge=mean run.dir=runs/with-the-mean"""
+  diloco replay runs/simulated method.merge=mean run.dir=runs/with-the-mean
+"""
+
+import functools
+import itertools
+
+from diloco_cli.cli.arguments import AMENDING, KEEP_TOKENS, Options, flag
+from diloco_cli.cli.config import stored
+from diloco_cli.errors import refuse
+from diloco_cli.replay.run import replay
+from diloco_cli.spec.checks.changes import replay_problems, tape_problems
+from diloco_cli.spec.checks.methods import require_syncer
+from diloco_cli.store.directory import RunDirectory
+from diloco_cli.store.tape import read_tape
+from diloco_cli.worker.devices import set_up_jax
+
+ARGUMENTS = *AMENDING, KEEP_TOKENS, flag("--keep-going", help="play the whole tape, even if checksums differ")
 
 
-def run(arguments: list[str]) -> int:
-    parser = amending("replay", _DESCRIPTION)
-    add_keep_tokens(parser)
-    parser.add_argument("--keep-going", action="store_true", help="play the whole tape, even if checksums differ")
-    options = parser.parse_intermixed_args(arguments)
+def run(options: Options) -> int:
     recorded = (directory := RunDirectory(options.run)).read_spec()
-    if not recorded.method.has_syncer:
-        raise InputError("A run with method=data_parallel has no tape. Training it again repeats it bit for bit.")
+    require_syncer(recorded, "has no tape. Training it again repeats it bit for bit")
     tape = read_tape(directory)
-    if problems := list(tape_problems(tape.specs[-1], recorded)):
-        raise InputError(*problems)
-    _, _, spec = stored.amend(
-        options, functools.partial(replay_problems, is_simulated=tape.is_simulated), needed=("data",)
-    )
+    refuse(tape_problems(tape.specs[-1], recorded))
+    *_, spec = stored.amend(options, functools.partial(replay_problems, is_simulated=tape.is_simulated), ["data"])
 
     names = itertools.chain(["replay"], (f"replay-{number}" for number in itertools.count(2)))
     taken = directory.path.entries()

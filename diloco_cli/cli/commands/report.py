@@ -1,9 +1,15 @@
-"""`diloco report`."""
+"""Write one HTML file about a run, live or ended, or about several compared. It needs no network to open.
+
+examples:
+  diloco report runs/mine
+  diloco report runs/int4 runs/bf16 --out codecs.html
+  diloco report runs/grid        (every run of a sweep)
+"""
 
 import gc
 from pathlib import Path
 
-from diloco_cli.cli import arguments as shared
+from diloco_cli.cli.arguments import Argument, Options
 from diloco_cli.cli.config.compose import compose_spec
 from diloco_cli.errors import InputError
 from diloco_cli.launch.operations import status
@@ -14,21 +20,13 @@ from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.location import Disk, Location, absolute
 from diloco_cli.store.sweep import SweepDirectory
 
-_DESCRIPTION = """\
-Write one HTML file about a run, live or ended, or about several compared. It needs no network to open.
-
-examples:
-  diloco report runs/mine
-  diloco report runs/int4 runs/bf16 --out codecs.html
-  diloco report runs/grid        (every run of a sweep)"""
+ARGUMENTS = (
+    Argument("runs", nargs="+", metavar="RUN", help="the directory of a run, or of a sweep"),
+    Argument("-o", "--out", metavar="FILE", help="default: report.html in the first directory"),
+)
 
 
-def run(arguments: list[str]) -> int:
-    parser = shared.parser("report", _DESCRIPTION)
-    parser.add_argument("runs", nargs="+", metavar="RUN", help="the directory of a run, or of a sweep")
-    parser.add_argument("-o", "--out", metavar="FILE", help="default: report.html in the first directory")
-    options = parser.parse_intermixed_args(arguments)
-
+def run(options: Options) -> int:
     directories = {absolute(str(each.path)): each for name in options.runs for each in _runs_in(Location.of(name))}
     gc.disable()  # events make no cycles, and looking through millions of them takes seconds
     histories = list(map(History, directories.values()))

@@ -1,23 +1,19 @@
-"""`diloco simulate`."""
-
-from diloco_cli.cli.arguments import add_json, add_multirun, composing
-from diloco_cli.cli.config.sweep_space import as_json, composed_points
-from diloco_cli.errors import InputError
-
-_DESCRIPTION = """\
-Simulate a run's fleet in virtual time, beside elastic and plain data-parallel training on the same chips.
+"""Simulate a run's fleet in virtual time, beside elastic and plain data-parallel training on the same chips.
 
 examples:
   diloco simulate +experiment=gemma12b simulate.preempt_hours=6
   diloco simulate -m +experiment=paper_goodput simulate.islands=1,4,16
-  diloco simulate simulate.chips=1200000 simulate.step_seconds=1 simulate.restart_seconds=20 simulate.tape=true"""
+  diloco simulate simulate.chips=1200000 simulate.step_seconds=1 simulate.restart_seconds=20 simulate.tape=true
+"""
+
+from diloco_cli.cli.arguments import COMPOSING, JSON, MULTIRUN, Options
+from diloco_cli.cli.config.sweep_space import as_json, composed_points
+from diloco_cli.errors import InputError
+
+ARGUMENTS = *COMPOSING, MULTIRUN, JSON
 
 
-def run(arguments: list[str]) -> int:
-    parser = composing("simulate", _DESCRIPTION)
-    add_multirun(parser)
-    add_json(parser)
-    options = parser.parse_intermixed_args(arguments)
+def run(options: Options) -> int:
     points = composed_points(options)
     if len(points) > 1 and any(spec.simulate.tape and spec.run.dir for _, spec in points):
         raise InputError("The tapes of a sweep cannot share one run.dir. Leave it unset.")

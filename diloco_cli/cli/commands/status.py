@@ -1,4 +1,9 @@
-"""`diloco status`."""
+"""Show where a run stands, with the scheduler's reason for whatever is not running. Changes nothing.
+
+examples:
+  diloco status runs/mine
+  diloco status --follow gs://bucket/runs/mine
+"""
 
 import json
 import sys
@@ -6,7 +11,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from diloco_cli.cli import arguments as shared
+from diloco_cli.cli.arguments import JSON, RUN, Options, flag
 from diloco_cli.errors import DilocoError
 from diloco_cli.launch.operations import JobStatuses, job_statuses, status
 from diloco_cli.report.display import Display, plain_console, render
@@ -16,23 +21,13 @@ from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.events import EventReader
 from diloco_cli.store.progress import Progress
 
-_DESCRIPTION = """\
-Show where a run stands, with the scheduler's reason for whatever is not running. Changes nothing.
-
-examples:
-  diloco status runs/mine
-  diloco status --follow gs://bucket/runs/mine"""
+ARGUMENTS = RUN, JSON, flag("-f", "--follow", help="until the run ends; with --json, a line each time")
 _SCHEDULER_SECONDS = 10
 _HINTS = {"interrupted": "`diloco resume` continues it", "prepared": "nothing has started it yet"}
 Report = dict[str, Any]
 
 
-def run(arguments: list[str]) -> int:
-    shared.add_run(parser := shared.parser("status", _DESCRIPTION))
-    shared.add_json(parser)
-    parser.add_argument("-f", "--follow", action="store_true", help="until the run ends; with --json, a line each time")
-    options = parser.parse_args(arguments)
-
+def run(options: Options) -> int:
     directory = RunDirectory(options.run)
     spec = directory.read_spec()
     if options.follow and not options.json:
@@ -94,7 +89,7 @@ def _headline(spec: RunSpec, report: Report) -> str:
     syncer, detail = report["syncer"], report["reason"] or _HINTS.get(report["state"])
     if report["state"] == "running":
         detail = f"syncer {syncer['pid']}, epoch {syncer['epoch']}" if syncer["pid"] else "waiting for a syncer"
-        detail = detail if spec.method.has_syncer else f"method={spec.method.name}"
+        detail = detail if spec.method.has_syncer else spec.method_label
     return f"{spec.run.name}: {report['state']} ({detail})"
 
 

@@ -1,26 +1,5 @@
-"""`diloco train`."""
+"""Train a model on several islands.
 
-import argparse
-import functools
-import os
-import shlex
-import sys
-
-import hydra
-from hydra.types import RunMode
-
-from diloco_cli.cli.arguments import CONFIG_NAME, add_multirun, composing
-from diloco_cli.cli.config import site
-from diloco_cli.cli.config.catalogue import CONFIG_MODULE, group_options
-from diloco_cli.cli.config.compose import compose_spec, is_of_hydra, using_hydra
-from diloco_cli.cli.config.multirun import multirun
-from diloco_cli.cli.config.sweep_space import Space
-from diloco_cli.errors import InputError, Problems
-from diloco_cli.launch.operations import obstacles, start
-from diloco_cli.spec.platforms import Local, Scheduled
-from diloco_cli.spec.run import RunSpec
-
-_EXAMPLES = """\
 examples:
   diloco train
   diloco train method=streaming compression=int8 topology.count=2
@@ -31,46 +10,55 @@ examples:
   diloco train +experiment=gemma12b +rehearse=cpu
   diloco train -m optimizer.lr=2e-3,8e-3 topology.count=2,4 hydra.sweep.dir=runs/grid
   diloco train --cfg job          (print every key and its value)
-
-groups (`diloco list` says what each option is):
 """
 
+import functools
+import os
+import shlex
+import sys
 
-def run(arguments: list[str]) -> int:
-    parser = composing("train", "Train a model on several islands.", add_help=False)
-    parser.add_argument("-h", "--help", action="store_true", help="show this help")
-    add_multirun(parser)
-    parser.add_argument(
-        "-j", "--jobs", type=int, default=1, metavar="N", help="points of a sweep at a time; default: 1"
-    )
-    parser.add_argument("-c", "--cfg", choices=["job", "hydra", "all"], help="print the config and exit")
-    options, other_flags = parser.parse_known_intermixed_args(arguments)
+import hydra
+
+from diloco_cli.cli.arguments import COMPOSING, CONFIG_NAME, MULTIRUN, Argument, Options, flag
+from diloco_cli.cli.config import site
+from diloco_cli.cli.config.catalogue import CONFIG_MODULE, group_options
+from diloco_cli.cli.config.compose import compose_spec, using_hydra
+from diloco_cli.cli.config.multirun import multirun
+from diloco_cli.cli.config.sweep_space import declares_a_sweep
+from diloco_cli.errors import InputError, Problems, refuse
+from diloco_cli.launch.operations import obstacles, start
+from diloco_cli.spec.platforms import Local, Scheduled
+from diloco_cli.spec.run import RunSpec
+
+ARGUMENTS = (
+    *COMPOSING,
+    flag("-h", "--help", help="show this help"),
+    MULTIRUN,
+    Argument("-j", "--jobs", type=int, default=1, metavar="N", help="points of a sweep at a time; default: 1"),
+    Argument("-c", "--cfg", choices=["job", "hydra", "all"], help="print the config and exit"),
+)
+TAKES_ANY_FLAG = True  # Hydra's
+
+
+def run(options: Options) -> int:
     if options.help:
-        groups = group_options(options.config_dir).items()
-        parser.epilog = _EXAMPLES + "\n".join(f"  {group:13}{', '.join(names)}" for group, names in groups)
-        parser.print_help()
+        print(options.parser.format_help(), "groups (`diloco list` says what each option is):", sep="\n")
+        print(
+            "\n".join(f"  {group:13}{', '.join(names)}" for group, names in group_options(options.config_dir).items())
+        )
         return 0
-    if options.cfg or other_flags:
-        return _through_hydra(arguments)
+    if options.cfg or options.other_flags:
+        return _through_hydra(options.arguments)
     if options.jobs < 1:
         raise InputError(f"--jobs {options.jobs} must be 1 or more.")
-    if options.multirun or _declares_a_sweep(options):
+    if options.multirun or declares_a_sweep(options):
         return multirun(options)
     if options.jobs > 1:
         raise InputError("--jobs has an effect only on a sweep. Add -m.")
-    return start(_launchable(options, arguments))
+    return start(_launchable(options))
 
 
-def _declares_a_sweep(options: argparse.Namespace) -> bool:
-    """With `hydra.mode`, which no packaged file sets."""
-    may_set_it = options.config_dir or any(map(is_of_hydra, options.overrides))
-    try:
-        return bool(may_set_it) and Space(options).config.hydra.mode == RunMode.MULTIRUN
-    except InputError:
-        return False  # composing it for a single run says why, along with any other problem
-
-
-def _launchable(options: argparse.Namespace, arguments: list[str]) -> RunSpec:
+def _launchable(options: Options) -> RunSpec:
     """Of a run that is sound but cannot start here, says what can be done with it instead."""
     compose = functools.partial(compose_spec, options.overrides, options.config_dir, options.config_name)
     problems = Problems()
@@ -83,7 +71,7 @@ def _launchable(options: argparse.Namespace, arguments: list[str]) -> RunSpec:
             raise InputError(*problems) from None
     if (in_the_way := obstacles(spec)) or (problems and not isinstance(spec.platform, Local)):
         is_scheduled = isinstance(spec.platform, Scheduled)
-        command = shlex.join(["diloco", "train", *arguments])
+        command = shlex.join(["diloco", "train", *options.arguments])
         problems += [
             *in_the_way,
             *([f"A site config in {site.path()} can hold these settings."] if problems and is_scheduled else []),
@@ -91,8 +79,7 @@ def _launchable(options: argparse.Namespace, arguments: list[str]) -> RunSpec:
             f"  {command} dry_run=true",
             f"  {command} +rehearse=cpu",
         ]
-    if problems:
-        raise InputError(*problems)
+    refuse(problems)
     return spec
 
 
@@ -100,11 +87,11 @@ def _through_hydra(arguments: list[str]) -> int:
     """Hydra's informational flags go through its own entry point, which reads `sys.argv`."""
 
     @hydra.main(f"pkg://{CONFIG_MODULE}", CONFIG_NAME, version_base="1.3")
-    def refuse(_: object) -> None:
+    def fail(_: object) -> None:
         raise InputError("Of Hydra's flags, only --cfg, --info, --package and --resolve apply. See `diloco train -h`.")
 
     sys.argv = ["diloco train", *arguments]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # raise errors, where Hydra would print them and exit with 1
     with using_hydra():
-        refuse()
+        fail()
     return 0

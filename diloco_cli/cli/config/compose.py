@@ -20,7 +20,7 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from diloco_cli.cli.arguments import CONFIG_NAME
 from diloco_cli.cli.config import hydra_internals, site
 from diloco_cli.cli.config.catalogue import ADDED_GROUPS, CONFIG_MODULE, group_options, warn_of_unread
-from diloco_cli.errors import InputError, Problems, collecting
+from diloco_cli.errors import InputError, Problems, collecting, refuse
 from diloco_cli.launch.rehearsal import rehearse
 from diloco_cli.spec.checks.unused_keys import unused_keys
 from diloco_cli.spec.run import RunSpec
@@ -111,8 +111,7 @@ def _compose(overrides: list[str], config_dir: Path | None, config_name: str) ->
 
 def _load(overrides: list[str], config_dir: Path | None, config_name: str) -> DictConfig:
     config = hydra.compose(config_name, [*overrides, *_search_path(config_dir)], return_hydra_config=True)
-    if unused := list(unused_settings(config)):
-        raise InputError(*unused)
+    refuse(unused_settings(config))
     return config
 
 
@@ -146,8 +145,7 @@ def _to_spec(config: DictConfig, needed: Collection[str], overrides: Sequence[st
         # A key whose interpolation failed has been reported, and now also lacks a value.
         failed = tuple(f"{problem.split()[0]} has no value" for problem in problems)
         problems += (problem for problem in error.problems if not problem.startswith(failed))
-    if problems:
-        raise InputError(*problems)
+    refuse(problems)
     return small
 
 

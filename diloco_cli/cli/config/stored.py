@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Collection, Iterable
 
 from diloco_cli.cli.config.compose import amend_config, unused_overrides
-from diloco_cli.errors import InputError
+from diloco_cli.errors import refuse
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.validation import TO_LAUNCH, validate
 from diloco_cli.store.directory import RunDirectory
@@ -27,6 +27,5 @@ def amend(
     amend_config(config, options.overrides, options.config_dir)
     spec = validate(config, flagged_count(os.environ.get("XLA_FLAGS", "")) or devices, needed)
     spec = spec.with_devices_settled()
-    if problems := [*forbidden(before, spec), *unused_overrides([spec], options.overrides)]:
-        raise InputError(*problems)
+    refuse([*forbidden(before, spec), *unused_overrides([spec], options.overrides)])
     return directory, before, spec

@@ -9,8 +9,10 @@ import msgspec
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.global_hydra import GlobalHydra
+from hydra.types import RunMode
 from omegaconf import DictConfig
 
+from diloco_cli.cli.arguments import Options
 from diloco_cli.cli.config.compose import (
     compose_spec,
     compose_with_hydra,
@@ -110,3 +112,12 @@ def as_json(results: Sequence[tuple[list[str], msgspec.Struct]], is_sweep: bool)
 
 def _as_typed(value: object, spelling: str) -> str:
     return value if isinstance(value, str) else {"True": "true", "False": "false"}.get(spelling, spelling)
+
+
+def declares_a_sweep(options: Options) -> bool:
+    """With `hydra.mode`, which no packaged file sets."""
+    may_set_it = options.config_dir or any(map(is_of_hydra, options.overrides))
+    try:
+        return bool(may_set_it) and Space(options).config.hydra.mode == RunMode.MULTIRUN
+    except InputError:
+        return False  # composing it for a single run says why, along with any other problem

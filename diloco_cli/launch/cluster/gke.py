@@ -5,13 +5,14 @@ import os
 import shutil
 import time
 from collections.abc import Iterator, Sequence
+from typing import cast
 
 import yaml
 
 from diloco_cli.errors import DilocoError
 from diloco_cli.launch.cluster import jobsets
 from diloco_cli.launch.cluster.jobsets import ROLE_LABEL, RUN_LABEL, Object
-from diloco_cli.launch.cluster.scheduler import JobStatus, Role, call, stem
+from diloco_cli.launch.cluster.scheduler import JobStatus, Role, Scheduler, call, stem
 from diloco_cli.report.tracking import api_key
 from diloco_cli.spec.data import TokenData
 from diloco_cli.spec.platforms import UNSET, Cluster, Gke
@@ -24,13 +25,13 @@ _JOBSETS = "jobsets.jobset.x-k8s.io"
 _BALANCER_SECONDS = 600
 
 
-class GkeScheduler:
-    def __init__(self, spec: RunSpec, platform: Gke) -> None:
-        self._spec, self._platform, self._stem = spec, platform, stem(spec)
-        regions = [pool.region for pool in spec.pools.values()] + [spec.syncer_region] * spec.method.has_syncer
+class GkeScheduler(Scheduler):
+    def __init__(self, spec: RunSpec) -> None:
+        self._spec, self._platform, self._stem = spec, cast(Gke, spec.platform), stem(spec)
+        regions = [pool.region for pool in spec.pools.values()] + [spec.syncer_region for _ in spec.syncers]
         self._by_region = {region: self._cluster_in(region) for region in regions}
         self._clusters = list({_place(each): each for each in self._by_region.values()}.values())
-        self._syncer_ip = platform.syncer_ip
+        self._syncer_ip = self._platform.syncer_ip
 
     def problems(self) -> list[str]:
         problems = [*self._setting_problems(), *self._storage_problems()]
@@ -95,7 +96,7 @@ class GkeScheduler:
         return self._cluster_in(self._spec.syncer_region)
 
     def _is_afar(self, role: Role) -> bool:
-        return self._spec.method.has_syncer and self._differs_from_home(role.region)
+        return role.dials_syncer and self._differs_from_home(role.region)
 
     def _differs_from_home(self, region: str | None) -> bool:
         """Until the clusters are named, each region is taken to have one of its own."""

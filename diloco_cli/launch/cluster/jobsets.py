@@ -7,10 +7,9 @@ from typing import Any
 from diloco_cli.launch.cluster.scheduler import PREEMPTION_EXIT_CODES, Role, stem
 from diloco_cli.spec.platforms import Cluster, Gke
 from diloco_cli.spec.run import RunSpec
-from diloco_cli.spec.topology import Shape
+from diloco_cli.spec.topology import SYNCER, Shape
 from diloco_cli.transport import security
 from diloco_cli.worker import watchdog
-from diloco_cli.worker.processes import SYNCER
 
 Object = dict[str, Any]
 RUN_LABEL, ROLE_LABEL = "app.kubernetes.io/instance", "app.kubernetes.io/component"
@@ -108,7 +107,7 @@ def _pod(role: Role, cluster: Cluster, platform: Gke, syncer_host: str) -> Objec
         pod["volumes"] = [{"name": "shared", "persistentVolumeClaim": {"claimName": platform.volume_claim}}]
         container["volumeMounts"] = [{"name": "shared", "mountPath": platform.volume_path}]
     if role.island:
-        dial = [f"--syncer={syncer_host}:{role.spec.network.port}"] if role.spec.method.has_syncer else []
+        dial = [f"--syncer={syncer_host}:{role.spec.network.port}"] if role.dials_syncer else []
         container["args"] = ["--slice=$(DILOCO_SLICE)", "--host=$(DILOCO_HOST)", *dial]
         container["resources"] = _island_resources(role.island.shape)
         pod |= _island_placement(role.island.shape, cluster, platform)
@@ -155,7 +154,7 @@ def _environment(role: Role) -> list[Object]:
     """Only the process that needs a secret gets it."""
     needed = [security.TOKEN_VARIABLE]
     needed += [security.AUTHORITY_VARIABLE] if role.island else [security.CERTIFICATE_VARIABLE, security.KEY_VARIABLE]
-    optional = ["HF_TOKEN", *([] if role.island and role.spec.method.has_syncer else ["WANDB_API_KEY"])]
+    optional = ["HF_TOKEN", *([] if role.dials_syncer else ["WANDB_API_KEY"])]
     variables: list[Object] = [{"name": name, "value": _literal(value)} for name, value in role.environment.items()]
     for name in needed + optional:
         source = {"name": stem(role.spec), "key": name} | _present(optional=name in optional)

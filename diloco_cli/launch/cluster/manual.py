@@ -1,40 +1,28 @@
 """`platform=manual`: the user is the scheduler."""
 
 import shlex
-import socket
 from collections.abc import Sequence
 
-from diloco_cli.launch.cluster.scheduler import JobStatus, Role
-from diloco_cli.spec.run import RunSpec
+from diloco_cli.launch.cluster.scheduler import Role, Scheduler
 from diloco_cli.store.directory import RunDirectory
+from diloco_cli.transport.security import advertised_host
 
 
-class ManualScheduler:
-    def __init__(self, spec: RunSpec) -> None:
-        self._spec = spec
-
-    def problems(self) -> list[str]:
-        return []
-
+class ManualScheduler(Scheduler):
     def manifests(self, roles: Sequence[Role]) -> dict[str, str]:
         return {f"{role.name}.txt": "\n".join(_commands(role)) + "\n" for role in roles}
 
     def submit(self, roles: Sequence[Role]) -> None:
         print("Start each of these on its machine, and again whenever it exits with another code than 0:")
         print("\n".join(f"  {command}" for role in roles for command in _commands(role)))
-        alone = [role.name for role in roles if role.island and role.island.shape.hosts == 1]
-        if alone and self._spec.method.has_syncer:
+        alone = [role.name for role in roles if role.dials_syncer and len(_commands(role)) == 1]
+        if alone:
             network, secrets = self._spec.network, RunDirectory(str(self._spec.run.dir)).secrets
-            host = network.advertise or (socket.gethostname() if network.listens_everywhere else network.host)
             files = "token and certificate.pem" if network.uses_tls else "token"
             print(f"A machine that cannot reach the run's directory needs a folder with the {files} from {secrets}:")
-            print(f"  diloco island --name={alone[0]} --syncer={host}:{network.port} --secrets=FOLDER")
-
-    def report(self) -> dict[str, JobStatus]:
-        return {}
-
-    def withdraw(self) -> None:
-        pass
+            print(
+                f"  diloco island --name={alone[0]} --syncer={advertised_host(network)}:{network.port} --secrets=FOLDER"
+            )
 
 
 def _commands(role: Role) -> list[str]:

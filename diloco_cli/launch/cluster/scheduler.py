@@ -4,15 +4,15 @@ import hashlib
 import re
 import signal
 import subprocess
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from diloco_cli.errors import REGROUP_EXIT_CODE, REPLACE_EXIT_CODE, DilocoError
 from diloco_cli.spec.platforms import UNSET, Scheduled
 from diloco_cli.spec.run import RunSpec
-from diloco_cli.spec.topology import Fleet, IslandSpec
-from diloco_cli.worker.processes import SYNCER
+from diloco_cli.spec.topology import SYNCER, Fleet, IslandSpec
 
 PREEMPTION_EXIT_CODES = (REGROUP_EXIT_CODE, REPLACE_EXIT_CODE, 128 + signal.SIGTERM)
 _NAME_CHARACTERS = 24  # with a digest, a role and two indices, a pod's name then stays within 63
@@ -31,6 +31,11 @@ class Role:
     @property
     def name(self) -> str:
         return self.island.name if self.island else SYNCER
+
+    @property
+    def dials_syncer(self) -> bool:
+        """The one role that does not is the one that leads the run."""
+        return bool(self.island and self.spec.method.has_syncer)
 
     @property
     def region(self) -> str | None:
@@ -69,20 +74,27 @@ class JobStatus(NamedTuple):
     reason: str | None  # the scheduler's words for why it does not run now
 
 
-class Scheduler(Protocol):
+class Scheduler(ABC):
+    def __init__(self, spec: RunSpec) -> None:
+        self._spec = spec
+
     def problems(self) -> list[str]:
         """What stands in the way of submitting. Changes nothing."""
+        return []
 
+    @abstractmethod
     def manifests(self, roles: Sequence[Role]) -> dict[str, str]:
         """By file name, with no secret in them. Needs no tool."""
 
+    @abstractmethod
     def submit(self, roles: Sequence[Role]) -> None:
         """All of them, or none."""
 
     def report(self) -> dict[str, JobStatus]:
         """By role, of those that the scheduler knows."""
+        return {}
 
-    def withdraw(self) -> None:
+    def withdraw(self) -> None:  # noqa: B027
         """Ends and removes whatever the run has there."""
 
 

@@ -7,9 +7,10 @@ import shutil
 import sys
 import time
 from collections.abc import Sequence
+from typing import cast
 
 from diloco_cli.errors import REPLACE_EXIT_CODE, DilocoError, InputError
-from diloco_cli.launch.cluster.scheduler import PREEMPTION_EXIT_CODES, JobStatus, Role, call, stem
+from diloco_cli.launch.cluster.scheduler import PREEMPTION_EXIT_CODES, JobStatus, Role, Scheduler, call, stem
 from diloco_cli.launch.local.restart_policy import MAX_BACKOFF_SECONDS
 from diloco_cli.spec.platforms import Slurm
 from diloco_cli.spec.run import RunSpec
@@ -46,9 +47,9 @@ done
 """
 
 
-class SlurmScheduler:
-    def __init__(self, spec: RunSpec, platform: Slurm) -> None:
-        self._spec, self._platform, self._prefix = spec, platform, f"{stem(spec)}-"
+class SlurmScheduler(Scheduler):
+    def __init__(self, spec: RunSpec) -> None:
+        self._spec, self._platform, self._prefix = spec, cast(Slurm, spec.platform), f"{stem(spec)}-"
 
     def problems(self) -> list[str]:
         tpus = [pool.accelerator for pool in self._spec.pools.values() if pool.slice.chip.platform == "tpu"]

@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Sequence
 
 from diloco_cli.errors import DilocoError, InputError, StorageError, collecting
-from diloco_cli.launch.cluster.choice import scheduler_of
+from diloco_cli.launch.cluster import scheduler_of
 from diloco_cli.launch.cluster.scheduler import Role
 from diloco_cli.launch.local.supervisor import record_launch
 from diloco_cli.launch.prepare import placed, prepare, reopen, unused_path
@@ -111,8 +111,8 @@ def _with_tracking_settled(spec: RunSpec) -> RunSpec:
 
 
 def _roles(spec: RunSpec, plan: Plan) -> list[Role]:
-    syncer = [Role(spec, planned_bytes=plan.syncer_bytes)] if spec.method.has_syncer else []
-    return [*syncer, *(Role(spec, island) for island in spec.islands)]
+    syncers = (Role(spec, planned_bytes=plan.syncer_bytes) for _ in spec.syncers)
+    return [*syncers, *(Role(spec, island) for island in spec.islands)]
 
 
 def _hand_over(run: RunDirectory, spec: RunSpec, plan: Plan, introduction: list[str]) -> None:

@@ -15,11 +15,12 @@ from diloco_cli.report.display import Display
 from diloco_cli.report.sentences import conclusion
 from diloco_cli.report.tracking import track_end
 from diloco_cli.spec.run import RunSpec
+from diloco_cli.spec.topology import SYNCER
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.events import EventWriter
 from diloco_cli.store.leader_lease import LeaderLeases
 from diloco_cli.store.summary import write_summary
-from diloco_cli.worker.processes import SYNCER, Child
+from diloco_cli.worker.processes import Child
 from diloco_cli.worker.signals import catching_stops
 
 

@@ -1,15 +1,12 @@
-"""Rules that span several keys. Each yields a message for every problem that it finds."""
+"""Rules that hold for every run."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
-from diloco_cli.spec.checks import pools
 from diloco_cli.spec.data import BYTE_VOCABULARY, BYTES, HubData, TextData, TokenData
 from diloco_cli.spec.faults import FROM_WITHIN, OF_LINKS
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.sections import Fault
 from diloco_cli.wording import one_of
-
-_MAX_LEASED_BLOCKS = 2**16
 
 
 def _has_budget(spec: RunSpec) -> Iterator[str]:
@@ -32,51 +29,6 @@ def _weights_match_paths(spec: RunSpec) -> Iterator[str]:
         and len(data.weights) != len(data.paths)
     ):
         yield f"data.weights has {len(data.weights)} entries, and data.paths {len(data.paths)}. Give one for each."
-
-
-def _overlap_ends_in_time(spec: RunSpec) -> Iterator[str]:
-    overlap, period = spec.method.overlap, spec.method.period
-    if overlap >= period:
-        yield (
-            f"method.overlap={overlap} must be less than method.period={period}: "
-            "a fragment's update has to arrive before its next round."
-        )
-
-
-def _grace_suits_method(spec: RunSpec) -> Iterator[str]:
-    method = spec.method
-    if method.is_synchronous and method.grace is not None:
-        yield (
-            f"method.grace={method.grace} has no effect under method={method.name}, whose rounds wait for "
-            "every island. Remove it, or use method=decoupled."
-        )
-    if not method.is_synchronous and method.grace is None:
-        yield "method.grace is null, but method=decoupled needs a share from 0 (no grace window) up to 1."
-
-
-def _diloco_is_whole(spec: RunSpec) -> Iterator[str]:
-    if spec.method.name != "diloco":
-        return
-    for key, fixed in (("fragments", 1), ("overlap", 0)):
-        if (value := getattr(spec.method, key)) != fixed:
-            yield f"method.{key}={value} must be {fixed} under method=diloco. Use method=streaming to change it."
-
-
-def _quorum_is_reachable(spec: RunSpec) -> Iterator[str]:
-    quorum, count = spec.failure.quorum, spec.active_slots
-    if spec.method.has_syncer and quorum > count:
-        yield f"failure.quorum={quorum} can never be met by {count} islands. Use at most {count}."
-
-
-def _leases_fit_a_message(spec: RunSpec) -> Iterator[str]:
-    periods, period, size = spec.failure.max_unsynced_periods, spec.method.period, spec.data.block_size
-    sequences = (periods + 1) * period * max(pool.batch_size or spec.train.batch_size for pool in spec.pools.values())
-    if spec.method.has_syncer and sequences > size * _MAX_LEASED_BLOCKS:
-        yield (
-            f"data.block_size={size} is too small: with method.period={period} and failure.max_unsynced_periods="
-            f"{periods}, an island would hold over {_MAX_LEASED_BLOCKS:,} blocks. "
-            f"Use {-(-sequences // _MAX_LEASED_BLOCKS)} or more."
-        )
 
 
 def _deadlines_agree(spec: RunSpec) -> Iterator[str]:
@@ -115,7 +67,7 @@ def _faults_can_happen(spec: RunSpec) -> Iterator[str]:
 
 def _fault_problems(spec: RunSpec, fault: Fault) -> Iterator[str]:
     hosts = {island.name: island.shape.hosts for island in spec.islands}
-    targets = ["island", *(["syncer"] if spec.method.has_syncer else []), *hosts]
+    targets = ["island", *spec.syncers, *hosts]
     if fault.target not in targets:
         yield f".target={fault.target} must be {one_of(targets)}."
     if [fault.at_seconds, fault.at_step, fault.at_share].count(None) != 2:
@@ -126,9 +78,7 @@ def _fault_problems(spec: RunSpec, fault: Fault) -> Iterator[str]:
         yield f".slowdown has no effect on a fault of the kind {fault.kind}."
     if fault.kind in FROM_WITHIN and fault.target == "syncer":
         yield f".kind={fault.kind} needs an island for its target."
-    if fault.kind in OF_LINKS and not spec.method.has_syncer:
-        yield f".kind={fault.kind} breaks links to the syncer, and method={spec.method.name} has none."
-    elif fault.host is not None and fault.kind in OF_LINKS:
+    if fault.host is not None and fault.kind in OF_LINKS:
         yield f".host has no effect on a fault of the kind {fault.kind}."
     count = 1 if fault.target == "syncer" else hosts.get(fault.target, min(hosts.values()))
     if fault.kind == "lose_host" and count == 1:
@@ -149,15 +99,11 @@ def _simulation_is_coherent(spec: RunSpec) -> Iterator[str]:
     settings = spec.simulate
     if settings.chips and settings.chips < (islands := settings.islands or spec.active_slots):
         yield f"simulate.chips={settings.chips} is fewer than one for each of {islands} islands."
-    if settings.islands and spec.method.has_syncer and spec.failure.quorum > settings.islands:
-        yield f"failure.quorum={spec.failure.quorum} can never be met by simulate.islands={settings.islands}."
     if settings.tape and settings.hours:
         yield "simulate.tape=true needs simulate.hours=null: a tape runs to the end of the budget."
     needs_protocol = {"simulate.tape=true": settings.tape, "chaos": spec.chaos.faults or spec.chaos.every_seconds}
     for what in (what for what, is_set in needs_protocol.items() if is_set and settings.detail == "membership"):
         yield f"{what} has no effect with simulate.detail=membership. Use protocol."
-    if not spec.method.has_syncer and (settings.tape or settings.detail == "protocol"):
-        yield "method=data_parallel has no protocol and no tape. Use simulate.detail=membership."
 
 
 def _dry_run_has_a_target(spec: RunSpec) -> Iterator[str]:
@@ -165,20 +111,14 @@ def _dry_run_has_a_target(spec: RunSpec) -> Iterator[str]:
         yield "dry_run=tpu needs a topology with TPUs. Use dry_run=true to compile on this CPU."
 
 
-RULES: tuple[Callable[[RunSpec], Iterator[str]], ...] = (
-    _has_budget,
-    *pools.RULES,
+RULES = (
     _model_knows_every_token,
     _weights_match_paths,
-    _overlap_ends_in_time,
-    _grace_suits_method,
-    _diloco_is_whole,
-    _quorum_is_reachable,
-    _leases_fit_a_message,
     _deadlines_agree,
     _policy_is_coherent,
     _faults_can_happen,
     _certificate_is_whole,
     _simulation_is_coherent,
     _dry_run_has_a_target,
+    _has_budget,
 )

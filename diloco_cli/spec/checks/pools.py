@@ -88,19 +88,9 @@ def _regions_have_one_link(spec: RunSpec) -> Iterator[str]:
             )
 
 
-def _one_runtime_is_even(spec: RunSpec) -> Iterator[str]:
-    (first, pool), *others = spec.pools.items()
-    if not spec.method.has_syncer:
-        for name in (name for name, other in others if spec.shape_of(other) != spec.shape_of(pool)):
-            yield (
-                f"method=data_parallel makes one runtime of all islands, but pools {first} and {name} differ in "
-                "accelerator, mesh or batch size. Make them alike, or use method=decoupled."
-            )
-
-
 def _for_each_pool(rule: Callable[[RunSpec, str], Iterator[str]]) -> Callable[[RunSpec], Iterator[str]]:
     return lambda spec: (problem for name in spec.pools for problem in rule(spec, name))
 
 
 _OF_ONE_POOL = _mesh_covers_devices, _mesh_divides_model, _mesh_divides_batch, _hosts_share_devices, _kernel_suits_pool
-RULES = (*map(_for_each_pool, _OF_ONE_POOL), _regions_have_one_link, _one_runtime_is_even)
+RULES = (*map(_for_each_pool, _OF_ONE_POOL), _regions_have_one_link)

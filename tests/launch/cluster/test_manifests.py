@@ -8,7 +8,7 @@ import yaml
 
 from diloco_cli.cli.config.compose import compose_spec
 from diloco_cli.errors import InputError
-from diloco_cli.launch.cluster.choice import scheduler_of
+from diloco_cli.launch.cluster import scheduler_of
 from diloco_cli.launch.cluster.scheduler import Role, stem
 from support.command import diloco
 from support.specs import make_spec

@@ -1,44 +1,30 @@
-"""`diloco eval`."""
-
-from __future__ import annotations
-
-import argparse
-import json
-from typing import TYPE_CHECKING
-
-from diloco_cli.cli.arguments import add_overrides
-from diloco_cli.cli.commands import model
-from diloco_cli.errors import InputError
-
-if TYPE_CHECKING:
-    from diloco_cli.data.corpus import Tokens
-    from diloco_cli.data.tokenizer import Tokenizer
-    from diloco_cli.weights.source import ModelSource
-
-_DESCRIPTION = """\
-Measure a model's loss, perplexity and bits per byte. A run is measured on its own held-out sample, and any other
-model on that of data=stdlib, unless you name a text.
+"""Measure a model's loss, perplexity and bits per byte. A run is measured on its own held-out sample, and any other
+model on that of data=stdlib, unless you name a text. It takes overrides of data, train.seq_len and eval.tokens.
 
 examples:
   diloco eval runs/mine
-  diloco eval exported/ data=text data.paths=test.jsonl train.seq_len=512 eval.tokens=1e6"""
+  diloco eval exported/ data=text data.paths=test.jsonl train.seq_len=512 eval.tokens=1e6
+"""
+
+import json
+
+from diloco_cli.cli.arguments import CONFIG_DIR, DTYPE, JSON, OVERRIDES, SOURCE, TOKENIZER, Options, flag
+from diloco_cli.cli.config.compose import amend_config, compose_spec
+from diloco_cli.data import cache, files
+from diloco_cli.data.corpus import Corpus, Tokens
+from diloco_cli.data.tokenizer import Tokenizer
+from diloco_cli.errors import InputError
+from diloco_cli.inference.loaded import load_model, tokenizer_for
+from diloco_cli.inference.scoring import score
+from diloco_cli.spec.validation import validate
+from diloco_cli.weights.source import ModelSource, RunModel, open_source
+
+_HELD_OUT = flag("--held-out", help="of the text that you name, take the held-out part only")
+ARGUMENTS = SOURCE, OVERRIDES, CONFIG_DIR, _HELD_OUT, DTYPE, TOKENIZER, JSON
 _LONGEST_DEFAULT = 1024
 
 
-def run(arguments: list[str]) -> int:
-    parser = model.parser("eval", _DESCRIPTION)
-    add_overrides(parser, "data=..., data.KEY=..., train.seq_len or eval.tokens")
-    parser.add_argument(
-        "--held-out", action="store_true", help="of the text that you name, take the held-out part only"
-    )
-    model.add_running_options(parser)
-    options = parser.parse_intermixed_args(arguments)
-
-    # Imported late, so that help does not wait for them.
-    from diloco_cli.inference.loaded import load_model, tokenizer_for
-    from diloco_cli.inference.scoring import score
-    from diloco_cli.weights.source import open_source
-
+def run(options: Options) -> int:
     source = open_source(options.source)
     tokenizer = tokenizer_for(source, options.tokenizer)
     sample, what = _sample(source, tokenizer, options)
@@ -54,13 +40,7 @@ def run(arguments: list[str]) -> int:
     return 0
 
 
-def _sample(source: ModelSource, tokenizer: Tokenizer, options: argparse.Namespace) -> tuple[Tokens, str]:
-    from diloco_cli.cli.config.compose import amend_config, compose_spec
-    from diloco_cli.data import cache, files
-    from diloco_cli.data.corpus import Corpus
-    from diloco_cli.spec.validation import validate
-    from diloco_cli.weights.source import RunModel
-
+def _sample(source: ModelSource, tokenizer: Tokenizer, options: Options) -> tuple[Tokens, str]:
     keys = [text.lstrip("+").partition("=")[0] for text in options.overrides]
     if others := [
         key for key in keys if key not in ("data", "train.seq_len", "eval.tokens") and not key.startswith("data.")

@@ -1,35 +1,43 @@
-"""`diloco sample`."""
-
-import json
-
-from diloco_cli.cli.commands import model
-from diloco_cli.errors import InputError
-
-_DESCRIPTION = """\
-Generate text. It ends after --max-tokens, or where the model ends the document.
+"""Generate text. It ends after --max-tokens, or where the model ends the document.
 
 examples:
   diloco sample runs/mine --prompt 'def main('
-  diloco sample google/gemma-3-270m --prompt 'The capital of France is' --temperature 0"""
+  diloco sample google/gemma-3-270m --prompt 'The capital of France is' --temperature 0
+"""
+
+import argparse
+import json
+import math
+from collections.abc import Callable
+
+from diloco_cli.cli.arguments import DTYPE, JSON, SOURCE, TOKENIZER, Argument, Options
+from diloco_cli.errors import InputError
+from diloco_cli.inference.loaded import load_model, tokenizer_for
+from diloco_cli.inference.sampling import generate
+from diloco_cli.weights.source import open_source
 
 
-def run(arguments: list[str]) -> int:
-    parser = model.parser("sample", _DESCRIPTION)
-    parser.add_argument("--prompt", default="", metavar="TEXT", help="how the document begins")
-    parser.add_argument("--max-tokens", type=model.not_negative(int), default=200, metavar="N", help="default: 200")
-    parser.add_argument(
-        "--temperature", type=model.not_negative(float), default=0.8, metavar="T", help="0 is greedy; default: 0.8"
-    )
-    parser.add_argument("--seed", type=model.not_negative(int), default=0, help="default: 0")
-    model.add_running_options(parser)
-    options = parser.parse_args(arguments)
+def _not_negative(kind: Callable[[str], float]) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not 0 <= (value := kind(text)) < math.inf:
+            raise argparse.ArgumentTypeError(f"{text} must be 0 or more")
+        return value
+
+    return number
+
+
+_SAMPLING = (
+    Argument("--prompt", default="", metavar="TEXT", help="how the document begins"),
+    Argument("--max-tokens", type=_not_negative(int), default=200, metavar="N", help="default: 200"),
+    Argument("--temperature", type=_not_negative(float), default=0.8, metavar="T", help="0 is greedy; default: 0.8"),
+    Argument("--seed", type=_not_negative(int), default=0, help="default: 0"),
+)
+ARGUMENTS = SOURCE, *_SAMPLING, DTYPE, TOKENIZER, JSON
+
+
+def run(options: Options) -> int:
     if any("\ud800" <= character <= "\udfff" for character in options.prompt):
         raise InputError("--prompt has bytes that are not text in this terminal's encoding.")
-
-    # Imported late, so that help does not wait for them.
-    from diloco_cli.inference.loaded import load_model, tokenizer_for
-    from diloco_cli.inference.sampling import generate
-    from diloco_cli.weights.source import open_source
 
     source = open_source(options.source)
     tokenizer = tokenizer_for(source, options.tokenizer)

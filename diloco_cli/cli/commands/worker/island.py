@@ -1,6 +1,11 @@
-"""`diloco island`."""
+"""Run one host of an island. On SIGTERM the island finishes its step and leaves. Without RUN, it gets the spec and
+the data, and sends its events, through the syncer.
 
-import argparse
+examples:
+  diloco island gs://bucket/runs/mine --name island-0 --host 3
+  diloco island --name island-1 --syncer hub.example.org:7447 --secrets secrets/
+"""
+
 import os
 import signal
 import time
@@ -8,7 +13,7 @@ import traceback
 from pathlib import Path
 
 from diloco_cli import cli
-from diloco_cli.cli.commands import worker
+from diloco_cli.cli.arguments import LIFELINE, SECRETS, Argument, Options
 from diloco_cli.errors import DilocoError, InputError, log_cause
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import IslandSpec
@@ -20,27 +25,19 @@ from diloco_cli.worker import remote_bootstrap, signals
 from diloco_cli.worker.devices import set_up_jax
 from diloco_cli.worker.island_main import Host
 
-_DESCRIPTION = """\
-Run one host of an island. On SIGTERM the island finishes its step and leaves. Without RUN, it gets the spec and
-the data, and sends its events, through the syncer.
+ARGUMENTS = (
+    Argument("run", metavar="RUN", nargs="?", help="the run's directory"),
+    Argument("--name", required=True, help="which island this is, such as island-0"),
+    Argument("--host", type=int, default=0, metavar="N", help="which of its hosts, counted from 0"),
+    Argument("--slice", type=int, default=0, metavar="N", help="count --host from the first of this slice"),
+    Argument("--syncer", metavar="HOST:PORT", help="dial this, and not the address in the leader lease"),
+    Argument("--scratch", metavar="DIR", type=Path, help="without RUN: for the data and the optimizer's state"),
+    SECRETS,
+    LIFELINE,
+)
 
-examples:
-  diloco island gs://bucket/runs/mine --name island-0 --host 3
-  diloco island --name island-1 --syncer hub.example.org:7447 --secrets secrets/"""
 
-
-def run(arguments: list[str]) -> int:
-    parser = worker.parser("island", _DESCRIPTION)
-    parser.add_argument("run", metavar="RUN", nargs="?", help="the run's directory")
-    parser.add_argument("--name", required=True, help="which island this is, such as island-0")
-    parser.add_argument("--host", type=int, default=0, metavar="N", help="which of its hosts, counted from 0")
-    parser.add_argument("--slice", type=int, default=0, metavar="N", help="count --host from the first of this slice")
-    parser.add_argument("--syncer", metavar="HOST:PORT", help="dial this, and not the address in the leader lease")
-    parser.add_argument(
-        "--scratch", metavar="DIR", type=Path, help="without RUN: for the data and the optimizer's state"
-    )
-    options = parser.parse_args(arguments)
-
+def run(options: Options) -> int:
     directory, security = _reach(options)
     spec, island = _settings(directory, options.name)
     shape = island.shape
@@ -70,7 +67,7 @@ def run(arguments: list[str]) -> int:
         os._exit(getattr(error, "exit_code", 1))
 
 
-def _reach(options: argparse.Namespace) -> tuple[RunDirectory, Security]:
+def _reach(options: Options) -> tuple[RunDirectory, Security]:
     secrets = Location.of(options.secrets) if options.secrets else None
     if options.run and options.scratch:
         raise InputError("--scratch has no effect with RUN, which holds the data and the checkpoints.")

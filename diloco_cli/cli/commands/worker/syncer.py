@@ -1,13 +1,16 @@
-"""`diloco syncer`."""
+"""Run the syncer of a run. On SIGTERM it makes way for a successor; Ctrl-C saves and stops the run.
+
+example:
+  diloco syncer runs/mine
+"""
 
 import contextlib
 import os
 import signal
 
 from diloco_cli import cli
-from diloco_cli.cli.arguments import add_run
-from diloco_cli.cli.commands import worker
-from diloco_cli.errors import InputError
+from diloco_cli.cli.arguments import LIFELINE, RUN, SECRETS, Options
+from diloco_cli.spec.checks.methods import require_syncer
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.location import Location
 from diloco_cli.transport.security import Security
@@ -16,22 +19,15 @@ from diloco_cli.worker.devices import set_up_jax
 from diloco_cli.worker.syncer_main import serve
 from diloco_cli.worker.watchdog import Watchdog
 
-_DESCRIPTION = """\
-Run the syncer of a run. On SIGTERM it makes way for a successor; Ctrl-C saves and stops the run.
-
-example:
-  diloco syncer runs/mine"""
+ARGUMENTS = RUN, SECRETS, LIFELINE
 
 
-def run(arguments: list[str]) -> int:
-    add_run(parser := worker.parser("syncer", _DESCRIPTION))
-    options = parser.parse_args(arguments)
+def run(options: Options) -> int:
     if options.lifeline is not None:
         signals.hold(options.lifeline, on_loss=lambda: os.kill(os.getpid(), signal.SIGINT))
     directory = RunDirectory(options.run)
     spec = directory.read_spec()
-    if not spec.method.has_syncer:
-        raise InputError(f"A run with method={spec.method.name} has no syncer.")
+    require_syncer(spec, "has no syncer")
     security = Security.of_syncer(Location.of(options.secrets or directory.secrets), spec.network)
     set_up_jax(spec, fake_devices=1)
     watchdog = Watchdog(spec.failure.startup_seconds)

@@ -1,0 +1,87 @@
+"""Rules that hold under some methods only."""
+
+from collections.abc import Iterator
+
+from diloco_cli.errors import InputError
+from diloco_cli.spec.faults import OF_LINKS
+from diloco_cli.spec.run import RunSpec
+
+_MAX_LEASED_BLOCKS = 2**16
+
+
+def _overlap_ends_in_time(spec: RunSpec) -> Iterator[str]:
+    overlap, period = spec.method.overlap, spec.method.period
+    if overlap >= period:
+        yield (
+            f"method.overlap={overlap} must be less than method.period={period}: "
+            "a fragment's update has to arrive before its next round."
+        )
+
+
+def _diloco_is_whole(spec: RunSpec) -> Iterator[str]:
+    for key, fixed in (("fragments", 1), ("overlap", 0)):
+        if (value := getattr(spec.method, key)) != fixed:
+            yield f"method.{key}={value} must be {fixed} under method=diloco. Use method=streaming to change it."
+
+
+def _quorum_is_reachable(spec: RunSpec) -> Iterator[str]:
+    quorum, count = spec.failure.quorum, spec.active_slots
+    if quorum > count:
+        yield f"failure.quorum={quorum} can never be met by {count} islands. Use at most {count}."
+    if spec.simulate.islands and quorum > spec.simulate.islands:
+        yield f"failure.quorum={quorum} can never be met by simulate.islands={spec.simulate.islands}."
+
+
+def _leases_fit_a_message(spec: RunSpec) -> Iterator[str]:
+    periods, period, size = spec.failure.max_unsynced_periods, spec.method.period, spec.data.block_size
+    sequences = (periods + 1) * period * max(pool.batch_size or spec.train.batch_size for pool in spec.pools.values())
+    if sequences > size * _MAX_LEASED_BLOCKS:
+        yield (
+            f"data.block_size={size} is too small: with method.period={period} and failure.max_unsynced_periods="
+            f"{periods}, an island would hold over {_MAX_LEASED_BLOCKS:,} blocks. "
+            f"Use {-(-sequences // _MAX_LEASED_BLOCKS)} or more."
+        )
+
+
+def _has_grace(spec: RunSpec) -> Iterator[str]:
+    if spec.method.grace is None:
+        yield "method.grace is null, but method=decoupled needs a share from 0 (no grace window) up to 1."
+
+
+def _has_no_grace(spec: RunSpec) -> Iterator[str]:
+    if spec.method.grace is not None:
+        yield (
+            f"method.grace={spec.method.grace} has no effect under method={spec.method.name}, whose rounds wait for "
+            "every island. Remove it, or use method=decoupled."
+        )
+
+
+def _one_runtime_is_even(spec: RunSpec) -> Iterator[str]:
+    (first, pool), *others = spec.pools.items()
+    for name in (name for name, other in others if spec.shape_of(other) != spec.shape_of(pool)):
+        yield (
+            f"method=data_parallel makes one runtime of all islands, but pools {first} and {name} differ in "
+            "accelerator, mesh or batch size. Make them alike, or use method=decoupled."
+        )
+
+
+def _nothing_needs_a_syncer(spec: RunSpec) -> Iterator[str]:
+    for index, fault in enumerate(spec.chaos.faults):
+        if fault.kind in OF_LINKS:
+            yield f"chaos.faults.{index}.kind={fault.kind} needs a syncer, and method=data_parallel has none."
+    if spec.simulate.tape or spec.simulate.detail == "protocol":
+        yield "method=data_parallel has no protocol and no tape. Use simulate.detail=membership."
+
+
+def require_syncer(spec: RunSpec, otherwise: str) -> None:
+    if not spec.method.has_syncer:
+        raise InputError(f"A run with method={spec.method.name} {otherwise}.")
+
+
+_WITH_A_SYNCER = _overlap_ends_in_time, _quorum_is_reachable, _leases_fit_a_message
+RULES = {
+    "decoupled": (*_WITH_A_SYNCER, _has_grace),
+    "streaming": (*_WITH_A_SYNCER, _has_no_grace),
+    "diloco": (*_WITH_A_SYNCER, _has_no_grace, _diloco_is_whole),
+    "data_parallel": (_overlap_ends_in_time, _has_no_grace, _one_runtime_is_even, _nothing_needs_a_syncer),
+}
