@@ -1,1 +1,1 @@
-"""Models in Flax NNX. They know nothing of DiLoCo, and import each other only relatively."""
+"""Models in Flax NNX. Of diloco they know only `spec.architecture`, and they import each other relatively."""

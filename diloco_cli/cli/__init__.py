@@ -2,6 +2,5 @@
 
 import time
 
-started_at = (
-    time.monotonic()
-)  # before the slow imports, so that they count as start-up; in a fork, when it was asked for
+# Before the slow imports, so that they count as start-up. In a fork, when it was asked for.
+started_at = time.monotonic()

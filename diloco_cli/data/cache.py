@@ -1,13 +1,14 @@
 """From a run's `data` to tokens that islands can read: prepared now, found in the cache, or prepared beforehand."""
 
 import contextlib
+import posixpath
 from collections.abc import Callable, Iterator
 
 from rich import progress
 from rich.console import Console
 
 from diloco_cli import wording
-from diloco_cli.data import files, preparing
+from diloco_cli.data import preparing
 from diloco_cli.data.preparing import PreparationProgress
 from diloco_cli.data.shards import TokenManifest, TokenShards, read_manifest
 from diloco_cli.data.sources import TextSource, sources
@@ -53,7 +54,7 @@ def provide(data: Data, tokenizer: Tokenizer, keep_tokens: bool = False) -> tupl
 
 
 def cached_at(source: TextSource, tokenizer: Tokenizer, data: Untokenized) -> str:
-    return files.join(data.cache, preparing.recipe(source, tokenizer))
+    return posixpath.join(data.cache, preparing.recipe(source, tokenizer))
 
 
 def describe(manifest: TokenManifest) -> str:

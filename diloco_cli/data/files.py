@@ -1,4 +1,4 @@
-"""Files, on this machine or behind a URL such as gs://."""
+"""Finds the files that a user's patterns name, on this machine or behind a URL such as gs://."""
 
 import contextlib
 import glob
@@ -27,10 +27,6 @@ class File(NamedTuple):
                 yield stream
         except OSError as error:
             raise InputError(f"{self.path} cannot be read: {error.strerror or error}.") from None
-
-
-def join(folder: str, name: str) -> str:
-    return posixpath.join(folder, name)
 
 
 def absolute_pattern(pattern: str) -> str:

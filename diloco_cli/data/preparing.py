@@ -19,7 +19,7 @@ from diloco_cli.data.sources import TextSource
 from diloco_cli.data.tokenizer import Ids, Tokenizer
 from diloco_cli.errors import InputError, Problems, StorageError, refuse
 from diloco_cli.store.formats import VERSIONS
-from diloco_cli.store.location import Location
+from diloco_cli.store.location import Location, is_url
 from diloco_cli.store.locks import waiting_for
 
 RESUME_POINT = "unfinished.json"
@@ -66,7 +66,7 @@ def prepare(
     """Does nothing if the folder holds this data already, and never replaces other data."""
     wanted = recipe(source, tokenizer)
     try:
-        with contextlib.nullcontext() if files.is_url(folder) else waiting_for(Path(folder, ".lock")):
+        with contextlib.nullcontext() if is_url(folder) else waiting_for(Path(folder, ".lock")):
             if manifest := shards.read_manifest(folder):
                 if manifest.recipe != wanted:
                     raise InputError(f"{folder} holds other prepared data, from {manifest.source}. Use another folder.")
@@ -80,7 +80,7 @@ class _Preparation:
     def __init__(
         self, source: TextSource, tokenizer: Tokenizer, folder: str, start: ResumePoint, shard_tokens: int
     ) -> None:
-        self._source, self._tokenizer, self._folder, self._start = source, tokenizer, folder, start
+        self._source, self._tokenizer, self._folder, self._start = source, tokenizer, Location.of(folder), start
         self._writer = ShardWriter(folder, tokenizer.dtype, start.shards, shard_tokens)
         self._counts = msgspec.structs.replace(start.place.counts)
 
@@ -109,9 +109,9 @@ class _Preparation:
             shards=writer.shards,
         )
         for name, content in self._tokenizer.as_files().items():
-            _put(self._folder, name, content)
-        _put(self._folder, shards.MANIFEST, msgspec.json.format(msgspec.json.encode(manifest)))
-        files.filesystem(self._folder).rm_file(files.join(self._folder, RESUME_POINT))
+            (self._folder / name).write(content)
+        (self._folder / shards.MANIFEST).write(msgspec.json.format(msgspec.json.encode(manifest)))
+        (self._folder / RESUME_POINT).remove()
         return manifest
 
     def _write(self, place: BatchStart, ids: Ids, written: int) -> None:
@@ -121,11 +121,8 @@ class _Preparation:
             written += len(part)
             if not writer.room:
                 writer.finish_shard()
-                _put(
-                    self._folder,
-                    RESUME_POINT,
-                    msgspec.json.encode(ResumePoint(self._start.recipe, writer.shards, place, written)),
-                )
+                reached = ResumePoint(self._start.recipe, writer.shards, place, written)
+                (self._folder / RESUME_POINT).write(msgspec.json.encode(reached))
 
     def _tokenized(self) -> Iterator[tuple[BatchStart, Ids]]:
         pending: deque[tuple[BatchStart, Future[Ids]]] = deque()
@@ -176,23 +173,17 @@ class _Preparation:
 
 def _resume_point(folder: str, wanted: str) -> ResumePoint:
     """An attempt at other data is begun again. A folder that has anything else in it is refused."""
-    store = files.filesystem(folder)
-    try:
-        found = msgspec.json.decode(store.cat_file(files.join(folder, RESUME_POINT)), type=ResumePoint)
-    except FileNotFoundError:
-        if files.expand(folder):
-            raise InputError(f"{folder} is not empty. Use another folder.") from None
-    except msgspec.DecodeError as error:
-        raise InputError(f"{files.join(folder, RESUME_POINT)} is damaged: {error}. Remove its folder.") from None
-    else:
-        if found.recipe == wanted:
-            return found
-        for path in store.ls(folder, detail=False):
-            if path.endswith((".tokens", ".crc")):
-                store.rm_file(path)
-    _put(folder, RESUME_POINT, msgspec.json.encode(ResumePoint(wanted)))
+    file = Location.of(folder) / RESUME_POINT
+    if (content := file.read()) is not None:
+        try:
+            if (found := msgspec.json.decode(content, type=ResumePoint)).recipe == wanted:
+                return found
+        except msgspec.DecodeError as error:
+            raise InputError(f"{file} is damaged: {error}. Remove its folder.") from None
+        for name in file.parent.entries():
+            if name.endswith((".tokens", ".crc")):
+                (file.parent / name).remove()
+    elif files.expand(folder):
+        raise InputError(f"{folder} is not empty. Use another folder.")
+    file.write(msgspec.json.encode(ResumePoint(wanted)))
     return ResumePoint(wanted)
-
-
-def _put(folder: str, name: str, content: bytes) -> None:
-    (Location.of(folder) / name).write(content)

@@ -12,10 +12,10 @@ from typing import Any, BinaryIO
 import msgspec
 import numpy as np
 
-from diloco_cli.data import files
 from diloco_cli.data.tokenizer import Ids
-from diloco_cli.errors import InputError
+from diloco_cli.errors import InputError, as_bad_input
 from diloco_cli.store.formats import VERSIONS, check_version
+from diloco_cli.store.location import Location, filesystem
 
 MANIFEST = "manifest.json"
 PAGE_TOKENS = 4096
@@ -52,20 +52,21 @@ def fingerprint(tokenizer_fingerprint: str, shards: Sequence[Shard]) -> str:
 
 
 def read_manifest(folder: str) -> TokenManifest | None:
-    path = files.join(folder, MANIFEST)
+    file = Location.of(folder) / MANIFEST
+    with as_bad_input():
+        if (content := file.read()) is None:
+            return None
     try:
-        document = msgspec.json.decode(files.filesystem(folder).cat_file(path), type=dict[str, Any])
-        check_version("tokens", document.get("format"), path)
+        document = msgspec.json.decode(content, type=dict[str, Any])
+        check_version("tokens", document.get("format"), file)
         return msgspec.convert(document, TokenManifest)
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-    except (OSError, msgspec.DecodeError) as error:
-        raise InputError(f"{path} cannot be read: {error}") from None
+    except msgspec.DecodeError as error:
+        raise InputError(f"{file} cannot be read: {error}") from None
 
 
 class ShardWriter:
     def __init__(self, folder: str, dtype: str, finished: Sequence[Shard], shard_tokens: int) -> None:
-        self._folder, self._store, self._shard_tokens = folder, files.filesystem(folder), shard_tokens
+        self._folder, self._shard_tokens = folder, shard_tokens
         self.shards = list(finished)
         self._rest: Ids = np.empty(0, dtype)  # less than a page
         self._file: BinaryIO | None = None
@@ -89,7 +90,7 @@ class ShardWriter:
         if self._file:
             self._file.close()
             checksums = np.array(self._checksums, "<u4").tobytes()
-            self._store.pipe_file(_path(self._folder, len(self.shards), "crc"), checksums)
+            _file(self._folder, len(self.shards), "crc").write(checksums)
             self.shards.append(Shard(self._in_file, _digest(checksums)))
         self._rest, self._file, self._checksums, self._in_file = self._rest[:0], None, [], 0
 
@@ -100,7 +101,8 @@ class ShardWriter:
 
     def _write_pages(self, ids: Ids) -> None:
         if len(ids):
-            self._file = self._file or self._store.open(_path(self._folder, len(self.shards), "tokens"), "wb")
+            path = _file(self._folder, len(self.shards), "tokens").path
+            self._file = self._file or filesystem(path).open(path, "wb")
             self._file.write(ids.tobytes())
             self._checksums += (zlib.crc32(ids[at : at + PAGE_TOKENS].data) for at in range(0, len(ids), PAGE_TOKENS))
             self._in_file += len(ids)
@@ -112,14 +114,14 @@ class TokenShards:
     def __init__(self, folder: str) -> None:
         if (manifest := read_manifest(folder)) is None:
             raise InputError(f"{folder} holds no prepared data: it has no {MANIFEST}. `diloco data prepare` makes it.")
-        self.folder, self.manifest, self._store = folder, manifest, files.filesystem(folder)
+        self.folder, self.manifest = folder, manifest
         self.tokens, self._width = manifest.tokens, np.dtype(manifest.dtype).itemsize
         self._checksums: dict[int, Ids] = {}
 
     def check_sizes(self) -> None:
-        sizes = {each["name"].rpartition("/")[2]: each["size"] for each in self._store.ls(self.folder, detail=True)}
+        sizes = Location.of(self.folder).entries()
         for index, shard in enumerate(self.manifest.shards):
-            if sizes.get(_path("", index, "tokens")) != shard.tokens * self._width:
+            if sizes.get(_file(self.folder, index, "tokens").name) != shard.tokens * self._width:
                 raise self._changed(index, "it is missing, or has another size")
 
     def read(self, start: int, count: int) -> Ids:
@@ -130,32 +132,33 @@ class TokenShards:
 
     def _pages(self, index: int, first: int, end: int) -> Ids:
         size = PAGE_TOKENS * self._width
-        try:
-            expected = self._checksums_of(index)[first:end].tolist()
-            raw = self._store.cat_file(_path(self.folder, index, "tokens"), first * size, end * size)
-        except OSError as error:
-            raise self._changed(index, error.strerror or str(error)) from None
+        expected = self._checksums_of(index)[first:end].tolist()
+        raw = self._read(index, "tokens", first * size, end * size)
         if [zlib.crc32(raw[at : at + size]) for at in range(0, len(raw), size)] != expected:
             raise self._changed(index, "its tokens do not match their checksums")
         return np.frombuffer(raw, self.manifest.dtype)
 
     def _checksums_of(self, index: int) -> Ids:
         if index not in self._checksums:
-            raw = self._store.cat_file(_path(self.folder, index, "crc"))
+            raw = self._read(index, "crc")
             if _digest(raw) != self.manifest.shards[index].digest:
                 raise self._changed(index, "its checksums are not the manifest's")
             self._checksums[index] = np.frombuffer(raw, "<u4")
         return self._checksums[index]
 
-    def _changed(self, index: int, detail: str) -> InputError:
-        path = _path(self.folder, index, "tokens")
-        return InputError(
-            f"{path} has changed since it was prepared: {detail}. Remove its folder and prepare it again."
-        )
+    def _read(self, index: int, suffix: str, start: int = 0, end: int | None = None) -> bytes:
+        with as_bad_input():
+            if (raw := (file := _file(self.folder, index, suffix)).read(start, end)) is None:
+                raise self._changed(index, f"{file.name} is missing")
+        return raw
+
+    def _changed(self, index: int, how: str) -> InputError:
+        file = _file(self.folder, index, "tokens")
+        return InputError(f"{file} has changed since it was prepared: {how}. Remove its folder and prepare it again.")
 
 
-def _path(folder: str, index: int, suffix: str) -> str:
-    return files.join(folder, f"{index:05d}.{suffix}")
+def _file(folder: str, index: int, suffix: str) -> Location:
+    return Location.of(folder) / f"{index:05d}.{suffix}"
 
 
 def _digest(checksums: bytes) -> str:

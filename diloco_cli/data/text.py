@@ -1,4 +1,7 @@
-"""From a file's bytes to its text, a block at a time, however it was compressed, encoded and line-ended."""
+"""From a file's bytes to its text, a block at a time, however it was compressed, encoded and line-ended.
+
+`xopen` takes zstd files that begin with a skippable frame for plain text, and `webencodings` knows no UTF-32.
+"""
 
 import bz2
 import codecs

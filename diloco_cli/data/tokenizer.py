@@ -12,10 +12,11 @@ import numpy as np
 import tokenizers
 from numpy.typing import NDArray
 
-from diloco_cli.data import files, hub
+from diloco_cli.data import hub
 from diloco_cli.data.text import read_text
-from diloco_cli.errors import InputError
+from diloco_cli.errors import InputError, StorageError
 from diloco_cli.spec.data import BYTE_VOCABULARY, BYTES
+from diloco_cli.store.location import Location
 
 FILE, SETTINGS_FILE = "tokenizer.json", "tokenizer_config.json"
 
@@ -68,11 +69,11 @@ class Tokenizer:
     def stored(cls, folder: str) -> Self:
         """From what `as_files` gave."""
         try:
-            definition, settings = (
-                files.filesystem(folder).cat_file(files.join(folder, each)) for each in (FILE, SETTINGS_FILE)
-            )
+            definition, settings = ((Location.of(folder) / each).read() for each in (FILE, SETTINGS_FILE))
+            if definition is None or settings is None:
+                raise ValueError(f"it needs both {FILE} and {SETTINGS_FILE}")
             return cls(folder, definition.decode(), json.loads(settings))
-        except (OSError, ValueError) as error:
+        except (StorageError, ValueError) as error:
             raise InputError(f"The tokenizer in {folder} cannot be read: {error}") from None
 
     def as_files(self) -> dict[str, bytes]:

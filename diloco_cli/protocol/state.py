@@ -63,6 +63,5 @@ class RestoredState:
     checkpoint: str | None = None
     state: CoordinatorState = field(default_factory=CoordinatorState)
     fragments: dict[int, Copy] = field(default_factory=dict)
-    optimizer_states: dict[str, str] = field(
-        default_factory=dict
-    )  # the newest checkpoint with each island's, oldest first
+    # The newest checkpoint that holds each island's, oldest first.
+    optimizer_states: dict[str, str] = field(default_factory=dict)

@@ -105,10 +105,8 @@ def render(progress: Progress, rows: int | None = None) -> Group:
     states = {name: _state(island) for name, island in progress.islands.items()}
     shown, overview = list(states), []
     if rows is not None and len(states) > (rows := max(rows, 4)):
-        shown, overview = (
-            sorted(states, key=lambda name: list(_STATES).index(states[name]))[: rows - 2],
-            _overview(states),
-        )
+        shown = sorted(states, key=lambda name: list(_STATES).index(states[name]))[: rows - 2]
+        overview = _overview(states)
     islands = Table("island", "state", box=None, pad_edge=False, header_style="dim")
     for column in ("step", "loss", "tokens/s", "sent", "received"):
         islands.add_column(column, justify="right", min_width=8)

@@ -57,16 +57,14 @@ class Alarms:
             yield from self._raise(True, "The run has failed", f"{progress.end['reason']}.")
         if progress.end:
             return
-        activated, is_under_way = (
-            sum(each.is_active for each in progress.islands.values()),
-            progress.began > progress.launched,
-        )
-        if activated >= progress.active_slots or not is_under_way:
+        active = sum(each.is_active for each in progress.islands.values())
+        is_under_way = progress.began > progress.launched
+        if active >= progress.active_slots or not is_under_way:
             self._last_full = now
         stalled, short = now - self._last_step if is_under_way else 0, now - self._last_full
         text = f"No island has stepped for {wording.span(stalled)}."
         yield from self._raise(stalled > self._timeout, "The run has stalled", text)
-        text = f"{activated} of {progress.active_slots} are training. Some have been missing for {wording.span(short)}."
+        text = f"{active} of {progress.active_slots} are training. Some have been missing for {wording.span(short)}."
         yield from self._raise(short > self._timeout, "The run is short of islands", text)
 
     def _raise(self, is_so: bool, title: str, text: str) -> Iterator[Alert]:

@@ -41,11 +41,8 @@ class VirtualNetwork:
     def send(self, connection: Connection, direction: Direction, message: Message, deliver: Callable[[], None]) -> None:
         if not connection.is_open:
             return
-        now, link_faults, size = (
-            self._queue.now,
-            self.link_faults[connection.hardware.island.name],
-            self._sizes.payload(message),
-        )
+        now, size = self._queue.now, self._sizes.payload(message)
+        link_faults = self.link_faults[connection.hardware.island.name]
         leaves = max(now, link_faults.mute_until)
         if size:
             key = connection.hardware.link, direction

@@ -10,9 +10,9 @@ import enum
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 
 class Fact(enum.Enum):
@@ -73,6 +73,14 @@ class Section(BaseModel):
     model_config = ConfigDict(
         frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True, serialize_by_alias=True
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_added_keys(cls, values: Any) -> Any:
+        """A user's own option file that was written before a key existed keeps working, as it did."""
+        required = ((name, field.metadata) for name, field in cls.model_fields.items() if field.is_required())
+        added = {name: each.old_value for name, metadata in required for each in metadata if isinstance(each, Added)}
+        return added | values if isinstance(values, dict) else values
 
     def keys_with(self, fact: Fact, inherited: bool = False) -> Iterator[str]:
         """The dotted names of the keys and inner sections that have the fact."""

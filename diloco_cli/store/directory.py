@@ -12,7 +12,7 @@ import numpy as np
 import yaml
 from numpy.typing import NDArray
 
-from diloco_cli.errors import InputError, StorageError
+from diloco_cli.errors import InputError, as_bad_input
 from diloco_cli.protocol.actions import Stop
 from diloco_cli.spec.migrations import migrated
 from diloco_cli.spec.run import RunSpec
@@ -61,20 +61,15 @@ class RunDirectory:
         return SWEEP_INDEX in self.path.entries()
 
     def check_unused(self) -> None:
-        try:
-            found = self.path.entries()
-        except StorageError as error:
-            raise InputError(f"run.dir={error}.") from None
-        if found.keys() & {"spec.yaml", "events", "checkpoints", "summary.json", "init"}:
-            raise self._already_used()
+        with as_bad_input("run.dir="):
+            if self.path.entries().keys() & {"spec.yaml", "events", "checkpoints", "summary.json", "init"}:
+                raise self._already_used()
 
     def create(self, spec: RunSpec) -> None:
         """Of two launches into one directory, only one goes ahead."""
-        try:
+        with as_bad_input("run.dir="):
             if not (self.path / "spec.yaml").create(_as_yaml(spec)):
                 raise self._already_used()
-        except StorageError as error:
-            raise InputError(f"run.dir={error}.") from None
 
     def reopen(self, spec: RunSpec) -> None:
         """Makes an ended run live again. A spec that is replaced is kept beside the new one."""
@@ -149,12 +144,11 @@ def _as_yaml(spec: RunSpec) -> bytes:
 
 
 def _read_spec(file: Location) -> RunSpec | None:
-    try:
+    with as_bad_input():
         if (content := file.read()) is None:
             return None
+    try:
         document = yaml.safe_load(content)
-    except StorageError as error:
-        raise InputError(f"{error}.") from None
     except yaml.YAMLError as error:
         raise InputError(f"{file} is not valid YAML: {error}") from None
     stored_format = check_version("spec", document.pop("format", None) if isinstance(document, dict) else None, file)

@@ -1,19 +1,11 @@
 """One Orbax folder of named arrays. Orbax takes a third of a second to import, so the launcher goes without it."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 _CHUNK_BYTES = 32 * 2**20  # by default a shard is one chunk, and is copied whole on its way to the disk
-
-
-def wait_for_other_hosts(seconds: float) -> None:
-    """How long a save does. Orbax gives up after five minutes, and has no public setting for that."""
-    from orbax.checkpoint._src.multihost import multihost
-
-    multihost._DEFAULT_BARRIER_TIMEOUT = math.ceil(seconds)
 
 
 def write(path: str, arrays: Mapping[str, Any]) -> None:

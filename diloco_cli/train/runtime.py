@@ -1,6 +1,5 @@
 """Starts an island's JAX runtime. Nothing may have used a device before."""
 
-import functools
 import math
 import os
 from dataclasses import dataclass
@@ -8,6 +7,7 @@ from dataclasses import dataclass
 import jax
 
 from diloco_cli.errors import DilocoError
+from diloco_cli.private_apis import listen_for_cpu_collectives
 from diloco_cli.spec.hardware import Chip
 from diloco_cli.spec.sections import Failure
 
@@ -39,12 +39,11 @@ def start(chip: Chip, failure: Failure, rank: HostRank | None) -> None:
             cluster_detection_method="deactivate",  # which may ask a cloud's metadata server
             coordinator_bind_address=rank.coordinator,
             initialization_timeout=math.ceil(failure.startup_seconds),
-            heartbeat_timeout_seconds=math.ceil(
-                2 * failure.heartbeat_seconds
-            ),  # it aborts, so the rendezvous goes first
+            # JAX aborts the process, so the rendezvous must notice a lost host first.
+            heartbeat_timeout_seconds=math.ceil(2 * failure.heartbeat_seconds),
             shutdown_timeout_seconds=math.ceil(failure.heartbeat_seconds),
         )
-        _listen_for_cpu_collectives(rank.own_host)
+        listen_for_cpu_collectives(rank.own_host)
     try:
         found = jax.default_backend()
     except RuntimeError as error:
@@ -61,13 +60,3 @@ def renumber_slices(count: int, own: int, first_host: str) -> None:
         "MEGASCALE_SLICE_ID": str(own),
         "MEGASCALE_COORDINATOR_ADDRESS": first_host + colon + port,
     }
-
-
-def _listen_for_cpu_collectives(host: str) -> None:
-    """Gloo would listen on whatever the machine's name resolves to, and JAX has no public setting for that."""
-    from jax._src import distributed, xla_bridge
-    from jax._src.lib import _jax
-
-    collectives = _jax.make_gloo_tcp_collectives(distributed.global_state.client, hostname=host)
-    factory = functools.partial(xla_bridge.make_cpu_client, collectives=collectives)
-    xla_bridge.register_backend_factory("cpu", factory, priority=0, fail_quietly=False)

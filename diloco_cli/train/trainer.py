@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 from diloco_cli.data.corpus import Corpus, Tokens
 from diloco_cli.data.order import BatchReader, DataOrder
 from diloco_cli.errors import DilocoError, InputError, StorageError
+from diloco_cli.private_apis import set_orbax_barrier_timeout
 from diloco_cli.spec.abstract_model import Params
 from diloco_cli.spec.run import RunSpec
-from diloco_cli.store import orbax_folders
 from diloco_cli.store.checkpoints import Checkpoints
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.location import is_url
@@ -42,7 +42,7 @@ class Trainer:
         self._saving: Future[None] | None = None
         self._monitor, self.injected = HostMonitor(), InjectedSlowdown()
         self._profiler = Profiler((run.scratch or run.path) / f"profile/{name}")
-        orbax_folders.wait_for_other_hosts(spec.failure.progress_seconds)
+        set_orbax_barrier_timeout(spec.failure.progress_seconds)
         allocator.trim()
         if state.shape.chip.platform == "cpu":
             allocator.leave_gaps()
@@ -140,10 +140,8 @@ class Trainer:
         """Either every host takes the saved state, or all start their optimizer fresh and this says why."""
         self.state.optimizer_state = None  # to make room
         try:
-            snapshot, problem = (
-                self.checkpoints.load(checkpoint, island, self.state.abstract_snapshot(with_params)),
-                None,
-            )
+            snapshot = self.checkpoints.load(checkpoint, island, self.state.abstract_snapshot(with_params))
+            problem = None
         except InputError as error:
             snapshot, problem = {}, str(error)
             if not self.checkpoints.has(checkpoint, island):

@@ -8,7 +8,7 @@ import ssl
 from dataclasses import dataclass, field
 from typing import Self
 
-from diloco_cli.errors import InputError, StorageError
+from diloco_cli.errors import InputError, as_bad_input
 from diloco_cli.spec.sections import Network
 from diloco_cli.store.location import Location
 
@@ -120,7 +120,5 @@ def _needed(variable: str, file: str | None, folder: Location | None, name: str)
 def _secret(variable: str, file: str | None, folder: Location | None, name: str) -> bytes | None:
     if (value := os.environ.get(variable, "")).strip():
         return os.fsencode(value)
-    try:
+    with as_bad_input():
         return Location.of(file).read() if file else (folder / name).read() if folder else None
-    except StorageError as error:
-        raise InputError(f"{error}.") from None

@@ -3,16 +3,16 @@
 import json
 import os
 import shutil
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import safetensors.numpy
+from huggingface_hub.serialization import split_state_dict_into_shards_factory
 
 from diloco_cli.errors import InputError, StorageError
 from diloco_cli.spec.architecture import Portable
-from diloco_cli.weights.from_hugging_face import CONFIG, INDEX, WEIGHTS
+from diloco_cli.weights.from_hugging_face import CONFIG, INDEX
 from diloco_cli.weights.source import ModelSource, load
 
 SHARD_BYTES = 2 * 10**9
@@ -49,28 +49,19 @@ def export(source: ModelSource, out: Path, dtype: str, shard_bytes: int = SHARD_
 
 
 def _write_weights(folder: Path, tensors: dict[str, np.ndarray], dtype: np.dtype[Any], shard_bytes: int) -> int:
-    sizes = {name: tensor.size * dtype.itemsize for name, tensor in tensors.items()}
-    shards = list(_grouped(sizes, shard_bytes))
-    places: dict[str, str] = {}
-    for number, names in enumerate(shards, 1):
-        file = f"model-{number:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else WEIGHTS
+    split = split_state_dict_into_shards_factory(
+        tensors,
+        get_storage_size=lambda tensor: tensor.size * dtype.itemsize,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=shard_bytes,
+    )
+    for file, names in split.filename_to_tensors.items():
         contiguous = {name: np.ascontiguousarray(tensors[name], dtype) for name in names}
         safetensors.numpy.save_file(contiguous, folder / file, metadata={"format": "pt"})
         (folder / file).chmod(folder.stat().st_mode & 0o666)  # the library leaves it to its owner alone
-        places |= dict.fromkeys(names, file)
-    if len(shards) > 1:
-        _write_json(folder / INDEX, {"metadata": {"total_size": sum(sizes.values())}, "weight_map": places})
-    return sum(sizes.values())
-
-
-def _grouped(sizes: dict[str, int], limit: int) -> Iterator[list[str]]:
-    group: list[str] = []
-    for name, size in sizes.items():
-        if group and sum(sizes[each] for each in group) + size > limit:
-            yield group
-            group = []
-        group.append(name)
-    yield group
+    if split.is_sharded:
+        _write_json(folder / INDEX, {"metadata": split.metadata, "weight_map": split.tensor_to_filename})
+    return sum(tensor.size for tensor in tensors.values()) * dtype.itemsize
 
 
 def _write_json(path: Path, document: dict[str, Any]) -> None:

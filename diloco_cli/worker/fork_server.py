@@ -2,23 +2,26 @@
 
 That takes seconds off each start and restart, and lets the processes share the libraries' memory. The fork server never
 uses a device or starts a thread, so a fork of it is as good as a fresh process.
+
+`multiprocessing`'s own fork server would wait without limit for an import that hangs, report every fork as ended when
+the server dies, and skip a fork's `atexit` handlers.
 """
 
 import atexit
 import contextlib
 import functools
-import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from multiprocessing import Pipe, reduction
+from multiprocessing.connection import Connection
 from typing import Any, BinaryIO
 
-import msgspec
 import psutil
 
 from diloco_cli.errors import DilocoError
@@ -27,31 +30,32 @@ from diloco_cli.errors import DilocoError
 _ROOM_FOR_TITLES = " " * 512
 
 
-class ForkRequest(msgspec.Struct, tag=True):
+@dataclass
+class ForkRequest:
     arguments: list[str]  # of `diloco`
     environment: dict[str, str]  # beyond the fork server's own
     niceness: int
-    asked: float = msgspec.field(default_factory=time.monotonic)  # by a clock that processes share
+    asked: float = field(default_factory=time.monotonic)  # by a clock that processes share
 
 
 def start_fork_server() -> "ForkServer":
     """This process has one, which imports in the background from the first call on. One that has died is replaced."""
-    if not _template().is_running:
-        _template.cache_clear()
-    return _template()
+    if not _fork_server().is_running:
+        _fork_server.cache_clear()
+    return _fork_server()
 
 
-def fork(order: ForkRequest, log: BinaryIO, lifeline: int | None, timeout_seconds: float) -> "Forked":
+def fork(request: ForkRequest, log: BinaryIO, lifeline: int | None, timeout_seconds: float) -> "Forked":
     """The fork leads a new process group. Only one thread may start and watch forks."""
-    template, descriptors = start_fork_server(), [log.fileno(), *([] if lifeline is None else [lifeline])]
+    server, descriptors = start_fork_server(), [log.fileno(), *([] if lifeline is None else [lifeline])]
     try:
-        pid = template.ask(order, timeout_seconds, descriptors)
+        pid = server.ask(request, timeout_seconds, descriptors)
     except (OSError, EOFError):
-        last_words = template.output.decode(errors="replace").strip().rpartition("\n")[2]
-        raise DilocoError(f"No process can be started: {last_words or 'their template was ended'}.") from None
+        last_words = server.output.decode(errors="replace").strip().rpartition("\n")[2]
+        raise DilocoError(f"No process can be started: {last_words or 'the fork server was ended'}.") from None
     with contextlib.suppress(OSError):
-        log.write(template.output)  # what a fresh process would have begun its log with
-    return Forked(pid, functools.partial(template.ask, pid, timeout_seconds))
+        log.write(server.output)  # what a fresh process would have begun its log with
+    return Forked(pid, functools.partial(server.ask, pid, timeout_seconds))
 
 
 class Forked:
@@ -86,17 +90,17 @@ class Forked:
 
 
 class ForkServer:
-    """Answers an order with the fork's process id, and an id with that fork's exit code, or None."""
+    """Answers a request with the fork's process id, and an id with that fork's exit code, or None."""
 
     def __init__(self) -> None:
         self._output = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - it lasts as long as the fork server
-        self._channel, theirs = socket.socketpair()
+        self._channel, theirs = Pipe()
         environment = os.environ | {"PYTHONUNBUFFERED": "1", "JAX_PLATFORMS": "cpu"}
         environment.pop("WANDB_SERVICE", None)  # or a fork would log through someone else's W&B helper
         with theirs:
             self._process = subprocess.Popen(
                 # -P keeps modules in the working directory from shadowing installed ones.
-                [sys.executable, "-P", "-m", "diloco_cli.cli.template", str(theirs.fileno()), _ROOM_FOR_TITLES],
+                [sys.executable, "-P", "-m", "diloco_cli.cli.fork_server_main", str(theirs.fileno()), _ROOM_FOR_TITLES],
                 stdin=subprocess.DEVNULL,
                 stdout=self._output,
                 stderr=self._output,
@@ -117,9 +121,12 @@ class ForkServer:
 
     def ask(self, request: ForkRequest | int, timeout_seconds: float, descriptors: Sequence[int] = ()) -> Any:
         try:
-            self._channel.settimeout(timeout_seconds)
-            _send(self._channel, request, descriptors)
-            return _receive(self._channel, int | None)[0]
+            self._channel.send((request, len(descriptors)))
+            for each in descriptors:
+                reduction.send_handle(self._channel, each, self._process.pid)
+            if not self._channel.poll(timeout_seconds):
+                raise TimeoutError
+            return self._channel.recv()
         except (OSError, EOFError):
             self.end()
             raise
@@ -131,52 +138,36 @@ class ForkServer:
 
 
 def serve(descriptor: int) -> ForkRequest:
-    """The fork server's side. Returns in each fork, with its order. The server exits when the channel closes."""
+    """The fork server's side. Returns in each fork, with its request. The server exits when the channel closes."""
     # A SIGTERM for all of a run's processes is meant for the forks, whose exits the fork server has yet to report.
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-    with socket.socket(fileno=descriptor) as channel, contextlib.suppress(EOFError, ConnectionError):
+    with Connection(descriptor) as channel, contextlib.suppress(EOFError, ConnectionError):
         while True:
-            request, descriptors = _receive(channel, ForkRequest | int)
+            request, count = channel.recv()
+            descriptors = [reduction.recv_handle(channel) for _ in range(count)]
             if isinstance(request, int):
                 has_exited, status = os.waitpid(request, os.WNOHANG)
-                _send(channel, os.waitstatus_to_exitcode(status) if has_exited else None)
+                channel.send(os.waitstatus_to_exitcode(status) if has_exited else None)
             elif pid := os.fork():
                 os.setpgid(pid, pid)  # on both sides, since either may run first
                 for each in descriptors:
                     os.close(each)
-                _send(channel, pid)
+                channel.send(pid)
             else:
                 return _become(request, *descriptors)
     os._exit(0)
 
 
-def _become(order: ForkRequest, log: int, *lifeline: int) -> ForkRequest:
+def _become(request: ForkRequest, log: int, *lifeline: int) -> ForkRequest:
     os.setpgid(0, 0)
     os.dup2(log, sys.stdout.fileno())
     os.dup2(log, sys.stderr.fileno())
     os.close(log)
-    os.nice(order.niceness)
-    os.environ |= order.environment
+    os.nice(request.niceness)
+    os.environ |= request.environment
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
-    order.arguments += [f"--lifeline={each}" for each in lifeline]
-    return order
+    request.arguments += [f"--lifeline={each}" for each in lifeline]
+    return request
 
 
-def _send(channel: socket.socket, message: object, descriptors: Sequence[int] = ()) -> None:
-    """As JSON with a line's end. A path need not be UTF-8, and escapes keep it whole."""
-    line = json.dumps(msgspec.to_builtins(message)).encode() + b"\n"
-    channel.sendall(line[socket.send_fds(channel, [line[:1]], descriptors) if descriptors else 0 :])
-
-
-def _receive(channel: socket.socket, kind: Any) -> tuple[Any, list[int]]:
-    """Requests and answers take turns, so nothing follows the line."""
-    line, descriptors = b"", list[int]()
-    while not line.endswith(b"\n"):
-        part, more, _, _ = socket.recv_fds(channel, 2**16, 2)
-        if not part:
-            raise EOFError
-        line, descriptors = line + part, descriptors + more
-    return msgspec.convert(json.loads(line), kind), descriptors
-
-
-_template = functools.cache(ForkServer)
+_fork_server = functools.cache(ForkServer)

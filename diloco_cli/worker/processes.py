@@ -32,8 +32,12 @@ class Child:
         return self.process.poll() is None
 
     @property
+    def was_terminated(self) -> bool:
+        return self.process.returncode in (-signal.SIGTERM, 128 + signal.SIGTERM)
+
+    @property
     def was_preempted(self) -> bool:
-        return self.process.returncode in (-signal.SIGTERM, 128 + signal.SIGTERM, REGROUP_EXIT_CODE, REPLACE_EXIT_CODE)
+        return self.was_terminated or self.process.returncode in (REGROUP_EXIT_CODE, REPLACE_EXIT_CODE)
 
     @property
     def blame(self) -> tuple[bool, bool, bool]:
@@ -48,7 +52,7 @@ class Child:
             return ": ".join(["exited to form again", *self._own_causes()[-1:]]).rstrip(".")
         if code == REPLACE_EXIT_CODE:
             return "exited to be replaced"
-        if self.was_preempted:
+        if self.was_terminated:
             return "got SIGTERM"
         if code < 0:
             return f"was ended by signal {-code} ({signal.strsignal(-code)})"
@@ -98,6 +102,6 @@ class Spawner:
             raise StorageError(path, error) from None
         with log:
             log_start = log.tell()
-            order = ForkRequest([*arguments, absolute(str(self._run.path))], environment, niceness)
-            process = fork(order, log, self._lifeline, self._spec.failure.startup_seconds)
+            request = ForkRequest([*arguments, absolute(str(self._run.path))], environment, niceness)
+            process = fork(request, log, self._lifeline, self._spec.failure.startup_seconds)
         return Child(role, host, process, path, log_start)

@@ -11,7 +11,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from ..backend import Backend
+from diloco_cli.spec.architecture import Backend
+
 from . import weights
 from .config import Gemma3Config
 from .rope import Rotation, rotate, rotations

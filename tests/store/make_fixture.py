@@ -15,15 +15,8 @@ from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.formats import VERSIONS
 from support.command import Background, diloco
 from support.corpora import DOCUMENTS, saved, trained_tokenizer
-from support.stored import FIXTURES, order_digest
+from support.stored import FIXTURES, JOB, ROOT, SHORT_CYCLE, SWEEP, order_digest
 
-ROOT = Path("/tmp/diloco-fixture")  # which the specs will name
-JOB = f"""
-    data=tokens data.paths={ROOT}/tokens model.vocab_size=300 model.width=8 model.mlp_width=16 model.head_size=4
-    model.scan=true train.batch_size=4 train.seq_len=16 topology.count=2 eval.count=1 eval.tokens=512
-    checkpoint.keep=1 wandb.mode=disabled platform.compile_cache=null
-""".split()
-SHORT_CYCLE = "method.period=6", "method.fragments=3"
 SPECS = (  # sections that the runs do not have
     "platform=gke platform.clusters={default:{context:mine}} topology=two_v5e",
     "platform=slurm",
@@ -45,8 +38,7 @@ def make():
     saved(ROOT, "".join(json.dumps({"text": each}) + "\n" for each in DOCUMENTS), "in/text.jsonl")
     trained_tokenizer(ROOT / "in/tokenizer.json")
     call("data", "prepare", "data=text", "data.paths=in/text.jsonl", "data.tokenizer=in", "--out=tokens")
-    methods = "method=decoupled,data_parallel"
-    call("train", "-m", *JOB, *SHORT_CYCLE, methods, "train.steps=40", "hydra.sweep.dir=sweep")
+    call(*SWEEP)
     streaming = "method=streaming", "optimizer=muon", "train.steps=80", "train.min_step_seconds=0.1"
     with Background.train(ROOT / "cut", *JOB, *SHORT_CYCLE, *streaming) as run:
         run.until("round", round=8)

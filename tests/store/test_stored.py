@@ -2,15 +2,18 @@
 
 import json
 import os
+import sys
 import tarfile
 
 import pytest
 
 from diloco_cli import api
+from diloco_cli.spec.migrations import SPEC_FORMAT
 from diloco_cli.store.checkpoints import model_hash
 from diloco_cli.store.directory import RunDirectory
-from support.command import diloco, events, summary
-from support.stored import FIXTURES, order_digest
+from support.command import diloco, edited_copy, events, summary
+from support.specs import make_spec
+from support.stored import FIXTURES, SWEEP, order_digest
 
 DECOUPLED, DATA_PARALLEL, CUT = RUNS = "sweep/0", "sweep/1", "cut"
 
@@ -22,8 +25,8 @@ def root(request, tmp_path):
     return tmp_path
 
 
-def call(*arguments):
-    result = diloco(*arguments)
+def call(*arguments, **settings):
+    result = diloco(*arguments, **settings)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
 
@@ -70,6 +73,33 @@ def test_a_snapshot_is_resumed_to_the_same_loss(root):
     assert events(root / CUT, "training_began")[-1]["source"] == "cut"
     assert not events(root / CUT, "recovery")
     assert summary(root / CUT)["eval_loss"] == pytest.approx(expected(root, "loss_after_the_cut"), abs=0.02)
+
+
+def test_what_was_stored_before_a_key_was_added_still_opens(root, tmp_path_factory):
+    """Adds it as docs/contributing.md says, with a default that is not the old behaviour."""
+    field = f"    label_smoothing: Annotated[Fraction, Added(in_format={SPEC_FORMAT + 1}, old_value=0)]"
+    later = edited_copy(
+        tmp_path_factory.mktemp("later"),
+        ("conf/config.yaml", "\ntrain:", "\ntrain:\n  label_smoothing: 0.1  # share of each target that is spread"),
+        ("diloco_cli/spec/sections.py", "class Train(Section):", f"class Train(Section):\n{field}"),
+    )
+    RunDirectory(root / "stored_today").create(make_spec())
+    program = f"""
+from diloco_cli import api
+from diloco_cli.store.directory import RunDirectory
+from diloco_cli.store.tape import read_tape
+specs = [RunDirectory(path).read_spec() for path in {[*RUNS, "stored_today"]}]
+specs += *read_tape(RunDirectory("{DECOUPLED}")).specs, api.compose()
+print(*(spec.train.label_smoothing for spec in specs))
+"""
+    assert call("-c", program, program=sys.executable, cwd=root, **later).split() == ["0.0"] * 5 + ["0.1"]
+    output = call(*SWEEP, "train.label_smoothing=0", cwd=root, **later)
+    assert "2 of 2 points have finished before, and are skipped." in output
+    assert f"sweep format {SPEC_FORMAT + 1}" in diloco(*SWEEP, cwd=root).stderr
+
+
+def test_a_sweep_knows_its_finished_points(root):
+    assert "2 of 2 points have finished before, and are skipped." in call(*SWEEP, cwd=root)
 
 
 @pytest.mark.slow

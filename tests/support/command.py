@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -20,6 +21,18 @@ AWKWARD = """é a='b', "c" $(DILOCO_HOST) $$ `d`"""
 QUICK = (*MICRO, "topology.count=2", "method.period=6", "wandb.mode=disabled", "eval.count=1")
 ENDLESS = (*QUICK, "train.steps=1000000", "train.min_step_seconds=0.06")
 NIMBLE = "checkpoint.every_seconds=3", "failure.claim_seconds=3", "failure.max_unsynced_periods=1000"
+
+
+def edited_copy(folder, *edits):
+    """The environment in which `diloco` is a copy of this checkout with edits: a file, its old text and the new."""
+    checkout, package = Path(__file__).parents[2], folder / "diloco_cli"
+    for source, target in ("diloco_cli", package), ("conf", package / "conf"), ("models", package / "models"):
+        shutil.copytree(checkout / source, target)
+    for name, old, new in edits:
+        text = (file := package / name.removeprefix("diloco_cli/")).read_text()
+        assert text.count(old) == 1
+        file.write_text(text.replace(old, new))
+    return {"PYTHONPATH": str(folder)}
 
 
 def diloco(*arguments, cwd=None, program=DILOCO, **environment):

@@ -8,6 +8,14 @@ from diloco_cli.data.order import DataOrder
 from diloco_cli.store.directory import RunDirectory
 
 FIXTURES = Path(__file__).parents[1] / "store/fixtures"
+ROOT = Path("/tmp/diloco-fixture")  # which the specs will name
+JOB = f"""
+    data=tokens data.paths={ROOT}/tokens model.vocab_size=300 model.width=8 model.mlp_width=16 model.head_size=4
+    model.scan=true train.batch_size=4 train.seq_len=16 topology.count=2 eval.count=1 eval.tokens=512
+    checkpoint.keep=1 wandb.mode=disabled platform.compile_cache=null
+""".split()
+SHORT_CYCLE = "method.period=6", "method.fragments=3"
+SWEEP = "train", "-m", *JOB, *SHORT_CYCLE, "method=decoupled,data_parallel", "train.steps=40", "hydra.sweep.dir=sweep"
 
 
 def order_digest(root):

@@ -5,12 +5,14 @@ examples:
   diloco data prepare data=text data.paths=corpus/ --out gs://bucket/tokens
 """
 
+import posixpath
 import shlex
 
 from diloco_cli.cli.arguments import COMPOSING, Argument, Options
 from diloco_cli.cli.config.compose import compose_spec, quoted
 from diloco_cli.errors import InputError
 from diloco_cli.spec.data import Untokenized, weights_of
+from diloco_cli.store.location import absolute
 
 ARGUMENTS = (
     Argument("action", metavar="prepare", help="the only action there is"),
@@ -32,8 +34,8 @@ def run(options: Options) -> int:
         raise InputError(f"data={data.name} needs no preparing. Use data=text or data=hf.")
     found, tokenizer, folders = sources(data), cache.tokenizer_of(data), []
     for number, source in enumerate(found):
-        folder = files.absolute(options.out) if options.out else cache.cached_at(source, tokenizer, data)
-        folders.append(files.join(folder, str(number)) if options.out and len(found) > 1 else folder)
+        folder = absolute(options.out) if options.out else cache.cached_at(source, tokenizer, data)
+        folders.append(posixpath.join(folder, str(number)) if options.out and len(found) > 1 else folder)
         with cache.progress_bar(source) as report:
             manifest = preparing.prepare(source, tokenizer, folders[-1], report)
         print(f"{source.name}\n  {cache.describe(manifest)} Fingerprint: {manifest.fingerprint}.")

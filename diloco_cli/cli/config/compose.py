@@ -178,7 +178,7 @@ def _take_after_source(values: dict[str, Any], overrides: Sequence[str]) -> None
 @contextlib.contextmanager
 def using_hydra() -> Iterator[None]:
     """Turns what Hydra raises into messages."""
-    hydra_internals.install()
+    hydra_internals.read_files_as_people_save_them()
     try:
         yield
     except MissingConfigException as error:

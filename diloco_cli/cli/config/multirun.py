@@ -8,27 +8,25 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
-from hydra._internal.callbacks import Callbacks
 from hydra.core.plugins import Plugins
 from hydra.core.utils import JobReturn, JobStatus
 from hydra.errors import HydraException
 from hydra.plugins.launcher import Launcher
-from hydra.types import HydraContext
 from omegaconf import OmegaConf
 
+from diloco_cli.cli.config import hydra_internals
 from diloco_cli.cli.config.compose import parse_override, using_hydra
 from diloco_cli.cli.config.sweep_space import Composed, Space
 from diloco_cli.errors import DilocoError, InputError
 from diloco_cli.spec.validation import TO_LAUNCH
 
-_BASIC_LAUNCHER = "hydra._internal.core_plugins.basic_launcher.BasicLauncher"
 _UNSET_DIRECTORY = "runs/${now:%Y-%m-%d_%H-%M-%S}"
 Batch = Sequence[Sequence[str]]
 
 
 def multirun(options: argparse.Namespace) -> int:
     space = Space(options)
-    if space.config.hydra.launcher._target_ != _BASIC_LAUNCHER:
+    if space.config.hydra.launcher._target_ != hydra_internals.BASIC_LAUNCHER:
         raise InputError("hydra/launcher has no effect. Use --jobs, or platform=slurm or gke.")
     with contextlib.ExitStack() as stack:
         batches = _Batches(space, options.jobs, stack)
@@ -115,8 +113,7 @@ def _follow_sweeper(space: Space, batches: _Batches) -> None:
     if settings.get("max_failure_rate") == 0 and not any("max_failure_rate" in text for text in space.of_hydra):
         settings.max_failure_rate = 1.0  # a failed point must not end the rest
     _Launcher.batches = batches
-    plugins.class_name_to_class[_BASIC_LAUNCHER] = _Launcher  # Hydra takes no launcher from outside its own packages
-    context = HydraContext(space.loader, Callbacks(space.config))
+    context = hydra_internals.context_with(_Launcher, space.loader, space.config)
     try:
         sweeper = plugins.instantiate_sweeper(hydra_context=context, task_function=lambda _: None, config=space.config)
         sweeper.sweep(space.swept)

@@ -6,13 +6,13 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import msgspec
-from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.global_hydra import GlobalHydra
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from diloco_cli.cli.arguments import Options
+from diloco_cli.cli.config import hydra_internals
 from diloco_cli.cli.config.compose import (
     compose_spec,
     compose_with_hydra,
@@ -53,7 +53,7 @@ class Space:
 
     @property
     def is_a_grid(self) -> bool:
-        return self.config.hydra.sweeper._target_.endswith(f".{BasicSweeper.__name__}")
+        return self.config.hydra.sweeper._target_ == hydra_internals.BASIC_SWEEPER
 
     def hydra_config(self, varied: Sequence[str]) -> tuple[DictConfig, ConfigLoader]:
         options = self._options
@@ -67,7 +67,7 @@ class Space:
             parsed = [parse_override(text, self.loader) for text in self.swept]
             if endless := [each.input_line for each in parsed if each.is_interval_sweep()]:
                 raise InputError(f"{endless[0]} has no end of values. List some, or add hydra/sweeper=optuna.")
-            (points,) = BasicSweeper.split_arguments(parsed, max_batch_size=None)
+            (points,) = hydra_internals.grid_points(parsed, max_batch_size=None)
         if not points:
             raise InputError(f"{' '.join(self.swept)} leaves no point to run.")
         return points

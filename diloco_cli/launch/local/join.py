@@ -1,11 +1,10 @@
 """Adds islands on this machine to a live run, and keeps them running until the run ends or they are called off."""
 
 import contextlib
-import functools
 import time
 from collections.abc import Sized
 
-from diloco_cli.errors import REGROUP_EXIT_CODE, REPLACE_EXIT_CODE, DilocoError
+from diloco_cli.errors import DilocoError
 from diloco_cli.launch.local.restart_policy import POLL_SECONDS, ProcessPool
 from diloco_cli.report.display import Display
 from diloco_cli.spec.run import RunSpec
@@ -24,10 +23,7 @@ def join(run: RunDirectory, spec: RunSpec, names: list[str], display: Display) -
     """`spec` is the run's, with the new islands' own mesh and batch size. Returns an exit code."""
     display.say(f"Adding {', '.join(names)} to {run.path}. On SIGTERM or Ctrl-C they leave, and the run goes on.")
     with catching_stops() as signals, EventWriter(run.events, "join") as events, ProcessPool(run, spec, events) as pool:
-        roles = [
-            pool.add(island.name, functools.partial(pool.spawner.island, island), island.shape.hosts)
-            for island in map(spec.joiner, names)
-        ]
+        roles = [pool.add_island(spec.joiner(name)) for name in names]
         while not (signals or display.progress.end or all(role.is_vacant for role in roles)):
             pool.start_due()
             time.sleep(POLL_SECONDS)
@@ -37,11 +33,7 @@ def join(run: RunDirectory, spec: RunSpec, names: list[str], display: Display) -
                 if role.name in display.progress.islands:
                     pool.watch_island(role, display.progress.islands[role.name])
             for role, child in exits:
-                has_left = child.was_preempted and child.process.returncode not in (
-                    REGROUP_EXIT_CODE,
-                    REPLACE_EXIT_CODE,
-                )
-                if child.process.returncode and not (has_left or display.progress.end):
+                if child.process.returncode and not (child.was_terminated or display.progress.end):
                     pool.plan_restart(role, child)
         _call_off(pool, spec.failure.progress_seconds, signals)
     if fates := [role.fate for role in roles if role.fate]:

@@ -1,6 +1,10 @@
-"""Keeps processes running: restarts what has exited, and ends what is stuck."""
+"""The restart policy: which exits lead to a restart, after how long, and when a silent process is ended.
+
+`diloco train` and `diloco join` both keep their processes in a `ProcessPool`. On a cluster, the scheduler restarts.
+"""
 
 import contextlib
+import functools
 import math
 import os
 import time
@@ -9,6 +13,7 @@ from dataclasses import dataclass, field
 
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.sections import Failure
+from diloco_cli.spec.topology import IslandSpec
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.events import EventWriter
 from diloco_cli.store.progress import IslandProgress
@@ -69,6 +74,9 @@ class ProcessPool(contextlib.AbstractContextManager["ProcessPool"]):
     def add(self, name: str, spawn: Callable[[int], Child], hosts: int = 1) -> RoleProcesses:
         self.roles[name] = RoleProcesses(name, spawn, hosts)
         return self.roles[name]
+
+    def add_island(self, island: IslandSpec, dial: str | None = None) -> RoleProcesses:
+        return self.add(island.name, functools.partial(self.spawner.island, island, dial=dial), island.shape.hosts)
 
     def start_due(self, *only: RoleProcesses) -> None:
         for role in only or self.roles.values():

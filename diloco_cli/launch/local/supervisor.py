@@ -1,7 +1,6 @@
 """Runs a spec on this machine. The syncer controls the run; this only keeps its processes alive."""
 
 import contextlib
-import functools
 import math
 import signal
 import time
@@ -22,6 +21,11 @@ from diloco_cli.store.leader_lease import LeaderLeases
 from diloco_cli.store.summary import write_summary
 from diloco_cli.worker.processes import Child
 from diloco_cli.worker.signals import catching_stops
+
+_PROBE_SECONDS = 2
+_MAX_FAILED_PROBES = 3
+
+Exits = list[tuple[RoleProcesses, Child]]
 
 
 def record_launch(spec: RunSpec, events: EventWriter) -> None:
@@ -54,12 +58,6 @@ def supervise(run: RunDirectory, spec: RunSpec, introduction: list[str]) -> int:
     return 128 + signals[0] if summary["state"] == "stopped" and signals else int(summary["state"] == "failed")
 
 
-_PROBE_SECONDS = 2
-_MAX_FAILED_PROBES = 3
-
-Exits = list[tuple[RoleProcesses, Child]]
-
-
 class Supervisor(contextlib.AbstractContextManager["Supervisor"]):
     """Of islands alone, which is all that `method=data_parallel` has."""
 
@@ -69,14 +67,7 @@ class Supervisor(contextlib.AbstractContextManager["Supervisor"]):
         self._run, self._failure, self._pool, self._display = run, spec.failure, pool, display
         self._quorum = min(spec.failure.quorum, spec.active_slots)
         self._chaos = FaultInjector(spec, display.progress, pool, self._pid_of, self._syncer_address, events)
-        self._islands = [
-            pool.add(
-                island.name,
-                functools.partial(pool.spawner.island, island, dial=self._chaos.detour(island.name)),
-                island.shape.hosts,
-            )
-            for island in spec.islands
-        ]
+        self._islands = [pool.add_island(each, self._chaos.detour(each.name)) for each in spec.islands]
         self._verdict: Stop | None = None
         self._give_up = math.inf
         self._next_probe, self._failed_probes = 0.0, 0

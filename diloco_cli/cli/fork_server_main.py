@@ -1,4 +1,4 @@
-"""The program that a machine's syncer and islands are forked from: see `launch.forking`."""
+"""The program that a machine's syncer and islands are forked from: see `worker.fork_server`."""
 
 import os
 import sys
@@ -11,9 +11,9 @@ if __name__ == "__main__":
     os.environ["SPT_NOENV"] = "1"  # or a title overwrites what `ps e` and /proc show of the environment
     from setproctitle import setproctitle
 
-    setproctitle("diloco template")
+    setproctitle("diloco fork-server")
     load("island")  # what a syncer needs beyond that would only take up memory in islands
-    order = fork_server.serve(int(sys.argv[1]))
-    setproctitle(" ".join(["diloco", *order.arguments]).encode(errors="replace").decode())
-    cli.started_at, sys.argv[1:] = order.asked, order.arguments
+    request = fork_server.serve(int(sys.argv[1]))
+    setproctitle(" ".join(["diloco", *request.arguments]).encode(errors="replace").decode())
+    cli.started_at, sys.argv[1:] = request.asked, request.arguments
     main()

@@ -1,0 +1,51 @@
+"""These fail when a library changes a private name that we rely on."""
+
+import re
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+from hydra.core.plugins import Plugins
+from orbax.checkpoint._src.multihost import multihost
+
+from diloco_cli import private_apis
+from diloco_cli.cli.config import hydra_internals
+from diloco_cli.cli.config.compose import compose_with_hydra
+from support.command import TIMEOUT
+
+PACKAGE = Path(private_apis.__file__).parent
+
+
+def test_only_two_modules_use_private_names():
+    users = {path for path in PACKAGE.rglob("*.py") if re.search(r"\._(src|internal)\b", path.read_text())}
+    assert users == {Path(private_apis.__file__), Path(hydra_internals.__file__)}
+
+
+def test_orbax_takes_its_timeout_from_where_we_set_it(monkeypatch):
+    monkeypatch.setattr(multihost, "_DEFAULT_BARRIER_TIMEOUT", multihost._DEFAULT_BARRIER_TIMEOUT)
+    private_apis.set_orbax_barrier_timeout(1233.5)
+    assert multihost.coordination_timeout() == 1234
+
+
+def test_jax_makes_its_cpu_backend_with_our_collectives():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    program = f"""
+import jax
+from diloco_cli.private_apis import listen_for_cpu_collectives
+address = "{address}"
+jax.distributed.initialize(address, 1, 0, cluster_detection_method="deactivate", coordinator_bind_address=address)
+listen_for_cpu_collectives("127.0.0.1")
+factory = jax._src.xla_bridge._backend_factories["cpu"].factory
+print(jax.default_backend(), type(factory.keywords["collectives"]).__name__)
+"""
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=TIMEOUT)
+    assert result.stdout.split() == ["cpu", "CpuCollectives"], result.stderr
+
+
+def test_hydras_basic_launcher_and_sweeper_are_where_we_look_for_them():
+    with compose_with_hydra([], [], None, "config") as config:
+        targets = config.hydra.launcher._target_, config.hydra.sweeper._target_
+    assert targets == (hydra_internals.BASIC_LAUNCHER, hydra_internals.BASIC_SWEEPER)
+    assert hydra_internals.BASIC_LAUNCHER in Plugins.instance().class_name_to_class
