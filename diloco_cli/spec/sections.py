@@ -1,5 +1,6 @@
 """Each key's type, range and facts. Defaults and help live in conf/, and rules across keys in `checks`."""
 
+import functools
 import ipaddress
 from typing import Annotated, Any, Literal
 
@@ -21,6 +22,11 @@ from diloco_cli.spec.keys import (
     Text,
     matching,
 )
+
+
+@functools.cache  # building one takes far longer than using it
+def _adapter_of(target: str) -> TypeAdapter[Architecture]:
+    return TypeAdapter(locate(target))
 
 
 def _importable(target: str) -> str:
@@ -152,7 +158,7 @@ class Model(Section):
         return dict(self.model_extra or {})
 
     def architecture(self) -> Architecture:
-        return TypeAdapter(locate(self.target)).validate_python(self.settings)
+        return _adapter_of(self.target).validate_python(self.settings)
 
 
 class Method(Section):

@@ -65,3 +65,11 @@ def test_a_million_chips_failures_drive_real_training(tmp_path):
     assert result.returncode == 0, result.stderr
     first, last = (event["loss"] for event in events(tmp_path / "replay", "eval"))
     assert (summary(tmp_path / "replay")["state"], last < min(first, 3.3)) == ("finished", True)
+
+
+def test_plain_jax_trains_and_replays_as_the_fused_kernel_does_up_to_rounding(tmp_path):
+    overrides = *QUICK, "method=streaming", "train.steps=20"
+    fused, plain = (train(tmp_path / each, *overrides, f"method.fused_merge={each}") for each in ("true", "false"))
+    assert plain["eval_loss"] == pytest.approx(fused["eval_loss"], abs=0.01)
+    assert diloco("replay", tmp_path / "false").returncode == 0
+    assert summary(tmp_path / "false/replay")["model_hash"] == plain["model_hash"]

@@ -7,6 +7,7 @@ invariants against it at every turn.
 import itertools
 import math
 import random
+import struct
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -23,14 +24,12 @@ from diloco_cli.simulate.event_queue import EventQueue
 from diloco_cli.transport.framing import Decoder, Sizes, to_chunks
 
 MODULUS = 2**32
+PAYLOAD = struct.Struct("<3Q")
+unpack = PAYLOAD.unpack
 
 
 def pack(*numbers):
-    return memoryview(b"".join(number.to_bytes(8, "little") for number in numbers).ljust(24, b"\0"))
-
-
-def unpack(payload):
-    return [int.from_bytes(payload[start : start + 8], "little") for start in range(0, 24, 8)]
+    return memoryview(PAYLOAD.pack(*numbers, *[0] * (3 - len(numbers))))
 
 
 @dataclass

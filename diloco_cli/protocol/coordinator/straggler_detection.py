@@ -88,9 +88,9 @@ class StepTimes:
     def _current(self) -> Cost:
         """A lone long step is a pause. One is forgiven, and the rest are spread over a longer window."""
         samples, calm, pauses = list(self._samples), list[Cost](), list[Cost]()
-        for index, sample in enumerate(samples):
-            neighbours = [*samples[max(0, index - 1) : index], *samples[index + 1 : index + 2]]
-            (pauses if sample.total > 2 * max(each.total for each in neighbours) else calm).append(sample)
+        totals = [0.0, *(each.total for each in samples), 0.0]
+        for before, sample, after in zip(totals, samples, totals[2:], strict=False):
+            (pauses if sample.total > 2 * max(before, after) else calm).append(sample)
         usual = _sum(calm[-WINDOW:], len(calm[-WINDOW:]))
         current = _sum([usual, _sum(sorted(pauses)[:-1], _PAUSE_WINDOW)], 1)
         # The quickest of several, since any one may have queued behind a fragment.
