@@ -1,8 +1,12 @@
+import copy
 import gc
+import io
 import os
+from unittest import mock
 
 import pytest
 from hypothesis import settings
+from omegaconf import OmegaConf
 
 # Before JAX is imported.
 os.environ["JAX_PLATFORMS"] = "cpu"
@@ -41,6 +45,22 @@ def _private_caches(tmp_path_factory, pytestconfig):
     os.environ["WANDB_DATA_DIR"] = str(cache)
     jax.config.update("jax_compilation_cache_dir", str(compiled))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _parse_each_packaged_config_once():
+    """Hydra parses twenty files for each of the hundreds of specs that the tests compose."""
+    load, parsed = OmegaConf.load, {}
+
+    def load_or_copy(file):
+        if not isinstance(file, io.TextIOWrapper):  # a user's own, which the product has decoded
+            return load(file)
+        if (text := file.read()) not in parsed:
+            parsed[text] = load(io.StringIO(text))
+        return copy.deepcopy(parsed[text])
+
+    with mock.patch.object(OmegaConf, "load", load_or_copy):
+        yield
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ A payload is the codes of all blocks, then their scales.
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -39,6 +39,7 @@ class Packed(NamedTuple):
 @dataclass(frozen=True)
 class Codec(ABC):
     bits: int
+    _scales_per_block: ClassVar[int]
 
     @abstractmethod
     def encode(self, values: Array) -> Packed:
@@ -52,14 +53,6 @@ class Codec(ABC):
     def peak(self, packed: Packed) -> float:
         """A bound on the decoded magnitudes, read on the host without decoding. NaN if any is NaN."""
 
-    @property
-    @abstractmethod
-    def _code_dtype(self) -> str: ...
-
-    @property
-    @abstractmethod
-    def _scales_per_block(self) -> int: ...
-
     def payload_size(self, values: int) -> int:
         return values // BLOCK * (BLOCK * self.bits // 8 + 2 * self._scales_per_block)
 
@@ -68,7 +61,7 @@ class Codec(ABC):
         blocks = len(payload) // self.payload_size(BLOCK)
         split = blocks * BLOCK * self.bits // 8
         return Packed(
-            np.frombuffer(payload[:split], self._code_dtype).reshape(blocks, -1),
+            np.frombuffer(payload[:split], f"<u{max(1, self.bits // 8)}").reshape(blocks, -1),
             np.frombuffer(payload[split:], "<u2").reshape(blocks, self._scales_per_block),
         )
 
@@ -80,7 +73,6 @@ class Codec(ABC):
 class IntegerCodec(Codec):
     """Evenly spaced levels around zero, with one scale per block."""
 
-    _code_dtype = "u1"
     _scales_per_block = 1
 
     @property
@@ -96,7 +88,7 @@ class IntegerCodec(Codec):
         else:
             scale = jnp.max(jnp.abs(blocks), axis=1, keepdims=True) / (top - self._middle)
         # Rounded up, so that the largest value still fits.
-        scales = ((_bits(flush(scale)) + 0xFFFF) >> 16).astype(jnp.uint16)
+        scales = ((_bits(flush_tiny(scale)) + 0xFFFF) >> 16).astype(jnp.uint16)
         scale = _from_bf16(scales)
         levels = jnp.round(blocks / jnp.where(scale > 0, scale, 1) + self._middle)
         codes, *others = jnp.split(jnp.clip(levels, 0, top).astype(jnp.uint8), 8 // self.bits, axis=1)
@@ -119,12 +111,8 @@ class FloatCodec(Codec):
 
     _scales_per_block = 0
 
-    @property
-    def _code_dtype(self) -> str:
-        return f"<u{self.bits // 8}"
-
     def encode(self, values: Array) -> Packed:
-        codes = _bits(flush(_as_blocks(values)))
+        codes = _bits(flush_tiny(_as_blocks(values)))
         if self.bits == 16:
             codes = ((codes + 0x7FFF + ((codes >> 16) & 1)) >> 16).astype(jnp.uint16)  # to nearest, even
         return Packed(codes, jnp.zeros((len(codes), 0), jnp.uint16))
@@ -150,7 +138,7 @@ def _as_blocks(values: Array) -> Array:
     return jnp.pad(flat, (0, -flat.size % BLOCK)).reshape(-1, BLOCK)
 
 
-def flush(values: Array) -> Array:
+def flush_tiny(values: Array) -> Array:
     return jnp.where(jnp.abs(values) < TINY, 0, values)
 
 

@@ -1,6 +1,6 @@
 """How the islands' outer gradients become one.
 
-Shapes: N islands, R rows, W values in a row. The weights add up to one.
+Shapes: N islands, R rows, W values in a row. The weights add up to one. Embeddings always take the plain `mean`.
 """
 
 import jax.numpy as jnp

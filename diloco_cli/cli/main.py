@@ -86,7 +86,9 @@ def parse(command: str, arguments: list[str]) -> argparse.Namespace:
     if hasattr(module, "TAKES_ANY_FLAG"):
         options.other_flags = parser.parse_known_intermixed_args(arguments, options)[1]
         return options
-    return parser.parse_intermixed_args(arguments, options)
+    # Only a list of values can be mixed with flags. Parsing so has a price: `--` no longer protects a leading dash.
+    takes_a_list = any("nargs" in each.settings for each in module.ARGUMENTS)
+    return (parser.parse_intermixed_args if takes_a_list else parser.parse_args)(arguments, options)
 
 
 def _dispatch(arguments: list[str]) -> int:

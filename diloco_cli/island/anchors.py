@@ -15,7 +15,7 @@ from diloco_cli.algorithm.fragments import Layout
 from diloco_cli.island.fragment_ops import CompiledFragmentOps, FragmentPrograms, RowGroups, by_rows
 from diloco_cli.spec.abstract_model import Params
 from diloco_cli.spec.run import RunSpec
-from diloco_cli.train.multihost import Hosts, together
+from diloco_cli.train.multihost import Hosts, on_all_hosts
 from diloco_cli.train.state import TrainState
 
 
@@ -40,11 +40,11 @@ class Anchors:
         hosts.agree(True)  # the slowest compile is waited for here, where no collective can time out
         self._anchors: list[RowGroups] = [self._read(fragment) for fragment in range(layout.count)]
 
-    @together
+    @on_all_hosts
     def checksum(self, fragment: int) -> int:
         return self._checksum(fragment)
 
-    @together
+    @on_all_hosts
     def contribution(self, fragment: int) -> Callable[[], Encoded]:
         """Starts encoding the outer gradient: the anchor minus the parameters."""
         packed, peak = self._run.encode(self._anchors[fragment], self._read(fragment))
@@ -59,7 +59,7 @@ class Anchors:
 
         return fetch
 
-    @together
+    @on_all_hosts
     def copy(self, fragment: int) -> Callable[[], memoryview]:
         held: Any = self._anchors[fragment]
         if self._run.collect_copy:  # every device then holds all of it, which must not last into a step
@@ -74,7 +74,7 @@ class Anchors:
 
         return fetch
 
-    @together
+    @on_all_hosts
     def overwrite(self, fragment: int, is_exact: bool, *, payload: memoryview | None = None) -> int:
         """Moves the anchor by an update, or replaces it, and writes it over the parameters. Returns its checksum."""
         if is_exact:
@@ -85,11 +85,11 @@ class Anchors:
                 self.codec.view(payload).blocks(group.offset, group.size) for group in self.layout.groups
             ]
             update = self._to_devices(self._run.spread_update, self._programs.update, parts)
-            self._anchors[fragment] = self._run.move(self._anchors[fragment], update)
+            self._anchors[fragment] = self._run.apply_update(self._anchors[fragment], update)
         self.state.params = self._write(self.state.params, fragment)
         return self._checksum(fragment)
 
-    @together
+    @on_all_hosts
     def reset(self) -> None:
         self.state.params = self.global_model()
         self.state.reset_optimizer()
@@ -115,9 +115,9 @@ class Anchors:
         padded = jax.tree.map(_padded, like, parts) if parts else None
         if spread is None:
             return jax.device_put(padded, by_rows(self.state.mesh))
-        return spread(jax.tree.map(self._offer, like, *([padded] if padded else [])))
+        return spread(jax.tree.map(self._on_first_device, like, *([padded] if padded else [])))
 
-    def _offer(self, like: jax.ShapeDtypeStruct, part: np.ndarray | None = None) -> Array:
+    def _on_first_device(self, like: jax.ShapeDtypeStruct, part: np.ndarray | None = None) -> Array:
         """The part on one device of the first host, and zeros on every other."""
         mesh = self.state.mesh
         shards = [

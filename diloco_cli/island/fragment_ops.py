@@ -1,7 +1,7 @@
 """The programs that move fragments on a mesh. Lowering them allocates nothing, so a dry run can do it too."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -20,14 +20,13 @@ from diloco_cli.train.sharding import abstract, sharding
 _TILE_ROWS = 32
 
 RowGroups = list[Array]
-Shardings = Mapping[str, NamedSharding]
 
 
 class CompiledFragmentOps(NamedTuple):
     write: Compiled
     read: Compiled
     encode: Compiled
-    move: Compiled
+    apply_update: Compiled
     checksum: Compiled
     # Only an island of several hosts has these. They bring a payload to its first host, and spread one from there.
     collect_update: Compiled | None = None
@@ -51,22 +50,58 @@ class FragmentPrograms:
         self.copy = self._anchors
 
     def lower(self) -> Iterator[tuple[str, Lowered]]:
-        layout, mesh, rows, everywhere = self._layout, self._mesh, self._rows, sharding(self._mesh)
+        rows, everywhere = self._rows, sharding(self._mesh)
         params, anchors = self._params, self._anchors
         fragment = jax.ShapeDtypeStruct((), jnp.int32, sharding=everywhere)
         shardings = {name: param.sharding for name, param in params.items()}
-        read = jax.jit(functools.partial(_read, layout, mesh, shardings), out_shardings=rows)
-        write = functools.partial(_write, layout, mesh, shardings)
         encode = jax.jit(self._encode_difference, out_shardings=(rows, everywhere))
-        yield "write", jax.jit(write, donate_argnums=0, out_shardings=shardings).lower(params, anchors, fragment)
-        yield "read", read.lower(params, fragment)
+        yield "write", jax.jit(self._write, donate_argnums=0, out_shardings=shardings).lower(params, anchors, fragment)
+        yield "read", jax.jit(self._read, out_shardings=rows).lower(params, fragment)
         yield "encode", encode.lower(anchors, anchors)
-        yield "move", jax.jit(self._moved, out_shardings=rows).lower(anchors, self.update)
+        yield "apply_update", jax.jit(self._apply_update, out_shardings=rows).lower(anchors, self.update)
         yield "checksum", jax.jit(self._sum_checksums, out_shardings=everywhere).lower(anchors)
         for kind, payload in {"update": self.update, "copy": self.copy}.items() if self._hosts > 1 else ():
             offers = jax.tree.map(self._one_for_each_device, payload)
             yield f"collect_{kind}", jax.jit(self._by_device, out_shardings=everywhere).lower(payload)
-            yield f"spread_{kind}", jax.jit(_the_only_offer, out_shardings=rows).lower(offers)
+            yield f"spread_{kind}", jax.jit(_broadcast_by_sum, out_shardings=rows).lower(offers)
+
+    def _read(self, params: Params, fragment: Array) -> RowGroups:
+        """The fragment's index is an argument, not a constant, so one program serves them all. Rows are gathered by
+        index, which makes each device look up its own: slicing a sharded axis would gather the whole tensor.
+        """
+        groups = []
+        for group in self._layout.groups:
+            pieces = []
+            for segment in group.segments:
+                tensor = jnp.atleast_2d(params[segment.tensor.name])
+                pieces.append(tensor.at[_rows(segment, tensor, fragment)].get(mode="fill", fill_value=0))
+            rows = jnp.concatenate(pieces)
+            rows = jnp.pad(rows, ((0, padded_rows(group, self._mesh) - len(rows)), (0, 0)))
+            groups.append(functools.reduce(jax.lax.with_sharding_constraint, self._route(group), rows))
+        return groups
+
+    def _write(self, params: Params, groups: RowGroups, fragment: Array) -> Params:
+        written = dict(params)
+        for group, values in zip(self._layout.groups, groups, strict=True):
+            values = functools.reduce(jax.lax.with_sharding_constraint, self._route(group)[::-1], values)
+            for segment in group.segments:
+                tensor = jnp.atleast_2d(params[segment.tensor.name])
+                rows = jax.lax.slice_in_dim(values, segment.first_row, segment.first_row + segment.capacity)
+                place = tensor.at[_rows(segment, tensor, fragment)]
+                tensor = place.set(rows, mode="drop", unique_indices=True, indices_are_sorted=True)
+                written[segment.tensor.name] = tensor.reshape(segment.tensor.shape)
+        return written
+
+    def _route(self, group: RowGroup) -> list[NamedSharding]:
+        """From the parameters' columns to whole rows, by steps that each have a collective of their own.
+
+        Left to find the way in one step, the compiler gives every device the whole fragment.
+        """
+        tensors = (segment.tensor for segment in group.segments)
+        if not any(self._params[each.name].sharding.spec[len(each.shape) - 1 :] == ("fsdp",) for each in tensors):
+            return []
+        steps = (None, "fsdp"), ("data", "fsdp"), (("data", "fsdp"), None)
+        return [NamedSharding(self._mesh, PartitionSpec(*step)) for step in steps]
 
     def _one_for_each_device(self, part: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((self._mesh.size, *part.shape), part.dtype, sharding=self._rows)
@@ -82,7 +117,7 @@ class FragmentPrograms:
         peaks = [jnp.max(jnp.where(jnp.isnan(change), jnp.inf, jnp.abs(change)), initial=0) for change in changes]
         return [self._codec.encode(change) for change in changes], jnp.max(jnp.stack(peaks))
 
-    def _moved(self, anchors: RowGroups, update: list[Packed]) -> RowGroups:
+    def _apply_update(self, anchors: RowGroups, update: list[Packed]) -> RowGroups:
         return [apply_update(held, part, self._codec) for held, part in zip(anchors, update, strict=True)]
 
     def _sum_checksums(self, anchors: RowGroups) -> Array:
@@ -90,7 +125,7 @@ class FragmentPrograms:
         return jnp.sum(jnp.stack(list(map(checksum.checksum, anchors, offsets))), dtype=jnp.uint32)
 
 
-def _the_only_offer(offers: Any) -> Any:
+def _broadcast_by_sum(offers: Any) -> Any:
     """All devices but one offer zeros. Summed as integers, the bits stay as they are."""
 
     def total(offer: Array) -> Array:
@@ -110,49 +145,6 @@ def padded_rows(group: RowGroup, mesh: Mesh) -> int:
     unit = rows_per_block(group.width)
     is_large = group.rows >= 8 * _TILE_ROWS * mesh.size
     return round_up(group.rows, mesh.size * (max(unit, _TILE_ROWS) if is_large else unit))
-
-
-def _read(layout: Layout, mesh: Mesh, shardings: Shardings, params: Params, fragment: Array) -> RowGroups:
-    """The fragment's index is an argument, not a constant, so one program serves them all. Rows are gathered by
-    index, which makes each device look up its own: slicing a sharded axis would gather the whole tensor.
-    """
-    groups = []
-    for group in layout.groups:
-        pieces = []
-        for segment in group.segments:
-            tensor = jnp.atleast_2d(params[segment.tensor.name])
-            pieces.append(tensor.at[_rows(segment, tensor, fragment)].get(mode="fill", fill_value=0))
-        rows = jnp.concatenate(pieces)
-        rows = jnp.pad(rows, ((0, padded_rows(group, mesh) - len(rows)), (0, 0)))
-        groups.append(functools.reduce(jax.lax.with_sharding_constraint, _route(group, mesh, shardings), rows))
-    return groups
-
-
-def _write(
-    layout: Layout, mesh: Mesh, shardings: Shardings, params: Params, groups: RowGroups, fragment: Array
-) -> Params:
-    written = dict(params)
-    for group, values in zip(layout.groups, groups, strict=True):
-        values = functools.reduce(jax.lax.with_sharding_constraint, _route(group, mesh, shardings)[::-1], values)
-        for segment in group.segments:
-            tensor = jnp.atleast_2d(params[segment.tensor.name])
-            rows = jax.lax.slice_in_dim(values, segment.first_row, segment.first_row + segment.capacity)
-            place = tensor.at[_rows(segment, tensor, fragment)]
-            tensor = place.set(rows, mode="drop", unique_indices=True, indices_are_sorted=True)
-            written[segment.tensor.name] = tensor.reshape(segment.tensor.shape)
-    return written
-
-
-def _route(group: RowGroup, mesh: Mesh, shardings: Shardings) -> list[NamedSharding]:
-    """From the parameters' columns to whole rows, by steps that each have a collective of their own.
-
-    Left to find the way in one step, the compiler gives every device the whole fragment.
-    """
-    tensors = (segment.tensor for segment in group.segments)
-    if not any(shardings[each.name].spec[len(each.shape) - 1 :] == ("fsdp",) for each in tensors):
-        return []
-    steps = (None, "fsdp"), ("data", "fsdp"), (("data", "fsdp"), None)
-    return [NamedSharding(mesh, PartitionSpec(*step)) for step in steps]
 
 
 def _rows(segment: Segment, tensor: Array, fragment: Array) -> tuple[Array, ...]:

@@ -50,7 +50,7 @@ class Island:
         self._trainer, self._anchors, self._hosts = trainer, anchors, trainer.hosts
         hello = identity(spec, island, time.time_ns(), self._hosts.names)
         checksums = [anchors.checksum(fragment) for fragment in range(anchors.layout.count)]
-        self._protocol = PARTICIPANTS[spec.method.name](ProtocolSettings.of(spec), hello, checksums)
+        self._protocol = PARTICIPANTS[spec.method.name](ProtocolSettings(spec), hello, checksums)
         self._sent: dict[int, Callable[[], Encoded]] = {}  # by round, for a snapshot
         self._sizes = Sizes.of(anchors.layout, anchors.codec)
         self._outbox = Outbox(self._sizes)
@@ -105,16 +105,14 @@ class Island:
     def _carry_out(self, to_do: list[tasks.Task]) -> None:
         for task in to_do:
             match task:
-                case tasks.Say(message):
-                    self._outbox.send(message)
-                case tasks.Contribute(fragment, header):
-                    self._sent[header.round] = self._anchors.contribution(fragment)
-                    self._outbox.send(header, self._completing(header))
-                case tasks.Upload(header):
-                    self._upload(header)
+                case m.Contribution(round, steps=steps) if steps:
+                    self._sent[round] = self._anchors.contribution(round % self._anchors.layout.count)
+                    self._outbox.send(task, self._completing(task))
+                case m.Copy():
+                    self._upload(task)
                 case tasks.Overwrite(fragment, payload, is_exact, checksum):
                     if self._anchors.overwrite(fragment, is_exact, payload=payload) != checksum:
-                        self._carry_out(self._protocol.distrust(fragment))
+                        self._carry_out(self._protocol.invalidate(fragment))
                 case tasks.Store(checkpoint, snapshot):
                     self._store(checkpoint, snapshot, self._outbox)
                 case tasks.Restore(optimizer_state):
@@ -126,9 +124,11 @@ class Island:
                     self._record("island_reset")
                 case m.Exit():
                     self._exit = task
+                case _:
+                    self._outbox.send(task)
 
     def _completing(self, header: m.Contribution) -> Callable[[], m.Contribution]:
-        """The function waits for the devices, so another thread calls it."""
+        """Returns a function that waits for the payload to leave the devices. Call it off the step thread."""
         if header.payload or not header.steps:
             return lambda: header
         fetch = self._sent[header.round]
@@ -136,7 +136,7 @@ class Island:
 
     def _upload(self, header: m.Copy) -> None:
         if self._anchors.checksum(header.fragment) != header.revision.checksum:
-            return self._carry_out(self._protocol.distrust(header.fragment))
+            return self._carry_out(self._protocol.invalidate(header.fragment))
         fetch = self._anchors.copy(header.fragment)
         return self._outbox.send(header, lambda: replace(header, payload=fetch()))
 

@@ -1,10 +1,9 @@
 """`dry_run`: prints the plan, compiles each kind of island, and says whether the run fits."""
 
 from diloco_cli.errors import refuse
-from diloco_cli.plan.dry_run import CompileResult, check_compiler, compile_shape, footprint
+from diloco_cli.plan.compile_process import Footprint, check_compiler, compile_shape, footprint
 from diloco_cli.plan.memory import DeviceMemory
 from diloco_cli.plan.planner import Planner
-from diloco_cli.plan.schema import PoolPlan
 from diloco_cli.report import plan as plan_report
 from diloco_cli.report.display import plain_console
 from diloco_cli.spec.run import RunSpec
@@ -39,8 +38,9 @@ def dry_run(spec: RunSpec) -> int:
         seconds = sum(program.seconds for program in outcome.programs.values())
         say(f"  {len(outcome.programs)} programs compiled in {seconds:.0f} s, with {outcome.kernel} attention.")
         if for_tpu:
-            needed = footprint(outcome, DeviceMemory(**pool.memory)).total
-            say(_comparison(outcome, pool))
+            compiled = footprint(outcome, estimate := DeviceMemory(**pool.memory))
+            needed = compiled.total
+            say(_comparison(compiled, estimate))
         else:
             needed = pool.bytes_per_device
             say("  The CPU compiler's memory figures say little about other chips, so the estimate decides what fits.")
@@ -51,9 +51,7 @@ def dry_run(spec: RunSpec) -> int:
     return 0
 
 
-def _comparison(outcome: CompileResult, pool: PoolPlan) -> str:
-    estimate = DeviceMemory(**pool.memory)
-    compiled = footprint(outcome, estimate)
+def _comparison(compiled: Footprint, estimate: DeviceMemory) -> str:
     pairs = {"The step": (compiled.step, estimate.of_the_step), "In all": (compiled.total, sum(estimate))}
     return "\n".join(
         f"  {what}: {gibibytes(figure)} GiB by the compiler, {gibibytes(guess)} estimated ({guess / figure - 1:+.0%})."

@@ -1,8 +1,6 @@
-"""Compiles one island's programs for devices that need not exist. A process of its own: see `dry_run`.
+"""Compiles one island's programs for devices that need not exist. A process of its own: see `compile_process`."""
 
-Reads a `Job` on standard input, and writes an `Outcome` to standard output.
-"""
-
+import pickle
 import re
 import sys
 import time
@@ -16,11 +14,10 @@ from jax.stages import Lowered
 from diloco_cli.algorithm.codecs import CODECS
 from diloco_cli.algorithm.fragments import Layout
 from diloco_cli.island.fragment_ops import FragmentPrograms
-from diloco_cli.plan.dry_run import CompileJob, CompileResult, Program
+from diloco_cli.plan.compile_process import CompileResult, Program
 from diloco_cli.spec import attention_kernels
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import Shape
-from diloco_cli.spec.validation import validate
 from diloco_cli.train.sharding import build_mesh
 from diloco_cli.train.step import StepPrograms
 
@@ -75,6 +72,4 @@ def _first_sentences(message: str) -> str:
 
 
 if __name__ == "__main__":
-    job = msgspec.json.decode(sys.stdin.buffer.read(), type=CompileJob)
-    spec = validate(job.spec)
-    sys.stdout.buffer.write(msgspec.json.encode(compile_island(spec, spec.islands[job.island].shape, job.for_tpu)))
+    sys.stdout.buffer.write(msgspec.json.encode(compile_island(*pickle.load(sys.stdin.buffer))))

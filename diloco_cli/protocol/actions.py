@@ -37,7 +37,7 @@ class Checkpointed(Struct, frozen=True):
     """The answer to `FinishCheckpoint`."""
 
     error: str | None
-    optimizer_states: dict[str, str]  # as in `Inheritance`, of the checkpoints that are now kept
+    optimizer_states: dict[str, str]  # as in `RestoredState`, of the checkpoints that are now kept
 
 
 class Stop(Struct, frozen=True):
@@ -80,7 +80,7 @@ class BeginCheckpoint(Struct, frozen=True):
 
 
 class FinishCheckpoint(Struct, frozen=True):
-    """Publish the checkpoint once it is saved. With no memory, discard it."""
+    """Publish the checkpoint once it is saved. With no state, discard it."""
 
     name: str
     state: CoordinatorState | None

@@ -264,7 +264,7 @@ class Update(_Message, frozen=True):
     usage: Usage
     save: CheckpointName | None = None  # take this snapshot right after applying the update
     revision: Revision | None = None
-    merged: bool = False  # this island's contribution was
+    merged: bool = False  # this island's contribution is part of the update
     payload: memoryview = NO_PAYLOAD
 
 

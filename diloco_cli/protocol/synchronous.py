@@ -164,7 +164,7 @@ class SynchronousParticipant(Participant):
             self._stopped |= self._usage.at(self.step) >= self._settings.budget
             if len(self.in_flight) < self._settings.window and self._is_due(self._next_round):
                 header = self.in_flight[self._next_round] = self._contribution(self._next_round)
-                tasks.append(self._send(header))
+                tasks.append(header)
                 self._next_round += 1
             elif (round := self._due_update()) in self._held_back:
                 del self.in_flight[round]

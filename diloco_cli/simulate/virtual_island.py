@@ -132,18 +132,23 @@ class VirtualIsland:
         name = self.hardware.island.name
         for task in to_do:
             match task:
-                case tasks.Say(message) | tasks.Contribute(header=message) | tasks.Upload(message):
-                    self._syncer.say(self.connection, message)
                 case tasks.Store(checkpoint, snapshot):
                     self._syncer.snapshots |= {(checkpoint, name): snapshot} if snapshot else {}
                     self._syncer.say(self.connection, m.Saved(checkpoint))
-                case tasks.Restore(None):
-                    self.protocol.warm_up()
-                case tasks.Restore(m.SavedOptimizer(checkpoint, _, is_snapshot) as saved):
-                    snapshot = self._syncer.snapshots[checkpoint, name] if is_snapshot else None
-                    self.protocol.restored(saved, snapshot)
-                    self._carry_out([tasks.Say(each) for each in self.protocol.in_flight.values()])
+                case tasks.Restore(saved):
+                    self._restore(saved)
+                case tasks.Overwrite() | m.Reset():
+                    pass  # there is no model
                 case m.Evaluate(ticket):
                     self._syncer.say(self.connection, m.Evaluated(ticket, 0.0))
                 case m.Exit():
                     self._environment.dismissed(self)
+                case _:
+                    self._syncer.say(self.connection, task)
+
+    def _restore(self, saved: m.SavedOptimizer | None) -> None:
+        if saved is None:
+            return self.protocol.warm_up()
+        snapshot = self._syncer.snapshots[saved.checkpoint, self.hardware.island.name] if saved.is_snapshot else None
+        self.protocol.restored(saved, snapshot)
+        return self._carry_out([*self.protocol.in_flight.values()])

@@ -28,7 +28,7 @@ class VirtualSyncer:
         self, scenario: Scenario, queue: EventQueue, network: VirtualNetwork, record: Note, tape: Note
     ) -> None:
         self._scenario, self._queue, self._network, self._record, self._tape = scenario, queue, network, record, tape
-        self.settings, self._epoch, self._saved = ProtocolSettings.of(scenario.spec), 0, RestoredState()
+        self.settings, self._epoch, self._saved = ProtocolSettings(scenario.spec), 0, RestoredState()
         self._connections: dict[int, tuple[Connection, Listener]] = {}
         self._pinned: tuple[m.Copy, ...] | None = None
         self.snapshots: dict[tuple[str, str], IslandSnapshot] = {}  # by checkpoint and island

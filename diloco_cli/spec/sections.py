@@ -63,7 +63,7 @@ class Train(Section):
 
 class Init(Section):
     source: Annotated[Text | None, Fact.FIXED, Fact.NOT_TAPED, Fact.PATH_OR_HUB_NAME]
-    # Not settings: the launcher records the source's, for `sample` and `export`.
+    # Not settings: the launcher copies them from the source, for `sample` and `export`.
     stop_tokens: tuple[Natural, ...] = ()
     context: Natural = 0
 

@@ -87,7 +87,7 @@ class Disk(Location):
         with _reporting(self, "read", OSError), _if_present():
             for path in Path(self).iterdir():
                 with _if_present():
-                    sizes[path.name] = path.lstat().st_size
+                    sizes[path.name] = (path.stat() if path.is_file() else path.lstat()).st_size  # a link may dangle
         return sizes
 
     def write(self, content: bytes, private: bool = False, durable: bool = True) -> None:

@@ -25,7 +25,7 @@ def polling(place: Location, look: Callable[[], T]) -> Iterator[Callable[[], T]]
             with contextlib.suppress(StorageError):
                 seen = look()
 
-    threading.Thread(target=keep_looking, name="lookout", daemon=True).start()
+    threading.Thread(target=keep_looking, name="polling", daemon=True).start()
     try:
         yield lambda: seen
     finally:

@@ -43,7 +43,7 @@ class CheckpointWriter:
     def finish(self, action: FinishCheckpoint) -> Future[Checkpointed]:
         return self._thread.submit(self._publish, action)
 
-    def make_way(self) -> None:
+    def wait_for_memory(self) -> None:
         """Called before a merge. Waits while a pinned checkpoint alone keeps a whole part's arrays alive."""
 
         def outdated() -> int:

@@ -71,7 +71,7 @@ class Syncer(contextlib.AbstractContextManager["Syncer"]):
         events.record("syncer_started", pid=os.getpid(), epoch=leadership.epoch, address=self.address)
         acquired = time.monotonic()
         coordinator = COORDINATORS[self._spec.method.name](
-            ProtocolSettings.of(self._spec), leadership.epoch, self._restore(), acquired, self._sizes.copies_in_transit
+            ProtocolSettings(self._spec), leadership.epoch, self._restore(), acquired, self._sizes.copies_in_transit
         )
         if leadership.predecessor:
             last_seen = acquired - (time.time() - leadership.predecessor.renewed)
@@ -116,7 +116,7 @@ class Syncer(contextlib.AbstractContextManager["Syncer"]):
         merge_thread = ThreadPoolExecutor(1, "merger")
 
         def merge(job: act.Merge) -> act.Merged:
-            writer.make_way()
+            writer.wait_for_memory()
             return self._merger.step(job)
 
         poll_due = ping_due = traffic_due = 0.0

@@ -23,7 +23,7 @@ from diloco_cli.spec.sections import Method
 from diloco_cli.syncer import fused_kernel
 
 TILE_VALUES = 2**19  # that one thread takes at a time
-CACHED_VALUES = 2**12  # of a tile, that go through every stage together
+CACHED_VALUES = 2**12  # that the fused kernel takes through all its stages while they are in the CPU's cache
 
 
 class _Tile(NamedTuple):
@@ -82,7 +82,7 @@ class Merger:
         return result
 
     def state_of(self, fragment: int, values: memoryview) -> FragmentState:
-        """With the momentum that goes with these values, whose successors may be merged but not yet published."""
+        """With the momentum that belongs to these values, even if a newer merge is done but not yet published."""
         with self._changing:
             if self._before and self._before[0] is values:
                 return self._before[1]

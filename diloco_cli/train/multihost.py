@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from diloco_cli.train.timing import HostTiming, host_name
 
 _BYTES_PER_POSITION = 9  # in MessagePack
-_CALLS: list[Callable[..., object]] = []  # every method marked `together`; a call is announced by its index
+_CALLS: list[Callable[..., object]] = []  # every method marked `on_all_hosts`; a call is announced by its index
 _PAUSE, _END = -1, -2
 
 
@@ -88,7 +88,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
-def together(method: Callable[Concatenate[Any, P], R]) -> Callable[Concatenate[Any, P], R]:
+def on_all_hosts(method: Callable[Concatenate[Any, P], R]) -> Callable[Concatenate[Any, P], R]:
     """Every host makes the call. Only the first gets keyword arguments. One such method must not call another.
 
     Its object needs an attribute `hosts`.

@@ -1,5 +1,6 @@
 """Stepping, evaluating and saving, on all the hosts of an island."""
 
+import contextlib
 import itertools
 import random
 import sys
@@ -22,8 +23,8 @@ from diloco_cli.store.checkpoints import Checkpoints
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.location import is_url
 from diloco_cli.train import allocator
-from diloco_cli.train.multihost import Hosts, together
-from diloco_cli.train.profiling import Profiler
+from diloco_cli.train.multihost import Hosts, on_all_hosts
+from diloco_cli.train.profiling import tracing
 from diloco_cli.train.state import Metrics, TrainState
 from diloco_cli.train.timing import HostMonitor, InjectedSlowdown
 
@@ -41,7 +42,8 @@ class Trainer:
         self._saver = ThreadPoolExecutor(1, "checkpoint")
         self._saving: Future[None] | None = None
         self._monitor, self.injected = HostMonitor(), InjectedSlowdown()
-        self._profiler = Profiler((run.scratch or run.path) / f"profile/{name}")
+        self._profile_folder = (run.scratch or run.path) / f"profile/{name}"
+        self._tracing, self._is_tracing = contextlib.ExitStack(), False
         set_orbax_barrier_timeout(spec.failure.progress_seconds)
         allocator.trim()
         if state.shape.chip.platform == "cpu":
@@ -67,17 +69,18 @@ class Trainer:
 
     def follow_profile(self, next_step: int | None) -> bool:
         """Starts or stops the trace before that step, or stops it for None. Returns whether the step is disturbed."""
-        first, was_on = self._spec.profile.first_step, self._profiler.is_on
+        first, was_on = self._spec.profile.first_step, self._is_tracing
         is_wanted = bool(first and next_step and first <= next_step < first + self._spec.profile.steps)
         if is_wanted != was_on:
             self._trace(is_wanted)
         return is_wanted or was_on
 
-    @together
+    @on_all_hosts
     def _trace(self, is_wanted: bool) -> None:
-        self._profiler.start() if is_wanted else self._profiler.stop()
+        self._is_tracing = is_wanted
+        self._tracing.enter_context(tracing(self._profile_folder)) if is_wanted else self._tracing.close()
 
-    @together
+    @on_all_hosts
     def _step(self, positions: Sequence[int], upcoming: Sequence[int], rate: float, least_seconds: float) -> Metrics:
         """Fewer positions than a batch has are fewer microbatches. Beyond any wait for data, takes `least_seconds`."""
         began, data_seconds = time.monotonic(), 0.0
@@ -108,7 +111,7 @@ class Trainer:
         totals = itertools.accumulate(np.array([sum(batch), len(batch)]) for batch in iter(self._evaluate_batch, []))
         return (float(loss / sequences) for loss, sequences in totals)
 
-    @together
+    @on_all_hosts
     def save(
         self, checkpoint: str, island: str, with_params: bool, *, then: Callable[[], object] = lambda: None
     ) -> Future[None]:
@@ -135,7 +138,7 @@ class Trainer:
         self._saving = self._saver.submit(write, *self.state.snapshot(with_params))
         return self._saving
 
-    @together
+    @on_all_hosts
     def restore(self, checkpoint: str, island: str, with_params: bool) -> str | None:
         """Either every host takes the saved state, or all start their optimizer fresh and this says why."""
         self.state.optimizer_state = None  # to make room
@@ -154,10 +157,10 @@ class Trainer:
         allocator.trim()
         return problem
 
-    @together
+    @on_all_hosts
     def _begin_evaluation(self) -> None:
         self._losses = self.state.held_out_losses(self.evaluated_model(), self._held_out)
 
-    @together
+    @on_all_hosts
     def _evaluate_batch(self) -> list[float]:
         return next(self._losses, [])

@@ -43,7 +43,7 @@ class _Stream:
 
 
 class Server:
-    """`deliver` is called on each stream's own thread. It may raise WireError to drop the connection."""
+    """`deliver` is called on each stream's own thread. It may raise FramingError to drop the connection."""
 
     def __init__(
         self,

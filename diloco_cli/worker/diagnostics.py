@@ -3,6 +3,7 @@
 import os
 import statistics
 import time
+import timeit
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -113,17 +114,9 @@ def check_at_start(shape: Shape, record: Callable[..., None]) -> None:
         record("warning", message=f"on {host_name()}, {problem}")
 
 
-_TRIES = 5
-
-
-def best_seconds(work: Callable[[], object], tries: int = _TRIES) -> float:
+def best_seconds(work: Callable[[], object], tries: int = 5) -> float:
     """After one try that compiles, connects or fills a cache."""
-    times = []
-    for _ in range(tries + 1):
-        began = time.perf_counter()
-        jax.block_until_ready(work())
-        times.append(time.perf_counter() - began)
-    return min(times[1:])
+    return min(timeit.repeat(lambda: jax.block_until_ready(work()), number=1, repeat=tries + 1)[1:])
 
 
 def teraflops(device: Any) -> float:

@@ -10,18 +10,18 @@ the server dies, and skip a fork's `atexit` handlers.
 import atexit
 import contextlib
 import functools
+import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from multiprocessing import Pipe, reduction
-from multiprocessing.connection import Connection
 from typing import Any, BinaryIO
 
+import msgspec
 import psutil
 
 from diloco_cli.errors import DilocoError
@@ -30,12 +30,11 @@ from diloco_cli.errors import DilocoError
 _ROOM_FOR_TITLES = " " * 512
 
 
-@dataclass
-class ForkRequest:
+class ForkRequest(msgspec.Struct, tag=True):
     arguments: list[str]  # of `diloco`
     environment: dict[str, str]  # beyond the fork server's own
     niceness: int
-    asked: float = field(default_factory=time.monotonic)  # by a clock that processes share
+    asked: float = msgspec.field(default_factory=time.monotonic)  # by a clock that processes share
 
 
 def start_fork_server() -> "ForkServer":
@@ -94,7 +93,7 @@ class ForkServer:
 
     def __init__(self) -> None:
         self._output = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - it lasts as long as the fork server
-        self._channel, theirs = Pipe()
+        self._channel, theirs = socket.socketpair()
         environment = os.environ | {"PYTHONUNBUFFERED": "1", "JAX_PLATFORMS": "cpu"}
         environment.pop("WANDB_SERVICE", None)  # or a fork would log through someone else's W&B helper
         with theirs:
@@ -121,12 +120,9 @@ class ForkServer:
 
     def ask(self, request: ForkRequest | int, timeout_seconds: float, descriptors: Sequence[int] = ()) -> Any:
         try:
-            self._channel.send((request, len(descriptors)))
-            for each in descriptors:
-                reduction.send_handle(self._channel, each, self._process.pid)
-            if not self._channel.poll(timeout_seconds):
-                raise TimeoutError
-            return self._channel.recv()
+            self._channel.settimeout(timeout_seconds)
+            _send(self._channel, request, descriptors)
+            return _receive(self._channel, int | None)[0]
         except (OSError, EOFError):
             self.end()
             raise
@@ -141,18 +137,17 @@ def serve(descriptor: int) -> ForkRequest:
     """The fork server's side. Returns in each fork, with its request. The server exits when the channel closes."""
     # A SIGTERM for all of a run's processes is meant for the forks, whose exits the fork server has yet to report.
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-    with Connection(descriptor) as channel, contextlib.suppress(EOFError, ConnectionError):
+    with socket.socket(fileno=descriptor) as channel, contextlib.suppress(EOFError, ConnectionError):
         while True:
-            request, count = channel.recv()
-            descriptors = [reduction.recv_handle(channel) for _ in range(count)]
+            request, descriptors = _receive(channel, ForkRequest | int)
             if isinstance(request, int):
                 has_exited, status = os.waitpid(request, os.WNOHANG)
-                channel.send(os.waitstatus_to_exitcode(status) if has_exited else None)
+                _send(channel, os.waitstatus_to_exitcode(status) if has_exited else None)
             elif pid := os.fork():
                 os.setpgid(pid, pid)  # on both sides, since either may run first
                 for each in descriptors:
                     os.close(each)
-                channel.send(pid)
+                _send(channel, pid)
             else:
                 return _become(request, *descriptors)
     os._exit(0)
@@ -168,6 +163,23 @@ def _become(request: ForkRequest, log: int, *lifeline: int) -> ForkRequest:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
     request.arguments += [f"--lifeline={each}" for each in lifeline]
     return request
+
+
+def _send(channel: socket.socket, message: object, descriptors: Sequence[int] = ()) -> None:
+    """As JSON with a line's end. A path need not be UTF-8, and escapes keep it whole."""
+    line = json.dumps(msgspec.to_builtins(message)).encode() + b"\n"
+    channel.sendall(line[socket.send_fds(channel, [line[:1]], descriptors) if descriptors else 0 :])
+
+
+def _receive(channel: socket.socket, kind: Any) -> tuple[Any, list[int]]:
+    """Requests and answers take turns, so nothing follows the line."""
+    line, descriptors = b"", list[int]()
+    while not line.endswith(b"\n"):
+        part, more, _, _ = socket.recv_fds(channel, 2**16, 2)
+        if not part:
+            raise EOFError
+        line, descriptors = line + part, descriptors + more
+    return msgspec.convert(json.loads(line), kind), descriptors
 
 
 _fork_server = functools.cache(ForkServer)

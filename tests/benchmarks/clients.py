@@ -13,7 +13,7 @@ from benchmarks.figures import ratios, spread
 from benchmarks.merging import CODEC, random_payload
 from diloco_cli.algorithm.fragments import Layout
 from diloco_cli.launch.prepare import prepare
-from diloco_cli.protocol.participant import tasks
+from diloco_cli.protocol import messages as m
 from diloco_cli.protocol.participant.identity import identity
 from diloco_cli.protocol.settings import ProtocolSettings
 from diloco_cli.protocol.synchronous import SynchronousParticipant
@@ -33,11 +33,9 @@ SETTINGS = """
 
 def client(spec, island, layout, link, is_over):
     """The island's real protocol and transport, with steps that take no time and a model of zeros."""
-    protocol = SynchronousParticipant(
-        ProtocolSettings.of(spec), identity(spec, island, incarnation=1), [0] * layout.count
-    )
+    protocol = SynchronousParticipant(ProtocolSettings(spec), identity(spec, island, incarnation=1), [0] * layout.count)
     contribution, outbox = random_payload(layout.size, np.random.default_rng(0)), None
-    payloads = {tasks.Contribute: contribution, tasks.Upload: memoryview(bytes(4 * layout.size))}
+    payloads = {m.Contribution: contribution, m.Copy: memoryview(bytes(4 * layout.size))}
     while not is_over.is_set():
         to_do = []
         for event in link.poll(timeout=0.5 if protocol.obstacle() else 0):
@@ -51,10 +49,10 @@ def client(spec, island, layout, link, is_over):
             protocol.begin_step()
             to_do += protocol.end_step(seconds=0.001)
         for task in to_do:
-            if isinstance(task, tasks.Say):
-                outbox.send(task.message)
-            elif type(task) in payloads:
-                outbox.send(msgspec.structs.replace(task.header, payload=payloads[type(task)]))
+            if isinstance(task, m.Copy) or (isinstance(task, m.Contribution) and task.steps):
+                outbox.send(msgspec.structs.replace(task, payload=payloads[type(task)]))
+            elif isinstance(task, m.ToSyncer):
+                outbox.send(task)
 
 
 def serve(path, count):

@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from diloco_cli import api
-from support.command import Background, diloco, events, summary
+from support.command import Background, diloco, events, in_process, summary
 from support.specs import MICRO
 from support.wandb_files import read_offline_run
 
@@ -34,14 +34,14 @@ def table_of(folder):
     ids=["config", "data", "endless", "directory", "idle", "hydra's runner"],
 )
 def test_one_bad_point_keeps_all_from_starting(overrides, message, tmp_path):
-    result = diloco("train", "-m", *overrides, cwd=tmp_path)
+    result = in_process("train", "-m", *overrides, cwd=tmp_path)
     assert (result.returncode, len(result.stderr.splitlines())) == (2, 1), result.stderr
     assert message in result.stderr
     assert list(tmp_path.iterdir()) == []
 
 
 def test_an_override_need_only_have_an_effect_on_some_points():
-    result = diloco("plan", "-m", "method=decoupled,data_parallel", "compression=int8")
+    result = in_process("plan", "-m", "method=decoupled,data_parallel", "compression=int8")
     assert [line.split()[0] for line in result.stdout.splitlines()[1:]] == ["method=decoupled", "method=data_parallel"]
 
 

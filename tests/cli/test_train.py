@@ -13,7 +13,7 @@ from diloco_cli.data.corpus import Corpus
 from diloco_cli.spec.migrations import SPEC_FORMAT
 from diloco_cli.store.checkpoints import Checkpoints
 from diloco_cli.store.directory import RunDirectory
-from support.command import DILOCO, QUICK, diloco, events, summary, train
+from support.command import DILOCO, QUICK, diloco, events, in_process, summary, train
 from support.islands import make_train_state
 from support.wandb_files import read_offline_run
 
@@ -93,16 +93,17 @@ def test_each_island_leaves_one_profiler_trace(run):
 
 def test_a_run_is_never_overwritten(run):
     before = {path: path.read_bytes() for path in run.path.rglob("*") if path.is_file()}
-    result = diloco("train", f"run.dir='{run.path}'")
+    result = in_process("train", f"run.dir='{run.path}'")
     assert result.returncode == 2
     assert "already holds a run" in result.stderr
     assert diloco("syncer", run.path, DILOCO_TOKEN="x").returncode == 0
     assert diloco("island", run.path, "--name=island-0", DILOCO_TOKEN="x").returncode == 0
-    assert "has finished" in diloco("resume", run.path).stdout
+    assert "has finished" in in_process("resume", run.path).stdout
     assert {path: path.read_bytes() for path in run.path.rglob("*") if path.is_file()} == before
 
 
-@pytest.mark.parametrize("method", ["streaming", pytest.param("diloco", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["streaming", "diloco"])
 def test_synchronous_methods_repeat_bit_for_bit(method, tmp_path):
     overrides = *QUICK, f"method={method}", "train.steps=20"
     first = train(tmp_path / "first", *overrides)
@@ -150,6 +151,6 @@ def test_a_stored_spec_from_a_newer_format_is_refused(run, tmp_path):
     (tmp_path / "spec.yaml").write_text(
         (tmp_path / "spec.yaml").read_text().replace(f"format: {SPEC_FORMAT}", "format: 99")
     )
-    result = diloco("syncer", tmp_path, DILOCO_TOKEN="x")
+    result = in_process("syncer", tmp_path)
     assert result.returncode == 2
     assert "spec format 99" in result.stderr

@@ -9,7 +9,7 @@ import yaml
 
 from diloco_cli.cli.main import COMMANDS, load, parse
 from support import reference_page
-from support.command import DILOCO, diloco
+from support.command import DILOCO, diloco, in_process
 
 
 def test_a_bad_config_exits_with_2_names_every_key_and_leaves_nothing(tmp_path):
@@ -38,13 +38,14 @@ def test_a_bad_config_exits_with_2_names_every_key_and_leaves_nothing(tmp_path):
         (["data", "frob"], "diloco data prepare"),
         (["sample", "/no/such/run"], "neither a folder nor a name"),
         (["sample", ".", "--temperature", "-1"], "must be 0 or more"),
+        (["status", "--", "-absent"], "-absent is not a run directory"),
         (["eval", "."], "neither a run nor a Hugging Face model"),
         (["island", "absent", "--name", "island-0"], "not a run directory"),
     ],
     ids=lambda value: " ".join(value) if isinstance(value, list) else "",
 )
 def test_other_bad_input_exits_with_2(arguments, phrase, tmp_path):
-    result = diloco(*arguments, cwd=tmp_path)
+    result = in_process(*arguments, cwd=tmp_path)
     assert result.returncode == 2
     assert phrase in result.stderr
     assert "Traceback" not in result.stderr
@@ -63,7 +64,13 @@ def test_help_lists_the_commands_and_the_groups():
 
 
 @pytest.mark.parametrize(
-    ("arguments", "heavy"), [(["--help"], {"hydra", "pydantic", "jax"}), (["train", "mesh.tensor=3"], {"jax", "wandb"})]
+    ("arguments", "heavy"),
+    [
+        (["--help"], {"hydra", "pydantic", "jax"}),
+        (["eval", "--help"], {"jax"}),
+        (["sample", "--help"], {"jax"}),
+        (["train", "mesh.tensor=3"], {"jax", "wandb"}),
+    ],
 )
 def test_help_and_refusals_import_nothing_heavy(arguments, heavy):
     result = subprocess.run([sys.executable, "-X", "importtime", "-m", "diloco_cli", *arguments], capture_output=True)

@@ -78,6 +78,17 @@ def test_a_shard_that_changes_is_noticed_when_it_is_read(corpus, tmp_path):
         shards.check_sizes()
 
 
+def test_shards_may_be_links_as_in_a_hub_snapshot(corpus, tmp_path):
+    prepare(corpus, tmp_path / "out")
+    (linked := tmp_path / "linked").mkdir()
+    for file in (tmp_path / "out").iterdir():
+        (linked / file.name).symlink_to(file)
+    TokenShards(str(linked)).check_sizes()
+    (tmp_path / "out/00001.tokens").unlink()
+    with pytest.raises(InputError, match=r"00001\.tokens has changed since it was prepared"):
+        TokenShards(str(linked)).check_sizes()
+
+
 def test_prepared_data_from_a_newer_format_is_refused(corpus, tmp_path):
     prepare(corpus, tmp_path / "out")
     path = tmp_path / "out/manifest.json"

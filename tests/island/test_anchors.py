@@ -13,6 +13,7 @@ from diloco_cli.protocol.actions import Merge
 from diloco_cli.protocol.participant.tasks import Overwrite
 from diloco_cli.store.checkpoints import Checkpoints
 from diloco_cli.syncer.merger import Merger, as_values, checksum_of
+from diloco_cli.train.compile_cache import compile_afresh
 from support.islands import make_anchors, step
 from support.specs import MICRO, make_spec
 
@@ -25,11 +26,11 @@ def spec_of(*overrides):
     return make_spec(*MICRO, f"method.fragments={FRAGMENTS}", *overrides)
 
 
-def new_island(*overrides):
-    return make_anchors(spec_of(*overrides))
+def new_island(*overrides, **settings):
+    return make_anchors(spec_of(*overrides), **settings)
 
 
-island_of = functools.cache(new_island)
+island_of = functools.cache(functools.partial(new_island, compiler=compile_afresh))
 
 
 def download(island):
@@ -124,7 +125,7 @@ def test_an_update_overwrites_its_own_fragment_and_nothing_else():
 
 def test_nothing_compiles_after_start_up_and_start_up_does_not_grow_with_p():
     with counting_compiles() as at_start:
-        island = new_island("compression=int4", *FSDP_TP)
+        island = new_island("compression=int4", *FSDP_TP, compiler=compile_afresh)
         checksums_of(island)
     syncer = Syncer(island)
     syncer.outer.warm_up()
@@ -185,8 +186,9 @@ def test_moving_a_fragment_gathers_no_whole_tensor():
     island = new_island("method.fragments=48", "model.mlp_width=2048", "model.vocab_size=4096", *FSDP_TP)
     params = island.state.params
     assert all(group.addressable_shards[0].data.size == group.size // 4 for group in island._read(0))
+    lowered = dict(island._programs.lower())
     for name in ("read", "write"):
-        shapes = re.findall(r"f32\[([\d,]+)\]", island._run._asdict()[name].as_text())
+        shapes = re.findall(r"f32\[([\d,]+)\]", lowered[name].compile().as_text())
         largest = max(math.prod(map(int, shape.split(","))) for shape in shapes)
         assert largest == params["embedding"].size // 4
 

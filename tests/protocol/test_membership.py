@@ -1,6 +1,6 @@
 """Who is let in, who is given up on, and when the run fails."""
 
-import dataclasses
+import copy
 
 import msgspec
 import pytest
@@ -41,7 +41,8 @@ def test_an_island_with_other_settings_is_refused_by_key():
     world = world_of()
     world.add_islands(1)
     ours = world.settings
-    world.settings = dataclasses.replace(ours, shared={**ours.shared, "method.outer_lr": "0.1"})
+    world.settings = copy.copy(ours)
+    world.settings.shared = {**ours.shared, "method.outer_lr": "0.1"}
     stranger = Island(world, "island-1")
     world.settings = ours
     assert world.run().end.state == "finished"

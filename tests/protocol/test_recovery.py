@@ -30,7 +30,7 @@ def world_of(*overrides, **settings):
 
 def resume(world, *overrides):
     if overrides:
-        world.settings = ProtocolSettings.of(spec_of(*overrides))
+        world.settings = ProtocolSettings(spec_of(*overrides))
     world.start_syncer()
     return world.add_islands()
 

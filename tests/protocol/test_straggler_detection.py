@@ -16,7 +16,7 @@ from support.specs import make_spec
 
 class Fleet:
     def __init__(self, count, *overrides, seed=0, kinds=None):
-        settings, self.actions = ProtocolSettings.of(make_spec(f"topology.count={count}", *overrides)), ActionQueue()
+        settings, self.actions = ProtocolSettings(make_spec(f"topology.count={count}", *overrides)), ActionQueue()
         membership, leases = Membership(settings, CoordinatorState(), 0), DataLeases(settings, CoordinatorState())
         self.escalation, self.random, self.step = (
             Escalation(settings, membership, leases, self.actions),

@@ -152,6 +152,12 @@ def test_a_bad_key_does_not_hide_the_rules_about_its_neighbours():
     ]
 
 
+def test_a_section_may_be_set_whole_where_only_some_of_its_keys_have_an_effect():
+    assert make_spec(
+        "method=data_parallel", "failure.stragglers={check_at_start:true}"
+    ).failure.stragglers.check_at_start
+
+
 def test_the_spec_is_frozen():
     with pytest.raises(pydantic.ValidationError):
         make_spec().train.batch_size = 1

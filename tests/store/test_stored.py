@@ -11,7 +11,7 @@ from diloco_cli import api
 from diloco_cli.spec.migrations import SPEC_FORMAT
 from diloco_cli.store.checkpoints import model_hash
 from diloco_cli.store.directory import RunDirectory
-from support.command import diloco, edited_copy, events, summary
+from support.command import diloco, edited_copy, events, in_process, summary
 from support.specs import make_spec
 from support.stored import FIXTURES, SWEEP, order_digest
 
@@ -59,8 +59,8 @@ def test_runs_and_sweeps_are_reported_and_evaluated(root):
 
 
 def test_a_sweep_and_a_mistyped_run_are_told_from_a_run(root):
-    assert "sweep is a sweep. Name one of its runs" in diloco("eval", "sweep", cwd=root).stderr
-    assert "Did you mean cut?" in diloco("sample", "cutt", cwd=root).stderr
+    assert "sweep is a sweep. Name one of its runs" in in_process("eval", "sweep", cwd=root).stderr
+    assert "Did you mean cut?" in in_process("sample", "cutt", cwd=root).stderr
 
 
 def test_specs_of_every_option_open(root):
@@ -95,11 +95,11 @@ print(*(spec.train.label_smoothing for spec in specs))
     assert call("-c", program, program=sys.executable, cwd=root, **later).split() == ["0.0"] * 5 + ["0.1"]
     output = call(*SWEEP, "train.label_smoothing=0", cwd=root, **later)
     assert "2 of 2 points have finished before, and are skipped." in output
-    assert f"sweep format {SPEC_FORMAT + 1}" in diloco(*SWEEP, cwd=root).stderr
+    assert f"sweep format {SPEC_FORMAT + 1}" in in_process(*SWEEP, cwd=root).stderr
 
 
 def test_a_sweep_knows_its_finished_points(root):
-    assert "2 of 2 points have finished before, and are skipped." in call(*SWEEP, cwd=root)
+    assert "2 of 2 points have finished before, and are skipped." in in_process(*SWEEP, cwd=root).stdout
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """Runs the installed `diloco` command."""
 
 import contextlib
+import io
 import json
 import os
 import shutil
@@ -9,9 +10,12 @@ import sys
 import time
 import uuid
 from pathlib import Path
+from unittest import mock
 
 import psutil
+import pytest
 
+from diloco_cli.cli.main import main
 from diloco_cli.store.events import EventReader
 from support.specs import MICRO
 
@@ -45,6 +49,22 @@ def diloco(*arguments, cwd=None, program=DILOCO, **environment):
         text=True,
         timeout=3 * TIMEOUT,
     )
+
+
+def in_process(*arguments, cwd="."):
+    """As `diloco`, without the seconds that a new process spends on imports. For commands that start no run."""
+    out, err = io.StringIO(), io.StringIO()
+    with (
+        mock.patch.object(sys, "argv", ["diloco", *map(str, arguments)]),
+        mock.patch.dict(os.environ, XLA_FLAGS=""),
+        mock.patch("diloco_cli.worker.fork_server.start_fork_server"),
+        contextlib.chdir(cwd),
+        contextlib.redirect_stdout(out),
+        contextlib.redirect_stderr(err),
+        pytest.raises(SystemExit) as ended,
+    ):
+        main()
+    return subprocess.CompletedProcess(arguments, ended.value.code, out.getvalue(), err.getvalue())
 
 
 def train(directory, *overrides, **settings):

@@ -1,18 +1,30 @@
 """The parts of an island, in the test's own process."""
 
+import functools
+
 from diloco_cli.island.anchors import Anchors
 from diloco_cli.train.multihost import Hosts
 from diloco_cli.train.sharding import build_mesh
 from diloco_cli.train.state import TrainState
 
 
-def make_train_state(spec):
+def compile_when_called(_name, lower):
+    """Most tests call only some of the programs."""
+
+    def lazily(lowered):
+        compiled = functools.cache(lowered.compile)
+        return lambda *arguments: compiled()(*arguments)
+
+    return {name: lazily(lowered) for name, lowered in lower()}
+
+
+def make_train_state(spec, compiler=compile_when_called):
     shape = spec.islands[0].shape
-    return TrainState(spec, shape, build_mesh(shape))
+    return TrainState(spec, shape, build_mesh(shape), compiler=compiler)
 
 
-def make_anchors(spec):
-    state = make_train_state(spec)
+def make_anchors(spec, compiler=compile_when_called):
+    state = make_train_state(spec, compiler)
     return Anchors(spec, state, Hosts(state.shape.batch_size))
 
 

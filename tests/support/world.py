@@ -17,7 +17,7 @@ from diloco_cli.protocol import actions as act
 from diloco_cli.protocol import messages as m
 from diloco_cli.protocol.coordinator.coordinator import Coordinator
 from diloco_cli.protocol.methods import COORDINATORS, PARTICIPANTS
-from diloco_cli.protocol.participant.tasks import Contribute, Overwrite, Restore, Say, Store, Upload
+from diloco_cli.protocol.participant.tasks import Overwrite, Restore, Store
 from diloco_cli.protocol.settings import ProtocolSettings
 from diloco_cli.protocol.state import RestoredState
 from diloco_cli.simulate.event_queue import EventQueue
@@ -25,7 +25,10 @@ from diloco_cli.transport.framing import Decoder, Sizes, to_chunks
 
 MODULUS = 2**32
 PAYLOAD = struct.Struct("<3Q")
-unpack = PAYLOAD.unpack
+
+
+def unpack(payload):
+    return PAYLOAD.unpack(bytes(payload).ljust(PAYLOAD.size, b"\0"))
 
 
 def pack(*numbers):
@@ -145,21 +148,20 @@ class Island:
     def carry_out(self, tasks):
         for task in tasks:
             match task:
-                case Say(m.Returned() as message):
-                    self.world.note_return(self.connection, message.leased)
-                    self.say(message)
-                case Say(message):
-                    self.say(message)
-                case Contribute(fragment, header):
+                case m.Returned(leased):
+                    self.world.note_return(self.connection, leased)
+                    self.say(task)
+                case m.Contribution() as header if header.steps:
+                    fragment = self.world.settings.fragment(header.round)
                     identity = next(self.world.serial)
                     self.world.contributions[identity] = (self, header, self.poisoned, fragment in self.flipped)
                     payload = pack(identity, self.anchors[fragment], self.changes[fragment])
                     peak = self.world.random.choice([math.nan, math.inf, 1e6]) if self.poisoned else 0.001
                     self.sent[header.round] = msgspec.structs.replace(header, payload=payload, peak=peak)
                     self.say(self.sent[header.round])
-                case Upload(header) if self.anchors[header.fragment] != header.revision.checksum:
-                    self.carry_out(self.protocol.distrust(header.fragment))
-                case Upload(header):
+                case m.Copy() as header if self.anchors[header.fragment] != header.revision.checksum:
+                    self.carry_out(self.protocol.invalidate(header.fragment))
+                case m.Copy() as header:
                     self.say(msgspec.structs.replace(header, payload=pack(self.anchors[header.fragment])))
                 case Overwrite(fragment, payload, is_exact, checksum):
                     value = unpack(payload)[0]
@@ -169,7 +171,7 @@ class Island:
                         self.flipped.discard(fragment)
                     else:
                         assert fragment in self.flipped, "an anchor went wrong with no fault to explain it"
-                        self.carry_out(self.protocol.distrust(fragment))
+                        self.carry_out(self.protocol.invalidate(fragment))
                 case Store(checkpoint, snapshot):
                     in_flight = [self.sent[h.round] if h.steps else h for h in snapshot.in_flight] if snapshot else []
                     self.world.island_saves[checkpoint, self.name] = snapshot, list(self.changes), in_flight
@@ -186,6 +188,8 @@ class Island:
                 case m.Exit():
                     self.exit = task
                     self.kill()
+                case _:
+                    self.say(task)
 
     def restore(self, moments):
         self.restored.append(moments)
@@ -203,7 +207,7 @@ class Island:
 
 class World(EventQueue):
     def __init__(self, spec, seed=0, weather=None, merge_seconds=0.02):
-        self.settings = ProtocolSettings.of(spec)
+        self.settings = ProtocolSettings(spec)
         self.random = random.Random(seed)
         self.weather = weather or Weather()
         self.merge_seconds = merge_seconds
@@ -299,7 +303,7 @@ class World(EventQueue):
             name, (state, copies, _) = max(self.checkpoints.items())
             restored = RestoredState(name, state, dict(enumerate(copies)), self.optimizer_states())
         self.epoch += 1
-        self.end, self.merged = None, set()
+        self.end, self.merged, self._checked = None, set(), {}
         self.history = {key: value for key, value in self.history.items() if key[1] != m.INITIAL}
         self.coordinator = COORDINATORS[self.settings.method.name](self.settings, self.epoch, restored, self.now)
 
@@ -399,9 +403,12 @@ class World(EventQueue):
 
     def check_syncer(self):
         coordinator, fragments = self.coordinator, self.settings.method.fragments
-        for index, copy in coordinator.replication.fragments.items():
-            value = unpack(copy.payload)[0]
-            assert self.history.setdefault((index, copy.revision.version), value) == value
+        if coordinator.replication.fragments != self._checked:  # most turns change none
+            for index, copy in coordinator.replication.fragments.items():
+                if copy is not self._checked.get(index):
+                    value = unpack(copy.payload)[0]
+                    assert self.history.setdefault((index, copy.revision.version), value) == value
+            self._checked = dict(coordinator.replication.fragments)
         assert len(coordinator.rounds._rounds) <= fragments + 1
         assert len(coordinator.membership.members) <= len(self.islands)
 

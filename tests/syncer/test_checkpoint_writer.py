@@ -32,7 +32,7 @@ class Syncer:
             self.merge(round)
 
     def merge(self, round):
-        self.saver.make_way()
+        self.saver.wait_for_memory()
         values = np.full(LAYOUT.size, round, np.float32)
         self.outer.momentum[round % 4] = -values
         self.copies[round % 4] = m.Copy(round % 4, m.Revision(m.Version(1, round), 0), payload=values.data.cast("B"))

@@ -52,7 +52,7 @@ def test_a_long_journal_of_scattered_blocks_gets_through_a_new_connection():
     for step in range(3000):
         journal.note_step(range(2**40 + 200 * step, 2**40 + 200 * step + 128, 2), rate=0.1)
     journal.start_over()
-    parts = decode(*to_chunks(task.message for task in journal.send()))
+    parts = decode(*to_chunks(journal.send()))
     assert [part.first + index for part in parts for index in range(len(part.entries))] == list(range(3000))
 
 

@@ -137,7 +137,7 @@ def _to_spec(config: DictConfig, needed: Collection[str], overrides: Sequence[st
     try:
         if rehearsal is None:
             site.fill_in(values, _keys_of(overrides), _defaults_of)
-            _take_after_source(values, overrides)
+            _inherit_from_source(values, overrides)
         spec = validate(values, flagged_count(os.environ.get("XLA_FLAGS", "")), needed if rehearsal is None else ())
         small = spec if rehearsal is None else rehearse(spec, rehearsal)
         problems += unused_overrides([spec, small], overrides) if refuses_unused else ()
@@ -157,7 +157,7 @@ def _defaults_of(group: str, option: str) -> dict[str, Any]:
     return _resolve(_compose([_screen(f"{group}={option}", group_options(None))], None, CONFIG_NAME)[group], "", [])
 
 
-def _take_after_source(values: dict[str, Any], overrides: Sequence[str]) -> None:
+def _inherit_from_source(values: dict[str, Any], overrides: Sequence[str]) -> None:
     """Where the model or the tokenizer is left at its default, `init.source` brings its own."""
     match values:
         case {"init": {"source": str(name)}, "model": dict(model), "data": dict(data)} if name:

@@ -40,7 +40,7 @@ class RoleProcesses:
     crash_streak: int = 0
     has_worked: bool = False  # in any incarnation
     is_working: bool = False  # in this one
-    fate: str | None = None  # why it is not restarted
+    give_up_reason: str | None = None
 
     @property
     def pids(self) -> list[int]:
@@ -98,9 +98,11 @@ class ProcessPool(contextlib.AbstractContextManager["ProcessPool"]):
         failure, delay = self._failure, None
         if child.process.wait() > 0 and not (child.was_preempted or role.has_worked):
             # An error of its own before it ever worked would only happen again.
-            role.fate = f"while starting, {child.name} {child.outcome}"
+            role.give_up_reason = f"while starting, {child.name} {child.outcome}"
         elif wanted and not child.was_preempted and role.restarts >= failure.max_restarts:
-            role.fate = f"{child.name} {child.outcome}, with failure.max_restarts={failure.max_restarts} used up"
+            role.give_up_reason = (
+                f"{child.name} {child.outcome}, with failure.max_restarts={failure.max_restarts} used up"
+            )
         elif wanted:
             role.restarts += not child.was_preempted
             role.crash_streak = 0 if role.is_working else min(role.crash_streak + 1, 30)
@@ -113,7 +115,7 @@ class ProcessPool(contextlib.AbstractContextManager["ProcessPool"]):
             reason=child.outcome,
             log=str(child.log),
             restart_in=delay,
-            is_given_up=bool(role.fate),
+            is_given_up=bool(role.give_up_reason),
         )
 
     def watch_island(self, role: RoleProcesses, island: IslandProgress) -> None:
@@ -127,7 +129,7 @@ class ProcessPool(contextlib.AbstractContextManager["ProcessPool"]):
             role.kill()
 
     def is_stuck(self, name: str, last_sign: float, seconds: float) -> bool:
-        """Silence counts only while we were awake to hear: the whole machine may have slept."""
+        """Time during which the whole machine was suspended does not count."""
         now = time.time()
         if now - self._last_look > _SLEEP_SECONDS:
             self._awake_since = now

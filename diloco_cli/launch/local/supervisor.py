@@ -122,10 +122,10 @@ class Supervisor(contextlib.AbstractContextManager["Supervisor"]):
         left += sum(island.extra and island.is_active for island in self._display.progress.islands.values())
         if self._failure.on_fault == "stop":
             self._end(Stop("failed", f"{child.name} {child.outcome}, and failure.on_fault is stop"))
-        elif role.fate and not role.has_worked:
-            self._end(Stop("failed", role.fate))
+        elif role.give_up_reason and not role.has_worked:
+            self._end(Stop("failed", role.give_up_reason))
         elif left < self._quorum:
-            self._end(Stop("failed", f"no quorum is left: {role.fate}"))
+            self._end(Stop("failed", f"no quorum is left: {role.give_up_reason}"))
 
     def _pid_of(self, name: str, host: int) -> int | None:
         child = self._pool.roles[name].children.get(host)
@@ -177,7 +177,7 @@ class SyncerSupervisor(Supervisor):
         super()._refresh()
         if self._syncers.follow():
             for role in self._islands:
-                if role.is_vacant and not role.fate:
+                if role.is_vacant and not role.give_up_reason:
                     role.start_at = 0  # it was sent home by a syncer that died before it could end the run
         lease = self._syncers.lease
         if lease.pid in self._syncer.pids and lease.epoch == self._display.progress.begun_in_epoch:
@@ -203,7 +203,7 @@ class SyncerSupervisor(Supervisor):
             return False
         self._note_syncer(exits)
         self._pool.start_due(self._syncer)
-        return self._failure.syncer != "stop" and not self._syncer.fate
+        return self._failure.syncer != "stop" and not self._syncer.give_up_reason
 
     def _note_syncer(self, exits: Exits) -> None:
         child = next((child for role, child in exits if role is self._syncer), None)
@@ -213,8 +213,8 @@ class SyncerSupervisor(Supervisor):
         # Islands can only promote a successor to a syncer that they have known.
         is_ours = policy == "restart" or (policy == "promote" and not self._syncer.has_worked)
         self._pool.plan_restart(self._syncer, child, wanted=is_ours)
-        if self._syncer.fate or policy == "stop":
-            reason = self._syncer.fate or f"the syncer {child.outcome}, and failure.syncer is stop"
+        if self._syncer.give_up_reason or policy == "stop":
+            reason = self._syncer.give_up_reason or f"the syncer {child.outcome}, and failure.syncer is stop"
             self._end(Stop("failed", reason))
 
     def _pid_of(self, name: str, host: int) -> int | None:

@@ -122,7 +122,7 @@ class Coordinator:
                 self.replication.delivered(member, fragment)
             case m.Mismatch(fragment):
                 self._actions.record("anchor_mismatch", island=member.name, fragment=fragment)
-                self.replication.distrust(member, fragment)
+                self.replication.invalidate(member, fragment)
             case m.Journal():
                 self._tape(member, message)
             case m.Returned(leased):
@@ -242,8 +242,8 @@ class Coordinator:
     def _is_checkpoint_due(self, now: float) -> bool:
         """Not while the model may be going bad: retention would push out the last good one."""
         all_suspect = self._divergence.suspects_all(member.name for member in self.membership.training)
-        is_calm = not (self._stop or self.rounds.draining or all_suspect)
-        return now >= self._checkpoints.due and is_calm
+        is_safe_to_save = not (self._stop or self.rounds.draining or all_suspect)
+        return now >= self._checkpoints.due and is_safe_to_save
 
     def _state(self) -> CoordinatorState:
         tokens, steps = self.membership.tokens, dict(self.membership.steps)

@@ -68,14 +68,14 @@ class Replication:
     def delivered(self, member: Member, fragment: int) -> None:
         self._replicas[member].in_transit.discard(fragment)
 
-    def distrust(self, member: Member, fragment: int) -> None:
+    def invalidate(self, member: Member, fragment: int) -> None:
         self._replicas[member].revisions[fragment] = None
         self._replicas[member].unchecked.add(fragment)
         if self._fetching.get(fragment) is member:
             del self._fetching[fragment]
 
     def replace(self, copy: Copy, update: memoryview) -> set[Member]:
-        """Installs a merged fragment. Returns the islands that its update takes there; the rest await a copy."""
+        """Installs a merged fragment. Returns the islands that can apply its update; the rest await a copy."""
         base = self.fragments[copy.fragment].revision
         self.fragments[copy.fragment] = copy
         # Kept for islands that miss up to one cycle, where that is much cheaper than the copy.

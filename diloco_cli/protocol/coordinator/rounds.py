@@ -1,7 +1,7 @@
 """Rounds: opening them, collecting contributions, and publishing the result.
 
-Round r merges fragment r mod P. Rounds close in order, and one is merged at a time. A round closes when its grace
-window ends, except that once the budget is used it waits for every island.
+Round r merges fragment r mod P. Rounds close in order, and one is merged at a time. A round closes when every
+island has answered or its grace window ends. Once the budget is used, it waits for every island.
 """
 
 import math
@@ -170,7 +170,7 @@ class Rounds:
     def _fleet_tokens_per_step(self) -> int:
         return sum(map(self._membership.tokens_per_step, self._membership.training))
 
-    def _is_holding_back(self) -> bool:
+    def _is_too_near_the_budget(self) -> bool:
         """An update that lands after the last step would overwrite steps that no later round can bring back."""
         steps_needed = self._settings.method.overlap + 2
         near_end = self._membership.tokens + steps_needed * self._fleet_tokens_per_step() >= self._settings.budget
@@ -185,7 +185,7 @@ class Rounds:
             if self.draining:
                 if self._opened - self.closed >= self._settings.method.fragments - self._final_streak:
                     break
-            elif self._is_holding_back():
+            elif self._is_too_near_the_budget():
                 break
             elif self.pacing.next_opening > now:
                 return self.pacing.next_opening
@@ -198,7 +198,7 @@ class Rounds:
     def _ask(self, now: float) -> float:
         """Sends the requests that are due, and returns when the next one is."""
         next_time = math.inf
-        opening = math.inf if self.draining or self._is_holding_back() else max(now, self.pacing.next_opening)
+        opening = math.inf if self.draining or self._is_too_near_the_budget() else max(now, self.pacing.next_opening)
         for member, lead in self.pacing.leads().items():
             for number in range(self.closed, self.completed + self._settings.method.fragments):
                 if (ahead := number - self._opened) >= 0:

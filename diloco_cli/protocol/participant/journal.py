@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Sequence
 
 from diloco_cli.protocol import messages as m
-from diloco_cli.protocol.participant.tasks import Say, Task
+from diloco_cli.protocol.participant.tasks import Task
 
 _KEPT_ENTRIES = 8192  # to be sent again on a new connection; a longer silence leaves a gap in the tape
 _RUNS_IN_A_MESSAGE = 2**13  # which keeps it well within the limit on a header
@@ -39,4 +39,4 @@ class JournalBuffer:
         news = tuple(itertools.islice(reversed(self._entries), self._unsent))[::-1]
         self._unsent = 0
         first, size = self._count - len(news), max(1, _RUNS_IN_A_MESSAGE // self._most_runs)
-        return [Say(m.Journal(first + at, news[at : at + size])) for at in range(0, len(news), size)]
+        return [m.Journal(first + at, news[at : at + size]) for at in range(0, len(news), size)]

@@ -12,7 +12,7 @@ from diloco_cli.algorithm.lr_schedule import learning_rate
 from diloco_cli.protocol import messages as m
 from diloco_cli.protocol.participant.data_cursor import DataCursor
 from diloco_cli.protocol.participant.journal import JournalBuffer
-from diloco_cli.protocol.participant.tasks import Contribute, Overwrite, Restore, Say, Store, Task, Upload
+from diloco_cli.protocol.participant.tasks import Overwrite, Restore, Store, Task
 from diloco_cli.protocol.settings import ProtocolSettings
 from diloco_cli.protocol.state import IslandSnapshot, Work
 
@@ -73,7 +73,7 @@ class Participant:
         self._journal.start_over()
         self._requests: dict[int, m.Request] = {}  # by fragment
         self.in_flight: dict[int, m.Contribution] = {}  # by round: those that a snapshot would have to hold
-        self._set_here: set[int] = set()  # anchors that this connection has changed
+        self._changed_on_connection: set[int] = set()  # anchors that this connection has changed
         self._evaluation: m.Evaluate | None = None
 
     def receive(self, connection: int, message: m.ToIsland) -> list[Task]:
@@ -89,15 +89,15 @@ class Participant:
             return []
         match message:
             case m.Fetch(fragment) if revision := self.anchors[fragment]:
-                return [Upload(m.Copy(fragment, revision))]
+                return [m.Copy(fragment, revision)]
             case m.Copy():
-                return [*self._install(message), Say(m.Copied(message.fragment))]
+                return [*self._install(message), m.Copied(message.fragment)]
             case m.Start() if not self._started:
                 return self._start(message)
             case m.Lease() if self._started:
                 self._cursor.extend(message)
             case m.Recall(leased) if self._started:
-                return [Say(m.Returned(self._cursor.give_back(leased)))]
+                return [m.Returned(self._cursor.give_back(leased))]
             case m.Throttle(microbatches) if microbatches <= self._identity.microbatches:
                 self._batch_size = self._identity.batch_size // self._identity.microbatches * microbatches
             case m.Request(round):
@@ -123,9 +123,9 @@ class Participant:
                 return [message]
         return []
 
-    def distrust(self, fragment: int) -> list[Task]:
+    def invalidate(self, fragment: int) -> list[Task]:
         self.anchors[fragment] = None
-        return [Say(m.Mismatch(fragment))]
+        return [m.Mismatch(fragment)]
 
     def warm_up(self) -> None:
         """For a fresh optimizer in the middle of a run: its first steps would be far too large."""
@@ -172,7 +172,7 @@ class Participant:
         self._cold_steps = max(0, self._cold_steps - 1)
         share = self._batch_size / self._identity.batch_size
         report = m.Stepped(self.step, self._work.tokens, self._cursor.used, seconds, share, timing or m.Timing())
-        return [Say(report)] if self._started else []
+        return [report] if self._started else []
 
     def _start(self, start: m.Start) -> list[Task]:
         self._started = self._is_active = True
@@ -193,7 +193,7 @@ class Participant:
             has_steps = self._work.steps > self._work_at_update[fragment].steps
             if self.anchors[fragment] == request.base and (has_steps or self._stopped) and len(tasks) < room:
                 del self._requests[fragment]
-                tasks.append(self._send(self._contribution(request.round)))
+                tasks.append(self._contribution(request.round))
         return tasks
 
     def _store(self, checkpoint: str, snapshot: IslandSnapshot | None = None) -> Task:
@@ -210,9 +210,6 @@ class Participant:
             round, self.step, self._stopped, revision, work.steps, work.tokens, work.seconds, origin=self._journal.here
         )
 
-    def _send(self, header: m.Contribution) -> Task:
-        return Contribute(self._settings.fragment(header.round), header) if header.steps else Say(header)
-
     def _apply(self, update: m.Update) -> list[Task]:
         fragment = self._settings.fragment(update.round)
         if (request := self._requests.get(fragment)) and request.round <= update.round:
@@ -228,12 +225,14 @@ class Participant:
     def _install(self, change: m.Copy, seconds: float | None = None) -> list[Task]:
         """A syncer may take an island back to an older version. On one connection, versions only grow."""
         fragment, held = change.fragment, self.anchors[change.fragment]
-        if held == change.revision or (held and fragment in self._set_here and held.version > change.revision.version):
+        if held == change.revision or (
+            held and fragment in self._changed_on_connection and held.version > change.revision.version
+        ):
             return []
         if change.base is not None and held != change.base:
-            return self.distrust(fragment) if held else []
+            return self.invalidate(fragment) if held else []
         self.anchors[fragment] = change.revision
-        self._set_here.add(fragment)
+        self._changed_on_connection.add(fragment)
         self._journal.note(m.Applied(fragment, change.revision.version))
         work = self._work
         self._work_at_update[fragment] = work if seconds is None else Work(work.steps, work.tokens, seconds)

@@ -1,4 +1,8 @@
-"""What the participant asks its driver to do."""
+"""What the participant asks its driver to do. A message for the syncer is a task too: send it.
+
+Two of them lack their payload. A `Contribution` that has steps takes the anchor minus the parameters, encoded. A `Copy`
+takes the anchor, but if that no longer has the checksum that the message names, call `invalidate` instead.
+"""
 
 from msgspec import Struct
 
@@ -6,27 +10,10 @@ from diloco_cli.protocol import messages as m
 from diloco_cli.protocol.state import IslandSnapshot
 
 
-class Say(Struct, frozen=True):
-    message: m.ToSyncer
-
-
-class Contribute(Struct, frozen=True):
-    """Send `header` with the anchor minus the parameters, encoded."""
-
-    fragment: int
-    header: m.Contribution
-
-
-class Upload(Struct, frozen=True):
-    """Send `header` with the anchor. If that no longer has the checksum in the header, call `distrust`."""
-
-    header: m.Copy
-
-
 class Overwrite(Struct, frozen=True):
     """Move the anchor by an update, or replace it by exact values, and write it over the parameters.
 
-    If its checksum is then not `checksum`, call `distrust`.
+    If its checksum is then not `checksum`, call `invalidate`.
     """
 
     fragment: int
@@ -48,4 +35,4 @@ class Restore(Struct, frozen=True):
     optimizer_state: m.SavedOptimizer | None
 
 
-Task = Say | Contribute | Upload | Overwrite | Store | Restore | m.Evaluate | m.Reset | m.Exit
+Task = m.ToSyncer | Overwrite | Store | Restore | m.Evaluate | m.Reset | m.Exit

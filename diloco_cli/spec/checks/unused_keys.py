@@ -7,7 +7,7 @@ from diloco_cli.spec.run import RunSpec
 
 def unused_keys(spec: RunSpec) -> dict[str, str]:
     """Each with the reason."""
-    unused, needing_syncer = {}, set(spec.keys_with(Fact.NEEDS_SYNCER))
+    unused, needing_syncer = {}, set(spec.keys_with(Fact.NEEDS_SYNCER)) - {"failure.stragglers"}
     for key in ("batch_size", "microbatches", "mesh.data", "mesh.fsdp", "mesh.tensor"):
         places = [spec.key_of(pool, key) for pool in spec.pools]
         if all(place.startswith("topology.") for place in places):

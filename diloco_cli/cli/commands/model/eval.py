@@ -14,8 +14,6 @@ from diloco_cli.data import cache, files
 from diloco_cli.data.corpus import Corpus, Tokens
 from diloco_cli.data.tokenizer import Tokenizer
 from diloco_cli.errors import InputError
-from diloco_cli.inference.loaded import load_model, tokenizer_for
-from diloco_cli.inference.scoring import score
 from diloco_cli.spec.validation import validate
 from diloco_cli.weights.source import ModelSource, RunModel, open_source
 
@@ -25,6 +23,10 @@ _LONGEST_DEFAULT = 1024
 
 
 def run(options: Options) -> int:
+    # Imported late, so that help does not wait for JAX.
+    from diloco_cli.inference.loaded import load_model, tokenizer_for
+    from diloco_cli.inference.scoring import score
+
     source = open_source(options.source)
     tokenizer = tokenizer_for(source, options.tokenizer)
     sample, what = _sample(source, tokenizer, options)

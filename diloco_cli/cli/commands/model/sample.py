@@ -12,9 +12,6 @@ from collections.abc import Callable
 
 from diloco_cli.cli.arguments import DTYPE, JSON, SOURCE, TOKENIZER, Argument, Options
 from diloco_cli.errors import InputError
-from diloco_cli.inference.loaded import load_model, tokenizer_for
-from diloco_cli.inference.sampling import generate
-from diloco_cli.weights.source import open_source
 
 
 def _not_negative(kind: Callable[[str], float]) -> Callable[[str], float]:
@@ -38,6 +35,11 @@ ARGUMENTS = SOURCE, *_SAMPLING, DTYPE, TOKENIZER, JSON
 def run(options: Options) -> int:
     if any("\ud800" <= character <= "\udfff" for character in options.prompt):
         raise InputError("--prompt has bytes that are not text in this terminal's encoding.")
+
+    # Imported late, so that help does not wait for them.
+    from diloco_cli.inference.loaded import load_model, tokenizer_for
+    from diloco_cli.inference.sampling import generate
+    from diloco_cli.weights.source import open_source
 
     source = open_source(options.source)
     tokenizer = tokenizer_for(source, options.tokenizer)

@@ -2,10 +2,11 @@
 
 import importlib.util
 import os
+import pickle
 import subprocess
 import sys
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
@@ -13,12 +14,6 @@ from diloco_cli.errors import DilocoError, InputError
 from diloco_cli.plan.memory import DeviceMemory
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import Shape
-
-
-class CompileJob(msgspec.Struct, frozen=True):
-    spec: dict[str, Any]
-    island: int  # its index among the spec's
-    for_tpu: bool
 
 
 class Program(msgspec.Struct, frozen=True):
@@ -62,11 +57,10 @@ def check_compiler(spec: RunSpec) -> None:
 
 def compile_shape(spec: RunSpec, shape: Shape, for_tpu: bool, environment: Mapping[str, str]) -> CompileResult:
     """In a process of its own, since the count of JAX's devices is fixed for the life of one."""
-    job = CompileJob(spec.model_dump(mode="json"), [island.shape for island in spec.islands].index(shape), for_tpu)
     target = _WITHOUT_A_TPU | {"TPU_ACCELERATOR_TYPE": str(shape.slice)} if for_tpu else {}
     result = subprocess.run(
         [sys.executable, "-P", "-m", "diloco_cli.plan.compiler"],
-        input=msgspec.json.encode(job),
+        input=pickle.dumps((spec, shape, for_tpu)),
         capture_output=True,
         env={**os.environ, **environment, **target},
     )
