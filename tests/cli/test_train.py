@@ -114,6 +114,7 @@ def test_synchronous_methods_repeat_bit_for_bit(method, tmp_path):
     assert first["islands_per_round"] == 2
 
 
+@pytest.mark.slow
 def test_a_users_experiment_on_their_own_text_with_a_live_display(tmp_path):
     (tmp_path / "configs/experiment").mkdir(parents=True)
     (tmp_path / "configs/experiment/mine.yaml").write_text(

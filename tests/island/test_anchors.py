@@ -182,6 +182,7 @@ def test_a_wrong_checksum_is_noticed():
     assert not apply(island, Overwrite(0, download(island)[1], True, checksums_of(island)[0]))
 
 
+@pytest.mark.slow
 def test_moving_a_fragment_gathers_no_whole_tensor():
     island = new_island("method.fragments=48", "model.mlp_width=2048", "model.vocab_size=4096", *FSDP_TP)
     params = island.state.params

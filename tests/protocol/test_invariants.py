@@ -68,7 +68,7 @@ def stormy_world(method, seed):
 
 
 @pytest.mark.parametrize("method", ["decoupled", "streaming", "diloco"])
-@pytest.mark.parametrize("seeds", [range(50), pytest.param(range(50, 340), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("seeds", [range(30), pytest.param(range(30, 340), marks=pytest.mark.slow)], ids=str)
 def test_invariants_hold_in_a_storm_and_the_run_finishes_after_it(method, seeds):
     rounds = 0
     for seed in seeds:

@@ -13,7 +13,7 @@ from diloco_cli.protocol.settings import ProtocolSettings
 from support.specs import make_spec
 from support.world import Island, World
 
-BLOCKING = [
+SYNCHRONOUS = [
     ("method=streaming",),
     ("method=streaming", "method.period=5", "method.fragments=12", "method.overlap=3"),
     ("method=diloco", "method.period=7"),
@@ -218,7 +218,9 @@ def test_a_late_island_that_is_ahead_of_the_new_syncer_is_taken_back():
     assert ahead.anchors == behind.anchors == world.model
 
 
-@pytest.mark.parametrize("shape", BLOCKING, ids=" ".join)
+@pytest.mark.parametrize(
+    "shape", [pytest.param(SYNCHRONOUS[0], marks=pytest.mark.slow), *SYNCHRONOUS[1:]], ids=" ".join
+)
 def test_a_synchronous_run_that_is_killed_or_stopped_again_and_again_ends_with_the_same_bits(shape):
     def finish(seed, interruptions):
         rng, world = random.Random(seed), world_of(*shape, "checkpoint.every_seconds=3", "data.block_size=3")

@@ -19,6 +19,7 @@ def simulated(*overrides):
     return simulate(make_spec(*overrides))
 
 
+@pytest.mark.slow
 def test_the_published_table_is_met_over_two_days():
     errors = [error for key in paper.PUBLISHED for error in paper.errors(key, paper.row(*key, hours=48))]
     assert (len(errors), statistics.mean(errors) <= 2.5, max(errors) <= 6) == (30, True, True)
@@ -36,10 +37,17 @@ def test_the_command_sweeps_and_one_island_is_its_own_baseline():
 @pytest.mark.parametrize(
     "overrides",
     [
-        ("+experiment=paper_goodput", "simulate.chips=2400000", "simulate.islands=4"),
-        ("simulate.chips=150000", "simulate.slice_chips=64", "simulate.restart_seconds=40"),
+        pytest.param(
+            ("+experiment=paper_goodput", "simulate.chips=2400000", "simulate.islands=4"), marks=pytest.mark.slow
+        ),
+        pytest.param(
+            ("simulate.chips=150000", "simulate.slice_chips=64", "simulate.restart_seconds=40"), marks=pytest.mark.slow
+        ),
         (*CALM, "simulate.preempt_hours=0.5", "simulate.absent_seconds=100", "failure.standby=1"),
-        (*CALM, "method=streaming", "simulate.straggle_hours=1", "simulate.straggle_seconds=200"),
+        pytest.param(
+            (*CALM, "method=streaming", "simulate.straggle_hours=1", "simulate.straggle_seconds=200"),
+            marks=pytest.mark.slow,
+        ),
     ],
     ids=["paper", "restarts", "standby", "blocking stragglers"],
 )

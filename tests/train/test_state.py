@@ -29,7 +29,9 @@ def share_on_one_device(array):
     "overrides",
     [
         FSDP_TP,
-        ("topology.devices=8", "mesh.data=2", "mesh.tensor=2", "train.microbatches=2"),
+        pytest.param(
+            ("topology.devices=8", "mesh.data=2", "mesh.tensor=2", "train.microbatches=2"), marks=pytest.mark.slow
+        ),
         ("train.microbatches=4",),
         ("model.scan=false",),
     ],

@@ -29,7 +29,7 @@ def programs(*overrides):
 
 @functools.cache
 def seeded_params():
-    return jax.device_get(programs().abstract_model.initialize(0))
+    return jax.device_get(jax.jit(programs().abstract_model.initialize)(0))
 
 
 @functools.cache

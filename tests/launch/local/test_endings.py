@@ -29,6 +29,7 @@ def test_ctrl_c_during_start_up(tmp_path):
     assert summary(run.directory)["state"] == "stopped"
 
 
+@pytest.mark.slow
 def test_a_killed_parent_takes_its_children_along_even_a_frozen_one(tmp_path):
     with Background.train(tmp_path / "run", *ENDLESS, "wandb.mode=offline") as run:
         run.until("round")
