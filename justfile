@@ -18,7 +18,7 @@ format:
 test *arguments:
     uv run pytest {{ arguments }}
 
-# The tests that strike real runs, install the package or compile for a TPU. One at a time: hosts spin on each other
+# The tests of real runs, long compiles and installs. One at a time, since hosts busy-wait for each other
 test-slow *arguments:
     uv run --extra hf --extra optuna pytest -n0 -m slow {{ arguments }}
 
