@@ -50,6 +50,7 @@ network:
   certificate: null  # your own PEM certificate for the advertised host; null: generate one for this run
   key: null  # the PEM file with that certificate's private key
   authority: null  # the PEM file that islands verify the certificate against; null: the certificate itself
+  streams: auto  # TCP connections that carry an island's payloads, up to 32; auto: as many as its round trip needs
 
 wandb:
   mode: auto  # online, offline or disabled; auto: $WANDB_MODE, else online if logged in, else offline
@@ -67,6 +68,7 @@ plan:  # assumptions for `diloco plan`; they do not affect training
   mfu: 0.4  # model FLOPs utilization: the share of the chips' peak that goes into the model's arithmetic
   merge_rate: 8.0e8  # values merged per second by one syncer core; the outer step costs as much as 9 contributions
   start_seconds: 240  # seconds to schedule a replacement island on accelerators, start it and compile
+  window_bytes: null  # that one TCP connection moves in a round trip; null: as with Linux's default socket buffers
   must_fit: true  # false: submit a run to a cluster even if the plan estimates that it does not fit in memory
 
 simulate:  # assumptions for `diloco simulate`, and for the goodput in `diloco plan`
@@ -75,7 +77,7 @@ simulate:  # assumptions for `diloco simulate`, and for the goodput in `diloco p
   slice_chips: null  # chips taken out of service when one chip fails; null: the topology's slice size
   step_seconds: null  # the step time of every island; null: the plan's estimate
   jitter: 0.02  # standard deviation of the step time, as a share of it
-  latency_seconds: 0.02  # one-way latency between an island and the syncer
+  latency_seconds: null  # one-way latency of every link; null: half of the topology's round trip, or else 0.02
   chip_mtbf_days: 365  # mean time between failures of one chip; null: chips never fail
   elastic: true  # true: an island continues without a failed slice; false, or with one slice: it restarts on a spare
   recovery: restart  # restart: lose unmerged steps and download the model; pause: lose nothing, as in the paper

@@ -5,4 +5,5 @@ defaults:
 
 name: streaming
 overlap: 2  # tau: an island applies an update exactly this many steps after contributing
+keep_progress: 0  # an update overwrites the steps of the overlap
 grace: null  # rounds wait for every island, so there is no grace window

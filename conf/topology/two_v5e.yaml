@@ -4,6 +4,6 @@ defaults:
   - _self_
 
 pools:
-  small: {count: 2, accelerator: v5e-4, region: us-central1, link_gbps: 10}
+  small: {count: 2, accelerator: v5e-4, region: us-central1, link_gbps: 10, rtt_ms: 1}
 
 syncer_cores: 8

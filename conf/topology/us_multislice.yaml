@@ -4,8 +4,8 @@ defaults:
   - _self_
 
 pools:
-  central: {count: 2, accelerator: v5p-128, slices: 2, region: us-central1, link_gbps: 5}
-  east: {count: 2, accelerator: v5p-128, slices: 2, region: us-east5, link_gbps: 5}
+  central: {count: 2, accelerator: v5p-128, slices: 2, region: us-central1, link_gbps: 5, rtt_ms: 1}
+  east: {count: 2, accelerator: v5p-128, slices: 2, region: us-east5, link_gbps: 5, rtt_ms: 15}
 
 syncer_region: us-central1
 syncer_cores: 64

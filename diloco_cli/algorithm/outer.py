@@ -22,3 +22,8 @@ def outer_step(
 
 def apply_update(values: Array, update: Packed, codec: Codec) -> Array:
     return values - codec.decode(update).reshape(values.shape)
+
+
+def with_kept_progress(new: Array, old: Array, parameters: Array, sent: Packed, codec: Codec, share: Array) -> Array:
+    """An island's parameters once its anchor has moved from `old` to `new`. It kept training after it sent `sent`."""
+    return new + share * (parameters - apply_update(old, sent, codec))

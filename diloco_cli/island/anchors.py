@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jax.stages import Compiled
 
-from diloco_cli.algorithm.codecs import CODECS
+from diloco_cli.algorithm.codecs import CODECS, Packed
 from diloco_cli.algorithm.fragments import Layout
 from diloco_cli.island.fragment_ops import CompiledFragmentOps, FragmentPrograms, RowGroups, by_rows
 from diloco_cli.spec.abstract_model import Params
@@ -39,6 +39,7 @@ class Anchors:
         )
         hosts.agree(True)  # the slowest compile is waited for here, where no collective can time out
         self._anchors: list[RowGroups] = [self._read(fragment) for fragment in range(layout.count)]
+        self._sent: dict[int, list[Packed]] = {}  # by fragment, until its update
 
     @on_all_hosts
     def checksum(self, fragment: int) -> int:
@@ -48,6 +49,7 @@ class Anchors:
     def contribution(self, fragment: int) -> Callable[[], Encoded]:
         """Starts encoding the outer gradient: the anchor minus the parameters."""
         packed, peak = self._run.encode(self._anchors[fragment], self._read(fragment))
+        self._sent[fragment] = packed
         packed = self._run.collect_update(packed) if self._run.collect_update else packed
 
         def fetch() -> Encoded:
@@ -75,8 +77,12 @@ class Anchors:
         return fetch
 
     @on_all_hosts
-    def overwrite(self, fragment: int, is_exact: bool, *, payload: memoryview | None = None) -> int:
-        """Moves the anchor by an update, or replaces it, and writes it over the parameters. Returns its checksum."""
+    def overwrite(self, fragment: int, is_exact: bool, kept: float = 0, *, payload: memoryview | None = None) -> int:
+        """Moves the anchor by an update, or replaces it, and writes it over the parameters. Returns its checksum.
+
+        The parameters keep a share `kept` of their change since the fragment's last contribution.
+        """
+        old, sent = self._anchors[fragment], self._sent.pop(fragment, None)
         if is_exact:
             values = payload and [group.of(np.frombuffer(payload, np.float32)) for group in self.layout.groups]
             self._anchors[fragment] = self._to_devices(self._run.spread_copy, self._programs.copy, values)
@@ -86,7 +92,9 @@ class Anchors:
             ]
             update = self._to_devices(self._run.spread_update, self._programs.update, parts)
             self._anchors[fragment] = self._run.apply_update(self._anchors[fragment], update)
-        self.state.params = self._write(self.state.params, fragment)
+        new = self._anchors[fragment]
+        rows = self._run.keep_progress(new, old, self._read(fragment), sent, np.float32(kept)) if kept else new
+        self.state.params = self._run.write(self.state.params, rows, np.int32(fragment))
         return self._checksum(fragment)
 
     @on_all_hosts
@@ -98,14 +106,11 @@ class Anchors:
         """New parameters that equal the anchors. Every host must call it."""
         params = self.state.copy_params()
         for fragment in range(self.layout.count):
-            params = self._write(params, fragment)
+            params = self._run.write(params, self._anchors[fragment], np.int32(fragment))
         return params
 
     def _read(self, fragment: int) -> RowGroups:
         return self._run.read(self.state.params, np.int32(fragment))
-
-    def _write(self, params: Params, fragment: int) -> Params:
-        return self._run.write(params, self._anchors[fragment], np.int32(fragment))
 
     def _checksum(self, fragment: int) -> int:
         return int(self._run.checksum(self._anchors[fragment]))

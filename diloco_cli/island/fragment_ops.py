@@ -13,7 +13,7 @@ from jax.stages import Compiled, Lowered
 from diloco_cli.algorithm import checksum
 from diloco_cli.algorithm.codecs import Codec, Packed
 from diloco_cli.algorithm.fragments import Layout, RowGroup, Segment, round_up, rows_per_block
-from diloco_cli.algorithm.outer import apply_update
+from diloco_cli.algorithm.outer import apply_update, with_kept_progress
 from diloco_cli.spec.abstract_model import Params
 from diloco_cli.train.sharding import abstract, sharding
 
@@ -27,6 +27,7 @@ class CompiledFragmentOps(NamedTuple):
     read: Compiled
     encode: Compiled
     apply_update: Compiled
+    keep_progress: Compiled
     checksum: Compiled
     # Only an island of several hosts has these. They bring a payload to its first host, and spread one from there.
     collect_update: Compiled | None = None
@@ -59,6 +60,9 @@ class FragmentPrograms:
         yield "read", jax.jit(self._read, out_shardings=rows).lower(params, fragment)
         yield "encode", encode.lower(anchors, anchors)
         yield "apply_update", jax.jit(self._apply_update, out_shardings=rows).lower(anchors, self.update)
+        share = jax.ShapeDtypeStruct((), jnp.float32, sharding=everywhere)
+        keep = jax.jit(self._keep_progress, donate_argnums=2, out_shardings=rows)
+        yield "keep_progress", keep.lower(anchors, anchors, anchors, self.update, share)
         yield "checksum", jax.jit(self._sum_checksums, out_shardings=everywhere).lower(anchors)
         for kind, payload in {"update": self.update, "copy": self.copy}.items() if self._hosts > 1 else ():
             offers = jax.tree.map(self._one_for_each_device, payload)
@@ -119,6 +123,11 @@ class FragmentPrograms:
 
     def _apply_update(self, anchors: RowGroups, update: list[Packed]) -> RowGroups:
         return [apply_update(held, part, self._codec) for held, part in zip(anchors, update, strict=True)]
+
+    def _keep_progress(
+        self, new: RowGroups, old: RowGroups, current: RowGroups, sent: list[Packed], share: Array
+    ) -> RowGroups:
+        return [with_kept_progress(*group, self._codec, share) for group in zip(new, old, current, sent, strict=True)]
 
     def _sum_checksums(self, anchors: RowGroups) -> Array:
         offsets = (group.offset % checksum.CHECKSUM_MODULUS for group in self._layout.groups)

@@ -1,6 +1,7 @@
 """The island's loop: exchange at each step boundary, then step, evaluate or wait."""
 
 import contextlib
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
@@ -23,7 +24,8 @@ from diloco_cli.store.events import EventWriter
 from diloco_cli.train.timing import HostTiming
 from diloco_cli.train.trainer import Trainer
 from diloco_cli.transport.client import Arrived, Dropped, Link, Opened, Target
-from diloco_cli.transport.framing import Outbox, Sizes
+from diloco_cli.transport.connection import Connection
+from diloco_cli.transport.framing import Sizes
 from diloco_cli.transport.security import Security
 
 _NOTABLE_WAIT_SECONDS = 0.5
@@ -53,7 +55,8 @@ class Island:
         self._protocol = PARTICIPANTS[spec.method.name](ProtocolSettings(spec), hello, checksums)
         self._sent: dict[int, Callable[[], Encoded]] = {}  # by round, for a snapshot
         self._sizes = Sizes.of(anchors.layout, anchors.codec)
-        self._outbox = Outbox(self._sizes)
+        self._connection = Connection[m.ToIsland].none(self._sizes)
+        self._declared_gbps = spec.link_of(island.pool).gbps or math.inf
         self._evaluation: Iterator[None] | None = None
         self._exit: m.Exit | None = None
         self._is_disturbed = True  # the next step's time says little, after a compile, a save or an evaluation
@@ -63,10 +66,16 @@ class Island:
 
     def train(self, find_syncer: Callable[[], Target | None], security: Security) -> m.Exit | None:
         """Returns why the syncer has let the island go, or None if it has left by itself."""
-        with Link(find_syncer, security, self._sizes, self._spec.failure.heartbeat_seconds) as link:
+        heartbeat_seconds, upload_seconds = (
+            self._spec.failure.heartbeat_seconds,
+            8e-9 * self._sizes.encoded / self._declared_gbps,
+        )
+        with Link(
+            find_syncer, self._spec.network, security, self._sizes, heartbeat_seconds, upload_seconds
+        ) as self._link:
             timeout = 0.0
             while not self._hosts.must_leave:
-                arrived = link.poll(timeout)
+                arrived = self._link.poll(timeout)
                 boundary = time.monotonic()
                 self._exchange(arrived)
                 if self._exit and self._exit.failed:
@@ -84,22 +93,22 @@ class Island:
                     timeout = min(_NOTABLE_WAIT_SECONDS, self._spec.failure.heartbeat_seconds / 4)
                 else:
                     self._step(boundary)
-            self._say_goodbye(link)
+            self._say_goodbye()
             self._trainer.follow_profile(None)
             return None
 
     def _exchange(self, arrived: list[Opened | Arrived | Dropped]) -> None:
         for event in arrived:
             match event:
-                case Opened(connection, outbox):
-                    self._outbox, self._outage = outbox, None
+                case Opened(number, connection):
+                    self._connection, self._outage = connection, None
                     self._timeout = self._spec.failure.outage_seconds
-                    outbox.send(self._protocol.connect(connection, age=time.monotonic() - self._started_at))
-                case Arrived(connection, message):
-                    self._carry_out(self._protocol.receive(connection, message))
+                    connection.send(self._protocol.connect(number, age=time.monotonic() - self._started_at))
+                case Arrived(number, message):
+                    self._carry_out(self._protocol.receive(number, message))
                 case Dropped(reason):
                     self._outage = self._outage[0] if self._outage else time.monotonic(), reason
-        self._carry_out(self._protocol.answer(unsent=self._outbox.payloads))
+        self._carry_out(self._protocol.answer(unsent=self._link.unready + self._connection.unsent))
         self._sent = {round: each for round, each in self._sent.items() if round in self._protocol.in_flight}
 
     def _carry_out(self, to_do: list[tasks.Task]) -> None:
@@ -107,25 +116,25 @@ class Island:
             match task:
                 case m.Contribution(round, steps=steps) if steps:
                     self._sent[round] = self._anchors.contribution(round % self._anchors.layout.count)
-                    self._outbox.send(task, self._completing(task))
+                    self._link.send_when_ready(self._connection, self._completing(task))
                 case m.Copy():
                     self._upload(task)
-                case tasks.Overwrite(fragment, payload, is_exact, checksum):
-                    if self._anchors.overwrite(fragment, is_exact, payload=payload) != checksum:
+                case tasks.Overwrite(fragment, payload, is_exact, checksum, kept):
+                    if self._anchors.overwrite(fragment, is_exact, kept, payload=payload) != checksum:
                         self._carry_out(self._protocol.invalidate(fragment))
                 case tasks.Store(checkpoint, snapshot):
-                    self._store(checkpoint, snapshot, self._outbox)
+                    self._store(checkpoint, snapshot, self._connection)
                 case tasks.Restore(optimizer_state):
                     self._restore(optimizer_state)
                 case m.Evaluate(ticket):
-                    self._evaluation = self._evaluate(ticket, self._trainer.evaluate(), self._outbox)
+                    self._evaluation = self._evaluate(ticket, self._trainer.evaluate(), self._connection)
                 case m.Reset():
                     self._anchors.reset()
                     self._record("island_reset")
                 case m.Exit():
                     self._exit = task
                 case _:
-                    self._outbox.send(task)
+                    self._connection.send(task)
 
     def _completing(self, header: m.Contribution) -> Callable[[], m.Contribution]:
         """Returns a function that waits for the payload to leave the devices. Call it off the step thread."""
@@ -138,9 +147,9 @@ class Island:
         if self._anchors.checksum(header.fragment) != header.revision.checksum:
             return self._carry_out(self._protocol.invalidate(header.fragment))
         fetch = self._anchors.copy(header.fragment)
-        return self._outbox.send(header, lambda: replace(header, payload=fetch()))
+        return self._link.send_when_ready(self._connection, lambda: replace(header, payload=fetch()))
 
-    def _store(self, checkpoint: str, snapshot: IslandSnapshot | None, outbox: Outbox) -> None:
+    def _store(self, checkpoint: str, snapshot: IslandSnapshot | None, connection: Connection[m.ToIsland]) -> None:
         checkpoints = self._trainer.checkpoints
         in_flight = [self._completing(header) for header in snapshot.in_flight] if snapshot else []
 
@@ -153,7 +162,7 @@ class Island:
                 checkpoints.prune_unpublished(self._spec.checkpoint.keep + 1)
 
         def reply(saving: Future[None]) -> None:
-            outbox.send(m.Saved(checkpoint, str(error)[:500] if (error := saving.exception()) else None))
+            connection.send(m.Saved(checkpoint, str(error)[:500] if (error := saving.exception()) else None))
 
         self._trainer.save(checkpoint, self._name, snapshot is not None, then=finish).add_done_callback(reply)
         self._is_disturbed = True
@@ -168,7 +177,7 @@ class Island:
         load = self._trainer.checkpoints.load_snapshot
         self._protocol.restored(saved, load(saved.checkpoint, saved.island) if saved.is_snapshot else None)
         for contribution in self._protocol.in_flight.values():
-            self._outbox.send(contribution)
+            self._connection.send(contribution)
         return self._record("island_restored", moments=saved.island, checkpoint=saved.checkpoint)
 
     def _step(self, boundary: float) -> None:
@@ -181,11 +190,11 @@ class Island:
         self._record("step", step=self._protocol.step, **step)
         self._carry_out(reports)
 
-    def _evaluate(self, ticket: int, losses: Iterator[float], outbox: Outbox) -> Iterator[None]:
+    def _evaluate(self, ticket: int, losses: Iterator[float], connection: Connection[m.ToIsland]) -> Iterator[None]:
         """Pauses after each batch, so that the island goes on answering rounds."""
         for loss in losses:  # noqa: B007 - the last is that of the whole sample
             yield
-        outbox.send(m.Evaluated(ticket, loss))
+        connection.send(m.Evaluated(ticket, loss))
         self._evaluation = None
 
     def _wait(self, obstacle: str) -> None:
@@ -200,17 +209,17 @@ class Island:
         if now - max(self._last_step, self._last_pause) < min(_NOTABLE_WAIT_SECONDS, often):
             return
         self._last_pause = now
-        self._outbox.send(m.Paused())
+        self._connection.send(m.Paused())
         if self._last_note <= self._last_step or now - self._last_note >= often:
             self._last_note = now
             self._record(event, **fields)
 
-    def _say_goodbye(self, link: Link) -> None:
-        self._outbox.send(m.Goodbye())
-        self._outbox.close()
+    def _say_goodbye(self) -> None:
+        self._connection.send(m.Goodbye())
+        self._connection.close()
         deadline = time.monotonic() + 2
         while not self._outage and (left := deadline - time.monotonic()) > 0:
-            if any(isinstance(event, Dropped) for event in link.poll(left)):
+            if any(isinstance(event, Dropped) for event in self._link.poll(left)):
                 return
 
     def _has_run_ended(self) -> bool:

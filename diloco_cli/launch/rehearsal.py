@@ -42,6 +42,7 @@ def rehearse(spec: RunSpec, settings: object) -> RunSpec:
     pools = {name: _small_pool(spec, pool, model, limits) for name, pool in spec.pools.items()}
     pools = _fewer_islands(spec, pools, limits)
     config["topology"] = {"name": "fleet", "syncer_region": None, "syncer_cores": None, "syncer_gbps": None}
+    config["topology"] |= {"link_rtt_ms": spec.topology.link_rtt_ms, "link_mbps": spec.topology.link_mbps}
     config["topology"]["pools"] = {name: pool.model_dump() for name, pool in pools.items()}
 
     seq_len = min(spec.train.seq_len, limits.seq_len)
@@ -53,7 +54,11 @@ def rehearse(spec: RunSpec, settings: object) -> RunSpec:
         "tokens": min(spec.eval.tokens, limits.eval_tokens),
     }
     config["checkpoint"]["every_seconds"] = min(spec.checkpoint.every_seconds, limits.checkpoint_seconds)
-    config["network"] = dict.fromkeys(config["network"]) | {"host": "127.0.0.1", "port": 0}
+    config["network"] = dict.fromkeys(config["network"]) | {
+        "host": "127.0.0.1",
+        "port": 0,
+        "streams": spec.network.streams,
+    }
     config["init"]["source"] = None
     if "://" in (spec.run.dir or ""):
         config["run"]["dir"] = None

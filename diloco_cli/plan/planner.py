@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from diloco_cli.algorithm.fragments import Layout
 from diloco_cli.plan import advice, memory, scenarios
 from diloco_cli.plan.schema import Plan, PoolPlan
-from diloco_cli.plan.traffic import TRAFFIC_MODELS
+from diloco_cli.plan.traffic import traffic_model
 from diloco_cli.simulate.scenario import Scenario
 from diloco_cli.spec import attention_kernels
 from diloco_cli.spec.abstract_model import AbstractModel, Weight
@@ -24,9 +24,7 @@ class Planner:
         self._parameters = sum(weight.size for weight in self.weights)
         self.shapes = {island.pool: island.shape for island in spec.islands}
         step_times = {name: self._step_seconds(shape) for name, shape in self.shapes.items()}
-        self.traffic = TRAFFIC_MODELS[spec.method.name](
-            spec, Layout.of(self.weights, spec.method.fragments), step_times
-        )
+        self.traffic = traffic_model(spec.method)(spec, Layout.of(self.weights, spec.method.fragments), step_times)
 
     def plan(self) -> Plan:
         spec, traffic, pools = self._spec, self.traffic, [self._pool(*each) for each in self.shapes.items()]
@@ -43,6 +41,8 @@ class Planner:
             syncer_bytes=traffic.syncer_bytes,
             merge_seconds=traffic.merge_seconds,
             overlap_seconds=traffic.overlap_seconds,
+            period_steps=traffic.period_steps,
+            islands_per_round=traffic.islands_per_round,
             gbps_per_island=traffic.gbps_per_island,
             data_parallel_gbps_per_island=traffic.ring_gbps(traffic.islands),
             links=traffic.links(),

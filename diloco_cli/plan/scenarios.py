@@ -11,6 +11,7 @@ from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import Fleet
 
 _FAILURES_FOR_A_MEAN = 3000
+_USUAL_ROUND_TRIP = 0.04
 
 
 def with_simulated_islands(spec: RunSpec) -> RunSpec:
@@ -26,12 +27,12 @@ def scenario(traffic: Traffic) -> Scenario:
     spec, settings, links = traffic.spec, traffic.spec.simulate, {link.name: link for link in traffic.links()}
     units, sizes = [], traffic.sizes
     for island in spec.islands:
-        pool, shape = spec.pools[island.pool], island.shape
-        link = links[pool.region or island.pool]
+        link, shape = links[spec.link_of(island.pool).name], island.shape
         chips = settings.chips / spec.active_slots if settings.chips else shape.slice.chips * shape.slices
-        rate = (link.gbps or math.inf) * GIGABIT_BYTES
-        # Where the rounds leave no room, a copy takes an island's even share of the link from them.
-        spare = rate / link.islands if link.rejoin_seconds is None else rate - link.needed_gbps * GIGABIT_BYTES
+        if link.rejoin_seconds is None:  # the rounds leave no room, so a copy takes an island's even share from them
+            copy_seconds = sizes.fragments * sizes.exact * traffic.transfer_seconds(link) / max(1, sizes.encoded)
+        else:
+            copy_seconds = link.rejoin_seconds - spec.plan.start_seconds
         units.append(
             IslandHardware(
                 island,
@@ -40,18 +41,27 @@ def scenario(traffic: Traffic) -> Scenario:
                 step_seconds=traffic.step_times[island.pool],
                 step_tokens=shape.batch_size * spec.train.seq_len,
                 link=link.name,
-                bytes_per_second=rate,
-                copy_seconds=sizes.fragments * sizes.exact / spare,
+                bytes_per_second=(link.gbps or math.inf) * GIGABIT_BYTES,
+                stream_bytes_per_second=(link.island_gbps or math.inf) * GIGABIT_BYTES,
+                round_trip=_round_trip(settings.latency_seconds, link.rtt_ms),
+                copy_seconds=copy_seconds,
             )
         )
     restart = settings.restart_seconds
     restart = spec.failure.heartbeat_seconds + spec.plan.start_seconds if restart is None else restart
     reconfigure = restart if settings.reconfigure_seconds is None else settings.reconfigure_seconds
-    transfers = (each.islands * sizes.encoded / GIGABIT_BYTES / each.gbps for each in links.values() if each.gbps)
-    busiest = max([traffic.merge_seconds, *transfers])
+    stretched = traffic.period_steps * traffic.step_seconds / spec.method.fragments
+    transfers = map(traffic.transfer_seconds, links.values())
+    busiest = max(traffic.merge_seconds, *transfers, stretched if traffic.period_steps > spec.method.period else 0)
     return Scenario(
         spec, tuple(units), sizes, traffic.merge_seconds, busiest, traffic.exposed_seconds, restart, reconfigure
     )
+
+
+def _round_trip(latency_seconds: float | None, rtt_ms: float | None) -> float:
+    if latency_seconds is not None:
+        return 2 * latency_seconds
+    return _USUAL_ROUND_TRIP if rtt_ms is None else rtt_ms / 1e3
 
 
 def as_data_parallel(of: Scenario, traffic: Traffic, is_elastic: bool) -> Scenario:

@@ -38,6 +38,9 @@ class LinkPlan(msgspec.Struct, frozen=True):
     data_parallel_gbps: float
     round_seconds: float  # up, merge and down; under data_parallel, the all-reduce
     rejoin_seconds: float | None  # None: no room is left on the link for a copy
+    rtt_ms: float | None = None
+    streams: int | None = None  # of each island
+    island_gbps: float | None = None  # that one island reaches when it has the link to itself; None: no limit
 
 
 class Plan(msgspec.Struct, frozen=True):
@@ -60,3 +63,5 @@ class Plan(msgspec.Struct, frozen=True):
     even_batch_sizes: dict[str, int]  # by pool, where others than the declared ones would even out step times
     warnings: list[str]
     remedies: list[str]  # one for each pool that does not fit
+    period_steps: float = 0  # above method.period where the links stretch it
+    islands_per_round: int = 0  # that are sure to be in time

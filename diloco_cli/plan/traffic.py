@@ -1,5 +1,6 @@
 """What a run sends over its links, and how long that takes beside its steps: one model for each kind of method."""
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -7,10 +8,14 @@ from collections.abc import Iterator, Mapping
 from diloco_cli.algorithm.codecs import CODECS
 from diloco_cli.algorithm.fragments import Layout
 from diloco_cli.plan.schema import Fragments, LinkPlan
+from diloco_cli.protocol.actions import LinkTimes
+from diloco_cli.protocol.link_schedule import LinkSchedule, period_for
 from diloco_cli.spec.hardware import usable_cores
 from diloco_cli.spec.run import RunSpec
-from diloco_cli.spec.topology import Fleet
+from diloco_cli.spec.sections import Method
+from diloco_cli.spec.topology import DeclaredLink, Fleet
 from diloco_cli.transport.framing import Sizes
+from diloco_cli.transport.striping import TCP_WINDOW_BYTES, stream_count
 
 GIGABIT_BYTES = 1e9 / 8
 _OUTER_STEP_COST = 9  # in contributions
@@ -20,7 +25,7 @@ _SYNCER_BASE_BYTES = 600 * 10**6
 class Traffic:
     """Of `method=data_parallel`, which is also the baseline of the others: an all-reduce in every step."""
 
-    _cost, _way_out = "Steps will wait.", "Use DiLoCo"
+    _way_out = "Use DiLoCo"
 
     def __init__(self, spec: RunSpec, layout: Layout, step_times: Mapping[str, float]) -> None:
         """`step_times` is by pool."""
@@ -31,12 +36,21 @@ class Traffic:
         self.sizes, self.fragments = Sizes(0, 0, 0), Fragments(0, 0, 0, 0)
         self.merge_seconds, self.syncer_bytes = 0.0, 0
         self.assumptions = [
-            "Data-parallel all-reduces float32 gradients within each step, in a ring that crosses each link once."
+            "Data-parallel all-reduces float32 gradients within each step, in a ring that crosses each link once "
+            "and has no latency."
         ]
 
     @property
     def overlap_seconds(self) -> float:
-        return self.step_seconds * self.spec.method.overlap
+        return self.step_seconds * self.spec.method.overlap_steps
+
+    @property
+    def period_steps(self) -> float:
+        return self.spec.method.period
+
+    @property
+    def islands_per_round(self) -> int:
+        return self.islands
 
     @property
     def exposed_seconds(self) -> float:
@@ -51,28 +65,38 @@ class Traffic:
         return 2 * (members - 1) / members * 4 * self.parameters / GIGABIT_BYTES / self.step_seconds
 
     def links(self) -> list[LinkPlan]:
-        islands, rates = Counter[str](), {}
+        islands = Counter[DeclaredLink]()
         for name, pool in self.spec.pools.items():
-            islands[pool.region or name] += pool.count
-            rates[pool.region or name] = pool.link_gbps
+            islands[self.spec.link_of(name)] += pool.count
         ring = self.ring_gbps(len(islands) if len(islands) > 1 else self.islands)
-        return [self._link(name, count, rates[name], ring) for name, count in islands.items()]
+        return [self._link(link, count, ring) for link, count in islands.items()]
 
     def cross_region_bytes(self, steps: float) -> int:
         return int(2 * (len({pool.region for pool in self.spec.pools.values()}) - 1) * 4 * self.parameters * steps)
 
     def warnings(self) -> Iterator[str]:
         for link in self.links():
-            if link.gbps and (problem := self._problem_of(link, link.gbps)):
+            if problem := self._problem_of(link):
                 where = "The syncer's network card" if link.name == "syncer" else f"The link of {link.name}"
                 yield f"{where} cannot hide a round: {problem}."
 
-    def _problem_of(self, link: LinkPlan, gbps: float) -> str | None:
-        problem = f"it has {gbps:g} Gbit/s, and the run needs {link.needed_gbps:.3g} there"
-        return f"{problem}. {self._cost} {self._way_out}" if link.needed_gbps > gbps else None
+    def transfer_seconds(self, link: LinkPlan) -> float:
+        """For one payload in one direction, while all the link's islands send theirs."""
+        gbps = min((link.gbps or math.inf) / link.islands, link.island_gbps or math.inf)
+        return self.sizes.encoded / GIGABIT_BYTES / gbps
 
-    def _link(self, name: str, islands: int, gbps: float | None, ring: float) -> LinkPlan:
-        return LinkPlan(name, islands, gbps, ring, ring, ring / gbps * self.step_seconds if gbps else 0.0, None)
+    def _problem_of(self, link: LinkPlan) -> str | None:
+        if not link.gbps or link.needed_gbps <= link.gbps:
+            return None
+        problem = f"it has {link.gbps:g} Gbit/s, and the run needs {link.needed_gbps:.3g} there"
+        return f"{problem}. {self._cost(link)} {self._way_out}"
+
+    def _cost(self, link: LinkPlan | None = None) -> str:
+        return "Steps will wait."
+
+    def _link(self, link: DeclaredLink, islands: int, ring: float) -> LinkPlan:
+        seconds = ring / link.gbps * self.step_seconds if link.gbps else 0.0
+        return LinkPlan(link.name, islands, link.gbps, ring, ring, seconds, None, link.rtt_ms)
 
 
 class SynchronousTraffic(Traffic):
@@ -86,11 +110,11 @@ class SynchronousTraffic(Traffic):
         self.sizes = Sizes.of(layout, CODECS[spec.compression.codec])
         count, encoded, exact = self.sizes.fragments, self.sizes.encoded, self.sizes.exact
         self.fragments = Fragments(count, max(layout.parameters), self.parameters / count, encoded)
-        interval_seconds = self.step_seconds * spec.method.period / count
-        self.gbps_per_island = encoded / GIGABIT_BYTES / interval_seconds
+        self._interval_seconds = self.step_seconds * spec.method.period / count
+        self.gbps_per_island = encoded / GIGABIT_BYTES / self._interval_seconds
+        self._window_bytes = spec.plan.window_bytes or TCP_WINDOW_BYTES
         self._cores = (spec.topology.syncer_cores if isinstance(spec.topology, Fleet) else None) or usable_cores()
         self.merge_seconds = (self.islands + _OUTER_STEP_COST) * layout.size / (spec.plan.merge_rate * self._cores)
-        self._is_merge_slow = 0 < min(self.overlap_seconds, interval_seconds) < self.merge_seconds
         # The model, momentum and rounding error; a cycle of updates; and the rounds that are being merged.
         payloads = min(exact // 3, encoded) * count + encoded * spec.active_slots * 2
         self.syncer_bytes = _SYNCER_BASE_BYTES + 3 * exact * (count + 1) + payloads
@@ -100,20 +124,31 @@ class SynchronousTraffic(Traffic):
             f"A replacement starts in {spec.plan.start_seconds:g} s (plan.start_seconds), and then gets an exact "
             "copy over what the rounds leave of its link.",
         ]
+        if any(link.rtt_ms for link in self.links()):
+            self.assumptions.append(
+                f"A TCP connection moves {self._window_bytes / 1e6:.2g} MB in a round trip (plan.window_bytes), "
+                "and loses no packets."
+            )
+
+    @property
+    def _is_merge_slow(self) -> bool:
+        return 0 < min(self.overlap_seconds, self._interval_seconds) < self.merge_seconds
 
     @property
     def exposed_seconds(self) -> float:
         slowest, method = max(link.round_seconds for link in self.links()), self.spec.method
-        busiest = max(link.needed_gbps / (link.gbps or math.inf) for link in self.links())
-        late = (slowest - self.overlap_seconds) * min(method.fragments / method.period, 1 / max(1, method.overlap))
+        busiest = max(self.transfer_seconds(link) for link in self.links()) / self._interval_seconds
+        late = (slowest - self.overlap_seconds) * min(
+            method.fragments / method.period, 1 / max(1, method.overlap_steps)
+        )
         return max(0.0, late, (busiest - 1) * self.step_seconds)
 
     def links(self) -> list[LinkPlan]:
         card = self.spec.topology.syncer_gbps if isinstance(self.spec.topology, Fleet) else None
-        return super().links() + ([self._link("syncer", self.islands, card, 0.0)] if card else [])
+        return super().links() + ([self._link(DeclaredLink("syncer", card, None), self.islands, 0.0)] if card else [])
 
     def cross_region_bytes(self, steps: float) -> int:
-        rounds = steps * self.spec.method.fragments / self.spec.method.period
+        rounds = steps * self.spec.method.fragments / self.period_steps
         away = sum(
             pool.count for pool in self.spec.pools.values() if pool.region not in (None, self.spec.syncer_region)
         )
@@ -123,35 +158,57 @@ class SynchronousTraffic(Traffic):
         if self._is_merge_slow:
             yield (
                 f"The syncer cannot hide a round: a merge takes {self.merge_seconds:.2g} s on {self._cores} cores, "
-                f"and a step {self.step_seconds:.2g} s. {self._cost} Give it more cores, or raise method.period."
+                f"and a step {self.step_seconds:.2g} s. {self._cost()} Give it more cores, or raise method.period."
             )
         yield from super().warnings()
 
     def _pace(self, fastest_first: list[float]) -> float:
         return fastest_first[-1]
 
-    def _problem_of(self, link: LinkPlan, gbps: float) -> str | None:
-        if link.needed_gbps > gbps or self._is_merge_slow or not 0 < self.overlap_seconds < link.round_seconds:
-            return super()._problem_of(link, gbps)
+    def _problem_of(self, link: LinkPlan) -> str | None:
+        if too_narrow := super()._problem_of(link):
+            return too_narrow
+        if link.island_gbps and link.island_gbps < self.gbps_per_island:
+            return (
+                f"at a round trip of {link.rtt_ms:g} ms, network.streams={link.streams} carries "
+                f"{link.island_gbps:.3g} Gbit/s, and an island needs {self.gbps_per_island:.3g}. {self._cost(link)} "
+                "Use more streams or larger socket buffers, raise method.period, or compress more"
+            )
+        return None if self._is_merge_slow else self._lateness(link)
+
+    def _lateness(self, link: LinkPlan) -> str | None:
+        if not 0 < self.overlap_seconds < link.round_seconds:
+            return None
         return (
             f"one takes {link.round_seconds:.2g} s, and method.overlap={self.spec.method.overlap} allows "
-            f"{self.overlap_seconds:.2g} s. {self._cost} Raise method.overlap to "
-            f"{math.ceil(link.round_seconds / self.step_seconds)}, or compress more"
+            f"{self.overlap_seconds:.2g} s. {self._cost(link)} {self._longer_overlap(link)}, or compress more"
         )
 
-    def _link(self, name: str, islands: int, gbps: float | None, ring: float) -> LinkPlan:
-        rate, needed = gbps or math.inf, islands * self.gbps_per_island
-        one_way = islands * self.sizes.encoded / GIGABIT_BYTES / rate
+    def _longer_overlap(self, link: LinkPlan) -> str:
+        return f"Raise method.overlap to {math.ceil(link.round_seconds / self.step_seconds)}"
+
+    def _link(self, link: DeclaredLink, islands: int, ring: float) -> LinkPlan:
+        rate, needed, round_trip = link.gbps or math.inf, islands * self.gbps_per_island, (link.rtt_ms or 0) / 1e3
+        streams = stream_count(self.spec.network, round_trip, self.sizes.encoded)
+        of_streams = streams * self._window_bytes / round_trip / GIGABIT_BYTES if round_trip else math.inf
+        alone = min(of_streams, rate / islands if self.spec.topology.link_mbps and link.name != "syncer" else rate)
         # An exact copy gets what the rounds leave of the link.
-        copy = 4 * self.parameters / GIGABIT_BYTES / (rate - needed) if rate > needed else None
-        rejoin = None if copy is None else self.spec.plan.start_seconds + copy
-        return LinkPlan(name, islands, gbps, needed, ring, 2 * one_way + self.merge_seconds, rejoin)
+        spare = min(rate - needed, alone - self.gbps_per_island)
+        rejoin = self.spec.plan.start_seconds + 4 * self.parameters / GIGABIT_BYTES / spare if spare > 0 else None
+        seconds = round_trip + 2 * self.sizes.encoded / GIGABIT_BYTES / min(rate / islands, alone) + self.merge_seconds
+        plan = link.name, islands, link.gbps, needed, ring, seconds, rejoin, link.rtt_ms
+        return LinkPlan(*plan, None if link.name == "syncer" else streams, alone if alone < math.inf else None)
 
 
 class DecoupledTraffic(SynchronousTraffic):
-    """The same messages, but no step waits for them."""
+    """The same messages, but no step waits for them. An island that is late for a round loses that work instead."""
 
-    _cost, exposed_seconds = "Rounds will be late, or go without some islands.", 0.0
+    exposed_seconds = 0.0
+
+    @property
+    def islands_per_round(self) -> int:
+        late = sum(link.islands for link in self.links() if not self._keeps_up(link))
+        return max(self.spec.failure.quorum, self.islands - late)
 
     def seconds_per_step(self, pool: str) -> float:
         return self.step_times[pool]
@@ -159,10 +216,73 @@ class DecoupledTraffic(SynchronousTraffic):
     def _pace(self, fastest_first: list[float]) -> float:
         return fastest_first[self.spec.failure.quorum - 1]
 
+    def _times(self, link: LinkPlan) -> LinkTimes:
+        return LinkTimes((link.rtt_ms or 0) / 1e3, *[self.transfer_seconds(link)] * 2)
 
-TRAFFIC_MODELS = {
-    "decoupled": DecoupledTraffic,
-    "streaming": SynchronousTraffic,
-    "diloco": SynchronousTraffic,
-    "data_parallel": Traffic,
-}
+    def _keeps_up(self, link: LinkPlan) -> bool:
+        period = self.spec.method.period * self.step_seconds
+        return period_for(self.spec.method, self._times(link)) <= period and not self._is_grace_too_short
+
+    @property
+    def _is_grace_too_short(self) -> bool:
+        """It is what the quickest answer leaves of the overlap, and islands answer up to a step apart."""
+        quickest = min(self._times(link).answer for link in self.links() if link.name != "syncer")
+        spare = max(1, self.spec.method.overlap_steps - 1) * self.step_seconds
+        return self.islands > self.spec.failure.quorum and quickest > spare
+
+    def _cost(self, link: LinkPlan | None = None) -> str:
+        return "Rounds will be late, or go without some islands."
+
+    def _lateness(self, link: LinkPlan) -> str | None:
+        if (problem := super()._lateness(link)) or not self._is_grace_too_short:
+            return problem
+        return (
+            f"one takes {link.round_seconds:.2g} s, and what is left of method.overlap={self.spec.method.overlap} is "
+            f"too short to wait for every island. {self._cost(link)} {self._longer_overlap(link)}"
+        )
+
+    def _longer_overlap(self, link: LinkPlan) -> str:
+        return "Use method.overlap=auto"
+
+
+class LinkFollowingTraffic(DecoupledTraffic):
+    """Under `method.overlap=auto`."""
+
+    @functools.cached_property
+    def _schedule(self) -> LinkSchedule:
+        links = self.links()
+        card = max((self.transfer_seconds(link) for link in links if link.name == "syncer"), default=0.0)
+        times = [
+            LinkTimes(self._times(link).round_trip, *[max(card, self.transfer_seconds(link))] * 2)
+            for link in links
+            for _ in range(link.islands if link.name != "syncer" else 0)
+        ]
+        return LinkSchedule.of(self.spec.method, self.spec.failure, self.step_seconds, times)
+
+    @property
+    def overlap_seconds(self) -> float:
+        slowest = max(link.round_seconds for link in self.links() if self._keeps_up(link))
+        return slowest + self.spec.method.overlap_steps * self.step_seconds
+
+    @property
+    def period_steps(self) -> float:
+        return round(self._schedule.period / self.step_seconds, 1)
+
+    def _keeps_up(self, link: LinkPlan) -> bool:
+        return period_for(self.spec.method, self._times(link)) <= self._schedule.longest_period
+
+    def _cost(self, link: LinkPlan | None = None) -> str:
+        if link and self._keeps_up(link):
+            return f"The period will stretch to {self.period_steps:.0f} steps."
+        return super()._cost()
+
+    def _lateness(self, link: LinkPlan) -> str | None:
+        if period_for(self.spec.method, self._times(link)) <= self.spec.method.period * self.step_seconds:
+            return None
+        return f"one takes {link.round_seconds:.2g} s. {self._cost(link)} {self._way_out}"
+
+
+def traffic_model(method: Method) -> type[Traffic]:
+    if method.is_synchronous:
+        return SynchronousTraffic if method.has_syncer else Traffic
+    return LinkFollowingTraffic if method.follows_links else DecoupledTraffic

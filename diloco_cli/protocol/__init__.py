@@ -11,6 +11,6 @@ Whatever the network reorders, repeats or drops, the two keep these promises:
 - A block of data has one leaseholder at a time, and none is skipped.
 - Every buffer has a bound.
 
-They make progress as long as each connection delivers in order or closes. All state that a connection builds
-up dies with it, and the next one starts from a `Hello`.
+They make progress as long as each connection closes or delivers everything, in an order that `ordering` allows. All
+state that a connection builds up dies with it, and the next one starts from a `Hello`.
 """

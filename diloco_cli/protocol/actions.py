@@ -18,9 +18,22 @@ class Closed(Struct, frozen=True):
     reason: str
 
 
+class LinkTimes(Struct, frozen=True):
+    """In seconds, and zero until they are measured."""
+
+    round_trip: float = 0.0
+    upload: float = 0.0  # for which one contribution occupies the link
+    download: float = 0.0  # the same for one update
+
+    @property
+    def answer(self) -> float:
+        """What the link adds between a request and its contribution."""
+        return self.round_trip + self.upload
+
+
 class LinkTimed(Struct, frozen=True):
     connection: int
-    round_trip_seconds: float
+    times: LinkTimes
 
 
 class Merged(Struct, frozen=True):
@@ -106,7 +119,7 @@ class End(Stop, frozen=True):
 
 
 Action = Send | Disconnect | Merge | BeginCheckpoint | FinishCheckpoint | Record | WriteTape | End
-_TAPED_TOO = ("island_joined", "island_lost", "island_left", "straggler", "recovery")
+_TAPED_TOO = ("island_joined", "island_lost", "island_left", "straggler", "recovery", "schedule")
 
 
 class ActionQueue(list[Action]):

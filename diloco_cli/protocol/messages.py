@@ -90,6 +90,7 @@ class StepTaken(_Value, frozen=True, tag="step"):
 class Applied(_Value, frozen=True, tag="apply"):
     fragment: Natural
     version: Version
+    kept: float = 0  # the share of its progress since it contributed that the island kept
 
 
 class Stored(_Value, frozen=True, tag="store"):
@@ -218,9 +219,18 @@ class Copy(_Message, frozen=True):
 
 
 class Ping(_Message, frozen=True):
-    """An island's network thread sends it straight back."""
+    """An island's network thread sends it straight back. Each end adds what only it can measure."""
 
     sent: float
+    round_trip: Seconds = 0  # of the last one, from the syncer
+    upload_seconds: Seconds = 0  # that a contribution occupies the link, from the island
+
+
+class Ack(_Message, frozen=True):
+    """So many chunks have arrived on a data stream."""
+
+    stream: Natural
+    chunks: Natural
 
 
 # From the syncer
@@ -320,6 +330,7 @@ ToSyncer = (
     | Journal
     | Returned
     | Ping
+    | Ack
 )
 ToIsland = (
     Welcome
@@ -338,7 +349,10 @@ ToIsland = (
     | Recall
     | Throttle
     | Ping
+    | Ack
 )
+Message = ToSyncer | ToIsland
+WithPayload = Contribution | Update | Copy
 
 
 def version_conflict(island: int, syncer: int) -> str | None:

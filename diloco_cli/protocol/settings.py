@@ -22,9 +22,12 @@ class ProtocolSettings:
 
     @property
     def window(self) -> int:
-        """Rounds in flight at most: those of max(1, tau) steps, and never two of one fragment."""
+        return self.rounds_within(self.method.overlap_steps)
+
+    def rounds_within(self, steps: int) -> int:
+        """Rounds in flight at most, with that overlap: those of one step or more, and never two of one fragment."""
         method = self.method
-        return min(method.fragments, max(1, method.overlap) * -(-method.fragments // method.period))
+        return min(method.fragments, max(1, steps) * -(-method.fragments // method.period))
 
     @property
     def max_unsynced_steps(self) -> int:

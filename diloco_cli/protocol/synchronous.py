@@ -102,7 +102,7 @@ class SynchronousCoordinator(Coordinator):
         if not (is_possible and (is_wanted or self._is_checkpoint_due(now))):
             return super()._publish(result, now)
         super()._publish(result, now, self._checkpoints.next_name)
-        step = self._settings.due_step(self.rounds.completed - 1) + self._settings.method.overlap
+        step = self._settings.due_step(self.rounds.completed - 1) + self._settings.method.overlap_steps
         (timetable,) = self.rounds.usage(islands[:1]).values()
         snapshot = Snapshot(step, timetable, self.leases.holdings())
         state = msgspec.structs.replace(self._state(), tokens=timetable.at(step), snapshot=snapshot)
@@ -182,11 +182,11 @@ class SynchronousParticipant(Participant):
     def _is_due(self, round: int) -> bool:
         """A round whose update would land on or after the last step is left for the final cycle."""
         due = self._settings.due_step(round)
-        lands_in_time = self._usage.at(due + self._settings.method.overlap) < self._settings.budget
+        lands_in_time = self._usage.at(due + self._settings.method.overlap_steps) < self._settings.budget
         return self._stopped or (self.step >= due and lands_in_time)
 
     def _due_update(self) -> int | None:
         if (round := next(iter(self.in_flight), None)) is None:
             return None
-        is_due = self._stopped or self.step >= self._settings.due_step(round) + self._settings.method.overlap
+        is_due = self._stopped or self.step >= self._settings.due_step(round) + self._settings.method.overlap_steps
         return round if is_due else None

@@ -140,8 +140,9 @@ class Replay:
             case m.StepTaken(runs, rate):
                 rows = self._order.rows([first + offset for first, count in runs for offset in range(count)])
                 train_state.step(np.stack([row.tokens for row in rows]).__getitem__, rate, len(rows))
-            case m.Applied(fragment, version):
-                island.anchors.overwrite(fragment, True, payload=self._use((fragment, version)).values.data.cast("B"))
+            case m.Applied(fragment, version, kept):
+                values = self._use((fragment, version)).values
+                island.anchors.overwrite(fragment, True, kept, payload=values.data.cast("B"))
             case m.Stored(checkpoint) if self._lookahead.saves[checkpoint, name[0]]:
                 self._saves[checkpoint, name[0]] = jax.tree.map(np.array, train_state.snapshot(with_params=True)[0])
             case m.Restored(m.SavedOptimizer(checkpoint, source, is_snapshot)):

@@ -95,7 +95,9 @@ class Display(contextlib.AbstractContextManager["Display"]):
                 self._live.update(render(progress, self._console.height - _OTHER_LINES), refresh=True)
         elif progress.tokens_per_second and not progress.end and time.monotonic() >= self._next_line:
             self._next_line = time.monotonic() + _PLAIN_SECONDS
-            self.say(sentences.stamped(f"{sentences.headway(progress)}; {_losses(progress)}", time.time()))
+            self.say(
+                sentences.stamped(f"{sentences.headway(progress)}; {_rounds(progress)}{_losses(progress)}", time.time())
+            )
 
 
 def render(progress: Progress, rows: int | None = None) -> Group:
@@ -121,9 +123,14 @@ def render(progress: Progress, rows: int | None = None) -> Group:
             wording.size(island.bytes_up),
             wording.size(island.bytes_down),
         )
-    rounds = f"{progress.rounds} rounds of {progress.islands_per_round:.1f} islands; " if progress.rounds else ""
-    footer = f"{rounds}goodput {progress.goodput:.0%}; held-out loss {sentences.loss(progress.eval_loss)}"
+    footer = f"{_rounds(progress)}goodput {progress.goodput:.0%}; held-out loss {sentences.loss(progress.eval_loss)}"
     return Group("", headline, *overview, islands, Text(footer, "dim"))
+
+
+def _rounds(progress: Progress) -> str:
+    if not progress.rounds or progress.kept_share is None:
+        return ""
+    return f"{progress.rounds} rounds of {progress.islands_per_round:.1f} islands, {progress.kept_share:.0%} kept; "
 
 
 def _state(island: IslandProgress) -> str:

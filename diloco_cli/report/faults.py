@@ -51,6 +51,8 @@ class Alarms:
                 self._last_step = max(self._last_step, time)
             case {"event": "process_exited", "is_given_up": True, "time": time} if time >= self._start:
                 yield Alert("Out of restarts", f"{event['process']} {event['reason']}, and is not started again.")
+            case {"event": "warning", "lost_share": _, "time": time} if time >= self._start:
+                yield Alert("The run is losing work", f"{event['message']}.")
 
     def check(self, progress: Progress, now: float) -> Iterator[Alert]:
         if progress.end.get("state") == "failed":

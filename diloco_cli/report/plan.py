@@ -6,7 +6,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from diloco_cli.plan.schema import Plan, PoolPlan
+from diloco_cli.plan.schema import LinkPlan, Plan, PoolPlan
 from diloco_cli.report.display import figures_table
 from diloco_cli.report.sentences import cost
 from diloco_cli.spec.run import RunSpec
@@ -91,13 +91,22 @@ def _syncing(plan: Plan) -> Iterator[RenderableType]:
             f"Syncer: {size(plan.syncer_bytes)} of memory, and {span(plan.merge_seconds)} for a merge. "
             f"A round may take {span(plan.overlap_seconds)}."
         )
+        islands = f"{plan.islands_per_round} of {sum(pool.count for pool in plan.pools)} islands"
+        yield f"{islands} are in every round, at a period of {plan.period_steps:g} steps."
     versus = f"; data-parallel would need {plan.data_parallel_gbps_per_island:.3g}" if fragments.count else ""
     yield f"Each island needs {plan.gbps_per_island:.3g} Gbit/s each way{versus}."
-    if any(link.gbps for link in plan.links):
-        table = figures_table("link", "islands", "Gbit/s", "needed", "data-parallel", "round", "rejoin")
+    if any(link.gbps or link.rtt_ms for link in plan.links):
+        columns = "islands", "ms", "streams", "Gbit/s", "needed", "DP needs", "round", "rejoin"
+        table = figures_table("link", *columns)
         for link in plan.links:
-            rates = (f"{rate:.3g}" if rate else "-" for rate in (link.gbps, link.needed_gbps, link.data_parallel_gbps))
+            figures = link.rtt_ms, link.streams, _usable_gbps(link), link.needed_gbps, link.data_parallel_gbps
+            cells = (f"{figure:.3g}" if figure else "-" for figure in figures)
             rejoin = "-" if link.rejoin_seconds is None or link.name == "syncer" else span(link.rejoin_seconds)
-            table.add_row(link.name, str(link.islands), *rates, span(link.round_seconds), rejoin)
+            table.add_row(link.name, str(link.islands), *cells, span(link.round_seconds), rejoin)
         yield from ("", table)
     yield ""
+
+
+def _usable_gbps(link: LinkPlan) -> float | None:
+    """The link's own rate, unless the streams of its islands cannot fill it."""
+    return min(filter(None, [link.gbps, link.islands * (link.island_gbps or 0)]), default=None)

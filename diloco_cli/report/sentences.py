@@ -9,6 +9,7 @@ from diloco_cli.store.progress import Progress
 from diloco_cli.wording import count, duration, size, span
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_USUAL_OVERLAP = 3  # steps, on a busy machine with no distance to cover
 _CAUSES = {
     "device": "slow computation",
     "input": "the input pipeline",
@@ -58,6 +59,8 @@ def describe(event: Event, progress: Progress) -> str | None:
             return "; ".join(f"all of {source} has been used, and it now repeats" for source in new) or None
         case {"event": "straggler"}:
             return _straggler(event)
+        case {"event": "schedule", "overlap": overlap, "period": period} if overlap > _USUAL_OVERLAP:
+            return f"rounds follow the links: one takes up to {overlap} steps, and the period is {period}"
         case {"event": "island_left", "island": island}:
             return f"{island} left; {training}"
         case {"event": "island_standby", "island": island}:
@@ -119,8 +122,9 @@ def _straggler(event: Event) -> str:
 
 
 def conclusion(summary: dict[str, Any]) -> str:
+    kept = "" if summary.get("kept_share") is None else f" ({summary['kept_share']:.0%} kept)"
     return (
         f"{summary['state'].title()}: {summary['reason']}.\n"
-        f"{count(summary['tokens'])} tokens, held-out loss {loss(summary['eval_loss'])}, "
+        f"{count(summary['tokens'])} tokens{kept}, held-out loss {loss(summary['eval_loss'])}, "
         f"goodput {summary['goodput']:.0%}, {size(summary['bytes_up'])} up, {size(summary['bytes_down'])} down."
     )

@@ -46,6 +46,9 @@ class Series:
                 self._sample("sync/outer_gradient_norm", event["gradient_norm"])
                 if len(islands) > 1:
                     self._sample("sync/agreement", event["agreement"])
+            case {"event": "schedule"}:
+                for key in ("overlap", "period"):
+                    self._sample(f"sync/{key}", event[key])
             case {"event": "eval", "loss": float(loss)}:
                 rows.append(self.row({"tokens": event["tokens"], "eval/loss": loss}))
         return rows
@@ -71,6 +74,7 @@ class Series:
             "sync/bytes_up": progress.bytes_up,
             "sync/bytes_down": progress.bytes_down,
         }
+        values |= {} if progress.kept_share is None else {"sync/kept_share": progress.kept_share}
         values |= {f"time_lost/{loss.replace(' ', '_')}": shares[loss] for loss in LOSSES}
         values |= {f"{name}/tokens_per_second": rate for name, rate in rates.items()}
         if stepping := [name for name in self._peaks if rates.get(name)]:

@@ -26,7 +26,8 @@ def render(result: SimulationResult) -> Group:
     lines = [f"The run fails: {result.failure}."] if result.failure else []
     if result.islands_per_round is not None:
         traffic = f"{size(result.bytes_up)} up, {size(result.bytes_down)} down"
-        lines.append(f"{result.islands_per_round:.1f} islands in a round; {traffic}.")
+        kept = "" if result.kept_share is None else f", and {result.kept_share:.1%} of the tokens kept"
+        lines.append(f"{result.islands_per_round:.1f} islands in a round{kept}; {traffic}.")
     lines += [f"To train on its tape: diloco replay {shlex.quote(result.tape)}"] if result.tape else []
     return Group(headline, "", table, "", *lines)
 

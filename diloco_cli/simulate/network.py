@@ -1,13 +1,14 @@
-"""Connections in virtual time. Each delivers in order, and those that are busy on one link share it equally."""
+"""Connections in virtual time. Those that are busy on one link share it equally, as far as their windows allow."""
 
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
+from diloco_cli.protocol.messages import Message
+from diloco_cli.protocol.ordering import may_overtake
 from diloco_cli.simulate.event_queue import EventQueue
 from diloco_cli.simulate.scenario import IslandHardware, Scenario
-from diloco_cli.transport.framing import Message
 
 Direction = Literal["up", "down"]
 
@@ -27,13 +28,15 @@ class Connection:
     number: int
     hardware: IslandHardware
     is_open: bool = True
-    arrives: dict[Direction, float] = field(default_factory=lambda: {"up": 0.0, "down": 0.0})
+    arrives: dict[Direction, float] = field(default_factory=lambda: {"up": 0.0, "down": 0.0})  # the last header
+    late: dict[Direction, list[tuple[float, Message]]] = field(default_factory=lambda: {"up": [], "down": []})
+    payload_seconds: dict[Direction, float] = field(default_factory=lambda: {"up": 0.0, "down": 0.0})
     payloads_leave: list[float] = field(default_factory=list)  # upwards
 
 
 class VirtualNetwork:
     def __init__(self, scenario: Scenario, queue: EventQueue) -> None:
-        self._sizes, self._latency, self._queue = scenario.sizes, scenario.spec.simulate.latency_seconds, queue
+        self._sizes, self._queue = scenario.sizes, queue
         self._busy_until = defaultdict[tuple[str, Direction], dict[Connection, float]](dict)
         self.link_faults = defaultdict[str, LinkFaults](LinkFaults)
         self.carried = {"up": 0, "down": 0}
@@ -41,21 +44,29 @@ class VirtualNetwork:
     def send(self, connection: Connection, direction: Direction, message: Message, deliver: Callable[[], None]) -> None:
         if not connection.is_open:
             return
-        now, size = self._queue.now, self._sizes.payload(message)
-        link_faults = self.link_faults[connection.hardware.island.name]
-        leaves = max(now, link_faults.mute_until)
-        if size:
-            key = connection.hardware.link, direction
-            busy = self._busy_until[key] = {each: until for each, until in self._busy_until[key].items() if until > now}
-            sharing = len(busy.keys() | {connection})
-            leaves = max(leaves, busy.get(connection, now)) + size * sharing / connection.hardware.bytes_per_second
-            busy[connection] = leaves
-            self.carried[direction] += size
-            if direction == "up":
-                connection.payloads_leave.append(leaves)
-        latency = self._latency + (link_faults.delay if now < link_faults.slow_until else 0)
-        connection.arrives[direction] = max(connection.arrives[direction], leaves + latency)
-        self._queue.at(connection.arrives[direction], deliver)
+        now, link_faults = self._queue.now, self.link_faults[connection.hardware.island.name]
+        latency = connection.hardware.round_trip / 2 + (link_faults.delay if now < link_faults.slow_until else 0)
+        ready = max(now, link_faults.mute_until)
+        leaves = self._transmit(connection, direction, size, ready) if (size := self._sizes.payload(message)) else ready
+        header_leaves = ready if self._sizes.is_striped(message) else leaves
+        header = connection.arrives[direction] = max(connection.arrives[direction], header_leaves + latency)
+        late = connection.late[direction] = [each for each in connection.late[direction] if each[0] >= header]
+        arrives = max(header, leaves + latency, *(time for time, earlier in late if not may_overtake(message, earlier)))
+        if arrives > header:
+            late.append((arrives, message))
+        self._queue.at(arrives, deliver)
+
+    def _transmit(self, connection: Connection, direction: Direction, size: int, ready: float) -> float:
+        """Returns when the payload's last byte leaves."""
+        now, hardware, key = self._queue.now, connection.hardware, (connection.hardware.link, direction)
+        busy = self._busy_until[key] = {each: until for each, until in self._busy_until[key].items() if until > now}
+        rate = min(hardware.bytes_per_second / len(busy.keys() | {connection}), hardware.stream_bytes_per_second)
+        leaves = busy[connection] = max(ready, busy.get(connection, now)) + size / rate
+        connection.payload_seconds[direction] = self._sizes.encoded / rate
+        self.carried[direction] += size
+        if direction == "up":
+            connection.payloads_leave.append(leaves)
+        return leaves
 
     def unsent(self, connection: Connection) -> int:
         connection.payloads_leave = [time for time in connection.payloads_leave if time > self._queue.now]

@@ -67,6 +67,7 @@ class ProtocolSimulation:
             seconds=seconds,
             seconds_to_finish=seconds * self._budget / progress.tokens if progress.tokens and not failure else None,
             failure=failure,
+            kept_share=progress.kept_share,
         )
 
     def _unmerged(self) -> float:
@@ -119,6 +120,7 @@ class ProtocolSimulation:
         if not self._islands[name].is_alive and (uptime := self._uptimes.get(name)):
             self._islands[name] = VirtualIsland(hardware, uptime.share, self._environment)
             self._islands[name].slowdown = uptime.slowdown
+            self._record("island_started", {"island": name, "pids": []})
 
     def _dismissed(self, island: VirtualIsland, absent_seconds: float = 0.0) -> None:
         """A straggler's replacement gets healthy hardware."""

@@ -20,6 +20,8 @@ class IslandHardware:
     step_tokens: int
     link: str  # shared by the islands that name it
     bytes_per_second: float  # of that link, each way
+    stream_bytes_per_second: float  # that its data streams can move at its round trip
+    round_trip: float
     copy_seconds: float  # for the whole model, beside the rounds
 
 
@@ -58,6 +60,7 @@ class Outcome(msgspec.Struct, frozen=True):
     seconds: float  # that were simulated
     seconds_to_finish: float | None  # at the rate of those; None if the run fails
     failure: str | None = None
+    kept_share: float | None = None  # only the protocol's level of detail knows it
 
 
 class SimulationResult(Outcome, frozen=True, kw_only=True):

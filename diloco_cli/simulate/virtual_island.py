@@ -18,6 +18,7 @@ from diloco_cli.simulate.scenario import IslandHardware, Scenario
 from diloco_cli.simulate.virtual_syncer import VirtualSyncer
 
 _RETRY_SECONDS = 0.2
+_PING_SECONDS, _STEPS_PER_PING = 0.5, 5
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ class VirtualIsland:
         self.connection = Connection(-1, hardware, is_open=False)
         self._connect()
         self._heartbeat()
+        self._ping()
 
     def kill(self, is_noticed: bool) -> None:
         """Hardware that fails closes no connection."""
@@ -124,9 +126,16 @@ class VirtualIsland:
             self._queue.after(self._spec.failure.heartbeat_seconds / 4, self._heartbeat)
         if self.is_alive and self._queue.now >= self.frozen_until:
             self._syncer.hears_from(self.connection)
-            self._syncer.time_link(self.connection)
             if not self._is_stepping:
                 self._syncer.say(self.connection, m.Paused())
+
+    def _ping(self) -> None:
+        """Less often than a real syncer does when steps are long, which only delays what it learns by a few rounds."""
+        if self.is_alive:
+            often = max(_PING_SECONDS, _STEPS_PER_PING * self.hardware.step_seconds)
+            self._queue.after(min(often, self._spec.failure.heartbeat_seconds / 4), self._ping)
+        if self.is_alive and self._queue.now >= self.frozen_until:
+            self._syncer.time_link(self.connection)
 
     def _carry_out(self, to_do: list[tasks.Task]) -> None:
         name = self.hardware.island.name

@@ -68,7 +68,6 @@ class VirtualSyncer:
         self._disconnect(connection.number)
 
     def hears_from(self, connection: Connection) -> None:
-        """It waits behind no payload, since each part of a long transfer is a sign of life too."""
         if (
             connection.is_open
             and self._queue.now >= self._network.link_faults[connection.hardware.island.name].mute_until
@@ -79,7 +78,8 @@ class VirtualSyncer:
         sent, ping = self._queue.now, m.Ping(0)
 
         def returned() -> None:
-            self._later(act.LinkTimed(connection.number, self._queue.now - sent))()
+            times = act.LinkTimes(self._queue.now - sent, *connection.payload_seconds.values())
+            self._later(act.LinkTimed(connection.number, times))()
 
         self._network.send(connection, "down", ping, lambda: self._network.send(connection, "up", ping, returned))
 

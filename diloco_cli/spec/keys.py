@@ -1,18 +1,27 @@
 """What a key's field says: the kind of its value, the facts that the rest of the code asks about, and its age.
 
     period: Annotated[Count, Fact.FIXED, Fact.NEEDS_SYNCER]
-    rtt_ms: Annotated[NonNegative, Fact.PER_ISLAND, Added(in_format=3, old_value=0)]
+    dropout: Annotated[Fraction, Fact.SHARED, Added(in_format=3, old_value=0)]
 
 A fact on a section holds for every key inside it, unless the key says `Not(fact)`.
 """
 
 import enum
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    WrapValidator,
+    model_validator,
+)
 
 
 class Fact(enum.Enum):
@@ -57,6 +66,18 @@ def matching(pattern: str, rule: str) -> AfterValidator:
         return text
 
     return AfterValidator(check)
+
+
+def either(rule: str) -> WrapValidator:
+    """One message for a key that takes several kinds of value, in place of one for each kind."""
+
+    def check(value: object, validate: Callable[[object], object]) -> object:
+        try:
+            return validate(value)
+        except ValidationError:
+            raise ValueError(rule) from None
+
+    return WrapValidator(check)
 
 
 Integer = Annotated[int, BeforeValidator(_not_a_boolean)]

@@ -10,7 +10,7 @@ from diloco_cli.spec import sections
 from diloco_cli.spec.data import Data
 from diloco_cli.spec.keys import Fact, Integer, Section
 from diloco_cli.spec.platforms import Gke, Platform, Scheduled
-from diloco_cli.spec.topology import SYNCER, Fleet, IslandSpec, Mesh, Pool, Shape, Topology
+from diloco_cli.spec.topology import SYNCER, DeclaredLink, Fleet, IslandSpec, Mesh, Pool, Shape, Topology
 
 
 class RunSpec(Section):
@@ -65,6 +65,16 @@ class RunSpec(Section):
             batch_size=pool.batch_size or self.train.batch_size,
             microbatches=pool.microbatches or self.train.microbatches,
         )
+
+    def link_of(self, pool: str) -> DeclaredLink:
+        """Shaping takes the place of what the pool declares, and gives each island that rate for itself."""
+        name, shaped = self.pools[pool].region or pool, self.topology
+        sharers = [each for other, each in self.pools.items() if (each.region or other) == name]
+        gbps = (
+            sum(each.count for each in sharers) * shaped.link_mbps / 1e3 if shaped.link_mbps else sharers[0].link_gbps
+        )
+        rtt_ms = max((each.rtt_ms for each in sharers if each.rtt_ms is not None), default=None)
+        return DeclaredLink(name, gbps, rtt_ms if shaped.link_rtt_ms is None else shaped.link_rtt_ms)
 
     @property
     def syncers(self) -> tuple[str, ...]:

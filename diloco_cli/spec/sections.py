@@ -20,6 +20,7 @@ from diloco_cli.spec.keys import (
     Positive,
     Section,
     Text,
+    either,
     matching,
 )
 
@@ -78,6 +79,9 @@ class Checkpoint(Section):
     keep: Count
 
 
+MAX_STREAMS = 32
+
+
 class Network(Section):
     host: Text
     port: Annotated[Integer, Field(ge=0, le=65535)]
@@ -85,6 +89,13 @@ class Network(Section):
     certificate: Annotated[Text | None, Fact.PATH]
     key: Annotated[Text | None, Fact.PATH]
     authority: Annotated[Text | None, Fact.PATH]
+    streams: Annotated[
+        Annotated[Count, Field(le=MAX_STREAMS)] | Literal["auto"],
+        either(f"must be auto, or a whole number from 1 to {MAX_STREAMS}"),
+        Fact.PER_ISLAND,
+        Fact.NEEDS_SYNCER,
+        Added(2, old_value="auto"),
+    ]
 
     @property
     def listens_everywhere(self) -> bool:
@@ -119,6 +130,7 @@ class Assumptions(Section):
     merge_rate: Positive
     start_seconds: NonNegative
     must_fit: bool
+    window_bytes: Annotated[Count | None, Added(2, old_value=None)]
 
 
 class Simulation(Section):
@@ -127,7 +139,7 @@ class Simulation(Section):
     slice_chips: Count | None
     step_seconds: Positive | None
     jitter: Annotated[Number, Field(ge=0, le=0.3)]
-    latency_seconds: NonNegative
+    latency_seconds: NonNegative | None
     chip_mtbf_days: Positive | None
     elastic: bool
     recovery: Literal["restart", "pause"]
@@ -165,12 +177,24 @@ class Method(Section):
     name: Annotated[Literal["decoupled", "streaming", "diloco", "data_parallel"], Fact.FIXED]
     period: Annotated[Count, Fact.FIXED, Fact.NEEDS_SYNCER]
     fragments: Annotated[Count, Fact.FIXED, Fact.NEEDS_SYNCER]
-    overlap: Annotated[Natural, Fact.FIXED, Fact.NEEDS_SYNCER]
+    overlap: Annotated[
+        Natural | Literal["auto"], either("must be auto, or 0 or more steps"), Fact.FIXED, Fact.NEEDS_SYNCER
+    ]
+    keep_progress: Annotated[Number, Field(ge=0, le=1), Fact.NEEDS_SYNCER, Added(2, old_value=0)]
     grace: Annotated[Fraction | None, Fact.NEEDS_SYNCER]
     merge: Annotated[Literal["rda", "mean"], Fact.NEEDS_SYNCER, Fact.NOT_SIMULATED]
     outer_lr: Annotated[Positive, Fact.NEEDS_SYNCER, Fact.NOT_SIMULATED]
     outer_momentum: Annotated[Fraction, Fact.NEEDS_SYNCER, Fact.NOT_SIMULATED]
     fused_merge: Annotated[bool, Fact.NEEDS_SYNCER, Fact.NOT_SIMULATED, Not(Fact.SHARED), Added(2, old_value=True)]
+
+    @property
+    def follows_links(self) -> bool:
+        return self.overlap == "auto"
+
+    @property
+    def overlap_steps(self) -> int:
+        """With `auto`, the links add their time to two steps: one to answer in, and one to apply the update in."""
+        return 2 if self.overlap == "auto" else self.overlap
 
     @property
     def is_synchronous(self) -> bool:

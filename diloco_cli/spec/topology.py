@@ -3,12 +3,12 @@
 import dataclasses
 import math
 from dataclasses import dataclass
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import AfterValidator, Field
 
 from diloco_cli.spec.hardware import Chip, Slice
-from diloco_cli.spec.keys import Count, Integer, Positive, Section, Text
+from diloco_cli.spec.keys import Added, Count, Fact, Integer, NonNegative, Positive, Section, Text
 
 SYNCER = "syncer"  # the name of its role
 
@@ -60,6 +60,7 @@ class Pool(Section):
     hosts: Count | None = None
     region: Text | None = None
     link_gbps: Positive | None = None
+    rtt_ms: NonNegative | None = None
     mesh: dict[Literal["data", "fsdp", "tensor"], AxisSize] = Field(default_factory=dict)
     batch_size: Count | None = None
     microbatches: Count | None = None
@@ -69,14 +70,23 @@ class Pool(Section):
         return Slice.named(self.accelerator)
 
 
-class LocalTopology(Section):
+class _Topology(Section):
+    link_rtt_ms: Annotated[NonNegative | None, Fact.NEEDS_SYNCER, Added(2, old_value=None)]
+    link_mbps: Annotated[Positive | None, Fact.NEEDS_SYNCER, Added(2, old_value=None)]
+
+    @property
+    def shapes_links(self) -> bool:
+        return bool(self.link_rtt_ms or self.link_mbps)
+
+
+class LocalTopology(_Topology):
     name: Literal["local"]
     count: Count
     devices: Count | None
     hosts: Count
 
 
-class Fleet(Section):
+class Fleet(_Topology):
     name: Literal["fleet"]
     pools: Annotated[dict[Text, Pool], Field(min_length=1)]
     syncer_region: Text | None
@@ -85,6 +95,14 @@ class Fleet(Section):
 
 
 Topology = LocalTopology | Fleet
+
+
+class DeclaredLink(NamedTuple):
+    """An island's way to the syncer, according to the spec."""
+
+    name: str  # of the region or pool whose islands share it
+    gbps: float | None  # each way, for all of them together
+    rtt_ms: float | None
 
 
 @dataclass(frozen=True)

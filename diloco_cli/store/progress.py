@@ -4,8 +4,9 @@ import math
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
+from diloco_cli.protocol.work_ledger import WorkLedger
 from diloco_cli.spec.faults import RunPosition
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.directory import RunDirectory
@@ -49,6 +50,14 @@ class IslandProgress:
         return sum(step["tokens"] for step in self.recent) / (last["time"] - first["time"] + first["seconds"])
 
 
+class _Kept(NamedTuple):
+    """The work in the global model, up to and including a round."""
+
+    round: int
+    device_seconds: float
+    tokens: float
+
+
 class Progress:
     def __init__(self, spec: RunSpec) -> None:
         self.budget = spec.budget
@@ -68,7 +77,9 @@ class Progress:
         self.has_syncer = spec.method.has_syncer
         self._last_step: float | None = None
         self.allocated = 0.0  # device-seconds
-        self._kept = [(-1, 0.0)]  # each round's number, and the device-seconds kept up to and including it
+        self._kept = [_Kept(-1, 0.0, 0.0)]
+        self._ledger, self._lost_tokens = WorkLedger(spec.method.fragments), 0.0
+        self._restarted: set[str] = set()  # islands that have not stepped since
 
     @classmethod
     def read(cls, run: RunDirectory, spec: RunSpec) -> Self:
@@ -98,14 +109,19 @@ class Progress:
                 self.began, self.begun_in_epoch = event["time"], event["epoch"]
                 for island in self.islands.values():
                     island.straggling = None  # a new syncer judges afresh
+                if event["source"] == "cut":
+                    self._restarted.clear()  # a snapshot holds their unmerged steps
                 if event["source"] != "islands":
                     self._roll_back(event["round"], event["tokens"])
             case {"event": "round"}:
                 self.rounds += 1
                 self.contributions += len(event["islands"])
                 merged = zip(event["islands"], event["kept_seconds"], strict=True)
-                kept = sum(self.islands[name].devices * seconds for name, seconds in merged)
-                self._kept.append((event["round"], self._kept[-1][1] + kept))
+                kept_tokens, missed = self._ledger.settle(event["fragment"], event["islands"])
+                self._lost_tokens += sum(missed.values())
+                self._keep(event["round"], sum(self.islands[name].devices * each for name, each in merged), kept_tokens)
+            case {"event": "island_started" | "island_reset", "island": name}:
+                self._restarted.add(name)
             case {"event": "chaos", "planned": dict(fault)}:
                 self.injected.append(fault)
             case {"event": "eval"}:
@@ -147,7 +163,13 @@ class Progress:
 
     @property
     def goodput(self) -> float:
-        return min(1.0, self._kept[-1][1] / self.allocated) if self.allocated else 0.0
+        return min(1.0, self._kept[-1].device_seconds / self.allocated) if self.allocated else 0.0
+
+    @property
+    def kept_share(self) -> float | None:
+        """Of the tokens whose fate is known, those that are in the global model."""
+        kept = self._kept[-1].tokens
+        return kept / (kept + self._lost_tokens) if kept + self._lost_tokens else None
 
     def summary(self) -> dict[str, Any]:
         from_end = ("state", "reason", "parameters", "model_hash", "repeated_tokens")
@@ -155,6 +177,7 @@ class Progress:
             "tokens": self.tokens,
             "eval_loss": self.eval_loss,
             "goodput": self.goodput,
+            "kept_share": self.kept_share,
             "bytes_up": self.bytes_up,
             "bytes_down": self.bytes_down,
             "rounds": self.rounds,
@@ -200,17 +223,26 @@ class Progress:
         for source in event.get("repeats", ()):
             self.repeating.setdefault(source, event["time"])
         self.tokens += event["tokens"]
-        if not self.has_syncer:  # every step merges, and so counts as a round does
-            self._kept.append((event["step"] - 1, self._kept[-1][1] + island.devices * event["seconds"]))
+        if (name := event["island"]) in self._restarted:
+            self._restarted.remove(name)
+            self._lost_tokens += self._ledger.write_off(name)
+        if self.has_syncer:
+            self._ledger.trained(name, event["tokens"])
+        else:  # every step merges, and so counts as a round does
+            self._keep(event["step"] - 1, island.devices * event["seconds"], event["tokens"])
         elapsed = event["seconds"] if self._last_step is None else event["time"] - self._last_step
         self._last_step = event["time"]
         self.training_seconds += elapsed
         self.allocated += elapsed * self.devices
 
+    def _keep(self, round: int, device_seconds: float, tokens: float) -> None:
+        last = self._kept[-1]
+        self._kept.append(_Kept(round, last.device_seconds + device_seconds, last.tokens + tokens))
+
     def _roll_back(self, round: int, tokens: int) -> None:
         self.tokens = tokens
-        while self._kept[-1][0] >= round:
-            self._kept.pop()
+        while self._kept[-1].round >= round:
+            self._lost_tokens += self._kept.pop().tokens - self._kept[-1].tokens
 
     def _extras(self) -> list[IslandProgress]:
         return [island for island in self.islands.values() if island.extra and island.state not in _GONE]

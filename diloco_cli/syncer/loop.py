@@ -30,7 +30,8 @@ from diloco_cli.store.tape import open_tape
 from diloco_cli.syncer.checkpoint_writer import CheckpointWriter
 from diloco_cli.syncer.merger import Merger, as_values, checksum_of
 from diloco_cli.transport.file_service import FileService
-from diloco_cli.transport.framing import FramingError, Inbox, Sizes
+from diloco_cli.transport.framing import FramingError, Sizes
+from diloco_cli.transport.inbox import Inbox
 from diloco_cli.transport.security import Security
 from diloco_cli.transport.server import Server
 

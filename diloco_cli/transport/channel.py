@@ -9,9 +9,12 @@ from diloco_cli.transport.security import Security
 SERVICE = "diloco.v1.Syncer"
 METHOD = "Exchange"
 PATH = f"/{SERVICE}/{METHOD}"
+DATA_METHOD = "Data"
+DATA_PATH = f"/{SERVICE}/{DATA_METHOD}"
 FILES_METHOD = "Files"
 TOKEN_KEY = "diloco-token"
-ACCEPTED_KEY = "diloco-accepted"
+ACCEPTED_KEY = "diloco-accepted"  # the name of the connection, by which its data streams find it
+STREAM_KEY = "diloco-stream"
 
 
 def options(heartbeat_seconds: float) -> list[tuple[str, int]]:
@@ -27,7 +30,7 @@ def options(heartbeat_seconds: float) -> list[tuple[str, int]]:
         ("grpc.so_reuseport", 0),  # or two syncers could share a port
         ("grpc.enable_http_proxy", 0),
         ("grpc.enable_retries", 0),  # which would buffer what is sent
-        ("grpc.use_local_subchannel_pool", 1),  # or a new channel inherits the back-off of the last
+        ("grpc.use_local_subchannel_pool", 1),  # or channels would share a TCP connection, and its back-off
     ]
 
 

@@ -1,12 +1,11 @@
-"""Messages as a stream of bytes: a length, a MessagePack header, then any payload, raw.
+"""The control stream's bytes: for each message a length and a MessagePack header.
 
-A payload's size is never sent. It follows from the header and the spec, so a peer cannot make us allocate more.
+A small payload follows its header, and any other takes the data streams (`striping`). A payload's size follows from
+the header and the spec, so a peer cannot make us allocate more.
 """
 
 import struct
-import threading
-from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Generic, Self, TypeVar
 
@@ -16,15 +15,13 @@ import numpy as np
 from diloco_cli.algorithm.codecs import CODECS, Codec
 from diloco_cli.algorithm.fragments import Layout
 from diloco_cli.protocol import messages as m
-from diloco_cli.protocol.messages import Heartbeat
+from diloco_cli.protocol.messages import Message
 
 CHUNK_BYTES = 2**20  # well under gRPC's limit of 4 MiB a message
 MAX_HEADER_BYTES = 2**20
+MAX_INLINE_BYTES = 2**12  # such a payload holds the stream up no longer than a large control message does
 
 _LENGTH = struct.Struct("<I")
-_WITH_PAYLOAD = (m.Contribution, m.Update, m.Copy)
-
-Message = m.ToSyncer | m.ToIsland
 M = TypeVar("M", m.ToSyncer, m.ToIsland)
 
 
@@ -52,6 +49,13 @@ class Sizes:
                 return self.encoded
         return 0
 
+    def is_striped(self, message: Message) -> bool:
+        return self.payload(message) > MAX_INLINE_BYTES
+
+    @property
+    def are_rounds_striped(self) -> bool:
+        return self.encoded > MAX_INLINE_BYTES
+
     def weight(self, message: Message) -> int:
         """Roughly the memory that a message takes while it is queued."""
         return 512 + self.payload(message)
@@ -72,8 +76,9 @@ def to_chunks(messages: Iterable[Message]) -> Iterator[bytes]:
     chunk = bytearray()
     for message in messages:
         payload = m.NO_PAYLOAD
-        if isinstance(message, _WITH_PAYLOAD):
-            payload, message = message.payload, msgspec.structs.replace(message, payload=m.NO_PAYLOAD)
+        if isinstance(message, m.WithPayload):
+            payload = message.payload if len(message.payload) <= MAX_INLINE_BYTES else m.NO_PAYLOAD
+            message = msgspec.structs.replace(message, payload=m.NO_PAYLOAD)
         header = msgspec.msgpack.encode(message)
         for part in (memoryview(_LENGTH.pack(len(header)) + header), payload):
             while len(chunk) + len(part) >= CHUNK_BYTES:
@@ -86,7 +91,7 @@ def to_chunks(messages: Iterable[Message]) -> Iterator[bytes]:
 
 
 class Decoder(Generic[M]):
-    """Takes chunks cut anywhere, and gives out a message only once all of it has come."""
+    """Takes chunks cut anywhere, and gives out whole messages. One that is striped still lacks its payload."""
 
     def __init__(self, accepted: Any, sizes: Sizes) -> None:
         self._headers: msgspec.msgpack.Decoder[M] = msgspec.msgpack.Decoder(accepted)
@@ -115,7 +120,7 @@ class Decoder(Generic[M]):
                 raise FramingError(f"a header of {length:,} bytes, where the limit is {MAX_HEADER_BYTES:,}")
             yield (header := memoryview(bytearray(length)))
             message = self._decode(header)
-            if isinstance(message, _WITH_PAYLOAD):
+            if isinstance(message, m.WithPayload) and not self._sizes.is_striped(message):
                 yield (payload := np.empty(self._sizes.payload(message), np.uint8).data)
                 message = msgspec.structs.replace(message, payload=payload)
             self._complete.append(message)
@@ -128,93 +133,3 @@ class Decoder(Generic[M]):
         if (fragment := getattr(message, "fragment", 0)) >= self._sizes.fragments:
             raise FramingError(f"fragment {fragment} of a model that has {self._sizes.fragments}")
         return message
-
-
-T = TypeVar("T")
-
-
-class Inbox(Generic[T]):
-    """When it is full, `put` waits, and so in turn does the peer."""
-
-    def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
-        self._items: list[T] = []
-        self._weight = 0
-        self._closed = False
-        self._changed = threading.Condition()
-
-    def put(self, item: T, weight: int = 0) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: self._closed or not weight or self._weight < self._capacity)
-            if not self._closed:
-                self._items.append(item)
-                self._weight += weight
-                self._changed.notify_all()
-
-    def take(self, timeout: float) -> list[T]:
-        """Everything that has arrived, waiting up to `timeout` for the first."""
-        with self._changed:
-            self._changed.wait_for(lambda: self._items, max(0.0, timeout))
-            items, self._items, self._weight = self._items, [], 0
-            self._changed.notify_all()
-            return items
-
-    def close(self) -> None:
-        with self._changed:
-            self._closed = True
-            self._changed.notify_all()
-
-
-class Outbox:
-    """What waits to be sent on one connection. `send` never waits: a peer that falls too far behind is cut off."""
-
-    def __init__(self, sizes: Sizes) -> None:
-        self._sizes = sizes
-        self._items: deque[tuple[Message, Callable[[], Message] | None]] = deque()
-        self._weight = 0
-        self._closed = False
-        self._changed = threading.Condition()
-        self.overflowed = False
-        self.payloads = 0  # queued or on their way out
-
-    def send(self, message: Message, complete: Callable[[], Message] | None = None) -> None:
-        """If given, `complete` makes the message to send. It runs on the network thread, and may wait for a device."""
-        with self._changed:
-            if self._closed:
-                return
-            if self._weight + self._sizes.weight(message) > self._sizes.backlog:
-                self.overflowed = self._closed = True
-                self._items.clear()
-            else:
-                self._items.append((message, complete))
-                self._count(message, +1)
-            self._changed.notify()
-
-    def close(self) -> None:
-        """Ends the stream after what is already queued."""
-        with self._changed:
-            self._closed = True
-            self._changed.notify()
-
-    def chunks(self, heartbeat_seconds: float | None = None) -> Iterator[bytes]:
-        while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._items or self._closed, heartbeat_seconds)
-                if self._closed and not self._items:
-                    return
-                is_idle = not self._items
-            yield from to_chunks([Heartbeat()] if is_idle else self._drain())
-
-    def _drain(self) -> Iterator[Message]:
-        while True:
-            with self._changed:
-                if not self._items:
-                    return
-                message, complete = self._items.popleft()
-            yield complete() if complete else message
-            with self._changed:
-                self._count(message, -1)
-
-    def _count(self, message: Message, sign: int) -> None:
-        self._weight += sign * self._sizes.weight(message)
-        self.payloads += sign * bool(self._sizes.payload(message))

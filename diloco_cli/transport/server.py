@@ -1,25 +1,31 @@
-"""The syncer's end: one stream per island, turned into events."""
+"""The syncer's end: one connection per island, turned into events."""
 
+import contextlib
 import hmac
 import itertools
+import secrets
 import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import grpc
 
 from diloco_cli.errors import DilocoError
-from diloco_cli.protocol.actions import Closed, LinkTimed, Received
-from diloco_cli.protocol.messages import Heartbeat, Hello, Ping, ToIsland, ToSyncer
-from diloco_cli.spec.sections import Network
+from diloco_cli.protocol.actions import Closed, LinkTimed, LinkTimes, Received
+from diloco_cli.protocol.messages import Hello, Ping, ToIsland, ToSyncer
+from diloco_cli.spec.sections import MAX_STREAMS, Network
 from diloco_cli.transport import channel
-from diloco_cli.transport.framing import CHUNK_BYTES, Decoder, FramingError, Outbox, Sizes
+from diloco_cli.transport.connection import Connection
+from diloco_cli.transport.framing import FramingError, Sizes
 from diloco_cli.transport.security import Security, advertised_host
+from diloco_cli.transport.striping import RateMeter
 
-MAX_CONNECTIONS = 1024
+_MAX_ISLANDS = 1024
+_MAX_CALLS = _MAX_ISLANDS * (1 + MAX_STREAMS)
+
+Deliver = Callable[[Received | LinkTimed | Closed], None]
 
 
 class IslandTraffic(NamedTuple):
@@ -27,23 +33,70 @@ class IslandTraffic(NamedTuple):
     bytes_up: int
     bytes_down: int
     round_trip_seconds: float | None
-    gbps: float | None  # upwards, while a message of several chunks was on its way
+    gbps: float | None  # upwards, while a payload is on its way
+    streams: int
 
 
-@dataclass
-class _Stream:
-    outbox: Outbox
-    island: str | None = None
-    bytes_up: int = 0
-    bytes_down: int = 0
-    reported: tuple[int, int] = (0, 0)
-    round_trip: float | None = None
-    timed: tuple[int, float] = (0, 0.0)  # bytes and seconds, of chunks that went on with a long message
-    ended: bool = False
+class _Peer:
+    """One connection, and what is known of the island at its other end."""
+
+    def __init__(self, number: int, sizes: Sizes, heartbeat_seconds: float, deliver: Deliver) -> None:
+        self._number, self._sizes, self._deliver = number, sizes, deliver
+        self.connection = Connection[ToSyncer](ToSyncer, sizes, heartbeat_seconds, RateMeter(), self._receive)
+        self.streams: set[int] = set()
+        self.ended = False
+        self._island: str | None = None
+        self._times, self._last_round_trip = LinkTimes(), 0.0
+        self._reported = 0, 0
+
+    def ping(self) -> None:
+        self.connection.send(Ping(time.monotonic(), self._last_round_trip))
+
+    def new_traffic(self) -> IslandTraffic | None:
+        (up, down), self._reported = self._reported, (self.connection.bytes_received, self.connection.bytes_sent)
+        if not self._island or self._reported == (up, down):
+            return None
+        gbps = 8 * self._sizes.encoded / self._times.upload / 1e9 if self._times.upload else None
+        moved = self._reported[0] - up, self._reported[1] - down
+        return IslandTraffic(self._island, *moved, self._times.round_trip or None, gbps, len(self.streams))
+
+    def read_control(self, encoded: Iterator[bytes]) -> None:
+        reason = "connection closed"
+        try:
+            self.connection.control_input(encoded, self._echoed)
+        except FramingError as error:
+            reason = f"it sent {error}"
+        except grpc.RpcError:
+            pass
+        finally:
+            self.connection.close()
+            self.ended = True
+            self._deliver(Closed(self._number, self.connection.failure or reason))
+
+    def read_data(self, stream: int, encoded: Iterator[bytes]) -> None:
+        self.streams.add(stream)
+        with contextlib.suppress(grpc.RpcError):
+            self.connection.data_input(stream, encoded)
+        self.streams.discard(stream)
+
+    def _receive(self, message: ToSyncer) -> None:
+        self._deliver(Received(self._number, message))
+        if isinstance(message, Hello) and not self._island:
+            self._island = message.island
+            if self._last_round_trip:
+                self._deliver(LinkTimed(self._number, self._times))
+
+    def _echoed(self, ping: Ping) -> None:
+        is_first, self._last_round_trip = not self._last_round_trip, max(1e-6, time.monotonic() - ping.sent)
+        self.connection.timed(self._last_round_trip)
+        self._times = LinkTimes(self.connection.round_trip, ping.upload_seconds, self.connection.payload_seconds or 0.0)
+        self._deliver(LinkTimed(self._number, self._times))
+        if is_first:
+            self.ping()  # the island opens its data streams by the round trip
 
 
 class Server:
-    """`deliver` is called on each stream's own thread. It may raise FramingError to drop the connection."""
+    """`deliver` is called on the streams' own threads. It may raise FramingError to drop the connection."""
 
     def __init__(
         self,
@@ -51,52 +104,49 @@ class Server:
         security: Security,
         sizes: Sizes,
         heartbeat_seconds: float,
-        deliver: Callable[[Received | LinkTimed | Closed], None],
+        deliver: Deliver,
         file_service: Callable[[bytes], bytes] = lambda _: b"",
     ) -> None:
         self._token, self._sizes, self._deliver, self._file_service = security.token, sizes, deliver, file_service
-        self._numbers = itertools.count()
-        self._streams: dict[int, _Stream] = {}
+        self._heartbeat_seconds = heartbeat_seconds
+        # Random, so that a data stream that was meant for an earlier syncer finds no connection here.
+        self._numbers = itertools.count(secrets.randbits(48))
+        self._peers: dict[int, _Peer] = {}
         methods: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
             channel.METHOD: grpc.stream_stream_rpc_method_handler(self._exchange),
+            channel.DATA_METHOD: grpc.stream_stream_rpc_method_handler(self._data),
             channel.FILES_METHOD: grpc.unary_unary_rpc_method_handler(self._files),
         }
         self._server = grpc.server(
-            ThreadPoolExecutor(MAX_CONNECTIONS, thread_name_prefix="send"),
+            ThreadPoolExecutor(_MAX_CALLS, thread_name_prefix="send"),
             handlers=[grpc.method_handlers_generic_handler(channel.SERVICE, methods)],
             options=channel.options(heartbeat_seconds),
-            maximum_concurrent_rpcs=MAX_CONNECTIONS,
+            maximum_concurrent_rpcs=_MAX_CALLS,
         )
         self.address = _address(advertised_host(network), self._listen(_address(network.host, network.port), security))
         self._server.start()
 
     def send(self, connection: int, message: ToIsland) -> None:
-        if stream := self._streams.get(connection):
-            stream.outbox.send(message)
+        if peer := self._peers.get(connection):
+            peer.connection.send(message)
 
     def disconnect(self, connection: int) -> None:
-        if stream := self._streams.get(connection):
-            stream.outbox.close()
+        if peer := self._peers.get(connection):
+            peer.connection.close()
 
     def ping(self) -> None:
-        for stream in list(self._streams.values()):
-            stream.outbox.send(Ping(time.monotonic()))
+        for peer in list(self._peers.values()):
+            peer.ping()
 
     def new_traffic(self) -> Iterator[IslandTraffic]:
         """Of each island, since the last call."""
-        for connection, stream in list(self._streams.items()):
-            if stream.ended:
-                del self._streams[connection]
-            (up, down), stream.reported = stream.reported, (stream.bytes_up, stream.bytes_down)
-            if stream.island and stream.reported != (up, down):
-                (size, seconds), stream.timed = stream.timed, (0, 0.0)
-                gbps = 8 * size / seconds / 1e9 if seconds else None
-                yield IslandTraffic(
-                    stream.island, stream.reported[0] - up, stream.reported[1] - down, stream.round_trip, gbps
-                )
+        for connection, peer in list(self._peers.items()):
+            if peer.ended:
+                del self._peers[connection]
+            yield from filter(None, [peer.new_traffic()])
 
     def close(self, grace_seconds: float) -> None:
-        for connection in list(self._streams):
+        for connection in list(self._peers):
             self.disconnect(connection)
         self._server.stop(grace_seconds).wait()
 
@@ -121,42 +171,25 @@ class Server:
         self._check_token(context)
         return self._file_service(request)
 
-    def _exchange(self, chunks: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
+    def _exchange(self, encoded: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
         self._check_token(context)
-        context.send_initial_metadata(((channel.ACCEPTED_KEY, "1"),))
-        connection = next(self._numbers)
-        stream = self._streams[connection] = _Stream(Outbox(self._sizes))
-        threading.Thread(target=self._read, args=(connection, stream, chunks), name="receive", daemon=True).start()
-        for chunk in stream.outbox.chunks():
-            stream.bytes_down += len(chunk)
-            yield chunk
+        number = next(self._numbers)
+        peer = self._peers[number] = _Peer(number, self._sizes, self._heartbeat_seconds, self._deliver)
+        threading.Thread(target=peer.read_control, args=[encoded], name="receive", daemon=True).start()
+        context.send_initial_metadata(((channel.ACCEPTED_KEY, str(number)),))
+        peer.ping()
+        return peer.connection.control_output(with_heartbeats=False)
 
-    def _read(self, connection: int, stream: _Stream, chunks: Iterator[bytes]) -> None:
-        decoder = Decoder[ToSyncer](ToSyncer, self._sizes)
-        reason, awaited_since = "connection closed", None
-        try:
-            for chunk in chunks:
-                stream.bytes_up += len(chunk)
-                if awaited_since is not None:
-                    stream.timed = stream.timed[0] + len(chunk), stream.timed[1] + time.monotonic() - awaited_since
-                awaited_since = time.monotonic() if len(chunk) == CHUNK_BYTES else None
-                # Part of a long transfer is a sign of life too.
-                for message in decoder.feed(chunk) or [Heartbeat()]:
-                    if isinstance(message, Ping):
-                        stream.round_trip = max(0.0, time.monotonic() - message.sent)
-                        self._deliver(LinkTimed(connection, stream.round_trip))
-                        continue
-                    if isinstance(message, Hello):
-                        stream.island = stream.island or message.island
-                    self._deliver(Received(connection, message))
-        except FramingError as error:
-            reason = f"it sent {error}"
-        except grpc.RpcError:
-            pass
-        finally:
-            stream.outbox.close()
-            stream.ended = True
-            self._deliver(Closed(connection, "it fell too far behind" if stream.outbox.overflowed else reason))
+    def _data(self, encoded: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
+        self._check_token(context)
+        metadata = dict(context.invocation_metadata())
+        number, stream = int(metadata[channel.ACCEPTED_KEY]), int(metadata[channel.STREAM_KEY])
+        if not (peer := self._peers.get(number)):
+            context.abort(grpc.StatusCode.NOT_FOUND, "its connection has ended")
+        chunks = peer.connection.data_output(stream)
+        threading.Thread(target=peer.read_data, args=[stream, encoded], name="receive", daemon=True).start()
+        context.send_initial_metadata(())
+        return chunks
 
 
 def _address(host: str, port: int) -> str:

@@ -15,16 +15,19 @@ import psutil
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from diloco_cli.errors import DilocoError
+from diloco_cli.spec.sections import MAX_STREAMS, Network
 from diloco_cli.spec.topology import Shape
 from diloco_cli.store.formats import read_document, write_document
 from diloco_cli.store.location import Location
 from diloco_cli.train.timing import host_name
 from diloco_cli.transport.file_service import RemoteLocation
 from diloco_cli.transport.framing import CHUNK_BYTES
+from diloco_cli.transport.striping import stream_count
 
 TOLERANCE = 0.7  # of its baseline or its peers, below which a device is flagged
 _STORAGE_BYTES = 2**26
-_LINK_STREAMS = 8
+_CALLS_PER_STREAM = 4  # enough chunks to fill a TCP window
+_SLOW_START_ROUND_TRIPS = 20
 
 
 class Reading(NamedTuple):
@@ -68,13 +71,33 @@ def measure_storage(folder: Location) -> Iterator[Reading]:
         file.remove()
 
 
-def measure_link(syncer: RemoteLocation) -> Iterator[Reading]:
-    yield Reading("link", "round trip", 1e3 * best_seconds(lambda: syncer.echo(0, 0)), "ms")
-    with ThreadPoolExecutor(_LINK_STREAMS) as streams:
-        for measure, sizes in {"up": (CHUNK_BYTES, 0), "down": (0, CHUNK_BYTES)}.items():
-            ups, downs = ([size] * 2 * _LINK_STREAMS for size in sizes)
-            seconds = best_seconds(lambda: list(streams.map(syncer.echo, ups, downs)), tries=2)  # noqa: B023
-            yield Reading("link", measure, 8 * CHUNK_BYTES * len(ups) / seconds / 1e9, "Gbit/s")
+def measure_link(dial: Callable[[], RemoteLocation], network: Network) -> Iterator[Reading]:
+    """Over as many TCP connections as an island with a large model would use."""
+    syncer = dial()
+    round_trip = best_seconds(lambda: syncer.echo(0, 0))
+    streams = [dial() for _ in range(stream_count(network, round_trip, MAX_STREAMS * CHUNK_BYTES))]
+    yield Reading("link", "round trip", 1e3 * round_trip, "ms")
+    yield Reading("link", "streams", len(streams), "connections")
+    for measure in ("up", "down"):
+        yield Reading("link", measure, _gigabits_per_second(streams, round_trip, measure == "up"), "Gbit/s")
+
+
+def _gigabits_per_second(streams: list[RemoteLocation], round_trip: float, is_upwards: bool) -> float:
+    start = time.monotonic() + 0.5 + _SLOW_START_ROUND_TRIPS * round_trip
+    end = start + 1 + _SLOW_START_ROUND_TRIPS * round_trip
+
+    def keep_busy(stream: RemoteLocation) -> float:
+        """Returns the bytes that it moved between `start` and `end`. Calls grow until they queue on the link."""
+        size, moved = 2**14, 0.0
+        while (sent := time.monotonic()) < end:
+            stream.echo(size * is_upwards, size * (not is_upwards))
+            answered = time.monotonic()
+            moved += size * max(0.0, min(answered, end) - max(sent, start)) / (answered - sent)
+            size = min(2 * size, CHUNK_BYTES) if answered - sent < 0.5 + 3 * round_trip else size
+        return moved
+
+    with ThreadPoolExecutor(_CALLS_PER_STREAM * len(streams)) as calls:
+        return 8e-9 * sum(calls.map(keep_busy, _CALLS_PER_STREAM * streams)) / (end - start)
 
 
 def flags(readings: list[Reading], baseline: Mapping[str, float]) -> Iterator[str]:

@@ -34,25 +34,25 @@ SETTINGS = """
 def client(spec, island, layout, link, is_over):
     """The island's real protocol and transport, with steps that take no time and a model of zeros."""
     protocol = SynchronousParticipant(ProtocolSettings(spec), identity(spec, island, incarnation=1), [0] * layout.count)
-    contribution, outbox = random_payload(layout.size, np.random.default_rng(0)), None
+    contribution, connection = random_payload(layout.size, np.random.default_rng(0)), None
     payloads = {m.Contribution: contribution, m.Copy: memoryview(bytes(4 * layout.size))}
     while not is_over.is_set():
         to_do = []
         for event in link.poll(timeout=0.5 if protocol.obstacle() else 0):
             if isinstance(event, Opened):
-                outbox = event.outbox
-                outbox.send(protocol.connect(event.connection, age=0))
+                connection = event.connection
+                connection.send(protocol.connect(event.number, age=0))
             elif isinstance(event, Arrived):
-                to_do += protocol.receive(event.connection, event.message)
+                to_do += protocol.receive(event.number, event.message)
         to_do += protocol.answer(unsent=0)
         if not protocol.obstacle():
             protocol.begin_step()
             to_do += protocol.end_step(seconds=0.001)
         for task in to_do:
             if isinstance(task, m.Copy) or (isinstance(task, m.Contribution) and task.steps):
-                outbox.send(msgspec.structs.replace(task, payload=payloads[type(task)]))
+                connection.send(msgspec.structs.replace(task, payload=payloads[type(task)]))
             elif isinstance(task, m.ToSyncer):
-                outbox.send(task)
+                connection.send(task)
 
 
 def serve(path, count):
@@ -63,7 +63,9 @@ def serve(path, count):
     with Background(path, "syncer", path) as syncer, contextlib.ExitStack() as stack:
         address, process, marks = syncer.until("syncer_started")["address"], psutil.Process(syncer.process.pid), []
         for island in spec.islands:
-            link = stack.enter_context(Link(lambda: Target(1, address, address), security, sizes, heartbeat_seconds=20))
+            link = stack.enter_context(
+                Link(lambda: Target(1, address, address), spec.network, security, sizes, heartbeat_seconds=20)
+            )
             threading.Thread(target=client, args=(spec, island, layout, link, is_over)).start()
         stack.callback(is_over.set)
         for after in (0, *[SECONDS] * WINDOWS):

@@ -86,29 +86,11 @@ def syncer_faults(run, policy):
     yield f"{policy}: rounds resume after {spread(delays, '.1f')} s; longest pause {spread(pauses, '.2f')} s"
 
 
-class Throttled:
-    def __init__(self, connection, bytes_per_second):
-        self._connection, self._rate = connection, bytes_per_second
-
-    def recv(self, _):
-        data = self._connection.recv(4096)
-        time.sleep(len(data) / self._rate)
-        return data
-
-    def __getattr__(self, name):
-        return getattr(self._connection, name)
-
-
-class SlowRelay(TcpProxy):
-    def _carry(self, source, sink, direction):
-        super()._carry(Throttled(source, 65_000) if direction == "down" else source, sink, direction)
-
-
 def throttled_copy(run):
     directory, address = RunDirectory(run.directory), events(run.directory, "syncer_started")[-1]["address"]
     name = directory.add_joiner(directory.read_spec(), first_index=4)
     with (
-        contextlib.closing(SlowRelay(lambda: address)) as proxy,
+        contextlib.closing(TcpProxy(lambda: address, mbps=0.52)) as proxy,
         Background(run.directory, "island", run.directory, f"--name={name}", f"--syncer={proxy.address}"),
     ):
         first_byte = run.until("traffic", island=name)["time"]

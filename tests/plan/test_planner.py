@@ -68,7 +68,7 @@ def test_waiting_for_the_network_lengthens_the_methods_that_wait():
     [
         ("topology.pools.west.link_gbps=0.5", "The link of us-west1 cannot hide a round: it has 0.5 Gbit/s"),
         ("topology.pools.central.link_gbps=1.5", "it has 1.5 Gbit/s, and the run needs 1.91"),  # enough for one alone
-        ("topology.pools.west.link_gbps=0.64", "one takes 6.7 s, and method.overlap=2 allows 6.5 s"),
+        ("topology.pools.west.link_gbps=0.64 method.overlap=2", "one takes 6.7 s, and method.overlap=2 allows 6.5 s"),
         ("topology.syncer_gbps=4", "The syncer's network card cannot hide a round"),
         ("topology.syncer_cores=2", "The syncer cannot hide a round"),
         (

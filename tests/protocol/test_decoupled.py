@@ -74,7 +74,7 @@ def test_a_slow_island_is_merged_into_every_fragment_and_holds_nobody_up(handica
     world = world_of(steps=400)
     fast = world.add_islands(1, 1, 1)
     slow = Island(world, "island-3", **handicap)
-    rounds = world.run().recorded("round")[48:]
+    rounds = world.run().recorded("round")[48:-24]
     with_slow = [round for round in rounds if slow.name in round["islands"]]
     assert len(with_slow) > 0.9 * len(rounds)
     assert {round["fragment"] for round in with_slow} == set(range(24))
@@ -157,9 +157,9 @@ def test_the_last_steps_are_merged_into_every_fragment(steps):
         <= world.coordinator.membership.tokens
         <= world.settings.budget + 4 * 2 * world.settings.seq_len
     )
-    last_cycle = world.recorded("round")[-24:]
+    last_cycle = [round for round in world.recorded("round") if "island-0" in round["islands"]][-24:]
     assert sorted(round["fragment"] for round in last_cycle) == list(range(24))
-    assert all("island-0" in round["islands"] for round in last_cycle)
+    assert last_cycle[0]["time"] > islands[0].step_times[-1]
     for island in islands:
         assert island.anchors == world.model
         assert island.changes == [0] * 24

@@ -16,6 +16,8 @@ def random_spec(rng, method):
     shape = {"period": period}
     if method != "diloco":
         shape |= {"fragments": rng.choice([1, 3, 6, 8]), "overlap": rng.randrange(min(period, 4))}
+    if method == "decoupled":
+        shape["overlap"] = rng.choice([shape["overlap"], "auto"])
     return (
         spec.with_values("method", **shape)
         .with_values("topology", count=count)
@@ -51,6 +53,11 @@ def injection(world, rng):
             island.flip_a_bit(rng.randrange(len(island.anchors)))
 
 
+def slow_payloads(world, name, seconds):
+    """Other messages then overtake them."""
+    world.islands[name].payload_seconds = seconds
+
+
 def stormy_world(method, seed):
     rng = random.Random(seed)
     weather = Weather(*(rng.choice([0, rate / 10, rate]) for rate in (0.3, 0.3, 0.05, 0.02)))
@@ -58,6 +65,7 @@ def stormy_world(method, seed):
     for name in world.settings.islands:
         speed, batch_size, latency = rng.choice([1, 1, 1.2, 3]), rng.randint(1, 3), rng.choice([0.01, 0.4])
         world.after(rng.uniform(0, 3), Island, world, name, speed, batch_size, latency, 0.2)
+        world.at(rng.uniform(3, 8), slow_payloads, world, name, rng.choice([0, 0.3, 1.5]))
     for _ in range(rng.randint(0, 8)):
         world.at(rng.uniform(4, STORM_SECONDS), injection, world, rng)
     for time in range(5, STORM_SECONDS, 5):

@@ -19,7 +19,7 @@ class Fleet:
         settings, self.actions = ProtocolSettings(make_spec(f"topology.count={count}", *overrides)), ActionQueue()
         membership, leases = Membership(settings, CoordinatorState(), 0), DataLeases(settings, CoordinatorState())
         self.escalation, self.random, self.step = (
-            Escalation(settings, membership, leases, self.actions),
+            Escalation(settings, membership, leases, self.actions, lambda _: False),
             random.Random(seed),
             0,
         )

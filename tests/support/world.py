@@ -17,6 +17,7 @@ from diloco_cli.protocol import actions as act
 from diloco_cli.protocol import messages as m
 from diloco_cli.protocol.coordinator.coordinator import Coordinator
 from diloco_cli.protocol.methods import COORDINATORS, PARTICIPANTS
+from diloco_cli.protocol.ordering import may_overtake
 from diloco_cli.protocol.participant.tasks import Overwrite, Restore, Store
 from diloco_cli.protocol.settings import ProtocolSettings
 from diloco_cli.protocol.state import RestoredState
@@ -54,12 +55,15 @@ class Connection:
     open: bool = True
     leased: dict = field(default_factory=dict)  # blocks, by their position in its lease
     last_arrival: dict = field(default_factory=lambda: {"up": 0.0, "down": 0.0})
+    busy_until: dict = field(default_factory=lambda: {"up": 0.0, "down": 0.0})
+    overtaken: dict = field(default_factory=lambda: {"up": [], "down": []})  # messages, each with its arrival
 
 
 class Island:
     def __init__(self, world, name, step_seconds=1.0, batch_size=2, latency=0.01, jitter=0.05, extra=False, parts=1):
         self.world, self.name = world, name
         self.step_seconds, self.batch_size, self.latency, self.jitter = step_seconds, batch_size, latency, jitter
+        self.payload_seconds = 0.0  # for which each payload occupies its link
         # Seeded initialisation may differ between kinds of device.
         self.anchors = [world.random.randrange(2) + 10 * index for index in range(world.settings.method.fragments)]
         self.changes = [0] * len(self.anchors)
@@ -75,6 +79,7 @@ class Island:
         world.islands[name] = self
         self.connect()
         self.heartbeat()
+        self.ping()
 
     def connect(self):
         if self.alive and not self.world.coordinator:
@@ -91,6 +96,15 @@ class Island:
                 if not self.busy and not self.stuck:
                     self.say(m.Paused())
             self.world.after(self.world.settings.failure.heartbeat_seconds / 4, self.heartbeat)
+
+    def ping(self):
+        if self.alive and not self.world.end:
+            if (connection := self.connection) and connection.open and self.world.now >= self.frozen_until:
+                times = act.LinkTimes(2 * self.latency, self.payload_seconds, self.payload_seconds)
+                self.world.after(
+                    2 * self.latency, self.world.tell, connection.syncer, act.LinkTimed(connection.number, times)
+                )
+            self.world.after(5 * self.step_seconds, self.ping)
 
     def kill(self):
         self.alive = False
@@ -163,10 +177,10 @@ class Island:
                     self.carry_out(self.protocol.invalidate(header.fragment))
                 case m.Copy() as header:
                     self.say(msgspec.structs.replace(header, payload=pack(self.anchors[header.fragment])))
-                case Overwrite(fragment, payload, is_exact, checksum):
+                case Overwrite(fragment, payload, is_exact, checksum, kept):
                     value = unpack(payload)[0]
                     self.anchors[fragment] = value if is_exact else (self.anchors[fragment] + value) % MODULUS
-                    self.changes[fragment] = 0
+                    self.changes[fragment] = hash((kept, self.changes[fragment])) % MODULUS if kept else 0
                     if self.anchors[fragment] == checksum:
                         self.flipped.discard(fragment)
                     else:
@@ -273,10 +287,23 @@ class World(EventQueue):
                 arrival += self.random.expovariate(0.3)
             else:
                 arrival = connection.last_arrival[direction] = max(arrival, connection.last_arrival[direction])
+                arrival = self.behind_payloads(connection, direction, message, arrival)
             if direction == "up":
                 self.at(arrival, self.reach_syncer, connection, message)
             else:
                 self.at(arrival, connection.island.arrive, connection, message)
+
+    def behind_payloads(self, connection, direction, message, header_arrival):
+        arrival = header_arrival
+        if getattr(message, "payload", None):
+            start = max(arrival, connection.busy_until[direction])
+            arrival = connection.busy_until[direction] = start + connection.island.payload_seconds
+        late = connection.overtaken[direction] = [
+            each for each in connection.overtaken[direction] if each[0] >= header_arrival
+        ]
+        arrival = max([arrival, *(time for time, earlier in late if not may_overtake(message, earlier))])
+        late += [(arrival, message)] * (arrival > header_arrival)
+        return arrival
 
     def sever(self, connection):
         if connection and connection.open:

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from diloco_cli.protocol import messages as m
 from diloco_cli.protocol.participant.journal import JournalBuffer
 from diloco_cli.transport import framing
-from diloco_cli.transport.framing import Decoder, FramingError, Outbox, Sizes, to_chunks
+from diloco_cli.transport.framing import Decoder, FramingError, Sizes, to_chunks
 
 SIZES = Sizes(fragments=4, encoded=34, exact=256)
 STAMP = m.Revision(m.Version(1, 7), 123)
@@ -56,11 +56,11 @@ def test_a_long_journal_of_scattered_blocks_gets_through_a_new_connection():
     assert [part.first + index for part in parts for index in range(len(part.entries))] == list(range(3000))
 
 
-def test_a_large_payload_travels_in_bounded_chunks():
-    copy = m.Copy(0, STAMP, None, memoryview(bytes(range(256)) * 20_000))
+def test_a_large_payload_is_left_out_of_the_control_stream():
+    copy = m.Copy(0, STAMP, None, memoryview(bytes(framing.MAX_INLINE_BYTES + 1)))
     chunks = list(to_chunks([m.Heartbeat(), copy, m.Heartbeat()]))
-    assert max(map(len, chunks)) == framing.CHUNK_BYTES
-    assert decode(*chunks, sizes=Sizes(1, 0, len(copy.payload))) == [m.Heartbeat(), copy, m.Heartbeat()]
+    assert sum(map(len, chunks)) < 100
+    assert decode(*chunks, sizes=Sizes(1, 0, len(copy.payload))) == [m.Heartbeat(), m.Copy(0, STAMP), m.Heartbeat()]
 
 
 @pytest.mark.parametrize(
@@ -90,28 +90,3 @@ def test_damage_gives_an_error_or_well_formed_messages(damage):
         for message in decode(bytes(stream)):
             assert isinstance(message, m.ToSyncer)
             assert len(getattr(message, "payload", b"")) == SIZES.payload(message)
-
-
-def test_an_outbox_sends_what_is_queued_before_it_closes():
-    outbox = Outbox(SIZES)
-    outbox.send(MESSAGES[1])
-    outbox.send(msgspec.structs.replace(MESSAGES[2], payload=m.NO_PAYLOAD), lambda: MESSAGES[2])
-    outbox.close()
-    outbox.send(MESSAGES[3])
-    assert outbox.payloads == 1
-    assert decode(*outbox.chunks()) == MESSAGES[1:3]
-    assert outbox.payloads == 0
-
-
-def test_an_outbox_that_nobody_drains_closes_at_its_bound():
-    outbox = Outbox(SIZES)
-    for _ in range(SIZES.backlog // SIZES.weight(MESSAGES[4])):
-        outbox.send(MESSAGES[4])
-    assert not outbox.overflowed
-    outbox.send(MESSAGES[4])
-    assert outbox.overflowed
-    assert list(outbox.chunks()) == []
-
-
-def test_an_idle_outbox_sends_heartbeats():
-    assert decode(next(Outbox(SIZES).chunks(heartbeat_seconds=0.001))) == [m.Heartbeat()]

@@ -3,23 +3,29 @@
 import contextlib
 import dataclasses
 import queue
+import threading
 
+import psutil
 import pytest
 
 from diloco_cli.errors import DilocoError, InputError
 from diloco_cli.protocol import messages as m
-from diloco_cli.protocol.actions import Closed
+from diloco_cli.protocol.actions import Closed, LinkTimed
 from diloco_cli.store.location import Location
 from diloco_cli.transport.client import Arrived, Dropped, Link, Opened, Target
 from diloco_cli.transport.framing import Sizes
 from diloco_cli.transport.security import Security, check_certificate, create_secrets, self_signed
 from diloco_cli.transport.server import Server
+from diloco_cli.transport.striping import Chunk
+from support.command import eventually
 from support.specs import make_spec
 
 SIZES = Sizes(fragments=2, encoded=34, exact=6 * 2**20)  # a copy is above gRPC's limit for one message
 COPY = m.Copy(1, m.Revision(m.INITIAL, 0), None, memoryview(bytes(range(256)) * (SIZES.exact // 256)))
 PLAIN = Security("secret")
 TIMEOUT = 60
+NETWORK = make_spec("network.streams=3").network
+HELLO = m.Hello("island-0", 1, 0, 4, 1, False, {}, ())
 
 
 @contextlib.contextmanager
@@ -28,9 +34,10 @@ def serving(security=PLAIN, *overrides):
     server = Server(make_spec(*overrides).network, security, SIZES, TIMEOUT, delivered.put)
 
     def next_event():
-        while getattr(event := delivered.get(timeout=TIMEOUT), "message", None) == m.Heartbeat():
-            pass
-        return event
+        while True:
+            event = delivered.get(timeout=TIMEOUT)
+            if not (isinstance(event, LinkTimed) or getattr(event, "message", None) == m.Heartbeat()):
+                return event
 
     try:
         yield server, next_event
@@ -39,7 +46,7 @@ def serving(security=PLAIN, *overrides):
 
 
 def link_to(server, security=PLAIN):
-    return Link(lambda: Target(1, server.address, server.address), security, SIZES, TIMEOUT)
+    return Link(lambda: Target(1, server.address, server.address), NETWORK, security, SIZES, TIMEOUT)
 
 
 def events_of(link):
@@ -57,16 +64,55 @@ def test_large_messages_cross_both_ways_and_are_counted():
         with link_to(server) as link:
             events = events_of(link)
             opened = next(events)
-            opened.outbox.send(m.Hello("island-0", 1, 0, 4, 1, False, {}, ()))
-            opened.outbox.send(COPY)
+            opened.connection.send(HELLO)
+            link.send_when_ready(opened.connection, lambda: COPY)
             connection = next_event().connection
             assert next_event().message == COPY
             server.send(connection, COPY)
-            assert next(events) == Arrived(opened.connection, COPY)
+            assert next(events) == Arrived(opened.number, COPY)
             ((island, up, down, *_),) = server.new_traffic()
             assert island == "island-0"
-            assert SIZES.exact < down < up < SIZES.exact + 200
+            assert all(SIZES.exact < each < SIZES.exact + 1000 for each in (up, down))
         assert next_event() == Closed(connection, "connection closed")
+
+
+def test_control_messages_pass_a_payload_that_is_held_up(monkeypatch):
+    release, place = threading.Event(), Chunk.encode
+    monkeypatch.setattr(Chunk, "encode", lambda chunk: release.wait(TIMEOUT) and place(chunk))
+    with serving() as (server, next_event), link_to(server) as link:
+        connection = next(events_of(link)).connection
+        connection.send(COPY)
+        connection.send(m.Paused())
+        assert next_event().message == m.Paused()
+        release.set()
+        assert next_event().message == COPY
+
+
+@pytest.mark.parametrize("fault", ["stalls", "breaks"])
+def test_a_payload_gets_past_a_data_stream_that(fault, monkeypatch):
+    is_first, release, encode = iter([True]), threading.Event(), Chunk.encode
+
+    def faulty(chunk):
+        if next(is_first, False):
+            assert fault == "stalls"
+            release.wait()
+        return encode(chunk)
+
+    monkeypatch.setattr(Chunk, "encode", faulty)
+    with serving() as (server, next_event), link_to(server) as link:
+        next(events_of(link)).connection.send(COPY)
+        try:
+            assert next_event().message == COPY
+        finally:
+            release.set()
+
+
+def test_each_stream_is_a_tcp_connection_of_its_own():
+    def connections(port):
+        return [each for each in psutil.Process().net_connections() if each.raddr and each.raddr.port == port]
+
+    with serving() as (server, _), link_to(server):
+        assert eventually(lambda: len(connections(int(server.address.rpartition(":")[2]))) == 4, "four connections")
 
 
 def test_a_wrong_token_is_refused():
@@ -78,19 +124,19 @@ def test_a_malformed_message_drops_the_connection_and_the_link_makes_another():
     with serving() as (server, next_event), link_to(server) as link:
         opened = (event for event in events_of(link) if isinstance(event, Opened))
         first = next(opened)
-        first.outbox.send(m.Drain())
+        first.connection.send(m.Drain())
         assert "malformed" in next_event().reason
-        assert next(opened).connection > first.connection
+        assert next(opened).number > first.number
 
 
 def test_the_link_leaves_a_syncer_that_has_a_successor():
     with serving() as (old, _), serving() as (new, next_event):
         targets = [Target(1, old.address, old.address)]
-        with Link(lambda: targets[-1], PLAIN, SIZES, TIMEOUT) as link:
+        with Link(lambda: targets[-1], NETWORK, PLAIN, SIZES, TIMEOUT) as link:
             opened = (event for event in events_of(link) if isinstance(event, Opened))
             next(opened)
             targets.append(Target(2, new.address, new.address))
-            next(opened).outbox.send(m.Paused())
+            next(opened).connection.send(m.Paused())
             assert next_event().message == m.Paused()
 
 
@@ -142,5 +188,5 @@ def test_the_users_certificate_must_be_for_the_advertised_host(issued_for, outco
 
 def test_the_token_never_leaves_the_machine_in_the_clear():
     away = Target(1, "syncer.invalid:1", "syncer.invalid:1")
-    with Link(lambda: away, PLAIN, SIZES, TIMEOUT) as link, pytest.raises(InputError, match="needs TLS"):
+    with Link(lambda: away, NETWORK, PLAIN, SIZES, TIMEOUT) as link, pytest.raises(InputError, match="needs TLS"):
         next(events_of(link))

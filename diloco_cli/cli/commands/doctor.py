@@ -51,7 +51,8 @@ def run(options: Options) -> int:
 
     readings = list(diagnostics.measure_devices(shape, options.quick))
     readings += () if options.quick else diagnostics.measure_storage(_existing(Location.of(spec.run.dir or ".")))
-    readings += diagnostics.measure_link(RemoteLocation.root(options.syncer, security)) if security else ()
+    if security:
+        readings += diagnostics.measure_link(lambda: RemoteLocation.root(options.syncer, security), spec.network)
     flags = [*diagnostics.flags(readings, baseline), *_shortfalls(spec, pool, readings)]
     if new := {each.key: each.value for each in readings if each.is_of_a_device and each.key not in baseline}:
         diagnostics.save_baseline(file, baseline | new)

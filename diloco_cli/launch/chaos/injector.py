@@ -32,11 +32,12 @@ class FaultInjector:
         self._pool, self._pid_of, self._events, self._spec = pool, pid_of, events, spec
         names = [island.name for island in spec.islands]
         self._schedule = Schedule(spec, progress.injected, progress.training_seconds)
-        self._proxies = {name: TcpProxy(syncer_address) for name in names if self._schedule.touches_connections}
+        is_relayed = spec.method.has_syncer and (self._schedule.touches_connections or spec.topology.shapes_links)
+        self._proxies = {name: TcpProxy.shaped_by(spec.topology, syncer_address) for name in names if is_relayed}
         self._calm = threading.Event()
 
     def detour(self, island: str) -> str | None:
-        """What an island has to dial, if its connections may be disturbed."""
+        """What an island has to dial, if its link is shaped or may be disturbed."""
         return self._proxies[island].address if self._proxies else None
 
     def tick(self, progress: Progress) -> None:

@@ -1,27 +1,47 @@
-"""A TCP relay on loopback, between an island and the syncer, whose connections can be broken, silenced or slowed."""
+"""A TCP relay on loopback that stands for one island's link. It can delay, limit, break or silence its connections."""
 
+import asyncio
 import contextlib
+import math
 import socket
 import threading
 import time
 from collections.abc import Callable
+from typing import Self
+
+from diloco_cli.spec.topology import Topology
+from diloco_cli.transport.striping import TCP_WINDOW_BYTES
+
+_READ_BYTES = 2**14  # the turn of one connection on the link
+_HELD_READS = 1024  # of one connection in one direction
+_SHORTEST_SLEEP = 0.002
+_SEGMENT_BYTES = 1400
 
 
 class TcpProxy:
-    def __init__(self, destination: Callable[[], str]) -> None:
-        self._destination = destination
-        self._listener = socket.create_server(("127.0.0.1", 0))
-        self._sockets: set[socket.socket] = set()
+    def __init__(self, destination: Callable[[], str], rtt_ms: float | None = None, mbps: float | None = None) -> None:
+        """All connections share `mbps` each way. Each also moves one window in a round trip, as TCP would."""
+        self._destination, self._round_trip = destination, (rtt_ms or 0) / 1e3
+        self._bytes_per_second = mbps * 1e6 / 8 if mbps else math.inf
         self._cut_until = self._mute_until = self._delay_until = self._delay = 0.0
+        self._busy_until = {"up": 0.0, "down": 0.0}
+        self._relays: set[asyncio.Task[None]] = set()
+        self._listener = self._like_a_real_link(socket.create_server(("127.0.0.1", 0)))
+        self._loop = asyncio.new_event_loop()
+        self._accepting = self._loop.create_task(self._accept())
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
         self.carried = {"up": 0, "down": 0}  # bytes
-        threading.Thread(target=self._accept, name="relay", daemon=True).start()
+        self._thread = threading.Thread(target=self._loop.run_until_complete, args=[self._accepting], daemon=True)
+        self._thread.start()
+
+    @classmethod
+    def shaped_by(cls, topology: Topology, destination: Callable[[], str]) -> Self:
+        return cls(destination, topology.link_rtt_ms, topology.link_mbps)
 
     def cut(self, seconds: float) -> None:
         """Breaks every connection, and each new one for a while."""
         self._cut_until = time.monotonic() + seconds
-        for each in list(self._sockets):
-            _shut(each)
+        self._loop.call_soon_threadsafe(lambda: [relay.cancel() for relay in self._relays])
 
     def mute(self, seconds: float) -> None:
         """Connections stay open, and nothing gets through: as when every packet is dropped, and TCP retries."""
@@ -34,48 +54,68 @@ class TcpProxy:
         self._cut_until = self._mute_until = self._delay_until = 0.0
 
     def close(self) -> None:
-        self.cut(float("inf"))
-        _shut(self._listener)
-        self._listener.close()
+        self._loop.call_soon_threadsafe(self._accepting.cancel)
+        self._thread.join()
+        self._loop.close()
 
-    def _accept(self) -> None:
-        with contextlib.suppress(OSError):
-            while True:
-                client, _ = self._listener.accept()
-                threading.Thread(target=self._serve, args=[client], name="relay", daemon=True).start()
+    def _like_a_real_link(self, end: socket.socket) -> socket.socket:
+        """With loopback's huge segments, the kernel would take megabytes from a sender that a slow link holds back."""
+        end.setblocking(False)
+        end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        end.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, _SEGMENT_BYTES)
+        end.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4 * _READ_BYTES)
+        return end
 
-    def _serve(self, client: socket.socket) -> None:
+    async def _accept(self) -> None:
+        with self._listener, contextlib.suppress(asyncio.CancelledError):
+            async with asyncio.TaskGroup() as tasks:
+                while True:
+                    client, _ = await self._loop.sock_accept(self._listener)
+                    self._relays.add(relay := tasks.create_task(self._relay(client)))
+                    relay.add_done_callback(self._relays.discard)
+
+    async def _relay(self, client: socket.socket) -> None:
         host, _, port = self._destination().rpartition(":")
-        with contextlib.suppress(OSError), client:
+        with client:
             if time.monotonic() < self._cut_until or not port:
                 return
-            with socket.create_connection((host.strip("[]"), int(port))) as server:
-                self._sockets |= {client, server}
-                down = threading.Thread(target=self._carry, args=[server, client, "down"], name="relay", daemon=True)
-                down.start()
-                self._carry(client, server, "up")
-                down.join()
-                self._sockets -= {client, server}
+            try:
+                family, *_, address = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)[0]
+                with self._like_a_real_link(socket.socket(family)) as server:
+                    await self._loop.sock_connect(server, address)
+                    async with asyncio.TaskGroup() as tasks:
+                        for source, sink, direction in ((client, server, "up"), (server, client, "down")):
+                            line = asyncio.Queue[tuple[float, bytes]](_HELD_READS)
+                            tasks.create_task(self._enter(source, line, direction))
+                            tasks.create_task(self._leave(line, sink, direction))
+            except* OSError:
+                pass
 
-    def _carry(self, source: socket.socket, sink: socket.socket, direction: str) -> None:
-        try:
-            sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            while True:
-                data = source.recv(2**16)
-                if time.monotonic() < self._delay_until:
-                    time.sleep(self._delay)
-                while time.monotonic() < self._mute_until:
-                    time.sleep(0.02)
-                if not data:
-                    sink.shutdown(socket.SHUT_WR)
-                    return
-                self.carried[direction] += len(data)
-                sink.sendall(data)
-        except OSError:
-            _shut(source)
-            _shut(sink)
+    async def _enter(self, source: socket.socket, line: asyncio.Queue[tuple[float, bytes]], direction: str) -> None:
+        """Puts what it reads on the line, with the time at which it arrives. The end of the stream takes as long."""
+        window_opens, data = 0.0, None
+        while data != b"":
+            try:
+                data = await self._loop.sock_recv(source, _READ_BYTES)
+            except ConnectionResetError:
+                data = b""
+            now = time.monotonic()
+            one_way = self._round_trip / 2 + (self._delay if now < self._delay_until else 0)
+            sent = self._busy_until[direction] = (
+                max(now, self._busy_until[direction]) + len(data) / self._bytes_per_second
+            )
+            window_opens = max(now, window_opens) + 2 * one_way * len(data) / TCP_WINDOW_BYTES
+            await line.put((sent + one_way, data))
+            pause = max(sent, window_opens) - now - _SHORTEST_SLEEP
+            await asyncio.sleep(max(0.0, pause))
 
-
-def _shut(connection: socket.socket) -> None:
-    with contextlib.suppress(OSError):
-        connection.shutdown(socket.SHUT_RDWR)
+    async def _leave(self, line: asyncio.Queue[tuple[float, bytes]], sink: socket.socket, direction: str) -> None:
+        data = None
+        while data != b"":
+            arrival, data = await line.get()
+            while (wait := max(arrival, self._mute_until) - time.monotonic()) > 0:
+                await asyncio.sleep(min(wait, 0.05))
+            self.carried[direction] += len(data)
+            # What is sent to an end that has gone is lost, while what that end sent last is still on its way.
+            with contextlib.suppress(OSError):
+                await self._loop.sock_sendall(sink, data) if data else sink.shutdown(socket.SHUT_WR)

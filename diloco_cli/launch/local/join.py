@@ -5,11 +5,13 @@ import time
 from collections.abc import Sized
 
 from diloco_cli.errors import DilocoError
+from diloco_cli.launch.chaos.tcp_proxy import TcpProxy
 from diloco_cli.launch.local.restart_policy import POLL_SECONDS, ProcessPool
 from diloco_cli.report.display import Display
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.events import EventWriter
+from diloco_cli.store.leader_lease import LeaderLeases
 from diloco_cli.store.progress import Progress
 from diloco_cli.worker.signals import catching_stops
 
@@ -22,8 +24,13 @@ def name_joiners(run: RunDirectory, spec: RunSpec, count: int) -> list[str]:
 def join(run: RunDirectory, spec: RunSpec, names: list[str], display: Display) -> int:
     """`spec` is the run's, with the new islands' own mesh and batch size. Returns an exit code."""
     display.say(f"Adding {', '.join(names)} to {run.path}. On SIGTERM or Ctrl-C they leave, and the run goes on.")
-    with catching_stops() as signals, EventWriter(run.events, "join") as events, ProcessPool(run, spec, events) as pool:
-        roles = [pool.add_island(spec.joiner(name)) for name in names]
+    with (
+        catching_stops() as signals,
+        EventWriter(run.events, "join") as events,
+        contextlib.ExitStack() as links,
+        ProcessPool(run, spec, events) as pool,
+    ):
+        roles = [pool.add_island(spec.joiner(name), _shaped_link(run, spec, links)) for name in names]
         while not (signals or display.progress.end or all(role.is_vacant for role in roles)):
             pool.start_due()
             time.sleep(POLL_SECONDS)
@@ -39,6 +46,15 @@ def join(run: RunDirectory, spec: RunSpec, names: list[str], display: Display) -
     if reasons := [role.give_up_reason for role in roles if role.give_up_reason]:
         raise DilocoError("\n".join(f"{give_up_reason[0].upper()}{give_up_reason[1:]}." for give_up_reason in reasons))
     return 128 + signals[0] if signals else 0
+
+
+def _shaped_link(run: RunDirectory, spec: RunSpec, links: contextlib.ExitStack) -> str | None:
+    """What an island has to dial, if the run's links are shaped."""
+    if not spec.topology.shapes_links:
+        return None
+    leases = LeaderLeases(run.leases)
+    proxy = TcpProxy.shaped_by(spec.topology, lambda: lease.address if (lease := leases.current()) else "")
+    return links.enter_context(contextlib.closing(proxy)).address
 
 
 def _call_off(pool: ProcessPool, timeout_seconds: float, signals: Sized) -> None:

@@ -10,6 +10,7 @@ from diloco_cli.protocol.coordinator.checkpointing import Checkpointing
 from diloco_cli.protocol.coordinator.data_leases import DataLeases
 from diloco_cli.protocol.coordinator.divergence import DivergenceGuard
 from diloco_cli.protocol.coordinator.evaluation import Evaluations, outcome_of_evaluation
+from diloco_cli.protocol.coordinator.lost_work import LostWork
 from diloco_cli.protocol.coordinator.membership import Member, Membership
 from diloco_cli.protocol.coordinator.recovery_timing import RecoveryTimer
 from diloco_cli.protocol.coordinator.replication import Replication
@@ -39,7 +40,9 @@ class Coordinator:
         self._admission = Admission(settings, epoch, *parts, actions, restored)
         self._evaluations = Evaluations(settings, self.membership, actions)
         self._divergence = DivergenceGuard(settings)
-        self._escalation = self._escalation_class(settings, self.membership, self.leases, actions)
+        pacing = self.rounds.pacing
+        self._escalation = self._escalation_class(settings, self.membership, self.leases, actions, pacing.follows)
+        self._lost_work = LostWork(settings, self.membership, pacing, actions)
         self._taped: dict[str, m.Origin] = {}  # how far each island's journal is
         self._outage_deadline = math.inf
         self._stop: act.Stop | None = None
@@ -76,9 +79,9 @@ class Coordinator:
                 self._receive(member, message, now)
             case act.Closed(connection, reason) if member := self.membership.members.get(connection):
                 self._lose(member, reason, now)
-            case act.LinkTimed(connection, seconds) if member := self.membership.members.get(connection):
-                member.heard = now
-                self._escalation.link_timed(member, seconds)
+            case act.LinkTimed(connection, times) if member := self.membership.members.get(connection):
+                member.heard, member.link = now, times
+                self._escalation.link_timed(member, times.round_trip)
             case act.Merged():
                 self._publish(event, now)
             case act.Checkpointed():
@@ -141,6 +144,7 @@ class Coordinator:
             case m.Stepped() if member.training and message.step > member.step:
                 self.membership.stepped(member, message)
                 self.rounds.pacing.stepped(member, message.seconds)
+                self._lost_work.stepped(member)
                 self.leases.use(member, message.cursor)
                 self.recoveries.stepped(member, began=now - message.seconds)
                 self._escalation.stepped(member, message, now)
@@ -171,6 +175,7 @@ class Coordinator:
             self.leases,
             self._evaluations,
             self._checkpoints,
+            self._lost_work,
         ):
             part.leave(member)
         self._actions.append(act.Disconnect(member.connection))
@@ -233,7 +238,10 @@ class Coordinator:
         return min(deadline, self.rounds.deadline, self._checkpoints.due if self._checkpoints.due > now else math.inf)
 
     def _publish(self, result: act.Merged, now: float, snapshot_name: str | None = None) -> None:
-        self.recoveries.merged(self.rounds.publish(result, now, snapshot_name), now)
+        fragment = self._settings.fragment(self.rounds.completed)
+        merged = self.rounds.publish(result, now, snapshot_name)
+        self.recoveries.merged(merged, now)
+        self._lost_work.merged(fragment, merged, now)
 
     def _checkpoint_if_due(self, now: float) -> None:
         if self._is_checkpoint_due(now):

@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from diloco_cli.protocol.actions import ActionQueue, Send
+from diloco_cli.protocol.actions import ActionQueue, LinkTimes, Send
 from diloco_cli.protocol.messages import PROTOCOL_VERSION, Hello, Stepped, ToIsland, version_conflict
 from diloco_cli.protocol.settings import ProtocolSettings
 from diloco_cli.protocol.state import CoordinatorState
@@ -24,6 +24,7 @@ class Member:
     training: bool = False  # False while it is brought up to date, or stands by
     standing_by: bool = False
     paused: bool = False
+    link: LinkTimes = field(default_factory=LinkTimes)
     # What is done about a straggler.
     excluded: bool = False  # rounds do not wait for it
     on_short_lease: bool = False

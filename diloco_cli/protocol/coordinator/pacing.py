@@ -4,11 +4,16 @@ import math
 from collections import deque
 from dataclasses import dataclass, field
 
-from diloco_cli.protocol.coordinator.membership import Member
+from msgspec.structs import asdict
+
+from diloco_cli.protocol.actions import ActionQueue
+from diloco_cli.protocol.coordinator.membership import Member, Membership
+from diloco_cli.protocol.link_schedule import LinkSchedule, period_for
 from diloco_cli.protocol.settings import ProtocolSettings
 
 # Islands reach their step boundaries up to one step apart. The rest is room for jitter.
 MAX_GRACE_STEPS = 1.5
+_NOTABLE_CHANGE = 1.5  # the factor by which a schedule has to change before it is recorded again
 
 
 @dataclass
@@ -37,7 +42,8 @@ class _IslandPace:
 class Pacing:
     """Rounds follow the step time of the K-th fastest island, not its steps, so its death leaves no gap."""
 
-    def __init__(self, settings: ProtocolSettings) -> None:
+    def __init__(self, settings: ProtocolSettings, membership: Membership, actions: ActionQueue) -> None:
+        self._settings, self._membership, self._actions = settings, membership, actions
         self._method = settings.method
         self._quorum = settings.failure.quorum
         self._timings: dict[Member, _IslandPace] = {}
@@ -63,9 +69,31 @@ class Pacing:
     def update(self) -> None:
         self.step_seconds = self._kth_smallest([timing.step_seconds.value for timing in self._timings.values()])
 
+    def follows(self, member: Member) -> bool:
+        """Whether rounds adapt to this island's link."""
+        return False
+
+    @property
+    def period_seconds(self) -> float:
+        return self.step_seconds * self._method.period
+
+    @property
+    def overlap_steps(self) -> int:
+        return self._method.overlap_steps
+
+    @property
+    def longest_overlap_steps(self) -> int:
+        """Of any island that rounds follow."""
+        return self.overlap_steps
+
+    @property
+    def answer_seconds(self) -> float:
+        """How long an island that is asked when a round opens may take to answer."""
+        return self.step_seconds
+
     @property
     def interval(self) -> float:
-        return self.step_seconds * self._method.period / self._method.fragments
+        return self.period_seconds / self._method.fragments
 
     @property
     def next_opening(self) -> float:
@@ -76,20 +104,89 @@ class Pacing:
         self._last_opening = min(now, max(self.next_opening, now - self.interval / 2))
 
     def grace(self) -> float:
-        spare = self._method.overlap * self.step_seconds - self.quorum_wait.value - self.sync_time.value
+        spare = self.overlap_steps * self.step_seconds - self.quorum_wait.value - self.sync_time.value
         return min(max(0, (self._method.grace or 0) * spare), MAX_GRACE_STEPS * self.step_seconds)
 
     def leads(self) -> dict[Member, float]:
         """How long before a round opens each island must be asked, to answer along with the quickest K."""
         step = self.step_seconds
-        needs = {member: timing.answer_seconds for member, timing in self._timings.items()}
+        needs = {member: self._delay_of(member) for member in self._timings}
         in_time = self._kth_smallest(list(needs.values())) + step / 4
         # With an overlap under two steps, the grace window cannot span everyone's next boundary.
-        head_start = step if self._method.overlap < 2 else 0
+        head_start = step if self._method.overlap_steps < 2 else 0
         # Steps taken after an early answer are overwritten, so at least half a period is always kept.
-        longest = step * self._method.period / 2
+        longest = self.period_seconds / 2
         return {member: min(max(0, need - in_time) + head_start, longest) for member, need in needs.items()}
+
+    def _delay_of(self, member: Member) -> float:
+        return self._timings[member].answer_seconds
 
     def _kth_smallest(self, seconds: list[float]) -> float:
         measured = sorted(each for each in seconds if each)[: self._quorum]
         return measured[-1] if measured else 0.0
+
+
+class LinkPacing(Pacing):
+    """Under `method.overlap=auto`: the overlap, the grace window and the period also follow the measured links."""
+
+    _schedule = LinkSchedule(0, 0, 0, 0)
+    _recorded = 0.0, 0.0
+
+    def update(self) -> None:
+        super().update()
+        # Standbys and joiners count too: they could never catch up with updates that their links cannot carry.
+        links = [each.link for each in self._membership.members.values() if each.link.round_trip and not each.excluded]
+        self._schedule = LinkSchedule.of(self._method, self._settings.failure, self.step_seconds, links)
+
+    def follows(self, member: Member) -> bool:
+        return period_for(self._method, member.link) <= self._schedule.longest_period
+
+    @property
+    def period_seconds(self) -> float:
+        return self._schedule.period if self.step_seconds else 0.0
+
+    @property
+    def overlap_steps(self) -> int:
+        """A merge that is slower than the schedule must not open ever more rounds."""
+        waiting = self._schedule.quorum_link + self._method.overlap_steps * self._schedule.spread
+        return self._in_steps(waiting + min(self.sync_time.value, self.interval))
+
+    @property
+    def answer_seconds(self) -> float:
+        return self.step_seconds + self._schedule.quorum_link
+
+    @property
+    def longest_overlap_steps(self) -> int:
+        times = (each.link.answer + each.link.download for each in self._timings if self.follows(each))
+        return self._method.overlap_steps + self._in_steps(max(times, default=0.0))
+
+    def opened(self, now: float) -> None:
+        super().opened(now)
+        if self.step_seconds:
+            self._record_change()
+
+    def grace(self) -> float:
+        return min((self._method.grace or 0) * self._method.overlap_steps, MAX_GRACE_STEPS) * self._schedule.spread
+
+    def _delay_of(self, member: Member) -> float:
+        """A link's own times show a change sooner than late answers do."""
+        return max(super()._delay_of(member), member.link.answer + self._timings[member].step_seconds.value)
+
+    def _in_steps(self, seconds: float) -> int:
+        return round(seconds / self.step_seconds) if self.step_seconds else 0
+
+    def _record_change(self) -> None:
+        steps = self.longest_overlap_steps, self.period_seconds / self.step_seconds
+        if all(
+            old / _NOTABLE_CHANGE < new < old * _NOTABLE_CHANGE for old, new in zip(self._recorded, steps, strict=True)
+        ):
+            return
+        self._recorded = steps
+        self._actions.record(
+            "schedule",
+            overlap=steps[0],
+            period=round(steps[1]),
+            grace_seconds=self.grace(),
+            rounds_in_flight=self._settings.rounds_within(self.overlap_steps),
+            links={member.name: asdict(member.link) for member in self._membership.members.values()},
+        )

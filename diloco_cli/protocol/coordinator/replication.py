@@ -17,7 +17,7 @@ class Replication:
     """A syncer takes each fragment from its checkpoint or an island, whichever is newer, and corrects the rest."""
 
     def __init__(self, count: int, checkpointed: dict[int, Copy], in_transit: int) -> None:
-        """Few copies may be `in_transit` on a link: updates wait behind them, and each pins a version in memory."""
+        """Few copies may be `in_transit` on a link, since each pins a version in memory."""
         self._in_transit = in_transit
         self._count = count
         self._checkpointed = checkpointed
@@ -113,5 +113,11 @@ class Replication:
             if saved and all(version <= saved.revision.version for version in versions.values()):
                 self.fragments[index] = self._checkpointed.pop(index)
             elif versions and len(self._fetching) < self._in_transit:
-                self._fetching[index] = max(versions, key=versions.__getitem__)
+                self._fetching[index] = self._best_source(index, newest=max(versions, key=versions.__getitem__))
                 self._fetching[index].send(Fetch(index))
+
+    def _best_source(self, fragment: int, newest: Member) -> Member:
+        """The best connected of the islands that hold the same bits as this one, so timing never decides the bits."""
+        revision = self._replicas[newest].revisions[fragment]
+        holders = (member for member, replica in self._replicas.items() if replica.revisions[fragment] == revision)
+        return min(holders, key=lambda member: (member.link.answer, member.rank))

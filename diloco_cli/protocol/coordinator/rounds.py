@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from diloco_cli.protocol.actions import ActionQueue, Merge, Merged
 from diloco_cli.protocol.coordinator.membership import Member, Membership
-from diloco_cli.protocol.coordinator.pacing import Pacing
+from diloco_cli.protocol.coordinator.pacing import LinkPacing, Pacing
 from diloco_cli.protocol.coordinator.replication import Replication
 from diloco_cli.protocol.messages import Contribution, Copy, Request, Revision, Update, Usage, Version
 from diloco_cli.protocol.settings import ProtocolSettings
@@ -55,7 +55,8 @@ class Rounds:
         self._merging: _Closed | None = None
         self._opened = 0
         self._final_streak = 0
-        self.pacing = Pacing(self._settings)
+        pacing = LinkPacing if self._settings.method.follows_links else Pacing
+        self.pacing = pacing(self._settings, self._membership, self._actions)
         self.gather_seconds = self._settings.failure.gather_seconds  # that the first round waits for more islands
         self.completed = 0
         self.draining = False
@@ -172,7 +173,7 @@ class Rounds:
 
     def _is_too_near_the_budget(self) -> bool:
         """An update that lands after the last step would overwrite steps that no later round can bring back."""
-        steps_needed = self._settings.method.overlap + 2
+        steps_needed = self.pacing.longest_overlap_steps + 2
         near_end = self._membership.tokens + steps_needed * self._fleet_tokens_per_step() >= self._settings.budget
         return near_end and not any(member.paused for member in self._membership.training)
 
@@ -181,7 +182,7 @@ class Rounds:
 
     def _open(self, now: float) -> float:
         """Opens the rounds that are due, and returns when the next one is."""
-        while self._opened < self.completed + self._settings.window:
+        while self._opened < self.completed + self._settings.rounds_within(self.pacing.overlap_steps):
             if self.draining:
                 if self._opened - self.closed >= self._settings.method.fragments - self._final_streak:
                     break
@@ -230,7 +231,7 @@ class Rounds:
     def _quorum_time(self, round: OpenRound) -> float:
         """An island that was asked early must not start the grace window before the others can answer."""
         assert round.opened is not None
-        on_time = round.opened + self.pacing.step_seconds
+        on_time = round.opened + self.pacing.answer_seconds
         times = (max(t, on_time) if round.asked.get(m, t) < round.opened else t for m, t in round.arrivals.items())
         return sorted(times)[self._settings.failure.quorum - 1]
 

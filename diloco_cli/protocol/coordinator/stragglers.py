@@ -1,6 +1,7 @@
 """What is done about a straggler: the response escalates one level at a time, and is undone once it recovers."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from diloco_cli.protocol import messages as m
@@ -30,8 +31,15 @@ class Escalation:
     _only_reports_by_default = False
 
     def __init__(
-        self, settings: ProtocolSettings, membership: Membership, leases: DataLeases, actions: ActionQueue
+        self,
+        settings: ProtocolSettings,
+        membership: Membership,
+        leases: DataLeases,
+        actions: ActionQueue,
+        is_link_followed: Callable[[Member], bool],
     ) -> None:
+        """A long link that the rounds follow costs no work, and a replacement would have the same one."""
+        self._is_link_followed = is_link_followed
         self._settings, self._membership, self._leases, self._actions = settings, membership, leases, actions
         self._policy = policy = settings.failure.stragglers
         is_cautious = self._only_reports_by_default or settings.failure.on_fault == "stop"
@@ -86,6 +94,8 @@ class Escalation:
         return []
 
     def _may_escalate(self, member: Member, case: _Case, now: float) -> bool:
+        if case.finding and case.finding.cause == "network" and self._is_link_followed(member):
+            return False
         others = sum(each is not member and not each.excluded for each in self._membership.training)
         if case.level + 1 == _REPLACE and (
             self._replacements >= self._policy.max_replacements

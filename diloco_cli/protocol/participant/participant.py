@@ -32,7 +32,7 @@ class Participant:
         self.step = 0
         self._work = Work()
         self._work_at_update = [Work()] * len(checksums)
-        self._seconds_at_answer = [0.0] * len(checksums)
+        self._work_at_answer = [Work()] * len(checksums)
         self._unsynced_steps = 0
         self._cold_steps = 0
         self._cursor = DataCursor(settings.block_size)
@@ -205,7 +205,7 @@ class Participant:
         revision, work = self.anchors[fragment], self._work - self._work_at_update[fragment]
         if revision is None or not work.steps:
             return m.Contribution(round, self.step, self._stopped)
-        self._seconds_at_answer[fragment] = self._work.seconds
+        self._work_at_answer[fragment] = self._work
         return m.Contribution(
             round, self.step, self._stopped, revision, work.steps, work.tokens, work.seconds, origin=self._journal.here
         )
@@ -218,11 +218,9 @@ class Participant:
         self._usage = update.usage
         if update.revision is None:
             return []
-        # The overlap steps after a merged contribution are overwritten by design, and still count as goodput.
-        seconds = self._seconds_at_answer[fragment] if update.merged else self._work.seconds
-        return self._install(m.Copy(fragment, update.revision, update.base, update.payload), seconds)
+        return self._install(m.Copy(fragment, update.revision, update.base, update.payload), update.merged)
 
-    def _install(self, change: m.Copy, seconds: float | None = None) -> list[Task]:
+    def _install(self, change: m.Copy, is_merged: bool = False) -> list[Task]:
         """A syncer may take an island back to an older version. On one connection, versions only grow."""
         fragment, held = change.fragment, self.anchors[change.fragment]
         if held == change.revision or (
@@ -233,7 +231,9 @@ class Participant:
             return self.invalidate(fragment) if held else []
         self.anchors[fragment] = change.revision
         self._changed_on_connection.add(fragment)
-        self._journal.note(m.Applied(fragment, change.revision.version))
-        work = self._work
-        self._work_at_update[fragment] = work if seconds is None else Work(work.steps, work.tokens, seconds)
-        return [Overwrite(fragment, change.payload, change.base is None, change.revision.checksum)]
+        work, merged = self._work, self._work_at_answer[fragment] if is_merged else self._work
+        kept = self._settings.method.keep_progress if work.steps > merged.steps else 0.0
+        # The steps of the overlap count as goodput, even where they are overwritten by design.
+        self._work_at_update[fragment] = merged if kept else Work(work.steps, work.tokens, merged.seconds)
+        self._journal.note(m.Applied(fragment, change.revision.version, kept))
+        return [Overwrite(fragment, change.payload, change.base is None, change.revision.checksum, kept)]

@@ -13,13 +13,15 @@ from diloco_cli.protocol.state import IslandSnapshot
 class Overwrite(Struct, frozen=True):
     """Move the anchor by an update, or replace it by exact values, and write it over the parameters.
 
-    If its checksum is then not `checksum`, call `invalidate`.
+    The parameters keep a share `kept` of their change since the fragment's last contribution. If the anchor's checksum
+    is then not `checksum`, call `invalidate`.
     """
 
     fragment: int
     payload: memoryview
     is_exact: bool
     checksum: int
+    kept: float
 
 
 class Store(Struct, frozen=True):

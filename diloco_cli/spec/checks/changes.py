@@ -9,6 +9,8 @@ from diloco_cli.spec.run import RunSpec
 
 def resume_problems(stored: RunSpec, wanted: RunSpec) -> Iterator[str]:
     fixed = set(wanted.keys_with(Fact.FIXED)) - {"model.scan"}  # the one key of a model that no weight depends on
+    if not stored.method.is_synchronous:
+        fixed.remove("method.overlap")  # only a snapshot holds rounds in flight
     for key, before, after in _differences(stored, wanted):
         if key in fixed:
             yield f"{key}={after} cannot be resumed from a run with {key}={before}. Start a new run to change it."

@@ -46,6 +46,14 @@ def _faults_can_be_injected(spec: RunSpec) -> Iterator[str]:
         yield f"chaos.{key} cannot be injected on platform={spec.platform.name}. Use chaos=none, or +rehearse=cpu."
 
 
+def _links_can_be_shaped(spec: RunSpec) -> Iterator[str]:
+    if spec.topology.shapes_links and not isinstance(spec.platform, Local):
+        yield (
+            f"topology.link_rtt_ms and topology.link_mbps cannot shape the links of platform={spec.platform.name}. "
+            "Use platform=local or +rehearse=cpu. To describe a real link, set its pool's rtt_ms and link_gbps."
+        )
+
+
 def _gke_settings_agree(spec: RunSpec) -> Iterator[str]:
     if not isinstance(platform := spec.platform, Gke):
         return
@@ -55,4 +63,10 @@ def _gke_settings_agree(spec: RunSpec) -> Iterator[str]:
         yield f"platform.clusters.{region}.reservation has no effect with platform.spot=true."
 
 
-RULES = _run_dir_suits_platform, _syncer_can_be_found, _faults_can_be_injected, _gke_settings_agree
+RULES = (
+    _run_dir_suits_platform,
+    _syncer_can_be_found,
+    _faults_can_be_injected,
+    _links_can_be_shaped,
+    _gke_settings_agree,
+)

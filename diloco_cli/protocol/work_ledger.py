@@ -1,0 +1,31 @@
+"""Which of the islands' tokens have reached the global model.
+
+A token counts in equal parts for each fragment. A fragment's round settles an island's tokens since that fragment's
+last round: they are kept if the island is merged, and are otherwise overwritten. The steps of the overlap count with
+the next round. The syncer keeps this account to warn, and the summary works it out again from the events.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection
+
+
+class WorkLedger:
+    def __init__(self, fragments: int) -> None:
+        self._fragments = fragments
+        self._trained = Counter[str]()
+        self._settled = defaultdict[str, list[int]](lambda: [0] * fragments)
+
+    def trained(self, island: str, tokens: int) -> None:
+        self._trained[island] += tokens
+
+    def settle(self, fragment: int, merged: Collection[str]) -> tuple[float, dict[str, float]]:
+        """Returns the tokens that this round keeps, and those that each other island loses."""
+        due = {}
+        for island, trained in self._trained.items():
+            due[island] = (trained - self._settled[island][fragment]) / self._fragments
+            self._settled[island][fragment] = trained
+        return sum(due.pop(island, 0.0) for island in merged), due
+
+    def write_off(self, island: str) -> float:
+        """Returns the tokens that no round has settled, which are lost with the island's parameters."""
+        return self._trained.pop(island, 0) - sum(self._settled.pop(island, ())) / self._fragments
