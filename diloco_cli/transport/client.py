@@ -147,8 +147,9 @@ class Link(contextlib.AbstractContextManager["Link"]):
     def _echo(self, connection: Connection[ToIsland], streams: "_DataStreams", ping: Ping) -> None:
         upload_seconds = connection.payload_seconds
         connection.send(Ping(ping.sent, 0, self._declared_upload_seconds if upload_seconds is None else upload_seconds))
-        round_trip = connection.timed(ping.round_trip) if ping.round_trip else 0.0
-        streams.grow_to(stream_count(self._network, round_trip, self._sizes.encoded))
+        if ping.round_trip:
+            connection.timed(ping.round_trip)
+        streams.grow_to(stream_count(self._network, connection.idle_round_trip, self._sizes.encoded))
 
     def _dial(self, target: Target) -> grpc.Channel:
         return channel.dial(target.dial, target.address, self._security, self._heartbeat_seconds)

@@ -16,7 +16,7 @@ from diloco_cli.transport.striping import Chunk, RateMeter, Reassembler, Striper
 
 _STALL_POLL_SECONDS = 0.25
 _SILENT_HEARTBEATS = 3  # longer than it takes to notice a dead data stream and to replace it
-_ROUND_TRIPS = 120
+_ROUND_TRIPS = 20  # of which the quickest is taken to have met no queue
 _RECENT_ROUND_TRIPS = 3
 
 
@@ -66,13 +66,15 @@ class Connection(Generic[M]):
     @property
     def round_trip(self) -> float:
         """The quickest of the last few, since a busy machine only ever adds to one."""
-        return self._striper.round_trip
+        return min(list(self._round_trips)[-_RECENT_ROUND_TRIPS:], default=0.0)
 
-    def timed(self, round_trip: float) -> float:
-        """Returns the quickest of many, which no queue has lengthened."""
+    @property
+    def idle_round_trip(self) -> float:
+        return min(self._round_trips, default=0.0)
+
+    def timed(self, round_trip: float) -> None:
         self._round_trips.append(round_trip)
-        self._striper.round_trip = min(list(self._round_trips)[-_RECENT_ROUND_TRIPS:])
-        return min(self._round_trips)
+        self._striper.round_trip = self.idle_round_trip
 
     def send(self, message: m.Message) -> None:
         """Never waits: a peer that falls too far behind is cut off."""

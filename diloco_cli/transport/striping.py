@@ -23,6 +23,7 @@ from diloco_cli.transport.framing import CHUNK_BYTES, FramingError, M, Sizes
 TCP_WINDOW_BYTES = 2_800_000  # that one connection has in flight, with Linux's default send buffer of 4 MiB
 _TARGET_BYTES_PER_SECOND = 4e9 / 8  # of one island, which is about what a core can feed to gRPC
 _MIN_CHUNK_BYTES = 2**16
+_BUNCH_SECONDS = 0.01
 _CHUNK_HEADER = struct.Struct("<QQI")
 
 
@@ -69,10 +70,14 @@ class RateMeter:
     """The rate at which the last few transfers were delivered. The slowest is left out, as a likely hiccup."""
 
     def __init__(self) -> None:
-        self._samples: deque[tuple[float, int]] = deque(maxlen=8)
+        self._samples: deque[tuple[float, int]] = deque(maxlen=12)
+        self._last = -math.inf
 
-    def add(self, seconds: float, size: int) -> None:
-        self._samples.append((seconds, size))
+    def add(self, seconds: float, size: int, now: float) -> None:
+        """After a lost packet, acknowledgements come in a bunch. Its transfers make one sample, with the wait."""
+        before = self._samples.pop() if now - self._last < _BUNCH_SECONDS else (0.0, 0)
+        self._samples.append((before[0] + seconds, before[1] + size))
+        self._last = now
 
     @property
     def seconds_per_byte(self) -> float | None:
@@ -195,7 +200,7 @@ class Striper:
         if not transfer.unacknowledged:
             del self._transfers[transfer.number]
             self.held_bytes -= len(transfer.message.payload)
-            self._meter.add(self._busy_seconds, self._busy_bytes)
+            self._meter.add(self._busy_seconds, self._busy_bytes, now)
             self._busy_seconds, self._busy_bytes = 0.0, 0
             # A stalled stream may never answer, and must not keep the payload alive.
             transfer.message = msgspec.structs.replace(transfer.message, payload=m.NO_PAYLOAD)

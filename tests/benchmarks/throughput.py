@@ -143,7 +143,8 @@ def measure(scratch):
             for streams in (1, "auto"):
                 (expected, count), found = planned(rtt_ms, streams), through(line, "transport", streams)
                 error = max((expected / each - 1 for each in found), key=abs)
-                yield f"{rtt_ms} ms, {count} streams: planned {expected:.2f} Gbit/s, measured {rates(found)} ({error:+.0%})"
+                figures = f"planned {expected:.2f} Gbit/s, measured {rates(found)}"
+                yield f"{rtt_ms} ms, {count} streams: {figures} ({error:+.0%})"
 
 
 if __name__ == "__main__":

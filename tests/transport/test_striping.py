@@ -180,6 +180,13 @@ def test_the_measured_rate_is_the_links_whatever_its_delay_and_load(interval, ro
     assert 1 / streams.meter.seconds_per_byte == pytest.approx(1e6, rel=0.07)
 
 
+def test_neither_a_bunch_of_acknowledgements_nor_one_long_wait_changes_the_rate():
+    meter, now = RateMeter(), 0
+    for seconds in (1, 1, 5, 0, 0, 0, 0, 1, 30, 1):
+        meter.add(seconds, 100, now := now + seconds)
+    assert meter.seconds_per_byte == pytest.approx(0.01)
+
+
 @pytest.mark.parametrize(
     "chunks",
     [

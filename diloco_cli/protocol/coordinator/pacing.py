@@ -32,6 +32,8 @@ class Average:
 class _IslandPace:
     step_seconds: Average = field(default_factory=Average)
     delays: deque[float] = field(default_factory=lambda: deque(maxlen=12))
+    last_round: int = -1  # that it has answered, in time or not
+    last_answer: float = -math.inf
 
     @property
     def answer_seconds(self) -> float:
@@ -63,8 +65,14 @@ class Pacing:
     def stepped(self, member: Member, seconds: float) -> None:
         self._timings[member].step_seconds.add(seconds)
 
-    def answered(self, member: Member, delay: float) -> None:
-        self._timings[member].delays.append(delay)
+    def answered(self, member: Member, round: int, asked: float, now: float) -> None:
+        timing = self._timings[member]
+        timing.delays.append(now - asked)
+        timing.last_round, timing.last_answer = round, now
+
+    def expected(self, member: Member, round: int, asked: float) -> float:
+        """Until when the grace window is put off for this island's answer."""
+        return -math.inf
 
     def update(self) -> None:
         self.step_seconds = self._kth_smallest([timing.step_seconds.value for timing in self._timings.values()])
@@ -129,7 +137,7 @@ class Pacing:
 class LinkPacing(Pacing):
     """Under `method.overlap=auto`: the overlap, the grace window and the period also follow the measured links."""
 
-    _schedule = LinkSchedule(0, 0, 0, 0)
+    _schedule = LinkSchedule(0, 0, 0, 0, 0)
     _recorded = 0.0, 0.0
 
     def update(self) -> None:
@@ -157,8 +165,7 @@ class LinkPacing(Pacing):
 
     @property
     def longest_overlap_steps(self) -> int:
-        times = (each.link.answer + each.link.download for each in self._timings if self.follows(each))
-        return self._method.overlap_steps + self._in_steps(max(times, default=0.0))
+        return self._method.overlap_steps + self._in_steps(self._schedule.slowest_link)
 
     def opened(self, now: float) -> None:
         super().opened(now)
@@ -167,6 +174,13 @@ class LinkPacing(Pacing):
 
     def grace(self) -> float:
         return min((self._method.grace or 0) * self._method.overlap_steps, MAX_GRACE_STEPS) * self._schedule.spread
+
+    def expected(self, member: Member, round: int, asked: float) -> float:
+        """Its link needs time, and more while it works through earlier answers. The period stretches by that."""
+        timing, link = self._timings[member], member.link
+        if not (self._method.grace and self.follows(member)) or timing.last_round > round:
+            return -math.inf
+        return max(asked + link.answer, timing.last_answer + link.upload)
 
     def _delay_of(self, member: Member) -> float:
         """A link's own times show a change sooner than late answers do."""

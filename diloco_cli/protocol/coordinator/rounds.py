@@ -101,7 +101,7 @@ class Rounds:
         number, fragment = contribution.round, self._settings.fragment(contribution.round)
         if number < self.closed:
             if (asked := self._asked_late.get(fragment, {}).pop(member, None)) is not None:
-                self.pacing.answered(member, now - asked)
+                self.pacing.answered(member, number, asked, now)
             return
         if number >= self.completed + self._settings.method.fragments or member in self._rounds[number].answers:
             return
@@ -110,7 +110,7 @@ class Rounds:
         round = self._rounds[number]
         round.answers[member], round.arrivals[member] = contribution, now
         if member in round.asked:
-            self.pacing.answered(member, now - round.asked[member])
+            self.pacing.answered(member, number, round.asked[member], now)
         self.draining |= contribution.final
 
     def advance(self, now: float) -> None:
@@ -226,7 +226,9 @@ class Rounds:
             return -math.inf, "every island but the stragglers answered"
         if self.draining or len(round.answers) < quorum:
             return never
-        return self._quorum_time(round) + round.grace, "the grace window ended"
+        awaited = (each for each in self._membership.in_step if each in round.asked and each not in round.answers)
+        expected = (self.pacing.expected(each, self.closed, round.asked[each]) for each in awaited)
+        return max([self._quorum_time(round), *expected]) + round.grace, "the grace window ended"
 
     def _quorum_time(self, round: OpenRound) -> float:
         """An island that was asked early must not start the grace window before the others can answer."""
