@@ -1,7 +1,6 @@
 """The island's loop: exchange at each step boundary, then step, evaluate or wait."""
 
 import contextlib
-import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
@@ -50,13 +49,12 @@ class Island:
     ) -> None:
         self._run, self._spec, self._name, self._events, self._started_at = run, spec, island.name, events, started_at
         self._trainer, self._anchors, self._hosts = trainer, anchors, trainer.hosts
-        hello = identity(spec, island, time.time_ns(), self._hosts.names)
+        self._sizes = Sizes.of(anchors.layout, anchors.codec)
+        hello = identity(spec, island, time.time_ns(), self._hosts.names, self._sizes.encoded)
         checksums = [anchors.checksum(fragment) for fragment in range(anchors.layout.count)]
         self._protocol = PARTICIPANTS[spec.method.name](ProtocolSettings(spec), hello, checksums)
         self._sent: dict[int, Callable[[], Encoded]] = {}  # by round, for a snapshot
-        self._sizes = Sizes.of(anchors.layout, anchors.codec)
         self._connection = Connection[m.ToIsland].none(self._sizes)
-        self._declared_gbps = spec.link_of(island.pool).gbps or math.inf
         self._evaluation: Iterator[None] | None = None
         self._exit: m.Exit | None = None
         self._is_disturbed = True  # the next step's time says little, after a compile, a save or an evaluation
@@ -66,13 +64,8 @@ class Island:
 
     def train(self, find_syncer: Callable[[], Target | None], security: Security) -> m.Exit | None:
         """Returns why the syncer has let the island go, or None if it has left by itself."""
-        heartbeat_seconds, upload_seconds = (
-            self._spec.failure.heartbeat_seconds,
-            8e-9 * self._sizes.encoded / self._declared_gbps,
-        )
-        with Link(
-            find_syncer, self._spec.network, security, self._sizes, heartbeat_seconds, upload_seconds
-        ) as self._link:
+        network, heartbeat_seconds = self._spec.network, self._spec.failure.heartbeat_seconds
+        with Link(find_syncer, network, security, self._sizes, heartbeat_seconds) as self._link:
             timeout = 0.0
             while not self._hosts.must_leave:
                 arrived = self._link.poll(timeout)

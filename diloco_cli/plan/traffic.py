@@ -145,7 +145,9 @@ class SynchronousTraffic(Traffic):
 
     def links(self) -> list[LinkPlan]:
         card = self.spec.topology.syncer_gbps if isinstance(self.spec.topology, Fleet) else None
-        return super().links() + ([self._link(DeclaredLink("syncer", card, None), self.islands, 0.0)] if card else [])
+        return super().links() + (
+            [self._link(DeclaredLink("syncer", card, card, None), self.islands, 0.0)] if card else []
+        )
 
     def cross_region_bytes(self, steps: float) -> int:
         rounds = steps * self.spec.method.fragments / self.period_steps
@@ -191,7 +193,7 @@ class SynchronousTraffic(Traffic):
         rate, needed, round_trip = link.gbps or math.inf, islands * self.gbps_per_island, (link.rtt_ms or 0) / 1e3
         streams = stream_count(self.spec.network, round_trip, self.sizes.encoded)
         of_streams = streams * self._window_bytes / round_trip / GIGABIT_BYTES if round_trip else math.inf
-        alone = min(of_streams, rate / islands if self.spec.topology.link_mbps and link.name != "syncer" else rate)
+        alone = min(of_streams, link.island_gbps or math.inf)
         # An exact copy gets what the rounds leave of the link.
         spare = min(rate - needed, alone - self.gbps_per_island)
         rejoin = self.spec.plan.start_seconds + 4 * self.parameters / GIGABIT_BYTES / spare if spare > 0 else None

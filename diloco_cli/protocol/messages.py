@@ -137,6 +137,7 @@ class Hello(_Message, frozen=True):
     usage: Usage = Usage(0, 0, 0)
     finished_blocks: Annotated[tuple[Natural, ...], msgspec.Meta(max_length=MAX_FINISHED_BLOCKS)] = ()
     protocol: Natural = 1
+    declared_upload: Seconds = 0  # of a contribution, at the rate that the spec gives its link
 
 
 class Goodbye(_Message, frozen=True):

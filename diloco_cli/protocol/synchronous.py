@@ -128,6 +128,7 @@ class SynchronousParticipant(Participant):
             self._cursor.take(snapshot.cursor - self._cursor.used)
             self._work_at_update = [self._work - since for since in snapshot.since_update]
             self.in_flight = {header.round: header for header in snapshot.in_flight}
+            self._work_at_answer = dict.fromkeys(map(self._settings.fragment, self.in_flight), self._work)
             self._next_round += len(snapshot.in_flight)
 
     def obstacle(self) -> str | None:

@@ -40,7 +40,13 @@ class VirtualIsland:
         least = shape.mesh.batch_shards * shape.microbatches
         shape = dataclasses.replace(shape, batch_size=least * max(1, round(share * shape.batch_size / least)))
         self._batch_size, self._started_at = shape.batch_size, self._queue.now
-        hello = identity(self._spec, dataclasses.replace(hardware.island, shape=shape), incarnation)
+        hello = identity(
+            self._spec,
+            dataclasses.replace(hardware.island, shape=shape),
+            incarnation,
+            (),
+            environment.scenario.sizes.encoded,
+        )
         hello, method = msgspec.structs.replace(hello, devices=round(hardware.chips * share)), self._spec.method
         self.protocol = PARTICIPANTS[method.name](self._syncer.settings, hello, [0] * method.fragments)
         self._random = random.Random(f"{self._spec.seed} {incarnation}")

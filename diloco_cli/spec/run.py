@@ -70,11 +70,11 @@ class RunSpec(Section):
         """Shaping takes the place of what the pool declares, and gives each island that rate for itself."""
         name, shaped = self.pools[pool].region or pool, self.topology
         sharers = [each for other, each in self.pools.items() if (each.region or other) == name]
-        gbps = (
-            sum(each.count for each in sharers) * shaped.link_mbps / 1e3 if shaped.link_mbps else sharers[0].link_gbps
-        )
+        gbps = alone = sharers[0].link_gbps
+        if shaped.link_mbps:
+            gbps = (alone := shaped.link_mbps / 1e3) * sum(each.count for each in sharers)
         rtt_ms = max((each.rtt_ms for each in sharers if each.rtt_ms is not None), default=None)
-        return DeclaredLink(name, gbps, rtt_ms if shaped.link_rtt_ms is None else shaped.link_rtt_ms)
+        return DeclaredLink(name, gbps, alone, rtt_ms if shaped.link_rtt_ms is None else shaped.link_rtt_ms)
 
     @property
     def syncers(self) -> tuple[str, ...]:

@@ -189,7 +189,12 @@ class Method(Section):
 
     @property
     def follows_links(self) -> bool:
-        return self.overlap == "auto"
+        return self.overlap == "auto" and not self.is_synchronous
+
+    @property
+    def kept_progress(self) -> float:
+        """A snapshot does not hold what a synchronous method would need for it."""
+        return 0.0 if self.is_synchronous else self.keep_progress
 
     @property
     def overlap_steps(self) -> int:

@@ -102,6 +102,7 @@ class DeclaredLink(NamedTuple):
 
     name: str  # of the region or pool whose islands share it
     gbps: float | None  # each way, for all of them together
+    island_gbps: float | None  # for one of them alone
     rtt_ms: float | None
 
 

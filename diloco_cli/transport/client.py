@@ -51,11 +51,9 @@ class Link(contextlib.AbstractContextManager["Link"]):
         security: Security,
         sizes: Sizes,
         heartbeat_seconds: float,
-        declared_upload_seconds: float = 0.0,
     ) -> None:
-        """The syncer is told the declared time of an upload until one has been measured."""
         self._find_syncer, self._network, self._security, self._sizes = find_syncer, network, security, sizes
-        self._heartbeat_seconds, self._declared_upload_seconds = heartbeat_seconds, declared_upload_seconds
+        self._heartbeat_seconds = heartbeat_seconds
         self._inbox = Inbox[Opened | Arrived | Dropped | Exception](sizes.backlog)
         self._unready = queue.SimpleQueue[tuple[Connection[ToIsland], Callable[[], ToSyncer]] | None]()
         self._meter = RateMeter()  # it outlasts a connection, so that a new syncer learns at once who is well connected
@@ -142,11 +140,10 @@ class Link(contextlib.AbstractContextManager["Link"]):
                 if call.code() == grpc.StatusCode.UNAUTHENTICATED:
                     raise channel.refusal(target.dial, call) from None
                 return str(call.details())
-        return f"it left the syncer: {connection.failure}" if connection.failure else "the syncer closed the connection"
+        return connection.failure or "the syncer closed the connection"
 
     def _echo(self, connection: Connection[ToIsland], streams: "_DataStreams", ping: Ping) -> None:
-        upload_seconds = connection.payload_seconds
-        connection.send(Ping(ping.sent, 0, self._declared_upload_seconds if upload_seconds is None else upload_seconds))
+        connection.send(Ping(ping.sent, upload_seconds=connection.payload_seconds))
         if ping.round_trip:
             connection.timed(ping.round_trip)
         streams.grow_to(stream_count(self._network, connection.idle_round_trip, self._sizes.encoded))

@@ -57,11 +57,10 @@ class Connection(Generic[M]):
             return inline + self._striper.unsent
 
     @property
-    def payload_seconds(self) -> float | None:
-        """For how long a round's payload from this end occupies the link. Only striped ones are timed."""
+    def payload_seconds(self) -> float:
+        """For how long a round's payload from this end occupies the link. Zero unless that has been timed."""
         with self._sending:
-            seconds_per_byte = self._meter.seconds_per_byte if self._sizes.are_rounds_striped else None
-        return None if seconds_per_byte is None else seconds_per_byte * self._sizes.encoded
+            return self._meter.seconds_per_byte * self._sizes.encoded if self._sizes.are_rounds_striped else 0.0
 
     @property
     def round_trip(self) -> float:

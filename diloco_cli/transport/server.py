@@ -89,7 +89,7 @@ class _Peer:
     def _echoed(self, ping: Ping) -> None:
         is_first, self._last_round_trip = not self._last_round_trip, max(1e-6, time.monotonic() - ping.sent)
         self.connection.timed(self._last_round_trip)
-        self._times = LinkTimes(self.connection.round_trip, ping.upload_seconds, self.connection.payload_seconds or 0.0)
+        self._times = LinkTimes(self.connection.round_trip, ping.upload_seconds, self.connection.payload_seconds)
         self._deliver(LinkTimed(self._number, self._times))
         if is_first:
             self.ping()  # the island opens its data streams by the round trip

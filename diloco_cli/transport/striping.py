@@ -80,9 +80,9 @@ class RateMeter:
         self._last = now
 
     @property
-    def seconds_per_byte(self) -> float | None:
+    def seconds_per_byte(self) -> float:
         usual = sorted(self._samples, key=lambda sample: sample[0] / sample[1])[:-1]
-        return sum(seconds for seconds, _ in usual) / sum(size for _, size in usual) if usual else None
+        return sum(seconds for seconds, _ in usual) / sum(size for _, size in usual) if usual else 0.0
 
 
 @dataclass(eq=False)

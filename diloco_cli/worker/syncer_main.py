@@ -1,5 +1,6 @@
 """The life cycle of a syncer: compile, take the leader lease, and serve the run."""
 
+import resource
 import signal
 import time
 from collections.abc import Callable
@@ -21,6 +22,7 @@ from diloco_cli.worker.watchdog import Watchdog
 
 # A SIGTERM that was sent to the whole run is followed at once by a request to stop.
 _PREEMPTION_DELAY_SECONDS = 0.5
+_OPEN_FILES = 10_240  # each stream of each island takes one, and the usual limit is 1,024. macOS allows no more
 
 
 class _Preempted(DilocoError):
@@ -29,7 +31,8 @@ class _Preempted(DilocoError):
 
 def serve(run: RunDirectory, spec: RunSpec, security: Security, watchdog: Watchdog, started_at: float) -> int:
     """Returns the exit code."""
-    failure = spec.failure
+    failure, (soft, hard) = spec.failure, resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
     with Syncer(run, spec, security, started_at) as syncer, Leadership.of(run, failure, syncer.address) as leadership:
         if run.read_summary():  # the predecessor has ended the run since
             return 0

@@ -1,12 +1,16 @@
 """Time and bytes on a slow link: 4 islands of `model=small`, paced at 0.4 s, H = 24, against `method=data_parallel`.
 
-Each run has a network namespace to itself, in which `tc` limits the loopback device. So all traffic, in both
-directions, shares the one rate, and the device's counter sees every byte with its TCP/IP headers.
+Each run has a network namespace to itself. In the shaped runs, a delay line holds every packet for 25 ms, and all
+traffic, in both directions, shares its one rate. The device's counter sees every byte with its TCP/IP headers.
 """
 
+import contextlib
 import itertools
+import subprocess
+import sys
 from pathlib import Path
 
+from benchmarks.delay_line import DelayLine
 from benchmarks.figures import ratios, spread, step_times, whole_rounds
 from benchmarks.peers import LOOPBACK_ONLY
 from support.command import Background, events, summary
@@ -17,31 +21,46 @@ SETTINGS = f"""
     train.min_step_seconds=0.4 eval.count=1 eval.tokens=128 checkpoint.every_seconds=9999 wandb.mode=disabled
 """.split()
 TOKENS_PER_STEP = 32  # of one island
-SHAPE = (
-    f"PATH=$PATH:/usr/sbin; ip link set lo mtu 1500; tc qdisc add dev lo root tbf rate {MBITS}mbit burst 64kb limit 4mb"
-)
+RTT_MS = 50
 
 
-def carried(run):
-    lines = Path(f"/proc/{run.process.pid}/net/dev").read_text().splitlines()
-    return next(int(line.split(":")[1].split()[0]) for line in lines if line.strip().startswith("lo:"))
+def carried(process, device):
+    lines = Path(f"/proc/{process.pid}/net/dev").read_text().splitlines()
+    return next(int(line.split(":")[1].split()[0]) for line in lines if line.strip().startswith(f"{device}:"))
 
 
-def train(directory, method, is_shaped, window):
+def per_step(marks, window):
+    return ([(b - a) / window for a, b in itertools.pairwise(each)] for each in zip(*marks, strict=True))
+
+
+def train(directory, method, line, window):
     """For each window of that many steps: its seconds per step, and the bytes per step on the whole link."""
-    prefix = (*LOOPBACK_ONLY, *(("sh", "-ec", f'{SHAPE}; exec "$@"', "-") if is_shaped else ()))
+    prefix, device = (line.prefix, "line0") if line else (LOOPBACK_ONLY, "lo")
     overrides = *SETTINGS, f"method={method}", f"train.steps={(WINDOWS + 1) * window + window // 2}"
     with Background(directory, "train", f"run.dir='{directory}'", *overrides, prefix=prefix) as run:
         marks = [
-            (run.until("step", island="island-0", step=number * window)["time"], carried(run))
+            (run.until("step", island="island-0", step=number * window)["time"], carried(run.process, device))
             for number in range(1, WINDOWS + 2)
         ]
         assert run.wait() == 0, run.output
-    seconds, sizes = ([(b - a) / window for a, b in itertools.pairwise(each)] for each in zip(*marks, strict=True))
+    seconds, sizes = per_step(marks, window)
     if method == "decoupled":
         whole = whole_rounds(directory, step_times(directory), marks[0][0], marks[-1][0])
         assert whole >= 0.9, f"only {whole:.0%} of scheduled rounds had every island, so the rate does not count"
     return seconds, sizes
+
+
+def train_in_bf16(line):
+    command = *line.prefix, sys.executable, "-m", "benchmarks.bf16_data_parallel"
+    with contextlib.ExitStack() as stack:
+        first, *_ = (
+            stack.enter_context(
+                subprocess.Popen([*command, str(rank), str(WINDOWS + 3), *SETTINGS], stdout=subprocess.PIPE, text=True)
+            )
+            for rank in range(ISLANDS)
+        )
+        marks = [(float(each.split()[1]), carried(first, "line0")) for each in first.stdout if each.startswith("step")]
+    return per_step(marks[1:-1], window=1)
 
 
 def seconds_per_token(directory):
@@ -51,13 +70,21 @@ def seconds_per_token(directory):
 
 
 def measure(scratch):
-    free, our_bytes = train(scratch / "free", "decoupled", is_shaped=False, window=48)
-    shaped, _ = train(scratch / "shaped", "decoupled", is_shaped=True, window=48)
-    baseline_free, their_bytes = train(scratch / "baseline-free", "data_parallel", is_shaped=False, window=8)
-    baseline, _ = train(scratch / "baseline", "data_parallel", is_shaped=True, window=1)
-    yield f"decoupled: {spread(free, '.3f')} s a step, and at {MBITS} Mbit/s {spread(shaped, '.3f')} s"
-    yield f"data_parallel: {spread(baseline_free, '.3f')} s a step, and at {MBITS} Mbit/s {spread(baseline, '.2f')} s"
+    free, our_bytes = train(scratch / "free", "decoupled", None, window=48)
+    baseline_free, their_bytes = train(scratch / "baseline-free", "data_parallel", None, window=8)
+    with DelayLine() as line:
+        line.shape(rtt_ms=RTT_MS, mbps=MBITS)
+        shaped, _ = train(scratch / "shaped", "decoupled", line, window=48)
+        in_bf16, bf16_bytes = train_in_bf16(line)
+        baseline, _ = train(scratch / "baseline", "data_parallel", line, window=1)
+    link = f"at {MBITS} Mbit/s and {RTT_MS} ms"
+    yield f"decoupled: {spread(free, '.3f')} s a step, and {link} {spread(shaped, '.3f')} s"
+    yield f"data_parallel: {spread(baseline_free, '.3f')} s a step, and {link} {spread(baseline, '.2f')} s"
     yield f"a step: {ratios(baseline, shaped, '.1f')} times faster, at {ratios(free, shaped, '.1%')} of unshaped"
+    yield (
+        f"with bf16 gradients: {spread(in_bf16, '.2f')} s a step, with {ratios(bf16_bytes, their_bytes)} of the bytes; "
+        f"decoupled is {ratios(in_bf16, shaped, '.1f')} times faster"
+    )
     whole = seconds_per_token(scratch / "free") / seconds_per_token(scratch / "shaped")
     yield f"from the first step to the last merge: {whole:.1%} of unshaped"
     # A byte between two islands counts for both of them, and a byte to or from the syncer for one.

@@ -8,6 +8,7 @@ import re
 import jax
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from diloco_cli.protocol.actions import Merge
 from diloco_cli.protocol.participant.tasks import Overwrite
@@ -43,7 +44,7 @@ def checksums_of(island):
 
 def apply(island, task):
     """Whether the anchor then has the bits that it should."""
-    return island.overwrite(task.fragment, task.is_exact, payload=task.payload) == task.checksum
+    return island.overwrite(task.fragment, task.is_exact, task.kept, payload=task.payload) == task.checksum
 
 
 def host(params):
@@ -56,13 +57,13 @@ class Syncer:
         self.values = download(island)
 
     def copy_to(self, island):
-        return [apply(island, Overwrite(i, v, True, checksum_of(v))) for i, v in enumerate(self.values)]
+        return [apply(island, Overwrite(i, v, True, checksum_of(v), 0)) for i, v in enumerate(self.values)]
 
     def merge(self, fragment, *islands):
         payloads = tuple(island.contribution(fragment)().payload for island in islands)
         result = self.outer.step(Merge(fragment, self.values[fragment], payloads, (1 / len(islands),) * len(islands)))
         self.values[fragment] = result.values
-        return Overwrite(fragment, result.update, False, result.checksum)
+        return Overwrite(fragment, result.update, False, result.checksum, 0)
 
 
 @contextlib.contextmanager
@@ -121,6 +122,22 @@ def test_an_update_overwrites_its_own_fragment_and_nothing_else():
     model = island.layout.assemble([as_values(values) for values in syncer.values])
     np.testing.assert_equal(host(island.state.params), {k: np.where(inside[k], model[k], before[k]) for k in model})
     np.testing.assert_equal(jax.tree.leaves(host(island.state.optimizer_state)), jax.tree.leaves(state))
+
+
+def test_an_island_keeps_its_share_of_the_steps_that_it_took_during_a_round():
+    island = island_of("compression=int4", *FSDP_TP)
+    syncer = Syncer(island)
+    syncer.copy_to(island)
+    step(island.state, BATCHES[0], 1e-3)
+    sent, update = host(island.state.params), syncer.merge(2, island)
+    step(island.state, BATCHES[1], 1e-1)
+    later = host(island.state.params)
+    assert apply(island, replace(update, kept=0.25))
+    inside = island.layout.assemble([np.full(island.layout.size, index == 2) for index in range(FRAGMENTS)])
+    model = island.layout.assemble([as_values(values) for values in syncer.values])
+    for name, value in host(island.state.params).items():
+        expected = np.where(inside[name], model[name] + 0.25 * (later[name] - sent[name]), later[name])
+        np.testing.assert_allclose(value, expected, atol=1e-4)  # it also keeps a share of what int4 rounded away
 
 
 def test_nothing_compiles_after_start_up_and_start_up_does_not_grow_with_p():

@@ -98,12 +98,15 @@ def test_progress_that_is_kept_counts_in_the_next_contribution(share, steps):
     assert statistics.mean(round["steps"][0] for round in rounds[30:70]) == pytest.approx(steps, abs=1)
 
 
-def test_a_copy_comes_from_the_best_connected_island_that_has_the_right_bits():
+@pytest.mark.parametrize("is_measured", [False, True])
+def test_a_copy_comes_from_the_best_connected_island_that_has_the_right_bits(is_measured):
     ours, other = m.Revision(m.INITIAL, 1), m.Revision(m.INITIAL, 2)
     replication, sent = Replication(1, {}, in_transit=2), []
-    for number, (anchor, link) in enumerate([(ours, (0.03, 1)), (ours, (0.1, 0.4)), (other, (0.001, 0.1))]):
-        hello = m.Hello(f"island-{number}", 1, 0, 1, 1, False, {}, (anchor,))
-        replication.join(Member(hello, number, sent, 0, 0, 0, 0, link=LinkTimes(*link)))
+    for number, (anchor, round_trip, upload) in enumerate([(ours, 0.03, 1), (ours, 0.1, 0.4), (other, 0.001, 0.1)]):
+        hello = m.Hello(
+            f"island-{number}", 1, 0, 1, 1, False, {}, (anchor,), declared_upload=number if is_measured else upload
+        )
+        replication.join(Member(hello, number, sent, 0, 0, 0, 0, link=LinkTimes(round_trip, upload * is_measured)))
     replication.advance()
     assert [(each.connection, each.message) for each in sent] == [(1, m.Fetch(0))]
 

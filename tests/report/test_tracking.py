@@ -130,3 +130,13 @@ def test_after_a_rollback_no_row_is_lost_and_a_failure_shows_as_one(tmp_path):
         ["island_lost", "island-1"],
         ["process_exited", "island-1"],
     ]
+
+
+def test_lost_work_is_logged_and_raised(tmp_path):
+    run = MadeUpRun(tmp_path, "topology.count=2", "method.fragments=1")
+    run.train(2)
+    run.recorded[-2]["islands"], run.recorded[-2]["kept_seconds"] = ["island-0"], [1]
+    run.record("warning", message="much is lost", lost_share=0.25)
+    run.record("run_end", state="finished", reason="as the test says")
+    assert rows_of(run)[-1].values["sync/kept_share"] == 0.75
+    assert list(Alarms(60, now=1e9).add(run.recorded[-2])) == [("The run is losing work", "much is lost.")]

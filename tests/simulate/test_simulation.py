@@ -77,6 +77,21 @@ def test_a_standby_a_wider_link_and_more_islands_each_help():
     assert simulated(*spot).uptime > simulated(*spot, "simulate.islands=1").uptime
 
 
+def test_a_long_round_trip_costs_work_only_under_a_fixed_overlap():
+    job = "topology.count=3", "topology.link_rtt_ms=300", "simulate.step_seconds=0.1", "train.steps=150"
+    followed, fixed = simulated(*job), simulated(*job, "method.overlap=2")
+    assert (followed.kept_share > 0.99, followed.islands_per_round > 2.95, fixed.kept_share < 0.7) == (True,) * 3
+
+
+@pytest.mark.parametrize("detail", ["membership", "protocol"])
+def test_too_few_streams_for_the_round_trip_stretch_the_period(detail):
+    def rounds(streams):
+        far = "topology.pools.west.rtt_ms=100", f"network.streams={streams}", f"simulate.detail={detail}"
+        return simulated("+experiment=gemma12b", "dry_run=true", "simulate.hours=0.2", *far).bytes_down
+
+    assert rounds(1) / rounds("auto") == pytest.approx(0.8 * 0.224 / 0.638, rel=0.3)
+
+
 def test_a_run_that_would_fail_says_why():
     result = simulated(*CALM, "failure=strict", "simulate.preempt_hours=0.1")
     assert (result.seconds_to_finish, "failure.on_fault is stop" in result.failure) == (None, True)

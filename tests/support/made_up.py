@@ -42,7 +42,7 @@ class MadeUpRun(RunDirectory):
             for name in names:
                 self.record("step", island=name, seconds=busy, **step)
             merged = {"islands": names, "kept_seconds": [busy] * len(names), "gradient_norm": 2, "agreement": 0.5}
-            self.record("round", round=self.steps, fragment=0, **merged)
+            self.record("round", round=self.steps, fragment=self.steps % self.spec.method.fragments, **merged)
             self.record("traffic", island=self.names[0], bytes_up=100, bytes_down=50)
 
     def save(self, end=None):

@@ -74,7 +74,7 @@ class Island:
         self.connection, self.inbox = None, []
         self.alive, self.busy, self.stuck, self.poisoned, self.exit = True, False, False, False, None
         self.frozen_until = 0.0
-        self.flipped = set()
+        self.flipped, self.contributed = set(), set()
         self.trace, self.step_times, self.waits = [], [], Counter()
         world.islands[name] = self
         self.connect()
@@ -168,6 +168,7 @@ class Island:
                 case m.Contribution() as header if header.steps:
                     fragment = self.world.settings.fragment(header.round)
                     identity = next(self.world.serial)
+                    self.contributed.add(fragment)
                     self.world.contributions[identity] = (self, header, self.poisoned, fragment in self.flipped)
                     payload = pack(identity, self.anchors[fragment], self.changes[fragment])
                     peak = self.world.random.choice([math.nan, math.inf, 1e6]) if self.poisoned else 0.001
@@ -178,6 +179,8 @@ class Island:
                 case m.Copy() as header:
                     self.say(msgspec.structs.replace(header, payload=pack(self.anchors[header.fragment])))
                 case Overwrite(fragment, payload, is_exact, checksum, kept):
+                    assert fragment in self.contributed or not kept, "progress was kept since no contribution"
+                    self.contributed.discard(fragment)
                     value = unpack(payload)[0]
                     self.anchors[fragment] = value if is_exact else (self.anchors[fragment] + value) % MODULUS
                     self.changes[fragment] = hash((kept, self.changes[fragment])) % MODULUS if kept else 0

@@ -120,4 +120,9 @@ class Replication:
         """The best connected of the islands that hold the same bits as this one, so timing never decides the bits."""
         revision = self._replicas[newest].revisions[fragment]
         holders = (member for member, replica in self._replicas.items() if replica.revisions[fragment] == revision)
-        return min(holders, key=lambda member: (member.link.answer, member.rank))
+        return min(holders, key=lambda member: (_fetch_seconds(member), member.rank))
+
+
+def _fetch_seconds(member: Member) -> float:
+    """At the start of a run, no upload has been timed yet."""
+    return member.link.round_trip + (member.link.upload or member.hello.declared_upload)

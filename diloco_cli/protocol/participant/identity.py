@@ -1,5 +1,6 @@
 """What an island tells the syncer about itself."""
 
+import math
 from collections.abc import Sequence
 
 import msgspec
@@ -27,7 +28,9 @@ class Setup(msgspec.Struct, frozen=True):
         return Shape(Slice.named(self.accelerator), 1, 1, Mesh(**self.mesh), self.batch_size, self.microbatches)
 
 
-def identity(spec: RunSpec, island: IslandSpec, incarnation: int, hosts: Sequence[str] = ()) -> Hello:
+def identity(
+    spec: RunSpec, island: IslandSpec, incarnation: int, hosts: Sequence[str] = (), payload_bytes: int = 0
+) -> Hello:
     """The part of its `Hello` that is the same on every connection."""
     shape, train = island.shape, spec.train
     own = {*train.keys_with(Fact.PER_ISLAND)} - {*train.keys_with(Fact.NOT_COMPILED), *Setup.__struct_fields__}
@@ -39,4 +42,7 @@ def identity(spec: RunSpec, island: IslandSpec, incarnation: int, hosts: Sequenc
     place = (island.name if island.extra else island.pool) if shape.chip.platform == "cpu" else ""
     kind = f"{encoded} {shape.hosts} {train.min_step_seconds} {place}"
     hello = Hello(island.name, incarnation, 0, shape.batch_size, shape.devices, island.extra, settings={}, anchors=())
-    return replace(hello, microbatches=shape.microbatches, kind=kind, hosts=tuple(hosts), setup=encoded)
+    upload = 8e-9 * payload_bytes / (spec.link_of(island.pool).island_gbps or math.inf)
+    return replace(
+        hello, declared_upload=upload, microbatches=shape.microbatches, kind=kind, hosts=tuple(hosts), setup=encoded
+    )

@@ -32,7 +32,7 @@ class Participant:
         self.step = 0
         self._work = Work()
         self._work_at_update = [Work()] * len(checksums)
-        self._work_at_answer = [Work()] * len(checksums)
+        self._work_at_answer: dict[int, Work] = {}  # by fragment, until its anchor changes
         self._unsynced_steps = 0
         self._cold_steps = 0
         self._cursor = DataCursor(settings.block_size)
@@ -231,8 +231,9 @@ class Participant:
             return self.invalidate(fragment) if held else []
         self.anchors[fragment] = change.revision
         self._changed_on_connection.add(fragment)
-        work, merged = self._work, self._work_at_answer[fragment] if is_merged else self._work
-        kept = self._settings.method.keep_progress if work.steps > merged.steps else 0.0
+        work, answered = self._work, self._work_at_answer.pop(fragment, self._work)
+        merged = answered if is_merged else work
+        kept = self._settings.method.kept_progress if work.steps > merged.steps else 0.0
         # The steps of the overlap count as goodput, even where they are overwritten by design.
         self._work_at_update[fragment] = merged if kept else Work(work.steps, work.tokens, merged.seconds)
         self._journal.note(m.Applied(fragment, change.revision.version, kept))

@@ -10,8 +10,8 @@ _MAX_LEASED_BLOCKS = 2**16
 
 
 def _overlap_ends_in_time(spec: RunSpec) -> Iterator[str]:
-    overlap, period = spec.method.overlap, spec.method.period
-    if overlap != "auto" and overlap >= period:
+    overlap, period = spec.method.overlap_steps, spec.method.period
+    if overlap >= period and not spec.method.follows_links:
         yield (
             f"method.overlap={overlap} must be less than method.period={period}: "
             "a fragment's update has to arrive before its next round."
@@ -56,16 +56,6 @@ def _has_no_grace(spec: RunSpec) -> Iterator[str]:
         )
 
 
-def _overlap_is_fixed(spec: RunSpec) -> Iterator[str]:
-    if spec.method.follows_links:
-        yield f"method.overlap=auto needs method=decoupled. Under method={spec.method.name}, give a number of steps."
-
-
-def _updates_overwrite(spec: RunSpec) -> Iterator[str]:
-    if spec.method.keep_progress:
-        yield f"method.keep_progress={spec.method.keep_progress} needs method=decoupled. Set it to 0."
-
-
 def _one_runtime_is_even(spec: RunSpec) -> Iterator[str]:
     (first, pool), *others = spec.pools.items()
     for name in (name for name, other in others if spec.shape_of(other) != spec.shape_of(pool)):
@@ -91,7 +81,7 @@ def require_syncer(spec: RunSpec, otherwise: str) -> None:
 _WITH_A_SYNCER = _overlap_ends_in_time, _quorum_is_reachable, _leases_fit_a_message
 RULES = {
     "decoupled": (*_WITH_A_SYNCER, _has_grace),
-    "streaming": (*_WITH_A_SYNCER, _has_no_grace, _updates_overwrite, _overlap_is_fixed),
-    "diloco": (*_WITH_A_SYNCER, _has_no_grace, _updates_overwrite, _diloco_is_whole),
+    "streaming": (*_WITH_A_SYNCER, _has_no_grace),
+    "diloco": (*_WITH_A_SYNCER, _has_no_grace, _diloco_is_whole),
     "data_parallel": (_overlap_ends_in_time, _has_no_grace, _one_runtime_is_even, _nothing_needs_a_syncer),
 }

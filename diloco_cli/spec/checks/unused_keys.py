@@ -19,6 +19,10 @@ def unused_keys(spec: RunSpec) -> dict[str, str]:
     if spec.failure.stragglers.action == "none":
         keys = {key for key in needing_syncer if key.startswith("failure.stragglers.")} - {"failure.stragglers.action"}
         unused |= dict.fromkeys(keys, "failure.stragglers.action is none")
+    if spec.method.is_synchronous and spec.method.keep_progress:
+        unused["method.keep_progress"] = "only method=decoupled keeps progress"
+    if spec.method.is_synchronous and spec.method.overlap == "auto":
+        unused["method.overlap"] = "only method=decoupled follows the links, and any other needs a number of steps"
     if isinstance(spec.platform, Gke):
         unused["failure.backoff_seconds"] = "JobSet restarts at its own pace"
     if isinstance(spec.platform, Manual):

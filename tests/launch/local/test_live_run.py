@@ -111,7 +111,7 @@ def test_the_doctor_times_the_link_to_its_syncer(live):
     link = {
         each["measure"]: each["value"] for each in json.loads(result.stdout)["readings"] if each["subject"] == "link"
     }
-    assert (sorted(link), min(link.values()) > 0) == (["down", "round trip", "up"], True)
+    assert (sorted(link), min(link.values()) > 0) == (["down", "round trip", "streams", "up"], True)
     assert events(live.directory, "traffic")[-1]["round_trip_seconds"] > 0
 
 

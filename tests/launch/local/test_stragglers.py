@@ -23,6 +23,7 @@ def test_each_cause_is_named_and_a_lasting_straggler_is_replaced(tmp_path):
         "failure.max_restarts=0",
     )
     job = *ANY_TOPOLOGY, "train.steps=1000000", "train.min_step_seconds=0.1", "checkpoint.every_seconds=999"
+    job += ("method.overlap=2",)  # rounds that follow a slow link leave its island in the run
     with Background.train(tmp_path / "run", *job, *escalation, f"chaos.faults=[{faults}]") as run:
         for island, kind, cause in [(0, "input", "input"), (1, "compute", "device"), (2, "link", "network")]:
             injected = run.until("chaos", kind=f"slow_{kind}")["time"]

@@ -1,0 +1,40 @@
+import pytest
+
+from diloco_cli.store.progress import Progress
+from support.made_up import MadeUpRun
+
+
+def kept_share(run):
+    (progress := Progress(run.spec)).add_all(run.recorded)
+    return progress.summary()["kept_share"]
+
+
+@pytest.fixture
+def run(tmp_path):
+    run = MadeUpRun(tmp_path, "topology.count=2", "method.fragments=2")
+    assert kept_share(run) is None
+    run.train(10)
+    return run
+
+
+def test_tokens_that_await_their_round_are_not_counted_as_lost(run):
+    assert kept_share(run) == 1
+
+
+def test_an_island_that_misses_a_round_loses_that_fragments_share(run):
+    run.train(1)
+    run.recorded[-2]["islands"], run.recorded[-2]["kept_seconds"] = ["island-0"], [1]
+    assert kept_share(run) == pytest.approx(20 / 21)  # of 22 steps, each island has half of one outstanding
+
+
+@pytest.mark.parametrize(("source", "expected"), [("islands", 20.5 / 21), ("cut", 1)])
+def test_a_restart_loses_the_unmerged_steps_unless_a_snapshot_has_them(run, source, expected):
+    run.record("island_started", island="island-1", pids=[])
+    run.record("training_began", epoch=2, source=source, round=11, tokens=160)
+    run.train(1)
+    assert kept_share(run) == pytest.approx(expected)
+
+
+def test_rounds_that_a_resume_rolls_back_are_lost(run):
+    run.record("training_began", epoch=2, source="checkpoint", round=6, tokens=80)
+    assert kept_share(run) == pytest.approx(9 / 19)
