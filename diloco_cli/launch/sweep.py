@@ -29,6 +29,7 @@ _POLL_SECONDS = 0.1
 
 class Point(NamedTuple):
     varied: dict[str, str]
+    named: list[str]  # the keys of all its overrides
     spec: RunSpec
     directory: Callable[[int], str]  # from its number in the sweep
 
@@ -77,7 +78,7 @@ class Sweep(contextlib.AbstractContextManager["Sweep"]):
 
     def _place(self, point: Point) -> Result:
         overrides = [f"{key}={value}" for key, value in point.varied.items()]
-        number, run = self._directory.place(point.spec, overrides, point.directory)
+        number, run = self._directory.place(point.spec, overrides, point.named, point.directory)
         words = [point.spec.run.name, *(each for each in overrides if not each.startswith("run."))]
         spec = point.spec.with_values("run", dir=str(run.path), name=" ".join(filter(None, words)) or None)
         if spec.wandb.id:

@@ -10,12 +10,12 @@ from diloco_cli.algorithm.fragments import Layout
 from diloco_cli.plan.schema import Fragments, LinkPlan
 from diloco_cli.protocol.actions import LinkTimes
 from diloco_cli.protocol.link_schedule import LinkSchedule, period_for
-from diloco_cli.spec.hardware import usable_cores
+from diloco_cli.spec.hardware import TCP_WINDOW_BYTES, usable_cores
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.sections import Method
 from diloco_cli.spec.topology import DeclaredLink, Fleet
 from diloco_cli.transport.framing import Sizes
-from diloco_cli.transport.striping import TCP_WINDOW_BYTES, stream_count
+from diloco_cli.transport.striping import stream_count
 
 GIGABIT_BYTES = 1e9 / 8
 _OUTER_STEP_COST = 9  # in contributions

@@ -24,7 +24,7 @@ class LinkFaults:
 
 
 @dataclass(eq=False)
-class Connection:
+class VirtualConnection:
     number: int
     hardware: IslandHardware
     is_open: bool = True
@@ -37,11 +37,13 @@ class Connection:
 class VirtualNetwork:
     def __init__(self, scenario: Scenario, queue: EventQueue) -> None:
         self._sizes, self._queue = scenario.sizes, queue
-        self._busy_until = defaultdict[tuple[str, Direction], dict[Connection, float]](dict)
+        self._busy_until = defaultdict[tuple[str, Direction], dict[VirtualConnection, float]](dict)
         self.link_faults = defaultdict[str, LinkFaults](LinkFaults)
         self.carried = {"up": 0, "down": 0}
 
-    def send(self, connection: Connection, direction: Direction, message: Message, deliver: Callable[[], None]) -> None:
+    def send(
+        self, connection: VirtualConnection, direction: Direction, message: Message, deliver: Callable[[], None]
+    ) -> None:
         if not connection.is_open:
             return
         now, link_faults = self._queue.now, self.link_faults[connection.hardware.island.name]
@@ -56,7 +58,7 @@ class VirtualNetwork:
             late.append((arrives, message))
         self._queue.at(arrives, deliver)
 
-    def _transmit(self, connection: Connection, direction: Direction, size: int, ready: float) -> float:
+    def _transmit(self, connection: VirtualConnection, direction: Direction, size: int, ready: float) -> float:
         """Returns when the payload's last byte leaves."""
         now, hardware, key = self._queue.now, connection.hardware, (connection.hardware.link, direction)
         busy = self._busy_until[key] = {each: until for each, until in self._busy_until[key].items() if until > now}
@@ -68,6 +70,6 @@ class VirtualNetwork:
             connection.payloads_leave.append(leaves)
         return leaves
 
-    def unsent(self, connection: Connection) -> int:
+    def unsent(self, connection: VirtualConnection) -> int:
         connection.payloads_leave = [time for time in connection.payloads_leave if time > self._queue.now]
         return len(connection.payloads_leave)

@@ -13,7 +13,7 @@ from diloco_cli.protocol.methods import PARTICIPANTS
 from diloco_cli.protocol.participant import tasks
 from diloco_cli.protocol.participant.identity import identity
 from diloco_cli.simulate.event_queue import EventQueue
-from diloco_cli.simulate.network import Connection, VirtualNetwork
+from diloco_cli.simulate.network import VirtualConnection, VirtualNetwork
 from diloco_cli.simulate.scenario import IslandHardware, Scenario
 from diloco_cli.simulate.virtual_syncer import VirtualSyncer
 
@@ -50,11 +50,11 @@ class VirtualIsland:
         hello, method = msgspec.structs.replace(hello, devices=round(hardware.chips * share)), self._spec.method
         self.protocol = PARTICIPANTS[method.name](self._syncer.settings, hello, [0] * method.fragments)
         self._random = random.Random(f"{self._spec.seed} {incarnation}")
-        self._inbox: list[tuple[Connection, m.ToIsland | None]] = []
+        self._inbox: list[tuple[VirtualConnection, m.ToIsland | None]] = []
         self._is_stepping, self.is_alive, self.is_paused = False, True, False
         self.frozen_until = self.slow_until = self._suspended = 0.0
         self.slowdown = self.chaos_slowdown = 1.0
-        self.connection = Connection(-1, hardware, is_open=False)
+        self.connection = VirtualConnection(-1, hardware, is_open=False)
         self._connect()
         self._heartbeat()
         self._ping()
@@ -115,12 +115,12 @@ class VirtualIsland:
         if not self._syncer.is_up or self._queue.now < max(link_faults.cut_until, self.frozen_until):
             self._queue.after(_RETRY_SECONDS, self._connect)
             return
-        self.connection = Connection(next(self._environment.numbers), self.hardware)
+        self.connection = VirtualConnection(next(self._environment.numbers), self.hardware)
         self._syncer.accept(self.connection, functools.partial(self._arrive, self.connection))
         self._inbox.append((self.connection, None))
         self._queue.after(0, self.boundary)
 
-    def _arrive(self, connection: Connection, message: m.ToIsland | None) -> None:
+    def _arrive(self, connection: VirtualConnection, message: m.ToIsland | None) -> None:
         if message is None:
             self._queue.after(_RETRY_SECONDS, self._connect)
         else:

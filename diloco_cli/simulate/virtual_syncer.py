@@ -12,7 +12,7 @@ from diloco_cli.protocol.methods import COORDINATORS
 from diloco_cli.protocol.settings import ProtocolSettings
 from diloco_cli.protocol.state import IslandSnapshot, RestoredState
 from diloco_cli.simulate.event_queue import EventQueue
-from diloco_cli.simulate.network import Connection, VirtualNetwork
+from diloco_cli.simulate.network import VirtualConnection, VirtualNetwork
 from diloco_cli.simulate.scenario import Scenario
 
 Note = Callable[[str, dict[str, Any]], None]
@@ -29,7 +29,7 @@ class VirtualSyncer:
     ) -> None:
         self._scenario, self._queue, self._network, self._record, self._tape = scenario, queue, network, record, tape
         self.settings, self._epoch, self._saved = ProtocolSettings(scenario.spec), 0, RestoredState()
-        self._connections: dict[int, tuple[Connection, Listener]] = {}
+        self._connections: dict[int, tuple[VirtualConnection, Listener]] = {}
         self._pinned: tuple[m.Copy, ...] | None = None
         self.snapshots: dict[tuple[str, str], IslandSnapshot] = {}  # by checkpoint and island
         self.frozen_until = 0.0
@@ -57,24 +57,24 @@ class VirtualSyncer:
         for number in list(self._connections):
             self._disconnect(number)
 
-    def accept(self, connection: Connection, listener: Listener) -> None:
+    def accept(self, connection: VirtualConnection, listener: Listener) -> None:
         self._connections[connection.number] = connection, listener
 
-    def say(self, connection: Connection, message: m.ToSyncer) -> None:
+    def say(self, connection: VirtualConnection, message: m.ToSyncer) -> None:
         self._network.send(connection, "up", message, self._later(act.Received(connection.number, message)))
 
-    def sever(self, connection: Connection) -> None:
+    def sever(self, connection: VirtualConnection) -> None:
         self._queue.after(0, self._later(act.Closed(connection.number, "connection closed")))
         self._disconnect(connection.number)
 
-    def hears_from(self, connection: Connection) -> None:
+    def hears_from(self, connection: VirtualConnection) -> None:
         if (
             connection.is_open
             and self._queue.now >= self._network.link_faults[connection.hardware.island.name].mute_until
         ):
             self._queue.after(0, self._later(act.Received(connection.number, m.Heartbeat())))
 
-    def time_link(self, connection: Connection) -> None:
+    def time_link(self, connection: VirtualConnection) -> None:
         sent, ping = self._queue.now, m.Ping(0)
 
         def returned() -> None:

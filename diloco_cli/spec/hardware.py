@@ -7,6 +7,7 @@ from typing import Literal, Self
 from diloco_cli.wording import one_of
 
 GIB = 2**30
+TCP_WINDOW_BYTES = 2_800_000  # that one connection has in flight, with Linux's default send buffer of 4 MiB
 CHIPS_PER_TPU_HOST = 4
 GPUS_PER_HOST = 8
 

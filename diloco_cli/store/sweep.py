@@ -3,7 +3,7 @@
 import contextlib
 import posixpath
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ import msgspec
 
 from diloco_cli.errors import InputError
 from diloco_cli.spec.keys import Fact
-from diloco_cli.spec.migrations import SPEC_FORMAT, migrated
+from diloco_cli.spec.migrations import FORMER_DEFAULTS, SPEC_FORMAT, migrated
 from diloco_cli.spec.run import RunSpec, flatten
 from diloco_cli.store.directory import SWEEP_INDEX, RunDirectory
 from diloco_cli.store.formats import read_document, write_document
@@ -22,6 +22,7 @@ class Entry(msgspec.Struct):
     directory: str  # relative to the sweep's if it is inside, so that the sweep can be moved
     overrides: tuple[str, ...]
     settings: dict[str, Any]  # all of them, so that an edited config file makes new points
+    outdated: tuple[str, ...] = ()  # keys that an earlier version lacked or had another default for
 
 
 class _Index(msgspec.Struct):
@@ -40,7 +41,7 @@ class SweepDirectory:
         except msgspec.ValidationError as error:
             raise InputError(f"{self._file} is damaged: {error}.") from None
         for point in self._index.points:
-            point.settings = flatten(migrated(_nested(point.settings), document["format"]))
+            _bring_up_to_date(point, document["format"])
 
     @property
     def group(self) -> str:
@@ -50,12 +51,21 @@ class SweepDirectory:
     def runs(self) -> list[RunDirectory]:
         return list(map(self._run, self._index.points))
 
-    def place(self, spec: RunSpec, overrides: list[str], directory: Callable[[int], str]) -> tuple[int, RunDirectory]:
-        """The number and the run of a point: those it had before, or new ones. Equal specs are told apart by turn."""
+    def place(
+        self, spec: RunSpec, overrides: list[str], named: Collection[str], directory: Callable[[int], str]
+    ) -> tuple[int, RunDirectory]:
+        """The number and the run of a point: those it had before, or new ones. Equal specs are told apart by turn.
+
+        A default that has changed makes no new point. The keys that the command has `named` are no defaults.
+        """
         settings, points, taken = spec.flattened(Fact.SAME_POINT), self._index.points, self._taken
-        ignored = dict.fromkeys(spec.keys_with(Fact.SAME_POINT))  # which a migration may have added
-        same = (number for number, each in enumerate(points) if each.settings | ignored == settings | ignored)
-        if known := [number for number in same if number not in taken]:
+        anywhere, chosen = list(spec.keys_with(Fact.SAME_POINT)), tuple(f"{key}." for key in named if "." in key)
+
+        def is_same(entry: Entry) -> bool:
+            ignored = dict.fromkeys(anywhere + [key for key in entry.outdated if not f"{key}.".startswith(chosen)])
+            return _leaves(entry.settings) | ignored == _leaves(settings) | ignored
+
+        if known := [number for number, each in enumerate(points) if is_same(each) and number not in taken]:
             taken.add(known[0])
             return known[0], self._run(points[known[0]])
         place = absolute(directory(len(points))).removeprefix(absolute(str(self.path)) + "/")
@@ -84,6 +94,17 @@ class SweepDirectory:
 
     def _run(self, entry: Entry) -> RunDirectory:
         return RunDirectory(entry.directory if "://" in entry.directory else posixpath.join(self.path, entry.directory))
+
+
+def _bring_up_to_date(point: Entry, stored_format: int) -> None:
+    stored = _leaves(point.settings)
+    point.settings = flatten(migrated(_nested(point.settings), stored_format))
+    former = [key for until, key, value in FORMER_DEFAULTS if stored_format < until and stored.get(key) == value]
+    point.outdated += (*sorted(_leaves(point.settings).keys() - stored.keys()), *former)
+
+
+def _leaves(settings: dict[str, Any]) -> dict[str, Any]:
+    return _leaves(flatten(settings)) if any(isinstance(each, dict) for each in settings.values()) else settings
 
 
 def _nested(settings: dict[str, Any]) -> dict[str, Any]:

@@ -17,10 +17,10 @@ import numpy as np
 
 from diloco_cli.protocol import messages as m
 from diloco_cli.protocol.ordering import may_overtake
+from diloco_cli.spec.hardware import TCP_WINDOW_BYTES
 from diloco_cli.spec.sections import MAX_STREAMS, Network
 from diloco_cli.transport.framing import CHUNK_BYTES, FramingError, M, Sizes
 
-TCP_WINDOW_BYTES = 2_800_000  # that one connection has in flight, with Linux's default send buffer of 4 MiB
 _TARGET_BYTES_PER_SECOND = 4e9 / 8  # of one island, which is about what a core can feed to gRPC
 _MIN_CHUNK_BYTES = 2**16
 _BUNCH_SECONDS = 0.01

@@ -164,7 +164,7 @@ def test_a_receive_buffer_may_be_reused_once_it_is_applied(is_exact):
     island = island_of("compression=none", "seed=1")
     values = np.random.default_rng(0).normal(size=island.layout.size + 16).astype(np.float32) / 100
     aligned = values[-values.ctypes.data % 64 // 4 :][: island.layout.size]  # JAX shares only aligned buffers
-    apply(island, Overwrite(0, aligned.data.cast("B"), is_exact, 0))
+    apply(island, Overwrite(0, aligned.data.cast("B"), is_exact, 0, 0))
     params, checksums = host(island.state.params), checksums_of(island)
     values[:] = np.nan
     assert checksums_of(island) == checksums
@@ -196,7 +196,7 @@ def test_nan_is_reported_although_encoding_hides_it_and_a_reset_clears_it():
 
 def test_a_wrong_checksum_is_noticed():
     island = island_of("compression=int4", "seed=1")
-    assert not apply(island, Overwrite(0, download(island)[1], True, checksums_of(island)[0]))
+    assert not apply(island, Overwrite(0, download(island)[1], True, checksums_of(island)[0], 0))
 
 
 @pytest.mark.slow

@@ -72,7 +72,7 @@ def test_goodput_is_kept_step_time_over_the_time_of_every_island():
         progress.add(
             {"event": "step", "time": 100 + step, "island": "island-0", "step": step, "tokens": 8, "seconds": 1}
         )
-    progress.add({"event": "round", "round": 0, "islands": ["island-0"], "kept_seconds": [9]})
+    progress.add({"event": "round", "round": 0, "fragment": 0, "islands": ["island-0"], "kept_seconds": [9]})
     assert progress.goodput == 9 / 20
     assert progress.tokens_per_second == 8
     progress.add({"event": "training_began", "epoch": 2, "source": "checkpoint", "round": 0, "tokens": 16, "time": 111})

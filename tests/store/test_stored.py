@@ -11,6 +11,7 @@ from diloco_cli import api
 from diloco_cli.spec.migrations import SPEC_FORMAT
 from diloco_cli.store.checkpoints import model_hash
 from diloco_cli.store.directory import RunDirectory
+from diloco_cli.store.sweep import SweepDirectory
 from support.command import diloco, edited_copy, events, in_process, summary
 from support.specs import make_spec
 from support.stored import FIXTURES, SWEEP, order_digest
@@ -100,6 +101,22 @@ print(*(spec.train.label_smoothing for spec in specs))
 
 def test_a_sweep_knows_its_finished_points(root):
     assert "2 of 2 points have finished before, and are skipped." in in_process(*SWEEP, cwd=root).stdout
+    assert "2 of 2 points have finished before" in in_process(*SWEEP, cwd=root).stdout, "in the present format too"
+
+
+def test_a_new_default_that_is_asked_for_makes_a_new_point(root):
+    spec = RunDirectory(root / DECOUPLED).read_spec()
+    sweep = json.loads((root / "sweep/sweep.json").read_text())["points"][0]["settings"]
+    stored = {key: value for key, value in sweep.items() if value != spec.flattened()[key]}
+    for key, value in stored.items():
+        section, name = key.split(".")
+        spec = spec.with_values(section, **{name: value})
+    today = spec.with_values("method", keep_progress=0.5)
+    numbers = [
+        SweepDirectory(root / "sweep").place(today, [], named, lambda n: f"{root}/{n}")[0]
+        for named in ([], ["method.keep_progress"])
+    ]
+    assert numbers == [0, 2]
 
 
 @pytest.mark.slow

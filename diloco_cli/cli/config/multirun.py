@@ -53,7 +53,10 @@ class _Batches:
 
         if self._train is None:
             self._train = self._stack.enter_context(Sweep(self._settle_folder(composed[0]), self._jobs)).run
-        results = self._train([Point(each.varied, each.spec, self._directory_of(each)) for each in composed])
+        fixed = [parse_override(text).key_or_group for text in self._space.fixed]
+        results = self._train(
+            [Point(each.varied, [*fixed, *each.varied], each.spec, self._directory_of(each)) for each in composed]
+        )
         self.has_failures |= any(each.state == "failed" for each in results)
         self.has_trained = True
         return [each.loss for each in results]

@@ -9,8 +9,8 @@ import time
 from collections.abc import Callable
 from typing import Self
 
+from diloco_cli.spec.hardware import TCP_WINDOW_BYTES
 from diloco_cli.spec.topology import Topology
-from diloco_cli.transport.striping import TCP_WINDOW_BYTES
 
 _READ_BYTES = 2**14  # the turn of one connection on the link
 _HELD_READS = 1024  # of one connection in one direction
