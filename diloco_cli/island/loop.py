@@ -49,7 +49,7 @@ class Island:
     ) -> None:
         self._run, self._spec, self._name, self._events, self._started_at = run, spec, island.name, events, started_at
         self._trainer, self._anchors, self._hosts = trainer, anchors, trainer.hosts
-        self._sizes = Sizes.of(anchors.layout, anchors.codec)
+        self._sizes, self._link_gbps = Sizes.of(anchors.layout, anchors.codec), spec.link_of(island.pool).island_gbps
         hello = identity(spec, island, time.time_ns(), self._hosts.names, self._sizes.encoded)
         checksums = [anchors.checksum(fragment) for fragment in range(anchors.layout.count)]
         self._protocol = PARTICIPANTS[spec.method.name](ProtocolSettings(spec), hello, checksums)
@@ -65,7 +65,7 @@ class Island:
     def train(self, find_syncer: Callable[[], Target | None], security: Security) -> m.Exit | None:
         """Returns why the syncer has let the island go, or None if it has left by itself."""
         network, heartbeat_seconds = self._spec.network, self._spec.failure.heartbeat_seconds
-        with Link(find_syncer, network, security, self._sizes, heartbeat_seconds) as self._link:
+        with Link(find_syncer, network, security, self._sizes, heartbeat_seconds, self._link_gbps) as self._link:
             timeout = 0.0
             while not self._hosts.must_leave:
                 arrived = self._link.poll(timeout)

@@ -191,7 +191,7 @@ class SynchronousTraffic(Traffic):
 
     def _link(self, link: DeclaredLink, islands: int, ring: float) -> LinkPlan:
         rate, needed, round_trip = link.gbps or math.inf, islands * self.gbps_per_island, (link.rtt_ms or 0) / 1e3
-        streams = stream_count(self.spec.network, round_trip, self.sizes.encoded)
+        streams = stream_count(self.spec.network, round_trip, self.sizes.encoded, link.island_gbps)
         of_streams = streams * self._window_bytes / round_trip / GIGABIT_BYTES if round_trip else math.inf
         alone = min(of_streams, link.island_gbps or math.inf)
         # An exact copy gets what the rounds leave of the link.

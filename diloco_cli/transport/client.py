@@ -51,9 +51,10 @@ class Link(contextlib.AbstractContextManager["Link"]):
         security: Security,
         sizes: Sizes,
         heartbeat_seconds: float,
+        declared_gbps: float | None = None,
     ) -> None:
         self._find_syncer, self._network, self._security, self._sizes = find_syncer, network, security, sizes
-        self._heartbeat_seconds = heartbeat_seconds
+        self._heartbeat_seconds, self._declared_gbps = heartbeat_seconds, declared_gbps
         self._inbox = Inbox[Opened | Arrived | Dropped | Exception](sizes.backlog)
         self._unready = queue.SimpleQueue[tuple[Connection[ToIsland], Callable[[], ToSyncer]] | None]()
         self._meter = RateMeter()  # it outlasts a connection, so that a new syncer learns at once who is well connected
@@ -146,7 +147,9 @@ class Link(contextlib.AbstractContextManager["Link"]):
         connection.send(Ping(ping.sent, upload_seconds=connection.payload_seconds))
         if ping.round_trip:
             connection.timed(ping.round_trip)
-        streams.grow_to(stream_count(self._network, connection.idle_round_trip, self._sizes.encoded))
+        streams.grow_to(
+            stream_count(self._network, connection.idle_round_trip, self._sizes.encoded, self._declared_gbps)
+        )
 
     def _dial(self, target: Target) -> grpc.Channel:
         return channel.dial(target.dial, target.address, self._security, self._heartbeat_seconds)

@@ -21,7 +21,8 @@ from diloco_cli.spec.hardware import TCP_WINDOW_BYTES
 from diloco_cli.spec.sections import MAX_STREAMS, Network
 from diloco_cli.transport.framing import CHUNK_BYTES, FramingError, M, Sizes
 
-_TARGET_BYTES_PER_SECOND = 4e9 / 8  # of one island, which is about what a core can feed to gRPC
+_MOST_GBPS = 4  # of one island, which is about what a core can feed to gRPC
+_HEADROOM = 2  # over a declared rate. Far more streams than a link can fill overflow its queue, and carry less
 _MIN_CHUNK_BYTES = 2**16
 _BUNCH_SECONDS = 0.01
 _CHUNK_HEADER = struct.Struct("<QQI")
@@ -36,11 +37,12 @@ def chunk_count(size: int) -> int:
     return -(-size // chunk_bytes(size))
 
 
-def stream_count(network: Network, round_trip: float, payload_bytes: int) -> int:
+def stream_count(network: Network, round_trip: float, payload_bytes: int, link_gbps: float | None = None) -> int:
     """More streams than a payload has chunks would stand idle, and TCP shrinks the window of an idle connection."""
     if network.streams != "auto":
         return network.streams
-    needed = math.ceil(_TARGET_BYTES_PER_SECOND * round_trip / TCP_WINDOW_BYTES)
+    gbps = min(_MOST_GBPS, _HEADROOM * (link_gbps or math.inf))
+    needed = math.ceil(gbps * 1e9 / 8 * round_trip / TCP_WINDOW_BYTES)
     return max(1, min(needed, chunk_count(payload_bytes), MAX_STREAMS))
 
 

@@ -4,7 +4,6 @@ On a CPU, XLA sums the gradients of `method=data_parallel` in float32 whatever t
 model, loss and optimizer, and sends all gradients as one bf16 buffer, which is the kindest form for a long link.
 """
 
-import os
 import sys
 import time
 
@@ -35,9 +34,12 @@ def train(rank, steps, spec):
         return ravel_pytree(programs.loss_and_gradients(params, batch)[1])[0].astype(jnp.bfloat16)[None]
 
     @jax.jit
-    @jax.shard_map(mesh=everyone, in_specs=PartitionSpec("data"), out_specs=PartitionSpec())
+    @jax.shard_map(mesh=everyone, in_specs=PartitionSpec("data"), out_specs=PartitionSpec(), check_vma=False)
     def all_reduce(own):
-        return jax.lax.psum(own, "data")
+        """A reduce-scatter and an all-gather of the bits, since XLA would widen any collective of bf16 to float32."""
+        parts = jax.lax.all_to_all(own.view(jnp.uint16).reshape(everyone.size, -1), "data", 0, 0)
+        total = parts.view(jnp.bfloat16).sum(axis=0)
+        return jax.lax.all_gather(total.view(jnp.uint16), "data").reshape(own.shape).view(jnp.bfloat16)
 
     @jax.jit
     def update(params, state, total):
@@ -55,5 +57,4 @@ def train(rank, steps, spec):
 
 
 if __name__ == "__main__":
-    os.environ["XLA_FLAGS"] = "--xla_disable_hlo_passes=all-reduce-promotion"  # which would widen it to float32
     train(int(sys.argv[1]), int(sys.argv[2]), make_spec(*sys.argv[3:]))

@@ -77,6 +77,7 @@ def measure(scratch):
         shaped, _ = train(scratch / "shaped", "decoupled", line, window=48)
         in_bf16, bf16_bytes = train_in_bf16(line)
         baseline, _ = train(scratch / "baseline", "data_parallel", line, window=1)
+    assert max(bf16_bytes) < 0.6 * min(their_bytes), "the bf16 gradients were widened on their way"
     link = f"at {MBITS} Mbit/s and {RTT_MS} ms"
     yield f"decoupled: {spread(free, '.3f')} s a step, and {link} {spread(shaped, '.3f')} s"
     yield f"data_parallel: {spread(baseline_free, '.3f')} s a step, and {link} {spread(baseline, '.2f')} s"

@@ -53,7 +53,7 @@ def bare_tcp(connections):
     return [gigabits_per_second(lambda: sum(received))]
 
 
-def transport(streams):
+def transport(streams, declared_gbps=None):
     """Both ends in this process. A payload is sent whenever one arrives, so three are always on their way."""
     network, security, payload = (
         make_spec(f"network.streams={streams}").network,
@@ -62,7 +62,7 @@ def transport(streams):
     )
     revision, arrived = m.Revision(m.INITIAL, 0), queue.SimpleQueue()
     server = Server(network, security, SIZES, 20, arrived.put)
-    link = Link(lambda: Target(1, server.address, server.address), network, security, SIZES, 20)
+    link = Link(lambda: Target(1, server.address, server.address), network, security, SIZES, 20, declared_gbps)
     connection = next(event for event in link.poll(20) if isinstance(event, Opened)).connection
     number = arrived.get().connection
 
@@ -141,13 +141,20 @@ def measure(scratch):
         for rtt_ms in (35, 100, 200):
             line.shape(rtt_ms=rtt_ms, mbps=LINK_MBPS)
             for streams in (1, "auto"):
-                (expected, count), found = planned(rtt_ms, streams), through(line, "transport", streams)
+                (expected, count), found = (
+                    planned(rtt_ms, streams),
+                    through(line, "transport", streams, LINK_MBPS / 1e3),
+                )
                 error = max((expected / each - 1 for each in found), key=abs)
                 figures = f"planned {expected:.2f} Gbit/s, measured {rates(found)}"
                 yield f"{rtt_ms} ms, {count} streams: {figures} ({error:+.0%})"
+        yield f"200 ms, with the link's rate not declared: {rates(through(line, 'transport', 'auto'))} Gbit/s"
 
 
 if __name__ == "__main__":
-    kind, streams = sys.argv[1:]
-    print(json.dumps(bare_tcp(int(streams)) if kind == "tcp" else transport(streams)), flush=True)
+    kind, streams, *declared_gbps = sys.argv[1:]
+    print(
+        json.dumps(bare_tcp(int(streams)) if kind == "tcp" else transport(streams, *map(float, declared_gbps))),
+        flush=True,
+    )
     os._exit(0)  # its threads never end

@@ -206,4 +206,5 @@ def test_what_is_no_chunk_of_this_run_is_refused(chunks):
 def test_streams_follow_the_round_trip_and_the_payload():
     auto, four = make_spec().network, make_spec("network.streams=4").network
     assert [stream_count(auto, ms / 1e3, 2**28) for ms in (0, 1, 35, 100, 300)] == [1, 1, 7, 18, 32]
+    assert [stream_count(auto, 0.2, 2**28, gbps) for gbps in (0.01, 1, 100)] == [1, 18, 32]
     assert (stream_count(auto, 0.3, 100_000), stream_count(four, 0, 1)) == (2, 4)
