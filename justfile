@@ -61,6 +61,10 @@ tpu: libtpu
 test-transformers: _transformers
     TRANSFORMERS_PYTHON="$PWD/.venv-transformers/bin/python" uv run pytest -n0 -m transformers
 
+# The same on the real SmolLM2-135M and GPT-2, which it downloads
+test-pretrained: _transformers _pretrained
+    HF_HUB_CACHE="$PWD/.models" TRANSFORMERS_PYTHON="$PWD/.venv-transformers/bin/python" uv run pytest -n0 -m pretrained
+
 # Remake the Gemma 3 fixture with transformers
 gemma3-fixture: _transformers
     .venv-transformers/bin/python tests/models/make_gemma3_fixture.py
@@ -82,3 +86,9 @@ _torchft:
 _transformers:
     test -d .venv-transformers || uv venv --quiet --seed .venv-transformers
     .venv-transformers/bin/pip install --quiet --no-compile torch==2.13.0 "transformers>=5.27,<6"
+
+_pretrained:
+    for model in HuggingFaceTB/SmolLM2-135M HuggingFaceTB/SmolLM2-135M-Instruct openai-community/gpt2; do \
+        uv run hf download "$model" --quiet --cache-dir .models --exclude 'onnx/*' \
+            --include '*.json' --include '*.txt' --include model.safetensors || exit; \
+    done

@@ -21,7 +21,8 @@ run:
   dir: null  # the run directory; null: a new folder under runs/, or under the site config's `runs`
 
 init:
-  source: null  # initial weights: a run directory or a Hugging Face Gemma 3 (folder or name); null: from the seed
+  source: null  # initial weights: a run directory or a Hugging Face model (folder or name); null: from the seed
+  default_lr: 1.0e-4  # the default of optimizer.lr for a Hugging Face source; null: as for a new model
 
 train:
   tokens: 1_200_000  # the budget: tokens to train on, summed over all islands
@@ -29,7 +30,7 @@ train:
   batch_size: 8  # sequences per island per step
   seq_len: 64  # tokens per sequence
   microbatches: 1  # number of parts that each batch is split into for gradient accumulation
-  compute_dtype: float32  # float32 or bfloat16; parameters and optimizer state stay float32
+  compute_dtype: float32  # float32 or bfloat16; parameters stay float32
   remat: none  # what a layer stores for the backward pass. none: everything; projections: matmuls; full: its input
   attention: auto  # the attention kernel: plain, splash (TPU) or cudnn (GPU); auto: the fastest that can be used
   max_logits: 134_217_728  # the most logits that a device holds at once; the loss is computed in chunks to fit
@@ -69,7 +70,7 @@ plan:  # assumptions for `diloco plan`; they do not affect training
   merge_rate: 8.0e8  # values merged per second by one syncer core; the outer step costs as much as 9 contributions
   start_seconds: 240  # seconds to schedule a replacement island on accelerators, start it and compile
   window_bytes: null  # that one TCP connection moves in a round trip; null: as with Linux's default socket buffers
-  must_fit: true  # false: submit a run to a cluster even if the plan estimates that it does not fit in memory
+  must_fit: true  # false: start a run even if the plan estimates that it does not fit in memory
 
 simulate:  # assumptions for `diloco simulate`, and for the goodput in `diloco plan`
   chips: null  # total chips, split evenly over islands; affects only the failure rate; null: as in the topology

@@ -22,7 +22,7 @@ OUT_OF_REACH = {
     "needs a cluster": r"train \+experiment=gemma12b( run\S*)?$|gs://|=slurm|=manual",
     "goes on until others join it": "diloco syncer |--syncer",
     "needs a GPU": "single_gpu",
-    "downloads": "gcide|google/",
+    "downloads": "gcide|smollm2|SmolLM2|Qwen/",
 }
 SMALLER = {
     r"train\.tokens=2e6": "train.tokens=50000",
@@ -89,9 +89,10 @@ def test_every_page_is_in_the_readmes_table_and_every_link_leads_somewhere():
     "command",
     [each for each in shown_commands() if each.startswith("diloco train") and not is_within_reach(each)],
 )
-def test_a_launch_that_cannot_run_here_has_a_sound_config(command):
+def test_a_launch_that_cannot_run_here_has_a_sound_config(command, monkeypatch):
+    monkeypatch.delenv("XLA_FLAGS")
     overrides = [each for each in shlex.split(command)[2:] if not each.startswith("init.source=")]
-    assert composed_points(parse("plan", overrides))
+    assert composed_points(parse("plan", [*overrides, "init.source=null"]))
 
 
 @pytest.mark.docs

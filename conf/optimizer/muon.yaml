@@ -10,3 +10,4 @@ clip_norm: 1.0  # gradients are clipped to this global norm; null turns clipping
 warmup_share: 0.03  # share of the budget over which the learning rate warms up
 schedule: linear  # learning-rate decay from the end of the warm-up to the end of the budget: linear or cosine
 final_lr_share: 0.01  # the final learning rate, as a share of lr
+state_dtype: float32  # float32 or bfloat16, which halves the memory of the optimizer's state

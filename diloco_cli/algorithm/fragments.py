@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 if TYPE_CHECKING:
-    from diloco_cli.spec.abstract_model import Weight
+    from diloco_cli.spec.weights import Weight
 
 BLOCK = 64  # values that share a scale; every row group is a whole number of blocks
 

@@ -22,7 +22,7 @@ _PLAIN_CHARACTERS = 2**28  # between two lines, off a terminal
 def tokenizer_of(data: Data) -> Tokenizer:
     if isinstance(data, TokenData):
         stored = Tokenizer.stored(TokenShards(data.paths[0]).folder)
-        if data.tokenizer and Tokenizer.load(data.tokenizer).fingerprint != stored.fingerprint:
+        if data.tokenizer and not Tokenizer.load(data.tokenizer).encodes_like(stored):
             raise InputError(f"{data.paths[0]} was not prepared with data.tokenizer={data.tokenizer}. Leave that null.")
         return stored
     return Tokenizer.load(data.tokenizer, data.document_token if isinstance(data, Untokenized) else None)

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,19 @@ def fetch(model: str, file: str, local_only: bool = False) -> Path | None:
         raise InputError(
             f"{model} is no folder here.{_similar(folder)} Nor can it be had from the Hugging Face hub: {cause}"
         ) from None
+
+
+def read_matching(model: str, patterns: Sequence[str]) -> dict[str, bytes]:
+    """By name, those of the model's files that it has. Call it for a model that `fetch` has found."""
+    from huggingface_hub import snapshot_download
+
+    try:
+        if not (folder := Path(model).expanduser()).is_dir():
+            repository, _, revision = model.partition("@")
+            folder = Path(snapshot_download(repository, revision=revision or None, allow_patterns=list(patterns)))
+        return {str(path.relative_to(folder)): path.read_bytes() for each in patterns for path in folder.glob(each)}
+    except Exception as error:  # the hub's, the network's and the disk's
+        raise InputError(f"The files of {model} cannot be read: {str(error).strip().splitlines()[0]}") from None
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -22,13 +22,17 @@ FILE, SETTINGS_FILE = "tokenizer.json", "tokenizer_config.json"
 
 _WORD = "a"
 _USUAL_STARTS = ("<bos>", "<|begin_of_text|>", "<s>", "<|endoftext|>", "[CLS]", "<eos>", "</s>")
+_USUAL_SEPARATORS = ("<|endoftext|>", "<|end_of_text|>")
 _WHAT_SETS_THE_IDS = ("added_tokens", "normalizer", "pre_tokenizer", "model")
 
 Ids = NDArray[np.unsignedinteger[Any]]
 
 
 class Tokenizer:
-    """Every document begins with the token `start`. Text that spells a special token stays text."""
+    """Every document begins with the token `start`. Text that spells a special token stays text.
+
+    A prompt begins with it only if `opens_prompts`: for models such as GPT-2 and Qwen it just separates documents.
+    """
 
     def __init__(self, name: str, definition: str, settings: dict[str, Any], start: str | None = None) -> None:
         self.name = name
@@ -39,6 +43,7 @@ class Tokenizer:
         self._inner = inner
         inner.no_truncation()
         inner.no_padding()
+        self.opens_prompts = _puts_a_token_first(inner)
         self._settings = self._starting_with(start or _usual_start(inner, settings), settings)
         self.start: int = inner.token_to_id(self._settings["bos_token"])
         inner.encode_special_tokens = True
@@ -46,8 +51,8 @@ class Tokenizer:
         added = (number for number, token in inner.get_added_tokens_decoder().items() if not token.special)
         self.size: int = max(self.start, *inner.get_vocab(with_added_tokens=False).values(), *added) + 1
         described = msgspec.json.decode(inner.to_str(), type=dict[str, msgspec.Raw])
-        essence = msgspec.json.encode([self.start, *(described[key] for key in _WHAT_SETS_THE_IDS)])
-        self.fingerprint = hashlib.sha256(essence).hexdigest()[:16]
+        essence = [described[key] for key in _WHAT_SETS_THE_IDS]
+        self.fingerprint, self._fingerprint_without_start = _digest([self.start, *essence]), _digest(essence)
 
     @classmethod
     def load(cls, name: str, start: str | None = None) -> "Tokenizer":
@@ -80,6 +85,10 @@ class Tokenizer:
         """By name, as transformers loads them."""
         return {FILE: self._inner.to_str().encode(), SETTINGS_FILE: json.dumps(self._settings, indent=2).encode()}
 
+    def encodes_like(self, other: "Tokenizer") -> bool:
+        """Whichever token each puts before a document."""
+        return self._fingerprint_without_start == other._fingerprint_without_start
+
     @property
     def dtype(self) -> str:
         return "<u2" if self.size <= 2**16 else "<u4"
@@ -88,6 +97,10 @@ class Tokenizer:
         """On all cores, and without the GIL."""
         encodings = self._inner.encode_batch_fast(texts, add_special_tokens=False)
         return [np.frombuffer(array.array("I", each.ids), np.uint32) for each in encodings]
+
+    def encode_prompt(self, text: str) -> list[int]:
+        ids = self.encode([text])[0].tolist()
+        return [self.start, *ids] if self.opens_prompts or not ids else ids
 
     def encode_pieces(self, pieces: Sequence[tuple[str, bool]]) -> list[Ids]:
         """Each text comes with whether it goes on from an earlier one.
@@ -135,13 +148,25 @@ class _Bytes(Tokenizer):
         inner.decoder = tokenizers.decoders.ByteLevel()
         inner.add_special_tokens(["<bos>"])
         super().__init__(BYTES, inner.to_str(), {})
+        self.opens_prompts = True
         assert self.size == BYTE_VOCABULARY
 
     def encode(self, texts: Sequence[str]) -> list[Ids]:
         return [np.frombuffer(text.encode(), np.uint8) for text in texts]
 
 
+def _digest(parts: list[Any]) -> str:
+    return hashlib.sha256(msgspec.json.encode(parts)).hexdigest()[:16]
+
+
+def _puts_a_token_first(inner: tokenizers.Tokenizer) -> bool:
+    return inner.encode(_WORD).special_tokens_mask[:1] == [1]
+
+
 def _usual_start(inner: tokenizers.Tokenizer, settings: dict[str, Any]) -> str | None:
     named = (settings.get(key) for key in ("bos_token", "eos_token"))
     bos, eos = (token.get("content") if isinstance(token, dict) else token for token in named)
-    return next((each for each in (bos, *_USUAL_STARTS, eos) if each and inner.token_to_id(each) is not None), None)
+    # A model whose tokenizer adds no first token was trained with a separator, whatever it calls its bos_token.
+    separators = _USUAL_SEPARATORS if eos and not _puts_a_token_first(inner) else ()
+    known = (each for each in (*separators, bos, *_USUAL_STARTS, eos) if each and inner.token_to_id(each) is not None)
+    return next(known, None)

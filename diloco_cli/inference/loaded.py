@@ -10,13 +10,13 @@ import jax
 
 from diloco_cli.data.tokenizer import Tokenizer
 from diloco_cli.errors import InputError
-from diloco_cli.spec.abstract_model import AbstractModel, Params
+from diloco_cli.spec.abstract_model import AbstractModel
 from diloco_cli.weights.source import ModelSource, load
 
 
 class Loaded(NamedTuple):
     abstract_model: AbstractModel
-    params: Params
+    params: dict[str, Any]  # a list stands for the layers of a stacked weight
 
 
 def load_model(source: ModelSource, dtype: str, unrolled: bool = False) -> Loaded:
@@ -24,10 +24,11 @@ def load_model(source: ModelSource, dtype: str, unrolled: bool = False) -> Loade
     architecture: Any = source.model.architecture()
     if unrolled and hasattr(architecture, "scan"):
         architecture = dataclasses.replace(architecture, scan=False)
-    on_host = load(source)
-    return Loaded(
-        AbstractModel(architecture, dtype), {name: jax.device_put(on_host.pop(name)) for name in list(on_host)}
-    )
+    abstract_model, on_host, params = AbstractModel(architecture, dtype), load(source), {}
+    for weight in abstract_model.weights:
+        values = on_host.pop(weight.name)
+        params[weight.name] = jax.device_put(list(values) if unrolled and weight.axes[:1] == ("layers",) else values)
+    return Loaded(abstract_model, params)
 
 
 def tokenizer_for(source: ModelSource, chosen: str | None) -> Tokenizer:

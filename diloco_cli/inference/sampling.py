@@ -5,6 +5,7 @@ Shapes: L new positions, S all positions, K key/value heads, G query heads for e
 
 import functools
 from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +14,8 @@ from jax import Array
 
 from diloco_cli.errors import InputError
 from diloco_cli.inference.loaded import Loaded
-from diloco_cli.spec.abstract_model import AbstractModel, Params
-from diloco_cli.spec.architecture import LogicalAxes
+from diloco_cli.spec.abstract_model import AbstractModel
+from diloco_cli.spec.architecture import LogicalAxes, soft_cap
 
 Cache = list[tuple[Array, Array]]  # for each call of `attend`
 
@@ -38,7 +39,15 @@ class _CachingBackend:
     def project(self, x_TI: Array, w_IO: Array) -> Array:
         return x_TI @ w_IO
 
-    def attend(self, q_BLHE: Array, k_BLKE: Array, v_BLKE: Array, segments_BL: Array, window: int | None) -> Array:
+    def attend(
+        self,
+        q_BLHE: Array,
+        k_BLKE: Array,
+        v_BLKE: Array,
+        segments_BL: Array,
+        window: int | None,
+        cap: float | None = None,
+    ) -> Array:
         _, L, K, E = k_BLKE.shape
         empty_KSE = jnp.zeros((K, self._capacity, E), k_BLKE.dtype)
         k_KSE, v_KSE = (
@@ -51,7 +60,7 @@ class _CachingBackend:
         scores_KGLS = jnp.einsum(
             "lkge,kse->kgls", q_BLHE.reshape(L, K, -1, E), k_KSE, preferred_element_type=jnp.float32
         )
-        weights_KGLS = jax.nn.softmax(jnp.where(visible_LS, scores_KGLS, -jnp.inf)).astype(v_KSE.dtype)
+        weights_KGLS = jax.nn.softmax(jnp.where(visible_LS, soft_cap(scores_KGLS, cap), -jnp.inf)).astype(v_KSE.dtype)
         return jnp.einsum("kgls,kse->lkge", weights_KGLS, v_KSE).reshape(q_BLHE.shape)
 
 
@@ -79,12 +88,14 @@ def generate(
 def _advance(
     abstract_model: AbstractModel,
     capacity: int,
-    params: Params,
+    params: dict[str, Any],
     cache: Cache,
     tokens_BL: Array,
     start: Array,
     last: Array,
 ) -> tuple[Array, Cache]:
-    model, backend = abstract_model.bind(params), _CachingBackend(cache, start, capacity)
+    # The compiler cancels this stacking against the model's unstacking, which would otherwise copy every weight.
+    stacked = {name: jnp.stack(each) if isinstance(each, list) else each for name, each in params.items()}
+    model, backend = abstract_model.bind(stacked), _CachingBackend(cache, start, capacity)
     hidden_BLD = model(tokens_BL, jnp.zeros_like(tokens_BL), backend)
     return model.logits(hidden_BLD[:, last])[0], backend.cache

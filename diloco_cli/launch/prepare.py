@@ -16,6 +16,7 @@ from diloco_cli.data.shards import read_manifest
 from diloco_cli.data.sources import sources
 from diloco_cli.data.tokenizer import Tokenizer
 from diloco_cli.errors import InputError, StorageError, collecting, refuse
+from diloco_cli.plan.memory import may_overflow_this_machine
 from diloco_cli.report.tracking import check_login
 from diloco_cli.spec.data import Untokenized
 from diloco_cli.spec.platforms import Gke, Local, Manual
@@ -26,7 +27,7 @@ from diloco_cli.store.location import Location, absolute, is_url
 from diloco_cli.store.locks import try_lock
 from diloco_cli.transport.security import check_certificate, create_secrets
 from diloco_cli.weights import initial
-from diloco_cli.weights.source import open_source
+from diloco_cli.weights.source import files_to_inherit, open_source
 from diloco_cli.worker.devices import cannot_start, raised_count
 
 
@@ -36,18 +37,26 @@ class Resolved(NamedTuple):
     introduction: list[str]
 
 
+class Checked(NamedTuple):
+    spec: RunSpec
+    tokenizer: Tokenizer
+    notes: list[str]
+    source_files: dict[str, bytes]
+
+
 def prepare(spec: RunSpec) -> tuple[RunDirectory, RunSpec, list[str]]:
     """Creates a new run's directory. Also returns its resolved spec, and lines that introduce it."""
     run = RunDirectory(spec.run.dir or unused_path())
     with collecting() as problems:
         with problems.noting():
             run.check_unused()
-        spec, tokenizer, notes = _checked(spec)
+        spec, tokenizer, notes, source_files = _checked(spec)
     resolved = resolve(spec, run.path, tokenizer)  # which may take minutes, and so comes after the quick checks
     _stage_model(run, resolved.spec)  # before the spec, so that a damaged source leaves no run behind
     run.create(resolved.spec)
     for name, content in tokenizer.as_files().items():
         (run.tokenizer / name).write(content)
+    run.write_source_files(source_files)
     run.write_held_out(resolved.held_out)
     create_secrets(run.secrets, resolved.spec.network)
     return run, resolved.spec, [*resolved.introduction, *notes]
@@ -118,15 +127,14 @@ def exclusively(run: RunDirectory) -> Iterator[None]:
         yield
 
 
-def _checked(spec: RunSpec) -> tuple[RunSpec, Tokenizer, list[str]]:
+def _checked(spec: RunSpec) -> Checked:
     with collecting() as problems:
         with problems.noting():
             _check_surroundings(spec)
         tokenizer = cache.tokenizer_of(with_absolute_paths(spec.data))
         with problems.noting():
             cache.check_vocabulary(tokenizer, spec.model.architecture().vocab_size)
-        spec, notes = _after_source(spec, tokenizer)
-    return spec, tokenizer, notes
+        return _with_source(spec, tokenizer)
 
 
 def _check_surroundings(spec: RunSpec) -> None:
@@ -134,28 +142,41 @@ def _check_surroundings(spec: RunSpec) -> None:
         problems += cannot_start(spec) if isinstance(spec.platform, Local) else ()
         with problems.noting():
             check_login(spec)
+        problems += _lack_of_memory(spec) if isinstance(spec.platform, Local) and spec.plan.must_fit else ()
         check_certificate(with_absolute_paths(spec.network))
 
 
-def _after_source(spec: RunSpec, tokenizer: Tokenizer) -> tuple[RunSpec, list[str]]:
-    """Checks `init.source`, and returns the spec with what it hands down, and what to say about it."""
+def _lack_of_memory(spec: RunSpec) -> list[str]:
+    if not may_overflow_this_machine(spec):
+        return []
+    from diloco_cli.plan.planner import Planner  # slow to import
+
+    planner = Planner(spec)
+    too_large = [pool for pool in planner.plan().pools if pool.accelerator.startswith("cpu") and not pool.fits]
+    remedies = [planner.remedy(pool, pool.bytes_per_device) for pool in too_large]
+    return remedies and [*remedies, "To start it all the same, set plan.must_fit=false."]
+
+
+def _with_source(spec: RunSpec, tokenizer: Tokenizer) -> Checked:
+    """Checks `init.source`, and takes what it hands down."""
     if not spec.init.source:
-        return spec, []
-    source = open_source(spec.init.source)
+        return Checked(spec, tokenizer, [], {})
+    source, files = open_source(spec.init.source, spec.model.target), {}
     refuse(initial.mismatches(source, spec.model))
-    notes = [f"Starting from {source.name}."]
+    notes = [f"Starting from {source.name}, with optimizer.lr={spec.optimizer.lr:g}."]
     if extra := source.model.architecture().vocab_size - spec.model.architecture().vocab_size:
         notes.append(f"The last {extra:,} rows of its embedding are beyond model.vocab_size, and are left out.")
-    if (own := source.tokenizer()) and own.fingerprint != tokenizer.fingerprint:
+    if (own := source.tokenizer()) and not own.encodes_like(tokenizer):
         notes.append(f"Warning: it was trained with another tokenizer than {tokenizer.name}.")
     elif own:
-        spec = spec.with_values("init", stop_tokens=tuple(source.stop_tokens()))
-    return spec.with_values("init", context=source.context), notes
+        spec = spec.with_values("init", stop_tokens=tuple(source.stop_tokens()), opens_prompts=own.opens_prompts)
+        files = files_to_inherit(source)
+    return Checked(spec.with_values("init", context=source.context), tokenizer, notes, files)
 
 
 def _stage_model(run: RunDirectory, spec: RunSpec) -> None:
     if spec.init.source and not initial.is_staged(run.initial_model) and not Checkpoints(run.checkpoints).complete():
-        initial.stage(open_source(spec.init.source), spec.model, run.initial_model)
+        initial.stage(open_source(spec.init.source, spec.model.target), spec.model, run.initial_model)
 
 
 def unused_path() -> Path:

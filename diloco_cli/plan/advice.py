@@ -4,12 +4,12 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from diloco_cli.plan import memory
-from diloco_cli.spec.abstract_model import Weight
 from diloco_cli.spec.checks import methods, pools
 from diloco_cli.spec.hardware import GIB
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import Fleet, Shape
-from diloco_cli.wording import divisors
+from diloco_cli.spec.weights import Weight
+from diloco_cli.wording import divisors, one_of
 
 _LARGE_TENSOR_BYTES = 256 * 2**20
 _REMAT_FROM_FASTEST = ("none", "projections", "full")
@@ -22,6 +22,8 @@ def mesh_warnings(name: str, shape: Shape, weights: Sequence[Weight]) -> Iterato
                 f"{label} leaves a slice in pool {name}: its collectives will cross the data-centre network in "
                 f"every layer. Keep mesh.fsdp x mesh.tensor within the {shape.slice.devices} devices of {shape.slice}."
             )
+    for weight in (weight for weight in weights if weight.axes_on(shape.mesh.sizes) != weight.axes):
+        yield f"mesh.tensor={shape.mesh.tensor} does not divide the vocabulary, so only FSDP splits {weight.name}."
     whole = [weight for weight in weights if memory.shards(weight, shape) == 1 and shape.devices > 1]
     if (largest := max(whole, key=lambda weight: weight.size, default=None)) and 4 * largest.size > _LARGE_TENSOR_BYTES:
         yield (
@@ -39,7 +41,10 @@ def remedy(spec: RunSpec, pool: str, weights: Sequence[Weight], budget: float) -
         )
         if is_valid and (needed := sum(memory.estimate(changed, shape, weights))) <= budget:
             return f"Use {' '.join(overrides)}, which needs about {needed / GIB:.1f} GiB."
-    return "No mesh, train.remat or train.microbatches is enough. Use more or larger devices in each island."
+    is_on_cpu = spec.pools[pool].slice.chip.platform == "cpu"
+    ways = ["fewer islands", "a smaller model"] if is_on_cpu else ["more or larger devices in each island"]
+    ways += ["optimizer.state_dtype=bfloat16"] if spec.optimizer.state_dtype == "float32" else []
+    return f"No mesh, train.remat or train.microbatches is enough. Use {one_of(ways)}."
 
 
 def _alternatives(spec: RunSpec, name: str) -> Iterator[tuple[list[str], RunSpec]]:

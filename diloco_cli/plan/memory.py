@@ -4,18 +4,18 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import psutil
-
 from diloco_cli.spec import attention_kernels
-from diloco_cli.spec.abstract_model import Weight
 from diloco_cli.spec.architecture import MESH_AXES
-from diloco_cli.spec.hardware import GIB
+from diloco_cli.spec.hardware import GIB, usable_memory
 from diloco_cli.spec.platforms import Local
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.sections import Muon
 from diloco_cli.spec.topology import Shape
+from diloco_cli.spec.weights import Weight, weights_of
 
 USABLE_SHARE = 0.95  # of a chip's memory; the runtime and the programs' code take the rest
+_PROCESS_BYTES = 450 * 10**6
+_SYNCER_PROCESS_BYTES = 600 * 10**6
 
 # Fitted to the TPU compiler's figures, which `just tpu` sets beside the estimate.
 _LAYER_COPIES = 2.6  # of each projection's result that a layer's backward pass holds
@@ -34,6 +34,7 @@ class DeviceMemory(NamedTuple):
     activations: int
     logits: int  # one chunk, with the gathered embedding table and its gradient
     exchange: int  # what moving a fragment between steps needs, beyond the step's working memory
+    runtime: int  # on a CPU, the process itself: Python, JAX and the compiler
 
     @property
     def beside_programs(self) -> int:
@@ -45,7 +46,8 @@ class DeviceMemory(NamedTuple):
 
 
 def shards(weight: Weight, shape: Shape) -> int:
-    return math.prod(shape.mesh.sizes[axis] for logical in weight.axes for axis in MESH_AXES.get(logical or "", ()))
+    sizes = shape.mesh.sizes
+    return math.prod(sizes[axis] for logical in weight.axes_on(sizes) for axis in MESH_AXES.get(logical or "", ()))
 
 
 def estimate(spec: RunSpec, shape: Shape, weights: Sequence[Weight]) -> DeviceMemory:
@@ -53,28 +55,47 @@ def estimate(spec: RunSpec, shape: Shape, weights: Sequence[Weight]) -> DeviceMe
     parameters, total = sum(held.values()), 4 * sum(weight.size for weight in weights)
     one_moment = [w for w in weights if isinstance(spec.optimizer, Muon) and w.is_matrix and not w.is_embedding]
     optimizer = 2 * parameters - sum(held[weight] for weight in one_moment)
+    optimizer //= 2 if spec.optimizer.state_dtype == "bfloat16" else 1
     # A sum over microbatches is a second set, and the compiler casts all weights to bf16 ahead of the layers.
     gradients = parameters * min(2, shape.microbatches) + (parameters // 2 if _value_bytes(spec) == 2 else 0)
     activations, logits = _activations(spec, shape, weights), _logits(spec, shape, weights)
     anchored = total if spec.method.has_syncer else 0
     exchange = _exchange(shape, anchored // spec.method.fragments)
+    snapshot = optimizer + (parameters if spec.method.is_synchronous else 0)
     return DeviceMemory(
         parameters=parameters,
         optimizer=optimizer,
         anchors=anchored // shape.devices,
-        checkpoint=optimizer + (parameters if spec.method.is_synchronous else 0),
+        checkpoint=0 if shape.chip.spills(snapshot * shape.devices) else snapshot,
         gradients=gradients,
         activations=activations,
         logits=logits,
         exchange=max(0, exchange - gradients - activations - logits),
+        runtime=_PROCESS_BYTES * shape.hosts // shape.devices if shape.chip.platform == "cpu" else 0,
     )
 
 
-def capacity(spec: RunSpec, shape: Shape, syncer_bytes: int) -> int:
+def syncer_bytes(spec: RunSpec, exact: int, encoded: int) -> int:
+    """From the bytes of one fragment: the model, momentum and rounding error; a cycle of updates; and open rounds."""
+    count = spec.method.fragments
+    payloads = min(exact // 3, encoded) * count + encoded * spec.active_slots * 2
+    return _SYNCER_PROCESS_BYTES + 3 * exact * (count + 1) + payloads
+
+
+def may_overflow_this_machine(spec: RunSpec) -> bool:
+    """Quicker than a whole plan, since it needs no JAX. It takes payloads to be uncompressed."""
+    weights = weights_of(spec.model.architecture())
+    fragment = 4 * sum(weight.size for weight in weights) // spec.method.fragments
+    syncer = syncer_bytes(spec, fragment, fragment) if spec.method.has_syncer else 0
+    on_cpu = {island.shape for island in spec.islands if island.shape.chip.platform == "cpu"}
+    return any(sum(estimate(spec, shape, weights)) > capacity(spec, shape, syncer) for shape in on_cpu)
+
+
+def capacity(spec: RunSpec, shape: Shape, syncer: int) -> int:
     """What one device may use. Islands on this machine's CPU share its memory with each other and the syncer."""
     if (memory_gib := shape.chip.memory_gib) is None:
-        devices = sum(island.shape.devices for island in spec.islands if island.shape.chip == shape.chip)
-        return max(0, psutil.virtual_memory().total - syncer_bytes) // devices
+        islands = sum(island.shape.chip == shape.chip for island in spec.islands)
+        return max(0, usable_memory() - syncer) // islands // shape.devices
     return int(memory_gib * GIB * USABLE_SHARE) // shape.chip.devices // sharing(spec, shape)
 
 

@@ -1,7 +1,7 @@
-"""From a spec to its plan. Traces the model's shapes, and compiles nothing."""
+"""From a spec to its plan. It compiles nothing."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from diloco_cli.algorithm.fragments import Layout
 from diloco_cli.plan import advice, memory, scenarios
@@ -9,10 +9,10 @@ from diloco_cli.plan.schema import Plan, PoolPlan
 from diloco_cli.plan.traffic import traffic_model
 from diloco_cli.simulate.scenario import Scenario
 from diloco_cli.spec import attention_kernels
-from diloco_cli.spec.abstract_model import AbstractModel, Weight
-from diloco_cli.spec.hardware import GIB, usable_cores
+from diloco_cli.spec.hardware import GIB, usable_cores, usable_memory
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import Shape
+from diloco_cli.spec.weights import weights_of
 
 _WORTH_EVENING = 0.05  # of a step
 
@@ -20,7 +20,7 @@ _WORTH_EVENING = 0.05  # of a step
 class Planner:
     def __init__(self, spec: RunSpec) -> None:
         self._spec = spec
-        self.weights: Sequence[Weight] = AbstractModel(spec.model.architecture(), spec.train.compute_dtype).weights
+        self.weights = weights_of(spec.model.architecture())
         self._parameters = sum(weight.size for weight in self.weights)
         self.shapes = {island.pool: island.shape for island in spec.islands}
         step_times = {name: self._step_seconds(shape) for name, shape in self.shapes.items()}
@@ -65,9 +65,10 @@ class Planner:
     def remedy(self, pool: PoolPlan, needed: int, according_to: str = "the estimate") -> str:
         """Where `needed` is a compiler's figure, alternatives are taken to be underestimated as much."""
         budget = pool.capacity_bytes * min(1, pool.bytes_per_device / needed)
+        shared = f" (its share of this machine's {usable_memory() / GIB:.1f})" * pool.accelerator.startswith("cpu")
         return (
             f"Pool {pool.name} does not fit: by {according_to} a device needs {needed / GIB:.1f} GiB, and has "
-            f"{pool.capacity_bytes / GIB:.1f}. {advice.remedy(self._spec, pool.name, self.weights, budget)}"
+            f"{pool.capacity_bytes / GIB:.1f}{shared}. {advice.remedy(self._spec, pool.name, self.weights, budget)}"
         )
 
     def _pool(self, name: str, shape: Shape) -> PoolPlan:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 
 from diloco_cli.algorithm.codecs import CODECS
 from diloco_cli.algorithm.fragments import Layout
+from diloco_cli.plan import memory
 from diloco_cli.plan.schema import Fragments, LinkPlan
 from diloco_cli.protocol.actions import LinkTimes
 from diloco_cli.protocol.link_schedule import LinkSchedule, period_for
@@ -19,7 +20,6 @@ from diloco_cli.transport.striping import stream_count
 
 GIGABIT_BYTES = 1e9 / 8
 _OUTER_STEP_COST = 9  # in contributions
-_SYNCER_BASE_BYTES = 600 * 10**6
 
 
 class Traffic:
@@ -115,9 +115,7 @@ class SynchronousTraffic(Traffic):
         self._window_bytes = spec.plan.window_bytes or TCP_WINDOW_BYTES
         self._cores = (spec.topology.syncer_cores if isinstance(spec.topology, Fleet) else None) or usable_cores()
         self.merge_seconds = (self.islands + _OUTER_STEP_COST) * layout.size / (spec.plan.merge_rate * self._cores)
-        # The model, momentum and rounding error; a cycle of updates; and the rounds that are being merged.
-        payloads = min(exact // 3, encoded) * count + encoded * spec.active_slots * 2
-        self.syncer_bytes = _SYNCER_BASE_BYTES + 3 * exact * (count + 1) + payloads
+        self.syncer_bytes = memory.syncer_bytes(spec, exact, encoded)
         self.assumptions += [
             f"Each of the syncer's {self._cores} cores merges {spec.plan.merge_rate:.2g} values a second "
             f"(plan.merge_rate). The outer step costs as much as {_OUTER_STEP_COST} contributions.",

@@ -144,7 +144,7 @@ class Replay:
                 values = self._use((fragment, version)).values
                 island.anchors.overwrite(fragment, True, kept, payload=values.data.cast("B"))
             case m.Stored(checkpoint) if self._lookahead.saves[checkpoint, name[0]]:
-                self._saves[checkpoint, name[0]] = jax.tree.map(np.array, train_state.snapshot(with_params=True)[0])
+                self._saves[checkpoint, name[0]] = jax.tree.map(np.array, train_state.snapshot(with_params=True).arrays)
             case m.Restored(m.SavedOptimizer(checkpoint, source, is_snapshot)):
                 saved, like = self._saved((checkpoint, source)), train_state.abstract_snapshot(is_snapshot)
                 train_state.adopt({key: jax.device_put(saved[key].copy(), each.sharding) for key, each in like.items()})

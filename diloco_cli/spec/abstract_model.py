@@ -1,34 +1,16 @@
 """A model as pure functions of a flat dict of parameters. The only part of `spec` that imports JAX."""
 
-import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
 from diloco_cli.errors import InputError
-from diloco_cli.spec.architecture import Architecture, LanguageModel, LogicalAxes
+from diloco_cli.spec.architecture import Architecture, LanguageModel
+from diloco_cli.spec.weights import Weight
 
 Params = dict[str, jax.Array]
-
-
-class Weight(NamedTuple):
-    name: str
-    shape: tuple[int, ...]
-    axes: LogicalAxes
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def is_embedding(self) -> bool:
-        return "vocab" in self.axes
-
-    @property
-    def is_matrix(self) -> bool:
-        return sum(axis != "layers" for axis in self.axes) >= 2
 
 
 class AbstractModel:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import pkgutil
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 if TYPE_CHECKING:
@@ -40,8 +40,19 @@ class Backend(Protocol):
     def project(self, x_TI: Array, w_IO: Array) -> Array:
         """`x @ w`, for activations and a weight, with the gradient that is quickest on these devices."""
 
-    def attend(self, q_BLHE: Array, k_BLKE: Array, v_BLKE: Array, segments_BL: Array, window: int | None) -> Array:
-        """Causal attention within a segment, over the last `window` tokens or all. Queries come scaled."""
+    def attend(
+        self,
+        q_BLHE: Array,
+        k_BLKE: Array,
+        v_BLKE: Array,
+        segments_BL: Array,
+        window: int | None,
+        cap: float | None = None,
+    ) -> Array:
+        """Causal attention within a segment, over the last `window` tokens or all. Queries come scaled.
+
+        Scores go through `soft_cap`. A layer that has a cap declares it as its `Attention`'s `score_cap`.
+        """
 
 
 class LanguageModel(Protocol):
@@ -66,7 +77,10 @@ class Attention(Protocol):
 
 
 class Architecture(Protocol):
-    """What `model._target_` names: a dataclass whose fields are the other keys of the model's config."""
+    """What `model._target_` names: a dataclass whose fields are the other keys of the model's config.
+
+    If it can only take sequences up to some length, its attribute `positions` says so.
+    """
 
     @property
     def vocab_size(self) -> int: ...
@@ -81,13 +95,42 @@ class Architecture(Protocol):
 
 
 @runtime_checkable
+class Described(Protocol):
+    """An architecture that can list its weights without being built, which makes a run start sooner."""
+
+    def weights(self) -> Iterable[tuple[str, tuple[int, ...], LogicalAxes]]:
+        """The name, shape and logical axes of each."""
+
+
+@runtime_checkable
 class Portable(Protocol):
     """An architecture that can be exported."""
 
     def hugging_face_config(self) -> dict[str, Any]: ...
 
     def hugging_face_tensors(self) -> Iterable[tuple[str, str, int | None, bool]]:
-        """Their name, ours, the index along our first axis if layers are stacked, and whether theirs is transposed."""
+        """Their name, ours, the index along our first axis if layers are stacked, and whether theirs is transposed.
+
+        Tensors that have one name of theirs are concatenated in this order, before any transposing.
+        """
+
+
+@runtime_checkable
+class Importable(Portable, Protocol):
+    @staticmethod
+    def read_hugging_face_config(document: Mapping[str, Any]) -> dict[str, Any]:
+        """The dataclass's fields, from a config.json. Raises ValueError for a model that it cannot compute."""
+
+
+def soft_cap(x: Array, cap: float | None) -> Array:
+    import jax.numpy as jnp  # here, so that checking a config does without it
+
+    return cap * jnp.tanh(x / cap) if cap else x
+
+
+def length_problems(architecture: Architecture, length: int, what: str) -> Iterator[str]:
+    if (positions := getattr(architecture, "positions", None)) and length > positions:
+        yield f"{what} is too long: the model has learned only {positions:,} positions."
 
 
 def locate(target: str) -> type[Any]:

@@ -28,7 +28,8 @@ def obstacle(spec: RunSpec, kernel: Kernel, chip: Chip) -> str | None:
     """What the kernel needs, and does not have."""
     if kernel == "plain":
         return None
-    sizes, length = {layer.head_size for layer in spec.model.architecture().attention_layers()}, spec.train.seq_len
+    layers = spec.model.architecture().attention_layers()
+    sizes, length = {layer.head_size for layer in layers}, spec.train.seq_len
     needs = {
         "splash": {
             "a TPU": chip.platform == "tpu",
@@ -38,6 +39,7 @@ def obstacle(spec: RunSpec, kernel: Kernel, chip: Chip) -> str | None:
         "cudnn": {
             "a GPU": chip.platform == "gpu",
             "train.compute_dtype=bfloat16": spec.train.compute_dtype == "bfloat16",
+            "attention scores without a cap": not any(getattr(layer, "score_cap", None) for layer in layers),
             "an even train.seq_len": length % 2 == 0,
             f"a head size that is a multiple of 8, up to {_CUDNN_MAX_HEAD_SIZE}": all(
                 size % 8 == 0 and size <= _CUDNN_MAX_HEAD_SIZE for size in sizes

@@ -1,8 +1,12 @@
 """The hardware catalogue. Figures are the makers' published peaks, per chip."""
 
 import os
+import sys
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal, Self
+
+import psutil
 
 from diloco_cli.wording import one_of
 
@@ -11,6 +15,8 @@ TCP_WINDOW_BYTES = 2_800_000  # that one connection has in flight, with Linux's 
 CHIPS_PER_TPU_HOST = 4
 GPUS_PER_HOST = 8
 
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+_LARGEST_COPY_ON_A_CPU = 2**27
 _TORUS_SHAPES = {
     2: {4: "2x2", 8: "2x4", 16: "4x4", 32: "4x8", 64: "8x8", 128: "8x16", 256: "16x16"},
     3: {4: "2x2x1", 8: "2x2x2", 16: "2x2x4", 32: "2x4x4", 64: "4x4x4", 128: "4x4x8", 256: "4x8x8", 512: "8x8x8"}
@@ -23,6 +29,12 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def usable_memory() -> int:
+    """In bytes. A container may have less than its machine."""
+    limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else "max"
+    return min(psutil.virtual_memory().total, sys.maxsize if limit == "max" else int(limit))
+
+
 @dataclass(frozen=True)
 class Chip:
     name: str
@@ -32,6 +44,10 @@ class Chip:
     devices: int = 1  # that JAX sees
     torus: int = 0  # dimensions
     counted_as: int = 1  # in a slice's name: v5p-128 counts cores, and has 64 chips
+
+    def spills(self, snapshot_bytes: int) -> bool:
+        """Whether the copy that a checkpoint is written from is kept in a file, and not on the devices."""
+        return self.platform == "cpu" and snapshot_bytes > _LARGEST_COPY_ON_A_CPU
 
 
 CHIPS = {

@@ -64,9 +64,11 @@ class Train(Section):
 
 class Init(Section):
     source: Annotated[Text | None, Fact.FIXED, Fact.NOT_TAPED, Fact.PATH_OR_HUB_NAME]
+    default_lr: Annotated[Positive | None, Fact.FIXED, Fact.NOT_TAPED, Added(2, old_value=None)]
     # Not settings: the launcher copies them from the source, for `sample` and `export`.
     stop_tokens: tuple[Natural, ...] = ()
     context: Natural = 0
+    opens_prompts: Annotated[bool, Added(2, old_value=True)] = True
 
 
 class Eval(Section):
@@ -282,6 +284,7 @@ class _Optimizer(Section):
     warmup_share: Fraction
     schedule: Literal["linear", "cosine"]
     final_lr_share: Annotated[Number, Field(ge=0, le=1)]
+    state_dtype: Annotated[Literal["float32", "bfloat16"], Fact.FIXED, Added(2, old_value="float32")]
 
 
 class AdamW(_Optimizer):

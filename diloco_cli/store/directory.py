@@ -4,9 +4,10 @@ import io
 import itertools
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote, unquote
 
 import numpy as np
 import yaml
@@ -77,6 +78,14 @@ class RunDirectory:
             _create_first_free((self.path / f"spec.{number}.yaml" for number in itertools.count(1)), earlier)
             (self.path / "spec.yaml").write(_as_yaml(spec))
         (self.path / "summary.json").remove()
+
+    def write_source_files(self, files: Mapping[str, bytes]) -> None:
+        for name, content in files.items():
+            (self.path / "source" / quote(name, safe="")).write(content)
+
+    def read_source_files(self) -> dict[str, bytes]:
+        """Those of `init.source` that are not weights, by name."""
+        return {unquote(name): (self.path / "source" / name).read() or b"" for name in (self.path / "source").entries()}
 
     def check_writable(self) -> None:
         (probe := self.path / f".probe-{os.getpid()}").write(bytes(4096))

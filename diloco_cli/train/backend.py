@@ -10,6 +10,7 @@ from jax import Array
 from jax.lax import optimization_barrier
 from jax.sharding import Mesh
 
+from diloco_cli.errors import InputError
 from diloco_cli.spec.architecture import LogicalAxes
 from diloco_cli.spec.attention_kernels import Kernel
 from diloco_cli.train import attention
@@ -41,13 +42,23 @@ class MeshBackend:
         is_one_cpu = self.mesh.size == 1 and self._is_on_cpu
         return project_on_cpu(x_TI, w_IO) if is_one_cpu else x_TI @ w_IO
 
-    def attend(self, q_BLHE: Array, k_BLKE: Array, v_BLKE: Array, segments_BL: Array, window: int | None) -> Array:
+    def attend(
+        self,
+        q_BLHE: Array,
+        k_BLKE: Array,
+        v_BLKE: Array,
+        segments_BL: Array,
+        window: int | None,
+        cap: float | None = None,
+    ) -> Array:
         if self.kernel == "plain":
-            return attention.plain(q_BLHE, k_BLKE, v_BLKE, segments_BL, window)
+            return attention.plain(q_BLHE, k_BLKE, v_BLKE, segments_BL, window, cap)
         if self.kernel == "cudnn":
+            if cap:
+                raise InputError("cuDNN cannot cap attention scores. Use train.attention=plain.")
             kernel = functools.partial(attention.fused, window=window)
         else:
-            kernel = functools.partial(attention.splash, window=window, interpret=self._is_on_cpu)  # for tests
+            kernel = functools.partial(attention.splash, window=window, cap=cap, interpret=self._is_on_cpu)  # for tests
         # The compiler cannot partition a kernel, and need not: sequences and key/value heads are independent.
         heads, batch = sharding(self.mesh, ("batch", None, "heads")).spec, sharding(self.mesh, ("batch",)).spec
         on_each_device = jax.shard_map(

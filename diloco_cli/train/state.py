@@ -1,9 +1,12 @@
 """The model and its optimizer on an island's mesh. Every host of the island makes the same calls."""
 
+import contextlib
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.sharding import Mesh
@@ -16,6 +19,7 @@ from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import Shape
 from diloco_cli.store.checkpoints import PARAMETER_PREFIX
 from diloco_cli.train.compile_cache import Compiler, compile_afresh
+from diloco_cli.train.spill import Spill
 from diloco_cli.train.step import CompiledStep, StepPrograms
 
 BatchRows = Callable[[NDArray[np.intp]], Tokens]  # the sequences at these places in a batch
@@ -24,6 +28,12 @@ BatchRows = Callable[[NDArray[np.intp]], Tokens]  # the sequences at these place
 class Metrics(NamedTuple):
     loss: float
     gradient_norm: float
+
+
+class StateCopy(NamedTuple):
+    arrays: dict[str, Array]
+    are_finite: list[Array]
+    reading: contextlib.AbstractContextManager[None]
 
 
 class TrainState:
@@ -74,11 +84,16 @@ class TrainState:
     def copy_params(self) -> Params:
         return self._run.copy_params(self.params)[0]
 
-    def snapshot(self, with_params: bool) -> tuple[dict[str, Array], list[Array]]:
-        """Copies on the devices, since the next step donates the originals; and whether each part is finite."""
+    def snapshot(self, with_params: bool, spill_folder: Path | None = None) -> StateCopy:
+        """A copy, since the next step donates the originals. Without a folder, a large one spills to the system's."""
+        originals = _by_name(self.params if with_params else {}, self.optimizer_state)
+        if self.shape.chip.spills(sum(each.nbytes for each in originals.values())):
+            are_finite = [jnp.isfinite(jnp.sum(each)) for each in originals.values()]
+            spill = Spill(originals, spill_folder)
+            return StateCopy(spill.arrays, are_finite, spill.reading())
         params, *are_finite = self._run.copy_params(self.params) if with_params else ({},)
         state, is_finite = self._run.copy_state(self.optimizer_state)
-        return _by_name(params, state), [*are_finite, is_finite]
+        return StateCopy(_by_name(params, state), [*are_finite, is_finite], contextlib.nullcontext())
 
     def abstract_snapshot(self, with_params: bool) -> dict[str, jax.ShapeDtypeStruct]:
         """What to restore a snapshot into. It may have been taken on any mesh."""

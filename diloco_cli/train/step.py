@@ -48,7 +48,9 @@ class StepPrograms:
         self._everywhere, self._is_on_cpu = sharding(mesh), mesh.devices.flat[0].platform == "cpu"
 
         self.params = {
-            weight.name: jax.ShapeDtypeStruct(weight.shape, jnp.float32, sharding=sharding(mesh, weight.axes))
+            weight.name: jax.ShapeDtypeStruct(
+                weight.shape, jnp.float32, sharding=sharding(mesh, weight.axes_on(mesh.shape))
+            )
             for weight in self.abstract_model.weights
         }
         state = jax.eval_shape(self._optimizer.init, self.params)

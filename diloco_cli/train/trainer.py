@@ -7,10 +7,10 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-from jax import Array
 from numpy.typing import NDArray
 
 from diloco_cli.data.corpus import Corpus, Tokens
@@ -21,11 +21,11 @@ from diloco_cli.spec.abstract_model import Params
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.checkpoints import Checkpoints
 from diloco_cli.store.directory import RunDirectory
-from diloco_cli.store.location import is_url
+from diloco_cli.store.location import Disk, is_url
 from diloco_cli.train import allocator
 from diloco_cli.train.multihost import Hosts, on_all_hosts
 from diloco_cli.train.profiling import tracing
-from diloco_cli.train.state import Metrics, TrainState
+from diloco_cli.train.state import Metrics, StateCopy, TrainState
 from diloco_cli.train.timing import HostMonitor, InjectedSlowdown
 
 _LAG_SECONDS = 5  # by which a host may finish a save later than the first does
@@ -43,6 +43,7 @@ class Trainer:
         self._saving: Future[None] | None = None
         self._monitor, self.injected = HostMonitor(), InjectedSlowdown()
         self._profile_folder = (run.scratch or run.path) / f"profile/{name}"
+        self._spill_folder = Path(run.path) if isinstance(run.path, Disk) else None
         self._tracing, self._is_tracing = contextlib.ExitStack(), False
         set_orbax_barrier_timeout(spec.failure.progress_seconds)
         allocator.trim()
@@ -117,25 +118,31 @@ class Trainer:
     ) -> Future[None]:
         """On a thread of its own, so that a step never waits for the disk. Each host writes its own shards."""
 
-        def write(snapshot: dict[str, Array], are_finite: list[Array]) -> None:
-            if not all(are_finite):
+        def write(snapshot: StateCopy) -> None:
+            if not all(snapshot.are_finite):
                 raise ValueError("its state is not finite")
             try:
-                self.checkpoints.save(checkpoint, island, snapshot)
+                with snapshot.reading:
+                    self.checkpoints.save(checkpoint, island, snapshot.arrays)
             except StorageError as error:
                 print(error, file=sys.stderr)  # of a host that only follows, nobody else would tell
                 raise
             finally:
-                snapshot.clear()  # an error's traceback would keep the copies on the devices
+                snapshot.arrays.clear()  # an error's traceback would keep the copies on the devices
                 allocator.trim()
             then()
 
         if self._saving and not self.hosts.is_first:
             wait([self._saving], _LAG_SECONDS)
         if not self.hosts.agree(not self.is_saving):  # the devices have room for one copy
-            (refused := Future[None]()).set_exception(DilocoError("it is still saving the one before"))
-            return refused
-        self._saving = self._saver.submit(write, *self.state.snapshot(with_params))
+            return _failed(DilocoError("it is still saving the one before"))
+        try:
+            snapshot, problem = self.state.snapshot(with_params, self._spill_folder), None
+        except StorageError as error:
+            problem = error
+        if not self.hosts.agree(problem is None):
+            return _failed(problem or DilocoError("another of its hosts has no room on its disk"))
+        self._saving = self._saver.submit(write, snapshot)
         return self._saving
 
     @on_all_hosts
@@ -164,3 +171,8 @@ class Trainer:
     @on_all_hosts
     def _evaluate_batch(self) -> list[float]:
         return next(self._losses, [])
+
+
+def _failed(error: DilocoError) -> Future[None]:
+    (future := Future[None]()).set_exception(error)
+    return future

@@ -12,7 +12,7 @@ from huggingface_hub.serialization import split_state_dict_into_shards_factory
 
 from diloco_cli.errors import InputError, StorageError
 from diloco_cli.spec.architecture import Portable
-from diloco_cli.weights.from_hugging_face import CONFIG, INDEX
+from diloco_cli.weights.from_hugging_face import CONFIG, GENERATION, INDEX, SPECIAL_TOKENS, parts_by_tensor
 from diloco_cli.weights.source import ModelSource, load
 
 SHARD_BYTES = 2 * 10**9
@@ -24,21 +24,23 @@ def export(source: ModelSource, out: Path, dtype: str, shard_bytes: int = SHARD_
         raise InputError(f"{source.model.target} does not say how transformers names its config and tensors.")
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} is not an empty folder. Export to a new one.")
-    tokenizer, stops, parameters = source.tokenizer(), source.stop_tokens(), load(source)
-    tokens = {"bos_token_id": tokenizer and tokenizer.start, "eos_token_id": stops or None, "pad_token_id": None}
-    config = architecture.hugging_face_config() | tokens | {"max_position_embeddings": source.context, "dtype": dtype}
+    files, generation, parameters = source.tokenizer_files(), source.generation_config(), load(source)
+    config = {"max_position_embeddings": source.context} | architecture.hugging_face_config() | {"dtype": dtype}
+    config |= {key: generation.get(key) for key in SPECIAL_TOKENS}
     tensors = {}
-    for theirs, ours, layer, is_transposed in architecture.hugging_face_tensors():
-        tensor = parameters[ours] if layer is None else parameters[ours][layer]
-        tensors[theirs] = tensor.T if is_transposed else tensor
+    for theirs, parts in parts_by_tensor(architecture).items():
+        first, *rest = (parameters[ours] if layer is None else parameters[ours][layer] for ours, layer, _ in parts)
+        tensor = np.concatenate([first, *rest]) if rest else first
+        tensors[theirs] = tensor.T if parts[0].is_transposed else tensor
 
     partial = out.absolute().with_name(f".{out.absolute().name}.{os.getpid()}")
     try:
         partial.mkdir(parents=True)
         size = _write_weights(partial, tensors, np.dtype(dtype), shard_bytes)
         _write_json(partial / CONFIG, config)
-        _write_json(partial / "generation_config.json", tokens)
-        for name, content in tokenizer.as_files().items() if tokenizer else ():
+        _write_json(partial / GENERATION, generation)
+        for name, content in files.items():
+            (partial / name).parent.mkdir(exist_ok=True)
             (partial / name).write_bytes(content)
         partial.replace(out.absolute())
     except (OSError, safetensors.SafetensorError) as error:
@@ -56,7 +58,7 @@ def _write_weights(folder: Path, tensors: dict[str, np.ndarray], dtype: np.dtype
         max_shard_size=shard_bytes,
     )
     for file, names in split.filename_to_tensors.items():
-        contiguous = {name: np.ascontiguousarray(tensors[name], dtype) for name in names}
+        contiguous = {name: np.asarray(tensors[name], dtype, order="C") for name in names}
         safetensors.numpy.save_file(contiguous, folder / file, metadata={"format": "pt"})
         (folder / file).chmod(folder.stat().st_mode & 0o666)  # the library leaves it to its owner alone
     if split.is_sharded:

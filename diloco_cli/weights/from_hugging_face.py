@@ -1,10 +1,11 @@
-"""A Gemma 3 checkpoint as transformers saves it: whole or in shards, text-only or multimodal."""
+"""A checkpoint as transformers saves it: whole or in shards, text-only or multimodal."""
 
 import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Container, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes  # noqa: F401 - teaches NumPy bfloat16
 import numpy as np
@@ -15,35 +16,61 @@ from diloco_cli.data import hub
 from diloco_cli.data.tokenizer import FILE as TOKENIZER_FILE
 from diloco_cli.data.tokenizer import Tokenizer
 from diloco_cli.errors import InputError
-from diloco_cli.spec.architecture import Portable, locate
+from diloco_cli.spec.architecture import Importable, Portable, locate
 from diloco_cli.spec.data import BYTES
 from diloco_cli.spec.sections import Model
 from diloco_cli.store.checkpoints import Rows
 
 CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+GENERATION = "generation_config.json"
+SPECIAL_TOKENS = "bos_token_id", "eos_token_id", "pad_token_id"
 
-_TARGET = "diloco_cli.models.gemma3.Gemma3Config"
-_PREFIXES = ("model.", "language_model.model.", "model.language_model.", "")
-_OUTPUT_HEADS = ("lm_head.weight", "language_model.lm_head.weight")
+# A model gets the first that can describe it.
+_SHIPPED = "diloco_cli.models.gemma3.Gemma3Config", "diloco_cli.models.decoder.DecoderConfig"
+_TOKENIZER_FILES = (
+    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "merges.txt"),
+    *("special_tokens_map.json", "added_tokens.json", "chat_template.*", "additional_chat_templates/*.jinja"),
+)
+_HEAD = "lm_head.weight"
+_OF_A_BAD_CONFIG = ValueError, LookupError, TypeError, AttributeError, ArithmeticError
 _BLOCK_VALUES = 2**23
 
 
+class Part(NamedTuple):
+    """One of our tensors, or one layer of it, within one of theirs."""
+
+    ours: str
+    layer: int | None
+    is_transposed: bool
+
+
+def parts_by_tensor(architecture: Portable) -> dict[str, list[Part]]:
+    parts = defaultdict(list)
+    for theirs, *part in architecture.hugging_face_tensors():
+        parts[theirs].append(Part._make(part))
+    return parts
+
+
 class HuggingFaceModel:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, target: str | None = None) -> None:
+        """`target` is the user's own architecture, if it is to be read as one."""
         if (path := hub.fetch(name, CONFIG)) is None:
             raise InputError(f"{name} is neither a run nor a Hugging Face model: it has no spec.yaml and no {CONFIG}.")
         document = hub.read_json(path)
-        try:
-            fields = locate(_TARGET).read_hugging_face_config(document)
-            self.model = Model.model_validate({"_target_": _TARGET, "name": Path(name).name or "imported", **fields})
-            self.model.architecture()
-        except ValidationError as error:
-            raise InputError(f"{path} cannot be used: {error.errors()[0]['loc']} {error.errors()[0]['msg']}.") from None
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise InputError(f"{path} cannot be used: {error}.") from None
+        *earlier, last = _SHIPPED if target in (None, *_SHIPPED) else [str(target)]
         self.name, self._config = name, (document.get("text_config") or {}) | document
+        try:
+            self.model = self._read(next((each for each in earlier if self._can_read(each, document)), last), document)
+        except ValidationError as error:
+            first = error.errors()[0]
+            cause = " ".join([*map(str, first["loc"]), first["msg"].removeprefix("Value error, ").rstrip(".")])
+            raise InputError(f"{path} cannot be used: {cause}.") from None
+        except KeyError as error:
+            raise InputError(f"{path} cannot be used: it lacks {error}.") from None
+        except _OF_A_BAD_CONFIG as error:
+            raise InputError(f"{path} cannot be used: {error}.") from None
         self._fetch = functools.cache(functools.partial(hub.fetch, name))  # each call may ask the hub
-        self.context = self._config.get("max_position_embeddings", 131_072)
+        self.context = self._config.get("max_position_embeddings") or self._config.get("n_positions") or 131_072
 
     def tokenizer(self) -> Tokenizer | None:
         # "./" keeps a folder that is called "bytes" from being taken for the built-in tokenizer.
@@ -51,28 +78,62 @@ class HuggingFaceModel:
         return Tokenizer.load(name) if hub.fetch(self.name, TOKENIZER_FILE) else None
 
     def stop_tokens(self) -> list[int]:
-        path = hub.fetch(self.name, "generation_config.json")
-        tokens = (self._config | (hub.read_json(path) if path else {})).get("eos_token_id")
-        return [] if tokens is None else tokens if isinstance(tokens, list) else [tokens]
+        return stops_in(self.generation_config())
+
+    def generation_config(self) -> dict[str, Any]:
+        own = hub.read_json(path) if (path := self._fetch(GENERATION)) else {}
+        return own | {
+            key: self._config[key] for key in SPECIAL_TOKENS if key not in own and self._config.get(key) is not None
+        }
+
+    def tokenizer_files(self) -> dict[str, bytes]:
+        return hub.read_matching(self.name, _TOKENIZER_FILES)
 
     def rows(self, shapes: Mapping[str, tuple[int, ...]]) -> Iterator[Rows]:
         architecture, files = self.model.architecture(), self._files()
         assert isinstance(architecture, Portable)
-        tensors = list(architecture.hugging_face_tensors())
-        stem = tensors[0][0].removeprefix("model.")
-        prefix = next((each for each in _PREFIXES if each + stem in files), _PREFIXES[0])
-        for theirs, ours, layer, is_transposed in tensors:
-            key, shape = prefix + theirs.removeprefix("model."), shapes[ours][layer is not None :]
-            if key not in files:
-                raise InputError(f"{self.name} has no tensor {key}.")
-            first = (layer or 0) * math.prod(shape[:-1])
-            for start, block in self._blocks(files[key], key, shape[::-1] if is_transposed else shape, is_transposed):
-                yield Rows(ours, first + start, block)
-        for head in (head for head in _OUTPUT_HEADS if head in files):
-            shape = shapes[tensors[0][1]]
-            pairs = zip(*(self._blocks(files[key], key, shape) for key in (head, prefix + stem)), strict=True)
-            if not all(np.array_equal(ours, theirs) for (_, ours), (_, theirs) in pairs):
-                raise InputError(f"{self.name} has an output head of its own. Gemma 3's is its embedding table.")
+        tensors = parts_by_tensor(architecture)
+        if unnamed := shapes.keys() - {part.ours for parts in tensors.values() for part in parts}:
+            raise InputError(f"{self.model.target}.hugging_face_tensors() leaves out {min(unnamed)}.")
+        for theirs, parts in tensors.items():
+            if (key := _stored_name(theirs, files)) is None:
+                raise InputError(f"{self.name} has no tensor {theirs}.")
+            yield from self._rows_of(files[key], key, parts, shapes)
+        if architecture.hugging_face_config().get("tie_word_embeddings") and (head := _stored_name(_HEAD, files)):
+            table, (part, *_) = next(iter(tensors.items()))
+            keys = head, str(_stored_name(table, files))
+            pairs = zip(*(self._blocks(files[key], key, shapes[part.ours]) for key in keys), strict=True)
+            if not all(np.array_equal(*pair) for pair in pairs):
+                raise InputError(f"{self.name} has an output head of its own, but tie_word_embeddings=true.")
+
+    def _read(self, target: str, document: Mapping[str, Any]) -> Model:
+        if not issubclass(architecture := locate(target), Importable):
+            raise ValueError(f"{target} needs read_hugging_face_config, hugging_face_config and hugging_face_tensors")
+        fields = architecture.read_hugging_face_config(document)
+        model = Model.model_validate({"_target_": target, "name": Path(self.name).name or "imported", **fields})
+        model.architecture()
+        return model
+
+    def _can_read(self, target: str, document: Mapping[str, Any]) -> bool:
+        try:
+            return bool(self._read(target, document))
+        except _OF_A_BAD_CONFIG:
+            return False
+
+    def _rows_of(self, file: str, key: str, parts: list[Part], shapes: Mapping[str, tuple[int, ...]]) -> Iterator[Rows]:
+        each = [shapes[part.ours][part.layer is not None :] for part in parts]
+        whole = (sum(shape[0] for shape in each), *each[0][1:]) if parts[1:] else each[0]
+        firsts = [(part.layer or 0) * math.prod(shape[:-1]) for part, shape in zip(parts, each, strict=True)]
+        if parts[1:] or parts[0].is_transposed:
+            stored = whole[::-1] if parts[0].is_transposed else whole
+            tensor = np.concatenate(list(self._blocks(file, key, stored))).reshape(stored)
+            pieces = np.split(tensor.T if parts[0].is_transposed else tensor, np.cumsum([n for n, *_ in each])[:-1])
+            for part, first, piece in zip(parts, firsts, pieces, strict=True):
+                yield Rows(part.ours, first, piece.reshape(-1, piece.shape[-1]))
+        else:
+            for block in self._blocks(file, key, whole):
+                yield Rows(parts[0].ours, firsts[0], block)
+                firsts[0] += len(block)
 
     def _files(self) -> dict[str, str]:
         """The file of each tensor."""
@@ -89,13 +150,10 @@ class HuggingFaceModel:
         except (safetensors.SafetensorError, OSError) as error:
             raise InputError(f"{path} is truncated or damaged: {error}") from None
 
-    def _blocks(
-        self, file: str, key: str, shape: tuple[int, ...], is_transposed: bool = False
-    ) -> Iterator[tuple[int, np.ndarray]]:
-        """Runs of rows, each with the number of its first. The file is opened anew for each, to unmap the last."""
-        rows = 1 if is_transposed or len(shape) == 1 else shape[0]
-        step = max(1, _BLOCK_VALUES // shape[-1])
-        for start in range(0, rows, step):
+    def _blocks(self, file: str, key: str, shape: tuple[int, ...]) -> Iterator[np.ndarray]:
+        """Runs of rows. The file is opened anew for each, to unmap the last."""
+        length, step = shape[0] if shape[1:] else 1, max(1, _BLOCK_VALUES // math.prod(shape[1:]))
+        for start in range(0, length, step):
             with self._opened(file) as opened:
                 if key not in opened.keys():  # noqa: SIM118 - it is no dict
                     raise InputError(f"{self.name}: {file} lacks the tensor {key}, which {INDEX} puts there.")
@@ -103,5 +161,17 @@ class HuggingFaceModel:
                 if tuple(tensor.get_shape()) != shape or tensor.get_dtype() not in ("F32", "F16", "BF16", "F64"):
                     found = f"{tensor.get_dtype()} {tensor.get_shape()}"
                     raise InputError(f"{self.name}: {key} is {found}, but its config implies floats of {list(shape)}.")
-                block = tensor[start : min(rows, start + step)] if rows > 1 else opened.get_tensor(key)
-            yield start, np.atleast_2d(block.T if is_transposed else block).astype(np.float32)
+                block = tensor[start : min(length, start + step)] if length > 1 else opened.get_tensor(key)
+            yield block.reshape(-1, shape[-1] if shape else 1).astype(np.float32)
+
+
+def stops_in(generation_config: Mapping[str, Any]) -> list[int]:
+    tokens = generation_config.get("eos_token_id")
+    return [] if tokens is None else tokens if isinstance(tokens, list) else [tokens]
+
+
+def _stored_name(theirs: str, stored: Container[str]) -> str | None:
+    """A model that was saved without its head has no prefix, and a multimodal one has a longer one."""
+    bare = theirs.removeprefix("model.").removeprefix("transformer.")
+    names = theirs, bare, f"language_model.{theirs}", f"model.language_model.{bare}"
+    return next((name for name in names if name in stored), None)

@@ -20,13 +20,16 @@ _COMPLETE = "complete"
 
 def mismatches(source: ModelSource, model: Model) -> Iterator[str]:
     """A source's vocabulary may be larger, as the padded ones of the multimodal checkpoints are."""
+    advice = "Leave `model` unset to take its own."
     if source.model.target != model.target:
-        yield f"model._target_={model.target}, but init.source={source.name} is a {source.model.target}."
+        yield f"model={model.name} is a {model.target}, but {source.name} is a {source.model.target}. {advice}"
         return
-    theirs = source.model.settings
-    for key, value in model.settings.items():
-        if key not in _OF_NO_WEIGHT and (value > theirs[key] if key == "vocab_size" else value != theirs.get(key)):
-            yield f"model.{key}={value}, but {source.name} has {theirs.get(key)}. Leave `model` unset to take its own."
+    ours, theirs = model.architecture(), source.model.architecture()
+    for key in (key for key in model.settings if key not in _OF_NO_WEIGHT):
+        value, other = getattr(ours, key), getattr(theirs, key)
+        if value > other if key == "vocab_size" else value != other:
+            shown = source.model.settings.get(key, other)
+            yield f"model.{key}={model.settings[key]}, but {source.name} has {shown}. {advice}"
 
 
 def is_staged(folder: Location) -> bool:

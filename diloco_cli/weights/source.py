@@ -1,17 +1,19 @@
 """A trained model, wherever it is kept."""
 
+import json
 from collections.abc import Iterator
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
 from diloco_cli.algorithm.fragments import Values
 from diloco_cli.data.tokenizer import Tokenizer
 from diloco_cli.spec.sections import Model
+from diloco_cli.spec.weights import weights_of
 from diloco_cli.store.checkpoints import Checkpoints, Rows
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.location import absolute, is_url
-from diloco_cli.weights.from_hugging_face import HuggingFaceModel
+from diloco_cli.weights.from_hugging_face import GENERATION, HuggingFaceModel, stops_in
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -26,20 +28,28 @@ class ModelSource(Protocol):
     def stop_tokens(self) -> list[int]:
         """Those that end a document."""
 
+    def generation_config(self) -> dict[str, Any]: ...
+
+    def tokenizer_files(self) -> dict[str, bytes]:
+        """By name, as transformers loads them, with any chat template."""
+
     def rows(self, shapes: Shapes) -> Iterator[Rows]:
         """Every parameter, a little at a time and in any order."""
 
 
-def open_source(name: str) -> ModelSource:
+def open_source(name: str, target: str | None = None) -> ModelSource:
     """A run's directory, the folder of a Hugging Face model, or a name on the hub."""
     run = RunDirectory(name)
-    return RunModel(run) if is_url(name) or run.exists or run.is_sweep else HuggingFaceModel(name)
+    return RunModel(run) if is_url(name) or run.exists or run.is_sweep else HuggingFaceModel(name, target)
+
+
+def files_to_inherit(source: ModelSource) -> dict[str, bytes]:
+    """What a run keeps of the model that it starts from, for its own export."""
+    return source.tokenizer_files() | {GENERATION: json.dumps(source.generation_config(), indent=2).encode()}
 
 
 def shapes_of(model: Model) -> Shapes:
-    from diloco_cli.spec.abstract_model import AbstractModel  # JAX, which reading a source's config does without
-
-    return {weight.name: weight.shape for weight in AbstractModel(model.architecture(), "float32").weights}
+    return {weight.name: weight.shape for weight in weights_of(model.architecture())}
 
 
 def load(source: ModelSource) -> dict[str, Values]:
@@ -65,10 +75,22 @@ class RunModel:
         self.context = max(self.spec.train.seq_len, self.spec.init.context)
 
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer.stored(absolute(str(self.run.tokenizer)))
+        tokenizer = Tokenizer.stored(absolute(str(self.run.tokenizer)))
+        tokenizer.opens_prompts = self.spec.init.opens_prompts
+        return tokenizer
 
     def stop_tokens(self) -> list[int]:
         return list(dict.fromkeys([*self.spec.init.stop_tokens, self.spec.data.start_token]))
+
+    def generation_config(self) -> dict[str, Any]:
+        """Its source's, which also stops at the token that this run has put between documents."""
+        stored = self.run.read_source_files().get(GENERATION)
+        config = json.loads(stored) if stored else {"bos_token_id": self.spec.data.start_token, "pad_token_id": None}
+        return config if stops_in(config) == self.stop_tokens() else config | {"eos_token_id": self.stop_tokens()}
+
+    def tokenizer_files(self) -> dict[str, bytes]:
+        inherited = {name: content for name, content in self.run.read_source_files().items() if name != GENERATION}
+        return inherited or self.tokenizer().as_files()
 
     def rows(self, shapes: object) -> Iterator[Rows]:
         return Checkpoints(self.run.checkpoints).model_rows()

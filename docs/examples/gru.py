@@ -1,6 +1,8 @@
 """A recurrent language model, as an example of a model of your own."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +25,28 @@ class GruConfig:
 
     def build(self, rngs: nnx.Rngs, compute_dtype: str) -> "Gru":
         return Gru(self, rngs, compute_dtype)
+
+    # The rest is optional. With it the model can be exported, and imported again.
+
+    def hugging_face_config(self) -> dict[str, Any]:
+        return {"model_type": "gru", "vocab_size": self.vocab_size, "hidden_size": self.width}
+
+    @staticmethod
+    def read_hugging_face_config(document: Mapping[str, Any]) -> dict[str, Any]:
+        if document["model_type"] != "gru":
+            raise ValueError(f"its model_type is {document['model_type']}, not gru")
+        return {"vocab_size": document["vocab_size"], "width": document["hidden_size"]}
+
+    def hugging_face_tensors(self) -> list[tuple[str, str, int | None, bool]]:
+        """Their name, ours, our layer if layers are stacked, and whether theirs is transposed."""
+        return [
+            ("embed.weight", "table", None, False),
+            ("gru.weight_ih", "cell.dense_i.kernel", None, True),
+            ("gru.bias_ih", "cell.dense_i.bias", None, False),
+            ("gru.weight_hh", "cell.dense_h.kernel", None, True),
+            ("lm_head.weight", "head.kernel", None, True),
+            ("lm_head.bias", "head.bias", None, False),
+        ]
 
 
 class Gru(nnx.Module):

@@ -1,25 +1,36 @@
-"""The shape of a Gemma 3 model. Imports no JAX, so that checking a config is quick."""
+"""Gemma 3, text only, by the few settings in which its sizes differ."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from pydantic import PositiveFloat, PositiveInt
 
-from . import hugging_face
+from ..decoder.config import AttentionLayer, DecoderConfig
 
 if TYPE_CHECKING:
     from flax import nnx
 
-    from .model import Gemma3
+    from ..decoder.model import Transformer
 
-
-class AttentionLayer(NamedTuple):
-    heads: int
-    head_size: int
-    window: int | None  # None: a global layer
+# Ours, and the decoder's.
+_SETTINGS = {
+    **{key: key for key in ("vocab_size", "layers", "width", "mlp_width", "heads", "kv_heads", "head_size")},
+    **{key: key for key in ("query_scalar", "window", "rope_local_base", "scan")},
+    "rope_global_base": "rope_base",
+    "rope_global_divisor": "rope_divisor",
+}
+_IN_EVERY_SIZE: dict[str, Any] = {
+    "family": "gemma3",
+    "tied_head": True,
+    "norm_eps": 1e-6,
+    "activation": "gelu_tanh",
+    **dict.fromkeys(["attention_bias", "mlp_bias"], False),
+    **dict.fromkeys(["score_cap", "logit_cap", "rope_ramp", "positions"]),
+}
 
 
 @dataclass(frozen=True)
@@ -40,33 +51,42 @@ class Gemma3Config:
     scan: bool
 
     def __post_init__(self) -> None:
-        problems = []
-        if self.heads % self.kv_heads:
-            problems.append(f"model.kv_heads={self.kv_heads} must divide model.heads={self.heads}.")
-        if self.head_size % 2:
-            problems.append(f"model.head_size={self.head_size} must be even: RoPE pairs a head's halves.")
-        if problems:
-            raise ValueError("\n".join(problems))
+        self.decoder  # noqa: B018 - making it checks the settings
+
+    @functools.cached_property
+    def decoder(self) -> DecoderConfig:
+        settings = {theirs: getattr(self, ours) for ours, theirs in _SETTINGS.items()}
+        window_layers = (True,) * (self.global_every - 1) + (False,)
+        return DecoderConfig(**settings, **_IN_EVERY_SIZE, window_layers=window_layers, rope_layers=(True,))
 
     def axis_sizes(self) -> dict[str, int]:
-        """How many indivisible parts each logical axis has."""
-        return {"embed": self.width, "heads": self.kv_heads, "mlp": self.mlp_width, "vocab": self.vocab_size}
+        return self.decoder.axis_sizes()
 
     def attention_layers(self) -> list[AttentionLayer]:
-        windows = (self.window if number % self.global_every else None for number in range(1, self.layers + 1))
-        return [AttentionLayer(self.heads, self.head_size, window) for window in windows]
+        return self.decoder.attention_layers()
 
-    def build(self, rngs: nnx.Rngs, compute_dtype: str) -> Gemma3:
-        from .model import Gemma3
+    def weights(self) -> list[tuple[str, tuple[int, ...], tuple[str | None, ...]]]:
+        return self.decoder.weights()
 
-        return Gemma3(self, rngs, compute_dtype)
+    def build(self, rngs: nnx.Rngs, compute_dtype: str) -> Transformer:
+        return self.decoder.build(rngs, compute_dtype)
 
     @staticmethod
     def read_hugging_face_config(document: Mapping[str, Any]) -> dict[str, Any]:
-        return hugging_face.read_config(document)
+        """Raises ValueError for a model that needs the other settings of a DecoderConfig."""
+        fields = DecoderConfig.read_hugging_face_config(document)
+        if other := [key for key, value in _IN_EVERY_SIZE.items() if fields[key] != value]:
+            raise ValueError(f"it has {other[0]}={fields[other[0]]}, unlike Gemma 3")
+        *local, last = fields["window_layers"]
+        if not (fields["window"] and all(local)) or (last and local):
+            raise ValueError("its layer_types do not put a global layer at even steps")
+        text = document.get("text_config") or document
+        declared = text.get("sliding_window_pattern") or text.get("_sliding_window_pattern") or 6
+        global_every = max(declared, fields["layers"] + 1) if last else len(local) + 1
+        return {ours: fields[theirs] for ours, theirs in _SETTINGS.items()} | {"global_every": global_every}
 
     def hugging_face_config(self) -> dict[str, Any]:
-        return hugging_face.write_config(self)
+        return self.decoder.hugging_face_config()
 
     def hugging_face_tensors(self) -> Iterator[tuple[str, str, int | None, bool]]:
-        return hugging_face.tensors(self)
+        return self.decoder.hugging_face_tensors()

@@ -1,10 +1,13 @@
-"""The peers' own environments, and a network that reaches nothing."""
+"""The peers' own environments, pretrained models, and a network that reaches nothing."""
 
 import subprocess
 import sys
 from pathlib import Path
 
+from huggingface_hub import snapshot_download
+
 ROOT = Path(__file__).parents[2]
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
 LOOPBACK_ONLY = (
     "unshare",
     "--net",
@@ -20,3 +23,8 @@ def python_with(peer):
     """Installs it the first time."""
     subprocess.run([Path(sys.executable).with_name("just"), "--quiet", f"_{peer}"], cwd=ROOT, check=True)
     return ROOT / f".venv-{peer}/bin/python"
+
+
+def pretrained(name):
+    """Its folder. Downloads it the first time."""
+    return snapshot_download(name, cache_dir=ROOT / ".models", allow_patterns=["*.json", "*.txt", "model.safetensors"])

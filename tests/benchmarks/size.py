@@ -1,5 +1,6 @@
-"""gemma3_270m on two islands: a whole cycle, a kill and a rejoin, with checkpoints. Needs about 23 GB of memory."""
+"""gemma3_270m on two islands: a whole cycle, a kill and a rejoin, with checkpoints. Needs about 18 GB of memory."""
 
+import json
 import os
 import signal
 import statistics
@@ -30,6 +31,7 @@ def measure(scratch):
         os.kill(islands[1], signal.SIGKILL)
         run.until("island_restored")
         recovery = run.until("recovery", lost="island-1")
+        islands.append(run.pid("island-1"))
         diloco("stop", run.directory)
         run.wait()
     result, steps, rounds = summary(run.directory), events(run.directory, "step"), events(run.directory, "round")
@@ -40,4 +42,11 @@ def measure(scratch):
     yield f"median merge {statistics.median(round['merge_seconds'] for round in rounds):.2f} s"
     yield f"rejoined in {recovery['seconds']:.0f} s; exits: {len(events(run.directory, 'process_exited'))}"
     yield f"syncer: {peak / 1e9:.2f} GB, {peak / (14 * parameters + 1e9):.0%} of 14 bytes per parameter plus 1 GB"
-    yield f"an island: {watch.peaks[islands[0]] / 1e9:.1f} GB; all together: {watch.peak / 1e9:.1f} GB"
+    plan = json.loads(diloco("plan", *JOB, "--json").stdout)
+    planned, island = plan["pools"][0], max(watch.peaks[pid] for pid in islands)
+    beside = sum(planned["memory"][kind] for kind in ("activations", "runtime"))
+    yield f"the plan for the syncer: {plan['syncer_bytes'] / 1e9:.2f} GB ({plan['syncer_bytes'] / peak - 1:+.0%})"
+    yield f"an island: {island / 1e9:.2f} GB, or {(island - beside) / parameters:.1f} bytes per parameter"
+    yield f"  beside the plan's {beside / 1e9:.2f} GB of activations and runtime"
+    yield f"its plan: {planned['bytes_per_device'] / 1e9:.2f} GB ({planned['bytes_per_device'] / island - 1:+.0%})"
+    yield f"all together: {watch.peak / 1e9:.1f} GB"

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from support.command import QUICK, diloco, events, summary, train
+from support.command import QUICK, diloco, events, in_process, summary, train
 from support.corpora import DOCUMENTS, saved, trained_tokenizer
 
 pytestmark = pytest.mark.slow
@@ -74,7 +74,7 @@ def test_a_run_starts_from_a_source_and_takes_its_model_and_tokenizer(source, ru
         assert diloco("resume", tmp_path / "next", "train.steps=6", "--keep-tokens").returncode == 0
 
 
-def test_a_model_of_ones_own_trains_and_is_sampled_as_the_guide_says(tmp_path):
+def test_a_model_of_ones_own_is_trained_sampled_exported_and_imported_as_the_guide_says(tmp_path):
     here = {"PYTHONPATH": str(EXAMPLES), "PYTHONDONTWRITEBYTECODE": "1"}
     result = train(tmp_path, f"--config-dir={EXAMPLES}", "model=gru", *ANY_MODEL, "train.steps=200", **here)
     assert result["eval_loss"] < 2.8
@@ -82,4 +82,21 @@ def test_a_model_of_ones_own_trains_and_is_sampled_as_the_guide_says(tmp_path):
     whole = as_json("sample", tmp_path, "--prompt=def", *options, **here)
     prompt = f"--prompt=def{whole['text'][:3]}"
     assert as_json("sample", tmp_path, prompt, *options, **here)["tokens"][0] == whole["tokens"][3]
-    assert "does not say how transformers names" in diloco("export", tmp_path, tmp_path / "out", **here).stderr
+    out = tmp_path / "out"
+    assert diloco("export", tmp_path, out, **here).returncode == 0
+    assert "model_type is gru" in diloco("sample", out, **here).stderr
+    assert as_json("sample", out, "--architecture=gru.GruConfig", "--prompt=def", *options, **here) == whole
+    job = f"--config-dir={EXAMPLES}", "model=gru", *ANY_MODEL, f"init.source={out}", "train.steps=2"
+    assert train(tmp_path / "next", *job, **here)["eval_loss"] < 2.9
+
+
+def test_gpt2_with_its_odd_vocabulary_trains_sharded_from_scratch_and_its_export_scores_the_same(tmp_path):
+    model = "model=gpt2", "model.layers=2", "model.width=32", "model.mlp_width=64", "model.vocab_size=257"
+    heads = "model.heads=2", "model.kv_heads=2", "model.head_size=16"
+    mesh = "topology.count=1", "mesh.fsdp=2", "mesh.tensor=2", "optimizer.state_dtype=bfloat16"
+    result = train(tmp_path / "run", *model, *heads, *ANY_MODEL, *mesh, "train.steps=40")
+    assert result["eval_loss"] < 4
+    assert in_process("export", tmp_path / "run", tmp_path / "out").returncode == 0
+    text = "data=text", f"data.paths={saved(tmp_path, DOCUMENTS[6])}", "train.seq_len=16"
+    scores = [in_process("eval", tmp_path / each, *text, "--json").stdout for each in ("run", "out")]
+    assert json.loads(scores[0])["loss"] == json.loads(scores[1])["loss"] < 6

@@ -7,7 +7,9 @@ from pathlib import Path
 import pytest
 import yaml
 
+from diloco_cli.cli.config.catalogue import option_files
 from diloco_cli.cli.main import COMMANDS, load, parse
+from diloco_cli.wording import one_of
 from support import reference_page
 from support.command import DILOCO, diloco, in_process
 
@@ -16,8 +18,7 @@ def test_a_bad_config_exits_with_2_names_every_key_and_leaves_nothing(tmp_path):
     result = diloco("train", "model=tinny", "train.batchsize=3", "optimizer.lr=-1", "mesh.tensor=3", cwd=tmp_path)
     assert result.returncode == 2
     assert result.stderr.splitlines() == [
-        "model=tinny is not an option. Did you mean model=tiny? "
-        "Use gemma3_12b, gemma3_1b, gemma3_270m, gemma3_27b, gemma3_4b, small or tiny.",
+        f"model=tinny is not an option. Did you mean model=tiny? Use {one_of(sorted(option_files(None)['model']))}.",
         "train.batchsize is not a key. Did you mean train.batch_size?",
         "optimizer.lr=-1 must be greater than 0.",
         "mesh.tensor=3 does not divide the 2 key/value heads of tiny. Use 1 or 2.",

@@ -215,8 +215,8 @@ def test_a_slow_save_holds_its_own_step_and_restores_onto_another_mesh_without_a
     saving, restoring = island_of("compression=int4", *FSDP_TP), island_of("compression=int4", "seed=1")
     saving.reset()
     step(saving.state, BATCHES[0], 1e-2)
-    (snapshot, _), expected = (
-        saving.state.snapshot(True),
+    snapshot, expected = (
+        saving.state.snapshot(True).arrays,
         host((saving.state.params, saving.state.optimizer_state)),
     )
     losses = [step(saving.state, batch, 1e-2).loss for batch in BATCHES[1:4]]

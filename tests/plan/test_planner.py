@@ -3,7 +3,7 @@ import json
 import pytest
 
 from diloco_cli.plan.planner import Planner
-from support.command import diloco
+from support.command import diloco, in_process
 from support.specs import make_spec
 
 TPU_EXPERIMENTS = "gemma12b", "gemma12b_mixed", "gemma27b_multislice", "tpu_smoke"
@@ -115,6 +115,14 @@ def test_a_remedy_makes_the_pool_fit(overrides, key):
     assert not before.fits
     assert key in " ".join(changes)
     assert plan_of(*overrides.split(), *changes).fits
+
+
+def test_a_local_run_that_this_machine_cannot_hold_is_refused_before_it_starts(tmp_path):
+    result = in_process("train", "model=llama3_70b", "topology.count=64", "wandb.mode=disabled", cwd=tmp_path)
+    assert result.returncode == 2
+    for phrase in "does not fit", "this machine's", "fewer islands", "plan.must_fit=false":
+        assert phrase in " ".join(result.stderr.split())
+    assert list(tmp_path.iterdir()) == []
 
 
 def test_some_runs_need_more_chips():

@@ -110,7 +110,7 @@ def test_a_new_default_that_is_asked_for_makes_a_new_point(root):
     stored = {key: value for key, value in sweep.items() if value != spec.flattened()[key]}
     for key, value in stored.items():
         section, name = key.split(".")
-        spec = spec.with_values(section, **{name: value})
+        spec = spec.with_values(section, **{name: tuple(value) if isinstance(value, list) else value})
     today = spec.with_values("method", keep_progress=0.5)
     numbers = [
         SweepDirectory(root / "sweep").place(today, [], named, lambda n: f"{root}/{n}")[0]

@@ -8,6 +8,7 @@ from pydantic import TypeAdapter
 
 from diloco_cli.cli.config.catalogue import ADDED_GROUPS, PACKAGED, default_options, description, option_files
 from diloco_cli.launch.rehearsal import Rehearsal
+from diloco_cli.models.decoder import DecoderConfig
 from diloco_cli.models.gemma3 import Gemma3Config
 from diloco_cli.spec.run import RunSpec
 
@@ -18,7 +19,7 @@ HEAD = """# Config reference
 an option that has it, as does a default that differs by optimizer. `???` has to be set."""
 LINE = re.compile(r"( *)(\w+): ?(.*?)(?:  # (.*))?")
 BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}
-UNTYPED_IN_THE_SPEC = {"model": Gemma3Config, "rehearse": Rehearsal}
+UNTYPED_IN_THE_SPEC = {"model": Gemma3Config | DecoderConfig, "rehearse": Rehearsal}
 NOUNS = {"string": "text", "array": "list", "object": "mapping", "boolean": "true, false"}
 
 

@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 
 from diloco_cli.algorithm.lr_schedule import learning_rate
+from diloco_cli.errors import StorageError
+from diloco_cli.spec.hardware import Chip
 from support.islands import make_train_state, step
 from support.specs import MICRO, make_spec
 
@@ -66,6 +68,30 @@ def test_bfloat16_compute_keeps_float32_weights():
     assert 1e-5 < np.abs(metrics[:, 0] - trained()[2][:, 0]).max() < 0.05
 
 
+def test_bfloat16_optimizer_state_is_half_as_large_and_takes_nearly_the_same_steps():
+    (halved, before, _), whole = trained("optimizer.state_dtype=bfloat16"), trained()[0]
+    sizes = [sum(leaf.nbytes for leaf in jax.tree.leaves(each.optimizer_state)) for each in (halved, whole)]
+    assert sizes[0] / sizes[1] == pytest.approx(0.5, abs=0.03)
+    ours, theirs = (each.params["layers.up"] - before["layers.up"] for each in (halved, whole))
+    assert 0 < np.linalg.norm(ours - theirs) < 0.01 * np.linalg.norm(theirs)
+
+
+@pytest.mark.parametrize("overrides", [FSDP_TP, ("optimizer.state_dtype=bfloat16",)], ids=" ".join)
+def test_a_snapshot_in_a_file_outlasts_the_next_step_and_leaves_nothing(overrides, tmp_path, monkeypatch):
+    train_state = make_train_state(make_spec(*MICRO, "train.batch_size=8", *overrides))
+    step(train_state, BATCHES[0], 1e-3)
+    in_memory = train_state.snapshot(with_params=True)
+    monkeypatch.setattr(Chip, "spills", lambda *_: True)
+    with pytest.raises(StorageError, match="missing"):
+        train_state.snapshot(True, tmp_path / "missing")
+    spilled = train_state.snapshot(True, tmp_path)
+    step(train_state, BATCHES[1], 1e-3)
+    with spilled.reading:
+        jax.tree.map(np.testing.assert_array_equal, spilled.arrays, in_memory.arrays)
+    assert all(spilled.are_finite)
+    assert list(tmp_path.iterdir()) == []
+
+
 def test_gradients_are_clipped_before_the_optimizer_state():
     train_state, _, metrics = trained("optimizer.clip_norm=0.01", "optimizer.b1=0.9")
     first_moment = jax.tree.leaves(train_state.optimizer_state[1][0].mu)
@@ -114,6 +140,6 @@ def test_fewer_microbatches_are_a_step_on_the_smaller_batch():
 
 def test_a_snapshot_says_whether_it_is_finite():
     train_state = make_train_state(make_spec(*MICRO, "train.batch_size=8"))
-    assert all(train_state.snapshot(True)[1])
+    assert all(train_state.snapshot(True).are_finite)
     step(train_state, BATCHES[0], float("nan"))
-    assert not all(train_state.snapshot(True)[1])
+    assert not all(train_state.snapshot(True).are_finite)

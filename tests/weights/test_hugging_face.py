@@ -51,12 +51,11 @@ def test_every_layout_and_spelling_gives_the_same_model(config, prefix, others, 
 @pytest.mark.parametrize(
     ("config", "tensors", "message"),
     [
-        ({"model_type": "gpt2"}, {}, "its model_type is gpt2"),
+        ({"model_type": "bert"}, {}, "its model_type is bert"),
         ({"final_logit_softcapping": 30.0}, {}, "it has final_logit_softcapping=30.0"),
-        ({"rope_scaling": {"rope_type": "yarn"}}, {}, "its RoPE is of the type yarn"),
-        ({"layer_types": ["full_attention"] + ["sliding_attention"] * 6}, {}, "at even steps"),
+        ({"rope_scaling": {"rope_type": "yarn"}}, {}, "rope_type=yarn"),
         ({"quantization_config": {"bits": 4}}, {}, "it is quantized"),
-        ({"hidden_size": "wide"}, {}, "width"),
+        ({"hidden_size": "wide"}, {}, "hidden_size is wide"),
         ({"num_hidden_layers": 8}, {}, "has no tensor model.layers.7.input_layernorm.weight"),
         (
             {"intermediate_size": 48},

@@ -19,7 +19,14 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from diloco_cli.cli.arguments import CONFIG_NAME
 from diloco_cli.cli.config import hydra_internals, site
-from diloco_cli.cli.config.catalogue import ADDED_GROUPS, CONFIG_MODULE, group_options, warn_of_unread
+from diloco_cli.cli.config.catalogue import (
+    ADDED_GROUPS,
+    CONFIG_MODULE,
+    group_options,
+    option_files,
+    read_config,
+    warn_of_unread,
+)
 from diloco_cli.errors import InputError, Problems, collecting, refuse
 from diloco_cli.launch.rehearsal import rehearse
 from diloco_cli.spec.checks.unused_keys import unused_keys
@@ -158,12 +165,17 @@ def _defaults_of(group: str, option: str) -> dict[str, Any]:
 
 
 def _inherit_from_source(values: dict[str, Any], overrides: Sequence[str]) -> None:
-    """Where the model or the tokenizer is left at its default, `init.source` brings its own."""
+    """Where the model, the tokenizer or the learning rate is left at its default, `init.source` brings its own."""
     match values:
-        case {"init": {"source": str(name)}, "model": dict(model), "data": dict(data)} if name:
-            from diloco_cli.weights.source import open_source  # slow to import
+        case {
+            "init": {"source": str(name)},
+            "model": dict(model),
+            "data": dict(data),
+            "optimizer": dict(optimizer),
+        } if name:
+            from diloco_cli.weights.source import RunModel, open_source  # slow to import
 
-            source, defaults = open_source(name), _compose([], None, CONFIG_NAME)
+            source, defaults = open_source(name, model.get("_target_")), _compose([], None, CONFIG_NAME)
         case _:
             return
     given = _keys_of(overrides)
@@ -173,6 +185,10 @@ def _inherit_from_source(values: dict[str, Any], overrides: Sequence[str]) -> No
     is_default = data.get("tokenizer") in (None, defaults.data.tokenizer) and "data.tokenizer" not in given
     if is_default and "cache" in data and (tokenizer := source.tokenizer()):
         data["tokenizer"] = tokenizer.name
+    default_rates = [read_config(file)["lr"] for file in option_files(None)["optimizer"].values()]
+    if optimizer.get("lr") in default_rates and "optimizer.lr" not in given:
+        rate = source.spec.optimizer.lr if isinstance(source, RunModel) else values["init"].get("default_lr")
+        optimizer["lr"] = min(rate, optimizer["lr"]) if isinstance(rate, int | float) and rate > 0 else optimizer["lr"]
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from diloco_cli.spec.architecture import length_problems
 from diloco_cli.spec.data import BYTE_VOCABULARY, BYTES, HubData, TextData, TokenData
 from diloco_cli.spec.faults import FROM_WITHIN, OF_LINKS
 from diloco_cli.spec.run import RunSpec
@@ -19,6 +20,19 @@ def _model_knows_every_token(spec: RunSpec) -> Iterator[str]:
     size = spec.model.architecture().vocab_size
     if spec.data.tokenizer == BYTES and size < BYTE_VOCABULARY:
         yield f"model.vocab_size={size} is too small: data.tokenizer=bytes has {BYTE_VOCABULARY} tokens."
+
+
+def _model_takes_the_sequences(spec: RunSpec) -> Iterator[str]:
+    return length_problems(spec.model.architecture(), spec.train.seq_len, f"train.seq_len={spec.train.seq_len}")
+
+
+def _optimizer_state_can_decay(spec: RunSpec) -> Iterator[str]:
+    for key in ("b1", "b2", "momentum") if spec.optimizer.state_dtype == "bfloat16" else ():
+        if (decay := getattr(spec.optimizer, key, 0)) > 0.99:
+            yield (
+                f"optimizer.{key}={decay:g} needs optimizer.state_dtype=float32: in bfloat16 so slow a decay is "
+                "rounded away. Or use at most 0.99."
+            )
 
 
 def _weights_match_paths(spec: RunSpec) -> Iterator[str]:
@@ -113,6 +127,8 @@ def _dry_run_has_a_target(spec: RunSpec) -> Iterator[str]:
 
 RULES = (
     _model_knows_every_token,
+    _model_takes_the_sequences,
+    _optimizer_state_can_decay,
     _weights_match_paths,
     _deadlines_agree,
     _policy_is_coherent,

@@ -42,7 +42,8 @@ def _filled_mesh(spec: RunSpec, name: str) -> Mesh:
 
 
 def _mesh_divides_model(spec: RunSpec, name: str) -> Iterator[str]:
-    parts = spec.model.architecture().axis_sizes()
+    """A vocabulary need not divide, since a pretrained one cannot be changed: its tables are then not split."""
+    parts = {axis: count for axis, count in spec.model.architecture().axis_sizes().items() if axis != "vocab"}
     for mesh_axis, size in _filled_mesh(spec, name).sizes.items():
         split = {axis: count for axis, count in parts.items() if mesh_axis in MESH_AXES.get(axis, ())}
         if uneven := [f"{count} {_AXIS_NOUNS.get(axis, axis)}" for axis, count in split.items() if count % size]:

@@ -14,6 +14,8 @@ def unused_keys(spec: RunSpec) -> dict[str, str]:
             unused[key if "." in key else f"train.{key}"] = f"every pool sets its own, such as {places[0]}"
     if {"mesh.data", "mesh.fsdp", "mesh.tensor"} <= unused.keys():
         unused["mesh"] = "every pool sets its own"
+    if not spec.init.source or spec.init.default_lr not in (None, spec.optimizer.lr):
+        unused["init.default_lr"] = "it only lowers the default optimizer.lr, for a Hugging Face model as init.source"
     if spec.profile.first_step is None:
         unused["profile.steps"] = "profile.first_step is not set"
     if spec.failure.stragglers.action == "none":

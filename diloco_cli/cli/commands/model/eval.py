@@ -8,17 +8,18 @@ examples:
 
 import json
 
-from diloco_cli.cli.arguments import CONFIG_DIR, DTYPE, JSON, OVERRIDES, SOURCE, TOKENIZER, Options, flag
+from diloco_cli.cli.arguments import ARCHITECTURE, CONFIG_DIR, DTYPE, JSON, OVERRIDES, SOURCE, TOKENIZER, Options, flag
 from diloco_cli.cli.config.compose import amend_config, compose_spec
 from diloco_cli.data import cache, files
 from diloco_cli.data.corpus import Corpus, Tokens
 from diloco_cli.data.tokenizer import Tokenizer
-from diloco_cli.errors import InputError
+from diloco_cli.errors import InputError, refuse
+from diloco_cli.spec.architecture import length_problems
 from diloco_cli.spec.validation import validate
 from diloco_cli.weights.source import ModelSource, RunModel, open_source
 
 _HELD_OUT = flag("--held-out", help="of the text that you name, take the held-out part only")
-ARGUMENTS = SOURCE, OVERRIDES, CONFIG_DIR, _HELD_OUT, DTYPE, TOKENIZER, JSON
+ARGUMENTS = SOURCE, OVERRIDES, CONFIG_DIR, _HELD_OUT, DTYPE, TOKENIZER, ARCHITECTURE, JSON
 _LONGEST_DEFAULT = 1024
 
 
@@ -27,9 +28,11 @@ def run(options: Options) -> int:
     from diloco_cli.inference.loaded import load_model, tokenizer_for
     from diloco_cli.inference.scoring import score
 
-    source = open_source(options.source)
+    source = open_source(options.source, options.architecture)
     tokenizer = tokenizer_for(source, options.tokenizer)
     sample, what = _sample(source, tokenizer, options)
+    length = sample.shape[1] - 1
+    refuse(length_problems(source.model.architecture(), length, f"train.seq_len={length}"))
     result = score(load_model(source, options.dtype), tokenizer, source.model.architecture().vocab_size, sample)
     if options.json:
         print(json.dumps(result._asdict()))

@@ -7,11 +7,11 @@ examples:
 
 from pathlib import Path
 
-from diloco_cli.cli.arguments import DTYPE, SOURCE, Argument, Options
+from diloco_cli.cli.arguments import ARCHITECTURE, DTYPE, SOURCE, Argument, Options
 from diloco_cli.errors import InputError
 from diloco_cli.wording import size
 
-ARGUMENTS = SOURCE, Argument("out", metavar="OUT", help="a new or empty folder"), DTYPE
+ARGUMENTS = SOURCE, Argument("out", metavar="OUT", help="a new or empty folder"), DTYPE, ARCHITECTURE
 
 
 def run(options: Options) -> int:
@@ -22,6 +22,6 @@ def run(options: Options) -> int:
     from diloco_cli.weights.export import export
     from diloco_cli.weights.source import open_source
 
-    written = export(open_source(options.source), Path(options.out).expanduser(), options.dtype)
+    written = export(open_source(options.source, options.architecture), Path(options.out).expanduser(), options.dtype)
     print(f"Wrote {size(written)} of {options.dtype} weights to {options.out}.")
     return 0

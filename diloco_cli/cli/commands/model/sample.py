@@ -2,7 +2,7 @@
 
 examples:
   diloco sample runs/mine --prompt 'def main('
-  diloco sample google/gemma-3-270m --prompt 'The capital of France is' --temperature 0
+  diloco sample HuggingFaceTB/SmolLM2-135M --prompt 'The capital of France is' --temperature 0
 """
 
 import argparse
@@ -10,8 +10,9 @@ import json
 import math
 from collections.abc import Callable
 
-from diloco_cli.cli.arguments import DTYPE, JSON, SOURCE, TOKENIZER, Argument, Options
-from diloco_cli.errors import InputError
+from diloco_cli.cli.arguments import ARCHITECTURE, DTYPE, JSON, SOURCE, TOKENIZER, Argument, Options
+from diloco_cli.errors import InputError, refuse
+from diloco_cli.spec.architecture import length_problems
 
 
 def _not_negative(kind: Callable[[str], float]) -> Callable[[str], float]:
@@ -29,7 +30,7 @@ _SAMPLING = (
     Argument("--temperature", type=_not_negative(float), default=0.8, metavar="T", help="0 is greedy; default: 0.8"),
     Argument("--seed", type=_not_negative(int), default=0, help="default: 0"),
 )
-ARGUMENTS = SOURCE, *_SAMPLING, DTYPE, TOKENIZER, JSON
+ARGUMENTS = SOURCE, *_SAMPLING, DTYPE, TOKENIZER, ARCHITECTURE, JSON
 
 
 def run(options: Options) -> int:
@@ -41,9 +42,11 @@ def run(options: Options) -> int:
     from diloco_cli.inference.sampling import generate
     from diloco_cli.weights.source import open_source
 
-    source = open_source(options.source)
+    source = open_source(options.source, options.architecture)
     tokenizer = tokenizer_for(source, options.tokenizer)
-    prompt = [tokenizer.start, *tokenizer.encode([options.prompt])[0].tolist()]
+    prompt = tokenizer.encode_prompt(options.prompt)
+    what = f"A prompt of {len(prompt):,} tokens with --max-tokens={options.max_tokens}"
+    refuse(length_problems(source.model.architecture(), len(prompt) + options.max_tokens - 1, what))
     loaded = load_model(source, options.dtype, unrolled=True)
     tokens: list[int] = []
     before = tokenizer.decode(prompt)

@@ -1,0 +1,17 @@
+# Qwen3 0.6B: 596,049,920 parameters.
+defaults:
+  - tiny_llama
+  - _self_
+
+name: qwen3_0.6b
+family: qwen3
+vocab_size: 151_936
+layers: 28
+width: 1024
+mlp_width: 3072
+heads: 16
+kv_heads: 8
+head_size: 128
+norm_eps: 1.0e-6
+rope_base: 1_000_000
+scan: true

@@ -1,0 +1,39 @@
+"""What is known of a model's weights without their values."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from diloco_cli.spec.architecture import MESH_AXES, Architecture, Described, LogicalAxes
+
+
+class Weight(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    axes: LogicalAxes
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_embedding(self) -> bool:
+        return "vocab" in self.axes or "positions" in self.axes
+
+    @property
+    def is_matrix(self) -> bool:
+        return sum(axis != "layers" for axis in self.axes) >= 2
+
+    def axes_on(self, mesh: Mapping[str, int]) -> LogicalAxes:
+        """Without a vocabulary that the mesh does not divide, such as GPT-2's odd one."""
+        parts = math.prod(mesh[each] for each in MESH_AXES["vocab"])
+        sizes = dict(zip(self.axes, self.shape, strict=False))
+        return tuple(None if axis == "vocab" and sizes[axis] % parts else axis for axis in self.axes)
+
+
+def weights_of(architecture: Architecture) -> Sequence[Weight]:
+    if isinstance(architecture, Described):
+        return sorted(Weight(*each) for each in architecture.weights())
+    from diloco_cli.spec.abstract_model import AbstractModel  # JAX takes seconds to import
+
+    return AbstractModel(architecture, "float32").weights

@@ -1,0 +1,175 @@
+"""How each family of models differs from Llama, and what Hugging Face's files call its parts."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Settings = Mapping[str, Any]  # a config.json, under Llama's names
+
+_SIZES = dict.fromkeys(["vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"])
+_COMMON = _SIZES | {"hidden_act": "silu", "rms_norm_eps": 1e-6, "tie_word_embeddings": False}
+_ROTARY = _COMMON | {
+    "num_key_value_heads": None,
+    "head_dim": None,
+    "rope_theta": 10_000,
+    "rope_scaling": None,
+    "rope_parameters": None,
+}
+_OPTIONAL_WINDOW = {"use_sliding_window": False, "sliding_window": None, "layer_types": None}
+_QWEN = _ROTARY | _OPTIONAL_WINDOW | {"num_key_value_heads": 32, "sliding_window": 4096, "max_window_layers": 28}
+# The multimodal checkpoints leave out every size that has its default.
+_GEMMA = _ROTARY | {
+    "hidden_size": 2304,
+    "intermediate_size": 9216,
+    "num_hidden_layers": 26,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "hidden_act": "gelu_pytorch_tanh",
+    "tie_word_embeddings": True,
+    "attention_bias": False,
+    "query_pre_attn_scalar": 256,
+    "sliding_window": 4096,
+    "layer_types": None,
+}
+
+_MODULES = {
+    "embedding": "model.embed_tokens",
+    "pre_attention_norm": "model.layers.{}.input_layernorm",
+    "query": "model.layers.{}.self_attn.q_proj",
+    "key": "model.layers.{}.self_attn.k_proj",
+    "value": "model.layers.{}.self_attn.v_proj",
+    "query_norm": "model.layers.{}.self_attn.q_norm",
+    "key_norm": "model.layers.{}.self_attn.k_norm",
+    "output": "model.layers.{}.self_attn.o_proj",
+    "pre_mlp_norm": "model.layers.{}.post_attention_layernorm",
+    "gate": "model.layers.{}.mlp.gate_proj",
+    "up": "model.layers.{}.mlp.up_proj",
+    "down": "model.layers.{}.mlp.down_proj",
+    "final_norm": "model.norm",
+    "head": "lm_head",
+}
+_MODULES_WITH_OUTPUT_NORMS = _MODULES | {
+    "post_attention_norm": "model.layers.{}.post_attention_layernorm",
+    "pre_mlp_norm": "model.layers.{}.pre_feedforward_layernorm",
+    "post_mlp_norm": "model.layers.{}.post_feedforward_layernorm",
+}
+
+
+@dataclass(frozen=True)
+class Family:
+    """The defaults describe Llama."""
+
+    architecture: str  # its class in transformers
+    keys: Settings  # those that transformers reads from its config, each with the value that it takes if it is absent
+    spellings: Mapping[str, str] = field(default_factory=dict)  # of the keys that it calls otherwise
+    fixed: Settings = field(default_factory=dict)  # keys whose other values the decoder cannot compute
+    is_local: Callable[[Settings, int], bool] = lambda settings, layer: True  # where there are no `layer_types`
+    model_types: tuple[str, ...] = ()  # if they are not the family's name. Exports take the first
+
+    modules: Mapping[str, str] = field(default_factory=_MODULES.copy)  # those with the same name are concatenated
+    transposed: tuple[str, ...] = ("output", "down")  # our matrices all end in the model's width
+
+    norm: Literal["rms", "rms_plus_one", "layer"] = "rms"  # rms_plus_one stores its scale minus one
+    norms: tuple[Literal["pre", "post"], ...] = ("pre",)  # on the input of each block, or on its output
+    query_key_norm: Literal["each_head", "all_heads"] | None = None
+    biased: tuple[str, ...] = ()  # projections that always have a bias
+    is_gated: bool = True
+    scales_embedding: bool = False
+
+
+def _from_max_window_layers(settings: Settings, layer: int) -> bool:
+    return layer >= settings["max_window_layers"]
+
+
+def _without_rope(settings: Settings, layer: int) -> bool:
+    return not has_rope(settings, layer)
+
+
+def has_rope(settings: Settings, layer: int) -> bool:
+    if listed := settings.get("no_rope_layers"):
+        return bool(listed[layer])  # despite the name, 1 means that it has
+    return "no_rope_layer_interval" not in settings or (layer + 1) % settings["no_rope_layer_interval"] != 0
+
+
+FAMILIES = {
+    "llama": Family("LlamaForCausalLM", _ROTARY | {"attention_bias": False, "mlp_bias": False}),
+    "mistral": Family(
+        "MistralForCausalLM", _ROTARY | {"num_key_value_heads": 8, "sliding_window": 4096}, fixed={"layer_types": None}
+    ),
+    "smollm3": Family(
+        "SmolLM3ForCausalLM",
+        _ROTARY
+        | _OPTIONAL_WINDOW
+        | {"num_key_value_heads": 4, "tie_word_embeddings": True, "attention_bias": False, "mlp_bias": False}
+        | {"rope_theta": 2_000_000, "no_rope_layers": None, "no_rope_layer_interval": 4},
+        is_local=_without_rope,
+    ),
+    "qwen2": Family("Qwen2ForCausalLM", _QWEN, is_local=_from_max_window_layers, biased=("query", "key", "value")),
+    "qwen3": Family(
+        "Qwen3ForCausalLM",
+        _QWEN | {"head_dim": 128, "attention_bias": False},
+        is_local=_from_max_window_layers,
+        query_key_norm="each_head",
+    ),
+    "olmo2": Family(
+        "Olmo2ForCausalLM",
+        _ROTARY | {"rms_norm_eps": 1e-5, "attention_bias": False},
+        modules=_MODULES_WITH_OUTPUT_NORMS,
+        norms=("post",),
+        query_key_norm="all_heads",
+    ),
+    "gemma2": Family(
+        "Gemma2ForCausalLM",
+        _GEMMA | {"vocab_size": 256_000, "attn_logit_softcapping": 50, "final_logit_softcapping": 30},
+        spellings={"hidden_act": "hidden_activation"},
+        is_local=lambda settings, layer: layer % 2 == 0,
+        modules=_MODULES_WITH_OUTPUT_NORMS,
+        norm="rms_plus_one",
+        norms=("pre", "post"),
+        scales_embedding=True,
+    ),
+    "gemma3": Family(
+        "Gemma3ForCausalLM",
+        _GEMMA
+        | {"vocab_size": 262_208, "rope_theta": 1_000_000, "rope_local_base_freq": 10_000, "sliding_window_pattern": 6},
+        spellings={"hidden_act": "hidden_activation"},
+        fixed={"attn_logit_softcapping": None, "final_logit_softcapping": None},
+        is_local=lambda settings, layer: (layer + 1) % settings["sliding_window_pattern"] != 0,
+        model_types=("gemma3_text", "gemma3"),
+        modules=_MODULES_WITH_OUTPUT_NORMS,
+        norm="rms_plus_one",
+        norms=("pre", "post"),
+        query_key_norm="each_head",
+        scales_embedding=True,
+    ),
+    "gpt2": Family(
+        "GPT2LMHeadModel",
+        _COMMON | {"hidden_act": "gelu_new", "rms_norm_eps": 1e-5, "tie_word_embeddings": True, "n_positions": 1024},
+        spellings={
+            "hidden_size": "n_embd",
+            "intermediate_size": "n_inner",
+            "num_hidden_layers": "n_layer",
+            "num_attention_heads": "n_head",
+            "hidden_act": "activation_function",
+            "rms_norm_eps": "layer_norm_epsilon",
+        },
+        fixed={"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False, "add_cross_attention": False},
+        modules={
+            "embedding": "transformer.wte",
+            "positions": "transformer.wpe",
+            "pre_attention_norm": "transformer.h.{}.ln_1",
+            **dict.fromkeys(["query", "key", "value"], "transformer.h.{}.attn.c_attn"),
+            "output": "transformer.h.{}.attn.c_proj",
+            "pre_mlp_norm": "transformer.h.{}.ln_2",
+            "up": "transformer.h.{}.mlp.c_fc",
+            "down": "transformer.h.{}.mlp.c_proj",
+            "final_norm": "transformer.ln_f",
+            "head": "lm_head",
+        },
+        transposed=("query", "key", "value", "up"),
+        norm="layer",
+        biased=("query", "key", "value", "output", "up", "down"),
+        is_gated=False,
+    ),
+}

@@ -1,0 +1,180 @@
+"""Between a decoder's config and the way transformers spells it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from .families import FAMILIES, Family, Settings, has_rope
+
+if TYPE_CHECKING:
+    from .config import DecoderConfig
+
+# Ours and theirs, for the settings that only change their name.
+_RENAMED = {
+    "vocab_size": "vocab_size",
+    "layers": "num_hidden_layers",
+    "width": "hidden_size",
+    "mlp_width": "intermediate_size",
+    "heads": "num_attention_heads",
+    "kv_heads": "num_key_value_heads",
+    "head_size": "head_dim",
+    "tied_head": "tie_word_embeddings",
+    "norm_eps": "rms_norm_eps",
+    "attention_bias": "attention_bias",
+    "mlp_bias": "mlp_bias",
+    "query_scalar": "query_pre_attn_scalar",
+    "score_cap": "attn_logit_softcapping",
+    "logit_cap": "final_logit_softcapping",
+    "positions": "n_positions",
+}
+_ACTIVATIONS = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_new": "gelu_tanh",
+    "relu": "relu",
+}
+_FIXED_IN_ALL = {
+    "is_causal": True,
+    "use_bidirectional_attention": False,
+    "rope_interleaved": False,
+    "partial_rotary_factor": 1,
+}
+_RAMP = "original_max_position_embeddings", "low_freq_factor", "high_freq_factor"
+_LOCAL, _GLOBAL = "sliding_attention", "full_attention"
+_FAMILY_OF_TYPE = {kind: name for name, family in FAMILIES.items() for kind in family.model_types or [name]}
+
+
+def read_config(document: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields of a DecoderConfig. Raises ValueError for what the decoder cannot compute."""
+    if (name := _FAMILY_OF_TYPE.get(kind := document.get("model_type", "missing"))) is None:
+        raise ValueError(f"its model_type is {kind}, and the known ones are {', '.join(sorted(_FAMILY_OF_TYPE))}")
+    family, text = FAMILIES[name], document.get("text_config") or document
+    _check_computable(family, {**document, **text})
+    settings = {key: text.get(family.spellings.get(key, key), default) for key, default in family.keys.items()}
+    for key in "vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads":
+        if not isinstance(settings[key], int) or settings[key] < 1:
+            raise ValueError(f"its {family.spellings.get(key, key)} is {settings[key]}, and must be a count")
+    if (activation := _ACTIVATIONS.get(settings["hidden_act"])) is None:
+        key = family.spellings.get("hidden_act", "hidden_act")
+        raise ValueError(f"it has {key}={settings['hidden_act']}, and the known ones are {', '.join(_ACTIVATIONS)}")
+
+    fields: dict[str, Any] = {ours: settings.get(theirs) for ours, theirs in _RENAMED.items()}
+    implied = {
+        "mlp_width": 4 * fields["width"],
+        "kv_heads": fields["heads"],
+        "head_size": fields["width"] // fields["heads"],
+        **dict.fromkeys(["tied_head", "attention_bias", "mlp_bias"], False),
+    }
+    fields |= {key: value for key, value in implied.items() if fields[key] is None}
+    fields |= _read_window(family, settings) | _read_rope(settings, text)
+    return {"family": name, **fields, "activation": activation, "scan": True}
+
+
+def write_config(config: DecoderConfig) -> dict[str, Any]:
+    """RoPE is spelled as in transformers 4, which 5 also reads."""
+    family = config.traits
+    is_local = [bool(config.window and each) for each in config.by_layer(config.window_layers)]
+    scaling: dict[str, Any] = {"rope_type": "linear", "factor": config.rope_divisor}
+    if config.rope_ramp:
+        scaling |= {"rope_type": "llama3", **dict(zip(_RAMP, config.rope_ramp, strict=True))}
+    settings = {theirs: getattr(config, ours) for ours, theirs in _RENAMED.items()} | {
+        "hidden_act": next(
+            n for n in (family.keys["hidden_act"], *_ACTIVATIONS) if _ACTIVATIONS[n] == config.activation
+        ),
+        "query_pre_attn_scalar": _whole_if_possible(config.query_scalar or config.head_size),
+        "use_sliding_window": bool(config.window),
+        "sliding_window": config.window,
+        "sliding_window_pattern": len(config.window_layers),
+        "layer_types": [_LOCAL if each else _GLOBAL for each in is_local],
+        "no_rope_layers": list(map(int, config.by_layer(config.rope_layers))),
+        "rope_theta": config.rope_base or family.keys.get("rope_theta"),
+        "rope_local_base_freq": config.rope_local_base or family.keys.get("rope_local_base_freq"),
+        "rope_scaling": scaling if config.rope_ramp or config.rope_divisor != 1 else None,
+        "n_positions": config.positions or family.keys.get("n_positions"),
+    }
+    return {
+        "architectures": [family.architecture],
+        "model_type": (*family.model_types, config.family)[0],
+        **{family.spellings.get(key, key): value for key, value in settings.items() if key in family.keys},
+        **({"max_position_embeddings": config.positions} if config.positions else {}),
+    }
+
+
+def tensors(config: DecoderConfig, ours: str, is_stacked: bool) -> Iterator[tuple[str, str, int | None, bool]]:
+    module = ours.removeprefix("layers.").removesuffix("_bias")
+    is_bias, family = ours.endswith("_bias"), config.traits
+    for layer in range(config.layers) if is_stacked else [None]:
+        theirs = f"{family.modules[module].format(layer)}.{'bias' if is_bias else 'weight'}"
+        yield theirs, ours, layer, module in family.transposed and not is_bias
+
+
+def _check_computable(family: Family, document: Settings) -> None:
+    if document.get("quantization_config"):
+        raise ValueError("it is quantized (quantization_config). Use the model that it was made from")
+    if "AutoModelForCausalLM" in (document.get("auto_map") or ()):
+        raise ValueError("it has code of its own (auto_map), which may compute something else")
+    for key, fixed in {**_FIXED_IN_ALL, **family.fixed}.items():
+        if document.get(key) not in (None, fixed):
+            raise ValueError(f"it has {key}={document[key]}, and only {key}={fixed} can be computed")
+
+
+def _read_window(family: Family, settings: Settings) -> dict[str, Any]:
+    layers = settings["num_hidden_layers"]
+    window = settings.get("sliding_window") if settings.get("use_sliding_window", True) else None
+    if (kinds := settings.get("layer_types")) is None:
+        kinds = [_LOCAL if window and family.is_local(settings, layer) else _GLOBAL for layer in range(layers)]
+    if len(kinds) != layers or set(kinds) - {_LOCAL, _GLOBAL}:
+        raise ValueError(f"its layer_types must be {_LOCAL} or {_GLOBAL}, for each of its {layers} layers")
+    if _LOCAL in kinds and not window:
+        raise ValueError(f"its layer_types have {_LOCAL}, but it uses no sliding_window")
+    return {"window": window, "window_layers": _shortest([kind == _LOCAL for kind in kinds]) if window else [True]}
+
+
+def _read_rope(settings: Settings, text: Settings) -> dict[str, Any]:
+    parameters, local = settings.get("rope_parameters") or {}, {"rope_theta": None}
+    if "rope_local_base_freq" in settings:
+        if unknown := parameters.keys() - {_LOCAL, _GLOBAL}:
+            raise ValueError(f"its rope_parameters has {min(unknown)}, and not a part for each kind of layer")
+        local = {"rope_theta": settings["rope_local_base_freq"]} | (parameters.get(_LOCAL) or {})
+        parameters = (parameters.get(_GLOBAL) or {}) | (settings["rope_scaling"] or {})
+    elif nested := parameters.keys() & {_LOCAL, _GLOBAL}:
+        raise ValueError(f"its rope_parameters has a part for {min(nested)}, which this family does not")
+    else:
+        parameters = settings.get("rope_scaling") or parameters
+    if _scaling(local, text) != (1, None):
+        raise ValueError("its rope_parameters scale RoPE in local layers")
+    divisor, ramp = _scaling(parameters, text)
+    return {
+        "rope_base": parameters.get("rope_theta", settings.get("rope_theta")),
+        "rope_divisor": divisor,
+        "rope_ramp": ramp,
+        "rope_local_base": local["rope_theta"],
+        "rope_layers": _shortest([has_rope(settings, layer) for layer in range(settings["num_hidden_layers"])]),
+    }
+
+
+def _scaling(rope: Settings, text: Settings) -> tuple[float, list[float] | None]:
+    if (share := rope.get("partial_rotary_factor")) not in (None, 1):
+        raise ValueError(f"it has partial_rotary_factor={share}, and only whole heads can be rotated")
+    match rope.get("rope_type", rope.get("type", "default")):
+        case "default":
+            return 1, None
+        case "linear":
+            return rope["factor"], None
+        case "llama3":
+            whole = {_RAMP[0]: text.get("max_position_embeddings"), **rope}
+            return rope["factor"], [whole[key] for key in _RAMP]
+        case kind:
+            raise ValueError(f"its rope_scaling has rope_type={kind}, and the known ones are default, linear, llama3")
+
+
+def _shortest(by_layer: list[bool]) -> list[bool]:
+    """The pattern that gives these when it is repeated."""
+    return next(by_layer[:n] for n in range(1, len(by_layer) + 1) if by_layer[n:] == by_layer[:-n])
+
+
+def _whole_if_possible(number: float) -> float:
+    return int(number) if number == int(number) else number

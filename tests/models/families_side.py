@@ -1,0 +1,40 @@
+"""What test_families_in_transformers.py asks of transformers. It runs in an environment of its own, which has torch."""
+
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+
+
+def create(folder):
+    """From the config.json that is there, which it keeps as a user's older file would be."""
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(folder))
+    for name, parameter in model.named_parameters():
+        is_scale = parameter.ndim == 1 and name.endswith("weight") and "gemma" not in model.config.model_type
+        parameter.normal_(mean=float(is_scale), std=0.2)
+    (folder / "config.json").rename(folder / "terse.json")
+    model.save_pretrained(folder)
+
+
+def answer(folder):
+    # Its other kernels leave Gemma 2's cap out.
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, attn_implementation="eager", output_loading_info=True
+    )
+    assert not any(report.values()), report
+    tokens = torch.tensor(json.loads(sys.argv[3]))
+    # Its cache obeys a `sliding_window` even in a Llama, whose layers do not.
+    settings = {"do_sample": False, "use_cache": False, "eos_token_id": None, "pad_token_id": 0}
+    greedy = model.generate(tokens[:1, :5], max_new_tokens=16, **settings)
+    np.savez(folder / "answers.npz", logits=model(tokens).logits, greedy=greedy[0, 5:])
+
+
+torch.manual_seed(0)
+with torch.no_grad():
+    for folder in sorted(Path(sys.argv[2]).iterdir()):
+        if sys.argv[1] == "create":
+            create(folder)
+        answer(folder)
