@@ -36,6 +36,16 @@ def fetch(model: str, file: str, local_only: bool = False) -> Path | None:
         ) from None
 
 
+def is_at_hand(model: str, file: str) -> bool:
+    """Whether the file is in the model's folder or in the hub's cache. It does not ask the hub."""
+    from huggingface_hub import try_to_load_from_cache
+
+    if Path(model).expanduser().is_dir():
+        return fetch(model, file) is not None
+    repository, _, revision = model.partition("@")
+    return isinstance(try_to_load_from_cache(repository, file, revision=revision or None), str)
+
+
 def read_matching(model: str, patterns: Sequence[str]) -> dict[str, bytes]:
     """By name, those of the model's files that it has. Call it for a model that `fetch` has found."""
     from huggingface_hub import snapshot_download

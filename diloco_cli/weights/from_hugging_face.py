@@ -136,8 +136,8 @@ class HuggingFaceModel:
                 firsts[0] += len(block)
 
     def _files(self) -> dict[str, str]:
-        """The file of each tensor."""
-        if index := hub.fetch(self.name, INDEX):
+        """The file of each tensor. Offline, the hub cannot say that a downloaded model has no index."""
+        if not hub.is_at_hand(self.name, WEIGHTS) and (index := hub.fetch(self.name, INDEX)):
             return hub.read_json(index).get("weight_map", {})
         with self._opened(WEIGHTS) as file:
             return dict.fromkeys(file.keys(), WEIGHTS)
