@@ -65,7 +65,7 @@ def _parse_each_packaged_config_once():
 
 @pytest.fixture
 def optimizing_compiler():
-    """For tests of exact bits, which an optimisation could change."""
+    """For tests of exact bits, which an optimisation could change, and of large models."""
     import jax
 
     jax.config.update("jax_disable_most_optimizations", False)

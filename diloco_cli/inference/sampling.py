@@ -37,7 +37,8 @@ class _CachingBackend:
         return self._start + jnp.arange(length)
 
     def project(self, x_TI: Array, w_IO: Array) -> Array:
-        return x_TI @ w_IO
+        """Fused with what follows it, the product would first copy a transposed weight, for every token."""
+        return jax.lax.optimization_barrier(x_TI @ w_IO)
 
     def attend(
         self,

@@ -7,7 +7,8 @@ import torch
 import transformers
 
 name, question = sys.argv[1], json.load(sys.stdin)
-tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+# AutoTokenizer would rebuild SmolLM2's tokenizer without the rule for digits that its tokenizer.json has.
+tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(name)
 model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
 answer = {"samples": [], "stops": model.generation_config.eos_token_id}
 for prompt in question.get("prompts", ()):

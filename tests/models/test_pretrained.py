@@ -12,7 +12,7 @@ from diloco_cli.weights.source import open_source
 from support.command import in_process, train
 from support.corpora import saved
 
-pytestmark = pytest.mark.pretrained
+pytestmark = [pytest.mark.pretrained, pytest.mark.usefixtures("optimizing_compiler")]
 SMOLLM2, GPT2 = "HuggingFaceTB/SmolLM2-135M", "openai-community/gpt2"
 PROMPTS = [
     "The capital of France is",

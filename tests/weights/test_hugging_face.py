@@ -1,5 +1,7 @@
 """Reading and writing checkpoints, against the fixture. test_transformers.py has the library itself."""
 
+import shutil
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -68,6 +70,15 @@ def test_every_layout_and_spelling_gives_the_same_model(config, prefix, others, 
 def test_what_would_compute_something_else_is_refused(config, tensors, message, tmp_path):
     with pytest.raises(InputError, match=message):
         load(open_source(checkpoint(tmp_path, CONFIG | config, TENSORS | tensors)))
+
+
+def test_a_model_in_the_hubs_cache_opens_offline(plain, tmp_path, monkeypatch):
+    repository, commit = tmp_path / "cache/models--someone--tiny", "0" * 40
+    shutil.copytree(plain.name, repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "cache"))
+    np.testing.assert_equal(load(open_source("someone/tiny")), load(plain))
 
 
 def test_a_truncated_file_is_named(plain, tmp_path):
