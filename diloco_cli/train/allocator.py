@@ -7,11 +7,12 @@ import jax
 
 _LIBC = ctypes.CDLL(None)
 _IS_GLIBC = hasattr(_LIBC, "gnu_get_libc_version")
+LARGEST_KEPT_BYTES = 2**30  # a larger buffer comes straight from the kernel, and goes straight back
 # By the variable with which a user overrules it: the option's number in malloc.h, and its value.
 SETTINGS = {
     "MALLOC_TRIM_THRESHOLD_": (-1, 2**31 - 1),
     "MALLOC_TOP_PAD_": (-2, 2**26),
-    "MALLOC_MMAP_THRESHOLD_": (-3, 2**30),
+    "MALLOC_MMAP_THRESHOLD_": (-3, LARGEST_KEPT_BYTES),
     "MALLOC_ARENA_MAX": (-8, 1),
 }
 _GAPS, _GAP_BYTES = 3, 2**26

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -57,6 +57,11 @@ class TrainState:
             else self._run.initialize(np.int32(spec.seed))
         )
         self.optimizer_state = self._run.fresh_state(self.params)
+
+    @property
+    def working_bytes(self) -> int:
+        """What a step needs on each device, beside the model and the optimizer's state."""
+        return cast(Any, self._run.step.memory_analysis()).temp_size_in_bytes
 
     def step(self, batch: BatchRows, rate: float, sequences: int | None = None) -> Metrics:
         """Of fewer `sequences` than a batch has, the microbatches that are left out repeat the first, unused."""

@@ -47,8 +47,10 @@ class Trainer:
         self._tracing, self._is_tracing = contextlib.ExitStack(), False
         set_orbax_barrier_timeout(spec.failure.progress_seconds)
         allocator.trim()
-        if state.shape.chip.platform == "cpu":
+        if is_on_cpu := state.shape.chip.platform == "cpu":
             allocator.leave_gaps()
+        # Such a step cannot reuse what an exchange has freed, which would only add to its peak.
+        self._trims_before_steps = is_on_cpu and state.working_bytes > allocator.LARGEST_KEPT_BYTES
 
     def step(self, positions: Sequence[int], upcoming: Sequence[int], rate: float, boundary: float) -> dict[str, Any]:
         """Returns the fields of its event. Its time runs from `boundary`, where the exchange before it began."""
@@ -95,6 +97,8 @@ class Trainer:
             data_seconds = time.monotonic() - asked
             return rows
 
+        if self._trims_before_steps:
+            allocator.trim()
         metrics = self.state.step(own_rows, rate, len(positions))
         if (padding := began + data_seconds + least_seconds - time.monotonic()) > 0:
             time.sleep(padding)
@@ -166,11 +170,14 @@ class Trainer:
 
     @on_all_hosts
     def _begin_evaluation(self) -> None:
+        allocator.trim()
         self._losses = self.state.held_out_losses(self.evaluated_model(), self._held_out)
 
     @on_all_hosts
     def _evaluate_batch(self) -> list[float]:
-        return next(self._losses, [])
+        if not (losses := next(self._losses, [])):
+            allocator.trim()  # the copy of the model that was evaluated
+        return losses
 
 
 def _failed(error: DilocoError) -> Future[None]:
