@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-_CHUNK_BYTES = 32 * 2**20  # by default a shard is one chunk, and is copied whole on its way to the disk
+_CHUNK_BYTES = 32 * 2**20  # by default a shard is one chunk and a file holds many, and each is buffered whole
 
 
 def write(path: str, arrays: Mapping[str, Any]) -> None:
@@ -14,7 +14,9 @@ def write(path: str, arrays: Mapping[str, Any]) -> None:
 
     in_chunks = {name: ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES) for name in arrays}
     with _checkpointer(path, hosts=set(range(jax.process_count()))) as checkpointer:
-        checkpointer.save(path, ocp.args.PyTreeSave(dict(arrays), save_args=in_chunks))
+        checkpointer.save(
+            path, ocp.args.PyTreeSave(dict(arrays), save_args=in_chunks, ocdbt_target_data_file_size=_CHUNK_BYTES)
+        )
 
 
 def read(path: str, like: Mapping[str, Any] | None) -> Mapping[str, Any]:
