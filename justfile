@@ -88,7 +88,7 @@ _transformers:
     .venv-transformers/bin/pip install --quiet --no-compile torch==2.13.0 "transformers>=5.27,<6"
 
 _pretrained:
-    for model in HuggingFaceTB/SmolLM2-135M HuggingFaceTB/SmolLM2-135M-Instruct openai-community/gpt2; do \
+    for model in HuggingFaceTB/SmolLM2-135M openai-community/gpt2 HuggingFaceTB/SmolLM2-135M-Instruct; do \
         uv run hf download "$model" --quiet --cache-dir .models --exclude 'onnx/*' \
             --include '*.json' --include '*.txt' --include model.safetensors || exit; \
     done

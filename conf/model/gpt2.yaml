@@ -15,4 +15,3 @@ head_size: 64
 activation: gelu_tanh
 rope_base: null
 positions: 1024
-scan: true

@@ -12,4 +12,3 @@ heads: 9
 kv_heads: 3
 head_size: 64
 rope_base: 100_000
-scan: true

@@ -147,7 +147,7 @@ class Replay:
                 self._saves[checkpoint, name[0]] = jax.tree.map(np.array, train_state.snapshot(with_params=True).arrays)
             case m.Restored(m.SavedOptimizer(checkpoint, source, is_snapshot)):
                 saved, like = self._saved((checkpoint, source)), train_state.abstract_snapshot(is_snapshot)
-                train_state.adopt({key: jax.device_put(saved[key].copy(), each.sharding) for key, each in like.items()})
+                train_state.adopt({key: jax.device_put(saved[key], each.sharding) for key, each in like.items()})
             case m.WasReset():
                 island.anchors.reset()
 

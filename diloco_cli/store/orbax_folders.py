@@ -1,11 +1,13 @@
 """One Orbax folder of named arrays. Orbax takes a third of a second to import, so the launcher goes without it."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 _CHUNK_BYTES = 32 * 2**20  # by default a shard is one chunk and a file holds many, and each is buffered whole
+_PORTION_BYTES = 2**28
 
 
 def write(path: str, arrays: Mapping[str, Any]) -> None:
@@ -31,7 +33,22 @@ def read(path: str, like: Mapping[str, Any] | None) -> Mapping[str, Any]:
             name: as_numpy if isinstance(each, np.ndarray) else ocp.ArrayRestoreArgs(sharding=each.sharding)
             for name, each in like.items()
         }
-        return checkpointer.restore(path, ocp.args.PyTreeRestore(dict(like), restore_args=how, partial_restore=True))
+        arrays: dict[str, Any] = {}
+        for names in _in_portions(like):
+            wanted, ways = ({name: each[name] for name in names} for each in (like, how))
+            arrays |= checkpointer.restore(
+                path, ocp.args.PyTreeRestore(wanted, restore_args=ways, partial_restore=True)
+            )
+        return arrays
+
+
+def _in_portions(like: Mapping[str, Any]) -> list[list[str]]:
+    """Orbax holds all that it reads in one call twice."""
+    portions, size = defaultdict[int, list[str]](list), 0
+    for name, each in like.items():
+        size += each.size * each.dtype.itemsize
+        portions[size // _PORTION_BYTES].append(name)
+    return list(portions.values())
 
 
 def _checkpointer(path: str, hosts: set[int]) -> Any:

@@ -18,6 +18,7 @@ from diloco_cli.spec.abstract_model import Params
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import Shape
 from diloco_cli.store.checkpoints import PARAMETER_PREFIX
+from diloco_cli.train import allocator
 from diloco_cli.train.compile_cache import Compiler, compile_afresh
 from diloco_cli.train.spill import Spill
 from diloco_cli.train.step import CompiledStep, StepPrograms
@@ -104,7 +105,11 @@ class TrainState:
         """What to restore a snapshot into. It may have been taken on any mesh."""
         return _by_name(self.programs.params if with_params else {}, self.programs.state)
 
-    def adopt(self, snapshot: Mapping[str, Array]) -> None:
+    def adopt(self, snapshot: dict[str, Array]) -> None:
+        """On a CPU, arrays that were read share NumPy's memory. The step could not donate them, and would hold two."""
+        for name in snapshot if self.shape.chip.platform == "cpu" else ():
+            allocator.trim()
+            snapshot[name] = _copy_of(snapshot[name])
         names = _by_name({}, self.programs.state)
         self.optimizer_state = jax.tree.unflatten(
             jax.tree.structure(self.programs.state), [snapshot[name] for name in names]
@@ -115,6 +120,11 @@ class TrainState:
 def _by_name(params: Mapping[str, Any], state: Any) -> dict[str, Any]:
     optimizer_state = {f"moments_{index}": leaf for index, leaf in enumerate(jax.tree.leaves(state))}
     return optimizer_state | {PARAMETER_PREFIX + name: param for name, param in params.items()}
+
+
+def _copy_of(array: Array) -> Array:
+    shards = [jax.device_put(each.data, may_alias=False).block_until_ready() for each in array.addressable_shards]
+    return jax.make_array_from_single_device_arrays(array.shape, array.sharding, shards)
 
 
 def _own_shards(whole: NDArray[np.float32], like: jax.ShapeDtypeStruct) -> Array:

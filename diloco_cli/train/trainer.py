@@ -153,8 +153,9 @@ class Trainer:
     def restore(self, checkpoint: str, island: str, with_params: bool) -> str | None:
         """Either every host takes the saved state, or all start their optimizer fresh and this says why."""
         self.state.optimizer_state = None  # to make room
+        allocator.trim()
         try:
-            snapshot = self.checkpoints.load(checkpoint, island, self.state.abstract_snapshot(with_params))
+            snapshot = dict(self.checkpoints.load(checkpoint, island, self.state.abstract_snapshot(with_params)))
             problem = None
         except InputError as error:
             snapshot, problem = {}, str(error)

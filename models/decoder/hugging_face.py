@@ -10,6 +10,8 @@ from .families import FAMILIES, Family, Settings, has_rope
 if TYPE_CHECKING:
     from .config import DecoderConfig
 
+# On a CPU a loop over layers copies their weights and activations, which costs a narrow model a fifth of its step.
+_WIDEST_UNROLLED = 768
 # Ours and theirs, for the settings that only change their name.
 _RENAMED = {
     "vocab_size": "vocab_size",
@@ -70,7 +72,7 @@ def read_config(document: Mapping[str, Any]) -> dict[str, Any]:
     }
     fields |= {key: value for key, value in implied.items() if fields[key] is None}
     fields |= _read_window(family, settings) | _read_rope(settings, text)
-    return {"family": name, **fields, "activation": activation, "scan": True}
+    return {"family": name, **fields, "activation": activation, "scan": fields["width"] > _WIDEST_UNROLLED}
 
 
 def write_config(config: DecoderConfig) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from diloco_cli.protocol.actions import Merge
 from diloco_cli.protocol.participant.tasks import Overwrite
+from diloco_cli.store import orbax_folders
 from diloco_cli.store.checkpoints import Checkpoints
 from diloco_cli.syncer.merger import Merger, as_values, checksum_of
 from diloco_cli.train.compile_cache import compile_afresh
@@ -211,7 +212,7 @@ def test_moving_a_fragment_gathers_no_whole_tensor():
         assert largest == params["embedding"].size // 4
 
 
-def test_a_slow_save_holds_its_own_step_and_restores_onto_another_mesh_without_a_compile(tmp_path):
+def test_a_slow_save_holds_its_own_step_and_restores_onto_another_mesh_without_a_compile(tmp_path, monkeypatch):
     saving, restoring = island_of("compression=int4", *FSDP_TP), island_of("compression=int4", "seed=1")
     saving.reset()
     step(saving.state, BATCHES[0], 1e-2)
@@ -221,6 +222,7 @@ def test_a_slow_save_holds_its_own_step_and_restores_onto_another_mesh_without_a
     )
     losses = [step(saving.state, batch, 1e-2).loss for batch in BATCHES[1:4]]
     Checkpoints(tmp_path).save("1-1", "island-0", snapshot)
+    monkeypatch.setattr(orbax_folders, "_PORTION_BYTES", 200_000)
     with counting_compiles() as compiled:
         restoring.state.adopt(Checkpoints(tmp_path).load("1-1", "island-0", restoring.state.abstract_snapshot(True)))
         restored = host((restoring.state.params, restoring.state.optimizer_state))

@@ -66,7 +66,7 @@ def test_packed_documents_get_the_logits_that_they_have_alone(name, tmp_path):
 @pytest.mark.parametrize("name", ["gpt2", "gemma2"])
 def test_sampling_with_a_cache_follows_the_logits_of_training(name, tmp_path):
     model, params = random_model(name, tmp_path)
-    unrolled = AbstractModel(model.model_copy(update={"scan": False}).architecture(), "float32")
+    unrolled, model = AbstractModel(model.architecture(), "float32"), model.model_copy(update={"scan": True})
     tokens = [5, 6, 7, *generate(Loaded(unrolled, params), [5, 6, 7], 12, temperature=0, seed=0, stops=())]
     assert logits(model.architecture(), params, np.array([tokens]))[0, 2:-1].argmax(axis=-1).tolist() == tokens[3:]
 

@@ -39,10 +39,11 @@ def exported(written, tmp_path_factory):
     return ask_transformers("load", root)
 
 
-@pytest.mark.parametrize("devices", [1, 2], ids=["whole", "2x2"])
-def test_logits_match(name, devices, written):
+@pytest.mark.parametrize(("devices", "scan"), [(1, False), (2, True)], ids=["whole", "2x2-scanned"])
+def test_logits_match(name, devices, scan, written):
     source = open_source(str(written / name))
-    ours = logits(source.model.architecture(), load(source), fsdp=devices, tensor=devices)
+    architecture = source.model.model_copy(update={"scan": scan}).architecture()
+    ours = logits(architecture, load(source), fsdp=devices, tensor=devices)
     assert np.abs(ours - np.load(written / name / "answers.npz")["logits"]).max() < 1e-4
 
 
