@@ -25,6 +25,7 @@ from diloco_cli.cli.config import site
 from diloco_cli.cli.config.catalogue import CONFIG_MODULE, group_options
 from diloco_cli.cli.config.compose import compose_spec, using_hydra
 from diloco_cli.cli.config.multirun import multirun
+from diloco_cli.cli.config.overrides import parse_override
 from diloco_cli.cli.config.sweep_space import declares_a_sweep
 from diloco_cli.errors import InputError, Problems, refuse
 from diloco_cli.launch.operations import obstacles, start
@@ -49,7 +50,7 @@ def run(options: Options) -> int:
         )
         return 0
     if options.cfg or options.other_flags:
-        return _through_hydra(options.arguments)
+        return _through_hydra(options)
     if options.jobs < 1:
         raise InputError(f"--jobs {options.jobs} must be 1 or more.")
     if options.multirun or declares_a_sweep(options):
@@ -84,14 +85,15 @@ def _launchable(options: Options) -> RunSpec:
     return spec
 
 
-def _through_hydra(arguments: list[str]) -> int:
+def _through_hydra(options: Options) -> int:
     """Hydra's informational flags go through its own entry point, which reads `sys.argv`."""
 
     @hydra.main(f"pkg://{CONFIG_MODULE}", CONFIG_NAME, version_base="1.3")
     def fail(_: object) -> None:
         raise InputError("Of Hydra's flags, only --cfg, --info, --package and --resolve apply. See `diloco train -h`.")
 
-    sys.argv = ["diloco train", *arguments]
+    spelled = {text: str(parse_override(text).input_line) for text in options.overrides if "=" in text}
+    sys.argv = ["diloco train", *(spelled.get(text, text) for text in options.arguments)]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # raise errors, where Hydra would print them and exit with 1
     with using_hydra():
         fail()

@@ -10,12 +10,10 @@ from typing import Any
 
 import hydra
 import yaml
-from hydra.core.config_loader import ConfigLoader
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override, OverrideType, Quote, QuotedString
+from hydra.core.override_parser.types import Override, OverrideType
 from hydra.errors import HydraException, MissingConfigException
-from omegaconf import DictConfig, ListConfig, OmegaConf, open_dict
-from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
 from diloco_cli.cli.arguments import CONFIG_NAME
 from diloco_cli.cli.config import hydra_internals, site
@@ -27,11 +25,14 @@ from diloco_cli.cli.config.catalogue import (
     read_config,
     warn_of_unread,
 )
+from diloco_cli.cli.config.overrides import SEARCH_PATH_KEY, is_of_hydra, key_of, parse_override
+from diloco_cli.cli.config.resolving import plain_values, value_at
+from diloco_cli.cli.config.search_path import config_folders
 from diloco_cli.errors import InputError, Problems, collecting, refuse
 from diloco_cli.launch.rehearsal import rehearse
 from diloco_cli.spec.checks.unused_keys import unused_keys
 from diloco_cli.spec.run import RunSpec
-from diloco_cli.spec.validation import MISSING, TO_LAUNCH, validate
+from diloco_cli.spec.validation import TO_LAUNCH, validate
 from diloco_cli.wording import did_you_mean, one_of
 from diloco_cli.worker.devices import flagged_count
 
@@ -44,27 +45,29 @@ def compose_spec(
     config_name: str = CONFIG_NAME,
     needed: Collection[str] = TO_LAUNCH,
     refuses_unused: bool = True,
+    of_hydra: Sequence[str] = (),
 ) -> RunSpec:
     """Bad overrides are set aside, so that their problems are reported with those of the rest."""
     with collecting() as problems:
-        usable = _usable(overrides, config_dir, problems)
-        return _to_spec(_compose(usable, config_dir, config_name), needed, usable, refuses_unused)
+        usable, folders = _usable(overrides, config_dir, config_name, problems)
+        return _to_spec(_compose([*usable, *_spelled(of_hydra)], folders, config_name), needed, usable, refuses_unused)
 
 
 def unused_overrides(specs: Sequence[RunSpec], overrides: Sequence[str]) -> Iterator[str]:
     """Those that have an effect on none of the specs."""
     unused = list(map(unused_keys, specs))
-    for text in (text.lstrip("+") for text in overrides):
-        if all(reasons := [each.get(text.partition("=")[0]) for each in unused]):
-            yield f"{text} has no effect: {reasons[0]}."
+    for text in overrides:
+        if all(reasons := [each.get(key_of(text)) for each in unused]):
+            yield f"{text.lstrip('+')} has no effect: {reasons[0]}."
 
 
 def amend_config(config: dict[str, Any], overrides: Sequence[str], config_dir: Path | None) -> None:
     """Applies overrides to a stored config. Choosing a group's option replaces that whole section."""
     with collecting() as problems:
-        usable = _usable(overrides, config_dir, problems)
+        usable, folders = _usable(overrides, config_dir, CONFIG_NAME, problems)
         choices = [text for text in usable if not text.startswith(("++", "~"))]
-        composed = _resolve(_compose(choices, config_dir, CONFIG_NAME), "", problems) if choices else {}
+        is_needed = choices or any("${" in text for text in usable)  # which may be ${hydra:...}
+        composed = plain_values(_compose(choices, folders), problems) if is_needed else {}
         for override in map(parse_override, choices + [text for text in usable if text not in choices]):
             key, (*sections, last) = override.key_or_group, override.key_or_group.split(".")
             if override.is_delete() or key in ADDED_GROUPS or isinstance(override.value(), dict):
@@ -75,7 +78,8 @@ def amend_config(config: dict[str, Any], overrides: Sequence[str], config_dir: P
                     config["network"] |= {each: composed["network"][each] for each in ("host", "port")}
                     site.fill_in(config, (), _defaults_of)
             elif isinstance(parent := functools.reduce(_subsection, sections, config), dict):
-                parent[last] = override.value()
+                with using_hydra():
+                    parent[last] = value_at(OmegaConf.create({last: override.value()}), (*sections, last), problems)
             else:
                 problems.append(f"{key} is not a key.")
 
@@ -84,14 +88,19 @@ def _subsection(node: Any, name: str) -> Any:
     return node.setdefault(name, {}) if isinstance(node, dict) else None
 
 
-def _usable(overrides: Sequence[str], config_dir: Path | None, problems: Problems) -> list[str]:
-    warn_of_unread(config_dir)
-    options, usable = group_options(config_dir), []
-    for text in overrides:
+def _usable(
+    overrides: Sequence[str], config_dir: Path | None, config_name: str, problems: Problems
+) -> tuple[list[str], tuple[Path, ...]]:
+    """Also returns the folders of the user's configs."""
+    folders = config_folders(overrides, config_dir, config_name)
+    for folder in folders:
+        warn_of_unread(folder)
+    options, usable = group_options(*folders), []
+    for text in (text for text in overrides if key_of(text) != SEARCH_PATH_KEY):
         with problems.noting():
             usable.append(_screen(text, options))
     problems += _budget_set_twice(usable)
-    return usable
+    return usable, folders
 
 
 @contextlib.contextmanager
@@ -99,51 +108,38 @@ def compose_with_hydra(
     overrides: Sequence[str], of_hydra: Sequence[str], config_dir: Path | None, config_name: str
 ) -> Iterator[DictConfig]:
     """Unchecked, and with Hydra's own settings. Bad overrides are left out, for `compose_spec` to report."""
-    spelled = [str(parse_override(text).input_line) for text in of_hydra]
-    with _initialized():
-        yield _load([*_usable(overrides, config_dir, Problems()), *spelled], config_dir, config_name)
+    usable, folders = _usable(overrides, config_dir, config_name, Problems())
+    with _loaded([*usable, *_spelled(of_hydra)], folders, config_name) as config:
+        yield config
 
 
-def is_of_hydra(override: str) -> bool:
-    return override.lstrip("+~").startswith(("hydra=", "hydra.", "hydra/"))
+def _spelled(overrides: Sequence[str]) -> list[str]:
+    return [str(parse_override(text).input_line) for text in overrides]
 
 
-def _compose(overrides: list[str], config_dir: Path | None, config_name: str) -> DictConfig:
-    with _initialized():
-        config = _load(overrides, config_dir, config_name)
-    with open_dict(config):
-        del config["hydra"]
-    return config
-
-
-def _load(overrides: list[str], config_dir: Path | None, config_name: str) -> DictConfig:
-    config = hydra.compose(config_name, [*overrides, *_search_path(config_dir)], return_hydra_config=True)
-    refuse(unused_settings(config))
-    return config
+def _compose(overrides: list[str], folders: Sequence[Path] = (), config_name: str = CONFIG_NAME) -> DictConfig:
+    with _loaded(overrides, folders, config_name) as config:
+        return config
 
 
 @contextlib.contextmanager
-def _initialized() -> Iterator[None]:
-    with using_hydra(), hydra.initialize_config_module(CONFIG_MODULE, version_base="1.3"):
-        yield
-
-
-def _search_path(config_dir: Path | None) -> list[str]:
-    if not config_dir:
-        return []
-    location = quoted(f"file://{config_dir.absolute()}".replace("${", r"\${"))
-    return [f"hydra.searchpath=[{location}]"]
+def _loaded(overrides: list[str], folders: Sequence[Path], config_name: str) -> Iterator[DictConfig]:
+    with using_hydra(), hydra.initialize_config_module(CONFIG_MODULE, job_name="diloco", version_base="1.3"):
+        hydra_internals.add_to_search_path(folders)
+        config = hydra.compose(config_name, overrides, return_hydra_config=True)
+        refuse(unused_settings(config))
+        yield config
 
 
 def _to_spec(config: DictConfig, needed: Collection[str], overrides: Sequence[str], refuses_unused: bool) -> RunSpec:
     if "experiment" in config:
         raise InputError(_NO_PACKAGE_LINE)
     problems: list[str] = []
-    values = _resolve(config, "", problems)
+    values = plain_values(config, problems)
     rehearsal = values.pop("rehearse", None)
     try:
         if rehearsal is None:
-            site.fill_in(values, _keys_of(overrides), _defaults_of)
+            site.fill_in(values, set(map(key_of, overrides)), _defaults_of)
             _inherit_from_source(values, overrides)
         spec = validate(values, flagged_count(os.environ.get("XLA_FLAGS", "")), needed if rehearsal is None else ())
         small = spec if rehearsal is None else rehearse(spec, rehearsal)
@@ -156,12 +152,8 @@ def _to_spec(config: DictConfig, needed: Collection[str], overrides: Sequence[st
     return small
 
 
-def _keys_of(overrides: Sequence[str]) -> set[str]:
-    return {text.lstrip("+").partition("=")[0] for text in overrides}
-
-
 def _defaults_of(group: str, option: str) -> dict[str, Any]:
-    return _resolve(_compose([_screen(f"{group}={option}", group_options(None))], None, CONFIG_NAME)[group], "", [])
+    return plain_values(_compose([_screen(f"{group}={option}", group_options())]), [])[group]
 
 
 def _inherit_from_source(values: dict[str, Any], overrides: Sequence[str]) -> None:
@@ -175,17 +167,17 @@ def _inherit_from_source(values: dict[str, Any], overrides: Sequence[str]) -> No
         } if name:
             from diloco_cli.weights.source import RunModel, open_source  # slow to import
 
-            source, defaults = open_source(name, model.get("_target_")), _compose([], None, CONFIG_NAME)
+            source, defaults = open_source(name, model.get("_target_")), _compose([])
         case _:
             return
-    given = _keys_of(overrides)
+    given = set(map(key_of, overrides))
     own = {key: value for key, value in model.items() if f"model.{key}" in given}
     if "model" not in given and model == dict(defaults.model) | own:
         values["model"] = source.model.model_dump() | own
     is_default = data.get("tokenizer") in (None, defaults.data.tokenizer) and "data.tokenizer" not in given
-    if is_default and "cache" in data and (tokenizer := source.tokenizer()):
+    if is_default and data.get("name") not in ("tokens", "synthetic") and (tokenizer := source.tokenizer()):
         data["tokenizer"] = tokenizer.name
-    default_rates = [read_config(file)["lr"] for file in option_files(None)["optimizer"].values()]
+    default_rates = [read_config(file)["lr"] for file in option_files()["optimizer"].values()]
     if optimizer.get("lr") in default_rates and "optimizer.lr" not in given:
         rate = source.spec.optimizer.lr if isinstance(source, RunModel) else values["init"].get("default_lr")
         optimizer["lr"] = min(rate, optimizer["lr"]) if isinstance(rate, int | float) and rate > 0 else optimizer["lr"]
@@ -227,21 +219,6 @@ def _screen(text: str, options: dict[str, list[str]]) -> str:
     return "++" + str(override.input_line).lstrip("+")
 
 
-def parse_override(text: str, loader: ConfigLoader | None = None) -> Override:
-    """Hydra's grammar refuses `~`, accents and `=` outside quotes. Such a value can only be meant as text."""
-    key, equals, value = text.partition("=")
-    is_plain = equals and not value.startswith(("[", "{", "'", '"')) and not {",", "("} & set(value)
-    for spelling in (text, f"{key}={quoted(value)}") if is_plain else (text,):
-        with contextlib.suppress(HydraException):
-            return OverridesParser.create(loader).parse_overrides([spelling])[0]
-    advice = f"""Quote values that have special characters: "{key}='...'".""" if equals else "Write key=value."
-    raise InputError(f"{text} is not a valid override. {advice}")
-
-
-def quoted(text: str) -> str:
-    return QuotedString(text, Quote.single).with_quotes()
-
-
 def _screen_option(override: Override, options: list[str]) -> str:
     group, value = override.key_or_group, override.value()
     prefix = f"+{group}=" if group in ADDED_GROUPS or override.type == OverrideType.ADD else f"{group}="
@@ -257,25 +234,6 @@ def _budget_set_twice(overrides: list[str]) -> Iterator[str]:
     values = dict(text.lstrip("+").partition("=")[::2] for text in overrides)
     if all(values.get(key, "null") != "null" for key in ("train.tokens", "train.steps")):
         yield "train.tokens has no effect, because train.steps replaces it. Set only one of them."
-
-
-def _resolve(node: DictConfig, prefix: str, problems: list[str]) -> dict[str, Any]:
-    """Plain values, with each interpolation that fails reported on its own."""
-    values: dict[str, Any] = {}
-    for key in node:
-        try:
-            value = node[key]
-            if isinstance(value, DictConfig):
-                value = _resolve(value, f"{prefix}{key!s}.", problems)
-            elif isinstance(value, ListConfig):
-                value = OmegaConf.to_container(value, resolve=True)
-        except MissingMandatoryValue:
-            value = MISSING
-        except OmegaConfBaseException as error:
-            problems.append(f"{prefix}{key!s} cannot be resolved: {str(error).splitlines()[0]}")
-            value = MISSING
-        values[str(key)] = value
-    return values
 
 
 _DEFAULT_RUN_DIRECTORY = "outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}"

@@ -15,7 +15,8 @@ from hydra.plugins.launcher import Launcher
 from omegaconf import OmegaConf
 
 from diloco_cli.cli.config import hydra_internals
-from diloco_cli.cli.config.compose import parse_override, using_hydra
+from diloco_cli.cli.config.compose import using_hydra
+from diloco_cli.cli.config.overrides import parse_override
 from diloco_cli.cli.config.sweep_space import Composed, Space
 from diloco_cli.errors import DilocoError, InputError
 from diloco_cli.spec.validation import TO_LAUNCH
@@ -46,9 +47,9 @@ class _Batches:
         swept = {parse_override(text).key_or_group for text in space.swept}
         self._each_has_a_directory = "run.dir" in swept or OmegaConf.is_interpolation(space.config.run, "dir")
 
-    def train(self, batch: Batch) -> list[float | None]:
+    def train(self, batch: Batch, first_job: int = 0) -> list[float | None]:
         """Returns the held-out losses."""
-        composed = self._space.compose(batch, TO_LAUNCH)
+        composed = self._space.compose(batch, TO_LAUNCH, first_job)
         from diloco_cli.launch.sweep import Point, Sweep  # late, so that a bad config is refused without waiting
 
         if self._train is None:
@@ -94,12 +95,12 @@ class _Launcher(Launcher):
 
     def launch(self, job_overrides: Batch, initial_job_idx: int) -> list[JobReturn]:
         try:
-            losses = self.batches.train(job_overrides)
+            losses = self.batches.train(job_overrides, initial_job_idx)
         except InputError as error:
             if not self.batches.has_trained:
                 raise
             if len(job_overrides) > 1:
-                return [each for overrides in job_overrides for each in self.launch([overrides], initial_job_idx)]
+                return [self.launch([each], number)[0] for number, each in enumerate(job_overrides, initial_job_idx)]
             print(f"{' '.join(job_overrides[0])} is refused: {error}", file=sys.stderr)
             self.batches.has_failures, losses = True, [None]
         failure = DilocoError("Too many points have failed for hydra.sweeper.max_failure_rate.")

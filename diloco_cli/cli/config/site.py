@@ -1,6 +1,5 @@
 """The site config: where this user's clusters, storage and data are. It fills in what a run leaves unset."""
 
-import io
 import os
 import posixpath
 import time
@@ -12,12 +11,15 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from diloco_cli.cli.config.key_types import KeyPath
+from diloco_cli.cli.config.yaml_files import load_yaml
 from diloco_cli.data.text import read_text
 from diloco_cli.errors import InputError
 from diloco_cli.spec.keys import Section, Text
 from diloco_cli.spec.validation import MISSING, validate_section
 
 VARIABLE = "DILOCO_SITE"
+_PLACES: dict[str, KeyPath] = {"runs": ("run", "dir"), "gke": ("platform",), "slurm": ("platform",)}
 Values = dict[str, Any]
 
 
@@ -60,7 +62,7 @@ def _read() -> Site:
         return Site()
     text = read_text(path(), "utf-8", remedy="Save it as UTF-8.")
     try:
-        document = OmegaConf.to_container(OmegaConf.load(io.StringIO(text)), resolve=True)
+        document = OmegaConf.to_container(load_yaml(text, path(), (), _PLACES), resolve=True)
         return validate_section("site", Site, document)
     except (yaml.YAMLError, OmegaConfBaseException, InputError, OSError) as error:
         raise InputError(f"The site config {path()} cannot be used: {error}") from None

@@ -16,13 +16,14 @@ from diloco_cli.cli.config import hydra_internals
 from diloco_cli.cli.config.compose import (
     compose_spec,
     compose_with_hydra,
-    is_of_hydra,
-    parse_override,
     unused_overrides,
     using_hydra,
 )
+from diloco_cli.cli.config.overrides import SEARCH_PATH_KEY, is_of_hydra, key_of, parse_override
 from diloco_cli.errors import InputError
 from diloco_cli.spec.run import RunSpec
+
+_OUTPUT_DIRECTORY = "hydra.runtime.output_dir='${hydra.sweep.dir}/${hydra.sweep.subdir}'"
 
 
 class Composed(NamedTuple):
@@ -72,13 +73,14 @@ class Space:
             raise InputError(f"{' '.join(self.swept)} leaves no point to run.")
         return points
 
-    def compose(self, points: Sequence[Sequence[str]], needed: Collection[str]) -> list[Composed]:
+    def compose(self, points: Sequence[Sequence[str]], needed: Collection[str], first_job: int = 0) -> list[Composed]:
         """Raises with the problems of all of them. One that only some points have names the first of those."""
         composed, problems = [], defaultdict[str, list[str]](list)
         files = self._options.config_dir, self._options.config_name
-        for varied in points:
+        for number, varied in enumerate(points, first_job):
+            of_hydra = [*self.of_hydra, f"hydra.job.num={number}", f"hydra.job.id={number}", _OUTPUT_DIRECTORY]
             try:
-                spec = compose_spec([*self.fixed, *varied], *files, needed, refuses_unused=False)
+                spec = compose_spec([*self.fixed, *varied], *files, needed, refuses_unused=False, of_hydra=of_hydra)
                 composed.append(Composed(list(varied), spec))
             except InputError as error:
                 for problem in error.problems:
@@ -116,7 +118,9 @@ def _as_typed(value: object, spelling: str) -> str:
 
 def declares_a_sweep(options: Options) -> bool:
     """With `hydra.mode`, which no packaged file sets."""
-    may_set_it = options.config_dir or any(map(is_of_hydra, options.overrides))
+    may_set_it = options.config_dir or any(
+        is_of_hydra(text) or key_of(text) == SEARCH_PATH_KEY for text in options.overrides
+    )
     try:
         return bool(may_set_it) and Space(options).config.hydra.mode == RunMode.MULTIRUN
     except InputError:

@@ -10,7 +10,7 @@ import time
 
 import pytest
 
-from diloco_cli.cli.config.compose import quoted
+from diloco_cli.cli.config.overrides import quoted
 from support.command import AWKWARD, DILOCO, ENDLESS, NIMBLE, Background, diloco, events, merged_again, summary
 from support.corpora import DOCUMENTS, saved
 

@@ -10,7 +10,7 @@ import psutil
 import pytest
 import yaml
 
-from diloco_cli.cli.config.compose import quoted
+from diloco_cli.cli.config.overrides import quoted
 from diloco_cli.worker import watchdog
 from support.command import AWKWARD, DILOCO, QUICK, diloco, eventually
 from support.corpora import DOCUMENTS, saved

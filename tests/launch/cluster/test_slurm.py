@@ -7,7 +7,7 @@ import subprocess
 import psutil
 import pytest
 
-from diloco_cli.cli.config.compose import quoted
+from diloco_cli.cli.config.overrides import quoted
 from support.command import AWKWARD, DILOCO, QUICK, Background, diloco, events, eventually, summary
 from support.specs import MICRO
 

@@ -1,0 +1,44 @@
+"""From a composed config to plain values, with its `${...}` filled in."""
+
+import contextlib
+from typing import Any
+
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig, ListConfig, OmegaConf
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+
+from diloco_cli.cli.config.key_types import KeyPath, holds_text
+from diloco_cli.cli.config.overrides import parse_override
+from diloco_cli.errors import InputError
+from diloco_cli.spec.validation import MISSING
+
+
+def plain_values(config: DictConfig, problems: list[str]) -> dict[str, Any]:
+    """Without Hydra's own settings, which `${hydra:...}` reads. Each interpolation that fails is one problem."""
+    raw: Any = OmegaConf.to_container(config.hydra)
+    config.hydra.job.override_dirname = raw["job"]["override_dirname"].replace("++", "")
+    if raw["runtime"]["output_dir"] == MISSING:
+        config.hydra.runtime.output_dir = "${hydra.run.dir}"
+    HydraConfig.instance().set_config(config)
+    return {str(key): value_at(config, (str(key),), problems) for key in config if key != "hydra"}
+
+
+def value_at(parent: DictConfig, path: KeyPath, problems: list[str], key: Any = None) -> Any:
+    key = path[-1] if key is None else key
+    try:
+        value = parent[key]
+        if isinstance(value, DictConfig):
+            return {str(each): value_at(value, (*path, str(each)), problems, each) for each in value}
+        if isinstance(value, ListConfig):
+            return OmegaConf.to_container(value, resolve=True)
+    except MissingMandatoryValue:
+        return MISSING
+    except OmegaConfBaseException as error:
+        problems.append(f"{'.'.join(path)} cannot be resolved: {str(error).splitlines()[0]}")
+        return MISSING
+    if isinstance(value, str) and OmegaConf.is_interpolation(parent, key) and not holds_text(path):
+        # An environment variable is always text. Here it means what it would if it were typed.
+        with contextlib.suppress(InputError):
+            typed = parse_override(f"value={value}")
+            return value if typed.is_sweep_override() else typed.value()
+    return value

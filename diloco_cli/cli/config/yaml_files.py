@@ -1,0 +1,75 @@
+"""A user's YAML file, read as its author meant it."""
+
+import io
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import DictConfig, ListConfig, OmegaConf
+
+from diloco_cli.cli.config.key_types import KeyPath, holds_keys, holds_text
+from diloco_cli.errors import InputError
+
+_NULL = "tag:yaml.org,2002:null"
+_MAX_DEPTH = 10  # deeper than any key, and an end to an alias that holds itself
+
+
+def load_yaml(
+    text: str, file: Path, package: KeyPath, aliases: dict[str, KeyPath] | None = None
+) -> DictConfig | ListConfig:
+    """`package` is where its keys go in the spec, and `aliases` are top-level keys that stand for another place."""
+    (stream := io.StringIO(text)).name = str(file)  # for YAML's error messages
+    root = yaml.compose(stream, yaml.SafeLoader)
+    for start, end in sorted(set(_bare_text(root, package, aliases or {})), reverse=True):
+        text = f"{text[:start]}'{text[start:end]}'{text[end:]}"
+    (stream := io.StringIO(text)).name = str(file)
+    config = OmegaConf.load(stream)
+    return OmegaConf.create(_nested(OmegaConf.to_container(config), package, file))
+
+
+def _bare_text(node: yaml.Node | None, path: KeyPath, aliases: dict[str, KeyPath]) -> Iterator[tuple[int, int]]:
+    """Where text is written without quotes, so that YAML could take 3.10, 1:30:00 or `no` for something else."""
+    if isinstance(node, yaml.MappingNode) and len(path) < _MAX_DEPTH:
+        for key, value in node.value:
+            name = str(key.value)
+            yield from _bare_text(value, path if name == "<<" else aliases.get(name, (*path, *_parts(name, path))), {})
+    elif isinstance(node, yaml.SequenceNode):
+        for value in (each for each in node.value if isinstance(each, yaml.ScalarNode)):
+            yield from _bare_text(value, path, {})
+    elif isinstance(node, yaml.ScalarNode) and holds_text(path) and _is_one_bare_word(node):
+        yield node.end_mark.index - len(node.value), node.end_mark.index
+
+
+def _is_one_bare_word(node: yaml.ScalarNode) -> bool:
+    return not node.style and node.tag != _NULL and not {" ", "'", "\n"} & set(node.value)
+
+
+def _parts(key: str, path: KeyPath) -> KeyPath:
+    """A dot leads into a section. Elsewhere, as in a Kubernetes label, it is part of the name."""
+    first, _, rest = key.partition(".")
+    return (first, *_parts(rest, (*path, first))) if rest and holds_keys((*path, first)) else (key,)
+
+
+def _nested(values: Any, path: KeyPath, file: Path) -> Any:
+    """`optimizer.lr: 1` means what it does on the command line."""
+    if not isinstance(values, dict):
+        return values
+    nested: dict[Any, Any] = {}
+    for key, value in values.items():
+        parts = _parts(key, path) if isinstance(key, str) else (key,)
+        entry = _nested(value, (*path, *parts), file)
+        for name in reversed(parts):
+            entry = {name: entry}
+        _add(nested, entry, path, file)
+    return nested
+
+
+def _add(target: dict[Any, Any], entries: dict[Any, Any], path: KeyPath, file: Path) -> None:
+    for key, value in entries.items():
+        if key not in target:
+            target[key] = value
+        elif isinstance(target[key], dict) and isinstance(value, dict):
+            _add(target[key], value, (*path, key), file)
+        else:
+            raise InputError(f"{file} sets {'.'.join((*path, key))} twice, with dots and nested. Keep one.")
