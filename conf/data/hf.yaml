@@ -10,3 +10,4 @@ subset: null  # the subset of the dataset; null: its default subset
 split: train  # the split of the dataset to read
 revision: null  # a branch, tag or commit; null: the newest at the time the data is first prepared
 field: text  # the field of a row that holds the text; a.b selects a nested field
+skip_bad_records: false  # true: skip and count records that cannot be read, instead of stopping

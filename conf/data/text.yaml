@@ -1,4 +1,4 @@
-# Your own files: plain text, JSON Lines or Parquet, compressed or not.
+# Your own files: plain text, JSON, CSV, Parquet or Arrow, compressed or not.
 defaults:
   - stdlib
   - _self_
@@ -6,7 +6,14 @@ defaults:
 name: text
 paths: ???  # a file, folder or glob, local or a URL such as gs://; or a list of them
 weights: null  # relative share of training for each entry of `paths`; null: treat them as one corpus
-format: auto  # text, jsonl or parquet; auto: chosen by each file's extension, with text as the fallback
-field: text  # the field of a JSON or Parquet record that holds the text; a.b selects a nested field
+eval_paths: null  # your own held-out files, each entry reported by name; null: hold out the share `held_out`
+exclude:  # names of files that folders and globs leave out, in any letter case, such as a README
+  [README, README.*, LICENSE, LICENSE.*, dataset_info*.json, dataset_dict.json, state.json, _SUCCESS, _*metadata,
+   Thumbs.db, desktop.ini, ~$*]
+format: auto  # text, jsonl, json, csv, parquet or arrow; auto: by each file's name or first bytes, and otherwise text
+field: text  # the field or column of a record that holds the text; a.b selects a nested field
+separator: null  # what divides a text file into documents, such as <|endoftext|> or \n\n; null: a file is one document
+csv_quotes: true  # false: quotation marks in a CSV or TSV file are ordinary characters
+skip_bad_records: false  # true: skip and count records that cannot be read, instead of stopping
 encoding: utf-8  # the text encoding of files that have no byte-order mark
 max_expansion: 500  # the largest decompression ratio allowed for a file, checked once its output exceeds 32 MiB

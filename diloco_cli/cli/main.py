@@ -26,6 +26,7 @@ COMMANDS = {
     "replay": "repeat a run from its tape, bit for bit",
     "doctor": "measure this machine",
     "data": "`data prepare`: tokenize a corpus once",
+    "cache": "list or prune the token and compile caches",
     "eval": "measure a model's loss",
     "sample": "generate text with a model",
     "export": "write a model that transformers loads",

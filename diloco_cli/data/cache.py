@@ -3,29 +3,41 @@
 import contextlib
 import posixpath
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from rich import progress
 from rich.console import Console
 
 from diloco_cli import wording
-from diloco_cli.data import preparing
+from diloco_cli.data import preparing, sources
+from diloco_cli.data.contents import Contents
+from diloco_cli.data.encoding import DocumentEncoder
 from diloco_cli.data.preparing import PreparationProgress
-from diloco_cli.data.shards import TokenManifest, TokenShards, read_manifest
-from diloco_cli.data.sources import TextSource, sources
+from diloco_cli.data.shards import TokenShards, read_manifest
+from diloco_cli.data.sources import TextSource
 from diloco_cli.data.tokenizer import Tokenizer
 from diloco_cli.errors import InputError
-from diloco_cli.spec.data import Data, TokenData, Untokenized
+from diloco_cli.spec.data import CachedData, Data, SyntheticData, TokenData
+from diloco_cli.store import cache_use
 
 _PLAIN_CHARACTERS = 2**28  # between two lines, off a terminal
 
 
+class Provided(NamedTuple):
+    data: Data  # with the folders of its tokens recorded in it
+    training: list[Contents]
+    held_out: list[Contents]  # of data.eval_paths
+
+
 def tokenizer_of(data: Data) -> Tokenizer:
-    if isinstance(data, TokenData):
+    if isinstance(data, TokenData) and sources.is_prepared(data.paths[0]):
         stored = Tokenizer.stored(TokenShards(data.paths[0]).folder)
         if data.tokenizer and not Tokenizer.load(data.tokenizer).encodes_like(stored):
             raise InputError(f"{data.paths[0]} was not prepared with data.tokenizer={data.tokenizer}. Leave that null.")
         return stored
-    return Tokenizer.load(data.tokenizer, data.document_token if isinstance(data, Untokenized) else None)
+    if data.tokenizer is None:
+        raise InputError("Files of token ids do not say which tokenizer made them. Name it with data.tokenizer.")
+    return Tokenizer.load(data.tokenizer, None if isinstance(data, SyntheticData) else data.document_token)
 
 
 def check_vocabulary(tokenizer: Tokenizer, vocab_size: int) -> None:
@@ -36,31 +48,47 @@ def check_vocabulary(tokenizer: Tokenizer, vocab_size: int) -> None:
         )
 
 
-def provide(data: Data, tokenizer: Tokenizer, keep_tokens: bool = False) -> tuple[Data, list[TokenManifest]]:
-    """The section, with the folders of its tokens recorded in it. `keep_tokens` takes those recorded before."""
-    folders = data.paths if isinstance(data, TokenData) else data.prepared
-    if isinstance(data, Untokenized) and not keep_tokens:
-        folders = tuple(_small_or_cached(source, tokenizer, data) for source in sources(data))
-    manifests: dict[str, TokenManifest] = {}
-    for prepared in map(TokenShards, folders):
-        if prepared.manifest.tokenizer_fingerprint != tokenizer.fingerprint:
-            raise InputError(
-                f"{prepared.folder} was prepared with {prepared.manifest.tokenizer}, not {tokenizer.name}."
-            )
-        if manifests.setdefault(prepared.manifest.fingerprint, prepared.manifest) is not prepared.manifest:
-            raise InputError(f"{prepared.manifest.source} is in data.paths twice, or has the same text as another.")
-        prepared.check_sizes()
-    return data.model_copy(update={"prepared": folders, "start_token": tokenizer.start}), list(manifests.values())
+def provide(data: Data, tokenizer: Tokenizer, vocab_size: int, keep_tokens: bool = False) -> Provided:
+    """`keep_tokens` takes the folders that were recorded before, whatever became of the files."""
+    if isinstance(data, SyntheticData):
+        return Provided(data, [], [])
+    if keep_tokens:
+        found = [[TextSource(folder, []) for folder in each] for each in (data.prepared, data.eval_prepared)]
+    else:
+        found = [sources.sources(data, tokenizer), sources.eval_sources(data, tokenizer)]
+    encoder = DocumentEncoder(tokenizer, data)
+    training, held_out = ([_contents(source, encoder, data, vocab_size) for source in each] for each in found)
+    seen: dict[str, Contents] = {}
+    for each in training + held_out:
+        if (first := seen.setdefault(each.manifest.fingerprint, each)) is not each:
+            raise InputError(f"{each.manifest.source} is named twice, or has the same text as {first.manifest.source}.")
+    recorded = {
+        "prepared": tuple(each.folder for each in training),
+        "eval_prepared": tuple(each.folder for each in held_out),
+        "start_token": tokenizer.start,
+    }
+    return Provided(data.model_copy(update=recorded), training, held_out)
 
 
-def cached_at(source: TextSource, tokenizer: Tokenizer, data: Untokenized) -> str:
-    return posixpath.join(data.cache, preparing.recipe(source, tokenizer))
+def cached_at(source: TextSource, encoder: DocumentEncoder, data: CachedData) -> str:
+    """From now on, this process keeps the folder from being pruned."""
+    folder = posixpath.join(data.cache, preparing.recipe(source, encoder)) if source.parts else source.name
+    if cache_use.is_token_entry(folder):
+        cache_use.hold(folder)
+    return folder
 
 
-def describe(manifest: TokenManifest) -> str:
-    counts = manifest.counts
-    empty = f" Left out because they are empty: {counts.empty_documents:,}." if counts.empty_documents else ""
-    return f"Text: {wording.count(manifest.tokens)} tokens. Documents: {counts.documents:,}.{empty}"
+def _contents(source: TextSource, encoder: DocumentEncoder, data: CachedData, vocab_size: int) -> Contents:
+    shards, tokenizer = TokenShards(_small_or_cached(source, encoder, data)), encoder.tokenizer
+    if (manifest := shards.manifest).tokenizer_fingerprint != tokenizer.fingerprint:
+        raise InputError(f"{shards.folder} was prepared with {manifest.tokenizer}, not {tokenizer.name}.")
+    if (highest := manifest.counts.highest_id) >= vocab_size:
+        raise InputError(
+            f"model.vocab_size={vocab_size} is too small: {manifest.source} has the token id {highest}. "
+            f"Use model.vocab_size={(highest // 128 + 1) * 128}."
+        )
+    shards.check_sizes()
+    return Contents.of(shards, source, tokenizer)
 
 
 @contextlib.contextmanager
@@ -90,9 +118,9 @@ def progress_bar(source: TextSource) -> Iterator[Callable[[PreparationProgress],
         yield report
 
 
-def _small_or_cached(source: TextSource, tokenizer: Tokenizer, data: Untokenized) -> str:
-    folder, limit = cached_at(source, tokenizer, data), data.auto_prepare_mb * 1e6
-    if read_manifest(folder):
+def _small_or_cached(source: TextSource, encoder: DocumentEncoder, data: CachedData) -> str:
+    folder, limit = cached_at(source, encoder, data), data.auto_prepare_mb * 1e6
+    if not source.parts or read_manifest(folder):
         return folder
     too_large = InputError(
         f"{source.name} is over data.auto_prepare_mb={data.auto_prepare_mb:g}. Run `diloco data prepare` with the "
@@ -107,5 +135,5 @@ def _small_or_cached(source: TextSource, tokenizer: Tokenizer, data: Untokenized
                 raise too_large
             show(now)
 
-        preparing.prepare(source, tokenizer, folder, report)
+        preparing.prepare(source, encoder, folder, report)
     return folder

@@ -1,30 +1,17 @@
-"""Streams of tokens, cut into sequences, some of them held out.
-
-Sequence i of a stream is seq_len + 1 tokens from i * seq_len on: every token is the target of one sequence at most.
-"""
+"""The prepared sources of a run, their shares of its batches, and the sample that is held out."""
 
 import hashlib
 from collections.abc import Sequence
-from typing import Protocol
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
+from diloco_cli.data import splits
 from diloco_cli.data.shards import TokenShards
+from diloco_cli.data.splits import Sequences, Split, Tokens, TokenStream
 from diloco_cli.data.tokenizer import Ids
-from diloco_cli.errors import InputError
-from diloco_cli.spec.data import Data, SyntheticData, weights_of
-
-# Text is held out in runs of about this many tokens, so that little of it borders on training text.
-_HELD_OUT_RUN = 4096
-
-Tokens = NDArray[np.int32]
-
-
-class TokenStream(Protocol):
-    tokens: int
-
-    def read(self, start: int, count: int) -> Ids: ...
+from diloco_cli.errors import InputError, refuse
+from diloco_cli.spec.data import Data, SyntheticData, eval_paths_of, holds_out_documents, weights_of
 
 
 class _RandomBytes:
@@ -34,42 +21,22 @@ class _RandomBytes:
         return np.random.default_rng(start).integers(256, size=count, dtype=np.uint8)
 
 
-class Split:
-    """Of every `stride` sequences of a stream, the last `run` are held out."""
-
-    def __init__(self, name: str, stream: TokenStream, seq_len: int, share: float) -> None:
-        self.name, self.tokens, self._stream, self._seq_len = name, stream.tokens, stream, seq_len
-        self.sequences = max(0, stream.tokens - 1) // seq_len
-        wanted = max(1, round(self.sequences * share))
-        self._run = min(wanted, max(1, _HELD_OUT_RUN // seq_len))
-        self._stride = max(self._run + 1, self.sequences // (wanted // self._run))
-        strides, rest = divmod(self.sequences, self._stride)
-        self.held_out = strides * self._run + max(0, rest - (self._stride - self._run))
-        self.training = self.sequences - self.held_out
-
-    def training_index(self, number: int) -> int:
-        strides, rest = divmod(number, self._stride - self._run)
-        return strides * self._stride + rest
-
-    def held_out_index(self, number: int) -> int:
-        strides, rest = divmod(number, self._run)
-        return (strides + 1) * self._stride - self._run + rest
-
-    def sequence(self, index: int) -> Tokens:
-        return self._stream.read(index * self._seq_len, self._seq_len + 1).astype(np.int32)
+class CorpusSource(NamedTuple):
+    name: str
+    stream: TokenStream
+    split: Split
 
 
 class Corpus:
-    """The prepared sources of a run, and each one's share of its batches."""
-
     def __init__(self, data: Data, seq_len: int) -> None:
-        self._seq_len, prepared = seq_len, [TokenShards(folder) for folder in data.prepared]
+        self._data, self._seq_len, prepared = data, seq_len, [TokenShards(folder) for folder in data.prepared]
         streams: Sequence[tuple[str, TokenStream]] = [(each.manifest.source, each) for each in prepared]
         streams = [("random bytes", _RandomBytes())] if isinstance(data, SyntheticData) else streams
-        self.splits = [Split(name, stream, seq_len, data.held_out) for name, stream in streams]
-        weights = weights_of(data) or [max(1, split.training) for split in self.splits]
+        self.sources = [CorpusSource(name, stream, self._split(stream)) for name, stream in streams]
+        weights = weights_of(data) or [max(1, source.split.training.size) for source in self.sources]
         self.shares = [weight / sum(weights) for weight in weights]
         described = repr(([each.manifest.fingerprint for each in prepared], self.shares))
+        described += " with nothing held out" if eval_paths_of(data) else ""
         self.fingerprint = hashlib.sha256(described.encode()).hexdigest()[:16]
         if data.fingerprint not in (None, self.fingerprint):
             raise InputError(
@@ -78,21 +45,26 @@ class Corpus:
             )
 
     def check_fills(self, batch_size: int) -> None:
-        if short := [split for split in self.splits if split.training < batch_size or not split.held_out]:
-            raise InputError(
-                *(
-                    f"{split.name} has {split.tokens:,} tokens: too few for one batch of train.batch_size={batch_size} "
-                    f"x train.seq_len={self._seq_len} and a held-out sequence. Add text, or lower those two."
-                    for split in short
-                )
-            )
+        refuse(
+            f"{name} has {stream.tokens:,} tokens: too few for one batch of train.batch_size={batch_size} "
+            f"x train.seq_len={self._seq_len} and the held-out text. Add text, or lower those two."
+            for name, stream, split in self.sources
+            if split.training.size < batch_size or not (split.held_out.size or eval_paths_of(self._data))
+        )
 
     def sample(self, tokens: int, held_out: bool = True) -> Tokens:
         """Evenly spread, with each source at its share, and the same for any seed, method or topology."""
         rows = []
-        for split, share in zip(self.splits, self.shares, strict=True):
-            available = split.held_out if held_out else split.sequences
-            count = min(available, max(1, round(tokens // self._seq_len * share)))
-            numbers = [each * available // count for each in range(count)]
-            rows += [split.sequence(split.held_out_index(each) if held_out else each) for each in numbers]
+        for (_, stream, split), share in zip(self.sources, self.shares, strict=True):
+            available = split.held_out if held_out else splits.sequences_of(stream, self._seq_len)
+            rows += available.spread(max(1, round(tokens // self._seq_len * share)))
         return np.array(rows, np.int32).reshape(-1, self._seq_len + 1)
+
+    def _split(self, stream: TokenStream) -> Split:
+        data = self._data
+        if eval_paths_of(data):
+            whole = splits.sequences_of(stream, self._seq_len)
+            return Split(whole, Sequences(0, whole.at), "")
+        if holds_out_documents(data):
+            return splits.by_documents(stream, self._seq_len, data.held_out, data.start_token)
+        return splits.by_sequences(stream, self._seq_len, data.held_out)

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import grain
 import numpy as np
 
-from diloco_cli.data.corpus import Corpus, Split, Tokens
+from diloco_cli.data.corpus import Corpus, CorpusSource
+from diloco_cli.data.splits import Tokens
 
 _REMOTE_READERS = 32
 
@@ -24,11 +25,11 @@ class DataOrder:
 
     def __init__(self, corpus: Corpus, seed: int) -> None:
         endless = [
-            grain.MapDataset.range(split.training)
+            grain.MapDataset.range(source.split.training.size)
             .shuffle((seed + number) % 2**32)
             .repeat()
-            .map_with_index(functools.partial(_row, split))
-            for number, split in enumerate(corpus.splits)
+            .map_with_index(functools.partial(_row, source))
+            for number, source in enumerate(corpus.sources)
         ]
         self._rows = grain.MapDataset.mix(endless, corpus.shares) if len(endless) > 1 else endless[0]
 
@@ -61,5 +62,6 @@ class BatchReader:
             self._ahead = positions, [self._threads.submit(self._order.rows, part) for part in parts]
 
 
-def _row(split: Split, position: int, number: int) -> Example:
-    return Example(split.sequence(split.training_index(number)), split.name, position // split.training)
+def _row(source: CorpusSource, position: int, number: int) -> Example:
+    training = source.split.training
+    return Example(training.at(number), source.name, position // training.size)

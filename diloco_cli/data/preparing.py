@@ -11,12 +11,14 @@ from typing import NamedTuple
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from diloco_cli.data import files, shards
-from diloco_cli.data.formats import Piece
+from diloco_cli.data.encoding import DocumentEncoder, EncodedBatch
+from diloco_cli.data.readers.pieces import Piece
 from diloco_cli.data.shards import Counts, Shard, ShardWriter, TokenManifest
 from diloco_cli.data.sources import TextSource
-from diloco_cli.data.tokenizer import Ids, Tokenizer
+from diloco_cli.data.tokenizer import Ids
 from diloco_cli.errors import InputError, Problems, StorageError, refuse
 from diloco_cli.store.formats import VERSIONS
 from diloco_cli.store.location import Location, is_url
@@ -27,6 +29,7 @@ RESUME_POINT = "unfinished.json"
 _BATCH_CHARACTERS = 2**20
 _BATCHES_IN_FLIGHT = 2  # one is tokenized while the other is read or written
 _MAX_PROBLEMS = 20
+_MAX_WARNINGS = 5
 
 
 class BatchStart(msgspec.Struct, frozen=True):
@@ -50,65 +53,73 @@ class PreparationProgress(NamedTuple):
     tokens: int
 
 
-def recipe(source: TextSource, tokenizer: Tokenizer) -> str:
+def recipe(source: TextSource, encoder: DocumentEncoder) -> str:
     """Equal recipes give equal tokens."""
     parts = [(part.name, part.size, part.version) for part in source.parts]
-    return hashlib.sha256(repr((VERSIONS["tokens"], tokenizer.fingerprint, parts)).encode()).hexdigest()[:16]
+    described = VERSIONS["tokens"], encoder.tokenizer.fingerprint, parts, *encoder.settings
+    return hashlib.sha256(repr(described).encode()).hexdigest()[:16]
 
 
 def prepare(
     source: TextSource,
-    tokenizer: Tokenizer,
+    encoder: DocumentEncoder,
     folder: str,
     report: Callable[[PreparationProgress], None] = lambda _: None,
     shard_tokens: int = shards.SHARD_TOKENS,
 ) -> TokenManifest:
     """Does nothing if the folder holds this data already, and never replaces other data."""
-    wanted = recipe(source, tokenizer)
+    wanted = recipe(source, encoder)
     try:
         with contextlib.nullcontext() if is_url(folder) else waiting_for(Path(folder, ".lock")):
             if manifest := shards.read_manifest(folder):
                 if manifest.recipe != wanted:
                     raise InputError(f"{folder} holds other prepared data, from {manifest.source}. Use another folder.")
                 return manifest
-            return _Preparation(source, tokenizer, folder, _resume_point(folder, wanted), shard_tokens).run(report)
+            return _Preparation(source, encoder, folder, _resume_point(folder, wanted), shard_tokens).run(report)
     except OSError as error:
         raise StorageError(folder, error) from None
 
 
 class _Preparation:
     def __init__(
-        self, source: TextSource, tokenizer: Tokenizer, folder: str, start: ResumePoint, shard_tokens: int
+        self, source: TextSource, encoder: DocumentEncoder, folder: str, start: ResumePoint, shard_tokens: int
     ) -> None:
-        self._source, self._tokenizer, self._folder, self._start = source, tokenizer, Location.of(folder), start
-        self._writer = ShardWriter(folder, tokenizer.dtype, start.shards, shard_tokens)
-        self._counts = msgspec.structs.replace(start.place.counts)
+        self._source, self._encoder, self._folder, self._start = source, encoder, Location.of(folder), start
+        self._writer = ShardWriter(folder, encoder.dtype, start.shards, shard_tokens)
+        self._counts = replace(start.place.counts)
 
     def run(self, report: Callable[[PreparationProgress], None]) -> TokenManifest:
-        writer, skipped = self._writer, self._start.written
+        writer, skipped, tokenizer = self._writer, self._start.written, self._encoder.tokenizer
         tokens = sum(shard.tokens for shard in writer.shards)
+        # Reading is ahead of encoding, so these are counted apart.
+        encoded = {key: getattr(self._counts, key) for key in ("dropped_characters", "unknown_tokens", "highest_id")}
         try:
-            for place, ids in self._tokenized():
-                self._write(place, ids, skipped)
+            for place, (ids, dropped_characters, unknown_tokens) in self._tokenized():
+                self._write(replace(place, counts=replace(place.counts, **encoded)), ids, skipped)
                 tokens, skipped = tokens + len(ids) - skipped, 0
+                encoded["dropped_characters"] += dropped_characters
+                encoded["unknown_tokens"] += unknown_tokens
+                encoded["highest_id"] = max(encoded["highest_id"], int(ids.max(initial=0)))
                 report(PreparationProgress(place.part, self._counts.characters, tokens))
             writer.finish_shard()
         finally:
             writer.abandon()
+        counts = replace(self._counts, files=len(self._source.parts), **encoded)
         if not tokens:
-            raise InputError(f"{self._source.name} holds no text. Empty documents: {self._counts.empty_documents:,}.")
+            empty = f"{self._source.name} holds no text. Empty documents: {counts.empty_documents:,}."
+            raise InputError(empty, *counts.warnings)
         manifest = TokenManifest(
-            fingerprint=shards.fingerprint(self._tokenizer.fingerprint, writer.shards),
+            fingerprint=shards.fingerprint(tokenizer.fingerprint, writer.shards),
             source=self._source.name,
             recipe=self._start.recipe,
-            tokenizer=self._tokenizer.name,
-            tokenizer_fingerprint=self._tokenizer.fingerprint,
-            dtype=self._tokenizer.dtype,
+            tokenizer=tokenizer.name,
+            tokenizer_fingerprint=tokenizer.fingerprint,
+            dtype=self._encoder.dtype,
             tokens=tokens,
-            counts=msgspec.structs.replace(self._counts, files=len(self._source.parts)),
+            counts=counts,
             shards=writer.shards,
         )
-        for name, content in self._tokenizer.as_files().items():
+        for name, content in tokenizer.as_files().items():
             (self._folder / name).write(content)
         (self._folder / shards.MANIFEST).write(msgspec.json.format(msgspec.json.encode(manifest)))
         (self._folder / RESUME_POINT).remove()
@@ -124,22 +135,14 @@ class _Preparation:
                 reached = ResumePoint(self._start.recipe, writer.shards, place, written)
                 (self._folder / RESUME_POINT).write(msgspec.json.encode(reached))
 
-    def _tokenized(self) -> Iterator[tuple[BatchStart, Ids]]:
-        pending: deque[tuple[BatchStart, Future[Ids]]] = deque()
+    def _tokenized(self) -> Iterator[tuple[BatchStart, EncodedBatch]]:
+        pending: deque[tuple[BatchStart, Future[EncodedBatch]]] = deque()
         with ThreadPoolExecutor(_BATCHES_IN_FLIGHT, "tokenize") as threads:
             for place, batch in self._batches():
-                pending.append((place, threads.submit(self._encode, batch)))
+                pending.append((place, threads.submit(self._encoder.encode, batch)))
                 if len(pending) > _BATCHES_IN_FLIGHT:
                     yield pending[0][0], pending.popleft()[1].result()
-            yield from ((place, ids.result()) for place, ids in pending)
-
-    def _encode(self, batch: list[Piece]) -> Ids:
-        start = np.array([self._tokenizer.start], self._tokenizer.dtype)
-        runs = [start[:0]]
-        encoded = self._tokenizer.encode_pieces([(piece.text, not piece.starts_document) for piece in batch])
-        for piece, ids in zip(batch, encoded, strict=True):
-            runs += (start, ids) if piece.starts_document else (ids,)
-        return np.concatenate(runs, dtype=start.dtype)
+            yield from ((place, encoded.result()) for place, encoded in pending)
 
     def _batches(self) -> Iterator[tuple[BatchStart, list[Piece]]]:
         """From a given place, they are always cut alike."""
@@ -148,13 +151,28 @@ class _Preparation:
         for part, number, piece in self._pieces():
             if counts.characters - place.counts.characters >= _BATCH_CHARACTERS:
                 yield place, batch
-                place, batch = BatchStart(part, number, msgspec.structs.replace(counts)), []
-            if piece.text:
+                place, batch = BatchStart(part, number, replace(counts)), []
+            if piece.text or piece.ids is not None:
                 batch.append(piece)
-            counts.characters += len(piece.text)
-            counts.documents += piece.starts_document and bool(piece.text)
-            counts.empty_documents += piece.starts_document and not piece.text
+            self._count(piece)
         yield place, batch
+
+    def _count(self, piece: Piece) -> None:
+        """Values are replaced and never changed, since the start of each batch keeps a shallow copy."""
+        counts = self._counts
+        counts.characters += len(piece.text)
+        counts.documents += piece.starts_document and bool(piece.text)
+        counts.empty_documents += piece.starts_document and not piece.text
+        counts.bad_records += piece.is_bad_record
+        if piece.ids is not None:
+            counts.characters += len(piece.ids) * np.dtype(self._encoder.dtype).itemsize
+            counts.documents += int(np.count_nonzero(piece.ids == self._encoder.tokenizer.start))
+        if piece.format:
+            counts.formats = counts.formats | {piece.format: counts.formats.get(piece.format, 0) + 1}
+        if piece.warning and len(counts.warnings) < _MAX_WARNINGS:
+            counts.warnings += (piece.warning,)
+        elif piece.warning:
+            counts.more_warnings += 1
 
     def _pieces(self) -> Iterator[tuple[int, int, Piece]]:
         """After a bad file, the beginnings of the others are still checked, so that one message has them all."""

@@ -30,8 +30,16 @@ class Shard(msgspec.Struct, frozen=True):
 class Counts(msgspec.Struct):
     files: int = 0
     documents: int = 0
-    empty_documents: int = 0  # left out, and the only thing that ever is
-    characters: int = 0
+    empty_documents: int = 0  # left out
+    characters: int = 0  # or bytes, of files that hold ids
+    # Data that an earlier version prepared has none of these.
+    bad_records: int = 0  # left out
+    dropped_characters: int = 0  # by the tokenizer
+    unknown_tokens: int = 0
+    highest_id: int = 0
+    formats: dict[str, int] = {}  # the files of each
+    warnings: tuple[str, ...] = ()  # the first few
+    more_warnings: int = 0
 
 
 class TokenManifest(msgspec.Struct, frozen=True, kw_only=True):

@@ -1,17 +1,23 @@
 """What a run's `data` names: sources that are mixed, each made of parts that are read in turn."""
 
+import fnmatch
 import functools
 import os
+import posixpath
 import sysconfig
 import tokenize
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from diloco_cli.data import files, formats
-from diloco_cli.data.formats import Piece
+from diloco_cli.data import files
+from diloco_cli.data.files import File
+from diloco_cli.data.readers import formats, token_files
+from diloco_cli.data.readers.pieces import Piece, of_document, of_format
+from diloco_cli.data.readers.records import of_records
+from diloco_cli.data.tokenizer import Tokenizer
 from diloco_cli.errors import InputError, collecting
-from diloco_cli.spec.data import HubData, TextData, Untokenized
+from diloco_cli.spec.data import CachedData, HubData, TextData, TokenData, eval_paths_of
 
 # Not every Python ships these, or they are not the standard library.
 _NOT_STDLIB = {"site-packages", "dist-packages", "test", "tests", "idlelib", "lib2to3", "__pycache__"}
@@ -26,42 +32,90 @@ class SourcePart(NamedTuple):
 
 class TextSource(NamedTuple):
     name: str
-    parts: Sequence[SourcePart]
+    parts: Sequence[SourcePart]  # none if the name is that of a prepared folder
+    left_out: tuple[tuple[str, str], ...] = ()  # files, each with the reason
 
 
-def sources(data: Untokenized) -> list[TextSource]:
-    """With weights, one for each of `data.paths`. Without, all of them together are one."""
-    if not isinstance(data, TextData | HubData):
+def sources(data: CachedData, tokenizer: Tokenizer) -> list[TextSource]:
+    """Those to train on. Text without weights is one source, and otherwise each of `data.paths` is."""
+    if not isinstance(data, TextData | HubData | TokenData):
         return [TextSource("Python's standard library", list(_stdlib_parts()))]
-    with collecting() as problems:
-        found = [
-            _file_parts(path, data) if isinstance(data, TextData) else [_dataset(path, data)] for path in data.paths
-        ]
-        problems += (
-            f"data.paths: {path} matches no file." for path, each in zip(data.paths, found, strict=True) if not each
-        )
-    everything = {os.path.realpath(part.name): part for parts in found for part in parts}
-    if data.weights is None:
-        return [TextSource(", ".join(data.paths), list(everything.values()))]
-    if len(everything) < sum(map(len, found)):
-        names = [os.path.realpath(part.name) for parts in found for part in parts]
+    held_out = {os.path.realpath(part.name) for each in eval_sources(data, tokenizer) for part in each.parts}
+    found = _sources("data.paths", data.paths, data, tokenizer, held_out)
+    everything = {os.path.realpath(part.name): part for each in found for part in each.parts}
+    if data.weights is None and not isinstance(data, TokenData):
+        left_out = {
+            name: why for each in found for name, why in each.left_out if os.path.realpath(name) not in everything
+        }
+        return [TextSource(", ".join(data.paths), list(everything.values()), tuple(left_out.items()))]
+    if len(everything) < sum(len(each.parts) for each in found):
+        names = [os.path.realpath(part.name) for each in found for part in each.parts]
         twice = everything[next(name for name in names if names.count(name) > 1)].name
         raise InputError(f"{twice} is in two of data.paths. One could hold out what the other trains on.")
-    return [TextSource(path, parts) for path, parts in zip(data.paths, found, strict=True)]
+    return found
 
 
-def _file_parts(pattern: str, data: TextData) -> list[SourcePart]:
-    how = f"{data.format} {data.field} {data.encoding}"
-    return [
-        SourcePart(file.path, file.size, f"{file.version} {how}", functools.partial(formats.pieces, file, data))
-        for file in files.expand(pattern)
-    ]
+def eval_sources(data: CachedData, tokenizer: Tokenizer) -> list[TextSource]:
+    """One for each of `data.eval_paths`."""
+    if not isinstance(data, TextData | TokenData):
+        return []
+    return _sources("data.eval_paths", eval_paths_of(data), data, tokenizer, set())
+
+
+def is_prepared(path: str) -> bool:
+    """Whether an entry of data=tokens stands for a prepared folder, and not for files of ids."""
+    return not any(_holds_ids(file, path) for file in files.expand(path))
+
+
+def _sources(
+    key: str, paths: Sequence[str], data: TextData | HubData | TokenData, tokenizer: Tokenizer, held_out: set[str]
+) -> list[TextSource]:
+    with collecting() as problems:
+        found = [_source(path, data, tokenizer, held_out) for path in paths]
+        for each in found:
+            if not each.parts and each.left_out:
+                problems.append(f"{key}: every file in {each.name} is left out for {each.left_out[0][1]}.")
+            elif not each.parts and not isinstance(data, TokenData):
+                problems.append(f"{key}: {each.name} matches no file.")
+    return found
+
+
+def _source(path: str, data: TextData | HubData | TokenData, tokenizer: Tokenizer, held_out: set[str]) -> TextSource:
+    if isinstance(data, HubData):
+        return TextSource(path, [_dataset(path, data)])
+    if isinstance(data, TokenData) and is_prepared(path):
+        return TextSource(path, [])
+    reasons = {file: _why_left_out(file, path, data, held_out) for file in files.expand(path)}
+    parts = [_file_part(file, data, tokenizer) for file, reason in reasons.items() if not reason]
+    return TextSource(path, parts, tuple((file.path, reason) for file, reason in reasons.items() if reason))
+
+
+def _why_left_out(file: File, pattern: str, data: TextData | TokenData, held_out: set[str]) -> str | None:
+    if held_out and os.path.realpath(file.path) in held_out:
+        return "being in data.eval_paths"
+    if isinstance(data, TokenData):
+        return None if _holds_ids(file, pattern) else "not ending in .bin or .npy"
+    name = posixpath.basename(file.path).casefold()
+    is_excluded = file.path != pattern and any(fnmatch.fnmatchcase(name, each.casefold()) for each in data.exclude)
+    return "matching data.exclude" if is_excluded else None
+
+
+def _holds_ids(file: File, pattern: str) -> bool:
+    return file.path == pattern or file.path.lower().endswith(token_files.EXTENSIONS)
+
+
+def _file_part(file: File, data: TextData | TokenData, tokenizer: Tokenizer) -> SourcePart:
+    if isinstance(data, TokenData):
+        settings, read = f"ids {data.dtype}", functools.partial(token_files.pieces, file, data, tokenizer)
+    else:
+        settings, read = formats.settings_for(file.path, data), functools.partial(formats.pieces, file, data)
+    return SourcePart(file.path, file.size, f"{file.version} {settings}", read)
 
 
 def _stdlib_parts() -> Iterator[SourcePart]:
     def read(path: str) -> Iterator[Piece]:
         with tokenize.open(path) as source:
-            return formats.of_document([source.read()])
+            return of_format("text", of_document([source.read()]))
 
     for folder, subfolders, names in os.walk(sysconfig.get_path("stdlib")):
         subfolders[:] = sorted(set(subfolders) - _NOT_STDLIB)
@@ -81,11 +135,13 @@ def _dataset(name: str, data: HubData) -> SourcePart:
             raise InputError("data=hf needs diloco's `hf` extra (in a clone: pip install '.[hf]').") from None
         try:
             rows = datasets.load_dataset(name, data.subset, split=data.split, revision=data.revision, streaming=True)
-            yield from formats.of_records(((f"{name}, row {n}", row) for n, row in enumerate(rows, 1)), data.field)
+            numbered = ((f"{name}, row {number}", row) for number, row in enumerate(rows, 1))
+            yield from of_format("dataset", of_records(numbered, data))
         except InputError:
             raise
         except Exception as error:  # the library passes on those of the hub, the network and each format
             raise InputError(f"The dataset {name} cannot be read: {error}") from None
 
     local = files.expand(name) if Path(name).is_dir() else []
-    return SourcePart(name, 0, f"{data.subset} {data.split} {data.revision} {data.field} {local}", read)
+    skips = " skips" * data.skip_bad_records
+    return SourcePart(name, 0, f"{data.subset} {data.split} {data.revision} {data.field} {local}{skips}", read)

@@ -47,11 +47,14 @@ def read_text(path: Path, encoding: str, remedy: str) -> str:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from None
 
 
+def compression_of(head: bytes) -> str | None:
+    return next((name for name, magic in _COMPRESSIONS.items() if re.match(magic, head)), None)
+
+
 def decompressed(stream: BinaryIO, max_expansion: float) -> Iterator[bytes]:
     """The file's first bytes say how it is compressed, whatever its name."""
-    start = stream.read(16)
+    kind = compression_of(stream.read(16))
     stream.seek(0)
-    kind = next((name for name, magic in _COMPRESSIONS.items() if re.match(magic, start)), None)
     source, produced = _opened(kind, stream), 0
     while True:
         try:
@@ -76,15 +79,18 @@ def check_expansion(produced: int, consumed: int, limit: float) -> None:
         )
 
 
-def decoded(name: str, blocks: Iterable[bytes], encoding: str, remedy: str) -> Iterator[str]:
-    """A byte-order mark overrides `encoding`. Every kind of line end becomes a newline."""
+def decoded(name: str, blocks: Iterable[bytes], encoding: str, remedy: str, is_lenient: bool = False) -> Iterator[str]:
+    """A byte-order mark overrides `encoding`. Every kind of line end becomes a newline.
+
+    If lenient, NULs stay and invalid bytes become lone surrogates, so that only their record is spoiled.
+    """
     decoder, line = None, 1
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
     try:
         for block in _ending_in_nothing(blocks):
             if decoder is None:
                 encoding = next((marked for mark, marked in _MARKS if block.startswith(mark)), encoding)
-                decoder = codecs.getincrementaldecoder(encoding)()
+                decoder = codecs.getincrementaldecoder(encoding)("surrogateescape" if is_lenient else "strict")
             try:
                 text = newlines.decode(decoder.decode(block, final=not block), final=not block)
             except UnicodeError as error:
@@ -94,9 +100,11 @@ def decoded(name: str, blocks: Iterable[bytes], encoding: str, remedy: str) -> I
                     reason = getattr(error, "reason", error)
                     raise InputError(f"{name}, line {line}: not valid {encoding} ({reason}). {remedy}") from None
                 text = "\0"
-            if "\0" in text:
+            if text == "\0" or ("\0" in text and not is_lenient):
                 line += text.count("\n", 0, text.index("\0"))
-                raise InputError(f"{name}, line {line}: not {encoding} text, but binary or another encoding. {remedy}")
+                raise InputError(
+                    f"{name}, line {line}: it has a NUL byte, so it is damaged, binary or not {encoding}. {remedy}"
+                )
             line += text.count("\n")
             yield text
     except Unreadable as error:

@@ -1,9 +1,11 @@
 """Tokenizers: UTF-8 bytes, or any that the `tokenizers` library loads."""
 
 import array
+import copy
 import hashlib
 import json
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -28,6 +30,11 @@ _WHAT_SETS_THE_IDS = ("added_tokens", "normalizer", "pre_tokenizer", "model")
 Ids = NDArray[np.unsignedinteger[Any]]
 
 
+class _UnknownToken(msgspec.Struct):
+    unk_token: str | None = None
+    unk_id: int | None = None
+
+
 class Tokenizer:
     """Every document begins with the token `start`. Text that spells a special token stays text.
 
@@ -50,9 +57,15 @@ class Tokenizer:
 
         added = (number for number, token in inner.get_added_tokens_decoder().items() if not token.special)
         self.size: int = max(self.start, *inner.get_vocab(with_added_tokens=False).values(), *added) + 1
-        described = msgspec.json.decode(inner.to_str(), type=dict[str, msgspec.Raw])
+        self.full_size: int = max(self.size - 1, *inner.get_added_tokens_decoder(), 0) + 1  # with every special token
+        self._definition = inner.to_str()
+        described = msgspec.json.decode(self._definition, type=dict[str, msgspec.Raw])
         essence = [described[key] for key in _WHAT_SETS_THE_IDS]
         self.fingerprint, self._fingerprint_without_start = _digest([self.start, *essence]), _digest(essence)
+        model = msgspec.json.decode(described["model"], type=_UnknownToken)
+        self.unknown: int | None = inner.token_to_id(model.unk_token) if model.unk_token else model.unk_id
+        if getattr(inner.model, "dropout", None):  # it would give other tokens each time
+            inner.model.dropout = None
 
     @classmethod
     def load(cls, name: str, start: str | None = None) -> "Tokenizer":
@@ -83,23 +96,61 @@ class Tokenizer:
 
     def as_files(self) -> dict[str, bytes]:
         """By name, as transformers loads them."""
-        return {FILE: self._inner.to_str().encode(), SETTINGS_FILE: json.dumps(self._settings, indent=2).encode()}
+        return {FILE: self._definition.encode(), SETTINGS_FILE: json.dumps(self._settings, indent=2).encode()}
 
     def encodes_like(self, other: "Tokenizer") -> bool:
         """Whichever token each puts before a document."""
         return self._fingerprint_without_start == other._fingerprint_without_start
 
-    @property
-    def dtype(self) -> str:
-        return "<u2" if self.size <= 2**16 else "<u4"
+    def end_token(self, name: str | None) -> int | None:
+        """For data.end_token. Where one token both ends and starts a document, `auto` adds none."""
+        if name == "auto":
+            end = self._inner.token_to_id(_spelling(self._settings.get("eos_token")) or "")
+            return None if end == self.start else end
+        if name and (end := self._inner.token_to_id(name)) is None:
+            raise InputError(f"data.end_token={name} is not a token of {self.name}.")
+        return end if name else None
+
+    def parsing_special_tokens(self) -> Self:
+        """A copy for which text that spells a special token is that token."""
+        if self.name == BYTES:
+            raise InputError("data.parse_special_tokens has no effect with data.tokenizer=bytes.")
+        parsing = self._copy()
+        parsing._inner.encode_special_tokens = False
+        return parsing
+
+    def guarding_special_tokens(self) -> Self:
+        """Some, such as T5's, also have them as ordinary pieces. Then this is a copy that cuts their spellings."""
+        specials = self._inner.get_added_tokens_decoder().items()
+        spellings = [
+            token.content
+            for number, token in specials
+            if token.special and len(token.content) > 1 and number in self._ids_if_any(token.content)
+        ]
+        if not spellings:
+            return self
+        guarding, splitters = self._copy(), tokenizers.pre_tokenizers
+        pattern = "|".join(f"{re.escape(each[0])}(?={re.escape(each[1:])})" for each in spellings)
+        cut, own = splitters.Split(tokenizers.Regex(pattern), "isolated"), self._inner.pre_tokenizer
+        guarding._inner.pre_tokenizer = splitters.Sequence([own, cut]) if own else cut
+        return guarding
+
+    def dropped(self, characters: Iterable[str]) -> set[str]:
+        """Those that leave no trace in the tokens, spaces apart."""
+        visible = [each for each in characters if not each.isspace()]
+        word, *encoded = (ids.tolist() for ids in self.encode([_WORD, *(_WORD + each for each in visible)]))
+        return {each for each, ids in zip(visible, encoded, strict=True) if ids == word and self.unknown not in ids}
 
     def encode(self, texts: Sequence[str]) -> list[Ids]:
         """On all cores, and without the GIL."""
-        encodings = self._inner.encode_batch_fast(texts, add_special_tokens=False)
+        try:
+            encodings = self._inner.encode_batch_fast(texts, add_special_tokens=False)
+        except Exception as error:  # the library has no class of its own
+            raise self._cannot_encode("".join(texts), error) from None
         return [np.frombuffer(array.array("I", each.ids), np.uint32) for each in encodings]
 
     def encode_prompt(self, text: str) -> list[int]:
-        ids = self.encode([text])[0].tolist()
+        ids = self.guarding_special_tokens().encode([text])[0].tolist()
         return [self.start, *ids] if self.opens_prompts or not ids else ids
 
     def encode_pieces(self, pieces: Sequence[tuple[str, bool]]) -> list[Ids]:
@@ -119,6 +170,27 @@ class Tokenizer:
     def count_bytes(self, ids: Sequence[int]) -> int:
         """Of their text in UTF-8. A document's start, and part of a character, count as one."""
         return len(self.decode(ids).replace("\ufffd", "?").encode()) + ids.count(self.start)
+
+    def _copy(self) -> Self:
+        twin = copy.copy(self)
+        twin._inner = tokenizers.Tokenizer.from_str(self._inner.to_str())
+        twin._inner.encode_special_tokens = True
+        return twin
+
+    def _ids_if_any(self, text: str) -> list[int]:
+        try:
+            return self._inner.encode(text, add_special_tokens=False).ids
+        except Exception:  # as in `encode`
+            return []
+
+    def _cannot_encode(self, text: str, error: Exception) -> InputError:
+        lacking = (each for each in dict.fromkeys(text) if not each.isspace() and not self._ids_if_any(each))
+        if (character := next(lacking, None)) is None:
+            return InputError(f"{self.name} cannot encode the text: {error}")
+        return InputError(
+            f"{self.name} has no token for {character!r} (U+{ord(character):04X}), and none for unknown text. "
+            "Use a tokenizer that covers this text."
+        )
 
     def _starting_with(self, start: str | None, settings: dict[str, Any]) -> dict[str, Any]:
         """Makes the files say so too, since a model expects the start that it was trained with."""
@@ -163,9 +235,12 @@ def _puts_a_token_first(inner: tokenizers.Tokenizer) -> bool:
     return inner.encode(_WORD).special_tokens_mask[:1] == [1]
 
 
+def _spelling(token: Any) -> str | None:
+    return token.get("content") if isinstance(token, dict) else token
+
+
 def _usual_start(inner: tokenizers.Tokenizer, settings: dict[str, Any]) -> str | None:
-    named = (settings.get(key) for key in ("bos_token", "eos_token"))
-    bos, eos = (token.get("content") if isinstance(token, dict) else token for token in named)
+    bos, eos = (_spelling(settings.get(key)) for key in ("bos_token", "eos_token"))
     # A model whose tokenizer adds no first token was trained with a separator, whatever it calls its bos_token.
     separators = _USUAL_SEPARATORS if eos and not _puts_a_token_first(inner) else ()
     known = (each for each in (*separators, bos, *_USUAL_STARTS, eos) if each and inner.token_to_id(each) is not None)

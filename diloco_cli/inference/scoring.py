@@ -7,8 +7,10 @@ import jax
 import numpy as np
 from jax import Array
 from jax.sharding import AxisType
+from numpy.typing import NDArray
 
-from diloco_cli.data.corpus import Tokens
+from diloco_cli.data.eval_sets import EvalSample, rows_of
+from diloco_cli.data.splits import Tokens
 from diloco_cli.data.tokenizer import Tokenizer
 from diloco_cli.inference.loaded import Loaded
 from diloco_cli.spec.abstract_model import Params
@@ -28,8 +30,9 @@ class Score(NamedTuple):
     seq_len: int
 
 
-def score(model: Loaded, tokenizer: Tokenizer, vocab_size: int, sample: Tokens) -> Score:
-    seq_len = sample.shape[1] - 1
+def score(model: Loaded, tokenizer: Tokenizer, vocab_size: int, held_out: EvalSample) -> tuple[Score, dict[str, Score]]:
+    """Of the whole sample, and of each of its sets."""
+    sample, seq_len = held_out.tokens, held_out.tokens.shape[1] - 1
     size = min(len(sample), max(1, _BATCH_TOKENS // seq_len))
     chunks = min(seq_len, -(-size * seq_len * vocab_size // _CHUNK_LOGITS))
     mesh = jax.make_mesh((1, 1, 1), ("data", "fsdp", "tensor"), (AxisType.Auto,) * 3, devices=jax.devices()[:1])
@@ -40,7 +43,13 @@ def score(model: Loaded, tokenizer: Tokenizer, vocab_size: int, sample: Tokens) 
         return sequence_losses(model.abstract_model.bind(params), backend, batch_BX, tokenizer.start, chunks)
 
     batches = np.pad(sample, ((0, -len(sample) % size), (0, 0))).reshape(-1, size, seq_len + 1)
-    loss = float(np.concatenate([losses(model.params, batch) for batch in batches])[: len(sample)].mean(dtype=float))
+    by_sequence = np.concatenate([losses(model.params, batch) for batch in batches])[: len(sample)]
+    sets = {name: _score(by_sequence[rows], sample[rows], tokenizer) for name, rows in rows_of(held_out.sets).items()}
+    return _score(by_sequence, sample, tokenizer), sets
+
+
+def _score(losses: NDArray[np.float32], sample: Tokens, tokenizer: Tokenizer) -> Score:
+    loss, seq_len = float(losses.mean(dtype=float)), sample.shape[1] - 1
     tokens, text_bytes = len(sample) * seq_len, sum(map(tokenizer.count_bytes, sample[:, 1:].tolist()))
     bits = loss * tokens / math.log(2)
     return Score(loss, math.exp(min(loss, 700)), bits / max(1, text_bytes), tokens, text_bytes, seq_len)

@@ -90,8 +90,8 @@ class DataParallel:
 
     def _evaluate(self, final: bool) -> Stop | None:
         self._record("evaluating")
-        *_, loss = self._trainer.evaluate()
-        self._events.record("eval", loss=loss, tokens=self._tokens, by=self._name, final=final)
+        loss, by_set = next(filter(None, self._trainer.evaluate()))
+        self._events.record("eval", loss=loss, sets=by_set, tokens=self._tokens, by=self._name, final=final)
         return outcome_of_evaluation(loss) if final or not math.isfinite(loss) else None
 
     def _save(self) -> None:

@@ -7,6 +7,7 @@ from concurrent.futures import Future
 
 from msgspec.structs import replace
 
+from diloco_cli.data.eval_sets import EvalLoss
 from diloco_cli.errors import DilocoError, InputError, StorageError
 from diloco_cli.island.anchors import Anchors, Encoded
 from diloco_cli.protocol import messages as m
@@ -183,11 +184,13 @@ class Island:
         self._record("step", step=self._protocol.step, **step)
         self._carry_out(reports)
 
-    def _evaluate(self, ticket: int, losses: Iterator[float], connection: Connection[m.ToIsland]) -> Iterator[None]:
+    def _evaluate(
+        self, ticket: int, results: Iterator[EvalLoss | None], connection: Connection[m.ToIsland]
+    ) -> Iterator[None]:
         """Pauses after each batch, so that the island goes on answering rounds."""
-        for loss in losses:  # noqa: B007 - the last is that of the whole sample
+        while (result := next(results)) is None:
             yield
-        connection.send(m.Evaluated(ticket, loss))
+        connection.send(m.Evaluated(ticket, result.loss, result.by_set))
         self._evaluation = None
 
     def _wait(self, obstacle: str) -> None:

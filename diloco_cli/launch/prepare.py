@@ -9,18 +9,21 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from diloco_cli.data import cache
-from diloco_cli.data.corpus import Corpus, Tokens
+from diloco_cli.data import cache, contents
+from diloco_cli.data.corpus import Corpus
+from diloco_cli.data.eval_sets import eval_sample
 from diloco_cli.data.files import with_absolute_paths
 from diloco_cli.data.shards import read_manifest
-from diloco_cli.data.sources import sources
+from diloco_cli.data.splits import Tokens
 from diloco_cli.data.tokenizer import Tokenizer
+from diloco_cli.data.unused_settings import check_settings
 from diloco_cli.errors import InputError, StorageError, collecting, refuse
 from diloco_cli.plan.memory import may_overflow_this_machine
 from diloco_cli.report.tracking import check_login
-from diloco_cli.spec.data import Untokenized
+from diloco_cli.spec.data import CachedData
 from diloco_cli.spec.platforms import Gke, Local, Manual
 from diloco_cli.spec.run import RunSpec
+from diloco_cli.store import cache_use
 from diloco_cli.store.checkpoints import Checkpoints
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.location import Location, absolute, is_url
@@ -54,6 +57,7 @@ def prepare(spec: RunSpec) -> tuple[RunDirectory, RunSpec, list[str]]:
     resolved = resolve(spec, run.path, tokenizer)  # which may take minutes, and so comes after the quick checks
     _stage_model(run, resolved.spec)  # before the spec, so that a damaged source leaves no run behind
     run.create(resolved.spec)
+    cache_use.claim(resolved.spec)
     for name, content in tokenizer.as_files().items():
         (run.tokenizer / name).write(content)
     run.write_source_files(source_files)
@@ -65,8 +69,6 @@ def prepare(spec: RunSpec) -> tuple[RunDirectory, RunSpec, list[str]]:
 def check(spec: RunSpec) -> None:
     """What `prepare` would refuse, as far as that shows without reading the text."""
     _checked(spec)
-    if isinstance(data := with_absolute_paths(spec.data), Untokenized):
-        sources(data)
 
 
 def reopen(run: RunDirectory, spec: RunSpec, keep_tokens: bool) -> tuple[RunSpec, list[str]]:
@@ -76,7 +78,7 @@ def reopen(run: RunDirectory, spec: RunSpec, keep_tokens: bool) -> tuple[RunSpec
     try:
         resolved = resolve(spec, run.path, tokenizer, keep_tokens)
     except InputError as error:
-        is_cached = isinstance(spec.data, Untokenized) and all(map(read_manifest, spec.data.prepared))
+        is_cached = isinstance(spec.data, CachedData) and all(map(read_manifest, spec.data.prepared))
         way_out = ["With --keep-tokens, it goes on with the tokens that were prepared when it began."]
         raise InputError(*error.problems, *(way_out if is_cached and not keep_tokens else [])) from None
     run.check_writable()
@@ -84,6 +86,7 @@ def reopen(run: RunDirectory, spec: RunSpec, keep_tokens: bool) -> tuple[RunSpec
     run.write_held_out(resolved.held_out)
     create_secrets(run.secrets, resolved.spec.network)
     run.reopen(resolved.spec)
+    cache_use.claim(resolved.spec)
     return resolved.spec, resolved.introduction
 
 
@@ -93,7 +96,7 @@ def placed(spec: RunSpec, path: Location) -> RunSpec:
     name = spec.run.name or (path.name if is_url(folder) else Path(folder).resolve().name)
     spec = spec.with_values("run", dir=folder, name=name)
     if isinstance(platform, Gke):
-        if isinstance(data, Untokenized) and not platform.reaches(absolute(data.cache)):
+        if isinstance(data, CachedData) and not platform.reaches(absolute(data.cache)):
             spec = spec.with_values("data", cache=str(RunDirectory(folder).data))
     elif platform.compile_cache and not isinstance(platform, Manual):
         spec = spec.with_values("platform", compile_cache=absolute(platform.compile_cache))
@@ -103,15 +106,18 @@ def placed(spec: RunSpec, path: Location) -> RunSpec:
 def resolve(spec: RunSpec, path: Location, tokenizer: Tokenizer, keep_tokens: bool = False) -> Resolved:
     """Prepares the data, and fills in all that depends on where and when the command is run."""
     spec = placed(spec, path)
-    data, manifests = cache.provide(with_absolute_paths(spec.data), tokenizer, keep_tokens)
+    vocab_size = spec.model.architecture().vocab_size
+    data, training, held_out = cache.provide(with_absolute_paths(spec.data), tokenizer, vocab_size, keep_tokens)
     corpus = Corpus(data, spec.train.seq_len)
     corpus.check_fills(max(island.shape.batch_size for island in spec.islands))
+    sample = eval_sample(data, corpus, spec.train.seq_len, spec.eval.tokens)
 
     sections = {"data": data, "network": with_absolute_paths(spec.network), "init": with_absolute_paths(spec.init)}
-    spec = spec.model_copy(update=sections).with_values("data", fingerprint=corpus.fingerprint).with_devices_settled()
+    spec = spec.model_copy(update=sections).with_devices_settled()
+    spec = spec.with_values("data", fingerprint=corpus.fingerprint, eval_sets=sample.sets)
     spec = spec.with_values("wandb", id=spec.wandb.id or secrets.token_hex(4))
-    lines = [*_introduction(spec, path), *map(cache.describe, manifests), *_repeats(spec, corpus)]
-    return Resolved(spec, corpus.sample(spec.eval.tokens), lines)
+    lines = [*_introduction(spec, path), *contents.describe(training, held_out), *_use_of_data(spec, corpus)]
+    return Resolved(spec, sample.tokens, lines)
 
 
 @contextlib.contextmanager
@@ -131,7 +137,9 @@ def _checked(spec: RunSpec) -> Checked:
     with collecting() as problems:
         with problems.noting():
             _check_surroundings(spec)
-        tokenizer = cache.tokenizer_of(with_absolute_paths(spec.data))
+        tokenizer = cache.tokenizer_of(data := with_absolute_paths(spec.data))
+        with problems.noting():
+            check_settings(data, tokenizer)
         with problems.noting():
             cache.check_vocabulary(tokenizer, spec.model.architecture().vocab_size)
         return _with_source(spec, tokenizer)
@@ -199,7 +207,9 @@ def _introduction(spec: RunSpec, path: Location) -> list[str]:
     return [*lines, *raised_count(max((shape.devices // shape.hosts for shape in on_cpu), default=0))]
 
 
-def _repeats(spec: RunSpec, corpus: Corpus) -> Iterator[str]:
-    for split, share in zip(corpus.splits, corpus.shares, strict=True):
-        if (passes := share * spec.budget / (split.training * spec.train.seq_len)) > 1:
-            yield f"The budget is {passes:.1f} times the training text of {split.name}, so the text repeats."
+def _use_of_data(spec: RunSpec, corpus: Corpus) -> Iterator[str]:
+    for (name, _, split), share in zip(corpus.sources, corpus.shares, strict=True):
+        if split.held_out.size:
+            yield f"Held out of {name}: {split.description}."
+        if (passes := share * spec.budget / (split.training.size * spec.train.seq_len)) > 1:
+            yield f"The budget is {passes:.1f} times the training text of {name}, so the text repeats."

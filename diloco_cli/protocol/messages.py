@@ -200,6 +200,7 @@ class Mismatch(_Message, frozen=True):
 class Evaluated(_Message, frozen=True):
     ticket: Natural
     loss: float
+    sets: dict[str, float] = {}  # the loss on each of data.eval_paths
 
 
 class Saved(_Message, frozen=True):

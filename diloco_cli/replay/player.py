@@ -12,7 +12,7 @@ import numpy as np
 from jax.stages import Compiled
 
 from diloco_cli.algorithm.fragments import FragmentState, Values
-from diloco_cli.data.corpus import Tokens
+from diloco_cli.data.eval_sets import EvalLoss, EvalSample
 from diloco_cli.data.order import DataOrder
 from diloco_cli.island.anchors import Anchors
 from diloco_cli.protocol import messages as m
@@ -79,10 +79,11 @@ class Replay:
     def model_hash(self) -> str:
         return model_hash(self._layout.by_tensor(self._model))
 
-    def held_out_loss(self, sample: Tokens) -> float:
+    def held_out_loss(self, sample: EvalSample) -> EvalLoss:
         whole, like = self._layout.assemble(self._model), self._evaluator.programs.params
         params = {name: jax.device_put(values, like[name].sharding) for name, values in whole.items()}
-        return sum(sum(batch) for batch in self._evaluator.held_out_losses(params, sample)) / len(sample)
+        batches = self._evaluator.held_out_losses(params, sample.tokens)
+        return EvalLoss.of([loss for batch in batches for loss in batch], sample.sets)
 
     # The syncer
 

@@ -7,7 +7,8 @@ from typing import Any
 
 from diloco_cli import wording
 from diloco_cli.data import cache
-from diloco_cli.data.corpus import Corpus, Tokens
+from diloco_cli.data.corpus import Corpus
+from diloco_cli.data.eval_sets import EvalSample, eval_sample
 from diloco_cli.data.files import with_absolute_paths
 from diloco_cli.data.order import DataOrder
 from diloco_cli.data.tokenizer import Tokenizer
@@ -41,7 +42,8 @@ def replay(
             initial.stage(open_source(spec.init.source), spec.model, folder := Location.of(scratch) / "init")
             staged = functools.partial(initial.staged, folder)
         player = Replay(_adapted(tape, spec), DataOrder(corpus, spec.seed), staged)
-        summary = _play(player, tape, spec, corpus.sample(spec.eval.tokens), events, keeps_going)
+        sample = eval_sample(spec.data, corpus, spec.train.seq_len, spec.eval.tokens)
+        summary = _play(player, tape, spec, sample, events, keeps_going)
     out.write_summary(summary)
     return summary
 
@@ -49,8 +51,8 @@ def replay(
 def _with_tokens(run: RunDirectory, spec: RunSpec, is_simulated: bool, keep_tokens: bool) -> RunSpec:
     data = with_absolute_paths(spec.data)
     tokenizer = cache.tokenizer_of(data) if is_simulated else Tokenizer.stored(absolute(str(run.tokenizer)))
-    cache.check_vocabulary(tokenizer, spec.model.architecture().vocab_size)
-    return spec.model_copy(update={"data": cache.provide(data, tokenizer, keep_tokens)[0]})
+    cache.check_vocabulary(tokenizer, vocab_size := spec.model.architecture().vocab_size)
+    return spec.model_copy(update={"data": cache.provide(data, tokenizer, vocab_size, keep_tokens).data})
 
 
 def _adapted(tape: Tape, spec: RunSpec) -> Tape:
@@ -68,12 +70,14 @@ def _adapted(tape: Tape, spec: RunSpec) -> Tape:
 
 
 def _play(
-    player: Replay, tape: Tape, spec: RunSpec, sample: Tokens, events: EventWriter, keeps_going: bool
+    player: Replay, tape: Tape, spec: RunSpec, sample: EvalSample, events: EventWriter, keeps_going: bool
 ) -> dict[str, Any]:
-    def evaluate(final: bool) -> float:
-        events.record("eval", loss=(loss := player.held_out_loss(sample)), tokens=player.tokens, final=final)
-        print(f"held-out loss {sentences.loss(loss)} at {wording.count(player.tokens)} tokens", flush=True)
-        return loss
+    def evaluate(final: bool) -> dict[str, Any]:
+        loss, by_set = player.held_out_loss(sample)
+        events.record("eval", loss=loss, sets=by_set, tokens=player.tokens, final=final)
+        told = sentences.loss(loss) + sentences.by_set(by_set)
+        print(f"held-out loss {told} at {wording.count(player.tokens)} tokens", flush=True)
+        return {"eval_loss": loss, "eval_sets": by_set}
 
     rounds, tokens, difference = 0, 0, None
     lack = None if isinstance(tape.script[-1], EndEntry) else "the run's end is missing"
@@ -99,7 +103,7 @@ def _play(
         "reason": reason,
         "tokens": player.tokens,
         "rounds": rounds,
-        "eval_loss": evaluate(final=True),
+        **evaluate(final=True),
         "parameters": player.parameters,
         "model_hash": player.model_hash(),
         "first_difference": difference,

@@ -14,6 +14,7 @@ from diloco_cli import wording
 from diloco_cli.report.display import figures_table
 from diloco_cli.spec.run import RunSpec
 
+_SAMPLE_KEYS = "name", "paths", "weights", "eval_paths", "tokenizer", "held_out", "held_out_by"
 _FIGURES = "tokens", "eval_loss", "goodput", "bytes_up", "bytes_down", "training_seconds"
 _NUMBER = re.compile(r"[-+]?\d+(\.\d*)?(e[-+]?\d+)?", re.ASCII)
 
@@ -56,8 +57,7 @@ def caveats(specs: Sequence[RunSpec]) -> Iterator[str]:
     if len(budgets := {spec.budget for spec in specs}) > 1:
         yield f"Warning: the budgets differ, from {min(budgets):,} to {max(budgets):,} tokens."
     samples = (
-        [getattr(spec.data, key, None) for key in ("name", "paths", "weights", "tokenizer", "held_out")]
-        + [spec.train.seq_len, spec.eval.tokens]
+        [getattr(spec.data, key, None) for key in _SAMPLE_KEYS] + [spec.train.seq_len, spec.eval.tokens]
         for spec in specs
     )
     if len(set(map(repr, samples))) > 1:

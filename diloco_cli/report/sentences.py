@@ -2,6 +2,7 @@
 
 import re
 import time
+from collections.abc import Mapping
 from typing import Any
 
 from diloco_cli.store.events import Event
@@ -25,6 +26,10 @@ def printable(text: str) -> str:
 
 def cost(seconds: float, chip_hours: float) -> str:
     return f"about {span(seconds)} and {chip_hours:,.{0 if chip_hours >= 10 else 2}f} chip-hours"
+
+
+def by_set(losses: Mapping[str, float | None] | None) -> str:
+    return f" ({', '.join(f'{name} {loss(value)}' for name, value in losses.items())})" if losses else ""
 
 
 def loss(value: float | None) -> str:
@@ -96,7 +101,7 @@ def describe(event: Event, progress: Progress) -> str | None:
         case {"event": "process_exited", "process": process, "reason": reason, "log": log, "restart_in": delay}:
             return f"{on_host}{process} {reason}; " + (f"see {log}" if delay is None else f"restarting in {delay:g} s")
         case {"event": "eval", "loss": value, "tokens": tokens}:
-            return f"held-out loss {loss(value)} at {count(tokens)} tokens"
+            return f"held-out loss {loss(value)}{by_set(event.get('sets'))} at {count(tokens)} tokens"
         case {"event": "checkpoint", "name": name}:
             return f"saved checkpoint {name}"
         case {"event": "wandb", "mode": "online", "url": url}:
@@ -125,6 +130,7 @@ def conclusion(summary: dict[str, Any]) -> str:
     kept = "" if summary.get("kept_share") is None else f" ({summary['kept_share']:.0%} kept)"
     return (
         f"{summary['state'].title()}: {summary['reason']}.\n"
-        f"{count(summary['tokens'])} tokens{kept}, held-out loss {loss(summary['eval_loss'])}, "
+        f"{count(summary['tokens'])} tokens{kept}, held-out loss {loss(summary['eval_loss'])}"
+        f"{by_set(summary.get('eval_sets'))}, "
         f"goodput {summary['goodput']:.0%}, {size(summary['bytes_up'])} up, {size(summary['bytes_down'])} down."
     )

@@ -50,7 +50,8 @@ class Series:
                 for key in ("overlap", "period"):
                     self._sample(f"sync/{key}", event[key])
             case {"event": "eval", "loss": float(loss)}:
-                rows.append(self.row({"tokens": event["tokens"], "eval/loss": loss}))
+                sets = {f"eval/loss/{name}": value for name, value in event.get("sets", {}).items()}
+                rows.append(self.row({"tokens": event["tokens"], "eval/loss": loss, **sets}))
         return rows
 
     def row(self, values: dict[str, float]) -> MetricsRow:

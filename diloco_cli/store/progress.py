@@ -66,6 +66,7 @@ class Progress:
         self.rounds = 0
         self.contributions = 0
         self.eval_loss: float | None = None
+        self.eval_sets: dict[str, float | None] = {}
         self.begun_in_epoch = 0  # the last whose syncer got training going
         self.injected: list[dict[str, Any]] = []  # entries of `chaos.faults`
         self.repeating: dict[str, float] = {}  # when each source of data began to
@@ -125,7 +126,7 @@ class Progress:
             case {"event": "chaos", "planned": dict(fault)}:
                 self.injected.append(fault)
             case {"event": "eval"}:
-                self.eval_loss = event["loss"]
+                self.eval_loss, self.eval_sets = event["loss"], event.get("sets", {})
             case {"event": "process_exited", "process": name} if name in self.islands:
                 self._mark_gone(self.islands[name], "lost")
             case {"event": "run_end"}:
@@ -176,6 +177,7 @@ class Progress:
         return {key: self.end.get(key) for key in from_end} | {
             "tokens": self.tokens,
             "eval_loss": self.eval_loss,
+            "eval_sets": self.eval_sets,
             "goodput": self.goodput,
             "kept_share": self.kept_share,
             "bytes_up": self.bytes_up,

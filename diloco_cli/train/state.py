@@ -12,7 +12,7 @@ from jax import Array
 from jax.sharding import Mesh
 from numpy.typing import NDArray
 
-from diloco_cli.data.corpus import Tokens
+from diloco_cli.data.splits import Tokens
 from diloco_cli.spec import attention_kernels
 from diloco_cli.spec.abstract_model import Params
 from diloco_cli.spec.run import RunSpec

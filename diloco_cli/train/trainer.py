@@ -1,7 +1,6 @@
 """Stepping, evaluating and saving, on all the hosts of an island."""
 
 import contextlib
-import itertools
 import random
 import sys
 import time
@@ -13,8 +12,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from diloco_cli.data.corpus import Corpus, Tokens
+from diloco_cli.data.corpus import Corpus
+from diloco_cli.data.eval_sets import EvalLoss
 from diloco_cli.data.order import BatchReader, DataOrder
+from diloco_cli.data.splits import Tokens
 from diloco_cli.errors import DilocoError, InputError, StorageError
 from diloco_cli.private_apis import set_orbax_barrier_timeout
 from diloco_cli.spec.abstract_model import Params
@@ -110,11 +111,18 @@ class Trainer:
     def is_saving(self) -> bool:
         return self._saving is not None and not self._saving.done()
 
-    def evaluate(self) -> Iterator[float]:
-        """The held-out loss so far, after each batch. It is of the model as it is now, whenever it is iterated."""
+    def evaluate(self) -> Iterator[EvalLoss | None]:
+        """None after each batch, and then the result. It is of the model as it is now, whenever it is iterated."""
+
+        def batch_by_batch() -> Iterator[EvalLoss | None]:
+            losses: list[float] = []
+            for batch in iter(self._evaluate_batch, []):
+                losses += batch
+                yield None
+            yield EvalLoss.of(losses, self._spec.data.eval_sets)
+
         self._begin_evaluation()
-        totals = itertools.accumulate(np.array([sum(batch), len(batch)]) for batch in iter(self._evaluate_batch, []))
-        return (float(loss / sequences) for loss, sequences in totals)
+        return batch_by_batch()
 
     @on_all_hosts
     def save(

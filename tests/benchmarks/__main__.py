@@ -33,6 +33,7 @@ BENCHMARKS = (
     "flagship",
     "size",
     "data",
+    "formats",
 )
 
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}

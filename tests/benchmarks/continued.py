@@ -18,7 +18,8 @@ def measure(scratch):
     model, directory = pretrained(SMOLLM2), scratch / "islands"
     job = "+experiment=smollm2", f"init.source={model}", *TEXT, "wandb.mode=disabled", "eval.count=1"
     with Background.train(directory, *job) as run, Watch(run) as watch:
-        run.until("step", island="island-1", step=KILLED_AFTER_STEPS)
+        for step in range(1, KILLED_AFTER_STEPS + 1):
+            run.until("step", island="island-1", step=step)
         island = run.pid("island-0")
         os.kill(run.pid("island-1"), signal.SIGKILL)
         recovery = run.until("recovery", lost="island-1")

@@ -9,6 +9,7 @@ import tokenizers
 from benchmarks.watching import Watch
 from diloco_cli.data import hub
 from diloco_cli.data.sources import sources
+from diloco_cli.data.tokenizer import Tokenizer
 from support.command import Background, events, train
 from support.specs import make_spec
 
@@ -33,7 +34,9 @@ def prepared(path, tokenizer, out):
 
 def measure(scratch):
     tokenizer = hub.fetch(GPT2, "tokenizer.json")
-    text = "".join(piece.text for part in sources(make_spec().data)[0].parts for piece in part.read())
+    text = "".join(
+        piece.text for part in sources(make_spec().data, Tokenizer.load("bytes"))[0].parts for piece in part.read()
+    )
     documents = [text[start : start + 3000] for start in range(0, len(text), 3000)]
     for name, content in {
         "jsonl": "".join(json.dumps({"text": each}) + "\n" for each in documents),

@@ -1,3 +1,4 @@
+from itertools import pairwise
 from types import SimpleNamespace
 
 import numpy as np
@@ -5,8 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from diloco_cli.data import cache
-from diloco_cli.data.corpus import Corpus, Split
+from diloco_cli.data import cache, splits
+from diloco_cli.data.corpus import Corpus
+from diloco_cli.data.eval_sets import short_names
 from diloco_cli.data.files import with_absolute_paths
 from diloco_cli.data.order import BatchReader, DataOrder
 from diloco_cli.errors import InputError
@@ -20,7 +22,7 @@ def batch(corpus, positions, seed=0):
     return [row.tokens.tolist() for row in DataOrder(corpus, seed).rows(positions)]
 
 
-@pytest.mark.parametrize("size", [1, 80])
+@pytest.mark.parametrize("size", [1, 75])
 def test_a_text_shorter_than_a_batch_is_refused(size, tmp_path):
     with pytest.raises(InputError, match=r"text\.txt has \d+ tokens: too few for one batch"):
         corpus_of(saved(tmp_path, b"x" * size)).check_fills(5)
@@ -33,19 +35,68 @@ def test_text_that_changed_under_a_run_is_refused(tmp_path):
         corpus_of(saved(tmp_path, TEXT + "!"), fingerprint=fingerprint)
 
 
-@given(st.integers(2, 3000), st.sampled_from([1, 64, 1000, 5000]), st.floats(0.001, 0.5))
+def stream_of(ids):
+    return SimpleNamespace(tokens=len(ids), read=lambda start, count: ids[start : start + count])
+
+
+def every(sequences):
+    return [row.tolist() for row in sequences.spread(10**9)]
+
+
+@given(st.integers(2, 300), st.sampled_from([1, 64, 1000, 5000]), st.floats(0.001, 0.5))
 def test_every_sequence_is_either_held_out_or_trained_on(count, seq_len, share):
-    split = Split("", SimpleNamespace(tokens=count * seq_len + 1), seq_len, share)
-    held_out = list(map(split.held_out_index, range(split.held_out)))
-    assert sorted([*held_out, *map(split.training_index, range(split.training))]) == list(range(count))
+    split = splits.by_sequences(stream_of(np.arange(count * seq_len + 1)), seq_len, share)
+    held_out, training = ([int(row[0]) // seq_len for row in each.spread(count)] for each in split[1::-1])
+    assert sorted(held_out + training) == list(range(count))
     assert count * share / 2.1 - 1 <= len(held_out) <= count * share * 1.5 + 1
     assert held_out
 
 
+@given(st.integers(1, 400), st.sampled_from([3, 40, 900]), st.floats(0.005, 0.5), st.integers(0, 9))
+def test_held_out_spans_are_whole_documents_where_there_are_enough(documents, longest, share, seed):
+    lengths = np.random.default_rng(seed).integers(2, longest, documents)
+    ids = np.arange(1, lengths.sum() + 1)
+    ids[starts := lengths.cumsum() - lengths] = 0
+    spans, are_whole = splits.held_out_spans(stream_of(ids), share, start_token=0)
+    edges, wanted = [edge for span in spans for edge in span], max(2, round(len(ids) * share))
+    assert edges == sorted(edges)
+    assert edges[-1] <= len(ids)
+    assert wanted / 2 <= sum(end - begin for begin, end in spans) <= max(1.5 * wanted, len(ids) / 10)
+    assert not are_whole or set(edges) <= {*starts, len(ids)}
+    assert are_whole or wanted < 2 * longest or wanted > len(ids) / 4
+
+
+@pytest.mark.parametrize("document", [50, 10**6], ids=["documents", "one long text"])
+def test_no_token_is_on_both_sides_whatever_the_length_of_a_sequence(document):
+    ids = np.arange(40_000)
+    ids[::document] = 0
+    sides = {}
+    for seq_len in 1, 7, 64:
+        split = splits.by_documents(stream_of(ids), seq_len, 0.1, start_token=0)
+        sides[seq_len] = [{each for row in every(side) for each in row} - {0} for side in split[:2]]
+        # Where text is missing, a document starts.
+        assert all(b in (0, a + 1) or not a for side in split[:2] for row in every(side) for a, b in pairwise(row))
+    training, held_out = sides[1]
+    assert (training | held_out, training & held_out) == (set(ids.tolist()) - {0}, set())
+    assert len(held_out) == pytest.approx(4000, rel=0.05)
+    assert all(trained <= training and held <= held_out for trained, held in sides.values())
+
+
+def test_the_split_into_documents_never_changes():
+    ids = np.random.default_rng(0).integers(200, size=100_000)
+    assert splits.held_out_spans(stream_of(ids), 0.03, start_token=0) == ([(24827, 26347), (74277, 75993)], True)
+    assert splits.held_out_spans(stream_of(ids), 0.03, start_token=999) == ([(24250, 25750), (74250, 75750)], False)
+
+
+def test_sets_get_the_shortest_names_that_tell_them_apart():
+    paths = "/a/news/test.txt", "/a/code/test.txt", "/a/val/*.jsonl", "/a/books"
+    assert short_names(paths) == ["news/test.txt", "code/test.txt", "val/*.jsonl", "books"]
+
+
 def test_each_pass_has_every_training_sequence_once_in_a_new_seeded_order(tmp_path):
-    corpus = corpus_of(saved(tmp_path, TEXT))
-    (split,) = corpus.splits
-    first, second = (batch(corpus, range(start, start + split.training)) for start in (0, split.training))
+    corpus = corpus_of(saved(tmp_path, TEXT), held_out_by="sequences")
+    size = corpus.sources[0].split.training.size
+    first, second = (batch(corpus, range(start, start + size)) for start in (0, size))
     assert sorted(first) == sorted(second)
     assert sorted(first + corpus.sample(10**9).tolist()) == sorted(corpus.sample(10**9, held_out=False).tolist())
     assert first != second
@@ -70,15 +121,15 @@ def test_one_text_cannot_be_two_sources(tmp_path):
     paths = saved(tmp_path, TEXT, "a.txt"), saved(tmp_path, TEXT, "b.txt")
     with pytest.raises(InputError, match=r"a\.txt is in two of data\.paths"):
         corpus_of(tmp_path, paths[0], weights=(1, 1))
-    with pytest.raises(InputError, match="has the same text as another"):
+    with pytest.raises(InputError, match=r"has the same text as .*a\.txt"):
         corpus_of(*paths, weights=(1, 1))
 
 
 @pytest.mark.parametrize(("name", "has_code"), [("stdlib", True), ("synthetic", False)])
 def test_the_built_in_corpora(name, has_code):
     data = with_absolute_paths(make_spec(f"data={name}").data)
-    corpus = Corpus(cache.provide(data, cache.tokenizer_of(data))[0], 128)
+    corpus = Corpus(cache.provide(data, cache.tokenizer_of(data), 257).data, 128)
     sample = corpus.sample(65536)
-    assert corpus.splits[0].tokens > 5_000_000
+    assert corpus.sources[0].stream.tokens > 5_000_000
     assert sample.shape == (512, 129)
     assert (b"    def " in sample.astype(np.uint8).tobytes()) == has_code

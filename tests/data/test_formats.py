@@ -2,13 +2,16 @@
 
 import bz2
 import codecs
+import csv
 import gzip
 import io
 import json
 import lzma
+import tarfile
 
 import fsspec
 import pyarrow
+import pyarrow.feather
 import pyarrow.parquet
 import pytest
 import tokenizers
@@ -16,9 +19,10 @@ from fsspec.implementations.memory import MemoryFileSystem
 from hypothesis import given
 from hypothesis import strategies as st
 
-from diloco_cli.data import formats, text
+from diloco_cli.data import text
+from diloco_cli.data.readers import json_records, pieces, plain_text, records
 from diloco_cli.errors import InputError
-from support.corpora import DOCUMENTS, provided, saved, tokens_of, trained_tokenizer
+from support.corpora import DOCUMENTS, counts_of, provided, saved, text_data, tokens_of, trained_tokenizer
 
 START = 256
 TEXT = "".join(DOCUMENTS)
@@ -32,6 +36,25 @@ def zstd(content):
 def parquet(**columns):
     pyarrow.parquet.write_table(pyarrow.table(columns), content := io.BytesIO(), row_group_size=70)
     return content.getvalue()
+
+
+def feather(**columns):
+    pyarrow.feather.write_feather(pyarrow.table(columns), content := io.BytesIO(), chunksize=70)
+    return content.getvalue()
+
+
+def table(header=("id", "text"), rows=None, **dialect):
+    csv.writer(content := io.StringIO(), **dialect).writerows([header, *(rows or enumerate(DOCUMENTS))])
+    return content.getvalue()
+
+
+def tar():
+    with tarfile.open(fileobj=(content := io.BytesIO()), mode="w:gz") as archive:
+        archive.addfile(tarfile.TarInfo("a.txt"))
+    return content.getvalue()
+
+
+RECORDS = [{"text": each} for each in DOCUMENTS]
 
 
 @pytest.fixture(autouse=True)
@@ -62,6 +85,8 @@ def test_however_a_file_is_saved_it_gives_the_same_tokens(saving, tmp_path):
     assert tokens_of(saved(tmp_path, SAVINGS[saving](TEXT), "été [1].TXT")) == [START, *TEXT.encode()]
     expected = [token for each in DOCUMENTS for token in (START, *each.encode())]
     assert tokens_of(saved(tmp_path, SAVINGS[saving](LINES), "my data.JSONL.GZ")) == expected
+    assert tokens_of(saved(tmp_path, SAVINGS[saving](table(lineterminator="\n")), "my data.CSV")) == expected
+    assert tokens_of(saved(tmp_path, SAVINGS[saving](json.dumps(RECORDS, indent=1)), "my data.json")) == expected
 
 
 @pytest.mark.parametrize(
@@ -75,6 +100,28 @@ def test_however_a_file_is_saved_it_gives_the_same_tokens(saving, tmp_path):
         ("nested.jsonl", "\n".join(json.dumps({"a": {"b": each}}) for each in DOCUMENTS), {"field": "a.b"}),
         ("rows.PARQUET", parquet(id=range(300), body=DOCUMENTS), {"field": "body"}),
         ("part-00000", parquet(text=DOCUMENTS), {}),
+        ("capital.parquet", parquet(Text=DOCUMENTS), {}),
+        ("capital.jsonl", LINES.replace('"text"', '"TEXT"'), {}),
+        ("a.jsonl-00001-of-00008", LINES, {}),
+        ("a.jsonl.aa.gz", gzip.compress(LINES.encode()), {}),
+        ("one-line.json", json.dumps(RECORDS), {}),
+        ("two-arrays.json", json.dumps(RECORDS[:9]) + json.dumps(RECORDS[9:]), {}),
+        ("strings.json", json.dumps(DOCUMENTS), {}),
+        ("jq.jsonl", "\n".join(json.dumps(each, indent=2) for each in RECORDS), {}),
+        ("rows.feather", feather(id=range(300), text=DOCUMENTS), {}),
+        ("no-extension", feather(a=[{"b": each} for each in DOCUMENTS]), {"field": "a.b"}),
+        ("semicolons.csv", table(delimiter=";"), {}),
+        ("tabs.csv", table(delimiter="\t"), {}),
+        ("tabs.tsv", table(delimiter="\t", quoting=csv.QUOTE_ALL), {}),
+        ("hint.csv", "sep=;\r\n" + table(delimiter=";"), {}),
+        ("title.csv", '"Notes, 2026",\r\n,\r\n' + table(), {}),
+        ("capital.csv", table(("ID", " Text ")), {}),
+        ("gaps.csv", table().replace('"\r\n', '"\r\n\r\n,\r\n'), {}),
+        ("padded.csv", table(lineterminator=",,\r\n"), {}),
+        ("spaced.csv", table().replace(',"', ', "').replace("id,", "id, "), {}),
+        ("single.csv", table(["text"], [[each] for each in DOCUMENTS]), {}),
+        ("joined.csv", table(rows=[(0, DOCUMENTS[0])]) + "\ufeff" + table(rows=enumerate(DOCUMENTS[1:])), {}),
+        ("excel.csv", table(delimiter=";").encode("cp1252"), {"encoding": "cp1252"}),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 20 else "",
 )
@@ -86,13 +133,24 @@ def test_records_in_any_form_give_the_same_tokens(name, content, settings, tmp_p
     ("name", "content", "message"),
     [
         ("a.txt", TEXT.encode() + b"caf\xe9\n", "a.txt, line 1198: not valid utf-8 (invalid continuation byte). Name"),
-        ("b.txt", TEXT.encode("utf-16-le"), "b.txt, line 1: not utf-8 text, but binary or another encoding"),
+        ("b.txt", TEXT.encode("utf-16-le"), "b.txt, line 1: it has a NUL byte, so it is damaged, binary or not"),
         ("c.txt.gz", gzip.compress(TEXT.encode())[:-20], "the gzip archive is truncated or damaged"),
         ("d.txt.zst", zstd(TEXT.encode())[:-20], "the zstd archive is truncated or damaged"),
         ("e.jsonl", LINES + '{"id": 1, "body": "x"}', "line 301: there is no field text. Those present: id, body."),
         ("f.jsonl", '{"text": "a"}\n\n{"text": "b', "f.jsonl, line 3: invalid JSON (Unterminated string"),
-        ("g.json", json.dumps([{"text": "a"}], indent=2), "JSON Lines has one whole object on each line"),
-        ("h.json", '[{"text": "a"}]', "line 1: data.field=text needs an object, but this is an array"),
+        ("g.json", json.dumps(RECORDS, indent=2)[:-2], "line 901: invalid JSON (expected , or ] after a record)"),
+        ("g2.json", json.dumps(RECORDS, indent=2).replace('"Document 200', "x"), "line 603: invalid JSON (Expecting"),
+        ("h.json", '[[{"text": "a"}]]', "line 1: data.field=text needs an object, but this is an array"),
+        ("p.csv", table(("id", "body")), "there is no field text. Those present: id, body."),
+        ("q.csv", "kind,body\ntext,a\ntext,b\n", "there is no field text. Those present: kind, body."),
+        ("r.csv", 'id,text\n1,"a\nb"\n2,c, d\n', "line 4: it has 3 cells, and the header 2."),
+        ("s.csv", 'id,text\n1,a\n2,"b\n3,c\n', "line 3: invalid CSV (unexpected end of data)."),
+        ("t.tsv", 'id\ttext\n1\t"Go" he said\n', "set data.csv_quotes=false"),
+        ("u.csv", "text,text\na,b\n", "two columns are named text"),
+        ("v.arrow", feather(text=DOCUMENTS)[:-20], "not Arrow, or truncated or damaged"),
+        ("w.tar.gz", tar(), "is a tar archive. Unpack it"),
+        ("x.parquet", "version https://git-lfs.github.com/spec/v1\n", "is a Git LFS pointer"),
+        ("y.pdf", "%PDF-1.4\nall of it ASCII", "is a PDF"),
         ("i.jsonl", '{"text": ["a"]}', "line 1: the field text holds an array, not text"),
         ("j.jsonl", '{"text": "\\ud83d"}', "line 1: \\ud83d is half of a surrogate pair"),
         ("k.jsonl", '{"text": "a", "b": ' + "[" * 600 + "]" * 600 + "}", "nested more than 500 deep"),
@@ -112,6 +170,29 @@ def test_a_broken_file_is_named_with_the_line_and_the_cause(name, content, messa
     assert message in problem
 
 
+def test_one_column_may_hold_bare_commas_and_tabs_may_stand_beside_bare_quotes(tmp_path):
+    assert tokens_of(saved(tmp_path, "text\na, b; c\n", "a.csv")) == [START, *b"a, b; c"]
+    assert tokens_of(saved(tmp_path, 'id\ttext\n1\t"Go" now\n', "a.tsv"), csv_quotes=False) == [START, *b'"Go" now']
+
+
+def test_every_kind_of_bad_record_can_be_skipped_and_is_counted(tmp_path):
+    bad = b'{"text": "cut\n{"body": 1}\n{"text": 1}\n{"text": "\\ud83d"}\n{"text": "caf\xe9"}\n\0\0\0\n'
+    path = saved(tmp_path, bad + LINES.encode(), "a.jsonl")
+    assert tokens_of(path, skip_bad_records=True) == tokens_of(saved(tmp_path, LINES, "clean.jsonl"))
+    counts = counts_of(path, skip_bad_records=True)
+    assert (counts.bad_records, len(counts.warnings), counts.more_warnings) == (6, 5, 1)
+    with pytest.raises(InputError, match=r"holds no text.*\n.*there is no field txt"):
+        provided(tmp_path / "clean.jsonl", skip_bad_records=True, field="txt")
+
+
+def test_a_run_of_the_first_release_reads_its_files_as_it_did(tmp_path):
+    pointer = "version https://git-lfs.github.com/spec/v1\n"
+    for name, content in {"README.md": "r\n", "a.csv": "text\na\n", "b.jsonl.00": '"b"\n', "c.txt": pointer}.items():
+        saved(tmp_path, content, name)
+    expected = [START, *b"r\n", START, *b"text\na\n", START, *b'"b"\n', START, *pointer.encode()]
+    assert tokens_of(tmp_path, reader_version=1, exclude=()) == expected
+
+
 def test_bad_files_are_named_together_and_so_are_empty_globs(tmp_path):
     for name in "ab":
         saved(tmp_path, b"caf\xe9\n", f"{name}.txt")
@@ -122,10 +203,16 @@ def test_bad_files_are_named_together_and_so_are_empty_globs(tmp_path):
 
 
 def test_an_endless_line_and_a_bomb_are_refused_at_their_limits(tmp_path, monkeypatch):
-    monkeypatch.setattr(formats, "MAX_RECORD_CHARACTERS", 10_000)
+    monkeypatch.setattr(records, "MAX_RECORD_CHARACTERS", 10_000)
     monkeypatch.setattr(text, "UNCHECKED_BYTES", 10_000)
     with pytest.raises(InputError, match="line 2: the record has over 10,000 characters"):
         provided(saved(tmp_path, '{"text": "a"}\n{"text": "' + "a" * 20_000, "long.jsonl"))
+    with pytest.raises(InputError, match="line 2: the record has over 10,000 characters"):
+        provided(saved(tmp_path, '[\n"' + "a" * 40_000, "long.json"))
+    with pytest.raises(InputError, match="line 2: the record has over 10,000 characters"):
+        provided(saved(tmp_path, 'text\n"' + "a\n" * 20_000, "long.csv"))
+    with pytest.raises(InputError, match="expands more than 50 times"):
+        provided(saved(tmp_path, feather(text=["a" * 9000] * 70), "bomb.arrow"), max_expansion=50)
     bomb = saved(tmp_path, zstd(b"a\n" * 500_000), "bomb.txt.zst")
     with pytest.raises(InputError, match="expands more than 500 times"):
         provided(bomb)
@@ -138,19 +225,41 @@ def test_empty_documents_are_counted_and_each_file_is_read_once(tmp_path):
         saved(tmp_path, content, name)
     assert tokens_of(tmp_path, tmp_path / "*.txt") == [START, *b"a\n", START, *b"bb\n", START, *b"c"]
     assert tokens_of(tmp_path / "*") == tokens_of(tmp_path)
-    counts = provided(tmp_path)[1][0].counts
+    counts = counts_of(tmp_path)
     assert (counts.files, counts.documents, counts.empty_documents) == (4, 3, 4)
 
 
 @given(st.lists(st.text("ab \n.", max_size=30), max_size=8))
 def test_a_document_is_cut_alike_however_it_arrives_and_loses_nothing(blocks):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(formats, "PIECE_CHARACTERS", 3)
-        patch.setattr(formats, "MAX_PIECE_CHARACTERS", 7)
-        pieces = list(formats.of_document(formats._with_tidy_ends(blocks)))
-        assert pieces == list(formats.of_document(formats._with_tidy_ends(["".join(blocks)])))
-    assert "".join(piece.text for piece in pieces).strip() == "".join(blocks).strip()
-    assert [piece.starts_document for piece in pieces] == [True] + [False] * (len(pieces) - 1)
+        patch.setattr(pieces, "PIECE_CHARACTERS", 3)
+        patch.setattr(pieces, "MAX_PIECE_CHARACTERS", 7)
+        cut = list(pieces.of_document(plain_text.with_tidy_ends(blocks, "\n")))
+        assert cut == list(pieces.of_document(plain_text.with_tidy_ends(["".join(blocks)], "\n")))
+    assert "".join(piece.text for piece in cut).strip() == "".join(blocks).strip()
+    assert [piece.starts_document for piece in cut] == [True] + [False] * (len(cut) - 1)
+    assert [piece.ends_document for piece in cut] == [False] * (len(cut) - 1) + [True]
+
+
+@given(st.lists(st.text("ab-\n", max_size=12), max_size=8))
+def test_a_separator_is_found_however_the_text_arrives(blocks):
+    found = [piece.text.strip() for piece in plain_text.read("", blocks, text_data("x", separator=r"-\n-"))]
+    assert found == [each.strip() for each in "".join(blocks).split("-\n-")]
+
+
+JSON_VALUES = st.recursive(
+    st.none() | st.booleans() | st.floats() | st.text(), lambda inner: st.lists(inner, max_size=3), max_leaves=4
+)
+
+
+@given(
+    st.lists(st.tuples(st.text(min_size=1), JSON_VALUES), max_size=4), st.integers(1, 30), st.sampled_from([None, 2])
+)
+def test_a_json_array_is_read_however_it_arrives(rows, size, indent):
+    spelled = json.dumps([{"other": other, "text": each} for each, other in rows], indent=indent)
+    blocks = (spelled[start : start + size] for start in range(0, len(spelled), size))
+    found = [piece.text for piece in json_records.read("", blocks, text_data("x"))]
+    assert found == [each if each.strip() else "" for each, _ in rows]
 
 
 @pytest.mark.parametrize("prefix", ["", " "])
@@ -160,18 +269,8 @@ def test_a_long_file_gets_the_tokens_that_the_library_gives_it_whole(prefix, tmp
     expected = library.encode(TEXT).ids
     library.enable_truncation(10)
     library.save(str(tmp_path / "tokenizer.json"))
-    assert len(TEXT) > 2 * formats.MAX_PIECE_CHARACTERS
+    assert len(TEXT) > 2 * pieces.MAX_PIECE_CHARACTERS
     assert tokens_of(saved(tmp_path, TEXT), tokenizer=str(tmp_path / "tokenizer.json")) == [0, *expected]
-
-
-def test_text_that_spells_a_special_token_stays_text_and_a_start_must_be_known(tmp_path):
-    path, text = tmp_path / "mine.json", saved(tmp_path, "a <|endoftext|> b <doc>")
-    trained_tokenizer(path)
-    assert tokens_of(text, tokenizer=str(path)).count(0) == 1
-    trained_tokenizer(path, specials=["<pad>", "<doc>"])
-    with pytest.raises(InputError, match=r"Name one with data\.document_token"):
-        provided(text, tokenizer=str(path))
-    assert tokens_of(text, tokenizer=str(path), document_token="<doc>")[0] == 1
 
 
 class Bucket(MemoryFileSystem):

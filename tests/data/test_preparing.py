@@ -1,3 +1,4 @@
+import hashlib
 import json
 import os
 import shlex
@@ -5,6 +6,7 @@ import shlex
 import pytest
 
 from diloco_cli.data import preparing
+from diloco_cli.data.encoding import DocumentEncoder
 from diloco_cli.data.shards import PAGE_TOKENS, TokenShards
 from diloco_cli.data.sources import sources
 from diloco_cli.data.tokenizer import Tokenizer
@@ -24,8 +26,11 @@ def corpus(tmp_path, monkeypatch):
 
 
 def prepare(corpus, folder, report=lambda _: None):
-    (source,) = sources(text_data(corpus))
-    return preparing.prepare(source, Tokenizer.load("bytes"), str(folder), report, shard_tokens=2 * PAGE_TOKENS)
+    data, tokenizer = text_data(corpus), Tokenizer.load("bytes")
+    (source,) = sources(data, tokenizer)
+    return preparing.prepare(
+        source, DocumentEncoder(tokenizer, data), str(folder), report, shard_tokens=2 * PAGE_TOKENS
+    )
 
 
 def test_any_run_of_tokens_can_be_read_across_pages_and_shards(corpus, tmp_path):
@@ -64,6 +69,16 @@ def test_the_cache_is_used_until_a_file_changes(corpus):
     os.utime(corpus / "b.txt", ns=(0, 0))
     with pytest.raises(InputError, match="Run `diloco data prepare`"):
         provided(corpus, auto_prepare_mb=0.01)
+
+
+def test_what_the_first_release_cached_is_found_again(corpus):
+    """Its recipe, spelled out."""
+    parts = [
+        (str(path), path.stat().st_size, f"{path.stat().st_mtime_ns} auto text utf-8")
+        for path in sorted(corpus.iterdir())
+    ]
+    recipe = hashlib.sha256(repr((1, Tokenizer.load("bytes").fingerprint, parts)).encode()).hexdigest()[:16]
+    assert provided(corpus).data.prepared[0].endswith(recipe)
 
 
 def test_a_shard_that_changes_is_noticed_when_it_is_read(corpus, tmp_path):

@@ -28,7 +28,11 @@ def text_data(*paths, **settings):
 
 def provided(*paths, **settings):
     data = with_absolute_paths(text_data(*paths, **settings))
-    return cache.provide(data, cache.tokenizer_of(data))
+    return cache.provide(data, cache.tokenizer_of(data), vocab_size=2**32)
+
+
+def counts_of(*paths, **settings):
+    return provided(*paths, **settings).training[0].manifest.counts
 
 
 def corpus_of(*paths, seq_len=16, **settings):

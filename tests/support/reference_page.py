@@ -75,7 +75,7 @@ def types_of(name, annotation):
 def table(header, rows):
     lines = [header, ["---"] * len(header), *rows]
     return "\n".join(
-        "| " + " | ".join(cell.replace("|", r"\|").replace("<bos>", "`<bos>`") for cell in line) + " |"
+        "| " + " | ".join(re.sub(r"<\S+>", r"`\g<0>`", cell).replace("|", r"\|") for cell in line) + " |"
         for line in lines
     )
 

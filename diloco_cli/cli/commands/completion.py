@@ -23,7 +23,7 @@ ARGUMENTS = (
     Argument("--line", help="print what could complete this command line; the scripts use it"),
 )
 # Which commands take overrides is listed here, since importing one to ask it would make Tab take a second.
-_TAKE_OVERRIDES = "train", "plan", "simulate", "doctor", "data"
+_TAKE_OVERRIDES = "train", "plan", "simulate", "doctor", "data", "cache"
 _TAKE_OVERRIDES_AFTER_A_PATH = "resume", "join", "replay", "eval"
 # Not argcomplete's: it would import the command too, and the scripts that users have sourced call `--line`.
 _SCRIPTS = {
@@ -68,6 +68,8 @@ def _candidates(before: list[str], word: str) -> Iterator[str]:
             yield from (name for name in ("--help", *names) if name.startswith("--"))
         case ["data"]:
             yield "prepare"
+        case ["cache"]:
+            yield from ("list", "prune")
         case ["completion"]:
             yield from _SCRIPTS
         case ["list"]:

@@ -1,24 +1,34 @@
-"""Tokenize a corpus once. If it is interrupted, the same command goes on from the last whole shard.
+"""Tokenize a corpus once, and show what was understood of it. After an interruption, the same command goes on.
 
 examples:
   diloco data prepare data=text data.paths='crawl/*.jsonl.zst' data.tokenizer=openai-community/gpt2
   diloco data prepare data=text data.paths=corpus/ --out gs://bucket/tokens
+  diloco data prepare data=tokens data.paths=train.bin data.tokenizer=openai-community/gpt2 --json
 """
 
+import json
 import posixpath
 import shlex
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
-from diloco_cli.cli.arguments import COMPOSING, Argument, Options
-from diloco_cli.cli.config.compose import compose_spec, quoted
+from diloco_cli.cli.arguments import COMPOSING, JSON, Argument, Options
+from diloco_cli.cli.config.compose import compose_spec
+from diloco_cli.cli.config.overrides import quoted
 from diloco_cli.errors import InputError
-from diloco_cli.spec.data import Untokenized, weights_of
+from diloco_cli.spec.data import SyntheticData, weights_of
 from diloco_cli.store.location import absolute
+
+if TYPE_CHECKING:
+    from diloco_cli.data.contents import Contents
 
 ARGUMENTS = (
     Argument("action", metavar="prepare", help="the only action there is"),
     *COMPOSING,
     Argument("-o", "--out", metavar="DIR", help="a folder or URL; without it, under data.cache"),
+    JSON,
 )
+_TOTALS = "files", "documents", "empty_documents", "bad_records", "tokens"
 
 
 def run(options: Options) -> int:
@@ -27,19 +37,51 @@ def run(options: Options) -> int:
     spec = compose_spec(options.overrides, options.config_dir, options.config_name, needed=("data",))
 
     # Imported late, so that a bad config is refused without waiting for them.
-    from diloco_cli.data import cache, files, preparing
-    from diloco_cli.data.sources import sources
+    from diloco_cli.data import cache, contents, files, preparing, sources
+    from diloco_cli.data.encoding import DocumentEncoder
+    from diloco_cli.data.shards import TokenShards
+    from diloco_cli.data.unused_settings import check_settings
 
-    if not isinstance(data := files.with_absolute_paths(spec.data), Untokenized):
+    if isinstance(data := files.with_absolute_paths(spec.data), SyntheticData):
         raise InputError(f"data={data.name} needs no preparing. Use data=text or data=hf.")
-    found, tokenizer, folders = sources(data), cache.tokenizer_of(data), []
+    tokenizer = cache.tokenizer_of(data)
+    check_settings(data, tokenizer)
+    encoder = DocumentEncoder(tokenizer, data)
+    of_training = sources.sources(data, tokenizer)
+    found, prepared = of_training + sources.eval_sources(data, tokenizer), []
+    if options.out and not any(source.parts for source in found):
+        raise InputError(f"--out has no effect: {found[0].name} is prepared already.")
     for number, source in enumerate(found):
-        folder = absolute(options.out) if options.out else cache.cached_at(source, tokenizer, data)
-        folders.append(posixpath.join(folder, str(number)) if options.out and len(found) > 1 else folder)
-        with cache.progress_bar(source) as report:
-            manifest = preparing.prepare(source, tokenizer, folders[-1], report)
-        print(f"{source.name}\n  {cache.describe(manifest)} Fingerprint: {manifest.fingerprint}.")
-    overrides = ["data=tokens", f"data.paths=[{','.join(map(quoted, folders))}]"]
-    overrides += [f"data.weights=[{','.join(map(str, weights))}]"] if (weights := weights_of(data)) else []
-    print(f"To train on it: diloco train {shlex.join(overrides)}")
+        if options.out and source.parts:
+            folder = posixpath.join(absolute(options.out), str(number)) if len(found) > 1 else absolute(options.out)
+        else:
+            folder = cache.cached_at(source, encoder, data)
+        if source.parts:
+            with cache.progress_bar(source) as report:
+                preparing.prepare(source, encoder, folder, report)
+        prepared.append(contents.Contents.of(TokenShards(folder), source, tokenizer))
+    training, held_out = prepared[: len(of_training)], prepared[len(of_training) :]
+    overrides = _overrides(training, held_out, weights_of(data))
+    if options.json:
+        print(json.dumps(_as_json(training, held_out) | {"overrides": overrides}))
+    else:
+        print(*contents.describe(training, held_out), sep="\n")
+        print(f"Fingerprint: {', '.join(each.manifest.fingerprint for each in training)}.")
+        print(f"To train on it: diloco train {shlex.join(overrides)}")
     return 0
+
+
+def _overrides(training: "list[Contents]", held_out: "list[Contents]", weights: Sequence[float] | None) -> list[str]:
+    lists = {
+        "paths": [quoted(each.folder) for each in training],
+        "weights": list(map(str, weights or ())),
+        "eval_paths": [quoted(each.folder) for each in held_out],
+    }
+    return ["data=tokens", *(f"data.{key}=[{','.join(values)}]" for key, values in lists.items() if values)]
+
+
+def _as_json(training: "list[Contents]", held_out: "list[Contents]") -> dict[str, Any]:
+    rows = [each.as_json() for each in training]
+    totals = {key: sum(row[key] for row in rows) for key in _TOTALS}
+    fingerprint = "+".join(row["fingerprint"] for row in rows)
+    return totals | {"fingerprint": fingerprint, "sources": rows, "eval_sources": [each.as_json() for each in held_out]}

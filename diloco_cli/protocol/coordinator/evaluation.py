@@ -46,7 +46,9 @@ class Evaluations:
             return
         self._pending = None
         self._last_tokens = pending.tokens
-        self._actions.record("eval", loss=result.loss, tokens=pending.tokens, by=member.name, final=pending.final)
+        self._actions.record(
+            "eval", loss=result.loss, sets=result.sets, tokens=pending.tokens, by=member.name, final=pending.final
+        )
         if pending.final:
             self.final_loss = result.loss
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from diloco_cli.spec.data import eval_paths_of
 from diloco_cli.spec.keys import Fact
 from diloco_cli.spec.run import RunSpec
 
@@ -14,6 +15,11 @@ def resume_problems(stored: RunSpec, wanted: RunSpec) -> Iterator[str]:
     for key, before, after in _differences(stored, wanted):
         if key in fixed:
             yield f"{key}={after} cannot be resumed from a run with {key}={before}. Start a new run to change it."
+    if bool(eval_paths_of(stored.data)) != bool(eval_paths_of(wanted.data)):
+        yield (
+            "data.eval_paths cannot be added to a run or taken from it, since it decides whether data.held_out is "
+            "trained on. To measure other files, use `diloco eval RUN data.eval_paths=...`."
+        )
 
 
 def join_problems(stored: RunSpec, wanted: RunSpec) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """Keys that a spec has but does not use. A config file may set them; an override that does is a mistake."""
 
+from diloco_cli.spec.data import eval_paths_of
 from diloco_cli.spec.keys import Fact
 from diloco_cli.spec.platforms import Gke, Manual
 from diloco_cli.spec.run import RunSpec
@@ -16,6 +17,8 @@ def unused_keys(spec: RunSpec) -> dict[str, str]:
         unused["mesh"] = "every pool sets its own"
     if not spec.init.source or spec.init.default_lr not in (None, spec.optimizer.lr):
         unused["init.default_lr"] = "it only lowers the default optimizer.lr, for a Hugging Face model as init.source"
+    if eval_paths_of(spec.data):
+        unused |= dict.fromkeys(("data.held_out", "data.held_out_by"), "data.eval_paths are held out instead")
     if spec.profile.first_step is None:
         unused["profile.steps"] = "profile.first_step is not set"
     if spec.failure.stragglers.action == "none":

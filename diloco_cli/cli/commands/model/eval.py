@@ -4,17 +4,24 @@ model on that of data=stdlib, unless you name a text. It takes overrides of data
 examples:
   diloco eval runs/mine
   diloco eval exported/ data=text data.paths=test.jsonl train.seq_len=512 eval.tokens=1e6
+  diloco eval runs/mine 'data.eval_paths=[news.jsonl,code/]'
 """
 
 import json
+from collections.abc import Sequence
 
 from diloco_cli.cli.arguments import ARCHITECTURE, CONFIG_DIR, DTYPE, JSON, OVERRIDES, SOURCE, TOKENIZER, Options, flag
 from diloco_cli.cli.config.compose import amend_config, compose_spec
+from diloco_cli.cli.config.overrides import SEARCH_PATH_KEY, key_of
 from diloco_cli.data import cache, files
-from diloco_cli.data.corpus import Corpus, Tokens
+from diloco_cli.data.corpus import Corpus
+from diloco_cli.data.eval_sets import EvalSample, sample_of_sets
 from diloco_cli.data.tokenizer import Tokenizer
+from diloco_cli.data.unused_settings import check_settings
 from diloco_cli.errors import InputError, refuse
 from diloco_cli.spec.architecture import length_problems
+from diloco_cli.spec.data import eval_paths_of, holds_out_documents
+from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.validation import validate
 from diloco_cli.weights.source import ModelSource, RunModel, open_source
 
@@ -31,50 +38,84 @@ def run(options: Options) -> int:
     source = open_source(options.source, options.architecture)
     tokenizer = tokenizer_for(source, options.tokenizer)
     sample, what = _sample(source, tokenizer, options)
-    length = sample.shape[1] - 1
-    refuse(length_problems(source.model.architecture(), length, f"train.seq_len={length}"))
-    result = score(load_model(source, options.dtype), tokenizer, source.model.architecture().vocab_size, sample)
+    length = sample.tokens.shape[1] - 1
+    refuse(length_problems(architecture := source.model.architecture(), length, f"train.seq_len={length}"))
+    whole, sets = score(load_model(source, options.dtype), tokenizer, architecture.vocab_size, sample)
     if options.json:
-        print(json.dumps(result._asdict()))
-    else:
-        print(f"{result.tokens:,} tokens of {what}, in sequences of {result.seq_len}")
+        print(json.dumps(whole._asdict() | {"sets": {name: each._asdict() for name, each in sets.items()}}))
+        return 0
+    print(f"{whole.tokens:,} tokens of {what}, in sequences of {whole.seq_len}")
+    for label, result in {"": whole, **{f"  {name}: ": each for name, each in sets.items()}}.items():
         print(
-            f"loss {result.loss:.4f} nats per token, perplexity {result.perplexity:.2f}, "
+            f"{label}loss {result.loss:.4f} nats per token, perplexity {result.perplexity:.2f}, "
             f"{result.bits_per_byte:.4f} bits per byte"
         )
     return 0
 
 
-def _sample(source: ModelSource, tokenizer: Tokenizer, options: Options) -> tuple[Tokens, str]:
-    keys = [text.lstrip("+").partition("=")[0] for text in options.overrides]
-    if others := [
-        key for key in keys if key not in ("data", "train.seq_len", "eval.tokens") and not key.startswith("data.")
-    ]:
-        raise InputError(*(f"{key} has no effect on an evaluation." for key in others))
-    if {"data.tokenizer", "data.document_token"} & set(keys):
-        raise InputError("An evaluation uses the model's own tokenizer. For a model that has none, use --tokenizer.")
+def _sample(source: ModelSource, tokenizer: Tokenizer, options: Options) -> tuple[EvalSample, str]:
+    keys = _keys(options.overrides)
     if isinstance(source, RunModel) and not keys:
-        return source.run.read_held_out(), "the run's held-out sample"
+        return EvalSample(source.run.read_held_out(), source.spec.data.eval_sets), "the run's held-out sample"
     start = (
         source.spec
         if isinstance(source, RunModel)
         else compose_spec([f"train.seq_len={min(source.context, _LONGEST_DEFAULT)}"])
     )
-    config = start.model_dump(mode="json")
-    amend_config(config, options.overrides, options.config_dir)
+    spec = _amended(start, keys, options)
+    data, seq_len = files.with_absolute_paths(spec.data), spec.train.seq_len
+    vocab_size = source.model.architecture().vocab_size
+    if sets := eval_paths_of(data):
+        # Each is read as a text of its own, so that the training files are not needed.
+        alone = data.model_copy(update={"paths": sets, "weights": (1,) * len(sets), "eval_paths": None})
+        check_settings(alone, tokenizer, keys)
+        folders = cache.provide(alone, tokenizer, vocab_size).data.prepared
+        return sample_of_sets(folders, seq_len, spec.eval.tokens), "data.eval_paths"
     is_named = "data" in keys or "data.paths" in keys
-    config["data"]["fingerprint"] = None if any(key.startswith("data") for key in keys) else start.data.fingerprint
-    spec = validate(config)
     held_out = options.held_out or not is_named
-    is_split_alike = (spec.train.seq_len, spec.data.held_out) == (start.train.seq_len, start.data.held_out)
-    if isinstance(source, RunModel) and held_out and not is_split_alike:
+    if isinstance(source, RunModel) and held_out and _split_by(spec) != _split_by(start):
         raise InputError(
-            "With another train.seq_len or data.held_out, the held-out part would be text that the run trained on. "
-            "Name a text of its own, with data=text data.paths=..."
+            "With these settings, the held-out part would be text that the run trained on: the split depends on "
+            f"{' and '.join(_split_by(start))}. Name a text of its own, with data.eval_paths=..."
         )
-    data, _ = cache.provide(files.with_absolute_paths(spec.data), tokenizer)
-    corpus = Corpus(data, spec.train.seq_len)
+    check_settings(data, tokenizer, keys)
+    corpus = Corpus(cache.provide(data, tokenizer, vocab_size).data, seq_len)
     if not len(sample := corpus.sample(spec.eval.tokens, held_out)):
-        raise InputError(f"The text is too short for one sequence of train.seq_len={spec.train.seq_len}. Lower that.")
-    what = ("the held-out part of " if held_out else "") + " and ".join(split.name for split in corpus.splits)
-    return sample, what if is_named or isinstance(source, RunModel) else f"{what} (data=text names a text of yours)"
+        raise InputError(f"The text is too short for one sequence of train.seq_len={seq_len}. Lower that.")
+    what = ("the held-out part of " if held_out else "") + " and ".join(each.name for each in corpus.sources)
+    hint = "" if is_named or isinstance(source, RunModel) else " (data=text names a text of yours)"
+    return EvalSample(sample), what + hint
+
+
+def _keys(overrides: Sequence[str]) -> list[str]:
+    keys = [key for key in map(key_of, overrides) if key != SEARCH_PATH_KEY]
+    others = (
+        key for key in keys if key not in ("data", "train.seq_len", "eval.tokens") and not key.startswith("data.")
+    )
+    refuse(f"{key} has no effect on an evaluation." for key in others)
+    if {"data.tokenizer", "data.document_token"} & set(keys):
+        raise InputError("An evaluation uses the model's own tokenizer. For a model that has none, use --tokenizer.")
+    if {"data.paths", "data.eval_paths"} <= set(keys):
+        raise InputError("data.paths has no effect on an evaluation of data.eval_paths. Name only one of them.")
+    return keys
+
+
+def _amended(start: RunSpec, keys: Sequence[str], options: Options) -> RunSpec:
+    config = start.model_dump(mode="json")
+    names_sets = "data.eval_paths" in keys
+    as_text = names_sets and "data" not in keys and "eval_paths" not in config["data"]
+    amend_config(config, ["data=text"] * as_text + options.overrides, options.config_dir)
+    data = config["data"]
+    if names_sets and data.get("eval_paths"):
+        data |= {"paths": data["eval_paths"], "weights": None}
+    elif "data.paths" in keys and "eval_paths" in data:
+        data["eval_paths"] = None
+    data["fingerprint"] = None if any(key.startswith("data") for key in keys) else start.data.fingerprint
+    return validate(config)
+
+
+def _split_by(spec: RunSpec) -> dict[str, object]:
+    if eval_paths_of(spec.data):
+        return {"data.eval_paths": None}
+    length = {} if holds_out_documents(spec.data) else {"train.seq_len": spec.train.seq_len}
+    return {"data.held_out": spec.data.held_out, "data.held_out_by": holds_out_documents(spec.data), **length}

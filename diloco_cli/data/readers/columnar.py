@@ -1,0 +1,83 @@
+"""Parquet, and Arrow's files and streams, which Feather and the `datasets` library write."""
+
+import io
+import mmap
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, BinaryIO
+
+from diloco_cli.data.readers import records
+from diloco_cli.data.readers.pieces import Piece
+from diloco_cli.data.readers.records import Record
+from diloco_cli.data.text import Unreadable, check_expansion
+from diloco_cli.errors import InputError
+from diloco_cli.spec.data import TextData
+
+_ROWS = 32  # that are turned into Python's objects at a time
+
+_Batches = Callable[[BinaryIO, TextData], Iterator[Any]]
+
+
+def read_parquet(name: str, stream: BinaryIO, data: TextData) -> Iterator[Piece]:
+    return records.of_records(_rows(name, "Parquet", _parquet_batches, stream, data), data)
+
+
+def read_arrow(name: str, stream: BinaryIO, data: TextData) -> Iterator[Piece]:
+    return records.of_records(_rows(name, "Arrow", _arrow_batches, stream, data), data)
+
+
+def _rows(name: str, kind: str, batches: _Batches, stream: BinaryIO, data: TextData) -> Iterator[Record]:
+    import pyarrow
+
+    row, produced, size = 0, 0, stream.seek(0, io.SEEK_END)
+    stream.seek(0)
+    try:
+        for batch in batches(stream, data):
+            check_expansion(produced := produced + batch.nbytes, size, data.max_expansion)
+            for record in batch.to_pylist():
+                yield f"{name}, row {(row := row + 1)}", record
+    except Unreadable as error:
+        raise InputError(f"{name}, after row {row}: {error}.") from None
+    except MemoryError:
+        raise InputError(f"{name}, after row {row}: one batch expands beyond this machine's memory.") from None
+    except (pyarrow.ArrowException, OSError, ValueError) as error:
+        raise InputError(f"{name}, after row {row}: not {kind}, or truncated or damaged ({error}).") from None
+
+
+def _column(names: Sequence[str], field: str) -> str:
+    if column := records.matching_name(names, field) or records.matching_name(names, field.partition(".")[0]):
+        return column
+    raise Unreadable(records.no_field(field, names).removesuffix("."))
+
+
+def _parquet_batches(stream: BinaryIO, data: TextData) -> Iterator[Any]:
+    import pyarrow.parquet
+
+    size = stream.seek(0, io.SEEK_END)
+    table = pyarrow.parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
+    column = _column(table.schema_arrow.names, data.field)
+    groups = (table.metadata.row_group(index) for index in range(table.num_row_groups))
+    check_expansion(sum(group.total_byte_size for group in groups), size, data.max_expansion)
+    yield from table.iter_batches(_ROWS, columns=[column], use_threads=False)
+
+
+def _arrow_batches(stream: BinaryIO, data: TextData) -> Iterator[Any]:
+    """A file may be one huge batch. So one on a disk is mapped, and the pages that were read are given back."""
+    import pyarrow.ipc
+
+    is_stream, size = stream.read(6) != b"ARROW1", stream.seek(0, io.SEEK_END)
+    stream.seek(0)
+    try:
+        mapped = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+    except io.UnsupportedOperation:
+        mapped = None
+    source = pyarrow.py_buffer(mapped) if mapped else stream
+    reader = pyarrow.ipc.open_stream(source) if is_stream else pyarrow.ipc.open_file(source)
+    column = _column(reader.schema.names, data.field)
+    for batch in reader if is_stream else map(reader.get_batch, range(reader.num_record_batches)):
+        check_expansion(batch.get_total_buffer_size(), size, data.max_expansion)
+        for start in range(0, batch.num_rows, _ROWS):
+            rows = batch.select([column]).slice(start, _ROWS)
+            rows.validate(full=True)  # Arrow itself trusts the offsets in a file
+            yield rows
+            if mapped:
+                mapped.madvise(mmap.MADV_DONTNEED)

@@ -1,0 +1,73 @@
+"""Which format a file has, and the reader for each."""
+
+import itertools
+import re
+from collections.abc import Iterator
+
+from diloco_cli.data.files import File
+from diloco_cli.data.readers import columnar, csv_records, json_records, plain_text, signatures
+from diloco_cli.data.readers.pieces import Piece, of_format
+from diloco_cli.data.text import Unreadable, decoded, decompressed
+from diloco_cli.errors import InputError
+from diloco_cli.spec.data import TextData
+
+# A reader takes the file's name, its text or the open file, and the settings. It yields pieces.
+TEXT_READERS = {"text": plain_text.read, "jsonl": json_records.read, "csv": csv_records.read}
+BINARY_READERS = {"parquet": columnar.read_parquet, "arrow": columnar.read_arrow}
+
+_COMPRESSED = r"\.(gz|gzip|zst|zstd|bz2|xz)"
+_NUMBERED = r"[._-](part[._-]?)?(\d+(-of-\d+)?|a[a-z])"  # as `split` and sharded writers name their parts
+# By data.reader_version.
+_EXTENSIONS = {
+    1: {"jsonl": rf"\.(jsonl?|ndjson)({_COMPRESSED})?$", "parquet": rf"\.parquet({_COMPRESSED})?$"},
+    2: {
+        kind: rf"\.({extensions})({_COMPRESSED}|{_NUMBERED})*$"
+        for kind, extensions in {
+            "jsonl": "jsonl?|ndjson|jsonlines",
+            "csv": "csv|tsv",
+            "parquet": "parquet",
+            "arrow": "arrows?|feather",
+        }.items()
+    },
+}
+_FIRST_BYTES = {"parquet": rb"PAR1\x15", "arrow": rb"ARROW1\0\0|\xff\xff\xff\xff"}
+_ENCODING_REMEDY = "Name the files' encoding with data.encoding."
+
+
+def pieces(file: File, data: TextData) -> Iterator[Piece]:
+    with file.opened() as stream:
+        blocks = decompressed(stream, data.max_expansion)
+        try:
+            head = next(blocks, b"")
+        except Unreadable as error:
+            raise InputError(f"{file.path}: {error}.") from None
+        if data.reader_version > 1 and (other := signatures.what_else_than_text(file.path, head)):
+            raise InputError(f"{file.path} is {other}")
+        kind = format_of(file.path, head, data)
+        if kind in BINARY_READERS:
+            yield from of_format(kind, BINARY_READERS[kind](file.path, stream, data))
+        else:
+            is_lenient = data.skip_bad_records and kind != "text"
+            text = decoded(file.path, itertools.chain([head], blocks), data.encoding, _ENCODING_REMEDY, is_lenient)
+            yield from of_format(kind, TEXT_READERS[kind](file.path, text, data))
+
+
+def format_of(path: str, head: bytes, data: TextData, version: int | None = None) -> str:
+    if data.format != "auto":
+        return "jsonl" if data.format == "json" else data.format
+    by_content = (kind for kind, magic in _FIRST_BYTES.items() if re.match(magic, head))
+    extensions = _EXTENSIONS[version or data.reader_version]
+    by_name = (kind for kind, pattern in extensions.items() if re.search(pattern, path.lower()))
+    return next(itertools.chain(by_content, by_name), "text")
+
+
+def settings_for(path: str, data: TextData) -> str:
+    """All that decides a file's text. What reader_version 1 had is spelled as it was, so its tokens stay cached."""
+    kind = format_of(path, b"", data)
+    later = {
+        "format": kind != format_of(path, b"", data, version=1) and kind,
+        "separator": kind == "text" and data.separator,
+        "no_quotes": kind == "csv" and not data.csv_quotes,
+        "skips": data.skip_bad_records,
+    }
+    return " ".join([data.format, data.field, data.encoding, *(f"{k}={v!r}" for k, v in later.items() if v)])

@@ -1,0 +1,83 @@
+"""What the token and compile caches hold, and removing what no run needs."""
+
+import shutil
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from diloco_cli.data.preparing import RESUME_POINT
+from diloco_cli.data.shards import MANIFEST, read_manifest
+from diloco_cli.errors import DilocoError, InputError, StorageError
+from diloco_cli.launch.operations import is_live
+from diloco_cli.spec.platforms import Local
+from diloco_cli.store import cache_use
+from diloco_cli.store.directory import RunDirectory
+
+# JAX's entries and ours. The folder is the user's choice, so anything else in it is left alone.
+_COMPILED = "*-cache", "*-atime", "xla_gpu_*", "programs/*-" + "[0-9a-f]" * 32
+
+
+class CacheEntry(NamedTuple):
+    cache: str  # tokens or compile
+    folder: str
+    holds: str
+    bytes: int
+    last_used: float
+    used_by: list[str]  # live runs, or a process
+    removed: bool
+
+
+def survey(tokens: Path, compiled: Path | None, prune_after_days: float | None) -> Iterator[CacheEntry]:
+    """With a number of days, it also removes the entries that are not in use and have been idle for that long."""
+    found = [("tokens", folder) for folder in sorted(tokens.glob("*")) if _holds_tokens(folder)]
+    for cache, folder in found + ([("compile", compiled)] if compiled and compiled.is_dir() else []):
+        try:
+            with cache_use.alone_with(folder) as is_free:
+                yield _entry(cache, folder, is_free, prune_after_days)
+        except OSError as error:
+            raise StorageError(folder, error) from None
+
+
+def _holds_tokens(folder: Path) -> bool:
+    if not (folder.is_dir() and cache_use.is_token_entry(str(folder))):
+        return False
+    names = {path.name for path in folder.iterdir() if not path.name.startswith(".")}
+    return not names or bool(names & {MANIFEST, RESUME_POINT})
+
+
+def _entry(cache: str, folder: Path, is_free: bool, prune_after_days: float | None) -> CacheEntry:
+    contents = [folder] if cache == "tokens" else [path for each in _COMPILED for path in folder.glob(each)]
+    holds = _describe_tokens(folder) if cache == "tokens" else "compiled programs"
+    size = sum(file.lstat().st_size for path in contents for file in (path.rglob("*") if path.is_dir() else [path]))
+    claims, last_used = cache_use.claims(folder), cache_use.last_used(folder)
+    used_by = list(filter(_may_be_live, claims.values())) or ([] if is_free else ["a running command"])
+    is_due = prune_after_days is not None and time.time() - last_used >= prune_after_days * 86400
+    if removed := is_due and not used_by:
+        _remove([*[folder / MANIFEST] * (cache == "tokens"), *claims, *contents])
+    return CacheEntry(cache, str(folder), holds, size, last_used, used_by, removed)
+
+
+def _describe_tokens(folder: Path) -> str:
+    try:
+        manifest = read_manifest(str(folder))
+    except InputError:
+        return "tokens that this version cannot read"
+    return f"{manifest.source}, with the tokenizer {manifest.tokenizer}" if manifest else "an unfinished preparation"
+
+
+def _may_be_live(directory: str) -> bool:
+    """A run on a cluster, or one started by hand, counts until it has ended. One that cannot be read counts too."""
+    try:
+        if not ((run := RunDirectory(directory)).path / "spec.yaml").read(0, 1):
+            return False
+        spec = run.read_spec()
+        return is_live(run, spec) if isinstance(spec.platform, Local) else run.read_summary() is None
+    except DilocoError:
+        return True
+
+
+def _remove(paths: Sequence[Path]) -> None:
+    """In order, so that a manifest goes before the tokens that it vouches for."""
+    for path in paths:
+        shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink(missing_ok=True)
