@@ -52,7 +52,8 @@ def provide(data: Data, tokenizer: Tokenizer, vocab_size: int, keep_tokens: bool
     """`keep_tokens` takes the folders that were recorded before, whatever became of the files."""
     if isinstance(data, SyntheticData):
         return Provided(data, [], [])
-    if keep_tokens:
+    is_moved = isinstance(data, TokenData) and not (data.prepared and all(map(read_manifest, data.prepared)))
+    if keep_tokens and not is_moved:
         found = [[TextSource(folder, []) for folder in each] for each in (data.prepared, data.eval_prepared)]
     else:
         found = [sources.sources(data, tokenizer), sources.eval_sources(data, tokenizer)]

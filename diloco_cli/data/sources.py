@@ -15,6 +15,7 @@ from diloco_cli.data.files import File
 from diloco_cli.data.readers import formats, token_files
 from diloco_cli.data.readers.pieces import Piece, of_document, of_format
 from diloco_cli.data.readers.records import of_records
+from diloco_cli.data.shards import MANIFEST
 from diloco_cli.data.tokenizer import Tokenizer
 from diloco_cli.errors import InputError, collecting
 from diloco_cli.spec.data import CachedData, HubData, TextData, TokenData, eval_paths_of
@@ -64,7 +65,9 @@ def eval_sources(data: CachedData, tokenizer: Tokenizer) -> list[TextSource]:
 
 def is_prepared(path: str) -> bool:
     """Whether an entry of data=tokens stands for a prepared folder, and not for files of ids."""
-    return not any(_holds_ids(file, path) for file in files.expand(path))
+    found = files.expand(path)
+    has_manifest = any(file.path == posixpath.join(path, MANIFEST) for file in found)
+    return has_manifest or not any(_holds_ids(file, path) for file in found)
 
 
 def _sources(

@@ -69,10 +69,10 @@ def _describe_tokens(folder: Path) -> str:
 def _may_be_live(directory: str) -> bool:
     """A run on a cluster, or one started by hand, counts until it has ended. One that cannot be read counts too."""
     try:
-        if not ((run := RunDirectory(directory)).path / "spec.yaml").read(0, 1):
+        if not ((run := RunDirectory(directory)).path / "spec.yaml").read(0, 1) or run.read_summary():
             return False
         spec = run.read_spec()
-        return is_live(run, spec) if isinstance(spec.platform, Local) else run.read_summary() is None
+        return not isinstance(spec.platform, Local) or is_live(run, spec)
     except DilocoError:
         return True
 

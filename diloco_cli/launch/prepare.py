@@ -78,7 +78,9 @@ def reopen(run: RunDirectory, spec: RunSpec, keep_tokens: bool) -> tuple[RunSpec
     try:
         resolved = resolve(spec, run.path, tokenizer, keep_tokens)
     except InputError as error:
-        is_cached = isinstance(spec.data, CachedData) and all(map(read_manifest, spec.data.prepared))
+        is_cached = any(map(cache_use.is_token_entry, spec.data.prepared)) and all(
+            map(read_manifest, spec.data.prepared)
+        )
         way_out = ["With --keep-tokens, it goes on with the tokens that were prepared when it began."]
         raise InputError(*error.problems, *(way_out if is_cached and not keep_tokens else [])) from None
     run.check_writable()

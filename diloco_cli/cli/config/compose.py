@@ -36,7 +36,7 @@ from diloco_cli.spec.validation import TO_LAUNCH, validate
 from diloco_cli.wording import did_you_mean, one_of
 from diloco_cli.worker.devices import flagged_count
 
-_NO_PACKAGE_LINE = "The experiment's file must have `# @package _global_` as its first line."
+_NO_PACKAGE_LINE = "The experiment's file must have `# @package _global_` at its top."
 
 
 def compose_spec(

@@ -16,11 +16,12 @@ from diloco_cli.cli.config.overrides import SEARCH_PATH_KEY, key_of
 from diloco_cli.data import cache, files
 from diloco_cli.data.corpus import Corpus
 from diloco_cli.data.eval_sets import EvalSample, sample_of_sets
+from diloco_cli.data.sources import eval_sources
 from diloco_cli.data.tokenizer import Tokenizer
 from diloco_cli.data.unused_settings import check_settings
 from diloco_cli.errors import InputError, refuse
 from diloco_cli.spec.architecture import length_problems
-from diloco_cli.spec.data import eval_paths_of, holds_out_documents
+from diloco_cli.spec.data import TextData, TokenData, eval_paths_of, holds_out_documents
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.validation import validate
 from diloco_cli.weights.source import ModelSource, RunModel, open_source
@@ -65,9 +66,9 @@ def _sample(source: ModelSource, tokenizer: Tokenizer, options: Options) -> tupl
     spec = _amended(start, keys, options)
     data, seq_len = files.with_absolute_paths(spec.data), spec.train.seq_len
     vocab_size = source.model.architecture().vocab_size
-    if sets := eval_paths_of(data):
+    if isinstance(data, TextData | TokenData) and (sets := [each.name for each in eval_sources(data, tokenizer)]):
         # Each is read as a text of its own, so that the training files are not needed.
-        alone = data.model_copy(update={"paths": sets, "weights": (1,) * len(sets), "eval_paths": None})
+        alone = data.model_copy(update={"paths": tuple(sets), "weights": (1,) * len(sets), "eval_paths": None})
         check_settings(alone, tokenizer, keys)
         folders = cache.provide(alone, tokenizer, vocab_size).data.prepared
         return sample_of_sets(folders, seq_len, spec.eval.tokens), "data.eval_paths"
