@@ -1,5 +1,5 @@
 # @package _global_
-# Continues the pretrained SmolLM2-135M on your text (data.paths), as two islands on this machine. Needs 10 GB.
+# Continues the pretrained SmolLM2-135M on your text (data.paths), as two islands on this machine. Needs 13 GB.
 defaults:
   - override /data: text
 
@@ -27,6 +27,9 @@ optimizer:
   b1: 0.9
   warmup_share: 0.1
 
-method:  # so short a run needs a short period
-  period: 8
-  fragments: 8
+method:  # so short a run needs a short period, and has too few rounds for an outer momentum
+  period: 4
+  fragments: 4
+  keep_progress: 1.0
+  outer_lr: 1.0
+  outer_momentum: 0.0
