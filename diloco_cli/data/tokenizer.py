@@ -199,11 +199,12 @@ class Tokenizer:
             raise InputError(f"{self.name} has no token that starts a document. Name one with data.document_token.")
         if (start_id := inner.token_to_id(start)) is None:
             raise InputError(f"data.document_token={start} is not a token of {self.name}.")
-        if inner.encode("").ids != [start_id] or not settings:
+        if (added := inner.encode("")).ids != [start_id] or not settings:
+            end = added.tokens[1] if len(added.ids) == 2 and added.ids[0] == start_id else start
             inner.post_processor = tokenizers.processors.TemplateProcessing(
                 single=["start", "$A"], special_tokens=[{"id": "start", "ids": [start_id], "tokens": [start]}]
             )
-            settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": start}
+            settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": end}
         return settings | {"bos_token": start}
 
 

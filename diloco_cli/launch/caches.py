@@ -1,12 +1,12 @@
 """What the token and compile caches hold, and removing what no run needs."""
 
+import re
 import shutil
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from diloco_cli.data.preparing import RESUME_POINT
 from diloco_cli.data.shards import MANIFEST, read_manifest
 from diloco_cli.errors import DilocoError, InputError, StorageError
 from diloco_cli.launch.operations import is_live
@@ -14,8 +14,11 @@ from diloco_cli.spec.platforms import Local
 from diloco_cli.store import cache_use
 from diloco_cli.store.directory import RunDirectory
 
-# JAX's entries and ours. The folder is the user's choice, so anything else in it is left alone.
-_COMPILED = "*-cache", "*-atime", "xla_gpu_*", "programs/*-" + "[0-9a-f]" * 32
+# The folders are the user's choice, so only what has one of these names is ever removed.
+_COMPILED = re.compile(r".+-[0-9a-f]{64}-(cache|atime)|xla_gpu_\w+_cache_(dir|file)|programs/.+-[0-9a-f]{32}")
+_PREPARED = re.compile(
+    r"\.?(\d{5}\.(tokens|crc)|(manifest|unfinished|tokenizer|tokenizer_config)\.json|lock|in-use|run-\w+)[.\d]*"
+)
 
 
 class CacheEntry(NamedTuple):
@@ -40,14 +43,17 @@ def survey(tokens: Path, compiled: Path | None, prune_after_days: float | None) 
 
 
 def _holds_tokens(folder: Path) -> bool:
-    if not (folder.is_dir() and cache_use.is_token_entry(str(folder))):
-        return False
-    names = {path.name for path in folder.iterdir() if not path.name.startswith(".")}
-    return not names or bool(names & {MANIFEST, RESUME_POINT})
+    is_entry = folder.is_dir() and not folder.is_symlink() and cache_use.is_token_entry(str(folder))
+    return is_entry and all(_PREPARED.fullmatch(path.name) for path in folder.iterdir())
+
+
+def _programs_in(folder: Path) -> list[Path]:
+    paths = *folder.glob("*"), *folder.glob("programs/*")
+    return [path for path in paths if _COMPILED.fullmatch(path.relative_to(folder).as_posix())]
 
 
 def _entry(cache: str, folder: Path, is_free: bool, prune_after_days: float | None) -> CacheEntry:
-    contents = [folder] if cache == "tokens" else [path for each in _COMPILED for path in folder.glob(each)]
+    contents = [folder] if cache == "tokens" else _programs_in(folder)
     holds = _describe_tokens(folder) if cache == "tokens" else "compiled programs"
     size = sum(file.lstat().st_size for path in contents for file in (path.rglob("*") if path.is_dir() else [path]))
     claims, last_used = cache_use.claims(folder), cache_use.last_used(folder)

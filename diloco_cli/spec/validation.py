@@ -192,6 +192,8 @@ def _unknown_key(key: str) -> str:
     if elsewhere := dict.fromkeys(ours + [f"{name}.{each}" for name, each in every_key if each == last]):
         return f"{key} is not a key. Did you mean {one_of(elsewhere)}?"
     siblings = [each for each in siblings if each != "name" or section == "run"]  # the rest follow from an option
+    if not siblings:
+        return f"{key} is not a key.{did_you_mean(section, RunSpec.model_fields, prefix='')}"
     hint = did_you_mean(last, siblings, prefix=key.removesuffix(last))
     return f"{key} is not a key.{hint or f' Use {one_of(dict.fromkeys(siblings))}.'}"
 

@@ -51,6 +51,8 @@ def test_a_comment_may_stand_above_the_package_line(tmp_path):
 def test_a_dotted_key_in_a_file_means_what_it_does_on_the_command_line(tmp_path):
     spec = composed(tmp_path, "optimizer.lr: 1e-4\noptimizer:\n  b1: 0.5\nfailure:\n  stragglers.action: none")
     assert (spec.optimizer.lr, spec.optimizer.b1, spec.failure.stragglers.action) == (1e-4, 0.5, "none")
+    with pytest.raises(InputError, match=r"optimiser\.rate is not a key\. Did you mean optimizer"):
+        composed(tmp_path, "optimiser.rate: 1")
     with pytest.raises(InputError, match=r"sets optimizer\.lr twice"):
         composed(tmp_path, "optimizer.lr: 1e-4\noptimizer:\n  lr: 2e-4")
 
@@ -59,7 +61,8 @@ def test_an_environment_variable_means_what_it_would_if_it_were_typed(tmp_path, 
     for name, value in {"TOKENS": "1e6", "SCAN": "true", "STEPS": "null"}.items():
         monkeypatch.setenv(name, value)
     text = "train.tokens: ${oc.env:TOKENS}\ntrain.steps: ${oc.env:STEPS}\nmodel.scan: ${oc.env:SCAN}"
-    spec = composed(tmp_path, text + "\nrun.name: ${oc.env:TOKENS}")
+    spec = composed(tmp_path, text + "\nrun.name: ${oc.env:TOKENS}\nplatform.compile_cache: ${oc.env:STEPS}")
+    assert spec.compile_cache is None
     assert (spec.budget, spec.model.settings["scan"], spec.run.name) == (10**6, True, "1e6")
 
 
@@ -85,7 +88,7 @@ def test_hydras_search_path_adds_folders_and_packages(tmp_path, monkeypatch):
     search_path = f"hydra.searchpath=[file://{tmp_path}/first,pkg://shared_configs]"
     assert [compose_spec([search_path, f"+experiment={name}"]).seed for name in ("mine", "other")] == [1, 3]
     assert len(json.loads(in_process("plan", "-m", search_path, "+experiment=mine,other", "--json").stdout)) == 2
-    saved(tmp_path, "defaults: [config, _self_]\nhydra:\n  searchpath: [pkg://shared_configs]", "first/top.yaml")
+    saved(tmp_path, "defaults: [config, _self_]\nhydra.searchpath: [pkg://shared_configs]", "first/top.yaml")
     assert compose_spec(["+experiment=other"], tmp_path / "first", "top").seed == 3
     with pytest.raises(InputError, match="absent is not a directory"):
         compose_spec(["hydra.searchpath=[absent]"])

@@ -65,8 +65,12 @@ def test_held_out_files_cannot_be_taken_from_a_run(run):
 
 def test_prune_frees_only_what_no_run_may_use_and_only_what_is_ours(run, tmp_path):
     text, places = saved(tmp_path, "".join(DOCUMENTS)), [f"data.cache={tmp_path}/tokens", "data=text"]
-    kept = [saved(tmp_path, "mine", name) for name in ("compiled/notes.txt", "tokens/0123456789abcdef/notes.txt")]
-    saved(tmp_path, "program", "compiled/jit_step-00-cache")
+    kept = [
+        saved(tmp_path, "mine", name)
+        for name in ("compiled/hf-cache/a", "tokens/0123456789abcdef/.git/a", "far/manifest.json")
+    ]
+    (tmp_path / "tokens/fedcba9876543210").symlink_to(tmp_path / "far")
+    saved(tmp_path, "program", f"compiled/jit_step-{'0' * 64}-cache")
     assert diloco("data", "prepare", *places, f"data.paths={saved(tmp_path, 'idle', 'idle.txt')}").returncode == 0
     by_hand = "platform=manual", f"platform.compile_cache={tmp_path}/compiled", f"run.dir={tmp_path}/waiting"
     assert diloco("train", *places, f"data.paths={text}", *by_hand, "wandb.mode=disabled").returncode == 0
@@ -79,6 +83,7 @@ def test_prune_frees_only_what_no_run_may_use_and_only_what_is_ours(run, tmp_pat
     RunDirectory(tmp_path / "waiting").write_summary(summary(run))
     assert [each["removed"] for each in cache(tmp_path, "prune")] == [True, True]
     assert [each["bytes"] for each in cache(tmp_path)] == [0]
+    assert not list(tmp_path.glob("compiled/jit_*"))
     assert all(path.exists() for path in kept)
 
 

@@ -121,6 +121,12 @@ def test_however_a_file_is_saved_it_gives_the_same_tokens(saving, tmp_path):
         ("spaced.csv", table().replace(',"', ', "').replace("id,", "id, "), {}),
         ("single.csv", table(["text"], [[each] for each in DOCUMENTS]), {}),
         ("joined.csv", table(rows=[(0, DOCUMENTS[0])]) + "\ufeff" + table(rows=enumerate(DOCUMENTS[1:])), {}),
+        ("pandas.tsv", table(("", "text"), delimiter="\t"), {}),
+        (
+            "wrapped.csv",
+            table(("Stars\n(1-5)", "title", "text", "note"), [(5, "T", each, "") for each in DOCUMENTS]),
+            {},
+        ),
         ("excel.csv", table(delimiter=";").encode("cp1252"), {"encoding": "cp1252"}),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 20 else "",
@@ -143,6 +149,9 @@ def test_records_in_any_form_give_the_same_tokens(name, content, settings, tmp_p
         ("h.json", '[[{"text": "a"}]]', "line 1: data.field=text needs an object, but this is an array"),
         ("p.csv", table(("id", "body")), "there is no field text. Those present: id, body."),
         ("q.csv", "kind,body\ntext,a\ntext,b\n", "there is no field text. Those present: kind, body."),
+        ("q2.csv", ",kind,body\n0,text,a\n", "there is no field text. Those present: , kind, body."),
+        ("h2.jsonl", '["2+2?", "4"]\n["3+3?", "6"]', "line 2: its records are arrays"),
+        ("n.parquet.gz", gzip.compress(parquet(text=["a"])), "is parquet inside gzip. Decompress it first."),
         ("r.csv", 'id,text\n1,"a\nb"\n2,c, d\n', "line 4: it has 3 cells, and the header 2."),
         ("s.csv", 'id,text\n1,a\n2,"b\n3,c\n', "line 3: invalid CSV (unexpected end of data)."),
         ("t.tsv", 'id\ttext\n1\t"Go" he said\n', "set data.csv_quotes=false"),
@@ -173,6 +182,11 @@ def test_a_broken_file_is_named_with_the_line_and_the_cause(name, content, messa
 def test_one_column_may_hold_bare_commas_and_tabs_may_stand_beside_bare_quotes(tmp_path):
     assert tokens_of(saved(tmp_path, "text\na, b; c\n", "a.csv")) == [START, *b"a, b; c"]
     assert tokens_of(saved(tmp_path, 'id\ttext\n1\t"Go" now\n', "a.tsv"), csv_quotes=False) == [START, *b'"Go" now']
+
+
+def test_rows_that_bare_quotes_have_joined_get_a_warning(tmp_path):
+    (warning,) = counts_of(saved(tmp_path, 'id\ttext\n1\t"Go\n2\tsix feet 2"\n', "a.tsv")).warnings
+    assert "set data.csv_quotes=false" in warning
 
 
 def test_every_kind_of_bad_record_can_be_skipped_and_is_counted(tmp_path):

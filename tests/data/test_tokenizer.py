@@ -29,9 +29,12 @@ def test_dropout_is_turned_off_and_the_stored_tokenizer_is_still_the_same_one(tm
     assert Tokenizer.stored(data.prepared[0]).fingerprint == contents.manifest.tokenizer_fingerprint
 
 
-def test_a_document_ends_in_the_end_of_text_token_where_that_is_not_the_start(tmp_path):
+@pytest.mark.parametrize("template", ["<s> $A", "<s> $A </s>"])
+def test_a_document_ends_in_the_end_of_text_token_where_that_is_not_the_start(template, tmp_path):
     library = trained_tokenizer(path := tmp_path / "tokenizer.json", specials=["<s>", "</s>"])
-    library.post_processor = tokenizers.processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
+    library.post_processor = tokenizers.processors.TemplateProcessing(
+        single=template, special_tokens=[("<s>", 0), ("</s>", 1)]
+    )
     library.save(str(path))
     saved(tmp_path, json.dumps({"bos_token": "<s>", "eos_token": "</s>"}), "tokenizer_config.json")
     text = saved(tmp_path, f'{json.dumps({"text": "".join(DOCUMENTS)})}\n{{"text": ""}}\n{{"text": "b"}}', "a.jsonl")

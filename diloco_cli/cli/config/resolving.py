@@ -36,7 +36,7 @@ def value_at(parent: DictConfig, path: KeyPath, problems: list[str], key: Any = 
     except OmegaConfBaseException as error:
         problems.append(f"{'.'.join(path)} cannot be resolved: {str(error).splitlines()[0]}")
         return MISSING
-    if isinstance(value, str) and OmegaConf.is_interpolation(parent, key) and not holds_text(path):
+    if isinstance(value, str) and OmegaConf.is_interpolation(parent, key) and (value == "null" or not holds_text(path)):
         # An environment variable is always text. Here it means what it would if it were typed.
         with contextlib.suppress(InputError):
             typed = parse_override(f"value={value}")

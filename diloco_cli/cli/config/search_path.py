@@ -39,7 +39,7 @@ def _folder(entry: str) -> Path:
         if entry.startswith("pkg://"):
             package = resources.files(entry.removeprefix("pkg://").replace("/", "."))
             return Path(str(next(package.iterdir()))).parent  # a namespace package has no path of its own
-    except (ImportError, StopIteration, ValueError):
+    except (ImportError, StopIteration, TypeError, ValueError):
         raise InputError(f"{SEARCH_PATH_KEY}: {entry} is not a package that can be imported.") from None
     if not (folder := Path(entry.removeprefix("file://")).expanduser()).is_dir():
         raise InputError(f"{SEARCH_PATH_KEY}: {entry} is not a directory.")

@@ -48,7 +48,9 @@ def _is_one_bare_word(node: yaml.ScalarNode) -> bool:
 def _parts(key: str, path: KeyPath) -> KeyPath:
     """A dot leads into a section. Elsewhere, as in a Kubernetes label, it is part of the name."""
     first, _, rest = key.partition(".")
-    return (first, *_parts(rest, (*path, first))) if rest and holds_keys((*path, first)) else (key,)
+    inner = *path, first
+    is_of_hydra = inner[0] == "hydra" and path[:3] != ("hydra", "sweeper", "params")  # whose keys are overrides
+    return (first, *_parts(rest, inner)) if rest and (is_of_hydra or holds_keys(inner)) else (key,)
 
 
 def _nested(values: Any, path: KeyPath, file: Path) -> Any:

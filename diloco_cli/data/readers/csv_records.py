@@ -17,6 +17,7 @@ from diloco_cli.spec.data import TextData
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"  # for a single column, whose text may have any of them unquoted
 _HEADER_WITHIN_LINES = 20
+_UNQUOTE = "If its quotation marks are ordinary characters, set data.csv_quotes=false."
 
 
 class _CsvHeader(NamedTuple):
@@ -35,24 +36,46 @@ def read(name: str, blocks: Iterable[str], data: TextData) -> Iterator[Piece]:
         header = _header(name, top, data.field)
         if any(map(str.strip, top[: header.line])):
             yield Piece(warning=f"{name} has its header in line {header.line + 1}. The lines above it are left out.")
-        yield from records.of_records(_rows(name, itertools.chain(top[header.line :], lines), header, data), data)
+        may_be_unquoted = header.delimiter == "\t" and data.csv_quotes
+        for piece in records.of_records(_rows(name, itertools.chain(top[header.line :], lines), header, data), data):
+            if may_be_unquoted and "\t" in piece.text.partition("\n")[2]:
+                may_be_unquoted = False
+                piece = piece._replace(warning=f"{name} has a quoted cell that looks like several rows. {_UNQUOTE}")
+            yield piece
 
 
 def _header(name: str, top: Sequence[str], field: str) -> _CsvHeader:
+    """The first row that names the field, with the delimiter that gives it the most cells."""
+    by_delimiter = {each: list(_numbered_rows(top, each)) for each in _DELIMITERS}
+    found = [(*row, each) for each, rows in by_delimiter.items() if (row := _row_naming(field, rows))]
+    if not found:
+        tables = (cells for rows in by_delimiter.values() for _, cells in rows if sum(map(bool, cells)) > 1)
+        raise InputError(f"{name}: {records.no_field(field, next(tables, [top[0].strip()]))} It needs a header row.")
+    line, cells, column, delimiter = min(found, key=lambda each: (each[0], -len(each[1])))
+    if cells.count(column) > 1:
+        raise InputError(f"{name}, line {line + 1}: two columns are named {column}. Rename one.")
+    return _CsvHeader(line, delimiter if len(cells) > 1 else _NO_DELIMITER, column.strip())
+
+
+def _numbered_rows(lines: Sequence[str], delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    reader, line = csv.reader(lines, delimiter=delimiter, skipinitialspace=True), 0
+    for cells in reader:
+        yield line, cells
+        line = reader.line_num
+
+
+def _row_naming(field: str, rows: Iterable[tuple[int, list[str]]]) -> tuple[int, list[str], str] | None:
     """A title may stand above it, but no row as wide as itself: the field's name would then be only a value."""
-    widest: list[str] = []
-    for number, line in enumerate(top):
-        parsed = {each: next(csv.reader([line], delimiter=each, skipinitialspace=True), []) for each in _DELIMITERS}
-        for delimiter, cells in parsed.items():
-            named = [cell for cell in cells if cell.strip()]
-            if (len(named) > len(widest) or len(widest) == 1) and (column := records.matching_name(named, field)):
-                if named.count(column) > 1:
-                    raise InputError(f"{name}, line {number + 1}: two columns are named {column}. Rename one.")
-                return _CsvHeader(number, delimiter if len(cells) > 1 else _NO_DELIMITER, column.strip())
-        widest = max(widest, *([cell for cell in cells if cell.strip()] for cells in parsed.values()), key=len)
-    first_table_row = (next(csv.reader([line], delimiter=max(_DELIMITERS, key=line.count))) for line in top)
-    present = next((cells for cells in first_table_row if sum(map(bool, cells)) > 1), [top[0].strip()])
-    raise InputError(f"{name}: {records.no_field(field, present)} The columns need a header row.")
+    widest = 0
+    for line, cells in rows:
+        if (_width(cells) > widest or widest == 1) and (column := records.matching_name(cells, field)):
+            return line, cells, column
+        widest = max(widest, _width(cells))
+    return None
+
+
+def _width(cells: Sequence[str]) -> int:
+    return max((number for number, each in enumerate(cells, 1) if each.strip()), default=0)
 
 
 def _rows(name: str, lines: Iterator[str], header: _CsvHeader, data: TextData) -> Iterator[Record]:
@@ -68,7 +91,7 @@ def _rows(name: str, lines: Iterator[str], header: _CsvHeader, data: TextData) -
     try:
         names = next(reader)
         index = [each.strip(' "') for each in names].index(header.column)
-        width = max(number for number, each in enumerate(names, 1) if each.strip())
+        width = _width(names)
         line = header.line + reader.line_num + 1
         for row in reader:
             if len(row) >= width and not any(row[len(names) :]):
@@ -80,6 +103,5 @@ def _rows(name: str, lines: Iterator[str], header: _CsvHeader, data: TextData) -
             line = header.line + reader.line_num + 1
     except (csv.Error, ValueError) as error:
         # It is not skipped as a bad record, since an open quotation swallows the rows after it.
-        advice = "If its quotation marks are ordinary characters, set data.csv_quotes=false."
         cause = records.too_long() if "field limit" in str(error) else f"invalid CSV ({error})."
-        raise InputError(f"{name}, line {line}: {cause} {advice}") from None
+        raise InputError(f"{name}, line {line}: {cause} {_UNQUOTE}") from None

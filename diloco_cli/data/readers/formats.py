@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from diloco_cli.data.files import File
 from diloco_cli.data.readers import columnar, csv_records, json_records, plain_text, signatures
 from diloco_cli.data.readers.pieces import Piece, of_format
-from diloco_cli.data.text import Unreadable, decoded, decompressed
+from diloco_cli.data.text import Unreadable, compression_of, decoded, decompressed
 from diloco_cli.errors import InputError
 from diloco_cli.spec.data import TextData
 
@@ -45,6 +45,9 @@ def pieces(file: File, data: TextData) -> Iterator[Piece]:
             raise InputError(f"{file.path} is {other}")
         kind = format_of(file.path, head, data)
         if kind in BINARY_READERS:
+            stream.seek(0)
+            if compression := compression_of(stream.read(16)):
+                raise InputError(f"{file.path} is {kind} inside {compression}. Decompress it first.")
             yield from of_format(kind, BINARY_READERS[kind](file.path, stream, data))
         else:
             is_lenient = data.skip_bad_records and kind != "text"

@@ -42,11 +42,13 @@ def _lines(name: str, blocks: Iterable[str]) -> Iterator[Record]:
 
 def _values(name: str, blocks: Iterator[str]) -> Iterator[Record]:
     """Values that follow each other. One that is an array gives its elements."""
-    cursor = _JsonCursor(name, blocks)
+    cursor, arrays = _JsonCursor(name, blocks), 0
     while cursor.next_character():
         if not cursor.takes("["):
             yield cursor.value()
             continue
+        if (arrays := arrays + 1) > 1 and cursor.next_character() == '"':
+            raise InputError(f"{cursor.place}: its records are arrays, which have no fields. Save them as objects.")
         while not cursor.takes("]"):
             yield cursor.value()
             if not cursor.takes(",") and cursor.next_character() != "]":
