@@ -43,7 +43,7 @@ def test_eval_needs_only_the_run_and_gives_its_held_out_loss(run):
     assert result["loss"] == pytest.approx(summary(run)["eval_loss"], abs=1e-5)
     assert result["perplexity"] == pytest.approx(math.exp(result["loss"]))
     assert result["bytes"] > 2 * result["tokens"]
-    assert "text that the run trained on" in diloco("eval", run, "train.seq_len=16").stderr
+    assert "text that the run trained on" in diloco("eval", run, "data.held_out=0.1").stderr
 
 
 def test_an_export_is_evaluated_on_all_of_a_text_that_is_named(run, tmp_path):

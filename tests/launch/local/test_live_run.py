@@ -1,5 +1,6 @@
 """One run, operated and struck while it trains."""
 
+import contextlib
 import json
 import os
 import signal
@@ -10,7 +11,7 @@ import grpc
 import pytest
 
 from diloco_cli.transport import channel
-from support.command import ENDLESS, NIMBLE, Background, diloco, events, merged_again, status, summary
+from support.command import ENDLESS, NIMBLE, TIMEOUT, Background, diloco, events, merged_again, status, summary
 
 pytestmark = pytest.mark.slow
 
@@ -77,13 +78,15 @@ def test_strangers_are_refused_while_training_goes_on(live):
 
     def knock(chunk, *metadata):
         with grpc.insecure_channel(address, channel.options(10)) as opened:
-            call = opened.stream_stream(channel.PATH)(iter([chunk]), metadata=metadata)
-            return call.code() if call.exception() else list(call)
+            call = opened.stream_stream(channel.PATH)(iter([chunk]), metadata=metadata, timeout=TIMEOUT)
+            with contextlib.suppress(grpc.RpcError):
+                list(call)  # the syncer's pings, until it ends the call
+            return call.code()
 
     assert address.startswith("127.0.0.1:")
     assert knock(b"") == knock(b"", (channel.TOKEN_KEY, "guess")) == grpc.StatusCode.UNAUTHENTICATED
     for garbage in (struct.pack("<I", 2**32 - 1), struct.pack("<I", 3) + b"\xc1\xc1\xc1"):
-        assert knock(garbage, (channel.TOKEN_KEY, token)) == []
+        assert knock(garbage, (channel.TOKEN_KEY, token)) == grpc.StatusCode.OK
 
     # An island of another spec, with the right token.
     (live.directory / "joins").mkdir(exist_ok=True)
