@@ -52,8 +52,7 @@ def provide(data: Data, tokenizer: Tokenizer, vocab_size: int, keep_tokens: bool
     """`keep_tokens` takes the folders that were recorded before, whatever became of the files."""
     if isinstance(data, SyntheticData):
         return Provided(data, [], [])
-    is_moved = isinstance(data, TokenData) and not (data.prepared and all(map(read_manifest, data.prepared)))
-    if keep_tokens and not is_moved:
+    if keep_tokens and not _has_moved(data):
         found = [[TextSource(folder, []) for folder in each] for each in (data.prepared, data.eval_prepared)]
     else:
         found = [sources.sources(data, tokenizer), sources.eval_sources(data, tokenizer)]
@@ -77,6 +76,10 @@ def cached_at(source: TextSource, encoder: DocumentEncoder, data: CachedData) ->
     if cache_use.is_token_entry(folder):
         cache_use.hold(folder)
     return folder
+
+
+def _has_moved(data: CachedData) -> bool:
+    return isinstance(data, TokenData) and not (data.prepared and all(map(read_manifest, data.prepared)))
 
 
 def _contents(source: TextSource, encoder: DocumentEncoder, data: CachedData, vocab_size: int) -> Contents:

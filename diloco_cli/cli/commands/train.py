@@ -25,7 +25,7 @@ from diloco_cli.cli.config import site
 from diloco_cli.cli.config.catalogue import CONFIG_MODULE, group_options
 from diloco_cli.cli.config.compose import compose_spec, using_hydra
 from diloco_cli.cli.config.multirun import multirun
-from diloco_cli.cli.config.overrides import parse_override
+from diloco_cli.cli.config.overrides import spelled_for_hydra
 from diloco_cli.cli.config.sweep_space import declares_a_sweep
 from diloco_cli.errors import InputError, Problems, refuse
 from diloco_cli.launch.operations import obstacles, start
@@ -92,7 +92,7 @@ def _through_hydra(options: Options) -> int:
     def fail(_: object) -> None:
         raise InputError("Of Hydra's flags, only --cfg, --info, --package and --resolve apply. See `diloco train -h`.")
 
-    spelled = {text: str(parse_override(text).input_line) for text in options.overrides if "=" in text}
+    spelled = {text: spelled_for_hydra(text) for text in options.overrides if "=" in text}
     sys.argv = ["diloco train", *(spelled.get(text, text) for text in options.arguments)]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # raise errors, where Hydra would print them and exit with 1
     with using_hydra():

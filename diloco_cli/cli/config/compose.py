@@ -25,7 +25,7 @@ from diloco_cli.cli.config.catalogue import (
     read_config,
     warn_of_unread,
 )
-from diloco_cli.cli.config.overrides import SEARCH_PATH_KEY, is_of_hydra, key_of, parse_override
+from diloco_cli.cli.config.overrides import SEARCH_PATH_KEY, is_of_hydra, key_of, parse_override, spelled_for_hydra
 from diloco_cli.cli.config.resolving import plain_values, value_at
 from diloco_cli.cli.config.search_path import config_folders
 from diloco_cli.errors import InputError, Problems, collecting, refuse
@@ -50,7 +50,8 @@ def compose_spec(
     """Bad overrides are set aside, so that their problems are reported with those of the rest."""
     with collecting() as problems:
         usable, folders = _usable(overrides, config_dir, config_name, problems)
-        return _to_spec(_compose([*usable, *_spelled(of_hydra)], folders, config_name), needed, usable, refuses_unused)
+        config = _compose([*usable, *map(spelled_for_hydra, of_hydra)], folders, config_name)
+        return _to_spec(config, needed, usable, refuses_unused)
 
 
 def unused_overrides(specs: Sequence[RunSpec], overrides: Sequence[str]) -> Iterator[str]:
@@ -109,12 +110,8 @@ def compose_with_hydra(
 ) -> Iterator[DictConfig]:
     """Unchecked, and with Hydra's own settings. Bad overrides are left out, for `compose_spec` to report."""
     usable, folders = _usable(overrides, config_dir, config_name, Problems())
-    with _loaded([*usable, *_spelled(of_hydra)], folders, config_name) as config:
+    with _loaded([*usable, *map(spelled_for_hydra, of_hydra)], folders, config_name) as config:
         yield config
-
-
-def _spelled(overrides: Sequence[str]) -> list[str]:
-    return [str(parse_override(text).input_line) for text in overrides]
 
 
 def _compose(overrides: list[str], folders: Sequence[Path] = (), config_name: str = CONFIG_NAME) -> DictConfig:

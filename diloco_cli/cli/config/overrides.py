@@ -31,6 +31,10 @@ def parse_override(text: str, loader: ConfigLoader | None = None) -> Override:
     raise InputError(f"{text} is not a valid override. {advice}")
 
 
+def spelled_for_hydra(text: str) -> str:
+    return str(parse_override(text).input_line)
+
+
 def quoted(text: str) -> str:
     return QuotedString(text, Quote.single).with_quotes()
 

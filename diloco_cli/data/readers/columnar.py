@@ -75,8 +75,9 @@ def _arrow_batches(stream: BinaryIO, data: TextData) -> Iterator[Any]:
     column = _column(reader.schema.names, data.field)
     for batch in reader if is_stream else map(reader.get_batch, range(reader.num_record_batches)):
         check_expansion(batch.get_total_buffer_size(), size, data.max_expansion)
+        wanted = batch.select([column])
         for start in range(0, batch.num_rows, _ROWS):
-            rows = batch.select([column]).slice(start, _ROWS)
+            rows = wanted.slice(start, _ROWS)
             rows.validate(full=True)  # Arrow itself trusts the offsets in a file
             yield rows
             if mapped:
