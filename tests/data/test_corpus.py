@@ -22,10 +22,10 @@ def batch(corpus, positions, seed=0):
     return [row.tokens.tolist() for row in DataOrder(corpus, seed).rows(positions)]
 
 
-@pytest.mark.parametrize("size", [1, 75])
-def test_a_text_shorter_than_a_batch_is_refused(size, tmp_path):
+@pytest.mark.parametrize(("size", "by"), [(1, "sequences"), (80, "sequences"), (1, "documents"), (75, "documents")])
+def test_a_text_shorter_than_a_batch_is_refused(size, by, tmp_path):
     with pytest.raises(InputError, match=r"text\.txt has \d+ tokens: too few for one batch"):
-        corpus_of(saved(tmp_path, b"x" * size)).check_fills(5)
+        corpus_of(saved(tmp_path, b"x" * size), held_out_by=by).check_fills(5)
 
 
 def test_text_that_changed_under_a_run_is_refused(tmp_path):
@@ -43,9 +43,10 @@ def every(sequences):
     return [row.tolist() for row in sequences.spread(10**9)]
 
 
-@given(st.integers(2, 300), st.sampled_from([1, 64, 1000, 5000]), st.floats(0.001, 0.5))
+@given(st.integers(2, 3000), st.sampled_from([1, 64, 1000, 5000]), st.floats(0.001, 0.5))
 def test_every_sequence_is_either_held_out_or_trained_on(count, seq_len, share):
-    split = splits.by_sequences(stream_of(np.arange(count * seq_len + 1)), seq_len, share)
+    starts = SimpleNamespace(tokens=count * seq_len + 1, read=lambda start, _: np.array([start]))
+    split = splits.by_sequences(starts, seq_len, share)
     held_out, training = ([int(row[0]) // seq_len for row in each.spread(count)] for each in split[1::-1])
     assert sorted(held_out + training) == list(range(count))
     assert count * share / 2.1 - 1 <= len(held_out) <= count * share * 1.5 + 1

@@ -59,6 +59,10 @@ def test_runs_and_sweeps_are_reported_and_evaluated(root):
     assert loss == pytest.approx(summary(root / DECOUPLED)["eval_loss"], abs=1e-4)
 
 
+def test_a_split_by_sequences_is_not_evaluated_at_another_length(root):
+    assert "text that the run trained on" in in_process("eval", root / DECOUPLED, "train.seq_len=32").stderr
+
+
 def test_a_sweep_and_a_mistyped_run_are_told_from_a_run(root):
     assert "sweep is a sweep. Name one of its runs" in in_process("eval", "sweep", cwd=root).stderr
     assert "Did you mean cut?" in in_process("sample", "cutt", cwd=root).stderr

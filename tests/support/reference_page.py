@@ -17,7 +17,7 @@ HEAD = """# Config reference
 
 `just reference` writes this page from the schema and from [conf/](../conf). A key that the default option lacks names
 an option that has it, as does a default that differs by optimizer. `???` has to be set."""
-LINE = re.compile(r"( *)(\w+): ?(.*?)(?:  # (.*))?")
+LINE = re.compile(r"( *)(\w+):(?: (?! #))?(.*?)(?:  # (.*))?")
 BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}
 UNTYPED_IN_THE_SPEC = {"model": Gemma3Config | DecoderConfig, "rehearse": Rehearsal}
 NOUNS = {"string": "text", "array": "list", "object": "mapping", "boolean": "true, false"}
