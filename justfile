@@ -85,7 +85,7 @@ _torchft:
 # By pip, so that the machine's own settings can pick a CPU build of torch
 _transformers:
     test -d .venv-transformers || uv venv --quiet --seed .venv-transformers
-    .venv-transformers/bin/pip install --quiet --no-compile torch==2.13.0 "transformers>=5.27,<6"
+    .venv-transformers/bin/pip install --quiet --no-compile torch==2.13.0 "transformers>=5.27,<6" peft
 
 _pretrained:
     for model in HuggingFaceTB/SmolLM2-135M openai-community/gpt2 HuggingFaceTB/SmolLM2-135M-Instruct; do \

@@ -1,6 +1,7 @@
 defaults:
   - _self_
   - model: tiny
+  - adapter: none
   - mesh: fsdp
   - topology: local
   - method: decoupled
@@ -27,6 +28,7 @@ init:
 train:
   tokens: 1_200_000  # the budget: tokens to train on, summed over all islands
   steps: null  # if set, replaces train.tokens with this many steps of each island that the run starts with
+  epochs: null  # if set, replaces train.tokens with this many passes over the training data
   batch_size: 8  # sequences per island per step
   seq_len: 64  # tokens per sequence
   microbatches: 1  # number of parts that each batch is split into for gradient accumulation

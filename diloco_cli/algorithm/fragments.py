@@ -103,7 +103,8 @@ class Layout:
 
     @classmethod
     def of(cls, weights: Iterable["Weight"], count: int) -> Self:
-        return cls((Tensor(weight.name, weight.shape, weight.is_embedding) for weight in weights), count)
+        """Of those that are trained."""
+        return cls((Tensor(each.name, each.shape, each.is_embedding) for each in weights if not each.is_frozen), count)
 
     def pieces(self, tensor: Tensor, fragments: Sequence[Values]) -> Iterator[Values]:
         """Views of a tensor's rows, in order, inside whole flat fragments."""

@@ -2,7 +2,7 @@
 
 import contextlib
 import posixpath
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from rich import progress
@@ -10,14 +10,16 @@ from rich.console import Console
 
 from diloco_cli import wording
 from diloco_cli.data import preparing, sources
+from diloco_cli.data.chat.packing import ConversationEncoder
+from diloco_cli.data.chat.template import read_template, template_of
 from diloco_cli.data.contents import Contents
-from diloco_cli.data.encoding import DocumentEncoder
+from diloco_cli.data.encoding import DocumentEncoder, Encoder
 from diloco_cli.data.preparing import PreparationProgress
-from diloco_cli.data.shards import TokenShards, read_manifest
+from diloco_cli.data.shards import TokenManifest, TokenShards, read_manifest
 from diloco_cli.data.sources import TextSource
 from diloco_cli.data.tokenizer import Tokenizer
-from diloco_cli.errors import InputError
-from diloco_cli.spec.data import CachedData, Data, SyntheticData, TokenData
+from diloco_cli.errors import InputError, refuse
+from diloco_cli.spec.data import CachedData, ChatData, Data, SyntheticData, TokenData
 from diloco_cli.store import cache_use
 
 _PLAIN_CHARACTERS = 2**28  # between two lines, off a terminal
@@ -37,7 +39,20 @@ def tokenizer_of(data: Data) -> Tokenizer:
         return stored
     if data.tokenizer is None:
         raise InputError("Files of token ids do not say which tokenizer made them. Name it with data.tokenizer.")
-    return Tokenizer.load(data.tokenizer, None if isinstance(data, SyntheticData) else data.document_token)
+    tokenizer = Tokenizer.load(data.tokenizer, getattr(data, "document_token", None))
+    if isinstance(data, ChatData):
+        if data.template:
+            tokenizer.set_chat_template(read_template(data.template))
+        template_of(tokenizer)  # which refuses one that is missing or invalid
+    return tokenizer
+
+
+def encoder_for(data: CachedData, tokenizer: Tokenizer, seq_len: int) -> Encoder:
+    return (
+        ConversationEncoder(tokenizer, data, seq_len)
+        if isinstance(data, ChatData)
+        else DocumentEncoder(tokenizer, data)
+    )
 
 
 def check_vocabulary(tokenizer: Tokenizer, vocab_size: int) -> None:
@@ -48,7 +63,7 @@ def check_vocabulary(tokenizer: Tokenizer, vocab_size: int) -> None:
         )
 
 
-def provide(data: Data, tokenizer: Tokenizer, vocab_size: int, keep_tokens: bool = False) -> Provided:
+def provide(data: Data, tokenizer: Tokenizer, vocab_size: int, seq_len: int, keep_tokens: bool = False) -> Provided:
     """`keep_tokens` takes the folders that were recorded before, whatever became of the files."""
     if isinstance(data, SyntheticData):
         return Provided(data, [], [])
@@ -56,21 +71,23 @@ def provide(data: Data, tokenizer: Tokenizer, vocab_size: int, keep_tokens: bool
         found = [[TextSource(folder, []) for folder in each] for each in (data.prepared, data.eval_prepared)]
     else:
         found = [sources.sources(data, tokenizer), sources.eval_sources(data, tokenizer)]
-    encoder = DocumentEncoder(tokenizer, data)
+    encoder = encoder_for(data, tokenizer, seq_len)
     training, held_out = ([_contents(source, encoder, data, vocab_size) for source in each] for each in found)
     seen: dict[str, Contents] = {}
     for each in training + held_out:
         if (first := seen.setdefault(each.manifest.fingerprint, each)) is not each:
             raise InputError(f"{each.manifest.source} is named twice, or has the same text as {first.manifest.source}.")
+    refuse(_packing_problems([each.manifest for each in training + held_out], seq_len))
     recorded = {
         "prepared": tuple(each.folder for each in training),
         "eval_prepared": tuple(each.folder for each in held_out),
         "start_token": tokenizer.start,
+        "is_packed": training[0].manifest.seq_len is not None,
     }
     return Provided(data.model_copy(update=recorded), training, held_out)
 
 
-def cached_at(source: TextSource, encoder: DocumentEncoder, data: CachedData) -> str:
+def cached_at(source: TextSource, encoder: Encoder, data: CachedData) -> str:
     """From now on, this process keeps the folder from being pruned."""
     folder = posixpath.join(data.cache, preparing.recipe(source, encoder)) if source.parts else source.name
     if cache_use.is_token_entry(folder):
@@ -78,11 +95,19 @@ def cached_at(source: TextSource, encoder: DocumentEncoder, data: CachedData) ->
     return folder
 
 
+def _packing_problems(manifests: Sequence[TokenManifest], seq_len: int) -> Iterator[str]:
+    packed, plain = ([each for each in manifests if bool(each.seq_len) == wanted] for wanted in (True, False))
+    if packed and plain:
+        yield f"{packed[0].source} holds conversations, and {plain[0].source} plain text. A run takes one kind."
+    for each in (each for each in packed if each.seq_len != seq_len):
+        yield f"{each.source} was packed for train.seq_len={each.seq_len}, not {seq_len}. Use that, or prepare it anew."
+
+
 def _has_moved(data: CachedData) -> bool:
     return isinstance(data, TokenData) and not (data.prepared and all(map(read_manifest, data.prepared)))
 
 
-def _contents(source: TextSource, encoder: DocumentEncoder, data: CachedData, vocab_size: int) -> Contents:
+def _contents(source: TextSource, encoder: Encoder, data: CachedData, vocab_size: int) -> Contents:
     shards, tokenizer = TokenShards(_small_or_cached(source, encoder, data)), encoder.tokenizer
     if (manifest := shards.manifest).tokenizer_fingerprint != tokenizer.fingerprint:
         raise InputError(f"{shards.folder} was prepared with {manifest.tokenizer}, not {tokenizer.name}.")
@@ -122,7 +147,7 @@ def progress_bar(source: TextSource) -> Iterator[Callable[[PreparationProgress],
         yield report
 
 
-def _small_or_cached(source: TextSource, encoder: DocumentEncoder, data: CachedData) -> str:
+def _small_or_cached(source: TextSource, encoder: Encoder, data: CachedData) -> str:
     folder, limit = cached_at(source, encoder, data), data.auto_prepare_mb * 1e6
     if not source.parts or read_manifest(folder):
         return folder

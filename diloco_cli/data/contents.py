@@ -9,12 +9,16 @@ from typing import Any, NamedTuple
 import msgspec
 
 from diloco_cli import wording
+from diloco_cli.data.chat import marks
+from diloco_cli.data.chat.template import template_of
 from diloco_cli.data.shards import TokenManifest, TokenShards
 from diloco_cli.data.sources import TextSource
 from diloco_cli.data.tokenizer import Tokenizer
 
 _EXCERPT_TOKENS, _EXCERPT_CHARACTERS = 200, 100
 _NAMES_SHOWN = 3
+_SHOWN_OF_A_TURN = 300  # characters
+_NO_STOP = "The chat template ends the assistant's turn with no special token, so sampling will not stop there."
 
 
 class Contents(NamedTuple):
@@ -23,19 +27,27 @@ class Contents(NamedTuple):
     read: Sequence[str]  # files; none if only the prepared folder is at hand
     left_out: dict[str, str]  # files, each with the reason
     excerpt: str
+    example: Sequence[tuple[str, bool]] = ()  # the first conversation, in runs that are trained on or not
+    notes: Sequence[str] = ()
 
     @classmethod
     def of(cls, shards: TokenShards, source: TextSource, tokenizer: Tokenizer) -> "Contents":
+        found = shards.folder, shards.manifest, [part.name for part in source.parts], dict(source.left_out)
+        if seq_len := shards.manifest.seq_len:
+            example = _first_conversation(shards.read(0, seq_len + 1).tolist(), tokenizer)
+            notes = [] if template_of(tokenizer).stop_tokens else [_NO_STOP]
+            return cls(*found, "".join(text for text, _ in example)[:_EXCERPT_CHARACTERS], example, notes)
         first, *others = shards.read(0, min(shards.tokens, _EXCERPT_TOKENS)).tolist()
         document = [first, *itertools.takewhile(tokenizer.start.__ne__, others)]
         excerpt = tokenizer.decode(document)[:_EXCERPT_CHARACTERS]
-        return cls(shards.folder, shards.manifest, [part.name for part in source.parts], dict(source.left_out), excerpt)
+        return cls(*found, excerpt)
 
     def as_json(self) -> dict[str, Any]:
         manifest = self.manifest
         about = {"source": manifest.source, "folder": self.folder, "fingerprint": manifest.fingerprint}
         seen = {"tokens": manifest.tokens, "read": self.read, "left_out": self.left_out, "excerpt": self.excerpt}
-        return about | msgspec.to_builtins(manifest.counts) | seen
+        example = [{"text": text, "trained": is_trained} for text, is_trained in self.example]
+        return about | msgspec.to_builtins(manifest.counts) | seen | {"example": example}
 
     def lines(self) -> Iterator[str]:
         counts = self.manifest.counts
@@ -46,17 +58,31 @@ class Contents(NamedTuple):
             by_reason[reason].append(name)
         yield from (f"Left out for {reason}: {_some(names)}." for reason, names in by_reason.items())
         figures = {
-            "Documents": counts.documents,
+            "Conversations" if self.example else "Documents": counts.documents,
+            f"Cut to train.seq_len={self.manifest.seq_len}": counts.cut_conversations,
+            f"Dropped as too long for train.seq_len={self.manifest.seq_len}": counts.dropped_conversations,
             "Left out because they are empty": counts.empty_documents,
             "Bad records skipped": counts.bad_records,
         }
         told = "".join(f" {words}: {number:,}." for words, number in figures.items() if number)
         yield f"Text: {wording.count(self.manifest.tokens)} tokens.{told}"
-        yield f"It begins: {self.excerpt!r}"
+        yield from self._conversation_lines() if self.example else [f"It begins: {self.excerpt!r}"]
         yield from (f"Warning: {each}" for each in self._warnings())
+
+    def _conversation_lines(self) -> Iterator[str]:
+        counts, tokens = self.manifest.counts, self.manifest.tokens
+        shares = (
+            f"{counts.trained_tokens / tokens:.0%} of the tokens, and {counts.padding_tokens / tokens:.0%} are padding"
+        )
+        yield f"The loss is on {shares}. In the first conversation:"
+        for text, is_trained in self.example:
+            half = _SHOWN_OF_A_TURN // 2
+            shown = f"{text[:half]!r} ... {text[-half:]!r}" if len(text) > _SHOWN_OF_A_TURN else repr(text)
+            yield f"  {'trained' if is_trained else 'context'}  {shown}"
 
     def _warnings(self) -> Iterator[str]:
         counts = self.manifest.counts
+        yield from self.notes
         if counts.dropped_characters:
             yield f"The tokenizer dropped {counts.dropped_characters:,} characters that it has no token for."
         if counts.unknown_tokens:
@@ -71,6 +97,14 @@ def describe(training: Sequence[Contents], held_out: Sequence[Contents]) -> Iter
         for contents in group:
             yield f"{label}: {contents.manifest.source}"
             yield from (f"  {line}" for line in contents.lines())
+
+
+def _first_conversation(sequence: list[int], tokenizer: Tokenizer) -> list[tuple[str, bool]]:
+    tokens = [sequence[0], *itertools.takewhile(lambda each: not marks.is_first(each), sequence[1:])]
+    while tokens[-1] == marks.PADDING:
+        tokens.pop()
+    runs = itertools.groupby(tokens, marks.is_trained)
+    return [(tokenizer.decode(list(map(marks.ids_of, run)), with_special_tokens=True), key) for key, run in runs]
 
 
 def _some(paths: Sequence[str]) -> str:

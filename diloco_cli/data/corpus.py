@@ -44,6 +44,10 @@ class Corpus:
                 f"{self.fingerprint}, not data.fingerprint={data.fingerprint}."
             )
 
+    @property
+    def epoch_tokens(self) -> int:
+        return sum(source.split.training.size for source in self.sources) * self._seq_len
+
     def check_fills(self, batch_size: int) -> None:
         refuse(
             f"{name} has {stream.tokens:,} tokens: too few for one batch of train.batch_size={batch_size} "
@@ -56,15 +60,15 @@ class Corpus:
         """Evenly spread, with each source at its share, and the same for any seed, method or topology."""
         rows = []
         for (_, stream, split), share in zip(self.sources, self.shares, strict=True):
-            available = split.held_out if held_out else splits.sequences_of(stream, self._seq_len)
+            available = split.held_out if held_out else splits.sequences_of(stream, self._seq_len, self._data.is_packed)
             rows += available.spread(max(1, round(tokens // self._seq_len * share)))
         return np.array(rows, np.int32).reshape(-1, self._seq_len + 1)
 
     def _split(self, stream: TokenStream) -> Split:
         data = self._data
         if eval_paths_of(data):
-            whole = splits.sequences_of(stream, self._seq_len)
+            whole = splits.sequences_of(stream, self._seq_len, data.is_packed)
             return Split(whole, Sequences(0, whole.at), "")
         if holds_out_documents(data):
             return splits.by_documents(stream, self._seq_len, data.held_out, data.start_token)
-        return splits.by_sequences(stream, self._seq_len, data.held_out)
+        return splits.by_sequences(stream, self._seq_len, data.held_out, data.is_packed)

@@ -1,8 +1,8 @@
 """From pieces of documents to the ids that are stored, with the tokens that mark each document."""
 
 from collections import Counter
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -12,18 +12,32 @@ from diloco_cli.spec.data import CachedData, Untokenized
 
 
 class EncodedBatch(NamedTuple):
-    ids: Ids
-    dropped_characters: int
-    unknown_tokens: int
+    ids: Ids  # as they are stored
+    highest_id: int
+    counts: Mapping[str, int]  # to add to the fields of `Counts` with these names
+
+
+class Encoder(Protocol):
+    tokenizer: Tokenizer
+    settings: list[str]  # in which its tokens differ from those of the tokenizer alone
+    dtype: str
+
+    @property
+    def seq_len(self) -> int | None:
+        """That it packs sequences for. None for a stream, which can be cut to any length."""
+
+    def encode(self, batch: Sequence[Piece]) -> EncodedBatch: ...
 
 
 class DocumentEncoder:
     """Any thread may encode."""
 
+    seq_len = None
+
     def __init__(self, tokenizer: Tokenizer, data: CachedData) -> None:
         self.tokenizer = self._encoding = tokenizer
         self._end, size = None, tokenizer.full_size
-        self.settings: list[str] = []  # in which its tokens differ from those of the tokenizer alone
+        self.settings: list[str] = []
         if isinstance(data, Untokenized):
             if (end := tokenizer.end_token(data.end_token)) is not None:
                 self._end = end
@@ -47,11 +61,21 @@ class DocumentEncoder:
             runs += [start] * piece.starts_document + [ids if piece.ids is None else piece.ids]
             runs += [end] * piece.ends_document
         ids = np.concatenate(runs, dtype=self.dtype)
-        unknown = None if self.tokenizer.unknown in (self.tokenizer.start, self._end) else self.tokenizer.unknown
-        unknown_tokens = 0 if unknown is None else int(np.count_nonzero(ids == unknown))
-        return EncodedBatch(ids, self._count_dropped("".join(piece.text for piece in batch)), unknown_tokens)
+        lost = count_lost_text(self._encoding, batch, ids, markers=(self.tokenizer.start, self._end))
+        return EncodedBatch(ids, int(ids.max(initial=0)), lost)
 
-    def _count_dropped(self, text: str) -> int:
-        present = np.flatnonzero(np.bincount(np.frombuffer(text.encode("utf-32-le"), "<u4")))
-        dropped = self._encoding.dropped(map(chr, present.tolist()))
-        return sum(count for character, count in Counter(text).items() if character in dropped) if dropped else 0
+
+def count_lost_text(
+    tokenizer: Tokenizer, batch: Sequence[Piece], ids: Ids, markers: Collection[int | None]
+) -> dict[str, int]:
+    """Where the token for unknown text is also one of the `markers`, it cannot be counted."""
+    text = "".join(piece.text for piece in batch)
+    present = np.flatnonzero(np.bincount(np.frombuffer(text.encode("utf-32-le"), "<u4")))
+    dropped = tokenizer.dropped(map(chr, present.tolist()))
+    can_count = tokenizer.unknown not in (None, *markers)
+    return {
+        "dropped_characters": sum(n for character, n in Counter(text).items() if character in dropped)
+        if dropped
+        else 0,
+        "unknown_tokens": int(np.count_nonzero(ids == tokenizer.unknown)) if can_count else 0,
+    }

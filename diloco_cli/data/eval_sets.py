@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from diloco_cli.data.chat.marks import count_targets
 from diloco_cli.data.corpus import Corpus
 from diloco_cli.data.shards import TokenShards
 from diloco_cli.data.splits import Tokens, sequences_of
@@ -24,10 +25,14 @@ class EvalLoss(NamedTuple):
     by_set: dict[str, float]
 
     @classmethod
-    def of(cls, losses: Sequence[float], sets: EvalSets) -> "EvalLoss":
-        """From each sequence's loss."""
-        by_set = {name: float(np.mean(losses[rows])) for name, rows in rows_of(sets).items()}
-        return cls(float(np.mean(losses)), by_set)
+    def of(cls, losses: Sequence[float], sample: EvalSample) -> "EvalLoss":
+        """From each sequence's, in which tokens that are not trained on count as zero."""
+        trained_shares = count_targets(sample.tokens) / (sample.tokens.shape[1] - 1)
+
+        def mean(rows: slice) -> float:
+            return float(np.mean(losses[rows]) / np.mean(trained_shares[rows]))
+
+        return cls(mean(slice(None)), {name: mean(rows) for name, rows in rows_of(sample.sets).items()})
 
 
 def rows_of(sets: EvalSets) -> dict[str, slice]:
@@ -44,7 +49,8 @@ def eval_sample(data: Data, corpus: Corpus, seq_len: int, tokens: int) -> EvalSa
 def sample_of_sets(folders: Sequence[str], seq_len: int, tokens: int) -> EvalSample:
     """Each set gets an equal part of `tokens`, or is taken whole if it is smaller."""
     sets = list(map(TokenShards, folders))
-    parts = [sequences_of(each, seq_len).spread(max(1, tokens // seq_len // len(sets))) for each in sets]
+    wanted = max(1, tokens // seq_len // len(sets))
+    parts = [sequences_of(each, seq_len, bool(each.manifest.seq_len)).spread(wanted) for each in sets]
     refuse(
         f"{each.manifest.source} has {each.tokens:,} tokens: too few for one sequence of train.seq_len={seq_len}."
         for each, part in zip(sets, parts, strict=True)

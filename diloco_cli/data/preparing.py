@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import itertools
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -14,22 +14,27 @@ import numpy as np
 from msgspec.structs import replace
 
 from diloco_cli.data import files, shards
-from diloco_cli.data.encoding import DocumentEncoder, EncodedBatch
+from diloco_cli.data.encoding import EncodedBatch, Encoder
 from diloco_cli.data.readers.pieces import Piece
 from diloco_cli.data.shards import Counts, Shard, ShardWriter, TokenManifest
 from diloco_cli.data.sources import TextSource
 from diloco_cli.data.tokenizer import Ids
 from diloco_cli.errors import InputError, Problems, StorageError, refuse
-from diloco_cli.store.formats import VERSIONS
 from diloco_cli.store.location import Location, is_url
 from diloco_cli.store.locks import waiting_for
 
 RESUME_POINT = "unfinished.json"
 
+_RECIPE_VERSION = 1  # raise it when the same files and settings come to give other tokens
 _BATCH_CHARACTERS = 2**20
 _BATCHES_IN_FLIGHT = 2  # one is tokenized while the other is read or written
 _MAX_PROBLEMS = 20
 _MAX_WARNINGS = 5
+# Reading is ahead of encoding, so these are counted apart.
+_COUNTED_BY_ENCODERS = (
+    *("dropped_characters", "unknown_tokens", "highest_id"),
+    *("cut_conversations", "dropped_conversations", "trained_tokens", "padding_tokens"),
+)
 
 
 class BatchStart(msgspec.Struct, frozen=True):
@@ -53,16 +58,16 @@ class PreparationProgress(NamedTuple):
     tokens: int
 
 
-def recipe(source: TextSource, encoder: DocumentEncoder) -> str:
+def recipe(source: TextSource, encoder: Encoder) -> str:
     """Equal recipes give equal tokens."""
     parts = [(part.name, part.size, part.version) for part in source.parts]
-    described = VERSIONS["tokens"], encoder.tokenizer.fingerprint, parts, *encoder.settings
+    described = _RECIPE_VERSION, encoder.tokenizer.fingerprint, parts, *encoder.settings
     return hashlib.sha256(repr(described).encode()).hexdigest()[:16]
 
 
 def prepare(
     source: TextSource,
-    encoder: DocumentEncoder,
+    encoder: Encoder,
     folder: str,
     report: Callable[[PreparationProgress], None] = lambda _: None,
     shard_tokens: int = shards.SHARD_TOKENS,
@@ -82,7 +87,7 @@ def prepare(
 
 class _Preparation:
     def __init__(
-        self, source: TextSource, encoder: DocumentEncoder, folder: str, start: ResumePoint, shard_tokens: int
+        self, source: TextSource, encoder: Encoder, folder: str, start: ResumePoint, shard_tokens: int
     ) -> None:
         self._source, self._encoder, self._folder, self._start = source, encoder, Location.of(folder), start
         self._writer = ShardWriter(folder, encoder.dtype, start.shards, shard_tokens)
@@ -91,20 +96,23 @@ class _Preparation:
     def run(self, report: Callable[[PreparationProgress], None]) -> TokenManifest:
         writer, skipped, tokenizer = self._writer, self._start.written, self._encoder.tokenizer
         tokens = sum(shard.tokens for shard in writer.shards)
-        # Reading is ahead of encoding, so these are counted apart.
-        encoded = {key: getattr(self._counts, key) for key in ("dropped_characters", "unknown_tokens", "highest_id")}
+        encoded = Counter({key: getattr(self._counts, key) for key in _COUNTED_BY_ENCODERS})
         try:
-            for place, (ids, dropped_characters, unknown_tokens) in self._tokenized():
+            for place, (ids, highest_id, added) in self._tokenized():
                 self._write(replace(place, counts=replace(place.counts, **encoded)), ids, skipped)
                 tokens, skipped = tokens + len(ids) - skipped, 0
-                encoded["dropped_characters"] += dropped_characters
-                encoded["unknown_tokens"] += unknown_tokens
-                encoded["highest_id"] = max(encoded["highest_id"], int(ids.max(initial=0)))
+                encoded.update(added)
+                encoded["highest_id"] = max(encoded["highest_id"], highest_id)
                 report(PreparationProgress(place.part, self._counts.characters, tokens))
             writer.finish_shard()
         finally:
             writer.abandon()
         counts = replace(self._counts, files=len(self._source.parts), **encoded)
+        if not tokens and counts.dropped_conversations:
+            raise InputError(
+                f"All {counts.dropped_conversations:,} conversations of {self._source.name} are too long for "
+                f"train.seq_len={self._encoder.seq_len}. Raise it."
+            )
         if not tokens:
             empty = f"{self._source.name} holds no text. Empty documents: {counts.empty_documents:,}."
             raise InputError(empty, *counts.warnings)
@@ -116,6 +124,7 @@ class _Preparation:
             tokenizer_fingerprint=tokenizer.fingerprint,
             dtype=self._encoder.dtype,
             tokens=tokens,
+            seq_len=self._encoder.seq_len,
             counts=counts,
             shards=writer.shards,
         )

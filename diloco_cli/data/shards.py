@@ -40,6 +40,11 @@ class Counts(msgspec.Struct):
     formats: dict[str, int] = {}  # the files of each
     warnings: tuple[str, ...] = ()  # the first few
     more_warnings: int = 0
+    # Of conversations. Those that are dropped for their length are among the `documents`.
+    cut_conversations: int = 0
+    dropped_conversations: int = 0
+    trained_tokens: int = 0
+    padding_tokens: int = 0
 
 
 class TokenManifest(msgspec.Struct, frozen=True, kw_only=True):
@@ -51,6 +56,7 @@ class TokenManifest(msgspec.Struct, frozen=True, kw_only=True):
     tokenizer_fingerprint: str
     dtype: str
     tokens: int
+    seq_len: int | None = None  # if the stream is packed sequences of seq_len + 1 ids, with the bits of `chat.marks`
     counts: Counts
     shards: list[Shard]
 

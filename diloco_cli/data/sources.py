@@ -11,14 +11,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 from diloco_cli.data import files
+from diloco_cli.data.chat.conversations import Conversations
+from diloco_cli.data.chat.template import template_of
 from diloco_cli.data.files import File
 from diloco_cli.data.readers import formats, token_files
 from diloco_cli.data.readers.pieces import Piece, of_document, of_format
-from diloco_cli.data.readers.records import of_records
+from diloco_cli.data.readers.records import TextField, of_records
 from diloco_cli.data.shards import MANIFEST
 from diloco_cli.data.tokenizer import Tokenizer
 from diloco_cli.errors import InputError, collecting
-from diloco_cli.spec.data import CachedData, HubData, TextData, TokenData, eval_paths_of
+from diloco_cli.spec.data import CachedData, ChatData, HubData, PathData, TokenData, eval_paths_of
 
 # Not every Python ships these, or they are not the standard library.
 _NOT_STDLIB = {"site-packages", "dist-packages", "test", "tests", "idlelib", "lib2to3", "__pycache__"}
@@ -39,7 +41,7 @@ class TextSource(NamedTuple):
 
 def sources(data: CachedData, tokenizer: Tokenizer) -> list[TextSource]:
     """Those to train on. Text without weights is one source, and otherwise each of `data.paths` is."""
-    if not isinstance(data, TextData | HubData | TokenData):
+    if not isinstance(data, PathData | HubData):
         return [TextSource("Python's standard library", list(_stdlib_parts()))]
     held_out = {os.path.realpath(part.name) for each in eval_sources(data, tokenizer) for part in each.parts}
     found = _sources("data.paths", data.paths, data, tokenizer, held_out)
@@ -58,7 +60,7 @@ def sources(data: CachedData, tokenizer: Tokenizer) -> list[TextSource]:
 
 def eval_sources(data: CachedData, tokenizer: Tokenizer) -> list[TextSource]:
     """One for each of `data.eval_paths`."""
-    if not isinstance(data, TextData | TokenData):
+    if not isinstance(data, PathData):
         return []
     return _sources("data.eval_paths", eval_paths_of(data), data, tokenizer, set())
 
@@ -71,7 +73,7 @@ def is_prepared(path: str) -> bool:
 
 
 def _sources(
-    key: str, paths: Sequence[str], data: TextData | HubData | TokenData, tokenizer: Tokenizer, held_out: set[str]
+    key: str, paths: Sequence[str], data: PathData | HubData, tokenizer: Tokenizer, held_out: set[str]
 ) -> list[TextSource]:
     with collecting() as problems:
         found = [_source(path, data, tokenizer, held_out) for path in paths]
@@ -83,7 +85,7 @@ def _sources(
     return found
 
 
-def _source(path: str, data: TextData | HubData | TokenData, tokenizer: Tokenizer, held_out: set[str]) -> TextSource:
+def _source(path: str, data: PathData | HubData, tokenizer: Tokenizer, held_out: set[str]) -> TextSource:
     if isinstance(data, HubData):
         return TextSource(path, [_dataset(path, data)])
     if isinstance(data, TokenData) and is_prepared(path):
@@ -93,7 +95,7 @@ def _source(path: str, data: TextData | HubData | TokenData, tokenizer: Tokenize
     return TextSource(path, parts, tuple((file.path, reason) for file, reason in reasons.items() if reason))
 
 
-def _why_left_out(file: File, pattern: str, data: TextData | TokenData, held_out: set[str]) -> str | None:
+def _why_left_out(file: File, pattern: str, data: PathData, held_out: set[str]) -> str | None:
     if held_out and os.path.realpath(file.path) in held_out:
         return "being in data.eval_paths"
     if isinstance(data, TokenData):
@@ -107,11 +109,14 @@ def _holds_ids(file: File, pattern: str) -> bool:
     return file.path == pattern or file.path.lower().endswith(token_files.EXTENSIONS)
 
 
-def _file_part(file: File, data: TextData | TokenData, tokenizer: Tokenizer) -> SourcePart:
+def _file_part(file: File, data: PathData, tokenizer: Tokenizer) -> SourcePart:
     if isinstance(data, TokenData):
         settings, read = f"ids {data.dtype}", functools.partial(token_files.pieces, file, data, tokenizer)
     else:
-        settings, read = formats.settings_for(file.path, data), functools.partial(formats.pieces, file, data)
+        schema = (
+            Conversations(data.fields, template_of(tokenizer)) if isinstance(data, ChatData) else TextField(data.field)
+        )
+        settings, read = formats.settings_for(file.path, data), functools.partial(formats.pieces, file, data, schema)
     return SourcePart(file.path, file.size, f"{file.version} {settings}", read)
 
 
@@ -139,7 +144,7 @@ def _dataset(name: str, data: HubData) -> SourcePart:
         try:
             rows = datasets.load_dataset(name, data.subset, split=data.split, revision=data.revision, streaming=True)
             numbered = ((f"{name}, row {number}", row) for number, row in enumerate(rows, 1))
-            yield from of_format("dataset", of_records(numbered, data))
+            yield from of_format("dataset", of_records(numbered, TextField(data.field), data.skip_bad_records))
         except InputError:
             raise
         except Exception as error:  # the library passes on those of the hub, the network and each format

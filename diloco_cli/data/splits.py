@@ -1,6 +1,7 @@
 """Cuts a stream of tokens into sequences, and divides it into what is trained on and what is held out.
 
 Sequence i of a stream is seq_len + 1 tokens from i * seq_len on: every token is the target of one sequence at most.
+Packed sequences hold whole conversations, and do not overlap.
 A run's checkpoints and tape name data by its place in the split, so what a function here returns must never change.
 """
 
@@ -44,16 +45,17 @@ class Split(NamedTuple):
     description: str
 
 
-def sequences_of(stream: TokenStream, seq_len: int) -> Sequences:
-    size = max(0, stream.tokens - 1) // seq_len
-    return Sequences(size, lambda index: stream.read(index * seq_len, seq_len + 1).astype(np.int32))
+def sequences_of(stream: TokenStream, seq_len: int, is_packed: bool = False) -> Sequences:
+    stride = seq_len + is_packed
+    size = max(0, stream.tokens - seq_len - 1 + stride) // stride
+    return Sequences(size, lambda index: stream.read(index * stride, seq_len + 1).astype(np.int32))
 
 
-def by_sequences(stream: TokenStream, seq_len: int, share: float) -> Split:
+def by_sequences(stream: TokenStream, seq_len: int, share: float, is_packed: bool = False) -> Split:
     """Of every `stride` sequences, the last `run` are held out."""
-    whole = sequences_of(stream, seq_len)
+    whole = sequences_of(stream, seq_len, is_packed)
     wanted = max(1, round(whole.size * share))
-    run = min(wanted, max(1, _HELD_OUT_RUN // seq_len))
+    run = 1 if is_packed else min(wanted, max(1, _HELD_OUT_RUN // seq_len))
     stride = max(run + 1, whole.size // (wanted // run))
     kept = stride - run
     held_out = whole.size // stride * run + max(0, whole.size % stride - kept)

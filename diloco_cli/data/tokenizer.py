@@ -1,11 +1,12 @@
 """Tokenizers: UTF-8 bytes, or any that the `tokenizers` library loads."""
 
 import array
+import contextlib
 import copy
 import hashlib
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -20,7 +21,7 @@ from diloco_cli.errors import InputError, StorageError
 from diloco_cli.spec.data import BYTE_VOCABULARY, BYTES
 from diloco_cli.store.location import Location
 
-FILE, SETTINGS_FILE = "tokenizer.json", "tokenizer_config.json"
+FILE, SETTINGS_FILE, TEMPLATE_FILE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
 
 _WORD = "a"
 _USUAL_STARTS = ("<bos>", "<|begin_of_text|>", "<s>", "<|endoftext|>", "[CLS]", "<eos>", "</s>")
@@ -54,6 +55,10 @@ class Tokenizer:
         self._settings = self._starting_with(start or _usual_start(inner, settings), settings)
         self.start: int = inner.token_to_id(self._settings["bos_token"])
         inner.encode_special_tokens = True
+        self._declared_tokens = _named_tokens(settings or self._settings)
+        self.named_tokens = _named_tokens(self._settings)  # such as eos_token
+        self.chat_template: str | None = None
+        self.set_chat_template(template_in(settings))
 
         added = (number for number, token in inner.get_added_tokens_decoder().items() if not token.special)
         self.size: int = max(self.start, *inner.get_vocab(with_added_tokens=False).values(), *added) + 1
@@ -79,9 +84,14 @@ class Tokenizer:
         file = path if is_file else hub.fetch(name, FILE)
         if file is None:
             raise InputError(f"{name} has no {FILE}.")
-        settings = hub.fetch(str(file.parent) if is_file and file.name == FILE else name, SETTINGS_FILE, is_file)
+        home = str(file.parent) if is_file and file.name == FILE else name
+        settings = hub.fetch(home, SETTINGS_FILE, is_file)
         definition = read_text(file, "utf-8", "Save it as UTF-8.")
-        return cls(name, definition, hub.read_json(settings) if settings else {}, start)
+        tokenizer = cls(name, definition, hub.read_json(settings) if settings else {}, start)
+        with contextlib.suppress(InputError):  # offline, the hub's cache cannot say that there is none
+            if template := hub.fetch(home, TEMPLATE_FILE, is_file):
+                tokenizer.set_chat_template(read_text(template, "utf-8", "Save it as UTF-8."))
+        return tokenizer
 
     @classmethod
     def stored(cls, folder: str) -> Self:
@@ -90,13 +100,24 @@ class Tokenizer:
             definition, settings = ((Location.of(folder) / each).read() for each in (FILE, SETTINGS_FILE))
             if definition is None or settings is None:
                 raise ValueError(f"it needs both {FILE} and {SETTINGS_FILE}")
-            return cls(folder, definition.decode(), json.loads(settings))
+            tokenizer = cls(folder, definition.decode(), json.loads(settings))
+            if template := (Location.of(folder) / TEMPLATE_FILE).read():
+                tokenizer.set_chat_template(template.decode())
+            return tokenizer
         except (StorageError, ValueError) as error:
             raise InputError(f"The tokenizer in {folder} cannot be read: {error}") from None
 
     def as_files(self) -> dict[str, bytes]:
         """By name, as transformers loads them."""
-        return {FILE: self._definition.encode(), SETTINGS_FILE: json.dumps(self._settings, indent=2).encode()}
+        texts = {FILE: self._definition, SETTINGS_FILE: json.dumps(self._settings, indent=2)}
+        return {name: text.encode() for name, text in (texts | {TEMPLATE_FILE: self.chat_template}).items() if text}
+
+    def set_chat_template(self, template: str | None) -> None:
+        """A template is written for the tokens that were declared. Where ours differ, it gets those as variables."""
+        declared = dict.fromkeys(self.named_tokens, "") | self._declared_tokens
+        differing = (key for key in declared if key in (template or "") and declared[key] != self.named_tokens.get(key))
+        assignments = (f"{{% set {key} = {json.dumps(declared[key], ensure_ascii=False)} %}}" for key in differing)
+        self.chat_template = template and "".join(assignments) + template
 
     def encodes_like(self, other: "Tokenizer") -> bool:
         """Whichever token each puts before a document."""
@@ -135,6 +156,13 @@ class Tokenizer:
         guarding._inner.pre_tokenizer = splitters.Sequence([own, cut]) if own else cut
         return guarding
 
+    def as_library(self) -> Any:
+        """A `tokenizers.Tokenizer` to keep. It adds no tokens, and finds special ones before it normalizes."""
+        described = json.loads(self.guarding_special_tokens()._inner.to_str()) | {"post_processor": None}
+        for token in described["added_tokens"]:
+            token["normalized"] &= not token["special"]
+        return tokenizers.Tokenizer.from_str(json.dumps(described))
+
     def dropped(self, characters: Iterable[str]) -> set[str]:
         """Those that leave no trace in the tokens, spaces apart."""
         visible = [each for each in characters if not each.isspace()]
@@ -164,8 +192,8 @@ class Tokenizer:
             encoded[index] = encoded[index][len(word) :] if is_apart else self.encode([pieces[index][0]])[0]
         return encoded
 
-    def decode(self, ids: Sequence[int]) -> str:
-        return self._inner.decode(ids, skip_special_tokens=True)
+    def decode(self, ids: Sequence[int], with_special_tokens: bool = False) -> str:
+        return self._inner.decode(ids, skip_special_tokens=not with_special_tokens)
 
     def count_bytes(self, ids: Sequence[int]) -> int:
         """Of their text in UTF-8. A document's start, and part of a character, count as one."""
@@ -238,6 +266,21 @@ def _puts_a_token_first(inner: tokenizers.Tokenizer) -> bool:
 
 def _spelling(token: Any) -> str | None:
     return token.get("content") if isinstance(token, dict) else token
+
+
+def _named_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
+    spellings = {key: _spelling(token) for key, token in settings.items() if re.fullmatch(r"\w+_token", key, re.ASCII)}
+    return {key: spelling for key, spelling in spellings.items() if isinstance(spelling, str)}
+
+
+def template_in(settings: Mapping[str, Any]) -> str | None:
+    """Of a tokenizer_config.json, which may have several by name."""
+    match settings.get("chat_template"):
+        case str(template):
+            return template
+        case [*named]:
+            return next((each["template"] for each in named if each["name"] == "default"), None)
+    return None
 
 
 def _usual_start(inner: tokenizers.Tokenizer, settings: dict[str, Any]) -> str | None:

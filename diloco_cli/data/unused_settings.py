@@ -9,7 +9,7 @@ from diloco_cli.data.readers.pieces import Piece
 from diloco_cli.data.sources import SourcePart
 from diloco_cli.data.tokenizer import Tokenizer
 from diloco_cli.errors import refuse
-from diloco_cli.spec.data import Data, TextData, TokenData
+from diloco_cli.spec.data import Data, FileData, PathData, TokenData
 from diloco_cli.wording import one_of
 
 _WITH_RECORDS = "jsonl", "csv", "parquet", "arrow"
@@ -19,21 +19,21 @@ _READ_BY: dict[str, tuple[object, Collection[str]]] = {
     "skip_bad_records": (False, _WITH_RECORDS),
     "separator": (None, ["text"]),
     "csv_quotes": (True, ["csv"]),
-    "encoding": ("utf-8", formats.TEXT_READERS),
+    "encoding": ("utf-8", ["text", *formats.TEXT_READERS]),
 }
 
 
 def check_settings(data: Data, tokenizer: Tokenizer, keys: Collection[str] | None = None) -> None:
     """Those in `keys`, or all that are not at their default. It also refuses paths that match no file."""
-    if isinstance(data, TextData | TokenData):
+    if isinstance(data, PathData):
         found = *sources.sources(data, tokenizer), *sources.eval_sources(data, tokenizer)
         parts = [part for source in found for part in source.parts]
-        refuse(_of_text(data, parts, keys) if isinstance(data, TextData) else _of_tokens(data, parts, keys))
+        refuse(_of_text(data, parts, keys) if isinstance(data, FileData) else _of_tokens(data, parts, keys))
 
 
-def _of_text(data: TextData, parts: Sequence[SourcePart], keys: Collection[str] | None) -> Iterator[str]:
+def _of_text(data: FileData, parts: Sequence[SourcePart], keys: Collection[str] | None) -> Iterator[str]:
     for key, (default, kinds) in _READ_BY.items():
-        if (value := getattr(data, key)) == default or not (keys is None or f"data.{key}" in keys):
+        if (value := getattr(data, key, default)) == default or not (keys is None or f"data.{key}" in keys):
             continue
         setting = f"data.{key}={str(value).lower() if isinstance(value, bool) else value}"
         readers = (part for part in parts if _is_of(kinds, part, data))
@@ -46,7 +46,7 @@ def _of_text(data: TextData, parts: Sequence[SourcePart], keys: Collection[str] 
             yield f"{setting} has no effect: it is in none of the files."
 
 
-def _is_of(kinds: Collection[str], part: SourcePart, data: TextData) -> bool:
+def _is_of(kinds: Collection[str], part: SourcePart, data: FileData) -> bool:
     """A file is opened only if its name does not tell."""
     by_name = formats.format_of(part.name, b"", data)
     return by_name in kinds or (by_name == "text" and next(part.read()).format in kinds)

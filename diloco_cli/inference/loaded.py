@@ -27,7 +27,7 @@ def load_model(source: ModelSource, dtype: str, unrolled: bool = False) -> Loade
     abstract_model, on_host, params = AbstractModel(architecture, dtype), load(source), {}
     for weight in abstract_model.weights:
         values = on_host.pop(weight.name)
-        params[weight.name] = jax.device_put(list(values) if unrolled and weight.axes[:1] == ("layers",) else values)
+        params[weight.name] = jax.device_put(list(values) if unrolled and weight.is_stacked else values)
     return Loaded(abstract_model, params)
 
 

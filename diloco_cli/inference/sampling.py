@@ -95,8 +95,6 @@ def _advance(
     start: Array,
     last: Array,
 ) -> tuple[Array, Cache]:
-    # The compiler cancels this stacking against the model's unstacking, which would otherwise copy every weight.
-    stacked = {name: jnp.stack(each) if isinstance(each, list) else each for name, each in params.items()}
-    model, backend = abstract_model.bind(stacked), _CachingBackend(cache, start, capacity)
+    model, backend = abstract_model.bind(params), _CachingBackend(cache, start, capacity)
     hidden_BLD = model(tokens_BL, jnp.zeros_like(tokens_BL), backend)
     return model.logits(hidden_BLD[:, last])[0], backend.cache

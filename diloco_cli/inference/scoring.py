@@ -9,6 +9,7 @@ from jax import Array
 from jax.sharding import AxisType
 from numpy.typing import NDArray
 
+from diloco_cli.data.chat import marks
 from diloco_cli.data.eval_sets import EvalSample, rows_of
 from diloco_cli.data.splits import Tokens
 from diloco_cli.data.tokenizer import Tokenizer
@@ -34,13 +35,14 @@ def score(model: Loaded, tokenizer: Tokenizer, vocab_size: int, held_out: EvalSa
     """Of the whole sample, and of each of its sets."""
     sample, seq_len = held_out.tokens, held_out.tokens.shape[1] - 1
     size = min(len(sample), max(1, _BATCH_TOKENS // seq_len))
+    segment_token = None if marks.is_first(sample[0, 0]) else tokenizer.start
     chunks = min(seq_len, -(-size * seq_len * vocab_size // _CHUNK_LOGITS))
     mesh = jax.make_mesh((1, 1, 1), ("data", "fsdp", "tensor"), (AxisType.Auto,) * 3, devices=jax.devices()[:1])
 
     @jax.jit
     def losses(params: Params, batch_BX: Array) -> Array:
         backend = MeshBackend(mesh, "none", "plain")
-        return sequence_losses(model.abstract_model.bind(params), backend, batch_BX, tokenizer.start, chunks)
+        return sequence_losses(model.abstract_model.bind(params), backend, batch_BX, segment_token, chunks)
 
     batches = np.pad(sample, ((0, -len(sample) % size), (0, 0))).reshape(-1, size, seq_len + 1)
     by_sequence = np.concatenate([losses(model.params, batch) for batch in batches])[: len(sample)]
@@ -49,7 +51,8 @@ def score(model: Loaded, tokenizer: Tokenizer, vocab_size: int, held_out: EvalSa
 
 
 def _score(losses: NDArray[np.float32], sample: Tokens, tokenizer: Tokenizer) -> Score:
-    loss, seq_len = float(losses.mean(dtype=float)), sample.shape[1] - 1
-    tokens, text_bytes = len(sample) * seq_len, sum(map(tokenizer.count_bytes, sample[:, 1:].tolist()))
+    targets, seq_len = [each[marks.is_trained(each)].tolist() for each in sample[:, 1:]], sample.shape[1] - 1
+    tokens, text_bytes = sum(map(len, targets)), sum(map(tokenizer.count_bytes, targets))
+    loss = float(losses.sum(dtype=float)) * seq_len / tokens
     bits = loss * tokens / math.log(2)
     return Score(loss, math.exp(min(loss, 700)), bits / max(1, text_bytes), tokens, text_bytes, seq_len)

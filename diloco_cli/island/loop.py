@@ -180,7 +180,8 @@ class Island:
         step = self._trainer.step(planned.positions, planned.upcoming, planned.rate, boundary)
         self._is_disturbed = False
         self._last_step = time.monotonic()
-        reports = self._protocol.end_step(step["seconds"], _slowest_hosts(self._hosts.timings, is_disturbed))
+        timing = _slowest_hosts(self._hosts.timings, is_disturbed)
+        reports = self._protocol.end_step(step["seconds"], timing, step.get("untrained_tokens", 0))
         self._record("step", step=self._protocol.step, **step)
         self._carry_out(reports)
 

@@ -11,6 +11,7 @@ from diloco_cli.launch.cluster.scheduler import JobStatus
 from diloco_cli.launch.local.supervisor import supervise
 from diloco_cli.launch.local.syncer_processes import is_held
 from diloco_cli.launch.prepare import exclusively, prepare, reopen
+from diloco_cli.plan.budget import with_epoch_measured
 from diloco_cli.protocol.actions import Stop
 from diloco_cli.spec.platforms import Local, Scheduled
 from diloco_cli.spec.run import RunSpec
@@ -105,7 +106,7 @@ def status(run: RunDirectory, spec: RunSpec, progress: Progress, scheduled: JobS
 
 def resume(directory: RunDirectory, before: RunSpec, spec: RunSpec, keep_tokens: bool = False) -> int:
     """`before` is the stored spec, and `spec` the one to go on with. Returns the exit code."""
-    is_local = isinstance(spec.platform, Local)
+    is_local, spec = isinstance(spec.platform, Local), with_epoch_measured(spec)
     with exclusively(directory) if is_local or isinstance(before.platform, Local) else contextlib.nullcontext():
         if not isinstance(before.platform, Local) and not directory.read_summary() and is_live(directory, before):
             raise InputError(

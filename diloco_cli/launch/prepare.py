@@ -15,7 +15,7 @@ from diloco_cli.data.eval_sets import eval_sample
 from diloco_cli.data.files import with_absolute_paths
 from diloco_cli.data.shards import read_manifest
 from diloco_cli.data.splits import Tokens
-from diloco_cli.data.tokenizer import Tokenizer
+from diloco_cli.data.tokenizer import TEMPLATE_FILE, Tokenizer
 from diloco_cli.data.unused_settings import check_settings
 from diloco_cli.errors import InputError, StorageError, collecting, refuse
 from diloco_cli.plan.memory import may_overflow_this_machine
@@ -23,14 +23,15 @@ from diloco_cli.report.tracking import check_login
 from diloco_cli.spec.data import CachedData
 from diloco_cli.spec.platforms import Gke, Local, Manual
 from diloco_cli.spec.run import RunSpec
+from diloco_cli.spec.weights import trained
 from diloco_cli.store import cache_use
 from diloco_cli.store.checkpoints import Checkpoints
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.location import Location, absolute, is_url
 from diloco_cli.store.locks import try_lock
 from diloco_cli.transport.security import check_certificate, create_secrets
-from diloco_cli.weights import initial
-from diloco_cli.weights.source import files_to_inherit, open_source
+from diloco_cli.weights.initial import InitialModel
+from diloco_cli.weights.source import files_to_inherit, mismatches, open_source, stage_source
 from diloco_cli.worker.devices import cannot_start, raised_count
 
 
@@ -55,15 +56,15 @@ def prepare(spec: RunSpec) -> tuple[RunDirectory, RunSpec, list[str]]:
             run.check_unused()
         spec, tokenizer, notes, source_files = _checked(spec)
     resolved = resolve(spec, run.path, tokenizer)  # which may take minutes, and so comes after the quick checks
-    _stage_model(run, resolved.spec)  # before the spec, so that a damaged source leaves no run behind
-    run.create(resolved.spec)
-    cache_use.claim(resolved.spec)
+    spec = _with_model_staged(run, resolved.spec)  # before the spec, so that a damaged source leaves no run behind
+    run.create(spec)
+    cache_use.claim(spec)
     for name, content in tokenizer.as_files().items():
         (run.tokenizer / name).write(content)
     run.write_source_files(source_files)
     run.write_held_out(resolved.held_out)
-    create_secrets(run.secrets, resolved.spec.network)
-    return run, resolved.spec, [*resolved.introduction, *notes]
+    create_secrets(run.secrets, spec.network)
+    return run, spec, [*resolved.introduction, *notes]
 
 
 def check(spec: RunSpec) -> None:
@@ -84,7 +85,7 @@ def reopen(run: RunDirectory, spec: RunSpec, keep_tokens: bool) -> tuple[RunSpec
         way_out = ["With --keep-tokens, it goes on with the tokens that were prepared when it began."]
         raise InputError(*error.problems, *(way_out if is_cached and not keep_tokens else [])) from None
     run.check_writable()
-    _stage_model(run, resolved.spec)
+    _with_model_staged(run, resolved.spec)
     run.write_held_out(resolved.held_out)
     create_secrets(run.secrets, resolved.spec.network)
     run.reopen(resolved.spec)
@@ -108,15 +109,17 @@ def placed(spec: RunSpec, path: Location) -> RunSpec:
 def resolve(spec: RunSpec, path: Location, tokenizer: Tokenizer, keep_tokens: bool = False) -> Resolved:
     """Prepares the data, and fills in all that depends on where and when the command is run."""
     spec = placed(spec, path)
-    vocab_size = spec.model.architecture().vocab_size
-    data, training, held_out = cache.provide(with_absolute_paths(spec.data), tokenizer, vocab_size, keep_tokens)
+    sizes = spec.model.architecture().vocab_size, spec.train.seq_len
+    data, training, held_out = cache.provide(with_absolute_paths(spec.data), tokenizer, *sizes, keep_tokens)
     corpus = Corpus(data, spec.train.seq_len)
     corpus.check_fills(max(island.shape.batch_size for island in spec.islands))
     sample = eval_sample(data, corpus, spec.train.seq_len, spec.eval.tokens)
 
     sections = {"data": data, "network": with_absolute_paths(spec.network), "init": with_absolute_paths(spec.init)}
     spec = spec.model_copy(update=sections).with_devices_settled()
-    spec = spec.with_values("data", fingerprint=corpus.fingerprint, eval_sets=sample.sets)
+    spec = spec.with_values(
+        "data", fingerprint=corpus.fingerprint, eval_sets=sample.sets, epoch_tokens=corpus.epoch_tokens
+    )
     spec = spec.with_values("wandb", id=spec.wandb.id or secrets.token_hex(4))
     lines = [*_introduction(spec, path), *contents.describe(training, held_out), *_use_of_data(spec, corpus)]
     return Resolved(spec, sample.tokens, lines)
@@ -170,10 +173,14 @@ def _lack_of_memory(spec: RunSpec) -> list[str]:
 def _with_source(spec: RunSpec, tokenizer: Tokenizer) -> Checked:
     """Checks `init.source`, and takes what it hands down."""
     if not spec.init.source:
+        refuse(["adapter=lora needs a trained model to adapt. Name one with init.source."] * spec.has_adapter)
         return Checked(spec, tokenizer, [], {})
     source, files = open_source(spec.init.source, spec.model.target), {}
-    refuse(initial.mismatches(source, spec.model))
+    refuse(mismatches(source, spec.model))
     notes = [f"Starting from {source.name}, with optimizer.lr={spec.optimizer.lr:g}."]
+    if spec.has_adapter:
+        size = sum(weight.size for weight in trained(spec.weights()))
+        notes.append(f"It stays frozen, and an adapter of {size:,} parameters is trained.")
     if extra := source.model.architecture().vocab_size - spec.model.architecture().vocab_size:
         notes.append(f"The last {extra:,} rows of its embedding are beyond model.vocab_size, and are left out.")
     if (own := source.tokenizer()) and not own.encodes_like(tokenizer):
@@ -181,12 +188,19 @@ def _with_source(spec: RunSpec, tokenizer: Tokenizer) -> Checked:
     elif own:
         spec = spec.with_values("init", stop_tokens=tuple(source.stop_tokens()), opens_prompts=own.opens_prompts)
         files = files_to_inherit(source)
+        if tokenizer.chat_template and tokenizer.chat_template != own.chat_template:
+            files[TEMPLATE_FILE] = tokenizer.chat_template.encode()
     return Checked(spec.with_values("init", context=source.context), tokenizer, notes, files)
 
 
-def _stage_model(run: RunDirectory, spec: RunSpec) -> None:
-    if spec.init.source and not initial.is_staged(run.initial_model) and not Checkpoints(run.checkpoints).complete():
-        initial.stage(open_source(spec.init.source, spec.model.target), spec.model, run.initial_model)
+def _with_model_staged(run: RunDirectory, spec: RunSpec) -> RunSpec:
+    """Once there is a checkpoint, only an adapter still needs `init.source`."""
+    if not spec.init.source or (Checkpoints(run.checkpoints).complete() and not spec.has_adapter):
+        return spec
+    initial = InitialModel(run.initial_model, spec)
+    return spec.with_values(
+        "init", checksum=initial.checked() if initial.is_staged else stage_source(spec, initial.folder)
+    )
 
 
 def unused_path() -> Path:

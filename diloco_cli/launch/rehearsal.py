@@ -47,8 +47,9 @@ def rehearse(spec: RunSpec, settings: object) -> RunSpec:
 
     seq_len = min(spec.train.seq_len, limits.seq_len)
     per_step = seq_len * sum(pool.count * (pool.batch_size or 0) for pool in pools.values())
-    tokens = min(limits.tokens, spec.train.steps * per_step if spec.train.steps else spec.budget)
-    config["train"] |= {"tokens": tokens, "steps": None, "seq_len": seq_len, "attention": "auto"}
+    declared = spec.train.steps * per_step if spec.train.steps else None if spec.train.epochs else spec.budget
+    tokens = min(limits.tokens, declared or limits.tokens)
+    config["train"] |= {"tokens": tokens, "steps": None, "epochs": None, "seq_len": seq_len, "attention": "auto"}
     config["eval"] = {
         "count": min(spec.eval.count, limits.eval_count),
         "tokens": min(spec.eval.tokens, limits.eval_tokens),
@@ -59,7 +60,7 @@ def rehearse(spec: RunSpec, settings: object) -> RunSpec:
         "port": 0,
         "streams": spec.network.streams,
     }
-    config["init"]["source"] = None
+    config["init"]["source"], config["adapter"] = None, {"name": "none"}
     if "://" in (spec.run.dir or ""):
         config["run"]["dir"] = None
 
@@ -131,6 +132,7 @@ def _outline(spec: RunSpec) -> dict[str, object]:
     return {
         "model": spec.model.name,
         "init.source": spec.init.source or "the seed",
+        "adapter": spec.adapter.name,
         "data": spec.data.name,
         "platform": spec.platform.name,
         "islands": sum(pool.count for pool in spec.pools.values()),
@@ -139,6 +141,6 @@ def _outline(spec: RunSpec) -> dict[str, object]:
         "mesh": each(lambda shape: shape.mesh),
         "batch size": each(lambda shape: shape.batch_size),
         "microbatches": each(lambda shape: shape.microbatches),
-        "budget": f"{spec.budget:,} tokens",
+        "budget": f"{epochs:g} epochs" if (epochs := spec.train.epochs) else f"{spec.budget:,} tokens",
         "run.dir": spec.run.dir or "a new folder under runs/",
     } | {key: spec.flattened()[key] for key in keys}

@@ -4,6 +4,7 @@ import msgspec
 
 from diloco_cli.launch.prepare import placed, unused_path
 from diloco_cli.plan import scenarios
+from diloco_cli.plan.budget import with_epoch_measured
 from diloco_cli.plan.planner import Planner
 from diloco_cli.simulate.membership_level import MembershipSimulation
 from diloco_cli.simulate.protocol_level import ProtocolSimulation
@@ -17,7 +18,7 @@ _FEW_STEPS = 20_000  # of all islands together; some seconds' worth
 
 
 def simulate(spec: RunSpec) -> SimulationResult:
-    spec = scenarios.with_simulated_islands(spec).with_devices_settled()
+    spec = scenarios.with_simulated_islands(with_epoch_measured(spec)).with_devices_settled()
     planner = Planner(spec)
     scenario, traffic, run = planner.scenario(), planner.traffic, None
     detail = _detail(scenario)

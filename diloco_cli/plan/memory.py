@@ -11,7 +11,7 @@ from diloco_cli.spec.platforms import Local
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.sections import Muon
 from diloco_cli.spec.topology import Shape
-from diloco_cli.spec.weights import Weight, weights_of
+from diloco_cli.spec.weights import Weight, trained
 
 USABLE_SHARE = 0.95  # of a chip's memory; the runtime and the programs' code take the rest
 _PROCESS_BYTES = 450 * 10**6
@@ -26,7 +26,7 @@ _PROJECTED_SHARE = 2 / 3  # of a layer's rows that belong to projections out of 
 class DeviceMemory(NamedTuple):
     """In bytes."""
 
-    parameters: int
+    parameters: int  # with an adapter, also its frozen base
     optimizer: int
     anchors: int
     checkpoint: int  # the copy that is saved while steps go on
@@ -51,19 +51,22 @@ def shards(weight: Weight, shape: Shape) -> int:
 
 
 def estimate(spec: RunSpec, shape: Shape, weights: Sequence[Weight]) -> DeviceMemory:
-    held = {weight: 4 * weight.size // shards(weight, shape) for weight in weights}
-    parameters, total = sum(held.values()), 4 * sum(weight.size for weight in weights)
-    one_moment = [w for w in weights if isinstance(spec.optimizer, Muon) and w.is_matrix and not w.is_embedding]
+    held = {weight: weight.bytes // shards(weight, shape) for weight in weights}
+    parameters, total = sum(held[weight] for weight in trained(weights)), sum(each.bytes for each in trained(weights))
+    one_moment = [
+        w for w in trained(weights) if isinstance(spec.optimizer, Muon) and w.is_matrix and not w.is_embedding
+    ]
     optimizer = 2 * parameters - sum(held[weight] for weight in one_moment)
     optimizer //= 2 if spec.optimizer.state_dtype == "bfloat16" else 1
-    # A sum over microbatches is a second set, and the compiler casts all weights to bf16 ahead of the layers.
-    gradients = parameters * min(2, shape.microbatches) + (parameters // 2 if _value_bytes(spec) == 2 else 0)
+    # A sum over microbatches is a second set, and the compiler casts all weights ahead of the layers.
+    cast = (_value_bytes(spec) * w.size // shards(w, shape) for w in weights if w.dtype != spec.train.compute_dtype)
+    gradients = parameters * min(2, shape.microbatches) + sum(cast)
     activations, logits = _activations(spec, shape, weights), _logits(spec, shape, weights)
     anchored = total if spec.method.has_syncer else 0
     exchange = _exchange(shape, anchored // spec.method.fragments)
     snapshot = optimizer + (parameters if spec.method.is_synchronous else 0)
     return DeviceMemory(
-        parameters=parameters,
+        parameters=sum(held.values()),
         optimizer=optimizer,
         anchors=anchored // shape.devices,
         checkpoint=0 if shape.chip.spills(snapshot * shape.devices) else snapshot,
@@ -84,8 +87,8 @@ def syncer_bytes(spec: RunSpec, exact: int, encoded: int) -> int:
 
 def may_overflow_this_machine(spec: RunSpec) -> bool:
     """Quicker than a whole plan, since it needs no JAX. It takes payloads to be uncompressed."""
-    weights = weights_of(spec.model.architecture())
-    fragment = 4 * sum(weight.size for weight in weights) // spec.method.fragments
+    weights = spec.weights()
+    fragment = sum(weight.bytes for weight in trained(weights)) // spec.method.fragments
     syncer = syncer_bytes(spec, fragment, fragment) if spec.method.has_syncer else 0
     on_cpu = {island.shape for island in spec.islands if island.shape.chip.platform == "cpu"}
     return any(sum(estimate(spec, shape, weights)) > capacity(spec, shape, syncer) for shape in on_cpu)
@@ -139,7 +142,8 @@ def _logits(spec: RunSpec, shape: Shape, weights: Sequence[Weight]) -> int:
     positions = -(-spec.train.seq_len // spec.loss_chunks(shape))
     logits = _sequences(shape) * positions * spec.model.architecture().vocab_size
     table = max((weight.size for weight in weights if weight.is_embedding), default=0)
-    return (2 * 4 * logits + (4 + _value_bytes(spec)) * table) // shape.mesh.tensor
+    gradient = 0 if spec.has_adapter else 4
+    return (2 * 4 * logits + (gradient + _value_bytes(spec)) * table) // shape.mesh.tensor
 
 
 def _exchange(shape: Shape, fragment_bytes: int) -> int:

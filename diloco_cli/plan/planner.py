@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from diloco_cli.algorithm.fragments import Layout
 from diloco_cli.plan import advice, memory, scenarios
+from diloco_cli.plan.budget import with_epoch_measured
 from diloco_cli.plan.schema import Plan, PoolPlan
 from diloco_cli.plan.traffic import traffic_model
 from diloco_cli.simulate.scenario import Scenario
@@ -12,16 +13,17 @@ from diloco_cli.spec import attention_kernels
 from diloco_cli.spec.hardware import GIB, usable_cores, usable_memory
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import Shape
-from diloco_cli.spec.weights import weights_of
+from diloco_cli.spec.weights import trained
 
 _WORTH_EVENING = 0.05  # of a step
 
 
 class Planner:
     def __init__(self, spec: RunSpec) -> None:
-        self._spec = spec
-        self.weights = weights_of(spec.model.architecture())
-        self._parameters = sum(weight.size for weight in self.weights)
+        self._spec = spec = with_epoch_measured(spec)
+        self.weights = spec.weights()
+        self._trained = sum(weight.size for weight in trained(self.weights))
+        self._frozen = sum(weight.size for weight in self.weights) - self._trained
         self.shapes = {island.pool: island.shape for island in spec.islands}
         step_times = {name: self._step_seconds(shape) for name, shape in self.shapes.items()}
         self.traffic = traffic_model(spec.method)(spec, Layout.of(self.weights, spec.method.fragments), step_times)
@@ -33,7 +35,8 @@ class Planner:
         chips = sum(each.shape.slice.chips * each.shape.slices for each in spec.islands)
         of_meshes = (text for each in self.shapes.items() for text in advice.mesh_warnings(*each, self.weights))
         return Plan(
-            parameters=self._parameters,
+            parameters=self._frozen or self._trained,
+            trained_parameters=self._trained,
             budget=spec.budget,
             fits=all(pool.fits for pool in pools),
             pools=pools,
@@ -98,7 +101,7 @@ class Planner:
     def peak_tokens_per_second(self, shape: Shape) -> float:
         """Of one island, at the whole peak of its chips."""
         spec, length = self._spec, self._spec.train.seq_len
-        flops = 6.0 * self._parameters
+        flops = 6.0 * self._trained + 4.0 * self._frozen  # a frozen weight needs no gradient
         for layer in spec.model.architecture().attention_layers():
             window = min(layer.window or length, length)
             flops += 12 * layer.heads * layer.head_size * window * (1 - window / length / 2)

@@ -65,3 +65,4 @@ class Plan(msgspec.Struct, frozen=True):
     remedies: list[str]  # one for each pool that does not fit
     period_steps: float = 0  # above method.period where the links stretch it
     islands_per_round: int = 0  # that are sure to be in time
+    trained_parameters: int = 0  # an adapter's, or all

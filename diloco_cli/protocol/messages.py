@@ -185,6 +185,7 @@ class Contribution(_Message, frozen=True):
     peak: float = 0  # the largest magnitude, before encoding
     payload: memoryview = NO_PAYLOAD
     origin: Origin = Origin()
+    untrained_tokens: Natural = 0  # among the tokens: prompts and padding, which have no loss
 
 
 class Copied(_Message, frozen=True):

@@ -1,8 +1,10 @@
 """What the protocol keeps in a checkpoint, and what a new syncer starts from."""
 
+import operator
 from dataclasses import dataclass, field
 
 import msgspec
+from msgspec.structs import astuple
 
 from diloco_cli.protocol.messages import Contribution, Copy, Usage
 
@@ -40,12 +42,13 @@ class Work(msgspec.Struct, frozen=True):
     steps: int = 0
     tokens: int = 0
     seconds: float = 0.0
+    untrained_tokens: int = 0  # among the tokens
 
     def __add__(self, other: "Work") -> "Work":
-        return Work(self.steps + other.steps, self.tokens + other.tokens, self.seconds + other.seconds)
+        return Work(*map(operator.add, astuple(self), astuple(other)))
 
     def __sub__(self, other: "Work") -> "Work":
-        return Work(self.steps - other.steps, self.tokens - other.tokens, self.seconds - other.seconds)
+        return Work(*map(operator.sub, astuple(self), astuple(other)))
 
 
 class IslandSnapshot(msgspec.Struct, frozen=True):

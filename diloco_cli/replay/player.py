@@ -83,7 +83,7 @@ class Replay:
         whole, like = self._layout.assemble(self._model), self._evaluator.programs.params
         params = {name: jax.device_put(values, like[name].sharding) for name, values in whole.items()}
         batches = self._evaluator.held_out_losses(params, sample.tokens)
-        return EvalLoss.of([loss for batch in batches for loss in batch], sample.sets)
+        return EvalLoss.of([loss for batch in batches for loss in batch], sample)
 
     # The syncer
 

@@ -1,8 +1,7 @@
 """`diloco replay`: gathers what a tape needs, repeats it, and writes what came of it."""
 
+import contextlib
 import dataclasses
-import functools
-import tempfile
 from typing import Any
 
 from diloco_cli import wording
@@ -12,18 +11,17 @@ from diloco_cli.data.eval_sets import EvalSample, eval_sample
 from diloco_cli.data.files import with_absolute_paths
 from diloco_cli.data.order import DataOrder
 from diloco_cli.data.tokenizer import Tokenizer
-from diloco_cli.errors import InputError
+from diloco_cli.errors import InputError, refuse
 from diloco_cli.protocol.coordinator.evaluation import is_evaluation_due
 from diloco_cli.replay.player import Replay, TruncatedTape
 from diloco_cli.report import sentences
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.events import EventWriter
-from diloco_cli.store.location import Location, absolute
+from diloco_cli.store.location import absolute
 from diloco_cli.store.tape import EndEntry, Tape
 from diloco_cli.train import runtime
-from diloco_cli.weights import initial
-from diloco_cli.weights.source import open_source
+from diloco_cli.weights.source import initial_model_of
 
 
 def replay(
@@ -33,15 +31,16 @@ def replay(
     chips = {incarnation.setup.shape.chip for incarnation in tape.incarnations.values()}
     if len(chips) > 1:
         raise InputError(f"The tape has islands on {' and '.join(sorted(c.name for c in chips))}. One process cannot.")
+    refuse(
+        ["A tape with adapter=lora needs a model to adapt. Name one with init.source."]
+        * (spec.has_adapter and not spec.init.source)
+    )
     spec = _with_tokens(run, spec, tape.is_simulated, keep_tokens)
     corpus = Corpus(spec.data, spec.train.seq_len)
     runtime.start(chips.pop(), spec.failure, rank=None)
-    with tempfile.TemporaryDirectory() as scratch, EventWriter(out.events, "replay") as events:
-        staged = None
-        if spec.init.source:
-            initial.stage(open_source(spec.init.source), spec.model, folder := Location.of(scratch) / "init")
-            staged = functools.partial(initial.staged, folder)
-        player = Replay(_adapted(tape, spec), DataOrder(corpus, spec.seed), staged)
+    starting = initial_model_of(run, spec) if spec.init.source else contextlib.nullcontext()
+    with starting as initial, EventWriter(out.events, "replay") as events:
+        player = Replay(_adapted(tape, spec), DataOrder(corpus, spec.seed), initial.read if initial else None)
         sample = eval_sample(spec.data, corpus, spec.train.seq_len, spec.eval.tokens)
         summary = _play(player, tape, spec, sample, events, keeps_going)
     out.write_summary(summary)
@@ -52,7 +51,9 @@ def _with_tokens(run: RunDirectory, spec: RunSpec, is_simulated: bool, keep_toke
     data = with_absolute_paths(spec.data)
     tokenizer = cache.tokenizer_of(data) if is_simulated else Tokenizer.stored(absolute(str(run.tokenizer)))
     cache.check_vocabulary(tokenizer, vocab_size := spec.model.architecture().vocab_size)
-    return spec.model_copy(update={"data": cache.provide(data, tokenizer, vocab_size, keep_tokens).data})
+    return spec.model_copy(
+        update={"data": cache.provide(data, tokenizer, vocab_size, spec.train.seq_len, keep_tokens).data}
+    )
 
 
 def _adapted(tape: Tape, spec: RunSpec) -> Tape:

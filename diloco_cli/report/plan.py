@@ -14,8 +14,9 @@ from diloco_cli.wording import count, gibibytes, size, span
 
 
 def render(spec: RunSpec, plan: Plan) -> Group:
+    adapter = f", frozen under an adapter of {plan.trained_parameters:,}" * spec.has_adapter
     parts: list[RenderableType] = [
-        Text(f"{spec.model.name}: {plan.parameters:,} parameters", "bold"),
+        Text(f"{spec.model.name}: {plan.parameters:,} parameters{adapter}", "bold"),
         f"{count(plan.budget)} tokens, {spec.method_label}",
         "",
         _pools(plan),

@@ -1,13 +1,15 @@
 """A model as pure functions of a flat dict of parameters. The only part of `spec` that imports JAX."""
 
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
 from diloco_cli.errors import InputError
-from diloco_cli.spec.architecture import Architecture, LanguageModel
+from diloco_cli.spec.adapter import Adapter, Factors, Lora, adapted_weights
+from diloco_cli.spec.architecture import AdaptableModel, Architecture, LanguageModel
 from diloco_cli.spec.weights import Weight
 
 Params = dict[str, jax.Array]
@@ -16,23 +18,41 @@ Params = dict[str, jax.Array]
 class AbstractModel:
     """Describes a model's weights without allocating them."""
 
-    def __init__(self, architecture: Architecture, compute_dtype: str) -> None:
-        self._architecture = architecture
-        self._compute_dtype = compute_dtype
+    def __init__(self, architecture: Architecture, compute_dtype: str, adapter: Adapter | None = None) -> None:
+        self._architecture, self._compute_dtype = architecture, compute_dtype
         self._graph, state = jax.eval_shape(self._split, 0)
         self._structure = jax.tree.structure(state)
         variables = jax.tree.leaves_with_path(state, is_leaf=lambda node: isinstance(node, nnx.Variable))
-        self.weights = tuple(
+        self._own = tuple(
             _describe(jax.tree_util.keystr(path, simple=True, separator="."), variable) for path, variable in variables
         )
+        self.weights: Sequence[Weight] = self._own
+        self._factors: list[Factors] = []
+        if isinstance(adapter, Lora):
+            self.weights = adapted_weights(architecture, adapter)
+            self._factors, self._scale = adapter.factors(architecture), adapter.scale
 
     def initialize(self, seed: int | jax.Array) -> Params:
-        _, state = self._split(seed)
-        return {weight.name: leaf for weight, leaf in zip(self.weights, jax.tree.leaves(state), strict=True)}
+        """The weights that are trained. An adapter starts as no change, with the spread that PEFT gives it."""
+        if not self._factors:
+            _, state = self._split(seed)
+            return {weight.name: leaf for weight, leaf in zip(self._own, jax.tree.leaves(state), strict=True)}
+        params, keys = {}, jax.random.split(jax.random.key(seed), len(self._factors))
+        for key, (_, a, b, _) in zip(keys, self._factors, strict=True):
+            params[a.name] = jax.random.uniform(key, a.shape, minval=-1, maxval=1) * a.shape[-1] ** -0.5
+            params[b.name] = jnp.zeros(b.shape)
+        return params
 
-    def bind(self, params: Params) -> LanguageModel:
-        leaves = [params[weight.name] for weight in self.weights]
-        return nnx.merge(self._graph, jax.tree.unflatten(self._structure, leaves))
+    def bind(self, params: Mapping[str, Any]) -> LanguageModel:
+        """To every weight, frozen or not. A list stands for the layers of a stacked weight.
+
+        The compiler cancels this stacking against an unrolled model's unstacking, which would copy every weight.
+        """
+        leaves = [jnp.stack(each) if isinstance(each := params[weight.name], list) else each for weight in self._own]
+        model = nnx.merge(self._graph, jax.tree.unflatten(self._structure, leaves))
+        for base, a, b, _ in self._factors:
+            cast(AdaptableModel, model).adapt(base.name, params[a.name], self._scale * params[b.name])
+        return model
 
     def _split(self, seed: int | jax.Array) -> tuple[nnx.GraphDef[LanguageModel], Any]:
         return nnx.split(self._architecture.build(nnx.Rngs(jax.random.key(seed)), self._compute_dtype))

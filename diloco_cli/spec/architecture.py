@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import pkgutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, Literal, Protocol, runtime_checkable
 
 if TYPE_CHECKING:
     from flax import nnx
@@ -100,6 +100,19 @@ class Described(Protocol):
 
     def weights(self) -> Iterable[tuple[str, tuple[int, ...], LogicalAxes]]:
         """The name, shape and logical axes of each."""
+
+
+@runtime_checkable
+class Adaptable(Protocol):
+    """An architecture that can take `adapter=lora`. What it builds is an `AdaptableModel`."""
+
+    def projections(self) -> Mapping[str, Literal[-1, -2]]:
+        """By the name of each weight that an adapter may change: which of its last two axes takes the input."""
+
+
+class AdaptableModel(LanguageModel, Protocol):
+    def adapt(self, weight: str, a_RI: Array, b_RO: Array) -> None:
+        """Adds `x @ a.T @ b` to that projection from now on. The factors are stacked as the weight is."""
 
 
 @runtime_checkable

@@ -1,11 +1,11 @@
 """The `data` group."""
 
 import codecs
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from diloco_cli.spec.keys import Added, Count, Fact, Natural, NonNegative, Not, Number, Positive, Section, Text
+from diloco_cli.spec.keys import Added, Count, Fact, Natural, NonNegative, Not, Number, Positive, Section, Text, as_list
 
 BYTES = "bytes"  # the built-in tokenizer
 BYTE_VOCABULARY = 257  # every byte, and the token that starts a document
@@ -19,11 +19,7 @@ def _text_encoding(name: str) -> str:
     return codecs.lookup(name).name
 
 
-def _as_list(value: object) -> object:
-    return value if isinstance(value, list | tuple) else [value]
-
-
-_Texts = Annotated[tuple[Text, ...], BeforeValidator(_as_list)]
+_Texts = Annotated[tuple[Text, ...], BeforeValidator(as_list)]
 _Paths = Annotated[_Texts, Field(min_length=1), Fact.NOT_TAPED]
 _Cache = Annotated[Text, Fact.PATH, Fact.NOT_TAPED, Fact.NOT_REPORTED]
 _EvalPaths = Annotated[_Paths | None, Fact.PATH_PATTERN, Fact.NOT_TAPED, Added(2, None)]
@@ -39,15 +35,22 @@ class _Data(Section):
     eval_sets: Annotated[EvalSets, Fact.NOT_REPORTED, Added(2, ())] = ()
     fingerprint: Annotated[str | None, Fact.FIXED, Fact.SHARED, Fact.NOT_REPORTED] = None
     start_token: Annotated[Natural, Not(Fact.NOT_COMPILED), Fact.NOT_REPORTED] = BYTE_VOCABULARY - 1
+    is_packed: Annotated[bool, Not(Fact.NOT_COMPILED), Fact.NOT_REPORTED, Added(2, False)] = False  # conversations
+    epoch_tokens: Annotated[Count | None, Fact.NOT_REPORTED, Fact.NOT_TAPED, Added(2, None)] = None
+
+    @property
+    def segment_token(self) -> int | None:
+        """The token that attention does not look back past. Packed conversations carry marks instead."""
+        return None if self.is_packed else self.start_token
 
 
 class _Documents(_Data):
     held_out_by: Annotated[Literal["documents", "sequences"], Fact.FIXED, Fact.SHARED, Added(2, "sequences")]
 
 
-class _Mixed(_Documents):
+class _Mixed(_Data):
     paths: _Paths
-    weights: Annotated[Annotated[tuple[Positive, ...], BeforeValidator(_as_list)] | None, Fact.FIXED]
+    weights: Annotated[Annotated[tuple[Positive, ...], BeforeValidator(as_list)] | None, Fact.FIXED]
 
 
 class Untokenized(_Documents):
@@ -64,18 +67,33 @@ class StdlibData(Untokenized):
     name: Annotated[Literal["stdlib"], Fact.FIXED]
 
 
-class TextData(Untokenized, _Mixed):
-    name: Annotated[Literal["text"], Fact.FIXED]
+class _Files(_Mixed):
     paths: Annotated[_Paths, Fact.PATH_PATTERN]
     eval_paths: _EvalPaths
     exclude: Annotated[_Texts, Added(2, ())]
-    format: Literal["auto", "text", "jsonl", "json", "csv", "parquet", "arrow"]
-    field: Text
-    separator: Annotated[Text | None, Added(2, None)]
     csv_quotes: Annotated[bool, Added(2, True)]
     skip_bad_records: Annotated[bool, Added(2, False)]
     encoding: Annotated[str, AfterValidator(_text_encoding)]
     max_expansion: Positive
+
+
+class TextData(_Files, Untokenized):
+    name: Annotated[Literal["text"], Fact.FIXED]
+    format: Literal["auto", "text", "jsonl", "json", "csv", "parquet", "arrow"]
+    field: Text
+    separator: Annotated[Text | None, Added(2, None)]
+
+
+class ChatData(_Files):
+    name: Annotated[Literal["chat"], Fact.FIXED]
+    format: Literal["auto", "jsonl", "json", "csv", "parquet", "arrow"]
+    fields: Annotated[_Texts, Field(min_length=1, max_length=2)] | None
+    template: Annotated[Text | None, Fact.FIXED, Fact.NOT_TAPED, Fact.PATH_OR_HUB_NAME]
+    too_long: Annotated[Literal["cut", "drop"], Fact.FIXED]
+    tokenizer: Annotated[Text, Fact.FIXED, Fact.PATH_OR_HUB_NAME]
+    cache: _Cache
+    auto_prepare_mb: NonNegative
+    reader_version: ClassVar[int] = 2
 
 
 class HubData(Untokenized, _Mixed):
@@ -88,7 +106,7 @@ class HubData(Untokenized, _Mixed):
     skip_bad_records: Annotated[bool, Added(2, False)]
 
 
-class TokenData(_Mixed):
+class TokenData(_Documents, _Mixed):
     name: Annotated[Literal["tokens"], Fact.FIXED]
     paths: Annotated[_Paths, Fact.PATH_PATTERN]
     eval_paths: _EvalPaths
@@ -104,8 +122,10 @@ class SyntheticData(_Data):
     tokenizer: Literal["bytes"]
 
 
-Data = StdlibData | TextData | HubData | TokenData | SyntheticData
-CachedData = Untokenized | TokenData
+Data = StdlibData | TextData | ChatData | HubData | TokenData | SyntheticData
+CachedData = Untokenized | ChatData | TokenData
+FileData = TextData | ChatData  # read by the formats' readers
+PathData = FileData | TokenData
 
 
 def weights_of(data: Data) -> tuple[float, ...] | None:
@@ -113,8 +133,8 @@ def weights_of(data: Data) -> tuple[float, ...] | None:
 
 
 def eval_paths_of(data: Data | CachedData) -> tuple[str, ...]:
-    return data.eval_paths or () if isinstance(data, TextData | TokenData) else ()
+    return data.eval_paths or () if isinstance(data, PathData) else ()
 
 
 def holds_out_documents(data: Data) -> bool:
-    return isinstance(data, _Documents) and data.held_out_by == "documents"
+    return isinstance(data, _Documents) and data.held_out_by == "documents" and not data.is_packed

@@ -59,6 +59,10 @@ def _not_a_boolean(value: object) -> object:
     return value
 
 
+def as_list(value: object) -> object:
+    return value if isinstance(value, list | tuple) else [value]
+
+
 def matching(pattern: str, rule: str) -> AfterValidator:
     def check(text: str) -> str:
         if not re.fullmatch(pattern, text, re.ASCII):
@@ -97,7 +101,11 @@ class Section(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _with_added_keys(cls, values: Any) -> Any:
+    def _complete(cls, values: Any) -> Any:
+        return cls.with_added_keys(values)
+
+    @classmethod
+    def with_added_keys(cls, values: Any) -> Any:
         """A user's own option file that was written before a key existed keeps working, as it did."""
         required = ((name, field.metadata) for name, field in cls.model_fields.items() if field.is_required())
         added = {name: each.old_value for name, metadata in required for each in metadata if isinstance(each, Added)}

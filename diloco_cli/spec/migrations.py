@@ -4,6 +4,7 @@ A new key needs nothing here, since its field says `Added(...)`. Any other chang
 entry in `MIGRATIONS`. Both take the next format number.
 """
 
+import copy
 from collections.abc import Callable, Iterator
 from typing import Any, get_args, get_origin
 
@@ -35,7 +36,7 @@ def _add_new_keys(kind: Any, values: Any, stored_format: int) -> None:
         for name, field in kind.model_fields.items():
             for added in field.metadata:
                 if isinstance(added, Added) and added.in_format > stored_format:
-                    values.setdefault(name, added.old_value)
+                    values.setdefault(name, copy.deepcopy(added.old_value))
             _add_new_keys(field.annotation, values.get(name), stored_format)
     else:
         is_mapping = get_origin(kind) is dict and isinstance(values, dict)

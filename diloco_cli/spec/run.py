@@ -2,15 +2,18 @@
 
 import math
 import posixpath
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field
 
 from diloco_cli.spec import sections
+from diloco_cli.spec.adapter import Adapter, Lora, adapted_weights
 from diloco_cli.spec.data import Data
-from diloco_cli.spec.keys import Fact, Integer, Section
+from diloco_cli.spec.keys import Added, Fact, Integer, Section
 from diloco_cli.spec.platforms import Gke, Platform, Scheduled
 from diloco_cli.spec.topology import SYNCER, DeclaredLink, Fleet, IslandSpec, Mesh, Pool, Shape, Topology
+from diloco_cli.spec.weights import Weight
 
 
 class RunSpec(Section):
@@ -27,6 +30,7 @@ class RunSpec(Section):
     plan: Annotated[sections.Assumptions, Fact.NOT_COMPILED]
     simulate: Annotated[sections.Simulation, Fact.NOT_COMPILED]
     model: Annotated[sections.Model, Fact.FIXED, Fact.SHARED, Fact.NOT_SIMULATED]
+    adapter: Annotated[Adapter, Fact.FIXED, Fact.SHARED, Added(2, {"name": "none"})]
     mesh: Annotated[Mesh, Fact.PER_ISLAND, Fact.NOT_COMPILED]
     topology: Annotated[Topology, Fact.PER_ISLAND, Fact.NOT_COMPILED]
     method: Annotated[sections.Method, Fact.SHARED, Fact.NOT_COMPILED]
@@ -38,6 +42,14 @@ class RunSpec(Section):
     data: Annotated[Data, Fact.NOT_COMPILED, Fact.NOT_SIMULATED]
     optimizer: Annotated[sections.Optimizer, Fact.SHARED]
     platform: Annotated[Platform, Fact.DEPLOYMENT, Fact.PER_ISLAND, Fact.NOT_COMPILED]
+
+    @property
+    def has_adapter(self) -> bool:
+        return isinstance(self.adapter, Lora)
+
+    def weights(self) -> Sequence[Weight]:
+        """The model's and the adapter's."""
+        return adapted_weights(self.model.architecture(), self.adapter)
 
     @property
     def pools(self) -> dict[str, Pool]:
@@ -131,7 +143,10 @@ class RunSpec(Section):
         if self.train.steps is not None:
             sequences = sum(island.shape.batch_size for island in self.islands[: self.active_slots])
             return self.train.steps * self.train.seq_len * sequences
-        assert self.train.tokens is not None, "validation demands one of the two"
+        if self.train.epochs is not None:
+            assert self.data.epoch_tokens, "the data is measured before anything asks"
+            return math.ceil(self.train.epochs * self.data.epoch_tokens)
+        assert self.train.tokens is not None, "validation demands one of the three"
         return self.train.tokens
 
     def loss_chunks(self, shape: Shape) -> int:
@@ -162,7 +177,7 @@ class RunSpec(Section):
 
     def with_budget_pinned(self) -> Self:
         """A budget in steps would change with the topology."""
-        return self.with_values("train", tokens=self.budget, steps=None)
+        return self.with_values("train", tokens=self.budget, steps=None, epochs=None)
 
     def with_devices_settled(self) -> Self:
         """So that a stored spec does not depend on anyone's XLA_FLAGS."""

@@ -52,6 +52,7 @@ class RunInfo(Section):
 class Train(Section):
     tokens: Annotated[Count | None, Fact.SHARED, Fact.NOT_COMPILED]
     steps: Annotated[Count | None, Fact.NOT_COMPILED]
+    epochs: Annotated[Positive | None, Fact.NOT_COMPILED, Added(2, old_value=None)]
     batch_size: Annotated[Count, Fact.PER_ISLAND]
     seq_len: Annotated[Count, Fact.FIXED, Fact.SHARED]
     microbatches: Annotated[Count, Fact.PER_ISLAND]
@@ -69,6 +70,8 @@ class Init(Section):
     stop_tokens: tuple[Natural, ...] = ()
     context: Natural = 0
     opens_prompts: Annotated[bool, Added(2, old_value=True)] = True
+    # Nor is this: with an adapter, that of the frozen weights.
+    checksum: Annotated[str | None, Fact.FIXED, Fact.SHARED, Fact.NOT_REPORTED, Added(2, old_value=None)] = None
 
 
 class Eval(Section):

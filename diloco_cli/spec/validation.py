@@ -43,6 +43,7 @@ def validate(
     """
     is_draft = isinstance(platform := config.get("platform"), Mapping) and platform.get("submit") is False
     is_for_launch = "platform" in needed and not config.get("dry_run")
+    config = RunSpec.with_added_keys(dict(config))
     config = _with_stand_ins(config, () if config.get("dry_run") or (is_draft and needed == TO_LAUNCH) else needed)
     problems = [_unknown_key(str(key)) for key in config if key not in RunSpec.model_fields]
     valid: dict[str, Any] = {}

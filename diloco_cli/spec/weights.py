@@ -1,7 +1,7 @@
 """What is known of a model's weights without their values."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from diloco_cli.spec.architecture import MESH_AXES, Architecture, Described, LogicalAxes
@@ -11,14 +11,24 @@ class Weight(NamedTuple):
     name: str
     shape: tuple[int, ...]
     axes: LogicalAxes
+    is_frozen: bool = False  # it is never trained, sent or checkpointed
+    dtype: str = "float32"
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
 
     @property
+    def bytes(self) -> int:
+        return self.size * (2 if self.dtype == "bfloat16" else 4)
+
+    @property
     def is_embedding(self) -> bool:
         return "vocab" in self.axes or "positions" in self.axes
+
+    @property
+    def is_stacked(self) -> bool:
+        return self.axes[:1] == ("layers",)
 
     @property
     def is_matrix(self) -> bool:
@@ -29,6 +39,10 @@ class Weight(NamedTuple):
         parts = math.prod(mesh[each] for each in MESH_AXES["vocab"])
         sizes = dict(zip(self.axes, self.shape, strict=False))
         return tuple(None if axis == "vocab" and sizes[axis] % parts else axis for axis in self.axes)
+
+
+def trained(weights: Iterable[Weight]) -> list[Weight]:
+    return [weight for weight in weights if not weight.is_frozen]
 
 
 def weights_of(architecture: Architecture) -> Sequence[Weight]:

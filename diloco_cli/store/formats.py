@@ -16,7 +16,7 @@ VERSIONS = {
     "claim": 1,  # a leader lease
     "stop": 1,
     "muster": 1,  # a rendezvous
-    "tokens": 1,
+    "tokens": 2,  # which can hold packed conversations
     "baseline": 1,
 }
 

@@ -16,14 +16,14 @@ from diloco_cli.store.progress import Progress
 def end_run(run: RunDirectory, spec: RunSpec, events: EventWriter, stop: Stop, **fields: Any) -> None:
     events.record("run_end", state=stop.state, reason=stop.reason, **fields)
     events.flush()
-    write_summary(run, Progress.read(run, spec))
+    write_summary(run, spec, Progress.read(run, spec))
 
 
-def write_summary(run: RunDirectory, progress: Progress) -> None:
+def write_summary(run: RunDirectory, spec: RunSpec, progress: Progress) -> None:
     """The summary also tells any process that starts later to exit."""
     run.write_summary(progress.summary())
     with contextlib.suppress(StorageError):
-        if Checkpoints(run.checkpoints).complete():
+        if Checkpoints(run.checkpoints).complete() and not spec.has_adapter:
             run.initial_model.remove()
 
 

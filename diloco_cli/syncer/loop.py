@@ -18,7 +18,6 @@ from diloco_cli.protocol.coordinator.coordinator import Coordinator
 from diloco_cli.protocol.methods import COORDINATORS
 from diloco_cli.protocol.settings import ProtocolSettings
 from diloco_cli.protocol.state import RestoredState
-from diloco_cli.spec.abstract_model import AbstractModel
 from diloco_cli.spec.hardware import usable_cores
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.checkpoints import Checkpoints, model_hash
@@ -47,8 +46,7 @@ class Syncer(contextlib.AbstractContextManager["Syncer"]):
     def __init__(self, run: RunDirectory, spec: RunSpec, security: Security, started_at: float) -> None:
         self._run, self._spec, self._started_at = run, spec, started_at
         self._checkpoints = Checkpoints(run.checkpoints)
-        weights = AbstractModel(spec.model.architecture(), spec.train.compute_dtype).weights
-        self._layout = Layout.of(weights, spec.method.fragments)
+        self._layout = Layout.of(spec.weights(), spec.method.fragments)
         self._codec = CODECS[spec.compression.codec]
         self._sizes = Sizes.of(self._layout, self._codec)
         self._merger = Merger(self._layout, spec.method, self._codec, usable_cores())

@@ -7,14 +7,19 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from diloco_cli.data.chat import marks
 from diloco_cli.spec.architecture import Backend, LanguageModel
 
 
-def sequence_losses(model: LanguageModel, backend: Backend, batch_BX: Array, start_token: int, chunks: int) -> Array:
-    """In nats per token, [B]. X = L + 1 holds the inputs and the targets together."""
+def sequence_losses(
+    model: LanguageModel, backend: Backend, batch_BX: Array, segment_token: int | None, chunks: int
+) -> Array:
+    """In nats per position, [B]. A token that is not trained on counts as zero. X = L + 1 holds inputs and targets."""
     inputs_BL, targets_BL = batch_BX[:, :-1], batch_BX[:, 1:]
-    hidden_BLD = model(inputs_BL, jnp.cumsum(inputs_BL == start_token, axis=1), backend)
-    return _token_losses(model, backend, hidden_BLD, targets_BL, chunks).mean(axis=1)
+    starts_BL = marks.is_first(inputs_BL) if segment_token is None else inputs_BL == segment_token
+    hidden_BLD = model(marks.ids_of(inputs_BL), jnp.cumsum(starts_BL, axis=1), backend)
+    losses_BL = _token_losses(model, backend, hidden_BLD, marks.ids_of(targets_BL), chunks)
+    return jnp.where(marks.is_trained(targets_BL), losses_BL, 0).mean(axis=1)
 
 
 def _token_losses(model: LanguageModel, backend: Backend, hidden_BLD: Array, targets_BL: Array, chunks: int) -> Array:

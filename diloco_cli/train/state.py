@@ -29,6 +29,7 @@ BatchRows = Callable[[NDArray[np.intp]], Tokens]  # the sequences at these place
 class Metrics(NamedTuple):
     loss: float
     gradient_norm: float
+    untrained_tokens: float  # of the batch: prompts and padding
 
 
 class StateCopy(NamedTuple):
@@ -45,17 +46,20 @@ class TrainState:
         spec: RunSpec,
         shape: Shape,
         mesh: Mesh,
-        initial: Callable[[str], NDArray[np.float32]] | None = None,
+        initial: Callable[[str], NDArray[Any]] | None = None,
         compiler: Compiler = compile_afresh,
     ) -> None:
-        """`initial` gives a parameter by its name."""
+        """`initial` gives a weight of the model by its name. An adapter needs it, and itself starts from the seed."""
         self.mesh, self.shape, self.compiler = mesh, shape, compiler
         self.programs = StepPrograms(spec, shape, mesh, attention_kernels.choose(spec, shape.chip))
         self._run = CompiledStep(**compiler("step", self.programs.lower))
-        self.params: Params = (
-            {name: _own_shards(initial(name), like) for name, like in self.programs.params.items()}
-            if initial
-            else self._run.initialize(np.int32(spec.seed))
+
+        def given(described: Mapping[str, jax.ShapeDtypeStruct]) -> Params:
+            return {name: _own_shards(initial(name), like) for name, like in described.items()} if initial else {}
+
+        self.frozen = given(self.programs.frozen)
+        self.params = (not spec.has_adapter and given(self.programs.params)) or self._run.initialize(
+            np.int32(spec.seed)
         )
         self.optimizer_state = self._run.fresh_state(self.params)
 
@@ -70,7 +74,7 @@ class TrainState:
         batch_MBX = _own_part(self.programs.batch_MBX, lambda places: batch(places % sequences))
         scalars = np.float32(rate), np.int32(sequences // batch_MBX.shape[1])
         self.params, self.optimizer_state, metrics = self._run.step(
-            self.params, self.optimizer_state, batch_MBX, *scalars
+            self.params, self.optimizer_state, self.frozen, batch_MBX, *scalars
         )
         return Metrics(*np.asarray(metrics).tolist())
 
@@ -84,7 +88,7 @@ class TrainState:
         for start in range(0, len(sample), size):
             sequences = sample[start : start + size]
             padded = np.pad(sequences, ((0, size - len(sequences)), (0, 0)))
-            losses = self._run.losses(params, _own_part(self.programs.batch_BX, padded.__getitem__))
+            losses = self._run.losses(params, self.frozen, _own_part(self.programs.batch_BX, padded.__getitem__))
             yield np.asarray(losses)[: len(sequences)].tolist()
 
     def copy_params(self) -> Params:
@@ -127,8 +131,10 @@ def _copy_of(array: Array) -> Array:
     return jax.make_array_from_single_device_arrays(array.shape, array.sharding, shards)
 
 
-def _own_shards(whole: NDArray[np.float32], like: jax.ShapeDtypeStruct) -> Array:
-    """They are copies, since the step donates them."""
+def _own_shards(whole: NDArray[Any], like: Any) -> Any:
+    """They are copies, since the step donates them. A list describes a stacked weight layer by layer."""
+    if isinstance(like, list):
+        return list(map(_own_shards, whole, like))
     shards = [
         jax.device_put(whole[index], device, may_alias=False).block_until_ready()
         for device, index in like.sharding.addressable_devices_indices_map(like.shape).items()

@@ -13,10 +13,12 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding
 from jax.stages import Compiled, Lowered
 
+from diloco_cli.data.chat import marks
 from diloco_cli.spec.abstract_model import AbstractModel, Params
 from diloco_cli.spec.attention_kernels import Kernel
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import Shape
+from diloco_cli.spec.weights import Weight, trained
 from diloco_cli.train.backend import MeshBackend
 from diloco_cli.train.loss import sequence_losses
 from diloco_cli.train.optimizer import build_optimizer
@@ -38,21 +40,25 @@ class CompiledStep(NamedTuple):
 
 
 class StepPrograms:
-    """`params`, `state` and the batches describe the programs' arguments, and hold no values."""
+    """`params`, `frozen`, `state` and the batches describe the programs' arguments, and hold no values."""
 
     def __init__(self, spec: RunSpec, shape: Shape, mesh: Mesh, kernel: Kernel) -> None:
-        self.abstract_model = AbstractModel(spec.model.architecture(), spec.train.compute_dtype)
+        self.abstract_model = AbstractModel(spec.model.architecture(), spec.train.compute_dtype, spec.adapter)
         self._backend = MeshBackend(mesh, spec.train.remat, kernel)
-        self._optimizer = build_optimizer(spec.optimizer, self.abstract_model.weights)
-        self._chunks, self._start_token = spec.loss_chunks(shape), spec.data.start_token
+        self._optimizer = build_optimizer(spec.optimizer, trained(weights := self.abstract_model.weights))
+        self._chunks, self._segment_token = spec.loss_chunks(shape), spec.data.segment_token
         self._everywhere, self._is_on_cpu = sharding(mesh), mesh.devices.flat[0].platform == "cpu"
 
-        self.params = {
-            weight.name: jax.ShapeDtypeStruct(
-                weight.shape, jnp.float32, sharding=sharding(mesh, weight.axes_on(mesh.shape))
-            )
-            for weight in self.abstract_model.weights
-        }
+        def described(weight: Weight) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct(weight.shape, weight.dtype, sharding=sharding(mesh, weight.axes_on(mesh.shape)))
+
+        def by_layer(weight: Weight) -> Any:
+            if spec.model.settings.get("scan", True) or not weight.is_stacked:
+                return described(weight)
+            return [described(weight._replace(shape=weight.shape[1:], axes=weight.axes[1:]))] * weight.shape[0]
+
+        self.params = {weight.name: described(weight) for weight in trained(weights)}
+        self.frozen = {weight.name: by_layer(weight) for weight in weights if weight.is_frozen}
         state = jax.eval_shape(self._optimizer.init, self.params)
         self.state = abstract(state, jax.tree.map_with_path(self._like_its_weight, state))
         MBX = (shape.microbatches, shape.batch_size // shape.microbatches, spec.train.seq_len + 1)
@@ -72,18 +78,23 @@ class StepPrograms:
             program = jax.jit(function, out_shardings=results, compiler_options=tuning.get(name), **how)
             return name, program.lower(*arguments)
 
-        arguments = self.params, self.state, self.batch_MBX, rate, count
+        arguments = self.params, self.state, self.frozen, self.batch_MBX, rate, count
         yield lowered("step", self._take_step, arguments, (params, state, everywhere), donate_argnums=(0, 1))
         yield lowered("initialize", self.abstract_model.initialize, (seed,), params)
         yield lowered("fresh_state", self._optimizer.init, (self.params,), state, keep_unused=True)
-        yield lowered("losses", self._sequence_losses, (self.params, self.batch_BX), everywhere)
+        yield lowered("losses", self._sequence_losses, (self.params, self.frozen, self.batch_BX), everywhere)
         yield lowered("copy_params", _checked_copy, (self.params,), (params, everywhere))
         yield lowered("copy_state", _checked_copy, (self.state,), (state, everywhere))
 
-    def loss_and_gradients(self, params: Params, batch_MBX: Array, count: Array | None = None) -> tuple[Array, Params]:
-        """Of the first `count` microbatches, or of all."""
+    def loss_and_gradients(
+        self, params: Params, frozen: Params, batch_MBX: Array, count: Array | None = None
+    ) -> tuple[Array, Params]:
+        """Of the mean over the trained tokens of the first `count` microbatches, or of all."""
         used = len(batch_MBX) if count is None or len(batch_MBX) == 1 else count
-        share = jax.value_and_grad(lambda params, batch: self._sequence_losses(params, batch).mean() / used)
+        trained_microbatches = used - _untrained_tokens(batch_MBX, used) / batch_MBX[0, :, 1:].size
+        share = jax.value_and_grad(
+            lambda params, batch: self._sequence_losses(params, frozen, batch).mean() / trained_microbatches
+        )
         if len(batch_MBX) == 1:
             return share(params, batch_MBX[0])
 
@@ -97,18 +108,22 @@ class StepPrograms:
         weight = self.params.get(getattr(path[-1], "key", ""))
         return weight.sharding if weight and leaf.shape == weight.shape else self._everywhere
 
-    def _sequence_losses(self, params: Params, batch_BX: Array) -> Array:
-        return sequence_losses(
-            self.abstract_model.bind(params), self._backend, batch_BX, self._start_token, self._chunks
-        )
+    def _sequence_losses(self, params: Params, frozen: Params, batch_BX: Array) -> Array:
+        model = self.abstract_model.bind(params | frozen)
+        return sequence_losses(model, self._backend, batch_BX, self._segment_token, self._chunks)
 
     def _take_step(
-        self, params: Params, state: optax.OptState, batch_MBX: Array, rate: Array, count: Array
+        self, params: Params, state: optax.OptState, frozen: Params, batch_MBX: Array, rate: Array, count: Array
     ) -> tuple[Params, optax.OptState, Array]:
-        loss, gradients = self.loss_and_gradients(params, batch_MBX, count)
+        loss, gradients = self.loss_and_gradients(params, frozen, batch_MBX, count)
         updates, state = self._optimizer.update(gradients, state, params)
         params = jax.tree.map(lambda param, update: param + rate * update, params, updates)
-        return params, state, jnp.stack([loss, optax.tree.norm(gradients)])
+        return params, state, jnp.stack([loss, optax.tree.norm(gradients), _untrained_tokens(batch_MBX, count)])
+
+
+def _untrained_tokens(batch_MBX: Array, count: Array | int) -> Array:
+    by_microbatch_M = jnp.sum(~marks.is_trained(batch_MBX[..., 1:]), axis=(1, 2))
+    return jnp.sum(by_microbatch_M, where=jnp.arange(len(batch_MBX)) < count)
 
 
 def _checked_copy(tree: Any) -> tuple[Any, Array]:

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from diloco_cli.data.corpus import Corpus
-from diloco_cli.data.eval_sets import EvalLoss
+from diloco_cli.data.eval_sets import EvalLoss, EvalSample
 from diloco_cli.data.order import BatchReader, DataOrder
 from diloco_cli.data.splits import Tokens
 from diloco_cli.errors import DilocoError, InputError, StorageError
@@ -36,7 +36,8 @@ class Trainer:
     def __init__(self, run: RunDirectory, spec: RunSpec, name: str, state: TrainState, hosts: Hosts) -> None:
         self.hosts, self.state, self._spec = hosts, state, spec
         self.evaluated_model: Callable[[], Params] = lambda: state.params
-        self.checkpoints, self._held_out = Checkpoints(run.scratch or run.checkpoints), run.read_held_out()
+        self.checkpoints = Checkpoints(run.scratch or run.checkpoints)
+        self._held_out = EvalSample(run.read_held_out(), spec.data.eval_sets)
         order = DataOrder(Corpus(spec.data, spec.train.seq_len), spec.seed)
         self._reader = BatchReader(order, is_remote=any(map(is_url, spec.data.prepared)))
         self._losses: Iterator[list[float]] = iter(())
@@ -66,9 +67,14 @@ class Trainer:
             "exchange_seconds": exchange_seconds,
             **hosts[0]._asdict(),
             "blocks": sorted({position // spec.data.block_size for position in positions}),
-            **metrics._asdict(),
+            "loss": metrics.loss,
+            "gradient_norm": metrics.gradient_norm,
         }
-        extras = {"repeats": self._reader.newly_repeating, "hosts": [each._asdict() for each in hosts if hosts[1:]]}
+        extras = {
+            "untrained_tokens": round(metrics.untrained_tokens),
+            "repeats": self._reader.newly_repeating,
+            "hosts": [each._asdict() for each in hosts if hosts[1:]],
+        }
         return fields | {key: value for key, value in extras.items() if value}
 
     def follow_profile(self, next_step: int | None) -> bool:
@@ -119,7 +125,7 @@ class Trainer:
             for batch in iter(self._evaluate_batch, []):
                 losses += batch
                 yield None
-            yield EvalLoss.of(losses, self._spec.data.eval_sets)
+            yield EvalLoss.of(losses, self._held_out)
 
         self._begin_evaluation()
         return batch_by_batch()
@@ -180,7 +186,7 @@ class Trainer:
     @on_all_hosts
     def _begin_evaluation(self) -> None:
         allocator.trim()
-        self._losses = self.state.held_out_losses(self.evaluated_model(), self._held_out)
+        self._losses = self.state.held_out_losses(self.evaluated_model(), self._held_out.tokens)
 
     @on_all_hosts
     def _evaluate_batch(self) -> list[float]:

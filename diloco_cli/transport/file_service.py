@@ -24,7 +24,7 @@ _FILE = r"\w[\w.-]*"
 _OWN_EVENTS = r"events/island-\d+\.\d+\.jsonl"
 _ALLOWED = {
     "read": rf"spec\.yaml|summary\.json|held_out\.npy|(joins|init|tokens/\d+|checkpoints/[\d-]+)/{_FILE}",
-    "entries": r"events|checkpoints|tokens/\d+",
+    "entries": r"events|checkpoints|init|tokens/\d+",
     "create": _OWN_EVENTS,
     "extend": _OWN_EVENTS,
     "echo": "",

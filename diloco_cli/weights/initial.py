@@ -1,80 +1,101 @@
-"""`init.source`: the launcher copies the model into the run, so that islands need reach nothing else."""
+"""`init.source`: the launcher copies the model into the run, so that islands need reach nothing else.
+
+Under an adapter that copy is the frozen base. It stays for as long as the run does, and has a checksum.
+"""
 
 import contextlib
 import io
 import tempfile
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
+import ml_dtypes  # noqa: F401 - teaches NumPy bfloat16
 import numpy as np
+from numpy.typing import NDArray
 
-from diloco_cli.algorithm.fragments import Values
 from diloco_cli.errors import InputError, StorageError
-from diloco_cli.spec.sections import Model
+from diloco_cli.spec.run import RunSpec
+from diloco_cli.spec.weights import Weight
+from diloco_cli.store.checkpoints import Rows
 from diloco_cli.store.location import Disk, Location
-from diloco_cli.weights.source import ModelSource, shapes_of
 
-_OF_NO_WEIGHT = ("scan",)
-_COMPLETE = "complete"
-
-
-def mismatches(source: ModelSource, model: Model) -> Iterator[str]:
-    """A source's vocabulary may be larger, as the padded ones of the multimodal checkpoints are."""
-    advice = "Leave `model` unset to take its own."
-    if source.model.target != model.target:
-        yield f"model={model.name} is a {model.target}, but {source.name} is a {source.model.target}. {advice}"
-        return
-    ours, theirs = model.architecture(), source.model.architecture()
-    for key in (key for key in model.settings if key not in _OF_NO_WEIGHT):
-        value, other = getattr(ours, key), getattr(theirs, key)
-        if value > other if key == "vocab_size" else value != other:
-            shown = source.model.settings.get(key, other)
-            yield f"model.{key}={model.settings[key]}, but {source.name} has {shown}. {advice}"
+COMPLETE = "complete"
+_STORED_AS = {"float32": "<f4", "bfloat16": "<u2"}  # .npy has no bfloat16
 
 
-def is_staged(folder: Location) -> bool:
-    return _COMPLETE in folder.entries()
+class InitialModel:
+    """One .npy file for each of the model's own weights."""
 
+    def __init__(self, folder: Location, spec: RunSpec) -> None:
+        self.folder, self._spec = folder, spec
+        self.weights = {each.name: each for each in spec.weights() if each.is_frozen or not spec.has_adapter}
+        self._checksums: dict[str, int] = {}
 
-def stage(source: ModelSource, model: Model, folder: Location) -> None:
-    """One .npy file for each parameter. An object store cannot be written piecemeal, and gets them by way of a disk."""
-    try:
-        if isinstance(folder, Disk):
-            _write_files(source, model, Path(folder))
-        else:
+    @property
+    def is_staged(self) -> bool:
+        return COMPLETE in self.folder.entries()
+
+    def stage(self, rows: Iterable[Rows]) -> str | None:
+        """Returns a base's checksum. An object store cannot be written piecemeal, and is filled by way of a disk."""
+        try:
             with tempfile.TemporaryDirectory() as scratch:
-                _write_files(source, model, Path(scratch))
+                written = Path(self.folder if isinstance(self.folder, Disk) else scratch)
+                _write_files(rows, self.weights, written)
+                on_disk = InitialModel(Location.of(written), self._spec)
+                checksum = on_disk.checked(f"init.source={self._spec.init.source} has changed since the run began")
                 for file in Path(scratch).iterdir():
-                    (folder / file.name).write(file.read_bytes())
-        (folder / _COMPLETE).write(b"")
-    except BaseException:
-        with contextlib.suppress(StorageError):
-            folder.remove()
-        raise
+                    (self.folder / file.name).write(file.read_bytes())
+            (self.folder / COMPLETE).write(b"")
+        except BaseException:
+            with contextlib.suppress(StorageError):
+                self.folder.remove()
+            raise
+        return checksum
+
+    def read(self, name: str) -> NDArray[Any]:
+        """From a disk, only the parts that are then used are read. A base is read whole, for its checksum."""
+        file, weight = self.folder / f"{name}.npy", self.weights[name]
+        try:
+            whole = (
+                np.load(str(file), mmap_mode="r") if isinstance(file, Disk) else np.load(io.BytesIO(file.read() or b""))
+            )
+        except (OSError, ValueError, EOFError) as error:
+            raise InputError(f"{file} is missing or damaged: {error}") from None
+        if (whole.shape, whole.dtype) != (weight.shape, _STORED_AS[weight.dtype]):
+            raise InputError(f"{file} is of another model: it holds {whole.dtype} {list(whole.shape)}.")
+        if weight.is_frozen:
+            self._checksums[name] = zlib.crc32(whole.data)
+        return whole.view(weight.dtype)
+
+    def checked(self, problem: str | None = None) -> str | None:
+        """A base's checksum, unless it is not the run's. What was read before is not read again."""
+        if not self._spec.has_adapter:
+            return None
+        for name in self.weights.keys() - self._checksums.keys():
+            self.read(name)
+        found, wanted = f"{zlib.crc32(repr(sorted(self._checksums.items())).encode()):08x}", self._spec.init.checksum
+        if wanted not in (None, found):
+            cause = problem or f"{self.folder} holds another base model than the run's, or is damaged"
+            way_out = "Put that model back" if problem else f"Remove it, to have {self._spec.init.source} copied again"
+            raise InputError(f"{cause}: its checksum is {found}, and the adapter is for {wanted}. {way_out}.")
+        return found
 
 
-def staged(folder: Location, name: str) -> Values:
-    """From a disk, only the parts that are then used are read."""
-    file = folder / f"{name}.npy"
-    try:
-        return np.load(str(file), mmap_mode="r") if isinstance(file, Disk) else np.load(io.BytesIO(file.read() or b""))
-    except (OSError, ValueError, EOFError) as error:
-        raise InputError(f"{file} is missing or damaged: {error}") from None
-
-
-def _write_files(source: ModelSource, model: Model, folder: Path) -> None:
+def _write_files(source: Iterable[Rows], weights: Mapping[str, Weight], folder: Path) -> None:
     """Only a few rows are in memory at a time."""
-    shapes = shapes_of(model)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         offsets = {
-            name: np.lib.format.open_memmap(folder / f"{name}.npy", "w+", np.float32, shape).offset
-            for name, shape in shapes.items()
+            name: np.lib.format.open_memmap(folder / f"{name}.npy", "w+", _STORED_AS[each.dtype], each.shape).offset
+            for name, each in weights.items()
         }
-        for rows in source.rows(shapes_of(source.model)):
-            kept = rows.values[: max(0, int(np.prod(shapes[rows.tensor][:-1])) - rows.first)]
+        for rows in source:
+            weight = weights[rows.tensor]
+            kept = rows.values[: max(0, int(np.prod(weight.shape[:-1])) - rows.first)].astype(weight.dtype, copy=False)
             with (folder / f"{rows.tensor}.npy").open("r+b") as file:
-                file.seek(offsets[rows.tensor] + 4 * rows.first * kept.shape[1])
+                file.seek(offsets[rows.tensor] + kept.itemsize * rows.first * kept.shape[1])
                 file.write(kept.tobytes())
     except OSError as error:
         raise StorageError(folder, error) from None

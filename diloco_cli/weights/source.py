@@ -1,21 +1,30 @@
 """A trained model, wherever it is kept."""
 
+import contextlib
 import json
+import tempfile
 from collections.abc import Iterator
 from typing import Any, Protocol
 
 import numpy as np
 
 from diloco_cli.algorithm.fragments import Values
+from diloco_cli.data.chat.template import template_of
 from diloco_cli.data.tokenizer import Tokenizer
+from diloco_cli.spec.adapter import Lora
+from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.sections import Model
 from diloco_cli.spec.weights import weights_of
 from diloco_cli.store.checkpoints import Checkpoints, Rows
 from diloco_cli.store.directory import RunDirectory
-from diloco_cli.store.location import absolute, is_url
+from diloco_cli.store.location import Location, absolute, is_url
 from diloco_cli.weights.from_hugging_face import GENERATION, HuggingFaceModel, stops_in
+from diloco_cli.weights.initial import InitialModel
+from diloco_cli.weights.lora import merged_rows
 
 Shapes = dict[str, tuple[int, ...]]
+
+_OF_NO_WEIGHT = ("scan",)
 
 
 class ModelSource(Protocol):
@@ -41,6 +50,36 @@ def open_source(name: str, target: str | None = None) -> ModelSource:
     """A run's directory, the folder of a Hugging Face model, or a name on the hub."""
     run = RunDirectory(name)
     return RunModel(run) if is_url(name) or run.exists or run.is_sweep else HuggingFaceModel(name, target)
+
+
+def mismatches(source: ModelSource, model: Model) -> Iterator[str]:
+    """A source's vocabulary may be larger, as the padded ones of the multimodal checkpoints are."""
+    advice = "Leave `model` unset to take its own."
+    if source.model.target != model.target:
+        yield f"model={model.name} is a {model.target}, but {source.name} is a {source.model.target}. {advice}"
+        return
+    ours, theirs = model.architecture(), source.model.architecture()
+    for key in (key for key in model.settings if key not in _OF_NO_WEIGHT):
+        value, other = getattr(ours, key), getattr(theirs, key)
+        if value > other if key == "vocab_size" else value != other:
+            shown = source.model.settings.get(key, other)
+            yield f"model.{key}={model.settings[key]}, but {source.name} has {shown}. {advice}"
+
+
+def stage_source(spec: RunSpec, folder: Location) -> str | None:
+    """Copies `init.source` there. Returns the checksum of a base."""
+    source = open_source(str(spec.init.source), spec.model.target)
+    return InitialModel(folder, spec).stage(source.rows(shapes_of(source.model)))
+
+
+@contextlib.contextmanager
+def initial_model_of(run: RunDirectory, spec: RunSpec) -> Iterator[InitialModel]:
+    """The base that the run keeps, or else a temporary copy of `init.source`."""
+    with tempfile.TemporaryDirectory() as scratch:
+        if not (spec.has_adapter and (initial := InitialModel(run.initial_model, spec)).is_staged):
+            stage_source(spec, (initial := InitialModel(Location.of(scratch) / "init", spec)).folder)
+        initial.checked()
+        yield initial
 
 
 def files_to_inherit(source: ModelSource) -> dict[str, bytes]:
@@ -80,7 +119,8 @@ class RunModel:
         return tokenizer
 
     def stop_tokens(self) -> list[int]:
-        return list(dict.fromkeys([*self.spec.init.stop_tokens, self.spec.data.start_token]))
+        of_turns = template_of(self.tokenizer()).stop_tokens if self.spec.data.is_packed else []
+        return list(dict.fromkeys([*self.spec.init.stop_tokens, *of_turns, self.spec.data.start_token]))
 
     def generation_config(self) -> dict[str, Any]:
         """Its source's, which also stops at the token that this run has put between documents."""
@@ -93,4 +133,11 @@ class RunModel:
         return inherited or self.tokenizer().as_files()
 
     def rows(self, shapes: object) -> Iterator[Rows]:
-        return Checkpoints(self.run.checkpoints).model_rows()
+        """An adapter is merged into its base."""
+        checkpoints = Checkpoints(self.run.checkpoints)
+        if isinstance(lora := self.spec.adapter, Lora):
+            factors = checkpoints.load_parameters()
+            with initial_model_of(self.run, self.spec) as base:
+                yield from merged_rows(base, lora, self.model.architecture(), factors)
+        else:
+            yield from checkpoints.model_rows()

@@ -28,6 +28,8 @@ from diloco_cli.errors import DilocoError
 
 # A process can rename itself only within the room that its first command line took.
 _ROOM_FOR_TITLES = " " * 512
+# A large step gets its buffer from the kernel each time. In small pages, that takes a fifth of the step.
+_HUGE_PAGES = "glibc.malloc.hugetlb=1"
 
 
 class ForkRequest(msgspec.Struct, tag=True):
@@ -95,6 +97,7 @@ class ForkServer:
         self._output = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - it lasts as long as the fork server
         self._channel, theirs = socket.socketpair()
         environment = os.environ | {"PYTHONUNBUFFERED": "1", "JAX_PLATFORMS": "cpu"}
+        environment["GLIBC_TUNABLES"] = f"{_HUGE_PAGES}:{os.environ.get('GLIBC_TUNABLES', '')}"  # the last one counts
         environment.pop("WANDB_SERVICE", None)  # or a fork would log through someone else's W&B helper
         with theirs:
             self._process = subprocess.Popen(

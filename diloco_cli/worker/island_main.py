@@ -31,7 +31,7 @@ from diloco_cli.train.state import TrainState
 from diloco_cli.train.trainer import Trainer
 from diloco_cli.transport.client import Target
 from diloco_cli.transport.security import Security
-from diloco_cli.weights import initial
+from diloco_cli.weights.initial import InitialModel
 from diloco_cli.worker.diagnostics import check_at_start
 from diloco_cli.worker.fault_injection import injecting_own_faults
 from diloco_cli.worker.processes import Spawner
@@ -149,11 +149,15 @@ class Host:
             return int(stop.state == "failed") if stop else self._leaving_code()
 
     def _train_state(self, hosts: Hosts) -> TrainState:
-        """Once there is a checkpoint, whatever an island starts with is replaced."""
-        is_needed = self.spec.init.source and hosts.agree(not Checkpoints(self.run.checkpoints).complete())
-        shape, staged = self.island.shape, functools.partial(initial.staged, self.run.initial_model)
-        mesh = build_mesh(shape)
-        return TrainState(self.spec, shape, mesh, staged if is_needed else None, compiler(self.spec, shape, mesh))
+        """Once there is a checkpoint, whatever an island starts with is replaced, except an adapter's base."""
+        spec, shape = self.spec, self.island.shape
+        is_needed = spec.has_adapter or (
+            spec.init.source and hosts.agree(not Checkpoints(self.run.checkpoints).complete())
+        )
+        initial, mesh = InitialModel(self.run.initial_model, spec), build_mesh(shape)
+        state = TrainState(spec, shape, mesh, initial.read if is_needed else None, compiler(spec, shape, mesh))
+        initial.checked()
+        return state
 
     def _get_to_work(self, state: TrainState, hosts: Hosts) -> Trainer:
         """The watchdog's deadlines are twice the syncer's, whose judgement comes first."""

@@ -11,7 +11,7 @@ from pydantic import Field, PositiveFloat, PositiveInt
 
 from . import hugging_face
 from .families import FAMILIES, Family
-from .weights import described
+from .weights import OUTPUTS, described
 
 if TYPE_CHECKING:
     from flax import nnx
@@ -90,6 +90,10 @@ class DecoderConfig:
 
     def weights(self) -> list[tuple[str, tuple[int, ...], tuple[str | None, ...]]]:
         return [(name, each.shape, each.axes) for name, each in described(self).items()]
+
+    def projections(self) -> dict[str, Literal[-1, -2]]:
+        stacked = (name for name, each in described(self).items() if len(each.shape) == 3)
+        return {name: -2 if name.removeprefix("layers.") in OUTPUTS else -1 for name in stacked}
 
     def build(self, rngs: nnx.Rngs, compute_dtype: str) -> Transformer:
         from .model import Transformer

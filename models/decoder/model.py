@@ -60,6 +60,10 @@ class Transformer(nnx.Module):
                 x_TD = by_kind[kind](x_TD, {name: each[index] for name, each in unstacked.items()})
         return _norm(config, w, "final_norm", x_TD).reshape(*tokens_BL.shape, config.width)
 
+    def adapt(self, weight: str, a_RI: Array, b_RO: Array) -> None:
+        name = weight.removeprefix("layers.")
+        self.layers[f"{name}_lora_a"], self.layers[f"{name}_lora_b"] = nnx.Param(a_RI), nnx.Param(b_RO)
+
     def logits(self, hidden_TD: Array) -> Array:
         """Float32 logits, [T, V]."""
         table_VD = self._unstacked_weights["embedding" if self.config.tied_head else "head"].astype(hidden_TD.dtype)
@@ -118,7 +122,7 @@ class _Layer:
             # A kernel skips the blocks outside its window, and so has to know it when it is compiled.
             is_global = jnp.array([each is None for each in self._windows])[kind]
             out_BLHE = jax.lax.cond(is_global, lambda: attend(None), lambda: attend(config.window))
-        return self._project(w, "output", out_BLHE.reshape(B * L, -1), is_output=True)
+        return self._project(w, "output", out_BLHE.reshape(B * L, -1))
 
     def _mlp(self, w: Weights, x_TD: Array) -> Array:
         activation = _ACTIVATIONS[self._config.activation]
@@ -126,11 +130,14 @@ class _Layer:
             hidden_TF = activation(self._project(w, "gate", x_TD)) * self._project(w, "up", x_TD)
         else:
             hidden_TF = activation(self._project(w, "up", x_TD))
-        return self._project(w, "down", self._backend.shard(hidden_TF, ("batch", "mlp")), is_output=True)
+        return self._project(w, "down", self._backend.shard(hidden_TF, ("batch", "mlp")))
 
-    def _project(self, w: Weights, name: str, x_TI: Array, is_output: bool = False) -> Array:
+    def _project(self, w: Weights, name: str, x_TI: Array) -> Array:
         matrix = w[name].astype(x_TI.dtype)
-        y_TO = self._backend.project(x_TI, matrix if is_output else matrix.T)
+        y_TO = self._backend.project(x_TI, matrix if name in weights.OUTPUTS else matrix.T)
+        if f"{name}_lora_a" in w:
+            a_RI, b_RO = (w[f"{name}_lora_{each}"].astype(x_TI.dtype) for each in "ab")
+            y_TO += self._backend.project(self._backend.project(x_TI, a_RI.T), b_RO)
         return y_TO + w[f"{name}_bias"].astype(y_TO.dtype) if f"{name}_bias" in w else y_TO
 
 

@@ -20,6 +20,7 @@ class WeightSpec(NamedTuple):
 
 
 Weights = dict[str, WeightSpec]
+OUTPUTS = "output", "down"  # the projections into the model's width
 
 
 def described(config: DecoderConfig) -> Weights:
@@ -45,7 +46,7 @@ def _attention(config: DecoderConfig) -> Weights:
     queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size
     weights = _block_norms(config, "attention")
     for name, rows in {"query": queries, "key": keys, "value": keys, "output": queries}.items():
-        weights |= _projection(config, name, rows, "heads", config.attention_bias, is_output=name == "output")
+        weights |= _projection(config, name, rows, "heads", config.attention_bias)
     for name, size in {"query_norm": queries, "key_norm": keys}.items() if config.traits.query_key_norm else ():
         weights |= _norm(config, name, size if config.traits.query_key_norm == "all_heads" else config.head_size)
     return weights
@@ -54,12 +55,12 @@ def _attention(config: DecoderConfig) -> Weights:
 def _mlp(config: DecoderConfig) -> Weights:
     weights = _block_norms(config, "mlp")
     for name in ("gate", "up", "down") if config.traits.is_gated else ("up", "down"):
-        weights |= _projection(config, name, config.mlp_width, "mlp", config.mlp_bias, is_output=name == "down")
+        weights |= _projection(config, name, config.mlp_width, "mlp", config.mlp_bias)
     return weights
 
 
-def _projection(config: DecoderConfig, name: str, rows: int, axis: str, has_bias: bool, is_output: bool) -> Weights:
-    inputs, outputs = (rows, config.width) if is_output else (config.width, rows)
+def _projection(config: DecoderConfig, name: str, rows: int, axis: str, has_bias: bool) -> Weights:
+    inputs, outputs = (rows, config.width) if name in OUTPUTS else (config.width, rows)
     bias = {f"{name}_bias": WeightSpec((outputs,), (None,))} if has_bias or name in config.traits.biased else {}
     return {name: WeightSpec((rows, config.width), (axis, "embed"), fan_in=inputs), **bias}
 

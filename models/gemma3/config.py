@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import PositiveFloat, PositiveInt
 
@@ -67,6 +67,9 @@ class Gemma3Config:
 
     def weights(self) -> list[tuple[str, tuple[int, ...], tuple[str | None, ...]]]:
         return self.decoder.weights()
+
+    def projections(self) -> dict[str, Literal[-1, -2]]:
+        return self.decoder.projections()
 
     def build(self, rngs: nnx.Rngs, compute_dtype: str) -> Transformer:
         return self.decoder.build(rngs, compute_dtype)

@@ -8,6 +8,7 @@ from huggingface_hub import snapshot_download
 
 ROOT = Path(__file__).parents[2]
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
+INSTRUCT = f"{SMOLLM2}-Instruct"
 LOOPBACK_ONLY = (
     "unshare",
     "--net",

@@ -1,14 +1,16 @@
-"""PyTorch's side of pytorch.py, in an environment of its own. It prints the time at which each step or token ends."""
+"""PyTorch's side of the benchmarks, in its own environment. It prints the time at which each step or token ends."""
 
+import json
 import sys
 import time
 
+import peft
 import torch
 import transformers
 
 
 def train(steps, batch, length):
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+    optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], lr=1e-4, fused=True)
     model.train()
     for _ in range(int(steps)):
         tokens = torch.randint(model.config.vocab_size, (int(batch), int(length)))
@@ -17,6 +19,21 @@ def train(steps, batch, length):
         optimizer.step()
         optimizer.zero_grad()
         print(time.time())
+
+
+def adapt(*sizes):
+    peft.get_peft_model(model, peft.LoraConfig(r=8, lora_alpha=16, target_modules="all-linear"))
+    train(*sizes)
+
+
+def answer(conversations):
+    """Prints the answers instead."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
+    inputs = tokenizer.apply_chat_template(
+        json.loads(conversations), add_generation_prompt=True, padding=True, return_tensors="pt"
+    )
+    tokens = model.generate(**inputs, max_new_tokens=48, do_sample=False)[:, inputs["input_ids"].shape[1] :]
+    print(json.dumps(tokenizer.batch_decode(tokens, skip_special_tokens=True)))
 
 
 class Clock(transformers.generation.BaseStreamer):
@@ -34,4 +51,4 @@ def sample(count, prompt):
 
 verb, name, *arguments = sys.argv[1:]
 model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-{"train": train, "sample": sample}[verb](*arguments)
+{"train": train, "adapt": adapt, "answer": answer, "sample": sample}[verb](*arguments)

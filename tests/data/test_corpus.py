@@ -129,7 +129,7 @@ def test_one_text_cannot_be_two_sources(tmp_path):
 @pytest.mark.parametrize(("name", "has_code"), [("stdlib", True), ("synthetic", False)])
 def test_the_built_in_corpora(name, has_code):
     data = with_absolute_paths(make_spec(f"data={name}").data)
-    corpus = Corpus(cache.provide(data, cache.tokenizer_of(data), 257).data, 128)
+    corpus = Corpus(cache.provide(data, cache.tokenizer_of(data), 257, 128).data, 128)
     sample = corpus.sample(65536)
     assert corpus.sources[0].stream.tokens > 5_000_000
     assert sample.shape == (512, 129)

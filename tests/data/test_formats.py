@@ -272,7 +272,7 @@ JSON_VALUES = st.recursive(
 def test_a_json_array_is_read_however_it_arrives(rows, size, indent):
     spelled = json.dumps([{"other": other, "text": each} for each, other in rows], indent=indent)
     blocks = (spelled[start : start + size] for start in range(0, len(spelled), size))
-    found = [piece.text for piece in json_records.read("", blocks, text_data("x"))]
+    found = [piece.text for piece in json_records.read("", blocks, text_data("x"), records.TextField("text"))]
     assert found == [each if each.strip() else "" for each, _ in rows]
 
 

@@ -107,7 +107,7 @@ def test_shards_may_be_links_as_in_a_hub_snapshot(corpus, tmp_path):
 def test_prepared_data_from_a_newer_format_is_refused(corpus, tmp_path):
     prepare(corpus, tmp_path / "out")
     path = tmp_path / "out/manifest.json"
-    path.write_text(path.read_text().replace('"format": 1', '"format": 9'))
+    path.write_text(path.read_text().replace('"format": 2', '"format": 9'))
     with pytest.raises(InputError, match="tokens format 9"):
         TokenShards(str(tmp_path / "out"))
 

@@ -2,9 +2,11 @@
 
 import json
 import sys
+import warnings
 from pathlib import Path
 
 import numpy as np
+import peft
 import torch
 import transformers
 
@@ -25,6 +27,11 @@ def answer(folder):
         folder, attn_implementation="eager", output_loading_info=True
     )
     assert not any(report.values()), report
+    if (folder / "adapter").exists():
+        base = json.loads((folder / "adapter/adapter_config.json").read_text())["base_model_name_or_path"]
+        base = transformers.AutoModelForCausalLM.from_pretrained(base, attn_implementation="eager")
+        adapted = peft.PeftModel.from_pretrained(base, folder / "adapter").eval()
+        np.save(folder / "adapted.npy", adapted(torch.tensor(json.loads(sys.argv[3]))).logits)
     tokens = torch.tensor(json.loads(sys.argv[3]))
     # Its cache obeys a `sliding_window` even in a Llama, whose layers do not.
     settings = {"do_sample": False, "use_cache": False, "eos_token_id": None, "pad_token_id": 0}
@@ -32,6 +39,7 @@ def answer(folder):
     np.savez(folder / "answers.npz", logits=model(tokens).logits, greedy=greedy[0, 5:])
 
 
+warnings.filterwarnings("error", module="peft")
 torch.manual_seed(0)
 with torch.no_grad():
     for folder in sorted(Path(sys.argv[2]).iterdir()):

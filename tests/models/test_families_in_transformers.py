@@ -8,11 +8,18 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from diloco_cli.algorithm.fragments import Layout
+from diloco_cli.data.tokenizer import Tokenizer
 from diloco_cli.inference.loaded import load_model
 from diloco_cli.inference.sampling import generate
-from diloco_cli.weights.export import export
-from diloco_cli.weights.source import load, open_source
+from diloco_cli.protocol.state import CoordinatorState
+from diloco_cli.spec.weights import trained
+from diloco_cli.store.checkpoints import PARAMETER_PREFIX, CheckpointManifest, Checkpoints
+from diloco_cli.store.directory import RunDirectory
+from diloco_cli.weights.export import export, export_adapter
+from diloco_cli.weights.source import load, open_source, stage_source
 from support.families import CONFIGS, TOKENS, config_in, logits
+from support.specs import make_spec
 
 pytestmark = [pytest.mark.transformers, pytest.mark.parametrize("name", CONFIGS)]
 
@@ -61,3 +68,35 @@ def test_keys_that_a_config_leaves_out_get_transformers_defaults(name, written, 
 def test_transformers_computes_the_same_from_an_export(name, written, exported):
     before, after = (np.load(root / name / "answers.npz")["logits"] for root in (written, exported))
     np.testing.assert_array_equal(after, before)
+
+
+def run_with_an_adapter(folder, base, targets):
+    """As training leaves one, with random factors. Returns the logits of its base with the adapter beside it."""
+    spec = make_spec(f"init.source={base}", "train.seq_len=32", "adapter=lora", "adapter.alpha=3", targets)
+    (run := RunDirectory(folder)).create(spec.with_values("init", checksum=stage_source(spec, run.initial_model)))
+    for name, content in Tokenizer.load("bytes").as_files().items():
+        (run.tokenizer / name).write(content)
+    random, checkpoints = np.random.default_rng(0), Checkpoints(run.checkpoints)
+    factors = {each.name: random.normal(0, 0.2, each.shape).astype("f4") for each in trained(spec.weights())}
+    checkpoints.save("1-1", "island-0", {PARAMETER_PREFIX + name: each for name, each in factors.items()})
+    tensors = Layout.of(spec.weights(), 1).tensors
+    checkpoints.publish("1-1", CheckpointManifest(tensors, (), {}, ("island-0",), CoordinatorState()))
+    return logits(spec.model.architecture(), load(open_source(str(base))) | factors, adapter=spec.adapter)
+
+
+@pytest.fixture(scope="module")
+def adapted(written, tmp_path_factory):
+    root, runs, ours = tmp_path_factory.mktemp("adapted"), tmp_path_factory.mktemp("runs"), {}
+    for name in CONFIGS:
+        targets = "[query,value,down]" if name in ("gpt2", "mistral") else "all"
+        ours[name] = run_with_an_adapter(runs / name, written / name, f"adapter.targets={targets}")
+        export(source := open_source(str(runs / name)), root / name, "float32")
+        export_adapter(source, root / name / "adapter", "float32")
+    return ours, ask_transformers("load", root)
+
+
+def test_peft_and_a_merged_export_compute_the_logits_of_an_adapter(name, written, adapted):
+    ours, folder = adapted[0][name], adapted[1] / name
+    assert np.abs(ours - np.load(written / name / "answers.npz")["logits"]).max() > 0.1
+    assert np.abs(ours - np.load(folder / "adapted.npy")).max() < 1e-4
+    assert np.abs(ours - np.load(folder / "answers.npz")["logits"]).max() < 1e-4

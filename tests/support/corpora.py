@@ -28,7 +28,7 @@ def text_data(*paths, **settings):
 
 def provided(*paths, **settings):
     data = with_absolute_paths(text_data(*paths, **settings))
-    return cache.provide(data, cache.tokenizer_of(data), vocab_size=2**32)
+    return cache.provide(data, cache.tokenizer_of(data), vocab_size=2**32, seq_len=16)
 
 
 def counts_of(*paths, **settings):

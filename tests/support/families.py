@@ -1,14 +1,19 @@
 """A small config.json of each family, with every switch that it has turned on, and what the tests do with a model."""
 
 import json
+import tempfile
+from pathlib import Path
 
 import jax
 import numpy as np
 
 from diloco_cli.spec.abstract_model import AbstractModel
 from diloco_cli.spec.topology import Mesh
+from diloco_cli.store.checkpoints import Rows
 from diloco_cli.train.backend import MeshBackend
 from diloco_cli.train.sharding import sharding
+from diloco_cli.weights.export import export
+from diloco_cli.weights.from_hugging_face import HuggingFaceModel
 
 SIZES = {
     "vocab_size": 320,
@@ -54,8 +59,27 @@ def config_in(folder, config):
     return str(folder)
 
 
-def logits(architecture, params, tokens=TOKENS, segments=None, fsdp=1, tensor=1):
-    abstract_model, sizes = AbstractModel(architecture, "float32"), Mesh(data=1, fsdp=fsdp, tensor=tensor).sizes
+class _RandomModel(HuggingFaceModel):
+    seed = 0
+
+    def rows(self, shapes):
+        random = np.random.default_rng(self.seed)
+        for name, shape in shapes.items():
+            yield Rows(name, 0, random.normal("norm" in name, 0.3, shape).astype("f4").reshape(-1, shape[-1]))
+
+
+def random_checkpoint(folder, config, seed=0):
+    with tempfile.TemporaryDirectory() as scratch:
+        (source := _RandomModel(config_in(Path(scratch), config))).seed = seed
+        export(source, folder, "float32")
+    return folder
+
+
+def logits(architecture, params, tokens=TOKENS, segments=None, fsdp=1, tensor=1, adapter=None):
+    abstract_model, sizes = (
+        AbstractModel(architecture, "float32", adapter),
+        Mesh(data=1, fsdp=fsdp, tensor=tensor).sizes,
+    )
     mesh = jax.sharding.Mesh(np.reshape(jax.devices()[: fsdp * tensor], list(sizes.values())), list(sizes))
     placed = {w.name: jax.device_put(params[w.name], sharding(mesh, w.axes_on(sizes))) for w in abstract_model.weights}
 

@@ -34,7 +34,7 @@ def seeded_params():
 
 @functools.cache
 def gradients(*overrides):
-    return jax.device_get(jax.jit(programs(*overrides).loss_and_gradients)(seeded_params(), BATCH))
+    return jax.device_get(jax.jit(programs(*overrides).loss_and_gradients)(seeded_params(), {}, BATCH))
 
 
 @pytest.mark.parametrize(
@@ -55,7 +55,7 @@ def test_scanning_rematerialisation_and_the_chunked_loss_leave_the_gradients_alo
 
 
 def largest_array(step, last_axis):
-    text = jax.jit(step.loss_and_gradients).lower(step.params, step.batch_MBX).as_text()
+    text = jax.jit(step.loss_and_gradients).lower(step.params, {}, step.batch_MBX).as_text()
     shapes = (list(map(int, shape.split("x"))) for shape in re.findall(r"tensor<([\dx]+)xf32>", text))
     return max(math.prod(shape) for shape in shapes if shape[-1] == last_axis)
 
@@ -68,7 +68,9 @@ def test_the_logits_of_a_large_vocabulary_never_all_exist():
 def test_each_policy_keeps_less_than_the_one_before():
     def kept(policy):
         step = programs(f"train.remat={policy}", "model.layers=6")
-        _, pull_back = jax.eval_shape(lambda p: jax.vjp(lambda p: step._sequence_losses(p, BATCH[0]), p), step.params)
+        _, pull_back = jax.eval_shape(
+            lambda p: jax.vjp(lambda p: step._sequence_losses(p, {}, BATCH[0]), p), step.params
+        )
         return sum(leaf.size for leaf in jax.tree.leaves(pull_back))
 
     assert kept("none") > 2 * kept("projections") > 3 * kept("full")
@@ -105,7 +107,7 @@ def test_a_step_with_splash_lowers_for_a_tpu(monkeypatch):
     spec = make_spec(*MICRO, *FSDP_TP, "model.head_size=128", "train.seq_len=256", "train.compute_dtype=bfloat16")
     shape = spec.islands[0].shape
     step = StepPrograms(spec, shape, build_mesh(shape), "splash")
-    traced = jax.jit(step.loss_and_gradients).trace(step.params, step.batch_MBX)
+    traced = jax.jit(step.loss_and_gradients).trace(step.params, {}, step.batch_MBX)
     kernels = re.findall(r'kernel_name = "splash_mha_([a-z]+)', traced.lower(lowering_platforms=("tpu",)).as_text())
     assert set(kernels) == {"fwd", "dq", "dkv"}
 

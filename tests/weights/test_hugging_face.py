@@ -11,9 +11,9 @@ from diloco_cli.errors import InputError
 from diloco_cli.inference.loaded import load_model
 from diloco_cli.inference.sampling import generate
 from diloco_cli.store.location import Location
-from diloco_cli.weights import from_hugging_face, initial
+from diloco_cli.weights import from_hugging_face
 from diloco_cli.weights.export import export
-from diloco_cli.weights.source import load, open_source
+from diloco_cli.weights.source import load, mismatches, open_source, stage_source
 from support.gemma3_fixture import CONFIG, FIXTURE, SIZES, TENSORS, checkpoint
 from support.specs import make_spec
 
@@ -105,11 +105,12 @@ def test_an_export_in_shards_has_the_tensors_that_came_in(dtype, plain, tmp_path
 
 def test_a_padded_vocabulary_is_cut_and_any_other_difference_is_named(plain, tmp_path):
     model = plain.model.model_copy(update={"vocab_size": 50, "scan": False})
-    assert list(initial.mismatches(plain, model)) == []
-    initial.stage(plain, model, Location.of(tmp_path / "init"))
+    assert list(mismatches(plain, model)) == []
+    spec = make_spec().model_copy(update={"model": model}).with_values("init", source=plain.name)
+    stage_source(spec, Location.of(tmp_path / "init"))
     staged = {path.stem: np.load(path) for path in tmp_path.glob("init/*.npy")}
     np.testing.assert_equal(staged, load(plain) | {"embedding": EMBEDDING[:50]})
-    assert "model.layers=2, but" in "".join(initial.mismatches(plain, make_spec().model))
+    assert "model.layers=2, but" in "".join(mismatches(plain, make_spec().model))
 
 
 def test_a_source_brings_its_model_unless_one_is_chosen(plain):

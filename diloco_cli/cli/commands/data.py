@@ -3,6 +3,7 @@
 examples:
   diloco data prepare data=text data.paths='crawl/*.jsonl.zst' data.tokenizer=openai-community/gpt2
   diloco data prepare data=text data.paths=corpus/ --out gs://bucket/tokens
+  diloco data prepare +experiment=chat_lora data.paths=chats.jsonl
   diloco data prepare data=tokens data.paths=train.bin data.tokenizer=openai-community/gpt2 --json
 """
 
@@ -28,7 +29,10 @@ ARGUMENTS = (
     Argument("-o", "--out", metavar="DIR", help="a folder or URL; without it, under data.cache"),
     JSON,
 )
-_TOTALS = "files", "documents", "empty_documents", "bad_records", "tokens"
+_TOTALS = (
+    *("files", "documents", "empty_documents", "bad_records", "tokens"),
+    *("cut_conversations", "dropped_conversations", "trained_tokens"),
+)
 
 
 def run(options: Options) -> int:
@@ -38,15 +42,14 @@ def run(options: Options) -> int:
 
     # Imported late, so that a bad config is refused without waiting for them.
     from diloco_cli.data import cache, contents, files, preparing, sources
-    from diloco_cli.data.encoding import DocumentEncoder
     from diloco_cli.data.shards import TokenShards
     from diloco_cli.data.unused_settings import check_settings
 
     if isinstance(data := files.with_absolute_paths(spec.data), SyntheticData):
-        raise InputError(f"data={data.name} needs no preparing. Use data=text or data=hf.")
+        raise InputError(f"data={data.name} needs no preparing. Use data=text, data=chat or data=hf.")
     tokenizer = cache.tokenizer_of(data)
     check_settings(data, tokenizer)
-    encoder = DocumentEncoder(tokenizer, data)
+    encoder = cache.encoder_for(data, tokenizer, spec.train.seq_len)
     of_training = sources.sources(data, tokenizer)
     found, prepared = of_training + sources.eval_sources(data, tokenizer), []
     if options.out and not any(source.parts for source in found):
@@ -77,7 +80,8 @@ def _overrides(training: "list[Contents]", held_out: "list[Contents]", weights: 
         "weights": list(map(str, weights or ())),
         "eval_paths": [quoted(each.folder) for each in held_out],
     }
-    return ["data=tokens", *(f"data.{key}=[{','.join(values)}]" for key, values in lists.items() if values)]
+    length = [f"train.seq_len={seq_len}"] if (seq_len := training[0].manifest.seq_len) else []
+    return ["data=tokens", *(f"data.{key}=[{','.join(values)}]" for key, values in lists.items() if values), *length]
 
 
 def _as_json(training: "list[Contents]", held_out: "list[Contents]") -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Estimate a run's size, memory, traffic and cost. Needs no accelerator and no data.
+"""Estimate a run's size, memory, traffic and cost. Needs no accelerator, and data only for train.epochs.
 
 examples:
   diloco plan +experiment=gemma12b

@@ -132,12 +132,14 @@ def _to_spec(config: DictConfig, needed: Collection[str], overrides: Sequence[st
     if "experiment" in config:
         raise InputError(_NO_PACKAGE_LINE)
     problems: list[str] = []
-    values = plain_values(config, problems)
+    values, given = plain_values(config, problems), set(map(key_of, overrides))
     rehearsal = values.pop("rehearse", None)
+    if isinstance(train := values.get("train"), dict) and train.get("tokens") and "train.tokens" in given:
+        train["epochs"] = None  # those of an experiment
     try:
         if rehearsal is None:
-            site.fill_in(values, set(map(key_of, overrides)), _defaults_of)
-            _inherit_from_source(values, overrides)
+            site.fill_in(values, given, _defaults_of)
+            _inherit_from_source(values, given)
         spec = validate(values, flagged_count(os.environ.get("XLA_FLAGS", "")), needed if rehearsal is None else ())
         small = spec if rehearsal is None else rehearse(spec, rehearsal)
         problems += unused_overrides([spec, small], overrides) if refuses_unused else ()
@@ -153,7 +155,7 @@ def _defaults_of(group: str, option: str) -> dict[str, Any]:
     return plain_values(_compose([_screen(f"{group}={option}", group_options())]), [])[group]
 
 
-def _inherit_from_source(values: dict[str, Any], overrides: Sequence[str]) -> None:
+def _inherit_from_source(values: dict[str, Any], given: Collection[str]) -> None:
     """Where the model, the tokenizer or the learning rate is left at its default, `init.source` brings its own."""
     match values:
         case {
@@ -167,7 +169,6 @@ def _inherit_from_source(values: dict[str, Any], overrides: Sequence[str]) -> No
             source, defaults = open_source(name, model.get("_target_")), _compose([])
         case _:
             return
-    given = set(map(key_of, overrides))
     own = {key: value for key, value in model.items() if f"model.{key}" in given}
     if "model" not in given and model == dict(defaults.model) | own:
         values["model"] = source.model.model_dump() | own
@@ -229,8 +230,9 @@ def _screen_option(override: Override, options: list[str]) -> str:
 
 def _budget_set_twice(overrides: list[str]) -> Iterator[str]:
     values = dict(text.lstrip("+").partition("=")[::2] for text in overrides)
-    if all(values.get(key, "null") != "null" for key in ("train.tokens", "train.steps")):
-        yield "train.tokens has no effect, because train.steps replaces it. Set only one of them."
+    for other in ("train.steps", "train.epochs"):
+        if all(values.get(key, "null") != "null" for key in ("train.tokens", other)):
+            yield f"train.tokens has no effect, because {other} replaces it. Set only one of them."
 
 
 _DEFAULT_RUN_DIRECTORY = "outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}"

@@ -7,31 +7,35 @@ from typing import Any, BinaryIO
 
 from diloco_cli.data.readers import records
 from diloco_cli.data.readers.pieces import Piece
-from diloco_cli.data.readers.records import Record
+from diloco_cli.data.readers.records import Record, Schema
 from diloco_cli.data.text import Unreadable, check_expansion
 from diloco_cli.errors import InputError
-from diloco_cli.spec.data import TextData
+from diloco_cli.spec.data import FileData
 
 _ROWS = 32  # that are turned into Python's objects at a time
 
-_Batches = Callable[[BinaryIO, TextData], Iterator[Any]]
+_Batches = Callable[[BinaryIO, FileData, Schema], Iterator[Any]]
 
 
-def read_parquet(name: str, stream: BinaryIO, data: TextData) -> Iterator[Piece]:
-    return records.of_records(_rows(name, "Parquet", _parquet_batches, stream, data), data)
+def read_parquet(name: str, stream: BinaryIO, data: FileData, schema: Schema) -> Iterator[Piece]:
+    return records.of_records(
+        _rows(name, "Parquet", _parquet_batches, stream, data, schema), schema, data.skip_bad_records
+    )
 
 
-def read_arrow(name: str, stream: BinaryIO, data: TextData) -> Iterator[Piece]:
-    return records.of_records(_rows(name, "Arrow", _arrow_batches, stream, data), data)
+def read_arrow(name: str, stream: BinaryIO, data: FileData, schema: Schema) -> Iterator[Piece]:
+    return records.of_records(_rows(name, "Arrow", _arrow_batches, stream, data, schema), schema, data.skip_bad_records)
 
 
-def _rows(name: str, kind: str, batches: _Batches, stream: BinaryIO, data: TextData) -> Iterator[Record]:
+def _rows(
+    name: str, kind: str, batches: _Batches, stream: BinaryIO, data: FileData, schema: Schema
+) -> Iterator[Record]:
     import pyarrow
 
     row, produced, size = 0, 0, stream.seek(0, io.SEEK_END)
     stream.seek(0)
     try:
-        for batch in batches(stream, data):
+        for batch in batches(stream, data, schema):
             check_expansion(produced := produced + batch.nbytes, size, data.max_expansion)
             for record in batch.to_pylist():
                 yield f"{name}, row {(row := row + 1)}", record
@@ -43,24 +47,24 @@ def _rows(name: str, kind: str, batches: _Batches, stream: BinaryIO, data: TextD
         raise InputError(f"{name}, after row {row}: not {kind}, or truncated or damaged ({error}).") from None
 
 
-def _column(names: Sequence[str], field: str) -> str:
-    if column := records.matching_name(names, field) or records.matching_name(names, field.partition(".")[0]):
-        return column
-    raise Unreadable(records.no_field(field, names).removesuffix("."))
+def _columns(names: Sequence[str], schema: Schema) -> list[str]:
+    if not (columns := schema.columns(names)):
+        raise Unreadable(schema.missing(names).removesuffix("."))
+    return columns
 
 
-def _parquet_batches(stream: BinaryIO, data: TextData) -> Iterator[Any]:
+def _parquet_batches(stream: BinaryIO, data: FileData, schema: Schema) -> Iterator[Any]:
     import pyarrow.parquet
 
     size = stream.seek(0, io.SEEK_END)
     table = pyarrow.parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
-    column = _column(table.schema_arrow.names, data.field)
+    columns = _columns(table.schema_arrow.names, schema)
     groups = (table.metadata.row_group(index) for index in range(table.num_row_groups))
     check_expansion(sum(group.total_byte_size for group in groups), size, data.max_expansion)
-    yield from table.iter_batches(_ROWS, columns=[column], use_threads=False)
+    yield from table.iter_batches(_ROWS, columns=columns, use_threads=False)
 
 
-def _arrow_batches(stream: BinaryIO, data: TextData) -> Iterator[Any]:
+def _arrow_batches(stream: BinaryIO, data: FileData, schema: Schema) -> Iterator[Any]:
     """A file may be one huge batch. So one on a disk is mapped, and the pages that were read are given back."""
     import pyarrow.ipc
 
@@ -72,10 +76,10 @@ def _arrow_batches(stream: BinaryIO, data: TextData) -> Iterator[Any]:
         mapped = None
     source = pyarrow.py_buffer(mapped) if mapped else stream
     reader = pyarrow.ipc.open_stream(source) if is_stream else pyarrow.ipc.open_file(source)
-    column = _column(reader.schema.names, data.field)
+    columns = _columns(reader.schema.names, schema)
     for batch in reader if is_stream else map(reader.get_batch, range(reader.num_record_batches)):
         check_expansion(batch.get_total_buffer_size(), size, data.max_expansion)
-        wanted = batch.select([column])
+        wanted = batch.select(columns)
         for start in range(0, batch.num_rows, _ROWS):
             rows = wanted.slice(start, _ROWS)
             rows.validate(full=True)  # Arrow itself trusts the offsets in a file

@@ -1,4 +1,4 @@
-"""CSV and TSV as spreadsheets save them. The header is the row that names `data.field`, and it shows the delimiter.
+"""CSV and TSV as spreadsheets save them. The header is the row that names the fields, and it shows the delimiter.
 
 pyarrow's reader must be told both, and cannot say on which line a row is that has a quoted newline before it.
 """
@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 from diloco_cli.data.readers import records
 from diloco_cli.data.readers.pieces import Piece
-from diloco_cli.data.readers.records import BadRecord, Record
+from diloco_cli.data.readers.records import BadRecord, Record, Schema
 from diloco_cli.errors import InputError
-from diloco_cli.spec.data import TextData
+from diloco_cli.spec.data import FileData
 
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"  # for a single column, whose text may have any of them unquoted
@@ -23,38 +23,39 @@ _UNQUOTE = "If its quotation marks are ordinary characters, set data.csv_quotes=
 class _CsvHeader(NamedTuple):
     line: int  # from 0
     delimiter: str
-    column: str
+    columns: list[str]
 
 
-def read(name: str, blocks: Iterable[str], data: TextData) -> Iterator[Piece]:
+def read(name: str, blocks: Iterable[str], data: FileData, schema: Schema) -> Iterator[Piece]:
     csv.field_size_limit(records.MAX_RECORD_CHARACTERS)
     lines = records.lines(name, blocks)
     top = list(itertools.islice(lines, _HEADER_WITHIN_LINES))
     if not any(map(str.strip, top)):
         top = list(itertools.islice(itertools.dropwhile(str.isspace, lines), _HEADER_WITHIN_LINES))
     if top:
-        header = _header(name, top, data.field)
+        header = _header(name, top, schema)
         if any(map(str.strip, top[: header.line])):
             yield Piece(warning=f"{name} has its header in line {header.line + 1}. The lines above it are left out.")
         may_be_unquoted = header.delimiter == "\t" and data.csv_quotes
-        for piece in records.of_records(_rows(name, itertools.chain(top[header.line :], lines), header, data), data):
+        rows = _rows(name, itertools.chain(top[header.line :], lines), header, data)
+        for piece in records.of_records(rows, schema, data.skip_bad_records):
             if may_be_unquoted and "\t" in piece.text.partition("\n")[2]:
                 may_be_unquoted = False
                 piece = piece._replace(warning=f"{name} has a quoted cell that looks like several rows. {_UNQUOTE}")
             yield piece
 
 
-def _header(name: str, top: Sequence[str], field: str) -> _CsvHeader:
-    """The first row that names the field, with the delimiter that gives it the most cells."""
+def _header(name: str, top: Sequence[str], schema: Schema) -> _CsvHeader:
+    """The first row that names the fields, with the delimiter that gives it the most cells."""
     by_delimiter = {each: list(_numbered_rows(top, each)) for each in _DELIMITERS}
-    found = [(*row, each) for each, rows in by_delimiter.items() if (row := _row_naming(field, rows))]
+    found = [(*row, each) for each, rows in by_delimiter.items() if (row := _row_naming(schema, rows))]
     if not found:
         tables = (cells for rows in by_delimiter.values() for _, cells in rows if sum(map(bool, cells)) > 1)
-        raise InputError(f"{name}: {records.no_field(field, next(tables, [top[0].strip()]))} It needs a header row.")
-    line, cells, column, delimiter = min(found, key=lambda each: (each[0], -len(each[1])))
-    if cells.count(column) > 1:
+        raise InputError(f"{name}: {schema.missing(next(tables, [top[0].strip()]))} It needs a header row.")
+    line, cells, columns, delimiter = min(found, key=lambda each: (each[0], -len(each[1])))
+    if column := next((each for each in columns if cells.count(each) > 1), None):
         raise InputError(f"{name}, line {line + 1}: two columns are named {column}. Rename one.")
-    return _CsvHeader(line, delimiter if len(cells) > 1 else _NO_DELIMITER, column.strip())
+    return _CsvHeader(line, delimiter if len(cells) > 1 else _NO_DELIMITER, [each.strip() for each in columns])
 
 
 def _numbered_rows(lines: Sequence[str], delimiter: str) -> Iterator[tuple[int, list[str]]]:
@@ -64,12 +65,12 @@ def _numbered_rows(lines: Sequence[str], delimiter: str) -> Iterator[tuple[int, 
         line = reader.line_num
 
 
-def _row_naming(field: str, rows: Iterable[tuple[int, list[str]]]) -> tuple[int, list[str], str] | None:
+def _row_naming(schema: Schema, rows: Iterable[tuple[int, list[str]]]) -> tuple[int, list[str], list[str]] | None:
     """A title may stand above it, but no row as wide as itself: the field's name would then be only a value."""
     widest = 0
     for line, cells in rows:
-        if (_width(cells) > widest or widest == 1) and (column := records.matching_name(cells, field)):
-            return line, cells, column
+        if (_width(cells) > widest or widest == 1) and (columns := schema.columns(cells)):
+            return line, cells, columns
         widest = max(widest, _width(cells))
     return None
 
@@ -78,7 +79,7 @@ def _width(cells: Sequence[str]) -> int:
     return max((number for number, each in enumerate(cells, 1) if each.strip()), default=0)
 
 
-def _rows(name: str, lines: Iterator[str], header: _CsvHeader, data: TextData) -> Iterator[Record]:
+def _rows(name: str, lines: Iterator[str], header: _CsvHeader, data: FileData) -> Iterator[Record]:
     first, delimiter = next(lines), header.delimiter
     reader = csv.reader(
         itertools.chain([first], lines),
@@ -90,13 +91,13 @@ def _rows(name: str, lines: Iterator[str], header: _CsvHeader, data: TextData) -
     line = header.line + 1
     try:
         names = next(reader)
-        index = [each.strip(' "') for each in names].index(header.column)
+        indices = {column: [each.strip(' "') for each in names].index(column) for column in header.columns}
         width = _width(names)
         line = header.line + reader.line_num + 1
         for row in reader:
             if len(row) >= width and not any(row[len(names) :]):
                 if row != names:  # as in files that were joined
-                    yield f"{name}, line {line}", row[index]
+                    yield f"{name}, line {line}", {column: row[index] for column, index in indices.items()}
             elif any(map(str.strip, row)):
                 advice = "Text with a delimiter or a newline in it needs quotation marks."
                 yield f"{name}, line {line}", BadRecord(f"it has {len(row)} cells, and the header {width}. {advice}")

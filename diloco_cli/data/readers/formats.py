@@ -7,12 +7,13 @@ from collections.abc import Iterator
 from diloco_cli.data.files import File
 from diloco_cli.data.readers import columnar, csv_records, json_records, plain_text, signatures
 from diloco_cli.data.readers.pieces import Piece, of_format
+from diloco_cli.data.readers.records import Schema
 from diloco_cli.data.text import Unreadable, compression_of, decoded, decompressed
 from diloco_cli.errors import InputError
-from diloco_cli.spec.data import TextData
+from diloco_cli.spec.data import FileData, TextData
 
-# A reader takes the file's name, its text or the open file, and the settings. It yields pieces.
-TEXT_READERS = {"text": plain_text.read, "jsonl": json_records.read, "csv": csv_records.read}
+# A reader takes the file's name, its text or the open file, the settings and the records' schema. It yields pieces.
+TEXT_READERS = {"jsonl": json_records.read, "csv": csv_records.read}
 BINARY_READERS = {"parquet": columnar.read_parquet, "arrow": columnar.read_arrow}
 
 _COMPRESSED = r"\.(gz|gzip|zst|zstd|bz2|xz)"
@@ -34,7 +35,7 @@ _FIRST_BYTES = {"parquet": rb"PAR1\x15", "arrow": rb"ARROW1\0\0|\xff\xff\xff\xff
 _ENCODING_REMEDY = "Name the files' encoding with data.encoding."
 
 
-def pieces(file: File, data: TextData) -> Iterator[Piece]:
+def pieces(file: File, data: FileData, schema: Schema) -> Iterator[Piece]:
     with file.opened() as stream:
         blocks = decompressed(stream, data.max_expansion)
         try:
@@ -48,29 +49,33 @@ def pieces(file: File, data: TextData) -> Iterator[Piece]:
             stream.seek(0)
             if compression := compression_of(stream.read(16)):
                 raise InputError(f"{file.path} is {kind} inside {compression}. Decompress it first.")
-            yield from of_format(kind, BINARY_READERS[kind](file.path, stream, data))
+            yield from of_format(kind, BINARY_READERS[kind](file.path, stream, data, schema))
         else:
             is_lenient = data.skip_bad_records and kind != "text"
             text = decoded(file.path, itertools.chain([head], blocks), data.encoding, _ENCODING_REMEDY, is_lenient)
-            yield from of_format(kind, TEXT_READERS[kind](file.path, text, data))
+            if kind == "text" and isinstance(data, TextData):
+                yield from of_format(kind, plain_text.read(file.path, text, data))
+            else:
+                yield from of_format(kind, TEXT_READERS[kind](file.path, text, data, schema))
 
 
-def format_of(path: str, head: bytes, data: TextData, version: int | None = None) -> str:
+def format_of(path: str, head: bytes, data: FileData, version: int | None = None) -> str:
     if data.format != "auto":
         return "jsonl" if data.format == "json" else data.format
     by_content = (kind for kind, magic in _FIRST_BYTES.items() if re.match(magic, head))
     extensions = _EXTENSIONS[version or data.reader_version]
     by_name = (kind for kind, pattern in extensions.items() if re.search(pattern, path.lower()))
-    return next(itertools.chain(by_content, by_name), "text")
+    return next(itertools.chain(by_content, by_name), "text" if isinstance(data, TextData) else "jsonl")
 
 
-def settings_for(path: str, data: TextData) -> str:
+def settings_for(path: str, data: FileData) -> str:
     """All that decides a file's text. What reader_version 1 had is spelled as it was, so its tokens stay cached."""
     kind = format_of(path, b"", data)
     later = {
         "format": kind != format_of(path, b"", data, version=1) and kind,
-        "separator": kind == "text" and data.separator,
+        "separator": kind == "text" and isinstance(data, TextData) and data.separator,
         "no_quotes": kind == "csv" and not data.csv_quotes,
         "skips": data.skip_bad_records,
     }
-    return " ".join([data.format, data.field, data.encoding, *(f"{k}={v!r}" for k, v in later.items() if v)])
+    fields = data.field if isinstance(data, TextData) else repr(data.fields)
+    return " ".join([data.format, fields, data.encoding, *(f"{k}={v!r}" for k, v in later.items() if v)])

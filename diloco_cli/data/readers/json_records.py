@@ -8,9 +8,9 @@ from typing import Any
 
 from diloco_cli.data.readers import records
 from diloco_cli.data.readers.pieces import Piece
-from diloco_cli.data.readers.records import BadRecord, Record
+from diloco_cli.data.readers.records import BadRecord, Record, Schema
 from diloco_cli.errors import InputError
-from diloco_cli.spec.data import TextData
+from diloco_cli.spec.data import FileData
 
 MAX_NESTING = 500
 
@@ -21,10 +21,10 @@ _TOO_DEEP = f"the JSON is nested more than {MAX_NESTING} deep."
 _LONGEST_LITERAL = 12  # such as -Infinity, or two \u escapes: an error this near the end may be one that is cut off
 
 
-def read(name: str, blocks: Iterator[str], data: TextData) -> Iterator[Piece]:
+def read(name: str, blocks: Iterator[str], data: FileData, schema: Schema) -> Iterator[Piece]:
     first = next(blocks, "")
     parse = _values if _NOT_BY_LINES.match(first) else _lines
-    return records.of_records(parse(name, itertools.chain([first], blocks)), data)
+    return records.of_records(parse(name, itertools.chain([first], blocks)), schema, data.skip_bad_records)
 
 
 def _lines(name: str, blocks: Iterable[str]) -> Iterator[Record]:

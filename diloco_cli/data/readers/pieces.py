@@ -19,6 +19,7 @@ class Piece(NamedTuple):
     starts_document: bool = False
     ends_document: bool = False
     ids: Ids | None = None  # in place of text, from a file that is tokenized already
+    trained: tuple[tuple[int, int], ...] = ()  # of a conversation: the spans of its text that the loss is on
     is_bad_record: bool = False
     warning: str = ""
     format: str = ""  # on the first piece of a file

@@ -1,12 +1,11 @@
-"""What the formats with records share: finding a record's text, and what to do about a bad one."""
+"""What the formats with records share: finding what a record holds, and what to do about a bad one."""
 
 import itertools
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 from diloco_cli.data.readers.pieces import Piece, of_document
 from diloco_cli.errors import InputError
-from diloco_cli.spec.data import HubData, TextData
 
 MAX_RECORD_CHARACTERS = 2**26
 
@@ -17,16 +16,57 @@ class BadRecord(Exception):
     """What is wrong with one record, of a file whose other records can still be read."""
 
 
-def of_records(records: Iterable[Record], data: TextData | HubData) -> Iterator[Piece]:
+class Schema(Protocol):
+    """What the records of a file are taken for: texts or conversations."""
+
+    def columns(self, names: Collection[str]) -> list[str]:
+        """Those that it reads. None, if one that it needs is missing."""
+
+    def missing(self, names: Iterable[str]) -> str:
+        """Why records with these fields are of no use."""
+
+    def pieces(self, record: Any) -> Iterable[Piece]:
+        """Raises BadRecord at once, and not while it is iterated."""
+
+
+class TextField(NamedTuple):
+    field: str
+
+    def columns(self, names: Collection[str]) -> list[str]:
+        column = matching_name(names, self.field) or matching_name(names, self.field.partition(".")[0])
+        return [column] if column else []
+
+    def missing(self, names: Iterable[str]) -> str:
+        return f"there is no field {self.field}. Those present: {listed(names)}. Choose one with data.field."
+
+    def pieces(self, record: Any) -> Iterable[Piece]:
+        check_text(text := record if isinstance(record, str) else self._text_in(record))
+        return of_document([text if text.strip() else ""])
+
+    def _text_in(self, record: Any) -> str:
+        field, value = self.field, record
+        for wanted in [field] if isinstance(record, Mapping) and matching_name(record, field) else field.split("."):
+            if not isinstance(value, Mapping):
+                raise BadRecord(f"data.field={field} needs an object, but this is {kind_of(value)}.")
+            if (name := matching_name(value, wanted)) is None:
+                raise BadRecord(self.missing(value))
+            value = value[name]
+        if not isinstance(value, str | None):
+            raise BadRecord(f"the field {field} holds {kind_of(value)}, not text. Choose one with data.field.")
+        return value or ""
+
+
+def of_records(records: Iterable[Record], schema: Schema, skips_bad: bool) -> Iterator[Piece]:
     for place, record in records:
         try:
-            text = _text_of(record, data.field)
+            if isinstance(record, BadRecord):
+                raise record
+            pieces = schema.pieces(record)
         except BadRecord as error:
-            if not data.skip_bad_records:
+            if not skips_bad:
                 raise InputError(f"{place}: {error} With data.skip_bad_records=true, it is skipped.") from None
-            yield Piece(is_bad_record=True, warning=f"Skipped {place}: {error}")
-        else:
-            yield from of_document([text if text.strip() else ""])
+            pieces = [Piece(is_bad_record=True, warning=f"Skipped {place}: {error}")]
+        yield from pieces
 
 
 def matching_name(names: Collection[str], wanted: str) -> str | None:
@@ -37,9 +77,8 @@ def matching_name(names: Collection[str], wanted: str) -> str | None:
     return alike[0] if len(alike) == 1 else None
 
 
-def no_field(field: str, present: Iterable[str]) -> str:
-    names = ", ".join(repr(name[:40])[1:-1] for name in itertools.islice(present, 50)) or "none"
-    return f"there is no field {field}. Those present: {names}. Choose one with data.field."
+def listed(names: Iterable[str]) -> str:
+    return ", ".join(repr(name[:40])[1:-1] for name in itertools.islice(names, 50)) or "none"
 
 
 def too_long() -> str:
@@ -60,10 +99,7 @@ def lines(name: str, blocks: Iterable[str]) -> Iterator[str]:
             raise InputError(f"{name}, line {number}: {too_long()}")
 
 
-def _text_of(record: Any, field: str) -> str:
-    if isinstance(record, BadRecord):
-        raise record
-    text = record if isinstance(record, str) else _field_of(record, field)
+def check_text(text: str) -> None:
     if len(text) > MAX_RECORD_CHARACTERS:
         raise BadRecord(too_long())
     try:
@@ -71,23 +107,9 @@ def _text_of(record: Any, field: str) -> str:
     except UnicodeEncodeError as error:
         escape = f"\\u{ord(text[error.start]):04x}"
         raise BadRecord(f"{escape} is half of a surrogate pair or an invalid byte, and no character.") from None
-    return text
 
 
-def _field_of(record: Any, field: str) -> str:
-    value = record
-    for wanted in [field] if isinstance(record, Mapping) and field in record else field.split("."):
-        if not isinstance(value, Mapping):
-            raise BadRecord(f"data.field={field} needs an object, but this is {_kind_of(value)}.")
-        if (name := matching_name(value, wanted)) is None:
-            raise BadRecord(no_field(field, value))
-        value = value[name]
-    if not isinstance(value, str | None):
-        raise BadRecord(f"the field {field} holds {_kind_of(value)}, not text. Choose one with data.field.")
-    return value or ""
-
-
-def _kind_of(value: Any) -> str:
+def kind_of(value: Any) -> str:
     kinds = {
         list: "an array",
         dict: "an object",

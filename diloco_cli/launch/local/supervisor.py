@@ -51,7 +51,7 @@ def supervise(run: RunDirectory, spec: RunSpec, introduction: list[str]) -> int:
                 track_end(run, spec)
         summary = display.progress.summary()
         try:
-            write_summary(run, display.progress)
+            write_summary(run, spec, display.progress)
         except StorageError as error:
             display.say(f"No summary: {error}.")
     display.say(conclusion(summary))

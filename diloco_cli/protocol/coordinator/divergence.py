@@ -16,7 +16,9 @@ class DivergenceGuard:
     def objection(self, island: str, contribution: Contribution) -> str | None:
         """Optimizers move a value by a small multiple of the rate per step. Far more than that is a fault."""
         limit = self._settings.failure.max_update_ratio * self._settings.optimizer.lr * contribution.steps
-        if contribution.peak <= limit and (contribution.tokens or not contribution.steps):
+        if contribution.peak <= limit and (
+            contribution.tokens > contribution.untrained_tokens or not contribution.steps
+        ):
             self._clean_streak[island] += 1
             if self._clean_streak[island] >= 2 * self._settings.method.fragments:
                 del self._refusals[island]

@@ -19,8 +19,8 @@ from diloco_cli.protocol.state import Snapshot
 
 
 def merge_weights(contributions: list[Contribution]) -> tuple[float, ...]:
-    """Tokens times tokens per step, so that larger batches count for more. They add up to one."""
-    weights = [each.tokens * each.tokens / each.steps for each in contributions]
+    """Trained tokens times those per step, so that larger batches count for more. They add up to one."""
+    weights = [(each.tokens - each.untrained_tokens) ** 2 / each.steps for each in contributions]
     total = sum(weights)
     return tuple(weight / total for weight in weights)
 

@@ -165,8 +165,8 @@ class Participant:
         self._journal.note_step(positions, rate)
         return Step(positions, self._cursor.peek(self._batch_size), progress, warmup_factor, rate)
 
-    def end_step(self, seconds: float, timing: m.Timing | None = None) -> list[Task]:
-        self._work += Work(1, self._batch_size * self._settings.seq_len, seconds)
+    def end_step(self, seconds: float, timing: m.Timing | None = None, untrained_tokens: int = 0) -> list[Task]:
+        self._work += Work(1, self._batch_size * self._settings.seq_len, seconds, untrained_tokens)
         self.step += 1
         self._unsynced_steps += 1
         self._cold_steps = max(0, self._cold_steps - 1)
@@ -206,9 +206,8 @@ class Participant:
         if revision is None or not work.steps:
             return m.Contribution(round, self.step, self._stopped)
         self._work_at_answer[fragment] = self._work
-        return m.Contribution(
-            round, self.step, self._stopped, revision, work.steps, work.tokens, work.seconds, origin=self._journal.here
-        )
+        done = msgspec.structs.asdict(work)
+        return m.Contribution(round, self.step, self._stopped, revision, origin=self._journal.here, **done)
 
     def _apply(self, update: m.Update) -> list[Task]:
         fragment = self._settings.fragment(update.round)
@@ -235,6 +234,6 @@ class Participant:
         merged = answered if is_merged else work
         kept = self._settings.method.kept_progress if work.steps > merged.steps else 0.0
         # The steps of the overlap count as goodput, even where they are overwritten by design.
-        self._work_at_update[fragment] = merged if kept else Work(work.steps, work.tokens, merged.seconds)
+        self._work_at_update[fragment] = merged if kept else msgspec.structs.replace(work, seconds=merged.seconds)
         self._journal.note(m.Applied(fragment, change.revision.version, kept))
         return [Overwrite(fragment, change.payload, change.base is None, change.revision.checksum, kept)]

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
+from diloco_cli.spec.adapter import Lora
 from diloco_cli.spec.architecture import length_problems
-from diloco_cli.spec.data import BYTE_VOCABULARY, BYTES, HubData, TextData, TokenData
+from diloco_cli.spec.data import BYTE_VOCABULARY, BYTES, HubData, PathData
 from diloco_cli.spec.faults import FROM_WITHIN, OF_LINKS
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.sections import Fault
@@ -11,8 +12,10 @@ from diloco_cli.wording import one_of
 
 
 def _has_budget(spec: RunSpec) -> Iterator[str]:
-    if spec.train.tokens is None and spec.train.steps is None:
-        yield "train.tokens and train.steps are both null. Set one: it is the run's budget."
+    if spec.train.tokens is None and spec.train.steps is None and spec.train.epochs is None:
+        yield "train.tokens and train.steps are both null. Set one, or train.epochs: it is the run's budget."
+    if spec.train.epochs and spec.data.name == "synthetic":
+        yield "train.epochs has no meaning for data=synthetic, which has no end. Use train.tokens."
 
 
 def _model_knows_every_token(spec: RunSpec) -> Iterator[str]:
@@ -26,6 +29,11 @@ def _model_takes_the_sequences(spec: RunSpec) -> Iterator[str]:
     return length_problems(spec.model.architecture(), spec.train.seq_len, f"train.seq_len={spec.train.seq_len}")
 
 
+def _adapter_fits_the_model(spec: RunSpec) -> Iterator[str]:
+    if isinstance(spec.adapter, Lora):
+        yield from spec.adapter.problems(spec.model.architecture(), spec.model.name)
+
+
 def _optimizer_state_can_decay(spec: RunSpec) -> Iterator[str]:
     for key in ("b1", "b2", "momentum") if spec.optimizer.state_dtype == "bfloat16" else ():
         if (decay := getattr(spec.optimizer, key, 0)) > 0.99:
@@ -37,11 +45,7 @@ def _optimizer_state_can_decay(spec: RunSpec) -> Iterator[str]:
 
 def _weights_match_paths(spec: RunSpec) -> Iterator[str]:
     data = spec.data
-    if (
-        isinstance(data, TextData | HubData | TokenData)
-        and data.weights is not None
-        and len(data.weights) != len(data.paths)
-    ):
+    if isinstance(data, PathData | HubData) and data.weights is not None and len(data.weights) != len(data.paths):
         yield f"data.weights has {len(data.weights)} entries, and data.paths {len(data.paths)}. Give one for each."
 
 
@@ -128,6 +132,7 @@ def _dry_run_has_a_target(spec: RunSpec) -> Iterator[str]:
 RULES = (
     _model_knows_every_token,
     _model_takes_the_sequences,
+    _adapter_fits_the_model,
     _optimizer_state_can_decay,
     _weights_match_paths,
     _deadlines_agree,

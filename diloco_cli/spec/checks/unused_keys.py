@@ -19,6 +19,8 @@ def unused_keys(spec: RunSpec) -> dict[str, str]:
         unused["init.default_lr"] = "it only lowers the default optimizer.lr, for a Hugging Face model as init.source"
     if eval_paths_of(spec.data):
         unused |= dict.fromkeys(("data.held_out", "data.held_out_by"), "data.eval_paths are held out instead")
+    if spec.train.steps and spec.train.epochs:
+        unused["train.epochs"] = "train.steps replaces it"
     if spec.profile.first_step is None:
         unused["profile.steps"] = "profile.first_step is not set"
     if spec.failure.stragglers.action == "none":

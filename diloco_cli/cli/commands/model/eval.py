@@ -4,6 +4,7 @@ model on that of data=stdlib, unless you name a text. It takes overrides of data
 examples:
   diloco eval runs/mine
   diloco eval exported/ data=text data.paths=test.jsonl train.seq_len=512 eval.tokens=1e6
+  diloco eval HuggingFaceTB/SmolLM2-135M-Instruct data=chat data.paths=test.jsonl
   diloco eval runs/mine 'data.eval_paths=[news.jsonl,code/]'
 """
 
@@ -14,6 +15,7 @@ from diloco_cli.cli.arguments import ARCHITECTURE, CONFIG_DIR, DTYPE, JSON, OVER
 from diloco_cli.cli.config.compose import amend_config, compose_spec
 from diloco_cli.cli.config.overrides import SEARCH_PATH_KEY, key_of
 from diloco_cli.data import cache, files
+from diloco_cli.data.chat.template import read_template
 from diloco_cli.data.corpus import Corpus
 from diloco_cli.data.eval_sets import EvalSample, sample_of_sets
 from diloco_cli.data.sources import eval_sources
@@ -21,7 +23,7 @@ from diloco_cli.data.tokenizer import Tokenizer
 from diloco_cli.data.unused_settings import check_settings
 from diloco_cli.errors import InputError, refuse
 from diloco_cli.spec.architecture import length_problems
-from diloco_cli.spec.data import TextData, TokenData, eval_paths_of, holds_out_documents
+from diloco_cli.spec.data import ChatData, PathData, eval_paths_of, holds_out_documents
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.validation import validate
 from diloco_cli.weights.source import ModelSource, RunModel, open_source
@@ -45,7 +47,8 @@ def run(options: Options) -> int:
     if options.json:
         print(json.dumps(whole._asdict() | {"sets": {name: each._asdict() for name, each in sets.items()}}))
         return 0
-    print(f"{whole.tokens:,} tokens of {what}, in sequences of {whole.seq_len}")
+    trained = "trained " * (whole.tokens < sample.tokens[:, 1:].size)
+    print(f"{whole.tokens:,} {trained}tokens of {what}, in sequences of {whole.seq_len}")
     for label, result in {"": whole, **{f"  {name}: ": each for name, each in sets.items()}}.items():
         print(
             f"{label}loss {result.loss:.4f} nats per token, perplexity {result.perplexity:.2f}, "
@@ -66,11 +69,13 @@ def _sample(source: ModelSource, tokenizer: Tokenizer, options: Options) -> tupl
     spec = _amended(start, keys, options)
     data, seq_len = files.with_absolute_paths(spec.data), spec.train.seq_len
     vocab_size = source.model.architecture().vocab_size
-    if isinstance(data, TextData | TokenData) and (sets := [each.name for each in eval_sources(data, tokenizer)]):
+    if isinstance(data, ChatData) and data.template and "data.template" in keys:
+        tokenizer.set_chat_template(read_template(data.template))
+    if isinstance(data, PathData) and (sets := [each.name for each in eval_sources(data, tokenizer)]):
         # Each is read as a text of its own, so that the training files are not needed.
         alone = data.model_copy(update={"paths": tuple(sets), "weights": (1,) * len(sets), "eval_paths": None})
         check_settings(alone, tokenizer, keys)
-        folders = cache.provide(alone, tokenizer, vocab_size).data.prepared
+        folders = cache.provide(alone, tokenizer, vocab_size, seq_len).data.prepared
         return sample_of_sets(folders, seq_len, spec.eval.tokens), "data.eval_paths"
     is_named = "data" in keys or "data.paths" in keys
     held_out = options.held_out or not is_named
@@ -80,7 +85,7 @@ def _sample(source: ModelSource, tokenizer: Tokenizer, options: Options) -> tupl
             f"{' and '.join(_split_by(start))}. Name a text of its own, with data.eval_paths=..."
         )
     check_settings(data, tokenizer, keys)
-    corpus = Corpus(cache.provide(data, tokenizer, vocab_size).data, seq_len)
+    corpus = Corpus(cache.provide(data, tokenizer, vocab_size, seq_len).data, seq_len)
     if not len(sample := corpus.sample(spec.eval.tokens, held_out)):
         raise InputError(f"The text is too short for one sequence of train.seq_len={seq_len}. Lower that.")
     what = ("the held-out part of " if held_out else "") + " and ".join(each.name for each in corpus.sources)

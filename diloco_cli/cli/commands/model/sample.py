@@ -1,18 +1,23 @@
-"""Generate text. It ends after --max-tokens, or where the model ends the document.
+"""Generate text. It ends after --max-tokens, or where the model ends the document or its turn.
 
 examples:
   diloco sample runs/mine --prompt 'def main('
   diloco sample HuggingFaceTB/SmolLM2-135M --prompt 'The capital of France is' --temperature 0
+  diloco sample runs/tuned --chat --prompt 'How do I reset my password?'
 """
 
 import argparse
 import json
 import math
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
-from diloco_cli.cli.arguments import ARCHITECTURE, DTYPE, JSON, SOURCE, TOKENIZER, Argument, Options
+from diloco_cli.cli.arguments import ARCHITECTURE, DTYPE, JSON, SOURCE, TOKENIZER, Argument, Options, flag
 from diloco_cli.errors import InputError, refuse
 from diloco_cli.spec.architecture import length_problems
+
+if TYPE_CHECKING:
+    from diloco_cli.data.tokenizer import Tokenizer
 
 
 def _not_negative(kind: Callable[[str], float]) -> Callable[[str], float]:
@@ -25,7 +30,10 @@ def _not_negative(kind: Callable[[str], float]) -> Callable[[str], float]:
 
 
 _SAMPLING = (
-    Argument("--prompt", default="", metavar="TEXT", help="how the document begins"),
+    Argument("--prompt", default="", metavar="TEXT", help="how the document begins, or the user's message"),
+    flag("--chat", help="apply the model's chat template, and print the assistant's answer"),
+    Argument("--system", metavar="TEXT", help="with --chat: a system message"),
+    Argument("--template", metavar="FILE", help="with --chat: in place of the model's own; as in data.template"),
     Argument("--max-tokens", type=_not_negative(int), default=200, metavar="N", help="default: 200"),
     Argument("--temperature", type=_not_negative(float), default=0.8, metavar="T", help="0 is greedy; default: 0.8"),
     Argument("--seed", type=_not_negative(int), default=0, help="default: 0"),
@@ -34,8 +42,10 @@ ARGUMENTS = SOURCE, *_SAMPLING, DTYPE, TOKENIZER, ARCHITECTURE, JSON
 
 
 def run(options: Options) -> int:
-    if any("\ud800" <= character <= "\udfff" for character in options.prompt):
-        raise InputError("--prompt has bytes that are not text in this terminal's encoding.")
+    for name in "prompt", "system":
+        if any("\ud800" <= character <= "\udfff" for character in getattr(options, name) or ""):
+            raise InputError(f"--{name} has bytes that are not text in this terminal's encoding.")
+    refuse(f"--{name} needs --chat." for name in ("system", "template") if getattr(options, name) and not options.chat)
 
     # Imported late, so that help does not wait for them.
     from diloco_cli.inference.loaded import load_model, tokenizer_for
@@ -44,25 +54,41 @@ def run(options: Options) -> int:
 
     source = open_source(options.source, options.architecture)
     tokenizer = tokenizer_for(source, options.tokenizer)
-    prompt = tokenizer.encode_prompt(options.prompt)
+    prompt, stops = _chat_prompt(tokenizer, options) if options.chat else (tokenizer.encode_prompt(options.prompt), [])
+    stops += source.stop_tokens()
+    printed = [] if options.chat else prompt
     what = f"A prompt of {len(prompt):,} tokens with --max-tokens={options.max_tokens}"
     refuse(length_problems(source.model.architecture(), len(prompt) + options.max_tokens - 1, what))
     loaded = load_model(source, options.dtype, unrolled=True)
     tokens: list[int] = []
-    before = tokenizer.decode(prompt)
+    before = tokenizer.decode(printed)
     shown = ""
-    for token in generate(loaded, prompt, options.max_tokens, options.temperature, options.seed, source.stop_tokens()):
+    for token in generate(loaded, prompt, options.max_tokens, options.temperature, options.seed, stops):
         tokens.append(token)
         if not options.json:
-            shown = _show(tokenizer.decode(prompt + tokens).rstrip("\ufffd"), shown)  # which may be half a character
+            shown = _show(tokenizer.decode(printed + tokens).rstrip("\ufffd"), shown)  # which may be half a character
     # Decoded together, since a token's leading space can depend on what precedes it.
-    whole = tokenizer.decode(prompt + tokens)
+    whole = tokenizer.decode(printed + tokens)
     if options.json:
         text = whole[len(before) :] if whole.startswith(before) else tokenizer.decode(tokens)
         print(json.dumps({"prompt_tokens": prompt, "tokens": tokens, "text": text}))
     else:
         _show(whole + "\n", shown)
     return 0
+
+
+def _chat_prompt(tokenizer: "Tokenizer", options: Options) -> tuple[list[int], list[int]]:
+    """Also the tokens that end the answer."""
+    from diloco_cli.data.chat.template import ChatTemplate, read_template
+    from diloco_cli.data.readers.records import BadRecord
+
+    if options.template:
+        tokenizer.set_chat_template(read_template(options.template))
+    template, system = ChatTemplate(tokenizer), [{"role": "system", "content": options.system}] * bool(options.system)
+    try:
+        return template.encode_prompt([*system, {"role": "user", "content": options.prompt}]), template.stop_tokens
+    except BadRecord as error:
+        raise InputError(f"--chat: {error}") from None
 
 
 def _show(text: str, shown: str) -> str:

@@ -54,6 +54,8 @@ def run(options: Options) -> int:
         raise InputError(f"The {shape.hosts} hosts of {island.name} find each other in the run's directory. Name it.")
     if directory.scratch:
         spec = remote_bootstrap.with_tokens_in_reach(directory, spec)
+        if spec.has_adapter:
+            remote_bootstrap.keep_base(directory)
     set_up_jax(spec, shape.devices // shape.hosts if shape.chip.platform == "cpu" else 1)
     try:
         return Host(

@@ -1,0 +1,2 @@
+# Train every weight of the model.
+name: none

@@ -1,0 +1,36 @@
+# @package _global_
+# Tunes SmolLM2-135M-Instruct on your conversations (data.paths) with LoRA, as two islands on this machine.
+defaults:
+  - override /data: chat
+  - override /adapter: lora
+
+init:
+  source: HuggingFaceTB/SmolLM2-135M-Instruct  # which also decides the model, the tokenizer and the chat template
+
+topology:
+  count: 2
+
+train:
+  epochs: 2
+  batch_size: 1
+  seq_len: 512
+
+data:
+  held_out: 0.05
+  block_size: 1
+
+eval:
+  count: 2
+  tokens: 8192
+
+optimizer:
+  lr: 1.0e-3
+  b1: 0.9
+  warmup_share: 0.1
+
+method:  # so short a run needs a short period, and has too few rounds for an outer momentum
+  period: 4
+  fragments: 4
+  keep_progress: 1.0
+  outer_lr: 1.0
+  outer_momentum: 0.0

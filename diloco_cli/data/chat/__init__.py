@@ -1,0 +1,1 @@
+"""Conversations: from records, through a chat template, to packed sequences."""

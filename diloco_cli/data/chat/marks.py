@@ -1,0 +1,27 @@
+"""The two high bits of a stored id, which say what packing knows of the token. Plain text has neither set.
+
+The functions take NumPy or JAX arrays.
+"""
+
+from typing import Any
+
+FIRST = 1 << 29  # it begins a conversation, and attention does not look back past it
+UNTRAINED = 1 << 30  # there is no loss on predicting it
+PADDING = UNTRAINED
+
+
+def ids_of(marked: Any) -> Any:
+    return marked & (FIRST - 1)
+
+
+def is_first(marked: Any) -> Any:
+    return marked & FIRST != 0
+
+
+def is_trained(marked: Any) -> Any:
+    return marked & UNTRAINED == 0
+
+
+def count_targets(sequences: Any) -> Any:
+    """How many tokens of each sequence the loss is on. Nothing predicts a sequence's first."""
+    return is_trained(sequences[..., 1:]).sum(axis=-1)

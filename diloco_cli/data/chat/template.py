@@ -1,0 +1,151 @@
+"""Applies a chat template as transformers does, and finds the assistant's words in what it writes."""
+
+import datetime
+import functools
+import json
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
+
+import jinja2
+import jinja2.ext
+import jinja2.sandbox
+import tokenizers
+
+from diloco_cli.data.readers.records import BadRecord
+from diloco_cli.data.text import read_text
+from diloco_cli.data.tokenizer import Tokenizer
+from diloco_cli.errors import InputError
+
+# Unicode keeps these two out of text, for a program's own use.
+_BREAK = "\ufdd0"  # inside a special token's spelling in someone's words, until special tokens have been looked for
+_STAND_IN = "\ufdd1"  # for the assistant's words
+_STAND_IN_TURN = {"role": "assistant", "content": _STAND_IN}
+
+Span = tuple[int, int]
+
+
+class Conversation(NamedTuple):
+    messages: Sequence[Mapping[str, Any]]
+    tools: Any = None
+
+
+class ChatTemplate:
+    """Special tokens that the template writes are real ones. The same spelling in a message stays text."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        if not tokenizer.chat_template:
+            raise InputError(
+                f"The tokenizer, {tokenizer.name}, has no chat template. Name a Jinja file, or a model to take it "
+                "from, with data.template (for `diloco sample`, with --template)."
+            )
+        try:
+            self._template = _SANDBOX.from_string(tokenizer.chat_template, tokenizer.named_tokens)
+        except jinja2.TemplateSyntaxError as error:
+            raise InputError(f"The chat template is not valid Jinja, in line {error.lineno}: {error}") from None
+        self._tokenizer = inner = tokenizer.as_library()
+        specials = (token.content for token in inner.get_added_tokens_decoder().values() if token.special)
+        spellings = sorted(specials, key=len, reverse=True)
+        self._special = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
+        unbreak = tokenizers.normalizers.Replace(_BREAK, "")
+        inner.normalizer = tokenizers.normalizers.Sequence([unbreak, inner.normalizer]) if inner.normalizer else unbreak
+
+    def render(self, conversation: Conversation, trained_turns: Sequence[int]) -> tuple[str, tuple[Span, ...]]:
+        """Its text for `encode`, and the span of each of these turns, with what ends it.
+
+        A turn's words are where the text differs once they are replaced. That holds for templates that trim them,
+        that write tool calls, or that treat the last turn differently.
+        """
+        messages, tools = self._as_text(conversation.messages), self._as_text(conversation.tools)
+        text, spans = self._write(messages, tools), []
+        for turn in trained_turns:
+            before, after = self._around([*messages[:turn], _STAND_IN_TURN, *messages[turn + 1 :]], tools)
+            start = _shared_length(before, text)
+            end = len(text) - _shared_length(after[::-1], text[start:][::-1])
+            spans.append((start, end + len(self._turn_ending) * text.startswith(self._turn_ending, end)))
+        return text, tuple(spans)
+
+    def encode(self, texts: Sequence[str]) -> list[tokenizers.Encoding]:
+        return self._tokenizer.encode_batch(texts, add_special_tokens=False)
+
+    def encode_prompt(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+        """Up to where the assistant answers."""
+        return self.encode([self._write(self._as_text(messages), add_generation_prompt=True)])[0].ids
+
+    @property
+    def stop_tokens(self) -> list[int]:
+        """The special token that ends the assistant's turn, if there is one."""
+        return [self._tokenizer.token_to_id(each) for each in self._special.findall(self._turn_ending)]
+
+    @functools.cached_property
+    def _turn_ending(self) -> str:
+        _, after = self._around([{"role": "user", "content": "Hello"}, _STAND_IN_TURN])
+        return after[: token.end()] if (token := self._special.search(after)) else after.rstrip() or after
+
+    def _around(self, messages: Sequence[Mapping[str, Any]], tools: Any = None) -> tuple[str, str]:
+        before, found, after = self._write(messages, tools).partition(_STAND_IN)
+        if not found:
+            raise BadRecord("the chat template leaves the assistant's words out.")
+        return before, after
+
+    def _write(self, messages: Any, tools: Any = None, add_generation_prompt: bool = False) -> str:
+        try:
+            return self._template.render(
+                messages=messages, tools=tools, documents=None, add_generation_prompt=add_generation_prompt
+            )
+        except Exception as error:  # a template can raise anything
+            raise BadRecord(f"the chat template fails on this conversation: {str(error).rstrip('.')}.") from None
+
+    def _as_text(self, value: Any) -> Any:
+        match value:
+            case str() if _BREAK in value or _STAND_IN in value:
+                raise BadRecord("it holds U+FDD0 or U+FDD1, which are not characters.")
+            case str():
+                return self._special.sub(lambda found: _BREAK.join(found[0]), value)
+            case Mapping():
+                return {self._as_text(key): self._as_text(each) for key, each in value.items()}
+            case list() | tuple():
+                return list(map(self._as_text, value))
+        return value
+
+
+template_of = functools.lru_cache(maxsize=1)(ChatTemplate)
+
+
+def read_template(name: str) -> str:
+    """From a Jinja file, or from a model's folder or name."""
+    if (path := Path(name).expanduser()).is_file() or path.suffix in (".jinja", ".j2"):
+        if "messages" not in (template := read_text(path, "utf-8", "Save it as UTF-8.")) or path.suffix == ".json":
+            raise InputError(f"{name} is not a chat template, which is Jinja that writes out `messages`.")
+        return template
+    if not (borrowed := Tokenizer.load(name).chat_template):
+        raise InputError(f"{name} has no chat template to take.")
+    return borrowed
+
+
+def _shared_length(one: str, other: str) -> int:
+    return len(one) if other.startswith(one) else len(os.path.commonprefix([one, other]))  # noqa: RUF071 - no paths
+
+
+class _GenerationTag(jinja2.ext.Extension):
+    """Some templates put the assistant's words inside it, for transformers. It changes nothing in the text."""
+
+    tags = {"generation"}  # noqa: RUF012 - Jinja declares it so
+
+    def parse(self, parser: Any) -> Any:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+_SANDBOX = jinja2.sandbox.ImmutableSandboxedEnvironment(
+    trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
+)
+_SANDBOX.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)  # Jinja's own escapes HTML
+_SANDBOX.globals["raise_exception"] = _raise_exception
+_SANDBOX.globals["strftime_now"] = lambda form: datetime.datetime.now().strftime(form)

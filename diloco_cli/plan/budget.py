@@ -1,0 +1,22 @@
+"""A budget in epochs is known only once the data is."""
+
+from diloco_cli.data import cache
+from diloco_cli.data.corpus import Corpus
+from diloco_cli.data.files import with_absolute_paths
+from diloco_cli.errors import InputError
+from diloco_cli.spec.platforms import UNSET
+from diloco_cli.spec.run import RunSpec
+
+
+def with_epoch_measured(spec: RunSpec) -> RunSpec:
+    """Prepares the data, if the budget depends on it."""
+    if not spec.train.epochs or spec.train.steps or spec.data.epoch_tokens:
+        return spec
+    if UNSET in getattr(spec.data, "paths", ()):
+        raise InputError(
+            f"train.epochs={spec.train.epochs:g} depends on the size of the data. Set data.paths, or train.tokens."
+        )
+    data, seq_len = with_absolute_paths(spec.data), spec.train.seq_len
+    provided = cache.provide(data, cache.tokenizer_of(data), spec.model.architecture().vocab_size, seq_len)
+    (corpus := Corpus(provided.data, seq_len)).check_fills(1)
+    return spec.with_values("data", epoch_tokens=corpus.epoch_tokens)

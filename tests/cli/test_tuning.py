@@ -1,0 +1,157 @@
+"""Conversations and an adapter, through the command: from a file to a tuned model."""
+
+import json
+import os
+import shutil
+import signal
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+from diloco_cli import api
+from support.chats import SPECIALS, TEMPLATES, chat_tokenizer, jsonl, questions, turns
+from support.command import NIMBLE, Background, diloco, events, in_process, merged_again, summary
+from support.corpora import saved
+from support.families import CONFIGS, random_checkpoint
+
+JOB = "data=chat adapter=lora train.seq_len=96 train.batch_size=2 topology.count=2 method.period=6 method.fragments=3"
+JOB += " optimizer.lr=0.02 eval.count=1 eval.tokens=384 data.held_out=0.05 wandb.mode=disabled"
+
+
+def job_in(root):
+    base = chat_tokenizer(random_checkpoint(root / "base", CONFIGS["llama3"] | {"num_hidden_layers": 2}), style=None)
+    data = jsonl(
+        root / "chat.jsonl", [turns(question, "yes" * (n % 3 + 1)) for n, (question, _) in enumerate(questions(150))]
+    )
+    template = saved(root, TEMPLATES["llama3"], "mine.jinja")
+    return *JOB.split(), f"init.source={base}", f"data.paths={data}", f"data.template={template}"
+
+
+def result_of(*arguments):
+    result = in_process(*arguments, "--json")
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    """With an island killed on the way, and then without the model that it started from."""
+    root = tmp_path_factory.mktemp("tuning")
+    paced = "train.epochs=2", "train.min_step_seconds=0.15", "failure.quorum=2", "failure.max_unsynced_periods=3"
+    with Background.train(root / "run", *job_in(root), *paced) as live:
+        live.until("step", island="island-1", step=10)
+        os.kill(live.pid("island-1"), signal.SIGKILL)
+        assert live.wait() == 0, live.output
+    (root / "base").rename(root / "moved")
+    return root / "run"
+
+
+def test_only_the_adapter_is_merged_and_a_restarted_island_has_the_same_base(run):
+    plan = result_of("plan", f"init.source={run.with_name('moved')}", "adapter=lora")
+    assert summary(run)["parameters"] == plan["trained_parameters"] < plan["parameters"] / 4
+    assert all("_lora_" in name for name in api.parameters(run))
+    assert events(run, "recovery")
+    assert result_of("eval", run)["loss"] == pytest.approx(summary(run)["eval_loss"], rel=1e-4)
+    last = [[s["loss"] for s in events(run, "step") if s["island"] == f"island-{n}"][-3:] for n in (0, 1)]
+    assert np.max(last) < events(run, "step")[0]["loss"] / 2
+
+
+def test_a_round_weighs_islands_by_their_trained_tokens(run):
+    first = next(each for each in events(run, "round") if len(each["islands"]) == 2)
+    assert first["round"] < 3
+    trained = [
+        sum([s["tokens"] - s["untrained_tokens"] for s in events(run, "step") if s["island"] == name][:steps]) ** 2
+        / steps
+        for name, steps in zip(first["islands"], first["steps"], strict=True)
+    ]
+    assert first["weights"] == pytest.approx([each / sum(trained) for each in trained])
+
+
+def test_the_run_and_its_export_answer_through_the_template_and_stop(run, tmp_path):
+    assert in_process("export", run, tmp_path / "out").returncode == 0
+    asked = "--chat", "--prompt", questions(200)[-1][0], "--temperature=0"
+    answer = result_of("sample", run, *asked)
+    assert answer == result_of("sample", tmp_path / "out", *asked)
+    assert (answer["text"][:3], answer["tokens"][-1]) == ("yes", SPECIALS.index("<|close|>"))
+    assert answer["tokens"][-1] in json.loads((tmp_path / "out/generation_config.json").read_text())["eos_token_id"]
+    assert "no chat template. Name a Jinja file" in in_process("sample", run.with_name("moved"), *asked).stderr
+
+
+def test_the_adapter_is_exported_alone(run, tmp_path):
+    assert in_process("export", run, tmp_path / "out", "--adapter").returncode == 0
+    config = json.loads((tmp_path / "out/adapter_config.json").read_text())
+    assert (config["r"], config["lora_alpha"], len(config["target_modules"])) == (8, 16, 7)
+    tensors = safetensors.numpy.load_file(tmp_path / "out/adapter_model.safetensors")
+    assert sum(each.size for each in tensors.values()) == summary(run)["parameters"]
+    assert "has no adapter" in in_process("export", run.with_name("moved"), tmp_path / "no", "--adapter").stderr
+
+
+def test_another_base_is_refused_and_a_lost_one_is_copied_again(run, tmp_path):
+    copy, source = shutil.copytree(run, tmp_path / "run", ignore=shutil.ignore_patterns("wandb")), run.with_name("base")
+    np.save(copy / "init/final_norm.npy", np.load(copy / "init/final_norm.npy") + 1)
+    for command in ("eval", copy), ("resume", copy, "train.epochs=3"):
+        assert "holds another base model" in in_process(*command).stderr
+    shutil.rmtree(copy / "init")
+    try:
+        random_checkpoint(source, CONFIGS["llama3"] | {"num_hidden_layers": 2}, seed=1)
+        assert "has changed since the run began" in in_process("eval", copy).stderr
+        shutil.copytree(run.with_name("moved"), source, dirs_exist_ok=True)
+        assert result_of("eval", copy) == result_of("eval", run)
+    finally:
+        shutil.rmtree(source)
+
+
+@pytest.mark.parametrize(
+    ("command", "cause"),
+    [
+        ("train adapter=lora", "needs a trained model to adapt"),
+        ("plan adapter=lora adapter.targets=[q_proj,wq]", "has wq, which is no projection of tiny. Use all, query,"),
+        ("plan adapter.rank=4", "has an effect only with adapter=lora"),
+        ("plan data=chat train.epochs=2", "depends on the size of the data"),
+        ("plan train.epochs=2 train.tokens=9", "train.epochs replaces it"),
+        ("plan train.epochs=2 train.steps=9", "train.steps replaces it"),
+        ("sample anything --system=Hi", "--system needs --chat"),
+    ],
+)
+def test_a_mistake_is_named(command, cause, tmp_path):
+    result = in_process(*command.split(), cwd=tmp_path)
+    assert (result.returncode, cause in result.stderr) == (2, True), result.stderr
+
+
+@pytest.mark.slow
+def test_the_run_replays_and_resumes_for_more_epochs(run, tmp_path):
+    replayed = diloco("replay", run, f"run.dir={tmp_path}/again")
+    assert summary(tmp_path / "again")["model_hash"] == summary(run)["model_hash"], replayed.stderr
+    copy = shutil.copytree(run, tmp_path / "run")
+    resumed = diloco("resume", copy, "train.epochs=2.5", "train.min_step_seconds=0")
+    assert resumed.returncode == 0, resumed.stderr
+    assert summary(copy)["tokens"] > 1.2 * summary(run)["tokens"]
+    assert summary(copy)["eval_loss"] < 1.5 * summary(run)["eval_loss"]
+
+
+@pytest.mark.slow
+def test_islands_join_with_their_own_copy_of_the_base_unless_it_is_another(tmp_path):
+    endless = "train.steps=1000000", "train.min_step_seconds=0.1", "topology.count=1"
+    with Background.train(run := tmp_path / "run", *job_in(tmp_path), *endless, *NIMBLE) as live:
+        address = live.until("syncer_started")["address"]
+        live.until("checkpoint")
+        with Background(run, "join", run):
+            live.until("island_joined", island="island-1")
+            merged_again(live, "island-0", "island-1")
+        remote = (
+            "island",
+            "--name=island-1",
+            f"--syncer={address}",
+            "--secrets",
+            run / "secrets",
+            "--scratch",
+            tmp_path / "s",
+        )
+        left = live.until("island_lost", island="island-1")
+        with Background(run, *remote):
+            live.until("island_joined", island="island-1", after=left["time"])
+            merged_again(live, "island-0", "island-1")
+        np.save(tmp_path / "s/init/final_norm.npy", np.load(tmp_path / "s/init/final_norm.npy") + 1)
+        refused = diloco(*remote)
+    assert (refused.returncode, "holds another base model" in refused.stderr) == (2, True)
