@@ -5,6 +5,7 @@ defaults:
   - mesh: fsdp
   - topology: local
   - method: decoupled
+  - outer: nesterov
   - compression: int4
   - failure: elastic
   - chaos: none

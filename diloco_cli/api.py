@@ -15,8 +15,8 @@ from diloco_cli.launch.prepare import unused_path
 from diloco_cli.launch.run_process import RunProcess
 from diloco_cli.plan.planner import Planner
 from diloco_cli.plan.schema import Plan
+from diloco_cli.spec.checks.validation import revalidate
 from diloco_cli.spec.run import RunSpec
-from diloco_cli.spec.validation import revalidate
 from diloco_cli.store.checkpoints import Checkpoints
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.events import EventReader

@@ -22,7 +22,7 @@ OUT_OF_REACH = {
     "needs a cluster": r"train \+experiment=gemma12b( run\S*)?$|gs://|=slurm|=manual",
     "goes on until others join it": "diloco syncer |--syncer",
     "needs a GPU": "single_gpu",
-    "downloads": "gcide|gpt2|smollm2|SmolLM2|Qwen/",
+    "downloads": "gcide|gpt2|smollm2|SmolLM2|Qwen/|chat_lora|runs/tuned",
 }
 SMALLER = {
     r"train\.tokens=2e6": "train.tokens=50000",

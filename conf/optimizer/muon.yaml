@@ -8,6 +8,7 @@ eps: 1.0e-8  # added to the square root of Adam's second moment
 weight_decay: 0.01  # weight decay, applied to matrices only
 clip_norm: 1.0  # gradients are clipped to this global norm; null turns clipping off
 warmup_share: 0.03  # share of the budget over which the learning rate warms up
-schedule: linear  # learning-rate decay from the end of the warm-up to the end of the budget: linear or cosine
+schedule: linear  # after the warm-up: linear or cosine decay; wsd: constant, and then a linear decay; or a plug-in
+decay_share: 0.2  # with schedule=wsd: the last share of the budget, over which the learning rate decays
 final_lr_share: 0.01  # the final learning rate, as a share of lr
 state_dtype: float32  # float32 or bfloat16, which halves the memory of the optimizer's state

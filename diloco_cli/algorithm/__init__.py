@@ -4,7 +4,7 @@ One round, for one of the model's `fragments`:
 
 1. Each island sends its outer gradient, the anchor minus its parameters, compressed by one of the `codecs`.
 2. The syncer combines those into one (`merge`).
-3. It takes a step of Nesterov SGD, and sends that back compressed (`outer`).
+3. It takes a step of the outer optimizer, and sends that back compressed (`outer`).
 4. Each island moves its anchor by the step, writes it over its parameters, and compares the `checksum`.
 
 An anchor is an island's copy of a fragment's last global values. Who takes part in a round, with what weight and when

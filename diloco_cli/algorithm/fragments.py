@@ -26,10 +26,10 @@ Values = NDArray[np.float32]
 
 
 class FragmentState(NamedTuple):
-    """The syncer's side of a fragment, as JAX or NumPy arrays of one shape."""
+    """The syncer's side of a fragment, as flat NumPy arrays."""
 
     values: Any
-    momentum: Any
+    momentum: Any  # or the whole state of a plug-in's optimizer, as one vector. None before it has any
     error: Any  # what rounding kept out of earlier updates
 
 
@@ -76,9 +76,9 @@ class RowGroup:
         return values[self.offset : self.offset + self.size].reshape(self.rows, self.width)
 
 
-def rows_per_block(width: int) -> int:
+def rows_per_block(width: int, block: int = BLOCK) -> int:
     """The fewest rows that make a whole number of blocks."""
-    return BLOCK // math.gcd(width, BLOCK)
+    return block // math.gcd(width, block)
 
 
 def round_up(count: int, multiple: int) -> int:

@@ -1,18 +1,29 @@
 """How the islands' outer gradients become one.
 
-Shapes: N islands, R rows, W values in a row. The weights add up to one. Embeddings always take the plain `mean`.
+Shapes: N islands, R rows, W values in a row. The weights add up to one.
 """
 
 import jax.numpy as jnp
 from jax import Array
 
+from diloco_cli.plugins import MergeRule
+from diloco_cli.spec.run import RunSpec
 
-def mean(gradients_NRW: Array, weights_N: Array) -> Array:
+
+def merge_rule(spec: RunSpec) -> MergeRule:
+    if "method.merge" in spec.plugins:
+        return spec.build("method.merge")
+    return radial_directional_average if spec.method.merge == "rda" else mean
+
+
+def mean(gradients_NRW: Array, weights_N: Array, is_embedding: bool = False) -> Array:
     return jnp.tensordot(weights_N, gradients_NRW, axes=1)
 
 
-def radial_directional_average(gradients_NRW: Array, weights_N: Array) -> Array:
+def radial_directional_average(gradients_NRW: Array, weights_N: Array, is_embedding: bool = False) -> Array:
     """RDA: each row gets the mean direction and the mean length. The plain mean shrinks where islands disagree."""
+    if is_embedding:
+        return mean(gradients_NRW, weights_N)
     return _direction(mean(_direction(gradients_NRW), weights_N)) * mean(_length(gradients_NRW), weights_N)
 
 

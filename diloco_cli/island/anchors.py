@@ -1,5 +1,6 @@
 """An island's anchors: the last global values of each fragment, on its devices. Only packed bytes reach the host."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,13 +11,17 @@ import numpy as np
 from jax import Array
 from jax.stages import Compiled
 
-from diloco_cli.algorithm.codecs import CODECS, Packed
+from diloco_cli.algorithm.codecs import Parts
 from diloco_cli.algorithm.fragments import Layout
+from diloco_cli.algorithm.payloads import Payloads
 from diloco_cli.island.fragment_ops import CompiledFragmentOps, FragmentPrograms, RowGroups, by_rows
 from diloco_cli.spec.abstract_model import Params
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.train.multihost import Hosts, on_all_hosts
 from diloco_cli.train.state import TrainState
+
+# For error feedback. They are shaped like the parameters, so that a checkpoint of them suits any mesh.
+_ERROR, _SENT = "error", "sent"
 
 
 class Encoded(NamedTuple):
@@ -32,14 +37,16 @@ class Anchors:
     def __init__(self, spec: RunSpec, state: TrainState, hosts: Hosts) -> None:
         self.state, self.hosts = state, hosts
         self.layout = layout = Layout.of(state.programs.abstract_model.weights, spec.method.fragments)
-        self.codec = codec = CODECS[spec.compression.codec]
-        self._programs = FragmentPrograms(layout, codec, state.mesh, state.programs.params, hosts.count)
-        self._run = CompiledFragmentOps(
-            **state.compiler(f"fragments-{layout.count}-{codec.bits}", self._programs.lower)
-        )
+        self.payloads, feedback = Payloads.of(spec, layout), spec.compression.error_feedback
+        self._programs = FragmentPrograms(layout, self.payloads, state.mesh, state.programs.params, hosts.count)
+        lower = functools.partial(self._programs.lower, feedback)
+        self._run = CompiledFragmentOps(**state.compiler(f"fragments-{layout.count}", lower))
         hosts.agree(True)  # the slowest compile is waited for here, where no collective can time out
         self._anchors: list[RowGroups] = [self._read(fragment) for fragment in range(layout.count)]
-        self._sent: dict[int, list[Packed]] = {}  # by fragment, until its update
+        self._sent: dict[int, list[Parts]] = {}  # by fragment, until its update
+        # A snapshot has contributions in flight, and so must also hold what they said.
+        kinds = (_ERROR, _SENT)[: 1 + spec.method.is_synchronous] if feedback else ()
+        state.companions = {kind: state.zeros() for kind in kinds}
 
     @on_all_hosts
     def checksum(self, fragment: int) -> int:
@@ -48,18 +55,12 @@ class Anchors:
     @on_all_hosts
     def contribution(self, fragment: int) -> Callable[[], Encoded]:
         """Starts encoding the outer gradient: the anchor minus the parameters."""
-        packed, peak = self._run.encode(self._anchors[fragment], self._read(fragment))
-        self._sent[fragment] = packed
-        packed = self._run.collect_update(packed) if self._run.collect_update else packed
-
-        def fetch() -> Encoded:
-            payload = self.codec.allocate(self.layout.size)
-            whole = self.codec.view(payload)
-            for group, part in zip(self.layout.groups, _on_host(packed), strict=True):
-                whole.blocks(group.offset, group.size).fill(part.blocks(0, group.size))
-            return Encoded(payload, float(peak))
-
-        return fetch
+        parts, peak = self._run.encode(self._anchors[fragment], self._read(fragment), self._recall(_ERROR, fragment))
+        self._sent[fragment] = parts
+        if self._run.decode and _SENT in self.state.companions:
+            self._note(_SENT, fragment, self._run.decode(parts))
+        parts = self._run.collect_contribution(parts) if self._run.collect_contribution else parts
+        return lambda: Encoded(self.payloads.contribution.join(_on_host(parts)), float(peak))
 
     @on_all_hosts
     def copy(self, fragment: int) -> Callable[[], memoryview]:
@@ -77,23 +78,37 @@ class Anchors:
         return fetch
 
     @on_all_hosts
-    def overwrite(self, fragment: int, is_exact: bool, kept: float = 0, *, payload: memoryview | None = None) -> int:
+    def overwrite(
+        self,
+        fragment: int,
+        is_exact: bool,
+        kept: float = 0,
+        is_merged: bool = False,
+        *,
+        payload: memoryview | None = None,
+    ) -> int:
         """Moves the anchor by an update, or replaces it, and writes it over the parameters. Returns its checksum.
 
         The parameters keep a share `kept` of their change since the fragment's last contribution.
         """
         old, sent = self._anchors[fragment], self._sent.pop(fragment, None)
+        if is_merged and self._run.carry_error and self._run.decode:
+            merged = self._recall(_SENT, fragment) or self._run.decode(sent)
+            self._note(
+                _ERROR,
+                fragment,
+                self._run.carry_error(old, self._read(fragment), self._recall(_ERROR, fragment), merged),
+            )
         if is_exact:
             values = payload and [group.of(np.frombuffer(payload, np.float32)) for group in self.layout.groups]
             self._anchors[fragment] = self._to_devices(self._run.spread_copy, self._programs.copy, values)
         else:
-            parts = payload and [
-                self.codec.view(payload).blocks(group.offset, group.size) for group in self.layout.groups
-            ]
+            parts = payload and self.payloads.update.by_group(payload)
             update = self._to_devices(self._run.spread_update, self._programs.update, parts)
             self._anchors[fragment] = self._run.apply_update(self._anchors[fragment], update)
-        new = self._anchors[fragment]
-        rows = self._run.keep_progress(new, old, self._read(fragment), sent, np.float32(kept)) if kept else new
+        rows = self._anchors[fragment]
+        if kept and self._run.keep_progress:
+            rows = self._run.keep_progress(rows, old, self._read(fragment), sent, np.float32(kept))
         self.state.params = self._run.write(self.state.params, rows, np.int32(fragment))
         return self._checksum(fragment)
 
@@ -111,6 +126,13 @@ class Anchors:
 
     def _read(self, fragment: int) -> RowGroups:
         return self._run.read(self.state.params, np.int32(fragment))
+
+    def _recall(self, kind: str, fragment: int) -> RowGroups | None:
+        held = self.state.companions.get(kind)
+        return self._run.read(held, np.int32(fragment)) if held else None
+
+    def _note(self, kind: str, fragment: int, rows: RowGroups) -> None:
+        self.state.companions[kind] = self._run.write(self.state.companions[kind], rows, np.int32(fragment))
 
     def _checksum(self, fragment: int) -> int:
         return int(self._run.checksum(self._anchors[fragment]))

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent import futures
 
 from diloco_cli.algorithm.fragments import Layout
-from diloco_cli.algorithm.lr_schedule import learning_rate
+from diloco_cli.algorithm.lr_schedule import learning_rates
 from diloco_cli.errors import InputError
 from diloco_cli.protocol.actions import Stop
 from diloco_cli.protocol.coordinator.checkpointing import CheckpointPolicy
@@ -34,6 +34,7 @@ class DataParallel:
         self._layout = Layout.of(trainer.state.programs.abstract_model.weights, 1)
         self._policy = CheckpointPolicy(spec.checkpoint.every_seconds, lead.epoch, events.record)
         self._step = self._tokens = 0
+        self._learning_rate = learning_rates(spec)
         self._saving: tuple[str, futures.Future[None]] | None = None
 
     def train(self, stop_requested: Callable[[], Stop | None]) -> Stop | None:
@@ -79,7 +80,7 @@ class DataParallel:
         before, first, size = self._tokens, self._tokens // spec.train.seq_len, self._shape.batch_size
         self._step += 1
         self._tokens += size * spec.train.seq_len
-        rate = learning_rate(spec.optimizer, min(1.0, self._tokens / budget))
+        rate = self._learning_rate(min(1.0, self._tokens / budget))
         positions = range(first, first + 2 * size)
         self._trainer.follow_profile(self._step)
         step = self._trainer.step(positions[:size], positions[size:], rate, boundary)

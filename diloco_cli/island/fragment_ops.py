@@ -1,6 +1,7 @@
 """The programs that move fragments on a mesh. Lowering them allocates nothing, so a dry run can do it too."""
 
 import functools
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -11,9 +12,10 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.stages import Compiled, Lowered
 
 from diloco_cli.algorithm import checksum
-from diloco_cli.algorithm.codecs import Codec, Packed
-from diloco_cli.algorithm.fragments import Layout, RowGroup, Segment, round_up, rows_per_block
-from diloco_cli.algorithm.outer import apply_update, with_kept_progress
+from diloco_cli.algorithm.codecs import Parts, decode_like, encode
+from diloco_cli.algorithm.fragments import BLOCK, Layout, RowGroup, Segment, round_up, rows_per_block
+from diloco_cli.algorithm.outer import apply_update, with_error, with_kept_progress
+from diloco_cli.algorithm.payloads import Payloads
 from diloco_cli.spec.abstract_model import Params
 from diloco_cli.train.sharding import abstract, sharding
 
@@ -27,10 +29,13 @@ class CompiledFragmentOps(NamedTuple):
     read: Compiled
     encode: Compiled
     apply_update: Compiled
-    keep_progress: Compiled
     checksum: Compiled
+    keep_progress: Compiled | None = None
+    # With error feedback, these take its place.
+    decode: Compiled | None = None
+    carry_error: Compiled | None = None
     # Only an island of several hosts has these. They bring a payload to its first host, and spread one from there.
-    collect_update: Compiled | None = None
+    collect_contribution: Compiled | None = None
     spread_update: Compiled | None = None
     collect_copy: Compiled | None = None
     spread_copy: Compiled | None = None
@@ -39,34 +44,43 @@ class CompiledFragmentOps(NamedTuple):
 class FragmentPrograms:
     """On an island of several hosts only the first talks to the syncer, so payloads also cross the mesh."""
 
-    def __init__(self, layout: Layout, codec: Codec, mesh: Mesh, params: dict[str, Any], hosts: int) -> None:
-        self._layout, self._codec, self._mesh, self._params, self._hosts = layout, codec, mesh, params, hosts
-        self._rows = by_rows(mesh)
-        self._anchors = [
-            jax.ShapeDtypeStruct((padded_rows(group, mesh), group.width), jnp.float32, sharding=self._rows)
+    def __init__(self, layout: Layout, payloads: Payloads, mesh: Mesh, params: dict[str, Any], hosts: int) -> None:
+        self._layout, self._mesh, self._params, self._hosts = layout, mesh, params, hosts
+        self._up, self._down = payloads.contribution.codec, payloads.update.codec
+        self._rows, self._block = by_rows(mesh), math.lcm(BLOCK, self._up.block, self._down.block)
+        self.copy = [
+            jax.ShapeDtypeStruct((padded_rows(group, mesh, self._block), group.width), jnp.float32, sharding=self._rows)
             for group in layout.groups
         ]
-        packed = [jax.eval_shape(codec.encode, each) for each in self._anchors]
-        self.update = abstract(packed, jax.tree.map(lambda _: self._rows, packed))
-        self.copy = self._anchors
+        encoded = [
+            [jax.eval_shape(functools.partial(encode, each), rows) for rows in self.copy]
+            for each in (self._up, self._down)
+        ]
+        self._contribution, self.update = abstract(encoded, jax.tree.map(lambda _: self._rows, encoded))
 
-    def lower(self) -> Iterator[tuple[str, Lowered]]:
+    def lower(self, error_feedback: float = 0) -> Iterator[tuple[str, Lowered]]:
         rows, everywhere = self._rows, sharding(self._mesh)
-        params, anchors = self._params, self._anchors
+        params, anchors, sent = self._params, self.copy, self._contribution
         fragment = jax.ShapeDtypeStruct((), jnp.int32, sharding=everywhere)
         shardings = {name: param.sharding for name, param in params.items()}
-        encode = jax.jit(self._encode_difference, out_shardings=(rows, everywhere))
+        encode = jax.jit(functools.partial(self._encode, error_feedback), out_shardings=(rows, everywhere))
         yield "write", jax.jit(self._write, donate_argnums=0, out_shardings=shardings).lower(params, anchors, fragment)
         yield "read", jax.jit(self._read, out_shardings=rows).lower(params, fragment)
-        yield "encode", encode.lower(anchors, anchors)
+        yield "encode", encode.lower(anchors, anchors, anchors if error_feedback else None)
         yield "apply_update", jax.jit(self._apply_update, out_shardings=rows).lower(anchors, self.update)
-        share = jax.ShapeDtypeStruct((), jnp.float32, sharding=everywhere)
-        keep = jax.jit(self._keep_progress, donate_argnums=2, out_shardings=rows)
-        yield "keep_progress", keep.lower(anchors, anchors, anchors, self.update, share)
         yield "checksum", jax.jit(self._sum_checksums, out_shardings=everywhere).lower(anchors)
-        for kind, payload in {"update": self.update, "copy": self.copy}.items() if self._hosts > 1 else ():
-            offers = jax.tree.map(self._one_for_each_device, payload)
+        if error_feedback:
+            carry = jax.jit(functools.partial(self._carry_error, error_feedback), out_shardings=rows)
+            yield "decode", jax.jit(self._decode, out_shardings=rows).lower(sent)
+            yield "carry_error", carry.lower(anchors, anchors, anchors, anchors)
+        else:
+            share = jax.ShapeDtypeStruct((), jnp.float32, sharding=everywhere)
+            keep = jax.jit(self._keep_progress, donate_argnums=2, out_shardings=rows)
+            yield "keep_progress", keep.lower(anchors, anchors, anchors, sent, share)
+        for kind, payload in {"contribution": sent, "copy": anchors}.items() if self._hosts > 1 else ():
             yield f"collect_{kind}", jax.jit(self._by_device, out_shardings=everywhere).lower(payload)
+        for kind, payload in {"update": self.update, "copy": anchors}.items() if self._hosts > 1 else ():
+            offers = jax.tree.map(self._one_for_each_device, payload)
             yield f"spread_{kind}", jax.jit(_broadcast_by_sum, out_shardings=rows).lower(offers)
 
     def _read(self, params: Params, fragment: Array) -> RowGroups:
@@ -80,7 +94,7 @@ class FragmentPrograms:
                 tensor = jnp.atleast_2d(params[segment.tensor.name])
                 pieces.append(tensor.at[_rows(segment, tensor, fragment)].get(mode="fill", fill_value=0))
             rows = jnp.concatenate(pieces)
-            rows = jnp.pad(rows, ((0, padded_rows(group, self._mesh) - len(rows)), (0, 0)))
+            rows = jnp.pad(rows, ((0, padded_rows(group, self._mesh, self._block) - len(rows)), (0, 0)))
             groups.append(functools.reduce(jax.lax.with_sharding_constraint, self._route(group), rows))
         return groups
 
@@ -115,19 +129,36 @@ class FragmentPrograms:
         size = self._mesh.size
         return jax.tree.map(lambda part: part.reshape(size, len(part) // size, part.shape[1]), payload)
 
-    def _encode_difference(self, anchors: RowGroups, current: RowGroups) -> tuple[list[Packed], Array]:
+    def _encode(
+        self, share: float, anchors: RowGroups, current: RowGroups, errors: RowGroups | None
+    ) -> tuple[list[Parts], Array]:
         changes = [held - now for held, now in zip(anchors, current, strict=True)]
         # A maximum may skip NaN on some devices, and encoding would hide it.
         peaks = [jnp.max(jnp.where(jnp.isnan(change), jnp.inf, jnp.abs(change)), initial=0) for change in changes]
-        return [self._codec.encode(change) for change in changes], jnp.max(jnp.stack(peaks))
+        if errors:
+            changes = [with_error(*each, share) for each in zip(anchors, current, errors, strict=True)]
+        return [encode(self._up, change) for change in changes], jnp.max(jnp.stack(peaks))
 
-    def _apply_update(self, anchors: RowGroups, update: list[Packed]) -> RowGroups:
-        return [apply_update(held, part, self._codec) for held, part in zip(anchors, update, strict=True)]
+    def _apply_update(self, anchors: RowGroups, update: list[Parts]) -> RowGroups:
+        """The padding stays zero, whatever a codec makes of it."""
+        return [
+            jnp.where(jnp.arange(len(held))[:, None] < group.rows, apply_update(held, parts, self._down), 0)
+            for group, held, parts in zip(self._layout.groups, anchors, update, strict=True)
+        ]
 
     def _keep_progress(
-        self, new: RowGroups, old: RowGroups, current: RowGroups, sent: list[Packed], share: Array
+        self, new: RowGroups, old: RowGroups, current: RowGroups, sent: list[Parts], share: Array
     ) -> RowGroups:
-        return [with_kept_progress(*group, self._codec, share) for group in zip(new, old, current, sent, strict=True)]
+        return [with_kept_progress(*group, self._up, share) for group in zip(new, old, current, sent, strict=True)]
+
+    def _decode(self, sent: list[Parts]) -> RowGroups:
+        return [decode_like(like, self._up, parts) for like, parts in zip(self.copy, sent, strict=True)]
+
+    def _carry_error(
+        self, share: float, old: RowGroups, current: RowGroups, errors: RowGroups, sent: RowGroups
+    ) -> RowGroups:
+        """What an island still owes once `sent` is merged, with the steps that it has taken since."""
+        return [with_error(*each[:3], share) - each[3] for each in zip(old, current, errors, sent, strict=True)]
 
     def _sum_checksums(self, anchors: RowGroups) -> Array:
         offsets = (group.offset % checksum.CHECKSUM_MODULUS for group in self._layout.groups)
@@ -149,11 +180,11 @@ def by_rows(mesh: Mesh) -> NamedSharding:
     return NamedSharding(mesh, PartitionSpec(mesh.axis_names))
 
 
-def padded_rows(group: RowGroup, mesh: Mesh) -> int:
+def padded_rows(group: RowGroup, mesh: Mesh, block: int = BLOCK) -> int:
     """The padding is zeros, and never leaves the island. Where it costs little, it fills a TPU's tiles too."""
-    unit = rows_per_block(group.width)
+    unit = rows_per_block(group.width, block)
     is_large = group.rows >= 8 * _TILE_ROWS * mesh.size
-    return round_up(group.rows, mesh.size * (max(unit, _TILE_ROWS) if is_large else unit))
+    return round_up(group.rows, mesh.size * (math.lcm(unit, _TILE_ROWS) if is_large else unit))
 
 
 def _rows(segment: Segment, tensor: Array, fragment: Array) -> tuple[Array, ...]:

@@ -50,8 +50,8 @@ class Island:
     ) -> None:
         self._run, self._spec, self._name, self._events, self._started_at = run, spec, island.name, events, started_at
         self._trainer, self._anchors, self._hosts = trainer, anchors, trainer.hosts
-        self._sizes, self._link_gbps = Sizes.of(anchors.layout, anchors.codec), spec.link_of(island.pool).island_gbps
-        hello = identity(spec, island, time.time_ns(), self._hosts.names, self._sizes.encoded)
+        self._sizes, self._link_gbps = Sizes.of(anchors.layout, anchors.payloads), spec.link_of(island.pool).island_gbps
+        hello = identity(spec, island, time.time_ns(), self._hosts.names, self._sizes.contribution)
         checksums = [anchors.checksum(fragment) for fragment in range(anchors.layout.count)]
         self._protocol = PARTICIPANTS[spec.method.name](ProtocolSettings(spec), hello, checksums)
         self._sent: dict[int, Callable[[], Encoded]] = {}  # by round, for a snapshot
@@ -113,8 +113,8 @@ class Island:
                     self._link.send_when_ready(self._connection, self._completing(task))
                 case m.Copy():
                     self._upload(task)
-                case tasks.Overwrite(fragment, payload, is_exact, checksum, kept):
-                    if self._anchors.overwrite(fragment, is_exact, kept, payload=payload) != checksum:
+                case tasks.Overwrite(fragment, payload, is_exact, checksum, kept, is_merged):
+                    if self._anchors.overwrite(fragment, is_exact, kept, is_merged, payload=payload) != checksum:
                         self._carry_out(self._protocol.invalidate(fragment))
                 case tasks.Store(checkpoint, snapshot):
                     self._store(checkpoint, snapshot, self._connection)
@@ -162,7 +162,9 @@ class Island:
         self._is_disturbed = True
 
     def _restore(self, saved: m.SavedOptimizer | None) -> None:
-        problem = saved and self._trainer.restore(saved.checkpoint, saved.island, saved.is_snapshot)
+        problem = saved and self._trainer.restore(
+            saved.checkpoint, saved.island, saved.is_snapshot, saved.island == self._name
+        )
         if saved and problem and saved.is_snapshot:
             raise InputError(str(problem))
         if problem or saved is None:

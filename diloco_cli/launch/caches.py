@@ -10,7 +10,6 @@ from typing import NamedTuple
 from diloco_cli.data.shards import MANIFEST, read_manifest
 from diloco_cli.errors import DilocoError, InputError, StorageError
 from diloco_cli.launch.operations import is_live
-from diloco_cli.spec.platforms import Local
 from diloco_cli.store import cache_use
 from diloco_cli.store.directory import RunDirectory
 
@@ -78,7 +77,7 @@ def _may_be_live(directory: str) -> bool:
         if not ((run := RunDirectory(directory)).path / "spec.yaml").read(0, 1) or run.read_summary():
             return False
         spec = run.read_spec()
-        return not isinstance(spec.platform, Local) or is_live(run, spec)
+        return not spec.is_on_this_machine or is_live(run, spec)
     except DilocoError:
         return True
 

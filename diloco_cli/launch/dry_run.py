@@ -1,6 +1,7 @@
 """`dry_run`: prints the plan, compiles each kind of island, and says whether the run fits."""
 
 from diloco_cli.errors import refuse
+from diloco_cli.launch.plugin_rules import check_plugins
 from diloco_cli.plan.compile_process import Footprint, check_compiler, compile_shape, footprint
 from diloco_cli.plan.memory import DeviceMemory
 from diloco_cli.plan.planner import Planner
@@ -15,6 +16,7 @@ _OVERRUN = 1.1  # taken for how far over the capacity a program is, when the com
 
 def dry_run(spec: RunSpec) -> int:
     check_compiler(spec)
+    check_plugins(spec)
     planner, console = Planner(spec), plain_console()
     plan = planner.plan()
     console.print(plan_report.render(spec, plan), "", sep="\n")

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from diloco_cli.algorithm.lr_schedule import extended
 from diloco_cli.errors import DilocoError, InputError
 from diloco_cli.launch.cluster import scheduler_of
 from diloco_cli.launch.cluster.scheduler import JobStatus
@@ -13,7 +14,8 @@ from diloco_cli.launch.local.syncer_processes import is_held
 from diloco_cli.launch.prepare import exclusively, prepare, reopen
 from diloco_cli.plan.budget import with_epoch_measured
 from diloco_cli.protocol.actions import Stop
-from diloco_cli.spec.platforms import Local, Scheduled
+from diloco_cli.spec.hardware import Slice
+from diloco_cli.spec.platforms import Scheduled, Virtual
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import SYNCER
 from diloco_cli.store.checkpoints import Checkpoints
@@ -24,7 +26,7 @@ from diloco_cli.store.progress import Progress
 from diloco_cli.store.summary import end_without_syncer
 from diloco_cli.wording import count
 from diloco_cli.worker import signals
-from diloco_cli.worker.devices import cannot_start
+from diloco_cli.worker.devices import cannot_start, start_single_device
 from diloco_cli.worker.fork_server import start_fork_server
 
 
@@ -32,7 +34,7 @@ def obstacles(spec: RunSpec) -> list[str]:
     """Why a sound spec cannot be started from this machine."""
     if spec.dry_run or not spec.is_submitted:
         return []
-    return cannot_start(spec) if isinstance(spec.platform, Local) else scheduler_of(spec).problems()
+    return cannot_start(spec) if spec.is_on_this_machine else scheduler_of(spec).problems()
 
 
 def start(spec: RunSpec) -> int:
@@ -42,14 +44,25 @@ def start(spec: RunSpec) -> int:
         from diloco_cli.launch.dry_run import dry_run
 
         return dry_run(spec)
-    if not isinstance(spec.platform, Local):
+    if not spec.is_on_this_machine:
         from diloco_cli.launch.cluster.submission import launch
 
         return launch(spec)
-    start_fork_server()
+    see_through = _runner(spec)
     directory, spec, introduction = prepare(spec)
     with exclusively(directory):
-        return supervise(directory, spec, introduction)
+        return see_through(directory, spec, introduction)
+
+
+def _runner(spec: RunSpec) -> Callable[[RunDirectory, RunSpec, list[str]], int]:
+    """Gets ready what it can, before the run is prepared."""
+    if not isinstance(spec.platform, Virtual):
+        start_fork_server()
+        return supervise
+    from diloco_cli.virtual.run import train_virtually  # slow to import
+
+    start_single_device(spec, Slice.named(spec.platform.accelerator).chip)
+    return train_virtually
 
 
 JobStatuses = Mapping[str, JobStatus]
@@ -63,14 +76,14 @@ def is_live(run: RunDirectory, spec: RunSpec, scheduled: JobStatuses | None = No
     """Between two syncers, only the supervisor or the scheduler shows that the run goes on."""
     if is_held(LeaderLeases(run.leases).current()):
         return True
-    if isinstance(spec.platform, Local):
+    if spec.is_on_this_machine:
         return is_locked(run.lock("supervisor"))
     return any(each.is_active for each in (job_statuses(spec) if scheduled is None else scheduled).values())
 
 
 def status(run: RunDirectory, spec: RunSpec, progress: Progress, scheduled: JobStatuses) -> dict[str, Any]:
     lease = LeaderLeases(run.leases).current()
-    has_started = isinstance(spec.platform, Local) or scheduled or (lease and lease.renewed > progress.launched)
+    has_started = spec.is_on_this_machine or scheduled or (lease and lease.renewed > progress.launched)
     idle = "interrupted" if has_started else "prepared"
     state = progress.end.get("state") or ("running" if is_live(run, spec, scheduled) else idle)
     is_running = state == "running"
@@ -106,9 +119,9 @@ def status(run: RunDirectory, spec: RunSpec, progress: Progress, scheduled: JobS
 
 def resume(directory: RunDirectory, before: RunSpec, spec: RunSpec, keep_tokens: bool = False) -> int:
     """`before` is the stored spec, and `spec` the one to go on with. Returns the exit code."""
-    is_local, spec = isinstance(spec.platform, Local), with_epoch_measured(spec)
-    with exclusively(directory) if is_local or isinstance(before.platform, Local) else contextlib.nullcontext():
-        if not isinstance(before.platform, Local) and not directory.read_summary() and is_live(directory, before):
+    is_local, spec = spec.is_on_this_machine, with_epoch_measured(spec)
+    with exclusively(directory) if is_local or before.is_on_this_machine else contextlib.nullcontext():
+        if not before.is_on_this_machine and not directory.read_summary() and is_live(directory, before):
             raise InputError(
                 f"The run in {directory.path} is live. `diloco stop` ends it, and `diloco join` adds to it."
             )
@@ -121,13 +134,16 @@ def resume(directory: RunDirectory, before: RunSpec, spec: RunSpec, keep_tokens:
             print(f"The run in {directory.path} has finished. To train on, raise train.tokens.")
             return 0
         origin = f"checkpoint {newest[0]}, at {count(used)} tokens" if newest else "the start: it has no checkpoint"
+        if (spec := extended(before, wanted := spec, used)).optimizer.lr != wanted.optimizer.lr:
+            print(f"The decay had begun, so the rate stays at {spec.optimizer.lr:.3g} unless you set optimizer.lr.")
         if not is_local:
             from diloco_cli.launch.cluster.submission import relaunch  # slow to import
 
             print(f"Resuming from {origin}.")
             return relaunch(directory, before, spec, used, keep_tokens)
+        see_through = _runner(spec)
         spec, introduction = reopen(directory, spec, keep_tokens)
-        return supervise(directory, spec, [*introduction, f"Resuming from {origin}."])
+        return see_through(directory, spec, [*introduction, f"Resuming from {origin}."])
 
 
 def _has_finished(directory: RunDirectory, before: RunSpec, spec: RunSpec, used: int) -> bool:
@@ -152,7 +168,7 @@ def stop(run: RunDirectory, spec: RunSpec) -> dict[str, Any] | None:
         scheduler_of(spec).withdraw()
     if not was_live:
         return None
-    if not (run.read_summary() or isinstance(spec.platform, Local)):
+    if not (run.read_summary() or spec.is_on_this_machine):
         end_without_syncer(run, spec, _REQUEST)
     if (summary := run.read_summary()) is None:
         raise DilocoError("The run was interrupted before it could save. Its newest checkpoint stands.")
@@ -161,7 +177,7 @@ def stop(run: RunDirectory, spec: RunSpec) -> dict[str, Any] | None:
 
 def _is_saving(run: RunDirectory, spec: RunSpec) -> Callable[[], bool]:
     """A run that is still queued has nothing to save. One that has begun is worth waiting for a syncer."""
-    if isinstance(spec.platform, Local):
+    if spec.is_on_this_machine:
         return lambda: is_live(run, spec)
     progress, leases = Progress.read(run, spec), LeaderLeases(run.leases)
     has_begun = progress.began > progress.launched
@@ -178,4 +194,4 @@ def _wait_while(condition: Callable[[], bool], spec: RunSpec) -> None:
     while condition():
         if time.monotonic() >= deadline:
             raise DilocoError(f"The run has not stopped after {timeout:g} s. The request stands.")
-        time.sleep(0.1 if isinstance(spec.platform, Local) else 1)
+        time.sleep(0.1 if spec.is_on_this_machine else 1)

@@ -21,7 +21,7 @@ from diloco_cli.errors import InputError, StorageError, collecting, refuse
 from diloco_cli.plan.memory import may_overflow_this_machine
 from diloco_cli.report.tracking import check_login
 from diloco_cli.spec.data import CachedData
-from diloco_cli.spec.platforms import Gke, Local, Manual
+from diloco_cli.spec.platforms import Gke, Local, Manual, Virtual
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.weights import trained
 from diloco_cli.store import cache_use
@@ -152,11 +152,20 @@ def _checked(spec: RunSpec) -> Checked:
 
 def _check_surroundings(spec: RunSpec) -> None:
     with collecting() as problems:
-        problems += cannot_start(spec) if isinstance(spec.platform, Local) else ()
+        problems += cannot_start(spec) if spec.is_on_this_machine else ()
         with problems.noting():
             check_login(spec)
         problems += _lack_of_memory(spec) if isinstance(spec.platform, Local) and spec.plan.must_fit else ()
+        with problems.noting():
+            check_plugins(spec)
         check_certificate(with_absolute_paths(spec.network))
+
+
+def check_plugins(spec: RunSpec) -> None:
+    if spec.plugins:
+        from diloco_cli.launch import plugin_rules  # slow to import
+
+        plugin_rules.check_plugins(spec)
 
 
 def _lack_of_memory(spec: RunSpec) -> list[str]:
@@ -213,6 +222,11 @@ def _introduction(spec: RunSpec, path: Location) -> list[str]:
     lines = [f"Training {spec.model.name} with {spec.method_label} in {path}"]
     if spec.run.shrunk:
         lines += ["This is a rehearsal. It changes:", *(f"  {change}" for change in spec.run.shrunk)]
+    if isinstance(spec.platform, Virtual):
+        return [
+            *lines,
+            f"Islands: {spec.active_slots}, in turns on {spec.platform.accelerator}. All times are simulated.",
+        ]
     for shape, count in Counter(island.shape for island in spec.islands[: spec.active_slots]).items():
         hosts = f" on {shape.hosts} hosts" if shape.hosts > 1 else ""
         devices = f"{shape.chip.platform.upper()} devices in each: {shape.devices}{hosts}"

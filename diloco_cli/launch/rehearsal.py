@@ -7,12 +7,12 @@ from typing import Any
 import psutil
 
 from diloco_cli.spec.architecture import MESH_AXES
+from diloco_cli.spec.checks.validation import validate, validate_section
 from diloco_cli.spec.hardware import usable_cores
 from diloco_cli.spec.keys import Count, NonNegative, Section
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.sections import Model
 from diloco_cli.spec.topology import Mesh, Pool, Shape
-from diloco_cli.spec.validation import validate, validate_section
 from diloco_cli.wording import divisors
 
 _BYTES_PER_PROCESS = 800 * 2**20

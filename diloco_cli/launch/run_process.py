@@ -12,9 +12,9 @@ from pathlib import Path
 
 from diloco_cli.errors import DilocoError, StorageError
 from diloco_cli.launch.operations import is_live, resume, start
-from diloco_cli.spec.platforms import Local, Manual, Scheduled
+from diloco_cli.spec.checks.validation import validate
+from diloco_cli.spec.platforms import Manual, Scheduled
 from diloco_cli.spec.run import RunSpec
-from diloco_cli.spec.validation import validate
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.worker import signals
 
@@ -57,7 +57,7 @@ def _run_to_end(spec: RunSpec) -> int:
     run = RunDirectory(str(spec.run.dir))
     if isinstance(spec.platform, Scheduled):
         spec = spec.with_values("platform", confirm=False)  # the parent has asked
-    is_distant = spec.is_submitted and not (spec.dry_run or isinstance(spec.platform, Local))
+    is_distant = spec.is_submitted and not (spec.dry_run or spec.is_on_this_machine)
     if spec.dry_run or not run.exists:
         code = start(spec)
     else:

@@ -16,7 +16,6 @@ from diloco_cli.launch.run_process import RunProcess
 from diloco_cli.report import ranking, sentences
 from diloco_cli.report.display import plain_console
 from diloco_cli.report.ranking import Result
-from diloco_cli.spec.platforms import Local
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.location import Location
@@ -137,7 +136,7 @@ class Sweep(contextlib.AbstractContextManager["Sweep"]):
         # After an error, any summary is of an earlier try.
         if not error and spec.is_submitted and (summary := RunDirectory(str(spec.run.dir)).read_summary()):
             result.state, result.reason, result.summary = summary["state"], summary["reason"], summary
-        elif is_interrupted and isinstance(spec.platform, Local):
+        elif is_interrupted and spec.is_on_this_machine:
             result.state, result.reason = "stopped", "it had not begun to train"
         elif is_interrupted:
             result.state, result.reason = "left running", "`diloco stop` ends it"

@@ -11,8 +11,8 @@ import msgspec
 from jax.experimental import topologies
 from jax.stages import Lowered
 
-from diloco_cli.algorithm.codecs import CODECS
 from diloco_cli.algorithm.fragments import Layout
+from diloco_cli.algorithm.payloads import Payloads
 from diloco_cli.island.fragment_ops import FragmentPrograms
 from diloco_cli.plan.compile_process import CompileResult, Program
 from diloco_cli.spec import attention_kernels
@@ -33,7 +33,8 @@ def compile_island(spec: RunSpec, shape: Shape, for_tpu: bool) -> CompileResult:
     lowered = dict(step.lower())
     if spec.method.has_syncer:
         layout = Layout.of(step.abstract_model.weights, spec.method.fragments)
-        lowered.update(FragmentPrograms(layout, CODECS[spec.compression.codec], mesh, step.params, shape.hosts).lower())
+        programs_of_fragments = FragmentPrograms(layout, Payloads.of(spec, layout), mesh, step.params, shape.hosts)
+        lowered.update(programs_of_fragments.lower(spec.compression.error_feedback))
     programs = {}
     for name, program in lowered.items():
         try:

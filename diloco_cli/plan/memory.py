@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from diloco_cli.spec import attention_kernels
+from diloco_cli.spec.algorithm import Muon
 from diloco_cli.spec.architecture import MESH_AXES
 from diloco_cli.spec.hardware import GIB, usable_memory
 from diloco_cli.spec.platforms import Local
 from diloco_cli.spec.run import RunSpec
-from diloco_cli.spec.sections import Muon
 from diloco_cli.spec.topology import Shape
 from diloco_cli.spec.weights import Weight, trained
 
@@ -58,6 +58,7 @@ def estimate(spec: RunSpec, shape: Shape, weights: Sequence[Weight]) -> DeviceMe
     ]
     optimizer = 2 * parameters - sum(held[weight] for weight in one_moment)
     optimizer //= 2 if spec.optimizer.state_dtype == "bfloat16" else 1
+    optimizer += parameters * (1 + spec.method.is_synchronous) * bool(spec.compression.error_feedback)
     # A sum over microbatches is a second set, and the compiler casts all weights ahead of the layers.
     cast = (_value_bytes(spec) * w.size // shards(w, shape) for w in weights if w.dtype != spec.train.compute_dtype)
     gradients = parameters * min(2, shape.microbatches) + sum(cast)

@@ -1,12 +1,15 @@
 """From a spec and its plan's times to what the simulator takes."""
 
 import dataclasses
+import itertools
 import math
+from collections.abc import Iterator
 
 from diloco_cli.plan.traffic import GIGABIT_BYTES, Traffic
 from diloco_cli.simulate.incidents import DAY_SECONDS
 from diloco_cli.simulate.membership_level import MembershipSimulation
 from diloco_cli.simulate.scenario import IslandHardware, Scenario
+from diloco_cli.spec.platforms import Virtual
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import Fleet
 
@@ -26,7 +29,8 @@ def with_simulated_islands(spec: RunSpec) -> RunSpec:
 def scenario(traffic: Traffic) -> Scenario:
     spec, settings, links = traffic.spec, traffic.spec.simulate, {link.name: link for link in traffic.links()}
     units, sizes = [], traffic.sizes
-    for island in spec.islands:
+    virtual = spec.platform if isinstance(spec.platform, Virtual) else None
+    for island, slowdown in zip(spec.islands, _slowdowns(spec), strict=False):
         link, shape = links[spec.link_of(island.pool).name], island.shape
         chips = settings.chips / spec.active_slots if settings.chips else shape.slice.chips * shape.slices
         if link.rejoin_seconds is None:  # the rounds leave no room, so a copy takes an island's even share from them
@@ -38,17 +42,17 @@ def scenario(traffic: Traffic) -> Scenario:
                 island,
                 chips,
                 slices=math.ceil(chips / (settings.slice_chips or shape.slice.chips)),
-                step_seconds=traffic.step_times[island.pool],
+                step_seconds=traffic.step_times[island.pool] * slowdown,
                 step_tokens=shape.batch_size * spec.train.seq_len,
                 link=link.name,
                 bytes_per_second=(link.gbps or math.inf) * GIGABIT_BYTES,
                 stream_bytes_per_second=(link.island_gbps or math.inf) * GIGABIT_BYTES,
-                round_trip=_round_trip(settings.latency_seconds, link.rtt_ms),
+                round_trip=_round_trip(settings.latency_seconds, (link.rtt_ms or 0) if virtual else link.rtt_ms),
                 copy_seconds=copy_seconds,
             )
         )
-    restart = settings.restart_seconds
-    restart = spec.failure.heartbeat_seconds + spec.plan.start_seconds if restart is None else restart
+    usual = virtual.restart_seconds if virtual else spec.failure.heartbeat_seconds + spec.plan.start_seconds
+    restart = usual if settings.restart_seconds is None else settings.restart_seconds
     reconfigure = restart if settings.reconfigure_seconds is None else settings.reconfigure_seconds
     stretched = traffic.period_steps * traffic.step_seconds / spec.method.fragments
     transfers = map(traffic.transfer_seconds, links.values())
@@ -56,6 +60,12 @@ def scenario(traffic: Traffic) -> Scenario:
     return Scenario(
         spec, tuple(units), sizes, traffic.merge_seconds, busiest, traffic.exposed_seconds, restart, reconfigure
     )
+
+
+def _slowdowns(spec: RunSpec) -> Iterator[float]:
+    """By island. One data-parallel runtime goes at the pace of the slowest."""
+    listed = spec.platform.slowdowns if isinstance(spec.platform, Virtual) else ()
+    return itertools.chain(listed if spec.method.has_syncer else [max(listed, default=1)], itertools.repeat(1))
 
 
 def _round_trip(latency_seconds: float | None, rtt_ms: float | None) -> float:

@@ -27,7 +27,9 @@ class Fragments(msgspec.Struct, frozen=True):
     count: int
     largest: int  # parameters
     mean: float
-    encoded_bytes: int
+    encoded_bytes: int  # the larger of the next two
+    contribution_bytes: int = 0
+    update_bytes: int = 0
 
 
 class LinkPlan(msgspec.Struct, frozen=True):

@@ -5,15 +5,15 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
-from diloco_cli.algorithm.codecs import CODECS
 from diloco_cli.algorithm.fragments import Layout
+from diloco_cli.algorithm.payloads import Payloads
 from diloco_cli.plan import memory
 from diloco_cli.plan.schema import Fragments, LinkPlan
 from diloco_cli.protocol.actions import LinkTimes
 from diloco_cli.protocol.link_schedule import LinkSchedule, period_for
+from diloco_cli.spec.algorithm import Method
 from diloco_cli.spec.hardware import TCP_WINDOW_BYTES, usable_cores
 from diloco_cli.spec.run import RunSpec
-from diloco_cli.spec.sections import Method
 from diloco_cli.spec.topology import DeclaredLink, Fleet
 from diloco_cli.transport.framing import Sizes
 from diloco_cli.transport.striping import stream_count
@@ -33,7 +33,7 @@ class Traffic:
         self.islands = sum(pool.count for pool in spec.pools.values())
         self.step_seconds = max(step_times.values())  # of the island that sets the pace
         self.gbps_per_island = self.ring_gbps(self.islands)
-        self.sizes, self.fragments = Sizes(0, 0, 0), Fragments(0, 0, 0, 0)
+        self.sizes, self.fragments = Sizes(0, 0, 0, 0), Fragments(0, 0, 0, 0)
         self.merge_seconds, self.syncer_bytes = 0.0, 0
         self.assumptions = [
             "Data-parallel all-reduces float32 gradients within each step, in a ring that crosses each link once "
@@ -107,9 +107,11 @@ class SynchronousTraffic(Traffic):
     def __init__(self, spec: RunSpec, layout: Layout, step_times: Mapping[str, float]) -> None:
         super().__init__(spec, layout, step_times)
         self.step_seconds = self._pace(sorted(step_times[each.pool] for each in spec.islands[: spec.active_slots]))
-        self.sizes = Sizes.of(layout, CODECS[spec.compression.codec])
+        self.sizes = Sizes.of(layout, Payloads.of(spec, layout))
         count, encoded, exact = self.sizes.fragments, self.sizes.encoded, self.sizes.exact
-        self.fragments = Fragments(count, max(layout.parameters), self.parameters / count, encoded)
+        self.fragments = Fragments(
+            count, max(layout.parameters), self.parameters / count, encoded, self.sizes.contribution, self.sizes.update
+        )
         self._interval_seconds = self.step_seconds * spec.method.period / count
         self.gbps_per_island = encoded / GIGABIT_BYTES / self._interval_seconds
         self._window_bytes = spec.plan.window_bytes or TCP_WINDOW_BYTES
@@ -152,7 +154,7 @@ class SynchronousTraffic(Traffic):
         away = sum(
             pool.count for pool in self.spec.pools.values() if pool.region not in (None, self.spec.syncer_region)
         )
-        return int(away * 2 * self.sizes.encoded * rounds)
+        return int(away * (self.sizes.contribution + self.sizes.update) * rounds)
 
     def warnings(self) -> Iterator[str]:
         if self._is_merge_slow:
@@ -195,7 +197,8 @@ class SynchronousTraffic(Traffic):
         # An exact copy gets what the rounds leave of the link.
         spare = min(rate - needed, alone - self.gbps_per_island)
         rejoin = self.spec.plan.start_seconds + 4 * self.parameters / GIGABIT_BYTES / spare if spare > 0 else None
-        seconds = round_trip + 2 * self.sizes.encoded / GIGABIT_BYTES / min(rate / islands, alone) + self.merge_seconds
+        both_ways = self.sizes.contribution + self.sizes.update
+        seconds = round_trip + both_ways / GIGABIT_BYTES / min(rate / islands, alone) + self.merge_seconds
         plan = link.name, islands, link.gbps, needed, ring, seconds, rejoin, link.rtt_ms
         return LinkPlan(*plan, None if link.name == "syncer" else streams, alone if alone < math.inf else None)
 

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 from diloco_cli.protocol.actions import LinkTimes
-from diloco_cli.spec.sections import Failure, Method
+from diloco_cli.spec.algorithm import Method
+from diloco_cli.spec.sections import Failure
 
 _LINK_LOAD = 0.8  # the share of a link that rounds may fill, so that other messages fit and a queue drains
 _JITTER = 0.5  # the share of its time by which a link may vary

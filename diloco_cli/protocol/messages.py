@@ -91,6 +91,7 @@ class Applied(_Value, frozen=True, tag="apply"):
     fragment: Natural
     version: Version
     kept: float = 0  # the share of its progress since it contributed that the island kept
+    is_merged: bool = False  # its contribution is part of the update
 
 
 class Stored(_Value, frozen=True, tag="store"):

@@ -1,5 +1,9 @@
 """The settings of the protocol, which the syncer and every island derive alike from the spec."""
 
+import functools
+from collections.abc import Callable
+
+from diloco_cli.algorithm.lr_schedule import learning_rates
 from diloco_cli.spec.platforms import Distant, Local
 from diloco_cli.spec.run import RunSpec
 
@@ -9,6 +13,7 @@ class ProtocolSettings:
         self.method, self.failure, self.optimizer = spec.method, spec.failure, spec.optimizer
         self.islands = tuple(island.name for island in spec.islands)  # that the run starts with, standbys included
         self.active_slots = spec.active_slots  # how many of them train
+        self.kept_progress, self._spec = spec.kept_progress, spec
         self.budget = spec.budget
         self.seq_len = spec.train.seq_len
         self.block_size = spec.data.block_size
@@ -19,6 +24,11 @@ class ProtocolSettings:
         on_cpus = all(pool.slice.chip.platform == "cpu" for pool in spec.pools.values())
         self.share_cores = isinstance(spec.platform, Local) and on_cpus and not spec.train.min_step_seconds
         self.shared = spec.shared_settings()
+
+    @functools.cached_property
+    def learning_rate(self) -> Callable[[float], float]:
+        """Only an island asks, so only there is a plug-in imported."""
+        return learning_rates(self._spec)
 
     @property
     def window(self) -> int:

@@ -51,7 +51,7 @@ class Lookahead:
         for index, entry in reversed(list(enumerate(journal))):
             if not isinstance(entry, m.Applied) or index + 1 in self.contributions[name]:
                 overwritten.clear()
-            if isinstance(entry, m.Applied) and entry.fragment in overwritten:
+            if isinstance(entry, m.Applied) and entry.fragment in overwritten and not entry.is_merged:
                 self.overwritten_unseen.add((name, index))
             elif isinstance(entry, m.Applied):
                 overwritten.add(entry.fragment)

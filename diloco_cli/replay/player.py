@@ -9,7 +9,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.stages import Compiled
 
 from diloco_cli.algorithm.fragments import FragmentState, Values
 from diloco_cli.data.eval_sets import EvalLoss, EvalSample
@@ -22,7 +21,7 @@ from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.checkpoints import model_hash
 from diloco_cli.store.tape import EndEntry, EpochEntry, Incarnation, IncarnationId, RoundEntry, Tape
 from diloco_cli.syncer.merger import Merger, as_values
-from diloco_cli.train.compile_cache import Lower, compiler
+from diloco_cli.train.compile_cache import Compiler, compiler, once
 from diloco_cli.train.multihost import Hosts
 from diloco_cli.train.sharding import build_mesh
 from diloco_cli.train.state import TrainState
@@ -41,14 +40,13 @@ class _ReplayedIsland:
 class Replay:
     def __init__(self, tape: Tape, order: DataOrder, initial: Callable[[str], Values] | None) -> None:
         self._tape, self._order, self._initial, self._lookahead = tape, order, initial, Lookahead(tape)
-        self._programs: dict[str, dict[str, Compiled]] = {}
+        self._compilers: dict[str, Compiler] = {}
         self._islands: dict[IncarnationId, _ReplayedIsland] = {}
         self._contributions: dict[tuple[IncarnationId, int, int], memoryview] = {}
         self._saves: dict[SaveId, dict[str, Any]] = {}
         first = self._build(next(iter(tape.incarnations.values())))
-        self._evaluator, self._layout, self._codec = first.state, first.layout, first.codec
-        zeros = np.zeros(self._layout.size, np.float32)
-        self._blank = FragmentState(zeros, zeros, zeros)
+        self._evaluator, self._layout = first.state, first.layout
+        self._blank = Merger(self._layout, next(iter(tape.incarnations.values())).spec, threads=1).blank()
         self._versions: dict[FragmentVersion, FragmentState] = {
             (fragment, m.INITIAL): self._blank._replace(values=as_values(first.copy(fragment)()))
             for fragment in range(self._layout.count)
@@ -61,7 +59,7 @@ class Replay:
         for line in self._tape.script:
             match line:
                 case RunSpec():
-                    merger = Merger(self._layout, line.method, self._codec, usable_cores())
+                    merger = Merger(self._layout, line, usable_cores())
                 case EpochEntry():
                     self._begin_epoch(line)
                 case RoundEntry():
@@ -141,14 +139,15 @@ class Replay:
             case m.StepTaken(runs, rate):
                 rows = self._order.rows([first + offset for first, count in runs for offset in range(count)])
                 train_state.step(np.stack([row.tokens for row in rows]).__getitem__, rate, len(rows))
-            case m.Applied(fragment, version, kept):
+            case m.Applied(fragment, version, kept, is_merged):
                 values = self._use((fragment, version)).values
-                island.anchors.overwrite(fragment, True, kept, payload=values.data.cast("B"))
+                island.anchors.overwrite(fragment, True, kept, is_merged, payload=values.data.cast("B"))
             case m.Stored(checkpoint) if self._lookahead.saves[checkpoint, name[0]]:
                 self._saves[checkpoint, name[0]] = jax.tree.map(np.array, train_state.snapshot(with_params=True).arrays)
             case m.Restored(m.SavedOptimizer(checkpoint, source, is_snapshot)):
                 saved, like = self._saved((checkpoint, source)), train_state.abstract_snapshot(is_snapshot)
-                train_state.adopt({key: jax.device_put(saved[key], each.sharding) for key, each in like.items()})
+                placed = {key: jax.device_put(saved[key], each.sharding) for key, each in like.items()}
+                train_state.adopt(placed, is_own=source == name[0])
             case m.WasReset():
                 island.anchors.reset()
 
@@ -163,10 +162,6 @@ class Replay:
     def _build(self, incarnation: Incarnation) -> Anchors:
         spec, shape = incarnation.spec.with_values("train", **incarnation.setup.train), incarnation.setup.shape
         mesh = build_mesh(shape)
-
-        def compile_once(name: str, lower: Lower) -> dict[str, Compiled]:
-            if (key := repr((name, incarnation.setup, spec.optimizer, spec.model))) not in self._programs:
-                self._programs[key] = compiler(spec, shape, mesh)(name, lower)
-            return self._programs[key]
-
-        return Anchors(spec, TrainState(spec, shape, mesh, self._initial, compile_once), Hosts(shape.batch_size))
+        key = repr((incarnation.setup, spec.optimizer, spec.model))
+        shared = self._compilers.get(key) or self._compilers.setdefault(key, once(compiler(spec, shape, mesh)))
+        return Anchors(spec, TrainState(spec, shape, mesh, self._initial, shared), Hosts(shape.batch_size))

@@ -60,7 +60,7 @@ def _adapted(tape: Tape, spec: RunSpec) -> Tape:
     """A real tape keeps the spec of each syncer, since a resume may have changed it."""
 
     def adapt(taped: RunSpec) -> RunSpec:
-        return spec if tape.is_simulated else taped.model_copy(update={"platform": spec.platform})
+        return spec if tape.is_simulated else taped.model_copy(update={"platform": spec.platform, "run": spec.run})
 
     incarnations = {
         name: dataclasses.replace(incarnation, spec=adapt(incarnation.spec))

@@ -3,7 +3,7 @@
 import html
 import itertools
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import plotly.graph_objects as go
@@ -40,13 +40,15 @@ class Charts:
         units = ((86400, "days"), (3600, "hours"), (60, "minutes"))
         self._unit, self._unit_name = next((each for each in units if longest >= 3 * each[0]), (1, "seconds"))
 
-    def loss(self, against_time: bool) -> go.Figure:
-        figure = _figure(self._unit_name if against_time else "tokens", "nats per token", self._height)
+    def loss(self, against: Literal["tokens", "time", "bytes"]) -> go.Figure:
+        figure = _figure(self._unit_name if against == "time" else against, "nats per token", self._height)
+        if against == "bytes":  # methods differ by orders of magnitude
+            figure.update_xaxes(type="log", tickformat="~s", ticksuffix="B", dtick=1)
         lows, highs = [], []
         for label, run in self._runs.items():
             evaluations = np.array(run.evaluations, float).reshape(-1, 3).T
             for (seconds, tokens, loss), is_held_out in ((run.steps(self._points), False), (evaluations, True)):
-                x = seconds / self._unit if against_time else tokens
+                x = {"tokens": tokens, "time": seconds / self._unit, "bytes": run.bytes_sent(seconds, tokens)}[against]
                 style: dict[str, Any] = {
                     "mode": "markers",
                     "marker": {"size": 9, "line": {"width": 1, "color": "white"}},

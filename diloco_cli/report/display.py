@@ -5,6 +5,7 @@ import os
 import sys
 import time
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 from rich.console import Console, Group
@@ -15,6 +16,7 @@ from rich.text import Text
 
 from diloco_cli import wording
 from diloco_cli.report import sentences
+from diloco_cli.spec.platforms import Virtual
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.events import EventReader
@@ -67,6 +69,7 @@ class Display(contextlib.AbstractContextManager["Display"]):
         self._console = plain_console()
         self._live = Live(console=self._console, auto_refresh=False) if self._console.is_interactive else None
         self._next_line = 0.0
+        self._now = (lambda: self.progress.latest) if isinstance(spec.platform, Virtual) else time.time
 
     def __enter__(self) -> "Display":
         if self._live:
@@ -84,6 +87,11 @@ class Display(contextlib.AbstractContextManager["Display"]):
         with contextlib.suppress(OSError):
             self._console.print(line, soft_wrap=not (between_words and self._live))
 
+    def conclude(self, signals: Sequence[int]) -> int:
+        """Says how the run has ended, and returns the exit code. `signals` are those that the command got."""
+        self.say(sentences.conclusion(summary := self.progress.summary()))
+        return 128 + signals[0] if summary["state"] == "stopped" and signals else int(summary["state"] == "failed")
+
     def refresh(self) -> None:
         progress = self.progress
         for event in self._reader.read_new():
@@ -96,7 +104,7 @@ class Display(contextlib.AbstractContextManager["Display"]):
         elif progress.tokens_per_second and not progress.end and time.monotonic() >= self._next_line:
             self._next_line = time.monotonic() + _PLAIN_SECONDS
             self.say(
-                sentences.stamped(f"{sentences.headway(progress)}; {_rounds(progress)}{_losses(progress)}", time.time())
+                sentences.stamped(f"{sentences.headway(progress)}; {_rounds(progress)}{_losses(progress)}", self._now())
             )
 
 

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from diloco_cli.report.faults import FaultRow, fault_in
 from diloco_cli.report.timeline import Timeline
+from diloco_cli.spec.weights import trained
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.events import EventReader
 
@@ -63,6 +64,16 @@ class History:
         totals = np.frombuffer(self._traffic).reshape(-1, 3)
         last_first = totals[:: -max(1, len(totals) // points, self.spec.active_slots)]
         return last_first[::-1].T
+
+    def bytes_sent(self, seconds: NDArray[np.float64], tokens: NDArray[np.float64]) -> NDArray[np.float64]:
+        """By all islands and the syncer until then. Data-parallel has no count, and gets that of a ring all-reduce."""
+        spec = self.spec
+        if spec.method.has_syncer:
+            times, up, down = np.frombuffer(self._traffic).reshape(-1, 3).T
+            return np.interp(seconds, np.r_[0, times], np.r_[0, up + down])
+        islands = sum(pool.count for pool in spec.pools.values())
+        steps = tokens / (spec.islands[0].shape.batch_size * spec.train.seq_len)
+        return steps * 2 * (islands - 1) * sum(weight.bytes for weight in trained(spec.weights()))
 
     def spans(self, columns: int) -> dict[str, list[Span]]:
         """By island. Waits between steps come last, and lie on top of the others."""

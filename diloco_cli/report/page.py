@@ -25,10 +25,14 @@ def render(histories: Sequence[History], states: Sequence[str], defaults: RunSpe
     runs, environment = _labelled(histories), jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     charts, specs = Charts(runs), [each.spec for each in histories]
     figures = {
-        "tokens": charts.loss(against_time=False),
-        "time": charts.loss(against_time=True),
+        "tokens": charts.loss("tokens"),
+        "time": charts.loss("time"),
         "goodput": charts.goodput(),
-        **({"traffic": charts.traffic()} if any(each.progress.bytes_up for each in histories) else {}),
+        **(
+            {"traffic": charts.traffic(), "bytes": charts.loss("bytes")}
+            if any(each.progress.bytes_up for each in histories)
+            else {}
+        ),
         **{f"timeline-{number}": charts.timeline(each) for number, each in enumerate(histories)},
     }
     compared = dict(zip(runs, specs, strict=True)) if specs[1:] else {"this run": specs[0], "default": defaults}

@@ -84,9 +84,11 @@ def _attention(pool: PoolPlan) -> str:
 
 def _syncing(plan: Plan) -> Iterator[RenderableType]:
     if (fragments := plan.fragments).count:
+        up, down = size(fragments.contribution_bytes), size(fragments.update_bytes)
+        encoded = f"{up} encoded" if up == down else f"{up} up and {down} down"
         yield (
-            f"Fragments: {fragments.count}, of {count(fragments.mean)} parameters and {size(fragments.encoded_bytes)} "
-            f"encoded. The largest is {fragments.largest / fragments.mean:.3f} times the mean."
+            f"Fragments: {fragments.count}, of {count(fragments.mean)} parameters and {encoded}. "
+            f"The largest is {fragments.largest / fragments.mean:.3f} times the mean."
         )
         yield (
             f"Syncer: {size(plan.syncer_bytes)} of memory, and {span(plan.merge_seconds)} for a merge. "

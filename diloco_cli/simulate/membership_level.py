@@ -39,13 +39,13 @@ class MembershipSimulation:
         while self._advance(min(self._changes[0][0], horizon), goal) and self._now < horizon:
             _, slot, uptime = heapq.heappop(self._changes)
             self._begin(slot, uptime) if uptime else self._end(slot)
-        sizes, moved = scenario.sizes, round(self._contributions * scenario.sizes.encoded)
+        sizes = scenario.sizes
         return Outcome(
             goodput=max(0.0, self._kept) / self._now / sum(hardware.chips for hardware in self._slots),
             uptime=self._up / self._now,
             islands_per_round=self._contributions / self._rounds if self._rounds else None,
-            bytes_up=moved,
-            bytes_down=moved + self._copies * sizes.fragments * sizes.exact,
+            bytes_up=round(self._contributions * sizes.contribution),
+            bytes_down=round(self._contributions * sizes.update) + self._copies * sizes.fragments * sizes.exact,
             interruptions=self._interruptions,
             seconds=self._now,
             seconds_to_finish=self._now * budget / self._tokens if self._tokens > 0 else None,

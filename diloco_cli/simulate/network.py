@@ -1,6 +1,6 @@
 """Connections in virtual time. Those that are busy on one link share it equally, as far as their windows allow."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
@@ -39,7 +39,7 @@ class VirtualNetwork:
         self._sizes, self._queue = scenario.sizes, queue
         self._busy_until = defaultdict[tuple[str, Direction], dict[VirtualConnection, float]](dict)
         self.link_faults = defaultdict[str, LinkFaults](LinkFaults)
-        self.carried = {"up": 0, "down": 0}
+        self.carried = defaultdict[str, Counter[Direction]](Counter)  # bytes, by island
 
     def send(
         self, connection: VirtualConnection, direction: Direction, message: Message, deliver: Callable[[], None]
@@ -64,8 +64,10 @@ class VirtualNetwork:
         busy = self._busy_until[key] = {each: until for each, until in self._busy_until[key].items() if until > now}
         rate = min(hardware.bytes_per_second / len(busy.keys() | {connection}), hardware.stream_bytes_per_second)
         leaves = busy[connection] = max(ready, busy.get(connection, now)) + size / rate
-        connection.payload_seconds[direction] = self._sizes.encoded / rate
-        self.carried[direction] += size
+        connection.payload_seconds[direction] = (
+            self._sizes.contribution if direction == "up" else self._sizes.update
+        ) / rate
+        self.carried[hardware.island.name][direction] += size
         if direction == "up":
             connection.payloads_leave.append(leaves)
         return leaves

@@ -3,13 +3,14 @@
 import dataclasses
 import itertools
 import math
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
 from diloco_cli.protocol.actions import End
 from diloco_cli.simulate.event_queue import EventQueue
 from diloco_cli.simulate.incidents import Uptime, uptimes
-from diloco_cli.simulate.network import VirtualNetwork
+from diloco_cli.simulate.network import Direction, VirtualNetwork
 from diloco_cli.simulate.scenario import IslandHardware, Outcome, Scenario
 from diloco_cli.simulate.virtual_island import Environment, VirtualIsland
 from diloco_cli.simulate.virtual_syncer import Note, VirtualSyncer
@@ -20,14 +21,18 @@ from diloco_cli.store.progress import Progress
 class ProtocolSimulation:
     """Goodput is reckoned from its events just as a real run's is, unless pauses keep everything."""
 
-    def __init__(self, scenario: Scenario, tape: Note = lambda _event, _fields: None) -> None:
+    def __init__(
+        self, scenario: Scenario, tape: Note = lambda _event, _fields: None, so_far: Progress | None = None
+    ) -> None:
+        """With `so_far`, it goes on with a run."""
         self._scenario, self._spec, self._budget = scenario, scenario.spec, scenario.spec.budget
         if scenario.horizon:
             endless = scenario.spec.with_values("train", tokens=2**62, steps=None)
             scenario = dataclasses.replace(scenario, spec=endless)
-        self._queue, self._progress, self._schedule = EventQueue(), Progress(self._spec), Schedule(self._spec)
+        self._queue, self._progress = EventQueue(), so_far or Progress(self._spec)
+        self._schedule = Schedule(self._spec, self._progress.injected, self._progress.training_seconds)
         self._network = VirtualNetwork(scenario, self._queue)
-        self._syncer = VirtualSyncer(scenario, self._queue, self._network, self._record, tape)
+        self._syncer = self._new_syncer(scenario, self._queue, self._network, self._record, tape)
         parts = self._queue, self._network, self._syncer, itertools.count(1)
         self._environment = Environment(scenario, *parts, self._stepped, self._dismissed)
         self._islands: dict[str, VirtualIsland] = {}
@@ -39,36 +44,49 @@ class ProtocolSimulation:
     def run(self) -> Outcome:
         scenario, queue, syncer, progress = self._scenario, self._queue, self._syncer, self._progress
         chips = sum(hardware.chips for hardware in scenario.active)
-        self._record(
-            "launched", {"islands": list(progress.islands), "seats": self._spec.active_slots, "devices": chips}
-        )
+        names = [hardware.island.name for hardware in scenario.units]
+        self._record("launched", {"islands": names, "seats": self._spec.active_slots, "devices": chips})
         syncer.start()
         for hardware in scenario.units:
-            self._islands[hardware.island.name] = VirtualIsland(hardware, 1.0, self._environment)
+            self._start(hardware, share=1.0)
         while not syncer.end and queue.now < self._began + (scenario.horizon or math.inf):
-            if queue.next_time <= syncer.deadline:
-                queue.run_next()
-            else:
-                queue.now = max(queue.now, syncer.deadline)
-                syncer.wake()
+            self._turn()
 
         failure = syncer.end.reason if syncer.end and syncer.end.state == "failed" else None
         seconds = max(queue.now - self._began if scenario.horizon or failure else progress.training_seconds, 1e-9)
         kept = self._stepping / chips
         if scenario.restarts:
             kept = progress.goodput * progress.training_seconds + (0 if syncer.end else self._unmerged() / chips)
+        carried = sum(self._network.carried.values(), Counter[Direction]())
         return Outcome(
             goodput=min(1.0, kept / seconds),
             uptime=min(1.0, self._up / seconds),
             islands_per_round=progress.islands_per_round,
-            bytes_up=self._network.carried["up"],
-            bytes_down=self._network.carried["down"],
+            bytes_up=carried["up"],
+            bytes_down=carried["down"],
             interruptions=self._interruptions,
             seconds=seconds,
             seconds_to_finish=seconds * self._budget / progress.tokens if progress.tokens and not failure else None,
             failure=failure,
             kept_share=progress.kept_share,
         )
+
+    def _turn(self) -> None:
+        if self._queue.next_time <= self._syncer.deadline:
+            self._queue.run_next()
+        else:
+            self._queue.now = max(self._queue.now, self._syncer.deadline)
+            self._syncer.wake()
+
+    def _new_syncer(self, *parts: Any) -> VirtualSyncer:
+        return VirtualSyncer(*parts)
+
+    def _new_island(self, *parts: Any) -> VirtualIsland:
+        return VirtualIsland(*parts)
+
+    def _start(self, hardware: IslandHardware, share: float) -> None:
+        self._islands[name := hardware.island.name] = self._new_island(hardware, share, self._environment)
+        self._record("island_started", {"island": name, "pids": []})
 
     def _unmerged(self) -> float:
         """Chip-seconds that rounds beyond the horizon would keep."""
@@ -83,13 +101,13 @@ class ProtocolSimulation:
                 timeline = uptimes(self._scenario, hardware)
                 self._begin(hardware, next(timeline), timeline)
 
-    def _stepped(self, island: VirtualIsland, seconds: float, tokens: int) -> None:
+    def _stepped(self, island: VirtualIsland, seconds: float, fields: dict[str, Any]) -> None:
         now = self._queue.now
         self._up += now - max(self._covered_until, now - seconds)
         self._covered_until = now
         self._stepping += seconds * island.hardware.chips * island.share
-        fields = {"island": island.hardware.island.name, "step": island.protocol.step + 1, "tokens": tokens}
-        self._record("step", fields | {"seconds": seconds})
+        place = {"island": island.hardware.island.name, "step": island.protocol.step + 1}
+        self._record("step", place | fields | {"seconds": seconds})
         for injection in self._schedule.due(self._progress.position):
             self._queue.after(0, self._inject, injection)
 
@@ -118,9 +136,8 @@ class ProtocolSimulation:
     def _revive(self, hardware: IslandHardware) -> None:
         name = hardware.island.name
         if not self._islands[name].is_alive and (uptime := self._uptimes.get(name)):
-            self._islands[name] = VirtualIsland(hardware, uptime.share, self._environment)
+            self._start(hardware, uptime.share)
             self._islands[name].slowdown = uptime.slowdown
-            self._record("island_started", {"island": name, "pids": []})
 
     def _dismissed(self, island: VirtualIsland, absent_seconds: float = 0.0) -> None:
         """A straggler's replacement gets healthy hardware."""
@@ -136,6 +153,7 @@ class ProtocolSimulation:
     def _inject(self, injection: Injection) -> None:
         until, syncer = self._queue.now + injection.seconds, self._syncer
         island, slowdown = self._islands.get(injection.target), injection.slowdown(self._spec.chaos)
+        self._record("chaos", injection.for_the_record(self._spec))
         match injection.kind:
             case "cut" | "mute" | "slow_link":
                 for each in [island] if island else self._islands.values():

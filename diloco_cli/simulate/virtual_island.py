@@ -1,10 +1,11 @@
-"""The real participant, with no model behind it: one incarnation of one island."""
+"""The real participant, with no model behind it: one incarnation of one island. `virtual.island` adds a model."""
 
 import dataclasses
 import functools
 import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import msgspec
 
@@ -12,6 +13,8 @@ from diloco_cli.protocol import messages as m
 from diloco_cli.protocol.methods import PARTICIPANTS
 from diloco_cli.protocol.participant import tasks
 from diloco_cli.protocol.participant.identity import identity
+from diloco_cli.protocol.participant.participant import Step
+from diloco_cli.protocol.state import IslandSnapshot
 from diloco_cli.simulate.event_queue import EventQueue
 from diloco_cli.simulate.network import VirtualConnection, VirtualNetwork
 from diloco_cli.simulate.scenario import IslandHardware, Scenario
@@ -28,7 +31,7 @@ class Environment:
     network: VirtualNetwork
     syncer: VirtualSyncer
     numbers: Iterator[int]  # of incarnations and connections
-    stepped: Callable[["VirtualIsland", float, int], None]  # with the step's seconds and tokens
+    stepped: Callable[["VirtualIsland", float, dict[str, Any]], None]  # with the step's seconds and its other fields
     dismissed: Callable[["VirtualIsland"], None]
 
 
@@ -39,16 +42,16 @@ class VirtualIsland:
         incarnation, shape = next(environment.numbers), hardware.island.shape
         least = shape.mesh.batch_shards * shape.microbatches
         shape = dataclasses.replace(shape, batch_size=least * max(1, round(share * shape.batch_size / least)))
-        self._batch_size, self._started_at = shape.batch_size, self._queue.now
+        self._shape, self._started_at = self._spec.computing(shape), self._queue.now
         hello = identity(
             self._spec,
-            dataclasses.replace(hardware.island, shape=shape),
+            dataclasses.replace(hardware.island, shape=self._shape),
             incarnation,
             (),
-            environment.scenario.sizes.encoded,
+            environment.scenario.sizes.contribution,
         )
         hello, method = msgspec.structs.replace(hello, devices=round(hardware.chips * share)), self._spec.method
-        self.protocol = PARTICIPANTS[method.name](self._syncer.settings, hello, [0] * method.fragments)
+        self.protocol = PARTICIPANTS[method.name](self._syncer.settings, hello, self._build_model())
         self._random = random.Random(f"{self._spec.seed} {incarnation}")
         self._inbox: list[tuple[VirtualConnection, m.ToIsland | None]] = []
         self._is_stepping, self.is_alive, self.is_paused = False, True, False
@@ -89,23 +92,23 @@ class VirtualIsland:
             self._begin_step()
 
     def _begin_step(self) -> None:
-        sequences = len(self.protocol.begin_step().positions)
+        planned = self.protocol.begin_step()
         slowdown = self.slowdown * (self.chaos_slowdown if self._queue.now < self.slow_until else 1)
-        luck = max(0.1, self._random.gauss(1, self._spec.simulate.jitter))
-        seconds = self.hardware.step_seconds * slowdown * luck * sequences / self._batch_size
+        luck = max(0.1, self._random.gauss(1, self._spec.chaos.jitter or self._spec.simulate.jitter))
+        seconds = self.hardware.step_seconds * slowdown * luck * len(planned.positions) / self._shape.batch_size
         self._is_stepping = True
-        self._queue.after(seconds, self._end_step, seconds, sequences)
+        self._queue.after(seconds, self._end_step, seconds, planned)
 
-    def _end_step(self, seconds: float, sequences: int) -> None:
+    def _end_step(self, seconds: float, planned: Step) -> None:
         if suspended := self._suspended:
             self._suspended = 0.0
-            self._queue.after(suspended, self._end_step, seconds, sequences)
+            self._queue.after(suspended, self._end_step, seconds, planned)
         elif (frozen := self.frozen_until - self._queue.now) > 0:
-            self._queue.after(frozen, self._end_step, seconds + frozen, sequences)
+            self._queue.after(frozen, self._end_step, seconds + frozen, planned)
         elif self.is_alive:
             self._is_stepping = False
-            self._environment.stepped(self, seconds, sequences * self._spec.train.seq_len)
-            self._carry_out(self.protocol.end_step(seconds))
+            self._environment.stepped(self, seconds, fields := self._take(planned))
+            self._carry_out(self.protocol.end_step(seconds, untrained_tokens=fields.get("untrained_tokens", 0)))
             self.boundary()
 
     def _connect(self) -> None:
@@ -144,26 +147,37 @@ class VirtualIsland:
             self._syncer.time_link(self.connection)
 
     def _carry_out(self, to_do: list[tasks.Task]) -> None:
-        name = self.hardware.island.name
         for task in to_do:
-            match task:
-                case tasks.Store(checkpoint, snapshot):
-                    self._syncer.snapshots |= {(checkpoint, name): snapshot} if snapshot else {}
-                    self._syncer.say(self.connection, m.Saved(checkpoint))
-                case tasks.Restore(saved):
-                    self._restore(saved)
-                case tasks.Overwrite() | m.Reset():
-                    pass  # there is no model
-                case m.Evaluate(ticket):
-                    self._syncer.say(self.connection, m.Evaluated(ticket, 0.0))
-                case m.Exit():
-                    self._environment.dismissed(self)
-                case _:
-                    self._syncer.say(self.connection, task)
+            self._do(task)
 
-    def _restore(self, saved: m.SavedOptimizer | None) -> None:
-        if saved is None:
-            return self.protocol.warm_up()
-        snapshot = self._syncer.snapshots[saved.checkpoint, self.hardware.island.name] if saved.is_snapshot else None
-        self.protocol.restored(saved, snapshot)
-        return self._carry_out([*self.protocol.in_flight.values()])
+    # What a model would do
+
+    def _build_model(self) -> list[int]:
+        """Returns its anchors' checksums."""
+        return [0] * self._spec.method.fragments
+
+    def _take(self, step: Step) -> dict[str, Any]:
+        return {"tokens": len(step.positions) * self._spec.train.seq_len}
+
+    def _do(self, task: tasks.Task) -> None:
+        match task:
+            case tasks.Store(checkpoint, snapshot):
+                self._syncer.snapshots |= {(checkpoint, self.hardware.island.name): snapshot} if snapshot else {}
+                self._syncer.say(self.connection, m.Saved(checkpoint))
+            case tasks.Restore(None):
+                self.protocol.warm_up()
+            case tasks.Restore(m.SavedOptimizer() as saved):
+                self.protocol.restored(saved, self._snapshot_in(saved) if saved.is_snapshot else None)
+                for contribution in self.protocol.in_flight.values():
+                    self._syncer.say(self.connection, contribution)
+            case tasks.Overwrite() | tasks.Restore() | m.Reset():
+                pass
+            case m.Evaluate(ticket):
+                self._syncer.say(self.connection, m.Evaluated(ticket, 0.0))
+            case m.Exit():
+                self._environment.dismissed(self)
+            case _:
+                self._syncer.say(self.connection, task)
+
+    def _snapshot_in(self, saved: m.SavedOptimizer) -> IslandSnapshot:
+        return self._syncer.snapshots[saved.checkpoint, saved.island]

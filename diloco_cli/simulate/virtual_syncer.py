@@ -1,5 +1,6 @@
-"""The real coordinator, with no model behind it."""
+"""The real coordinator, with no model behind it. `virtual.syncer` adds a model."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -33,6 +34,7 @@ class VirtualSyncer:
         self._pinned: tuple[m.Copy, ...] | None = None
         self.snapshots: dict[tuple[str, str], IslandSnapshot] = {}  # by checkpoint and island
         self.frozen_until = 0.0
+        self._killed_at: float | None = None
         self.end: act.End | None = None
         self._coordinator: Coordinator | None = None
 
@@ -45,15 +47,15 @@ class VirtualSyncer:
         return self._coordinator is not None
 
     def start(self) -> None:
-        self._epoch += 1
-        saved, in_transit = self._saved, self._scenario.sizes.copies_in_transit
-        restored = RestoredState(saved.checkpoint, saved.state, dict(saved.fragments), saved.optimizer_states)
+        restored, in_transit = self._take_over(), self._scenario.sizes.copies_in_transit
         self._coordinator = COORDINATORS[self.settings.method.name](
             self.settings, self._epoch, restored, self._queue.now, in_transit
         )
+        if self._killed_at is not None:
+            self._coordinator.recoveries.syncer_replaced(self._killed_at, self._queue.now, self._queue.now)
 
     def kill(self) -> None:
-        self._coordinator = None
+        self._coordinator, self._killed_at = None, self._queue.now
         for number in list(self._connections):
             self._disconnect(number)
 
@@ -93,9 +95,9 @@ class VirtualSyncer:
                 case act.Disconnect(number):
                     self._disconnect(number)
                 case act.Merge():
-                    self._queue.after(self._scenario.merge_seconds, self._later(_MERGED))
-                case act.BeginCheckpoint(pinned=pinned):
-                    self._pinned = pinned
+                    self._queue.after(self._scenario.merge_seconds, self._later(self._merge(action)))
+                case act.BeginCheckpoint():
+                    self._begin_checkpoint(action)
                 case act.FinishCheckpoint():
                     self._queue.after(_SAVE_SECONDS, self._later(self._publish(action, self._coordinator)))
                 case act.Record(event, fields):
@@ -122,6 +124,19 @@ class VirtualSyncer:
             connection, listener = self._connections.pop(number)
             connection.is_open = False
             self._queue.at(max(self._queue.now, connection.arrives["down"]), listener, None)
+
+    # What a model would do
+
+    def _take_over(self) -> RestoredState:
+        """Begins the next epoch."""
+        self._epoch += 1
+        return dataclasses.replace(self._saved, fragments=dict(self._saved.fragments))
+
+    def _merge(self, job: act.Merge) -> act.Merged:
+        return _MERGED
+
+    def _begin_checkpoint(self, action: act.BeginCheckpoint) -> None:
+        self._pinned = action.pinned
 
     def _publish(self, action: act.FinishCheckpoint, coordinator: Coordinator) -> act.Checkpointed:
         if action.state:

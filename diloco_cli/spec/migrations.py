@@ -8,6 +8,7 @@ import copy
 from collections.abc import Callable, Iterator
 from typing import Any, get_args, get_origin
 
+from diloco_cli.spec.algorithm import TARGET
 from diloco_cli.spec.keys import Added, Section
 from diloco_cli.spec.run import RunSpec
 
@@ -33,6 +34,8 @@ def _add_new_keys(kind: Any, values: Any, stored_format: int) -> None:
         options = get_args(kind.model_fields["name"].annotation) if "name" in kind.model_fields else ()
         if options and isinstance(options[0], str) and values.get("name") not in options:
             return  # it is another option of the group
+        if TARGET in values and "target" not in kind.model_fields:
+            return  # it is a plug-in, which would take a built-in option's key for an argument
         for name, field in kind.model_fields.items():
             for added in field.metadata:
                 if isinstance(added, Added) and added.in_format > stored_format:

@@ -3,6 +3,9 @@
 from pathlib import PurePosixPath
 from typing import Annotated, Literal
 
+from pydantic import AfterValidator
+
+from diloco_cli.spec.hardware import Slice
 from diloco_cli.spec.keys import Count, Fact, NonNegative, Not, Positive, Section, Text, matching
 
 UNSET = "FILL-IN"  # stands for what only a launch needs
@@ -24,8 +27,25 @@ class _Platform(Section):
     compile_cache: Annotated[Text | None, Fact.NOT_TAPED, Fact.NOT_REPORTED]
 
 
-class Local(_Platform):
+class OnThisMachine(_Platform):
+    """`diloco train` sees the run through to its end."""
+
+
+class Local(OnThisMachine):
     name: Annotated[Literal["local"], Not(Fact.PER_ISLAND)]
+
+
+def _one_device(name: str) -> str:
+    if Slice.named(name).devices != 1:
+        raise ValueError("must be one device, such as cpu-1 or h100-1")
+    return name
+
+
+class Virtual(OnThisMachine):
+    name: Literal["virtual"]
+    accelerator: Annotated[Text, AfterValidator(_one_device)]
+    slowdowns: tuple[Positive, ...]
+    restart_seconds: NonNegative
 
 
 class Distant(_Platform):
@@ -83,4 +103,4 @@ class Slurm(Scheduled):
     python: Text | None
 
 
-Platform = Local | Gke | Slurm | Manual
+Platform = Local | Virtual | Gke | Slurm | Manual

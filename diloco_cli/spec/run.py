@@ -2,16 +2,19 @@
 
 import math
 import posixpath
+import sys
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field
 
-from diloco_cli.spec import sections
+from diloco_cli.errors import InputError
+from diloco_cli.spec import algorithm, sections
 from diloco_cli.spec.adapter import Adapter, Lora, adapted_weights
 from diloco_cli.spec.data import Data
+from diloco_cli.spec.hardware import Slice
 from diloco_cli.spec.keys import Added, Fact, Integer, Section
-from diloco_cli.spec.platforms import Gke, Platform, Scheduled
+from diloco_cli.spec.platforms import Gke, OnThisMachine, Platform, Scheduled, Virtual
 from diloco_cli.spec.topology import SYNCER, DeclaredLink, Fleet, IslandSpec, Mesh, Pool, Shape, Topology
 from diloco_cli.spec.weights import Weight
 
@@ -33,14 +36,20 @@ class RunSpec(Section):
     adapter: Annotated[Adapter, Fact.FIXED, Fact.SHARED, Added(2, {"name": "none"})]
     mesh: Annotated[Mesh, Fact.PER_ISLAND, Fact.NOT_COMPILED]
     topology: Annotated[Topology, Fact.PER_ISLAND, Fact.NOT_COMPILED]
-    method: Annotated[sections.Method, Fact.SHARED, Fact.NOT_COMPILED]
-    compression: Annotated[
-        sections.Compression, Fact.FIXED, Fact.SHARED, Fact.NEEDS_SYNCER, Fact.NOT_COMPILED, Fact.NOT_SIMULATED
+    method: Annotated[algorithm.Method, Fact.SHARED, Fact.NOT_COMPILED]
+    outer: Annotated[
+        algorithm.Outer,
+        Fact.SHARED,
+        Fact.NEEDS_SYNCER,
+        Fact.NOT_COMPILED,
+        Fact.NOT_SIMULATED,
+        Added(2, {"name": "nesterov"}),
     ]
+    compression: Annotated[algorithm.Compression, Fact.FIXED, Fact.SHARED, Fact.NEEDS_SYNCER, Fact.NOT_SIMULATED]
     failure: Annotated[sections.Failure, Fact.NOT_COMPILED]
     chaos: Annotated[sections.Chaos, Fact.NOT_COMPILED]
     data: Annotated[Data, Fact.NOT_COMPILED, Fact.NOT_SIMULATED]
-    optimizer: Annotated[sections.Optimizer, Fact.SHARED]
+    optimizer: Annotated[algorithm.Optimizer, Fact.SHARED]
     platform: Annotated[Platform, Fact.DEPLOYMENT, Fact.PER_ISLAND, Fact.NOT_COMPILED]
 
     @property
@@ -50,6 +59,38 @@ class RunSpec(Section):
     def weights(self) -> Sequence[Weight]:
         """The model's and the adapter's."""
         return adapted_weights(self.model.architecture(), self.adapter)
+
+    @property
+    def plugins(self) -> dict[str, algorithm.PlugIn]:
+        """Those that the run uses, by key."""
+        places: dict[str, object] = {"optimizer": self.optimizer, "optimizer.schedule": self.optimizer.schedule}
+        if self.method.has_syncer:
+            places |= {"outer": self.outer, "method.merge": self.method.merge}
+            places |= {"compression": self.compression, "compression.download": self.compression.download}
+        return {key: each for key, each in places.items() if isinstance(each, algorithm.PlugIn)}
+
+    def build(self, key: str, **arguments: Any) -> Any:
+        """The plug-in at that key."""
+        sys.path += [folder for folder in self.run.plugin_paths if folder not in sys.path]
+        try:
+            return (plugin := self.plugins[key]).build(**arguments)
+        except ImportError as error:
+            way_out = "Install it, or put it in the folder of --config-dir or on PYTHONPATH."
+            raise InputError(f"{key}._target_={plugin.target} cannot be imported: {error}. {way_out}") from None
+        except Exception as error:  # the user's code can raise anything
+            hint = " To name a function without calling it, add _partial_: true." * (
+                "required positional" in str(error)
+            )
+            raise InputError(f"{key}._target_={plugin.target} cannot be built: {error!r}.{hint}") from None
+
+    @property
+    def kept_progress(self) -> float:
+        """A snapshot does not hold what a synchronous method would need for it, and error feedback keeps it all."""
+        return 0.0 if self.method.is_synchronous or self.compression.error_feedback else self.method.keep_progress
+
+    @property
+    def is_on_this_machine(self) -> bool:
+        return isinstance(self.platform, OnThisMachine)
 
     @property
     def pools(self) -> dict[str, Pool]:
@@ -77,6 +118,13 @@ class RunSpec(Section):
             batch_size=pool.batch_size or self.train.batch_size,
             microbatches=pool.microbatches or self.train.microbatches,
         )
+
+    def computing(self, declared: Shape) -> Shape:
+        """What an island's steps really run on."""
+        if not isinstance(self.platform, Virtual):
+            return declared
+        device, mesh = Slice.named(self.platform.accelerator), Mesh(data=1, fsdp=1, tensor=1)
+        return Shape(device, 1, 1, mesh, declared.batch_size, declared.microbatches)
 
     def link_of(self, pool: str) -> DeclaredLink:
         """Shaping takes the place of what the pool declares, and gives each island that rate for itself."""

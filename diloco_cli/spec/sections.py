@@ -47,6 +47,8 @@ class RunInfo(Section):
     dir: Annotated[Text | None, Fact.FIXED, Fact.NOT_TAPED, Fact.SAME_POINT, Fact.NOT_REPORTED]
     # Not a setting: a rehearsal records what it shrank.
     shrunk: tuple[str, ...] = ()
+    # Nor is this: the folders of the user's configs, where the modules of plug-ins are looked for last.
+    plugin_paths: Annotated[tuple[str, ...], Fact.NOT_TAPED, Fact.SAME_POINT, Fact.NOT_REPORTED, Added(2, ())] = ()
 
 
 class Train(Section):
@@ -178,49 +180,6 @@ class Model(Section):
         return _adapter_of(self.target).validate_python(self.settings)
 
 
-class Method(Section):
-    name: Annotated[Literal["decoupled", "streaming", "diloco", "data_parallel"], Fact.FIXED]
-    period: Annotated[Count, Fact.FIXED, Fact.NEEDS_SYNCER]
-    fragments: Annotated[Count, Fact.FIXED, Fact.NEEDS_SYNCER]
-    overlap: Annotated[
-        Natural | Literal["auto"], either("must be auto, or 0 or more steps"), Fact.FIXED, Fact.NEEDS_SYNCER
-    ]
-    keep_progress: Annotated[Number, Field(ge=0, le=1), Fact.NEEDS_SYNCER, Added(2, old_value=0)]
-    grace: Annotated[Fraction | None, Fact.NEEDS_SYNCER]
-    merge: Annotated[Literal["rda", "mean"], Fact.NEEDS_SYNCER, Fact.NOT_SIMULATED]
-    outer_lr: Annotated[Positive, Fact.NEEDS_SYNCER, Fact.NOT_SIMULATED]
-    outer_momentum: Annotated[Fraction, Fact.NEEDS_SYNCER, Fact.NOT_SIMULATED]
-    fused_merge: Annotated[bool, Fact.NEEDS_SYNCER, Fact.NOT_SIMULATED, Not(Fact.SHARED), Added(2, old_value=True)]
-
-    @property
-    def follows_links(self) -> bool:
-        return self.overlap == "auto" and not self.is_synchronous
-
-    @property
-    def kept_progress(self) -> float:
-        """A snapshot does not hold what a synchronous method would need for it."""
-        return 0.0 if self.is_synchronous else self.keep_progress
-
-    @property
-    def overlap_steps(self) -> int:
-        """With `auto`, the links add their time to two steps: one to answer in, and one to apply the update in."""
-        return 2 if self.overlap == "auto" else self.overlap
-
-    @property
-    def is_synchronous(self) -> bool:
-        return self.name != "decoupled"
-
-    blocking = is_synchronous  # the name under which it was released
-
-    @property
-    def has_syncer(self) -> bool:
-        return self.name != "data_parallel"
-
-
-class Compression(Section):
-    codec: Literal["int4", "int8", "int2", "bf16", "none"]
-
-
 class Stragglers(Section):
     action: Literal["auto", "none", "report", "exclude", "reassign", "replace"]
     rule: Literal["mad", "sigma"]
@@ -275,28 +234,3 @@ class Chaos(Section):
     seconds: Positive
     slowdown: Annotated[Number, Field(gt=1)]
     jitter: Annotated[Number, Field(ge=0, le=0.3)]
-
-
-class _Optimizer(Section):
-    lr: Annotated[Positive, Fact.NOT_COMPILED]
-    b1: Fraction
-    b2: Fraction
-    eps: Positive
-    weight_decay: NonNegative
-    clip_norm: Positive | None
-    warmup_share: Fraction
-    schedule: Literal["linear", "cosine"]
-    final_lr_share: Annotated[Number, Field(ge=0, le=1)]
-    state_dtype: Annotated[Literal["float32", "bfloat16"], Fact.FIXED, Added(2, old_value="float32")]
-
-
-class AdamW(_Optimizer):
-    name: Annotated[Literal["adamw"], Fact.FIXED]
-
-
-class Muon(_Optimizer):
-    name: Annotated[Literal["muon"], Fact.FIXED]
-    momentum: Fraction
-
-
-Optimizer = AdamW | Muon

@@ -106,13 +106,16 @@ class Checkpoints:
 
     def save_fragments(self, name: str, part: str, states: Mapping[int, FragmentState]) -> None:
         arrays = {f"{kind}_{index}": each for index, state in states.items() for kind, each in state._asdict().items()}
-        self.save(name, part, arrays)
+        self.save(name, part, {key: each for key, each in arrays.items() if each is not None})
 
     def load_fragments(self, name: str, manifest: CheckpointManifest) -> list[FragmentState]:
         states: dict[int, FragmentState] = {}
         for part, indices in manifest.parts.items():
             arrays = self.load(name, part)
-            states |= {i: FragmentState(*(arrays[f"{kind}_{i}"] for kind in FragmentState._fields)) for i in indices}
+            states |= {
+                i: FragmentState(arrays[f"values_{i}"], arrays.get(f"momentum_{i}"), arrays[f"error_{i}"])
+                for i in indices
+            }
         return [states[index] for index in range(len(manifest.revisions))]
 
     def publish(self, name: str, manifest: CheckpointManifest) -> None:

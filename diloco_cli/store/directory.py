@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 
 from diloco_cli.errors import InputError, as_bad_input
 from diloco_cli.protocol.actions import Stop
+from diloco_cli.spec.checks.validation import validate
 from diloco_cli.spec.migrations import migrated
 from diloco_cli.spec.run import RunSpec
-from diloco_cli.spec.validation import validate
 from diloco_cli.store.formats import VERSIONS, check_version, read_document, write_document
 from diloco_cli.store.location import Location
 

@@ -7,7 +7,7 @@ import operator
 import threading
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +30,8 @@ class EventWriter(contextlib.AbstractContextManager["EventWriter"]):
     sends them every few seconds. While they cannot be written, they wait in memory.
     """
 
-    def __init__(self, folder: Location | Path, writer: str) -> None:
+    def __init__(self, folder: Location | Path, writer: str, clock: Callable[[], float] = time.time) -> None:
+        self._clock = clock
         self._folder = folder = Location.of(folder)
         taken, names = folder.entries(), (f"{writer}.{number:06d}.jsonl" for number in itertools.count())
         self._free = (folder / name for name in names if name not in taken)
@@ -49,7 +50,7 @@ class EventWriter(contextlib.AbstractContextManager["EventWriter"]):
     def record_all(self, events: Iterable[tuple[str, dict[str, Any]]]) -> None:
         """In one write."""
         with self._recording:
-            self._unwritten += b"".join(itertools.starmap(_line, events))
+            self._unwritten += b"".join(_line(self._clock(), *each) for each in events)
         if not self._is_remote:
             self.flush()
         if self._failure and len(self._unwritten) > _MAX_UNWRITTEN_BYTES:
@@ -81,7 +82,7 @@ class EventWriter(contextlib.AbstractContextManager["EventWriter"]):
             return bytes(self._unwritten[: self._unwritten.find(b"\n", size) + 1 or None])
 
     def _begin_segment(self) -> None:
-        header = _line("segment", {"format": VERSIONS["events"]})
+        header = _line(self._clock(), "segment", {"format": VERSIONS["events"]})
         self._segment, self._size = next(each for each in self._free if each.create(header)), len(header)
 
     def _keep_flushing(self) -> None:
@@ -139,5 +140,5 @@ def _decode(lines: bytes, segment: Location, offset: int) -> list[Event]:
     return events
 
 
-def _line(event: str, fields: dict[str, Any]) -> bytes:
-    return msgspec.json.encode({"time": time.time(), "event": event, **fields}) + b"\n"
+def _line(now: float, event: str, fields: dict[str, Any]) -> bytes:
+    return msgspec.json.encode({"time": now, "event": event, **fields}) + b"\n"

@@ -71,6 +71,7 @@ class Progress:
         self.injected: list[dict[str, Any]] = []  # entries of `chaos.faults`
         self.repeating: dict[str, float] = {}  # when each source of data began to
         self.launched = self.began = 0.0  # when it last was, and when training last did
+        self.latest = 0.0  # the time of the newest event
         self.end: Event = {}
         self.training_seconds = 0.0
         self._active_slots = spec.active_slots
@@ -93,6 +94,7 @@ class Progress:
             self.add(event)
 
     def add(self, event: Event) -> None:
+        self.latest = max(self.latest, event.get("time", 0))
         if "island" in event:
             island = self.islands.get(event["island"]) or self.islands.setdefault(event["island"], IslandProgress())
             if event["event"] == "step":

@@ -8,9 +8,9 @@ import msgspec
 from diloco_cli.errors import InputError
 from diloco_cli.protocol import messages as m
 from diloco_cli.protocol.participant.identity import Setup
+from diloco_cli.spec.checks.validation import validate
 from diloco_cli.spec.migrations import migrated
 from diloco_cli.spec.run import RunSpec
-from diloco_cli.spec.validation import validate
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.events import Event, EventReader, EventWriter
 from diloco_cli.store.formats import VERSIONS, check_version

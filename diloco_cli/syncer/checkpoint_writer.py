@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
 
 from diloco_cli.algorithm.fragments import FragmentState, Layout
 from diloco_cli.errors import StorageError
@@ -35,10 +36,11 @@ class CheckpointWriter:
         self._pinned: dict[int, tuple[Revision, FragmentState]] = {}
         self._released = threading.Condition()
 
-    def begin(self, action: BeginCheckpoint) -> None:
+    def begin(self, action: BeginCheckpoint) -> Future[Any]:
         with self._released:
             self._pinned = {copy.fragment: self._state_of(copy) for copy in action.pinned or ()}
         self._writing = self._thread.submit(self._write, action.name, action.next_round)
+        return self._writing
 
     def finish(self, action: FinishCheckpoint) -> Future[Checkpointed]:
         return self._thread.submit(self._publish, action)

@@ -17,7 +17,7 @@ from numpy import uint64 as at
 from numpy.typing import NDArray
 
 from diloco_cli.algorithm.checksum import CHECKSUM_MIXER
-from diloco_cli.algorithm.codecs import TINY, Packed
+from diloco_cli.algorithm.codecs import TINY, Parts
 from diloco_cli.algorithm.fragments import BLOCK, FragmentState, Values
 
 Unsigned = NDArray[Any]
@@ -69,7 +69,7 @@ def _squares(values: Values, start: int, count: int) -> Any:
 
 
 @_inner()
-def _decode(bits: int, packed: Packed, first: int, blocks: int, out: Values) -> None:
+def _decode(bits: int, packed: Parts, first: int, blocks: int, out: Values) -> None:
     """Of so many blocks, from the `first` on."""
     codes, scales = packed
     if codes.itemsize > 1:
@@ -88,7 +88,7 @@ def _decode(bits: int, packed: Packed, first: int, blocks: int, out: Values) -> 
 
 
 @_inner()
-def _encode(bits: int, values: Values, first: int, blocks: int, packed: Packed) -> None:
+def _encode(bits: int, values: Values, first: int, blocks: int, packed: Parts) -> None:
     codes, scales = packed
     if codes.itemsize > 1:
         for i in range(blocks * BLOCK):
@@ -123,6 +123,10 @@ def checksum(bits: Unsigned, offset: int) -> int:
         mixed = uint32((bits[i] ^ bits[i] >> 16) * CHECKSUM_MIXER)
         total = uint32(total + uint32(mixed ^ mixed >> 13) * uint32(2 * (offset + i) + 1))
     return int(total)
+
+
+def checksum_of(values: memoryview, offset: int = 0) -> int:
+    return checksum(np.frombuffer(values.toreadonly(), np.uint32), offset)
 
 
 @_inner()
@@ -160,10 +164,10 @@ def merge(
     outer_lr: float32,
     outer_momentum: float32,
     weights: Values,  # that add up to one
-    contributions: Packed,
+    contributions: Parts,
     old: FragmentState,
     new: FragmentState,
-    update: Packed,
+    update: Parts,
     scratch: Scratch,
 ) -> None:
     """Fills `new` and `update`. The contributions' codes, and their scales, lie one after another."""

@@ -10,24 +10,25 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import msgspec
 import numpy as np
 
-from diloco_cli.algorithm.codecs import CODECS
+from diloco_cli.algorithm.codecs import largest_magnitude
 from diloco_cli.algorithm.fragments import Layout
 from diloco_cli.protocol import actions as act
 from diloco_cli.protocol import messages as m
 from diloco_cli.protocol.coordinator.coordinator import Coordinator
 from diloco_cli.protocol.methods import COORDINATORS
 from diloco_cli.protocol.settings import ProtocolSettings
-from diloco_cli.protocol.state import RestoredState
 from diloco_cli.spec.hardware import usable_cores
 from diloco_cli.spec.run import RunSpec
-from diloco_cli.store.checkpoints import Checkpoints, model_hash
+from diloco_cli.store.checkpoints import Checkpoints
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.events import EventWriter
 from diloco_cli.store.leader_lease import Leadership
 from diloco_cli.store.summary import end_run
 from diloco_cli.store.tape import open_tape
 from diloco_cli.syncer.checkpoint_writer import CheckpointWriter
-from diloco_cli.syncer.merger import Merger, as_values, checksum_of
+from diloco_cli.syncer.fused_kernel import checksum_of
+from diloco_cli.syncer.global_model import closing_figures, restore
+from diloco_cli.syncer.merger import Merger
 from diloco_cli.transport.file_service import FileService
 from diloco_cli.transport.framing import FramingError, Sizes
 from diloco_cli.transport.inbox import Inbox
@@ -47,9 +48,8 @@ class Syncer(contextlib.AbstractContextManager["Syncer"]):
         self._run, self._spec, self._started_at = run, spec, started_at
         self._checkpoints = Checkpoints(run.checkpoints)
         self._layout = Layout.of(spec.weights(), spec.method.fragments)
-        self._codec = CODECS[spec.compression.codec]
-        self._sizes = Sizes.of(self._layout, self._codec)
-        self._merger = Merger(self._layout, spec.method, self._codec, usable_cores())
+        self._merger = Merger(self._layout, spec, usable_cores())
+        self._sizes = Sizes.of(self._layout, self._merger.payloads)
         self._merger.warm_up()
         self._inbox = Inbox[act.Event | Future[act.Merged] | Future[act.Checkpointed]](self._sizes.backlog)
         file_service = FileService(run.path, spec.data.prepared)
@@ -68,9 +68,9 @@ class Syncer(contextlib.AbstractContextManager["Syncer"]):
     ) -> act.End:
         """Runs the protocol to its end."""
         events.record("syncer_started", pid=os.getpid(), epoch=leadership.epoch, address=self.address)
-        acquired = time.monotonic()
+        acquired, restored = time.monotonic(), restore(self._checkpoints, self._merger)
         coordinator = COORDINATORS[self._spec.method.name](
-            ProtocolSettings(self._spec), leadership.epoch, self._restore(), acquired, self._sizes.copies_in_transit
+            ProtocolSettings(self._spec), leadership.epoch, restored, acquired, self._sizes.copies_in_transit
         )
         if leadership.predecessor:
             last_seen = acquired - (time.time() - leadership.predecessor.renewed)
@@ -80,27 +80,10 @@ class Syncer(contextlib.AbstractContextManager["Syncer"]):
         self._inbox.close()
         self._server.close(grace_seconds=2)
         self._record_traffic(events)
-        copies = coordinator.replication.copies() if coordinator.replication.complete else ()
-        layout, fragments = self._layout, [as_values(copy.payload) for copy in copies]
-        digest = model_hash(layout.by_tensor(fragments)) if copies else None
+        figures = closing_figures(coordinator, self._layout)
         leadership.confirm()
-        figures = {"parameters": sum(layout.parameters), "repeated_tokens": coordinator.repeated_tokens}
-        end_run(self._run, self._spec, events, end, model_hash=digest, **figures)
+        end_run(self._run, self._spec, events, end, **figures)
         return end
-
-    def _restore(self) -> RestoredState:
-        if not (newest := self._checkpoints.newest()):
-            return RestoredState()
-        name, manifest = newest
-        if (manifest.tensors, len(manifest.revisions)) != (self._layout.tensors, self._layout.count):
-            raise self._checkpoints.damaged(name, "it is of another model")
-        fragments = {}
-        for index, state in enumerate(self._checkpoints.load_fragments(name, manifest)):
-            fragments[index] = copy = m.Copy(index, manifest.revisions[index], payload=state.values.data.cast("B"))
-            if checksum_of(copy.payload) != copy.revision.checksum:
-                raise self._checkpoints.damaged(name, f"fragment {index} does not match its checksum")
-            self._merger.momentum[index], self._merger.error[index] = state.momentum, state.error
-        return RestoredState(name, manifest.state, fragments, self._checkpoints.optimizer_states())
 
     def _coordinate(
         self,
@@ -159,10 +142,10 @@ class Syncer(contextlib.AbstractContextManager["Syncer"]):
                 self._inbox.put(event)
                 return
             case act.Received(connection, m.Contribution() as contribution) if contribution.steps:
-                peak = np.maximum(contribution.peak, self._codec.peak(self._codec.view(contribution.payload)))
+                peak = np.maximum(contribution.peak, self._merger.payloads.contribution.peak(contribution.payload))
                 event = act.Received(connection, msgspec.structs.replace(contribution, peak=float(peak)))
             case act.Received(_, m.Copy(fragment, revision, None, payload)):
-                if not math.isfinite(CODECS["none"].peak(CODECS["none"].view(payload))):
+                if not math.isfinite(largest_magnitude(np.frombuffer(payload, np.uint32))):
                     raise FramingError(f"a copy of fragment {fragment} that is not finite")
                 if checksum_of(payload) != revision.checksum:
                     raise FramingError(f"a copy of fragment {fragment} that does not match its checksum")

@@ -30,6 +30,7 @@ from diloco_cli.store.location import Location, absolute, is_url
 
 Lower = Callable[[], Iterable[tuple[str, Lowered]]]
 Compiler = Callable[[str, Lower], dict[str, Compiled]]  # takes a name for the set of programs
+_NOT_IN_PROGRAMS = {"outer", "method.merge", "optimizer.schedule"}  # of the plug-ins, whose source is not known
 _LIBRARIES = "jax", "jaxlib", "flax", "optax", "numpy"
 
 
@@ -44,7 +45,7 @@ def compiler(spec: RunSpec, shape: Shape, mesh: Mesh) -> Compiler:
     """Entries are pickles, and like JAX's own are run as code. So they are kept on a disk, never in a bucket."""
     cache, package = spec.compile_cache, __name__.partition(".")[0]
     applies = shape.chip.platform == "cpu" and shape.hosts == 1 and spec.model.target.startswith(f"{package}.")
-    if not (cache and applies) or is_url(cache):
+    if not (cache and applies) or is_url(cache) or spec.plugins.keys() - _NOT_IN_PROGRAMS:
         return compile_afresh
     folder, key, devices = Location.of(absolute(cache)) / "programs", _key(spec, shape), list(mesh.devices.flat)
 
@@ -63,6 +64,12 @@ def compiler(spec: RunSpec, shape: Shape, mesh: Mesh) -> Compiler:
         return programs
 
     return compile_or_load
+
+
+def once(compile_set: Compiler) -> Compiler:
+    """For islands in one process, which can share their programs."""
+    done: dict[str, dict[str, Compiled]] = {}
+    return lambda name, lower: done.get(name) or done.setdefault(name, compile_set(name, lower))
 
 
 @contextlib.contextmanager

@@ -4,18 +4,42 @@ from collections.abc import Sequence
 
 import jax
 import optax
+from jax import Array
 from optax.contrib import MuonDimensionNumbers
 
 from diloco_cli.spec.abstract_model import Params
-from diloco_cli.spec.sections import Muon, Optimizer
+from diloco_cli.spec.algorithm import AdamW, Muon, OptimizerPlugIn
+from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.weights import Weight
 
 _ADAMW_STEP_RMS = 0.2  # Muon's steps are scaled to this, so that one rate suits both
 
 
-def build_optimizer(settings: Optimizer, weights: Sequence[Weight]) -> optax.GradientTransformation:
-    """Takes steps for a rate of one. The rate follows the whole run's tokens, so the caller multiplies it in."""
-    return _with_state_in(settings.state_dtype, _in_float32(settings, weights))
+def build_optimizer(
+    spec: RunSpec, weights: Sequence[Weight], rate: Array | float = 0.0
+) -> optax.GradientTransformation:
+    """For one step. The rate follows the whole run's tokens and no count of steps, so it is an input of that step."""
+    settings = spec.optimizer
+    if isinstance(settings, OptimizerPlugIn):
+        # With a count beside it, so that a checkpoint has something to hold even if it keeps no state.
+        steps = optax.chain(
+            spec.build("optimizer", learning_rate=lambda _count: rate), optax.scale_by_schedule(lambda _: 1)
+        )
+    else:
+        steps = _at_rate(rate, _built_in(settings, weights))
+    clip = optax.clip_by_global_norm(settings.clip_norm) if settings.clip_norm else optax.identity()
+    whole = optax.chain(clip, steps)
+    return whole if settings.state_dtype == "float32" else _with_state_in(settings.state_dtype, whole)
+
+
+def _at_rate(rate: Array | float, at_one: optax.GradientTransformation) -> optax.GradientTransformation:
+    """optax would count steps for a schedule, and checkpoints hold no such count."""
+
+    def update(gradients: Params, state: optax.OptState, params: Params) -> tuple[Params, optax.OptState]:
+        updates, state = at_one.update(gradients, state, params)
+        return jax.tree.map(lambda each: rate * each, updates), state
+
+    return optax.GradientTransformation(at_one.init, update)
 
 
 def _with_state_in(dtype: str, inner: optax.GradientTransformation) -> optax.GradientTransformation:
@@ -31,17 +55,16 @@ def _with_state_in(dtype: str, inner: optax.GradientTransformation) -> optax.Gra
     return optax.GradientTransformation(lambda params: cast(inner.init(params), dtype), update)
 
 
-def _in_float32(settings: Optimizer, weights: Sequence[Weight]) -> optax.GradientTransformation:
+def _built_in(settings: AdamW | Muon, weights: Sequence[Weight]) -> optax.GradientTransformation:
     decays = {weight.name: weight.is_matrix for weight in weights}
     adamw = optax.adamw(1.0, settings.b1, settings.b2, settings.eps, weight_decay=settings.weight_decay, mask=decays)
-    clip = optax.clip_by_global_norm(settings.clip_norm) if settings.clip_norm else optax.identity()
     if not isinstance(settings, Muon):
-        return optax.chain(clip, adamw)
+        return adamw
     last_two_axes = {
         weight.name: MuonDimensionNumbers(-2, -1) if weight.is_matrix and not weight.is_embedding else None
         for weight in weights
     }
-    muon = optax.contrib.muon(
+    return optax.contrib.muon(
         1.0,
         beta=settings.momentum,
         eps=settings.eps,
@@ -51,4 +74,3 @@ def _in_float32(settings: Optimizer, weights: Sequence[Weight]) -> optax.Gradien
         muon_weight_dimension_numbers=last_two_axes,
         consistent_rms=_ADAMW_STEP_RMS,
     )
-    return optax.chain(clip, muon)

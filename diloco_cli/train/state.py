@@ -1,9 +1,10 @@
 """The model and its optimizer on an island's mesh. Every host of the island makes the same calls."""
 
 import contextlib
+import copy
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -30,6 +31,11 @@ class Metrics(NamedTuple):
     loss: float
     gradient_norm: float
     untrained_tokens: float  # of the batch: prompts and padding
+
+    def as_fields(self) -> dict[str, float]:
+        """For a step's event."""
+        untrained = {"untrained_tokens": round(self.untrained_tokens)} if self.untrained_tokens else {}
+        return {"loss": self.loss, "gradient_norm": self.gradient_norm, **untrained}
 
 
 class StateCopy(NamedTuple):
@@ -62,6 +68,17 @@ class TrainState:
             np.int32(spec.seed)
         )
         self.optimizer_state = self._run.fresh_state(self.params)
+        # By kind: arrays that a caller keeps beside the parameters. They are saved and reset with the optimizer.
+        self.companions: dict[str, Params] = {}
+
+    def twin(self) -> Self:
+        """With the same parameters, a fresh optimizer, and the very same programs and frozen weights."""
+        (twin := copy.copy(self)).params, twin.companions = self.copy_params(), {}
+        twin.reset_optimizer()
+        return twin
+
+    def zeros(self) -> Params:
+        return {name: jnp.zeros(like.shape, device=like.sharding) for name, like in self.programs.params.items()}
 
     @property
     def working_bytes(self) -> int:
@@ -81,6 +98,7 @@ class TrainState:
     def reset_optimizer(self) -> None:
         self.optimizer_state = None  # to make room
         self.optimizer_state = self._run.fresh_state(self.params)
+        self.companions = {kind: self.zeros() for kind in self.companions}
 
     def held_out_losses(self, params: Params, sample: Tokens) -> Iterator[list[float]]:
         """Each sequence's loss, a microbatch at a time."""
@@ -96,34 +114,40 @@ class TrainState:
 
     def snapshot(self, with_params: bool, spill_folder: Path | None = None) -> StateCopy:
         """A copy, since the next step donates the originals. Without a folder, a large one spills to the system's."""
-        originals = _by_name(self.params if with_params else {}, self.optimizer_state)
+        originals = _by_name(self.params if with_params else {}, self.optimizer_state, self.companions)
         if self.shape.chip.spills(sum(each.nbytes for each in originals.values())):
             are_finite = [jnp.isfinite(jnp.sum(each)) for each in originals.values()]
             spill = Spill(originals, spill_folder)
             return StateCopy(spill.arrays, are_finite, spill.reading())
         params, *are_finite = self._run.copy_params(self.params) if with_params else ({},)
         state, is_finite = self._run.copy_state(self.optimizer_state)
-        return StateCopy(_by_name(params, state), [*are_finite, is_finite], contextlib.nullcontext())
+        companions = {kind: self._run.copy_params(each)[0] for kind, each in self.companions.items()}
+        return StateCopy(_by_name(params, state, companions), [*are_finite, is_finite], contextlib.nullcontext())
 
     def abstract_snapshot(self, with_params: bool) -> dict[str, jax.ShapeDtypeStruct]:
         """What to restore a snapshot into. It may have been taken on any mesh."""
-        return _by_name(self.programs.params if with_params else {}, self.programs.state)
+        companions = dict.fromkeys(self.companions, self.programs.params)
+        return _by_name(self.programs.params if with_params else {}, self.programs.state, companions)
 
-    def adopt(self, snapshot: dict[str, Array]) -> None:
-        """On a CPU, arrays that were read share NumPy's memory. The step could not donate them, and would hold two."""
+    def adopt(self, snapshot: dict[str, Array], is_own: bool = True) -> None:
+        """The companions of another island are not taken."""
+        # On a CPU, arrays that were read share NumPy's memory. The step could not donate them, and would hold two.
         for name in snapshot if self.shape.chip.platform == "cpu" else ():
             allocator.trim()
             snapshot[name] = _copy_of(snapshot[name])
-        names = _by_name({}, self.programs.state)
+        names = _by_name({}, self.programs.state, {})
         self.optimizer_state = jax.tree.unflatten(
             jax.tree.structure(self.programs.state), [snapshot[name] for name in names]
         )
         self.params = {name: snapshot.get(PARAMETER_PREFIX + name, held) for name, held in self.params.items()}
+        for kind in self.companions if is_own else ():
+            self.companions[kind] = {name: snapshot[f"{kind}.{name}"] for name in self.params}
 
 
-def _by_name(params: Mapping[str, Any], state: Any) -> dict[str, Any]:
+def _by_name(params: Mapping[str, Any], state: Any, companions: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
     optimizer_state = {f"moments_{index}": leaf for index, leaf in enumerate(jax.tree.leaves(state))}
-    return optimizer_state | {PARAMETER_PREFIX + name: param for name, param in params.items()}
+    beside = {f"{kind}.{name}": each for kind, arrays in companions.items() for name, each in arrays.items()}
+    return optimizer_state | beside | {PARAMETER_PREFIX + name: param for name, param in params.items()}
 
 
 def _copy_of(array: Array) -> Array:

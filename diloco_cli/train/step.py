@@ -3,6 +3,7 @@
 Shapes: M microbatches, B sequences in one, L sequence length, and X = L + 1 for inputs and targets together.
 """
 
+import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -45,7 +46,7 @@ class StepPrograms:
     def __init__(self, spec: RunSpec, shape: Shape, mesh: Mesh, kernel: Kernel) -> None:
         self.abstract_model = AbstractModel(spec.model.architecture(), spec.train.compute_dtype, spec.adapter)
         self._backend = MeshBackend(mesh, spec.train.remat, kernel)
-        self._optimizer = build_optimizer(spec.optimizer, trained(weights := self.abstract_model.weights))
+        self._optimizer = functools.partial(build_optimizer, spec, trained(weights := self.abstract_model.weights))
         self._chunks, self._segment_token = spec.loss_chunks(shape), spec.data.segment_token
         self._everywhere, self._is_on_cpu = sharding(mesh), mesh.devices.flat[0].platform == "cpu"
 
@@ -59,7 +60,7 @@ class StepPrograms:
 
         self.params = {weight.name: described(weight) for weight in trained(weights)}
         self.frozen = {weight.name: by_layer(weight) for weight in weights if weight.is_frozen}
-        state = jax.eval_shape(self._optimizer.init, self.params)
+        state = jax.eval_shape(self._optimizer().init, self.params)
         self.state = abstract(state, jax.tree.map_with_path(self._like_its_weight, state))
         MBX = (shape.microbatches, shape.batch_size // shape.microbatches, spec.train.seq_len + 1)
         self.batch_MBX = jax.ShapeDtypeStruct(MBX, jnp.int32, sharding=sharding(mesh, (None, "batch")))
@@ -81,7 +82,7 @@ class StepPrograms:
         arguments = self.params, self.state, self.frozen, self.batch_MBX, rate, count
         yield lowered("step", self._take_step, arguments, (params, state, everywhere), donate_argnums=(0, 1))
         yield lowered("initialize", self.abstract_model.initialize, (seed,), params)
-        yield lowered("fresh_state", self._optimizer.init, (self.params,), state, keep_unused=True)
+        yield lowered("fresh_state", self._optimizer().init, (self.params,), state, keep_unused=True)
         yield lowered("losses", self._sequence_losses, (self.params, self.frozen, self.batch_BX), everywhere)
         yield lowered("copy_params", _checked_copy, (self.params,), (params, everywhere))
         yield lowered("copy_state", _checked_copy, (self.state,), (state, everywhere))
@@ -116,8 +117,8 @@ class StepPrograms:
         self, params: Params, state: optax.OptState, frozen: Params, batch_MBX: Array, rate: Array, count: Array
     ) -> tuple[Params, optax.OptState, Array]:
         loss, gradients = self.loss_and_gradients(params, frozen, batch_MBX, count)
-        updates, state = self._optimizer.update(gradients, state, params)
-        params = jax.tree.map(lambda param, update: param + rate * update, params, updates)
+        updates, state = self._optimizer(rate).update(gradients, state, params)
+        params = optax.apply_updates(params, updates)
         return params, state, jnp.stack([loss, optax.tree.norm(gradients), _untrained_tokens(batch_MBX, count)])
 
 

@@ -67,11 +67,9 @@ class Trainer:
             "exchange_seconds": exchange_seconds,
             **hosts[0]._asdict(),
             "blocks": sorted({position // spec.data.block_size for position in positions}),
-            "loss": metrics.loss,
-            "gradient_norm": metrics.gradient_norm,
+            **metrics.as_fields(),
         }
         extras = {
-            "untrained_tokens": round(metrics.untrained_tokens),
             "repeats": self._reader.newly_repeating,
             "hosts": [each._asdict() for each in hosts if hosts[1:]],
         }
@@ -164,7 +162,7 @@ class Trainer:
         return self._saving
 
     @on_all_hosts
-    def restore(self, checkpoint: str, island: str, with_params: bool) -> str | None:
+    def restore(self, checkpoint: str, island: str, with_params: bool, is_own: bool = True) -> str | None:
         """Either every host takes the saved state, or all start their optimizer fresh and this says why."""
         self.state.optimizer_state = None  # to make room
         allocator.trim()
@@ -176,7 +174,7 @@ class Trainer:
             if not self.checkpoints.has(checkpoint, island):
                 problem = f"what {island} saved in checkpoint {checkpoint} is not within this island's reach"
         if self.hosts.agree(problem is None):
-            self.state.adopt(snapshot)
+            self.state.adopt(snapshot, is_own)
         else:
             problem = problem or str(self.checkpoints.damaged(checkpoint, f"{island}: on another of its hosts"))
             self.state.reset_optimizer()

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, Self
 
 from diloco_cli.protocol import messages as m
-from diloco_cli.transport.framing import Decoder, FramingError, M, Sizes, to_chunks
+from diloco_cli.transport.framing import MAX_INLINE_BYTES, Decoder, FramingError, M, Sizes, to_chunks
 from diloco_cli.transport.striping import Chunk, RateMeter, Reassembler, Striper
 
 _STALL_POLL_SECONDS = 0.25
@@ -27,6 +27,7 @@ class Connection(Generic[M]):
         self, accepted: Any, sizes: Sizes, heartbeat_seconds: float, meter: RateMeter, deliver: Callable[[M], None]
     ) -> None:
         self._sizes, self._heartbeat_seconds = sizes, heartbeat_seconds
+        self._payload_bytes = sizes.update if accepted is m.ToSyncer else sizes.contribution  # that this end sends
         self._deliver: Callable[[M], None] = deliver
         self._decoder: Decoder[M] = Decoder(accepted, sizes)
         self._reassembler: Reassembler[M] = Reassembler(sizes)
@@ -60,7 +61,7 @@ class Connection(Generic[M]):
     def payload_seconds(self) -> float:
         """For how long a round's payload from this end occupies the link. Zero unless that has been timed."""
         with self._sending:
-            return self._meter.seconds_per_byte * self._sizes.encoded if self._sizes.are_rounds_striped else 0.0
+            return self._meter.seconds_per_byte * self._payload_bytes if self._payload_bytes > MAX_INLINE_BYTES else 0.0
 
     @property
     def round_trip(self) -> float:

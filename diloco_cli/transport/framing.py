@@ -12,8 +12,8 @@ from typing import Any, Generic, Self, TypeVar
 import msgspec
 import numpy as np
 
-from diloco_cli.algorithm.codecs import CODECS, Codec
 from diloco_cli.algorithm.fragments import Layout
+from diloco_cli.algorithm.payloads import Payloads
 from diloco_cli.protocol import messages as m
 from diloco_cli.protocol.messages import Message
 
@@ -32,29 +32,31 @@ class FramingError(Exception):
 @dataclass(frozen=True)
 class Sizes:
     fragments: int
-    encoded: int  # bytes of a contribution or an update
-    exact: int  # bytes of a copy
+    contribution: int  # bytes
+    update: int
+    exact: int  # of a copy
 
     @classmethod
-    def of(cls, layout: Layout, codec: Codec) -> Self:
-        return cls(layout.count, codec.payload_size(layout.size), CODECS["none"].payload_size(layout.size))
+    def of(cls, layout: Layout, payloads: Payloads) -> Self:
+        return cls(layout.count, payloads.contribution.size, payloads.update.size, 4 * layout.size)
+
+    @property
+    def encoded(self) -> int:
+        """The larger of a round's two payloads, which is what a link has to be sized for."""
+        return max(self.contribution, self.update)
 
     def payload(self, message: Message) -> int:
         match message:
             case m.Copy(base=base):
-                return self.encoded if base else self.exact
+                return self.update if base else self.exact
             case m.Contribution(steps=steps) if steps:
-                return self.encoded
+                return self.contribution
             case m.Update(revision=revision) if revision:
-                return self.encoded
+                return self.update
         return 0
 
     def is_striped(self, message: Message) -> bool:
         return self.payload(message) > MAX_INLINE_BYTES
-
-    @property
-    def are_rounds_striped(self) -> bool:
-        return self.encoded > MAX_INLINE_BYTES
 
     def weight(self, message: Message) -> int:
         """Roughly the memory that a message takes while it is queued."""

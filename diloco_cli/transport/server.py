@@ -56,7 +56,7 @@ class _Peer:
         (up, down), self._reported = self._reported, (self.connection.bytes_received, self.connection.bytes_sent)
         if not self._island or self._reported == (up, down):
             return None
-        gbps = 8 * self._sizes.encoded / self._times.upload / 1e9 if self._times.upload else None
+        gbps = 8 * self._sizes.contribution / self._times.upload / 1e9 if self._times.upload else None
         moved = self._reported[0] - up, self._reported[1] - down
         return IslandTraffic(self._island, *moved, self._times.round_trip or None, gbps, len(self.streams))
 

@@ -246,7 +246,7 @@ class Reassembler(Generic[M]):
         return [] if buffer.missing else self._release()
 
     def _buffer(self, transfer: int, size: int) -> _Buffer:
-        if transfer not in self._buffers and size in (self._sizes.encoded, self._sizes.exact):
+        if transfer not in self._buffers and size in (self._sizes.contribution, self._sizes.update, self._sizes.exact):
             self._buffers[transfer] = _Buffer(size)
             self._check_bound()
         if transfer not in self._buffers or len(self._buffers[transfer].payload) != size:

@@ -8,6 +8,7 @@ import subprocess
 from collections.abc import Iterator
 
 from diloco_cli.errors import InputError
+from diloco_cli.spec.hardware import Chip
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import IslandSpec
 from diloco_cli.store.location import absolute, is_url
@@ -55,9 +56,11 @@ def gpu_environment(spec: RunSpec, island: IslandSpec, host: int) -> dict[str, s
 def cannot_start(spec: RunSpec) -> list[str]:
     """Why this machine cannot start the run's islands."""
     problems = []
-    for shape in (island.shape for island in spec.islands):
+    for shape in (spec.computing(island.shape) for island in spec.islands):
         if shape.chip.platform == "tpu":
-            problems.append(f"platform=local starts islands on this machine's CPU and GPUs, not on {shape.slice}.")
+            problems.append(
+                f"platform={spec.platform.name} starts islands on this machine's CPU and GPUs, not on {shape.slice}."
+            )
         elif shape.chip.platform == "gpu" and shape.devices > len(gpus()):
             problems.append(f"An island needs {shape.devices} of this machine's GPUs, but it has {len(gpus())}.")
     return list(dict.fromkeys(problems))
@@ -85,3 +88,13 @@ def set_up_jax(spec: RunSpec, fake_devices: int) -> None:
             jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
         if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
             jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def start_single_device(spec: RunSpec, chip: Chip) -> None:
+    """For training in this very process."""
+    from diloco_cli.train import allocator, runtime  # here, so that checking a config does without JAX
+
+    if chip.platform == "cpu":
+        allocator.keep_freed_memory(devices=1)
+    set_up_jax(spec, fake_devices=1)
+    runtime.start(chip, spec.failure, rank=None)

@@ -6,9 +6,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
+from diloco_cli.algorithm import codecs
 from diloco_cli.algorithm.checksum import checksum
-from diloco_cli.algorithm.codecs import CODECS, Packed
-from diloco_cli.algorithm.fragments import BLOCK
+from diloco_cli.algorithm.codecs import DENSE_CODECS as CODECS
+from diloco_cli.algorithm.exactness import roundings
+from diloco_cli.algorithm.fragments import BLOCK, Layout, Tensor
+from diloco_cli.algorithm.payloads import PayloadFormat
 
 pytestmark = pytest.mark.usefixtures("optimizing_compiler")
 
@@ -25,8 +28,12 @@ AWKWARD = {
     "denormal": np.full(64, 1e-42, np.float32),
 }
 every_codec = pytest.mark.parametrize("name", CODECS)
-encode = jax.jit(lambda codec, values: codec.encode(values), static_argnums=0)
+encode = jax.jit(codecs.encode, static_argnums=0)
 decode = jax.jit(lambda codec, packed: codec.decode(packed), static_argnums=0)
+
+
+def format_of(codec):
+    return PayloadFormat(codec, Layout([Tensor("w", GAUSSIAN.shape, False)], 1))
 
 
 def assert_round_trips(name, values):
@@ -56,8 +63,8 @@ def test_any_input_round_trips(name, values):
 )
 def test_size_and_typical_error(name, bits, error):
     packed = encode(CODECS[name], GAUSSIAN)
-    assert packed.codes.nbytes + packed.scales.nbytes == CODECS[name].payload_size(GAUSSIAN.size)
-    assert 8 * CODECS[name].payload_size(GAUSSIAN.size) / GAUSSIAN.size == bits
+    assert sum(each.nbytes for each in packed) == format_of(CODECS[name]).size
+    assert 8 * format_of(CODECS[name]).size / GAUSSIAN.size == bits
     assert np.std(np.ravel(decode(CODECS[name], packed)) - GAUSSIAN) < error
 
 
@@ -65,7 +72,7 @@ def test_size_and_typical_error(name, bits, error):
 def test_decoding_needs_no_rounding(name):
     """In float64 each value is a whole or half number of its scale, so no device can round it differently."""
     packed = encode(CODECS[name], GAUSSIAN)
-    levels = np.asarray(decode(CODECS[name], packed), np.float64) / np.asarray(packed.scales).view(jnp.bfloat16).astype(
+    levels = np.asarray(decode(CODECS[name], packed), np.float64) / np.asarray(packed[1]).view(jnp.bfloat16).astype(
         float
     )
     assert np.array_equal(2 * levels, np.round(2 * levels))
@@ -78,16 +85,36 @@ def test_bf16_rounds_as_the_hardware_type_does():
 
 @every_codec
 def test_a_payload_of_nan_bits_has_no_finite_peak(name):
-    codec = CODECS[name]
-    assert np.isnan(codec.peak(codec.view(memoryview(b"\xff" * codec.payload_size(BLOCK)))))
+    form = format_of(CODECS[name])
+    assert np.isnan(form.peak(memoryview(b"\xff" * form.size)))
 
 
 @every_codec
 def test_a_payload_holds_what_was_encoded(name):
     codec = CODECS[name]
-    payload = codec.allocate(GAUSSIAN.size)
-    codec.view(payload).fill(packed := encode(codec, GAUSSIAN))
-    assert np.array_equal(decode(codec, Packed(*codec.view(memoryview(bytes(payload))))), decode(codec, packed))
+    payload = (form := format_of(codec)).join([packed := encode(codec, GAUSSIAN)])
+    assert np.array_equal(decode(codec, form.view(memoryview(bytes(payload)))), decode(codec, packed))
+
+
+@pytest.mark.parametrize(("block", "keep", "bits"), [(256, 8, 0.4375), (1024, 16, 0.328125)])
+def test_the_sparse_codec_sends_the_largest_of_each_block(block, keep, bits):
+    codec, blocks = codecs.SparseCodec(block, keep), GAUSSIAN.reshape(-1, block)
+    decoded = np.asarray(decode(codec, packed := encode(codec, GAUSSIAN)))
+    is_large = np.abs(blocks) >= np.sort(np.abs(blocks))[:, [-keep]]
+    assert np.array_equal(decoded != 0, is_large)
+    assert np.abs(decoded - blocks)[is_large].max() <= WORST_ERROR["int4"] * np.abs(blocks).max()
+    assert np.abs(decoded).max() <= (form := format_of(codec)).peak(form.join([packed]))
+    assert 8 * form.size / GAUSSIAN.size == bits
+
+
+@pytest.mark.parametrize("codec", [*CODECS.values(), codecs.SparseCodec(256, 8)], ids=repr)
+def test_the_built_in_codecs_pass_the_test_of_exactness_that_plug_ins_get(codec):
+    assert roundings(codec.decode, encode(codec, GAUSSIAN)) == []
+
+
+def test_the_test_of_exactness_names_what_rounds():
+    assert roundings(lambda x: jnp.where(x > 0, 4 * x, -x), GAUSSIAN) == []
+    assert roundings(lambda x: jax.nn.relu(3 * x) / 7, GAUSSIAN) == ["mul", "div"]
 
 
 def test_checksums_of_parts_add_up_and_ignore_zero_padding():

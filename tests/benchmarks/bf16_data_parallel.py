@@ -24,7 +24,7 @@ def train(rank, steps, spec):
     shape, everyone = spec.islands[0].shape, Mesh(np.array(jax.devices()), "data")
     programs = StepPrograms(spec, shape, build_mesh(shape, jax.local_devices()), "plain")
     optimizer, params = (
-        build_optimizer(spec.optimizer, programs.abstract_model.weights),
+        build_optimizer(spec, programs.abstract_model.weights, spec.optimizer.lr),
         programs.abstract_model.initialize(0),
     )
     state, (_, unravel) = optimizer.init(params), ravel_pytree(params)
@@ -44,7 +44,7 @@ def train(rank, steps, spec):
     @jax.jit
     def update(params, state, total):
         updates, state = optimizer.update(unravel(total[0].astype(jnp.float32) / everyone.size), state, params)
-        return jax.tree.map(lambda param, each: param + spec.optimizer.lr * each, params, updates), state
+        return jax.tree.map(jnp.add, params, updates), state
 
     for batch in np.random.default_rng(rank).integers(0, 256, (steps, *programs.batch_MBX.shape), np.int32):
         began, own = time.monotonic(), gradients(params, batch)

@@ -10,8 +10,9 @@ import numpy as np
 import psutil
 
 from benchmarks.figures import ratios, spread
-from benchmarks.merging import CODEC, random_payload
+from benchmarks.merging import random_payload
 from diloco_cli.algorithm.fragments import Layout
+from diloco_cli.algorithm.payloads import Payloads
 from diloco_cli.launch.prepare import prepare
 from diloco_cli.protocol import messages as m
 from diloco_cli.protocol.participant.identity import identity
@@ -34,7 +35,7 @@ SETTINGS = """
 def client(spec, island, layout, link, is_over):
     """The island's real protocol and transport, with steps that take no time and a model of zeros."""
     protocol = SynchronousParticipant(ProtocolSettings(spec), identity(spec, island, incarnation=1), [0] * layout.count)
-    contribution, connection = random_payload(layout.size, np.random.default_rng(0)), None
+    contribution, connection = random_payload(layout, np.random.default_rng(0)), None
     payloads = {m.Contribution: contribution, m.Copy: memoryview(bytes(4 * layout.size))}
     while not is_over.is_set():
         to_do = []
@@ -59,7 +60,11 @@ def serve(path, count):
     """A round's milliseconds, and those of the syncer's CPU; and its megabytes around each window."""
     run, spec, _ = prepare(make_spec(f"run.dir={path}", f"topology.count={count}", *SETTINGS))
     layout = Layout.of(AbstractModel(spec.model.architecture(), "float32").weights, spec.method.fragments)
-    security, sizes, is_over = Security.of_island(run.secrets, spec.network), Sizes.of(layout, CODEC), threading.Event()
+    security, sizes, is_over = (
+        Security.of_island(run.secrets, spec.network),
+        Sizes.of(layout, Payloads.of(spec, layout)),
+        threading.Event(),
+    )
     with Background(path, "syncer", path) as syncer, contextlib.ExitStack() as stack:
         address, process, marks = syncer.until("syncer_started")["address"], psutil.Process(syncer.process.pid), []
         for island in spec.islands:

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from benchmarks.continued import TEXT
-from diloco_cli.algorithm.lr_schedule import learning_rate
+from diloco_cli.algorithm.lr_schedule import learning_rates
 from diloco_cli.algorithm.merge import mean, radial_directional_average
 from diloco_cli.data.corpus import Corpus
 from diloco_cli.data.order import DataOrder
@@ -47,7 +47,7 @@ def tune(run, spec, state, merge, seed):
             state.optimizer_state = placed(optimizers[island], state.programs.state)
             for step in range(number * PERIOD, (number + 1) * PERIOD):
                 rows = order.rows(range(first := (step * ISLANDS + island) * size, first + size))
-                rate = learning_rate(spec.optimizer, (step + 1) / ROUNDS / PERIOD)
+                rate = learning_rates(spec)((step + 1) / ROUNDS / PERIOD)
                 state.step(np.stack([row.tokens for row in rows]).__getitem__, rate)
             ends.append(jax.tree.map(np.array, state.params))
             optimizers[island] = jax.tree.map(np.array, state.optimizer_state)

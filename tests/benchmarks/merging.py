@@ -6,20 +6,21 @@ import time
 import numpy as np
 
 from benchmarks.figures import ratios, spread
-from diloco_cli.algorithm.codecs import CODECS
+from diloco_cli.algorithm.codecs import DENSE_CODECS
 from diloco_cli.algorithm.fragments import Layout, Tensor
+from diloco_cli.algorithm.payloads import PayloadFormat
 from diloco_cli.protocol.actions import Merge
 from diloco_cli.syncer.merger import Merger, as_values
 from support.specs import make_spec
 
 CONTRIBUTIONS, REPEATS, WARM_UP = 8, 7, 3
 WIDTH = 3840  # of Gemma 3 12B
-CODEC = CODECS["int4"]
 
 
-def random_payload(size, rng):
-    packed = CODEC.view(payload := CODEC.allocate(size))
-    packed.codes[:], packed.scales[:] = rng.integers(256, size=packed.codes.shape, dtype=np.uint8), 0x3900  # 1.2e-4
+def random_payload(layout, rng):
+    form = PayloadFormat(DENSE_CODECS["int4"], layout)
+    codes, scales = form.view(payload := form.allocate())
+    codes[:], scales[:] = rng.integers(256, size=codes.shape, dtype=np.uint8), 0x3900  # 1.2e-4
     return payload
 
 
@@ -28,9 +29,9 @@ def measure(_scratch):
     for size in (2**24, 10 * 2**24):
         layout = Layout([Tensor("matrix", (-(-size // WIDTH), WIDTH), is_embedding=False)], 1)
         fused, plain = (
-            Merger(layout, make_spec(f"method.fused_merge={each}").method, CODEC, cores) for each in (True, False)
+            Merger(layout, make_spec("compression=int4", f"method.fused_merge={each}"), cores) for each in (True, False)
         )
-        payloads = tuple(random_payload(layout.size, rng) for _ in range(CONTRIBUTIONS))
+        payloads = tuple(random_payload(layout, rng) for _ in range(CONTRIBUTIONS))
         values, target = rng.standard_normal(layout.size, np.float32).data.cast("B"), np.ones(layout.size, np.float32)
         marks = []
         for _ in range(WARM_UP + REPEATS):

@@ -21,7 +21,7 @@ from diloco_cli.transport.server import Server
 from support.command import DILOCO, Background, diloco
 from support.specs import make_spec
 
-SIZES = Sizes(fragments=24, encoded=2**25, exact=2**28)
+SIZES = Sizes(fragments=24, contribution=2**25, update=2**25, exact=2**28)
 WARM_UP_SECONDS, SECONDS = 4, 6
 LINK_MBPS = 1000  # where the plan is compared, so that the link sets the limit and not this machine's cores
 

@@ -14,7 +14,8 @@ from diloco_cli.protocol.actions import Merge
 from diloco_cli.protocol.participant.tasks import Overwrite
 from diloco_cli.store import orbax_folders
 from diloco_cli.store.checkpoints import Checkpoints
-from diloco_cli.syncer.merger import Merger, as_values, checksum_of
+from diloco_cli.syncer.fused_kernel import checksum_of
+from diloco_cli.syncer.merger import Merger, as_values
 from diloco_cli.train.compile_cache import compile_afresh
 from support.islands import make_anchors, step
 from support.specs import MICRO, make_spec
@@ -45,7 +46,9 @@ def checksums_of(island):
 
 def apply(island, task):
     """Whether the anchor then has the bits that it should."""
-    return island.overwrite(task.fragment, task.is_exact, task.kept, payload=task.payload) == task.checksum
+    return (
+        island.overwrite(task.fragment, task.is_exact, task.kept, task.is_merged, payload=task.payload) == task.checksum
+    )
 
 
 def host(params):
@@ -54,7 +57,7 @@ def host(params):
 
 class Syncer:
     def __init__(self, island, *overrides):
-        self.outer = Merger(island.layout, spec_of(*overrides).method, island.codec, threads=1)
+        self.outer = Merger(island.layout, spec_of(*overrides), threads=1)
         self.values = download(island)
 
     def copy_to(self, island):
@@ -64,7 +67,7 @@ class Syncer:
         payloads = tuple(island.contribution(fragment)().payload for island in islands)
         result = self.outer.step(Merge(fragment, self.values[fragment], payloads, (1 / len(islands),) * len(islands)))
         self.values[fragment] = result.values
-        return Overwrite(fragment, result.update, False, result.checksum, 0)
+        return Overwrite(fragment, result.update, False, result.checksum, 0, is_merged=True)
 
 
 @contextlib.contextmanager
@@ -83,11 +86,12 @@ def counting_compiles():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("codec", ["int4", "int2", "none"])
+@pytest.mark.parametrize("codec", ["int4", "int2", "none", "sparse compression.download=sparse"])
 @pytest.mark.usefixtures("optimizing_compiler")
 def test_anchors_on_any_mesh_stay_the_same_bits_as_the_syncers_copy(codec):
-    islands = island_of(f"compression={codec}", *FSDP_TP), island_of(f"compression={codec}", "seed=1")
-    syncer = Syncer(islands[0])
+    chosen = f"compression={codec}".split()
+    islands = island_of(*chosen, *FSDP_TP), island_of(*chosen, "seed=1")
+    syncer = Syncer(islands[0], *chosen)
     assert all(syncer.copy_to(islands[1]))
     for round, batch in enumerate(BATCHES):
         for index, island in enumerate(islands):
@@ -229,3 +233,22 @@ def test_a_slow_save_holds_its_own_step_and_restores_onto_another_mesh_without_a
         assert [step(restoring.state, batch, 1e-2).loss for batch in BATCHES[1:4]] == pytest.approx(losses, rel=1e-4)
     np.testing.assert_equal(jax.tree.leaves(restored), jax.tree.leaves(expected))
     assert compiled == []
+
+
+def test_error_feedback_loses_nothing_of_a_merged_contribution_and_keeps_nothing_of_another():
+    settings = "compression=sparse", "compression.error_feedback=1", "compression.download=none", "method.merge=mean"
+    settings += "method.outer_lr=1", "method.outer_momentum=0"
+    island = new_island(*settings)
+    syncer, start = Syncer(island, *settings), host(island.state.params)
+    trained = jax.tree.map(np.zeros_like, start)
+    for round, batch in enumerate(BATCHES):
+        update, before = round and syncer.merge(round % FRAGMENTS, island), host(island.state.params)
+        step(island.state, batch, 1e-2)  # the overlap
+        trained = {name: each + island.state.params[name] - before[name] for name, each in trained.items()}
+        assert not update or apply(island, update)
+    errors = host(island.state.companions["error"])
+    assert np.mean(errors["layers.up"] != 0) > 0.9
+    for name, error in errors.items():
+        np.testing.assert_allclose(island.state.params[name] - error, start[name] + trained[name], atol=1e-5)
+    apply(island, replace(syncer.merge(0, island), is_merged=False))
+    np.testing.assert_equal(host(island.state.companions["error"]), errors)

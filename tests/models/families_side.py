@@ -29,7 +29,7 @@ def answer(folder):
     assert not any(report.values()), report
     if (folder / "adapter").exists():
         base = json.loads((folder / "adapter/adapter_config.json").read_text())["base_model_name_or_path"]
-        base = transformers.AutoModelForCausalLM.from_pretrained(base, attn_implementation="eager")
+        base = transformers.AutoModelForCausalLM.from_pretrained(base, attn_implementation="eager", dtype=torch.float32)
         adapted = peft.PeftModel.from_pretrained(base, folder / "adapter").eval()
         np.save(folder / "adapted.npy", adapted(torch.tensor(json.loads(sys.argv[3]))).logits)
     tokens = torch.tensor(json.loads(sys.argv[3]))

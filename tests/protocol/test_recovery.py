@@ -6,7 +6,6 @@ from collections import Counter
 
 import pytest
 
-from diloco_cli.algorithm.lr_schedule import learning_rate
 from diloco_cli.protocol import messages as m
 from diloco_cli.protocol.actions import Stop
 from diloco_cli.protocol.settings import ProtocolSettings
@@ -67,7 +66,7 @@ def test_optimizer_state_come_from_the_islands_own_checkpoint_else_a_peers_else_
     assert first.restored == []
     assert fresh[0].restored == [None]
     assert [step.warmup_factor for step in fresh[0].trace[:9]] == pytest.approx([n / 9 for n in range(1, 10)])
-    scheduled = [learning_rate(world.settings.optimizer, step.progress) for step in fresh[0].trace[:9]]
+    scheduled = [world.settings.learning_rate(step.progress) for step in fresh[0].trace[:9]]
     assert [step.rate for step in fresh[0].trace[:9]] == pytest.approx([r * n / 9 for n, r in enumerate(scheduled, 1)])
     assert peers[0].restored == [m.SavedOptimizer("00001-0000002", "island-1")]
     assert own[0].restored == [m.SavedOptimizer("00001-0000001", "island-0")]

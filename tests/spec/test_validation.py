@@ -28,6 +28,7 @@ NEEDED = {
     "data=tokens": ["data.paths=a"],
     "topology=fleet": ["topology.pools={a:{count:1,accelerator:cpu-2}}"],
     "experiment=smollm2": ["init.source=null", "data.paths=a"],
+    "experiment=chat": ["init.source=null", "data.paths=a"],
     "topology=us": ["model=gemma3_12b", "train.batch_size=256"],
 }
 

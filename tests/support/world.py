@@ -280,7 +280,7 @@ class World(EventQueue):
             return
         if self.random.random() < self.weather.cut:
             stream = b"".join(to_chunks([message]))
-            decoder = Decoder(m.ToSyncer if direction == "up" else m.ToIsland, Sizes(99, 24, 24))
+            decoder = Decoder(m.ToSyncer if direction == "up" else m.ToIsland, Sizes(99, 24, 24, 24))
             assert decoder.feed(stream[: self.random.randrange(len(stream))]) == [], "a partial transfer came through"
             self.sever(connection)
             return

@@ -5,7 +5,6 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from diloco_cli.algorithm.codecs import CODECS
 from diloco_cli.algorithm.fragments import Layout, Tensor
 from diloco_cli.protocol import messages as m
 from diloco_cli.protocol.actions import BeginCheckpoint, FinishCheckpoint
@@ -24,7 +23,7 @@ class Syncer:
 
     def __init__(self, path, keep=2):
         self.checkpoints, self.leadership, self.copies = Checkpoints(path), mock.Mock(), {}
-        self.outer = Merger(LAYOUT, make_spec().method, CODECS["none"], threads=1)
+        self.outer = Merger(LAYOUT, make_spec("compression=none"), threads=1)
         self.saver = checkpoint_writer.CheckpointWriter(
             self.checkpoints, keep, LAYOUT, self.outer, self.copies.__getitem__, self.leadership
         )

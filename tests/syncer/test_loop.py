@@ -7,12 +7,14 @@ import tarfile
 import numpy as np
 import pytest
 
+from diloco_cli.algorithm.codecs import encode
 from diloco_cli.errors import InputError
 from diloco_cli.protocol import messages as m
 from diloco_cli.protocol.actions import Received
 from diloco_cli.store.directory import RunDirectory
+from diloco_cli.syncer.fused_kernel import checksum_of
+from diloco_cli.syncer.global_model import restore
 from diloco_cli.syncer.loop import Syncer
-from diloco_cli.syncer.merger import checksum_of
 from diloco_cli.transport.framing import FramingError
 from diloco_cli.transport.security import Security
 from support.stored import FIXTURES
@@ -34,11 +36,11 @@ def delivered(syncer, message):
 
 
 def test_a_contributions_peak_is_that_of_its_payload_whatever_its_header_says(syncer):
-    codec, size = syncer._codec, syncer._layout.size
-    contribution = m.Contribution(0, 1, False, steps=1, peak=0.001, payload=codec.allocate(size))
-    (packed := codec.view(contribution.payload)).fill(codec.encode(np.full(size, 1e6)))
+    form = syncer._merger.payloads.contribution
+    payload = form.join(encode(form.codec, np.full(group.size, 1e6)) for group in syncer._layout.groups)
+    contribution = m.Contribution(0, 1, False, steps=1, peak=0.001, payload=payload)
     assert delivered(syncer, contribution).peak >= 1e6
-    packed.scales[-1] = 0x7FC0  # NaN in bf16
+    form.view(payload)[1][-1] = 0x7FC0  # NaN in bf16
     assert math.isnan(delivered(syncer, contribution).peak)
 
 
@@ -55,10 +57,10 @@ def test_a_copy_must_be_finite_and_match_its_checksum(syncer):
 
 
 def test_a_checkpoint_that_loads_but_has_other_bits_is_refused(syncer, tmp_path):
-    assert len(syncer._restore().fragments) == 3
+    assert len(restore(syncer._checkpoints, syncer._merger).fragments) == 3
     (file,) = tmp_path.glob("sweep/0/checkpoints/*/manifest.json")
     manifest = json.loads(file.read_text())
     manifest["stamps"][1][1] ^= 1
     file.write_text(json.dumps(manifest))
     with pytest.raises(InputError, match="fragment 1 does not match its checksum"):
-        syncer._restore()
+        restore(syncer._checkpoints, syncer._merger)

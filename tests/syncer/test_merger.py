@@ -3,12 +3,15 @@ import numpy as np
 import pytest
 
 from diloco_cli.algorithm import checksum
-from diloco_cli.algorithm.codecs import CODECS
+from diloco_cli.algorithm.codecs import DENSE_CODECS as CODECS
+from diloco_cli.algorithm.codecs import encode
 from diloco_cli.algorithm.fragments import FragmentState, Layout, Tensor
 from diloco_cli.algorithm.outer import apply_update
+from diloco_cli.errors import DilocoError, InputError
 from diloco_cli.protocol.actions import Merge
-from diloco_cli.syncer import merger
-from diloco_cli.syncer.merger import Merger, as_values, checksum_of
+from diloco_cli.syncer import fused_merge
+from diloco_cli.syncer.fused_kernel import checksum_of
+from diloco_cli.syncer.merger import Merger, as_values
 from support.reference import OuterReference
 from support.specs import make_spec
 
@@ -32,10 +35,18 @@ def cut(tensors):
     return fragments
 
 
-def encoded(codec, values):
-    payload = codec.allocate(values.size)
-    codec.view(payload).fill(codec.encode(values))
-    return payload
+def merger_of(codec, *overrides, layout=LAYOUT, threads=1):
+    return Merger(layout, make_spec(f"compression={codec}", *overrides), threads)
+
+
+def encoded(merger, values):
+    form, flat = merger.payloads.contribution, np.ravel(values)
+    return form.join(encode(form.codec, group.of(flat)) for group in merger.layout.groups)
+
+
+def decoded(merger, payload):
+    form = merger.payloads.update
+    return np.ravel(form.codec.decode(form.view(payload)))
 
 
 def random_tensors(rng, scale=1.0):
@@ -48,12 +59,10 @@ def random_tensors(rng, scale=1.0):
     [(2**17, 2**12, True), (200, 2**12, True), (600, 400, True), (600, 400, False)],
 )
 def test_several_cycles_match_the_reference(merge, tile_values, cached_values, fused, monkeypatch):
-    monkeypatch.setattr(merger, "TILE_VALUES", tile_values)
-    monkeypatch.setattr(merger, "CACHED_VALUES", cached_values)
-    rng, codec = np.random.default_rng(0), CODECS["none"]
-    method = make_spec(f"method.merge={merge}", "method.outer_lr=0.7", "method.outer_momentum=0.9").method
-    method = method.model_copy(update={"fused_merge": fused})
-    optimizer = Merger(LAYOUT, method, codec, threads=2)
+    monkeypatch.setattr(fused_merge, "TILE_VALUES", tile_values)
+    monkeypatch.setattr(fused_merge, "CACHED_VALUES", cached_values)
+    rng, rates = np.random.default_rng(0), ("method.outer_lr=0.7", "method.outer_momentum=0.9")
+    optimizer = merger_of("none", f"method.merge={merge}", *rates, f"method.fused_merge={fused}", threads=2)
     start = random_tensors(rng)
     reference = OuterReference(start, 0.7, 0.9, {"stack", "norm", "scalar"} if merge == "rda" else set())
     fragments = cut(start)
@@ -65,7 +74,7 @@ def test_several_cycles_match_the_reference(merge, tile_values, cached_values, f
         weights = rng.dirichlet([1, 1, 1])
         reference.step([{k: v + change[k] for k, v in reference.params.items()} for change in changes], 7 * weights)
         for index in range(LAYOUT.count):
-            payloads = tuple(encoded(codec, -cut(change)[index]) for change in changes)
+            payloads = tuple(encoded(optimizer, -cut(change)[index]) for change in changes)
             result = optimizer.step(Merge(index, fragments[index].data.cast("B"), payloads, tuple(weights)))
             assert result.checksum == checksum_of(result.values)
             fragments[index] = as_values(result.values)
@@ -75,28 +84,26 @@ def test_several_cycles_match_the_reference(merge, tile_values, cached_values, f
 
 @pytest.mark.parametrize("name", CODECS)
 def test_the_syncer_applies_what_it_sends_and_carries_the_rounding_error(name):
-    rng, codec = np.random.default_rng(1), CODECS[name]
-    method = make_spec("method.merge=mean", "method.outer_lr=0.37", "method.outer_momentum=0").method
-    optimizer = Merger(LAYOUT, method, codec, threads=1)
+    rng = np.random.default_rng(1)
+    optimizer = merger_of(name, "method.merge=mean", "method.outer_lr=0.37", "method.outer_momentum=0")
     values, wanted = np.zeros(LAYOUT.size, np.float32), np.zeros(LAYOUT.size)
     for _ in range(20):
-        payload, before = encoded(codec, rng.normal(size=LAYOUT.size)), values.copy()
-        wanted -= 0.37 * np.ravel(codec.decode(codec.view(payload)))
+        payload, before = encoded(optimizer, rng.normal(size=LAYOUT.size)), values.copy()
+        wanted -= 0.37 * decoded(optimizer, payload)
         result = optimizer.step(Merge(0, values.data.cast("B"), (payload,), (1.0,)))
         assert np.array_equal(values, before), "a pinned copy changed"
         values = as_values(result.values)
-        assert np.array_equal(values, before - np.ravel(codec.decode(codec.view(result.update))))
+        assert np.array_equal(values, before - decoded(optimizer, result.update))
     np.testing.assert_allclose(values - optimizer.error[0], wanted, atol=1e-5)
 
 
 @pytest.mark.parametrize("merge", ["rda", "mean"])
 def test_agreement_runs_from_parallel_through_unrelated_to_opposed(merge):
-    rng, codec = np.random.default_rng(0), CODECS["none"]
-    optimizer = Merger(LAYOUT, make_spec(f"method.merge={merge}").method, codec, threads=1)
+    rng, optimizer = np.random.default_rng(0), merger_of("none", f"method.merge={merge}")
     one, other = (cut(random_tensors(rng))[0] for _ in range(2))
 
     def agreement(second):
-        job = Merge(0, one.data.cast("B"), (encoded(codec, one), encoded(codec, second)), (0.5, 0.5))
+        job = Merge(0, one.data.cast("B"), (encoded(optimizer, one), encoded(optimizer, second)), (0.5, 0.5))
         return optimizer.step(job).agreement
 
     assert [agreement(3 * one), agreement(other), agreement(-one)] == pytest.approx([1, 0.5**0.5, 0], abs=0.03)
@@ -110,13 +117,13 @@ def test_the_syncer_encodes_moves_and_sums_to_the_bits_that_an_island_gets(name)
     )  # from denormal to huge
     values, step = (rng.normal(size=(2, 400, 64)) * magnitudes).astype(np.float32)
     values[::7], step[::5], step[1, 3] = -0.0, 0, 1e9
-    optimizer = Merger(layout, make_spec().method, codec, threads=1)
+    optimizer = merger_of(name, layout=layout)
     optimizer.error[0] = step.ravel()
-    result = optimizer.step(Merge(0, values.data.cast("B"), (encoded(codec, 0 * step),), (1.0,)))
+    result = optimizer.step(Merge(0, values.data.cast("B"), (encoded(optimizer, 0 * step),), (1.0,)))
 
-    update = codec.view(result.update)
+    update = optimizer.payloads.update.view(result.update)
     # int2's scale is a sum, whose order may change its last bit.
-    assert np.mean(np.all(update.codes == codec.encode(step).codes, axis=1)) >= (0.99 if name == "int2" else 1)
+    assert np.mean(np.all(update[0] == encode(codec, step)[0], axis=1)) >= (0.99 if name == "int2" else 1)
     moved = jax.jit(apply_update, static_argnums=2)(values, update, codec)
     assert np.asarray(moved).tobytes() == result.values.tobytes()
     assert result.checksum == int(checksum.checksum(moved, 0)) == checksum_of(result.values)
@@ -128,28 +135,58 @@ def test_the_fused_kernel_computes_the_definition(name, merge):
     old = FragmentState(*(rng.normal(size=(3, layout.size)) * [[1], [0.1], [0.01]]).astype(np.float32))
     gradients = rng.normal(size=(3, 200, 48)) * [[[0.1]], [[0.03]], [[0.5]]]
     gradients[0, :8], gradients[:, 8:16] = 0, 0
-    payloads, method = [encoded(codec, each) for each in gradients], make_spec(f"method.merge={merge}").method
-    (fused, ours), (plain, theirs) = (
-        Merger(layout, method.model_copy(update={"fused_merge": each}), codec, 1).merge(old, payloads, (0.2, 0.3, 0.5))
-        for each in (True, False)
-    )
+    both = [merger_of(name, f"method.merge={merge}", f"method.fused_merge={x}", layout=layout) for x in (True, False)]
+    payloads = [encoded(both[0], each) for each in gradients]
+    (fused, ours), (plain, theirs) = (each.merge(old, payloads, (0.2, 0.3, 0.5)) for each in both)
     np.testing.assert_allclose(fused.momentum, plain.momentum, atol=1e-6)
     # The order of a sum can tip a value over to the next level. The error carries that, so the two still add up.
     np.testing.assert_allclose(fused.values - fused.error, plain.values - plain.error, atol=2e-6)
     assert np.mean(np.abs(fused.values - plain.values) < 1e-6) > 0.99
     assert (ours.gradient_norm, ours.agreement) == pytest.approx((theirs.gradient_norm, theirs.agreement), rel=1e-5)
-    moved = apply_update(old.values, codec.view(theirs.update), codec)
+    moved = apply_update(old.values, both[1].payloads.update.view(theirs.update), codec)
     assert np.asarray(moved).tobytes() == theirs.values.tobytes()
 
 
 def test_a_merges_arrays_are_reused_only_once_nothing_refers_to_them():
-    rng, codec = np.random.default_rng(3), CODECS["none"]
-    optimizer = Merger(LAYOUT, make_spec().method, codec, threads=1)
+    rng, optimizer = np.random.default_rng(3), merger_of("none")
     values, kept, addresses = np.zeros(LAYOUT.size, np.float32).data.cast("B"), [], set()
     for round in range(30):
-        values = optimizer.step(Merge(0, values, (encoded(codec, rng.normal(size=LAYOUT.size)),), (1.0,))).values
+        values = optimizer.step(Merge(0, values, (encoded(optimizer, rng.normal(size=LAYOUT.size)),), (1.0,))).values
         addresses.add(as_values(values).ctypes.data)
         if round == 5:
             kept = [(view, bytes(view)) for view in (values[8:], optimizer.momentum[0][2:], optimizer.error[0].data)]
     assert [bytes(view) == then for view, then in kept] == [True] * 3
     assert len(addresses) <= 9
+
+
+def after_rounds(merger, count=3):
+    rng, values = np.random.default_rng(0), np.zeros(LAYOUT.size, np.float32).data.cast("B")
+    for _ in range(count):
+        values = merger.step(Merge(0, values, (encoded(merger, rng.normal(size=LAYOUT.size)),), (1.0,))).values
+    return as_values(values)
+
+
+def test_optax_as_a_plug_in_takes_the_built_in_optimizers_steps():
+    sgd = "outer._target_=optax.sgd", "outer.learning_rate=0.7", "outer.momentum=0.9", "outer.nesterov=true"
+    built_in = merger_of("none", "method.outer_lr=0.7", "method.outer_momentum=0.9")
+    np.testing.assert_allclose(after_rounds(merger_of("none", *sgd)), after_rounds(built_in), atol=1e-5)
+
+
+def test_a_plug_ins_state_of_any_types_goes_on_in_another_merger_unless_its_settings_change_it():
+    adam = "outer._target_=optax.adam", "outer.learning_rate=0.1", "outer.mu_dtype=bfloat16"
+    first, second, other = merger_of("int4", *adam), merger_of("int4", *adam), merger_of("int4", *adam[:2])
+    state = first.state_of(0, after_rounds(first).data.cast("B"))
+    job = [encoded(first, np.ones(LAYOUT.size))], [1.0]
+    np.testing.assert_equal(second.merge(state, *job)[0], first.merge(state, *job)[0])
+    assert not np.array_equal(
+        second.merge(state._replace(momentum=None), *job)[0].values, first.merge(state, *job)[0].values
+    )
+    with pytest.raises(InputError, match="another state than the one that was saved"):
+        other.merge(state, *job)
+
+
+def test_a_step_that_is_not_finite_is_not_applied():
+    merger = merger_of("int4", "outer._target_=optax.scale", "outer.step_size=3e38")
+    with pytest.raises(DilocoError, match="not finite"):
+        after_rounds(merger, count=1)
+    assert not merger.error[0].any()

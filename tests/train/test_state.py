@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from diloco_cli.algorithm.lr_schedule import learning_rate
+from diloco_cli.algorithm.lr_schedule import learning_rates
 from diloco_cli.errors import StorageError
 from diloco_cli.spec.hardware import Chip
 from support.islands import make_train_state, step
@@ -124,10 +124,10 @@ def test_a_document_start_hides_what_came_before():
 
 @pytest.mark.parametrize(("decay", "at_a_quarter"), [("linear", 0.775), ("cosine", 0.868)])
 def test_the_schedule(decay, at_a_quarter):
-    settings = make_spec(
+    spec = make_spec(
         "optimizer.lr=1", "optimizer.warmup_share=0.2", "optimizer.final_lr_share=0.1", f"optimizer.schedule={decay}"
-    ).optimizer
-    rates = [learning_rate(settings, progress) for progress in (0.05, 0.2, 0.4, 0.6, 1)]
+    )
+    rates = [learning_rates(spec)(progress) for progress in (0.05, 0.2, 0.4, 0.6, 1)]
     assert rates == pytest.approx([0.25, 1, at_a_quarter, 0.55, 0.1], abs=1e-3)
 
 

@@ -8,7 +8,7 @@ from diloco_cli.transport.connection import Connection
 from diloco_cli.transport.framing import Decoder, Sizes
 from diloco_cli.transport.striping import RateMeter
 
-SIZES = Sizes(fragments=4, encoded=34, exact=2**20)
+SIZES = Sizes(fragments=4, contribution=34, update=34, exact=2**20)
 REVISION = m.Revision(m.Version(1, 7), 123)
 CONTRIBUTION = m.Contribution(8, 3, False, REVISION, 3, 1536, 0.75, 0.01, memoryview(bytes(range(34))))
 COPY = m.Copy(3, REVISION, None, memoryview(bytes(SIZES.exact)))

@@ -12,7 +12,7 @@ from diloco_cli.protocol.participant.journal import JournalBuffer
 from diloco_cli.transport import framing
 from diloco_cli.transport.framing import Decoder, FramingError, Sizes, to_chunks
 
-SIZES = Sizes(fragments=4, encoded=34, exact=256)
+SIZES = Sizes(fragments=4, contribution=34, update=34, exact=256)
 STAMP = m.Revision(m.Version(1, 7), 123)
 MESSAGES = [
     m.Hello("island-0", 1, 0, 4, 1, False, {"seed": "0"}, (STAMP, None)),
@@ -60,7 +60,7 @@ def test_a_large_payload_is_left_out_of_the_control_stream():
     copy = m.Copy(0, STAMP, None, memoryview(bytes(framing.MAX_INLINE_BYTES + 1)))
     chunks = list(to_chunks([m.Heartbeat(), copy, m.Heartbeat()]))
     assert sum(map(len, chunks)) < 100
-    assert decode(*chunks, sizes=Sizes(1, 0, len(copy.payload))) == [m.Heartbeat(), m.Copy(0, STAMP), m.Heartbeat()]
+    assert decode(*chunks, sizes=Sizes(1, 0, 0, len(copy.payload))) == [m.Heartbeat(), m.Copy(0, STAMP), m.Heartbeat()]
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ from diloco_cli.transport.striping import Chunk
 from support.command import eventually
 from support.specs import make_spec
 
-SIZES = Sizes(fragments=2, encoded=34, exact=6 * 2**20)  # a copy is above gRPC's limit for one message
+SIZES = Sizes(fragments=2, contribution=34, update=34, exact=6 * 2**20)  # a copy is above gRPC's limit for one message
 COPY = m.Copy(1, m.Revision(m.INITIAL, 0), None, memoryview(bytes(range(256)) * (SIZES.exact // 256)))
 PLAIN = Security("secret")
 TIMEOUT = 60

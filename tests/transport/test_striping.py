@@ -12,7 +12,7 @@ from diloco_cli.transport.framing import Decoder, FramingError, Sizes, to_chunks
 from diloco_cli.transport.striping import Chunk, RateMeter, Reassembler, Striper, chunk_count, stream_count
 from support.specs import make_spec
 
-SIZES = Sizes(fragments=4, encoded=150_000, exact=400_000)
+SIZES = Sizes(fragments=4, contribution=150_000, update=150_000, exact=400_000)
 NOISE = memoryview(random.Random(0).randbytes(2 * SIZES.exact))
 USAGE = m.Usage(0, 0, 0)
 

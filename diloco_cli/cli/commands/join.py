@@ -14,7 +14,7 @@ from diloco_cli.launch.operations import is_live
 from diloco_cli.report.display import Display
 from diloco_cli.spec.checks.changes import join_problems
 from diloco_cli.spec.checks.methods import require_syncer
-from diloco_cli.spec.platforms import Local
+from diloco_cli.spec.platforms import Local, Virtual
 from diloco_cli.transport.security import Security
 from diloco_cli.worker.devices import cannot_start
 
@@ -29,6 +29,10 @@ def run(options: Options) -> int:
     options.overrides = [text for text in options.overrides if not text.startswith("topology.count=")]
     directory, running, spec = stored.amend(options, join_problems)
     require_syncer(spec, "is one runtime, which no island can join")
+    refuse(
+        ["A run with platform=virtual is one process, which no island can join."]
+        * isinstance(running.platform, Virtual)
+    )
     is_local = isinstance(spec.platform, Local)
     refuse(cannot_start(spec) if is_local else [])
     if directory.read_summary() or not is_live(directory, running):

@@ -29,7 +29,7 @@ from diloco_cli.cli.config.overrides import spelled_for_hydra
 from diloco_cli.cli.config.sweep_space import declares_a_sweep
 from diloco_cli.errors import InputError, Problems, refuse
 from diloco_cli.launch.operations import obstacles, start
-from diloco_cli.spec.platforms import Local, Scheduled
+from diloco_cli.spec.platforms import Scheduled
 from diloco_cli.spec.run import RunSpec
 
 ARGUMENTS = (
@@ -71,7 +71,7 @@ def _launchable(options: Options) -> RunSpec:
             spec = compose(needed=())
         except InputError:
             raise InputError(*problems) from None
-    if (in_the_way := obstacles(spec)) or (problems and not isinstance(spec.platform, Local)):
+    if (in_the_way := obstacles(spec)) or (problems and not spec.is_on_this_machine):
         is_scheduled = isinstance(spec.platform, Scheduled)
         command = shlex.join(["diloco", "train", *options.arguments])
         problems += [

@@ -30,9 +30,10 @@ from diloco_cli.cli.config.resolving import plain_values, value_at
 from diloco_cli.cli.config.search_path import config_folders
 from diloco_cli.errors import InputError, Problems, collecting, refuse
 from diloco_cli.launch.rehearsal import rehearse
+from diloco_cli.spec.algorithm import TARGET, OptimizerBase
 from diloco_cli.spec.checks.unused_keys import unused_keys
+from diloco_cli.spec.checks.validation import TO_LAUNCH, validate
 from diloco_cli.spec.run import RunSpec
-from diloco_cli.spec.validation import TO_LAUNCH, validate
 from diloco_cli.wording import did_you_mean, one_of
 from diloco_cli.worker.devices import flagged_count
 
@@ -51,7 +52,12 @@ def compose_spec(
     with collecting() as problems:
         usable, folders = _usable(overrides, config_dir, config_name, problems)
         config = _compose([*usable, *map(spelled_for_hydra, of_hydra)], folders, config_name)
-        return _to_spec(config, needed, usable, refuses_unused)
+        return with_plugin_paths(_to_spec(config, needed, usable, refuses_unused), folders)
+
+
+def with_plugin_paths(spec: RunSpec, folders: Sequence[Path]) -> RunSpec:
+    paths = dict.fromkeys([*(str(each.absolute()) for each in folders), *spec.run.plugin_paths])
+    return spec.with_values("run", plugin_paths=tuple(paths)) if spec.plugins else spec
 
 
 def unused_overrides(specs: Sequence[RunSpec], overrides: Sequence[str]) -> Iterator[str]:
@@ -134,6 +140,9 @@ def _to_spec(config: DictConfig, needed: Collection[str], overrides: Sequence[st
     problems: list[str] = []
     values, given = plain_values(config, problems), set(map(key_of, overrides))
     rehearsal = values.pop("rehearse", None)
+    if isinstance(optimizer := values.get("optimizer"), dict) and TARGET in optimizer:
+        usual = _defaults_of("optimizer", "adamw")
+        values["optimizer"] = {key: usual[key] for key in OptimizerBase.model_fields} | optimizer
     if isinstance(train := values.get("train"), dict) and train.get("tokens") and "train.tokens" in given:
         train["epochs"] = None  # those of an experiment
     try:

@@ -19,7 +19,7 @@ from diloco_cli.cli.config.compose import using_hydra
 from diloco_cli.cli.config.overrides import parse_override
 from diloco_cli.cli.config.sweep_space import Composed, Space
 from diloco_cli.errors import DilocoError, InputError
-from diloco_cli.spec.validation import TO_LAUNCH
+from diloco_cli.spec.checks.validation import TO_LAUNCH
 
 _UNSET_DIRECTORY = "runs/${now:%Y-%m-%d_%H-%M-%S}"
 Batch = Sequence[Sequence[str]]

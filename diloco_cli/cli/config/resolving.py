@@ -10,7 +10,7 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from diloco_cli.cli.config.key_types import KeyPath, holds_text
 from diloco_cli.cli.config.overrides import parse_override
 from diloco_cli.errors import InputError
-from diloco_cli.spec.validation import MISSING
+from diloco_cli.spec.checks.validation import MISSING
 
 
 def plain_values(config: DictConfig, problems: list[str]) -> dict[str, Any]:

@@ -15,8 +15,8 @@ from diloco_cli.cli.config.key_types import KeyPath
 from diloco_cli.cli.config.yaml_files import load_yaml
 from diloco_cli.data.text import read_text
 from diloco_cli.errors import InputError
+from diloco_cli.spec.checks.validation import MISSING, validate_section
 from diloco_cli.spec.keys import Section, Text
-from diloco_cli.spec.validation import MISSING, validate_section
 
 VARIABLE = "DILOCO_SITE"
 _PLACES: dict[str, KeyPath] = {"runs": ("run", "dir"), "gke": ("platform",), "slurm": ("platform",)}

@@ -117,9 +117,9 @@ def _as_typed(value: object, spelling: str) -> str:
 
 
 def declares_a_sweep(options: Options) -> bool:
-    """With `hydra.mode`, which no packaged file sets."""
+    """With `hydra.mode`, which of the packaged files only an experiment sets."""
     may_set_it = options.config_dir or any(
-        is_of_hydra(text) or key_of(text) == SEARCH_PATH_KEY for text in options.overrides
+        is_of_hydra(text) or key_of(text) in (SEARCH_PATH_KEY, "experiment") for text in options.overrides
     )
     try:
         return bool(may_set_it) and Space(options).config.hydra.mode == RunMode.MULTIRUN

@@ -11,7 +11,6 @@ from diloco_cli.launch.local.restart_policy import POLL_SECONDS, ProcessPool, Ro
 from diloco_cli.launch.local.syncer_processes import SyncerProcesses, is_held
 from diloco_cli.protocol.actions import Stop
 from diloco_cli.report.display import Display
-from diloco_cli.report.sentences import conclusion
 from diloco_cli.report.tracking import track_end
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import SYNCER
@@ -49,13 +48,11 @@ def supervise(run: RunDirectory, spec: RunSpec, introduction: list[str]) -> int:
             display.progress.add({"event": "run_end", "state": verdict.state, "reason": verdict.reason})
             if len(signals) < 2:
                 track_end(run, spec)
-        summary = display.progress.summary()
         try:
             write_summary(run, spec, display.progress)
         except StorageError as error:
             display.say(f"No summary: {error}.")
-    display.say(conclusion(summary))
-    return 128 + signals[0] if summary["state"] == "stopped" and signals else int(summary["state"] == "failed")
+    return display.conclude(signals)
 
 
 class Supervisor(contextlib.AbstractContextManager["Supervisor"]):

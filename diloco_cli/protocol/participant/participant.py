@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import msgspec
 
-from diloco_cli.algorithm.lr_schedule import learning_rate
 from diloco_cli.protocol import messages as m
 from diloco_cli.protocol.participant.data_cursor import DataCursor
 from diloco_cli.protocol.participant.journal import JournalBuffer
@@ -160,7 +159,7 @@ class Participant:
     def begin_step(self) -> Step:
         progress = min(1.0, self._usage.at(self.step + 1) / self._settings.budget)
         warmup_factor = 1 - self._cold_steps / (self._settings.failure.warmup_steps + 1)
-        rate = learning_rate(self._settings.optimizer, progress) * warmup_factor
+        rate = self._settings.learning_rate(progress) * warmup_factor
         positions = self._cursor.take(self._batch_size)
         self._journal.note_step(positions, rate)
         return Step(positions, self._cursor.peek(self._batch_size), progress, warmup_factor, rate)
@@ -232,8 +231,8 @@ class Participant:
         self._changed_on_connection.add(fragment)
         work, answered = self._work, self._work_at_answer.pop(fragment, self._work)
         merged = answered if is_merged else work
-        kept = self._settings.method.kept_progress if work.steps > merged.steps else 0.0
+        kept = self._settings.kept_progress if work.steps > merged.steps else 0.0
         # The steps of the overlap count as goodput, even where they are overwritten by design.
         self._work_at_update[fragment] = merged if kept else msgspec.structs.replace(work, seconds=merged.seconds)
-        self._journal.note(m.Applied(fragment, change.revision.version, kept))
-        return [Overwrite(fragment, change.payload, change.base is None, change.revision.checksum, kept)]
+        self._journal.note(m.Applied(fragment, change.revision.version, kept, is_merged))
+        return [Overwrite(fragment, change.payload, change.base is None, change.revision.checksum, kept, is_merged)]

@@ -22,6 +22,7 @@ class Overwrite(Struct, frozen=True):
     is_exact: bool
     checksum: int
     kept: float
+    is_merged: bool = False  # the last contribution is part of the update
 
 
 class Store(Struct, frozen=True):

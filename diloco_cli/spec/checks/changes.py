@@ -5,6 +5,7 @@ from typing import Any
 
 from diloco_cli.spec.data import eval_paths_of
 from diloco_cli.spec.keys import Fact
+from diloco_cli.spec.platforms import Virtual
 from diloco_cli.spec.run import RunSpec
 
 
@@ -15,6 +16,11 @@ def resume_problems(stored: RunSpec, wanted: RunSpec) -> Iterator[str]:
     for key, before, after in _differences(stored, wanted):
         if key in fixed:
             yield f"{key}={after} cannot be resumed from a run with {key}={before}. Start a new run to change it."
+    if isinstance(stored.platform, Virtual) != isinstance(wanted.platform, Virtual):
+        yield (
+            "A run cannot move to or from platform=virtual, since its events would have two clocks. "
+            "Start a new run from it, with init.source."
+        )
     if bool(eval_paths_of(stored.data)) != bool(eval_paths_of(wanted.data)):
         yield (
             "data.eval_paths cannot be added to a run or taken from it, since it decides whether data.held_out is "
@@ -40,7 +46,7 @@ def replay_problems(stored: RunSpec, wanted: RunSpec, is_simulated: bool) -> Ite
 def _differences(stored: RunSpec, wanted: RunSpec, *allowed: Fact) -> Iterator[tuple[str, Any, Any]]:
     before, after = stored.flattened(), wanted.flattened(*allowed)
     # Another option of a group differs in many keys, and its name says it all.
-    replaced = [key for key in after if key.endswith(".name") and key != "run.name" and before[key] != after[key]]
+    replaced = [key for key in after if key.endswith(".name") and key != "run.name" and before.get(key) != after[key]]
     for key, value in after.items():
         if before.get(key) != value and (key in replaced or f"{key.partition('.')[0]}.name" not in replaced):
             yield key, before.get(key), value

@@ -43,6 +43,12 @@ def _optimizer_state_can_decay(spec: RunSpec) -> Iterator[str]:
             )
 
 
+def _decay_follows_the_warm_up(spec: RunSpec) -> Iterator[str]:
+    warmup, decay = spec.optimizer.warmup_share, spec.optimizer.decay_share
+    if spec.optimizer.schedule == "wsd" and warmup + decay > 1:
+        yield f"optimizer.warmup_share={warmup:g} and optimizer.decay_share={decay:g} must add up to at most 1."
+
+
 def _weights_match_paths(spec: RunSpec) -> Iterator[str]:
     data = spec.data
     if isinstance(data, PathData | HubData) and data.weights is not None and len(data.weights) != len(data.paths):
@@ -134,6 +140,7 @@ RULES = (
     _model_takes_the_sequences,
     _adapter_fits_the_model,
     _optimizer_state_can_decay,
+    _decay_follows_the_warm_up,
     _weights_match_paths,
     _deadlines_agree,
     _policy_is_coherent,

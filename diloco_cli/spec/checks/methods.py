@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from diloco_cli.errors import InputError
+from diloco_cli.spec.algorithm import BuiltInCompression
 from diloco_cli.spec.faults import OF_LINKS
 from diloco_cli.spec.run import RunSpec
 
@@ -43,6 +44,15 @@ def _leases_fit_a_message(spec: RunSpec) -> Iterator[str]:
         )
 
 
+def _sparse_codec_is_whole(spec: RunSpec) -> Iterator[str]:
+    if "sparse" in (spec.compression.codec, spec.compression.download):
+        block, keep = (getattr(spec.compression, key, None) for key in ("block", "keep"))
+        if not (isinstance(spec.compression, BuiltInCompression) and block and keep):
+            yield "The sparse codec needs compression.block and compression.keep. Use compression=sparse."
+        elif keep % 2 or keep > block:
+            yield f"compression.keep={keep} must be even, and at most compression.block={block}."
+
+
 def _has_grace(spec: RunSpec) -> Iterator[str]:
     if spec.method.grace is None:
         yield "method.grace is null, but method=decoupled needs a share from 0 (no grace window) up to 1."
@@ -78,7 +88,7 @@ def require_syncer(spec: RunSpec, otherwise: str) -> None:
         raise InputError(f"A run with method={spec.method.name} {otherwise}.")
 
 
-_WITH_A_SYNCER = _overlap_ends_in_time, _quorum_is_reachable, _leases_fit_a_message
+_WITH_A_SYNCER = _overlap_ends_in_time, _quorum_is_reachable, _leases_fit_a_message, _sparse_codec_is_whole
 RULES = {
     "decoupled": (*_WITH_A_SYNCER, _has_grace),
     "streaming": (*_WITH_A_SYNCER, _has_no_grace),

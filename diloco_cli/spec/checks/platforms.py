@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from diloco_cli.spec.faults import FROM_WITHIN
-from diloco_cli.spec.platforms import Distant, Gke, Local, Manual, Scheduled, Slurm
+from diloco_cli.spec.platforms import Distant, Gke, Manual, OnThisMachine, Scheduled, Slurm, Virtual
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.sections import is_loopback
 
@@ -13,7 +13,7 @@ _MIN_CLAIM_SECONDS_IN_A_BUCKET = 5  # a leader lease is renewed five times, and 
 def _run_dir_suits_platform(spec: RunSpec) -> Iterator[str]:
     if "://" not in (path := spec.run.dir or ""):
         return
-    if isinstance(spec.platform, Local | Slurm):
+    if isinstance(spec.platform, OnThisMachine | Slurm):
         yield f"run.dir={path} is a URL. With platform={spec.platform.name}, use a directory."
     elif not path.startswith("gs://") or not path.removeprefix("gs://").partition("/")[2].strip("/"):
         yield f"run.dir={path} must be a directory, or gs://BUCKET/FOLDER."
@@ -47,11 +47,22 @@ def _faults_can_be_injected(spec: RunSpec) -> Iterator[str]:
 
 
 def _links_can_be_shaped(spec: RunSpec) -> Iterator[str]:
-    if spec.topology.shapes_links and not isinstance(spec.platform, Local):
+    if spec.topology.shapes_links and not spec.is_on_this_machine:
         yield (
             f"topology.link_rtt_ms and topology.link_mbps cannot shape the links of platform={spec.platform.name}. "
             "Use platform=local or +rehearse=cpu. To describe a real link, set its pool's rtt_ms and link_gbps."
         )
+
+
+def _virtual_run_is_whole(spec: RunSpec) -> Iterator[str]:
+    if not isinstance(platform := spec.platform, Virtual):
+        return
+    for key in (key for key in ("hours", "islands", "tape") if getattr(spec.simulate, key)):
+        yield f"simulate.{key} has no effect with platform=virtual, which trains the topology's islands to the budget."
+    if not spec.method.has_syncer and (spec.chaos.faults or spec.chaos.every_seconds):
+        yield "platform=virtual injects no faults into method=data_parallel, whose model they would not change."
+    if len(platform.slowdowns) > (count := sum(pool.count for pool in spec.pools.values()) + spec.failure.standby):
+        yield f"platform.slowdowns has {len(platform.slowdowns)} entries, but the run has {count} islands."
 
 
 def _gke_settings_agree(spec: RunSpec) -> Iterator[str]:
@@ -68,5 +79,6 @@ RULES = (
     _syncer_can_be_found,
     _faults_can_be_injected,
     _links_can_be_shaped,
+    _virtual_run_is_whole,
     _gke_settings_agree,
 )

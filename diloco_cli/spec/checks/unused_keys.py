@@ -1,5 +1,6 @@
 """Keys that a spec has but does not use. A config file may set them; an override that does is a mistake."""
 
+from diloco_cli.spec.algorithm import BuiltInCompression
 from diloco_cli.spec.data import eval_paths_of
 from diloco_cli.spec.keys import Fact
 from diloco_cli.spec.platforms import Gke, Manual
@@ -28,6 +29,21 @@ def unused_keys(spec: RunSpec) -> dict[str, str]:
         unused |= dict.fromkeys(keys, "failure.stragglers.action is none")
     if spec.method.is_synchronous and spec.method.keep_progress:
         unused["method.keep_progress"] = "only method=decoupled keeps progress"
+    if spec.compression.error_feedback:
+        unused["method.keep_progress"] = "compression.error_feedback keeps the overlap's progress instead"
+    if "outer" in spec.plugins:
+        unused |= dict.fromkeys(("method.outer_lr", "method.outer_momentum"), "only outer=nesterov reads it")
+    if spec.optimizer.schedule != "wsd":
+        unused["optimizer.decay_share"] = "only optimizer.schedule=wsd reads it"
+    if "optimizer.schedule" in spec.plugins:
+        unused |= dict.fromkeys(
+            ("optimizer.warmup_share", "optimizer.final_lr_share"), "a plug-in gives the whole schedule"
+        )
+    if isinstance(spec.compression, BuiltInCompression) and "sparse" not in (
+        spec.compression.codec,
+        spec.compression.download,
+    ):
+        unused |= dict.fromkeys(("compression.block", "compression.keep"), "only the sparse codec reads it")
     if spec.method.is_synchronous and spec.method.overlap == "auto":
         unused["method.overlap"] = "only method=decoupled follows the links, and any other needs a number of steps"
     if isinstance(spec.platform, Gke):

@@ -23,9 +23,9 @@ from diloco_cli.data.tokenizer import Tokenizer
 from diloco_cli.data.unused_settings import check_settings
 from diloco_cli.errors import InputError, refuse
 from diloco_cli.spec.architecture import length_problems
+from diloco_cli.spec.checks.validation import validate
 from diloco_cli.spec.data import ChatData, PathData, eval_paths_of, holds_out_documents
 from diloco_cli.spec.run import RunSpec
-from diloco_cli.spec.validation import validate
 from diloco_cli.weights.source import ModelSource, RunModel, open_source
 
 _HELD_OUT = flag("--held-out", help="of the text that you name, take the held-out part only")

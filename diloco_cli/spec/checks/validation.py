@@ -12,6 +12,7 @@ from pydantic import TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 
 from diloco_cli.errors import InputError, refuse
+from diloco_cli.spec.algorithm import TARGET, PlugIn
 from diloco_cli.spec.architecture import locate
 from diloco_cli.spec.checks import general, methods, platforms, pools
 from diloco_cli.spec.keys import S, Section
@@ -137,9 +138,9 @@ def _section(name: str, variants: tuple[type[Section], ...], values: object, pro
             f"{name}={_show(values)} must hold keys. To choose an option of a group in a YAML file, "
             f"put `- override /{name}: OPTION` under `defaults`."
         )
-    variant = variants[0]
-    if len(variants) > 1:
-        by_name = {_variant_name(each): each for each in variants}
+    variant, *others = [each for each in variants if issubclass(each, PlugIn) == (TARGET in values)] or variants
+    if others:
+        by_name = {_variant_name(each): each for each in (variant, *others)}
         if (chosen := str(values.get("name"))) not in by_name:
             raise InputError(f"{name}.name={chosen} must be {one_of(by_name)}.")
         variant = by_name[chosen]
@@ -177,7 +178,9 @@ def _no_value(key: str) -> str:
 def _unknown_key(key: str) -> str:
     section, _, last = key.rpartition(".")
     every_key = [(name, each) for name in RunSpec.model_fields for v in _variants(name) for each in _keys(v)]
-    if section in RunSpec.model_fields and (owners := [v for v in _variants(section) if last in _keys(v)]):
+    if section in RunSpec.model_fields and (
+        owners := [v for v in _variants(section) if last in _keys(v) and not issubclass(v, PlugIn)]
+    ):
         hint = " A fleet sets it for each pool, under topology.pools." if owners[0] is LocalTopology else ""
         return f"{key} has an effect only with {section}={one_of(map(_variant_name, owners))}.{hint}"
     for prefix, entry in (

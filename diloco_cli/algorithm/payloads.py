@@ -1,0 +1,93 @@
+"""An encoded fragment as bytes: the first part of all its blocks, then the second, and so on.
+
+Each row group takes whole blocks, so that an island can encode it where it lies.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterable
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from diloco_cli.algorithm.codecs import DENSE_CODECS, Parts, SparseCodec, encode
+from diloco_cli.algorithm.fragments import Layout
+from diloco_cli.errors import InputError
+from diloco_cli.plugins import Codec
+from diloco_cli.spec.algorithm import BuiltInCompression
+from diloco_cli.spec.run import RunSpec
+
+
+class PayloadFormat:
+    def __init__(self, codec: Codec, layout: Layout) -> None:
+        self.codec = codec
+        self._parts = jax.eval_shape(
+            functools.partial(encode, codec), jax.ShapeDtypeStruct((codec.block,), jnp.float32)
+        )
+        self._bounds = [0, *itertools.accumulate(-(-group.size // codec.block) for group in layout.groups)]
+        self._part_bytes = [self._bounds[-1] * math.prod(each.shape) * each.dtype.itemsize for each in self._parts]
+        self.size = sum(self._part_bytes)
+
+    def allocate(self) -> memoryview:
+        return np.empty(self.size, np.uint8).data
+
+    def view(self, payload: memoryview) -> Parts:
+        """Its arrays, sharing its memory."""
+        ends = itertools.accumulate(self._part_bytes)
+        return tuple(
+            np.frombuffer(payload[end - size : end], like.dtype).reshape(self._bounds[-1], like.shape[1])
+            for like, size, end in zip(self._parts, self._part_bytes, ends, strict=True)
+        )
+
+    def by_group(self, payload: memoryview) -> list[Parts]:
+        whole = self.view(payload)
+        return [tuple(part[start:end] for part in whole) for start, end in itertools.pairwise(self._bounds)]
+
+    def join(self, groups: Iterable[Parts]) -> memoryview:
+        """Blocks beyond a group's own are left out."""
+        for targets, parts in zip(self.by_group(payload := self.allocate()), groups, strict=True):
+            for target, part in zip(targets, parts, strict=True):
+                target[:] = np.asarray(part)[: len(target)]
+        return payload
+
+    def of_zeros(self) -> memoryview:
+        block = jax.device_get(jax.jit(self.codec.encode)(np.zeros((1, self.codec.block), np.float32)))
+        return self.join(tuple(block) for _ in self._bounds[1:])  # one row stands for all
+
+    def peak(self, payload: memoryview) -> float:
+        """At least the largest decoded magnitude, or NaN. A codec may know it without decoding."""
+        return float(getattr(self.codec, "peak", self._decoded_peak)(self.view(payload)))
+
+    @functools.cached_property
+    def _decoded_peak(self) -> "jax.stages.Wrapped":
+        return jax.jit(lambda parts: jnp.nan_to_num(jnp.abs(self.codec.decode(parts)), nan=jnp.inf).max())
+
+
+class Payloads(NamedTuple):
+    contribution: PayloadFormat
+    update: PayloadFormat
+
+    @classmethod
+    def of(cls, spec: RunSpec, layout: Layout) -> Self:
+        up = _format(spec, layout, "compression", spec.compression.codec)
+        down = spec.compression.download
+        return cls(up, _format(spec, layout, "compression.download", str(down)) if down else up)
+
+
+def _format(spec: RunSpec, layout: Layout, key: str, name: str) -> PayloadFormat:
+    if key in spec.plugins:
+        codec = spec.build(key)
+        try:
+            return PayloadFormat(codec, layout)
+        except Exception as error:  # the user's code can raise anything
+            raise InputError(
+                f"{key}._target_={spec.plugins[key].target} is refused: a codec must have a `block`, and an `encode` "
+                f"that JAX can trace. It raised {str(error).splitlines()[0]!r}."
+            ) from None
+    if name == "sparse" and isinstance(settings := spec.compression, BuiltInCompression):
+        assert settings.block and settings.keep, "validation demands them"
+        return PayloadFormat(SparseCodec(settings.block, settings.keep), layout)
+    return PayloadFormat(DENSE_CODECS[name], layout)

@@ -1,0 +1,160 @@
+"""The groups that make up the algorithm: `method`, `outer`, `compression` and `optimizer`, and plug-ins for them."""
+
+import functools
+import pkgutil
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import ConfigDict, Field, WrapValidator, model_validator
+
+from diloco_cli.spec.keys import (
+    Added,
+    Count,
+    Fact,
+    Fraction,
+    Natural,
+    NonNegative,
+    Not,
+    Number,
+    Positive,
+    Section,
+    Text,
+    either,
+)
+
+TARGET = "_target_"
+CodecName = Literal["int4", "int8", "int2", "bf16", "none", "sparse"]
+_Share = Annotated[Number, Field(ge=0, le=1)]
+
+
+class PlugIn(Section):
+    """Every further key is an argument of the callable that `_target_` names. Reading a spec does not import it."""
+
+    model_config = ConfigDict(extra="allow")
+    label: ClassVar[str | None] = None  # the key that names a built-in option of its group
+
+    target: Annotated[Text, Field(alias=TARGET), Fact.FIXED]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _labelled(cls, values: Any) -> Any:
+        return values | {cls.label: values.get(TARGET)} if cls.label and isinstance(values, dict) else values
+
+    def build(self, **more: Any) -> Any:
+        """As Hydra's `instantiate` would, which an island must be able to do without Hydra."""
+        return _built({TARGET: self.target, **(self.model_extra or {})}, **more)
+
+
+def _built(node: Any, **more: Any) -> Any:
+    if isinstance(node, list):
+        return list(map(_built, node))
+    if not isinstance(node, dict):
+        return node
+    arguments = {key: _built(value) for key, value in node.items()}
+    if TARGET not in node:
+        return arguments
+    target, is_partial = pkgutil.resolve_name(arguments.pop(TARGET)), arguments.pop("_partial_", False)
+    call = functools.partial(target, *arguments.pop("_args_", ()), **arguments, **more)
+    return call if is_partial else call()
+
+
+def _or_a_plug_in(names: str) -> WrapValidator:
+    return either(f"must be {names}, or a plug-in with a {TARGET}")
+
+
+class Method(Section):
+    name: Annotated[Literal["decoupled", "streaming", "diloco", "data_parallel"], Fact.FIXED]
+    period: Annotated[Count, Fact.FIXED, Fact.NEEDS_SYNCER]
+    fragments: Annotated[Count, Fact.FIXED, Fact.NEEDS_SYNCER]
+    overlap: Annotated[
+        Natural | Literal["auto"], either("must be auto, or 0 or more steps"), Fact.FIXED, Fact.NEEDS_SYNCER
+    ]
+    keep_progress: Annotated[Number, Field(ge=0, le=1), Fact.NEEDS_SYNCER, Added(2, old_value=0)]
+    grace: Annotated[Fraction | None, Fact.NEEDS_SYNCER]
+    merge: Annotated[Literal["rda", "mean"] | PlugIn, _or_a_plug_in("rda, mean"), Fact.NEEDS_SYNCER, Fact.NOT_SIMULATED]
+    outer_lr: Annotated[Positive, Fact.NEEDS_SYNCER, Fact.NOT_SIMULATED]
+    outer_momentum: Annotated[Fraction, Fact.NEEDS_SYNCER, Fact.NOT_SIMULATED]
+    fused_merge: Annotated[bool, Fact.NEEDS_SYNCER, Fact.NOT_SIMULATED, Not(Fact.SHARED), Added(2, old_value=True)]
+
+    @property
+    def follows_links(self) -> bool:
+        return self.overlap == "auto" and not self.is_synchronous
+
+    @property
+    def overlap_steps(self) -> int:
+        """With `auto`, the links add their time to two steps: one to answer in, and one to apply the update in."""
+        return 2 if self.overlap == "auto" else self.overlap
+
+    @property
+    def is_synchronous(self) -> bool:
+        return self.name != "decoupled"
+
+    blocking = is_synchronous  # the name under which it was released
+
+    @property
+    def has_syncer(self) -> bool:
+        return self.name != "data_parallel"
+
+
+class Nesterov(Section):
+    name: Annotated[Literal["nesterov"], Fact.FIXED]
+
+
+class OuterPlugIn(PlugIn):
+    label = "name"
+    name: Annotated[Text, Fact.FIXED]
+
+
+class _Compression(Section):
+    download: Annotated[CodecName | PlugIn | None, _or_a_plug_in("null, a codec's name"), Added(2, old_value=None)]
+    error_feedback: Annotated[_Share, Added(2, old_value=0)]
+
+
+class BuiltInCompression(_Compression):
+    codec: CodecName
+    block: Annotated[Annotated[Count, Field(le=2**16)] | None, Added(2, old_value=None)]
+    keep: Annotated[Count | None, Added(2, old_value=None)]
+
+
+class CodecPlugIn(_Compression, PlugIn):
+    label = "codec"
+    codec: Text
+
+
+class OptimizerBase(Section):
+    """What is around any inner optimizer."""
+
+    lr: Annotated[Positive, Fact.NOT_COMPILED]
+    clip_norm: Positive | None
+    warmup_share: Annotated[Fraction, Fact.NOT_COMPILED]
+    schedule: Annotated[
+        Literal["linear", "cosine", "wsd"] | PlugIn, _or_a_plug_in("linear, cosine, wsd"), Fact.NOT_COMPILED
+    ]
+    decay_share: Annotated[Number, Field(gt=0, le=1), Fact.NOT_COMPILED, Added(2, old_value=0.2)]
+    final_lr_share: Annotated[_Share, Fact.NOT_COMPILED]
+    state_dtype: Annotated[Literal["float32", "bfloat16"], Fact.FIXED, Added(2, old_value="float32")]
+
+
+class _WithAdam(OptimizerBase):
+    b1: Fraction
+    b2: Fraction
+    eps: Positive
+    weight_decay: NonNegative
+
+
+class AdamW(_WithAdam):
+    name: Annotated[Literal["adamw"], Fact.FIXED]
+
+
+class Muon(_WithAdam):
+    name: Annotated[Literal["muon"], Fact.FIXED]
+    momentum: Fraction
+
+
+class OptimizerPlugIn(OptimizerBase, PlugIn):
+    label = "name"
+    name: Annotated[Text, Fact.FIXED]
+
+
+Outer = Nesterov | OuterPlugIn
+Compression = BuiltInCompression | CodecPlugIn
+Optimizer = AdamW | Muon | OptimizerPlugIn

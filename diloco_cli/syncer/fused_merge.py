@@ -1,0 +1,92 @@
+"""Runs the fused kernel over a fragment, tile by tile on all cores."""
+
+import weakref
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from diloco_cli.algorithm.checksum import CHECKSUM_MODULUS
+from diloco_cli.algorithm.codecs import DENSE_CODECS, Parts
+from diloco_cli.algorithm.fragments import BLOCK, FragmentState, Layout, Values, rows_per_block
+from diloco_cli.algorithm.payloads import PayloadFormat
+from diloco_cli.spec.run import RunSpec
+from diloco_cli.syncer import fused_kernel
+from diloco_cli.syncer.fused_kernel import checksum_of
+from diloco_cli.syncer.jax_merge import MergeOutput
+
+TILE_VALUES = 2**19  # that one thread takes at a time
+CACHED_VALUES = 2**12  # that the fused kernel takes through all its stages while they are in the CPU's cache
+
+
+class _Tile(NamedTuple):
+    offset: int
+    size: int
+    width: int
+    radial: bool
+
+    def of(self, state: FragmentState) -> FragmentState:
+        return FragmentState(*(each[self.offset : self.offset + self.size] for each in state))
+
+    def blocks(self, parts: Parts) -> Parts:
+        return tuple(each[self.offset // BLOCK : (self.offset + self.size) // BLOCK].ravel() for each in parts)
+
+
+class _Spares:
+    """Takes a merge's arrays back once nothing refers to them. Clearing new pages costs a third of a merge."""
+
+    def __init__(self, size: int) -> None:
+        self._size, self._free = size, deque[memoryview](maxlen=len(FragmentState._fields))
+
+    def take(self) -> Values:
+        memory = self._free.pop() if self._free else np.empty(self._size, np.float32).data
+        weakref.finalize(values := np.frombuffer(memory, np.float32), self._free.append, memory)
+        return values
+
+
+def can_fuse(spec: RunSpec) -> bool:
+    is_dense = spec.compression.codec in DENSE_CODECS and spec.compression.download in (None, spec.compression.codec)
+    return spec.method.fused_merge and is_dense and not spec.plugins.keys() & {"outer", "method.merge"}
+
+
+class FusedMerge:
+    def __init__(self, layout: Layout, spec: RunSpec, payloads: PayloadFormat, threads: int) -> None:
+        self._payloads, self._bits = payloads, DENSE_CODECS[spec.compression.codec].bits
+        self._rates = np.float32(spec.method.outer_lr), np.float32(spec.method.outer_momentum)
+        self._tiles, self._spares = list(_tiles(layout, rda=spec.method.merge == "rda")), _Spares(layout.size)
+        # Handing a small fragment to other threads would take longer than merging it.
+        self._map = ThreadPoolExecutor(threads, "merge").map if layout.size > TILE_VALUES else map
+
+    def __call__(self, old: FragmentState, payloads: Sequence[memoryview], weights_N: Values) -> MergeOutput:
+        contributions, new = (
+            list(map(self._payloads.view, payloads)),
+            FragmentState(*(self._spares.take() for _ in old)),
+        )
+        update = self._payloads.view(payload := self._payloads.allocate())
+        # Numba would compile again for each mix of writable and read-only arrays.
+        old = FragmentState(*(np.frombuffer(each.data.toreadonly(), np.float32) for each in old))
+
+        def merge_tile(tile: _Tile) -> tuple[int, Any]:
+            parts = tuple(map(np.concatenate, zip(*map(tile.blocks, contributions), strict=True)))
+            settings, written = (self._bits, tile.width, tile.radial, *self._rates), tile.of(new)
+            scratch = fused_kernel.Scratch.of(_whole_rows(CACHED_VALUES, tile.width), tile.width)
+            fused_kernel.merge(*settings, weights_N, parts, tile.of(old), written, tile.blocks(update), scratch)
+            return checksum_of(written.values.data, tile.offset), scratch.sums
+
+        checksums, sums = zip(*self._map(merge_tile, self._tiles), strict=True)
+        return MergeOutput(new, payload, sum(checksums) % CHECKSUM_MODULUS, np.sum(sums, axis=0).tolist())
+
+
+def _tiles(layout: Layout, rda: bool) -> Iterator[_Tile]:
+    for group in layout.groups:
+        size, radial = _whole_rows(TILE_VALUES, group.width) * group.width, rda and not group.is_embedding
+        for start in range(0, group.size, size):
+            yield _Tile(group.offset + start, min(size, group.size - start), group.width, radial)
+
+
+def _whole_rows(values: int, width: int) -> int:
+    """How many rows hold about that many values, in whole blocks."""
+    unit = rows_per_block(width)
+    return max(unit, values // width // unit * unit)

@@ -1,0 +1,1 @@
+"""`platform=virtual`: the simulator decides what happens when, and the real programs train, all in one process."""

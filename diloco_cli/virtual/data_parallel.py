@@ -1,0 +1,41 @@
+"""`method=data_parallel` in virtual time: one device takes the whole batch, and each step as long as the plan says."""
+
+from collections.abc import Callable
+from typing import Any
+
+from diloco_cli.island.data_parallel import DataParallel
+from diloco_cli.protocol.actions import Stop
+from diloco_cli.simulate.scenario import Scenario
+from diloco_cli.store.directory import RunDirectory
+from diloco_cli.store.events import EventWriter
+from diloco_cli.store.leader_lease import Leadership
+from diloco_cli.train.multihost import Hosts
+from diloco_cli.train.trainer import Trainer
+from diloco_cli.virtual.island import SharedParts
+
+
+class _SteppedClock(EventWriter):
+    """Its time moves with the steps that it records."""
+
+    def __init__(self, run: RunDirectory, origin: float, step_seconds: float) -> None:
+        self._now, self._step_seconds = origin, step_seconds
+        super().__init__(run.events, "virtual", lambda: self._now)
+
+    def record(self, event: str, **fields: Any) -> None:
+        if event == "step":
+            self._now += self._step_seconds
+            fields = {key: each for key, each in fields.items() if not key.endswith("seconds")}
+            fields["seconds"] = self._step_seconds
+        super().record(event, **fields)
+
+
+def train_as_one(
+    run: RunDirectory, scenario: Scenario, origin: float, stop_requested: Callable[[], Stop | None]
+) -> None:
+    spec, (hardware,) = scenario.spec.with_values("train", min_step_seconds=0), scenario.units
+    name, shape = hardware.island.name, spec.computing(hardware.island.shape)
+    trainer = Trainer(run, spec, name, SharedParts(run, spec).starting_state(shape), Hosts(shape.batch_size))
+    step_seconds = hardware.step_seconds + scenario.exposed_seconds
+    with Leadership.of(run, spec.failure) as leadership, _SteppedClock(run, origin, step_seconds) as events:
+        events.record("launched", islands=[name], seats=1, devices=shape.devices)
+        DataParallel(run, spec, name, trainer, events, leadership).train(stop_requested)

@@ -1,0 +1,106 @@
+"""A simulated island with a real model. Only a step takes virtual time."""
+
+import functools
+from typing import Any
+
+import numpy as np
+from msgspec.structs import replace
+
+from diloco_cli.data.corpus import Corpus
+from diloco_cli.data.eval_sets import EvalLoss, EvalSample
+from diloco_cli.data.order import DataOrder
+from diloco_cli.errors import StorageError
+from diloco_cli.island.anchors import Anchors
+from diloco_cli.protocol import messages as m
+from diloco_cli.protocol.participant import tasks
+from diloco_cli.protocol.participant.participant import Step
+from diloco_cli.protocol.state import IslandSnapshot
+from diloco_cli.simulate.virtual_island import VirtualIsland
+from diloco_cli.simulate.virtual_syncer import Note
+from diloco_cli.spec.run import RunSpec
+from diloco_cli.spec.topology import Shape
+from diloco_cli.store.checkpoints import Checkpoints
+from diloco_cli.store.directory import RunDirectory
+from diloco_cli.train.compile_cache import compiler, once
+from diloco_cli.train.multihost import Hosts
+from diloco_cli.train.sharding import build_mesh
+from diloco_cli.train.state import TrainState
+from diloco_cli.weights.initial import InitialModel
+
+
+class SharedParts:
+    """What all islands share: the data, the checkpoints, and for each shape its programs and starting weights."""
+
+    def __init__(self, run: RunDirectory, spec: RunSpec) -> None:
+        self._run, self._spec, self.checkpoints = run, spec, Checkpoints(run.checkpoints)
+        self.order = DataOrder(Corpus(spec.data, spec.train.seq_len), spec.seed)
+        self.held_out = EvalSample(run.read_held_out(), spec.data.eval_sets)
+        self.starting_state = functools.cache(self._starting_state)
+
+    def _starting_state(self, shape: Shape) -> TrainState:
+        spec, mesh, initial = self._spec, build_mesh(shape), InitialModel(self._run.initial_model, self._spec)
+        read = initial.read if spec.init.source and initial.is_staged else None
+        return TrainState(spec, shape, mesh, read, once(compiler(spec, shape, mesh)))
+
+
+class TrainingIsland(VirtualIsland):
+    def __init__(self, shared: SharedParts, record: Note, *parts: Any) -> None:
+        self._shared, self._checkpoints, self._record = shared, shared.checkpoints, record
+        self._sent: dict[int, m.Contribution] = {}  # by fragment, for a snapshot
+        super().__init__(*parts)
+
+    def _build_model(self) -> list[int]:
+        self._state = self._shared.starting_state(self._shape).twin()
+        self._anchors = Anchors(self._spec, self._state, Hosts(self._shape.batch_size))
+        return list(map(self._anchors.checksum, range(self._anchors.layout.count)))
+
+    def _take(self, step: Step) -> dict[str, Any]:
+        batch = np.stack([row.tokens for row in self._shared.order.rows(step.positions)])
+        metrics = self._state.step(batch.__getitem__, step.rate, len(batch))
+        return super()._take(step) | {"lr": step.rate} | metrics.as_fields()
+
+    def _do(self, task: tasks.Task) -> None:
+        anchors, name = self._anchors, self.hardware.island.name
+        match task:
+            case m.Contribution(round, steps=steps) if steps:
+                fragment = round % anchors.layout.count
+                task = self._sent[fragment] = replace(task, **anchors.contribution(fragment)()._asdict())
+            case m.Copy(fragment):
+                task = replace(task, payload=anchors.copy(fragment)())
+            case tasks.Overwrite(fragment, payload, is_exact, checksum, kept, is_merged):
+                if anchors.overwrite(fragment, is_exact, kept, is_merged, payload=payload) != checksum:
+                    self._carry_out(self.protocol.invalidate(fragment))
+            case tasks.Store(checkpoint, snapshot):
+                task = m.Saved(checkpoint, self._store(checkpoint, snapshot))
+            case tasks.Restore(m.SavedOptimizer(checkpoint, source, is_snapshot)):
+                saved = self._checkpoints.load(checkpoint, source, self._state.abstract_snapshot(is_snapshot))
+                self._state.adopt(dict(saved), is_own=source == name)
+                self._record("island_restored", {"island": name, "moments": source, "checkpoint": checkpoint})
+            case m.Evaluate(ticket):
+                batches = self._state.held_out_losses(anchors.global_model(), self._shared.held_out.tokens)
+                task = m.Evaluated(ticket, *EvalLoss.of([x for each in batches for x in each], self._shared.held_out))
+            case m.Reset():
+                anchors.reset()
+                self._record("island_reset", {"island": name})
+        super()._do(task)
+
+    def _store(self, checkpoint: str, snapshot: IslandSnapshot | None) -> str | None:
+        """Returns what went wrong."""
+        name, copy = self.hardware.island.name, self._state.snapshot(with_params=snapshot is not None)
+        if not all(copy.are_finite):
+            return "its state is not finite"
+        try:
+            with copy.reading:
+                self._checkpoints.save(checkpoint, name, copy.arrays)
+            if snapshot:
+                whole = (
+                    h if h.payload or not h.steps else self._sent[h.round % len(self.protocol.anchors)]
+                    for h in snapshot.in_flight
+                )
+                self._checkpoints.save_snapshot(checkpoint, name, replace(snapshot, in_flight=tuple(whole)))
+        except StorageError as error:
+            return str(error)
+        return None
+
+    def _snapshot_in(self, saved: m.SavedOptimizer) -> IslandSnapshot:
+        return self._checkpoints.load_snapshot(saved.checkpoint, saved.island)

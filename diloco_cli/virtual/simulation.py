@@ -1,0 +1,82 @@
+"""The protocol's simulation, with models in its islands and its syncer, and a record in the run's directory."""
+
+import contextlib
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from typing import Any
+
+from diloco_cli.errors import DilocoError
+from diloco_cli.protocol.actions import Stop
+from diloco_cli.simulate.network import Direction
+from diloco_cli.simulate.protocol_level import ProtocolSimulation
+from diloco_cli.simulate.scenario import Scenario
+from diloco_cli.store.directory import RunDirectory
+from diloco_cli.store.events import EventWriter
+from diloco_cli.store.progress import Progress
+from diloco_cli.store.summary import end_run
+from diloco_cli.store.tape import open_tape
+from diloco_cli.virtual.island import SharedParts, TrainingIsland
+from diloco_cli.virtual.syncer import TrainingSyncer
+
+_TRAFFIC_EVENTS = 200  # of each island, over the budget
+
+
+class TrainingSimulation(ProtocolSimulation):
+    def __init__(
+        self, run: RunDirectory, scenario: Scenario, origin: float, stop_requested: Callable[[], Stop | None]
+    ) -> None:
+        """Virtual time starts at `origin`."""
+        self._run, self._origin, self._stop_requested = run, origin, stop_requested
+        self._shared, self._lease = SharedParts(run, scenario.spec), contextlib.ExitStack()
+        self._reported, self._traffic_due = defaultdict[str, Counter[Direction]](Counter), 0.0
+        super().__init__(scenario, self._write_tape, Progress.read(run, scenario.spec))
+
+    def train(self) -> None:
+        run, spec = self._run, self._spec
+        with (
+            self._lease,
+            open_tape(run, spec) as self._tape,
+            EventWriter(run.events, "virtual", self._now) as self._events,
+        ):
+            try:
+                self.run()
+                end = self._syncer.end
+                assert end is not None, "it has no horizon"
+                stop = Stop(end.state, end.reason)
+            except DilocoError as error:
+                stop = Stop("failed", str(error).rstrip("."))
+            self._record_traffic()
+            end_run(run, spec, self._events, stop, **self._training_syncer.figures())
+
+    def _now(self) -> float:
+        return self._origin + self._queue.now
+
+    def _new_syncer(self, *parts: Any) -> TrainingSyncer:
+        self._training_syncer = TrainingSyncer(self._run, self._lease, *parts)
+        return self._training_syncer
+
+    def _new_island(self, *parts: Any) -> TrainingIsland:
+        return TrainingIsland(self._shared, self._record, *parts)
+
+    def _turn(self) -> None:
+        self._training_syncer.leadership.check()
+        if self._syncer.is_up and (stop := self._stop_requested()):
+            self._syncer.wake(stop)
+        if not self._syncer.end:
+            super()._turn()
+
+    def _record(self, event: str, fields: dict[str, Any]) -> None:
+        if self._progress.tokens >= self._traffic_due or event == "eval":
+            self._record_traffic()
+        self._events.record(event, **fields)
+        super()._record(event, fields)
+
+    def _record_traffic(self) -> None:
+        self._traffic_due = self._progress.tokens + self._budget / _TRAFFIC_EVENTS
+        for name, carried in self._network.carried.items():
+            if new := carried - self._reported[name]:
+                self._reported[name] += new
+                self._events.record("traffic", island=name, bytes_up=new["up"], bytes_down=new["down"])
+
+    def _write_tape(self, event: str, fields: dict[str, Any]) -> None:
+        self._tape.record(event, **fields)

@@ -1,0 +1,82 @@
+"""`platform=virtual`, through the command."""
+
+import json
+import signal
+
+import pytest
+
+from support.command import QUICK, Background, diloco, events, in_process, summary, train
+
+VIRTUAL = *QUICK, "platform=virtual", "simulate.step_seconds=10", "checkpoint.every_seconds=300"
+FAULTS = (
+    "[{kind:kill,target:island-1,at_step:40},{kind:kill,target:syncer,at_step:50},{kind:cut,target:island,at_step:9}]"
+)
+STREAMING = *QUICK, "method=streaming", "train.steps=60", "compression=sparse"
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    """Twenty virtual minutes, with faults, a slow island, a long link and the sparse codec."""
+    path, uneven = (
+        tmp_path_factory.mktemp("virtual") / "run",
+        ("platform.slowdowns=[1,1.2]", "topology.link_rtt_ms=900"),
+    )
+    train(
+        path, *VIRTUAL, *uneven, "compression=sparse", "train.steps=100", f"chaos.faults={FAULTS}", "chaos.seconds=25"
+    )
+    return path
+
+
+def test_it_trains_through_faults_in_virtual_time(run):
+    result, steps = summary(run), events(run, "step")
+    assert (result["state"], result["eval_loss"] < 3.6, result["training_seconds"] > 1000) == ("finished", True, True)
+    assert {each["lost"] for each in events(run, "recovery")} >= {"island-1", "syncer"}
+    assert events(run, "island_restored")[0]["moments"] == "island-1"
+    assert not events(run, "anchor_mismatch")
+    seconds = [[step["seconds"] for step in steps if step["island"] == f"island-{n}"][:30] for n in (0, 1)]
+    assert list(map(sum, seconds)) == pytest.approx([300, 360], rel=0.02)
+    assert 0 < result["bytes_up"] < result["bytes_down"]
+
+
+def test_its_directory_is_an_ordinary_one(run):
+    assert json.loads(in_process("status", run, "--json").stdout)["state"] == "finished"
+    assert json.loads(in_process("eval", run, "--json").stdout)["loss"] == pytest.approx(summary(run)["eval_loss"])
+    assert in_process("report", run).returncode == 0
+    assert "Loss against bytes sent" in (run / "report.html").read_text()
+    for command, cause in [
+        (("join", run), "no island can join"),
+        (("resume", run, "platform=local"), "two clocks"),
+        (("train", "platform=virtual", "platform.accelerator=cpu-2"), "must be one device"),
+        (("train", "platform=virtual", "method=data_parallel", "chaos=storm"), "injects no faults"),
+    ]:
+        assert cause in in_process(*command).stderr
+
+
+@pytest.mark.slow
+def test_it_is_replayed(run):
+    replayed = diloco("replay", run)
+    assert summary(run / "replay")["model_hash"] == summary(run)["model_hash"], replayed.stdout
+
+
+@pytest.mark.slow
+def test_streaming_gives_the_bits_of_real_processes_even_when_it_is_stopped_and_resumed(tmp_path):
+    real = train(tmp_path / "real", *STREAMING)
+    slowly = "platform=virtual", "checkpoint.every_seconds=0", "simulate.step_seconds=1"
+    with Background.train(run := tmp_path / "virtual", *STREAMING, *slowly) as live:
+        live.until("checkpoint")
+        live.process.send_signal(signal.SIGINT)
+        assert live.wait() == 128 + signal.SIGINT
+    assert summary(run)["tokens"] < real["tokens"]
+    assert diloco("resume", run, "checkpoint.every_seconds=999").returncode == 0
+    assert (summary(run)["model_hash"], summary(run)["eval_loss"]) == (real["model_hash"], real["eval_loss"])
+
+
+@pytest.mark.slow
+def test_a_sweep_sets_data_parallel_beside_islands(tmp_path):
+    job = *(each for each in VIRTUAL if not each.startswith("wandb")), "train.steps=20", f"hydra.sweep.dir={tmp_path}"
+    assert diloco("train", "-m", *job, "method=decoupled,data_parallel").returncode == 0
+    assert summary(tmp_path / "1")["training_seconds"] == pytest.approx(200)
+    assert summary(tmp_path / "1")["eval_loss"] == pytest.approx(summary(tmp_path / "0")["eval_loss"], rel=0.1)
+    assert all(list((tmp_path / name / "wandb").glob("offline-run-*")) for name in "01")
+    assert not events(tmp_path / "1", "warning")
+    assert in_process("report", tmp_path).returncode == 0
