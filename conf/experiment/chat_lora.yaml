@@ -24,7 +24,7 @@ eval:
   tokens: 8192
 
 optimizer:
-  lr: 1.0e-3
+  lr: 2.0e-3
   b1: 0.9
   warmup_share: 0.1
 

@@ -47,7 +47,7 @@ def rehearse(spec: RunSpec, settings: object) -> RunSpec:
 
     seq_len = min(spec.train.seq_len, limits.seq_len)
     per_step = seq_len * sum(pool.count * (pool.batch_size or 0) for pool in pools.values())
-    declared = spec.train.steps * per_step if spec.train.steps else None if spec.train.epochs else spec.budget
+    declared = spec.train.steps * per_step if spec.train.steps else spec.budget if spec.is_budget_known else None
     tokens = min(limits.tokens, declared or limits.tokens)
     config["train"] |= {"tokens": tokens, "steps": None, "epochs": None, "seq_len": seq_len, "attention": "auto"}
     config["eval"] = {
@@ -141,6 +141,6 @@ def _outline(spec: RunSpec) -> dict[str, object]:
         "mesh": each(lambda shape: shape.mesh),
         "batch size": each(lambda shape: shape.batch_size),
         "microbatches": each(lambda shape: shape.microbatches),
-        "budget": f"{epochs:g} epochs" if (epochs := spec.train.epochs) else f"{spec.budget:,} tokens",
+        "budget": f"{spec.budget:,} tokens" if spec.is_budget_known else f"{spec.train.epochs:g} epochs",
         "run.dir": spec.run.dir or "a new folder under runs/",
     } | {key: spec.flattened()[key] for key in keys}

@@ -10,7 +10,7 @@ from diloco_cli.spec.run import RunSpec
 
 def with_epoch_measured(spec: RunSpec) -> RunSpec:
     """Prepares the data, if the budget depends on it."""
-    if not spec.train.epochs or spec.train.steps or spec.data.epoch_tokens:
+    if spec.is_budget_known:
         return spec
     if UNSET in getattr(spec.data, "paths", ()):
         raise InputError(

@@ -54,8 +54,10 @@ def table(results: Sequence[Result]) -> Table:
 
 
 def caveats(specs: Sequence[RunSpec]) -> Iterator[str]:
-    if len(budgets := {spec.budget for spec in specs}) > 1:
+    if len(budgets := {spec.budget for spec in specs if spec.is_budget_known}) > 1:
         yield f"Warning: the budgets differ, from {min(budgets):,} to {max(budgets):,} tokens."
+    elif len({spec.train.epochs for spec in specs if not spec.is_budget_known}) > 1:
+        yield "Warning: the budgets differ in their epochs."
     samples = (
         [getattr(spec.data, key, None) for key in _SAMPLE_KEYS] + [spec.train.seq_len, spec.eval.tokens]
         for spec in specs

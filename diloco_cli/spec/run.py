@@ -186,6 +186,11 @@ class RunSpec(Section):
     seats, devices_in_seats = active_slots, active_devices
 
     @property
+    def is_budget_known(self) -> bool:
+        """One in epochs is not, until the data has been prepared."""
+        return bool(self.train.steps or not self.train.epochs or self.data.epoch_tokens)
+
+    @property
     def budget(self) -> int:
         """Tokens to train on, summed over islands."""
         if self.train.steps is not None:

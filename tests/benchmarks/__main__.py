@@ -20,6 +20,7 @@ BENCHMARKS = (
     "overlap",
     "goodput",
     "quality",
+    "virtual",
     "continued",
     "tuning",
     "adapters",

@@ -13,6 +13,7 @@ from benchmarks.definitions import is_in_format, saved_definitions
 from benchmarks.peers import INSTRUCT, ROOT, pretrained, python_with
 from diloco_cli import api
 from diloco_cli.data.chat import marks
+from diloco_cli.weights.export import export
 from diloco_cli.weights.source import load, open_source
 from support.command import Background, diloco, summary, train
 from support.families import logits
@@ -29,14 +30,18 @@ def answers(model, conversations):
 
 def differences(directory, exported):
     source, side = open_source(str(directory)), ROOT / "tests/models/families_side.py"
-    tokens = marks.ids_of(source.run.read_held_out()[:1, :48])
+    tokens, architecture = marks.ids_of(source.run.read_held_out()[:1, :48]), source.model.architecture()
+    export(base := open_source(source.spec.init.source), untouched := exported.with_name("base"), "float32")
     subprocess.run([python_with("transformers"), side, "load", exported.parent, str(tokens.tolist())], check=True)
-    weights = load(open_source(source.spec.init.source)) | api.parameters(directory)
-    ours = logits(source.model.architecture(), weights, tokens, adapter=source.spec.adapter)
-    return [
-        np.abs(ours - each).max()
-        for each in (np.load(exported / "adapted.npy"), np.load(exported / "answers.npz")["logits"])
+    ours = logits(
+        architecture, (weights := load(base)) | api.parameters(directory), tokens, adapter=source.spec.adapter
+    )
+    pairs = [
+        (ours, np.load(exported / "adapted.npy")),
+        (ours, np.load(exported / "answers.npz")["logits"]),
+        (logits(architecture, weights, tokens), np.load(untouched / "answers.npz")["logits"]),
     ]
+    return [np.abs(one - other).max() for one, other in pairs]
 
 
 def measure(scratch):
@@ -63,7 +68,10 @@ def measure(scratch):
 
     diloco("export", directory, tuned := scratch / "exports/tuned").check_returncode()
     diloco("export", directory, tuned / "adapter", "--adapter").check_returncode()
-    yield "logits differ from ours by at most {:.1e} in PEFT and {:.1e} merged".format(*differences(directory, tuned))
+    found = differences(directory, tuned)
+    yield "logits differ from ours by at most {:.1e} in PEFT, {:.1e} merged, and {:.1e} in the base alone".format(
+        *found
+    )
     for name, folder in {"before": model, "after": tuned}.items():
         given = answers(folder, held_out[:PROMPTS])
         yield f"{name}: {sum(map(is_in_format, given))} of {PROMPTS} answers are in the format; one is {given[0]!r}"

@@ -10,10 +10,12 @@ import pytest
 import safetensors.numpy
 
 from diloco_cli import api
+from diloco_cli.report import ranking
 from support.chats import SPECIALS, TEMPLATES, chat_tokenizer, jsonl, questions, turns
 from support.command import NIMBLE, Background, diloco, events, in_process, merged_again, summary
 from support.corpora import saved
 from support.families import CONFIGS, random_checkpoint
+from support.specs import make_spec
 
 JOB = "data=chat adapter=lora train.seq_len=96 train.batch_size=2 topology.count=2 method.period=6 method.fragments=3"
 JOB += " optimizer.lr=0.02 eval.count=1 eval.tokens=384 data.held_out=0.05 wandb.mode=disabled"
@@ -117,6 +119,13 @@ def test_another_base_is_refused_and_a_lost_one_is_copied_again(run, tmp_path):
 def test_a_mistake_is_named(command, cause, tmp_path):
     result = in_process(*command.split(), cwd=tmp_path)
     assert (result.returncode, cause in result.stderr) == (2, True), result.stderr
+
+
+def test_a_budget_in_epochs_can_be_rehearsed_and_compared_before_the_data_is_read():
+    specs = [make_spec(f"train.epochs={each}") for each in (1, 2)]
+    assert list(ranking.caveats(specs)) == ["Warning: the budgets differ in their epochs."]
+    shrunk = make_spec("train.epochs=2", "adapter=lora", "+rehearse=cpu").run.shrunk
+    assert {"adapter: lora -> none", "budget: 2 epochs -> 400,000 tokens"} <= set(shrunk)
 
 
 @pytest.mark.slow

@@ -58,7 +58,10 @@ class ChatTemplate:
         A turn's words are where the text differs once they are replaced. That holds for templates that trim them,
         that write tool calls, or that treat the last turn differently.
         """
-        messages, tools = self._as_text(conversation.messages), self._as_text(conversation.tools)
+        try:
+            messages, tools = self._as_text(tuple(conversation))
+        except RecursionError:
+            raise BadRecord("the conversation is nested too deeply.") from None
         text, spans = self._write(messages, tools), []
         for turn in trained_turns:
             before, after = self._around([*messages[:turn], _STAND_IN_TURN, *messages[turn + 1 :]], tools)

@@ -68,7 +68,7 @@ def _approved(spec: RunSpec, used_tokens: int) -> Plan:
     # The plan holds a pool of CPUs against this machine's memory, and not a node's.
     if spec.plan.must_fit and not all(pool.fits or pool.accelerator.startswith("cpu") for pool in plan.pools):
         raise InputError(*plan.remedies, "To submit it all the same, set plan.must_fit=false.")
-    left = max(0.0, 1 - used_tokens / spec.budget)
+    left = max(0.0, 1 - used_tokens / plan.budget)
     for warning in plan.warnings:
         print(f"Warning: {warning}")
     print(f"By the plan, this takes {sentences.cost(left * plan.seconds, left * plan.chip_hours)}.")
