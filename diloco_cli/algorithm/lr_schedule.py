@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from diloco_cli.errors import InputError
 from diloco_cli.plugins import RateSchedule
@@ -27,21 +27,22 @@ def _built_in(settings: Optimizer, progress: float) -> float:
     return settings.lr * (settings.final_lr_share + (1 - settings.final_lr_share) * left)
 
 
-def extended(before: RunSpec, after: RunSpec, used_tokens: int) -> RunSpec:
-    """Under `wsd`, a longer budget neither warms up again nor undoes a decay. A key that the user changes stays so."""
-    old, new = before.optimizer, after.optimizer
-    if not (old.schedule == new.schedule == "wsd" and after.budget > before.budget):
+def extended(before: RunSpec, after: RunSpec, used_tokens: int, named: Collection[str] = ()) -> RunSpec:
+    """Under `wsd`, a longer budget neither warms up again nor undoes a decay. The keys that the user `named` stay."""
+    old = before.optimizer
+    if not (old.schedule == after.optimizer.schedule == "wsd" and after.budget > before.budget):
         return after
-    progress = min(1.0, used_tokens / before.budget)
-    rate = _built_in(old, progress) if progress > 1 - old.decay_share else old.lr
+    progress, left = min(1.0, used_tokens / before.budget), 1 - used_tokens / after.budget
     kept = {
         "warmup_share": old.warmup_share * before.budget / after.budget,
-        "lr": rate,
-        "final_lr_share": min(1.0, old.lr * old.final_lr_share / rate) if rate else 0.0,
+        "decay_share": min(old.decay_share, left) if left > 0 else old.decay_share,
     }
-    unchanged = {key: value for key, value in kept.items() if getattr(old, key) == getattr(new, key)}
-    if new.lr != old.lr:
-        unchanged.pop("final_lr_share", None)
-    elif not rate:
-        raise InputError("The learning rate has decayed to 0, and a longer budget does not raise it. Set optimizer.lr.")
-    return after.with_values("optimizer", **unchanged)
+    if progress > 1 - old.decay_share and "optimizer.lr" not in named:
+        kept["lr"] = _built_in(old, progress)
+        if not kept["lr"]:
+            raise InputError(
+                "The learning rate has decayed to 0, and a longer budget does not raise it. Set optimizer.lr."
+            )
+    return after.with_values(
+        "optimizer", **{key: each for key, each in kept.items() if f"optimizer.{key}" not in named}
+    )

@@ -1,7 +1,7 @@
 """`dry_run`: prints the plan, compiles each kind of island, and says whether the run fits."""
 
 from diloco_cli.errors import refuse
-from diloco_cli.launch.plugin_rules import check_plugins
+from diloco_cli.launch.prepare import check_plugins
 from diloco_cli.plan.compile_process import Footprint, check_compiler, compile_shape, footprint
 from diloco_cli.plan.memory import DeviceMemory
 from diloco_cli.plan.planner import Planner

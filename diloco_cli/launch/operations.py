@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from diloco_cli.algorithm.lr_schedule import extended
@@ -117,8 +117,10 @@ def status(run: RunDirectory, spec: RunSpec, progress: Progress, scheduled: JobS
     }
 
 
-def resume(directory: RunDirectory, before: RunSpec, spec: RunSpec, keep_tokens: bool = False) -> int:
-    """`before` is the stored spec, and `spec` the one to go on with. Returns the exit code."""
+def resume(
+    directory: RunDirectory, before: RunSpec, spec: RunSpec, keep_tokens: bool = False, named: Collection[str] = ()
+) -> int:
+    """`before` is the stored spec, and `spec` has the overrides of the keys that are `named`. Returns the exit code."""
     is_local, spec = spec.is_on_this_machine, with_epoch_measured(spec)
     with exclusively(directory) if is_local or before.is_on_this_machine else contextlib.nullcontext():
         if not before.is_on_this_machine and not directory.read_summary() and is_live(directory, before):
@@ -134,7 +136,7 @@ def resume(directory: RunDirectory, before: RunSpec, spec: RunSpec, keep_tokens:
             print(f"The run in {directory.path} has finished. To train on, raise train.tokens.")
             return 0
         origin = f"checkpoint {newest[0]}, at {count(used)} tokens" if newest else "the start: it has no checkpoint"
-        if (spec := extended(before, wanted := spec, used)).optimizer.lr != wanted.optimizer.lr:
+        if (spec := extended(before, wanted := spec, used, named)).optimizer.lr != wanted.optimizer.lr:
             print(f"The decay had begun, so the rate stays at {spec.optimizer.lr:.3g} unless you set optimizer.lr.")
         if not is_local:
             from diloco_cli.launch.cluster.submission import relaunch  # slow to import

@@ -27,7 +27,7 @@ class ProtocolSimulation:
         """With `so_far`, it goes on with a run."""
         self._scenario, self._spec, self._budget = scenario, scenario.spec, scenario.spec.budget
         if scenario.horizon:
-            endless = scenario.spec.with_values("train", tokens=2**62, steps=None)
+            endless = scenario.spec.with_values("train", tokens=2**62, steps=None, epochs=None)
             scenario = dataclasses.replace(scenario, spec=endless)
         self._queue, self._progress = EventQueue(), so_far or Progress(self._spec)
         self._schedule = Schedule(self._spec, self._progress.injected, self._progress.training_seconds)

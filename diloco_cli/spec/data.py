@@ -77,7 +77,7 @@ class _Files(_Mixed):
     max_expansion: Positive
 
 
-class TextData(_Files, Untokenized):
+class TextData(Untokenized, _Files):
     name: Annotated[Literal["text"], Fact.FIXED]
     format: Literal["auto", "text", "jsonl", "json", "csv", "parquet", "arrow"]
     field: Text

@@ -48,7 +48,9 @@ class RunInfo(Section):
     # Not a setting: a rehearsal records what it shrank.
     shrunk: tuple[str, ...] = ()
     # Nor is this: the folders of the user's configs, where the modules of plug-ins are looked for last.
-    plugin_paths: Annotated[tuple[str, ...], Fact.NOT_TAPED, Fact.SAME_POINT, Fact.NOT_REPORTED, Added(2, ())] = ()
+    plugin_paths: Annotated[
+        tuple[str, ...], Fact.PER_ISLAND, Fact.NOT_TAPED, Fact.SAME_POINT, Fact.NOT_REPORTED, Added(2, ())
+    ] = ()
 
 
 class Train(Section):

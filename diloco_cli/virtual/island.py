@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from diloco_cli.data.corpus import Corpus
 from diloco_cli.data.eval_sets import EvalLoss, EvalSample
 from diloco_cli.data.order import DataOrder
-from diloco_cli.errors import StorageError
+from diloco_cli.errors import InputError, StorageError
 from diloco_cli.island.anchors import Anchors
 from diloco_cli.protocol import messages as m
 from diloco_cli.protocol.participant import tasks
@@ -72,10 +72,8 @@ class TrainingIsland(VirtualIsland):
                     self._carry_out(self.protocol.invalidate(fragment))
             case tasks.Store(checkpoint, snapshot):
                 task = m.Saved(checkpoint, self._store(checkpoint, snapshot))
-            case tasks.Restore(m.SavedOptimizer(checkpoint, source, is_snapshot)):
-                saved = self._checkpoints.load(checkpoint, source, self._state.abstract_snapshot(is_snapshot))
-                self._state.adopt(dict(saved), is_own=source == name)
-                self._record("island_restored", {"island": name, "moments": source, "checkpoint": checkpoint})
+            case tasks.Restore(m.SavedOptimizer() as saved):
+                task = task if self._restore(saved) else tasks.Restore(None)
             case m.Evaluate(ticket):
                 batches = self._state.held_out_losses(anchors.global_model(), self._shared.held_out.tokens)
                 task = m.Evaluated(ticket, *EvalLoss.of([x for each in batches for x in each], self._shared.held_out))
@@ -101,6 +99,20 @@ class TrainingIsland(VirtualIsland):
         except StorageError as error:
             return str(error)
         return None
+
+    def _restore(self, saved: m.SavedOptimizer) -> bool:
+        """Only a snapshot cannot do with a fresh optimizer."""
+        name, like = self.hardware.island.name, self._state.abstract_snapshot(saved.is_snapshot)
+        try:
+            arrays = self._checkpoints.load(saved.checkpoint, saved.island, like)
+        except InputError as error:
+            if saved.is_snapshot:
+                raise
+            self._record("island_restored", {"island": name, "moments": None, "reason": str(error)})
+            return False
+        self._state.adopt(dict(arrays), is_own=saved.island == name)
+        self._record("island_restored", {"island": name, "moments": saved.island, "checkpoint": saved.checkpoint})
+        return True
 
     def _snapshot_in(self, saved: m.SavedOptimizer) -> IslandSnapshot:
         return self._checkpoints.load_snapshot(saved.checkpoint, saved.island)

@@ -48,10 +48,10 @@ def with_tokens_in_reach(run: RunDirectory, spec: RunSpec) -> RunSpec:
     return spec.with_values("data", prepared=tuple(folders))
 
 
-def keep_base(run: RunDirectory) -> None:
+def keep_base(run: RunDirectory, spec: RunSpec) -> None:
     """An adapter's base crosses the link once, and not again when the island restarts."""
     assert run.scratch is not None
-    with waiting_for(Path(str(folder := run.scratch / "init"), ".lock")):
+    with waiting_for(Path(str(folder := run.scratch / f"init-{spec.init.checksum}"), ".lock")):
         _copy(run.initial_model, folder)
     run.initial_model = folder
 

@@ -18,11 +18,16 @@ def test_a_longer_budget_goes_on_at_the_same_rate_and_never_raises_it_after_the_
     rates = [learning_rates(extended(BEFORE, LONGER, used))(tokens / 4000) for tokens in range(used, 4001, 10)]
     assert rates[0] == pytest.approx(learning_rates(BEFORE)(min(1, used / 1000)))
     assert rates[5:] == sorted(rates[5:], reverse=True)
-    assert rates[-1] == pytest.approx(0.2)
+    assert rates[-1] == pytest.approx(0.2 * max(rates))
+
+
+def test_a_budget_that_is_only_a_little_longer_does_not_make_the_rate_drop():
+    spec = extended(BEFORE, BEFORE.with_values("train", tokens=1050), 950)
+    assert learning_rates(spec)(950 / 1050) == pytest.approx(learning_rates(BEFORE)(0.95))
 
 
 def test_a_rate_that_the_user_sets_stays_and_other_schedules_are_left_alone():
-    assert learning_rates(extended(BEFORE, LONGER.with_values("optimizer", lr=0.9), 1000))(0.5) == 0.9
+    assert learning_rates(extended(BEFORE, LONGER, 1000, ["optimizer.lr"]))(0.5) == 1
     linear = [each.with_values("optimizer", schedule="linear") for each in (BEFORE, LONGER)]
     assert extended(*linear, 1000) == linear[1]
     with pytest.raises(InputError, match=r"decayed to 0.* Set optimizer\.lr"):

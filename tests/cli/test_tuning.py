@@ -161,6 +161,7 @@ def test_islands_join_with_their_own_copy_of_the_base_unless_it_is_another(tmp_p
         with Background(run, *remote):
             live.until("island_joined", island="island-1", after=left["time"])
             merged_again(live, "island-0", "island-1")
-        np.save(tmp_path / "s/init/final_norm.npy", np.load(tmp_path / "s/init/final_norm.npy") + 1)
+        (norm,) = tmp_path.glob("s/init-*/final_norm.npy")
+        np.save(norm, np.load(norm) + 1)
         refused = diloco(*remote)
     assert (refused.returncode, "holds another base model" in refused.stderr) == (2, True)

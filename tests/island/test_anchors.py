@@ -178,7 +178,7 @@ def test_a_receive_buffer_may_be_reused_once_it_is_applied(is_exact):
 
 def test_a_slow_sender_sends_the_values_of_its_own_step():
     island = island_of("compression=none", "seed=1")
-    syncer = Syncer(island)
+    syncer = Syncer(island, "compression=none")
     step(island.state, BATCHES[0], 1e-2)
     senders = island.contribution(1), island.copy(1)
     prompt = island.contribution(1)(), island.copy(1)()

@@ -8,6 +8,7 @@ examples:
 
 from diloco_cli.cli.arguments import AMENDING, KEEP_TOKENS, Options
 from diloco_cli.cli.config import stored
+from diloco_cli.cli.config.overrides import key_of
 from diloco_cli.launch.operations import resume
 from diloco_cli.spec.checks.changes import resume_problems
 
@@ -15,4 +16,4 @@ ARGUMENTS = *AMENDING, KEEP_TOKENS
 
 
 def run(options: Options) -> int:
-    return resume(*stored.amend(options, resume_problems), options.keep_tokens)
+    return resume(*stored.amend(options, resume_problems), options.keep_tokens, set(map(key_of, options.overrides)))

@@ -75,6 +75,7 @@ def amend_config(config: dict[str, Any], overrides: Sequence[str], config_dir: P
         choices = [text for text in usable if not text.startswith(("++", "~"))]
         is_needed = choices or any("${" in text for text in usable)  # which may be ${hydra:...}
         composed = plain_values(_compose(choices, folders), problems) if is_needed else {}
+        _complete_optimizer_plugin(composed)
         for override in map(parse_override, choices + [text for text in usable if text not in choices]):
             key, (*sections, last) = override.key_or_group, override.key_or_group.split(".")
             if override.is_delete() or key in ADDED_GROUPS or isinstance(override.value(), dict):
@@ -140,9 +141,7 @@ def _to_spec(config: DictConfig, needed: Collection[str], overrides: Sequence[st
     problems: list[str] = []
     values, given = plain_values(config, problems), set(map(key_of, overrides))
     rehearsal = values.pop("rehearse", None)
-    if isinstance(optimizer := values.get("optimizer"), dict) and TARGET in optimizer:
-        usual = _defaults_of("optimizer", "adamw")
-        values["optimizer"] = {key: usual[key] for key in OptimizerBase.model_fields} | optimizer
+    _complete_optimizer_plugin(values)
     if isinstance(train := values.get("train"), dict) and train.get("tokens") and "train.tokens" in given:
         train["epochs"] = None  # those of an experiment
     try:
@@ -158,6 +157,13 @@ def _to_spec(config: DictConfig, needed: Collection[str], overrides: Sequence[st
         problems += (problem for problem in error.problems if not problem.startswith(failed))
     refuse(problems)
     return small
+
+
+def _complete_optimizer_plugin(values: dict[str, Any]) -> None:
+    """Its file may leave out the keys that are around any optimizer."""
+    if isinstance(optimizer := values.get("optimizer"), dict) and TARGET in optimizer:
+        usual = _defaults_of("optimizer", "adamw")
+        values["optimizer"] = {key: usual[key] for key in OptimizerBase.model_fields} | optimizer
 
 
 def _defaults_of(group: str, option: str) -> dict[str, Any]:

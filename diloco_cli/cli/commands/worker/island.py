@@ -55,7 +55,7 @@ def run(options: Options) -> int:
     if directory.scratch:
         spec = remote_bootstrap.with_tokens_in_reach(directory, spec)
         if spec.has_adapter:
-            remote_bootstrap.keep_base(directory)
+            remote_bootstrap.keep_base(directory, spec)
     set_up_jax(spec, shape.devices // shape.hosts if shape.chip.platform == "cpu" else 1)
     try:
         return Host(
