@@ -58,7 +58,7 @@ class Tokenizer:
         self._declared_tokens = _named_tokens(settings or self._settings)
         self.named_tokens = _named_tokens(self._settings)  # such as eos_token
         self.chat_template: str | None = None
-        self.set_chat_template(template_in(settings))
+        self.set_chat_template(_template_in(settings))
 
         added = (number for number, token in inner.get_added_tokens_decoder().items() if not token.special)
         self.size: int = max(self.start, *inner.get_vocab(with_added_tokens=False).values(), *added) + 1
@@ -273,7 +273,7 @@ def _named_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
     return {key: spelling for key, spelling in spellings.items() if isinstance(spelling, str)}
 
 
-def template_in(settings: Mapping[str, Any]) -> str | None:
+def _template_in(settings: Mapping[str, Any]) -> str | None:
     """Of a tokenizer_config.json, which may have several by name."""
     match settings.get("chat_template"):
         case str(template):

@@ -63,10 +63,10 @@ class FragmentPrograms:
         params, anchors, sent = self._params, self.copy, self._contribution
         fragment = jax.ShapeDtypeStruct((), jnp.int32, sharding=everywhere)
         shardings = {name: param.sharding for name, param in params.items()}
-        encode = jax.jit(functools.partial(self._encode, error_feedback), out_shardings=(rows, everywhere))
+        encoder = jax.jit(functools.partial(self._encode, error_feedback), out_shardings=(rows, everywhere))
         yield "write", jax.jit(self._write, donate_argnums=0, out_shardings=shardings).lower(params, anchors, fragment)
         yield "read", jax.jit(self._read, out_shardings=rows).lower(params, fragment)
-        yield "encode", encode.lower(anchors, anchors, anchors if error_feedback else None)
+        yield "encode", encoder.lower(anchors, anchors, anchors if error_feedback else None)
         yield "apply_update", jax.jit(self._apply_update, out_shardings=rows).lower(anchors, self.update)
         yield "checksum", jax.jit(self._sum_checksums, out_shardings=everywhere).lower(anchors)
         if error_feedback:

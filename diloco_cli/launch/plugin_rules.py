@@ -15,6 +15,7 @@ from diloco_cli.algorithm.exactness import roundings
 from diloco_cli.errors import InputError, collecting
 from diloco_cli.plugins import Codec, MergeRule, RateSchedule
 from diloco_cli.spec.run import RunSpec
+from diloco_cli.spec.weights import trained
 
 _BLOCKS = 8
 
@@ -70,7 +71,7 @@ def _check_optimizer(optimizer: optax.GradientTransformation, params: Any) -> No
 
 
 def _check_inner(optimizer: optax.GradientTransformation, spec: RunSpec) -> None:
-    params = {each.name: jax.ShapeDtypeStruct(each.shape, jnp.float32) for each in spec.weights() if not each.is_frozen}
+    params = {each.name: jax.ShapeDtypeStruct(each.shape, jnp.float32) for each in trained(spec.weights())}
     _check_optimizer(optimizer, params)
 
 

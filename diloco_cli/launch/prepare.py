@@ -182,7 +182,8 @@ def _lack_of_memory(spec: RunSpec) -> list[str]:
 def _with_source(spec: RunSpec, tokenizer: Tokenizer) -> Checked:
     """Checks `init.source`, and takes what it hands down."""
     if not spec.init.source:
-        refuse(["adapter=lora needs a trained model to adapt. Name one with init.source."] * spec.has_adapter)
+        if spec.has_adapter:
+            raise InputError("adapter=lora needs a trained model to adapt. Name one with init.source.")
         return Checked(spec, tokenizer, [], {})
     source, files = open_source(spec.init.source, spec.model.target), {}
     refuse(mismatches(source, spec.model))

@@ -52,10 +52,9 @@ def shards(weight: Weight, shape: Shape) -> int:
 
 def estimate(spec: RunSpec, shape: Shape, weights: Sequence[Weight]) -> DeviceMemory:
     held = {weight: weight.bytes // shards(weight, shape) for weight in weights}
-    parameters, total = sum(held[weight] for weight in trained(weights)), sum(each.bytes for each in trained(weights))
-    one_moment = [
-        w for w in trained(weights) if isinstance(spec.optimizer, Muon) and w.is_matrix and not w.is_embedding
-    ]
+    trainable = trained(weights)
+    parameters, total = sum(held[weight] for weight in trainable), sum(each.bytes for each in trainable)
+    one_moment = [w for w in trainable if isinstance(spec.optimizer, Muon) and w.is_matrix and not w.is_embedding]
     optimizer = 2 * parameters - sum(held[weight] for weight in one_moment)
     optimizer //= 2 if spec.optimizer.state_dtype == "bfloat16" else 1
     optimizer += parameters * (1 + spec.method.is_synchronous) * bool(spec.compression.error_feedback)

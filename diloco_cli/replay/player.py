@@ -20,7 +20,7 @@ from diloco_cli.spec.hardware import usable_cores
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.checkpoints import model_hash
 from diloco_cli.store.tape import EndEntry, EpochEntry, Incarnation, IncarnationId, RoundEntry, Tape
-from diloco_cli.syncer.merger import Merger, as_values
+from diloco_cli.syncer.merger import Merger, as_values, blank_state
 from diloco_cli.train.compile_cache import Compiler, compiler, once
 from diloco_cli.train.multihost import Hosts
 from diloco_cli.train.sharding import build_mesh
@@ -44,9 +44,9 @@ class Replay:
         self._islands: dict[IncarnationId, _ReplayedIsland] = {}
         self._contributions: dict[tuple[IncarnationId, int, int], memoryview] = {}
         self._saves: dict[SaveId, dict[str, Any]] = {}
-        first = self._build(next(iter(tape.incarnations.values())))
+        first = self._build(incarnation := next(iter(tape.incarnations.values())))
         self._evaluator, self._layout = first.state, first.layout
-        self._blank = Merger(self._layout, next(iter(tape.incarnations.values())).spec, threads=1).blank()
+        self._blank = blank_state(self._layout, incarnation.spec)
         self._versions: dict[FragmentVersion, FragmentState] = {
             (fragment, m.INITIAL): self._blank._replace(values=as_values(first.copy(fragment)()))
             for fragment in range(self._layout.count)

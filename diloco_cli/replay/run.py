@@ -11,7 +11,7 @@ from diloco_cli.data.eval_sets import EvalSample, eval_sample
 from diloco_cli.data.files import with_absolute_paths
 from diloco_cli.data.order import DataOrder
 from diloco_cli.data.tokenizer import Tokenizer
-from diloco_cli.errors import InputError, refuse
+from diloco_cli.errors import InputError
 from diloco_cli.protocol.coordinator.evaluation import is_evaluation_due
 from diloco_cli.replay.player import Replay, TruncatedTape
 from diloco_cli.report import sentences
@@ -31,10 +31,8 @@ def replay(
     chips = {incarnation.setup.shape.chip for incarnation in tape.incarnations.values()}
     if len(chips) > 1:
         raise InputError(f"The tape has islands on {' and '.join(sorted(c.name for c in chips))}. One process cannot.")
-    refuse(
-        ["A tape with adapter=lora needs a model to adapt. Name one with init.source."]
-        * (spec.has_adapter and not spec.init.source)
-    )
+    if spec.has_adapter and not spec.init.source:
+        raise InputError("A tape with adapter=lora needs a model to adapt. Name one with init.source.")
     spec = _with_tokens(run, spec, tape.is_simulated, keep_tokens)
     corpus = Corpus(spec.data, spec.train.seq_len)
     runtime.start(chips.pop(), spec.failure, rank=None)

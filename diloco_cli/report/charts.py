@@ -48,7 +48,10 @@ class Charts:
         for label, run in self._runs.items():
             evaluations = np.array(run.evaluations, float).reshape(-1, 3).T
             for (seconds, tokens, loss), is_held_out in ((run.steps(self._points), False), (evaluations, True)):
-                x = {"tokens": tokens, "time": seconds / self._unit, "bytes": run.bytes_sent(seconds, tokens)}[against]
+                if against == "bytes":
+                    x = run.bytes_sent(seconds, tokens)
+                else:
+                    x = tokens if against == "tokens" else seconds / self._unit
                 style: dict[str, Any] = {
                     "mode": "markers",
                     "marker": {"size": 9, "line": {"width": 1, "color": "white"}},

@@ -16,7 +16,6 @@ from rich.text import Text
 
 from diloco_cli import wording
 from diloco_cli.report import sentences
-from diloco_cli.spec.platforms import Virtual
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.events import EventReader
@@ -69,7 +68,6 @@ class Display(contextlib.AbstractContextManager["Display"]):
         self._console = plain_console()
         self._live = Live(console=self._console, auto_refresh=False) if self._console.is_interactive else None
         self._next_line = 0.0
-        self._now = (lambda: self.progress.latest) if isinstance(spec.platform, Virtual) else time.time
 
     def __enter__(self) -> "Display":
         if self._live:
@@ -104,7 +102,9 @@ class Display(contextlib.AbstractContextManager["Display"]):
         elif progress.tokens_per_second and not progress.end and time.monotonic() >= self._next_line:
             self._next_line = time.monotonic() + _PLAIN_SECONDS
             self.say(
-                sentences.stamped(f"{sentences.headway(progress)}; {_rounds(progress)}{_losses(progress)}", self._now())
+                sentences.stamped(
+                    f"{sentences.headway(progress)}; {_rounds(progress)}{_losses(progress)}", progress.now()
+                )
             )
 
 

@@ -15,7 +15,6 @@ from urllib.parse import urlsplit
 from diloco_cli.errors import InputError, StorageError
 from diloco_cli.report.faults import Alarms, Alert, FaultRow, fault_in
 from diloco_cli.report.series import ROW_SECONDS, MetricsRow, Series
-from diloco_cli.spec.platforms import Virtual
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.events import Event, EventReader, EventWriter
@@ -163,7 +162,7 @@ class _Feed:
     def __init__(self, tracker: "wandb.Run", spec: RunSpec) -> None:
         self._tracker, self._first_row = tracker, tracker.step
         self._series, self._alarms = Series(spec), Alarms(spec.wandb.alert_seconds, time.time())
-        self.progress, self._is_virtual = self._series.progress, isinstance(spec.platform, Virtual)
+        self.progress = self._series.progress
         self._faults: deque[FaultRow] = deque(maxlen=_TABLE_ROWS)
         self._has_new_faults, self._table_due = False, 0.0
 
@@ -177,7 +176,7 @@ class _Feed:
             if fault := fault_in(event, self._series.timeline):
                 self._faults.append(fault)
                 self._has_new_faults = True
-        self._send(self._alarms.check(self.progress, self.progress.latest if self._is_virtual else time.time()))
+        self._send(self._alarms.check(self.progress, self.progress.now()))
         if self._has_new_faults and (are_the_last or time.monotonic() >= self._table_due):
             table = wandb.Table(columns=list(FaultRow._fields), data=list(map(list, self._faults)))
             self._log(self._series.row({"tokens": self.progress.tokens}), faults=table)

@@ -1,6 +1,7 @@
 """The state of a run, as it follows from its events. The display, W&B, status and the summary all read this."""
 
 import math
+import time
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple, Self
 
 from diloco_cli.protocol.work_ledger import WorkLedger
 from diloco_cli.spec.faults import RunPosition
+from diloco_cli.spec.platforms import Virtual
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.events import Event, EventReader
@@ -72,6 +74,7 @@ class Progress:
         self.repeating: dict[str, float] = {}  # when each source of data began to
         self.launched = self.began = 0.0  # when it last was, and when training last did
         self.latest = 0.0  # the time of the newest event
+        self._is_virtual = isinstance(spec.platform, Virtual)
         self.end: Event = {}
         self.training_seconds = 0.0
         self._active_slots = spec.active_slots
@@ -88,6 +91,10 @@ class Progress:
         progress = cls(spec)
         progress.add_all(EventReader(run.events).read_new())
         return progress
+
+    def now(self) -> float:
+        """On the clock that the run's events follow."""
+        return self.latest if self._is_virtual else time.time()
 
     def add_all(self, events: Iterable[Event]) -> None:
         for event in events:

@@ -18,6 +18,12 @@ def as_values(payload: memoryview) -> Values:
     return np.frombuffer(payload, np.float32)
 
 
+def blank_state(layout: Layout, spec: RunSpec) -> FragmentState:
+    """Zeros. A plug-in's outer optimizer makes its own state in the first round."""
+    values, momentum, error = (np.zeros(layout.size, np.float32) for _ in FragmentState._fields)
+    return FragmentState(values, None if "outer" in spec.plugins else momentum, error)
+
+
 class Merger:
     def __init__(self, layout: Layout, spec: RunSpec, threads: int) -> None:
         self.layout, self.payloads = layout, Payloads.of(spec, layout)
@@ -26,25 +32,20 @@ class Merger:
             if can_fuse(spec)
             else JaxMerge(layout, spec, self.payloads)
         )
-        self._has_plugin_state, self._islands = "outer" in spec.plugins, spec.active_slots
-        self._changing = threading.Lock()
+        self._spec, self._changing = spec, threading.Lock()
         self.forget()
 
     def forget(self) -> None:
         """As before the first round."""
-        blanks = [self.blank() for _ in range(self.layout.count)]
+        blanks = [blank_state(self.layout, self._spec) for _ in range(self.layout.count)]
         self.momentum, self.error = [each.momentum for each in blanks], [each.error for each in blanks]
         self._before: tuple[memoryview, FragmentState] | None = None
-
-    def blank(self) -> FragmentState:
-        values, momentum, error = (np.zeros(self.layout.size, np.float32) for _ in FragmentState._fields)
-        return FragmentState(values, None if self._has_plugin_state else momentum, error)
 
     def warm_up(self) -> None:
         """Compiles, by merging zeros into zeros."""
         is_fused, form = isinstance(self._merge, FusedMerge), self.payloads.contribution
-        nothing, count = (memoryview(bytes(form.size)), 1) if is_fused else (form.of_zeros(), self._islands)
-        self.merge(self.blank(), [nothing] * count, [1 / count] * count)
+        nothing, count = (memoryview(bytes(form.size)), 1) if is_fused else (form.of_zeros(), self._spec.active_slots)
+        self.merge(blank_state(self.layout, self._spec), [nothing] * count, [1 / count] * count)
 
     def step(self, job: Merge) -> Merged:
         self._before = None

@@ -29,10 +29,8 @@ def run(options: Options) -> int:
     options.overrides = [text for text in options.overrides if not text.startswith("topology.count=")]
     directory, running, spec = stored.amend(options, join_problems)
     require_syncer(spec, "is one runtime, which no island can join")
-    refuse(
-        ["A run with platform=virtual is one process, which no island can join."]
-        * isinstance(running.platform, Virtual)
-    )
+    if isinstance(running.platform, Virtual):
+        raise InputError("A run with platform=virtual is one process, which no island can join.")
     is_local = isinstance(spec.platform, Local)
     refuse(cannot_start(spec) if is_local else [])
     if directory.read_summary() or not is_live(directory, running):
