@@ -45,7 +45,9 @@ eval:
 
 checkpoint:
   every_seconds: 30  # seconds from the end of one checkpoint to the start of the next; 0: save continuously
-  keep: 3  # number of complete checkpoints to keep; older ones are deleted
+  keep: 3  # number of complete checkpoints to keep; older ones are deleted, except the last good one
+  keep_best: 0  # also saves after each evaluation, and keeps this many with the lowest held-out loss
+  milestone_tokens: null  # also saves at each multiple of this many tokens, and keeps all of those
 
 network:
   host: 127.0.0.1  # the address that the syncer listens on; any address other than loopback turns on TLS

@@ -17,7 +17,7 @@ from diloco_cli.plan.planner import Planner
 from diloco_cli.plan.schema import Plan
 from diloco_cli.spec.checks.validation import revalidate
 from diloco_cli.spec.run import RunSpec
-from diloco_cli.store.checkpoints import Checkpoints
+from diloco_cli.store.checkpointing.saved_model import SavedModel
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.events import EventReader
 
@@ -70,7 +70,7 @@ def events(run: AnyPath, kind: str | None = None) -> Iterator[dict[str, Any]]:
     return (event for event in EventReader(directory.events).read_new() if kind in (None, event["event"]))
 
 
-def parameters(run: AnyPath) -> dict[str, Values]:
-    """The global model in a run's newest checkpoint, as float32 NumPy arrays by name."""
+def parameters(run: AnyPath, checkpoint: str | None = None) -> dict[str, Values]:
+    """The global model in that checkpoint of a run or its newest, as float32 NumPy arrays by name."""
     (directory := RunDirectory(os.fspath(run))).read_spec()
-    return Checkpoints(directory.checkpoints).load_parameters()
+    return SavedModel(directory, checkpoint).parameters()

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import os
 import sys
 from collections.abc import Iterable, Iterator
@@ -15,6 +16,13 @@ def log_cause(cause: object) -> None:
     """In one write and on a line of its own, whatever other threads are printing."""
     sys.stderr.write(f"\n{LOG_MARK}{cause}\n")
     sys.stderr.flush()
+
+
+@functools.cache
+def warn(message: str) -> None:
+    """For damage that a command works around. Each is said once, however often it is met."""
+    with contextlib.suppress(OSError):
+        print(f"Warning: {message}", file=sys.stderr)
 
 
 class DilocoError(Exception):
@@ -31,6 +39,10 @@ class InputError(DilocoError):
     def __init__(self, *problems: str) -> None:
         super().__init__("\n".join(problems))
         self.problems = problems
+
+
+class DamageError(InputError):
+    """A stored file is not as it was written."""
 
 
 class StorageError(DilocoError):

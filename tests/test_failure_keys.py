@@ -37,6 +37,12 @@ def after_a_kill(*overrides):
     return world.end.state if world.end else max((len(round["islands"]) for round in rounds), default=0)
 
 
+def rollbacks(*overrides):
+    world, _ = fleet(overrides, steps=200)
+    world.loss_of = lambda _, step: 3 if step.progress > 0.5 else 1
+    return len(world.run().recorded("rollback"))
+
+
 def one_never_starts(*overrides):
     """When the other begins, and when the run gives up on it."""
     world, (island,) = fleet(overrides, present=1)
@@ -159,6 +165,8 @@ EFFECTS = {
     "max_unsynced_periods=2": (steps_without_a_syncer, 240, 48),
     "max_update_ratio=0.01": (is_a_usual_contribution_refused, False, True),
     "max_resets=1": (refusals_before_dismissal, 4, 2),
+    "max_loss_rise=3": (rollbacks, 3, 0),
+    "max_rollbacks=1": (rollbacks, 3, 1),
     "warmup_steps=3": (steps_at_a_lowered_rate, 8, 3),
     "stragglers.action=report": (highest_level, "exclude", "report"),
     "stragglers.rule=sigma": (reported(1.6, 3, 1, 1, 1), 2, 1),

@@ -41,7 +41,7 @@ failure:
 optimizer:
   lr: 3.0e-4
   b1: 0.9
-  weight_decay: 0.1
+  b2: 0.95
   warmup_share: 0.02
   schedule: cosine
   final_lr_share: 0.1

@@ -25,6 +25,8 @@ checkpoint:
 optimizer:
   lr: 2.0e-4
   b1: 0.9
+  b2: 0.95
+  weight_decay: 0.01
   warmup_share: 0.1
 
 method:  # so short a run needs a short period, and has too few rounds for an outer momentum

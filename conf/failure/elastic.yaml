@@ -12,11 +12,13 @@ gather_seconds: 30  # how long the first ready island waits for the others; sync
 heartbeat_seconds: 20  # an island or the syncer counts as lost after this many seconds of silence
 progress_seconds: 300  # an island counts as stuck if one step takes longer than this
 claim_seconds: 5  # how long the syncer's leader lease lasts unless it is renewed
-outage_seconds: 300  # how long the run waits for a quorum of islands, and an island waits for a syncer
+outage_seconds: 300  # how long the run waits for a quorum of islands or for its storage, and an island waits for a syncer
 max_unsynced_periods: 10  # an island pauses after this many periods (of method.period steps) without an update
 
 max_update_ratio: 100  # a contribution is rejected if any value moved by more than this times optimizer.lr per step
 max_resets: 3  # how often an island is reset for rejected contributions before it is told to exit
+max_loss_rise: 1.0  # the model has diverged if its training loss is this many nats above its lowest; null: only if NaN
+max_rollbacks: 3  # how often a diverged run goes back to a good checkpoint and skips the data that followed it
 warmup_steps: 8  # steps of learning-rate warm-up when an island has to start with fresh optimizer state
 stragglers:
   # The highest escalation level: none, report, exclude, reassign or replace. auto means replace, except that it means
@@ -27,5 +29,5 @@ stragglers:
   slowdown: 1.25  # a straggler must also be at least this many times slower, however little the others vary
   escalate_seconds: 60  # time at each escalation level before moving to the next
   cooldown_seconds: 600  # minimum time between two replacements
-  max_replacements: 5  # the most replacements that one syncer makes; they do not count towards max_restarts
+  max_replacements: 5  # the most replacements in one launch; they do not count towards max_restarts
   check_at_start: false  # true: each island measures its devices when it starts, as `diloco doctor --quick` does

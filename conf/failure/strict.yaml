@@ -6,3 +6,4 @@ defaults:
 on_fault: stop
 syncer: stop
 max_restarts: 0
+max_rollbacks: 0

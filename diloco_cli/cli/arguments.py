@@ -29,6 +29,7 @@ COMPOSING = OVERRIDES, CONFIG_DIR, TOP_CONFIG  # for a command that composes a s
 AMENDING = RUN, OVERRIDES, CONFIG_DIR  # for one that puts overrides on a run's stored spec
 
 SOURCE = Argument("source", metavar="SOURCE", help="a run's directory, or a Hugging Face model: a folder or a name")
+CHECKPOINT = Argument("--checkpoint", metavar="ID", help="one that `diloco checkpoints` lists; default: the newest")
 ARCHITECTURE = Argument("--architecture", metavar="CLASS", help="for an export of your own model: its model._target_")
 DTYPE = Argument("--dtype", choices=["float32", "bfloat16"], default="float32", help="default: float32")
 TOKENIZER = Argument("--tokenizer", help="for a model that comes without one; as in data.tokenizer")

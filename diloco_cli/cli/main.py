@@ -20,6 +20,7 @@ COMMANDS = {
     "status": "show where a run stands",
     "stop": "have a run save and stop",
     "resume": "continue a run from its newest checkpoint",
+    "checkpoints": "list and verify a run's checkpoints",
     "join": "add islands to a live run",
     "report": "write an HTML page about runs",
     "simulate": "estimate a fleet's goodput in virtual time",
@@ -95,7 +96,7 @@ def parse(command: str, arguments: list[str]) -> argparse.Namespace:
 def _dispatch(arguments: list[str]) -> int:
     match arguments:
         case [] | ["-h" | "--help" | "help", *_]:
-            print(_HELP.format(commands="\n".join(f"  {name:12}{job}" for name, job in COMMANDS.items())))
+            print(_HELP.format(commands="\n".join(f"  {name:13}{job}" for name, job in COMMANDS.items())))
             return 0
         case ["--version"]:
             from importlib.metadata import version

@@ -17,9 +17,10 @@ from numpy.typing import NDArray
 
 from diloco_cli.data import hub
 from diloco_cli.data.text import read_text
-from diloco_cli.errors import InputError, StorageError
+from diloco_cli.errors import InputError, as_bad_input
 from diloco_cli.spec.data import BYTE_VOCABULARY, BYTES
-from diloco_cli.store.location import Location
+from diloco_cli.store.directory import RunDirectory
+from diloco_cli.store.location import Location, absolute
 
 FILE, SETTINGS_FILE, TEMPLATE_FILE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
 
@@ -88,23 +89,34 @@ class Tokenizer:
         settings = hub.fetch(home, SETTINGS_FILE, is_file)
         definition = read_text(file, "utf-8", "Save it as UTF-8.")
         tokenizer = cls(name, definition, hub.read_json(settings) if settings else {}, start)
+        template = None
         with contextlib.suppress(InputError):  # offline, the hub's cache cannot say that there is none
-            if template := hub.fetch(home, TEMPLATE_FILE, is_file):
-                tokenizer.set_chat_template(read_text(template, "utf-8", "Save it as UTF-8."))
+            template = hub.fetch(home, TEMPLATE_FILE, is_file)
+        if template:
+            tokenizer.set_chat_template(read_text(template, "utf-8", "Save it as UTF-8."))
         return tokenizer
 
     @classmethod
     def stored(cls, folder: str) -> Self:
+        with as_bad_input():
+            names = FILE, SETTINGS_FILE, TEMPLATE_FILE
+            return cls._from_files(folder, {name: (Location.of(folder) / name).read() for name in names})
+
+    @classmethod
+    def of_run(cls, run: RunDirectory) -> Self:
+        return cls._from_files(absolute(str(run.path / "tokenizer")), run.read_files("tokenizer"))
+
+    @classmethod
+    def _from_files(cls, folder: str, files: Mapping[str, bytes | None]) -> Self:
         """From what `as_files` gave."""
         try:
-            definition, settings = ((Location.of(folder) / each).read() for each in (FILE, SETTINGS_FILE))
-            if definition is None or settings is None:
+            if (definition := files.get(FILE)) is None or (settings := files.get(SETTINGS_FILE)) is None:
                 raise ValueError(f"it needs both {FILE} and {SETTINGS_FILE}")
             tokenizer = cls(folder, definition.decode(), json.loads(settings))
-            if template := (Location.of(folder) / TEMPLATE_FILE).read():
+            if template := files.get(TEMPLATE_FILE):
                 tokenizer.set_chat_template(template.decode())
             return tokenizer
-        except (StorageError, ValueError) as error:
+        except ValueError as error:
             raise InputError(f"The tokenizer in {folder} cannot be read: {error}") from None
 
     def as_files(self) -> dict[str, bytes]:

@@ -8,12 +8,16 @@ from concurrent import futures
 from diloco_cli.algorithm.fragments import Layout
 from diloco_cli.algorithm.lr_schedule import learning_rates
 from diloco_cli.errors import InputError
-from diloco_cli.protocol.actions import Stop
+from diloco_cli.protocol.actions import FINISHED, Record, RollBack, Stop
 from diloco_cli.protocol.coordinator.checkpointing import CheckpointPolicy
-from diloco_cli.protocol.coordinator.evaluation import is_evaluation_due, outcome_of_evaluation
+from diloco_cli.protocol.coordinator.evaluation import is_evaluation_due
+from diloco_cli.protocol.coordinator.loss_watch import DivergencePolicy
+from diloco_cli.protocol.settings import ProtocolSettings
 from diloco_cli.protocol.state import CoordinatorState
 from diloco_cli.spec.run import RunSpec
-from diloco_cli.store.checkpoints import CheckpointManifest, model_hash
+from diloco_cli.store.checkpointing.checkpoints import CheckpointManifest
+from diloco_cli.store.checkpointing.recovery import Recovery
+from diloco_cli.store.checkpointing.saved_model import SavedModel, model_hash
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.events import EventWriter
 from diloco_cli.store.leader_lease import Leadership
@@ -21,10 +25,11 @@ from diloco_cli.store.summary import end_run
 from diloco_cli.train.trainer import Trainer
 
 _POLL_SECONDS = 0.1  # how soon a request to stop is noticed
+_STEPS_SKIPPED_AHEAD = 256  # by a rollback: bad data may go on, and islands have leased about as much
 
 
 class DataParallel:
-    """Data and schedule follow from the tokens used, so a run that rolls back repeats itself exactly."""
+    """Data and schedule follow from the tokens used, so a run that is restarted repeats itself exactly."""
 
     def __init__(
         self, run: RunDirectory, spec: RunSpec, name: str, trainer: Trainer, events: EventWriter, lead: Leadership
@@ -32,15 +37,20 @@ class DataParallel:
         self._run, self._spec, self._name, self._events, self._leadership = run, spec, name, events, lead
         self._trainer, self._checkpoints, self._shape = trainer, trainer.checkpoints, trainer.state.shape
         self._layout = Layout.of(trainer.state.programs.abstract_model.weights, 1)
-        self._policy = CheckpointPolicy(spec.checkpoint.every_seconds, lead.epoch, events.record)
-        self._step = self._tokens = 0
+        self._policy = CheckpointPolicy(ProtocolSettings(spec), lead.epoch, events.record)
+        self._recovery = Recovery(run, events.record)
+        self._checkpoint, _, state, interventions = self._recovery.starting_point()
+        self._step, self._tokens, self._skipped_blocks = state.steps.get(name, 0), state.tokens, state.skipped_blocks
+        self._divergence = DivergencePolicy(spec.failure, 1, state, interventions.rollbacks)
         self._learning_rate = learning_rates(spec)
-        self._saving: tuple[str, futures.Future[None]] | None = None
+        self._highest_rate = spec.optimizer.lr if interventions.rollbacks else math.inf
+        self._saving: tuple[str, CoordinatorState, futures.Future[None]] | None = None
 
-    def train(self, stop_requested: Callable[[], Stop | None]) -> Stop | None:
-        """Returns how the run ended, or None if this runtime was preempted."""
+    def train(self, stop_requested: Callable[[], Stop | None]) -> Stop | RollBack | None:
+        """Returns how the run ended. After a rollback, or None for a preemption, a new runtime has to go on."""
         self._begin()
-        stop, poll_due = None, 0.0
+        stop: Stop | RollBack | None = None
+        poll_due = 0.0
         while not (stop or self._trainer.hosts.must_leave):
             self._leadership.check()
             stop = self._advance()
@@ -48,77 +58,112 @@ class DataParallel:
                 stop, poll_due = stop_requested(), time.monotonic() + _POLL_SECONDS
         self._trainer.follow_profile(None)
         self._await_save()
+        if isinstance(stop, RollBack):
+            self._leadership.confirm()
+            self._recovery.roll_back(stop, self._leadership.epoch)
+            return stop
         if stop is None or stop.save:
-            self._save()
-            self._await_save()
+            self._save_last(keeps_trying=stop is not None)
         if stop := stop or stop_requested():
             self._end(stop := self._policy.outcome_of(stop))
         return stop
 
+    @property
+    def _position(self) -> int:
+        return self._tokens // self._spec.train.seq_len + round(self._skipped_blocks * self._spec.data.block_size)
+
     def _begin(self) -> None:
-        checkpoint, manifest = self._checkpoints.newest() or (None, None)
-        if checkpoint and manifest:
-            if problem := self._trainer.restore(checkpoint, self._name, True):
-                raise InputError(problem)
-            self._step, self._tokens = manifest.state.steps[self._name], manifest.state.tokens
+        checkpoint = self._checkpoint
+        if checkpoint and (problem := self._trainer.restore(checkpoint, self._name, True)):
+            raise InputError(problem)
         origin = {"epoch": self._leadership.epoch, "source": "checkpoint" if checkpoint else "seed"}
         self._events.record("training_began", **origin, checkpoint=checkpoint, round=self._step, tokens=self._tokens)
         self._record("island_joined", devices=self._shape.devices, extra=False, replaces=None, training=1)
         self._policy.schedule(time.monotonic())
 
-    def _advance(self) -> Stop | None:
-        spec, budget = self._spec, self._spec.budget
+    def _advance(self) -> Stop | RollBack | None:
+        spec, budget, watch = self._spec, self._spec.budget, self._divergence.watch
         if self._tokens >= budget:
-            return self._evaluate(final=True)
-        if self._saving and self._saving[1].done():
+            return self._evaluate(final=True) or FINISHED
+        if self._saving and self._saving[-1].done():
             self._await_save()
         if failure := self._policy.failure:
             return Stop("failed", failure, save=False)
-        if (boundary := time.monotonic()) >= self._policy.due:
+        if self._policy.is_due(boundary := time.monotonic(), self._tokens):
             self._save()
 
-        before, first, size = self._tokens, self._tokens // spec.train.seq_len, self._shape.batch_size
+        before, first, size = self._tokens, self._position, self._shape.batch_size
         self._step += 1
         self._tokens += size * spec.train.seq_len
-        rate = self._learning_rate(min(1.0, self._tokens / budget))
+        rate = min(self._learning_rate(min(1.0, self._tokens / budget)), self._highest_rate)
         positions = range(first, first + 2 * size)
         self._trainer.follow_profile(self._step)
         step = self._trainer.step(positions[:size], positions[size:], rate, boundary)
         self._record("step", step=self._step, **step)
         if not math.isfinite(step["loss"]):
-            return Stop("failed", f"training diverged: the loss is {step['loss']}", save=False)
+            return self._diverge(f"the loss is {step['loss']}", is_fatal=True)
+        if watch.stepped(step["loss"], self._tokens) and (response := self._diverge(str(watch.finding), False)):
+            return response
         return self._evaluate(final=False) if is_evaluation_due(before, self._tokens, spec.eval.count, budget) else None
 
-    def _evaluate(self, final: bool) -> Stop | None:
+    def _evaluate(self, final: bool) -> Stop | RollBack | None:
         self._record("evaluating")
         loss, by_set = next(filter(None, self._trainer.evaluate()))
         self._events.record("eval", loss=loss, sets=by_set, tokens=self._tokens, by=self._name, final=final)
-        return outcome_of_evaluation(loss) if final or not math.isfinite(loss) else None
+        self._policy.evaluated(loss)
+        return None if math.isfinite(loss) else self._diverge(f"the held-out loss is {loss}", is_fatal=True)
 
-    def _save(self) -> None:
-        name, state = self._policy.take_name(), CoordinatorState(tokens=self._tokens, steps={self._name: self._step})
+    def _diverge(self, reason: str, is_fatal: bool) -> Stop | RollBack | None:
+        frontier = (self._position + _STEPS_SKIPPED_AHEAD * self._shape.batch_size) // self._spec.data.block_size
+        if not isinstance(response := self._divergence.response(reason, frontier, is_fatal), Record):
+            return response
+        self._events.record(response.event, **response.fields)
+        return None
+
+    def _save_last(self, keeps_trying: bool) -> None:
+        self._save(is_last=True)
+        self._await_save()
+        while keeps_trying and self._policy.errors and not self._policy.failure:
+            self._leadership.check()
+            self._trainer.hosts.pause()
+            time.sleep(_POLL_SECONDS)
+            if time.monotonic() >= self._policy.due:
+                self._save(is_last=True)
+                self._await_save()
+
+    def _save(self, is_last: bool = False) -> None:
+        name, state = self._policy.take(
+            CoordinatorState(
+                tokens=self._tokens,
+                steps={self._name: self._step},
+                frontier=self._position // self._spec.data.block_size,
+                skipped_blocks=self._skipped_blocks,
+                losses=self._divergence.watch.record(self._tokens if is_last else None),
+            )
+        )
 
         def publish() -> None:
             self._leadership.confirm()
             self._checkpoints.publish(name, CheckpointManifest(self._layout.tensors, (), {}, (self._name,), state))
-            self._checkpoints.prune(self._spec.checkpoint.keep, up_to=name)
-            self._events.record("checkpoint", name=name, round=state.steps[self._name], tokens=state.tokens)
+            self._checkpoints.prune(self._spec.checkpoint, up_to=name)
 
-        self._saving = name, self._trainer.save(name, self._name, True, then=publish)
+        self._saving = name, state, self._trainer.save(name, self._name, True, then=publish)
 
     def _await_save(self) -> None:
         if self._saving is None:
             return
-        (name, saving), self._saving = self._saving, None
+        (name, state, saving), self._saving = self._saving, None
         deadline = time.monotonic() + self._spec.failure.progress_seconds
         while futures.wait([saving], timeout=1).not_done and time.monotonic() < deadline:
             self._trainer.hosts.pause()
-        error = saving.exception() if saving.done() else "it is past failure.progress_seconds"
-        self._policy.failed(name, str(error)) if error else self._policy.errors.clear()
+        if error := saving.exception() if saving.done() else "it is past failure.progress_seconds":
+            self._policy.failed(name, str(error), time.monotonic())
+        else:
+            self._policy.succeeded(name, state, state.steps[self._name])
         self._policy.schedule(time.monotonic())
 
     def _end(self, stop: Stop) -> None:
-        model = self._checkpoints.load_parameters() if stop.save and not self._policy.errors else None
+        model = SavedModel(self._run).parameters() if stop.save and not self._policy.errors else None
         digest = model and model_hash({name: [whole] for name, whole in model.items()})
         self._leadership.confirm()
         figures = {"parameters": sum(self._layout.parameters), "model_hash": digest, "repeated_tokens": 0}

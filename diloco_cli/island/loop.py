@@ -183,7 +183,7 @@ class Island:
         self._is_disturbed = False
         self._last_step = time.monotonic()
         timing = _slowest_hosts(self._hosts.timings, is_disturbed)
-        reports = self._protocol.end_step(step["seconds"], timing, step.get("untrained_tokens", 0))
+        reports = self._protocol.end_step(step["seconds"], timing, step.get("untrained_tokens", 0), step["loss"])
         self._record("step", step=self._protocol.step, **step)
         self._carry_out(reports)
 

@@ -1,6 +1,7 @@
 """Starting, resuming and stopping a run, and telling where it stands, on any platform."""
 
 import contextlib
+import shlex
 import time
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
@@ -18,7 +19,10 @@ from diloco_cli.spec.hardware import Slice
 from diloco_cli.spec.platforms import Scheduled, Virtual
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import SYNCER
-from diloco_cli.store.checkpoints import Checkpoints
+from diloco_cli.store.checkpointing.checkpoints import Checkpoints
+from diloco_cli.store.checkpointing.recovery import Recovery
+from diloco_cli.store.checkpointing.verification import choose, damage_to_anything, damage_to_training
+from diloco_cli.store.digest import read_progress
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.leader_lease import LeaderLeases
 from diloco_cli.store.locks import is_locked
@@ -118,7 +122,12 @@ def status(run: RunDirectory, spec: RunSpec, progress: Progress, scheduled: JobS
 
 
 def resume(
-    directory: RunDirectory, before: RunSpec, spec: RunSpec, keep_tokens: bool = False, named: Collection[str] = ()
+    directory: RunDirectory,
+    before: RunSpec,
+    spec: RunSpec,
+    keep_tokens: bool = False,
+    named: Collection[str] = (),
+    checkpoint: str | None = None,
 ) -> int:
     """`before` is the stored spec, and `spec` has the overrides of the keys that are `named`. Returns the exit code."""
     is_local, spec = spec.is_on_this_machine, with_epoch_measured(spec)
@@ -130,21 +139,30 @@ def resume(
         directory.withdraw_stop()  # at once: from here on the run looks live, and a new request must stand
         # The children of a supervisor that was killed get some time to save.
         LeaderLeases(directory.leases).wait_for_lapse(signals.GRACE_SECONDS)
-        newest = Checkpoints(directory.checkpoints).newest()
-        used = newest[1].state.tokens if newest else 0
-        if _has_finished(directory, before, spec, used):
+        checkpoints, remedy = Checkpoints(directory.checkpoints), f"diloco resume {shlex.quote(str(directory.path))}"
+        start = choose(checkpoints, checkpoint, f"{remedy} --checkpoint", damage_to_anything, damage_to_training)
+        used = start.manifest.state.tokens if start and start.manifest else 0
+        is_going_back = start is not None and (start.set_aside or start.name != checkpoints.newest())
+        if not is_going_back and _has_finished(directory, before, spec, used):
             print(f"The run in {directory.path} has finished. To train on, raise train.tokens.")
             return 0
-        origin = f"checkpoint {newest[0]}, at {count(used)} tokens" if newest else "the start: it has no checkpoint"
+        origin = f"checkpoint {start.name}, at {count(used)} tokens" if start else "the start: it has no checkpoint"
+
+        def commit() -> None:
+            """Once nothing can refuse the resume any more."""
+            Recovery(directory).renew_budgets()
+            if checkpoint and (later := checkpoints.go_back_to(checkpoint, f"the run went back to {checkpoint}")):
+                print(f"Set aside, and not deleted: {', '.join(later)}.")
+
         if (spec := extended(before, wanted := spec, used, named)).optimizer.lr != wanted.optimizer.lr:
             print(f"The decay had begun, so the rate stays at {spec.optimizer.lr:.3g} unless you set optimizer.lr.")
         if not is_local:
             from diloco_cli.launch.cluster.submission import relaunch  # slow to import
 
             print(f"Resuming from {origin}.")
-            return relaunch(directory, before, spec, used, keep_tokens)
+            return relaunch(directory, before, spec, used, keep_tokens, commit)
         see_through = _runner(spec)
-        spec, introduction = reopen(directory, spec, keep_tokens)
+        spec, introduction = reopen(directory, spec, keep_tokens, commit)
         return see_through(directory, spec, [*introduction, f"Resuming from {origin}."])
 
 
@@ -181,7 +199,7 @@ def _is_saving(run: RunDirectory, spec: RunSpec) -> Callable[[], bool]:
     """A run that is still queued has nothing to save. One that has begun is worth waiting for a syncer."""
     if spec.is_on_this_machine:
         return lambda: is_live(run, spec)
-    progress, leases = Progress.read(run, spec), LeaderLeases(run.leases)
+    progress, leases = read_progress(run, spec), LeaderLeases(run.leases)
     has_begun = progress.began > progress.launched
     give_up = time.monotonic() + spec.failure.outage_seconds
     return lambda: (

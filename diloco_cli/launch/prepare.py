@@ -5,7 +5,7 @@ import itertools
 import secrets
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ from diloco_cli.data.shards import read_manifest
 from diloco_cli.data.splits import Tokens
 from diloco_cli.data.tokenizer import TEMPLATE_FILE, Tokenizer
 from diloco_cli.data.unused_settings import check_settings
-from diloco_cli.errors import InputError, StorageError, collecting, refuse
+from diloco_cli.errors import InputError, StorageError, collecting, refuse, warn
 from diloco_cli.plan.memory import may_overflow_this_machine
 from diloco_cli.report.tracking import check_login
 from diloco_cli.spec.data import CachedData
@@ -25,7 +25,7 @@ from diloco_cli.spec.platforms import Gke, Local, Manual, Virtual
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.weights import trained
 from diloco_cli.store import cache_use
-from diloco_cli.store.checkpoints import Checkpoints
+from diloco_cli.store.checkpointing.checkpoints import Checkpoints
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.location import Location, absolute, is_url
 from diloco_cli.store.locks import try_lock
@@ -59,9 +59,8 @@ def prepare(spec: RunSpec) -> tuple[RunDirectory, RunSpec, list[str]]:
     spec = _with_model_staged(run, resolved.spec)  # before the spec, so that a damaged source leaves no run behind
     run.create(spec)
     cache_use.claim(spec)
-    for name, content in tokenizer.as_files().items():
-        (run.tokenizer / name).write(content)
-    run.write_source_files(source_files)
+    run.write_files("tokenizer", tokenizer.as_files())
+    run.write_files("source", source_files)
     run.write_held_out(resolved.held_out)
     create_secrets(run.secrets, spec.network)
     return run, spec, [*resolved.introduction, *notes]
@@ -72,10 +71,12 @@ def check(spec: RunSpec) -> None:
     _checked(spec)
 
 
-def reopen(run: RunDirectory, spec: RunSpec, keep_tokens: bool) -> tuple[RunSpec, list[str]]:
-    """As `prepare`, for a run that is resumed."""
+def reopen(
+    run: RunDirectory, spec: RunSpec, keep_tokens: bool, commit: Callable[[], None]
+) -> tuple[RunSpec, list[str]]:
+    """As `prepare`, for a run that is resumed. It calls `commit` once all is found to be in order."""
     _check_surroundings(spec)
-    tokenizer = Tokenizer.stored(absolute(str(run.tokenizer)))
+    tokenizer = Tokenizer.of_run(run)
     try:
         resolved = resolve(spec, run.path, tokenizer, keep_tokens)
     except InputError as error:
@@ -88,6 +89,7 @@ def reopen(run: RunDirectory, spec: RunSpec, keep_tokens: bool) -> tuple[RunSpec
     _with_model_staged(run, resolved.spec)
     run.write_held_out(resolved.held_out)
     create_secrets(run.secrets, resolved.spec.network)
+    commit()
     run.reopen(resolved.spec)
     cache_use.claim(resolved.spec)
     return resolved.spec, resolved.introduction
@@ -208,6 +210,9 @@ def _with_model_staged(run: RunDirectory, spec: RunSpec) -> RunSpec:
     if not spec.init.source or (Checkpoints(run.checkpoints).complete() and not spec.has_adapter):
         return spec
     initial = InitialModel(run.initial_model, spec)
+    if initial.is_staged and (damage := initial.damage()):
+        warn(f"{initial.folder} is damaged ({damage}), and is copied again from {spec.init.source}.")
+        initial.folder.remove()
     return spec.with_values(
         "init", checksum=initial.checked() if initial.is_staged else stage_source(spec, initial.folder)
     )

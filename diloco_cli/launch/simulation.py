@@ -26,7 +26,7 @@ def simulate(spec: RunSpec) -> SimulationResult:
         (run := RunDirectory(spec.run.dir or unused_path())).check_unused()
         run.create(stored := placed(spec, run.path))
         with open_tape(run, stored, is_simulated=True) as tape:
-            outcome = ProtocolSimulation(scenario, lambda event, fields: tape.record(event, **fields)).run()
+            outcome = ProtocolSimulation(scenario, tape.note).run()
     else:
         outcome = (ProtocolSimulation(scenario) if detail == "protocol" else MembershipSimulation.of(scenario)).run()
     elastic, plain = (

@@ -61,6 +61,8 @@ class Stop(Struct, frozen=True):
     save: bool = True
 
 
+FINISHED = Stop("finished", "the budget is used")
+
 Event = Received | Closed | LinkTimed | Merged | Checkpointed | Stop
 
 
@@ -118,7 +120,30 @@ class End(Stop, frozen=True):
     """The run is over."""
 
 
-Action = Send | Disconnect | Merge | BeginCheckpoint | FinishCheckpoint | Record | WriteTape | End
+class RollBack(Struct, frozen=True):
+    """This epoch is over. Begin the next from the newest checkpoint within `good_tokens`, and lease from `frontier`."""
+
+    reason: str
+    good_tokens: int
+    frontier: int
+
+
+class CountReplacement(Struct, frozen=True):
+    """Store that a straggler is replaced, for later syncers."""
+
+
+Action = (
+    Send
+    | Disconnect
+    | Merge
+    | BeginCheckpoint
+    | FinishCheckpoint
+    | Record
+    | WriteTape
+    | CountReplacement
+    | RollBack
+    | End
+)
 _TAPED_TOO = ("island_joined", "island_lost", "island_left", "straggler", "recovery", "schedule")
 
 

@@ -156,6 +156,7 @@ class Stepped(_Message, frozen=True):
     seconds: Seconds
     share: Annotated[float, msgspec.Meta(gt=0, le=1)] = 1  # of a whole batch
     timing: Timing = Timing()
+    loss: float = 0
 
 
 class Journal(_Message, frozen=True):
@@ -222,6 +223,14 @@ class Copy(_Message, frozen=True):
     payload: memoryview = NO_PAYLOAD
 
 
+class TapeLine(_Message, frozen=True):
+    """One that the syncer has yet to store. An island keeps it, and hands it to the next syncer."""
+
+    number: Natural
+    stored: Natural  # lines below this number are safe, and can be forgotten
+    content: bytes
+
+
 class Ping(_Message, frozen=True):
     """An island's network thread sends it straight back. Each end adds what only it can measure."""
 
@@ -263,6 +272,7 @@ class Start(_Message, frozen=True):
     lease: Lease
     optimizer_state: SavedOptimizer | None
     drain: bool  # the budget is used already
+    caps_rate: bool = False  # at optimizer.lr, since the run has been rolled back
 
 
 class Request(_Message, frozen=True):
@@ -317,6 +327,7 @@ class Exit(_Message, frozen=True):
     failed: bool
     reason: str
     blamed: str | None = None  # the host of a straggler that is to be replaced
+    starts_over: bool = False  # what the island holds is from before a rollback, and a new incarnation is wanted
 
 
 ToSyncer = (
@@ -333,6 +344,7 @@ ToSyncer = (
     | Copy
     | Journal
     | Returned
+    | TapeLine
     | Ping
     | Ack
 )
@@ -352,6 +364,7 @@ ToIsland = (
     | Copy
     | Recall
     | Throttle
+    | TapeLine
     | Ping
     | Ack
 )

@@ -18,7 +18,7 @@ class ProtocolSettings:
         self.seq_len = spec.train.seq_len
         self.block_size = spec.data.block_size
         self.evaluations = spec.eval.count
-        self.checkpoint_seconds = spec.checkpoint.every_seconds
+        self.checkpoint = spec.checkpoint
         # How long islands may take to be scheduled, at first or again.
         self.queue_seconds = spec.platform.queue_seconds if isinstance(spec.platform, Distant) else 0
         on_cpus = all(pool.slice.chip.platform == "cpu" for pool in spec.pools.values())

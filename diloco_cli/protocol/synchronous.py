@@ -99,13 +99,14 @@ class SynchronousCoordinator(Coordinator):
         """A snapshot is taken at the step where the islands apply this update."""
         islands, is_wanted = self.membership.training, self._asked_to_stop + self._stop_delay() > now
         is_possible = self._can_snapshot and self._checkpoints.idle and islands and not self.rounds.draining
+        is_possible = is_possible and not self._rollback
         if not (is_possible and (is_wanted or self._is_checkpoint_due(now))):
             return super()._publish(result, now)
         super()._publish(result, now, self._checkpoints.next_name)
         step = self._settings.due_step(self.rounds.completed - 1) + self._settings.method.overlap_steps
         (timetable,) = self.rounds.usage(islands[:1]).values()
         snapshot = Snapshot(step, timetable, self.leases.holdings())
-        state = msgspec.structs.replace(self._state(), tokens=timetable.at(step), snapshot=snapshot)
+        state = msgspec.structs.replace(self._state(timetable.at(step)), snapshot=snapshot)
         return self._checkpoints.begin(state, islands, now, bool(self._stop), self.replication.copies())
 
     def _stop_delay(self) -> float:

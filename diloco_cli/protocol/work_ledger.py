@@ -5,17 +5,19 @@ last round: they are kept if the island is merged, and are otherwise overwritten
 the next round. The syncer keeps this account to warn, and the summary works it out again from the events.
 """
 
-from collections import Counter, defaultdict
 from collections.abc import Collection
+from dataclasses import dataclass, field
 
 
+@dataclass
 class WorkLedger:
-    def __init__(self, fragments: int) -> None:
-        self._fragments = fragments
-        self._trained = Counter[str]()
-        self._settled = defaultdict[str, list[int]](lambda: [0] * fragments)
+    _fragments: int
+    _trained: dict[str, int] = field(default_factory=dict)
+    _settled: dict[str, list[int]] = field(default_factory=dict)  # by fragment
 
     def trained(self, island: str, tokens: int) -> None:
+        if island not in self._trained:
+            self._trained[island], self._settled[island] = 0, [0] * self._fragments
         self._trained[island] += tokens
 
     def settle(self, fragment: int, merged: Collection[str]) -> tuple[float, dict[str, float]]:

@@ -18,7 +18,7 @@ from diloco_cli.protocol import messages as m
 from diloco_cli.replay.lookahead import FragmentVersion, Lookahead, SaveId
 from diloco_cli.spec.hardware import usable_cores
 from diloco_cli.spec.run import RunSpec
-from diloco_cli.store.checkpoints import model_hash
+from diloco_cli.store.checkpointing.saved_model import model_hash
 from diloco_cli.store.tape import EndEntry, EpochEntry, Incarnation, IncarnationId, RoundEntry, Tape
 from diloco_cli.syncer.merger import Merger, as_values, blank_state
 from diloco_cli.train.compile_cache import Compiler, compiler, once
@@ -56,12 +56,16 @@ class Replay:
 
     def rounds(self) -> Iterator[tuple[RoundEntry, int]]:
         """Each with the checksum that it has now."""
+        epoch = None
         for line in self._tape.script:
             match line:
                 case RunSpec():
                     merger = Merger(self._layout, line, usable_cores())
                 case EpochEntry():
                     self._begin_epoch(line)
+                    epoch = line.epoch
+                case RoundEntry(revision=revision) if revision.version.epoch != epoch:
+                    raise TruncatedTape(f"the start of epoch {revision.version.epoch} is missing")
                 case RoundEntry():
                     yield line, self._merge(line, merger)
                 case EndEntry():

@@ -18,7 +18,6 @@ from diloco_cli.report import sentences
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.events import EventWriter
-from diloco_cli.store.location import absolute
 from diloco_cli.store.tape import EndEntry, Tape
 from diloco_cli.train import runtime
 from diloco_cli.weights.source import initial_model_of
@@ -47,7 +46,7 @@ def replay(
 
 def _with_tokens(run: RunDirectory, spec: RunSpec, is_simulated: bool, keep_tokens: bool) -> RunSpec:
     data = with_absolute_paths(spec.data)
-    tokenizer = cache.tokenizer_of(data) if is_simulated else Tokenizer.stored(absolute(str(run.tokenizer)))
+    tokenizer = cache.tokenizer_of(data) if is_simulated else Tokenizer.of_run(run)
     cache.check_vocabulary(tokenizer, vocab_size := spec.model.architecture().vocab_size)
     return spec.model_copy(
         update={"data": cache.provide(data, tokenizer, vocab_size, spec.train.seq_len, keep_tokens).data}

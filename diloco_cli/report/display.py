@@ -17,8 +17,8 @@ from rich.text import Text
 from diloco_cli import wording
 from diloco_cli.report import sentences
 from diloco_cli.spec.run import RunSpec
+from diloco_cli.store.digest import RunFollower
 from diloco_cli.store.directory import RunDirectory
-from diloco_cli.store.events import EventReader
 from diloco_cli.store.progress import IslandProgress, Progress
 
 _PLAIN_SECONDS = 5
@@ -62,9 +62,8 @@ def figures_table(first: str, *columns: str) -> Table:
 
 class Display(contextlib.AbstractContextManager["Display"]):
     def __init__(self, run: RunDirectory, spec: RunSpec) -> None:
-        self.progress = Progress(spec)
-        self._reader = EventReader(run.events)
-        self.progress.add_all(self._reader.read_new())
+        self._follower = RunFollower(run, spec)
+        self.timeline, self.progress = self._follower.timeline, self._follower.progress
         self._console = plain_console()
         self._live = Live(console=self._console, auto_refresh=False) if self._console.is_interactive else None
         self._next_line = 0.0
@@ -87,13 +86,12 @@ class Display(contextlib.AbstractContextManager["Display"]):
 
     def conclude(self, signals: Sequence[int]) -> int:
         """Says how the run has ended, and returns the exit code. `signals` are those that the command got."""
-        self.say(sentences.conclusion(summary := self.progress.summary()))
+        self.say(sentences.conclusion(summary := self.timeline.summary()))
         return 128 + signals[0] if summary["state"] == "stopped" and signals else int(summary["state"] == "failed")
 
     def refresh(self) -> None:
         progress = self.progress
-        for event in self._reader.read_new():
-            progress.add(event)
+        for event in self._follower.follow():
             if sentence := sentences.describe(event, progress):
                 self.say(sentences.stamped(sentence, event["time"]), between_words=True)
         if self._live:

@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 from diloco_cli import wording
 from diloco_cli.report import sentences
-from diloco_cli.report.timeline import Timeline
 from diloco_cli.store.events import Event
 from diloco_cli.store.progress import Progress
+from diloco_cli.store.timeline import Timeline
 
 _KINDS = {
     *("chaos", "island_lost", "island_refused", "island_reset", "anchor_mismatch", "straggler", "recovery"),
-    *("process_exited", "process_stuck", "syncer_promoted", "checkpoint_failed"),
+    *("process_exited", "process_stuck", "syncer_promoted", "checkpoint_failed", "checkpoint_damaged", "rollback"),
 }
 
 
@@ -51,6 +51,11 @@ class Alarms:
                 self._last_step = max(self._last_step, time)
             case {"event": "process_exited", "is_given_up": True, "time": time} if time >= self._start:
                 yield Alert("Out of restarts", f"{event['process']} {event['reason']}, and is not started again.")
+            case {"event": "rollback" | "checkpoint_damaged" as kind, "time": time} if time >= self._start:
+                title = "The run is rolled back" if kind == "rollback" else "A checkpoint is damaged"
+                yield Alert(title, f"{sentences.recovery(event)}.")
+            case {"event": "warning", "has_diverged": True, "time": time} if time >= self._start:
+                yield Alert("Training has diverged", f"{event['message']}.")
             case {"event": "warning", "lost_share": _, "time": time} if time >= self._start:
                 yield Alert("The run is losing work", f"{event['message']}.")
 

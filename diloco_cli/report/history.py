@@ -3,16 +3,17 @@
 import math
 from array import array
 from collections import defaultdict
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from diloco_cli.report.faults import FaultRow, fault_in
-from diloco_cli.report.timeline import Timeline
 from diloco_cli.spec.weights import trained
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.events import EventReader
+from diloco_cli.store.timeline import Timeline
 
 _NEVER_HIDDEN = "down", "recovering"
 _LEAST_STEPS_IN_A_MEAN = 16
@@ -24,19 +25,25 @@ class Span(NamedTuple):
     end: float
 
 
+@dataclass
+class _DrawnTimeline(Timeline):
+    spans: defaultdict[str, list[Span]] = field(default_factory=lambda: defaultdict(list))
+    gaps: defaultdict[str, "array[float]"] = field(default_factory=lambda: defaultdict(lambda: array("d")))
+
+    def on_span(self, island: str, state: str, start: float, end: float) -> None:
+        self.spans[island].append(Span(state, start, end))
+
+    def on_gap(self, island: str, start: float, end: float) -> None:
+        self.gaps[island].extend((start, end))
+
+
 class History:
     def __init__(self, run: RunDirectory) -> None:
         self.run, self.spec = run, run.read_spec()
         self.faults: list[FaultRow] = []
         self.evaluations: list[tuple[float, int, float | None]] = []  # seconds, tokens and loss, as are the steps
         self._steps, self._traffic = array("d"), array("d")
-        self._spans = defaultdict[str, list[Span]](list)
-        self._gaps = defaultdict[str, "array[float]"](lambda: array("d"))
-        self.timeline = timeline = Timeline(
-            self.spec,
-            on_span=lambda island, *span: self._spans[island].append(Span(*span)),
-            on_gap=lambda island, *gap: self._gaps[island].extend(gap),
-        )
+        self.timeline = timeline = _DrawnTimeline.of(self.spec)
         self.progress, up, down = timeline.progress, 0, 0
         for event in EventReader(run.events).read_new():
             timeline.add(event)
@@ -79,7 +86,7 @@ class History:
         """By island. Waits between steps come last, and lie on top of the others."""
         width, drawn = self.timeline.now / columns, {}
         for name in self.progress.islands:
-            spans, gaps = self._spans[name], np.frombuffer(self._gaps[name]).reshape(-1, 2)
+            spans, gaps = self.timeline.spans[name], np.frombuffer(self.timeline.gaps[name]).reshape(-1, 2)
             drawn[name] = spans if len(spans) <= columns else _in_columns(spans, width)
             gaps = gaps if len(gaps) <= columns else _gathered(gaps, width)
             drawn[name] = [*drawn[name], *(Span("waiting", start, end) for start, end in gaps.tolist() if end > start)]

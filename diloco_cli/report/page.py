@@ -74,6 +74,7 @@ def _summary(label: str, run: History, state: str) -> dict[str, str]:
         "goodput": f"{progress.goodput:.1%}",
         "islands per round": f"{progress.islands_per_round:.2f}" if progress.rounds else "-",
         "tokens kept": "-" if progress.kept_share is None else f"{progress.kept_share:.1%}",
+        "rollbacks": str(progress.rollbacks),
         "traffic": wording.size(progress.bytes_up + progress.bytes_down),
         "training time": wording.duration(progress.training_seconds),
     }

@@ -11,6 +11,13 @@ from diloco_cli.wording import count, duration, size, span
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _USUAL_OVERLAP = 3  # steps, on a busy machine with no distance to cover
+_LOST_TO = {
+    "not_merged": "in steps that missed their round or were undone",
+    "waiting": "waiting",
+    "evaluating": "evaluating",
+    "recovering": "restarting islands",
+    "down": "with islands down",
+}
 _CAUSES = {
     "device": "slow computation",
     "input": "the input pipeline",
@@ -62,6 +69,8 @@ def describe(event: Event, progress: Progress) -> str | None:
         case {"event": "step", "repeats": sources}:
             new = [source for source in sources if progress.repeating[source] == event["time"]]
             return "; ".join(f"all of {source} has been used, and it now repeats" for source in new) or None
+        case {"event": "rollback" | "checkpoint_damaged"}:
+            return recovery(event)
         case {"event": "straggler"}:
             return _straggler(event)
         case {"event": "schedule", "overlap": overlap, "period": period} if overlap > _USUAL_OVERLAP:
@@ -113,6 +122,15 @@ def describe(event: Event, progress: Progress) -> str | None:
     return None
 
 
+def recovery(event: Event) -> str:
+    if event["event"] == "checkpoint_damaged":
+        return f"checkpoint {event['name']} is damaged ({event['damage']}), so {event['instead']} is used instead"
+    target = (
+        f"checkpoint {event['checkpoint']}, at {count(event['tokens'])} tokens" if event["checkpoint"] else "its start"
+    )
+    return f"{event['reason']}; the run goes back to {target}, and skips {event['skipped_blocks']:,} blocks of data"
+
+
 def _straggler(event: Event) -> str:
     island, cause = event["island"], _CAUSES[event["cause"]]
     where = f" on host {event['host']} ({event['host_name']})" if event["host"] is not None else ""
@@ -133,4 +151,12 @@ def conclusion(summary: dict[str, Any]) -> str:
         f"{count(summary['tokens'])} tokens{kept}, held-out loss {loss(summary['eval_loss'])}"
         f"{by_set(summary.get('eval_sets'))}, "
         f"goodput {summary['goodput']:.0%}, {size(summary['bytes_up'])} up, {size(summary['bytes_down'])} down."
+        f"{_lost_goodput(summary.get('time_lost', {}))}"
+    )
+
+
+def _lost_goodput(shares: Mapping[str, float]) -> str:
+    notable = sorted((each for each in shares if shares[each] >= 0.01), key=shares.__getitem__, reverse=True)
+    return (
+        f"\nLost goodput: {', '.join(f'{shares[each]:.0%} {_LOST_TO[each]}' for each in notable)}." if notable else ""
     )

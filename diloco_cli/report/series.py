@@ -5,9 +5,9 @@ import statistics
 from collections import defaultdict
 from typing import NamedTuple
 
-from diloco_cli.report.timeline import LOSSES, Timeline
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.events import Event
+from diloco_cli.store.timeline import LOSSES, Timeline
 
 ROW_SECONDS = 1.0
 _LONGEST_ROW_SECONDS = 30.0
@@ -22,9 +22,8 @@ class MetricsRow(NamedTuple):
 class Series:
     """Each row holds the means of the events since the last. Each evaluation has a row of its own."""
 
-    def __init__(self, spec: RunSpec) -> None:
-        self.timeline = Timeline(spec)
-        self.progress = self.timeline.progress
+    def __init__(self, spec: RunSpec, timeline: Timeline) -> None:
+        self.timeline, self.progress = timeline, timeline.progress
         self._peaks = _peaks(spec)
         self._samples: defaultdict[str, list[float]] = defaultdict(list)
         self._row_ends, self._number = 0.0, -1
@@ -72,6 +71,7 @@ class Series:
             "tokens": progress.tokens,
             "train/tokens_per_second": sum(rates.values()),
             "train/goodput": progress.goodput,
+            "train/rollbacks": progress.rollbacks,
             "sync/bytes_up": progress.bytes_up,
             "sync/bytes_down": progress.bytes_down,
         }

@@ -7,18 +7,19 @@ import netrc
 import os
 import threading
 import time
-from collections import deque
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, NamedTuple
 from urllib.parse import urlsplit
 
 from diloco_cli.errors import InputError, StorageError
 from diloco_cli.report.faults import Alarms, Alert, FaultRow, fault_in
 from diloco_cli.report.series import ROW_SECONDS, MetricsRow, Series
 from diloco_cli.spec.run import RunSpec
+from diloco_cli.store.digest import DigestedEvents
 from diloco_cli.store.directory import RunDirectory
-from diloco_cli.store.events import Event, EventReader, EventWriter
+from diloco_cli.store.events import Event, EventWriter
 from diloco_cli.store.location import Disk, absolute
+from diloco_cli.store.timeline import Timeline
 
 if TYPE_CHECKING:
     import wandb
@@ -80,12 +81,12 @@ def tracking(run: RunDirectory, spec: RunSpec, finish_seconds: float = FINISH_SE
     if requested_mode(spec) == "disabled":
         yield
         return
-    ended = threading.Event()
+    ended, began = threading.Event(), time.time()
     with EventWriter(run.events, "wandb") as events:
 
         def follow() -> None:
             try:
-                _log_to_wandb(run, spec, events, ended)
+                _log_to_wandb(run, spec, events, began, ended)
             except Exception as error:
                 events.record("warning", message=f"W&B logging has stopped: {error}")
 
@@ -114,7 +115,7 @@ def _quieten() -> None:
         del os.environ["WANDB_MODE"]
 
 
-def _log_to_wandb(run: RunDirectory, spec: RunSpec, events: EventWriter, ended: threading.Event) -> None:
+def _log_to_wandb(run: RunDirectory, spec: RunSpec, events: EventWriter, began: float, ended: threading.Event) -> None:
     _quieten()
     import wandb
 
@@ -145,7 +146,9 @@ def _log_to_wandb(run: RunDirectory, spec: RunSpec, events: EventWriter, ended: 
     events.record("wandb", mode=mode, url=tracker.url if mode == "online" else None, folder=f"{folder}/wandb")
     # Tokens are a field, not W&B's own step, which drops any row that goes backwards.
     tracker.define_metric("*", step_metric="tokens")
-    reader, feed = EventReader(run.events), _Feed(tracker, spec)
+    # A digest of its own, which is never ahead of what W&B has been given.
+    reader = DigestedEvents(run, "wandb", _Logged(Timeline.of(spec), []))
+    feed = _Feed(tracker, spec, reader.state, began)
     is_last_pass = False
     while not is_last_pass:
         is_last_pass = ended.wait(max(ROW_SECONDS, 5 * run.path.poll_seconds))
@@ -153,17 +156,21 @@ def _log_to_wandb(run: RunDirectory, spec: RunSpec, events: EventWriter, ended: 
             feed.take(reader.read_new(), is_last_pass)
     if not feed.progress.end:
         return  # the run goes on under a successor
-    summary = feed.progress.summary()
+    summary = reader.state.timeline.summary()
     tracker.summary.update(summary)
     tracker.finish(exit_code=0 if summary["state"] in ("finished", "stopped") else 1)
 
 
+class _Logged(NamedTuple):
+    timeline: Timeline
+    faults: list[FaultRow]  # the latest
+
+
 class _Feed:
-    def __init__(self, tracker: "wandb.Run", spec: RunSpec) -> None:
+    def __init__(self, tracker: "wandb.Run", spec: RunSpec, logged: _Logged, began: float) -> None:
         self._tracker, self._first_row = tracker, tracker.step
-        self._series, self._alarms = Series(spec), Alarms(spec.wandb.alert_seconds, time.time())
-        self.progress = self._series.progress
-        self._faults: deque[FaultRow] = deque(maxlen=_TABLE_ROWS)
+        self._series, self._alarms = Series(spec, logged.timeline), Alarms(spec.wandb.alert_seconds, began)
+        self.progress, self._faults = self._series.progress, logged.faults
         self._has_new_faults, self._table_due = False, 0.0
 
     def take(self, events: Iterable[Event], are_the_last: bool) -> None:
@@ -175,6 +182,7 @@ class _Feed:
             self._send(self._alarms.add(event))
             if fault := fault_in(event, self._series.timeline):
                 self._faults.append(fault)
+                del self._faults[:-_TABLE_ROWS]
                 self._has_new_faults = True
         self._send(self._alarms.check(self.progress, self.progress.now()))
         if self._has_new_faults and (are_the_last or time.monotonic() >= self._table_due):

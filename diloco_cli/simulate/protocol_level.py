@@ -29,7 +29,7 @@ class ProtocolSimulation:
         if scenario.horizon:
             endless = scenario.spec.with_values("train", tokens=2**62, steps=None, epochs=None)
             scenario = dataclasses.replace(scenario, spec=endless)
-        self._queue, self._progress = EventQueue(), so_far or Progress(self._spec)
+        self._queue, self._progress = EventQueue(), so_far or Progress.of(self._spec)
         self._schedule = Schedule(self._spec, self._progress.injected, self._progress.training_seconds)
         self._network = VirtualNetwork(scenario, self._queue)
         self._syncer = self._new_syncer(scenario, self._queue, self._network, self._record, tape)

@@ -108,7 +108,8 @@ class VirtualIsland:
         elif self.is_alive:
             self._is_stepping = False
             self._environment.stepped(self, seconds, fields := self._take(planned))
-            self._carry_out(self.protocol.end_step(seconds, untrained_tokens=fields.get("untrained_tokens", 0)))
+            untrained, loss = fields.get("untrained_tokens", 0), fields.get("loss", 0)
+            self._carry_out(self.protocol.end_step(seconds, untrained_tokens=untrained, loss=loss))
             self.boundary()
 
     def _connect(self) -> None:

@@ -104,6 +104,10 @@ class VirtualSyncer:
                     self._record(event, fields)
                 case act.WriteTape(event, fields):
                     self._tape(event, fields)
+                case act.CountReplacement():
+                    self._count_replacement()
+                case act.RollBack():
+                    self._roll_back(action)
                 case act.End():
                     self.end = action
 
@@ -132,6 +136,12 @@ class VirtualSyncer:
         self._epoch += 1
         return dataclasses.replace(self._saved, fragments=dict(self._saved.fragments))
 
+    def _count_replacement(self) -> None:
+        self._saved = dataclasses.replace(self._saved, interventions=self._saved.interventions.with_replacement())
+
+    def _roll_back(self, order: act.RollBack) -> None:
+        raise AssertionError("with no model, nothing diverges")
+
     def _merge(self, job: act.Merge) -> act.Merged:
         return _MERGED
 
@@ -144,8 +154,7 @@ class VirtualSyncer:
                 island: name for island, name in self._saved.optimizer_states.items() if island not in action.islands
             }
             fragments = dict(enumerate(self._pinned or coordinator.replication.copies()))
-            self._saved = RestoredState(
-                action.name, action.state, fragments, older | dict.fromkeys(action.islands, action.name)
-            )
+            saved = older | dict.fromkeys(action.islands, action.name)
+            self._saved = RestoredState(action.name, action.state, fragments, saved, self._saved.interventions)
             self.snapshots = {key: snapshot for key, snapshot in self.snapshots.items() if key[0] >= action.name}
         return act.Checkpointed(None, self._saved.optimizer_states)

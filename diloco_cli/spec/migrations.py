@@ -17,7 +17,15 @@ Config = dict[str, Any]
 # In order: the format that a change came in, and what rewrites the config of an earlier one in place.
 MIGRATIONS: list[tuple[int, Callable[[Config], None]]] = []
 # The format in which a key's default changed, the key, and the default before that.
-FORMER_DEFAULTS: list[tuple[int, str, object]] = [(2, "method.overlap", 2), (2, "simulate.latency_seconds", 0.02)]
+FORMER_DEFAULTS: list[tuple[int, str, object]] = [
+    (2, "method.overlap", 2),
+    (2, "method.outer_momentum", 0.5),
+    (2, "optimizer.b1", 0.7),
+    (2, "optimizer.b2", 0.95),
+    (2, "optimizer.weight_decay", 0.01),
+    (2, "optimizer.warmup_share", 0.03),
+    (2, "simulate.latency_seconds", 0.02),
+]
 
 
 def migrated(config: Config, stored_format: int) -> Config:

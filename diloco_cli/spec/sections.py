@@ -86,6 +86,8 @@ class Eval(Section):
 class Checkpoint(Section):
     every_seconds: NonNegative
     keep: Count
+    keep_best: Annotated[Natural, Added(2, old_value=0)]
+    milestone_tokens: Annotated[Count | None, Added(2, old_value=None)]
 
 
 MAX_STREAMS = 32
@@ -210,6 +212,8 @@ class Failure(Section):
     max_unsynced_periods: Annotated[Integer, Field(ge=2), Fact.NEEDS_SYNCER]
     max_update_ratio: Annotated[Positive, Fact.NEEDS_SYNCER]
     max_resets: Annotated[Natural, Fact.NEEDS_SYNCER]
+    max_loss_rise: Annotated[Positive | None, Added(2, old_value=None)]
+    max_rollbacks: Annotated[Natural, Added(2, old_value=0)]
     warmup_steps: Annotated[Natural, Fact.NEEDS_SYNCER]
     stragglers: Annotated[Stragglers, Fact.NEEDS_SYNCER]
 

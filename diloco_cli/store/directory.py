@@ -6,9 +6,10 @@ import os
 import secrets
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 from urllib.parse import quote, unquote
 
+import msgspec
 import numpy as np
 import yaml
 from numpy.typing import NDArray
@@ -18,7 +19,8 @@ from diloco_cli.protocol.actions import Stop
 from diloco_cli.spec.checks.validation import validate
 from diloco_cli.spec.migrations import migrated
 from diloco_cli.spec.run import RunSpec
-from diloco_cli.store.formats import VERSIONS, check_version, read_document, write_document
+from diloco_cli.store.formats import VERSIONS, check_version, read_if_intact, write_document
+from diloco_cli.store.integrity import BackedUpFiles
 from diloco_cli.store.location import Location
 
 SWEEP_INDEX = "sweep.json"
@@ -34,10 +36,12 @@ class RunDirectory:
         self.tape = path / "tape"
         self.leases = path / "claims"
         self.secrets = path / "secrets"
-        self.tokenizer = path / "tokenizer"
         self.initial_model = path / "init"
         self.manifests = path / "manifests"
         self.data = path / "data"
+        self.digests = path / "digests"
+        self.interventions = path / "interventions.json"
+        self._essentials = BackedUpFiles(path, path / "backup")
 
     def rendezvous(self, island: str) -> Location:
         return self.path / "hosts" / island
@@ -55,7 +59,7 @@ class RunDirectory:
 
     @property
     def exists(self) -> bool:
-        return "spec.yaml" in self.path.entries()
+        return bool(self.path.entries().keys() & {"spec.yaml", "backup"}) and self._read("spec.yaml") is not None
 
     @property
     def is_sweep(self) -> bool:
@@ -69,31 +73,34 @@ class RunDirectory:
     def create(self, spec: RunSpec) -> None:
         """Of two launches into one directory, only one goes ahead."""
         with as_bad_input("run.dir="):
-            if not (self.path / "spec.yaml").create(_as_yaml(spec)):
+            if not (self.path / "spec.yaml").create(content := _as_yaml(spec)):
                 raise self._already_used()
+            self._essentials.back_up("spec.yaml", content)
 
     def reopen(self, spec: RunSpec) -> None:
         """Makes an ended run live again. A spec that is replaced is kept beside the new one."""
         if spec != (earlier := self.read_spec()):
             _create_first_free((self.path / f"spec.{number}.yaml" for number in itertools.count(1)), earlier)
-            (self.path / "spec.yaml").write(_as_yaml(spec))
+        self._essentials.write("spec.yaml", _as_yaml(spec))
         (self.path / "summary.json").remove()
 
-    def write_source_files(self, files: Mapping[str, bytes]) -> None:
+    def write_files(self, folder: Literal["source", "tokenizer"], files: Mapping[str, bytes]) -> None:
         for name, content in files.items():
-            (self.path / "source" / quote(name, safe="")).write(content)
+            self._backed_up(folder).write(quote(name, safe=""), content)
 
-    def read_source_files(self) -> dict[str, bytes]:
-        """Those of `init.source` that are not weights, by name."""
-        return {unquote(name): (self.path / "source" / name).read() or b"" for name in (self.path / "source").entries()}
+    def read_files(self, folder: Literal["source", "tokenizer"]) -> dict[str, bytes]:
+        """By name: those of `init.source` that are not weights, or the tokenizer's."""
+        with as_bad_input():
+            files = self._backed_up(folder)
+            return {unquote(name): files.read(name) or b"" for name in sorted(files.names())}
 
     def check_writable(self) -> None:
         (probe := self.path / f".probe-{os.getpid()}").write(bytes(4096))
         probe.remove()
 
     def read_spec(self) -> RunSpec:
-        if spec := _read_spec(self.path / "spec.yaml"):
-            return spec
+        if (content := self._read("spec.yaml")) is not None:
+            return _as_spec(content, self.path / "spec.yaml")
         if self.is_sweep:
             raise InputError(f"{self.path} is a sweep. Name one of its runs, which {self.path}/{SWEEP_INDEX} lists.")
         raise InputError(f"{self.path} is not a run directory: there is no spec.yaml.")
@@ -104,20 +111,20 @@ class RunDirectory:
         return _create_first_free(files, spec).name.removesuffix(".yaml")
 
     def read_joiner(self, name: str) -> RunSpec:
-        if spec := _read_spec(self.path / "joins" / f"{name}.yaml"):
-            return spec
+        with as_bad_input():
+            if (content := (file := self.path / "joins" / f"{name}.yaml").read()) is not None:
+                return _as_spec(content, file)
         raise InputError(f"{name} is not an island of this run: there is no {name}.yaml.")
 
     def write_held_out(self, sample: NDArray[np.int32]) -> None:
         np.save(content := io.BytesIO(), sample)
-        (self.path / "held_out.npy").write(content.getvalue())
+        self._essentials.write("held_out.npy", content.getvalue())
 
     def read_held_out(self) -> NDArray[np.int32]:
-        file = self.path / "held_out.npy"
         try:
-            return np.load(io.BytesIO(file.read() or b""))
+            return np.load(io.BytesIO(self._read("held_out.npy") or b""))
         except (ValueError, EOFError) as error:
-            raise InputError(f"{file} is missing or damaged: {error}") from None
+            raise InputError(f"{self.path}/held_out.npy is missing or damaged: {error}") from None
 
     def request_stop(self, stop: Stop) -> None:
         write_document(self.path / "stop.json", "stop", {"state": stop.state, "reason": stop.reason})
@@ -126,14 +133,21 @@ class RunDirectory:
         (self.path / "stop.json").remove()
 
     def read_stop(self) -> Stop | None:
-        request = read_document(self.path / "stop.json", "stop")
-        return Stop(**request) if request else None
+        request = read_if_intact(self.path / "stop.json", "stop")
+        return msgspec.convert(request, Stop) if request else None
 
     def write_summary(self, summary: dict[str, Any]) -> None:
         write_document(self.path / "summary.json", "summary", summary)
 
     def read_summary(self) -> dict[str, Any] | None:
-        return read_document(self.path / "summary.json", "summary")
+        return read_if_intact(self.path / "summary.json", "summary")
+
+    def _read(self, name: str) -> bytes | None:
+        with as_bad_input():
+            return self._essentials.read(name)
+
+    def _backed_up(self, folder: str) -> BackedUpFiles:
+        return BackedUpFiles(self.path / folder, self.path / "backup" / folder)
 
     def _already_used(self) -> InputError:
         return InputError(
@@ -152,10 +166,7 @@ def _as_yaml(spec: RunSpec) -> bytes:
     return yaml.safe_dump(document, sort_keys=False, allow_unicode=True).encode()
 
 
-def _read_spec(file: Location) -> RunSpec | None:
-    with as_bad_input():
-        if (content := file.read()) is None:
-            return None
+def _as_spec(content: bytes, file: Location) -> RunSpec:
     try:
         document = yaml.safe_load(content)
     except yaml.YAMLError as error:

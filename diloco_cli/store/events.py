@@ -1,20 +1,19 @@
 """The record of a run: JSON Lines, one writer per file, in numbered segments."""
 
-import contextlib
 import heapq
 import itertools
 import operator
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import msgspec
 
-from diloco_cli.errors import InputError, StorageError
-from diloco_cli.store.formats import VERSIONS, check_version
+from diloco_cli.errors import StorageError, warn
+from diloco_cli.store.formats import VERSIONS, check_version, verified, with_checksum
 from diloco_cli.store.location import Disk, Location
 
 Event = dict[str, Any]
@@ -23,9 +22,10 @@ REMOTE_SEGMENT_BYTES = 2**18  # an object store is sent the whole segment each t
 REMOTE_DELAY_SECONDS = 3.0
 _FIRST_CHUNK_BYTES, _CHUNK_BYTES = 2**12, 2**19
 _MAX_UNWRITTEN_BYTES = 16 * 2**20
+_DECODER = msgspec.json.Decoder(Event)
 
 
-class EventWriter(contextlib.AbstractContextManager["EventWriter"]):
+class EventWriter:
     """On a disk each event is written as it is recorded, so a killed process loses none. Anywhere else a thread
     sends them every few seconds. While they cannot be written, they wait in memory.
     """
@@ -47,14 +47,20 @@ class EventWriter(contextlib.AbstractContextManager["EventWriter"]):
         """A non-finite number is written as null, since JSON has none."""
         self.record_all([(event, fields)])
 
-    def record_all(self, events: Iterable[tuple[str, dict[str, Any]]]) -> None:
-        """In one write."""
+    def record_all(self, events: Iterable[tuple[str, dict[str, Any]]]) -> list[bytes]:
+        """In one write. Returns their lines."""
         with self._recording:
-            self._unwritten += b"".join(_line(self._clock(), *each) for each in events)
+            self._unwritten += b"".join(lines := [_line(self._clock(), *each) for each in events])
         if not self._is_remote:
             self.flush()
         if self._failure and len(self._unwritten) > _MAX_UNWRITTEN_BYTES:
             raise self._failure
+        return lines
+
+    @property
+    def unwritten_lines(self) -> int:
+        with self._recording:
+            return self._unwritten.count(b"\n")
 
     def flush(self) -> None:
         limit = REMOTE_SEGMENT_BYTES if self._is_remote else SEGMENT_BYTES
@@ -72,6 +78,9 @@ class EventWriter(contextlib.AbstractContextManager["EventWriter"]):
                 self._failure = None
             except StorageError as error:
                 self._failure = error
+
+    def __enter__(self) -> Self:
+        return self
 
     def __exit__(self, *_: object) -> None:
         self._ended.set()
@@ -93,12 +102,21 @@ class EventWriter(contextlib.AbstractContextManager["EventWriter"]):
 class EventReader:
     """Follows a run, live or ended. However long the run is, only a little of each segment is in memory."""
 
-    def __init__(self, folder: Location | Path) -> None:
+    def __init__(self, folder: Location | Path, offsets: Mapping[str, int] | None = None) -> None:
+        """It begins at the `offsets` that an earlier reader had reached."""
         self._folder = Location.of(folder)
-        self._tails: dict[str, _Tail] = {}
+        self._tails = {name: _Tail(self._folder / name, offset) for name, offset in (offsets or {}).items()}
+
+    @property
+    def offsets(self) -> dict[str, int]:
+        """By segment, once all that `read_new` gave has been taken."""
+        return {name: tail.offset - len(tail.unfinished_line) for name, tail in self._tails.items()}
 
     def read_new(self, in_order_of_time: bool = True) -> Iterator[Event]:
-        """The whole lines written since the last call. Those that an error cuts off come with the next."""
+        """The whole lines written since the last call, but for damaged ones, which it warns of.
+
+        Those that an error cuts off come with the next call.
+        """
         news = []
         for name, size in sorted(self._folder.entries().items()):
             if name.endswith(".jsonl"):
@@ -108,9 +126,10 @@ class EventReader:
 
 
 class _Tail:
-    def __init__(self, segment: Location) -> None:
-        self._segment, self._unfinished_line = segment, b""
-        self.offset, self.waiting = 0, deque[Event]()
+    def __init__(self, segment: Location, offset: int = 0) -> None:
+        self._segment, self.unfinished_line = segment, b""
+        self._damaged_lines = self._damaged_bytes = 0
+        self.offset, self.waiting = offset, deque[Event]()
 
     def up_to(self, size: int) -> Iterator[Event]:
         """An event waits until the one after it is asked for, since a merge looks ahead."""
@@ -118,27 +137,37 @@ class _Tail:
             while self.waiting:
                 yield self.waiting[0]
                 self.waiting.popleft()
+        # A line that is still being written has no zeros in it.
+        zeroed = self.unfinished_line if b"\0" in self.unfinished_line else b""
+        if lines := self._damaged_lines + bool(zeroed):
+            skipped = f"{lines:,} line{'s' * (lines > 1)} of {self._damaged_bytes + len(zeroed):,} bytes"
+            warn(f"{self._segment} is damaged. Skipped: {skipped}.")
 
     def _read(self, size: int) -> bool:
         # A merge opens every segment at once, and needs only the first event of those that lie ahead.
         end = min(size, self.offset + (_CHUNK_BYTES if self.offset else _FIRST_CHUNK_BYTES))
         if end <= self.offset or not (content := self._segment.read(self.offset, end)):
             return False
-        whole, line_end, rest = (self._unfinished_line + content).rpartition(b"\n")
-        self.waiting += _decode(whole + line_end, self._segment, self.offset - len(self._unfinished_line))
-        self.offset, self._unfinished_line = self.offset + len(content), rest
+        *lines, unfinished_line = (self.unfinished_line + content).split(b"\n")
+        for line in lines:
+            if (event := decode_line(line)) is None:
+                self._damaged_lines, self._damaged_bytes = self._damaged_lines + 1, self._damaged_bytes + len(line)
+            elif event["event"] == "segment":
+                check_version("events", event.get("format"), self._segment)
+            else:
+                self.waiting.append(event)
+        self.offset, self.unfinished_line = self.offset + len(content), unfinished_line
         return True
 
 
-def _decode(lines: bytes, segment: Location, offset: int) -> list[Event]:
+def decode_line(line: bytes) -> Event | None:
+    """None if it is damaged."""
     try:
-        events = msgspec.json.Decoder(Event).decode_lines(lines)
-    except msgspec.DecodeError as error:
-        raise InputError(f"{segment} is damaged after byte {offset}: {error}") from None
-    if offset == 0 and events:
-        check_version("events", events.pop(0).get("format"), segment)
-    return events
+        event = _DECODER.decode(verified(line))
+    except ValueError:
+        return None
+    return event if "time" in event and "event" in event else None
 
 
 def _line(now: float, event: str, fields: dict[str, Any]) -> bytes:
-    return msgspec.json.encode({"time": now, "event": event, **fields}) + b"\n"
+    return with_checksum(msgspec.json.encode({"time": now, "event": event, **fields})) + b"\n"

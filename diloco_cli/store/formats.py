@@ -1,9 +1,10 @@
-"""The version of every stored format, and JSON documents that carry one."""
+"""The version of every stored format, and JSON documents that carry one and a checksum."""
 
 import json
+import zlib
 from typing import Any
 
-from diloco_cli.errors import InputError
+from diloco_cli.errors import DamageError, InputError, warn
 from diloco_cli.spec.migrations import SPEC_FORMAT
 from diloco_cli.store.location import Location
 
@@ -12,13 +13,20 @@ VERSIONS = {
     **dict.fromkeys(("spec", "tape", "sweep"), SPEC_FORMAT),
     "events": 1,
     "summary": 1,
-    "checkpoint": 1,
+    "checkpoint": 2,  # which lists its files, and can be set aside
     "claim": 1,  # a leader lease
     "stop": 1,
     "muster": 1,  # a rendezvous
     "tokens": 2,  # which can hold packed conversations
     "baseline": 1,
+    "files": 1,  # the checksums of a folder's
+    "backup": 1,
+    "interventions": 1,
+    "digest": 1,
 }
+
+_CHECKSUM = b',"crc32":"%08x"}'
+_CHECKSUM_BYTES, _CHECKSUM_KEY = len(_CHECKSUM % 0), _CHECKSUM.partition(b"%")[0]
 
 
 def check_version(kind: str, found: Any, source: object) -> int:
@@ -31,16 +39,43 @@ def check_version(kind: str, found: Any, source: object) -> int:
     return found
 
 
+def with_checksum(json_object: bytes) -> bytes:
+    """It gains a last field, which covers all that stands before it."""
+    return (body := json_object[:-1]) + _CHECKSUM % zlib.crc32(body)
+
+
+def verified(json_object: bytes) -> bytes:
+    """Without its checksum, or ValueError. One that was stored with none passes as it is."""
+    body, end = json_object[:-_CHECKSUM_BYTES], json_object[-_CHECKSUM_BYTES:]
+    if not end.startswith(_CHECKSUM_KEY):
+        return json_object
+    if end != _CHECKSUM % zlib.crc32(body):
+        raise ValueError("it does not match its checksum")
+    return body + b"}"
+
+
 def write_document(file: Location, kind: str, fields: dict[str, Any]) -> None:
-    file.write(json.dumps({"format": VERSIONS[kind], **fields}, indent=2).encode() + b"\n")
+    file.write(with_checksum(json.dumps({"format": VERSIONS[kind], **fields}, indent=2).encode()) + b"\n")
 
 
 def read_document(file: Location, kind: str, keep_format: bool = False) -> dict[str, Any] | None:
     if (content := file.read()) is None:
         return None
     try:
-        fields = json.loads(content)
+        fields = json.loads(verified(content.rstrip()))
+        if not (isinstance(fields, dict) and "format" in fields):
+            raise ValueError("it names no format")
     except ValueError as error:
-        raise InputError(f"{file} is damaged: {error}.") from None
-    check_version(kind, fields.get("format") if keep_format else fields.pop("format", None), file)
+        raise DamageError(f"{file} is damaged: {error}.") from None
+    check_version(kind, fields["format"] if keep_format else fields.pop("format"), file)
+    fields.pop("crc32", None)  # of one that was reformatted
     return fields
+
+
+def read_if_intact(file: Location, kind: str) -> dict[str, Any] | None:
+    """For a document that a run can do without."""
+    try:
+        return read_document(file, kind)
+    except DamageError as error:
+        warn(f"{error} It is ignored.")
+        return None

@@ -19,9 +19,9 @@ import msgspec
 
 from diloco_cli.errors import DilocoError, InputError, StorageError
 from diloco_cli.spec.sections import Failure
-from diloco_cli.store.checkpoints import Checkpoints
+from diloco_cli.store.checkpointing.checkpoints import Checkpoints
 from diloco_cli.store.directory import RunDirectory
-from diloco_cli.store.formats import VERSIONS, check_version
+from diloco_cli.store.formats import VERSIONS, check_version, verified, with_checksum
 from diloco_cli.store.location import Location
 
 
@@ -54,8 +54,8 @@ class LeaderLeases:
         if not epochs:
             return None
         try:
-            lease = msgspec.json.decode(self._file(max(epochs)).read() or b"", type=LeaderLease)
-        except msgspec.DecodeError:
+            lease = msgspec.json.decode(verified(self._file(max(epochs)).read() or b""), type=LeaderLease)
+        except ValueError:
             return LeaderLease(max(epochs))
         check_version("claim", lease.format, self._directory)
         return lease
@@ -72,10 +72,10 @@ class LeaderLeases:
         return lease
 
     def create(self, lease: LeaderLease) -> bool:
-        return self._file(lease.epoch).create(msgspec.json.encode(lease))
+        return self._file(lease.epoch).create(with_checksum(msgspec.json.encode(lease)))
 
     def renew(self, lease: LeaderLease) -> None:
-        self._file(lease.epoch).write(msgspec.json.encode(lease), durable=False)
+        self._file(lease.epoch).write(with_checksum(msgspec.json.encode(lease)), durable=False)
 
     def bid(self, name: str) -> bool:
         """True for exactly one of those who bid under one name."""
@@ -94,13 +94,12 @@ class Leadership(contextlib.AbstractContextManager["Leadership"]):
         """The epoch is also above `after`, for a run whose checkpoints were moved without its leader leases."""
         self._leases, self._lease_seconds, self._stall_seconds = leases, claim_seconds, stall_seconds
         self.predecessor = leases.wait_for_lapse()
-        self.epoch = max(after, self.predecessor.epoch if self.predecessor else 0) + 1
-        self._lease = LeaderLease(self.epoch, address, socket.gethostname(), os.getpid())
-        if not leases.create(self._lasting(claim_seconds)):
-            raise Superseded(f"Another syncer took the leader lease of epoch {self.epoch} first.")
+        epoch = max(after, self.predecessor.epoch if self.predecessor else 0) + 1
+        self._lease = LeaderLease(epoch, address, socket.gethostname(), os.getpid())
+        self._take()
         self._safe_until = -math.inf  # nobody can have succeeded this leader lease before then
         self._last_check = time.monotonic()
-        self._ending = threading.Event()
+        self._ending, self._renewing = threading.Event(), threading.Lock()
         self._thread = threading.Thread(target=self._keep_renewing, name="lease", daemon=True)
         self._thread.start()
 
@@ -111,6 +110,18 @@ class Leadership(contextlib.AbstractContextManager["Leadership"]):
         return cls(
             LeaderLeases(run.leases), address, failure.claim_seconds, stalls * failure.progress_seconds, saved_epoch
         )
+
+    def begin_next_epoch(self) -> None:
+        """The holder succeeds itself, with no lapse in between."""
+        with self._renewing:
+            self.confirm()
+            self.predecessor, self._lease = None, msgspec.structs.replace(self._lease, epoch=self.epoch + 1)
+            self._take()
+
+    def _take(self) -> None:
+        self.epoch = self._lease.epoch
+        if not self._leases.create(self._lasting(self._lease_seconds)):
+            raise Superseded(f"Another syncer took the leader lease of epoch {self.epoch} first.")
 
     def check(self) -> None:
         """Cheap while renewals are recent. After a freeze, it looks before the holder can act."""
@@ -145,7 +156,7 @@ class Leadership(contextlib.AbstractContextManager["Leadership"]):
     def _keep_renewing(self) -> None:
         while not self._ending.wait(self._lease_seconds / 5):
             # `check` raises Superseded where it can be acted on. Where nothing can be written, nobody can succeed.
-            with contextlib.suppress(Superseded, StorageError):
+            with self._renewing, contextlib.suppress(Superseded, StorageError):
                 renewed = self._lasting(self._lease_seconds)
                 self._look()
                 if time.monotonic() - self._last_check < self._stall_seconds:

@@ -6,6 +6,7 @@ import os
 import posixpath
 import shutil
 import threading
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -15,6 +16,7 @@ from typing import Any, ClassVar, Self
 from diloco_cli.errors import InputError, StorageError
 
 _EXTRAS = {"gs": "gcs", "gcs": "gcs"}
+_CHECKSUM_CHUNK_BYTES = 2**23
 _NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
 
 
@@ -44,6 +46,18 @@ class Location(ABC):
     @property
     def parent(self) -> Self:
         return replace(self, path=posixpath.dirname(self.path))
+
+    def crc32(self) -> int:
+        checksum = offset = 0
+        while chunk := self.read(offset, offset + _CHECKSUM_CHUNK_BYTES):
+            checksum, offset = zlib.crc32(chunk, checksum), offset + len(chunk)
+            if len(chunk) < _CHECKSUM_CHUNK_BYTES:
+                break
+        return checksum
+
+    @abstractmethod
+    def files(self, name: str) -> dict[str, int]:
+        """The size of the file of that name, or of each file anywhere in that folder, by its path from here."""
 
     @abstractmethod
     def read(self, start: int = 0, end: int | None = None) -> bytes | None:
@@ -89,6 +103,11 @@ class Disk(Location):
                 with _if_present():
                     sizes[path.name] = (path.stat() if path.is_file() else path.lstat()).st_size  # a link may dangle
         return sizes
+
+    def files(self, name: str) -> dict[str, int]:
+        with _reporting(self / name, "read", OSError):
+            found = filter(Path.is_file, (Path(self, name), *Path(self, name).rglob("*")))
+            return {path.relative_to(self).as_posix(): path.stat().st_size for path in found}
 
     def write(self, content: bytes, private: bool = False, durable: bool = True) -> None:
         with self._beside(content, 0o600 if private else 0o666, durable) as partial:
@@ -146,6 +165,12 @@ class Bucket(Location):
             inside = (each for each in found if not self.path.endswith(f"://{each['name'].rstrip('/')}"))
             return {posixpath.basename(each["name"].rstrip("/")): each["size"] for each in inside}
         return {}
+
+    def files(self, name: str) -> dict[str, int]:
+        with self._asking("read") as store:
+            found = store.find(str(self / name), detail=True)
+        root = f"{self.path.partition('://')[2]}/".lstrip("/")
+        return {path.partition(root)[2]: each["size"] for path, each in found.items() if not path.endswith("/")}
 
     def write(self, content: bytes, private: bool = False, durable: bool = True) -> None:
         with self._asking("written") as store:

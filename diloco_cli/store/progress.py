@@ -1,8 +1,6 @@
 """The state of a run, as it follows from its events. The display, W&B, status and the summary all read this."""
 
-import math
 import time
-from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
@@ -11,10 +9,10 @@ from diloco_cli.protocol.work_ledger import WorkLedger
 from diloco_cli.spec.faults import RunPosition
 from diloco_cli.spec.platforms import Virtual
 from diloco_cli.spec.run import RunSpec
-from diloco_cli.store.directory import RunDirectory
-from diloco_cli.store.events import Event, EventReader
+from diloco_cli.store.events import Event
 
 _RECENT_STEPS = 50
+_ROUNDS_SINCE_A_CHECKPOINT = 4096  # beyond which every second one is forgotten
 _ACTIVE = ("training", "evaluating", "waiting")
 _GONE = ("lost", "left", "done")
 _FREQUENT = ("round", "traffic")
@@ -31,8 +29,8 @@ class IslandProgress:
     bytes_up: int = 0
     bytes_down: int = 0
     last_sign: float = 0.0  # when it last recorded anything itself, or came to the end of its start-up
-    ready: float = -math.inf  # when it last took an active slot, or began to stand by
-    recent: deque[Event] = field(default_factory=lambda: deque(maxlen=_RECENT_STEPS))
+    ready: float = -1.0  # when it last took an active slot, or began to stand by
+    recent: list[Event] = field(default_factory=list)
 
     @property
     def is_active(self) -> bool:
@@ -60,37 +58,47 @@ class _Kept(NamedTuple):
     tokens: float
 
 
+@dataclass
 class Progress:
-    def __init__(self, spec: RunSpec) -> None:
-        self.budget = spec.budget
-        self.islands = {island.name: IslandProgress() for island in spec.islands}
-        self.tokens = 0
-        self.rounds = 0
-        self.contributions = 0
-        self.eval_loss: float | None = None
-        self.eval_sets: dict[str, float | None] = {}
-        self.begun_in_epoch = 0  # the last whose syncer got training going
-        self.injected: list[dict[str, Any]] = []  # entries of `chaos.faults`
-        self.repeating: dict[str, float] = {}  # when each source of data began to
-        self.launched = self.began = 0.0  # when it last was, and when training last did
-        self.latest = 0.0  # the time of the newest event
-        self._is_virtual = isinstance(spec.platform, Virtual)
-        self.end: Event = {}
-        self.training_seconds = 0.0
-        self._active_slots = spec.active_slots
-        self.devices = self._active_devices = spec.active_devices  # of every active slot, filled or not
-        self.has_syncer = spec.method.has_syncer
-        self._last_step: float | None = None
-        self.allocated = 0.0  # device-seconds
-        self._kept = [_Kept(-1, 0.0, 0.0)]
-        self._ledger, self._lost_tokens = WorkLedger(spec.method.fragments), 0.0
-        self._restarted: set[str] = set()  # islands that have not stepped since
+    """All of it can be stored, and none of it grows with the steps or rounds."""
+
+    budget: int
+    islands: dict[str, IslandProgress]
+    has_syncer: bool
+    devices: int  # of every active slot, filled or not
+    _active_devices: int
+    _active_slots: int
+    _is_virtual: bool
+    _ledger: WorkLedger
+    tokens: int = 0
+    rounds: int = 0
+    contributions: int = 0
+    rollbacks: int = 0
+    eval_loss: float | None = None
+    eval_sets: dict[str, float | None] = field(default_factory=dict)
+    begun_in_epoch: int = 0  # the last whose syncer got training going
+    injected: list[dict[str, Any]] = field(default_factory=list)  # entries of `chaos.faults`
+    repeating: dict[str, float] = field(default_factory=dict)  # when each source of data began to
+    launched: float = 0.0  # when it last was
+    began: float = 0.0  # when training last did
+    latest: float = 0.0  # the time of the newest event
+    end: Event = field(default_factory=dict)
+    training_seconds: float = 0.0
+    allocated: float = 0.0  # device-seconds
+    _last_step: float | None = None
+    _kept: list[_Kept] = field(default_factory=lambda: [_Kept(-1, 0.0, 0.0)])  # at each checkpoint, and since the last
+    _kept_at_checkpoints: int = 1
+    _lost_tokens: float = 0.0
+    _restarted: set[str] = field(default_factory=set)  # islands that have not stepped since
 
     @classmethod
-    def read(cls, run: RunDirectory, spec: RunSpec) -> Self:
-        progress = cls(spec)
-        progress.add_all(EventReader(run.events).read_new())
-        return progress
+    def of(cls, spec: RunSpec) -> Self:
+        """Before any event."""
+        islands, devices = {island.name: IslandProgress() for island in spec.islands}, spec.active_devices
+        is_virtual, ledger = isinstance(spec.platform, Virtual), WorkLedger(spec.method.fragments)
+        return cls(
+            spec.budget, islands, spec.method.has_syncer, devices, devices, spec.active_slots, is_virtual, ledger
+        )
 
     def now(self) -> float:
         """On the clock that the run's events follow."""
@@ -129,7 +137,12 @@ class Progress:
                 merged = zip(event["islands"], event["kept_seconds"], strict=True)
                 kept_tokens, missed = self._ledger.settle(event["fragment"], event["islands"])
                 self._lost_tokens += sum(missed.values())
-                self._keep(event["round"], sum(self.islands[name].devices * each for name, each in merged), kept_tokens)
+                seconds = sum(self.islands[name].devices * each for name, each in merged if name in self.islands)
+                self._keep(event["round"], seconds, kept_tokens)
+            case {"event": "checkpoint", "round": round}:
+                self._forget_rounds_before(round)
+            case {"event": "rollback"}:
+                self.rollbacks += 1
             case {"event": "island_started" | "island_reset", "island": name}:
                 self._restarted.add(name)
             case {"event": "chaos", "planned": dict(fault)}:
@@ -194,6 +207,7 @@ class Progress:
             "rounds": self.rounds,
             "islands_per_round": self.islands_per_round,
             "training_seconds": self.training_seconds,
+            "rollbacks": self.rollbacks,
         }
 
     def _add_to_island(self, island: IslandProgress, event: Event) -> None:
@@ -231,6 +245,7 @@ class Progress:
         if island.state in _ACTIVE:
             island.state = "training"
         island.recent.append(event)
+        del island.recent[:-_RECENT_STEPS]
         for source in event.get("repeats", ()):
             self.repeating.setdefault(source, event["time"])
         self.tokens += event["tokens"]
@@ -249,11 +264,21 @@ class Progress:
     def _keep(self, round: int, device_seconds: float, tokens: float) -> None:
         last = self._kept[-1]
         self._kept.append(_Kept(round, last.device_seconds + device_seconds, last.tokens + tokens))
+        if len(self._kept) > self._kept_at_checkpoints + _ROUNDS_SINCE_A_CHECKPOINT:
+            del self._kept[self._kept_at_checkpoints + 1 : -1 : 2]
+
+    def _forget_rounds_before(self, round: int) -> None:
+        """A run can only go back to a checkpoint."""
+        first = self._kept_at_checkpoints
+        before = sum(each.round < round for each in self._kept[first:])
+        del self._kept[first : first + max(0, before - 1)]
+        self._kept_at_checkpoints += min(1, before)
 
     def _roll_back(self, round: int, tokens: int) -> None:
         self.tokens = tokens
         while self._kept[-1].round >= round:
             self._lost_tokens += self._kept.pop().tokens - self._kept[-1].tokens
+        self._kept_at_checkpoints = min(self._kept_at_checkpoints, len(self._kept))
 
     def _extras(self) -> list[IslandProgress]:
         return [island for island in self.islands.values() if island.extra and island.state not in _GONE]

@@ -6,24 +6,25 @@ from typing import Any
 from diloco_cli.errors import StorageError
 from diloco_cli.protocol.actions import Stop
 from diloco_cli.spec.run import RunSpec
-from diloco_cli.store.checkpoints import Checkpoints
+from diloco_cli.store.checkpointing.checkpoints import Checkpoints
+from diloco_cli.store.digest import RunFollower
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.events import EventWriter
 from diloco_cli.store.leader_lease import Leadership
-from diloco_cli.store.progress import Progress
+from diloco_cli.store.timeline import Timeline
 
 
 def end_run(run: RunDirectory, spec: RunSpec, events: EventWriter, stop: Stop, **fields: Any) -> None:
     events.record("run_end", state=stop.state, reason=stop.reason, **fields)
     events.flush()
-    write_summary(run, spec, Progress.read(run, spec))
+    write_summary(run, spec, RunFollower(run, spec).timeline)
 
 
-def write_summary(run: RunDirectory, spec: RunSpec, progress: Progress) -> None:
+def write_summary(run: RunDirectory, spec: RunSpec, timeline: Timeline) -> None:
     """The summary also tells any process that starts later to exit."""
-    run.write_summary(progress.summary())
+    run.write_summary(timeline.summary())
     with contextlib.suppress(StorageError):
-        if Checkpoints(run.checkpoints).complete() and not spec.has_adapter:
+        if Checkpoints(run.checkpoints).last_good() and not spec.has_adapter:
             run.initial_model.remove()
 
 

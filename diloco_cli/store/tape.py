@@ -1,7 +1,10 @@
 """The tape: every decision of a run that depended on timing. It is stored as events are, in a folder of its own."""
 
+import itertools
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 import msgspec
 
@@ -12,10 +15,12 @@ from diloco_cli.spec.checks.validation import validate
 from diloco_cli.spec.migrations import migrated
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.directory import RunDirectory
-from diloco_cli.store.events import Event, EventReader, EventWriter
+from diloco_cli.store.events import Event, EventReader, EventWriter, decode_line
 from diloco_cli.store.formats import VERSIONS, check_version
 
 IncarnationId = tuple[str, int]  # an island's name, and the number of its incarnation
+_UNNUMBERED = -1, -1  # lines of format 1, which are in order as they stand
+_MAX_HELD_BYTES = 2**16  # a longer line is a journal that an island has sent again, and would send once more
 
 
 class EpochEntry(msgspec.Struct, frozen=True):
@@ -55,26 +60,64 @@ class Tape:
     script: list[RunSpec | EpochEntry | RoundEntry | EndEntry] = field(default_factory=list)
 
 
-def open_tape(run: RunDirectory, spec: RunSpec, is_simulated: bool = False) -> EventWriter:
-    """Segments are numbered in the order in which they are begun, and so need no clock to be put in order."""
-    writer = EventWriter(run.tape, "tape")
-    writer.record("spec", format=VERSIONS["tape"], spec=spec.model_dump(mode="json"), simulated=is_simulated)
+class TapeWriter(EventWriter):
+    """An object store gets lines seconds late. Islands hold them meanwhile, for the successor of a killed syncer."""
+
+    def __init__(self, run: RunDirectory) -> None:
+        super().__init__(run.tape, "tape")
+        # Segments are numbered in the order in which they are begun, and so need no clock to be put in order.
+        self._first_segment, self._count = int(self._segment.name.split(".")[1]), 0
+        self._handed_over: set[tuple[int, int]] = set()
+
+    def write(self, lines: Iterable[tuple[str, dict[str, Any]]]) -> list[m.TapeLine]:
+        """Returns those that islands should hold."""
+        stored, first = max(0, self._count - self.unwritten_lines), self._count
+        numbered = [
+            (event, {**fields, "line": (self._first_segment, number)})
+            for number, (event, fields) in enumerate(lines, first)
+        ]
+        self._count += len(numbered)
+        written = enumerate(self.record_all(numbered) if numbered else (), first)
+        return [m.TapeLine(n, stored, line) for n, line in written if self._is_remote and len(line) < _MAX_HELD_BYTES]
+
+    def note(self, event: str, fields: dict[str, Any]) -> None:
+        """Where there are no islands to hold it."""
+        self.write([(event, fields)])
+
+    def take_over(self, held: m.TapeLine) -> None:
+        if (line := decode_line(held.content.rstrip())) and (place := _place(line)) not in self._handed_over:
+            self._handed_over.add(place)
+            self.record(line.pop("event"), **line)
+
+
+def open_tape(run: RunDirectory, spec: RunSpec, is_simulated: bool = False) -> TapeWriter:
+    fields = {"format": VERSIONS["tape"], "spec": spec.model_dump(mode="json"), "simulated": is_simulated}
+    (writer := TapeWriter(run)).note("spec", fields)
+    writer.flush()
     return writer
 
 
 def read_tape(run: RunDirectory) -> Tape:
+    """Without its damaged lines. A replay stops at the first round that rests on one."""
     tape, journals = Tape(), defaultdict[IncarnationId, dict[int, m.Entry]](dict)
+    lines = sorted(EventReader(run.tape).read_new(in_order_of_time=False), key=_place)
     try:
-        for line in EventReader(run.tape).read_new(in_order_of_time=False):
-            _add(tape, journals, line, run)
-    except (msgspec.ValidationError, msgspec.DecodeError, KeyError, IndexError) as error:
-        raise InputError(f"{run.tape} is damaged: {error!r}.") from None
-    if not any(isinstance(each, EpochEntry) for each in tape.script):
+        for place, copies in itertools.groupby(lines, _place):
+            for line in copies if place == _UNNUMBERED else [next(copies)]:
+                _add(tape, journals, line, run)
+    except (msgspec.ValidationError, msgspec.DecodeError, KeyError, IndexError):
+        raise InputError(f"{run.tape} is damaged, and lacks what a replay has to start from.") from None
+    if not (tape.specs and tape.incarnations and any(isinstance(each, EpochEntry) for each in tape.script)):
         raise InputError(f"{run.tape} holds no tape. A run records one once its syncer has begun to train.")
     for name, incarnation in tape.incarnations.items():
         while len(incarnation.journal) in journals[name]:
             incarnation.journal.append(journals[name][len(incarnation.journal)])
     return tape
+
+
+def _place(line: Event) -> tuple[int, int]:
+    segment, number = line.get("line", _UNNUMBERED)
+    return segment, number
 
 
 def _add(tape: Tape, journals: dict[IncarnationId, dict[int, m.Entry]], line: Event, run: RunDirectory) -> None:

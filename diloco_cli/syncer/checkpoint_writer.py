@@ -6,10 +6,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from diloco_cli.algorithm.fragments import FragmentState, Layout
-from diloco_cli.errors import StorageError
+from diloco_cli.errors import DamageError, StorageError
 from diloco_cli.protocol.actions import BeginCheckpoint, Checkpointed, FinishCheckpoint
 from diloco_cli.protocol.messages import Copy, Revision
-from diloco_cli.store.checkpoints import CheckpointManifest, Checkpoints
+from diloco_cli.spec.sections import Checkpoint
+from diloco_cli.store.checkpointing.checkpoints import CheckpointManifest, Checkpoints
 from diloco_cli.store.leader_lease import Leadership
 from diloco_cli.syncer.merger import Merger
 
@@ -22,13 +23,13 @@ class CheckpointWriter:
     def __init__(
         self,
         checkpoints: Checkpoints,
-        keep: int,
+        settings: Checkpoint,
         layout: Layout,
         merger: Merger,
         current: Callable[[int], Copy],
         leadership: Leadership,
     ) -> None:
-        self._checkpoints, self._keep, self._layout = checkpoints, keep, layout
+        self._checkpoints, self._settings, self._layout = checkpoints, settings, layout
         self._merger, self._current, self._leadership = merger, current, leadership
         self._per_part = max(1, PART_BYTES // (12 * layout.size))
         self._thread = ThreadPoolExecutor(1, "checkpoint")
@@ -42,7 +43,8 @@ class CheckpointWriter:
         self._writing = self._thread.submit(self._write, action.name, action.next_round)
         return self._writing
 
-    def finish(self, action: FinishCheckpoint) -> Future[Checkpointed]:
+    def finish(self, action: FinishCheckpoint, first: Callable[[], None] = lambda: None) -> Future[Checkpointed]:
+        self._thread.submit(first)
         return self._thread.submit(self._publish, action)
 
     def wait_for_memory(self) -> None:
@@ -90,10 +92,10 @@ class CheckpointWriter:
                 in_order = tuple(revision for _, revision in sorted(revisions.items()))
                 manifest = CheckpointManifest(self._layout.tensors, in_order, parts, action.islands, action.state)
                 self._checkpoints.publish(action.name, manifest)
-        except StorageError as failure:
+        except (DamageError, StorageError) as failure:
             error = str(failure)
         try:
-            self._checkpoints.prune(self._keep, up_to=action.name)
+            self._checkpoints.prune(self._settings, up_to=action.name)
             return Checkpointed(error, self._checkpoints.optimizer_states())
         except StorageError as failure:
             return Checkpointed(error or str(failure), {})

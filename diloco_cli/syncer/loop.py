@@ -4,7 +4,7 @@ import contextlib
 import math
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import msgspec
@@ -12,6 +12,7 @@ import numpy as np
 
 from diloco_cli.algorithm.codecs import largest_magnitude
 from diloco_cli.algorithm.fragments import Layout
+from diloco_cli.errors import StorageError
 from diloco_cli.protocol import actions as act
 from diloco_cli.protocol import messages as m
 from diloco_cli.protocol.coordinator.coordinator import Coordinator
@@ -19,12 +20,13 @@ from diloco_cli.protocol.methods import COORDINATORS
 from diloco_cli.protocol.settings import ProtocolSettings
 from diloco_cli.spec.hardware import usable_cores
 from diloco_cli.spec.run import RunSpec
-from diloco_cli.store.checkpoints import Checkpoints
+from diloco_cli.store.checkpointing.checkpoints import Checkpoints
+from diloco_cli.store.checkpointing.recovery import Recovery
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.events import EventWriter
 from diloco_cli.store.leader_lease import Leadership
 from diloco_cli.store.summary import end_run
-from diloco_cli.store.tape import open_tape
+from diloco_cli.store.tape import TapeWriter, open_tape
 from diloco_cli.syncer.checkpoint_writer import CheckpointWriter
 from diloco_cli.syncer.fused_kernel import checksum_of
 from diloco_cli.syncer.global_model import closing_figures, restore
@@ -68,15 +70,17 @@ class Syncer(contextlib.AbstractContextManager["Syncer"]):
     ) -> act.End:
         """Runs the protocol to its end."""
         events.record("syncer_started", pid=os.getpid(), epoch=leadership.epoch, address=self.address)
-        acquired, restored = time.monotonic(), restore(self._checkpoints, self._merger)
-        coordinator = COORDINATORS[self._spec.method.name](
-            ProtocolSettings(self._spec), leadership.epoch, restored, acquired, self._sizes.copies_in_transit
-        )
-        if leadership.predecessor:
-            last_seen = acquired - (time.time() - leadership.predecessor.renewed)
-            coordinator.recoveries.syncer_replaced(last_seen, self._started_at, acquired)
-        with open_tape(self._run, self._spec) as tape:
-            end = self._coordinate(coordinator, leadership, events, tape, stop_requested)
+        recovery = Recovery(self._run, events.record)
+        while True:
+            coordinator = self._begin_epoch(leadership, recovery)
+            with open_tape(self._run, self._spec) as tape:
+                end = self._coordinate(coordinator, leadership, recovery, events, tape, stop_requested)
+            if isinstance(end, act.End):
+                break
+            leadership.confirm()
+            recovery.roll_back(end, leadership.epoch)
+            self._merger.forget()
+            leadership.begin_next_epoch()
         self._inbox.close()
         self._server.close(grace_seconds=2)
         self._record_traffic(events)
@@ -85,16 +89,27 @@ class Syncer(contextlib.AbstractContextManager["Syncer"]):
         end_run(self._run, self._spec, events, end, **figures)
         return end
 
+    def _begin_epoch(self, leadership: Leadership, recovery: Recovery) -> Coordinator:
+        acquired, restored = time.monotonic(), restore(self._checkpoints, recovery.starting_point(), self._merger)
+        coordinator = COORDINATORS[self._spec.method.name](
+            ProtocolSettings(self._spec), leadership.epoch, restored, acquired, self._sizes.copies_in_transit
+        )
+        if leadership.predecessor:
+            last_seen = acquired - (time.time() - leadership.predecessor.renewed)
+            coordinator.recoveries.syncer_replaced(last_seen, self._started_at, acquired)
+        return coordinator
+
     def _coordinate(
         self,
         coordinator: Coordinator,
         leadership: Leadership,
+        recovery: Recovery,
         events: EventWriter,
-        tape: EventWriter,
+        tape: TapeWriter,
         stop_requested: Callable[[], act.Stop | None],
-    ) -> act.End:
-        keep, current = self._spec.checkpoint.keep, coordinator.replication.fragments.__getitem__
-        writer = CheckpointWriter(self._checkpoints, keep, self._layout, self._merger, current, leadership)
+    ) -> act.End | act.RollBack:
+        settings, current = self._spec.checkpoint, coordinator.replication.fragments.__getitem__
+        writer = CheckpointWriter(self._checkpoints, settings, self._layout, self._merger, current, leadership)
         merge_thread = ThreadPoolExecutor(1, "merger")
 
         def merge(job: act.Merge) -> act.Merged:
@@ -117,7 +132,7 @@ class Syncer(contextlib.AbstractContextManager["Syncer"]):
                 traffic_due = now + self._traffic_seconds
                 self._record_traffic(events)
             actions = coordinator.handle(happened, now)
-            tape.record_all((each.event, each.fields) for each in actions if isinstance(each, act.WriteTape))
+            self._write_tape(tape, happened, actions, coordinator.membership.members)
             for action in actions:
                 match action:
                     case act.Send(connection, message):
@@ -129,11 +144,25 @@ class Syncer(contextlib.AbstractContextManager["Syncer"]):
                     case act.BeginCheckpoint():
                         writer.begin(action)
                     case act.FinishCheckpoint():
-                        writer.finish(action).add_done_callback(self._inbox.put)
+                        writer.finish(action, first=tape.flush).add_done_callback(self._inbox.put)
                     case act.Record(event, fields):
                         events.record(event, **fields)
-                    case act.End():
+                    case act.CountReplacement():
+                        with contextlib.suppress(StorageError):
+                            recovery.count_replacement()
+                    case act.End() | act.RollBack():
                         return action
+
+    def _write_tape(
+        self, tape: TapeWriter, happened: list[act.Event], actions: list[act.Action], connections: Collection[int]
+    ) -> None:
+        """Before any action is carried out, so that no island has a round's result without its line."""
+        for event in happened:
+            if isinstance(event, act.Received) and isinstance(event.message, m.TapeLine):
+                tape.take_over(event.message)
+        for line in tape.write((each.event, each.fields) for each in actions if isinstance(each, act.WriteTape)):
+            for connection in connections:
+                self._server.send(connection, line)
 
     def _deliver(self, event: act.Received | act.LinkTimed | act.Closed) -> None:
         """The coordinator never looks inside a payload, so what headers claim is checked here."""

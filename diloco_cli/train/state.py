@@ -18,7 +18,7 @@ from diloco_cli.spec import attention_kernels
 from diloco_cli.spec.abstract_model import Params
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import Shape
-from diloco_cli.store.checkpoints import PARAMETER_PREFIX
+from diloco_cli.store.checkpointing.checkpoints import PARAMETER_PREFIX
 from diloco_cli.train import allocator
 from diloco_cli.train.compile_cache import Compiler, compile_afresh
 from diloco_cli.train.spill import Spill

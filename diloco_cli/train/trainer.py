@@ -20,7 +20,8 @@ from diloco_cli.errors import DilocoError, InputError, StorageError
 from diloco_cli.private_apis import set_orbax_barrier_timeout
 from diloco_cli.spec.abstract_model import Params
 from diloco_cli.spec.run import RunSpec
-from diloco_cli.store.checkpoints import Checkpoints
+from diloco_cli.store.checkpointing.checkpoints import Checkpoints
+from diloco_cli.store.checkpointing.verification import verify_folder
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.location import Disk, is_url
 from diloco_cli.train import allocator
@@ -167,6 +168,8 @@ class Trainer:
         self.state.optimizer_state = None  # to make room
         allocator.trim()
         try:
+            if self.hosts.is_first:
+                verify_folder(self.checkpoints, checkpoint, island)
             snapshot = dict(self.checkpoints.load(checkpoint, island, self.state.abstract_snapshot(with_params)))
             problem = None
         except InputError as error:

@@ -23,8 +23,8 @@ _TIMEOUT_SECONDS = 20
 _FILE = r"\w[\w.-]*"
 _OWN_EVENTS = r"events/island-\d+\.\d+\.jsonl"
 _ALLOWED = {
-    "read": rf"spec\.yaml|summary\.json|held_out\.npy|(joins|init|tokens/\d+|checkpoints/[\d-]+)/{_FILE}",
-    "entries": r"events|checkpoints|init|tokens/\d+",
+    "read": rf"spec\.yaml|summary\.json|held_out\.npy|(backup|joins|init|tokens/\d+|checkpoints/[\d-]+)/{_FILE}",
+    "entries": r"events|checkpoints(/[\d-]+)?|init|tokens/\d+",
     "create": _OWN_EVENTS,
     "extend": _OWN_EVENTS,
     "echo": "",
@@ -103,6 +103,9 @@ class RemoteLocation(Location):
 
     def entries(self) -> dict[str, int]:
         return self._ask(_FileRequest("entries", self.path), "read").entries
+
+    def files(self, name: str) -> NoReturn:
+        raise StorageError(self, "the syncer lists one folder at a time", "read")
 
     def create(self, content: bytes) -> bool:
         return self._ask(_FileRequest("create", self.path, content=content), "written").created

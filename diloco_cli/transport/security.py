@@ -8,7 +8,7 @@ import ssl
 from dataclasses import dataclass, field
 from typing import Self
 
-from diloco_cli.errors import InputError, as_bad_input
+from diloco_cli.errors import InputError, as_bad_input, warn
 from diloco_cli.spec.sections import Network
 from diloco_cli.store.location import Location
 
@@ -57,14 +57,33 @@ def advertised_host(network: Network) -> str:
 
 
 def create_secrets(folder: Location, network: Network) -> None:
-    """Makes whichever are missing, readable by their owner alone. A token in the environment is not stored."""
-    present = folder.entries()
-    wanted = {} if os.environ.get(TOKEN_VARIABLE) or "token" in present else {"token": secrets.token_hex(32).encode()}
-    if network.uses_tls and not network.certificate and "certificate.pem" not in present:
-        key, certificate = self_signed(RUN_SERVER_NAME)
-        wanted |= {"key.pem": key, "certificate.pem": certificate}
+    """Makes whichever are missing or damaged, for their owner alone. A token in the environment is not stored."""
+    wanted = {}
+    if not (os.environ.get(TOKEN_VARIABLE) or _is_token(((folder / "token").read() or b"").decode(errors="replace"))):
+        wanted["token"] = secrets.token_hex(32).encode()
+    if network.uses_tls and not network.certificate and not _has_key_pair(folder):
+        wanted["key.pem"], wanted["certificate.pem"] = self_signed(RUN_SERVER_NAME)
     for name, content in wanted.items():
+        if name in folder.entries():
+            warn(f"{folder / name} cannot be used, and is made anew. Islands that have a copy need the new one.")
         (folder / name).write(content, private=True)
+
+
+def _has_key_pair(folder: Location) -> bool:
+    from cryptography import exceptions, x509
+    from cryptography.hazmat.primitives import serialization
+
+    try:
+        certificate = x509.load_pem_x509_certificate((folder / "certificate.pem").read() or b"")
+        certificate.verify_directly_issued_by(certificate)
+        key = serialization.load_pem_private_key((folder / "key.pem").read() or b"", password=None)
+    except (ValueError, exceptions.InvalidSignature, exceptions.UnsupportedAlgorithm, x509.InvalidVersion):
+        return False
+    return key.public_key() == certificate.public_key()
+
+
+def _is_token(text: str) -> bool:
+    return bool(token := text.strip()) and token.isascii() and token.isprintable()
 
 
 def check_certificate(network: Network) -> None:
@@ -105,7 +124,7 @@ def self_signed(name: str) -> tuple[bytes, bytes]:
 
 def _token(folder: Location | None) -> str:
     token = _needed(TOKEN_VARIABLE, None, folder, "token").decode(errors="replace").strip()
-    if not (token and token.isascii() and token.isprintable()):
+    if not _is_token(token):
         raise InputError(f"{TOKEN_VARIABLE} or the file of secrets must hold the run's token, in printable ASCII.")
     return token
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from diloco_cli.island.data_parallel import DataParallel
-from diloco_cli.protocol.actions import Stop
+from diloco_cli.protocol.actions import RollBack, Stop
 from diloco_cli.simulate.scenario import Scenario
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.events import EventWriter
@@ -34,8 +34,12 @@ def train_as_one(
 ) -> None:
     spec, (hardware,) = scenario.spec.with_values("train", min_step_seconds=0), scenario.units
     name, shape = hardware.island.name, spec.computing(hardware.island.shape)
-    trainer = Trainer(run, spec, name, SharedParts(run, spec).starting_state(shape), Hosts(shape.batch_size))
+    start = SharedParts(run, spec).starting_state(shape)
     step_seconds = hardware.step_seconds + scenario.exposed_seconds
-    with Leadership.of(run, spec.failure) as leadership, _SteppedClock(run, origin, step_seconds) as events:
+    with _SteppedClock(run, origin, step_seconds) as events:
         events.record("launched", islands=[name], seats=1, devices=shape.devices)
-        DataParallel(run, spec, name, trainer, events, leadership).train(stop_requested)
+        outcome: Stop | RollBack | None = None
+        while not isinstance(outcome, Stop):
+            trainer = Trainer(run, spec, name, start.twin(), Hosts(shape.batch_size))
+            with Leadership.of(run, spec.failure) as leadership:
+                outcome = DataParallel(run, spec, name, trainer, events, leadership).train(stop_requested)

@@ -19,7 +19,8 @@ from diloco_cli.simulate.virtual_island import VirtualIsland
 from diloco_cli.simulate.virtual_syncer import Note
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import Shape
-from diloco_cli.store.checkpoints import Checkpoints
+from diloco_cli.store.checkpointing.checkpoints import Checkpoints
+from diloco_cli.store.checkpointing.verification import verify_folder
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.train.compile_cache import compiler, once
 from diloco_cli.train.multihost import Hosts
@@ -104,6 +105,7 @@ class TrainingIsland(VirtualIsland):
         """Only a snapshot cannot do with a fresh optimizer."""
         name, like = self.hardware.island.name, self._state.abstract_snapshot(saved.is_snapshot)
         try:
+            verify_folder(self._checkpoints, saved.checkpoint, saved.island)
             arrays = self._checkpoints.load(saved.checkpoint, saved.island, like)
         except InputError as error:
             if saved.is_snapshot:

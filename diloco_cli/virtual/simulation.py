@@ -10,9 +10,9 @@ from diloco_cli.protocol.actions import Stop
 from diloco_cli.simulate.network import Direction
 from diloco_cli.simulate.protocol_level import ProtocolSimulation
 from diloco_cli.simulate.scenario import Scenario
+from diloco_cli.store.digest import read_progress
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.events import EventWriter
-from diloco_cli.store.progress import Progress
 from diloco_cli.store.summary import end_run
 from diloco_cli.store.tape import open_tape
 from diloco_cli.virtual.island import SharedParts, TrainingIsland
@@ -29,7 +29,7 @@ class TrainingSimulation(ProtocolSimulation):
         self._run, self._origin, self._stop_requested = run, origin, stop_requested
         self._shared, self._lease = SharedParts(run, scenario.spec), contextlib.ExitStack()
         self._reported, self._traffic_due = defaultdict[str, Counter[Direction]](Counter), 0.0
-        super().__init__(scenario, self._write_tape, Progress.read(run, scenario.spec))
+        super().__init__(scenario, self._write_tape, read_progress(run, scenario.spec))
 
     def train(self) -> None:
         run, spec = self._run, self._spec
@@ -79,4 +79,4 @@ class TrainingSimulation(ProtocolSimulation):
                 self._events.record("traffic", island=name, bytes_up=new["up"], bytes_down=new["down"])
 
     def _write_tape(self, event: str, fields: dict[str, Any]) -> None:
-        self._tape.record(event, **fields)
+        self._tape.note(event, fields)

@@ -11,7 +11,8 @@ from diloco_cli.protocol.messages import Copy
 from diloco_cli.protocol.state import RestoredState
 from diloco_cli.simulate.virtual_syncer import VirtualSyncer
 from diloco_cli.spec.hardware import usable_cores
-from diloco_cli.store.checkpoints import Checkpoints
+from diloco_cli.store.checkpointing.checkpoints import Checkpoints
+from diloco_cli.store.checkpointing.recovery import Recovery
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.leader_lease import Leadership
 from diloco_cli.syncer.checkpoint_writer import CheckpointWriter
@@ -23,7 +24,7 @@ class TrainingSyncer(VirtualSyncer):
     def __init__(self, run: RunDirectory, lease: contextlib.ExitStack, *parts: Any) -> None:
         """`lease` holds the present epoch's."""
         super().__init__(*parts)
-        self._lease = lease
+        self._lease, self._recovery = lease, Recovery(run, lambda event, **fields: self._record(event, fields))
         self._run, self._spec, self._checkpoints = run, self._scenario.spec, Checkpoints(run.checkpoints)
         self._merger = Merger(Layout.of(self._spec.weights(), self._spec.method.fragments), self._spec, usable_cores())
 
@@ -33,13 +34,21 @@ class TrainingSyncer(VirtualSyncer):
     def _take_over(self) -> RestoredState:
         self._lease.close()
         self.leadership = self._lease.enter_context(Leadership.of(self._run, self._spec.failure))
-        self._epoch, keep = self.leadership.epoch, self._spec.checkpoint.keep
+        self._epoch, settings = self.leadership.epoch, self._spec.checkpoint
         self._writer = CheckpointWriter(
-            self._checkpoints, keep, self._merger.layout, self._merger, self._current, self.leadership
+            self._checkpoints, settings, self._merger.layout, self._merger, self._current, self.leadership
         )
         self._record("syncer_started", {"pid": None, "epoch": self._epoch, "address": None})
         self._merger.forget()
-        return restore(self._checkpoints, self._merger)
+        return restore(self._checkpoints, self._recovery.starting_point(), self._merger)
+
+    def _count_replacement(self) -> None:
+        self._recovery.count_replacement()
+
+    def _roll_back(self, order: act.RollBack) -> None:
+        self._recovery.roll_back(order, self._epoch)
+        self._killed_at = None
+        self.start()
 
     def _current(self, fragment: int) -> Copy:
         assert self._coordinator is not None

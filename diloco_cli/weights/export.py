@@ -16,7 +16,7 @@ from huggingface_hub.serialization import split_state_dict_into_shards_factory
 from diloco_cli.errors import InputError, StorageError
 from diloco_cli.spec.adapter import Lora
 from diloco_cli.spec.architecture import Portable
-from diloco_cli.store.checkpoints import Checkpoints
+from diloco_cli.store.checkpointing.saved_model import SavedModel
 from diloco_cli.weights.from_hugging_face import CONFIG, GENERATION, INDEX, SPECIAL_TOKENS, parts_by_tensor
 from diloco_cli.weights.lora import as_peft
 from diloco_cli.weights.source import ModelSource, RunModel, load
@@ -45,7 +45,7 @@ def export_adapter(source: ModelSource, out: Path, dtype: str) -> int:
         raise InputError(f"{source.name} is not a run with adapter=lora, so it has no adapter. Leave --adapter out.")
     _portable(source)
     with _new_folder(out, source) as folder:
-        trained = Checkpoints(source.run.checkpoints).load_parameters()
+        trained = SavedModel(source.run, source.checkpoint).parameters()
         config, tensors = as_peft(lora, source.model.architecture(), trained)
         base = str(source.spec.init.source)
         name, _, revision = (base, "", "") if base.startswith("/") else base.partition("@")

@@ -19,7 +19,7 @@ from diloco_cli.errors import InputError
 from diloco_cli.spec.architecture import Importable, Portable, locate
 from diloco_cli.spec.data import BYTES
 from diloco_cli.spec.sections import Model
-from diloco_cli.store.checkpoints import Rows
+from diloco_cli.store.checkpointing.saved_model import Rows
 
 CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 GENERATION = "generation_config.json"

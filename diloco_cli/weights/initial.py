@@ -15,10 +15,12 @@ import ml_dtypes  # noqa: F401 - teaches NumPy bfloat16
 import numpy as np
 from numpy.typing import NDArray
 
-from diloco_cli.errors import InputError, StorageError
+from diloco_cli.errors import DamageError, InputError, StorageError
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.weights import Weight
-from diloco_cli.store.checkpoints import Rows
+from diloco_cli.store.checkpointing.saved_model import Rows
+from diloco_cli.store.formats import read_document, write_document
+from diloco_cli.store.integrity import first_difference, list_files
 from diloco_cli.store.location import Disk, Location
 
 COMPLETE = "complete"
@@ -47,12 +49,23 @@ class InitialModel:
                 checksum = on_disk.checked(f"init.source={self._spec.init.source} has changed since the run began")
                 for file in Path(scratch).iterdir():
                     (self.folder / file.name).write(file.read_bytes())
-            (self.folder / COMPLETE).write(b"")
+            files = {
+                path: each for name in self.weights for path, each in list_files(self.folder, f"{name}.npy").items()
+            }
+            write_document(self.folder / COMPLETE, "files", {"files": files})
         except BaseException:
             with contextlib.suppress(StorageError):
                 self.folder.remove()
             raise
         return checksum
+
+    def damage(self) -> str | None:
+        if not (self.folder / COMPLETE).read(0, 1):  # earlier versions listed nothing
+            return None
+        try:
+            return first_difference(self.folder, (read_document(self.folder / COMPLETE, "files") or {})["files"])
+        except DamageError:
+            return "its list of files cannot be read"
 
     def read(self, name: str) -> NDArray[Any]:
         """From a disk, only the parts that are then used are read. A base is read whole, for its checksum."""

@@ -12,7 +12,7 @@ from diloco_cli.algorithm.fragments import Values
 from diloco_cli.spec.adapter import Lora
 from diloco_cli.spec.architecture import Adaptable, Architecture, Portable
 from diloco_cli.spec.weights import weights_of
-from diloco_cli.store.checkpoints import Rows
+from diloco_cli.store.checkpointing.saved_model import Rows
 from diloco_cli.weights.from_hugging_face import parts_by_tensor
 from diloco_cli.weights.initial import InitialModel
 

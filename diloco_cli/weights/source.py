@@ -11,13 +11,15 @@ import numpy as np
 from diloco_cli.algorithm.fragments import Values
 from diloco_cli.data.chat.template import template_of
 from diloco_cli.data.tokenizer import Tokenizer
+from diloco_cli.errors import InputError
 from diloco_cli.spec.adapter import Lora
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.sections import Model
 from diloco_cli.spec.weights import weights_of
-from diloco_cli.store.checkpoints import Checkpoints, Rows
+from diloco_cli.store.checkpointing.checkpoints import is_checkpoint_name
+from diloco_cli.store.checkpointing.saved_model import Rows, SavedModel
 from diloco_cli.store.directory import RunDirectory
-from diloco_cli.store.location import Location, absolute, is_url
+from diloco_cli.store.location import Location, is_url
 from diloco_cli.weights.from_hugging_face import GENERATION, HuggingFaceModel, stops_in
 from diloco_cli.weights.initial import InitialModel
 from diloco_cli.weights.lora import merged_rows
@@ -46,10 +48,16 @@ class ModelSource(Protocol):
         """Every parameter, a little at a time and in any order."""
 
 
-def open_source(name: str, target: str | None = None) -> ModelSource:
-    """A run's directory, the folder of a Hugging Face model, or a name on the hub."""
+def open_source(name: str, target: str | None = None, checkpoint: str | None = None) -> ModelSource:
+    """A run's directory or one of its checkpoints, the folder of a Hugging Face model, or a name on the hub."""
     run = RunDirectory(name)
-    return RunModel(run) if is_url(name) or run.exists or run.is_sweep else HuggingFaceModel(name, target)
+    if is_checkpoint_name(run.path.name) and run.path.parent.name == "checkpoints" and not checkpoint:
+        return RunModel(RunDirectory(run.path.parent.parent), run.path.name)
+    if is_url(name) or run.exists or run.is_sweep:
+        return RunModel(run, checkpoint)
+    if checkpoint:
+        raise InputError(f"{name} is not a run's directory, so it has no checkpoint {checkpoint}.")
+    return HuggingFaceModel(name, target)
 
 
 def mismatches(source: ModelSource, model: Model) -> Iterator[str]:
@@ -107,14 +115,14 @@ def _aligned(shape: tuple[int, ...]) -> Values:
 
 
 class RunModel:
-    def __init__(self, run: RunDirectory) -> None:
-        self.run = run
+    def __init__(self, run: RunDirectory, checkpoint: str | None = None) -> None:
+        self.run, self.checkpoint = run, checkpoint
         self.spec = self.run.read_spec()
         self.name, self.model = str(run.path), self.spec.model
         self.context = max(self.spec.train.seq_len, self.spec.init.context)
 
     def tokenizer(self) -> Tokenizer:
-        tokenizer = Tokenizer.stored(absolute(str(self.run.tokenizer)))
+        tokenizer = Tokenizer.of_run(self.run)
         tokenizer.opens_prompts = self.spec.init.opens_prompts
         return tokenizer
 
@@ -124,20 +132,20 @@ class RunModel:
 
     def generation_config(self) -> dict[str, Any]:
         """Its source's, which also stops at the token that this run has put between documents."""
-        stored = self.run.read_source_files().get(GENERATION)
+        stored = self.run.read_files("source").get(GENERATION)
         config = json.loads(stored) if stored else {"bos_token_id": self.spec.data.start_token, "pad_token_id": None}
         return config if stops_in(config) == self.stop_tokens() else config | {"eos_token_id": self.stop_tokens()}
 
     def tokenizer_files(self) -> dict[str, bytes]:
-        inherited = {name: content for name, content in self.run.read_source_files().items() if name != GENERATION}
+        inherited = {name: content for name, content in self.run.read_files("source").items() if name != GENERATION}
         return inherited or self.tokenizer().as_files()
 
     def rows(self, shapes: object) -> Iterator[Rows]:
         """An adapter is merged into its base."""
-        checkpoints = Checkpoints(self.run.checkpoints)
+        saved = SavedModel(self.run, self.checkpoint)
         if isinstance(lora := self.spec.adapter, Lora):
-            factors = checkpoints.load_parameters()
+            factors = saved.parameters()
             with initial_model_of(self.run, self.spec) as base:
                 yield from merged_rows(base, lora, self.model.architecture(), factors)
         else:
-            yield from checkpoints.model_rows()
+            yield from saved.rows()

@@ -10,9 +10,9 @@ from diloco_cli.errors import StorageError
 from diloco_cli.spec.faults import FROM_WITHIN, Injection, Schedule
 from diloco_cli.spec.platforms import Distant
 from diloco_cli.spec.run import RunSpec
+from diloco_cli.store.digest import RunFollower
 from diloco_cli.store.directory import RunDirectory
-from diloco_cli.store.events import EventReader, EventWriter
-from diloco_cli.store.progress import Progress
+from diloco_cli.store.events import EventWriter
 
 _SIGNALS = {"kill": signal.SIGKILL, "preempt": signal.SIGTERM}
 
@@ -36,10 +36,11 @@ def injecting_own_faults(
             slow_down(injection.kind, injection.slowdown(spec.chaos), injection.seconds)
 
     def follow() -> None:
-        reader, progress, schedule = EventReader(run.events), Progress(spec), None
+        follower, schedule = None, None
         while (schedule is None or any(map(is_mine, schedule.pending))) and not ended.wait(2 * run.path.poll_seconds):
             with contextlib.suppress(StorageError):
-                progress.add_all(reader.read_new())
+                (follower := follower or RunFollower(run, spec)).catch_up()
+                progress = follower.progress
                 schedule = schedule or Schedule(spec, progress.injected)
                 for injection in filter(is_mine, schedule.due(progress.position) if progress.tokens else ()):
                     carry_out(injection)

@@ -11,12 +11,13 @@ from diloco_cli.errors import REGROUP_EXIT_CODE, REPLACE_EXIT_CODE, InputError, 
 from diloco_cli.island.anchors import Anchors
 from diloco_cli.island.data_parallel import DataParallel
 from diloco_cli.island.loop import Island, NoSyncer
-from diloco_cli.protocol.actions import Stop
+from diloco_cli.protocol.actions import RollBack, Stop
 from diloco_cli.report.tracking import track_end, tracking
 from diloco_cli.spec.platforms import Slurm
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import IslandSpec
-from diloco_cli.store.checkpoints import Checkpoints
+from diloco_cli.store.checkpointing.checkpoints import Checkpoints
+from diloco_cli.store.digest import digesting
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.events import EventWriter
 from diloco_cli.store.leader_lease import LeaderLeases, Leadership, Superseded
@@ -130,6 +131,9 @@ class Host:
         except NoSyncer as error:
             self._give_the_run_up(error)
             raise
+        if dismissal and dismissal.starts_over:
+            log_cause(dismissal.reason)
+            return REGROUP_EXIT_CODE
         if dismissal and dismissal.blamed is not None:
             log_cause(dismissal.reason)
             if isinstance(spec.platform, Slurm):
@@ -144,17 +148,21 @@ class Host:
         with Leadership.of(run, spec.failure, stalls=2) as leadership:
             if run.read_summary():  # it was stopped while this runtime compiled
                 return 0
-            with tracking(run, spec), polling(run.path, run.read_stop) as stop_requested:
+            with tracking(run, spec), digesting(run, spec), polling(run.path, run.read_stop) as stop_requested:
                 stop = DataParallel(run, spec, self.island.name, trainer, events, leadership).train(stop_requested)
+            if isinstance(stop, RollBack):
+                log_cause("the run is rolled back")
+                return REGROUP_EXIT_CODE
             return int(stop.state == "failed") if stop else self._leaving_code()
 
     def _train_state(self, hosts: Hosts) -> TrainState:
-        """Once there is a checkpoint, whatever an island starts with is replaced, except an adapter's base."""
-        spec, shape = self.spec, self.island.shape
-        is_needed = spec.has_adapter or (
-            spec.init.source and hosts.agree(not Checkpoints(self.run.checkpoints).complete())
-        )
+        """Once there is a good checkpoint, whatever an island starts with is replaced, except an adapter's base."""
+        spec, shape, checkpoints = self.spec, self.island.shape, Checkpoints(self.run.checkpoints)
         initial, mesh = InitialModel(self.run.initial_model, spec), build_mesh(shape)
+        is_needed = spec.has_adapter or (
+            spec.init.source
+            and hosts.agree(not (checkpoints.last_good() if initial.is_staged else checkpoints.complete()))
+        )
         state = TrainState(spec, shape, mesh, initial.read if is_needed else None, compiler(spec, shape, mesh))
         initial.checked()
         return state

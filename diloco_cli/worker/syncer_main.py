@@ -10,6 +10,7 @@ from diloco_cli.protocol.actions import Stop
 from diloco_cli.report.tracking import tracking
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import SYNCER
+from diloco_cli.store.digest import digesting
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.events import EventWriter
 from diloco_cli.store.leader_lease import Leadership
@@ -40,6 +41,7 @@ def serve(run: RunDirectory, spec: RunSpec, security: Security, watchdog: Watchd
             catching_stops() as signals,
             EventWriter(run.events, SYNCER) as events,
             tracking(run, spec),
+            digesting(run, spec),
             polling(run.path, run.read_stop) as request,
             injecting_own_faults(run, spec, SYNCER, host=0),
         ):

@@ -1,39 +1,25 @@
 """Held-out loss of `tiny` at 1.2M tokens over three seeds. Each side has the best settings that a search found."""
 
 import statistics
-from concurrent.futures import ThreadPoolExecutor
 
-from benchmarks.figures import spread
-from support.command import train
+from benchmarks.losses import DATA_PARALLEL, TUNED_DATA_PARALLEL, TUNED_DATA_PARALLEL_LR, VIRTUAL, summaries
 
 SEEDS = 1, 2, 3  # the search used none of them
-COMMON = "optimizer=muon", "eval.count=1", "wandb.mode=disabled", "checkpoint.every_seconds=9999"
-ISLAND = "train.batch_size=2", "optimizer.lr=0.016", "optimizer.momentum=0.85"
-# One process takes the whole batch: averaging the gradients of four parts of it gives the same step, only slower.
-ALONE = "method=data_parallel", "topology.count=1"
-BASELINES = {
-    "data-parallel": (
-        *ALONE,
-        "train.batch_size=8",
-        "optimizer.lr=0.022",
-        "optimizer.momentum=0.85",
-        "optimizer.b1=0.7",
-    ),
-    "one island alone, for as many steps": (*ALONE, *ISLAND, "train.tokens=3e5"),
+MUON = "optimizer=muon", "optimizer.momentum=0.9", "optimizer.weight_decay=0.1", "optimizer.warmup_share=0.1"
+PAIRS = {
+    "default": ((VIRTUAL,), (*TUNED_DATA_PARALLEL, f"optimizer.lr={TUNED_DATA_PARALLEL_LR}")),
+    "best_loss": ((VIRTUAL, "+experiment=best_loss"), (*DATA_PARALLEL, *MUON, "optimizer.lr=0.014")),
 }
 
 
 def measure(scratch):
-    def losses(name, overrides, at_once):
-        with ThreadPoolExecutor(at_once) as threads:
-            runs = threads.map(
-                lambda seed: train(scratch / f"{name}-{seed}", *COMMON, *overrides, f"seed={seed}"), SEEDS
-            )
-            return [run["eval_loss"] for run in runs]
-
-    ours = losses("decoupled", ISLAND, at_once=1)
-    yield f"4 islands, decoupled with int4: {spread(ours, '.4f')}"
-    for number, (name, overrides) in enumerate(BASELINES.items()):
-        theirs = losses(number, overrides, at_once=len(SEEDS))
-        gap = statistics.mean(ours) / statistics.mean(theirs) - 1
-        yield f"{name}: {spread(theirs, '.4f')}; the mean of 4 islands is {gap:+.1%} from it"
+    runs = summaries(scratch, [(*job, f"seed={seed}") for pair in PAIRS.values() for job in pair for seed in SEEDS])
+    for name in PAIRS:
+        means = []
+        for side in "4 islands", "data-parallel":
+            results = [next(runs) for _ in SEEDS]
+            means.append(statistics.mean(each["eval_loss"] for each in results))
+            losses = ", ".join(f"{each['eval_loss']:.4f}" for each in results)
+            up, down = (results[0][key] / 1e6 for key in ("bytes_up", "bytes_down"))
+            yield f"{name}, {side}: {losses}; {up:.2f} MB up and {down:.2f} MB down"
+        yield f"{name}: the islands' mean is {means[0] / means[1] - 1:+.1%} from data-parallel's"

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from diloco_cli.store.checkpoints import Checkpoints
+from diloco_cli.store.checkpointing.checkpoints import Checkpoints
 from support.command import DILOCO, ENDLESS, QUICK, TIMEOUT, Background, diloco, events, summary, train
 
 pytestmark = pytest.mark.slow

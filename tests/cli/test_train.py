@@ -9,9 +9,9 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
+from diloco_cli import api
 from diloco_cli.data.corpus import Corpus
 from diloco_cli.spec.migrations import SPEC_FORMAT
-from diloco_cli.store.checkpoints import Checkpoints
 from diloco_cli.store.directory import RunDirectory
 from support.command import DILOCO, QUICK, diloco, events, in_process, summary, train
 from support.islands import make_train_state
@@ -59,7 +59,7 @@ def test_events_tell_the_story(run):
 
 
 def test_the_checkpoint_holds_the_model_that_was_evaluated(run):
-    spec, params = RunDirectory(run.path).read_spec(), Checkpoints(run.path / "checkpoints").load_parameters()
+    spec, params = RunDirectory(run.path).read_spec(), api.parameters(run.path)
     assert sum(tensor.size for tensor in params.values()) == run.summary["parameters"]
     sample = Corpus(spec.data, spec.train.seq_len).sample(spec.eval.tokens)
     train_state = make_train_state(spec)

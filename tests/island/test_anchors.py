@@ -12,8 +12,8 @@ from msgspec.structs import replace
 
 from diloco_cli.protocol.actions import Merge
 from diloco_cli.protocol.participant.tasks import Overwrite
-from diloco_cli.store import orbax_folders
-from diloco_cli.store.checkpoints import Checkpoints
+from diloco_cli.store.checkpointing import orbax_folders
+from diloco_cli.store.checkpointing.checkpoints import Checkpoints
 from diloco_cli.syncer.fused_kernel import checksum_of
 from diloco_cli.syncer.merger import Merger, as_values
 from diloco_cli.train.compile_cache import compile_afresh

@@ -14,7 +14,7 @@ from diloco_cli.inference.loaded import load_model
 from diloco_cli.inference.sampling import generate
 from diloco_cli.protocol.state import CoordinatorState
 from diloco_cli.spec.weights import trained
-from diloco_cli.store.checkpoints import PARAMETER_PREFIX, CheckpointManifest, Checkpoints
+from diloco_cli.store.checkpointing.checkpoints import PARAMETER_PREFIX, CheckpointManifest, Checkpoints
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.weights.export import export, export_adapter
 from diloco_cli.weights.source import load, open_source, stage_source
@@ -75,7 +75,7 @@ def run_with_an_adapter(folder, base, targets):
     spec = make_spec(f"init.source={base}", "train.seq_len=32", "adapter=lora", "adapter.alpha=3", targets)
     (run := RunDirectory(folder)).create(spec.with_values("init", checksum=stage_source(spec, run.initial_model)))
     for name, content in Tokenizer.load("bytes").as_files().items():
-        (run.tokenizer / name).write(content)
+        (run.path / "tokenizer" / name).write(content)
     random, checkpoints = np.random.default_rng(0), Checkpoints(run.checkpoints)
     factors = {each.name: random.normal(0, 0.2, each.shape).astype("f4") for each in trained(spec.weights())}
     checkpoints.save("1-1", "island-0", {PARAMETER_PREFIX + name: each for name, each in factors.items()})

@@ -41,6 +41,15 @@ def test_a_lasting_straggler_climbs_every_level_and_the_run_goes_on():
     assert min(rate(each, 50, 250) for each in others) > 0.99
 
 
+def test_the_budget_of_replacements_outlasts_a_syncer():
+    settings = "max_replacements=1", "cooldown_seconds=0", "escalate_seconds=10"
+    world, _ = straggling(*(f"failure.stragglers.{each}" for each in settings))
+    world.run(until=150).kill_syncer()
+    world.start_syncer()
+    Island(world, "island-0", step_seconds=3, batch_size=4)
+    assert actions(world.run()) == ["report", "exclude", "reassign", "replace", "report", "exclude", "reassign"]
+
+
 def test_all_of_it_is_undone_when_it_recovers():
     world, (slow, *_) = straggling("failure.stragglers.action=reassign")
     world.run(until=250)

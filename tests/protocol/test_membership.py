@@ -119,7 +119,7 @@ def test_a_bad_contribution_resets_its_island_which_then_carries_on():
 
 @pytest.mark.parametrize(("sick", "state"), [(1, "finished"), (2, "failed")])
 def test_islands_that_keep_diverging_are_dropped(sick, state):
-    world = world_of("failure.max_resets=2")
+    world = world_of("failure.max_resets=2", "failure.max_rollbacks=0")
     world.poison_lasts = True
     islands = world.add_islands()[:sick]
     for island in islands:

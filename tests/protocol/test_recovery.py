@@ -281,15 +281,27 @@ def test_a_snapshot_that_loses_an_island_is_discarded():
 
 
 def test_a_run_fails_once_checkpoints_keep_failing():
-    world = world_of()
+    world = world_of("failure.outage_seconds=30")
     world.add_islands()
     world.at(15, setattr, world, "disk_error", "No space left on device")
     assert world.run().end.reason == "checkpoints cannot be saved: No space left on device"
     assert len(world.checkpoints) == 1
 
 
+@pytest.mark.parametrize("method", ["decoupled", "streaming"])
+@pytest.mark.parametrize("seconds", [60, 280])
+def test_a_run_outlasts_a_full_disk_even_at_its_end(method, seconds):
+    world = world_of(f"method={method}")
+    world.add_islands()
+    world.at(15, setattr, world, "disk_error", "No space left on device")
+    world.at(15 + seconds, setattr, world, "disk_error", None)
+    assert world.run().end.state == "finished"
+    assert 3 < len(world.recorded("checkpoint_failed")) <= seconds / 10
+    assert world.recorded("checkpoint")[-1]["tokens"] >= world.settings.budget
+
+
 def test_a_run_that_diverges_keeps_its_last_good_checkpoint():
-    world = world_of("checkpoint.every_seconds=0")
+    world = world_of("checkpoint.every_seconds=0", "failure.max_rollbacks=0")
     world.poison_lasts = True
     for island in world.add_islands():
         world.at(20, setattr, island, "poisoned", True)

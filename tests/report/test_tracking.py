@@ -13,6 +13,7 @@ from diloco_cli.report.faults import Alarms
 from diloco_cli.report.series import Series
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.progress import Progress
+from diloco_cli.store.timeline import Timeline
 from support.command import events, eventually
 from support.made_up import MadeUpRun
 from support.specs import make_spec
@@ -68,12 +69,12 @@ def test_a_server_that_cannot_be_reached_at_first_is_tried_again(tmp_path, monke
 
 
 def rows_of(run):
-    series = Series(run.spec)
+    series = Series(run.spec, Timeline.of(run.spec))
     return [row for event in run.recorded for row in series.add(event)]
 
 
 def test_a_row_holds_the_means_of_one_second():
-    series, rows = Series(make_spec()), []
+    series, rows = Series(spec := make_spec(), Timeline.of(spec)), []
     for time, loss in [(10.0, 4), (10.5, 2), (11.1, 1)]:
         step = {"island": "island-0", "step": 1, "tokens": 8, "seconds": 0.5, "lr": 0.1, "gradient_norm": 1}
         rows += series.add({"event": "step", "time": time, "loss": loss, **step})
@@ -91,7 +92,7 @@ def test_mfu_is_logged_where_the_peak_is_known(tmp_path):
 
 def test_a_stall_and_a_shortage_are_each_raised_once_for_as_long_as_they_last(tmp_path):
     run = MadeUpRun(tmp_path)
-    alarms, progress = Alarms(60, now=1e9), Progress(run.spec)
+    alarms, progress = Alarms(60, now=1e9), Progress.of(run.spec)
 
     def raised_after(seconds, names):
         run.train(seconds, names)

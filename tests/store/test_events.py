@@ -66,7 +66,7 @@ def test_a_newer_format_is_refused(tmp_path):
 
 
 def test_goodput_is_kept_step_time_over_the_time_of_every_island():
-    progress = Progress(make_spec("topology.count=2"))
+    progress = Progress.of(make_spec("topology.count=2"))
     progress.add({"event": "island_joined", "island": "island-0", "devices": 1, "extra": False, "time": 0})
     for step in range(1, 11):
         progress.add(
@@ -81,14 +81,14 @@ def test_goodput_is_kept_step_time_over_the_time_of_every_island():
 
 @pytest.mark.parametrize("arrival", ["island_joined", "island_standby"])
 def test_a_long_start_up_does_not_count_as_silence_once_it_is_over(arrival):
-    progress = Progress(make_spec())
+    progress = Progress.of(make_spec())
     progress.add({"event": "island_started", "island": "island-0", "pids": [1], "time": 0})
     progress.add({"event": arrival, "island": "island-0", "devices": 1, "extra": False, "time": 60})
     assert progress.islands["island-0"].last_sign == 60
 
 
 def test_a_start_that_is_stored_late_does_not_deactivate_an_island():
-    progress = Progress(make_spec())
+    progress = Progress.of(make_spec())
     progress.add({"event": "island_joined", "island": "island-0", "devices": 1, "extra": False, "time": 60})
     progress.add({"event": "island_started", "island": "island-0", "pids": [1], "time": 0})
     assert progress.islands["island-0"].state == "training"

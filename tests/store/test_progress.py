@@ -5,7 +5,7 @@ from support.made_up import MadeUpRun
 
 
 def kept_share(run):
-    (progress := Progress(run.spec)).add_all(run.recorded)
+    (progress := Progress.of(run.spec)).add_all(run.recorded)
     return progress.summary()["kept_share"]
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from diloco_cli import api
 from diloco_cli.spec.migrations import SPEC_FORMAT
-from diloco_cli.store.checkpoints import model_hash
+from diloco_cli.store.checkpointing.saved_model import model_hash
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.sweep import SweepDirectory
 from support.command import diloco, edited_copy, events, in_process, summary

@@ -110,6 +110,10 @@ class Background(contextlib.AbstractContextManager):
     def output(self):
         return self._output.read_text()
 
+    def skip_history(self):
+        folder = self.directory / "events"
+        self._reader = EventReader(folder, {file.name: file.stat().st_size for file in folder.iterdir()})
+
     def until(self, kind, /, after=0.0, where=lambda event: True, **fields):
         """The first event of a kind that has these fields."""
 

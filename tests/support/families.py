@@ -9,7 +9,7 @@ import numpy as np
 
 from diloco_cli.spec.abstract_model import AbstractModel
 from diloco_cli.spec.topology import Mesh
-from diloco_cli.store.checkpoints import Rows
+from diloco_cli.store.checkpointing.saved_model import Rows
 from diloco_cli.train.backend import MeshBackend
 from diloco_cli.train.sharding import sharding
 from diloco_cli.weights.export import export

@@ -20,7 +20,7 @@ from diloco_cli.protocol.methods import COORDINATORS, PARTICIPANTS
 from diloco_cli.protocol.ordering import may_overtake
 from diloco_cli.protocol.participant.tasks import Overwrite, Restore, Store
 from diloco_cli.protocol.settings import ProtocolSettings
-from diloco_cli.protocol.state import RestoredState
+from diloco_cli.protocol.state import CoordinatorState, Interventions, PastRollback, RestoredState
 from diloco_cli.simulate.event_queue import EventQueue
 from diloco_cli.transport.framing import Decoder, Sizes, to_chunks
 
@@ -156,7 +156,7 @@ class Island:
             self.changes = [(change + effect) % MODULUS for change in self.changes]
             self.trace.append(step)
             self.step_times.append(self.world.now)
-            self.carry_out(self.protocol.end_step(seconds))
+            self.carry_out(self.protocol.end_step(seconds, loss=self.world.loss_of(self, step)))
             self.boundary()
 
     def carry_out(self, tasks):
@@ -205,6 +205,8 @@ class Island:
                 case m.Exit():
                     self.exit = task
                     self.kill()
+                    if task.starts_over:
+                        self.world.after(3, Island, self.world, self.name, self.step_seconds, self.batch_size)
                 case _:
                     self.say(task)
 
@@ -229,6 +231,7 @@ class World(EventQueue):
         self.weather = weather or Weather()
         self.merge_seconds = merge_seconds
         self.poison_lasts = False
+        self.loss_of, self.interventions = lambda _island, _step: 1.0, Interventions()
         super().__init__()
         self.serial = itertools.count(1)
         self.checkpoints, self.island_saves, self.disk_error = {}, {}, None
@@ -328,10 +331,9 @@ class World(EventQueue):
         self.tell(connection.syncer, act.Received(connection.number, message))
 
     def start_syncer(self):
-        restored = RestoredState()
-        if self.checkpoints:
-            name, (state, copies, _) = max(self.checkpoints.items())
-            restored = RestoredState(name, state, dict(enumerate(copies)), self.optimizer_states())
+        name, (state, copies, _) = max(self.checkpoints.items(), default=(None, (CoordinatorState(), (), ())))
+        state = self.interventions.applied_to(name, state)
+        restored = RestoredState(name, state, dict(enumerate(copies)), self.optimizer_states(), self.interventions)
         self.epoch += 1
         self.end, self.merged, self._checked = None, set(), {}
         self.history = {key: value for key, value in self.history.items() if key[1] != m.INITIAL}
@@ -381,6 +383,17 @@ class World(EventQueue):
                     self.after(0.7, self.finish_checkpoint, self.coordinator, action)
                 case act.Record(event, fields):
                     self.events.append({"event": event, "time": self.now, **fields})
+                case act.CountReplacement():
+                    self.interventions = self.interventions.with_replacement()
+                case act.RollBack(_, good_tokens, frontier):
+                    self.checkpoints = {
+                        k: each for k, each in self.checkpoints.items() if each[0].tokens <= good_tokens
+                    }
+                    self.events.append({"event": "rollback", "time": self.now, "frontier": frontier})
+                    target = max(self.checkpoints, default=None)
+                    self.interventions = self.interventions.with_rollback(PastRollback(self.epoch, target, frontier))
+                    self.check_syncer()
+                    self.start_syncer()
                 case act.End():
                     self.end = action
         self.check_syncer()

@@ -9,7 +9,7 @@ from diloco_cli.algorithm.fragments import Layout, Tensor
 from diloco_cli.protocol import messages as m
 from diloco_cli.protocol.actions import BeginCheckpoint, FinishCheckpoint
 from diloco_cli.protocol.state import CoordinatorState
-from diloco_cli.store.checkpoints import Checkpoints
+from diloco_cli.store.checkpointing.checkpoints import Checkpoints
 from diloco_cli.store.leader_lease import Superseded
 from diloco_cli.syncer import checkpoint_writer
 from diloco_cli.syncer.merger import Merger
@@ -25,7 +25,12 @@ class Syncer:
         self.checkpoints, self.leadership, self.copies = Checkpoints(path), mock.Mock(), {}
         self.outer = Merger(LAYOUT, make_spec("compression=none"), threads=1)
         self.saver = checkpoint_writer.CheckpointWriter(
-            self.checkpoints, keep, LAYOUT, self.outer, self.copies.__getitem__, self.leadership
+            self.checkpoints,
+            make_spec(f"checkpoint.keep={keep}").checkpoint,
+            LAYOUT,
+            self.outer,
+            self.copies.__getitem__,
+            self.leadership,
         )
         for round in range(4):
             self.merge(round)

@@ -11,6 +11,7 @@ from diloco_cli.algorithm.codecs import encode
 from diloco_cli.errors import InputError
 from diloco_cli.protocol import messages as m
 from diloco_cli.protocol.actions import Received
+from diloco_cli.store.checkpointing.recovery import Recovery
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.syncer.fused_kernel import checksum_of
 from diloco_cli.syncer.global_model import restore
@@ -57,10 +58,11 @@ def test_a_copy_must_be_finite_and_match_its_checksum(syncer):
 
 
 def test_a_checkpoint_that_loads_but_has_other_bits_is_refused(syncer, tmp_path):
-    assert len(restore(syncer._checkpoints, syncer._merger).fragments) == 3
+    recovery = Recovery(syncer._run)
+    assert len(restore(syncer._checkpoints, recovery.starting_point(), syncer._merger).fragments) == 3
     (file,) = tmp_path.glob("sweep/0/checkpoints/*/manifest.json")
     manifest = json.loads(file.read_text())
     manifest["stamps"][1][1] ^= 1
     file.write_text(json.dumps(manifest))
     with pytest.raises(InputError, match="fragment 1 does not match its checksum"):
-        restore(syncer._checkpoints, syncer._merger)
+        recovery.starting_point()

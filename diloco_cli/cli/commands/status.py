@@ -1,4 +1,4 @@
-"""Show where a run stands, with the scheduler's reason for whatever is not running. Changes nothing.
+"""Show where a run stands, with the scheduler's reason for whatever is not running.
 
 examples:
   diloco status runs/mine
@@ -17,8 +17,8 @@ from diloco_cli.launch.operations import JobStatuses, job_statuses, status
 from diloco_cli.report.display import Display, plain_console, render
 from diloco_cli.report.sentences import conclusion, stamped
 from diloco_cli.spec.run import RunSpec
+from diloco_cli.store.digest import RunFollower
 from diloco_cli.store.directory import RunDirectory
-from diloco_cli.store.events import EventReader
 from diloco_cli.store.progress import Progress
 
 ARGUMENTS = RUN, JSON, flag("-f", "--follow", help="until the run ends; with --json, a line each time")
@@ -32,8 +32,8 @@ def run(options: Options) -> int:
     spec = directory.read_spec()
     if options.follow and not options.json:
         return _follow(directory, spec)
-    progress, reader = Progress(spec), EventReader(directory.events)
-    for report in _reports(directory, spec, progress, lambda: progress.add_all(reader.read_new()), seconds=1):
+    progress = (follower := RunFollower(directory, spec)).progress
+    for report in _reports(directory, spec, progress, follower.catch_up, seconds=1):
         if options.json:
             print(json.dumps(report), flush=True)
         else:
@@ -73,7 +73,7 @@ def _follow(run: RunDirectory, spec: RunSpec) -> int:
             for line in (line for line in _reasons(report) if line not in said):
                 display.say(stamped(line, time.time()))
             said = _reasons(report)
-    display.say(conclusion(display.progress.summary()) if display.progress.end else _headline(spec, report))
+    display.say(conclusion(display.timeline.summary()) if display.progress.end else _headline(spec, report))
     return int(report["state"] in ("failed", "interrupted"))
 
 

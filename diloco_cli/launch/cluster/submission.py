@@ -3,7 +3,7 @@
 import contextlib
 import os
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from diloco_cli.errors import DilocoError, InputError, StorageError, collecting
 from diloco_cli.launch.cluster import scheduler_of
@@ -38,7 +38,9 @@ def launch(spec: RunSpec) -> int:
     return 0
 
 
-def relaunch(run: RunDirectory, stored: RunSpec, spec: RunSpec, used_tokens: int, keep_tokens: bool) -> int:
+def relaunch(
+    run: RunDirectory, stored: RunSpec, spec: RunSpec, used_tokens: int, keep_tokens: bool, commit: Callable[[], None]
+) -> int:
     spec = _with_tracking_settled(placed(spec, run.path))
     if spec.is_submitted:
         with collecting() as problems:
@@ -47,7 +49,7 @@ def relaunch(run: RunDirectory, stored: RunSpec, spec: RunSpec, used_tokens: int
     plan = _approved(spec, used_tokens)
     if stored.is_submitted:
         scheduler_of(stored).withdraw()
-    spec, introduction = reopen(run, spec, keep_tokens)
+    spec, introduction = reopen(run, spec, keep_tokens, commit)
     _hand_over(run, spec, plan, introduction)
     return 0
 

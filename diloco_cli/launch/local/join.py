@@ -9,15 +9,15 @@ from diloco_cli.launch.chaos.tcp_proxy import TcpProxy
 from diloco_cli.launch.local.restart_policy import POLL_SECONDS, ProcessPool
 from diloco_cli.report.display import Display
 from diloco_cli.spec.run import RunSpec
+from diloco_cli.store.digest import read_progress
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.events import EventWriter
 from diloco_cli.store.leader_lease import LeaderLeases
-from diloco_cli.store.progress import Progress
 from diloco_cli.worker.signals import catching_stops
 
 
 def name_joiners(run: RunDirectory, spec: RunSpec, count: int) -> list[str]:
-    first_index = max(int(name.rpartition("-")[2]) for name in Progress.read(run, spec).islands) + 1
+    first_index = max(int(name.rpartition("-")[2]) for name in read_progress(run, spec).islands) + 1
     return [run.add_joiner(spec, first_index) for _ in range(count)]
 
 

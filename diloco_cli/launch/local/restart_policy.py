@@ -128,11 +128,14 @@ class ProcessPool(contextlib.AbstractContextManager["ProcessPool"]):
         if any(child.running for child in role.children.values()) and self.is_stuck(role.name, last_sign, seconds):
             role.kill()
 
+    def forgive_silence(self) -> None:
+        self._awake_since = time.time()
+
     def is_stuck(self, name: str, last_sign: float, seconds: float) -> bool:
         """Time during which the whole machine was suspended does not count."""
         now = time.time()
         if now - self._last_look > _SLEEP_SECONDS:
-            self._awake_since = now
+            self.forgive_silence()
         self._last_look = now
         if is_stuck := now - max(last_sign, self._awake_since) > seconds:
             self._events.record("process_stuck", process=name, seconds=round(seconds))

@@ -22,7 +22,6 @@ from diloco_cli.worker.processes import Child
 from diloco_cli.worker.signals import catching_stops
 
 _PROBE_SECONDS = 2
-_MAX_FAILED_PROBES = 3
 
 Exits = list[tuple[RoleProcesses, Child]]
 
@@ -49,7 +48,7 @@ def supervise(run: RunDirectory, spec: RunSpec, introduction: list[str]) -> int:
             if len(signals) < 2:
                 track_end(run, spec)
         try:
-            write_summary(run, spec, display.progress)
+            write_summary(run, spec, display.timeline)
         except StorageError as error:
             display.say(f"No summary: {error}.")
     return display.conclude(signals)
@@ -67,7 +66,7 @@ class Supervisor(contextlib.AbstractContextManager["Supervisor"]):
         self._islands = [pool.add_island(each, self._chaos.detour(each.name)) for each in spec.islands]
         self._verdict: Stop | None = None
         self._give_up = math.inf
-        self._next_probe, self._failed_probes = 0.0, 0
+        self._next_probe, self._unwritable_since = 0.0, math.inf
 
     def __exit__(self, *_: object) -> None:
         self._chaos.close()
@@ -76,6 +75,7 @@ class Supervisor(contextlib.AbstractContextManager["Supervisor"]):
         """Returns why the run ended, for when no syncer has said so."""
         while time.monotonic() < self._give_up and len(signals) < 2:
             exits = list(self._pool.exits())
+            self._probe_disk()
             self._refresh()
             if signals and not self._verdict:
                 self._display.say("Saving and stopping. A second signal ends the run at once.")
@@ -99,8 +99,7 @@ class Supervisor(contextlib.AbstractContextManager["Supervisor"]):
                 self._pool.plan_restart(role, child, wanted=self._failure.on_fault == "continue")
                 self._island_exited(role, child)
         try:
-            self._probe_disk()
-            if not self._verdict:
+            if not (self._verdict or self._unwritable_since < math.inf):
                 self._pool.start_due()
                 self._chaos.tick(progress)
         except StorageError as error:
@@ -132,17 +131,20 @@ class Supervisor(contextlib.AbstractContextManager["Supervisor"]):
         return ""
 
     def _probe_disk(self) -> None:
-        """On a full disk no child can say what is wrong, not even in its log."""
-        if time.monotonic() < self._next_probe:
-            return
-        self._next_probe = time.monotonic() + _PROBE_SECONDS
-        try:
-            self._run.check_writable()
-            self._failed_probes = 0
-        except StorageError:
-            self._failed_probes += 1
-            if self._failed_probes >= _MAX_FAILED_PROBES:
-                raise
+        """On a full disk no child can say what is wrong, not even in its log, or show that it is alive."""
+        if (now := time.monotonic()) >= self._next_probe:
+            self._next_probe = now + _PROBE_SECONDS
+            try:
+                self._run.check_writable()
+                self._unwritable_since = math.inf
+            except StorageError as error:
+                if self._unwritable_since == math.inf:
+                    self._unwritable_since = now
+                    self._display.say(f"{error}. The run waits up to {self._failure.outage_seconds:g} s for that.")
+                elif now - self._unwritable_since >= self._failure.outage_seconds:
+                    self._end(Stop("failed", str(error)))
+        if self._unwritable_since < math.inf:
+            self._pool.forgive_silence()
 
     def _end(self, stop: Stop) -> None:
         if self._verdict:

@@ -35,7 +35,10 @@ class SyncerProcesses:
         before, self.lease = self.lease, self._leases.current() or self.lease
         lease = self.lease
         if is_new := lease.epoch != before.epoch:
-            self.crashes += before.epoch != self._before_launch.epoch and before.expires > before.renewed
+            if (lease.host, lease.pid) == (before.host, before.pid):  # it has rolled the run back
+                self._alive.pop(before.epoch, None)
+            else:
+                self.crashes += before.epoch != self._before_launch.epoch and before.expires > before.renewed
             if lease.host == socket.gethostname() and (process := _running(lease.pid)):
                 self._alive[lease.epoch] = process, lease
         elif lease.epoch in self._alive:

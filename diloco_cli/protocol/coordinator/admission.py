@@ -31,6 +31,7 @@ class Admission:
     def __post_init__(self, restored: RestoredState) -> None:
         self._checkpoint, self._state = restored.checkpoint, restored.state
         self._momentum = {index: copy.revision.version for index, copy in restored.fragments.items()}
+        self._was_rolled_back = restored.interventions.rollbacks > 0
         self._gathering = True
         self.deadline = math.inf
         self.started = False
@@ -111,9 +112,8 @@ class Admission:
             if snapshot and self._checkpoint:
                 optimizer_state = m.SavedOptimizer(self._checkpoint, member.name, is_snapshot=True)
             lease = self._leases.held_by(member)
-            member.send(
-                m.Start(self._rounds.closed, member.step, usage, lease, optimizer_state, self._rounds.must_drain)
-            )
+            flags = self._rounds.must_drain, self._was_rolled_back
+            member.send(m.Start(self._rounds.closed, member.step, usage, lease, optimizer_state, *flags))
             self._actions.record(
                 "island_joined",
                 island=member.name,

@@ -4,23 +4,29 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from diloco_cli.protocol.actions import ActionQueue, BeginCheckpoint, Checkpointed, FinishCheckpoint, Stop
 from diloco_cli.protocol.coordinator.membership import Member
 from diloco_cli.protocol.messages import Copy, Save, Saved, SavedOptimizer
 from diloco_cli.protocol.settings import ProtocolSettings
 from diloco_cli.protocol.state import CoordinatorState
 
-_MAX_FAILURES = 3  # in a row; one alone may be a passing fault of the storage
+_MAX_FAILURES = 3  # in a row
+_RETRY_SECONDS = 10
 
 
 class CheckpointPolicy:
     """When the next one is due, and what failures lead to. `method=data_parallel` follows it too."""
 
-    def __init__(self, every_seconds: float, epoch: int, record: Callable[..., None]) -> None:
-        self._every_seconds, self._epoch, self._record = every_seconds, epoch, record
+    def __init__(self, settings: ProtocolSettings, epoch: int, record: Callable[..., None]) -> None:
+        self._settings, self._epoch, self._record = settings, epoch, record
         self._serial = 1
         self.due = math.inf
         self.errors: list[str] = []  # since the last success
+        self._first_failure = self._last_failure = 0.0
+        self._milestones: int | None = None  # that have been passed and saved
+        self._eval_loss: float | None = None
 
     @property
     def next_name(self) -> str:
@@ -29,18 +35,44 @@ class CheckpointPolicy:
 
     @property
     def failure(self) -> str | None:
-        return f"checkpoints cannot be saved: {self.errors[-1]}" if len(self.errors) >= _MAX_FAILURES else None
+        """A full disk may be cleared, so storage gets as long as any other outage."""
+        has_lasted = self._last_failure - self._first_failure >= self._settings.failure.outage_seconds
+        is_hopeless = has_lasted and len(self.errors) >= _MAX_FAILURES
+        return f"checkpoints cannot be saved: {self.errors[-1]}" if is_hopeless else None
 
     def schedule(self, now: float) -> None:
-        self.due = now + self._every_seconds
+        every_seconds = self._settings.checkpoint.every_seconds
+        self.due = now + (min(_RETRY_SECONDS, self._settings.failure.outage_seconds) if self.errors else every_seconds)
 
-    def take_name(self) -> str:
+    def evaluated(self, loss: float) -> None:
+        self._eval_loss = loss if math.isfinite(loss) else None
+
+    def is_due(self, now: float, tokens: int) -> bool:
+        """Milestones and evaluations bring it forward."""
+        self._milestones = self._milestones_within(tokens) if self._milestones is None else self._milestones
+        may_be_best = self._eval_loss is not None and self._settings.checkpoint.keep_best
+        is_wanted = may_be_best or self._milestones_within(tokens) > self._milestones
+        return now >= self.due or bool(is_wanted and self.due < math.inf and not self.errors)
+
+    def take(self, state: CoordinatorState) -> tuple[str, CoordinatorState]:
+        """The next one's name, and the state with what its retention depends on."""
         name, self._serial, self.due = self.next_name, self._serial + 1, math.inf
-        return name
+        is_milestone = self._milestones is not None and self._milestones_within(state.tokens) > self._milestones
+        loss, self._eval_loss = self._eval_loss if self._settings.checkpoint.keep_best else None, None
+        return name, replace(state, eval_loss=loss, is_milestone=is_milestone)
 
-    def failed(self, name: str, error: str) -> None:
+    def succeeded(self, name: str, state: CoordinatorState, round: int) -> None:
+        self.errors.clear()
+        self._milestones = self._milestones_within(state.tokens)
+        self._record("checkpoint", name=name, round=round, tokens=state.tokens)
+
+    def failed(self, name: str, error: str, now: float) -> None:
+        self._first_failure, self._last_failure = self._first_failure if self.errors else now, now
         self.errors.append(error)
         self._record("checkpoint_failed", name=name, error=error)
+
+    def _milestones_within(self, tokens: int) -> int:
+        return tokens // every if (every := self._settings.checkpoint.milestone_tokens) else 0
 
     def outcome_of(self, stop: Stop) -> Stop:
         """How a run ends, once its last checkpoint has been tried."""
@@ -63,8 +95,8 @@ class _Saving:
 
 class Checkpointing(CheckpointPolicy):
     def __init__(self, settings: ProtocolSettings, epoch: int, saved: dict[str, str], actions: ActionQueue) -> None:
-        super().__init__(settings.checkpoint_seconds, epoch, actions.record)
-        self._settings, self._optimizer_states, self._actions = settings, dict(saved), actions
+        super().__init__(settings, epoch, actions.record)
+        self._optimizer_states, self._actions = dict(saved), actions
         self._current: _Saving | None = None
         self.last_is_done = False
 
@@ -91,7 +123,7 @@ class Checkpointing(CheckpointPolicy):
     ) -> None:
         """The islands of a snapshot have been told already, with the update that it follows."""
         deadline = now + self._settings.failure.progress_seconds
-        self._current = _Saving(self.take_name(), state, is_last, set(members), deadline)
+        self._current = _Saving(*self.take(state), is_last, set(members), deadline)
         self._actions.append(BeginCheckpoint(self._current.name, state.rounds, pinned))
         for member in members if state.snapshot is None else ():
             member.send(Save(self._current.name))
@@ -127,15 +159,13 @@ class Checkpointing(CheckpointPolicy):
     def finished(self, outcome: Checkpointed, now: float) -> None:
         saving, self._current = self._current, None
         assert saving is not None, "a checkpoint that nobody asked for"
-        self.schedule(now)
-        self.last_is_done = saving.is_last and not saving.is_spoiled
         if outcome.error:
-            self.failed(saving.name, outcome.error)
+            self.failed(saving.name, outcome.error, now)
         elif not saving.is_spoiled:
-            self.errors.clear()
             self._optimizer_states = outcome.optimizer_states
-            state = saving.state
-            self._actions.record("checkpoint", name=saving.name, round=state.rounds, tokens=state.tokens)
+            self.succeeded(saving.name, saving.state, saving.state.rounds)
+        self.last_is_done = bool(self.failure) if outcome.error else saving.is_last and not saving.is_spoiled
+        self.schedule(now)
 
     def _finish_if_complete(self) -> None:
         if (saving := self._current) and not saving.awaited and not saving.is_finishing:

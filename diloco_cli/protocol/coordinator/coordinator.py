@@ -9,7 +9,8 @@ from diloco_cli.protocol.coordinator.admission import Admission
 from diloco_cli.protocol.coordinator.checkpointing import Checkpointing
 from diloco_cli.protocol.coordinator.data_leases import DataLeases
 from diloco_cli.protocol.coordinator.divergence import DivergenceGuard
-from diloco_cli.protocol.coordinator.evaluation import Evaluations, outcome_of_evaluation
+from diloco_cli.protocol.coordinator.evaluation import Evaluations
+from diloco_cli.protocol.coordinator.loss_watch import DivergencePolicy
 from diloco_cli.protocol.coordinator.lost_work import LostWork
 from diloco_cli.protocol.coordinator.membership import Member, Membership
 from diloco_cli.protocol.coordinator.recovery_timing import RecoveryTimer
@@ -39,13 +40,19 @@ class Coordinator:
         parts = self.membership, self.replication, self.leases, self.rounds, self._checkpoints, self.recoveries
         self._admission = Admission(settings, epoch, *parts, actions, restored)
         self._evaluations = Evaluations(settings, self.membership, actions)
-        self._divergence = DivergenceGuard(settings)
+        self._divergence, interventions = DivergenceGuard(settings), restored.interventions
+        self._policy = DivergencePolicy(
+            settings.failure, settings.active_slots, restored.state, interventions.rollbacks
+        )
+        self._diverged_epoch = interventions.last_rollback.epoch if interventions.last_rollback else 0
         pacing = self.rounds.pacing
         self._escalation = self._escalation_class(settings, self.membership, self.leases, actions, pacing.follows)
+        self._escalation.inherit(interventions.replacements, now)
         self._lost_work = LostWork(settings, self.membership, pacing, actions)
         self._taped: dict[str, m.Origin] = {}  # how far each island's journal is
         self._outage_deadline = math.inf
         self._stop: act.Stop | None = None
+        self._rollback: act.RollBack | None = None
         self._asked_to_stop = -math.inf
         self._ended = False
         self.deadline = self.membership.deadline
@@ -64,8 +71,10 @@ class Coordinator:
         deadline = self._advance(now) if now < self._runs_until() else math.inf
         if now < self._runs_until():
             deadline = min(deadline, self._runs_until())
+        elif self._rollback:
+            self._give_way(self._rollback)
         elif self._stop:
-            self._wind_down(self._stop, now)
+            deadline = self._wind_down(self._stop, now)
         self.deadline = math.inf if self._ended else min(deadline, self.membership.deadline, self._checkpoints.deadline)
         actions = self._actions.copy()
         self._actions.clear()
@@ -96,10 +105,13 @@ class Coordinator:
     def _greet(self, connection: int, hello: m.Hello, now: float) -> None:
         if connection in self.membership.members:
             return
+        is_diverged = 0 < hello.epoch <= self._diverged_epoch
         if objection := self.membership.objection(hello):
             self._actions.record("island_refused", island=hello.island, reason=objection)
             self._actions.append(act.Send(connection, m.Exit(failed=True, reason=f"refused: {objection}")))
-        if objection or self.membership.is_stale(hello) or hello.epoch > self._epoch:
+        elif is_diverged:
+            self._actions.append(act.Send(connection, m.Exit(False, "the run is rolled back", starts_over=True)))
+        if objection or is_diverged or self.membership.is_stale(hello) or hello.epoch > self._epoch:
             self._actions.append(act.Disconnect(connection))
             return
         if earlier := self.membership.named(hello.island):
@@ -132,8 +144,10 @@ class Coordinator:
                 self.leases.take_back(member, leased)
             case m.Paused():
                 member.paused = True
-            case m.Evaluated():
-                self._evaluations.accept(member, message)
+            case m.Evaluated(loss=loss) if self._evaluations.accept(member, message):
+                self._checkpoints.evaluated(loss)
+                if not math.isfinite(loss):
+                    self._diverge(f"the held-out loss is {loss}", is_fatal=self._evaluations.final_loss is not None)
             case m.Saved():
                 self._checkpoints.saved(member, message)
             case m.Goodbye() if member.hello.extra:
@@ -148,6 +162,8 @@ class Coordinator:
                 self.leases.use(member, message.cursor)
                 self.recoveries.stepped(member, began=now - message.seconds)
                 self._escalation.stepped(member, message, now)
+                if self._policy.watch.stepped(message.loss, self.membership.tokens):
+                    self._diverge(str(self._policy.watch.finding), is_fatal=False)
             case m.Contribution() if member.training:
                 if objection := self._divergence.objection(member.name, message):
                     self._refuse(member, objection, now)
@@ -165,7 +181,18 @@ class Coordinator:
         member.send(m.Exit(failed=True, reason=f"diverged: {objection}") if is_hopeless else m.Reset())
         self._lose(member, objection, now)
         if self._divergence.diverged:
-            self._fail("training diverged: islands kept sending non-finite or huge contributions", save=False)
+            self._diverge("islands kept sending non-finite or huge contributions", is_fatal=True)
+
+    def _diverge(self, reason: str, is_fatal: bool) -> None:
+        if self._stop or self._rollback:
+            return
+        match self._policy.response(reason, self.leases.remainder()[0], is_fatal):
+            case act.RollBack() as rollback:
+                self._rollback = rollback
+            case act.Stop() as stop:
+                self._stop = stop
+            case warning:
+                self._actions.append(warning)
 
     def _remove(self, member: Member) -> None:
         for part in (
@@ -186,7 +213,7 @@ class Coordinator:
         self._report_loss(member.name, reason)
 
     def _report_loss(self, name: str, reason: str) -> None:
-        if self._stop:
+        if self._stop or self._rollback:
             return
         training = len(self.membership.training)
         self._actions.record("island_lost", island=name, reason=reason, training=training)
@@ -233,8 +260,8 @@ class Coordinator:
         self.rounds.advance(now)
         self._checkpoint_if_due(now)
         self._evaluations.advance(self.replication.revisions if self.rounds.settled else None)
-        if (loss := self._evaluations.final_loss) is not None:
-            self._stop = self._stop or outcome_of_evaluation(loss)
+        if self._evaluations.final_loss is not None:
+            self._stop = self._stop or act.FINISHED
         return min(deadline, self.rounds.deadline, self._checkpoints.due if self._checkpoints.due > now else math.inf)
 
     def _publish(self, result: act.Merged, now: float, snapshot_name: str | None = None) -> None:
@@ -251,11 +278,19 @@ class Coordinator:
         """Not while the model may be going bad: retention would push out the last good one."""
         all_suspect = self._divergence.suspects_all(member.name for member in self.membership.training)
         is_safe_to_save = not (self._stop or self.rounds.draining or all_suspect)
-        return now >= self._checkpoints.due and is_safe_to_save
+        return self._checkpoints.is_due(now, self.membership.tokens) and is_safe_to_save
 
-    def _state(self) -> CoordinatorState:
-        tokens, steps = self.membership.tokens, dict(self.membership.steps)
-        return CoordinatorState(self.rounds.completed, tokens, steps, *self.leases.remainder())
+    def _state(self, tokens: int | None = None) -> CoordinatorState:
+        tokens, steps = tokens or self.membership.tokens, dict(self.membership.steps)
+        return CoordinatorState(
+            self.rounds.completed,
+            tokens,
+            steps,
+            *self.leases.remainder(),
+            begun_blocks=self.leases.begun_blocks,
+            skipped_blocks=self.leases.skipped_blocks,
+            losses=self._policy.watch.record(tokens if self._stop else None),
+        )
 
     def _halt_islands(self) -> None:
         for member in self.membership.training:
@@ -263,10 +298,12 @@ class Coordinator:
 
     # Ending
 
-    def _fail(self, reason: str, save: bool = True) -> None:
-        self._stop = self._stop or act.Stop("failed", reason, save)
+    def _fail(self, reason: str) -> None:
+        self._stop = self._stop or act.Stop("failed", reason)
 
     def _runs_until(self) -> float:
+        if self._rollback:
+            return -math.inf
         return self._asked_to_stop + self._stop_delay() if self._stop else math.inf
 
     def _stop_delay(self) -> float:
@@ -282,12 +319,21 @@ class Coordinator:
         self._halt_islands()
         self._checkpoints.begin(self._state(), self.membership.training, now, is_last=True)
 
-    def _wind_down(self, stop: act.Stop, now: float) -> None:
+    def _give_way(self, rollback: act.RollBack) -> None:
+        """The next epoch tells each island to start over, whenever that island connects."""
+        if self.rounds.idle and self._checkpoints.idle:
+            self._ended = True
+            self._actions += [*map(act.Disconnect, self.membership.members), rollback]
+
+    def _wind_down(self, stop: act.Stop, now: float) -> float:
+        """Returns when it next has something to do."""
         if not (self.rounds.idle and self._checkpoints.idle):
-            return
+            return math.inf
         if stop.save and self._admission.started and not self._checkpoints.last_is_done:
+            if self._checkpoints.errors and now < self._checkpoints.due:
+                return self._checkpoints.due
             self._save_last(now)
-            return
+            return math.inf
         stop = self._checkpoints.outcome_of(stop)
         self._ended = True
         if self.replication.complete:
@@ -296,3 +342,4 @@ class Coordinator:
             member.send(m.Exit(failed=False, reason=f"the run {stop.state}: {stop.reason}"))
             self._actions.append(act.Disconnect(member.connection))
         self._actions.append(act.End(stop.state, stop.reason))
+        return math.inf

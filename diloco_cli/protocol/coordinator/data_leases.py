@@ -14,13 +14,13 @@ _MAX_GAP = 2**20  # blocks that can have been leased since the checkpoint that a
 
 
 class DataLeases:
-    """Every block below the frontier is finished, held by one island, or waiting to be leased again."""
+    """Every block below the frontier is finished, held by one island, waiting to be leased again, or rolled back."""
 
     def __init__(self, settings: ProtocolSettings, state: CoordinatorState) -> None:
         self._settings = settings
         self._holdings: dict[Member, Holding] = {}
         self._recalled: set[Member] = set()  # and not yet answered
-        self._frontier = state.frontier
+        self._frontier, self.skipped_blocks = state.frontier, state.skipped_blocks
         self._returned = sorted(state.unfinished)  # a heap
 
     def open(self, member: Member, restored: Holding | None) -> None:
@@ -86,10 +86,15 @@ class DataLeases:
         return self._frontier, tuple(sorted(self._returned + held))
 
     @property
+    def begun_blocks(self) -> float:
+        size = self._settings.block_size
+        return sum(holding.cursor % size for holding in self._holdings.values()) / size
+
+    @property
     def distinct_sequences(self) -> int:
         """Sequences used and not up for lease again. Any others that were trained on are repeats."""
-        (frontier, unfinished), size = self.remainder(), self._settings.block_size
-        return (frontier - len(unfinished)) * size + sum(holding.cursor % size for holding in self._holdings.values())
+        frontier, unfinished = self.remainder()
+        return round((frontier - len(unfinished) + self.begun_blocks - self.skipped_blocks) * self._settings.block_size)
 
     def _wanted_steps(self, member: Member) -> int:
         """A period beyond the bound on unsynced steps, so that no step waits for a lease."""

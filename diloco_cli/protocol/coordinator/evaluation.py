@@ -1,9 +1,8 @@
 """When the global model is evaluated, and by whom. The syncer never runs the model."""
 
-import math
 from dataclasses import dataclass
 
-from diloco_cli.protocol.actions import ActionQueue, Stop
+from diloco_cli.protocol.actions import ActionQueue
 from diloco_cli.protocol.coordinator.membership import Member, Membership
 from diloco_cli.protocol.messages import Evaluate, Evaluated, Revision
 from diloco_cli.protocol.settings import ProtocolSettings
@@ -12,13 +11,6 @@ from diloco_cli.protocol.settings import ProtocolSettings
 def is_evaluation_due(last_tokens: int, tokens: int, count: int, budget: int) -> bool:
     """Evaluations are evenly spaced. The last of the `count` waits for the final model."""
     return last_tokens * count // budget < tokens * count // budget < count
-
-
-def outcome_of_evaluation(loss: float) -> Stop:
-    """Of the last one."""
-    if math.isfinite(loss):
-        return Stop("finished", "the budget is used")
-    return Stop("failed", f"training diverged: the held-out loss is {loss}", save=False)
 
 
 @dataclass(frozen=True)
@@ -40,10 +32,11 @@ class Evaluations:
         if self._pending and self._pending.member is member:
             self._pending = None
 
-    def accept(self, member: Member, result: Evaluated) -> None:
+    def accept(self, member: Member, result: Evaluated) -> bool:
+        """Returns whether it was asked for."""
         pending = self._pending
         if pending is None or pending.member is not member or result.ticket != self._ticket:
-            return
+            return False
         self._pending = None
         self._last_tokens = pending.tokens
         self._actions.record(
@@ -51,6 +44,7 @@ class Evaluations:
         )
         if pending.final:
             self.final_loss = result.loss
+        return True
 
     def advance(self, final_model: tuple[Revision, ...] | None) -> None:
         islands, tokens = self._membership.training, self._membership.tokens

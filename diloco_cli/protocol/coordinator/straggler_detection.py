@@ -16,6 +16,7 @@ Cause = Literal["device", "input", "network", "contention"]
 WINDOW = 12  # samples
 _SAMPLE_SECONDS = 0.08  # shorter steps are pooled, since their times say more about the machine's scheduler
 _SAMPLE_SECONDS_ON_SHARED_CORES = 0.5  # it favours one busy process over another for seconds on end
+_SLOWDOWN_ON_SHARED_CORES = 2.25  # a healthy process takes twice as long once another is put on its core
 _PAUSE_WINDOW = 60
 _BASELINE_SAMPLES = 36
 _ROUND_TRIPS = 6
@@ -96,6 +97,12 @@ class StepTimes:
         # The quickest of several, since any one may have queued behind a fragment.
         delay = min(self._round_trips) - self._best_round_trip if self._round_trips else 0.0
         return current._replace(total=current.total + delay, network=delay)
+
+
+def policy_for(policy: Stragglers, shares_cores: bool) -> Stragglers:
+    """Where islands compete for one machine, only a slowdown that its scheduler cannot explain is evidence."""
+    least = _SLOWDOWN_ON_SHARED_CORES if shares_cores else 1
+    return policy.model_copy(update={"slowdown": max(policy.slowdown, least)})
 
 
 def examine(times: StepTimes, others: Sequence[StepTimes], policy: Stragglers) -> Finding:

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from diloco_cli.protocol import messages as m
-from diloco_cli.protocol.actions import ActionQueue
+from diloco_cli.protocol.actions import ActionQueue, CountReplacement
 from diloco_cli.protocol.coordinator.data_leases import DataLeases
 from diloco_cli.protocol.coordinator.membership import Member, Membership
-from diloco_cli.protocol.coordinator.straggler_detection import WINDOW, Finding, StepTimes, examine
+from diloco_cli.protocol.coordinator.straggler_detection import WINDOW, Finding, StepTimes, examine, policy_for
 from diloco_cli.protocol.settings import ProtocolSettings
 
 LEVELS = ("none", "report", "exclude", "reassign", "replace")
@@ -41,11 +41,15 @@ class Escalation:
         """A long link that the rounds follow costs no work, and a replacement would have the same one."""
         self._is_link_followed = is_link_followed
         self._settings, self._membership, self._leases, self._actions = settings, membership, leases, actions
-        self._policy = policy = settings.failure.stragglers
+        self._policy = policy = policy_for(settings.failure.stragglers, settings.share_cores)
         is_cautious = self._only_reports_by_default or settings.failure.on_fault == "stop"
         self._top = (_REPORT if is_cautious else _REPLACE) if policy.action == "auto" else LEVELS.index(policy.action)
         self._cases: dict[str, _Case] = {}
         self._replacements, self._last_replacement = 0, -math.inf
+
+    def inherit(self, replacements: int, now: float) -> None:
+        """Those of earlier syncers. Their clocks were others, so the cooldown starts again."""
+        self._replacements, self._last_replacement = replacements, now if replacements else -math.inf
 
     def admit(self, member: Member) -> None:
         if member.name not in self._cases or self._cases[member.name].incarnation != member.hello.incarnation:
@@ -84,6 +88,7 @@ class Escalation:
             self._move(member, case, case.level + 1, now)
             if case.level == _REPLACE:
                 self._replacements, self._last_replacement = self._replacements + 1, now
+                self._actions.append(CountReplacement())
                 member.send(m.Exit(False, "it straggles, and is replaced", blamed=self._host_name(member, case) or ""))
                 return [(member, True)]
             if case.level == _REASSIGN and self._has_standby(member):

@@ -16,6 +16,7 @@ class JournalBuffer:
         self._incarnation, self._count, self._unsent = incarnation, 0, 0
         self._most_runs = 1  # in any step
         self._entries: deque[m.Entry] = deque(maxlen=_KEPT_ENTRIES)
+        self._tape_lines: deque[m.TapeLine] = deque(maxlen=_KEPT_ENTRIES)
 
     @property
     def here(self) -> m.Origin:
@@ -30,6 +31,17 @@ class JournalBuffer:
         runs = [list(run) for _, run in itertools.groupby(enumerate(positions), lambda pair: pair[1] - pair[0])]
         self._most_runs = max(self._most_runs, len(runs))
         self.note(m.StepTaken(tuple((run[0][1], len(run)) for run in runs), rate))
+
+    def hold(self, line: m.TapeLine) -> None:
+        self._tape_lines.append(line)
+        while self._tape_lines and self._tape_lines[0].number < line.stored:
+            self._tape_lines.popleft()
+
+    def hand_over_tape(self) -> list[Task]:
+        """What the last syncer may have died with."""
+        lines: list[Task] = [*self._tape_lines]
+        self._tape_lines.clear()
+        return lines
 
     def start_over(self) -> None:
         """What the last connection carried may never have been recorded."""

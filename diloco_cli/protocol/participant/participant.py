@@ -4,6 +4,7 @@ At each step boundary the driver passes on what has arrived, calls `answer`, and
 order. It then steps, unless there is an `obstacle`.
 """
 
+import math
 from typing import NamedTuple
 
 import msgspec
@@ -33,7 +34,7 @@ class Participant:
         self._work_at_update = [Work()] * len(checksums)
         self._work_at_answer: dict[int, Work] = {}  # by fragment, until its anchor changes
         self._unsynced_steps = 0
-        self._cold_steps = 0
+        self._cold_steps, self._highest_rate = 0, math.inf
         self._cursor = DataCursor(settings.block_size)
         self._journal = JournalBuffer(identity.incarnation)
         self._usage = m.Usage(0, 0, 0)
@@ -82,9 +83,11 @@ class Participant:
             if conflict := m.version_conflict(m.PROTOCOL_VERSION, message.protocol):
                 return [m.Exit(failed=True, reason=conflict)]
             self._welcomed = message.epoch >= self._epoch
-            self._epoch = max(self._epoch, message.epoch)
+            if message.epoch > self._epoch:
+                self._epoch = message.epoch
+                return self._journal.hand_over_tape()
         # An island that is refused gets an Exit and no Welcome.
-        if not (self._welcomed or (isinstance(message, m.Exit) and message.failed)):
+        if not (self._welcomed or (isinstance(message, m.Exit) and (message.failed or message.starts_over))):
             return []
         match message:
             case m.Fetch(fragment) if revision := self.anchors[fragment]:
@@ -110,6 +113,8 @@ class Participant:
                 return [*self._journal.send(), store]
             case m.StandBy():
                 self._is_active = self._started = False
+            case m.TapeLine():
+                self._journal.hold(message)
             case m.Drain():
                 self._stopped = True
             case m.Reset():
@@ -159,18 +164,20 @@ class Participant:
     def begin_step(self) -> Step:
         progress = min(1.0, self._usage.at(self.step + 1) / self._settings.budget)
         warmup_factor = 1 - self._cold_steps / (self._settings.failure.warmup_steps + 1)
-        rate = self._settings.learning_rate(progress) * warmup_factor
+        rate = min(self._settings.learning_rate(progress), self._highest_rate) * warmup_factor
         positions = self._cursor.take(self._batch_size)
         self._journal.note_step(positions, rate)
         return Step(positions, self._cursor.peek(self._batch_size), progress, warmup_factor, rate)
 
-    def end_step(self, seconds: float, timing: m.Timing | None = None, untrained_tokens: int = 0) -> list[Task]:
+    def end_step(
+        self, seconds: float, timing: m.Timing | None = None, untrained_tokens: int = 0, loss: float = 0
+    ) -> list[Task]:
         self._work += Work(1, self._batch_size * self._settings.seq_len, seconds, untrained_tokens)
         self.step += 1
         self._unsynced_steps += 1
         self._cold_steps = max(0, self._cold_steps - 1)
         share = self._batch_size / self._identity.batch_size
-        report = m.Stepped(self.step, self._work.tokens, self._cursor.used, seconds, share, timing or m.Timing())
+        report = m.Stepped(self.step, self._work.tokens, self._cursor.used, seconds, share, timing or m.Timing(), loss)
         return [report] if self._started else []
 
     def _start(self, start: m.Start) -> list[Task]:
@@ -180,6 +187,7 @@ class Participant:
         self._cursor.restart(start.lease)
         self.step = max(self.step, start.step)
         self._usage = start.usage
+        self._highest_rate = self._settings.optimizer.lr if start.caps_rate else math.inf
         is_new_to_a_run_under_way = not self._work.steps and start.round > 0
         return [Restore(start.optimizer_state)] if start.optimizer_state or is_new_to_a_run_under_way else []
 

@@ -7,8 +7,8 @@ import time
 import psutil
 import pytest
 
-from diloco_cli.store.checkpoints import Checkpoints
-from support.command import ENDLESS, NIMBLE, QUICK, Background, diloco, events, status, summary, train
+from diloco_cli import api
+from support.command import ENDLESS, NIMBLE, QUICK, Background, diloco, edited_copy, events, status, summary, train
 
 pytestmark = pytest.mark.slow
 
@@ -58,6 +58,17 @@ def test_two_hosts_train_as_one_does_through_a_stop_and_a_resume(tmp_path):
     assert summary(run.directory)["model_hash"] == alone["model_hash"]
 
 
+def test_a_save_that_fails_only_on_the_second_host_fails_that_checkpoint(tmp_path):
+    line = "    in_chunks = "
+    fault = '    if jax.process_index() and "-00001/" in path:\n        raise OSError("its disk is gone")\n'
+    environment = edited_copy(tmp_path, ("diloco_cli/store/checkpointing/orbax_folders.py", line, fault + line))
+    job = *DATA_PARALLEL, "train.min_step_seconds=0.05", "checkpoint.every_seconds=1", "failure.progress_seconds=10"
+    assert train(run := tmp_path / "run", *job, **environment)["state"] == "finished"
+    (failed,) = events(run, "checkpoint_failed")
+    assert failed["name"] not in [each["name"] for each in events(run, "checkpoint")]
+    assert not (run / "checkpoints" / failed["name"] / "manifest.json").exists()
+
+
 @pytest.fixture(scope="module")
 def undisturbed(tmp_path_factory):
     path = tmp_path_factory.mktemp("undisturbed") / "run"
@@ -71,7 +82,7 @@ def test_data_parallel_has_no_syncer_and_moves_no_fragments(undisturbed):
     assert events(undisturbed, "round") == events(undisturbed, "syncer_started") == []
     assert result["eval_loss"] < 3.3
     assert 0 < result["goodput"] <= 1
-    saved = Checkpoints(undisturbed / "checkpoints").load_parameters()
+    saved = api.parameters(undisturbed)
     assert sum(tensor.size for tensor in saved.values()) == result["parameters"]
     assert "no island can join" in diloco("join", undisturbed).stderr
 

@@ -11,7 +11,18 @@ examples:
 import json
 from collections.abc import Sequence
 
-from diloco_cli.cli.arguments import ARCHITECTURE, CONFIG_DIR, DTYPE, JSON, OVERRIDES, SOURCE, TOKENIZER, Options, flag
+from diloco_cli.cli.arguments import (
+    ARCHITECTURE,
+    CHECKPOINT,
+    CONFIG_DIR,
+    DTYPE,
+    JSON,
+    OVERRIDES,
+    SOURCE,
+    TOKENIZER,
+    Options,
+    flag,
+)
 from diloco_cli.cli.config.compose import amend_config, compose_spec
 from diloco_cli.cli.config.overrides import SEARCH_PATH_KEY, key_of
 from diloco_cli.data import cache, files
@@ -29,7 +40,7 @@ from diloco_cli.spec.run import RunSpec
 from diloco_cli.weights.source import ModelSource, RunModel, open_source
 
 _HELD_OUT = flag("--held-out", help="of the text that you name, take the held-out part only")
-ARGUMENTS = SOURCE, OVERRIDES, CONFIG_DIR, _HELD_OUT, DTYPE, TOKENIZER, ARCHITECTURE, JSON
+ARGUMENTS = SOURCE, OVERRIDES, CONFIG_DIR, _HELD_OUT, DTYPE, TOKENIZER, CHECKPOINT, ARCHITECTURE, JSON
 _LONGEST_DEFAULT = 1024
 
 
@@ -38,7 +49,7 @@ def run(options: Options) -> int:
     from diloco_cli.inference.loaded import load_model, tokenizer_for
     from diloco_cli.inference.scoring import score
 
-    source = open_source(options.source, options.architecture)
+    source = open_source(options.source, options.architecture, options.checkpoint)
     tokenizer = tokenizer_for(source, options.tokenizer)
     sample, what = _sample(source, tokenizer, options)
     length = sample.tokens.shape[1] - 1

@@ -9,12 +9,19 @@ examples:
 
 from pathlib import Path
 
-from diloco_cli.cli.arguments import ARCHITECTURE, DTYPE, SOURCE, Argument, Options, flag
+from diloco_cli.cli.arguments import ARCHITECTURE, CHECKPOINT, DTYPE, SOURCE, Argument, Options, flag
 from diloco_cli.errors import InputError
 from diloco_cli.wording import size
 
 _ADAPTER = flag("--adapter", help="write only the run's adapter, in PEFT's format")
-ARGUMENTS = SOURCE, Argument("out", metavar="OUT", help="a new or empty folder"), _ADAPTER, DTYPE, ARCHITECTURE
+ARGUMENTS = (
+    SOURCE,
+    Argument("out", metavar="OUT", help="a new or empty folder"),
+    _ADAPTER,
+    DTYPE,
+    CHECKPOINT,
+    ARCHITECTURE,
+)
 
 
 def run(options: Options) -> int:
@@ -26,6 +33,10 @@ def run(options: Options) -> int:
     from diloco_cli.weights.source import open_source
 
     write = export_adapter if options.adapter else export
-    written = write(open_source(options.source, options.architecture), Path(options.out).expanduser(), options.dtype)
+    written = write(
+        open_source(options.source, options.architecture, options.checkpoint),
+        Path(options.out).expanduser(),
+        options.dtype,
+    )
     print(f"Wrote {size(written)} of {options.dtype} {'adapter ' * options.adapter}weights to {options.out}.")
     return 0

@@ -12,7 +12,7 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from diloco_cli.cli.arguments import ARCHITECTURE, DTYPE, JSON, SOURCE, TOKENIZER, Argument, Options, flag
+from diloco_cli.cli.arguments import ARCHITECTURE, CHECKPOINT, DTYPE, JSON, SOURCE, TOKENIZER, Argument, Options, flag
 from diloco_cli.errors import InputError, refuse
 from diloco_cli.spec.architecture import length_problems
 
@@ -38,7 +38,7 @@ _SAMPLING = (
     Argument("--temperature", type=_not_negative(float), default=0.8, metavar="T", help="0 is greedy; default: 0.8"),
     Argument("--seed", type=_not_negative(int), default=0, help="default: 0"),
 )
-ARGUMENTS = SOURCE, *_SAMPLING, DTYPE, TOKENIZER, ARCHITECTURE, JSON
+ARGUMENTS = SOURCE, *_SAMPLING, DTYPE, TOKENIZER, CHECKPOINT, ARCHITECTURE, JSON
 
 
 def run(options: Options) -> int:
@@ -52,7 +52,7 @@ def run(options: Options) -> int:
     from diloco_cli.inference.sampling import generate
     from diloco_cli.weights.source import open_source
 
-    source = open_source(options.source, options.architecture)
+    source = open_source(options.source, options.architecture, options.checkpoint)
     tokenizer = tokenizer_for(source, options.tokenizer)
     prompt, stops = _chat_prompt(tokenizer, options) if options.chat else (tokenizer.encode_prompt(options.prompt), [])
     stops += source.stop_tokens()

@@ -10,7 +10,8 @@ _CHUNK_BYTES = 32 * 2**20  # by default a shard is one chunk and a file holds ma
 _PORTION_BYTES = 2**28
 
 
-def write(path: str, arrays: Mapping[str, Any]) -> None:
+def write(path: str, arrays: Mapping[str, Any]) -> bool:
+    """Returns whether this is the host that completed the folder."""
     import jax
     import orbax.checkpoint as ocp
 
@@ -19,6 +20,7 @@ def write(path: str, arrays: Mapping[str, Any]) -> None:
         checkpointer.save(
             path, ocp.args.PyTreeSave(dict(arrays), save_args=in_chunks, ocdbt_target_data_file_size=_CHUNK_BYTES)
         )
+    return jax.process_index() == 0
 
 
 def read(path: str, like: Mapping[str, Any] | None) -> Mapping[str, Any]:

@@ -60,7 +60,7 @@ def test_64_islands_fit_a_screen_of_80_by_24_with_the_troubled_ones_listed(tmp_p
     run = MadeUpRun(tmp_path, "topology.count=64")
     run.train(3)
     run.kill("island-57", restart_in=1)
-    (progress := Progress(run.spec)).add_all(run.recorded)
+    (progress := Progress.of(run.spec)).add_all(run.recorded)
     with (console := Console(width=80)).capture() as capture:
         console.print(display.render(progress, rows=10))
     lines = capture.get().splitlines()

@@ -1,36 +1,46 @@
 """What each island did when, and so where the time went that is not goodput."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any, Self
 
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.events import Event
 from diloco_cli.store.progress import Progress
 
-OnSpan = Callable[[str, str, float, float], None]  # an island, its state, and the seconds of its start and end
-OnGap = Callable[[str, float, float], None]
-LOSSES = "not merged", "waiting", "evaluating", "recovering", "down"
+_IDLE = "evaluating", "recovering", "down"
+LOSSES = "not merged", "waiting", *_IDLE
 _SHOWN_AS = {"lost": "down", "left": "", "done": ""}
 _STEPPING = "training", "straggling"
 _NOTHING = "", 0.0
 _NOTABLE_GAP = 0.2  # of a step
 
 
+@dataclass
 class Timeline:
     """Its clock starts at the first event, and stands still between a run's end and its resume."""
 
-    def __init__(self, spec: RunSpec, on_span: OnSpan = lambda *_: None, on_gap: OnGap = lambda *_: None) -> None:
-        """A gap is a wait between two steps that is too short for an event of its own. It lies inside a span."""
-        self.progress, self._on_span, self._on_gap = Progress(spec), on_span, on_gap
-        self.now = 0.0
-        self._origin: float | None = None
-        self._states: dict[str, tuple[str, float]] = {}  # each with its start
-        self._last_steps: dict[str, float] = {}
-        self._restarts: dict[str, float] = {}  # of the islands that are down: when a new process is started
-        self._idle_devices = Counter[str]()
-        self._has_stepped = False
-        self._stepping = 0.0  # device-seconds, as are the next two
-        self._idle, self._idle_since_a_step = defaultdict[str, float](float), defaultdict[str, float](float)
+    progress: Progress
+    now: float = 0.0
+    _origin: float | None = None
+    _states: dict[str, tuple[str, float]] = field(default_factory=dict)  # each with its start
+    _last_steps: dict[str, float] = field(default_factory=dict)
+    _restarts: dict[str, float] = field(default_factory=dict)  # of islands that are down: when a process is started
+    _idle_devices: dict[str, int] = field(default_factory=dict)
+    _has_stepped: bool = False
+    _stepping: float = 0.0  # device-seconds, as are the next two
+    _idle: dict[str, float] = field(default_factory=lambda: dict.fromkeys(_IDLE, 0.0))
+    _idle_since_a_step: dict[str, float] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, spec: RunSpec) -> Self:
+        return cls(Progress.of(spec))
+
+    def on_span(self, island: str, state: str, start: float, end: float) -> None:
+        """For a subclass that draws them."""
+
+    def on_gap(self, island: str, start: float, end: float) -> None:
+        """A wait between two steps that is too short for an event of its own. It lies inside a span."""
 
     def add(self, event: Event) -> None:
         kind, name = event["event"], event.get("island", "")
@@ -39,7 +49,7 @@ class Timeline:
             self._restarts.clear()
         if (now := event["time"] - self._origin) > self.now:
             for state, devices in self._idle_devices.items():
-                self._idle_since_a_step[state] += devices * (now - self.now)
+                self._note_idle(state, devices * (now - self.now))
             self.now = now
         self.progress.add(event)
         if kind == "step":
@@ -64,6 +74,15 @@ class Timeline:
         scale = (1 - goodput) / total if (total := sum(seconds.values())) else 0.0
         return {"goodput": goodput} | {loss: seconds.get(loss, 0.0) * scale for loss in LOSSES}
 
+    def summary(self) -> dict[str, Any]:
+        shares = self.shares() if self.progress.allocated else {}
+        return self.progress.summary() | {
+            "time_lost": {each.replace(" ", "_"): shares.get(each, 0.0) for each in LOSSES}
+        }
+
+    def _note_idle(self, state: str, device_seconds: float) -> None:
+        self._idle_since_a_step[state] = self._idle_since_a_step.get(state, 0.0) + device_seconds
+
     def _add_step(self, name: str, seconds: float) -> None:
         while self._idle_since_a_step:
             state, idle = self._idle_since_a_step.popitem()
@@ -75,7 +94,7 @@ class Timeline:
                 self._enter(name, wanted, began)
                 self._count_idle()
         elif began - (ended := self._last_steps.get(name, 0.0)) > _NOTABLE_GAP * seconds:
-            self._on_gap(name, max(ended, self._states[name][1]), began)
+            self.on_gap(name, max(ended, self._states[name][1]), began)
         self._last_steps[name] = self.now
 
     def _state_of(self, name: str) -> str:
@@ -97,14 +116,14 @@ class Timeline:
             start = self._restarts.get(name, self.now) if wanted == "recovering" else self.now
             if wanted in ("down", "waiting") and state in _STEPPING:  # it is noticed late
                 start = max(since, self._last_steps.get(name, 0.0))
-                self._idle_since_a_step["down"] += island.devices * (self.now - start) * (wanted == "down")
+                self._note_idle("down", island.devices * (self.now - start) * (wanted == "down"))
             self._enter(name, wanted, min(start, self.now))
         self._count_idle()
 
     def _enter(self, name: str, state: str, start: float) -> None:
         former, since = self._states.get(name, _NOTHING)
         if former and start > since:
-            self._on_span(name, former, since, start)
+            self.on_span(name, former, since, start)
         self._states[name] = state, max(since, start)
 
     def _count_idle(self) -> None:
@@ -114,4 +133,5 @@ class Timeline:
             devices[self._states.get(name, _NOTHING)[0]] += island.devices
         vacant = self.progress.devices - sum(each.devices for each in self.progress.islands.values() if each.is_active)
         recovering = min(vacant, devices["recovering"])
-        self._idle_devices = +Counter(evaluating=devices["evaluating"], recovering=recovering, down=vacant - recovering)
+        idle = zip(_IDLE, (devices["evaluating"], recovering, vacant - recovering), strict=True)
+        self._idle_devices = {state: count for state, count in idle if count > 0}

@@ -1,0 +1,83 @@
+"""Where a syncer starts from, and going back to an earlier checkpoint. `method=data_parallel` does the same."""
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import msgspec
+
+from diloco_cli.errors import DamageError
+from diloco_cli.protocol.actions import RollBack
+from diloco_cli.protocol.state import CoordinatorState, Interventions, PastRollback
+from diloco_cli.store.checkpointing.checkpoints import CheckpointManifest, Checkpoints, Entry
+from diloco_cli.store.checkpointing.verification import damage_to_training
+from diloco_cli.store.directory import RunDirectory
+from diloco_cli.store.formats import read_if_intact, write_document
+
+
+class StartingPoint(NamedTuple):
+    checkpoint: str | None
+    manifest: CheckpointManifest | None
+    state: CoordinatorState
+    interventions: Interventions
+
+
+class Recovery:
+    """Only the holder of the leader lease, or a resume, may use it."""
+
+    def __init__(self, run: RunDirectory, record: Callable[..., None] = lambda *_, **_fields: None) -> None:
+        self._file, self._checkpoints, self._record = run.interventions, Checkpoints(run.checkpoints), record
+
+    def starting_point(self) -> StartingPoint:
+        name, manifest = self._newest_intact(self._checkpoints.entries())
+        state, interventions = manifest.state if manifest else CoordinatorState(), self._read()
+        if not self._checkpoints.last_good():  # there is nothing earlier to go back to
+            state = state.as_good()
+        return StartingPoint(name, manifest, interventions.applied_to(name, state), interventions)
+
+    def roll_back(self, order: RollBack, epoch: int) -> None:
+        """The next epoch then starts from a good checkpoint, with the data that comes after all that was leased."""
+        entries = self._checkpoints.entries()
+        name, manifest = self._newest_intact(
+            each for each in entries if each.manifest and each.manifest.state.tokens <= order.good_tokens
+        )
+        state, before = manifest.state if manifest else CoordinatorState(), self._read()
+        set_aside = self._checkpoints.go_back_to(name, "training diverged")
+        self._write(before.with_rollback(PastRollback(epoch, name, order.frontier)))
+        self._record(
+            "rollback",
+            reason=order.reason,
+            number=before.rollbacks + 1,
+            checkpoint=name,
+            tokens=state.tokens,
+            skipped_blocks=round(state.skipping_to(order.frontier).skipped_blocks - state.skipped_blocks),
+            set_aside=set_aside,
+        )
+
+    def count_replacement(self) -> None:
+        self._write(self._read().with_replacement())
+
+    def renew_budgets(self) -> None:
+        """As with restarts, each launch has its own."""
+        if self._file.read(0, 1) is not None:
+            self._write(Interventions(last_rollback=self._read().last_rollback))
+
+    def _newest_intact(self, entries: Iterable[Entry]) -> tuple[str | None, CheckpointManifest | None]:
+        """Damaged ones that are newer are set aside, so that every other reader agrees."""
+        damaged: dict[str, str] = {}
+        for entry in reversed([each for each in entries if not each.set_aside]):
+            if damage := damage_to_training(self._checkpoints, entry):
+                damaged[entry.name] = damage
+                continue
+            for name, damage in damaged.items():
+                self._checkpoints.set_aside(name, "it is damaged")
+                self._record("checkpoint_damaged", name=name, damage=damage, instead=entry.name)
+            return entry.name, entry.manifest
+        if damaged:
+            raise DamageError(f"{self._checkpoints.damaged(*next(iter(damaged.items())))} No earlier one is intact.")
+        return None, None
+
+    def _read(self) -> Interventions:
+        return msgspec.convert(read_if_intact(self._file, "interventions") or {}, Interventions)
+
+    def _write(self, interventions: Interventions) -> None:
+        write_document(self._file, "interventions", msgspec.to_builtins(interventions))

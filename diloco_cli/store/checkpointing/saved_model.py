@@ -1,0 +1,66 @@
+"""The global model in a checkpoint."""
+
+import hashlib
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from diloco_cli.algorithm.fragments import Layout, Values
+from diloco_cli.errors import InputError
+from diloco_cli.store.checkpointing.checkpoints import PARAMETER_PREFIX, Checkpoints
+from diloco_cli.store.checkpointing.verification import choose, damage_to_model
+from diloco_cli.store.directory import RunDirectory
+
+
+class Rows(NamedTuple):
+    """Some of a tensor's rows, which lie along its last axis."""
+
+    tensor: str
+    first: int
+    values: Values
+
+    def copy_into(self, whole: Values) -> None:
+        whole.reshape(-1, self.values.shape[1])[self.first : self.first + len(self.values)] = self.values
+
+
+class SavedModel:
+    def __init__(self, run: RunDirectory, checkpoint: str | None = None) -> None:
+        """In that checkpoint or the newest, which is verified first."""
+        self._checkpoints = Checkpoints(run.checkpoints)
+        if not ((entry := choose(self._checkpoints, checkpoint, "--checkpoint", damage_to_model)) and entry.manifest):
+            raise InputError(f"{run.checkpoints} holds no complete checkpoint.")
+        self._name, self._manifest = entry.name, entry.manifest
+
+    def rows(self) -> Iterator[Rows]:
+        """With one folder or tensor in memory at a time."""
+        name, manifest, load = self._name, self._manifest, self._checkpoints.load
+        as_numpy = np.empty((), np.float32)
+        for tensor in () if manifest.revisions else manifest.tensors:  # data-parallel: its one island holds the model
+            (values,) = load(name, manifest.islands[0], {PARAMETER_PREFIX + tensor.name: as_numpy}).values()
+            yield Rows(tensor.name, 0, values.reshape(-1, tensor.width))
+        layout = Layout(manifest.tensors, len(manifest.revisions) or 1)
+        for part, indices in manifest.parts.items():
+            arrays = load(name, part, {f"values_{index}": as_numpy for index in indices})
+            for index, group in itertools.product(indices, layout.groups):
+                for each in group.segments:
+                    rows = group.of(arrays[f"values_{index}"])[each.first_row :][: each.rows_in(index)]
+                    yield Rows(each.tensor.name, each.bounds[index], rows)
+
+    def parameters(self) -> dict[str, Values]:
+        """By tensor name."""
+        parameters = {tensor.name: np.empty(tensor.shape, np.float32) for tensor in self._manifest.tensors}
+        for rows in self.rows():
+            rows.copy_into(parameters[rows.tensor])
+        return parameters
+
+
+def model_hash(pieces: Mapping[str, Iterable[Values]]) -> str:
+    """SHA-256 over each tensor's name and float32 bytes, in order of name. The cut does not enter into it."""
+    digest = hashlib.sha256()
+    for name in sorted(pieces):
+        digest.update(name.encode())
+        for piece in pieces[name]:
+            digest.update(np.ravel(piece).data)
+    return digest.hexdigest()

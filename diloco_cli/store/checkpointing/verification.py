@@ -1,0 +1,71 @@
+"""Whether a checkpoint is as it was written. Each check reads all that it covers, and returns what is wrong."""
+
+import re
+from collections.abc import Callable, Collection
+
+from diloco_cli.errors import DamageError, InputError, warn
+from diloco_cli.store.checkpointing.checkpoints import CheckpointManifest, Checkpoints, Entry
+from diloco_cli.store.integrity import first_difference
+
+Check = Callable[[Checkpoints, Entry], str | None]
+
+
+def damage_to_anything(checkpoints: Checkpoints, entry: Entry) -> str | None:
+    if not (manifest := entry.manifest):
+        return entry.note
+    # An island that cannot reach the run's directory has saved on a disk of its own.
+    islands = (each for each in manifest.islands if manifest.files or checkpoints.has(entry.name, each))
+    return _damage(checkpoints, entry.name, manifest, {*manifest.model_folders, *islands})
+
+
+def damage_to_training(checkpoints: Checkpoints, entry: Entry) -> str | None:
+    return _damage(checkpoints, entry.name, each, each.needed_folders) if (each := entry.manifest) else entry.note
+
+
+def damage_to_model(checkpoints: Checkpoints, entry: Entry) -> str | None:
+    return _damage(checkpoints, entry.name, each, each.model_folders) if (each := entry.manifest) else entry.note
+
+
+def verify_folder(checkpoints: Checkpoints, name: str, folder: str) -> None:
+    """For an island that is about to load it. Its scratch folder has no manifest to compare with."""
+    manifest = entry.manifest if (entry := checkpoints.entry(name)) else None
+    if manifest and manifest.files and (damage := _damage(checkpoints, name, manifest, [folder])):
+        raise checkpoints.damaged(name, damage)
+
+
+def choose(checkpoints: Checkpoints, name: str | None, remedy: str, *checks: Check) -> Entry | None:
+    """The one of that name, or else the newest. `remedy` is the command that names another one.
+
+    The newest must pass the first of the `checks`, and one that is named only the last.
+    """
+    entries = [each for each in reversed(checkpoints.entries()) if name or not each.set_aside]
+    if not (chosen := next((each for each in entries if name in (None, each.name)), None)):
+        if name:
+            known = ", ".join(each.name for each in reversed(entries)) or "none"
+            raise InputError(f"{checkpoints.directory} has no checkpoint {name}. It has {known}.")
+        return None
+    if damage := checks[-1 if name else 0](checkpoints, chosen):
+        in_line = [each for each in entries if not each.set_aside]
+        other = next((each.name for check in checks for each in in_line if not check(checkpoints, each)), None)
+        way_out = f"To use the newest one that can serve: {remedy} {other}" if other else "No other is intact."
+        raise DamageError(f"{checkpoints.damaged(chosen.name, damage)} {way_out}")
+    for each in (each for each in entries if each.note and not each.set_aside):
+        warn(f"{checkpoints.damaged(each.name, str(each.note))} It is not needed.")
+    return chosen
+
+
+def _damage(checkpoints: Checkpoints, name: str, manifest: CheckpointManifest, folders: Collection[str]) -> str | None:
+    if manifest.files:
+        files = {path: each for path, each in manifest.files.items() if re.split("[/.]", path)[0] in folders}
+        return first_difference(checkpoints.directory / name, files)
+    from diloco_cli.algorithm.checksum import checksum  # JAX is slow to import
+
+    for folder in sorted(folders):  # of format 1, which has checksums only of the syncer's fragments
+        try:
+            arrays = checkpoints.load(name, folder)
+        except DamageError:
+            return f"{folder} cannot be read"
+        for index in manifest.parts.get(folder, ()):
+            if int(checksum(arrays[f"values_{index}"][None], 0)) != manifest.revisions[index].checksum:
+                return f"fragment {index} does not match its checksum"
+    return None

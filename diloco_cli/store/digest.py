@@ -1,0 +1,86 @@
+"""A digest is what follows from a run's events up to some point. With one, a reader need only read the rest."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import Generic, TypeVar
+
+import msgspec
+
+from diloco_cli.errors import StorageError
+from diloco_cli.spec.run import RunSpec
+from diloco_cli.store.directory import RunDirectory
+from diloco_cli.store.events import Event, EventReader
+from diloco_cli.store.formats import read_if_intact, write_document
+from diloco_cli.store.progress import Progress
+from diloco_cli.store.timeline import Timeline
+
+EVENTS_PER_DIGEST = 20_000  # which take a fraction of a second to read
+_LOOK_SECONDS = 60
+
+State = TypeVar("State")
+
+
+class DigestedEvents(Generic[State]):
+    """The caller adds each new event to `state`. Any reader may write the digest, since all would write the same."""
+
+    def __init__(self, run: RunDirectory, name: str, fresh: State) -> None:
+        self._file, self.state, self._undigested = run.digests / f"{name}.json", fresh, 0
+        offsets: dict[str, int] = {}
+        if digest := read_if_intact(self._file, "digest"):
+            sizes = run.events.entries()
+            if all(sizes.get(segment, 0) >= offset for segment, offset in digest["offsets"].items()):
+                self.state, offsets = msgspec.convert(digest["state"], type(fresh)), digest["offsets"]
+        self._reader = EventReader(run.events, offsets)
+
+    def read_new(self) -> Iterator[Event]:
+        for event in self._reader.read_new():
+            self._undigested += 1
+            yield event
+        if self._undigested >= EVENTS_PER_DIGEST:
+            self._undigested, fields = 0, {"offsets": self._reader.offsets, "state": msgspec.to_builtins(self.state)}
+            with contextlib.suppress(StorageError):  # the run may be someone else's
+                write_document(self._file, "digest", fields)
+
+
+class RunFollower(DigestedEvents[Timeline]):
+    """Begins with all that the run has recorded so far."""
+
+    def __init__(self, run: RunDirectory, spec: RunSpec) -> None:
+        super().__init__(run, "progress", Timeline.of(spec))
+        self.timeline, self.progress = self.state, self.state.progress
+        self.progress.budget = spec.budget  # which a resume may have changed
+        self.catch_up()
+
+    def follow(self) -> Iterator[Event]:
+        """Each new event, once it has been added."""
+        for event in self.read_new():
+            self.timeline.add(event)
+            yield event
+
+    def catch_up(self) -> None:
+        for event in self.read_new():
+            self.timeline.add(event)
+
+
+def read_progress(run: RunDirectory, spec: RunSpec) -> Progress:
+    return RunFollower(run, spec).progress
+
+
+@contextlib.contextmanager
+def digesting(run: RunDirectory, spec: RunSpec) -> Iterator[None]:
+    """Keeps the digest recent where no supervisor follows the run."""
+    ended = threading.Event()
+
+    def follow() -> None:
+        follower = None
+        while not ended.wait(_LOOK_SECONDS):
+            with contextlib.suppress(StorageError):
+                (follower := follower or RunFollower(run, spec)).catch_up()
+
+    if not spec.is_on_this_machine:
+        threading.Thread(target=follow, name="digest", daemon=True).start()
+    try:
+        yield
+    finally:
+        ended.set()

@@ -1,0 +1,36 @@
+"""Real runs that diverge, and go back by themselves. `just bench divergence` compares their losses."""
+
+import pytest
+
+from support.command import QUICK, diloco, events, in_process, summary, train
+from support.divergence import poisoned, spiked
+from support.wandb_files import read_offline_run
+
+pytestmark = pytest.mark.slow
+
+JOB = *QUICK, "train.steps=300", "checkpoint.milestone_tokens=8000", "method.fragments=3"
+
+
+def test_poisoned_data_is_skipped_and_the_run_replays(tmp_path):
+    data = poisoned(tmp_path / "ids.bin", JOB, range(1400, 1900))
+    result = train(run := tmp_path / "run", *JOB, *data, "wandb.mode=offline", "failure.max_restarts=0")
+    (rollback,) = events(run, "rollback")
+    assert (result["state"], result["rollbacks"], 0 < rollback["tokens"] <= 1400 * 32) == ("finished", 1, True)
+    assert max(step["loss"] for step in events(run, "step")[-200:]) < 4
+    assert in_process("report", run).returncode == 0
+    assert "the run goes back to checkpoint" in (run / "report.html").read_text()
+    assert read_offline_run(run).alerts == ["The run is rolled back"]
+    assert diloco("replay", run).returncode == 0
+    assert summary(run / "replay")["model_hash"] == result["model_hash"]
+
+
+@pytest.mark.parametrize("method", ["streaming", "data_parallel"])
+def test_a_spike_in_the_rate_is_not_repeated(method, tmp_path):
+    job = [each for each in JOB if method == "streaming" or not each.startswith("method.")]
+    platform = "platform=virtual" if method == "streaming" else "topology.count=1"
+    result = train(
+        run := tmp_path / "run", *job, platform, f"method={method}", *spiked(tmp_path / "mine", 300, 0.5, 0.6)
+    )
+    assert (result["state"], result["rollbacks"], result["eval_loss"] < 3) == ("finished", 1, True)
+    (rollback,) = events(run, "rollback")
+    assert max(step["lr"] for step in events(run, "step") if step["time"] > rollback["time"] + 1) <= 0.012
