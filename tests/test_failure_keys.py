@@ -14,7 +14,7 @@ from diloco_cli.store.events import EventWriter
 from diloco_cli.worker.processes import Child
 from diloco_cli.worker.rendezvous import Rendezvous
 from support.command import events
-from support.specs import make_spec
+from support.specs import OWN_DEVICES, make_spec
 from support.world import Island, World
 
 SEEN_ONLY_IN_A_REAL_RUN = {"stragglers.check_at_start"}  # by launch/test_stragglers.py
@@ -124,7 +124,7 @@ def hosts_that_go_on_after_a_minute(*overrides):
 
 def reported(*step_seconds):
     def scene(*overrides):
-        world, islands = fleet(overrides, count=len(step_seconds))
+        world, islands = fleet((OWN_DEVICES, *overrides), count=len(step_seconds))
         for island, seconds in zip(islands, step_seconds, strict=True):
             island.step_seconds = seconds
         latest = {event["island"]: event["action"] for event in world.run(until=70).recorded("straggler")}

@@ -210,12 +210,10 @@ def _with_model_staged(run: RunDirectory, spec: RunSpec) -> RunSpec:
     if not spec.init.source or (Checkpoints(run.checkpoints).complete() and not spec.has_adapter):
         return spec
     initial = InitialModel(run.initial_model, spec)
-    if initial.is_staged and (damage := initial.damage()):
+    if damage := initial.damage():
         warn(f"{initial.folder} is damaged ({damage}), and is copied again from {spec.init.source}.")
-        initial.folder.remove()
-    return spec.with_values(
-        "init", checksum=initial.checked() if initial.is_staged else stage_source(spec, initial.folder)
-    )
+    is_usable = initial.is_staged and not damage
+    return spec.with_values("init", checksum=initial.checked() if is_usable else stage_source(spec, initial.folder))
 
 
 def unused_path() -> Path:

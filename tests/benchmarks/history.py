@@ -28,7 +28,9 @@ def lengthen(run):
 def is_digested(directory):
     total = sum(file.stat().st_size for file in (directory / "events").iterdir())
     digests = [json.loads(file.read_text()) for file in (directory / "digests").glob("*.json")]
-    return len(digests) == 2 and all(total - sum(each["offsets"].values()) < 500 * EVENTS_PER_DIGEST for each in digests)
+    return len(digests) == 2 and all(
+        total - sum(each["offsets"].values()) < 500 * EVENTS_PER_DIGEST for each in digests
+    )
 
 
 def figures(directory):

@@ -19,6 +19,6 @@ def measure(scratch):
     train(run := scratch / "slowed", *SLOWED, XDG_CACHE_HOME=cache)
     began = events(run, "chaos")[0]["time"]
     yield "island-2 slowed: " + ", ".join(
-        f"{each['island']} {each['action']} after {each['time'] - began:.0f} s ({each['slowdown']:.1f}x, {each['cause']})"
+        f"{each['island']} {each['action']} at {each['time'] - began:.0f} s ({each['slowdown']:.1f}x, {each['cause']})"
         for each in events(run, "straggler")
     )

@@ -92,8 +92,9 @@ def test_the_adapter_is_exported_alone(run, tmp_path):
 def test_another_base_is_refused_and_a_lost_one_is_copied_again(run, tmp_path):
     copy, source = shutil.copytree(run, tmp_path / "run", ignore=shutil.ignore_patterns("wandb")), run.with_name("base")
     np.save(copy / "init/final_norm.npy", np.load(copy / "init/final_norm.npy") + 1)
-    for command in ("eval", copy), ("resume", copy, "train.epochs=3"):
-        assert "holds another base model" in in_process(*command).stderr
+    assert "holds another base model" in in_process("eval", copy).stderr
+    refused = in_process("resume", copy, "train.epochs=3")
+    assert (refused.returncode, "final_norm.npy does not match its checksum" in refused.stderr) == (2, True)
     shutil.rmtree(copy / "init")
     try:
         random_checkpoint(source, CONFIGS["llama3"] | {"num_hidden_layers": 2}, seed=1)

@@ -196,7 +196,7 @@ def test_nan_is_reported_although_encoding_hides_it_and_a_reset_clears_it():
     island.reset()
     assert island.contribution(0)().peak == 0
     step(island.state, BATCHES[0], 1e-3)
-    assert island.contribution(0)().peak == pytest.approx(1e-3, rel=0.05)
+    assert island.contribution(0)().peak == pytest.approx(1e-3, rel=0.1)  # with the weight decay
 
 
 def test_a_wrong_checksum_is_noticed():

@@ -4,13 +4,13 @@ import random
 
 import pytest
 
-from support.specs import make_spec
+from support.specs import OWN_DEVICES, make_spec
 from support.world import Island, World
 
 
 def straggling(*overrides, slowdown=3, steps=500, **settings):
     """island-0 is slow from second 50 on."""
-    job = f"train.steps={steps}", "train.batch_size=4", "failure.stragglers.escalate_seconds=40"
+    job = f"train.steps={steps}", "train.batch_size=4", "failure.stragglers.escalate_seconds=40", OWN_DEVICES
     world = World(make_spec(*job, *overrides))
     islands = world.add_islands(batch_size=4, **settings)
     world.run(until=50)

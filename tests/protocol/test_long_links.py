@@ -112,7 +112,7 @@ def test_a_copy_comes_from_the_best_connected_island_that_has_the_right_bits(is_
 
 
 def test_each_token_is_settled_once_for_each_fragment():
-    ledger = WorkLedger(fragments=2)
+    ledger = WorkLedger(2)
     for island in "ab":
         ledger.trained(island, 100)
     assert ledger.settle(0, ["a"]) == (50, {"b": 50})

@@ -11,12 +11,13 @@ from diloco_cli.protocol.coordinator.membership import Member, Membership
 from diloco_cli.protocol.coordinator.stragglers import Escalation
 from diloco_cli.protocol.settings import ProtocolSettings
 from diloco_cli.protocol.state import CoordinatorState
-from support.specs import make_spec
+from support.specs import OWN_DEVICES, make_spec
 
 
 class Fleet:
     def __init__(self, count, *overrides, seed=0, kinds=None):
-        settings, self.actions = ProtocolSettings(make_spec(f"topology.count={count}", *overrides)), ActionQueue()
+        spec = make_spec(f"topology.count={count}", OWN_DEVICES, *overrides)
+        settings, self.actions = ProtocolSettings(spec), ActionQueue()
         membership, leases = Membership(settings, CoordinatorState(), 0), DataLeases(settings, CoordinatorState())
         self.escalation, self.random, self.step = (
             Escalation(settings, membership, leases, self.actions, lambda _: False),
@@ -109,3 +110,9 @@ def test_recovery_needs_more_than_slipping_under_the_threshold():
     fleet = Fleet(4, "failure.stragglers.action=report")
     assert fleet.run(40) + fleet.run(20, 2) + fleet.run(300, 1.22) == REPORTED
     assert fleet.run(40) == [("island-0", "recover")]
+
+
+@pytest.mark.parametrize(("slowdown", "expected"), [(2, []), (3, REPORTED)])
+def test_on_shared_cores_half_a_core_is_no_evidence(slowdown, expected):
+    fleet = Fleet(4, "train.min_step_seconds=0", "failure.stragglers.action=report")
+    assert fleet.run(40) + fleet.run(100, slowdown) == expected

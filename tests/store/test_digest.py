@@ -34,7 +34,7 @@ def test_with_a_digest_only_the_rest_is_read_and_the_result_is_the_same(run, mon
     assert sum(sizes) < sum(run.events.entries().values()) / 5
     run.digests.remove()
     assert quick == RunFollower(run, run.spec).timeline
-    assert quick.progress.kept_share == pytest.approx(0.6, abs=0.02)
+    assert quick.progress.kept_share == pytest.approx(0.58, abs=0.005)  # 213 of 520 rounds were rolled back
 
 
 @pytest.mark.parametrize("victim", ["digests/progress.json", "events/test.000000.jsonl"])

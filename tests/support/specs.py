@@ -16,6 +16,7 @@ MICRO = (
     "train.seq_len=32",
     "eval.tokens=1024",
 )
+OWN_DEVICES = "train.min_step_seconds=0.01"  # paced islands are not taken to compete for cores
 
 
 @functools.cache

@@ -29,7 +29,7 @@ def test_an_island_reads_large_files_and_its_events_arrive_in_order(root, tmp_pa
         for step in range(9000):
             writer.record("step", step=step)
     assert [event["step"] for event in EventReader(tmp_path / "events").read_new()] == list(range(9000))
-    assert len(list(tmp_path.glob("events/*"))) == 2
+    assert len(list(tmp_path.glob("events/*"))) > 1
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from typing import Any
 from diloco_cli.cli.arguments import JSON, RUN, Options, flag
 from diloco_cli.report import sentences
 from diloco_cli.report.display import plain_console
-from diloco_cli.store.checkpointing.checkpoints import Checkpoints, Entry
+from diloco_cli.store.checkpointing.checkpoints import Checkpoints, StoredCheckpoint
 from diloco_cli.store.checkpointing.verification import damage_to_anything
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.wording import count
@@ -35,7 +35,7 @@ def run(options: Options) -> int:
     return 0
 
 
-def _row(entry: Entry, damage: str | None) -> dict[str, Any]:
+def _row(entry: StoredCheckpoint, damage: str | None) -> dict[str, Any]:
     state = entry.manifest.state if entry.manifest else None
     return {
         "id": entry.name,

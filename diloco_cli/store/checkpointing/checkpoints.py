@@ -49,7 +49,7 @@ class CheckpointManifest(msgspec.Struct, frozen=True):
         return *self.parts, *(self.islands if self.state.snapshot or not self.parts else ())
 
 
-class Entry(NamedTuple):
+class StoredCheckpoint(NamedTuple):
     """A published checkpoint, as far as that shows without reading its arrays."""
 
     name: str
@@ -62,7 +62,7 @@ class Checkpoints:
     def __init__(self, directory: Location | Path) -> None:
         self.directory = Location.of(directory)
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[StoredCheckpoint]:
         """Oldest first, whether or not they are damaged or set aside."""
         return list(filter(None, map(self.entry, self._names())))
 
@@ -175,7 +175,7 @@ class Checkpoints:
         """For an island's scratch folder, which never gets a manifest."""
         self._remove(self._names()[:-keep])
 
-    def entry(self, name: str) -> Entry | None:
+    def entry(self, name: str) -> StoredCheckpoint | None:
         folder, manifest, note = self.directory / name, None, None
         present = folder.entries()
         try:
@@ -188,7 +188,9 @@ class Checkpoints:
         except (DamageError, msgspec.ValidationError) as error:
             note = f"{_MANIFEST}: {str(error).rpartition('is damaged: ')[2].rstrip('.')}"
         reason = (folder / _SET_ASIDE).read() if _SET_ASIDE in present else None
-        return Entry(name, manifest, note, None if reason is None else reason.decode(errors="replace") or "unknown")
+        return StoredCheckpoint(
+            name, manifest, note, None if reason is None else reason.decode(errors="replace") or "unknown"
+        )
 
     def _names(self) -> list[str]:
         return sorted(filter(is_checkpoint_name, self.directory.entries()))

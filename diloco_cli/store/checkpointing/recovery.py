@@ -8,7 +8,7 @@ import msgspec
 from diloco_cli.errors import DamageError
 from diloco_cli.protocol.actions import RollBack
 from diloco_cli.protocol.state import CoordinatorState, Interventions, PastRollback
-from diloco_cli.store.checkpointing.checkpoints import CheckpointManifest, Checkpoints, Entry
+from diloco_cli.store.checkpointing.checkpoints import CheckpointManifest, Checkpoints, StoredCheckpoint
 from diloco_cli.store.checkpointing.verification import damage_to_training
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.formats import read_if_intact, write_document
@@ -61,7 +61,7 @@ class Recovery:
         if self._file.read(0, 1) is not None:
             self._write(Interventions(last_rollback=self._read().last_rollback))
 
-    def _newest_intact(self, entries: Iterable[Entry]) -> tuple[str | None, CheckpointManifest | None]:
+    def _newest_intact(self, entries: Iterable[StoredCheckpoint]) -> tuple[str | None, CheckpointManifest | None]:
         """Damaged ones that are newer are set aside, so that every other reader agrees."""
         damaged: dict[str, str] = {}
         for entry in reversed([each for each in entries if not each.set_aside]):

@@ -4,13 +4,13 @@ import re
 from collections.abc import Callable, Collection
 
 from diloco_cli.errors import DamageError, InputError, warn
-from diloco_cli.store.checkpointing.checkpoints import CheckpointManifest, Checkpoints, Entry
+from diloco_cli.store.checkpointing.checkpoints import CheckpointManifest, Checkpoints, StoredCheckpoint
 from diloco_cli.store.integrity import first_difference
 
-Check = Callable[[Checkpoints, Entry], str | None]
+Check = Callable[[Checkpoints, StoredCheckpoint], str | None]
 
 
-def damage_to_anything(checkpoints: Checkpoints, entry: Entry) -> str | None:
+def damage_to_anything(checkpoints: Checkpoints, entry: StoredCheckpoint) -> str | None:
     if not (manifest := entry.manifest):
         return entry.note
     # An island that cannot reach the run's directory has saved on a disk of its own.
@@ -18,11 +18,11 @@ def damage_to_anything(checkpoints: Checkpoints, entry: Entry) -> str | None:
     return _damage(checkpoints, entry.name, manifest, {*manifest.model_folders, *islands})
 
 
-def damage_to_training(checkpoints: Checkpoints, entry: Entry) -> str | None:
+def damage_to_training(checkpoints: Checkpoints, entry: StoredCheckpoint) -> str | None:
     return _damage(checkpoints, entry.name, each, each.needed_folders) if (each := entry.manifest) else entry.note
 
 
-def damage_to_model(checkpoints: Checkpoints, entry: Entry) -> str | None:
+def damage_to_model(checkpoints: Checkpoints, entry: StoredCheckpoint) -> str | None:
     return _damage(checkpoints, entry.name, each, each.model_folders) if (each := entry.manifest) else entry.note
 
 
@@ -33,7 +33,7 @@ def verify_folder(checkpoints: Checkpoints, name: str, folder: str) -> None:
         raise checkpoints.damaged(name, damage)
 
 
-def choose(checkpoints: Checkpoints, name: str | None, remedy: str, *checks: Check) -> Entry | None:
+def choose(checkpoints: Checkpoints, name: str | None, remedy: str, *checks: Check) -> StoredCheckpoint | None:
     """The one of that name, or else the newest. `remedy` is the command that names another one.
 
     The newest must pass the first of the `checks`, and one that is named only the last.

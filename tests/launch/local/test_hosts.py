@@ -63,7 +63,8 @@ def test_a_save_that_fails_only_on_the_second_host_fails_that_checkpoint(tmp_pat
     fault = '    if jax.process_index() and "-00001/" in path:\n        raise OSError("its disk is gone")\n'
     environment = edited_copy(tmp_path, ("diloco_cli/store/checkpointing/orbax_folders.py", line, fault + line))
     job = *DATA_PARALLEL, "train.min_step_seconds=0.05", "checkpoint.every_seconds=1", "failure.progress_seconds=10"
-    assert train(run := tmp_path / "run", *job, **environment)["state"] == "finished"
+    run = tmp_path / "run"
+    assert train(run, *job, **environment)["state"] == "finished"
     (failed,) = events(run, "checkpoint_failed")
     assert failed["name"] not in [each["name"] for each in events(run, "checkpoint")]
     assert not (run / "checkpoints" / failed["name"] / "manifest.json").exists()
