@@ -79,8 +79,7 @@ def test_a_damaged_checkpoint_is_named_and_never_skipped_silently(undisturbed, t
     )
     largest.write_bytes(largest.read_bytes()[:1000])
     result = diloco("resume", path, "train.tokens=1e5")
-    assert result.returncode == 1
-    assert f"{newest.name} cannot be read" in result.stdout
+    assert (result.returncode, f"{newest.name} is damaged" in result.stderr) == (2, True)
     assert newest.exists()
 
 
@@ -113,6 +112,7 @@ def test_a_disk_that_takes_no_more_fails_the_run_and_damages_no_checkpoint(harm,
         cp -r disk/run run; exit $code
     """
     command = [DILOCO, "train", "run.dir=disk/run", *ENDLESS, "checkpoint.every_seconds=0.5", "checkpoint.keep=100"]
+    command += "failure.claim_seconds=2", "failure.outage_seconds=5"
     unshare = ["env", "XLA_FLAGS=", "unshare", "--map-root-user", "--mount", "sh", "-c", script, "sh", *command]
     result = subprocess.run(unshare, cwd=tmp_path, capture_output=True, text=True, timeout=TIMEOUT)
     assert result.returncode == 1
