@@ -7,8 +7,8 @@ compression:
   error_feedback: 0  # what was not sent stays in the island's parameters instead, which gives a lower loss
 
 method:
-  period: 4
-  fragments: 2
+  period: 3
+  fragments: 3
   overlap: 1
   keep_progress: 1.0
   outer_lr: 0.7

@@ -4,18 +4,20 @@ import statistics
 
 from benchmarks.losses import VIRTUAL, summaries
 from support.command import diloco, events, summary, train
-from support.specs import make_spec
 
 SEEDS = 1, 2, 3  # the search used none of them
 HOME_LINKS = "+experiment=home_links"
+JOBS = {
+    "sparse": (HOME_LINKS,),
+    "int4 in its place": (HOME_LINKS, "compression=int4"),
+    "int2 with the default method": ("compression=int2",),
+}
 STORM = "chaos=storm", "chaos.every_seconds=8", "seed=1", "eval.count=1", "wandb.mode=disabled"
 
 
 def measure(scratch):
-    outer_lr = f"method.outer_lr={make_spec().method.outer_lr}"  # int4 does better with it
-    jobs = {"sparse": (HOME_LINKS,), "int4 on the same schedule": (HOME_LINKS, "compression=int4", outer_lr)}
-    runs = summaries(scratch, [(VIRTUAL, *job, f"seed={seed}") for job in jobs.values() for seed in SEEDS])
-    for name in jobs:
+    runs = summaries(scratch, [(VIRTUAL, *job, f"seed={seed}") for job in JOBS.values() for seed in SEEDS])
+    for name in JOBS:
         results = [next(runs) for _ in SEEDS]
         loss, up, down = (
             statistics.mean(each[key] for each in results) for key in ("eval_loss", "bytes_up", "bytes_down")

@@ -116,7 +116,7 @@ def test_a_disk_that_takes_no_more_fails_the_run_and_damages_no_checkpoint(harm,
     unshare = ["env", "XLA_FLAGS=", "unshare", "--map-root-user", "--mount", "sh", "-c", script, "sh", *command]
     result = subprocess.run(unshare, cwd=tmp_path, capture_output=True, text=True, timeout=TIMEOUT)
     assert result.returncode == 1
-    assert message in result.stdout.splitlines()[-2]
+    assert message in result.stdout.partition("\nFailed: ")[2], result.stdout
     assert "Traceback" not in result.stdout + result.stderr
     checkpoints = Checkpoints(tmp_path / "run/checkpoints")
     assert checkpoints.complete()

@@ -59,6 +59,7 @@ def test_plan_sweeps_what_an_experiment_declares_and_what_the_command_adds(tmp_p
 @pytest.mark.slow
 def test_two_points_fail_the_others_finish_and_a_second_go_repeats_only_the_failures(tmp_path):
     sweep = "train", "-m", "-j2", *BRIEF, "hydra.sweep.dir=sweep", "wandb.mode=offline", "optimizer.lr=1e30,0.008"
+    sweep += ("failure.max_rollbacks=0",)
     result = diloco(*sweep, "run.name='=SUM(A1)','[bold]<script>'", cwd=tmp_path, COLUMNS="120")
     assert result.returncode == 1, result.stderr
     assert result.stdout.index("failed: training diverged") < result.stdout.index("point 3")

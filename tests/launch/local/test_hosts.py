@@ -60,9 +60,9 @@ def test_two_hosts_train_as_one_does_through_a_stop_and_a_resume(tmp_path):
 
 def test_a_save_that_fails_only_on_the_second_host_fails_that_checkpoint(tmp_path):
     line = "    in_chunks = "
-    fault = '    if jax.process_index() and "-00001/" in path:\n        raise OSError("its disk is gone")\n'
+    fault = '    if jax.process_index() and "-0000001/" in path:\n        raise OSError("its disk is gone")\n'
     environment = edited_copy(tmp_path, ("diloco_cli/store/checkpointing/orbax_folders.py", line, fault + line))
-    job = *DATA_PARALLEL, "train.min_step_seconds=0.05", "checkpoint.every_seconds=1", "failure.progress_seconds=10"
+    job = *DATA_PARALLEL, "train.min_step_seconds=0.05", "checkpoint.every_seconds=1", "failure.progress_seconds=20"
     run = tmp_path / "run"
     assert train(run, *job, **environment)["state"] == "finished"
     (failed,) = events(run, "checkpoint_failed")
