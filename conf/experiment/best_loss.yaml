@@ -1,5 +1,5 @@
 # @package _global_
-# The recipe with the lowest loss that we know for the default job, at no more bytes: half the bits, twice as often.
+# The lowest loss that we know for the default job: Muon, small batches, and half the bits nearly twice as often.
 defaults:
   - override /optimizer: muon
   - override /compression: int2
