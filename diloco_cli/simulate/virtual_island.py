@@ -23,6 +23,8 @@ from diloco_cli.simulate.virtual_syncer import VirtualSyncer
 _RETRY_SECONDS = 0.2
 _PING_SECONDS, _STEPS_PER_PING = 0.5, 5
 
+StepOutcome = Callable[[], dict[str, Any]]  # waits for the step, and gives the fields of its event
+
 
 @dataclass(frozen=True)
 class Environment:
@@ -97,17 +99,17 @@ class VirtualIsland:
         luck = max(0.1, self._random.gauss(1, self._spec.chaos.jitter or self._spec.simulate.jitter))
         seconds = self.hardware.step_seconds * slowdown * luck * len(planned.positions) / self._shape.batch_size
         self._is_stepping = True
-        self._queue.after(seconds, self._end_step, seconds, planned)
+        self._queue.after(seconds, self._end_step, seconds, self._start(planned))
 
-    def _end_step(self, seconds: float, planned: Step) -> None:
+    def _end_step(self, seconds: float, outcome: StepOutcome) -> None:
         if suspended := self._suspended:
             self._suspended = 0.0
-            self._queue.after(suspended, self._end_step, seconds, planned)
+            self._queue.after(suspended, self._end_step, seconds, outcome)
         elif (frozen := self.frozen_until - self._queue.now) > 0:
-            self._queue.after(frozen, self._end_step, seconds + frozen, planned)
+            self._queue.after(frozen, self._end_step, seconds + frozen, outcome)
         elif self.is_alive:
             self._is_stepping = False
-            self._environment.stepped(self, seconds, fields := self._take(planned))
+            self._environment.stepped(self, seconds, fields := outcome())
             untrained, loss = fields.get("untrained_tokens", 0), fields.get("loss", 0)
             self._carry_out(self.protocol.end_step(seconds, untrained_tokens=untrained, loss=loss))
             self.boundary()
@@ -157,8 +159,9 @@ class VirtualIsland:
         """Returns its anchors' checksums."""
         return [0] * self._spec.method.fragments
 
-    def _take(self, step: Step) -> dict[str, Any]:
-        return {"tokens": len(step.positions) * self._spec.train.seq_len}
+    def _start(self, step: Step) -> StepOutcome:
+        """No task is carried out until the step has ended."""
+        return lambda: {"tokens": len(step.positions) * self._spec.train.seq_len}
 
     def _do(self, task: tasks.Task) -> None:
         match task:

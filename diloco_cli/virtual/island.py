@@ -1,8 +1,10 @@
 """A simulated island with a real model. Only a step takes virtual time."""
 
 import functools
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import jax
 import numpy as np
 from msgspec.structs import replace
 
@@ -15,7 +17,7 @@ from diloco_cli.protocol import messages as m
 from diloco_cli.protocol.participant import tasks
 from diloco_cli.protocol.participant.participant import Step
 from diloco_cli.protocol.state import IslandSnapshot
-from diloco_cli.simulate.virtual_island import VirtualIsland
+from diloco_cli.simulate.virtual_island import StepOutcome, VirtualIsland
 from diloco_cli.simulate.virtual_syncer import Note
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import Shape
@@ -30,13 +32,15 @@ from diloco_cli.weights.initial import InitialModel
 
 
 class SharedParts:
-    """What all islands share: the data, the checkpoints, and for each shape its programs and starting weights."""
+    """What all islands share: data, checkpoints, the device, and for each shape its programs and first weights."""
 
     def __init__(self, run: RunDirectory, spec: RunSpec) -> None:
         self._run, self._spec, self.checkpoints = run, spec, Checkpoints(run.checkpoints)
         self.order = DataOrder(Corpus(spec.data, spec.train.seq_len), spec.seed)
         self.held_out = EvalSample(run.read_held_out(), spec.data.eval_sets)
         self.starting_state = functools.cache(self._starting_state)
+        # Steps run beside the protocol's work. A small one does not fill a CPU, and an accelerator's memory is scarce.
+        self.device = ThreadPoolExecutor(2 if jax.default_backend() == "cpu" else 1, "step")
 
     def _starting_state(self, shape: Shape) -> TrainState:
         spec, mesh, initial = self._spec, build_mesh(shape), InitialModel(self._run.initial_model, self._spec)
@@ -55,10 +59,13 @@ class TrainingIsland(VirtualIsland):
         self._anchors = Anchors(self._spec, self._state, Hosts(self._shape.batch_size))
         return list(map(self._anchors.checksum, range(self._anchors.layout.count)))
 
-    def _take(self, step: Step) -> dict[str, Any]:
+    def _start(self, step: Step) -> StepOutcome:
         batch = np.stack([row.tokens for row in self._shared.order.rows(step.positions)])
-        metrics = self._state.step(batch.__getitem__, step.rate, len(batch))
-        return super()._take(step) | {"lr": step.rate} | metrics.as_fields()
+        planned, metrics = (
+            super()._start(step),
+            self._shared.device.submit(self._state.step, batch.__getitem__, step.rate, len(batch)),
+        )
+        return lambda: planned() | {"lr": step.rate} | metrics.result().as_fields()
 
     def _do(self, task: tasks.Task) -> None:
         anchors, name = self._anchors, self.hardware.island.name

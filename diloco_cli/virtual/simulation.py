@@ -35,6 +35,7 @@ class TrainingSimulation(ProtocolSimulation):
         run, spec = self._run, self._spec
         with (
             self._lease,
+            self._shared.device,
             open_tape(run, spec) as self._tape,
             EventWriter(run.events, "virtual", self._now) as self._events,
         ):
