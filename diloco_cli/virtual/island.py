@@ -32,7 +32,7 @@ from diloco_cli.weights.initial import InitialModel
 
 
 class SharedParts:
-    """What all islands share: data, checkpoints, the device, and for each shape its programs and first weights."""
+    """What all islands share: data, checkpoints, threads, and for each shape its programs and first weights."""
 
     def __init__(self, run: RunDirectory, spec: RunSpec) -> None:
         self._run, self._spec, self.checkpoints = run, spec, Checkpoints(run.checkpoints)
@@ -40,7 +40,7 @@ class SharedParts:
         self.held_out = EvalSample(run.read_held_out(), spec.data.eval_sets)
         self.starting_state = functools.cache(self._starting_state)
         # Steps run beside the protocol's work. A small one does not fill a CPU, and an accelerator's memory is scarce.
-        self.device = ThreadPoolExecutor(2 if jax.default_backend() == "cpu" else 1, "step")
+        self.step_threads = ThreadPoolExecutor(2 if jax.default_backend() == "cpu" else 1, "step")
 
     def _starting_state(self, shape: Shape) -> TrainState:
         spec, mesh, initial = self._spec, build_mesh(shape), InitialModel(self._run.initial_model, self._spec)
@@ -61,11 +61,9 @@ class TrainingIsland(VirtualIsland):
 
     def _start(self, step: Step) -> StepOutcome:
         batch = np.stack([row.tokens for row in self._shared.order.rows(step.positions)])
-        planned, metrics = (
-            super()._start(step),
-            self._shared.device.submit(self._state.step, batch.__getitem__, step.rate, len(batch)),
-        )
-        return lambda: planned() | {"lr": step.rate} | metrics.result().as_fields()
+        stepping = self._shared.step_threads.submit(self._state.step, batch.__getitem__, step.rate, len(batch))
+        outcome = super()._start(step)
+        return lambda: outcome() | {"lr": step.rate} | stepping.result().as_fields()
 
     def _do(self, task: tasks.Task) -> None:
         anchors, name = self._anchors, self.hardware.island.name

@@ -35,7 +35,7 @@ class TrainingSimulation(ProtocolSimulation):
         run, spec = self._run, self._spec
         with (
             self._lease,
-            self._shared.device,
+            self._shared.step_threads,
             open_tape(run, spec) as self._tape,
             EventWriter(run.events, "virtual", self._now) as self._events,
         ):
