@@ -26,10 +26,11 @@ test-slow *arguments:
 test-docs *arguments:
     uv run --extra optuna pytest -n0 -m docs {{ arguments }}
 
-# Against a real Kubernetes API server and Slurm, in a network namespace. docs/contributing.md says what to install
+# Against a real Kubernetes API server, Slurm and S3 server, in a network namespace. See docs/contributing.md
 test-clusters *arguments:
     test -x .tools/bin/kube-apiserver || micromamba create -qyp "$PWD/.tools" -c conda-forge kubernetes-server kubernetes-client etcd
-    uv sync --quiet --inexact --extra gcs
+    test -x .tools/bin/weed || micromamba install -qyp "$PWD/.tools" -c conda-forge seaweedfs
+    uv sync --quiet --inexact --extra gcs --extra s3
     DILOCO_TEST_CLUSTERS=1 PATH="$PWD/.tools/bin:$PATH:/usr/sbin" unshare --net sh -ec \
         'ip link set lo up; ip address add 10.6.0.1/32 dev lo; .venv/bin/pytest -n0 -m cluster "$@"' - {{ arguments }}
 

@@ -14,7 +14,7 @@ from pydantic_core import ErrorDetails
 from diloco_cli.errors import InputError, refuse
 from diloco_cli.spec.algorithm import TARGET, PlugIn
 from diloco_cli.spec.architecture import locate
-from diloco_cli.spec.checks import general, methods, platforms, pools
+from diloco_cli.spec.checks import general, methods, platforms, pools, storage
 from diloco_cli.spec.keys import S, Section
 from diloco_cli.spec.platforms import UNSET, Cluster
 from diloco_cli.spec.run import RunSpec
@@ -72,7 +72,8 @@ def validate(
             least = math.lcm(spec.mesh.fixed_devices, spec.topology.hosts)
             spec = spec.with_values("topology", devices=max(default_devices, least))
     of_method = methods.RULES.get(getattr(valid.get("method"), "name", ""), ())
-    for rule in (*pools.RULES, *of_method, *general.RULES, *(platforms.RULES if is_for_launch else ())):
+    of_launch = (*storage.RULES, *platforms.RULES) if is_for_launch else ()
+    for rule in (*pools.RULES, *of_method, *general.RULES, *of_launch):
         with contextlib.suppress(*unreadable):
             problems += rule(spec)
     refuse(problems)  # pools that are alike have the same ones

@@ -1,0 +1,27 @@
+"""Rules on where a run may be kept. Plans, dry runs and rehearsals are not held to them."""
+
+from collections.abc import Iterator
+
+from diloco_cli.spec.platforms import OnThisMachine, Slurm
+from diloco_cli.spec.run import RunSpec
+
+_MIN_CLAIM_SECONDS_IN_A_BUCKET = 5  # a leader lease is renewed five times, and an object takes one write a second
+
+
+def _run_dir_suits_platform(spec: RunSpec) -> Iterator[str]:
+    if "://" not in (path := spec.run.dir or ""):
+        return
+    if isinstance(spec.platform, OnThisMachine | Slurm):
+        yield f"run.dir={path} is a URL. With platform={spec.platform.name}, use a directory."
+    elif not path.startswith("gs://") or not path.removeprefix("gs://").partition("/")[2].strip("/"):
+        yield f"run.dir={path} must be a directory, or gs://BUCKET/FOLDER."
+    elif set(path) & set("#?*["):
+        yield f"run.dir={path} has one of # ? * [, which storage libraries take for a query or a pattern."
+    elif spec.failure.claim_seconds < _MIN_CLAIM_SECONDS_IN_A_BUCKET:
+        yield (
+            f"failure.claim_seconds={spec.failure.claim_seconds:g} must be at least {_MIN_CLAIM_SECONDS_IN_A_BUCKET} "
+            "in a bucket, where an object takes one write a second."
+        )
+
+
+RULES = (_run_dir_suits_platform,)
