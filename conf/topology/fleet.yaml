@@ -7,7 +7,7 @@ name: fleet
 #                 machine with N GPUs; or cpu-N, N fake devices
 # and may have (defaults in brackets):
 #   slices        slices per island (1); the data axis spans them
-#   hosts         processes per slice, for cpu-N only (1)
+#   hosts         processes per slice: any number for cpu-N (1); 2 for a v5e-8 or v6e-8 that is two VMs (1)
 #   region        where the pool is; pools in one region share its link
 #   link_gbps     Gbit/s each way between that region and the syncer (no limit)
 #   rtt_ms        milliseconds of a round trip between that region and the syncer; the longest in a region counts (0)

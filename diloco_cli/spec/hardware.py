@@ -12,13 +12,14 @@ from diloco_cli.wording import one_of
 
 GIB = 2**30
 TCP_WINDOW_BYTES = 2_800_000  # that one connection has in flight, with Linux's default send buffer of 4 MiB
-CHIPS_PER_TPU_HOST = 4
+CHIPS_PER_TPU_HOST = 4  # in a slice of several hosts
 GPUS_PER_HOST = 8
 
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _LARGEST_COPY_ON_A_CPU = 2**27
+_LARGEST_TPU_HOSTS = {2: 8, 3: 4}  # chips, by the dimensions of the torus
 _TORUS_SHAPES = {
-    2: {4: "2x2", 8: "2x4", 16: "4x4", 32: "4x8", 64: "8x8", 128: "8x16", 256: "16x16"},
+    2: {1: "1x1", 4: "2x2", 8: "2x4", 16: "4x4", 32: "4x8", 64: "8x8", 128: "8x16", 256: "16x16"},
     3: {4: "2x2x1", 8: "2x2x2", 16: "2x2x4", 32: "2x4x4", 64: "4x4x4", 128: "4x4x8", 256: "4x8x8", 512: "8x8x8"}
     | {1024: "8x8x16"},
 }
@@ -93,8 +94,15 @@ class Slice:
         return self.chips * self.chip.devices
 
     @property
+    def host_counts(self) -> list[int]:
+        """The usual one first. Eight v5e or v6e chips are one VM, but GKE also offers them as two."""
+        if self.chip.platform != "tpu" or self.chips <= CHIPS_PER_TPU_HOST:
+            return [1]
+        return [1] * (self.chips <= _LARGEST_TPU_HOSTS[self.chip.torus]) + [self.chips // CHIPS_PER_TPU_HOST]
+
+    @property
     def hosts(self) -> int:
-        return self.chips // CHIPS_PER_TPU_HOST if self.chip.platform == "tpu" else 1
+        return self.host_counts[0]
 
     @property
     def torus_shape(self) -> str:

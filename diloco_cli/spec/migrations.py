@@ -14,8 +14,15 @@ from diloco_cli.spec.run import RunSpec
 
 Config = dict[str, Any]
 
+
+def _eight_chips_were_two_hosts(config: Config) -> None:
+    for pool in config.get("topology", {}).get("pools", {}).values():
+        if pool.get("accelerator") in ("v5e-8", "v6e-8"):
+            pool["hosts"] = 2
+
+
 # In order: the format that a change came in, and what rewrites the config of an earlier one in place.
-MIGRATIONS: list[tuple[int, Callable[[Config], None]]] = []
+MIGRATIONS: list[tuple[int, Callable[[Config], None]]] = [(2, _eight_chips_were_two_hosts)]
 # The format in which a key's default changed, the key, and the default before that.
 FORMER_DEFAULTS: list[tuple[int, str, object]] = [
     (2, "method.overlap", 2),

@@ -137,7 +137,7 @@ class Shape:
     @property
     def hosts_that_stand_together(self) -> int:
         """A TPU slice cannot run without any one of its hosts."""
-        return self.slice.hosts
+        return self.hosts // self.slices if self.chip.platform == "tpu" else 1
 
     def repeated(self, times: int) -> Self:
         """That many of these, as one runtime whose data axis spans them."""

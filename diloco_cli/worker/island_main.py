@@ -82,7 +82,7 @@ class Host:
             self.island, pids = dataclasses.replace(self.island, shape=shape), [each.pid for each in members]
             index = [each.host for each in members].index(own.host)
             if shape.chip.platform == "tpu" and shape.slices < declared.slices:
-                runtime.renumber_slices(shape.slices, index // shape.slice.hosts, members[0].address)
+                runtime.renumber_slices(shape.slices, index // shape.hosts_that_stand_together, members[0].address)
             if len(members) > 1:
                 coordinator = f"{members[0].address}:{members[0].port}"
                 rank = runtime.HostRank(index, len(members), coordinator, own.address)

@@ -1,7 +1,9 @@
 import pytest
 
 from diloco_cli.spec import attention_kernels
+from diloco_cli.spec.checks.validation import validate
 from diloco_cli.spec.hardware import Slice
+from diloco_cli.spec.migrations import migrated
 from diloco_cli.worker import devices
 from diloco_cli.worker.rendezvous import largest_group
 from support.specs import make_spec
@@ -16,6 +18,11 @@ def shape_of(*overrides):
     [
         ("v4-8", 4, 4, 1, "2x2x1"),
         ("v5p-128", 64, 64, 16, "4x4x4"),
+        ("v5p-16", 8, 8, 2, "2x2x2"),
+        ("v5e-1", 1, 1, 1, "1x1"),
+        ("v6e-1", 1, 1, 1, "1x1"),
+        ("v5e-8", 8, 8, 1, "2x4"),
+        ("v6e-8", 8, 8, 1, "2x4"),
         ("v5litepod-16", 16, 16, 4, "4x4"),
         ("V6e-256", 256, 256, 64, "16x16"),
         ("tpu7x-32", 16, 32, 4, "2x2x4"),
@@ -24,6 +31,13 @@ def shape_of(*overrides):
 def test_a_slices_name_gives_its_chips_devices_and_hosts(name, chips, count, hosts, torus):
     found = Slice.named(name)
     assert (found.chips, found.devices, found.hosts, found.torus_shape) == (chips, count, hosts, torus)
+
+
+def test_eight_chips_can_be_two_hosts_as_they_were_in_the_first_format():
+    spec = make_spec("dry_run=true", "topology=two_v5e", "topology.pools.small.accelerator=v6e-8")
+    stored = validate(migrated(spec.model_dump(mode="json"), 1), needed=())
+    assert [each.islands[0].shape.hosts for each in (spec, stored)] == [1, 2]
+    assert largest_group(stored.islands[0].shape, [1]) == []
 
 
 def test_only_the_data_axis_crosses_slices_unless_the_mesh_is_declared_larger():

@@ -110,7 +110,7 @@ def test_every_shipped_option_is_valid_and_survives_being_stored(choice, tmp_pat
         ("topology=one_gpu topology.pools.gpu.accelerator=a100-1", "where KIND is v4, v5e, v5p"),
         ("topology=one_gpu topology.pools.gpu.accelerator=v5p-100", "v5p-100 is no size of v5p. Use 8, 16, 32"),
         ("topology=one_gpu topology.pools.gpu.slice=2", "topology.pools.gpu.slice is not a key. Use count"),
-        ("topology=one_gpu topology.pools.gpu.hosts=2", "hosts has no effect"),
+        ("topology=one_gpu topology.pools.gpu.hosts=2", "hosts=2 must be 1 for h100-1"),
         ("topology=one_gpu topology.pools.gpu.mesh.pipe=2", "mesh.pipe=pipe must be data, fsdp or tensor"),
         ("topology=one_gpu mesh.tensor=2", "does not fit h100-1: it needs a multiple of 2 devices"),
         ("topology=two_v5e topology.pools.small.batch_size=6", "topology.pools.small.batch_size=6 cannot be split"),

@@ -123,7 +123,7 @@ def _pod(role: Role, cluster: Cluster, platform: Gke, syncer_host: str) -> Objec
 def _island_resources(shape: Shape) -> Object:
     if shape.chip.platform == "cpu":
         return {"requests": {"cpu": str(shape.devices // shape.hosts)}}
-    return {"limits": {_resource(shape): str(shape.slice.chips // shape.slice.hosts)}}
+    return {"limits": {_resource(shape): str(shape.slice.chips * shape.slices // shape.hosts)}}
 
 
 def _island_placement(shape: Shape, cluster: Cluster, platform: Gke) -> Object:
