@@ -35,7 +35,7 @@ train:
   microbatches: 1  # number of parts that each batch is split into for gradient accumulation
   compute_dtype: float32  # float32 or bfloat16; parameters stay float32
   remat: none  # what a layer stores for the backward pass. none: everything; projections: matmuls; full: its input
-  attention: auto  # the attention kernel: plain, splash (TPU) or cudnn (GPU); auto: the fastest that can be used
+  attention: auto  # the attention kernel: plain, blockwise, splash (TPU) or cudnn (GPU); auto: the fastest that can be used
   max_logits: 134_217_728  # the most logits that a device holds at once; the loss is computed in chunks to fit
   min_step_seconds: 0.0  # pads each step to at least this many seconds, to imitate accelerator time
 
@@ -75,6 +75,8 @@ plan:  # assumptions for `diloco plan`; they do not affect training
   merge_rate: 8.0e8  # values merged per second by one syncer core; the outer step costs as much as 9 contributions
   start_seconds: 240  # seconds to schedule a replacement island on accelerators, start it and compile
   window_bytes: null  # that one TCP connection moves in a round trip; null: as with Linux's default socket buffers
+  storage_price_per_gb_month: null  # what you pay to keep a GB of checkpoints for 30 days; null: no price
+  soft_delete_days: null  # for how long the run's bucket keeps and bills deleted files; null: 7 on gs://, otherwise 0
   must_fit: true  # false: start a run even if the plan estimates that it does not fit in memory
 
 simulate:  # assumptions for `diloco simulate`, and for the goodput in `diloco plan`

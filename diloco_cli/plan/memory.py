@@ -13,7 +13,6 @@ from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import Shape
 from diloco_cli.spec.weights import Weight, trained
 
-USABLE_SHARE = 0.95  # of a chip's memory; the runtime and the programs' code take the rest
 _PROCESS_BYTES = 450 * 10**6
 _SYNCER_PROCESS_BYTES = 600 * 10**6
 
@@ -99,7 +98,7 @@ def capacity(spec: RunSpec, shape: Shape, syncer: int) -> int:
     if (memory_gib := shape.chip.memory_gib) is None:
         islands = sum(island.shape.chip == shape.chip for island in spec.islands)
         return max(0, usable_memory() - syncer) // islands // shape.devices
-    return int(memory_gib * GIB * USABLE_SHARE) // shape.chip.devices // sharing(spec, shape)
+    return int(memory_gib * GIB * shape.chip.usable_share) // shape.chip.devices // sharing(spec, shape)
 
 
 def sharing(spec: RunSpec, shape: Shape) -> int:
@@ -128,8 +127,9 @@ def _activations(spec: RunSpec, shape: Shape, weights: Sequence[Weight]) -> int:
     working = _LAYER_COPIES * column * (rows / tensor + 4 * width)
     if (kernel := attention_kernels.choose(spec, shape.chip)) != "splash":
         heads = max((layer.heads for layer in attention), default=0) / tensor
-        per_pair = 4 * heads * _SCORE_COPIES if kernel == "plain" else 2  # scores, or only a mask
-        working += _sequences(shape) * length**2 * per_pair
+        per_pair = 2 if kernel == "cudnn" else 4 * heads * _SCORE_COPIES  # only a mask, or scores
+        queries = min(length, attention_kernels.QUERY_BLOCK) if kernel == "blockwise" else length
+        working += _sequences(shape) * queries * length * per_pair
     kept = {
         "none": working,
         "projections": column * (_PROJECTED_SHARE * rows + 3 * width) / tensor,

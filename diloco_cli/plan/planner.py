@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from diloco_cli.algorithm.fragments import Layout
 from diloco_cli.plan import advice, memory, scenarios
 from diloco_cli.plan.budget import with_epoch_measured
+from diloco_cli.plan.cost import Costing
 from diloco_cli.plan.schema import Plan, PoolPlan
 from diloco_cli.plan.traffic import traffic_model
 from diloco_cli.simulate.scenario import Scenario
@@ -34,6 +35,7 @@ class Planner:
         seconds = spec.budget / (sequences * spec.train.seq_len)
         chips = sum(each.shape.slice.chips * each.shape.slices for each in spec.islands)
         of_meshes = (text for each in self.shapes.items() for text in advice.mesh_warnings(*each, self.weights))
+        costing = Costing(traffic, seconds)
         return Plan(
             parameters=self._frozen or self._trained,
             trained_parameters=self._trained,
@@ -55,10 +57,12 @@ class Planner:
             cross_region_bytes=traffic.cross_region_bytes(
                 steps=seconds / (traffic.step_seconds + traffic.exposed_seconds)
             ),
-            assumptions=[*self._assumptions(), *traffic.assumptions],
+            assumptions=[*self._assumptions(), *traffic.assumptions, *costing.assumptions()],
             even_batch_sizes=self._even_batch_sizes(),
             warnings=[*traffic.warnings(), *of_meshes],
             remedies=[self.remedy(pool, pool.bytes_per_device) for pool in pools if not pool.fits],
+            checkpoints=costing.checkpoints(),
+            cost=costing.cost(),
         )
 
     def scenario(self) -> Scenario:

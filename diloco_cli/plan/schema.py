@@ -45,6 +45,32 @@ class LinkPlan(msgspec.Struct, frozen=True):
     island_gbps: float | None = None  # that one island reaches when it has the link to itself; None: no limit
 
 
+class CheckpointPlan(msgspec.Struct, frozen=True):
+    """Of what goes to the run's directory."""
+
+    count: int
+    bytes: int  # of one
+    gbps_per_island: float  # on average
+    written_bytes: int  # over the whole run
+    cross_region_bytes: int  # of those, from islands outside the syncer's region
+    stored_bytes: int  # at most, at one time
+    soft_deleted_bytes: int  # that a bucket keeps beside those
+
+
+class Bill(msgspec.Struct, frozen=True):
+    """In the currency of the user's prices."""
+
+    seconds: float
+    compute: float
+    egress: float
+    storage: float
+    total: float
+
+
+class RunCost(Bill, frozen=True):
+    data_parallel: Bill
+
+
 class Plan(msgspec.Struct, frozen=True):
     parameters: int
     budget: int  # tokens
@@ -68,3 +94,5 @@ class Plan(msgspec.Struct, frozen=True):
     period_steps: float = 0  # above method.period where the links stretch it
     islands_per_round: int = 0  # that are sure to be in time
     trained_parameters: int = 0  # an adapter's, or all
+    checkpoints: CheckpointPlan | None = None
+    cost: RunCost | None = None  # None: the spec names no price

@@ -26,6 +26,8 @@ def render(spec: RunSpec, plan: Plan) -> Group:
         *_syncing(plan),
         f"It takes {cost(plan.seconds, plan.chip_hours)}, and sends {size(plan.cross_region_bytes)} between regions.",
         f"Expected goodput: {plan.goodput:.1%}.",
+        *_checkpoints(plan),
+        *_bills(spec, plan),
         "",
         *(Text(f"Assumed: {each}", "dim") for each in plan.assumptions),
         *_evening(plan),
@@ -35,11 +37,13 @@ def render(spec: RunSpec, plan: Plan) -> Group:
 
 
 def compare(plans: Sequence[tuple[list[str], Plan]]) -> Table:
-    table = figures_table("", "GiB", "fits", "Gbit/s", "time", "chip-hours", "goodput")
+    is_priced = any(plan.cost for _, plan in plans)
+    table = figures_table("", "GiB", "fits", "Gbit/s", "time", "chip-hours", "goodput", *["cost"] * is_priced)
     for varied, plan in plans:
         memory = gibibytes(max(pool.bytes_per_device for pool in plan.pools)), "yes" if plan.fits else "no"
         costs = f"{plan.gbps_per_island:.3g}", span(plan.seconds), f"{plan.chip_hours:,.1f}"
-        table.add_row(" ".join(varied), *memory, *costs, f"{plan.goodput:.1%}")
+        price = f"{plan.cost.total:,.2f}" if plan.cost else "-"
+        table.add_row(" ".join(varied), *memory, *costs, f"{plan.goodput:.1%}", *[price] * is_priced)
     return table
 
 
@@ -49,6 +53,26 @@ def alike(plan: Plan) -> dict[str, PoolPlan]:
     for pool in plan.pools:
         kinds.setdefault(repr((pool.accelerator, pool.mesh, pool.batch_size, pool.memory)), []).append(pool)
     return {", ".join(pool.name for pool in pools): pools[0] for pools in kinds.values()}
+
+
+def _checkpoints(plan: Plan) -> Iterator[str]:
+    if each := plan.checkpoints:
+        written, kept = size(each.written_bytes), size(each.stored_bytes)
+        yield f"Checkpoints: {each.count:,}, of {size(each.bytes)}. The run writes {written}, and keeps up to {kept}."
+        if each.cross_region_bytes:
+            away = size(each.cross_region_bytes)
+            yield f"For them, each island sends {each.gbps_per_island:.3g} Gbit/s, and {away} more crosses regions."
+        if each.soft_deleted_bytes:
+            yield f"Unless the bucket's soft delete is off, it bills up to {size(each.soft_deleted_bytes)} more."
+
+
+def _bills(spec: RunSpec, plan: Plan) -> Iterator[RenderableType]:
+    if plan.cost:
+        table = figures_table("cost, at your prices", "time", "compute", "egress", "storage", "total")
+        for name, bill in {spec.method.name: plan.cost, "data_parallel": plan.cost.data_parallel}.items():
+            amounts = bill.compute, bill.egress, bill.storage, bill.total
+            table.add_row(name, span(bill.seconds), *(f"{each:,.2f}" for each in amounts))
+        yield from ("", table)
 
 
 def _evening(plan: Plan) -> Iterator[Text]:

@@ -5,31 +5,37 @@ from typing import Literal
 from diloco_cli.spec.hardware import Chip
 from diloco_cli.spec.run import RunSpec
 
-Kernel = Literal["plain", "splash", "cudnn"]
+Kernel = Literal["plain", "blockwise", "splash", "cudnn"]
 
 SPLASH_LANES = 128
-_CUDNN_MAX_HEAD_SIZE = 256  # from Hopper on
-_FASTEST: dict[str, Kernel] = {"tpu": "splash", "gpu": "cudnn", "cpu": "plain"}
+QUERY_BLOCK = 512  # of the blockwise kernel
+_AMPERE, _HOPPER = 8.0, 9.0  # compute capabilities
+_FASTEST_FIRST: dict[str, tuple[Kernel, ...]] = {
+    "tpu": ("splash", "plain"),
+    "gpu": ("cudnn", "blockwise"),
+    "cpu": ("plain",),
+}
 
 
 def choose(spec: RunSpec, chip: Chip) -> Kernel:
     if spec.train.attention != "auto":
         return spec.train.attention
-    return "plain" if obstacle(spec, _FASTEST[chip.platform], chip) else _FASTEST[chip.platform]
+    return next(kernel for kernel in _FASTEST_FIRST[chip.platform] if not obstacle(spec, kernel, chip))
 
 
 def why_not_faster(spec: RunSpec, chip: Chip) -> str | None:
-    fastest = _FASTEST[chip.platform]
+    fastest = _FASTEST_FIRST[chip.platform][0]
     reason = obstacle(spec, fastest, chip)
     return f"{fastest} needs {reason}" if reason else None
 
 
 def obstacle(spec: RunSpec, kernel: Kernel, chip: Chip) -> str | None:
     """What the kernel needs, and does not have."""
-    if kernel == "plain":
+    if kernel in ("plain", "blockwise"):
         return None
     layers = spec.model.architecture().attention_layers()
     sizes, length = {layer.head_size for layer in layers}, spec.train.seq_len
+    largest_head = 256 if chip.compute_capability >= _HOPPER else 128
     needs = {
         "splash": {
             "a TPU": chip.platform == "tpu",
@@ -38,11 +44,12 @@ def obstacle(spec: RunSpec, kernel: Kernel, chip: Chip) -> str | None:
         },
         "cudnn": {
             "a GPU": chip.platform == "gpu",
+            f"a compute capability of {_AMPERE} or more": chip.compute_capability >= _AMPERE,
             "train.compute_dtype=bfloat16": spec.train.compute_dtype == "bfloat16",
             "attention scores without a cap": not any(getattr(layer, "score_cap", None) for layer in layers),
             "an even train.seq_len": length % 2 == 0,
-            f"a head size that is a multiple of 8, up to {_CUDNN_MAX_HEAD_SIZE}": all(
-                size % 8 == 0 and size <= _CUDNN_MAX_HEAD_SIZE for size in sizes
+            f"a head size that is a multiple of 8, up to {largest_head} on this GPU": all(
+                size % 8 == 0 and size <= largest_head for size in sizes
             ),
         },
     }

@@ -8,6 +8,7 @@ from typing import Literal, Self
 
 import psutil
 
+from diloco_cli.spec.keys import Positive, Section
 from diloco_cli.wording import one_of
 
 GIB = 2**30
@@ -45,6 +46,12 @@ class Chip:
     devices: int = 1  # that JAX sees
     torus: int = 0  # dimensions
     counted_as: int = 1  # in a slice's name: v5p-128 counts cores, and has 64 chips
+    compute_capability: float = 0  # of a GPU
+
+    @property
+    def usable_share(self) -> float:
+        """Of its memory. The rest is for the runtime and the programs' code, and on a GPU for cuDNN and NCCL."""
+        return 0.9 if self.platform == "gpu" else 0.95
 
     def spills(self, snapshot_bytes: int) -> bool:
         """Whether the copy that a checkpoint is written from is kept in a file, and not on the devices."""
@@ -59,12 +66,29 @@ CHIPS = {
         Chip("v5p", "tpu", 95, 459, torus=3, counted_as=2),
         Chip("v6e", "tpu", 32, 918, torus=2),
         Chip("tpu7x", "tpu", 192, 2307, devices=2, torus=3, counted_as=2),
-        Chip("h100", "gpu", 80e9 / GIB, 989),
-        Chip("h200", "gpu", 141e9 / GIB, 989),
+        # A GPU's memory is what nvidia-smi shows, and its rate is with sums in float32.
+        Chip("a10", "gpu", 22.5, 125, compute_capability=8.6),
+        Chip("a100", "gpu", 80, 312, compute_capability=8.0),
+        Chip("a100-40gb", "gpu", 40, 312, compute_capability=8.0),
+        Chip("l4", "gpu", 22.5, 121, compute_capability=8.9),
+        Chip("l40s", "gpu", 45, 362, compute_capability=8.9),
+        Chip("h100", "gpu", 79.6, 989, compute_capability=9.0),
+        Chip("h200", "gpu", 140.4, 989, compute_capability=9.0),
+        Chip("b200", "gpu", 179, 2250, compute_capability=10.0),
+        Chip("rtx4090", "gpu", 24, 165, compute_capability=8.9),
+        Chip("rtx5090", "gpu", 31.8, 209, compute_capability=12.0),
         Chip("cpu", "cpu", None, 0.1),
     )
 }
 _OTHER_SPELLINGS = {"v5litepod": "v5e"}
+
+
+class Gpu(Section):
+    """A user's own entry."""
+
+    memory_gib: Positive
+    teraflops: Positive
+    compute_capability: Positive
 
 
 @dataclass(frozen=True)
@@ -75,11 +99,18 @@ class Slice:
     chips: int
 
     @classmethod
-    def named(cls, name: str) -> Self:
+    def named(cls, name: str, gpu: Gpu | None = None) -> Self:
+        """`gpu` takes the place of the catalogue's entry."""
         kind, _, number = name.lower().rpartition("-")
         chip = CHIPS.get(_OTHER_SPELLINGS.get(kind, kind))
+        if gpu and (kind.startswith("cpu") or (chip and chip.platform != "gpu")):
+            raise ValueError("is no GPU, so its pool cannot have the key gpu")
+        chip = Chip(kind, "gpu", **gpu.model_dump()) if gpu and kind else chip
         if chip is None or not number.isdecimal() or not int(number):
-            raise ValueError(f"must be KIND-SIZE, such as v5p-128, where KIND is {one_of(CHIPS)}")
+            raise ValueError(
+                f"must be KIND-SIZE, such as v5p-128 or a100-8, where KIND is {one_of(CHIPS)}. For another GPU, give "
+                "its pool gpu: {memory_gib: ..., teraflops: ..., compute_capability: ...}"
+            )
         sizes = {"tpu": _TORUS_SHAPES.get(chip.torus, ()), "gpu": range(1, GPUS_PER_HOST + 1), "cpu": [int(number)]}
         offered = [chips * chip.counted_as for chips in sizes[chip.platform]]
         if int(number) not in offered:

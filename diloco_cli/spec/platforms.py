@@ -7,6 +7,7 @@ from pydantic import AfterValidator
 
 from diloco_cli.spec.hardware import Slice
 from diloco_cli.spec.keys import Count, Fact, NonNegative, Not, Positive, Section, Text, matching
+from diloco_cli.spec.topology import Destination
 
 UNSET = "FILL-IN"  # stands for what only a launch needs
 
@@ -103,4 +104,18 @@ class Slurm(Scheduled):
     python: Text | None
 
 
-Platform = Local | Virtual | Gke | Slurm | Manual
+class Ssh(Scheduled):
+    name: Annotated[Literal["ssh"], Not(Fact.PER_ISLAND)]
+    syncer_host: Annotated[Destination | None, Not(Fact.PER_ISLAND)]
+    follow: Annotated[bool, Fact.SAME_POINT]
+    python: Line | None
+    packages: tuple[Annotated[Line, matching(r"[^-].*", "must be a requirement, such as optax==0.2.9")], ...]
+
+
+def host_and_path(url: str) -> tuple[str, str]:
+    """Of `ssh://HOST/PATH`."""
+    host, _, path = url.removeprefix("ssh://").partition("/")
+    return host, path if path.partition("/")[0] == "~" else f"/{path}"
+
+
+Platform = Local | Virtual | Gke | Slurm | Ssh | Manual

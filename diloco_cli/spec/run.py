@@ -14,7 +14,7 @@ from diloco_cli.spec.adapter import Adapter, Lora, adapted_weights
 from diloco_cli.spec.data import Data
 from diloco_cli.spec.hardware import Slice
 from diloco_cli.spec.keys import Added, Fact, Integer, Section
-from diloco_cli.spec.platforms import Gke, OnThisMachine, Platform, Scheduled, Virtual
+from diloco_cli.spec.platforms import Gke, OnThisMachine, Platform, Scheduled, Ssh, Virtual, host_and_path
 from diloco_cli.spec.topology import SYNCER, DeclaredLink, Fleet, IslandSpec, Mesh, Pool, Shape, Topology
 from diloco_cli.spec.weights import Weight
 
@@ -113,7 +113,7 @@ class RunSpec(Section):
         return Shape(
             slice=pool.slice,
             slices=pool.slices,
-            hosts=(pool.hosts or pool.slice.hosts) * pool.slices,
+            hosts=pool.hosts_per_slice * pool.slices,
             mesh=self.mesh_over(pool),
             batch_size=pool.batch_size or self.train.batch_size,
             microbatches=pool.microbatches or self.train.microbatches,
@@ -177,6 +177,12 @@ class RunSpec(Section):
     def syncer_region(self) -> str | None:
         declared = self.topology.syncer_region if isinstance(self.topology, Fleet) else None
         return declared or next(iter(self.pools.values())).region
+
+    @property
+    def syncer_host(self) -> str | None:
+        """With platform=ssh. None is the machine that starts the run."""
+        of_folder = host_and_path(folder)[0] if (folder := self.run.dir or "").startswith("ssh://") else None
+        return (self.platform.syncer_host or of_folder) if isinstance(self.platform, Ssh) else None
 
     @property
     def active_devices(self) -> int:

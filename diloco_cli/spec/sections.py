@@ -62,7 +62,7 @@ class Train(Section):
     microbatches: Annotated[Count, Fact.PER_ISLAND]
     compute_dtype: Annotated[Literal["float32", "bfloat16"], Fact.PER_ISLAND]
     remat: Annotated[Literal["none", "projections", "full"], Fact.PER_ISLAND]
-    attention: Annotated[Literal["auto", "plain", "splash", "cudnn"], Fact.PER_ISLAND]
+    attention: Annotated[Literal["auto", "plain", "blockwise", "splash", "cudnn"], Fact.PER_ISLAND]
     max_logits: Annotated[Count, Fact.PER_ISLAND]
     min_step_seconds: Annotated[NonNegative, Fact.PER_ISLAND, Fact.NOT_COMPILED]
 
@@ -142,6 +142,8 @@ class Assumptions(Section):
     start_seconds: NonNegative
     must_fit: bool
     window_bytes: Annotated[Count | None, Added(2, old_value=None)]
+    storage_price_per_gb_month: Annotated[NonNegative | None, Added(2, old_value=None)]
+    soft_delete_days: Annotated[NonNegative | None, Added(2, old_value=None)]
 
 
 class Simulation(Section):

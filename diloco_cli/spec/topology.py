@@ -3,12 +3,12 @@
 import dataclasses
 import math
 from dataclasses import dataclass
-from typing import Annotated, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, ValidationInfo, model_validator
 
-from diloco_cli.spec.hardware import Chip, Slice
-from diloco_cli.spec.keys import Added, Count, Fact, Integer, NonNegative, Positive, Section, Text
+from diloco_cli.spec.hardware import Chip, Gpu, Slice
+from diloco_cli.spec.keys import Added, Count, Fact, Integer, NonNegative, Positive, Section, Text, either, matching
 
 SYNCER = "syncer"  # the name of its role
 
@@ -51,23 +51,56 @@ class Mesh(Section):
         return self.model_copy(update={"data": self.data * times})
 
 
+def _accelerator(name: str, earlier: ValidationInfo) -> str:
+    """If `gpu` is missing here, it has a problem of its own."""
+    return str(Slice.named(name, earlier.data["gpu"])) if "gpu" in earlier.data else name
+
+
+# [USER@]HOST[:PORT]. ssh would take a leading dash for an option, and hands names to a shell in a ProxyCommand.
+DESTINATION = r"(\w[\w.@+-]*@)?(\w[\w.-]*|\[[0-9A-Fa-f:]+\])(:\d{1,5})?"
+NO_DESTINATION = "must be [USER@]HOST[:PORT], or a Host of your SSH config"
+Destination = Annotated[str, matching(DESTINATION, NO_DESTINATION)]
+HostsOfPool = Annotated[
+    Count | tuple[Destination, ...],
+    either("must be a number, or a list of machines, each [USER@]HOST[:PORT] or a Host of your SSH config"),
+]
+
+
 class Pool(Section):
     """Equal islands in one place. Written like an entry of a list, so what is left out has its default here."""
 
     count: Count
-    accelerator: Annotated[str, AfterValidator(lambda name: str(Slice.named(name)))]
+    gpu: Gpu | None = None
+    accelerator: Annotated[str, AfterValidator(_accelerator)]
     slices: Count = 1
-    hosts: Count | None = None
+    hosts: HostsOfPool | None = None
     region: Text | None = None
     link_gbps: Positive | None = None
     rtt_ms: NonNegative | None = None
     mesh: dict[Literal["data", "fsdp", "tensor"], AxisSize] = Field(default_factory=dict)
     batch_size: Count | None = None
     microbatches: Count | None = None
+    price_per_hour: NonNegative | None = None
+    egress_price_per_gb: NonNegative | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _one_island_for_each_machine(cls, values: Any) -> Any:
+        has_machines = isinstance(values, dict) and isinstance(values.get("hosts"), list | tuple)
+        return {"count": max(1, len(values["hosts"]))} | values if has_machines else values
 
     @property
     def slice(self) -> Slice:
-        return Slice.named(self.accelerator)
+        return Slice.named(self.accelerator, self.gpu)
+
+    @property
+    def machines(self) -> tuple[str, ...]:
+        """Where its islands run, with platform=ssh."""
+        return self.hosts if isinstance(self.hosts, tuple) else ()
+
+    @property
+    def hosts_per_slice(self) -> int:
+        return self.hosts if isinstance(self.hosts, int) else self.slice.hosts
 
 
 class _Topology(Section):
@@ -92,6 +125,8 @@ class Fleet(_Topology):
     syncer_region: Text | None
     syncer_cores: Count | None
     syncer_gbps: Positive | None
+    syncer_price_per_hour: Annotated[NonNegative | None, Added(2, old_value=None)]
+    syncer_egress_price_per_gb: Annotated[NonNegative | None, Added(2, old_value=None)]
 
 
 Topology = LocalTopology | Fleet

@@ -4,7 +4,7 @@ import contextlib
 import math
 import os
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import msgspec
@@ -25,6 +25,7 @@ from diloco_cli.store.checkpointing.recovery import Recovery
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.events import EventWriter
 from diloco_cli.store.leader_lease import Leadership
+from diloco_cli.store.location import Location
 from diloco_cli.store.summary import end_run
 from diloco_cli.store.tape import TapeWriter, open_tape
 from diloco_cli.syncer.checkpoint_writer import CheckpointWriter
@@ -46,7 +47,10 @@ _POLLS_PER_TRAFFIC_EVENT = 20
 class Syncer(contextlib.AbstractContextManager["Syncer"]):
     """Compiles and listens before it has a leader lease, so that it can serve the moment that it gets one."""
 
-    def __init__(self, run: RunDirectory, spec: RunSpec, security: Security, started_at: float) -> None:
+    def __init__(
+        self, run: RunDirectory, spec: RunSpec, security: Security, started_at: float, tokens: Sequence[Location] = ()
+    ) -> None:
+        """`tokens` are the folders of prepared data, for islands that have none."""
         self._run, self._spec, self._started_at = run, spec, started_at
         self._checkpoints = Checkpoints(run.checkpoints)
         self._layout = Layout.of(spec.weights(), spec.method.fragments)
@@ -54,7 +58,7 @@ class Syncer(contextlib.AbstractContextManager["Syncer"]):
         self._sizes = Sizes.of(self._layout, self._merger.payloads)
         self._merger.warm_up()
         self._inbox = Inbox[act.Event | Future[act.Merged] | Future[act.Checkpointed]](self._sizes.backlog)
-        file_service = FileService(run.path, spec.data.prepared)
+        file_service = FileService(run.path, tokens)
         self._server = Server(
             spec.network, security, self._sizes, spec.failure.heartbeat_seconds, self._deliver, file_service
         )

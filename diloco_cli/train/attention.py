@@ -12,20 +12,38 @@ import jax.numpy as jnp
 from jax import Array
 
 from diloco_cli.spec.architecture import soft_cap
-from diloco_cli.spec.attention_kernels import SPLASH_LANES
+from diloco_cli.spec.attention_kernels import QUERY_BLOCK, SPLASH_LANES
 
 _SPLASH_BLOCKS = (4 * SPLASH_LANES, 2 * SPLASH_LANES, SPLASH_LANES)
 _product = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
 
 
 def plain(
-    q_BLHE: Array, k_BSKE: Array, v_BSKE: Array, segments_BL: Array, window: int | None, cap: float | None = None
+    q_BLHE: Array, k_BSKE: Array, v_BSKE: Array, segments_BS: Array, window: int | None, cap: float | None = None
 ) -> Array:
+    """The queries are those of the last positions."""
     B, L, H, E = q_BLHE.shape
     # Heads that share keys are folded into the sequence axis: fewer, larger matrix products.
     q_BKQE = q_BLHE.swapaxes(1, 2).reshape(B, k_BSKE.shape[2], -1, E)
-    out_BKQE = _folded(q_BKQE, k_BSKE.swapaxes(1, 2), v_BSKE.swapaxes(1, 2), _visible(segments_BL, window), cap)
+    out_BKQE = _folded(q_BKQE, k_BSKE.swapaxes(1, 2), v_BSKE.swapaxes(1, 2), _visible(segments_BS, window, L), cap)
     return out_BKQE.reshape(B, H, L, E).swapaxes(1, 2)
+
+
+def blockwise(
+    q_BLHE: Array,
+    k_BSKE: Array,
+    v_BSKE: Array,
+    segments_BL: Array,
+    window: int | None,
+    cap: float | None = None,
+    block: int = QUERY_BLOCK,
+) -> Array:
+    """`plain`, on a block of queries and the keys that it can see. The backward pass computes its scores again."""
+    attend, outputs = jax.checkpoint(functools.partial(plain, window=window, cap=cap)), []
+    for start in range(0, q_BLHE.shape[1], block):
+        queries, keys = slice(start, start + block), slice(max(0, start + 1 - window) if window else 0, start + block)
+        outputs.append(attend(q_BLHE[:, queries], k_BSKE[:, keys], v_BSKE[:, keys], segments_BL[:, keys]))
+    return jnp.concatenate(outputs, axis=1)
 
 
 def splash(
@@ -62,16 +80,16 @@ def fused(
     implementation: Literal["cudnn", "xla"] = "cudnn",
 ) -> Array:
     """cuDNN's kernel. It skips only the blocks above the diagonal: documents and the window are a mask."""
-    mask_B1LS = _visible(segments_BL, window)[:, None]
+    mask_B1LS = _visible(segments_BL, window, q_BLHE.shape[1])[:, None]
     return jax.nn.dot_product_attention(
         q_BLHE, k_BSKE, v_BSKE, mask=mask_B1LS, scale=1.0, is_causal=True, implementation=implementation
     )
 
 
-def _visible(segments_BL: Array, window: int | None) -> Array:
-    length = segments_BL.shape[1]
-    distance_LS = jnp.arange(length)[:, None] - jnp.arange(length)
-    same_document_BLS = segments_BL[:, :, None] == segments_BL[:, None, :]
+def _visible(segments_BS: Array, window: int | None, queries: int) -> Array:
+    length = segments_BS.shape[1]
+    distance_LS = jnp.arange(length - queries, length)[:, None] - jnp.arange(length)
+    same_document_BLS = segments_BS[:, -queries:, None] == segments_BS[:, None, :]
     return same_document_BLS & (distance_LS >= 0) & (distance_LS < (window or length))
 
 

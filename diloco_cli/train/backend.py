@@ -20,6 +20,7 @@ _KEPT = {
     "projections": jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
     "full": jax.checkpoint_policies.nothing_saveable,
 }
+_WITHOUT_A_KERNEL: dict[str, Callable[..., Array]] = {"plain": attention.plain, "blockwise": attention.blockwise}
 
 
 @dataclass(frozen=True)
@@ -51,11 +52,11 @@ class MeshBackend:
         window: int | None,
         cap: float | None = None,
     ) -> Array:
-        if self.kernel == "plain":
-            return attention.plain(q_BLHE, k_BLKE, v_BLKE, segments_BL, window, cap)
+        if self.kernel in _WITHOUT_A_KERNEL:
+            return _WITHOUT_A_KERNEL[self.kernel](q_BLHE, k_BLKE, v_BLKE, segments_BL, window, cap)
         if self.kernel == "cudnn":
             if cap:
-                raise InputError("cuDNN cannot cap attention scores. Use train.attention=plain.")
+                raise InputError("cuDNN cannot cap attention scores. Use train.attention=blockwise.")
             kernel = functools.partial(attention.fused, window=window)
         else:
             kernel = functools.partial(attention.splash, window=window, cap=cap, interpret=self._is_on_cpu)  # for tests

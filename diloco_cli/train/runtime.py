@@ -14,8 +14,9 @@ from diloco_cli.spec.sections import Failure
 _JAX_PLATFORMS = {"tpu": "tpu,cpu", "gpu": "cuda,cpu", "cpu": "cpu"}
 _HINTS = {
     "tpu": " Is diloco installed with its `tpu` extra? With uv, that takes `uv pip install --no-config`.",
-    "gpu": " Is diloco installed with its `gpu` extra?",
+    "gpu": " Is diloco installed with its `cuda13` extra, or with `cuda12` for a driver older than 580?",
 }
+_MEMORY_SHARE_VARIABLES = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,8 @@ class HostRank:
 
 def start(chip: Chip, failure: Failure, rank: HostRank | None) -> None:
     jax.config.update("jax_platforms", _JAX_PLATFORMS[chip.platform])
+    if chip.platform == "gpu" and not os.environ.keys() & _MEMORY_SHARE_VARIABLES:  # JAX refuses to have both
+        os.environ[_MEMORY_SHARE_VARIABLES[0]] = str(chip.usable_share)  # as the plan counts; JAX would take 0.75
     if rank:
         jax.config.update("jax_enable_preemption_service", False)  # which would take SIGTERM for itself
         jax.distributed.initialize(

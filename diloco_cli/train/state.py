@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Self, cast
@@ -14,8 +15,10 @@ from jax.sharding import Mesh
 from numpy.typing import NDArray
 
 from diloco_cli.data.splits import Tokens
+from diloco_cli.errors import InputError
 from diloco_cli.spec import attention_kernels
 from diloco_cli.spec.abstract_model import Params
+from diloco_cli.spec.hardware import Chip
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import Shape
 from diloco_cli.store.checkpointing.checkpoints import PARAMETER_PREFIX
@@ -57,7 +60,7 @@ class TrainState:
     ) -> None:
         """`initial` gives a weight of the model by its name. An adapter needs it, and itself starts from the seed."""
         self.mesh, self.shape, self.compiler = mesh, shape, compiler
-        self.programs = StepPrograms(spec, shape, mesh, attention_kernels.choose(spec, shape.chip))
+        self.programs = StepPrograms(spec, shape, mesh, _kernel(spec, shape.chip, mesh))
         self._run = CompiledStep(**compiler("step", self.programs.lower))
 
         def given(described: Mapping[str, jax.ShapeDtypeStruct]) -> Params:
@@ -142,6 +145,16 @@ class TrainState:
         self.params = {name: snapshot.get(PARAMETER_PREFIX + name, held) for name, held in self.params.items()}
         for kind in self.companions if is_own else ():
             self.companions[kind] = {name: snapshot[f"{kind}.{name}"] for name in self.params}
+
+
+def _kernel(spec: RunSpec, declared: Chip, mesh: Mesh) -> attention_kernels.Kernel:
+    """For the GPU that is there, which may be older than the one that its pool names."""
+    chip, device = declared, mesh.local_devices[0]
+    if device.platform == "gpu":
+        chip = dataclasses.replace(declared, compute_capability=float(device.compute_capability))
+    if obstacle := attention_kernels.obstacle(spec, kernel := attention_kernels.choose(spec, chip), chip):
+        raise InputError(f"On {device.device_kind}, train.attention={kernel} needs {obstacle}. Use auto.")
+    return kernel
 
 
 def _by_name(params: Mapping[str, Any], state: Any, companions: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:

@@ -39,7 +39,7 @@ def dial(address: str, advertised: str, security: Security, heartbeat_seconds: f
         name = "grpc.ssl_target_name_override", security.server_name(advertised)
         credentials = grpc.ssl_channel_credentials(security.authority)
         return grpc.secure_channel(address, credentials, [*options(heartbeat_seconds), name])
-    if not is_loopback(address.rpartition(":")[0]):
+    if not (address.startswith("unix:") or is_loopback(address.rpartition(":")[0])):
         raise InputError(
             f"{address} is not on loopback, so it needs TLS: a run with another network.host, and its certificate.pem."
         )

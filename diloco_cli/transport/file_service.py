@@ -48,7 +48,7 @@ class _FileReply(msgspec.Struct, frozen=True):
 class FileService:
     """The syncer's end."""
 
-    def __init__(self, run: Location, prepared: Sequence[str]) -> None:
+    def __init__(self, run: Location, prepared: Sequence[str | Location]) -> None:
         self._run = run
         self._tokens = {f"tokens/{number}": Location.of(folder) for number, folder in enumerate(prepared)}
 

@@ -1,17 +1,14 @@
-"""The devices of this machine that each process gets: fake CPU devices, by way of XLA_FLAGS, or GPUs."""
+"""The devices of this machine that a process gets. Fake CPU devices come by way of XLA_FLAGS."""
 
-import functools
-import itertools
 import os
 import re
-import subprocess
 from collections.abc import Iterator
 
 from diloco_cli.errors import InputError
 from diloco_cli.spec.hardware import Chip
 from diloco_cli.spec.run import RunSpec
-from diloco_cli.spec.topology import IslandSpec
 from diloco_cli.store.location import absolute, is_url
+from diloco_cli.worker import gpus
 
 _FLAG = "--xla_force_host_platform_device_count"
 _PATTERN = re.compile(rf"(?<!\S){_FLAG}=(\S*)")
@@ -40,19 +37,6 @@ def raised_count(devices: int) -> Iterator[str]:
         yield f"XLA_FLAGS sets a device count of {flagged}; raising it to {devices} for each island."
 
 
-def gpu_environment(spec: RunSpec, island: IslandSpec, host: int) -> dict[str, str]:
-    """Islands take GPUs in turn, and share them once each is taken."""
-    each = island.shape.devices // island.shape.hosts
-    if island.shape.chip.platform == "cpu":
-        return {}
-    earlier = itertools.takewhile(lambda other: other.name != island.name, spec.islands)
-    first = sum(other.shape.devices for other in earlier if other.shape.chip.platform == "gpu") + host * each
-    chosen = itertools.islice(itertools.cycle(gpus()), first, first + each)
-    # By default JAX takes most of a GPU's memory at once.
-    preallocate = os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    return {"CUDA_VISIBLE_DEVICES": ",".join(chosen), "XLA_PYTHON_CLIENT_PREALLOCATE": preallocate}
-
-
 def cannot_start(spec: RunSpec) -> list[str]:
     """Why this machine cannot start the run's islands."""
     problems = []
@@ -61,20 +45,9 @@ def cannot_start(spec: RunSpec) -> list[str]:
             problems.append(
                 f"platform={spec.platform.name} starts islands on this machine's CPU and GPUs, not on {shape.slice}."
             )
-        elif shape.chip.platform == "gpu" and shape.devices > len(gpus()):
-            problems.append(f"An island needs {shape.devices} of this machine's GPUs, but it has {len(gpus())}.")
+        elif shape.chip.platform == "gpu" and shape.devices > (count := len(gpus.visible())):
+            problems.append(f"An island needs {shape.devices} of this machine's GPUs, but it has {count}.")
     return list(dict.fromkeys(problems))
-
-
-@functools.cache
-def gpus() -> tuple[str, ...]:
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        return tuple(name for name in visible.replace(" ", "").split(",") if name not in ("", "-1"))
-    try:
-        query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
-        return tuple(subprocess.run(query, capture_output=True, text=True, check=True, timeout=30).stdout.split())
-    except (OSError, subprocess.SubprocessError):
-        return ()
 
 
 def set_up_jax(spec: RunSpec, fake_devices: int) -> None:
@@ -96,5 +69,6 @@ def start_single_device(spec: RunSpec, chip: Chip) -> None:
 
     if chip.platform == "cpu":
         allocator.keep_freed_memory(devices=1)
+    gpus.take(spec, chip, count=1)
     set_up_jax(spec, fake_devices=1)
     runtime.start(chip, spec.failure, rank=None)

@@ -34,7 +34,6 @@ _HUGE_PAGES = "glibc.malloc.hugetlb=1"
 
 class ForkRequest(msgspec.Struct, tag=True):
     arguments: list[str]  # of `diloco`
-    environment: dict[str, str]  # beyond the fork server's own
     niceness: int
     asked: float = msgspec.field(default_factory=time.monotonic)  # by a clock that processes share
 
@@ -162,7 +161,6 @@ def _become(request: ForkRequest, log: int, *lifeline: int) -> ForkRequest:
     os.dup2(log, sys.stderr.fileno())
     os.close(log)
     os.nice(request.niceness)
-    os.environ |= request.environment
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
     request.arguments += [f"--lifeline={each}" for each in lifeline]
     return request

@@ -12,7 +12,6 @@ from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import SYNCER, IslandSpec
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.location import absolute
-from diloco_cli.worker.devices import gpu_environment
 from diloco_cli.worker.fork_server import Forked, ForkRequest, fork
 
 # Islands that fill every core must not keep the syncer from answering them.
@@ -82,18 +81,13 @@ class Spawner:
         self._run, self._spec, self._lifeline = run, spec, lifeline
 
     def syncer(self) -> Child:
-        return self._spawn(SYNCER, None, ["syncer"], {}, niceness=0)
+        return self._spawn(SYNCER, None, ["syncer"], niceness=0)
 
     def island(self, island: IslandSpec, host: int, dial: str | None = None) -> Child:
         arguments = ["island", f"--name={island.name}", f"--host={host}", *([f"--syncer={dial}"] if dial else [])]
-        environment = gpu_environment(self._spec, island, host)
-        return self._spawn(
-            island.name, host if island.shape.hosts > 1 else None, arguments, environment, _ISLAND_NICENESS
-        )
+        return self._spawn(island.name, host if island.shape.hosts > 1 else None, arguments, _ISLAND_NICENESS)
 
-    def _spawn(
-        self, role: str, host: int | None, arguments: list[str], environment: dict[str, str], niceness: int
-    ) -> Child:
+    def _spawn(self, role: str, host: int | None, arguments: list[str], niceness: int) -> Child:
         path = self._run.log(f"{role}.host-{host}" if host else role)
         try:
             path.parent.mkdir(exist_ok=True)
@@ -102,6 +96,6 @@ class Spawner:
             raise StorageError(path, error) from None
         with log:
             log_start = log.tell()
-            request = ForkRequest([*arguments, absolute(str(self._run.path))], environment, niceness)
+            request = ForkRequest([*arguments, absolute(str(self._run.path))], niceness)
             process = fork(request, log, self._lifeline, self._spec.failure.startup_seconds)
         return Child(role, host, process, path, log_start)

@@ -1,20 +1,28 @@
-"""An island that cannot reach the run's directory, and gets what it needs through the syncer."""
+"""An island that cannot reach the run's directory, and gets what it needs through the syncer.
 
+Run as a program with an address, this says whether the run's syncer answers there.
+"""
+
+import contextlib
 import os
 import sys
 import time
 from pathlib import Path
 
+import grpc
+
 from diloco_cli.data.shards import MANIFEST, read_manifest
 from diloco_cli.errors import DilocoError, InputError, StorageError
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.directory import RunDirectory
-from diloco_cli.store.location import Location
+from diloco_cli.store.location import Location, is_url
 from diloco_cli.store.locks import waiting_for
+from diloco_cli.transport import channel
 from diloco_cli.transport.file_service import RemoteLocation
 from diloco_cli.transport.security import Security
 
 _TIMEOUT_SECONDS = 300  # the run's own deadlines are in the spec that is waited for
+_DIAL_SECONDS = 5
 
 
 def reach(address: str, security: Security, scratch: Path | None) -> RunDirectory:
@@ -41,11 +49,26 @@ def with_tokens_in_reach(run: RunDirectory, spec: RunSpec) -> RunSpec:
     folders = []
     for number, folder in enumerate(spec.data.prepared):
         if not _is_readable(folder):
-            folder = str(run.scratch / f"tokens-{spec.data.fingerprint}-{number}")
+            folder = str(_copy_of_tokens(run.scratch, spec, number))
             with waiting_for(Path(folder, ".lock")):
                 _copy(run.path / f"tokens/{number}", Location.of(folder))
         folders.append(folder)
     return spec.with_values("data", prepared=tuple(folders))
+
+
+def copy_tokens_into(run: RunDirectory, spec: RunSpec) -> None:
+    """For a syncer on another machine, which hands them on."""
+    for number, folder in enumerate(spec.data.prepared):
+        if not is_url(folder):
+            _copy(Location.of(folder), _copy_of_tokens(run.data, spec, number))
+
+
+def tokens_to_serve(run: RunDirectory, spec: RunSpec) -> list[Location]:
+    copies = (_copy_of_tokens(run.data, spec, number) for number in range(len(spec.data.prepared)))
+    return [
+        copy if MANIFEST in copy.entries() else Location.of(folder)
+        for copy, folder in zip(copies, spec.data.prepared, strict=True)
+    ]
 
 
 def keep_base(run: RunDirectory, spec: RunSpec) -> None:
@@ -54,6 +77,10 @@ def keep_base(run: RunDirectory, spec: RunSpec) -> None:
     with waiting_for(Path(str(folder := run.scratch / f"init-{spec.init.checksum}"), ".lock")):
         _copy(run.initial_model, folder)
     run.initial_model = folder
+
+
+def _copy_of_tokens(parent: Location, spec: RunSpec, number: int) -> Location:
+    return parent / f"tokens-{spec.data.fingerprint}-{number}"
 
 
 def _is_readable(folder: str) -> bool:
@@ -70,3 +97,16 @@ def _copy(source: Location, target: Location) -> None:
     for name in sorted(source.entries(), key=lambda name: name == MANIFEST):
         if name not in present and not name.startswith("."):
             (target / name).write((source / name).read() or b"")
+
+
+def _answers(address: str) -> bool:
+    """The TLS handshake shows that it is this run's syncer, and nobody else's port."""
+    with contextlib.suppress(grpc.FutureTimeoutError, InputError):
+        with channel.dial(address, address, Security.without_spec(None), _DIAL_SECONDS) as connection:
+            grpc.channel_ready_future(connection).result(_DIAL_SECONDS)
+        return True
+    return False
+
+
+if __name__ == "__main__":
+    print("answers" if _answers(sys.argv[1]) else "is silent")

@@ -7,6 +7,10 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
+from diloco_cli.errors import REGROUP_EXIT_CODE, REPLACE_EXIT_CODE
+
+PREEMPTION_EXIT_CODES = (REGROUP_EXIT_CODE, REPLACE_EXIT_CODE, 128 + signal.SIGTERM)
+
 
 @contextlib.contextmanager
 def catching_stops() -> Iterator[list[signal.Signals]]:

@@ -18,6 +18,7 @@ from diloco_cli.store.polling import polling
 from diloco_cli.syncer.loop import Syncer
 from diloco_cli.transport.security import Security
 from diloco_cli.worker.fault_injection import injecting_own_faults
+from diloco_cli.worker.remote_bootstrap import tokens_to_serve
 from diloco_cli.worker.signals import catching_stops
 from diloco_cli.worker.watchdog import Watchdog
 
@@ -34,7 +35,8 @@ def serve(run: RunDirectory, spec: RunSpec, security: Security, watchdog: Watchd
     """Returns the exit code."""
     failure, (soft, hard) = spec.failure, resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
-    with Syncer(run, spec, security, started_at) as syncer, Leadership.of(run, failure, syncer.address) as leadership:
+    syncer = Syncer(run, spec, security, started_at, tokens_to_serve(run, spec))
+    with syncer, Leadership.of(run, failure, syncer.address) as leadership:
         if run.read_summary():  # the predecessor has ended the run since
             return 0
         with (

@@ -31,7 +31,7 @@ def test_a_plan_that_does_not_fit_says_so_and_keeps_names_as_text():
     assert "Pool west does not fit" in result.stdout.splitlines()[-4]
 
 
-@pytest.mark.parametrize("experiment", [*TPU_EXPERIMENTS, "single_gpu"])
+@pytest.mark.parametrize("experiment", [*TPU_EXPERIMENTS, "single_gpu", "rented_gpus"])
 def test_every_shipped_experiment_fits_and_hides_its_rounds(experiment):
     plan = plan_of(f"+experiment={experiment}", *(["topology.syncer_cores=16"] if experiment == "single_gpu" else []))
     assert (plan.fits, plan.warnings, plan.remedies) == (True, [], [])
@@ -136,3 +136,47 @@ def test_it_proposes_batch_sizes_that_even_out_mixed_pools():
     mixed = "topology.pools.west.accelerator=v5p-64"
     assert (plan().even_batch_sizes, plan(mixed).even_batch_sizes) == ({}, {"west": 64})
     assert len({round(pool.step_seconds, 6) for pool in plan(mixed, "topology.pools.west.batch_size=64").pools}) == 1
+
+
+def test_the_flagships_checkpoints_follow_by_hand():
+    plan, parameters = plan_of(FLAGSHIP), 11_765_788_416
+    each, count = plan.checkpoints, 1 + plan.seconds // 900
+    assert (each.count, each.bytes) == (count, (12 + 8 * 8) * parameters)
+    assert each.gbps_per_island == pytest.approx(64 * parameters / 1e9 / 900, rel=0.01)
+    assert each.cross_region_bytes == 5 * 8 * parameters * count
+    assert (each.stored_bytes, each.soft_deleted_bytes) == (4 * each.bytes, (count - 4) * each.bytes)
+    assert plan_of(FLAGSHIP, "run.dir=s3://a/b").checkpoints.soft_deleted_bytes == 0
+    assert plan.cost is None
+
+
+def test_three_unlike_machines_are_priced_beside_data_parallel():
+    plan = json.loads(in_process("plan", "+experiment=rented_gpus", "--json").stdout)
+    assert [pool["accelerator"] for pool in plan["pools"]] == ["h100-1", "a100-1", "rtx4090-1"]
+    cost, hours, parameters = plan["cost"], plan["seconds"] / 3600, plan["parameters"]
+    assert cost["compute"] == pytest.approx((2.5 + 1.4 + 0.4) * hours)
+    assert cost["egress"] == pytest.approx(0.01 * plan["cross_region_bytes"] / 2e9)  # only what goes up has a price
+    assert cost["storage"] == pytest.approx(0.023 * 4 * 12 * parameters / 1e9 * hours / 720)
+    assert cost["total"] == pytest.approx(cost["compute"] + cost["egress"] + cost["storage"])
+
+    baseline, steps = cost["data_parallel"], 7.2e9 / ((60 + 18 + 10) * 2048)
+    sent = 2 * (2 / 3) * 4 * parameters
+    assert baseline["seconds"] == pytest.approx(steps * sent * 8 / 0.5e9)
+    assert baseline["compute"] == pytest.approx(4.3 * baseline["seconds"] / 3600)
+    assert baseline["egress"] == pytest.approx(2 * 0.01 * steps * sent / 1e9)
+
+
+def test_a_standby_and_soft_delete_are_billed_and_a_missing_price_is_named():
+    priced = "topology.pools.west.price_per_hour=10", "plan.storage_price_per_gb_month=0.03"
+    plan = plan_of(FLAGSHIP, *priced, "failure.standby=2")
+    assert plan.cost.compute == pytest.approx(3 * 10 * plan.seconds / 3600)
+    assert plan.cost.storage > 0.03 * plan.checkpoints.written_bytes / 1e9 * 7 / 30
+    assert "topology.pools.east.price_per_hour" in plan.assumptions[-1]
+
+
+def test_any_other_gpu_can_be_described():
+    pool, own = "topology.pools.gpu", "{memory_gib: 48, teraflops: 155, compute_capability: 7.5}"
+    plan = plan_of("+experiment=single_gpu", f"{pool}.accelerator=Quadro-8000-1", f"+{pool}.gpu={own}")
+    (described,), (h100,) = plan.pools, plan_of("+experiment=single_gpu").pools
+    assert (described.accelerator, described.attention) == ("quadro-8000-1", "blockwise")
+    assert described.capacity_bytes == int(0.9 * 48 * 2**30) // 2
+    assert described.step_seconds == pytest.approx(h100.step_seconds * 989 / 155)

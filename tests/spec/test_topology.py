@@ -4,7 +4,6 @@ from diloco_cli.spec import attention_kernels
 from diloco_cli.spec.checks.validation import validate
 from diloco_cli.spec.hardware import Slice
 from diloco_cli.spec.migrations import migrated
-from diloco_cli.worker import devices
 from diloco_cli.worker.rendezvous import largest_group
 from support.specs import make_spec
 
@@ -85,7 +84,9 @@ def test_tpus_shrink_by_whole_slices():
         ("+experiment=gemma12b", "splash None"),
         ("+experiment=gemma12b train.seq_len=1000", "plain splash needs a train.seq_len that is a multiple"),
         ("+experiment=single_gpu", "cudnn None"),
-        ("+experiment=single_gpu train.compute_dtype=float32", "plain cudnn needs train.compute_dtype"),
+        ("+experiment=single_gpu train.compute_dtype=float32", "blockwise cudnn needs train.compute_dtype"),
+        ("+experiment=single_gpu topology.pools.gpu.accelerator=a100-1", "blockwise cudnn needs a head size"),
+        ("+experiment=rented_gpus", "cudnn None"),
         ("seed=0", "plain None"),
     ],
 )
@@ -93,14 +94,3 @@ def test_auto_takes_the_fastest_kernel_that_applies_and_says_why_not(overrides, 
     spec = make_spec("dry_run=true", *overrides.split())
     chip = spec.islands[0].shape.chip
     assert f"{attention_kernels.choose(spec, chip)} {attention_kernels.why_not_faster(spec, chip)}".startswith(words)
-
-
-@pytest.mark.parametrize(("present", "given"), [("7", ["7", "7"]), ("2,5,6", ["2", "5"])])
-def test_islands_take_this_machines_gpus_in_turn(present, given, monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", present)
-    monkeypatch.setattr(devices, "gpus", devices.gpus.__wrapped__)
-    spec = make_spec("+experiment=single_gpu")
-    assert [devices.gpu_environment(spec, each, 0)["CUDA_VISIBLE_DEVICES"] for each in spec.islands] == given
-    assert devices.cannot_start(spec) == []
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert devices.cannot_start(spec) == ["An island needs 1 of this machine's GPUs, but it has 0."]

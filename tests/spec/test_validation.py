@@ -107,7 +107,7 @@ def test_every_shipped_option_is_valid_and_survives_being_stored(choice, tmp_pat
         ("topology=one_gpu train.attention=cudnn", "needs train.compute_dtype=bfloat16"),
         ("dry_run=tpu", "needs a topology with TPUs"),
         ("topology=one_gpu topology.count=2", "topology.count has an effect only with topology=local. A fleet"),
-        ("topology=one_gpu topology.pools.gpu.accelerator=a100-1", "where KIND is v4, v5e, v5p"),
+        ("topology=one_gpu topology.pools.gpu.accelerator=a6000-1", "where KIND is v4, v5e, v5p"),
         ("topology=one_gpu topology.pools.gpu.accelerator=v5p-100", "v5p-100 is no size of v5p. Use 8, 16, 32"),
         ("topology=one_gpu topology.pools.gpu.slice=2", "topology.pools.gpu.slice is not a key. Use count"),
         ("topology=one_gpu topology.pools.gpu.hosts=2", "hosts=2 must be 1 for h100-1"),

@@ -123,3 +123,17 @@ def test_a_row_is_read_once_however_many_devices_hold_it():
     batch = _own_part(like, lambda places: asked.extend(places) or BATCH[0][places])
     assert asked == [0, 1, 2, 3]
     np.testing.assert_equal(np.asarray(batch), BATCH.reshape(like.shape))
+
+
+@pytest.mark.parametrize("window", [None, 2, 100, 129])
+def test_blockwise_attention_matches_plain_attention(window):
+    blockwise = functools.partial(attention.blockwise, cap=5.0, block=100)  # which does not divide the length
+    plain = functools.partial(attention.plain, cap=5.0)
+    for found, expected in zip(attended(blockwise, window), attended(plain, window), strict=True):
+        np.testing.assert_allclose(found, expected, atol=2e-5 * np.abs(expected).max())
+
+
+def test_blockwise_attention_never_holds_a_whole_mask():
+    q, segments = jnp.zeros((1, 4096, 1, 8)), jnp.zeros((1, 4096), jnp.int32)
+    text = jax.jit(jax.grad(lambda q: attention.blockwise(q, q, q, segments, None).sum())).lower(q).as_text()
+    assert max(math.prod(map(int, each.split("x"))) for each in re.findall(r"tensor<([\dx]+)x", text)) == 512 * 4096

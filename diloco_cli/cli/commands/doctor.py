@@ -1,35 +1,37 @@
 """Measure this machine as a host of the run: its devices, its storage and its link to a syncer. The first figures
-become its baseline. Exits with 1 if anything is flagged.
+become its baseline. With platform=ssh, install diloco on the run's hosts and measure those. Exits with 1 if anything
+is flagged.
 
 examples:
   diloco doctor
   diloco doctor +experiment=single_gpu --syncer hub.example.org:7447 --secrets secrets/
+  diloco doctor +experiment=rented_gpus 'topology.pools.big.hosts=[ubuntu@203.0.113.7]'
 """
 
 import json
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
-import jax
 from rich.table import Table
 
 from diloco_cli.cli.arguments import COMPOSING, JSON, Argument, Options, flag
 from diloco_cli.cli.config.compose import compose_spec
 from diloco_cli.errors import InputError
+from diloco_cli.launch.cluster.ssh.checkups import examine_hosts
 from diloco_cli.plan.planner import Planner
+from diloco_cli.plan.schema import Plan
 from diloco_cli.report.display import plain_console
+from diloco_cli.spec.platforms import Ssh
 from diloco_cli.spec.run import RunSpec
-from diloco_cli.store.location import Disk, Location
-from diloco_cli.train import runtime
-from diloco_cli.transport.file_service import RemoteLocation
+from diloco_cli.store.location import Location
 from diloco_cli.transport.security import Security
 from diloco_cli.wording import one_of
-from diloco_cli.worker import diagnostics
-from diloco_cli.worker.devices import set_up_jax
+from diloco_cli.worker.checkup import CheckupRequest, Findings, examine
 
 ARGUMENTS = (
     *COMPOSING,
-    Argument("--pool", help="which of the run's pools this machine is in; default: the first"),
+    Argument("--pool", help="which of the run's pools this machine is in; default: the first, or over SSH all"),
     flag("--quick", help="only each device's matrix products and memory"),
     Argument("--syncer", metavar="HOST:PORT", help="also time the link to this syncer, which must be live"),
     Argument("--secrets", metavar="DIR", type=Path, help="with the token and certificate.pem of its run"),
@@ -40,53 +42,60 @@ ARGUMENTS = (
 
 def run(options: Options) -> int:
     spec = compose_spec(options.overrides, options.config_dir, options.config_name, needed=())
-    if (pool := options.pool or next(iter(spec.pools))) not in spec.pools:
-        raise InputError(f"--pool {pool} must be {one_of(spec.pools)}.")
-    shape = spec.shape_of(spec.pools[pool])
-    security = options.syncer and Security.without_spec(options.secrets and Location.of(options.secrets))
-    file = diagnostics.baseline_file(shape)
-    baseline = {} if options.new_baseline else diagnostics.read_baseline(file)
-    set_up_jax(spec.with_values("platform", compile_cache=None), shape.devices // shape.hosts)
-    runtime.start(shape.chip, spec.failure, rank=None)
+    if options.pool and options.pool not in spec.pools:
+        raise InputError(f"--pool {options.pool} must be {one_of(spec.pools)}.")
+    pools, plan = [options.pool] if options.pool else list(spec.pools), Planner(spec).plan()
+    if isinstance(spec.platform, Ssh):
+        return _over_ssh(spec, plan, pools, options)
+    findings = examine(_request(spec, pools[0], options))
+    findings.flags += _shortfalls(plan, pools[0], findings)
+    print(json.dumps(_as_json(findings))) if options.json else _show(findings)
+    return int(bool(findings.flags))
 
-    readings = list(diagnostics.measure_devices(shape, options.quick))
-    readings += () if options.quick else diagnostics.measure_storage(_existing(Location.of(spec.run.dir or ".")))
-    if security:
-        readings += diagnostics.measure_link(lambda: RemoteLocation.root(options.syncer, security), spec.network)
-    flags = [*diagnostics.flags(readings, baseline), *_shortfalls(spec, pool, readings)]
-    if new := {each.key: each.value for each in readings if each.is_of_a_device and each.key not in baseline}:
-        diagnostics.save_baseline(file, baseline | new)
 
+def _over_ssh(spec: RunSpec, plan: Plan, pools: list[str], options: Options) -> int:
+    pool_of = {host: pool for pool in pools for host in spec.pools[pool].machines}
+    without_a_run = spec.with_values("run", dir=None)  # an island uses its own disk
+    requests = {host: _request(without_a_run, pool, options) for host, pool in pool_of.items()}
+    if not (hosts := dict.fromkeys(filter(None, [spec.syncer_host])) | requests):
+        raise InputError("No pool lists any hosts. To measure this machine, use platform=local.")
+    by_host = examine_hosts(spec, hosts)
+    for host, pool in pool_of.items():
+        by_host[host].flags += _shortfalls(plan, pool, by_host[host])
+    flags = [each for findings in by_host.values() for each in findings.flags]
     if options.json:
-        rows = [each._asdict() | {"baseline": baseline.get(each.key)} for each in readings]
-        print(json.dumps({"readings": rows, "flags": flags, "baseline_file": str(file)}))
-    else:
-        plain_console().print(_table(readings, baseline))
-        print("\n".join([*([f"Saved a baseline in {file}."] if new else []), *(flags or ["Nothing is flagged."])]))
+        print(json.dumps({"hosts": {host: _as_json(each) for host, each in by_host.items()}, "flags": flags}))
+    for host, findings in () if options.json else by_host.items():
+        print(f"\n{host}")
+        _show(findings)
     return int(bool(flags))
 
 
-def _existing(folder: Location) -> Location:
-    """A run's directory is not made just to be measured."""
-    while isinstance(folder, Disk) and not Path(folder).is_dir():
-        folder = folder.parent
-    return folder
+def _request(spec: RunSpec, pool: str, options: Options) -> CheckupRequest:
+    security = Security.without_spec(options.secrets and Location.of(options.secrets)) if options.syncer else None
+    config = spec.model_dump(mode="json")
+    return CheckupRequest(config, pool, options.quick, options.new_baseline, options.syncer, security)
 
 
-def _shortfalls(spec: RunSpec, pool: str, readings: list[diagnostics.Reading]) -> Iterator[str]:
-    plan, shape = Planner(spec).plan(), spec.shape_of(spec.pools[pool])
-    if (found := jax.local_device_count()) < (needed := shape.devices // shape.hosts):
-        yield f"A host of pool {pool} needs {needed} devices, and this one has {found}."
+def _shortfalls(plan: Plan, pool: str, findings: Findings) -> Iterator[str]:
     gibibytes = next((each for each in plan.pools if each.name == pool), plan.pools[0]).bytes_per_device / 2**30
     needs = {"memory": gibibytes, "up": plan.gbps_per_island, "down": plan.gbps_per_island}
-    for each in readings:
+    for each in findings.readings:
         if each.value < needs.get(each.measure, 0):
             yield f"{each.key} is at {each.value:.3g} {each.unit}, and the run needs {needs[each.measure]:.3g}."
 
 
-def _table(readings: list[diagnostics.Reading], baseline: dict[str, float]) -> Table:
+def _as_json(findings: Findings) -> dict[str, Any]:
+    rows = [each._asdict() | {"baseline": findings.baseline.get(each.key)} for each in findings.readings]
+    return {"readings": rows, "flags": findings.flags, "baseline_file": findings.baseline_file}
+
+
+def _show(findings: Findings) -> None:
     table = Table("", "", "measured", "of baseline", box=None, pad_edge=False, header_style="dim")
-    for each in readings:
-        share = f"{each.value / baseline[each.key]:.0%}" if baseline.get(each.key) else ""
+    for each in findings.readings:
+        share = f"{each.value / usual:.0%}" if (usual := findings.baseline.get(each.key)) else ""
         table.add_row(each.subject, each.measure, f"{each.value:.3g} {each.unit}", share)
-    return table
+    if findings.readings:
+        plain_console().print(table)
+    saved = [f"Saved a baseline in {findings.baseline_file}."] * findings.has_saved_baseline
+    print("\n".join([*saved, *(findings.flags or ["Nothing is flagged."])]))

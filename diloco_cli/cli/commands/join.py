@@ -1,12 +1,15 @@
 """Add islands to a live run. On a cluster they are submitted. With platform=local they run here, and leave on SIGTERM
-or Ctrl-C.
+or Ctrl-C. With platform=ssh, each runs on a --host.
 
 examples:
   diloco join runs/mine
   diloco join runs/mine topology.count=2 topology.devices=4 train.batch_size=16
+  diloco join runs/rented --host root@203.0.113.9:2222 --pool small
 """
 
-from diloco_cli.cli.arguments import AMENDING, Options
+import re
+
+from diloco_cli.cli.arguments import AMENDING, Argument, Options
 from diloco_cli.cli.config import stored
 from diloco_cli.errors import InputError, refuse
 from diloco_cli.launch.local.join import join, name_joiners
@@ -14,11 +17,18 @@ from diloco_cli.launch.operations import is_live
 from diloco_cli.report.display import Display
 from diloco_cli.spec.checks.changes import join_problems
 from diloco_cli.spec.checks.methods import require_syncer
-from diloco_cli.spec.platforms import Local, Virtual
+from diloco_cli.spec.platforms import Local, Ssh, Virtual
+from diloco_cli.spec.run import RunSpec
+from diloco_cli.spec.topology import DESTINATION, NO_DESTINATION
 from diloco_cli.transport.security import Security
+from diloco_cli.wording import one_of
 from diloco_cli.worker.devices import cannot_start
 
-ARGUMENTS = AMENDING
+ARGUMENTS = (
+    *AMENDING,
+    Argument("--host", action="append", default=[], help="with platform=ssh, a new island's machine; may be repeated"),
+    Argument("--pool", help="the pool whose settings the islands on those machines take; default: the first"),
+)
 
 
 def run(options: Options) -> int:
@@ -31,15 +41,28 @@ def run(options: Options) -> int:
     require_syncer(spec, "is one runtime, which no island can join")
     if isinstance(running.platform, Virtual):
         raise InputError("A run with platform=virtual is one process, which no island can join.")
-    is_local = isinstance(spec.platform, Local)
+    joiners, is_local = _joiners(spec, options, int(counts[-1])), isinstance(spec.platform, Local)
     refuse(cannot_start(spec) if is_local else [])
     if directory.read_summary() or not is_live(directory, running):
         raise InputError(f"The run in {directory.path} is not live. `diloco resume` continues it.")
     Security.of_island(directory.secrets, spec.network)
-    names = name_joiners(directory, spec, int(counts[-1]))
     if not is_local:
         from diloco_cli.launch.cluster.submission import add_islands  # slow to import
 
-        return add_islands(directory, spec, names)
+        return add_islands(directory, joiners)
     with Display(directory, running) as display:
-        return join(directory, spec, names, display)
+        return join(directory, spec, name_joiners(directory, joiners), display)
+
+
+def _joiners(spec: RunSpec, options: Options, count: int) -> list[RunSpec]:
+    """Each new island's spec. An island that joins is of its spec's first pool."""
+    if not isinstance(spec.platform, Ssh):
+        refuse(["--host and --pool have an effect only with platform=ssh."] if options.host or options.pool else [])
+        return [spec] * count
+    if not options.host or count > 1:
+        raise InputError("With platform=ssh, name each new island's machine with --host, and leave topology.count out.")
+    if (name := options.pool or next(iter(spec.pools))) not in spec.pools:
+        raise InputError(f"--pool {name} must be {one_of(spec.pools)}.")
+    refuse(f"--host {host} {NO_DESTINATION}." for host in options.host if not re.fullmatch(DESTINATION, host, re.ASCII))
+    pools = (spec.pools[name].model_copy(update={"count": 1, "hosts": (host,)}) for host in options.host)
+    return [spec.with_values("topology", pools={f"joined {name}": pool} | spec.pools) for pool in pools]

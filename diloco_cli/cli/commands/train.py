@@ -29,7 +29,7 @@ from diloco_cli.cli.config.overrides import spelled_for_hydra
 from diloco_cli.cli.config.sweep_space import declares_a_sweep
 from diloco_cli.errors import InputError, Problems, refuse
 from diloco_cli.launch.operations import obstacles, start
-from diloco_cli.spec.platforms import Scheduled
+from diloco_cli.spec.platforms import Gke, Slurm
 from diloco_cli.spec.run import RunSpec
 
 ARGUMENTS = (
@@ -72,11 +72,11 @@ def _launchable(options: Options) -> RunSpec:
         except InputError:
             raise InputError(*problems) from None
     if (in_the_way := obstacles(spec)) or (problems and not spec.is_on_this_machine):
-        is_scheduled = isinstance(spec.platform, Scheduled)
+        has_site = isinstance(spec.platform, Gke | Slurm)
         command = shlex.join(["diloco", "train", *options.arguments])
         problems += [
             *in_the_way,
-            *([f"A site config in {site.path()} can hold these settings."] if problems and is_scheduled else []),
+            *([f"A site config in {site.path()} can hold these settings."] if problems and has_site else []),
             "To try it on this machine:",
             f"  {command} dry_run=true",
             f"  {command} +rehearse=cpu",

@@ -1,13 +1,14 @@
-"""Runs that no `diloco train` process stays to look after: on GKE, on Slurm, or started by hand."""
+"""Runs that no `diloco train` process stays to look after: on GKE, on Slurm, over SSH, or started by hand."""
 
 from diloco_cli.launch.cluster.gke import GkeScheduler
 from diloco_cli.launch.cluster.manual import ManualScheduler
 from diloco_cli.launch.cluster.scheduler import Scheduler
 from diloco_cli.launch.cluster.slurm import SlurmScheduler
+from diloco_cli.launch.cluster.ssh.scheduler import SshScheduler
 from diloco_cli.spec.run import RunSpec
 
 
 def scheduler_of(spec: RunSpec) -> Scheduler:
     """A local run has none, which is as good as having its user for one."""
-    kinds: dict[str, type[Scheduler]] = {"gke": GkeScheduler, "slurm": SlurmScheduler}
+    kinds: dict[str, type[Scheduler]] = {"gke": GkeScheduler, "slurm": SlurmScheduler, "ssh": SshScheduler}
     return kinds.get(spec.platform.name, ManualScheduler)(spec)

@@ -2,19 +2,20 @@
 
 import hashlib
 import re
-import signal
 import subprocess
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from diloco_cli.errors import REGROUP_EXIT_CODE, REPLACE_EXIT_CODE, DilocoError
+from diloco_cli.errors import DilocoError
+from diloco_cli.launch.prepare import unused_path
 from diloco_cli.spec.platforms import UNSET, Scheduled
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import SYNCER, Fleet, IslandSpec
+from diloco_cli.store.directory import RunDirectory
+from diloco_cli.worker.signals import PREEMPTION_EXIT_CODES as PREEMPTION_EXIT_CODES
 
-PREEMPTION_EXIT_CODES = (REGROUP_EXIT_CODE, REPLACE_EXIT_CODE, 128 + signal.SIGTERM)
 _NAME_CHARACTERS = 24  # with a digest, a role and two indices, a pod's name then stays within 63
 _MEMORY_MARGIN = 1.25
 _TOOL_SECONDS = 180
@@ -40,6 +41,15 @@ class Role:
     @property
     def region(self) -> str | None:
         return self.spec.pools[self.island.pool].region if self.island else self.spec.syncer_region
+
+    @property
+    def machine(self) -> str | None:
+        """With platform=ssh. None is this one."""
+        if not self.island:
+            return self.spec.syncer_host
+        names = [island.name for island in self.spec.islands if island.pool == self.island.pool]
+        machines, place = self.spec.pools[self.island.pool].machines, 0 if self.island.extra else names.index(self.name)
+        return machines[place] if place < len(machines) else UNSET
 
     @property
     def job_name(self) -> str:
@@ -81,6 +91,14 @@ class Scheduler(ABC):
     def problems(self) -> list[str]:
         """What stands in the way of submitting. Changes nothing."""
         return []
+
+    def problems_of_joining(self) -> list[str]:
+        """The same, for one more island of the first pool."""
+        return []
+
+    def directory(self) -> RunDirectory:
+        """Of a new run."""
+        return RunDirectory(self._spec.run.dir or unused_path())
 
     @abstractmethod
     def manifests(self, roles: Sequence[Role]) -> dict[str, str]:

@@ -5,15 +5,18 @@ import os
 import shlex
 from collections.abc import Callable, Sequence
 
-from diloco_cli.errors import DilocoError, InputError, StorageError, collecting
+from diloco_cli.errors import DilocoError, InputError, StorageError, collecting, refuse
 from diloco_cli.launch.cluster import scheduler_of
 from diloco_cli.launch.cluster.scheduler import Role
+from diloco_cli.launch.following import follow, has_failed
+from diloco_cli.launch.local.join import name_joiners
 from diloco_cli.launch.local.supervisor import record_launch
+from diloco_cli.launch.operations import stop
 from diloco_cli.launch.prepare import placed, prepare, reopen, unused_path
 from diloco_cli.plan.planner import Planner
 from diloco_cli.plan.schema import Plan
 from diloco_cli.report import sentences, tracking
-from diloco_cli.spec.platforms import UNSET, Gke, Scheduled
+from diloco_cli.spec.platforms import UNSET, Gke, Scheduled, Ssh
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.events import EventWriter
@@ -23,7 +26,7 @@ from diloco_cli.store.location import Location, is_url
 def launch(spec: RunSpec) -> int:
     if not spec.is_submitted and _is_draft(spec):
         return _write_draft(spec)
-    run = RunDirectory(spec.run.dir or unused_path())
+    run = scheduler_of(spec).directory()
     run.check_unused()
     spec, before = _with_tracking_settled(placed(spec, run.path)), run.path.entries()
     plan = _approved(spec, used_tokens=0)
@@ -35,7 +38,7 @@ def launch(spec: RunSpec) -> int:
             for name in run.path.entries().keys() - before.keys():
                 (run.path / name).remove()
         raise
-    return 0
+    return _see_through(run, spec)
 
 
 def relaunch(
@@ -51,13 +54,15 @@ def relaunch(
         scheduler_of(stored).withdraw()
     spec, introduction = reopen(run, spec, keep_tokens, commit)
     _hand_over(run, spec, plan, introduction)
-    return 0
+    return _see_through(run, spec)
 
 
-def add_islands(run: RunDirectory, spec: RunSpec, names: Sequence[str]) -> int:
-    """`spec` is the run's, with the new islands' own settings."""
-    _send(run, spec, [Role(spec, spec.joiner(name)) for name in names])
-    print(f"Added {', '.join(names)} to {run.path}.")
+def add_islands(run: RunDirectory, specs: Sequence[RunSpec]) -> int:
+    """Each spec is the run's, with one new island's own settings."""
+    refuse(problem for spec in specs for problem in scheduler_of(spec).problems_of_joining())
+    for spec, name in zip(specs, name_joiners(run, specs), strict=True):
+        _send(run, spec, [Role(spec, spec.joiner(name))])
+        print(f"Added {name} to {run.path}.")
     return 0
 
 
@@ -73,7 +78,8 @@ def _approved(spec: RunSpec, used_tokens: int) -> Plan:
     left = max(0.0, 1 - used_tokens / plan.budget)
     for warning in plan.warnings:
         print(f"Warning: {warning}")
-    print(f"By the plan, this takes {sentences.cost(left * plan.seconds, left * plan.chip_hours)}.")
+    price = f", and costs {left * plan.cost.total:,.2f} at your prices" if plan.cost else ""
+    print(f"By the plan, this takes {sentences.cost(left * plan.seconds, left * plan.chip_hours)}{price}.")
     if spec.platform.confirm:
         _ask(f"Submit it to platform={spec.platform.name}?")
     return plan
@@ -127,6 +133,20 @@ def _hand_over(run: RunDirectory, spec: RunSpec, plan: Plan, introduction: list[
         print(f"To watch the run: diloco status --follow {path}")
     else:
         print(f"Nothing was submitted. To submit it: diloco resume {path} platform.submit=true")
+
+
+def _see_through(run: RunDirectory, spec: RunSpec) -> int:
+    """Returns the exit code. The run does not depend on this process."""
+    if not (isinstance(spec.platform, Ssh) and spec.platform.follow and spec.is_submitted):
+        return 0
+    try:
+        report = follow(run, spec)
+    except KeyboardInterrupt:
+        print(f"The run goes on. To end it: diloco stop {shlex.quote(str(run.path))}")
+        raise
+    if report["state"] != "stopped":  # or else `diloco stop` is at it
+        stop(run, spec)
+    return int(has_failed(report))
 
 
 def _send(run: RunDirectory, spec: RunSpec, roles: list[Role]) -> None:

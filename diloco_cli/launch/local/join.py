@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Sized
+from collections.abc import Sequence, Sized
 
 from diloco_cli.errors import DilocoError
 from diloco_cli.launch.chaos.tcp_proxy import TcpProxy
@@ -16,9 +16,9 @@ from diloco_cli.store.leader_lease import LeaderLeases
 from diloco_cli.worker.signals import catching_stops
 
 
-def name_joiners(run: RunDirectory, spec: RunSpec, count: int) -> list[str]:
-    first_index = max(int(name.rpartition("-")[2]) for name in read_progress(run, spec).islands) + 1
-    return [run.add_joiner(spec, first_index) for _ in range(count)]
+def name_joiners(run: RunDirectory, specs: Sequence[RunSpec]) -> list[str]:
+    first_index = max(int(name.rpartition("-")[2]) for name in read_progress(run, specs[0]).islands) + 1
+    return [run.add_joiner(spec, first_index) for spec in specs]
 
 
 def join(run: RunDirectory, spec: RunSpec, names: list[str], display: Display) -> int:

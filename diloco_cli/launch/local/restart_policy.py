@@ -18,9 +18,9 @@ from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.events import EventWriter
 from diloco_cli.store.progress import IslandProgress
 from diloco_cli.worker.processes import Child, Spawner
+from diloco_cli.worker.restarter import MAX_BACKOFF_SECONDS
 
 POLL_SECONDS = 0.1
-MAX_BACKOFF_SECONDS = 60
 _SLEEP_SECONDS = 3
 
 

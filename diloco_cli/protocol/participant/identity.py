@@ -7,13 +7,13 @@ import msgspec
 from msgspec.structs import replace
 
 from diloco_cli.protocol.messages import Hello
-from diloco_cli.spec.hardware import Slice
+from diloco_cli.spec.hardware import Gpu, Slice
 from diloco_cli.spec.keys import Fact
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import IslandSpec, Mesh, Shape
 
 
-class Setup(msgspec.Struct, frozen=True):
+class Setup(msgspec.Struct, frozen=True, omit_defaults=True):
     """What an island's bits depend on, beyond the run's shared settings."""
 
     accelerator: str
@@ -21,11 +21,13 @@ class Setup(msgspec.Struct, frozen=True):
     batch_size: int
     microbatches: int
     train: dict[str, int | str]
+    gpu: dict[str, float] | None = None  # if the catalogue does not describe it
 
     @property
     def shape(self) -> Shape:
         """On one host."""
-        return Shape(Slice.named(self.accelerator), 1, 1, Mesh(**self.mesh), self.batch_size, self.microbatches)
+        chips = Slice.named(self.accelerator, Gpu(**self.gpu) if self.gpu else None)
+        return Shape(chips, 1, 1, Mesh(**self.mesh), self.batch_size, self.microbatches)
 
 
 def identity(
@@ -34,9 +36,8 @@ def identity(
     """The part of its `Hello` that is the same on every connection."""
     shape, train = island.shape, spec.train
     own = {*train.keys_with(Fact.PER_ISLAND)} - {*train.keys_with(Fact.NOT_COMPILED), *Setup.__struct_fields__}
-    setup = Setup(
-        str(shape.slice), shape.mesh.sizes, shape.batch_size, shape.microbatches, train.model_dump(include=own)
-    )
+    sizes, gpu = (shape.mesh.sizes, shape.batch_size, shape.microbatches), spec.pools[island.pool].gpu
+    setup = Setup(str(shape.slice), *sizes, train.model_dump(include=own), gpu.model_dump() if gpu else None)
     encoded = msgspec.json.encode(setup).decode()
     # A count of CPU devices says nothing of their speed, so those are alike only within a pool.
     place = (island.name if island.extra else island.pool) if shape.chip.platform == "cpu" else ""

@@ -1,16 +1,18 @@
 """Rules on what each platform can do with a run. Plans, dry runs and rehearsals are not held to them."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 from diloco_cli.spec.faults import FROM_WITHIN
-from diloco_cli.spec.platforms import Distant, Gke, Manual, Scheduled, Virtual
+from diloco_cli.spec.platforms import Distant, Gke, Manual, Scheduled, Ssh, Virtual, host_and_path
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.sections import is_loopback
+from diloco_cli.spec.topology import Fleet
 
 
 def _syncer_can_be_found(spec: RunSpec) -> Iterator[str]:
     platform, network = spec.platform, spec.network
-    if isinstance(platform, Gke | Manual) and spec.method.has_syncer and not network.port:
+    if isinstance(platform, Gke | Ssh | Manual) and spec.method.has_syncer and not network.port:
         yield f"network.port=0 would change with each syncer. With platform={platform.name}, choose one."
     if isinstance(platform, Gke) and is_loopback(network.host):
         yield f"network.host={network.host} cannot be reached from another pod. Use 0.0.0.0."
@@ -56,10 +58,47 @@ def _gke_settings_agree(spec: RunSpec) -> Iterator[str]:
         yield f"platform.clusters.{region}.reservation has no effect with platform.spot=true."
 
 
+def _ssh_has_its_machines(spec: RunSpec) -> Iterator[str]:
+    if not isinstance(spec.platform, Ssh):
+        return
+    if not isinstance(spec.topology, Fleet):
+        yield "platform=ssh needs a topology whose pools list their hosts, such as topology=rented."
+        return
+    for name, islands in Counter(island.pool for island in spec.islands if spec.method.has_syncer).items():
+        pool, key = spec.pools[name], f"topology.pools.{name}"
+        if not pool.machines:
+            yield f"{key}.hosts has no machine. Set it with '{key}.hosts=[USER@HOST]'."
+        elif len(pool.machines) != islands:
+            standbys = " with its standbys" * (islands > pool.count)
+            yield (
+                f"{key}.hosts lists {len(pool.machines)}, and {key}.count={pool.count} needs {islands}{standbys}. "
+                "List a machine once for each island that it runs."
+            )
+        if spec.shape_of(pool).hosts > 1:
+            yield f"An island of pool {name} has several hosts, and over SSH it is one machine. Use platform=manual."
+
+
+def _ssh_has_its_syncer(spec: RunSpec) -> Iterator[str]:
+    if not isinstance(platform := spec.platform, Ssh):
+        return
+    if not spec.method.has_syncer:
+        yield "method=data_parallel needs open ports between its hosts. Use another method, or platform=manual."
+    if spec.network.certificate:
+        yield "network.certificate has no use with platform=ssh, which hands each host the run's own. Leave it unset."
+    folder, host = spec.run.dir or "", platform.syncer_host
+    if host and folder and ("://" not in folder or (folder.startswith("ssh://") and host_and_path(folder)[0] != host)):
+        yield (
+            f"A syncer on {host} cannot reach run.dir={folder}. Leave run.dir unset, or use ssh://{host}/~/FOLDER "
+            "or a bucket."
+        )
+
+
 RULES = (
     _syncer_can_be_found,
     _faults_can_be_injected,
     _links_can_be_shaped,
     _virtual_run_is_whole,
     _gke_settings_agree,
+    _ssh_has_its_machines,
+    _ssh_has_its_syncer,
 )

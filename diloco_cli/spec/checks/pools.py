@@ -66,9 +66,9 @@ def _mesh_divides_batch(spec: RunSpec, name: str) -> Iterator[str]:
 def _hosts_share_devices(spec: RunSpec, name: str) -> Iterator[str]:
     pool = spec.pools[name]
     key = f"topology.pools.{name}.hosts" if isinstance(spec.topology, Fleet) else "topology.hosts"
-    if pool.hosts and pool.slice.chip.platform != "cpu" and pool.hosts not in (counts := pool.slice.host_counts):
+    if pool.slice.chip.platform != "cpu" and pool.hosts_per_slice not in (counts := pool.slice.host_counts):
         yield f"{key}={pool.hosts} must be {one_of(counts)} for {pool.accelerator}. Leave it unset."
-    elif pool.hosts and pool.slice.devices % pool.hosts:
+    elif pool.slice.devices % pool.hosts_per_slice:
         yield f"{key}={pool.hosts} does not divide an island's {pool.slice.devices} devices."
 
 

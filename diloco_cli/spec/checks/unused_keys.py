@@ -3,7 +3,7 @@
 from diloco_cli.spec.algorithm import BuiltInCompression
 from diloco_cli.spec.data import eval_paths_of
 from diloco_cli.spec.keys import Fact
-from diloco_cli.spec.platforms import Gke, Manual
+from diloco_cli.spec.platforms import Gke, Manual, Ssh
 from diloco_cli.spec.run import RunSpec
 
 
@@ -48,6 +48,8 @@ def unused_keys(spec: RunSpec) -> dict[str, str]:
         unused["method.overlap"] = "only method=decoupled follows the links, and any other needs a number of steps"
     if isinstance(spec.platform, Gke):
         unused["failure.backoff_seconds"] = "JobSet restarts at its own pace"
+    for name in (name for name, pool in spec.pools.items() if pool.machines and not isinstance(spec.platform, Ssh)):
+        unused[f"topology.pools.{name}.hosts"] = "only platform=ssh starts islands on a list of machines"
     if isinstance(spec.platform, Manual):
         unused |= dict.fromkeys(
             ("failure.backoff_seconds", "failure.max_restarts"), "with platform=manual, you restart"

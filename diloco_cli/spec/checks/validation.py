@@ -15,6 +15,7 @@ from diloco_cli.errors import InputError, refuse
 from diloco_cli.spec.algorithm import TARGET, PlugIn
 from diloco_cli.spec.architecture import locate
 from diloco_cli.spec.checks import general, methods, platforms, pools, storage
+from diloco_cli.spec.hardware import Gpu
 from diloco_cli.spec.keys import S, Section
 from diloco_cli.spec.platforms import UNSET, Cluster
 from diloco_cli.spec.run import RunSpec
@@ -191,7 +192,8 @@ def _unknown_key(key: str) -> str:
         ("failure.stragglers", Stragglers),
     ):
         if section.startswith(prefix):
-            return f"{key} is not a key. Use {one_of(entry.model_fields)}."
+            keys = Gpu.model_fields if entry is Pool and section.count(".") == 3 else entry.model_fields
+            return f"{key} is not a key. Use {one_of(keys)}."
     siblings = [each for name, each in every_key if name == section] if section else RunSpec.model_fields
     ours = [ours for ours, theirs in _NAMES_ELSEWHERE.items() if last in theirs]
     if elsewhere := dict.fromkeys(ours + [f"{name}.{each}" for name, each in every_key if each == last]):

@@ -21,7 +21,7 @@ from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.location import Location
 from diloco_cli.train import allocator
 from diloco_cli.transport.security import Security
-from diloco_cli.worker import remote_bootstrap, signals
+from diloco_cli.worker import gpus, remote_bootstrap, signals
 from diloco_cli.worker.devices import set_up_jax
 from diloco_cli.worker.island_main import Host
 
@@ -56,6 +56,7 @@ def run(options: Options) -> int:
         spec = remote_bootstrap.with_tokens_in_reach(directory, spec)
         if spec.has_adapter:
             remote_bootstrap.keep_base(directory, spec)
+    gpus.take(spec, shape.chip, shape.devices // shape.hosts)
     set_up_jax(spec, shape.devices // shape.hosts if shape.chip.platform == "cpu" else 1)
     try:
         return Host(

@@ -1,0 +1,45 @@
+# @package _global_
+# Pretrains SmolLM2 360M on your text, over SSH, on an H100, an A100 and an RTX 4090 in three places.
+defaults:
+  - override /model: smollm2_360m
+  - override /topology: rented
+  - override /data: text
+  - override /platform: ssh
+
+# A launch also needs data.paths and each pool's hosts.
+data:
+  tokenizer: HuggingFaceTB/SmolLM2-135M  # the family has one
+  held_out: 0.001
+  block_size: 256
+
+train:
+  tokens: 7_200_000_000  # 20 tokens per parameter
+  seq_len: 2048
+  compute_dtype: bfloat16
+
+eval:
+  count: 20
+  tokens: 1_048_576
+
+checkpoint:
+  every_seconds: 600
+
+plan:
+  storage_price_per_gb_month: 0.023
+
+# The defaults are tuned on short runs of a tiny model. These are the usual values at this scale.
+method:
+  outer_lr: 0.7
+  outer_momentum: 0.9
+
+failure:
+  outage_seconds: 900
+  claim_seconds: 30
+
+optimizer:
+  lr: 1.0e-3
+  b1: 0.9
+  b2: 0.95
+  warmup_share: 0.02
+  schedule: cosine
+  final_lr_share: 0.1

@@ -1,0 +1,1 @@
+"""`platform=ssh`: machines that have nothing but an SSH server and a Python."""

@@ -1,0 +1,34 @@
+"""`diloco doctor` for the hosts of a run."""
+
+from collections.abc import Mapping
+
+import msgspec
+
+from diloco_cli.errors import DilocoError
+from diloco_cli.launch.cluster.ssh.machine import Machine, at_once, python
+from diloco_cli.launch.cluster.ssh.wheel import build_wheel
+from diloco_cli.spec.run import RunSpec
+from diloco_cli.worker import checkup
+from diloco_cli.worker.checkup import CheckupRequest, Findings
+
+_CHECKUP_SECONDS = 600
+
+
+def examine_hosts(spec: RunSpec, requests: Mapping[str, CheckupRequest | None]) -> dict[str, Findings]:
+    """Installs diloco on each, and measures those that have a request. What goes wrong is among a host's flags."""
+    wheel = build_wheel(spec)
+
+    def examine(name: str) -> Findings:
+        machine = Machine(name, spec)
+        try:
+            if not (problems := machine.problems()):
+                machine.install(wheel)
+            if not problems and (request := requests[name]):
+                measuring = python(["-P", "-m", checkup.__name__], msgspec.json.encode(request))
+                output = machine.run(machine.installing(wheel) + measuring, _CHECKUP_SECONDS)
+                return msgspec.json.decode(output.splitlines()[-1], type=Findings)
+        except DilocoError as error:
+            problems = [str(error)]
+        return Findings([], {}, problems, "", has_saved_baseline=False)
+
+    return dict(zip(requests, at_once(examine, requests), strict=True))

@@ -1,0 +1,257 @@
+"""Each role is a job of the restarter on its own machine.
+
+For each remote one, this machine has a second job: its *session*, an SSH connection that is made again whenever it
+breaks. A session starts the role again on a host that was rebooted or wiped, and carries its tunnel if it needs one.
+"""
+
+import functools
+import hashlib
+import os
+import secrets
+import shlex
+import time
+from collections.abc import Collection, Sequence
+from typing import cast
+
+import msgspec
+
+from diloco_cli.errors import DilocoError, warn
+from diloco_cli.launch.cluster.scheduler import JobStatus, Role, Scheduler, stem
+from diloco_cli.launch.cluster.ssh.machine import Machine, at_once, exports, python
+from diloco_cli.launch.cluster.ssh.wheel import Wheel, build_wheel
+from diloco_cli.report import tracking
+from diloco_cli.spec.platforms import UNSET, Ssh, host_and_path
+from diloco_cli.spec.run import RunSpec
+from diloco_cli.spec.topology import SYNCER
+from diloco_cli.store.digest import read_progress
+from diloco_cli.store.directory import RunDirectory
+from diloco_cli.store.leader_lease import LeaderLeases
+from diloco_cli.store.location import is_url
+from diloco_cli.transport import security
+from diloco_cli.worker import remote_bootstrap, restarter
+from diloco_cli.worker.restarter import Job, JobStates
+
+_SESSION = ".session"
+_RECONNECT_SECONDS = 5
+_START_SECONDS = 60
+_IF_INSTALLED = 'python=$installs/current/bin/python\n[ -x "$python" ] || { echo; echo {}; exit; }\n'
+_OF_WANDB = "WANDB_BASE_URL", "WANDB_ENTITY", "WANDB_MODE"
+
+
+class SshScheduler(Scheduler):
+    def __init__(self, spec: RunSpec) -> None:
+        self._spec, self._platform, self._prefix = spec, cast(Ssh, spec.platform), f"{stem(spec)}-"
+        self._machine = functools.cache(functools.partial(Machine, spec=spec))
+        self._launch = secrets.token_hex(8)
+
+    def problems(self) -> list[str]:
+        names = {*filter(None, self._declared_hosts().values())}
+        return [each for found in at_once(lambda name: self._machine(name).problems(), sorted(names)) for each in found]
+
+    def problems_of_joining(self) -> list[str]:
+        return self._machine(next(iter(self._spec.pools.values())).machines[0]).problems()
+
+    def directory(self) -> RunDirectory:
+        """Another machine's disk is reached through the diloco that is installed there."""
+        path, host = self._spec.run.dir, self._spec.syncer_host
+        if not host or (path and not path.startswith("ssh://")):
+            return super().directory()
+        self._install([host])
+        return RunDirectory(path or f"ssh://{host}/~/{time.strftime('runs/%Y-%m-%d_%H-%M-%S')}")
+
+    def manifests(self, roles: Sequence[Role]) -> dict[str, str]:
+        return {
+            f"{role.name}.txt": f"# on {role.machine or 'this machine'}\ndiloco {shlex.join(_arguments(role, UNSET))}\n"
+            for role in roles
+        }
+
+    def submit(self, roles: Sequence[Role]) -> None:
+        """The islands follow once the syncer answers, which shows which of them can reach it."""
+        self._install([role.machine for role in roles if role.machine])
+        try:
+            for role in (role for role in roles if not role.island):
+                self._start_syncer(role)
+            at_once(self._start_island, [role for role in roles if role.island])
+        except BaseException:
+            self._stop([(role.machine, role.name) for role in roles])
+            raise
+
+    def report(self) -> dict[str, JobStatus]:
+        hosts, here = self._hosts(), restarter.states(f"{self._prefix}*")
+        names = list(set(hosts.values()))
+        by_host = dict(zip(names, at_once(self._states_on, names), strict=True))
+        statuses = {}
+        for role, host in hosts.items():
+            states, session = by_host[host], here.get(self._prefix + role + _SESSION)
+            is_retried = bool(session and session.is_alive)
+            if isinstance(states, DilocoError):
+                statuses[role] = JobStatus(is_retried, str(states).rstrip("."))
+            elif (state := states.get(self._prefix + role)) and (state.is_alive or state.is_over):
+                statuses[role] = JobStatus(not state.is_over, state.reason or (session.reason if session else None))
+            elif state or is_retried:
+                statuses[role] = JobStatus(is_retried, f"it is not running on {host or 'this machine'}")
+        if SYNCER in statuses and not statuses[SYNCER].is_active:  # islands that are left only wait to give up
+            return {role: each._replace(is_active=False) for role, each in statuses.items()}
+        return statuses
+
+    def withdraw(self) -> None:
+        self._stop({(host, "*") for host in self._hosts().values()})
+
+    @functools.cached_property
+    def _run(self) -> RunDirectory:
+        return RunDirectory(str(self._spec.run.dir))
+
+    @functools.cached_property
+    def _wheel(self) -> Wheel:
+        return build_wheel(self._spec)
+
+    @functools.cached_property
+    def _security(self) -> security.Security:
+        return security.Security.of_island(self._run.secrets, self._spec.network)
+
+    def _declared_hosts(self) -> dict[str, str | None]:
+        roles = Role(self._spec), *(Role(self._spec, island) for island in self._spec.islands)
+        return {role.name: role.machine for role in roles}
+
+    def _hosts(self) -> dict[str, str | None]:
+        """By role, with the islands that have joined since the last launch. None is this machine."""
+        joined = {name.removesuffix(".yaml") for name in (self._run.path / "joins").entries()}
+        if joined:
+            sessions = (name for name, state in restarter.states(f"{self._prefix}*").items() if state.is_alive)
+            known = (name.removeprefix(self._prefix).removesuffix(_SESSION) for name in sessions)
+            joined &= {*known, *read_progress(self._run, self._spec).islands}
+        specs = {name: self._run.read_joiner(name) for name in sorted(joined)}
+        return self._declared_hosts() | {name: Role(each, each.joiner(name)).machine for name, each in specs.items()}
+
+    def _install(self, names: Sequence[str]) -> None:
+        print(f"Installing diloco on {', '.join(names := list(dict.fromkeys(names)))}, unless it is there.", flush=True)
+        at_once(functools.partial(Machine.install, wheel=self._wheel), map(self._machine, names))
+
+    def _start_syncer(self, role: Role) -> None:
+        run, spec, leases = self._run, self._spec, LeaderLeases(self._run.leases)
+        before, variables = leases.current(), self._secrets()
+        folder = _arguments(role, "")[1]
+        if role.machine:
+            remote_bootstrap.copy_tokens_into(run, spec)
+            variables |= {name: os.environ[name] for name in _OF_WANDB if os.environ.get(name)}
+            variables |= {"WANDB_API_KEY": key} if (key := tracking.api_key()) and spec.wandb.mode != "disabled" else {}
+        job = self._job(role, "", variables, log=None if is_url(folder) else f"{folder}/logs/{SYNCER}.log")
+        self._start(role, job, *([f"-L{self._socket('syncer')}:{self._listening}"] if role.machine else []))
+        deadline, next_look = time.monotonic() + spec.failure.startup_seconds, 0.0
+        while not ((lease := leases.current()) and lease.epoch > (before.epoch if before else 0)):
+            if time.monotonic() >= deadline:
+                raise DilocoError(f"The syncer has not started within {spec.failure.startup_seconds:g} s.")
+            if time.monotonic() >= next_look:
+                states = self._states_on(role.machine, SYNCER)
+                if not isinstance(states, DilocoError) and (state := states.get(job.name)) and state.reason:
+                    raise DilocoError(f"While starting, the syncer {state.reason.rpartition(', and ')[0]}.")
+                next_look = time.monotonic() + 1
+            time.sleep(run.path.poll_seconds)
+
+    def _start_island(self, role: Role) -> None:
+        machine = self._machine(cast(str, role.machine))
+        address = self._address_for(machine)
+        reaching = python(["-P", "-m", remote_bootstrap.__name__, address])
+        script = machine.installing(self._wheel) + exports(self._secrets()) + reaching
+        if machine.run(script, _START_SECONDS).split()[-1:] == ["answers"]:
+            return self._start(role, self._job(role, address, self._secrets()))
+        print(
+            f"{machine.name} cannot reach the syncer at {address}, so {role.name} uses a tunnel. It passes through "
+            "this machine, which must stay on."
+        )
+        onward = self._socket("syncer") if self._spec.syncer_host else self._listening
+        if self._spec.syncer_host and not restarter.states(self._prefix + SYNCER + _SESSION):
+            raise DilocoError("Only the machine that has started the run can make one.")
+        tunnel = self._socket(role.name)
+        job = self._job(role, f"unix:{tunnel}", self._secrets(), tunnel=tunnel)
+        return self._start(role, job, f"-R{tunnel}.new:{onward}")
+
+    def _job(
+        self, role: Role, address: str, variables: dict[str, str], log: str | None = None, tunnel: str | None = None
+    ) -> Job:
+        return Job(
+            role.job_name,
+            self._launch,
+            ["python", "-P", "-m", "diloco_cli", *_arguments(role, address)],
+            role.spec.failure.max_restarts * role.is_restarted,
+            role.spec.failure.backoff_seconds,
+            role.environment | variables,
+            log=log,
+            restarts_after_preemption=role.is_restarted,
+            tunnel=tunnel,
+        )
+
+    def _start(self, role: Role, job: Job, *forwarding: str) -> None:
+        if not role.machine:
+            return restarter.start(job)
+        machine, description = self._machine(role.machine), msgspec.json.encode(job)
+        install = machine.installing(self._wheel)
+        machine.run(install + python([*restarter.ARGUMENTS, "start", job.name], description), _START_SECONDS)
+        session = Job(
+            job.name + _SESSION,
+            self._launch,
+            machine.command(*forwarding),
+            max_restarts=None,
+            backoff_seconds=1,
+            stdin=machine.script(install + python([*restarter.ARGUMENTS, "attend", job.name], description)),
+            max_backoff_seconds=_RECONNECT_SECONDS,
+            timeout_seconds=max(self._platform.queue_seconds, _RECONNECT_SECONDS),
+        )
+        return restarter.start(session)
+
+    def _states_on(self, host: str | None, pattern: str = "*", action: str = "states") -> JobStates | DilocoError:
+        """Of the run's jobs whose roles match."""
+        if not host:
+            return restarter.states(self._prefix + pattern)
+        script = _IF_INSTALLED + python([*restarter.ARGUMENTS, action, self._prefix + pattern])
+        try:
+            output = self._machine(host).run(script, _START_SECONDS)
+        except DilocoError as error:
+            return error
+        return msgspec.json.decode(output.splitlines()[-1], type=JobStates)
+
+    def _stop(self, jobs: Collection[tuple[str | None, str]]) -> None:
+        """Each is a host and a pattern of roles. Their sessions go first, or they would start them again."""
+        for pattern in {pattern for _, pattern in jobs}:
+            restarter.stop(self._prefix + pattern + _SESSION)
+            restarter.stop(self._prefix + pattern)
+        for outcome in at_once(lambda job: self._states_on(*job, "stop"), jobs):
+            if isinstance(outcome, DilocoError):
+                warn(f"{outcome} If an island is still running there, it gives up once it finds no syncer.")
+
+    def _secrets(self) -> dict[str, str]:
+        token, authority = self._security.token, self._security.authority or b""
+        return {security.TOKEN_VARIABLE: token, security.AUTHORITY_VARIABLE: authority.decode()}
+
+    def _address_for(self, machine: Machine) -> str:
+        """At which a host is most likely to reach the syncer."""
+        network, hub = self._spec.network, self._spec.syncer_host
+        if not network.listens_everywhere:
+            return _with_port(network.advertise or network.host, network.port)
+        if machine.name == hub:
+            return self._listening
+        return _with_port(
+            network.advertise or (self._machine(hub).address if hub else machine.facts.client), network.port
+        )
+
+    @property
+    def _listening(self) -> str:
+        """The syncer's address on its own machine."""
+        network = self._spec.network
+        return _with_port("127.0.0.1" if network.listens_everywhere else network.host, network.port)
+
+    def _socket(self, role: str) -> str:
+        """Its path must be short. Other users of the machine cannot guess it, and so cannot take it first."""
+        digest = hashlib.sha256(f"{self._security.token} {self._prefix}{role}".encode()).hexdigest()
+        return f"/tmp/diloco-{digest[:32]}"
+
+
+def _arguments(role: Role, address: str) -> list[str]:
+    if role.island:
+        return ["island", f"--name={role.name}", f"--syncer={address}"]
+    folder = role.spec.run.dir or UNSET
+    return [SYNCER, host_and_path(folder)[1] if folder.startswith("ssh://") else folder]
+
+
+def _with_port(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host and not host.startswith("[") else f"{host}:{port}"

@@ -1,0 +1,150 @@
+"""`ssh://HOST/PATH`: a disk of another machine. A path that begins with `/~/` is in the home folder there.
+
+Run as a program on that machine, this answers calls with `Disk`'s own methods.
+"""
+
+import contextlib
+import functools
+import struct
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+import msgspec
+
+from diloco_cli.errors import StorageError
+from diloco_cli.spec.platforms import host_and_path
+from diloco_cli.store.location import Disk, Location
+from diloco_cli.store.ssh.client import FAILURE_EXIT_CODE, INSTALLS, ssh_command, why_unreachable
+
+_GREETING = b"diloco files 1\n"  # after whatever a login script prints
+_LENGTH = struct.Struct("!Q")
+_CHUNK_BYTES = 2**26
+_NOT_FOUND_EXIT_CODE = 127
+
+
+class SshDisk(Location):
+    poll_seconds = 0.5
+
+    def read(self, start: int = 0, end: int | None = None) -> bytes | None:
+        return self._call("read", "read", start, end)
+
+    def entries(self) -> dict[str, int]:
+        return self._call("read", "entries")
+
+    def files(self, name: str) -> dict[str, int]:
+        return self._call("read", "files", name)
+
+    def crc32(self) -> int:
+        return self._call("read", "crc32")
+
+    def write(self, content: bytes, private: bool = False, durable: bool = True) -> None:
+        self._call("written", "write", content, private, durable)
+
+    def create(self, content: bytes) -> bool:
+        return self._call("written", "create", content)
+
+    def extend(self, offset: int, content: bytes) -> None:
+        self._call("written", "extend", offset, content)
+
+    def remove(self) -> None:
+        self._call("removed", "remove")
+
+    @contextlib.contextmanager
+    def for_libraries(self) -> Iterator[str]:
+        with tempfile.TemporaryDirectory() as scratch:
+            for name, size in self.parent.files(self.name).items():
+                (copy := Path(scratch, name)).parent.mkdir(parents=True, exist_ok=True)
+                with copy.open("wb") as file:
+                    for start in range(0, size, _CHUNK_BYTES):
+                        file.write((self.parent / name).read(start, start + _CHUNK_BYTES) or b"")
+            yield str(Path(scratch, self.name))
+
+    def _call(self, action: str, method: str, *arguments: Any) -> Any:
+        host, path = host_and_path(self.path)
+        result, error = _session(host).call(path, method, arguments)
+        if error:
+            raise StorageError(self, error, action)
+        return result
+
+
+class _Session:
+    """One connection, which is made again after it has broken. The far end exits when this process does."""
+
+    def __init__(self, host: str) -> None:
+        self._host, self._turn = host, threading.Lock()
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def call(self, *request: Any) -> tuple[Any, str | None]:
+        """The result, or why there is none."""
+        with self._turn:
+            try:
+                process = self._process if self._process and self._process.poll() is None else self._connect()
+                assert process.stdin and process.stdout
+                _send(process.stdin, request)
+                return _receive(process.stdout)
+            except FileNotFoundError:
+                return None, "ssh is not installed, or not on PATH"
+            except (EOFError, BrokenPipeError):
+                return None, self._why_broken()
+            except KeyboardInterrupt:  # the next caller would get this one's answer
+                if self._process:
+                    self._process.kill()
+                    self._process.wait()
+                raise
+
+    def _connect(self) -> subprocess.Popen[bytes]:
+        command = ssh_command(self._host, f"~/{INSTALLS}/current/bin/python -P -m {__name__}")
+        pipe = subprocess.PIPE
+        self._process = process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, process_group=0)
+        if not any(line.endswith(_GREETING) for line in process.stdout or ()):
+            raise EOFError
+        return process
+
+    def _why_broken(self) -> str:
+        assert self._process and self._process.stderr
+        errors = self._process.stderr.read().decode(errors="replace")
+        if (code := self._process.wait()) == _NOT_FOUND_EXIT_CODE:
+            command = f"diloco doctor platform=ssh platform.syncer_host={self._host}"
+            return f"diloco is not installed on {self._host}. `{command}` installs it"
+        if code == FAILURE_EXIT_CODE:
+            return why_unreachable(self._host, errors)
+        return errors.strip().rpartition("\n")[2] or f"ssh exited with code {code}"
+
+
+_session = functools.cache(_Session)
+
+
+def _send(stream: IO[bytes], message: object) -> None:
+    content = msgspec.msgpack.encode(message)
+    stream.writelines([_LENGTH.pack(len(content)), content])
+    stream.flush()
+
+
+def _receive(stream: IO[bytes]) -> Any:
+    def exactly(count: int) -> bytes:
+        if len(content := stream.read(count)) < count:
+            raise EOFError
+        return content
+
+    return msgspec.msgpack.decode(exactly(*_LENGTH.unpack(exactly(_LENGTH.size))))
+
+
+def _serve(requests: IO[bytes], answers: IO[bytes]) -> None:
+    answers.write(_GREETING)
+    answers.flush()
+    with contextlib.suppress(EOFError):
+        while True:
+            path, method, arguments = _receive(requests)
+            try:
+                _send(answers, (getattr(Disk.of(path), method)(*arguments), None))
+            except StorageError as error:
+                _send(answers, (None, str(error).rpartition(": ")[2]))
+
+
+if __name__ == "__main__":
+    _serve(sys.stdin.buffer, sys.stdout.buffer)

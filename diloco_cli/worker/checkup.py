@@ -1,0 +1,72 @@
+"""What `diloco doctor` does on one machine. Run as a program, this reads a request and prints the findings."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import jax
+import msgspec
+
+from diloco_cli.errors import DilocoError, log_cause
+from diloco_cli.spec.checks.validation import validate
+from diloco_cli.store.location import Disk, Location
+from diloco_cli.train import runtime
+from diloco_cli.transport.file_service import RemoteLocation
+from diloco_cli.transport.security import Security
+from diloco_cli.worker import diagnostics, gpus
+from diloco_cli.worker.devices import set_up_jax
+from diloco_cli.worker.diagnostics import Reading
+
+
+class CheckupRequest(msgspec.Struct, frozen=True):
+    config: dict[str, Any]
+    pool: str
+    is_quick: bool
+    replaces_baseline: bool
+    syncer: str | None
+    security: Security | None
+
+
+class Findings(msgspec.Struct):
+    readings: list[Reading]
+    baseline: dict[str, float]
+    flags: list[str]
+    baseline_file: str
+    has_saved_baseline: bool
+
+
+def examine(request: CheckupRequest) -> Findings:
+    spec = validate(request.config, needed=())
+    shape = spec.shape_of(spec.pools[request.pool])
+    file, needed = diagnostics.baseline_file(shape), shape.devices // shape.hosts
+    baseline = {} if request.replaces_baseline else diagnostics.read_baseline(file)
+    gpus.take(spec, shape.chip, needed)
+    set_up_jax(spec.with_values("platform", compile_cache=None), needed)
+    runtime.start(shape.chip, spec.failure, rank=None)
+
+    readings = list(diagnostics.measure_devices(shape, request.is_quick))
+    readings += () if request.is_quick else diagnostics.measure_storage(_existing(Location.of(spec.run.dir or ".")))
+    if (address := request.syncer) and (security := request.security):
+        readings += diagnostics.measure_link(lambda: RemoteLocation.root(address, security), spec.network)
+    flags = list(diagnostics.flags(readings, baseline))
+    if (found := jax.local_device_count()) < needed:
+        flags.append(f"A host of pool {request.pool} needs {needed} devices, and this one has {found}.")
+    if new := {each.key: each.value for each in readings if each.is_of_a_device and each.key not in baseline}:
+        diagnostics.save_baseline(file, baseline | new)
+    return Findings(readings, baseline, flags, str(file), bool(new))
+
+
+def _existing(folder: Location) -> Location:
+    """A run's directory is not made just to be measured."""
+    while isinstance(folder, Disk) and not Path(folder).is_dir():
+        folder = folder.parent
+    return folder
+
+
+if __name__ == "__main__":
+    try:
+        findings = examine(msgspec.json.decode(sys.stdin.buffer.read(), type=CheckupRequest))
+    except DilocoError as error:
+        log_cause(error)
+        sys.exit(error.exit_code)
+    print(f"\n{msgspec.json.encode(findings).decode()}")

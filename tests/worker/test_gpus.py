@@ -1,0 +1,47 @@
+"""Against a stand-in for nvidia-smi."""
+
+import contextlib
+import os
+import subprocess
+
+import pytest
+
+from diloco_cli.worker import devices, gpus
+from support.specs import make_spec
+
+CARDS = "GPU-a, 81559, 9.0\nGPU-b, 24564, 8.9\nGPU-c, 81559, 9.0\n"
+
+
+@pytest.fixture
+def machine(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    os.environ.pop("CUDA_VISIBLE_DEVICES", None)
+    monkeypatch.setattr(gpus.subprocess, "run", lambda query, **how: subprocess.CompletedProcess(query, 0, CARDS))
+    monkeypatch.setattr(gpus.tempfile, "gettempdir", lambda: str(tmp_path))
+    monkeypatch.setattr(gpus, "visible", gpus.visible.__wrapped__)
+    with contextlib.ExitStack() as locks:
+        monkeypatch.setattr(gpus, "_LOCKS", locks)
+        yield locks
+
+
+def taken(accelerator, visible=None):
+    """By one more process."""
+    os.environ.pop("CUDA_VISIBLE_DEVICES", None)
+    os.environ |= {"CUDA_VISIBLE_DEVICES": visible} if visible else {}
+    spec = make_spec("topology=one_gpu", f"topology.pools.gpu.accelerator={accelerator}")
+    gpus.take(spec, spec.islands[0].shape.chip, spec.islands[0].shape.devices)
+    return os.environ["CUDA_VISIBLE_DEVICES"]
+
+
+def test_each_island_gets_the_least_used_gpus_of_its_kind(machine):
+    asked = "h100-1", "rtx4090-1", "h100-1", "h100-1", "h100-2", "a100-1"
+    assert list(map(taken, asked)) == ["GPU-a", "GPU-b", "GPU-c", "GPU-a", "GPU-a,GPU-c", "GPU-b"]
+    machine.close()
+    assert taken("h100-1") == "GPU-a"
+
+
+def test_the_users_own_list_is_kept_to(machine):
+    assert [taken("h100-1", "5, 2") for _ in range(3)] == ["5", "2", "5"]
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    problems = devices.cannot_start(make_spec("topology=one_gpu"))
+    assert problems == ["An island needs 1 of this machine's GPUs, but it has 0."]
