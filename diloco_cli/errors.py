@@ -53,6 +53,15 @@ class StorageError(DilocoError):
         known = (os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.EPERM))
         reason = getattr(cause, "strerror", None) or next((words for words in known if words in str(cause)), cause)
         super().__init__(f"{path} cannot be {action}: {reason}")
+        self.reason = str(reason)
+
+
+class RefusalError(StorageError):
+    """The credentials are missing or wrong, or do not allow it. The file itself may be sound."""
+
+
+class OutageError(StorageError):
+    """An object store does not answer, or asks for patience. The same request may succeed later."""
 
 
 def refuse(problems: Iterable[str]) -> None:
@@ -63,9 +72,11 @@ def refuse(problems: Iterable[str]) -> None:
 
 @contextlib.contextmanager
 def as_bad_input(prefix: str = "") -> Iterator[None]:
-    """For storage that the user named."""
+    """For storage that the user named. An outage is not the user's mistake, and is worth a restart."""
     try:
         yield
+    except OutageError:
+        raise
     except StorageError as error:
         raise InputError(f"{prefix}{error}.") from None
 

@@ -2,6 +2,9 @@
 
 import functools
 import math
+import os
+from collections.abc import Callable
+from typing import Any
 
 
 def listen_for_cpu_collectives(host: str) -> None:
@@ -19,3 +22,20 @@ def set_orbax_barrier_timeout(seconds: float) -> None:
     from orbax.checkpoint._src.multihost import multihost
 
     multihost._DEFAULT_BARRIER_TIMEOUT = math.ceil(seconds)
+
+
+@functools.cache
+def add_orbax_url_scheme(scheme: str, kvstore: Callable[[str], Any]) -> None:
+    """Orbax hands tensorstore only gs:// and paths on a disk. `kvstore` gives tensorstore's spec for another URL."""
+    from orbax.checkpoint._src.path import gcs_utils
+    from orbax.checkpoint._src.serialization import tensorstore_utils
+
+    prefix = f"{scheme}://"
+
+    def extend(module: Any, name: str, for_scheme: Callable[[str], Any]) -> None:
+        original = getattr(module, name)
+        setattr(module, name, lambda path: for_scheme(str(path)) if str(path).startswith(prefix) else original(path))
+
+    extend(tensorstore_utils, "_normalize_path", lambda url: prefix + os.path.normpath(url.removeprefix(prefix)))
+    extend(tensorstore_utils, "_use_gcs_driver", lambda _: True)
+    extend(gcs_utils, "get_kvstore_for_gcs", kvstore)

@@ -1,16 +1,18 @@
-"""Finds the files that a user's patterns name, on this machine or behind a URL such as gs://."""
+"""Finds the files that a user's patterns name, on this machine or behind a URL such as gs:// or s3://."""
 
 import contextlib
 import glob
+import io
 import posixpath
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
-from diloco_cli.errors import InputError
+from diloco_cli.errors import InputError, as_bad_input
 from diloco_cli.spec.data import BYTES
 from diloco_cli.spec.keys import Fact, S
-from diloco_cli.store.location import absolute, filesystem, is_url
+from diloco_cli.store.location import absolute
+from diloco_cli.store.object_stores import filesystem, is_url, reporting
 
 _VERSION_FIELDS = ("generation", "etag", "ETag", "md5Hash", "mtime", "created")
 
@@ -23,10 +25,36 @@ class File(NamedTuple):
     @contextlib.contextmanager
     def opened(self) -> Iterator[BinaryIO]:
         try:
-            with filesystem(self.path).open(self.path, "rb") as stream:
+            with as_bad_input(), _open(self.path) as stream:
                 yield stream
         except OSError as error:
             raise InputError(f"{self.path} cannot be read: {error.strerror or error}.") from None
+
+
+class _RemoteFile(io.RawIOBase):
+    """It fails with a StorageError, since decompressors and Arrow would take an OSError for damage to the file."""
+
+    def __init__(self, url: str) -> None:
+        self._url, store = url, filesystem(url)
+        with reporting(url, "read"):
+            self._file = store.open(url, "rb")
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        return self._file.seek(offset, whence)
+
+    def readinto(self, buffer: Any) -> int:
+        with reporting(self._url, "read"):
+            return self._file.readinto(buffer)
+
+
+def _open(path: str) -> BinaryIO:
+    return io.BufferedReader(_RemoteFile(path)) if is_url(path) else Path(path).open("rb")
 
 
 def absolute_pattern(pattern: str) -> str:
@@ -54,15 +82,11 @@ def local_file(path: Path) -> File:
 
 
 def _expand_url(pattern: str) -> list[File]:
-    store, protocol = filesystem(pattern), pattern.partition("://")[0]
-    try:
-        found = store.glob(pattern, detail=True) if glob.has_magic(pattern) else store.find(pattern, detail=True)
-        for folder in [name for name, about in found.items() if about["type"] == "directory" and "**" not in pattern]:
-            found |= store.find(folder, detail=True)
-    except FileNotFoundError:
-        return []
-    except Exception as error:  # each store has errors of its own
-        raise InputError(f"{pattern} cannot be listed: {error}") from None
+    protocol, found = pattern.partition("://")[0], {}
+    with as_bad_input():
+        store = filesystem(pattern)
+        with reporting(pattern, "listed"), contextlib.suppress(FileNotFoundError):
+            found = _matches(store, pattern)
     return [
         File(
             f"{protocol}://{name.lstrip('/')}",
@@ -72,6 +96,13 @@ def _expand_url(pattern: str) -> list[File]:
         for name, about in sorted(found.items())
         if about["type"] == "file" and not posixpath.basename(name).startswith(".")
     ]
+
+
+def _matches(store: Any, pattern: str) -> dict[str, Any]:
+    found = store.glob(pattern, detail=True) if glob.has_magic(pattern) else store.find(pattern, detail=True)
+    for folder in [name for name, about in found.items() if about["type"] == "directory" and "**" not in pattern]:
+        found |= store.find(folder, detail=True)
+    return found
 
 
 def with_absolute_paths(section: S) -> S:

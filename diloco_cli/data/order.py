@@ -1,6 +1,7 @@
 """The one seeded order of a run's training sequences, and reading ahead in it."""
 
 import functools
+import time
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
@@ -10,8 +11,10 @@ import numpy as np
 
 from diloco_cli.data.corpus import Corpus, CorpusSource
 from diloco_cli.data.splits import Tokens
+from diloco_cli.errors import OutageError, warn
 
 _REMOTE_READERS = 32
+_RETRY_SECONDS = 1
 
 
 class Example(NamedTuple):
@@ -40,7 +43,8 @@ class DataOrder:
 class BatchReader:
     """Reads the next batch while the devices work on this one."""
 
-    def __init__(self, order: DataOrder, is_remote: bool) -> None:
+    def __init__(self, order: DataOrder, is_remote: bool, outage_seconds: float = 0) -> None:
+        self._outage_seconds = outage_seconds
         # Reads from a disk hold the GIL for most of their time, so more threads would only get in each other's way.
         self._order, self._readers = order, _REMOTE_READERS if is_remote else 1
         self._threads = ThreadPoolExecutor(self._readers, "data")
@@ -49,11 +53,26 @@ class BatchReader:
         self.newly_repeating: list[str] = []  # sources, in the last batch
 
     def batch(self, positions: list[int]) -> Tokens:
-        self.read_ahead(positions)
-        rows = [row for part in self._ahead[1] for row in part.result()]
+        rows = self._rows(positions)
         self.newly_repeating = sorted({row.source for row in rows if row.passes} - self._repeating)
         self._repeating.update(self.newly_repeating)
         return np.stack([row.tokens for row in rows])
+
+    def _rows(self, positions: list[int]) -> list[Example]:
+        """Waits for a store that is out of order, since a restart would only lose the island's state."""
+        deadline = time.monotonic() + self._outage_seconds
+        while True:
+            self.read_ahead(positions)
+            try:
+                return [row for part in self._ahead[1] for row in part.result()]
+            except OutageError:
+                if time.monotonic() > deadline:
+                    raise
+            warn(
+                f"The data's store is not available. Waiting for up to failure.outage_seconds={self._outage_seconds:g}."
+            )
+            self._ahead = [], []
+            time.sleep(_RETRY_SECONDS)
 
     def read_ahead(self, positions: list[int]) -> None:
         if positions and positions != self._ahead[0]:

@@ -13,9 +13,10 @@ import msgspec
 import numpy as np
 
 from diloco_cli.data.tokenizer import Ids
-from diloco_cli.errors import InputError, as_bad_input
+from diloco_cli.errors import InputError, StorageError, as_bad_input
 from diloco_cli.store.formats import VERSIONS, check_version
-from diloco_cli.store.location import Location, filesystem
+from diloco_cli.store.location import Location
+from diloco_cli.store.object_stores import filesystem, reporting
 
 MANIFEST = "manifest.json"
 PAGE_TOKENS = 4096
@@ -102,22 +103,24 @@ class ShardWriter:
     def finish_shard(self) -> None:
         self._write_pages(self._rest)
         if self._file:
-            self._file.close()
+            with reporting(self._folder, "written"):
+                self._file.close()
             checksums = np.array(self._checksums, "<u4").tobytes()
             _file(self._folder, len(self.shards), "crc").write(checksums)
             self.shards.append(Shard(self._in_file, _digest(checksums)))
         self._rest, self._file, self._checksums, self._in_file = self._rest[:0], None, [], 0
 
     def abandon(self) -> None:
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(StorageError), reporting(self._folder, "written"):
             if self._file:
                 self._file.close()
 
     def _write_pages(self, ids: Ids) -> None:
         if len(ids):
             path = _file(self._folder, len(self.shards), "tokens").path
-            self._file = self._file or filesystem(path).open(path, "wb")
-            self._file.write(ids.tobytes())
+            with reporting(self._folder, "written"):
+                self._file = self._file or filesystem(path).open(path, "wb")
+                self._file.write(ids.tobytes())
             self._checksums += (zlib.crc32(ids[at : at + PAGE_TOKENS].data) for at in range(0, len(ids), PAGE_TOKENS))
             self._in_file += len(ids)
 

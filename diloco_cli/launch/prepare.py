@@ -17,7 +17,7 @@ from diloco_cli.data.shards import read_manifest
 from diloco_cli.data.splits import Tokens
 from diloco_cli.data.tokenizer import TEMPLATE_FILE, Tokenizer
 from diloco_cli.data.unused_settings import check_settings
-from diloco_cli.errors import InputError, StorageError, collecting, refuse, warn
+from diloco_cli.errors import InputError, StorageError, as_bad_input, collecting, refuse, warn
 from diloco_cli.plan.memory import may_overflow_this_machine
 from diloco_cli.report.tracking import check_login
 from diloco_cli.spec.data import CachedData
@@ -25,10 +25,12 @@ from diloco_cli.spec.platforms import Gke, Local, Manual, Virtual
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.weights import trained
 from diloco_cli.store import cache_use
+from diloco_cli.store.bucket_check import check_holds_a_run
 from diloco_cli.store.checkpointing.checkpoints import Checkpoints
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.location import Location, absolute, is_url
 from diloco_cli.store.locks import try_lock
+from diloco_cli.store.object_stores import filesystem
 from diloco_cli.transport.security import check_certificate, create_secrets
 from diloco_cli.weights.initial import InitialModel
 from diloco_cli.weights.source import files_to_inherit, mismatches, open_source, stage_source
@@ -55,6 +57,7 @@ def prepare(spec: RunSpec) -> tuple[RunDirectory, RunSpec, list[str]]:
         with problems.noting():
             run.check_unused()
         spec, tokenizer, notes, source_files = _checked(spec)
+    check_holds_a_run(run.path)
     resolved = resolve(spec, run.path, tokenizer)  # which may take minutes, and so comes after the quick checks
     spec = _with_model_staged(run, resolved.spec)  # before the spec, so that a damaged source leaves no run behind
     run.create(spec)
@@ -76,6 +79,7 @@ def reopen(
 ) -> tuple[RunSpec, list[str]]:
     """As `prepare`, for a run that is resumed. It calls `commit` once all is found to be in order."""
     _check_surroundings(spec)
+    check_holds_a_run(run.path)
     tokenizer = Tokenizer.of_run(run)
     try:
         resolved = resolve(spec, run.path, tokenizer, keep_tokens)
@@ -160,7 +164,17 @@ def _check_surroundings(spec: RunSpec) -> None:
         problems += _lack_of_memory(spec) if isinstance(spec.platform, Local) and spec.plan.must_fit else ()
         with problems.noting():
             check_plugins(spec)
+        with problems.noting():
+            _check_compile_cache(spec)
         check_certificate(with_absolute_paths(spec.network))
+
+
+def _check_compile_cache(spec: RunSpec) -> None:
+    """JAX would only warn of a missing bucket. A launcher that uses no bucket itself need not reach one."""
+    folder, run = spec.compile_cache or "", spec.run.dir or ""
+    if is_url(folder) and (spec.is_on_this_machine or is_url(run)) and not folder.startswith(f"{run}/"):
+        with as_bad_input("platform.compile_cache="):
+            filesystem(folder)
 
 
 def check_plugins(spec: RunSpec) -> None:

@@ -13,9 +13,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
-from diloco_cli.errors import InputError, StorageError
+from diloco_cli.errors import StorageError
+from diloco_cli.store.object_stores import filesystem, is_url, reporting
 
-_EXTRAS = {"gs": "gcs", "gcs": "gcs"}
 _CHECKSUM_CHUNK_BYTES = 2**23
 _NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
 
@@ -91,21 +91,21 @@ class Disk(Location):
         return self.path
 
     def read(self, start: int = 0, end: int | None = None) -> bytes | None:
-        with _reporting(self, "read", OSError), _if_present(), Path(self).open("rb") as file:
+        with _reporting(self, "read"), _if_present(), Path(self).open("rb") as file:
             file.seek(start)
             return file.read(-1 if end is None else end - start)
         return None
 
     def entries(self) -> dict[str, int]:
         sizes = {}
-        with _reporting(self, "read", OSError), _if_present():
+        with _reporting(self, "read"), _if_present():
             for path in Path(self).iterdir():
                 with _if_present():
                     sizes[path.name] = (path.stat() if path.is_file() else path.lstat()).st_size  # a link may dangle
         return sizes
 
     def files(self, name: str) -> dict[str, int]:
-        with _reporting(self / name, "read", OSError):
+        with _reporting(self / name, "read"):
             found = filter(Path.is_file, (Path(self, name), *Path(self, name).rglob("*")))
             return {path.relative_to(self).as_posix(): path.stat().st_size for path in found}
 
@@ -126,19 +126,19 @@ class Disk(Location):
         return False
 
     def extend(self, offset: int, content: bytes) -> None:
-        with _reporting(self.parent, "written", OSError), Path(self).open("r+b") as file:
+        with _reporting(self.parent, "written"), Path(self).open("r+b") as file:
             file.seek(offset)
             file.write(content)
 
     def remove(self) -> None:
-        with _reporting(self, "removed", OSError), _if_present():
+        with _reporting(self, "removed"), _if_present():
             shutil.rmtree(self) if Path(self).is_dir() else Path(self).unlink()
 
     @contextlib.contextmanager
     def _beside(self, content: bytes, mode: int, durable: bool) -> Iterator[Path]:
         partial = Path(self).with_name(f".{self.name}.{os.getpid()}.{threading.get_native_id()}")
         try:
-            with _reporting(partial.parent, "written", OSError):
+            with _reporting(partial.parent, "written"):
                 partial.parent.mkdir(parents=True, exist_ok=True)
                 with os.fdopen(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode), "wb") as file:
                     file.write(content)
@@ -156,7 +156,7 @@ class Bucket(Location):
 
     def read(self, start: int = 0, end: int | None = None) -> bytes | None:
         with self._asking("read") as store, _if_present():
-            return store.cat_file(self.path, start or None, end)
+            return store.cat_file(self.path, start=start or None, end=end)
         return None
 
     def entries(self) -> dict[str, int]:
@@ -191,36 +191,23 @@ class Bucket(Location):
                 with _if_present():
                     store.rm_file(name)
             if store.exists(self.path):  # in a bucket that has real folders
-                store.rm(self.path, recursive=True)
+                with _if_present():
+                    store.rm(self.path, recursive=True)
+
+    def upload(self, file: Path) -> None:
+        """As `write`, for a file that need not fit in memory."""
+        with self._asking("written") as store:
+            store.put_file(str(file), self.path)
 
     @contextlib.contextmanager
     def _asking(self, action: str) -> Iterator[Any]:
         store = filesystem(self.path)
-        with _reporting(self, action, Exception):  # each store has errors of its own
+        with reporting(self.path, action):
             yield store
-
-
-def is_url(path: str) -> bool:
-    return "://" in path
 
 
 def absolute(path: str) -> str:
     return path if is_url(path) else str(Path(path).expanduser().absolute())
-
-
-def filesystem(path: str) -> Any:
-    import fsspec
-
-    protocol = path.partition("://")[0] if is_url(path) else "file"
-    # Other processes write there too. Set for all instances, since Orbax and JAX make their own.
-    fsspec.config.conf.setdefault(protocol, {}).setdefault("use_listings_cache", False)
-    try:
-        return fsspec.filesystem(protocol)
-    except ImportError as error:
-        remedy = f"Install diloco's `{_EXTRAS[protocol]}` extra" if protocol in _EXTRAS else error
-        raise InputError(f"{path} cannot be reached. {remedy}.") from None
-    except ValueError:
-        raise InputError(f"{path} is not a kind of URL that can be read.") from None
 
 
 def _if_present() -> contextlib.suppress:
@@ -228,8 +215,8 @@ def _if_present() -> contextlib.suppress:
 
 
 @contextlib.contextmanager
-def _reporting(path: object, action: str, kind: type[Exception]) -> Iterator[None]:
+def _reporting(path: object, action: str) -> Iterator[None]:
     try:
         yield
-    except kind as error:
+    except OSError as error:
         raise StorageError(path, error, action) from None

@@ -40,7 +40,7 @@ class Trainer:
         self.checkpoints = Checkpoints(run.scratch or run.checkpoints)
         self._held_out = EvalSample(run.read_held_out(), spec.data.eval_sets)
         order = DataOrder(Corpus(spec.data, spec.train.seq_len), spec.seed)
-        self._reader = BatchReader(order, is_remote=any(map(is_url, spec.data.prepared)))
+        self._reader = BatchReader(order, any(map(is_url, spec.data.prepared)), spec.failure.outage_seconds)
         self._losses: Iterator[list[float]] = iter(())
         self._saver = ThreadPoolExecutor(1, "checkpoint")
         self._saving: Future[None] | None = None

@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import sys
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,18 +14,20 @@ import numpy as np
 import safetensors.numpy
 from huggingface_hub.serialization import split_state_dict_into_shards_factory
 
-from diloco_cli.errors import InputError, StorageError
+from diloco_cli.errors import InputError, StorageError, as_bad_input
 from diloco_cli.spec.adapter import Lora
 from diloco_cli.spec.architecture import Portable
 from diloco_cli.store.checkpointing.saved_model import SavedModel
+from diloco_cli.store.location import Bucket, Location
 from diloco_cli.weights.from_hugging_face import CONFIG, GENERATION, INDEX, SPECIAL_TOKENS, parts_by_tensor
 from diloco_cli.weights.lora import as_peft
 from diloco_cli.weights.source import ModelSource, RunModel, load
 
 SHARD_BYTES = 2 * 10**9
+_ADAPTER_CONFIG = "adapter_config.json"
 
 
-def export(source: ModelSource, out: Path, dtype: str, shard_bytes: int = SHARD_BYTES) -> int:
+def export(source: ModelSource, out: Path | str, dtype: str, shard_bytes: int = SHARD_BYTES) -> int:
     """Returns the bytes of its weights."""
     architecture, generation = _portable(source), source.generation_config()
     config = {"max_position_embeddings": source.context} | architecture.hugging_face_config() | {"dtype": dtype}
@@ -39,7 +42,7 @@ def export(source: ModelSource, out: Path, dtype: str, shard_bytes: int = SHARD_
         return _write_weights(folder, "model", tensors, np.dtype(dtype), shard_bytes)
 
 
-def export_adapter(source: ModelSource, out: Path, dtype: str) -> int:
+def export_adapter(source: ModelSource, out: Path | str, dtype: str) -> int:
     """In PEFT's format. Returns the bytes of its weights."""
     if not (isinstance(source, RunModel) and isinstance(lora := source.spec.adapter, Lora)):
         raise InputError(f"{source.name} is not a run with adapter=lora, so it has no adapter. Leave --adapter out.")
@@ -50,7 +53,7 @@ def export_adapter(source: ModelSource, out: Path, dtype: str) -> int:
         base = str(source.spec.init.source)
         name, _, revision = (base, "", "") if base.startswith("/") else base.partition("@")
         config |= {"base_model_name_or_path": name, "revision": revision or None}
-        _write_json(folder / "adapter_config.json", config)
+        _write_json(folder / _ADAPTER_CONFIG, config)
         return _write_weights(folder, "adapter_model", tensors, np.dtype(dtype), sys.maxsize)
 
 
@@ -61,18 +64,47 @@ def _portable(source: ModelSource) -> Portable:
 
 
 @contextlib.contextmanager
-def _new_folder(out: Path, source: ModelSource) -> Iterator[Path]:
-    """With the source's tokenizer and generation config. It appears whole, and nothing is ever overwritten."""
+def _new_folder(out: Path | str, source: ModelSource) -> Iterator[Path]:
+    """With the source's tokenizer and generation config. Nothing is ever overwritten."""
+    target = Location.of(out)
+    with _uploaded(target) if isinstance(target, Bucket) else _renamed(Path(target.path)) as folder:
+        files = source.tokenizer_files()
+        yield folder
+        _write_json(folder / GENERATION, source.generation_config())
+        for name, content in files.items():
+            (folder / name).parent.mkdir(exist_ok=True)
+            (folder / name).write_bytes(content)
+
+
+@contextlib.contextmanager
+def _uploaded(out: Bucket) -> Iterator[Path]:
+    """A bucket cannot rename a folder. The config goes last, since nothing loads without it."""
+    with as_bad_input():
+        if out.entries():
+            raise InputError(f"{out} is not an empty folder. Export to a new one.")
+    with tempfile.TemporaryDirectory() as scratch:
+        with _renamed(folder := Path(scratch, "export")) as partial:
+            yield partial
+        names = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+        try:
+            for name in sorted(names, key=lambda name: name in (CONFIG, _ADAPTER_CONFIG)):
+                (out / name).upload(folder / name)
+        except BaseException:
+            with contextlib.suppress(StorageError):
+                for name in names:
+                    (out / name).remove()
+            raise
+
+
+@contextlib.contextmanager
+def _renamed(out: Path) -> Iterator[Path]:
+    """The folder appears whole."""
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} is not an empty folder. Export to a new one.")
-    files, partial = source.tokenizer_files(), out.absolute().with_name(f".{out.absolute().name}.{os.getpid()}")
+    partial = out.absolute().with_name(f".{out.absolute().name}.{os.getpid()}")
     try:
         partial.mkdir(parents=True)
         yield partial
-        _write_json(partial / GENERATION, source.generation_config())
-        for name, content in files.items():
-            (partial / name).parent.mkdir(exist_ok=True)
-            (partial / name).write_bytes(content)
         partial.replace(out.absolute())
     except (OSError, safetensors.SafetensorError) as error:
         raise StorageError(out, error) from None

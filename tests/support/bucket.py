@@ -21,6 +21,7 @@ class Store(ThreadingHTTPServer):
         self.objects, self.uploads, self.lock = {}, {}, threading.Lock()
         self.generations = itertools.count(1)
         self.writes, self.refused = [], []
+        self.forbids = lambda request: False
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     @property
@@ -54,7 +55,11 @@ class _Handler(BaseHTTPRequestHandler):
         self.query, route = dict(parse_qsl(url.query)), _ROUTE.fullmatch(url.path)
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         with store.lock:
-            if not route:
+            if store.forbids(self):
+                code, content, headers = self.error(403)
+            elif (named := re.search("/storage/v1/b/([^/]+)", url.path)) and named[1] != BUCKET:
+                code, content, headers = self.error(404)
+            elif not route:
                 store.refused.append(f"{self.command} {self.path}")
                 code, content, headers = 400, {"error": {"code": 400, "message": "not offered"}}, {}
             elif self.command in ("POST", "PUT"):

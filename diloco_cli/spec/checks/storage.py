@@ -1,5 +1,6 @@
 """Rules on where a run may be kept. Plans, dry runs and rehearsals are not held to them."""
 
+import re
 from collections.abc import Iterator
 
 from diloco_cli.spec.platforms import OnThisMachine, Slurm
@@ -13,8 +14,8 @@ def _run_dir_suits_platform(spec: RunSpec) -> Iterator[str]:
         return
     if isinstance(spec.platform, OnThisMachine | Slurm):
         yield f"run.dir={path} is a URL. With platform={spec.platform.name}, use a directory."
-    elif not path.startswith("gs://") or not path.removeprefix("gs://").partition("/")[2].strip("/"):
-        yield f"run.dir={path} must be a directory, or gs://BUCKET/FOLDER."
+    elif not re.match(r"(gs|s3)://[^/]+/+[^/]", path):
+        yield f"run.dir={path} must be a directory, or gs://BUCKET/FOLDER or s3://BUCKET/FOLDER."
     elif set(path) & set("#?*["):
         yield f"run.dir={path} has one of # ? * [, which storage libraries take for a query or a pattern."
     elif spec.failure.claim_seconds < _MIN_CLAIM_SECONDS_IN_A_BUCKET:

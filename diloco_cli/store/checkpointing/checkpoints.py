@@ -20,6 +20,7 @@ from diloco_cli.store.checkpointing.retention import last_good, retained
 from diloco_cli.store.formats import read_document, write_document
 from diloco_cli.store.integrity import list_files
 from diloco_cli.store.location import Location, absolute
+from diloco_cli.store.object_stores import access_failure
 
 Arrays = Mapping[str, Any]
 
@@ -104,7 +105,8 @@ class Checkpoints:
         try:
             is_first_host = orbax_folders.write(absolute(str(self.directory / name / folder)), arrays)
         except Exception as error:  # those of Orbax, tensorstore and each object store
-            raise StorageError(self.directory / name, error) from None
+            path = str(self.directory / name)
+            raise (access_failure(path, error, "written") or StorageError(path, error)) from None
         if is_first_host:
             self._list_files(name, folder)
 
@@ -118,6 +120,10 @@ class Checkpoints:
         try:
             return orbax_folders.read(absolute(str(self.directory / name / folder)), like)
         except Exception as error:  # Orbax raises plain Exceptions too
+            if failure := access_failure(str(self.directory / name / folder), error, "read"):
+                raise failure from None
+            for path in (self.directory / name).files(folder):  # Orbax takes a file that it may not read for absent
+                (self.directory / name / path).read(0, 1)
             raise self.damaged(name, f"{folder}: {str(error).partition(chr(10))[0][:200]}") from None
 
     def has(self, name: str, folder: str) -> bool:

@@ -6,6 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from diloco_cli import private_apis
+from diloco_cli.store.object_stores import is_url, set_up
+
 _CHUNK_BYTES = 32 * 2**20  # by default a shard is one chunk and a file holds many, and each is buffered whole
 _PORTION_BYTES = 2**28
 
@@ -61,6 +64,13 @@ def _checkpointer(path: str, hosts: set[int]) -> Any:
     import jax
     import orbax.checkpoint as ocp
 
+    set_up(path)
+    if path.startswith("s3://"):
+        from diloco_cli.store import s3
+
+        private_apis.add_orbax_url_scheme("s3", s3.kvstore)
+    # A bucket cannot rename a folder, and Orbax knows that only of gs://.
+    in_place = ocp.options.AtomicityOptions(ocp.options.AtomicityMode.COMMIT_FILE) if is_url(path) else None
     options = ocp.options.MultiprocessingOptions(min(hosts), hosts, barrier_sync_key_prefix=path.split("/")[-2])
     handlers = ocp.type_handlers.create_type_handler_registry(
         (np.ndarray, ocp.type_handlers.NumpyHandler()),
@@ -69,4 +79,4 @@ def _checkpointer(path: str, hosts: set[int]) -> Any:
     handler = ocp.PyTreeCheckpointHandler(
         multiprocessing_options=options, type_handler_registry=handlers, use_compression=False
     )
-    return ocp.Checkpointer(handler, multiprocessing_options=options)
+    return ocp.Checkpointer(handler, multiprocessing_options=options, atomicity_options=in_place)

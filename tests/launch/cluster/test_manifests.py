@@ -125,7 +125,7 @@ def test_a_bad_site_config_is_named(content, message, tmp_path, monkeypatch):
     ("override", "message"),
     [
         ("platform.image='My Image'", "no name of an image"),
-        ("run.dir=s3://bucket/run", "or gs://BUCKET/FOLDER"),
+        ("run.dir=az://bucket/run", "or gs://BUCKET/FOLDER"),
         ("run.dir='gs://bucket/a#b'", "a query or a pattern"),
         ("network.host=127.0.0.1", "cannot be reached from another pod"),
         ("network.port=0", "would change with each syncer"),

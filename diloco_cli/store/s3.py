@@ -1,0 +1,136 @@
+"""How s3fs and tensorstore reach S3, or a store like it. Importing this needs the `s3` extra."""
+
+import asyncio
+import os
+from typing import Any
+
+import botocore.exceptions
+import botocore.session
+import s3fs
+from botocore.configprovider import ConfiguredEndpointProvider
+
+# A renewal of the leader lease that hangs is soon sent again, and one that keeps failing makes way for the next.
+_CLIENT_SETTINGS = {
+    "connect_timeout": 3,
+    "read_timeout": 5,  # seconds of silence, however long the transfer takes
+    "retries": {"mode": "legacy", "total_max_attempts": 4},  # the other modes do not retry every 429
+    "max_pool_connections": 64,  # batches are read on many threads, and a renewal must not queue behind them
+}
+_REQUEST_SECONDS = 12  # with all its retries
+_SLOWEST_UPLOAD = 2**16  # bytes per second
+_PASSED_ON = "AWS_REQUEST_CHECKSUM_CALCULATION", "AWS_RESPONSE_CHECKSUM_VALIDATION", "AWS_EC2_METADATA_DISABLED"
+_NO_ANSWER = botocore.exceptions.ConnectionError, botocore.exceptions.HTTPClientError
+_NO_CREDENTIALS = (
+    botocore.exceptions.NoCredentialsError,
+    botocore.exceptions.PartialCredentialsError,
+    botocore.exceptions.CredentialRetrievalError,
+    botocore.exceptions.ProfileNotFound,
+    botocore.exceptions.SSOError,
+    botocore.exceptions.TokenRetrievalError,
+)
+
+
+class S3FileSystem(s3fs.S3FileSystem):  # type: ignore[misc]
+    """Registered for s3://, so Orbax and JAX's cache use it too. Its coroutines are those that fsspec asks for."""
+
+    retries = 3  # of s3fs, around those of botocore: for a download that breaks off, and for a conflict
+
+    def __init__(self, **options: Any) -> None:
+        region = {"region_name": name} if (name := os.environ.get("AWS_REGION")) else {}  # botocore does not read it
+        options["config_kwargs"] = _CLIENT_SETTINGS | region | options.get("config_kwargs", {})
+        options.setdefault("fixed_upload_size", True)  # R2 takes no other parts
+        super().__init__(**options)
+
+    async def _call_s3(self, method: str, *arguments: Any, **request: Any) -> Any:
+        try:
+            async with asyncio.timeout(_REQUEST_SECONDS + len(request.get("Body", b"")) / _SLOWEST_UPLOAD):
+                return await super()._call_s3(method, *arguments, **request)
+        except TimeoutError:  # not passed on as one, since s3fs would begin again
+            raise ConnectionError(f"no attempt succeeded within {_REQUEST_SECONDS} s") from None
+        except botocore.exceptions.SSLError as error:  # no outage: waiting does not mend a certificate
+            raise OSError(str(error)) from None
+        except _NO_ANSWER as error:
+            raise ConnectionError(str(error)) from None
+        except _NO_CREDENTIALS as error:
+            raise PermissionError(str(error)) from None
+        except OSError as error:
+            # s3fs goes by the name of an error, which differs from store to store.
+            status = _status(error.__cause__)
+            if status in (401, 403):
+                raise PermissionError(str(error.strerror or error)) from error.__cause__
+            if status == 412 and "IfNoneMatch" in request:
+                raise FileExistsError(request["Key"]) from None
+            if status in (408, 429, 500, 502, 503, 504):
+                raise ConnectionError(f"it keeps answering {status}") from None
+            raise
+
+    async def _cat_file(self, path: str, start: int | None = None, end: int | None = None, **_: Any) -> bytes:
+        try:
+            return await super()._cat_file(path, start=start, end=end, max_concurrency=1)  # in one request
+        except OSError as error:
+            if _status(error.__cause__) == 416:  # the range begins at the end of the file
+                return b""
+            raise
+
+    async def _mkdir(self, path: str, *_: Any, **_options: Any) -> None:
+        """A bucket has no folders, and s3fs would create the bucket itself."""
+
+
+def _status(error: BaseException | None) -> int | None:
+    return (getattr(error, "response", None) or {}).get("ResponseMetadata", {}).get("HTTPStatusCode")
+
+
+def _is_conflict(error: Exception) -> bool:
+    """Of two conditional writes that overlap, AWS tells one to try again."""
+    return "ConditionalRequestConflict" in str(error)
+
+
+s3fs.set_custom_error_handler(_is_conflict)
+
+
+def kvstore(url: str) -> dict[str, Any]:
+    """For tensorstore, which finds credentials by itself, but not an endpoint. On AWS it also finds the region."""
+    # Without this, it would wait for ever on a connection that has gone silent.
+    os.environ.setdefault("TENSORSTORE_CURL_LOW_SPEED_TIME_SECONDS", "60")
+    session = botocore.session.Session()
+    if authorities := session.get_config_variable("ca_bundle"):
+        os.environ.setdefault("TENSORSTORE_CA_BUNDLE", authorities)
+    bucket, _, path = url.removeprefix("s3://").partition("/")
+    # Beyond AWS it would imitate conditional writes, in a way that never ends on some stores.
+    spec: dict[str, Any] = {"driver": "s3", "bucket": bucket, "path": path, "use_conditional_write": True}
+    if os.environ.get("AWS_ACCESS_KEY_ID"):  # or it would log an error for each other place that it looks in
+        spec["aws_credentials"] = {"type": "environment"}
+    if endpoint := _endpoint(session):
+        spec |= {"endpoint": endpoint.rstrip("/"), "aws_region": _region(session) or "us-east-1"}
+    return spec
+
+
+def environment() -> dict[str, str]:
+    """This machine's credentials, region and endpoint, wherever it has them from."""
+    session = botocore.session.Session()
+    try:
+        if (credentials := session.get_credentials()) is None:
+            raise botocore.exceptions.NoCredentialsError
+        keys = credentials.get_frozen_credentials()
+    except _NO_CREDENTIALS as error:
+        raise PermissionError(str(error)) from None
+    variables = {
+        "AWS_ACCESS_KEY_ID": keys.access_key,
+        "AWS_SECRET_ACCESS_KEY": keys.secret_key,
+        "AWS_SESSION_TOKEN": keys.token,
+        "AWS_REGION": _region(session),
+        "AWS_ENDPOINT_URL_S3": _endpoint(session),
+        **{name: os.environ.get(name) for name in _PASSED_ON},
+    }
+    return {name: value for name, value in variables.items() if value}
+
+
+def _region(session: botocore.session.Session) -> str | None:
+    return os.environ.get("AWS_REGION") or session.get_config_variable("region")
+
+
+def _endpoint(session: botocore.session.Session) -> str | None:
+    """None for AWS itself."""
+    if session.get_config_variable("ignore_configured_endpoint_urls"):
+        return None
+    return ConfiguredEndpointProvider(session.full_config, session.get_scoped_config(), "s3").provide()

@@ -1,0 +1,295 @@
+"""Runs and data on a real S3 server, and what is said when a bucket cannot be used."""
+
+import contextlib
+import gzip
+import itertools
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import fsspec
+import numpy as np
+import pytest
+
+from diloco_cli.errors import InputError, RefusalError
+from diloco_cli.store.checkpointing.checkpoints import Checkpoints
+from diloco_cli.store.directory import RunDirectory
+from diloco_cli.store.leader_lease import LeaderLease, LeaderLeases
+from diloco_cli.store.location import Location
+from diloco_cli.store.object_stores import environment_for, filesystem
+from support.command import ENDLESS, QUICK, TIMEOUT, Background, diloco, eventually, in_process
+from support.corpora import DOCUMENTS, saved, tokens_of
+from support.s3 import BUCKET, SECRET, Gateway, S3Server, free_ports
+
+pytestmark = pytest.mark.cluster
+TEXT = "".join(DOCUMENTS)
+OUTAGE_SECONDS = 30
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with S3Server(tmp_path_factory.mktemp("s3")) as server:
+        yield server
+
+
+@contextlib.contextmanager
+def settings(**variables):
+    """None removes a variable. A client reads them only when it is made."""
+    from diloco_cli.store.s3 import S3FileSystem
+
+    merged = {name: value for name, value in (os.environ | variables).items() if value is not None}
+    with mock.patch.dict(os.environ, merged, clear=True):
+        S3FileSystem.clear_instance_cache()
+        yield
+    S3FileSystem.clear_instance_cache()
+
+
+@pytest.fixture
+def s3(server):
+    with settings(**server.environment):
+        yield server
+    assert server.buckets() == [BUCKET]
+
+
+def test_a_run_outlasts_a_killed_syncer_and_an_outage_and_resumes(s3, tmp_path):
+    path, text = f"s3://{BUCKET}/runs/é 1", s3.write("corpus/text.txt.gz", gzip.compress(TEXT.encode()))
+    places = f"run.dir='{path}'", f"data.paths={text}", f"data.cache=s3://{BUCKET}/tokens"
+    overrides = "data=text", f"platform.compile_cache=s3://{BUCKET}/compiled", "method.fragments=2"
+    overrides += "network.host=127.0.0.1", "checkpoint.every_seconds=3", "train.min_step_seconds=0.15"
+    launch = diloco("train", "platform=manual", *ENDLESS, *places, *overrides, cwd=tmp_path)
+    assert launch.returncode == 0, launch.stderr
+    run = RunDirectory(path)
+    run.reopen(run.read_spec().with_values("network", port=0))  # or the port, not the lease, would settle a race
+
+    def until(kind, alive, after=0.0, **fields):
+        def find():
+            assert [each.output for each in alive if each.process.poll() is not None] == []
+            time.sleep(1)  # each look fetches every event
+            events = (each for each in s3.events("runs/é 1") if each["event"] == kind and each["time"] > after)
+            return next((each for each in events if fields.items() <= each.items()), None)
+
+        return eventually(find, f"{kind} {fields}")
+
+    with contextlib.ExitStack() as stack:
+
+        def start(command, *flags):
+            return stack.enter_context(Background(tmp_path / "output", command, path, *flags))
+
+        names = ["island-0", "island-1"]
+        first, *islands = start("syncer"), *(start("island", f"--name={name}") for name in names)
+        until("round", [first, *islands], islands=names)
+        until("checkpoint", [first, *islands])
+
+        first.process.kill()
+        rivals, killed = [start("syncer"), start("syncer")], time.time()
+        (loser,) = eventually(lambda: [each for each in rivals if each.process.poll() is not None], "a rival to yield")
+        assert "took the leader lease of epoch 2 first" in loser.output or "is live" in loser.output, loser.output
+        running = [*islands, *(each for each in rivals if each is not loser)]
+        until("round", running, after=killed, islands=names)
+
+        with s3.frozen():
+            time.sleep(OUTAGE_SECONDS)
+        mended = time.time()
+        until("round", running, after=mended, islands=names)
+        until("checkpoint", running, after=mended)
+        assert in_process("stop", path).returncode == 0
+        assert [each.wait() for each in running] == [0, 0, 0]
+        assert [each.output for each in running if "Traceback" in each.output] == []
+        kinds = [each["event"] for each in s3.events("runs/é 1")]
+        assert (kinds.count("syncer_started"), kinds.count("island_started")) == (2, 2)
+        stopped = json.loads(s3.read("runs/é 1/summary.json"))
+
+        budget = stopped["tokens"] + 500
+        resumed = diloco(
+            "resume", path, f"train.tokens={budget}", "train.steps=null", "network.port=7447", cwd=tmp_path
+        )
+        assert resumed.returncode == 0, resumed.stderr
+        running = start("syncer"), *(start("island", f"--name={name}") for name in names)
+        assert [each.wait() for each in running] == [0, 0, 0], [each.output for each in running]
+
+    summary = json.loads(s3.read("runs/é 1/summary.json"))
+    assert (stopped["state"], summary["state"], summary["tokens"] >= budget) == ("stopped", "finished", True)
+    began = [each for each in s3.events("runs/é 1") if each["event"] == "training_began"]
+    assert [(each["epoch"], each["source"]) for each in began] == [(1, "seed"), (2, "islands"), (3, "checkpoint")]
+    assert began[-1]["tokens"] == stopped["tokens"]
+    assert s3.keys("compiled/")
+    assert s3.keys("tokens/")
+    assert not list(tmp_path.glob("s3:*"))
+
+    assert in_process("export", path, exported := f"s3://{BUCKET}/exported").returncode == 0
+    assert in_process("export", path, tmp_path / "exported").returncode == 0
+    here = {f"exported/{file.name}": file.read_bytes() for file in (tmp_path / "exported").iterdir()}
+    assert {key: s3.read(key) for key in s3.keys("exported/")} == here
+    assert "is not an empty folder" in in_process("export", path, exported).stderr
+    tuning = in_process(
+        "train", "platform=manual", *QUICK, f"init.source='{path}'", f"run.dir=s3://{BUCKET}/tuned", "data=synthetic"
+    )
+    assert tuning.returncode == 0, tuning.stderr
+    assert "tuned/init/complete" in s3.keys("tuned/")
+
+
+def test_one_of_many_takes_a_leader_lease(s3):
+    leases = LeaderLeases(Location.of(f"s3://{BUCKET}/race"))
+    with ThreadPoolExecutor(3) as threads:
+        for epoch in range(1, 4):
+            won = list(threads.map(leases.create, [LeaderLease(epoch, pid=pid) for pid in range(3)]))
+            assert (won.count(True), leases.current()) == (1, LeaderLease(epoch, pid=won.index(True)))
+
+
+def test_a_bucket_behaves_as_a_disk_does(s3, tmp_path):
+    def observed(folder):
+        (folder / "a" / "b").write(b"0123")
+        (folder / "a" / "b").extend(2, b"xyz")
+        (folder / "ab").write(b"")
+        file = folder / "a" / "b"
+        seen = [file.read(), file.read(1, 3), file.read(3), file.read(5, 9), (folder / "ab").read(0, 1)]
+        seen += [(folder / "none").read(), (folder / "none").entries(), folder.files("a"), sorted(folder.entries())]
+        (folder / "a").remove()
+        return [*seen, folder.files("a"), folder.files("ab")]
+
+    assert observed(Location.of(f"s3://{BUCKET}/alike")) == observed(Location.of(tmp_path))
+
+
+def test_the_hosts_of_an_island_each_save_their_own_shards(s3):
+    program = f"""
+import sys, jax, numpy as np
+from diloco_cli.private_apis import listen_for_cpu_collectives
+from diloco_cli.store.checkpointing.checkpoints import Checkpoints
+address, host = "127.0.0.1:{free_ports(1)[0]}", int(sys.argv[1])
+jax.distributed.initialize(address, 2, host, cluster_detection_method="deactivate", coordinator_bind_address=address)
+listen_for_cpu_collectives("127.0.0.1")
+sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "hosts"), jax.P("hosts"))
+array = jax.make_array_from_callback((4096,), sharding, lambda part: np.arange(4096, dtype="f4")[part])
+Checkpoints("s3://{BUCKET}/hosts").save("1-1", "island-0", {{"array": array}})
+"""
+    environment = os.environ | {"XLA_FLAGS": "", "JAX_PLATFORMS": "cpu"}
+    hosts = [subprocess.Popen([sys.executable, "-c", program, host], env=environment) for host in "01"]
+    try:
+        assert [host.wait(TIMEOUT) for host in hosts] == [0, 0]
+    finally:
+        for host in hosts:
+            host.kill()
+    assert s3.keys("hosts/1-1/island-0/ocdbt.process_1/")
+    loaded = Checkpoints(Location.of(f"s3://{BUCKET}/hosts")).load("1-1", "island-0")
+    np.testing.assert_array_equal(loaded["array"], np.arange(4096))
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        ("platform=manual", "run.dir=s3://absent/run"),
+        ("data=text", "data.paths=s3://absent/text"),
+        ("data=tokens", "data.paths=s3://absent/tokens"),
+        ("data.cache=s3://absent/tokens",),
+        ("init.source=s3://absent/run",),
+        ("platform.compile_cache=s3://absent/compiled",),
+    ],
+    ids=lambda overrides: overrides[-1],
+)
+def test_a_missing_bucket_is_named_and_nothing_is_created(s3, tmp_path, overrides):
+    result = in_process("train", *overrides, cwd=tmp_path)
+    assert (result.returncode, "the bucket s3://absent does not exist" in result.stderr) == (2, True), result.stderr
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_library_that_makes_a_folder_creates_no_bucket(s3):
+    filesystem(f"s3://{BUCKET}")
+    fsspec.filesystem("s3").makedirs("s3://absent/compiled", exist_ok=True)
+    assert s3.buckets() == [BUCKET]
+
+
+def test_an_endpoint_that_does_not_answer_is_named_in_time(s3, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as silent, contextlib.ExitStack() as stack:
+        began = time.monotonic()
+        cases = (silent.getsockname()[1], "init.source=s3://dead/x"), (free_ports(1)[0], "data.cache=s3://dead/x")
+        runs = [
+            stack.enter_context(
+                Background.train(tmp_path / f"run-{port}", *QUICK, place, AWS_ENDPOINT_URL=f"http://127.0.0.1:{port}")
+            )
+            for port, place in cases
+        ]
+        assert [run.wait() for run in runs] == [1, 1]
+        assert time.monotonic() - began < 30
+        for run in runs:
+            (line,) = run.output.splitlines()
+            assert line.startswith("s3://dead/x")
+            assert "the store is not available" in line
+            assert not run.directory.exists()
+            run.assert_nothing_is_left()
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        {"AWS_SECRET_ACCESS_KEY": "wrong"},
+        {"AWS_ACCESS_KEY_ID": "unknown"},
+        {"AWS_ACCESS_KEY_ID": "reader"},
+        {"AWS_ACCESS_KEY_ID": None, "AWS_SECRET_ACCESS_KEY": None},
+        {"AWS_SECRET_ACCESS_KEY": None},
+        {"AWS_PROFILE": "absent"},
+    ],
+    ids=str,
+)
+def test_a_refusal_says_that_it_is_one(s3, variables):
+    with settings(**variables):
+        result = in_process("train", "platform=manual", "data=synthetic", f"run.dir=s3://{BUCKET}/refused")
+    assert (result.returncode, "access is refused" in result.stderr) == (2, True), result.stderr
+    assert s3.keys("refused") == []
+
+
+def test_what_may_not_be_read_is_not_called_damaged(s3):
+    text, checkpoints = s3.write("closed/text.gz", gzip.compress(TEXT.encode())), Checkpoints(f"s3://{BUCKET}/closed")
+    checkpoints.save("1-1", "syncer-0", {"values": np.arange(3)})
+    with (
+        Gateway(s3, lambda request: (403, "AccessDenied") if "/d/" in request.path else None) as gateway,
+        settings(AWS_ENDPOINT_URL=gateway.endpoint),
+        pytest.raises(RefusalError, match="access is refused"),
+    ):
+        checkpoints.load("1-1", "syncer-0")
+    with settings(AWS_ACCESS_KEY_ID="lister"):
+        with pytest.raises(InputError, match="access is refused"):
+            tokens_of(text)
+        with pytest.raises(RefusalError, match="access is refused"):
+            checkpoints.load("1-1", "syncer-0")
+
+
+@pytest.mark.parametrize("verdict", ["ignores", "rejects"])
+def test_a_store_without_conditional_writes_is_refused(s3, tmp_path, verdict):
+    def fault(request):
+        return (501, "NotImplemented") if verdict == "rejects" and "If-None-Match" in request.headers else None
+
+    data = "data=text", f"data.paths={saved(tmp_path, TEXT)}", f"data.cache=s3://{BUCKET}/lax/tokens"
+    with Gateway(s3, fault, ignores_conditions=True) as gateway, settings(AWS_ENDPOINT_URL=gateway.endpoint):
+        result = in_process("train", "platform=manual", f"run.dir=s3://{BUCKET}/lax", *data)
+    assert (result.returncode, f"{verdict} conditional writes" in result.stderr) == (2, True), result.stderr
+    assert s3.keys("lax") == []
+
+
+@pytest.mark.parametrize(
+    "error", [(503, "SlowDown"), (429, "Busy"), (500, "InternalError"), (409, "ConditionalRequestConflict")], ids=str
+)
+def test_throttling_and_passing_errors_are_retried(s3, error):
+    answers, file = itertools.cycle([error, None]), Location.of(f"s3://{BUCKET}/throttled/{error[0]}")
+    with Gateway(s3, lambda _: next(answers)) as gateway, settings(AWS_ENDPOINT_URL=gateway.endpoint):
+        assert (file.create(b"content"), file.read()) == (True, b"content")
+
+
+def test_another_machine_gets_the_settings_of_a_profile(s3, tmp_path):
+    keys = saved(tmp_path, f"[lab]\naws_access_key_id = owner\naws_secret_access_key = {SECRET}\n", "credentials")
+    config = saved(tmp_path, f"[profile lab]\nregion = lab-1\nendpoint_url = {s3.endpoint}\n", "config")
+    unset = dict.fromkeys(s3.environment.keys() - {"AWS_EC2_METADATA_DISABLED"})
+    files = {"AWS_SHARED_CREDENTIALS_FILE": str(keys), "AWS_CONFIG_FILE": str(config)}
+    with settings(**unset | files, AWS_PROFILE="lab"):
+        handed = environment_for(["/data", f"s3://{BUCKET}/run"])
+        assert environment_for(["/data", "gs://bucket/run"]) == {}
+        (checkpoints := Checkpoints(f"s3://{BUCKET}/profile")).save("1-1", "syncer-0", {"values": np.arange(3)})
+    assert (handed["AWS_REGION"], handed["AWS_SECRET_ACCESS_KEY"]) == ("lab-1", SECRET)
+    with settings(**unset | dict.fromkeys(files, os.devnull) | handed):
+        assert checkpoints.load("1-1", "syncer-0")["values"].tolist() == [0, 1, 2]
+    with settings(AWS_ACCESS_KEY_ID=None), pytest.raises(InputError, match="access is refused"):
+        environment_for([f"s3://{BUCKET}/run"])
