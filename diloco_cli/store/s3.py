@@ -1,6 +1,7 @@
 """How s3fs and tensorstore reach S3, or a store like it. Importing this needs the `s3` extra."""
 
 import asyncio
+import functools
 import os
 from typing import Any
 
@@ -90,16 +91,26 @@ s3fs.set_custom_error_handler(_is_conflict)
 
 def kvstore(url: str) -> dict[str, Any]:
     """For tensorstore, which finds credentials by itself, but not an endpoint. On AWS it also finds the region."""
+    bucket, _, path = url.removeprefix("s3://").partition("/")
+    variables = tuple((name, value) for name, value in os.environ.items() if name.startswith("AWS_"))
+    return {"driver": "s3", "bucket": bucket, "path": path, **_tensorstore_settings(variables)}
+
+
+@functools.cache
+def _tensorstore_settings(_variables: object) -> dict[str, Any]:
+    """Cached for each state of the variables, since Orbax asks for every array and a session takes 10 ms."""
     # Without this, it would wait for ever on a connection that has gone silent.
     os.environ.setdefault("TENSORSTORE_CURL_LOW_SPEED_TIME_SECONDS", "60")
     session = botocore.session.Session()
     if authorities := session.get_config_variable("ca_bundle"):
         os.environ.setdefault("TENSORSTORE_CA_BUNDLE", authorities)
-    bucket, _, path = url.removeprefix("s3://").partition("/")
     # Beyond AWS it would imitate conditional writes, in a way that never ends on some stores.
-    spec: dict[str, Any] = {"driver": "s3", "bucket": bucket, "path": path, "use_conditional_write": True}
-    if os.environ.get("AWS_ACCESS_KEY_ID"):  # or it would log an error for each other place that it looks in
+    spec: dict[str, Any] = {"use_conditional_write": True}
+    # Unless it is told where the keys are, it logs an error for each other place that it looks in.
+    if os.environ.get("AWS_ACCESS_KEY_ID"):
         spec["aws_credentials"] = {"type": "environment"}
+    elif "aws_access_key_id" in session.get_scoped_config() and "AWS_WEB_IDENTITY_TOKEN_FILE" not in os.environ:
+        spec["aws_credentials"] = {"type": "profile"}
     if endpoint := _endpoint(session):
         spec |= {"endpoint": endpoint.rstrip("/"), "aws_region": _region(session) or "us-east-1"}
     return spec
