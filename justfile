@@ -26,8 +26,8 @@ test-slow *arguments:
 test-docs *arguments:
     uv run --extra optuna pytest -n0 -m docs {{ arguments }}
 
-# Against a real Kubernetes API server, Slurm and S3 server, in a network namespace. See docs/contributing.md
-test-clusters *arguments:
+# Against real Kubernetes, Slurm, SSH and S3 servers, in a network namespace. See docs/contributing.md
+test-clusters *arguments: _wheels
     test -x .tools/bin/kube-apiserver || micromamba create -qyp "$PWD/.tools" -c conda-forge kubernetes-server kubernetes-client etcd
     test -x .tools/bin/weed || micromamba install -qyp "$PWD/.tools" -c conda-forge seaweedfs
     uv sync --quiet --inexact --extra gcs --extra s3
@@ -58,6 +58,10 @@ libtpu:
 tpu: libtpu
     PYTHONPATH=tests uv run python -m benchmarks.tpu
 
+# On a machine with an NVIDIA GPU: check the kernels, anchors, recovery and memory there, and print the MFU
+gpu *parts:
+    PYTHONPATH=tests uv run --extra "cuda$(nvidia-smi --query-gpu=driver_version --format=csv,noheader | awk 'NR == 1 { print ($1 >= 580 ? 13 : 12) }')" python -m benchmarks.gpu {{ parts }}
+
 # Check imports, exports and sampling against transformers itself
 test-transformers: _transformers
     TRANSFORMERS_PYTHON="$PWD/.venv-transformers/bin/python" uv run pytest -n0 -m transformers
@@ -87,6 +91,11 @@ _torchft:
 _transformers:
     test -d .venv-transformers || uv venv --quiet --seed .venv-transformers
     .venv-transformers/bin/pip install --quiet --no-compile torch==2.13.0 "transformers>=5.27,<6" peft
+
+# What the hosts of the SSH tests install from, since they have no network
+_wheels:
+    { uv export --quiet --no-dev --no-emit-project --no-hashes --extra s3; echo uv; } | \
+        uv tool run --quiet --python .venv/bin/python pip wheel --quiet --no-deps --wheel-dir .wheels --find-links .wheels --requirement /dev/stdin
 
 _pretrained:
     for model in HuggingFaceTB/SmolLM2-135M openai-community/gpt2 HuggingFaceTB/SmolLM2-135M-Instruct; do \

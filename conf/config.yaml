@@ -36,6 +36,7 @@ train:
   compute_dtype: float32  # float32 or bfloat16; parameters stay float32
   remat: none  # what a layer stores for the backward pass. none: everything; projections: matmuls; full: its input
   attention: auto  # the attention kernel: plain, blockwise, splash (TPU) or cudnn (GPU); auto: the fastest that can be used
+  deterministic: false  # true: a GPU repeats its results bit for bit, as CPUs and TPUs always do; it is slower
   max_logits: 134_217_728  # the most logits that a device holds at once; the loss is computed in chunks to fit
   min_step_seconds: 0.0  # pads each step to at least this many seconds, to imitate accelerator time
 

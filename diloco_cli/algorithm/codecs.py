@@ -128,6 +128,12 @@ def flush_tiny(values: Array) -> Array:
     return jnp.where(jnp.abs(values) < TINY, 0, values)
 
 
+def flush_denormal(values: Array) -> Array:
+    """A CPU or a TPU reads a denormal as a zero of its sign, and a GPU does not."""
+    bits = _bits(values)
+    return bitcast_convert_type(jnp.where(bits & 0x7F800000, bits, bits & jnp.uint32(2**31)), jnp.float32)
+
+
 def largest_magnitude(bits: np.ndarray) -> float:
     """Of bf16 or float32 values. Without their sign, floats sort as their bits do, with NaN above infinity."""
     width = 8 * bits.itemsize

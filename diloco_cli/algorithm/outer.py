@@ -8,7 +8,7 @@ import jax
 import optax
 from jax import Array
 
-from diloco_cli.algorithm.codecs import Parts, decode_like, encode, flush_tiny
+from diloco_cli.algorithm.codecs import Parts, decode_like, encode, flush_denormal, flush_tiny
 from diloco_cli.plugins import Codec
 from diloco_cli.spec.run import RunSpec
 
@@ -47,7 +47,7 @@ def outer_step(
 
 
 def apply_update(values: Array, update: Parts, codec: Codec) -> Array:
-    return values - decode_like(values, codec, update)
+    return flush_denormal(values) - decode_like(values, codec, update)
 
 
 def with_kept_progress(new: Array, old: Array, parameters: Array, sent: Parts, codec: Codec, share: Array) -> Array:

@@ -50,7 +50,7 @@ class Anchors:
 
     @on_all_hosts
     def checksum(self, fragment: int) -> int:
-        return self._checksum(fragment)
+        return self._checksum(fragment)()
 
     @on_all_hosts
     def contribution(self, fragment: int) -> Callable[[], Encoded]:
@@ -86,8 +86,8 @@ class Anchors:
         is_merged: bool = False,
         *,
         payload: memoryview | None = None,
-    ) -> int:
-        """Moves the anchor by an update, or replaces it, and writes it over the parameters. Returns its checksum.
+    ) -> Callable[[], int]:
+        """Moves the anchor by an update, or replaces it, and writes it over the parameters. Starts its checksum.
 
         The parameters keep a share `kept` of their change since the fragment's last contribution.
         """
@@ -134,8 +134,8 @@ class Anchors:
     def _note(self, kind: str, fragment: int, rows: RowGroups) -> None:
         self.state.companions[kind] = self._run.write(self.state.companions[kind], rows, np.int32(fragment))
 
-    def _checksum(self, fragment: int) -> int:
-        return int(self._run.checksum(self._anchors[fragment]))
+    def _checksum(self, fragment: int) -> Callable[[], int]:
+        return functools.partial(int, self._run.checksum(self._anchors[fragment]))
 
     def _to_devices(self, spread: Compiled | None, like: Any, parts: Any) -> Any:
         """Only the first host has the parts."""

@@ -55,6 +55,7 @@ class Island:
         checksums = [anchors.checksum(fragment) for fragment in range(anchors.layout.count)]
         self._protocol = PARTICIPANTS[spec.method.name](ProtocolSettings(spec), hello, checksums)
         self._sent: dict[int, Callable[[], Encoded]] = {}  # by round, for a snapshot
+        self._unverified: dict[int, tuple[Callable[[], int], int]] = {}  # by fragment: its checksum, and the right one
         self._connection = Connection[m.ToIsland].none(self._sizes)
         self._evaluation: Iterator[None] | None = None
         self._exit: m.Exit | None = None
@@ -92,6 +93,7 @@ class Island:
             return None
 
     def _exchange(self, arrived: list[Opened | Arrived | Dropped]) -> None:
+        self._verify_anchors()
         for event in arrived:
             match event:
                 case Opened(number, connection):
@@ -105,6 +107,13 @@ class Island:
         self._carry_out(self._protocol.answer(unsent=self._link.unready + self._connection.unsent))
         self._sent = {round: each for round, each in self._sent.items() if round in self._protocol.in_flight}
 
+    def _verify_anchors(self) -> None:
+        """A step late, so that no step waits for a checksum, but before anything of that step can be sent."""
+        unverified, self._unverified = self._unverified, {}
+        for fragment, (found, expected) in unverified.items():
+            if found() != expected:
+                self._carry_out(self._protocol.invalidate(fragment))
+
     def _carry_out(self, to_do: list[tasks.Task]) -> None:
         for task in to_do:
             match task:
@@ -114,8 +123,8 @@ class Island:
                 case m.Copy():
                     self._upload(task)
                 case tasks.Overwrite(fragment, payload, is_exact, checksum, kept, is_merged):
-                    if self._anchors.overwrite(fragment, is_exact, kept, is_merged, payload=payload) != checksum:
-                        self._carry_out(self._protocol.invalidate(fragment))
+                    found = self._anchors.overwrite(fragment, is_exact, kept, is_merged, payload=payload)
+                    self._unverified[fragment] = found, checksum
                 case tasks.Store(checkpoint, snapshot):
                     self._store(checkpoint, snapshot, self._connection)
                 case tasks.Restore(optimizer_state):

@@ -11,7 +11,7 @@ from diloco_cli.data.eval_sets import EvalSample, eval_sample
 from diloco_cli.data.files import with_absolute_paths
 from diloco_cli.data.order import DataOrder
 from diloco_cli.data.tokenizer import Tokenizer
-from diloco_cli.errors import InputError
+from diloco_cli.errors import InputError, warn
 from diloco_cli.protocol.coordinator.evaluation import is_evaluation_due
 from diloco_cli.replay.player import Replay, TruncatedTape
 from diloco_cli.report import sentences
@@ -34,7 +34,10 @@ def replay(
         raise InputError("A tape with adapter=lora needs a model to adapt. Name one with init.source.")
     spec = _with_tokens(run, spec, tape.is_simulated, keep_tokens)
     corpus = Corpus(spec.data, spec.train.seq_len)
-    runtime.start(chips.pop(), spec.failure, rank=None)
+    chip, setups = chips.pop(), [incarnation.setup for incarnation in tape.incarnations.values()]
+    if chip.platform == "gpu" and not (tape.is_simulated or all(each.train.get("deterministic") for each in setups)):
+        warn("The run trained on GPUs without train.deterministic=true, so its checksums are likely to differ.")
+    runtime.start(chip, spec, rank=None)
     starting = initial_model_of(run, spec) if spec.init.source else contextlib.nullcontext()
     with starting as initial, EventWriter(out.events, "replay") as events:
         player = Replay(_adapted(tape, spec), DataOrder(corpus, spec.seed), initial.read if initial else None)

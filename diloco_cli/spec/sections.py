@@ -63,6 +63,7 @@ class Train(Section):
     compute_dtype: Annotated[Literal["float32", "bfloat16"], Fact.PER_ISLAND]
     remat: Annotated[Literal["none", "projections", "full"], Fact.PER_ISLAND]
     attention: Annotated[Literal["auto", "plain", "blockwise", "splash", "cudnn"], Fact.PER_ISLAND]
+    deterministic: Annotated[bool, Fact.PER_ISLAND, Added(2, old_value=False)]
     max_logits: Annotated[Count, Fact.PER_ISLAND]
     min_step_seconds: Annotated[NonNegative, Fact.PER_ISLAND, Fact.NOT_COMPILED]
 

@@ -187,6 +187,6 @@ def merge(
         _decode(bits, update, first, blocks, decoded)
         for i in range(count):
             held = old.values[at(start + i)]
-            held *= float32(abs(held) >= _SMALLEST_NORMAL)  # an island's CPU or TPU reads a denormal as zero
+            held *= float32(abs(held) >= _SMALLEST_NORMAL)  # as `flush_denormal`
             new.values[at(start + i)], new.error[at(start + i)] = held - decoded[i], _flush(total[i] - decoded[i])
             total[i] = 0

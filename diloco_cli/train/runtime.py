@@ -9,7 +9,7 @@ import jax
 from diloco_cli.errors import DilocoError
 from diloco_cli.private_apis import listen_for_cpu_collectives
 from diloco_cli.spec.hardware import Chip
-from diloco_cli.spec.sections import Failure
+from diloco_cli.spec.run import RunSpec
 
 _JAX_PLATFORMS = {"tpu": "tpu,cpu", "gpu": "cuda,cpu", "cpu": "cpu"}
 _HINTS = {
@@ -29,10 +29,13 @@ class HostRank:
     own_host: str
 
 
-def start(chip: Chip, failure: Failure, rank: HostRank | None) -> None:
+def start(chip: Chip, spec: RunSpec, rank: HostRank | None) -> None:
+    failure = spec.failure
     jax.config.update("jax_platforms", _JAX_PLATFORMS[chip.platform])
     if chip.platform == "gpu" and not os.environ.keys() & _MEMORY_SHARE_VARIABLES:  # JAX refuses to have both
         os.environ[_MEMORY_SHARE_VARIABLES[0]] = str(chip.usable_share)  # as the plan counts; JAX would take 0.75
+    if chip.platform == "gpu" and spec.train.deterministic:  # no atomic sums, and no kernels chosen by timing them
+        os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_deterministic_ops=true".strip()
     if rank:
         jax.config.update("jax_enable_preemption_service", False)  # which would take SIGTERM for itself
         jax.distributed.initialize(

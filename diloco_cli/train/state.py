@@ -92,10 +92,13 @@ class TrainState:
         """Of fewer `sequences` than a batch has, the microbatches that are left out repeat the first, unused."""
         sequences = sequences or self.shape.batch_size
         batch_MBX = _own_part(self.programs.batch_MBX, lambda places: batch(places % sequences))
-        scalars = np.float32(rate), np.int32(sequences // batch_MBX.shape[1])
-        self.params, self.optimizer_state, metrics = self._run.step(
-            self.params, self.optimizer_state, self.frozen, batch_MBX, *scalars
-        )
+        run, lr, count = self._run, np.float32(rate), np.int32(sequences // batch_MBX.shape[1])
+        if run.update:
+            gradients, metrics = run.step(self.params, self.frozen, batch_MBX, count)
+            self.params, self.optimizer_state = run.update(self.params, self.optimizer_state, gradients, lr)
+        else:
+            state = self.params, self.optimizer_state
+            self.params, self.optimizer_state, metrics = run.step(*state, self.frozen, batch_MBX, lr, count)
         return Metrics(*np.asarray(metrics).tolist())
 
     def reset_optimizer(self) -> None:

@@ -38,6 +38,9 @@ class CompiledStep(NamedTuple):
     losses: Compiled
     copy_params: Compiled
     copy_state: Compiled
+    # On a GPU, `step` ends with the gradients and this applies them. The host then has the metrics while the device
+    # is still busy, and has queued the exchange and the next step by the time that it is free.
+    update: Compiled | None = None
 
 
 class StepPrograms:
@@ -49,6 +52,7 @@ class StepPrograms:
         self._optimizer = functools.partial(build_optimizer, spec, trained(weights := self.abstract_model.weights))
         self._chunks, self._segment_token = spec.loss_chunks(shape), spec.data.segment_token
         self._everywhere, self._is_on_cpu = sharding(mesh), mesh.devices.flat[0].platform == "cpu"
+        self._updates_apart = shape.chip.platform == "gpu"
 
         def described(weight: Weight) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct(weight.shape, weight.dtype, sharding=sharding(mesh, weight.axes_on(mesh.shape)))
@@ -79,8 +83,15 @@ class StepPrograms:
             program = jax.jit(function, out_shardings=results, compiler_options=tuning.get(name), **how)
             return name, program.lower(*arguments)
 
-        arguments = self.params, self.state, self.frozen, self.batch_MBX, rate, count
-        yield lowered("step", self._take_step, arguments, (params, state, everywhere), donate_argnums=(0, 1))
+        if self._updates_apart:
+            yield lowered(
+                "step", self._differentiate, (self.params, self.frozen, self.batch_MBX, count), (params, everywhere)
+            )
+            arguments = self.params, self.state, self.params, rate
+            yield lowered("update", self._update, arguments, (params, state), donate_argnums=(0, 1))
+        else:
+            whole = self.params, self.state, self.frozen, self.batch_MBX, rate, count
+            yield lowered("step", self._take_step, whole, (params, state, everywhere), donate_argnums=(0, 1))
         yield lowered("initialize", self.abstract_model.initialize, (seed,), params)
         yield lowered("fresh_state", self._optimizer().init, (self.params,), state, keep_unused=True)
         yield lowered("losses", self._sequence_losses, (self.params, self.frozen, self.batch_BX), everywhere)
@@ -117,9 +128,21 @@ class StepPrograms:
         self, params: Params, state: optax.OptState, frozen: Params, batch_MBX: Array, rate: Array, count: Array
     ) -> tuple[Params, optax.OptState, Array]:
         loss, gradients = self.loss_and_gradients(params, frozen, batch_MBX, count)
+        return *self._update(params, state, gradients, rate), _metrics(loss, gradients, batch_MBX, count)
+
+    def _differentiate(self, params: Params, frozen: Params, batch_MBX: Array, count: Array) -> tuple[Params, Array]:
+        loss, gradients = self.loss_and_gradients(params, frozen, batch_MBX, count)
+        return gradients, _metrics(loss, gradients, batch_MBX, count)
+
+    def _update(
+        self, params: Params, state: optax.OptState, gradients: Params, rate: Array
+    ) -> tuple[Params, optax.OptState]:
         updates, state = self._optimizer(rate).update(gradients, state, params)
-        params = optax.apply_updates(params, updates)
-        return params, state, jnp.stack([loss, optax.tree.norm(gradients), _untrained_tokens(batch_MBX, count)])
+        return optax.apply_updates(params, updates), state
+
+
+def _metrics(loss: Array, gradients: Params, batch_MBX: Array, count: Array) -> Array:
+    return jnp.stack([loss, optax.tree.norm(gradients), _untrained_tokens(batch_MBX, count)])
 
 
 def _untrained_tokens(batch_MBX: Array, count: Array | int) -> Array:

@@ -74,7 +74,7 @@ class TrainingIsland(VirtualIsland):
             case m.Copy(fragment):
                 task = replace(task, payload=anchors.copy(fragment)())
             case tasks.Overwrite(fragment, payload, is_exact, checksum, kept, is_merged):
-                if anchors.overwrite(fragment, is_exact, kept, is_merged, payload=payload) != checksum:
+                if anchors.overwrite(fragment, is_exact, kept, is_merged, payload=payload)() != checksum:
                     self._carry_out(self.protocol.invalidate(fragment))
             case tasks.Store(checkpoint, snapshot):
                 task = m.Saved(checkpoint, self._store(checkpoint, snapshot))

@@ -42,7 +42,7 @@ def examine(request: CheckupRequest) -> Findings:
     baseline = {} if request.replaces_baseline else diagnostics.read_baseline(file)
     gpus.take(spec, shape.chip, needed)
     set_up_jax(spec.with_values("platform", compile_cache=None), needed)
-    runtime.start(shape.chip, spec.failure, rank=None)
+    runtime.start(shape.chip, spec, rank=None)
 
     readings = list(diagnostics.measure_devices(shape, request.is_quick))
     readings += () if request.is_quick else diagnostics.measure_storage(_existing(Location.of(spec.run.dir or ".")))

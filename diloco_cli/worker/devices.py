@@ -71,4 +71,4 @@ def start_single_device(spec: RunSpec, chip: Chip) -> None:
         allocator.keep_freed_memory(devices=1)
     gpus.take(spec, chip, count=1)
     set_up_jax(spec, fake_devices=1)
-    runtime.start(chip, spec.failure, rank=None)
+    runtime.start(chip, spec, rank=None)

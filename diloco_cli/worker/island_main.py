@@ -88,7 +88,7 @@ class Host:
                 rank = runtime.HostRank(index, len(members), coordinator, own.address)
         events, shape = None, self.island.shape
         self._watchdog.expect(self.spec.failure.startup_seconds, self.spec.failure.startup_seconds)
-        runtime.start(shape.chip, self.spec.failure, rank)
+        runtime.start(shape.chip, self.spec, rank)
         hosts = Hosts(shape.batch_size, self._check_in)
         if hosts.is_first:  # on TPUs by its place in the slice, and not in the formation
             self._leads = True

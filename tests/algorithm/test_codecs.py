@@ -130,3 +130,11 @@ def test_the_checksum_notices_any_flipped_bit_two_flipped_signs_and_swapped_rows
         changed.append(rows.copy())
         changed[-1].view(np.uint32)[3, 5] ^= 1 << bit
     assert checksum(rows, 0) not in [checksum(each, 0) for each in changed]
+
+
+def test_a_denormal_is_flushed_on_its_bits_so_that_a_gpu_does_as_a_cpu():
+    values = np.array([1e-39, -1e-45, 0.0, -0.0, 2.0**-126, -1.5, np.inf], np.float32)
+    expected = np.array([0.0, -0.0, *values[2:]], np.float32)
+    np.testing.assert_equal(
+        np.asarray(jax.jit(codecs.flush_denormal)(values)).view(np.uint32), expected.view(np.uint32)
+    )

@@ -47,7 +47,8 @@ def checksums_of(island):
 def apply(island, task):
     """Whether the anchor then has the bits that it should."""
     return (
-        island.overwrite(task.fragment, task.is_exact, task.kept, task.is_merged, payload=task.payload) == task.checksum
+        island.overwrite(task.fragment, task.is_exact, task.kept, task.is_merged, payload=task.payload)()
+        == task.checksum
     )
 
 

@@ -9,11 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from diloco_cli.algorithm.fragments import Layout
+from diloco_cli.algorithm.payloads import Payloads
+from diloco_cli.island.fragment_ops import FragmentPrograms
 from diloco_cli.train import attention
 from diloco_cli.train.backend import MeshBackend
 from diloco_cli.train.sharding import build_mesh
 from diloco_cli.train.state import _own_part
 from diloco_cli.train.step import StepPrograms
+from support.islands import make_train_state
+from support.islands import step as take_step
 from support.specs import MICRO, make_spec
 
 BATCH = np.random.default_rng(0).integers(0, 256, (1, 4, 33), dtype=np.int32)
@@ -137,3 +142,29 @@ def test_blockwise_attention_never_holds_a_whole_mask():
     q, segments = jnp.zeros((1, 4096, 1, 8)), jnp.zeros((1, 4096), jnp.int32)
     text = jax.jit(jax.grad(lambda q: attention.blockwise(q, q, q, segments, None).sum())).lower(q).as_text()
     assert max(math.prod(map(int, each.split("x"))) for each in re.findall(r"tensor<([\dx]+)x", text)) == 512 * 4096
+
+
+def test_a_gpus_step_in_two_programs_is_the_same_step():
+    states = [make_train_state(make_spec(*MICRO, *more)) for more in ((), ("topology=one_gpu",))]
+    assert [bool(state._run.update) for state in states] == [False, True]
+    whole, apart = ([take_step(state, BATCH[0], 0.01) for _ in range(3)] for state in states)
+    np.testing.assert_allclose(apart, whole, rtol=1e-4)
+
+
+@pytest.mark.parametrize("kernel", ["cudnn", "blockwise"])
+def test_every_program_lowers_for_cuda(kernel, monkeypatch):
+    """JAX asks the installed cuDNN and GPU for their versions, which are made up here."""
+    cudnn, lower = "jax._src.cudnn.fused_attention_stablehlo", jax.stages.Traced.lower
+    monkeypatch.setattr(f"{cudnn}.check_cudnn_version", lambda: 91000)
+    monkeypatch.setattr(f"{cudnn}.check_compute_capability", lambda _: True)
+    monkeypatch.setattr(jax.stages.Traced, "lower", lambda traced, **_: lower(traced, lowering_platforms=("cuda",)))
+    spec = make_spec(
+        *MICRO, "topology=one_gpu", "topology.pools.gpu.accelerator=h100-2", "train.compute_dtype=bfloat16"
+    )
+    mesh = build_mesh(shape := spec.islands[0].shape)
+    step = StepPrograms(spec, shape, mesh, kernel)
+    layout = Layout.of(step.abstract_model.weights, spec.method.fragments)
+    of_fragments = FragmentPrograms(layout, Payloads.of(spec, layout), mesh, step.params, hosts=2)
+    texts = {name: each.as_text() for name, each in (*step.lower(), *of_fragments.lower())}
+    assert {"step", "update", "losses", "encode", "checksum", "spread_update"} <= texts.keys()
+    assert ("__cudnn$fmha" in texts["step"]) == (kernel == "cudnn")

@@ -64,5 +64,6 @@ def _joiners(spec: RunSpec, options: Options, count: int) -> list[RunSpec]:
     if (name := options.pool or next(iter(spec.pools))) not in spec.pools:
         raise InputError(f"--pool {name} must be {one_of(spec.pools)}.")
     refuse(f"--host {host} {NO_DESTINATION}." for host in options.host if not re.fullmatch(DESTINATION, host, re.ASCII))
-    pools = (spec.pools[name].model_copy(update={"count": 1, "hosts": (host,)}) for host in options.host)
-    return [spec.with_values("topology", pools={f"joined {name}": pool} | spec.pools) for pool in pools]
+    like, others = spec.pools[name], {other: pool for other, pool in spec.pools.items() if other != name}
+    pools = (like.model_copy(update={"hosts": (host,) * like.count}) for host in options.host)
+    return [spec.with_values("topology", pools={name: pool} | others) for pool in pools]

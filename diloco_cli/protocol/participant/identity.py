@@ -20,7 +20,7 @@ class Setup(msgspec.Struct, frozen=True, omit_defaults=True):
     mesh: dict[str, int]
     batch_size: int
     microbatches: int
-    train: dict[str, int | str]
+    train: dict[str, bool | int | str]
     gpu: dict[str, float] | None = None  # if the catalogue does not describe it
 
     @property

@@ -39,7 +39,7 @@ cd "$installs"
 if ! [ -e {folder}/complete ]; then (
     flock 9
     [ -e {folder}/complete ] && exit
-    command -v uv >/dev/null || python3 -m pip install --quiet --disable-pip-version-check --target uv 'uv>=0.9,<1'
+    command -v uv >/dev/null || PIP_ROOT_USER_ACTION=ignore python3 -m pip install --quiet --target uv 'uv>=0.9,<1'
     rm -rf {folder}
     uv venv --quiet --no-project --python {python} {folder}
     printf %s {content} | base64 -d >{folder}/{wheel}

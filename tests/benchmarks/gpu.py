@@ -1,0 +1,212 @@
+"""`just gpu [PART...]`: checks this machine's first GPU, and prints the MFU. Fails unless every check holds."""
+
+import functools
+import json
+import os
+import statistics
+import sys
+import tempfile
+import time
+import traceback
+from pathlib import Path
+
+from diloco_cli.cli.config.compose import compose_spec
+from diloco_cli.plan.planner import Planner
+from diloco_cli.spec import attention_kernels
+from diloco_cli.spec.hardware import CHIPS, GIB
+from diloco_cli.worker import gpus
+from support.command import Background, diloco, events, train
+
+KERNEL_TOLERANCE = 0.02  # of the norm: bf16 against float32
+MEMORY_TOLERANCE = 0.25
+SMALL = "+experiment=single_gpu", "model.layers=6", "train.batch_size=8", "eval.count=1", "eval.tokens=8192"
+LARGE = (
+    *("topology=one_gpu", "topology.pools.gpu.count=1", "data=synthetic", "optimizer.lr=1e-4", "train.seq_len=2048"),
+    *("train.compute_dtype=bfloat16", "train.steps=1000", "checkpoint.every_seconds=3600", "eval.count=1"),
+)
+LARGEST_FIRST = (
+    ("model=llama3_1b", "model.scan=false", "train.batch_size=6", "train.max_logits=2e9"),
+    ("model=llama3_1b", "train.batch_size=4", "train.remat=full"),
+    ("model=smollm2_360m", "train.batch_size=4", "train.remat=projections"),
+)
+
+
+@functools.cache
+def hardware():
+    """The overrides that describe the GPU."""
+    if not gpus.visible():
+        sys.exit("nvidia-smi shows no GPU.")
+    if own := [each for each in sys.argv[1:] if "=" in each]:
+        return tuple(own)
+    if not (known := [chip.name for chip in CHIPS.values() if gpus.visible()[0].is_a(chip)]):
+        sys.exit("Name this GPU, as in: just gpu topology.pools.gpu.accelerator=a100-1")
+    return (f"topology.pools.gpu.accelerator={known[0]}-1",)
+
+
+@functools.cache
+def large_job():
+    jobs = ((*LARGE, *model, *hardware()) for model in LARGEST_FIRST)
+    return next(job for job in jobs if Planner(compose_spec(job)).plan().fits)
+
+
+def recovery(scratch):
+    """Two islands on one GPU, and one on the CPU. Each compares its anchors with the syncer's after every round."""
+    on_cpu = "+topology.pools.cpu={count: 1, accelerator: cpu-1, batch_size: 1}"
+    small = "model=tiny", "train.seq_len=128", "train.tokens=6e5", "train.min_step_seconds=0.05"
+    kill = "chaos.faults=[{kind: kill, target: island-1, at_share: 0.15}]"
+    result = train(run := scratch / "killed", *SMALL[:1], *hardware(), *small, on_cpu, kill)
+    (killed,), (recovered, *_) = events(run, "chaos"), events(run, "recovery")
+    rounds = [set(each["islands"]) for each in events(run, "round") if each["time"] > recovered["time"]]
+    together, mismatches = rounds.count({"island-0", "island-1", "island-2"}), len(events(run, "anchor_mismatch"))
+    yield f"{killed['target']} was killed, and merged again after {recovered['seconds']:.1f} s"
+    yield f"{together} later rounds had both GPU islands and the CPU's; {mismatches} anchor mismatches in the run"
+    yield f"{result['state']}, at a held-out loss of {result['eval_loss']:.2f}"
+    assert result["state"] == "finished" and together and not mismatches
+    assert result["eval_loss"] < events(run, "step")[0]["loss"] - 1
+
+
+def replay(scratch):
+    """With train.deterministic, a run repeats from its tape, in programs that are compiled afresh."""
+    settings = "train.deterministic=true", "train.steps=40", "platform.compile_cache=null"
+    result = train(run := scratch / "repeated", *SMALL, *hardware(), *settings)
+    replayed = diloco("replay", run)
+    assert replayed.returncode == 0, replayed.stdout + replayed.stderr
+    again = json.loads((run / "replay/summary.json").read_text())
+    yield f"{again['rounds']} rounds; model_hash {result['model_hash'][:12]}, and {again['model_hash'][:12]} replayed"
+    assert again["model_hash"] == result["model_hash"]
+
+
+def speed(scratch):
+    """One island and its syncer, through two periods."""
+    spec = compose_spec(large_job())
+    with Background.train(scratch / "large", *large_job()) as run:
+        first, last = (run.until("step", step=step) for step in (12, 60))
+    seconds, shape = (last["time"] - first["time"]) / 48, spec.islands[0].shape
+    rounds = sum(first["time"] < each["time"] <= last["time"] for each in events(run.directory, "round"))
+    yield f"{spec.model.name}, {shape.batch_size} x {spec.train.seq_len}: {seconds:.3f} s a step, in {rounds} rounds"
+    yield f"MFU with syncing: {_mfu(spec, seconds):.1%} of {shape.chip.name}'s {shape.chip.teraflops} TFLOP/s"
+
+
+def memory(_):
+    """The same island in this process, with a checkpoint's copy held while it steps and exchanges."""
+    jax, spec = _jax(), compose_spec(large_job())
+    import numpy as np
+
+    from diloco_cli.train.compile_cache import compile_afresh
+    from support.islands import make_anchors, step
+
+    anchors, planned = make_anchors(spec, compile_afresh), Planner(spec).plan().pools[0]
+    batch = np.random.default_rng(0).integers(0, 256, (planned.batch_size, spec.train.seq_len + 1), dtype=np.int32)
+    copy, ends = anchors.state.snapshot(with_params=False), []
+    for fragment in range(3):
+        step(anchors.state, batch, 1e-4)
+        anchors.overwrite(fragment, is_exact=False, kept=0.5, payload=anchors.contribution(fragment)().payload)()
+    for _ in range(9):
+        step(anchors.state, batch, 1e-4)
+        ends.append(time.perf_counter())
+    stats, seconds = jax.devices()[0].memory_stats(), statistics.median(np.diff(ends))
+    peak, limit = stats["peak_bytes_in_use"], stats["bytes_limit"]
+    del copy
+    yield f"MFU alone: {_mfu(spec, seconds):.1%}, at {seconds:.3f} s a step"
+    error = planned.bytes_per_device / peak - 1
+    yield f"peak {peak / GIB:.1f} GiB, planned {planned.bytes_per_device / GIB:.1f} ({error:+.0%})"
+    yield f"JAX may use {limit / GIB:.1f} GiB, planned {planned.capacity_bytes / GIB:.1f}"
+    assert abs(error) < MEMORY_TOLERANCE and limit > 0.98 * planned.capacity_bytes
+
+
+def kernels(_):
+    """Outputs and gradients in bf16, against plain attention in float32, on packed documents."""
+    jax = _jax()
+    from diloco_cli.train import attention
+
+    def attended(kernel, window, segments, *qkv):
+        out, pull_back = jax.vjp(lambda *qkv: kernel(*qkv, segments, window), *qkv)
+        return [each.astype("float32") for each in (out, *pull_back(jax.numpy.cos(out)))]
+
+    for model, window in ("llama3_1b", None), ("qwen3_0.6b", 300), ("gemma3_1b", 512):
+        spec = compose_spec([*LARGE, f"model={model}", *hardware()])
+        sizes, keys = spec.model.architecture(), jax.random.split(jax.random.key(0), 4)
+        shapes = ((2, 2048, heads, sizes.head_size) for heads in (sizes.heads, sizes.kv_heads, sizes.kv_heads))
+        q, k, v = (jax.random.normal(key, shape, "bfloat16") for key, shape in zip(keys, shapes, strict=False))
+        qkv, segments = (q * sizes.head_size**-0.5, k, v), (jax.random.uniform(keys[3], (2, 2048)) < 0.002).cumsum(1)
+        run = jax.jit(attended, static_argnums=(0, 1))
+        with jax.default_matmul_precision("highest"):
+            expected = run(attention.plain, window, segments, *(each.astype("float32") for each in qkv))
+        for name, kernel in {"blockwise": attention.blockwise, "cudnn": attention.fused}.items():
+            if obstacle := attention_kernels.obstacle(spec, name, spec.islands[0].shape.chip):
+                yield f"{name}, heads of {model}: left out, since it needs {obstacle}"
+                continue
+            pairs = zip(run(kernel, window, segments, *qkv), expected, strict=True)
+            errors = [float(jax.numpy.linalg.norm(a - b) / jax.numpy.linalg.norm(b)) for a, b in pairs]
+            yield f"{name}, heads of {model}, window {window}: off by at most {max(errors):.4f}"
+            assert all(error < KERNEL_TOLERANCE for error in errors)
+
+
+def anchors(_):
+    """Each codec's update, applied on the GPU and on the CPU, over 60 orders of magnitude."""
+    jax = _jax()
+    import numpy as np
+
+    from diloco_cli.algorithm.checksum import checksum
+    from diloco_cli.algorithm.codecs import DENSE_CODECS, SparseCodec, encode
+    from diloco_cli.algorithm.outer import apply_update
+
+    rng = np.random.default_rng(0)
+    anchor, change = (rng.normal(size=(2, 4096, 1024)) * 10 ** rng.uniform(-45, 15, (4096, 1))).astype(np.float32)
+    for name, codec in (DENSE_CODECS | {"sparse": SparseCodec(256, 16)}).items():
+        parts = jax.device_get(jax.jit(functools.partial(encode, codec))(change))
+        moved = jax.jit(
+            lambda anchor, parts, codec=codec: (new := apply_update(anchor, parts, codec), checksum(new, 0))
+        )
+        devices = jax.devices("gpu")[0], jax.devices("cpu")[0]
+        (ours, our_sum), (theirs, their_sum) = (
+            jax.device_get(moved(*jax.device_put((anchor, parts), each))) for each in devices
+        )
+        differing = int(np.sum(ours.view(np.uint32) != theirs.view(np.uint32)))
+        yield f"{name}: {differing} of {ours.size:,} values differ; checksums {our_sum:08x} and {their_sum:08x}"
+        assert not differing and our_sum == their_sum
+
+
+def _mfu(spec, seconds):
+    shape = spec.islands[0].shape
+    return shape.batch_size * spec.train.seq_len / seconds / Planner(spec).peak_tokens_per_second(shape)
+
+
+@functools.cache
+def _jax():
+    """As an island starts it. It keeps its memory from then on, so the parts that start islands come first."""
+    import jax
+
+    from diloco_cli.worker.devices import start_single_device
+
+    start_single_device(spec := compose_spec(large_job()), spec.islands[0].shape.chip)
+    return jax
+
+
+PARTS = recovery, replay, speed, memory, kernels, anchors
+
+
+def main():
+    os.environ |= {"WANDB_MODE": "disabled", "JAX_PLATFORMS": "cpu"}
+    names, failed = [each for each in sys.argv[1:] if "=" not in each], []
+    if unknown := set(names) - {part.__name__ for part in PARTS}:
+        sys.exit(f"{', '.join(unknown)}: use {', '.join(part.__name__ for part in PARTS)}.")
+    hardware()
+    os.environ["CUDA_VISIBLE_DEVICES"] = gpus.visible()[0].name
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["XDG_CACHE_HOME"] = scratch
+        for part in (part for part in PARTS if part.__name__ in names or not names):
+            print(f"\n{part.__name__}: {part.__doc__}", flush=True)
+            began = time.monotonic()
+            try:
+                for line in part(Path(scratch)):
+                    print(f"  {line}", flush=True)
+            except Exception:
+                failed.append(part.__name__)
+                traceback.print_exc()
+            print(f"  ({time.monotonic() - began:.0f} s)")
+    sys.exit(f"\nFailed: {', '.join(failed)}." if failed else 0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,131 @@
+"""Three machines with a real sshd and nothing installed, 50 ms from each other and from the launcher."""
+
+import contextlib
+import os
+import shutil
+import signal
+
+import psutil
+import pytest
+import safetensors.numpy
+
+from diloco_cli.cli.config.overrides import quoted
+from support.command import AWKWARD, NIMBLE, Background, diloco, events, eventually, merged_again, summary
+from support.corpora import DOCUMENTS, saved
+from support.specs import MICRO
+from support.ssh_hosts import LAUNCHER, Site
+
+pytestmark = pytest.mark.cluster
+SETTINGS = "platform=ssh", "topology=fleet", *MICRO, *NIMBLE, "method.period=6", "wandb.mode=disabled", "eval.count=1"
+PACED = "train.min_step_seconds=0.1", "failure.heartbeat_seconds=6"
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    if not os.environ.get("DILOCO_TEST_CLUSTERS"):
+        pytest.skip("needs the network namespace of `just test-clusters`")
+    with Site(tmp_path_factory.mktemp("ssh")) as site:
+        site.add("hub")
+        site.add("near")
+        site.add("far", "ProxyJump hub")
+        hub, near, far = (host.address for host in site.hosts.values())
+        # Islands take nothing but SSH, and `far` only from its jump host. It cannot open any connection itself.
+        site.switch.is_blocked = lambda source, destination, port: (
+            source == far or (destination in (near, far) and port != 22) or (destination == far and source != hub)
+        )
+        yield site
+
+
+@pytest.fixture(autouse=True)
+def _idle_hosts(site):
+    """A test that fails leaves its run."""
+    yield
+    for process in on_this_machine(site):
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+    for host in (host for host in site.hosts.values() if host.processes()):
+        host.power_off()
+        host.boot()
+
+
+def pool(*hosts):
+    return f"+topology.pools={{cpus: {{accelerator: cpu-1, hosts: [{', '.join(map(quoted, hosts))}]}}}}"
+
+
+def command(site, *arguments):
+    return diloco(*arguments, cwd=site.private, **site.environment)
+
+
+def own_text(site):
+    return "data=text", f"data.paths={saved(site.private, ''.join(DOCUMENTS))}", f"data.cache={site.private}/tokens"
+
+
+def on_this_machine(site):
+    state = site.environment["XDG_STATE_HOME"]
+    return [each for each in psutil.process_iter(["environ"]) if state in (each.info["environ"] or {}).values()]
+
+
+def assert_nothing_is_left(site):
+    eventually(lambda: not on_this_machine(site), "the launcher's processes to end")
+    eventually(lambda: not any(host.processes() for host in site.hosts.values()), "the hosts' processes to end")
+
+
+def test_a_run_outlasts_its_islands_its_hosts_and_its_launcher(site):
+    near, far = site.hosts["near"], site.hosts["far"]
+    path = site.private / AWKWARD
+    names = f"run.dir={quoted(str(path))}", f"run.name={quoted(AWKWARD)}", f"+platform.env.NOTE={quoted(AWKWARD)}"
+    settings = *SETTINGS, *PACED, *own_text(site), pool("near", "far"), *names, "train.steps=1000000"
+    with Background(path, "train", *settings, **site.environment) as launcher:
+        merged_again(launcher, "island-0", "island-1")
+        assert "far cannot reach the syncer" in launcher.output and "near cannot" not in launcher.output
+        (island,) = near.processes("island")
+        assert island.environ()["NOTE"] == AWKWARD and f"--syncer={LAUNCHER}:7447" in island.cmdline()
+        token = (path / "secrets/token").read_text()
+        assert [each for each in psutil.process_iter(["cmdline"]) if token in str(each.info["cmdline"])] == []
+
+        island.kill()
+        launcher.until("recovery", lost="island-0")
+        eventually(lambda: "island-0 lost" in launcher.output, "the launcher to show it")
+        os.killpg(launcher.process.pid, signal.SIGKILL)
+
+        with Background(path, "status", "--follow", path, **site.environment) as run:
+            far.power_off()
+            lost = run.until("island_lost", island="island-1")["time"]
+            run.until("round", after=lost, islands=["island-0"])
+            eventually(lambda: "island-1: far " in run.output, "the reason")
+            far.boot()
+            merged_again(run, "island-0", "island-1")
+
+            assert "Added island-2" in command(site, "join", path, "--host", "hub").stdout
+            merged_again(run, "island-0", "island-1", "island-2")
+            assert (command(site, "stop", path).returncode, run.wait()) == (0, 0)
+        assert_nothing_is_left(site)
+    assert summary(path)["state"] == "stopped"
+    assert len(events(path, "syncer_started")) == 1
+    assert command(site, "export", path, "exported").returncode == 0
+    assert safetensors.numpy.load_file(site.private / "exported/model.safetensors")
+
+
+def test_each_host_that_cannot_be_used_is_named_and_nothing_is_started(site):
+    (tools := site.folder / "few tools").mkdir()
+    for name in ("sh", "sed"):
+        (tools / name).symlink_to(shutil.which(name))
+    site.add("bare", path=tools)
+    replaced = site.add("replaced")
+    site.known_hosts.write_text(site.known_hosts.read_text().replace(replaced.public_key, site.hosts["hub"].public_key))
+    site.alias("locked", site.hosts["hub"].address, key="other-id")
+    site.alias("stranger", site.hosts["hub"].address, "HostKeyAlias stranger")
+    expected = {
+        "no-such-host.invalid": "is no host that this machine knows of",
+        "10.8.0.99": "cannot be reached (connect to host 10.8.0.99 port 22: Connection timed out)",
+        "hub:2222": "cannot be reached (connect to host 10.8.0.2 port 2222: Connection refused)",
+        "locked": "refuses your keys",
+        "replaced": "has another host key than before",
+        "stranger": "is not a known host",
+        "bare": "has no Python to install with",
+    }
+    result = command(site, "train", *SETTINGS, pool(*expected), "run.dir=refused")
+    assert result.returncode == 2
+    assert [name for name, words in expected.items() if f"{name} {words}" not in result.stderr] == [], result.stderr
+    assert not (site.private / "refused").exists()
+    assert_nothing_is_left(site)
