@@ -53,7 +53,7 @@ checkpoint:
 network:
   host: 127.0.0.1  # the address that the syncer listens on; any address other than loopback turns on TLS
   port: 0  # the syncer's port; 0: any free port
-  advertise: null  # the host that islands connect to; null: network.host, or this machine's name if that is 0.0.0.0
+  advertise: null  # the host that islands connect to; null: network.host; for 0.0.0.0, this machine's name or address
   certificate: null  # your own PEM certificate for the advertised host; null: generate one for this run
   key: null  # the PEM file with that certificate's private key
   authority: null  # the PEM file that islands verify the certificate against; null: the certificate itself

@@ -54,7 +54,7 @@ def tpu_devices(shape: Shape) -> list[Any]:
         f"{_TOPOLOGY_PREFIXES.get(chip.name, chip.name)}:{shape.slice.torus_shape}",
         platform="tpu",
         chip_config_name="megacore" if chip.name in _MEGACORE else "default",
-        chips_per_host_bounds=(2, 2, 1) if shape.hosts > shape.slices else (*sides[:2], 1),
+        chips_per_host_bounds=(2, 2, 1) if shape.slice.chips > 1 else (1, 1, 1),
         num_slices=shape.slices,
         wrap=tuple(wrap),
     ).devices

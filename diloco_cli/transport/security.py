@@ -3,7 +3,6 @@
 import datetime
 import os
 import secrets
-import socket
 import ssl
 from dataclasses import dataclass, field
 from typing import Self
@@ -50,10 +49,6 @@ class Security:
         except ValueError:  # a bundle of several
             is_the_runs_own = False
         return RUN_SERVER_NAME if is_the_runs_own else address.rpartition(":")[0].strip("[]")
-
-
-def advertised_host(network: Network) -> str:
-    return network.advertise or (socket.gethostname() if network.listens_everywhere else network.host)
 
 
 def create_secrets(folder: Location, network: Network) -> None:

@@ -17,9 +17,10 @@ from diloco_cli.protocol.actions import Closed, LinkTimed, LinkTimes, Received
 from diloco_cli.protocol.messages import Hello, Ping, ToIsland, ToSyncer
 from diloco_cli.spec.sections import MAX_STREAMS, Network
 from diloco_cli.transport import channel
+from diloco_cli.transport.addresses import advertised_host
 from diloco_cli.transport.connection import Connection
 from diloco_cli.transport.framing import FramingError, Sizes
-from diloco_cli.transport.security import Security, advertised_host
+from diloco_cli.transport.security import Security
 from diloco_cli.transport.striping import RateMeter
 
 _MAX_ISLANDS = 1024

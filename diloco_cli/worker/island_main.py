@@ -57,7 +57,7 @@ class Host:
         """Returns the exit code."""
         with contextlib.ExitStack() as self._stack:
             self._signals: list[signal.Signals] = []
-            self._rendezvous, self._leads, self._watchdog = None, False, Watchdog(self.spec.failure.startup_seconds)
+            self._rendezvous, self._watchdog = None, Watchdog(self.spec.failure.startup_seconds)
             if self.lifeline is None:
                 self._stack.enter_context(self._watchdog)
             if self.island.shape.hosts > 1:
@@ -91,7 +91,8 @@ class Host:
         runtime.start(shape.chip, self.spec, rank)
         hosts = Hosts(shape.batch_size, self._check_in)
         if hosts.is_first:  # on TPUs by its place in the slice, and not in the formation
-            self._leads = True
+            if self._rendezvous:
+                self._rendezvous.leads = True
             events = self._stack.enter_context(EventWriter(self.run.events, self.island.name))
             events.record(
                 "island_started",
@@ -180,7 +181,7 @@ class Host:
     def _check_in(self) -> bool:
         """The step thread calls this at every turn. True if this host is told to leave."""
         self._watchdog.beat()
-        return bool(self._signals) or bool(self._leads and self._rendezvous and self._rendezvous.could_grow)
+        return bool(self._signals) or bool(self._rendezvous and self._rendezvous.leads and self._rendezvous.could_grow)
 
     def _leaving_code(self) -> int:
         if self._rendezvous and self._rendezvous.could_grow and not self._signals:

@@ -3,6 +3,8 @@
 Each process keeps a note in the run directory that it is there. A formation lists the processes of one runtime,
 and is made by a conditional write. A runtime cannot change, so to shrink or grow its processes exit, and the
 platform starts them again.
+
+One host reads every note, and the others only one or two, so that the reads grow in step with the hosts.
 """
 
 import contextlib
@@ -11,7 +13,7 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, NoReturn
 
@@ -24,8 +26,11 @@ from diloco_cli.spec.topology import IslandSpec, Shape
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.formats import VERSIONS, check_version
 from diloco_cli.store.location import Disk
+from diloco_cli.transport.addresses import own_address
 
 _READERS = 32
+_FORMATION = "formation-"
+_LOOKS_TO_SEE_RENEWALS = 3
 
 
 class Presence(msgspec.Struct, frozen=True):
@@ -57,6 +62,7 @@ def largest_group(shape: Shape, present: Sequence[int]) -> list[int]:
 class Rendezvous(contextlib.AbstractContextManager["Rendezvous"]):
     def __init__(self, run: RunDirectory, spec: RunSpec, island: IslandSpec, host: int) -> None:
         self._run, self._failure, self._island = run, spec.failure, island
+        self._all_hosts = range(island.shape.hosts)
         self._shrink_seconds = spec.failure.shrink_seconds if spec.method.has_syncer else None
         self._board = run.rendezvous(island.name)
         self._is_remote = not isinstance(self._board, Disk)
@@ -65,6 +71,7 @@ class Rendezvous(contextlib.AbstractContextManager["Rendezvous"]):
         self._formation: Formation | None = None
         self._first_seen: dict[tuple[int, int], float] = {}
         self._ending = threading.Event()
+        self.leads = False  # the runtime, which may not be led by the formation's first host
         self.could_grow = False
         self._renew()
         threading.Thread(target=self._keep_watch, name="rendezvous", daemon=True).start()
@@ -74,21 +81,30 @@ class Rendezvous(contextlib.AbstractContextManager["Rendezvous"]):
 
     def gather(self) -> Sequence[Presence] | None:
         """Waits to be in a formation, and returns its members. None if the run ends first."""
-        waiting_since = time.monotonic()
+        numbers = (int(key.removeprefix(_FORMATION)) for key in self._board.entries() if key.startswith(_FORMATION))
+        waiting_since, last, looks = time.monotonic(), Formation(max(numbers, default=0), ()), 0
         while not self._run.read_summary():
-            last = self._last_formation()
+            last = self._newest(last)
             taken = {member.identity for member in last.members}
             if self.own.identity in taken:
                 self._formation = last
                 return last.members
-            present = self._alive(ages := self._ages())
-            if any(note.identity in taken and age < self._failure.claim_seconds for note, age in ages.items()):
+            waited = time.monotonic() - waiting_since
+            # The lowest host that is there proposes the formation. Once time is up, each looks for itself.
+            defers = waited < self._failure.startup_seconds and self._has_lower_host()
+            ages = self._ages([member.host for member in last.members[:1]] if defers else self._all_hosts)
+            looks, present = 0 if defers else looks + 1, self._alive(ages)
+            knows_all = looks >= _LOOKS_TO_SEE_RENEWALS or len(present) == len(self._all_hosts)
+            if any(note.identity in taken for note in self._fresh(ages)):
                 waiting_since = time.monotonic()  # the island is running, and this host is spare
-            elif group := self._group(list(present), time.monotonic() - waiting_since):
+            elif knows_all and (group := self._group(list(present), waited)):
                 members = msgspec.json.encode([present[host] for host in group])
-                (self._board / f"formation-{last.number + 1:06d}").create(members)
+                (self._board / _formation_key(last.number + 1)).create(members)
             time.sleep(2 * self._board.poll_seconds)
         return None
+
+    def _has_lower_host(self) -> bool:
+        return any(self._fresh(self._ages([host])) for host in reversed(range(self.own.host)))
 
     def _group(self, present: list[int], waited: float) -> list[int]:
         shape, timeout = self._island.shape, self._failure.startup_seconds
@@ -99,27 +115,29 @@ class Rendezvous(contextlib.AbstractContextManager["Rendezvous"]):
             raise _Regroup(f"{self._island.name} has waited {timeout:g} s for its hosts {missing}.")
         return group
 
-    def _last_formation(self) -> Formation:
-        key = max((key for key in self._board.entries() if key.startswith("formation-")), default=None)
-        if key is None:
-            return Formation(0, ())
-        return Formation(int(key.removeprefix("formation-")), self._decode(key))
+    def _newest(self, known: Formation) -> Formation:
+        """It asks for the next by name, since a listing would have an entry for every host."""
+        while (self._board / _formation_key(known.number + 1)).read() is not None:
+            known = Formation(known.number + 1, ())
+        return known if known.members else Formation(known.number, self._decode(_formation_key(known.number)))
 
-    def _ages(self) -> dict[Presence, float]:
+    def _ages(self, hosts: Iterable[int]) -> dict[Presence, float]:
         """Each host's note, and its age when it was asked for: in a bucket, a read takes time."""
 
         def read(host: int) -> dict[Presence, float]:
             asked = time.time()
             return {each: asked - each.renewed for each in self._decode(f"host-{host}")}
 
-        return {note: age for ages in self._map(read, range(self._island.shape.hosts)) for note, age in ages.items()}
+        return {note: age for ages in self._map(read, hosts) for note, age in ages.items()}
+
+    def _fresh(self, ages: dict[Presence, float]) -> list[Presence]:
+        return [note for note, age in ages.items() if age < self._failure.claim_seconds]
 
     def _alive(self, ages: dict[Presence, float]) -> dict[int, Presence]:
         """A note outlasts its process by seconds, so only those count that have been seen to be renewed."""
-        present = [note for note, age in ages.items() if age < self._failure.claim_seconds]
         return {
             each.host: each
-            for each in present
+            for each in self._fresh(ages)
             if each.renewed > self._first_seen.setdefault(each.identity, each.renewed)
         }
 
@@ -147,20 +165,26 @@ class Rendezvous(contextlib.AbstractContextManager["Rendezvous"]):
 
     def _check(self, formation: Formation) -> None:
         """The step thread may be stuck in a collective with a host that is gone, so this ends the process itself."""
-        ages = self._ages()
+        first = formation.members[0]
+        hosts = self._all_hosts if self.leads or self.own.host == first.host else [first.host]
+        ages = self._ages(hosts)
         self.could_grow |= len(largest_group(self._island.shape, list(self._alive(ages)))) > len(formation.members)
         # A bucket can hold a renewal up for a minute. There, silence is left for JAX's own heartbeat to judge.
         timeout = math.inf if self._is_remote else self._failure.heartbeat_seconds
         recent = {note.identity for note, age in ages.items() if age < timeout}
         for member in formation.members:
-            if member.identity not in recent:
+            if member.host in hosts and member.identity not in recent:
                 _abandon(f"Host {member.host} of {self._island.name} is gone, or has started again.")
-        if self._last_formation().number != formation.number:
+        if self._newest(formation).number != formation.number:
             _abandon(f"{self._island.name} has formed again without this host.")
 
 
 class _Regroup(DilocoError):
     exit_code = REGROUP_EXIT_CODE
+
+
+def _formation_key(number: int) -> str:
+    return f"{_FORMATION}{number:06d}"
 
 
 def _abandon(reason: str) -> NoReturn:
@@ -170,6 +194,6 @@ def _abandon(reason: str) -> NoReturn:
 
 def _free_address(syncer_host: str) -> tuple[str, int]:
     """A run whose syncer stays on loopback is on one machine."""
-    address = "127.0.0.1" if is_loopback(syncer_host) else socket.gethostbyname(socket.gethostname())
+    address = "127.0.0.1" if is_loopback(syncer_host) else own_address()
     with socket.create_server((address, 0)) as server:
         return address, server.getsockname()[1]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from diloco_cli.launch.cluster.scheduler import Role, Scheduler
 from diloco_cli.store.directory import RunDirectory
-from diloco_cli.transport.security import advertised_host
+from diloco_cli.transport.addresses import advertised_host
 
 
 class ManualScheduler(Scheduler):
