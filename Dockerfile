@@ -6,5 +6,7 @@ COPY conf /source/conf
 COPY models /source/models
 COPY diloco_cli /source/diloco_cli
 RUN pip install --no-cache-dir "/source[${EXTRAS}]" && rm -r /source
+# Where GKE mounts nvidia-smi.
+ENV PATH=${PATH}:/usr/local/nvidia/bin
 WORKDIR /work
 CMD ["diloco", "--help"]

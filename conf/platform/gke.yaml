@@ -17,6 +17,7 @@ platform:
   volume_claim: null  # the PersistentVolumeClaim of a shared volume to use instead of a bucket
   volume_path: null  # where that volume is mounted, both in the pods and on this machine
   syncer_ip: null  # a reserved internal address for the syncer's load balancer; null: assigned automatically
+  syncer_wait_seconds: 1200  # how long a launch waits for the syncer to start before it creates islands; 0: no wait
   compile_cache: compiled  # where compiled programs are cached; a relative path is inside run.dir; null: no cache
   submit: true  # false: write the manifests without submitting them
   confirm: true  # ask before submitting; set it to false in scripts

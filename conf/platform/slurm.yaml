@@ -6,7 +6,7 @@ platform:
   syncer_partition: null  # the syncer's partition, ideally one without preemption; null: platform.partition
   account: null  # the account to charge; null: your default
   time: null  # time limit per job, such as '24:00:00'; jobs requeue a minute before it; null: the partition's limit
-  cpus: 1  # CPU cores for each host of an island, or for each GPU if the host has GPUs
+  cpus: auto  # CPU cores for each GPU of an island, or for each host if it has no GPUs; auto: 4 per GPU, or 1 per host
   memory_gb: null  # memory for each node of an island; null: the cluster's default
   options: []  # extra sbatch options for the islands, such as --constraint=h100
   setup: []  # shell commands that run at the start of each job, such as `module load cuda`

@@ -31,6 +31,7 @@ FORMER_DEFAULTS: list[tuple[int, str, object]] = [
     (2, "optimizer.b2", 0.95),
     (2, "optimizer.weight_decay", 0.01),
     (2, "optimizer.warmup_share", 0.03),
+    (2, "platform.cpus", 1),
     (2, "simulate.latency_seconds", 0.02),
 ]
 

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator
 
 from diloco_cli.spec.hardware import Slice
-from diloco_cli.spec.keys import Count, Fact, NonNegative, Not, Positive, Section, Text, matching
+from diloco_cli.spec.keys import Added, Count, Fact, NonNegative, Not, Positive, Section, Text, either, matching
 from diloco_cli.spec.topology import Destination
 
 UNSET = "FILL-IN"  # stands for what only a launch needs
@@ -85,6 +85,7 @@ class Gke(Scheduled):
     volume_claim: ObjectName | None
     volume_path: Annotated[str, matching(r"/.+", "must be an absolute path")] | None
     syncer_ip: Text | None
+    syncer_wait_seconds: Annotated[NonNegative, Fact.SAME_POINT, Added(2, old_value=0)]
 
     def reaches(self, path: str) -> bool:
         """Whether a pod can, given a URL or an absolute path."""
@@ -97,7 +98,7 @@ class Slurm(Scheduled):
     syncer_partition: Line | None
     account: Line | None
     time: Line | None
-    cpus: Count
+    cpus: Annotated[Count | Literal["auto"], either("must be auto, or a whole number from 1 up")]
     memory_gb: Positive | None
     options: tuple[Annotated[Line, matching(r"--.+", "must be a long option of sbatch, such as --qos=high")], ...]
     setup: tuple[str, ...]

@@ -50,9 +50,13 @@ class RunDirectory:
         """Only a run on a disk has logs and locks."""
         return Path(str(self.path), "logs", f"{process}.log")
 
-    def blame(self, island: str) -> Path:
-        """Names the node that the island's next Slurm job avoids."""
-        return Path(str(self.path), "logs", f".{island}.blamed")
+    def blame(self, island: str) -> Location:
+        """Names the node on which the island last straggled, for a scheduler to avoid."""
+        return self.path / "logs" / f".{island}.blamed"
+
+    def blamed_nodes(self) -> list[str]:
+        files = (self.path / "logs" / name for name in (self.path / "logs").entries() if name.endswith(".blamed"))
+        return sorted({node.decode(errors="replace") for file in files if (node := file.read())})
 
     def lock(self, purpose: str) -> Path:
         return Path(str(self.path), "logs", f".{purpose}.lock")

@@ -7,7 +7,7 @@ import contextlib
 import io
 import tempfile
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -30,8 +30,11 @@ _STORED_AS = {"float32": "<f4", "bfloat16": "<u2"}  # .npy has no bfloat16
 class InitialModel:
     """One .npy file for each of the model's own weights."""
 
-    def __init__(self, folder: Location, spec: RunSpec) -> None:
-        self.folder, self._spec = folder, spec
+    def __init__(
+        self, folder: Location, spec: RunSpec, download: Callable[[Location], bytes | None] = lambda file: file.read()
+    ) -> None:
+        """`download` fetches a file from a bucket. It is asked for the same files in the same order on every host."""
+        self.folder, self._spec, self._download = folder, spec, download
         self.weights = {each.name: each for each in spec.weights() if each.is_frozen or not spec.has_adapter}
         self._checksums: dict[str, int] = {}
 
@@ -71,9 +74,10 @@ class InitialModel:
         """From a disk, only the parts that are then used are read. A base is read whole, for its checksum."""
         file, weight = self.folder / f"{name}.npy", self.weights[name]
         try:
-            whole = (
-                np.load(str(file), mmap_mode="r") if isinstance(file, Disk) else np.load(io.BytesIO(file.read() or b""))
-            )
+            if isinstance(file, Disk):
+                whole = np.load(str(file), mmap_mode="r")
+            else:
+                whole = np.load(io.BytesIO(self._download(file) or b""))
         except (OSError, ValueError, EOFError) as error:
             raise InputError(f"{file} is missing or damaged: {error}") from None
         if (whole.shape, whole.dtype) != (weight.shape, _STORED_AS[weight.dtype]):
@@ -86,7 +90,7 @@ class InitialModel:
         """A base's checksum, unless it is not the run's. What was read before is not read again."""
         if not self._spec.has_adapter:
             return None
-        for name in self.weights.keys() - self._checksums.keys():
+        for name in sorted(self.weights.keys() - self._checksums.keys()):
             self.read(name)
         found, wanted = f"{zlib.crc32(repr(sorted(self._checksums.items())).encode()):08x}", self._spec.init.checksum
         if wanted not in (None, found):

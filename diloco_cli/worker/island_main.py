@@ -13,7 +13,7 @@ from diloco_cli.island.data_parallel import DataParallel
 from diloco_cli.island.loop import Island, NoSyncer
 from diloco_cli.protocol.actions import RollBack, Stop
 from diloco_cli.report.tracking import track_end, tracking
-from diloco_cli.spec.platforms import Slurm
+from diloco_cli.spec.platforms import Scheduled
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import IslandSpec
 from diloco_cli.store.checkpointing.checkpoints import Checkpoints
@@ -37,6 +37,7 @@ from diloco_cli.worker.diagnostics import check_at_start
 from diloco_cli.worker.fault_injection import injecting_own_faults
 from diloco_cli.worker.processes import Spawner
 from diloco_cli.worker.rendezvous import Rendezvous
+from diloco_cli.worker.shared_download import download_together
 from diloco_cli.worker.signals import catching_stops
 from diloco_cli.worker.syncer_failover import ready_to_promote
 from diloco_cli.worker.watchdog import Watchdog
@@ -137,8 +138,8 @@ class Host:
             return REGROUP_EXIT_CODE
         if dismissal and dismissal.blamed is not None:
             log_cause(dismissal.reason)
-            if isinstance(spec.platform, Slurm):
-                run.blame(island.name).write_text(dismissal.blamed)
+            if isinstance(spec.platform, Scheduled):
+                run.blame(island.name).write(dismissal.blamed.encode())
             return REPLACE_EXIT_CODE
         return 0 if dismissal else self._leaving_code()
 
@@ -159,7 +160,7 @@ class Host:
     def _train_state(self, hosts: Hosts) -> TrainState:
         """Once there is a good checkpoint, whatever an island starts with is replaced, except an adapter's base."""
         spec, shape, checkpoints = self.spec, self.island.shape, Checkpoints(self.run.checkpoints)
-        initial, mesh = InitialModel(self.run.initial_model, spec), build_mesh(shape)
+        initial, mesh = InitialModel(self.run.initial_model, spec, download_together), build_mesh(shape)
         is_needed = spec.has_adapter or (
             spec.init.source
             and hosts.agree(not (checkpoints.last_good() if initial.is_staged else checkpoints.complete()))

@@ -43,9 +43,13 @@ def container_of(jobset, secret, slice=0, host=0):
 class Pods(contextlib.AbstractContextManager):
     def __init__(self, folder, jobsets, secret):
         self.running, self.exit_codes, self._is_over = {}, defaultdict(list), False
-        self._threads = [threading.Thread(target=self._keep, args=(folder, each, secret)) for each in jobsets]
-        for thread in self._threads:
-            thread.start()
+        self._folder, self._secret, self._threads = folder, secret, []
+        self.add(jobsets)
+
+    def add(self, jobsets):
+        for jobset in jobsets:
+            self._threads.append(threading.Thread(target=self._keep, args=(self._folder, jobset, self._secret)))
+            self._threads[-1].start()
 
     def _keep(self, folder, jobset, secret):
         role, job = jobset["metadata"]["labels"]["app.kubernetes.io/component"], jobset["spec"]["replicatedJobs"][0]

@@ -1,5 +1,6 @@
 """`platform=gke`, by way of kubectl."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -9,20 +10,24 @@ from typing import cast
 
 import yaml
 
-from diloco_cli.errors import DilocoError
+from diloco_cli.errors import DilocoError, refuse, warn
 from diloco_cli.launch.cluster import jobsets
-from diloco_cli.launch.cluster.jobsets import ROLE_LABEL, RUN_LABEL, Object
+from diloco_cli.launch.cluster.jobsets import ACCELERATORS, ROLE_LABEL, RUN_LABEL, Object
 from diloco_cli.launch.cluster.scheduler import JobStatus, Role, Scheduler, call, stem
 from diloco_cli.report.tracking import api_key
 from diloco_cli.spec.data import TokenData
 from diloco_cli.spec.platforms import UNSET, Cluster, Gke
 from diloco_cli.spec.run import RunSpec
+from diloco_cli.spec.topology import SYNCER, IslandSpec
 from diloco_cli.store.directory import RunDirectory
-from diloco_cli.store.location import absolute
+from diloco_cli.store.leader_lease import LeaderLeases
+from diloco_cli.store.location import absolute, is_url
 from diloco_cli.transport import security
+from diloco_cli.wording import one_of
 
 _JOBSETS = "jobsets.jobset.x-k8s.io"
 _BALANCER_SECONDS = 600
+_CONTROLLER_SECONDS = 10  # within which JobSet's controller gives a new JobSet a status
 
 
 class GkeScheduler(Scheduler):
@@ -32,9 +37,10 @@ class GkeScheduler(Scheduler):
         self._by_region = {region: self._cluster_in(region) for region in regions}
         self._clusters = list({_place(each): each for each in self._by_region.values()}.values())
         self._syncer_ip = self._platform.syncer_ip
+        self._blamed: list[str] = []
 
     def problems(self) -> list[str]:
-        problems = [*self._setting_problems(), *self._storage_problems()]
+        problems = [*self._setting_problems(), *_hardware_problems(self._spec.islands), *self._storage_problems()]
         if not shutil.which("kubectl"):
             return [*problems, "kubectl is not installed, or not on PATH."]
         return problems + [each for cluster in self._clusters for each in self._cluster_problems(cluster)]
@@ -49,7 +55,10 @@ class GkeScheduler(Scheduler):
         return files
 
     def submit(self, roles: Sequence[Role]) -> None:
-        """Each cluster vets all of its objects before any is created."""
+        """Each cluster vets all of its objects before any is created. Islands wait for the syncer to start."""
+        refuse(list(_hardware_problems([role.island for role in roles if role.island])))
+        self._blamed, epoch = self._run.blamed_nodes(), self._epoch()
+        self._warn_of_node_scopes(roles)
         for role in roles:
             for each in self._objects(role):
                 _kubectl(self._cluster_of(role), "create", "--dry-run=server", "-f", "-", stdin=each)
@@ -63,21 +72,20 @@ class GkeScheduler(Scheduler):
                     self._syncer_ip = self._await_balancer()
                 for each in self._objects(role):
                     _create(self._cluster_of(role), each, created)
+                if not role.island and self._platform.syncer_wait_seconds:
+                    self._await_syncer(after_epoch=epoch)
             self._tie_to_jobsets()
         except BaseException as error:
             left = [problem for cluster, each in reversed(created) if (problem := _delete(cluster, each))]
             if left:
                 raise DilocoError("\n".join([str(error), "These could not be removed again:", *left])) from None
+            if any(_role(each) == SYNCER for _, each in created):
+                self._await_syncers_end()
             raise
 
     def report(self) -> dict[str, JobStatus]:
-        job_statuses = {}
-        for cluster in (each for each in self._clusters if each.context != UNSET):
-            objects = self._get(cluster, f"{_JOBSETS},pods")
-            for jobset in (each for each in objects if each["kind"] == "JobSet"):
-                pods = [each for each in objects if each["kind"] == "Pod" and _role(each) == _role(jobset)]
-                job_statuses[_role(jobset)] = _job_status(jobset, pods)
-        return job_statuses
+        found = (each for cluster in self._clusters if cluster.context != UNSET for each in self._jobsets(cluster))
+        return {_role(jobset): _job_status(jobset, pods) for jobset, pods in found}
 
     def withdraw(self) -> None:
         for cluster in (each for each in self._clusters if each.context != UNSET):
@@ -90,6 +98,10 @@ class GkeScheduler(Scheduler):
 
     def _cluster_of(self, role: Role) -> Cluster:
         return self._cluster_in(role.region)
+
+    @property
+    def _run(self) -> RunDirectory:
+        return RunDirectory(str(self._spec.run.dir))
 
     @property
     def _home(self) -> Cluster:
@@ -105,9 +117,8 @@ class GkeScheduler(Scheduler):
 
     def _objects(self, role: Role) -> list[Object]:
         cluster, nearby = self._cluster_of(role), f"{self._stem}.{self._home.namespace}.svc"
-        jobset = jobsets.jobset(
-            role, cluster, self._platform, self._syncer_ip or UNSET if self._is_afar(role) else nearby
-        )
+        syncer_host = self._syncer_ip or UNSET if self._is_afar(role) else nearby
+        jobset = jobsets.jobset(role, cluster, self._platform, syncer_host, self._blamed)
         if role.island:
             return [jobset]
         needs_balancer = bool(self._platform.syncer_ip) or any(map(self._differs_from_home, self._by_region))
@@ -116,7 +127,7 @@ class GkeScheduler(Scheduler):
     def _secrets(self) -> dict[str, bytes]:
         from huggingface_hub import get_token
 
-        folder, network = RunDirectory(str(self._spec.run.dir)).secrets, self._spec.network
+        folder, network = self._run.secrets, self._spec.network
         own, islands = security.Security.of_syncer(folder, network), security.Security.of_island(folder, network)
         values = {
             security.TOKEN_VARIABLE: own.token,
@@ -130,6 +141,66 @@ class GkeScheduler(Scheduler):
 
     def _get(self, cluster: Cluster, kinds: str) -> list[Object]:
         return json.loads(_kubectl(cluster, "get", kinds, "-l", f"{RUN_LABEL}={self._stem}", "-o", "json"))["items"]
+
+    def _jobsets(self, cluster: Cluster) -> Iterator[tuple[Object, list[Object]]]:
+        """Each with its pods."""
+        objects = self._get(cluster, f"{_JOBSETS},pods")
+        for jobset in (each for each in objects if each["kind"] == "JobSet"):
+            yield jobset, [each for each in objects if each["kind"] == "Pod" and _role(each) == _role(jobset)]
+
+    def _epoch(self) -> int:
+        lease = LeaderLeases(self._run.leases).current()
+        return lease.epoch if lease else 0
+
+    def _await_syncer(self, after_epoch: int) -> None:
+        """Its leader lease shows that the image runs, and that a pod may write to the run's directory."""
+        began, timeout, said = time.monotonic(), self._platform.syncer_wait_seconds, None
+        print("Waiting for the syncer to start, before any island is created.", flush=True)
+        while self._epoch() <= after_epoch:
+            if not (found := [each for each in self._jobsets(self._home) if _role(each[0]) == SYNCER]):
+                raise DilocoError("The syncer's JobSet was deleted before the syncer had started.")
+            (jobset, pods), waited = found[0], time.monotonic() - began
+            is_active, reason = _job_status(jobset, pods)
+            if not is_active:
+                raise self._no_syncer(f"has failed to start ({reason})", pods)
+            if waited >= timeout:
+                late = f"has not started within platform.syncer_wait_seconds={timeout:g}"
+                raise self._no_syncer(f"{late} ({reason})" if reason else late, pods)
+            if waited >= _CONTROLLER_SECONDS and not (pods or jobset.get("status")):
+                warn(
+                    f"JobSet's controller in {self._home.context} has not taken up the syncer within "
+                    f"{_CONTROLLER_SECONDS} s, so its start cannot be followed. The islands are created all the same."
+                )
+                return
+            if reason and reason != said:
+                print(f"  syncer: {(said := reason)}", flush=True)
+            time.sleep(1)
+
+    def _await_syncers_end(self) -> None:
+        """Or it would go on writing to a directory that the launcher has cleared."""
+        deadline = time.monotonic() + jobsets.GRACE_SECONDS + _CONTROLLER_SECONDS
+        with contextlib.suppress(DilocoError):
+            while SYNCER in map(_role, self._get(self._home, "pods")) and time.monotonic() < deadline:
+                time.sleep(1)
+
+    def _no_syncer(self, what: str, pods: list[Object]) -> DilocoError:
+        """With the end of its log, which is about to be deleted."""
+        lines = [f"The syncer {what}, so no island was created."]
+        for pod in pods[:1]:
+            with contextlib.suppress(DilocoError):  # a container that never ran has none
+                lines += _kubectl(self._home, "logs", "--tail=10", pod["metadata"]["name"]).splitlines()
+        access = f"that the pods' service account and the nodes' access scopes let it write to {self._run.path}"
+        return DilocoError("\n".join([*lines, f"Check platform.image, that a node has room for it, and {access}."]))
+
+    def _warn_of_node_scopes(self, roles: Sequence[Role]) -> None:
+        """kubectl cannot see them, and the syncer's start shows only those of its own node."""
+        as_nodes = not self._platform.service_account or self._platform.host_network
+        if as_nodes and is_url(str(self._run.path)) and any(role.island for role in roles):
+            warn(
+                f"The islands may reach {self._run.path} with their nodes' access scopes, which by default are "
+                "read-only. Create their node pools with --scopes=gke-default,storage-rw, or use Workload Identity: "
+                "set platform.service_account, and leave platform.host_network unset."
+            )
 
     def _await_balancer(self) -> str:
         deadline = time.monotonic() + _BALANCER_SECONDS
@@ -193,6 +264,17 @@ class GkeScheduler(Scheduler):
                     _kubectl(cluster, "get", kind, name)
         except DilocoError as error:
             yield str(error)
+
+
+def _hardware_problems(islands: Sequence[IslandSpec]) -> Iterator[str]:
+    for pool, shape in {island.pool: island.shape for island in islands}.items():
+        if shape.chip.platform != "cpu" and shape.chip.name not in ACCELERATORS:
+            yield f"Pool {pool} is of {shape.chip.name}, which GKE does not offer. Use {one_of(ACCELERATORS)}."
+        if shape.chip.platform == "tpu" and shape.hosts == shape.slices > 1:
+            yield (
+                f"Pool {pool} would join {shape.slices} slices of {shape.slice} in one runtime, but GKE only joins "
+                "slices of several hosts each. Use one larger slice in their place."
+            )
 
 
 def _kubectl(cluster: Cluster, *arguments: str, stdin: Object | None = None) -> str:

@@ -1,11 +1,11 @@
 """The Kubernetes objects of a run. Each role is a JobSet of its own, since a JobSet restarts whole."""
 
 import base64
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from diloco_cli.launch.cluster.scheduler import PREEMPTION_EXIT_CODES, Role, stem
-from diloco_cli.spec.platforms import Cluster, Gke
+from diloco_cli.spec.platforms import UNSET, Cluster, Gke
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import SYNCER, Shape
 from diloco_cli.transport import security
@@ -14,16 +14,21 @@ from diloco_cli.worker import watchdog
 Object = dict[str, Any]
 RUN_LABEL, ROLE_LABEL = "app.kubernetes.io/instance", "app.kubernetes.io/component"
 _KEPT_SECONDS = 86400  # after a JobSet has ended, for the sake of its logs
-_GRACE_SECONDS = 60
-_ACCELERATORS = {
+GRACE_SECONDS = 60
+ACCELERATORS = {
     "v4": "tpu-v4-podslice",
     "v5e": "tpu-v5-lite-podslice",
     "v5p": "tpu-v5p-slice",
     "v6e": "tpu-v6e-slice",
     "tpu7x": "tpu7x",
+    "l4": "nvidia-l4",
+    "a100-40gb": "nvidia-tesla-a100",
+    "a100": "nvidia-a100-80gb",
     "h100": "nvidia-h100-80gb",
     "h200": "nvidia-h200-141gb",
+    "b200": "nvidia-b200",
 }
+_LIBRARY_PATH, _GPU_DRIVER = "LD_LIBRARY_PATH", "/usr/local/nvidia/lib64"
 _SPOT = "cloud.google.com/gke-spot"
 _POD_FIELDS = {
     "DILOCO_SLICE": "metadata.annotations['jobset.sigs.k8s.io/job-index']",
@@ -50,7 +55,7 @@ def service(role: Role, cluster: Cluster, platform: Gke, is_dialled_from_afar: b
     return {"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": body}
 
 
-def jobset(role: Role, cluster: Cluster, platform: Gke, syncer_host: str) -> Object:
+def jobset(role: Role, cluster: Cluster, platform: Gke, syncer_host: str, blamed: Sequence[str]) -> Object:
     shape = role.island.shape if role.island else None
     slices, hosts = (shape.slices, shape.hosts // shape.slices) if shape else (1, 1)
     metadata = _metadata(role.spec, cluster, role.job_name, role.name)
@@ -68,7 +73,7 @@ def jobset(role: Role, cluster: Cluster, platform: Gke, syncer_host: str) -> Obj
         "completionMode": "Indexed",
         "backoffLimit": 0,
         "podFailurePolicy": {"rules": preemptions},
-        "template": _pod(role, cluster, platform, syncer_host),
+        "template": _pod(role, cluster, platform, syncer_host, blamed),
     }
     free = {
         "name": "preempted",
@@ -84,7 +89,7 @@ def jobset(role: Role, cluster: Cluster, platform: Gke, syncer_host: str) -> Obj
     return {"apiVersion": "jobset.x-k8s.io/v1alpha2", "kind": "JobSet", "metadata": metadata, "spec": body}
 
 
-def _pod(role: Role, cluster: Cluster, platform: Gke, syncer_host: str) -> Object:
+def _pod(role: Role, cluster: Cluster, platform: Gke, syncer_host: str, blamed: Sequence[str]) -> Object:
     container = {
         "name": "diloco",
         "image": platform.image,
@@ -98,19 +103,19 @@ def _pod(role: Role, cluster: Cluster, platform: Gke, syncer_host: str) -> Objec
     }
     pod: Object = {
         "restartPolicy": "Never",
-        "terminationGracePeriodSeconds": _GRACE_SECONDS,
+        "terminationGracePeriodSeconds": GRACE_SECONDS,
         "shareProcessNamespace": True,  # or the process would be number 1, which its watchdog cannot kill
         "containers": [container],
     } | _present(serviceAccountName=platform.service_account)
     metadata: Object = {"labels": _labels(role.spec, role.name)}
-    if platform.volume_claim:
-        pod["volumes"] = [{"name": "shared", "persistentVolumeClaim": {"claimName": platform.volume_claim}}]
-        container["volumeMounts"] = [{"name": "shared", "mountPath": platform.volume_path}]
+    if volumes := _volumes(role, platform):
+        pod["volumes"] = [volume for _, volume in volumes]
+        container["volumeMounts"] = [{"name": volume["name"], "mountPath": path} for path, volume in volumes]
     if role.island:
         dial = [f"--syncer={syncer_host}:{role.spec.network.port}"] if role.dials_syncer else []
         container["args"] = ["--slice=$(DILOCO_SLICE)", "--host=$(DILOCO_HOST)", *dial]
         container["resources"] = _island_resources(role.island.shape)
-        pod |= _island_placement(role.island.shape, cluster, platform)
+        pod |= _island_placement(role.island.shape, cluster, platform) | _avoiding(blamed)
     else:
         container["resources"] = {"requests": {"cpu": str(role.syncer_cores), "memory": f"{role.syncer_mebibytes}Mi"}}
         metadata["annotations"] = {"cluster-autoscaler.kubernetes.io/safe-to-evict": "false"}
@@ -118,6 +123,28 @@ def _pod(role: Role, cluster: Cluster, platform: Gke, syncer_host: str) -> Objec
         required = {"nodeSelectorTerms": [{"matchExpressions": steady}]}
         pod["affinity"] = {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": required}}
     return {"metadata": metadata, "spec": pod}
+
+
+def _has_gpus(role: Role) -> bool:
+    return bool(role.island and role.island.shape.chip.platform == "gpu")
+
+
+def _volumes(role: Role, platform: Gke) -> list[tuple[str | None, Object]]:
+    """Each with the path at which it is mounted."""
+    volumes: list[tuple[str | None, Object]] = []
+    if claim := platform.volume_claim:
+        volumes.append((platform.volume_path, {"name": "shared", "persistentVolumeClaim": {"claimName": claim}}))
+    if _has_gpus(role):  # NCCL outgrows a container's own 64 MiB
+        volumes.append(("/dev/shm", {"name": "shm", "emptyDir": {"medium": "Memory"}}))
+    return volumes
+
+
+def _avoiding(nodes: Sequence[str]) -> Object:
+    """Only a preference, since there may be no other node. A requirement on a field takes one value."""
+    others = [{"key": "metadata.name", "operator": "NotIn", "values": [node]} for node in nodes]
+    preferred = [{"weight": 100, "preference": {"matchFields": others}}]
+    affinity = {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": preferred}}
+    return {"affinity": affinity} if nodes else {}
 
 
 def _island_resources(shape: Shape) -> Object:
@@ -134,9 +161,9 @@ def _island_placement(shape: Shape, cluster: Cluster, platform: Gke) -> Object:
         tolerated.append(_resource(shape))
         selector |= _present(**{"cloud.google.com/reservation-name": cluster.reservation})
     if shape.chip.platform == "gpu":
-        selector["cloud.google.com/gke-accelerator"] = _ACCELERATORS[shape.chip.name]
+        selector["cloud.google.com/gke-accelerator"] = ACCELERATORS.get(shape.chip.name, UNSET)
     if shape.chip.platform == "tpu":
-        selector["cloud.google.com/gke-tpu-accelerator"] = _ACCELERATORS[shape.chip.name]
+        selector["cloud.google.com/gke-tpu-accelerator"] = ACCELERATORS[shape.chip.name]
         selector["cloud.google.com/gke-tpu-topology"] = shape.slice.torus_shape
         selector |= _present(**{"cloud.google.com/placement-policy-name": cluster.placement_policy})
         # Workload Identity does not reach a pod on the host's network.
@@ -155,7 +182,10 @@ def _environment(role: Role) -> list[Object]:
     needed = [security.TOKEN_VARIABLE]
     needed += [security.AUTHORITY_VARIABLE] if role.island else [security.CERTIFICATE_VARIABLE, security.KEY_VARIABLE]
     optional = ["HF_TOKEN", *([] if role.dials_syncer else ["WANDB_API_KEY"])]
-    variables: list[Object] = [{"name": name, "value": _literal(value)} for name, value in role.environment.items()]
+    values = role.environment
+    if _has_gpus(role):  # GKE mounts the driver's libraries, but does not tell the loader of them
+        values[_LIBRARY_PATH] = ":".join(filter(None, (values.get(_LIBRARY_PATH), _GPU_DRIVER)))
+    variables: list[Object] = [{"name": name, "value": _literal(value)} for name, value in values.items()]
     for name in needed + optional:
         source = {"name": stem(role.spec), "key": name} | _present(optional=name in optional)
         variables.append({"name": name, "valueFrom": {"secretKeyRef": source}})

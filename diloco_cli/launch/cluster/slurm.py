@@ -14,11 +14,13 @@ from diloco_cli.launch.cluster.scheduler import PREEMPTION_EXIT_CODES, JobStatus
 from diloco_cli.launch.local.restart_policy import MAX_BACKOFF_SECONDS
 from diloco_cli.spec.platforms import Slurm
 from diloco_cli.spec.run import RunSpec
+from diloco_cli.spec.topology import Shape
 from diloco_cli.store.directory import RunDirectory
 
 _TOOLS = "sbatch", "squeue", "scancel"
 _ACTIVE = "PENDING", "CONFIGURING", "RUNNING", "SUSPENDED", "COMPLETING", "REQUEUED", "REQUEUE_HOLD", "RESIZING"
 _CANCEL_SECONDS = 120
+_CORES_PER_GPU = 4  # which launch its kernels, read its data and move its fragments at the same time
 _SCRIPT = """\
 #!/bin/bash
 {directives}
@@ -148,14 +150,18 @@ class SlurmScheduler(Scheduler):
             "account": platform.account,
             "time": platform.time,
             "ntasks": shape.hosts if shape else 1,
-            "cpus-per-task": platform.cpus if shape else role.syncer_cores,
+            "cpus-per-task": self._cores(shape) if shape else role.syncer_cores,
             "mem": platform.memory_gb and f"{math.ceil(platform.memory_gb * 1024)}M"
             if shape
             else f"{role.syncer_mebibytes}M",
         }
         if shape and shape.chip.platform == "gpu":
             values |= {"nodes": shape.hosts, "gpus-per-node": shape.slice.chips}
-            values["cpus-per-task"] = platform.cpus * shape.slice.chips
         requeue = "--requeue" if role.is_restarted else "--no-requeue"
         options = [f"--{name}={value}" for name, value in values.items() if value]
         return [*options, requeue, *(platform.options if shape else ())]
+
+    def _cores(self, shape: Shape) -> int:
+        """Of one host."""
+        units, usual = (shape.slice.chips, _CORES_PER_GPU) if shape.chip.platform == "gpu" else (1, 1)
+        return units * (usual if self._platform.cpus == "auto" else self._platform.cpus)

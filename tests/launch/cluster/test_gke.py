@@ -5,16 +5,21 @@ import signal
 import subprocess
 import sys
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 import yaml
 
 from diloco_cli.cli.config.overrides import quoted
+from diloco_cli.launch.cluster.jobsets import jobset
+from diloco_cli.launch.cluster.scheduler import Role
+from diloco_cli.spec.platforms import Cluster
 from diloco_cli.worker import watchdog
 from support.command import AWKWARD, DILOCO, QUICK, diloco, eventually
 from support.corpora import DOCUMENTS, saved
 from support.pods import Pods
+from support.specs import make_spec
 
 pytestmark = pytest.mark.cluster
 EVERYTHING = "jobsets,services,secrets"
@@ -31,7 +36,7 @@ TINY_FLEET = (
 def site(kubernetes, tmp_path, monkeypatch):
     """With a shared volume, so that no bucket is needed."""
     gke = {"image": "registry.example/diloco:1", "clusters": kubernetes.clusters, "syncer_ip": "127.0.0.1"}
-    gke |= {"volume_claim": "shared", "volume_path": str(tmp_path)}
+    gke |= {"volume_claim": "shared", "volume_path": str(tmp_path), "syncer_wait_seconds": 0}
     data = {"paths": str(saved(tmp_path, "".join(DOCUMENTS) * 40)), "tokenizer": "bytes"}
     saved(tmp_path, yaml.safe_dump({"runs": str(tmp_path / "runs"), "data": data, "gke": gke}), "site.yaml")
     monkeypatch.setenv("DILOCO_SITE", str(tmp_path / "site.yaml"))
@@ -74,6 +79,14 @@ def test_each_tpu_experiment_is_submitted_seen_and_stopped(experiment, islands, 
     assert [island["scheduler"] for island in report["islands"]] == ["it has no pods yet"] * islands
     assert diloco("stop", path).stdout.startswith("Stopped")
     assert kubernetes.get(EVERYTHING) == []
+
+
+def test_a_gpu_pod_that_avoids_nodes_is_valid(kubernetes):
+    spec = make_spec("platform=gke", "platform.submit=false", "topology=one_gpu")
+    island = jobset(Role(spec, spec.islands[0]), Cluster(context="any"), spec.platform, "syncer", ["slow-a", "slow-b"])
+    job = {"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": "gpu"}}
+    job |= island["spec"]["replicatedJobs"][0]["template"]
+    assert "created" in kubernetes.kubectl("create", "--dry-run=server", "-f-", stdin=job)
 
 
 def test_the_flagship_is_one_command_and_can_be_operated(site, kubernetes):
@@ -143,8 +156,10 @@ def test_the_manifests_train_a_run_in_a_bucket_through_a_freeze_and_a_kill(
 ):
     monkeypatch.setenv("TMPDIR", str(tmp_path))  # as in a container, the probe sees no other run's pulse
     path = f"gs://bucket/runs/{AWKWARD}"
-    submit(
+    launch = ThreadPoolExecutor(1).submit(
+        submit,
         *TINY_FLEET,
+        "platform.syncer_wait_seconds=400",
         f"run.dir={quoted(path)}",
         f"platform.env.NOTE={quoted(AWKWARD)}",
         "data.paths=" + str(tmp_path / "text.txt"),
@@ -163,7 +178,13 @@ def test_the_manifests_train_a_run_in_a_bucket_through_a_freeze_and_a_kill(
         assert pods.are_running, (tmp_path / "syncer.log").read_text()
         return any(event["event"] == kind and fields.items() <= event.items() for event in bucket.events())
 
-    with Pods(tmp_path, kubernetes.get("jobsets"), kubernetes.get("secrets")[0]) as pods:
+    (syncer,) = eventually(lambda: kubernetes.get("jobsets") or (launch.done() and launch.result()), "the syncer")
+    as_its_controller = "--subresource=status", "--type=merge", "-p", '{"status": {"restarts": 0}}'
+    kubernetes.kubectl("patch", "jobset", syncer["metadata"]["name"], "-n", "us-west1", *as_its_controller)
+    with Pods(tmp_path, [syncer], kubernetes.get("secrets")[0]) as pods:
+        launch.result()
+        assert any("/claims/" in name for name in list(bucket.objects))
+        pods.add(each for each in kubernetes.get("jobsets") if each["metadata"]["uid"] != syncer["metadata"]["uid"])
         eventually(lambda: happened("island_standby") and happened("round"), "training")
         (victim,), probe = pods.running["island-0"], [sys.executable, *watchdog.ARGUMENTS]
         assert psutil.Process(victim.pid).environ()["NOTE"] == AWKWARD

@@ -90,6 +90,71 @@ def test_slurm_asks_for_each_islands_gpus():
     )
 
 
+@pytest.mark.parametrize(("pool", "cores"), [("h100-1", 4), ("h100-8", 32), ("cpu-2", 1)])
+def test_slurm_gives_each_gpu_several_cores_by_default(pool, cores):
+    scripts = manifests("platform=slurm", "topology=one_gpu", f"topology.pools.gpu.accelerator={pool}")
+    assert f"--cpus-per-task={cores}" in scripts["island-0.sbatch"].split()
+
+
+def test_only_a_gpu_pod_is_shown_the_driver_and_given_shared_memory():
+    def found(role, *overrides):
+        pod = pod_of(jobset(role, "platform=gke", "topology=one_gpu", *overrides))
+        (container,), volumes = pod["containers"], {each.pop("name"): each for each in pod.get("volumes", ())}
+        paths = [each["value"] for each in container["env"] if each["name"] == "LD_LIBRARY_PATH"]
+        return paths, {each["mountPath"]: volumes[each["name"]] for each in container.get("volumeMounts", ())}
+
+    memory = {"/dev/shm": {"emptyDir": {"medium": "Memory"}}}
+    assert (found("island-0"), found("syncer")) == ((["/usr/local/nvidia/lib64"], memory), ([], {}))
+    own = "platform.env.LD_LIBRARY_PATH=/mine", "platform.volume_claim=c", "platform.volume_path=/v"
+    shared = {"/v": {"persistentVolumeClaim": {"claimName": "c"}}}
+    assert found("island-0", *own) == (["/mine:/usr/local/nvidia/lib64"], shared | memory)
+
+
+@pytest.mark.parametrize(
+    ("kind", "label"),
+    [
+        ("l4", "nvidia-l4"),
+        ("a100-40gb", "nvidia-tesla-a100"),
+        ("a100", "nvidia-a100-80gb"),
+        ("b200", "nvidia-b200"),
+        ("rtx4090", "FILL-IN"),
+    ],
+)
+def test_a_gpu_is_selected_by_gkes_label_or_refused_by_name(kind, label, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    settings = "platform=gke", "topology=one_gpu", f"topology.pools.gpu.accelerator={kind}-1"
+    assert pod_of(jobset("island-0", *settings))["nodeSelector"] == {"cloud.google.com/gke-accelerator": label}
+    problems = "".join(scheduler_of(make_spec(DRAFT, *settings)).problems())
+    assert (f"Pool gpu is of {kind}, which GKE does not offer" in problems) == (label == "FILL-IN")
+
+
+@pytest.mark.parametrize(
+    ("pool", "pods", "chips", "torus"),
+    [("v5e-1", 1, "1", "1x1"), ("v6e-8", 1, "8", "2x4"), ("v6e-8,hosts:2", 2, "4", "2x4"), ("v5e-16", 4, "4", "4x4")],
+)
+def test_a_pod_takes_all_the_chips_of_its_vm(pool, pods, chips, torus):
+    island = jobset("island-0", "+experiment=tpu_smoke", f"topology.pools.small={{accelerator:{pool}}}")
+    assert island["spec"]["replicatedJobs"][0]["template"]["spec"]["parallelism"] == pods
+    assert pod_of(island)["containers"][0]["resources"]["limits"] == {"google.com/tpu": chips}
+    assert pod_of(island)["nodeSelector"]["cloud.google.com/gke-tpu-topology"] == torus
+
+
+@pytest.mark.parametrize(
+    ("override", "is_refused"),
+    [
+        ("topology.pools.small.slices=2", True),
+        ("method=data_parallel chaos=none", True),
+        ("topology.pools.small={accelerator:v5e-8,slices:2}", True),
+        ("topology.pools.small={accelerator:v5e-8,slices:2,hosts:2}", False),
+        ("seed=0", False),
+    ],
+)
+def test_gke_joins_only_slices_of_several_hosts(override, is_refused, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    problems = scheduler_of(make_spec(DRAFT, "+experiment=tpu_smoke", *override.split())).problems()
+    assert any("only joins slices of several hosts" in each for each in problems) == is_refused
+
+
 def test_any_run_has_valid_names_of_its_own():
     names = ["Sweep_" * 20 + end for end in "AB"] + ["0", "_", "é", "a.b-"]
     stems = [stem(make_spec().with_values("run", name=name, dir=f"gs://b/{name}")) for name in names]
