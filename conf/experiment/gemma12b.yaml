@@ -1,5 +1,5 @@
 # @package _global_
-# Gemma 3 12B on eight islands in four US regions, with int4 over links of 2 to 5 Gbit/s.
+# Gemma 3 12B on eight islands in four regions, with int4 over links of 2 to 5 Gbit/s.
 defaults:
   - override /model: gemma3_12b
   - override /mesh: fsdp_tp

@@ -10,7 +10,7 @@ gke:  # any keys of platform=gke
   service_account: diloco
   compile_cache: gs://my-bucket/compiled
   clusters:
-    us-west1: {context: gke_my-project_us-west1_west, namespace: training}
+    europe-west4: {context: gke_my-project_europe-west4_west, namespace: training}
     us-south1: {context: gke_my-project_us-south1_south, namespace: training}
     us-central1: {context: gke_my-project_us-central1_central, namespace: training, reservation: my-v5p}
     us-east5: {context: gke_my-project_us-east5_east, namespace: training}

@@ -29,7 +29,7 @@ def test_a_large_experiment_lists_what_a_launch_needs_and_what_can_be_done_inste
         "data.tokenizer",
         "platform.image",
     ]
-    assert "no entry for us-west1, us-south1, us-central1, us-east5" in result.stderr
+    assert "no entry for europe-west4, us-south1, us-central1, us-east5" in result.stderr
     assert result.stderr.splitlines()[-2:] == [
         "  diloco train +experiment=gemma12b dry_run=true",
         "  diloco train +experiment=gemma12b +rehearse=cpu",

@@ -39,6 +39,17 @@ def test_eight_chips_can_be_two_hosts_as_they_were_in_the_first_format():
     assert largest_group(stored.islands[0].shape, [1]) == []
 
 
+@pytest.mark.parametrize("topology", ["us_v5p", "us_mixed", "us_multislice", "two_v5e"])
+def test_shipped_pools_are_in_regions_for_which_google_has_listed_their_chips(topology):
+    listed = {
+        "v5e": {"us-central1", "us-south1", "us-west1", "us-west4"},
+        "v5p": {"us-central1", "us-east5", "us-south1", "europe-west4"},
+        "v6e": {"us-central1", "us-east1", "us-east5", "us-south1", "europe-west4"},
+    }
+    pools = make_spec("dry_run=true", "+experiment=gemma12b", f"topology={topology}").pools
+    assert [name for name, pool in pools.items() if pool.region not in listed[pool.slice.chip.name]] == []
+
+
 def test_only_the_data_axis_crosses_slices_unless_the_mesh_is_declared_larger():
     shape = shape_of("+experiment=gemma27b_multislice")
     assert (shape.mesh.sizes, shape.hosts) == ({"data": 2, "fsdp": 16, "tensor": 4}, 32)

@@ -15,7 +15,7 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 from support.bucket import Store
 from support.command import eventually
 
-CONTEXTS = "us-west1", "us-south1", "us-central1", "us-east5"
+CONTEXTS = "europe-west4", "us-south1", "us-central1", "us-east5"
 
 
 def needs(*programs):

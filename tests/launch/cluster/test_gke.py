@@ -28,7 +28,7 @@ TINY_FLEET = (
     "platform=gke",
     "topology=fleet",
     "topology.pools={far:{count:2,accelerator:cpu-1,region:us-east5}}",
-    "topology.syncer_region=us-west1",
+    "topology.syncer_region=europe-west4",
 )
 
 
@@ -101,23 +101,18 @@ def test_the_flagship_is_one_command_and_can_be_operated(site, kubernetes):
         assert "chip-hours" in launcher.communicate()[0]
     assert launcher.returncode == 0
     jobsets = {each["metadata"]["labels"]["app.kubernetes.io/component"]: each for each in kubernetes.get("jobsets")}
-    assert [jobsets[f"island-{n}"]["metadata"]["namespace"][3:7] for n in (0, 1, 3, 7)] == [
-        "west",
-        "sout",
-        "cent",
-        "east",
-    ]
+    assert [jobsets[f"island-{n}"]["metadata"]["namespace"] for n in (0, 1, 3, 7)] == list(kubernetes.clusters)
     assert "--syncer=10.1.2.3:7447" in (site / "big/manifests/island-0.yaml").read_text()
     assert "--syncer=10.1.2.3:7447" in json.dumps(jobsets["island-7"])
     assert ".us-central1.svc:7447" in json.dumps(jobsets["island-3"])
     assert [len(each["metadata"]["ownerReferences"]) for each in kubernetes.get("secrets")] == [4, 2, 2, 1]
 
     template = jobsets["island-0"]["spec"]["replicatedJobs"][0]["template"]["spec"]["template"]
-    template["metadata"] |= {"name": "pod", "namespace": "us-west1"}
+    template["metadata"] |= {"name": "pod", "namespace": "europe-west4"}
     kubernetes.kubectl("create", "-f-", stdin={"apiVersion": "v1", "kind": "Pod"} | template)
     condition = {"type": "PodScheduled", "status": "False", "reason": "Unschedulable", "message": "no [bold]TPU"}
     patch = json.dumps({"status": {"conditions": [condition]}})
-    kubernetes.kubectl("patch", "pod", "pod", "-n", "us-west1", "--subresource=status", "-p", patch)
+    kubernetes.kubectl("patch", "pod", "pod", "-n", "europe-west4", "--subresource=status", "-p", patch)
     assert "island-0: Unschedulable: no [bold]TPU" in diloco("status", site / "big").stdout
 
     assert "is live" in diloco("resume", site / "big").stderr
@@ -180,7 +175,7 @@ def test_the_manifests_train_a_run_in_a_bucket_through_a_freeze_and_a_kill(
 
     (syncer,) = eventually(lambda: kubernetes.get("jobsets") or (launch.done() and launch.result()), "the syncer")
     as_its_controller = "--subresource=status", "--type=merge", "-p", '{"status": {"restarts": 0}}'
-    kubernetes.kubectl("patch", "jobset", syncer["metadata"]["name"], "-n", "us-west1", *as_its_controller)
+    kubernetes.kubectl("patch", "jobset", syncer["metadata"]["name"], "-n", "europe-west4", *as_its_controller)
     with Pods(tmp_path, [syncer], kubernetes.get("secrets")[0]) as pods:
         launch.result()
         assert any("/claims/" in name for name in list(bucket.objects))

@@ -79,7 +79,7 @@ def test_strict_restarts_nothing():
 def test_data_parallel_is_one_multislice_jobset_in_one_cluster():
     settings = "+experiment=gemma12b", "method=data_parallel"
     assert jobset("island-0", *settings)["spec"]["replicatedJobs"][0]["replicas"] == 8
-    clusters = "platform.clusters={us-west1:{context:a},default:{context:b}}"
+    clusters = "platform.clusters={europe-west4:{context:a},default:{context:b}}"
     assert "cannot span clusters" in "".join(scheduler_of(make_spec(DRAFT, *settings, clusters))._setting_problems())
 
 
@@ -166,7 +166,7 @@ def test_any_run_has_valid_names_of_its_own():
 
 def test_the_example_site_config_completes_the_flagship_and_yields_to_the_user(monkeypatch):
     monkeypatch.setenv("DILOCO_SITE", str(SITE))
-    spec = compose_spec(["+experiment=gemma12b", "run.name=big", "platform.clusters.us-west1.namespace=mine"])
+    spec = compose_spec(["+experiment=gemma12b", "run.name=big", "platform.clusters.europe-west4.namespace=mine"])
     assert (spec.run.dir, spec.compile_cache) == ("gs://my-bucket/runs/big", "gs://my-bucket/compiled")
     assert (spec.data.name, spec.data.paths, spec.data.block_size) == ("tokens", ("gs://my-bucket/tokens/web",), 1024)
     assert [each.namespace for each in spec.platform.clusters.values()] == ["mine", *["training"] * 3]
