@@ -10,7 +10,7 @@ from typing import cast
 
 import yaml
 
-from diloco_cli.errors import DilocoError, refuse, warn
+from diloco_cli.errors import DilocoError, warn
 from diloco_cli.launch.cluster import jobsets
 from diloco_cli.launch.cluster.jobsets import ACCELERATORS, ROLE_LABEL, RUN_LABEL, Object
 from diloco_cli.launch.cluster.scheduler import JobStatus, Role, Scheduler, call, stem
@@ -45,6 +45,9 @@ class GkeScheduler(Scheduler):
             return [*problems, "kubectl is not installed, or not on PATH."]
         return problems + [each for cluster in self._clusters for each in self._cluster_problems(cluster)]
 
+    def problems_of_joining(self) -> list[str]:
+        return list(_hardware_problems(self._spec.islands[:1]))
+
     def manifests(self, roles: Sequence[Role]) -> dict[str, str]:
         files = {}
         for role in roles:
@@ -56,7 +59,6 @@ class GkeScheduler(Scheduler):
 
     def submit(self, roles: Sequence[Role]) -> None:
         """Each cluster vets all of its objects before any is created. Islands wait for the syncer to start."""
-        refuse(list(_hardware_problems([role.island for role in roles if role.island])))
         self._blamed, epoch = self._run.blamed_nodes(), self._epoch()
         self._warn_of_node_scopes(roles)
         for role in roles:

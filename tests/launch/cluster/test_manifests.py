@@ -151,8 +151,9 @@ def test_a_pod_takes_all_the_chips_of_its_vm(pool, pods, chips, torus):
 )
 def test_gke_joins_only_slices_of_several_hosts(override, is_refused, monkeypatch):
     monkeypatch.setenv("PATH", "")
-    problems = scheduler_of(make_spec(DRAFT, "+experiment=tpu_smoke", *override.split())).problems()
-    assert any("only joins slices of several hosts" in each for each in problems) == is_refused
+    scheduler = scheduler_of(make_spec(DRAFT, "+experiment=tpu_smoke", *override.split()))
+    for problems in (scheduler.problems(), scheduler.problems_of_joining()):
+        assert any("only joins slices of several hosts" in each for each in problems) == is_refused
 
 
 def test_any_run_has_valid_names_of_its_own():
