@@ -105,7 +105,7 @@ def test_the_flagship_is_one_command_and_can_be_operated(site, kubernetes):
     assert "--syncer=10.1.2.3:7447" in (site / "big/manifests/island-0.yaml").read_text()
     assert "--syncer=10.1.2.3:7447" in json.dumps(jobsets["island-7"])
     assert ".us-central1.svc:7447" in json.dumps(jobsets["island-3"])
-    assert [len(each["metadata"]["ownerReferences"]) for each in kubernetes.get("secrets")] == [4, 2, 2, 1]
+    assert [len(each["metadata"]["ownerReferences"]) for each in kubernetes.get("secrets")] == [1, 4, 2, 2]
 
     template = jobsets["island-0"]["spec"]["replicatedJobs"][0]["template"]["spec"]["template"]
     template["metadata"] |= {"name": "pod", "namespace": "europe-west4"}
