@@ -21,6 +21,7 @@ PAGES = [README, *(ROOT / name for name in re.findall(r"^\| \[.*?\]\((docs/.*?)\
 OUT_OF_REACH = {
     "needs a cluster": r"train \+experiment=gemma12b( run\S*)?$|gs://|=slurm|=manual",
     "goes on until others join it": "diloco syncer |--syncer",
+    "needs rented machines": r"\$HOSTS|ssh://",
     "needs a GPU": "single_gpu",
     "downloads": "gcide|gpt2|smollm2|SmolLM2|Qwen/|chat_lora|runs/tuned",
 }
@@ -91,7 +92,7 @@ def test_every_page_is_in_the_readmes_table_and_every_link_leads_somewhere():
 )
 def test_a_launch_that_cannot_run_here_has_a_sound_config(command, monkeypatch):
     monkeypatch.delenv("XLA_FLAGS")
-    overrides = [each for each in shlex.split(command)[2:] if not each.startswith("init.source=")]
+    overrides = [each for each in shlex.split(command)[2:] if not each.startswith(("init.source=", "$"))]
     assert composed_points(parse("plan", [*overrides, "init.source=null"]))
 
 

@@ -33,8 +33,8 @@ from diloco_cli.train.trainer import Trainer
 from diloco_cli.transport.client import Target
 from diloco_cli.transport.security import Security
 from diloco_cli.weights.initial import InitialModel
-from diloco_cli.worker.diagnostics import check_at_start
 from diloco_cli.worker.fault_injection import injecting_own_faults
+from diloco_cli.worker.health.diagnostics import check_at_start
 from diloco_cli.worker.processes import Spawner
 from diloco_cli.worker.rendezvous import Rendezvous
 from diloco_cli.worker.shared_download import download_together

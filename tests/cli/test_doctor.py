@@ -1,6 +1,6 @@
 import json
 
-from diloco_cli.worker.diagnostics import Reading, flags
+from diloco_cli.worker.health.diagnostics import Reading, flags
 from support.command import diloco
 
 

@@ -27,7 +27,7 @@ from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.location import Location
 from diloco_cli.transport.security import Security
 from diloco_cli.wording import one_of
-from diloco_cli.worker.checkup import CheckupRequest, Findings, examine
+from diloco_cli.worker.health.checkup import CheckupRequest, Findings, examine
 
 ARGUMENTS = (
     *COMPOSING,

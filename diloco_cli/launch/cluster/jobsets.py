@@ -4,12 +4,13 @@ import base64
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from diloco_cli.launch.cluster.scheduler import PREEMPTION_EXIT_CODES, Role, stem
+from diloco_cli.launch.cluster.scheduler import Role, stem
 from diloco_cli.spec.platforms import UNSET, Cluster, Gke
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import SYNCER, Shape
 from diloco_cli.transport import security
 from diloco_cli.worker import watchdog
+from diloco_cli.worker.signals import PREEMPTION_EXIT_CODES
 
 Object = dict[str, Any]
 RUN_LABEL, ROLE_LABEL = "app.kubernetes.io/instance", "app.kubernetes.io/component"

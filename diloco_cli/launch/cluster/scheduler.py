@@ -14,7 +14,6 @@ from diloco_cli.spec.platforms import UNSET, Scheduled
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import SYNCER, Fleet, IslandSpec
 from diloco_cli.store.directory import RunDirectory
-from diloco_cli.worker.signals import PREEMPTION_EXIT_CODES as PREEMPTION_EXIT_CODES
 
 _NAME_CHARACTERS = 24  # with a digest, a role and two indices, a pod's name then stays within 63
 _MEMORY_MARGIN = 1.25

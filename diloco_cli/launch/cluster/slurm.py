@@ -10,12 +10,13 @@ from collections.abc import Sequence
 from typing import cast
 
 from diloco_cli.errors import REPLACE_EXIT_CODE, DilocoError, InputError
-from diloco_cli.launch.cluster.scheduler import PREEMPTION_EXIT_CODES, JobStatus, Role, Scheduler, call, stem
-from diloco_cli.launch.local.restart_policy import MAX_BACKOFF_SECONDS
+from diloco_cli.launch.cluster.scheduler import JobStatus, Role, Scheduler, call, stem
 from diloco_cli.spec.platforms import Slurm
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import Shape
 from diloco_cli.store.directory import RunDirectory
+from diloco_cli.worker.restarter import MAX_BACKOFF_SECONDS
+from diloco_cli.worker.signals import PREEMPTION_EXIT_CODES
 
 _TOOLS = "sbatch", "squeue", "scancel"
 _ACTIVE = "PENDING", "CONFIGURING", "RUNNING", "SUSPENDED", "COMPLETING", "REQUEUED", "REQUEUE_HOLD", "RESIZING"

@@ -8,8 +8,8 @@ from diloco_cli.errors import DilocoError
 from diloco_cli.launch.cluster.ssh.machine import Machine, at_once, python
 from diloco_cli.launch.cluster.ssh.wheel import build_wheel
 from diloco_cli.spec.run import RunSpec
-from diloco_cli.worker import checkup
-from diloco_cli.worker.checkup import CheckupRequest, Findings
+from diloco_cli.worker.health import checkup
+from diloco_cli.worker.health.checkup import CheckupRequest, Findings
 
 _CHECKUP_SECONDS = 600
 

@@ -27,8 +27,9 @@ from diloco_cli.store.digest import read_progress
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.leader_lease import LeaderLeases
 from diloco_cli.store.location import is_url
+from diloco_cli.store.object_stores import environment_for
 from diloco_cli.transport import security
-from diloco_cli.worker import remote_bootstrap, restarter
+from diloco_cli.worker import restarter
 from diloco_cli.worker.restarter import Job, JobStates
 
 _SESSION = ".session"
@@ -132,7 +133,10 @@ class SshScheduler(Scheduler):
         before, variables = leases.current(), self._secrets()
         folder = _arguments(role, "")[1]
         if role.machine:
-            remote_bootstrap.copy_tokens_into(run, spec)
+            from diloco_cli.worker.remote_bootstrap import copy_tokens_into  # slow to import
+
+            copy_tokens_into(run, spec)
+            variables |= environment_for([str(run.path), *spec.data.prepared])
             variables |= {name: os.environ[name] for name in _OF_WANDB if os.environ.get(name)}
             variables |= {"WANDB_API_KEY": key} if (key := tracking.api_key()) and spec.wandb.mode != "disabled" else {}
         job = self._job(role, "", variables, log=None if is_url(folder) else f"{folder}/logs/{SYNCER}.log")
@@ -151,7 +155,7 @@ class SshScheduler(Scheduler):
     def _start_island(self, role: Role) -> None:
         machine = self._machine(cast(str, role.machine))
         address = self._address_for(machine)
-        reaching = python(["-P", "-m", remote_bootstrap.__name__, address])
+        reaching = python(["-P", "-m", "diloco_cli.worker.remote_bootstrap", address])
         script = machine.installing(self._wheel) + exports(self._secrets()) + reaching
         if machine.run(script, _START_SECONDS).split()[-1:] == ["answers"]:
             return self._start(role, self._job(role, address, self._secrets()))

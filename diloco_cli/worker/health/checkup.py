@@ -13,9 +13,10 @@ from diloco_cli.store.location import Disk, Location
 from diloco_cli.train import runtime
 from diloco_cli.transport.file_service import RemoteLocation
 from diloco_cli.transport.security import Security
-from diloco_cli.worker import diagnostics, gpus
+from diloco_cli.worker import gpus
 from diloco_cli.worker.devices import set_up_jax
-from diloco_cli.worker.diagnostics import Reading
+from diloco_cli.worker.health import diagnostics
+from diloco_cli.worker.health.diagnostics import Reading
 
 
 class CheckupRequest(msgspec.Struct, frozen=True):

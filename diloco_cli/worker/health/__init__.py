@@ -1,0 +1,1 @@
+"""Measures the machine that a process runs on."""
