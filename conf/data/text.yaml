@@ -4,7 +4,7 @@ defaults:
   - _self_
 
 name: text
-paths: ???  # a file, folder or glob, local or a URL such as gs://; or a list of them
+paths: ???  # a file, folder or glob, local or a URL such as gs:// or s3://; or a list of them
 weights: null  # relative share of training for each entry of `paths`; null: treat them as one corpus
 eval_paths: null  # your own held-out files, each entry reported by name; null: hold out the share `held_out`
 exclude:  # names of files that folders and globs leave out, in any letter case, such as a README

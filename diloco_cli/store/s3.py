@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import os
+import re
 from typing import Any
 
 import botocore.exceptions
@@ -51,7 +52,7 @@ class S3FileSystem(s3fs.S3FileSystem):  # type: ignore[misc]
         except botocore.exceptions.SSLError as error:  # no outage: waiting does not mend a certificate
             raise OSError(str(error)) from None
         except _NO_ANSWER as error:
-            raise ConnectionError(str(error)) from None
+            raise ConnectionError(re.sub(r'\?[^"]*', "", str(error))) from None  # without the URL's query
         except _NO_CREDENTIALS as error:
             raise PermissionError(str(error)) from None
         except OSError as error:

@@ -8,6 +8,7 @@ from diloco_cli.errors import InputError
 from diloco_cli.spec.hardware import Chip
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.location import absolute, is_url
+from diloco_cli.store.object_stores import set_up
 from diloco_cli.worker import gpus
 
 _FLAG = "--xla_force_host_platform_device_count"
@@ -59,6 +60,7 @@ def set_up_jax(spec: RunSpec, fake_devices: int) -> None:
         jax.config.update("jax_compilation_cache_dir", absolute(spec.compile_cache))
         if is_url(spec.compile_cache):  # the GPU compiler would keep files of its own there, and knows no URL
             jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
+            set_up(spec.compile_cache)
         if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
             jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 

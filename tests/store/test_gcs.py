@@ -8,6 +8,7 @@ import pytest
 
 from diloco_cli.data.shards import TokenShards
 from diloco_cli.errors import DilocoError
+from diloco_cli.store.bucket_check import check_holds_a_run
 from diloco_cli.store.checkpointing.checkpoints import Checkpoints
 from diloco_cli.store.location import Location
 from support.bucket import Store
@@ -30,6 +31,12 @@ def store():
         yield store
         store.shutdown()
         fsspec.get_filesystem_class("gs").clear_instance_cache()
+
+
+def test_the_check_of_conditional_writes_passes_and_leaves_nothing(store):
+    check_holds_a_run(Location.of("gs://bucket/checked"))
+    assert len([name for name, _ in store.writes if name.startswith("checked/")]) == 1
+    assert [name for name in store.objects if name.startswith("checked/")] == store.refused == []
 
 
 @pytest.mark.parametrize("key", ["run.dir", "init.source", "data.cache"])

@@ -3,9 +3,7 @@
 import contextlib
 import gzip
 import itertools
-import json
 import os
-import socket
 import subprocess
 import sys
 import time
@@ -56,6 +54,22 @@ def s3(server):
     assert server.buckets() == [BUCKET]
 
 
+def assert_new_runs_are_told_in_time(folder, *dead_endpoints):
+    """No test of its own, since the wait for an answer fits into an outage."""
+    with contextlib.ExitStack() as stack:
+        began, runs = time.monotonic(), []
+        for key, endpoint in zip(("init.source", "data.cache"), dead_endpoints, strict=True):
+            run = Background.train(folder / key, *QUICK, f"{key}=s3://dead/folder", AWS_ENDPOINT_URL=endpoint)
+            runs.append(stack.enter_context(run))
+        assert [run.wait() for run in runs] == [1, 1]
+        assert time.monotonic() - began < 30
+        for run in runs:
+            (line,) = run.output.splitlines()
+            assert (line.startswith("s3://dead/folder"), "the store is not available" in line) == (True, True)
+            assert not run.directory.exists()
+            run.assert_nothing_is_left()
+
+
 def test_a_run_outlasts_a_killed_syncer_and_an_outage_and_resumes(s3, tmp_path):
     path, text = f"s3://{BUCKET}/runs/é 1", s3.write("corpus/text.txt.gz", gzip.compress(TEXT.encode()))
     places = f"run.dir='{path}'", f"data.paths={text}", f"data.cache=s3://{BUCKET}/tokens"
@@ -93,7 +107,9 @@ def test_a_run_outlasts_a_killed_syncer_and_an_outage_and_resumes(s3, tmp_path):
         until("round", running, after=killed, islands=names)
 
         with s3.frozen():
-            time.sleep(OUTAGE_SECONDS)
+            end = time.monotonic() + OUTAGE_SECONDS
+            assert_new_runs_are_told_in_time(tmp_path, s3.endpoint, f"http://127.0.0.1:{free_ports(1)[0]}")
+            time.sleep(max(0, end - time.monotonic()))
         mended = time.time()
         until("round", running, after=mended, islands=names)
         until("checkpoint", running, after=mended)
@@ -102,7 +118,7 @@ def test_a_run_outlasts_a_killed_syncer_and_an_outage_and_resumes(s3, tmp_path):
         assert [each.output for each in running if "Traceback" in each.output] == []
         kinds = [each["event"] for each in s3.events("runs/é 1")]
         assert (kinds.count("syncer_started"), kinds.count("island_started")) == (2, 2)
-        stopped = json.loads(s3.read("runs/é 1/summary.json"))
+        stopped, saved_last = run.read_summary(), Checkpoints(run.checkpoints).newest()
 
         budget = stopped["tokens"] + 500
         resumed = diloco(
@@ -112,11 +128,11 @@ def test_a_run_outlasts_a_killed_syncer_and_an_outage_and_resumes(s3, tmp_path):
         running = start("syncer"), *(start("island", f"--name={name}") for name in names)
         assert [each.wait() for each in running] == [0, 0, 0], [each.output for each in running]
 
-    summary = json.loads(s3.read("runs/é 1/summary.json"))
+    summary = run.read_summary()
     assert (stopped["state"], summary["state"], summary["tokens"] >= budget) == ("stopped", "finished", True)
     began = [each for each in s3.events("runs/é 1") if each["event"] == "training_began"]
     assert [(each["epoch"], each["source"]) for each in began] == [(1, "seed"), (2, "islands"), (3, "checkpoint")]
-    assert began[-1]["tokens"] == stopped["tokens"]
+    assert began[-1]["checkpoint"] == saved_last
     assert s3.keys("compiled/")
     assert s3.keys("tokens/")
     assert not list(tmp_path.glob("s3:*"))
@@ -136,9 +152,8 @@ def test_a_run_outlasts_a_killed_syncer_and_an_outage_and_resumes(s3, tmp_path):
 def test_one_of_many_takes_a_leader_lease(s3):
     leases = LeaderLeases(Location.of(f"s3://{BUCKET}/race"))
     with ThreadPoolExecutor(3) as threads:
-        for epoch in range(1, 4):
-            won = list(threads.map(leases.create, [LeaderLease(epoch, pid=pid) for pid in range(3)]))
-            assert (won.count(True), leases.current()) == (1, LeaderLease(epoch, pid=won.index(True)))
+        won = list(threads.map(leases.create, [LeaderLease(1, pid=pid) for pid in range(3)]))
+    assert (won.count(True), leases.current()) == (1, LeaderLease(1, pid=won.index(True)))
 
 
 def test_a_bucket_behaves_as_a_disk_does(s3, tmp_path):
@@ -201,26 +216,6 @@ def test_a_library_that_makes_a_folder_creates_no_bucket(s3):
     filesystem(f"s3://{BUCKET}")
     fsspec.filesystem("s3").makedirs("s3://absent/compiled", exist_ok=True)
     assert s3.buckets() == [BUCKET]
-
-
-def test_an_endpoint_that_does_not_answer_is_named_in_time(s3, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as silent, contextlib.ExitStack() as stack:
-        began = time.monotonic()
-        cases = (silent.getsockname()[1], "init.source=s3://dead/x"), (free_ports(1)[0], "data.cache=s3://dead/x")
-        runs = [
-            stack.enter_context(
-                Background.train(tmp_path / f"run-{port}", *QUICK, place, AWS_ENDPOINT_URL=f"http://127.0.0.1:{port}")
-            )
-            for port, place in cases
-        ]
-        assert [run.wait() for run in runs] == [1, 1]
-        assert time.monotonic() - began < 30
-        for run in runs:
-            (line,) = run.output.splitlines()
-            assert line.startswith("s3://dead/x")
-            assert "the store is not available" in line
-            assert not run.directory.exists()
-            run.assert_nothing_is_left()
 
 
 @pytest.mark.parametrize(

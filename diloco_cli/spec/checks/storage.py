@@ -3,7 +3,8 @@
 import re
 from collections.abc import Iterator
 
-from diloco_cli.spec.platforms import OnThisMachine, Slurm
+from diloco_cli.spec.data import CachedData, TokenData
+from diloco_cli.spec.platforms import Gke, OnThisMachine, Slurm
 from diloco_cli.spec.run import RunSpec
 
 _MIN_CLAIM_SECONDS_IN_A_BUCKET = 5  # a leader lease is renewed five times, and an object takes one write a second
@@ -25,4 +26,16 @@ def _run_dir_suits_platform(spec: RunSpec) -> Iterator[str]:
         )
 
 
-RULES = (_run_dir_suits_platform,)
+def _pods_read_nothing_on_s3(spec: RunSpec) -> Iterator[str]:
+    """Their only way to get keys would be platform.env, which is stored in the clear."""
+    if not isinstance(spec.platform, Gke):
+        return
+    places = [("run.dir", spec.run.dir), ("platform.compile_cache", spec.platform.compile_cache)]
+    places += [("data.cache", spec.data.cache)] if isinstance(spec.data, CachedData) else []
+    places += [("data.paths", path) for path in spec.data.paths] if isinstance(spec.data, TokenData) else []
+    for key, path in places:
+        if (path or "").startswith("s3://"):
+            yield f"{key}={path} needs AWS credentials, which platform=gke cannot give its pods. Use gs://."
+
+
+RULES = _run_dir_suits_platform, _pods_read_nothing_on_s3
