@@ -6,6 +6,7 @@ overlap: auto  # tau: steps that a round may take while training continues; auto
 keep_progress: 0.5  # share of its progress during the overlap that an island keeps when the update arrives
 grace: 0.8  # gamma: share of a round's spare time spent waiting for more islands; 0 turns the grace window off
 merge: rda  # how contributions are averaged: rda (each row's length and direction separately), mean, or a plug-in
+mean_for: []  # which of experts and routers take the plain mean under rda, as embeddings do
 outer_lr: 0.9  # learning rate of the outer SGD optimizer
 outer_momentum: 0.6  # Nesterov momentum of the outer optimizer; raise it for long runs, up to 0.9 with outer_lr 0.7
 fused_merge: true  # false: the syncer merges in plain JAX, which is slower and rounds differently

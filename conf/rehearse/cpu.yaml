@@ -2,6 +2,7 @@
 # The method, compression, failure policy, chaos and optimizer stay as they are.
 defaults:  # these replace the run's own model, data and platform
   - /model@model: tiny
+  - /model@model_with_experts: tiny_moe
   - /data@data: stdlib
   - /platform@platform: local
   - _self_

@@ -38,6 +38,7 @@ class Tensor:
     name: str
     shape: tuple[int, ...]
     is_embedding: bool
+    role: str = ""  # "experts", "routers" or neither
 
     @property
     def width(self) -> int:
@@ -68,6 +69,10 @@ class RowGroup:
     segments: tuple[Segment, ...]
 
     @property
+    def role(self) -> str:
+        return self.segments[0].tensor.role
+
+    @property
     def size(self) -> int:
         return self.rows * self.width
 
@@ -92,7 +97,7 @@ class Layout:
         self.parameters = [0] * count  # of each fragment, without padding
         self.size = 0  # values in any fragment, with padding
         self.groups: list[RowGroup] = []
-        for (width, is_embedding), alike in itertools.groupby(sorted(self.tensors, key=_kind), key=_kind):
+        for (width, is_embedding, _), alike in itertools.groupby(sorted(self.tensors, key=_kind), key=_kind):
             segments, rows = [], 0
             for tensor in alike:
                 segments.append(Segment(tensor, rows, -(-tensor.rows // count), self._deal_rows(tensor)))
@@ -104,7 +109,8 @@ class Layout:
     @classmethod
     def of(cls, weights: Iterable["Weight"], count: int) -> Self:
         """Of those that are trained."""
-        return cls((Tensor(each.name, each.shape, each.is_embedding) for each in weights if not each.is_frozen), count)
+        trained = (each for each in weights if not each.is_frozen)
+        return cls((Tensor(each.name, each.shape, each.is_embedding, each.role) for each in trained), count)
 
     def pieces(self, tensor: Tensor, fragments: Sequence[Values]) -> Iterator[Values]:
         """Views of a tensor's rows, in order, inside whole flat fragments."""
@@ -128,5 +134,5 @@ class Layout:
         return (0, *itertools.accumulate(shares))
 
 
-def _kind(tensor: Tensor) -> tuple[int, bool]:
-    return tensor.width, tensor.is_embedding
+def _kind(tensor: Tensor) -> tuple[int, bool, str]:
+    return tensor.width, tensor.is_embedding, tensor.role

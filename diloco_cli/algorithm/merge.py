@@ -3,17 +3,25 @@
 Shapes: N islands, R rows, W values in a row. The weights add up to one.
 """
 
+from collections.abc import Sequence
+
 import jax.numpy as jnp
 from jax import Array
 
+from diloco_cli.algorithm.fragments import RowGroup
 from diloco_cli.plugins import MergeRule
+from diloco_cli.spec.algorithm import Method
 from diloco_cli.spec.run import RunSpec
 
 
-def merge_rule(spec: RunSpec) -> MergeRule:
+def merge_rules(spec: RunSpec, groups: Sequence[RowGroup]) -> list[MergeRule]:
     if "method.merge" in spec.plugins:
-        return spec.build("method.merge")
-    return radial_directional_average if spec.method.merge == "rda" else mean
+        return [spec.build("method.merge")] * len(groups)
+    return [radial_directional_average if is_radial(spec.method, group) else mean for group in groups]
+
+
+def is_radial(method: Method, group: RowGroup) -> bool:
+    return method.merge == "rda" and not (group.is_embedding or group.role in method.mean_for)
 
 
 def mean(gradients_NRW: Array, weights_N: Array, is_embedding: bool = False) -> Array:

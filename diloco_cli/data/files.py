@@ -11,8 +11,8 @@ from typing import Any, BinaryIO, NamedTuple
 from diloco_cli.errors import InputError, as_bad_input
 from diloco_cli.spec.data import BYTES
 from diloco_cli.spec.keys import Fact, S
+from diloco_cli.store.buckets.object_stores import filesystem, is_url, reporting
 from diloco_cli.store.location import absolute
-from diloco_cli.store.object_stores import filesystem, is_url, reporting
 
 _VERSION_FIELDS = ("generation", "etag", "ETag", "md5Hash", "mtime", "created")
 

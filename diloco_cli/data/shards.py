@@ -14,9 +14,9 @@ import numpy as np
 
 from diloco_cli.data.tokenizer import Ids
 from diloco_cli.errors import InputError, StorageError, as_bad_input
+from diloco_cli.store.buckets.object_stores import filesystem, reporting
 from diloco_cli.store.formats import VERSIONS, check_version
 from diloco_cli.store.location import Location
-from diloco_cli.store.object_stores import filesystem, reporting
 
 MANIFEST = "manifest.json"
 PAGE_TOKENS = 4096

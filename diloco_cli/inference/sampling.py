@@ -4,7 +4,7 @@ Shapes: L new positions, S all positions, K key/value heads, G query heads for e
 """
 
 import functools
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -16,6 +16,7 @@ from diloco_cli.errors import InputError
 from diloco_cli.inference.loaded import Loaded
 from diloco_cli.spec.abstract_model import AbstractModel
 from diloco_cli.spec.architecture import LogicalAxes, soft_cap
+from diloco_cli.train.kernels import experts
 
 Cache = list[tuple[Array, Array]]  # for each call of `attend`
 
@@ -30,7 +31,7 @@ class _CachingBackend:
     def shard(self, x: Array, axes: LogicalAxes) -> Array:
         return x
 
-    def remat(self, layer: Callable[..., Array], /) -> Callable[..., Array]:
+    def remat(self, layer: Callable[..., Any], /) -> Callable[..., Any]:
         return layer
 
     def positions(self, length: int) -> Array:
@@ -63,6 +64,18 @@ class _CachingBackend:
         )
         weights_KGLS = jax.nn.softmax(jnp.where(visible_LS, soft_cap(scores_KGLS, cap), -jnp.inf)).astype(v_KSE.dtype)
         return jnp.einsum("kgls,kse->lkge", weights_KGLS, v_KSE).reshape(q_BLHE.shape)
+
+    def mix_experts(
+        self,
+        expert: experts.Expert,
+        weights: Mapping[str, Array],
+        axes: Mapping[str, LogicalAxes],
+        x_TD: Array,
+        chosen_TA: Array,
+        shares_TA: Array,
+    ) -> Array:
+        product = experts.tiled(chosen_TA.size / len(next(iter(weights.values()))))
+        return experts.mix(expert, product, weights, x_TD, chosen_TA, shares_TA)
 
 
 def generate(

@@ -17,6 +17,7 @@ from diloco_cli.algorithm.fragments import BLOCK, Layout, RowGroup, Segment, rou
 from diloco_cli.algorithm.outer import apply_update, with_error, with_kept_progress
 from diloco_cli.algorithm.payloads import Payloads
 from diloco_cli.spec.abstract_model import Params
+from diloco_cli.spec.architecture import MESH_AXES
 from diloco_cli.train.sharding import abstract, sharding
 
 _TILE_ROWS = 32
@@ -115,11 +116,10 @@ class FragmentPrograms:
 
         Left to find the way in one step, the compiler gives every device the whole fragment.
         """
-        tensors = (segment.tensor for segment in group.segments)
-        if not any(self._params[each.name].sharding.spec[len(each.shape) - 1 :] == ("fsdp",) for each in tensors):
+        tensors, columns = (segment.tensor for segment in group.segments), MESH_AXES["embed"]
+        if not any(self._params[each.name].sharding.spec[len(each.shape) - 1 :] == columns for each in tensors):
             return []
-        steps = (None, "fsdp"), ("data", "fsdp"), (("data", "fsdp"), None)
-        return [NamedSharding(self._mesh, PartitionSpec(*step)) for step in steps]
+        return [sharding(self._mesh, axes) for axes in ((None, "embed"), ("replicas", "embed"), ("batch", None))]
 
     def _one_for_each_device(self, part: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((self._mesh.size, *part.shape), part.dtype, sharding=self._rows)

@@ -21,16 +21,16 @@ from diloco_cli.errors import InputError, StorageError, as_bad_input, collecting
 from diloco_cli.plan.memory import may_overflow_this_machine
 from diloco_cli.report.tracking import check_login
 from diloco_cli.spec.data import CachedData
-from diloco_cli.spec.platforms import Gke, Local, Manual, Virtual
+from diloco_cli.spec.platforms import Gke, Local, Manual, Ssh, Virtual
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.weights import trained
 from diloco_cli.store import cache_use
-from diloco_cli.store.bucket_check import check_holds_a_run
+from diloco_cli.store.buckets.bucket_check import check_holds_a_run
+from diloco_cli.store.buckets.object_stores import filesystem
 from diloco_cli.store.checkpointing.checkpoints import Checkpoints
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.location import Location, absolute, is_url
 from diloco_cli.store.locks import try_lock
-from diloco_cli.store.object_stores import filesystem
 from diloco_cli.transport.security import check_certificate, create_secrets
 from diloco_cli.weights.initial import InitialModel
 from diloco_cli.weights.source import files_to_inherit, mismatches, open_source, stage_source
@@ -107,7 +107,7 @@ def placed(spec: RunSpec, path: Location) -> RunSpec:
     if isinstance(platform, Gke):
         if isinstance(data, CachedData) and not platform.reaches(absolute(data.cache)):
             spec = spec.with_values("data", cache=str(RunDirectory(folder).data))
-    elif platform.compile_cache and not isinstance(platform, Manual):
+    elif platform.compile_cache and not isinstance(platform, Manual | Ssh):
         spec = spec.with_values("platform", compile_cache=absolute(platform.compile_cache))
     return spec
 

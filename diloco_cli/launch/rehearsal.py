@@ -21,6 +21,7 @@ _PROCESSES_PER_CORE = 4
 
 class Rehearsal(Section):
     model: dict[str, Any]
+    model_with_experts: dict[str, Any] | None = None
     data: dict[str, Any]
     platform: dict[str, Any]
     islands: Count | None
@@ -37,8 +38,10 @@ class Rehearsal(Section):
 
 def rehearse(spec: RunSpec, settings: object) -> RunSpec:
     limits = validate_section("rehearse", Rehearsal, settings)
-    config = spec.model_dump(mode="json") | {"model": limits.model, "data": limits.data, "platform": limits.platform}
-    model = validate_section("rehearse.model", Model, limits.model)
+    has_experts = "experts" in spec.model.architecture().axis_sizes()
+    stand_in = (has_experts and limits.model_with_experts) or limits.model
+    config = spec.model_dump(mode="json") | {"model": stand_in, "data": limits.data, "platform": limits.platform}
+    model = validate_section("rehearse.model", Model, stand_in)
     pools = {name: _small_pool(spec, pool, model, limits) for name, pool in spec.pools.items()}
     pools = _fewer_islands(spec, pools, limits)
     config["topology"] = {"name": "fleet", "syncer_region": None, "syncer_cores": None, "syncer_gbps": None}

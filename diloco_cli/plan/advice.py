@@ -16,11 +16,12 @@ _REMAT_FROM_FASTEST = ("none", "projections", "full")
 
 
 def mesh_warnings(name: str, shape: Shape, weights: Sequence[Weight]) -> Iterator[str]:
-    for axis, label in (("tensor", "Tensor parallelism"), ("fsdp", "FSDP")):
+    inner = " x ".join(f"mesh.{axis}" for axis in shape.mesh.shown if axis != "data")
+    for axis, label in (("tensor", "Tensor parallelism"), ("fsdp", "FSDP"), ("expert", "Expert parallelism")):
         if shape.across_slices[axis] > 1 and shape.chip.platform != "cpu":
             yield (
                 f"{label} leaves a slice in pool {name}: its collectives will cross the data-centre network in "
-                f"every layer. Keep mesh.fsdp x mesh.tensor within the {shape.slice.devices} devices of {shape.slice}."
+                f"every layer. Keep {inner} within the {shape.slice.devices} devices of {shape.slice}."
             )
     for weight in (weight for weight in weights if weight.axes_on(shape.mesh.sizes) != weight.axes):
         yield f"mesh.tensor={shape.mesh.tensor} does not divide the vocabulary, so only FSDP splits {weight.name}."
@@ -50,9 +51,9 @@ def remedy(spec: RunSpec, pool: str, weights: Sequence[Weight], budget: float) -
 def _alternatives(spec: RunSpec, name: str) -> Iterator[tuple[list[str], RunSpec]]:
     """Fewest changes first; then those that cost least speed."""
     pool = spec.pools[name]
-    shape, devices = spec.shape_of(pool), pool.slice.devices
-    now = {"data": shape.mesh.data // pool.slices, "fsdp": shape.mesh.fsdp, "tensor": shape.mesh.tensor}
-    meshes = [now, *({"data": 1, "fsdp": devices // tensor, "tensor": tensor} for tensor in divisors(devices))]
+    shape, devices = spec.shape_of(pool), max(1, pool.slice.devices // spec.mesh_over(pool).expert)
+    now = shape.mesh.shown | {"data": shape.mesh.data // pool.slices}
+    meshes = [now, *(now | {"data": 1, "fsdp": devices // tensor, "tensor": tensor} for tensor in divisors(devices))]
     remats = _REMAT_FROM_FASTEST[_REMAT_FROM_FASTEST.index(spec.train.remat) :]
     counts = [count for count in divisors(shape.batch_size) if count >= shape.microbatches]
     options = []

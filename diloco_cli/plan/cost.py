@@ -121,5 +121,5 @@ class Costing:
 
 
 def _optimizer_bytes(spec: RunSpec) -> int:
-    unsharded = dataclasses.replace(spec.islands[0].shape, mesh=Mesh(data=1, fsdp=1, tensor=1))
+    unsharded = dataclasses.replace(spec.islands[0].shape, mesh=Mesh.of())
     return memory.estimate(spec, unsharded, spec.weights()).optimizer

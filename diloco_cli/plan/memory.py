@@ -121,10 +121,12 @@ def _activations(spec: RunSpec, shape: Shape, weights: Sequence[Weight]) -> int:
     architecture, tensor, length = spec.model.architecture(), shape.mesh.tensor, spec.train.seq_len
     attention, width = architecture.attention_layers(), architecture.axis_sizes().get("embed", 1)
     layers = max(1, len(attention))
-    rows = sum(weight.size for weight in weights if weight.is_matrix and not weight.is_embedding) / width / layers
+    rows = sum(spec.active_size(each) for each in weights if each.is_matrix and not each.is_embedding) / width / layers
     column = _sequences(shape) * length * _value_bytes(spec)
 
     working = _LAYER_COPIES * column * (rows / tensor + 4 * width)
+    mixing, gathered = _mixing(spec, shape, weights, width)
+    working += _LAYER_COPIES * column * mixing
     if (kernel := attention_kernels.choose(spec, shape.chip)) != "splash":
         heads = max((layer.heads for layer in attention), default=0) / tensor
         per_pair = 2 if kernel == "cudnn" else 4 * heads * _SCORE_COPIES  # only a mask, or scores
@@ -135,7 +137,21 @@ def _activations(spec: RunSpec, shape: Shape, weights: Sequence[Weight]) -> int:
         "projections": column * (_PROJECTED_SHARE * rows + 3 * width) / tensor,
         "full": column * width / tensor,
     }
-    return int(working + layers * kept[spec.train.remat])
+    return int(working + gathered + layers * kept[spec.train.remat])
+
+
+def _mixing(spec: RunSpec, shape: Shape, weights: Sequence[Weight], width: int) -> tuple[float, float]:
+    """Of a layer with experts: more values for each token, and the bytes of its gathered experts and their gradients.
+
+    A device has room for all the choices of the tokens that it pools, since all of them might go to its experts.
+    """
+    experts, mesh = [weight for weight in weights if weight.role == "experts"], shape.mesh
+    if not experts:
+        return 0, 0
+    chosen, layers = getattr(spec.model.architecture(), "experts_per_token", 1), experts[0].shape[0]
+    rows = sum(map(spec.active_size, experts)) / width / layers / mesh.tensor
+    size = sum(weight.size for weight in experts) / layers / mesh.expert / mesh.tensor
+    return (mesh.expert - 1) * rows + mesh.expert * 2 * chosen * width, size * (4 + _value_bytes(spec))
 
 
 def _logits(spec: RunSpec, shape: Shape, weights: Sequence[Weight]) -> int:

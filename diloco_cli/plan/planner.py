@@ -25,6 +25,8 @@ class Planner:
         self.weights = spec.weights()
         self._trained = sum(weight.size for weight in trained(self.weights))
         self._frozen = sum(weight.size for weight in self.weights) - self._trained
+        self._active_trained = sum(map(spec.active_size, trained(self.weights)))
+        self._active_frozen = sum(map(spec.active_size, self.weights)) - self._active_trained
         self.shapes = {island.pool: island.shape for island in spec.islands}
         step_times = {name: self._step_seconds(shape) for name, shape in self.shapes.items()}
         self.traffic = traffic_model(spec.method)(spec, Layout.of(self.weights, spec.method.fragments), step_times)
@@ -38,6 +40,7 @@ class Planner:
         costing = Costing(traffic, seconds)
         return Plan(
             parameters=self._frozen or self._trained,
+            active_parameters=self._active_frozen or self._active_trained,
             trained_parameters=self._trained,
             budget=spec.budget,
             fits=all(pool.fits for pool in pools),
@@ -90,7 +93,7 @@ class Planner:
             hosts=shape.hosts,
             devices=shape.devices,
             region=pool.region if spec.method.has_syncer else None,
-            mesh=shape.mesh.sizes,
+            mesh=shape.mesh.shown,
             batch_size=shape.batch_size,
             microbatches=shape.microbatches,
             attention=attention_kernels.choose(spec, shape.chip),
@@ -105,7 +108,7 @@ class Planner:
     def peak_tokens_per_second(self, shape: Shape) -> float:
         """Of one island, at the whole peak of its chips."""
         spec, length = self._spec, self._spec.train.seq_len
-        flops = 6.0 * self._trained + 4.0 * self._frozen  # a frozen weight needs no gradient
+        flops = 6.0 * self._active_trained + 4.0 * self._active_frozen  # a frozen weight needs no gradient
         for layer in spec.model.architecture().attention_layers():
             window = min(layer.window or length, length)
             flops += 12 * layer.heads * layer.head_size * window * (1 - window / length / 2)

@@ -94,5 +94,6 @@ class Plan(msgspec.Struct, frozen=True):
     period_steps: float = 0  # above method.period where the links stretch it
     islands_per_round: int = 0  # that are sure to be in time
     trained_parameters: int = 0  # an adapter's, or all
+    active_parameters: int = 0  # that one token uses
     checkpoints: CheckpointPlan | None = None
     cost: RunCost | None = None  # None: the spec names no price

@@ -44,6 +44,7 @@ class Merged(Struct, frozen=True):
     update: memoryview
     gradient_norm: float
     agreement: float = 1.0  # of the contributions: 1 if they are parallel, about 1 / sqrt(n) if n are unrelated
+    router_drift: float | None = None
 
 
 class Checkpointed(Struct, frozen=True):

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 import plotly.graph_objects as go
+from numpy.typing import NDArray
 from plotly.colors import qualitative
 
 from diloco_cli.report.history import History
@@ -87,6 +88,24 @@ class Charts:
         return figure.update_layout(barmode="stack", legend_traceorder="normal").update_xaxes(
             tickformat=".0%", range=[0, 1]
         )
+
+    def router_drift(self) -> go.Figure:
+        figure = _figure("tokens", "share of the routers' length", self._height)
+        for label, run in self._runs.items():
+            tokens, drift = run.router_drift(self._points)
+            if len(tokens):
+                figure.add_scatter(x=_short(tokens), y=_short(drift), mode="lines", **self._of(label, "drift", True))
+        return figure.update_yaxes(tickformat=".1%", rangemode="tozero")
+
+    def expert_load(self, load: NDArray[np.float64]) -> go.Figure:
+        figure = _figure("expert", "layer with experts", height=min(600, 130 + 24 * len(load)))
+        colors = {"colorscale": "RdBu", "reversescale": True, "zmin": 0, "zmax": 2}  # white is an even load
+        hover = "expert %{x} of layer %{y}: %{z:.2f}<extra></extra>"
+        figure.add_heatmap(z=load.round(3).tolist(), xgap=1, ygap=1, hovertemplate=hover, **colors)
+        figure.update_xaxes(showgrid=False).update_yaxes(
+            showgrid=False, autorange="reversed", dtick=1 + len(load) // 16
+        )
+        return figure.update_layout(showlegend=False)
 
     def timeline(self, run: History) -> go.Figure:
         islands = sum(len(each.progress.islands) for each in self._runs.values())

@@ -2,7 +2,7 @@
 
 import math
 from array import array
-from collections import defaultdict
+from collections import defaultdict, deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ from diloco_cli.store.timeline import Timeline
 
 _NEVER_HIDDEN = "down", "recovering"
 _LEAST_STEPS_IN_A_MEAN = 16
+_LOADS_IN_A_MEAN = 3  # of each island
 
 
 class Span(NamedTuple):
@@ -43,6 +44,8 @@ class History:
         self.faults: list[FaultRow] = []
         self.evaluations: list[tuple[float, int, float | None]] = []  # seconds, tokens and loss, as are the steps
         self._steps, self._traffic = array("d"), array("d")
+        self._drifts = array("d")
+        self._loads = deque[list[list[float]]](maxlen=_LOADS_IN_A_MEAN * self.spec.active_slots)
         self.timeline = timeline = _DrawnTimeline.of(self.spec)
         self.progress, up, down = timeline.progress, 0, 0
         for event in EventReader(run.events).read_new():
@@ -51,6 +54,9 @@ class History:
                 case "step":
                     loss = math.nan if event["loss"] is None else event["loss"]
                     self._steps.extend((timeline.now, self.progress.tokens, loss))
+                    self._loads += filter(None, [event.get("expert_load")])
+                case "round" if event.get("router_drift") is not None:
+                    self._drifts.extend((self.progress.tokens, event["router_drift"]))
                 case "traffic":
                     up, down = up + event["bytes_up"], down + event["bytes_down"]
                     self._traffic.extend((timeline.now, up, down))
@@ -62,9 +68,15 @@ class History:
 
     def steps(self, points: int) -> NDArray[np.float64]:
         """Seconds, tokens and loss: the means of runs of steps, of all islands together."""
-        steps = np.frombuffer(self._steps).reshape(-1, 3)
-        parts = np.array_split(steps, max(1, min(points, len(steps) // _LEAST_STEPS_IN_A_MEAN)))
-        return np.array([part.mean(axis=0) for part in parts if len(part)]).reshape(-1, 3).T
+        return _means(np.frombuffer(self._steps).reshape(-1, 3), points)
+
+    def router_drift(self, points: int) -> NDArray[np.float64]:
+        """Tokens and drift: the means of runs of rounds."""
+        return _means(np.frombuffer(self._drifts).reshape(-1, 2), points)
+
+    def expert_load(self) -> NDArray[np.float64] | None:
+        """By layer and expert, over the islands' last steps."""
+        return np.array(self._loads, float).mean(axis=0) if self._loads else None
 
     def traffic(self, points: int) -> NDArray[np.float64]:
         """Seconds, and the bytes up and down until then."""
@@ -91,6 +103,11 @@ class History:
             gaps = gaps if len(gaps) <= columns else _gathered(gaps, width)
             drawn[name] = [*drawn[name], *(Span("waiting", start, end) for start, end in gaps.tolist() if end > start)]
         return drawn
+
+
+def _means(rows: NDArray[np.float64], points: int) -> NDArray[np.float64]:
+    parts = np.array_split(rows, max(1, min(points, len(rows) // _LEAST_STEPS_IN_A_MEAN)))
+    return np.array([part.mean(axis=0) for part in parts if len(part)]).reshape(-1, rows.shape[1]).T
 
 
 def _gathered(gaps: NDArray[np.float64], width: float) -> NDArray[np.float64]:

@@ -35,6 +35,10 @@ def render(histories: Sequence[History], states: Sequence[str], defaults: RunSpe
         ),
         **{f"timeline-{number}": charts.timeline(each) for number, each in enumerate(histories)},
     }
+    loads = {number: load for number, each in enumerate(histories) if (load := each.expert_load()) is not None}
+    figures |= {f"load-{number}": charts.expert_load(load) for number, load in loads.items()}
+    if (drift := charts.router_drift()).data:
+        figures["drift"] = drift
     compared = dict(zip(runs, specs, strict=True)) if specs[1:] else {"this run": specs[0], "default": defaults}
     summaries = [_summary(label, runs[label], state) for label, state in zip(runs, states, strict=True)]
     template = environment.from_string(resources.files(__package__).joinpath("page.html").read_text("utf-8"))
@@ -42,6 +46,7 @@ def render(histories: Sequence[History], states: Sequence[str], defaults: RunSpe
         title=next(iter(runs)) if len(runs) == 1 else f"{len(runs)} runs",
         written=time.strftime("%Y-%m-%d %H:%M %Z"),
         runs=runs,
+        loads={number: (list(runs)[number], load.min(), load.max()) for number, load in loads.items()},
         summaries=[list(summaries[0]), *(each.values() for each in summaries)],
         caveats=list(ranking.caveats(specs)),
         figures={name: json.loads(figure.to_json()) for name, figure in figures.items()},

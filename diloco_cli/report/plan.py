@@ -15,8 +15,9 @@ from diloco_cli.wording import count, gibibytes, size, span
 
 def render(spec: RunSpec, plan: Plan) -> Group:
     adapter = f", frozen under an adapter of {plan.trained_parameters:,}" * spec.has_adapter
+    active = f", {plan.active_parameters:,} of them active" * (plan.active_parameters < plan.parameters)
     parts: list[RenderableType] = [
-        Text(f"{spec.model.name}: {plan.parameters:,} parameters{adapter}", "bold"),
+        Text(f"{spec.model.name}: {plan.parameters:,} parameters{active}{adapter}", "bold"),
         f"{count(plan.budget)} tokens, {spec.method_label}",
         "",
         _pools(plan),
@@ -81,10 +82,11 @@ def _evening(plan: Plan) -> Iterator[Text]:
 
 
 def _pools(plan: Plan) -> Table:
-    table = figures_table("pool", "islands", "each", "hosts", "data x fsdp x tensor", "batch", "step")
+    axes = max((list(pool.mesh) for pool in plan.pools), key=len)
+    table = figures_table("pool", "islands", "each", "hosts", " x ".join(axes), "batch", "step")
     for pool in plan.pools:
         hardware = pool.accelerator if pool.slices == 1 else f"{pool.slices} x {pool.accelerator}"
-        mesh = " x ".join(map(str, pool.mesh.values()))
+        mesh = " x ".join(str(pool.mesh.get(axis, 1)) for axis in axes)
         cells = pool.name, pool.count, hardware, pool.hosts, mesh, pool.batch_size, span(pool.step_seconds)
         table.add_row(*map(str, cells))
     return table

@@ -40,11 +40,17 @@ class Series:
                 for key in ("loss", "lr", "gradient_norm"):
                     self._sample(f"train/{key}", event[key])
                     self._sample(f"{island}/{key}", event[key])
+                for key in event.keys() & {"balance_loss", "busiest_expert"}:
+                    self._sample(f"experts/{key}", event[key])
+                if load := event.get("expert_load"):
+                    self._sample("experts/idlest_expert", min(map(min, load)))
             case {"event": "round", "islands": islands}:
                 self._sample("sync/islands_per_round", len(islands))
                 self._sample("sync/outer_gradient_norm", event["gradient_norm"])
                 if len(islands) > 1:
                     self._sample("sync/agreement", event["agreement"])
+                if "router_drift" in event:
+                    self._sample("experts/router_drift", event["router_drift"])
             case {"event": "schedule"}:
                 for key in ("overlap", "period"):
                     self._sample(f"sync/{key}", event[key])

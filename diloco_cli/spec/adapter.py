@@ -59,7 +59,7 @@ class Lora(Section):
         names = _names_of_projections(architecture).values()
         for target in self.targets:
             if not any(target in (_ALL, *each) for each in names):
-                known = one_of([_ALL, *(each[0] for each in names)])
+                known = one_of(dict.fromkeys([_ALL, *(each[0] for each in names)]))
                 yield f"adapter.targets has {target}, which is no projection of {model}. Use {known}."
 
 
@@ -80,5 +80,5 @@ def adapted_weights(architecture: Architecture, adapter: Adapter) -> Sequence[We
 def _names_of_projections(architecture: Adaptable) -> dict[str, list[str]]:
     """Ours first, such as query, and then the one that PEFT's users know, such as q_proj."""
     tensors = architecture.hugging_face_tensors() if isinstance(architecture, Portable) else ()
-    theirs = {ours: name.split(".")[-2:-1] for name, ours, *_ in tensors}
+    theirs = {ours: name.removesuffix(".weight").split(".")[-1:] for name, ours, *_ in tensors}
     return {name: [name.rpartition(".")[2], *theirs.get(name, ())] for name in architecture.projections()}

@@ -71,6 +71,7 @@ class Method(Section):
     keep_progress: Annotated[Number, Field(ge=0, le=1), Fact.NEEDS_SYNCER, Added(2, old_value=0)]
     grace: Annotated[Fraction | None, Fact.NEEDS_SYNCER]
     merge: Annotated[Literal["rda", "mean"] | PlugIn, _or_a_plug_in("rda, mean"), Fact.NEEDS_SYNCER, Fact.NOT_SIMULATED]
+    mean_for: Annotated[tuple[Literal["experts", "routers"], ...], Fact.NEEDS_SYNCER, Fact.NOT_SIMULATED, Added(2, ())]
     outer_lr: Annotated[Positive, Fact.NEEDS_SYNCER, Fact.NOT_SIMULATED]
     outer_momentum: Annotated[Fraction, Fact.NEEDS_SYNCER, Fact.NOT_SIMULATED]
     fused_merge: Annotated[bool, Fact.NEEDS_SYNCER, Fact.NOT_SIMULATED, Not(Fact.SHARED), Added(2, old_value=True)]

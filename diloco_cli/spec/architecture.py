@@ -5,20 +5,25 @@ from __future__ import annotations
 import dataclasses
 import pkgutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 if TYPE_CHECKING:
     from flax import nnx
     from jax import Array
 
 LogicalAxes = tuple[str | None, ...]
+# Multiplies rows by a matrix. The flag says whether the matrix takes its input along its last axis.
+Product = Callable[["Array", "Array", bool], "Array"]
+# Their tensor's name, ours, the index along our stacked axes if there are any, and whether theirs is transposed.
+TensorPart = tuple[str, str, int | tuple[int, ...] | None, bool]
 
-# Any other logical axis, such as "layers", stays whole.
+# Any other logical axis stays whole, such as "layers", or "routes" for the rows of a router.
 MESH_AXES: Mapping[str, tuple[str, ...]] = {
-    "batch": ("data", "fsdp"),
-    "tokens": ("data", "fsdp", "tensor"),  # between layers, where no device needs a whole sequence
-    "replicas": ("data",),  # a batch, beside an "embed" axis
+    "batch": ("data", "expert", "fsdp"),
+    "tokens": ("data", "expert", "fsdp", "tensor"),  # between layers, where no device needs a whole sequence
+    "replicas": ("data", "expert"),  # a batch, beside an "embed" axis
     "embed": ("fsdp",),
+    "experts": ("expert",),
     "heads": ("tensor",),
     "mlp": ("tensor",),
     "vocab": ("tensor",),
@@ -31,7 +36,7 @@ class Backend(Protocol):
     def shard(self, x: Array, axes: LogicalAxes) -> Array:
         """Constrains an activation by its logical axes."""
 
-    def remat(self, layer: Callable[..., Array], /) -> Callable[..., Array]:
+    def remat(self, layer: Callable[..., Any], /) -> Callable[..., Any]:
         """The layer, keeping for the backward pass only what `train.remat` says."""
 
     def positions(self, length: int) -> Array:
@@ -54,6 +59,29 @@ class Backend(Protocol):
         Scores go through `soft_cap`. A layer that has a cap declares it as its `Attention`'s `score_cap`.
         """
 
+    def mix_experts(
+        self,
+        expert: Callable[[Mapping[str, Array], Array, Product], Array],
+        weights: Mapping[str, Array],
+        axes: Mapping[str, LogicalAxes],
+        x_TD: Array,
+        chosen_TA: Array,
+        shares_TA: Array,
+    ) -> Array:
+        """For each token, the sum of its chosen experts' outputs times their shares. No token is dropped.
+
+        The weights have the experts along their first axis. `expert(weights, rows, product)` maps rows to rows, and
+        `product` multiplies each row by the matrix of that row's expert.
+        """
+
+
+class Routing(NamedTuple):
+    """What a batch has done to a model's routers."""
+
+    loss: Array  # to add to the training loss
+    balance: Array  # the same, without its weight
+    load_YN: Array  # for each layer with experts, the share of its choices that went to each
+
 
 class LanguageModel(Protocol):
     """An NNX module whose variables are all `nnx.Param`s. Their `logical_axes` say how to shard them."""
@@ -63,6 +91,13 @@ class LanguageModel(Protocol):
 
     def logits(self, hidden_TD: Array) -> Array:
         """Float32 logits, [T, V], for any T hidden states."""
+
+
+@runtime_checkable
+class RoutedModel(LanguageModel, Protocol):
+    """One that may have experts. Its architecture then has the attribute `experts_per_token`."""
+
+    def with_routing(self, tokens_BL: Array, segments_BL: Array, backend: Backend) -> tuple[Array, Routing | None]: ...
 
 
 class Attention(Protocol):
@@ -121,10 +156,10 @@ class Portable(Protocol):
 
     def hugging_face_config(self) -> dict[str, Any]: ...
 
-    def hugging_face_tensors(self) -> Iterable[tuple[str, str, int | None, bool]]:
-        """Their name, ours, the index along our first axis if layers are stacked, and whether theirs is transposed.
+    def hugging_face_tensors(self) -> Iterable[TensorPart]:
+        """The rows of parts that have one name of theirs are concatenated in this order, before any transposing.
 
-        Tensors that have one name of theirs are concatenated in this order, before any transposing.
+        If transformers rearranges them as it loads, a method `hugging_face_parameters` gives the result, for PEFT.
         """
 
 

@@ -60,6 +60,13 @@ class RunSpec(Section):
         """The model's and the adapter's."""
         return adapted_weights(self.model.architecture(), self.adapter)
 
+    def active_size(self, weight: Weight) -> int:
+        """How many of its parameters a token uses."""
+        if weight.role != "experts":
+            return weight.size
+        chosen = getattr(self.model.architecture(), "experts_per_token", None) or 1
+        return weight.size // weight.shape[weight.axes.index("experts")] * chosen
+
     @property
     def plugins(self) -> dict[str, algorithm.PlugIn]:
         """Those that the run uses, by key."""
@@ -101,7 +108,7 @@ class RunSpec(Section):
 
     def mesh_of(self, pool: Pool) -> Mesh:
         """As it is declared, with any axis still to be filled."""
-        return self.mesh.model_copy(update={str(axis): size for axis, size in pool.mesh.items()})
+        return self.mesh.model_copy(update=pool.mesh)
 
     def mesh_over(self, pool: Pool) -> Mesh:
         """It fills one slice, unless it is declared larger. Further slices repeat it along the data axis."""
@@ -123,7 +130,7 @@ class RunSpec(Section):
         """What an island's steps really run on."""
         if not isinstance(self.platform, Virtual):
             return declared
-        device, mesh = Slice.named(self.platform.accelerator), Mesh(data=1, fsdp=1, tensor=1)
+        device, mesh = Slice.named(self.platform.accelerator), Mesh.of()
         return Shape(device, 1, 1, mesh, declared.batch_size, declared.microbatches)
 
     def link_of(self, pool: str) -> DeclaredLink:

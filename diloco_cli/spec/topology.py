@@ -7,8 +7,10 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import AfterValidator, Field, ValidationInfo, model_validator
 
+from diloco_cli.spec.architecture import MESH_AXES
 from diloco_cli.spec.hardware import Chip, Gpu, Slice
 from diloco_cli.spec.keys import Added, Count, Fact, Integer, NonNegative, Positive, Section, Text, either, matching
+from diloco_cli.wording import one_of
 
 SYNCER = "syncer"  # the name of its role
 
@@ -23,16 +25,29 @@ AxisSize = Annotated[Integer, AfterValidator(_axis_size)]
 
 
 class Mesh(Section):
+    """Its fields are the axes, from the outermost. `architecture.MESH_AXES` says what each one splits."""
+
     data: AxisSize
+    expert: Annotated[AxisSize, Added(2, old_value=1)]
     fsdp: AxisSize
     tensor: AxisSize
 
     def __str__(self) -> str:
-        return ", ".join(f"{axis} {size}" for axis, size in self.sizes.items())
+        return ", ".join(f"{axis} {size}" for axis, size in self.shown.items())
+
+    @classmethod
+    def of(cls, **sizes: int) -> Self:
+        """Axes that are left out have one device."""
+        return cls(**dict.fromkeys(cls.model_fields, 1) | sizes)
 
     @property
     def sizes(self) -> dict[str, int]:
-        return {"data": self.data, "fsdp": self.fsdp, "tensor": self.tensor}
+        return dict(self)
+
+    @property
+    def shown(self) -> dict[str, int]:
+        """For messages and JSON, which have the expert axis only where it is used."""
+        return {axis: size for axis, size in self if axis != "expert" or size != 1}
 
     @property
     def fixed_devices(self) -> int:
@@ -41,7 +56,7 @@ class Mesh(Section):
 
     @property
     def batch_shards(self) -> int:
-        return self.data * self.fsdp
+        return math.prod(self.sizes[axis] for axis in MESH_AXES["batch"])
 
     def filled(self, devices: int) -> Self:
         rest = devices // self.fixed_devices
@@ -49,6 +64,12 @@ class Mesh(Section):
 
     def repeated(self, times: int) -> Self:
         return self.model_copy(update={"data": self.data * times})
+
+
+def _axis(name: str) -> str:
+    if name not in Mesh.model_fields:
+        raise ValueError(f"must be {one_of(Mesh.model_fields)}")
+    return name
 
 
 def _accelerator(name: str, earlier: ValidationInfo) -> str:
@@ -77,7 +98,7 @@ class Pool(Section):
     region: Text | None = None
     link_gbps: Positive | None = None
     rtt_ms: NonNegative | None = None
-    mesh: dict[Literal["data", "fsdp", "tensor"], AxisSize] = Field(default_factory=dict)
+    mesh: dict[Annotated[str, AfterValidator(_axis)], AxisSize] = Field(default_factory=dict)
     batch_size: Count | None = None
     microbatches: Count | None = None
     price_per_hour: NonNegative | None = None
@@ -189,8 +210,8 @@ class Shape:
         shards, left_over = divmod(self.mesh.batch_shards * hosts, self.hosts)
         if left_over or not hosts or hosts % self.hosts_that_stand_together:
             return None
-        fsdp = math.gcd(self.mesh.fsdp, shards)
-        mesh = Mesh(data=shards // fsdp, fsdp=fsdp, tensor=self.mesh.tensor)
+        fsdp = math.gcd(self.mesh.fsdp, shards // (expert := math.gcd(self.mesh.expert, shards)))
+        mesh = Mesh(data=shards // expert // fsdp, expert=expert, fsdp=fsdp, tensor=self.mesh.tensor)
         slices = math.gcd(self.slices, hosts) if self.chip.platform == "cpu" else self.slices * hosts // self.hosts
         return dataclasses.replace(
             self, slices=slices, hosts=hosts, mesh=mesh, batch_size=self.batch_size * hosts // self.hosts

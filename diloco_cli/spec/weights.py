@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from diloco_cli.spec.architecture import MESH_AXES, Architecture, Described, LogicalAxes
+
+Role = Literal["", "experts", "routers"]
 
 
 class Weight(NamedTuple):
@@ -25,6 +27,10 @@ class Weight(NamedTuple):
     @property
     def is_embedding(self) -> bool:
         return "vocab" in self.axes or "positions" in self.axes
+
+    @property
+    def role(self) -> Role:
+        return "experts" if "experts" in self.axes else "routers" if "routes" in self.axes else ""
 
     @property
     def is_stacked(self) -> bool:

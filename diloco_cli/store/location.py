@@ -1,4 +1,4 @@
-"""A file or a folder, on a disk or in an object store. It offers only what both can do."""
+"""A file or a folder, on a disk, in an object store or on another machine. It offers what all of them can do."""
 
 import contextlib
 import errno
@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from diloco_cli.errors import StorageError
-from diloco_cli.store.object_stores import filesystem, is_url, reporting
+from diloco_cli.store.buckets.object_stores import filesystem, is_url, reporting
 
 _CHECKSUM_CHUNK_BYTES = 2**23
 _NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
@@ -31,6 +31,10 @@ class Location(ABC):
     def of(path: "str | Path | Location") -> "Location":
         if isinstance(path, Location):
             return path
+        if str(path).startswith("ssh://"):
+            from diloco_cli.store.ssh.location import SshDisk  # which is built on this module
+
+            return SshDisk(str(path).rstrip("/"))
         return Bucket(str(path).rstrip("/")) if is_url(str(path)) else Disk(str(Path(path).expanduser()))
 
     def __str__(self) -> str:
@@ -46,6 +50,10 @@ class Location(ABC):
     @property
     def parent(self) -> Self:
         return replace(self, path=posixpath.dirname(self.path))
+
+    def for_libraries(self) -> contextlib.AbstractContextManager[str]:
+        """A path or URL at which another library can read this folder, or a copy of it."""
+        return contextlib.nullcontext(absolute(self.path))
 
     def crc32(self) -> int:
         checksum = offset = 0

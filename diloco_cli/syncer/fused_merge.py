@@ -11,7 +11,9 @@ import numpy as np
 from diloco_cli.algorithm.checksum import CHECKSUM_MODULUS
 from diloco_cli.algorithm.codecs import DENSE_CODECS, Parts
 from diloco_cli.algorithm.fragments import BLOCK, FragmentState, Layout, Values, rows_per_block
+from diloco_cli.algorithm.merge import is_radial
 from diloco_cli.algorithm.payloads import PayloadFormat
+from diloco_cli.spec.algorithm import Method
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.syncer import fused_kernel
 from diloco_cli.syncer.fused_kernel import checksum_of
@@ -55,7 +57,7 @@ class FusedMerge:
     def __init__(self, layout: Layout, spec: RunSpec, payloads: PayloadFormat, threads: int) -> None:
         self._payloads, self._bits = payloads, DENSE_CODECS[spec.compression.codec].bits
         self._rates = np.float32(spec.method.outer_lr), np.float32(spec.method.outer_momentum)
-        self._tiles, self._spares = list(_tiles(layout, rda=spec.method.merge == "rda")), _Spares(layout.size)
+        self._tiles, self._spares = list(_tiles(layout, spec.method)), _Spares(layout.size)
         # Handing a small fragment to other threads would take longer than merging it.
         self._map = ThreadPoolExecutor(threads, "merge").map if layout.size > TILE_VALUES else map
 
@@ -79,9 +81,9 @@ class FusedMerge:
         return MergeOutput(new, payload, sum(checksums) % CHECKSUM_MODULUS, np.sum(sums, axis=0).tolist())
 
 
-def _tiles(layout: Layout, rda: bool) -> Iterator[_Tile]:
+def _tiles(layout: Layout, method: Method) -> Iterator[_Tile]:
     for group in layout.groups:
-        size, radial = _whole_rows(TILE_VALUES, group.width) * group.width, rda and not group.is_embedding
+        size, radial = _whole_rows(TILE_VALUES, group.width) * group.width, is_radial(method, group)
         for start in range(0, group.size, size):
             yield _Tile(group.offset + start, min(size, group.size - start), group.width, radial)
 

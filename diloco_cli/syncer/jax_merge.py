@@ -13,7 +13,7 @@ from jax import Array
 
 from diloco_cli.algorithm.codecs import Parts, decode_like
 from diloco_cli.algorithm.fragments import FragmentState, Layout, Values
-from diloco_cli.algorithm.merge import agreement, merge_rule
+from diloco_cli.algorithm.merge import agreement, is_radial, merge_rules
 from diloco_cli.algorithm.outer import Groups, outer_optimizer, outer_step
 from diloco_cli.algorithm.payloads import Payloads
 from diloco_cli.errors import DilocoError, InputError
@@ -30,8 +30,8 @@ class MergeOutput(NamedTuple):
 
 class JaxMerge:
     def __init__(self, layout: Layout, spec: RunSpec, payloads: Payloads) -> None:
-        self._groups, self._payloads, self._is_rda = layout.groups, payloads, spec.method.merge == "rda"
-        self._rule, self._optimizer = merge_rule(spec), outer_optimizer(spec)
+        self._groups, self._payloads, self._method = layout.groups, payloads, spec.method
+        self._rules, self._optimizer = merge_rules(spec, layout.groups), outer_optimizer(spec)
         self._like = [jax.ShapeDtypeStruct((group.rows, group.width), jnp.float32) for group in layout.groups]
         self._state_like = jax.eval_shape(self._optimizer.init, self._like)
         # Apart, since only the first is compiled again for each number of islands.
@@ -51,10 +51,10 @@ class JaxMerge:
 
     def _merged(self, stacked: list[Parts], weights_N: Array) -> tuple[Groups, Array]:
         gradients, sums, codec = [], jnp.zeros(3), self._payloads.contribution.codec
-        for group, like, parts in zip(self._groups, self._like, stacked, strict=True):
+        for group, rule, like, parts in zip(self._groups, self._rules, self._like, stacked, strict=True):
             gradients_NRW = jax.vmap(functools.partial(decode_like, like, codec))(parts)
-            gradients.append(self._rule(gradients_NRW, weights_N, group.is_embedding))
-            lengths = agreement(gradients_NRW, weights_N, self._is_rda and not group.is_embedding)
+            gradients.append(rule(gradients_NRW, weights_N, group.is_embedding))
+            lengths = agreement(gradients_NRW, weights_N, is_radial(self._method, group))
             sums += jnp.stack([jnp.sum(gradients[-1] ** 2), *lengths])
         return gradients, sums
 

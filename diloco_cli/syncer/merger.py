@@ -4,8 +4,10 @@ import math
 import threading
 from collections.abc import Sequence
 
+import jax
 import numpy as np
 
+from diloco_cli.algorithm.codecs import decode_like
 from diloco_cli.algorithm.fragments import FragmentState, Layout, Values
 from diloco_cli.algorithm.payloads import Payloads
 from diloco_cli.protocol.actions import Merge, Merged
@@ -32,6 +34,7 @@ class Merger:
             if can_fuse(spec)
             else JaxMerge(layout, spec, self.payloads)
         )
+        self._decode = jax.jit(lambda like, parts: decode_like(like, self.payloads.contribution.codec, parts))
         self._spec, self._changing = spec, threading.Lock()
         self.forget()
 
@@ -69,4 +72,15 @@ class Merger:
         """Writes only to new arrays: the old ones may be on their way to an island or a checkpoint."""
         new, update, checksum, (squares, agreeing, lengths) = self._merge(old, payloads, np.array(weights, np.float32))
         share = agreeing / lengths if lengths else 1.0
-        return new, Merged(new.values.data.cast("B"), checksum, update, math.sqrt(squares), share)
+        router_drift = self._router_drift(old.values, payloads, weights)
+        return new, Merged(new.values.data.cast("B"), checksum, update, math.sqrt(squares), share, router_drift)
+
+    def _router_drift(self, values: Values, payloads: Sequence[memoryview], weights: Sequence[float]) -> float | None:
+        """The islands' root-mean-square distance from their mean, over the length of the fragment's router rows."""
+        index = next((index for index, group in enumerate(self.layout.groups) if group.role == "routers"), None)
+        if index is None or not payloads[1:] or not (rows := self.layout.groups[index].of(values)).any():
+            return None
+        by_island = (self.payloads.contribution.by_group(each)[index] for each in payloads)
+        gradients_NRW = np.stack([self._decode(rows, parts) for parts in by_island])
+        squares_N = np.sum((gradients_NRW - np.average(gradients_NRW, 0, weights)) ** 2, axis=(1, 2))
+        return math.sqrt(np.average(squares_N, 0, weights) / np.sum(rows**2))

@@ -1,8 +1,9 @@
 """How a model runs on an island: its shardings, what it keeps for the backward pass, and its attention kernel."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +12,9 @@ from jax.lax import optimization_barrier
 from jax.sharding import Mesh
 
 from diloco_cli.errors import InputError
-from diloco_cli.spec.architecture import LogicalAxes
+from diloco_cli.spec.architecture import MESH_AXES, LogicalAxes
 from diloco_cli.spec.attention_kernels import Kernel
-from diloco_cli.train import attention
+from diloco_cli.train.kernels import attention, experts
 from diloco_cli.train.sharding import sharding
 
 _KEPT = {
@@ -32,7 +33,7 @@ class MeshBackend:
     def shard(self, x: Array, axes: LogicalAxes) -> Array:
         return jax.lax.with_sharding_constraint(x, sharding(self.mesh, axes))
 
-    def remat(self, layer: Callable[..., Array], /) -> Callable[..., Array]:
+    def remat(self, layer: Callable[..., Any], /) -> Callable[..., Any]:
         """Either way, layers that are the same function are traced once."""
         return jax.jit(layer) if self.policy == "none" else jax.checkpoint(layer, policy=_KEPT[self.policy])
 
@@ -67,9 +68,41 @@ class MeshBackend:
         )
         return on_each_device(q_BLHE, k_BLKE, v_BLKE, segments_BL)
 
+    def mix_experts(
+        self,
+        expert: experts.Expert,
+        weights: Mapping[str, Array],
+        axes: Mapping[str, LogicalAxes],
+        x_TD: Array,
+        chosen_TA: Array,
+        shares_TA: Array,
+    ) -> Array:
+        """The devices along the expert axis pool their tokens, and each adds what its own experts make of them."""
+        (across,), (within,) = MESH_AXES["experts"], MESH_AXES["mlp"]
+
+        def on_each_device(own: Mapping[str, Array], *own_tokens: Array) -> Array:
+            x_TD, chosen_TA, shares_TA = jax.lax.all_gather(own_tokens, across, tiled=True)
+            count = len(next(iter(own.values())))
+            rows_per_expert = chosen_TA.size / (count * self.mesh.shape[across])
+            product = experts.ragged if self._platform == "tpu" else experts.tiled(rows_per_expert)
+            y_TD = experts.mix(expert, product, own, x_TD, chosen_TA - count * jax.lax.axis_index(across), shares_TA)
+            return jax.lax.psum(jax.lax.psum_scatter(y_TD, across, tiled=True), within)
+
+        whole_rows = {name: tuple(None if axis == "embed" else axis for axis in axes[name]) for name in weights}
+        specs = {name: sharding(self.mesh, each).spec for name, each in whole_rows.items()}
+        batch = sharding(self.mesh, ("batch",)).spec
+        mix = jax.shard_map(
+            on_each_device, mesh=self.mesh, in_specs=(specs, batch, batch, batch), out_specs=batch, check_vma=False
+        )
+        return mix({name: each.astype(x_TD.dtype) for name, each in weights.items()}, x_TD, chosen_TA, shares_TA)
+
+    @property
+    def _platform(self) -> str:
+        return self.mesh.devices.flat[0].platform
+
     @property
     def _is_on_cpu(self) -> bool:
-        return self.mesh.devices.flat[0].platform == "cpu"
+        return self._platform == "cpu"
 
 
 @jax.custom_vjp

@@ -8,18 +8,19 @@ import jax.numpy as jnp
 from jax import Array
 
 from diloco_cli.data.chat import marks
-from diloco_cli.spec.architecture import Backend, LanguageModel
+from diloco_cli.spec.architecture import Backend, LanguageModel, RoutedModel, Routing
 
 
 def sequence_losses(
     model: LanguageModel, backend: Backend, batch_BX: Array, segment_token: int | None, chunks: int
-) -> Array:
+) -> tuple[Array, Routing | None]:
     """In nats per position, [B]. A token that is not trained on counts as zero. X = L + 1 holds inputs and targets."""
     inputs_BL, targets_BL = batch_BX[:, :-1], batch_BX[:, 1:]
     starts_BL = marks.is_first(inputs_BL) if segment_token is None else inputs_BL == segment_token
-    hidden_BLD = model(marks.ids_of(inputs_BL), jnp.cumsum(starts_BL, axis=1), backend)
+    inputs = marks.ids_of(inputs_BL), jnp.cumsum(starts_BL, axis=1), backend
+    hidden_BLD, routing = model.with_routing(*inputs) if isinstance(model, RoutedModel) else (model(*inputs), None)
     losses_BL = _token_losses(model, backend, hidden_BLD, marks.ids_of(targets_BL), chunks)
-    return jnp.where(marks.is_trained(targets_BL), losses_BL, 0).mean(axis=1)
+    return jnp.where(marks.is_trained(targets_BL), losses_BL, 0).mean(axis=1), routing
 
 
 def _token_losses(model: LanguageModel, backend: Backend, hidden_BLD: Array, targets_BL: Array, chunks: int) -> Array:

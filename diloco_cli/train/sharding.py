@@ -9,6 +9,7 @@ from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from diloco_cli.errors import InputError
+from diloco_cli.spec import topology
 from diloco_cli.spec.architecture import MESH_AXES, LogicalAxes
 from diloco_cli.spec.topology import Shape
 
@@ -28,7 +29,15 @@ def build_mesh(shape: Shape, devices: Sequence[Any] | None = None) -> Mesh:
         grid = mesh_utils.create_hybrid_device_mesh(
             within, tuple(across.values()), devices, allow_split_physical_axes=True
         )
-    return Mesh(grid, tuple(sizes), axis_types=(AxisType.Auto,) * len(sizes))
+    return _with_axes(grid)
+
+
+def mesh_of_one(device: Any) -> Mesh:
+    return _with_axes(np.reshape([device], (1,) * len(topology.Mesh.model_fields)))
+
+
+def _with_axes(grid: np.ndarray) -> Mesh:
+    return Mesh(grid, tuple(topology.Mesh.model_fields), axis_types=(AxisType.Auto,) * grid.ndim)
 
 
 def sharding(mesh: Mesh, axes: LogicalAxes = ()) -> NamedSharding:

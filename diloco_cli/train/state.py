@@ -18,6 +18,7 @@ from diloco_cli.data.splits import Tokens
 from diloco_cli.errors import InputError
 from diloco_cli.spec import attention_kernels
 from diloco_cli.spec.abstract_model import Params
+from diloco_cli.spec.architecture import Routing
 from diloco_cli.spec.hardware import Chip
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import Shape
@@ -28,17 +29,19 @@ from diloco_cli.train.spill import Spill
 from diloco_cli.train.step import CompiledStep, StepPrograms
 
 BatchRows = Callable[[NDArray[np.intp]], Tokens]  # the sequences at these places in a batch
+_STEPS_IN_A_LOAD = 20
 
 
 class Metrics(NamedTuple):
     loss: float
     gradient_norm: float
     untrained_tokens: float  # of the batch: prompts and padding
+    of_experts: Mapping[str, Any] = {}
 
-    def as_fields(self) -> dict[str, float]:
+    def as_fields(self) -> dict[str, Any]:
         """For a step's event."""
         untrained = {"untrained_tokens": round(self.untrained_tokens)} if self.untrained_tokens else {}
-        return {"loss": self.loss, "gradient_norm": self.gradient_norm, **untrained}
+        return {"loss": self.loss, "gradient_norm": self.gradient_norm, **untrained, **self.of_experts}
 
 
 class StateCopy(NamedTuple):
@@ -73,6 +76,7 @@ class TrainState:
         self.optimizer_state = self._run.fresh_state(self.params)
         # By kind: arrays that a caller keeps beside the parameters. They are saved and reset with the optimizer.
         self.companions: dict[str, Params] = {}
+        self._loads: tuple[NDArray[np.float32], ...] = ()
 
     def twin(self) -> Self:
         """With the same parameters, a fresh optimizer, and the very same programs and frozen weights."""
@@ -99,7 +103,19 @@ class TrainState:
         else:
             state = self.params, self.optimizer_state
             self.params, self.optimizer_state, metrics = run.step(*state, self.frozen, batch_MBX, lr, count)
-        return Metrics(*np.asarray(metrics).tolist())
+        scalars, routing = metrics
+        loss, norm, untrained = np.asarray(scalars).tolist()
+        return Metrics(loss, norm, untrained, self._describe(routing) if routing else {})
+
+    def _describe(self, routing: Routing) -> dict[str, Any]:
+        """A load is a multiple of the even one. Every expert's is given now and then, as a mean over some steps."""
+        load_YN = np.asarray(routing.load_YN) * routing.load_YN.shape[1]
+        fields = {"balance_loss": float(routing.balance), "busiest_expert": float(load_YN.max())}
+        self._loads = (*self._loads, load_YN)
+        if len(self._loads) < _STEPS_IN_A_LOAD:
+            return fields
+        mean_YN, self._loads = np.mean(self._loads, axis=0, dtype=float), ()
+        return fields | {"expert_load": mean_YN.round(3).tolist()}
 
     def reset_optimizer(self) -> None:
         self.optimizer_state = None  # to make room

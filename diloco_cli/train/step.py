@@ -16,6 +16,7 @@ from jax.stages import Compiled, Lowered
 
 from diloco_cli.data.chat import marks
 from diloco_cli.spec.abstract_model import AbstractModel, Params
+from diloco_cli.spec.architecture import Routing
 from diloco_cli.spec.attention_kernels import Kernel
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import Shape
@@ -29,6 +30,9 @@ _CPU_OPTIONS: dict[str, dict[str, Any]] = {
     "step": {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"},  # a fifth less memory, and as fast
     "initialize": {"xla_backend_optimization_level": 1},  # it runs once, and compiles in half the time
 }
+
+Measured = tuple[Array, Routing | None]  # the loss
+DeviceMetrics = tuple[Array, Routing | None]  # the loss, the gradient's norm and the count of untrained tokens
 
 
 class CompiledStep(NamedTuple):
@@ -102,18 +106,31 @@ class StepPrograms:
         self, params: Params, frozen: Params, batch_MBX: Array, count: Array | None = None
     ) -> tuple[Array, Params]:
         """Of the mean over the trained tokens of the first `count` microbatches, or of all."""
+        (loss, _), gradients = self._measure_and_differentiate(params, frozen, batch_MBX, count)
+        return loss, gradients
+
+    def _measure_and_differentiate(
+        self, params: Params, frozen: Params, batch_MBX: Array, count: Array | None
+    ) -> tuple[Measured, Params]:
+        """The gradients are also of the balance loss, which each microbatch has for itself."""
         used = len(batch_MBX) if count is None or len(batch_MBX) == 1 else count
         trained_microbatches = used - _untrained_tokens(batch_MBX, used) / batch_MBX[0, :, 1:].size
-        share = jax.value_and_grad(
-            lambda params, batch: self._sequence_losses(params, frozen, batch).mean() / trained_microbatches
-        )
-        if len(batch_MBX) == 1:
-            return share(params, batch_MBX[0])
 
-        def accumulate(index: Array, total: tuple[Array, Params]) -> tuple[Array, Params]:
+        @functools.partial(jax.grad, has_aux=True)
+        def share(params: Params, batch_BX: Array) -> tuple[Array, Measured]:
+            losses_B, routing = self._losses_and_routing(params, frozen, batch_BX)
+            loss, routing = losses_B.mean() / trained_microbatches, jax.tree.map(lambda each: each / used, routing)
+            return loss + routing.loss if routing else loss, (loss, routing)
+
+        if len(batch_MBX) == 1:
+            return share(params, batch_MBX[0])[::-1]
+
+        def accumulate(index: Array, total: tuple[Params, Measured]) -> tuple[Params, Measured]:
             return jax.tree.map(jnp.add, total, share(params, jnp.asarray(batch_MBX)[index]))
 
-        return jax.lax.fori_loop(0, used, accumulate, (jnp.zeros(()), jax.tree.map(jnp.zeros_like, params)))
+        share = jax.jit(share)  # so that it is traced once
+        zeros = optax.tree.zeros_like(jax.eval_shape(share, params, batch_MBX[0]))
+        return jax.lax.fori_loop(0, used, accumulate, zeros)[::-1]
 
     def _like_its_weight(self, path: tuple[Any, ...], leaf: jax.ShapeDtypeStruct) -> NamedSharding:
         """Optimizer state is sharded like its weight. Anything else, such as a count, is replicated."""
@@ -121,28 +138,29 @@ class StepPrograms:
         return weight.sharding if weight and leaf.shape == weight.shape else self._everywhere
 
     def _sequence_losses(self, params: Params, frozen: Params, batch_BX: Array) -> Array:
+        return self._losses_and_routing(params, frozen, batch_BX)[0]
+
+    def _losses_and_routing(self, params: Params, frozen: Params, batch_BX: Array) -> tuple[Array, Routing | None]:
         model = self.abstract_model.bind(params | frozen)
         return sequence_losses(model, self._backend, batch_BX, self._segment_token, self._chunks)
 
     def _take_step(
         self, params: Params, state: optax.OptState, frozen: Params, batch_MBX: Array, rate: Array, count: Array
-    ) -> tuple[Params, optax.OptState, Array]:
-        loss, gradients = self.loss_and_gradients(params, frozen, batch_MBX, count)
-        return *self._update(params, state, gradients, rate), _metrics(loss, gradients, batch_MBX, count)
+    ) -> tuple[Params, optax.OptState, DeviceMetrics]:
+        gradients, metrics = self._differentiate(params, frozen, batch_MBX, count)
+        return *self._update(params, state, gradients, rate), metrics
 
-    def _differentiate(self, params: Params, frozen: Params, batch_MBX: Array, count: Array) -> tuple[Params, Array]:
-        loss, gradients = self.loss_and_gradients(params, frozen, batch_MBX, count)
-        return gradients, _metrics(loss, gradients, batch_MBX, count)
+    def _differentiate(
+        self, params: Params, frozen: Params, batch_MBX: Array, count: Array
+    ) -> tuple[Params, DeviceMetrics]:
+        (loss, routing), gradients = self._measure_and_differentiate(params, frozen, batch_MBX, count)
+        return gradients, (jnp.stack([loss, optax.tree.norm(gradients), _untrained_tokens(batch_MBX, count)]), routing)
 
     def _update(
         self, params: Params, state: optax.OptState, gradients: Params, rate: Array
     ) -> tuple[Params, optax.OptState]:
         updates, state = self._optimizer(rate).update(gradients, state, params)
         return optax.apply_updates(params, updates), state
-
-
-def _metrics(loss: Array, gradients: Params, batch_MBX: Array, count: Array) -> Array:
-    return jnp.stack([loss, optax.tree.norm(gradients), _untrained_tokens(batch_MBX, count)])
 
 
 def _untrained_tokens(batch_MBX: Array, count: Array | int) -> Array:

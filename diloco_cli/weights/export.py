@@ -19,7 +19,14 @@ from diloco_cli.spec.adapter import Lora
 from diloco_cli.spec.architecture import Portable
 from diloco_cli.store.checkpointing.saved_model import SavedModel
 from diloco_cli.store.location import Bucket, Location
-from diloco_cli.weights.from_hugging_face import CONFIG, GENERATION, INDEX, SPECIAL_TOKENS, parts_by_tensor
+from diloco_cli.weights.from_hugging_face import (
+    CONFIG,
+    GENERATION,
+    INDEX,
+    SPECIAL_TOKENS,
+    axis_of_rows,
+    parts_by_tensor,
+)
 from diloco_cli.weights.lora import as_peft
 from diloco_cli.weights.source import ModelSource, RunModel, load
 
@@ -34,10 +41,10 @@ def export(source: ModelSource, out: Path | str, dtype: str, shard_bytes: int = 
     config |= {key: generation.get(key) for key in SPECIAL_TOKENS}
     with _new_folder(out, source) as folder:
         parameters, tensors = load(source), {}
-        for theirs, parts in parts_by_tensor(architecture).items():
-            first, *rest = (parameters[ours] if layer is None else parameters[ours][layer] for ours, layer, _ in parts)
-            tensor = np.concatenate([first, *rest]) if rest else first
-            tensors[theirs] = tensor.T if parts[0].is_transposed else tensor
+        for theirs, parts in parts_by_tensor(architecture.hugging_face_tensors()).items():
+            first, *rest = (parameters[ours][place] if place else parameters[ours] for ours, place, _ in parts)
+            tensor = np.concatenate([first, *rest], axis_of_rows(first.ndim)) if rest else first
+            tensors[theirs] = tensor.mT if parts[0].is_transposed else tensor
         _write_json(folder / CONFIG, config)
         return _write_weights(folder, "model", tensors, np.dtype(dtype), shard_bytes)
 

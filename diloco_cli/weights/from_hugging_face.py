@@ -3,7 +3,7 @@
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from diloco_cli.data import hub
 from diloco_cli.data.tokenizer import FILE as TOKENIZER_FILE
 from diloco_cli.data.tokenizer import Tokenizer
 from diloco_cli.errors import InputError
-from diloco_cli.spec.architecture import Importable, Portable, locate
+from diloco_cli.spec.architecture import Importable, Portable, TensorPart, locate
 from diloco_cli.spec.data import BYTES
 from diloco_cli.spec.sections import Model
 from diloco_cli.store.checkpointing.saved_model import Rows
@@ -37,18 +37,23 @@ _BLOCK_VALUES = 2**23
 
 
 class Part(NamedTuple):
-    """One of our tensors, or one layer of it, within one of theirs."""
+    """One of our tensors, or one layer or expert of it, within one of theirs."""
 
     ours: str
-    layer: int | None
+    place: tuple[int, ...]  # an index into our leading axes
     is_transposed: bool
 
 
-def parts_by_tensor(architecture: Portable) -> dict[str, list[Part]]:
+def parts_by_tensor(tensors: Iterable[TensorPart]) -> dict[str, list[Part]]:
     parts = defaultdict(list)
-    for theirs, *part in architecture.hugging_face_tensors():
-        parts[theirs].append(Part._make(part))
+    for theirs, ours, index, is_transposed in tensors:
+        parts[theirs].append(Part(ours, (index,) if isinstance(index, int) else index or (), is_transposed))
     return parts
+
+
+def axis_of_rows(dimensions: int) -> int:
+    """Along which parts are concatenated."""
+    return max(0, dimensions - 2)
 
 
 class HuggingFaceModel:
@@ -92,7 +97,7 @@ class HuggingFaceModel:
     def rows(self, shapes: Mapping[str, tuple[int, ...]]) -> Iterator[Rows]:
         architecture, files = self.model.architecture(), self._files()
         assert isinstance(architecture, Portable)
-        tensors = parts_by_tensor(architecture)
+        tensors = parts_by_tensor(architecture.hugging_face_tensors())
         if unnamed := shapes.keys() - {part.ours for parts in tensors.values() for part in parts}:
             raise InputError(f"{self.model.target}.hugging_face_tensors() leaves out {min(unnamed)}.")
         for theirs, parts in tensors.items():
@@ -121,13 +126,15 @@ class HuggingFaceModel:
             return False
 
     def _rows_of(self, file: str, key: str, parts: list[Part], shapes: Mapping[str, tuple[int, ...]]) -> Iterator[Rows]:
-        each = [shapes[part.ours][part.layer is not None :] for part in parts]
-        whole = (sum(shape[0] for shape in each), *each[0][1:]) if parts[1:] else each[0]
-        firsts = [(part.layer or 0) * math.prod(shape[:-1]) for part, shape in zip(parts, each, strict=True)]
+        each = [shapes[part.ours][len(part.place) :] for part in parts]
+        axis = axis_of_rows(len(each[0]))
+        lengths = [shape[axis] for shape in each if shape]
+        whole = (*each[0][:axis], sum(lengths), *each[0][axis + 1 :]) if parts[1:] else each[0]
+        firsts = [_first_row(part.place, shapes[part.ours]) for part in parts]
         if parts[1:] or parts[0].is_transposed:
-            stored = whole[::-1] if parts[0].is_transposed else whole
+            stored = (*whole[:-2], *whole[:-3:-1]) if parts[0].is_transposed else whole
             tensor = np.concatenate(list(self._blocks(file, key, stored))).reshape(stored)
-            pieces = np.split(tensor.T if parts[0].is_transposed else tensor, np.cumsum([n for n, *_ in each])[:-1])
+            pieces = np.split(tensor.mT if parts[0].is_transposed else tensor, np.cumsum(lengths)[:-1], axis)
             for part, first, piece in zip(parts, firsts, pieces, strict=True):
                 yield Rows(part.ours, first, piece.reshape(-1, piece.shape[-1]))
         else:
@@ -163,6 +170,10 @@ class HuggingFaceModel:
                     raise InputError(f"{self.name}: {key} is {found}, but its config implies floats of {list(shape)}.")
                 block = tensor[start : min(length, start + step)] if length > 1 else opened.get_tensor(key)
             yield block.reshape(-1, shape[-1] if shape else 1).astype(np.float32)
+
+
+def _first_row(index: tuple[int, ...], shape: tuple[int, ...]) -> int:
+    return sum(place * math.prod(shape[axis + 1 : -1]) for axis, place in enumerate(index))
 
 
 def stops_in(generation_config: Mapping[str, Any]) -> list[int]:

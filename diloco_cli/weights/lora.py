@@ -40,35 +40,43 @@ def as_peft(
     changes = {each.base.name: each for each in lora.factors(architecture)}
     shapes = {each.name: each.shape for each in weights_of(architecture)}
     outputs = {name: shapes[name][-3 - inputs] for name, inputs in architecture.projections().items()}
-    tensors, ranks, others, takes_input_first = {}, {}, [], False
-    for theirs, parts in parts_by_tensor(architecture).items():
+    loaded = getattr(architecture, "hugging_face_parameters", architecture.hugging_face_tensors)
+    tensors, ranks, others, takes_input_first = dict[str, Values](), dict[str, int](), [], False
+    bare: dict[str, int] = {}  # the ranks of tensors that are no module's weight, as those of experts are
+    for theirs, parts in parts_by_tensor(loaded()).items():
         module, changed = theirs.removesuffix(".weight"), [part for part in parts if part.ours in changes]
         if not changed:
             others.append(module)
             continue
-        a_RI, b_RO = [], []
+        pieces_a, pieces_b = [], []
         for part in changed:
-            factors, layer = changes[part.ours], () if part.layer is None else part.layer
-            a_RI.append(trained[factors.a.name][layer])
+            factors = changes[part.ours]
+            pieces_a.append(trained[factors.a.name][part.place])
+            own = trained[factors.b.name][part.place]
             columns = (
-                trained[factors.b.name][layer]
-                if each is part
-                else np.zeros((lora.rank, outputs[each.ours]), np.float32)
+                own if each is part else np.zeros_like(own, shape=(*own.shape[:-1], outputs[each.ours]))
                 for each in parts
             )
-            b_RO.append(np.hstack(list(columns)))
+            pieces_b.append(np.concatenate(list(columns), axis=-1))
             takes_input_first = factors.takes_input_last == part.is_transposed
-        tensors[f"base_model.model.{module}.lora_A.weight"] = np.vstack(a_RI)
-        tensors[f"base_model.model.{module}.lora_B.weight"] = np.vstack(b_RO).T
-        ranks[module] = len(changed) * lora.rank
-    by_name = {_shortest_name(module, others): rank for module, rank in ranks.items()}
-    fused = {name: rank for name, rank in by_name.items() if rank != lora.rank}
+        a_RI, b_RO = np.concatenate(pieces_a, axis=-2), np.concatenate(pieces_b, axis=-2)
+        (ranks if module != theirs else bare)[module] = a_RI.shape[-2]
+        # PEFT wraps a module once for each of its bare tensors, so the last is outermost.
+        owner = f"base_model.model.{module if module != theirs else module.rpartition('.')[0]}"
+        for name in [f"{owner}.lora_A.weight", f"{owner}.lora_B.weight"] * (f"{owner}.lora_A.weight" in tensors):
+            tensors[name.replace(".lora_", ".base_layer.lora_")] = tensors.pop(name)
+        tensors[f"{owner}.lora_A.weight"] = a_RI.reshape(-1, a_RI.shape[-1])  # by expert, and then by rank
+        tensors[f"{owner}.lora_B.weight"] = b_RO.T.reshape(b_RO.shape[-1], -1)  # the other way round
+    modules = {_shortest_name(module, [*others, *bare]): rank for module, rank in ranks.items()}
+    parameters = {".".join(name.split(".")[-2:]): rank for name, rank in bare.items()}
+    fused = {name: rank for name, rank in (modules | parameters).items() if rank != lora.rank}
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "r": lora.rank,
         "lora_alpha": int(lora.alpha) if lora.alpha.is_integer() else lora.alpha,
-        "target_modules": sorted(by_name),
+        "target_modules": sorted(modules),
+        **({"target_parameters": sorted(parameters)} if parameters else {}),
         "rank_pattern": fused,
         "alpha_pattern": {name: lora.scale * rank for name, rank in fused.items()},
         "fan_in_fan_out": takes_input_first,

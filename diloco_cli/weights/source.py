@@ -26,7 +26,7 @@ from diloco_cli.weights.lora import merged_rows
 
 Shapes = dict[str, tuple[int, ...]]
 
-_OF_NO_WEIGHT = ("scan",)
+_OF_NO_WEIGHT = "scan", "balance_weight", "balance_each_layer"
 
 
 class ModelSource(Protocol):

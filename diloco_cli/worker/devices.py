@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from diloco_cli.errors import InputError
 from diloco_cli.spec.hardware import Chip
 from diloco_cli.spec.run import RunSpec
+from diloco_cli.store.buckets.object_stores import set_up
 from diloco_cli.store.location import absolute, is_url
-from diloco_cli.store.object_stores import set_up
 from diloco_cli.worker import gpus
 
 _FLAG = "--xla_force_host_platform_device_count"

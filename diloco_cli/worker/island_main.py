@@ -102,7 +102,7 @@ class Host:
                 pids=pids,
                 host_names=hosts.names,
                 missing_hosts=declared.hosts - shape.hosts,
-                mesh=shape.mesh.sizes,
+                mesh=shape.mesh.shown,
                 batch_size=shape.batch_size,
             )
         if self.spec.failure.stragglers.check_at_start:

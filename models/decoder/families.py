@@ -1,8 +1,11 @@
 """How each family of models differs from Llama, and what Hugging Face's files call its parts."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
+
+from .tensor_names import BARE
+from .weights import OUTPUTS
 
 Settings = Mapping[str, Any]  # a config.json, under Llama's names
 
@@ -32,6 +35,21 @@ _GEMMA = _ROTARY | {
     "sliding_window": 4096,
     "layer_types": None,
 }
+_EXPERTS = {"num_experts_per_tok": 8, "norm_topk_prob": False, "router_aux_loss_coef": 0.001}
+_GEMMA4 = {key: value for key, value in _GEMMA.items() if not key.startswith(("rope_", "query_"))} | {
+    "vocab_size": 262_144,
+    "num_hidden_layers": 30,
+    "final_logit_softcapping": None,
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 10_000},
+        "full_attention": {"rope_type": "proportional", "rope_theta": 1_000_000, "partial_rotary_factor": 0.25},
+    },
+    "global_head_dim": 512,
+    "num_global_key_value_heads": None,
+    "attention_k_eq_v": False,
+    "num_kv_shared_layers": 0,
+    "use_double_wide_mlp": False,
+}
 
 _MODULES = {
     "embedding": "model.embed_tokens",
@@ -54,6 +72,32 @@ _MODULES_WITH_OUTPUT_NORMS = _MODULES | {
     "pre_mlp_norm": "model.layers.{}.pre_feedforward_layernorm",
     "post_mlp_norm": "model.layers.{}.post_feedforward_layernorm",
 }
+_GEMMA4_MODULES = _MODULES_WITH_OUTPUT_NORMS | {
+    "scalar": f"model.layers.{{}}.layer_scalar{BARE}",
+    "layer_input_embedding": "model.embed_tokens_per_layer",
+    "layer_input_projection": "model.per_layer_model_projection",
+    "layer_input_norm": "model.per_layer_projection_norm",
+    "layer_input_gate": "model.layers.{}.per_layer_input_gate",
+    "layer_input_output": "model.layers.{}.per_layer_projection",
+    "post_layer_input_norm": "model.layers.{}.post_per_layer_input_norm",
+    "router": "model.layers.{}.router.proj",
+    "router_norm": f"model.layers.{{}}.router.scale{BARE}",
+    "expert_scale": f"model.layers.{{}}.router.per_expert_scale{BARE}",
+    "post_dense_norm": "model.layers.{}.post_feedforward_layernorm_1",
+    "pre_experts_norm": "model.layers.{}.pre_feedforward_layernorm_2",
+    "post_experts_norm": "model.layers.{}.post_feedforward_layernorm_2",
+}
+
+
+def _separate_experts(block: str, gate: str, up: str, down: str) -> dict[str, str]:
+    names = {"expert_gate": gate, "expert_up": up, "expert_down": down}
+    experts = {ours: f"model.layers.{{}}.{block}.experts.{{}}.{theirs}" for ours, theirs in names.items()}
+    return _MODULES | {"router": f"model.layers.{{}}.{block}.gate"} | experts
+
+
+def _fused_experts(module: str) -> dict[str, str]:
+    names = {"expert_gate": "gate_up_proj", "expert_up": "gate_up_proj", "expert_down": "down_proj"}
+    return {ours: f"model.layers.{{}}.{module}.{theirs}{BARE}" for ours, theirs in names.items()}
 
 
 @dataclass(frozen=True)
@@ -68,7 +112,8 @@ class Family:
     model_types: tuple[str, ...] = ()  # if they are not the family's name. Exports take the first
 
     modules: Mapping[str, str] = field(default_factory=_MODULES.copy)  # those with the same name are concatenated
-    transposed: tuple[str, ...] = ("output", "down")  # our matrices all end in the model's width
+    loaded_modules: Mapping[str, str] = field(default_factory=dict)  # those that transformers rearranges as it loads
+    transposed: tuple[str, ...] = OUTPUTS  # our matrices all end in the model's width
 
     norm: Literal["rms", "rms_plus_one", "layer"] = "rms"  # rms_plus_one stores its scale minus one
     norms: tuple[Literal["pre", "post"], ...] = ("pre",)  # on the input of each block, or on its output
@@ -76,6 +121,11 @@ class Family:
     biased: tuple[str, ...] = ()  # projections that always have a bias
     is_gated: bool = True
     scales_embedding: bool = False
+    scales_queries: bool = True
+    scales_layers: bool = False  # each layer's output, by a constant of the checkpoint
+    has_value_norm: bool = False
+    ends_with_global_layer: bool = False
+    experts: Literal["in_place_of_mlp", "beside_mlp"] = "in_place_of_mlp"
 
 
 def _from_max_window_layers(settings: Settings, layer: int) -> bool:
@@ -92,10 +142,40 @@ def has_rope(settings: Settings, layer: int) -> bool:
     return "no_rope_layer_interval" not in settings or (layer + 1) % settings["no_rope_layer_interval"] != 0
 
 
+_GEMMA4_FAMILY = Family(
+    "Gemma4ForCausalLM",
+    _GEMMA4
+    | {"sliding_window": 512, "hidden_size_per_layer_input": 256, "vocab_size_per_layer_input": 262_144}
+    | {"enable_moe_block": False, "num_experts": None, "num_experts_per_tok": None, "moe_intermediate_size": None},
+    spellings={"hidden_act": "hidden_activation", "num_experts_per_tok": "top_k_experts"},
+    fixed={"use_bidirectional_attention": "vision"},  # which leaves text causal
+    is_local=lambda settings, layer: (layer + 1) % 6 != 0,
+    model_types=("gemma4_text", "gemma4"),
+    modules=_GEMMA4_MODULES | _fused_experts("experts"),
+    norms=("pre", "post"),
+    query_key_norm="each_head",
+    scales_embedding=True,
+    scales_queries=False,
+    scales_layers=True,
+    has_value_norm=True,
+    ends_with_global_layer=True,
+    experts="beside_mlp",
+)
+
 FAMILIES = {
     "llama": Family("LlamaForCausalLM", _ROTARY | {"attention_bias": False, "mlp_bias": False}),
     "mistral": Family(
         "MistralForCausalLM", _ROTARY | {"num_key_value_heads": 8, "sliding_window": 4096}, fixed={"layer_types": None}
+    ),
+    "mixtral": Family(
+        "MixtralForCausalLM",
+        _ROTARY
+        | {"num_key_value_heads": 8, "sliding_window": None, "rms_norm_eps": 1e-5, "rope_theta": 1_000_000}
+        | {"num_experts": 8, "num_experts_per_tok": 2, "router_aux_loss_coef": 0.001},
+        spellings={"num_experts": "num_local_experts"},
+        fixed={"layer_types": None},
+        modules=_separate_experts("block_sparse_moe", "w1", "w3", "w2"),
+        loaded_modules=_fused_experts("mlp.experts"),
     ),
     "smollm3": Family(
         "SmolLM3ForCausalLM",
@@ -111,6 +191,27 @@ FAMILIES = {
         _QWEN | {"head_dim": 128, "attention_bias": False},
         is_local=_from_max_window_layers,
         query_key_norm="each_head",
+    ),
+    "qwen3_moe": Family(
+        "Qwen3MoeForCausalLM",
+        _ROTARY
+        | _EXPERTS
+        | {"num_key_value_heads": 4, "attention_bias": False, "use_sliding_window": False, "sliding_window": 4096}
+        | {"num_experts": 128, "moe_intermediate_size": 768, "decoder_sparse_step": 1, "mlp_only_layers": None},
+        fixed={"layer_types": None},
+        modules=_separate_experts("mlp", "gate_proj", "up_proj", "down_proj"),
+        loaded_modules=_fused_experts("mlp.experts"),
+        query_key_norm="each_head",
+    ),
+    "olmoe": Family(
+        "OlmoeForCausalLM",
+        _ROTARY
+        | _EXPERTS
+        | {"rms_norm_eps": 1e-5, "attention_bias": False, "num_experts": 64, "router_aux_loss_coef": 0.01},
+        fixed={"clip_qkv": None},
+        modules=_separate_experts("mlp", "gate_proj", "up_proj", "down_proj"),
+        loaded_modules=_fused_experts("mlp.experts"),
+        query_key_norm="all_heads",
     ),
     "olmo2": Family(
         "Olmo2ForCausalLM",
@@ -142,6 +243,13 @@ FAMILIES = {
         norms=("pre", "post"),
         query_key_norm="each_head",
         scales_embedding=True,
+    ),
+    "gemma4": _GEMMA4_FAMILY,
+    "gemma4_unified": replace(
+        _GEMMA4_FAMILY,
+        architecture="Gemma4UnifiedForCausalLM",
+        keys=_GEMMA4 | {"sliding_window": 1024},
+        model_types=("gemma4_unified_text", "gemma4_unified"),
     ),
     "gpt2": Family(
         "GPT2LMHeadModel",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from .families import FAMILIES, Family, Settings, has_rope
@@ -29,6 +29,9 @@ _RENAMED = {
     "score_cap": "attn_logit_softcapping",
     "logit_cap": "final_logit_softcapping",
     "positions": "n_positions",
+    "global_keys_are_values": "attention_k_eq_v",
+    "shared_kv_layers": "num_kv_shared_layers",
+    "wide_shared_mlp": "use_double_wide_mlp",
 }
 _ACTIVATIONS = {
     "silu": "silu",
@@ -68,15 +71,19 @@ def read_config(document: Mapping[str, Any]) -> dict[str, Any]:
         "mlp_width": 4 * fields["width"],
         "kv_heads": fields["heads"],
         "head_size": fields["width"] // fields["heads"],
-        **dict.fromkeys(["tied_head", "attention_bias", "mlp_bias"], False),
+        **dict.fromkeys(
+            ["tied_head", "attention_bias", "mlp_bias", "global_keys_are_values", "wide_shared_mlp"], False
+        ),
+        "shared_kv_layers": 0,
     }
     fields |= {key: value for key, value in implied.items() if fields[key] is None}
-    fields |= _read_window(family, settings) | _read_rope(settings, text)
+    fields |= _read_window(family, settings) | _read_rope(family, settings, text) | _read_experts(settings, text)
+    fields |= _read_global_heads(fields, settings, text) | _read_layer_inputs(settings)
     return {"family": name, **fields, "activation": activation, "scan": fields["width"] > _WIDEST_UNROLLED}
 
 
 def write_config(config: DecoderConfig) -> dict[str, Any]:
-    """RoPE is spelled as in transformers 4, which 5 also reads."""
+    """In the families that transformers 4 has, RoPE is spelled as there, which 5 also reads."""
     family = config.traits
     is_local = [bool(config.window and each) for each in config.by_layer(config.window_layers)]
     scaling: dict[str, Any] = {"rope_type": "linear", "factor": config.rope_divisor}
@@ -96,21 +103,29 @@ def write_config(config: DecoderConfig) -> dict[str, Any]:
         "rope_local_base_freq": config.rope_local_base or family.keys.get("rope_local_base_freq"),
         "rope_scaling": scaling if config.rope_ramp or config.rope_divisor != 1 else None,
         "n_positions": config.positions or family.keys.get("n_positions"),
+        "global_head_dim": config.global_head_size or family.keys.get("global_head_dim"),
+        "num_global_key_value_heads": config.global_kv_heads,
+        "hidden_size_per_layer_input": config.layer_input_width or 0,
+        "vocab_size_per_layer_input": config.vocab_size,
+        "enable_moe_block": bool(config.experts),
+        "num_experts": config.experts or family.keys.get("num_experts"),
+        "num_experts_per_tok": config.experts_per_token,
+        "moe_intermediate_size": config.expert_width or config.mlp_width,
+        "mlp_only_layers": [layer for layer, has in enumerate(config.by_layer(config.expert_layers)) if not has],
+        "norm_topk_prob": config.normalize_shares,
+        "router_aux_loss_coef": config.balance_weight,
     }
+    if usual := family.keys.get("rope_parameters"):
+        of_global = {"rope_theta": config.rope_base, "partial_rotary_factor": config.rope_share}
+        of_global |= {"factor": config.rope_divisor} if config.rope_divisor != 1 else {}
+        of_local = {"rope_theta": config.rope_local_base} if config.rope_local_base else {}
+        settings["rope_parameters"] = {_LOCAL: usual[_LOCAL] | of_local, _GLOBAL: usual[_GLOBAL] | of_global}
     return {
         "architectures": [family.architecture],
         "model_type": (*family.model_types, config.family)[0],
         **{family.spellings.get(key, key): value for key, value in settings.items() if key in family.keys},
         **({"max_position_embeddings": config.positions} if config.positions else {}),
     }
-
-
-def tensors(config: DecoderConfig, ours: str, is_stacked: bool) -> Iterator[tuple[str, str, int | None, bool]]:
-    module = ours.removeprefix("layers.").removesuffix("_bias")
-    is_bias, family = ours.endswith("_bias"), config.traits
-    for layer in range(config.layers) if is_stacked else [None]:
-        theirs = f"{family.modules[module].format(layer)}.{'bias' if is_bias else 'weight'}"
-        yield theirs, ours, layer, module in family.transposed and not is_bias
 
 
 def _check_computable(family: Family, document: Settings) -> None:
@@ -130,47 +145,96 @@ def _read_window(family: Family, settings: Settings) -> dict[str, Any]:
         kinds = [_LOCAL if window and family.is_local(settings, layer) else _GLOBAL for layer in range(layers)]
     if len(kinds) != layers or set(kinds) - {_LOCAL, _GLOBAL}:
         raise ValueError(f"its layer_types must be {_LOCAL} or {_GLOBAL}, for each of its {layers} layers")
+    kinds = [*kinds[:-1], _GLOBAL] if family.ends_with_global_layer else kinds
     if _LOCAL in kinds and not window:
         raise ValueError(f"its layer_types have {_LOCAL}, but it uses no sliding_window")
     return {"window": window, "window_layers": _shortest([kind == _LOCAL for kind in kinds]) if window else [True]}
 
 
-def _read_rope(settings: Settings, text: Settings) -> dict[str, Any]:
-    parameters, local = settings.get("rope_parameters") or {}, {"rope_theta": None}
-    if "rope_local_base_freq" in settings:
+def _read_experts(settings: Settings, text: Settings) -> dict[str, Any]:
+    count = text.get("num_local_experts", settings["num_experts"]) if "num_experts" in settings else None
+    has_any = bool(settings.get("enable_moe_block", count))
+    if has_any and not (count and settings["num_experts_per_tok"]):
+        raise ValueError("it has experts, but does not say how many, or how many of them a token uses")
+    step, dense = settings.get("decoder_sparse_step", 1), settings.get("mlp_only_layers") or ()
+    by_layer = [layer not in dense and (layer + 1) % step == 0 for layer in range(settings["num_hidden_layers"])]
+    return {
+        "experts": count if has_any else None,
+        "experts_per_token": settings["num_experts_per_tok"] if has_any else 1,
+        "expert_width": settings.get("moe_intermediate_size") if has_any else None,
+        "expert_layers": _shortest(by_layer),
+        "normalize_shares": has_any and settings.get("norm_topk_prob", True),
+        "balance_weight": settings.get("router_aux_loss_coef", 0),
+        "balance_each_layer": False,
+    }
+
+
+def _read_global_heads(fields: Settings, settings: Settings, text: Settings) -> dict[str, Any]:
+    """Published configs have two keys for them. transformers saves a part for each global layer instead."""
+    size = settings.get("global_head_dim")
+    kv_heads = settings.get("num_global_key_value_heads") if fields["global_keys_are_values"] else None
+    if "per_layer_config" in text:
+        pattern, parts = (
+            fields["window_layers"],
+            {int(key): each for key, each in (text["per_layer_config"] or {}).items()},
+        )
+        first: Settings = next(iter(parts.values()), {})
+        expected = {layer: first for layer in range(fields["layers"]) if first and not pattern[layer % len(pattern)]}
+        if parts != expected or first.keys() - ({"head_dim", "num_key_value_heads"} if size else set()):
+            raise ValueError("its per_layer_config does more than give all global layers of a Gemma 4 other heads")
+        size, kv_heads = size and first.get("head_dim", fields["head_size"]), first.get("num_key_value_heads")
+    return {"global_head_size": size, "global_kv_heads": None if kv_heads == fields["kv_heads"] else kv_heads}
+
+
+def _read_layer_inputs(settings: Settings) -> dict[str, Any]:
+    width = settings.get("hidden_size_per_layer_input") or None
+    if width and (rows := settings["vocab_size_per_layer_input"]) != settings["vocab_size"]:
+        raise ValueError(f"its vocab_size_per_layer_input is {rows}, and must be its vocab_size")
+    return {"layer_input_width": width}
+
+
+def _read_rope(family: Family, settings: Settings, text: Settings) -> dict[str, Any]:
+    usual = family.keys.get("rope_parameters")
+    parameters, local = settings.get("rope_parameters") or usual or {}, {"rope_theta": None}
+    if usual or "rope_local_base_freq" in settings:
         if unknown := parameters.keys() - {_LOCAL, _GLOBAL}:
             raise ValueError(f"its rope_parameters has {min(unknown)}, and not a part for each kind of layer")
-        local = {"rope_theta": settings["rope_local_base_freq"]} | (parameters.get(_LOCAL) or {})
-        parameters = (parameters.get(_GLOBAL) or {}) | (settings["rope_scaling"] or {})
+        local = {"rope_theta": settings.get("rope_local_base_freq")} | (parameters.get(_LOCAL) or {})
+        parameters = (parameters.get(_GLOBAL) or {}) | (settings.get("rope_scaling") or {})
     elif nested := parameters.keys() & {_LOCAL, _GLOBAL}:
         raise ValueError(f"its rope_parameters has a part for {min(nested)}, which this family does not")
     else:
         parameters = settings.get("rope_scaling") or parameters
-    if _scaling(local, text) != (1, None):
+    if _scaling(local, text) != (1, None, 1):
         raise ValueError("its rope_parameters scale RoPE in local layers")
-    divisor, ramp = _scaling(parameters, text)
+    divisor, ramp, share = _scaling(parameters, text)
     return {
         "rope_base": parameters.get("rope_theta", settings.get("rope_theta")),
         "rope_divisor": divisor,
         "rope_ramp": ramp,
+        "rope_share": share,
         "rope_local_base": local["rope_theta"],
         "rope_layers": _shortest([has_rope(settings, layer) for layer in range(settings["num_hidden_layers"])]),
     }
 
 
-def _scaling(rope: Settings, text: Settings) -> tuple[float, list[float] | None]:
-    if (share := rope.get("partial_rotary_factor")) not in (None, 1):
-        raise ValueError(f"it has partial_rotary_factor={share}, and only whole heads can be rotated")
-    match rope.get("rope_type", rope.get("type", "default")):
+def _scaling(rope: Settings, text: Settings) -> tuple[float, list[float] | None, float]:
+    """The divisor, the ramp, and the share of the frequencies that turn."""
+    kind, share = rope.get("rope_type", rope.get("type", "default")), rope.get("partial_rotary_factor") or 1
+    if share != 1 and kind != "proportional":
+        raise ValueError(f"it has partial_rotary_factor={share}, which needs rope_type=proportional")
+    match kind:
         case "default":
-            return 1, None
+            return 1, None, 1
         case "linear":
-            return rope["factor"], None
+            return rope["factor"], None, 1
+        case "proportional":
+            return rope.get("factor", 1), None, share
         case "llama3":
             whole = {_RAMP[0]: text.get("max_position_embeddings"), **rope}
-            return rope["factor"], [whole[key] for key in _RAMP]
-        case kind:
-            raise ValueError(f"its rope_scaling has rope_type={kind}, and the known ones are default, linear, llama3")
+            return rope["factor"], [whole[key] for key in _RAMP], 1
+    known = "default, linear, llama3, proportional"
+    raise ValueError(f"its rope_scaling has rope_type={kind}, and the known ones are {known}")
 
 
 def _shortest(by_layer: list[bool]) -> list[bool]:

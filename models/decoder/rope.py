@@ -29,6 +29,8 @@ def rotations(ropes: Sequence[Rope | None], head_size: int, positions_L: Array) 
 def _frequencies(rope: Rope, count: int) -> Array:
     """Llama 3's ramp spares the frequencies that turn often within the original context."""
     frequencies = jnp.float32(rope.base) ** (-jnp.arange(count) / count)
+    if rope.share < 1:
+        frequencies *= jnp.arange(count) < int(rope.share * count)
     if rope.ramp is None:
         return frequencies / rope.divisor
     context, low, high = rope.ramp

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import PositiveFloat, PositiveInt
 
+from diloco_cli.spec.architecture import TensorPart
+
 from ..decoder.config import AttentionLayer, DecoderConfig
 
 if TYPE_CHECKING:
@@ -29,6 +31,7 @@ _IN_EVERY_SIZE: dict[str, Any] = {
     "norm_eps": 1e-6,
     "activation": "gelu_tanh",
     **dict.fromkeys(["attention_bias", "mlp_bias"], False),
+    "rope_share": 1,
     **dict.fromkeys(["score_cap", "logit_cap", "rope_ramp", "positions"]),
 }
 
@@ -91,5 +94,5 @@ class Gemma3Config:
     def hugging_face_config(self) -> dict[str, Any]:
         return self.decoder.hugging_face_config()
 
-    def hugging_face_tensors(self) -> Iterator[tuple[str, str, int | None, bool]]:
+    def hugging_face_tensors(self) -> Iterator[TensorPart]:
         return self.decoder.hugging_face_tensors()

@@ -22,6 +22,8 @@ BENCHMARKS = (
     "quality",
     "scaling",
     "sparse",
+    "experts",
+    "expert_speed",
     "virtual",
     "continued",
     "tuning",

@@ -117,7 +117,7 @@ def memory(_):
 def kernels(_):
     """Outputs and gradients in bf16, against plain attention in float32, on packed documents."""
     jax = _jax()
-    from diloco_cli.train import attention
+    from diloco_cli.train.kernels import attention
 
     def attended(kernel, window, segments, *qkv):
         out, pull_back = jax.vjp(lambda *qkv: kernel(*qkv, segments, window), *qkv)

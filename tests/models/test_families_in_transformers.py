@@ -18,7 +18,7 @@ from diloco_cli.store.checkpointing.checkpoints import PARAMETER_PREFIX, Checkpo
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.weights.export import export, export_adapter
 from diloco_cli.weights.source import load, open_source, stage_source
-from support.families import CONFIGS, TOKENS, config_in, logits
+from support.families import CONFIGS, TOKENS, config_in, forward, logits
 from support.specs import make_spec
 
 pytestmark = [pytest.mark.transformers, pytest.mark.parametrize("name", CONFIGS)]
@@ -47,11 +47,18 @@ def exported(written, tmp_path_factory):
 
 
 @pytest.mark.parametrize(("devices", "scan"), [(1, False), (2, True)], ids=["whole", "2x2-scanned"])
-def test_logits_match(name, devices, scan, written):
+def test_logits_and_the_balance_loss_match(name, devices, scan, written):
     source = open_source(str(written / name))
     architecture = source.model.model_copy(update={"scan": scan}).architecture()
-    ours = logits(architecture, load(source), fsdp=devices, tensor=devices)
-    assert np.abs(ours - np.load(written / name / "answers.npz")["logits"]).max() < 1e-4
+    batch_axis, theirs = (
+        "expert" if "experts" in architecture.axis_sizes() else "fsdp",
+        np.load(written / name / "answers.npz"),
+    )
+    ours, routing = forward(architecture, load(source), **{batch_axis: devices}, tensor=devices)
+    assert np.abs(ours - theirs["logits"]).max() < 1e-4
+    if "router_aux_loss_coef" in CONFIGS[name]:
+        assert float(routing.balance) == pytest.approx(float(theirs["balance"]), rel=1e-5)
+        assert float(routing.loss) == pytest.approx(0.03 * float(theirs["balance"]), rel=1e-5)
 
 
 def test_greedy_tokens_match(name, written):

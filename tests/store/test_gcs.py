@@ -8,7 +8,7 @@ import pytest
 
 from diloco_cli.data.shards import TokenShards
 from diloco_cli.errors import DilocoError
-from diloco_cli.store.bucket_check import check_holds_a_run
+from diloco_cli.store.buckets.bucket_check import check_holds_a_run
 from diloco_cli.store.checkpointing.checkpoints import Checkpoints
 from diloco_cli.store.location import Location
 from support.bucket import Store

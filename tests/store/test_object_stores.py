@@ -13,7 +13,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 from diloco_cli.data import order
 from diloco_cli.data.order import BatchReader, DataOrder
 from diloco_cli.errors import InputError, OutageError
-from diloco_cli.store.bucket_check import check_holds_a_run
+from diloco_cli.store.buckets.bucket_check import check_holds_a_run
 from diloco_cli.store.location import Location
 from support.corpora import DOCUMENTS, corpus_of, tokens_of
 from support.specs import make_spec

@@ -15,11 +15,11 @@ import numpy as np
 import pytest
 
 from diloco_cli.errors import InputError, RefusalError
+from diloco_cli.store.buckets.object_stores import environment_for, filesystem
 from diloco_cli.store.checkpointing.checkpoints import Checkpoints
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.leader_lease import LeaderLease, LeaderLeases
 from diloco_cli.store.location import Location
-from diloco_cli.store.object_stores import environment_for, filesystem
 from support.command import ENDLESS, QUICK, TIMEOUT, Background, diloco, eventually, in_process
 from support.corpora import DOCUMENTS, saved, tokens_of
 from support.s3 import BUCKET, SECRET, Gateway, S3Server, free_ports
@@ -38,7 +38,7 @@ def server(tmp_path_factory):
 @contextlib.contextmanager
 def settings(**variables):
     """None removes a variable. A client reads them only when it is made."""
-    from diloco_cli.store.s3 import S3FileSystem
+    from diloco_cli.store.buckets.s3 import S3FileSystem
 
     merged = {name: value for name, value in (os.environ | variables).items() if value is not None}
     with mock.patch.dict(os.environ, merged, clear=True):

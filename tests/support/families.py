@@ -1,6 +1,7 @@
 """A small config.json of each family, with every switch that it has turned on, and what the tests do with a model."""
 
 import json
+import math
 import tempfile
 from pathlib import Path
 
@@ -30,6 +31,11 @@ WINDOW = {"use_sliding_window": True, "sliding_window": 6}
 LINEAR = {"rope_theta": 300.0, "rope_scaling": {"rope_type": "linear", "factor": 4.0}}
 RAMP = {"factor": 8.0, "low_freq_factor": 1.5, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
 GEMMA = GROUPED | LINEAR | {"head_dim": 12, "query_pre_attn_scalar": 11, "sliding_window": 6}
+EXPERTS = {"num_experts_per_tok": 2, "router_aux_loss_coef": 0.03}
+GEMMA4 = GROUPED | {"model_type": "gemma4_text", "head_dim": 8, "global_head_dim": 16, "sliding_window": 6}
+GEMMA4 |= {"layer_types": ["sliding_attention", "sliding_attention", "full_attention"] * 2, "num_hidden_layers": 6}
+GEMMA4 |= {"final_logit_softcapping": 3.0, "hidden_size_per_layer_input": 0}
+KEYS_ARE_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 2, "num_key_value_heads": 4}
 CONFIGS = {
     "llama2": SIZES | {"model_type": "llama", "sliding_window": 3},  # which a Llama ignores
     "llama3": GROUPED
@@ -47,6 +53,30 @@ CONFIGS = {
     "gemma2": GEMMA | {"model_type": "gemma2", "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
     "gemma3": GEMMA | {"model_type": "gemma3_text", "sliding_window_pattern": 3},
     "gemma3-untied": GEMMA | {"model_type": "gemma3_text", "sliding_window_pattern": 2, "tie_word_embeddings": False},
+    "mixtral": GROUPED | EXPERTS | {"model_type": "mixtral", "num_local_experts": 4, "sliding_window": 6},
+    "qwen3-moe": GROUPED
+    | EXPERTS
+    | {
+        "model_type": "qwen3_moe",
+        "num_experts": 6,
+        "moe_intermediate_size": 20,
+        "norm_topk_prob": True,
+        "head_dim": 12,
+    },
+    "qwen3-moe-dense-layers": GROUPED
+    | EXPERTS
+    | {"model_type": "qwen3_moe", "num_experts": 4, "moe_intermediate_size": 20, "num_hidden_layers": 7}
+    | {"decoder_sparse_step": 2, "mlp_only_layers": [5]},
+    "olmoe": GROUPED | EXPERTS | LINEAR | {"model_type": "olmoe", "num_experts": 4, "num_experts_per_tok": 3},
+    "gemma4": GEMMA4 | KEYS_ARE_VALUES,
+    "gemma4-unified": GEMMA4 | KEYS_ARE_VALUES | {"model_type": "gemma4_unified_text", "layer_types": None},
+    "gemma4-layer-inputs": GEMMA4 | {"hidden_size_per_layer_input": 12, "vocab_size_per_layer_input": 320},
+    "gemma4-shared-kv": GEMMA4
+    | {"layer_types": ["sliding_attention", "full_attention"] * 4, "num_hidden_layers": 8, "num_kv_shared_layers": 4}
+    | {"use_double_wide_mlp": True, "hidden_size_per_layer_input": 12, "vocab_size_per_layer_input": 320},
+    "gemma4-experts": GEMMA4
+    | KEYS_ARE_VALUES
+    | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 12},
     "gpt2": {"model_type": "gpt2", "vocab_size": 321, "n_embd": 32, "n_layer": 3, "n_head": 4, "n_positions": 48}
     | {"bos_token_id": 1, "eos_token_id": 2},
 }
@@ -75,18 +105,20 @@ def random_checkpoint(folder, config, seed=0):
     return folder
 
 
-def logits(architecture, params, tokens=TOKENS, segments=None, fsdp=1, tensor=1, adapter=None):
-    abstract_model, sizes = (
-        AbstractModel(architecture, "float32", adapter),
-        Mesh(data=1, fsdp=fsdp, tensor=tensor).sizes,
-    )
-    mesh = jax.sharding.Mesh(np.reshape(jax.devices()[: fsdp * tensor], list(sizes.values())), list(sizes))
+def logits(*arguments, **settings):
+    return forward(*arguments, **settings)[0]
+
+
+def forward(architecture, params, tokens=TOKENS, segments=None, adapter=None, **axes):
+    """The logits, and any routing."""
+    abstract_model, sizes = AbstractModel(architecture, "float32", adapter), Mesh.of(**axes).sizes
+    mesh = jax.sharding.Mesh(np.reshape(jax.devices()[: math.prod(sizes.values())], list(sizes.values())), list(sizes))
     placed = {w.name: jax.device_put(params[w.name], sharding(mesh, w.axes_on(sizes))) for w in abstract_model.weights}
 
     @jax.jit
-    def forward(params, tokens, segments):
+    def run(params, tokens, segments):
         model = abstract_model.bind(params)
-        hidden = model(tokens, segments, MeshBackend(mesh, "none", "plain"))
-        return model.logits(hidden.reshape(tokens.size, -1)).reshape(*tokens.shape, -1)
+        hidden, routing = model.with_routing(tokens, segments, MeshBackend(mesh, "none", "plain"))
+        return model.logits(hidden.reshape(tokens.size, -1)).reshape(*tokens.shape, -1), routing
 
-    return np.asarray(forward(placed, tokens, np.zeros_like(tokens) if segments is None else segments))
+    return jax.device_get(run(placed, tokens, np.zeros_like(tokens) if segments is None else segments))

@@ -12,8 +12,8 @@ import pytest
 from diloco_cli.algorithm.fragments import Layout
 from diloco_cli.algorithm.payloads import Payloads
 from diloco_cli.island.fragment_ops import FragmentPrograms
-from diloco_cli.train import attention
 from diloco_cli.train.backend import MeshBackend
+from diloco_cli.train.kernels import attention
 from diloco_cli.train.sharding import build_mesh
 from diloco_cli.train.state import _own_part
 from diloco_cli.train.step import StepPrograms

@@ -160,6 +160,7 @@ class Rounds:
             gradient_norm=result.gradient_norm,
             agreement=result.agreement,
             checksum=result.checksum,
+            **({} if result.router_drift is None else {"router_drift": result.router_drift}),
         )
         self._merging = None
         self.completed += 1

@@ -36,7 +36,7 @@ def identity(
     """The part of its `Hello` that is the same on every connection."""
     shape, train = island.shape, spec.train
     own = {*train.keys_with(Fact.PER_ISLAND)} - {*train.keys_with(Fact.NOT_COMPILED), *Setup.__struct_fields__}
-    sizes, gpu = (shape.mesh.sizes, shape.batch_size, shape.microbatches), spec.pools[island.pool].gpu
+    sizes, gpu = (shape.mesh.shown, shape.batch_size, shape.microbatches), spec.pools[island.pool].gpu
     setup = Setup(str(shape.slice), *sizes, train.model_dump(include=own), gpu.model_dump() if gpu else None)
     encoded = msgspec.json.encode(setup).decode()
     # A count of CPU devices says nothing of their speed, so those are alike only within a pool.

@@ -11,6 +11,7 @@ from diloco_cli.wording import divisors, one_of
 
 _AXIS_NOUNS = {
     "embed": "columns (model.width)",
+    "experts": "experts",
     "heads": "key/value heads",
     "mlp": "MLP units",
     "vocab": "vocabulary entries",
@@ -20,7 +21,7 @@ _AXIS_NOUNS = {
 def _mesh_covers_devices(spec: RunSpec, name: str) -> Iterator[str]:
     pool = spec.pools[name]
     mesh, devices = spec.mesh_of(pool), pool.slice.devices
-    axes = " x ".join(f"{spec.key_of(name, f'mesh.{axis}')}={size}" for axis, size in mesh.sizes.items())
+    axes = " x ".join(f"{spec.key_of(name, f'mesh.{axis}')}={size}" for axis, size in mesh.shown.items())
     fills = sum(size == -1 for size in mesh.sizes.values())
     fills_a_slice = fills and devices % mesh.fixed_devices == 0
     spans_slices = mesh.fixed_devices % devices == 0 and devices * pool.slices % mesh.fixed_devices == 0
@@ -44,6 +45,8 @@ def _filled_mesh(spec: RunSpec, name: str) -> Mesh:
 def _mesh_divides_model(spec: RunSpec, name: str) -> Iterator[str]:
     """A vocabulary need not divide, since a pretrained one cannot be changed: its tables are then not split."""
     parts = {axis: count for axis, count in spec.model.architecture().axis_sizes().items() if axis != "vocab"}
+    if (size := _filled_mesh(spec, name).expert) > 1 and "experts" not in parts:
+        yield f"{spec.key_of(name, 'mesh.expert')}={size} needs a model with experts, and {spec.model.name} has none."
     for mesh_axis, size in _filled_mesh(spec, name).sizes.items():
         split = {axis: count for axis, count in parts.items() if mesh_axis in MESH_AXES.get(axis, ())}
         if uneven := [f"{count} {_AXIS_NOUNS.get(axis, axis)}" for axis, count in split.items() if count % size]:
@@ -56,9 +59,10 @@ def _mesh_divides_model(spec: RunSpec, name: str) -> Iterator[str]:
 def _mesh_divides_batch(spec: RunSpec, name: str) -> Iterator[str]:
     mesh, shape = _filled_mesh(spec, name), spec.shape_of(spec.pools[name])
     if shape.batch_size % (parts := mesh.batch_shards * shape.microbatches):
+        axes = " x ".join(f"mesh.{axis}={size}" for axis, size in mesh.shown.items() if axis in MESH_AXES["batch"])
         yield (
-            f"{spec.key_of(name, 'batch_size')}={shape.batch_size} cannot be split over mesh.data={mesh.data} x "
-            f"mesh.fsdp={mesh.fsdp} x {spec.key_of(name, 'microbatches')}={shape.microbatches}. "
+            f"{spec.key_of(name, 'batch_size')}={shape.batch_size} cannot be split over {axes} x "
+            f"{spec.key_of(name, 'microbatches')}={shape.microbatches}. "
             f"Use a multiple of {parts}."
         )
 

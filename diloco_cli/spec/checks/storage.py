@@ -4,8 +4,9 @@ import re
 from collections.abc import Iterator
 
 from diloco_cli.spec.data import CachedData, TokenData
-from diloco_cli.spec.platforms import Gke, OnThisMachine, Slurm
+from diloco_cli.spec.platforms import Gke, OnThisMachine, Slurm, Ssh
 from diloco_cli.spec.run import RunSpec
+from diloco_cli.spec.topology import DESTINATION
 
 _MIN_CLAIM_SECONDS_IN_A_BUCKET = 5  # a leader lease is renewed five times, and an object takes one write a second
 
@@ -15,6 +16,11 @@ def _run_dir_suits_platform(spec: RunSpec) -> Iterator[str]:
         return
     if isinstance(spec.platform, OnThisMachine | Slurm):
         yield f"run.dir={path} is a URL. With platform={spec.platform.name}, use a directory."
+    elif path.startswith("ssh://"):
+        if not isinstance(spec.platform, Ssh):
+            yield f"run.dir={path} needs platform=ssh."
+        elif not re.match(rf"ssh://{DESTINATION}/(~/)?[^/~]", path, re.ASCII):
+            yield f"run.dir={path} must be ssh://[USER@]HOST[:PORT]/PATH, or have ~/ before a path in the home folder."
     elif not re.match(r"(gs|s3)://[^/]+/+[^/]", path):
         yield f"run.dir={path} must be a directory, or gs://BUCKET/FOLDER or s3://BUCKET/FOLDER."
     elif set(path) & set("#?*["):
@@ -38,4 +44,9 @@ def _pods_read_nothing_on_s3(spec: RunSpec) -> Iterator[str]:
             yield f"{key}={path} needs AWS credentials, which platform=gke cannot give its pods. Use gs://."
 
 
-RULES = _run_dir_suits_platform, _pods_read_nothing_on_s3
+def _ssh_hosts_compile_on_their_disks(spec: RunSpec) -> Iterator[str]:
+    if isinstance(spec.platform, Ssh) and "://" in (cache := spec.platform.compile_cache or ""):
+        yield f"platform.compile_cache={cache} needs credentials, which islands do not get over SSH. Use a folder."
+
+
+RULES = _run_dir_suits_platform, _pods_read_nothing_on_s3, _ssh_hosts_compile_on_their_disks

@@ -10,11 +10,11 @@ from diloco_cli.spec.run import RunSpec
 def unused_keys(spec: RunSpec) -> dict[str, str]:
     """Each with the reason."""
     unused, needing_syncer = {}, set(spec.keys_with(Fact.NEEDS_SYNCER)) - {"failure.stragglers"}
-    for key in ("batch_size", "microbatches", "mesh.data", "mesh.fsdp", "mesh.tensor"):
+    for key in ("batch_size", "microbatches", *(f"mesh.{axis}" for axis in spec.mesh.sizes)):
         places = [spec.key_of(pool, key) for pool in spec.pools]
         if all(place.startswith("topology.") for place in places):
             unused[key if "." in key else f"train.{key}"] = f"every pool sets its own, such as {places[0]}"
-    if {"mesh.data", "mesh.fsdp", "mesh.tensor"} <= unused.keys():
+    if {f"mesh.{axis}" for axis in spec.mesh.shown} <= unused.keys():
         unused["mesh"] = "every pool sets its own"
     if not spec.init.source or spec.init.default_lr not in (None, spec.optimizer.lr):
         unused["init.default_lr"] = "it only lowers the default optimizer.lr, for a Hugging Face model as init.source"
@@ -31,6 +31,8 @@ def unused_keys(spec: RunSpec) -> dict[str, str]:
         unused["method.keep_progress"] = "only method=decoupled keeps progress"
     if spec.compression.error_feedback:
         unused["method.keep_progress"] = "compression.error_feedback keeps the overlap's progress instead"
+    if spec.method.merge != "rda" or "experts" not in spec.model.architecture().axis_sizes():
+        unused["method.mean_for"] = "only method.merge=rda reads it, for a model with experts"
     if "outer" in spec.plugins:
         unused |= dict.fromkeys(("method.outer_lr", "method.outer_momentum"), "only outer=nesterov reads it")
     if spec.optimizer.schedule != "wsd":

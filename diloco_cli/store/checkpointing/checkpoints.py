@@ -15,12 +15,12 @@ from diloco_cli.errors import DamageError, StorageError
 from diloco_cli.protocol.messages import Revision
 from diloco_cli.protocol.state import CoordinatorState, IslandSnapshot
 from diloco_cli.spec.sections import Checkpoint as CheckpointSettings
+from diloco_cli.store.buckets.object_stores import access_failure
 from diloco_cli.store.checkpointing import orbax_folders
 from diloco_cli.store.checkpointing.retention import last_good, retained
 from diloco_cli.store.formats import read_document, write_document
 from diloco_cli.store.integrity import list_files
 from diloco_cli.store.location import Location, absolute
-from diloco_cli.store.object_stores import access_failure
 
 Arrays = Mapping[str, Any]
 
@@ -118,7 +118,10 @@ class Checkpoints:
     def load(self, name: str, folder: str, like: Arrays | None = None) -> Arrays:
         """All of it as NumPy arrays, or those that are in `like`, onto its shardings."""
         try:
-            return orbax_folders.read(absolute(str(self.directory / name / folder)), like)
+            with (self.directory / name / folder).for_libraries() as path:
+                return orbax_folders.read(path, like)
+        except StorageError:
+            raise
         except Exception as error:  # Orbax raises plain Exceptions too
             if failure := access_failure(str(self.directory / name / folder), error, "read"):
                 raise failure from None

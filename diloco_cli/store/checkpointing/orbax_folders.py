@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from diloco_cli import private_apis
-from diloco_cli.store.object_stores import is_url, set_up
+from diloco_cli.store.buckets.object_stores import is_url, set_up
 
 _CHUNK_BYTES = 32 * 2**20  # by default a shard is one chunk and a file holds many, and each is buffered whole
 _PORTION_BYTES = 2**28
@@ -66,7 +66,7 @@ def _checkpointer(path: str, hosts: set[int]) -> Any:
 
     set_up(path)
     if path.startswith("s3://"):
-        from diloco_cli.store import s3
+        from diloco_cli.store.buckets import s3
 
         private_apis.add_orbax_url_scheme("s3", s3.kvstore)
     # A bucket cannot rename a folder, and Orbax knows that only of gs://.

@@ -1,6 +1,7 @@
 """Three machines with a real sshd and nothing installed, 50 ms from each other and from the launcher."""
 
 import contextlib
+import json
 import os
 import shutil
 import signal
@@ -10,8 +11,9 @@ import pytest
 import safetensors.numpy
 
 from diloco_cli.cli.config.overrides import quoted
-from support.command import AWKWARD, NIMBLE, Background, diloco, events, eventually, merged_again, summary
+from support.command import AWKWARD, NIMBLE, Background, diloco, events, eventually, in_process, merged_again, summary
 from support.corpora import DOCUMENTS, saved
+from support.s3 import BUCKET, S3Server
 from support.specs import MICRO
 from support.ssh_hosts import LAUNCHER, Site
 
@@ -104,6 +106,48 @@ def test_a_run_outlasts_its_islands_its_hosts_and_its_launcher(site):
     assert len(events(path, "syncer_started")) == 1
     assert command(site, "export", path, "exported").returncode == 0
     assert safetensors.numpy.load_file(site.private / "exported/model.safetensors")
+
+
+def test_a_syncer_on_a_host_keeps_the_run_there(site):
+    """Its island reaches it through two tunnels, and trains with a plug-in that only this machine has."""
+    hub, url = site.hosts["hub"], f"ssh://hub/~/runs/{AWKWARD}"
+    saved(site.private, "def flat(done):\n    return 1.0\n", "configs/own_schedule.py")
+    plug_in = "--config-dir=configs", "optimizer.schedule={_target_: own_schedule.flat, _partial_: true}"
+    settings = *SETTINGS, *own_text(site), pool("far"), *plug_in, f"run.dir={quoted(url)}", "train.steps=20"
+    result = command(site, "train", *settings)
+    assert (result.returncode, "uses a tunnel" in result.stdout) == (0, True), result.stdout + result.stderr
+    assert_nothing_is_left(site)
+    first = summary(there := hub.home / "runs" / AWKWARD)
+
+    result = command(site, "resume", url, f"train.tokens={2 * first['tokens']}")
+    assert result.returncode == 0, result.stdout + result.stderr
+    report = json.loads(command(site, "status", url, "--json").stdout)
+    assert (report["state"], report["syncer"]["epoch"], report["budget"]) == ("finished", 2, 2 * first["tokens"])
+    assert command(site, "export", url, "fetched").returncode == 0
+    assert in_process("export", there, site.private / "direct").returncode == 0
+    fetched, direct = ((site.private / name / "model.safetensors").read_bytes() for name in ("fetched", "direct"))
+    assert fetched == direct
+    assert_nothing_is_left(site)
+
+    doctor = json.loads(command(site, "doctor", *SETTINGS[:2], pool("far", "hub:2222"), "--quick", "--json").stdout)
+    assert doctor["hosts"]["far"]["readings"] and "baselines/far.cpu.json" in doctor["hosts"]["far"]["baseline_file"]
+    assert "hub:2222 cannot be reached" in doctor["hosts"]["hub:2222"]["flags"][0]
+
+
+def test_only_the_syncers_host_gets_the_keys_of_a_bucket(site, tmp_path):
+    with S3Server(tmp_path, LAUNCHER) as server:
+        settings = *SETTINGS, pool("near"), "platform.syncer_host=hub", "failure.claim_seconds=5", "train.steps=20"
+        keys = server.environment | site.environment
+        refused = diloco("train", *settings, "run.dir=s3://absent/run", **keys)
+        assert (refused.returncode, "the bucket s3://absent does not exist" in refused.stderr) == (2, True)
+        assert_nothing_is_left(site)
+
+        with Background(site.private / "none", "train", *settings, f"run.dir=s3://{BUCKET}/run", **keys) as launcher:
+            found = eventually(lambda: site.hosts["near"].processes("island") or launcher.process.poll(), "the island")
+            assert found != 1 and "AWS_SECRET_ACCESS_KEY" not in found[0].environ(), launcher.output
+            assert launcher.wait() == 0, launcher.output
+        assert json.loads(server.read("run/summary.json"))["state"] == "finished"
+    assert_nothing_is_left(site)
 
 
 def test_each_host_that_cannot_be_used_is_named_and_nothing_is_started(site):

@@ -34,7 +34,7 @@ def set_up(path: str) -> None:
     fsspec.config.conf.setdefault(protocol, {}).setdefault("use_listings_cache", False)  # other processes write too
     try:
         if protocol == "s3":
-            from diloco_cli.store.s3 import S3FileSystem
+            from diloco_cli.store.buckets.s3 import S3FileSystem
 
             fsspec.register_implementation(protocol, S3FileSystem, clobber=True)
         fsspec.get_filesystem_class(protocol)
@@ -78,7 +78,7 @@ def environment_for(paths: Iterable[str]) -> dict[str, str]:
     if not (url := next((path for path in paths if _protocol(path) == "s3"), None)):
         return {}
     set_up(url)
-    from diloco_cli.store import s3
+    from diloco_cli.store.buckets import s3
 
     with as_bad_input(), reporting(url, "reached"):
         return s3.environment()

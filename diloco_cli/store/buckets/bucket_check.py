@@ -4,8 +4,8 @@ import contextlib
 import secrets
 
 from diloco_cli.errors import InputError, OutageError, RefusalError, StorageError, as_bad_input
+from diloco_cli.store.buckets.object_stores import reporting
 from diloco_cli.store.location import Bucket, Location
-from diloco_cli.store.object_stores import reporting
 
 _REQUEST_SECONDS = 15
 
@@ -50,7 +50,7 @@ def _check_tensorstore_writes(probe: Bucket) -> None:
     """It writes the checkpoints. It knows fewer sources of credentials than botocore, and also needs If-Match."""
     import tensorstore
 
-    from diloco_cli.store import s3
+    from diloco_cli.store.buckets import s3
 
     unfit = f"run.dir={probe.parent} cannot hold checkpoints"
     try:

@@ -1,0 +1,1 @@
+"""The parts of a forward pass that each kind of device computes in its own way."""

@@ -1,0 +1,184 @@
+"""One layer of the decoder.
+
+Shapes: B batch, L sequence, T = B * L tokens, D width, F MLP width, H heads, K key/value heads, E head size,
+N experts, A of them active for a token, P width of a layer's own input.
+Activations stay flat, [T, D], so that each projection is one plain matrix product.
+"""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from diloco_cli.spec.architecture import Backend, LogicalAxes, Product
+
+from . import weights
+from .config import DecoderConfig, LayerShape
+from .rope import Rotation, rotate, rotations
+from .router import Usage, route
+
+Weights = Mapping[str, Array]
+KeysAndValues = dict[bool, tuple[Array, Array]]  # the latest, by whether their layer has the global heads
+
+_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "silu": jax.nn.silu,
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
+    "relu": jax.nn.relu,
+}
+
+
+class Stream(NamedTuple):
+    """What one layer hands to the next."""
+
+    x_TD: Array
+    shared: KeysAndValues  # empty unless later layers reuse them
+
+
+class Layer:
+    """Any of the layers of one shape, for one batch. Those of one kind also have the same window and rotation."""
+
+    def __init__(self, config: DecoderConfig, shape: LayerShape, backend: Backend, segments_BL: Array) -> None:
+        self._config, self._shape, self._backend, self._segments_BL = config, shape, backend, segments_BL
+        own = (
+            layer for layer, each in zip(config.attention_layers(), config.layer_shapes(), strict=True) if each == shape
+        )
+        self.kinds = list(dict.fromkeys(own))
+        self._windows, ropes = [each.window for each in self.kinds], [each.rope for each in self.kinds]
+        self._head_size, positions_L = self.kinds[0].head_size, backend.positions(segments_BL.shape[1])
+        self._rotations = rotations(ropes, self._head_size, positions_L) if any(ropes) else None
+
+    def forward(self, stream: Stream, stacks: Weights, kind: int | Array) -> tuple[Stream, Usage | None]:
+        w, x_TD = {name.rpartition(".")[2]: each for name, each in stacks.items()}, stream.x_TD
+        y_TD, shared = self._attention(w, self._before(w, "attention", x_TD), stream.shared, kind)
+        x_TD += self._after(w, "attention", y_TD)
+        y_TD, usage = self._feed_forward(w, x_TD)
+        x_TD += self._after(w, "mlp", y_TD)
+        if "layer_input" in w:
+            gate_TP = _ACTIVATIONS[self._config.activation](self._project(w, "layer_input_gate", x_TD))
+            x_TD += self._after(w, "layer_input", self._project(w, "layer_input_output", gate_TP * w["layer_input"]))
+        if "scalar" in w:  # a checkpoint sets it, and training leaves it alone
+            x_TD *= jax.lax.stop_gradient(w["scalar"]).astype(x_TD.dtype)
+        return Stream(x_TD, shared), usage
+
+    def _before(self, w: Weights, block: str, x_TD: Array) -> Array:
+        return self._backend.shard(norm(self._config, w, f"pre_{block}_norm", x_TD), ("batch", None))
+
+    def _after(self, w: Weights, block: str, y_TD: Array) -> Array:
+        return norm(self._config, w, f"post_{block}_norm", by_tokens(self._backend, y_TD))
+
+    def _attention(
+        self, w: Weights, x_TD: Array, shared: KeysAndValues, kind: int | Array
+    ) -> tuple[Array, KeysAndValues]:
+        config, size, B, L = self._config, self._head_size, *self._segments_BL.shape
+        rotation = self._rotations and Rotation(*(each[kind] for each in self._rotations))
+
+        def projected(name: str) -> Array:
+            return self._backend.shard(self._project(w, name, x_TD), ("batch", "heads"))
+
+        def heads(name: str, values: Array) -> Array:
+            normed_size = w[f"{name}_norm"].size if f"{name}_norm" in w else size
+            values_BLHE = norm(config, w, f"{name}_norm", values.reshape(B, L, -1, normed_size)).reshape(B, L, -1, size)
+            return rotate(values_BLHE, rotation) if rotation else values_BLHE
+
+        q_BLHE = heads("query", projected("query"))
+        q_BLHE *= (config.query_scalar or size) ** -0.5 if config.traits.scales_queries else 1
+        if self._shape.reuses_kv:
+            k_BLKE, v_BLKE = shared[self._shape.has_global_heads]
+        else:
+            k_BLKE = heads("key", keys := projected("key"))
+            v_BLKE = (projected("value") if "value" in w else keys).reshape(B, L, -1, size)
+            v_BLKE = _unit_rms(config, v_BLKE).astype(v_BLKE.dtype) if config.traits.has_value_norm else v_BLKE
+            shared = shared and shared | {self._shape.has_global_heads: (k_BLKE, v_BLKE)}
+
+        def attend(window: int | None) -> Array:
+            return self._backend.attend(q_BLHE, k_BLKE, v_BLKE, self._segments_BL, window, config.score_cap)
+
+        if isinstance(kind, int):
+            out_BLHE = attend(self._windows[kind])
+        elif len(windows := {each if each and each < L else None for each in self._windows}) == 1:
+            out_BLHE = attend(*windows)
+        else:
+            # A kernel skips the blocks outside its window, and so has to know it when it is compiled.
+            is_global = jnp.array([each is None for each in self._windows])[kind]
+            out_BLHE = jax.lax.cond(is_global, lambda: attend(None), lambda: attend(config.window))
+        return self._project(w, "output", out_BLHE.reshape(B * L, -1)), shared
+
+    def _feed_forward(self, w: Weights, x_TD: Array) -> tuple[Array, Usage | None]:
+        config, y_TD = self._config, self._before(w, "mlp", x_TD)
+        if not self._shape.has_experts:
+            return self._dense(w, y_TD), None
+        if config.traits.experts == "in_place_of_mlp":
+            return self._experts(w, y_TD, routed_TD=y_TD)
+        routed_TD = norm(config, w, "router_norm", x_TD.astype(jnp.float32)) * config.width**-0.5
+        mixed_TD, usage = self._experts(w, self._before(w, "experts", x_TD), routed_TD)
+        return self._after(w, "dense", self._dense(w, y_TD)) + self._after(w, "experts", mixed_TD), usage
+
+    def _dense(self, w: Weights, x_TD: Array) -> Array:
+        hidden_TF = self._hidden(functools.partial(self._project, w), x_TD)
+        return self._project(w, "down", self._backend.shard(hidden_TF, ("batch", "mlp")))
+
+    def _experts(self, w: Weights, x_TD: Array, routed_TD: Array) -> tuple[Array, Usage]:
+        chosen_TA, shares_TA, usage = route(self._config, w["router"], self._backend.shard(routed_TD, ("batch", None)))
+        shares_TA *= w["expert_scale"][chosen_TA] if "expert_scale" in w else 1
+
+        def expert(own: Weights, rows_MD: Array, product: Product) -> Array:
+            def project(name: str, rows: Array) -> Array:
+                return _project(product, own, f"expert_{name}", rows)
+
+            return project("down", self._hidden(project, rows_MD))
+
+        matrices = {name: each for name, each in w.items() if each.ndim == 3}
+        axes = {name: _axes_of_expert(name) for name in matrices}
+        return self._backend.mix_experts(expert, matrices, axes, x_TD, chosen_TA, shares_TA), usage
+
+    def _hidden(self, project: Callable[[str, Array], Array], x_TD: Array) -> Array:
+        activation = _ACTIVATIONS[self._config.activation]
+        if self._config.traits.is_gated:
+            return activation(project("gate", x_TD)) * project("up", x_TD)
+        return activation(project("up", x_TD))
+
+    def _project(self, w: Weights, name: str, x_TI: Array) -> Array:
+        def product(x: Array, matrix: Array, takes_input_last: bool) -> Array:
+            matrix = matrix.astype(x.dtype)
+            return self._backend.project(x, matrix.T if takes_input_last else matrix)
+
+        return _project(product, w, name, x_TI)
+
+
+def _project(product: Product, w: Weights, name: str, x_TI: Array) -> Array:
+    y_TO = product(x_TI, w[name], name not in weights.OUTPUTS)
+    if f"{name}_lora_a" in w:
+        y_TO += product(product(x_TI, w[f"{name}_lora_a"], True), w[f"{name}_lora_b"], False)
+    return y_TO + w[f"{name}_bias"].astype(y_TO.dtype) if f"{name}_bias" in w else y_TO
+
+
+def _axes_of_expert(name: str) -> LogicalAxes:
+    """Of a matrix, or of an adapter's factor."""
+    base, _, factor = name.partition("_lora_")
+    if not factor:
+        return "experts", "mlp", "embed"
+    return "experts", None, "mlp" if (factor == "a") == (base in weights.OUTPUTS) else "embed"
+
+
+def norm(config: DecoderConfig, w: Weights, name: str, x: Array) -> Array:
+    """Where the family has no such norm, `x` passes through."""
+    if name not in w:
+        return x
+    x32, kind = x.astype(jnp.float32), config.traits.norm
+    normed = _unit_rms(config, x32 - x32.mean(axis=-1, keepdims=True) if kind == "layer" else x32)
+    scaled = normed * (1 + w[name] if kind == "rms_plus_one" else w[name])
+    return (scaled + w[f"{name}_bias"] if kind == "layer" else scaled).astype(x.dtype)
+
+
+def _unit_rms(config: DecoderConfig, x: Array) -> Array:
+    x32 = x.astype(jnp.float32)
+    return x32 * jax.lax.rsqrt(jnp.mean(x32 * x32, axis=-1, keepdims=True) + config.norm_eps)
+
+
+def by_tokens(backend: Backend, x_TD: Array) -> Array:
+    """In two steps. Asked for it in one, the compiler gives every device the whole batch on the way."""
+    return backend.shard(backend.shard(x_TD, ("batch", None)), ("tokens", None))

@@ -1,0 +1,41 @@
+"""Which experts each token goes to, and the loss that spreads the tokens over them.
+
+Shapes: T tokens, D width, N experts, A of them active for a token, Y layers with experts.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from diloco_cli.spec.architecture import Routing
+
+from .config import DecoderConfig
+
+
+class Usage(NamedTuple):
+    """Means over the tokens, for one layer or stacked."""
+
+    chosen_N: Array
+    probabilities_N: Array
+
+
+def route(config: DecoderConfig, router_ND: Array, x_TD: Array) -> tuple[Array, Array, Usage]:
+    """The chosen experts, and their shares of the output. All in float32, since rounding would change choices."""
+    logits_TN = jnp.matmul(x_TD.astype(jnp.float32), router_ND.astype(jnp.float32).T, precision="highest")
+    probabilities_TN = jax.nn.softmax(logits_TN)
+    _, chosen_TA = jax.lax.top_k(jax.lax.stop_gradient(probabilities_TN), config.experts_per_token)
+    # A product, where the gradient of a gather would be a scatter.
+    is_chosen_TAN = jax.nn.one_hot(chosen_TA, len(router_ND))
+    shares_TA = jnp.sum(is_chosen_TAN * probabilities_TN[:, None], axis=-1)
+    if config.normalize_shares:
+        shares_TA /= shares_TA.sum(axis=-1, keepdims=True)
+    return chosen_TA, shares_TA, Usage(is_chosen_TAN.sum(axis=1).mean(axis=0), probabilities_TN.mean(axis=0))
+
+
+def routing(config: DecoderConfig, usage: Usage) -> Routing:
+    """Switch Transformer's loss, which is A under an even load. transformers pools the layers before the product."""
+    chosen_YN, probabilities_YN = usage if config.balance_each_layer else (x.mean(axis=0, keepdims=True) for x in usage)
+    balance = chosen_YN.shape[1] * jnp.sum(chosen_YN * probabilities_YN, axis=1).mean()
+    return Routing(config.balance_weight * balance, balance, usage.chosen_N / config.experts_per_token)
