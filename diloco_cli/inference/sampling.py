@@ -74,8 +74,8 @@ class _CachingBackend:
         chosen_TA: Array,
         shares_TA: Array,
     ) -> Array:
-        product = experts.tiled(chosen_TA.size / len(next(iter(weights.values()))))
-        return experts.mix(expert, product, weights, x_TD, chosen_TA, shares_TA)
+        count = len(next(iter(weights.values())))
+        return experts.batched(expert, weights, x_TD, chosen_TA, shares_TA, count, self.project)
 
 
 def generate(

@@ -78,14 +78,15 @@ class MeshBackend:
         shares_TA: Array,
     ) -> Array:
         """The devices along the expert axis pool their tokens, and each adds what its own experts make of them."""
-        (across,), (within,) = MESH_AXES["experts"], MESH_AXES["mlp"]
+        across, within = (self._splitting(logical) for logical in ("experts", "mlp"))
+        count, project = len(next(iter(weights.values()))), project_on_cpu if self._is_on_cpu else jnp.matmul
+        batched = functools.partial(experts.batched, all_experts=count, project=project)
+        kernel: Callable[..., Array] = experts.ragged if self._platform == "tpu" else batched
 
         def on_each_device(own: Mapping[str, Array], *own_tokens: Array) -> Array:
             x_TD, chosen_TA, shares_TA = jax.lax.all_gather(own_tokens, across, tiled=True)
-            count = len(next(iter(own.values())))
-            rows_per_expert = chosen_TA.size / (count * self.mesh.shape[across])
-            product = experts.ragged if self._platform == "tpu" else experts.tiled(rows_per_expert)
-            y_TD = experts.mix(expert, product, own, x_TD, chosen_TA - count * jax.lax.axis_index(across), shares_TA)
+            first = len(next(iter(own.values()))) * jax.lax.axis_index(across) if across else 0
+            y_TD = kernel(expert, own, x_TD, chosen_TA - first, shares_TA)
             return jax.lax.psum(jax.lax.psum_scatter(y_TD, across, tiled=True), within)
 
         whole_rows = {name: tuple(None if axis == "embed" else axis for axis in axes[name]) for name in weights}
@@ -94,7 +95,13 @@ class MeshBackend:
         mix = jax.shard_map(
             on_each_device, mesh=self.mesh, in_specs=(specs, batch, batch, batch), out_specs=batch, check_vma=False
         )
-        return mix({name: each.astype(x_TD.dtype) for name, each in weights.items()}, x_TD, chosen_TA, shares_TA)
+        return (mix if self.mesh.size > 1 else on_each_device)(
+            {name: each.astype(x_TD.dtype) for name, each in weights.items()}, x_TD, chosen_TA, shares_TA
+        )
+
+    def _splitting(self, logical: str) -> tuple[str, ...]:
+        """The mesh's axes that do. A collective over one device would still copy its operand."""
+        return tuple(axis for axis in MESH_AXES[logical] if self.mesh.shape[axis] > 1)
 
     @property
     def _platform(self) -> str:

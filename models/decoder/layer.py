@@ -122,7 +122,7 @@ class Layer:
         return self._project(w, "down", self._backend.shard(hidden_TF, ("batch", "mlp")))
 
     def _experts(self, w: Weights, x_TD: Array, routed_TD: Array) -> tuple[Array, Usage]:
-        chosen_TA, shares_TA, usage = route(self._config, w["router"], self._backend.shard(routed_TD, ("batch", None)))
+        chosen_TA, shares_TA, usage = route(self._config, self._backend, w["router"], routed_TD)
         shares_TA *= w["expert_scale"][chosen_TA] if "expert_scale" in w else 1
 
         def expert(own: Weights, rows_MD: Array, product: Product) -> Array:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from diloco_cli.spec.architecture import Routing
+from diloco_cli.spec.architecture import Backend, Routing
 
 from .config import DecoderConfig
 
@@ -21,9 +21,11 @@ class Usage(NamedTuple):
     probabilities_N: Array
 
 
-def route(config: DecoderConfig, router_ND: Array, x_TD: Array) -> tuple[Array, Array, Usage]:
+def route(config: DecoderConfig, backend: Backend, router_ND: Array, x_TD: Array) -> tuple[Array, Array, Usage]:
     """The chosen experts, and their shares of the output. All in float32, since rounding would change choices."""
-    logits_TN = jnp.matmul(x_TD.astype(jnp.float32), router_ND.astype(jnp.float32).T, precision="highest")
+    with jax.default_matmul_precision("highest"):
+        x32_TD = backend.shard(x_TD, ("batch", None)).astype(jnp.float32)
+        logits_TN = backend.project(x32_TD, router_ND.astype(jnp.float32).T)
     probabilities_TN = jax.nn.softmax(logits_TN)
     _, chosen_TA = jax.lax.top_k(jax.lax.stop_gradient(probabilities_TN), config.experts_per_token)
     # A product, where the gradient of a gather would be a scatter.

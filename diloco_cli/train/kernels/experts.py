@@ -1,116 +1,169 @@
-"""Dropless experts on one device: sort the choices by expert, multiply each group of rows by its matrix, and unsort.
+"""Dropless experts on one device. Both forms sort the tokens' choices by expert, and cost what the choices cost.
 
-Shapes: T tokens, A choices for each, M = T * A rows, D width, N experts, I inputs, O outputs, R rows in a tile.
+A choice that is no index into the weights belongs to another device, and adds nothing.
+
+Shapes: T tokens, A choices for each, M = T * A choices, D width, N experts, C rows for each, R rows in a tile.
 """
 
 import functools
+import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.lax import dynamic_slice_in_dim, dynamic_update_slice_in_dim, optimization_barrier
 
 from diloco_cli.spec.architecture import Product
 
-Expert = Callable[[Mapping[str, Array], Array, Product], Array]
-GroupedProduct = Callable[[Array, Array, Array, bool], Array]  # a `Product`, after the sizes of the groups
+Weights = Mapping[str, Array]
+Expert = Callable[[Weights, Array, Product], Array]
+Project = Callable[[Array, Array], Array]
 
-_LARGEST_TILE = 1024
+_CAPACITY = 1.125  # times an even share of the choices
+_TILES_IN_A_SHARE = 4
+_LEAST_CAPACITY = 4  # below which most experts have no token, and their weights are better left unread
 
 
-def mix(
+class _Sorted(NamedTuple):
+    order_M: Array  # the choices, by expert
+    places_M: Array  # of each choice in that order
+    experts_M: Array  # of each choice; N for another device's
+    starts_N: Array
+    sizes_N: Array
+
+    @classmethod
+    def of(cls, chosen_TA: Array, weights: Weights) -> "_Sorted":
+        count = len(next(iter(weights.values())))
+        experts_M = jnp.where((chosen_TA >= 0) & (chosen_TA < count), chosen_TA, count).ravel()
+        order_M, sizes_N = jnp.argsort(experts_M), jnp.sum(experts_M[:, None] == jnp.arange(count), axis=0)
+        places_M = jnp.zeros_like(order_M).at[order_M].set(jnp.arange(len(order_M)), unique_indices=True)
+        return cls(order_M, places_M, experts_M, jnp.cumsum(sizes_N) - sizes_N, sizes_N)
+
+
+def ragged(expert: Expert, weights: Weights, x_TD: Array, chosen_TA: Array, shares_TA: Array) -> Array:
+    """For a TPU, which has a kernel for groups of rows. Other devices would multiply every row by every expert."""
+    by_expert = _Sorted.of(chosen_TA, weights)
+
+    def product(x_MI: Array, w: Array, takes_input_last: bool) -> Array:
+        return jax.lax.ragged_dot(x_MI, (w.mT if takes_input_last else w).astype(x_MI.dtype), by_expert.sizes_N)
+
+    # The kernel may leave anything in the rows beyond the last group, so those have no place.
+    places_M = jnp.where(by_expert.experts_M < len(by_expert.sizes_N), by_expert.places_M, chosen_TA.size)
+    return _through(lambda rows_MD: expert(weights, rows_MD, product), by_expert.order_M, places_M, x_TD, shares_TA)
+
+
+def batched(
     expert: Expert,
-    product: GroupedProduct,
-    weights: Mapping[str, Array],
+    weights: Weights,
     x_TD: Array,
     chosen_TA: Array,
     shares_TA: Array,
+    all_experts: int,
+    project: Project,
 ) -> Array:
-    """A choice that is no index into the weights belongs to another device, and adds nothing."""
-    (T, A), count = chosen_TA.shape, len(next(iter(weights.values())))
-    is_own_M1 = ((chosen_TA >= 0) & (chosen_TA < count)).reshape(-1, 1)
-    groups_M = jnp.where(is_own_M1[:, 0], chosen_TA.ravel(), count)
-    order_M = jnp.argsort(groups_M)
-    places_M = jnp.zeros_like(order_M).at[order_M].set(jnp.arange(T * A), unique_indices=True)
-    sizes_N = jnp.sum(groups_M[:, None] == jnp.arange(count), axis=0)
-    # A product may leave anything in the rows beyond the last group, in either direction.
-    rows_MD = _permuted(jnp.where(is_own_M1, jnp.repeat(x_TD, A, axis=0), 0), order_M, places_M)
-    outputs_MD = _permuted(expert(weights, rows_MD, functools.partial(product, sizes_N)), places_M, order_M)
-    outputs_TAD = jnp.where(is_own_M1, outputs_MD, 0).reshape(T, A, -1)
+    """Every expert takes a little more than an even share in one batched product. A loop does what is left over."""
+
+    def one_expert(own: Weights, rows_RD: Array) -> Array:
+        return expert(own, rows_RD, lambda x, w, is_last: project(x, (w.T if is_last else w).astype(x.dtype)))
+
+    by_expert, share = _Sorted.of(chosen_TA, weights), chosen_TA.size / all_experts
+    capacity = math.ceil(_CAPACITY * share) if share >= _LEAST_CAPACITY else 0
+    rows = math.ceil(share / _TILES_IN_A_SHARE)
+    y_TD = _left_over(one_expert, capacity, rows, by_expert, weights, x_TD, shares_TA)
+    if not capacity:
+        return y_TD
+
+    def all_at_once(rows_SD: Array) -> Array:
+        return jax.vmap(one_expert)(weights, rows_SD.reshape(-1, capacity, rows_SD.shape[1])).reshape(rows_SD.shape)
+
+    order_M, places_M, experts_M, starts_N, sizes_N = by_expert
+    ranks_C, ranks_M = jnp.arange(capacity), places_M - starts_N[experts_M]
+    choices_NC = jnp.where(ranks_C < sizes_N[:, None], order_M[starts_N[:, None] + ranks_C], len(order_M))
+    slots_M = jnp.where(ranks_M < capacity, experts_M * capacity + ranks_M, choices_NC.size)
+    slots_M = jnp.where(experts_M < len(sizes_N), slots_M, choices_NC.size)
+    return y_TD + _through(all_at_once, choices_NC.ravel(), slots_M, x_TD, shares_TA)
+
+
+def _through(
+    compute: Callable[[Array], Array], choices_S: Array, slots_M: Array, x_TD: Array, shares_TA: Array
+) -> Array:
+    """Puts each choice's token into its slot, computes the slots, and sums each token's results by their shares."""
+    rows_SD = _moved(jnp.repeat(x_TD, shares_TA.shape[1], axis=0), choices_S, slots_M)
+    outputs_TAD = _moved(compute(rows_SD), slots_M, choices_S).reshape(*shares_TA.shape, -1)
     return jnp.sum(outputs_TAD * shares_TA[..., None], axis=1).astype(x_TD.dtype)
 
 
-def ragged(sizes_N: Array, x_MI: Array, w: Array, takes_input_last: bool) -> Array:
-    """A TPU has a kernel for this. Elsewhere it multiplies every row by every expert."""
-    return jax.lax.ragged_dot(x_MI, (w.mT if takes_input_last else w).astype(x_MI.dtype), sizes_N)
-
-
-def tiled(rows_per_expert: float) -> GroupedProduct:
-    """A loop over the tiles that hold rows. A group leaves half a tile empty on average, so tiles are smaller."""
-    rows = min(_LARGEST_TILE, 2 ** max(0, int(rows_per_expert / 2).bit_length() - 1))
-    return lambda sizes_N, x_MI, w, takes_input_last: _tiled(sizes_N, x_MI, w, takes_input_last, rows)
-
-
 @jax.custom_vjp
-def _permuted(x_MD: Array, order_M: Array, inverse_M: Array) -> Array:
-    """Its gradient is another gather, where JAX would make it a scatter."""
-    return x_MD.at[order_M].get(mode="promise_in_bounds")
+def _moved(rows: Array, sources: Array, targets: Array) -> Array:
+    """Zeros for a source that is out of range. No row is taken twice, so the gradient is a gather and no scatter."""
+    return rows.at[sources].get(mode="fill", fill_value=0)
 
 
-_permuted.defvjp(
-    lambda x_MD, order_M, inverse_M: (_permuted(x_MD, order_M, inverse_M), (inverse_M, order_M)),
-    lambda orders, dy_MD: (_permuted(dy_MD, *orders), None, None),
+_moved.defvjp(
+    lambda rows, sources, targets: (_moved(rows, sources, targets), (targets, sources)),
+    lambda back, gradient: (_moved(gradient, *back), None, None),
 )
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(3, 4))
-def _tiled(sizes_N: Array, x_MI: Array, w: Array, takes_input_last: bool, rows: int) -> Array:
-    def multiply(expert: Array, start: Array, is_own_R1: Array, y_MO: Array) -> Array:
-        matrix = w[expert].astype(x_MI.dtype)
-        y_RO = dynamic_slice_in_dim(x_MI, start, rows) @ (matrix.T if takes_input_last else matrix)
-        y_RO = jnp.where(is_own_R1, y_RO, dynamic_slice_in_dim(y_MO, start, rows))
-        return dynamic_update_slice_in_dim(y_MO, y_RO, start, axis=0)
+class _Tile(NamedTuple):
+    expert: Array
+    choices_R: Array  # out of range beyond the expert's last
 
-    outputs = w.shape[1 if takes_input_last else 2]
-    return _for_each_tile(sizes_N, len(x_MI), rows, multiply, jnp.zeros((len(x_MI), outputs), x_MI.dtype))
+    def inputs(self, weights: Weights, x_TD: Array, shares_TA: Array) -> tuple[Weights, Array, Array]:
+        own = {name: each[self.expert] for name, each in weights.items()}
+        shares_R = shares_TA.ravel().at[self.choices_R].get(mode="fill", fill_value=0)
+        return own, x_TD[self.choices_R // shares_TA.shape[1]], shares_R
 
 
-def _tiled_forward(sizes_N: Array, x_MI: Array, w: Array, takes_input_last: bool, rows: int) -> tuple[Array, Any]:
-    return _tiled(sizes_N, x_MI, w, takes_input_last, rows), (sizes_N, x_MI, w)
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
+def _left_over(
+    one_expert: Any, skipped: int, rows: int, by_expert: _Sorted, weights: Weights, x_TD: Array, shares_TA: Array
+) -> Array:
+    """Of each expert's choices after the first `skipped`. JAX cannot differentiate a loop of unknown length."""
+
+    def add(tile: _Tile, y_TD: Array) -> Array:
+        y_RD = _weighted(one_expert, *tile.inputs(weights, x_TD, shares_TA))
+        return y_TD.at[tile.choices_R // shares_TA.shape[1]].add(y_RD, mode="drop")
+
+    return _for_each_tile(by_expert, skipped, rows, add, jnp.zeros_like(x_TD))
 
 
-def _tiled_backward(takes_input_last: bool, rows: int, kept: Any, dy_MO: Array) -> tuple[None, Array, Array]:
-    """Two loops, so that the compiler can drop the second for frozen weights."""
-    sizes_N, x_MI, w = kept
-    first, second = (dy_MO, x_MI) if takes_input_last else (x_MI, dy_MO)
+def _left_over_backward(one_expert: Any, skipped: int, rows: int, kept: Any, dy_TD: Array) -> tuple[Any, ...]:
+    by_expert, weights, x_TD, shares_TA = kept
 
-    def accumulate(expert: Array, start: Array, is_own_R1: Array, dw: Array) -> Array:
-        # A real copy, since a CPU's quick kernel takes no transposed left side.
-        left = optimization_barrier(jnp.where(is_own_R1, dynamic_slice_in_dim(first, start, rows), 0).T)
-        part = jnp.matmul(left, dynamic_slice_in_dim(second, start, rows), preferred_element_type=jnp.float32)
-        return jax.lax.dynamic_update_index_in_dim(dw, dw[expert] + part, expert, axis=0)
+    def add(tile: _Tile, totals: tuple[Weights, Array, Array]) -> tuple[Weights, Array, Array]:
+        tokens_R, (dweights, dx_TD, dshares_M) = tile.choices_R // shares_TA.shape[1], totals
+        _, pull_back = jax.vjp(functools.partial(_weighted, one_expert), *tile.inputs(weights, x_TD, shares_TA))
+        down, dx_RD, dshares_R = pull_back(dy_TD[tokens_R])
+        dweights = {name: each.at[tile.expert].set(each[tile.expert] + down[name]) for name, each in dweights.items()}
+        return (
+            dweights,
+            dx_TD.at[tokens_R].add(dx_RD, mode="drop"),
+            dshares_M.at[tile.choices_R].set(dshares_R, mode="drop"),
+        )
 
-    dw = _for_each_tile(sizes_N, len(x_MI), rows, accumulate, jnp.zeros(w.shape))
-    return None, _tiled(sizes_N, dy_MO, w, not takes_input_last, rows), dw.astype(w.dtype)
+    zeros = jax.tree.map(jnp.zeros_like, (weights, x_TD, shares_TA.ravel()))
+    dweights, dx_TD, dshares_M = _for_each_tile(by_expert, skipped, rows, add, zeros)
+    return None, dweights, dx_TD, dshares_M.reshape(shares_TA.shape)
 
 
-_tiled.defvjp(_tiled_forward, _tiled_backward)
+_left_over.defvjp(lambda *arguments: (_left_over(*arguments), arguments[3:]), _left_over_backward)
 
 
-def _for_each_tile(sizes_N: Array, length: int, rows: int, visit: Callable[..., Array], result: Array) -> Array:
-    """`visit` gets a tile's expert, its first row, which of its rows it is there for, and the result so far."""
-    tiles_N = -(-sizes_N // rows)
-    tile_ends_N, row_ends_N, tiles = jnp.cumsum(tiles_N), jnp.cumsum(sizes_N), jnp.arange(length // rows + len(sizes_N))
-    experts = jnp.minimum(jnp.sum(tiles[:, None] >= tile_ends_N, axis=1), len(sizes_N) - 1)
-    firsts = (row_ends_N - sizes_N)[experts] + (tiles - (tile_ends_N - tiles_N)[experts]) * rows
-    table = jnp.stack([experts, firsts, row_ends_N[experts]], axis=1)
+def _weighted(one_expert: Any, own: Weights, x_RD: Array, shares_R: Array) -> Array:
+    return (one_expert(own, x_RD) * shares_R[:, None]).astype(x_RD.dtype)
 
-    def step(tile: Array, result: Array) -> Array:
-        expert, first, end = table[tile]
-        start = jnp.minimum(first, length - rows)  # the last tiles reach back, and not beyond the array
-        row_R1 = start + jnp.arange(rows)[:, None]
-        return visit(expert, start, (row_R1 >= first) & (row_R1 < end), result)
 
-    return jax.lax.fori_loop(0, tile_ends_N[-1], step, result)
+def _for_each_tile(by_expert: _Sorted, skipped: int, rows: int, visit: Callable[[_Tile, Any], Any], total: Any) -> Any:
+    order_M, _, _, starts_N, sizes_N = by_expert
+    tiles_N = -(-jnp.maximum(0, sizes_N - skipped) // rows)
+    ends_N = jnp.cumsum(tiles_N)
+
+    def step(number: Array, total: Any) -> Any:
+        expert = jnp.sum(number >= ends_N)
+        ranks_R = skipped + (number - ends_N[expert] + tiles_N[expert]) * rows + jnp.arange(rows)
+        choices_R = jnp.where(ranks_R < sizes_N[expert], order_M[starts_N[expert] + ranks_R], len(order_M))
+        return visit(_Tile(expert, choices_R), total)
+
+    return jax.lax.fori_loop(0, ends_N[-1], step, total)

@@ -1,0 +1,101 @@
+"""The kernels against every expert on every token, and a sharded step against one device's."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from diloco_cli.train.backend import MeshBackend
+from diloco_cli.train.kernels import experts
+from diloco_cli.train.sharding import build_mesh
+from diloco_cli.train.step import StepPrograms
+from support.islands import make_train_state, step
+from support.specs import make_spec
+
+BATCH = np.random.default_rng(0).integers(0, 256, (1, 4, 33), dtype=np.int32)
+SMALL = "model=tiny_moe", "model.width=32", "model.mlp_width=16", "train.batch_size=4", "train.seq_len=32"
+KERNELS = {
+    "ragged": experts.ragged,
+    "batched": functools.partial(experts.batched, all_experts=6, project=jnp.matmul),
+    "only its loop": functools.partial(experts.batched, all_experts=50, project=jnp.matmul),
+}
+
+
+def expert(w, x, product):
+    return product(jnp.tanh(product(x, w["up"], True)), w["down"], False)
+
+
+def by_definition(_, w, x_TD, chosen_TA, shares_TA):
+    outputs_TND = jnp.einsum("tnf,nfd->tnd", jnp.tanh(jnp.einsum("td,nfd->tnf", x_TD, w["up"])), w["down"])
+    return jnp.einsum("ta,tan,tnd->td", shares_TA, jax.nn.one_hot(chosen_TA, len(w["up"])), outputs_TND)
+
+
+@functools.cache
+def differentiated(kernel):
+    def run(chosen, *inputs):
+        y, pull_back = jax.vjp(lambda w, x, shares: kernel(expert, w, x, chosen, shares), *inputs)
+        return y, pull_back(jnp.cos(y))
+
+    return jax.jit(run)
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize("choices", [range(4), [2], [0, 0, 0, 3], range(-2, 6), [-1, 4]], ids=str)
+def test_no_choice_is_dropped_however_uneven_they_are(kernel, choices):
+    rng = np.random.default_rng(0)
+    weights = {name: rng.normal(0, 0.4, (4, 5, 7)).astype("f4") for name in ("up", "down")}
+    inputs = rng.choice(choices, (37, 2)), weights, rng.normal(size=(37, 7)).astype("f4"), rng.random((37, 2), "f4")
+    found, expected = (jax.tree.leaves(differentiated(each)(*inputs)) for each in (KERNELS[kernel], by_definition))
+    for each, wanted in zip(found, expected, strict=True):
+        np.testing.assert_allclose(each, wanted, atol=2e-5)
+
+
+def programs(*overrides):
+    spec = make_spec(*SMALL, *overrides)
+    return StepPrograms(spec, shape := spec.islands[0].shape, build_mesh(shape), "plain")
+
+
+@functools.cache
+def loss_and_gradients(*overrides):
+    params, sharded = jax.jit(programs().abstract_model.initialize)(0), programs(*overrides)
+    placed = {name: jax.device_put(params[name], like.sharding) for name, like in sharded.params.items()}
+    return jax.device_get(jax.jit(sharded.loss_and_gradients)(placed, {}, BATCH))
+
+
+@pytest.mark.parametrize("mesh", ["mesh.fsdp=2 model.scan=true train.remat=full", "mesh.fsdp=2 mesh.tensor=2"])
+def test_sharded_experts_give_one_devices_loss_and_gradients(mesh):
+    (loss, found), (plain_loss, expected) = loss_and_gradients("mesh.expert=2", *mesh.split()), loss_and_gradients()
+    assert float(loss) == pytest.approx(float(plain_loss), rel=1e-6)
+    for name, gradient in expected.items():
+        np.testing.assert_allclose(found[name], gradient, atol=2e-5 * np.abs(gradient).max())
+
+
+def test_no_device_ever_holds_all_the_experts():
+    sharded = programs("mesh.expert=2", "mesh.fsdp=2", "model.experts=14", "model.scan=true")
+    assert sharded.params["layers.expert_up"].sharding.shard_shape((2, 14, 16, 32)) == (2, 7, 16, 16)
+    text = next(sharded.lower())[1].compile().as_text()
+    assert "7,16,32]" in text and not any(f"14,{shape}]" in text for shape in ("16,32", "16,16", "32,16"))
+
+
+def test_the_balance_loss_has_a_gradient_and_is_not_in_the_loss_that_is_reported():
+    (loss, weighted), (plain_loss, plain) = loss_and_gradients("model.balance_weight=1"), loss_and_gradients()
+    assert loss == plain_loss
+    assert not np.allclose(weighted["layers.router"], plain["layers.router"], rtol=0.1)
+
+
+def test_a_step_reports_the_load_over_its_microbatches():
+    state = make_train_state(make_spec(*SMALL, "train.microbatches=2"))
+    *earlier, last = (step(state, BATCH[0], 0.0).as_fields() for _ in range(20))
+    assert not any("expert_load" in each for each in earlier)
+    np.testing.assert_allclose(np.mean(last["expert_load"], axis=1), [1, 1], atol=1e-3)
+    assert last["busiest_expert"] == pytest.approx(np.max(last["expert_load"]), abs=1e-3)
+    assert 2 < last["balance_loss"] < 3
+
+
+def test_on_a_tpu_the_experts_are_one_ragged_product(monkeypatch):
+    monkeypatch.setattr(MeshBackend, "_platform", "tpu")
+    sharded = programs("mesh.expert=2", "mesh.fsdp=2")
+    traced = jax.jit(sharded.loss_and_gradients).trace(sharded.params, {}, sharded.batch_MBX)
+    assert "ragged_dot" in traced.lower(lowering_platforms=("tpu",)).as_text()
