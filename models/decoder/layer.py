@@ -18,7 +18,7 @@ from diloco_cli.spec.architecture import Backend, LogicalAxes, Product
 from . import weights
 from .config import DecoderConfig, LayerShape
 from .rope import Rotation, rotate, rotations
-from .router import Usage, route
+from .router import RouterUsage, route
 
 Weights = Mapping[str, Array]
 KeysAndValues = dict[bool, tuple[Array, Array]]  # the latest, by whether their layer has the global heads
@@ -51,7 +51,7 @@ class Layer:
         self._head_size, positions_L = self.kinds[0].head_size, backend.positions(segments_BL.shape[1])
         self._rotations = rotations(ropes, self._head_size, positions_L) if any(ropes) else None
 
-    def forward(self, stream: Stream, stacks: Weights, kind: int | Array) -> tuple[Stream, Usage | None]:
+    def forward(self, stream: Stream, stacks: Weights, kind: int | Array) -> tuple[Stream, RouterUsage | None]:
         w, x_TD = {name.rpartition(".")[2]: each for name, each in stacks.items()}, stream.x_TD
         y_TD, shared = self._attention(w, self._before(w, "attention", x_TD), stream.shared, kind)
         x_TD += self._after(w, "attention", y_TD)
@@ -107,7 +107,7 @@ class Layer:
             out_BLHE = jax.lax.cond(is_global, lambda: attend(None), lambda: attend(config.window))
         return self._project(w, "output", out_BLHE.reshape(B * L, -1)), shared
 
-    def _feed_forward(self, w: Weights, x_TD: Array) -> tuple[Array, Usage | None]:
+    def _feed_forward(self, w: Weights, x_TD: Array) -> tuple[Array, RouterUsage | None]:
         config, y_TD = self._config, self._before(w, "mlp", x_TD)
         if not self._shape.has_experts:
             return self._dense(w, y_TD), None
@@ -121,7 +121,7 @@ class Layer:
         hidden_TF = self._hidden(functools.partial(self._project, w), x_TD)
         return self._project(w, "down", self._backend.shard(hidden_TF, ("batch", "mlp")))
 
-    def _experts(self, w: Weights, x_TD: Array, routed_TD: Array) -> tuple[Array, Usage]:
+    def _experts(self, w: Weights, x_TD: Array, routed_TD: Array) -> tuple[Array, RouterUsage]:
         chosen_TA, shares_TA, usage = route(self._config, self._backend, w["router"], routed_TD)
         shares_TA *= w["expert_scale"][chosen_TA] if "expert_scale" in w else 1
 

@@ -16,7 +16,7 @@ from diloco_cli.spec.architecture import Backend, Routing, soft_cap
 from . import weights
 from .config import DecoderConfig, LayerShape
 from .layer import KeysAndValues, Layer, Stream, by_tokens, norm
-from .router import Usage, routing
+from .router import RouterUsage, routing
 from .stacks import Stage, scanned, unrolled
 
 _KIND, _LAYER_INPUT = "layers.kind", "layers.layer_input"  # stacked as the weights are
@@ -73,7 +73,7 @@ class Transformer(nnx.Module):
 
     def _through_layers(
         self, stream: Stream, stacked: dict[str, Array], segments_BL: Array, backend: Backend
-    ) -> tuple[Stream, Usage | None]:
+    ) -> tuple[Stream, RouterUsage | None]:
         config, shapes = self.config, self.config.layer_shapes()
         layers = {shape: Layer(config, shape, backend, segments_BL) for shape in dict.fromkeys(shapes)}
         kinds = [layers[shape].kinds.index(each) for shape, each in zip(shapes, config.attention_layers(), strict=True)]

@@ -14,14 +14,14 @@ from diloco_cli.spec.architecture import Backend, Routing
 from .config import DecoderConfig
 
 
-class Usage(NamedTuple):
+class RouterUsage(NamedTuple):
     """Means over the tokens, for one layer or stacked."""
 
     chosen_N: Array
     probabilities_N: Array
 
 
-def route(config: DecoderConfig, backend: Backend, router_ND: Array, x_TD: Array) -> tuple[Array, Array, Usage]:
+def route(config: DecoderConfig, backend: Backend, router_ND: Array, x_TD: Array) -> tuple[Array, Array, RouterUsage]:
     """The chosen experts, and their shares of the output. All in float32, since rounding would change choices."""
     with jax.default_matmul_precision("highest"):
         x32_TD = backend.shard(x_TD, ("batch", None)).astype(jnp.float32)
@@ -33,10 +33,10 @@ def route(config: DecoderConfig, backend: Backend, router_ND: Array, x_TD: Array
     shares_TA = jnp.sum(is_chosen_TAN * probabilities_TN[:, None], axis=-1)
     if config.normalize_shares:
         shares_TA /= shares_TA.sum(axis=-1, keepdims=True)
-    return chosen_TA, shares_TA, Usage(is_chosen_TAN.sum(axis=1).mean(axis=0), probabilities_TN.mean(axis=0))
+    return chosen_TA, shares_TA, RouterUsage(is_chosen_TAN.sum(axis=1).mean(axis=0), probabilities_TN.mean(axis=0))
 
 
-def routing(config: DecoderConfig, usage: Usage) -> Routing:
+def routing(config: DecoderConfig, usage: RouterUsage) -> Routing:
     """Switch Transformer's loss, which is A under an even load. transformers pools the layers before the product."""
     chosen_YN, probabilities_YN = usage if config.balance_each_layer else (x.mean(axis=0, keepdims=True) for x in usage)
     balance = chosen_YN.shape[1] * jnp.sum(chosen_YN * probabilities_YN, axis=1).mean()

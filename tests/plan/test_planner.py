@@ -6,7 +6,7 @@ from diloco_cli.plan.planner import Planner
 from support.command import diloco, in_process
 from support.specs import make_spec
 
-TPU_EXPERIMENTS = "gemma12b", "gemma12b_mixed", "gemma27b_multislice", "tpu_smoke"
+TPU_EXPERIMENTS = "gemma12b", "gemma12b_mixed", "gemma27b_multislice", "gemma4_12b", "gemma4_moe", "tpu_smoke"
 FLAGSHIP = "+experiment=gemma12b"
 
 

@@ -11,7 +11,7 @@ from diloco_cli.train.backend import MeshBackend
 from diloco_cli.train.kernels import experts
 from diloco_cli.train.sharding import build_mesh
 from diloco_cli.train.step import StepPrograms
-from support.islands import make_train_state, step
+from support.islands import make_train_state
 from support.specs import make_spec
 
 BATCH = np.random.default_rng(0).integers(0, 256, (1, 4, 33), dtype=np.int32)
@@ -87,15 +87,21 @@ def test_the_balance_loss_has_a_gradient_and_is_not_in_the_loss_that_is_reported
 
 def test_a_step_reports_the_load_over_its_microbatches():
     state = make_train_state(make_spec(*SMALL, "train.microbatches=2"))
-    *earlier, last = (step(state, BATCH[0], 0.0).as_fields() for _ in range(20))
+    *earlier, last = (state.step(BATCH[0].__getitem__, 0.0).as_fields() for _ in range(20))
     assert not any("expert_load" in each for each in earlier)
     np.testing.assert_allclose(np.mean(last["expert_load"], axis=1), [1, 1], atol=1e-3)
     assert last["busiest_expert"] == pytest.approx(np.max(last["expert_load"]), abs=1e-3)
     assert 2 < last["balance_loss"] < 3
 
 
-def test_on_a_tpu_the_experts_are_one_ragged_product(monkeypatch):
+@pytest.mark.slow
+@pytest.mark.parametrize("experiment", ["gemma4_12b", "gemma4_moe"])
+def test_the_step_of_a_gemma_4_experiment_lowers_for_a_tpu_at_full_size(experiment, monkeypatch):
     monkeypatch.setattr(MeshBackend, "_platform", "tpu")
-    sharded = programs("mesh.expert=2", "mesh.fsdp=2")
+    spec = make_spec("dry_run=true", f"+experiment={experiment}")
+    sizes = (shape := spec.islands[0].shape).mesh.sizes
+    sharded = StepPrograms(spec, shape, jax.sharding.AbstractMesh(tuple(sizes.values()), tuple(sizes)), "splash")
     traced = jax.jit(sharded.loss_and_gradients).trace(sharded.params, {}, sharded.batch_MBX)
-    assert "ragged_dot" in traced.lower(lowering_platforms=("tpu",)).as_text()
+    text = traced.lower(lowering_platforms=("tpu",)).as_text()
+    assert "num_partitions = 64" in text and "splash_mha_dkv" in text
+    assert ("ragged_dot" in text) == (experiment == "gemma4_moe")

@@ -106,7 +106,7 @@ _moved.defvjp(
 )
 
 
-class _Tile(NamedTuple):
+class _ExpertTile(NamedTuple):
     expert: Array
     choices_R: Array  # out of range beyond the expert's last
 
@@ -122,7 +122,7 @@ def _left_over(
 ) -> Array:
     """Of each expert's choices after the first `skipped`. JAX cannot differentiate a loop of unknown length."""
 
-    def add(tile: _Tile, y_TD: Array) -> Array:
+    def add(tile: _ExpertTile, y_TD: Array) -> Array:
         y_RD = _weighted(one_expert, *tile.inputs(weights, x_TD, shares_TA))
         return y_TD.at[tile.choices_R // shares_TA.shape[1]].add(y_RD, mode="drop")
 
@@ -132,7 +132,7 @@ def _left_over(
 def _left_over_backward(one_expert: Any, skipped: int, rows: int, kept: Any, dy_TD: Array) -> tuple[Any, ...]:
     by_expert, weights, x_TD, shares_TA = kept
 
-    def add(tile: _Tile, totals: tuple[Weights, Array, Array]) -> tuple[Weights, Array, Array]:
+    def add(tile: _ExpertTile, totals: tuple[Weights, Array, Array]) -> tuple[Weights, Array, Array]:
         tokens_R, (dweights, dx_TD, dshares_M) = tile.choices_R // shares_TA.shape[1], totals
         _, pull_back = jax.vjp(functools.partial(_weighted, one_expert), *tile.inputs(weights, x_TD, shares_TA))
         down, dx_RD, dshares_R = pull_back(dy_TD[tokens_R])
@@ -155,7 +155,9 @@ def _weighted(one_expert: Any, own: Weights, x_RD: Array, shares_R: Array) -> Ar
     return (one_expert(own, x_RD) * shares_R[:, None]).astype(x_RD.dtype)
 
 
-def _for_each_tile(by_expert: _Sorted, skipped: int, rows: int, visit: Callable[[_Tile, Any], Any], total: Any) -> Any:
+def _for_each_tile(
+    by_expert: _Sorted, skipped: int, rows: int, visit: Callable[[_ExpertTile, Any], Any], total: Any
+) -> Any:
     order_M, _, _, starts_N, sizes_N = by_expert
     tiles_N = -(-jnp.maximum(0, sizes_N - skipped) // rows)
     ends_N = jnp.cumsum(tiles_N)
@@ -164,6 +166,6 @@ def _for_each_tile(by_expert: _Sorted, skipped: int, rows: int, visit: Callable[
         expert = jnp.sum(number >= ends_N)
         ranks_R = skipped + (number - ends_N[expert] + tiles_N[expert]) * rows + jnp.arange(rows)
         choices_R = jnp.where(ranks_R < sizes_N[expert], order_M[starts_N[expert] + ranks_R], len(order_M))
-        return visit(_Tile(expert, choices_R), total)
+        return visit(_ExpertTile(expert, choices_R), total)
 
     return jax.lax.fori_loop(0, ends_N[-1], step, total)
