@@ -2,6 +2,7 @@
 
 import statistics
 import time
+from pathlib import Path
 
 import numpy as np
 
@@ -11,11 +12,11 @@ from diloco_cli.train import allocator
 from diloco_cli.train.compile_cache import compile_afresh
 from support.islands import make_train_state, step
 
-REPEATS = 9
+STEPS, REPEATS = 30, 15  # the last are measured, since a new router is more uneven than one that has trained
 SIZES = {  # width, layers, heads, batch and length
     "as tiny_moe": (64, 2, 2, 8, 64),
     "as small": (256, 4, 4, 8, 256),
-    "wide": (512, 2, 8, 8, 256),
+    "as small, with a larger batch": (256, 4, 4, 32, 256),
 }
 
 
@@ -29,15 +30,18 @@ def states(width, layers, heads, batch, length):
 
 def seconds(state, batch):
     began = time.perf_counter()
-    step(state, batch, 1e-4)
+    step(state, batch, 1e-3)
     return time.perf_counter() - began
 
 
 def measure(_):
     allocator.keep_freed_memory(devices=1)
+    files = sorted(Path(statistics.__file__).parent.glob("*.py"))
+    text = np.frombuffer(b"".join(map(Path.read_bytes, files)), np.uint8).astype(np.int32)
     for name, sizes in SIZES.items():
-        pair, rng = states(*sizes), np.random.default_rng(0)
-        batches = rng.integers(0, 256, (REPEATS + 2, sizes[-2], sizes[-1] + 1), dtype=np.int32)
-        ours, dense = zip(*([seconds(state, batch) for state in pair] for batch in batches), strict=True)
-        times = f"{statistics.median(ours) * 1e3:.1f} against {statistics.median(dense) * 1e3:.1f} ms"
-        yield f"{name}, width {sizes[0]}, {sizes[-2] * sizes[-1]} tokens: {ratios(ours[2:], dense[2:])}; {times}"
+        pair, (batch, length) = states(*sizes), sizes[-2:]
+        starts = np.random.default_rng(0).integers(0, len(text) - length, (STEPS, batch, 1))
+        times = np.array([[seconds(state, each) for state in pair] for each in text[starts + np.arange(length + 1)]])
+        ours, dense = times[-REPEATS:].T
+        medians = f"{statistics.median(ours) * 1e3:.1f} against {statistics.median(dense) * 1e3:.1f} ms"
+        yield f"{name}, width {sizes[0]}, {batch * length} tokens: {ratios(ours, dense)}; {medians}"

@@ -20,8 +20,8 @@ Weights = Mapping[str, Array]
 Expert = Callable[[Weights, Array, Product], Array]
 Project = Callable[[Array, Array], Array]
 
-_CAPACITY = 1.125  # times an even share of the choices
-_TILES_IN_A_SHARE = 4
+_CAPACITY = 0.75  # of an even share of the choices; real loads are so uneven that more would be mostly padding
+_TILES_IN_A_SHARE = 2
 _LEAST_CAPACITY = 4  # below which most experts have no token, and their weights are better left unread
 
 
@@ -62,7 +62,7 @@ def batched(
     all_experts: int,
     project: Project,
 ) -> Array:
-    """Every expert takes a little more than an even share in one batched product. A loop does what is left over."""
+    """Every expert takes most of an even share in one batched product. A loop does what is left over."""
 
     def one_expert(own: Weights, rows_RD: Array) -> Array:
         return expert(own, rows_RD, lambda x, w, is_last: project(x, (w.T if is_last else w).astype(x.dtype)))
