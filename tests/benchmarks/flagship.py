@@ -1,4 +1,4 @@
-"""What `+experiment=gemma12b` costs on this machine: its plan, its dry runs and its rehearsal. Cold caches."""
+"""What `+experiment=gemma12b` costs on this machine: its plan, dry runs and rehearsal. And Gemma 4's. Cold caches."""
 
 from benchmarks.watching import Watch
 from support.command import Background, summary
@@ -17,6 +17,9 @@ def measure(scratch):
     yield f"plan: {timed(scratch, 'plan', FLAGSHIP)}"
     for flags in (f"{FLAG}=64", f"{FLAG}=8", ""):
         yield f"dry run, XLA_FLAGS={flags}: {timed(scratch, 'train', FLAGSHIP, 'dry_run=true', XLA_FLAGS=flags)}"
+    for experiment in "+experiment=gemma4_12b", "+experiment=gemma4_moe":
+        yield f"{experiment}, plan: {timed(scratch, 'plan', experiment)}"
+        yield f"{experiment}, dry run: {timed(scratch, 'train', experiment, 'dry_run=true')}"
     figures = timed(scratch, "train", FLAGSHIP, "+rehearse=cpu", f"run.dir={scratch}/run")
     result = summary(scratch / "run")
     yield f"rehearsal: {figures}; {result['state']}, {result['islands_per_round']:.1f} islands in a round"
