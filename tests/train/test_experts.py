@@ -1,13 +1,13 @@
 """The kernels against every expert on every token, and a sharded step against one device's."""
 
 import functools
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from diloco_cli.train.backend import MeshBackend
 from diloco_cli.train.kernels import experts
 from diloco_cli.train.sharding import build_mesh
 from diloco_cli.train.step import StepPrograms
@@ -94,10 +94,9 @@ def test_a_step_reports_the_load_over_its_microbatches():
     assert 2 < last["balance_loss"] < 3
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("experiment", ["gemma4_12b", "gemma4_moe"])
 def test_the_step_of_a_gemma_4_experiment_lowers_for_a_tpu_at_full_size(experiment, monkeypatch):
-    monkeypatch.setattr(MeshBackend, "_platform", "tpu")
+    monkeypatch.setattr(jax.sharding.AbstractMesh, "devices", np.array([SimpleNamespace(platform="tpu")]))
     spec = make_spec("dry_run=true", f"+experiment={experiment}")
     sizes = (shape := spec.islands[0].shape).mesh.sizes
     sharded = StepPrograms(spec, shape, jax.sharding.AbstractMesh(tuple(sizes.values()), tuple(sizes)), "splash")
