@@ -23,8 +23,9 @@ def test_islands_with_different_meshes_share_experts_and_the_model_can_be_used(t
     np.testing.assert_allclose(np.mean(list(loads.values()), axis=2), 1, atol=1e-2)
 
     assert diloco("report", run).returncode == 0
-    assert '"load-0"' in (page := (run / "report.html").read_text()) and '"drift"' in page
-    assert diloco("export", run, exported := tmp_path / "exported").returncode == 0
+    page, exported = (run / "report.html").read_text(), tmp_path / "exported"
+    assert '"load-0"' in page and '"drift"' in page
+    assert diloco("export", run, exported).returncode == 0
     assert json.loads((exported / "config.json").read_text())["model_type"] == "mixtral"
     samples = [diloco("sample", each, "--prompt", "def ", "--temperature", "0").stdout for each in (run, exported)]
     assert samples[0] == samples[1] and len(samples[0]) > len("def ")
