@@ -29,5 +29,4 @@ def make_anchors(spec, compiler=compile_when_called):
 
 
 def step(train_state, batch, rate):
-    """The loss, the gradient's norm and the number of untrained tokens."""
-    return train_state.step(batch.__getitem__, rate)[:3]
+    return train_state.step(batch.__getitem__, rate)

@@ -40,7 +40,7 @@ def state_of(*overrides):
 @functools.cache
 def trained(*overrides):
     state = state_of(*overrides)
-    return state, np.array([step(state, PACKED, 0.01) for _ in range(3)])
+    return state, np.array([step(state, PACKED, 0.01)[:3] for _ in range(3)])
 
 
 def held_out_loss(state, rows):

@@ -147,7 +147,7 @@ def test_blockwise_attention_never_holds_a_whole_mask():
 def test_a_gpus_step_in_two_programs_is_the_same_step():
     states = [make_train_state(make_spec(*MICRO, *more)) for more in ((), ("topology=one_gpu",))]
     assert [bool(state._run.update) for state in states] == [False, True]
-    whole, apart = ([take_step(state, BATCH[0], 0.01) for _ in range(3)] for state in states)
+    whole, apart = ([take_step(state, BATCH[0], 0.01)[:3] for _ in range(3)] for state in states)
     np.testing.assert_allclose(apart, whole, rtol=1e-4)
 
 
