@@ -19,7 +19,7 @@ ROOT = Path(__file__).parents[1]
 README = ROOT / "README.md"
 PAGES = [README, *(ROOT / name for name in re.findall(r"^\| \[.*?\]\((docs/.*?)\)", README.read_text(), re.M))]
 OUT_OF_REACH = {
-    "needs a cluster": r"train \+experiment=gemma12b( run\S*)?$|gs://|=slurm|=manual",
+    "needs a cluster": r"train \+experiment=gemma12b( run\S*)?$|gs://|s3://|=slurm|=manual",
     "goes on until others join it": "diloco syncer |--syncer",
     "needs rented machines": r"\$HOSTS|ssh://",
     "needs a GPU": "single_gpu",
