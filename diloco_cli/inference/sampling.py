@@ -74,8 +74,7 @@ class _CachingBackend:
         chosen_TA: Array,
         shares_TA: Array,
     ) -> Array:
-        count = len(next(iter(weights.values())))
-        return experts.batched(expert, weights, x_TD, chosen_TA, shares_TA, count, self.project)
+        return experts.batched(expert, weights, x_TD, chosen_TA, shares_TA, experts.count_of(weights), self.project)
 
 
 def generate(

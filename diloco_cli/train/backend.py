@@ -79,13 +79,13 @@ class MeshBackend:
     ) -> Array:
         """The devices along the expert axis pool their tokens, and each adds what its own experts make of them."""
         across, within = (self._splitting(logical) for logical in ("experts", "mlp"))
-        count, project = len(next(iter(weights.values()))), project_on_cpu if self._is_on_cpu else jnp.matmul
+        count, project = experts.count_of(weights), project_on_cpu if self._is_on_cpu else jnp.matmul
         batched = functools.partial(experts.batched, all_experts=count, project=project)
         kernel: Callable[..., Array] = experts.ragged if self._platform == "tpu" else batched
 
         def on_each_device(own: Mapping[str, Array], *own_tokens: Array) -> Array:
             x_TD, chosen_TA, shares_TA = jax.lax.all_gather(own_tokens, across, tiled=True)
-            first = len(next(iter(own.values()))) * jax.lax.axis_index(across) if across else 0
+            first = experts.count_of(own) * jax.lax.axis_index(across) if across else 0
             y_TD = kernel(expert, own, x_TD, chosen_TA - first, shares_TA)
             return jax.lax.psum(jax.lax.psum_scatter(y_TD, across, tiled=True), within)
 

@@ -25,6 +25,10 @@ _TILES_IN_A_SHARE = 2
 _LEAST_CAPACITY = 4  # below which most experts have no token, and their weights are better left unread
 
 
+def count_of(weights: Weights) -> int:
+    return len(next(iter(weights.values())))
+
+
 class _Sorted(NamedTuple):
     order_M: Array  # the choices, by expert
     places_M: Array  # of each choice in that order
@@ -34,7 +38,7 @@ class _Sorted(NamedTuple):
 
     @classmethod
     def of(cls, chosen_TA: Array, weights: Weights) -> "_Sorted":
-        count = len(next(iter(weights.values())))
+        count = count_of(weights)
         experts_M = jnp.where((chosen_TA >= 0) & (chosen_TA < count), chosen_TA, count).ravel()
         order_M, sizes_N = jnp.argsort(experts_M), jnp.sum(experts_M[:, None] == jnp.arange(count), axis=0)
         places_M = jnp.zeros_like(order_M).at[order_M].set(jnp.arange(len(order_M)), unique_indices=True)
