@@ -49,6 +49,8 @@ checkpoint:
   keep: 3  # number of complete checkpoints to keep; older ones are deleted, except the last good one
   keep_best: 0  # also saves after each evaluation, and keeps this many with the lowest held-out loss
   milestone_tokens: null  # also saves at each multiple of this many tokens, and keeps all of those
+  anchors_dir: auto  # where each island's hosts keep its anchors for a quick restart; auto: a temporary folder; null: nowhere
+  update_log: 0.3  # recent updates that the syncer always keeps for islands that rejoin, as a share of the model's size
 
 network:
   host: 127.0.0.1  # the address that the syncer listens on; any address other than loopback turns on TLS
@@ -75,6 +77,7 @@ plan:  # assumptions for `diloco plan`; they do not affect training
   mfu: 0.4  # model FLOPs utilization: the share of the chips' peak that goes into the model's arithmetic
   merge_rate: 8.0e8  # values merged per second by one syncer core; the outer step costs as much as 9 contributions
   start_seconds: 240  # seconds to schedule a replacement island on accelerators, start it and compile
+  restart_seconds: 90  # for a crashed island to start again on its own hosts, with its programs cached; null: start_seconds
   window_bytes: null  # that one TCP connection moves in a round trip; null: as with Linux's default socket buffers
   storage_price_per_gb_month: null  # what you pay to keep a GB of checkpoints for 30 days; null: no price
   soft_delete_days: null  # for how long the run's bucket keeps and bills deleted files; null: 7 on gs://, otherwise 0
@@ -95,6 +98,7 @@ simulate:  # assumptions for `diloco simulate`, and for the goodput in `diloco p
   repair_seconds: 3600  # scale of the distribution (exponentiated Weibull) of the time to repair a failed slice
   repair_shape: 1  # shape of the repair-time distribution
   repair_exponent: 1  # exponent of the repair-time distribution; it is exponential if this and the shape are 1
+  crash_hours: null  # mean time between two crashes of an island, after which it restarts on its own hosts; null: never
   preempt_hours: null  # mean time between two preemptions of an island; null: never
   absent_seconds: 600  # mean time until a preempted island's capacity is back
   straggle_hours: null  # mean time between episodes in which an island is chaos.slowdown times slower; null: never

@@ -26,6 +26,7 @@ eval:
 
 checkpoint:
   every_seconds: 900
+  anchors_dir: /var/tmp/diloco  # on GKE, a folder of the node, which outlasts a restart
 
 # The defaults are tuned on short runs of a tiny model. These are the usual values at this scale.
 method:

@@ -1,5 +1,5 @@
 # Turns any experiment into a short run on this machine. It is applied last, wherever it is on the command line.
-# The method, compression, failure policy, chaos and optimizer stay as they are.
+# The method, compression, failure policy, chaos and optimizer stay as they are. A syncer keeps at most two shards.
 defaults:  # these replace the run's own model, data and platform
   - /model@model: tiny
   - /model@model_with_experts: tiny_moe

@@ -20,11 +20,14 @@ name: fleet
 #   egress_price_per_gb  what you pay for a GB that leaves the pool's region (no price)
 pools: ???  # maps a name to each pool; conf/topology/fleet.yaml lists the keys of a pool
 
+syncer_shards: 1  # processes that share the syncer's memory, merging and traffic; above 1, a coordinator is added
 syncer_region: null  # the syncer's region; traffic to any other counts as cross-region; null: the first pool's region
-syncer_cores: null  # the syncer's CPU cores, for the plan and cluster jobs; null: the plan assumes this machine's
-syncer_gbps: null  # bandwidth of the syncer's network card in Gbit/s each way, for the plan; null: no limit
-syncer_price_per_hour: null  # what you pay for the syncer's machine, for the plan; null: no price
+syncer_cores: null  # CPU cores of the syncer or each shard, for the plan and cluster jobs; null: the plan assumes this machine's
+syncer_memory_gib: null  # memory of the machine of the syncer or each shard, for the plan's advice; null: no limit
+syncer_gbps: null  # Gbit/s each way of the network card of the syncer or each shard, for the plan; null: no limit
+syncer_price_per_hour: null  # what you pay for the machine of the syncer or each shard, for the plan; null: no price
 syncer_egress_price_per_gb: null  # what you pay for a GB that leaves the syncer's region; null: no price
 
 link_rtt_ms: null  # milliseconds added to each round trip between an island and the syncer, with platform=local
 link_mbps: null  # Mbit/s each way to which each island's link is limited, with platform=local; null: no limit
+syncer_mbps: null  # Mbit/s each way to which the link of the syncer, or of each shard, is limited, with platform=local

@@ -4,7 +4,6 @@ import jax.numpy as jnp
 from jax import Array
 from jax.lax import bitcast_convert_type
 
-CHECKSUM_MODULUS = 2**32
 CHECKSUM_MIXER = 0x85EBCA6B  # odd, so that no two values mix to the same bits
 
 

@@ -105,6 +105,7 @@ class Layout:
             rows = round_up(rows, rows_per_block(width))
             self.groups.append(RowGroup(self.size, rows, width, is_embedding, tuple(segments)))
             self.size += rows * width
+        self._segments = {each.tensor.name: (i, each) for i, group in enumerate(self.groups) for each in group.segments}
 
     @classmethod
     def of(cls, weights: Iterable["Weight"], count: int) -> Self:
@@ -112,11 +113,15 @@ class Layout:
         trained = (each for each in weights if not each.is_frozen)
         return cls((Tensor(each.name, each.shape, each.is_embedding, each.role) for each in trained), count)
 
+    def segment_of(self, tensor: Tensor) -> tuple[int, Segment]:
+        """With the index of its row group."""
+        return self._segments[tensor.name]
+
     def pieces(self, tensor: Tensor, fragments: Sequence[Values]) -> Iterator[Values]:
         """Views of a tensor's rows, in order, inside whole flat fragments."""
-        group, segment = next((a, b) for a in self.groups for b in a.segments if b.tensor == tensor)
+        group, segment = self.segment_of(tensor)
         for index, values in enumerate(fragments):
-            yield group.of(values)[segment.first_row : segment.first_row + segment.rows_in(index)]
+            yield self.groups[group].of(values)[segment.first_row : segment.first_row + segment.rows_in(index)]
 
     def by_tensor(self, fragments: Sequence[Values]) -> dict[str, list[Values]]:
         return {tensor.name: list(self.pieces(tensor, fragments)) for tensor in self.tensors}

@@ -30,8 +30,6 @@ def mean(gradients_NRW: Array, weights_N: Array, is_embedding: bool = False) -> 
 
 def radial_directional_average(gradients_NRW: Array, weights_N: Array, is_embedding: bool = False) -> Array:
     """RDA: each row gets the mean direction and the mean length. The plain mean shrinks where islands disagree."""
-    if is_embedding:
-        return mean(gradients_NRW, weights_N)
     return _direction(mean(_direction(gradients_NRW), weights_N)) * mean(_length(gradients_NRW), weights_N)
 
 

@@ -1,8 +1,10 @@
 """An encoded fragment as bytes: the first part of all its blocks, then the second, and so on.
 
-Each row group takes whole blocks, so that an island can encode it where it lies.
+Each row group takes whole blocks, so that an island can encode it where it lies. A portion of a fragment has a payload
+of the same form, and can be cut out of a larger one's without decoding.
 """
 
+import copy
 import functools
 import itertools
 import math
@@ -14,7 +16,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from diloco_cli.algorithm.codecs import DENSE_CODECS, Parts, SparseCodec, encode
-from diloco_cli.algorithm.fragments import Layout
+from diloco_cli.algorithm.fragments import BLOCK, Layout
+from diloco_cli.algorithm.portions import Portion, split
 from diloco_cli.errors import InputError
 from diloco_cli.plugins import Codec
 from diloco_cli.spec.algorithm import BuiltInCompression
@@ -27,9 +30,28 @@ class PayloadFormat:
         self._parts = jax.eval_shape(
             functools.partial(encode, codec), jax.ShapeDtypeStruct((codec.block,), jnp.float32)
         )
-        self._bounds = [0, *itertools.accumulate(-(-group.size // codec.block) for group in layout.groups)]
-        self._part_bytes = [self._bounds[-1] * math.prod(each.shape) * each.dtype.itemsize for each in self._parts]
+        self._block_bytes = [math.prod(each.shape) * each.dtype.itemsize for each in self._parts]
+        self._lay_out(Portion.whole(layout))
+
+    def _lay_out(self, portion: Portion) -> None:
+        self.portion = portion
+        self._bounds = [0, *itertools.accumulate(-(-group.size // self.codec.block) for group in portion.groups)]
+        self._part_bytes = [self._bounds[-1] * each for each in self._block_bytes]
         self.size = sum(self._part_bytes)
+
+    def on(self, portion: Portion) -> Self:
+        (other := copy.copy(self))._lay_out(portion)
+        return other
+
+    def places(self, inner: Portion) -> list[slice]:
+        """The bytes that, one after another, are the payload of a portion within this one."""
+        block, starts = self.codec.block, itertools.accumulate(self._part_bytes, initial=0)
+        runs = [(self._bounds[i] + at // block, -(-size // block)) for i, at, size in self.portion.locate(inner)]
+        return [
+            slice(start + first * width, start + (first + count) * width)
+            for start, width in zip(starts, self._block_bytes, strict=False)
+            for first, count in runs
+        ]
 
     def allocate(self) -> memoryview:
         return np.empty(self.size, np.uint8).data
@@ -69,12 +91,35 @@ class PayloadFormat:
 class Payloads(NamedTuple):
     contribution: PayloadFormat
     update: PayloadFormat
+    exact: PayloadFormat  # which is the flat float32 values
 
     @classmethod
     def of(cls, spec: RunSpec, layout: Layout) -> Self:
         up = _format(spec, layout, "compression", spec.compression.codec)
         down = spec.compression.download
-        return cls(up, _format(spec, layout, "compression.download", str(down)) if down else up)
+        update = _format(spec, layout, "compression.download", str(down)) if down else up
+        return cls(up, update, PayloadFormat(DENSE_CODECS["none"], layout))
+
+    @property
+    def portion(self) -> Portion:
+        return self.exact.portion
+
+    @property
+    def block(self) -> int:
+        """A whole number of each format's blocks."""
+        return math.lcm(BLOCK, self.contribution.codec.block, self.update.codec.block)
+
+    def on(self, portion: Portion) -> "Payloads":
+        return Payloads(*(each.on(portion) for each in self))
+
+    def by_shard(self, count: int) -> list["Payloads"]:
+        portions = split(self.portion.layout, count, self.block)
+        if not all(each.size for each in portions):
+            raise InputError(
+                f"topology.syncer_shards={count} leaves a shard without rows, since a fragment has only "
+                f"{self.portion.layout.size:,} values. Use fewer shards, or a smaller method.fragments."
+            )
+        return list(map(self.on, portions))
 
 
 def _format(spec: RunSpec, layout: Layout, key: str, name: str) -> PayloadFormat:

@@ -1,20 +1,22 @@
-"""An island's anchors: the last global values of each fragment, on its devices. Only packed bytes reach the host."""
+"""An island's anchors: the last global values of each fragment, on its devices.
+
+Each host takes and gives the payloads of those rows that its own devices hold.
+"""
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.stages import Compiled
 
 from diloco_cli.algorithm.codecs import Parts
 from diloco_cli.algorithm.fragments import Layout
 from diloco_cli.algorithm.payloads import Payloads
-from diloco_cli.island.fragment_ops import CompiledFragmentOps, FragmentPrograms, RowGroups, by_rows
+from diloco_cli.algorithm.portions import Portion, RowSpan
+from diloco_cli.island.fragment_ops import CompiledFragmentOps, FragmentPrograms, RowGroups
 from diloco_cli.spec.abstract_model import Params
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.train.multihost import Hosts, on_all_hosts
@@ -31,7 +33,7 @@ class Encoded(NamedTuple):
 
 class Anchors:
     """Only the step thread calls these methods. The functions that they return launch nothing on a device, and
-    read arrays that are never donated, so any thread of the first host may call them later.
+    read arrays that are never donated, so any thread may call them later.
     """
 
     def __init__(self, spec: RunSpec, state: TrainState, hosts: Hosts) -> None:
@@ -39,11 +41,19 @@ class Anchors:
         self.layout = layout = Layout.of(state.programs.abstract_model.weights, spec.method.fragments)
         self.payloads, feedback = Payloads.of(spec, layout), spec.compression.error_feedback
         self._programs = FragmentPrograms(layout, self.payloads, state.mesh, state.programs.params, hosts.count)
+        spans = (
+            RowSpan(index, *place[0].indices(like.shape[0])[:2])
+            for index, like in enumerate(self._programs.copy)
+            for place in _own_places(like).values()
+        )
+        self.own_payloads = self.payloads.on(Portion(layout, spans))
+        self._devices = {span: self._devices_in(span) for span in self.own_payloads.portion.spans}
         lower = functools.partial(self._programs.lower, feedback)
         self._run = CompiledFragmentOps(**state.compiler(f"fragments-{layout.count}", lower))
         hosts.agree(True)  # the slowest compile is waited for here, where no collective can time out
         self._anchors: list[RowGroups] = [self._read(fragment) for fragment in range(layout.count)]
         self._sent: dict[int, list[Parts]] = {}  # by fragment, until its update
+        self._peaks: dict[int, Array] = {}
         # A snapshot has contributions in flight, and so must also hold what they said.
         kinds = (_ERROR, _SENT)[: 1 + spec.method.is_synchronous] if feedback else ()
         state.companions = {kind: state.zeros() for kind in kinds}
@@ -59,25 +69,28 @@ class Anchors:
         self._sent[fragment] = parts
         if self._run.decode and _SENT in self.state.companions:
             self._note(_SENT, fragment, self._run.decode(parts))
+        self._peaks[fragment] = peak
+        return lambda: Encoded(self.own_payloads.contribution.join(self._own_parts(parts)), float(peak))
+
+    @on_all_hosts
+    def last_contribution(self, fragment: int) -> Callable[[], Encoded]:
+        """With the rows of every host."""
+        parts, peak = self._sent[fragment], self._peaks[fragment]
         parts = self._run.collect_contribution(parts) if self._run.collect_contribution else parts
         return lambda: Encoded(self.payloads.contribution.join(_on_host(parts)), float(peak))
 
     @on_all_hosts
     def copy(self, fragment: int) -> Callable[[], memoryview]:
-        held: Any = self._anchors[fragment]
-        if self._run.collect_copy:  # every device then holds all of it, which must not last into a step
-            collected = self._run.collect_copy(held)
-            held = _on_host(collected) if self.hosts.is_first else None
+        held, portion = [(each,) for each in self._anchors[fragment]], self.own_payloads.portion
 
         def fetch() -> memoryview:
-            values = np.empty(self.layout.size, np.float32)
-            for group, part in zip(self.layout.groups, held, strict=True):
-                group.of(values)[:] = np.asarray(part)[: group.rows]
+            values = np.empty(portion.size, np.float32)
+            for group, (rows,) in zip(portion.groups, self._own_parts(held), strict=True):
+                group.of(values)[:] = rows[: group.rows]
             return values.data.cast("B")
 
         return fetch
 
-    @on_all_hosts
     def overwrite(
         self,
         fragment: int,
@@ -85,11 +98,12 @@ class Anchors:
         kept: float = 0,
         is_merged: bool = False,
         *,
-        payload: memoryview | None = None,
+        payload: memoryview,
     ) -> Callable[[], int]:
         """Moves the anchor by an update, or replaces it, and writes it over the parameters. Starts its checksum.
 
-        The parameters keep a share `kept` of their change since the fragment's last contribution.
+        The parameters keep a share `kept` of their change since the fragment's last contribution. Every host must call
+        it, with its own rows.
         """
         old, sent = self._anchors[fragment], self._sent.pop(fragment, None)
         if is_merged and self._run.carry_error and self._run.decode:
@@ -100,11 +114,12 @@ class Anchors:
                 self._run.carry_error(old, self._read(fragment), self._recall(_ERROR, fragment), merged),
             )
         if is_exact:
-            values = payload and [group.of(np.frombuffer(payload, np.float32)) for group in self.layout.groups]
-            self._anchors[fragment] = self._to_devices(self._run.spread_copy, self._programs.copy, values)
+            values = [(group.of(np.frombuffer(payload, np.float32)),) for group in self.own_payloads.portion.groups]
+            self._anchors[fragment] = [
+                each for (each,) in self._to_devices([(each,) for each in self._programs.copy], values)
+            ]
         else:
-            parts = payload and self.payloads.update.by_group(payload)
-            update = self._to_devices(self._run.spread_update, self._programs.update, parts)
+            update = self._to_devices(self._programs.update, self.own_payloads.update.by_group(payload))
             self._anchors[fragment] = self._run.apply_update(self._anchors[fragment], update)
         rows = self._anchors[fragment]
         if kept and self._run.keep_progress:
@@ -137,32 +152,54 @@ class Anchors:
     def _checksum(self, fragment: int) -> Callable[[], int]:
         return functools.partial(int, self._run.checksum(self._anchors[fragment]))
 
-    def _to_devices(self, spread: Compiled | None, like: Any, parts: Any) -> Any:
-        """Only the first host has the parts."""
-        padded = jax.tree.map(_padded, like, parts) if parts else None
-        if spread is None:
-            return jax.device_put(padded, by_rows(self.state.mesh))
-        return spread(jax.tree.map(self._on_first_device, like, *([padded] if padded else [])))
+    def _devices_in(self, span: RowSpan) -> list[Any]:
+        """Those that hold its rows, in order."""
+        like = self._programs.copy[span.group]
+        starts = {device: place[0].start or 0 for device, place in _own_places(like).items()}
+        return sorted(
+            (each for each, start in starts.items() if span.start <= start < span.stop), key=starts.__getitem__
+        )
 
-    def _on_first_device(self, like: jax.ShapeDtypeStruct, part: np.ndarray | None = None) -> Array:
-        """The part on one device of the first host, and zeros on every other."""
+    def _own_parts(self, groups: Sequence[Parts]) -> Iterator[Parts]:
+        """For each of the host's spans, with any padding that follows it."""
+        for span, devices in self._devices.items():
+            by_device = [{each.device: each.data for each in part.addressable_shards} for part in groups[span.group]]
+            yield tuple(_joined([np.asarray(shards[device]) for device in devices]) for shards in by_device)
+
+    def _to_devices(self, like: Sequence[Parts], by_span: Sequence[Parts]) -> list[Parts]:
+        """Always copies: on a CPU, `device_put` would share the caller's buffer."""
         mesh = self.state.mesh
         shards = [
-            jax.device_put(part[None], device)
-            if part is not None and index == 0
-            else jnp.zeros((1, *like.shape), like.dtype, device=device)
-            for index, device in enumerate(mesh.local_devices)
+            [
+                {device: np.zeros(part.sharding.shard_shape(part.shape), part.dtype) for device in mesh.local_devices}
+                for part in parts
+            ]
+            for parts in like
         ]
-        return jax.make_array_from_single_device_arrays((mesh.size, *like.shape), by_rows(mesh), shards)
+        for (span, devices), parts in zip(self._devices.items(), by_span, strict=True):
+            for targets, part in zip(shards[span.group], parts, strict=True):
+                for number, target in enumerate(map(targets.__getitem__, devices)):
+                    rows = part[number * len(target) :][: len(target)]
+                    target[: len(rows)] = rows
+        return [
+            tuple(
+                jax.make_array_from_single_device_arrays(
+                    part.shape, part.sharding, jax.device_put([*targets.values()], [*targets])
+                )
+                for part, targets in zip(parts, of_group, strict=True)
+            )
+            for parts, of_group in zip(like, shards, strict=True)
+        ]
+
+
+def _own_places(like: jax.ShapeDtypeStruct) -> Mapping[Any, Any]:
+    return like.sharding.addressable_devices_indices_map(like.shape)
+
+
+def _joined(arrays: list[np.ndarray]) -> np.ndarray:
+    return np.concatenate(arrays) if arrays[1:] else arrays[0]
 
 
 def _on_host(payload: Any) -> Any:
     """As rows, whether or not they were collected by device."""
     return jax.tree.map(lambda part: part.reshape(math.prod(part.shape[:-1]), part.shape[-1]), jax.device_get(payload))
-
-
-def _padded(like: jax.ShapeDtypeStruct, array: np.ndarray) -> np.ndarray:
-    """Always a copy: on a CPU, `device_put` would share the caller's buffer."""
-    padded = np.zeros(like.shape, like.dtype)
-    padded[: len(array)] = array
-    return padded

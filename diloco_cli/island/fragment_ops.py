@@ -11,11 +11,12 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.stages import Compiled, Lowered
 
-from diloco_cli.algorithm import checksum
+from diloco_cli.algorithm.checksum import checksum
 from diloco_cli.algorithm.codecs import Parts, decode_like, encode
 from diloco_cli.algorithm.fragments import BLOCK, Layout, RowGroup, Segment, round_up, rows_per_block
 from diloco_cli.algorithm.outer import apply_update, with_error, with_kept_progress
 from diloco_cli.algorithm.payloads import Payloads
+from diloco_cli.algorithm.portions import CHECKSUM_MODULUS
 from diloco_cli.spec.abstract_model import Params
 from diloco_cli.spec.architecture import MESH_AXES
 from diloco_cli.train.sharding import abstract, sharding
@@ -35,20 +36,15 @@ class CompiledFragmentOps(NamedTuple):
     # With error feedback, these take its place.
     decode: Compiled | None = None
     carry_error: Compiled | None = None
-    # Only an island of several hosts has these. They bring a payload to its first host, and spread one from there.
+    # On several hosts, this brings a whole contribution to the first, for a snapshot.
     collect_contribution: Compiled | None = None
-    spread_update: Compiled | None = None
-    collect_copy: Compiled | None = None
-    spread_copy: Compiled | None = None
 
 
 class FragmentPrograms:
-    """On an island of several hosts only the first talks to the syncer, so payloads also cross the mesh."""
-
     def __init__(self, layout: Layout, payloads: Payloads, mesh: Mesh, params: dict[str, Any], hosts: int) -> None:
         self._layout, self._mesh, self._params, self._hosts = layout, mesh, params, hosts
         self._up, self._down = payloads.contribution.codec, payloads.update.codec
-        self._rows, self._block = by_rows(mesh), math.lcm(BLOCK, self._up.block, self._down.block)
+        self._rows, self._block = by_rows(mesh), payloads.block
         self.copy = [
             jax.ShapeDtypeStruct((padded_rows(group, mesh, self._block), group.width), jnp.float32, sharding=self._rows)
             for group in layout.groups
@@ -78,11 +74,8 @@ class FragmentPrograms:
             share = jax.ShapeDtypeStruct((), jnp.float32, sharding=everywhere)
             keep = jax.jit(self._keep_progress, donate_argnums=2, out_shardings=rows)
             yield "keep_progress", keep.lower(anchors, anchors, anchors, sent, share)
-        for kind, payload in {"contribution": sent, "copy": anchors}.items() if self._hosts > 1 else ():
-            yield f"collect_{kind}", jax.jit(self._by_device, out_shardings=everywhere).lower(payload)
-        for kind, payload in {"update": self.update, "copy": anchors}.items() if self._hosts > 1 else ():
-            offers = jax.tree.map(self._one_for_each_device, payload)
-            yield f"spread_{kind}", jax.jit(_broadcast_by_sum, out_shardings=rows).lower(offers)
+        if self._hosts > 1:
+            yield "collect_contribution", jax.jit(self._by_device, out_shardings=everywhere).lower(sent)
 
     def _read(self, params: Params, fragment: Array) -> RowGroups:
         """The fragment's index is an argument, not a constant, so one program serves them all. Rows are gathered by
@@ -121,9 +114,6 @@ class FragmentPrograms:
             return []
         return [sharding(self._mesh, axes) for axes in ((None, "embed"), ("replicas", "embed"), ("batch", None))]
 
-    def _one_for_each_device(self, part: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((self._mesh.size, *part.shape), part.dtype, sharding=self._rows)
-
     def _by_device(self, payload: Any) -> Any:
         """Gathered along an axis of their own. Joining rows that do not fill whole tiles takes minutes to compile."""
         size = self._mesh.size
@@ -161,18 +151,8 @@ class FragmentPrograms:
         return [with_error(*each[:3], share) - each[3] for each in zip(old, current, errors, sent, strict=True)]
 
     def _sum_checksums(self, anchors: RowGroups) -> Array:
-        offsets = (group.offset % checksum.CHECKSUM_MODULUS for group in self._layout.groups)
-        return jnp.sum(jnp.stack(list(map(checksum.checksum, anchors, offsets))), dtype=jnp.uint32)
-
-
-def _broadcast_by_sum(offers: Any) -> Any:
-    """All devices but one offer zeros. Summed as integers, the bits stay as they are."""
-
-    def total(offer: Array) -> Array:
-        bits = jax.lax.bitcast_convert_type(offer, f"uint{8 * offer.dtype.itemsize}")
-        return jax.lax.bitcast_convert_type(jnp.sum(bits, axis=0, dtype=bits.dtype), offer.dtype)
-
-    return jax.tree.map(total, offers)
+        offsets = (group.offset % CHECKSUM_MODULUS for group in self._layout.groups)
+        return jnp.sum(jnp.stack(list(map(checksum, anchors, offsets))), dtype=jnp.uint32)
 
 
 def by_rows(mesh: Mesh) -> NamedSharding:

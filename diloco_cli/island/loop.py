@@ -2,14 +2,16 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 
 from msgspec.structs import replace
 
 from diloco_cli.data.eval_sets import EvalLoss
 from diloco_cli.errors import DilocoError, InputError, StorageError
-from diloco_cli.island.anchors import Anchors, Encoded
+from diloco_cli.island.anchors import Anchors
+from diloco_cli.island.host_rows import HostRows
+from diloco_cli.island.syncer_link import SyncerLink
 from diloco_cli.protocol import messages as m
 from diloco_cli.protocol.messages import HostShare, Timing
 from diloco_cli.protocol.methods import PARTICIPANTS
@@ -23,10 +25,8 @@ from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.events import EventWriter
 from diloco_cli.train.timing import HostTiming
 from diloco_cli.train.trainer import Trainer
-from diloco_cli.transport.client import Arrived, Dropped, Link, Opened, Target
+from diloco_cli.transport.client import Arrived, Dropped, LinkEvent, Opened
 from diloco_cli.transport.connection import Connection
-from diloco_cli.transport.framing import Sizes
-from diloco_cli.transport.security import Security
 
 _NOTABLE_WAIT_SECONDS = 0.5
 
@@ -45,18 +45,18 @@ class Island:
         island: IslandSpec,
         trainer: Trainer,
         anchors: Anchors,
+        rows: HostRows,
         events: EventWriter,
         started_at: float,
     ) -> None:
         self._run, self._spec, self._name, self._events, self._started_at = run, spec, island.name, events, started_at
         self._trainer, self._anchors, self._hosts = trainer, anchors, trainer.hosts
-        self._sizes, self._link_gbps = Sizes.of(anchors.layout, anchors.payloads), spec.link_of(island.pool).island_gbps
-        hello = identity(spec, island, time.time_ns(), self._hosts.names, self._sizes.contribution)
+        self._rows = rows
+        hello = identity(spec, island, time.time_ns(), self._hosts.names, anchors.payloads.contribution.size)
+        hello = replace(hello, saved_anchors=rows.find_saved(), reads_checkpoints=not run.scratch)
         checksums = [anchors.checksum(fragment) for fragment in range(anchors.layout.count)]
         self._protocol = PARTICIPANTS[spec.method.name](ProtocolSettings(spec), hello, checksums)
-        self._sent: dict[int, Callable[[], Encoded]] = {}  # by round, for a snapshot
         self._unverified: dict[int, tuple[Callable[[], int], int]] = {}  # by fragment: its checksum, and the right one
-        self._connection = Connection[m.ToIsland].none(self._sizes)
         self._evaluation: Iterator[None] | None = None
         self._exit: m.Exit | None = None
         self._is_disturbed = True  # the next step's time says little, after a compile, a save or an evaluation
@@ -64,10 +64,9 @@ class Island:
         self._outage: tuple[float, str] | None = (self._last_step, "no syncer holds the leader lease")
         self._timeout = spec.failure.startup_seconds
 
-    def train(self, find_syncer: Callable[[], Target | None], security: Security) -> m.Exit | None:
+    def train(self, link: SyncerLink) -> m.Exit | None:
         """Returns why the syncer has let the island go, or None if it has left by itself."""
-        network, heartbeat_seconds = self._spec.network, self._spec.failure.heartbeat_seconds
-        with Link(find_syncer, network, security, self._sizes, heartbeat_seconds, self._link_gbps) as self._link:
+        with link as self._link:
             timeout = 0.0
             while not self._hosts.must_leave:
                 arrived = self._link.poll(timeout)
@@ -92,20 +91,22 @@ class Island:
             self._trainer.follow_profile(None)
             return None
 
-    def _exchange(self, arrived: list[Opened | Arrived | Dropped]) -> None:
+    def _exchange(self, arrived: Iterable[LinkEvent]) -> None:
         self._verify_anchors()
         for event in arrived:
             match event:
                 case Opened(number, connection):
-                    self._connection, self._outage = connection, None
-                    self._timeout = self._spec.failure.outage_seconds
+                    self._outage, self._timeout = None, self._spec.failure.outage_seconds
                     connection.send(self._protocol.connect(number, age=time.monotonic() - self._started_at))
                 case Arrived(number, message):
                     self._carry_out(self._protocol.receive(number, message))
                 case Dropped(reason):
                     self._outage = self._outage[0] if self._outage else time.monotonic(), reason
-        self._carry_out(self._protocol.answer(unsent=self._link.unready + self._connection.unsent))
-        self._sent = {round: each for round, each in self._sent.items() if round in self._protocol.in_flight}
+        self._carry_out(self._protocol.answer(unsent=self._rows.unsent))
+
+    @property
+    def _connection(self) -> Connection[m.ToIsland]:
+        return self._link.connection
 
     def _verify_anchors(self) -> None:
         """A step late, so that no step waits for a checksum, but before anything of that step can be sent."""
@@ -117,14 +118,16 @@ class Island:
     def _carry_out(self, to_do: list[tasks.Task]) -> None:
         for task in to_do:
             match task:
-                case m.Contribution(round, steps=steps) if steps:
-                    self._sent[round] = self._anchors.contribution(round % self._anchors.layout.count)
-                    self._link.send_when_ready(self._connection, self._completing(task))
+                case m.Contribution(steps=steps) if steps:
+                    self._link.contribute(task)
                 case m.Copy():
                     self._upload(task)
-                case tasks.Overwrite(fragment, payload, is_exact, checksum, kept, is_merged):
-                    found = self._anchors.overwrite(fragment, is_exact, kept, is_merged, payload=payload)
-                    self._unverified[fragment] = found, checksum
+                case tasks.Overwrite(fragment, revision=revision):
+                    self._unverified[fragment] = self._rows.overwrite(task), revision.checksum
+                case m.Reload(fragment, revision):
+                    self._unverified[fragment] = self._rows.reload(fragment), revision.checksum
+                case m.ReadCheckpoint():
+                    self._link.read_checkpoint(task)
                 case tasks.Store(checkpoint, snapshot):
                     self._store(checkpoint, snapshot, self._connection)
                 case tasks.Restore(optimizer_state):
@@ -143,14 +146,13 @@ class Island:
         """Returns a function that waits for the payload to leave the devices. Call it off the step thread."""
         if header.payload or not header.steps:
             return lambda: header
-        fetch = self._sent[header.round]
+        fetch = self._anchors.last_contribution(header.round % self._anchors.layout.count)
         return lambda: replace(header, **fetch()._asdict())
 
     def _upload(self, header: m.Copy) -> None:
         if self._anchors.checksum(header.fragment) != header.revision.checksum:
             return self._carry_out(self._protocol.invalidate(header.fragment))
-        fetch = self._anchors.copy(header.fragment)
-        return self._link.send_when_ready(self._connection, lambda: replace(header, payload=fetch()))
+        return self._link.upload(header)
 
     def _store(self, checkpoint: str, snapshot: IslandSnapshot | None, connection: Connection[m.ToIsland]) -> None:
         checkpoints = self._trainer.checkpoints
@@ -181,8 +183,8 @@ class Island:
             return self._record("island_restored", moments=None, reason=problem or "no checkpoint has any")
         load = self._trainer.checkpoints.load_snapshot
         self._protocol.restored(saved, load(saved.checkpoint, saved.island) if saved.is_snapshot else None)
-        for contribution in self._protocol.in_flight.values():
-            self._connection.send(contribution)
+        if saved.is_snapshot:
+            self._link.resend(saved, [*self._protocol.in_flight.values()])
         return self._record("island_restored", moments=saved.island, checkpoint=saved.checkpoint)
 
     def _step(self, boundary: float) -> None:

@@ -96,5 +96,5 @@ def headline(spec: RunSpec, report: Report) -> str:
 
 
 def reasons(report: Report) -> list[str]:
-    roles = [{"name": "syncer", **report["syncer"]}, *report["islands"]]
+    roles = [{"name": "syncer", **report["syncer"]}, *report["syncer"]["shards"], *report["islands"]]
     return [f"{role['name']}: {role['scheduler']}" for role in roles if role["scheduler"]]

@@ -18,7 +18,7 @@ from diloco_cli.protocol.actions import Stop
 from diloco_cli.spec.hardware import Slice
 from diloco_cli.spec.platforms import Scheduled, Virtual
 from diloco_cli.spec.run import RunSpec
-from diloco_cli.spec.topology import SYNCER
+from diloco_cli.spec.topology import SYNCER, shard_name
 from diloco_cli.store.checkpointing.checkpoints import Checkpoints
 from diloco_cli.store.checkpointing.recovery import Recovery
 from diloco_cli.store.checkpointing.verification import choose, damage_to_anything, damage_to_training
@@ -92,15 +92,19 @@ def status(run: RunDirectory, spec: RunSpec, progress: Progress, scheduled: JobS
     state = progress.end.get("state") or ("running" if is_live(run, spec, scheduled) else idle)
     is_running = state == "running"
     reasons = {role: each.reason for role, each in scheduled.items() if state in ("running", "interrupted", "failed")}
+    pid = lease.pid if lease and is_held(lease) and is_running and progress.has_syncer else None
+    started = {name: shard.pid or None for name, shard in progress.shards.items() if is_running}
+    shards = [{"name": name, "pid": started.get(name), "scheduler": reasons.get(name)} for name in spec.shards]
     return {
         "state": state,
         "reason": progress.end.get("reason"),
         "tokens": progress.tokens,
         "budget": progress.budget,
         "syncer": {
-            "pid": lease.pid if lease and is_held(lease) and is_running and progress.has_syncer else None,
+            "pid": pid,
             "epoch": lease.epoch if lease else 0,
             "scheduler": reasons.get(SYNCER),
+            "shards": shards or [{"name": shard_name(0), "pid": pid, "scheduler": None}] * progress.has_syncer,
         },
         "islands": [
             {
@@ -116,7 +120,7 @@ def status(run: RunDirectory, spec: RunSpec, progress: Progress, scheduled: JobS
         + [
             {"name": name, "state": "starting", "pids": [], "step": 0, "straggling": None, "scheduler": reason}
             for name, reason in reasons.items()
-            if name != SYNCER and name not in progress.islands
+            if name not in (SYNCER, *spec.shards) and name not in progress.islands
         ],
     }
 

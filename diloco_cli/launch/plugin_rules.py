@@ -90,7 +90,7 @@ def _check_schedule(schedule: RateSchedule, _spec: RunSpec) -> None:
         demand([float(schedule(each)) for each in shares] == [float(schedule(each)) for each in shares[::-1]][::-1])
 
 
-def _check_merge(merge: MergeRule, _spec: RunSpec) -> None:
+def _check_merge(merge: MergeRule, spec: RunSpec) -> None:
     for count, is_embedding in (1, True), (3, False):
         gradients_NRW, weights_N = _random(count, 4, 16), np.full(count, 1 / count, np.float32)
         gradients_NRW[:, 0] = 0
@@ -99,6 +99,15 @@ def _check_merge(merge: MergeRule, _spec: RunSpec) -> None:
             demand(_described(merged) == _described(gradients_NRW[0]))
         with _rule("a merge must stay finite for a row of zeros, which a fragment's padding has") as demand:
             demand(np.isfinite(merged).all())
+        with _rule("with topology.syncer_shards above 1, a merge must treat each row by itself") as demand:
+            if spec.shards:
+                demand(
+                    np.allclose(
+                        merge(jnp.asarray(gradients_NRW[:, 2:]), jnp.asarray(weights_N), is_embedding),
+                        merged[2:],
+                        atol=1e-7,
+                    )
+                )
 
 
 def _check_codec(codec: Codec, _spec: RunSpec) -> None:

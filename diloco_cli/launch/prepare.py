@@ -182,6 +182,11 @@ def check_plugins(spec: RunSpec) -> None:
         from diloco_cli.launch import plugin_rules  # slow to import
 
         plugin_rules.check_plugins(spec)
+    if spec.shards:
+        from diloco_cli.algorithm.fragments import Layout
+        from diloco_cli.algorithm.payloads import Payloads  # slow to import
+
+        Payloads.of(spec, Layout.of(spec.weights(), spec.method.fragments)).by_shard(len(spec.shards))
 
 
 def _lack_of_memory(spec: RunSpec) -> list[str]:

@@ -45,7 +45,8 @@ def rehearse(spec: RunSpec, settings: object) -> RunSpec:
     pools = {name: _small_pool(spec, pool, model, limits) for name, pool in spec.pools.items()}
     pools = _fewer_islands(spec, pools, limits)
     config["topology"] = {"name": "fleet", "syncer_region": None, "syncer_cores": None, "syncer_gbps": None}
-    config["topology"] |= {"link_rtt_ms": spec.topology.link_rtt_ms, "link_mbps": spec.topology.link_mbps}
+    config["topology"] |= spec.topology.model_dump(include={"link_rtt_ms", "link_mbps", "syncer_mbps"})
+    config["topology"]["syncer_shards"] = min(2, spec.topology.syncer_shards)
     config["topology"]["pools"] = {name: pool.model_dump() for name, pool in pools.items()}
 
     seq_len = min(spec.train.seq_len, limits.seq_len)
@@ -58,6 +59,7 @@ def rehearse(spec: RunSpec, settings: object) -> RunSpec:
         "tokens": min(spec.eval.tokens, limits.eval_tokens),
     }
     config["checkpoint"]["every_seconds"] = min(spec.checkpoint.every_seconds, limits.checkpoint_seconds)
+    config["checkpoint"]["anchors_dir"] = spec.checkpoint.anchors_dir and "auto"
     config["network"] = dict.fromkeys(config["network"]) | {
         "host": "127.0.0.1",
         "port": 0,

@@ -32,14 +32,14 @@ class Costing:
     def cost(self) -> RunCost | None:
         """None if the spec names no price."""
         spec, traffic = self._spec, self._traffic
-        if all(price is None for price in self._prices().values()):
+        if not self._is_priced:
             return None
         own = self._with_syncer() if spec.method.has_syncer else self._data_parallel()
         baseline = self._data_parallel() if traffic.islands > 1 else own
         return RunCost(own.seconds, own.compute, own.egress, own.storage, own.total, data_parallel=baseline)
 
     def assumptions(self) -> Iterator[str]:
-        if self.cost() and (unset := [key for key, price in self._prices().items() if price is None]):
+        if self._is_priced and (unset := [key for key, price in self._prices().items() if price is None]):
             yield f"The cost takes what has no price to be free: {', '.join(unset)}."
 
     def _with_syncer(self) -> Bill:
@@ -55,7 +55,8 @@ class Costing:
             if pool.region is None or self._is_away(pool)
         )
         hourly = sum(count * (spec.pools[name].price_per_hour or 0) for name, count in self._islands.items())
-        return self._bill(self._seconds, hourly + ((fleet and fleet.syncer_price_per_hour) or 0), egress, checkpoints)
+        of_machines = spec.topology.syncer_shards * ((fleet and fleet.syncer_price_per_hour) or 0)
+        return self._bill(self._seconds, hourly + of_machines, egress, checkpoints)
 
     def _data_parallel(self) -> Bill:
         """On the same machines and links, but for the syncer and the standbys."""
@@ -107,6 +108,10 @@ class Costing:
         has_no_volume = isinstance(spec.platform, Gke) and not spec.platform.volume_claim
         is_in_cloud_storage = spec.run.dir.startswith("gs://") if spec.run.dir else has_no_volume
         return _CLOUD_STORAGE_SOFT_DELETE_DAYS * is_in_cloud_storage
+
+    @property
+    def _is_priced(self) -> bool:
+        return any(price is not None for price in self._prices().values())
 
     def _prices(self) -> dict[str, float | None]:
         prices = {

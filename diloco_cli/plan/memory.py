@@ -14,7 +14,7 @@ from diloco_cli.spec.topology import Shape
 from diloco_cli.spec.weights import Weight, trained
 
 _PROCESS_BYTES = 450 * 10**6
-_SYNCER_PROCESS_BYTES = 600 * 10**6
+SYNCER_PROCESS_BYTES = 600 * 10**6
 
 # Fitted to the TPU compiler's figures, which `just tpu` sets beside the estimate.
 _LAYER_COPIES = 2.6  # of each projection's result that a layer's backward pass holds
@@ -62,7 +62,7 @@ def estimate(spec: RunSpec, shape: Shape, weights: Sequence[Weight]) -> DeviceMe
     gradients = parameters * min(2, shape.microbatches) + sum(cast)
     activations, logits = _activations(spec, shape, weights), _logits(spec, shape, weights)
     anchored = total if spec.method.has_syncer else 0
-    exchange = _exchange(shape, anchored // spec.method.fragments)
+    exchange = 4 * anchored // spec.method.fragments // shape.mesh.fsdp
     snapshot = optimizer + (parameters if spec.method.is_synchronous else 0)
     return DeviceMemory(
         parameters=sum(held.values()),
@@ -77,18 +77,31 @@ def estimate(spec: RunSpec, shape: Shape, weights: Sequence[Weight]) -> DeviceMe
     )
 
 
-def syncer_bytes(spec: RunSpec, exact: int, encoded: int) -> int:
-    """From the bytes of one fragment: the model, momentum and rounding error; a cycle of updates; and open rounds."""
-    count = spec.method.fragments
-    payloads = min(exact // 3, encoded) * count + encoded * spec.active_slots * 2
-    return _SYNCER_PROCESS_BYTES + 3 * exact * (count + 1) + payloads
+def shard_bytes(spec: RunSpec, exact: int, update: int, shards: int, log_share: float = 1) -> int:
+    """From the bytes of one fragment: the model, momentum and rounding error; the update log; and open rounds.
+
+    The log is at its longest, a share of 1, when an island has been away for long.
+    """
+    count, logged = spec.method.fragments, int(min(exact - 1, log_share * exact) // update)
+    payloads = update * (logged * count + 2 * spec.active_slots)
+    return SYNCER_PROCESS_BYTES + (3 * exact * (count + 1) + payloads) // shards
+
+
+def syncer_bytes(spec: RunSpec, exact: int, update: int) -> int:
+    """While no island is away."""
+    shards = spec.topology.syncer_shards
+    of_shard = shard_bytes(spec, exact, update, shards, spec.checkpoint.update_log)
+    return shards * of_shard + SYNCER_PROCESS_BYTES * bool(spec.shards)
 
 
 def may_overflow_this_machine(spec: RunSpec) -> bool:
     """Quicker than a whole plan, since it needs no JAX. It takes payloads to be uncompressed."""
     weights = spec.weights()
     fragment = sum(weight.bytes for weight in trained(weights)) // spec.method.fragments
-    syncer = syncer_bytes(spec, fragment, fragment) if spec.method.has_syncer else 0
+    syncer = syncer_bytes(spec, fragment, fragment or 1) + int(
+        spec.checkpoint.update_log * fragment * spec.method.fragments
+    )
+    syncer *= spec.method.has_syncer
     on_cpu = {island.shape for island in spec.islands if island.shape.chip.platform == "cpu"}
     return any(sum(estimate(spec, shape, weights)) > capacity(spec, shape, syncer) for shape in on_cpu)
 
@@ -160,10 +173,3 @@ def _logits(spec: RunSpec, shape: Shape, weights: Sequence[Weight]) -> int:
     table = max((weight.size for weight in weights if weight.is_embedding), default=0)
     gradient = 0 if spec.has_adapter else 4
     return (2 * 4 * logits + (gradient + _value_bytes(spec)) * table) // shape.mesh.tensor
-
-
-def _exchange(shape: Shape, fragment_bytes: int) -> int:
-    """Between hosts an exact copy passes through every device whole, and between slices it does so again."""
-    if shape.hosts == 1:
-        return 4 * fragment_bytes // shape.mesh.fsdp
-    return (2 if shape.slices == 1 else 4) * fragment_bytes

@@ -64,6 +64,7 @@ class Planner:
             even_batch_sizes=self._even_batch_sizes(),
             warnings=[*traffic.warnings(), *of_meshes],
             remedies=[self.remedy(pool, pool.bytes_per_device) for pool in pools if not pool.fits],
+            shards=traffic.shards(),
             checkpoints=costing.checkpoints(),
             cost=costing.cost(),
         )

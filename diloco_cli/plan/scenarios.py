@@ -49,16 +49,26 @@ def scenario(traffic: Traffic) -> Scenario:
                 stream_bytes_per_second=(link.island_gbps or math.inf) * GIGABIT_BYTES,
                 round_trip=_round_trip(settings.latency_seconds, (link.rtt_ms or 0) if virtual else link.rtt_ms),
                 copy_seconds=copy_seconds,
+                replay_share=traffic.replay_share(link),
             )
         )
     usual = virtual.restart_seconds if virtual else spec.failure.heartbeat_seconds + spec.plan.start_seconds
     restart = usual if settings.restart_seconds is None else settings.restart_seconds
+    in_place = traffic.restart_seconds if settings.restart_seconds is None and not virtual else restart
     reconfigure = restart if settings.reconfigure_seconds is None else settings.reconfigure_seconds
     stretched = traffic.period_steps * traffic.step_seconds / spec.method.fragments
     transfers = map(traffic.transfer_seconds, links.values())
     busiest = max(traffic.merge_seconds, *transfers, stretched if traffic.period_steps > spec.method.period else 0)
     return Scenario(
-        spec, tuple(units), sizes, traffic.merge_seconds, busiest, traffic.exposed_seconds, restart, reconfigure
+        spec,
+        tuple(units),
+        sizes,
+        traffic.merge_seconds,
+        busiest,
+        traffic.exposed_seconds,
+        restart,
+        in_place,
+        reconfigure,
     )
 
 
@@ -93,7 +103,8 @@ def as_data_parallel(of: Scenario, traffic: Traffic, is_elastic: bool) -> Scenar
 def expected_goodput(of: Scenario) -> float:
     """Over enough failures that the seed hardly matters."""
     settings, chips = of.spec.simulate, sum(unit.chips for unit in of.active)
-    intervals = (hours * 3600 / len(of.active) for hours in (settings.preempt_hours, settings.straggle_hours) if hours)
+    means = settings.preempt_hours, settings.straggle_hours, settings.crash_hours
+    intervals = (hours * 3600 / len(of.active) for hours in means if hours)
     between = min([(settings.chip_mtbf_days or 365) * DAY_SECONDS / chips, *intervals])
     longer = of.spec.with_values("simulate", hours=_FAILURES_FOR_A_MEAN * between / 3600)
     return MembershipSimulation.of(dataclasses.replace(of, spec=longer)).run().goodput

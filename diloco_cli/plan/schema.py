@@ -43,6 +43,16 @@ class LinkPlan(msgspec.Struct, frozen=True):
     rtt_ms: float | None = None
     streams: int | None = None  # of each island
     island_gbps: float | None = None  # that one island reaches when it has the link to itself; None: no limit
+    replay_seconds: float | None = None  # of transfer, for an island that restarts where it was; None as for a rejoin
+
+
+class ShardPlan(msgspec.Struct, frozen=True):
+    """Of the syncer."""
+
+    count: int
+    bytes: int  # of memory, for each, with its update log at its longest
+    gbps: float  # that each carries on average
+    advised: int  # the fewest whose memory, cores and network cards are enough
 
 
 class CheckpointPlan(msgspec.Struct, frozen=True):
@@ -77,7 +87,7 @@ class Plan(msgspec.Struct, frozen=True):
     fits: bool
     pools: list[PoolPlan]
     fragments: Fragments
-    syncer_bytes: int
+    syncer_bytes: int  # of all its processes together, while no island is away
     merge_seconds: float
     overlap_seconds: float  # that a round may take without being noticed
     gbps_per_island: float
@@ -95,5 +105,6 @@ class Plan(msgspec.Struct, frozen=True):
     islands_per_round: int = 0  # that are sure to be in time
     trained_parameters: int = 0  # an adapter's, or all
     active_parameters: int = 0  # that one token uses
+    shards: ShardPlan | None = None
     checkpoints: CheckpointPlan | None = None
     cost: RunCost | None = None  # None: the spec names no price

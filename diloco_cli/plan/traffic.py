@@ -5,16 +5,18 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
+from msgspec.structs import replace
+
 from diloco_cli.algorithm.fragments import Layout
 from diloco_cli.algorithm.payloads import Payloads
 from diloco_cli.plan import memory
-from diloco_cli.plan.schema import Fragments, LinkPlan
+from diloco_cli.plan.schema import Fragments, LinkPlan, ShardPlan
 from diloco_cli.protocol.actions import LinkTimes
 from diloco_cli.protocol.link_schedule import LinkSchedule, period_for
 from diloco_cli.spec.algorithm import Method
-from diloco_cli.spec.hardware import TCP_WINDOW_BYTES, usable_cores
+from diloco_cli.spec.hardware import GIB, TCP_WINDOW_BYTES, usable_cores
 from diloco_cli.spec.run import RunSpec
-from diloco_cli.spec.topology import DeclaredLink, Fleet
+from diloco_cli.spec.topology import MAX_SHARDS, DeclaredLink, Fleet
 from diloco_cli.transport.framing import Sizes
 from diloco_cli.transport.striping import stream_count
 
@@ -35,6 +37,9 @@ class Traffic:
         self.gbps_per_island = self.ring_gbps(self.islands)
         self.sizes, self.fragments = Sizes(0, 0, 0, 0), Fragments(0, 0, 0, 0)
         self.merge_seconds, self.syncer_bytes = 0.0, 0
+        self.restart_seconds = (
+            spec.plan.start_seconds if spec.plan.restart_seconds is None else spec.plan.restart_seconds
+        )
         self.assumptions = [
             "Data-parallel all-reduces float32 gradients within each step, in a ring that crosses each link once "
             "and has no latency."
@@ -70,6 +75,13 @@ class Traffic:
             islands[self.spec.link_of(name)] += pool.count
         ring = self.ring_gbps(len(islands) if len(islands) > 1 else self.islands)
         return [self._link(link, count, ring) for link, count in islands.items()]
+
+    def shards(self) -> ShardPlan | None:
+        return None
+
+    def replay_share(self, link: LinkPlan) -> float:
+        """For each second that an island was away, the seconds in which it catches up from its own anchors."""
+        return math.inf
 
     def cross_region_bytes(self, steps: float) -> int:
         return int(2 * (len({pool.region for pool in self.spec.pools.values()}) - 1) * 4 * self.parameters * steps)
@@ -107,7 +119,7 @@ class SynchronousTraffic(Traffic):
     def __init__(self, spec: RunSpec, layout: Layout, step_times: Mapping[str, float]) -> None:
         super().__init__(spec, layout, step_times)
         self.step_seconds = self._pace(sorted(step_times[each.pool] for each in spec.islands[: spec.active_slots]))
-        self.sizes = Sizes.of(layout, Payloads.of(spec, layout))
+        self.sizes = Sizes.of(Payloads.of(spec, layout))
         count, encoded, exact = self.sizes.fragments, self.sizes.encoded, self.sizes.exact
         self.fragments = Fragments(
             count, max(layout.parameters), self.parameters / count, encoded, self.sizes.contribution, self.sizes.update
@@ -115,14 +127,24 @@ class SynchronousTraffic(Traffic):
         self._interval_seconds = self.step_seconds * spec.method.period / count
         self.gbps_per_island = encoded / GIGABIT_BYTES / self._interval_seconds
         self._window_bytes = spec.plan.window_bytes or TCP_WINDOW_BYTES
-        self._cores = (spec.topology.syncer_cores if isinstance(spec.topology, Fleet) else None) or usable_cores()
+        self._fleet, self._shards = (
+            spec.topology if isinstance(spec.topology, Fleet) else None,
+            spec.topology.syncer_shards,
+        )
+        declared_cores = self._fleet and self._fleet.syncer_cores
+        self._cores = declared_cores * self._shards if declared_cores else usable_cores()
+        self._memory_bytes = GIB * ((self._fleet and self._fleet.syncer_memory_gib) or math.inf)
+        shaped_gbps = spec.topology.syncer_mbps and spec.topology.syncer_mbps / 1e3
+        self._card_gbps = shaped_gbps or (self._fleet.syncer_gbps if self._fleet else None)  # of one shard
         self.merge_seconds = (self.islands + _OUTER_STEP_COST) * layout.size / (spec.plan.merge_rate * self._cores)
-        self.syncer_bytes = memory.syncer_bytes(spec, exact, encoded)
+        self.syncer_bytes = memory.syncer_bytes(spec, exact, self.sizes.update)
         self.assumptions += [
             f"Each of the syncer's {self._cores} cores merges {spec.plan.merge_rate:.2g} values a second "
             f"(plan.merge_rate). The outer step costs as much as {_OUTER_STEP_COST} contributions.",
             f"A replacement starts in {spec.plan.start_seconds:g} s (plan.start_seconds), and then gets an exact "
-            "copy over what the rounds leave of its link.",
+            "copy over what the rounds leave of its link. Reading the checkpoint at the same time is not counted.",
+            f"An island that crashes starts again on its hosts in {self.restart_seconds:g} s (plan.restart_seconds), "
+            "and replays the updates that it missed.",
         ]
         if any(link.rtt_ms for link in self.links()):
             self.assumptions.append(
@@ -131,8 +153,12 @@ class SynchronousTraffic(Traffic):
             )
 
     @property
+    def _merge_allowance(self) -> float:
+        return min(self.overlap_seconds, self._interval_seconds)
+
+    @property
     def _is_merge_slow(self) -> bool:
-        return 0 < min(self.overlap_seconds, self._interval_seconds) < self.merge_seconds
+        return 0 < self._merge_allowance < self.merge_seconds
 
     @property
     def exposed_seconds(self) -> float:
@@ -144,10 +170,34 @@ class SynchronousTraffic(Traffic):
         return max(0.0, late, (busiest - 1) * self.step_seconds)
 
     def links(self) -> list[LinkPlan]:
-        card = self.spec.topology.syncer_gbps if isinstance(self.spec.topology, Fleet) else None
+        card = self._card_gbps and self._card_gbps * self._shards
         return super().links() + (
             [self._link(DeclaredLink("syncer", card, card, None), self.islands, 0.0)] if card else []
         )
+
+    def shards(self) -> ShardPlan:
+        def is_enough(count: int) -> bool:
+            fleet, share = self._fleet, self._shards / count
+            merging = self.merge_seconds * share if fleet and fleet.syncer_cores else 0
+            fits = self._shard_bytes(count) <= self._memory_bytes and needed / count <= (self._card_gbps or math.inf)
+            return fits and merging <= (self._merge_allowance or math.inf)
+
+        needed = self.islands * self.gbps_per_island
+        advised = next(filter(is_enough, range(1, MAX_SHARDS + 1)), MAX_SHARDS)
+        return ShardPlan(self._shards, self._shard_bytes(self._shards), needed / self._shards, advised)
+
+    def _shard_bytes(self, count: int) -> int:
+        return memory.shard_bytes(self.spec, self.sizes.exact, self.sizes.update, count)
+
+    def replay_share(self, link: LinkPlan) -> float:
+        """Rounds go on while it replays, so it gains on them only by what they leave of the link."""
+        spare = self._spare_gbps(link.gbps, link.islands, link.island_gbps)
+        is_possible = spare > 0 and self.spec.checkpoint.anchors_dir and self.sizes.bounds.updates_worth_replaying
+        return self.gbps_per_island * self.sizes.update / self.sizes.encoded / spare if is_possible else math.inf
+
+    def _spare_gbps(self, shared: float | None, islands: int, alone: float | None) -> float:
+        """That the rounds leave for one island's catching up."""
+        return min((shared or math.inf) - islands * self.gbps_per_island, (alone or math.inf) - self.gbps_per_island)
 
     def cross_region_bytes(self, steps: float) -> int:
         rounds = steps * self.spec.method.fragments / self.period_steps
@@ -162,6 +212,11 @@ class SynchronousTraffic(Traffic):
                 f"The syncer cannot hide a round: a merge takes {self.merge_seconds:.2g} s on {self._cores} cores, "
                 f"and a step {self.step_seconds:.2g} s. {self._cost()} Give it more cores, or raise method.period."
             )
+        if (shards := self.shards()).bytes > self._memory_bytes:
+            yield (
+                f"The syncer does not fit: a machine needs up to {shards.bytes / GIB:.0f} GiB, and has "
+                f"{self._memory_bytes / GIB:g}. Use topology.syncer_shards={shards.advised}."
+            )
         yield from super().warnings()
 
     def _pace(self, fastest_first: list[float]) -> float:
@@ -172,7 +227,7 @@ class SynchronousTraffic(Traffic):
             return too_narrow
         if link.island_gbps and link.island_gbps < self.gbps_per_island:
             return (
-                f"at a round trip of {link.rtt_ms:g} ms, network.streams={link.streams} carries "
+                f"at a round trip of {link.rtt_ms:g} ms, network.streams={self.spec.network.streams} carries "
                 f"{link.island_gbps:.3g} Gbit/s, and an island needs {self.gbps_per_island:.3g}. {self._cost(link)} "
                 "Use more streams or larger socket buffers, raise method.period, or compress more"
             )
@@ -191,16 +246,21 @@ class SynchronousTraffic(Traffic):
 
     def _link(self, link: DeclaredLink, islands: int, ring: float) -> LinkPlan:
         rate, needed, round_trip = link.gbps or math.inf, islands * self.gbps_per_island, (link.rtt_ms or 0) / 1e3
-        streams = stream_count(self.spec.network, round_trip, self.sizes.encoded, link.island_gbps)
+        hosts = (each.shape.hosts for each in self.spec.islands if self.spec.link_of(each.pool) == link)
+        ways = max(self._shards, min(hosts, default=1))  # pairs of a host and a shard, each with streams of its own
+        share_gbps = link.island_gbps and link.island_gbps / ways
+        streams = ways * stream_count(self.spec.network, round_trip, -(-self.sizes.encoded // ways), share_gbps)
         of_streams = streams * self._window_bytes / round_trip / GIGABIT_BYTES if round_trip else math.inf
         alone = min(of_streams, link.island_gbps or math.inf)
-        # An exact copy gets what the rounds leave of the link.
-        spare = min(rate - needed, alone - self.gbps_per_island)
-        rejoin = self.spec.plan.start_seconds + 4 * self.parameters / GIGABIT_BYTES / spare if spare > 0 else None
+        spare = self._spare_gbps(link.gbps, islands, alone)
+        copy = 4 * self.parameters / GIGABIT_BYTES / spare if spare > 0 else None
+        rejoin = None if copy is None else self.spec.plan.start_seconds + copy
         both_ways = self.sizes.contribution + self.sizes.update
         seconds = round_trip + both_ways / GIGABIT_BYTES / min(rate / islands, alone) + self.merge_seconds
         plan = link.name, islands, link.gbps, needed, ring, seconds, rejoin, link.rtt_ms
-        return LinkPlan(*plan, None if link.name == "syncer" else streams, alone if alone < math.inf else None)
+        whole = LinkPlan(*plan, None if link.name == "syncer" else streams, alone if alone < math.inf else None)
+        replay = copy and min(copy, self.replay_share(whole) * self.restart_seconds)
+        return replace(whole, replay_seconds=replay)
 
 
 class DecoupledTraffic(SynchronousTraffic):

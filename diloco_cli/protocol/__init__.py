@@ -1,9 +1,9 @@
 """The protocol. Nothing here opens a socket, file or thread, or reads a clock.
 
-`Coordinator` (the syncer's side) and `Participant` (an island's) take events and return actions. Both treat
-payloads as opaque and import no JAX; `algorithm` is what their drivers do with payloads.
+`Coordinator` and `SyncerShard` (the syncer's side) and `Participant` (an island's) take events and return actions. They
+treat payloads as opaque and import no JAX; `algorithm` is what their drivers do with payloads.
 
-Whatever the network reorders, repeats or drops, the two keep these promises:
+Whatever the network reorders, repeats or drops, they keep these promises:
 
 - At equal versions, every anchor and the syncer's copy are the same bits.
 - A contribution is merged at most once, and only against the version it was computed from.

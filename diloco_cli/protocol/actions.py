@@ -1,16 +1,26 @@
 """The coordinator's inputs and outputs. A connection is a number that the driver gives to each stream."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from msgspec import Struct
 
-from diloco_cli.protocol.messages import Copy, RunState, ToIsland, ToSyncer
+from diloco_cli.protocol.messages import Contribution, Copy, Revision, RunState, ToIsland
+from diloco_cli.protocol.shard.messages import ToCoordinator, ToShard
 from diloco_cli.protocol.state import CoordinatorState
 
 
 class Received(Struct, frozen=True):
     connection: int
-    message: ToSyncer
+    message: ToCoordinator
+
+
+class RowsReceived(Struct, frozen=True):
+    """For a shard: a message with all of the shard's rows of its payload, from the island of that connection."""
+
+    connection: int
+    message: Contribution | Copy
+    peak: float = 0.0  # at least the largest magnitude among those rows, or NaN
 
 
 class Closed(Struct, frozen=True):
@@ -30,21 +40,15 @@ class LinkTimes(Struct, frozen=True):
         """What the link adds between a request and its contribution."""
         return self.round_trip + self.upload
 
+    def slowed_by(self, others: Iterable["LinkTimes"]) -> "LinkTimes":
+        """A payload that takes several ways at once arrives with its slowest piece."""
+        ways = [self, *others]
+        return LinkTimes(self.round_trip, max(way.upload for way in ways), max(way.download for way in ways))
+
 
 class LinkTimed(Struct, frozen=True):
     connection: int
     times: LinkTimes
-
-
-class Merged(Struct, frozen=True):
-    """The answer to `Merge`."""
-
-    values: memoryview
-    checksum: int
-    update: memoryview
-    gradient_norm: float
-    agreement: float = 1.0  # of the contributions: 1 if they are parallel, about 1 / sqrt(n) if n are unrelated
-    router_drift: float | None = None
 
 
 class Checkpointed(Struct, frozen=True):
@@ -64,12 +68,12 @@ class Stop(Struct, frozen=True):
 
 FINISHED = Stop("finished", "the budget is used")
 
-Event = Received | Closed | LinkTimed | Merged | Checkpointed | Stop
+Event = Received | Closed | LinkTimed | Checkpointed | Stop
 
 
 class Send(Struct, frozen=True):
     connection: int
-    message: ToIsland
+    message: ToIsland | ToShard
 
 
 class Disconnect(Struct, frozen=True):
@@ -78,29 +82,14 @@ class Disconnect(Struct, frozen=True):
     connection: int
 
 
-class Merge(Struct, frozen=True):
-    """Merge encoded contributions, in this order, and take the outer step from `values`."""
-
-    fragment: int
-    values: memoryview
-    contributions: tuple[memoryview, ...]
-    weights: tuple[float, ...]
-
-
-class BeginCheckpoint(Struct, frozen=True):
-    """Save the model and the outer optimizer: as they are now if `pinned`, else each fragment when it suits."""
-
-    name: str
-    next_round: int
-    pinned: tuple[Copy, ...] | None
-
-
 class FinishCheckpoint(Struct, frozen=True):
-    """Publish the checkpoint once it is saved. With no state, discard it."""
+    """Publish the checkpoint, all of which is saved. With no state, discard it."""
 
     name: str
     state: CoordinatorState | None
     islands: tuple[str, ...]  # that have saved their part
+    parts: tuple[tuple[int, ...], ...]  # the fragments in each part that the shards have saved
+    revisions: tuple[Revision, ...]
 
 
 class Record(Struct, frozen=True):
@@ -129,22 +118,19 @@ class RollBack(Struct, frozen=True):
     frontier: int
 
 
+class NextEpoch(Struct, frozen=True):
+    """This epoch is over. Begin the next as a new syncer would, from what the islands and the shards hold."""
+
+    lost_shard: tuple[str, float] | None = None  # its name, and when it was last heard from
+    damage: str | None = None  # to the checkpoint, found while it was loaded
+
+
 class CountReplacement(Struct, frozen=True):
     """Store that a straggler is replaced, for later syncers."""
 
 
-Action = (
-    Send
-    | Disconnect
-    | Merge
-    | BeginCheckpoint
-    | FinishCheckpoint
-    | Record
-    | WriteTape
-    | CountReplacement
-    | RollBack
-    | End
-)
+EndOfEpoch = End | RollBack | NextEpoch
+Action = Send | Disconnect | FinishCheckpoint | Record | WriteTape | CountReplacement | EndOfEpoch
 _TAPED_TOO = ("island_joined", "island_lost", "island_left", "straggler", "recovery", "schedule")
 
 

@@ -2,9 +2,13 @@
 
 A message is its class's name and its fields in order, so any change to those takes a new `PROTOCOL_VERSION`. `Hello`,
 `Welcome` and `Exit` only ever gain fields at their end: that is how two versions can still tell each other apart.
+
+A payload goes between the island's hosts and the syncer's shards, each pair moving the rows that both hold. Its header
+goes between the island's first host and the coordinator. The header's `transfer` numbers it within its connection and
+direction, and so brings the two together again.
 """
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, TypeVar
 
 import msgspec
 
@@ -15,16 +19,16 @@ Name = Annotated[str, msgspec.Meta(pattern=r"^[a-z][a-z0-9-]{0,62}\Z")]
 CheckpointName = Annotated[str, msgspec.Meta(pattern=r"^[0-9]+-[0-9]+\Z")]
 RunState = Literal["finished", "stopped", "failed"]
 
-PROTOCOL_VERSION = 2  # the handshake of version 1 names none
+PROTOCOL_VERSION = 3  # the handshake of version 1 names none
 NO_PAYLOAD = memoryview(b"")
 MAX_FINISHED_BLOCKS = 2**16
 
 
-class _Value(msgspec.Struct, frozen=True, array_like=True):
+class Value(msgspec.Struct, frozen=True, array_like=True):
     pass
 
 
-class Version(_Value, frozen=True, order=True):
+class Version(Value, frozen=True, order=True):
     epoch: Natural
     round: int  # the last one merged into the fragment
 
@@ -32,14 +36,14 @@ class Version(_Value, frozen=True, order=True):
 INITIAL = Version(epoch=0, round=-1)
 
 
-class Revision(_Value, frozen=True):
+class Revision(Value, frozen=True):
     """A fragment's version and checksum, which together identify its bits."""
 
     version: Version
     checksum: Natural
 
 
-class Usage(_Value, frozen=True):
+class Usage(Value, frozen=True):
     """The run had used `tokens` when this island finished `step`, and uses `per_step` for each further one."""
 
     step: Natural
@@ -50,7 +54,7 @@ class Usage(_Value, frozen=True):
         return max(0, self.tokens + (step - self.step) * self.per_step)
 
 
-class SavedOptimizer(_Value, frozen=True):
+class SavedOptimizer(Value, frozen=True):
     """Where an optimizer's state was saved."""
 
     checkpoint: CheckpointName
@@ -58,21 +62,21 @@ class SavedOptimizer(_Value, frozen=True):
     is_snapshot: bool = False  # go on exactly where that island was
 
 
-class HostShare(_Value, frozen=True):
+class HostShare(Value, frozen=True):
     """The longest that any host of an island spent on one part of a step."""
 
     seconds: Seconds = 0
     host: Natural = 0
 
 
-class Timing(_Value, frozen=True):
+class Timing(Value, frozen=True):
     data: HostShare = HostShare()
     compute: HostShare = HostShare()
     stalled: HostShare = HostShare()  # kept from running by its machine
     is_disturbed: bool = False  # by a compile, a restore or a checkpoint
 
 
-class Origin(_Value, frozen=True):
+class Origin(Value, frozen=True):
     """A place in an island's journal."""
 
     incarnation: Natural = 0
@@ -82,41 +86,41 @@ class Origin(_Value, frozen=True):
 # The entries of a journal: all that changes an island's parameters or optimizer state
 
 
-class StepTaken(_Value, frozen=True, tag="step"):
+class StepTaken(Value, frozen=True, tag="step"):
     runs: tuple[tuple[Natural, Count], ...]  # the first position and the length of each run of sequences
     rate: float
 
 
-class Applied(_Value, frozen=True, tag="apply"):
+class Applied(Value, frozen=True, tag="apply"):
     fragment: Natural
     version: Version
     kept: float = 0  # the share of its progress since it contributed that the island kept
     is_merged: bool = False  # its contribution is part of the update
 
 
-class Stored(_Value, frozen=True, tag="store"):
+class Stored(Value, frozen=True, tag="store"):
     checkpoint: CheckpointName
 
 
-class Restored(_Value, frozen=True, tag="restore"):
+class Restored(Value, frozen=True, tag="restore"):
     optimizer_state: SavedOptimizer
 
 
-class WasReset(_Value, frozen=True, tag="reset"):
+class WasReset(Value, frozen=True, tag="reset"):
     pass
 
 
 Entry = StepTaken | Applied | Stored | Restored | WasReset
 
 
-class _Message(_Value, frozen=True, tag=True):
-    pass
+class Message(Value, frozen=True, tag=True):
+    """Of any kind, those of `shard.messages` too."""
 
 
 # From an island
 
 
-class Hello(_Message, frozen=True):
+class Hello(Message, frozen=True):
     island: Name
     incarnation: Natural  # grows each time that the island's process is started
     attempt: Natural  # grows with each connection of one incarnation
@@ -139,17 +143,19 @@ class Hello(_Message, frozen=True):
     finished_blocks: Annotated[tuple[Natural, ...], msgspec.Meta(max_length=MAX_FINISHED_BLOCKS)] = ()
     protocol: Natural = 1
     declared_upload: Seconds = 0  # of a contribution, at the rate that the spec gives its link
+    saved_anchors: tuple[Revision | None, ...] = ()  # that an earlier incarnation has left on its hosts' disks
+    reads_checkpoints: bool = False
 
 
-class Goodbye(_Message, frozen=True):
+class Goodbye(Message, frozen=True):
     """The island was told to leave."""
 
 
-class Heartbeat(_Message, frozen=True):
+class Heartbeat(Message, frozen=True):
     """The connection is alive. Says nothing about the step loop."""
 
 
-class Stepped(_Message, frozen=True):
+class Stepped(Message, frozen=True):
     step: Natural
     tokens: Natural  # in this incarnation
     cursor: Natural  # sequences used from this connection's leases
@@ -159,22 +165,22 @@ class Stepped(_Message, frozen=True):
     loss: float = 0
 
 
-class Journal(_Message, frozen=True):
+class Journal(Message, frozen=True):
     """Comes before any contribution or checkpoint that rests on these entries."""
 
     first: Natural
     entries: tuple[Entry, ...]
 
 
-class Returned(_Message, frozen=True):
+class Returned(Message, frozen=True):
     leased: Natural  # blocks that the island keeps, counted as in `Lease`
 
 
-class Paused(_Message, frozen=True):
+class Paused(Message, frozen=True):
     """The step loop is alive, but is waiting or evaluating."""
 
 
-class Contribution(_Message, frozen=True):
+class Contribution(Message, frozen=True):
     """With no steps and no payload, says that the island has nothing to give to a round that waits for it."""
 
     round: Natural
@@ -188,25 +194,27 @@ class Contribution(_Message, frozen=True):
     payload: memoryview = NO_PAYLOAD
     origin: Origin = Origin()
     untrained_tokens: Natural = 0  # among the tokens: prompts and padding, which have no loss
+    transfer: Natural = 0
 
 
-class Copied(_Message, frozen=True):
+class Copied(Message, frozen=True):
     fragment: Natural
+    version: Version
 
 
-class Mismatch(_Message, frozen=True):
+class Mismatch(Message, frozen=True):
     """The island's anchor is not what it should be."""
 
     fragment: Natural
 
 
-class Evaluated(_Message, frozen=True):
+class Evaluated(Message, frozen=True):
     ticket: Natural
     loss: float
     sets: dict[str, float] = {}  # the loss on each of data.eval_paths
 
 
-class Saved(_Message, frozen=True):
+class Saved(Message, frozen=True):
     checkpoint: CheckpointName
     error: str | None = None
 
@@ -214,16 +222,18 @@ class Saved(_Message, frozen=True):
 # In both directions
 
 
-class Copy(_Message, frozen=True):
+class Copy(Message, frozen=True):
     """A fragment's exact float32 values or, with a base, the encoded update that leads from there."""
 
     fragment: Natural
     revision: Revision
     base: Revision | None = None
     payload: memoryview = NO_PAYLOAD
+    transfer: Natural = 0
+    shards: tuple[Natural, ...] = ()  # from an island: those of the `Fetch`
 
 
-class TapeLine(_Message, frozen=True):
+class TapeLine(Message, frozen=True):
     """One that the syncer has yet to store. An island keeps it, and hands it to the next syncer."""
 
     number: Natural
@@ -231,7 +241,7 @@ class TapeLine(_Message, frozen=True):
     content: bytes
 
 
-class Ping(_Message, frozen=True):
+class Ping(Message, frozen=True):
     """An island's network thread sends it straight back. Each end adds what only it can measure."""
 
     sent: float
@@ -239,7 +249,7 @@ class Ping(_Message, frozen=True):
     upload_seconds: Seconds = 0  # that a contribution occupies the link, from the island
 
 
-class Ack(_Message, frozen=True):
+class Ack(Message, frozen=True):
     """So many chunks have arrived on a data stream."""
 
     stream: Natural
@@ -249,21 +259,45 @@ class Ack(_Message, frozen=True):
 # From the syncer
 
 
-class Welcome(_Message, frozen=True):
+class Welcome(Message, frozen=True):
     epoch: Natural
     protocol: Natural = 1
 
 
-class Fetch(_Message, frozen=True):
+class Route(Message, frozen=True):
+    """Where the shards are. It comes before any payload is sent or asked for."""
+
+    connection: Natural  # by which they know the island
+    addresses: tuple[str, ...]  # an empty one is the coordinator's own
+
+
+class Fetch(Message, frozen=True):
     fragment: Natural
+    shards: tuple[Natural, ...]  # that lack their rows of it
 
 
-class Lease(_Message, frozen=True):
+class Reload(Message, frozen=True):
+    """Take up one of the `saved_anchors`."""
+
+    fragment: Natural
+    revision: Revision
+
+
+class ReadCheckpoint(Message, frozen=True):
+    """Read a fragment from storage, in the background, and then treat it as a `Copy` that has arrived."""
+
+    fragment: Natural
+    revision: Revision
+    checkpoint: CheckpointName
+    transfer: Natural
+
+
+class Lease(Message, frozen=True):
     position: Natural  # blocks leased to the island since its Start, before these
     blocks: tuple[Natural, ...]
 
 
-class Start(_Message, frozen=True):
+class Start(Message, frozen=True):
     """The island's anchors are current: rounds now count on it. Its earlier leases are void."""
 
     round: Natural
@@ -275,12 +309,12 @@ class Start(_Message, frozen=True):
     caps_rate: bool = False  # at optimizer.lr, since the run has been rolled back
 
 
-class Request(_Message, frozen=True):
+class Request(Message, frozen=True):
     round: Natural
     base: Revision
 
 
-class Update(_Message, frozen=True):
+class Update(Message, frozen=True):
     """A round is over. `revision` is None, and there is no payload, if there is nothing for this island to apply."""
 
     round: Natural
@@ -290,40 +324,41 @@ class Update(_Message, frozen=True):
     revision: Revision | None = None
     merged: bool = False  # this island's contribution is part of the update
     payload: memoryview = NO_PAYLOAD
+    transfer: Natural = 0
 
 
-class Evaluate(_Message, frozen=True):
+class Evaluate(Message, frozen=True):
     ticket: Natural
     anchors: tuple[Revision, ...] | None  # evaluate exactly these; None: whichever the island holds
 
 
-class Save(_Message, frozen=True):
+class Save(Message, frozen=True):
     checkpoint: CheckpointName
 
 
-class StandBy(_Message, frozen=True):
+class StandBy(Message, frozen=True):
     """It has no active slot: follow the updates, and do not step."""
 
 
-class Recall(_Message, frozen=True):
+class Recall(Message, frozen=True):
     """Give back the blocks after the first `leased`, as far as they are not begun."""
 
     leased: Natural
 
 
-class Throttle(_Message, frozen=True):
+class Throttle(Message, frozen=True):
     microbatches: Count  # to take in each step from now on
 
 
-class Drain(_Message, frozen=True):
+class Drain(Message, frozen=True):
     """Stop stepping, and answer any rounds that are left."""
 
 
-class Reset(_Message, frozen=True):
+class Reset(Message, frozen=True):
     """A contribution was refused: go back to the anchors with a fresh optimizer, then connect again."""
 
 
-class Exit(_Message, frozen=True):
+class Exit(Message, frozen=True):
     failed: bool
     reason: str
     blamed: str | None = None  # the host of a straggler that is to be replaced
@@ -350,7 +385,10 @@ ToSyncer = (
 )
 ToIsland = (
     Welcome
+    | Route
     | Fetch
+    | Reload
+    | ReadCheckpoint
     | Start
     | Lease
     | Request
@@ -368,10 +406,24 @@ ToIsland = (
     | Ping
     | Ack
 )
-Message = ToSyncer | ToIsland
 WithPayload = Contribution | Update | Copy
+W = TypeVar("W", bound=WithPayload)
 
 
-def version_conflict(island: int, syncer: int) -> str | None:
-    problem = f"the island speaks protocol version {island}, and the syncer version {syncer}"
-    return f"{problem}. Install the same diloco on both" if island != syncer else None
+def has_payload(message: Message) -> bool:
+    """By its header."""
+    match message:
+        case Contribution(steps=steps):
+            return steps > 0
+        case Update(revision=revision):
+            return revision is not None
+    return isinstance(message, Copy)
+
+
+def without_payload(message: W) -> W:
+    return msgspec.structs.replace(message, payload=NO_PAYLOAD)
+
+
+def version_conflict(theirs: int, syncer: int, role: str = "island") -> str | None:
+    problem = f"the {role} speaks protocol version {theirs}, and the syncer version {syncer}"
+    return f"{problem}. Install the same diloco on both" if theirs != syncer else None

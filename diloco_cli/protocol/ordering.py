@@ -1,6 +1,11 @@
 """Which messages of one connection may be delivered before an earlier one whose payload is still on its way."""
 
+from collections.abc import Callable, Iterator
+from typing import Generic, TypeVar
+
 from diloco_cli.protocol import messages as m
+
+M = TypeVar("M", bound=m.Message)
 
 
 def may_overtake(later: m.Message, earlier: m.Message) -> bool:
@@ -9,7 +14,27 @@ def may_overtake(later: m.Message, earlier: m.Message) -> bool:
         case m.Update() | m.Contribution(), m.Copy():
             # An update to the copied fragment starts from the copy.
             return later.base is None or later.base != earlier.revision
-        case m.Start() | m.Update() | m.Contribution() | m.Copy(), _:
+        case m.Start() | m.Reload() | m.Update() | m.Contribution() | m.Copy(), _:
             return False  # `Start` too, because it says that the island's anchors are current
         case _:
             return isinstance(earlier, m.WithPayload)
+
+
+class DeliveryQueue(Generic[M]):
+    """Holds each message back until it is whole, and until it may pass all that still wait before it."""
+
+    def __init__(self) -> None:
+        self._waiting: list[M] = []
+
+    def __iter__(self) -> Iterator[M]:
+        return iter(self._waiting)
+
+    def add(self, message: M) -> None:
+        self._waiting.append(message)
+
+    def release(self, is_whole: Callable[[M], bool]) -> list[M]:
+        ready, waiting, self._waiting = list[M](), self._waiting, []
+        for message in waiting:
+            is_due = is_whole(message) and all(may_overtake(message, earlier) for earlier in self._waiting)
+            (ready if is_due else self._waiting).append(message)
+        return ready

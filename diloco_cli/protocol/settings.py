@@ -1,11 +1,26 @@
 """The settings of the protocol, which the syncer and every island derive alike from the spec."""
 
 import functools
+import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 from diloco_cli.algorithm.lr_schedule import learning_rates
 from diloco_cli.spec.platforms import Distant, Local
 from diloco_cli.spec.run import RunSpec
+
+
+class PayloadBounds(NamedTuple):
+    """What the coordinator has to know of the sizes of payloads."""
+
+    update_share: float  # an update's size, in exact copies
+    copies_in_transit: int  # on one link
+    fragments_per_part: int  # of a checkpoint
+
+    @property
+    def updates_worth_replaying(self) -> int:
+        """The most that are together smaller than an exact copy."""
+        return math.ceil(1 / self.update_share) - 1
 
 
 class ProtocolSettings:

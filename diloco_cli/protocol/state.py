@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import msgspec
 from msgspec.structs import astuple, replace
 
-from diloco_cli.protocol.messages import Contribution, Copy, Usage
+from diloco_cli.protocol.messages import Contribution, Revision, Usage
 
 
 class Holding(msgspec.Struct):
@@ -116,7 +116,7 @@ class RestoredState:
 
     checkpoint: str | None = None
     state: CoordinatorState = field(default_factory=CoordinatorState)
-    fragments: dict[int, Copy] = field(default_factory=dict)
+    revisions: tuple[Revision, ...] = ()  # of the checkpoint's fragments
     # The newest checkpoint that holds each island's, oldest first.
     optimizer_states: dict[str, str] = field(default_factory=dict)
     interventions: Interventions = field(default_factory=Interventions)

@@ -12,7 +12,6 @@ from collections.abc import Iterable
 import msgspec
 
 from diloco_cli.protocol import messages as m
-from diloco_cli.protocol.actions import Merged
 from diloco_cli.protocol.coordinator.coordinator import Coordinator
 from diloco_cli.protocol.coordinator.data_leases import DataLeases
 from diloco_cli.protocol.coordinator.membership import Member
@@ -21,6 +20,7 @@ from diloco_cli.protocol.coordinator.straggler_detection import Finding
 from diloco_cli.protocol.coordinator.stragglers import Escalation
 from diloco_cli.protocol.participant.participant import Participant
 from diloco_cli.protocol.participant.tasks import Task
+from diloco_cli.protocol.shard.messages import RowsMerged
 from diloco_cli.protocol.state import IslandSnapshot, Snapshot
 
 
@@ -95,19 +95,19 @@ class SynchronousCoordinator(Coordinator):
         if not self._can_snapshot:
             super()._checkpoint_if_due(now)
 
-    def _publish(self, result: Merged, now: float, snapshot_name: str | None = None) -> None:
+    def _publish(self, results: list[RowsMerged], now: float, snapshot_name: str | None = None) -> None:
         """A snapshot is taken at the step where the islands apply this update."""
         islands, is_wanted = self.membership.training, self._asked_to_stop + self._stop_delay() > now
         is_possible = self._can_snapshot and self._checkpoints.idle and islands and not self.rounds.draining
         is_possible = is_possible and not self._rollback
         if not (is_possible and (is_wanted or self._is_checkpoint_due(now))):
-            return super()._publish(result, now)
-        super()._publish(result, now, self._checkpoints.next_name)
+            return super()._publish(results, now)
+        super()._publish(results, now, self._checkpoints.next_name)
         step = self._settings.due_step(self.rounds.completed - 1) + self._settings.method.overlap_steps
         (timetable,) = self.rounds.usage(islands[:1]).values()
         snapshot = Snapshot(step, timetable, self.leases.holdings())
         state = msgspec.structs.replace(self._state(timetable.at(step)), snapshot=snapshot)
-        return self._checkpoints.begin(state, islands, now, bool(self._stop), self.replication.copies())
+        return self._checkpoints.begin(state, islands, now, bool(self._stop))
 
     def _stop_delay(self) -> float:
         """The run goes on to its next round, to take its last snapshot there."""
@@ -128,7 +128,8 @@ class SynchronousParticipant(Participant):
         if snapshot:
             self._cursor.take(snapshot.cursor - self._cursor.used)
             self._work_at_update = [self._work - since for since in snapshot.since_update]
-            self.in_flight = {header.round: header for header in snapshot.in_flight}
+            renumbered = (msgspec.structs.replace(each, transfer=next(self._transfers)) for each in snapshot.in_flight)
+            self.in_flight = {header.round: header for header in renumbered}
             self._work_at_answer = dict.fromkeys(map(self._settings.fragment, self.in_flight), self._work)
             self._next_round += len(snapshot.in_flight)
 

@@ -43,7 +43,8 @@ class Lookahead:
                     self.entries[name] = max(self.entries[name], origin.entries)
             case EpochEntry(model=model) | EndEntry(model=model):
                 self.versions.update((fragment, revision.version) for fragment, revision in enumerate(model))
-                self.versions.update(line.momentum.items() if isinstance(line, EpochEntry) else ())
+                for momentum in line.momenta if isinstance(line, EpochEntry) else ():
+                    self.versions.update(momentum.items())
 
     def _note_versions(self, name: IncarnationId, journal: list[m.Entry]) -> None:
         """A standby applies every update, and only its last of each fragment matters."""

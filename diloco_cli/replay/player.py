@@ -3,6 +3,7 @@
 Rounds are taken in order. Each has its islands go on through their journals as far as they had when they contributed.
 """
 
+import copy
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -45,8 +46,8 @@ class Replay:
         self._contributions: dict[tuple[IncarnationId, int, int], memoryview] = {}
         self._saves: dict[SaveId, dict[str, Any]] = {}
         first = self._build(incarnation := next(iter(tape.incarnations.values())))
-        self._evaluator, self._layout = first.state, first.layout
-        self._blank = blank_state(self._layout, incarnation.spec)
+        self._evaluator, self._layout, self._payloads = first.state, first.layout, first.payloads
+        self._blank = blank_state(self._payloads.portion, incarnation.spec)
         self._versions: dict[FragmentVersion, FragmentState] = {
             (fragment, m.INITIAL): self._blank._replace(values=as_values(first.copy(fragment)()))
             for fragment in range(self._layout.count)
@@ -60,7 +61,7 @@ class Replay:
         for line in self._tape.script:
             match line:
                 case RunSpec():
-                    merger = Merger(self._layout, line, usable_cores())
+                    merger = Merger(self._payloads, line, usable_cores())
                 case EpochEntry():
                     self._begin_epoch(line)
                     epoch = line.epoch
@@ -90,22 +91,29 @@ class Replay:
     # The syncer
 
     def _begin_epoch(self, epoch: EpochEntry) -> None:
-        """A new syncer has the newest values that there are, and the momentum of the newest checkpoint."""
-        states = {}
+        """It has the newest values that there are. A shard that was lost has the momentum of the newest checkpoint."""
+        states, whole = {}, self._payloads.portion
+        portions = [each.portion for each in self._payloads.by_shard(len(epoch.momenta))]
         for fragment, revision in enumerate(epoch.model):
-            saved = self._use((fragment, epoch.momentum[fragment])) if fragment in epoch.momentum else self._blank
-            states[fragment, revision.version] = saved._replace(values=self._use((fragment, revision.version)).values)
+            first, *others = (
+                self._use((fragment, each[fragment])) if fragment in each else self._blank for each in epoch.momenta
+            )
+            state = FragmentState(self._use((fragment, revision.version)).values, *map(copy.copy, first[1:]))
+            for portion, other in zip(portions[1:], others, strict=True):
+                for place in whole.places(portion):
+                    state.momentum[place], state.error[place] = other.momentum[place], other.error[place]
+            states[fragment, revision.version] = state
         self._versions |= {key: state for key, state in states.items() if self._lookahead.versions[key] > 0}
         self._model = [state.values for state in states.values()]
 
     def _merge(self, round: RoundEntry, merger: Merger) -> int:
         fragment = round.fragment
         payloads = tuple(self._contribution((name, at.incarnation), at.entries, fragment) for name, at in round.parts)
-        state, result = merger.merge(self._use((fragment, round.base)), payloads, round.weights)
+        state, _, checksum, _ = merger.merge(self._use((fragment, round.base)), payloads, round.weights)
         if self._lookahead.versions[key := (fragment, round.revision.version)]:
             self._versions[key] = state
         self._model[fragment], self.tokens = state.values, round.tokens
-        return result.checksum
+        return checksum
 
     def _use(self, version: FragmentVersion) -> FragmentState:
         if version not in self._versions:

@@ -11,6 +11,7 @@ from diloco_cli.store.timeline import Timeline
 
 _KINDS = {
     *("chaos", "island_lost", "island_refused", "island_reset", "anchor_mismatch", "straggler", "recovery"),
+    "shard_lost",
     *("process_exited", "process_stuck", "syncer_promoted", "checkpoint_failed", "checkpoint_damaged", "rollback"),
 }
 
@@ -31,7 +32,7 @@ class Alert(NamedTuple):
 def fault_in(event: Event, timeline: Timeline) -> FaultRow | None:
     if event["event"] not in _KINDS:
         return None
-    role = next((event[key] for key in ("island", "process", "target", "lost") if key in event), "syncer")
+    role = next((event[key] for key in ("island", "shard", "process", "target", "lost") if key in event), "syncer")
     what = sentences.describe(event, timeline.progress) or ""
     return FaultRow(round(timeline.now, 1), timeline.progress.tokens, event["event"], role, what)
 

@@ -116,22 +116,31 @@ def _syncing(plan: Plan) -> Iterator[RenderableType]:
             f"Fragments: {fragments.count}, of {count(fragments.mean)} parameters and {encoded}. "
             f"The largest is {fragments.largest / fragments.mean:.3f} times the mean."
         )
+        shards = plan.shards if plan.shards and plan.shards.count > 1 else None
+        each = (
+            f" in {shards.count} shards, each with up to {size(shards.bytes)} and {shards.gbps:.3g} Gbit/s"
+            if shards
+            else ""
+        )
         yield (
-            f"Syncer: {size(plan.syncer_bytes)} of memory, and {span(plan.merge_seconds)} for a merge. "
+            f"Syncer: {size(plan.syncer_bytes)} of memory{each}, and {span(plan.merge_seconds)} for a merge. "
             f"A round may take {span(plan.overlap_seconds)}."
         )
+        if plan.shards and plan.shards.advised != plan.shards.count:
+            yield f"The fewest that the declared machines allow: topology.syncer_shards={plan.shards.advised}."
         islands = f"{plan.islands_per_round} of {sum(pool.count for pool in plan.pools)} islands"
         yield f"{islands} are in every round, at a period of {plan.period_steps:g} steps."
     versus = f"; data-parallel would need {plan.data_parallel_gbps_per_island:.3g}" if fragments.count else ""
     yield f"Each island needs {plan.gbps_per_island:.3g} Gbit/s each way{versus}."
     if any(link.gbps or link.rtt_ms for link in plan.links):
-        columns = "islands", "ms", "streams", "Gbit/s", "needed", "DP needs", "round", "rejoin"
+        columns = "count", "ms", "streams", "Gbit/s", "needed", "DP", "round", "rejoin", "replay"
         table = figures_table("link", *columns)
         for link in plan.links:
             figures = link.rtt_ms, link.streams, _usable_gbps(link), link.needed_gbps, link.data_parallel_gbps
             cells = (f"{figure:.3g}" if figure else "-" for figure in figures)
-            rejoin = "-" if link.rejoin_seconds is None or link.name == "syncer" else span(link.rejoin_seconds)
-            table.add_row(link.name, str(link.islands), *cells, span(link.round_seconds), rejoin)
+            times = link.rejoin_seconds, link.replay_seconds
+            rejoins = ("-" if each is None or link.name == "syncer" else span(each) for each in times)
+            table.add_row(link.name, str(link.islands), *cells, span(link.round_seconds), *rejoins)
         yield from ("", table)
     yield ""
 

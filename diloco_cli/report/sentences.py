@@ -101,6 +101,8 @@ def describe(event: Event, progress: Progress) -> str | None:
             return f"{island} joined; {training}"
         case {"event": "island_lost", "island": island, "reason": reason}:
             return f"{island} lost ({reason}); {training}"
+        case {"event": "shard_lost", "shard": shard, "reason": reason}:
+            return f"{shard} lost ({reason}); rounds wait for it"
         case {"event": "island_refused", "island": island, "reason": reason}:
             return f"{island} refused: {reason}"
         case {"event": "island_reset", "island": island}:

@@ -17,6 +17,7 @@ class Uptime(NamedTuple):
     share: float  # of its chips
     slowdown: float
     follows_pause: bool
+    is_in_place: bool = False  # that pause was a crash alone, after which the same hosts start again
 
 
 def uptimes(scenario: Scenario, hardware: IslandHardware) -> Iterator[Uptime]:
@@ -35,19 +36,19 @@ def uptimes(scenario: Scenario, hardware: IslandHardware) -> Iterator[Uptime]:
         weibull = -math.log1p(-min(draw.random() ** (1 / settings.repair_exponent), 1 - 1e-16))
         return settings.repair_seconds * weibull ** (1 / settings.repair_shape)
 
-    preempt_mean, straggle_mean = (
-        hours and 3600 * hours for hours in (settings.preempt_hours, settings.straggle_hours)
+    preempt_mean, straggle_mean, crash_mean = (
+        hours and 3600 * hours for hours in (settings.preempt_hours, settings.straggle_hours, settings.crash_hours)
     )
-    preemption, change_of_speed = after(preempt_mean), after(straggle_mean)
-    now, start, slowdown, follows_pause = 0.0, 0.0, 1.0, False
+    preemption, change_of_speed, crash = after(preempt_mean), after(straggle_mean), after(crash_mean)
+    now, start, slowdown, follows_pause, is_in_place = 0.0, 0.0, 1.0, False, False
     repairs: list[float] = []
     while True:
         working = hardware.slices - len(repairs)
         failure = now + after(1 / (slice_rate * working) if slice_rate * working else None)
         repair = repairs[0] if repairs else math.inf
-        now = min(failure, repair, preemption, change_of_speed)
+        now = min(failure, repair, preemption, change_of_speed, crash)
         if now > start and working:
-            yield Uptime(start, now, working / hardware.slices, slowdown, follows_pause)
+            yield Uptime(start, now, working / hardware.slices, slowdown, follows_pause, follows_pause and is_in_place)
             follows_pause = False
         pause = scenario.reconfigure_seconds if shrinks else scenario.restart_seconds
         if now == change_of_speed:
@@ -55,7 +56,10 @@ def uptimes(scenario: Scenario, hardware: IslandHardware) -> Iterator[Uptime]:
             change_of_speed = now + after(straggle_mean if slowdown == 1 else settings.straggle_seconds)
             start = max(start, now)
             continue
-        if now == preemption:
+        is_in_place = now == crash and (is_in_place or not follows_pause)
+        if now == crash:
+            pause, crash = scenario.restart_in_place_seconds, now + after(crash_mean)
+        elif now == preemption:
             start = max(start, now + after(settings.absent_seconds) + scenario.restart_seconds)
             preemption = start + after(preempt_mean)
         elif now == repair:

@@ -29,7 +29,7 @@ class MembershipSimulation:
         ] = []  # for each slot: its next uptime begins, or this ends
         self._standbys = [0.0] * (len(scenario.units) - len(self._slots))  # when each is free
         self._now = self._kept = self._up = self._tokens = self._rounds = self._contributions = 0.0
-        self._interruptions = self._copies = 0
+        self._interruptions, self._copies = 0, 0.0
         for slot, each in enumerate(self._uptimes):
             self._begin(slot, next(each))
 
@@ -45,7 +45,7 @@ class MembershipSimulation:
             uptime=self._up / self._now,
             islands_per_round=self._contributions / self._rounds if self._rounds else None,
             bytes_up=round(self._contributions * sizes.contribution),
-            bytes_down=round(self._contributions * sizes.update) + self._copies * sizes.fragments * sizes.exact,
+            bytes_down=round(self._contributions * sizes.update) + round(self._copies * sizes.fragments * sizes.exact),
             interruptions=self._interruptions,
             seconds=self._now,
             seconds_to_finish=self._now * budget / self._tokens if self._tokens > 0 else None,
@@ -98,8 +98,10 @@ class MembershipSimulation:
         ready = uptime.start
         if scenario.restarts:
             self._lose_work(slot)
-            self._copies += 1
-            ready += (copy := self._slots[slot].copy_seconds)
+            copy = self._slots[slot].copy_seconds
+            catching_up = self._slots[slot].catch_up_seconds(ready - self._now, uptime.is_in_place)
+            self._copies += self._share_of_a_copy(ready + catching_up - self._now) if uptime.is_in_place else 1
+            ready += catching_up
             while ready >= uptime.end:
                 uptime = next(self._uptimes[slot])
                 ready = uptime.start + copy if uptime.follows_pause else ready
@@ -109,6 +111,12 @@ class MembershipSimulation:
                 ready = promoted
         del self._running[slot]
         heapq.heappush(self._changes, (ready, slot, uptime._replace(follows_pause=True)))
+
+    def _share_of_a_copy(self, missed_seconds: float) -> float:
+        """That the updates of so long a time amount to."""
+        sizes, cycle = self._scenario.sizes, self._cycle_seconds(self._pace(self._step_seconds()))
+        is_replayed = sizes.exact and self._spec.checkpoint.anchors_dir
+        return min(1.0, missed_seconds / cycle * sizes.update / sizes.exact) if is_replayed else 1.0
 
     def _lose_work(self, slot: int) -> float:
         """Since the last time that it was safe: on average, half of the time between two. Returns those seconds."""

@@ -15,6 +15,7 @@ from diloco_cli.simulate.scenario import IslandHardware, Outcome, Scenario
 from diloco_cli.simulate.virtual_island import Environment, VirtualIsland
 from diloco_cli.simulate.virtual_syncer import Note, VirtualSyncer
 from diloco_cli.spec.faults import Injection, Schedule
+from diloco_cli.spec.topology import SYNCER
 from diloco_cli.store.progress import Progress
 
 
@@ -84,8 +85,9 @@ class ProtocolSimulation:
     def _new_island(self, *parts: Any) -> VirtualIsland:
         return VirtualIsland(*parts)
 
-    def _start(self, hardware: IslandHardware, share: float) -> None:
-        self._islands[name := hardware.island.name] = self._new_island(hardware, share, self._environment)
+    def _start(self, hardware: IslandHardware, share: float, is_in_place: bool = False) -> None:
+        predecessor = self._islands[hardware.island.name] if is_in_place else None
+        self._islands[name := hardware.island.name] = self._new_island(hardware, share, self._environment, predecessor)
         self._record("island_started", {"island": name, "pids": []})
 
     def _unmerged(self) -> float:
@@ -116,7 +118,7 @@ class ProtocolSimulation:
     def _begin(self, hardware: IslandHardware, uptime: Uptime, timeline: Iterator[Uptime]) -> None:
         name = hardware.island.name
         self._uptimes[name] = uptime
-        self._revive(hardware)
+        self._revive(hardware, uptime.is_in_place)
         island = self._islands[name]
         island.share, island.slowdown, island.is_paused = uptime.share, uptime.slowdown, False
         island.boundary()
@@ -130,27 +132,29 @@ class ProtocolSimulation:
             del self._uptimes[hardware.island.name]
             island.pause(self._began + uptime.start - self._queue.now)
             if self._scenario.restarts:
-                island.kill(is_noticed=False)
+                island.kill(is_noticed=uptime.is_in_place)
         self._queue.at(self._began + uptime.start, self._begin, hardware, uptime, timeline)
 
-    def _revive(self, hardware: IslandHardware) -> None:
+    def _revive(self, hardware: IslandHardware, is_in_place: bool) -> None:
         name = hardware.island.name
         if not self._islands[name].is_alive and (uptime := self._uptimes.get(name)):
-            self._start(hardware, uptime.share)
+            self._start(hardware, uptime.share, is_in_place)
             self._islands[name].slowdown = uptime.slowdown
 
-    def _dismissed(self, island: VirtualIsland, absent_seconds: float = 0.0) -> None:
+    def _dismissed(self, island: VirtualIsland, absent_seconds: float = 0.0, is_in_place: bool = False) -> None:
         """A straggler's replacement gets healthy hardware."""
         if island.is_alive:
             self._interruptions += not self._syncer.end
             island.kill(is_noticed=True)
             if uptime := self._uptimes.get(name := island.hardware.island.name):
                 self._uptimes[name] = uptime._replace(slowdown=1.0)
-            self._queue.after(absent_seconds + self._scenario.restart_seconds, self._revive, island.hardware)
+            restart = self._scenario.restart_in_place_seconds if is_in_place else self._scenario.restart_seconds
+            self._queue.after(absent_seconds + restart, self._revive, island.hardware, is_in_place)
 
     # Chaos
 
     def _inject(self, injection: Injection) -> None:
+        """A fault of a shard is taken for one of the whole syncer."""
         until, syncer = self._queue.now + injection.seconds, self._syncer
         island, slowdown = self._islands.get(injection.target), injection.slowdown(self._spec.chaos)
         self._record("chaos", injection.for_the_record(self._spec))
@@ -159,13 +163,17 @@ class ProtocolSimulation:
                 for each in [island] if island else self._islands.values():
                     self._inject_into_link(each, injection, until)
             case "kill" | "preempt" | "lose_host" if island:
-                self._dismissed(island, injection.seconds if injection.kind == "lose_host" else 0)
+                self._dismissed(
+                    island, injection.seconds if injection.kind == "lose_host" else 0, injection.kind == "kill"
+                )
             case "kill" | "preempt" if self._spec.failure.syncer == "stop":
                 syncer.end = End("failed", "the syncer was lost, and failure.syncer is stop")
             case "kill" | "preempt" if syncer.is_up:
                 self._interruptions += 1
                 syncer.kill()
-                lapse = self._spec.failure.claim_seconds if injection.kind == "kill" else 0
+                lapse = (
+                    self._spec.failure.claim_seconds if (injection.kind, injection.target) == ("kill", SYNCER) else 0
+                )
                 self._queue.after(max(lapse, self._scenario.restart_seconds), syncer.start)
             case "freeze":
                 (island or syncer).frozen_until = until

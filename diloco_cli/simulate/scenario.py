@@ -1,5 +1,6 @@
 """What is simulated, and what comes of it."""
 
+import math
 from dataclasses import dataclass
 
 import msgspec
@@ -23,6 +24,14 @@ class IslandHardware:
     stream_bytes_per_second: float  # that its data streams can move at its round trip
     round_trip: float
     copy_seconds: float  # for the whole model, beside the rounds
+    replay_share: float = math.inf  # seconds of replaying updates for each second that it was away
+
+    def catch_up_seconds(self, away_seconds: float, is_in_place: bool) -> float:
+        return (
+            min(self.copy_seconds, self.replay_share * away_seconds)
+            if is_in_place and away_seconds
+            else self.copy_seconds
+        )
 
 
 @dataclass(frozen=True)
@@ -34,6 +43,7 @@ class Scenario:
     round_seconds: float  # the least time between two rounds that the links and the syncer can carry
     exposed_seconds: float  # that each step waits for the network
     restart_seconds: float
+    restart_in_place_seconds: float
     reconfigure_seconds: float
 
     @property

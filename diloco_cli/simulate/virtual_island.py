@@ -38,7 +38,14 @@ class Environment:
 
 
 class VirtualIsland:
-    def __init__(self, hardware: IslandHardware, share: float, environment: Environment) -> None:
+    def __init__(
+        self,
+        hardware: IslandHardware,
+        share: float,
+        environment: Environment,
+        predecessor: "VirtualIsland | None" = None,
+    ) -> None:
+        """The `predecessor` has run on the same hosts, and has left its anchors there."""
         self.hardware, self.share, self._environment = hardware, share, environment
         self._queue, self._syncer, self._spec = environment.queue, environment.syncer, environment.scenario.spec
         incarnation, shape = next(environment.numbers), hardware.island.shape
@@ -53,6 +60,8 @@ class VirtualIsland:
             environment.scenario.sizes.contribution,
         )
         hello, method = msgspec.structs.replace(hello, devices=round(hardware.chips * share)), self._spec.method
+        if predecessor and self._spec.checkpoint.anchors_dir:
+            hello = msgspec.structs.replace(hello, saved_anchors=self._inherit(predecessor))
         self.protocol = PARTICIPANTS[method.name](self._syncer.settings, hello, self._build_model())
         self._random = random.Random(f"{self._spec.seed} {incarnation}")
         self._inbox: list[tuple[VirtualConnection, m.ToIsland | None]] = []
@@ -159,6 +168,9 @@ class VirtualIsland:
         """Returns its anchors' checksums."""
         return [0] * self._spec.method.fragments
 
+    def _inherit(self, predecessor: Any) -> tuple[m.Revision | None, ...]:
+        return tuple(predecessor.protocol.anchors)
+
     def _start(self, step: Step) -> StepOutcome:
         """No task is carried out until the step has ended."""
         return lambda: {"tokens": len(step.positions) * self._spec.train.seq_len}
@@ -174,8 +186,10 @@ class VirtualIsland:
                 self.protocol.restored(saved, self._snapshot_in(saved) if saved.is_snapshot else None)
                 for contribution in self.protocol.in_flight.values():
                     self._syncer.say(self.connection, contribution)
-            case tasks.Overwrite() | tasks.Restore() | m.Reset():
+            case tasks.Overwrite() | m.Reload() | tasks.Restore() | m.Reset():
                 pass
+            case m.ReadCheckpoint():
+                raise AssertionError("it has not offered to")
             case m.Evaluate(ticket):
                 self._syncer.say(self.connection, m.Evaluated(ticket, 0.0))
             case m.Exit():

@@ -1,16 +1,20 @@
-"""The real coordinator, with no model behind it. `virtual.syncer` adds a model."""
+"""The real coordinator and one shard, with no model behind it. `virtual.syncer` adds a model."""
 
 import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from diloco_cli.protocol import actions as act
 from diloco_cli.protocol import messages as m
 from diloco_cli.protocol.coordinator.coordinator import Coordinator
 from diloco_cli.protocol.methods import COORDINATORS
 from diloco_cli.protocol.settings import ProtocolSettings
+from diloco_cli.protocol.shard.in_process import CoordinatorWithShard, SyncerEvent, as_received
+from diloco_cli.protocol.shard.jobs import HeldRows, Job, JobDone, JobResult, LoadJob, MergeJob, MergeResult
+from diloco_cli.protocol.shard.messages import MergeSums
+from diloco_cli.protocol.shard.shard import SyncerShard
 from diloco_cli.protocol.state import IslandSnapshot, RestoredState
 from diloco_cli.simulate.event_queue import EventQueue
 from diloco_cli.simulate.network import VirtualConnection, VirtualNetwork
@@ -19,7 +23,6 @@ from diloco_cli.simulate.scenario import Scenario
 Note = Callable[[str, dict[str, Any]], None]
 Listener = Callable[[m.ToIsland | None], None]  # None: the connection has ended
 _SAVE_SECONDS = 1.0
-_MERGED = act.Merged(m.NO_PAYLOAD, 0, m.NO_PAYLOAD, 0.0)
 
 
 class VirtualSyncer:
@@ -31,7 +34,6 @@ class VirtualSyncer:
         self._scenario, self._queue, self._network, self._record, self._tape = scenario, queue, network, record, tape
         self.settings, self._epoch, self._saved = ProtocolSettings(scenario.spec), 0, RestoredState()
         self._connections: dict[int, tuple[VirtualConnection, Listener]] = {}
-        self._pinned: tuple[m.Copy, ...] | None = None
         self.snapshots: dict[tuple[str, str], IslandSnapshot] = {}  # by checkpoint and island
         self.frozen_until = 0.0
         self._killed_at: float | None = None
@@ -47,10 +49,11 @@ class VirtualSyncer:
         return self._coordinator is not None
 
     def start(self) -> None:
-        restored, in_transit = self._take_over(), self._scenario.sizes.copies_in_transit
+        restored, self._shard = self._take_over(), SyncerShard(self.settings)
         self._coordinator = COORDINATORS[self.settings.method.name](
-            self.settings, self._epoch, restored, self._queue.now, in_transit
+            self.settings, self._epoch, restored, self._queue.now, self._scenario.sizes.bounds
         )
+        self._protocol = CoordinatorWithShard(self._coordinator, self._shard)
         if self._killed_at is not None:
             self._coordinator.recoveries.syncer_replaced(self._killed_at, self._queue.now, self._queue.now)
 
@@ -63,7 +66,7 @@ class VirtualSyncer:
         self._connections[connection.number] = connection, listener
 
     def say(self, connection: VirtualConnection, message: m.ToSyncer) -> None:
-        self._network.send(connection, "up", message, self._later(act.Received(connection.number, message)))
+        self._network.send(connection, "up", message, self._later(*as_received(connection.number, message)))
 
     def sever(self, connection: VirtualConnection) -> None:
         self._queue.after(0, self._later(act.Closed(connection.number, "connection closed")))
@@ -85,21 +88,21 @@ class VirtualSyncer:
 
         self._network.send(connection, "down", ping, lambda: self._network.send(connection, "up", ping, returned))
 
-    def wake(self, *events: act.Event) -> None:
-        assert self._coordinator is not None
-        for action in self._coordinator.handle(events, self._queue.now):
+    def wake(self, *events: SyncerEvent) -> None:
+        for action in self._protocol.handle(events, self._queue.now):
             match action:
                 case act.Send(number, message) if number in self._connections:
                     connection, listener = self._connections[number]
-                    self._network.send(connection, "down", message, functools.partial(listener, message))
+                    self._network.send(
+                        connection, "down", message, functools.partial(listener, cast(m.ToIsland, message))
+                    )
                 case act.Disconnect(number):
                     self._disconnect(number)
-                case act.Merge():
-                    self._queue.after(self._scenario.merge_seconds, self._later(self._merge(action)))
-                case act.BeginCheckpoint():
-                    self._begin_checkpoint(action)
+                case _ if isinstance(action, Job):
+                    seconds = self._scenario.merge_seconds if isinstance(action, MergeJob) else 0
+                    self._queue.after(seconds, self._later(JobDone(action, self._do(action))))
                 case act.FinishCheckpoint():
-                    self._queue.after(_SAVE_SECONDS, self._later(self._publish(action, self._coordinator)))
+                    self._queue.after(_SAVE_SECONDS, self._later(self._publish(action)))
                 case act.Record(event, fields):
                     self._record(event, fields)
                 case act.WriteTape(event, fields):
@@ -108,18 +111,20 @@ class VirtualSyncer:
                     self._count_replacement()
                 case act.RollBack():
                     self._roll_back(action)
+                case act.NextEpoch(damage=damage):
+                    self.end = act.End("failed", f"the checkpoint cannot be loaded: {damage}")
                 case act.End():
                     self.end = action
 
-    def _later(self, event: act.Event) -> Callable[[], None]:
-        """Hands the event to this process, if it is then still there."""
+    def _later(self, *events: SyncerEvent) -> Callable[[], None]:
+        """Hands the events to this process, if it is then still there."""
         coordinator = self._coordinator
 
         def deliver() -> None:
             if self._queue.now < self.frozen_until:
                 self._queue.at(self.frozen_until, deliver)
             elif coordinator and coordinator is self._coordinator:
-                self.wake(event)
+                self.wake(*events)
 
         return deliver
 
@@ -134,7 +139,7 @@ class VirtualSyncer:
     def _take_over(self) -> RestoredState:
         """Begins the next epoch."""
         self._epoch += 1
-        return dataclasses.replace(self._saved, fragments=dict(self._saved.fragments))
+        return self._saved
 
     def _count_replacement(self) -> None:
         self._saved = dataclasses.replace(self._saved, interventions=self._saved.interventions.with_replacement())
@@ -142,19 +147,18 @@ class VirtualSyncer:
     def _roll_back(self, order: act.RollBack) -> None:
         raise AssertionError("with no model, nothing diverges")
 
-    def _merge(self, job: act.Merge) -> act.Merged:
-        return _MERGED
+    def _do(self, job: Job) -> JobResult:
+        rows = HeldRows(m.NO_PAYLOAD, 0)
+        if isinstance(job, MergeJob):
+            return MergeResult(rows, m.NO_PAYLOAD, MergeSums())
+        return rows if isinstance(job, LoadJob) else None
 
-    def _begin_checkpoint(self, action: act.BeginCheckpoint) -> None:
-        self._pinned = action.pinned
-
-    def _publish(self, action: act.FinishCheckpoint, coordinator: Coordinator) -> act.Checkpointed:
+    def _publish(self, action: act.FinishCheckpoint) -> act.Checkpointed:
         if action.state:
             older = {
                 island: name for island, name in self._saved.optimizer_states.items() if island not in action.islands
             }
-            fragments = dict(enumerate(self._pinned or coordinator.replication.copies()))
             saved = older | dict.fromkeys(action.islands, action.name)
-            self._saved = RestoredState(action.name, action.state, fragments, saved, self._saved.interventions)
+            self._saved = RestoredState(action.name, action.state, action.revisions, saved, self._saved.interventions)
             self.snapshots = {key: snapshot for key, snapshot in self.snapshots.items() if key[0] >= action.name}
         return act.Checkpointed(None, self._saved.optimizer_states)

@@ -15,7 +15,7 @@ from diloco_cli.spec.data import Data
 from diloco_cli.spec.hardware import Slice
 from diloco_cli.spec.keys import Added, Fact, Integer, Section
 from diloco_cli.spec.platforms import Gke, OnThisMachine, Platform, Scheduled, Ssh, Virtual, host_and_path
-from diloco_cli.spec.topology import SYNCER, DeclaredLink, Fleet, IslandSpec, Mesh, Pool, Shape, Topology
+from diloco_cli.spec.topology import SYNCER, DeclaredLink, Fleet, IslandSpec, Mesh, Pool, Shape, Topology, shard_name
 from diloco_cli.spec.weights import Weight
 
 
@@ -146,7 +146,13 @@ class RunSpec(Section):
     @property
     def syncers(self) -> tuple[str, ...]:
         """The roles that a run has beside its islands."""
-        return (SYNCER,) if self.method.has_syncer else ()
+        return (SYNCER, *self.shards) if self.method.has_syncer else ()
+
+    @property
+    def shards(self) -> tuple[str, ...]:
+        """Those that are processes of their own. A single shard is part of the syncer's."""
+        count = self.topology.syncer_shards if self.method.has_syncer else 1
+        return tuple(map(shard_name, range(count))) if count > 1 else ()
 
     @property
     def active_slots(self) -> int:

@@ -89,6 +89,10 @@ class Checkpoint(Section):
     keep: Count
     keep_best: Annotated[Natural, Added(2, old_value=0)]
     milestone_tokens: Annotated[Count | None, Added(2, old_value=None)]
+    anchors_dir: Annotated[
+        Text | None, Fact.NEEDS_SYNCER, Fact.PER_ISLAND, Fact.NOT_TAPED, Fact.NOT_REPORTED, Added(2, old_value=None)
+    ]
+    update_log: Annotated[Number, Field(ge=0, le=1), Fact.NEEDS_SYNCER, Fact.NOT_TAPED, Added(2, old_value=0.3)]
 
 
 MAX_STREAMS = 32
@@ -112,6 +116,10 @@ class Network(Section):
     @property
     def listens_everywhere(self) -> bool:
         return self.host in ("0.0.0.0", "::")
+
+    def of_shard(self, index: int) -> "Network":
+        """Shards take the ports after the coordinator's. Each is on a machine of its own, which advertises itself."""
+        return self.model_copy(update={"port": self.port and self.port + 1 + index, "advertise": None})
 
     @property
     def uses_tls(self) -> bool:
@@ -141,6 +149,7 @@ class Assumptions(Section):
     mfu: Annotated[Number, Field(gt=0, le=1)]
     merge_rate: Positive
     start_seconds: NonNegative
+    restart_seconds: Annotated[NonNegative | None, Added(2, old_value=None)]
     must_fit: bool
     window_bytes: Annotated[Count | None, Added(2, old_value=None)]
     storage_price_per_gb_month: Annotated[NonNegative | None, Added(2, old_value=None)]
@@ -162,6 +171,7 @@ class Simulation(Section):
     repair_seconds: Positive
     repair_shape: Annotated[Number, Field(ge=0.1)]
     repair_exponent: Annotated[Number, Field(ge=0.1, le=100)]
+    crash_hours: Annotated[Positive | None, Added(2, old_value=None)]
     preempt_hours: Positive | None
     absent_seconds: Positive
     straggle_hours: Positive | None

@@ -9,10 +9,27 @@ from pydantic import AfterValidator, Field, ValidationInfo, model_validator
 
 from diloco_cli.spec.architecture import MESH_AXES
 from diloco_cli.spec.hardware import Chip, Gpu, Slice
-from diloco_cli.spec.keys import Added, Count, Fact, Integer, NonNegative, Positive, Section, Text, either, matching
+from diloco_cli.spec.keys import (
+    Added,
+    Count,
+    Fact,
+    Integer,
+    NonNegative,
+    Not,
+    Positive,
+    Section,
+    Text,
+    either,
+    matching,
+)
 from diloco_cli.wording import one_of
 
+MAX_SHARDS = 64
 SYNCER = "syncer"  # the name of its role
+
+
+def shard_name(index: int) -> str:
+    return f"shard-{index}"
 
 
 def _axis_size(size: int) -> int:
@@ -125,12 +142,16 @@ class Pool(Section):
 
 
 class _Topology(Section):
+    syncer_shards: Annotated[
+        Count, Field(le=MAX_SHARDS), Not(Fact.PER_ISLAND), Fact.SHARED, Fact.NEEDS_SYNCER, Added(2, old_value=1)
+    ]
     link_rtt_ms: Annotated[NonNegative | None, Fact.NEEDS_SYNCER, Added(2, old_value=None)]
     link_mbps: Annotated[Positive | None, Fact.NEEDS_SYNCER, Added(2, old_value=None)]
+    syncer_mbps: Annotated[Positive | None, Fact.NEEDS_SYNCER, Added(2, old_value=None)]
 
     @property
     def shapes_links(self) -> bool:
-        return bool(self.link_rtt_ms or self.link_mbps)
+        return bool(self.link_rtt_ms or self.link_mbps or self.syncer_mbps)
 
 
 class LocalTopology(_Topology):
@@ -145,6 +166,7 @@ class Fleet(_Topology):
     pools: Annotated[dict[Text, Pool], Field(min_length=1)]
     syncer_region: Text | None
     syncer_cores: Count | None
+    syncer_memory_gib: Annotated[Positive | None, Added(2, old_value=None)]
     syncer_gbps: Positive | None
     syncer_price_per_hour: Annotated[NonNegative | None, Added(2, old_value=None)]
     syncer_egress_price_per_gb: Annotated[NonNegative | None, Added(2, old_value=None)]

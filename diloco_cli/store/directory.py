@@ -40,6 +40,7 @@ class RunDirectory:
         self.manifests = path / "manifests"
         self.data = path / "data"
         self.digests = path / "digests"
+        self.anchors = path / "anchors"
         self.interventions = path / "interventions.json"
         self._essentials = BackedUpFiles(path, path / "backup")
 

@@ -23,6 +23,7 @@ VERSIONS = {
     "backup": 1,
     "interventions": 1,
     "digest": 1,
+    "anchors": 1,  # on an island's hosts; those of another version are left unused
 }
 
 _CHECKSUM = b',"crc32":"%08x"}'

@@ -50,6 +50,13 @@ class IslandProgress:
         return sum(step["tokens"] for step in self.recent) / (last["time"] - first["time"] + first["seconds"])
 
 
+@dataclass
+class ShardProgress:
+    pid: int = 0
+    address: str = ""
+    epoch: int = 0  # in which the coordinator has it
+
+
 class _Kept(NamedTuple):
     """The work in the global model, up to and including a round."""
 
@@ -70,6 +77,7 @@ class Progress:
     _active_slots: int
     _is_virtual: bool
     _ledger: WorkLedger
+    shards: dict[str, ShardProgress] = field(default_factory=dict)  # that are processes of their own
     tokens: int = 0
     rounds: int = 0
     contributions: int = 0
@@ -121,6 +129,7 @@ class Progress:
                 self.islands = {name: self._carried_over(name) for name in event["islands"]} | {
                     name: self._carried_over(name, "left") for name in self.islands if name not in event["islands"]
                 }
+                self.shards = {}
                 self._active_slots, self._active_devices = event["seats"], event["devices"]
                 self.launched, self.end, self._last_step = event["time"], {}, None
             case {"event": "training_began"}:
@@ -141,6 +150,11 @@ class Progress:
                 self._keep(event["round"], seconds, kept_tokens)
             case {"event": "checkpoint", "round": round}:
                 self._forget_rounds_before(round)
+            case {"event": "shard_started", "shard": name}:
+                shard = self.shards.setdefault(name, ShardProgress())
+                shard.pid, shard.address = event["pid"], event["address"]
+            case {"event": "shard_joined" | "shard_lost", "shard": name}:
+                self.shards.setdefault(name, ShardProgress()).epoch = event.get("epoch", 0)
             case {"event": "rollback"}:
                 self.rollbacks += 1
             case {"event": "island_started" | "island_reset", "island": name}:

@@ -24,6 +24,8 @@ def write_summary(run: RunDirectory, spec: RunSpec, timeline: Timeline) -> None:
     """The summary also tells any process that starts later to exit."""
     run.write_summary(timeline.summary())
     with contextlib.suppress(StorageError):
+        run.anchors.remove()
+    with contextlib.suppress(StorageError):
         if Checkpoints(run.checkpoints).last_good() and not spec.has_adapter:
             run.initial_model.remove()
 

@@ -27,7 +27,7 @@ class EpochEntry(msgspec.Struct, frozen=True):
     """A syncer begins."""
 
     epoch: int
-    momentum: dict[int, m.Version]  # by fragment: beside which version its checkpoint's was saved
+    momenta: tuple[dict[int, m.Version], ...]  # by shard and fragment: beside which version it was computed
     model: tuple[m.Revision, ...]
 
 
@@ -134,7 +134,8 @@ def _add(tape: Tape, journals: dict[IncarnationId, dict[int, m.Entry]], line: Ev
             entries = msgspec.convert(line["entries"], list[m.Entry])
             journals[line["island"], line["life"]] |= dict(enumerate(entries, line["first"]))
         case "epoch":
-            tape.script.append(msgspec.convert(line, EpochEntry, str_keys=True))
+            of_one_shard = {"momenta": [line["momentum"]]} if "momentum" in line else {}  # format 1
+            tape.script.append(msgspec.convert(line | of_one_shard, EpochEntry, str_keys=True))
         case "round":
             tape.script.append(msgspec.convert(line, RoundEntry))
         case "end":

@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from diloco_cli.algorithm.checksum import CHECKSUM_MIXER
 from diloco_cli.algorithm.codecs import TINY, Parts
 from diloco_cli.algorithm.fragments import BLOCK, FragmentState, Values
+from diloco_cli.algorithm.portions import CHECKSUM_MODULUS, Portion
 
 Unsigned = NDArray[Any]
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -127,6 +128,11 @@ def checksum(bits: Unsigned, offset: int) -> int:
 
 def checksum_of(values: memoryview, offset: int = 0) -> int:
     return checksum(np.frombuffer(values.toreadonly(), np.uint32), offset)
+
+
+def portion_checksum(values: Values, portion: Portion) -> int:
+    groups = zip(portion.groups, portion.origins, strict=True)
+    return sum(checksum_of(group.of(values).data, origin) for group, origin in groups) % CHECKSUM_MODULUS
 
 
 @_inner()

@@ -1,4 +1,4 @@
-"""Runs the fused kernel over a fragment, tile by tile on all cores."""
+"""Runs the fused kernel over a shard's rows of a fragment, tile by tile on all cores."""
 
 import weakref
 from collections import deque
@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from diloco_cli.algorithm.checksum import CHECKSUM_MODULUS
 from diloco_cli.algorithm.codecs import DENSE_CODECS, Parts
-from diloco_cli.algorithm.fragments import BLOCK, FragmentState, Layout, Values, rows_per_block
+from diloco_cli.algorithm.fragments import BLOCK, FragmentState, Values, rows_per_block
 from diloco_cli.algorithm.merge import is_radial
 from diloco_cli.algorithm.payloads import PayloadFormat
+from diloco_cli.algorithm.portions import CHECKSUM_MODULUS, Portion
+from diloco_cli.protocol.shard.messages import MergeSums
 from diloco_cli.spec.algorithm import Method
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.syncer import fused_kernel
@@ -25,6 +26,7 @@ CACHED_VALUES = 2**12  # that the fused kernel takes through all its stages whil
 
 class _Tile(NamedTuple):
     offset: int
+    origin: int  # the offset in the whole fragment
     size: int
     width: int
     radial: bool
@@ -54,12 +56,13 @@ def can_fuse(spec: RunSpec) -> bool:
 
 
 class FusedMerge:
-    def __init__(self, layout: Layout, spec: RunSpec, payloads: PayloadFormat, threads: int) -> None:
+    def __init__(self, payloads: PayloadFormat, spec: RunSpec, threads: int) -> None:
+        portion = payloads.portion
         self._payloads, self._bits = payloads, DENSE_CODECS[spec.compression.codec].bits
         self._rates = np.float32(spec.method.outer_lr), np.float32(spec.method.outer_momentum)
-        self._tiles, self._spares = list(_tiles(layout, spec.method)), _Spares(layout.size)
+        self._tiles, self._spares = list(_tiles(portion, spec.method)), _Spares(portion.size)
         # Handing a small fragment to other threads would take longer than merging it.
-        self._map = ThreadPoolExecutor(threads, "merge").map if layout.size > TILE_VALUES else map
+        self._map = ThreadPoolExecutor(threads, "merge").map if portion.size > TILE_VALUES else map
 
     def __call__(self, old: FragmentState, payloads: Sequence[memoryview], weights_N: Values) -> MergeOutput:
         contributions, new = (
@@ -75,17 +78,17 @@ class FusedMerge:
             settings, written = (self._bits, tile.width, tile.radial, *self._rates), tile.of(new)
             scratch = fused_kernel.Scratch.of(_whole_rows(CACHED_VALUES, tile.width), tile.width)
             fused_kernel.merge(*settings, weights_N, parts, tile.of(old), written, tile.blocks(update), scratch)
-            return checksum_of(written.values.data, tile.offset), scratch.sums
+            return checksum_of(written.values.data, tile.origin), scratch.sums
 
         checksums, sums = zip(*self._map(merge_tile, self._tiles), strict=True)
-        return MergeOutput(new, payload, sum(checksums) % CHECKSUM_MODULUS, np.sum(sums, axis=0).tolist())
+        return MergeOutput(new, payload, sum(checksums) % CHECKSUM_MODULUS, MergeSums(*np.sum(sums, axis=0).tolist()))
 
 
-def _tiles(layout: Layout, method: Method) -> Iterator[_Tile]:
-    for group in layout.groups:
+def _tiles(portion: Portion, method: Method) -> Iterator[_Tile]:
+    for group, origin in zip(portion.groups, portion.origins, strict=True):
         size, radial = _whole_rows(TILE_VALUES, group.width) * group.width, is_radial(method, group)
         for start in range(0, group.size, size):
-            yield _Tile(group.offset + start, min(size, group.size - start), group.width, radial)
+            yield _Tile(group.offset + start, origin + start, min(size, group.size - start), group.width, radial)
 
 
 def _whole_rows(values: int, width: int) -> int:

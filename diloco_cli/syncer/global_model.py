@@ -1,35 +1,93 @@
-"""The global model at the two ends of a syncer's life."""
+"""The coordinator's part in loading, publishing and summing up the global model."""
 
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from diloco_cli.algorithm.fragments import Layout
+from diloco_cli.algorithm.fragments import Layout, Tensor, Values
+from diloco_cli.algorithm.portions import Portion
+from diloco_cli.errors import DamageError, StorageError
+from diloco_cli.protocol.actions import Checkpointed, FinishCheckpoint
 from diloco_cli.protocol.coordinator.coordinator import Coordinator
-from diloco_cli.protocol.messages import Copy
+from diloco_cli.protocol.shard.shard import SyncerShard
 from diloco_cli.protocol.state import RestoredState
+from diloco_cli.spec.sections import Checkpoint
 from diloco_cli.store.checkpointing.checkpoints import Checkpoints
+from diloco_cli.store.checkpointing.fragment_rows import manifest_of
 from diloco_cli.store.checkpointing.recovery import StartingPoint
 from diloco_cli.store.checkpointing.saved_model import model_hash
-from diloco_cli.syncer.fused_kernel import checksum_of
-from diloco_cli.syncer.merger import Merger, as_values
+from diloco_cli.store.leader_lease import Leadership
+from diloco_cli.syncer.merger import as_values
+from diloco_cli.transport.framing import MAX_HEADER_BYTES
+
+_CHUNK_VALUES = MAX_HEADER_BYTES // 8  # which leaves a message room for its other fields
 
 
-def restore(checkpoints: Checkpoints, start: StartingPoint, merger: Merger) -> RestoredState:
-    """The merger gets its part."""
+def restored_state(checkpoints: Checkpoints, start: StartingPoint, layout: Layout) -> RestoredState:
     name, manifest, state, interventions = start
-    fragments = {}
-    if name and manifest:
-        if (manifest.tensors, len(manifest.revisions)) != (merger.layout.tensors, merger.layout.count):
-            raise checkpoints.damaged(name, "it is of another model")
-        for index, saved in enumerate(checkpoints.load_fragments(name, manifest)):
-            fragments[index] = copy = Copy(index, manifest.revisions[index], payload=saved.values.data.cast("B"))
-            if checksum_of(copy.payload) != copy.revision.checksum:
-                raise checkpoints.damaged(name, f"fragment {index} does not match its checksum")
-            merger.momentum[index], merger.error[index] = saved.momentum, saved.error
-    return RestoredState(name, state, fragments, checkpoints.optimizer_states(), interventions)
+    if name and manifest and (manifest.tensors, len(manifest.revisions)) != (layout.tensors, layout.count):
+        raise checkpoints.damaged(name, "it is of another model")
+    revisions = manifest.revisions if manifest else ()
+    return RestoredState(name, state, revisions, checkpoints.optimizer_states(), interventions)
 
 
-def closing_figures(coordinator: Coordinator, layout: Layout) -> dict[str, Any]:
+def publish(
+    saved: FinishCheckpoint,
+    shards: Sequence[Portion],
+    checkpoints: Checkpoints,
+    settings: Checkpoint,
+    leadership: Leadership,
+) -> Checkpointed:
+    """Writes the checkpoint's manifest, and deletes the checkpoints that are no longer kept."""
+    error = None
+    leadership.confirm()
+    try:
+        if saved.state:
+            checkpoints.publish(saved.name, manifest_of(saved, shards))
+    except (DamageError, StorageError) as failure:
+        error = str(failure)
+    try:
+        checkpoints.prune(settings, up_to=saved.name)
+        return Checkpointed(error, checkpoints.optimizer_states())
+    except StorageError as failure:
+        return Checkpointed(error or str(failure), {})
+
+
+def model_chunks(shard: SyncerShard, portion: Portion) -> Iterator[Values]:
+    """A shard's rows, in the order in which the model's hash takes them."""
+    for tensor in portion.layout.tensors:
+        for fragment in range(portion.layout.count):
+            for place in _chunk_places(portion, tensor, fragment):
+                yield as_values(shard.rows(fragment).values)[place]
+
+
+def hash_of_shards(portions: Sequence[Portion], next_chunk: Callable[[int], Values]) -> str:
+    """From each shard's `model_chunks`, one at a time, so that no process needs room for the model."""
+    layout = portions[0].layout
+
+    def pieces(tensor: Tensor) -> Iterator[Values]:
+        for fragment in range(layout.count):
+            for shard, portion in enumerate(portions):
+                yield from (next_chunk(shard) for _ in _chunk_places(portion, tensor, fragment))
+
+    return model_hash({tensor.name: pieces(tensor) for tensor in layout.tensors})
+
+
+def hash_of_only_shard(shard: SyncerShard, portion: Portion) -> str:
+    chunks = model_chunks(shard, portion)
+    return hash_of_shards([portion], lambda _: next(chunks))
+
+
+def closing_figures(coordinator: Coordinator, layout: Layout, digest: Callable[[], str | None]) -> dict[str, Any]:
     """For the summary."""
-    copies = coordinator.replication.copies() if coordinator.replication.complete else ()
-    digest = model_hash(layout.by_tensor([as_values(copy.payload) for copy in copies])) if copies else None
-    return {"model_hash": digest, "parameters": sum(layout.parameters), "repeated_tokens": coordinator.repeated_tokens}
+    has_model = coordinator.replication.complete and coordinator.shards.is_complete
+    return {
+        "model_hash": digest() if has_model else None,
+        "parameters": sum(layout.parameters),
+        "repeated_tokens": coordinator.repeated_tokens,
+    }
+
+
+def _chunk_places(portion: Portion, tensor: Tensor, fragment: int) -> Iterator[slice]:
+    for _, place in portion.rows_of(tensor, fragment):
+        for start in range(place.start, place.stop, _CHUNK_VALUES):
+            yield slice(start, min(start + _CHUNK_VALUES, place.stop))

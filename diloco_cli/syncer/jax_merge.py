@@ -1,4 +1,4 @@
-"""Runs `algorithm.merge` and `algorithm.outer` as they are written, on a whole fragment. Plug-ins take this path."""
+"""Runs `algorithm.merge` and `algorithm.outer` as they are written, on a shard's rows. Plug-ins take this path."""
 
 import functools
 import math
@@ -12,27 +12,28 @@ import optax
 from jax import Array
 
 from diloco_cli.algorithm.codecs import Parts, decode_like
-from diloco_cli.algorithm.fragments import FragmentState, Layout, Values
+from diloco_cli.algorithm.fragments import FragmentState, Values
 from diloco_cli.algorithm.merge import agreement, is_radial, merge_rules
 from diloco_cli.algorithm.outer import Groups, outer_optimizer, outer_step
 from diloco_cli.algorithm.payloads import Payloads
 from diloco_cli.errors import DilocoError, InputError
+from diloco_cli.protocol.shard.messages import MergeSums
 from diloco_cli.spec.run import RunSpec
-from diloco_cli.syncer.fused_kernel import checksum_of
+from diloco_cli.syncer.fused_kernel import portion_checksum
 
 
 class MergeOutput(NamedTuple):
     state: FragmentState
     update: memoryview
     checksum: int
-    sums: list[float]  # the gradient's squares, and the two lengths of `agreement`
+    sums: MergeSums
 
 
 class JaxMerge:
-    def __init__(self, layout: Layout, spec: RunSpec, payloads: Payloads) -> None:
-        self._groups, self._payloads, self._method = layout.groups, payloads, spec.method
-        self._rules, self._optimizer = merge_rules(spec, layout.groups), outer_optimizer(spec)
-        self._like = [jax.ShapeDtypeStruct((group.rows, group.width), jnp.float32) for group in layout.groups]
+    def __init__(self, payloads: Payloads, spec: RunSpec) -> None:
+        self._groups, self._payloads, self._method = payloads.portion.groups, payloads, spec.method
+        self._rules, self._optimizer = merge_rules(spec, self._groups), outer_optimizer(spec)
+        self._like = [jax.ShapeDtypeStruct((group.rows, group.width), jnp.float32) for group in self._groups]
         self._state_like = jax.eval_shape(self._optimizer.init, self._like)
         # Apart, since only the first is compiled again for each number of islands.
         self._merge, self._step = jax.jit(self._merged), jax.jit(self._stepped)
@@ -47,7 +48,8 @@ class JaxMerge:
         if not np.isfinite(new.error.sum()):  # the step itself, which encoding would hide
             raise DilocoError("The merge or the outer optimizer gave a step that is not finite. It was not applied.")
         payload = self._payloads.update.join(update)
-        return MergeOutput(new, payload, checksum_of(new.values.data), np.asarray(sums).tolist())
+        checksum = portion_checksum(new.values, self._payloads.portion)
+        return MergeOutput(new, payload, checksum, MergeSums(*np.asarray(sums).tolist()))
 
     def _merged(self, stacked: list[Parts], weights_N: Array) -> tuple[Groups, Array]:
         gradients, sums, codec = [], jnp.zeros(3), self._payloads.contribution.codec

@@ -28,7 +28,7 @@ class Hosts:
         self.count, self.is_first = jax.process_count(), jax.process_index() == 0
         self._is_told_to_leave = is_told_to_leave
         self._order_bytes = 512 + _BYTES_PER_POSITION * 2 * batch_size  # this step's and the next's
-        self._any_was_told = False
+        self._any_was_told = self.is_in_call = False
         self.own_timing = HostTiming()
         # Connects the hosts now: later they may have drifted further apart than a connection waits for.
         self.names = [name.decode() for name in self._gather(host_name().encode()[:255])]
@@ -48,8 +48,12 @@ class Hosts:
         """Whether it is true on every host. All of them call this."""
         return bool(self._share(bytes([verdict]))[:, 0].all()) if self.count > 1 else verdict
 
+    def exchange(self, own: Any) -> list[Any]:
+        """Every host's value, as MessagePack decodes it. All of them call this."""
+        return list(map(msgspec.msgpack.decode, self._gather(msgspec.msgpack.encode(own)))) if self.count > 1 else [own]
+
     def announce(self, call: int, *arguments: Any) -> None:
-        if self.count > 1 and self.is_first:
+        if self.count > 1 and self.is_first and not self.is_in_call:
             order = msgspec.msgpack.encode((call, arguments))
             self._others = [HostTiming(*msgspec.msgpack.decode(each)) for each in self._gather(order)[1:]]
 
@@ -73,7 +77,10 @@ class Hosts:
     def _gather(self, message: bytes) -> list[bytes]:
         if self.count == 1:
             return [message]
-        rows = (row.tobytes() for row in self._share(len(message).to_bytes(4) + message))
+        framed, size, rows = len(message).to_bytes(4) + message, self._order_bytes, [b""] * self.count
+        while any(len(row) < 4 + int.from_bytes(row[:4]) for row in rows):  # a long one takes several turns
+            shared = self._share(framed[len(rows[0]) :][:size])
+            rows = [row + more[:size].tobytes() for row, more in zip(rows, shared, strict=True)]
         return [row[4 : 4 + int.from_bytes(row[:4])] for row in rows]
 
     def _share(self, message: bytes) -> NDArray[np.uint8]:
@@ -89,7 +96,7 @@ R = TypeVar("R")
 
 
 def on_all_hosts(method: Callable[Concatenate[Any, P], R]) -> Callable[Concatenate[Any, P], R]:
-    """Every host makes the call. Only the first gets keyword arguments. One such method must not call another.
+    """Every host makes the call. Only the first gets keyword arguments, unless another such method calls this one.
 
     Its object needs an attribute `hosts`.
     """
@@ -97,7 +104,11 @@ def on_all_hosts(method: Callable[Concatenate[Any, P], R]) -> Callable[Concatena
     @functools.wraps(method)
     def announced(self: Any, /, *arguments: P.args, **own: P.kwargs) -> R:
         self.hosts.announce(_CALLS.index(announced), *arguments)
-        return method(self, *arguments, **own)
+        was_in_call, self.hosts.is_in_call = self.hosts.is_in_call, True
+        try:
+            return method(self, *arguments, **own)
+        finally:
+            self.hosts.is_in_call = was_in_call
 
     _CALLS.append(announced)
     return announced

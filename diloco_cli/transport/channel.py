@@ -1,6 +1,7 @@
 """What both ends of the gRPC service agree on."""
 
 import grpc
+import msgspec
 
 from diloco_cli.errors import DilocoError, InputError
 from diloco_cli.spec.sections import is_loopback
@@ -15,6 +16,15 @@ FILES_METHOD = "Files"
 TOKEN_KEY = "diloco-token"
 ACCEPTED_KEY = "diloco-accepted"  # the name of the connection, by which its data streams find it
 STREAM_KEY = "diloco-stream"
+CALLER_KEY = "diloco-caller-bin"
+
+
+class Caller(msgspec.Struct, frozen=True):
+    """What a server has to know of a connection before its first message."""
+
+    rows: tuple[tuple[int, int, int], ...] = ()  # the spans of each fragment that the host holds
+    island: str | None = None
+    connection: int | None = None  # of its island to the coordinator, if this is another
 
 
 def options(heartbeat_seconds: float) -> list[tuple[str, int]]:
@@ -47,4 +57,4 @@ def dial(address: str, advertised: str, security: Security, heartbeat_seconds: f
 
 
 def refusal(address: str, call: grpc.Call | grpc.RpcError) -> DilocoError:
-    return DilocoError(f"The syncer at {address} refused this island: {call.details()}.")
+    return DilocoError(f"The syncer at {address} refused this process: {call.details()}.")

@@ -1,4 +1,4 @@
-"""Either end of one island's connection to the syncer: a control stream, and data streams that come and go.
+"""Either end of one connection to the coordinator or a shard: a control stream, and data streams that come and go.
 
 Each stream has a thread that iterates over its output, and another that feeds it its input.
 """
@@ -11,7 +11,8 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, Self
 
 from diloco_cli.protocol import messages as m
-from diloco_cli.transport.framing import MAX_INLINE_BYTES, Decoder, FramingError, M, Sizes, to_chunks
+from diloco_cli.protocol.ordering import M
+from diloco_cli.transport.framing import MAX_INLINE_BYTES, Decoder, FramingError, Sizes, to_chunks
 from diloco_cli.transport.striping import Chunk, RateMeter, Reassembler, Striper
 
 _STALL_POLL_SECONDS = 0.25
@@ -26,8 +27,8 @@ class Connection(Generic[M]):
     def __init__(
         self, accepted: Any, sizes: Sizes, heartbeat_seconds: float, meter: RateMeter, deliver: Callable[[M], None]
     ) -> None:
-        self._sizes, self._heartbeat_seconds = sizes, heartbeat_seconds
-        self._payload_bytes = sizes.update if accepted is m.ToSyncer else sizes.contribution  # that this end sends
+        self.sizes, self._heartbeat_seconds = sizes, heartbeat_seconds
+        self._payload_bytes = sizes.contribution if accepted is m.ToIsland else sizes.update  # that this end sends
         self._deliver: Callable[[M], None] = deliver
         self._decoder: Decoder[M] = Decoder(accepted, sizes)
         self._reassembler: Reassembler[M] = Reassembler(sizes)
@@ -45,16 +46,14 @@ class Connection(Generic[M]):
     @classmethod
     def none(cls, sizes: Sizes) -> Self:
         """Stands in before the first connection. Like any closed one, it drops what it is given."""
-        (closed := cls(m.Message, sizes, math.inf, RateMeter(), lambda _: None)).close()
+        (closed := cls(m.ToIsland, sizes, math.inf, RateMeter(), lambda _: None)).close()
         return closed
 
     @property
     def unsent(self) -> int:
         """How many payloads wait for room on the link."""
         with self._sending:
-            inline = sum(
-                bool(self._sizes.payload(each)) and not self._sizes.is_striped(each) for each in self._messages
-            )
+            inline = sum(bool(self.sizes.payload(each)) and not self.sizes.is_striped(each) for each in self._messages)
             return inline + self._striper.unsent
 
     @property
@@ -80,16 +79,16 @@ class Connection(Generic[M]):
         """Never waits: a peer that falls too far behind is cut off."""
         with self._sending:
             now, timeout = time.monotonic(), _SILENT_HEARTBEATS * self._heartbeat_seconds
-            if self._messages_weight + self._striper.held_bytes + self._sizes.weight(message) > self._sizes.backlog:
+            if self._messages_weight + self._striper.held_bytes + self.sizes.weight(message) > self.sizes.backlog:
                 self.fail("it fell too far behind")
             elif self._striper.silent_seconds(now) > timeout:
                 self.fail(f"its data streams carried nothing for {timeout:g} s")
             if self.closed.is_set():
                 return
             self._messages.append(message)
-            self._messages_weight += self._sizes.weight(message)
+            self._messages_weight += self.sizes.weight(message)
             self._has_messages.notify()
-            if isinstance(message, m.WithPayload) and self._sizes.is_striped(message):
+            if isinstance(message, m.WithPayload) and self.sizes.is_striped(message):
                 self._messages_weight -= len(message.payload)
                 self._striper.add(message, now)
                 self._has_chunks.notify_all()

@@ -7,22 +7,25 @@ the header and the spec, so a peer cannot make us allocate more.
 import struct
 from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, Self
 
 import msgspec
 import numpy as np
 
-from diloco_cli.algorithm.fragments import Layout
+from diloco_cli.algorithm.fragments import FragmentState
 from diloco_cli.algorithm.payloads import Payloads
 from diloco_cli.protocol import messages as m
 from diloco_cli.protocol.messages import Message
+from diloco_cli.protocol.ordering import M
+from diloco_cli.protocol.settings import PayloadBounds
 
 CHUNK_BYTES = 2**20  # well under gRPC's limit of 4 MiB a message
 MAX_HEADER_BYTES = 2**20
 MAX_INLINE_BYTES = 2**12  # such a payload holds the stream up no longer than a large control message does
+HEADER_WEIGHT = 512  # roughly the memory that a queued message takes beside its payload
+_PART_BYTES = 256 * 2**20  # each Orbax save has a fixed cost, so small fragments share one
 
 _LENGTH = struct.Struct("<I")
-M = TypeVar("M", m.ToSyncer, m.ToIsland)
 
 
 class FramingError(Exception):
@@ -31,14 +34,16 @@ class FramingError(Exception):
 
 @dataclass(frozen=True)
 class Sizes:
+    """Of the payloads of one portion of the fragments."""
+
     fragments: int
     contribution: int  # bytes
     update: int
     exact: int  # of a copy
 
     @classmethod
-    def of(cls, layout: Layout, payloads: Payloads) -> Self:
-        return cls(layout.count, payloads.contribution.size, payloads.update.size, 4 * layout.size)
+    def of(cls, payloads: Payloads) -> Self:
+        return cls(payloads.portion.layout.count, *(each.size for each in payloads))
 
     @property
     def encoded(self) -> int:
@@ -59,8 +64,7 @@ class Sizes:
         return self.payload(message) > MAX_INLINE_BYTES
 
     def weight(self, message: Message) -> int:
-        """Roughly the memory that a message takes while it is queued."""
-        return 512 + self.payload(message)
+        return HEADER_WEIGHT + self.payload(message)
 
     @property
     def copies_in_transit(self) -> int:
@@ -68,9 +72,14 @@ class Sizes:
         return max(2, 4 * 2**20 // self.exact)
 
     @property
+    def bounds(self) -> PayloadBounds:
+        per_part = max(1, _PART_BYTES // (len(FragmentState._fields) * self.exact))
+        return PayloadBounds(self.update / self.exact, self.copies_in_transit, per_part)
+
+    @property
     def backlog(self) -> int:
         """The bound on a queue: a cycle of updates behind the copies in transit, and more for small models."""
-        return 16 * 2**20 + (self.fragments + 2) * self.encoded + 3 * self.exact
+        return 16 * 2**20 + (self.fragments + 2) * self.encoded + 4 * self.exact
 
 
 def to_chunks(messages: Iterable[Message]) -> Iterator[bytes]:
@@ -80,7 +89,7 @@ def to_chunks(messages: Iterable[Message]) -> Iterator[bytes]:
         payload = m.NO_PAYLOAD
         if isinstance(message, m.WithPayload):
             payload = message.payload if len(message.payload) <= MAX_INLINE_BYTES else m.NO_PAYLOAD
-            message = msgspec.structs.replace(message, payload=m.NO_PAYLOAD)
+            message = m.without_payload(message)
         header = msgspec.msgpack.encode(message)
         for part in (memoryview(_LENGTH.pack(len(header)) + header), payload):
             while len(chunk) + len(part) >= CHUNK_BYTES:

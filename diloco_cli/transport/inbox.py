@@ -1,6 +1,7 @@
 """A bounded queue from the network's threads to a loop."""
 
 import threading
+from collections.abc import Callable
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
@@ -12,6 +13,8 @@ class Inbox(Generic[T]):
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
         self._items: list[T] = []
+        self._error: Exception | None = None
+        self._is_woken = False
         self._weight = 0
         self._closed = False
         self._changed = threading.Condition()
@@ -25,12 +28,33 @@ class Inbox(Generic[T]):
                 self._changed.notify_all()
 
     def take(self, timeout: float) -> list[T]:
-        """Everything that has arrived, waiting up to `timeout` for the first."""
+        """Everything that has arrived, waiting up to `timeout` for the first. Raises what a thread has raised."""
         with self._changed:
-            self._changed.wait_for(lambda: self._items, max(0.0, timeout))
-            items, self._items, self._weight = self._items, [], 0
+            self._changed.wait_for(lambda: self._items or self._is_woken, max(0.0, timeout))
+            if self._error:
+                raise self._error
+            items, self._items, self._weight, self._is_woken = self._items, [], 0, False
             self._changed.notify_all()
             return items
+
+    def wake(self) -> None:
+        """Ends the loop's wait, with nothing to take."""
+        with self._changed:
+            self._is_woken = True
+            self._changed.notify_all()
+
+    def start(self, job: Callable[[], None]) -> threading.Thread:
+        """A thread whose errors are the loop's."""
+
+        def report_errors() -> None:
+            try:
+                job()
+            except Exception as error:
+                self._error = error
+                self.wake()
+
+        (thread := threading.Thread(target=report_errors, name="link", daemon=True)).start()
+        return thread
 
     def close(self) -> None:
         with self._changed:

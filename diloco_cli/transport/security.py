@@ -1,5 +1,6 @@
 """The run's token, and TLS for any address but loopback."""
 
+import dataclasses
 import datetime
 import os
 import secrets
@@ -37,6 +38,11 @@ class Security:
             return cls(_token(folder))
         certificate = _needed(CERTIFICATE_VARIABLE, network.certificate, folder, "certificate.pem")
         return cls(_token(folder), None, certificate, _needed(KEY_VARIABLE, network.key, folder, "key.pem"))
+
+    @classmethod
+    def of_shard(cls, folder: Location, network: Network) -> Self:
+        """It listens for islands, and dials the coordinator."""
+        return dataclasses.replace(cls.of_syncer(folder, network), authority=cls.of_island(folder, network).authority)
 
     @classmethod
     def without_spec(cls, folder: Location | None) -> Self:

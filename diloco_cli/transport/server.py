@@ -1,4 +1,4 @@
-"""The syncer's end: one connection per island, turned into events."""
+"""The listening end, of the coordinator or a shard: connections, turned into events."""
 
 import contextlib
 import hmac
@@ -11,13 +11,16 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import grpc
+import msgspec
 
 from diloco_cli.errors import DilocoError
 from diloco_cli.protocol.actions import Closed, LinkTimed, LinkTimes, Received
-from diloco_cli.protocol.messages import Hello, Ping, ToIsland, ToSyncer
+from diloco_cli.protocol.messages import Hello, Message, Ping
+from diloco_cli.protocol.shard.messages import ToCoordinator
 from diloco_cli.spec.sections import MAX_STREAMS, Network
 from diloco_cli.transport import channel
 from diloco_cli.transport.addresses import advertised_host
+from diloco_cli.transport.channel import Caller
 from diloco_cli.transport.connection import Connection
 from diloco_cli.transport.framing import FramingError, Sizes
 from diloco_cli.transport.security import Security
@@ -41,12 +44,14 @@ class IslandTraffic(NamedTuple):
 class _Peer:
     """One connection, and what is known of the island at its other end."""
 
-    def __init__(self, number: int, sizes: Sizes, heartbeat_seconds: float, deliver: Deliver) -> None:
+    def __init__(
+        self, number: int, island: str | None, sizes: Sizes, heartbeat_seconds: float, deliver: Deliver
+    ) -> None:
         self._number, self._sizes, self._deliver = number, sizes, deliver
-        self.connection = Connection[ToSyncer](ToSyncer, sizes, heartbeat_seconds, RateMeter(), self._receive)
+        self.connection = Connection[ToCoordinator](ToCoordinator, sizes, heartbeat_seconds, RateMeter(), self._receive)
         self.streams: set[int] = set()
         self.ended = False
-        self._island: str | None = None
+        self._island, self._has_spoken = island, False
         self._times, self._last_round_trip = LinkTimes(), 0.0
         self._reported = 0, 0
 
@@ -80,10 +85,10 @@ class _Peer:
             self.connection.data_input(stream, encoded)
         self.streams.discard(stream)
 
-    def _receive(self, message: ToSyncer) -> None:
+    def _receive(self, message: ToCoordinator) -> None:
         self._deliver(Received(self._number, message))
-        if isinstance(message, Hello) and not self._island:
-            self._island = message.island
+        if isinstance(message, Hello) and not self._has_spoken:
+            self._has_spoken = True
             if self._last_round_trip:
                 self._deliver(LinkTimed(self._number, self._times))
 
@@ -97,19 +102,20 @@ class _Peer:
 
 
 class Server:
-    """`deliver` is called on the streams' own threads. It may raise FramingError to drop the connection."""
+    """Its callbacks run on the streams' own threads. `accept` gives the sizes of a new connection's payloads."""
 
     def __init__(
         self,
         network: Network,
         security: Security,
-        sizes: Sizes,
+        accept: Callable[[int, Caller], Sizes],
         heartbeat_seconds: float,
         deliver: Deliver,
         file_service: Callable[[bytes], bytes] = lambda _: b"",
+        connected: Callable[[int], None] = lambda _: None,
     ) -> None:
-        self._token, self._sizes, self._deliver, self._file_service = security.token, sizes, deliver, file_service
-        self._heartbeat_seconds = heartbeat_seconds
+        self._token, self._accept, self._deliver, self._file_service = security.token, accept, deliver, file_service
+        self._heartbeat_seconds, self._connected = heartbeat_seconds, connected
         # Random, so that a data stream that was meant for an earlier syncer finds no connection here.
         self._numbers = itertools.count(secrets.randbits(48))
         self._peers: dict[int, _Peer] = {}
@@ -127,7 +133,7 @@ class Server:
         self.address = _address(advertised_host(network), self._listen(_address(network.host, network.port), security))
         self._server.start()
 
-    def send(self, connection: int, message: ToIsland) -> None:
+    def send(self, connection: int, message: Message) -> None:
         if peer := self._peers.get(connection):
             peer.connection.send(message)
 
@@ -135,9 +141,11 @@ class Server:
         if peer := self._peers.get(connection):
             peer.connection.close()
 
-    def ping(self) -> None:
-        for peer in list(self._peers.values()):
+    def ping(self) -> int:
+        """Returns how many connections there are."""
+        for peer in (peers := list(self._peers.values())):
             peer.ping()
+        return len(peers)
 
     def new_traffic(self) -> Iterator[IslandTraffic]:
         """Of each island, since the last call."""
@@ -174,8 +182,11 @@ class Server:
 
     def _exchange(self, encoded: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
         self._check_token(context)
-        number = next(self._numbers)
-        peer = self._peers[number] = _Peer(number, self._sizes, self._heartbeat_seconds, self._deliver)
+        number, described = next(self._numbers), dict(context.invocation_metadata()).get(channel.CALLER_KEY)
+        caller = msgspec.msgpack.decode(described, type=Caller) if isinstance(described, bytes) else Caller()
+        sizes = self._accept(number, caller)
+        peer = self._peers[number] = _Peer(number, caller.island, sizes, self._heartbeat_seconds, self._deliver)
+        self._connected(number)
         threading.Thread(target=peer.read_control, args=[encoded], name="receive", daemon=True).start()
         context.send_initial_metadata(((channel.ACCEPTED_KEY, str(number)),))
         peer.ping()

@@ -16,10 +16,10 @@ import msgspec
 import numpy as np
 
 from diloco_cli.protocol import messages as m
-from diloco_cli.protocol.ordering import may_overtake
+from diloco_cli.protocol.ordering import DeliveryQueue, M, may_overtake
 from diloco_cli.spec.hardware import TCP_WINDOW_BYTES
 from diloco_cli.spec.sections import MAX_STREAMS, Network
-from diloco_cli.transport.framing import CHUNK_BYTES, FramingError, M, Sizes
+from diloco_cli.transport.framing import CHUNK_BYTES, FramingError, Sizes
 
 _MOST_GBPS = 4  # of one island, which is about what a core can feed to gRPC
 _HEADROOM = 2  # over a declared rate. Far more streams than a link can fill overflow its queue, and carry less
@@ -205,7 +205,7 @@ class Striper:
             self._meter.add(self._busy_seconds, self._busy_bytes, now)
             self._busy_seconds, self._busy_bytes = 0.0, 0
             # A stalled stream may never answer, and must not keep the payload alive.
-            transfer.message = msgspec.structs.replace(transfer.message, payload=m.NO_PAYLOAD)
+            transfer.message = m.without_payload(transfer.message)
 
 
 class _Buffer:
@@ -220,16 +220,16 @@ class Reassembler(Generic[M]):
     def __init__(self, sizes: Sizes) -> None:
         self._sizes = sizes
         self._buffers: dict[int, _Buffer] = {}  # by transfer, until it is given out
-        self._waiting: list[tuple[M, int | None]] = []  # each with its transfer
+        self._waiting = DeliveryQueue[M]()
+        self._transfers: dict[int, int] = {}  # by the identity of a striped message that waits
         self._announced = 0
 
     def announce(self, message: M) -> list[M]:
         """Takes the control stream's next message. Returns those that are now ready."""
-        transfer = None
         if self._sizes.is_striped(message):
-            transfer, self._announced = self._announced, self._announced + 1
-            self._buffer(transfer, self._sizes.payload(message))
-        self._waiting.append((message, transfer))
+            self._buffer(self._announced, self._sizes.payload(message))
+            self._transfers[id(message)], self._announced = self._announced, self._announced + 1
+        self._waiting.add(message)
         self._check_bound()
         return self._release()
 
@@ -256,18 +256,17 @@ class Reassembler(Generic[M]):
     def _check_bound(self) -> None:
         """The sender's own bound leaves out what has been acknowledged, and waits here for an earlier payload."""
         held = sum(len(buffer.payload) for buffer in self._buffers.values())
-        held += sum(self._sizes.weight(message) for message, transfer in self._waiting if transfer is None)
+        held += sum(self._sizes.weight(message) for message in self._waiting if id(message) not in self._transfers)
         if held > 2 * self._sizes.backlog:
             raise FramingError(f"{held:,} bytes that wait for a payload which has not come")
 
     def _release(self) -> list[M]:
-        ready, waiting, self._waiting = list[M](), self._waiting, []
-        for message, transfer in waiting:
-            is_whole = transfer is None or not self._buffers[transfer].missing
-            if not (is_whole and all(may_overtake(message, earlier) for earlier, _ in self._waiting)):
-                self._waiting.append((message, transfer))
-            elif transfer is None:
-                ready.append(message)
-            else:
-                ready.append(msgspec.structs.replace(message, payload=self._buffers.pop(transfer).payload))
-        return ready
+        def is_whole(message: M) -> bool:
+            return id(message) not in self._transfers or not self._buffers[self._transfers[id(message)]].missing
+
+        def completed(message: M) -> M:
+            if (transfer := self._transfers.pop(id(message), None)) is None:
+                return message
+            return msgspec.structs.replace(message, payload=self._buffers.pop(transfer).payload)
+
+        return list(map(completed, self._waiting.release(is_whole)))

@@ -59,6 +59,12 @@ class TrainingIsland(VirtualIsland):
         self._anchors = Anchors(self._spec, self._state, Hosts(self._shape.batch_size))
         return list(map(self._anchors.checksum, range(self._anchors.layout.count)))
 
+    def _inherit(self, predecessor: "TrainingIsland") -> tuple[m.Revision | None, ...]:
+        self._inherited = {
+            index: predecessor._anchors.copy(index) for index in range(len(predecessor.protocol.anchors))
+        }
+        return super()._inherit(predecessor)
+
     def _start(self, step: Step) -> StepOutcome:
         batch = np.stack([row.tokens for row in self._shared.order.rows(step.positions)])
         stepping = self._shared.step_threads.submit(self._state.step, batch.__getitem__, step.rate, len(batch))
@@ -73,9 +79,11 @@ class TrainingIsland(VirtualIsland):
                 task = self._sent[fragment] = replace(task, **anchors.contribution(fragment)()._asdict())
             case m.Copy(fragment):
                 task = replace(task, payload=anchors.copy(fragment)())
-            case tasks.Overwrite(fragment, payload, is_exact, checksum, kept, is_merged):
-                if anchors.overwrite(fragment, is_exact, kept, is_merged, payload=payload)() != checksum:
+            case tasks.Overwrite(fragment, payload, is_exact, revision, kept, is_merged):
+                if anchors.overwrite(fragment, is_exact, kept, is_merged, payload=payload)() != revision.checksum:
                     self._carry_out(self.protocol.invalidate(fragment))
+            case m.Reload(fragment, revision):
+                self._do(tasks.Overwrite(fragment, self._inherited.pop(fragment)(), True, revision, kept=0))
             case tasks.Store(checkpoint, snapshot):
                 task = m.Saved(checkpoint, self._store(checkpoint, snapshot))
             case tasks.Restore(m.SavedOptimizer() as saved):

@@ -3,14 +3,20 @@
 import contextlib
 import dataclasses
 import functools
+import hashlib
 import os
 import signal
+import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from diloco_cli.errors import REGROUP_EXIT_CODE, REPLACE_EXIT_CODE, InputError, StorageError, log_cause
 from diloco_cli.island.anchors import Anchors
 from diloco_cli.island.data_parallel import DataParallel
+from diloco_cli.island.host_rows import HostRows
 from diloco_cli.island.loop import Island, NoSyncer
+from diloco_cli.island.syncer_link import SyncerLink
 from diloco_cli.protocol.actions import RollBack, Stop
 from diloco_cli.report.tracking import track_end, tracking
 from diloco_cli.spec.platforms import Scheduled
@@ -20,7 +26,8 @@ from diloco_cli.store.checkpointing.checkpoints import Checkpoints
 from diloco_cli.store.digest import digesting
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.events import EventWriter
-from diloco_cli.store.leader_lease import LeaderLeases, Leadership, Superseded
+from diloco_cli.store.leader_lease import Leadership, Superseded
+from diloco_cli.store.location import Disk
 from diloco_cli.store.locks import first_goes_alone
 from diloco_cli.store.polling import polling
 from diloco_cli.store.summary import end_without_syncer
@@ -30,7 +37,7 @@ from diloco_cli.train.multihost import Hosts
 from diloco_cli.train.sharding import build_mesh
 from diloco_cli.train.state import TrainState
 from diloco_cli.train.trainer import Trainer
-from diloco_cli.transport.client import Target
+from diloco_cli.transport.call import Dialling, Target
 from diloco_cli.transport.security import Security
 from diloco_cli.weights.initial import InitialModel
 from diloco_cli.worker.fault_injection import injecting_own_faults
@@ -39,7 +46,7 @@ from diloco_cli.worker.processes import Spawner
 from diloco_cli.worker.rendezvous import Rendezvous
 from diloco_cli.worker.shared_download import download_together
 from diloco_cli.worker.signals import catching_stops
-from diloco_cli.worker.syncer_failover import ready_to_promote
+from diloco_cli.worker.syncer_failover import find_syncer, ready_to_promote
 from diloco_cli.worker.watchdog import Watchdog
 
 
@@ -53,6 +60,7 @@ class Host:
     started_at: float
     lifeline: int | None  # from a supervisor, which then also watches the process
     dial: str | None  # in place of the address in the syncer's leader lease
+    shard_dials: Sequence[str] = ()  # in place of the addresses that the shards advertise
 
     def run_to_end(self) -> int:
         """Returns the exit code."""
@@ -119,17 +127,23 @@ class Host:
             anchors = Anchors(spec, self._train_state(hosts), hosts)
         trainer = self._get_to_work(anchors.state, hosts)
         trainer.evaluated_model = anchors.global_model
+        gbps = spec.link_of(island.pool).island_gbps
+        dialling = Dialling(spec.network, self.security, spec.failure.heartbeat_seconds, gbps)
+        shards, checkpoints = spec.topology.syncer_shards, Checkpoints(run.checkpoints)
+        rows = self._stack.enter_context(
+            HostRows(island.name, anchors, shards, dialling, checkpoints, self._anchors_folder())
+        )
         if events is None:
-            return hosts.follow(trainer, anchors)
+            return hosts.follow(trainer, anchors, rows)
         if spec.failure.syncer == "promote" and not run.scratch:
             # A joined island's lifeline is not the run's: the syncer must outlive it.
             spawner = Spawner(run, spec, None if island.extra else self.lifeline)
             record = functools.partial(events.record, island=island.name)
-            parameters = sum(anchors.layout.parameters)
+            parameters = 0 if spec.shards else sum(anchors.layout.parameters)
             self._stack.enter_context(ready_to_promote(run, spawner, spec.failure.claim_seconds, parameters, record))
-        loop = Island(run, spec, island, trainer, anchors, events, self.started_at)
+        loop = Island(run, spec, island, trainer, anchors, rows, events, self.started_at)
         try:
-            dismissal = loop.train(self._find_syncer, self.security)
+            dismissal = loop.train(SyncerLink(spec, rows, dialling, self._find_syncer, self.shard_dials))
         except NoSyncer as error:
             self._give_the_run_up(error)
             raise
@@ -141,6 +155,8 @@ class Host:
             if isinstance(spec.platform, Scheduled):
                 run.blame(island.name).write(dismissal.blamed.encode())
             return REPLACE_EXIT_CODE
+        if dismissal or island.extra:
+            rows.discard_saved()
         return 0 if dismissal else self._leaving_code()
 
     def _data_parallel(self, hosts: Hosts, events: EventWriter | None) -> int:
@@ -193,10 +209,17 @@ class Host:
     def _find_syncer(self) -> Target | None:
         if self.run.scratch and self.dial:
             return Target(0, self.dial, self.dial)
-        with contextlib.suppress(StorageError):
-            if (lease := LeaderLeases(self.run.leases).current()) and lease.is_live and lease.address:
-                return Target(lease.epoch, lease.address, self.dial or lease.address)
-        return None
+        return find_syncer(self.run, self.dial)
+
+    def _anchors_folder(self) -> Path | None:
+        """Its name differs for each run, and other users of the machine cannot guess it."""
+        if (chosen := self.spec.checkpoint.anchors_dir) is None:
+            return None
+        if chosen == "auto" and self.spec.is_on_this_machine and isinstance(self.run.path, Disk):
+            return Path(str(self.run.anchors), self.island.name)
+        parent = str(self.run.scratch or tempfile.gettempdir()) if chosen == "auto" else chosen
+        digest = hashlib.sha256(f"{self.security.token} {self.spec.wandb.id}".encode()).hexdigest()[:32]
+        return Path(parent, f"diloco-anchors-{digest}", self.island.name).expanduser()
 
     def _give_the_run_up(self, error: NoSyncer) -> None:
         """Or a scheduler would restart every island, only for it to wait again. Not if a syncer is there."""

@@ -4,18 +4,23 @@ import contextlib
 import os
 import signal
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from diloco_cli.errors import LOG_MARK, REGROUP_EXIT_CODE, REPLACE_EXIT_CODE, StorageError
 from diloco_cli.spec.run import RunSpec
-from diloco_cli.spec.topology import SYNCER, IslandSpec
+from diloco_cli.spec.topology import SYNCER, IslandSpec, shard_name
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.location import absolute
 from diloco_cli.worker.fork_server import Forked, ForkRequest, fork
 
 # Islands that fill every core must not keep the syncer from answering them.
 _ISLAND_NICENESS = 5
+
+
+def dial_arguments(dials: Sequence[str]) -> list[str]:
+    """For an island, from the addresses at which it reaches the coordinator and then each shard."""
+    return [f"--{flag}={','.join(each)}" for flag, each in (("syncer", dials[:1]), ("shards", dials[1:])) if each]
 
 
 class Child:
@@ -83,8 +88,11 @@ class Spawner:
     def syncer(self) -> Child:
         return self._spawn(SYNCER, None, ["syncer"], niceness=0)
 
-    def island(self, island: IslandSpec, host: int, dial: str | None = None) -> Child:
-        arguments = ["island", f"--name={island.name}", f"--host={host}", *([f"--syncer={dial}"] if dial else [])]
+    def shard(self, index: int) -> Child:
+        return self._spawn(shard_name(index), None, ["syncer", f"--shard={index}"], niceness=0)
+
+    def island(self, island: IslandSpec, host: int, dials: Sequence[str] = ()) -> Child:
+        arguments = ["island", f"--name={island.name}", f"--host={host}", *dial_arguments(dials)]
         return self._spawn(island.name, host if island.shape.hosts > 1 else None, arguments, _ISLAND_NICENESS)
 
     def _spawn(self, role: str, host: int | None, arguments: list[str], niceness: int) -> Child:

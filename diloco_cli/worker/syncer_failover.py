@@ -1,4 +1,7 @@
-"""Under `failure.syncer=promote`, each island looks out for a silent syncer, and one starts its successor."""
+"""Following the syncer from one process to the next.
+
+Under `failure.syncer=promote`, each island also looks out for a silent syncer, and one starts its successor.
+"""
 
 import contextlib
 import threading
@@ -10,10 +13,19 @@ import psutil
 from diloco_cli.errors import StorageError
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.leader_lease import LeaderLeases
+from diloco_cli.transport.call import Target
 from diloco_cli.worker.processes import Child, Spawner
 
 SYNCER_BYTES_PER_PARAMETER = 14
 _POLL_SECONDS = 0.25
+
+
+def find_syncer(run: RunDirectory, dial: str | None) -> Target | None:
+    """The holder of the leader lease. `dial` takes the place of its address."""
+    with contextlib.suppress(StorageError):
+        if (lease := LeaderLeases(run.leases).current()) and lease.is_live and lease.address:
+            return Target(lease.pid, lease.address, dial or lease.address)
+    return None
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
-"""The life cycle of a syncer: compile, take the leader lease, and serve the run."""
+"""The life cycles of a syncer, which compiles, takes the leader lease and serves the run, and of a shard."""
 
+import functools
 import resource
 import signal
 import time
@@ -16,10 +17,12 @@ from diloco_cli.store.events import EventWriter
 from diloco_cli.store.leader_lease import Leadership
 from diloco_cli.store.polling import polling
 from diloco_cli.syncer.loop import Syncer
+from diloco_cli.syncer.shard_loop import ShardServer
 from diloco_cli.transport.security import Security
 from diloco_cli.worker.fault_injection import injecting_own_faults
 from diloco_cli.worker.remote_bootstrap import tokens_to_serve
 from diloco_cli.worker.signals import catching_stops
+from diloco_cli.worker.syncer_failover import find_syncer
 from diloco_cli.worker.watchdog import Watchdog
 
 # A SIGTERM that was sent to the whole run is followed at once by a request to stop.
@@ -33,8 +36,8 @@ class _Preempted(DilocoError):
 
 def serve(run: RunDirectory, spec: RunSpec, security: Security, watchdog: Watchdog, started_at: float) -> int:
     """Returns the exit code."""
-    failure, (soft, hard) = spec.failure, resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
+    failure = spec.failure
+    _allow_many_files()
     syncer = Syncer(run, spec, security, started_at, tokens_to_serve(run, spec))
     with syncer, Leadership.of(run, failure, syncer.address) as leadership:
         if run.read_summary():  # the predecessor has ended the run since
@@ -56,12 +59,42 @@ def serve(run: RunDirectory, spec: RunSpec, security: Security, watchdog: Watchd
     return 128 + signals[0] if end.state == "stopped" and signals else int(end.state == "failed")
 
 
+def serve_shard(
+    run: RunDirectory, spec: RunSpec, index: int, security: Security, watchdog: Watchdog, dial: str | None
+) -> None:
+    """A signal ends it, unless the whole run is stopping and needs it for the last checkpoint."""
+    failure, name = spec.failure, spec.shards[index]
+    _allow_many_files()
+    with (
+        EventWriter(run.events, name) as events,
+        ShardServer(run, spec, index, security, events) as shard,
+        catching_stops() as signals,
+        injecting_own_faults(run, spec, name, host=0),
+    ):
+
+        def check_in() -> None:
+            watchdog.expect(2 * failure.progress_seconds, 2 * failure.heartbeat_seconds)
+            if signals:
+                _make_way_unless(run.read_stop, name, signals.pop())
+
+        shard.serve(functools.partial(find_syncer, run, dial), check_in)
+
+
+def _allow_many_files() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
+
+
 def _stop_requested(request: Callable[[], Stop | None], signals: list[signal.Signals]) -> Stop | None:
     if (stop := request()) or not signals:
         return stop
     if interruptions := [each for each in signals if each != signal.SIGTERM]:
         return Stop("stopped", f"the syncer got {interruptions[0].name}, or lost its parent")
+    return _make_way_unless(request, "The syncer", signal.SIGTERM)
+
+
+def _make_way_unless(request: Callable[[], Stop | None], who: str, received: signal.Signals) -> Stop:
     time.sleep(_PREEMPTION_DELAY_SECONDS)
     if stop := request():
         return stop
-    raise _Preempted("The syncer got SIGTERM, and makes way for a successor.")
+    raise _Preempted(f"{who} got {received.name}, and makes way for a successor.")

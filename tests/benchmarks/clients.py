@@ -13,13 +13,16 @@ from benchmarks.figures import ratios, spread
 from benchmarks.merging import random_payload
 from diloco_cli.algorithm.fragments import Layout
 from diloco_cli.algorithm.payloads import Payloads
+from diloco_cli.algorithm.portions import Portion
 from diloco_cli.launch.prepare import prepare
 from diloco_cli.protocol import messages as m
 from diloco_cli.protocol.participant.identity import identity
 from diloco_cli.protocol.settings import ProtocolSettings
 from diloco_cli.protocol.synchronous import SynchronousParticipant
 from diloco_cli.spec.abstract_model import AbstractModel
-from diloco_cli.transport.client import Arrived, Link, Opened, Target
+from diloco_cli.transport.call import Dialling, Target
+from diloco_cli.transport.channel import Caller
+from diloco_cli.transport.client import Arrived, Link, Opened
 from diloco_cli.transport.framing import Sizes
 from diloco_cli.transport.security import Security
 from support.command import Background
@@ -39,7 +42,7 @@ def client(spec, island, layout, link, is_over):
     payloads = {m.Contribution: contribution, m.Copy: memoryview(bytes(4 * layout.size))}
     while not is_over.is_set():
         to_do = []
-        for event in link.poll(timeout=0.5 if protocol.obstacle() else 0):
+        for event in link.inbox.take(timeout=0.5 if protocol.obstacle() else 0):
             if isinstance(event, Opened):
                 connection = event.connection
                 connection.send(protocol.connect(event.number, age=0))
@@ -62,14 +65,19 @@ def serve(path, count):
     layout = Layout.of(AbstractModel(spec.model.architecture(), "float32").weights, spec.method.fragments)
     security, sizes, is_over = (
         Security.of_island(run.secrets, spec.network),
-        Sizes.of(layout, Payloads.of(spec, layout)),
+        Sizes.of(Payloads.of(spec, layout)),
         threading.Event(),
     )
     with Background(path, "syncer", path) as syncer, contextlib.ExitStack() as stack:
         address, process, marks = syncer.until("syncer_started")["address"], psutil.Process(syncer.process.pid), []
         for island in spec.islands:
             link = stack.enter_context(
-                Link(lambda: Target(1, address, address), spec.network, security, sizes, heartbeat_seconds=20)
+                Link(
+                    lambda: Target(1, address, address),
+                    Dialling(spec.network, security, 20),
+                    sizes,
+                    Caller(tuple(Portion.whole(layout).spans), island.name),
+                )
             )
             threading.Thread(target=client, args=(spec, island, layout, link, is_over)).start()
         stack.callback(is_over.set)

@@ -7,7 +7,7 @@ import statistics
 import time
 
 from benchmarks.figures import gaps, spread, step_times
-from diloco_cli.launch.chaos.tcp_proxy import TcpProxy
+from diloco_cli.launch.chaos.tcp_proxy import FarEnd, TcpProxy
 from diloco_cli.store.directory import RunDirectory
 from support.command import Background, events, merged_again
 
@@ -90,8 +90,8 @@ def throttled_copy(run):
     directory, address = RunDirectory(run.directory), events(run.directory, "syncer_started")[-1]["address"]
     name = directory.add_joiner(directory.read_spec(), first_index=4)
     with (
-        contextlib.closing(TcpProxy(lambda: address, mbps=0.52)) as proxy,
-        Background(run.directory, "island", run.directory, f"--name={name}", f"--syncer={proxy.address}"),
+        contextlib.closing(TcpProxy([FarEnd(lambda: address)], mbps=0.52)) as proxy,
+        Background(run.directory, "island", run.directory, f"--name={name}", f"--syncer={proxy.addresses[0]}"),
     ):
         first_byte = run.until("traffic", island=name)["time"]
         joined = run.until("island_joined", island=name)["time"]

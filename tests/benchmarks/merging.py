@@ -9,8 +9,7 @@ from benchmarks.figures import ratios, spread
 from diloco_cli.algorithm.codecs import DENSE_CODECS
 from diloco_cli.algorithm.fragments import Layout, Tensor
 from diloco_cli.algorithm.payloads import PayloadFormat
-from diloco_cli.protocol.actions import Merge
-from diloco_cli.syncer.merger import Merger, as_values
+from support.merging import WholeMerger
 from support.specs import make_spec
 
 CONTRIBUTIONS, REPEATS, WARM_UP = 8, 7, 3
@@ -29,17 +28,18 @@ def measure(_scratch):
     for size in (2**24, 10 * 2**24):
         layout = Layout([Tensor("matrix", (-(-size // WIDTH), WIDTH), is_embedding=False)], 1)
         fused, plain = (
-            Merger(layout, make_spec("compression=int4", f"method.fused_merge={each}"), cores) for each in (True, False)
+            WholeMerger(layout, make_spec("compression=int4", f"method.fused_merge={each}"), cores)
+            for each in (True, False)
         )
         payloads = tuple(random_payload(layout, rng) for _ in range(CONTRIBUTIONS))
-        values, target = rng.standard_normal(layout.size, np.float32).data.cast("B"), np.ones(layout.size, np.float32)
+        values, target = rng.standard_normal(layout.size, np.float32), np.ones(layout.size, np.float32)
         marks = []
         for _ in range(WARM_UP + REPEATS):
             marks.append([time.perf_counter()])
             for merger in (fused, plain):
-                values = merger.step(Merge(0, values, payloads, (1 / CONTRIBUTIONS,) * CONTRIBUTIONS)).values
+                values = merger.step(0, values, payloads, (1 / CONTRIBUTIONS,) * CONTRIBUTIONS).state.values
                 marks[-1].append(time.perf_counter())
-            np.copyto(target, as_values(values))  # into memory that is mapped already, which is the quickest copy
+            np.copyto(target, values)  # into memory that is mapped already, which is the quickest copy
             marks[-1].append(time.perf_counter())
         merges, in_jax, copies = np.diff(marks[WARM_UP:]).T.tolist()
         yield (

@@ -14,7 +14,8 @@ import time
 
 from benchmarks.delay_line import JUMBO, DelayLine
 from diloco_cli.protocol import messages as m
-from diloco_cli.transport.client import Link, Opened, Target
+from diloco_cli.transport.call import Dialling, Target
+from diloco_cli.transport.client import Link, Opened
 from diloco_cli.transport.framing import Sizes
 from diloco_cli.transport.security import Security
 from diloco_cli.transport.server import Server
@@ -61,9 +62,11 @@ def transport(streams, declared_gbps=None):
         memoryview(bytes(SIZES.encoded)),
     )
     revision, arrived = m.Revision(m.INITIAL, 0), queue.SimpleQueue()
-    server = Server(network, security, SIZES, 20, arrived.put)
-    link = Link(lambda: Target(1, server.address, server.address), network, security, SIZES, 20, declared_gbps)
-    connection = next(event for event in link.poll(20) if isinstance(event, Opened)).connection
+    server = Server(network, security, lambda *_: SIZES, 20, arrived.put)
+    link = Link(
+        lambda: Target(1, server.address, server.address), Dialling(network, security, 20, declared_gbps), SIZES
+    )
+    connection = next(event for event in link.inbox.take(20) if isinstance(event, Opened)).connection
     number = arrived.get().connection
 
     def at_syncer():
@@ -93,7 +96,9 @@ def transport(streams, declared_gbps=None):
     far_end = server._peers[number].connection
     return [
         measure_one(lambda: connection.send(contribution), at_syncer, lambda: far_end.bytes_received),
-        measure_one(lambda: server.send(number, update), lambda: len(link.poll(20)), lambda: connection.bytes_received),
+        measure_one(
+            lambda: server.send(number, update), lambda: len(link.inbox.take(20)), lambda: connection.bytes_received
+        ),
     ]
 
 

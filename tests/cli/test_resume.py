@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from diloco_cli.store.checkpointing.checkpoints import Checkpoints
+from diloco_cli.store.checkpointing.verification import damage_to_anything
 from support.command import DILOCO, ENDLESS, QUICK, TIMEOUT, Background, diloco, events, summary, train
 
 pytestmark = pytest.mark.slow
@@ -121,5 +122,6 @@ def test_a_disk_that_takes_no_more_fails_the_run_and_damages_no_checkpoint(harm,
     checkpoints = Checkpoints(tmp_path / "run/checkpoints")
     assert checkpoints.complete()
     for name, manifest in checkpoints.complete().items():
-        assert len(checkpoints.load_fragments(name, manifest)) == 24
+        assert len(manifest.revisions) == 24
+        assert damage_to_anything(checkpoints, checkpoints.entry(name)) is None
         assert all(checkpoints.load(name, island) for island in manifest.islands)

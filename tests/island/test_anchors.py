@@ -10,14 +10,15 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from diloco_cli.protocol.actions import Merge
+from diloco_cli.protocol.messages import INITIAL, Revision
 from diloco_cli.protocol.participant.tasks import Overwrite
 from diloco_cli.store.checkpointing import orbax_folders
 from diloco_cli.store.checkpointing.checkpoints import Checkpoints
 from diloco_cli.syncer.fused_kernel import checksum_of
-from diloco_cli.syncer.merger import Merger, as_values
+from diloco_cli.syncer.merger import as_values
 from diloco_cli.train.compile_cache import compile_afresh
 from support.islands import make_anchors, step
+from support.merging import WholeMerger
 from support.specs import MICRO, make_spec
 
 BATCHES = np.random.default_rng(0).integers(0, 256, (12, 4, 33), dtype=np.int32)
@@ -48,7 +49,7 @@ def apply(island, task):
     """Whether the anchor then has the bits that it should."""
     return (
         island.overwrite(task.fragment, task.is_exact, task.kept, task.is_merged, payload=task.payload)()
-        == task.checksum
+        == task.revision.checksum
     )
 
 
@@ -58,17 +59,20 @@ def host(params):
 
 class Syncer:
     def __init__(self, island, *overrides):
-        self.outer = Merger(island.layout, spec_of(*overrides), threads=1)
+        self.outer = WholeMerger(island.layout, spec_of(*overrides))
         self.values = download(island)
 
     def copy_to(self, island):
-        return [apply(island, Overwrite(i, v, True, checksum_of(v), 0)) for i, v in enumerate(self.values)]
+        return [
+            apply(island, Overwrite(i, v, True, Revision(INITIAL, checksum_of(v)), 0))
+            for i, v in enumerate(self.values)
+        ]
 
     def merge(self, fragment, *islands):
         payloads = tuple(island.contribution(fragment)().payload for island in islands)
-        result = self.outer.step(Merge(fragment, self.values[fragment], payloads, (1 / len(islands),) * len(islands)))
-        self.values[fragment] = result.values
-        return Overwrite(fragment, result.update, False, result.checksum, 0, is_merged=True)
+        result = self.outer.step(fragment, self.values[fragment], payloads, (1 / len(islands),) * len(islands))
+        self.values[fragment] = result.state.values.data.cast("B")
+        return Overwrite(fragment, result.update, False, Revision(INITIAL, result.checksum), 0, is_merged=True)
 
 
 @contextlib.contextmanager
@@ -170,7 +174,7 @@ def test_a_receive_buffer_may_be_reused_once_it_is_applied(is_exact):
     island = island_of("compression=none", "seed=1")
     values = np.random.default_rng(0).normal(size=island.layout.size + 16).astype(np.float32) / 100
     aligned = values[-values.ctypes.data % 64 // 4 :][: island.layout.size]  # JAX shares only aligned buffers
-    apply(island, Overwrite(0, aligned.data.cast("B"), is_exact, 0, 0))
+    apply(island, Overwrite(0, aligned.data.cast("B"), is_exact, Revision(INITIAL, 0), 0))
     params, checksums = host(island.state.params), checksums_of(island)
     values[:] = np.nan
     assert checksums_of(island) == checksums
@@ -202,7 +206,7 @@ def test_nan_is_reported_although_encoding_hides_it_and_a_reset_clears_it():
 
 def test_a_wrong_checksum_is_noticed():
     island = island_of("compression=int4", "seed=1")
-    assert not apply(island, Overwrite(0, download(island)[1], True, checksums_of(island)[0], 0))
+    assert not apply(island, Overwrite(0, download(island)[1], True, Revision(INITIAL, checksums_of(island)[0]), 0))
 
 
 @pytest.mark.slow

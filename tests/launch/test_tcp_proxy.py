@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from diloco_cli.launch.chaos.tcp_proxy import TcpProxy
+from diloco_cli.launch.chaos.tcp_proxy import FarEnd, TcpProxy
 
 CONTENT = bytes(range(256)) * 1000
 
@@ -22,8 +22,8 @@ def echo(listener):
 def test_it_carries_every_byte_and_the_end_of_the_stream(shape, least_seconds):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         threading.Thread(target=echo, args=[listener]).start()
-        proxy = TcpProxy(lambda: f"127.0.0.1:{listener.getsockname()[1]}", **shape)
-        with contextlib.closing(proxy), socket.create_connection(proxy.address.split(":")) as end:
+        proxy = TcpProxy([FarEnd(lambda: f"127.0.0.1:{listener.getsockname()[1]}")], **shape)
+        with contextlib.closing(proxy), socket.create_connection(proxy.addresses[0].split(":")) as end:
             began = time.monotonic()
             end.sendall(CONTENT)
             end.shutdown(socket.SHUT_WR)

@@ -155,7 +155,7 @@ def test_the_last_steps_are_merged_into_every_fragment(steps):
     assert (
         world.settings.budget
         <= world.coordinator.membership.tokens
-        <= world.settings.budget + 4 * 2 * world.settings.seq_len
+        <= world.settings.budget + 6 * 2 * world.settings.seq_len  # two may begin a step as the budget ends
     )
     last_cycle = [round for round in world.recorded("round") if "island-0" in round["islands"]][-24:]
     assert sorted(round["fragment"] for round in last_cycle) == list(range(24))

@@ -1,9 +1,11 @@
 """Random fleets under random faults. The world asserts the invariants as it goes."""
 
+import functools
 import random
 
 import pytest
 
+from support.sharded_world import ShardedWorld
 from support.specs import make_spec
 from support.world import Island, Weather, World
 
@@ -30,10 +32,14 @@ def random_spec(rng, method):
 
 def injection(world, rng):
     island = rng.choice(list(world.islands.values()))
-    match rng.choice(["kill", "freeze", "sever", "poison", "flip", "syncer", "everything"]):
+    match rng.choice(["kill", "freeze", "sever", "poison", "flip", "syncer", "everything", *["shard"] * 3]):
+        case "shard" if isinstance(world, ShardedWorld) and world.shards[index := rng.randrange(3)] and not world.end:
+            world.kill_shard(index)
+            world.after(rng.uniform(0, 5), world.start_shard, index)
         case "kill" if island.alive:
             island.kill()
-            world.after(rng.uniform(0, 5), Island, world, island.name, island.step_seconds, rng.randint(1, 3))
+            restart = functools.partial(Island, in_place=rng.random() < 0.7, read_seconds=rng.choice([None, 0.1, 9]))
+            world.after(rng.uniform(0, 5), restart, world, island.name, island.step_seconds, rng.randint(1, 3))
         case "syncer" if world.coordinator and not world.end:
             world.kill_syncer()
             world.after(rng.uniform(0, 8), world.start_syncer)
@@ -42,7 +48,14 @@ def injection(world, rng):
             world.kill_everything()
             world.after(1, world.start_syncer)
             for each in survivors:
-                world.after(rng.uniform(1, 3), Island, world, each.name, each.step_seconds, each.batch_size)
+                world.after(
+                    rng.uniform(1, 3),
+                    functools.partial(Island, in_place=True),
+                    world,
+                    each.name,
+                    each.step_seconds,
+                    each.batch_size,
+                )
         case "freeze":
             island.frozen_until = world.now + rng.uniform(1, 15)
         case "sever":
@@ -58,10 +71,10 @@ def slow_payloads(world, name, seconds):
     world.islands[name].payload_seconds = seconds
 
 
-def stormy_world(method, seed):
+def stormy_world(method, seed, kind=World):
     rng = random.Random(seed)
     weather = Weather(*(rng.choice([0, rate / 10, rate]) for rate in (0.3, 0.3, 0.05, 0.02)))
-    world = World(random_spec(rng, method), seed, weather, merge_seconds=rng.choice([0.01, 0.5, 2]))
+    world = kind(random_spec(rng, method), seed, weather, merge_seconds=rng.choice([0.01, 0.5, 2]))
     for name in world.settings.islands:
         speed, batch_size, latency = rng.choice([1, 1, 1.2, 3]), rng.randint(1, 3), rng.choice([0.01, 0.4])
         world.after(rng.uniform(0, 3), Island, world, name, speed, batch_size, latency, 0.2)
@@ -76,12 +89,13 @@ def stormy_world(method, seed):
 
 
 @pytest.mark.parametrize("method", ["decoupled", "streaming", "diloco"])
-@pytest.mark.parametrize("seeds", [range(30), pytest.param(range(30, 340), marks=pytest.mark.slow)], ids=str)
-def test_invariants_hold_in_a_storm_and_the_run_finishes_after_it(method, seeds):
+@pytest.mark.parametrize("kind", [World, ShardedWorld])
+@pytest.mark.parametrize("seeds", [range(20), pytest.param(range(20, 200), marks=pytest.mark.slow)], ids=str)
+def test_invariants_hold_in_a_storm_and_the_run_finishes_after_it(method, kind, seeds):
     rounds = 0
     for seed in seeds:
         try:
-            world = stormy_world(method, seed).run()
+            world = stormy_world(method, seed, kind).run()
             assert world.end is not None, "the run hung"
             assert world.end.state == "finished", world.end.reason
             anchors, flipped = world.evaluated

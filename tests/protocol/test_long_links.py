@@ -5,9 +5,13 @@ import statistics
 import pytest
 
 from diloco_cli.protocol import messages as m
-from diloco_cli.protocol.actions import LinkTimes
+from diloco_cli.protocol.actions import ActionQueue, LinkTimes
+from diloco_cli.protocol.coordinator.global_model.rebuilding import Rebuilding
+from diloco_cli.protocol.coordinator.global_model.shards import Shards
 from diloco_cli.protocol.coordinator.membership import Member
-from diloco_cli.protocol.coordinator.replication import Replication
+from diloco_cli.protocol.settings import ProtocolSettings
+from diloco_cli.protocol.shard.shard import SyncerShard
+from diloco_cli.protocol.state import RestoredState
 from diloco_cli.protocol.work_ledger import WorkLedger
 from support.specs import make_spec
 from support.world import Island, World
@@ -101,14 +105,16 @@ def test_progress_that_is_kept_counts_in_the_next_contribution(share, steps):
 @pytest.mark.parametrize("is_measured", [False, True])
 def test_a_copy_comes_from_the_best_connected_island_that_has_the_right_bits(is_measured):
     ours, other = m.Revision(m.INITIAL, 1), m.Revision(m.INITIAL, 2)
-    replication, sent = Replication(1, {}, in_transit=2), []
+    settings, sent = ProtocolSettings(make_spec()), ActionQueue()
+    (shards := Shards(settings, 1, sent, now=0)).admit(9, SyncerShard(settings).connect())
+    islands = {}
     for number, (anchor, round_trip, upload) in enumerate([(ours, 0.03, 1), (ours, 0.1, 0.4), (other, 0.001, 0.1)]):
         hello = m.Hello(
             f"island-{number}", 1, 0, 1, 1, False, {}, (anchor,), declared_upload=number if is_measured else upload
         )
-        replication.join(Member(hello, number, sent, 0, 0, 0, 0, link=LinkTimes(round_trip, upload * is_measured)))
-    replication.advance()
-    assert [(each.connection, each.message) for each in sent] == [(1, m.Fetch(0))]
+        islands[Member(hello, number, sent, 0, 0, 0, 0, link=LinkTimes(round_trip, upload * is_measured))] = [anchor]
+    Rebuilding(1, RestoredState(), shards, in_transit=2).advance(islands)
+    assert [(each.connection, each.message) for each in sent] == [(1, m.Fetch(0, shards=(0,)))]
 
 
 def test_each_token_is_settled_once_for_each_fragment():

@@ -26,7 +26,7 @@ def test_either_side_refuses_another_protocol_version_and_names_both(version):
     participant = Participant(world.settings, m.Hello("island-0", 1, 0, 2, 1, False, {}, ()), [0] * 24)
     hello = msgspec.structs.replace(participant.connect(0, 0), protocol=version)
     refused, sent, closed = world.coordinator.handle([Received(7, hello)], 0)
-    assert f"island speaks protocol version {version}, and the syncer version 2" in refused.fields["reason"]
+    assert f"island speaks protocol version {version}, and the syncer version 3" in refused.fields["reason"]
     assert (sent.message.failed, sent.message.reason, closed) == (
         True,
         f"refused: {refused.fields['reason']}",
@@ -34,7 +34,7 @@ def test_either_side_refuses_another_protocol_version_and_names_both(version):
     )
     (exit,) = participant.receive(0, m.Welcome(1, version))
     assert exit.failed
-    assert f"island speaks protocol version 2, and the syncer version {version}" in exit.reason
+    assert f"island speaks protocol version 3, and the syncer version {version}" in exit.reason
 
 
 def test_an_island_with_other_settings_is_refused_by_key():
@@ -89,7 +89,7 @@ def test_the_run_fails_when_a_quorum_stays_away():
     world.at(20, victim.kill)
     world.run(until=59)
     assert world.end is None
-    assert "fewer than 2 islands were connected for 40 s" in world.run(until=62).end.reason
+    assert "fewer than 2 islands were connected for 40 s" in world.run(until=63).end.reason
     assert survivor.exit
 
 
@@ -155,9 +155,9 @@ def test_an_island_ignores_an_earlier_connection_and_an_earlier_epoch():
     participant = Participant(world_of().settings, m.Hello("island-0", 1, 0, 2, 1, False, {}, ()), [0] * 24)
     participant.connect(0, age=0)
     participant.receive(0, m.Welcome(epoch=2, protocol=m.PROTOCOL_VERSION))
-    assert participant.receive(0, m.Fetch(0))
+    assert participant.receive(0, m.Fetch(0, (0,)))
     participant.connect(1, age=0)
-    assert participant.receive(0, m.Fetch(0)) == []
+    assert participant.receive(0, m.Fetch(0, (0,))) == []
     participant.receive(1, m.Welcome(epoch=1, protocol=m.PROTOCOL_VERSION))
-    assert participant.receive(1, m.Fetch(0)) == []
+    assert participant.receive(1, m.Fetch(0, (0,))) == []
     assert participant.receive(1, m.Exit(failed=False, reason="over")) == []

@@ -76,10 +76,10 @@ def test_optimizer_state_come_from_the_islands_own_checkpoint_else_a_peers_else_
 def test_a_joiner_whose_copy_takes_three_cycles_catches_up_and_holds_nobody_up():
     world = world_of("train.steps=400")
     survivors = world.add_islands(1, 1, 1)
-    world.at(40, Island, world, "island-3", 1, 2, 4.5)  # a round trip of 9 s for each two fragments
+    world.at(200, Island, world, "island-3", 1, 2, 4.5)  # a round trip of 9 s for each two fragments
     world.run()
     joined = next(event["time"] for event in world.recorded("island_joined") if event["island"] == "island-3")
-    assert joined - 40 > 3 * 24
+    assert joined - 200 > 3 * 24
     assert {round["fragment"] for round in rounds_with(world, "island-3", joined)} == set(range(24))
     assert max(b - a for a, b in itertools.pairwise(survivors[0].step_times)) < 1.06
 
@@ -145,10 +145,9 @@ def test_a_recovery_is_timed_in_phases():
     assert recovery["seconds"] == pytest.approx(sum(recovery["phases"].values()))
 
 
-@pytest.mark.parametrize(("absence", "exact_copies"), [(10, 0), (30, 6)])
+@pytest.mark.parametrize(("absence", "exact_copies"), [(10, 0), (174, 6)])
 def test_a_short_absence_is_made_up_from_the_log_of_updates(absence, exact_copies):
-    world = world_of("topology.count=2")
-    world.merge = (lambda merge: lambda job: shrink_update(merge(job)))(world.merge)
+    world = world_of("topology.count=2", "train.steps=300")
     away, _ = world.add_islands()
     world.run(until=40.5)
     world.sever(away.connection)
@@ -159,11 +158,6 @@ def test_a_short_absence_is_made_up_from_the_log_of_updates(absence, exact_copie
     assert len(copies) >= min(absence - 2, 24)
     assert sum(copy.base is None for copy in copies) == pytest.approx(exact_copies, abs=exact_copies / 2)
     assert away.anchors == world.model
-
-
-def shrink_update(merged):
-    """As compression would."""
-    return type(merged)(merged.values, merged.checksum, merged.update[:8], merged.gradient_norm)
 
 
 @pytest.mark.parametrize("method", ["decoupled", "streaming"])

@@ -1,7 +1,7 @@
 """A coordinator and its participants, joined in memory and run in virtual time.
 
-A fragment is one integer. The world keeps its own account of what happened, and checks the protocol's
-invariants against it at every turn.
+A fragment is one integer, of which each shard holds some bits. The world keeps its own account of what happened, and
+checks the protocol's invariants against it at every turn.
 """
 
 import itertools
@@ -19,12 +19,17 @@ from diloco_cli.protocol.coordinator.coordinator import Coordinator
 from diloco_cli.protocol.methods import COORDINATORS, PARTICIPANTS
 from diloco_cli.protocol.ordering import may_overtake
 from diloco_cli.protocol.participant.tasks import Overwrite, Restore, Store
-from diloco_cli.protocol.settings import ProtocolSettings
+from diloco_cli.protocol.settings import PayloadBounds, ProtocolSettings
+from diloco_cli.protocol.shard.in_process import CoordinatorWithShard, as_received
+from diloco_cli.protocol.shard.jobs import HeldRows, JobDone, LoadJob, MergeJob, MergeResult, SaveJob
+from diloco_cli.protocol.shard.messages import MergeSums
+from diloco_cli.protocol.shard.shard import SyncerShard
 from diloco_cli.protocol.state import CoordinatorState, Interventions, PastRollback, RestoredState
 from diloco_cli.simulate.event_queue import EventQueue
 from diloco_cli.transport.framing import Decoder, Sizes, to_chunks
 
 MODULUS = 2**32
+BOUNDS = PayloadBounds(update_share=0.13, copies_in_transit=2, fragments_per_part=2)
 PAYLOAD = struct.Struct("<3Q")
 
 
@@ -60,7 +65,13 @@ class Connection:
 
 
 class Island:
-    def __init__(self, world, name, step_seconds=1.0, batch_size=2, latency=0.01, jitter=0.05, extra=False, parts=1):
+    def __init__(
+        self, world, name, step_seconds=1.0, batch_size=2, latency=0.01, jitter=0.05, extra=False, parts=1, *,
+        in_place=False, read_seconds=None,
+    ):  # fmt: skip
+        """In place, it finds the disk of its last incarnation. With `read_seconds`, it can read checkpoints."""
+        self.disk = dict(world.islands[name].disk) if in_place else {}  # by fragment: a revision, a value, if flipped
+        self.read_seconds = read_seconds
         self.world, self.name = world, name
         self.step_seconds, self.batch_size, self.latency, self.jitter = step_seconds, batch_size, latency, jitter
         self.payload_seconds = 0.0  # for which each payload occupies its link
@@ -68,6 +79,8 @@ class Island:
         self.anchors = [world.random.randrange(2) + 10 * index for index in range(world.settings.method.fragments)]
         self.changes = [0] * len(self.anchors)
         identity = m.Hello(name, next(world.serial), 0, batch_size, 1, extra, {}, (), microbatches=parts)
+        saved = tuple(self.disk[index][0] if index in self.disk else None for index in range(len(self.anchors)))
+        identity = msgspec.structs.replace(identity, saved_anchors=saved, reads_checkpoints=read_seconds is not None)
         self.protocol = PARTICIPANTS[world.settings.method.name](world.settings, identity, self.anchors)
         self.started_at, self.sent, self.restored = world.now, {}, []
         self.attempts = itertools.count()
@@ -178,17 +191,26 @@ class Island:
                     self.carry_out(self.protocol.invalidate(header.fragment))
                 case m.Copy() as header:
                     self.say(msgspec.structs.replace(header, payload=pack(self.anchors[header.fragment])))
-                case Overwrite(fragment, payload, is_exact, checksum, kept):
+                case Overwrite(fragment, payload, is_exact, revision, kept):
                     assert fragment in self.contributed or not kept, "progress was kept since no contribution"
                     self.contributed.discard(fragment)
                     value = unpack(payload)[0]
-                    self.anchors[fragment] = value if is_exact else (self.anchors[fragment] + value) % MODULUS
+                    self.anchors[fragment] = value if is_exact else self.anchors[fragment] ^ value
                     self.changes[fragment] = hash((kept, self.changes[fragment])) % MODULUS if kept else 0
-                    if self.anchors[fragment] == checksum:
+                    self.disk[fragment] = revision, self.anchors[fragment], fragment in self.flipped
+                    if self.anchors[fragment] == revision.checksum:
                         self.flipped.discard(fragment)
                     else:
                         assert fragment in self.flipped, "an anchor went wrong with no fault to explain it"
                         self.carry_out(self.protocol.invalidate(fragment))
+                case m.Reload(fragment, revision):
+                    _, value, is_flipped = self.disk[fragment]
+                    self.flipped |= {fragment} if is_flipped else set()
+                    self.carry_out([Overwrite(fragment, pack(value), True, revision, 0)])
+                case m.ReadCheckpoint(fragment, revision, checkpoint, transfer):
+                    value = self.world.saved_value(checkpoint, fragment)
+                    copy = m.Copy(fragment, revision, payload=pack(value), transfer=transfer)
+                    self.world.after(self.read_seconds, self.arrive, self.connection, copy)
                 case Store(checkpoint, snapshot):
                     in_flight = [self.sent[h.round] if h.steps else h for h in snapshot.in_flight] if snapshot else []
                     self.world.island_saves[checkpoint, self.name] = snapshot, list(self.changes), in_flight
@@ -219,12 +241,15 @@ class Island:
         if moments.is_snapshot:
             self.changes = list(changes)
             self.protocol.restored(moments, snapshot)
-            for contribution in in_flight:
+            for sent, header in zip(in_flight, self.protocol.in_flight.values(), strict=True):
+                contribution = msgspec.structs.replace(sent, transfer=header.transfer)
                 self.sent[contribution.round] = contribution
                 self.say(contribution)
 
 
 class World(EventQueue):
+    masks = (MODULUS - 1,)  # of each shard's bits
+
     def __init__(self, spec, seed=0, weather=None, merge_seconds=0.02):
         self.settings = ProtocolSettings(spec)
         self.random = random.Random(seed)
@@ -235,7 +260,8 @@ class World(EventQueue):
         super().__init__()
         self.serial = itertools.count(1)
         self.checkpoints, self.island_saves, self.disk_error = {}, {}, None
-        self.coordinator, self.epoch = None, 0
+        self.coordinator, self.epoch, self.shards = None, 0, [None] * len(self.masks)
+        self.saved_rows = {}  # (checkpoint, fragment, shard) -> the rows
         self.islands, self.connections = {}, {}
         self.events, self.end = [], None
         self.contributions, self.merged = {}, set()
@@ -274,7 +300,12 @@ class World(EventQueue):
 
     @property
     def model(self):
-        return [unpack(copy.payload)[0] for _, copy in sorted(self.coordinator.replication.fragments.items())]
+        return [
+            sum(shard.rows(index).checksum for shard in self.shards) for index in range(self.settings.method.fragments)
+        ]
+
+    def saved_value(self, checkpoint, fragment):
+        return sum(self.saved_rows[checkpoint, fragment, shard].checksum for shard in range(len(self.masks)))
 
     # The network
 
@@ -297,7 +328,7 @@ class World(EventQueue):
             if direction == "up":
                 self.at(arrival, self.reach_syncer, connection, message)
             else:
-                self.at(arrival, connection.island.arrive, connection, message)
+                self.at(arrival, self.reach_island, connection, message)
 
     def behind_payloads(self, connection, direction, message, header_arrival):
         arrival = header_arrival
@@ -328,18 +359,29 @@ class World(EventQueue):
     # The syncer
 
     def reach_syncer(self, connection, message):
-        self.tell(connection.syncer, act.Received(connection.number, message))
+        self.tell(connection.syncer, *as_received(connection.number, message))
+
+    def reach_island(self, connection, message):
+        connection.island.arrive(connection, message)
 
     def start_syncer(self):
-        name, (state, copies, _) = max(self.checkpoints.items(), default=(None, (CoordinatorState(), (), ())))
+        name, (state, revisions, _) = max(self.checkpoints.items(), default=(None, (CoordinatorState(), (), ())))
         state = self.interventions.applied_to(name, state)
-        restored = RestoredState(name, state, dict(enumerate(copies)), self.optimizer_states(), self.interventions)
+        restored = RestoredState(name, state, revisions, self.optimizer_states(), self.interventions)
         self.epoch += 1
-        self.end, self.merged, self._checked = None, set(), {}
+        self.end, self._checked = None, {}
         self.history = {key: value for key, value in self.history.items() if key[1] != m.INITIAL}
-        self.coordinator = COORDINATORS[self.settings.method.name](self.settings, self.epoch, restored, self.now)
+        self.coordinator = COORDINATORS[self.settings.method.name](
+            self.settings, self.epoch, restored, self.now, BOUNDS, len(self.masks)
+        )
+        self.join_shards()
+
+    def join_shards(self):
+        self.shards = [self.shards[0] or SyncerShard(self.settings)]
+        self.protocol = CoordinatorWithShard(self.coordinator, self.shards[0])
 
     def kill_syncer(self):
+        self.shards = self.shards if self.shards[1:] else [None]
         self.coordinator, self.leaseholders = None, set()
         for connection in self.connections.values():
             self.sever(connection)
@@ -356,18 +398,20 @@ class World(EventQueue):
     def finish_checkpoint(self, syncer, action):
         if syncer is self.coordinator:
             if action.state and not self.disk_error:
-                # Unless they are pinned, fragments are saved some time after the checkpoint begins.
-                copies = self._pinned or syncer.replication.copies()
-                self.checkpoints[action.name] = action.state, copies, action.islands
+                self.checkpoints[action.name] = action.state, action.revisions, action.islands
+                for index, revision in enumerate(action.revisions):
+                    assert self.saved_value(action.name, index) == revision.checksum, "shards saved different versions"
             self.tell_syncer(act.Checkpointed(self.disk_error, self.optimizer_states()))
 
-    def tell(self, syncer, event):
+    def tell(self, syncer, *events):
         if syncer is self.coordinator:
-            self.tell_syncer(event)
+            self.tell_syncer(*events)
 
     def tell_syncer(self, *events):
-        for action in self.coordinator.handle(events, self.now):
+        for action in self.protocol.handle(events, self.now):
             match action:
+                case act.Send(number) | act.Disconnect(number) if number not in self.connections:
+                    self.tell_shard(action)
                 case act.Send(number, message):
                     if isinstance(message, m.Start | m.Lease):
                         self.note_lease(number, getattr(message, "lease", message))
@@ -375,10 +419,8 @@ class World(EventQueue):
                 case act.Disconnect(number):
                     self.leaseholders.discard(number)
                     self.sever(self.connections[number])
-                case act.Merge():
-                    self.after(self.merge_seconds, self.tell, self.coordinator, self.merge(action))
-                case act.BeginCheckpoint(pinned=pinned):
-                    self._pinned = pinned
+                case MergeJob() | LoadJob() | SaveJob():
+                    self.after(self.seconds_for(action), self.tell, self.coordinator, self.do(action, shard=0))
                 case act.FinishCheckpoint():
                     self.after(0.7, self.finish_checkpoint, self.coordinator, action)
                 case act.Record(event, fields):
@@ -394,25 +436,43 @@ class World(EventQueue):
                     self.interventions = self.interventions.with_rollback(PastRollback(self.epoch, target, frontier))
                     self.check_syncer()
                     self.start_syncer()
+                case act.NextEpoch(damage=damage):
+                    assert not damage
+                    self.start_syncer()
                 case act.End():
                     self.end = action
         self.check_syncer()
 
-    def merge(self, job):
-        value = unpack(job.values)[0]
+    def seconds_for(self, job):
+        return self.merge_seconds if isinstance(job, MergeJob) else 0.01
+
+    def do(self, job, shard):
+        """The outer optimizer's state is the version of its last step."""
+        match job:
+            case MergeJob():
+                return JobDone(job, self.merge(job, shard))
+            case LoadJob(fragment, _, saved, values):
+                rows = self.saved_rows[saved.checkpoint, fragment, shard] if saved else HeldRows(pack(0), 0)
+                value = unpack(rows.values if values is None else values)[0] & self.masks[shard]
+                return JobDone(job, HeldRows(pack(value), value, rows.outer_state))
+            case SaveJob(checkpoint, _, fragments):
+                self.saved_rows |= {(checkpoint, index, shard): rows for index, rows in fragments.items()}
+                return JobDone(job, None)
+
+    def merge(self, job, shard):
+        value, mask = unpack(job.old.values)[0], self.masks[shard]
         assert math.isclose(sum(job.weights), 1)
         changes = []
         for identity, anchor, change in map(unpack, job.contributions):
             _, header, poisoned, flipped = self.contributions[identity]
-            assert identity not in self.merged, "a contribution was merged twice"
-            assert header.base == self.coordinator.replication.fragments[job.fragment].revision
-            assert flipped or anchor == value, "a contribution was merged against other bits than it came from"
+            assert (identity, shard, job.version.epoch) not in self.merged, "a contribution was merged twice"
+            assert header.base.checksum & mask == value, "a contribution was merged against another version"
+            assert flipped or anchor & mask == value, "a contribution was merged against other bits than it came from"
             assert not poisoned, "a bad contribution reached the model"
-            self.merged.add(identity)
+            self.merged.add((identity, shard, job.version.epoch))
             changes.append(change)
-        step = hash((tuple(changes), job.weights)) % MODULUS
-        moved = (value + step) % MODULUS
-        return act.Merged(pack(moved), moved, pack(step), 0.0)
+        step = hash((tuple(changes), job.weights)) & mask
+        return MergeResult(HeldRows(pack(value ^ step), value ^ step, job.version), pack(step), MergeSums())
 
     # Invariants
 
@@ -447,12 +507,13 @@ class World(EventQueue):
     def check_syncer(self):
         coordinator, fragments = self.coordinator, self.settings.method.fragments
         if coordinator.replication.fragments != self._checked:  # most turns change none
-            for index, copy in coordinator.replication.fragments.items():
-                if copy is not self._checked.get(index):
-                    value = unpack(copy.payload)[0]
-                    assert self.history.setdefault((index, copy.revision.version), value) == value
+            for index, revision in coordinator.replication.fragments.items():
+                assert self.history.setdefault((index, revision.version), revision.checksum) == revision.checksum
             self._checked = dict(coordinator.replication.fragments)
         assert len(coordinator.rounds._rounds) <= fragments + 1
+        assert all(
+            len(shard._received) <= 2 * (fragments + 1) * len(self.islands) for shard in filter(None, self.shards)
+        )
         assert len(coordinator.membership.members) <= len(self.islands)
 
     def check_island(self, island):

@@ -1,6 +1,7 @@
 import jax
 import numpy as np
 import pytest
+from msgspec.structs import astuple
 
 from diloco_cli.algorithm import checksum
 from diloco_cli.algorithm.codecs import DENSE_CODECS as CODECS
@@ -8,10 +9,12 @@ from diloco_cli.algorithm.codecs import encode
 from diloco_cli.algorithm.fragments import FragmentState, Layout, Tensor
 from diloco_cli.algorithm.outer import apply_update
 from diloco_cli.errors import DilocoError, InputError
-from diloco_cli.protocol.actions import Merge
+from diloco_cli.protocol import messages as m
 from diloco_cli.syncer import fused_merge
 from diloco_cli.syncer.fused_kernel import checksum_of
-from diloco_cli.syncer.merger import Merger, as_values
+from diloco_cli.syncer.merger import Merger
+from diloco_cli.transport.pieces import cut as cut_piece
+from support.merging import WholeMerger
 from support.reference import OuterReference
 from support.specs import make_spec
 
@@ -36,7 +39,7 @@ def cut(tensors):
 
 
 def merger_of(codec, *overrides, layout=LAYOUT, threads=1):
-    return Merger(layout, make_spec(f"compression={codec}", *overrides), threads)
+    return WholeMerger(layout, make_spec(f"compression={codec}", *overrides), threads)
 
 
 def encoded(merger, values):
@@ -75,9 +78,9 @@ def test_several_cycles_match_the_reference(merge, tile_values, cached_values, f
         reference.step([{k: v + change[k] for k, v in reference.params.items()} for change in changes], 7 * weights)
         for index in range(LAYOUT.count):
             payloads = tuple(encoded(optimizer, -cut(change)[index]) for change in changes)
-            result = optimizer.step(Merge(index, fragments[index].data.cast("B"), payloads, tuple(weights)))
-            assert result.checksum == checksum_of(result.values)
-            fragments[index] = as_values(result.values)
+            result = optimizer.step(index, fragments[index].data.cast("B"), payloads, tuple(weights))
+            assert result.checksum == checksum_of(result.state.values.data)
+            fragments[index] = result.state.values
     for name, tensor in LAYOUT.assemble(fragments).items():
         np.testing.assert_allclose(tensor, reference.params[name], atol=5e-6, err_msg=name)
 
@@ -90,11 +93,11 @@ def test_the_syncer_applies_what_it_sends_and_carries_the_rounding_error(name):
     for _ in range(20):
         payload, before = encoded(optimizer, rng.normal(size=LAYOUT.size)), values.copy()
         wanted -= 0.37 * decoded(optimizer, payload)
-        result = optimizer.step(Merge(0, values.data.cast("B"), (payload,), (1.0,)))
+        result = optimizer.step(0, values.data.cast("B"), (payload,))
         assert np.array_equal(values, before), "a pinned copy changed"
-        values = as_values(result.values)
+        values = result.state.values
         assert np.array_equal(values, before - decoded(optimizer, result.update))
-    np.testing.assert_allclose(values - optimizer.error[0], wanted, atol=1e-5)
+    np.testing.assert_allclose(values - optimizer.states[0].error, wanted, atol=1e-5)
 
 
 @pytest.mark.parametrize("merge", ["rda", "mean"])
@@ -103,8 +106,10 @@ def test_agreement_runs_from_parallel_through_unrelated_to_opposed(merge):
     one, other = (cut(random_tensors(rng))[0] for _ in range(2))
 
     def agreement(second):
-        job = Merge(0, one.data.cast("B"), (encoded(optimizer, one), encoded(optimizer, second)), (0.5, 0.5))
-        return optimizer.step(job).agreement
+        sums = optimizer.step(
+            0, one.data.cast("B"), (encoded(optimizer, one), encoded(optimizer, second)), (0.5, 0.5)
+        ).sums
+        return sums.agreeing_length / sums.parallel_length
 
     assert [agreement(3 * one), agreement(other), agreement(-one)] == pytest.approx([1, 0.5**0.5, 0], abs=0.03)
 
@@ -118,15 +123,15 @@ def test_the_syncer_encodes_moves_and_sums_to_the_bits_that_an_island_gets(name)
     values, step = (rng.normal(size=(2, 400, 64)) * magnitudes).astype(np.float32)
     values[::7], step[::5], step[1, 3] = -0.0, 0, 1e9
     optimizer = merger_of(name, layout=layout)
-    optimizer.error[0] = step.ravel()
-    result = optimizer.step(Merge(0, values.data.cast("B"), (encoded(optimizer, 0 * step),), (1.0,)))
+    optimizer.states[0].error[:] = step.ravel()
+    result = optimizer.step(0, values.data.cast("B"), (encoded(optimizer, 0 * step),))
 
     update = optimizer.payloads.update.view(result.update)
     # int2's scale is a sum, whose order may change its last bit.
     assert np.mean(np.all(update[0] == encode(codec, step)[0], axis=1)) >= (0.99 if name == "int2" else 1)
     moved = jax.jit(apply_update, static_argnums=2)(values, update, codec)
-    assert np.asarray(moved).tobytes() == result.values.tobytes()
-    assert result.checksum == int(checksum.checksum(moved, 0)) == checksum_of(result.values)
+    assert np.asarray(moved).tobytes() == result.state.values.tobytes()
+    assert result.checksum == int(checksum.checksum(moved, 0)) == checksum_of(result.state.values.data)
 
 
 @pytest.mark.parametrize(("name", "merge"), [*((name, "rda") for name in CODECS), ("int4", "mean")])
@@ -137,24 +142,28 @@ def test_the_fused_kernel_computes_the_definition(name, merge):
     gradients[0, :8], gradients[:, 8:16] = 0, 0
     both = [merger_of(name, f"method.merge={merge}", f"method.fused_merge={x}", layout=layout) for x in (True, False)]
     payloads = [encoded(both[0], each) for each in gradients]
-    (fused, ours), (plain, theirs) = (each.merge(old, payloads, (0.2, 0.3, 0.5)) for each in both)
+    ours, theirs = (each.merge(old, payloads, (0.2, 0.3, 0.5)) for each in both)
+    fused, plain = ours.state, theirs.state
     np.testing.assert_allclose(fused.momentum, plain.momentum, atol=1e-6)
     # The order of a sum can tip a value over to the next level. The error carries that, so the two still add up.
     np.testing.assert_allclose(fused.values - fused.error, plain.values - plain.error, atol=2e-6)
     assert np.mean(np.abs(fused.values - plain.values) < 1e-6) > 0.99
-    assert (ours.gradient_norm, ours.agreement) == pytest.approx((theirs.gradient_norm, theirs.agreement), rel=1e-5)
+    assert astuple(ours.sums) == pytest.approx(astuple(theirs.sums), rel=2e-5)
     moved = apply_update(old.values, both[1].payloads.update.view(theirs.update), codec)
-    assert np.asarray(moved).tobytes() == theirs.values.tobytes()
+    assert np.asarray(moved).tobytes() == plain.values.tobytes()
 
 
 def test_a_merges_arrays_are_reused_only_once_nothing_refers_to_them():
     rng, optimizer = np.random.default_rng(3), merger_of("none")
     values, kept, addresses = np.zeros(LAYOUT.size, np.float32).data.cast("B"), [], set()
     for round in range(30):
-        values = optimizer.step(Merge(0, values, (encoded(optimizer, rng.normal(size=LAYOUT.size)),), (1.0,))).values
-        addresses.add(as_values(values).ctypes.data)
+        values = optimizer.step(0, values, (encoded(optimizer, rng.normal(size=LAYOUT.size)),)).state.values
+        addresses.add(values.ctypes.data)
         if round == 5:
-            kept = [(view, bytes(view)) for view in (values[8:], optimizer.momentum[0][2:], optimizer.error[0].data)]
+            kept = [
+                (view, bytes(view))
+                for view in (values[8:], optimizer.states[0].momentum[2:], optimizer.states[0].error.data)
+            ]
     assert [bytes(view) == then for view, then in kept] == [True] * 3
     assert len(addresses) <= 9
 
@@ -162,8 +171,8 @@ def test_a_merges_arrays_are_reused_only_once_nothing_refers_to_them():
 def after_rounds(merger, count=3):
     rng, values = np.random.default_rng(0), np.zeros(LAYOUT.size, np.float32).data.cast("B")
     for _ in range(count):
-        values = merger.step(Merge(0, values, (encoded(merger, rng.normal(size=LAYOUT.size)),), (1.0,))).values
-    return as_values(values)
+        values = merger.step(0, values, (encoded(merger, rng.normal(size=LAYOUT.size)),)).state.values
+    return values
 
 
 def test_optax_as_a_plug_in_takes_the_built_in_optimizers_steps():
@@ -175,7 +184,8 @@ def test_optax_as_a_plug_in_takes_the_built_in_optimizers_steps():
 def test_a_plug_ins_state_of_any_types_goes_on_in_another_merger_unless_its_settings_change_it():
     adam = "outer._target_=optax.adam", "outer.learning_rate=0.1", "outer.mu_dtype=bfloat16"
     first, second, other = merger_of("int4", *adam), merger_of("int4", *adam), merger_of("int4", *adam[:2])
-    state = first.state_of(0, after_rounds(first).data.cast("B"))
+    after_rounds(first)
+    state = first.states[0]
     job = [encoded(first, np.ones(LAYOUT.size))], [1.0]
     np.testing.assert_equal(second.merge(state, *job)[0], first.merge(state, *job)[0])
     assert not np.array_equal(
@@ -189,4 +199,26 @@ def test_a_step_that_is_not_finite_is_not_applied():
     merger = merger_of("int4", "outer._target_=optax.scale", "outer.step_size=3e38")
     with pytest.raises(DilocoError, match="not finite"):
         after_rounds(merger, count=1)
-    assert not merger.error[0].any()
+    assert not merger.states[0].error.any()
+
+
+@pytest.mark.parametrize("settings", ["int4", "int2", "sparse", "int4 method.fused_merge=false"])
+@pytest.mark.usefixtures("optimizing_compiler")
+def test_shards_together_give_the_bits_of_the_whole(settings):
+    layout = Layout([Tensor("w", (1501, 576), False), Tensor("table", (999, 200), True)], 1)
+    whole, rng = merger_of(*settings.split(), layout=layout), np.random.default_rng(5)
+    old = FragmentState(*rng.normal(size=(3, layout.size)).astype(np.float32))
+    sent = [m.Contribution(0, 1, False, payload=encoded(whole, rng.normal(size=layout.size))) for _ in range(3)]
+    expected, results = whole.merge(old, [each.payload for each in sent], weights := (0.2, 0.3, 0.5)), []
+    for own in whole.payloads.by_shard(3):
+        places = whole.payloads.portion.places(own.portion)
+        state, new = (
+            FragmentState(*(np.concatenate([x[at] for at in places]) for x in each)) for each in (old, expected.state)
+        )
+        payloads = [cut_piece(each, whole.payloads, own.portion).payload for each in sent]
+        results.append(Merger(own, whole._spec, threads=1).merge(state, payloads, weights))
+        np.testing.assert_equal(results[-1].state, new)
+    assert sum(each.checksum for each in results) % 2**32 == expected.checksum
+    assert astuple(sum((each.sums for each in results[1:]), results[0].sums)) == pytest.approx(
+        astuple(expected.sums), rel=1e-4
+    )

@@ -166,5 +166,5 @@ def test_every_program_lowers_for_cuda(kernel, monkeypatch):
     layout = Layout.of(step.abstract_model.weights, spec.method.fragments)
     of_fragments = FragmentPrograms(layout, Payloads.of(spec, layout), mesh, step.params, hosts=2)
     texts = {name: each.as_text() for name, each in (*step.lower(), *of_fragments.lower())}
-    assert {"step", "update", "losses", "encode", "checksum", "spread_update"} <= texts.keys()
+    assert {"step", "update", "losses", "encode", "checksum", "collect_contribution"} <= texts.keys()
     assert ("__cudnn$fmha" in texts["step"]) == (kernel == "cudnn")

@@ -16,7 +16,7 @@ from support.specs import make_spec
 def root(tmp_path, request):
     file_service, security = FileService(Location.of(tmp_path), [str(tmp_path / "elsewhere")]), Security("secret")
     with contextlib.ExitStack() as stack:
-        server = Server(make_spec().network, security, Sizes(1, 1, 1, 1), 400, print, file_service)
+        server = Server(make_spec().network, security, lambda *_: Sizes(1, 1, 1, 1), 400, print, file_service)
         stack.callback(server.close, 0)
         yield RemoteLocation.root(server.address, Security(getattr(request, "param", "secret")))
 

@@ -12,7 +12,9 @@ from diloco_cli.errors import DilocoError, InputError
 from diloco_cli.protocol import messages as m
 from diloco_cli.protocol.actions import Closed, LinkTimed
 from diloco_cli.store.location import Location
-from diloco_cli.transport.client import Arrived, Dropped, Link, Opened, Target
+from diloco_cli.transport.call import Dialling, Target
+from diloco_cli.transport.channel import Caller
+from diloco_cli.transport.client import Arrived, Dropped, Link, Opened
 from diloco_cli.transport.framing import Sizes
 from diloco_cli.transport.security import Security, check_certificate, create_secrets, self_signed
 from diloco_cli.transport.server import Server
@@ -31,7 +33,7 @@ HELLO = m.Hello("island-0", 1, 0, 4, 1, False, {}, ())
 @contextlib.contextmanager
 def serving(security=PLAIN, *overrides):
     delivered = queue.Queue()
-    server = Server(make_spec(*overrides).network, security, SIZES, TIMEOUT, delivered.put)
+    server = Server(make_spec(*overrides).network, security, lambda *_: SIZES, TIMEOUT, delivered.put)
 
     def next_event():
         while True:
@@ -46,11 +48,16 @@ def serving(security=PLAIN, *overrides):
 
 
 def link_to(server, security=PLAIN):
-    return Link(lambda: Target(1, server.address, server.address), NETWORK, security, SIZES, TIMEOUT)
+    return Link(
+        lambda: Target(1, server.address, server.address),
+        Dialling(NETWORK, security, TIMEOUT),
+        SIZES,
+        Caller(island="island-0"),
+    )
 
 
 def events_of(link):
-    while events := link.poll(TIMEOUT):
+    while events := link.inbox.take(TIMEOUT):
         yield from events
 
 
@@ -65,7 +72,7 @@ def test_large_messages_cross_both_ways_and_are_counted():
             events = events_of(link)
             opened = next(events)
             opened.connection.send(HELLO)
-            link.send_when_ready(opened.connection, lambda: COPY)
+            opened.connection.send(COPY)
             connection = next_event().connection
             assert next_event().message == COPY
             server.send(connection, COPY)
@@ -132,7 +139,7 @@ def test_a_malformed_message_drops_the_connection_and_the_link_makes_another():
 def test_the_link_leaves_a_syncer_that_has_a_successor():
     with serving() as (old, _), serving() as (new, next_event):
         targets = [Target(1, old.address, old.address)]
-        with Link(lambda: targets[-1], NETWORK, PLAIN, SIZES, TIMEOUT) as link:
+        with Link(lambda: targets[-1], Dialling(NETWORK, PLAIN, TIMEOUT), SIZES) as link:
             opened = (event for event in events_of(link) if isinstance(event, Opened))
             next(opened)
             targets.append(Target(2, new.address, new.address))
@@ -188,5 +195,8 @@ def test_the_users_certificate_must_be_for_the_advertised_host(issued_for, outco
 
 def test_the_token_never_leaves_the_machine_in_the_clear():
     away = Target(1, "syncer.invalid:1", "syncer.invalid:1")
-    with Link(lambda: away, NETWORK, PLAIN, SIZES, TIMEOUT) as link, pytest.raises(InputError, match="needs TLS"):
+    with (
+        Link(lambda: away, Dialling(NETWORK, PLAIN, TIMEOUT), SIZES) as link,
+        pytest.raises(InputError, match="needs TLS"),
+    ):
         next(events_of(link))

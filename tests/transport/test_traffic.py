@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 
-from diloco_cli.launch.chaos.tcp_proxy import TcpProxy
+from diloco_cli.launch.chaos.tcp_proxy import FarEnd, TcpProxy
 from diloco_cli.launch.prepare import prepare
 from support.command import Background, summary
 from support.specs import make_spec
@@ -17,9 +17,9 @@ def test_int4_sends_at_most_four_and_a_half_bits_per_value_each_way(tmp_path):
     prepare(make_spec(f"run.dir={path}", *overrides, "eval.count=1", "eval.tokens=256", "wandb.mode=disabled"))
     with (
         Background(path, "syncer", path, DILOCO_TOKEN="secret") as syncer,
-        contextlib.closing(TcpProxy(lambda: syncer.until("syncer_started")["address"])) as proxy,
+        contextlib.closing(TcpProxy([FarEnd(lambda: syncer.until("syncer_started")["address"])])) as proxy,
         Background(
-            path, "island", path, "--name=island-0", f"--syncer={proxy.address}", DILOCO_TOKEN="secret"
+            path, "island", path, "--name=island-0", f"--syncer={proxy.addresses[0]}", DILOCO_TOKEN="secret"
         ) as island,
     ):
         assert island.wait() == syncer.wait() == 0

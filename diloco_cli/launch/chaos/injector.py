@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import psutil
 
-from diloco_cli.launch.chaos.tcp_proxy import TcpProxy
+from diloco_cli.launch.chaos.tcp_proxy import TcpProxy, syncer_ends
 from diloco_cli.launch.local.restart_policy import ProcessPool
 from diloco_cli.spec.faults import FROM_WITHIN, Injection, Schedule
 from diloco_cli.spec.run import RunSpec
@@ -33,12 +33,13 @@ class FaultInjector:
         names = [island.name for island in spec.islands]
         self._schedule = Schedule(spec, progress.injected, progress.training_seconds)
         is_relayed = spec.method.has_syncer and (self._schedule.touches_connections or spec.topology.shapes_links)
-        self._proxies = {name: TcpProxy.shaped_by(spec.topology, syncer_address) for name in names if is_relayed}
+        ends = syncer_ends(spec, syncer_address, progress)
+        self._proxies = {name: TcpProxy.shaped_by(spec.topology, ends) for name in names if is_relayed}
         self._calm = threading.Event()
 
-    def detour(self, island: str) -> str | None:
+    def detour(self, island: str) -> list[str]:
         """What an island has to dial, if its link is shaped or may be disturbed."""
-        return self._proxies[island].address if self._proxies else None
+        return self._proxies[island].addresses if self._proxies else []
 
     def tick(self, progress: Progress) -> None:
         has_stepped = any(island.recent for island in progress.islands.values())

@@ -2,15 +2,18 @@
 
 import asyncio
 import contextlib
+import functools
 import math
 import socket
 import threading
 import time
-from collections.abc import Callable
-from typing import Self
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Self
 
 from diloco_cli.spec.hardware import TCP_WINDOW_BYTES
+from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import Topology
+from diloco_cli.store.progress import Progress
 
 _READ_BYTES = 2**14  # the turn of one connection on the link
 _HELD_READS = 1024  # of one connection in one direction
@@ -18,25 +21,52 @@ _SHORTEST_SLEEP = 0.002
 _SEGMENT_BYTES = 1400
 
 
-class TcpProxy:
-    def __init__(self, destination: Callable[[], str], rtt_ms: float | None = None, mbps: float | None = None) -> None:
-        """All connections share `mbps` each way. Each also moves one window in a round trip, as TCP would."""
-        self._destination, self._round_trip = destination, (rtt_ms or 0) / 1e3
+class Bottleneck:
+    """A rate each way, which any connections of any relays may share."""
+
+    def __init__(self, mbps: float | None = None) -> None:
         self._bytes_per_second = mbps * 1e6 / 8 if mbps else math.inf
+        self._busy_until, self._lock = {"up": 0.0, "down": 0.0}, threading.Lock()
+
+    def pass_through(self, size: int, direction: str, now: float) -> float:
+        """Returns when the last byte has."""
+        with self._lock:
+            self._busy_until[direction] = max(now, self._busy_until[direction]) + size / self._bytes_per_second
+            return self._busy_until[direction]
+
+
+class FarEnd(NamedTuple):
+    address: Callable[[], str]
+    link: Bottleneck = Bottleneck()
+
+
+def syncer_ends(spec: RunSpec, coordinator: Callable[[], str], progress: Progress) -> list[FarEnd]:
+    """The coordinator and then each shard, wherever they are at the time of a connection."""
+
+    def of_shard(name: str) -> str:
+        return shard.address if (shard := progress.shards.get(name)) else ""
+
+    addresses: list[Callable[[], str]] = [coordinator, *(functools.partial(of_shard, name) for name in spec.shards)]
+    return [FarEnd(each, Bottleneck(spec.topology.syncer_mbps)) for each in addresses]
+
+
+class TcpProxy:
+    def __init__(self, ends: Sequence[FarEnd], rtt_ms: float | None = None, mbps: float | None = None) -> None:
+        """All connections share `mbps` each way. Each also moves one window in a round trip, as TCP would."""
+        self._link, self._round_trip = Bottleneck(mbps), (rtt_ms or 0) / 1e3
         self._cut_until = self._mute_until = self._delay_until = self._delay = 0.0
-        self._busy_until = {"up": 0.0, "down": 0.0}
         self._relays: set[asyncio.Task[None]] = set()
-        self._listener = self._like_a_real_link(socket.create_server(("127.0.0.1", 0)))
+        listeners = {self._like_a_real_link(socket.create_server(("127.0.0.1", 0))): end for end in ends}
         self._loop = asyncio.new_event_loop()
-        self._accepting = self._loop.create_task(self._accept())
-        self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
+        self._accepting = self._loop.create_task(self._serve(listeners))
+        self.addresses = [f"127.0.0.1:{each.getsockname()[1]}" for each in listeners]  # by far end
         self.carried = {"up": 0, "down": 0}  # bytes
         self._thread = threading.Thread(target=self._loop.run_until_complete, args=[self._accepting], daemon=True)
         self._thread.start()
 
     @classmethod
-    def shaped_by(cls, topology: Topology, destination: Callable[[], str]) -> Self:
-        return cls(destination, topology.link_rtt_ms, topology.link_mbps)
+    def shaped_by(cls, topology: Topology, ends: Sequence[FarEnd]) -> Self:
+        return cls(ends, topology.link_rtt_ms, topology.link_mbps)
 
     def cut(self, seconds: float) -> None:
         """Breaks every connection, and each new one for a while."""
@@ -66,16 +96,21 @@ class TcpProxy:
         end.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4 * _READ_BYTES)
         return end
 
-    async def _accept(self) -> None:
-        with self._listener, contextlib.suppress(asyncio.CancelledError):
+    async def _serve(self, listeners: dict[socket.socket, FarEnd]) -> None:
+        with contextlib.suppress(asyncio.CancelledError):
             async with asyncio.TaskGroup() as tasks:
-                while True:
-                    client, _ = await self._loop.sock_accept(self._listener)
-                    self._relays.add(relay := tasks.create_task(self._relay(client)))
-                    relay.add_done_callback(self._relays.discard)
+                for listener, end in listeners.items():
+                    tasks.create_task(self._accept(listener, end, tasks))
 
-    async def _relay(self, client: socket.socket) -> None:
-        host, _, port = self._destination().rpartition(":")
+    async def _accept(self, listener: socket.socket, end: FarEnd, tasks: asyncio.TaskGroup) -> None:
+        with listener:
+            while True:
+                client, _ = await self._loop.sock_accept(listener)
+                self._relays.add(relay := tasks.create_task(self._relay(client, end)))
+                relay.add_done_callback(self._relays.discard)
+
+    async def _relay(self, client: socket.socket, end: FarEnd) -> None:
+        host, _, port = end.address().rpartition(":")
         with client:
             if time.monotonic() < self._cut_until or not port:
                 return
@@ -86,12 +121,14 @@ class TcpProxy:
                     async with asyncio.TaskGroup() as tasks:
                         for source, sink, direction in ((client, server, "up"), (server, client, "down")):
                             line = asyncio.Queue[tuple[float, bytes]](_HELD_READS)
-                            tasks.create_task(self._enter(source, line, direction))
+                            tasks.create_task(self._enter(source, line, direction, end))
                             tasks.create_task(self._leave(line, sink, direction))
             except* OSError:
                 pass
 
-    async def _enter(self, source: socket.socket, line: asyncio.Queue[tuple[float, bytes]], direction: str) -> None:
+    async def _enter(
+        self, source: socket.socket, line: asyncio.Queue[tuple[float, bytes]], direction: str, end: FarEnd
+    ) -> None:
         """Puts what it reads on the line, with the time at which it arrives. The end of the stream takes as long."""
         window_opens, data = 0.0, None
         while data != b"":
@@ -101,9 +138,7 @@ class TcpProxy:
                 data = b""
             now = time.monotonic()
             one_way = self._round_trip / 2 + (self._delay if now < self._delay_until else 0)
-            sent = self._busy_until[direction] = (
-                max(now, self._busy_until[direction]) + len(data) / self._bytes_per_second
-            )
+            sent = max(each.pass_through(len(data), direction, now) for each in (self._link, end.link))
             window_opens = max(now, window_opens) + 2 * one_way * len(data) / TCP_WINDOW_BYTES
             await line.put((sent + one_way, data))
             pause = max(sent, window_opens) - now - _SHORTEST_SLEEP

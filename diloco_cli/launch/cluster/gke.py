@@ -74,7 +74,7 @@ class GkeScheduler(Scheduler):
                     self._syncer_ip = self._await_balancer()
                 for each in self._objects(role):
                     _create(self._cluster_of(role), each, created)
-                if not role.island and self._platform.syncer_wait_seconds:
+                if role.name == SYNCER and self._platform.syncer_wait_seconds:
                     self._await_syncer(after_epoch=epoch)
             self._tie_to_jobsets()
         except BaseException as error:
@@ -121,7 +121,7 @@ class GkeScheduler(Scheduler):
         cluster, nearby = self._cluster_of(role), f"{self._stem}.{self._home.namespace}.svc"
         syncer_host = self._syncer_ip or UNSET if self._is_afar(role) else nearby
         jobset = jobsets.jobset(role, cluster, self._platform, syncer_host, self._blamed)
-        if role.island:
+        if role.name != SYNCER:
             return [jobset]
         needs_balancer = bool(self._platform.syncer_ip) or any(map(self._differs_from_home, self._by_region))
         return [jobsets.service(role, cluster, self._platform, needs_balancer), jobset]

@@ -10,6 +10,7 @@ from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import SYNCER, Shape
 from diloco_cli.transport import security
 from diloco_cli.worker import watchdog
+from diloco_cli.worker.processes import dial_arguments
 from diloco_cli.worker.signals import PREEMPTION_EXIT_CODES
 
 Object = dict[str, Any]
@@ -31,6 +32,7 @@ ACCELERATORS = {
 }
 _LIBRARY_PATH, _GPU_DRIVER = "LD_LIBRARY_PATH", "/usr/local/nvidia/lib64"
 _SPOT = "cloud.google.com/gke-spot"
+_OF_SYNCER = {"app.kubernetes.io/part-of": SYNCER}
 _POD_FIELDS = {
     "DILOCO_SLICE": "metadata.annotations['jobset.sigs.k8s.io/job-index']",
     "DILOCO_HOST": "metadata.annotations['batch.kubernetes.io/job-completion-index']",
@@ -44,9 +46,13 @@ def secret(spec: RunSpec, cluster: Cluster, values: Mapping[str, bytes]) -> Obje
 
 
 def service(role: Role, cluster: Cluster, platform: Gke, is_dialled_from_afar: bool) -> Object:
-    """Its name differs from the JobSet's, which makes a headless Service of its own."""
+    """Its name differs from the JobSet's, which makes a headless Service of its own.
+
+    It has a port for the coordinator and for each shard. A named port leads only to the pod that has it.
+    """
     metadata = _metadata(role.spec, cluster, stem(role.spec))
-    body: Object = {"selector": _labels(role.spec, SYNCER), "ports": [{"name": "sync", "port": role.spec.network.port}]}
+    ports = [{"name": name, "port": port, "targetPort": name} for name, port in _ports(role.spec).items()]
+    body: Object = {"selector": _labels(role.spec, None) | _OF_SYNCER, "ports": ports}
     if is_dialled_from_afar:
         metadata["annotations"] = {
             "networking.gke.io/load-balancer-type": "Internal",
@@ -112,18 +118,27 @@ def _pod(role: Role, cluster: Cluster, platform: Gke, syncer_host: str, blamed: 
     if volumes := _volumes(role, platform):
         pod["volumes"] = [volume for _, volume in volumes]
         container["volumeMounts"] = [{"name": volume["name"], "mountPath": path} for path, volume in volumes]
+    dials = [f"{syncer_host}:{port}" for port in _ports(role.spec).values() if role.dials_syncer]
     if role.island:
-        dial = [f"--syncer={syncer_host}:{role.spec.network.port}"] if role.dials_syncer else []
-        container["args"] = ["--slice=$(DILOCO_SLICE)", "--host=$(DILOCO_HOST)", *dial]
+        container["args"] = ["--slice=$(DILOCO_SLICE)", "--host=$(DILOCO_HOST)", *dial_arguments(dials)]
         container["resources"] = _island_resources(role.island.shape)
         pod |= _island_placement(role.island.shape, cluster, platform) | _avoiding(blamed)
     else:
+        container |= _present(args=dial_arguments(dials[:1]))
+        container["ports"] = [{"name": role.name, "containerPort": _ports(role.spec)[role.name]}]
+        metadata["labels"] |= _OF_SYNCER
         container["resources"] = {"requests": {"cpu": str(role.syncer_cores), "memory": f"{role.syncer_mebibytes}Mi"}}
         metadata["annotations"] = {"cluster-autoscaler.kubernetes.io/safe-to-evict": "false"}
         steady = [{"key": key, "operator": "DoesNotExist"} for key in (_SPOT, "cloud.google.com/gke-preemptible")]
         required = {"nodeSelectorTerms": [{"matchExpressions": steady}]}
         pod["affinity"] = {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": required}}
     return {"metadata": metadata, "spec": pod}
+
+
+def _ports(spec: RunSpec) -> dict[str, int]:
+    """By role."""
+    networks = spec.network, *map(spec.network.of_shard, range(len(spec.shards)))
+    return {name: network.port for name, network in zip((SYNCER, *spec.shards), networks, strict=True)}
 
 
 def _has_gpus(role: Role) -> bool:
@@ -135,6 +150,10 @@ def _volumes(role: Role, platform: Gke) -> list[tuple[str | None, Object]]:
     volumes: list[tuple[str | None, Object]] = []
     if claim := platform.volume_claim:
         volumes.append((platform.volume_path, {"name": "shared", "persistentVolumeClaim": {"claimName": claim}}))
+    folder = role.spec.checkpoint.anchors_dir
+    if role.island and role.dials_syncer and folder and folder.startswith("/") and not platform.reaches(folder):
+        # On the node, since a restart makes new pods.
+        volumes.append((folder, {"name": "anchors", "hostPath": {"path": folder, "type": "DirectoryOrCreate"}}))
     if _has_gpus(role):  # NCCL outgrows a container's own 64 MiB
         volumes.append(("/dev/shm", {"name": "shm", "emptyDir": {"medium": "Memory"}}))
     return volumes
@@ -181,7 +200,8 @@ def _resource(shape: Shape) -> str:
 def _environment(role: Role) -> list[Object]:
     """Only the process that needs a secret gets it."""
     needed = [security.TOKEN_VARIABLE]
-    needed += [security.AUTHORITY_VARIABLE] if role.island else [security.CERTIFICATE_VARIABLE, security.KEY_VARIABLE]
+    needed += [] if role.name == SYNCER else [security.AUTHORITY_VARIABLE]
+    needed += [] if role.island else [security.CERTIFICATE_VARIABLE, security.KEY_VARIABLE]
     optional = ["HF_TOKEN", *([] if role.dials_syncer else ["WANDB_API_KEY"])]
     values = role.environment
     if _has_gpus(role):  # GKE mounts the driver's libraries, but does not tell the loader of them

@@ -15,7 +15,7 @@ class ManualScheduler(Scheduler):
     def submit(self, roles: Sequence[Role]) -> None:
         print("Start each of these on its machine, and again whenever it exits with another code than 0:")
         print("\n".join(f"  {command}" for role in roles for command in _commands(role)))
-        alone = [role.name for role in roles if role.dials_syncer and len(_commands(role)) == 1]
+        alone = [role.name for role in roles if role.island and role.dials_syncer and len(_commands(role)) == 1]
         if alone:
             network, secrets = self._spec.network, RunDirectory(str(self._spec.run.dir)).secrets
             files = "token and certificate.pem" if network.uses_tls else "token"

@@ -12,30 +12,32 @@ from diloco_cli.errors import DilocoError
 from diloco_cli.launch.prepare import unused_path
 from diloco_cli.spec.platforms import UNSET, Scheduled
 from diloco_cli.spec.run import RunSpec
-from diloco_cli.spec.topology import SYNCER, Fleet, IslandSpec
+from diloco_cli.spec.topology import SYNCER, Fleet, IslandSpec, shard_name
 from diloco_cli.store.directory import RunDirectory
 
 _NAME_CHARACTERS = 24  # with a digest, a role and two indices, a pod's name then stays within 63
 _MEMORY_MARGIN = 1.25
+_COORDINATOR_CORES = 2
 _TOOL_SECONDS = 180
 
 
 @dataclass(frozen=True)
 class Role:
-    """The syncer or one island: what a scheduler starts and restarts as a whole."""
+    """The syncer, one of its shards or one island: what a scheduler starts and restarts as a whole."""
 
     spec: RunSpec
     island: IslandSpec | None = None
-    planned_bytes: int = 0  # of the syncer
+    planned_bytes: int = 0  # of the syncer or a shard
+    shard: int | None = None
 
     @property
     def name(self) -> str:
-        return self.island.name if self.island else SYNCER
+        return self.island.name if self.island else SYNCER if self.shard is None else shard_name(self.shard)
 
     @property
     def dials_syncer(self) -> bool:
         """The one role that does not is the one that leads the run."""
-        return bool(self.island and self.spec.method.has_syncer)
+        return self.name != SYNCER and self.spec.method.has_syncer
 
     @property
     def region(self) -> str | None:
@@ -57,7 +59,9 @@ class Role:
     @property
     def arguments(self) -> list[str]:
         directory = self.spec.run.dir or UNSET
-        return ["island", directory, f"--name={self.name}"] if self.island else ["syncer", directory]
+        if self.island:
+            return ["island", directory, f"--name={self.name}"]
+        return ["syncer", directory, *([] if self.shard is None else [f"--shard={self.shard}"])]
 
     @property
     def environment(self) -> dict[str, str]:
@@ -75,7 +79,8 @@ class Role:
 
     @property
     def syncer_cores(self) -> int:
-        return (self.spec.topology.syncer_cores if isinstance(self.spec.topology, Fleet) else None) or 1
+        declared = (self.spec.topology.syncer_cores if isinstance(self.spec.topology, Fleet) else None) or 1
+        return min(declared, _COORDINATOR_CORES) if self.spec.shards and self.shard is None else declared
 
 
 class JobStatus(NamedTuple):

@@ -13,7 +13,7 @@ from diloco_cli.errors import REPLACE_EXIT_CODE, DilocoError, InputError
 from diloco_cli.launch.cluster.scheduler import JobStatus, Role, Scheduler, call, stem
 from diloco_cli.spec.platforms import Slurm
 from diloco_cli.spec.run import RunSpec
-from diloco_cli.spec.topology import Shape
+from diloco_cli.spec.topology import SYNCER, Shape
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.worker.restarter import MAX_BACKOFF_SECONDS
 from diloco_cli.worker.signals import PREEMPTION_EXIT_CODES
@@ -73,11 +73,12 @@ class SlurmScheduler(Scheduler):
         for role in roles:
             self._sbatch(role, "--test-only")
         RunDirectory(str(self._spec.run.dir)).log("").parent.mkdir(exist_ok=True)
-        after: list[str] = []
+        earlier: list[str] = []  # the jobs of the syncer and its shards
         try:
             for role in roles:
+                after = [f"--dependency=after:{':'.join(earlier)}"] if role.island and earlier else []
                 job = self._sbatch(role, "--parsable", *after).strip().partition(";")[0]
-                after = after if role.island else [f"--dependency=after:{job}"]
+                earlier += [] if role.island else [job]
         except BaseException:
             with contextlib.suppress(DilocoError):
                 self._cancel([role.name for role in roles])
@@ -121,9 +122,8 @@ class SlurmScheduler(Scheduler):
         command = [platform.python or sys.executable, "-P", "-m", "diloco_cli", *role.arguments]
         exports = [f"export {name}={shlex.quote(value)}" for name, value in role.environment.items()]
         # A queued island would only be given its nodes to find that the run has ended.
-        waiting = (
-            f"scancel --quiet --me --state=PENDING --name={self._prefix}{each.name}" for each in role.spec.islands
-        )
+        others = *role.spec.shards, *(each.name for each in role.spec.islands)
+        waiting = (f"scancel --quiet --me --state=PENDING --name={self._prefix}{name}" for name in others)
         return _SCRIPT.format(
             directives="\n".join(f"#SBATCH {shlex.quote(option)}" for option in self._options(role)),
             log=shlex.quote(str(run.log(role.name))),
@@ -138,7 +138,7 @@ class SlurmScheduler(Scheduler):
             max_restarts=failure.max_restarts,
             first_pause=max(1, math.ceil(failure.backoff_seconds)),
             longest_pause=MAX_BACKOFF_SECONDS,
-            afterwards="\n".join([*([] if role.island else waiting), "exit 0"]),
+            afterwards="\n".join([*(waiting if role.name == SYNCER else []), "exit 0"]),
         )
 
     def _options(self, role: Role) -> list[str]:

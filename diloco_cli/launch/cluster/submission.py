@@ -13,6 +13,7 @@ from diloco_cli.launch.local.join import name_joiners
 from diloco_cli.launch.local.supervisor import record_launch
 from diloco_cli.launch.operations import stop
 from diloco_cli.launch.prepare import placed, prepare, reopen, unused_path
+from diloco_cli.plan.memory import SYNCER_PROCESS_BYTES
 from diloco_cli.plan.planner import Planner
 from diloco_cli.plan.schema import Plan
 from diloco_cli.report import sentences, tracking
@@ -119,8 +120,10 @@ def _with_tracking_settled(spec: RunSpec) -> RunSpec:
 
 
 def _roles(spec: RunSpec, plan: Plan) -> list[Role]:
-    syncers = (Role(spec, planned_bytes=plan.syncer_bytes) for _ in spec.syncers)
-    return [*syncers, *(Role(spec, island) for island in spec.islands)]
+    of_shard = plan.shards.bytes if plan.shards else 0
+    syncer = [Role(spec, planned_bytes=SYNCER_PROCESS_BYTES if spec.shards else of_shard)] * spec.method.has_syncer
+    shards = (Role(spec, planned_bytes=of_shard, shard=index) for index in range(len(spec.shards)))
+    return [*syncer, *shards, *(Role(spec, island) for island in spec.islands)]
 
 
 def _hand_over(run: RunDirectory, spec: RunSpec, plan: Plan, introduction: list[str]) -> None:

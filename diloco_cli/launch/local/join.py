@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence, Sized
 
 from diloco_cli.errors import DilocoError
-from diloco_cli.launch.chaos.tcp_proxy import TcpProxy
+from diloco_cli.launch.chaos.tcp_proxy import FarEnd, TcpProxy, syncer_ends
 from diloco_cli.launch.local.restart_policy import POLL_SECONDS, ProcessPool
 from diloco_cli.report.display import Display
 from diloco_cli.spec.run import RunSpec
@@ -30,7 +30,9 @@ def join(run: RunDirectory, spec: RunSpec, names: list[str], display: Display) -
         contextlib.ExitStack() as links,
         ProcessPool(run, spec, events) as pool,
     ):
-        roles = [pool.add_island(spec.joiner(name), _shaped_link(run, spec, links)) for name in names]
+        leases = LeaderLeases(run.leases)
+        ends = syncer_ends(spec, lambda: lease.address if (lease := leases.current()) else "", display.progress)
+        roles = [pool.add_island(spec.joiner(name), _shaped_link(spec, ends, links)) for name in names]
         while not (signals or display.progress.end or all(role.is_vacant for role in roles)):
             pool.start_due()
             time.sleep(POLL_SECONDS)
@@ -48,13 +50,11 @@ def join(run: RunDirectory, spec: RunSpec, names: list[str], display: Display) -
     return 128 + signals[0] if signals else 0
 
 
-def _shaped_link(run: RunDirectory, spec: RunSpec, links: contextlib.ExitStack) -> str | None:
+def _shaped_link(spec: RunSpec, ends: Sequence[FarEnd], links: contextlib.ExitStack) -> list[str]:
     """What an island has to dial, if the run's links are shaped."""
     if not spec.topology.shapes_links:
-        return None
-    leases = LeaderLeases(run.leases)
-    proxy = TcpProxy.shaped_by(spec.topology, lambda: lease.address if (lease := leases.current()) else "")
-    return links.enter_context(contextlib.closing(proxy)).address
+        return []
+    return links.enter_context(contextlib.closing(TcpProxy.shaped_by(spec.topology, ends))).addresses
 
 
 def _call_off(pool: ProcessPool, timeout_seconds: float, signals: Sized) -> None:

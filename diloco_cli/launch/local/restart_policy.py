@@ -8,7 +8,7 @@ import functools
 import math
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from diloco_cli.spec.run import RunSpec
@@ -75,8 +75,8 @@ class ProcessPool(contextlib.AbstractContextManager["ProcessPool"]):
         self.roles[name] = RoleProcesses(name, spawn, hosts)
         return self.roles[name]
 
-    def add_island(self, island: IslandSpec, dial: str | None = None) -> RoleProcesses:
-        return self.add(island.name, functools.partial(self.spawner.island, island, dial=dial), island.shape.hosts)
+    def add_island(self, island: IslandSpec, dials: Sequence[str] = ()) -> RoleProcesses:
+        return self.add(island.name, functools.partial(self.spawner.island, island, dials=dials), island.shape.hosts)
 
     def start_due(self, *only: RoleProcesses) -> None:
         for role in only or self.roles.values():

@@ -1,6 +1,7 @@
 """Runs a spec on this machine. The syncer controls the run; this only keeps its processes alive."""
 
 import contextlib
+import functools
 import math
 import signal
 import time
@@ -159,13 +160,15 @@ class Supervisor(contextlib.AbstractContextManager["Supervisor"]):
 
 
 class SyncerSupervisor(Supervisor):
-    """Of the syncer too, whether it is a child or was promoted by an island."""
+    """Of the syncer too, whether it is a child or was promoted by an island, and of its shards."""
 
     def __init__(
         self, run: RunDirectory, spec: RunSpec, pool: ProcessPool, display: Display, events: EventWriter
     ) -> None:
         self._syncers = SyncerProcesses(LeaderLeases(run.leases))
         self._syncer = pool.add(SYNCER, lambda _host: pool.spawner.syncer())
+        self._shards = [pool.add(name, functools.partial(_spawn_shard, pool, i)) for i, name in enumerate(spec.shards)]
+        self._last_in_place: dict[str, float] = {}  # when each shard last was with the coordinator, or had none
         super().__init__(run, spec, pool, display, events)
 
     def __exit__(self, *_: object) -> None:
@@ -175,7 +178,7 @@ class SyncerSupervisor(Supervisor):
     def _refresh(self) -> None:
         super()._refresh()
         if self._syncers.follow():
-            for role in self._islands:
+            for role in *self._islands, *self._shards:
                 if role.is_vacant and not role.give_up_reason:
                     role.start_at = 0  # it was sent home by a syncer that died before it could end the run
         lease = self._syncers.lease
@@ -184,18 +187,33 @@ class SyncerSupervisor(Supervisor):
         if not any(pid in self._syncers for pid in self._syncer.pids):
             self._pool.end_if_silent(self._syncer, self._syncer.started, self._failure.startup_seconds)
         self._syncers.kill(lambda lease: self._pool.is_stuck(SYNCER, lease.renewed, self._failure.heartbeat_seconds))
+        for role in self._shards:
+            self._watch_shard(role)
+
+    def _watch_shard(self, role: RoleProcesses) -> None:
+        shard, lease = self._display.progress.shards.get(role.name), self._syncers.lease
+        if not (shard and shard.pid in role.pids):
+            return self._pool.end_if_silent(role, role.started, self._failure.startup_seconds)
+        if not role.is_working or shard.epoch == lease.epoch or not lease.is_live:
+            self._last_in_place[role.name] = time.time()
+        role.has_worked = role.is_working = True
+        return self._pool.end_if_silent(role, self._last_in_place[role.name], self._failure.heartbeat_seconds)
 
     def _keep_running(self, exits: Exits) -> None:
         self._note_syncer(exits)
+        self._note_shards(exits)
         is_deserted = not self._syncers.lease.is_live and not any(role.children for role in self._islands)
         if self._syncer.is_vacant and is_deserted:
             self._syncer.start_at = 0  # no island is left to promote one
         if self._failure.syncer == "promote" and self._syncers.crashes > self._failure.max_restarts:
             self._end(Stop("failed", f"syncers kept failing, with failure.max_restarts={self._failure.max_restarts}"))
-        super()._keep_running([(role, child) for role, child in exits if role is not self._syncer])
+        super()._keep_running([(role, child) for role, child in exits if role in self._islands])
 
     def _is_winding_down(self, exits: Exits) -> bool:
         """A syncer that is saving, or one that could save what islands hold."""
+        if self._shards and not self._display.progress.end:
+            self._note_shards(exits)
+            self._pool.start_due(*self._shards)
         if self._syncers.lease.pid in self._syncer.pids or is_held(self._syncers.lease):
             return True
         if self._display.progress.end or not self._holds_work or not self._verdict or self._verdict.state == "failed":
@@ -216,8 +234,21 @@ class SyncerSupervisor(Supervisor):
             reason = self._syncer.give_up_reason or f"the syncer {child.outcome}, and failure.syncer is stop"
             self._end(Stop("failed", reason))
 
+    def _note_shards(self, exits: Exits) -> None:
+        is_wanted = self._failure.syncer != "stop"
+        for role, child in (each for each in exits if each[0] in self._shards and each[1].process.returncode):
+            self._pool.plan_restart(role, child, is_wanted)
+            if role.give_up_reason or not is_wanted:
+                self._end(
+                    Stop("failed", role.give_up_reason or f"{role.name} {child.outcome}, and failure.syncer is stop")
+                )
+
     def _pid_of(self, name: str, host: int) -> int | None:
         return self._syncers.current_pid if name == SYNCER else super()._pid_of(name, host)
 
     def _syncer_address(self) -> str:
         return self._syncers.lease.address
+
+
+def _spawn_shard(pool: ProcessPool, index: int, _host: int) -> Child:
+    return pool.spawner.shard(index)

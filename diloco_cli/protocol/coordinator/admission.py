@@ -7,9 +7,9 @@ from diloco_cli.protocol import messages as m
 from diloco_cli.protocol.actions import ActionQueue
 from diloco_cli.protocol.coordinator.checkpointing import Checkpointing
 from diloco_cli.protocol.coordinator.data_leases import DataLeases
+from diloco_cli.protocol.coordinator.global_model.replication import Replication
 from diloco_cli.protocol.coordinator.membership import Member, Membership
 from diloco_cli.protocol.coordinator.recovery_timing import RecoveryTimer
-from diloco_cli.protocol.coordinator.replication import Replication
 from diloco_cli.protocol.coordinator.rounds import Rounds
 from diloco_cli.protocol.settings import ProtocolSettings
 from diloco_cli.protocol.state import RestoredState, Snapshot
@@ -30,7 +30,6 @@ class Admission:
 
     def __post_init__(self, restored: RestoredState) -> None:
         self._checkpoint, self._state = restored.checkpoint, restored.state
-        self._momentum = {index: copy.revision.version for index, copy in restored.fragments.items()}
         self._was_rolled_back = restored.interventions.rollbacks > 0
         self._gathering = True
         self.deadline = math.inf
@@ -85,7 +84,8 @@ class Admission:
         snapshot = snapshot if fleet == saved_fleet and not self.has_survivors else None
         first_round = max(state.rounds, *(revision.version.round + 1 for revision in self._replication.revisions))
         self._rounds.begin(first_round, snapshot)
-        self._actions.tape("epoch", epoch=self._epoch, momentum=self._momentum, model=self._replication.revisions)
+        momentum = self._replication.rebuilding.momentum
+        self._actions.tape("epoch", epoch=self._epoch, momenta=momentum, model=self._replication.revisions)
         self._checkpoints.schedule(now)
         self._recoveries.rounds_resumed(now, self.has_survivors)
         saved = "cut" if snapshot else "checkpoint" if self._checkpoint else "seed"
@@ -121,6 +121,7 @@ class Admission:
                 extra=member.hello.extra,
                 replaces=self._recoveries.activated(member),
                 training=len(self._membership.training),
+                fetched=self._replication.sources_of(member),
             )
         for member, lease in dealt.items():
             member.send(lease)

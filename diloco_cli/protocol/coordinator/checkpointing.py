@@ -6,10 +6,13 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from diloco_cli.protocol.actions import ActionQueue, BeginCheckpoint, Checkpointed, FinishCheckpoint, Stop
+from diloco_cli.protocol.actions import ActionQueue, Checkpointed, FinishCheckpoint, Stop
+from diloco_cli.protocol.coordinator.global_model.replication import Replication
+from diloco_cli.protocol.coordinator.global_model.shards import Shards
 from diloco_cli.protocol.coordinator.membership import Member
-from diloco_cli.protocol.messages import Copy, Save, Saved, SavedOptimizer
+from diloco_cli.protocol.messages import Revision, Save, Saved, SavedOptimizer
 from diloco_cli.protocol.settings import ProtocolSettings
+from diloco_cli.protocol.shard.messages import RowsSaved, SaveRows
 from diloco_cli.protocol.state import CoordinatorState
 
 _MAX_FAILURES = 3  # in a row
@@ -88,14 +91,35 @@ class _Saving:
     is_last: bool
     awaited: set[Member]
     deadline: float
+    parts: list[tuple[int, ...]]  # the fragments in each
+    ordered_parts: int = 0
+    saved_parts: int = 0
+    revisions: dict[int, Revision] = field(default_factory=dict)
+    error: str | None = None  # of a shard
     islands: list[str] = field(default_factory=list)
     is_spoiled: bool = False
     is_finishing: bool = False
 
+    @property
+    def revisions_in_order(self) -> tuple[Revision, ...]:
+        return tuple(revision for _, revision in sorted(self.revisions.items()))
+
 
 class Checkpointing(CheckpointPolicy):
-    def __init__(self, settings: ProtocolSettings, epoch: int, saved: dict[str, str], actions: ActionQueue) -> None:
+    """The shards save a few fragments at a time, each as it is when its turn comes. A snapshot's are of one moment."""
+
+    def __init__(
+        self,
+        settings: ProtocolSettings,
+        epoch: int,
+        saved: dict[str, str],
+        replication: Replication,
+        shards: Shards,
+        fragments_per_part: int,
+        actions: ActionQueue,
+    ) -> None:
         super().__init__(settings, epoch, actions.record)
+        self._replication, self._shards, self._fragments_per_part = replication, shards, fragments_per_part
         self._optimizer_states, self._actions = dict(saved), actions
         self._current: _Saving | None = None
         self.last_is_done = False
@@ -113,21 +137,33 @@ class Checkpointing(CheckpointPolicy):
         source = island if island in self._optimizer_states else next(reversed(self._optimizer_states), None)
         return SavedOptimizer(self._optimizer_states[source], source) if source else None
 
-    def begin(
-        self,
-        state: CoordinatorState,
-        members: list[Member],
-        now: float,
-        is_last: bool = False,
-        pinned: tuple[Copy, ...] | None = None,
-    ) -> None:
+    def begin(self, state: CoordinatorState, members: list[Member], now: float, is_last: bool = False) -> None:
         """The islands of a snapshot have been told already, with the update that it follows."""
         deadline = now + self._settings.failure.progress_seconds
-        self._current = _Saving(*self.take(state), is_last, set(members), deadline)
-        self._actions.append(BeginCheckpoint(self._current.name, state.rounds, pinned))
+        # In the order in which fragments will be merged, to stay ahead of the merges.
+        order = [self._settings.fragment(state.rounds + ahead) for ahead in range(self._settings.method.fragments)]
+        size = self._fragments_per_part
+        parts = [tuple(order[start : start + size]) for start in range(0, len(order), size)]
+        self._current = saving = _Saving(*self.take(state), is_last, set(members), deadline, parts)
+        for _ in parts if state.snapshot else parts[:1]:
+            self._order_next_part(saving)
         for member in members if state.snapshot is None else ():
-            member.send(Save(self._current.name))
+            member.send(Save(saving.name))
+
+    def part_saved(self, replies: list[RowsSaved]) -> None:
+        saving = self._current
+        assert saving is not None, "a save that nobody asked for"
+        saving.saved_parts += 1
+        saving.error = next(filter(None, (saving.error, *(each.error for each in replies))), None)
+        if saving.ordered_parts < len(saving.parts) and not saving.error:
+            self._order_next_part(saving)
         self._finish_if_complete()
+
+    def _order_next_part(self, saving: _Saving) -> None:
+        fragments = saving.parts[saving.ordered_parts]
+        self._shards.order(SaveRows(saving.name, saving.ordered_parts, fragments))
+        saving.revisions |= {index: self._replication.fragments[index] for index in fragments}
+        saving.ordered_parts += 1
 
     def saved(self, member: Member, reply: Saved) -> None:
         if (saving := self._current) and saving.name == reply.checkpoint and member in saving.awaited:
@@ -158,17 +194,22 @@ class Checkpointing(CheckpointPolicy):
 
     def finished(self, outcome: Checkpointed, now: float) -> None:
         saving, self._current = self._current, None
-        assert saving is not None, "a checkpoint that nobody asked for"
-        if outcome.error:
-            self.failed(saving.name, outcome.error, now)
+        if saving is None:  # it was of the last epoch
+            return
+        if error := saving.error or outcome.error:
+            self.failed(saving.name, error, now)
         elif not saving.is_spoiled:
             self._optimizer_states = outcome.optimizer_states
+            self._replication.checkpointed(saving.name, saving.revisions_in_order)
             self.succeeded(saving.name, saving.state, saving.state.rounds)
-        self.last_is_done = bool(self.failure) if outcome.error else saving.is_last and not saving.is_spoiled
+        self.last_is_done = bool(self.failure) if error else saving.is_last and not saving.is_spoiled
         self.schedule(now)
 
     def _finish_if_complete(self) -> None:
-        if (saving := self._current) and not saving.awaited and not saving.is_finishing:
+        saving = self._current
+        if saving and not saving.awaited and saving.saved_parts == saving.ordered_parts and not saving.is_finishing:
             saving.is_finishing = True
-            state = None if saving.is_spoiled else saving.state
-            self._actions.append(FinishCheckpoint(saving.name, state, tuple(sorted(saving.islands))))
+            state, islands = None if saving.is_spoiled or saving.error else saving.state, tuple(sorted(saving.islands))
+            self._actions.append(
+                FinishCheckpoint(saving.name, state, islands, tuple(saving.parts), saving.revisions_in_order)
+            )

@@ -2,6 +2,9 @@
 
 import math
 from collections.abc import Iterable
+from typing import cast
+
+from msgspec.structs import replace
 
 from diloco_cli.protocol import actions as act
 from diloco_cli.protocol import messages as m
@@ -10,15 +13,18 @@ from diloco_cli.protocol.coordinator.checkpointing import Checkpointing
 from diloco_cli.protocol.coordinator.data_leases import DataLeases
 from diloco_cli.protocol.coordinator.divergence import DivergenceGuard
 from diloco_cli.protocol.coordinator.evaluation import Evaluations
+from diloco_cli.protocol.coordinator.global_model.replication import Replication
+from diloco_cli.protocol.coordinator.global_model.shards import ConnectedShard, Shards
 from diloco_cli.protocol.coordinator.loss_watch import DivergencePolicy
 from diloco_cli.protocol.coordinator.lost_work import LostWork
 from diloco_cli.protocol.coordinator.membership import Member, Membership
 from diloco_cli.protocol.coordinator.recovery_timing import RecoveryTimer
-from diloco_cli.protocol.coordinator.replication import Replication
 from diloco_cli.protocol.coordinator.rounds import Rounds
 from diloco_cli.protocol.coordinator.stragglers import Escalation
-from diloco_cli.protocol.settings import ProtocolSettings
+from diloco_cli.protocol.settings import PayloadBounds, ProtocolSettings
+from diloco_cli.protocol.shard import messages as sm
 from diloco_cli.protocol.state import CoordinatorState, RestoredState
+from diloco_cli.spec.topology import shard_name
 
 
 class Coordinator:
@@ -27,16 +33,31 @@ class Coordinator:
     _rounds_class, _leases_class, _escalation_class = Rounds, DataLeases, Escalation
 
     def __init__(
-        self, settings: ProtocolSettings, epoch: int, restored: RestoredState, now: float, copies_in_transit: int = 2
+        self,
+        settings: ProtocolSettings,
+        epoch: int,
+        restored: RestoredState,
+        now: float,
+        bounds: PayloadBounds,
+        shards: int = 1,
     ) -> None:
         self._settings, self._epoch = settings, epoch
         self._actions = actions = act.ActionQueue()
         self.membership = Membership(settings, restored.state, now)
-        self.replication = Replication(settings.method.fragments, restored.fragments, copies_in_transit)
+        self.shards = Shards(settings, shards, actions, now)
+        self.replication = Replication(settings, bounds, restored, self.shards)
         self.leases = self._leases_class(settings, restored.state)
-        self.rounds = self._rounds_class(settings, epoch, self.membership, self.replication, actions)
+        self.rounds = self._rounds_class(settings, epoch, self.membership, self.replication, self.shards, actions)
         self.recoveries = RecoveryTimer(actions)
-        self._checkpoints = Checkpointing(settings, epoch, restored.optimizer_states, actions)
+        self._checkpoints = Checkpointing(
+            settings,
+            epoch,
+            restored.optimizer_states,
+            self.replication,
+            self.shards,
+            bounds.fragments_per_part,
+            actions,
+        )
         parts = self.membership, self.replication, self.leases, self.rounds, self._checkpoints, self.recoveries
         self._admission = Admission(settings, epoch, *parts, actions, restored)
         self._evaluations = Evaluations(settings, self.membership, actions)
@@ -53,6 +74,7 @@ class Coordinator:
         self._outage_deadline = math.inf
         self._stop: act.Stop | None = None
         self._rollback: act.RollBack | None = None
+        self._next_epoch: act.NextEpoch | None = None
         self._asked_to_stop = -math.inf
         self._ended = False
         self.deadline = self.membership.deadline
@@ -65,17 +87,19 @@ class Coordinator:
     def handle(self, events: Iterable[act.Event], now: float) -> list[act.Action]:
         if self._ended:
             return []
+        self.shards.now = now
         for event in events:
             self._take(event, now)
         self._check_deadlines(now)
         deadline = self._advance(now) if now < self._runs_until() else math.inf
         if now < self._runs_until():
             deadline = min(deadline, self._runs_until())
-        elif self._rollback:
-            self._give_way(self._rollback)
+        elif successor := self._rollback or self._next_epoch:
+            self._give_way(successor)
         elif self._stop:
             deadline = self._wind_down(self._stop, now)
-        self.deadline = math.inf if self._ended else min(deadline, self.membership.deadline, self._checkpoints.deadline)
+        others = self.membership.deadline, self._checkpoints.deadline, self.shards.deadline
+        self.deadline = math.inf if self._ended else min(deadline, *others)
         actions = self._actions.copy()
         self._actions.clear()
         return actions
@@ -84,21 +108,72 @@ class Coordinator:
         match event:
             case act.Received(connection, m.Hello() as hello):
                 self._greet(connection, hello, now)
+            case act.Received(connection, sm.ShardHello() as hello):
+                self._greet_shard(connection, hello, now)
+            case act.Received(connection, message) if shard := self.shards.connected.get(connection):
+                shard.heard = now
+                self._hear_from_shard(shard, message, now)
             case act.Received(connection, message) if member := self.membership.members.get(connection):
-                self._receive(member, message, now)
+                member.heard = now
+                self._receive_all(member, self.shards.received(member, cast(m.ToSyncer, message)), now)
+            case act.Closed(connection, reason) if shard := self.shards.connected.get(connection):
+                self._lose_shard(shard, reason)
             case act.Closed(connection, reason) if member := self.membership.members.get(connection):
                 self._lose(member, reason, now)
             case act.LinkTimed(connection, times) if member := self.membership.members.get(connection):
-                member.heard, member.link = now, times
+                member.heard, member.link = now, self.shards.link_of(member, times)
                 self._escalation.link_timed(member, times.round_trip)
-            case act.Merged():
-                self._publish(event, now)
             case act.Checkpointed():
                 self._checkpoints.finished(event, now)
                 if failure := self._checkpoints.failure:
                     self._fail(failure)
             case act.Stop() if not self._stop:
                 self._stop, self._asked_to_stop = event, now
+
+    # Shards
+
+    def _greet_shard(self, connection: int, hello: sm.ShardHello, now: float) -> None:
+        if objection := self.shards.objection(hello):
+            self._actions.record("warning", message=f"{shard_name(hello.shard)} was refused: {objection}")
+            self._actions += act.Send(connection, m.Exit(True, f"refused: {objection}")), act.Disconnect(connection)
+            return
+        if rival := self.shards.rival_of(hello):
+            self._lose_shard(rival, "it connected again")
+        if self._next_epoch:
+            self._actions.append(act.Disconnect(connection))
+            return
+        self.shards.admit(connection, hello)
+        self.recoveries.shards_connected(now)
+        if hello.address:
+            self._actions.record("shard_joined", shard=shard_name(hello.shard), epoch=self._epoch)
+
+    def _hear_from_shard(self, shard: ConnectedShard, message: sm.ToCoordinator, now: float) -> None:
+        members = self.membership.members
+        match message:
+            case sm.RowsArrived(connection) if member := members.get(connection):
+                self._receive_all(member, self.shards.arrived(member, shard, message), now)
+            case sm.LinkReport(connection) if member := members.get(connection):
+                self.shards.note_link(member, shard, message)
+            case sm.RowsMerged() if results := self.shards.gather(shard, message):
+                self._publish(results, now)
+            case sm.RowsSaved() if saves := self.shards.gather(shard, message):
+                self._checkpoints.part_saved(saves)
+            case sm.RowsAdopted() if adoptions := self.shards.gather(shard, message):
+                match self.replication.rebuilding.adopted(adoptions):
+                    case None, problem:
+                        self._next_epoch = self._next_epoch or act.NextEpoch(damage=problem)
+                    case Member() as donor, problem if donor.connection in members:
+                        self._lose(donor, f"it sent a copy in which {problem}", now)
+
+    def _lose_shard(self, shard: ConnectedShard, reason: str) -> None:
+        """Islands keep stepping, as they do while a whole syncer is replaced."""
+        was_complete = self.shards.is_complete
+        self.shards.remove(shard)
+        self._actions.record("shard_lost", shard=shard.name, reason=reason)
+        if self._settings.failure.syncer == "stop":
+            self._fail(f"{shard.name} was lost ({reason}), and failure.syncer is stop")
+        if was_complete:
+            self._next_epoch = self._next_epoch or act.NextEpoch((shard.name, shard.heard))
 
     # Membership
 
@@ -125,16 +200,24 @@ class Coordinator:
         self.replication.join(member)
         self.leases.retire(hello.finished_blocks)
         member.send(m.Welcome(self._epoch, m.PROTOCOL_VERSION))
+        self.shards.join(member)
 
-    def _receive(self, member: Member, message: m.ToSyncer, now: float) -> None:
-        member.heard = now
+    def _receive_all(self, member: Member, messages: list[tuple[m.ToSyncer, float]], now: float) -> None:
+        for message, peak in messages:
+            if member.connection in self.membership.members:
+                self._receive(member, message, peak, now)
+
+    def _receive(self, member: Member, message: m.ToSyncer, peak: float, now: float) -> None:
+        """`peak` is what the shards found in the payload, whatever its header claims."""
         if not isinstance(message, m.Heartbeat):
             member.progressed = now
         match message:
+            case m.Copy(fragment) if not math.isfinite(peak):
+                self._lose(member, f"it sent a copy of fragment {fragment} that is not finite", now)
             case m.Copy():
-                self.replication.fetched(member, message)
-            case m.Copied(fragment):
-                self.replication.delivered(member, fragment)
+                self.replication.rebuilding.fetched(member, message)
+            case m.Copied():
+                self.replication.delivered(member, message)
             case m.Mismatch(fragment):
                 self._actions.record("anchor_mismatch", island=member.name, fragment=fragment)
                 self.replication.invalidate(member, fragment)
@@ -165,7 +248,8 @@ class Coordinator:
                 if self._policy.watch.stepped(message.loss, self.membership.tokens):
                     self._diverge(str(self._policy.watch.finding), is_fatal=False)
             case m.Contribution() if member.training:
-                if objection := self._divergence.objection(member.name, message):
+                checked = replace(message, peak=peak) if math.isnan(peak) or peak > message.peak else message
+                if objection := self._divergence.objection(member.name, checked):
                     self._refuse(member, objection, now)
                 else:
                     self.rounds.accept(member, message, now)
@@ -198,6 +282,7 @@ class Coordinator:
         for part in (
             self.membership,
             self.replication,
+            self.shards,
             self.rounds,
             self.leases,
             self._evaluations,
@@ -213,7 +298,7 @@ class Coordinator:
         self._report_loss(member.name, reason)
 
     def _report_loss(self, name: str, reason: str) -> None:
-        if self._stop or self._rollback:
+        if self._stop or self._rollback or self._next_epoch:
             return
         training = len(self.membership.training)
         self._actions.record("island_lost", island=name, reason=reason, training=training)
@@ -228,10 +313,15 @@ class Coordinator:
             )
         for member, reason in self.membership.overdue(now):
             self._lose(member, reason, now)
+        for shard, reason in self.shards.overdue():
+            self._lose_shard(shard, reason)
         self._checkpoints.check_deadline(now)
         needed = 1 if self.rounds.draining else failure.quorum
         lack, timeout = None, failure.outage_seconds
-        if self.replication.is_stranded:
+        if not self.shards.is_complete:
+            lack = f"{', '.join(self.shards.missing)} did not connect"
+            timeout = max(timeout, failure.startup_seconds) + self._settings.queue_seconds
+        elif self.replication.is_stranded:
             lack = "no island had an intact model"
         elif len(self.membership.members) + len(self.membership.awaited) < needed:
             # Islands that a scheduler has taken back may all be in its queue again.
@@ -245,6 +335,8 @@ class Coordinator:
 
     def _advance(self, now: float) -> float:
         """Returns when it next has something to do."""
+        if not self.shards.is_complete:
+            return self._outage_deadline
         for member, is_replaced in () if self.rounds.draining or self._stop else self._escalation.advance(now):
             self._remove(member)
             self.recoveries.lost(member, now, fault=now)
@@ -264,9 +356,9 @@ class Coordinator:
             self._stop = self._stop or act.FINISHED
         return min(deadline, self.rounds.deadline, self._checkpoints.due if self._checkpoints.due > now else math.inf)
 
-    def _publish(self, result: act.Merged, now: float, snapshot_name: str | None = None) -> None:
+    def _publish(self, results: list[sm.RowsMerged], now: float, snapshot_name: str | None = None) -> None:
         fragment = self._settings.fragment(self.rounds.completed)
-        merged = self.rounds.publish(result, now, snapshot_name)
+        merged = self.rounds.publish(results, now, snapshot_name)
         self.recoveries.merged(merged, now)
         self._lost_work.merged(fragment, merged, now)
 
@@ -302,7 +394,7 @@ class Coordinator:
         self._stop = self._stop or act.Stop("failed", reason)
 
     def _runs_until(self) -> float:
-        if self._rollback:
+        if self._rollback or self._next_epoch:
             return -math.inf
         return self._asked_to_stop + self._stop_delay() if self._stop else math.inf
 
@@ -319,11 +411,13 @@ class Coordinator:
         self._halt_islands()
         self._checkpoints.begin(self._state(), self.membership.training, now, is_last=True)
 
-    def _give_way(self, rollback: act.RollBack) -> None:
-        """The next epoch tells each island to start over, whenever that island connects."""
-        if self.rounds.idle and self._checkpoints.idle:
+    def _give_way(self, successor: act.RollBack | act.NextEpoch) -> None:
+        """After a rollback, the next epoch tells each island to start over, whenever that island connects."""
+        if self._stop and self._stop.state == "failed":
+            self._end(self._stop, has_model=False)
+        elif self._next_epoch or (self.rounds.idle and self._checkpoints.idle):  # what a lost shard owes never comes
             self._ended = True
-            self._actions += [*map(act.Disconnect, self.membership.members), rollback]
+            self._actions += [*map(act.Disconnect, [*self.membership.members, *self.shards.connected]), successor]
 
     def _wind_down(self, stop: act.Stop, now: float) -> float:
         """Returns when it next has something to do."""
@@ -334,12 +428,15 @@ class Coordinator:
                 return self._checkpoints.due
             self._save_last(now)
             return math.inf
-        stop = self._checkpoints.outcome_of(stop)
+        self._end(self._checkpoints.outcome_of(stop), self.replication.complete)
+        return math.inf
+
+    def _end(self, stop: act.Stop, has_model: bool) -> None:
+        """The shards stay, since the driver has yet to read the model from them."""
         self._ended = True
-        if self.replication.complete:
+        if has_model:
             self._actions.tape("end", model=self.replication.revisions, tokens=self.membership.tokens)
         for member in self.membership.members.values():
             member.send(m.Exit(failed=False, reason=f"the run {stop.state}: {stop.reason}"))
             self._actions.append(act.Disconnect(member.connection))
         self._actions.append(act.End(stop.state, stop.reason))
-        return math.inf

@@ -29,6 +29,7 @@ class Member:
     excluded: bool = False  # rounds do not wait for it
     on_short_lease: bool = False
     microbatches: int | None = None  # None: all of them
+    _transfers: int = 0
 
     @property
     def name(self) -> str:
@@ -41,6 +42,18 @@ class Member:
 
     def send(self, message: ToIsland) -> None:
         self.actions.append(Send(self.connection, message))
+
+    def next_transfer(self) -> int:
+        self._transfers += 1
+        return self._transfers
+
+
+def disagreement(ours: dict[str, str], theirs: dict[str, str]) -> str | None:
+    """Between the shared settings of the coordinator and of another process."""
+    for key in sorted(ours.keys() | theirs.keys()):
+        if ours.get(key) != theirs.get(key):
+            return f"it has {key}={theirs.get(key)}, but the run has {key}={ours.get(key)}"
+    return None
 
 
 class Membership:
@@ -79,10 +92,8 @@ class Membership:
         """Why this island cannot be part of the run."""
         if conflict := version_conflict(hello.protocol, PROTOCOL_VERSION):
             return conflict
-        ours, theirs = self._settings.shared, hello.settings
-        for key in sorted(ours.keys() | theirs.keys()):
-            if ours.get(key) != theirs.get(key):
-                return f"it has {key}={theirs.get(key)}, but the run has {key}={ours.get(key)}"
+        if difference := disagreement(self._settings.shared, hello.settings):
+            return difference
         if len(hello.anchors) != self._settings.method.fragments:
             return f"it holds {len(hello.anchors)} fragments, not {self._settings.method.fragments}"
         return None

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from diloco_cli.protocol.actions import ActionQueue
 from diloco_cli.protocol.coordinator.membership import Member
+from diloco_cli.spec.topology import SYNCER
 
 PHASES = ("detect", "schedule", "start", "restore", "first_merge")
 
@@ -22,9 +23,13 @@ class RecoveryTimer:
         self._islands: dict[str, _Recovery] = {}
         self._syncer: _Recovery | None = None
 
-    def syncer_replaced(self, last_seen: float, launched: float, now: float) -> None:
-        """A successor is launched as soon as the fault is noticed."""
-        self._syncer = _Recovery("syncer", [last_seen, launched, launched, now])
+    def syncer_replaced(self, last_seen: float, launched: float, now: float, lost: str = SYNCER) -> None:
+        """Or one of its shards. A successor is launched as soon as the fault is noticed."""
+        self._syncer = _Recovery(lost, [last_seen, launched, launched, now])
+
+    def shards_connected(self, now: float) -> None:
+        if self._syncer:
+            self._syncer.marks[-1] = now
 
     def rounds_resumed(self, now: float, has_survivors: bool) -> None:
         if not has_survivors:
@@ -54,7 +59,7 @@ class RecoveryTimer:
 
     def merged(self, members: list[Member], now: float) -> None:
         if self._syncer:
-            self._finish(self._syncer, "syncer", now)
+            self._finish(self._syncer, self._syncer.lost, now)
             self._syncer = None
         for recovery in list(self._islands.values()):
             if recovery.by and recovery.by in members and len(recovery.marks) == len(PHASES):

@@ -9,12 +9,15 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from diloco_cli.protocol.actions import ActionQueue, Merge, Merged
+from diloco_cli.algorithm.portions import CHECKSUM_MODULUS
+from diloco_cli.protocol.actions import ActionQueue
+from diloco_cli.protocol.coordinator.global_model.replication import Replication
+from diloco_cli.protocol.coordinator.global_model.shards import Shards
 from diloco_cli.protocol.coordinator.membership import Member, Membership
 from diloco_cli.protocol.coordinator.pacing import LinkPacing, Pacing
-from diloco_cli.protocol.coordinator.replication import Replication
-from diloco_cli.protocol.messages import Contribution, Copy, Request, Revision, Update, Usage, Version
+from diloco_cli.protocol.messages import Contribution, Request, Revision, Update, Usage, Version
 from diloco_cli.protocol.settings import ProtocolSettings
+from diloco_cli.protocol.shard.messages import MergeRound, MergeSums, RowsMerged
 from diloco_cli.protocol.state import Snapshot
 
 
@@ -23,6 +26,13 @@ def merge_weights(contributions: list[Contribution]) -> tuple[float, ...]:
     weights = [(each.tokens - each.untrained_tokens) ** 2 / each.steps for each in contributions]
     total = sum(weights)
     return tuple(weight / total for weight in weights)
+
+
+def _merge_figures(sums: MergeSums) -> dict[str, float]:
+    """For a round's event. The agreement is 1 if n contributions are parallel, and about 1 / sqrt(n) if unrelated."""
+    agreement = sums.agreeing_length / sums.parallel_length if sums.parallel_length else 1.0
+    drift = {"router_drift": math.sqrt(sums.router_spread / sums.router_squares)} if sums.router_squares else {}
+    return {"gradient_norm": math.sqrt(sums.gradient_squares), "agreement": agreement, **drift}
 
 
 @dataclass
@@ -47,6 +57,7 @@ class Rounds:
     _epoch: int
     _membership: Membership
     _replication: Replication
+    _shards: Shards
     _actions: ActionQueue
 
     def __post_init__(self) -> None:
@@ -123,12 +134,12 @@ class Rounds:
                 return
             self._close(reason, now)
 
-    def publish(self, result: Merged, now: float, save: str | None) -> list[Member]:
+    def publish(self, results: list[RowsMerged], now: float, save: str | None) -> list[Member]:
         """Sends the update to everyone, and returns the islands that were merged."""
         assert self._merging is not None, "a merge that nobody asked for"
         closed, number, base = self._merging, self.completed, self._base(self.completed)
         fragment = self._settings.fragment(number)
-        revision = Revision(Version(self._epoch, number), result.checksum)
+        revision = Revision(Version(self._epoch, number), sum(each.checksum for each in results) % CHECKSUM_MODULUS)
         contributions = list(closed.merged.values())
         weights = merge_weights(contributions)
         self._actions.tape(  # before anyone is sent the result
@@ -140,10 +151,10 @@ class Rounds:
             weights=weights,
             tokens=self._membership.tokens,
         )
-        followers = self._replication.replace(Copy(fragment, revision, payload=result.values), result.update)
+        followers = self._replication.replace(fragment, revision)
         for member, usage in self.usage(self._membership.members.values()).items():
             if member in followers:
-                member.send(Update(number, base, usage, save, revision, member in closed.merged, result.update))
+                self._shards.send(member, Update(number, base, usage, save, revision, member in closed.merged))
             else:
                 member.send(Update(number, base, usage, save))
         self.pacing.sync_time.add(now - closed.time)
@@ -157,17 +168,15 @@ class Rounds:
             kept_seconds=[each.seconds / self._settings.method.fragments for each in contributions],
             reason=closed.reason,
             merge_seconds=now - closed.time,
-            gradient_norm=result.gradient_norm,
-            agreement=result.agreement,
-            checksum=result.checksum,
-            **({} if result.router_drift is None else {"router_drift": result.router_drift}),
+            checksum=revision.checksum,
+            **_merge_figures(sum((each.sums for each in results), MergeSums())),
         )
         self._merging = None
         self.completed += 1
         return list(closed.merged)
 
     def _base(self, number: int) -> Revision:
-        return self._replication.fragments[self._settings.fragment(number)].revision
+        return self._replication.fragments[self._settings.fragment(number)]
 
     def _fleet_tokens_per_step(self) -> int:
         return sum(map(self._membership.tokens_per_step, self._membership.training))
@@ -250,9 +259,8 @@ class Rounds:
         merged = {m: answers[m] for m in self._membership.training if m in answers and answers[m].steps}
         if merged:
             self._merging = _Closed(now, reason, merged)
-            payloads = tuple(each.payload for each in merged.values())
-            values = self._replication.fragments[fragment].payload
-            self._actions.append(Merge(fragment, values, payloads, merge_weights(list(merged.values()))))
+            transfers = tuple((member.connection, each.transfer) for member, each in merged.items())
+            self._shards.order(MergeRound(Version(self._epoch, number), transfers, merge_weights([*merged.values()])))
         else:
             for member, usage in self.usage(self._membership.training).items():
                 member.send(Update(number, self._base(number), usage))

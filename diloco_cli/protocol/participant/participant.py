@@ -4,6 +4,7 @@ At each step boundary the driver passes on what has arrived, calls `answer`, and
 order. It then steps, unless there is an `obstacle`.
 """
 
+import itertools
 import math
 from typing import NamedTuple
 
@@ -29,6 +30,7 @@ class Participant:
     def __init__(self, settings: ProtocolSettings, identity: m.Hello, checksums: list[int]) -> None:
         self._settings, self._identity = settings, identity
         self.anchors: list[m.Revision | None] = [m.Revision(m.INITIAL, checksum) for checksum in checksums]
+        self._saved_anchors = list(identity.saved_anchors or [None] * len(checksums))  # until they are saved over
         self.step = 0
         self._work = Work()
         self._work_at_update = [Work()] * len(checksums)
@@ -40,7 +42,7 @@ class Participant:
         self._usage = m.Usage(0, 0, 0)
         self._is_active = self._stopped = False
         self._epoch = 0
-        self._connection = -1
+        self._connection, self._transfers = -1, itertools.count(1)
         self._forget_connection()
 
     @property
@@ -58,6 +60,7 @@ class Participant:
             attempt=connection,
             settings=dict(self._settings.shared),
             anchors=tuple(self.anchors),
+            saved_anchors=tuple(self._saved_anchors),
             age=age,
             epoch=self._epoch,
             training=self._is_active,
@@ -90,10 +93,14 @@ class Participant:
         if not (self._welcomed or (isinstance(message, m.Exit) and (message.failed or message.starts_over))):
             return []
         match message:
-            case m.Fetch(fragment) if revision := self.anchors[fragment]:
-                return [m.Copy(fragment, revision)]
-            case m.Copy():
-                return [*self._install(message), m.Copied(message.fragment)]
+            case m.Fetch(fragment, shards) if revision := self.anchors[fragment]:
+                return [m.Copy(fragment, revision, transfer=next(self._transfers), shards=shards)]
+            case m.Copy(fragment, revision):
+                return [*self._install(message), m.Copied(fragment, revision.version)]
+            case m.Reload(fragment, revision):
+                return [*self._reload(message), m.Copied(fragment, revision.version)]
+            case m.ReadCheckpoint():
+                return [message]
             case m.Start() if not self._started:
                 return self._start(message)
             case m.Lease() if self._started:
@@ -214,6 +221,7 @@ class Participant:
             return m.Contribution(round, self.step, self._stopped)
         self._work_at_answer[fragment] = self._work
         done = msgspec.structs.asdict(work)
+        done["transfer"] = next(self._transfers)
         return m.Contribution(round, self.step, self._stopped, revision, origin=self._journal.here, **done)
 
     def _apply(self, update: m.Update) -> list[Task]:
@@ -224,7 +232,13 @@ class Participant:
         self._usage = update.usage
         if update.revision is None:
             return []
-        return self._install(m.Copy(fragment, update.revision, update.base, update.payload), update.merged)
+        change = m.Copy(fragment, update.revision, update.base, update.payload, update.transfer)
+        return self._install(change, update.merged)
+
+    def _reload(self, order: m.Reload) -> list[Task]:
+        if self._saved_anchors[order.fragment] != order.revision:
+            return self.invalidate(order.fragment)
+        return [order] if self._install(m.Copy(order.fragment, order.revision)) else []
 
     def _install(self, change: m.Copy, is_merged: bool = False) -> list[Task]:
         """A syncer may take an island back to an older version. On one connection, versions only grow."""
@@ -235,7 +249,7 @@ class Participant:
             return []
         if change.base is not None and held != change.base:
             return self.invalidate(fragment) if held else []
-        self.anchors[fragment] = change.revision
+        self.anchors[fragment], self._saved_anchors[fragment] = change.revision, None
         self._changed_on_connection.add(fragment)
         work, answered = self._work, self._work_at_answer.pop(fragment, self._work)
         merged = answered if is_merged else work
@@ -243,4 +257,6 @@ class Participant:
         # The steps of the overlap count as goodput, even where they are overwritten by design.
         self._work_at_update[fragment] = merged if kept else msgspec.structs.replace(work, seconds=merged.seconds)
         self._journal.note(m.Applied(fragment, change.revision.version, kept, is_merged))
-        return [Overwrite(fragment, change.payload, change.base is None, change.revision.checksum, kept, is_merged)]
+        return [
+            Overwrite(fragment, change.payload, change.base is None, change.revision, kept, is_merged, change.transfer)
+        ]

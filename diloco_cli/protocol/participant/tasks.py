@@ -2,6 +2,8 @@
 
 Two of them lack their payload. A `Contribution` that has steps takes the anchor minus the parameters, encoded. A `Copy`
 takes the anchor, but if that no longer has the checksum that the message names, call `invalidate` instead.
+
+A `Reload` is an `Overwrite` with the values that the island's own disk has.
 """
 
 from msgspec import Struct
@@ -13,16 +15,17 @@ from diloco_cli.protocol.state import IslandSnapshot
 class Overwrite(Struct, frozen=True):
     """Move the anchor by an update, or replace it by exact values, and write it over the parameters.
 
-    The parameters keep a share `kept` of their change since the fragment's last contribution. If the anchor's checksum
-    is then not `checksum`, call `invalidate`.
+    The parameters keep a share `kept` of their change since the fragment's last contribution. If the anchor then does
+    not have the revision's checksum, call `invalidate`.
     """
 
     fragment: int
     payload: memoryview
     is_exact: bool
-    checksum: int
+    revision: m.Revision
     kept: float
     is_merged: bool = False  # the last contribution is part of the update
+    transfer: int = 0  # of the payload
 
 
 class Store(Struct, frozen=True):
@@ -38,4 +41,4 @@ class Restore(Struct, frozen=True):
     optimizer_state: m.SavedOptimizer | None
 
 
-Task = m.ToSyncer | Overwrite | Store | Restore | m.Evaluate | m.Reset | m.Exit
+Task = m.ToSyncer | Overwrite | Store | Restore | m.Reload | m.ReadCheckpoint | m.Evaluate | m.Reset | m.Exit

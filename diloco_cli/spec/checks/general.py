@@ -100,11 +100,11 @@ def _fault_problems(spec: RunSpec, fault: Fault) -> Iterator[str]:
         yield f".seconds has no effect on a fault of the kind {fault.kind}."
     if fault.slowdown and not fault.kind.startswith("slow"):
         yield f".slowdown has no effect on a fault of the kind {fault.kind}."
-    if fault.kind in FROM_WITHIN and fault.target == "syncer":
+    if fault.kind in FROM_WITHIN and fault.target in spec.syncers:
         yield f".kind={fault.kind} needs an island for its target."
     if fault.host is not None and fault.kind in OF_LINKS:
         yield f".host has no effect on a fault of the kind {fault.kind}."
-    count = 1 if fault.target == "syncer" else hosts.get(fault.target, min(hosts.values()))
+    count = 1 if fault.target in spec.syncers else hosts.get(fault.target, min(hosts.values()))
     if fault.kind == "lose_host" and count == 1:
         yield ".kind=lose_host needs an island of several hosts. Set topology.hosts=2, or use kill."
     elif (fault.host or 0) >= count:

@@ -53,6 +53,19 @@ def _sparse_codec_is_whole(spec: RunSpec) -> Iterator[str]:
             yield f"compression.keep={keep} must be even, and at most compression.block={block}."
 
 
+def _shards_can_split_the_outer_step(spec: RunSpec) -> Iterator[str]:
+    if spec.shards and "outer" in spec.plugins:
+        yield (
+            f"outer._target_={spec.plugins['outer'].target} takes a whole fragment, and with topology.syncer_shards="
+            f"{len(spec.shards)} no process has one. Use outer=nesterov, or one shard."
+        )
+
+
+def _shards_have_ports(spec: RunSpec) -> Iterator[str]:
+    if spec.network.port + len(spec.shards) > 65535:
+        yield f"network.port={spec.network.port} is too high: each of the shards takes a port above it."
+
+
 def _has_grace(spec: RunSpec) -> Iterator[str]:
     if spec.method.grace is None:
         yield "method.grace is null, but method=decoupled needs a share from 0 (no grace window) up to 1."
@@ -88,7 +101,14 @@ def require_syncer(spec: RunSpec, otherwise: str) -> None:
         raise InputError(f"A run with method={spec.method.name} {otherwise}.")
 
 
-_WITH_A_SYNCER = _overlap_ends_in_time, _quorum_is_reachable, _leases_fit_a_message, _sparse_codec_is_whole
+_WITH_A_SYNCER = (
+    _overlap_ends_in_time,
+    _quorum_is_reachable,
+    _leases_fit_a_message,
+    _sparse_codec_is_whole,
+    _shards_can_split_the_outer_step,
+    _shards_have_ports,
+)
 RULES = {
     "decoupled": (*_WITH_A_SYNCER, _has_grace),
     "streaming": (*_WITH_A_SYNCER, _has_no_grace),

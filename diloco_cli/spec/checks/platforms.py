@@ -33,7 +33,7 @@ def _faults_can_be_injected(spec: RunSpec) -> Iterator[str]:
 def _links_can_be_shaped(spec: RunSpec) -> Iterator[str]:
     if spec.topology.shapes_links and not spec.is_on_this_machine:
         yield (
-            f"topology.link_rtt_ms and topology.link_mbps cannot shape the links of platform={spec.platform.name}. "
+            f"topology.link_rtt_ms, link_mbps and syncer_mbps cannot shape the links of platform={spec.platform.name}. "
             "Use platform=local or +rehearse=cpu. To describe a real link, set its pool's rtt_ms and link_gbps."
         )
 
@@ -83,6 +83,8 @@ def _ssh_has_its_syncer(spec: RunSpec) -> Iterator[str]:
         return
     if not spec.method.has_syncer:
         yield "method=data_parallel needs open ports between its hosts. Use another method, or platform=manual."
+    if spec.shards:
+        yield f"topology.syncer_shards={len(spec.shards)} cannot be started over SSH. Use 1, or platform=manual."
     if spec.network.certificate:
         yield "network.certificate has no use with platform=ssh, which hands each host the run's own. Leave it unset."
     folder, host = spec.run.dir or "", platform.syncer_host

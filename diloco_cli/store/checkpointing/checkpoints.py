@@ -4,13 +4,14 @@ a checkpoint without one does not exist.
 
 import contextlib
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
 
-from diloco_cli.algorithm.fragments import FragmentState, Tensor
+from diloco_cli.algorithm.fragments import Tensor
+from diloco_cli.algorithm.portions import RowSpan
 from diloco_cli.errors import DamageError, StorageError
 from diloco_cli.protocol.messages import Revision
 from diloco_cli.protocol.state import CoordinatorState, IslandSnapshot
@@ -39,6 +40,7 @@ class CheckpointManifest(msgspec.Struct, frozen=True):
     islands: tuple[str, ...]  # the islands that have a folder
     state: CoordinatorState = msgspec.field(name="memory")
     files: dict[str, tuple[int, int | None]] = {}  # as an `integrity.FileList`; format 1 lists none
+    rows: dict[str, tuple[RowSpan, ...]] = {}  # the spans in each folder, if shards have saved them
 
     @property
     def model_folders(self) -> tuple[str, ...]:
@@ -117,9 +119,15 @@ class Checkpoints:
 
     def load(self, name: str, folder: str, like: Arrays | None = None) -> Arrays:
         """All of it as NumPy arrays, or those that are in `like`, onto its shardings."""
+        with self.reading(name, folder) as path:
+            return orbax_folders.read(path, like)
+
+    @contextlib.contextmanager
+    def reading(self, name: str, folder: str) -> Iterator[str]:
+        """Gives a library the folder's path, and tells from its errors whether the store or the files are at fault."""
         try:
             with (self.directory / name / folder).for_libraries() as path:
-                return orbax_folders.read(path, like)
+                yield path
         except StorageError:
             raise
         except Exception as error:  # Orbax raises plain Exceptions too
@@ -146,20 +154,6 @@ class Checkpoints:
 
     def damaged(self, name: str, detail: str) -> DamageError:
         return DamageError(f"{self.directory / name} is damaged ({detail}).")
-
-    def save_fragments(self, name: str, part: str, states: Mapping[int, FragmentState]) -> None:
-        arrays = {f"{kind}_{index}": each for index, state in states.items() for kind, each in state._asdict().items()}
-        self.save(name, part, {key: each for key, each in arrays.items() if each is not None})
-
-    def load_fragments(self, name: str, manifest: CheckpointManifest) -> list[FragmentState]:
-        states: dict[int, FragmentState] = {}
-        for part, indices in manifest.parts.items():
-            arrays = self.load(name, part)
-            states |= {
-                i: FragmentState(arrays[f"values_{i}"], arrays.get(f"momentum_{i}"), arrays[f"error_{i}"])
-                for i in indices
-            }
-        return [states[index] for index in range(len(manifest.revisions))]
 
     def publish(self, name: str, manifest: CheckpointManifest) -> None:
         """The manifest takes up the lists of files that the writers have left."""

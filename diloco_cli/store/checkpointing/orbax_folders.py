@@ -1,7 +1,7 @@
 """One Orbax folder of named arrays. Orbax takes a third of a second to import, so the launcher goes without it."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -45,6 +45,28 @@ def read(path: str, like: Mapping[str, Any] | None) -> Mapping[str, Any]:
                 path, ocp.args.PyTreeRestore(wanted, restore_args=ways, partial_restore=True)
             )
         return arrays
+
+
+def read_slices(path: str, name: str, slices: Sequence[slice], may_be_absent: bool = False) -> Iterator[Any]:
+    """Of one flat array. Orbax would read all of it, so this asks tensorstore, which Orbax writes with."""
+    import tensorstore
+
+    set_up(path)
+    base: Any = f"{path}/" if is_url(path) else {"driver": "file", "path": f"{path}/"}
+    if path.startswith("s3://"):
+        from diloco_cli.store.buckets import s3
+
+        base = s3.kvstore(base)
+    store = tensorstore.KvStore.open({"driver": "ocdbt", "base": base}).result()
+    if may_be_absent and store.read(f"{name}/.zarray").result().state == "missing":
+        return
+    array = tensorstore.open({"driver": "zarr", "fill_missing_data_reads": False}, kvstore=store / f"{name}/").result()
+    whole = array.shape[0]
+    for start, stop, _ in (each.indices(whole) for each in slices):
+        values = np.empty(stop - start, array.dtype.numpy_dtype)
+        for at in range(start, stop, step := _PORTION_BYTES // 8):  # all that is read at once is held twice
+            values[at - start : at - start + step] = array[at : min(at + step, stop)].read().result()
+        yield values
 
 
 def _in_portions(like: Mapping[str, Any]) -> list[list[str]]:

@@ -9,7 +9,7 @@ from diloco_cli.errors import DamageError
 from diloco_cli.protocol.actions import RollBack
 from diloco_cli.protocol.state import CoordinatorState, Interventions, PastRollback
 from diloco_cli.store.checkpointing.checkpoints import CheckpointManifest, Checkpoints, StoredCheckpoint
-from diloco_cli.store.checkpointing.verification import damage_to_training
+from diloco_cli.store.checkpointing.verification import Check, damage_beside_rows, damage_to_training
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.formats import read_if_intact, write_document
 
@@ -26,9 +26,18 @@ class Recovery:
 
     def __init__(self, run: RunDirectory, record: Callable[..., None] = lambda *_, **_fields: None) -> None:
         self._file, self._checkpoints, self._record = run.interventions, Checkpoints(run.checkpoints), record
+        self._unverified: str | None = None
 
-    def starting_point(self) -> StartingPoint:
-        name, manifest = self._newest_intact(self._checkpoints.entries())
+    def starting_point_for_shards(self, damage: str | None) -> StartingPoint:
+        """Each shard verifies the rows that it loads. Only once one has found `damage` is everything read here."""
+        start = self.starting_point(damage_to_training if damage else damage_beside_rows)
+        if damage and start.checkpoint and start.checkpoint == self._unverified:
+            raise self._checkpoints.damaged(start.checkpoint, damage)
+        self._unverified = start.checkpoint
+        return start
+
+    def starting_point(self, check: Check = damage_to_training) -> StartingPoint:
+        name, manifest = self._newest_intact(self._checkpoints.entries(), check)
         state, interventions = manifest.state if manifest else CoordinatorState(), self._read()
         if not self._checkpoints.last_good():  # there is nothing earlier to go back to
             state = state.as_good()
@@ -61,11 +70,13 @@ class Recovery:
         if self._file.read(0, 1) is not None:
             self._write(Interventions(last_rollback=self._read().last_rollback))
 
-    def _newest_intact(self, entries: Iterable[StoredCheckpoint]) -> tuple[str | None, CheckpointManifest | None]:
+    def _newest_intact(
+        self, entries: Iterable[StoredCheckpoint], check: Check = damage_to_training
+    ) -> tuple[str | None, CheckpointManifest | None]:
         """Damaged ones that are newer are set aside, so that every other reader agrees."""
         damaged: dict[str, str] = {}
         for entry in reversed([each for each in entries if not each.set_aside]):
-            if damage := damage_to_training(self._checkpoints, entry):
+            if damage := check(self._checkpoints, entry):
                 damaged[entry.name] = damage
                 continue
             for name, damage in damaged.items():

@@ -10,6 +10,7 @@ import numpy as np
 from diloco_cli.algorithm.fragments import Layout, Values
 from diloco_cli.errors import InputError
 from diloco_cli.store.checkpointing.checkpoints import PARAMETER_PREFIX, Checkpoints
+from diloco_cli.store.checkpointing.fragment_rows import portion_in
 from diloco_cli.store.checkpointing.verification import choose, damage_to_model
 from diloco_cli.store.directory import RunDirectory
 
@@ -43,10 +44,10 @@ class SavedModel:
         layout = Layout(manifest.tensors, len(manifest.revisions) or 1)
         for part, indices in manifest.parts.items():
             arrays = load(name, part, {f"values_{index}": as_numpy for index in indices})
-            for index, group in itertools.product(indices, layout.groups):
-                for each in group.segments:
-                    rows = group.of(arrays[f"values_{index}"])[each.first_row :][: each.rows_in(index)]
-                    yield Rows(each.tensor.name, each.bounds[index], rows)
+            portion = portion_in(part, manifest, layout)
+            for index, tensor in itertools.product(indices, layout.tensors):
+                for first, place in portion.rows_of(tensor, index):
+                    yield Rows(tensor.name, first, arrays[f"values_{index}"][place].reshape(-1, tensor.width))
 
     def parameters(self) -> dict[str, Values]:
         """By tensor name."""

@@ -22,12 +22,19 @@ def damage_to_training(checkpoints: Checkpoints, entry: StoredCheckpoint) -> str
     return _damage(checkpoints, entry.name, each, each.needed_folders) if (each := entry.manifest) else entry.note
 
 
+def damage_beside_rows(checkpoints: Checkpoints, entry: StoredCheckpoint) -> str | None:
+    """To training, but for the syncer's folders."""
+    if not (manifest := entry.manifest):
+        return entry.note
+    return _damage(checkpoints, entry.name, manifest, {*manifest.needed_folders} - {*manifest.parts})
+
+
 def damage_to_model(checkpoints: Checkpoints, entry: StoredCheckpoint) -> str | None:
     return _damage(checkpoints, entry.name, each, each.model_folders) if (each := entry.manifest) else entry.note
 
 
 def verify_folder(checkpoints: Checkpoints, name: str, folder: str) -> None:
-    """For an island that is about to load it. Its scratch folder has no manifest to compare with."""
+    """For a process that is about to load it. An island's scratch folder has no manifest to compare with."""
     manifest = entry.manifest if (entry := checkpoints.entry(name)) else None
     if manifest and manifest.files and (damage := _damage(checkpoints, name, manifest, [folder])):
         raise checkpoints.damaged(name, damage)

@@ -31,6 +31,7 @@ ARGUMENTS = (
     Argument("--host", type=int, default=0, metavar="N", help="which of its hosts, counted from 0"),
     Argument("--slice", type=int, default=0, metavar="N", help="count --host from the first of this slice"),
     Argument("--syncer", metavar="HOST:PORT", help="dial this, and not the address in the leader lease"),
+    Argument("--shards", metavar="HOST:PORT,...", help="dial these, and not the addresses that the shards advertise"),
     Argument("--scratch", metavar="DIR", type=Path, help="without RUN: for the data and the optimizer's state"),
     SECRETS,
     LIFELINE,
@@ -47,6 +48,8 @@ def run(options: Options) -> int:
         signals.hold(options.lifeline, on_loss=lambda: _leave(after_the_syncer=spec.method.has_syncer))
     if not 0 <= (host := options.slice * (shape.hosts // shape.slices) + options.host) < shape.hosts:
         raise InputError(f"--host {host} must be from 0 to {shape.hosts - 1} for {island.name}.")
+    if (shards := options.shards.split(",") if options.shards else []) and len(shards) != len(spec.shards):
+        raise InputError(f"--shards lists {len(shards)}, but the run's syncer has {len(spec.shards)} separate shards.")
     if directory.read_summary():
         print(f"The run in {directory.path} has ended.")
         return 0
@@ -60,7 +63,7 @@ def run(options: Options) -> int:
     set_up_jax(spec, shape.devices // shape.hosts if shape.chip.platform == "cpu" else 1)
     try:
         return Host(
-            directory, spec, island, host, security, cli.started_at, options.lifeline, options.syncer
+            directory, spec, island, host, security, cli.started_at, options.lifeline, options.syncer, shards
         ).run_to_end()
     except Exception as error:
         if shape.hosts == 1:

@@ -1,7 +1,9 @@
-"""Run the syncer of a run. On SIGTERM it makes way for a successor; Ctrl-C saves and stops the run.
+"""Run the syncer of a run. On SIGTERM it makes way for a successor; Ctrl-C saves and stops the run. With
+topology.syncer_shards above 1 it is the coordinator, and each shard is a process of its own.
 
-example:
+examples:
   diloco syncer runs/mine
+  diloco syncer runs/mine --shard 2
 """
 
 import contextlib
@@ -9,30 +11,57 @@ import os
 import signal
 
 from diloco_cli import cli
-from diloco_cli.cli.arguments import LIFELINE, RUN, SECRETS, Options
+from diloco_cli.cli.arguments import LIFELINE, RUN, SECRETS, Argument, Options
+from diloco_cli.errors import InputError
 from diloco_cli.spec.checks.methods import require_syncer
+from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.location import Location
 from diloco_cli.transport.security import Security
 from diloco_cli.worker import signals
 from diloco_cli.worker.devices import set_up_jax
-from diloco_cli.worker.syncer_main import serve
+from diloco_cli.worker.syncer_main import serve, serve_shard
 from diloco_cli.worker.watchdog import Watchdog
 
-ARGUMENTS = RUN, SECRETS, LIFELINE
+ARGUMENTS = (
+    RUN,
+    Argument("--shard", type=int, metavar="N", help="run this shard, counted from 0, and not the coordinator"),
+    Argument("--syncer", metavar="HOST:PORT", help="with --shard: dial this, and not the address in the leader lease"),
+    SECRETS,
+    LIFELINE,
+)
 
 
 def run(options: Options) -> int:
+    is_shard = options.shard is not None
     if options.lifeline is not None:
-        signals.hold(options.lifeline, on_loss=lambda: os.kill(os.getpid(), signal.SIGINT))
+        # A shard stays for the coordinator's last checkpoint.
+        signals.hold(options.lifeline, on_loss=lambda: None if is_shard else os.kill(os.getpid(), signal.SIGINT))
     directory = RunDirectory(options.run)
     spec = directory.read_spec()
     require_syncer(spec, "has no syncer")
-    security = Security.of_syncer(Location.of(options.secrets or directory.secrets), spec.network)
+    _check_shard(spec, options)
+    secrets = Location.of(options.secrets or directory.secrets)
+    security = (Security.of_shard if is_shard else Security.of_syncer)(secrets, spec.network)
     set_up_jax(spec, fake_devices=1)
     watchdog = Watchdog(spec.failure.startup_seconds)
     with watchdog if options.lifeline is None else contextlib.nullcontext():
         if directory.read_summary():
             print(f"The run in {directory.path} has ended.")
-            return 0
-        return serve(directory, spec, security, watchdog, cli.started_at)
+        elif is_shard:
+            serve_shard(directory, spec, options.shard, security, watchdog, options.syncer)
+        else:
+            return serve(directory, spec, security, watchdog, cli.started_at)
+    return 0
+
+
+def _check_shard(spec: RunSpec, options: Options) -> None:
+    if options.shard is None:
+        if options.syncer:
+            raise InputError("--syncer has no effect without --shard.")
+    elif not spec.shards:
+        raise InputError(
+            "The run has topology.syncer_shards=1, whose one shard is part of the syncer. Leave --shard out."
+        )
+    elif not 0 <= options.shard < len(spec.shards):
+        raise InputError(f"--shard {options.shard} must be from 0 to {len(spec.shards) - 1}.")

@@ -1,0 +1,116 @@
+"""The syncer as an island's first host sees it: one stream of whole messages, whatever ways their rows take."""
+
+import contextlib
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from diloco_cli.algorithm.portions import Portion
+from diloco_cli.errors import DilocoError
+from diloco_cli.island.host_rows import HostRows
+from diloco_cli.protocol import messages as m
+from diloco_cli.protocol.ordering import DeliveryQueue
+from diloco_cli.spec.run import RunSpec
+from diloco_cli.transport.call import Dialling, Target
+from diloco_cli.transport.client import Arrived, Dropped, Link, LinkEvent, Opened
+from diloco_cli.transport.connection import Connection
+from diloco_cli.transport.framing import Sizes
+
+_SURVEY_SECONDS = 1  # how often the hosts' links are looked at while no payload is awaited
+_FOLLOWER_POLL_SECONDS = 0.01  # another host cannot wake this one when its rows arrive
+
+
+class SyncerLink(contextlib.AbstractContextManager["SyncerLink"]):
+    def __init__(
+        self,
+        spec: RunSpec,
+        rows: HostRows,
+        dialling: Dialling,
+        find_syncer: Callable[[], Target | None],
+        shard_dials: Sequence[str],
+    ) -> None:
+        """`shard_dials` are dialled in place of the addresses that the shards advertise."""
+        self._rows, self._shard_dials, self._outage_seconds = rows, shard_dials, spec.failure.outage_seconds
+        self._is_shared = not spec.shards  # the connection to the coordinator also carries this host's rows
+        own = rows.payloads
+        sizes = Sizes.of(own if self._is_shared else own.on(Portion(own.portion.layout, ())))
+        self.connection = Connection[Any].none(sizes)
+        self._number, self._target = -1, Target(0, "", "")
+        self._survey_due, self._failing_since = 0.0, math.inf
+        self._forget_connection()
+        self._link = Link(find_syncer, dialling.for_piece(own.portion), sizes, rows.caller, inbox=rows.inbox)
+
+    def __exit__(self, *_: object) -> None:
+        self._link.__exit__()
+
+    def poll(self, timeout: float) -> Iterator[LinkEvent]:
+        """Waits at once. Each event must be dealt with before the next is taken."""
+        is_awaiting = self._rows.hosts.count > 1 and (self._reading or any(self._headers))
+        return self._sort_out(self._link.inbox.take(min(timeout, _FOLLOWER_POLL_SECONDS) if is_awaiting else timeout))
+
+    def contribute(self, header: m.Contribution) -> None:
+        self._rows.contribute(header, announce=None if self._is_shared else self.connection.send)
+
+    def upload(self, header: m.Copy) -> None:
+        self._rows.upload(header, announce=None if self._is_shared else self.connection.send)
+
+    def resend(self, saved: m.SavedOptimizer, in_flight: Sequence[m.Contribution]) -> None:
+        self._rows.resend(saved.checkpoint, saved.island, [each.transfer for each in in_flight])
+        for contribution in (each for each in in_flight if not (self._is_shared and m.has_payload(each))):
+            self.connection.send(m.without_payload(contribution))
+
+    def read_checkpoint(self, order: m.ReadCheckpoint) -> None:
+        self._rows.read_checkpoint(order)
+        self._reading.append(m.Copy(order.fragment, order.revision, transfer=order.transfer))
+
+    def _forget_connection(self) -> None:
+        self._headers, self._reading, self._is_routed = DeliveryQueue[Any](), list[m.Copy](), False
+
+    def _sort_out(self, events: list[LinkEvent]) -> Iterator[LinkEvent]:
+        for event in events:
+            match event:
+                case Arrived(_, m.Route(number, addresses)):
+                    self._connect_hosts(number, addresses)
+                case Arrived(_, m.Update() | m.Copy() as message) if m.has_payload(message):
+                    if self._is_shared:
+                        self._rows.links.receive(0, message)
+                    self._headers.add(m.without_payload(message))
+                case Arrived(_, message):
+                    self._headers.add(message)
+                case Opened() | Dropped():
+                    yield from self._release()
+                    self._forget_connection()
+                    if isinstance(event, Opened):
+                        self._number, self.connection, self._target = event.number, event.connection, event.target
+                    yield event
+        yield from self._release()
+
+    def _connect_hosts(self, number: int, addresses: Sequence[str]) -> None:
+        dials = self._shard_dials or addresses
+        targets = [Target(0, each, dial) if each else self._target for each, dial in zip(addresses, dials, strict=True)]
+        self._rows.connect(number, targets, shared=self.connection if self._is_shared else None)
+        self._is_routed = True
+
+    def _release(self) -> Iterator[Arrived]:
+        awaited = [each.transfer for each in (*self._headers, *self._reading) if m.has_payload(each)]
+        whole = self._survey(awaited) if awaited or time.monotonic() >= self._survey_due else set()
+        read = [each for each in self._reading if each.transfer in whole]
+        self._reading = [each for each in self._reading if each.transfer not in whole]
+        for message in *read, *self._headers.release(lambda each: not m.has_payload(each) or each.transfer in whole):
+            yield Arrived(self._number, message)
+
+    def _survey(self, awaited: list[int]) -> set[int]:
+        """A broken link of any host ends the connection, and the next one begins afresh."""
+        if not self._is_routed:
+            return set()
+        (whole, failure), now = self._rows.survey(awaited), time.monotonic()
+        self._survey_due = now + _SURVEY_SECONDS
+        if failure:
+            self._failing_since = min(self._failing_since, now)
+            if now - self._failing_since >= self._outage_seconds:
+                raise DilocoError(f"A shard has been out of reach for {self._outage_seconds:g} s: {failure}.")
+            self.connection.fail(failure)
+        elif whole:
+            self._failing_since = math.inf
+        return whole

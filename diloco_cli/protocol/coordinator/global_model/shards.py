@@ -1,0 +1,166 @@
+"""The coordinator's dealings with its shards, which make them look like one."""
+
+import math
+from collections import defaultdict, deque
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from diloco_cli.protocol import messages as m
+from diloco_cli.protocol.actions import ActionQueue, Disconnect, LinkTimes, Send
+from diloco_cli.protocol.coordinator.membership import Member, disagreement
+from diloco_cli.protocol.ordering import DeliveryQueue
+from diloco_cli.protocol.settings import ProtocolSettings
+from diloco_cli.protocol.shard import messages as sm
+from diloco_cli.spec.topology import shard_name
+
+Reply = TypeVar("Reply", sm.RowsAdopted, sm.RowsMerged, sm.RowsSaved)
+_ANSWERED = sm.Adopt, sm.MergeRound, sm.SaveRows
+
+
+@dataclass(eq=False)
+class ConnectedShard:
+    hello: sm.ShardHello
+    connection: int
+    heard: float
+    progressed: float = math.inf  # since when it has owed a reply
+    owed: int = 0
+
+    @property
+    def name(self) -> str:
+        return shard_name(self.hello.shard)
+
+
+@dataclass
+class _Uplink:
+    """What is on its way from one island."""
+
+    headers: DeliveryQueue[m.ToSyncer] = field(default_factory=DeliveryQueue)
+    peaks: defaultdict[int, dict[int, float]] = field(default_factory=lambda: defaultdict(dict))  # transfer, shard
+    times: dict[int, LinkTimes] = field(default_factory=dict)  # by shard
+
+
+class Shards:
+    """Every shard gets the same orders in the same sequence. The epoch ends when one of a complete set is lost."""
+
+    def __init__(self, settings: ProtocolSettings, count: int, actions: ActionQueue, now: float) -> None:
+        self._settings, self.count, self._actions, self.now = settings, count, actions, now
+        self.connected: dict[int, ConnectedShard] = {}  # by connection
+        self._uplinks: dict[Member, _Uplink] = {}
+        self._replies: dict[object, list[deque[sm.FromShard]]] = {}
+
+    @property
+    def is_complete(self) -> bool:
+        return len(self.connected) == self.count
+
+    @property
+    def in_order(self) -> list[ConnectedShard]:
+        return sorted(self.connected.values(), key=lambda each: each.hello.shard)
+
+    @property
+    def missing(self) -> list[str]:
+        present = {each.hello.shard for each in self.connected.values()}
+        return [shard_name(index) for index in range(self.count) if index not in present]
+
+    def rival_of(self, hello: sm.ShardHello) -> ConnectedShard | None:
+        return next((each for each in self.connected.values() if each.hello.shard == hello.shard), None)
+
+    def objection(self, hello: sm.ShardHello) -> str | None:
+        if (rival := self.rival_of(hello)) and rival.hello.incarnation > hello.incarnation:
+            return f"a newer process, at {rival.hello.address}, is {rival.name}"
+        if hello.shard >= self.count:
+            return f"the run has topology.syncer_shards={self.count}"
+        conflict = m.version_conflict(hello.protocol, m.PROTOCOL_VERSION, "shard")
+        return conflict or disagreement(self._settings.shared, hello.settings)
+
+    def admit(self, connection: int, hello: sm.ShardHello) -> None:
+        self.connected[connection] = ConnectedShard(hello, connection, self.now)
+        for member in self._uplinks if self.is_complete else ():
+            self._route(member)
+
+    def remove(self, shard: ConnectedShard) -> None:
+        del self.connected[shard.connection]
+        self._actions.append(Disconnect(shard.connection))
+
+    def overdue(self) -> list[tuple[ConnectedShard, str]]:
+        return [(shard, reason) for time, shard, reason in self._deadlines() if self.now >= time]
+
+    @property
+    def deadline(self) -> float:
+        return min((time for time, _, _ in self._deadlines()), default=math.inf)
+
+    def _deadlines(self) -> list[tuple[float, ConnectedShard, str]]:
+        """The coordinator's own shard has none, since it cannot fail alone."""
+        silence, work = self._settings.failure.heartbeat_seconds, self._settings.failure.progress_seconds
+        return [
+            (shard.heard + silence, shard, f"silent for {silence:g} s")
+            if shard.heard + silence <= shard.progressed + work
+            else (shard.progressed + work, shard, f"no progress for {work:g} s")
+            for shard in self.connected.values()
+            if shard.hello.address
+        ]
+
+    # Orders and replies
+
+    def order(self, message: sm.Order, only: ConnectedShard | None = None) -> None:
+        for shard in [only] if only else self.connected.values():
+            self._actions.append(Send(shard.connection, message))
+            if isinstance(message, _ANSWERED):
+                shard.owed, shard.progressed = shard.owed + 1, min(shard.progressed, self.now)
+
+    def gather(self, shard: ConnectedShard, reply: Reply) -> list[Reply]:
+        """Every shard's reply to one order, by shard, once this is the last of them. Otherwise none."""
+        shard.owed -= 1
+        shard.progressed = self.now if shard.owed else math.inf
+        key = type(reply), getattr(reply, "fragment", None)
+        queues = self._replies.setdefault(key, [deque() for _ in range(self.count)])
+        queues[shard.hello.shard].append(reply)
+        return [each.popleft() for each in queues] if all(queues) else []  # type: ignore[misc]
+
+    # Payloads to and from islands
+
+    def join(self, member: Member) -> None:
+        self._uplinks[member] = _Uplink()
+        if self.is_complete:
+            self._route(member)
+
+    def leave(self, member: Member) -> None:
+        del self._uplinks[member]
+        self.order(sm.Forget(member.connection))
+
+    def send(self, member: Member, header: m.Update | m.Copy) -> None:
+        """The island gets the header from here, and the payload from the shards."""
+        member.send(header := replace(header, transfer=member.next_transfer()))
+        self.order(sm.Forward(member.connection, header))
+
+    def received(self, member: Member, message: m.ToSyncer) -> list[tuple[m.ToSyncer, float]]:
+        """An island's message counts once the shards have its payload. Returns those that now do, with their peaks."""
+        (uplink := self._uplinks[member]).headers.add(message)
+        return self._release(uplink)
+
+    def arrived(self, member: Member, shard: ConnectedShard, rows: sm.RowsArrived) -> list[tuple[m.ToSyncer, float]]:
+        (uplink := self._uplinks[member]).peaks[rows.transfer][shard.hello.shard] = rows.peak
+        return self._release(uplink)
+
+    def note_link(self, member: Member, shard: ConnectedShard, report: sm.LinkReport) -> None:
+        self._uplinks[member].times[shard.hello.shard] = LinkTimes(0, report.upload, report.download)
+
+    def link_of(self, member: Member, to_coordinator: LinkTimes) -> LinkTimes:
+        return to_coordinator.slowed_by(self._uplinks[member].times.values())
+
+    def _route(self, member: Member) -> None:
+        member.send(m.Route(member.connection, tuple(each.hello.address for each in self.in_order)))
+
+    def _release(self, uplink: _Uplink) -> list[tuple[m.ToSyncer, float]]:
+        def is_whole(message: m.Message) -> bool:
+            if not (isinstance(message, m.WithPayload) and m.has_payload(message)):
+                return True
+            needed = message.shards if isinstance(message, m.Copy) and message.shards else range(self.count)
+            return uplink.peaks[message.transfer].keys() >= set(needed)
+
+        def peak_of(message: m.ToSyncer) -> float:
+            peaks = uplink.peaks.pop(message.transfer, {}).values() if isinstance(message, m.WithPayload) else ()
+            return math.nan if any(map(math.isnan, peaks)) else max(peaks, default=0.0)
+
+        return [(message, peak_of(message)) for message in uplink.headers.release(is_whole)]

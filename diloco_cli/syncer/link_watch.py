@@ -1,0 +1,32 @@
+"""What the coordinator's and a shard's loops both do for their connections, beside the protocol."""
+
+import math
+
+from diloco_cli.store.directory import RunDirectory
+from diloco_cli.store.events import EventWriter
+from diloco_cli.transport.server import Server
+
+POLL_SECONDS = 0.1  # how soon a request to stop is noticed
+_PING_SECONDS = 0.5
+_MAX_PINGS_PER_SECOND = 16  # over all connections
+_POLLS_PER_TRAFFIC_EVENT = 20
+
+
+class LinkWatch:
+    """Times the links, and records their traffic."""
+
+    def __init__(self, server: Server, run: RunDirectory, events: EventWriter) -> None:
+        self._server, self._events = server, events
+        self._traffic_seconds = _POLLS_PER_TRAFFIC_EVENT * run.path.poll_seconds
+        self._ping_due = self._traffic_due = -math.inf
+
+    def tick(self, now: float) -> None:
+        if now >= self._ping_due:
+            self._ping_due = now + max(_PING_SECONDS, self._server.ping() / _MAX_PINGS_PER_SECOND)
+        if now >= self._traffic_due:
+            self._traffic_due = now + self._traffic_seconds
+            self.record_traffic()
+
+    def record_traffic(self) -> None:
+        for traffic in self._server.new_traffic():
+            self._events.record("traffic", **traffic._asdict())

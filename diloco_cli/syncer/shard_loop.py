@@ -1,0 +1,122 @@
+"""Drives a shard that has a process of its own. It serves one coordinator after another, and keeps its rows."""
+
+import contextlib
+import os
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from typing import Any
+
+from diloco_cli.algorithm.fragments import Layout, Values
+from diloco_cli.algorithm.payloads import Payloads
+from diloco_cli.errors import DilocoError, StorageError
+from diloco_cli.protocol import messages as m
+from diloco_cli.protocol.actions import LinkTimed, RowsReceived, Send
+from diloco_cli.protocol.settings import ProtocolSettings
+from diloco_cli.protocol.shard import messages as sm
+from diloco_cli.protocol.shard.jobs import JobDone, LoadJob, MergeJob, SaveJob
+from diloco_cli.protocol.shard.shard import SyncerShard
+from diloco_cli.spec.run import RunSpec
+from diloco_cli.spec.topology import shard_name
+from diloco_cli.store.checkpointing.checkpoints import Checkpoints
+from diloco_cli.store.directory import RunDirectory
+from diloco_cli.store.events import EventWriter
+from diloco_cli.syncer.global_model import model_chunks
+from diloco_cli.syncer.link_watch import POLL_SECONDS, LinkWatch
+from diloco_cli.syncer.shard_work import ShardWork
+from diloco_cli.transport.call import Dialling, Target
+from diloco_cli.transport.client import Arrived, Dropped, Link, Opened
+from diloco_cli.transport.connection import Connection
+from diloco_cli.transport.framing import Sizes
+from diloco_cli.transport.inbox import Inbox
+from diloco_cli.transport.security import Security
+from diloco_cli.transport.shard_links import ShardLinks
+
+
+class ShardServer(contextlib.AbstractContextManager["ShardServer"]):
+    def __init__(self, run: RunDirectory, spec: RunSpec, index: int, security: Security, events: EventWriter) -> None:
+        self._run, self._spec, self._name, self._security, self._events = run, spec, shard_name(index), security, events
+        whole = Payloads.of(spec, Layout.of(spec.weights(), spec.method.fragments))
+        self._payloads = payloads = whole.by_shard(len(spec.shards))[index]
+        self._work = ShardWork(spec, Checkpoints(run.checkpoints), payloads, index)
+        self._work.merger.warm_up()
+        self._inbox, network = Inbox[Any](Sizes.of(payloads).backlog), spec.network.of_shard(index)
+        self._links = ShardLinks(payloads, self._inbox, network, security, spec.failure.heartbeat_seconds)
+        self._watch, address = LinkWatch(self._links.server, run, events), self._links.server.address
+        self._shard = SyncerShard(ProtocolSettings(spec), index, time.time_ns(), address)
+        self._no_payloads = Sizes(spec.method.fragments, 0, 0, 0)
+        self._coordinator = Connection[Any].none(self._no_payloads)
+        self._model: Iterator[Values] = iter(())
+        self._outage: tuple[float, str] | None = time.monotonic(), "no syncer holds the leader lease"
+        self._timeout = spec.failure.startup_seconds + ProtocolSettings(spec).queue_seconds
+        events.record("shard_started", shard=self._name, pid=os.getpid(), address=address)
+
+    def __exit__(self, *_: object) -> None:
+        self._inbox.close()
+        self._links.server.close(grace_seconds=0)
+
+    def serve(self, find_coordinator: Callable[[], Target | None], check_in: Callable[[], None]) -> None:
+        """Until the run has ended."""
+        dialling = Dialling(self._spec.network, self._security, self._spec.failure.heartbeat_seconds)
+        with Link(find_coordinator, dialling, self._no_payloads, accepted=sm.ToShard, inbox=self._inbox):
+            while True:
+                events = self._inbox.take(POLL_SECONDS)
+                check_in()
+                self._watch.tick(time.monotonic())
+                for event in events:
+                    if isinstance(event, Arrived) and isinstance(event.message, m.Exit):
+                        return self._leave(event.message)
+                    self._take(event.result() if isinstance(event, Future) else event)
+                if self._outage and self._has_run_ended():
+                    return None
+                if self._outage and time.monotonic() - self._outage[0] >= self._timeout:
+                    raise DilocoError(
+                        f"{self._name} could not reach a syncer for {self._timeout:g} s: {self._outage[1]}."
+                    )
+
+    def _take(self, event: object) -> None:
+        match event:
+            case Opened(_, connection):
+                self._coordinator, self._outage, self._timeout = connection, None, self._spec.failure.outage_seconds
+                self._links.forget()
+                self._model = model_chunks(self._shard, self._payloads.portion)
+                connection.send(self._shard.connect())
+            case Dropped(reason):
+                self._outage = self._outage[0] if self._outage else time.monotonic(), reason
+            case Arrived(_, sm.ReadModel()):
+                if (chunk := next(self._model, None)) is not None:
+                    self._coordinator.send(sm.ModelChunk(chunk.tobytes()))
+            case Arrived(_, order):
+                if isinstance(order, sm.Forget):
+                    self._links.forget(order.connection)
+                self._tell_shard(order)
+            case RowsReceived() | JobDone():
+                self._tell_shard(event)
+            case LinkTimed(island, times):
+                self._coordinator.send(sm.LinkReport(island, times.upload, times.download))
+
+    def _tell_shard(self, event: sm.Order | RowsReceived | JobDone) -> None:
+        for output in self._shard.handle(event):
+            match output:
+                case Send(island, m.Update() | m.Copy() as message):
+                    self._links.send(island, message)
+                case SaveJob():
+                    self._watch.record_traffic()
+                    self._work.start(output, then=self._saved)
+                case MergeJob() | LoadJob():
+                    self._work.start(output, then=self._inbox.put)
+                case m.Message():
+                    self._coordinator.send(output)
+
+    def _saved(self, done: Future[JobDone]) -> None:
+        self._events.flush()  # the summary follows the last checkpoint, and must count every byte
+        self._inbox.put(done)
+
+    def _leave(self, dismissal: m.Exit) -> None:
+        if dismissal.failed:
+            raise DilocoError(f"The syncer dismissed {self._name}: {dismissal.reason}.")
+
+    def _has_run_ended(self) -> bool:
+        with contextlib.suppress(StorageError):
+            return bool(self._run.read_summary())
+        return False

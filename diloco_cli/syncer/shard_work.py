@@ -1,0 +1,67 @@
+"""Does a shard's jobs: merging, loading and saving its rows."""
+
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from diloco_cli.algorithm.fragments import FragmentState
+from diloco_cli.algorithm.payloads import Payloads
+from diloco_cli.errors import DamageError, StorageError
+from diloco_cli.protocol.shard.jobs import HeldRows, Job, JobDone, JobResult, LoadJob, MergeJob, MergeResult, SaveJob
+from diloco_cli.spec.hardware import usable_cores
+from diloco_cli.spec.run import RunSpec
+from diloco_cli.store.checkpointing.checkpoints import Checkpoints
+from diloco_cli.store.checkpointing.fragment_rows import SavedRows, part_folder, save_rows
+from diloco_cli.syncer.fused_kernel import portion_checksum
+from diloco_cli.syncer.merger import Merger, as_values, blank_state
+
+
+class ShardWork:
+    def __init__(self, spec: RunSpec, checkpoints: Checkpoints, payloads: Payloads, shard: int | None = None) -> None:
+        """`payloads` are of the shard's rows. It has no number where it is the only one."""
+        self._spec, self._checkpoints, self._portion, self._shard = spec, checkpoints, payloads.portion, shard
+        self.merger = Merger(payloads, spec, usable_cores())
+        self._merging, self._saving = ThreadPoolExecutor(1, "merger"), ThreadPoolExecutor(1, "checkpoint")
+        self._saved: SavedRows | None = None
+
+    def start(self, job: Job, then: Callable[[Future[JobDone]], None]) -> None:
+        """On a thread, where a merge never waits for the disk."""
+        thread = self._saving if isinstance(job, SaveJob) else self._merging
+        thread.submit(lambda: JobDone(job, self.do(job))).add_done_callback(then)
+
+    def do(self, job: Job) -> JobResult:
+        match job:
+            case MergeJob(_, old, contributions, weights):
+                new = self.merger.merge(_as_state(old), contributions, weights)
+                return MergeResult(_as_rows(new.state, new.checksum), new.update, new.sums)
+            case LoadJob():
+                try:
+                    return self._load(job)
+                except DamageError as error:
+                    return str(error)
+            case SaveJob(checkpoint, part, fragments):
+                states = {index: _as_state(rows) for index, rows in fragments.items()}
+                try:
+                    save_rows(self._checkpoints, checkpoint, part_folder(part, self._shard), states)
+                except StorageError as error:
+                    return str(error)
+                return None
+
+    def _load(self, job: LoadJob) -> HeldRows:
+        state = blank_state(self._portion, self._spec)
+        if job.saved:
+            if not (self._saved and self._saved.name == job.saved.checkpoint):
+                self._saved = SavedRows(self._checkpoints, job.saved.checkpoint, self._portion)
+            self._saved.verify(job.fragment)
+            kinds = FragmentState._fields[job.values is not None :]
+            state = state._replace(**{kind: self._saved.read(job.fragment, kind) for kind in kinds})
+        if job.values is not None:
+            state = state._replace(values=as_values(job.values))
+        return _as_rows(state, portion_checksum(state.values, self._portion))
+
+
+def _as_state(rows: HeldRows) -> FragmentState:
+    return FragmentState(as_values(rows.values), *rows.outer_state)
+
+
+def _as_rows(state: FragmentState, checksum: int) -> HeldRows:
+    return HeldRows(state.values.data.cast("B"), checksum, state[1:])

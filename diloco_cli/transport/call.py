@@ -1,0 +1,152 @@
+"""The dialling end of one connection, from its first byte to its last."""
+
+import contextlib
+import functools
+import itertools
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import grpc
+import msgspec
+
+from diloco_cli.algorithm.portions import Portion
+from diloco_cli.protocol.messages import Ping
+from diloco_cli.spec.sections import Network
+from diloco_cli.transport import channel
+from diloco_cli.transport.channel import Caller
+from diloco_cli.transport.connection import Connection
+from diloco_cli.transport.framing import FramingError
+from diloco_cli.transport.security import Security
+from diloco_cli.transport.striping import stream_count
+
+RETRY_SECONDS = 0.2
+
+StartThread = Callable[[Callable[[], None]], threading.Thread]
+
+
+class Target(msgspec.Struct, frozen=True):
+    process: int  # tells a successor from its predecessor, where both have one address
+    address: str  # as it is advertised
+    dial: str  # the same, unless the way there is through a proxy
+
+
+@dataclass(frozen=True)
+class Dialling:
+    """How a process makes its connections."""
+
+    network: Network
+    security: Security
+    heartbeat_seconds: float
+    declared_gbps: float | None = None
+
+    def for_piece(self, piece: Portion) -> "Dialling":
+        """It gets its share of the island's link."""
+        return replace(self, declared_gbps=self.declared_gbps and self.declared_gbps * piece.size / piece.layout.size)
+
+
+class Call:
+    def __init__(
+        self, dialling: Dialling, target: Target, caller: Caller, connection: Connection[Any], start: StartThread
+    ) -> None:
+        self.target, self.connection = target, connection
+        self._dialling, self._caller, self._start = dialling, caller, start
+        self._call: grpc.RpcContext | None = None
+        self._is_cancelled = False
+
+    def cancel(self) -> None:
+        self._is_cancelled = True
+        if self._call:
+            self._call.cancel()
+
+    def run(self, accepted: Callable[[], None] = lambda: None) -> str:
+        """Returns why it ended."""
+        connection, token = self.connection, (channel.TOKEN_KEY, self._dialling.security.token)
+        with self._dial() as opened, contextlib.closing(connection):
+            exchange: grpc.StreamStreamMultiCallable[bytes, bytes] = opened.stream_stream(channel.PATH)
+            caller = channel.CALLER_KEY, msgspec.msgpack.encode(self._caller)
+            self._call = call = exchange(connection.control_output(with_heartbeats=True), metadata=(token, caller))
+            if self._is_cancelled:
+                call.cancel()
+            try:
+                if name := dict(call.initial_metadata() or ()).get(channel.ACCEPTED_KEY):
+                    accepted()
+                streams = _DataStreams(connection, self._dial, (token, (channel.ACCEPTED_KEY, str(name))), self._start)
+                with contextlib.closing(streams):
+                    connection.control_input(call, functools.partial(self._echo, streams))
+            except FramingError as error:
+                return f"the syncer sent {error}"
+            except grpc.RpcError:
+                if call.code() == grpc.StatusCode.UNAUTHENTICATED:
+                    raise channel.refusal(self.target.dial, call) from None
+                return connection.failure or str(call.details())
+        return connection.failure or "the syncer closed the connection"
+
+    def _echo(self, streams: "_DataStreams", ping: Ping) -> None:
+        connection, dialling = self.connection, self._dialling
+        connection.send(Ping(ping.sent, upload_seconds=connection.payload_seconds))
+        if ping.round_trip:
+            connection.timed(ping.round_trip)
+        if connection.sizes.exact:
+            round_trip = connection.idle_round_trip
+            streams.grow_to(
+                stream_count(dialling.network, round_trip, connection.sizes.encoded, dialling.declared_gbps)
+            )
+
+    def _dial(self) -> grpc.Channel:
+        dialling = self._dialling
+        return channel.dial(self.target.dial, self.target.address, dialling.security, dialling.heartbeat_seconds)
+
+
+class _DataStreams:
+    """Those of one connection. Each is opened again whenever it breaks."""
+
+    def __init__(
+        self,
+        connection: Connection[Any],
+        dial: Callable[[], grpc.Channel],
+        metadata: tuple[tuple[str, str], ...],
+        start: StartThread,
+    ) -> None:
+        self._connection, self._dial, self._metadata, self._start = connection, dial, metadata, start
+        self._numbers = itertools.count()
+        self._threads: list[threading.Thread] = []
+        self._calls: set[grpc.RpcContext] = set()
+
+    def grow_to(self, count: int) -> None:
+        self._threads += [self._start(self._keep_open) for _ in range(count - len(self._threads))]
+
+    def close(self) -> None:
+        self._connection.close()
+        for call in list(self._calls):
+            call.cancel()
+        for thread in self._threads:
+            thread.join()
+
+    def _keep_open(self) -> None:
+        while not self._connection.closed.is_set():
+            with self._dial() as opened, contextlib.suppress(grpc.RpcError):
+                self._carry(opened, next(self._numbers))
+            self._connection.closed.wait(RETRY_SECONDS)
+
+    def _carry(self, opened: grpc.Channel, stream: int) -> None:
+        is_accepted, chunks = threading.Event(), self._connection.data_output(stream)
+
+        def once_accepted() -> Iterator[bytes]:
+            """Chunks must not wait in a stream that is still connecting, while others could carry them."""
+            is_accepted.wait()
+            yield from chunks
+
+        exchange: grpc.StreamStreamMultiCallable[bytes, bytes] = opened.stream_stream(channel.DATA_PATH)
+        self._calls.add(
+            call := exchange(once_accepted(), metadata=(*self._metadata, (channel.STREAM_KEY, str(stream))))
+        )
+        try:
+            if self._connection.closed.is_set():
+                call.cancel()
+            call.initial_metadata()
+            is_accepted.set()
+            self._connection.data_input(stream, call)
+        finally:
+            self._calls.discard(call)
