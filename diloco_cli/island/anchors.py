@@ -5,7 +5,7 @@ Each host takes and gives the payloads of those rows that its own devices hold.
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -16,7 +16,7 @@ from diloco_cli.algorithm.codecs import Parts
 from diloco_cli.algorithm.fragments import Layout
 from diloco_cli.algorithm.payloads import Payloads
 from diloco_cli.algorithm.portions import Portion, RowSpan
-from diloco_cli.island.fragment_ops import CompiledFragmentOps, FragmentPrograms, RowGroups
+from diloco_cli.island.fragment_ops import CompiledFragmentOps, FragmentPrograms, RowGroups, by_rows
 from diloco_cli.spec.abstract_model import Params
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.train.multihost import Hosts, on_all_hosts
@@ -44,10 +44,9 @@ class Anchors:
         spans = (
             RowSpan(index, *place[0].indices(like.shape[0])[:2])
             for index, like in enumerate(self._programs.copy)
-            for place in _own_places(like).values()
+            for place in like.sharding.addressable_devices_indices_map(like.shape).values()
         )
         self.own_payloads = self.payloads.on(Portion(layout, spans))
-        self._devices = {span: self._devices_in(span) for span in self.own_payloads.portion.spans}
         lower = functools.partial(self._programs.lower, feedback)
         self._run = CompiledFragmentOps(**state.compiler(f"fragments-{layout.count}", lower))
         hosts.agree(True)  # the slowest compile is waited for here, where no collective can time out
@@ -70,7 +69,8 @@ class Anchors:
         if self._run.decode and _SENT in self.state.companions:
             self._note(_SENT, fragment, self._run.decode(parts))
         self._peaks[fragment] = peak
-        return lambda: Encoded(self.own_payloads.contribution.join(self._own_parts(parts)), float(peak))
+        form = self.own_payloads.contribution
+        return lambda: Encoded(form.join(self._own_parts(parts, form.codec.block)), float(peak))
 
     @on_all_hosts
     def last_contribution(self, fragment: int) -> Callable[[], Encoded]:
@@ -115,11 +115,10 @@ class Anchors:
             )
         if is_exact:
             values = [(group.of(np.frombuffer(payload, np.float32)),) for group in self.own_payloads.portion.groups]
-            self._anchors[fragment] = [
-                each for (each,) in self._to_devices([(each,) for each in self._programs.copy], values)
-            ]
+            copy = self._from_own_parts([(each,) for each in self._programs.copy], values)
+            self._anchors[fragment] = jax.device_put([each for (each,) in copy], by_rows(self.state.mesh))
         else:
-            update = self._to_devices(self._programs.update, self.own_payloads.update.by_group(payload))
+            update = self._from_own_parts(self._programs.update, self.own_payloads.update.by_group(payload))
             self._anchors[fragment] = self._run.apply_update(self._anchors[fragment], update)
         rows = self._anchors[fragment]
         if kept and self._run.keep_progress:
@@ -152,52 +151,39 @@ class Anchors:
     def _checksum(self, fragment: int) -> Callable[[], int]:
         return functools.partial(int, self._run.checksum(self._anchors[fragment]))
 
-    def _devices_in(self, span: RowSpan) -> list[Any]:
-        """Those that hold its rows, in order."""
-        like = self._programs.copy[span.group]
-        starts = {device: place[0].start or 0 for device, place in _own_places(like).items()}
-        return sorted(
-            (each for each, start in starts.items() if span.start <= start < span.stop), key=starts.__getitem__
-        )
+    def _own_parts(self, groups: Sequence[Parts], block: int | None = None) -> Iterator[Parts]:
+        """For each of the host's spans: its rows, or its blocks of that size, and whatever follows them here."""
+        portion, held = self.own_payloads.portion, [tuple(map(_local_rows, parts)) for parts in groups]
+        starts = [0] * len(groups)
+        for span, group in zip(portion.spans, portion.groups, strict=True):
+            yield tuple(part[starts[span.group] :] for part in held[span.group])
+            starts[span.group] += group.size // (block or group.width)
 
-    def _own_parts(self, groups: Sequence[Parts]) -> Iterator[Parts]:
-        """For each of the host's spans, with any padding that follows it."""
-        for span, devices in self._devices.items():
-            by_device = [{each.device: each.data for each in part.addressable_shards} for part in groups[span.group]]
-            yield tuple(_joined([np.asarray(shards[device]) for device in devices]) for shards in by_device)
-
-    def _to_devices(self, like: Sequence[Parts], by_span: Sequence[Parts]) -> list[Parts]:
-        """Always copies: on a CPU, `device_put` would share the caller's buffer."""
-        mesh = self.state.mesh
-        shards = [
-            [
-                {device: np.zeros(part.sharding.shard_shape(part.shape), part.dtype) for device in mesh.local_devices}
-                for part in parts
-            ]
+    def _from_own_parts(self, like: Sequence[Parts], by_span: Sequence[Parts]) -> list[Parts]:
+        """Arguments for a program. They are always copies: on a CPU, a device would share the caller's buffer."""
+        groups = [
+            tuple(np.zeros((len(each) // self.hosts.count, each.shape[1]), each.dtype) for each in parts)
             for parts in like
         ]
-        for (span, devices), parts in zip(self._devices.items(), by_span, strict=True):
-            for targets, part in zip(shards[span.group], parts, strict=True):
-                for number, target in enumerate(map(targets.__getitem__, devices)):
-                    rows = part[number * len(target) :][: len(target)]
-                    target[: len(rows)] = rows
-        return [
-            tuple(
-                jax.make_array_from_single_device_arrays(
-                    part.shape, part.sharding, jax.device_put([*targets.values()], [*targets])
-                )
-                for part, targets in zip(parts, of_group, strict=True)
-            )
-            for parts, of_group in zip(like, shards, strict=True)
-        ]
+        starts = [0] * len(groups)
+        for span, parts in zip(self.own_payloads.portion.spans, by_span, strict=True):
+            for target, part in zip(groups[span.group], parts, strict=True):
+                target[starts[span.group] :][: len(part)] = part
+            starts[span.group] += len(parts[0])
+        if self.hosts.count == 1:  # a program takes NumPy's arrays faster than they can be put on a device
+            return groups
+        return jax.tree.map(
+            lambda own, each: jax.make_array_from_process_local_data(each.sharding, own, each.shape), groups, list(like)
+        )
 
 
-def _own_places(like: jax.ShapeDtypeStruct) -> Mapping[Any, Any]:
-    return like.sharding.addressable_devices_indices_map(like.shape)
-
-
-def _joined(arrays: list[np.ndarray]) -> np.ndarray:
-    return np.concatenate(arrays) if arrays[1:] else arrays[0]
+def _local_rows(array: Array) -> np.ndarray:
+    """Those on this host's devices, in order."""
+    if array.is_fully_addressable:
+        return np.asarray(array)
+    return np.concatenate(
+        [each.data for each in sorted(array.addressable_shards, key=lambda each: each.index[0].start)]
+    )
 
 
 def _on_host(payload: Any) -> Any:

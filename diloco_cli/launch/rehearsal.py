@@ -115,6 +115,7 @@ def _fewer_islands(spec: RunSpec, pools: dict[str, Pool], limits: Rehearsal) -> 
 def _aimed_again(fault: dict[str, Any], hosts: dict[str, int]) -> dict[str, Any]:
     """At an island and a host that are still there."""
     target = fault["target"] if fault["target"] in (*hosts, "syncer") else "island"
+    target = "shard-1" if fault["target"].startswith("shard-") else target
     count = hosts.get(target, min(hosts.values()))
     fault = fault | {"target": target, "host": fault["host"] if (fault["host"] or 0) < count else None}
     return fault | {"kind": "kill", "seconds": None} if fault["kind"] == "lose_host" and count == 1 else fault
