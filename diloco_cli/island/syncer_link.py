@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from msgspec.structs import replace
+
 from diloco_cli.algorithm.portions import Portion
 from diloco_cli.errors import DilocoError
 from diloco_cli.island.host_rows import HostRows
@@ -78,6 +80,8 @@ class SyncerLink(contextlib.AbstractContextManager["SyncerLink"]):
                     self._headers.add(m.without_payload(message))
                 case Arrived(_, message):
                     self._headers.add(message)
+                    if isinstance(message, m.Start | m.StandBy):  # what is still being read has come by the link
+                        self._reading = []
                 case Opened() | Dropped():
                     yield from self._release()
                     self._forget_connection()
@@ -87,8 +91,8 @@ class SyncerLink(contextlib.AbstractContextManager["SyncerLink"]):
         yield from self._release()
 
     def _connect_hosts(self, number: int, addresses: Sequence[str]) -> None:
-        dials = self._shard_dials or addresses
-        targets = [Target(0, each, dial) if each else self._target for each, dial in zip(addresses, dials, strict=True)]
+        """Shards have the coordinator's certificate, which is for its name."""
+        targets = [replace(self._target, dial=each or self._target.dial) for each in self._shard_dials or addresses]
         self._rows.connect(number, targets, shared=self.connection if self._is_shared else None)
         self._is_routed = True
 

@@ -118,8 +118,8 @@ class Network(Section):
         return self.host in ("0.0.0.0", "::")
 
     def of_shard(self, index: int) -> "Network":
-        """Shards take the ports after the coordinator's. Each is on a machine of its own, which advertises itself."""
-        return self.model_copy(update={"port": self.port and self.port + 1 + index, "advertise": None})
+        """Shards take the ports after the coordinator's."""
+        return self.model_copy(update={"port": self.port and self.port + 1 + index})
 
     @property
     def uses_tls(self) -> bool:

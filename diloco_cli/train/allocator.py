@@ -1,4 +1,6 @@
-"""glibc would return a step's buffers to the kernel, and fault them in again for the next step."""
+"""Settings of glibc's allocator. By itself it would return a step's buffers to the kernel and fault them in again for
+the next step, and keep a syncer's freed fragments in gaps that nothing fits.
+"""
 
 import ctypes
 import os
@@ -25,9 +27,20 @@ def keep_freed_memory(devices: int) -> None:
     makes a compile a quarter slower.
     """
     jax.config.update("jax_cpu_enable_async_dispatch", devices > 1)
-    for variable, (option, value) in SETTINGS.items():
-        if _IS_GLIBC and variable not in os.environ and (devices > 1 or variable != "MALLOC_ARENA_MAX"):
-            _LIBC.mallopt(option, value)
+    for variable, (_, value) in SETTINGS.items():
+        if devices > 1 or variable != "MALLOC_ARENA_MAX":
+            _set(variable, value)
+
+
+def return_large_buffers() -> None:
+    """For a syncer, whose merges reuse their arrays by themselves. The network's chunks stay on the heap."""
+    _set("MALLOC_MMAP_THRESHOLD_", 2**22)
+    _set("MALLOC_TRIM_THRESHOLD_", 2**24)
+
+
+def _set(variable: str, value: int) -> None:
+    if _IS_GLIBC and variable not in os.environ:
+        _LIBC.mallopt(SETTINGS[variable][0], value)
 
 
 def trim() -> None:

@@ -129,7 +129,7 @@ class Host:
         trainer.evaluated_model = anchors.global_model
         gbps = spec.link_of(island.pool).island_gbps
         dialling = Dialling(spec.network, self.security, spec.failure.heartbeat_seconds, gbps)
-        shards, checkpoints = spec.topology.syncer_shards, Checkpoints(run.checkpoints)
+        shards, checkpoints = spec.topology.syncer_shards, trainer.checkpoints
         rows = self._stack.enter_context(
             HostRows(island.name, anchors, shards, dialling, checkpoints, self._anchors_folder())
         )

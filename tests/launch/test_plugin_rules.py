@@ -83,6 +83,15 @@ def test_the_rule_is_named(override, rule, tmp_path):
         check_plugins(compose_spec([override], tmp_path))
 
 
+def test_shards_need_a_merge_that_treats_each_row_by_itself(tmp_path):
+    saved(tmp_path, "def merge(gradients, weights, _):\n    return gradients[0] - gradients[0].mean(0)", "centred.py")
+    override = "method.merge={_target_:centred.merge,_partial_:true}"
+    check_plugins(compose_spec([override], tmp_path))
+    check_plugins(compose_spec(["method=median", "topology.syncer_shards=2"], EXAMPLES))
+    with pytest.raises(InputError, match="must treat each row by itself"):
+        check_plugins(compose_spec([override, "topology.syncer_shards=2"], tmp_path))
+
+
 def test_nothing_is_written_for_a_refused_plug_in(tmp_path):
     result = in_process("train", "outer._target_=builtins.dict", "run.dir=run", cwd=tmp_path)
     assert (result.returncode, "is refused" in result.stderr, list(tmp_path.iterdir())) == (2, True, [])

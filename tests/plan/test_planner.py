@@ -6,7 +6,15 @@ from diloco_cli.plan.planner import Planner
 from support.command import diloco, in_process
 from support.specs import make_spec
 
-TPU_EXPERIMENTS = "gemma12b", "gemma12b_mixed", "gemma27b_multislice", "gemma4_12b", "gemma4_moe", "tpu_smoke"
+TPU_EXPERIMENTS = (
+    "gemma12b",
+    "gemma12b_mixed",
+    "gemma27b_multislice",
+    "gemma4_12b",
+    "gemma4_moe",
+    "llama70b",
+    "tpu_smoke",
+)
 FLAGSHIP = "+experiment=gemma12b"
 
 
@@ -23,6 +31,24 @@ def test_the_command_needs_no_data_and_prints_only_json(tmp_path):
     assert plan["fragments"]["count"] * plan["fragments"]["mean"] == plan["parameters"]
     assert 12 < plan["syncer_bytes"] / plan["parameters"] < 14
     assert list(tmp_path.iterdir()) == []
+
+
+def test_shards_are_sized_and_the_fewest_that_are_enough_are_advised():
+    sharded, single = plan_of("+experiment=llama70b"), plan_of("+experiment=llama70b", "topology.syncer_shards=1")
+    assert (sharded.fits, sharded.warnings, sharded.shards.advised) == (True, [], 5)
+    assert sharded.shards.bytes == pytest.approx(single.shards.bytes / 8, rel=0.01)
+    assert sharded.merge_seconds == pytest.approx(single.merge_seconds / 8)
+    assert "The syncer does not fit" in single.warnings[0]
+    assert single.warnings[0].endswith("Use topology.syncer_shards=5.")
+    assert plan_of(FLAGSHIP, "topology.syncer_gbps=2").shards.advised == 3  # eight islands of 0.64 Gbit/s
+
+
+def test_a_restart_in_place_replays_for_under_a_minute_and_never_longer_than_a_copy():
+    europe, *others = plan_of(FLAGSHIP).links
+    assert europe.replay_seconds == pytest.approx(90 * 0.638 / (2 - 0.638), rel=0.01)
+    assert all(link.replay_seconds < europe.replay_seconds < 60 for link in others)
+    for override in "plan.restart_seconds=9999", "checkpoint.anchors_dir=null":
+        assert plan_of(FLAGSHIP, override).links[0].replay_seconds == pytest.approx(europe.rejoin_seconds - 240)
 
 
 def test_a_plan_that_does_not_fit_says_so_and_keeps_names_as_text():

@@ -56,6 +56,16 @@ def test_a_new_coordinator_moves_no_rows_and_loses_no_momentum():
     assert world.loads == []
 
 
+def test_a_rollback_takes_every_shard_back_to_the_checkpoint():
+    world = world_of("train.steps=300")
+    world.loss_of = lambda *_: 9.0 if world.now > 150 and world.epoch == 1 else 1.0
+    while len(world.recorded("training_began")) < 2:
+        world.run(until=world.now + 0.05)
+    assert world.recorded("rollback")
+    assert world.model == [world.saved_value(max(world.checkpoints), index) for index in range(6)]
+    assert world.run().end.state == "finished"
+
+
 def test_a_shard_that_stays_away_ends_the_run_by_name():
     world = world_of("failure.startup_seconds=50", "failure.outage_seconds=40").run(until=20)
     world.kill_shard(2)

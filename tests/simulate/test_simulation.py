@@ -122,3 +122,15 @@ def test_a_tape_has_no_gap_whatever_is_saved_or_lost(method):
 
     assert ProtocolSimulation(scenario, note).run().failure is None
     assert set(parts) == {True}
+
+
+def test_both_levels_know_that_a_crash_costs_less_with_saved_anchors():
+    crashes = "+experiment=gemma12b", "simulate.hours=4", "simulate.chip_mtbf_days=null", "simulate.crash_hours=1"
+    goodput = {
+        (detail, folder): simulated(*crashes, f"simulate.detail={detail}", f"checkpoint.anchors_dir={folder}").goodput
+        for detail in ("protocol", "membership")
+        for folder in ("auto", "null")
+    }
+    for folder in "auto", "null":
+        assert goodput["protocol", folder] == pytest.approx(goodput["membership", folder], abs=0.015)
+    assert goodput["protocol", "auto"] > goodput["protocol", "null"] + 0.02

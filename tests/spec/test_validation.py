@@ -257,3 +257,16 @@ def test_a_file_that_hydra_would_pass_over_is_named(tmp_path, capsys):
     write(tmp_path, "experiment/mine.yml", EXPERIMENT)
     assert "+experiment=mine is not an option" in problems("+experiment=mine", config_dir=tmp_path)[0]
     assert "mine.yml is not read" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("overrides", "problem"),
+    [
+        ("outer._target_=optax.sgd outer.learning_rate=1", "outer._target_=optax.sgd takes a whole fragment"),
+        ("network.port=65534", "each of the shards takes a port above it"),
+        ("method=data_parallel", "topology.syncer_shards"),
+        ("chaos.faults=[{kind:kill,target:shard-2,at_step:1}]", "must be island, syncer, shard-0, shard-1,"),
+    ],
+)
+def test_what_shards_cannot_do_is_refused_by_name(overrides, problem):
+    assert problem in " ".join(problems("topology.syncer_shards=2", *overrides.split()))

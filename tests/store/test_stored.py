@@ -124,10 +124,10 @@ def test_a_new_default_that_is_asked_for_makes_a_new_point(root):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [DECOUPLED, DATA_PARALLEL])
-def test_a_finished_run_trains_on(name, root):
+@pytest.mark.parametrize(("name", "shards"), [(DECOUPLED, ["topology.syncer_shards=3"]), (DATA_PARALLEL, [])])
+def test_a_finished_run_trains_on(name, shards, root):
     before = summary(root / name)
-    call("resume", root / name, *settings_here(root), f"train.tokens={2 * before['tokens']}")
+    call("resume", root / name, *settings_here(root), *shards, f"train.tokens={2 * before['tokens']}")
     assert events(root / name, "training_began")[-1]["tokens"] == before["tokens"]
     assert all(event["moments"] for event in events(root / name, "island_restored"))
     assert summary(root / name)["eval_loss"] < before["eval_loss"]

@@ -11,7 +11,7 @@ import time
 import pytest
 
 from diloco_cli.cli.config.overrides import quoted
-from support.command import AWKWARD, DILOCO, ENDLESS, NIMBLE, Background, diloco, events, merged_again, summary
+from support.command import AWKWARD, DILOCO, ENDLESS, NIMBLE, QUICK, Background, diloco, events, merged_again, summary
 from support.corpora import DOCUMENTS, saved
 
 pytestmark = pytest.mark.cluster
@@ -81,3 +81,26 @@ def test_they_train_over_tls_and_outlast_a_link_that_goes_down(namespace, tmp_pa
     assert len(events(path, "island_started")) == 2
     assert list(tmp_path.glob("scratch-1/tokens-*/manifest.json"))
     assert list(tmp_path.glob("scratch-1/*/island-1"))
+
+
+def test_a_shard_on_a_machine_of_its_own_needs_the_token_and_serves_over_tls(namespace, tmp_path):
+    path, settings = tmp_path / "run", ("topology.count=1", "topology.syncer_shards=2", f"network.advertise={HUB}")
+    result = diloco("train", "platform=manual", *QUICK, "train.steps=20", f"run.dir={path}", *settings)
+    syncer, near, far, island, _ = map(shlex.split, re.findall("^  diloco (.*)", result.stdout, re.MULTILINE))
+    with Machine() as hub, Machine() as other, contextlib.ExitStack() as stack:
+        hub.ip(
+            f"link add wire type veth peer wire netns {other.holder.pid}",
+            f"addr add {HUB}/24 dev wire",
+            "link set wire up",
+        )
+        other.ip("addr add 10.7.0.2/24 dev wire", "link set wire up")
+        run = stack.enter_context(Background(path, *syncer, prefix=hub.prefix))
+        with Background(path, *far, prefix=other.prefix, DILOCO_TOKEN="guess") as stranger:
+            assert (stranger.wait(), "token is missing or wrong" in stranger.output) == (1, True)
+        places = ([*near, f"--advertise={HUB}"], hub), (far, other), (island, other)
+        started = [
+            stack.enter_context(Background(path, *command, prefix=machine.prefix)) for command, machine in places
+        ]
+        assert [each.wait() for each in (run, *started)] == [0] * 4
+    assert {each["address"] for each in events(path, "shard_started")} == {f"{HUB}:7448", "10.7.0.2:7449"}
+    assert summary(path)["model_hash"]

@@ -16,7 +16,7 @@ from diloco_cli.launch.cluster.jobsets import jobset
 from diloco_cli.launch.cluster.scheduler import Role
 from diloco_cli.spec.platforms import Cluster
 from diloco_cli.worker import watchdog
-from support.command import AWKWARD, DILOCO, QUICK, diloco, eventually
+from support.command import AWKWARD, DILOCO, QUICK, diloco, eventually, summary
 from support.corpora import DOCUMENTS, saved
 from support.pods import Pods
 from support.specs import make_spec
@@ -79,6 +79,25 @@ def test_each_tpu_experiment_is_submitted_seen_and_stopped(experiment, islands, 
     assert [island["scheduler"] for island in report["islands"]] == ["it has no pods yet"] * islands
     assert diloco("stop", path).stdout.startswith("Stopped")
     assert kubernetes.get(EVERYTHING) == []
+
+
+def test_the_pods_of_a_sharded_syncer_train_over_tls_behind_one_service(site, kubernetes, tmp_path):
+    fleet = "topology.pools.far.count=1", "topology.syncer_shards=2", "network.port=17447", "data=text"
+    submit(*TINY_FLEET, *fleet, "train.steps=20", "run.name=sharded")
+    (service,), jobsets = kubernetes.get("services"), kubernetes.get("jobsets")
+    pods = [each["spec"]["replicatedJobs"][0]["template"]["spec"]["template"] for each in jobsets]
+    selected = [pod for pod in pods if service["spec"]["selector"].items() <= pod["metadata"]["labels"].items()]
+    served = {
+        (port["name"], port["containerPort"]) for pod in selected for port in pod["spec"]["containers"][0]["ports"]
+    }
+    assert served == {(port["targetPort"], port["port"]) for port in service["spec"]["ports"]}
+    assert served == {("syncer", 17447), ("shard-0", 17448), ("shard-1", 17449)}
+    # There is no cluster DNS here.
+    jobsets = json.loads(json.dumps(jobsets).replace(f"{service['metadata']['name']}.europe-west4.svc", "127.0.0.1"))
+    with Pods(tmp_path, jobsets, kubernetes.get("secrets")[0]) as running:
+        running.wait()
+    assert running.exit_codes == {"syncer": [0], "shard-0": [0], "shard-1": [0], "island-0": [0]}
+    assert summary(site / "sharded")["model_hash"]
 
 
 def test_a_gpu_pod_that_avoids_nodes_is_valid(kubernetes):

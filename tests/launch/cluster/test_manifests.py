@@ -204,3 +204,10 @@ def test_a_bad_site_config_is_named(content, message, tmp_path, monkeypatch):
 def test_what_a_platform_cannot_do_is_refused(override, message):
     with pytest.raises(InputError, match=re.escape(message)):
         make_spec("platform=gke", DRAFT, override)
+
+
+def test_an_island_keeps_its_anchors_on_its_node_and_dials_every_shard():
+    pod = pod_of(jobset("island-0", "+experiment=llama70b"))
+    assert pod["volumes"] == [{"name": "anchors", "hostPath": {"path": "/var/tmp/diloco", "type": "DirectoryOrCreate"}}]
+    (shards,) = (each for each in pod["containers"][0]["args"] if each.startswith("--shards="))
+    assert [int(each.rpartition(":")[2]) for each in shards.split(",")] == list(range(7448, 7456))

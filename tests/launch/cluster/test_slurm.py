@@ -45,6 +45,19 @@ def test_a_run_trains_to_its_end_and_a_killed_island_comes_back(slurm, tmp_path)
     assert sorted(log.name for log in path.glob("logs/*")) == ["island-0.log", "island-1.log", "syncer.log"]
 
 
+def test_each_shard_is_a_job_that_comes_back_when_it_is_killed(slurm, tmp_path):
+    settings = "topology.count=1", "topology.syncer_shards=2", "train.steps=150", "train.min_step_seconds=0.1"
+    assert diloco("train", *ON_SLURM, *settings, f"run.dir={tmp_path / 'run'}").returncode == 0
+    assert sorted(name.split("-", 2)[2] for name in queue()) == ["island-0", "shard-0", "shard-1", "syncer"]
+    with Background(tmp_path / "run", "status", "--follow", tmp_path / "run") as run:
+        run.until("round")
+        psutil.Process(run.until("shard_started", shard="shard-1")["pid"]).kill()
+        run.until("recovery", lost="shard-1")
+        assert run.wait() == 0
+    eventually(lambda: not queue(), "every job to end")
+    assert summary(run.directory)["model_hash"]
+
+
 def test_a_queued_run_says_why_and_can_be_joined_stopped_and_resumed(slurm, tmp_path):
     def reasons():
         return [each["scheduler"] for each in json.loads(diloco("status", tmp_path, "--json").stdout)["islands"]]

@@ -17,6 +17,7 @@ from diloco_cli.spec.checks.methods import require_syncer
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.location import Location
+from diloco_cli.train import allocator
 from diloco_cli.transport.security import Security
 from diloco_cli.worker import signals
 from diloco_cli.worker.devices import set_up_jax
@@ -27,6 +28,7 @@ ARGUMENTS = (
     RUN,
     Argument("--shard", type=int, metavar="N", help="run this shard, counted from 0, and not the coordinator"),
     Argument("--syncer", metavar="HOST:PORT", help="with --shard: dial this, and not the address in the leader lease"),
+    Argument("--advertise", metavar="HOST", help="with --shard: islands connect to this, and not this machine's name"),
     SECRETS,
     LIFELINE,
 )
@@ -43,13 +45,21 @@ def run(options: Options) -> int:
     _check_shard(spec, options)
     secrets = Location.of(options.secrets or directory.secrets)
     security = (Security.of_shard if is_shard else Security.of_syncer)(secrets, spec.network)
+    allocator.return_large_buffers()
     set_up_jax(spec, fake_devices=1)
     watchdog = Watchdog(spec.failure.startup_seconds)
     with watchdog if options.lifeline is None else contextlib.nullcontext():
         if directory.read_summary():
             print(f"The run in {directory.path} has ended.")
         elif is_shard:
-            serve_shard(directory, spec, options.shard, security, watchdog, options.syncer)
+            serve_shard(
+                directory,
+                spec.with_values("network", advertise=options.advertise),
+                options.shard,
+                security,
+                watchdog,
+                options.syncer,
+            )
         else:
             return serve(directory, spec, security, watchdog, cli.started_at)
     return 0
@@ -57,8 +67,8 @@ def run(options: Options) -> int:
 
 def _check_shard(spec: RunSpec, options: Options) -> None:
     if options.shard is None:
-        if options.syncer:
-            raise InputError("--syncer has no effect without --shard.")
+        if options.syncer or options.advertise:
+            raise InputError("--syncer and --advertise have no effect without --shard.")
     elif not spec.shards:
         raise InputError(
             "The run has topology.syncer_shards=1, whose one shard is part of the syncer. Leave --shard out."
