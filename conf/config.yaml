@@ -59,7 +59,7 @@ network:
   certificate: null  # your own PEM certificate for the advertised host; null: generate one for this run
   key: null  # the PEM file with that certificate's private key
   authority: null  # the PEM file that islands verify the certificate against; null: the certificate itself
-  streams: auto  # TCP connections that carry an island's payloads, up to 32; auto: as many as its link needs
+  streams: auto  # TCP connections for payloads, up to 32, from each host to each shard; auto: as its link needs
 
 wandb:
   mode: auto  # online, offline or disabled; auto: $WANDB_MODE, else online if logged in, else offline

@@ -54,6 +54,7 @@ class HostRows(contextlib.AbstractContextManager["HostRows"]):
         self.links = HostLinks(own, self.inbox)
         self._meters = defaultdict[int, RateMeter](RateMeter)  # by shard; they outlast connections
         self._unready = queue.SimpleQueue[Callable[[], None] | None]()
+        self._others_unsent = 0  # at the last survey
         self._sender = self.inbox.start(self._send_once_ready)
 
     def __exit__(self, *_: object) -> None:
@@ -63,7 +64,11 @@ class HostRows(contextlib.AbstractContextManager["HostRows"]):
 
     @property
     def unsent(self) -> int:
-        """How many of this host's payloads wait for a device, or for room on a link."""
+        """How many payloads wait for a device or for room on a link, on the host that has most."""
+        return max(self._own_unsent, self._others_unsent)
+
+    @property
+    def _own_unsent(self) -> int:
         return self._unready.qsize() + self.links.unsent
 
     @on_all_hosts
@@ -83,10 +88,10 @@ class HostRows(contextlib.AbstractContextManager["HostRows"]):
         """Those that every host has its rows of, and what has broken the link of any."""
         if not self.hosts.is_first:
             self.inbox.take(0)  # which raises what went wrong on a thread
-        own = [each for each in transfers if self.links.has(each)], self.links.failure
-        everyones = self.hosts.exchange(own)
-        whole = set(transfers).intersection(*(each for each, _ in everyones))
-        return whole, next((failure for _, failure in everyones if failure), None)
+        own = [each for each in transfers if self.links.has(each)], self.links.failure, self._own_unsent
+        held, failures, unsent = zip(*self.hosts.exchange(own), strict=True)
+        self._others_unsent = max(unsent[1:], default=0)
+        return set(transfers).intersection(*held), next(filter(None, failures), None)
 
     @on_all_hosts
     def contribute(self, header: m.Contribution, *, announce: Callable[[m.Contribution], None] | None = None) -> None:

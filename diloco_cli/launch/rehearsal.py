@@ -38,8 +38,7 @@ class Rehearsal(Section):
 
 def rehearse(spec: RunSpec, settings: object) -> RunSpec:
     limits = validate_section("rehearse", Rehearsal, settings)
-    has_experts = "experts" in spec.model.architecture().axis_sizes()
-    stand_in = (has_experts and limits.model_with_experts) or limits.model
+    stand_in = (spec.has_experts and limits.model_with_experts) or limits.model
     config = spec.model_dump(mode="json") | {"model": stand_in, "data": limits.data, "platform": limits.platform}
     model = validate_section("rehearse.model", Model, stand_in)
     pools = {name: _small_pool(spec, pool, model, limits) for name, pool in spec.pools.items()}

@@ -28,6 +28,8 @@ MESH_AXES: Mapping[str, tuple[str, ...]] = {
     "mlp": ("tensor",),
     "vocab": ("tensor",),
 }
+# A model may differ in these from the checkpoint that it starts from.
+KEYS_OF_NO_WEIGHT = "scan", "balance_weight", "balance_each_layer"
 
 
 class Backend(Protocol):

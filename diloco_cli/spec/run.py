@@ -56,6 +56,10 @@ class RunSpec(Section):
     def has_adapter(self) -> bool:
         return isinstance(self.adapter, Lora)
 
+    @property
+    def has_experts(self) -> bool:
+        return "experts" in self.model.architecture().axis_sizes()
+
     def weights(self) -> Sequence[Weight]:
         """The model's and the adapter's."""
         return adapted_weights(self.model.architecture(), self.adapter)

@@ -39,6 +39,7 @@ class LeaderLease(msgspec.Struct, frozen=True):
     renewed: float = 0.0
     expires: float = 0.0
     format: int = VERSIONS["claim"]
+    first_epoch: int = 0  # of its holder, which may succeed itself
 
     @property
     def is_live(self) -> bool:
@@ -95,7 +96,7 @@ class Leadership(contextlib.AbstractContextManager["Leadership"]):
         self._leases, self._lease_seconds, self._stall_seconds = leases, claim_seconds, stall_seconds
         self.predecessor = leases.wait_for_lapse()
         epoch = max(after, self.predecessor.epoch if self.predecessor else 0) + 1
-        self._lease = LeaderLease(epoch, address, socket.gethostname(), os.getpid())
+        self._lease = LeaderLease(epoch, address, socket.gethostname(), os.getpid(), first_epoch=epoch)
         self._take()
         self._safe_until = -math.inf  # nobody can have succeeded this leader lease before then
         self._last_check = time.monotonic()

@@ -27,7 +27,7 @@ StartThread = Callable[[Callable[[], None]], threading.Thread]
 
 
 class Target(msgspec.Struct, frozen=True):
-    process: int  # tells a successor from its predecessor, where both have one address
+    first_epoch: int  # tells a successor from its predecessor, where both have one address
     address: str  # as it is advertised
     dial: str  # the same, unless the way there is through a proxy
 

@@ -24,6 +24,12 @@ class _Way(NamedTuple):
     connection: Connection[Any]
 
 
+class _Whole(NamedTuple):
+    fragment: int
+    payload: memoryview
+    is_in_order: bool  # its header took its turn on the connection, as that of a read from storage does not
+
+
 class HostLinks:
     def __init__(self, payloads: Payloads, inbox: Inbox[Any]) -> None:
         """`payloads` are of the host's own rows. The inbox is woken whenever one of them is whole."""
@@ -31,7 +37,7 @@ class HostLinks:
         self._bound, self._lock = 2 * Sizes.of(payloads).backlog, threading.Lock()
         self._ways: dict[int, _Way] = {}  # by shard
         self._calls: list[Call] = []
-        self._whole: dict[int, tuple[int, memoryview]] = {}  # by transfer, with its fragment
+        self._whole: dict[int, _Whole] = {}  # by transfer
         self._failure: tuple[float, str] | None = None
 
     def use(self, shard: int, piece: Portion, connection: Connection[Any]) -> None:
@@ -73,12 +79,12 @@ class HostLinks:
             fragment = (
                 whole.fragment if isinstance(whole, m.Copy) else whole.round % self._payloads.portion.layout.count
             )
-            self.put(whole.transfer, fragment, whole.payload)
+            self.put(whole.transfer, fragment, whole.payload, is_in_order=True)
         return whole is not None
 
-    def put(self, transfer: int, fragment: int, payload: memoryview) -> None:
+    def put(self, transfer: int, fragment: int, payload: memoryview, is_in_order: bool = False) -> None:
         with self._lock:
-            self._whole[transfer] = fragment, payload
+            self._whole[transfer] = _Whole(fragment, payload, is_in_order)
 
     def has(self, transfer: int) -> bool:
         return transfer in self._whole or not self._payloads.portion.size
@@ -88,13 +94,14 @@ class HostLinks:
         if not self._payloads.portion.size:
             return m.NO_PAYLOAD
         with self._lock:
-            fragment, payload = self._whole.pop(transfer)
-            self._whole = {key: each for key, each in self._whole.items() if each[0] != fragment or key > transfer}
+            fragment, payload, is_in_order = self._whole.pop(transfer)
+            if is_in_order:
+                self._whole = {n: each for n, each in self._whole.items() if each.fragment != fragment or n > transfer}
         return payload
 
     def _deliver(self, shard: int, message: m.Message) -> None:
         with self._lock:
-            held = sum(len(payload) for _, payload in self._whole.values())
+            held = sum(len(each.payload) for each in self._whole.values())
         if held + self._assembler.held_bytes > self._bound:
             self._ways[shard].connection.fail("this host fell too far behind")
         elif isinstance(message, m.Update | m.Copy) and self.receive(shard, message):

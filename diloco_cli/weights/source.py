@@ -13,6 +13,7 @@ from diloco_cli.data.chat.template import template_of
 from diloco_cli.data.tokenizer import Tokenizer
 from diloco_cli.errors import InputError
 from diloco_cli.spec.adapter import Lora
+from diloco_cli.spec.architecture import KEYS_OF_NO_WEIGHT
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.sections import Model
 from diloco_cli.spec.weights import weights_of
@@ -25,8 +26,6 @@ from diloco_cli.weights.initial import InitialModel
 from diloco_cli.weights.lora import merged_rows
 
 Shapes = dict[str, tuple[int, ...]]
-
-_OF_NO_WEIGHT = "scan", "balance_weight", "balance_each_layer"
 
 
 class ModelSource(Protocol):
@@ -67,7 +66,7 @@ def mismatches(source: ModelSource, model: Model) -> Iterator[str]:
         yield f"model={model.name} is a {model.target}, but {source.name} is a {source.model.target}. {advice}"
         return
     ours, theirs = model.architecture(), source.model.architecture()
-    for key in (key for key in model.settings if key not in _OF_NO_WEIGHT):
+    for key in (key for key in model.settings if key not in KEYS_OF_NO_WEIGHT):
         value, other = getattr(ours, key), getattr(theirs, key)
         if value > other if key == "vocab_size" else value != other:
             shown = source.model.settings.get(key, other)

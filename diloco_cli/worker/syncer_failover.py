@@ -24,7 +24,7 @@ def find_syncer(run: RunDirectory, dial: str | None) -> Target | None:
     """The holder of the leader lease. `dial` takes the place of its address."""
     with contextlib.suppress(StorageError):
         if (lease := LeaderLeases(run.leases).current()) and lease.is_live and lease.address:
-            return Target(lease.pid, lease.address, dial or lease.address)
+            return Target(lease.first_epoch, lease.address, dial or lease.address)
     return None
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from diloco_cli.spec.architecture import TensorPart
+from diloco_cli.spec.architecture import KEYS_OF_NO_WEIGHT, TensorPart
 
 from . import hugging_face, tensor_names
 from .families import FAMILIES, Family
@@ -23,7 +23,6 @@ if TYPE_CHECKING:
 
 Pattern = Annotated[tuple[bool, ...], Field(min_length=1)]  # repeats from the first layer on
 Ramp = tuple[PositiveInt, PositiveFloat, PositiveFloat]  # the original context, and the low and high frequency factors
-_OF_NO_WEIGHT = "scan", "balance_weight", "balance_each_layer"
 
 
 class Rope(NamedTuple):
@@ -196,6 +195,6 @@ class DecoderConfig:
             own, read = getattr(self, key), tuple(read) if isinstance(read, list) else read
             if key.endswith("_layers") and isinstance(own, tuple) and self.by_layer(own) == self.by_layer(read):
                 continue
-            if key not in _OF_NO_WEIGHT and own != read:
+            if key not in KEYS_OF_NO_WEIGHT and own != read:
                 shown, usable = (json.dumps(each, separators=(",", ":")) for each in (own, read))
                 yield f"model.{key}={shown} cannot be used with model.family={self.family}. Use model.{key}={usable}."

@@ -96,7 +96,7 @@ def test_waiting_for_the_network_lengthens_the_methods_that_wait():
         ("topology.pools.central.link_gbps=1.5", "it has 1.5 Gbit/s, and the run needs 1.91"),  # enough for one alone
         ("topology.pools.west.link_gbps=0.64 method.overlap=2", "one takes 6.8 s, and method.overlap=2 allows 6.5 s"),
         ("topology.pools.west.link_gbps=0.5", "The period will stretch to 38 steps."),
-        ("topology.pools.west.rtt_ms=100 network.streams=2", "network.streams=2 carries 0.448 Gbit/s, and an island"),
+        ("plan.window_bytes=175000 network.streams=2", "network.streams=2 carries 0.448 Gbit/s, and an island"),
         ("topology.syncer_gbps=4", "The syncer's network card cannot hide a round"),
         ("topology.syncer_cores=2", "The syncer cannot hide a round"),
         (
@@ -114,7 +114,7 @@ def test_each_warning(overrides, warning):
 def test_the_flagship_has_every_island_in_its_rounds_over_its_real_distances():
     plan = plan_of(FLAGSHIP)
     assert (plan.islands_per_round, plan.period_steps) == (8, 24)
-    assert [(link.rtt_ms, link.streams) for link in plan.links[:3]] == [(100, 18), (15, 3), (1, 1)]
+    assert [(link.rtt_ms, link.streams) for link in plan.links[:3]] == [(100, 32), (15, 16), (1, 16)]  # of 16 hosts
     assert plan_of(FLAGSHIP, "topology.pools.west.link_gbps=0.01").islands_per_round == 7
 
 

@@ -87,6 +87,30 @@ def test_a_shard_that_is_silent_or_stuck_is_given_up(stuck, reason):
     assert world.end.state == "finished"
 
 
+def test_a_shard_whose_save_hangs_is_told_to_exit_though_it_goes_on_merging():
+    world, exits = world_of("failure.progress_seconds=30").run(until=20), []
+    reach, stuck = world.reach_shard, world.links[1]
+
+    def without_saves(link, event):
+        exits.extend([event] * isinstance(event, m.Exit))
+        return None if link is stuck and isinstance(event, sm.SaveRows) else reach(link, event)
+
+    world.reach_shard = without_saves
+    assert world.run().recorded("shard_lost")[0]["time"] == pytest.approx(60, abs=2)
+    assert exits == [m.Exit(True, "no progress for 30 s")]
+
+
+def test_nothing_of_a_checkpoint_reaches_a_new_island_until_all_of_it_has_loaded():
+    world = world_of(kind=World).run(until=50)
+    world.kill_everything()
+    world.seconds_for = lambda job: 5 if getattr(job, "fragment", None) == 5 else 0.01
+    world.start_syncer()
+    islands = world.add_islands()
+    assert len(world.run(until=54).coordinator.replication.fragments) == 5
+    assert {revision.version for island in islands for revision in island.protocol.anchors} == {m.INITIAL}
+    assert world.run().end.state == "finished"
+
+
 def test_an_older_process_of_a_shard_is_sent_away():
     world = world_of().run(until=5)
     older = SyncerShard(world.settings, 1, incarnation=0, address="old").connect()

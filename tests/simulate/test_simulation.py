@@ -86,7 +86,7 @@ def test_a_long_round_trip_costs_work_only_under_a_fixed_overlap():
 @pytest.mark.parametrize("detail", ["membership", "protocol"])
 def test_too_few_streams_for_the_round_trip_stretch_the_period(detail):
     def rounds(streams):
-        far = "topology.pools.west.rtt_ms=100", f"network.streams={streams}", f"simulate.detail={detail}"
+        far = "topology.pools.west.rtt_ms=1600", f"network.streams={streams}", f"simulate.detail={detail}"
         return simulated("+experiment=gemma12b", "dry_run=true", "simulate.hours=0.2", *far).bytes_down
 
     assert rounds(1) / rounds("auto") == pytest.approx(0.8 * 0.224 / 0.638, rel=0.3)
@@ -125,7 +125,13 @@ def test_a_tape_has_no_gap_whatever_is_saved_or_lost(method):
 
 
 def test_both_levels_know_that_a_crash_costs_less_with_saved_anchors():
-    crashes = "+experiment=gemma12b", "simulate.hours=4", "simulate.chip_mtbf_days=null", "simulate.crash_hours=1"
+    crashes = (
+        "+experiment=gemma12b",
+        "dry_run=true",
+        "simulate.hours=2",
+        "simulate.chip_mtbf_days=null",
+        "simulate.crash_hours=1",
+    )
     goodput = {
         (detail, folder): simulated(*crashes, f"simulate.detail={detail}", f"checkpoint.anchors_dir={folder}").goodput
         for detail in ("protocol", "membership")

@@ -314,6 +314,8 @@ class Coordinator:
         for member, reason in self.membership.overdue(now):
             self._lose(member, reason, now)
         for shard, reason in self.shards.overdue():
+            if now < shard.heard + failure.heartbeat_seconds:  # it would connect again, and be just as stuck
+                self._actions.append(act.Send(shard.connection, m.Exit(failed=True, reason=reason)))
             self._lose_shard(shard, reason)
         self._checkpoints.check_deadline(now)
         needed = 1 if self.rounds.draining else failure.quorum

@@ -45,7 +45,7 @@ def _filled_mesh(spec: RunSpec, name: str) -> Mesh:
 def _mesh_divides_model(spec: RunSpec, name: str) -> Iterator[str]:
     """A vocabulary need not divide, since a pretrained one cannot be changed: its tables are then not split."""
     parts = {axis: count for axis, count in spec.model.architecture().axis_sizes().items() if axis != "vocab"}
-    if (size := _filled_mesh(spec, name).expert) > 1 and "experts" not in parts:
+    if (size := _filled_mesh(spec, name).expert) > 1 and not spec.has_experts:
         yield f"{spec.key_of(name, 'mesh.expert')}={size} needs a model with experts, and {spec.model.name} has none."
     for mesh_axis, size in _filled_mesh(spec, name).sizes.items():
         split = {axis: count for axis, count in parts.items() if mesh_axis in MESH_AXES.get(axis, ())}

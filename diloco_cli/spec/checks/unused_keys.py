@@ -31,7 +31,7 @@ def unused_keys(spec: RunSpec) -> dict[str, str]:
         unused["method.keep_progress"] = "only method=decoupled keeps progress"
     if spec.compression.error_feedback:
         unused["method.keep_progress"] = "compression.error_feedback keeps the overlap's progress instead"
-    if spec.method.merge != "rda" or "experts" not in spec.model.architecture().axis_sizes():
+    if spec.method.merge != "rda" or not spec.has_experts:
         unused["method.mean_for"] = "only method.merge=rda reads it, for a model with experts"
     if "outer" in spec.plugins:
         unused |= dict.fromkeys(("method.outer_lr", "method.outer_momentum"), "only outer=nesterov reads it")

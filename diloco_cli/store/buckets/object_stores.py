@@ -7,7 +7,7 @@ from typing import Any
 
 from diloco_cli.errors import InputError, OutageError, RefusalError, StorageError, as_bad_input
 
-_EXTRAS = {"gs": "gcs", "gcs": "gcs", "s3": "s3"}
+EXTRAS = {"gs": "gcs", "gcs": "gcs", "s3": "s3"}  # of this package, by a URL's scheme
 _CREDENTIALS = {
     "gcs": "Google's application default credentials",
     "s3": "the credentials in the AWS_* variables or ~/.aws",
@@ -17,7 +17,7 @@ _FIRST_ANSWER_SECONDS = 18
 # gcsfs and tensorstore have no types for these.
 _REFUSAL = re.compile(r"^Forbidden: |\b(PERMISSION_DENIED|UNAUTHENTICATED): ")
 _OUTAGE = re.compile(r"\b(UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED): ")
-_PASSING_STATUSES = 408, 429, 500, 502, 503, 504
+PASSING_STATUSES = 408, 429, 500, 502, 503, 504
 
 _found_buckets: set[str] = set()
 
@@ -39,7 +39,7 @@ def set_up(path: str) -> None:
             fsspec.register_implementation(protocol, S3FileSystem, clobber=True)
         fsspec.get_filesystem_class(protocol)
     except ImportError as error:
-        remedy = f"Install diloco's `{_EXTRAS[protocol]}` extra" if protocol in _EXTRAS else error
+        remedy = f"Install diloco's `{EXTRAS[protocol]}` extra" if protocol in EXTRAS else error
         raise InputError(f"{path} cannot be reached. {remedy}.") from None
     except ValueError:
         raise InputError(f"{path} is not a kind of URL that can be read.") from None
@@ -52,7 +52,7 @@ def filesystem(path: str) -> Any:
     set_up(path)
     with reporting(path, "reached"):
         store = fsspec.filesystem(protocol := _protocol(path))
-    if protocol in _EXTRAS and (bucket := "/".join(path.split("/")[:3])) not in _found_buckets:
+    if protocol in EXTRAS and (bucket := "/".join(path.split("/")[:3])) not in _found_buckets:
         _find_bucket(store, bucket, path)
         _found_buckets.add(bucket)
     return store
@@ -96,7 +96,7 @@ def reporting(path: str, action: str) -> Iterator[None]:
 
 def access_failure(path: str, error: BaseException, action: str) -> RefusalError | OutageError | None:
     """If the error, or one that led to it, says nothing about the file: only that the store kept it from us."""
-    extra, cause = _EXTRAS.get(_protocol(path), ""), error
+    extra, cause = EXTRAS.get(_protocol(path), ""), error
     while True:
         words = " ".join(str(cause).split()).partition(" [")[0][:300].rstrip(".")  # tensorstore appends its specs
         status = getattr(cause, "code", None)
@@ -105,7 +105,7 @@ def access_failure(path: str, error: BaseException, action: str) -> RefusalError
                 return RefusalError(path, cause if isinstance(cause, OSError) else words, action)
             way_out = f"Check {_CREDENTIALS.get(extra, 'the credentials')}, and what they are allowed to do"
             return RefusalError(path, f"access is refused ({words}). {way_out}", action)
-        if is_url(path) and (_is_lost_connection(cause) or status in _PASSING_STATUSES or _OUTAGE.search(words)):
+        if is_url(path) and (_is_lost_connection(cause) or status in PASSING_STATUSES or _OUTAGE.search(words)):
             way_out = f"Check the network and the store{_ENDPOINT_HINT.get(extra, '')}"
             return OutageError(path, f"the store is not available ({words or 'no answer'}). {way_out}", action)
         if cause.__cause__ is None:

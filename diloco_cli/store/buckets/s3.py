@@ -11,6 +11,8 @@ import botocore.session
 import s3fs
 from botocore.configprovider import ConfiguredEndpointProvider
 
+from diloco_cli.store.buckets.object_stores import PASSING_STATUSES
+
 # A renewal of the leader lease that hangs is soon sent again, and one that keeps failing makes way for the next.
 _CLIENT_SETTINGS = {
     "connect_timeout": 3,
@@ -62,7 +64,7 @@ class S3FileSystem(s3fs.S3FileSystem):  # type: ignore[misc]
                 raise PermissionError(str(error.strerror or error)) from error.__cause__
             if status == 412 and "IfNoneMatch" in request:
                 raise FileExistsError(request["Key"]) from None
-            if status in (408, 429, 500, 502, 503, 504):
+            if status in PASSING_STATUSES:
                 raise ConnectionError(f"it keeps answering {status}") from None
             raise
 

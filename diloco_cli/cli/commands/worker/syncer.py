@@ -12,7 +12,7 @@ import signal
 
 from diloco_cli import cli
 from diloco_cli.cli.arguments import LIFELINE, RUN, SECRETS, Argument, Options
-from diloco_cli.errors import InputError
+from diloco_cli.errors import DilocoError, InputError, log_cause
 from diloco_cli.spec.checks.methods import require_syncer
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.directory import RunDirectory
@@ -52,14 +52,12 @@ def run(options: Options) -> int:
         if directory.read_summary():
             print(f"The run in {directory.path} has ended.")
         elif is_shard:
-            serve_shard(
-                directory,
-                spec.with_values("network", advertise=options.advertise),
-                options.shard,
-                security,
-                watchdog,
-                options.syncer,
-            )
+            own = spec.with_values("network", advertise=options.advertise)
+            try:
+                serve_shard(directory, own, options.shard, security, watchdog, options.syncer)
+            except DilocoError as error:
+                log_cause(error)
+                os._exit(error.exit_code)  # an ordinary exit would wait for a job that is stuck
         else:
             return serve(directory, spec, security, watchdog, cli.started_at)
     return 0

@@ -14,6 +14,7 @@ from diloco_cli.errors import LOG_MARK, DilocoError, InputError
 from diloco_cli.launch.cluster.ssh.wheel import Wheel
 from diloco_cli.spec.platforms import Ssh
 from diloco_cli.spec.run import RunSpec
+from diloco_cli.store.buckets.object_stores import EXTRAS
 from diloco_cli.store.ssh.client import FAILURE_EXIT_CODE, INSTALLS, ssh_command, target, why_unreachable
 
 _QUICK_SECONDS = 20
@@ -162,8 +163,7 @@ class Machine:
         """Only the syncer reads a bucket. Islands get everything from it, and so need no credentials."""
         of_chips = {"gpu": self.facts.cuda, "tpu": "tpu", "cpu": None}
         extras = {of_chips[each.chip.platform] for each in self._slices}
-        of_urls = {"gs": "gcs", "s3": "s3"}
-        extras |= {of_urls.get(url.partition("://")[0]) for url in self._urls if self._holds_the_run}
+        extras |= {EXTRAS.get(url.partition("://")[0]) for url in self._urls if self._holds_the_run}
         return set(filter(None, extras))
 
 

@@ -113,8 +113,10 @@ class Replication:
     def advance(self) -> None:
         if not self.complete:
             self.rebuilding.advance(self._holdings)
+        # The rest of the checkpoint may prove damaged, and a new island would then hand this part to the next epoch.
+        is_settled = self.complete or not self._checkpoint
         for member, replica in self._replicas.items():
-            if replica.unchecked:
+            if replica.unchecked and (is_settled or member.hello.tokens):
                 self._catch_up(member, replica)
 
     def _catch_up(self, member: Member, replica: _IslandCopy) -> None:

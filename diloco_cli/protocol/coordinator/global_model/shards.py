@@ -1,7 +1,7 @@
 """The coordinator's dealings with its shards, which make them look like one."""
 
 import math
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -16,7 +16,7 @@ from diloco_cli.protocol.shard import messages as sm
 from diloco_cli.spec.topology import shard_name
 
 Reply = TypeVar("Reply", sm.RowsAdopted, sm.RowsMerged, sm.RowsSaved)
-_ANSWERED = sm.Adopt, sm.MergeRound, sm.SaveRows
+_REPLIES: dict[type, type] = {sm.Adopt: sm.RowsAdopted, sm.MergeRound: sm.RowsMerged, sm.SaveRows: sm.RowsSaved}
 
 
 @dataclass(eq=False)
@@ -24,8 +24,13 @@ class ConnectedShard:
     hello: sm.ShardHello
     connection: int
     heard: float
-    progressed: float = math.inf  # since when it has owed a reply
-    owed: int = 0
+    # By the kind of reply, since merges go on while a save hangs.
+    owed: Counter[type] = field(default_factory=Counter)
+    owed_since: dict[type, float] = field(default_factory=dict)
+
+    @property
+    def progressed(self) -> float:
+        return min((self.owed_since[kind] for kind, count in self.owed.items() if count), default=math.inf)
 
     @property
     def name(self) -> str:
@@ -106,13 +111,14 @@ class Shards:
     def order(self, message: sm.Order, only: ConnectedShard | None = None) -> None:
         for shard in [only] if only else self.connected.values():
             self._actions.append(Send(shard.connection, message))
-            if isinstance(message, _ANSWERED):
-                shard.owed, shard.progressed = shard.owed + 1, min(shard.progressed, self.now)
+            if reply := _REPLIES.get(type(message)):
+                shard.owed_since[reply] = shard.owed_since[reply] if shard.owed[reply] else self.now
+                shard.owed[reply] += 1
 
     def gather(self, shard: ConnectedShard, reply: Reply) -> list[Reply]:
         """Every shard's reply to one order, by shard, once this is the last of them. Otherwise none."""
-        shard.owed -= 1
-        shard.progressed = self.now if shard.owed else math.inf
+        shard.owed[type(reply)] -= 1
+        shard.owed_since[type(reply)] = self.now
         key = type(reply), getattr(reply, "fragment", None)
         queues = self._replies.setdefault(key, [deque() for _ in range(self.count)])
         queues[shard.hello.shard].append(reply)
