@@ -94,13 +94,13 @@ def test_a_step_reports_the_load_over_its_microbatches():
     assert 2 < last["balance_loss"] < 3
 
 
-@pytest.mark.parametrize("experiment", ["gemma4_12b", "gemma4_moe"])
-def test_the_step_of_a_gemma_4_experiment_lowers_for_a_tpu_at_full_size(experiment, monkeypatch):
+@pytest.mark.parametrize("experiment", ["gemma4_12b", "gemma4_moe", "llama70b"])
+def test_the_step_of_a_large_experiment_lowers_for_a_tpu_at_full_size(experiment, monkeypatch):
     monkeypatch.setattr(jax.sharding.AbstractMesh, "devices", np.array([SimpleNamespace(platform="tpu")]))
     spec = make_spec("dry_run=true", f"+experiment={experiment}")
     sizes = (shape := spec.islands[0].shape).mesh.sizes
     sharded = StepPrograms(spec, shape, jax.sharding.AbstractMesh(tuple(sizes.values()), tuple(sizes)), "splash")
     traced = jax.jit(sharded.loss_and_gradients).trace(sharded.params, {}, sharded.batch_MBX)
     text = traced.lower(lowering_platforms=("tpu",)).as_text()
-    assert "num_partitions = 64" in text and "splash_mha_dkv" in text
+    assert f"num_partitions = {shape.devices}" in text and "splash_mha_dkv" in text
     assert ("ragged_dot" in text) == (experiment == "gemma4_moe")
