@@ -43,7 +43,10 @@ class ShardedWorld(World):
         self.sever_shard(self.links[index])
 
     def join_shards(self):
+        """A connection outlasts an epoch, so a hello that is on its way reaches the next."""
         self.protocol = self.coordinator
+        for link in (link for link in self.links if link and link.open):
+            link.syncer = self.coordinator
 
     def kill_syncer(self):
         super().kill_syncer()
@@ -73,7 +76,7 @@ class ShardedWorld(World):
 
     def report(self, link, message):
         link.last_up = max(link.last_up, self.now + self.random.uniform(0.001, 0.05))
-        self.at(link.last_up, self.tell, link.syncer, act.Received(link.number, message))
+        self.at(link.last_up, lambda: self.tell(link.syncer, act.Received(link.number, message)))
 
     def tell_shard(self, action):
         link = self.shard_connections[action.connection]

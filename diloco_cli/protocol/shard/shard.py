@@ -4,6 +4,7 @@ Its rows outlast the coordinator and the other shards, so a new epoch only has t
 """
 
 from collections import defaultdict, deque
+from collections.abc import Callable
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -59,6 +60,8 @@ class SyncerShard:
     def _take(self, event: sm.Order | RowsReceived | JobDone) -> list[ShardOutput]:
         match event:
             case RowsReceived(connection, message, peak):
+                if isinstance(message, m.Contribution):  # even if no merge has come, those a cycle older are over
+                    self._drop_contributions(message.round - self._settings.method.fragments, of=connection)
                 self._received[connection, message.transfer] = message
                 return [sm.RowsArrived(connection, message.transfer, peak)]
             case sm.Forward(connection, header):
@@ -67,11 +70,8 @@ class SyncerShard:
                 payloads = tuple(self._received[each].payload for each in contributions)
                 old = self.rows(self._settings.fragment(version.round))
                 self._next_merge = MergeJob(version, old, payloads, weights)
-                self._received = {
-                    key: each
-                    for key, each in self._received.items()
-                    if isinstance(each, m.Contribution) and each.round > version.round
-                }
+                self._drop_contributions(version.round)
+                self._drop(lambda _, each: isinstance(each, m.Copy))
             case sm.Publish(logged):
                 index = self._settings.fragment(self._newest_update[0].round)
                 self._fragments[index] = self._unpublished.pop(index)
@@ -79,7 +79,7 @@ class SyncerShard:
             case sm.Adopt():
                 return [self._adopt(event)]
             case sm.Forget(connection):
-                self._received = {key: each for key, each in self._received.items() if key[0] != connection}
+                self._drop(lambda key, _: key[0] == connection)
             case sm.SaveRows(checkpoint, part, fragments):
                 self._saves.append(SaveJob(checkpoint, part, {index: self.rows(index) for index in fragments}))
                 return [self._saves[0]] if len(self._saves) == 1 else []
@@ -87,6 +87,13 @@ class SyncerShard:
                 self._jobs.remove(job)
                 return self._finish(event)
         return []
+
+    def _drop(self, is_useless: Callable[[tuple[int, int], m.Contribution | m.Copy], bool]) -> None:
+        self._received = {key: each for key, each in self._received.items() if not is_useless(key, each)}
+
+    def _drop_contributions(self, up_to: int, of: int | None = None) -> None:
+        """To that round and earlier ones, of one connection or of all."""
+        self._drop(lambda key, each: isinstance(each, m.Contribution) and each.round <= up_to and of in (None, key[0]))
 
     @property
     def _is_ahead_of_saving(self) -> bool:
@@ -106,6 +113,9 @@ class SyncerShard:
         """What it cannot use goes first, to make room."""
         held = filter(None, (each.pop(order.fragment, None) for each in (self._fragments, self._unpublished)))
         by_version = {each.version: each for each in held}
+        self._drop(
+            lambda key, each: isinstance(each, m.Copy) and each.fragment == order.fragment and key != order.donor
+        )
         if order.is_held:
             return self._adopted(order.fragment, by_version[order.version])
         values = self._received[order.donor].payload if order.donor else None

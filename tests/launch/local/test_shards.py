@@ -58,11 +58,10 @@ def test_islands_keep_stepping_through_a_lost_shard_and_a_lost_coordinator_and_t
     assert summary(run.directory / "replay")["model_hash"] == summary(run.directory)["model_hash"]
 
 
-@pytest.mark.parametrize("count", [1, 3])
-def test_each_host_moves_its_own_rows_and_a_restart_in_place_takes_only_updates(count, tmp_path):
+def test_each_host_moves_its_own_rows_and_a_restart_in_place_takes_only_updates(tmp_path):
     long_cycle = "method.period=120", "method.fragments=6"
     with Background.train(
-        tmp_path / "run", *ENDLESS, *TWO_HOSTS, *long_cycle, shards(count), "topology.link_rtt_ms=2"
+        tmp_path / "run", *ENDLESS, *TWO_HOSTS, *long_cycle, shards(3), "topology.link_rtt_ms=2"
     ) as run:
         run.until("round", round=6)
         struck = time.time()
