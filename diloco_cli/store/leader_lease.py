@@ -78,6 +78,10 @@ class LeaderLeases:
     def renew(self, lease: LeaderLease) -> None:
         self._file(lease.epoch).write(with_checksum(msgspec.json.encode(lease)), durable=False)
 
+    def expire(self, lease: LeaderLease) -> None:
+        """Only for one who has seen its holder's process end, and so is the key's only writer."""
+        self.renew(msgspec.structs.replace(lease, expires=time.time()))
+
     def bid(self, name: str) -> bool:
         """True for exactly one of those who bid under one name."""
         return (self._directory / f"bid-{name}").create(secrets.token_hex(8).encode())

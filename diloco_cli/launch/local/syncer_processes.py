@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import psutil
 
+from diloco_cli.errors import StorageError
 from diloco_cli.store.leader_lease import LeaderLease, LeaderLeases
 
 
@@ -43,7 +44,9 @@ class SyncerProcesses:
                 self._alive[lease.epoch] = process, lease
         elif lease.epoch in self._alive:
             self._alive[lease.epoch] = self._alive[lease.epoch][0], lease
-        self._alive = {epoch: each for epoch, each in self._alive.items() if _running(each[0].pid) == each[0]}
+        for epoch in [epoch for epoch, (process, _) in self._alive.items() if _running(process.pid) != process]:
+            del self._alive[epoch]
+            self._expire(epoch)
         return is_new
 
     def kill(self, condition: Callable[[LeaderLease], bool] = lambda _: True) -> None:
@@ -54,6 +57,12 @@ class SyncerProcesses:
                 with contextlib.suppress(psutil.Error):
                     for each in [process, *process.children(recursive=True)]:
                         each.kill()
+
+    def _expire(self, epoch: int) -> None:
+        """So that a successor need not wait for the leader lease of a process that has died."""
+        with contextlib.suppress(StorageError):
+            if (last := self._leases.current()) and last.epoch == epoch and last.is_live:
+                self._leases.expire(last)
 
 
 def _running(pid: int) -> psutil.Process | None:
