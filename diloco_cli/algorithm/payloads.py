@@ -53,6 +53,11 @@ class PayloadFormat:
             for first, count in runs
         ]
 
+    def parts_like(self, values: int) -> tuple[jax.ShapeDtypeStruct, ...]:
+        """What that many values are encoded to."""
+        blocks = -(-values // self.codec.block)
+        return tuple(jax.ShapeDtypeStruct((blocks, like.shape[1]), like.dtype) for like in self._parts)
+
     def allocate(self) -> memoryview:
         return np.empty(self.size, np.uint8).data
 

@@ -50,8 +50,7 @@ class FragmentPrograms:
             for group in layout.groups
         ]
         encoded = [
-            [jax.eval_shape(functools.partial(encode, each), rows) for rows in self.copy]
-            for each in (self._up, self._down)
+            [form.parts_like(rows.size) for rows in self.copy] for form in (payloads.contribution, payloads.update)
         ]
         self._contribution, self.update = abstract(encoded, jax.tree.map(lambda _: self._rows, encoded))
 

@@ -32,11 +32,12 @@ Lower = Callable[[], Iterable[tuple[str, Lowered]]]
 Compiler = Callable[[str, Lower], dict[str, Compiled]]  # takes a name for the set of programs
 _NOT_IN_PROGRAMS = {"outer", "method.merge", "optimizer.schedule"}  # of the plug-ins, whose source is not known
 _LIBRARIES = "jax", "jaxlib", "flax", "optax", "numpy"
+_THREADS = 2  # the first program takes as long as all the others
 
 
 def compile_afresh(_name: str, lower: Lower) -> dict[str, Compiled]:
-    """While the next is being traced. Two threads are enough: the first program takes as long as all the others."""
-    with ThreadPoolExecutor(2, "compile") as threads:
+    """While the next is being traced."""
+    with ThreadPoolExecutor(_THREADS, "compile") as threads:
         compiling = {name: threads.submit(lowered.compile) for name, lowered in lower()}
     return {name: each.result() for name, each in compiling.items()}
 
@@ -54,7 +55,9 @@ def compiler(spec: RunSpec, shape: Shape, mesh: Mesh) -> Compiler:
         try:
             if content := file.read():
                 load = functools.partial(serialize_executable.deserialize_and_load, execution_devices=devices)
-                return {each: load(*saved) for each, saved in pickle.loads(content).items()}
+                with ThreadPoolExecutor(_THREADS, "load") as threads:
+                    loading = {each: threads.submit(load, *saved) for each, saved in pickle.loads(content).items()}
+                return {each: loaded.result() for each, loaded in loading.items()}
         except Exception as error:  # unpickling can raise anything
             print(f"{file} cannot be loaded, and is compiled again: {error}", file=sys.stderr)
         with _without_jaxs_cache():

@@ -198,9 +198,11 @@ def _own_shards(whole: NDArray[Any], like: Any) -> Any:
     return jax.make_array_from_single_device_arrays(like.shape, like.sharding, shards)
 
 
-def _own_part(like: jax.ShapeDtypeStruct, batch: BatchRows) -> Array:
+def _own_part(like: jax.ShapeDtypeStruct, batch: BatchRows) -> Array | Tokens:
     """The whole batch as one array, of which this host has read only what its devices hold, and each row once."""
     places = np.arange(np.prod(like.shape[:-1])).reshape(like.shape[:-1])
+    if like.sharding.is_fully_addressable:  # a program takes NumPy's arrays faster than they can be put on a device
+        return batch(places.ravel()).reshape(like.shape)
     held: Mapping[Any, Any] = like.sharding.addressable_devices_indices_map(like.shape)
     own = np.unique([places[index[:-1]] for index in held.values()])
     rows = batch(own)
