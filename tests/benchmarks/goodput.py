@@ -4,6 +4,7 @@ import random
 import time
 
 from benchmarks.figures import spread
+from benchmarks.plots import draw_bars
 from support.command import Background, diloco, events, summary
 
 ISLANDS, WINDOWS, KILLS, SECONDS = 4, 3, 3, 45  # the last two for each window
@@ -44,6 +45,7 @@ def idle_seconds(directory, end):
 
 
 def measure(scratch):
+    bars = {}
     for number, (name, overrides) in enumerate(RUNS.items()):
         rng, directory = random.Random(0), scratch / str(number)
         moments = sorted(SECONDS * (window + rng.random()) for window in range(WINDOWS) for _ in range(KILLS))
@@ -58,6 +60,7 @@ def measure(scratch):
         work, starts = kept(directory), [began + window * SECONDS for window in range(WINDOWS)]
         shares = [sum(s for at, s in work if start < at <= start + SECONDS) / ISLANDS / SECONDS for start in starts]
         overall = summary(directory)["goodput"]
+        bars[name if "parallel" in name else f"diloco, {name}"] = [overall]
         yield f"{name}: {spread(shares, '.1%')} in windows of {SECONDS} s; {overall:.1%} in its summary"
         if idle := idle_seconds(directory, end):
             whole = end - events(directory, "island_standby")[0]["time"]
@@ -65,3 +68,4 @@ def measure(scratch):
                 f"the fifth island stood idle for {idle / whole:.0%} of the time; "
                 f"with it counted, goodput is {overall * ISLANDS / (ISLANDS + 1):.1%}"
             )
+    draw_bars("goodput", {"Goodput of four paced islands, when one is killed every 15 s": (".1%", bars)})

@@ -13,6 +13,7 @@ from pathlib import Path
 from benchmarks.delay_line import DelayLine
 from benchmarks.figures import ratios, spread, step_times, whole_rounds
 from benchmarks.peers import LOOPBACK_ONLY
+from benchmarks.plots import draw_bars
 from support.command import Background, events, summary
 
 ISLANDS, MBITS, WINDOWS = 4, 80, 3
@@ -95,3 +96,5 @@ def measure(scratch):
         f"bytes per token that an island sends and receives: {spread(ours, ',.0f')} against {spread(theirs, ',.0f')}; "
         f"{ratios(theirs, ours, '.0f')} times fewer"
     )
+    bars = {"diloco": shaped, "data-parallel, bf16": in_bf16, "data-parallel, float32": baseline}
+    draw_bars("link", {f"Seconds per paced step {link}": (".2f", bars)})

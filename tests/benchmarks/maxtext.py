@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from benchmarks.figures import gaps, ratios, spread, step_times
 from benchmarks.peers import LOOPBACK_ONLY, python_with
+from benchmarks.plots import draw_bars
 from benchmarks.watching import high_water_mark
 from diloco_cli.train.allocator import SETTINGS
 from support.command import Background, events
@@ -122,3 +123,9 @@ def measure(scratch):
     ]
     used = [speed * flops_per_token() / 1e9 for speed in speeds]
     yield f"matrix products: {spread(rates, '.0f')} GFLOP/s, of which a step reaches {ratios(used, rates, '.0%')}"
+    sides = "diloco", "MaxText"
+    panels = {"Tokens per second": (",.0f", {side: columns[f"{side}, warm"].tokens_per_second for side in sides})}
+    for state in "cold", "warm":
+        seconds = {side: columns[f"{side}, {state}"].first_step for side in sides}
+        panels[f"Seconds to the end of the first step, with a {state} compile cache"] = ".1f", seconds
+    draw_bars("maxtext", panels)

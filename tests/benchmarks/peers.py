@@ -1,4 +1,4 @@
-"""The peers' own environments, pretrained models, and a network that reaches nothing."""
+"""The peers' own environments, earlier releases, pretrained models, and a network that reaches nothing."""
 
 import subprocess
 import sys
@@ -7,6 +7,7 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 
 ROOT = Path(__file__).parents[2]
+FIRST_RELEASE = "38f74ba"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
 INSTRUCT = f"{SMOLLM2}-Instruct"
 LOOPBACK_ONLY = (
@@ -24,6 +25,16 @@ def python_with(peer):
     """Installs it the first time."""
     subprocess.run([Path(sys.executable).with_name("just"), "--quiet", f"_{peer}"], cwd=ROOT, check=True)
     return ROOT / f".venv-{peer}/bin/python"
+
+
+def checked_out(commit, folder):
+    """The environment in which `diloco` is that commit."""
+    archive = subprocess.run(["git", "archive", commit], cwd=ROOT, capture_output=True, check=True)
+    folder.mkdir()
+    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    for name in "conf", "models":
+        (folder / name).rename(folder / "diloco_cli" / name)
+    return {"PYTHONPATH": str(folder)}
 
 
 def pretrained(name):

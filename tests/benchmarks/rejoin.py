@@ -3,29 +3,18 @@
 import contextlib
 import json
 import socket
-import subprocess
 import time
-from pathlib import Path
 
 from benchmarks.figures import ratios, spread
+from benchmarks.peers import FIRST_RELEASE, checked_out
 from diloco_cli.launch.chaos.tcp_proxy import FarEnd, TcpProxy
 from support.command import Background, diloco
 
-FIRST_RELEASE, MBPS, REPEATS, PAUSE_SECONDS = "38f74ba", 4, 3, 22
+MBPS, REPEATS, PAUSE_SECONDS = 4, 3, 22
 JOB = """
     model=small data=synthetic topology.count=2 train.batch_size=1 train.steps=100000 train.min_step_seconds=1
     eval.count=1 wandb.mode=disabled failure.stragglers.action=none
 """.split()
-
-
-def checked_out(commit, folder):
-    """The environment in which `diloco` is that commit."""
-    archive = subprocess.run(["git", "archive", commit], cwd=Path(__file__).parents[2], capture_output=True, check=True)
-    folder.mkdir()
-    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
-    for name in "conf", "models":
-        (folder / name).rename(folder / "diloco_cli" / name)
-    return {"PYTHONPATH": str(folder)}
 
 
 def rejoins(path, pause=0, **environment):
