@@ -106,7 +106,7 @@ def test_progress_that_is_kept_counts_in_the_next_contribution(share, steps):
 def test_a_copy_comes_from_the_best_connected_island_that_has_the_right_bits(is_measured):
     ours, other = m.Revision(m.INITIAL, 1), m.Revision(m.INITIAL, 2)
     settings, sent = ProtocolSettings(make_spec()), ActionQueue()
-    (shards := Shards(settings, 1, sent, now=0)).admit(9, SyncerShard(settings).connect())
+    (shards := Shards(settings, 1, 1, sent, 0, pytest.fail)).greet(9, SyncerShard(settings).connect())
     islands = {}
     for number, (anchor, round_trip, upload) in enumerate([(ours, 0.03, 1), (ours, 0.1, 0.4), (other, 0.001, 0.1)]):
         hello = m.Hello(

@@ -24,7 +24,6 @@ from diloco_cli.protocol.coordinator.stragglers import Escalation
 from diloco_cli.protocol.settings import PayloadBounds, ProtocolSettings
 from diloco_cli.protocol.shard import messages as sm
 from diloco_cli.protocol.state import CoordinatorState, RestoredState
-from diloco_cli.spec.topology import shard_name
 
 
 class Coordinator:
@@ -44,7 +43,7 @@ class Coordinator:
         self._settings, self._epoch = settings, epoch
         self._actions = actions = act.ActionQueue()
         self.membership = Membership(settings, restored.state, now)
-        self.shards = Shards(settings, shards, actions, now)
+        self.shards = Shards(settings, epoch, shards, actions, now, self._fail)
         self.replication = Replication(settings, bounds, restored, self.shards)
         self.leases = self._leases_class(settings, restored.state)
         self.rounds = self._rounds_class(settings, epoch, self.membership, self.replication, self.shards, actions)
@@ -74,7 +73,6 @@ class Coordinator:
         self._outage_deadline = math.inf
         self._stop: act.Stop | None = None
         self._rollback: act.RollBack | None = None
-        self._next_epoch: act.NextEpoch | None = None
         self._asked_to_stop = -math.inf
         self._ended = False
         self.deadline = self.membership.deadline
@@ -94,7 +92,7 @@ class Coordinator:
         deadline = self._advance(now) if now < self._runs_until() else math.inf
         if now < self._runs_until():
             deadline = min(deadline, self._runs_until())
-        elif successor := self._rollback or self._next_epoch:
+        elif successor := self._rollback or self.shards.next_epoch:
             self._give_way(successor)
         elif self._stop:
             deadline = self._wind_down(self._stop, now)
@@ -109,7 +107,8 @@ class Coordinator:
             case act.Received(connection, m.Hello() as hello):
                 self._greet(connection, hello, now)
             case act.Received(connection, sm.ShardHello() as hello):
-                self._greet_shard(connection, hello, now)
+                if self.shards.greet(connection, hello):
+                    self.recoveries.shards_connected(now)
             case act.Received(connection, message) if shard := self.shards.connected.get(connection):
                 shard.heard = now
                 self._hear_from_shard(shard, message, now)
@@ -117,7 +116,7 @@ class Coordinator:
                 member.heard = now
                 self._receive_all(member, self.shards.received(member, cast(m.ToSyncer, message)), now)
             case act.Closed(connection, reason) if shard := self.shards.connected.get(connection):
-                self._lose_shard(shard, reason)
+                self.shards.lose(shard, reason)
             case act.Closed(connection, reason) if member := self.membership.members.get(connection):
                 self._lose(member, reason, now)
             case act.LinkTimed(connection, times) if member := self.membership.members.get(connection):
@@ -129,23 +128,6 @@ class Coordinator:
                     self._fail(failure)
             case act.Stop() if not self._stop:
                 self._stop, self._asked_to_stop = event, now
-
-    # Shards
-
-    def _greet_shard(self, connection: int, hello: sm.ShardHello, now: float) -> None:
-        if objection := self.shards.objection(hello):
-            self._actions.record("warning", message=f"{shard_name(hello.shard)} was refused: {objection}")
-            self._actions += act.Send(connection, m.Exit(True, f"refused: {objection}")), act.Disconnect(connection)
-            return
-        if rival := self.shards.rival_of(hello):
-            self._lose_shard(rival, "it connected again")
-        if self._next_epoch:
-            self._actions.append(act.Disconnect(connection))
-            return
-        self.shards.admit(connection, hello)
-        self.recoveries.shards_connected(now)
-        if hello.address:
-            self._actions.record("shard_joined", shard=shard_name(hello.shard), epoch=self._epoch)
 
     def _hear_from_shard(self, shard: ConnectedShard, message: sm.ToCoordinator, now: float) -> None:
         members = self.membership.members
@@ -161,19 +143,9 @@ class Coordinator:
             case sm.RowsAdopted() if adoptions := self.shards.gather(shard, message):
                 match self.replication.rebuilding.adopted(adoptions):
                     case None, problem:
-                        self._next_epoch = self._next_epoch or act.NextEpoch(damage=problem)
+                        self.shards.end_epoch(act.NextEpoch(damage=problem))
                     case Member() as donor, problem if donor.connection in members:
                         self._lose(donor, f"it sent a copy in which {problem}", now)
-
-    def _lose_shard(self, shard: ConnectedShard, reason: str) -> None:
-        """Islands keep stepping, as they do while a whole syncer is replaced."""
-        was_complete = self.shards.is_complete
-        self.shards.remove(shard)
-        self._actions.record("shard_lost", shard=shard.name, reason=reason)
-        if self._settings.failure.syncer == "stop":
-            self._fail(f"{shard.name} was lost ({reason}), and failure.syncer is stop")
-        if was_complete:
-            self._next_epoch = self._next_epoch or act.NextEpoch((shard.name, shard.heard))
 
     # Membership
 
@@ -298,7 +270,7 @@ class Coordinator:
         self._report_loss(member.name, reason)
 
     def _report_loss(self, name: str, reason: str) -> None:
-        if self._stop or self._rollback or self._next_epoch:
+        if self._stop or self._rollback or self.shards.next_epoch:
             return
         training = len(self.membership.training)
         self._actions.record("island_lost", island=name, reason=reason, training=training)
@@ -313,10 +285,7 @@ class Coordinator:
             )
         for member, reason in self.membership.overdue(now):
             self._lose(member, reason, now)
-        for shard, reason in self.shards.overdue():
-            if now < shard.heard + failure.heartbeat_seconds:  # it would connect again, and be just as stuck
-                self._actions.append(act.Send(shard.connection, m.Exit(failed=True, reason=reason)))
-            self._lose_shard(shard, reason)
+        self.shards.check_deadlines()
         self._checkpoints.check_deadline(now)
         needed = 1 if self.rounds.draining else failure.quorum
         lack, timeout = None, failure.outage_seconds
@@ -396,7 +365,7 @@ class Coordinator:
         self._stop = self._stop or act.Stop("failed", reason)
 
     def _runs_until(self) -> float:
-        if self._rollback or self._next_epoch:
+        if self._rollback or self.shards.next_epoch:
             return -math.inf
         return self._asked_to_stop + self._stop_delay() if self._stop else math.inf
 
@@ -417,7 +386,7 @@ class Coordinator:
         """After a rollback, the next epoch tells each island to start over, whenever that island connects."""
         if self._stop and self._stop.state == "failed":
             self._end(self._stop, has_model=False)
-        elif self._next_epoch or (self.rounds.idle and self._checkpoints.idle):  # what a lost shard owes never comes
+        elif self.shards.next_epoch or (self.rounds.idle and self._checkpoints.idle):  # a lost shard never answers
             self._ended = True
             self._actions += [*map(act.Disconnect, [*self.membership.members, *self.shards.connected]), successor]
 

@@ -1,13 +1,15 @@
 """Who is in the run, and who has been silent for too long."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from diloco_cli.protocol.actions import ActionQueue, LinkTimes, Send
 from diloco_cli.protocol.messages import PROTOCOL_VERSION, Hello, Stepped, ToIsland, version_conflict
 from diloco_cli.protocol.settings import ProtocolSettings
 from diloco_cli.protocol.state import CoordinatorState
+from diloco_cli.spec.sections import Failure
 
 
 @dataclass(eq=False)
@@ -54,6 +56,31 @@ def disagreement(ours: dict[str, str], theirs: dict[str, str]) -> str | None:
         if ours.get(key) != theirs.get(key):
             return f"it has {key}={theirs.get(key)}, but the run has {key}={ours.get(key)}"
     return None
+
+
+class Monitored(Protocol):
+    """An island or a shard: when it last sent anything, and when it last did any work."""
+
+    @property
+    def heard(self) -> float: ...
+
+    @property
+    def progressed(self) -> float: ...
+
+
+def why_overdue(failure: Failure, peer: Monitored, now: float) -> str | None:
+    if now >= peer.heard + failure.heartbeat_seconds:
+        return f"silent for {failure.heartbeat_seconds:g} s"
+    if now >= peer.progressed + failure.progress_seconds:
+        return f"no progress for {failure.progress_seconds:g} s"
+    return None
+
+
+def earliest_deadline(failure: Failure, peers: Collection[Monitored]) -> float:
+    return min(
+        min((peer.heard for peer in peers), default=math.inf) + failure.heartbeat_seconds,
+        min((peer.progressed for peer in peers), default=math.inf) + failure.progress_seconds,
+    )
 
 
 class Membership:
@@ -144,18 +171,11 @@ class Membership:
         return late
 
     def overdue(self, now: float) -> Iterator[tuple[Member, str]]:
-        failure = self._settings.failure
         for member in list(self.members.values()):
-            if now >= member.heard + failure.heartbeat_seconds:
-                yield member, f"silent for {failure.heartbeat_seconds:g} s"
-            elif now >= member.progressed + failure.progress_seconds:
-                yield member, f"no progress for {failure.progress_seconds:g} s"
+            if reason := why_overdue(self._settings.failure, member, now):
+                yield member, reason
 
     @property
     def deadline(self) -> float:
-        failure, members = self._settings.failure, self.members.values()
-        return min(
-            self._startup_deadline if self.awaited else math.inf,
-            min((member.heard for member in members), default=math.inf) + failure.heartbeat_seconds,
-            min((member.progressed for member in members), default=math.inf) + failure.progress_seconds,
-        )
+        of_members = earliest_deadline(self._settings.failure, self.members.values())
+        return min(self._startup_deadline if self.awaited else math.inf, of_members)

@@ -2,14 +2,15 @@
 
 import math
 from collections import Counter, defaultdict, deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TypeVar
 
 from msgspec.structs import replace
 
 from diloco_cli.protocol import messages as m
-from diloco_cli.protocol.actions import ActionQueue, Disconnect, LinkTimes, Send
-from diloco_cli.protocol.coordinator.membership import Member, disagreement
+from diloco_cli.protocol.actions import ActionQueue, Disconnect, LinkTimes, NextEpoch, Send
+from diloco_cli.protocol.coordinator.membership import Member, disagreement, earliest_deadline, why_overdue
 from diloco_cli.protocol.ordering import DeliveryQueue
 from diloco_cli.protocol.settings import ProtocolSettings
 from diloco_cli.protocol.shard import messages as sm
@@ -49,8 +50,18 @@ class _Uplink:
 class Shards:
     """Every shard gets the same orders in the same sequence. The epoch ends when one of a complete set is lost."""
 
-    def __init__(self, settings: ProtocolSettings, count: int, actions: ActionQueue, now: float) -> None:
-        self._settings, self.count, self._actions, self.now = settings, count, actions, now
+    def __init__(
+        self,
+        settings: ProtocolSettings,
+        epoch: int,
+        count: int,
+        actions: ActionQueue,
+        now: float,
+        fail_run: Callable[[str], None],
+    ) -> None:
+        self._settings, self._epoch, self.count, self._actions, self.now = settings, epoch, count, actions, now
+        self._fail_run = fail_run
+        self.next_epoch: NextEpoch | None = None  # set once this one has to end
         self.connected: dict[int, ConnectedShard] = {}  # by connection
         self._uplinks: dict[Member, _Uplink] = {}
         self._replies: dict[object, list[deque[sm.FromShard]]] = {}
@@ -68,43 +79,64 @@ class Shards:
         present = {each.hello.shard for each in self.connected.values()}
         return [shard_name(index) for index in range(self.count) if index not in present]
 
-    def rival_of(self, hello: sm.ShardHello) -> ConnectedShard | None:
-        return next((each for each in self.connected.values() if each.hello.shard == hello.shard), None)
+    # Joining and leaving
 
-    def objection(self, hello: sm.ShardHello) -> str | None:
-        if (rival := self.rival_of(hello)) and rival.hello.incarnation > hello.incarnation:
-            return f"a newer process, at {rival.hello.address}, is {rival.name}"
+    def greet(self, connection: int, hello: sm.ShardHello) -> bool:
+        """Returns whether it is admitted."""
+        name = shard_name(hello.shard)
+        earlier = next((each for each in self.connected.values() if each.hello.shard == hello.shard), None)
+        if objection := self._objection(hello, earlier):
+            self._actions.record("warning", message=f"{name} was refused: {objection}")
+            self._actions.append(Send(connection, m.Exit(failed=True, reason=f"refused: {objection}")))
+        elif earlier:
+            self.lose(earlier, "it connected again")
+        if objection or self.next_epoch:
+            self._actions.append(Disconnect(connection))
+            return False
+        self.connected[connection] = ConnectedShard(hello, connection, self.now)
+        for member in self._uplinks if self.is_complete else ():
+            self._route(member)
+        if hello.address:
+            self._actions.record("shard_joined", shard=name, epoch=self._epoch)
+        return True
+
+    def lose(self, shard: ConnectedShard, reason: str) -> None:
+        """Islands keep stepping, as they do while a whole syncer is replaced."""
+        if self.is_complete:
+            self.end_epoch(NextEpoch((shard.name, shard.heard)))
+        del self.connected[shard.connection]
+        self._actions.append(Disconnect(shard.connection))
+        self._actions.record("shard_lost", shard=shard.name, reason=reason)
+        if self._settings.failure.syncer == "stop":
+            self._fail_run(f"{shard.name} was lost ({reason}), and failure.syncer is stop")
+
+    def end_epoch(self, cause: NextEpoch) -> None:
+        self.next_epoch = self.next_epoch or cause
+
+    def check_deadlines(self) -> None:
+        failure = self._settings.failure
+        for shard in self._remote:
+            if reason := why_overdue(failure, shard, self.now):
+                if self.now < shard.heard + failure.heartbeat_seconds:  # it would connect again, and be just as stuck
+                    self._actions.append(Send(shard.connection, m.Exit(failed=True, reason=reason)))
+                self.lose(shard, reason)
+
+    @property
+    def deadline(self) -> float:
+        return earliest_deadline(self._settings.failure, self._remote)
+
+    @property
+    def _remote(self) -> list[ConnectedShard]:
+        """The coordinator's own shard has no deadlines, since it cannot fail alone."""
+        return [shard for shard in self.connected.values() if shard.hello.address]
+
+    def _objection(self, hello: sm.ShardHello, earlier: ConnectedShard | None) -> str | None:
+        if earlier and earlier.hello.incarnation > hello.incarnation:
+            return f"a newer process, at {earlier.hello.address}, is {earlier.name}"
         if hello.shard >= self.count:
             return f"the run has topology.syncer_shards={self.count}"
         conflict = m.version_conflict(hello.protocol, m.PROTOCOL_VERSION, "shard")
         return conflict or disagreement(self._settings.shared, hello.settings)
-
-    def admit(self, connection: int, hello: sm.ShardHello) -> None:
-        self.connected[connection] = ConnectedShard(hello, connection, self.now)
-        for member in self._uplinks if self.is_complete else ():
-            self._route(member)
-
-    def remove(self, shard: ConnectedShard) -> None:
-        del self.connected[shard.connection]
-        self._actions.append(Disconnect(shard.connection))
-
-    def overdue(self) -> list[tuple[ConnectedShard, str]]:
-        return [(shard, reason) for time, shard, reason in self._deadlines() if self.now >= time]
-
-    @property
-    def deadline(self) -> float:
-        return min((time for time, _, _ in self._deadlines()), default=math.inf)
-
-    def _deadlines(self) -> list[tuple[float, ConnectedShard, str]]:
-        """The coordinator's own shard has none, since it cannot fail alone."""
-        silence, work = self._settings.failure.heartbeat_seconds, self._settings.failure.progress_seconds
-        return [
-            (shard.heard + silence, shard, f"silent for {silence:g} s")
-            if shard.heard + silence <= shard.progressed + work
-            else (shard.progressed + work, shard, f"no progress for {work:g} s")
-            for shard in self.connected.values()
-            if shard.hello.address
-        ]
 
     # Orders and replies
 
