@@ -408,6 +408,7 @@ ToIsland = (
 )
 WithPayload = Contribution | Update | Copy
 W = TypeVar("W", bound=WithPayload)
+T = TypeVar("T")
 
 
 def has_payload(message: Message) -> bool:
@@ -418,6 +419,13 @@ def has_payload(message: Message) -> bool:
         case Update(revision=revision):
             return revision is not None
     return isinstance(message, Copy)
+
+
+def by_payload_kind(message: Message, contribution: T, update: T, exact: T) -> T:
+    """For a message that has a payload: whichever of the three stands for its kind."""
+    if isinstance(message, Contribution):
+        return contribution
+    return exact if isinstance(message, Copy) and message.base is None else update
 
 
 def without_payload(message: W) -> W:

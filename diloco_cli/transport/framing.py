@@ -51,14 +51,7 @@ class Sizes:
         return max(self.contribution, self.update)
 
     def payload(self, message: Message) -> int:
-        match message:
-            case m.Copy(base=base):
-                return self.update if base else self.exact
-            case m.Contribution(steps=steps) if steps:
-                return self.contribution
-            case m.Update(revision=revision) if revision:
-                return self.update
-        return 0
+        return m.by_payload_kind(message, self.contribution, self.update, self.exact) if m.has_payload(message) else 0
 
     def is_striped(self, message: Message) -> bool:
         return self.payload(message) > MAX_INLINE_BYTES

@@ -1,4 +1,4 @@
-"""One host's ways to the shards that share rows with it, for as long as its island has one connection."""
+"""One host's connections to the shards that share rows with it, for as long as its island has one connection."""
 
 import threading
 import time
@@ -19,12 +19,12 @@ from diloco_cli.transport.striping import RateMeter
 _GRACE_SECONDS = 1
 
 
-class _Way(NamedTuple):
+class _ShardConnection(NamedTuple):
     piece: Portion
     connection: Connection[Any]
 
 
-class _Whole(NamedTuple):
+class _WholePayload(NamedTuple):
     fragment: int
     payload: memoryview
     is_in_order: bool  # its header took its turn on the connection, as that of a read from storage does not
@@ -35,14 +35,14 @@ class HostLinks:
         """`payloads` are of the host's own rows. The inbox is woken whenever one of them is whole."""
         self._payloads, self._inbox, self._assembler = payloads, inbox, Assembler(payloads)
         self._bound, self._lock = 2 * Sizes.of(payloads).backlog, threading.Lock()
-        self._ways: dict[int, _Way] = {}  # by shard
+        self._connections: dict[int, _ShardConnection] = {}  # by shard
         self._calls: list[Call] = []
-        self._whole: dict[int, _Whole] = {}  # by transfer
+        self._whole: dict[int, _WholePayload] = {}  # by transfer
         self._failure: tuple[float, str] | None = None
 
     def use(self, shard: int, piece: Portion, connection: Connection[Any]) -> None:
         """A connection that is there already. Its pieces have to be passed to `receive`."""
-        self._ways[shard] = _Way(piece, connection)
+        self._connections[shard] = _ShardConnection(piece, connection)
 
     def dial(
         self, shard: int, piece: Portion, dialling: Dialling, target: Target, caller: Caller, meter: RateMeter
@@ -65,17 +65,17 @@ class HostLinks:
 
     @property
     def unsent(self) -> int:
-        return max((way.connection.unsent for way in self._ways.values()), default=0)
+        return max((each.connection.unsent for each in self._connections.values()), default=0)
 
     def send(self, message: m.Contribution | m.Copy) -> None:
         """With the host's own rows."""
-        wanted = message.shards if isinstance(message, m.Copy) else self._ways
-        for piece, connection in (way for shard, way in self._ways.items() if shard in wanted):
+        wanted = message.shards if isinstance(message, m.Copy) else self._connections
+        for piece, connection in (each for shard, each in self._connections.items() if shard in wanted):
             connection.send(cut(message, self._payloads, piece))
 
     def receive(self, shard: int, message: m.Update | m.Copy) -> bool:
         """Returns whether that completes its payload."""
-        if whole := self._assembler.add(message, self._ways[shard].piece):
+        if whole := self._assembler.add(message, self._connections[shard].piece):
             fragment = (
                 whole.fragment if isinstance(whole, m.Copy) else whole.round % self._payloads.portion.layout.count
             )
@@ -84,7 +84,7 @@ class HostLinks:
 
     def put(self, transfer: int, fragment: int, payload: memoryview, is_in_order: bool = False) -> None:
         with self._lock:
-            self._whole[transfer] = _Whole(fragment, payload, is_in_order)
+            self._whole[transfer] = _WholePayload(fragment, payload, is_in_order)
 
     def has(self, transfer: int) -> bool:
         return transfer in self._whole or not self._payloads.portion.size
@@ -103,7 +103,7 @@ class HostLinks:
         with self._lock:
             held = sum(len(each.payload) for each in self._whole.values())
         if held + self._assembler.held_bytes > self._bound:
-            self._ways[shard].connection.fail("this host fell too far behind")
+            self._connections[shard].connection.fail("this host fell too far behind")
         elif isinstance(message, m.Update | m.Copy) and self.receive(shard, message):
             self._inbox.wake()
 

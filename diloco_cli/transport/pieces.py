@@ -12,9 +12,7 @@ from diloco_cli.protocol.messages import W
 
 
 def format_of(message: m.WithPayload, payloads: Payloads) -> PayloadFormat:
-    if isinstance(message, m.Contribution):
-        return payloads.contribution
-    return payloads.exact if isinstance(message, m.Copy) and message.base is None else payloads.update
+    return m.by_payload_kind(message, *payloads)
 
 
 def cut(message: W, payloads: Payloads, piece: Portion) -> W:

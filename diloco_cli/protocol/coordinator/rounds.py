@@ -49,6 +49,7 @@ class _Closed:
     time: float
     reason: str
     merged: dict[Member, Contribution]
+    weights: tuple[float, ...]
 
 
 @dataclass
@@ -141,14 +142,13 @@ class Rounds:
         fragment = self._settings.fragment(number)
         revision = Revision(Version(self._epoch, number), sum(each.checksum for each in results) % CHECKSUM_MODULUS)
         contributions = list(closed.merged.values())
-        weights = merge_weights(contributions)
         self._actions.tape(  # before anyone is sent the result
             "round",
             fragment=fragment,
             base=base.version,
             stamp=revision,
             parts=[(member.name, each.origin) for member, each in closed.merged.items()],
-            weights=weights,
+            weights=closed.weights,
             tokens=self._membership.tokens,
         )
         followers = self._replication.replace(fragment, revision)
@@ -163,7 +163,7 @@ class Rounds:
             round=number,
             fragment=fragment,
             islands=[member.name for member in closed.merged],
-            weights=weights,
+            weights=closed.weights,
             steps=[each.steps for each in contributions],
             kept_seconds=[each.seconds / self._settings.method.fragments for each in contributions],
             reason=closed.reason,
@@ -258,9 +258,9 @@ class Rounds:
 
         merged = {m: answers[m] for m in self._membership.training if m in answers and answers[m].steps}
         if merged:
-            self._merging = _Closed(now, reason, merged)
+            self._merging = _Closed(now, reason, merged, merge_weights([*merged.values()]))
             transfers = tuple((member.connection, each.transfer) for member, each in merged.items())
-            self._shards.order(MergeRound(Version(self._epoch, number), transfers, merge_weights([*merged.values()])))
+            self._shards.order(MergeRound(Version(self._epoch, number), transfers, self._merging.weights))
         else:
             for member, usage in self.usage(self._membership.training).items():
                 member.send(Update(number, self._base(number), usage))

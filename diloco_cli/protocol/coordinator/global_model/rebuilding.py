@@ -15,7 +15,7 @@ from diloco_cli.protocol.coordinator.membership import Member
 from diloco_cli.protocol.shard import messages as sm
 from diloco_cli.protocol.state import RestoredState
 
-Holdings = Mapping[Member, Sequence[m.Revision | None]]  # each island's anchors
+AnchorsByIsland = Mapping[Member, Sequence[m.Revision | None]]
 
 
 class _Adoption(NamedTuple):
@@ -44,9 +44,9 @@ class Rebuilding:
     def is_done(self) -> bool:
         return len(self.revisions) == self._count
 
-    def is_stranded(self, islands: Holdings) -> bool:
+    def is_stranded(self, islands: AnchorsByIsland) -> bool:
         """Some fragment is neither in a checkpoint nor, intact, with any of the islands that are connected."""
-        if self.is_done or self._restored.revisions or not islands:
+        if self._restored.revisions or not islands:
             return False
         missing = (index for index in range(self._count) if index not in self.revisions)
         return any(not any(anchors[index] for anchors in islands.values()) for index in missing)
@@ -57,7 +57,7 @@ class Rebuilding:
             i: donor for i, donor in self._fetching.items() if donor is not member or fragment not in (i, None)
         }
 
-    def advance(self, islands: Holdings) -> None:
+    def advance(self, islands: AnchorsByIsland) -> None:
         # Of islands at one version, one that has trained holds the run's bits and not its own seeded ones.
         members = sorted(islands, key=lambda member: (not member.hello.tokens, member.rank))
         for index in range(self._count) if members else ():

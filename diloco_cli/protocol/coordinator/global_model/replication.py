@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from diloco_cli.protocol import messages as m
-from diloco_cli.protocol.coordinator.global_model.rebuilding import Holdings, Rebuilding
+from diloco_cli.protocol.coordinator.global_model.rebuilding import AnchorsByIsland, Rebuilding
 from diloco_cli.protocol.coordinator.global_model.shards import Shards
 from diloco_cli.protocol.coordinator.global_model.update_log import UpdateLog
 from diloco_cli.protocol.coordinator.membership import Member
@@ -25,7 +25,7 @@ class _InTransit(NamedTuple):
 
 
 @dataclass
-class _IslandCopy:
+class _Replica:
     revisions: list[m.Revision | None]  # what the island holds once everything sent to it has arrived
     saved: dict[int, m.Revision]  # on its own disk, and not yet tried
     unchecked: set[int]
@@ -42,7 +42,7 @@ class Replication:
         self._count, self._bounds, self._shards = settings.method.fragments, bounds, shards
         self._checkpoint, self._checkpointed = restored.checkpoint, restored.revisions
         self._log = UpdateLog(settings, bounds)
-        self._replicas: dict[Member, _IslandCopy] = {}
+        self._replicas: dict[Member, _Replica] = {}
         self.rebuilding = Rebuilding(self._count, restored, shards, bounds.copies_in_transit)
         self.fragments = self.rebuilding.revisions  # the current revision of each
 
@@ -52,19 +52,19 @@ class Replication:
 
     @property
     def is_stranded(self) -> bool:
-        return not self.complete and self.rebuilding.is_stranded(self._holdings)
+        return not self.complete and self.rebuilding.is_stranded(self._anchors)
 
     @property
     def revisions(self) -> tuple[m.Revision, ...]:
         return tuple(self.fragments[index] for index in range(self._count))
 
     @property
-    def _holdings(self) -> Holdings:
+    def _anchors(self) -> AnchorsByIsland:
         return {member: replica.revisions for member, replica in self._replicas.items()}
 
     def join(self, member: Member) -> None:
         saved = {index: revision for index, revision in enumerate(member.hello.saved_anchors) if revision}
-        self._replicas[member] = _IslandCopy(list(member.hello.anchors), saved, unchecked=set(range(self._count)))
+        self._replicas[member] = _Replica(list(member.hello.anchors), saved, unchecked=set(range(self._count)))
         self._log.hold_for(member.name)
 
     def leave(self, member: Member) -> None:
@@ -112,14 +112,14 @@ class Replication:
 
     def advance(self) -> None:
         if not self.complete:
-            self.rebuilding.advance(self._holdings)
+            self.rebuilding.advance(self._anchors)
         # The rest of the checkpoint may prove damaged, and a new island would then hand this part to the next epoch.
         is_settled = self.complete or not self._checkpoint
         for member, replica in self._replicas.items():
             if replica.unchecked and (is_settled or member.hello.tokens):
                 self._catch_up(member, replica)
 
-    def _catch_up(self, member: Member, replica: _IslandCopy) -> None:
+    def _catch_up(self, member: Member, replica: _Replica) -> None:
         """Few copies may be in transit on a link, since each pins a version in memory."""
         behind = replica.unchecked & self.fragments.keys()
         # A fragment that is being read from the checkpoint takes the link only once nothing else needs it.
@@ -137,7 +137,7 @@ class Replication:
         if not replica.unchecked:
             self._log.release(member.name)
 
-    def _send(self, member: Member, replica: _IslandCopy, index: int) -> None:
+    def _send(self, member: Member, replica: _Replica, index: int) -> None:
         current, held, saved = self.fragments[index], replica.revisions[index], replica.saved.pop(index, None)
         if saved and self._size(index, saved) < self._size(index, held):
             member.send(m.Reload(index, held := saved))
@@ -151,7 +151,7 @@ class Replication:
         replica.revisions[index] = current
         replica.unchecked.remove(index)
 
-    def _is_worth_reading(self, member: Member, replica: _IslandCopy, index: int) -> bool:
+    def _is_worth_reading(self, member: Member, replica: _Replica, index: int) -> bool:
         """Each fragment is tried once. A read that fails keeps its place, so storage that is down is not tried long."""
         can_read = member.hello.reads_checkpoints and self._checkpoint and not member.training
         if not can_read or index in replica.has_read or len(replica.reading) >= self._bounds.copies_in_transit:
