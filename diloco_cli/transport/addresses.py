@@ -12,6 +12,10 @@ from diloco_cli.spec.sections import Network, is_loopback
 _ROUTES = Path("/proc/net/route")
 
 
+def with_port(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host and not host.startswith("[") else f"{host}:{port}"
+
+
 def advertised_host(network: Network) -> str:
     """The machine's name, if that leads to it. A user's certificate is for a name in any case."""
     if network.advertise or not network.listens_everywhere:

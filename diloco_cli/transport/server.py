@@ -19,7 +19,7 @@ from diloco_cli.protocol.messages import Hello, Message, Ping
 from diloco_cli.protocol.shard.messages import ToCoordinator
 from diloco_cli.spec.sections import MAX_STREAMS, Network
 from diloco_cli.transport import channel
-from diloco_cli.transport.addresses import advertised_host
+from diloco_cli.transport.addresses import advertised_host, with_port
 from diloco_cli.transport.channel import Caller
 from diloco_cli.transport.connection import Connection
 from diloco_cli.transport.framing import FramingError, Sizes
@@ -130,7 +130,8 @@ class Server:
             options=channel.options(heartbeat_seconds),
             maximum_concurrent_rpcs=_MAX_CALLS,
         )
-        self.address = _address(advertised_host(network), self._listen(_address(network.host, network.port), security))
+        port = self._listen(with_port(network.host, network.port), security)
+        self.address = with_port(advertised_host(network), port)
         self._server.start()
 
     def send(self, connection: int, message: Message) -> None:
@@ -202,7 +203,3 @@ class Server:
         threading.Thread(target=peer.read_data, args=[stream, encoded], name="receive", daemon=True).start()
         context.send_initial_metadata(())
         return chunks
-
-
-def _address(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

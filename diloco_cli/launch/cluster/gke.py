@@ -19,8 +19,6 @@ from diloco_cli.spec.data import TokenData
 from diloco_cli.spec.platforms import UNSET, Cluster, Gke
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import SYNCER, IslandSpec
-from diloco_cli.store.directory import RunDirectory
-from diloco_cli.store.leader_lease import LeaderLeases
 from diloco_cli.store.location import absolute, is_url
 from diloco_cli.transport import security
 from diloco_cli.wording import one_of
@@ -70,7 +68,7 @@ class GkeScheduler(Scheduler):
                 if not self._get(cluster, "secrets"):
                     _create(cluster, jobsets.secret(self._spec, cluster, self._secrets()), created)
             for role in roles:
-                if self._is_afar(role) and not self._syncer_ip:
+                if self._needs_balancer(role) and not self._syncer_ip:
                     self._syncer_ip = self._await_balancer()
                 for each in self._objects(role):
                     _create(self._cluster_of(role), each, created)
@@ -102,28 +100,24 @@ class GkeScheduler(Scheduler):
         return self._cluster_in(role.region)
 
     @property
-    def _run(self) -> RunDirectory:
-        return RunDirectory(str(self._spec.run.dir))
-
-    @property
-    def _home(self) -> Cluster:
+    def _syncer_cluster(self) -> Cluster:
         return self._cluster_in(self._spec.syncer_region)
 
-    def _is_afar(self, role: Role) -> bool:
-        return role.dials_syncer and self._differs_from_home(role.region)
+    def _needs_balancer(self, role: Role) -> bool:
+        return role.dials_syncer and self._is_in_other_cluster(role.region)
 
-    def _differs_from_home(self, region: str | None) -> bool:
+    def _is_in_other_cluster(self, region: str | None) -> bool:
         """Until the clusters are named, each region is taken to have one of its own."""
         context = self._cluster_in(region).context
-        return context != self._home.context or (context == UNSET and region != self._spec.syncer_region)
+        return context != self._syncer_cluster.context or (context == UNSET and region != self._spec.syncer_region)
 
     def _objects(self, role: Role) -> list[Object]:
-        cluster, nearby = self._cluster_of(role), f"{self._stem}.{self._home.namespace}.svc"
-        syncer_host = self._syncer_ip or UNSET if self._is_afar(role) else nearby
+        cluster, in_cluster = self._cluster_of(role), f"{self._stem}.{self._syncer_cluster.namespace}.svc"
+        syncer_host = self._syncer_ip or UNSET if self._needs_balancer(role) else in_cluster
         jobset = jobsets.jobset(role, cluster, self._platform, syncer_host, self._blamed)
         if role.name != SYNCER:
             return [jobset]
-        needs_balancer = bool(self._platform.syncer_ip) or any(map(self._differs_from_home, self._by_region))
+        needs_balancer = bool(self._platform.syncer_ip) or any(map(self._is_in_other_cluster, self._by_region))
         return [jobsets.service(role, cluster, self._platform, needs_balancer), jobset]
 
     def _secrets(self) -> dict[str, bytes]:
@@ -150,18 +144,14 @@ class GkeScheduler(Scheduler):
         for jobset in (each for each in objects if each["kind"] == "JobSet"):
             yield jobset, [each for each in objects if each["kind"] == "Pod" and _role(each) == _role(jobset)]
 
-    def _epoch(self) -> int:
-        lease = LeaderLeases(self._run.leases).current()
-        return lease.epoch if lease else 0
-
     def _await_syncer(self, after_epoch: int) -> None:
         """Its leader lease shows that the image runs, and that a pod may write to the run's directory."""
-        began, timeout, said = time.monotonic(), self._platform.syncer_wait_seconds, None
+        timeout, said = self._platform.syncer_wait_seconds, None
         print("Waiting for the syncer to start, before any island is created.", flush=True)
-        while self._epoch() <= after_epoch:
-            if not (found := [each for each in self._jobsets(self._home) if _role(each[0]) == SYNCER]):
+        for waited in self._until_syncer_starts(after_epoch, poll_seconds=1):
+            if not (found := [each for each in self._jobsets(self._syncer_cluster) if _role(each[0]) == SYNCER]):
                 raise DilocoError("The syncer's JobSet was deleted before the syncer had started.")
-            (jobset, pods), waited = found[0], time.monotonic() - began
+            jobset, pods = found[0]
             is_active, reason = _job_status(jobset, pods)
             if not is_active:
                 raise self._no_syncer(f"has failed to start ({reason})", pods)
@@ -170,19 +160,18 @@ class GkeScheduler(Scheduler):
                 raise self._no_syncer(f"{late} ({reason})" if reason else late, pods)
             if waited >= _CONTROLLER_SECONDS and not (pods or jobset.get("status")):
                 warn(
-                    f"JobSet's controller in {self._home.context} has not taken up the syncer within "
+                    f"JobSet's controller in {self._syncer_cluster.context} has not taken up the syncer within "
                     f"{_CONTROLLER_SECONDS} s, so its start cannot be followed. The islands are created all the same."
                 )
                 return
             if reason and reason != said:
                 print(f"  syncer: {(said := reason)}", flush=True)
-            time.sleep(1)
 
     def _await_syncers_end(self) -> None:
         """Or it would go on writing to a directory that the launcher has cleared."""
         deadline = time.monotonic() + jobsets.GRACE_SECONDS + _CONTROLLER_SECONDS
         with contextlib.suppress(DilocoError):
-            while SYNCER in map(_role, self._get(self._home, "pods")) and time.monotonic() < deadline:
+            while SYNCER in map(_role, self._get(self._syncer_cluster, "pods")) and time.monotonic() < deadline:
                 time.sleep(1)
 
     def _no_syncer(self, what: str, pods: list[Object]) -> DilocoError:
@@ -190,7 +179,7 @@ class GkeScheduler(Scheduler):
         lines = [f"The syncer {what}, so no island was created."]
         for pod in pods[:1]:
             with contextlib.suppress(DilocoError):  # a container that never ran has none
-                lines += _kubectl(self._home, "logs", "--tail=10", pod["metadata"]["name"]).splitlines()
+                lines += _kubectl(self._syncer_cluster, "logs", "--tail=10", pod["metadata"]["name"]).splitlines()
         access = f"that the pods' service account and the nodes' access scopes let it write to {self._run.path}"
         return DilocoError("\n".join([*lines, f"Check platform.image, that a node has room for it, and {access}."]))
 
@@ -208,11 +197,13 @@ class GkeScheduler(Scheduler):
         deadline = time.monotonic() + _BALANCER_SECONDS
         print("Waiting for the syncer's load balancer to get an address.", flush=True)
         while time.monotonic() < deadline:
-            for service in self._get(self._home, "services"):
+            for service in self._get(self._syncer_cluster, "services"):
                 for ingress in service["status"].get("loadBalancer", {}).get("ingress", ()):
                     return ingress.get("ip") or ingress["hostname"]
             time.sleep(1)
-        raise DilocoError(f"The Service {self._stem} in {self._home.context} got no address in {_BALANCER_SECONDS} s.")
+        raise DilocoError(
+            f"The Service {self._stem} in {self._syncer_cluster.context} got no address in {_BALANCER_SECONDS} s."
+        )
 
     def _tie_to_jobsets(self) -> None:
         """Kubernetes then removes the Secret and the load balancer with the last JobSet."""

@@ -45,7 +45,7 @@ def secret(spec: RunSpec, cluster: Cluster, values: Mapping[str, bytes]) -> Obje
     return {"apiVersion": "v1", "kind": "Secret", "metadata": _metadata(spec, cluster, stem(spec)), "data": data}
 
 
-def service(role: Role, cluster: Cluster, platform: Gke, is_dialled_from_afar: bool) -> Object:
+def service(role: Role, cluster: Cluster, platform: Gke, needs_balancer: bool) -> Object:
     """Its name differs from the JobSet's, which makes a headless Service of its own.
 
     It has a port for the coordinator and for each shard. A named port leads only to the pod that has it.
@@ -53,7 +53,7 @@ def service(role: Role, cluster: Cluster, platform: Gke, is_dialled_from_afar: b
     metadata = _metadata(role.spec, cluster, stem(role.spec))
     ports = [{"name": name, "port": port, "targetPort": name} for name, port in _ports(role.spec).items()]
     body: Object = {"selector": _labels(role.spec, None) | _OF_SYNCER, "ports": ports}
-    if is_dialled_from_afar:
+    if needs_balancer:
         metadata["annotations"] = {
             "networking.gke.io/load-balancer-type": "Internal",
             "networking.gke.io/internal-load-balancer-allow-global-access": "true",

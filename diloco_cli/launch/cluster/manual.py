@@ -4,8 +4,7 @@ import shlex
 from collections.abc import Sequence
 
 from diloco_cli.launch.cluster.scheduler import Role, Scheduler
-from diloco_cli.store.directory import RunDirectory
-from diloco_cli.transport.addresses import advertised_host
+from diloco_cli.transport.addresses import advertised_host, with_port
 
 
 class ManualScheduler(Scheduler):
@@ -17,12 +16,11 @@ class ManualScheduler(Scheduler):
         print("\n".join(f"  {command}" for role in roles for command in _commands(role)))
         alone = [role.name for role in roles if role.island and role.dials_syncer and len(_commands(role)) == 1]
         if alone:
-            network, secrets = self._spec.network, RunDirectory(str(self._spec.run.dir)).secrets
+            network, secrets = self._spec.network, self._run.secrets
+            address = with_port(advertised_host(network), network.port)
             files = "token and certificate.pem" if network.uses_tls else "token"
             print(f"A machine that cannot reach the run's directory needs a folder with the {files} from {secrets}:")
-            print(
-                f"  diloco island --name={alone[0]} --syncer={advertised_host(network)}:{network.port} --secrets=FOLDER"
-            )
+            print(f"  diloco island --name={alone[0]} --syncer={address} --secrets=FOLDER")
 
 
 def _commands(role: Role) -> list[str]:

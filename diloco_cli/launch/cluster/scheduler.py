@@ -1,10 +1,12 @@
 """What a platform has to do for a run, and what all of them give its processes."""
 
+import functools
 import hashlib
 import re
 import subprocess
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,6 +16,7 @@ from diloco_cli.spec.platforms import UNSET, Scheduled
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import SYNCER, Fleet, IslandSpec, shard_name
 from diloco_cli.store.directory import RunDirectory
+from diloco_cli.store.leader_lease import LeaderLeases
 
 _NAME_CHARACTERS = 24  # with a digest, a role and two indices, a pod's name then stays within 63
 _MEMORY_MARGIN = 1.25
@@ -118,6 +121,23 @@ class Scheduler(ABC):
 
     def withdraw(self) -> None:  # noqa: B027
         """Ends and removes whatever the run has there."""
+
+    @functools.cached_property
+    def _run(self) -> RunDirectory:
+        return RunDirectory(str(self._spec.run.dir))
+
+    def _epoch(self) -> int:
+        lease = LeaderLeases(self._run.leases).current()
+        return lease.epoch if lease else 0
+
+    def _until_syncer_starts(self, after_epoch: int, poll_seconds: float) -> Iterator[float]:
+        """Yields the seconds waited so far, about once a second, until there is a newer leader lease."""
+        began = due = time.monotonic()
+        while self._epoch() <= after_epoch:
+            if time.monotonic() >= due:
+                yield time.monotonic() - began
+                due = time.monotonic() + 1
+            time.sleep(poll_seconds)
 
 
 def stem(spec: RunSpec) -> str:

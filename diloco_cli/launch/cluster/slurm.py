@@ -72,7 +72,7 @@ class SlurmScheduler(Scheduler):
         """Islands are not started before the syncer, for which they would wait on their GPUs."""
         for role in roles:
             self._sbatch(role, "--test-only")
-        RunDirectory(str(self._spec.run.dir)).log("").parent.mkdir(exist_ok=True)
+        self._run.log("").parent.mkdir(exist_ok=True)
         earlier: list[str] = []  # the jobs of the syncer and its shards
         try:
             for role in roles:

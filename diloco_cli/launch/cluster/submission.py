@@ -71,7 +71,7 @@ def _approved(spec: RunSpec, used_tokens: int) -> Plan:
     plan = Planner(spec).plan()
     if not (isinstance(spec.platform, Scheduled) and spec.platform.submit):
         return plan
-    if any(standing.is_active for standing in scheduler_of(spec).report().values()):
+    if any(job.is_active for job in scheduler_of(spec).report().values()):
         raise InputError(f"The run in {spec.run.dir} is live. `diloco stop` ends it, and `diloco join` adds to it.")
     # The plan holds a pool of CPUs against this machine's memory, and not a node's.
     if spec.plan.must_fit and not all(pool.fits or pool.accelerator.startswith("cpu") for pool in plan.pools):

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from diloco_cli.errors import DilocoError
-from diloco_cli.launch.cluster import gke
+from diloco_cli.launch.cluster import gke, scheduler
 from diloco_cli.launch.cluster.jobsets import ROLE_LABEL
 from diloco_cli.launch.cluster.scheduler import Role
 from diloco_cli.store.directory import RunDirectory
@@ -25,7 +25,8 @@ class Cluster:
     def __init__(self, path, monkeypatch):
         self.run, self.objects, self.seconds, self.script = RunDirectory(path), {}, 0, lambda: None
         monkeypatch.setattr(gke, "_kubectl", self.kubectl)
-        monkeypatch.setattr(gke, "time", SimpleNamespace(monotonic=lambda: self.seconds, sleep=self.sleep))
+        for module in gke, scheduler:
+            monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: self.seconds, sleep=self.sleep))
 
     def sleep(self, seconds):
         self.seconds += seconds

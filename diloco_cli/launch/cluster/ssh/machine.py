@@ -49,7 +49,6 @@ if ! [ -e {folder}/complete ]; then (
     touch {folder}/complete
 ) 9>lock; fi
 ln -sfn {folder} current
-python=$installs/{folder}/bin/python
 """
 
 T = TypeVar("T")
@@ -77,6 +76,7 @@ class Machine:
     def __init__(self, name: str, spec: RunSpec) -> None:
         self.name, self._platform = name, cast(Ssh, spec.platform)
         self._slices = [pool.slice for pool in spec.pools.values() if name in pool.machines]
+        self._python = self._platform.python or "{}.{}".format(*sys.version_info)
         self._holds_the_run = spec.syncer_host == name
         self._urls = [spec.run.dir or "", *spec.data.prepared]
 
@@ -121,19 +121,22 @@ class Machine:
             raise InputError(f"diloco cannot be installed. {error} {way_out}") from None
 
     def installing(self, wheel: Wheel) -> str:
-        """A script that leaves the interpreter in $python. It takes no time if this install is there already."""
-        python, packages = self._platform.python or "{}.{}".format(*sys.version_info), self._platform.packages
-        extras = ",".join(sorted(self._extras()))
-        digest = hashlib.sha256(wheel.content + repr((wheel.constraints, extras, python, packages)).encode())
-        folder = digest.hexdigest()[:16]
-        return _INSTALL.format(
+        """A script that carries the wheel, and ends as `using` does. It takes no time if this install is there."""
+        folder, extras = self._folder_of(wheel), self._extras()
+        requirement = f"./{folder}/{wheel.name}" + f"[{extras}]" * bool(extras)
+        install = _INSTALL.format(
             folder=folder,
-            python=shlex.quote(python),
+            python=shlex.quote(self._python),
             content=base64.b64encode(wheel.content).decode(),
             wheel=wheel.name,
             constraints=shlex.quote(wheel.constraints),
-            requirements=shlex.join([f"./{folder}/{wheel.name}" + f"[{extras}]" * bool(extras), *packages]),
+            requirements=shlex.join([requirement, *self._platform.packages]),
         )
+        return install + self.using(wheel)
+
+    def using(self, wheel: Wheel) -> str:
+        """A line of a script that leaves the interpreter in $python, once the wheel has been installed."""
+        return f"python=$installs/{self._folder_of(wheel)}/bin/python\n"
 
     def script(self, body: str) -> str:
         """In braces, so that it is read whole before any of it runs."""
@@ -159,12 +162,16 @@ class Machine:
             raise DilocoError(f"{self.name} says: {said}.")
         return result.stdout.decode(errors="replace")
 
-    def _extras(self) -> set[str]:
+    def _folder_of(self, wheel: Wheel) -> str:
+        settings = wheel.constraints, self._extras(), self._python, self._platform.packages
+        return hashlib.sha256(wheel.content + repr(settings).encode()).hexdigest()[:16]
+
+    def _extras(self) -> str:
         """Only the syncer reads a bucket. Islands get everything from it, and so need no credentials."""
         of_chips = {"gpu": self.facts.cuda, "tpu": "tpu", "cpu": None}
         extras = {of_chips[each.chip.platform] for each in self._slices}
         extras |= {EXTRAS.get(url.partition("://")[0]) for url in self._urls if self._holds_the_run}
-        return set(filter(None, extras))
+        return ",".join(sorted(filter(None, extras)))
 
 
 def python(arguments: Sequence[str], stdin: bytes = b"") -> str:

@@ -26,9 +26,9 @@ from diloco_cli.spec.topology import SYNCER
 from diloco_cli.store.buckets.object_stores import environment_for
 from diloco_cli.store.digest import read_progress
 from diloco_cli.store.directory import RunDirectory
-from diloco_cli.store.leader_lease import LeaderLeases
 from diloco_cli.store.location import is_url
 from diloco_cli.transport import security
+from diloco_cli.transport.addresses import with_port
 from diloco_cli.worker import restarter
 from diloco_cli.worker.restarter import Job, JobStates
 
@@ -99,10 +99,6 @@ class SshScheduler(Scheduler):
         self._stop({(host, "*") for host in self._hosts().values()})
 
     @functools.cached_property
-    def _run(self) -> RunDirectory:
-        return RunDirectory(str(self._spec.run.dir))
-
-    @functools.cached_property
     def _wheel(self) -> Wheel:
         return build_wheel(self._spec)
 
@@ -129,8 +125,7 @@ class SshScheduler(Scheduler):
         at_once(functools.partial(Machine.install, wheel=self._wheel), map(self._machine, names))
 
     def _start_syncer(self, role: Role) -> None:
-        run, spec, leases = self._run, self._spec, LeaderLeases(self._run.leases)
-        before, variables = leases.current(), self._secrets()
+        run, spec, epoch, variables = self._run, self._spec, self._epoch(), self._secrets()
         folder = _arguments(role, "")[1]
         if role.machine:
             from diloco_cli.worker.remote_bootstrap import copy_tokens_into  # slow to import
@@ -140,30 +135,26 @@ class SshScheduler(Scheduler):
             variables |= {name: os.environ[name] for name in _OF_WANDB if os.environ.get(name)}
             variables |= {"WANDB_API_KEY": key} if (key := tracking.api_key()) and spec.wandb.mode != "disabled" else {}
         job = self._job(role, "", variables, log=None if is_url(folder) else f"{folder}/logs/{SYNCER}.log")
-        self._start(role, job, *([f"-L{self._socket('syncer')}:{self._listening}"] if role.machine else []))
-        deadline, next_look = time.monotonic() + spec.failure.startup_seconds, 0.0
-        while not ((lease := leases.current()) and lease.epoch > (before.epoch if before else 0)):
-            if time.monotonic() >= deadline:
+        self._start(role, job, *([f"-L{self._socket(SYNCER)}:{self._listening}"] if role.machine else []))
+        for waited in self._until_syncer_starts(epoch, run.path.poll_seconds):
+            if waited >= spec.failure.startup_seconds:
                 raise DilocoError(f"The syncer has not started within {spec.failure.startup_seconds:g} s.")
-            if time.monotonic() >= next_look:
-                states = self._states_on(role.machine, SYNCER)
-                if not isinstance(states, DilocoError) and (state := states.get(job.name)) and state.reason:
-                    raise DilocoError(f"While starting, the syncer {state.reason.rpartition(', and ')[0]}.")
-                next_look = time.monotonic() + 1
-            time.sleep(run.path.poll_seconds)
+            states = self._states_on(role.machine, SYNCER)
+            if not isinstance(states, DilocoError) and (state := states.get(job.name)) and state.reason:
+                raise DilocoError(f"While starting, the syncer {state.reason.rpartition(', and ')[0]}.")
 
     def _start_island(self, role: Role) -> None:
         machine = self._machine(cast(str, role.machine))
         address = self._address_for(machine)
         reaching = python(["-P", "-m", "diloco_cli.worker.remote_bootstrap", address])
-        script = machine.installing(self._wheel) + exports(self._secrets()) + reaching
+        script = machine.using(self._wheel) + exports(self._secrets()) + reaching
         if machine.run(script, _START_SECONDS).split()[-1:] == ["answers"]:
             return self._start(role, self._job(role, address, self._secrets()))
         print(
             f"{machine.name} cannot reach the syncer at {address}, so {role.name} uses a tunnel. It passes through "
             "this machine, which must stay on."
         )
-        onward = self._socket("syncer") if self._spec.syncer_host else self._listening
+        onward = self._socket(SYNCER) if self._spec.syncer_host else self._listening
         if self._spec.syncer_host and not restarter.states(self._prefix + SYNCER + _SESSION):
             raise DilocoError("Only the machine that has started the run can make one.")
         tunnel = self._socket(role.name)
@@ -189,15 +180,15 @@ class SshScheduler(Scheduler):
         if not role.machine:
             return restarter.start(job)
         machine, description = self._machine(role.machine), msgspec.json.encode(job)
-        install = machine.installing(self._wheel)
-        machine.run(install + python([*restarter.ARGUMENTS, "start", job.name], description), _START_SECONDS)
+        start, attend = (python([*restarter.ARGUMENTS, verb, job.name], description) for verb in ("start", "attend"))
+        machine.run(machine.using(self._wheel) + start, _START_SECONDS)
         session = Job(
             job.name + _SESSION,
             self._launch,
             machine.command(*forwarding),
             max_restarts=None,
             backoff_seconds=1,
-            stdin=machine.script(install + python([*restarter.ARGUMENTS, "attend", job.name], description)),
+            stdin=machine.script(machine.installing(self._wheel) + attend),  # the host may have been wiped
             max_backoff_seconds=_RECONNECT_SECONDS,
             timeout_seconds=max(self._platform.queue_seconds, _RECONNECT_SECONDS),
         )
@@ -229,20 +220,19 @@ class SshScheduler(Scheduler):
 
     def _address_for(self, machine: Machine) -> str:
         """At which a host is most likely to reach the syncer."""
-        network, hub = self._spec.network, self._spec.syncer_host
+        network, syncer_host = self._spec.network, self._spec.syncer_host
         if not network.listens_everywhere:
-            return _with_port(network.advertise or network.host, network.port)
-        if machine.name == hub:
+            return with_port(network.advertise or network.host, network.port)
+        if machine.name == syncer_host:
             return self._listening
-        return _with_port(
-            network.advertise or (self._machine(hub).address if hub else machine.facts.client), network.port
-        )
+        host = network.advertise or (self._machine(syncer_host).address if syncer_host else machine.facts.client)
+        return with_port(host, network.port)
 
     @property
     def _listening(self) -> str:
         """The syncer's address on its own machine."""
         network = self._spec.network
-        return _with_port("127.0.0.1" if network.listens_everywhere else network.host, network.port)
+        return with_port("127.0.0.1" if network.listens_everywhere else network.host, network.port)
 
     def _socket(self, role: str) -> str:
         """Its path must be short. Other users of the machine cannot guess it, and so cannot take it first."""
@@ -255,7 +245,3 @@ def _arguments(role: Role, address: str) -> list[str]:
         return ["island", f"--name={role.name}", f"--syncer={address}"]
     folder = role.spec.run.dir or UNSET
     return [SYNCER, host_and_path(folder)[1] if folder.startswith("ssh://") else folder]
-
-
-def _with_port(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host and not host.startswith("[") else f"{host}:{port}"
