@@ -61,7 +61,7 @@ class RefusalError(StorageError):
 
 
 class OutageError(StorageError):
-    """An object store does not answer, or asks for patience. The same request may succeed later."""
+    """An object store does not answer, or throttles. The same request may succeed later."""
 
 
 def refuse(problems: Iterable[str]) -> None:

@@ -1,4 +1,4 @@
-"""Phrases shared by the messages about a config."""
+"""Lists, hints and figures, as messages put them."""
 
 import difflib
 from collections.abc import Iterable
@@ -13,10 +13,6 @@ def did_you_mean(word: str, candidates: Iterable[str], prefix: str) -> str:
     """A sentence, with a space before it, that offers the closest candidate. Empty if none is close."""
     close = difflib.get_close_matches(word, list(candidates), n=1, cutoff=0.65)
     return f" Did you mean {prefix}{close[0]}?" if close else ""
-
-
-def divisors(number: int) -> list[int]:
-    return [each for each in range(1, number + 1) if number % each == 0]
 
 
 def count(number: float) -> str:

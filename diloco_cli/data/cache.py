@@ -57,10 +57,8 @@ def encoder_for(data: CachedData, tokenizer: Tokenizer, seq_len: int) -> Encoder
 
 def check_vocabulary(tokenizer: Tokenizer, vocab_size: int) -> None:
     if tokenizer.size > vocab_size:
-        raise InputError(
-            f"model.vocab_size={vocab_size} is too small: the tokenizer, {tokenizer.name}, has {tokenizer.size:,} "
-            f"tokens. Use model.vocab_size={-(-tokenizer.size // 128) * 128}."
-        )
+        cause = f"the tokenizer, {tokenizer.name}, has {tokenizer.size:,} tokens"
+        raise _small_vocabulary(vocab_size, tokenizer.size, cause)
 
 
 def provide(data: Data, tokenizer: Tokenizer, vocab_size: int, seq_len: int, keep_tokens: bool = False) -> Provided:
@@ -95,6 +93,10 @@ def cached_at(source: TextSource, encoder: Encoder, data: CachedData) -> str:
     return folder
 
 
+def _small_vocabulary(size: int, needed: int, cause: str) -> InputError:
+    return InputError(f"model.vocab_size={size} is too small: {cause}. Use model.vocab_size={-(-needed // 128) * 128}.")
+
+
 def _packing_problems(manifests: Sequence[TokenManifest], seq_len: int) -> Iterator[str]:
     packed, plain = ([each for each in manifests if bool(each.seq_len) == wanted] for wanted in (True, False))
     if packed and plain:
@@ -112,10 +114,7 @@ def _contents(source: TextSource, encoder: Encoder, data: CachedData, vocab_size
     if (manifest := shards.manifest).tokenizer_fingerprint != tokenizer.fingerprint:
         raise InputError(f"{shards.folder} was prepared with {manifest.tokenizer}, not {tokenizer.name}.")
     if (highest := manifest.counts.highest_id) >= vocab_size:
-        raise InputError(
-            f"model.vocab_size={vocab_size} is too small: {manifest.source} has the token id {highest}. "
-            f"Use model.vocab_size={(highest // 128 + 1) * 128}."
-        )
+        raise _small_vocabulary(vocab_size, highest + 1, f"{manifest.source} has the token id {highest}")
     shards.check_sizes()
     return Contents.of(shards, source, tokenizer)
 

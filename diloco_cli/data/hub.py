@@ -61,7 +61,7 @@ def read_matching(model: str, patterns: Sequence[str]) -> dict[str, bytes]:
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        document = json.loads(read_text(path, "utf-8", "Save it as UTF-8."))
+        document = json.loads(read_text(path))
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(document, dict):

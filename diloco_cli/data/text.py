@@ -39,10 +39,10 @@ class Unreadable(Exception):
     """What is wrong with a file, for the one who knows the line to report."""
 
 
-def read_text(path: Path, encoding: str, remedy: str) -> str:
+def read_text(path: Path) -> str:
     """A small file, whole."""
     try:
-        return "".join(decoded(str(path), [path.read_bytes()], encoding, remedy))
+        return "".join(decoded(str(path), [path.read_bytes()], "utf-8", "Save it as UTF-8."))
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from None
 

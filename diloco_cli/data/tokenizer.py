@@ -87,13 +87,13 @@ class Tokenizer:
             raise InputError(f"{name} has no {FILE}.")
         home = str(file.parent) if is_file and file.name == FILE else name
         settings = hub.fetch(home, SETTINGS_FILE, is_file)
-        definition = read_text(file, "utf-8", "Save it as UTF-8.")
+        definition = read_text(file)
         tokenizer = cls(name, definition, hub.read_json(settings) if settings else {}, start)
         template = None
         with contextlib.suppress(InputError):  # offline, the hub's cache cannot say that there is none
             template = hub.fetch(home, TEMPLATE_FILE, is_file)
         if template:
-            tokenizer.set_chat_template(read_text(template, "utf-8", "Save it as UTF-8."))
+            tokenizer.set_chat_template(read_text(template))
         return tokenizer
 
     @classmethod

@@ -6,7 +6,7 @@ from diloco_cli.plan.compile_process import Footprint, check_compiler, compile_s
 from diloco_cli.plan.memory import DeviceMemory
 from diloco_cli.plan.planner import Planner
 from diloco_cli.report import plan as plan_report
-from diloco_cli.report.display import plain_console
+from diloco_cli.report.console import plain_console
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.wording import gibibytes
 from diloco_cli.worker.devices import cpu_devices, raised_count

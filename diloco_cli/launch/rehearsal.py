@@ -12,8 +12,8 @@ from diloco_cli.spec.hardware import usable_cores
 from diloco_cli.spec.keys import Count, NonNegative, Section
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.sections import Model
-from diloco_cli.spec.topology import Mesh, Pool, Shape
-from diloco_cli.wording import divisors
+from diloco_cli.spec.topology import SYNCER, Mesh, Pool, Shape, divisors, shard_name
+from diloco_cli.store.buckets.object_stores import is_url
 
 _BYTES_PER_PROCESS = 800 * 2**20
 _PROCESSES_PER_CORE = 4
@@ -65,7 +65,7 @@ def rehearse(spec: RunSpec, settings: object) -> RunSpec:
         "streams": spec.network.streams,
     }
     config["init"]["source"], config["adapter"] = None, {"name": "none"}
-    if "://" in (spec.run.dir or ""):
+    if is_url(spec.run.dir or ""):
         config["run"]["dir"] = None
 
     faults, config["chaos"]["faults"] = config["chaos"]["faults"], []
@@ -113,8 +113,8 @@ def _fewer_islands(spec: RunSpec, pools: dict[str, Pool], limits: Rehearsal) -> 
 
 def _aimed_again(fault: dict[str, Any], hosts: dict[str, int]) -> dict[str, Any]:
     """At an island and a host that are still there."""
-    target = fault["target"] if fault["target"] in (*hosts, "syncer") else "island"
-    target = "shard-1" if fault["target"].startswith("shard-") else target
+    target = fault["target"] if fault["target"] in (*hosts, SYNCER) else "island"
+    target = shard_name(1) if fault["target"].startswith("shard-") else target
     count = hosts.get(target, min(hosts.values()))
     fault = fault | {"target": target, "host": fault["host"] if (fault["host"] or 0) < count else None}
     return fault | {"kind": "kill", "seconds": None} if fault["kind"] == "lose_host" and count == 1 else fault
@@ -140,7 +140,7 @@ def _outline(spec: RunSpec) -> dict[str, object]:
         "adapter": spec.adapter.name,
         "data": spec.data.name,
         "platform": spec.platform.name,
-        "islands": sum(pool.count for pool in spec.pools.values()),
+        "islands": spec.declared_islands,
         "devices": each(lambda shape: f"{shape.devices} {shape.chip.name}"),
         "hosts": each(lambda shape: shape.hosts),
         "mesh": each(lambda shape: shape.mesh),

@@ -14,7 +14,7 @@ from diloco_cli.launch.cluster.submission import confirm_together
 from diloco_cli.launch.operations import obstacles
 from diloco_cli.launch.run_process import RunProcess
 from diloco_cli.report import ranking, sentences
-from diloco_cli.report.display import plain_console
+from diloco_cli.report.console import plain_console
 from diloco_cli.report.ranking import Result
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.directory import RunDirectory
@@ -66,7 +66,7 @@ class Sweep(contextlib.AbstractContextManager["Sweep"]):
                     results.append(self._place(point))
         to_do = [each for each in results if each.state != "finished"]
         confirm_together([each.spec for each in to_do])
-        self._claim()
+        self._take_lock()
         self._directory.save()
         self.results += results
         self._save_table()
@@ -94,7 +94,7 @@ class Sweep(contextlib.AbstractContextManager["Sweep"]):
             prepare.check(spec)
         return result
 
-    def _claim(self) -> None:
+    def _take_lock(self) -> None:
         if self._lock is not None:
             return
         with contextlib.ExitStack() as stack:

@@ -7,9 +7,9 @@ from diloco_cli.plan import memory
 from diloco_cli.spec.checks import methods, pools
 from diloco_cli.spec.hardware import GIB
 from diloco_cli.spec.run import RunSpec
-from diloco_cli.spec.topology import Fleet, Shape
+from diloco_cli.spec.topology import Fleet, Shape, divisors
 from diloco_cli.spec.weights import Weight
-from diloco_cli.wording import divisors, one_of
+from diloco_cli.wording import one_of
 
 _LARGE_TENSOR_BYTES = 256 * 2**20
 _REMAT_FROM_FASTEST = ("none", "projections", "full")

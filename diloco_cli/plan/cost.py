@@ -7,13 +7,14 @@ from collections.abc import Iterator
 from diloco_cli.plan import memory
 from diloco_cli.plan.schema import Bill, CheckpointPlan, RunCost
 from diloco_cli.plan.traffic import GIGABIT_BYTES, Traffic
+from diloco_cli.simulate.incidents import DAY_SECONDS
 from diloco_cli.spec.platforms import Gke, Manual, Ssh
 from diloco_cli.spec.run import RunSpec
-from diloco_cli.spec.topology import Fleet, Mesh, Pool
+from diloco_cli.spec.topology import Mesh, Pool
 
 _SYNCER_BYTES_PER_PARAMETER = 12  # the model, its momentum and its rounding error
 _CLOUD_STORAGE_SOFT_DELETE_DAYS = 7  # of a new bucket
-_DAY_SECONDS, _MONTH_DAYS = 86400, 30
+_MONTH_DAYS = 30
 
 
 class Costing:
@@ -21,7 +22,7 @@ class Costing:
 
     def __init__(self, traffic: Traffic, seconds: float) -> None:
         self._spec, self._traffic, self._seconds = traffic.spec, traffic, seconds
-        self._fleet = topology if isinstance(topology := traffic.spec.topology, Fleet) else None
+        self._fleet = traffic.fleet
         self._islands = Counter({name: pool.count for name, pool in self._spec.pools.items()})
         self._islands[self._spec.islands[0].pool] += len(self._spec.islands) - self._spec.active_slots
         self._model_bytes, self._optimizer_bytes = 4 * traffic.parameters, _optimizer_bytes(self._spec)
@@ -52,7 +53,7 @@ class Costing:
         egress = sum(
             pool.count * ((up + saved) * (pool.egress_price_per_gb or 0) + down * of_syncer)
             for pool in spec.pools.values()
-            if pool.region is None or self._is_away(pool)
+            if pool.region is None or traffic.is_away(pool)
         )
         hourly = sum(count * (spec.pools[name].price_per_hour or 0) for name, count in self._islands.items())
         of_machines = spec.topology.syncer_shards * ((fleet and fleet.syncer_price_per_hour) or 0)
@@ -72,7 +73,7 @@ class Costing:
         return self._bill(seconds, hourly, egress, self._checkpoints(seconds, has_syncer=False))
 
     def _bill(self, seconds: float, hourly: float, priced_bytes: float, checkpoints: CheckpointPlan) -> Bill:
-        byte_days = checkpoints.stored_bytes * seconds / _DAY_SECONDS
+        byte_days = checkpoints.stored_bytes * seconds / DAY_SECONDS
         byte_days += checkpoints.written_bytes * self._soft_delete_days
         storage = byte_days / 1e9 / _MONTH_DAYS * (self._spec.plan.storage_price_per_gb_month or 0)
         compute, egress = hourly * seconds / 3600, priced_bytes / 1e9
@@ -91,14 +92,10 @@ class Costing:
         count = 1 + int(seconds / max(settings.every_seconds, traffic.step_seconds))
         count += milestones + (spec.eval.count if settings.keep_best else 0)
         kept = min(count, settings.keep + settings.keep_best + milestones + 1)  # and one that is being written
-        lingering = min(1, self._soft_delete_days * _DAY_SECONDS / seconds) * (count - kept)
+        lingering = min(1, self._soft_delete_days * DAY_SECONDS / seconds) * (count - kept)
         gbps = count * of_island / GIGABIT_BYTES / seconds
-        away = count * of_island * sum(pool.count for pool in spec.pools.values() if self._is_away(pool))
+        away = count * of_island * sum(pool.count for pool in spec.pools.values() if traffic.is_away(pool))
         return CheckpointPlan(count, whole, gbps, count * whole, away, kept * whole, int(lingering * whole))
-
-    def _is_away(self, pool: Pool) -> bool:
-        """From the syncer, and so from the run's directory."""
-        return pool.region not in (None, self._spec.syncer_region)
 
     @property
     def _soft_delete_days(self) -> float:

@@ -125,17 +125,12 @@ def _value_bytes(spec: RunSpec) -> int:
     return 2 if spec.train.compute_dtype == "bfloat16" else 4
 
 
-def _sequences(shape: Shape) -> int:
-    """That a device works on at once."""
-    return shape.batch_size // shape.microbatches // shape.mesh.batch_shards
-
-
 def _activations(spec: RunSpec, shape: Shape, weights: Sequence[Weight]) -> int:
     architecture, tensor, length = spec.model.architecture(), shape.mesh.tensor, spec.train.seq_len
     attention, width = architecture.attention_layers(), architecture.axis_sizes().get("embed", 1)
     layers = max(1, len(attention))
     rows = sum(spec.active_size(each) for each in weights if each.is_matrix and not each.is_embedding) / width / layers
-    column = _sequences(shape) * length * _value_bytes(spec)
+    column = shape.sequences_per_device * length * _value_bytes(spec)
 
     working = _LAYER_COPIES * column * (rows / tensor + 4 * width)
     mixing, gathered = _mixing(spec, shape, weights, width)
@@ -144,7 +139,7 @@ def _activations(spec: RunSpec, shape: Shape, weights: Sequence[Weight]) -> int:
         heads = max((layer.heads for layer in attention), default=0) / tensor
         per_pair = 2 if kernel == "cudnn" else 4 * heads * _SCORE_COPIES  # only a mask, or scores
         queries = min(length, attention_kernels.QUERY_BLOCK) if kernel == "blockwise" else length
-        working += _sequences(shape) * queries * length * per_pair
+        working += shape.sequences_per_device * queries * length * per_pair
     kept = {
         "none": working,
         "projections": column * (_PROJECTED_SHARE * rows + 3 * width) / tensor,
@@ -169,7 +164,7 @@ def _mixing(spec: RunSpec, shape: Shape, weights: Sequence[Weight], width: int) 
 
 def _logits(spec: RunSpec, shape: Shape, weights: Sequence[Weight]) -> int:
     positions = -(-spec.train.seq_len // spec.loss_chunks(shape))
-    logits = _sequences(shape) * positions * spec.model.architecture().vocab_size
+    logits = shape.sequences_per_device * positions * spec.model.architecture().vocab_size
     table = max((weight.size for weight in weights if weight.is_embedding), default=0)
     gradient = 0 if spec.has_adapter else 4
     return (2 * 4 * logits + (gradient + _value_bytes(spec)) * table) // shape.mesh.tensor

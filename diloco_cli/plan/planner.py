@@ -35,7 +35,7 @@ class Planner:
         spec, traffic, pools = self._spec, self.traffic, [self._pool(*each) for each in self.shapes.items()]
         sequences = sum(each.count * each.batch_size / traffic.seconds_per_step(each.name) for each in pools)
         seconds = spec.budget / (sequences * spec.train.seq_len)
-        chips = sum(each.shape.slice.chips * each.shape.slices for each in spec.islands)
+        chips = sum(each.shape.chips for each in spec.islands)
         of_meshes = (text for each in self.shapes.items() for text in advice.mesh_warnings(*each, self.weights))
         costing = Costing(traffic, seconds)
         return Plan(
@@ -113,7 +113,7 @@ class Planner:
         for layer in spec.model.architecture().attention_layers():
             window = min(layer.window or length, length)
             flops += 12 * layer.heads * layer.head_size * window * (1 - window / length / 2)
-        chips = shape.slice.chips * shape.slices / memory.sharing(spec, shape)
+        chips = shape.chips / memory.sharing(spec, shape)
         if shape.chip.platform == "cpu":
             chips = usable_cores() / spec.active_slots
         return chips * shape.chip.teraflops * 1e12 / flops

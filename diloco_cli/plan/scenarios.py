@@ -32,7 +32,7 @@ def scenario(traffic: Traffic) -> Scenario:
     virtual = spec.platform if isinstance(spec.platform, Virtual) else None
     for island, slowdown in zip(spec.islands, _slowdowns(spec), strict=False):
         link, shape = links[spec.link_of(island.pool).name], island.shape
-        chips = settings.chips / spec.active_slots if settings.chips else shape.slice.chips * shape.slices
+        chips = settings.chips / spec.active_slots if settings.chips else shape.chips
         if link.rejoin_seconds is None:  # the rounds leave no room, so a copy takes an island's even share from them
             copy_seconds = sizes.fragments * sizes.exact * traffic.transfer_seconds(link) / max(1, sizes.encoded)
         else:

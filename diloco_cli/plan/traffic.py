@@ -16,7 +16,7 @@ from diloco_cli.protocol.link_schedule import LinkSchedule, period_for
 from diloco_cli.spec.algorithm import Method
 from diloco_cli.spec.hardware import GIB, TCP_WINDOW_BYTES, usable_cores
 from diloco_cli.spec.run import RunSpec
-from diloco_cli.spec.topology import MAX_SHARDS, DeclaredLink, Fleet
+from diloco_cli.spec.topology import MAX_SHARDS, SYNCER, DeclaredLink, Fleet, Pool
 from diloco_cli.transport.framing import Sizes
 from diloco_cli.transport.striping import stream_count
 
@@ -32,7 +32,8 @@ class Traffic:
     def __init__(self, spec: RunSpec, layout: Layout, step_times: Mapping[str, float]) -> None:
         """`step_times` is by pool."""
         self.spec, self.layout, self.step_times, self.parameters = spec, layout, step_times, sum(layout.parameters)
-        self.islands = sum(pool.count for pool in spec.pools.values())
+        self.islands = spec.declared_islands
+        self.fleet = spec.topology if isinstance(spec.topology, Fleet) else None
         self.step_seconds = max(step_times.values())  # of the island that sets the pace
         self.gbps_per_island = self.ring_gbps(self.islands)
         self.sizes, self.fragments = Sizes(0, 0, 0, 0), Fragments(0, 0, 0, 0)
@@ -83,13 +84,17 @@ class Traffic:
         """For each second that an island was away, the seconds in which it catches up from its own anchors."""
         return math.inf
 
+    def is_away(self, pool: Pool) -> bool:
+        """From the syncer, and so from the run's directory."""
+        return pool.region not in (None, self.spec.syncer_region)
+
     def cross_region_bytes(self, steps: float) -> int:
         return int(2 * (len({pool.region for pool in self.spec.pools.values()}) - 1) * 4 * self.parameters * steps)
 
     def warnings(self) -> Iterator[str]:
         for link in self.links():
             if problem := self._problem_of(link):
-                where = "The syncer's network card" if link.name == "syncer" else f"The link of {link.name}"
+                where = "The syncer's network card" if link.name == SYNCER else f"The link of {link.name}"
                 yield f"{where} cannot hide a round: {problem}."
 
     def transfer_seconds(self, link: LinkPlan) -> float:
@@ -127,15 +132,12 @@ class SynchronousTraffic(Traffic):
         self._interval_seconds = self.step_seconds * spec.method.period / count
         self.gbps_per_island = encoded / GIGABIT_BYTES / self._interval_seconds
         self._window_bytes = spec.plan.window_bytes or TCP_WINDOW_BYTES
-        self._fleet, self._shards = (
-            spec.topology if isinstance(spec.topology, Fleet) else None,
-            spec.topology.syncer_shards,
-        )
-        declared_cores = self._fleet and self._fleet.syncer_cores
+        self._shards = spec.topology.syncer_shards
+        declared_cores = self.fleet and self.fleet.syncer_cores
         self._cores = declared_cores * self._shards if declared_cores else usable_cores()
-        self._memory_bytes = GIB * ((self._fleet and self._fleet.syncer_memory_gib) or math.inf)
+        self._memory_bytes = GIB * ((self.fleet and self.fleet.syncer_memory_gib) or math.inf)
         shaped_gbps = spec.topology.syncer_mbps and spec.topology.syncer_mbps / 1e3
-        self._card_gbps = shaped_gbps or (self._fleet.syncer_gbps if self._fleet else None)  # of one shard
+        self._card_gbps = shaped_gbps or (self.fleet.syncer_gbps if self.fleet else None)  # of one shard
         self.merge_seconds = (self.islands + _OUTER_STEP_COST) * layout.size / (spec.plan.merge_rate * self._cores)
         self.syncer_bytes = memory.syncer_bytes(spec, exact, self.sizes.update)
         self.assumptions += [
@@ -172,12 +174,12 @@ class SynchronousTraffic(Traffic):
     def links(self) -> list[LinkPlan]:
         card = self._card_gbps and self._card_gbps * self._shards
         return super().links() + (
-            [self._link(DeclaredLink("syncer", card, card, None), self.islands, 0.0)] if card else []
+            [self._link(DeclaredLink(SYNCER, card, card, None), self.islands, 0.0)] if card else []
         )
 
     def shards(self) -> ShardPlan:
         def is_enough(count: int) -> bool:
-            fleet, share = self._fleet, self._shards / count
+            fleet, share = self.fleet, self._shards / count
             merging = self.merge_seconds * share if fleet and fleet.syncer_cores else 0
             fits = self._shard_bytes(count) <= self._memory_bytes and needed / count <= (self._card_gbps or math.inf)
             return fits and merging <= (self._merge_allowance or math.inf)
@@ -201,9 +203,7 @@ class SynchronousTraffic(Traffic):
 
     def cross_region_bytes(self, steps: float) -> int:
         rounds = steps * self.spec.method.fragments / self.period_steps
-        away = sum(
-            pool.count for pool in self.spec.pools.values() if pool.region not in (None, self.spec.syncer_region)
-        )
+        away = sum(pool.count for pool in self.spec.pools.values() if self.is_away(pool))
         return int(away * (self.sizes.contribution + self.sizes.update) * rounds)
 
     def warnings(self) -> Iterator[str]:
@@ -258,7 +258,7 @@ class SynchronousTraffic(Traffic):
         both_ways = self.sizes.contribution + self.sizes.update
         seconds = round_trip + both_ways / GIGABIT_BYTES / min(rate / islands, alone) + self.merge_seconds
         plan = link.name, islands, link.gbps, needed, ring, seconds, rejoin, link.rtt_ms
-        whole = LinkPlan(*plan, None if link.name == "syncer" else streams, alone if alone < math.inf else None)
+        whole = LinkPlan(*plan, None if link.name == SYNCER else streams, alone if alone < math.inf else None)
         replay = copy and min(copy, self.replay_share(whole) * self.restart_seconds)
         return replace(whole, replay_seconds=replay)
 
@@ -289,7 +289,7 @@ class DecoupledTraffic(SynchronousTraffic):
     @property
     def _is_grace_too_short(self) -> bool:
         """It is what the quickest answer leaves of the overlap, and islands answer up to a step apart."""
-        quickest = min(self._times(link).answer for link in self.links() if link.name != "syncer")
+        quickest = min(self._times(link).answer for link in self.links() if link.name != SYNCER)
         spare = max(1, self.spec.method.overlap_steps - 1) * self.step_seconds
         return self.islands > self.spec.failure.quorum and quickest > spare
 
@@ -314,11 +314,11 @@ class LinkFollowingTraffic(DecoupledTraffic):
     @functools.cached_property
     def _schedule(self) -> LinkSchedule:
         links = self.links()
-        card = max((self.transfer_seconds(link) for link in links if link.name == "syncer"), default=0.0)
+        card = max((self.transfer_seconds(link) for link in links if link.name == SYNCER), default=0.0)
         times = [
             LinkTimes(self._times(link).round_trip, *[max(card, self.transfer_seconds(link))] * 2)
             for link in links
-            for _ in range(link.islands if link.name != "syncer" else 0)
+            for _ in range(link.islands if link.name != SYNCER else 0)
         ]
         return LinkSchedule.of(self.spec.method, self.spec.failure, self.step_seconds, times)
 

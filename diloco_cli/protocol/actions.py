@@ -41,9 +41,9 @@ class LinkTimes(Struct, frozen=True):
         return self.round_trip + self.upload
 
     def slowed_by(self, others: Iterable["LinkTimes"]) -> "LinkTimes":
-        """A payload that takes several ways at once arrives with its slowest piece."""
-        ways = [self, *others]
-        return LinkTimes(self.round_trip, max(way.upload for way in ways), max(way.download for way in ways))
+        """A payload that is split over several connections arrives with its slowest piece."""
+        links = [self, *others]
+        return LinkTimes(self.round_trip, max(link.upload for link in links), max(link.download for link in links))
 
 
 class LinkTimed(Struct, frozen=True):

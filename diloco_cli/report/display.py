@@ -1,14 +1,11 @@
 """A run in the terminal: a live table, or plain lines when the output is not a terminal."""
 
 import contextlib
-import os
-import sys
 import time
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
 
-from rich.console import Console, Group
+from rich.console import Group
 from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
@@ -16,6 +13,7 @@ from rich.text import Text
 
 from diloco_cli import wording
 from diloco_cli.report import sentences
+from diloco_cli.report.console import plain_console
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.digest import RunFollower
 from diloco_cli.store.directory import RunDirectory
@@ -35,29 +33,6 @@ _STATES = {  # the most worrying first, each with its style and its sign
     "left": ("dim", "-"),
     "done": ("dim", "-"),
 }
-
-
-class _Console(Console):
-    def render_str(self, text: str, **settings: Any) -> Text:
-        return super().render_str(sentences.printable(text), **settings)
-
-    def on_broken_pipe(self) -> None:
-        """A reader that has gone, as with `| head`, is no reason to end the run."""
-        self.quiet = True
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-
-
-def plain_console() -> Console:
-    """One on which a user's text stays text."""
-    return _Console(markup=False, emoji=False, highlight=False)
-
-
-def figures_table(first: str, *columns: str) -> Table:
-    table = Table(box=None, pad_edge=False, header_style="dim")
-    table.add_column(first, overflow="fold")
-    for column in columns:
-        table.add_column(column, justify="right", overflow="fold")
-    return table
 
 
 class Display(contextlib.AbstractContextManager["Display"]):

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from diloco_cli import wording
 from diloco_cli.report import sentences
+from diloco_cli.spec.topology import SYNCER
 from diloco_cli.store.events import Event
 from diloco_cli.store.progress import Progress
 from diloco_cli.store.timeline import Timeline
@@ -32,7 +33,7 @@ class Alert(NamedTuple):
 def fault_in(event: Event, timeline: Timeline) -> FaultRow | None:
     if event["event"] not in _KINDS:
         return None
-    role = next((event[key] for key in ("island", "shard", "process", "target", "lost") if key in event), "syncer")
+    role = next((event[key] for key in ("island", "shard", "process", "target", "lost") if key in event), SYNCER)
     what = sentences.describe(event, timeline.progress) or ""
     return FaultRow(round(timeline.now, 1), timeline.progress.tokens, event["event"], role, what)
 

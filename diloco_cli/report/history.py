@@ -90,9 +90,8 @@ class History:
         if spec.method.has_syncer:
             times, up, down = np.frombuffer(self._traffic).reshape(-1, 3).T
             return np.interp(seconds, np.r_[0, times], np.r_[0, up + down])
-        islands = sum(pool.count for pool in spec.pools.values())
         steps = tokens / (spec.islands[0].shape.batch_size * spec.train.seq_len)
-        return steps * 2 * (islands - 1) * sum(weight.bytes for weight in trained(spec.weights()))
+        return steps * 2 * (spec.declared_islands - 1) * sum(weight.bytes for weight in trained(spec.weights()))
 
     def spans(self, columns: int) -> dict[str, list[Span]]:
         """By island. Waits between steps come last, and lie on top of the others."""

@@ -15,7 +15,7 @@ from diloco_cli.report import ranking
 from diloco_cli.report.charts import Charts, Runs
 from diloco_cli.report.history import History
 from diloco_cli.spec.keys import Fact
-from diloco_cli.spec.run import RunSpec
+from diloco_cli.spec.run import RunSpec, leaves
 
 _MOST_FAULTS = 2000  # of all runs together
 
@@ -86,12 +86,10 @@ def _summary(label: str, run: History, state: str) -> dict[str, str]:
 
 
 def _differences(specs: Sequence[RunSpec]) -> list[list[str]]:
-    flat = [dict(_leaves("", spec.flattened(Fact.NOT_REPORTED))) for spec in specs]
-    rows = {key: [each.get(key, "") for each in flat] for values in flat for key in values}
+    flat = [leaves(spec.flattened(Fact.NOT_REPORTED)) for spec in specs]
+    rows = {key: [_shown(each.get(key, "")) for each in flat] for values in flat for key in values}
     return [[key, *values] for key, values in rows.items() if len(set(values)) > 1]
 
 
-def _leaves(key: str, value: Any) -> list[tuple[str, str]]:
-    if isinstance(value, dict):
-        return [leaf for name, each in value.items() for leaf in _leaves(f"{key}.{name}".lstrip("."), each)]
-    return [(key, value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))]
+def _shown(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -7,9 +7,10 @@ from rich.table import Table
 from rich.text import Text
 
 from diloco_cli.plan.schema import LinkPlan, Plan, PoolPlan
-from diloco_cli.report.display import figures_table
+from diloco_cli.report.console import figures_table
 from diloco_cli.report.sentences import cost
 from diloco_cli.spec.run import RunSpec
+from diloco_cli.spec.topology import SYNCER
 from diloco_cli.wording import count, gibibytes, size, span
 
 
@@ -139,7 +140,7 @@ def _syncing(plan: Plan) -> Iterator[RenderableType]:
             figures = link.rtt_ms, link.streams, _usable_gbps(link), link.needed_gbps, link.data_parallel_gbps
             cells = (f"{figure:.3g}" if figure else "-" for figure in figures)
             times = link.rejoin_seconds, link.replay_seconds
-            rejoins = ("-" if each is None or link.name == "syncer" else span(each) for each in times)
+            rejoins = ("-" if each is None or link.name == SYNCER else span(each) for each in times)
             table.add_row(link.name, str(link.islands), *cells, span(link.round_seconds), *rejoins)
         yield from ("", table)
     yield ""

@@ -11,7 +11,7 @@ from typing import Any
 from rich.table import Table
 
 from diloco_cli import wording
-from diloco_cli.report.display import figures_table
+from diloco_cli.report.console import figures_table
 from diloco_cli.spec.run import RunSpec
 
 _SAMPLE_KEYS = "name", "paths", "weights", "eval_paths", "tokenizer", "held_out", "held_out_by"

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from rich.console import Group
 from rich.table import Table
 
-from diloco_cli.report.display import figures_table
+from diloco_cli.report.console import figures_table
 from diloco_cli.simulate.scenario import Outcome, SimulationResult
 from diloco_cli.wording import size, span
 

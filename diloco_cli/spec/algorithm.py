@@ -17,13 +17,13 @@ from diloco_cli.spec.keys import (
     Number,
     Positive,
     Section,
+    Share,
     Text,
     either,
 )
 
 TARGET = "_target_"
 CodecName = Literal["int4", "int8", "int2", "bf16", "none", "sparse"]
-_Share = Annotated[Number, Field(ge=0, le=1)]
 
 
 class PlugIn(Section):
@@ -68,7 +68,7 @@ class Method(Section):
     overlap: Annotated[
         Natural | Literal["auto"], either("must be auto, or 0 or more steps"), Fact.FIXED, Fact.NEEDS_SYNCER
     ]
-    keep_progress: Annotated[Number, Field(ge=0, le=1), Fact.NEEDS_SYNCER, Added(2, old_value=0)]
+    keep_progress: Annotated[Share, Fact.NEEDS_SYNCER, Added(2, old_value=0)]
     grace: Annotated[Fraction | None, Fact.NEEDS_SYNCER]
     merge: Annotated[Literal["rda", "mean"] | PlugIn, _or_a_plug_in("rda, mean"), Fact.NEEDS_SYNCER, Fact.NOT_SIMULATED]
     mean_for: Annotated[tuple[Literal["experts", "routers"], ...], Fact.NEEDS_SYNCER, Fact.NOT_SIMULATED, Added(2, ())]
@@ -107,7 +107,7 @@ class OuterPlugIn(PlugIn):
 
 class _Compression(Section):
     download: Annotated[CodecName | PlugIn | None, _or_a_plug_in("null, a codec's name"), Added(2, old_value=None)]
-    error_feedback: Annotated[_Share, Added(2, old_value=0)]
+    error_feedback: Annotated[Share, Added(2, old_value=0)]
 
 
 class BuiltInCompression(_Compression):
@@ -131,7 +131,7 @@ class OptimizerBase(Section):
         Literal["linear", "cosine", "wsd"] | PlugIn, _or_a_plug_in("linear, cosine, wsd"), Fact.NOT_COMPILED
     ]
     decay_share: Annotated[Number, Field(gt=0, le=1), Fact.NOT_COMPILED, Added(2, old_value=0.2)]
-    final_lr_share: Annotated[_Share, Fact.NOT_COMPILED]
+    final_lr_share: Annotated[Share, Fact.NOT_COMPILED]
     state_dtype: Annotated[Literal["float32", "bfloat16"], Fact.FIXED, Added(2, old_value="float32")]
 
 

@@ -159,9 +159,14 @@ class RunSpec(Section):
         return tuple(map(shard_name, range(count))) if count > 1 else ()
 
     @property
+    def declared_islands(self) -> int:
+        """In all pools, without the standbys."""
+        return sum(pool.count for pool in self.pools.values())
+
+    @property
     def active_slots(self) -> int:
         """How many islands train. Without a syncer, all pools together are one."""
-        return sum(pool.count for pool in self.pools.values()) if self.method.has_syncer else 1
+        return self.declared_islands if self.method.has_syncer else 1
 
     @property
     def method_label(self) -> str:
@@ -227,8 +232,7 @@ class RunSpec(Section):
 
     def loss_chunks(self, shape: Shape) -> int:
         """Into how many runs of positions the loss is cut, to stay within `train.max_logits`."""
-        sequences = shape.batch_size // shape.microbatches // shape.mesh.batch_shards
-        per_position = sequences * self.model.architecture().vocab_size // shape.mesh.tensor
+        per_position = shape.sequences_per_device * self.model.architecture().vocab_size // shape.mesh.tensor
         return -(-self.train.seq_len // max(1, self.train.max_logits // per_position))
 
     def key_of(self, pool: str, key: str) -> str:
@@ -267,3 +271,8 @@ def flatten(config: dict[str, Any]) -> dict[str, Any]:
     for name, value in config.items():
         flat |= {f"{name}.{key}": each for key, each in value.items()} if isinstance(value, dict) else {name: value}
     return flat
+
+
+def leaves(config: dict[str, Any]) -> dict[str, Any]:
+    """As `flatten`, down to the last level."""
+    return leaves(flatten(config)) if any(isinstance(each, dict) for each in config.values()) else config

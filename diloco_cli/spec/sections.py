@@ -19,6 +19,7 @@ from diloco_cli.spec.keys import (
     Number,
     Positive,
     Section,
+    Share,
     Text,
     either,
     matching,
@@ -92,7 +93,7 @@ class Checkpoint(Section):
     anchors_dir: Annotated[
         Text | None, Fact.NEEDS_SYNCER, Fact.PER_ISLAND, Fact.NOT_TAPED, Fact.NOT_REPORTED, Added(2, old_value=None)
     ]
-    update_log: Annotated[Number, Field(ge=0, le=1), Fact.NEEDS_SYNCER, Fact.NOT_TAPED, Added(2, old_value=0.3)]
+    update_log: Annotated[Share, Fact.NEEDS_SYNCER, Fact.NOT_TAPED, Added(2, old_value=0.3)]
 
 
 MAX_STREAMS = 32

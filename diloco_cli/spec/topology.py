@@ -32,6 +32,10 @@ def shard_name(index: int) -> str:
     return f"shard-{index}"
 
 
+def divisors(number: int) -> list[int]:
+    return [each for each in range(1, number + 1) if number % each == 0]
+
+
 def _axis_size(size: int) -> int:
     if size < 1 and size != -1:
         raise ValueError("must be 1 or more, or -1 to take the devices that are left")
@@ -202,6 +206,15 @@ class Shape:
     @property
     def devices(self) -> int:
         return self.mesh.fixed_devices
+
+    @property
+    def chips(self) -> int:
+        return self.slice.chips * self.slices
+
+    @property
+    def sequences_per_device(self) -> int:
+        """That a device works on at once."""
+        return self.batch_size // self.microbatches // self.mesh.batch_shards
 
     @property
     def across_slices(self) -> dict[str, int]:

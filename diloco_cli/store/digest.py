@@ -16,7 +16,7 @@ from diloco_cli.store.progress import Progress
 from diloco_cli.store.timeline import Timeline
 
 EVENTS_PER_DIGEST = 20_000  # which take a fraction of a second to read
-_LOOK_SECONDS = 60
+_POLL_SECONDS = 60
 
 State = TypeVar("State")
 
@@ -74,7 +74,7 @@ def digesting(run: RunDirectory, spec: RunSpec) -> Iterator[None]:
 
     def follow() -> None:
         follower = None
-        while not ended.wait(_LOOK_SECONDS):
+        while not ended.wait(_POLL_SECONDS):
             with contextlib.suppress(StorageError):
                 (follower := follower or RunFollower(run, spec)).catch_up()
 

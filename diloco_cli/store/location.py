@@ -25,7 +25,7 @@ class Location(ABC):
     """Every failure is a StorageError. Being absent is none."""
 
     path: str
-    poll_seconds: ClassVar[float] = 1.0  # between two looks at it, when each is a request
+    poll_seconds: ClassVar[float] = 1.0  # between two polls of it, when each is a request
 
     @staticmethod
     def of(path: "str | Path | Location") -> "Location":

@@ -12,21 +12,21 @@ T = TypeVar("T")
 
 
 @contextlib.contextmanager
-def polling(place: Location, look: Callable[[], T]) -> Iterator[Callable[[], T]]:
-    """Gives a function that returns what `look` last saw. A disk is quick enough to be asked each time."""
+def polling(place: Location, read: Callable[[], T]) -> Iterator[Callable[[], T]]:
+    """Gives a function that returns what `read` last gave. A disk is quick enough to be asked each time."""
     if isinstance(place, Disk):
-        yield look
+        yield read
         return
-    seen, ended = look(), threading.Event()
+    latest, ended = read(), threading.Event()
 
-    def keep_looking() -> None:
-        nonlocal seen
+    def keep_polling() -> None:
+        nonlocal latest
         while not ended.wait(place.poll_seconds):
             with contextlib.suppress(StorageError):
-                seen = look()
+                latest = read()
 
-    threading.Thread(target=keep_looking, name="polling", daemon=True).start()
+    threading.Thread(target=keep_polling, name="polling", daemon=True).start()
     try:
-        yield lambda: seen
+        yield lambda: latest
     finally:
         ended.set()

@@ -1,7 +1,6 @@
 """The state of a run, as it follows from its events. The display, W&B, status and the summary all read this."""
 
 import time
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
@@ -111,10 +110,6 @@ class Progress:
     def now(self) -> float:
         """On the clock that the run's events follow."""
         return self.latest if self._is_virtual else time.time()
-
-    def add_all(self, events: Iterable[Event]) -> None:
-        for event in events:
-            self.add(event)
 
     def add(self, event: Event) -> None:
         self.latest = max(self.latest, event.get("time", 0))

@@ -12,7 +12,8 @@ import msgspec
 from diloco_cli.errors import InputError
 from diloco_cli.spec.keys import Fact
 from diloco_cli.spec.migrations import FORMER_DEFAULTS, SPEC_FORMAT, migrated
-from diloco_cli.spec.run import RunSpec, flatten
+from diloco_cli.spec.run import RunSpec, flatten, leaves
+from diloco_cli.store.buckets.object_stores import is_url
 from diloco_cli.store.directory import SWEEP_INDEX, RunDirectory
 from diloco_cli.store.formats import read_document, write_document
 from diloco_cli.store.location import Location, absolute
@@ -63,7 +64,7 @@ class SweepDirectory:
 
         def is_same(entry: Entry) -> bool:
             ignored = dict.fromkeys(anywhere + [key for key in entry.outdated if not f"{key}.".startswith(chosen)])
-            return _leaves(entry.settings) | ignored == _leaves(settings) | ignored
+            return leaves(entry.settings) | ignored == leaves(settings) | ignored
 
         if known := [number for number, each in enumerate(points) if is_same(each) and number not in taken]:
             taken.add(known[0])
@@ -93,18 +94,14 @@ class SweepDirectory:
         write_document(self._file, "sweep", msgspec.to_builtins(self._index))
 
     def _run(self, entry: Entry) -> RunDirectory:
-        return RunDirectory(entry.directory if "://" in entry.directory else posixpath.join(self.path, entry.directory))
+        return RunDirectory(entry.directory if is_url(entry.directory) else posixpath.join(self.path, entry.directory))
 
 
 def _bring_up_to_date(point: Entry, stored_format: int) -> None:
-    stored = _leaves(point.settings)
+    stored = leaves(point.settings)
     point.settings = flatten(migrated(_nested(point.settings), stored_format))
     former = [key for until, key, value in FORMER_DEFAULTS if stored_format < until and stored.get(key) == value]
-    point.outdated += (*sorted(_leaves(point.settings).keys() - stored.keys()), *former)
-
-
-def _leaves(settings: dict[str, Any]) -> dict[str, Any]:
-    return _leaves(flatten(settings)) if any(isinstance(each, dict) for each in settings.values()) else settings
+    point.outdated += (*sorted(leaves(point.settings).keys() - stored.keys()), *former)
 
 
 def _nested(settings: dict[str, Any]) -> dict[str, Any]:

@@ -2,6 +2,7 @@ import pytest
 from rich.console import Console
 
 from diloco_cli.report import display
+from diloco_cli.report.console import figures_table, plain_console
 from diloco_cli.report.history import History
 from diloco_cli.store.progress import Progress
 from support.made_up import MadeUpRun
@@ -60,7 +61,9 @@ def test_64_islands_fit_a_screen_of_80_by_24_with_the_troubled_ones_listed(tmp_p
     run = MadeUpRun(tmp_path, "topology.count=64")
     run.train(3)
     run.kill("island-57", restart_in=1)
-    (progress := Progress.of(run.spec)).add_all(run.recorded)
+    progress = Progress.of(run.spec)
+    for event in run.recorded:
+        progress.add(event)
     with (console := Console(width=80)).capture() as capture:
         console.print(display.render(progress, rows=10))
     lines = capture.get().splitlines()
@@ -71,7 +74,7 @@ def test_64_islands_fit_a_screen_of_80_by_24_with_the_troubled_ones_listed(tmp_p
 
 
 def test_a_users_text_neither_styles_nor_steers_the_terminal():
-    with (console := display.plain_console()).capture() as capture:
-        (table := display.figures_table("[red]")).add_row("[bold]:smile:\x1b[2J")
+    with (console := plain_console()).capture() as capture:
+        (table := figures_table("[red]")).add_row("[bold]:smile:\x1b[2J")
         console.print(table)
     assert capture.get().split() == ["[red]", r"[bold]:smile:\x1b[2J"]

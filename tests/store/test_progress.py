@@ -5,7 +5,9 @@ from support.made_up import MadeUpRun
 
 
 def kept_share(run):
-    (progress := Progress.of(run.spec)).add_all(run.recorded)
+    progress = Progress.of(run.spec)
+    for event in run.recorded:
+        progress.add(event)
     return progress.summary()["kept_share"]
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from diloco_cli.cli.arguments import JSON, RUN, Options, flag
 from diloco_cli.report import sentences
-from diloco_cli.report.display import plain_console
+from diloco_cli.report.console import plain_console
 from diloco_cli.store.checkpointing.checkpoints import Checkpoints, StoredCheckpoint
 from diloco_cli.store.checkpointing.verification import damage_to_anything
 from diloco_cli.store.directory import RunDirectory

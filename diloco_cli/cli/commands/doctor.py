@@ -21,7 +21,7 @@ from diloco_cli.errors import InputError
 from diloco_cli.launch.cluster.ssh.checkups import examine_hosts
 from diloco_cli.plan.planner import Planner
 from diloco_cli.plan.schema import Plan
-from diloco_cli.report.display import plain_console
+from diloco_cli.report.console import plain_console
 from diloco_cli.spec.platforms import Ssh
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.location import Location

@@ -17,7 +17,7 @@ def run(options: Options) -> int:
 
     # Imported late, so that a bad config is refused without waiting for them.
     from diloco_cli.plan.planner import Planner
-    from diloco_cli.report.display import plain_console
+    from diloco_cli.report.console import plain_console
     from diloco_cli.report.plan import compare, render
 
     console, plans = plain_console(), [(varied, Planner(spec).plan()) for varied, spec in points]

@@ -21,7 +21,7 @@ def run(options: Options) -> int:
     # Imported late, so that a bad config is refused without waiting for them.
     from diloco_cli.launch.simulation import simulate
     from diloco_cli.report import simulation
-    from diloco_cli.report.display import plain_console
+    from diloco_cli.report.console import plain_console
 
     results = [(varied, simulate(spec)) for varied, spec in points]
     if options.json:

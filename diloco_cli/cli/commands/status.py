@@ -9,7 +9,8 @@ import json
 
 from diloco_cli.cli.arguments import JSON, RUN, Options, flag
 from diloco_cli.launch.following import Report, follow, has_failed, headline, reasons, reports
-from diloco_cli.report.display import plain_console, render
+from diloco_cli.report.console import plain_console
+from diloco_cli.report.display import render
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.digest import RunFollower
 from diloco_cli.store.directory import RunDirectory

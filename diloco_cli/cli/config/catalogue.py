@@ -45,7 +45,7 @@ def read_config(file: Path) -> dict[str, Any]:
 
 def description(file: Path) -> str:
     """The first sentence of the comment at its top."""
-    lines = read_text(file, "utf-8", remedy="Save it as UTF-8.").removeprefix("---\n").splitlines()
+    lines = read_text(file).removeprefix("---\n").splitlines()
     comments = (line.lstrip("# ") for line in itertools.takewhile(lambda line: line.startswith("#"), lines))
     first, period, _ = " ".join(line for line in comments if not line.startswith("@package")).partition(". ")
     return first + period.strip()

@@ -10,7 +10,6 @@ from typing import Any
 
 import hydra
 import yaml
-from hydra.core.override_parser.types import Override, OverrideType
 from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -25,7 +24,14 @@ from diloco_cli.cli.config.catalogue import (
     read_config,
     warn_of_unread,
 )
-from diloco_cli.cli.config.overrides import SEARCH_PATH_KEY, is_of_hydra, key_of, parse_override, spelled_for_hydra
+from diloco_cli.cli.config.overrides import (
+    SEARCH_PATH_KEY,
+    budget_set_twice,
+    key_of,
+    parse_override,
+    screened,
+    spelled_for_hydra,
+)
 from diloco_cli.cli.config.resolving import plain_values, value_at
 from diloco_cli.cli.config.search_path import config_folders
 from diloco_cli.errors import InputError, Problems, collecting, refuse
@@ -34,9 +40,10 @@ from diloco_cli.spec.algorithm import TARGET, OptimizerBase
 from diloco_cli.spec.checks.unused_keys import unused_keys
 from diloco_cli.spec.checks.validation import TO_LAUNCH, validate
 from diloco_cli.spec.run import RunSpec
-from diloco_cli.wording import did_you_mean, one_of
+from diloco_cli.wording import did_you_mean
 from diloco_cli.worker.devices import flagged_count
 
+_DEFAULT_RUN_DIRECTORY = "outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}"
 _NO_PACKAGE_LINE = "The experiment's file must have `# @package _global_` at its top."
 
 
@@ -106,8 +113,8 @@ def _usable(
     options, usable = group_options(*folders), []
     for text in (text for text in overrides if key_of(text) != SEARCH_PATH_KEY):
         with problems.noting():
-            usable.append(_screen(text, options))
-    problems += _budget_set_twice(usable)
+            usable.append(screened(text, options))
+    problems += budget_set_twice(usable)
     return usable, folders
 
 
@@ -131,7 +138,7 @@ def _loaded(overrides: list[str], folders: Sequence[Path], config_name: str) -> 
     with using_hydra(), hydra.initialize_config_module(CONFIG_MODULE, job_name="diloco", version_base="1.3"):
         hydra_internals.add_to_search_path(folders)
         config = hydra.compose(config_name, overrides, return_hydra_config=True)
-        refuse(unused_settings(config))
+        refuse(_unused_hydra_settings(config))
         yield config
 
 
@@ -167,7 +174,7 @@ def _complete_optimizer_plugin(values: dict[str, Any]) -> None:
 
 
 def _defaults_of(group: str, option: str) -> dict[str, Any]:
-    return plain_values(_compose([_screen(f"{group}={option}", group_options())]), [])[group]
+    return plain_values(_compose([screened(f"{group}={option}", group_options())]), [])[group]
 
 
 def _inherit_from_source(values: dict[str, Any], given: Collection[str]) -> None:
@@ -214,46 +221,7 @@ def using_hydra() -> Iterator[None]:
         raise InputError(f"The config cannot be composed: {error}{cause}") from None
 
 
-def _screen(text: str, options: dict[str, list[str]]) -> str:
-    """The override as Hydra should get it."""
-    override = parse_override(text)
-    key = override.key_or_group
-    if override.is_sweep_override():
-        raise InputError(f"{text} has several values. Add -m to sweep them, or write a list as [a,b].")
-    if is_of_hydra(text):
-        raise InputError(f"{text} has no effect on a single run. Its directory is set by run.dir.")
-    if override.is_delete():
-        return text
-    if key in options and not override.is_force_add():
-        return _screen_option(override, options[key])
-    if isinstance(override.value(), str) and (hint := did_you_mean(key, options, prefix="")) and "." not in key:
-        raise InputError(f"{key} is not a group.{hint}")
-    # Forced in, a key that does not exist is left for validation, which can name all of them at once.
-    return "++" + str(override.input_line).lstrip("+")
-
-
-def _screen_option(override: Override, options: list[str]) -> str:
-    group, value = override.key_or_group, override.value()
-    prefix = f"+{group}=" if group in ADDED_GROUPS or override.type == OverrideType.ADD else f"{group}="
-    for option in map(str, value if isinstance(value, list) else [value]):
-        if option.removesuffix(".yaml") not in options:
-            hint = did_you_mean(option, options, prefix)
-            own = "" if hint else " One of your own needs --config-dir."
-            raise InputError(f"{prefix}{option} is not an option.{hint} Use {one_of(options)}.{own}")
-    return prefix + override.get_value_element_as_str()
-
-
-def _budget_set_twice(overrides: list[str]) -> Iterator[str]:
-    values = dict(text.lstrip("+").partition("=")[::2] for text in overrides)
-    for other in ("train.steps", "train.epochs"):
-        if all(values.get(key, "null") != "null" for key in ("train.tokens", other)):
-            yield f"train.tokens has no effect, because {other} replaces it. Set only one of them."
-
-
-_DEFAULT_RUN_DIRECTORY = "outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}"
-
-
-def unused_settings(config: DictConfig) -> Iterator[str]:
+def _unused_hydra_settings(config: DictConfig) -> Iterator[str]:
     settings = config.hydra
     if OmegaConf.to_container(settings.run) != {"dir": _DEFAULT_RUN_DIRECTORY}:
         yield "hydra.run.dir has no effect. Use run.dir, or hydra.sweep.dir for a sweep."

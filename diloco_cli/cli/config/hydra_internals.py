@@ -33,7 +33,7 @@ class _TolerantFileSource(FileConfigSource):
 
     def load_config(self, config_path: str) -> ConfigResult:
         path = Path(self.path, self._normalize_file_name(config_path))
-        text = read_text(path, "utf-8", remedy="Save it as UTF-8.")
+        text = read_text(path)
         top = itertools.takewhile(_IS_ABOVE_THE_KEYS.match, text.splitlines())
         header = self._get_header_dict("\n".join(line for line in top if line.lstrip("# ").startswith("@package")))
         group = ".".join(Path(config_path).parent.parts[:1])

@@ -20,6 +20,7 @@ from diloco_cli.cli.config.overrides import parse_override
 from diloco_cli.cli.config.sweep_space import Composed, Space
 from diloco_cli.errors import DilocoError, InputError
 from diloco_cli.spec.checks.validation import TO_LAUNCH
+from diloco_cli.store.buckets.object_stores import is_url
 
 _UNSET_DIRECTORY = "runs/${now:%Y-%m-%d_%H-%M-%S}"
 Batch = Sequence[Sequence[str]]
@@ -67,8 +68,8 @@ class _Batches:
         settings, shared = self._space.config.hydra.sweep, None if self._each_has_a_directory else first.spec.run.dir
         is_unset = OmegaConf.to_container(settings)["dir"] == _UNSET_DIRECTORY  # type: ignore[call-overload,index]
         with using_hydra():
-            folder = shared if is_unset and shared and "://" not in shared else str(settings.dir)
-        if "://" in folder:
+            folder = shared if is_unset and shared and not is_url(shared) else str(settings.dir)
+        if is_url(folder):
             raise InputError(f"hydra.sweep.dir={folder} must be a folder on this machine. run.dir may be a URL.")
         settings.dir = str(path := Path(folder).expanduser()).replace("${", r"\${")  # for the sweeper's own files
         self._root = shared or str(path)

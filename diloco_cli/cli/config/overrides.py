@@ -1,15 +1,18 @@
-"""One override of the command line, in Hydra's grammar."""
+"""The overrides of the command line: reading them in Hydra's grammar, and refusing those that it would misread."""
 
 import contextlib
 import re
+from collections.abc import Iterator
 
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override, Quote, QuotedString
+from hydra.core.override_parser.types import Override, OverrideType, Quote, QuotedString
 from hydra.errors import HydraException
 
+from diloco_cli.cli.config.catalogue import ADDED_GROUPS
 from diloco_cli.cli.config.key_types import holds_text
 from diloco_cli.errors import InputError
+from diloco_cli.wording import did_you_mean, one_of
 
 SEARCH_PATH_KEY = "hydra.searchpath"
 
@@ -46,6 +49,42 @@ def key_of(override: str) -> str:
 def is_of_hydra(override: str) -> bool:
     """Whether it sets up Hydra's sweep, as opposed to the run."""
     return override.lstrip("+~").startswith(("hydra=", "hydra.", "hydra/")) and key_of(override) != SEARCH_PATH_KEY
+
+
+def screened(text: str, options: dict[str, list[str]]) -> str:
+    """The override as Hydra should get it."""
+    override = parse_override(text)
+    key = override.key_or_group
+    if override.is_sweep_override():
+        raise InputError(f"{text} has several values. Add -m to sweep them, or write a list as [a,b].")
+    if is_of_hydra(text):
+        raise InputError(f"{text} has no effect on a single run. Its directory is set by run.dir.")
+    if override.is_delete():
+        return text
+    if key in options and not override.is_force_add():
+        return _screened_option(override, options[key])
+    if isinstance(override.value(), str) and (hint := did_you_mean(key, options, prefix="")) and "." not in key:
+        raise InputError(f"{key} is not a group.{hint}")
+    # Forced in, a key that does not exist is left for validation, which can name all of them at once.
+    return "++" + str(override.input_line).lstrip("+")
+
+
+def _screened_option(override: Override, options: list[str]) -> str:
+    group, value = override.key_or_group, override.value()
+    prefix = f"+{group}=" if group in ADDED_GROUPS or override.type == OverrideType.ADD else f"{group}="
+    for option in map(str, value if isinstance(value, list) else [value]):
+        if option.removesuffix(".yaml") not in options:
+            hint = did_you_mean(option, options, prefix)
+            own = "" if hint else " One of your own needs --config-dir."
+            raise InputError(f"{prefix}{option} is not an option.{hint} Use {one_of(options)}.{own}")
+    return prefix + override.get_value_element_as_str()
+
+
+def budget_set_twice(overrides: list[str]) -> Iterator[str]:
+    values = dict(text.lstrip("+").partition("=")[::2] for text in overrides)
+    for other in ("train.steps", "train.epochs"):
+        if all(values.get(key, "null") != "null" for key in ("train.tokens", other)):
+            yield f"train.tokens has no effect, because {other} replaces it. Set only one of them."
 
 
 def _text_as_typed(path: tuple[str, ...], value: str) -> str:

@@ -22,9 +22,7 @@ def config_folders(overrides: Sequence[str], config_dir: Path | None, config_nam
         if typed:
             entries = OmegaConf.create({"entries": typed[-1].value()}).entries
         elif top and top.is_file():
-            entries = OmegaConf.select(
-                load_yaml(read_text(top, "utf-8", "Save it as UTF-8."), top, ()), SEARCH_PATH_KEY
-            )
+            entries = OmegaConf.select(load_yaml(read_text(top), top, ()), SEARCH_PATH_KEY)
         else:
             entries = None
         if not isinstance(entries, ListConfig | None):

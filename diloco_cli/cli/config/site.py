@@ -60,7 +60,7 @@ def fill_in(values: Values, given: Collection[str], defaults_of: Callable[[str, 
 def _read() -> Site:
     if not (os.environ.get(VARIABLE) or path().exists()):
         return Site()
-    text = read_text(path(), "utf-8", remedy="Save it as UTF-8.")
+    text = read_text(path())
     try:
         document = OmegaConf.to_container(load_yaml(text, path(), (), _PLACES), resolve=True)
         return validate_section("site", Site, document)

@@ -120,7 +120,7 @@ template_of = functools.lru_cache(maxsize=1)(ChatTemplate)
 def read_template(name: str) -> str:
     """From a Jinja file, or from a model's folder or name."""
     if (path := Path(name).expanduser()).is_file() or path.suffix in (".jinja", ".j2"):
-        if "messages" not in (template := read_text(path, "utf-8", "Save it as UTF-8.")) or path.suffix == ".json":
+        if "messages" not in (template := read_text(path)) or path.suffix == ".json":
             raise InputError(f"{name} is not a chat template, which is Jinja that writes out `messages`.")
         return template
     if not (borrowed := Tokenizer.load(name).chat_template):

@@ -170,7 +170,7 @@ def _avoiding(nodes: Sequence[str]) -> Object:
 def _island_resources(shape: Shape) -> Object:
     if shape.chip.platform == "cpu":
         return {"requests": {"cpu": str(shape.devices // shape.hosts)}}
-    return {"limits": {_resource(shape): str(shape.slice.chips * shape.slices // shape.hosts)}}
+    return {"limits": {_resource(shape): str(shape.chips // shape.hosts)}}
 
 
 def _island_placement(shape: Shape, cluster: Cluster, platform: Gke) -> Object:

@@ -6,8 +6,6 @@ from diloco_cli.protocol.messages import MAX_FINISHED_BLOCKS, Lease
 
 
 class DataCursor:
-    """An island's place in its leases."""
-
     def __init__(self, block_size: int) -> None:
         self._block_size = block_size
         self._blocks: deque[int] = deque()

@@ -61,7 +61,7 @@ class RowsSaved(m.Message, frozen=True):
 
 
 class LinkReport(m.Message, frozen=True):
-    """For how long the shard's rows of one payload occupy the way from and to an island's slowest host."""
+    """For how long the shard's rows of one payload occupy the link from and to an island's slowest host."""
 
     connection: Natural
     upload: Seconds

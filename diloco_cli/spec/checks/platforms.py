@@ -45,7 +45,7 @@ def _virtual_run_is_whole(spec: RunSpec) -> Iterator[str]:
         yield f"simulate.{key} has no effect with platform=virtual, which trains the topology's islands to the budget."
     if not spec.method.has_syncer and (spec.chaos.faults or spec.chaos.every_seconds):
         yield "platform=virtual injects no faults into method=data_parallel, whose model they would not change."
-    if len(platform.slowdowns) > (count := sum(pool.count for pool in spec.pools.values()) + spec.failure.standby):
+    if len(platform.slowdowns) > (count := spec.declared_islands + spec.failure.standby):
         yield f"platform.slowdowns has {len(platform.slowdowns)} entries, but the run has {count} islands."
 
 

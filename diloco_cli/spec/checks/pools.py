@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from diloco_cli.spec import attention_kernels
 from diloco_cli.spec.architecture import MESH_AXES
 from diloco_cli.spec.run import RunSpec
-from diloco_cli.spec.topology import Fleet, Mesh
-from diloco_cli.wording import divisors, one_of
+from diloco_cli.spec.topology import Fleet, Mesh, divisors
+from diloco_cli.wording import one_of
 
 _AXIS_NOUNS = {
     "embed": "columns (model.width)",

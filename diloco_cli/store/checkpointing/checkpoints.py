@@ -33,6 +33,15 @@ _MANIFEST, _FILE_LIST, _SET_ASIDE = "manifest.json", ".files.json", "set_aside"
 _PUBLISHED = "published"  # tells a manifest that was lost from one that was never written
 
 
+def array_name(fragment: int, kind: str = "values") -> str:
+    """In a folder of the syncer. `kind` is a field of `FragmentState`."""
+    return f"{kind}_{fragment}"
+
+
+def _snapshot_file(island: str) -> str:
+    return f"{island}.place"
+
+
 class CheckpointManifest(msgspec.Struct, frozen=True):
     tensors: tuple[Tensor, ...]
     revisions: tuple[Revision, ...] = msgspec.field(name="stamps")  # by fragment
@@ -141,16 +150,16 @@ class Checkpoints:
         return folder in (self.directory / name).entries()
 
     def save_snapshot(self, name: str, island: str, snapshot: IslandSnapshot) -> None:
-        (self.directory / name / f"{island}.place").write(msgspec.msgpack.encode(snapshot))
-        self._list_files(name, f"{island}.place")
+        (self.directory / name / _snapshot_file(island)).write(msgspec.msgpack.encode(snapshot))
+        self._list_files(name, _snapshot_file(island))
 
     def load_snapshot(self, name: str, island: str) -> IslandSnapshot:
         try:
             return msgspec.msgpack.decode(
-                (self.directory / name / f"{island}.place").read() or b"", type=IslandSnapshot
+                (self.directory / name / _snapshot_file(island)).read() or b"", type=IslandSnapshot
             )
         except msgspec.DecodeError as error:
-            raise self.damaged(name, f"{island}.place: {error}") from None
+            raise self.damaged(name, f"{_snapshot_file(island)}: {error}") from None
 
     def damaged(self, name: str, detail: str) -> DamageError:
         return DamageError(f"{self.directory / name} is damaged ({detail}).")

@@ -8,7 +8,7 @@ from diloco_cli.algorithm.fragments import FragmentState, Layout, Values
 from diloco_cli.algorithm.portions import Portion
 from diloco_cli.protocol.actions import FinishCheckpoint
 from diloco_cli.store.checkpointing import orbax_folders
-from diloco_cli.store.checkpointing.checkpoints import CheckpointManifest, Checkpoints
+from diloco_cli.store.checkpointing.checkpoints import CheckpointManifest, Checkpoints, array_name
 from diloco_cli.store.checkpointing.verification import verify_folder
 
 
@@ -17,7 +17,9 @@ def part_folder(part: int, shard: int | None) -> str:
 
 
 def save_rows(checkpoints: Checkpoints, name: str, folder: str, states: Mapping[int, FragmentState]) -> None:
-    arrays = {f"{kind}_{index}": each for index, state in states.items() for kind, each in state._asdict().items()}
+    arrays = {
+        array_name(index, kind): each for index, state in states.items() for kind, each in state._asdict().items()
+    }
     checkpoints.save(name, folder, {key: each for key, each in arrays.items() if each is not None})
 
 
@@ -52,7 +54,7 @@ class SavedRows:
 
     def read(self, fragment: int, kind: str) -> Values | None:
         """One of the fields of a `FragmentState`. A plug-in's optimizer has a state of any size, or none."""
-        array, own = f"{kind}_{fragment}", self._portion
+        array, own = array_name(fragment, kind), self._portion
         values = np.empty(own.size, np.float32)
         for folder, saved in self._sources(fragment).items():
             with self._checkpoints.reading(self.name, folder) as path:

@@ -9,7 +9,7 @@ import numpy as np
 
 from diloco_cli.algorithm.fragments import Layout, Values
 from diloco_cli.errors import InputError
-from diloco_cli.store.checkpointing.checkpoints import PARAMETER_PREFIX, Checkpoints
+from diloco_cli.store.checkpointing.checkpoints import PARAMETER_PREFIX, Checkpoints, array_name
 from diloco_cli.store.checkpointing.fragment_rows import portion_in
 from diloco_cli.store.checkpointing.verification import choose, damage_to_model
 from diloco_cli.store.directory import RunDirectory
@@ -43,11 +43,11 @@ class SavedModel:
             yield Rows(tensor.name, 0, values.reshape(-1, tensor.width))
         layout = Layout(manifest.tensors, len(manifest.revisions) or 1)
         for part, indices in manifest.parts.items():
-            arrays = load(name, part, {f"values_{index}": as_numpy for index in indices})
+            arrays = load(name, part, {array_name(index): as_numpy for index in indices})
             portion = portion_in(part, manifest, layout)
             for index, tensor in itertools.product(indices, layout.tensors):
                 for first, place in portion.rows_of(tensor, index):
-                    yield Rows(tensor.name, first, arrays[f"values_{index}"][place].reshape(-1, tensor.width))
+                    yield Rows(tensor.name, first, arrays[array_name(index)][place].reshape(-1, tensor.width))
 
     def parameters(self) -> dict[str, Values]:
         """By tensor name."""
@@ -58,7 +58,7 @@ class SavedModel:
 
 
 def model_hash(pieces: Mapping[str, Iterable[Values]]) -> str:
-    """SHA-256 over each tensor's name and float32 bytes, in order of name. The cut does not enter into it."""
+    """SHA-256 over each tensor's name and float32 bytes, in order of name, however it is fragmented."""
     digest = hashlib.sha256()
     for name in sorted(pieces):
         digest.update(name.encode())

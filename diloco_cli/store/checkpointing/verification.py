@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Collection
 
 from diloco_cli.errors import DamageError, InputError, warn
-from diloco_cli.store.checkpointing.checkpoints import CheckpointManifest, Checkpoints, StoredCheckpoint
+from diloco_cli.store.checkpointing.checkpoints import CheckpointManifest, Checkpoints, StoredCheckpoint, array_name
 from diloco_cli.store.integrity import first_difference
 
 Check = Callable[[Checkpoints, StoredCheckpoint], str | None]
@@ -73,6 +73,6 @@ def _damage(checkpoints: Checkpoints, name: str, manifest: CheckpointManifest, f
         except DamageError:
             return f"{folder} cannot be read"
         for index in manifest.parts.get(folder, ()):
-            if int(checksum(arrays[f"values_{index}"][None], 0)) != manifest.revisions[index].checksum:
+            if int(checksum(arrays[array_name(index)][None], 0)) != manifest.revisions[index].checksum:
                 return f"fragment {index} does not match its checksum"
     return None
