@@ -4,6 +4,7 @@
 """
 
 import contextlib
+import functools
 import hashlib
 import zlib
 from collections.abc import Sequence
@@ -174,6 +175,7 @@ class TokenShards:
         return InputError(f"{file} has changed since it was prepared: {how}. Remove its folder and prepare it again.")
 
 
+@functools.lru_cache(maxsize=1024)  # it is needed for every sequence
 def _file(folder: str, index: int, suffix: str) -> Location:
     return Location.of(folder) / f"{index:05d}.{suffix}"
 

@@ -68,6 +68,11 @@ class HostRows(contextlib.AbstractContextManager["HostRows"]):
         return max(self._own_unsent, self._others_unsent)
 
     @property
+    def is_about_to_send(self) -> bool:
+        """Whether one payload alone waits for a device. Its header will then soon take earlier messages along."""
+        return self._unready.qsize() == 1
+
+    @property
     def _own_unsent(self) -> int:
         return self._unready.qsize() + self.links.unsent
 
@@ -171,7 +176,7 @@ class HostRows(contextlib.AbstractContextManager["HostRows"]):
         def send() -> None:
             links.send(message := complete())
             if announce:
-                announce(replace(message, payload=m.NO_PAYLOAD))
+                announce(m.without_payload(message))
 
         self._unready.put(send)
 

@@ -103,6 +103,8 @@ class Island:
                 case Dropped(reason):
                     self._outage = self._outage[0] if self._outage else time.monotonic(), reason
         self._carry_out(self._protocol.answer(unsent=self._rows.unsent))
+        if not self._rows.is_about_to_send:
+            self._connection.flush()
 
     @property
     def _connection(self) -> Connection[m.ToIsland]:
@@ -140,7 +142,7 @@ class Island:
                 case m.Exit():
                     self._exit = task
                 case _:
-                    self._connection.send(task)
+                    self._connection.send(task, more=True)
 
     def _completing(self, header: m.Contribution) -> Callable[[], m.Contribution]:
         """Returns a function that waits for the payload to leave the devices. Call it off the step thread."""

@@ -99,17 +99,17 @@ class Disk(Location):
         return self.path
 
     def read(self, start: int = 0, end: int | None = None) -> bytes | None:
-        with _reporting(self, "read"), _if_present(), Path(self).open("rb") as file:
+        with _reporting(self, "read"), _if_present(), open(self.path, "rb") as file:
             file.seek(start)
             return file.read(-1 if end is None else end - start)
         return None
 
     def entries(self) -> dict[str, int]:
         sizes = {}
-        with _reporting(self, "read"), _if_present():
-            for path in Path(self).iterdir():
+        with _reporting(self, "read"), _if_present(), os.scandir(self.path) as entries:
+            for entry in entries:
                 with _if_present():
-                    sizes[path.name] = (path.stat() if path.is_file() else path.lstat()).st_size  # a link may dangle
+                    sizes[entry.name] = entry.stat(follow_symlinks=entry.is_file()).st_size  # a link may dangle
         return sizes
 
     def files(self, name: str) -> dict[str, int]:
@@ -134,7 +134,7 @@ class Disk(Location):
         return False
 
     def extend(self, offset: int, content: bytes) -> None:
-        with _reporting(self.parent, "written"), Path(self).open("r+b") as file:
+        with _reporting(posixpath.dirname(self.path), "written"), open(self.path, "r+b") as file:
             file.seek(offset)
             file.write(content)
 

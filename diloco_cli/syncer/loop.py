@@ -158,7 +158,7 @@ class Syncer(contextlib.AbstractContextManager["Syncer"]):
                 tape.take_over(event.message)
         for line in tape.write((each.event, each.fields) for each in actions if isinstance(each, act.WriteTape)):
             for connection in connections:
-                self._server.send(connection, line)
+                self._server.send(connection, line, more=True)
 
     def _model_hash(self, coordinator: Coordinator) -> str | None:
         if not self._spec.shards:

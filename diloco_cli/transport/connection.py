@@ -35,7 +35,7 @@ class Connection(Generic[M]):
         self._receiving, self._sending = threading.Lock(), threading.RLock()
         self._has_messages, self._has_chunks = threading.Condition(self._sending), threading.Condition(self._sending)
         self._messages: list[m.Message] = []
-        self._messages_weight = 0
+        self._messages_weight, self._is_due = 0, False
         self._acks: dict[int, int] = {}  # by stream, yet to be sent
         self._meter, self._striper = meter, Striper(meter)
         self._round_trips: deque[float] = deque(maxlen=_ROUND_TRIPS)
@@ -75,8 +75,11 @@ class Connection(Generic[M]):
         self._round_trips.append(round_trip)
         self._striper.round_trip = self.idle_round_trip
 
-    def send(self, message: m.Message) -> None:
-        """Never waits: a peer that falls too far behind is cut off."""
+    def send(self, message: m.Message, more: bool = False) -> None:
+        """Never waits: a peer that falls too far behind is cut off.
+
+        With `more`, it leaves with the next message or at `flush`. Each write wakes several threads at either end.
+        """
         with self._sending:
             now, timeout = time.monotonic(), _SILENT_HEARTBEATS * self._heartbeat_seconds
             if self._messages_weight + self._striper.held_bytes + self.sizes.weight(message) > self.sizes.backlog:
@@ -87,11 +90,18 @@ class Connection(Generic[M]):
                 return
             self._messages.append(message)
             self._messages_weight += self.sizes.weight(message)
-            self._has_messages.notify()
+            if not more:
+                self.flush()
             if isinstance(message, m.WithPayload) and self.sizes.is_striped(message):
                 self._messages_weight -= len(message.payload)
                 self._striper.add(message, now)
                 self._has_chunks.notify_all()
+
+    def flush(self) -> None:
+        with self._sending:
+            if self._messages and not self._is_due:
+                self._is_due = True
+                self._has_messages.notify()
 
     def close(self) -> None:
         """Ends the control stream after what is already queued, and the data streams at once."""
@@ -113,11 +123,11 @@ class Connection(Generic[M]):
         while True:
             with self._sending:
                 timeout = last_heartbeat + interval - time.monotonic() if with_heartbeats else None
-                self._has_messages.wait_for(lambda: self._messages or self._acks or self.closed.is_set(), timeout)
+                self._has_messages.wait_for(lambda: self._is_due or self._acks or self.closed.is_set(), timeout)
                 if self.closed.is_set() and not self._messages:
                     return
                 batch = [*(m.Ack(*each) for each in self._acks.items()), *self._messages]
-                self._acks, self._messages, self._messages_weight = {}, [], 0
+                self._acks, self._messages, self._messages_weight, self._is_due = {}, [], 0, False
             if with_heartbeats and time.monotonic() >= last_heartbeat + interval:
                 batch.append(m.Heartbeat())
                 last_heartbeat = time.monotonic()

@@ -134,9 +134,9 @@ class Server:
         self.address = with_port(advertised_host(network), port)
         self._server.start()
 
-    def send(self, connection: int, message: Message) -> None:
+    def send(self, connection: int, message: Message, more: bool = False) -> None:
         if peer := self._peers.get(connection):
-            peer.connection.send(message)
+            peer.connection.send(message, more)
 
     def disconnect(self, connection: int) -> None:
         if peer := self._peers.get(connection):

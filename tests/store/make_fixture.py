@@ -9,13 +9,16 @@ import socket
 import sys
 import tarfile
 from pathlib import Path
+from unittest import mock
 
 from diloco_cli import api
+from diloco_cli.store import digest
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.formats import VERSIONS
-from support.command import Background, diloco
+from support.command import Background, diloco, in_process
 from support.corpora import DOCUMENTS, saved, trained_tokenizer
 from support.stored import FIXTURES, JOB, ROOT, SHORT_CYCLE, SWEEP, order_digest
+from support.tuning import tuning_job
 
 SPECS = (  # sections that the runs do not have
     "platform=gke platform.clusters={default:{context:mine}} topology=two_v5e",
@@ -24,7 +27,11 @@ SPECS = (  # sections that the runs do not have
     "data=text data.paths=corpus",
     "data=hf data.paths=a/b",
     "data=synthetic",
+    "platform=ssh +experiment=rented_gpus",
+    "platform=virtual compression=sparse optimizer.schedule=wsd model=tiny_moe",
+    "topology=us_70b +experiment=llama70b",
 )
+DIVERGING = "optimizer.lr=1e30", "failure.max_rollbacks=1", "train.steps=400"
 
 
 def call(*arguments):
@@ -48,6 +55,20 @@ def make():
     call("resume", "in/finished", "train.min_step_seconds=0")
     loss = json.loads((ROOT / "in/finished/summary.json").read_text())["eval_loss"]
     (ROOT / "expected.json").write_text(json.dumps({"order": order_digest(ROOT), "loss_after_the_cut": loss}))
+    make_interrupted_tuning()
+    diloco("train", "run.dir=diverged", *JOB, *SHORT_CYCLE, *DIVERGING, cwd=ROOT)
+    with mock.patch.object(digest, "EVENTS_PER_DIGEST", 1):
+        assert in_process("status", "diverged", cwd=ROOT).returncode == 0
+
+
+def make_interrupted_tuning():
+    """Packed conversations, an adapter with its base, the rows of two shards, and the anchors that a kill leaves."""
+    (ROOT / "chats").mkdir()
+    job = *tuning_job(ROOT / "chats"), f"data.cache={ROOT}/chats/cache", "platform.compile_cache=null"
+    paced = "train.steps=400", "train.min_step_seconds=0.1", "checkpoint.every_seconds=3", "checkpoint.keep=1"
+    with Background.train(ROOT / "tuned", *job, *paced, "topology.syncer_shards=2") as run:
+        run.until("round", after=run.until("checkpoint")["time"])
+    shutil.rmtree(ROOT / "chats/base")
 
 
 def anonymous(entry):
