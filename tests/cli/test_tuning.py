@@ -11,23 +11,11 @@ import safetensors.numpy
 
 from diloco_cli import api
 from diloco_cli.report import ranking
-from support.chats import SPECIALS, TEMPLATES, chat_tokenizer, jsonl, questions, turns
+from support.chats import SPECIALS, questions
 from support.command import NIMBLE, Background, diloco, events, in_process, merged_again, summary
-from support.corpora import saved
 from support.families import CONFIGS, random_checkpoint
 from support.specs import make_spec
-
-JOB = "data=chat adapter=lora train.seq_len=96 train.batch_size=2 topology.count=2 method.period=6 method.fragments=3"
-JOB += " optimizer.lr=0.02 eval.count=1 eval.tokens=384 data.held_out=0.05 wandb.mode=disabled"
-
-
-def job_in(root):
-    base = chat_tokenizer(random_checkpoint(root / "base", CONFIGS["llama3"] | {"num_hidden_layers": 2}), style=None)
-    data = jsonl(
-        root / "chat.jsonl", [turns(question, "yes" * (n % 3 + 1)) for n, (question, _) in enumerate(questions(150))]
-    )
-    template = saved(root, TEMPLATES["llama3"], "mine.jinja")
-    return *JOB.split(), f"init.source={base}", f"data.paths={data}", f"data.template={template}"
+from support.tuning import tuning_job
 
 
 def result_of(*arguments):
@@ -41,7 +29,7 @@ def run(tmp_path_factory):
     """With an island killed on the way, and then without the model that it started from."""
     root = tmp_path_factory.mktemp("tuning")
     paced = "train.epochs=2", "train.min_step_seconds=0.15", "failure.quorum=2", "failure.max_unsynced_periods=3"
-    with Background.train(root / "run", *job_in(root), *paced) as live:
+    with Background.train(root / "run", *tuning_job(root), *paced) as live:
         live.until("step", island="island-1", step=10)
         os.kill(live.pid("island-1"), signal.SIGKILL)
         assert live.wait() == 0, live.output
@@ -143,7 +131,7 @@ def test_the_run_replays_and_resumes_for_more_epochs(run, tmp_path):
 @pytest.mark.slow
 def test_islands_join_with_their_own_copy_of_the_base_unless_it_is_another(tmp_path):
     endless = "train.steps=1000000", "train.min_step_seconds=0.1", "topology.count=1"
-    with Background.train(run := tmp_path / "run", *job_in(tmp_path), *endless, *NIMBLE) as live:
+    with Background.train(run := tmp_path / "run", *tuning_job(tmp_path), *endless, *NIMBLE) as live:
         address = live.until("syncer_started")["address"]
         live.until("checkpoint")
         with Background(run, "join", run):

@@ -1,0 +1,20 @@
+"""A small job that tunes an adapter on conversations."""
+
+from support.chats import TEMPLATES, chat_tokenizer, jsonl, questions, turns
+from support.corpora import saved
+from support.families import CONFIGS, random_checkpoint
+
+JOB = """
+    data=chat adapter=lora train.seq_len=96 train.batch_size=2 topology.count=2 method.period=6 method.fragments=3
+    optimizer.lr=0.02 eval.count=1 eval.tokens=384 data.held_out=0.05 wandb.mode=disabled
+""".split()
+
+
+def tuning_job(root):
+    """Writes its model, its conversations and their template into that folder."""
+    base = chat_tokenizer(random_checkpoint(root / "base", CONFIGS["llama3"] | {"num_hidden_layers": 2}), style=None)
+    data = jsonl(
+        root / "chat.jsonl", [turns(question, "yes" * (n % 3 + 1)) for n, (question, _) in enumerate(questions(150))]
+    )
+    template = saved(root, TEMPLATES["llama3"], "mine.jinja")
+    return *JOB, f"init.source={base}", f"data.paths={data}", f"data.template={template}"
