@@ -5,7 +5,7 @@ import errno
 import functools
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 LOG_MARK = "diloco: "  # before an error in a process's log, among whatever its libraries print
 REGROUP_EXIT_CODE = 75  # of a host that is well, and must be started again to form its island anew
@@ -16,6 +16,15 @@ def log_cause(cause: object) -> None:
     """In one write and on a line of its own, whatever other threads are printing."""
     sys.stderr.write(f"\n{LOG_MARK}{cause}\n")
     sys.stderr.flush()
+
+
+def logged_causes(lines: Iterable[str]) -> list[str]:
+    return [line.removeprefix(LOG_MARK) for line in lines if line.startswith(LOG_MARK)]
+
+
+def exit_code_of(state: str, signals: Sequence[int]) -> int:
+    """Of a command that has seen a run end in that state, and has got those signals."""
+    return 128 + signals[0] if state == "stopped" and signals else int(state == "failed")
 
 
 @functools.cache

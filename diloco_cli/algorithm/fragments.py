@@ -113,6 +113,9 @@ class Layout:
         trained = (each for each in weights if not each.is_frozen)
         return cls((Tensor(each.name, each.shape, each.is_embedding, each.role) for each in trained), count)
 
+    def fragment_of(self, round: int) -> int:
+        return round % self.count
+
     def segment_of(self, tensor: Tensor) -> tuple[int, Segment]:
         """With the index of its row group."""
         return self._segments[tensor.name]

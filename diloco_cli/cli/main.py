@@ -57,12 +57,16 @@ def main() -> NoReturn:
         sys.stdout.reconfigure(errors="backslashreplace")  # an ASCII locale must not end a run over its name
     try:
         code = _dispatch(sys.argv[1:])
+        sys.stdout.flush()
     except DilocoError as error:
         if sys.argv[1] in ("syncer", "island"):
             log_cause(error)
         else:
             print(error, file=sys.stderr)
         code = error.exit_code
+    except BrokenPipeError:  # its reader has gone, as with `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        code = 128 + signal.SIGPIPE
     except KeyboardInterrupt:
         code = 128 + signal.SIGINT
     gc.freeze()  # or the exit would look through them all

@@ -1,7 +1,6 @@
 """The one seeded order of a run's training sequences, and reading ahead in it."""
 
 import functools
-import time
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
@@ -11,10 +10,10 @@ import numpy as np
 
 from diloco_cli.data.corpus import Corpus, CorpusSource
 from diloco_cli.data.splits import Tokens
-from diloco_cli.errors import OutageError, warn
+from diloco_cli.errors import OutageError
+from diloco_cli.store.polling import retrying
 
 _REMOTE_READERS = 32
-_RETRY_SECONDS = 1
 
 
 class Example(NamedTuple):
@@ -53,26 +52,16 @@ class BatchReader:
         self.newly_repeating: list[str] = []  # sources, in the last batch
 
     def batch(self, positions: list[int]) -> Tokens:
-        rows = self._rows(positions)
+        """Waits for a store that is out of order, since a restart would only lose the island's state."""
+        rows = retrying(lambda: self._rows(positions), self._outage_seconds, OutageError)
         self.newly_repeating = sorted({row.source for row in rows if row.passes} - self._repeating)
         self._repeating.update(self.newly_repeating)
         return np.stack([row.tokens for row in rows])
 
     def _rows(self, positions: list[int]) -> list[Example]:
-        """Waits for a store that is out of order, since a restart would only lose the island's state."""
-        deadline = time.monotonic() + self._outage_seconds
-        while True:
-            self.read_ahead(positions)
-            try:
-                return [row for part in self._ahead[1] for row in part.result()]
-            except OutageError:
-                if time.monotonic() > deadline:
-                    raise
-            warn(
-                f"The data's store is not available. Waiting for up to failure.outage_seconds={self._outage_seconds:g}."
-            )
-            self._ahead = [], []
-            time.sleep(_RETRY_SECONDS)
+        self.read_ahead(positions)
+        parts, self._ahead = self._ahead[1], ([], [])
+        return [row for part in parts for row in part.result()]
 
     def read_ahead(self, positions: list[int]) -> None:
         if positions and positions != self._ahead[0]:

@@ -212,10 +212,10 @@ class Tokenizer:
         return len(self.decode(ids).replace("\ufffd", "?").encode()) + ids.count(self.start)
 
     def _copy(self) -> Self:
-        twin = copy.copy(self)
-        twin._inner = tokenizers.Tokenizer.from_str(self._inner.to_str())
-        twin._inner.encode_special_tokens = True
-        return twin
+        other = copy.copy(self)
+        other._inner = tokenizers.Tokenizer.from_str(self._inner.to_str())
+        other._inner.encode_special_tokens = True
+        return other
 
     def _ids_if_any(self, text: str) -> list[int]:
         try:

@@ -23,10 +23,10 @@ from diloco_cli.train.multihost import on_all_hosts
 from diloco_cli.transport.call import Dialling, Target
 from diloco_cli.transport.channel import Caller
 from diloco_cli.transport.connection import Connection
-from diloco_cli.transport.framing import Sizes
 from diloco_cli.transport.host_links import HostLinks
 from diloco_cli.transport.inbox import Inbox
 from diloco_cli.transport.pieces import cut
+from diloco_cli.transport.sizes import Sizes
 from diloco_cli.transport.striping import RateMeter
 
 T = TypeVar("T")
@@ -102,7 +102,7 @@ class HostRows(contextlib.AbstractContextManager["HostRows"]):
     def contribute(self, header: m.Contribution, *, announce: Callable[[m.Contribution], None] | None = None) -> None:
         """The header is announced once its peak is known."""
         header = _typed(header, m.Contribution)
-        fetch = self._anchors.contribution(header.round % self._anchors.layout.count)
+        fetch = self._anchors.contribution(self._anchors.layout.fragment_of(header.round))
         self._send_when_ready(lambda: replace(header, **fetch()._asdict()), announce)
 
     @on_all_hosts

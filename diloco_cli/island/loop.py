@@ -25,14 +25,10 @@ from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.events import EventWriter
 from diloco_cli.train.timing import HostTiming
 from diloco_cli.train.trainer import Trainer
-from diloco_cli.transport.client import Arrived, Dropped, LinkEvent, Opened
+from diloco_cli.transport.client import Arrived, Dropped, LinkEvent, Opened, Outage
 from diloco_cli.transport.connection import Connection
 
 _NOTABLE_WAIT_SECONDS = 0.5
-
-
-class NoSyncer(DilocoError):
-    """The island has waited for one for as long as it may."""
 
 
 class Island:
@@ -61,8 +57,7 @@ class Island:
         self._exit: m.Exit | None = None
         self._is_disturbed = True  # the next step's time says little, after a compile, a save or an evaluation
         self._last_step = self._last_pause = self._last_note = time.monotonic()
-        self._outage: tuple[float, str] | None = (self._last_step, "no syncer holds the leader lease")
-        self._timeout = spec.failure.startup_seconds
+        self._outage = Outage(island.name, spec.failure.startup_seconds, spec.failure.outage_seconds)
 
     def train(self, link: SyncerLink) -> m.Exit | None:
         """Returns why the syncer has let the island go, or None if it has left by itself."""
@@ -74,7 +69,7 @@ class Island:
                 self._exchange(arrived)
                 if self._exit and self._exit.failed:
                     raise DilocoError(f"The syncer dismissed {self._name}: {self._exit.reason}.")
-                if self._exit or (timeout and self._outage and self._has_run_ended()):
+                if self._exit or (timeout and self._outage.is_ongoing and self._has_run_ended()):
                     self._trainer.follow_profile(None)
                     return self._exit or m.Exit(False, "the run has ended")
                 timeout = 0.0
@@ -94,14 +89,12 @@ class Island:
     def _exchange(self, arrived: Iterable[LinkEvent]) -> None:
         self._verify_anchors()
         for event in arrived:
+            self._outage.follow(event)
             match event:
                 case Opened(number, connection):
-                    self._outage, self._timeout = None, self._spec.failure.outage_seconds
                     connection.send(self._protocol.connect(number, age=time.monotonic() - self._started_at))
                 case Arrived(number, message):
                     self._carry_out(self._protocol.receive(number, message))
-                case Dropped(reason):
-                    self._outage = self._outage[0] if self._outage else time.monotonic(), reason
         self._carry_out(self._protocol.answer(unsent=self._rows.unsent))
         if not self._rows.is_about_to_send:
             self._connection.flush()
@@ -148,7 +141,7 @@ class Island:
         """Returns a function that waits for the payload to leave the devices. Call it off the step thread."""
         if header.payload or not header.steps:
             return lambda: header
-        fetch = self._anchors.last_contribution(header.round % self._anchors.layout.count)
+        fetch = self._anchors.last_contribution(self._anchors.layout.fragment_of(header.round))
         return lambda: replace(header, **fetch()._asdict())
 
     def _upload(self, header: m.Copy) -> None:
@@ -210,8 +203,7 @@ class Island:
         self._evaluation = None
 
     def _wait(self, obstacle: str) -> None:
-        if self._outage and time.monotonic() - self._outage[0] >= self._timeout:
-            raise NoSyncer(f"{self._name} could not reach a syncer for {self._timeout:g} s: {self._outage[1]}.")
+        self._outage.check()
         self._hosts.pause()
         self._report_pause("waiting", reason=obstacle)
 
@@ -230,7 +222,7 @@ class Island:
         self._connection.send(m.Goodbye())
         self._connection.close()
         deadline = time.monotonic() + 2
-        while not self._outage and (left := deadline - time.monotonic()) > 0:
+        while not self._outage.is_ongoing and (left := deadline - time.monotonic()) > 0:
             if any(isinstance(event, Dropped) for event in self._link.poll(left)):
                 return
 

@@ -17,7 +17,7 @@ from diloco_cli.spec.run import RunSpec
 from diloco_cli.transport.call import Dialling, Target
 from diloco_cli.transport.client import Arrived, Dropped, Link, LinkEvent, Opened
 from diloco_cli.transport.connection import Connection
-from diloco_cli.transport.framing import Sizes
+from diloco_cli.transport.sizes import Sizes
 
 _SURVEY_SECONDS = 1  # how often the hosts' links are looked at while no payload is awaited
 _FOLLOWER_POLL_SECONDS = 0.01  # another host cannot wake this one when its rows arrive
@@ -52,10 +52,10 @@ class SyncerLink(contextlib.AbstractContextManager["SyncerLink"]):
         return self._sort_out(self._link.inbox.take(min(timeout, _FOLLOWER_POLL_SECONDS) if is_awaiting else timeout))
 
     def contribute(self, header: m.Contribution) -> None:
-        self._rows.contribute(header, announce=None if self._is_shared else self.connection.send)
+        self._rows.contribute(header, announce=self._announce)
 
     def upload(self, header: m.Copy) -> None:
-        self._rows.upload(header, announce=None if self._is_shared else self.connection.send)
+        self._rows.upload(header, announce=self._announce)
 
     def resend(self, saved: m.SavedOptimizer, in_flight: Sequence[m.Contribution]) -> None:
         self._rows.resend(saved.checkpoint, saved.island, [each.transfer for each in in_flight])
@@ -65,6 +65,11 @@ class SyncerLink(contextlib.AbstractContextManager["SyncerLink"]):
     def read_checkpoint(self, order: m.ReadCheckpoint) -> None:
         self._rows.read_checkpoint(order)
         self._reading.append(m.Copy(order.fragment, order.revision, transfer=order.transfer))
+
+    @property
+    def _announce(self) -> Callable[[m.Message], None] | None:
+        """On a shared connection, the rows take their header along."""
+        return None if self._is_shared else self.connection.send
 
     def _forget_connection(self) -> None:
         self._headers, self._reading, self._is_routed = DeliveryQueue[Any](), list[m.Copy](), False

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from diloco_cli.data.shards import MANIFEST, read_manifest
 from diloco_cli.errors import DilocoError, InputError, StorageError
-from diloco_cli.launch.operations import is_live
+from diloco_cli.launch.status import is_live
 from diloco_cli.store import cache_use
 from diloco_cli.store.directory import RunDirectory
 

@@ -6,12 +6,13 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from diloco_cli.errors import DilocoError, StorageError
-from diloco_cli.launch.operations import JobStatuses, job_statuses, status
+from diloco_cli.errors import DilocoError
+from diloco_cli.launch.status import JobStatuses, job_statuses, status
 from diloco_cli.report.display import Display
 from diloco_cli.report.sentences import conclusion, stamped
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.directory import RunDirectory
+from diloco_cli.store.polling import retrying
 from diloco_cli.store.progress import Progress
 
 _SCHEDULER_SECONDS = 10
@@ -52,7 +53,8 @@ def reports(
             yield report
             if report["state"] not in ("running", "prepared"):
                 return
-            report = _despite_outages(look, max(seconds, 2 * run.path.poll_seconds), spec.failure.outage_seconds)
+            time.sleep(max(seconds, 2 * run.path.poll_seconds))
+            report = retrying(look, spec.failure.outage_seconds)
     finally:
         ended.set()
 
@@ -67,20 +69,6 @@ def follow(run: RunDirectory, spec: RunSpec) -> Report:
             said = reasons(report)
     display.say(conclusion(display.timeline.summary()) if display.progress.end else headline(spec, report))
     return report
-
-
-def _despite_outages(look: Callable[[], Report], pause_seconds: float, timeout_seconds: float) -> Report:
-    deadline, has_said = time.monotonic() + timeout_seconds, False
-    while True:
-        time.sleep(pause_seconds)
-        try:
-            return look()
-        except StorageError as error:
-            if time.monotonic() >= deadline:
-                raise
-            if not has_said:
-                print(f"Warning: {error}. It is tried for {timeout_seconds:g} s.", file=sys.stderr)
-            has_said = True
 
 
 def has_failed(report: Report) -> bool:

@@ -1,35 +1,32 @@
-"""Starting, resuming and stopping a run, and telling where it stands, on any platform."""
+"""Starting, resuming and stopping a run, on any platform."""
 
 import contextlib
 import shlex
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from typing import Any
 
 from diloco_cli.algorithm.lr_schedule import extended
 from diloco_cli.errors import DilocoError, InputError
 from diloco_cli.launch.cluster import scheduler_of
-from diloco_cli.launch.cluster.scheduler import JobStatus
 from diloco_cli.launch.local.supervisor import supervise
 from diloco_cli.launch.local.syncer_processes import is_held
-from diloco_cli.launch.prepare import exclusively, prepare, reopen
+from diloco_cli.launch.prepare import already_live, exclusively, prepare, reopen
+from diloco_cli.launch.status import is_live, job_statuses
 from diloco_cli.plan.budget import with_epoch_measured
 from diloco_cli.protocol.actions import Stop
 from diloco_cli.spec.hardware import Slice
-from diloco_cli.spec.platforms import Scheduled, Virtual
+from diloco_cli.spec.platforms import Virtual
 from diloco_cli.spec.run import RunSpec
-from diloco_cli.spec.topology import SYNCER, shard_name
 from diloco_cli.store.checkpointing.checkpoints import Checkpoints
 from diloco_cli.store.checkpointing.recovery import Recovery
 from diloco_cli.store.checkpointing.verification import choose, damage_to_anything, damage_to_training
 from diloco_cli.store.digest import read_progress
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.leader_lease import LeaderLeases
-from diloco_cli.store.locks import is_locked
-from diloco_cli.store.progress import Progress
 from diloco_cli.store.summary import end_without_syncer
 from diloco_cli.wording import count
-from diloco_cli.worker import signals
+from diloco_cli.worker import lifeline
 from diloco_cli.worker.devices import cannot_start, start_single_device
 from diloco_cli.worker.fork_server import start_fork_server
 
@@ -69,62 +66,6 @@ def _runner(spec: RunSpec) -> Callable[[RunDirectory, RunSpec, list[str]], int]:
     return train_virtually
 
 
-JobStatuses = Mapping[str, JobStatus]
-
-
-def job_statuses(spec: RunSpec) -> JobStatuses:
-    return scheduler_of(spec).report() if isinstance(spec.platform, Scheduled) and spec.platform.submit else {}
-
-
-def is_live(run: RunDirectory, spec: RunSpec, scheduled: JobStatuses | None = None) -> bool:
-    """Between two syncers, only the supervisor or the scheduler shows that the run goes on."""
-    if is_held(LeaderLeases(run.leases).current()):
-        return True
-    if spec.is_on_this_machine:
-        return is_locked(run.lock("supervisor"))
-    return any(each.is_active for each in (job_statuses(spec) if scheduled is None else scheduled).values())
-
-
-def status(run: RunDirectory, spec: RunSpec, progress: Progress, scheduled: JobStatuses) -> dict[str, Any]:
-    lease = LeaderLeases(run.leases).current()
-    has_started = spec.is_on_this_machine or scheduled or (lease and lease.renewed > progress.launched)
-    idle = "interrupted" if has_started else "prepared"
-    state = progress.end.get("state") or ("running" if is_live(run, spec, scheduled) else idle)
-    is_running = state == "running"
-    reasons = {role: each.reason for role, each in scheduled.items() if state in ("running", "interrupted", "failed")}
-    pid = lease.pid if lease and is_held(lease) and is_running and progress.has_syncer else None
-    started = {name: shard.pid or None for name, shard in progress.shards.items() if is_running}
-    shards = [{"name": name, "pid": started.get(name), "scheduler": reasons.get(name)} for name in spec.shards]
-    return {
-        "state": state,
-        "reason": progress.end.get("reason"),
-        "tokens": progress.tokens,
-        "budget": progress.budget,
-        "syncer": {
-            "pid": pid,
-            "epoch": lease.epoch if lease else 0,
-            "scheduler": reasons.get(SYNCER),
-            "shards": shards or [{"name": shard_name(0), "pid": pid, "scheduler": None}] * progress.has_syncer,
-        },
-        "islands": [
-            {
-                "name": name,
-                "state": "lost" if state == "interrupted" else island.state,
-                "pids": island.pids if is_running else [],
-                "step": island.step,
-                "straggling": island.straggling if is_running else None,
-                "scheduler": reasons.get(name),
-            }
-            for name, island in progress.islands.items()
-        ]
-        + [
-            {"name": name, "state": "starting", "pids": [], "step": 0, "straggling": None, "scheduler": reason}
-            for name, reason in reasons.items()
-            if name not in (SYNCER, *spec.shards) and name not in progress.islands
-        ],
-    }
-
-
 def resume(
     directory: RunDirectory,
     before: RunSpec,
@@ -137,12 +78,10 @@ def resume(
     is_local, spec = spec.is_on_this_machine, with_epoch_measured(spec)
     with exclusively(directory) if is_local or before.is_on_this_machine else contextlib.nullcontext():
         if not before.is_on_this_machine and not directory.read_summary() and is_live(directory, before):
-            raise InputError(
-                f"The run in {directory.path} is live. `diloco stop` ends it, and `diloco join` adds to it."
-            )
+            raise already_live(directory.path)
         directory.withdraw_stop()  # at once: from here on the run looks live, and a new request must stand
         # The children of a supervisor that was killed get some time to save.
-        LeaderLeases(directory.leases).wait_for_lapse(signals.GRACE_SECONDS)
+        LeaderLeases(directory.leases).wait_for_lapse(lifeline.GRACE_SECONDS)
         checkpoints, remedy = Checkpoints(directory.checkpoints), f"diloco resume {shlex.quote(str(directory.path))}"
         start = choose(checkpoints, checkpoint, f"{remedy} --checkpoint", damage_to_anything, damage_to_training)
         used = start.manifest.state.tokens if start and start.manifest else 0

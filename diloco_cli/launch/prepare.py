@@ -140,8 +140,12 @@ def exclusively(run: RunDirectory) -> Iterator[None]:
         except OSError as error:
             raise StorageError(run.path, error) from None
         if not is_ours:
-            raise InputError(f"The run in {run.path} is live. `diloco stop` ends it, and `diloco join` adds to it.")
+            raise already_live(run.path)
         yield
+
+
+def already_live(path: object) -> InputError:
+    return InputError(f"The run in {path} is live. `diloco stop` ends it, and `diloco join` adds to it.")
 
 
 def _checked(spec: RunSpec) -> Checked:
@@ -257,7 +261,7 @@ def _introduction(spec: RunSpec, path: Location) -> list[str]:
     if standing_by := len(spec.islands) - spec.active_slots:
         lines.append(f"Standing by: {standing_by}.")
     on_cpu = [island.shape for island in spec.islands if island.shape.chip.platform == "cpu"]
-    return [*lines, *raised_count(max((shape.devices // shape.hosts for shape in on_cpu), default=0))]
+    return [*lines, *raised_count(max((shape.devices_per_host for shape in on_cpu), default=0))]
 
 
 def _use_of_data(spec: RunSpec, corpus: Corpus) -> Iterator[str]:

@@ -6,9 +6,9 @@ from typing import Any
 
 import psutil
 
+from diloco_cli.machine import usable_cores
 from diloco_cli.spec.architecture import MESH_AXES
 from diloco_cli.spec.checks.validation import validate, validate_section
-from diloco_cli.spec.hardware import usable_cores
 from diloco_cli.spec.keys import Count, NonNegative, Section
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.sections import Model

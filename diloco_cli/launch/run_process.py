@@ -11,12 +11,13 @@ import time
 from pathlib import Path
 
 from diloco_cli.errors import DilocoError, StorageError
-from diloco_cli.launch.operations import is_live, resume, start
+from diloco_cli.launch.operations import resume, start
+from diloco_cli.launch.status import is_live
 from diloco_cli.spec.checks.validation import validate
 from diloco_cli.spec.platforms import Manual, Scheduled
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.directory import RunDirectory
-from diloco_cli.worker import signals
+from diloco_cli.worker import lifeline
 
 _POLL_SECONDS = 5
 
@@ -88,7 +89,7 @@ def _await_end(run: RunDirectory) -> int:
 def _main(errors: int) -> int:
     try:
         config = json.loads(sys.stdin.buffer.readline())
-        signals.hold(sys.stdin.fileno(), on_loss=lambda: os.kill(os.getpid(), signal.SIGINT))
+        lifeline.hold(sys.stdin.fileno(), on_loss=lambda: os.kill(os.getpid(), signal.SIGINT))
         return _run_to_end(validate(config, needed=()))
     except DilocoError as error:
         os.write(errors, str(error).encode(errors="replace"))

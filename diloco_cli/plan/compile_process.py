@@ -74,7 +74,7 @@ def footprint(outcome: CompileResult, estimate: DeviceMemory) -> Footprint:
     """One program runs at a time. The anchors and a checkpoint's copy, whose sizes are exact, lie beside it."""
     step = outcome.programs["step"]
     working = [
-        program.working_bytes + (program.argument_bytes if name.startswith("spread") else 0)
+        program.working_bytes
         for name, program in outcome.programs.items()
         if name not in ("initialize", "fresh_state", "copy_params", "copy_state")  # whose results are counted
     ]

@@ -4,10 +4,11 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from diloco_cli.machine import usable_memory
 from diloco_cli.spec import attention_kernels
 from diloco_cli.spec.algorithm import Muon
 from diloco_cli.spec.architecture import MESH_AXES
-from diloco_cli.spec.hardware import GIB, usable_memory
+from diloco_cli.spec.hardware import GIB
 from diloco_cli.spec.platforms import Local
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import Shape

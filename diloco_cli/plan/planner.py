@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 
 from diloco_cli.algorithm.fragments import Layout
+from diloco_cli.machine import usable_cores, usable_memory
 from diloco_cli.plan import advice, memory, scenarios
 from diloco_cli.plan.budget import with_epoch_measured
 from diloco_cli.plan.cost import Costing
@@ -11,7 +12,7 @@ from diloco_cli.plan.schema import Plan, PoolPlan
 from diloco_cli.plan.traffic import traffic_model
 from diloco_cli.simulate.scenario import Scenario
 from diloco_cli.spec import attention_kernels
-from diloco_cli.spec.hardware import GIB, usable_cores, usable_memory
+from diloco_cli.spec.hardware import GIB
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import Shape
 from diloco_cli.spec.weights import trained

@@ -9,15 +9,16 @@ from msgspec.structs import replace
 
 from diloco_cli.algorithm.fragments import Layout
 from diloco_cli.algorithm.payloads import Payloads
+from diloco_cli.machine import usable_cores
 from diloco_cli.plan import memory
 from diloco_cli.plan.schema import Fragments, LinkPlan, ShardPlan
 from diloco_cli.protocol.actions import LinkTimes
 from diloco_cli.protocol.link_schedule import LinkSchedule, period_for
 from diloco_cli.spec.algorithm import Method
-from diloco_cli.spec.hardware import GIB, TCP_WINDOW_BYTES, usable_cores
+from diloco_cli.spec.hardware import GIB, TCP_WINDOW_BYTES
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import MAX_SHARDS, SYNCER, DeclaredLink, Fleet, Pool
-from diloco_cli.transport.framing import Sizes
+from diloco_cli.transport.sizes import Sizes
 from diloco_cli.transport.striping import stream_count
 
 GIGABIT_BYTES = 1e9 / 8

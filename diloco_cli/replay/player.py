@@ -15,9 +15,9 @@ from diloco_cli.algorithm.fragments import FragmentState, Values
 from diloco_cli.data.eval_sets import EvalLoss, EvalSample
 from diloco_cli.data.order import DataOrder
 from diloco_cli.island.anchors import Anchors
+from diloco_cli.machine import usable_cores
 from diloco_cli.protocol import messages as m
 from diloco_cli.replay.lookahead import FragmentVersion, Lookahead, SaveId
-from diloco_cli.spec.hardware import usable_cores
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.checkpointing.saved_model import model_hash
 from diloco_cli.store.tape import EndEntry, EpochEntry, Incarnation, IncarnationId, RoundEntry, Tape

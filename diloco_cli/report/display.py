@@ -12,6 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from diloco_cli import wording
+from diloco_cli.errors import exit_code_of
 from diloco_cli.report import sentences
 from diloco_cli.report.console import plain_console
 from diloco_cli.spec.run import RunSpec
@@ -62,7 +63,7 @@ class Display(contextlib.AbstractContextManager["Display"]):
     def conclude(self, signals: Sequence[int]) -> int:
         """Says how the run has ended, and returns the exit code. `signals` are those that the command got."""
         self.say(sentences.conclusion(summary := self.timeline.summary()))
-        return 128 + signals[0] if summary["state"] == "stopped" and signals else int(summary["state"] == "failed")
+        return exit_code_of(summary["state"], signals)
 
     def refresh(self) -> None:
         progress = self.progress

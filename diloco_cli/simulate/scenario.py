@@ -7,7 +7,7 @@ import msgspec
 
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import IslandSpec
-from diloco_cli.transport.framing import Sizes
+from diloco_cli.transport.sizes import Sizes
 
 
 @dataclass(frozen=True)

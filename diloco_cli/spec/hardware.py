@@ -1,12 +1,7 @@
 """The hardware catalogue. Figures are the makers' published peaks, per chip."""
 
-import os
-import sys
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal, Self
-
-import psutil
 
 from diloco_cli.spec.keys import Positive, Section
 from diloco_cli.wording import one_of
@@ -16,7 +11,6 @@ TCP_WINDOW_BYTES = 2_800_000  # that one connection has in flight, with Linux's 
 CHIPS_PER_TPU_HOST = 4  # in a slice of several hosts
 GPUS_PER_HOST = 8
 
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _LARGEST_COPY_ON_A_CPU = 2**27
 _LARGEST_TPU_HOSTS = {2: 8, 3: 4}  # chips, by the dimensions of the torus
 _TORUS_SHAPES = {
@@ -24,17 +18,6 @@ _TORUS_SHAPES = {
     3: {4: "2x2x1", 8: "2x2x2", 16: "2x2x4", 32: "2x4x4", 64: "4x4x4", 128: "4x4x8", 256: "4x8x8", 512: "8x8x8"}
     | {1024: "8x8x16"},
 }
-
-
-def usable_cores() -> int:
-    """A scheduler may have given this process only some of the machine's."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def usable_memory() -> int:
-    """In bytes. A container may have less than its machine."""
-    limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else "max"
-    return min(psutil.virtual_memory().total, sys.maxsize if limit == "max" else int(limit))
 
 
 @dataclass(frozen=True)

@@ -212,6 +212,10 @@ class Shape:
         return self.slice.chips * self.slices
 
     @property
+    def devices_per_host(self) -> int:
+        return self.devices // self.hosts
+
+    @property
     def sequences_per_device(self) -> int:
         """That a device works on at once."""
         return self.batch_size // self.microbatches // self.mesh.batch_shards

@@ -93,13 +93,15 @@ class Location(ABC):
 
 
 class Disk(Location):
+    """What runs at every step does without pathlib, which takes longer than the system calls do."""
+
     poll_seconds = 0.05
 
     def __fspath__(self) -> str:
         return self.path
 
     def read(self, start: int = 0, end: int | None = None) -> bytes | None:
-        with _reporting(self, "read"), _if_present(), open(self.path, "rb") as file:
+        with _reporting(self, "read"), _if_present(), open(self.path, "rb") as file:  # noqa: PTH123
             file.seek(start)
             return file.read(-1 if end is None else end - start)
         return None
@@ -134,7 +136,7 @@ class Disk(Location):
         return False
 
     def extend(self, offset: int, content: bytes) -> None:
-        with _reporting(posixpath.dirname(self.path), "written"), open(self.path, "r+b") as file:
+        with _reporting(posixpath.dirname(self.path), "written"), open(self.path, "r+b") as file:  # noqa: PTH123
             file.seek(offset)
             file.write(content)
 

@@ -1,7 +1,9 @@
-"""Lets a loop that must not wait for a request keep an eye on something in the run's directory."""
+"""Asking a store again and again: in the background, or until it answers."""
 
 import contextlib
+import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
@@ -9,6 +11,7 @@ from diloco_cli.errors import StorageError
 from diloco_cli.store.location import Disk, Location
 
 T = TypeVar("T")
+_RETRY_SECONDS = 0.5
 
 
 @contextlib.contextmanager
@@ -30,3 +33,18 @@ def polling(place: Location, read: Callable[[], T]) -> Iterator[Callable[[], T]]
         yield lambda: latest
     finally:
         ended.set()
+
+
+def retrying(ask: Callable[[], T], timeout_seconds: float, passing: type[StorageError] = StorageError) -> T:
+    """Waits out the errors that may be `passing`, and says so at the first."""
+    deadline, has_warned = time.monotonic() + timeout_seconds, False
+    while True:
+        try:
+            return ask()
+        except passing as error:
+            if time.monotonic() >= deadline:
+                raise
+            if not has_warned:
+                print(f"Warning: {error}. It is tried again for up to {timeout_seconds:g} s.", file=sys.stderr)
+            has_warned = True
+        time.sleep(_RETRY_SECONDS)

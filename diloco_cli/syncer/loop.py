@@ -33,10 +33,10 @@ from diloco_cli.syncer.link_watch import POLL_SECONDS, LinkWatch
 from diloco_cli.syncer.model_reader import ModelReader
 from diloco_cli.syncer.shard_work import ShardWork
 from diloco_cli.transport.file_service import FileService
-from diloco_cli.transport.framing import Sizes
 from diloco_cli.transport.inbox import Inbox
 from diloco_cli.transport.security import Security
 from diloco_cli.transport.shard_links import ShardLinks
+from diloco_cli.transport.sizes import Sizes
 
 StopRequested = Callable[[], act.Stop | None]
 
@@ -164,12 +164,12 @@ class Syncer(contextlib.AbstractContextManager["Syncer"]):
         if not self._spec.shards:
             return global_model.hash_of_only_shard(self._shard, self._portions[0])
 
-        def show_life() -> None:
+        def renew_lease() -> None:
             self._leadership.check()
             self._stop_requested()
 
         connections = [each.connection for each in coordinator.shards.in_order]
-        reader = ModelReader(self._server, self._inbox, connections, self._spec.failure.heartbeat_seconds, show_life)
+        reader = ModelReader(self._server, self._inbox, connections, self._spec.failure.heartbeat_seconds, renew_lease)
         try:
             return global_model.hash_of_shards(self._portions, reader.next_chunk)
         except TimeoutError as error:

@@ -25,12 +25,12 @@ from diloco_cli.syncer.global_model import model_chunks
 from diloco_cli.syncer.link_watch import POLL_SECONDS, LinkWatch
 from diloco_cli.syncer.shard_work import ShardWork
 from diloco_cli.transport.call import Dialling, Target
-from diloco_cli.transport.client import Arrived, Dropped, Link, Opened
+from diloco_cli.transport.client import Arrived, Link, Opened, Outage
 from diloco_cli.transport.connection import Connection
-from diloco_cli.transport.framing import Sizes
 from diloco_cli.transport.inbox import Inbox
 from diloco_cli.transport.security import Security
 from diloco_cli.transport.shard_links import ShardLinks
+from diloco_cli.transport.sizes import Sizes
 
 
 class ShardServer(contextlib.AbstractContextManager["ShardServer"]):
@@ -43,12 +43,12 @@ class ShardServer(contextlib.AbstractContextManager["ShardServer"]):
         self._inbox, network = Inbox[Any](Sizes.of(payloads).backlog), spec.network.of_shard(index)
         self._links = ShardLinks(payloads, self._inbox, network, security, spec.failure.heartbeat_seconds)
         self._watch, address = LinkWatch(self._links.server, run, events), self._links.server.address
-        self._shard = SyncerShard(ProtocolSettings(spec), index, time.time_ns(), address)
+        self._shard = SyncerShard(settings := ProtocolSettings(spec), index, time.time_ns(), address)
         self._no_payloads = Sizes(spec.method.fragments, 0, 0, 0)
         self._coordinator = Connection[Any].none(self._no_payloads)
         self._model: Iterator[Values] = iter(())
-        self._outage: tuple[float, str] | None = time.monotonic(), "no syncer holds the leader lease"
-        self._timeout = spec.failure.startup_seconds + ProtocolSettings(spec).queue_seconds
+        first_timeout = spec.failure.startup_seconds + settings.queue_seconds
+        self._outage = Outage(self._name, first_timeout, spec.failure.outage_seconds)
         events.record("shard_started", shard=self._name, pid=os.getpid(), address=address)
 
     def __exit__(self, *_: object) -> None:
@@ -67,22 +67,18 @@ class ShardServer(contextlib.AbstractContextManager["ShardServer"]):
                     if isinstance(event, Arrived) and isinstance(event.message, m.Exit):
                         return self._leave(event.message)
                     self._take(event.result() if isinstance(event, Future) else event)
-                if self._outage and self._has_run_ended():
+                if self._outage.is_ongoing and self._has_run_ended():
                     return None
-                if self._outage and time.monotonic() - self._outage[0] >= self._timeout:
-                    raise DilocoError(
-                        f"{self._name} could not reach a syncer for {self._timeout:g} s: {self._outage[1]}."
-                    )
+                self._outage.check()
 
     def _take(self, event: object) -> None:
+        self._outage.follow(event)
         match event:
             case Opened(_, connection):
-                self._coordinator, self._outage, self._timeout = connection, None, self._spec.failure.outage_seconds
+                self._coordinator = connection
                 self._links.forget()
                 self._model = model_chunks(self._shard, self._payloads.portion)
                 connection.send(self._shard.connect())
-            case Dropped(reason):
-                self._outage = self._outage[0] if self._outage else time.monotonic(), reason
             case Arrived(_, sm.ReadModel()):
                 if (chunk := next(self._model, None)) is not None:
                     self._coordinator.send(sm.ModelChunk(chunk.tobytes()))

@@ -6,8 +6,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from diloco_cli.algorithm.fragments import FragmentState
 from diloco_cli.algorithm.payloads import Payloads
 from diloco_cli.errors import DamageError, StorageError
+from diloco_cli.machine import usable_cores
 from diloco_cli.protocol.shard.jobs import HeldRows, Job, JobDone, JobResult, LoadJob, MergeJob, MergeResult, SaveJob
-from diloco_cli.spec.hardware import usable_cores
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.checkpointing.checkpoints import Checkpoints
 from diloco_cli.store.checkpointing.fragment_rows import SavedRows, part_folder, save_rows

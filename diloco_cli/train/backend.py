@@ -41,7 +41,7 @@ class MeshBackend:
         return jnp.arange(length)
 
     def project(self, x_TI: Array, w_IO: Array) -> Array:
-        is_one_cpu = self.mesh.size == 1 and self._is_on_cpu
+        is_one_cpu = self.mesh.size == 1 and self.is_on_cpu
         return project_on_cpu(x_TI, w_IO) if is_one_cpu else x_TI @ w_IO
 
     def attend(
@@ -60,7 +60,7 @@ class MeshBackend:
                 raise InputError("cuDNN cannot cap attention scores. Use train.attention=blockwise.")
             kernel = functools.partial(attention.fused, window=window)
         else:
-            kernel = functools.partial(attention.splash, window=window, cap=cap, interpret=self._is_on_cpu)  # for tests
+            kernel = functools.partial(attention.splash, window=window, cap=cap, interpret=self.is_on_cpu)  # for tests
         # The compiler cannot partition a kernel, and need not: sequences and key/value heads are independent.
         heads, batch = sharding(self.mesh, ("batch", None, "heads")).spec, sharding(self.mesh, ("batch",)).spec
         on_each_device = jax.shard_map(
@@ -79,7 +79,7 @@ class MeshBackend:
     ) -> Array:
         """The devices along the expert axis pool their tokens, and each adds what its own experts make of them."""
         across, within = (self._splitting(logical) for logical in ("experts", "mlp"))
-        count, project = experts.count_of(weights), project_on_cpu if self._is_on_cpu else jnp.matmul
+        count, project = experts.count_of(weights), project_on_cpu if self.is_on_cpu else jnp.matmul
         batched = functools.partial(experts.batched, all_experts=count, project=project)
         kernel: Callable[..., Array] = experts.ragged if self._platform == "tpu" else batched
 
@@ -108,7 +108,7 @@ class MeshBackend:
         return self.mesh.devices.flat[0].platform
 
     @property
-    def _is_on_cpu(self) -> bool:
+    def is_on_cpu(self) -> bool:
         return self._platform == "cpu"
 
 

@@ -8,6 +8,7 @@ that goes into the text, so it serves only the shipped models, whose source is k
 import contextlib
 import functools
 import hashlib
+import importlib
 import os
 import pickle
 import platform
@@ -90,7 +91,7 @@ def _without_jaxs_cache() -> Iterator[None]:
 
 def _key(spec: RunSpec, shape: Shape) -> str:
     settings = spec.flattened(Fact.NOT_COMPILED)
-    versions = [sys.version, *(sys.modules[name].__version__ for name in _LIBRARIES)]
+    versions = [sys.version, *(importlib.import_module(name).__version__ for name in _LIBRARIES)]
     machine = platform.node(), jax.device_count()
     options = {name: value for name, value in jax.config.values.items() if "cache" not in name}
     flags = os.environ.get("XLA_FLAGS")

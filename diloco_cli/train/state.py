@@ -15,14 +15,14 @@ from jax.sharding import Mesh
 from numpy.typing import NDArray
 
 from diloco_cli.data.splits import Tokens
-from diloco_cli.errors import InputError
+from diloco_cli.errors import DilocoError, InputError
 from diloco_cli.spec import attention_kernels
 from diloco_cli.spec.abstract_model import Params
 from diloco_cli.spec.architecture import Routing
 from diloco_cli.spec.hardware import Chip
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import Shape
-from diloco_cli.store.checkpointing.checkpoints import PARAMETER_PREFIX
+from diloco_cli.store.checkpointing.checkpoints import PARAMETER_PREFIX, Checkpoints
 from diloco_cli.train import allocator
 from diloco_cli.train.compile_cache import Compiler, compile_afresh
 from diloco_cli.train.spill import Spill
@@ -48,6 +48,16 @@ class StateCopy(NamedTuple):
     arrays: dict[str, Array]
     are_finite: list[Array]
     reading: contextlib.AbstractContextManager[None]
+
+    def save(self, checkpoints: Checkpoints, checkpoint: str, island: str) -> None:
+        if not all(self.are_finite):
+            raise DilocoError("its state is not finite")
+        try:
+            with self.reading:
+                checkpoints.save(checkpoint, island, self.arrays)
+        finally:
+            self.arrays.clear()  # an error's traceback would keep the copies on the devices
+            allocator.trim()
 
 
 class TrainState:
@@ -78,11 +88,11 @@ class TrainState:
         self.companions: dict[str, Params] = {}
         self._loads: tuple[NDArray[np.float32], ...] = ()
 
-    def twin(self) -> Self:
+    def replica(self) -> Self:
         """With the same parameters, a fresh optimizer, and the very same programs and frozen weights."""
-        (twin := copy.copy(self)).params, twin.companions = self.copy_params(), {}
-        twin.reset_optimizer()
-        return twin
+        (replica := copy.copy(self)).params, replica.companions = self.copy_params(), {}
+        replica.reset_optimizer()
+        return replica
 
     def zeros(self) -> Params:
         return {name: jnp.zeros(like.shape, device=like.sharding) for name, like in self.programs.params.items()}

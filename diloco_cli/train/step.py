@@ -55,7 +55,7 @@ class StepPrograms:
         self._backend = MeshBackend(mesh, spec.train.remat, kernel)
         self._optimizer = functools.partial(build_optimizer, spec, trained(weights := self.abstract_model.weights))
         self._chunks, self._segment_token = spec.loss_chunks(shape), spec.data.segment_token
-        self._everywhere, self._is_on_cpu = sharding(mesh), mesh.devices.flat[0].platform == "cpu"
+        self._everywhere = sharding(mesh)
         self._updates_apart = shape.chip.platform == "gpu"
 
         def described(weight: Weight) -> jax.ShapeDtypeStruct:
@@ -76,7 +76,7 @@ class StepPrograms:
 
     def lower(self) -> Iterator[tuple[str, Lowered]]:
         """Each field of `CompiledStep`. The step comes first, since it takes longest to compile."""
-        everywhere, tuning = self._everywhere, _CPU_OPTIONS if self._is_on_cpu else {}
+        everywhere, tuning = self._everywhere, _CPU_OPTIONS if self._backend.is_on_cpu else {}
         params, state = jax.tree.map(lambda leaf: leaf.sharding, (self.params, self.state))
         scalars = jnp.int32, jnp.int32, jnp.float32
         seed, count, rate = (jax.ShapeDtypeStruct((), dtype, sharding=everywhere) for dtype in scalars)

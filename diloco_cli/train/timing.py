@@ -31,7 +31,7 @@ class HostMonitor:
     def __init__(self) -> None:
         self._process, self._devices = psutil.Process(), jax.local_devices()
         self._stalled, self._woke, self._reported = 0.0, time.monotonic(), 0.0
-        threading.Thread(target=self._tick, name="vitals", daemon=True).start()
+        threading.Thread(target=self._tick, name="stalls", daemon=True).start()
 
     def timing(self, data_seconds: float, compute_seconds: float) -> HostTiming:
         """With the stalls since the last call, and the memory of the fullest device or, on a CPU, of the process."""

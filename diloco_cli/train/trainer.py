@@ -136,17 +136,11 @@ class Trainer:
         """On a thread of its own, so that a step never waits for the disk. Each host writes its own shards."""
 
         def write(snapshot: StateCopy) -> None:
-            if not all(snapshot.are_finite):
-                raise ValueError("its state is not finite")
             try:
-                with snapshot.reading:
-                    self.checkpoints.save(checkpoint, island, snapshot.arrays)
+                snapshot.save(self.checkpoints, checkpoint, island)
             except StorageError as error:
                 print(error, file=sys.stderr)  # of a host that only follows, nobody else would tell
                 raise
-            finally:
-                snapshot.arrays.clear()  # an error's traceback would keep the copies on the devices
-                allocator.trim()
             then()
 
         if self._saving and not self.hosts.is_first:

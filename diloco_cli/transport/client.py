@@ -2,18 +2,21 @@
 
 import contextlib
 import itertools
+import math
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
 from msgspec import Struct
 
+from diloco_cli.errors import DilocoError
 from diloco_cli.protocol.messages import Message, ToIsland
 from diloco_cli.transport.call import RETRY_SECONDS, Call, Dialling, Target
 from diloco_cli.transport.channel import Caller
 from diloco_cli.transport.connection import Connection
-from diloco_cli.transport.framing import Sizes
 from diloco_cli.transport.inbox import Inbox
+from diloco_cli.transport.sizes import Sizes
 from diloco_cli.transport.striping import RateMeter
 
 _SUCCESSOR_POLL_SECONDS = 0.5
@@ -35,6 +38,33 @@ class Dropped(Struct, frozen=True):
 
 
 LinkEvent = Opened | Arrived | Dropped
+
+
+class NoSyncer(DilocoError):
+    """A process has waited for one for as long as it may."""
+
+
+class Outage:
+    """For how long a process has had no connection to the coordinator. It begins without one."""
+
+    def __init__(self, name: str, first_timeout: float, later_timeout: float) -> None:
+        self._name, self._timeout, self._later_timeout = name, first_timeout, later_timeout
+        self._since, self._reason = time.monotonic(), "no syncer holds the leader lease"
+
+    @property
+    def is_ongoing(self) -> bool:
+        return self._since < math.inf
+
+    def follow(self, event: object) -> None:
+        match event:
+            case Opened():
+                self._since, self._timeout = math.inf, self._later_timeout
+            case Dropped(reason):
+                self._since, self._reason = min(self._since, time.monotonic()), reason
+
+    def check(self) -> None:
+        if time.monotonic() - self._since >= self._timeout:
+            raise NoSyncer(f"{self._name} could not reach a syncer for {self._timeout:g} s: {self._reason}.")
 
 
 class Link(contextlib.AbstractContextManager["Link"]):

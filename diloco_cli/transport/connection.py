@@ -12,7 +12,8 @@ from typing import Any, Generic, Self
 
 from diloco_cli.protocol import messages as m
 from diloco_cli.protocol.ordering import M
-from diloco_cli.transport.framing import MAX_INLINE_BYTES, Decoder, FramingError, Sizes, to_chunks
+from diloco_cli.transport.framing import Decoder, FramingError, to_chunks
+from diloco_cli.transport.sizes import MAX_INLINE_BYTES, Sizes
 from diloco_cli.transport.striping import Chunk, RateMeter, Reassembler, Striper
 
 _STALL_POLL_SECONDS = 0.25

@@ -10,9 +10,9 @@ from diloco_cli.protocol import messages as m
 from diloco_cli.transport.call import Call, Dialling, Target
 from diloco_cli.transport.channel import Caller
 from diloco_cli.transport.connection import Connection
-from diloco_cli.transport.framing import Sizes
 from diloco_cli.transport.inbox import Inbox
 from diloco_cli.transport.pieces import Assembler, cut
+from diloco_cli.transport.sizes import Sizes
 from diloco_cli.transport.striping import RateMeter
 
 # A shard's death ends the island's connection anyway, and should not be taken for the island's fault.
@@ -77,7 +77,7 @@ class HostLinks:
         """Returns whether that completes its payload."""
         if whole := self._assembler.add(message, self._connections[shard].piece):
             fragment = (
-                whole.fragment if isinstance(whole, m.Copy) else whole.round % self._payloads.portion.layout.count
+                whole.fragment if isinstance(whole, m.Copy) else self._payloads.portion.layout.fragment_of(whole.round)
             )
             self.put(whole.transfer, fragment, whole.payload, is_in_order=True)
         return whole is not None

@@ -22,8 +22,9 @@ from diloco_cli.transport import channel
 from diloco_cli.transport.addresses import advertised_host, with_port
 from diloco_cli.transport.channel import Caller
 from diloco_cli.transport.connection import Connection
-from diloco_cli.transport.framing import FramingError, Sizes
+from diloco_cli.transport.framing import FramingError
 from diloco_cli.transport.security import Security
+from diloco_cli.transport.sizes import Sizes
 from diloco_cli.transport.striping import RateMeter
 
 _MAX_ISLANDS = 1024

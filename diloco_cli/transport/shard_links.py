@@ -12,11 +12,11 @@ from diloco_cli.protocol import messages as m
 from diloco_cli.protocol.actions import Closed, LinkTimed, LinkTimes, Received, RowsReceived
 from diloco_cli.spec.sections import Network
 from diloco_cli.transport.channel import Caller
-from diloco_cli.transport.framing import HEADER_WEIGHT, Sizes
 from diloco_cli.transport.inbox import Inbox
 from diloco_cli.transport.pieces import Assembler, cut, format_of
 from diloco_cli.transport.security import Security
 from diloco_cli.transport.server import Server
+from diloco_cli.transport.sizes import HEADER_WEIGHT, Sizes
 
 
 class _Host(NamedTuple):

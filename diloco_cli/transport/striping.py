@@ -19,7 +19,8 @@ from diloco_cli.protocol import messages as m
 from diloco_cli.protocol.ordering import DeliveryQueue, M, may_overtake
 from diloco_cli.spec.hardware import TCP_WINDOW_BYTES
 from diloco_cli.spec.sections import MAX_STREAMS, Network
-from diloco_cli.transport.framing import CHUNK_BYTES, FramingError, Sizes
+from diloco_cli.transport.framing import CHUNK_BYTES, FramingError
+from diloco_cli.transport.sizes import Sizes
 
 _MOST_GBPS = 4  # of one island, which is about what a core can feed to gRPC
 _HEADROOM = 2  # over a declared rate. Far more streams than a link can fill overflow its queue, and carry less

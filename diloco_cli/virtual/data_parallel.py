@@ -40,6 +40,6 @@ def train_as_one(
         events.record("launched", islands=[name], seats=1, devices=shape.devices)
         outcome: Stop | RollBack | None = None
         while not isinstance(outcome, Stop):
-            trainer = Trainer(run, spec, name, start.twin(), Hosts(shape.batch_size))
+            trainer = Trainer(run, spec, name, start.replica(), Hosts(shape.batch_size))
             with Leadership.of(run, spec.failure) as leadership:
                 outcome = DataParallel(run, spec, name, trainer, events, leadership).train(stop_requested)

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from diloco_cli.data.corpus import Corpus
 from diloco_cli.data.eval_sets import EvalLoss, EvalSample
 from diloco_cli.data.order import DataOrder
-from diloco_cli.errors import InputError, StorageError
+from diloco_cli.errors import DilocoError, InputError
 from diloco_cli.island.anchors import Anchors
 from diloco_cli.protocol import messages as m
 from diloco_cli.protocol.participant import tasks
@@ -55,7 +55,7 @@ class TrainingIsland(VirtualIsland):
         super().__init__(*parts)
 
     def _build_model(self) -> list[int]:
-        self._state = self._shared.starting_state(self._shape).twin()
+        self._state = self._shared.starting_state(self._shape).replica()
         self._anchors = Anchors(self._spec, self._state, Hosts(self._shape.batch_size))
         return list(map(self._anchors.checksum, range(self._anchors.layout.count)))
 
@@ -75,7 +75,7 @@ class TrainingIsland(VirtualIsland):
         anchors, name = self._anchors, self.hardware.island.name
         match task:
             case m.Contribution(round, steps=steps) if steps:
-                fragment = round % anchors.layout.count
+                fragment = anchors.layout.fragment_of(round)
                 task = self._sent[fragment] = replace(task, **anchors.contribution(fragment)()._asdict())
             case m.Copy(fragment):
                 task = replace(task, payload=anchors.copy(fragment)())
@@ -99,18 +99,15 @@ class TrainingIsland(VirtualIsland):
     def _store(self, checkpoint: str, snapshot: IslandSnapshot | None) -> str | None:
         """Returns what went wrong."""
         name, copy = self.hardware.island.name, self._state.snapshot(with_params=snapshot is not None)
-        if not all(copy.are_finite):
-            return "its state is not finite"
         try:
-            with copy.reading:
-                self._checkpoints.save(checkpoint, name, copy.arrays)
+            copy.save(self._checkpoints, checkpoint, name)
             if snapshot:
                 whole = (
-                    h if h.payload or not h.steps else self._sent[h.round % len(self.protocol.anchors)]
+                    h if h.payload or not h.steps else self._sent[self._anchors.layout.fragment_of(h.round)]
                     for h in snapshot.in_flight
                 )
                 self._checkpoints.save_snapshot(checkpoint, name, replace(snapshot, in_flight=tuple(whole)))
-        except StorageError as error:
+        except DilocoError as error:
             return str(error)
         return None
 

@@ -15,7 +15,7 @@ from diloco_cli.errors import REGROUP_EXIT_CODE, REPLACE_EXIT_CODE, InputError, 
 from diloco_cli.island.anchors import Anchors
 from diloco_cli.island.data_parallel import DataParallel
 from diloco_cli.island.host_rows import HostRows
-from diloco_cli.island.loop import Island, NoSyncer
+from diloco_cli.island.loop import Island
 from diloco_cli.island.syncer_link import SyncerLink
 from diloco_cli.protocol.actions import RollBack, Stop
 from diloco_cli.report.tracking import track_end, tracking
@@ -38,6 +38,7 @@ from diloco_cli.train.sharding import build_mesh
 from diloco_cli.train.state import TrainState
 from diloco_cli.train.trainer import Trainer
 from diloco_cli.transport.call import Dialling, Target
+from diloco_cli.transport.client import NoSyncer
 from diloco_cli.transport.security import Security
 from diloco_cli.weights.initial import InitialModel
 from diloco_cli.worker.fault_injection import injecting_own_faults

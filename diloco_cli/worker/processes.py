@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from diloco_cli.errors import LOG_MARK, REGROUP_EXIT_CODE, REPLACE_EXIT_CODE, StorageError
+from diloco_cli.errors import REGROUP_EXIT_CODE, REPLACE_EXIT_CODE, StorageError, logged_causes
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import SYNCER, IslandSpec, shard_name
 from diloco_cli.store.directory import RunDirectory
@@ -76,7 +76,7 @@ class Child:
             yield from filter(None, (line.decode(errors="replace").strip() for line in log))
 
     def _own_causes(self) -> list[str]:
-        return [line.removeprefix(LOG_MARK) for line in self._lines() if line.startswith(LOG_MARK)]
+        return logged_causes(self._lines())
 
 
 class Spawner:

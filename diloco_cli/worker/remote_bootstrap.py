@@ -6,7 +6,6 @@ Run as a program with an address, this says whether the run's syncer answers the
 import contextlib
 import os
 import sys
-import time
 from pathlib import Path
 
 import grpc
@@ -17,6 +16,7 @@ from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.location import Location, is_url
 from diloco_cli.store.locks import waiting_for
+from diloco_cli.store.polling import retrying
 from diloco_cli.transport import channel
 from diloco_cli.transport.file_service import RemoteLocation
 from diloco_cli.transport.security import Security
@@ -26,18 +26,11 @@ _DIAL_SECONDS = 5
 
 
 def reach(address: str, security: Security, scratch: Path | None) -> RunDirectory:
-    root, deadline, has_said = RemoteLocation.root(address, security), time.monotonic() + _TIMEOUT_SECONDS, False
-    while True:
-        try:
-            (root / "spec.yaml").read()
-            break
-        except StorageError as error:
-            if time.monotonic() >= deadline:
-                raise DilocoError(f"No syncer has answered for {_TIMEOUT_SECONDS} s: {error}.") from None
-            if not has_said:
-                print(f"Waiting for the syncer: {error}.", file=sys.stderr)
-            has_said = True
-            time.sleep(0.5)
+    root = RemoteLocation.root(address, security)
+    try:
+        retrying((root / "spec.yaml").read, _TIMEOUT_SECONDS)
+    except StorageError as error:
+        raise DilocoError(f"No syncer has answered for {_TIMEOUT_SECONDS} s: {error}.") from None
     cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "diloco/runs")
     run_id = str(RunDirectory(root).read_spec().wandb.id).encode().hex()
     return RunDirectory(root, Location.of(scratch or cache / run_id))

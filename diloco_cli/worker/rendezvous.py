@@ -64,8 +64,8 @@ class Rendezvous(contextlib.AbstractContextManager["Rendezvous"]):
         self._run, self._failure, self._island = run, spec.failure, island
         self._all_hosts = range(island.shape.hosts)
         self._shrink_seconds = spec.failure.shrink_seconds if spec.method.has_syncer else None
-        self._board = run.rendezvous(island.name)
-        self._is_remote = not isinstance(self._board, Disk)
+        self._folder = run.rendezvous(island.name)
+        self._is_remote = not isinstance(self._folder, Disk)
         self._map = ThreadPoolExecutor(_READERS, "rendezvous").map if self._is_remote else map
         self.own = Presence(host, time.time_ns(), os.getpid(), *_free_address(spec.network.host))
         self._formation: Formation | None = None
@@ -81,7 +81,7 @@ class Rendezvous(contextlib.AbstractContextManager["Rendezvous"]):
 
     def gather(self) -> Sequence[Presence] | None:
         """Waits to be in a formation, and returns its members. None if the run ends first."""
-        numbers = (int(key.removeprefix(_FORMATION)) for key in self._board.entries() if key.startswith(_FORMATION))
+        numbers = (int(key.removeprefix(_FORMATION)) for key in self._folder.entries() if key.startswith(_FORMATION))
         waiting_since, last, looks = time.monotonic(), Formation(max(numbers, default=0), ()), 0
         while not self._run.read_summary():
             last = self._newest(last)
@@ -99,8 +99,8 @@ class Rendezvous(contextlib.AbstractContextManager["Rendezvous"]):
                 waiting_since = time.monotonic()  # the island is running, and this host is spare
             elif knows_all and (group := self._group(list(present), waited)):
                 members = msgspec.json.encode([present[host] for host in group])
-                (self._board / _formation_key(last.number + 1)).create(members)
-            time.sleep(2 * self._board.poll_seconds)
+                (self._folder / _formation_key(last.number + 1)).create(members)
+            time.sleep(2 * self._folder.poll_seconds)
         return None
 
     def _has_lower_host(self) -> bool:
@@ -117,7 +117,7 @@ class Rendezvous(contextlib.AbstractContextManager["Rendezvous"]):
 
     def _newest(self, known: Formation) -> Formation:
         """It asks for the next by name, since a listing would have an entry for every host."""
-        while (self._board / _formation_key(known.number + 1)).read() is not None:
+        while (self._folder / _formation_key(known.number + 1)).read() is not None:
             known = Formation(known.number + 1, ())
         return known if known.members else Formation(known.number, self._decode(_formation_key(known.number)))
 
@@ -143,20 +143,20 @@ class Rendezvous(contextlib.AbstractContextManager["Rendezvous"]):
 
     def _decode(self, key: str) -> list[Presence]:
         try:
-            notes = msgspec.json.decode((self._board / key).read() or b"", type=list[Presence])
+            notes = msgspec.json.decode((self._folder / key).read() or b"", type=list[Presence])
         except msgspec.DecodeError:  # not there, or cut short by a power cut
             return []
         for note in notes:
-            check_version("muster", note.format, self._board)
+            check_version("muster", note.format, self._folder)
         return notes
 
     def _renew(self) -> None:
         note = msgspec.structs.replace(self.own, renewed=time.time())
-        (self._board / f"host-{self.own.host}").write(msgspec.json.encode([note]), durable=False)
+        (self._folder / f"host-{self.own.host}").write(msgspec.json.encode([note]), durable=False)
 
     def _keep_watch(self) -> None:
         """Renews sooner while it waits to be enrolled, since only a renewal shows the others that it is alive."""
-        often, seldom = 2 * self._board.poll_seconds, self._failure.claim_seconds / 5
+        often, seldom = 2 * self._folder.poll_seconds, self._failure.claim_seconds / 5
         while not self._ending.wait(seldom if self._formation else min(often, seldom)):
             with contextlib.suppress(StorageError):
                 self._renew()

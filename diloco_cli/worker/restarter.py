@@ -20,9 +20,10 @@ from pathlib import Path
 
 import msgspec
 
-from diloco_cli.errors import LOG_MARK, REGROUP_EXIT_CODE, DilocoError, InputError
+from diloco_cli.errors import LOG_MARK, REGROUP_EXIT_CODE, DilocoError, InputError, logged_causes
 from diloco_cli.store.locks import is_locked, waiting_for
-from diloco_cli.worker.signals import GRACE_SECONDS, PREEMPTION_EXIT_CODES
+from diloco_cli.worker.lifeline import GRACE_SECONDS
+from diloco_cli.worker.signals import PREEMPTION_EXIT_CODES
 
 MAX_BACKOFF_SECONDS = 60
 ARGUMENTS = ("-P", "-m", "diloco_cli.worker.restarter")
@@ -179,7 +180,7 @@ def _outcome(code: int, log: Path, log_start: int) -> str:
     with log.open("rb") as file:
         file.seek(max(log_start, log.stat().st_size - 2**16))
         lines = [line.strip() for line in file.read().decode(errors="replace").splitlines() if line.strip()]
-    causes = [line.removeprefix(LOG_MARK) for line in lines if line.startswith(LOG_MARK)] or lines
+    causes = logged_causes(lines) or lines
     return f"exited with code {code}" + (f" ({causes[-1].rstrip('.')})" if causes else "")
 
 

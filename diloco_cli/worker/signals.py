@@ -1,11 +1,8 @@
 """Signals as a list that a loop can look at."""
 
 import contextlib
-import os
 import signal
-import threading
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from diloco_cli.errors import REGROUP_EXIT_CODE, REPLACE_EXIT_CODE
 
@@ -24,21 +21,3 @@ def catching_stops() -> Iterator[list[signal.Signals]]:
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
-
-
-GRACE_SECONDS = 10
-
-
-def hold(descriptor: int, on_loss: Callable[[], None]) -> None:
-    """`on_loss` starts a clean exit. If that takes too long, the process and its helpers are killed."""
-
-    def watch() -> None:
-        os.read(descriptor, 1)
-        deadline = time.monotonic() + GRACE_SECONDS
-        on_loss()
-        time.sleep(max(0, deadline - time.monotonic()))
-        # Only a group of our own making may be killed whole.
-        os.kill(-os.getpid() if os.getpgrp() == os.getpid() else os.getpid(), signal.SIGKILL)
-
-    os.set_inheritable(descriptor, False)
-    threading.Thread(target=watch, name="lifeline", daemon=True).start()

@@ -1,6 +1,6 @@
 """Following the syncer from one process to the next.
 
-Under `failure.syncer=promote`, each island also looks out for a silent syncer, and one starts its successor.
+Under `failure.syncer=promote`, each island also watches for a silent syncer, and one starts its successor.
 """
 
 import contextlib
@@ -34,7 +34,7 @@ def ready_to_promote(
 ) -> Iterator[None]:
     leaving = threading.Event()
 
-    def look_out() -> None:
+    def watch_lease() -> None:
         leases, successor = LeaderLeases(run.leases), None
         declined = 0
         while not leaving.wait(_POLL_SECONDS):
@@ -55,7 +55,7 @@ def ready_to_promote(
                     successor = spawner.syncer()
                     record("syncer_promoted", pid=successor.process.pid)
 
-    thread = threading.Thread(target=look_out, name="promotion", daemon=True)
+    thread = threading.Thread(target=watch_lease, name="promotion", daemon=True)
     thread.start()
     try:
         yield

@@ -6,7 +6,7 @@ import signal
 import time
 from collections.abc import Callable
 
-from diloco_cli.errors import DilocoError
+from diloco_cli.errors import DilocoError, exit_code_of
 from diloco_cli.protocol.actions import Stop
 from diloco_cli.report.tracking import tracking
 from diloco_cli.spec.run import RunSpec
@@ -56,7 +56,7 @@ def serve(run: RunDirectory, spec: RunSpec, security: Security, watchdog: Watchd
                 return _stop_requested(request, signals)
 
             end = syncer.serve(leadership, events, check_in)
-    return 128 + signals[0] if end.state == "stopped" and signals else int(end.state == "failed")
+    return exit_code_of(end.state, signals)
 
 
 def serve_shard(

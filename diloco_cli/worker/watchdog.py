@@ -1,7 +1,7 @@
 """Ends a process that is frozen or stuck, where no supervisor would. Imports little, since it is also a program.
 
-The process keeps the time of a file at the moment by which it promises its next sign of life. Run with a process
-id, this kills that process once the promise is broken. Run without, it is a liveness probe for a container.
+The process keeps the time of a file at the deadline for its next heartbeat. Run with a process
+id, this kills that process once the deadline has passed. Run without, it is a liveness probe for a container.
 """
 
 import contextlib
@@ -39,24 +39,24 @@ class Watchdog(contextlib.AbstractContextManager["Watchdog"]):
     def __enter__(self) -> "Watchdog":
         self._file, self._ended = _file_of(os.getpid()), threading.Event()
         self._file.touch()
-        self._promise()
+        self._extend_deadline()
         command = [sys.executable, *ARGUMENTS, str(os.getpid())]
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
-        threading.Thread(target=self._keep_promising, name="pulse", daemon=True).start()
+        threading.Thread(target=self._keep_extending, name="watchdog", daemon=True).start()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._ended.set()
         self._process.communicate()
 
-    def _promise(self) -> None:
+    def _extend_deadline(self) -> None:
         deadline = min(self._last_beat + self._stuck_seconds, time.monotonic() + self._frozen_seconds)
         with contextlib.suppress(FileNotFoundError):
             os.utime(self._file, (deadline, deadline))
 
-    def _keep_promising(self) -> None:
+    def _keep_extending(self) -> None:
         while not self._ended.wait(_LOOK_SECONDS):
-            self._promise()
+            self._extend_deadline()
 
 
 def _file_of(pid: int | str) -> Path:

@@ -23,8 +23,8 @@ from diloco_cli.spec.abstract_model import AbstractModel
 from diloco_cli.transport.call import Dialling, Target
 from diloco_cli.transport.channel import Caller
 from diloco_cli.transport.client import Arrived, Link, Opened
-from diloco_cli.transport.framing import Sizes
 from diloco_cli.transport.security import Security
+from diloco_cli.transport.sizes import Sizes
 from support.command import Background
 from support.specs import make_spec
 

@@ -16,9 +16,9 @@ from benchmarks.delay_line import JUMBO, DelayLine
 from diloco_cli.protocol import messages as m
 from diloco_cli.transport.call import Dialling, Target
 from diloco_cli.transport.client import Link, Opened
-from diloco_cli.transport.framing import Sizes
 from diloco_cli.transport.security import Security
 from diloco_cli.transport.server import Server
+from diloco_cli.transport.sizes import Sizes
 from support.command import DILOCO, Background, diloco
 from support.specs import make_spec
 

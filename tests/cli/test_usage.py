@@ -121,3 +121,9 @@ def test_bash_completes(line, expected):
 
 def test_the_config_reference_is_current():
     assert reference_page.PAGE.read_text() == reference_page.page(), "run `just reference`"
+
+
+def test_a_reader_that_has_gone_causes_no_traceback():
+    with subprocess.Popen([DILOCO, "list"], stdout=subprocess.PIPE, stderr=subprocess.PIPE) as command:
+        command.stdout.close()
+        assert (command.stderr.read(), command.wait()) == (b"", 141)

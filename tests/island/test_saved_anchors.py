@@ -6,7 +6,7 @@ from diloco_cli.algorithm.fragments import Layout, Tensor
 from diloco_cli.algorithm.payloads import Payloads
 from diloco_cli.island.saved_anchors import SavedAnchors
 from diloco_cli.protocol.messages import Revision, Version
-from diloco_cli.transport.framing import Sizes
+from diloco_cli.transport.sizes import Sizes
 from support.specs import make_spec
 
 LAYOUT = Layout([Tensor("w", (8, 64), False)], 2)

@@ -10,9 +10,9 @@ import pyarrow.parquet
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
-from diloco_cli.data import order
 from diloco_cli.data.order import BatchReader, DataOrder
 from diloco_cli.errors import InputError, OutageError
+from diloco_cli.store import polling
 from diloco_cli.store.buckets.bucket_check import check_holds_a_run
 from diloco_cli.store.location import Location
 from support.corpora import DOCUMENTS, corpus_of, tokens_of
@@ -63,7 +63,7 @@ def test_training_waits_out_an_outage_of_its_data_up_to_a_deadline(folder, monke
         return read(*arguments, **settings)
 
     monkeypatch.setattr(MemoryFileSystem, "cat_file", cat_file)
-    monkeypatch.setattr(order, "_RETRY_SECONDS", 0)
+    monkeypatch.setattr(polling, "_RETRY_SECONDS", 0)
     with pytest.raises(OutageError, match="the store is not available"):
         BatchReader(data, is_remote=True, outage_seconds=0).batch([0])
     np.testing.assert_array_equal(BatchReader(data, is_remote=True, outage_seconds=60).batch([0]), expected)

@@ -26,7 +26,8 @@ from diloco_cli.protocol.shard.messages import MergeSums
 from diloco_cli.protocol.shard.shard import SyncerShard
 from diloco_cli.protocol.state import CoordinatorState, Interventions, PastRollback, RestoredState
 from diloco_cli.simulate.event_queue import EventQueue
-from diloco_cli.transport.framing import Decoder, Sizes, to_chunks
+from diloco_cli.transport.framing import Decoder, to_chunks
+from diloco_cli.transport.sizes import Sizes
 
 MODULUS = 2**32
 BOUNDS = PayloadBounds(update_share=0.13, copies_in_transit=2, fragments_per_part=2)

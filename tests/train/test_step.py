@@ -108,7 +108,7 @@ def test_splash_on_a_mesh_matches_plain_attention_in_interpret_mode(window):
 
 def test_a_step_with_splash_lowers_for_a_tpu(monkeypatch):
     """Short of the TPU compiler, but Pallas checks its rules for blocks and types here."""
-    monkeypatch.setattr(MeshBackend, "_is_on_cpu", False)
+    monkeypatch.setattr(MeshBackend, "is_on_cpu", False)
     spec = make_spec(*MICRO, *FSDP_TP, "model.head_size=128", "train.seq_len=256", "train.compute_dtype=bfloat16")
     shape = spec.islands[0].shape
     step = StepPrograms(spec, shape, build_mesh(shape), "splash")

@@ -2,10 +2,12 @@
 
 import math
 import time
+from concurrent.futures import ThreadPoolExecutor, wait
 
 from diloco_cli.protocol import messages as m
 from diloco_cli.transport.connection import Connection
-from diloco_cli.transport.framing import Decoder, Sizes
+from diloco_cli.transport.framing import Decoder
+from diloco_cli.transport.sizes import Sizes
 from diloco_cli.transport.striping import RateMeter
 
 SIZES = Sizes(fragments=4, contribution=34, update=34, exact=2**20)
@@ -53,3 +55,14 @@ def test_it_gives_up_on_data_streams_that_carry_nothing(monkeypatch):
 
 def test_an_idle_one_sends_heartbeats():
     assert decode(next(connection(heartbeat_seconds=0.001).control_output(with_heartbeats=True))) == [m.Heartbeat()]
+
+
+def test_a_message_with_more_to_come_waits_for_the_next_or_for_a_flush():
+    output = (end := connection()).control_output(with_heartbeats=False)
+    with ThreadPoolExecutor(1) as reader:
+        for release, followers in (lambda: end.send(m.Goodbye()), [m.Goodbye()]), (end.flush, []):
+            end.send(m.Paused(), more=True)
+            written = reader.submit(next, output)
+            assert not wait([written], timeout=0.05).done
+            release()
+            assert decode(written.result()) == [m.Paused(), *followers]

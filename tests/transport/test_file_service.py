@@ -6,9 +6,10 @@ from diloco_cli.errors import DilocoError, StorageError
 from diloco_cli.store.events import EventReader, EventWriter
 from diloco_cli.store.location import Location
 from diloco_cli.transport.file_service import FileService, RemoteLocation
-from diloco_cli.transport.framing import CHUNK_BYTES, Sizes
+from diloco_cli.transport.framing import CHUNK_BYTES
 from diloco_cli.transport.security import Security
 from diloco_cli.transport.server import Server
+from diloco_cli.transport.sizes import Sizes
 from support.specs import make_spec
 
 

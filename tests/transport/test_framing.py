@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from diloco_cli.protocol import messages as m
 from diloco_cli.protocol.participant.journal import JournalBuffer
 from diloco_cli.transport import framing
-from diloco_cli.transport.framing import Decoder, FramingError, Sizes, to_chunks
+from diloco_cli.transport.framing import Decoder, FramingError, to_chunks
+from diloco_cli.transport.sizes import Sizes
 
 SIZES = Sizes(fragments=4, contribution=34, update=34, exact=256)
 STAMP = m.Revision(m.Version(1, 7), 123)

@@ -15,9 +15,9 @@ from diloco_cli.store.location import Location
 from diloco_cli.transport.call import Dialling, Target
 from diloco_cli.transport.channel import Caller
 from diloco_cli.transport.client import Arrived, Dropped, Link, Opened
-from diloco_cli.transport.framing import Sizes
 from diloco_cli.transport.security import Security, check_certificate, create_secrets, self_signed
 from diloco_cli.transport.server import Server
+from diloco_cli.transport.sizes import Sizes
 from diloco_cli.transport.striping import Chunk
 from support.command import eventually
 from support.specs import make_spec

@@ -8,7 +8,8 @@ import pytest
 from diloco_cli.protocol import messages as m
 from diloco_cli.protocol.ordering import may_overtake
 from diloco_cli.simulate.event_queue import EventQueue
-from diloco_cli.transport.framing import Decoder, FramingError, Sizes, to_chunks
+from diloco_cli.transport.framing import Decoder, FramingError, to_chunks
+from diloco_cli.transport.sizes import Sizes
 from diloco_cli.transport.striping import Chunk, RateMeter, Reassembler, Striper, chunk_count, stream_count
 from support.specs import make_spec
 

@@ -12,8 +12,9 @@ import re
 from diloco_cli.cli.arguments import AMENDING, Argument, Options
 from diloco_cli.cli.config import stored
 from diloco_cli.errors import InputError, refuse
-from diloco_cli.launch.local.join import join, name_joiners
-from diloco_cli.launch.operations import is_live
+from diloco_cli.launch.local.join import join
+from diloco_cli.launch.roster import name_joiners
+from diloco_cli.launch.status import is_live
 from diloco_cli.report.display import Display
 from diloco_cli.spec.checks.changes import join_problems
 from diloco_cli.spec.checks.methods import require_syncer

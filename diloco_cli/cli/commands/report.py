@@ -12,7 +12,7 @@ from pathlib import Path
 from diloco_cli.cli.arguments import Argument, Options
 from diloco_cli.cli.config.compose import compose_spec
 from diloco_cli.errors import InputError
-from diloco_cli.launch.operations import status
+from diloco_cli.launch.status import status
 from diloco_cli.report.console import plain_console
 from diloco_cli.report.history import History
 from diloco_cli.report.page import render

@@ -169,7 +169,7 @@ def _avoiding(nodes: Sequence[str]) -> Object:
 
 def _island_resources(shape: Shape) -> Object:
     if shape.chip.platform == "cpu":
-        return {"requests": {"cpu": str(shape.devices // shape.hosts)}}
+        return {"requests": {"cpu": str(shape.devices_per_host)}}
     return {"limits": {_resource(shape): str(shape.chips // shape.hosts)}}
 
 

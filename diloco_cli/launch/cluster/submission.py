@@ -9,10 +9,9 @@ from diloco_cli.errors import DilocoError, InputError, StorageError, collecting,
 from diloco_cli.launch.cluster import scheduler_of
 from diloco_cli.launch.cluster.scheduler import Role
 from diloco_cli.launch.following import follow, has_failed
-from diloco_cli.launch.local.join import name_joiners
-from diloco_cli.launch.local.supervisor import record_launch
 from diloco_cli.launch.operations import stop
-from diloco_cli.launch.prepare import placed, prepare, reopen, unused_path
+from diloco_cli.launch.prepare import already_live, placed, prepare, reopen, unused_path
+from diloco_cli.launch.roster import name_joiners, record_launch
 from diloco_cli.plan.memory import SYNCER_PROCESS_BYTES
 from diloco_cli.plan.planner import Planner
 from diloco_cli.plan.schema import Plan
@@ -72,7 +71,7 @@ def _approved(spec: RunSpec, used_tokens: int) -> Plan:
     if not (isinstance(spec.platform, Scheduled) and spec.platform.submit):
         return plan
     if any(job.is_active for job in scheduler_of(spec).report().values()):
-        raise InputError(f"The run in {spec.run.dir} is live. `diloco stop` ends it, and `diloco join` adds to it.")
+        raise already_live(spec.run.dir)
     # The plan holds a pool of CPUs against this machine's memory, and not a node's.
     if spec.plan.must_fit and not all(pool.fits or pool.accelerator.startswith("cpu") for pool in plan.pools):
         raise InputError(*plan.remedies, "To submit it all the same, set plan.must_fit=false.")

@@ -1,4 +1,4 @@
-"""Adds islands on this machine to a live run, and keeps them running until the run ends or they are called off."""
+"""Adds islands on this machine to a live run, and keeps them running until the run ends or they are told to leave."""
 
 import contextlib
 import time
@@ -9,16 +9,10 @@ from diloco_cli.launch.chaos.tcp_proxy import FarEnd, TcpProxy, syncer_ends
 from diloco_cli.launch.local.restart_policy import POLL_SECONDS, ProcessPool
 from diloco_cli.report.display import Display
 from diloco_cli.spec.run import RunSpec
-from diloco_cli.store.digest import read_progress
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.events import EventWriter
 from diloco_cli.store.leader_lease import LeaderLeases
 from diloco_cli.worker.signals import catching_stops
-
-
-def name_joiners(run: RunDirectory, specs: Sequence[RunSpec]) -> list[str]:
-    first_index = max(int(name.rpartition("-")[2]) for name in read_progress(run, specs[0]).islands) + 1
-    return [run.add_joiner(spec, first_index) for spec in specs]
 
 
 def join(run: RunDirectory, spec: RunSpec, names: list[str], display: Display) -> int:
@@ -44,7 +38,7 @@ def join(run: RunDirectory, spec: RunSpec, names: list[str], display: Display) -
             for role, child in exits:
                 if child.process.returncode and not (child.was_terminated or display.progress.end):
                     pool.plan_restart(role, child)
-        _call_off(pool, spec.failure.progress_seconds, signals)
+        _terminate(pool, spec.failure.progress_seconds, signals)
     if reasons := [role.give_up_reason for role in roles if role.give_up_reason]:
         raise DilocoError("\n".join(f"{give_up_reason[0].upper()}{give_up_reason[1:]}." for give_up_reason in reasons))
     return 128 + signals[0] if signals else 0
@@ -57,7 +51,7 @@ def _shaped_link(spec: RunSpec, ends: Sequence[FarEnd], links: contextlib.ExitSt
     return links.enter_context(contextlib.closing(TcpProxy.shaped_by(spec.topology, ends))).addresses
 
 
-def _call_off(pool: ProcessPool, timeout_seconds: float, signals: Sized) -> None:
+def _terminate(pool: ProcessPool, timeout_seconds: float, signals: Sized) -> None:
     """Each island finishes its step first, unless a second signal comes."""
     children = [child for role in pool.roles.values() for child in role.children.values()]
     for child in children:

@@ -10,6 +10,7 @@ from diloco_cli.errors import StorageError
 from diloco_cli.launch.chaos.injector import FaultInjector
 from diloco_cli.launch.local.restart_policy import POLL_SECONDS, ProcessPool, RoleProcesses
 from diloco_cli.launch.local.syncer_processes import SyncerProcesses, is_held
+from diloco_cli.launch.roster import record_launch
 from diloco_cli.protocol.actions import Stop
 from diloco_cli.report.display import Display
 from diloco_cli.report.tracking import track_end
@@ -27,11 +28,6 @@ _PROBE_SECONDS = 2
 Exits = list[tuple[RoleProcesses, Child]]
 
 
-def record_launch(spec: RunSpec, events: EventWriter) -> None:
-    names = [island.name for island in spec.islands]
-    events.record("launched", islands=names, seats=spec.active_slots, devices=spec.active_devices)
-
-
 def supervise(run: RunDirectory, spec: RunSpec, introduction: list[str]) -> int:
     """Shows the run until it ends, and returns the exit code."""
     with catching_stops() as signals, Display(run, spec) as display, EventWriter(run.events, "supervisor") as events:
@@ -40,12 +36,12 @@ def supervise(run: RunDirectory, spec: RunSpec, introduction: list[str]) -> int:
         record_launch(spec, events)
         kind = SyncerSupervisor if spec.method.has_syncer else Supervisor
         with ProcessPool(run, spec, events) as pool, kind(run, spec, pool, display, events) as supervisor:
-            verdict = supervisor.run_to_end(signals)
+            stop = supervisor.run_to_end(signals)
         display.refresh()
         if not display.progress.end:
-            events.record("run_end", state=verdict.state, reason=verdict.reason)
+            events.record("run_end", state=stop.state, reason=stop.reason)
             # Not read back, since a full disk may be the reason.
-            display.progress.add({"event": "run_end", "state": verdict.state, "reason": verdict.reason})
+            display.progress.add({"event": "run_end", "state": stop.state, "reason": stop.reason})
             if len(signals) < 2:
                 track_end(run, spec)
         try:
@@ -65,7 +61,7 @@ class Supervisor(contextlib.AbstractContextManager["Supervisor"]):
         self._quorum = min(spec.failure.quorum, spec.active_slots)
         self._chaos = FaultInjector(spec, display.progress, pool, self._pid_of, self._syncer_address, events)
         self._islands = [pool.add_island(each, self._chaos.detour(each.name)) for each in spec.islands]
-        self._verdict: Stop | None = None
+        self._stop: Stop | None = None
         self._give_up = math.inf
         self._next_probe, self._unwritable_since = 0.0, math.inf
 
@@ -78,15 +74,15 @@ class Supervisor(contextlib.AbstractContextManager["Supervisor"]):
             exits = list(self._pool.exits())
             self._probe_disk()
             self._refresh()
-            if signals and not self._verdict:
+            if signals and not self._stop:
                 self._display.say("Saving and stopping. A second signal ends the run at once.")
                 self._end(Stop("stopped", f"got {signals[0].name}"))
-            if not (self._verdict or self._display.progress.end):
+            if not (self._stop or self._display.progress.end):
                 self._keep_running(exits)
             elif not self._is_winding_down(exits):
                 break
             time.sleep(POLL_SECONDS)
-        return self._verdict or Stop("stopped", "it was ended at once")
+        return self._stop or Stop("stopped", "it was ended at once")
 
     def _refresh(self) -> None:
         self._display.refresh()
@@ -100,7 +96,7 @@ class Supervisor(contextlib.AbstractContextManager["Supervisor"]):
                 self._pool.plan_restart(role, child, wanted=self._failure.on_fault == "continue")
                 self._island_exited(role, child)
         try:
-            if not (self._verdict or self._unwritable_since < math.inf):
+            if not (self._stop or self._unwritable_since < math.inf):
                 self._pool.start_due()
                 self._chaos.tick(progress)
         except StorageError as error:
@@ -148,9 +144,9 @@ class Supervisor(contextlib.AbstractContextManager["Supervisor"]):
             self._pool.forgive_silence()
 
     def _end(self, stop: Stop) -> None:
-        if self._verdict:
+        if self._stop:
             return
-        self._verdict = stop
+        self._stop = stop
         self._chaos.calm()
         self._give_up = time.monotonic() + self._failure.outage_seconds
         try:
@@ -216,7 +212,7 @@ class SyncerSupervisor(Supervisor):
             self._pool.start_due(*self._shards)
         if self._syncers.lease.pid in self._syncer.pids or is_held(self._syncers.lease):
             return True
-        if self._display.progress.end or not self._holds_work or not self._verdict or self._verdict.state == "failed":
+        if self._display.progress.end or not self._holds_work or not self._stop or self._stop.state == "failed":
             return False
         self._note_syncer(exits)
         self._pool.start_due(self._syncer)

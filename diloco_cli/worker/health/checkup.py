@@ -39,7 +39,7 @@ class Findings(msgspec.Struct):
 def examine(request: CheckupRequest) -> Findings:
     spec = validate(request.config, needed=())
     shape = spec.shape_of(spec.pools[request.pool])
-    file, needed = diagnostics.baseline_file(shape), shape.devices // shape.hosts
+    file, needed = diagnostics.baseline_file(shape), shape.devices_per_host
     baseline = {} if request.replaces_baseline else diagnostics.read_baseline(file)
     gpus.take(spec, shape.chip, needed)
     set_up_jax(spec.with_values("platform", compile_cache=None), needed)

@@ -21,7 +21,7 @@ from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.location import Location
 from diloco_cli.train import allocator
 from diloco_cli.transport.security import Security
-from diloco_cli.worker import gpus, remote_bootstrap, signals
+from diloco_cli.worker import gpus, lifeline, remote_bootstrap
 from diloco_cli.worker.devices import set_up_jax
 from diloco_cli.worker.island_main import Host
 
@@ -45,7 +45,7 @@ def run(options: Options) -> int:
     if shape.chip.platform == "cpu":
         allocator.keep_freed_memory(shape.devices)
     if options.lifeline is not None:
-        signals.hold(options.lifeline, on_loss=lambda: _leave(after_the_syncer=spec.method.has_syncer))
+        lifeline.hold(options.lifeline, on_loss=lambda: _leave(after_the_syncer=spec.method.has_syncer))
     if not 0 <= (host := options.slice * (shape.hosts // shape.slices) + options.host) < shape.hosts:
         raise InputError(f"--host {host} must be from 0 to {shape.hosts - 1} for {island.name}.")
     if (shards := options.shards.split(",") if options.shards else []) and len(shards) != len(spec.shards):
@@ -59,8 +59,8 @@ def run(options: Options) -> int:
         spec = remote_bootstrap.with_tokens_in_reach(directory, spec)
         if spec.has_adapter:
             remote_bootstrap.keep_base(directory, spec)
-    gpus.take(spec, shape.chip, shape.devices // shape.hosts)
-    set_up_jax(spec, shape.devices // shape.hosts if shape.chip.platform == "cpu" else 1)
+    gpus.take(spec, shape.chip, shape.devices_per_host)
+    set_up_jax(spec, shape.devices_per_host if shape.chip.platform == "cpu" else 1)
     try:
         return Host(
             directory, spec, island, host, security, cli.started_at, options.lifeline, options.syncer, shards
@@ -96,5 +96,5 @@ def _settings(directory: RunDirectory, name: str) -> tuple[RunSpec, IslandSpec]:
 
 def _leave(after_the_syncer: bool) -> None:
     """The syncer has lost its parent too, and wants this island in its last checkpoint."""
-    time.sleep(signals.GRACE_SECONDS / 2 if after_the_syncer else 0)
+    time.sleep(lifeline.GRACE_SECONDS / 2 if after_the_syncer else 0)
     os.kill(os.getpid(), signal.SIGTERM)

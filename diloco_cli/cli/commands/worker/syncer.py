@@ -19,7 +19,7 @@ from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.location import Location
 from diloco_cli.train import allocator
 from diloco_cli.transport.security import Security
-from diloco_cli.worker import signals
+from diloco_cli.worker import lifeline
 from diloco_cli.worker.devices import set_up_jax
 from diloco_cli.worker.syncer_main import serve, serve_shard
 from diloco_cli.worker.watchdog import Watchdog
@@ -38,7 +38,7 @@ def run(options: Options) -> int:
     is_shard = options.shard is not None
     if options.lifeline is not None:
         # A shard stays for the coordinator's last checkpoint.
-        signals.hold(options.lifeline, on_loss=lambda: None if is_shard else os.kill(os.getpid(), signal.SIGINT))
+        lifeline.hold(options.lifeline, on_loss=lambda: None if is_shard else os.kill(os.getpid(), signal.SIGINT))
     directory = RunDirectory(options.run)
     spec = directory.read_spec()
     require_syncer(spec, "has no syncer")

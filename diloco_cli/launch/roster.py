@@ -1,0 +1,18 @@
+"""Which islands a launch begins with, and the names of those that join it."""
+
+from collections.abc import Sequence
+
+from diloco_cli.spec.run import RunSpec
+from diloco_cli.store.digest import read_progress
+from diloco_cli.store.directory import RunDirectory
+from diloco_cli.store.events import EventWriter
+
+
+def record_launch(spec: RunSpec, events: EventWriter) -> None:
+    names = [island.name for island in spec.islands]
+    events.record("launched", islands=names, seats=spec.active_slots, devices=spec.active_devices)
+
+
+def name_joiners(run: RunDirectory, specs: Sequence[RunSpec]) -> list[str]:
+    first_index = max(int(name.rpartition("-")[2]) for name in read_progress(run, specs[0]).islands) + 1
+    return [run.add_joiner(spec, first_index) for spec in specs]
