@@ -11,8 +11,8 @@ import pyarrow
 import pytest
 
 from diloco_cli.cli.config.sweep_space import composed_points
-from diloco_cli.cli.main import parse
-from support.command import DILOCO, diloco
+from diloco_cli.cli.main import COMMANDS, parse
+from support.command import DILOCO, diloco, in_process
 from support.corpora import DOCUMENTS, saved
 
 ROOT = Path(__file__).parents[1]
@@ -21,7 +21,7 @@ PAGES = [README, *(ROOT / name for name in re.findall(r"^\| \[.*?\]\((docs/.*?)\
 OUT_OF_REACH = {
     "needs a cluster": r"train \+experiment=gemma12b( run\S*)?$|gs://|s3://|=slurm|=manual",
     "goes on until others join it": "diloco syncer |--syncer",
-    "needs rented machines": r"\$HOSTS|ssh://",
+    "needs rented machines": r"\$HOSTS|ssh://|remote_lora",
     "needs a GPU": "single_gpu",
     "downloads": "gcide|gpt2|smollm2|SmolLM2|Qwen/|chat_lora|runs/tuned",
 }
@@ -39,6 +39,10 @@ SMALLER = {
 
 def blocks(language):
     return [each for page in PAGES for each in re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S)]
+
+
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.S)
 
 
 def shown_commands():
@@ -70,6 +74,9 @@ def folder(tmp_path_factory):
         file.write(records.encode())
     for block in blocks("yaml"):
         saved(root, block, re.search(r"my_configs/\S+\.yaml", block)[0])
+    for block in blocks("python"):
+        if name := re.match(r"# (my_configs/\S+\.py)", block):
+            saved(root, block, name[1])
     (root / "runs").mkdir()
     for link, target in {"docs": ROOT / "docs", "runs/a": "grid/0", "runs/b": "grid/1"}.items():
         (root / link).symlink_to(target)
@@ -77,20 +84,31 @@ def folder(tmp_path_factory):
 
 
 def test_every_page_is_in_the_readmes_table_and_every_link_leads_somewhere():
-    assert {*PAGES, ROOT / "docs/reference.md"} == {README, *ROOT.glob("docs/*.md")}
+    assert sorted(PAGES) == sorted([README, *ROOT.glob("docs/*.md")])
     for page in PAGES:
         for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / name if name else page
             assert target.exists(), f"{page.name} links to {name}"
-            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else [""]
+            headings = re.findall(r"^#+ (.*)", prose(target), re.M) if anchor else [""]
             assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings], page.name
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_the_page_of_commands_lists_a_command_with_its_flags(command):
+    page = (ROOT / "docs/commands.md").read_text()
+    (row,) = re.findall(rf"^\| `diloco {command}\b.*", page, re.M)
+    flags = set(re.findall(r"^  (?:-\S+(?: \S+)?, )?(--[\w-]+)", in_process(command, "--help").stdout, re.M))
+    listed, elsewhere = (set(re.findall(r"`(--[\w-]+)", each)) for each in (row, re.sub(r"(?m)^\|.*", "", page)))
+    assert listed <= flags
+    assert flags - listed - elsewhere <= {"--help", "--lifeline", "--line", "--name"}
 
 
 @pytest.mark.parametrize(
     "command",
     [each for each in shown_commands() if each.startswith("diloco train") and not is_within_reach(each)],
 )
-def test_a_launch_that_cannot_run_here_has_a_sound_config(command, monkeypatch):
+def test_a_launch_that_cannot_run_here_has_a_sound_config(command, folder, monkeypatch):
+    monkeypatch.chdir(folder)
     monkeypatch.delenv("XLA_FLAGS")
     overrides = [each for each in shlex.split(command)[2:] if not each.startswith(("init.source=", "$"))]
     assert composed_points(parse("plan", [*overrides, "init.source=null"]))
