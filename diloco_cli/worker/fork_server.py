@@ -161,6 +161,10 @@ def _become(request: ForkRequest, log: int, *lifeline: int) -> ForkRequest:
     os.dup2(log, sys.stderr.fileno())
     os.close(log)
     os.nice(request.niceness)
+    if sys.platform == "linux":
+        # On busy cores, a thread that wakes then lets the running one finish its turn, and keep its caches.
+        with contextlib.suppress(OSError):  # a sandbox may not allow it
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
     request.arguments += [f"--lifeline={each}" for each in lifeline]
     return request
