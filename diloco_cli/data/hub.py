@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,7 @@ def fetch(model: str, file: str, local_only: bool = False) -> Path | None:
     except errors.GatedRepoError:
         raise InputError(f"{model} is gated. Accept its terms on the Hugging Face hub, and set HF_TOKEN.") from None
     except Exception as error:  # the hub's, the network's and the disk's
-        if _is_known_to_be_absent(name["repository"], file, name["revision"]):
+        if _is_plain_404(error) or _is_known_to_be_absent(name["repository"], file, name["revision"]):
             return None
         cause = str(error).strip().splitlines()[0]
         raise InputError(
@@ -72,6 +73,14 @@ def read_json(path: Path) -> dict[str, Any]:
 def _similar(folder: Path) -> str:
     others = (each.name for each in folder.parent.glob("*") if each.is_dir())
     return did_you_mean(folder.name, others, prefix=str(folder).removesuffix(folder.name))
+
+
+def _is_plain_404(error: Exception) -> bool:
+    """A mirror need not send the header by which the hub's library knows that it is the file that is missing."""
+    from huggingface_hub import errors
+
+    cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else None
+    return isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code == HTTPStatus.NOT_FOUND
 
 
 def _is_known_to_be_absent(repository: str, file: str, revision: str | None) -> bool:
