@@ -21,7 +21,7 @@ def _text_encoding(name: str) -> str:
 
 _Texts = Annotated[tuple[Text, ...], BeforeValidator(as_list)]
 _Paths = Annotated[_Texts, Field(min_length=1), Fact.NOT_TAPED]
-_Cache = Annotated[Text, Fact.PATH, Fact.NOT_TAPED, Fact.NOT_REPORTED]
+_Cache = Annotated[Text, Fact.PATH, Fact.NOT_TAPED, Fact.NOT_REPORTED, Fact.SAME_POINT]
 _EvalPaths = Annotated[_Paths | None, Fact.PATH_PATTERN, Fact.NOT_TAPED, Added(2, None)]
 EvalSets = tuple[tuple[str, Count], ...]  # in the order of the held-out sample: each set's name and its sequences
 

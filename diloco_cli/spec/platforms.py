@@ -25,7 +25,7 @@ Image = Annotated[
 
 
 class _Platform(Section):
-    compile_cache: Annotated[Text | None, Fact.NOT_TAPED, Fact.NOT_REPORTED]
+    compile_cache: Annotated[Text | None, Fact.NOT_TAPED, Fact.NOT_REPORTED, Fact.SAME_POINT]
 
 
 class OnThisMachine(_Platform):
