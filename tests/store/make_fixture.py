@@ -4,6 +4,7 @@ A fixture is never remade. When a format gets a new number, this adds another be
 """
 
 import json
+import os
 import shutil
 import socket
 import sys
@@ -37,6 +38,7 @@ DIVERGING = "optimizer.lr=1e30", "failure.max_rollbacks=1", "train.steps=400"
 def call(*arguments):
     result = diloco(*arguments, cwd=ROOT)
     assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
 
 
 def make():
@@ -54,8 +56,10 @@ def make():
     shutil.copytree(ROOT / "cut", ROOT / "in/finished")
     call("resume", "in/finished", "train.min_step_seconds=0")
     loss = json.loads((ROOT / "in/finished/summary.json").read_text())["eval_loss"]
-    (ROOT / "expected.json").write_text(json.dumps({"order": order_digest(ROOT), "loss_after_the_cut": loss}))
     make_interrupted_tuning()
+    tuned_loss = json.loads(call("eval", "tuned", "--json"))["loss"]
+    expected = {"order": order_digest(ROOT), "loss_after_the_cut": loss, "tuned_loss": tuned_loss}
+    (ROOT / "expected.json").write_text(json.dumps(expected))
     diloco("train", "run.dir=diverged", *JOB, *SHORT_CYCLE, *DIVERGING, cwd=ROOT)
     with mock.patch.object(digest, "EVENTS_PER_DIGEST", 1):
         assert in_process("status", "diverged", cwd=ROOT).returncode == 0
@@ -64,7 +68,7 @@ def make():
 def make_interrupted_tuning():
     """Packed conversations, an adapter with its base, the rows of two shards, and the anchors that a kill leaves."""
     (ROOT / "chats").mkdir()
-    job = *tuning_job(ROOT / "chats"), f"data.cache={ROOT}/chats/cache", "platform.compile_cache=null"
+    job = *tuning_job(ROOT / "chats"), "platform.compile_cache=null"
     paced = "train.steps=400", "train.min_step_seconds=0.1", "checkpoint.every_seconds=3", "checkpoint.keep=1"
     with Background.train(ROOT / "tuned", *job, *paced, "topology.syncer_shards=2") as run:
         run.until("round", after=run.until("checkpoint")["time"])
@@ -80,6 +84,7 @@ if __name__ == "__main__":
     if (archive := FIXTURES / f"formats-{max(VERSIONS.values())}.tar.xz").exists():
         sys.exit(f"{archive} exists, and stands for what users have stored.")
     socket.sethostname("fixture")  # in the namespace that the recipe makes
+    os.environ["XDG_CACHE_HOME"] = str(ROOT / "cache")  # which the specs will name
     ROOT.mkdir()
     try:
         make()

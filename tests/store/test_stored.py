@@ -8,10 +8,19 @@ import tarfile
 import pytest
 
 from diloco_cli import api
+from diloco_cli.algorithm.fragments import Layout
+from diloco_cli.algorithm.payloads import Payloads
+from diloco_cli.data.chat import marks
+from diloco_cli.data.shards import TokenShards
+from diloco_cli.island.saved_anchors import SavedAnchors
 from diloco_cli.spec.migrations import SPEC_FORMAT
+from diloco_cli.store.checkpointing.recovery import Recovery
 from diloco_cli.store.checkpointing.saved_model import model_hash
+from diloco_cli.store.digest import DigestedEvents
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.sweep import SweepDirectory
+from diloco_cli.store.timeline import Timeline
+from diloco_cli.transport.sizes import Sizes
 from support.command import diloco, edited_copy, events, in_process, summary
 from support.specs import make_spec
 from support.stored import FIXTURES, SWEEP, order_digest
@@ -24,6 +33,10 @@ def root(request, tmp_path):
     with tarfile.open(request.param) as archive:
         archive.extractall(tmp_path, filter="data")
     return tmp_path
+
+
+def only_format(number):
+    return pytest.mark.parametrize("root", [FIXTURES / f"formats-{number}.tar.xz"], ids=[number], indirect=True)
 
 
 def call(*arguments, **settings):
@@ -59,6 +72,7 @@ def test_runs_and_sweeps_are_reported_and_evaluated(root):
     assert loss == pytest.approx(summary(root / DECOUPLED)["eval_loss"], abs=1e-4)
 
 
+@only_format(1)
 def test_a_split_by_sequences_is_not_evaluated_at_another_length(root):
     assert "text that the run trained on" in in_process("eval", root / DECOUPLED, "train.seq_len=32").stderr
 
@@ -80,6 +94,7 @@ def test_a_snapshot_is_resumed_to_the_same_loss(root):
     assert summary(root / CUT)["eval_loss"] == pytest.approx(expected(root, "loss_after_the_cut"), abs=0.02)
 
 
+@only_format(1)
 def test_what_was_stored_before_a_key_was_added_still_opens(root, tmp_path_factory):
     """Adds it as docs/contributing.md says, with a default that is not the old behaviour."""
     field = f"    label_smoothing: Annotated[Fraction, Added(in_format={SPEC_FORMAT + 1}, old_value=0)]"
@@ -108,6 +123,7 @@ def test_a_sweep_knows_its_finished_points(root):
     assert "2 of 2 points have finished before" in in_process(*SWEEP, cwd=root).stdout, "in the present format too"
 
 
+@only_format(1)
 def test_a_new_default_that_is_asked_for_makes_a_new_point(root):
     spec = RunDirectory(root / DECOUPLED).read_spec()
     sweep = json.loads((root / "sweep/sweep.json").read_text())["points"][0]["settings"]
@@ -121,6 +137,39 @@ def test_a_new_default_that_is_asked_for_makes_a_new_point(root):
         for named in ([], ["method.keep_progress"])
     ]
     assert numbers == [0, 2]
+
+
+@only_format(2)
+def test_an_adapter_that_shards_saved_is_whole_and_is_evaluated_on_its_base(root):
+    (checkpoint,) = json.loads(in_process("checkpoints", root / "tuned", "--json").stdout)
+    assert checkpoint["intact"]
+    assert all("_lora_" in name for name in api.parameters(root / "tuned"))
+    loss = json.loads(in_process("eval", root / "tuned", "--json").stdout)["loss"]
+    assert loss == pytest.approx(expected(root, "tuned_loss"), abs=1e-3)
+
+
+@only_format(2)
+def test_packed_conversations_pass_their_checksums(root):
+    (folder,) = (root / "cache/diloco/data").iterdir()
+    tokens = TokenShards(str(folder))
+    assert marks.is_trained(tokens.read(0, tokens.tokens)).sum() == tokens.manifest.counts.trained_tokens > 0
+
+
+@only_format(2)
+def test_the_anchors_on_an_islands_disk_lead_to_rounds_of_its_run(root):
+    spec = RunDirectory(root / "tuned").read_spec()
+    payloads = Payloads.of(spec, Layout.of(spec.weights(), spec.method.fragments))
+    held = SavedAnchors(root / "tuned/anchors/island-0", payloads, Sizes.of(payloads)).revisions(0)
+    assert held[-1].checksum in [each["checksum"] for each in events(root / "tuned", "round")]
+
+
+@only_format(2)
+def test_a_rollback_and_a_digest_are_remembered(root):
+    run = RunDirectory(root / "diverged")
+    assert Recovery(run).starting_point().interventions.rollbacks == 1
+    digested = DigestedEvents(run, "progress", Timeline.of(run.read_spec()))
+    assert list(digested.read_new()) == []
+    assert digested.state.summary()["tokens"] == summary(root / "diverged")["tokens"]
 
 
 @pytest.mark.slow
