@@ -21,6 +21,7 @@ from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.progress import IslandProgress, Progress
 
 _PLAIN_SECONDS = 5
+_REMINDER_SECONDS = 30
 _FEW_ISLANDS = 8
 _OTHER_LINES = 14  # of the display, and for the latest news above it
 _STATES = {  # the most worrying first, each with its style and its sign
@@ -42,7 +43,7 @@ class Display(contextlib.AbstractContextManager["Display"]):
         self.timeline, self.progress = self._follower.timeline, self._follower.progress
         self._console = plain_console()
         self._live = Live(console=self._console, auto_refresh=False) if self._console.is_interactive else None
-        self._next_line = 0.0
+        self._next_line, self._next_reminder = 0.0, time.monotonic() + _REMINDER_SECONDS
 
     def __enter__(self) -> "Display":
         if self._live:
@@ -80,6 +81,11 @@ class Display(contextlib.AbstractContextManager["Display"]):
                     f"{sentences.headway(progress)}; {_rounds(progress)}{_losses(progress)}", progress.now()
                 )
             )
+        elif not (progress.tokens_per_second or progress.end) and time.monotonic() >= self._next_reminder:
+            self._next_reminder = time.monotonic() + _REMINDER_SECONDS
+            if starting := sum(island.state == "starting" for island in progress.islands.values()):
+                waiting = f"{starting} of {len(progress.islands)} islands are still starting, loading or compiling"
+                self.say(sentences.stamped(waiting, progress.now()))
 
 
 def render(progress: Progress, rows: int | None = None) -> Group:
