@@ -1,14 +1,12 @@
 # @package _global_
 # Tunes SmolLM2-135M-Instruct on your conversations (data.paths) with LoRA, as two islands on this machine.
 defaults:
+  - override /topology: two_local
   - override /data: chat
   - override /adapter: lora
 
 init:
   source: HuggingFaceTB/SmolLM2-135M-Instruct  # which also decides the model, the tokenizer and the chat template
-
-topology:
-  count: 2
 
 train:
   epochs: 2

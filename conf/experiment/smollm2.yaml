@@ -1,13 +1,11 @@
 # @package _global_
 # Continues the pretrained SmolLM2-135M on your text (data.paths), as two islands on this machine. Needs 13 GB.
 defaults:
+  - override /topology: two_local
   - override /data: text
 
 init:
   source: HuggingFaceTB/SmolLM2-135M  # which also decides the model and the tokenizer
-
-topology:
-  count: 2
 
 train:
   tokens: 65_536

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import shutil
 import signal
 
@@ -154,3 +155,20 @@ def test_islands_join_with_their_own_copy_of_the_base_unless_it_is_another(tmp_p
         np.save(norm, np.load(norm) + 1)
         refused = diloco(*remote)
     assert (refused.returncode, "holds another base model" in refused.stderr) == (2, True)
+
+
+def test_the_command_that_prepare_suggests_keeps_the_model_and_the_adapter(tmp_path):
+    hint = in_process("data", "prepare", *tuning_job(tmp_path)).stdout.rpartition("diloco train ")[2]
+    spec = make_spec(*shlex.split(hint))
+    assert (spec.data.name, spec.has_adapter, spec.init.source) == ("tokens", True, str(tmp_path / "base"))
+
+
+@pytest.mark.parametrize("experiment", ["chat_lora", "smollm2"])
+def test_the_experiments_for_pretrained_models_take_a_fleet(experiment, tmp_path):
+    job = (
+        f"+experiment={experiment}",
+        "data.paths=mine",
+        f"init.source={random_checkpoint(tmp_path, CONFIGS['llama3'])}",
+    )
+    assert len(make_spec(*job).islands) == 2
+    assert len(make_spec(*job, "topology=fleet", "topology.pools={mine:{count:3,accelerator:cpu-1}}").islands) == 3

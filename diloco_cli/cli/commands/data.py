@@ -9,11 +9,12 @@ examples:
 
 import json
 import posixpath
+import re
 import shlex
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from diloco_cli.cli.arguments import COMPOSING, JSON, Argument, Options
+from diloco_cli.cli.arguments import COMPOSING, CONFIG_NAME, JSON, Argument, Options
 from diloco_cli.cli.config.compose import compose_spec
 from diloco_cli.cli.config.overrides import quoted
 from diloco_cli.errors import InputError
@@ -70,8 +71,15 @@ def run(options: Options) -> int:
     else:
         print(*contents.describe(training, held_out), sep="\n")
         print(f"Fingerprint: {', '.join(each.manifest.fingerprint for each in training)}.")
-        print(f"To train on it: diloco train {shlex.join(overrides)}")
+        print(f"To train on it: diloco train {shlex.join([*_not_about_data(options), *overrides])}")
     return 0
+
+
+def _not_about_data(options: Options) -> list[str]:
+    """Those of the command's arguments that a run on these tokens needs too, such as the experiment."""
+    folder = [f"--config-dir={options.config_dir}"] if options.config_dir else []
+    name = [f"--config-name={options.config_name}"] if options.config_name != CONFIG_NAME else []
+    return [*folder, *name, *(text for text in options.overrides if not re.match(r"[+~]*data[.=]", text))]
 
 
 def _overrides(training: "list[Contents]", held_out: "list[Contents]", weights: Sequence[float] | None) -> list[str]:
