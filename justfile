@@ -47,7 +47,7 @@ reference:
 bench *names:
     PYTHONPATH=tests uv run python -m benchmarks {{ names }}
 
-# Twenty minutes of faults, joins and leaves; fails if anything grows or is left behind
+# An hour of faults, joins and leaves, with shards and delay; fails if anything grows or is left behind
 soak: (bench "soak")
 
 # Install the `tpu` extra whole: uv is otherwise told to leave libtpu out

@@ -3,6 +3,7 @@
 import itertools
 import random
 
+import jax
 import numpy as np
 import pytest
 
@@ -23,7 +24,9 @@ def random_layout(rng):
 
 def encoded(payloads, values):
     form = payloads.contribution
-    return form.join(encode(form.codec, group.of(values)) for group in payloads.portion.groups)
+    return form.join(
+        jax.jit(encode, static_argnums=0)(form.codec, group.of(values)) for group in payloads.portion.groups
+    )
 
 
 @pytest.mark.parametrize("codec", ["int4", "bf16", "sparse"])

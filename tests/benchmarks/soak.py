@@ -1,9 +1,11 @@
-"""Twenty minutes of `chaos=storm`, with further kills of the syncer, and islands that join and leave. Paced at 0.2 s.
+"""An hour of `chaos=storm` with two shards and links of 100 ms. Paced at 0.2 s.
 
-Exits with 1 unless the run finishes, what it holds stays flat, and nothing of it is left.
+In addition, islands join and leave, and the coordinator and a shard are killed in turn. Exits with 1 unless the run
+finishes, what it holds stays flat, and nothing of it is left.
 """
 
 import contextlib
+import os
 import signal
 import statistics
 import subprocess
@@ -12,14 +14,15 @@ from collections import Counter, defaultdict
 
 import psutil
 
-from support.command import Background, events, summary
+from support.command import Background, events, status, summary
 
-SECONDS, STEP_SECONDS, SAMPLE_SECONDS = 1200, 0.2, 5
+SECONDS, STEP_SECONDS, SAMPLE_SECONDS = 3600, 0.2, 5
 JOB = (
     f"chaos=storm train.steps={round(SECONDS / STEP_SECONDS)} train.min_step_seconds={STEP_SECONDS} "
-    "train.batch_size=4 checkpoint.every_seconds=10 eval.count=10 eval.tokens=8192 wandb.mode=offline"
+    "train.batch_size=4 checkpoint.every_seconds=10 eval.count=10 eval.tokens=8192 wandb.mode=offline "
+    "topology.syncer_shards=2 topology.link_rtt_ms=100 failure.max_restarts=200"
 ).split()
-# In samples: each turn has a join, a leave and a kill of the syncer.
+# In samples: each turn has a join, a leave and a kill. The last shard is left to the storm, to show what it keeps.
 TURN, JOIN_AT, LEAVE_AT, KILL_AT = 30, 6, 14, 22
 GROWTH_ALLOWED = 1.15
 LONG_LIFE = 36  # samples; the first third is left out, since a new process has yet to save or evaluate
@@ -69,8 +72,10 @@ def injection(run, ledger):
         elif tick % TURN == LEAVE_AT:
             joiner.process.terminate()
         elif tick % TURN == KILL_AT:
-            for process in (each for each in run.processes() if "diloco syncer" in " ".join(each.cmdline())):
-                process.send_signal(signal.SIGKILL)
+            syncer = status(run)["syncer"]
+            if pid := syncer["shards"][0]["pid"] if tick // TURN % 2 else syncer["pid"]:
+                with contextlib.suppress(ProcessLookupError):  # the storm was quicker
+                    os.kill(pid, signal.SIGKILL)
 
 
 def measure(scratch):

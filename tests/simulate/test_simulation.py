@@ -128,9 +128,9 @@ def test_both_levels_know_that_a_crash_costs_less_with_saved_anchors():
     crashes = (
         "+experiment=gemma12b",
         "dry_run=true",
-        "simulate.hours=2",
+        "simulate.hours=1",
         "simulate.chip_mtbf_days=null",
-        "simulate.crash_hours=1",
+        "simulate.crash_hours=0.5",
     )
     goodput = {
         (detail, folder): simulated(*crashes, f"simulate.detail={detail}", f"checkpoint.anchors_dir={folder}").goodput
