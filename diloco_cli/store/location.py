@@ -193,7 +193,10 @@ class Bucket(Location):
         return self.read() == content  # a request whose answer was lost is sent again, and finds its own object
 
     def extend(self, offset: int, content: bytes) -> None:
-        self.write((self.read() or b"")[:offset] + content)
+        # A store that is recovering can deny having the file. Writing then would replace all that it holds.
+        if (earlier := self.read()) is None:
+            raise StorageError(self, "the store does not find its earlier part")
+        self.write(earlier[:offset] + content)
 
     def remove(self) -> None:
         with self._asking("removed") as store:

@@ -3,6 +3,7 @@
 import gzip
 import io
 import uuid
+from unittest import mock
 
 import fsspec
 import numpy as np
@@ -14,6 +15,7 @@ from diloco_cli.data.order import BatchReader, DataOrder
 from diloco_cli.errors import InputError, OutageError
 from diloco_cli.store import polling
 from diloco_cli.store.buckets.bucket_check import check_holds_a_run
+from diloco_cli.store.events import EventReader, EventWriter
 from diloco_cli.store.location import Location
 from support.corpora import DOCUMENTS, corpus_of, tokens_of
 from support.specs import make_spec
@@ -83,3 +85,13 @@ def test_only_a_store_that_honours_conditions_may_hold_a_run(folder, monkeypatch
 def test_pods_are_not_sent_to_s3(key):
     with pytest.raises(InputError, match=f"{key}=s3://bucket/folder needs AWS credentials"):
         make_spec("platform=gke", "platform.image=image", "run.dir=gs://bucket/run", f"{key}=s3://bucket/folder")
+
+
+def test_events_outlast_a_store_that_denies_having_them(folder):
+    with EventWriter(folder, "island-0") as writer:
+        writer.record("first")
+        writer.flush()
+        writer.record("second")
+        with mock.patch.object(MemoryFileSystem, "cat_file", side_effect=FileNotFoundError):
+            writer.flush()
+    assert [event["event"] for event in EventReader(folder).read_new()] == ["first", "second"]
