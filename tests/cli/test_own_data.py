@@ -87,6 +87,7 @@ def test_prune_frees_only_what_no_run_may_use_and_only_what_is_ours(run, tmp_pat
     assert all(path.exists() for path in kept)
 
 
+@pytest.mark.slow
 def test_prune_leaves_a_live_run_its_tokens(run):
     with Background(run, "resume", run, "train.steps=1000000") as job:
         job.until("step", after=time.time())

@@ -13,13 +13,14 @@ from support.command import ENDLESS, NIMBLE, Background, diloco, events, merged_
 EXAMPLES = Path(__file__).parents[2] / "docs/examples"
 CHOICES = "optimizer=signum", "outer=clipped", "method=median", "compression=sign"
 SCHEDULE = "optimizer.schedule={_target_:ideas.SquareRootDecay,warmup:1e-5}"
+PACE = "train.min_step_seconds=0.15"  # the replay repeats every step that is taken while the test waits
 
 pytestmark = pytest.mark.slow
 
 
 def test_they_survive_a_killed_island_a_killed_syncer_and_a_resume_and_are_replayed(tmp_path):
     mine, run = shutil.copytree(EXAMPLES, tmp_path / "mine"), tmp_path / "run"
-    with Background.train(run, f"--config-dir={mine}", *CHOICES, SCHEDULE, *ENDLESS, *NIMBLE) as live:
+    with Background.train(run, f"--config-dir={mine}", *CHOICES, SCHEDULE, *ENDLESS, *NIMBLE, PACE) as live:
         for name in "island-1", "syncer":
             live.until("checkpoint", after=time.time())
             os.kill(live.pid(name), signal.SIGKILL)

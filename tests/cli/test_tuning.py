@@ -38,6 +38,7 @@ def run(tmp_path_factory):
     return root / "run"
 
 
+@pytest.mark.slow
 def test_only_the_adapter_is_merged_and_a_restarted_island_has_the_same_base(run):
     plan = result_of("plan", f"init.source={run.with_name('moved')}", "adapter=lora")
     assert summary(run)["parameters"] == plan["trained_parameters"] < plan["parameters"] / 4
@@ -48,6 +49,7 @@ def test_only_the_adapter_is_merged_and_a_restarted_island_has_the_same_base(run
     assert np.max(last) < events(run, "step")[0]["loss"] / 2
 
 
+@pytest.mark.slow
 def test_a_round_weighs_islands_by_their_trained_tokens(run):
     first = next(each for each in events(run, "round") if len(each["islands"]) == 2)
     assert first["round"] < 3
@@ -59,6 +61,7 @@ def test_a_round_weighs_islands_by_their_trained_tokens(run):
     assert first["weights"] == pytest.approx([each / sum(trained) for each in trained])
 
 
+@pytest.mark.slow
 def test_the_run_and_its_export_answer_through_the_template_and_stop(run, tmp_path):
     assert in_process("export", run, tmp_path / "out").returncode == 0
     asked = "--chat", "--prompt", questions(200)[-1][0], "--temperature=0"
@@ -69,6 +72,7 @@ def test_the_run_and_its_export_answer_through_the_template_and_stop(run, tmp_pa
     assert "no chat template. Name a Jinja file" in in_process("sample", run.with_name("moved"), *asked).stderr
 
 
+@pytest.mark.slow
 def test_the_adapter_is_exported_alone(run, tmp_path):
     assert in_process("export", run, tmp_path / "out", "--adapter").returncode == 0
     config = json.loads((tmp_path / "out/adapter_config.json").read_text())
@@ -78,6 +82,7 @@ def test_the_adapter_is_exported_alone(run, tmp_path):
     assert "has no adapter" in in_process("export", run.with_name("moved"), tmp_path / "no", "--adapter").stderr
 
 
+@pytest.mark.slow
 def test_another_base_is_refused_and_a_lost_one_is_copied_again(run, tmp_path):
     copy, source = shutil.copytree(run, tmp_path / "run", ignore=shutil.ignore_patterns("wandb")), run.with_name("base")
     np.save(copy / "init/final_norm.npy", np.load(copy / "init/final_norm.npy") + 1)

@@ -124,6 +124,7 @@ def test_a_tape_has_no_gap_whatever_is_saved_or_lost(method):
     assert set(parts) == {True}
 
 
+@pytest.mark.slow
 def test_both_levels_know_that_a_crash_costs_less_with_saved_anchors():
     crashes = (
         "+experiment=gemma12b",

@@ -64,6 +64,7 @@ def test_prepared_data_comes_in_the_same_order(root):
     assert order_digest(root) == expected(root, "order")
 
 
+@pytest.mark.slow
 def test_runs_and_sweeps_are_reported_and_evaluated(root):
     call("report", root / "sweep", root / CUT)
     assert "<title>3 runs" in (root / "sweep/report.html").read_text()
@@ -87,6 +88,7 @@ def test_specs_of_every_option_open(root):
     assert options["platform=gke"].platform.name == "gke"
 
 
+@pytest.mark.slow
 def test_a_snapshot_is_resumed_to_the_same_loss(root):
     call("resume", root / CUT, *settings_here(root), "train.min_step_seconds=0")
     assert events(root / CUT, "training_began")[-1]["source"] == "cut"

@@ -7,6 +7,8 @@ import pytest
 
 from support.command import QUICK, Background, diloco, events, in_process, summary, train
 
+pytestmark = pytest.mark.slow
+
 VIRTUAL = *QUICK, "platform=virtual", "simulate.step_seconds=10", "checkpoint.every_seconds=300"
 FAULTS = (
     "[{kind:kill,target:island-1,at_step:40},{kind:kill,target:syncer,at_step:50},{kind:cut,target:island,at_step:9}]"
@@ -52,13 +54,11 @@ def test_its_directory_is_an_ordinary_one(run):
         assert cause in in_process(*command).stderr
 
 
-@pytest.mark.slow
 def test_it_is_replayed(run):
     replayed = diloco("replay", run)
     assert summary(run / "replay")["model_hash"] == summary(run)["model_hash"], replayed.stdout
 
 
-@pytest.mark.slow
 def test_streaming_gives_the_bits_of_real_processes_even_when_it_is_stopped_and_resumed(tmp_path):
     real = train(tmp_path / "real", *STREAMING)
     slowly = "platform=virtual", "checkpoint.every_seconds=0", "simulate.step_seconds=1"
@@ -71,7 +71,6 @@ def test_streaming_gives_the_bits_of_real_processes_even_when_it_is_stopped_and_
     assert (summary(run)["model_hash"], summary(run)["eval_loss"]) == (real["model_hash"], real["eval_loss"])
 
 
-@pytest.mark.slow
 def test_a_sweep_sets_data_parallel_beside_islands(tmp_path):
     job = *(each for each in VIRTUAL if not each.startswith("wandb")), "train.steps=20", f"hydra.sweep.dir={tmp_path}"
     assert diloco("train", "-m", *job, "method=decoupled,data_parallel").returncode == 0
