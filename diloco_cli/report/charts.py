@@ -44,7 +44,7 @@ class Charts:
     def loss(self, against: Literal["tokens", "time", "bytes"]) -> go.Figure:
         figure = _figure(self._unit_name if against == "time" else against, "nats per token", self._height)
         if against == "bytes":  # methods differ by orders of magnitude
-            figure.update_xaxes(type="log", tickformat="~s", ticksuffix="B", dtick=1)
+            figure.update_xaxes(type="log", tickformat="~s", nticks=3)
         lows, highs = [], []
         for label, run in self._runs.items():
             evaluations = np.array(run.evaluations, float).reshape(-1, 3).T
@@ -85,9 +85,7 @@ class Charts:
             style = {"name": part, "marker_color": _STATE_COLORS[part], "hovertemplate": "%{x:.1%}"}
             text = [f"{each:.0%}" if each >= 0.03 else "" for each in values]
             figure.add_bar(x=values, orientation="h", text=text, textposition="inside", textangle=0, **style)
-        return figure.update_layout(barmode="stack", legend_traceorder="normal").update_xaxes(
-            tickformat=".0%", range=[0, 1]
-        )
+        return figure.update_layout(barmode="stack").update_xaxes(tickformat=".0%", range=[0, 1])
 
     def router_drift(self) -> go.Figure:
         figure = _figure("tokens", "share of the routers' length", self._height)
@@ -164,7 +162,9 @@ def _figure(x_title: str, y_title: str | None, height: int) -> go.Figure:
 
 
 def _rows(x_title: str, labels: list[str]) -> go.Figure:
-    figure = _figure(x_title, None, height=95 + len(labels) * (28 if len(labels) <= 16 else 14))
+    """The page writes its legend. On a narrow screen, Plotly's would wrap and cover the bars."""
+    figure = _figure(x_title, None, height=max(140, 80 + len(labels) * (28 if len(labels) <= 16 else 14)))
+    figure.update_layout(showlegend=False)
     ticks = {"tickvals": list(range(len(labels))), "ticktext": [_text(_shortened(each)) + " " for each in labels]}
     return figure.update_yaxes(range=[len(labels) - 0.5, -0.5], showgrid=False, fixedrange=True, **ticks)
 

@@ -28,7 +28,7 @@ def page(tmp_path_factory):
 
 
 def cells(page):
-    return [html.unescape(each) for each in re.findall("<td>(.*?)</td>", page.rpartition("</style>\n</head>")[2])]
+    return [html.unescape(each) for each in re.findall("<td[^>]*>(.*?)</td>", page.rpartition("</style>\n</head>")[2])]
 
 
 def test_it_compares_runs_and_keeps_their_names_as_text(page):
@@ -38,6 +38,7 @@ def test_it_compares_runs_and_keeps_their_names_as_text(page):
     )
     assert found[-6:] == ["train.tokens", "1200000", "99", "compression.codec", "int4", "int8"]
     assert "the budgets differ" in text
+    assert '<span style="color: #c9302c">■</span> down</span>' in text
     assert "<script>alert" not in text
 
 
