@@ -135,7 +135,7 @@ class ForkServer:
         self._process.wait()
 
 
-def serve(descriptor: int) -> ForkRequest:
+def serve(descriptor: int, prepare: Callable[[ForkRequest], None]) -> ForkRequest:
     """The fork server's side. Returns in each fork, with its request. The server exits when the channel closes."""
     # A SIGTERM for all of a run's processes is meant for the forks, whose exits the fork server has yet to report.
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
@@ -145,13 +145,14 @@ def serve(descriptor: int) -> ForkRequest:
             if isinstance(request, int):
                 has_exited, status = os.waitpid(request, os.WNOHANG)
                 _send(channel, os.waitstatus_to_exitcode(status) if has_exited else None)
-            elif pid := os.fork():
-                os.setpgid(pid, pid)  # on both sides, since either may run first
-                for each in descriptors:
-                    os.close(each)
-                _send(channel, pid)
-            else:
+                continue
+            prepare(request)
+            if not (pid := os.fork()):
                 return _become(request, *descriptors)
+            os.setpgid(pid, pid)  # on both sides, since either may run first
+            for each in descriptors:
+                os.close(each)
+            _send(channel, pid)
     os._exit(0)
 
 

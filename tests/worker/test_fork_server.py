@@ -40,6 +40,15 @@ def test_a_fork_is_a_process_in_its_own_right_and_outlives_its_fork_server(fork,
     assert fork("--version").wait() == 0
 
 
+def test_numba_is_loaded_for_the_first_syncer_and_kept_for_its_successors(fork, tmp_path):
+    def has_numba(command):
+        assert fork(command, str(tmp_path / "absent")).wait() == 2
+        return any("numba" in each.path for each in psutil.Process(server._process.pid).memory_maps())
+
+    server = fork_server.start_fork_server()
+    assert [has_numba("island"), has_numba("syncer")] == [False, True]
+
+
 def test_an_import_that_fails_is_named(fork, tmp_path, monkeypatch):
     (tmp_path / "jax.py").write_text("raise ImportError('half installed')")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))

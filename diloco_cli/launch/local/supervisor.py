@@ -161,11 +161,11 @@ class SyncerSupervisor(Supervisor):
     def __init__(
         self, run: RunDirectory, spec: RunSpec, pool: ProcessPool, display: Display, events: EventWriter
     ) -> None:
+        super().__init__(run, spec, pool, display, events)  # islands first, since forking a syncer takes a while
         self._syncers = SyncerProcesses(LeaderLeases(run.leases))
         self._syncer = pool.add(SYNCER, lambda _host: pool.spawner.syncer())
         self._shards = [pool.add(name, functools.partial(_spawn_shard, pool, i)) for i, name in enumerate(spec.shards)]
         self._last_in_place: dict[str, float] = {}  # when each shard last was with the coordinator, or had none
-        super().__init__(run, spec, pool, display, events)
 
     def __exit__(self, *_: object) -> None:
         super().__exit__()
