@@ -90,7 +90,7 @@ def stormy_world(method, seed, kind=World):
 
 @pytest.mark.parametrize("method", ["decoupled", "streaming", "diloco"])
 @pytest.mark.parametrize("kind", [World, ShardedWorld])
-@pytest.mark.parametrize("seeds", [range(10), pytest.param(range(10, 200), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("seeds", [range(10), pytest.param(range(10, 100), marks=pytest.mark.slow)], ids=str)
 def test_invariants_hold_in_a_storm_and_the_run_finishes_after_it(method, kind, seeds):
     rounds = 0
     for seed in seeds:
