@@ -2,7 +2,6 @@
 
 import io
 import itertools
-import os
 import secrets
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -21,7 +20,7 @@ from diloco_cli.spec.migrations import migrated
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.formats import VERSIONS, check_version, read_if_intact, write_document
 from diloco_cli.store.integrity import BackedUpFiles
-from diloco_cli.store.location import Location
+from diloco_cli.store.location import Location, temporary_name
 
 SWEEP_INDEX = "sweep.json"
 
@@ -100,7 +99,7 @@ class RunDirectory:
             return {unquote(name): files.read(name) or b"" for name in sorted(files.names())}
 
     def check_writable(self) -> None:
-        (probe := self.path / f".probe-{os.getpid()}").write(bytes(4096))
+        (probe := self.path / temporary_name("probe")).write(bytes(4096))
         probe.remove()
 
     def read_spec(self) -> RunSpec:

@@ -4,8 +4,8 @@ import contextlib
 import errno
 import os
 import posixpath
+import secrets
 import shutil
-import threading
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -18,6 +18,11 @@ from diloco_cli.store.buckets.object_stores import filesystem, is_url, reporting
 
 _CHECKSUM_CHUNK_BYTES = 2**23
 _NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
+
+
+def temporary_name(stem: str) -> str:
+    """Hidden. A process id would not be unique, since containers and hosts can share a folder."""
+    return f".{stem}.{secrets.token_hex(6)}"
 
 
 @dataclass(frozen=True)
@@ -146,7 +151,7 @@ class Disk(Location):
 
     @contextlib.contextmanager
     def _beside(self, content: bytes, mode: int, durable: bool) -> Iterator[Path]:
-        partial = Path(self).with_name(f".{self.name}.{os.getpid()}.{threading.get_native_id()}")
+        partial = Path(self).with_name(temporary_name(self.name))
         try:
             with _reporting(partial.parent, "written"):
                 partial.parent.mkdir(parents=True, exist_ok=True)

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import shutil
 import sys
 import tempfile
@@ -18,7 +17,7 @@ from diloco_cli.errors import InputError, StorageError, as_bad_input
 from diloco_cli.spec.adapter import Lora
 from diloco_cli.spec.architecture import Portable
 from diloco_cli.store.checkpointing.saved_model import SavedModel
-from diloco_cli.store.location import Bucket, Location
+from diloco_cli.store.location import Bucket, Location, temporary_name
 from diloco_cli.weights.from_hugging_face import (
     CONFIG,
     GENERATION,
@@ -108,7 +107,7 @@ def _renamed(out: Path) -> Iterator[Path]:
     """The folder appears whole."""
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} is not an empty folder. Export to a new one.")
-    partial = out.absolute().with_name(f".{out.absolute().name}.{os.getpid()}")
+    partial = out.absolute().with_name(temporary_name(out.absolute().name))
     try:
         partial.mkdir(parents=True)
         yield partial

@@ -1,11 +1,10 @@
 """Whether a run can be kept in a bucket. Stores that speak S3 differ in what they honour."""
 
 import contextlib
-import secrets
 
 from diloco_cli.errors import InputError, OutageError, RefusalError, StorageError, as_bad_input
 from diloco_cli.store.buckets.object_stores import reporting
-from diloco_cli.store.location import Bucket, Location
+from diloco_cli.store.location import Bucket, Location, temporary_name
 
 _REQUEST_SECONDS = 15
 
@@ -14,7 +13,7 @@ def check_holds_a_run(folder: Location) -> None:
     """Tries it with one small object, which it removes."""
     if not isinstance(folder, Bucket):
         return
-    probe = folder / f".probe-{secrets.token_hex(8)}"
+    probe = folder / temporary_name("probe")
     with as_bad_input("run.dir="):
         try:
             if problem := _problem_with_conditional_writes(probe):

@@ -18,7 +18,7 @@ from diloco_cli.errors import DilocoError
 from diloco_cli.spec.sections import MAX_STREAMS, Network
 from diloco_cli.spec.topology import Shape
 from diloco_cli.store.formats import read_document, write_document
-from diloco_cli.store.location import Location
+from diloco_cli.store.location import Location, temporary_name
 from diloco_cli.train.timing import host_name
 from diloco_cli.transport.file_service import RemoteLocation
 from diloco_cli.transport.framing import CHUNK_BYTES
@@ -59,7 +59,7 @@ def measure_devices(shape: Shape, is_quick: bool) -> Iterator[Reading]:
 
 def measure_storage(folder: Location) -> Iterator[Reading]:
     """On a disk, the read may come from the system's cache."""
-    file, content = folder / f".doctor-{os.getpid()}", os.urandom(_STORAGE_BYTES)
+    file, content = folder / temporary_name("doctor"), os.urandom(_STORAGE_BYTES)
     try:
         began = time.perf_counter()
         file.write(content)

@@ -129,8 +129,9 @@ def test_a_syncer_on_a_host_keeps_the_run_there(site):
     assert fetched == direct
     assert_nothing_is_left(site)
 
-    doctor = json.loads(command(site, "doctor", *SETTINGS[:2], pool("far", "hub:2222"), "--quick", "--json").stdout)
-    assert doctor["hosts"]["far"]["readings"] and "baselines/far.cpu.json" in doctor["hosts"]["far"]["baseline_file"]
+    doctor = json.loads(command(site, "doctor", *SETTINGS[:2], pool("far", "hub:2222"), "--json").stdout)
+    assert "storage" in [each["subject"] for each in doctor["hosts"]["far"]["readings"]]
+    assert "baselines/far.cpu.json" in doctor["hosts"]["far"]["baseline_file"]
     assert "hub:2222 cannot be reached" in doctor["hosts"]["hub:2222"]["flags"][0]
 
 

@@ -25,7 +25,8 @@ def examine_hosts(spec: RunSpec, requests: Mapping[str, CheckupRequest | None]) 
                 machine.install(wheel)
             if not problems and (request := requests[name]):
                 measuring = python(["-P", "-m", checkup.__name__], msgspec.json.encode(request))
-                output = machine.run(machine.using(wheel) + measuring, _CHECKUP_SECONDS)
+                in_own_folder = 'cd "$installs"\n'  # a login script may have moved to one that is read-only
+                output = machine.run(machine.using(wheel) + in_own_folder + measuring, _CHECKUP_SECONDS)
                 return msgspec.json.decode(output.splitlines()[-1], type=Findings)
         except DilocoError as error:
             problems = [str(error)]
