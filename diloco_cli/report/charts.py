@@ -120,7 +120,8 @@ class Charts:
                 style = {"name": state, "width": 0.8, "marker": {"color": color, "line_width": 0}, "hoverinfo": "name"}
                 figure.add_bar(x=_short((ends - starts) / self._unit), **bars, **style)
         most = max(10, 10 * _MOST_MARKS // max(10, len(self._runs)))
-        if faults := [each for each in run.faults if each.role in roles and each.event != "recovery"][-most:]:
+        every_fault = [each for each in run.faults if each.role in roles and each.event != "recovery"]
+        if faults := every_fault[-most:]:
             figure.add_scatter(
                 x=[each.seconds / self._unit for each in faults],
                 y=[roles.index(each.role) for each in faults],
@@ -128,7 +129,7 @@ class Charts:
                 hoverinfo="text",
                 mode="markers",
                 marker={"symbol": "x-thin", "size": 7, "line": {"width": 1.5, "color": "#222"}},
-                name="fault",
+                name="fault" if len(every_fault) <= most else f"the last {most} faults",
             )
         return figure.update_layout(barmode="overlay").update_xaxes(range=[0, run.timeline.now / self._unit])
 
