@@ -1,12 +1,8 @@
-import copy
 import gc
-import io
 import os
-from unittest import mock
 
 import pytest
 from hypothesis import settings
-from omegaconf import OmegaConf
 
 # Before JAX is imported.
 os.environ["JAX_PLATFORMS"] = "cpu"
@@ -48,18 +44,10 @@ def _private_caches(tmp_path_factory, pytestconfig):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _parse_each_packaged_config_once():
-    """Hydra parses twenty files for each of the hundreds of specs that the tests compose."""
-    load, parsed = OmegaConf.load, {}
+def _quick_composing():
+    from support import composing
 
-    def load_or_copy(file):
-        if not isinstance(file, io.TextIOWrapper):  # a user's own, which the product has decoded
-            return load(file)
-        if (text := file.read()) not in parsed:
-            parsed[text] = load(io.StringIO(text))
-        return copy.deepcopy(parsed[text])
-
-    with mock.patch.object(OmegaConf, "load", load_or_copy):
+    with composing.parsing_each_packaged_file_once(), composing.merging_each_choice_of_options_once():
         yield
 
 

@@ -3,9 +3,8 @@ import numpy as np
 import pytest
 from msgspec.structs import astuple
 
-from diloco_cli.algorithm import checksum
+from diloco_cli.algorithm import checksum, codecs
 from diloco_cli.algorithm.codecs import DENSE_CODECS as CODECS
-from diloco_cli.algorithm.codecs import encode
 from diloco_cli.algorithm.fragments import FragmentState, Layout, Tensor
 from diloco_cli.algorithm.outer import apply_update
 from diloco_cli.errors import DilocoError, InputError
@@ -27,6 +26,8 @@ TENSORS = [
     Tensor("scalar", (), is_embedding=False),
 ]
 LAYOUT = Layout(TENSORS, 5)
+encode = jax.jit(codecs.encode, static_argnums=0)
+decode = jax.jit(lambda codec, packed: codec.decode(packed), static_argnums=0)
 
 
 def cut(tensors):
@@ -49,7 +50,7 @@ def encoded(merger, values):
 
 def decoded(merger, payload):
     form = merger.payloads.update
-    return np.ravel(form.codec.decode(form.view(payload)))
+    return np.ravel(decode(form.codec, form.view(payload)))
 
 
 def random_tensors(rng, scale=1.0):
