@@ -12,6 +12,7 @@ from diloco_cli.algorithm.codecs import DENSE_CODECS as CODECS
 from diloco_cli.algorithm.exactness import roundings
 from diloco_cli.algorithm.fragments import BLOCK, Layout, Tensor
 from diloco_cli.algorithm.payloads import PayloadFormat
+from support.jitted_codecs import decode, encode
 
 pytestmark = pytest.mark.usefixtures("optimizing_compiler")
 
@@ -28,8 +29,6 @@ AWKWARD = {
     "denormal": np.full(64, 1e-42, np.float32),
 }
 every_codec = pytest.mark.parametrize("name", CODECS)
-encode = jax.jit(codecs.encode, static_argnums=0)
-decode = jax.jit(lambda codec, packed: codec.decode(packed), static_argnums=0)
 
 
 def format_of(codec):

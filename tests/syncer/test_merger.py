@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from msgspec.structs import astuple
 
-from diloco_cli.algorithm import checksum, codecs
+from diloco_cli.algorithm import checksum
 from diloco_cli.algorithm.codecs import DENSE_CODECS as CODECS
 from diloco_cli.algorithm.fragments import FragmentState, Layout, Tensor
 from diloco_cli.algorithm.outer import apply_update
@@ -13,6 +13,7 @@ from diloco_cli.syncer import fused_merge
 from diloco_cli.syncer.fused_kernel import checksum_of
 from diloco_cli.syncer.merger import Merger
 from diloco_cli.transport.pieces import cut as cut_piece
+from support.jitted_codecs import decode, encode
 from support.merging import WholeMerger
 from support.reference import OuterReference
 from support.specs import make_spec
@@ -26,8 +27,6 @@ TENSORS = [
     Tensor("scalar", (), is_embedding=False),
 ]
 LAYOUT = Layout(TENSORS, 5)
-encode = jax.jit(codecs.encode, static_argnums=0)
-decode = jax.jit(lambda codec, packed: codec.decode(packed), static_argnums=0)
 
 
 def cut(tensors):
