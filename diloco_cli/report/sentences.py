@@ -50,7 +50,9 @@ def stamped(sentence: str, when: float) -> str:
 def headway(progress: Progress) -> str:
     rate, left = progress.tokens_per_second, max(0, progress.budget - progress.tokens)
     done = f"{min(1, progress.tokens / progress.budget):.0%} of {count(progress.budget)} tokens"
-    return f"{done}, {count(rate)} tokens/s, {duration(left / rate)} left" if rate else done
+    if not rate:
+        return done
+    return f"{done}, {count(rate)} tokens/s, {duration(left / rate)} left" if left else f"{done}, evaluating and saving"
 
 
 def describe(event: Event, progress: Progress) -> str | None:

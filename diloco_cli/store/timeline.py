@@ -70,7 +70,7 @@ class Timeline:
         allocated, goodput = self.progress.allocated, self.progress.goodput
         seconds = {"not merged": max(0.0, self._stepping - goodput * allocated), **self._idle}
         seconds["waiting"] = max(0.0, allocated - self._stepping - sum(self._idle.values()))
-        # An island that is only cut off is down and steps at once, so the parts can exceed the whole.
+        # An island that is cut off steps beside the standby that has its slot, so the parts can exceed the whole.
         scale = (1 - goodput) / total if (total := sum(seconds.values())) else 0.0
         return {"goodput": goodput} | {loss: seconds.get(loss, 0.0) * scale for loss in LOSSES}
 
@@ -89,12 +89,15 @@ class Timeline:
             self._idle[state] += idle * self._has_stepped  # as with goodput, only between a launch's steps
         self._has_stepped, began, island = True, self.now - seconds, self.progress.islands[name]
         self._stepping += seconds * island.devices
-        if (state := self._states.get(name, _NOTHING)[0]) not in _STEPPING:
+        state, since = self._states.get(name, _NOTHING)
+        if state == "down" and "down" in self._idle_devices:  # it is only cut off, and this step may yet be merged
+            self._idle["down"] = max(0.0, self._idle["down"] - island.devices * (self.now - max(began, since)))
+        if state not in _STEPPING:
             if (wanted := self._state_of(name)) != state:
                 self._enter(name, wanted, began)
                 self._count_idle()
         elif began - (ended := self._last_steps.get(name, 0.0)) > _NOTABLE_GAP * seconds:
-            self.on_gap(name, max(ended, self._states[name][1]), began)
+            self.on_gap(name, max(ended, since), began)
         self._last_steps[name] = self.now
 
     def _state_of(self, name: str) -> str:

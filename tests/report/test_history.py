@@ -1,7 +1,7 @@
 import pytest
 from rich.console import Console
 
-from diloco_cli.report import display
+from diloco_cli.report import display, sentences
 from diloco_cli.report.console import figures_table, plain_console
 from diloco_cli.report.history import History
 from diloco_cli.store.progress import Progress
@@ -31,6 +31,25 @@ def test_a_slot_that_a_standby_fills_is_not_down(tmp_path):
     run.train(10, ["island-1"], busy=0.5)
     shares = History(run.save()).timeline.shares()
     assert (shares["down"], shares["waiting"]) == pytest.approx((0, 0.25))
+
+
+def test_an_island_that_steps_while_it_is_cut_off_is_not_counted_as_down(tmp_path):
+    run = MadeUpRun(tmp_path, "topology.count=2")
+    run.train(10)
+    run.record("island_lost", island="island-1", reason="it was silent", training=1)
+    run.train(10)
+    run.slot("island-1")
+    run.train(20, busy=0.5)
+    shares = History(run.save()).timeline.shares()
+    assert (shares["goodput"], shares["down"], shares["waiting"]) == pytest.approx((0.75, 0, 0.25))
+
+
+def test_once_the_budget_is_trained_the_headway_says_what_is_left_to_do(tmp_path):
+    run, said = MadeUpRun(tmp_path, "topology.count=1", "train.tokens=80"), []
+    for _ in range(2):
+        run.train(5)
+        said.append(sentences.headway(History(run.save()).timeline.progress))
+    assert said == ["50% of 80 tokens, 8 tokens/s, 0:05 left", "100% of 80 tokens, evaluating and saving"]
 
 
 def test_the_time_before_a_resume_is_left_out(tmp_path):
