@@ -1,28 +1,22 @@
 """From a run's `data` to tokens that islands can read: prepared now, found in the cache, or prepared beforehand."""
 
-import contextlib
 import posixpath
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from rich import progress
-from rich.console import Console
-
-from diloco_cli import wording
 from diloco_cli.data import preparing, sources
 from diloco_cli.data.chat.packing import ConversationEncoder
 from diloco_cli.data.chat.template import read_template, template_of
 from diloco_cli.data.contents import Contents
 from diloco_cli.data.encoding import DocumentEncoder, Encoder
 from diloco_cli.data.preparing import PreparationProgress
+from diloco_cli.data.progress_bar import progress_bar
 from diloco_cli.data.shards import TokenManifest, TokenShards, read_manifest
 from diloco_cli.data.sources import TextSource
 from diloco_cli.data.tokenizer import Tokenizer
 from diloco_cli.errors import InputError, refuse
 from diloco_cli.spec.data import CachedData, ChatData, Data, SyntheticData, TokenData
 from diloco_cli.store import cache_use
-
-_PLAIN_CHARACTERS = 2**28  # between two lines, off a terminal
 
 
 class Provided(NamedTuple):
@@ -117,33 +111,6 @@ def _contents(source: TextSource, encoder: Encoder, data: CachedData, vocab_size
         raise _small_vocabulary(vocab_size, highest + 1, f"{manifest.source} has the token id {highest}")
     shards.check_sizes()
     return Contents.of(shards, source, tokenizer)
-
-
-@contextlib.contextmanager
-def progress_bar(source: TextSource) -> Iterator[Callable[[PreparationProgress], None]]:
-    """On standard error. Within a file it goes by characters, so a compressed one seems to end early."""
-    console, sizes = Console(stderr=True, markup=False, emoji=False, highlight=False), [p.size for p in source.parts]
-    columns = (
-        progress.BarColumn(24),
-        progress.TaskProgressColumn(),
-        "{task.description}",
-        progress.TimeRemainingColumn(),
-    )
-    with progress.Progress(*columns, console=console, transient=True, disable=not console.is_interactive) as bar:
-        task = bar.add_task("", total=sum(sizes) or None)
-        last = entered = PreparationProgress(0, 0, 0)
-
-        def report(now: PreparationProgress) -> None:
-            nonlocal last, entered
-            entered = last if now.part != last.part else entered
-            done = sum(sizes[: now.part]) + min(sizes[now.part], now.characters - entered.characters)
-            words = f"{wording.count(now.tokens)} tokens, file {now.part + 1:,} of {len(sizes):,}"
-            bar.update(task, completed=done, description=words)
-            if bar.disable and now.characters // _PLAIN_CHARACTERS > last.characters // _PLAIN_CHARACTERS:
-                console.print(words)
-            last = now
-
-        yield report
 
 
 def _small_or_cached(source: TextSource, encoder: Encoder, data: CachedData) -> str:

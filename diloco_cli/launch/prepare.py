@@ -13,10 +13,10 @@ from diloco_cli.data import cache, contents
 from diloco_cli.data.corpus import Corpus
 from diloco_cli.data.eval_sets import eval_sample
 from diloco_cli.data.files import with_absolute_paths
+from diloco_cli.data.readers.unused_settings import check_settings
 from diloco_cli.data.shards import read_manifest
 from diloco_cli.data.splits import Tokens
 from diloco_cli.data.tokenizer import TEMPLATE_FILE, Tokenizer
-from diloco_cli.data.unused_settings import check_settings
 from diloco_cli.errors import InputError, StorageError, as_bad_input, collecting, refuse, warn
 from diloco_cli.plan.memory import may_overflow_this_machine
 from diloco_cli.report.tracking import check_login

@@ -18,8 +18,8 @@ from diloco_cli.protocol.actions import Stop
 from diloco_cli.spec.checks.validation import validate
 from diloco_cli.spec.migrations import migrated
 from diloco_cli.spec.run import RunSpec
+from diloco_cli.store.backups import BackedUpFiles
 from diloco_cli.store.formats import VERSIONS, check_version, read_if_intact, write_document
-from diloco_cli.store.integrity import BackedUpFiles
 from diloco_cli.store.location import Location, temporary_name
 
 SWEEP_INDEX = "sweep.json"

@@ -89,7 +89,7 @@ class StepPrograms:
 
         if self._updates_apart:
             yield lowered(
-                "step", self._differentiate, (self.params, self.frozen, self.batch_MBX, count), (params, everywhere)
+                "step", self.differentiate, (self.params, self.frozen, self.batch_MBX, count), (params, everywhere)
             )
             arguments = self.params, self.state, self.params, rate
             yield lowered("update", self._update, arguments, (params, state), donate_argnums=(0, 1))
@@ -102,18 +102,18 @@ class StepPrograms:
         yield lowered("copy_params", _checked_copy, (self.params,), (params, everywhere))
         yield lowered("copy_state", _checked_copy, (self.state,), (state, everywhere))
 
-    def loss_and_gradients(
-        self, params: Params, frozen: Params, batch_MBX: Array, count: Array | None = None
-    ) -> tuple[Array, Params]:
-        """Of the mean over the trained tokens of the first `count` microbatches, or of all."""
-        (loss, _), gradients = self._measure_and_differentiate(params, frozen, batch_MBX, count)
-        return loss, gradients
+    def differentiate(
+        self, params: Params, frozen: Params, batch_MBX: Array, count: Array
+    ) -> tuple[Params, DeviceMetrics]:
+        """Of the mean loss over the trained tokens of the first `count` microbatches."""
+        (loss, routing), gradients = self._measure_and_differentiate(params, frozen, batch_MBX, count)
+        return gradients, (jnp.stack([loss, optax.tree.norm(gradients), _untrained_tokens(batch_MBX, count)]), routing)
 
     def _measure_and_differentiate(
-        self, params: Params, frozen: Params, batch_MBX: Array, count: Array | None
+        self, params: Params, frozen: Params, batch_MBX: Array, count: Array
     ) -> tuple[Measured, Params]:
         """The gradients are also of the balance loss, which each microbatch has for itself."""
-        used = len(batch_MBX) if count is None or len(batch_MBX) == 1 else count
+        used = 1 if len(batch_MBX) == 1 else count
         trained_microbatches = used - _untrained_tokens(batch_MBX, used) / batch_MBX[0, :, 1:].size
 
         @functools.partial(jax.grad, has_aux=True)
@@ -147,14 +147,8 @@ class StepPrograms:
     def _take_step(
         self, params: Params, state: optax.OptState, frozen: Params, batch_MBX: Array, rate: Array, count: Array
     ) -> tuple[Params, optax.OptState, DeviceMetrics]:
-        gradients, metrics = self._differentiate(params, frozen, batch_MBX, count)
+        gradients, metrics = self.differentiate(params, frozen, batch_MBX, count)
         return *self._update(params, state, gradients, rate), metrics
-
-    def _differentiate(
-        self, params: Params, frozen: Params, batch_MBX: Array, count: Array
-    ) -> tuple[Params, DeviceMetrics]:
-        (loss, routing), gradients = self._measure_and_differentiate(params, frozen, batch_MBX, count)
-        return gradients, (jnp.stack([loss, optax.tree.norm(gradients), _untrained_tokens(batch_MBX, count)]), routing)
 
     def _update(
         self, params: Params, state: optax.OptState, gradients: Params, rate: Array

@@ -18,9 +18,9 @@ from numpy.typing import NDArray
 from diloco_cli.errors import DamageError, InputError, StorageError
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.weights import Weight
+from diloco_cli.store.checkpointing.integrity import first_difference, list_files
 from diloco_cli.store.checkpointing.saved_model import Rows
 from diloco_cli.store.formats import read_document, write_document
-from diloco_cli.store.integrity import first_difference, list_files
 from diloco_cli.store.location import Disk, Location
 
 COMPLETE = "complete"

@@ -31,7 +31,7 @@ def train(rank, steps, spec):
 
     @jax.jit
     def gradients(params, batch):
-        return ravel_pytree(programs.loss_and_gradients(params, {}, batch)[1])[0].astype(jnp.bfloat16)[None]
+        return ravel_pytree(programs.differentiate(params, {}, batch, len(batch))[0])[0].astype(jnp.bfloat16)[None]
 
     @jax.jit
     @jax.shard_map(mesh=everyone, in_specs=PartitionSpec("data"), out_specs=PartitionSpec(), check_vma=False)

@@ -2,6 +2,8 @@
 
 import functools
 
+import jax
+
 from diloco_cli.island.anchors import Anchors
 from diloco_cli.train.multihost import Hosts
 from diloco_cli.train.sharding import build_mesh
@@ -30,3 +32,8 @@ def make_anchors(spec, compiler=compile_when_called):
 
 def step(train_state, batch, rate):
     return train_state.step(batch.__getitem__, rate)
+
+
+def loss_and_gradients(programs, params, batch):
+    gradients, ((loss, *_), _) = jax.device_get(jax.jit(programs.differentiate)(params, {}, batch, len(batch)))
+    return loss, gradients

@@ -11,7 +11,7 @@ import pytest
 from diloco_cli.train.kernels import experts
 from diloco_cli.train.sharding import build_mesh
 from diloco_cli.train.step import StepPrograms
-from support.islands import make_train_state
+from support.islands import loss_and_gradients, make_train_state
 from support.specs import make_spec
 
 BATCH = np.random.default_rng(0).integers(0, 256, (1, 4, 33), dtype=np.int32)
@@ -58,20 +58,29 @@ def programs(*overrides):
 
 
 @functools.cache
-def loss_and_gradients(*overrides):
-    params, sharded = jax.jit(programs().abstract_model.initialize)(0), programs(*overrides)
-    placed = {name: jax.device_put(params[name], like.sharding) for name, like in sharded.params.items()}
-    return jax.device_get(jax.jit(sharded.loss_and_gradients)(placed, {}, BATCH))
+def seeded_params():
+    return jax.device_get(jax.jit(programs().abstract_model.initialize)(0))
 
 
-@pytest.mark.parametrize("mesh", ["mesh.fsdp=2 model.scan=true train.remat=full", "mesh.fsdp=2 mesh.tensor=2"])
+@functools.cache
+def gradients(*overrides):
+    sharded = programs(*overrides)
+    placed = {name: jax.device_put(seeded_params()[name], like.sharding) for name, like in sharded.params.items()}
+    return loss_and_gradients(sharded, placed, BATCH)
+
+
+@pytest.mark.parametrize(
+    "mesh",
+    ["mesh.fsdp=2 model.scan=true train.remat=full", pytest.param("mesh.fsdp=2 mesh.tensor=2", marks=pytest.mark.slow)],
+)
 def test_sharded_experts_give_one_devices_loss_and_gradients(mesh):
-    (loss, found), (plain_loss, expected) = loss_and_gradients("mesh.expert=2", *mesh.split()), loss_and_gradients()
+    (loss, found), (plain_loss, expected) = gradients("mesh.expert=2", *mesh.split()), gradients()
     assert float(loss) == pytest.approx(float(plain_loss), rel=1e-6)
     for name, gradient in expected.items():
         np.testing.assert_allclose(found[name], gradient, atol=2e-5 * np.abs(gradient).max())
 
 
+@pytest.mark.slow
 def test_no_device_ever_holds_all_the_experts():
     sharded = programs("mesh.expert=2", "mesh.fsdp=2", "model.experts=14", "model.scan=true")
     assert sharded.params["layers.expert_up"].sharding.shard_shape((2, 14, 16, 32)) == (2, 7, 16, 16)
@@ -80,7 +89,7 @@ def test_no_device_ever_holds_all_the_experts():
 
 
 def test_the_balance_loss_has_a_gradient_and_is_not_in_the_loss_that_is_reported():
-    (loss, weighted), (plain_loss, plain) = loss_and_gradients("model.balance_weight=1"), loss_and_gradients()
+    (loss, weighted), (plain_loss, plain) = gradients("model.balance_weight=1"), gradients()
     assert loss == plain_loss
     assert not np.allclose(weighted["layers.router"], plain["layers.router"], rtol=0.1)
 
@@ -94,13 +103,14 @@ def test_a_step_reports_the_load_over_its_microbatches():
     assert 2 < last["balance_loss"] < 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("experiment", ["gemma4_12b", "gemma4_moe", "llama70b"])
 def test_the_step_of_a_large_experiment_lowers_for_a_tpu_at_full_size(experiment, monkeypatch):
     monkeypatch.setattr(jax.sharding.AbstractMesh, "devices", np.array([SimpleNamespace(platform="tpu")]))
     spec = make_spec("dry_run=true", f"+experiment={experiment}")
     sizes = (shape := spec.islands[0].shape).mesh.sizes
     sharded = StepPrograms(spec, shape, jax.sharding.AbstractMesh(tuple(sizes.values()), tuple(sizes)), "splash")
-    traced = jax.jit(sharded.loss_and_gradients).trace(sharded.params, {}, sharded.batch_MBX)
+    traced = jax.jit(sharded.differentiate).trace(sharded.params, {}, sharded.batch_MBX, 1)
     text = traced.lower(lowering_platforms=("tpu",)).as_text()
     assert f"num_partitions = {shape.devices}" in text and "splash_mha_dkv" in text
     assert ("ragged_dot" in text) == (experiment == "gemma4_moe")

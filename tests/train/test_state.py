@@ -35,7 +35,7 @@ def share_on_one_device(array):
             ("topology.devices=8", "mesh.data=2", "mesh.tensor=2", "train.microbatches=2"), marks=pytest.mark.slow
         ),
         ("train.microbatches=4",),
-        ("model.scan=false",),
+        pytest.param(("model.scan=false",), marks=pytest.mark.slow),
     ],
     ids=" ".join,
 )

@@ -17,7 +17,7 @@ from diloco_cli.train.kernels import attention
 from diloco_cli.train.sharding import build_mesh
 from diloco_cli.train.state import _own_part
 from diloco_cli.train.step import StepPrograms
-from support.islands import make_train_state
+from support.islands import loss_and_gradients, make_train_state
 from support.islands import step as take_step
 from support.specs import MICRO, make_spec
 
@@ -39,14 +39,14 @@ def seeded_params():
 
 @functools.cache
 def gradients(*overrides):
-    return jax.device_get(jax.jit(programs(*overrides).loss_and_gradients)(seeded_params(), {}, BATCH))
+    return loss_and_gradients(programs(*overrides), seeded_params(), BATCH)
 
 
 @pytest.mark.parametrize(
     "overrides",
     [
         ("model.scan=true",),
-        ("model.scan=true", "train.remat=projections"),
+        pytest.param(("model.scan=true", "train.remat=projections"), marks=pytest.mark.slow),
         ("model.scan=false", "train.remat=full", "train.max_logits=7500"),  # 5 chunks, which do not divide 32
         ("model.scan=true", "train.remat=full", "train.max_logits=2200", *FSDP_TP),
     ],
@@ -60,7 +60,7 @@ def test_scanning_rematerialisation_and_the_chunked_loss_leave_the_gradients_alo
 
 
 def largest_array(step, last_axis):
-    text = jax.jit(step.loss_and_gradients).lower(step.params, {}, step.batch_MBX).as_text()
+    text = jax.jit(step.differentiate).lower(step.params, {}, step.batch_MBX, 1).as_text()
     shapes = (list(map(int, shape.split("x"))) for shape in re.findall(r"tensor<([\dx]+)xf32>", text))
     return max(math.prod(shape) for shape in shapes if shape[-1] == last_axis)
 
@@ -112,7 +112,7 @@ def test_a_step_with_splash_lowers_for_a_tpu(monkeypatch):
     spec = make_spec(*MICRO, *FSDP_TP, "model.head_size=128", "train.seq_len=256", "train.compute_dtype=bfloat16")
     shape = spec.islands[0].shape
     step = StepPrograms(spec, shape, build_mesh(shape), "splash")
-    traced = jax.jit(step.loss_and_gradients).trace(step.params, {}, step.batch_MBX)
+    traced = jax.jit(step.differentiate).trace(step.params, {}, step.batch_MBX, 1)
     kernels = re.findall(r'kernel_name = "splash_mha_([a-z]+)', traced.lower(lowering_platforms=("tpu",)).as_text())
     assert set(kernels) == {"fwd", "dq", "dkv"}
 
@@ -144,6 +144,7 @@ def test_blockwise_attention_never_holds_a_whole_mask():
     assert max(math.prod(map(int, each.split("x"))) for each in re.findall(r"tensor<([\dx]+)x", text)) == 512 * 4096
 
 
+@pytest.mark.slow
 def test_a_gpus_step_in_two_programs_is_the_same_step():
     states = [make_train_state(make_spec(*MICRO, *more)) for more in ((), ("topology=one_gpu",))]
     assert [bool(state._run.update) for state in states] == [False, True]

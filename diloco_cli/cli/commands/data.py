@@ -43,8 +43,9 @@ def run(options: Options) -> int:
 
     # Imported late, so that a bad config is refused without waiting for them.
     from diloco_cli.data import cache, contents, files, preparing, sources
+    from diloco_cli.data.progress_bar import progress_bar
+    from diloco_cli.data.readers.unused_settings import check_settings
     from diloco_cli.data.shards import TokenShards
-    from diloco_cli.data.unused_settings import check_settings
 
     if isinstance(data := files.with_absolute_paths(spec.data), SyntheticData):
         raise InputError(f"data={data.name} needs no preparing. Use data=text, data=chat or data=hf.")
@@ -61,7 +62,7 @@ def run(options: Options) -> int:
         else:
             folder = cache.cached_at(source, encoder, data)
         if source.parts:
-            with cache.progress_bar(source) as report:
+            with progress_bar(source) as report:
                 preparing.prepare(source, encoder, folder, report)
         prepared.append(contents.Contents.of(TokenShards(folder), source, tokenizer))
     training, held_out = prepared[: len(of_training)], prepared[len(of_training) :]

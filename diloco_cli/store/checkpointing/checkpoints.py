@@ -18,9 +18,9 @@ from diloco_cli.protocol.state import CoordinatorState, IslandSnapshot
 from diloco_cli.spec.sections import Checkpoint as CheckpointSettings
 from diloco_cli.store.buckets.object_stores import access_failure
 from diloco_cli.store.checkpointing import orbax_folders
+from diloco_cli.store.checkpointing.integrity import list_files
 from diloco_cli.store.checkpointing.retention import last_good, retained
 from diloco_cli.store.formats import read_document, write_document
-from diloco_cli.store.integrity import list_files
 from diloco_cli.store.location import Location, absolute
 
 Arrays = Mapping[str, Any]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 
 from diloco_cli.errors import DamageError, InputError, warn
 from diloco_cli.store.checkpointing.checkpoints import CheckpointManifest, Checkpoints, StoredCheckpoint, array_name
-from diloco_cli.store.integrity import first_difference
+from diloco_cli.store.checkpointing.integrity import first_difference
 
 Check = Callable[[Checkpoints, StoredCheckpoint], str | None]
 

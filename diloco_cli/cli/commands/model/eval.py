@@ -29,9 +29,9 @@ from diloco_cli.data import cache, files
 from diloco_cli.data.chat.template import read_template
 from diloco_cli.data.corpus import Corpus
 from diloco_cli.data.eval_sets import EvalSample, sample_of_sets
+from diloco_cli.data.readers.unused_settings import check_settings
 from diloco_cli.data.sources import eval_sources
 from diloco_cli.data.tokenizer import Tokenizer
-from diloco_cli.data.unused_settings import check_settings
 from diloco_cli.errors import InputError, refuse
 from diloco_cli.spec.architecture import length_problems
 from diloco_cli.spec.checks.validation import validate

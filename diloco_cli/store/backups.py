@@ -1,0 +1,34 @@
+"""Small files that a run cannot do without, and the backups from which they are got back."""
+
+import base64
+
+from diloco_cli.errors import warn
+from diloco_cli.store.formats import read_if_intact, write_document
+from diloco_cli.store.location import Location
+
+
+class BackedUpFiles:
+    """Each file has a backup with a checksum, which counts if the two differ."""
+
+    def __init__(self, folder: Location, backups: Location) -> None:
+        self._folder, self._backups = folder, backups
+
+    def names(self) -> set[str]:
+        backed_up = (name.removesuffix(".json") for name in self._backups.entries())
+        return {name for name in (*self._folder.entries(), *backed_up) if not name.startswith(".")}
+
+    def back_up(self, name: str, content: bytes) -> None:
+        write_document(self._backups / f"{name}.json", "backup", {"content": base64.b64encode(content).decode()})
+
+    def write(self, name: str, content: bytes) -> None:
+        self.back_up(name, content)
+        (self._folder / name).write(content)
+
+    def read(self, name: str) -> bytes | None:
+        found, backup = (self._folder / name).read(), read_if_intact(file := self._backups / f"{name}.json", "backup")
+        if not backup:
+            return found
+        if (content := base64.b64decode(backup["content"])) != found:
+            problem = "is missing" if found is None else "is damaged or was edited"
+            warn(f"{self._folder / name} {problem}, so its backup is used. To keep an edit, delete {file}.")
+        return content

@@ -1,0 +1,29 @@
+"""Telling whether stored files are as they were written."""
+
+from collections.abc import Mapping
+
+from diloco_cli.store.location import Disk, Location
+
+FileList = Mapping[str, tuple[int, int | None]]  # by relative path: the size, and the CRC-32 if one was taken
+
+
+def list_files(folder: Location, name: str) -> FileList:
+    """Of the file or folder of that name. An object store checks its own bits, and they are not fetched again."""
+    takes_checksums = isinstance(folder, Disk)
+    return {
+        path: (size, (folder / path).crc32() if takes_checksums else None) for path, size in folder.files(name).items()
+    }
+
+
+def first_difference(folder: Location, files: FileList) -> str | None:
+    sizes: dict[str, int] = {}
+    for name in {path.partition("/")[0] for path in files}:
+        sizes |= folder.files(name)
+    for path, (size, checksum) in files.items():
+        if path not in sizes:
+            return f"{path} is missing"
+        if sizes[path] != size:
+            return f"{path} has {sizes[path]:,} bytes, and was written with {size:,}"
+        if checksum is not None and (folder / path).crc32() != checksum:
+            return f"{path} does not match its checksum"
+    return None
