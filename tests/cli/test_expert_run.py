@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from support.command import diloco, events, train
+from support.command import SHORT_CYCLE, diloco, events, train
 
 POOLS = "{one:{count:1,accelerator:cpu-1},four:{count:1,accelerator:cpu-4,mesh:{expert:2}}}"
 MODEL = "model=tiny_moe", "model.width=32", "model.mlp_width=16", "train.seq_len=32", "train.batch_size=4"
@@ -13,7 +13,7 @@ MODEL = "model=tiny_moe", "model.width=32", "model.mlp_width=16", "train.seq_len
 
 @pytest.mark.slow
 def test_islands_with_different_meshes_share_experts_and_the_model_can_be_used(tmp_path):
-    job = "topology=fleet", f"topology.pools={POOLS}", "failure.quorum=2", "train.steps=80", "method.period=6"
+    job = "topology=fleet", f"topology.pools={POOLS}", "failure.quorum=2", "train.steps=80", *SHORT_CYCLE
     result = train(run := tmp_path / "run", *MODEL, *job, "train.min_step_seconds=0.05", "eval.count=1")
     assert result["eval_loss"] < 3.3 and not events(run, "anchor_mismatch")
     drifts = [each["router_drift"] for each in events(run, "round") if "router_drift" in each]

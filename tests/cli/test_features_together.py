@@ -39,6 +39,6 @@ def test_an_adapter_with_the_sparse_codec(tmp_path):
 
 
 def test_a_rollback_with_shards(tmp_path):
-    job = *QUICK, "train.steps=300", "checkpoint.milestone_tokens=8000", "method.fragments=3"
+    job = *QUICK, "train.steps=300", "checkpoint.milestone_tokens=8000"
     data = poisoned(tmp_path / "ids.bin", job, range(1400, 1900))
     assert train_and_replay(tmp_path / "run", *job, *data, SHARDS)["rollbacks"] == 1

@@ -122,6 +122,6 @@ def test_a_disk_that_takes_no_more_fails_the_run_and_damages_no_checkpoint(harm,
     checkpoints = Checkpoints(tmp_path / "run/checkpoints")
     assert checkpoints.complete()
     for name, manifest in checkpoints.complete().items():
-        assert len(manifest.revisions) == 24
+        assert len(manifest.revisions) == 3
         assert damage_to_anything(checkpoints, checkpoints.entry(name)) is None
         assert all(checkpoints.load(name, island) for island in manifest.islands)

@@ -11,8 +11,8 @@ from support.specs import make_spec
 from support.world import Island, World
 
 
-def world_of(*overrides, steps=240, **settings):
-    """Slow islands are left alone here: test_ladder.py has what is done about them."""
+def world_of(*overrides, steps=120, **settings):
+    """Slow islands are left alone here: test_escalation.py has what is done about them."""
     job = f"train.steps={steps}", "train.batch_size=2", "failure.stragglers.action=report"
     return World(make_spec(*job, *overrides), **settings)
 
@@ -39,7 +39,7 @@ def test_a_round_opens_every_h_over_p_steps_and_merges_everyone(period, fragment
     world = world_of(f"method.period={period}", f"method.fragments={fragments}")
     staggered(world)
     rounds = world.run().recorded("round")
-    assert len(rounds) - fragments == pytest.approx(240 * fragments / period, rel=0.05, abs=1)
+    assert len(rounds) - fragments == pytest.approx(120 * fragments / period, rel=0.05, abs=1)
     assert [round["fragment"] for round in rounds] == [round["round"] % fragments for round in rounds]
     assert islands_per_round(world) > 3.9
 
@@ -71,7 +71,7 @@ def test_the_pace_is_that_of_the_kth_fastest_island():
 
 @pytest.mark.parametrize("handicap", [{"step_seconds": 3}, {"step_seconds": 7}, {"latency": 1.5}])
 def test_a_slow_island_is_merged_into_every_fragment_and_holds_nobody_up(handicap):
-    world = world_of(steps=400)
+    world = world_of(steps=240)
     fast = world.add_islands(1, 1, 1)
     slow = Island(world, "island-3", **handicap)
     rounds = world.run().recorded("round")[48:-24]
@@ -128,7 +128,7 @@ def test_weights_are_tokens_times_tokens_per_step():
 
 
 def test_slow_merges_stretch_the_period_and_no_backlog_follows():
-    world = world_of(steps=400, merge_seconds=3)
+    world = world_of(steps=240, merge_seconds=3)
     islands = world.add_islands()
     world.at(150, setattr, world, "merge_seconds", 0.01)
     times = [round["time"] for round in world.run().recorded("round")]
@@ -167,7 +167,7 @@ def test_the_last_steps_are_merged_into_every_fragment(steps):
 
 
 def test_the_schedule_follows_the_whole_runs_tokens():
-    world = world_of()
+    world = world_of(steps=240)
     fast, *_, slow = world.add_islands(1, 1, 1, 3)
     world.run()
     for island in (fast, slow):

@@ -8,7 +8,7 @@ from support.specs import OWN_DEVICES, make_spec
 from support.world import Island, World
 
 
-def straggling(*overrides, slowdown=3, steps=500, **settings):
+def straggling(*overrides, slowdown=3, steps=320, **settings):
     """island-0 is slow from second 50 on."""
     job = f"train.steps={steps}", "train.batch_size=4", "failure.stragglers.escalate_seconds=40", OWN_DEVICES
     world = World(make_spec(*job, *overrides))
@@ -89,7 +89,7 @@ def test_replacements_have_a_budget_and_a_cool_down(setting, expected):
 @pytest.mark.parametrize("method", ["streaming", "diloco"])
 def test_under_a_synchronous_method_the_others_are_freed_and_it_then_keeps_pace_with_fewer_microbatches(method):
     escalation = "failure.stragglers.action=reassign", "failure.stragglers.escalate_seconds=100"
-    world, (slow, other, *_) = straggling(f"method={method}", *escalation, slowdown=1.9, parts=4)
+    world, (slow, other, *_) = straggling(f"method={method}", *escalation, slowdown=1.9, steps=500, parts=4)
     world.run(until=420)
     reported, excluded, reassigned = (event["time"] for event in world.recorded("straggler"))
     assert rate(other, reported, excluded) < 0.65

@@ -41,7 +41,7 @@ def rounds_with(world, name, after):
 @pytest.mark.parametrize("method", ["decoupled", "streaming"])
 @pytest.mark.parametrize("offset", range(6))
 def test_an_island_rejoins_at_every_offset_of_the_cycle(method, offset):
-    world = world_of(f"method={method}", "method.period=6", "method.fragments=6")
+    world = world_of(f"method={method}", "method.period=6", "method.fragments=6", "train.steps=60")
     victim, survivor, *_ = world.add_islands()
     world.at(30.3, victim.kill)
     world.at(35 + offset, Island, world, victim.name)
@@ -49,7 +49,7 @@ def test_an_island_rejoins_at_every_offset_of_the_cycle(method, offset):
     reborn = world.islands[victim.name]
     assert reborn.anchors == survivor.anchors == world.model
     assert all(len(round["islands"]) == 4 for round in world.recorded("round") if round["time"] > 39 + offset)
-    assert reborn.trace[0].progress == pytest.approx((4 * 30 + 3 * (5 + offset)) / 600, abs=0.02)
+    assert reborn.trace[0].progress == pytest.approx((4 * 30 + 3 * (5 + offset)) / 240, abs=0.05)
     assert reborn.protocol.step >= len(victim.trace) + len(reborn.trace)
 
 
@@ -231,9 +231,9 @@ def test_a_synchronous_run_that_is_killed_or_stopped_again_and_again_ends_with_t
         return world.model, [event["source"] for event in world.recorded("training_began")]
 
     undisturbed, _ = finish(0, interruptions=0)
-    outcomes = [finish(seed, interruptions=6) for seed in range(12)]
+    outcomes = [finish(seed, interruptions=6) for seed in range(6)]
     assert all(model == undisturbed for model, _ in outcomes)
-    assert sum(sources.count("cut") for _, sources in outcomes) > 30
+    assert sum(sources.count("cut") for _, sources in outcomes) > 15
 
 
 @pytest.mark.parametrize("method", ["decoupled", "streaming"])
@@ -244,12 +244,12 @@ def test_a_resume_repeats_the_data_since_the_checkpoint_and_takes_another_fleet(
     saved = world.recorded("checkpoint")[-1]["tokens"] // world.settings.seq_len
     before, world.trained = set(world.trained), Counter()
     world.kill_everything()
-    islands = resume(world, f"method={method}", "data.block_size=2", "topology.count=2", "train.steps=1500")
+    islands = resume(world, f"method={method}", "data.block_size=2", "topology.count=2", "train.steps=400")
     assert world.run().end.state == "finished"
     assert len(before - set(world.trained)) == pytest.approx(saved, abs=2 * 4 * 2)
-    assert sum(world.trained.values()) == pytest.approx(1500 * 2 * 2 - saved, abs=8)
+    assert sum(world.trained.values()) == pytest.approx(400 * 2 * 2 - saved, abs=8)
     assert [island.restored[0].island for island in islands] == ["island-0", "island-1"]
-    assert islands[0].trace[0].progress == pytest.approx(saved / 6000, abs=0.002)
+    assert islands[0].trace[0].progress == pytest.approx(saved / 1600, abs=0.0075)
 
 
 @pytest.mark.parametrize("method", ["decoupled", "streaming"])

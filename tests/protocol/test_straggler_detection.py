@@ -62,9 +62,8 @@ def test_an_island_that_becomes_half_as_slow_again_is_reported_within_20_steps(c
         assert fleet.run(20, 1.5) == REPORTED, seed
 
 
-@pytest.mark.parametrize(
-    ("count", "rule"), [(3, "sigma"), *(pytest.param(count, "mad", marks=pytest.mark.slow) for count in (4, 16))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("count", "rule"), [(3, "sigma"), (4, "mad"), (16, "mad")])
 def test_ten_thousand_healthy_steps_beside_a_declared_slower_pool_lead_to_nothing(count, rule):
     fleet = Fleet(count, f"failure.stragglers.rule={rule}", kinds=["old", *["new"] * (count - 1)])
     assert fleet.run(10_000, 3) == []

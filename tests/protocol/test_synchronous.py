@@ -21,7 +21,7 @@ def world_of(*overrides, steps=61, **settings):
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=" ".join)
-@pytest.mark.parametrize("steps", [1, 48, 61])
+@pytest.mark.parametrize("steps", [1, pytest.param(48, marks=pytest.mark.slow), 61])
 def test_timing_changes_nothing(shape, steps):
     outcomes = []
     for seed in range(6):

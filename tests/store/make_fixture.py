@@ -16,9 +16,9 @@ from diloco_cli import api
 from diloco_cli.store import digest
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.formats import VERSIONS
-from support.command import Background, diloco, in_process
+from support.command import SHORT_CYCLE, Background, diloco, in_process
 from support.corpora import DOCUMENTS, saved, trained_tokenizer
-from support.stored import FIXTURES, JOB, ROOT, SHORT_CYCLE, SWEEP, order_digest
+from support.stored import FIXTURES, JOB, ROOT, SWEEP, order_digest
 from support.tuning import tuning_job
 
 SPECS = (  # sections that the runs do not have

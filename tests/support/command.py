@@ -22,7 +22,8 @@ from support.specs import MICRO
 DILOCO = str(Path(sys.executable).with_name("diloco"))
 TIMEOUT = int(os.environ.get("DILOCO_TEST_PATIENCE", 400))  # seconds; only ever reached when something hangs
 AWKWARD = """é a='b', "c" $(DILOCO_HOST) $$ `d`"""
-QUICK = (*MICRO, "topology.count=2", "method.period=6", "wandb.mode=disabled", "eval.count=1")
+SHORT_CYCLE = "method.period=6", "method.fragments=3"  # a round takes more CPU time than a step of MICRO
+QUICK = (*MICRO, *SHORT_CYCLE, "topology.count=2", "wandb.mode=disabled", "eval.count=1")
 ENDLESS = (*QUICK, "train.steps=1000000", "train.min_step_seconds=0.06")
 NIMBLE = "checkpoint.every_seconds=3", "failure.claim_seconds=3", "failure.max_unsynced_periods=1000"
 

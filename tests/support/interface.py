@@ -23,8 +23,9 @@ from diloco_cli.cli.main import main
 MODULES = "diloco_cli.api", "diloco_cli.spec.architecture", "diloco_cli.models.gemma3"
 JOB = """
     run.dir=run model.width=32 model.mlp_width=64 model.head_size=16 model.scan=true train.batch_size=4
-    train.seq_len=32 eval.tokens=1024 topology.count=2 method.period=6 train.steps=120 train.min_step_seconds=0.06
-    wandb.mode=disabled chaos.faults=[{kind:kill,target:island-1,at_step:10}] failure.stragglers.action=none
+    train.seq_len=32 eval.tokens=1024 topology.count=2 method.period=6 method.fragments=3 train.steps=120
+    train.min_step_seconds=0.06 wandb.mode=disabled
+    chaos.faults=[{kind:kill,target:island-1,at_step:10}] failure.stragglers.action=none
 """.split()
 CERTAIN_EVENTS = """
     launched syncer_started island_started training_began island_joined step round traffic eval checkpoint chaos

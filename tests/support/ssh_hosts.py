@@ -87,6 +87,7 @@ class SshHost(contextlib.AbstractContextManager):
         variables = {"HOME": self.home, "PATH": path, "AWS_EC2_METADATA_DISABLED": "true", "PIP_NO_INDEX": 1}
         variables |= {"PIP_FIND_LINKS": site.wheels, "UV_FIND_LINKS": site.wheels, "UV_OFFLINE": 1}
         variables["UV_CACHE_DIR"] = site.folder / "uv"  # so that each wheel is unpacked once
+        variables["JAX_DISABLE_MOST_OPTIMIZATIONS"] = os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"]
         settings = {"HostKey": self._own / "key", "AuthorizedKeysFile": site.folder / "id.pub", "StrictModes": "no"}
         settings |= {"PidFile": "none", "SetEnv": " ".join(f'"{key}={value}"' for key, value in variables.items())}
         (self._own / "config").write_text("".join(f"{key} {value}\n" for key, value in settings.items()))

@@ -6,6 +6,7 @@ from pathlib import Path
 from diloco_cli.data.corpus import Corpus
 from diloco_cli.data.order import DataOrder
 from diloco_cli.store.directory import RunDirectory
+from support.command import SHORT_CYCLE
 
 FIXTURES = Path(__file__).parents[1] / "store/fixtures"
 ROOT = Path("/tmp/diloco-fixture")  # which the specs will name
@@ -14,7 +15,6 @@ JOB = f"""
     model.scan=true train.batch_size=4 train.seq_len=16 topology.count=2 eval.count=1 eval.tokens=512
     checkpoint.keep=1 wandb.mode=disabled platform.compile_cache=null
 """.split()
-SHORT_CYCLE = "method.period=6", "method.fragments=3"
 SWEEP = "train", "-m", *JOB, *SHORT_CYCLE, "method=decoupled,data_parallel", "train.steps=40", "hydra.sweep.dir=sweep"
 
 

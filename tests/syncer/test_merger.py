@@ -202,7 +202,13 @@ def test_a_step_that_is_not_finite_is_not_applied():
     assert not merger.states[0].error.any()
 
 
-@pytest.mark.parametrize("settings", ["int4", "int2", "sparse", "int4 method.fused_merge=false"])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "int4",
+        *(pytest.param(each, marks=pytest.mark.slow) for each in ("int2", "sparse", "int4 method.fused_merge=false")),
+    ],
+)
 @pytest.mark.usefixtures("optimizing_compiler")
 def test_shards_together_give_the_bits_of_the_whole(settings):
     layout = Layout([Tensor("w", (1501, 576), False), Tensor("table", (999, 200), True)], 1)

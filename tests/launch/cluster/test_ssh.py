@@ -11,14 +11,25 @@ import pytest
 import safetensors.numpy
 
 from diloco_cli.cli.config.overrides import quoted
-from support.command import AWKWARD, NIMBLE, Background, diloco, events, eventually, in_process, merged_again, summary
+from support.command import (
+    AWKWARD,
+    NIMBLE,
+    SHORT_CYCLE,
+    Background,
+    diloco,
+    events,
+    eventually,
+    in_process,
+    merged_again,
+    summary,
+)
 from support.corpora import DOCUMENTS, saved
 from support.s3 import BUCKET, S3Server
 from support.specs import MICRO
 from support.ssh_hosts import LAUNCHER, Site
 
 pytestmark = pytest.mark.cluster
-SETTINGS = "platform=ssh", "topology=fleet", *MICRO, *NIMBLE, "method.period=6", "wandb.mode=disabled", "eval.count=1"
+SETTINGS = "platform=ssh", "topology=fleet", *MICRO, *NIMBLE, *SHORT_CYCLE, "wandb.mode=disabled", "eval.count=1"
 PACED = "train.min_step_seconds=0.1", "failure.heartbeat_seconds=6"
 
 

@@ -23,7 +23,7 @@ def steps_of(run, name):
 @pytest.fixture(scope="module")
 def live(tmp_path_factory):
     """One run that goes through fault after fault. Each test but the last leaves it healthy."""
-    job = *ENDLESS, *NIMBLE, "method.fragments=3", "train.min_step_seconds=0.2"  # every step is replayed at the end
+    job = *ENDLESS, *NIMBLE, "train.min_step_seconds=0.2"  # every step is replayed at the end
     with Background.train(tmp_path_factory.mktemp("faults") / "run", *job) as run:
         run.until("checkpoint")
         yield run

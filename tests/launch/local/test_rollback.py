@@ -8,7 +8,7 @@ from support.wandb_files import read_offline_run
 
 pytestmark = pytest.mark.slow
 
-JOB = *QUICK, "train.steps=300", "checkpoint.milestone_tokens=8000", "method.fragments=3"
+JOB = *QUICK, "train.steps=300", "checkpoint.milestone_tokens=8000"
 
 
 def test_poisoned_data_is_skipped_and_the_run_replays(tmp_path):

@@ -10,7 +10,7 @@ from support.command import ENDLESS, NIMBLE, QUICK, Background, diloco, events, 
 
 pytestmark = pytest.mark.slow
 
-STREAMING = *QUICK, "method=streaming", "method.fragments=3", "train.steps=36"
+STREAMING = *QUICK, "method=streaming", "train.steps=36"
 TWO_HOSTS = "topology.devices=2", "topology.hosts=2"
 BOTH = "island-0", "island-1"
 
