@@ -103,9 +103,9 @@ def test_a_run_is_never_overwritten(run):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", ["streaming", "diloco"])
-def test_synchronous_methods_repeat_bit_for_bit(method, tmp_path):
-    overrides = *QUICK, f"method={method}", "train.steps=20"
+@pytest.mark.parametrize(("method", "fragments"), [("streaming", 12), ("diloco", 1)])
+def test_synchronous_methods_repeat_bit_for_bit(method, fragments, tmp_path):
+    overrides = *QUICK, f"method={method}", f"method.fragments={fragments}", "train.steps=20"
     first = train(tmp_path / "first", *overrides)
     # Other timing, and evaluations in between, must change nothing.
     second = train(tmp_path / "second", *overrides, "train.min_step_seconds=0.03", "eval.count=3")
