@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.command import QUICK, diloco, events, summary, train
+from support.command import QUICK, SHORT_CYCLE, diloco, events, summary, train
 from support.divergence import poisoned
 from support.tuning import tuning_job
 
@@ -27,7 +27,7 @@ def train_and_replay(run, *overrides):
 
 def test_experts_with_shards(tmp_path):
     model = "model=tiny_moe", "model.width=32", "model.mlp_width=16", "train.seq_len=32", "train.batch_size=4"
-    job = "topology.count=2", "method.period=6", "method.fragments=3", "eval.count=1", "wandb.mode=disabled"
+    job = "topology.count=2", *SHORT_CYCLE, "eval.count=1", "wandb.mode=disabled"
     train_and_replay(run := tmp_path / "run", *model, *job, SHARDS, *killing("shard-1"))
     assert events(run, "shard_lost")
     assert any("router_drift" in each for each in events(run, "round"))

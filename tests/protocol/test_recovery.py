@@ -231,9 +231,9 @@ def test_a_synchronous_run_that_is_killed_or_stopped_again_and_again_ends_with_t
         return world.model, [event["source"] for event in world.recorded("training_began")]
 
     undisturbed, _ = finish(0, interruptions=0)
-    outcomes = [finish(seed, interruptions=6) for seed in range(6)]
+    outcomes = [finish(seed, interruptions=6) for seed in range(12)]
     assert all(model == undisturbed for model, _ in outcomes)
-    assert sum(sources.count("cut") for _, sources in outcomes) > 15
+    assert sum(sources.count("cut") for _, sources in outcomes) > 30
 
 
 @pytest.mark.parametrize("method", ["decoupled", "streaming"])

@@ -23,7 +23,7 @@ def listening(run):
 def test_an_island_that_loses_a_host_comes_back_smaller_and_grows_again(tmp_path):
     chaos = "chaos.faults=[{kind:lose_host,target:island-1,host:0,at_step:12,seconds:9999}]"
     overrides = *ENDLESS, *NIMBLE, "topology.hosts=2", "failure.shrink_seconds=12", "failure.max_restarts=1", chaos
-    overrides += ("failure.quorum=2",)  # or a busy machine leaves two hosts no time between updates
+    overrides += ("failure.quorum=2",)
     with Background.train(tmp_path / "run", *overrides) as run:
         run.until("step", island="island-0")
         survivors = status(run)["islands"][0]["pids"]
