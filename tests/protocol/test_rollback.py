@@ -76,6 +76,16 @@ def test_a_checkpoint_follows_each_evaluation_if_the_best_are_kept():
     assert [state.eval_loss for state, *_ in world.checkpoints.values()] == [1.0] * 4
 
 
+@pytest.mark.parametrize(
+    ("save_seconds", "expected"), [(1, [(1, True), (2, True), (2, False)]), (300, [(1, True), (2, True)])]
+)
+def test_a_milestone_that_is_passed_during_a_save_is_the_next_checkpoint(save_seconds, expected):
+    world = with_bad_data((), "checkpoint.every_seconds=999", "checkpoint.milestone_tokens=45000")
+    world.save_seconds = save_seconds
+    states = [state for state, *_ in world.run().checkpoints.values()]
+    assert [(state.tokens // 45000, state.is_milestone) for state in states] == expected
+
+
 def test_the_best_and_the_milestones_are_kept_beyond_the_newest():
     marks = [{"eval_loss": 3}, {"is_milestone": True}, {"eval_loss": 1}, {}, {"eval_loss": 2}, {}, {}]
     states = {str(n): CoordinatorState(tokens=n, losses=LossRecord(n), **each) for n, each in enumerate(marks)}

@@ -28,8 +28,10 @@ def largest_file(run, checkpoint, folder):
 
 
 def test_milestones_are_kept_beyond_the_newest(run):
-    assert [(each["tokens"] // 5000, each["milestone"]) for each in run.listed()] == [(1, True), (2, True), (2, False)]
-    assert len({files["model.safetensors"] for files in run.exports.values()}) == 3
+    """On a slow disk, the second milestone is also the last checkpoint."""
+    assert [each["tokens"] // 5000 for each in run.listed() if each["milestone"]] == [1, 2]
+    assert run.names == [each["name"] for each in events(run.path, "checkpoint")]
+    assert len({files["model.safetensors"] for files in run.exports.values()}) == len(run.names)
 
 
 @pytest.mark.slow
@@ -96,7 +98,7 @@ def test_a_checkpoint_is_named_by_a_flag_or_by_its_folder(run):
 @pytest.mark.slow
 def test_a_resume_goes_back_and_deletes_nothing(run):
     assert diloco("resume", run.path, "--checkpoint", run.names[0], "train.seq_len=8").returncode == 2
-    assert len(run.listed()) == 3
+    assert [each["id"] for each in run.listed()] == run.names
     result = diloco("resume", run.path, "--checkpoint", run.names[0])
     assert result.returncode == 0, result.stderr
     assert events(run.path, "training_began")[-1]["checkpoint"] == run.names[0]

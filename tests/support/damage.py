@@ -13,7 +13,8 @@ from diloco_cli.store.checkpointing.recovery import Recovery
 from diloco_cli.transport.security import Security
 from support.command import QUICK, diloco, in_process, summary, train
 
-JOB = *QUICK, "train.steps=48", "checkpoint.milestone_tokens=5000", "checkpoint.every_seconds=999"
+JOB = *QUICK, "train.steps=48", "train.min_step_seconds=0.03"
+JOB += "checkpoint.milestone_tokens=5000", "checkpoint.every_seconds=999"
 LONGER = "train.tokens=14000"
 
 

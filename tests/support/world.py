@@ -255,7 +255,7 @@ class World(EventQueue):
         self.settings = ProtocolSettings(spec)
         self.random = random.Random(seed)
         self.weather = weather or Weather()
-        self.merge_seconds = merge_seconds
+        self.merge_seconds, self.save_seconds = merge_seconds, 0.7
         self.poison_lasts = False
         self.loss_of, self.interventions = lambda _island, _step: 1.0, Interventions()
         super().__init__()
@@ -423,7 +423,7 @@ class World(EventQueue):
                 case MergeJob() | LoadJob() | SaveJob():
                     self.after(self.seconds_for(action), self.tell, self.coordinator, self.do(action, shard=0))
                 case act.FinishCheckpoint():
-                    self.after(0.7, self.finish_checkpoint, self.coordinator, action)
+                    self.after(self.save_seconds, self.finish_checkpoint, self.coordinator, action)
                 case act.Record(event, fields):
                     self.events.append({"event": event, "time": self.now, **fields})
                 case act.CountReplacement():
