@@ -24,26 +24,28 @@ def run(original, tmp_path):
 
 
 def tape_of(run):
+    """With the number of its middle round and that round's line. How many rounds a run has depends on timing."""
     (path,) = run.glob("tape/*")
     lines = path.read_text().splitlines(keepends=True)
-    return path, lines, [index for index, line in enumerate(lines) if json.loads(line)["event"] == "round"]
+    rounds = [index for index, line in enumerate(lines) if json.loads(line)["event"] == "round"]
+    return path, lines, len(rounds) // 2, rounds[len(rounds) // 2]
 
 
 def test_a_tape_that_is_cut_short_is_replayed_to_its_last_whole_round(run):
-    path, lines, rounds = tape_of(run)
-    path.write_text("".join(lines[: rounds[10]]) + lines[rounds[10]][:40])
+    path, lines, middle, line = tape_of(run)
+    path.write_text("".join(lines[:line]) + lines[line][:40])
     result = diloco("replay", run)
     assert (result.returncode, "cut short" in result.stdout) == (0, True), result.stderr
-    assert (summary(run / "replay")["state"], summary(run / "replay")["rounds"]) == ("stopped", 10)
+    assert (summary(run / "replay")["state"], summary(run / "replay")["rounds"]) == ("stopped", middle)
 
 
 def test_the_first_round_that_differs_is_named(run):
-    path, lines, rounds = tape_of(run)
-    round = json.loads(lines[rounds[7]])
-    lines[rounds[7]] = json.dumps(round | {"weights": [weight / 2 for weight in round["weights"]]}) + "\n"
+    path, lines, middle, line = tape_of(run)
+    round = json.loads(lines[line])
+    lines[line] = json.dumps(round | {"weights": [weight / 2 for weight in round["weights"]]}) + "\n"
     path.write_text("".join(lines))
     assert diloco("replay", run, f"run.dir={run.parent}/out").returncode == 1
-    assert summary(run.parent / "out")["first_difference"]["round"] == events(run, "round")[7]["round"]
+    assert summary(run.parent / "out")["first_difference"]["round"] == events(run, "round")[middle]["round"]
 
 
 def test_another_spec_and_other_data_are_refused(run, tmp_path):

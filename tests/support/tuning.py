@@ -1,11 +1,12 @@
 """A small job that tunes an adapter on conversations."""
 
 from support.chats import TEMPLATES, chat_tokenizer, jsonl, questions, turns
+from support.command import SHORT_CYCLE
 from support.corpora import saved
 from support.families import CONFIGS, random_checkpoint
 
 JOB = """
-    data=chat adapter=lora train.seq_len=96 train.batch_size=2 topology.count=2 method.period=6 method.fragments=3
+    data=chat adapter=lora train.seq_len=96 train.batch_size=2 topology.count=2
     optimizer.lr=0.02 eval.count=1 eval.tokens=384 data.held_out=0.05 wandb.mode=disabled
 """.split()
 
@@ -17,4 +18,4 @@ def tuning_job(root):
         root / "chat.jsonl", [turns(question, "yes" * (n % 3 + 1)) for n, (question, _) in enumerate(questions(150))]
     )
     template = saved(root, TEMPLATES["llama3"], "mine.jinja")
-    return *JOB, f"init.source={base}", f"data.paths={data}", f"data.template={template}"
+    return *JOB, *SHORT_CYCLE, f"init.source={base}", f"data.paths={data}", f"data.template={template}"

@@ -21,7 +21,7 @@ def shards(count):
 
 def test_any_number_of_shards_gives_one_model_and_a_resume_may_change_it(tmp_path):
     (digest,) = {train(tmp_path / str(count), *STREAMING, shards(count))["model_hash"] for count in (1, 2, 3)}
-    with Background.train(tmp_path / "run", *STREAMING, shards(3), "train.min_step_seconds=0.1") as run:
+    with Background.train(tmp_path / "run", *STREAMING, shards(3), "train.min_step_seconds=0.5") as run:
         run.until("round", round=3)
         assert diloco("stop", run.directory).returncode == 0
         run.assert_nothing_is_left()
