@@ -14,7 +14,8 @@ import msgspec
 from diloco_cli.protocol import messages as m
 from diloco_cli.protocol.coordinator.coordinator import Coordinator
 from diloco_cli.protocol.coordinator.data_leases import DataLeases
-from diloco_cli.protocol.coordinator.membership import Member
+from diloco_cli.protocol.coordinator.ending import Ending
+from diloco_cli.protocol.coordinator.membership import Member, Membership
 from diloco_cli.protocol.coordinator.rounds import OpenRound, Rounds
 from diloco_cli.protocol.coordinator.straggler_detection import Finding
 from diloco_cli.protocol.coordinator.stragglers import Escalation
@@ -83,23 +84,38 @@ class SynchronousEscalation(Escalation):
         """Its leases follow the timetable like everyone's."""
 
 
-class SynchronousCoordinator(Coordinator):
-    _rounds_class, _leases_class, _escalation_class = SynchronousRounds, SynchronousLeases, SynchronousEscalation
+def _can_snapshot(membership: Membership) -> bool:
+    """A straggler that has left the timetable has no place in one."""
+    return not any(member.excluded or member.microbatches for member in membership.training)
 
-    @property
-    def _can_snapshot(self) -> bool:
-        """A straggler that has left the timetable has no place in one."""
-        return not any(member.excluded or member.microbatches for member in self.membership.training)
+
+class SynchronousEnding(Ending):
+    def _stop_delay(self) -> float:
+        """The run goes on to its next round, to take its last snapshot there."""
+        is_stepping = self._admission.started and self._membership.training and not self._rounds.settled
+        if is_stepping and _can_snapshot(self._membership) and not self._checkpoints.last_is_begun:
+            return self._settings.failure.heartbeat_seconds
+        return super()._stop_delay()
+
+    def _save_last(self, now: float) -> None:
+        if not self._rounds.settled:
+            self._actions.record("warning", message="the last checkpoint is no snapshot, so a resume will not be exact")
+        super()._save_last(now)
+
+
+class SynchronousCoordinator(Coordinator):
+    _rounds_class, _leases_class = SynchronousRounds, SynchronousLeases
+    _escalation_class, _ending_class = SynchronousEscalation, SynchronousEnding
 
     def _checkpoint_if_due(self, now: float) -> None:
-        if not self._can_snapshot:
+        if not _can_snapshot(self.membership):
             super()._checkpoint_if_due(now)
 
     def _publish(self, results: list[RowsMerged], now: float, snapshot_name: str | None = None) -> None:
         """A snapshot is taken at the step where the islands apply this update."""
-        islands, is_wanted = self.membership.training, self._asked_to_stop + self._stop_delay() > now
-        is_possible = self._can_snapshot and self._checkpoints.idle and islands and not self.rounds.draining
-        is_possible = is_possible and not self._rollback
+        islands, is_wanted = self.membership.training, self._ending.stops_at > now
+        is_possible = _can_snapshot(self.membership) and self._checkpoints.idle and islands and not self.rounds.draining
+        is_possible = is_possible and not self._ending.rollback
         if not (is_possible and (is_wanted or self._is_checkpoint_due(now))):
             return super()._publish(results, now)
         super()._publish(results, now, self._checkpoints.next_name)
@@ -107,19 +123,7 @@ class SynchronousCoordinator(Coordinator):
         (timetable,) = self.rounds.usage(islands[:1]).values()
         snapshot = Snapshot(step, timetable, self.leases.holdings())
         state = msgspec.structs.replace(self._state(timetable.at(step)), snapshot=snapshot)
-        return self._checkpoints.begin(state, islands, now, bool(self._stop))
-
-    def _stop_delay(self) -> float:
-        """The run goes on to its next round, to take its last snapshot there."""
-        is_stepping = self._admission.started and self.membership.training and not self.rounds.settled
-        if is_stepping and self._can_snapshot and not self._checkpoints.last_is_begun:
-            return self._settings.failure.heartbeat_seconds
-        return super()._stop_delay()
-
-    def _save_last(self, now: float) -> None:
-        if not self.rounds.settled:
-            self._actions.record("warning", message="the last checkpoint is no snapshot, so a resume will not be exact")
-        super()._save_last(now)
+        return self._checkpoints.begin(state, islands, now, bool(self._ending.stop))
 
 
 class SynchronousParticipant(Participant):

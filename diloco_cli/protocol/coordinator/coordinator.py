@@ -12,6 +12,7 @@ from diloco_cli.protocol.coordinator.admission import Admission
 from diloco_cli.protocol.coordinator.checkpointing import Checkpointing
 from diloco_cli.protocol.coordinator.data_leases import DataLeases
 from diloco_cli.protocol.coordinator.divergence import DivergenceGuard
+from diloco_cli.protocol.coordinator.ending import Ending
 from diloco_cli.protocol.coordinator.evaluation import Evaluations
 from diloco_cli.protocol.coordinator.global_model.replication import Replication
 from diloco_cli.protocol.coordinator.global_model.shards import ConnectedShard, Shards
@@ -29,7 +30,7 @@ from diloco_cli.protocol.state import CoordinatorState, RestoredState
 class Coordinator:
     """Call `handle` with whatever has happened, and with nothing once `deadline` has come."""
 
-    _rounds_class, _leases_class, _escalation_class = Rounds, DataLeases, Escalation
+    _rounds_class, _leases_class, _escalation_class, _ending_class = Rounds, DataLeases, Escalation, Ending
 
     def __init__(
         self,
@@ -59,6 +60,8 @@ class Coordinator:
         )
         parts = self.membership, self.replication, self.leases, self.rounds, self._checkpoints, self.recoveries
         self._admission = Admission(settings, epoch, *parts, actions, restored)
+        ending_parts = self.membership, self.shards, self.replication, self.rounds, self._checkpoints, self._admission
+        self._ending = self._ending_class(settings, epoch, *ending_parts, self._state, actions)
         self._evaluations = Evaluations(settings, self.membership, actions)
         self._divergence, interventions = DivergenceGuard(settings), restored.interventions
         self._policy = DivergencePolicy(
@@ -71,10 +74,6 @@ class Coordinator:
         self._lost_work = LostWork(settings, self.membership, pacing, actions)
         self._taped: dict[str, m.Origin] = {}  # how far each island's journal is
         self._outage_deadline = math.inf
-        self._stop: act.Stop | None = None
-        self._rollback: act.RollBack | None = None
-        self._asked_to_stop = -math.inf
-        self._ended = False
         self.deadline = self.membership.deadline
 
     @property
@@ -83,21 +82,17 @@ class Coordinator:
         return max(0, self.membership.tokens - self.leases.distinct_sequences * self._settings.seq_len)
 
     def handle(self, events: Iterable[act.Event], now: float) -> list[act.Action]:
-        if self._ended:
+        if self._ending.is_over:
             return []
         self.shards.now = now
         for event in events:
             self._take(event, now)
         self._check_deadlines(now)
-        deadline = self._advance(now) if now < self._runs_until() else math.inf
-        if now < self._runs_until():
-            deadline = min(deadline, self._runs_until())
-        elif successor := self._rollback or self.shards.next_epoch:
-            self._give_way(successor)
-        elif self._stop:
-            deadline = self._wind_down(self._stop, now)
+        deadline = self._advance(now) if now < self._ending.trains_until else math.inf
+        until = self._ending.trains_until  # which that may have changed
+        deadline = min(deadline, until) if now < until else self._ending.advance(now)
         others = self.membership.deadline, self._checkpoints.deadline, self.shards.deadline
-        self.deadline = math.inf if self._ended else min(deadline, *others)
+        self.deadline = math.inf if self._ending.is_over else min(deadline, *others)
         actions = self._actions.copy()
         self._actions.clear()
         return actions
@@ -126,8 +121,8 @@ class Coordinator:
                 self._checkpoints.finished(event, now)
                 if failure := self._checkpoints.failure:
                     self._fail(failure)
-            case act.Stop() if not self._stop:
-                self._stop, self._asked_to_stop = event, now
+            case act.Stop():
+                self._ending.ask_to_stop(event, now)
 
     def _hear_from_shard(self, shard: ConnectedShard, message: sm.ToCoordinator, now: float) -> None:
         members = self.membership.members
@@ -240,13 +235,13 @@ class Coordinator:
             self._diverge("islands kept sending non-finite or huge contributions", is_fatal=True)
 
     def _diverge(self, reason: str, is_fatal: bool) -> None:
-        if self._stop or self._rollback:
+        if self._ending.stop or self._ending.rollback:
             return
         match self._policy.response(reason, self.leases.remainder()[0], is_fatal):
             case act.RollBack() as rollback:
-                self._rollback = rollback
+                self._ending.rollback = rollback
             case act.Stop() as stop:
-                self._stop = stop
+                self._ending.stop_at_once(stop)
             case warning:
                 self._actions.append(warning)
 
@@ -270,7 +265,7 @@ class Coordinator:
         self._report_loss(member.name, reason)
 
     def _report_loss(self, name: str, reason: str) -> None:
-        if self._stop or self._rollback or self.shards.next_epoch:
+        if self._ending.is_decided:
             return
         training = len(self.membership.training)
         self._actions.record("island_lost", island=name, reason=reason, training=training)
@@ -308,7 +303,7 @@ class Coordinator:
         """Returns when it next has something to do."""
         if not self.shards.is_complete:
             return self._outage_deadline
-        for member, is_replaced in () if self.rounds.draining or self._stop else self._escalation.advance(now):
+        for member, is_replaced in () if self.rounds.draining or self._ending.stop else self._escalation.advance(now):
             self._remove(member)
             self.recoveries.lost(member, now, fault=now)
             if is_replaced:
@@ -319,12 +314,12 @@ class Coordinator:
             return deadline
         if self.rounds.must_drain and not self.rounds.draining:
             self.rounds.draining = True
-            self._halt_islands()
+            self._ending.halt_islands()
         self.rounds.advance(now)
         self._checkpoint_if_due(now)
         self._evaluations.advance(self.replication.revisions if self.rounds.settled else None)
         if self._evaluations.final_loss is not None:
-            self._stop = self._stop or act.FINISHED
+            self._ending.stop_at_once(act.FINISHED)
         return min(deadline, self.rounds.deadline, self._checkpoints.due if self._checkpoints.due > now else math.inf)
 
     def _publish(self, results: list[sm.RowsMerged], now: float, snapshot_name: str | None = None) -> None:
@@ -340,7 +335,7 @@ class Coordinator:
     def _is_checkpoint_due(self, now: float) -> bool:
         """Not while the model may be going bad: retention would push out the last good one."""
         all_suspect = self._divergence.suspects_all(member.name for member in self.membership.training)
-        is_safe_to_save = not (self._stop or self.rounds.draining or all_suspect)
+        is_safe_to_save = not (self._ending.stop or self.rounds.draining or all_suspect)
         return self._checkpoints.is_due(now, self.membership.tokens) and is_safe_to_save
 
     def _state(self, tokens: int | None = None) -> CoordinatorState:
@@ -352,62 +347,8 @@ class Coordinator:
             *self.leases.remainder(),
             begun_blocks=self.leases.begun_blocks,
             skipped_blocks=self.leases.skipped_blocks,
-            losses=self._policy.watch.record(tokens if self._stop else None),
+            losses=self._policy.watch.record(tokens if self._ending.stop else None),
         )
 
-    def _halt_islands(self) -> None:
-        for member in self.membership.training:
-            member.send(m.Drain())
-
-    # Ending
-
     def _fail(self, reason: str) -> None:
-        self._stop = self._stop or act.Stop("failed", reason)
-
-    def _runs_until(self) -> float:
-        if self._rollback or self.shards.next_epoch:
-            return -math.inf
-        return self._asked_to_stop + self._stop_delay() if self._stop else math.inf
-
-    def _stop_delay(self) -> float:
-        """How long the run goes on after a request to stop, for the sake of a better last checkpoint."""
-        if self._admission.started:
-            return 0
-        # Islands that outlived the last syncer hold more than any checkpoint does.
-        if self._admission.has_survivors:
-            return self._settings.failure.outage_seconds
-        return self._settings.failure.claim_seconds if self._epoch > 1 else 0
-
-    def _save_last(self, now: float) -> None:
-        self._halt_islands()
-        self._checkpoints.begin(self._state(), self.membership.training, now, is_last=True)
-
-    def _give_way(self, successor: act.RollBack | act.NextEpoch) -> None:
-        """After a rollback, the next epoch tells each island to start over, whenever that island connects."""
-        if self._stop and self._stop.state == "failed":
-            self._end(self._stop, has_model=False)
-        elif self.shards.next_epoch or (self.rounds.idle and self._checkpoints.idle):  # a lost shard never answers
-            self._ended = True
-            self._actions += [*map(act.Disconnect, [*self.membership.members, *self.shards.connected]), successor]
-
-    def _wind_down(self, stop: act.Stop, now: float) -> float:
-        """Returns when it next has something to do."""
-        if not (self.rounds.idle and self._checkpoints.idle):
-            return math.inf
-        if stop.save and self._admission.started and not self._checkpoints.last_is_done:
-            if self._checkpoints.errors and now < self._checkpoints.due:
-                return self._checkpoints.due
-            self._save_last(now)
-            return math.inf
-        self._end(self._checkpoints.outcome_of(stop), self.replication.complete)
-        return math.inf
-
-    def _end(self, stop: act.Stop, has_model: bool) -> None:
-        """The shards stay, since the driver has yet to read the model from them."""
-        self._ended = True
-        if has_model:
-            self._actions.tape("end", model=self.replication.revisions, tokens=self.membership.tokens)
-        for member in self.membership.members.values():
-            member.send(m.Exit(failed=False, reason=f"the run {stop.state}: {stop.reason}"))
-            self._actions.append(act.Disconnect(member.connection))
-        self._actions.append(act.End(stop.state, stop.reason))
+        self._ending.stop_at_once(act.Stop("failed", reason))
