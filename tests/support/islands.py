@@ -8,6 +8,8 @@ from diloco_cli.island.anchors import Anchors
 from diloco_cli.train.multihost import Hosts
 from diloco_cli.train.sharding import build_mesh
 from diloco_cli.train.state import TrainState
+from diloco_cli.train.step import StepPrograms
+from support.specs import make_spec
 
 
 def compile_when_called(_name, lower):
@@ -32,6 +34,16 @@ def make_anchors(spec, compiler=compile_when_called):
 
 def step(train_state, batch, rate):
     return train_state.step(batch.__getitem__, rate)
+
+
+def step_programs(*overrides):
+    spec = make_spec(*overrides)
+    return StepPrograms(spec, shape := spec.islands[0].shape, build_mesh(shape), "plain")
+
+
+@functools.cache
+def seeded_params(*overrides):
+    return jax.device_get(jax.jit(step_programs(*overrides).abstract_model.initialize)(0))
 
 
 def loss_and_gradients(programs, params, batch):

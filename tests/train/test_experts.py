@@ -9,9 +9,8 @@ import numpy as np
 import pytest
 
 from diloco_cli.train.kernels import experts
-from diloco_cli.train.sharding import build_mesh
 from diloco_cli.train.step import StepPrograms
-from support.islands import loss_and_gradients, make_train_state
+from support.islands import loss_and_gradients, make_train_state, seeded_params, step_programs
 from support.specs import make_spec
 
 BATCH = np.random.default_rng(0).integers(0, 256, (1, 4, 33), dtype=np.int32)
@@ -52,20 +51,13 @@ def test_no_choice_is_dropped_however_uneven_they_are(kernel, choices):
         np.testing.assert_allclose(each, wanted, atol=2e-5)
 
 
-def programs(*overrides):
-    spec = make_spec(*SMALL, *overrides)
-    return StepPrograms(spec, shape := spec.islands[0].shape, build_mesh(shape), "plain")
-
-
-@functools.cache
-def seeded_params():
-    return jax.device_get(jax.jit(programs().abstract_model.initialize)(0))
+programs = functools.partial(step_programs, *SMALL)
 
 
 @functools.cache
 def gradients(*overrides):
-    sharded = programs(*overrides)
-    placed = {name: jax.device_put(seeded_params()[name], like.sharding) for name, like in sharded.params.items()}
+    sharded, params = programs(*overrides), seeded_params(*SMALL)
+    placed = {name: jax.device_put(params[name], like.sharding) for name, like in sharded.params.items()}
     return loss_and_gradients(sharded, placed, BATCH)
 
 

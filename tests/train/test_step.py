@@ -17,7 +17,7 @@ from diloco_cli.train.kernels import attention
 from diloco_cli.train.sharding import build_mesh
 from diloco_cli.train.state import _own_part
 from diloco_cli.train.step import StepPrograms
-from support.islands import loss_and_gradients, make_train_state
+from support.islands import loss_and_gradients, make_train_state, seeded_params, step_programs
 from support.islands import step as take_step
 from support.specs import MICRO, make_spec
 
@@ -26,20 +26,12 @@ BATCH[..., 11] = make_spec().data.start_token
 FSDP_TP = ("topology.devices=4", "mesh.fsdp=2", "mesh.tensor=2")
 
 
-def programs(*overrides):
-    spec = make_spec(*MICRO, *overrides)
-    shape = spec.islands[0].shape
-    return StepPrograms(spec, shape, build_mesh(shape), "plain")
-
-
-@functools.cache
-def seeded_params():
-    return jax.device_get(jax.jit(programs().abstract_model.initialize)(0))
+programs = functools.partial(step_programs, *MICRO)
 
 
 @functools.cache
 def gradients(*overrides):
-    return loss_and_gradients(programs(*overrides), seeded_params(), BATCH)
+    return loss_and_gradients(programs(*overrides), seeded_params(*MICRO), BATCH)
 
 
 @pytest.mark.parametrize(
