@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from diloco_cli.data import cache, contents
 from diloco_cli.data.corpus import Corpus
 from diloco_cli.data.eval_sets import eval_sample
 from diloco_cli.data.files import with_absolute_paths
-from diloco_cli.data.readers.unused_settings import check_settings
+from diloco_cli.data.preparation import cache, contents
+from diloco_cli.data.preparation.unused_settings import check_settings
 from diloco_cli.data.shards import read_manifest
 from diloco_cli.data.splits import Tokens
 from diloco_cli.data.tokenizer import TEMPLATE_FILE, Tokenizer

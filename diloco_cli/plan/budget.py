@@ -1,8 +1,8 @@
 """A budget in epochs is known only once the data is."""
 
-from diloco_cli.data import cache
 from diloco_cli.data.corpus import Corpus
 from diloco_cli.data.files import with_absolute_paths
+from diloco_cli.data.preparation import cache
 from diloco_cli.errors import InputError
 from diloco_cli.spec.platforms import UNSET
 from diloco_cli.spec.run import RunSpec

@@ -5,11 +5,11 @@ import dataclasses
 from typing import Any
 
 from diloco_cli import wording
-from diloco_cli.data import cache
 from diloco_cli.data.corpus import Corpus
 from diloco_cli.data.eval_sets import EvalSample, eval_sample
 from diloco_cli.data.files import with_absolute_paths
 from diloco_cli.data.order import DataOrder
+from diloco_cli.data.preparation import cache
 from diloco_cli.data.tokenizer import Tokenizer
 from diloco_cli.errors import InputError, warn
 from diloco_cli.protocol.coordinator.evaluation import is_evaluation_due

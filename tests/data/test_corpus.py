@@ -6,11 +6,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from diloco_cli.data import cache, splits
+from diloco_cli.data import splits
 from diloco_cli.data.corpus import Corpus
 from diloco_cli.data.eval_sets import short_names
 from diloco_cli.data.files import with_absolute_paths
 from diloco_cli.data.order import BatchReader, DataOrder
+from diloco_cli.data.preparation import cache
 from diloco_cli.errors import InputError
 from support.corpora import corpus_of, saved
 from support.specs import make_spec

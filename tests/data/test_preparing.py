@@ -5,8 +5,8 @@ import shlex
 
 import pytest
 
-from diloco_cli.data import preparing
-from diloco_cli.data.encoding import DocumentEncoder
+from diloco_cli.data.preparation import preparing
+from diloco_cli.data.preparation.encoding import DocumentEncoder
 from diloco_cli.data.shards import PAGE_TOKENS, TokenShards
 from diloco_cli.data.sources import sources
 from diloco_cli.data.tokenizer import Tokenizer

@@ -4,9 +4,9 @@ import os
 
 import tokenizers
 
-from diloco_cli.data import cache
 from diloco_cli.data.corpus import Corpus
 from diloco_cli.data.files import with_absolute_paths
+from diloco_cli.data.preparation import cache
 from diloco_cli.data.shards import TokenShards
 from support.specs import make_spec
 

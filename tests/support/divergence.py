@@ -4,9 +4,9 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from diloco_cli.data import cache
 from diloco_cli.data.corpus import CorpusSource
 from diloco_cli.data.order import DataOrder
+from diloco_cli.data.preparation import cache
 from diloco_cli.data.shards import TokenShards
 from diloco_cli.data.splits import by_sequences
 from support.specs import make_spec

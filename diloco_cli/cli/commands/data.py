@@ -22,7 +22,7 @@ from diloco_cli.spec.data import SyntheticData, weights_of
 from diloco_cli.store.location import absolute
 
 if TYPE_CHECKING:
-    from diloco_cli.data.contents import Contents
+    from diloco_cli.data.preparation.contents import Contents
 
 ARGUMENTS = (
     Argument("action", metavar="prepare", help="the only action there is"),
@@ -42,9 +42,10 @@ def run(options: Options) -> int:
     spec = compose_spec(options.overrides, options.config_dir, options.config_name, needed=("data",))
 
     # Imported late, so that a bad config is refused without waiting for them.
-    from diloco_cli.data import cache, contents, files, preparing, sources
-    from diloco_cli.data.progress_bar import progress_bar
-    from diloco_cli.data.readers.unused_settings import check_settings
+    from diloco_cli.data import files, sources
+    from diloco_cli.data.preparation import cache, contents, preparing
+    from diloco_cli.data.preparation.progress_bar import progress_bar
+    from diloco_cli.data.preparation.unused_settings import check_settings
     from diloco_cli.data.shards import TokenShards
 
     if isinstance(data := files.with_absolute_paths(spec.data), SyntheticData):

@@ -8,7 +8,7 @@ import numpy as np
 
 from diloco_cli.data.chat import marks
 from diloco_cli.data.chat.template import Span, template_of
-from diloco_cli.data.encoding import EncodedBatch, count_lost_text
+from diloco_cli.data.preparation.encoding import EncodedBatch, count_lost_text
 from diloco_cli.data.readers.pieces import Piece
 from diloco_cli.data.tokenizer import Ids, Tokenizer
 from diloco_cli.spec.data import ChatData

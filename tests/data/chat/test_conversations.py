@@ -13,11 +13,11 @@ import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from diloco_cli.data import cache
 from diloco_cli.data.chat import marks
 from diloco_cli.data.chat.packing import pack
 from diloco_cli.data.chat.template import ChatTemplate
 from diloco_cli.data.corpus import Corpus
+from diloco_cli.data.preparation import cache
 from diloco_cli.data.tokenizer import Tokenizer
 from diloco_cli.errors import InputError
 from support.chats import SPECIALS, TEMPLATES, chat_tokenizer, conversations_in, dialogues, jsonl, questions, turns

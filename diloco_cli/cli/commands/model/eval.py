@@ -25,11 +25,12 @@ from diloco_cli.cli.arguments import (
 )
 from diloco_cli.cli.config.compose import amend_config, compose_spec
 from diloco_cli.cli.config.overrides import SEARCH_PATH_KEY, key_of
-from diloco_cli.data import cache, files
+from diloco_cli.data import files
 from diloco_cli.data.chat.template import read_template
 from diloco_cli.data.corpus import Corpus
 from diloco_cli.data.eval_sets import EvalSample, sample_of_sets
-from diloco_cli.data.readers.unused_settings import check_settings
+from diloco_cli.data.preparation import cache
+from diloco_cli.data.preparation.unused_settings import check_settings
 from diloco_cli.data.sources import eval_sources
 from diloco_cli.data.tokenizer import Tokenizer
 from diloco_cli.errors import InputError, refuse

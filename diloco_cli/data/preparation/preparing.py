@@ -14,7 +14,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from diloco_cli.data import files, shards
-from diloco_cli.data.encoding import EncodedBatch, Encoder
+from diloco_cli.data.preparation.encoding import EncodedBatch, Encoder
 from diloco_cli.data.readers.pieces import Piece
 from diloco_cli.data.shards import Counts, Shard, ShardWriter, TokenManifest
 from diloco_cli.data.sources import TextSource

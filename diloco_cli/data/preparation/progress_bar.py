@@ -7,7 +7,7 @@ from rich import progress
 from rich.console import Console
 
 from diloco_cli import wording
-from diloco_cli.data.preparing import PreparationProgress
+from diloco_cli.data.preparation.preparing import PreparationProgress
 from diloco_cli.data.sources import TextSource
 
 _PLAIN_CHARACTERS = 2**28  # between two lines, off a terminal

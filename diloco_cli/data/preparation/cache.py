@@ -4,13 +4,14 @@ import posixpath
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from diloco_cli.data import preparing, sources
+from diloco_cli.data import sources
 from diloco_cli.data.chat.packing import ConversationEncoder
 from diloco_cli.data.chat.template import read_template, template_of
-from diloco_cli.data.contents import Contents
-from diloco_cli.data.encoding import DocumentEncoder, Encoder
-from diloco_cli.data.preparing import PreparationProgress
-from diloco_cli.data.progress_bar import progress_bar
+from diloco_cli.data.preparation import preparing
+from diloco_cli.data.preparation.contents import Contents
+from diloco_cli.data.preparation.encoding import DocumentEncoder, Encoder
+from diloco_cli.data.preparation.preparing import PreparationProgress
+from diloco_cli.data.preparation.progress_bar import progress_bar
 from diloco_cli.data.shards import TokenManifest, TokenShards, read_manifest
 from diloco_cli.data.sources import TextSource
 from diloco_cli.data.tokenizer import Tokenizer
