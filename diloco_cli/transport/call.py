@@ -63,7 +63,7 @@ class Call:
     def run(self, accepted: Callable[[], None] = lambda: None) -> str:
         """Returns why it ended."""
         connection, token = self.connection, (channel.TOKEN_KEY, self._dialling.security.token)
-        with self._dial() as opened, contextlib.closing(connection):
+        with self._dial(carries_payloads=False) as opened, contextlib.closing(connection):
             exchange: grpc.StreamStreamMultiCallable[bytes, bytes] = opened.stream_stream(channel.PATH)
             caller = channel.CALLER_KEY, msgspec.msgpack.encode(self._caller)
             self._call = call = exchange(connection.control_output(with_heartbeats=True), metadata=(token, caller))
@@ -94,9 +94,11 @@ class Call:
                 stream_count(dialling.network, round_trip, connection.sizes.encoded, dialling.declared_gbps)
             )
 
-    def _dial(self) -> grpc.Channel:
-        dialling = self._dialling
-        return channel.dial(self.target.dial, self.target.address, dialling.security, dialling.heartbeat_seconds)
+    def _dial(self, carries_payloads: bool = True) -> grpc.Channel:
+        target, dialling = self.target, self._dialling
+        return channel.dial(
+            target.dial, target.address, dialling.security, dialling.heartbeat_seconds, carries_payloads
+        )
 
 
 class _DataStreams:

@@ -17,6 +17,7 @@ TOKEN_KEY = "diloco-token"
 ACCEPTED_KEY = "diloco-accepted"  # the name of the connection, by which its data streams find it
 STREAM_KEY = "diloco-stream"
 CALLER_KEY = "diloco-caller-bin"
+_PING_BEHIND_PAYLOADS_MS = 600_000
 
 
 class Caller(msgspec.Struct, frozen=True):
@@ -27,13 +28,17 @@ class Caller(msgspec.Struct, frozen=True):
     connection: int | None = None  # of its island to the coordinator, if this is another
 
 
-def options(heartbeat_seconds: float) -> list[tuple[str, int]]:
-    """Either end notices a dead peer within about the heartbeat deadline."""
+def options(heartbeat_seconds: float, carries_payloads: bool = True) -> list[tuple[str, int]]:
+    """Without payloads, a ping shows a dead peer within about the heartbeat deadline.
+
+    With them, it waits behind all that the socket's buffer holds, which on a slow link can take minutes. A dead peer
+    then shows by its heartbeats, its acknowledgements or a call's deadline.
+    """
     half_ms = max(100, int(heartbeat_seconds * 500))
     return [
         ("grpc.keepalive_time_ms", half_ms),
         ("grpc.keepalive_timeout_ms", half_ms),
-        ("grpc.http2.ping_timeout_ms", half_ms),
+        ("grpc.http2.ping_timeout_ms", _PING_BEHIND_PAYLOADS_MS if carries_payloads else half_ms),
         ("grpc.http2.max_pings_without_data", 0),
         ("grpc.http2.min_ping_interval_without_data_ms", half_ms // 2),
         ("grpc.max_reconnect_backoff_ms", 1000),
@@ -44,16 +49,19 @@ def options(heartbeat_seconds: float) -> list[tuple[str, int]]:
     ]
 
 
-def dial(address: str, advertised: str, security: Security, heartbeat_seconds: float) -> grpc.Channel:
+def dial(
+    address: str, advertised: str, security: Security, heartbeat_seconds: float, carries_payloads: bool = True
+) -> grpc.Channel:
+    settings = options(heartbeat_seconds, carries_payloads)
     if security.authority:
         name = "grpc.ssl_target_name_override", security.server_name(advertised)
         credentials = grpc.ssl_channel_credentials(security.authority)
-        return grpc.secure_channel(address, credentials, [*options(heartbeat_seconds), name])
+        return grpc.secure_channel(address, credentials, [*settings, name])
     if not (address.startswith("unix:") or is_loopback(address.rpartition(":")[0])):
         raise InputError(
             f"{address} is not on loopback, so it needs TLS: a run with another network.host, and its certificate.pem."
         )
-    return grpc.insecure_channel(address, options(heartbeat_seconds))
+    return grpc.insecure_channel(address, settings)
 
 
 def refusal(address: str, call: grpc.Call | grpc.RpcError) -> DilocoError:

@@ -17,7 +17,7 @@ from diloco_cli.transport.sizes import MAX_INLINE_BYTES, Sizes
 from diloco_cli.transport.striping import Chunk, RateMeter, Reassembler, Striper
 
 _STALL_POLL_SECONDS = 0.25
-_SILENT_HEARTBEATS = 3  # longer than it takes to notice a dead data stream and to replace it
+_SILENT_HEARTBEATS = 3  # longer than TCP takes to give up a dead data stream, which is then replaced
 _ROUND_TRIPS = 20  # of which the quickest is taken to have met no queue
 _RECENT_ROUND_TRIPS = 3
 

@@ -2,13 +2,17 @@
 
 import contextlib
 import dataclasses
+import functools
+import math
 import queue
 import threading
 
+import msgspec
 import psutil
 import pytest
 
 from diloco_cli.errors import DilocoError, InputError
+from diloco_cli.launch.chaos.tcp_proxy import FarEnd, TcpProxy
 from diloco_cli.protocol import messages as m
 from diloco_cli.protocol.actions import Closed, LinkTimed
 from diloco_cli.store.location import Location
@@ -31,9 +35,9 @@ HELLO = m.Hello("island-0", 1, 0, 4, 1, False, {}, ())
 
 
 @contextlib.contextmanager
-def serving(security=PLAIN, *overrides):
+def serving(security=PLAIN, *overrides, sizes=SIZES, heartbeat_seconds=TIMEOUT):
     delivered = queue.Queue()
-    server = Server(make_spec(*overrides).network, security, lambda *_: SIZES, TIMEOUT, delivered.put)
+    server = Server(make_spec(*overrides).network, security, lambda *_: sizes, heartbeat_seconds, delivered.put)
 
     def next_event():
         while True:
@@ -112,6 +116,42 @@ def test_a_payload_gets_past_a_data_stream_that(fault, monkeypatch):
             assert next_event().message == COPY
         finally:
             release.set()
+
+
+@contextlib.contextmanager
+def slow_link(payload_bytes):
+    """The socket buffers of its three data streams hold more than it carries in a heartbeat."""
+    sizes, heartbeat_seconds = dataclasses.replace(SIZES, exact=payload_bytes), 4
+    with (
+        serving(sizes=sizes, heartbeat_seconds=heartbeat_seconds) as (server, next_event),
+        contextlib.closing(TcpProxy([FarEnd(lambda: server.address)], mbps=1.6)) as proxy,
+        Link(lambda: Target(1, *proxy.addresses * 2), Dialling(NETWORK, PLAIN, heartbeat_seconds), sizes) as link,
+    ):
+        opened = next(events := events_of(link))
+        opened.connection.send(HELLO)
+        ends = {"up": opened.connection.send, "down": functools.partial(server.send, next_event().connection)}
+        yield server, proxy, ends, {"up": next_event, "down": lambda: next(events)}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("direction", ["up", "down"])
+def test_a_slow_link_that_is_busy_is_not_taken_for_a_dead_one(direction):
+    copy = msgspec.structs.replace(COPY, payload=COPY.payload[: 2**21])
+    with slow_link(len(copy.payload)) as (_, proxy, send, receive):
+        send[direction](copy)
+        assert receive[direction]().message == copy
+        assert proxy.carried[direction] < 1.01 * len(copy.payload)
+
+
+@pytest.mark.slow
+def test_a_silent_link_is_given_up_and_does_not_keep_the_server_from_closing():
+    with slow_link(SIZES.exact) as (server, proxy, send, receive):
+        proxy.mute(math.inf)
+        send["down"](COPY)
+        assert isinstance(receive["down"](), Dropped)
+        (closing := threading.Thread(target=server.close, args=[1])).start()
+        closing.join(TIMEOUT)
+        assert not closing.is_alive()
 
 
 def test_each_stream_is_a_tcp_connection_of_its_own():
