@@ -1,8 +1,10 @@
 """Every use of a private name of JAX or Orbax. Hydra's are in `cli.config.hydra_internals`."""
 
 import functools
+import inspect
 import math
 import os
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -22,6 +24,28 @@ def set_orbax_barrier_timeout(seconds: float) -> None:
     from orbax.checkpoint._src.multihost import multihost
 
     multihost._DEFAULT_BARRIER_TIMEOUT = math.ceil(seconds)
+
+
+@functools.cache
+def stop_orbax_leaks() -> None:
+    """tensorstore never frees the JSON that it hands to Python, and Orbax asks for some with each array that it saves:
+    metrics that we do not read, and the normal form of a store's spec that is already in it.
+    """
+    import tensorstore
+    from orbax.checkpoint._src.serialization import tensorstore_utils
+
+    class Spec(dict[str, Any]):  # tensorstore takes JSON wherever it takes a spec
+        to_json = dict.copy
+
+    tensorstore_utils.ts = _with_replaced(
+        tensorstore,
+        KvStore=_with_replaced(tensorstore.KvStore, Spec=Spec),
+        experimental_collect_matching_metrics=lambda _: [],
+    )
+
+
+def _with_replaced(original: object, **attributes: Any) -> Any:
+    return types.SimpleNamespace(**dict(inspect.getmembers(original)) | attributes)
 
 
 @functools.cache

@@ -1,7 +1,9 @@
 """These fail when a library changes a private name that we rely on."""
 
+import itertools
 import re
 import socket
+import statistics
 import subprocess
 import sys
 from pathlib import Path
@@ -26,6 +28,27 @@ def test_orbax_takes_its_timeout_from_where_we_set_it(monkeypatch):
     monkeypatch.setattr(multihost, "_DEFAULT_BARRIER_TIMEOUT", multihost._DEFAULT_BARRIER_TIMEOUT)
     private_apis.set_orbax_barrier_timeout(1233.5)
     assert multihost.coordination_timeout() == 1234
+
+
+def test_saving_leaves_no_objects_behind(tmp_path):
+    """In a process of its own, where no other test's thread allocates any. Unpatched, each save leaves hundreds.
+
+    The first few each add about twenty to bounded caches.
+    """
+    program = """
+import gc, sys
+import jax, numpy as np
+from diloco_cli.store.checkpointing import orbax_folders
+arrays = {f"array_{number}": jax.device_put(np.ones(2)) for number in range(10)}
+for number in range(8):
+    orbax_folders.write(f"{sys.argv[1]}/{number}", arrays)
+    sys._clear_type_cache()  # which keeps the names of attributes
+    gc.collect()
+    print(sys.getallocatedblocks())
+"""
+    command = [sys.executable, "-c", program, str(tmp_path)]
+    counts = subprocess.run(command, capture_output=True, check=True, timeout=TIMEOUT).stdout.split()
+    assert statistics.median(int(later) - int(earlier) for earlier, later in itertools.pairwise(counts)) < 50
 
 
 def test_jax_makes_its_cpu_backend_with_our_collectives():

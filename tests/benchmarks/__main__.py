@@ -37,6 +37,7 @@ BENCHMARKS = (
     "resume",
     "storm",
     "soak",
+    "leaks",
     "damage",
     "divergence",
     "compound",

@@ -18,6 +18,7 @@ def write(path: str, arrays: Mapping[str, Any]) -> bool:
     import jax
     import orbax.checkpoint as ocp
 
+    private_apis.stop_orbax_leaks()
     in_chunks = {name: ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES) for name in arrays}
     with _checkpointer(path, hosts=set(range(jax.process_count()))) as checkpointer:
         checkpointer.save(
