@@ -59,7 +59,14 @@ class Pods(contextlib.AbstractContextManager):
         while not self._is_over and len(self.exit_codes[role]) <= jobset["spec"]["failurePolicy"]["maxRestarts"]:
             with (folder / f"{role}.log").open("a") as log:
                 self.running[role] = [
-                    subprocess.Popen(command, env=os.environ | {"PATH": path} | own, cwd=folder, stdout=log, stderr=log)
+                    subprocess.Popen(
+                        command,
+                        env=os.environ | {"PATH": path} | own,
+                        cwd=folder,
+                        stdout=log,
+                        stderr=log,
+                        start_new_session=True,  # or a frozen one is hung up on when the tests' shell exits
+                    )
                     for command, own in containers
                 ]
             self.exit_codes[role].append(max((process.wait() for process in self.running[role]), key=abs))
