@@ -1,12 +1,9 @@
 """What each process gains in ten minutes of checkpointing continuously, with no fault to restart it."""
 
-import contextlib
-import subprocess
-from collections import Counter
+import time
 
 from benchmarks.soak import LONG_LIFE, SAMPLE_SECONDS, Ledger, early_and_late
-from diloco_cli.store.events import EventReader
-from support.command import Background
+from support.command import Background, events
 
 SECONDS = 600
 JOB = (
@@ -17,13 +14,15 @@ JOB = (
 
 def measure(scratch):
     with Background.train(scratch / "run", *JOB) as run:
-        ledger, reader, counts = Ledger(run), EventReader(run.directory / "events"), [Counter()]
+        ledger, times = Ledger(run), []
         run.until("checkpoint")
         for _ in range(SECONDS // SAMPLE_SECONDS):
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                raise RuntimeError(f"The run ended with {run.process.wait(SAMPLE_SECONDS)}:\n{run.output}")
+            time.sleep(SAMPLE_SECONDS)
+            assert run.process.poll() is None, run.output
             ledger.sample()
-            counts.append(counts[-1] + Counter(event["event"] for event in reader.read_new()))
+            times.append(time.time())
+    saved = events(run.directory, "checkpoint")
+    counts = [{"checkpoint": sum(event["time"] <= moment for event in saved)} for moment in times]
     first, last = early_and_late(counts, "checkpoint")
     yield f"from checkpoint {first:.0f} to {last:.0f}"
     for (_, title), samples in ledger.incarnations.items():
