@@ -58,7 +58,24 @@ libtpu:
 tpu: libtpu
     PYTHONPATH=tests uv run python -m benchmarks.tpu
 
-# On a machine with an NVIDIA GPU: check the kernels, anchors, recovery and memory there, and print the MFU
+# What the GPU compiler makes of a few steps. It needs no GPU
+test-gpu-compiler *arguments:
+    UV_PROJECT_ENVIRONMENT=.venv-cuda uv run --quiet --extra cuda13 pytest -n0 -m gpu_compiler {{ arguments }}
+
+# Compile jobs for every GPU in the table, and check the plan against them. UV_PYTHON=3.13 takes the newest JAX
+gpu-compile *words:
+    UV_PROJECT_ENVIRONMENT=.venv-cuda uv sync --quiet --extra cuda13
+    uv pip install --quiet --python .venv-cuda 'nvidia-cudnn-cu13==9.24.*'  # 9.29 cannot read XLA's absent GPUs
+    PYTHONPATH=tests .venv-cuda/bin/python -m benchmarks.gpu_compile {{ words }}
+
+# For tests/benchmarks/gpu_offline.sh: what a machine with the usual libraries for JAX and PyTorch still lacks
+gpu-wheels python="3.12":
+    rm -rf .wheels-gpu
+    uv export --quiet --no-dev --no-emit-project --no-hashes --no-annotate | \
+        grep -E '^(array-record|cffi|cryptography|grain|hydra-core|msgspec|omegaconf|platformdirs|plotly|portpicker|pycparser|pydantic|pydantic-core|annotated-types|typing-inspection|setproctitle|wandb)==' | \
+        uv tool run --quiet --python {{ python }} pip wheel --quiet --no-deps --wheel-dir .wheels-gpu --requirement /dev/stdin antlr4-python3-runtime==4.9.3
+
+# On a machine with an NVIDIA GPU: check the kernels, anchors, recovery and memory there, and time a step beside PyTorch's
 gpu *parts:
     PYTHONPATH=tests uv run --extra "cuda$(nvidia-smi --query-gpu=driver_version --format=csv,noheader | awk 'NR == 1 { print ($1 >= 580 ? 13 : 12) }')" python -m benchmarks.gpu {{ parts }}
 

@@ -16,7 +16,7 @@ defaults:
   - override hydra/hydra_logging: none
 
 seed: 0  # determines the initial parameters and the order of the data
-dry_run: false  # true: print the plan and compile for fake CPU devices, without training; tpu: compile for the TPUs
+dry_run: false  # true: print the plan and compile for fake CPU devices, without training; tpu or gpu: compile for those chips
 
 run:
   name: null  # the name shown in the display and in W&B; null: the name of the run directory
@@ -33,11 +33,12 @@ train:
   batch_size: 8  # sequences per island per step
   seq_len: 64  # tokens per sequence
   microbatches: 1  # number of parts that each batch is split into for gradient accumulation
-  compute_dtype: float32  # float32 or bfloat16; parameters stay float32
-  remat: none  # what a layer stores for the backward pass. none: everything; projections: matmuls; full: its input
+  compute_dtype: auto  # float32 or bfloat16; parameters stay float32; auto: bfloat16 on TPUs and on GPUs from Ampere on
+  remat: auto  # a layer keeps for the backward pass all (none), its matmuls (projections) or its input (full); auto: the fastest that fits
   attention: auto  # the attention kernel: plain, blockwise, splash (TPU) or cudnn (GPU); auto: the fastest that can be used
   deterministic: false  # true: a GPU repeats its results bit for bit, as CPUs and TPUs always do; it is slower
-  max_logits: 134_217_728  # the most logits that a device holds at once; the loss is computed in chunks to fit
+  max_logits: auto  # the most logits that a device holds at once, as it takes the loss in chunks; auto: 2^29 where that fits an accelerator, else 2^27
+  offload_anchors: auto  # true: the anchors stay in the hosts' memory between rounds; auto: where an accelerator's is short
   min_step_seconds: 0.0  # pads each step to at least this many seconds, to imitate accelerator time
 
 eval:

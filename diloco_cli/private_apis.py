@@ -19,6 +19,33 @@ def listen_for_cpu_collectives(host: str) -> None:
     xla_bridge.register_backend_factory("cpu", factory, priority=0, fail_quietly=False)
 
 
+def stop_differentiating_cudnn_masks() -> None:
+    """Up to 0.11.0, JAX asks cuDNN for a mask's gradient. That takes gigabytes, and some GPUs refuse it."""
+    _cudnn().should_export_dbias = lambda *_: False
+
+
+def is_cudnn_attention(primitive: Any, *_: object, **__: object) -> bool:
+    """A policy for `jax.checkpoint` that keeps the kernel's output and its softmax's sums."""
+    return primitive is _cudnn()._dot_product_attention_fwd_p_wrapper
+
+
+def assume_gpu(compute_capability: float) -> None:
+    """To trace cuDNN's attention without a GPU. JAX would ask the local one what it is."""
+    _cudnn().check_compute_capability = lambda least: compute_capability >= float(least)
+
+
+def leave_cudnn_out() -> None:
+    """Gives cuDNN's calls names that XLA does not know, so that it compiles around them without asking cuDNN."""
+    name_of = _cudnn().get_custom_call_name
+    _cudnn().get_custom_call_name = lambda *facts, **named: f"absent{name_of(*facts, **named)}"
+
+
+def _cudnn() -> Any:
+    from jax._src.cudnn import fused_attention_stablehlo
+
+    return fused_attention_stablehlo
+
+
 def set_orbax_barrier_timeout(seconds: float) -> None:
     """How long a save waits for the other hosts. Orbax gives up after five minutes, and has no public setting."""
     from orbax.checkpoint._src.multihost import multihost

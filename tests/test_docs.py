@@ -22,7 +22,7 @@ OUT_OF_REACH = {
     "needs a cluster": r"train \+experiment=gemma12b( run\S*)?$|gs://|s3://|=slurm|=manual",
     "goes on until others join it": "diloco syncer |--syncer",
     "needs rented machines": r"\$HOSTS|ssh://|remote_lora",
-    "needs a GPU": "single_gpu",
+    "needs a GPU or its compiler": "single_gpu|dry_run=gpu",
     "downloads": "gcide|gpt2|smollm2|SmolLM2|Qwen/|chat_lora|runs/tuned",
 }
 SMALLER = {

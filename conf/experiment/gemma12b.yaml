@@ -17,8 +17,6 @@ train:
   tokens: 240_000_000_000  # 20 tokens per parameter
   batch_size: 128
   seq_len: 4096
-  compute_dtype: bfloat16
-  remat: full
 
 eval:
   count: 100

@@ -15,7 +15,6 @@ data:
 train:
   tokens: 7_200_000_000  # 20 tokens per parameter
   seq_len: 2048
-  compute_dtype: bfloat16
 
 eval:
   count: 20

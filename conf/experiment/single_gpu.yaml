@@ -11,8 +11,6 @@ train:
   tokens: 40_000_000
   batch_size: 32
   seq_len: 1024
-  compute_dtype: bfloat16
-  remat: projections
 
 eval:
   tokens: 131_072

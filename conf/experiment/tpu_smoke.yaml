@@ -14,8 +14,6 @@ train:
   tokens: 300_000_000
   batch_size: 128
   seq_len: 1024
-  compute_dtype: bfloat16
-  remat: full
 
 eval:
   tokens: 131_072

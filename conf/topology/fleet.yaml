@@ -16,6 +16,7 @@ name: fleet
 #   mesh            the mesh axes that differ from the run's, such as {tensor: 4}
 #   batch_size      sequences per island per step (train.batch_size)
 #   microbatches    parts that each batch is split into (train.microbatches)
+#   compute_dtype, remat, max_logits, offload_anchors  the pool's own values of these keys of `train`
 #   price_per_hour  what you pay for one island, in any currency, for the plan (no price)
 #   egress_price_per_gb  what you pay for a GB that leaves the pool's region (no price)
 pools: ???  # maps a name to each pool; conf/topology/fleet.yaml lists the keys of a pool

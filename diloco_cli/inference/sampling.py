@@ -34,6 +34,9 @@ class _CachingBackend:
     def remat(self, layer: Callable[..., Any], /) -> Callable[..., Any]:
         return layer
 
+    def as_stored(self, weight: Array, axes: LogicalAxes) -> Array:
+        return weight
+
     def positions(self, length: int) -> Array:
         return self._start + jnp.arange(length)
 

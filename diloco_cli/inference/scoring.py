@@ -15,7 +15,7 @@ from diloco_cli.data.tokenizer import Tokenizer
 from diloco_cli.inference.loaded import Loaded
 from diloco_cli.spec.abstract_model import Params
 from diloco_cli.train.backend import MeshBackend
-from diloco_cli.train.loss import sequence_losses
+from diloco_cli.train.loss import NextTokenLoss
 from diloco_cli.train.sharding import mesh_of_one
 
 _BATCH_TOKENS = 2048
@@ -37,12 +37,11 @@ def score(model: Loaded, tokenizer: Tokenizer, vocab_size: int, held_out: EvalSa
     size = min(len(sample), max(1, _BATCH_TOKENS // seq_len))
     segment_token = None if marks.is_first(sample[0, 0]) else tokenizer.start
     chunks = min(seq_len, -(-size * seq_len * vocab_size // _CHUNK_LOGITS))
-    mesh = mesh_of_one(jax.devices()[0])
+    loss = NextTokenLoss(MeshBackend(mesh_of_one(jax.devices()[0]), "none", "plain"), segment_token, chunks)
 
     @jax.jit
     def losses(params: Params, batch_BX: Array) -> Array:
-        backend = MeshBackend(mesh, "none", "plain")
-        return sequence_losses(model.abstract_model.bind(params), backend, batch_BX, segment_token, chunks)[0]
+        return loss.by_sequence(model.abstract_model.bind(params), batch_BX)
 
     batches = np.pad(sample, ((0, -len(sample) % size), (0, 0))).reshape(-1, size, seq_len + 1)
     by_sequence = np.concatenate([losses(model.params, batch) for batch in batches])[: len(sample)]

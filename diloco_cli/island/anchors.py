@@ -1,4 +1,4 @@
-"""An island's anchors: the last global values of each fragment, on its devices.
+"""An island's anchors: the last global values of each fragment.
 
 Each host takes and gives the payloads of those rows that its own devices hold.
 """
@@ -16,6 +16,7 @@ from diloco_cli.algorithm.codecs import Parts
 from diloco_cli.algorithm.fragments import Layout
 from diloco_cli.algorithm.payloads import Payloads
 from diloco_cli.algorithm.portions import Portion, RowSpan
+from diloco_cli.island.anchor_store import AnchorsOnDevices, AnchorsOnHosts
 from diloco_cli.island.fragment_ops import CompiledFragmentOps, FragmentPrograms, RowGroups, by_rows
 from diloco_cli.spec.abstract_model import Params
 from diloco_cli.spec.run import RunSpec
@@ -50,7 +51,8 @@ class Anchors:
         lower = functools.partial(self._programs.lower, feedback)
         self._run = CompiledFragmentOps(**state.compiler(f"fragments-{layout.count}", lower))
         hosts.agree(True)  # the slowest compile is waited for here, where no collective can time out
-        self._anchors: list[RowGroups] = [self._read(fragment) for fragment in range(layout.count)]
+        store = AnchorsOnHosts if state.shape.offload_anchors else AnchorsOnDevices
+        self._anchors = store(map(self._read, range(layout.count)))
         self._sent: dict[int, list[Parts]] = {}  # by fragment, until its update
         self._peaks: dict[int, Array] = {}
         # A snapshot has contributions in flight, and so must also hold what they said.
@@ -65,6 +67,7 @@ class Anchors:
     def contribution(self, fragment: int) -> Callable[[], Encoded]:
         """Starts encoding the outer gradient: the anchor minus the parameters."""
         parts, peak = self._run.encode(self._anchors[fragment], self._read(fragment), self._recall(_ERROR, fragment))
+        self._anchors.expect_after(fragment)
         self._sent[fragment] = parts
         if self._run.decode and _SENT in self.state.companions:
             self._note(_SENT, fragment, self._run.decode(parts))
@@ -81,7 +84,7 @@ class Anchors:
 
     @on_all_hosts
     def copy(self, fragment: int) -> Callable[[], memoryview]:
-        held, portion = [(each,) for each in self._anchors[fragment]], self.own_payloads.portion
+        held, portion = [(each,) for each in self._anchors.for_reading(fragment)], self.own_payloads.portion
 
         def fetch() -> memoryview:
             values = np.empty(portion.size, np.float32)

@@ -1,17 +1,21 @@
 """`dry_run`: prints the plan, compiles each kind of island, and says whether the run fits."""
 
+from collections.abc import Callable
+
 from diloco_cli.errors import refuse
 from diloco_cli.launch.prepare import check_plugins
-from diloco_cli.plan.compile_process import Footprint, check_compiler, compile_shape, footprint
-from diloco_cli.plan.memory import DeviceMemory
+from diloco_cli.plan.compile_process import check_compiler, compile_shape, footprint
 from diloco_cli.plan.planner import Planner
+from diloco_cli.plan.schema import PoolPlan
+from diloco_cli.report import compiled as compiled_report
 from diloco_cli.report import plan as plan_report
 from diloco_cli.report.console import plain_console
 from diloco_cli.spec.run import RunSpec
-from diloco_cli.wording import gibibytes
 from diloco_cli.worker.devices import cpu_devices, raised_count
 
 _OVERRUN = 1.1  # taken for how far over the capacity a program is, when the compiler refuses it
+
+Say = Callable[[str], None]
 
 
 def dry_run(spec: RunSpec) -> int:
@@ -26,36 +30,38 @@ def dry_run(spec: RunSpec) -> int:
 
     problems = []
     for names, pool in plan_report.alike(plan).items():
-        shape = planner.shapes[pool.name]
-        for_tpu = spec.dry_run == "tpu" and shape.chip.platform == "tpu"
-        for line in () if for_tpu else raised_count(shape.devices):
-            say(line)
-        target = f"{shape.devices} {shape.chip.name} devices" if for_tpu else f"{shape.devices} fake CPU devices"
-        say(f"Compiling {names} for {target} ({shape.mesh}).")
-        outcome = compile_shape(spec, shape, for_tpu, cpu_devices(1 if for_tpu else shape.devices))
-        if outcome.out_of_memory:
-            needed = max(pool.bytes_per_device, int(pool.capacity_bytes * _OVERRUN))
-            problems += [f"The TPU compiler refuses {outcome.out_of_memory}.", planner.remedy(pool, needed)]
-            continue
-        seconds = sum(program.seconds for program in outcome.programs.values())
-        say(f"  {len(outcome.programs)} programs compiled in {seconds:.0f} s, with {outcome.kernel} attention.")
-        if for_tpu:
-            compiled = footprint(outcome, estimate := DeviceMemory(**pool.memory))
-            needed = compiled.total
-            say(_comparison(compiled, estimate))
-        else:
-            needed = pool.bytes_per_device
-            say("  The CPU compiler's memory figures say little about other chips, so the estimate decides what fits.")
-        if needed > pool.capacity_bytes:
-            problems.append(planner.remedy(pool, needed, "the TPU compiler" if for_tpu else "the estimate"))
+        is_for_its_chips = spec.dry_run == planner.shapes[pool.name].chip.platform
+        check = _check_on_its_chips if is_for_its_chips else _check_on_fake_devices
+        problems += check(spec, planner, names, pool, say)
     refuse(problems)
     say("The run compiles and fits. Nothing was started or written.")
     return 0
 
 
-def _comparison(compiled: Footprint, estimate: DeviceMemory) -> str:
-    pairs = {"The step": (compiled.step, estimate.of_the_step), "In all": (compiled.total, sum(estimate))}
-    return "\n".join(
-        f"  {what}: {gibibytes(figure)} GiB by the compiler, {gibibytes(guess)} estimated ({guess / figure - 1:+.0%})."
-        for what, (figure, guess) in pairs.items()
-    )
+def _check_on_its_chips(spec: RunSpec, planner: Planner, names: str, pool: PoolPlan, say: Say) -> list[str]:
+    """Returns the pool's problems. The chips' own compiler decides whether it fits."""
+    shape = planner.shapes[pool.name]
+    compiler = f"{shape.chip.platform.upper()} compiler"
+    say(f"Compiling {names} for {shape.devices} {shape.chip.name} devices ({shape.mesh}).")
+    outcome = compile_shape(spec, shape, True, cpu_devices(1))
+    if outcome.out_of_memory:
+        needed = max(pool.bytes_per_device, int(pool.capacity_bytes * _OVERRUN))
+        return [f"The {compiler} refuses {outcome.out_of_memory}.", planner.remedy(pool, needed)]
+    needed = footprint(spec, shape, outcome)
+    say(compiled_report.programs(outcome))
+    say(compiled_report.memory(needed, pool))
+    for line in compiled_report.collectives(outcome, shape.microbatches):
+        say(line)
+    return [planner.remedy(pool, needed, f"the {compiler}")] if needed > pool.capacity_bytes else []
+
+
+def _check_on_fake_devices(spec: RunSpec, planner: Planner, names: str, pool: PoolPlan, say: Say) -> list[str]:
+    """Returns the pool's problems."""
+    shape = planner.shapes[pool.name]
+    for line in raised_count(shape.devices):
+        say(line)
+    say(f"Compiling {names} for {shape.devices} fake CPU devices ({shape.mesh}).")
+    outcome = compile_shape(spec, shape, False, cpu_devices(shape.devices))
+    say(compiled_report.programs(outcome))
+    say("  The CPU compiler's memory figures say little about other chips, so the estimate decides what fits.")
+    return [] if pool.fits else [planner.remedy(pool, pool.bytes_per_device)]

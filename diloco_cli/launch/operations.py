@@ -15,7 +15,6 @@ from diloco_cli.launch.prepare import already_live, exclusively, prepare, reopen
 from diloco_cli.launch.status import is_live, job_statuses
 from diloco_cli.plan.budget import with_epoch_measured
 from diloco_cli.protocol.actions import Stop
-from diloco_cli.spec.hardware import Slice
 from diloco_cli.spec.platforms import Virtual
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.checkpointing.checkpoints import Checkpoints
@@ -62,7 +61,7 @@ def _runner(spec: RunSpec) -> Callable[[RunDirectory, RunSpec, list[str]], int]:
         return supervise
     from diloco_cli.virtual.run import train_virtually  # slow to import
 
-    start_single_device(spec, Slice.named(spec.platform.accelerator).chip)
+    start_single_device(spec)
     return train_virtually
 
 

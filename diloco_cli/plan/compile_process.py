@@ -1,17 +1,20 @@
 """Compiles each pool's programs at full size, without the hardware and without allocating the model."""
 
 import importlib.util
+import itertools
 import os
 import pickle
 import subprocess
 import sys
 from collections.abc import Mapping
-from typing import NamedTuple
 
 import msgspec
 
 from diloco_cli.errors import DilocoError, InputError
-from diloco_cli.plan.memory import DeviceMemory
+from diloco_cli.plan import memory
+from diloco_cli.plan.gpu_memory import GpuStep
+from diloco_cli.plan.hlo import CompiledSchedule
+from diloco_cli.spec.kernels.compiler_flags import Flags, compiler_environment, under_own
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import Shape
 
@@ -28,6 +31,8 @@ class CompileResult(msgspec.Struct, frozen=True):
     kernel: str
     programs: dict[str, Program]
     out_of_memory: str | None = None  # the compiler's own words
+    schedule: CompiledSchedule | None = None  # of a GPU's step
+    has_asked_cudnn: bool = False  # if not, the programs lack its workspace
 
 
 # libtpu would otherwise ask a cloud's metadata server for these, log to /tmp, and refuse to load twice.
@@ -38,31 +43,41 @@ _WITHOUT_A_TPU = {
     "TPU_LOG_DIR": "disabled",
     "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
 }
-
-
-class Footprint(NamedTuple):
-    """One device's memory, in bytes, by the compiler's figures."""
-
-    step: int
-    total: int
+_WITHOUT_A_GPU = {"JAX_SKIP_CUDA_CONSTRAINTS_CHECK": "1"}
+_FLAGS_WITHOUT_A_GPU: Flags = {
+    "xla_gpu_enable_cub_radix_sort": False,  # only a GPU can say how much room CUB needs, so XLA's own sort stands in
+    "xla_backend_optimization_level": 0,  # of the kernels' machine code, which nothing will run
+}
+# By the value of `dry_run`: the packages of which one has its compiler, and the extra that installs one.
+_COMPILERS = {"tpu": (("libtpu",), "tpu"), "gpu": (("jax_cuda13_plugin", "jax_cuda12_plugin"), "cuda13")}
 
 
 def check_compiler(spec: RunSpec) -> None:
-    if spec.dry_run == "tpu" and importlib.util.find_spec("libtpu") is None:
+    packages, extra = _COMPILERS.get(str(spec.dry_run), ((), None))
+    if extra and not any(map(importlib.util.find_spec, packages)):
         raise InputError(
-            "dry_run=tpu needs the TPU compiler. Install the `tpu` extra (in a clone: pip install '.[tpu]', or "
-            "uv pip install --no-config '.[tpu]'), or use dry_run=true."
+            f"dry_run={spec.dry_run} needs the {str(spec.dry_run).upper()} compiler. Install the `{extra}` extra (in a "
+            f"clone: pip install '.[{extra}]', or uv pip install --no-config '.[{extra}]'), or use dry_run=true."
         )
 
 
-def compile_shape(spec: RunSpec, shape: Shape, for_tpu: bool, environment: Mapping[str, str]) -> CompileResult:
+def compiler_variables(spec: RunSpec, shape: Shape, environment: Mapping[str, str]) -> dict[str, str]:
+    """Returns the flags that the island would compile with, and what the compiler needs in place of its chips."""
+    variables = compiler_environment(shape.chip, spec.train.deterministic, environment)
+    if shape.chip.platform == "tpu":
+        return variables | _WITHOUT_A_TPU | {"TPU_ACCELERATOR_TYPE": str(shape.slice)}
+    return under_own("XLA_FLAGS", _FLAGS_WITHOUT_A_GPU, variables) | _WITHOUT_A_GPU
+
+
+def compile_shape(spec: RunSpec, shape: Shape, for_its_chips: bool, environment: Mapping[str, str]) -> CompileResult:
     """In a process of its own, since the count of JAX's devices is fixed for the life of one."""
-    target = _WITHOUT_A_TPU | {"TPU_ACCELERATOR_TYPE": str(shape.slice)} if for_tpu else {}
+    environment = {**os.environ, **environment}
+    environment |= compiler_variables(spec, shape, environment) if for_its_chips else {}
     result = subprocess.run(
         [sys.executable, "-P", "-m", "diloco_cli.plan.compiler"],
-        input=pickle.dumps((spec, shape, for_tpu)),
+        input=pickle.dumps((spec, shape, for_its_chips)),
         capture_output=True,
-        env={**os.environ, **environment, **target},
+        env=environment,
     )
     if result.returncode:
         last_words = "\n".join(result.stderr.decode(errors="replace").strip().splitlines()[-20:])
@@ -70,14 +85,29 @@ def compile_shape(spec: RunSpec, shape: Shape, for_tpu: bool, environment: Mappi
     return msgspec.json.decode(result.stdout.splitlines()[-1], type=CompileResult)
 
 
-def footprint(outcome: CompileResult, estimate: DeviceMemory) -> Footprint:
-    """One program runs at a time. The anchors and a checkpoint's copy, whose sizes are exact, lie beside it."""
-    step = outcome.programs["step"]
-    working = [
-        program.working_bytes
-        for name, program in outcome.programs.items()
-        if name not in ("initialize", "fresh_state", "copy_params", "copy_state")  # whose results are counted
-    ]
-    evaluating = estimate.anchors + outcome.programs["losses"].working_bytes
-    total = step.argument_bytes + max(*working, evaluating) + estimate.beside_programs
-    return Footprint(step.argument_bytes + step.working_bytes, total)
+def footprint(spec: RunSpec, shape: Shape, outcome: CompileResult) -> int:
+    """Returns the most that one device holds. One program runs at a time, beside all that is not its argument."""
+    programs = outcome.programs
+    estimate = memory.estimate(spec, shape, spec.weights())
+    model = programs["losses"].argument_bytes
+    trained = programs["copy_params"].argument_bytes
+    lacks_workspace = outcome.kernel == "cudnn" and not outcome.has_asked_cudnn
+    workspace = GpuStep(spec, shape, spec.weights()).cudnn_workspace if lacks_workspace else 0
+
+    def beside_the_state(name: str, program: Program) -> int:
+        match name:
+            case "step":  # the sum of earlier microbatches is among its arguments
+                return program.argument_bytes - model + program.working_bytes + workspace
+            case "update":  # and the gradients among these
+                return trained + program.working_bytes
+            case "losses":  # the global model is evaluated in a copy
+                return trained * spec.method.has_syncer + program.working_bytes
+            case "initialize" | "fresh_state":  # their results are the state
+                return 0
+            case "read" | "write" | "copy_params" | "are_finite" | "nothing_measured":
+                return program.working_bytes
+            case _:  # a program of fragments
+                return program.argument_bytes + program.working_bytes
+
+    working = max(itertools.starmap(beside_the_state, programs.items()))
+    return model + estimate.optimizer + estimate.anchors + working

@@ -4,68 +4,80 @@ import pickle
 import re
 import sys
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import msgspec
-from jax.experimental import topologies
+from jax.sharding import Mesh
 from jax.stages import Lowered
 
+from diloco_cli import private_apis
 from diloco_cli.algorithm.fragments import Layout
 from diloco_cli.algorithm.payloads import Payloads
 from diloco_cli.island.fragment_ops import FragmentPrograms
+from diloco_cli.plan.absent_chips import absent_devices
 from diloco_cli.plan.compile_process import CompileResult, Program
-from diloco_cli.spec import attention_kernels
+from diloco_cli.plan.hlo import read_schedule
+from diloco_cli.spec.kernels import attention_kernels
+from diloco_cli.spec.kernels.attention_kernels import Kernel
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import Shape
+from diloco_cli.train.kernels.choice import cudnn_refusal
 from diloco_cli.train.sharding import build_mesh
 from diloco_cli.train.step import StepPrograms
 
-# What libtpu calls each chip, and whether its two cores act as one device.
-_TOPOLOGY_PREFIXES = {"v5p": "v5"}
-_MEGACORE = ("v4", "v5p")
+Options = dict[str, Any]
+
+_ASKING_CUDNN: Options = {"xla_gpu_cudnn_deviceless_compilation_mode": "CUDNN_DEVICELESS_COMPILATION_AUTO"}
+_WITHOUT_CUDNN: Options = {"xla_gpu_mock_custom_calls": True}
 
 
-def compile_island(spec: RunSpec, shape: Shape, for_tpu: bool) -> CompileResult:
-    mesh = build_mesh(shape, tpu_devices(shape) if for_tpu else None)
-    kernel = attention_kernels.choose(spec, shape.chip) if for_tpu else "plain"
-    step = StepPrograms(spec, shape, mesh, kernel)
-    lowered = dict(step.lower())
-    if spec.method.has_syncer:
-        layout = Layout.of(step.abstract_model.weights, spec.method.fragments)
-        programs_of_fragments = FragmentPrograms(layout, Payloads.of(spec, layout), mesh, step.params, shape.hosts)
-        lowered.update(programs_of_fragments.lower(spec.compression.error_feedback))
-    programs = {}
-    for name, program in lowered.items():
+def compile_island(spec: RunSpec, shape: Shape, for_its_chips: bool) -> CompileResult:
+    """Compiles for the island's own chips, or else for this process's CPU devices."""
+    mesh = build_mesh(shape, absent_devices(shape) if for_its_chips else None)
+    kernel = attention_kernels.choose(spec, shape) if for_its_chips else "plain"
+    options = _options_for_cudnn(shape, mesh) if kernel == "cudnn" else {}
+    outcome = CompileResult(kernel, programs={}, has_asked_cudnn=options == _ASKING_CUDNN)
+    for name, lowered in _lower(spec, shape, mesh, kernel):
+        began = time.monotonic()
         try:
-            programs[name] = _compile(program)
+            compiled = lowered.compile(options)
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise
-            return CompileResult(kernel, programs, out_of_memory=f"{name}: {_first_sentences(str(error))}")
-    return CompileResult(kernel, programs)
+            return msgspec.structs.replace(outcome, out_of_memory=f"{name}: {_first_sentences(str(error))}")
+        outcome.programs[name] = _program(compiled.memory_analysis(), time.monotonic() - began)
+        if name == "step" and mesh.devices.flat[0].platform == "gpu":
+            outcome = msgspec.structs.replace(outcome, schedule=read_schedule(compiled.as_text() or ""))
+    return outcome
 
 
-def tpu_devices(shape: Shape) -> list[Any]:
-    chip, sides = shape.chip, [int(side) for side in shape.slice.torus_shape.split("x")]
-    # Only whole cubes, and the longest sides of a flat pod, close into rings.
-    wrap = [shape.slice.chips >= 64] * 3 if chip.torus == 3 else [*(side == 16 for side in sides), False]
-    return topologies.get_topology_desc(
-        f"{_TOPOLOGY_PREFIXES.get(chip.name, chip.name)}:{shape.slice.torus_shape}",
-        platform="tpu",
-        chip_config_name="megacore" if chip.name in _MEGACORE else "default",
-        chips_per_host_bounds=(2, 2, 1) if shape.slice.chips > 1 else (1, 1, 1),
-        num_slices=shape.slices,
-        wrap=tuple(wrap),
-    ).devices
+def _lower(spec: RunSpec, shape: Shape, mesh: Mesh, kernel: Kernel) -> Iterator[tuple[str, Lowered]]:
+    step = StepPrograms(spec, shape, mesh, kernel)
+    yield from step.lower()
+    if spec.method.has_syncer:
+        layout = Layout.of(step.abstract_model.weights, spec.method.fragments)
+        of_fragments = FragmentPrograms(layout, Payloads.of(spec, layout), mesh, step.params, shape.hosts)
+        yield from of_fragments.lower(spec.compression.error_feedback)
 
 
-def _compile(lowered: Lowered) -> Program:
-    began = time.monotonic()
-    memory = lowered.compile().memory_analysis()
-    assert memory is not None
-    fresh = memory.output_size_in_bytes - memory.alias_size_in_bytes + memory.temp_size_in_bytes
-    return Program(time.monotonic() - began, memory.argument_size_in_bytes, fresh)
+def _options_for_cudnn(shape: Shape, mesh: Mesh) -> Options:
+    """cuDNN plans for an absent GPU only with some versions of it and of JAX, and only if a driver is installed.
+
+    An attention that every GPU takes shows whether it does here. If not, XLA compiles all but cuDNN's own kernels.
+    """
+    private_apis.assume_gpu(shape.chip.compute_capability)
+    if cudnn_refusal(mesh.devices.flat[0], length=128, head_size=64, window=None, **_ASKING_CUDNN) is None:
+        return _ASKING_CUDNN
+    private_apis.leave_cudnn_out()
+    jax.clear_caches()
+    return _WITHOUT_CUDNN
+
+
+def _program(memory: Any, seconds: float) -> Program:
+    results = memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return Program(seconds, memory.argument_size_in_bytes, results + memory.temp_size_in_bytes)
 
 
 def _first_sentences(message: str) -> str:

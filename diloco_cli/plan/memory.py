@@ -1,15 +1,16 @@
 """An estimate of one device's memory, from the model's weights and the island's shape."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from diloco_cli.machine import usable_memory
-from diloco_cli.spec import attention_kernels
+from diloco_cli.plan.gpu_memory import GpuStep
 from diloco_cli.spec.algorithm import Muon
 from diloco_cli.spec.architecture import MESH_AXES
-from diloco_cli.spec.hardware import GIB
-from diloco_cli.spec.platforms import Local
+from diloco_cli.spec.hardware import GIB, RESIDENT_ANCHORS
+from diloco_cli.spec.kernels import attention_kernels
+from diloco_cli.spec.platforms import Local, Virtual
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import Shape
 from diloco_cli.spec.weights import Weight, trained
@@ -17,7 +18,7 @@ from diloco_cli.spec.weights import Weight, trained
 _PROCESS_BYTES = 450 * 10**6
 SYNCER_PROCESS_BYTES = 600 * 10**6
 
-# Fitted to the TPU compiler's figures, which `just tpu` sets beside the estimate.
+# Fitted to the TPU compiler's figures, which `just tpu` sets beside the estimate. They also serve CPUs.
 _LAYER_COPIES = 2.6  # of each projection's result that a layer's backward pass holds
 _SCORE_COPIES = 1.5  # of the attention scores, where no kernel avoids them
 _PROJECTED_SHARE = 2 / 3  # of a layer's rows that belong to projections out of the model's width
@@ -29,20 +30,12 @@ class DeviceMemory(NamedTuple):
     parameters: int  # with an adapter, also its frozen base
     optimizer: int
     anchors: int
-    checkpoint: int  # the copy that is saved while steps go on
+    checkpoint: int  # on a CPU, the copy that is saved while steps go on; an accelerator's is on its host
     gradients: int
     activations: int
     logits: int  # one chunk, with the gathered embedding table and its gradient
     exchange: int  # what moving a fragment between steps needs, beyond the step's working memory
     runtime: int  # on a CPU, the process itself: Python, JAX and the compiler
-
-    @property
-    def beside_programs(self) -> int:
-        return self.anchors + self.checkpoint
-
-    @property
-    def of_the_step(self) -> int:
-        return self.parameters + self.optimizer + self.gradients + self.activations + self.logits
 
 
 def shards(weight: Weight, shape: Shape) -> int:
@@ -51,31 +44,64 @@ def shards(weight: Weight, shape: Shape) -> int:
 
 
 def estimate(spec: RunSpec, shape: Shape, weights: Sequence[Weight]) -> DeviceMemory:
-    held = {weight: weight.bytes // shards(weight, shape) for weight in weights}
-    trainable = trained(weights)
-    parameters, total = sum(held[weight] for weight in trainable), sum(each.bytes for each in trainable)
-    one_moment = [w for w in trainable if isinstance(spec.optimizer, Muon) and w.is_matrix and not w.is_embedding]
-    optimizer = 2 * parameters - sum(held[weight] for weight in one_moment)
-    optimizer //= 2 if spec.optimizer.state_dtype == "bfloat16" else 1
-    optimizer += parameters * (1 + spec.method.is_synchronous) * bool(spec.compression.error_feedback)
-    # A sum over microbatches is a second set, and the compiler casts all weights ahead of the layers.
-    cast = (_value_bytes(spec) * w.size // shards(w, shape) for w in weights if w.dtype != spec.train.compute_dtype)
-    gradients = parameters * min(2, shape.microbatches) + sum(cast)
-    activations, logits = _activations(spec, shape, weights), _logits(spec, shape, weights)
-    anchored = total if spec.method.has_syncer else 0
-    exchange = 4 * anchored // spec.method.fragments // shape.mesh.fsdp
-    snapshot = optimizer + (parameters if spec.method.is_synchronous else 0)
+    is_on_cpu = shape.chip.platform == "cpu"
+    optimizer = _optimizer(spec, shape, weights)
+    snapshot = _snapshot(spec, shape, weights)
+    gradients = _held(shape, trained(weights)) * min(2, shape.microbatches)  # their sum is a second set
+    if shape.chip.platform == "gpu":
+        step = GpuStep(spec, shape, weights)
+        activations, logits = step.activations, step.logits
+    else:
+        # These compilers cast all weights ahead of the layers.
+        cast = [weight._replace(dtype=shape.compute_dtype) for weight in weights if weight.dtype != shape.compute_dtype]
+        gradients += _held(shape, cast)
+        activations, logits = _activations(spec, shape, weights), _logits(spec, shape, weights)
+    fragments = spec.method.fragments
+    anchored = _anchored(spec, weights)
+    resident = min(RESIDENT_ANCHORS, fragments) if shape.offload_anchors else fragments
+    exchange = 4 * anchored // fragments // shape.mesh.fsdp
     return DeviceMemory(
-        parameters=sum(held.values()),
+        parameters=_held(shape, weights),
         optimizer=optimizer,
-        anchors=anchored // shape.devices,
-        checkpoint=0 if shape.chip.spills(snapshot * shape.devices) else snapshot,
+        anchors=anchored * resident // fragments // shape.devices,
+        checkpoint=snapshot if is_on_cpu and not shape.chip.spills(snapshot * shape.devices) else 0,
         gradients=gradients,
         activations=activations,
         logits=logits,
         exchange=max(0, exchange - gradients - activations - logits),
-        runtime=_PROCESS_BYTES * shape.hosts // shape.devices if shape.chip.platform == "cpu" else 0,
+        runtime=_PROCESS_BYTES * shape.hosts // shape.devices if is_on_cpu else 0,
     )
+
+
+def host_bytes(spec: RunSpec, shape: Shape, weights: Sequence[Weight]) -> int:
+    """Returns what each host holds for its accelerators: a checkpoint's copy, and any offloaded anchors."""
+    if shape.chip.platform == "cpu":
+        return 0
+    anchors = _anchored(spec, weights) // shape.hosts if shape.offload_anchors else 0
+    return _snapshot(spec, shape, weights) * shape.devices_per_host + anchors
+
+
+def _held(shape: Shape, weights: Iterable[Weight]) -> int:
+    return sum(weight.bytes // shards(weight, shape) for weight in weights)
+
+
+def _optimizer(spec: RunSpec, shape: Shape, weights: Sequence[Weight]) -> int:
+    """Its state, and what error feedback keeps beside it."""
+    trainable = trained(weights)
+    parameters = _held(shape, trainable)
+    one_moment = [w for w in trainable if isinstance(spec.optimizer, Muon) and w.is_matrix and not w.is_embedding]
+    moments = 2 * parameters - _held(shape, one_moment)
+    moments //= 2 if spec.optimizer.state_dtype == "bfloat16" else 1
+    return moments + parameters * (1 + spec.method.is_synchronous) * bool(spec.compression.error_feedback)
+
+
+def _snapshot(spec: RunSpec, shape: Shape, weights: Sequence[Weight]) -> int:
+    parameters = _held(shape, trained(weights)) if spec.method.is_synchronous else 0
+    return _optimizer(spec, shape, weights) + parameters
+
+
+def _anchored(spec: RunSpec, weights: Sequence[Weight]) -> int:
+    return sum(weight.bytes for weight in trained(weights)) if spec.method.has_syncer else 0
 
 
 def shard_bytes(spec: RunSpec, exact: int, update: int, shards: int, log_share: float = 1) -> int:
@@ -95,14 +121,19 @@ def syncer_bytes(spec: RunSpec, exact: int, update: int) -> int:
     return shards * of_shard + SYNCER_PROCESS_BYTES * bool(spec.shards)
 
 
-def may_overflow_this_machine(spec: RunSpec) -> bool:
-    """Quicker than a whole plan, since it needs no JAX. It takes payloads to be uncompressed."""
-    weights = spec.weights()
+def uncompressed_syncer_bytes(spec: RunSpec, weights: Sequence[Weight]) -> int:
+    """An upper bound that needs no JAX, since it takes payloads to be uncompressed."""
+    if not spec.method.has_syncer:
+        return 0
     fragment = sum(weight.bytes for weight in trained(weights)) // spec.method.fragments
-    syncer = syncer_bytes(spec, fragment, fragment or 1) + int(
-        spec.checkpoint.update_log * fragment * spec.method.fragments
-    )
-    syncer *= spec.method.has_syncer
+    update_log = int(spec.checkpoint.update_log * fragment * spec.method.fragments)
+    return syncer_bytes(spec, fragment, fragment or 1) + update_log
+
+
+def may_overflow_this_machine(spec: RunSpec) -> bool:
+    """Quicker than a whole plan."""
+    weights = spec.weights()
+    syncer = uncompressed_syncer_bytes(spec, weights)
     on_cpu = {island.shape for island in spec.islands if island.shape.chip.platform == "cpu"}
     return any(sum(estimate(spec, shape, weights)) > capacity(spec, shape, syncer) for shape in on_cpu)
 
@@ -110,9 +141,15 @@ def may_overflow_this_machine(spec: RunSpec) -> bool:
 def capacity(spec: RunSpec, shape: Shape, syncer: int) -> int:
     """What one device may use. Islands on this machine's CPU share its memory with each other and the syncer."""
     if (memory_gib := shape.chip.memory_gib) is None:
-        islands = sum(island.shape.chip == shape.chip for island in spec.islands)
+        islands = sum(shape.chip in (island.shape.chip, spec.computing(island.shape).chip) for island in spec.islands)
         return max(0, usable_memory() - syncer) // islands // shape.devices
     return int(memory_gib * GIB * shape.chip.usable_share) // shape.chip.devices // sharing(spec, shape)
+
+
+def islands_on_a_device(spec: RunSpec) -> int:
+    """With platform=virtual, one process holds all the islands on its accelerator."""
+    is_on_cpu = spec.computing(spec.islands[0].shape).chip.platform == "cpu"
+    return len(spec.islands) if isinstance(spec.platform, Virtual) and not is_on_cpu else 1
 
 
 def sharing(spec: RunSpec, shape: Shape) -> int:
@@ -122,8 +159,8 @@ def sharing(spec: RunSpec, shape: Shape) -> int:
     return sum(island.shape.chip.platform == "gpu" for island in spec.islands)
 
 
-def _value_bytes(spec: RunSpec) -> int:
-    return 2 if spec.train.compute_dtype == "bfloat16" else 4
+def _value_bytes(shape: Shape) -> int:
+    return 2 if shape.compute_dtype == "bfloat16" else 4
 
 
 def _activations(spec: RunSpec, shape: Shape, weights: Sequence[Weight]) -> int:
@@ -131,22 +168,22 @@ def _activations(spec: RunSpec, shape: Shape, weights: Sequence[Weight]) -> int:
     attention, width = architecture.attention_layers(), architecture.axis_sizes().get("embed", 1)
     layers = max(1, len(attention))
     rows = sum(spec.active_size(each) for each in weights if each.is_matrix and not each.is_embedding) / width / layers
-    column = shape.sequences_per_device * length * _value_bytes(spec)
+    column = shape.sequences_per_device * length * _value_bytes(shape)
 
     working = _LAYER_COPIES * column * (rows / tensor + 4 * width)
     mixing, gathered = _mixing(spec, shape, weights, width)
     working += _LAYER_COPIES * column * mixing
-    if (kernel := attention_kernels.choose(spec, shape.chip)) != "splash":
+    if (kernel := attention_kernels.choose(spec, shape)) != "splash":
         heads = max((layer.heads for layer in attention), default=0) / tensor
-        per_pair = 2 if kernel == "cudnn" else 4 * heads * _SCORE_COPIES  # only a mask, or scores
+        per_pair = 4 * heads * _SCORE_COPIES
         queries = min(length, attention_kernels.QUERY_BLOCK) if kernel == "blockwise" else length
         working += shape.sequences_per_device * queries * length * per_pair
     kept = {
         "none": working,
-        "projections": column * (_PROJECTED_SHARE * rows + 3 * width) / tensor,
+        "projections": column * (_PROJECTED_SHARE * rows + 4 * width) / tensor,
         "full": column * width / tensor,
     }
-    return int(working + gathered + layers * kept[spec.train.remat])
+    return int(working + gathered + layers * kept[shape.remat])
 
 
 def _mixing(spec: RunSpec, shape: Shape, weights: Sequence[Weight], width: int) -> tuple[float, float]:
@@ -160,7 +197,7 @@ def _mixing(spec: RunSpec, shape: Shape, weights: Sequence[Weight], width: int) 
     chosen, layers = getattr(spec.model.architecture(), "experts_per_token", 1), experts[0].shape[0]
     rows = sum(map(spec.active_size, experts)) / width / layers / mesh.tensor
     size = sum(weight.size for weight in experts) / layers / mesh.expert / mesh.tensor
-    return (mesh.expert - 1) * rows + mesh.expert * 2 * chosen * width, size * (4 + _value_bytes(spec))
+    return (mesh.expert - 1) * rows + mesh.expert * 2 * chosen * width, size * (4 + _value_bytes(shape))
 
 
 def _logits(spec: RunSpec, shape: Shape, weights: Sequence[Weight]) -> int:
@@ -168,4 +205,4 @@ def _logits(spec: RunSpec, shape: Shape, weights: Sequence[Weight]) -> int:
     logits = shape.sequences_per_device * positions * spec.model.architecture().vocab_size
     table = max((weight.size for weight in weights if weight.is_embedding), default=0)
     gradient = 0 if spec.has_adapter else 4
-    return (2 * 4 * logits + (gradient + _value_bytes(spec)) * table) // shape.mesh.tensor
+    return (2 * 4 * logits + (gradient + _value_bytes(shape)) * table) // shape.mesh.tensor

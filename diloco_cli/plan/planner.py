@@ -5,14 +5,14 @@ from collections.abc import Iterator
 
 from diloco_cli.algorithm.fragments import Layout
 from diloco_cli.machine import usable_cores, usable_memory
-from diloco_cli.plan import advice, memory, scenarios
+from diloco_cli.plan import advice, memory, remedies, scenarios
 from diloco_cli.plan.budget import with_epoch_measured
 from diloco_cli.plan.cost import Costing
 from diloco_cli.plan.schema import Plan, PoolPlan
 from diloco_cli.plan.traffic import traffic_model
 from diloco_cli.simulate.scenario import Scenario
-from diloco_cli.spec import attention_kernels
 from diloco_cli.spec.hardware import GIB
+from diloco_cli.spec.kernels import attention_kernels
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import Shape
 from diloco_cli.spec.weights import trained
@@ -80,7 +80,7 @@ class Planner:
         shared = f" (its share of this machine's {usable_memory() / GIB:.1f})" * pool.accelerator.startswith("cpu")
         return (
             f"Pool {pool.name} does not fit: by {according_to} a device needs {needed / GIB:.1f} GiB, and has "
-            f"{pool.capacity_bytes / GIB:.1f}{shared}. {advice.remedy(self._spec, pool.name, self.weights, budget)}"
+            f"{pool.capacity_bytes / GIB:.1f}{shared}. {remedies.remedy(self._spec, pool.name, budget)}"
         )
 
     def _pool(self, name: str, shape: Shape) -> PoolPlan:
@@ -98,8 +98,13 @@ class Planner:
             mesh=shape.mesh.shown,
             batch_size=shape.batch_size,
             microbatches=shape.microbatches,
-            attention=attention_kernels.choose(spec, shape.chip),
-            attention_note=attention_kernels.why_not_faster(spec, shape.chip),
+            attention=attention_kernels.choose(spec, shape),
+            attention_note=attention_kernels.why_not_faster(spec, shape),
+            compute_dtype=shape.compute_dtype,
+            remat=shape.remat,
+            max_logits=shape.max_logits,
+            offload_anchors=shape.offload_anchors,
+            host_bytes=memory.host_bytes(spec, shape, self.weights),
             step_seconds=self._step_seconds(shape),
             memory=kinds._asdict(),
             bytes_per_device=sum(kinds),

@@ -16,6 +16,11 @@ class PoolPlan(msgspec.Struct, frozen=True):
     microbatches: int
     attention: str  # the kernel
     attention_note: str | None  # why a faster one does not apply
+    compute_dtype: str
+    remat: str
+    max_logits: int
+    offload_anchors: bool
+    host_bytes: int  # that each host of an accelerator holds for it: a checkpoint's copy, and offloaded anchors
     step_seconds: float
     memory: dict[str, int]  # of one device, by kind
     bytes_per_device: int

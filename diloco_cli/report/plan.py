@@ -101,12 +101,16 @@ def _memory(plan: Plan) -> Group:
             table.add_row(kind, *(gibibytes(pool.memory[kind]) for pool in pools.values()))
     table.add_row("total", *(gibibytes(pool.bytes_per_device) for pool in pools.values()), style="bold")
     table.add_row("available", *(gibibytes(pool.capacity_bytes) for pool in pools.values()))
-    return Group(table, *dict.fromkeys(map(_attention, pools.values())))
+    if any(pool.host_bytes for pool in pools.values()):
+        table.add_row("on each host", *(gibibytes(pool.host_bytes) for pool in pools.values()))
+    return Group(table, *dict.fromkeys(map(_step, pools.values())))
 
 
-def _attention(pool: PoolPlan) -> str:
+def _step(pool: PoolPlan) -> str:
     note = f" ({pool.attention_note})" if pool.attention_note else ""
-    return f"{pool.accelerator} uses {pool.attention} attention{note}."
+    anchors = " Its anchors are offloaded." if pool.offload_anchors else ""
+    settings = f"{pool.attention} attention{note}, {pool.compute_dtype} and train.remat={pool.remat}"
+    return f"{pool.accelerator} uses {settings}.{anchors}"
 
 
 def _syncing(plan: Plan) -> Iterator[RenderableType]:

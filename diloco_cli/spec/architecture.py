@@ -41,6 +41,9 @@ class Backend(Protocol):
     def remat(self, layer: Callable[..., Any], /) -> Callable[..., Any]:
         """The layer, keeping for the backward pass only what `train.remat` says."""
 
+    def as_stored(self, weight: Array, axes: LogicalAxes) -> Array:
+        """Marks a layer's slice of a stacked weight, so that the compiler does not copy the stack to rearrange it."""
+
     def positions(self, length: int) -> Array:
         """Of the tokens in this call. In generation, they do not start from zero."""
 
@@ -100,6 +103,14 @@ class RoutedModel(LanguageModel, Protocol):
     """One that may have experts. Its architecture then has the attribute `experts_per_token`."""
 
     def with_routing(self, tokens_BL: Array, segments_BL: Array, backend: Backend) -> tuple[Array, Routing | None]: ...
+
+
+@runtime_checkable
+class ModelWithTable(LanguageModel, Protocol):
+    """One whose logits are `soft_cap(hidden @ table.T, cap)`. Its loss takes less time and far less traffic."""
+
+    def output_table(self) -> tuple[Array, float | None]:
+        """Returns the table, a parameter with the logical axes ("vocab", "embed"), and the cap."""
 
 
 class Attention(Protocol):

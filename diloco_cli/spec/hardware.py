@@ -10,6 +10,7 @@ GIB = 2**30
 TCP_WINDOW_BYTES = 2_800_000  # that one connection has in flight, with Linux's default send buffer of 4 MiB
 CHIPS_PER_TPU_HOST = 4  # in a slice of several hosts
 GPUS_PER_HOST = 8
+RESIDENT_ANCHORS = 4  # fragments that stay on the devices when the anchors are offloaded
 
 _LARGEST_COPY_ON_A_CPU = 2**27
 _LARGEST_TPU_HOSTS = {2: 8, 3: 4}  # chips, by the dimensions of the torus
@@ -30,6 +31,17 @@ class Chip:
     torus: int = 0  # dimensions
     counted_as: int = 1  # in a slice's name: v5p-128 counts cores, and has 64 chips
     compute_capability: float = 0  # of a GPU
+    vector_memory_mib: int | None = None  # that a TPU's kernels are allowed; None: the compiler's small default
+
+    @property
+    def has_bfloat16(self) -> bool:
+        """Whether it multiplies faster in bfloat16. GPUs do from Ampere on."""
+        return self.platform == "tpu" or self.compute_capability >= 8
+
+    @property
+    def splash_block(self) -> int:
+        """The most queries or keys that splash attention takes at once."""
+        return 2048 if self.vector_memory_mib else 512
 
     @property
     def usable_share(self) -> float:
@@ -37,7 +49,7 @@ class Chip:
         return 0.9 if self.platform == "gpu" else 0.95
 
     def spills(self, snapshot_bytes: int) -> bool:
-        """Whether the copy that a checkpoint is written from is kept in a file, and not on the devices."""
+        """Whether the copy that a checkpoint is written from is kept in a file, and not in the host's memory."""
         return self.platform == "cpu" and snapshot_bytes > _LARGEST_COPY_ON_A_CPU
 
 
@@ -46,9 +58,9 @@ CHIPS = {
     for chip in (
         Chip("v4", "tpu", 32, 275, torus=3, counted_as=2),
         Chip("v5e", "tpu", 16, 197, torus=2),
-        Chip("v5p", "tpu", 95, 459, torus=3, counted_as=2),
-        Chip("v6e", "tpu", 32, 918, torus=2),
-        Chip("tpu7x", "tpu", 192, 2307, devices=2, torus=3, counted_as=2),
+        Chip("v5p", "tpu", 95, 459, torus=3, counted_as=2, vector_memory_mib=63),
+        Chip("v6e", "tpu", 32, 918, torus=2, vector_memory_mib=96),
+        Chip("tpu7x", "tpu", 192, 2307, devices=2, torus=3, counted_as=2, vector_memory_mib=63),
         # A GPU's memory is what nvidia-smi shows, and its rate is with sums in float32.
         Chip("a10", "gpu", 22.5, 125, compute_capability=8.6),
         Chip("a100", "gpu", 80, 312, compute_capability=8.0),

@@ -1,5 +1,6 @@
 """The spec of a whole run, and what follows from it."""
 
+import dataclasses
 import math
 import posixpath
 import sys
@@ -15,13 +16,24 @@ from diloco_cli.spec.data import Data
 from diloco_cli.spec.hardware import Slice
 from diloco_cli.spec.keys import Added, Fact, Integer, Section
 from diloco_cli.spec.platforms import Gke, OnThisMachine, Platform, Scheduled, Ssh, Virtual, host_and_path
-from diloco_cli.spec.topology import SYNCER, DeclaredLink, Fleet, IslandSpec, Mesh, Pool, Shape, Topology, shard_name
+from diloco_cli.spec.topology import (
+    OWN_TRAIN_KEYS,
+    SYNCER,
+    DeclaredLink,
+    Fleet,
+    IslandSpec,
+    Mesh,
+    Pool,
+    Shape,
+    Topology,
+    shard_name,
+)
 from diloco_cli.spec.weights import Weight
 
 
 class RunSpec(Section):
     seed: Annotated[Integer, Field(ge=0, lt=2**31), Fact.FIXED, Fact.SHARED, Fact.NOT_COMPILED, Fact.NOT_SIMULATED]
-    dry_run: Annotated[Literal[False, True, "tpu"], Fact.FIXED]
+    dry_run: Annotated[Literal[False, True, "tpu", "gpu"], Fact.FIXED]
     run: Annotated[sections.RunInfo, Fact.DEPLOYMENT, Fact.NOT_COMPILED]
     init: Annotated[sections.Init, Fact.NOT_COMPILED]
     train: sections.Train
@@ -121,21 +133,21 @@ class RunSpec(Section):
         return mesh.filled(span).repeated(devices * pool.slices // span)
 
     def shape_of(self, pool: Pool) -> Shape:
+        own = {key: value for key in OWN_TRAIN_KEYS if (value := getattr(pool, key)) is not None}
         return Shape(
             slice=pool.slice,
             slices=pool.slices,
             hosts=pool.hosts_per_slice * pool.slices,
             mesh=self.mesh_over(pool),
-            batch_size=pool.batch_size or self.train.batch_size,
-            microbatches=pool.microbatches or self.train.microbatches,
+            **{key: getattr(self.train, key) for key in OWN_TRAIN_KEYS} | own,
         )
 
     def computing(self, declared: Shape) -> Shape:
         """What an island's steps really run on."""
         if not isinstance(self.platform, Virtual):
             return declared
-        device, mesh = Slice.named(self.platform.accelerator), Mesh.of()
-        return Shape(device, 1, 1, mesh, declared.batch_size, declared.microbatches)
+        device = Slice.named(self.platform.accelerator)
+        return dataclasses.replace(declared, slice=device, slices=1, hosts=1, mesh=Mesh.of())
 
     def link_of(self, pool: str) -> DeclaredLink:
         """Shaping takes the place of what the pool declares, and gives each island that rate for itself."""
@@ -233,10 +245,10 @@ class RunSpec(Section):
     def loss_chunks(self, shape: Shape) -> int:
         """Into how many runs of positions the loss is cut, to stay within `train.max_logits`."""
         per_position = shape.sequences_per_device * self.model.architecture().vocab_size // shape.mesh.tensor
-        return -(-self.train.seq_len // max(1, self.train.max_logits // per_position))
+        return -(-self.train.seq_len // max(1, shape.max_logits // per_position))
 
     def key_of(self, pool: str, key: str) -> str:
-        """Where a pool's `mesh.AXIS`, `batch_size` or `microbatches` is set: in the pool, or for the whole run."""
+        """Where a pool's `mesh.AXIS`, or one of `OWN_TRAIN_KEYS`, is set: in the pool, or for the whole run."""
         section, _, axis = key.partition(".")
         is_own = axis in self.pools[pool].mesh if axis else getattr(self.pools[pool], section) is not None
         return f"topology.pools.{pool}.{key}" if is_own else key if axis else f"train.{key}"
@@ -254,6 +266,10 @@ class RunSpec(Section):
     def with_values(self, section: str, **values: Any) -> Self:
         """A copy with some keys of one section replaced."""
         return self.model_copy(update={section: getattr(self, section).model_copy(update=values)})
+
+    def with_pool_values(self, name: str, **values: Any) -> Self:
+        """A copy with some keys of one pool of a fleet replaced."""
+        return self.with_values("topology", pools=self.pools | {name: self.pools[name].model_copy(update=values)})
 
     def with_budget_pinned(self) -> Self:
         """A budget in steps would change with the topology."""

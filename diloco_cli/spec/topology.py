@@ -108,6 +108,14 @@ HostsOfPool = Annotated[
 ]
 
 
+ComputeDtype = Literal["auto", "float32", "bfloat16"]
+Remat = Literal["auto", "none", "projections", "full"]
+MaxLogits = Annotated[Count | Literal["auto"], either("must be auto, or a whole number from 1 up")]
+Switch = Annotated[bool | Literal["auto"], either("must be auto, true or false")]
+# The keys of `train` that a pool may set for itself. They are also fields of a `Shape`.
+OWN_TRAIN_KEYS = "batch_size", "microbatches", "compute_dtype", "remat", "max_logits", "offload_anchors"
+
+
 class Pool(Section):
     """Equal islands in one place. Written like an entry of a list, so what is left out has its default here."""
 
@@ -122,6 +130,10 @@ class Pool(Section):
     mesh: dict[Annotated[str, AfterValidator(_axis)], AxisSize] = Field(default_factory=dict)
     batch_size: Count | None = None
     microbatches: Count | None = None
+    compute_dtype: Annotated[ComputeDtype | None, Added(3, old_value=None)] = None
+    remat: Annotated[Remat | None, Added(3, old_value=None)] = None
+    max_logits: Annotated[MaxLogits | None, Added(3, old_value=None)] = None
+    offload_anchors: Annotated[Switch | None, Added(3, old_value=None)] = None
     price_per_hour: NonNegative | None = None
     egress_price_per_gb: NonNegative | None = None
 
@@ -190,7 +202,10 @@ class DeclaredLink(NamedTuple):
 
 @dataclass(frozen=True)
 class Shape:
-    """All that an island's compiled programs depend on, beyond the run's shared settings."""
+    """All that an island's compiled programs depend on, beyond the run's shared settings.
+
+    The last four fields are `auto` only while a config is being composed, until `plan.choices` has settled them.
+    """
 
     slice: Slice
     slices: int
@@ -198,6 +213,10 @@ class Shape:
     mesh: Mesh
     batch_size: int
     microbatches: int
+    compute_dtype: str
+    remat: str
+    max_logits: int
+    offload_anchors: bool
 
     @property
     def chip(self) -> Chip:

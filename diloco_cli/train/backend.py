@@ -8,19 +8,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.experimental.layout import Layout, with_layout_constraint
 from jax.lax import optimization_barrier
 from jax.sharding import Mesh
 
 from diloco_cli.errors import InputError
-from diloco_cli.spec.architecture import MESH_AXES, LogicalAxes
-from diloco_cli.spec.attention_kernels import Kernel
-from diloco_cli.train.kernels import attention, experts
-from diloco_cli.train.sharding import sharding
+from diloco_cli.spec.architecture import LogicalAxes
+from diloco_cli.spec.hardware import CHIPS, Chip
+from diloco_cli.spec.kernels.attention_kernels import Kernel
+from diloco_cli.train.kernels import attention, experts, keeping
+from diloco_cli.train.sharding import sharding, splitting
 
-_KEPT = {
-    "projections": jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
-    "full": jax.checkpoint_policies.nothing_saveable,
-}
 _WITHOUT_A_KERNEL: dict[str, Callable[..., Array]] = {"plain": attention.plain, "blockwise": attention.blockwise}
 
 
@@ -29,13 +27,22 @@ class MeshBackend:
     mesh: Mesh
     policy: str  # `train.remat`
     kernel: Kernel
+    chip: Chip = CHIPS["cpu"]  # that the kernels are chosen and sized for
 
     def shard(self, x: Array, axes: LogicalAxes) -> Array:
         return jax.lax.with_sharding_constraint(x, sharding(self.mesh, axes))
 
     def remat(self, layer: Callable[..., Any], /) -> Callable[..., Any]:
         """Either way, layers that are the same function are traced once."""
-        return jax.jit(layer) if self.policy == "none" else jax.checkpoint(layer, policy=_KEPT[self.policy])
+        return jax.jit(layer) if self.policy == "none" else jax.checkpoint(layer, policy=keeping.POLICIES[self.policy])
+
+    def as_stored(self, weight: Array, axes: LogicalAxes) -> Array:
+        """A GPU gathers along the outermost axis, and would transpose all layers at once, ahead of their loop."""
+        if self.chip.platform != "gpu" or self.is_on_cpu or not splitting(self.mesh, "embed"):
+            return weight
+        row_major = functools.partial(with_layout_constraint, layouts=Layout(tuple(range(weight.ndim))))
+        spec = sharding(self.mesh, axes).spec  # JAX 0.10 would gather the weight for the constraint
+        return jax.shard_map(row_major, mesh=self.mesh, in_specs=spec, out_specs=spec)(weight)
 
     def positions(self, length: int) -> Array:
         return jnp.arange(length)
@@ -60,7 +67,9 @@ class MeshBackend:
                 raise InputError("cuDNN cannot cap attention scores. Use train.attention=blockwise.")
             kernel = functools.partial(attention.fused, window=window)
         else:
-            kernel = functools.partial(attention.splash, window=window, cap=cap, interpret=self.is_on_cpu)  # for tests
+            kernel = functools.partial(
+                attention.splash, window=window, cap=cap, largest_block=self.chip.splash_block, interpret=self.is_on_cpu
+            )
         # The compiler cannot partition a kernel, and need not: sequences and key/value heads are independent.
         heads, batch = sharding(self.mesh, ("batch", None, "heads")).spec, sharding(self.mesh, ("batch",)).spec
         on_each_device = jax.shard_map(
@@ -77,39 +86,53 @@ class MeshBackend:
         chosen_TA: Array,
         shares_TA: Array,
     ) -> Array:
-        """The devices along the expert axis pool their tokens, and each adds what its own experts make of them."""
-        across, within = (self._splitting(logical) for logical in ("experts", "mlp"))
-        count, project = experts.count_of(weights), project_on_cpu if self.is_on_cpu else jnp.matmul
-        batched = functools.partial(experts.batched, all_experts=count, project=project)
-        kernel: Callable[..., Array] = experts.ragged if self._platform == "tpu" else batched
+        """The devices along the expert axis pool their tokens, and each adds what its own experts make of them.
 
-        def on_each_device(own: Mapping[str, Array], *own_tokens: Array) -> Array:
+        GPUs gather the experts instead. Their kernel costs what the worst load would, which is all the pooled tokens.
+        """
+        pools_tokens = self.chip.platform != "gpu"
+        across = splitting(self.mesh, "experts") if pools_tokens else ()
+        within = splitting(self.mesh, "mlp")
+        kernel = self._expert_kernel(experts.count_of(weights))
+
+        def gathered(own: Array, own_axes: LogicalAxes) -> Array:
+            """The cast comes first. Left to itself, the compiler gathers float32."""
+            whole = own.astype(x_TD.dtype)
+            for index, logical in enumerate(own_axes):
+                if logical == "embed" or (logical == "experts" and not pools_tokens):
+                    whole = jax.lax.all_gather(whole, splitting(self.mesh, logical), axis=index, tiled=True)
+            return whole
+
+        def on_each_device(parts: Mapping[str, Array], *own_tokens: Array) -> Array:
+            own = {name: gathered(part, axes[name]) for name, part in parts.items()}
             x_TD, chosen_TA, shares_TA = jax.lax.all_gather(own_tokens, across, tiled=True)
             first = experts.count_of(own) * jax.lax.axis_index(across) if across else 0
             y_TD = kernel(expert, own, x_TD, chosen_TA - first, shares_TA)
             return jax.lax.psum(jax.lax.psum_scatter(y_TD, across, tiled=True), within)
 
-        whole_rows = {name: tuple(None if axis == "embed" else axis for axis in axes[name]) for name in weights}
-        specs = {name: sharding(self.mesh, each).spec for name, each in whole_rows.items()}
+        if self.mesh.size == 1:
+            return on_each_device(weights, x_TD, chosen_TA, shares_TA)
+        specs = {name: sharding(self.mesh, axes[name]).spec for name in weights}
         batch = sharding(self.mesh, ("batch",)).spec
         mix = jax.shard_map(
             on_each_device, mesh=self.mesh, in_specs=(specs, batch, batch, batch), out_specs=batch, check_vma=False
         )
-        return (mix if self.mesh.size > 1 else on_each_device)(
-            {name: each.astype(x_TD.dtype) for name, each in weights.items()}, x_TD, chosen_TA, shares_TA
-        )
+        return mix(dict(weights), x_TD, chosen_TA, shares_TA)
 
-    def _splitting(self, logical: str) -> tuple[str, ...]:
-        """The mesh's axes that do. A collective over one device would still copy its operand."""
-        return tuple(axis for axis in MESH_AXES[logical] if self.mesh.shape[axis] > 1)
-
-    @property
-    def _platform(self) -> str:
-        return self.mesh.devices.flat[0].platform
+    def _expert_kernel(self, all_experts: int) -> Callable[..., Array]:
+        match self.chip.platform:
+            case "tpu":
+                return functools.partial(experts.ragged, interpret=self.is_on_cpu)
+            case "gpu":
+                return experts.tiled
+            case _:
+                project = project_on_cpu if self.is_on_cpu else jnp.matmul
+                return functools.partial(experts.batched, all_experts=all_experts, project=project)
 
     @property
     def is_on_cpu(self) -> bool:
-        return self._platform == "cpu"
+        """Fake CPU devices can stand in for any chip. They then interpret a TPU's kernels."""
+        return self.mesh.devices.flat[0].platform == "cpu"
 
 
 @jax.custom_vjp

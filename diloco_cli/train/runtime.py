@@ -9,6 +9,7 @@ import jax
 from diloco_cli.errors import DilocoError
 from diloco_cli.private_apis import listen_for_cpu_collectives
 from diloco_cli.spec.hardware import Chip
+from diloco_cli.spec.kernels.compiler_flags import compiler_environment
 from diloco_cli.spec.run import RunSpec
 
 _JAX_PLATFORMS = {"tpu": "tpu,cpu", "gpu": "cuda,cpu", "cpu": "cpu"}
@@ -16,7 +17,6 @@ _HINTS = {
     "tpu": " Is diloco installed with its `tpu` extra? With uv, that takes `uv pip install --no-config`.",
     "gpu": " Is diloco installed with its `cuda13` extra, or with `cuda12` for a driver older than 580?",
 }
-_MEMORY_SHARE_VARIABLES = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
 
 
 @dataclass(frozen=True)
@@ -32,10 +32,7 @@ class HostRank:
 def start(chip: Chip, spec: RunSpec, rank: HostRank | None) -> None:
     failure = spec.failure
     jax.config.update("jax_platforms", _JAX_PLATFORMS[chip.platform])
-    if chip.platform == "gpu" and not os.environ.keys() & _MEMORY_SHARE_VARIABLES:  # JAX refuses to have both
-        os.environ[_MEMORY_SHARE_VARIABLES[0]] = str(chip.usable_share)  # as the plan counts; JAX would take 0.75
-    if chip.platform == "gpu" and spec.train.deterministic:  # no atomic sums, and no kernels chosen by timing them
-        os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_deterministic_ops=true".strip()
+    os.environ |= compiler_environment(chip, spec.train.deterministic, os.environ)
     if rank:
         jax.config.update("jax_enable_preemption_service", False)  # which would take SIGTERM for itself
         jax.distributed.initialize(

@@ -45,6 +45,26 @@ def sharding(mesh: Mesh, axes: LogicalAxes = ()) -> NamedSharding:
     return NamedSharding(mesh, PartitionSpec(*(MESH_AXES.get(axis or "") for axis in axes)))
 
 
+def splitting(mesh: Mesh, logical: str) -> tuple[str, ...]:
+    """Returns the mesh's axes that really split a logical one. A collective over one device would copy its operand."""
+    return tuple(axis for axis in MESH_AXES[logical] if mesh.shape[axis] > 1)
+
+
+def on_host(arrays: Any) -> Any:
+    """Starts copying a tree of arrays to their hosts' memory, with the same shardings. The devices go on computing."""
+    return _moved(arrays, "pinned_host")
+
+
+def on_devices(arrays: Any) -> Any:
+    """Starts copying back what `on_host` returned."""
+    return _moved(arrays, "device")
+
+
+def _moved(arrays: Any, memory_kind: str) -> Any:
+    places = jax.tree.map(lambda array: array.sharding.with_memory_kind(memory_kind), arrays)
+    return jax.device_put(arrays, places, may_alias=False)
+
+
 def abstract(shapes: Any, shardings: Any) -> Any:
     """A tree of arrays that have a shape, a type and a sharding, but no memory."""
     return jax.tree.map(lambda leaf, at: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=at), shapes, shardings)

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Self, cast
@@ -15,18 +14,18 @@ from jax.sharding import Mesh
 from numpy.typing import NDArray
 
 from diloco_cli.data.splits import Tokens
-from diloco_cli.errors import DilocoError, InputError
-from diloco_cli.spec import attention_kernels
+from diloco_cli.errors import DilocoError
 from diloco_cli.spec.abstract_model import Params
 from diloco_cli.spec.architecture import Routing
-from diloco_cli.spec.hardware import Chip
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import Shape
 from diloco_cli.store.checkpointing.checkpoints import PARAMETER_PREFIX, Checkpoints
 from diloco_cli.train import allocator
 from diloco_cli.train.compile_cache import Compiler, compile_afresh
+from diloco_cli.train.kernels.choice import attention_for
+from diloco_cli.train.sharding import on_host
 from diloco_cli.train.spill import Spill
-from diloco_cli.train.step import CompiledStep, StepPrograms
+from diloco_cli.train.step import CompiledStep, Measured, StepPrograms
 
 BatchRows = Callable[[NDArray[np.intp]], Tokens]  # the sequences at these places in a batch
 _STEPS_IN_A_LOAD = 20
@@ -56,7 +55,7 @@ class StateCopy(NamedTuple):
             with self.reading:
                 checkpoints.save(checkpoint, island, self.arrays)
         finally:
-            self.arrays.clear()  # an error's traceback would keep the copies on the devices
+            self.arrays.clear()  # an error's traceback would keep the copies in memory
             allocator.trim()
 
 
@@ -73,7 +72,7 @@ class TrainState:
     ) -> None:
         """`initial` gives a weight of the model by its name. An adapter needs it, and itself starts from the seed."""
         self.mesh, self.shape, self.compiler = mesh, shape, compiler
-        self.programs = StepPrograms(spec, shape, mesh, _kernel(spec, shape.chip, mesh))
+        self.programs = StepPrograms(spec, shape, mesh, attention_for(spec, shape, mesh.local_devices[0]))
         self._run = CompiledStep(**compiler("step", self.programs.lower))
 
         def given(described: Mapping[str, jax.ShapeDtypeStruct]) -> Params:
@@ -106,16 +105,27 @@ class TrainState:
         """Of fewer `sequences` than a batch has, the microbatches that are left out repeat the first, unused."""
         sequences = sequences or self.shape.batch_size
         batch_MBX = _own_part(self.programs.batch_MBX, lambda places: batch(places % sequences))
-        run, lr, count = self._run, np.float32(rate), np.int32(sequences // batch_MBX.shape[1])
+        run, lr = self._run, np.float32(rate)
         if run.update:
-            gradients, metrics = run.step(self.params, self.frozen, batch_MBX, count)
+            gradients, metrics = self._measure(batch_MBX, count=sequences // batch_MBX.shape[1])
             self.params, self.optimizer_state = run.update(self.params, self.optimizer_state, gradients, lr)
         else:
             state = self.params, self.optimizer_state
-            self.params, self.optimizer_state, metrics = run.step(*state, self.frozen, batch_MBX, lr, count)
+            self.params, self.optimizer_state, metrics = run.step(*state, self.frozen, batch_MBX, lr)
         scalars, routing = metrics
         loss, norm, untrained = np.asarray(scalars).tolist()
         return Metrics(loss, norm, untrained, self._describe(routing) if routing else {})
+
+    def _measure(self, batch_MBX: Array | Tokens, count: int) -> Measured:
+        """Queues the first `count` microbatches, without waiting for any."""
+        if self.shape.chip.platform == "tpu":
+            # A TPU may make room for new gradients when a program is queued, while the last update still has its own.
+            jax.block_until_ready(self.params)
+        measured = self._run.nothing_measured() if self._run.nothing_measured else None
+        for index in range(count):
+            measured = self._run.step(measured, self.params, self.frozen, batch_MBX, np.int32(count), np.int32(index))
+        assert measured is not None
+        return measured
 
     def _describe(self, routing: Routing) -> dict[str, Any]:
         """A load is a multiple of the even one. Every expert's is given now and then, as a mean over some steps."""
@@ -142,19 +152,20 @@ class TrainState:
             yield np.asarray(losses)[: len(sequences)].tolist()
 
     def copy_params(self) -> Params:
-        return self._run.copy_params(self.params)[0]
+        return self._run.copy_params(self.params)
 
     def snapshot(self, with_params: bool, spill_folder: Path | None = None) -> StateCopy:
-        """A copy, since the next step donates the originals. Without a folder, a large one spills to the system's."""
+        """Starts a copy to the host's memory, since the next update donates the originals.
+
+        On a CPU a large one goes to a file, in the folder or else among the system's temporary files.
+        """
         originals = _by_name(self.params if with_params else {}, self.optimizer_state, self.companions)
-        if self.shape.chip.spills(sum(each.nbytes for each in originals.values())):
-            are_finite = [jnp.isfinite(jnp.sum(each)) for each in originals.values()]
+        are_params_finite, is_state_finite = self._run.are_finite(self.params, self.optimizer_state)
+        are_finite = [is_state_finite, are_params_finite] if with_params else [is_state_finite]
+        if self.shape.chip.spills(sum(array.nbytes for array in originals.values())):
             spill = Spill(originals, spill_folder)
             return StateCopy(spill.arrays, are_finite, spill.reading())
-        params, *are_finite = self._run.copy_params(self.params) if with_params else ({},)
-        state, is_finite = self._run.copy_state(self.optimizer_state)
-        companions = {kind: self._run.copy_params(each)[0] for kind, each in self.companions.items()}
-        return StateCopy(_by_name(params, state, companions), [*are_finite, is_finite], contextlib.nullcontext())
+        return StateCopy(on_host(originals), are_finite, contextlib.nullcontext())
 
     def abstract_snapshot(self, with_params: bool) -> dict[str, jax.ShapeDtypeStruct]:
         """What to restore a snapshot into. It may have been taken on any mesh."""
@@ -174,16 +185,6 @@ class TrainState:
         self.params = {name: snapshot.get(PARAMETER_PREFIX + name, held) for name, held in self.params.items()}
         for kind in self.companions if is_own else ():
             self.companions[kind] = {name: snapshot[f"{kind}.{name}"] for name in self.params}
-
-
-def _kernel(spec: RunSpec, declared: Chip, mesh: Mesh) -> attention_kernels.Kernel:
-    """For the GPU that is there, which may be older than the one that its pool names."""
-    chip, device = declared, mesh.local_devices[0]
-    if device.platform == "gpu":
-        chip = dataclasses.replace(declared, compute_capability=float(device.compute_capability))
-    if obstacle := attention_kernels.obstacle(spec, kernel := attention_kernels.choose(spec, chip), chip):
-        raise InputError(f"On {device.device_kind}, train.attention={kernel} needs {obstacle}. Use auto.")
-    return kernel
 
 
 def _by_name(params: Mapping[str, Any], state: Any, companions: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:

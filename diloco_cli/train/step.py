@@ -4,7 +4,7 @@ Shapes: M microbatches, B sequences in one, L sequence length, and X = L + 1 for
 """
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -17,12 +17,12 @@ from jax.stages import Compiled, Lowered
 from diloco_cli.data.chat import marks
 from diloco_cli.spec.abstract_model import AbstractModel, Params
 from diloco_cli.spec.architecture import Routing
-from diloco_cli.spec.attention_kernels import Kernel
+from diloco_cli.spec.kernels.attention_kernels import Kernel
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import Shape
 from diloco_cli.spec.weights import Weight, trained
 from diloco_cli.train.backend import MeshBackend
-from diloco_cli.train.loss import sequence_losses
+from diloco_cli.train.loss import NextTokenLoss
 from diloco_cli.train.optimizer import build_optimizer
 from diloco_cli.train.sharding import abstract, sharding
 
@@ -31,8 +31,8 @@ _CPU_OPTIONS: dict[str, dict[str, Any]] = {
     "initialize": {"xla_backend_optimization_level": 1},  # it runs once, and compiles in half the time
 }
 
-Measured = tuple[Array, Routing | None]  # the loss
 DeviceMetrics = tuple[Array, Routing | None]  # the loss, the gradient's norm and the count of untrained tokens
+Measured = tuple[Params, DeviceMetrics]  # the gradients come first
 
 
 class CompiledStep(NamedTuple):
@@ -41,22 +41,25 @@ class CompiledStep(NamedTuple):
     fresh_state: Compiled
     losses: Compiled
     copy_params: Compiled
-    copy_state: Compiled
-    # On a GPU, `step` ends with the gradients and this applies them. The host then has the metrics while the device
-    # is still busy, and has queued the exchange and the next step by the time that it is free.
+    are_finite: Compiled
+    # Except for one microbatch on a CPU, `step` adds one microbatch's gradients to the sum, and this applies the sum.
+    # The host then queues the microbatches, so that no device asks it how many there are. It has the metrics while the
+    # devices are still busy, and a checkpoint's copy has the whole backward pass in which to leave them.
     update: Compiled | None = None
+    nothing_measured: Compiled | None = None  # the sum before the first of several microbatches
 
 
 class StepPrograms:
     """`params`, `frozen`, `state` and the batches describe the programs' arguments, and hold no values."""
 
     def __init__(self, spec: RunSpec, shape: Shape, mesh: Mesh, kernel: Kernel) -> None:
-        self.abstract_model = AbstractModel(spec.model.architecture(), spec.train.compute_dtype, spec.adapter)
-        self._backend = MeshBackend(mesh, spec.train.remat, kernel)
-        self._optimizer = functools.partial(build_optimizer, spec, trained(weights := self.abstract_model.weights))
-        self._chunks, self._segment_token = spec.loss_chunks(shape), spec.data.segment_token
+        self.abstract_model = AbstractModel(spec.model.architecture(), shape.compute_dtype, spec.adapter)
+        weights = self.abstract_model.weights
+        self._backend = MeshBackend(mesh, shape.remat, kernel, shape.chip)
+        self._loss = NextTokenLoss(self._backend, spec.data.segment_token, spec.loss_chunks(shape))
+        self._optimizer = functools.partial(build_optimizer, spec, trained(weights))
         self._everywhere = sharding(mesh)
-        self._updates_apart = shape.chip.platform == "gpu"
+        self._updates_apart = shape.chip.platform != "cpu" or shape.microbatches > 1
 
         def described(weight: Weight) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct(weight.shape, weight.dtype, sharding=sharding(mesh, weight.axes_on(mesh.shape)))
@@ -75,11 +78,12 @@ class StepPrograms:
         self.batch_BX = jax.ShapeDtypeStruct(MBX[1:], jnp.int32, sharding=sharding(mesh, ("batch",)))
 
     def lower(self) -> Iterator[tuple[str, Lowered]]:
-        """Each field of `CompiledStep`. The step comes first, since it takes longest to compile."""
-        everywhere, tuning = self._everywhere, _CPU_OPTIONS if self._backend.is_on_cpu else {}
+        """Yields each field of `CompiledStep`. The step comes first, since it takes longest to compile."""
+        everywhere = self._everywhere
+        tuning = _CPU_OPTIONS if self._backend.is_on_cpu else {}
         params, state = jax.tree.map(lambda leaf: leaf.sharding, (self.params, self.state))
-        scalars = jnp.int32, jnp.int32, jnp.float32
-        seed, count, rate = (jax.ShapeDtypeStruct((), dtype, sharding=everywhere) for dtype in scalars)
+        integer = jax.ShapeDtypeStruct((), jnp.int32, sharding=everywhere)
+        rate = jax.ShapeDtypeStruct((), jnp.float32, sharding=everywhere)
 
         def lowered(
             name: str, function: Any, arguments: tuple[Any, ...], results: Any, **how: Any
@@ -88,49 +92,45 @@ class StepPrograms:
             return name, program.lower(*arguments)
 
         if self._updates_apart:
-            yield lowered(
-                "step", self.differentiate, (self.params, self.frozen, self.batch_MBX, count), (params, everywhere)
-            )
+            inputs = self.params, self.frozen, self.batch_MBX, integer, integer
+            differentiate = jax.jit(self.differentiate)  # so that it is traced once
+            earlier = None
+            if self.batch_MBX.shape[0] > 1:
+                _, metrics = differentiate.eval_shape(*inputs)
+                earlier = self.params, abstract(metrics, jax.tree.map(lambda _: everywhere, metrics))
+            add = functools.partial(_add_microbatch, differentiate)
+            yield lowered("step", add, (earlier, *inputs), (params, everywhere), donate_argnums=0)
             arguments = self.params, self.state, self.params, rate
             yield lowered("update", self._update, arguments, (params, state), donate_argnums=(0, 1))
+            if earlier:
+                yield lowered("nothing_measured", lambda: optax.tree.zeros_like(earlier), (), (params, everywhere))
         else:
-            whole = self.params, self.state, self.frozen, self.batch_MBX, rate, count
+            whole = self.params, self.state, self.frozen, self.batch_MBX, rate
             yield lowered("step", self._take_step, whole, (params, state, everywhere), donate_argnums=(0, 1))
-        yield lowered("initialize", self.abstract_model.initialize, (seed,), params)
+        yield lowered("initialize", self.abstract_model.initialize, (integer,), params)
         yield lowered("fresh_state", self._optimizer().init, (self.params,), state, keep_unused=True)
         yield lowered("losses", self._sequence_losses, (self.params, self.frozen, self.batch_BX), everywhere)
-        yield lowered("copy_params", _checked_copy, (self.params,), (params, everywhere))
-        yield lowered("copy_state", _checked_copy, (self.state,), (state, everywhere))
+        yield lowered("copy_params", functools.partial(jax.tree.map, jnp.copy), (self.params,), params)
+        yield lowered("are_finite", _are_finite, (self.params, self.state), everywhere)
 
     def differentiate(
-        self, params: Params, frozen: Params, batch_MBX: Array, count: Array
-    ) -> tuple[Params, DeviceMetrics]:
-        """Of the mean loss over the trained tokens of the first `count` microbatches."""
-        (loss, routing), gradients = self._measure_and_differentiate(params, frozen, batch_MBX, count)
-        return gradients, (jnp.stack([loss, optax.tree.norm(gradients), _untrained_tokens(batch_MBX, count)]), routing)
+        self, params: Params, frozen: Params, batch_MBX: Array, count: Array | int = 1, index: Array | int = 0
+    ) -> Measured:
+        """Returns one microbatch's part of the mean loss over the trained tokens of the first `count`.
 
-    def _measure_and_differentiate(
-        self, params: Params, frozen: Params, batch_MBX: Array, count: Array
-    ) -> tuple[Measured, Params]:
-        """The gradients are also of the balance loss, which each microbatch has for itself."""
-        used = 1 if len(batch_MBX) == 1 else count
-        trained_microbatches = used - _untrained_tokens(batch_MBX, used) / batch_MBX[0, :, 1:].size
+        The gradients are also of the balance loss, which each microbatch has for itself.
+        """
+        untrained = _untrained_tokens(batch_MBX, count)
+        weight = 1 / (count * batch_MBX[0, :, 1:].size - untrained)
 
-        @functools.partial(jax.grad, has_aux=True)
-        def share(params: Params, batch_BX: Array) -> tuple[Array, Measured]:
-            losses_B, routing = self._losses_and_routing(params, frozen, batch_BX)
-            loss, routing = losses_B.mean() / trained_microbatches, jax.tree.map(lambda each: each / used, routing)
+        def objective(params: Params) -> tuple[Array, tuple[Array, Routing | None]]:
+            model = self.abstract_model.bind(params | frozen)
+            loss, routing = self._loss.total(model, jnp.asarray(batch_MBX)[index], weight)
+            routing = jax.tree.map(lambda figure: figure / count, routing)
             return loss + routing.loss if routing else loss, (loss, routing)
 
-        if len(batch_MBX) == 1:
-            return share(params, batch_MBX[0])[::-1]
-
-        def accumulate(index: Array, total: tuple[Params, Measured]) -> tuple[Params, Measured]:
-            return jax.tree.map(jnp.add, total, share(params, jnp.asarray(batch_MBX)[index]))
-
-        share = jax.jit(share)  # so that it is traced once
-        zeros = optax.tree.zeros_like(jax.eval_shape(share, params, batch_MBX[0]))
-        return jax.lax.fori_loop(0, used, accumulate, zeros)[::-1]
+        gradients, (loss, routing) = jax.grad(objective, has_aux=True)(params)
+        return gradients, (jnp.stack([loss, optax.tree.norm(gradients), untrained]), routing)
 
     def _like_its_weight(self, path: tuple[Any, ...], leaf: jax.ShapeDtypeStruct) -> NamedSharding:
         """Optimizer state is sharded like its weight. Anything else, such as a count, is replicated."""
@@ -138,16 +138,12 @@ class StepPrograms:
         return weight.sharding if weight and leaf.shape == weight.shape else self._everywhere
 
     def _sequence_losses(self, params: Params, frozen: Params, batch_BX: Array) -> Array:
-        return self._losses_and_routing(params, frozen, batch_BX)[0]
-
-    def _losses_and_routing(self, params: Params, frozen: Params, batch_BX: Array) -> tuple[Array, Routing | None]:
-        model = self.abstract_model.bind(params | frozen)
-        return sequence_losses(model, self._backend, batch_BX, self._segment_token, self._chunks)
+        return self._loss.by_sequence(self.abstract_model.bind(params | frozen), batch_BX)
 
     def _take_step(
-        self, params: Params, state: optax.OptState, frozen: Params, batch_MBX: Array, rate: Array, count: Array
+        self, params: Params, state: optax.OptState, frozen: Params, batch_MBX: Array, rate: Array
     ) -> tuple[Params, optax.OptState, DeviceMetrics]:
-        gradients, metrics = self.differentiate(params, frozen, batch_MBX, count)
+        gradients, metrics = self.differentiate(params, frozen, batch_MBX)
         return *self._update(params, state, gradients, rate), metrics
 
     def _update(
@@ -162,6 +158,15 @@ def _untrained_tokens(batch_MBX: Array, count: Array | int) -> Array:
     return jnp.sum(by_microbatch_M, where=jnp.arange(len(batch_MBX)) < count)
 
 
-def _checked_copy(tree: Any) -> tuple[Any, Array]:
-    """Also whether all of it is finite. A sum shows that, and is quicker to compile than a test of each value."""
-    return jax.tree.map(jnp.copy, tree), jnp.isfinite(optax.tree.sum(tree))
+def _add_microbatch(differentiate: Callable[..., Measured], earlier: Measured | None, *inputs: Any) -> Measured:
+    measured = differentiate(*inputs)
+    if earlier is None:
+        return measured
+    _, ((_, _, untrained), _) = measured
+    gradients, ((loss, _, _), routing) = jax.tree.map(jnp.add, earlier, measured)
+    return gradients, (jnp.stack([loss, optax.tree.norm(gradients), untrained]), routing)
+
+
+def _are_finite(params: Params, state: optax.OptState) -> tuple[Array, Array]:
+    """A sum shows it, and is quicker to compile than a test of each value."""
+    return jnp.isfinite(optax.tree.sum(params)), jnp.isfinite(optax.tree.sum(state))

@@ -145,7 +145,7 @@ class Trainer:
 
         if self._saving and not self.hosts.is_first:
             wait([self._saving], _LAG_SECONDS)
-        if not self.hosts.agree(not self.is_saving):  # the devices have room for one copy
+        if not self.hosts.agree(not self.is_saving):  # a host has room for one copy
             return _failed(DilocoError("it is still saving the one before"))
         try:
             snapshot, problem = self.state.snapshot(with_params, self._spill_folder), None

@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterator
 
 from diloco_cli.errors import InputError
-from diloco_cli.spec.hardware import Chip
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.buckets.object_stores import set_up
 from diloco_cli.store.location import absolute, is_url
@@ -65,12 +64,13 @@ def set_up_jax(spec: RunSpec, fake_devices: int) -> None:
             jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
-def start_single_device(spec: RunSpec, chip: Chip) -> None:
+def start_single_device(spec: RunSpec) -> None:
     """For training in this very process."""
     from diloco_cli.train import allocator, runtime  # here, so that checking a config does without JAX
 
-    if chip.platform == "cpu":
+    shape = spec.computing(spec.islands[0].shape)
+    if shape.chip.platform == "cpu":
         allocator.keep_freed_memory(devices=1)
-    gpus.take(spec, chip, count=1)
+    gpus.take(spec, shape)
     set_up_jax(spec, fake_devices=1)
-    runtime.start(chip, spec, rank=None)
+    runtime.start(shape.chip, spec, rank=None)

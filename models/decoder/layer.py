@@ -47,13 +47,28 @@ class Layer:
             layer for layer, each in zip(config.attention_layers(), config.layer_shapes(), strict=True) if each == shape
         )
         self.kinds = list(dict.fromkeys(own))
-        self._windows, ropes = [each.window for each in self.kinds], [each.rope for each in self.kinds]
+        described = weights.of_layer(config, shape)
+        self._axes_of_matrices = {name: weight.axes for name, weight in described.items() if "embed" in weight.axes}
+        ropes = [kind.rope for kind in self.kinds]
         self._head_size, positions_L = self.kinds[0].head_size, backend.positions(segments_BL.shape[1])
         self._rotations = rotations(ropes, self._head_size, positions_L) if any(ropes) else None
 
-    def forward(self, stream: Stream, stacks: Weights, kind: int | Array) -> tuple[Stream, RouterUsage | None]:
-        w, x_TD = {name.rpartition(".")[2]: each for name, each in stacks.items()}, stream.x_TD
-        y_TD, shared = self._attention(w, self._before(w, "attention", x_TD), stream.shared, kind)
+    def window_of(self, kind: int) -> int | None:
+        """Returns None for a window that holds the whole sequence, so that a scan needs only one layer for all.
+
+        Unrolled layers keep theirs: they also serve generation, where the keys outnumber the tokens of one call.
+        """
+        window = self.kinds[kind].window
+        is_needless = self._config.scan and window and window >= self._segments_BL.shape[1]
+        return None if is_needless else window
+
+    def forward(
+        self, stream: Stream, stacks: Weights, kind: Array, window: int | None
+    ) -> tuple[Stream, RouterUsage | None]:
+        """The window is no array, since a kernel skips the blocks outside it and is compiled for it."""
+        w = {name.rpartition(".")[2]: self._as_stored(name, weight) for name, weight in stacks.items()}
+        x_TD = stream.x_TD
+        y_TD, shared = self._attention(w, self._before(w, "attention", x_TD), stream.shared, kind, window)
         x_TD += self._after(w, "attention", y_TD)
         y_TD, usage = self._feed_forward(w, x_TD)
         x_TD += self._after(w, "mlp", y_TD)
@@ -64,14 +79,20 @@ class Layer:
             x_TD *= jax.lax.stop_gradient(w["scalar"]).astype(x_TD.dtype)
         return Stream(x_TD, shared), usage
 
+    def _as_stored(self, name: str, weight: Array) -> Array:
+        axes = self._axes_of_matrices.get(name)
+        return self._backend.as_stored(weight, axes) if axes else weight
+
     def _before(self, w: Weights, block: str, x_TD: Array) -> Array:
-        return self._backend.shard(norm(self._config, w, f"pre_{block}_norm", x_TD), ("batch", None))
+        # Without the first constraint, tensor parallelism gathers the tokens inside the norm, where they are float32.
+        normed_TD = self._backend.shard(norm(self._config, w, f"pre_{block}_norm", x_TD), ("tokens", None))
+        return self._backend.shard(normed_TD, ("batch", None))
 
     def _after(self, w: Weights, block: str, y_TD: Array) -> Array:
         return norm(self._config, w, f"post_{block}_norm", by_tokens(self._backend, y_TD))
 
     def _attention(
-        self, w: Weights, x_TD: Array, shared: KeysAndValues, kind: int | Array
+        self, w: Weights, x_TD: Array, shared: KeysAndValues, kind: Array, window: int | None
     ) -> tuple[Array, KeysAndValues]:
         config, size, B, L = self._config, self._head_size, *self._segments_BL.shape
         rotation = self._rotations and Rotation(*(each[kind] for each in self._rotations))
@@ -94,17 +115,7 @@ class Layer:
             v_BLKE = _unit_rms(config, v_BLKE).astype(v_BLKE.dtype) if config.traits.has_value_norm else v_BLKE
             shared = shared and shared | {self._shape.has_global_heads: (k_BLKE, v_BLKE)}
 
-        def attend(window: int | None) -> Array:
-            return self._backend.attend(q_BLHE, k_BLKE, v_BLKE, self._segments_BL, window, config.score_cap)
-
-        if isinstance(kind, int):
-            out_BLHE = attend(self._windows[kind])
-        elif len(windows := {each if each and each < L else None for each in self._windows}) == 1:
-            out_BLHE = attend(*windows)
-        else:
-            # A kernel skips the blocks outside its window, and so has to know it when it is compiled.
-            is_global = jnp.array([each is None for each in self._windows])[kind]
-            out_BLHE = jax.lax.cond(is_global, lambda: attend(None), lambda: attend(config.window))
+        out_BLHE = self._backend.attend(q_BLHE, k_BLKE, v_BLKE, self._segments_BL, window, config.score_cap)
         return self._project(w, "output", out_BLHE.reshape(B * L, -1)), shared
 
     def _feed_forward(self, w: Weights, x_TD: Array) -> tuple[Array, RouterUsage | None]:

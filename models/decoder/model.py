@@ -59,9 +59,12 @@ class Transformer(nnx.Module):
 
     def logits(self, hidden_TD: Array) -> Array:
         """Float32 logits, [T, V]."""
-        table_VD = self._unstacked_weights["embedding" if self.config.tied_head else "head"].astype(hidden_TD.dtype)
-        logits_TV = jnp.einsum("td,vd->tv", hidden_TD, table_VD, preferred_element_type=jnp.float32)
-        return soft_cap(logits_TV, self.config.logit_cap)
+        table_VD, cap = self.output_table()
+        table_VD = table_VD.astype(hidden_TD.dtype)
+        return soft_cap(jnp.einsum("td,vd->tv", hidden_TD, table_VD, preferred_element_type=jnp.float32), cap)
+
+    def output_table(self) -> tuple[Array, float | None]:
+        return self._unstacked_weights["embedding" if self.config.tied_head else "head"], self.config.logit_cap
 
     @property
     def _unstacked_weights(self) -> Mapping[str, Array]:
@@ -77,17 +80,20 @@ class Transformer(nnx.Module):
         config, shapes = self.config, self.config.layer_shapes()
         layers = {shape: Layer(config, shape, backend, segments_BL) for shape in dict.fromkeys(shapes)}
         kinds = [layers[shape].kinds.index(each) for shape, each in zip(shapes, config.attention_layers(), strict=True)]
-        stacked = stacked | ({_KIND: jnp.array(kinds)} if config.scan else {})
+        windows = [layers[shape].window_of(kind) for shape, kind in zip(shapes, kinds, strict=True)]
+        trained = [name for name in stacked if "_lora_" in name] or list(stacked)
+        stacked = stacked | {_KIND: jnp.array(kinds)}
 
         @functools.cache  # one function for each, which is then traced once
-        def stage(shape: LayerShape, kind: int | None) -> Stage:
+        def stage(shape: LayerShape, window: int | None) -> Stage:
             own = {_KIND, _LAYER_INPUT, *weights.of_layer(config, shape)}
             names = tuple(name for name in stacked if name.partition("_lora_")[0] in own)
-            return Stage(names, backend.remat(lambda stream, w: layers[shape].forward(stream, w, w.get(_KIND, kind))))
+            return Stage(names, lambda stream, w: layers[shape].forward(stream, w, w[_KIND], window))
 
+        stages = list(map(stage, shapes, windows))
         if config.scan:
-            return scanned([stage(shape, None) for shape in shapes], stream, stacked)
-        return unrolled(list(map(stage, shapes, kinds)), stream, stacked)
+            return scanned(stages, backend.remat, stream, stacked, trained)
+        return unrolled(stages, backend.remat, stream, stacked)
 
     def _layer_inputs(self, tokens_BL: Array, x_TD: Array, backend: Backend) -> Array:
         """Gemma 4's per-layer embeddings, [Y, T, P]: a table of their own, mixed with a projection of the first."""

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from diloco_cli.protocol.messages import INITIAL, Revision
 from diloco_cli.protocol.participant.tasks import Overwrite
+from diloco_cli.spec.hardware import RESIDENT_ANCHORS
 from diloco_cli.store.checkpointing import orbax_folders
 from diloco_cli.store.checkpointing.checkpoints import Checkpoints
 from diloco_cli.syncer.fused_kernel import checksum_of
@@ -257,3 +258,21 @@ def test_error_feedback_loses_nothing_of_a_merged_contribution_and_keeps_nothing
         np.testing.assert_allclose(island.state.params[name] - error, start[name] + trained[name], atol=1e-5)
     apply(island, replace(syncer.merge(0, island), is_merged=False))
     np.testing.assert_equal(host(island.state.companions["error"]), errors)
+
+
+@pytest.mark.slow
+def test_offloaded_anchors_give_the_same_bits_and_leave_the_devices():
+    models = []
+    for offload in "false", "true":
+        island = new_island(*FSDP_TP, f"train.offload_anchors={offload}")
+        syncer = Syncer(island)
+        for round, batch in enumerate(BATCHES[: FRAGMENTS + 2]):
+            step(island.state, batch, 0.01)
+            assert apply(island, syncer.merge(round % FRAGMENTS, island))
+        models.append((host(island.state.params), host(island.global_model()), list(map(bytes, download(island)))))
+    jax.tree.map(np.testing.assert_array_equal, *models)
+    store = island._anchors
+    assert {rows.sharding.memory_kind for index in range(FRAGMENTS) for rows in store.for_reading(index)} == {
+        "pinned_host"
+    }
+    assert len(store._resident) == RESIDENT_ANCHORS < FRAGMENTS

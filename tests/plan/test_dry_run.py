@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from support.command import diloco
+from support.command import diloco, in_process
 from support.tpu import needs_tpu_compiler, tpu_dry_run
 
 SMALL = "+experiment=tpu_smoke", "model.layers=6"
@@ -18,6 +18,12 @@ def test_a_dry_run_compiles_on_fake_devices_and_writes_nothing(tmp_path):
     for phrase in ("parameters", "raising it to 4", "4 fake CPU devices", "with plain attention", "compiles and fits"):
         assert phrase in result.stdout
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_dry_run_for_gpus_names_the_extra_that_it_needs(monkeypatch):
+    monkeypatch.setattr("importlib.util.find_spec", lambda _: None)
+    result = in_process("train", "+experiment=single_gpu", "dry_run=gpu")
+    assert result.returncode == 2 and "Install the `cuda13` extra" in result.stderr
 
 
 def test_a_large_experiment_lists_what_a_launch_needs_and_what_can_be_done_instead(tmp_path):
@@ -42,7 +48,7 @@ def test_a_large_experiment_lists_what_a_launch_needs_and_what_can_be_done_inste
 def test_the_tpu_compiler_takes_the_smoke_run_and_agrees_with_the_estimate():
     result = tpu_dry_run("+experiment=tpu_smoke")
     assert result.returncode == 0, result.stderr
-    assert "11 programs compiled" in result.stdout
+    assert "14 programs compiled" in result.stdout
     assert "with splash attention" in result.stdout
     assert abs(int(re.search(r"In all: .* \(([-+]\d+)%\)", result.stdout)[1])) <= 20
 

@@ -4,6 +4,7 @@ import pytest
 
 from diloco_cli.plan.planner import Planner
 from support.command import diloco, in_process
+from support.gpu import job_on
 from support.specs import make_spec
 
 TPU_EXPERIMENTS = (
@@ -133,6 +134,9 @@ def test_a_fixed_overlap_that_is_too_short_for_the_round_trip_is_warned_of(rtt_m
         ("+experiment=tpu_smoke train.batch_size=1024", "train.microbatches="),
         ("+experiment=gemma12b_mixed train.batch_size=2048", "topology.pools.south.microbatches="),
         (f"{FLAGSHIP} mesh=replicated mesh.tensor=1", "mesh.fsdp=64"),
+        (" ".join(job_on("h100-1", "llama3_3b", 4096, 8, "train.offload_anchors=false")), "offload_anchors=true"),
+        (" ".join(job_on("rtx4090-1", "qwen3_8b", 4096, 1, "adapter=lora")), "adapter.base_dtype=bfloat16"),
+        (" ".join(job_on("l40s-1", "smollm3_3b", 256, 1)), "optimizer.state_dtype=bfloat16"),
     ],
 )
 def test_a_remedy_makes_the_pool_fit(overrides, key):

@@ -1,8 +1,8 @@
 import pytest
 
-from diloco_cli.spec import attention_kernels
 from diloco_cli.spec.checks.validation import validate
 from diloco_cli.spec.hardware import Slice
+from diloco_cli.spec.kernels import attention_kernels
 from diloco_cli.spec.migrations import migrated
 from diloco_cli.worker.rendezvous import largest_group
 from support.specs import make_spec
@@ -101,11 +101,14 @@ def test_tpus_shrink_by_whole_slices():
         ("+experiment=single_gpu", "cudnn None"),
         ("+experiment=single_gpu train.compute_dtype=float32", "blockwise cudnn needs train.compute_dtype"),
         ("+experiment=single_gpu topology.pools.gpu.accelerator=a100-1", "blockwise cudnn needs a head size"),
+        ("+experiment=single_gpu topology.pools.gpu.accelerator=rtx5090-1", "blockwise cudnn needs a head size"),
+        ("+experiment=single_gpu topology.pools.gpu.accelerator=b200-1", "cudnn None"),
+        ("+experiment=gemma12b model=llama3_1b", "splash None"),
         ("+experiment=rented_gpus", "cudnn None"),
         ("seed=0", "plain None"),
     ],
 )
 def test_auto_takes_the_fastest_kernel_that_applies_and_says_why_not(overrides, words):
     spec = make_spec("dry_run=true", *overrides.split())
-    chip = spec.islands[0].shape.chip
-    assert f"{attention_kernels.choose(spec, chip)} {attention_kernels.why_not_faster(spec, chip)}".startswith(words)
+    shape = spec.islands[0].shape
+    assert f"{attention_kernels.choose(spec, shape)} {attention_kernels.why_not_faster(spec, shape)}".startswith(words)

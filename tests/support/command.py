@@ -19,7 +19,7 @@ from diloco_cli.cli.main import main
 from diloco_cli.store.events import EventReader
 from support.specs import MICRO
 
-DILOCO = str(Path(sys.executable).with_name("diloco"))
+DILOCO = os.environ.get("DILOCO_TEST_COMMAND") or str(Path(sys.executable).with_name("diloco"))
 TIMEOUT = int(os.environ.get("DILOCO_TEST_PATIENCE", 400))  # seconds; only ever reached when something hangs
 AWKWARD = """é a='b', "c" $(DILOCO_HOST) $$ `d`"""
 SHORT_CYCLE = "method.period=6", "method.fragments=3"  # a round takes more CPU time than a step of MICRO

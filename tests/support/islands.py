@@ -47,5 +47,5 @@ def seeded_params(*overrides):
 
 
 def loss_and_gradients(programs, params, batch):
-    gradients, ((loss, *_), _) = jax.device_get(jax.jit(programs.differentiate)(params, {}, batch, len(batch)))
+    gradients, ((loss, *_), _) = jax.device_get(jax.jit(programs.differentiate)(params, {}, batch))
     return loss, gradients

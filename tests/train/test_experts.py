@@ -15,8 +15,12 @@ from support.specs import make_spec
 
 BATCH = np.random.default_rng(0).integers(0, 256, (1, 4, 33), dtype=np.int32)
 SMALL = "model=tiny_moe", "model.width=32", "model.mlp_width=16", "train.batch_size=4", "train.seq_len=32"
+EXACT = "dry_run=true train.compute_dtype=float32 train.remat=projections"
+LIKE_A_GPU = f"topology=one_gpu topology.pools.gpu.accelerator=h100-8 {EXACT}"
+LIKE_A_TPU = f"topology=two_v5e {EXACT}"
 KERNELS = {
-    "ragged": experts.ragged,
+    "ragged": functools.partial(experts.ragged, interpret=True),
+    "tiled": experts.tiled,
     "batched": functools.partial(experts.batched, all_experts=6, project=jnp.matmul),
     "only its loop": functools.partial(experts.batched, all_experts=50, project=jnp.matmul),
 }
@@ -63,7 +67,12 @@ def gradients(*overrides):
 
 @pytest.mark.parametrize(
     "mesh",
-    ["mesh.fsdp=2 model.scan=true train.remat=full", pytest.param("mesh.fsdp=2 mesh.tensor=2", marks=pytest.mark.slow)],
+    [
+        "mesh.fsdp=2 model.scan=true train.remat=full",
+        pytest.param("mesh.fsdp=2 mesh.tensor=2", marks=pytest.mark.slow),
+        pytest.param(f"{LIKE_A_GPU} mesh.fsdp=2 mesh.tensor=2", marks=pytest.mark.slow),
+        pytest.param(f"{LIKE_A_TPU} mesh.fsdp=2", marks=pytest.mark.slow),
+    ],
 )
 def test_sharded_experts_give_one_devices_loss_and_gradients(mesh):
     (loss, found), (plain_loss, expected) = gradients("mesh.expert=2", *mesh.split()), gradients()
@@ -105,4 +114,4 @@ def test_the_step_of_a_large_experiment_lowers_for_a_tpu_at_full_size(experiment
     traced = jax.jit(sharded.differentiate).trace(sharded.params, {}, sharded.batch_MBX, 1)
     text = traced.lower(lowering_platforms=("tpu",)).as_text()
     assert f"num_partitions = {shape.devices}" in text and "splash_mha_dkv" in text
-    assert ("ragged_dot" in text) == (experiment == "gemma4_moe")
+    assert ("gmm" in text) == (experiment == "gemma4_moe")

@@ -92,6 +92,11 @@ def test_a_snapshot_in_a_file_outlasts_the_next_step_and_leaves_nothing(override
     assert list(tmp_path.iterdir()) == []
 
 
+def test_a_snapshot_is_in_the_hosts_memory():
+    kinds = {array.sharding.memory_kind for array in trained(*FSDP_TP)[0].snapshot(with_params=True).arrays.values()}
+    assert kinds == {"pinned_host"}
+
+
 def test_gradients_are_clipped_before_the_optimizer_state():
     train_state, _, metrics = trained("optimizer.clip_norm=0.01", "optimizer.b1=0.9")
     first_moment = jax.tree.leaves(train_state.optimizer_state[1][0].mu)

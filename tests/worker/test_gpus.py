@@ -7,6 +7,7 @@ import subprocess
 import pytest
 
 from diloco_cli.worker import devices, gpus
+from support.gpu import job_on
 from support.specs import make_spec
 
 CARDS = "GPU-a, 81559, 9.0\nGPU-b, 24564, 8.9\nGPU-c, 81559, 9.0\n"
@@ -29,7 +30,7 @@ def taken(accelerator, visible=None):
     os.environ.pop("CUDA_VISIBLE_DEVICES", None)
     os.environ |= {"CUDA_VISIBLE_DEVICES": visible} if visible else {}
     spec = make_spec("topology=one_gpu", f"topology.pools.gpu.accelerator={accelerator}")
-    gpus.take(spec, spec.islands[0].shape.chip, spec.islands[0].shape.devices)
+    gpus.take(spec, spec.islands[0].shape)
     return os.environ["CUDA_VISIBLE_DEVICES"]
 
 
@@ -45,3 +46,14 @@ def test_the_users_own_list_is_kept_to(machine):
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     problems = devices.cannot_start(make_spec("topology=one_gpu"))
     assert problems == ["An island needs 1 of this machine's GPUs, but it has 0."]
+
+
+@pytest.mark.parametrize(
+    ("model", "islands", "share", "is_taken_at_once"),
+    [("llama3_3b", 1, 0.9, True), ("llama3_1b", 2, 0.9, False), ("llama3_1b", 3, 0.45, True), ("tiny", 3, 0.45, False)],
+)
+def test_an_island_that_needs_most_of_its_share_takes_it_in_one_piece(model, islands, share, is_taken_at_once, machine):
+    spec = make_spec(*job_on("h100-1", model, 2048, 2, f"topology.pools.gpu.count={islands}"))
+    gpus.take(spec, spec.islands[0].shape)
+    assert float(os.environ["XLA_CLIENT_MEM_FRACTION"]) == share
+    assert ("XLA_PYTHON_CLIENT_PREALLOCATE" not in os.environ) == is_taken_at_once

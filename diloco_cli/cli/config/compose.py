@@ -36,6 +36,7 @@ from diloco_cli.cli.config.resolving import plain_values, value_at
 from diloco_cli.cli.config.search_path import config_folders
 from diloco_cli.errors import InputError, Problems, collecting, refuse
 from diloco_cli.launch.rehearsal import rehearse
+from diloco_cli.plan.choices import settled
 from diloco_cli.spec.algorithm import TARGET, OptimizerBase
 from diloco_cli.spec.checks.unused_keys import unused_keys
 from diloco_cli.spec.checks.validation import TO_LAUNCH, validate
@@ -156,7 +157,8 @@ def _to_spec(config: DictConfig, needed: Collection[str], overrides: Sequence[st
             site.fill_in(values, given, _defaults_of)
             _inherit_from_source(values, given)
         spec = validate(values, flagged_count(os.environ.get("XLA_FLAGS", "")), needed if rehearsal is None else ())
-        small = spec if rehearsal is None else rehearse(spec, rehearsal)
+        whole = settled(spec)
+        small = whole if rehearsal is None else rehearse(whole, rehearsal)
         problems += unused_overrides([spec, small], overrides) if refuses_unused else ()
     except InputError as error:
         # A key whose interpolation failed has been reported, and now also lacks a value.

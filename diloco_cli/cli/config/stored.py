@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable
 
 from diloco_cli.cli.config.compose import amend_config, unused_overrides, with_plugin_paths
 from diloco_cli.errors import refuse
+from diloco_cli.plan.choices import settled
 from diloco_cli.spec.checks.validation import TO_LAUNCH, validate
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.directory import RunDirectory
@@ -26,6 +27,7 @@ def amend(
         config["topology"]["devices"] = None  # a default, which a larger mesh raises
     amend_config(config, options.overrides, options.config_dir)
     spec = validate(config, flagged_count(os.environ.get("XLA_FLAGS", "")) or devices, needed)
-    spec = with_plugin_paths(spec.with_devices_settled(), [options.config_dir] if options.config_dir else [])
+    spec = settled(spec.with_devices_settled())
+    spec = with_plugin_paths(spec, [options.config_dir] if options.config_dir else [])
     refuse([*forbidden(before, spec), *unused_overrides([spec], options.overrides)])
     return directory, before, spec

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -11,6 +12,8 @@ from diloco_cli.spec.hardware import Gpu, Slice
 from diloco_cli.spec.keys import Fact
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import IslandSpec, Mesh, Shape
+
+_OF_THE_SHAPE = "compute_dtype", "remat", "max_logits"  # keys of `train` for which its pool may have another value
 
 
 class Setup(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -27,7 +30,8 @@ class Setup(msgspec.Struct, frozen=True, omit_defaults=True):
     def shape(self) -> Shape:
         """On one host."""
         chips = Slice.named(self.accelerator, Gpu(**self.gpu) if self.gpu else None)
-        return Shape(chips, 1, 1, Mesh(**self.mesh), self.batch_size, self.microbatches)
+        own: dict[str, Any] = {key: self.train[key] for key in _OF_THE_SHAPE}
+        return Shape(chips, 1, 1, Mesh(**self.mesh), self.batch_size, self.microbatches, **own, offload_anchors=False)
 
 
 def identity(
@@ -37,7 +41,8 @@ def identity(
     shape, train = island.shape, spec.train
     own = {*train.keys_with(Fact.PER_ISLAND)} - {*train.keys_with(Fact.NOT_COMPILED), *Setup.__struct_fields__}
     sizes, gpu = (shape.mesh.shown, shape.batch_size, shape.microbatches), spec.pools[island.pool].gpu
-    setup = Setup(str(shape.slice), *sizes, train.model_dump(include=own), gpu.model_dump() if gpu else None)
+    settings = train.model_dump(include=own) | {key: getattr(shape, key) for key in _OF_THE_SHAPE}
+    setup = Setup(str(shape.slice), *sizes, settings, gpu.model_dump() if gpu else None)
     encoded = msgspec.json.encode(setup).decode()
     # A count of CPU devices says nothing of their speed, so those are alike only within a pool.
     place = (island.name if island.extra else island.pool) if shape.chip.platform == "cpu" else ""

@@ -131,8 +131,9 @@ def _simulation_is_coherent(spec: RunSpec) -> Iterator[str]:
 
 
 def _dry_run_has_a_target(spec: RunSpec) -> Iterator[str]:
-    if spec.dry_run == "tpu" and not any(pool.slice.chip.platform == "tpu" for pool in spec.pools.values()):
-        yield "dry_run=tpu needs a topology with TPUs. Use dry_run=true to compile on this CPU."
+    target = spec.dry_run
+    if isinstance(target, str) and not any(pool.slice.chip.platform == target for pool in spec.pools.values()):
+        yield f"dry_run={target} needs a topology with {target.upper()}s. Use dry_run=true to compile on this CPU."
 
 
 RULES = (

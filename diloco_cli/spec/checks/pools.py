@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable, Iterator
 
-from diloco_cli.spec import attention_kernels
 from diloco_cli.spec.architecture import MESH_AXES
+from diloco_cli.spec.kernels import attention_kernels
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import Fleet, Mesh, divisors
 from diloco_cli.wording import one_of
@@ -78,7 +78,7 @@ def _hosts_share_devices(spec: RunSpec, name: str) -> Iterator[str]:
 
 def _kernel_suits_pool(spec: RunSpec, name: str) -> Iterator[str]:
     kernel = spec.train.attention
-    if kernel != "auto" and (obstacle := attention_kernels.obstacle(spec, kernel, spec.pools[name].slice.chip)):
+    if kernel != "auto" and (obstacle := attention_kernels.obstacle(spec, kernel, spec.shape_of(spec.pools[name]))):
         yield f"train.attention={kernel} needs {obstacle}. Use train.attention=auto."
 
 

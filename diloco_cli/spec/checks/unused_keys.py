@@ -5,12 +5,13 @@ from diloco_cli.spec.data import eval_paths_of
 from diloco_cli.spec.keys import Fact
 from diloco_cli.spec.platforms import Gke, Manual, Ssh
 from diloco_cli.spec.run import RunSpec
+from diloco_cli.spec.topology import OWN_TRAIN_KEYS
 
 
 def unused_keys(spec: RunSpec) -> dict[str, str]:
     """Each with the reason."""
     unused, needing_syncer = {}, set(spec.keys_with(Fact.NEEDS_SYNCER)) - {"failure.stragglers"}
-    for key in ("batch_size", "microbatches", *(f"mesh.{axis}" for axis in spec.mesh.sizes)):
+    for key in (*OWN_TRAIN_KEYS, *(f"mesh.{axis}" for axis in spec.mesh.sizes)):
         places = [spec.key_of(pool, key) for pool in spec.pools]
         if all(place.startswith("topology.") for place in places):
             unused[key if "." in key else f"train.{key}"] = f"every pool sets its own, such as {places[0]}"

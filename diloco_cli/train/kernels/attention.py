@@ -1,32 +1,31 @@
 """Causal grouped-query attention, kept inside each packed document and a window. Queries come scaled.
 
 Shapes: B batch, L and S sequence (queries and keys), H query heads, K key/value heads, E head size;
-Q = L * H / K queries for one key/value head.
+Q = L * H / K queries for one key/value head; C blocks of P queries.
 """
 
 import functools
+import math
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.ad_checkpoint import checkpoint_name
 
+from diloco_cli import private_apis
 from diloco_cli.spec.architecture import soft_cap
-from diloco_cli.spec.attention_kernels import QUERY_BLOCK, SPLASH_LANES
+from diloco_cli.spec.kernels.attention_kernels import QUERY_BLOCK, loops_of_blocks
+from diloco_cli.train.kernels.keeping import KEPT
 
-_SPLASH_BLOCKS = (4 * SPLASH_LANES, 2 * SPLASH_LANES, SPLASH_LANES)
+_SPLASH_SCORE_BLOCK = 512  # keys whose scores exist at once. Any TPU has room for blocks of this size
 _product = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
 
 
 def plain(
     q_BLHE: Array, k_BSKE: Array, v_BSKE: Array, segments_BS: Array, window: int | None, cap: float | None = None
 ) -> Array:
-    """The queries are those of the last positions."""
-    B, L, H, E = q_BLHE.shape
-    # Heads that share keys are folded into the sequence axis: fewer, larger matrix products.
-    q_BKQE = q_BLHE.swapaxes(1, 2).reshape(B, k_BSKE.shape[2], -1, E)
-    out_BKQE = _folded(q_BKQE, k_BSKE.swapaxes(1, 2), v_BSKE.swapaxes(1, 2), _visible(segments_BS, window, L), cap)
-    return out_BKQE.reshape(B, H, L, E).swapaxes(1, 2)
+    return _masked(q_BLHE, k_BSKE, v_BSKE, _visible(segments_BS, window, q_BLHE.shape[1], first_query=0), cap)
 
 
 def blockwise(
@@ -38,12 +37,28 @@ def blockwise(
     cap: float | None = None,
     block: int = QUERY_BLOCK,
 ) -> Array:
-    """`plain`, on a block of queries and the keys that it can see. The backward pass computes its scores again."""
-    attend, outputs = jax.checkpoint(functools.partial(plain, window=window, cap=cap)), []
-    for start in range(0, q_BLHE.shape[1], block):
-        queries, keys = slice(start, start + block), slice(max(0, start + 1 - window) if window else 0, start + block)
-        outputs.append(attend(q_BLHE[:, queries], k_BSKE[:, keys], v_BSKE[:, keys], segments_BL[:, keys]))
-    return jnp.concatenate(outputs, axis=1)
+    """`plain`, on a block of queries and the keys that it can see. The backward pass computes its scores again.
+
+    Blocks run one after another, in a few loops. All blocks of a loop take as many keys as its last one needs.
+    """
+    L = q_BLHE.shape[1]
+    block = min(block, L)
+    count = -(-L // block)
+    # A later position is hidden from all earlier ones, so padding at the end changes nothing.
+    q_BLHE, k_BSKE, v_BSKE, segments_BL = (_padded(x, count * block) for x in (q_BLHE, k_BSKE, v_BSKE, segments_BL))
+
+    @functools.partial(jax.checkpoint, static_argnums=0, prevent_cse=False)
+    def attend(keys: int, first_query: Array) -> Array:
+        first_key = jnp.maximum(0, first_query + block - keys)
+        k, v, segments = (jax.lax.dynamic_slice_in_dim(x, first_key, keys, 1) for x in (k_BSKE, v_BSKE, segments_BL))
+        q = jax.lax.dynamic_slice_in_dim(q_BLHE, first_query, block, 1)
+        return _masked(q, k, v, _visible(segments, window, block, first_query - first_key), cap)
+
+    outputs = []
+    for numbers, keys in loops_of_blocks(count, block, window):
+        out_CBPHE = jax.lax.map(functools.partial(attend, keys), block * jnp.array(numbers))
+        outputs.append(jax.lax.collapse(out_CBPHE.swapaxes(0, 1), 1, 3))
+    return checkpoint_name(jnp.concatenate(outputs, axis=1)[:, :L], KEPT)
 
 
 def splash(
@@ -53,6 +68,7 @@ def splash(
     segments_BL: Array,
     window: int | None,
     cap: float | None = None,
+    largest_block: int = _SPLASH_SCORE_BLOCK,
     interpret: bool = False,
 ) -> Array:
     """Pallas's TPU kernel, on one device's sequences and heads. It never visits a block outside the window."""
@@ -60,12 +76,30 @@ def splash(
 
     _, L, H, _ = q_BLHE.shape
     mask = kernels.LocalMask((L, L), (window - 1, 0), offset=0) if window else kernels.CausalMask((L, L))
-    block = next(size for size in _SPLASH_BLOCKS if L % size == 0)
+    # A block that is larger than the window would mostly hold keys that no query sees.
+    limit = min(largest_block, max(_SPLASH_SCORE_BLOCK, window // 2 if window else L))
+    block = math.gcd(L, 2 ** int(math.log2(limit)))
+    score_block = min(block, _SPLASH_SCORE_BLOCK)
+    # The fused backward pass computes the scores once instead of twice. But it visits every block, and holds a
+    # gradient of all queries for each block of keys, so it suits only large blocks without a window.
+    is_fused = not window and block > _SPLASH_SCORE_BLOCK
     sizes = kernels.BlockSizes(
-        block_q=block, block_kv=block, block_q_dkv=block, block_kv_dkv=block, block_q_dq=block, block_kv_dq=block
+        block_q=block,
+        block_kv=block,
+        block_kv_compute=score_block,
+        block_q_dkv=block,
+        block_kv_dkv=block,
+        block_kv_dkv_compute=score_block,
+        block_q_dq=None if is_fused else block,
+        block_kv_dq=None if is_fused else block,
+        use_fused_bwd_kernel=is_fused,
     )
     kernel = kernels.make_splash_mha_single_device(
-        kernels.MultiHeadMask([mask] * H), block_sizes=sizes, attn_logits_soft_cap=cap, interpret=interpret
+        kernels.MultiHeadMask([mask] * H),
+        block_sizes=sizes,
+        attn_logits_soft_cap=cap,
+        residual_checkpoint_name=KEPT,
+        interpret=interpret,
     )
     heads_first = (x.swapaxes(1, 2) for x in (q_BLHE, k_BSKE, v_BSKE))
     return jax.vmap(kernel)(*heads_first, kernels.SegmentIds(segments_BL, segments_BL)).swapaxes(1, 2)
@@ -79,18 +113,40 @@ def fused(
     window: int | None,
     implementation: Literal["cudnn", "xla"] = "cudnn",
 ) -> Array:
-    """cuDNN's kernel. It skips only the blocks above the diagonal: documents and the window are a mask."""
-    mask_B1LS = _visible(segments_BL, window, q_BLHE.shape[1])[:, None]
+    """cuDNN's kernel. It skips the blocks above the diagonal and outside the window. Documents are a mask."""
+    private_apis.stop_differentiating_cudnn_masks()
+    same_document_B1LS = segments_BL[:, None, :, None] == segments_BL[:, None, None, :]
     return jax.nn.dot_product_attention(
-        q_BLHE, k_BSKE, v_BSKE, mask=mask_B1LS, scale=1.0, is_causal=True, implementation=implementation
+        q_BLHE,
+        k_BSKE,
+        v_BSKE,
+        mask=same_document_B1LS,
+        scale=1.0,
+        is_causal=True,
+        local_window_size=(window - 1, 0) if window and window < q_BLHE.shape[1] else None,
+        implementation=implementation,
     )
 
 
-def _visible(segments_BS: Array, window: int | None, queries: int) -> Array:
+def _padded(x_BL: Array, length: int) -> Array:
+    return jnp.pad(x_BL, [(0, 0), (0, length - x_BL.shape[1]), *[(0, 0)] * (x_BL.ndim - 2)])
+
+
+def _visible(segments_BS: Array, window: int | None, queries: int, first_query: int | Array) -> Array:
+    """Returns which keys each query sees. The queries are at the keys' positions from `first_query` on."""
     length = segments_BS.shape[1]
-    distance_LS = jnp.arange(length - queries, length)[:, None] - jnp.arange(length)
-    same_document_BLS = segments_BS[:, -queries:, None] == segments_BS[:, None, :]
+    distance_LS = first_query + jnp.arange(queries)[:, None] - jnp.arange(length)
+    segments_BL = jax.lax.dynamic_slice_in_dim(segments_BS, first_query, queries, axis=1)
+    same_document_BLS = segments_BL[:, :, None] == segments_BS[:, None, :]
     return same_document_BLS & (distance_LS >= 0) & (distance_LS < (window or length))
+
+
+def _masked(q_BLHE: Array, k_BSKE: Array, v_BSKE: Array, visible_BLS: Array, cap: float | None) -> Array:
+    B, L, H, E = q_BLHE.shape
+    # Heads that share keys are folded into the sequence axis: fewer, larger matrix products.
+    q_BKQE = q_BLHE.swapaxes(1, 2).reshape(B, k_BSKE.shape[2], -1, E)
+    out_BKQE = _folded(q_BKQE, k_BSKE.swapaxes(1, 2), v_BSKE.swapaxes(1, 2), visible_BLS, cap)
+    return out_BKQE.reshape(B, H, L, E).swapaxes(1, 2)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=[4])

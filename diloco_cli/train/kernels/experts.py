@@ -1,8 +1,9 @@
-"""Dropless experts on one device. Both forms sort the tokens' choices by expert, and cost what the choices cost.
+"""Dropless experts on one device. Every form sorts the tokens' choices by expert.
 
 A choice that is no index into the weights belongs to another device, and adds nothing.
 
-Shapes: T tokens, A choices for each, M = T * A choices, D width, N experts, C rows for each, R rows in a tile.
+Shapes: T tokens, A choices for each, M = T * A choices, D width, N experts, C rows for each, G tiles of R rows,
+S slots for rows.
 """
 
 import functools
@@ -15,6 +16,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from diloco_cli.spec.architecture import Product
+from diloco_cli.spec.kernels.expert_tiles import expert_tiles
+from diloco_cli.train.kernels.keeping import as_projection
 
 Weights = Mapping[str, Array]
 Expert = Callable[[Weights, Array, Product], Array]
@@ -23,6 +26,10 @@ Project = Callable[[Array, Array], Array]
 _CAPACITY = 0.75  # of an even share of the choices; real loads are so uneven that more would be mostly padding
 _TILES_IN_A_SHARE = 2
 _LEAST_CAPACITY = 4  # below which most experts have no token, and their weights are better left unread
+# MaxText's tiles for Megablox. In bfloat16 they are 512 x 1,024 x 1,024, and take 12 MiB of a TPU's vector memory.
+_TPU_TILE_ROWS = 512
+_TPU_TILE_SIDE_BYTES = 2048
+_TPU_LANES = 128
 
 
 def count_of(weights: Weights) -> int:
@@ -45,16 +52,86 @@ class _Sorted(NamedTuple):
         return cls(order_M, places_M, experts_M, jnp.cumsum(sizes_N) - sizes_N, sizes_N)
 
 
-def ragged(expert: Expert, weights: Weights, x_TD: Array, chosen_TA: Array, shares_TA: Array) -> Array:
-    """For a TPU, which has a kernel for groups of rows. Other devices would multiply every row by every expert."""
+def ragged(
+    expert: Expert, weights: Weights, x_TD: Array, chosen_TA: Array, shares_TA: Array, interpret: bool = False
+) -> Array:
+    """For a TPU, with Megablox's kernel for groups of rows. It costs what the choices cost."""
+    from jax.experimental.pallas.ops.tpu import megablox
+
     by_expert = _Sorted.of(chosen_TA, weights)
+    tile_rows = min(_TPU_TILE_ROWS, _round_up(chosen_TA.size, _TPU_LANES))
+    slots = _round_up(chosen_TA.size, tile_rows)
 
-    def product(x_MI: Array, w: Array, takes_input_last: bool) -> Array:
-        return jax.lax.ragged_dot(x_MI, (w.mT if takes_input_last else w).astype(x_MI.dtype), by_expert.sizes_N)
+    def tiling(_rows: int, inputs: int, outputs: int) -> tuple[int, int, int]:
+        side = _TPU_TILE_SIDE_BYTES // x_TD.dtype.itemsize
+        return tile_rows, min(inputs, side), min(outputs, side)
 
-    # The kernel may leave anything in the rows beyond the last group, so those have no place.
-    places_M = jnp.where(by_expert.experts_M < len(by_expert.sizes_N), by_expert.places_M, chosen_TA.size)
-    return _through(lambda rows_MD: expert(weights, rows_MD, product), by_expert.order_M, places_M, x_TD, shares_TA)
+    def product(x_SI: Array, w: Array, takes_input_last: bool) -> Array:
+        y_SO = megablox.gmm(
+            x_SI, w.astype(x_SI.dtype), by_expert.sizes_N, x_SI.dtype, tiling, None, None, takes_input_last, interpret
+        )
+        return as_projection(x_SI, y_SO)
+
+    choices_S = jnp.pad(by_expert.order_M, (0, slots - chosen_TA.size), constant_values=chosen_TA.size)
+    # The kernel may leave anything in the rows beyond the last group, so no choice has its slot there.
+    slots_M = jnp.where(by_expert.experts_M < len(by_expert.sizes_N), by_expert.places_M, slots)
+    return _through(lambda rows_SD: expert(weights, rows_SD, product), choices_S, slots_M, x_TD, shares_TA)
+
+
+def tiled(expert: Expert, weights: Weights, x_TD: Array, chosen_TA: Array, shares_TA: Array) -> Array:
+    """For a GPU, which would wait for its host at each turn of a loop of unknown length.
+
+    Rows go in tiles, which are multiplied in batches. Each expert has one tile of its own. There are enough spare tiles
+    for any load, and each of those gets a copy of the weights of the expert that needs it.
+    """
+    order_M, places_M, experts_M, starts_N, sizes_N = _Sorted.of(chosen_TA, weights)
+    count = len(sizes_N)
+    rows, spares = expert_tiles(chosen_TA.size, count)
+    spares_N = jnp.maximum(0, sizes_N - 1) // rows
+    ends_N = jnp.cumsum(spares_N)
+    first_spares_N = ends_N - spares_N
+
+    # A spare tile that nobody needs falls to the last expert, whose rows end before it.
+    borrowers = jnp.minimum(jnp.sum(jnp.arange(spares)[:, None] >= ends_N, axis=1), count - 1)
+    experts_G = jnp.concatenate([jnp.arange(count), borrowers])
+    turns_G = jnp.concatenate([jnp.zeros(count, int), 1 + jnp.arange(spares) - first_spares_N[borrowers]])
+    ranks_GR = turns_G[:, None] * rows + jnp.arange(rows)
+    choices_GR = order_M[starts_N[experts_G, None] + ranks_GR]
+    choices_GR = jnp.where(ranks_GR < sizes_N[experts_G, None], choices_GR, len(order_M))
+
+    ranks_M = places_M - starts_N[experts_M]
+    in_spare_M = (count + first_spares_N[experts_M] - 1) * rows + ranks_M
+    slots_M = jnp.where(ranks_M < rows, experts_M * rows + ranks_M, in_spare_M)
+    slots_M = jnp.where(experts_M < count, slots_M, choices_GR.size)
+
+    def product(x_GRI: Array, w: Array, takes_input_last: bool) -> Array:
+        y_GRO = jnp.einsum("gri,goi->gro" if takes_input_last else "gri,gio->gro", x_GRI, w.astype(x_GRI.dtype))
+        return as_projection(x_GRI, y_GRO)
+
+    def compute(rows_SD: Array) -> Array:
+        own_GRD, spare_GRD = jnp.split(rows_SD.reshape(count + spares, rows, -1), [count])
+        copies = {name: _copied(w, borrowers) for name, w in weights.items()}
+        outputs_GRD = jnp.concatenate([expert(weights, own_GRD, product), expert(copies, spare_GRD, product)])
+        return outputs_GRD.reshape(rows_SD.shape)
+
+    return _through(compute, choices_GR.ravel(), slots_M, x_TD, shares_TA)
+
+
+@jax.custom_vjp
+def _copied(w: Array, experts_G: Array) -> Array:
+    return w[experts_G]
+
+
+def _sum_over_copies(is_copy_GN: Array, gradient: Array) -> tuple[Array, None]:
+    """A product, which sums in float32. A scatter would round after each term, and is slow in bfloat16."""
+    return jnp.tensordot(is_copy_GN.astype(gradient.dtype), gradient, (0, 0), precision="highest"), None
+
+
+_copied.defvjp(lambda w, experts_G: (w[experts_G], experts_G[:, None] == jnp.arange(len(w))), _sum_over_copies)
+
+
+def _round_up(number: int, unit: int) -> int:
+    return -(-number // unit) * unit
 
 
 def batched(
@@ -66,7 +143,7 @@ def batched(
     all_experts: int,
     project: Project,
 ) -> Array:
-    """Every expert takes most of an even share in one batched product. A loop does what is left over."""
+    """For a CPU. Every expert takes most of an even share in one batched product, and a loop does the rest."""
 
     def one_expert(own: Weights, rows_RD: Array) -> Array:
         return expert(own, rows_RD, lambda x, w, is_last: project(x, (w.T if is_last else w).astype(x.dtype)))

@@ -41,7 +41,7 @@ def examine(request: CheckupRequest) -> Findings:
     shape = spec.shape_of(spec.pools[request.pool])
     file, needed = diagnostics.baseline_file(shape), shape.devices_per_host
     baseline = {} if request.replaces_baseline else diagnostics.read_baseline(file)
-    gpus.take(spec, shape.chip, needed)
+    gpus.take(spec, shape)
     set_up_jax(spec.with_values("platform", compile_cache=None), needed)
     runtime.start(shape.chip, spec, rank=None)
 

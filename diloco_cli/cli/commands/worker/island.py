@@ -59,7 +59,7 @@ def run(options: Options) -> int:
         spec = remote_bootstrap.with_tokens_in_reach(directory, spec)
         if spec.has_adapter:
             remote_bootstrap.keep_base(directory, spec)
-    gpus.take(spec, shape.chip, shape.devices_per_host)
+    gpus.take(spec, shape)
     set_up_jax(spec, shape.devices_per_host if shape.chip.platform == "cpu" else 1)
     try:
         return Host(

@@ -1,0 +1,73 @@
+"""Settles the keys of `train` that are `auto`: each pool gets the fastest values under which its islands fit."""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from diloco_cli.plan import memory
+from diloco_cli.spec.run import RunSpec
+from diloco_cli.spec.topology import OWN_TRAIN_KEYS, Shape
+from diloco_cli.spec.weights import Weight
+
+AUTO = "auto"
+USUAL_LOGITS = 2**27
+# Every chunk of the loss reads and writes the whole table's gradient. With a large vocabulary and few tokens in a
+# chunk, that takes an accelerator longer than the products do.
+_MANY_LOGITS = 2**29
+# The estimate for a GPU is never under the compiler's figure, but that for a TPU may be a fifth under.
+_SHARE_TO_PLAN_WITH = {"tpu": 0.8, "gpu": 1.0, "cpu": 1.0}
+
+
+def settled(spec: RunSpec) -> RunSpec:
+    """Returns the spec with a value in place of each `auto`, so that a resume or a replay never decides again.
+
+    `train` gets the first pool's values, and any other pool holds those in which it differs.
+    """
+    shapes = {name: spec.shape_of(pool) for name, pool in spec.pools.items()}
+    if not any(_open_keys(values) for values in (spec.train, *shapes.values())):
+        return spec
+    weights = spec.weights()
+    # Without a syncer, all pools are one island, whose shape stands for each of them.
+    running = {island.pool: spec.computing(island.shape) for island in spec.islands}
+    chosen = {name: _fastest(spec, running.get(name, running[spec.islands[0].pool]), weights) for name in shapes}
+
+    first = next(iter(chosen.values()))
+    spec = spec.with_values("train", **{key: getattr(first, key) for key in _open_keys(spec.train)})
+    for name, declared in shapes.items():
+        inherited = spec.shape_of(spec.pools[name])
+        values = {key: getattr(chosen[name], key) for key in _open_keys(declared)}
+        own = {key: value for key, value in values.items() if value != getattr(inherited, key)}
+        if own:
+            spec = spec.with_pool_values(name, **own)
+    return spec
+
+
+def options(spec: RunSpec, shape: Shape) -> dict[str, Sequence[Any]]:
+    """Returns what `auto` may choose for each key, from the fastest value on. Earlier keys matter more to speed."""
+    is_accelerator = shape.chip.platform != "cpu"
+    # A scan copies all that a layer keeps into a stack and out again. On an accelerator, that takes longer than it
+    # does to repeat everything but the projections.
+    is_keeping_slow = is_accelerator and spec.model.settings.get("scan", False)
+    return {
+        "compute_dtype": ["bfloat16" if shape.chip.has_bfloat16 else "float32"],
+        "remat": ["projections", "full"] if is_keeping_slow else ["none", "projections", "full"],
+        "max_logits": [_MANY_LOGITS, USUAL_LOGITS] if is_accelerator else [USUAL_LOGITS],
+        "offload_anchors": [False, True] if is_accelerator and spec.method.has_syncer else [False],
+    }
+
+
+def _open_keys(values: object) -> list[str]:
+    return [key for key in OWN_TRAIN_KEYS if getattr(values, key) == AUTO]
+
+
+def _fastest(spec: RunSpec, shape: Shape, weights: Sequence[Weight]) -> Shape:
+    """If nothing fits, returns the smallest. The plan then says what else to change."""
+    choices = {key: values for key, values in options(spec, shape).items() if key in _open_keys(shape)}
+    combinations = (dict(zip(choices, values, strict=True)) for values in itertools.product(*choices.values()))
+    candidates = [dataclasses.replace(shape, **combination) for combination in combinations]
+    syncer = memory.uncompressed_syncer_bytes(spec, weights)
+    room = _SHARE_TO_PLAN_WITH[shape.chip.platform] * memory.capacity(spec, shape, syncer)
+    room /= memory.islands_on_a_device(spec)
+    fitting = (candidate for candidate in candidates if sum(memory.estimate(spec, candidate, weights)) <= room)
+    return next(fitting, candidates[-1])

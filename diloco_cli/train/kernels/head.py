@@ -1,0 +1,145 @@
+"""The cross-entropy of a linear head, a chunk of tokens at a time, so that the logits never all exist at once.
+
+Each device gathers the table once and works through its own tokens. It takes a chunk's gradients while it has the
+chunk's logits, so none is computed twice, and the table's gradient is reduced across the devices once, at the end.
+
+Shapes: T tokens, C chunks of R tokens each, D width, V vocabulary. Inside `shard_map`, T and V are one device's parts.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.sharding import Mesh, PartitionSpec
+
+from diloco_cli.spec.architecture import soft_cap
+from diloco_cli.train.sharding import splitting
+
+Gradients = tuple[Array, Array]  # by the table and by the hidden states
+_product = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
+
+
+@dataclass(frozen=True)
+class CrossEntropy:
+    mesh: Mesh
+    vocab_size: int
+    cap: float | None
+    chunks: int
+
+    def by_token(self, table_VD: Array, hidden_TD: Array, targets_T: Array) -> Array:
+        """Returns each token's loss in nats. This is for evaluation; `total` is the one to differentiate."""
+        tokens = PartitionSpec(self._batch_axes)
+        on_each_device = self._on_each_device(self._own_losses, (self._table_spec, tokens, tokens), tokens)
+        return on_each_device(table_VD, hidden_TD, targets_T)
+
+    def total(self, table_VD: Array, hidden_TD: Array, targets_T: Array, weights_T: Array) -> Array:
+        """Returns the weighted sum of the tokens' losses. It has gradients by the table and the hidden states."""
+        tokens = PartitionSpec(self._batch_axes)
+        total_and_gradients = self._on_each_device(
+            self._own_total_and_gradients,
+            in_specs=(self._table_spec, tokens, tokens, tokens),
+            out_specs=(PartitionSpec(), (self._table_spec, tokens)),
+        )
+        return _with_gradients(total_and_gradients, table_VD, hidden_TD, targets_T, weights_T)
+
+    @property
+    def _batch_axes(self) -> tuple[str, ...]:
+        return splitting(self.mesh, "batch")
+
+    @property
+    def _column_axes(self) -> tuple[str, ...]:
+        return splitting(self.mesh, "embed")
+
+    @property
+    def _vocab_axes(self) -> tuple[str, ...]:
+        """A vocabulary that the mesh does not divide, such as GPT-2's, is whole on every device."""
+        return splitting(self.mesh, "vocab") if self.vocab_size % self.mesh.shape["tensor"] == 0 else ()
+
+    @property
+    def _table_spec(self) -> PartitionSpec:
+        return PartitionSpec(self._vocab_axes, self._column_axes)
+
+    def _on_each_device(self, function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
+        if self.mesh.size == 1:
+            return function
+        return jax.shard_map(function, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
+
+    def _own_losses(self, columns: Array, hidden_TD: Array, targets_T: Array) -> Array:
+        table_DV = self._gathered(columns, hidden_TD)
+
+        def chunk_losses(chunk: tuple[Array, Array]) -> Array:
+            hidden_RD, targets_R = chunk
+            losses_R, _ = self._losses_and_slopes(_product("rd,dv->rv", hidden_RD, table_DV), targets_R)
+            return losses_R
+
+        losses_CR = jax.lax.map(chunk_losses, (self._in_chunks(hidden_TD), self._in_chunks(targets_T)))
+        return losses_CR.ravel()[: len(targets_T)]
+
+    def _own_total_and_gradients(
+        self, columns: Array, hidden_TD: Array, targets_T: Array, weights_T: Array
+    ) -> tuple[Array, Gradients]:
+        table_DV = self._gathered(columns, hidden_TD)
+
+        def add_chunk(dtable_DV: Array, chunk: tuple[Array, ...]) -> tuple[Array, Any]:
+            hidden_RD, targets_R, weights_R = chunk
+            losses_R, slopes_RV = self._losses_and_slopes(_product("rd,dv->rv", hidden_RD, table_DV), targets_R)
+            # In float32, the two products below would take twice as long as the one above.
+            dlogits_RV = (slopes_RV * weights_R[:, None]).astype(hidden_RD.dtype)
+            dtable_DV += _product("rd,rv->dv", hidden_RD, dlogits_RV)
+            return dtable_DV, (jnp.sum(losses_R * weights_R), dlogits_RV @ table_DV.T)
+
+        chunks = tuple(map(self._in_chunks, (hidden_TD, targets_T, weights_T)))
+        zeros_DV = jnp.zeros(table_DV.shape, jnp.float32)
+        dtable_DV, (totals_C, dhidden_CRD) = jax.lax.scan(add_chunk, zeros_DV, chunks)
+
+        total = jax.lax.psum(totals_C.sum(), self._batch_axes)
+        dhidden_TD = dhidden_CRD.reshape(-1, hidden_TD.shape[1])[: len(hidden_TD)]
+        dhidden_TD = jax.lax.psum(dhidden_TD, self._vocab_axes)
+        dcolumns = jax.lax.psum_scatter(dtable_DV, self._column_axes, tiled=True).T
+        dcolumns = jax.lax.psum(dcolumns, splitting(self.mesh, "replicas"))
+        return total, (dcolumns.astype(columns.dtype), dhidden_TD)
+
+    def _gathered(self, columns: Array, hidden_TD: Array) -> Array:
+        """Collectives work along the outermost axis, so each device transposes its own columns, and none the whole."""
+        return jax.lax.all_gather(columns.astype(hidden_TD.dtype).T, self._column_axes, tiled=True)
+
+    def _in_chunks(self, by_token: Array) -> Array:
+        """The last chunk is padded with zeros, which as weights count for nothing."""
+        padding = [(0, -len(by_token) % self.chunks)] + [(0, 0)] * (by_token.ndim - 1)
+        return jnp.pad(by_token, padding).reshape(self.chunks, -1, *by_token.shape[1:])
+
+    def _losses_and_slopes(self, products_RV: Array, targets_R: Array) -> tuple[Array, Array]:
+        """Returns each token's loss, and its derivative by the token's products with the table's rows."""
+        logits_RV = soft_cap(products_RV, self.cap)
+        own_rows = logits_RV.shape[1]
+        first_row = own_rows * jax.lax.axis_index(self._vocab_axes) if self._vocab_axes else 0
+        is_target_RV = targets_R[:, None] == first_row + jnp.arange(own_rows)
+
+        largest_R = jax.lax.pmax(logits_RV.max(axis=1), self._vocab_axes)
+        shifted_RV = logits_RV - largest_R[:, None]
+        odds_RV = jnp.exp(shifted_RV)
+        own_sums = odds_RV.sum(axis=1), jnp.where(is_target_RV, shifted_RV, 0).sum(axis=1)
+        all_odds_R, target_R = jax.lax.psum(own_sums, self._vocab_axes)
+
+        slopes_RV = odds_RV / all_odds_R[:, None] - is_target_RV
+        if self.cap:
+            slopes_RV *= 1 - (logits_RV / self.cap) ** 2
+        return jnp.log(all_odds_R) - target_R, slopes_RV
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=[0])
+def _with_gradients(total_and_gradients: Callable[..., tuple[Array, Gradients]], *arguments: Array) -> Array:
+    """Returns the total, and makes JAX use the gradients that came with it. The compiler drops any that is unused."""
+    return total_and_gradients(*arguments)[0]
+
+
+def _backward(_: object, gradients: Gradients, scale: Array) -> tuple[Array | None, ...]:
+    dtable_VD, dhidden_TD = ((scale * gradient).astype(gradient.dtype) for gradient in gradients)
+    return dtable_VD, dhidden_TD, None, None
+
+
+_with_gradients.defvjp(lambda total_and_gradients, *arguments: total_and_gradients(*arguments), _backward)
