@@ -1,8 +1,11 @@
-"""The cores and memory that this process may use."""
+"""The cores, memory and GPUs that this process may use."""
 
+import functools
 import os
+import subprocess
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -18,3 +21,22 @@ def usable_memory() -> int:
     """In bytes. A container may have less than its machine."""
     limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else "max"
     return min(psutil.virtual_memory().total, sys.maxsize if limit == "max" else int(limit))
+
+
+class Card(NamedTuple):
+    name: str  # as CUDA_VISIBLE_DEVICES takes it
+    memory_gib: float = 0
+    compute_capability: float = 0
+
+
+@functools.cache
+def visible_gpus() -> tuple[Card, ...]:
+    if (names := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return tuple(Card(name) for name in names.replace(" ", "").split(",") if name not in ("", "-1"))
+    try:
+        query = ["nvidia-smi", "--query-gpu=uuid,memory.total,compute_cap", "--format=csv,noheader,nounits"]
+        lines = subprocess.run(query, capture_output=True, text=True, check=True, timeout=30).stdout.splitlines()
+    except (OSError, subprocess.SubprocessError):
+        return ()
+    rows = (line.replace("[N/A]", "0").split(", ") for line in lines)  # one that shares the host's memory has none
+    return tuple(Card(uuid, float(mebibytes) / 1024, float(capability)) for uuid, mebibytes, capability in rows)

@@ -1,11 +1,12 @@
 """Every use of a private name of JAX or Orbax. Hydra's are in `cli.config.hydra_internals`."""
 
+import contextlib
 import functools
 import inspect
 import math
 import os
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 
@@ -19,9 +20,16 @@ def listen_for_cpu_collectives(host: str) -> None:
     xla_bridge.register_backend_factory("cpu", factory, priority=0, fail_quietly=False)
 
 
-def stop_differentiating_cudnn_masks() -> None:
+@contextlib.contextmanager
+def constant_cudnn_masks() -> Iterator[None]:
     """Up to 0.11.0, JAX asks cuDNN for a mask's gradient. That takes gigabytes, and some GPUs refuse it."""
-    _cudnn().should_export_dbias = lambda *_: False
+    cudnn = _cudnn()
+    decide = getattr(cudnn, "should_export_dbias", None)
+    cudnn.should_export_dbias = lambda *_: False
+    try:
+        yield
+    finally:
+        cudnn.should_export_dbias = decide
 
 
 def is_cudnn_attention(primitive: Any, *_: object, **__: object) -> bool:

@@ -69,7 +69,7 @@ class GpuStep:
         if self._kernel != "cudnn":
             return 0
         capability = self._shape.chip.compute_capability
-        queries = self._tokens * max(layer.heads * layer.head_size for layer in self._attention)
+        queries = self._tokens * max((layer.heads * layer.head_size for layer in self._attention), default=0)
         workspace = queries * (8 if capability == 9.0 else 12) // self._shape.mesh.tensor
         if self._spec.train.deterministic and int(capability) != 10:
             workspace += 2 * self._scores(self._spec.train.seq_len)

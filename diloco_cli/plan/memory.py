@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from diloco_cli.machine import usable_memory
+from diloco_cli.machine import Card, usable_memory, visible_gpus
 from diloco_cli.plan.gpu_memory import GpuStep
 from diloco_cli.spec.algorithm import Muon
 from diloco_cli.spec.architecture import MESH_AXES
@@ -153,10 +153,22 @@ def islands_on_a_device(spec: RunSpec) -> int:
 
 
 def sharing(spec: RunSpec, shape: Shape) -> int:
-    """Islands to a chip. On one machine's GPUs the plan takes the worst case: that it has only enough for one."""
+    """Returns how many of the run's islands take turns on each chip.
+
+    Only platform=local shares GPUs. On a machine that has none, the plan takes the worst case: only enough for one.
+    """
     if shape.chip.platform != "gpu" or not isinstance(spec.platform, Local):
         return 1
-    return sum(island.shape.chip.platform == "gpu" for island in spec.islands)
+    cards = cards_for(shape)
+    on_gpus = [island.shape for island in spec.islands if island.shape.chip.platform == "gpu"]
+    rivals = [other for other in on_gpus if not cards or set(cards) & set(cards_for(other))]
+    return math.ceil(sum(rival.devices for rival in rivals) / max(len(cards), shape.devices))
+
+
+def cards_for(shape: Shape) -> Sequence[Card]:
+    """Returns this machine's GPUs that are like the island's chip or, if those are too few, all of them."""
+    alike = [card for card in visible_gpus() if shape.chip.matches(card)]
+    return alike if len(alike) >= shape.devices_per_host else visible_gpus()
 
 
 def _value_bytes(shape: Shape) -> int:

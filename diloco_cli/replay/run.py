@@ -21,6 +21,7 @@ from diloco_cli.store.events import EventWriter
 from diloco_cli.store.tape import EndEntry, Tape
 from diloco_cli.train import runtime
 from diloco_cli.weights.source import initial_model_of
+from diloco_cli.worker import gpus
 
 
 def replay(
@@ -37,6 +38,8 @@ def replay(
     chip, setups = chips.pop(), [incarnation.setup for incarnation in tape.incarnations.values()]
     if chip.platform == "gpu" and not (tape.is_simulated or all(each.train.get("deterministic") for each in setups)):
         warn("The run trained on GPUs without train.deterministic=true, so its checksums are likely to differ.")
+    if chip.platform == "gpu":
+        gpus.limit_memory(chip)
     runtime.start(chip, spec, rank=None)
     starting = initial_model_of(run, spec) if spec.init.source else contextlib.nullcontext()
     with starting as initial, EventWriter(out.events, "replay") as events:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, Self
 
+from diloco_cli.machine import Card
 from diloco_cli.spec.keys import Positive, Section
 from diloco_cli.wording import one_of
 
@@ -47,6 +48,10 @@ class Chip:
     def usable_share(self) -> float:
         """Of its memory. The rest is for the runtime and the programs' code, and on a GPU for cuDNN and NCCL."""
         return 0.9 if self.platform == "gpu" else 0.95
+
+    def matches(self, card: Card) -> bool:
+        is_as_large = abs(card.memory_gib / (self.memory_gib or 1) - 1) < 0.1
+        return is_as_large and card.compute_capability == self.compute_capability
 
     def spills(self, snapshot_bytes: int) -> bool:
         """Whether the copy that a checkpoint is written from is kept in a file, and not in the host's memory."""

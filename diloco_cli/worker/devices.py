@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 
 from diloco_cli.errors import InputError
+from diloco_cli.machine import visible_gpus
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.buckets.object_stores import set_up
 from diloco_cli.store.location import absolute, is_url
@@ -45,7 +46,7 @@ def cannot_start(spec: RunSpec) -> list[str]:
             problems.append(
                 f"platform={spec.platform.name} starts islands on this machine's CPU and GPUs, not on {shape.slice}."
             )
-        elif shape.chip.platform == "gpu" and shape.devices > (count := len(gpus.visible())):
+        elif shape.chip.platform == "gpu" and shape.devices > (count := len(visible_gpus())):
             problems.append(f"An island needs {shape.devices} of this machine's GPUs, but it has {count}.")
     return list(dict.fromkeys(problems))
 

@@ -19,10 +19,10 @@ import numpy as np
 from benchmarks.figures import gaps
 from benchmarks.peers import python_with
 from diloco_cli.cli.config.compose import compose_spec
+from diloco_cli.machine import visible_gpus
 from diloco_cli.plan.planner import Planner
 from diloco_cli.spec.hardware import CHIPS, GIB
 from diloco_cli.spec.kernels import attention_kernels
-from diloco_cli.worker import gpus
 from support.command import Background, diloco, events, train
 
 KERNEL_TOLERANCE = 0.02  # of the norm: bf16 against float32
@@ -46,9 +46,9 @@ def hardware():
     """The overrides that describe the GPU, and the user's own."""
     if any("accelerator=" in override for override in OVERRIDES):
         return OVERRIDES
-    if not gpus.visible():
+    if not visible_gpus():
         sys.exit("nvidia-smi shows no GPU.")
-    known = [chip.name for chip in CHIPS.values() if gpus.visible()[0].is_a(chip)]
+    known = [chip.name for chip in CHIPS.values() if chip.matches(visible_gpus()[0])]
     if not known:
         sys.exit("Name this GPU, as in: just gpu topology.pools.gpu.accelerator=a100-1")
     return f"topology.pools.gpu.accelerator={known[0]}-1", *OVERRIDES
@@ -276,8 +276,8 @@ def main():
     if unknown := set(names) - PARTS.keys():
         sys.exit(f"{', '.join(unknown)}: use {', '.join(PARTS)}.")
     hardware()
-    if gpus.visible():
-        os.environ["CUDA_VISIBLE_DEVICES"] = gpus.visible()[0].name
+    if visible_gpus():
+        os.environ["CUDA_VISIBLE_DEVICES"] = visible_gpus()[0].name
     if len(names) == 1:
         return run_part(PARTS[names[0]])
     command = sys.executable, "-P", "-m", "benchmarks.gpu"

@@ -6,6 +6,9 @@ import subprocess
 
 import pytest
 
+from diloco_cli.cli.config.compose import compose_spec
+from diloco_cli.machine import visible_gpus
+from diloco_cli.plan import memory
 from diloco_cli.worker import devices, gpus
 from support.gpu import job_on
 from support.specs import make_spec
@@ -17,9 +20,10 @@ CARDS = "GPU-a, 81559, 9.0\nGPU-b, 24564, 8.9\nGPU-c, 81559, 9.0\n"
 def machine(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "environ", os.environ.copy())
     os.environ.pop("CUDA_VISIBLE_DEVICES", None)
-    monkeypatch.setattr(gpus.subprocess, "run", lambda query, **how: subprocess.CompletedProcess(query, 0, CARDS))
+    monkeypatch.setattr(subprocess, "run", lambda query, **how: subprocess.CompletedProcess(query, 0, CARDS))
     monkeypatch.setattr(gpus.tempfile, "gettempdir", lambda: str(tmp_path))
-    monkeypatch.setattr(gpus, "visible", gpus.visible.__wrapped__)
+    for module in memory, devices:
+        monkeypatch.setattr(module, "visible_gpus", visible_gpus.__wrapped__)
     with contextlib.ExitStack() as locks:
         monkeypatch.setattr(gpus, "_LOCKS", locks)
         yield locks
@@ -53,7 +57,7 @@ def test_the_users_own_list_is_kept_to(machine):
     [("llama3_3b", 1, 0.9, True), ("llama3_1b", 2, 0.9, False), ("llama3_1b", 3, 0.45, True), ("tiny", 3, 0.45, False)],
 )
 def test_an_island_that_needs_most_of_its_share_takes_it_in_one_piece(model, islands, share, is_taken_at_once, machine):
-    spec = make_spec(*job_on("h100-1", model, 2048, 2, f"topology.pools.gpu.count={islands}"))
+    spec = compose_spec(job_on("h100-1", model, 2048, 2, f"topology.pools.gpu.count={islands}"))
     gpus.take(spec, spec.islands[0].shape)
     assert float(os.environ["XLA_CLIENT_MEM_FRACTION"]) == share
     assert ("XLA_PYTHON_CLIENT_PREALLOCATE" not in os.environ) == is_taken_at_once

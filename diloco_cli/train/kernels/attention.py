@@ -105,6 +105,7 @@ def splash(
     return jax.vmap(kernel)(*heads_first, kernels.SegmentIds(segments_BL, segments_BL)).swapaxes(1, 2)
 
 
+@private_apis.constant_cudnn_masks()
 def fused(
     q_BLHE: Array,
     k_BSKE: Array,
@@ -114,7 +115,6 @@ def fused(
     implementation: Literal["cudnn", "xla"] = "cudnn",
 ) -> Array:
     """cuDNN's kernel. It skips the blocks above the diagonal and outside the window. Documents are a mask."""
-    private_apis.stop_differentiating_cudnn_masks()
     same_document_B1LS = segments_BL[:, None, :, None] == segments_BL[:, None, None, :]
     return jax.nn.dot_product_attention(
         q_BLHE,
