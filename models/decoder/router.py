@@ -27,13 +27,27 @@ def route(config: DecoderConfig, backend: Backend, router_ND: Array, x_TD: Array
         x32_TD = backend.shard(x_TD, ("batch", None)).astype(jnp.float32)
         logits_TN = backend.project(x32_TD, router_ND.astype(jnp.float32).T)
     probabilities_TN = jax.nn.softmax(logits_TN)
-    _, chosen_TA = jax.lax.top_k(jax.lax.stop_gradient(probabilities_TN), config.experts_per_token)
-    # A product, where the gradient of a gather would be a scatter.
+    largest_TA, chosen_TA = jax.lax.top_k(jax.lax.stop_gradient(probabilities_TN), config.experts_per_token)
     is_chosen_TAN = jax.nn.one_hot(chosen_TA, len(router_ND))
-    shares_TA = jnp.sum(is_chosen_TAN * probabilities_TN[:, None], axis=-1)
+    shares_TA = _chosen(probabilities_TN, largest_TA, is_chosen_TAN)
     if config.normalize_shares:
         shares_TA /= shares_TA.sum(axis=-1, keepdims=True)
     return chosen_TA, shares_TA, RouterUsage(is_chosen_TAN.sum(axis=1).mean(axis=0), probabilities_TN.mean(axis=0))
+
+
+@jax.custom_vjp
+def _chosen(probabilities_TN: Array, largest_TA: Array, is_chosen_TAN: Array) -> Array:
+    """Returns the largest probabilities, with a gradient that is a product where `top_k`'s own would be a scatter.
+
+    Selecting them by a product too would crash the GPU compiler of JAX 0.12, which turns that into a gather.
+    """
+    return largest_TA
+
+
+_chosen.defvjp(
+    lambda _, largest_TA, is_chosen_TAN: (largest_TA, is_chosen_TAN),
+    lambda is_chosen_TAN, gradient_TA: (jnp.sum(is_chosen_TAN * gradient_TA[..., None], axis=1), None, None),
+)
 
 
 def routing(config: DecoderConfig, usage: RouterUsage) -> Routing:
