@@ -54,6 +54,17 @@ class DamageError(InputError):
     """A stored file is not as it was written."""
 
 
+class TokensLost(DamageError):
+    """Prepared tokens are missing or have changed."""
+
+    @property
+    def reason(self) -> str:
+        """Says why a live run fails over it."""
+        return f"its prepared tokens are lost, and `diloco resume` makes them again if they are missing: {self}".rstrip(
+            "."
+        )
+
+
 class StorageError(DilocoError):
     """Something in the run's directory could not be written, read or removed."""
 
@@ -71,6 +82,17 @@ class RefusalError(StorageError):
 
 class OutageError(StorageError):
     """An object store does not answer, or throttles. The same request may succeed later."""
+
+
+class DirectoryGone(StorageError):
+    """A live run's directory was removed or moved, and its path may belong to another run by now."""
+
+    def __init__(self, path: object) -> None:
+        super().__init__(
+            path,
+            "it was removed or moved while the run was live, so the run has stopped without saving. If it was moved, "
+            "`diloco resume` continues it in its new place",
+        )
 
 
 def refuse(problems: Iterable[str]) -> None:

@@ -14,7 +14,7 @@ import msgspec
 import numpy as np
 
 from diloco_cli.data.tokenizer import Ids
-from diloco_cli.errors import InputError, StorageError, as_bad_input
+from diloco_cli.errors import InputError, StorageError, TokensLost, as_bad_input
 from diloco_cli.store.buckets.object_stores import filesystem, reporting
 from diloco_cli.store.formats import VERSIONS, check_version
 from diloco_cli.store.location import Location
@@ -131,7 +131,7 @@ class TokenShards:
 
     def __init__(self, folder: str) -> None:
         if (manifest := read_manifest(folder)) is None:
-            raise InputError(f"{folder} holds no prepared data: it has no {MANIFEST}. `diloco data prepare` makes it.")
+            raise TokensLost(f"{folder} holds no prepared data: it has no {MANIFEST}. `diloco data prepare` makes it.")
         self.folder, self.manifest = folder, manifest
         self.tokens, self._width = manifest.tokens, np.dtype(manifest.dtype).itemsize
         self._checksums: dict[int, Ids] = {}
@@ -170,9 +170,9 @@ class TokenShards:
                 raise self._changed(index, f"{file.name} is missing")
         return raw
 
-    def _changed(self, index: int, how: str) -> InputError:
+    def _changed(self, index: int, how: str) -> TokensLost:
         file = _file(self.folder, index, "tokens")
-        return InputError(f"{file} has changed since it was prepared: {how}. Remove its folder and prepare it again.")
+        return TokensLost(f"{file} has changed since it was prepared: {how}. Remove its folder and prepare it again.")
 
 
 @functools.lru_cache(maxsize=1024)  # it is needed for every sequence

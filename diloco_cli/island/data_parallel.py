@@ -4,10 +4,12 @@ import math
 import time
 from collections.abc import Callable
 from concurrent import futures
+from pathlib import Path
 
 from diloco_cli.algorithm.fragments import Layout
 from diloco_cli.algorithm.lr_schedule import learning_rates
-from diloco_cli.errors import InputError
+from diloco_cli.data.shards import MANIFEST
+from diloco_cli.errors import InputError, TokensLost
 from diloco_cli.protocol.actions import FINISHED, Record, RollBack, Stop
 from diloco_cli.protocol.coordinator.checkpointing import CheckpointPolicy
 from diloco_cli.protocol.coordinator.evaluation import is_evaluation_due
@@ -21,6 +23,7 @@ from diloco_cli.store.checkpointing.saved_model import SavedModel, model_hash
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.events import EventWriter
 from diloco_cli.store.leader_lease import Leadership
+from diloco_cli.store.location import is_url
 from diloco_cli.store.summary import end_run
 from diloco_cli.train.trainer import Trainer
 
@@ -39,7 +42,7 @@ class DataParallel:
         self._layout = Layout.of(trainer.state.programs.abstract_model.weights, 1)
         self._policy = CheckpointPolicy(ProtocolSettings(spec), lead.epoch, events.record)
         self._recovery = Recovery(run, events.record)
-        self._checkpoint, _, state, interventions = self._recovery.starting_point()
+        self._checkpoint, _, state, interventions, _ = self._recovery.starting_point()
         self._step, self._tokens, self._skipped_blocks = state.steps.get(name, 0), state.tokens, state.skipped_blocks
         self._divergence = DivergencePolicy(spec.failure, 1, state, interventions.rollbacks)
         self._learning_rate = learning_rates(spec)
@@ -89,6 +92,8 @@ class DataParallel:
             self._await_save()
         if failure := self._policy.failure:
             return Stop("failed", failure, save=False)
+        if failure := self._loss_of_tokens():
+            return Stop("failed", failure)
         if self._policy.is_due(boundary := time.monotonic(), self._tokens):
             self._save()
 
@@ -105,6 +110,13 @@ class DataParallel:
         if watch.stepped(step["loss"], self._tokens) and (response := self._diverge(str(watch.finding), False)):
             return response
         return self._evaluate(final=False) if is_evaluation_due(before, self._tokens, spec.eval.count, budget) else None
+
+    def _loss_of_tokens(self) -> str | None:
+        """Looks before each step, since hosts that find their tokens gone inside one can no longer save together."""
+        for folder in self._spec.data.prepared:
+            if not is_url(folder) and not Path(folder, MANIFEST).exists():
+                return TokensLost(f"{folder} was removed").reason
+        return None
 
     def _evaluate(self, final: bool) -> Stop | RollBack | None:
         self._record("evaluating")

@@ -37,6 +37,8 @@ class SavedAnchors:
             False: threading.Semaphore(2 * whole.fragments),
         }
         self._updates: dict[int, int] = {}  # by fragment whose file ends with its anchor: how many the file has
+        # Only now, so that no later write can bring back a run's directory that was removed.
+        self._guarded(lambda folder: folder.mkdir(0o700, parents=True, exist_ok=True))
 
     def revisions(self, fragment: int) -> list[Revision]:
         """Those that its file leads through."""
@@ -72,7 +74,6 @@ class SavedAnchors:
 
         def write(folder: Path) -> None:
             if is_exact:
-                folder.mkdir(0o700, parents=True, exist_ok=True)
                 (folder / str(fragment)).unlink(missing_ok=True)  # ext4 would flush a file that is truncated
             with (folder / str(fragment)).open("ab") as file:
                 file.writelines((header, payload()))

@@ -7,9 +7,14 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from diloco_cli.data import sources
+from diloco_cli.data.preparation import preparing
+from diloco_cli.data.preparation.cache import encoder_for
 from diloco_cli.data.shards import MANIFEST, read_manifest
+from diloco_cli.data.tokenizer import Tokenizer
 from diloco_cli.errors import DilocoError, InputError, StorageError
 from diloco_cli.launch.status import is_live
+from diloco_cli.spec.data import SyntheticData
 from diloco_cli.store import cache_use
 from diloco_cli.store.directory import RunDirectory
 
@@ -27,16 +32,20 @@ class CacheEntry(NamedTuple):
     bytes: int
     last_used: float
     used_by: list[str]  # live runs, or a process
+    only_copy_for: list[str]  # runs whose text is gone or has changed, so that these tokens cannot be made again
     removed: bool
 
 
-def survey(tokens: Path, compiled: Path | None, prune_after_days: float | None) -> Iterator[CacheEntry]:
-    """With a number of days, it also removes the entries that are not in use and have been idle for that long."""
+def survey(tokens: Path, compiled: Path | None, prune_after_days: float | None, force: bool) -> Iterator[CacheEntry]:
+    """With a number of days, it also removes the entries that are not in use and have been idle for that long.
+
+    Tokens that a run could not make again are removed only with `force`.
+    """
     found = [("tokens", folder) for folder in sorted(tokens.glob("*")) if _holds_tokens(folder)]
     for cache, folder in found + ([("compile", compiled)] if compiled and compiled.is_dir() else []):
         try:
             with cache_use.alone_with(folder) as is_free:
-                yield _entry(cache, folder, is_free, prune_after_days)
+                yield _entry(cache, folder, is_free, prune_after_days, force)
         except OSError as error:
             raise StorageError(folder, error) from None
 
@@ -51,16 +60,18 @@ def _programs_in(folder: Path) -> list[Path]:
     return [path for path in paths if _COMPILED.fullmatch(path.relative_to(folder).as_posix())]
 
 
-def _entry(cache: str, folder: Path, is_free: bool, prune_after_days: float | None) -> CacheEntry:
+def _entry(cache: str, folder: Path, is_free: bool, prune_after_days: float | None, force: bool) -> CacheEntry:
     contents = [folder] if cache == "tokens" else _programs_in(folder)
     holds = _describe_tokens(folder) if cache == "tokens" else "compiled programs"
     size = sum(file.lstat().st_size for path in contents for file in (path.rglob("*") if path.is_dir() else [path]))
     claims, last_used = cache_use.claims(folder), cache_use.last_used(folder)
     used_by = list(filter(_may_be_live, claims.values())) or ([] if is_free else ["a running command"])
-    is_due = prune_after_days is not None and time.time() - last_used >= prune_after_days * 86400
-    if removed := is_due and not used_by:
+    is_due = prune_after_days is not None and max(0, time.time() - last_used) >= prune_after_days * 86400
+    only_copy_for = [run for run in claims.values() if cache == "tokens" and _cannot_make_again(run, folder)]
+    removed = is_due and not used_by and (force or not only_copy_for)
+    if removed:
         _remove([*[folder / MANIFEST] * (cache == "tokens"), *claims, *contents])
-    return CacheEntry(cache, str(folder), holds, size, last_used, used_by, removed)
+    return CacheEntry(cache, str(folder), holds, size, last_used, used_by, only_copy_for, removed)
 
 
 def _describe_tokens(folder: Path) -> str:
@@ -80,6 +91,25 @@ def _may_be_live(directory: str) -> bool:
         return not spec.is_on_this_machine or is_live(run, spec)
     except DilocoError:
         return True
+
+
+def _cannot_make_again(directory: str, folder: Path) -> bool:
+    """Says whether the run in that directory uses these tokens, and its text would no longer give them."""
+    run = RunDirectory(directory)
+    try:
+        if not run.exists:
+            return False
+        spec = run.read_spec()
+        data = spec.data
+        used = {Path(prepared).name for prepared in data.prepared + data.eval_prepared}
+        if isinstance(data, SyntheticData) or folder.name not in used:
+            return False
+        tokenizer = Tokenizer.of_run(run)
+        encoder = encoder_for(data, tokenizer, spec.train.seq_len)
+        texts = [*sources.sources(data, tokenizer), *sources.eval_sources(data, tokenizer)]
+    except DilocoError:
+        return True
+    return folder.name not in {preparing.recipe(text, encoder) for text in texts}
 
 
 def _remove(paths: Sequence[Path]) -> None:

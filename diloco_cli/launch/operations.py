@@ -52,7 +52,7 @@ def start(spec: RunSpec) -> int:
     see_through = _runner(spec)
     directory, spec, introduction = prepare(spec)
     with exclusively(directory):
-        return see_through(directory, spec, introduction)
+        return see_through(directory.pinned(), spec, introduction)
 
 
 def _runner(spec: RunSpec) -> Callable[[RunDirectory, RunSpec, list[str]], int]:
@@ -94,6 +94,9 @@ def resume(
         def commit() -> None:
             """Once nothing can refuse the resume any more."""
             Recovery(directory).renew_budgets()
+            final = checkpoints.newest()
+            if final and (directory.read_summary() or {}).get("state") == "finished":
+                checkpoints.keep_as_final(final)
             if checkpoint and (later := checkpoints.go_back_to(checkpoint, f"the run went back to {checkpoint}")):
                 print(f"Set aside, and not deleted: {', '.join(later)}.")
 
@@ -106,7 +109,7 @@ def resume(
             return relaunch(directory, before, spec, used, keep_tokens, commit)
         see_through = _runner(spec)
         spec, introduction = reopen(directory, spec, keep_tokens, commit)
-        return see_through(directory, spec, [*introduction, f"Resuming from {origin}."])
+        return see_through(directory.pinned(), spec, [*introduction, f"Resuming from {origin}."])
 
 
 def _has_finished(directory: RunDirectory, before: RunSpec, spec: RunSpec, used: int) -> bool:

@@ -129,8 +129,14 @@ class CountReplacement(Struct, frozen=True):
     """Store that a straggler is replaced, for later syncers."""
 
 
+class NoteEvaluation(Struct, frozen=True):
+    """Store how far the run was at its latest evaluation, for later syncers."""
+
+    tokens: int
+
+
 EndOfEpoch = End | RollBack | NextEpoch
-Action = Send | Disconnect | FinishCheckpoint | Record | WriteTape | CountReplacement | EndOfEpoch
+Action = Send | Disconnect | FinishCheckpoint | Record | WriteTape | CountReplacement | NoteEvaluation | EndOfEpoch
 _TAPED_TOO = ("island_joined", "island_lost", "island_left", "straggler", "recovery", "schedule")
 
 

@@ -120,3 +120,4 @@ class RestoredState:
     # The newest checkpoint that holds each island's, oldest first.
     optimizer_states: dict[str, str] = field(default_factory=dict)
     interventions: Interventions = field(default_factory=Interventions)
+    evaluated_tokens: int = 0  # how far the run was at its latest evaluation

@@ -109,6 +109,8 @@ class VirtualSyncer:
                     self._tape(event, fields)
                 case act.CountReplacement():
                     self._count_replacement()
+                case act.NoteEvaluation(tokens):
+                    self._note_evaluation(tokens)
                 case act.RollBack():
                     self._roll_back(action)
                 case act.NextEpoch(damage=damage):
@@ -144,6 +146,9 @@ class VirtualSyncer:
     def _count_replacement(self) -> None:
         self._saved = dataclasses.replace(self._saved, interventions=self._saved.interventions.with_replacement())
 
+    def _note_evaluation(self, tokens: int) -> None:
+        self._saved = dataclasses.replace(self._saved, evaluated_tokens=tokens)
+
     def _roll_back(self, order: act.RollBack) -> None:
         raise AssertionError("with no model, nothing diverges")
 
@@ -159,6 +164,12 @@ class VirtualSyncer:
                 island: name for island, name in self._saved.optimizer_states.items() if island not in action.islands
             }
             saved = older | dict.fromkeys(action.islands, action.name)
-            self._saved = RestoredState(action.name, action.state, action.revisions, saved, self._saved.interventions)
+            self._saved = dataclasses.replace(
+                self._saved,
+                checkpoint=action.name,
+                state=action.state,
+                revisions=action.revisions,
+                optimizer_states=saved,
+            )
             self.snapshots = {key: snapshot for key, snapshot in self.snapshots.items() if key[0] >= action.name}
         return act.Checkpointed(None, self._saved.optimizer_states)

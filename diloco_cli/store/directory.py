@@ -1,7 +1,9 @@
 """Where each part of a run is kept."""
 
+import dataclasses
 import io
 import itertools
+import re
 import secrets
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -13,7 +15,7 @@ import numpy as np
 import yaml
 from numpy.typing import NDArray
 
-from diloco_cli.errors import InputError, as_bad_input
+from diloco_cli.errors import DirectoryGone, InputError, as_bad_input
 from diloco_cli.protocol.actions import Stop
 from diloco_cli.spec.checks.validation import validate
 from diloco_cli.spec.migrations import migrated
@@ -23,6 +25,14 @@ from diloco_cli.store.formats import VERSIONS, check_version, read_if_intact, wr
 from diloco_cli.store.location import Location, temporary_name
 
 SWEEP_INDEX = "sweep.json"
+
+_SIGNS_OF_A_RUN = {"spec.yaml", "summary.json"}
+# All else that a run may overwrite, delete or take for its own. It only adds to data/ and compiled/, under digests.
+_OWN_NAMES = re.compile(
+    r"anchors|backup|checkpoints|claims|digests|events|hosts|id|init|joins|logs|manifests|profile|secrets|source|tape"
+    r"|tokenizer|wandb|held_out\.npy|interventions\.json|evaluated\.json|stop\.json|report\.html|spec\.\d+\.yaml"
+)
+_DRAFT_MANIFEST = re.compile(r"(syncer|shard-\d+|island-\d+)\.(yaml|sbatch|txt)")
 
 
 class RunDirectory:
@@ -41,7 +51,24 @@ class RunDirectory:
         self.digests = path / "digests"
         self.anchors = path / "anchors"
         self.interventions = path / "interventions.json"
+        self.evaluated = path / "evaluated.json"
         self._essentials = BackedUpFiles(path, path / "backup")
+
+    def pinned(self) -> "RunDirectory":
+        """Returns the directory for a process of the live run, which may change it only while it is still this run's.
+
+        Once it has been removed, moved or replaced, `path.guard` and every change raise DirectoryGone.
+        """
+        file = self.path / "id"
+        if file.read() is None:
+            file.create(secrets.token_hex(16).encode())
+        identity = file.read()
+
+        def guard() -> None:
+            if file.read() != identity:
+                raise DirectoryGone(self.path)
+
+        return RunDirectory(dataclasses.replace(self.path, guard=guard), self.scratch)
 
     def rendezvous(self, island: str) -> Location:
         return self.path / "hosts" / island
@@ -70,9 +97,19 @@ class RunDirectory:
         return SWEEP_INDEX in self.path.entries()
 
     def check_unused(self) -> None:
+        """Refuses a folder that holds a run, or anything under a name that a run uses. Other files may stay."""
         with as_bad_input("run.dir="):
-            if self.path.entries().keys() & {"spec.yaml", "events", "checkpoints", "summary.json", "init"}:
+            present = self.path.entries().keys()
+            if present & _SIGNS_OF_A_RUN:
                 raise self._already_used()
+            taken = set(filter(_OWN_NAMES.fullmatch, present))
+            if "manifests" in taken and all(map(_DRAFT_MANIFEST.fullmatch, self.manifests.entries())):
+                taken.remove("manifests")
+        if taken:
+            raise InputError(
+                f"run.dir={self.path} is in use: it holds {', '.join(sorted(taken))}, which a run would overwrite or "
+                "delete. Name a new or empty folder."
+            )
 
     def create(self, spec: RunSpec) -> None:
         """Of two launches into one directory, only one goes ahead."""

@@ -22,6 +22,7 @@ VERSIONS = {
     "files": 1,  # the checksums of a folder's
     "backup": 1,
     "interventions": 1,
+    "evaluated": 1,
     "digest": 1,
     "anchors": 1,  # on an island's hosts; those of another version are left unused
 }

@@ -8,8 +8,8 @@ import secrets
 import shutil
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -30,6 +30,8 @@ class Location(ABC):
     """Every failure is a StorageError. Being absent is none."""
 
     path: str
+    # It is called before each change, here or anywhere below, and forbids the change by raising.
+    guard: Callable[[], None] = field(default=lambda: None, compare=False, repr=False, kw_only=True)
     poll_seconds: ClassVar[float] = 1.0  # between two polls of it, when each is a request
 
     @staticmethod
@@ -120,9 +122,10 @@ class Disk(Location):
         return sizes
 
     def files(self, name: str) -> dict[str, int]:
-        with _reporting(self / name, "read"):
+        with _reporting(self / name, "read"), _if_present():  # a live run may be pruning it
             found = filter(Path.is_file, (Path(self, name), *Path(self, name).rglob("*")))
             return {path.relative_to(self).as_posix(): path.stat().st_size for path in found}
+        return {}
 
     def write(self, content: bytes, private: bool = False, durable: bool = True) -> None:
         with self._beside(content, 0o600 if private else 0o666, durable) as partial:
@@ -141,16 +144,19 @@ class Disk(Location):
         return False
 
     def extend(self, offset: int, content: bytes) -> None:
+        self.guard()
         with _reporting(posixpath.dirname(self.path), "written"), open(self.path, "r+b") as file:  # noqa: PTH123
             file.seek(offset)
             file.write(content)
 
     def remove(self) -> None:
+        self.guard()
         with _reporting(self, "removed"), _if_present():
             shutil.rmtree(self) if Path(self).is_dir() else Path(self).unlink()
 
     @contextlib.contextmanager
     def _beside(self, content: bytes, mode: int, durable: bool) -> Iterator[Path]:
+        self.guard()
         partial = Path(self).with_name(temporary_name(self.name))
         try:
             with _reporting(partial.parent, "written"):
@@ -219,6 +225,8 @@ class Bucket(Location):
 
     @contextlib.contextmanager
     def _asking(self, action: str) -> Iterator[Any]:
+        if action != "read":
+            self.guard()
         store = filesystem(self.path)
         with reporting(self.path, action):
             yield store

@@ -23,11 +23,11 @@ _CHUNK_VALUES = MAX_HEADER_BYTES // 8  # which leaves a message room for its oth
 
 
 def restored_state(checkpoints: Checkpoints, start: StartingPoint, layout: Layout) -> RestoredState:
-    name, manifest, state, interventions = start
+    name, manifest, state, interventions, evaluated_tokens = start
     if name and manifest and (manifest.tensors, len(manifest.revisions)) != (layout.tensors, layout.count):
         raise checkpoints.damaged(name, "it is of another model")
     revisions = manifest.revisions if manifest else ()
-    return RestoredState(name, state, revisions, checkpoints.optimizer_states(), interventions)
+    return RestoredState(name, state, revisions, checkpoints.optimizer_states(), interventions, evaluated_tokens)
 
 
 def publish(

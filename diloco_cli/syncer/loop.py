@@ -143,6 +143,9 @@ class Syncer(contextlib.AbstractContextManager["Syncer"]):
             case act.CountReplacement():
                 with contextlib.suppress(StorageError):
                     self._recovery.count_replacement()
+            case act.NoteEvaluation(tokens):
+                with contextlib.suppress(StorageError):
+                    self._recovery.note_evaluation(tokens)
             case _ if isinstance(action, Job):
                 self._work.start(action, then=self._inbox.put)
 

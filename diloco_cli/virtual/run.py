@@ -28,6 +28,7 @@ def train_virtually(run: RunDirectory, spec: RunSpec, introduction: list[str]) -
             if time.monotonic() < poll_due:
                 return None
             poll_due = time.monotonic() + _POLL_SECONDS
+            run.path.guard()
             display.refresh()
             if len(signals) > 1:
                 return Stop("stopped", "it was ended at once", save=False)

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import Any
 
-from diloco_cli.errors import DilocoError
+from diloco_cli.errors import DilocoError, TokensLost
 from diloco_cli.protocol.actions import Stop
 from diloco_cli.simulate.network import Direction
 from diloco_cli.simulate.protocol_level import ProtocolSimulation
@@ -63,8 +63,14 @@ class TrainingSimulation(ProtocolSimulation):
         self._training_syncer.leadership.check()
         if self._syncer.is_up and (stop := self._stop_requested()):
             self._syncer.wake(stop)
-        if not self._syncer.end:
+        if self._syncer.end:
+            return
+        try:
             super()._turn()
+        except TokensLost as error:
+            if not self._syncer.is_up:
+                raise
+            self._syncer.wake(Stop("failed", error.reason))
 
     def _record(self, event: str, fields: dict[str, Any]) -> None:
         if self._progress.tokens >= self._traffic_due or event == "eval":

@@ -44,6 +44,9 @@ class TrainingSyncer(VirtualSyncer):
     def _count_replacement(self) -> None:
         self._recovery.count_replacement()
 
+    def _note_evaluation(self, tokens: int) -> None:
+        self._recovery.note_evaluation(tokens)
+
     def _roll_back(self, order: act.RollBack) -> None:
         self._recovery.roll_back(order, self._epoch)
         self._killed_at = None

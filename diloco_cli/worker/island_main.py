@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from diloco_cli.errors import REGROUP_EXIT_CODE, REPLACE_EXIT_CODE, InputError, StorageError, log_cause
+from diloco_cli.errors import REGROUP_EXIT_CODE, REPLACE_EXIT_CODE, InputError, StorageError, TokensLost, log_cause
 from diloco_cli.island.anchors import Anchors
 from diloco_cli.island.data_parallel import DataParallel
 from diloco_cli.island.host_rows import HostRows
@@ -67,6 +67,7 @@ class Host:
         """Returns the exit code."""
         with contextlib.ExitStack() as self._stack:
             self._signals: list[signal.Signals] = []
+            self._has_found_tokens = False
             self._rendezvous, self._watchdog = None, Watchdog(self.spec.failure.startup_seconds)
             if self.lifeline is None:
                 self._stack.enter_context(self._watchdog)
@@ -75,9 +76,12 @@ class Host:
             if (formed := self._form()) is None:
                 return 0
             hosts, events = formed
-            code = (
-                self._with_syncer(hosts, events) if self.spec.method.has_syncer else self._data_parallel(hosts, events)
-            )
+            train = self._with_syncer if self.spec.method.has_syncer else self._data_parallel
+            try:
+                code = train(hosts, events)
+            except TokensLost as error:
+                self._fail_the_run_over(error)
+                raise
             hosts.dismiss(code)
             return code
 
@@ -189,6 +193,7 @@ class Host:
     def _get_to_work(self, state: TrainState, hosts: Hosts) -> Trainer:
         """The watchdog's deadlines are twice the syncer's, whose judgement comes first."""
         trainer = Trainer(self.run, self.spec, self.island.name, state, hosts)
+        self._has_found_tokens = True
         self._signals = self._stack.enter_context(catching_stops())
         self._stack.enter_context(
             injecting_own_faults(self.run, self.spec, self.island.name, self.index, trainer.injected.impose)
@@ -221,6 +226,16 @@ class Host:
         parent = str(self.run.scratch or tempfile.gettempdir()) if chosen == "auto" else chosen
         digest = hashlib.sha256(f"{self.security.token} {self.spec.wandb.id}".encode()).hexdigest()[:32]
         return Path(parent, f"diloco-anchors-{digest}", self.island.name).expanduser()
+
+    def _fail_the_run_over(self, error: TokensLost) -> None:
+        """Has the run save and fail, since no restart brings back tokens that all islands share.
+
+        An island with a copy of its own fails alone, and so does one on a node that has never seen the tokens.
+        """
+        are_shared = not self.run.scratch and (self._has_found_tokens or self.spec.is_on_this_machine)
+        if are_shared and not self.island.extra:
+            with contextlib.suppress(StorageError):
+                self.run.request_stop(Stop("failed", error.reason))
 
     def _give_the_run_up(self, error: NoSyncer) -> None:
         """Or a scheduler would restart every island, only for it to wait again. Not if a syncer is there."""

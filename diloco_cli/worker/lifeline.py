@@ -1,10 +1,17 @@
-"""A lifeline is a pipe from a process's parent. When it closes, the parent is gone, and the process ends too."""
+"""A lifeline is a pipe from a process's parent. When it closes, the parent is gone, and the process ends too.
 
+A process also ends when its run's directory is gone.
+"""
+
+import contextlib
 import os
 import signal
 import threading
 import time
 from collections.abc import Callable
+
+from diloco_cli.errors import DirectoryGone, InputError, StorageError, log_cause
+from diloco_cli.store.location import Disk, Location
 
 GRACE_SECONDS = 10
 
@@ -22,3 +29,26 @@ def hold(descriptor: int, on_loss: Callable[[], None]) -> None:
 
     os.set_inheritable(descriptor, False)
     threading.Thread(target=watch, name="lifeline", daemon=True).start()
+
+
+def end_with(directory: Location, outage_seconds: float) -> None:
+    """Ends this process once its run's pinned directory is gone, with the code that is never restarted.
+
+    An object store that is recovering can deny having a file, so it gets `outage_seconds` to find the directory again.
+    """
+    patience = 0 if isinstance(directory, Disk) else outage_seconds
+
+    def watch() -> None:
+        last_seen = time.monotonic()
+        while True:
+            time.sleep(5 * directory.poll_seconds)
+            with contextlib.suppress(StorageError):
+                try:
+                    directory.guard()
+                    last_seen = time.monotonic()
+                except DirectoryGone as error:
+                    if time.monotonic() - last_seen >= patience:
+                        log_cause(error)
+                        os._exit(InputError.exit_code)
+
+    threading.Thread(target=watch, name="directory", daemon=True).start()

@@ -71,7 +71,7 @@ class Child:
         self.process.wait()
 
     def _lines(self) -> Iterator[str]:
-        with self.log.open("rb") as log:
+        with contextlib.suppress(FileNotFoundError), self.log.open("rb") as log:
             log.seek(self._log_start)
             yield from filter(None, (line.decode(errors="replace").strip() for line in log))
 

@@ -318,3 +318,21 @@ def test_a_checkpoint_does_not_wait_for_ever_for_an_island():
     assert world.run().end.state == "finished"
     assert world.recorded("warning")[0]["message"] == "island-0 could not save: it took over 40 s"
     assert len(world.checkpoints) > 2
+
+
+@pytest.mark.parametrize("method", ["decoupled", "streaming"])
+def test_syncers_that_each_live_briefly_still_save_and_evaluate_on_schedule(method):
+    world = world_of(
+        f"method={method}", "train.steps=400", "checkpoint.every_seconds=60", "eval.count=10", "method.fragments=3"
+    )
+    world.add_islands()
+    for preemption in range(20, 400, 20):
+        world.at(preemption, world.kill_syncer)
+        world.at(preemption + 8, world.start_syncer)
+    assert world.run().end.state == "finished"
+    saves = [0, *(event["time"] for event in world.recorded("checkpoint"))]
+    gaps = [later - earlier for earlier, later in itertools.pairwise(saves[:-1])]
+    assert len(gaps) >= 4
+    assert all(50 < gap < 120 for gap in gaps), gaps
+    tenths = [10 * event["tokens"] // world.settings.budget for event in world.recorded("eval")]
+    assert tenths == list(range(1, 11))

@@ -271,6 +271,7 @@ class World(EventQueue):
         self.leaseholders, self.returning = set(), set()
         self.trained = Counter()
         self.evaluated = None
+        self.evaluated_tokens = 0
         self._wakeups = 0
         self.start_syncer()
 
@@ -368,7 +369,9 @@ class World(EventQueue):
     def start_syncer(self):
         name, (state, revisions, _) = max(self.checkpoints.items(), default=(None, (CoordinatorState(), (), ())))
         state = self.interventions.applied_to(name, state)
-        restored = RestoredState(name, state, revisions, self.optimizer_states(), self.interventions)
+        restored = RestoredState(
+            name, state, revisions, self.optimizer_states(), self.interventions, self.evaluated_tokens
+        )
         self.epoch += 1
         self.end, self._checked = None, {}
         self.history = {key: value for key, value in self.history.items() if key[1] != m.INITIAL}
@@ -428,6 +431,8 @@ class World(EventQueue):
                     self.events.append({"event": event, "time": self.now, **fields})
                 case act.CountReplacement():
                     self.interventions = self.interventions.with_replacement()
+                case act.NoteEvaluation(tokens):
+                    self.evaluated_tokens = tokens
                 case act.RollBack(_, good_tokens, frontier):
                     self.checkpoints = {
                         k: each for k, each in self.checkpoints.items() if each[0].tokens <= good_tokens

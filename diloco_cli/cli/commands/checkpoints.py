@@ -44,6 +44,7 @@ def _row(entry: StoredCheckpoint, damage: str | None) -> dict[str, Any]:
         "damage": damage,
         "eval_loss": state and state.eval_loss,
         "milestone": bool(state and state.is_milestone),
+        "final": entry.is_final,
         "set_aside": entry.set_aside,
     }
 
@@ -53,6 +54,7 @@ def _line(row: dict[str, Any]) -> str:
         "intact" if row["intact"] else f"damaged: {row['damage']}",
         row["eval_loss"] is not None and f"held-out loss {sentences.loss(row['eval_loss'])}",
         row["milestone"] and "a milestone",
+        row["final"] and "the run finished here, and was extended",
         row["set_aside"] and f"set aside, since {row['set_aside']}",
     )
     tokens = "?" if row["tokens"] is None else count(row["tokens"])

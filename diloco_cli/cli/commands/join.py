@@ -52,7 +52,7 @@ def run(options: Options) -> int:
 
         return add_islands(directory, joiners)
     with Display(directory, running) as display:
-        return join(directory, spec, name_joiners(directory, joiners), display)
+        return join(directory.pinned(), spec, name_joiners(directory, joiners), display)
 
 
 def _joiners(spec: RunSpec, options: Options, count: int) -> list[RunSpec]:

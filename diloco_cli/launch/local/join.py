@@ -28,6 +28,7 @@ def join(run: RunDirectory, spec: RunSpec, names: list[str], display: Display) -
         ends = syncer_ends(spec, lambda: lease.address if (lease := leases.current()) else "", display.progress)
         roles = [pool.add_island(spec.joiner(name), _shaped_link(spec, ends, links)) for name in names]
         while not (signals or display.progress.end or all(role.is_vacant for role in roles)):
+            run.path.guard()
             pool.start_due()
             time.sleep(POLL_SECONDS)
             exits = list(pool.exits())

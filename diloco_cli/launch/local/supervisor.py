@@ -6,7 +6,7 @@ import math
 import signal
 import time
 
-from diloco_cli.errors import StorageError
+from diloco_cli.errors import DirectoryGone, StorageError
 from diloco_cli.launch.chaos.injector import FaultInjector
 from diloco_cli.launch.local.restart_policy import POLL_SECONDS, ProcessPool, RoleProcesses
 from diloco_cli.launch.local.syncer_processes import SyncerProcesses, is_held
@@ -16,6 +16,7 @@ from diloco_cli.report.display import Display
 from diloco_cli.report.tracking import track_end
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import SYNCER
+from diloco_cli.store.checkpointing.checkpoints import Checkpoints
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.events import EventWriter
 from diloco_cli.store.leader_lease import LeaderLeases
@@ -35,8 +36,12 @@ def supervise(run: RunDirectory, spec: RunSpec, introduction: list[str]) -> int:
             display.say(line)
         record_launch(spec, events)
         kind = SyncerSupervisor if spec.method.has_syncer else Supervisor
-        with ProcessPool(run, spec, events) as pool, kind(run, spec, pool, display, events) as supervisor:
-            stop = supervisor.run_to_end(signals)
+        try:
+            with ProcessPool(run, spec, events) as pool, kind(run, spec, pool, display, events) as supervisor:
+                stop = supervisor.run_to_end(signals)
+        except DirectoryGone:
+            _remove_unfinished_save(run)
+            raise
         display.refresh()
         if not display.progress.end:
             events.record("run_end", state=stop.state, reason=stop.reason)
@@ -49,6 +54,13 @@ def supervise(run: RunDirectory, spec: RunSpec, introduction: list[str]) -> int:
         except StorageError as error:
             display.say(f"No summary: {error}.")
     return display.conclude(signals)
+
+
+def _remove_unfinished_save(run: RunDirectory) -> None:
+    """Orbax makes the folders again that are taken away while it saves. Nothing else can be in such a directory."""
+    place = RunDirectory(str(run.path))
+    if place.path.entries().keys() == {place.checkpoints.name} and Checkpoints(place.checkpoints).are_all_unpublished():
+        place.path.remove()
 
 
 class Supervisor(contextlib.AbstractContextManager["Supervisor"]):
@@ -72,6 +84,7 @@ class Supervisor(contextlib.AbstractContextManager["Supervisor"]):
         """Returns why the run ended, for when no syncer has said so."""
         while time.monotonic() < self._give_up and len(signals) < 2:
             exits = list(self._pool.exits())
+            self._run.path.guard()
             self._probe_disk()
             self._refresh()
             if signals and not self._stop:
@@ -113,7 +126,10 @@ class Supervisor(contextlib.AbstractContextManager["Supervisor"]):
     def _island_exited(self, role: RoleProcesses, child: Child) -> None:
         left = sum(not each.is_vacant for each in self._islands)
         left += sum(island.extra and island.is_active for island in self._display.progress.islands.values())
-        if self._failure.on_fault == "stop":
+        request = self._run.read_stop()
+        if request and request.state == "failed":  # the island has found that nobody can go on
+            self._end(request)
+        elif self._failure.on_fault == "stop":
             self._end(Stop("failed", f"{child.name} {child.outcome}, and failure.on_fault is stop"))
         elif role.give_up_reason and not role.has_worked:
             self._end(Stop("failed", role.give_up_reason))

@@ -13,7 +13,7 @@ from diloco_cli.protocol.coordinator.membership import Member
 from diloco_cli.protocol.messages import Revision, Save, Saved, SavedOptimizer
 from diloco_cli.protocol.settings import ProtocolSettings
 from diloco_cli.protocol.shard.messages import RowsSaved, SaveRows
-from diloco_cli.protocol.state import CoordinatorState
+from diloco_cli.protocol.state import CoordinatorState, RestoredState
 
 _MAX_FAILURES = 3  # in a row
 _RETRY_SECONDS = 10
@@ -112,7 +112,7 @@ class Checkpointing(CheckpointPolicy):
         self,
         settings: ProtocolSettings,
         epoch: int,
-        saved: dict[str, str],
+        restored: RestoredState,
         replication: Replication,
         shards: Shards,
         fragments_per_part: int,
@@ -120,7 +120,8 @@ class Checkpointing(CheckpointPolicy):
     ) -> None:
         super().__init__(settings, epoch, actions.record)
         self._replication, self._shards, self._fragments_per_part = replication, shards, fragments_per_part
-        self._optimizer_states, self._actions = dict(saved), actions
+        self._optimizer_states, self._actions = dict(restored.optimizer_states), actions
+        self._saved_steps: dict[str, int] | None = restored.state.steps  # None once the schedule is this syncer's own
         self._current: _Saving | None = None
         self.last_is_done = False
 
@@ -137,8 +138,20 @@ class Checkpointing(CheckpointPolicy):
         source = island if island in self._optimizer_states else next(reversed(self._optimizer_states), None)
         return SavedOptimizer(self._optimizer_states[source], source) if source else None
 
+    def count_inherited_work(self, member: Member, step_seconds: float, now: float) -> None:
+        """Brings the first checkpoint forward by the time for which an island has trained unsaved under other syncers.
+
+        Otherwise syncers that each live for less than `checkpoint.every_seconds` would never save.
+        """
+        if self._saved_steps is None or not member.hello.tokens:
+            return
+        unsaved_seconds = (member.step - self._saved_steps.get(member.name, 0)) * step_seconds
+        self.due = min(self.due, now + self._settings.checkpoint.every_seconds - unsaved_seconds)
+        self._saved_steps = None
+
     def begin(self, state: CoordinatorState, members: list[Member], now: float, is_last: bool = False) -> None:
         """The islands of a snapshot have been told already, with the update that it follows."""
+        self._saved_steps = None
         deadline = now + self._settings.failure.progress_seconds
         # In the order in which fragments will be merged, to stay ahead of the merges.
         order = [self._settings.fragment(state.rounds + ahead) for ahead in range(self._settings.method.fragments)]

@@ -52,7 +52,7 @@ class Coordinator:
         self._checkpoints = Checkpointing(
             settings,
             epoch,
-            restored.optimizer_states,
+            restored,
             self.replication,
             self.shards,
             bounds.fragments_per_part,
@@ -62,7 +62,7 @@ class Coordinator:
         self._admission = Admission(settings, epoch, *parts, actions, restored)
         ending_parts = self.membership, self.shards, self.replication, self.rounds, self._checkpoints, self._admission
         self._ending = self._ending_class(settings, epoch, *ending_parts, self._state, actions)
-        self._evaluations = Evaluations(settings, self.membership, actions)
+        self._evaluations = Evaluations(settings, self.membership, restored.evaluated_tokens, actions)
         self._divergence, interventions = DivergenceGuard(settings), restored.interventions
         self._policy = DivergencePolicy(
             settings.failure, settings.active_slots, restored.state, interventions.rollbacks
@@ -207,6 +207,7 @@ class Coordinator:
                 self._lose(member, "it was preempted", now)
             case m.Stepped() if member.training and message.step > member.step:
                 self.membership.stepped(member, message)
+                self._checkpoints.count_inherited_work(member, message.seconds, now)
                 self.rounds.pacing.stepped(member, message.seconds)
                 self._lost_work.stepped(member)
                 self.leases.use(member, message.cursor)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from diloco_cli.protocol.actions import ActionQueue
+from diloco_cli.protocol.actions import ActionQueue, NoteEvaluation
 from diloco_cli.protocol.coordinator.membership import Member, Membership
 from diloco_cli.protocol.messages import Evaluate, Evaluated, Revision
 from diloco_cli.protocol.settings import ProtocolSettings
@@ -21,11 +21,14 @@ class _Pending:
 
 
 class Evaluations:
-    def __init__(self, settings: ProtocolSettings, membership: Membership, actions: ActionQueue) -> None:
+    def __init__(
+        self, settings: ProtocolSettings, membership: Membership, evaluated_tokens: int, actions: ActionQueue
+    ) -> None:
+        """`evaluated_tokens` is how far the run was when an earlier syncer last had it evaluated."""
         self._settings, self._membership, self._actions = settings, membership, actions
         self._pending: _Pending | None = None
         self._ticket = 0
-        self._last_tokens: int | None = None
+        self._last_tokens = evaluated_tokens
         self.final_loss: float | None = None
 
     def leave(self, member: Member) -> None:
@@ -39,6 +42,7 @@ class Evaluations:
             return False
         self._pending = None
         self._last_tokens = pending.tokens
+        self._actions.append(NoteEvaluation(pending.tokens))
         self._actions.record(
             "eval", loss=result.loss, sets=result.sets, tokens=pending.tokens, by=member.name, final=pending.final
         )
@@ -48,7 +52,7 @@ class Evaluations:
 
     def advance(self, final_model: tuple[Revision, ...] | None) -> None:
         islands, tokens = self._membership.training, self._membership.tokens
-        self._last_tokens = tokens if self._last_tokens is None else self._last_tokens
+        self._last_tokens = min(self._last_tokens, tokens)  # the run may have gone back to a checkpoint
         spacing = self._settings.evaluations, self._settings.budget
         is_due = final_model is not None or is_evaluation_due(self._last_tokens, tokens, *spacing)
         if is_due and islands and self._pending is None and self.final_loss is None:

@@ -139,6 +139,8 @@ class Membership:
 
     def start(self, member: Member) -> None:
         member.training = True
+        if member.hello.tokens:  # it has trained on since the checkpoint that this syncer began with
+            self.steps[member.name] = member.step
         self.training = sorted([*self.training, member], key=lambda each: each.rank)
 
     def leave(self, member: Member) -> None:

@@ -31,6 +31,7 @@ is_checkpoint_name = re.compile("[0-9]+-[0-9]+").fullmatch  # an epoch and a num
 
 _MANIFEST, _FILE_LIST, _SET_ASIDE = "manifest.json", ".files.json", "set_aside"
 _PUBLISHED = "published"  # tells a manifest that was lost from one that was never written
+_FINAL = "final"
 
 
 def array_name(fragment: int, kind: str = "values") -> str:
@@ -68,6 +69,7 @@ class StoredCheckpoint(NamedTuple):
     manifest: CheckpointManifest | None  # None if it is damaged
     note: str | None  # what is wrong with the manifest
     set_aside: str | None  # why
+    is_final: bool  # the run finished with it, and was extended later
 
 
 class Checkpoints:
@@ -90,6 +92,10 @@ class Checkpoints:
         """The newest from before any sign of divergence."""
         return last_good({name: manifest.state for name, manifest in self.complete().items()})
 
+    def are_all_unpublished(self) -> bool:
+        """Says whether the folder holds nothing but saves that were never completed."""
+        return all(map(is_checkpoint_name, self.directory.entries())) and not self.entries()
+
     def newest_epoch(self) -> int:
         return max((int(name.partition("-")[0]) for name in self._names()), default=0)
 
@@ -102,6 +108,10 @@ class Checkpoints:
         """It stays as it is, and is neither used nor pruned unless someone names it."""
         (self.directory / name / _SET_ASIDE).write(reason.encode())
 
+    def keep_as_final(self, name: str) -> None:
+        """Keeps a finished run's model from being pruned when the run trains on."""
+        (self.directory / name / _FINAL).write(b"")
+
     def go_back_to(self, name: str | None, reason: str) -> list[str]:
         """Makes it the newest, and returns those that are set aside for that. None stands for the run's start."""
         later = [each.name for each in self.entries() if each.name > (name or "") and not each.set_aside]
@@ -113,6 +123,7 @@ class Checkpoints:
 
     def save(self, name: str, folder: str, arrays: Arrays) -> None:
         """NumPy or JAX arrays. In a runtime of several hosts, all of them call this."""
+        self.directory.guard()
         try:
             is_first_host = orbax_folders.write(absolute(str(self.directory / name / folder)), arrays)
         except Exception as error:  # those of Orbax, tensorstore and each object store
@@ -135,7 +146,7 @@ class Checkpoints:
     def reading(self, name: str, folder: str) -> Iterator[str]:
         """Gives a library the folder's path, and tells from its errors whether the store or the files are at fault."""
         try:
-            with (self.directory / name / folder).for_libraries() as path:
+            with (self.directory / name / folder).for_libraries() as stored, orbax_folders.with_index(stored) as path:
                 yield path
         except StorageError:
             raise
@@ -177,10 +188,10 @@ class Checkpoints:
             (folder / each).remove()
 
     def prune(self, settings: CheckpointSettings, up_to: str) -> None:
-        """Leaves those that are retained or set aside, and whatever is newer than `up_to`."""
+        """Leaves those that are retained, final or set aside, and whatever is newer than `up_to`."""
         entries = self.entries()
         states = {each.name: each.manifest.state for each in entries if each.manifest and not each.set_aside}
-        kept = retained(states, settings) | {each.name for each in entries if each.set_aside}
+        kept = retained(states, settings) | {each.name for each in entries if each.set_aside or each.is_final}
         self._remove(name for name in self._names() if name <= up_to and name not in kept)
 
     def prune_unpublished(self, keep: int) -> None:
@@ -200,9 +211,8 @@ class Checkpoints:
         except (DamageError, msgspec.ValidationError) as error:
             note = f"{_MANIFEST}: {str(error).rpartition('is damaged: ')[2].rstrip('.')}"
         reason = (folder / _SET_ASIDE).read() if _SET_ASIDE in present else None
-        return StoredCheckpoint(
-            name, manifest, note, None if reason is None else reason.decode(errors="replace") or "unknown"
-        )
+        set_aside = None if reason is None else reason.decode(errors="replace") or "unknown"
+        return StoredCheckpoint(name, manifest, note, set_aside, is_final=_FINAL in present)
 
     def _names(self) -> list[str]:
         return sorted(filter(is_checkpoint_name, self.directory.entries()))

@@ -1,7 +1,13 @@
 """One Orbax folder of named arrays. Orbax takes a third of a second to import, so the launcher goes without it."""
 
+import contextlib
+import functools
+import glob
+import os
+import tempfile
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,6 +17,8 @@ from diloco_cli.store.buckets.object_stores import is_url, set_up
 
 _CHUNK_BYTES = 32 * 2**20  # by default a shard is one chunk and a file holds many, and each is buffered whole
 _PORTION_BYTES = 2**28
+_INDEX = "manifest.ocdbt"  # of all arrays. Each host writes one for its own, and the first host merges them
+_FIRST_HOST, _SECOND_HOST = "ocdbt.process_0", "ocdbt.process_1"
 
 
 def write(path: str, arrays: Mapping[str, Any]) -> bool:
@@ -70,6 +78,37 @@ def read_slices(path: str, name: str, slices: Sequence[slice], may_be_absent: bo
         yield values
 
 
+def lacks_index(folder: str, files: Collection[str]) -> bool:
+    """Says whether several hosts wrote the folder and their indexes were never merged, so that it cannot be loaded."""
+    return f"{folder}/{_SECOND_HOST}/{_INDEX}" in files and f"{folder}/{_INDEX}" not in files
+
+
+@contextlib.contextmanager
+def with_index(path: str) -> Iterator[str]:
+    """Gives a path at which the folder can be loaded.
+
+    Earlier versions merged no index under a path with brackets. Where one host wrote everything, its own index serves.
+    """
+    folder = Path(path)
+    if (folder / _INDEX).exists() or not (folder / _FIRST_HOST).exists() or (folder / _SECOND_HOST).exists():
+        yield path
+        return
+    with tempfile.TemporaryDirectory() as view:
+        for entry in (*folder.iterdir(), *(folder / _FIRST_HOST).iterdir()):
+            Path(view, entry.name).symlink_to(entry)
+        yield view
+
+
+@functools.cache
+def _take_folder_names_literally() -> None:
+    """Orbax finds a folder's files with etils' glob, which reads brackets in the folder's own path as a pattern."""
+    from etils import epath
+
+    path_class: Any = type(epath.Path("/"))
+    original = path_class.glob
+    path_class.glob = lambda folder, pattern: original(epath.Path(glob.escape(os.fspath(folder))), pattern)
+
+
 def _in_portions(like: Mapping[str, Any]) -> list[list[str]]:
     """Orbax holds all that it reads in one call twice."""
     portions, size = defaultdict[int, list[str]](list), 0
@@ -88,6 +127,7 @@ def _checkpointer(path: str, hosts: set[int]) -> Any:
     import orbax.checkpoint as ocp
 
     set_up(path)
+    _take_folder_names_literally()
     if path.startswith("s3://"):
         from diloco_cli.store.buckets import s3
 

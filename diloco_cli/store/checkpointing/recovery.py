@@ -19,6 +19,7 @@ class StartingPoint(NamedTuple):
     manifest: CheckpointManifest | None
     state: CoordinatorState
     interventions: Interventions
+    evaluated_tokens: int
 
 
 class Recovery:
@@ -26,6 +27,7 @@ class Recovery:
 
     def __init__(self, run: RunDirectory, record: Callable[..., None] = lambda *_, **_fields: None) -> None:
         self._file, self._checkpoints, self._record = run.interventions, Checkpoints(run.checkpoints), record
+        self._evaluated = run.evaluated
         self._unverified: str | None = None
 
     def starting_point_for_shards(self, damage: str | None) -> StartingPoint:
@@ -41,7 +43,9 @@ class Recovery:
         state, interventions = manifest.state if manifest else CoordinatorState(), self._read()
         if not self._checkpoints.last_good():  # there is nothing earlier to go back to
             state = state.as_good()
-        return StartingPoint(name, manifest, interventions.applied_to(name, state), interventions)
+        evaluated = read_if_intact(self._evaluated, "evaluated") or {"tokens": state.tokens}
+        state = interventions.applied_to(name, state)
+        return StartingPoint(name, manifest, state, interventions, evaluated["tokens"])
 
     def roll_back(self, order: RollBack, epoch: int) -> None:
         """The next epoch then starts from a good checkpoint, with the data that comes after all that was leased."""
@@ -64,6 +68,9 @@ class Recovery:
 
     def count_replacement(self) -> None:
         self._write(self._read().with_replacement())
+
+    def note_evaluation(self, tokens: int) -> None:
+        write_document(self._evaluated, "evaluated", {"tokens": tokens})
 
     def renew_budgets(self) -> None:
         """As with restarts, each launch has its own."""

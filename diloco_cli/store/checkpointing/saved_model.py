@@ -8,11 +8,13 @@ from typing import NamedTuple
 import numpy as np
 
 from diloco_cli.algorithm.fragments import Layout, Values
-from diloco_cli.errors import InputError
+from diloco_cli.errors import DamageError, InputError
 from diloco_cli.store.checkpointing.checkpoints import PARAMETER_PREFIX, Checkpoints, array_name
 from diloco_cli.store.checkpointing.fragment_rows import portion_in
 from diloco_cli.store.checkpointing.verification import choose, damage_to_model
 from diloco_cli.store.directory import RunDirectory
+
+_MAX_RESTARTS = 20  # of one reading, on a newer checkpoint
 
 
 class Rows(NamedTuple):
@@ -30,12 +32,37 @@ class SavedModel:
     def __init__(self, run: RunDirectory, checkpoint: str | None = None) -> None:
         """In that checkpoint or the newest, which is verified first."""
         self._checkpoints = Checkpoints(run.checkpoints)
-        if not ((entry := choose(self._checkpoints, checkpoint, "--checkpoint", damage_to_model)) and entry.manifest):
-            raise InputError(f"{run.checkpoints} holds no complete checkpoint.")
-        self._name, self._manifest = entry.name, entry.manifest
+        self._requested = checkpoint
+        self._choose()
 
     def rows(self) -> Iterator[Rows]:
-        """With one folder or tensor in memory at a time."""
+        """Yields the model with one folder or tensor in memory at a time.
+
+        If a live run prunes the checkpoint meanwhile, all rows come again from the newest, and replace those so far.
+        """
+        for _ in range(_MAX_RESTARTS):
+            try:
+                yield from self._rows_of_chosen()
+            except DamageError:
+                if self._checkpoints.entry(self._name):
+                    raise
+            # Orbax takes a chunk that is gone for zeros, so even a reading that raised nothing has to be confirmed.
+            if self._checkpoints.entry(self._name):
+                return
+            self._choose()
+        raise InputError(
+            f"The run prunes {self._checkpoints.directory} faster than one can be read. Stop the run, or name a "
+            "milestone with --checkpoint."
+        )
+
+    def _choose(self) -> None:
+        entry = choose(self._checkpoints, self._requested, "--checkpoint", damage_to_model)
+        if not (entry and entry.manifest):
+            raise InputError(f"{self._checkpoints.directory} holds no complete checkpoint.")
+        self._name = entry.name
+        self._manifest = entry.manifest
+
+    def _rows_of_chosen(self) -> Iterator[Rows]:
         name, manifest, load = self._name, self._manifest, self._checkpoints.load
         as_numpy = np.empty((), np.float32)
         for tensor in () if manifest.revisions else manifest.tensors:  # data-parallel: its one island holds the model

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection
 from diloco_cli.errors import DamageError, InputError, warn
 from diloco_cli.store.checkpointing.checkpoints import CheckpointManifest, Checkpoints, StoredCheckpoint, array_name
 from diloco_cli.store.checkpointing.integrity import first_difference
+from diloco_cli.store.checkpointing.orbax_folders import lacks_index
 
 Check = Callable[[Checkpoints, StoredCheckpoint], str | None]
 
@@ -52,6 +53,8 @@ def choose(checkpoints: Checkpoints, name: str | None, remedy: str, *checks: Che
             raise InputError(f"{checkpoints.directory} has no checkpoint {name}. It has {known}.")
         return None
     if damage := checks[-1 if name else 0](checkpoints, chosen):
+        if checkpoints.entry(chosen.name) is None:  # a live run has pruned it meanwhile
+            return choose(checkpoints, name, remedy, *checks)
         in_line = [each for each in entries if not each.set_aside]
         other = next((each.name for check in checks for each in in_line if not check(checkpoints, each)), None)
         way_out = f"To use the newest one that can serve: {remedy} {other}" if other else "No other is intact."
@@ -64,6 +67,9 @@ def choose(checkpoints: Checkpoints, name: str | None, remedy: str, *checks: Che
 def _damage(checkpoints: Checkpoints, name: str, manifest: CheckpointManifest, folders: Collection[str]) -> str | None:
     if manifest.files:
         files = {path: each for path, each in manifest.files.items() if re.split("[/.]", path)[0] in folders}
+        for folder in sorted(folders):
+            if lacks_index(folder, files):
+                return f"{folder} was saved without the index of its arrays, and cannot be loaded"
         return first_difference(checkpoints.directory / name, files)
     from diloco_cli.algorithm.checksum import checksum  # JAX is slow to import
 

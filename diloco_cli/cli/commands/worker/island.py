@@ -53,6 +53,9 @@ def run(options: Options) -> int:
     if directory.read_summary():
         print(f"The run in {directory.path} has ended.")
         return 0
+    if not directory.scratch:
+        directory = directory.pinned()
+        lifeline.end_with(directory.path, spec.failure.outage_seconds)
     if directory.scratch and shape.hosts > 1:
         raise InputError(f"The {shape.hosts} hosts of {island.name} find each other in the run's directory. Name it.")
     if directory.scratch:

@@ -45,6 +45,8 @@ def run(options: Options) -> int:
     _check_shard(spec, options)
     secrets = Location.of(options.secrets or directory.secrets)
     security = (Security.of_shard if is_shard else Security.of_syncer)(secrets, spec.network)
+    directory = directory.pinned()
+    lifeline.end_with(directory.path, spec.failure.outage_seconds)
     allocator.return_large_buffers()
     set_up_jax(spec, fake_devices=1)
     watchdog = Watchdog(spec.failure.startup_seconds)
