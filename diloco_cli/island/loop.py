@@ -48,7 +48,7 @@ class Island:
         self._run, self._spec, self._name, self._events, self._started_at = run, spec, island.name, events, started_at
         self._trainer, self._anchors, self._hosts = trainer, anchors, trainer.hosts
         self._rows = rows
-        hello = identity(spec, island, time.time_ns(), self._hosts.names, anchors.payloads.contribution.size)
+        hello = identity(spec, island, events.incarnation, self._hosts.names, anchors.payloads.contribution.size)
         hello = replace(hello, saved_anchors=rows.find_saved(), reads_checkpoints=not run.scratch)
         checksums = [anchors.checksum(fragment) for fragment in range(anchors.layout.count)]
         self._protocol = PARTICIPANTS[spec.method.name](ProtocolSettings(spec), hello, checksums)

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Collection
 from typing import Any
 
+from diloco_cli import clock
 from diloco_cli.algorithm.lr_schedule import extended
 from diloco_cli.errors import DilocoError, InputError
 from diloco_cli.launch.cluster import scheduler_of
@@ -80,8 +81,8 @@ def resume(
         if not before.is_on_this_machine and not directory.read_summary() and is_live(directory, before):
             raise already_live(directory.path)
         directory.withdraw_stop()  # at once: from here on the run looks live, and a new request must stand
-        # The children of a supervisor that was killed get some time to save.
-        LeaderLeases(directory.leases).wait_for_lapse(lifeline.GRACE_SECONDS)
+        _outlast_last_syncer(directory)
+        clock.catch_up(read_progress(directory, before).latest)
         checkpoints, remedy = Checkpoints(directory.checkpoints), f"diloco resume {shlex.quote(str(directory.path))}"
         start = choose(checkpoints, checkpoint, f"{remedy} --checkpoint", damage_to_anything, damage_to_training)
         used = start.manifest.state.tokens if start and start.manifest else 0
@@ -110,6 +111,18 @@ def resume(
         see_through = _runner(spec)
         spec, introduction = reopen(directory, spec, keep_tokens, commit)
         return see_through(directory.pinned(), spec, [*introduction, f"Resuming from {origin}."])
+
+
+def _outlast_last_syncer(directory: RunDirectory) -> None:
+    """The children of a supervisor that was killed get some time to save."""
+    leases = LeaderLeases(directory.leases)
+    lease = leases.current()
+    if lease and leases.may_be_live(lease):
+        print(f"Waiting {lease.seconds:.0f} s, to be sure that the syncer of epoch {lease.epoch} is gone.", flush=True)
+    if lease := leases.wait_for_lapse(lifeline.GRACE_SECONDS):
+        clock.catch_up(lease.renewed)
+        if lease.seconds:
+            leases.expire(lease)
 
 
 def _has_finished(directory: RunDirectory, before: RunSpec, spec: RunSpec, used: int) -> bool:
@@ -149,8 +162,7 @@ def _is_saving(run: RunDirectory, spec: RunSpec) -> Callable[[], bool]:
     has_begun = progress.began > progress.launched
     give_up = time.monotonic() + spec.failure.outage_seconds
     return lambda: (
-        is_held(leases.current())
-        or (has_begun and time.monotonic() < give_up and not run.read_summary() and is_live(run, spec))
+        is_held(leases) or (has_begun and time.monotonic() < give_up and not run.read_summary() and is_live(run, spec))
     )
 
 

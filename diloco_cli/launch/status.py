@@ -5,7 +5,7 @@ from typing import Any
 
 from diloco_cli.launch.cluster import scheduler_of
 from diloco_cli.launch.cluster.scheduler import JobStatus
-from diloco_cli.launch.local.syncer_processes import is_held
+from diloco_cli.launch.local.syncer_processes import is_held, may_be_held
 from diloco_cli.spec.platforms import Scheduled
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import SYNCER, shard_name
@@ -23,21 +23,22 @@ def job_statuses(spec: RunSpec) -> JobStatuses:
 
 def is_live(run: RunDirectory, spec: RunSpec, scheduled: JobStatuses | None = None) -> bool:
     """Between two syncers, only the supervisor or the scheduler shows that the run goes on."""
-    if is_held(LeaderLeases(run.leases).current()):
-        return True
     if spec.is_on_this_machine:
-        return is_locked(run.lock("supervisor"))
+        return is_locked(run.lock("supervisor")) or is_held(LeaderLeases(run.leases))
+    if is_held(LeaderLeases(run.leases)):
+        return True
     return any(each.is_active for each in (job_statuses(spec) if scheduled is None else scheduled).values())
 
 
 def status(run: RunDirectory, spec: RunSpec, progress: Progress, scheduled: JobStatuses) -> dict[str, Any]:
-    lease = LeaderLeases(run.leases).current()
+    leases = LeaderLeases(run.leases)
+    lease = leases.current()
     has_started = spec.is_on_this_machine or scheduled or (lease and lease.renewed > progress.launched)
     idle = "interrupted" if has_started else "prepared"
     state = progress.end.get("state") or ("running" if is_live(run, spec, scheduled) else idle)
     is_running = state == "running"
     reasons = {role: each.reason for role, each in scheduled.items() if state in ("running", "interrupted", "failed")}
-    pid = lease.pid if lease and is_held(lease) and is_running and progress.has_syncer else None
+    pid = lease.pid if lease and may_be_held(leases, lease) and is_running and progress.has_syncer else None
     started = {name: shard.pid or None for name, shard in progress.shards.items() if is_running}
     shards = [{"name": name, "pid": started.get(name), "scheduler": reasons.get(name)} for name in spec.shards]
     return {

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Literal, NamedTuple
 from urllib.parse import urlsplit
 
+from diloco_cli import clock
 from diloco_cli.errors import InputError, StorageError
 from diloco_cli.report.faults import Alarms, Alert, FaultRow, fault_in
 from diloco_cli.report.series import ROW_SECONDS, MetricsRow, Series
@@ -81,7 +82,7 @@ def tracking(run: RunDirectory, spec: RunSpec, finish_seconds: float = FINISH_SE
     if requested_mode(spec) == "disabled":
         yield
         return
-    ended, began = threading.Event(), time.time()
+    ended, began = threading.Event(), clock.now()
     with EventWriter(run.events, "wandb") as events:
 
         def follow() -> None:

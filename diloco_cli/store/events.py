@@ -3,8 +3,9 @@
 import heapq
 import itertools
 import operator
+import re
+import secrets
 import threading
-import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any, Self
 
 import msgspec
 
+from diloco_cli.clock import now
 from diloco_cli.errors import StorageError, warn
 from diloco_cli.store.formats import VERSIONS, check_version, verified, with_checksum
 from diloco_cli.store.location import Disk, Location
@@ -30,16 +32,20 @@ class EventWriter:
     sends them every few seconds. While they cannot be written, they wait in memory.
     """
 
-    def __init__(self, folder: Location | Path, writer: str, clock: Callable[[], float] = time.time) -> None:
+    def __init__(self, folder: Location | Path, writer: str, clock: Callable[[], float] = now) -> None:
         self._clock = clock
         self._folder = folder = Location.of(folder)
-        taken, names = folder.entries(), (f"{writer}.{number:06d}.jsonl" for number in itertools.count())
-        self._free = (folder / name for name in names if name not in taken)
+        numbers = itertools.count(max(_segment_numbers(folder, writer), default=-1) + 1)
+        self._free = (folder / _segment_name(writer, number) for number in numbers)
         self._is_remote = not isinstance(folder, Disk)
         self._unwritten = bytearray()
         self._recording, self._flushing, self._ended = threading.Lock(), threading.Lock(), threading.Event()
         self._failure: StorageError | None = None
         self._begin_segment()
+        self.first_segment = int(self._segment.name.split(".")[-2])
+        # It grows with each process that writes under this name, whatever the clocks say. The random part keeps it
+        # unique on the tape of a run whose events were deleted.
+        self.incarnation = self.first_segment << 32 | secrets.randbits(32)
         if self._is_remote:
             threading.Thread(target=self._keep_flushing, name="events", daemon=True).start()
 
@@ -160,6 +166,22 @@ class _Tail:
         return True
 
 
+def time_of_newest_segment(folder: Location, writer: str) -> float:
+    """Returns when that writer last began a segment, or zero if that is not known."""
+    newest = folder / _segment_name(writer, max(_segment_numbers(folder, writer), default=0))
+    header = decode_line((newest.read(0, _FIRST_CHUNK_BYTES) or b"").partition(b"\n")[0])
+    return header["time"] if header else 0.0
+
+
+def _segment_name(writer: str, number: int) -> str:
+    return f"{writer}.{number:06d}.jsonl"
+
+
+def _segment_numbers(folder: Location, writer: str) -> list[int]:
+    matches = (re.fullmatch(rf"{re.escape(writer)}\.(\d+)\.jsonl", name) for name in folder.entries())
+    return [int(match[1]) for match in matches if match]
+
+
 def decode_line(line: bytes) -> Event | None:
     """None if it is damaged."""
     try:
@@ -169,5 +191,5 @@ def decode_line(line: bytes) -> Event | None:
     return event if "time" in event and "event" in event else None
 
 
-def _line(now: float, event: str, fields: dict[str, Any]) -> bytes:
-    return with_checksum(msgspec.json.encode({"time": now, "event": event, **fields})) + b"\n"
+def _line(when: float, event: str, fields: dict[str, Any]) -> bytes:
+    return with_checksum(msgspec.json.encode({"time": when, "event": event, **fields})) + b"\n"

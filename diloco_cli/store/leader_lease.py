@@ -1,8 +1,10 @@
 """The leader lease: which syncer may write to a run.
 
 Each epoch has a key of its own, created by a conditional write and renewed by its holder alone. The highest is
-current. Sharing no key means that a holder which wakes up cannot overwrite its successor's. Lapses are
-judged by the wall clock, so the hosts' clocks must agree to well within `failure.claim_seconds`.
+current. Sharing no key means that a holder which wakes up cannot overwrite its successor's.
+
+A lease has lapsed once an observer has seen it go unrenewed for its length, by the observer's monotonic clock. So no
+two clocks are ever compared, and a process that has only just begun to look must take a lease for live.
 """
 
 import contextlib
@@ -12,15 +14,18 @@ import secrets
 import socket
 import threading
 import time
+from collections import defaultdict
 from pathlib import Path
 from typing import Self
 
 import msgspec
 
+from diloco_cli import clock
 from diloco_cli.errors import DilocoError, InputError, StorageError
 from diloco_cli.spec.sections import Failure
 from diloco_cli.store.checkpointing.checkpoints import Checkpoints
 from diloco_cli.store.directory import RunDirectory
+from diloco_cli.store.events import time_of_newest_segment
 from diloco_cli.store.formats import VERSIONS, check_version, verified, with_checksum
 from diloco_cli.store.location import Location
 
@@ -36,21 +41,54 @@ class LeaderLease(msgspec.Struct, frozen=True):
     address: str = ""
     host: str = ""
     pid: int = 0
-    renewed: float = 0.0
-    expires: float = 0.0
+    renewed: float = 0.0  # in the run's time
+    expires: float = 0.0  # equal to `renewed` if its holder gave it up, and zero if another process ended it
     format: int = VERSIONS["claim"]
     first_epoch: int = 0  # of its holder, which may succeed itself
 
     @property
-    def is_live(self) -> bool:
-        return time.time() < self.expires
+    def seconds(self) -> float:
+        """For how long each renewal lasts."""
+        return max(0.0, self.expires - self.renewed)
+
+    @property
+    def was_given_up(self) -> bool:
+        return self.expires == self.renewed
+
+
+# By folder. Every look of this process counts, so that a syncer's wait for a lapse overlaps with its start-up.
+_watches = defaultdict[Location, clock.Watch](clock.Watch)
 
 
 class LeaderLeases:
     def __init__(self, directory: Location | Path) -> None:
         self._directory = Location.of(directory)
+        self._watch = _watches[self._directory]
 
     def current(self) -> LeaderLease | None:
+        asked = time.monotonic()
+        lease = self._read()
+        self._watch.see(lease and (lease.epoch, lease.renewed), asked)
+        return lease
+
+    @property
+    def silence(self) -> float:
+        """For how many seconds this process has seen the current lease go unrenewed."""
+        return self._watch.silence
+
+    def may_be_live(self, lease: LeaderLease) -> bool:
+        """Says, without waiting, whether the lease that `current` has just returned is yet to lapse."""
+        return self.silence < lease.seconds
+
+    def is_being_renewed(self) -> bool:
+        """Watches the current lease until it is renewed or lapses."""
+        while (lease := self.current()) and self.may_be_live(lease):
+            if self._watch.has_changed_within(lease.seconds):
+                return True
+            time.sleep(self._directory.poll_seconds)
+        return False
+
+    def _read(self) -> LeaderLease | None:
         epochs = [int(key) for key in self._directory.entries() if key.isdigit()]
         if not epochs:
             return None
@@ -64,7 +102,7 @@ class LeaderLeases:
     def wait_for_lapse(self, timeout_seconds: float = 0.0) -> LeaderLease | None:
         """The last leader lease, once it has lapsed. Refuses if it is still being renewed after `timeout_seconds`."""
         deadline, first = time.monotonic() + timeout_seconds, self.current()
-        while (lease := self.current()) and lease.is_live:
+        while (lease := self.current()) and self.may_be_live(lease):
             if lease != first and time.monotonic() >= deadline:
                 raise InputError(
                     f"The run in {self._directory.parent} is live: its syncer is {lease.pid} on {lease.host}."
@@ -79,8 +117,8 @@ class LeaderLeases:
         self._file(lease.epoch).write(with_checksum(msgspec.json.encode(lease)), durable=False)
 
     def expire(self, lease: LeaderLease) -> None:
-        """Only for one who has seen its holder's process end, and so is the key's only writer."""
-        self.renew(msgspec.structs.replace(lease, expires=time.time()))
+        """Spares a successor the wait. Only for one who has seen the lease lapse, or its holder's process end."""
+        self.renew(msgspec.structs.replace(lease, expires=0.0))
 
     def bid(self, name: str) -> bool:
         """True for exactly one of those who bid under one name."""
@@ -88,6 +126,12 @@ class LeaderLeases:
 
     def _file(self, epoch: int) -> Location:
         return self._directory / f"{epoch:05d}"
+
+
+def latest_time_shown(run: RunDirectory) -> float:
+    """Returns the run's time at its last launch or the last renewal of its lease, which is quick to find out."""
+    lease = LeaderLeases(run.leases).current()
+    return max(lease.renewed if lease else 0.0, time_of_newest_segment(run.events, "supervisor"))
 
 
 class Leadership(contextlib.AbstractContextManager["Leadership"]):
@@ -99,6 +143,7 @@ class Leadership(contextlib.AbstractContextManager["Leadership"]):
         """The epoch is also above `after`, for a run whose checkpoints were moved without its leader leases."""
         self._leases, self._lease_seconds, self._stall_seconds = leases, claim_seconds, stall_seconds
         self.predecessor = leases.wait_for_lapse()
+        clock.catch_up(self.predecessor.renewed if self.predecessor else 0.0)
         epoch = max(after, self.predecessor.epoch if self.predecessor else 0) + 1
         self._lease = LeaderLease(epoch, address, socket.gethostname(), os.getpid(), first_epoch=epoch)
         self._take()
@@ -131,7 +176,7 @@ class Leadership(contextlib.AbstractContextManager["Leadership"]):
     def check(self) -> None:
         """Cheap while renewals are recent. After a freeze, it looks before the holder can act."""
         self._last_check = time.monotonic()
-        if time.time() > self._safe_until:
+        if self._last_check > self._safe_until:
             self.confirm()
 
     def confirm(self) -> None:
@@ -155,15 +200,15 @@ class Leadership(contextlib.AbstractContextManager["Leadership"]):
             self._leases.renew(self._lasting(0))
 
     def _lasting(self, seconds: float) -> LeaderLease:
-        now = time.time()
+        now = clock.now()
         return msgspec.structs.replace(self._lease, renewed=now, expires=now + seconds)
 
     def _keep_renewing(self) -> None:
         while not self._ending.wait(self._lease_seconds / 5):
             # `check` raises Superseded where it can be acted on. Where nothing can be written, nobody can succeed.
             with self._renewing, contextlib.suppress(Superseded, StorageError):
-                renewed = self._lasting(self._lease_seconds)
+                began = time.monotonic()
                 self._look()
                 if time.monotonic() - self._last_check < self._stall_seconds:
-                    self._leases.renew(renewed)
-                    self._safe_until = renewed.renewed + self._lease_seconds / 2
+                    self._leases.renew(self._lasting(self._lease_seconds))
+                    self._safe_until = began + self._lease_seconds / 2

@@ -1,9 +1,9 @@
 """The state of a run, as it follows from its events. The display, W&B, status and the summary all read this."""
 
-import time
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
+from diloco_cli import clock
 from diloco_cli.protocol.work_ledger import WorkLedger
 from diloco_cli.spec.faults import RunPosition
 from diloco_cli.spec.platforms import Virtual
@@ -109,7 +109,7 @@ class Progress:
 
     def now(self) -> float:
         """On the clock that the run's events follow."""
-        return self.latest if self._is_virtual else time.time()
+        return self.latest if self._is_virtual else clock.now()
 
     def add(self, event: Event) -> None:
         self.latest = max(self.latest, event.get("time", 0))
@@ -265,8 +265,9 @@ class Progress:
             self._ledger.trained(name, event["tokens"])
         else:  # every step merges, and so counts as a round does
             self._keep(event["step"] - 1, island.devices * event["seconds"], event["tokens"])
-        elapsed = event["seconds"] if self._last_step is None else event["time"] - self._last_step
-        self._last_step = event["time"]
+        # A follower can get one island's step after another's later one.
+        elapsed = event["seconds"] if self._last_step is None else max(0.0, event["time"] - self._last_step)
+        self._last_step = max(event["time"], self._last_step or 0.0)
         self.training_seconds += elapsed
         self.allocated += elapsed * self.devices
 

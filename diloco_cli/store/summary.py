@@ -3,11 +3,12 @@
 import contextlib
 from typing import Any
 
+from diloco_cli import clock
 from diloco_cli.errors import StorageError
 from diloco_cli.protocol.actions import Stop
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.checkpointing.checkpoints import Checkpoints
-from diloco_cli.store.digest import RunFollower
+from diloco_cli.store.digest import RunFollower, read_progress
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.events import EventWriter
 from diloco_cli.store.leader_lease import Leadership
@@ -34,5 +35,6 @@ def end_without_syncer(run: RunDirectory, spec: RunSpec, stop: Stop) -> None:
     """Takes the leader lease to do it, and so raises if a syncer is there after all."""
     with Leadership.of(run, spec.failure):
         if not run.read_summary():
+            clock.catch_up(read_progress(run, spec).latest)
             with EventWriter(run.events, "supervisor") as events:
                 end_run(run, spec, events, stop)

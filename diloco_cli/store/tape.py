@@ -65,15 +65,15 @@ class TapeWriter(EventWriter):
 
     def __init__(self, run: RunDirectory) -> None:
         super().__init__(run.tape, "tape")
-        # Segments are numbered in the order in which they are begun, and so need no clock to be put in order.
-        self._first_segment, self._count = int(self._segment.name.split(".")[1]), 0
+        self._count = 0
         self._handed_over: set[tuple[int, int]] = set()
 
     def write(self, lines: Iterable[tuple[str, dict[str, Any]]]) -> list[m.TapeLine]:
         """Returns those that islands should hold."""
         stored, first = max(0, self._count - self.unwritten_lines), self._count
+        # Segments are numbered in the order in which they are begun, and so need no clock to be put in order.
         numbered = [
-            (event, {**fields, "line": (self._first_segment, number)})
+            (event, {**fields, "line": (self.first_segment, number)})
             for number, (event, fields) in enumerate(lines, first)
         ]
         self._count += len(numbered)

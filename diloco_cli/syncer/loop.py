@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
+from diloco_cli import clock
 from diloco_cli.algorithm.fragments import Layout
 from diloco_cli.algorithm.payloads import Payloads
 from diloco_cli.algorithm.portions import Portion
@@ -100,7 +101,7 @@ class Syncer(contextlib.AbstractContextManager["Syncer"]):
             self._settings, leadership.epoch, restored, time.monotonic(), self._bounds, len(self._portions)
         )
         if leadership.predecessor:
-            last_seen = began - (time.time() - leadership.predecessor.renewed)
+            last_seen = began - (clock.now() - leadership.predecessor.renewed)
             coordinator.recoveries.syncer_replaced(last_seen, self._started_at, began)
         elif isinstance(after, act.NextEpoch) and after.lost_shard:
             coordinator.recoveries.syncer_replaced(after.lost_shard[1], began, began, lost=after.lost_shard[0])

@@ -43,7 +43,7 @@ class ShardServer(contextlib.AbstractContextManager["ShardServer"]):
         self._inbox, network = Inbox[Any](Sizes.of(payloads).backlog), spec.network.of_shard(index)
         self._links = ShardLinks(payloads, self._inbox, network, security, spec.failure.heartbeat_seconds)
         self._watch, address = LinkWatch(self._links.server, run, events), self._links.server.address
-        self._shard = SyncerShard(settings := ProtocolSettings(spec), index, time.time_ns(), address)
+        self._shard = SyncerShard(settings := ProtocolSettings(spec), index, events.incarnation, address)
         self._no_payloads = Sizes(spec.method.fragments, 0, 0, 0)
         self._coordinator = Connection[Any].none(self._no_payloads)
         self._model: Iterator[Values] = iter(())

@@ -12,6 +12,7 @@ from typing import Literal, NoReturn
 import grpc
 import msgspec
 
+from diloco_cli import clock
 from diloco_cli.errors import DilocoError, StorageError
 from diloco_cli.protocol.messages import Natural
 from diloco_cli.store.location import Location
@@ -43,6 +44,7 @@ class _FileReply(msgspec.Struct, frozen=True):
     entries: dict[str, int] = msgspec.field(default_factory=dict)
     created: bool = False
     error: str | None = None
+    time: float = msgspec.field(default_factory=clock.now)  # the run's, for an island that cannot see the leader lease
 
 
 class FileService:
@@ -133,6 +135,8 @@ class RemoteLocation(Location):
             if error.code() == grpc.StatusCode.UNAUTHENTICATED:
                 raise channel.refusal(self.address, error) from None
             raise StorageError(self, str(error.details()), action) from None
-        if (reply := msgspec.msgpack.decode(answer, type=_FileReply)).error:
+        reply = msgspec.msgpack.decode(answer, type=_FileReply)
+        clock.catch_up(reply.time)
+        if reply.error:
             raise StorageError(self, reply.error or "", action)
         return reply

@@ -3,6 +3,7 @@
 import math
 import time
 
+from diloco_cli import clock
 from diloco_cli.plan.planner import Planner
 from diloco_cli.protocol.actions import Stop
 from diloco_cli.report.display import Display
@@ -35,7 +36,7 @@ def train_virtually(run: RunDirectory, spec: RunSpec, introduction: list[str]) -
             return Stop("stopped", f"got {signals[0].name}") if signals else run.read_stop()
 
         # Virtual time may have run ahead of the clock before a resume.
-        origin = max(time.time(), display.progress.latest + 1)
+        origin = max(clock.now(), display.progress.latest + 1)
         parts = run, Planner(spec).scenario(), origin, stop_requested
         TrainingSimulation(*parts).train() if spec.method.has_syncer else train_as_one(*parts)
     return display.conclude(signals)

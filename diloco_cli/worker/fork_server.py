@@ -24,6 +24,7 @@ from typing import Any, BinaryIO
 import msgspec
 import psutil
 
+from diloco_cli import clock
 from diloco_cli.errors import DilocoError
 
 # A process can rename itself only within the room that its first command line took.
@@ -36,6 +37,7 @@ class ForkRequest(msgspec.Struct, tag=True):
     arguments: list[str]  # of `diloco`
     niceness: int
     asked: float = msgspec.field(default_factory=time.monotonic)  # by a clock that processes share
+    clock_offset: float = msgspec.field(default_factory=lambda: clock.offset)
 
 
 def start_fork_server() -> "ForkServer":
@@ -157,6 +159,7 @@ def serve(descriptor: int, prepare: Callable[[ForkRequest], None]) -> ForkReques
 
 
 def _become(request: ForkRequest, log: int, *lifeline: int) -> ForkRequest:
+    clock.offset = request.clock_offset
     os.setpgid(0, 0)
     os.dup2(log, sys.stdout.fileno())
     os.dup2(log, sys.stderr.fileno())

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import grpc
 
+from diloco_cli import clock
 from diloco_cli.data.shards import MANIFEST, read_manifest
 from diloco_cli.errors import DilocoError, InputError, StorageError
 from diloco_cli.spec.run import RunSpec
@@ -26,6 +27,7 @@ _DIAL_SECONDS = 5
 
 
 def reach(address: str, security: Security, scratch: Path | None) -> RunDirectory:
+    clock.start_from(0)  # the syncer's first answer brings the run's time
     root = RemoteLocation.root(address, security)
     try:
         retrying((root / "spec.yaml").read, _TIMEOUT_SECONDS)

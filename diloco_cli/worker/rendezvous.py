@@ -10,6 +10,7 @@ One host reads every note, and the others only one or two, so that the reads gro
 import contextlib
 import math
 import os
+import secrets
 import socket
 import threading
 import time
@@ -19,6 +20,7 @@ from typing import NamedTuple, NoReturn
 
 import msgspec
 
+from diloco_cli import clock
 from diloco_cli.errors import REGROUP_EXIT_CODE, DilocoError, StorageError, log_cause
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.sections import is_loopback
@@ -39,7 +41,7 @@ class Presence(msgspec.Struct, frozen=True):
     pid: int
     address: str
     port: int  # free for JAX's coordinator, should this host come first
-    renewed: float = 0.0
+    renewed: float = 0.0  # only its changes count, since the hosts' clocks need not agree
     format: int = VERSIONS["muster"]
 
     @property
@@ -67,9 +69,10 @@ class Rendezvous(contextlib.AbstractContextManager["Rendezvous"]):
         self._folder = run.rendezvous(island.name)
         self._is_remote = not isinstance(self._folder, Disk)
         self._map = ThreadPoolExecutor(_READERS, "rendezvous").map if self._is_remote else map
-        self.own = Presence(host, time.time_ns(), os.getpid(), *_free_address(spec.network.host))
+        self.own = Presence(host, secrets.randbits(63), os.getpid(), *_free_address(spec.network.host))
         self._formation: Formation | None = None
         self._first_seen: dict[tuple[int, int], float] = {}
+        self._watches = [clock.Watch() for _ in self._all_hosts]
         self._ending = threading.Event()
         self.leads = False  # the runtime, which may not be led by the formation's first host
         self.could_grow = False
@@ -122,11 +125,13 @@ class Rendezvous(contextlib.AbstractContextManager["Rendezvous"]):
         return known if known.members else Formation(known.number, self._decode(_formation_key(known.number)))
 
     def _ages(self, hosts: Iterable[int]) -> dict[Presence, float]:
-        """Each host's note, and its age when it was asked for: in a bucket, a read takes time."""
+        """Each host's note, and for how long this host has seen it go unrenewed."""
 
         def read(host: int) -> dict[Presence, float]:
-            asked = time.time()
-            return {each: asked - each.renewed for each in self._decode(f"host-{host}")}
+            asked = time.monotonic()
+            notes = self._decode(f"host-{host}")
+            self._watches[host].see(notes, asked)
+            return dict.fromkeys(notes, self._watches[host].silence)
 
         return {note: age for ages in self._map(read, hosts) for note, age in ages.items()}
 
@@ -151,7 +156,7 @@ class Rendezvous(contextlib.AbstractContextManager["Rendezvous"]):
         return notes
 
     def _renew(self) -> None:
-        note = msgspec.structs.replace(self.own, renewed=time.time())
+        note = msgspec.structs.replace(self.own, renewed=clock.now())
         (self._folder / f"host-{self.own.host}").write(msgspec.json.encode([note]), durable=False)
 
     def _keep_watch(self) -> None:

@@ -5,14 +5,14 @@ Under `failure.syncer=promote`, each island also watches for a silent syncer, an
 
 import contextlib
 import threading
-import time
 from collections.abc import Callable, Iterator
 
 import psutil
 
+from diloco_cli import clock
 from diloco_cli.errors import StorageError
 from diloco_cli.store.directory import RunDirectory
-from diloco_cli.store.leader_lease import LeaderLeases
+from diloco_cli.store.leader_lease import LeaderLeases, latest_time_shown
 from diloco_cli.transport.call import Target
 from diloco_cli.worker.processes import Child, Spawner
 
@@ -21,9 +21,11 @@ _POLL_SECONDS = 0.25
 
 
 def find_syncer(run: RunDirectory, dial: str | None) -> Target | None:
-    """The holder of the leader lease. `dial` takes the place of its address."""
+    """The holder of the leader lease. `dial` takes the place of its address. The run's time follows the holder's."""
+    leases = LeaderLeases(run.leases)
     with contextlib.suppress(StorageError):
-        if (lease := LeaderLeases(run.leases).current()) and lease.is_live and lease.address:
+        if (lease := leases.current()) and leases.may_be_live(lease) and lease.address:
+            clock.catch_up(lease.renewed)
             return Target(lease.first_epoch, lease.address, dial or lease.address)
     return None
 
@@ -41,8 +43,8 @@ def ready_to_promote(
             if (successor and _is_busy(successor, leases)) or (lease := leases.current()) is None:
                 continue
             # Halfway to the lapse, so that the successor has started by then. It exits if the leader lease is renewed.
-            silence = time.time() - lease.renewed
-            if (lease.is_live and silence < claim_seconds / 2) or run.read_summary():
+            silence = leases.silence
+            if (leases.may_be_live(lease) and silence < claim_seconds / 2) or run.read_summary():
                 continue
             if psutil.virtual_memory().available < SYNCER_BYTES_PER_PARAMETER * parameters:
                 if declined != lease.epoch:
@@ -68,3 +70,12 @@ def _is_busy(successor: Child, leases: LeaderLeases) -> bool:
     """It is still starting. Once it leads the run it is watched like any other."""
     lease = leases.current()
     return successor.running and not (lease and lease.pid == successor.process.pid)
+
+
+def take_up_the_runs_time(run: RunDirectory, leads: bool) -> None:
+    """For a process that no supervisor has handed the time. Only one that leads the run trusts its own wall clock."""
+    shown = latest_time_shown(run)
+    if leads or not shown:
+        clock.catch_up(shown)
+    else:
+        clock.start_from(shown)

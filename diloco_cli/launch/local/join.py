@@ -4,6 +4,7 @@ import contextlib
 import time
 from collections.abc import Sequence, Sized
 
+from diloco_cli import clock
 from diloco_cli.errors import DilocoError
 from diloco_cli.launch.chaos.tcp_proxy import FarEnd, TcpProxy, syncer_ends
 from diloco_cli.launch.local.restart_policy import POLL_SECONDS, ProcessPool
@@ -11,12 +12,13 @@ from diloco_cli.report.display import Display
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.events import EventWriter
-from diloco_cli.store.leader_lease import LeaderLeases
+from diloco_cli.store.leader_lease import LeaderLeases, latest_time_shown
 from diloco_cli.worker.signals import catching_stops
 
 
 def join(run: RunDirectory, spec: RunSpec, names: list[str], display: Display) -> int:
     """`spec` is the run's, with the new islands' own mesh and batch size. Returns an exit code."""
+    clock.start_from(latest_time_shown(run))
     display.say(f"Adding {', '.join(names)} to {run.path}. On SIGTERM or Ctrl-C they leave, and the run goes on.")
     with (
         catching_stops() as signals,

@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from diloco_cli import clock
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.sections import Failure
 from diloco_cli.spec.topology import IslandSpec
@@ -62,7 +63,7 @@ class ProcessPool(contextlib.AbstractContextManager["ProcessPool"]):
         self._failure, self._events = spec.failure, events
         self._lifeline = os.pipe()
         self.spawner = Spawner(run, spec, self._lifeline[0])
-        self._last_look = self._awake_since = time.time()
+        self._last_look = self._awake_since = clock.now()
         self.roles: dict[str, RoleProcesses] = {}
 
     def __exit__(self, *_: object) -> None:
@@ -81,7 +82,7 @@ class ProcessPool(contextlib.AbstractContextManager["ProcessPool"]):
     def start_due(self, *only: RoleProcesses) -> None:
         for role in only or self.roles.values():
             if not role.is_up and time.monotonic() >= role.start_at:
-                role.is_up, role.started, role.start_at, role.is_working = True, time.time(), math.inf, False
+                role.is_up, role.started, role.start_at, role.is_working = True, clock.now(), math.inf, False
             for host in range(role.hosts) if role.is_up else ():
                 if host not in role.children and time.monotonic() >= role.away_until.get(host, 0):
                     role.children[host] = role.spawn(host)
@@ -129,11 +130,11 @@ class ProcessPool(contextlib.AbstractContextManager["ProcessPool"]):
             role.kill()
 
     def forgive_silence(self) -> None:
-        self._awake_since = time.time()
+        self._awake_since = clock.now()
 
     def is_stuck(self, name: str, last_sign: float, seconds: float) -> bool:
         """Time during which the whole machine was suspended does not count."""
-        now = time.time()
+        now = clock.now()
         if now - self._last_look > _SLEEP_SECONDS:
             self.forgive_silence()
         self._last_look = now

@@ -6,10 +6,11 @@ import math
 import signal
 import time
 
+from diloco_cli import clock
 from diloco_cli.errors import DirectoryGone, StorageError
 from diloco_cli.launch.chaos.injector import FaultInjector
 from diloco_cli.launch.local.restart_policy import POLL_SECONDS, ProcessPool, RoleProcesses
-from diloco_cli.launch.local.syncer_processes import SyncerProcesses, is_held
+from diloco_cli.launch.local.syncer_processes import SyncerProcesses
 from diloco_cli.launch.roster import record_launch
 from diloco_cli.protocol.actions import Stop
 from diloco_cli.report.display import Display
@@ -206,15 +207,15 @@ class SyncerSupervisor(Supervisor):
         shard, lease = self._display.progress.shards.get(role.name), self._syncers.lease
         if not (shard and shard.pid in role.pids):
             return self._pool.end_if_silent(role, role.started, self._failure.startup_seconds)
-        if not role.is_working or shard.epoch == lease.epoch or not lease.is_live:
-            self._last_in_place[role.name] = time.time()
+        if not role.is_working or shard.epoch == lease.epoch or not self._syncers.is_lease_live:
+            self._last_in_place[role.name] = clock.now()
         role.has_worked = role.is_working = True
         return self._pool.end_if_silent(role, self._last_in_place[role.name], self._failure.heartbeat_seconds)
 
     def _keep_running(self, exits: Exits) -> None:
         self._note_syncer(exits)
         self._note_shards(exits)
-        is_deserted = not self._syncers.lease.is_live and not any(role.children for role in self._islands)
+        is_deserted = not self._syncers.is_lease_live and not any(role.children for role in self._islands)
         if self._syncer.is_vacant and is_deserted:
             self._syncer.start_at = 0  # no island is left to promote one
         if self._failure.syncer == "promote" and self._syncers.crashes > self._failure.max_restarts:
@@ -226,7 +227,7 @@ class SyncerSupervisor(Supervisor):
         if self._shards and not self._display.progress.end:
             self._note_shards(exits)
             self._pool.start_due(*self._shards)
-        if self._syncers.lease.pid in self._syncer.pids or is_held(self._syncers.lease):
+        if self._syncers.lease.pid in self._syncer.pids or self._syncers.is_lease_held:
             return True
         if self._display.progress.end or not self._holds_work or not self._stop or self._stop.state == "failed":
             return False
@@ -236,7 +237,7 @@ class SyncerSupervisor(Supervisor):
 
     def _note_syncer(self, exits: Exits) -> None:
         child = next((child for role, child in exits if role is self._syncer), None)
-        if child is None or (self._syncers.lease.pid != child.process.pid and is_held(self._syncers.lease)):
+        if child is None or (self._syncers.lease.pid != child.process.pid and self._syncers.is_lease_held):
             return  # it is running, or a promoted syncer has the run
         policy = self._failure.syncer
         # Islands can only promote a successor to a syncer that they have known.

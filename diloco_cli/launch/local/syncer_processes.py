@@ -10,11 +10,16 @@ from diloco_cli.errors import StorageError
 from diloco_cli.store.leader_lease import LeaderLease, LeaderLeases
 
 
-def is_held(lease: LeaderLease | None) -> bool:
+def may_be_held(leases: LeaderLeases, lease: LeaderLease | None) -> bool:
     """A leader lease outlasts its holder by a few seconds. On the holder's own machine, there is no need to wait."""
-    if lease is None or not lease.is_live:
+    if lease is None or not leases.may_be_live(lease):
         return False
     return lease.host != socket.gethostname() or _running(lease.pid) is not None
+
+
+def is_held(leases: LeaderLeases) -> bool:
+    """Makes sure, which can take as long as the lease lasts."""
+    return may_be_held(leases, leases.current()) and leases.is_being_renewed()
 
 
 class SyncerProcesses:
@@ -31,6 +36,14 @@ class SyncerProcesses:
     def current_pid(self) -> int | None:
         return self.lease.pid if self.lease.epoch in self._alive else None
 
+    @property
+    def is_lease_live(self) -> bool:
+        return self._leases.may_be_live(self.lease)
+
+    @property
+    def is_lease_held(self) -> bool:
+        return may_be_held(self._leases, self.lease)
+
     def follow(self) -> bool:
         """Whether a new epoch has begun."""
         before, self.lease = self.lease, self._leases.current() or self.lease
@@ -39,7 +52,7 @@ class SyncerProcesses:
             if (lease.host, lease.pid) == (before.host, before.pid):  # it has rolled the run back
                 self._alive.pop(before.epoch, None)
             else:
-                self.crashes += before.epoch != self._before_launch.epoch and before.expires > before.renewed
+                self.crashes += before.epoch != self._before_launch.epoch and not before.was_given_up
             if lease.host == socket.gethostname() and (process := _running(lease.pid)):
                 self._alive[lease.epoch] = process, lease
         elif lease.epoch in self._alive:
@@ -47,6 +60,9 @@ class SyncerProcesses:
         for epoch in [epoch for epoch, (process, _) in self._alive.items() if _running(process.pid) != process]:
             del self._alive[epoch]
             self._expire(epoch)
+        if lease.seconds and not self.is_lease_live:  # its holder is frozen, and a successor has only begun to watch
+            with contextlib.suppress(StorageError):
+                self._leases.expire(lease)
         return is_new
 
     def kill(self, condition: Callable[[LeaderLease], bool] = lambda _: True) -> None:
@@ -61,7 +77,7 @@ class SyncerProcesses:
     def _expire(self, epoch: int) -> None:
         """So that a successor need not wait for the leader lease of a process that has died."""
         with contextlib.suppress(StorageError):
-            if (last := self._leases.current()) and last.epoch == epoch and last.is_live:
+            if (last := self._leases.current()) and last.epoch == epoch and last.seconds:
                 self._leases.expire(last)
 
 

@@ -17,7 +17,7 @@ def test_the_leader_lease_of_a_syncer_that_was_seen_to_die_lapses_at_once(tmp_pa
         syncers.follow()
         assert leases.current() == held
     syncers.follow()
-    assert (leases.current().is_live, leases.current().renewed) == (False, held.renewed)
+    assert (leases.may_be_live(leases.current()), leases.current().renewed) == (False, held.renewed)
 
 
 def test_a_holder_that_was_never_seen_keeps_its_leader_lease(tmp_path):

@@ -24,6 +24,7 @@ from diloco_cli.transport.security import Security
 from diloco_cli.worker import gpus, lifeline, remote_bootstrap
 from diloco_cli.worker.devices import set_up_jax
 from diloco_cli.worker.island_main import Host
+from diloco_cli.worker.syncer_failover import take_up_the_runs_time
 
 ARGUMENTS = (
     Argument("run", metavar="RUN", nargs="?", help="the run's directory"),
@@ -56,6 +57,8 @@ def run(options: Options) -> int:
     if not directory.scratch:
         directory = directory.pinned()
         lifeline.end_with(directory.path, spec.failure.outage_seconds)
+        if options.lifeline is None:
+            take_up_the_runs_time(directory, leads=not spec.method.has_syncer)
     if directory.scratch and shape.hosts > 1:
         raise InputError(f"The {shape.hosts} hosts of {island.name} find each other in the run's directory. Name it.")
     if directory.scratch:

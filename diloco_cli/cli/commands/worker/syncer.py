@@ -21,6 +21,7 @@ from diloco_cli.train import allocator
 from diloco_cli.transport.security import Security
 from diloco_cli.worker import lifeline
 from diloco_cli.worker.devices import set_up_jax
+from diloco_cli.worker.syncer_failover import take_up_the_runs_time
 from diloco_cli.worker.syncer_main import serve, serve_shard
 from diloco_cli.worker.watchdog import Watchdog
 
@@ -47,6 +48,8 @@ def run(options: Options) -> int:
     security = (Security.of_shard if is_shard else Security.of_syncer)(secrets, spec.network)
     directory = directory.pinned()
     lifeline.end_with(directory.path, spec.failure.outage_seconds)
+    if options.lifeline is None:
+        take_up_the_runs_time(directory, leads=not is_shard)
     allocator.return_large_buffers()
     set_up_jax(spec, fake_devices=1)
     watchdog = Watchdog(spec.failure.startup_seconds)
