@@ -22,7 +22,7 @@ platform:
   submit: true  # false: write the manifests without submitting them
   confirm: true  # ask before submitting; set it to false in scripts
   queue_seconds: 86400  # how long the syncer waits for an island to be scheduled, on top of the `failure` timeouts
-  env: {}  # extra environment variables for every process; they are stored in the spec, so put no secrets here
+  env: {}  # extra environment variables for every process; their values are kept with the run's secrets
 network:
   host: 0.0.0.0
   port: 7447

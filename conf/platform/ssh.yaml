@@ -10,7 +10,7 @@ platform:
   submit: true  # false: write the commands to RUN/manifests/ without running them
   confirm: false  # true: ask before starting
   queue_seconds: 86400  # for how long a host that cannot be reached is tried again, and the syncer waits for islands
-  env: {}  # extra environment variables for every process and for the install; they are stored in the spec
+  env: {}  # extra environment variables for every process and for the install; kept with the run's secrets
 network:
   host: 0.0.0.0
   port: 7447

@@ -20,13 +20,14 @@ def flag(*names: str, help: str) -> Argument:
 RUN = Argument("run", metavar="RUN", help="the run's directory")
 JSON = flag("--json", help="print only JSON")
 KEEP_TOKENS = flag("--keep-tokens", help="use the prepared tokens, whatever became of the text")
+TRUST_CODE = flag("--trust-code", help="run the code that a stored run names, though you did not start it here")
 MULTIRUN = flag("-m", "--multirun", help="sweep: one for each combination of values")
 
 OVERRIDES = Argument("overrides", nargs="*", default=[], help="group=option or key=value, in Hydra's syntax")
 CONFIG_DIR = Argument("-cd", "--config-dir", type=Path, metavar="DIR", help="a folder of your own configs")
 TOP_CONFIG = Argument("-cn", "--config-name", default=CONFIG_NAME, metavar="NAME", help="the top config file")
-COMPOSING = OVERRIDES, CONFIG_DIR, TOP_CONFIG  # for a command that composes a spec
-AMENDING = RUN, OVERRIDES, CONFIG_DIR  # for one that puts overrides on a run's stored spec
+COMPOSING = OVERRIDES, CONFIG_DIR, TOP_CONFIG, TRUST_CODE  # for a command that composes a spec
+AMENDING = RUN, OVERRIDES, CONFIG_DIR, TRUST_CODE  # for one that puts overrides on a run's stored spec
 
 SOURCE = Argument("source", metavar="SOURCE", help="a run's directory, or a Hugging Face model: a folder or a name")
 CHECKPOINT = Argument("--checkpoint", metavar="ID", help="one that `diloco checkpoints` lists; default: the newest")

@@ -114,6 +114,11 @@ def _dispatch(arguments: list[str]) -> int:
                 from diloco_cli.worker.fork_server import start_fork_server
 
                 start_fork_server()  # whose imports take longer than all that this process has to do first
-            return load(command).run(parse(command, rest))
+            options = parse(command, rest)
+            if getattr(options, "trust_code", False):
+                from diloco_cli.store.personal import trust
+
+                os.environ[trust.VARIABLE] = "1"
+            return load(command).run(options)
     hint = did_you_mean(arguments[0], COMMANDS, prefix="diloco ") or f" Use {one_of(COMMANDS)}."
     raise InputError(f"{arguments[0]} is not a command.{hint}")

@@ -12,6 +12,7 @@ from diloco_cli.errors import InputError
 from diloco_cli.wording import did_you_mean
 
 _NAME = re.compile(r"(?P<repository>(\w[\w.-]*/)?\w[\w.-]*)(@(?P<revision>[\w./-]+))?", re.ASCII)
+_FILE_SUFFIXES = ".json", ".jsonl", ".model", ".safetensors", ".parquet", ".csv", ".txt"
 
 
 def fetch(model: str, file: str, local_only: bool = False) -> Path | None:
@@ -20,6 +21,8 @@ def fetch(model: str, file: str, local_only: bool = False) -> Path | None:
         return folder / file if (folder / file).is_file() else None
     if not (name := _NAME.fullmatch(model)) or folder.exists():
         raise InputError(f"{model} is neither a folder nor a name on the Hugging Face hub.{_similar(folder)}")
+    if not name["revision"]:
+        refuse_local_path(model, way_out=f"write {model}@main")
     from huggingface_hub import errors, hf_hub_download
 
     try:
@@ -35,6 +38,17 @@ def fetch(model: str, file: str, local_only: bool = False) -> Path | None:
         raise InputError(
             f"{model} is no folder here.{_similar(folder)} Nor can it be had from the Hugging Face hub: {cause}"
         ) from None
+
+
+def refuse_local_path(name: str, way_out: str) -> None:
+    """Keeps a mistyped path from being sent to the hub, which could answer with a stranger's model."""
+    path = Path(name)
+    is_in_a_folder = len(path.parts) > 1 and (path.parts[0] == "runs" or Path(path.parts[0]).is_dir())
+    if not path.exists() and (is_in_a_folder or path.suffix in _FILE_SUFFIXES):
+        raise InputError(
+            f"{name} looks like a path, and does not exist.{_similar(path)} "
+            f"If you mean a name on the Hugging Face hub, {way_out}."
+        )
 
 
 def is_at_hand(model: str, file: str) -> bool:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from diloco_cli.data import files
+from diloco_cli.data import files, hub
 from diloco_cli.data.chat.conversations import Conversations
 from diloco_cli.data.chat.template import template_of
 from diloco_cli.data.files import File
@@ -150,6 +150,8 @@ def _dataset(name: str, data: HubData) -> SourcePart:
         except Exception as error:  # the library passes on those of the hub, the network and each format
             raise InputError(f"The dataset {name} cannot be read: {error}") from None
 
+    if not data.revision:
+        hub.refuse_local_path(name, way_out="set data.revision=main")
     local = files.expand(name) if Path(name).is_dir() else []
     skips = " skips" * data.skip_bad_records
     return SourcePart(name, 0, f"{data.subset} {data.split} {data.revision} {data.field} {local}{skips}", read)

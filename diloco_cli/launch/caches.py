@@ -87,7 +87,7 @@ def _may_be_live(directory: str) -> bool:
     try:
         if not ((run := RunDirectory(directory)).path / "spec.yaml").read(0, 1) or run.read_summary():
             return False
-        spec = run.read_spec()
+        spec = run.read_settings()
         return not spec.is_on_this_machine or is_live(run, spec)
     except DilocoError:
         return True
@@ -99,7 +99,7 @@ def _cannot_make_again(directory: str, folder: Path) -> bool:
     try:
         if not run.exists:
             return False
-        spec = run.read_spec()
+        spec = run.read_settings()
         data = spec.data
         used = {Path(prepared).name for prepared in data.prepared + data.eval_prepared}
         if isinstance(data, SyntheticData) or folder.name not in used:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from diloco_cli.data.corpus import Corpus
 from diloco_cli.data.eval_sets import eval_sample
 from diloco_cli.data.files import with_absolute_paths
-from diloco_cli.data.preparation import cache, contents
+from diloco_cli.data.preparation import cache, contents, privacy
 from diloco_cli.data.preparation.unused_settings import check_settings
 from diloco_cli.data.shards import read_manifest
 from diloco_cli.data.splits import Tokens
@@ -64,7 +64,7 @@ def prepare(spec: RunSpec) -> tuple[RunDirectory, RunSpec, list[str]]:
     cache_use.claim(spec)
     run.write_files("tokenizer", tokenizer.as_files())
     run.write_files("source", source_files)
-    run.write_held_out(resolved.held_out)
+    _write_held_out(run, resolved)
     create_secrets(run.secrets, spec.network)
     return run, spec, [*resolved.introduction, *notes]
 
@@ -91,12 +91,17 @@ def reopen(
         raise InputError(*error.problems, *(way_out if is_cached and not keep_tokens else [])) from None
     run.check_writable()
     _with_model_staged(run, resolved.spec)
-    run.write_held_out(resolved.held_out)
+    _write_held_out(run, resolved)
     create_secrets(run.secrets, resolved.spec.network)
     commit()
     run.reopen(resolved.spec)
     cache_use.claim(resolved.spec)
     return resolved.spec, resolved.introduction
+
+
+def _write_held_out(run: RunDirectory, resolved: Resolved) -> None:
+    data = resolved.spec.data
+    run.write_held_out(resolved.held_out, private=privacy.are_private(data.prepared + data.eval_prepared))
 
 
 def placed(spec: RunSpec, path: Location) -> RunSpec:

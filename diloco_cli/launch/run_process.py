@@ -17,6 +17,7 @@ from diloco_cli.spec.checks.validation import validate
 from diloco_cli.spec.platforms import Manual, Scheduled
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.directory import RunDirectory
+from diloco_cli.store.personal import trust
 from diloco_cli.worker import lifeline
 
 _POLL_SECONDS = 5
@@ -62,19 +63,21 @@ def _run_to_end(spec: RunSpec) -> int:
     if spec.dry_run or not run.exists:
         code = start(spec)
     else:
-        code = 0 if is_distant and is_live(run, run.read_spec()) else _resume(run, spec)
+        trust.remember(spec)  # the user has asked for this point's code, whichever version began it
+        code = 0 if is_distant and is_live(run, run.read_settings()) else _resume(run, spec)
     return _await_end(run) if is_distant else code
 
 
 def _resume(run: RunDirectory, wanted: RunSpec) -> int:
     spec = stored = run.read_spec().with_budget_pinned()
+    trust.require(trust.launched_code(stored), run.path)
     if isinstance(stored.platform, Scheduled):
         spec = stored.with_values("platform", confirm=False, submit=wanted.is_submitted)
     return resume(run, stored, spec)
 
 
 def _await_end(run: RunDirectory) -> int:
-    spec, is_expected = run.read_spec(), True
+    spec, is_expected = run.read_settings(), True
     while not (summary := run.read_summary()):
         if not is_expected:
             raise DilocoError("It was interrupted. `diloco status` has the scheduler's reason.")

@@ -10,9 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from diloco_cli.report.faults import FaultRow, fault_in
+from diloco_cli.spec.sections import is_built_in_model
 from diloco_cli.spec.weights import trained
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.events import EventReader
+from diloco_cli.store.personal import environment
 from diloco_cli.store.timeline import Timeline
 
 _NEVER_HIDDEN = "down", "recovering"
@@ -40,7 +42,7 @@ class _DrawnTimeline(Timeline):
 
 class History:
     def __init__(self, run: RunDirectory) -> None:
-        self.run, self.spec = run, run.read_spec()
+        self.run, self.spec = run, environment.withheld(run.read_settings())
         self.faults: list[FaultRow] = []
         self.evaluations: list[tuple[float, int, float | None]] = []  # seconds, tokens and loss, as are the steps
         self._steps, self._traffic = array("d"), array("d")
@@ -91,7 +93,13 @@ class History:
             times, up, down = np.frombuffer(self._traffic).reshape(-1, 3).T
             return np.interp(seconds, np.r_[0, times], np.r_[0, up + down])
         steps = tokens / (spec.islands[0].shape.batch_size * spec.train.seq_len)
-        return steps * 2 * (spec.declared_islands - 1) * sum(weight.bytes for weight in trained(spec.weights()))
+        return steps * 2 * (spec.declared_islands - 1) * self._gradient_bytes()
+
+    def _gradient_bytes(self) -> int:
+        """A user's own model is not imported for a report, so its size is known only once the run has ended."""
+        if is_built_in_model(self.spec.model.target):
+            return sum(weight.bytes for weight in trained(self.spec.weights()))
+        return np.dtype(np.float32).itemsize * (self.progress.end.get("parameters") or 0)
 
     def spans(self, columns: int) -> dict[str, list[Span]]:
         """By island. Waits between steps come last, and lie on top of the others."""

@@ -3,13 +3,12 @@
 import contextlib
 import functools
 import itertools
-import netrc
 import os
 import threading
 import time
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple
-from urllib.parse import urlsplit
 
 from diloco_cli import clock
 from diloco_cli.errors import InputError, StorageError
@@ -20,6 +19,7 @@ from diloco_cli.store.digest import DigestedEvents
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.events import Event, EventWriter
 from diloco_cli.store.location import Disk, absolute
+from diloco_cli.store.personal import environment
 from diloco_cli.store.timeline import Timeline
 
 if TYPE_CHECKING:
@@ -42,7 +42,15 @@ _ENVIRONMENT_MODES: dict[str, Mode] = {
 
 
 def requested_mode(spec: RunSpec) -> Mode | None:
-    """None if it depends on whether the user is logged in."""
+    """None if it depends on whether the user is logged in. `wandb offline` and `wandb disabled` count too."""
+    if mode := _explicit_mode(spec):
+        return mode
+    mode_in_files = _ENVIRONMENT_MODES.get(_settings_in_files().mode)
+    return None if mode_in_files == "online" else mode_in_files  # which is also what no setting gives
+
+
+def _explicit_mode(spec: RunSpec) -> Mode | None:
+    """Returns what the spec or the environment says, which is known without W&B's slow import."""
     if spec.wandb.mode != "auto":
         return spec.wandb.mode
     if (variable := os.environ.get("WANDB_MODE")) and variable not in _ENVIRONMENT_MODES:
@@ -51,18 +59,52 @@ def requested_mode(spec: RunSpec) -> Mode | None:
 
 
 def check_login(spec: RunSpec) -> None:
-    if requested_mode(spec) == "online" and not is_logged_in():
+    if _explicit_mode(spec) == "online" and not is_logged_in():
         raise InputError(
             "wandb.mode is online, but you are not logged in. Run `wandb login`, or use wandb.mode=offline."
         )
 
 
+def _settings_in_files() -> "wandb.Settings":
+    """Returns what W&B's own commands have stored, for this user and for the working directory."""
+    _quieten()
+    import wandb
+
+    of_user = Path(os.environ.get("WANDB_CONFIG_DIR") or "~/.config/wandb", "settings").expanduser()
+    settings = wandb.Settings(settings_system=str(of_user))
+    settings.update_from_system_settings()
+    return settings
+
+
+def server_variables() -> dict[str, str]:
+    """Returns the variables that lead a process on another machine to the user's own server and team."""
+    stored = _settings_in_files()
+    in_files = {
+        f"WANDB_{key.upper()}": getattr(stored, key) for key in {"base_url", "entity"} & stored.model_fields_set
+    }
+    values = {name: os.environ.get(name) or in_files.get(name) for name in ("WANDB_BASE_URL", "WANDB_ENTITY")}
+    return {name: value for name, value in values.items() if value}
+
+
+def variables_for_syncer(spec: RunSpec) -> dict[str, str]:
+    """Returns what makes a syncer elsewhere log as one started here would. It gets the key only if it will use it."""
+    mode = requested_mode(spec)
+    if mode in ("offline", "disabled"):
+        return {"WANDB_MODE": str(mode)}
+    key = api_key()
+    return server_variables() | ({"WANDB_API_KEY": key} if key else {})
+
+
 def api_key() -> str | None:
     """For a syncer on another machine."""
-    host = urlsplit(os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")).netloc
-    with contextlib.suppress(OSError, netrc.NetrcParseError):
-        return os.environ.get("WANDB_API_KEY") or netrc.netrc(os.environ.get("NETRC")).hosts.get(host, (None,))[-1]
-    return None
+    server = os.environ.get("WANDB_BASE_URL") or _settings_in_files().base_url
+    import wandb
+    from wandb.sdk.lib.wbauth import read_netrc_auth
+
+    try:
+        return os.environ.get("WANDB_API_KEY") or read_netrc_auth(host=server)
+    except wandb.Error as error:
+        raise InputError(f"The W&B credentials cannot be used: {error}") from None
 
 
 def is_logged_in() -> bool:
@@ -79,7 +121,7 @@ def is_logged_in() -> bool:
 @contextlib.contextmanager
 def tracking(run: RunDirectory, spec: RunSpec, finish_seconds: float = FINISH_SECONDS) -> Iterator[None]:
     """Logs the whole run, but for the rows that W&B has already. So nothing is lost with a syncer that is killed."""
-    if requested_mode(spec) == "disabled":
+    if _explicit_mode(spec) == "disabled":
         yield
         return
     ended, began = threading.Event(), clock.now()
@@ -121,6 +163,8 @@ def _log_to_wandb(run: RunDirectory, spec: RunSpec, events: EventWriter, began: 
     import wandb
 
     mode = requested_mode(spec) or ("online" if is_logged_in() else "offline")
+    if mode == "disabled":
+        return
     folder = absolute(str(run.path) if isinstance(run.path, Disk) else ".")
     begin = functools.partial(
         wandb.init,
@@ -132,7 +176,7 @@ def _log_to_wandb(run: RunDirectory, spec: RunSpec, events: EventWriter, began: 
         project=spec.wandb.project,
         entity=spec.wandb.entity,
         group=spec.wandb.group,
-        config=spec.model_dump(mode="json"),
+        config=environment.withheld(spec).model_dump(mode="json"),
         settings=wandb.Settings(console="off", finish_timeout=FINISH_SECONDS - 5),
     )
     for attempt in itertools.count():

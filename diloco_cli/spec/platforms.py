@@ -63,6 +63,8 @@ class Scheduled(Distant):
     submit: Annotated[bool, Fact.SAME_POINT]
     confirm: Annotated[bool, Fact.SAME_POINT]
     env: dict[Variable, str]
+    # Not a setting: a stored spec has only the names of those variables, since their values may be secrets.
+    withheld_env: Annotated[tuple[Variable, ...], Fact.SAME_POINT, Added(3, old_value=())] = ()
 
 
 class Cluster(Section):

@@ -31,6 +31,10 @@ def _adapter_of(target: str) -> TypeAdapter[Architecture]:
     return TypeAdapter(locate(target))
 
 
+def is_built_in_model(target: str) -> bool:
+    return target.startswith("diloco_cli.models.")
+
+
 def _importable(target: str) -> str:
     locate(target)
     return target

@@ -17,12 +17,13 @@ class BackedUpFiles:
         backed_up = (name.removesuffix(".json") for name in self._backups.entries())
         return {name for name in (*self._folder.entries(), *backed_up) if not name.startswith(".")}
 
-    def back_up(self, name: str, content: bytes) -> None:
-        write_document(self._backups / f"{name}.json", "backup", {"content": base64.b64encode(content).decode()})
+    def back_up(self, name: str, content: bytes, private: bool = False) -> None:
+        fields = {"content": base64.b64encode(content).decode()}
+        write_document(self._backups / f"{name}.json", "backup", fields, private)
 
-    def write(self, name: str, content: bytes) -> None:
-        self.back_up(name, content)
-        (self._folder / name).write(content)
+    def write(self, name: str, content: bytes, private: bool = False) -> None:
+        self.back_up(name, content, private)
+        (self._folder / name).write(content, private)
 
     def read(self, name: str) -> bytes | None:
         found, backup = (self._folder / name).read(), read_if_intact(file := self._backups / f"{name}.json", "backup")

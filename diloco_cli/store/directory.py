@@ -1,6 +1,7 @@
 """Where each part of a run is kept."""
 
 import dataclasses
+import hashlib
 import io
 import itertools
 import re
@@ -15,16 +16,20 @@ import numpy as np
 import yaml
 from numpy.typing import NDArray
 
-from diloco_cli.errors import DirectoryGone, InputError, as_bad_input
+from diloco_cli.errors import DirectoryGone, InputError, StorageError, as_bad_input
 from diloco_cli.protocol.actions import Stop
 from diloco_cli.spec.checks.validation import validate
 from diloco_cli.spec.migrations import migrated
+from diloco_cli.spec.platforms import Scheduled
 from diloco_cli.spec.run import RunSpec
+from diloco_cli.spec.sections import is_built_in_model
 from diloco_cli.store.backups import BackedUpFiles
 from diloco_cli.store.formats import VERSIONS, check_version, read_if_intact, write_document
-from diloco_cli.store.location import Location, temporary_name
+from diloco_cli.store.location import Bucket, Location, temporary_name
+from diloco_cli.store.personal import environment, state_folder, trust
 
 SWEEP_INDEX = "sweep.json"
+TOKEN_COPIES = "tokens-"  # how the names begin of the folders into which a host copies the run's tokens
 
 _SIGNS_OF_A_RUN = {"spec.yaml", "summary.json"}
 # All else that a run may overwrite, delete or take for its own. It only adds to data/ and compiled/, under digests.
@@ -44,7 +49,7 @@ class RunDirectory:
         self.checkpoints = path / "checkpoints"
         self.tape = path / "tape"
         self.leases = path / "claims"
-        self.secrets = path / "secrets"
+        self.secrets = _secrets_of(path)
         self.initial_model = path / "init"
         self.manifests = path / "manifests"
         self.data = path / "data"
@@ -117,12 +122,19 @@ class RunDirectory:
             if not (self.path / "spec.yaml").create(content := _as_yaml(spec)):
                 raise self._already_used()
             self._essentials.back_up("spec.yaml", content)
+            if isinstance(self.path, Bucket):
+                self.secrets.remove()  # those of an earlier run at this URL
+            self._note_personal_parts(spec, "spec")
 
     def reopen(self, spec: RunSpec) -> None:
         """Makes an ended run live again. A spec that is replaced is kept beside the new one."""
-        if spec != (earlier := self.read_spec()):
+        earlier = self.read_settings()
+        if environment.withheld(spec) != environment.withheld(earlier):
             _create_first_free((self.path / f"spec.{number}.yaml" for number in itertools.count(1)), earlier)
+        self._note_personal_parts(spec, "spec")
         self._essentials.write("spec.yaml", _as_yaml(spec))
+        if isinstance(self.path, Bucket):
+            (self.path / "secrets").remove()  # which earlier versions left there for every reader
         (self.path / "summary.json").remove()
 
     def write_files(self, folder: Literal["source", "tokenizer"], files: Mapping[str, bytes]) -> None:
@@ -140,8 +152,16 @@ class RunDirectory:
         probe.remove()
 
     def read_spec(self) -> RunSpec:
+        """Returns the spec, to be run. It refuses one that names code which this user does not trust."""
+        return self._to_run(self._read_config(), "spec")
+
+    def read_settings(self) -> RunSpec:
+        """Returns the spec, to be looked at. It imports nothing, so do not ask its model for the architecture."""
+        return self._to_look_at(self._read_config(), "spec")
+
+    def _read_config(self) -> dict[str, Any]:
         if (content := self._read("spec.yaml")) is not None:
-            return _as_spec(content, self.path / "spec.yaml")
+            return _as_config(content, self.path / "spec.yaml")
         if self.is_sweep:
             raise InputError(f"{self.path} is a sweep. Name one of its runs, which {self.path}/{SWEEP_INDEX} lists.")
         raise InputError(f"{self.path} is not a run directory: there is no spec.yaml.")
@@ -149,17 +169,27 @@ class RunDirectory:
     def add_joiner(self, spec: RunSpec, first_index: int) -> str:
         """Names an island that joins the live run, and stores its own settings."""
         files = (self.path / "joins" / f"island-{index}.yaml" for index in itertools.count(first_index))
-        return _create_first_free(files, spec).name.removesuffix(".yaml")
+        name = _create_first_free(files, spec).name.removesuffix(".yaml")
+        self._note_personal_parts(spec, name)
+        return name
 
     def read_joiner(self, name: str) -> RunSpec:
+        """As `read_spec`, for an island that has joined."""
+        return self._to_run(self._read_joiners_config(name), name)
+
+    def read_joiners_settings(self, name: str) -> RunSpec:
+        """As `read_settings`, for an island that has joined."""
+        return self._to_look_at(self._read_joiners_config(name), name)
+
+    def _read_joiners_config(self, name: str) -> dict[str, Any]:
         with as_bad_input():
             if (content := (file := self.path / "joins" / f"{name}.yaml").read()) is not None:
-                return _as_spec(content, file)
+                return _as_config(content, file)
         raise InputError(f"{name} is not an island of this run: there is no {name}.yaml.")
 
-    def write_held_out(self, sample: NDArray[np.int32]) -> None:
+    def write_held_out(self, sample: NDArray[np.int32], private: bool = False) -> None:
         np.save(content := io.BytesIO(), sample)
-        self._essentials.write("held_out.npy", content.getvalue())
+        self._essentials.write("held_out.npy", content.getvalue(), private)
 
     def read_held_out(self) -> NDArray[np.int32]:
         try:
@@ -183,6 +213,30 @@ class RunDirectory:
     def read_summary(self) -> dict[str, Any] | None:
         return read_if_intact(self.path / "summary.json", "summary")
 
+    def _note_personal_parts(self, spec: RunSpec, name: str) -> None:
+        trust.remember(spec)
+        environment.save_values(spec, self.secrets / f"{name}.env.json")
+
+    def _with_personal_parts(self, spec: RunSpec, name: str) -> RunSpec:
+        """Only a launcher needs them, and the run's own processes may not be allowed to read them."""
+        try:
+            return environment.with_saved_values(spec, self.secrets / f"{name}.env.json")
+        except StorageError:
+            return spec
+
+    def _to_run(self, config: dict[str, Any], name: str) -> RunSpec:
+        trust.require(trust.imported_code(config), self.path)
+        spec = trust.with_trusted_cache(validate(config, needed=("data",)))
+        return self._with_personal_parts(spec, name)
+
+    def _to_look_at(self, config: dict[str, Any], name: str) -> RunSpec:
+        model = config.get("model")
+        is_foreign = isinstance(model, dict) and not is_built_in_model(str(model.get("_target_")))
+        spec = self._with_personal_parts(validate(config, needed=("data",), imports_model=not is_foreign), name)
+        if isinstance(spec.platform, Scheduled) and "platform.env" in trust.untrusted(trust.launched_code(spec)):
+            return environment.withheld(spec)  # or asking an SSH host for its jobs would export them there
+        return spec
+
     def _read(self, name: str) -> bytes | None:
         with as_bad_input():
             return self._essentials.read(name)
@@ -197,20 +251,34 @@ class RunDirectory:
         )
 
 
+def remove_token_copies(folder: Location) -> None:
+    """Takes a user's data off a host once the run has ended. A resume copies it there again."""
+    for name in folder.entries():
+        if re.fullmatch(rf"{TOKEN_COPIES}[0-9a-f]+-\d+", name):
+            (folder / name).remove()
+
+
+def _secrets_of(path: Location) -> Location:
+    """An object in a bucket cannot be kept from those who read the rest, so the secrets stay on this machine."""
+    if isinstance(path, Bucket):
+        return state_folder() / "secrets" / hashlib.sha256(str(path).encode(errors="surrogatepass")).hexdigest()[:32]
+    return path / "secrets"
+
+
 def _create_first_free(files: Iterator[Location], spec: RunSpec) -> Location:
     content = _as_yaml(spec) + f"# {secrets.token_hex(4)}\n".encode()  # so that equal specs can race for a name
     return next(file for file in files if file.create(content))
 
 
 def _as_yaml(spec: RunSpec) -> bytes:
-    document = {"format": VERSIONS["spec"], **spec.model_dump(mode="json")}
+    document = {"format": VERSIONS["spec"], **environment.withheld(spec).model_dump(mode="json")}
     return yaml.safe_dump(document, sort_keys=False, allow_unicode=True).encode()
 
 
-def _as_spec(content: bytes, file: Location) -> RunSpec:
+def _as_config(content: bytes, file: Location) -> dict[str, Any]:
     try:
         document = yaml.safe_load(content)
     except yaml.YAMLError as error:
         raise InputError(f"{file} is not valid YAML: {error}") from None
     stored_format = check_version("spec", document.pop("format", None) if isinstance(document, dict) else None, file)
-    return validate(migrated(document, stored_format), needed=("data",))
+    return migrated(document, stored_format)

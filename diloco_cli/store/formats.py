@@ -23,6 +23,7 @@ VERSIONS = {
     "backup": 1,
     "interventions": 1,
     "evaluated": 1,
+    "environment": 1,  # the values of platform.env
     "digest": 1,
     "anchors": 1,  # on an island's hosts; those of another version are left unused
 }
@@ -56,8 +57,8 @@ def verified(json_object: bytes) -> bytes:
     return body + b"}"
 
 
-def write_document(file: Location, kind: str, fields: dict[str, Any]) -> None:
-    file.write(with_checksum(json.dumps({"format": VERSIONS[kind], **fields}, indent=2).encode()) + b"\n")
+def write_document(file: Location, kind: str, fields: dict[str, Any], private: bool = False) -> None:
+    file.write(with_checksum(json.dumps({"format": VERSIONS[kind], **fields}, indent=2).encode()) + b"\n", private)
 
 
 def read_document(file: Location, kind: str, keep_format: bool = False) -> dict[str, Any] | None:

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
-from diloco_cli.errors import StorageError
+from diloco_cli.errors import InputError, StorageError
 from diloco_cli.store.buckets.object_stores import filesystem, is_url, reporting
 
 _CHECKSUM_CHUNK_BYTES = 2**23
@@ -48,6 +48,9 @@ class Location(ABC):
         return self.path
 
     def __truediv__(self, name: str) -> Self:
+        """Names come from stored files and from other machines, so one that leads out of this folder is refused."""
+        if name.startswith("/") or ".." in name.split("/"):
+            raise InputError(f"{name!r} is not a name inside {self}, so whatever lists it is damaged or was forged.")
         return replace(self, path=posixpath.join(self.path, name))
 
     @property

@@ -9,7 +9,7 @@ from diloco_cli.protocol.actions import Stop
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.checkpointing.checkpoints import Checkpoints
 from diloco_cli.store.digest import RunFollower, read_progress
-from diloco_cli.store.directory import RunDirectory
+from diloco_cli.store.directory import RunDirectory, remove_token_copies
 from diloco_cli.store.events import EventWriter
 from diloco_cli.store.leader_lease import Leadership
 from diloco_cli.store.timeline import Timeline
@@ -26,6 +26,7 @@ def write_summary(run: RunDirectory, spec: RunSpec, timeline: Timeline) -> None:
     run.write_summary(timeline.summary())
     with contextlib.suppress(StorageError):
         run.anchors.remove()
+        remove_token_copies(run.data)
     with contextlib.suppress(StorageError):
         if Checkpoints(run.checkpoints).last_good() and not spec.has_adapter:
             run.initial_model.remove()

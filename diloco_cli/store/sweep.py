@@ -17,6 +17,7 @@ from diloco_cli.store.buckets.object_stores import is_url
 from diloco_cli.store.directory import SWEEP_INDEX, RunDirectory
 from diloco_cli.store.formats import read_document, write_document
 from diloco_cli.store.location import Location, absolute
+from diloco_cli.store.personal import environment
 
 
 class Entry(msgspec.Struct):
@@ -60,6 +61,7 @@ class SweepDirectory:
         A default that has changed makes no new point. The keys that the command has `named` are no defaults.
         """
         settings, points, taken = spec.flattened(Fact.SAME_POINT), self._index.points, self._taken
+        _hide_environment(settings)
         anywhere, chosen = list(spec.keys_with(Fact.SAME_POINT)), tuple(f"{key}." for key in named if "." in key)
 
         def is_same(entry: Entry) -> bool:
@@ -97,7 +99,14 @@ class SweepDirectory:
         return RunDirectory(entry.directory if is_url(entry.directory) else posixpath.join(self.path, entry.directory))
 
 
+def _hide_environment(settings: dict[str, Any]) -> None:
+    if "platform.env" in settings:
+        settings["platform.env"] = environment.digests(settings["platform.env"])
+
+
 def _bring_up_to_date(point: Entry, stored_format: int) -> None:
+    if stored_format < 3:
+        _hide_environment(point.settings)
     stored = leaves(point.settings)
     point.settings = flatten(migrated(_nested(point.settings), stored_format))
     former = [key for until, key, value in FORMER_DEFAULTS if stored_format < until and stored.get(key) == value]

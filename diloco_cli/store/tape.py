@@ -17,6 +17,7 @@ from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.events import Event, EventReader, EventWriter, decode_line
 from diloco_cli.store.formats import VERSIONS, check_version
+from diloco_cli.store.personal import environment, trust
 
 IncarnationId = tuple[str, int]  # an island's name, and the number of its incarnation
 _UNNUMBERED = -1, -1  # lines of format 1, which are in order as they stand
@@ -91,7 +92,11 @@ class TapeWriter(EventWriter):
 
 
 def open_tape(run: RunDirectory, spec: RunSpec, is_simulated: bool = False) -> TapeWriter:
-    fields = {"format": VERSIONS["tape"], "spec": spec.model_dump(mode="json"), "simulated": is_simulated}
+    fields = {
+        "format": VERSIONS["tape"],
+        "spec": environment.withheld(spec).model_dump(mode="json"),
+        "simulated": is_simulated,
+    }
     (writer := TapeWriter(run)).note("spec", fields)
     writer.flush()
     return writer
@@ -124,7 +129,9 @@ def _add(tape: Tape, journals: dict[IncarnationId, dict[int, m.Entry]], line: Ev
     match line["event"]:
         case "spec":
             stored_format = check_version("tape", line["format"], run.tape)
-            tape.specs.append(validate(migrated(line["spec"], stored_format), needed=()))
+            config = migrated(line["spec"], stored_format)
+            trust.require(trust.imported_code(config), run.tape)
+            tape.specs.append(validate(config, needed=()))
             tape.script.append(tape.specs[-1])
             tape.is_simulated = line["simulated"]
         case "life":

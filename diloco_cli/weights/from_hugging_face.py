@@ -1,5 +1,6 @@
 """A checkpoint as transformers saves it: whole or in shards, text-only or multimodal."""
 
+import fnmatch
 import functools
 import math
 from collections import defaultdict
@@ -186,3 +187,8 @@ def _stored_name(theirs: str, stored: Container[str]) -> str | None:
     bare = theirs.removeprefix("model.").removeprefix("transformer.")
     names = theirs, bare, f"language_model.{theirs}", f"model.language_model.{bare}"
     return next((name for name in names if name in stored), None)
+
+
+def is_tokenizer_file(name: str) -> bool:
+    """Says whether transformers gives that name to a file of a tokenizer. No such name leads out of its folder."""
+    return any(name.count("/") == known.count("/") and fnmatch.fnmatchcase(name, known) for known in _TOKENIZER_FILES)

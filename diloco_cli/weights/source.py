@@ -11,9 +11,10 @@ import numpy as np
 from diloco_cli.algorithm.fragments import Values
 from diloco_cli.data.chat.template import template_of
 from diloco_cli.data.tokenizer import Tokenizer
-from diloco_cli.errors import InputError
+from diloco_cli.errors import InputError, warn
 from diloco_cli.spec.adapter import Lora
 from diloco_cli.spec.architecture import KEYS_OF_NO_WEIGHT
+from diloco_cli.spec.checks.validation import validate_section
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.sections import Model
 from diloco_cli.spec.weights import weights_of
@@ -21,7 +22,8 @@ from diloco_cli.store.checkpointing.checkpoints import is_checkpoint_name
 from diloco_cli.store.checkpointing.saved_model import Rows, SavedModel
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.location import Location, is_url
-from diloco_cli.weights.from_hugging_face import GENERATION, HuggingFaceModel, stops_in
+from diloco_cli.store.personal import trust
+from diloco_cli.weights.from_hugging_face import GENERATION, HuggingFaceModel, is_tokenizer_file, stops_in
 from diloco_cli.weights.initial import InitialModel
 from diloco_cli.weights.lora import merged_rows
 
@@ -51,9 +53,9 @@ def open_source(name: str, target: str | None = None, checkpoint: str | None = N
     """A run's directory or one of its checkpoints, the folder of a Hugging Face model, or a name on the hub."""
     run = RunDirectory(name)
     if is_checkpoint_name(run.path.name) and run.path.parent.name == "checkpoints" and not checkpoint:
-        return RunModel(RunDirectory(run.path.parent.parent), run.path.name)
+        return RunModel(RunDirectory(run.path.parent.parent), run.path.name, target)
     if is_url(name) or run.exists or run.is_sweep:
-        return RunModel(run, checkpoint)
+        return RunModel(run, checkpoint, target)
     if checkpoint:
         raise InputError(f"{name} is not a run's directory, so it has no checkpoint {checkpoint}.")
     return HuggingFaceModel(name, target)
@@ -114,9 +116,13 @@ def _aligned(shape: tuple[int, ...]) -> Values:
 
 
 class RunModel:
-    def __init__(self, run: RunDirectory, checkpoint: str | None = None) -> None:
+    def __init__(self, run: RunDirectory, checkpoint: str | None = None, target: str | None = None) -> None:
+        """`target` is a model's class that the user has named, and so trusts. No other code of the run is used."""
         self.run, self.checkpoint = run, checkpoint
-        self.spec = self.run.read_spec()
+        self.spec = run.read_settings()
+        if self.spec.model.target != target:
+            trust.require(trust.model_code(self.spec.model.target), run.path)
+        validate_section("model", Model, self.spec.model.model_dump())  # which imports the class
         self.name, self.model = str(run.path), self.spec.model
         self.context = max(self.spec.train.seq_len, self.spec.init.context)
 
@@ -136,7 +142,10 @@ class RunModel:
         return config if stops_in(config) == self.stop_tokens() else config | {"eos_token_id": self.stop_tokens()}
 
     def tokenizer_files(self) -> dict[str, bytes]:
-        inherited = {name: content for name, content in self.run.read_files("source").items() if name != GENERATION}
+        stored = self.run.read_files("source")
+        inherited = {name: content for name, content in stored.items() if is_tokenizer_file(name)}
+        for name in sorted(stored.keys() - inherited.keys() - {GENERATION}):
+            warn(f"{self.run.path}/source holds {name!r}, which is not one of a tokenizer's files. It is left out.")
         return inherited or self.tokenizer().as_files()
 
     def rows(self, shapes: object) -> Iterator[Rows]:

@@ -19,12 +19,12 @@ from diloco_cli.island.loop import Island
 from diloco_cli.island.syncer_link import SyncerLink
 from diloco_cli.protocol.actions import RollBack, Stop
 from diloco_cli.report.tracking import track_end, tracking
-from diloco_cli.spec.platforms import Scheduled
+from diloco_cli.spec.platforms import Scheduled, Ssh
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import IslandSpec
 from diloco_cli.store.checkpointing.checkpoints import Checkpoints
 from diloco_cli.store.digest import digesting
-from diloco_cli.store.directory import RunDirectory
+from diloco_cli.store.directory import RunDirectory, remove_token_copies
 from diloco_cli.store.events import EventWriter
 from diloco_cli.store.leader_lease import Leadership, Superseded
 from diloco_cli.store.location import Disk
@@ -162,6 +162,8 @@ class Host:
             return REPLACE_EXIT_CODE
         if dismissal or island.extra:
             rows.discard_saved()
+        if dismissal and run.scratch and isinstance(spec.platform, Ssh):
+            remove_token_copies(run.scratch)
         return 0 if dismissal else self._leaving_code()
 
     def _data_parallel(self, hosts: Hosts, events: EventWriter | None) -> int:

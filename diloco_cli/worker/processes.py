@@ -12,6 +12,7 @@ from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import SYNCER, IslandSpec, shard_name
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.location import absolute
+from diloco_cli.store.personal import trust
 from diloco_cli.worker.fork_server import Forked, ForkRequest, fork
 
 # Islands that fill every core must not keep the syncer from answering them.
@@ -104,6 +105,8 @@ class Spawner:
             raise StorageError(path, error) from None
         with log:
             log_start = log.tell()
-            request = ForkRequest([*arguments, absolute(str(self._run.path))], niceness)
+            request = ForkRequest(
+                [*arguments, *trust.flags_for_workers(self._spec), absolute(str(self._run.path))], niceness
+            )
             process = fork(request, log, self._lifeline, self._spec.failure.startup_seconds)
         return Child(role, host, process, path, log_start)

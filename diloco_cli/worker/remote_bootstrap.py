@@ -14,7 +14,7 @@ from diloco_cli import clock
 from diloco_cli.data.shards import MANIFEST, read_manifest
 from diloco_cli.errors import DilocoError, InputError, StorageError
 from diloco_cli.spec.run import RunSpec
-from diloco_cli.store.directory import RunDirectory
+from diloco_cli.store.directory import TOKEN_COPIES, RunDirectory
 from diloco_cli.store.location import Location, is_url
 from diloco_cli.store.locks import waiting_for
 from diloco_cli.store.polling import retrying
@@ -33,9 +33,17 @@ def reach(address: str, security: Security, scratch: Path | None) -> RunDirector
         retrying((root / "spec.yaml").read, _TIMEOUT_SECONDS)
     except StorageError as error:
         raise DilocoError(f"No syncer has answered for {_TIMEOUT_SECONDS} s: {error}.") from None
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "diloco/runs")
-    run_id = str(RunDirectory(root).read_spec().wandb.id).encode().hex()
-    return RunDirectory(root, Location.of(scratch or cache / run_id))
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", _scratch_in_cache(RunDirectory(root).read_settings()))
+    return RunDirectory(root, Location.of(scratch or usual))
+
+
+def script_removing_tokens(spec: RunSpec) -> str:
+    """Returns a line for `sh` that removes the copies of the run's tokens from an island's usual scratch folder."""
+    return f'rm -rf "${{XDG_CACHE_HOME:-$HOME/.cache}}"/{_scratch_in_cache(spec)}/{TOKEN_COPIES}*\n'
+
+
+def _scratch_in_cache(spec: RunSpec) -> str:
+    return f"diloco/runs/{str(spec.wandb.id).encode().hex()}"
 
 
 def with_tokens_in_reach(run: RunDirectory, spec: RunSpec) -> RunSpec:
@@ -75,7 +83,7 @@ def keep_base(run: RunDirectory, spec: RunSpec) -> None:
 
 
 def _copy_of_tokens(parent: Location, spec: RunSpec, number: int) -> Location:
-    return parent / f"tokens-{spec.data.fingerprint}-{number}"
+    return parent / f"{TOKEN_COPIES}{spec.data.fingerprint}-{number}"
 
 
 def _is_readable(folder: str) -> bool:
@@ -91,7 +99,7 @@ def _copy(source: Location, target: Location) -> None:
     present = target.entries()
     for name in sorted(source.entries(), key=lambda name: name == MANIFEST):
         if name not in present and not name.startswith("."):
-            (target / name).write((source / name).read() or b"")
+            (target / name).write((source / name).read() or b"", private=True)
 
 
 def _answers(address: str) -> bool:

@@ -18,7 +18,7 @@ from diloco_cli.launch.status import is_live
 from diloco_cli.report.display import Display
 from diloco_cli.spec.checks.changes import join_problems
 from diloco_cli.spec.checks.methods import require_syncer
-from diloco_cli.spec.platforms import Local, Ssh, Virtual
+from diloco_cli.spec.platforms import Gke, Local, Ssh, Virtual
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import DESTINATION, NO_DESTINATION
 from diloco_cli.transport.security import Security
@@ -46,7 +46,8 @@ def run(options: Options) -> int:
     refuse(cannot_start(spec) if is_local else [])
     if directory.read_summary() or not is_live(directory, running):
         raise InputError(f"The run in {directory.path} is not live. `diloco resume` continues it.")
-    Security.of_island(directory.secrets, spec.network)
+    if not isinstance(spec.platform, Gke):  # whose pods have the cluster's Secret
+        Security.of_island(directory.secrets, spec.network)
     if not is_local:
         from diloco_cli.launch.cluster.submission import add_islands  # slow to import
 

@@ -21,7 +21,7 @@ ARGUMENTS = RUN, JSON, flag("-f", "--follow", help="until the run ends; with --j
 
 def run(options: Options) -> int:
     directory = RunDirectory(options.run)
-    spec = directory.read_spec()
+    spec = directory.read_settings()
     if options.follow and not options.json:
         return int(has_failed(follow(directory, spec)))
     progress = (follower := RunFollower(directory, spec)).progress

@@ -9,7 +9,19 @@ from diloco_cli.errors import refuse
 from diloco_cli.spec.checks.validation import TO_LAUNCH, validate
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.directory import RunDirectory
+from diloco_cli.store.personal import trust
 from diloco_cli.worker.devices import flagged_count
+
+
+def _inherited_code(before: RunSpec, spec: RunSpec) -> trust.Code:
+    """Returns what a launch would run from the stored spec. A key that the user has set anew is their own."""
+    wanted = trust.launched_code(spec)
+    return {
+        key: value
+        for key, value in trust.launched_code(before).items()
+        # Setting one variable keeps the others.
+        if key in wanted and (value == wanted[key] or key == "platform.env")
+    }
 
 
 def amend(
@@ -28,4 +40,6 @@ def amend(
     spec = validate(config, flagged_count(os.environ.get("XLA_FLAGS", "")) or devices, needed)
     spec = with_plugin_paths(spec.with_devices_settled(), [options.config_dir] if options.config_dir else [])
     refuse([*forbidden(before, spec), *unused_overrides([spec], options.overrides)])
+    if "platform" in needed:
+        trust.require(_inherited_code(before, spec), directory.path)
     return directory, before, spec

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from diloco_cli.data import sources
 from diloco_cli.data.chat.packing import ConversationEncoder
 from diloco_cli.data.chat.template import read_template, template_of
-from diloco_cli.data.preparation import preparing
+from diloco_cli.data.preparation import preparing, privacy
 from diloco_cli.data.preparation.contents import Contents
 from diloco_cli.data.preparation.encoding import DocumentEncoder, Encoder
 from diloco_cli.data.preparation.preparing import PreparationProgress
@@ -117,6 +117,7 @@ def _contents(source: TextSource, encoder: Encoder, data: CachedData, vocab_size
 def _small_or_cached(source: TextSource, encoder: Encoder, data: CachedData) -> str:
     folder, limit = cached_at(source, encoder, data), data.auto_prepare_mb * 1e6
     if not source.parts or read_manifest(folder):
+        privacy.protect(folder, source)
         return folder
     too_large = InputError(
         f"{source.name} is over data.auto_prepare_mb={data.auto_prepare_mb:g}. Run `diloco data prepare` with the "

@@ -14,6 +14,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from diloco_cli.data import files, shards
+from diloco_cli.data.preparation import privacy
 from diloco_cli.data.preparation.encoding import EncodedBatch, Encoder
 from diloco_cli.data.readers.pieces import Piece
 from diloco_cli.data.shards import Counts, Shard, ShardWriter, TokenManifest
@@ -79,8 +80,12 @@ def prepare(
             if manifest := shards.read_manifest(folder):
                 if manifest.recipe != wanted:
                     raise InputError(f"{folder} holds other prepared data, from {manifest.source}. Use another folder.")
-                return manifest
-            return _Preparation(source, encoder, folder, _resume_point(folder, wanted), shard_tokens).run(report)
+            else:
+                start = _resume_point(folder, wanted)
+                privacy.protect(folder, source)  # before any token is in it
+                manifest = _Preparation(source, encoder, folder, start, shard_tokens).run(report)
+            privacy.protect(folder, source)
+            return manifest
     except OSError as error:
         raise StorageError(folder, error) from None
 

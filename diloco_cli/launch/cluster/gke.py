@@ -13,7 +13,7 @@ import yaml
 from diloco_cli.errors import DilocoError, warn
 from diloco_cli.launch.cluster import jobsets
 from diloco_cli.launch.cluster.jobsets import ACCELERATORS, ROLE_LABEL, RUN_LABEL, Object
-from diloco_cli.launch.cluster.scheduler import JobStatus, Role, Scheduler, call, stem
+from diloco_cli.launch.cluster.scheduler import JobStatus, Role, Scheduler, announce, call, stem
 from diloco_cli.report.tracking import api_key
 from diloco_cli.spec.data import TokenData
 from diloco_cli.spec.platforms import UNSET, Cluster, Gke
@@ -66,7 +66,8 @@ class GkeScheduler(Scheduler):
         try:
             for cluster in {_place(each): each for each in map(self._cluster_of, roles)}.values():
                 if not self._get(cluster, "secrets"):
-                    _create(cluster, jobsets.secret(self._spec, cluster, self._secrets()), created)
+                    _create(cluster, jobsets.secret(self._spec, cluster, self._secrets_for(cluster)), created)
+                announce(self._platform.env, f"the pods in {cluster.context}")
             for role in roles:
                 if self._needs_balancer(role) and not self._syncer_ip:
                     self._syncer_ip = self._await_balancer()
@@ -120,19 +121,17 @@ class GkeScheduler(Scheduler):
         needs_balancer = bool(self._platform.syncer_ip) or any(map(self._is_in_other_cluster, self._by_region))
         return [jobsets.service(role, cluster, self._platform, needs_balancer), jobset]
 
-    def _secrets(self) -> dict[str, bytes]:
-        from huggingface_hub import get_token
-
+    def _secrets_for(self, cluster: Cluster) -> dict[str, bytes]:
+        """A cluster that has only islands gets neither the TLS key nor the user's key of W&B."""
         folder, network = self._run.secrets, self._spec.network
         own, islands = security.Security.of_syncer(folder, network), security.Security.of_island(folder, network)
-        values = {
-            security.TOKEN_VARIABLE: own.token,
-            security.CERTIFICATE_VARIABLE: own.certificate,
-            security.KEY_VARIABLE: own.key,
-            security.AUTHORITY_VARIABLE: islands.authority,
-            "WANDB_API_KEY": api_key(),
-            "HF_TOKEN": get_token(),
-        }
+        values = {security.TOKEN_VARIABLE: own.token, security.AUTHORITY_VARIABLE: islands.authority}
+        leads_the_run = not self._spec.method.has_syncer or _place(cluster) == _place(self._syncer_cluster)
+        if leads_the_run:
+            values |= {security.CERTIFICATE_VARIABLE: own.certificate, security.KEY_VARIABLE: own.key}
+        if leads_the_run and self._spec.wandb.mode == "online" and (key := api_key()):
+            announce(["WANDB_API_KEY"], f"a Secret in {cluster.context}")
+            values["WANDB_API_KEY"] = key
         return {name: os.fsencode(value) for name, value in values.items() if value}
 
     def _get(self, cluster: Cluster, kinds: str) -> list[Object]:

@@ -202,7 +202,7 @@ def _environment(role: Role) -> list[Object]:
     needed = [security.TOKEN_VARIABLE]
     needed += [] if role.name == SYNCER else [security.AUTHORITY_VARIABLE]
     needed += [] if role.island else [security.CERTIFICATE_VARIABLE, security.KEY_VARIABLE]
-    optional = ["HF_TOKEN", *([] if role.dials_syncer else ["WANDB_API_KEY"])]
+    optional = [] if role.dials_syncer else ["WANDB_API_KEY"]
     values = role.environment
     if _has_gpus(role):  # GKE mounts the driver's libraries, but does not tell the loader of them
         values[_LIBRARY_PATH] = ":".join(filter(None, (values.get(_LIBRARY_PATH), _GPU_DRIVER)))

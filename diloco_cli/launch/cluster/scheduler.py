@@ -6,7 +6,7 @@ import re
 import subprocess
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import SYNCER, Fleet, IslandSpec, shard_name
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.leader_lease import LeaderLeases
+from diloco_cli.store.personal import trust
 
 _NAME_CHARACTERS = 24  # with a digest, a role and two indices, a pod's name then stays within 63
 _MEMORY_MARGIN = 1.25
@@ -62,9 +63,10 @@ class Role:
     @property
     def arguments(self) -> list[str]:
         directory = self.spec.run.dir or UNSET
+        flags = trust.flags_for_workers(self.spec)
         if self.island:
-            return ["island", directory, f"--name={self.name}"]
-        return ["syncer", directory, *([] if self.shard is None else [f"--shard={self.shard}"])]
+            return ["island", directory, f"--name={self.name}", *flags]
+        return ["syncer", directory, *([] if self.shard is None else [f"--shard={self.shard}"]), *flags]
 
     @property
     def environment(self) -> dict[str, str]:
@@ -146,6 +148,12 @@ def stem(spec: RunSpec) -> str:
     words = words if words[:1].isalpha() else f"run-{words}"
     digest = hashlib.sha256((spec.run.dir or "").encode(errors="surrogatepass")).hexdigest()[:8]
     return f"{words[:_NAME_CHARACTERS].rstrip('-')}-{digest}"
+
+
+def announce(variables: Iterable[str], destination: str) -> None:
+    """Names the user's own keys and variables before they leave this machine."""
+    if names := sorted(variables):
+        print(f"Sending {', '.join(names)} to {destination}.", flush=True)
 
 
 def call(command: Sequence[str], stdin: str = "") -> str:

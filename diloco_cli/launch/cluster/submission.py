@@ -1,7 +1,7 @@
 """Hands a run to its scheduler: checks it, says what it will cost, asks, prepares it and submits it."""
 
 import contextlib
-import os
+import dataclasses
 import shlex
 from collections.abc import Callable, Sequence
 
@@ -21,6 +21,7 @@ from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.events import EventWriter
 from diloco_cli.store.location import Location, is_url
+from diloco_cli.store.personal import environment
 
 
 def launch(spec: RunSpec) -> int:
@@ -47,6 +48,7 @@ def relaunch(
     spec = _with_tracking_settled(placed(spec, run.path))
     if spec.is_submitted:
         with collecting() as problems:
+            problems += environment.missing_values(spec)
             problems += scheduler_of(spec).problems()
             problems += (f"{key} has no value." for key, value in spec.flattened().items() if value == UNSET)
     plan = _approved(spec, used_tokens)
@@ -59,6 +61,7 @@ def relaunch(
 
 def add_islands(run: RunDirectory, specs: Sequence[RunSpec]) -> int:
     """Each spec is the run's, with one new island's own settings."""
+    refuse(problem for spec in specs for problem in environment.missing_values(spec))
     refuse(problem for spec in specs for problem in scheduler_of(spec).problems_of_joining())
     for spec, name in zip(specs, name_joiners(run, specs), strict=True):
         _send(run, spec, [Role(spec, spec.joiner(name))])
@@ -114,7 +117,7 @@ def _with_tracking_settled(spec: RunSpec) -> RunSpec:
         print("W&B is off: offline, its files would be lost with the pod. Log in to W&B to have the run logged.")
         mode = "disabled"
     # Without its server's address, a pod would send the key to W&B's public one.
-    env = {name: os.environ[name] for name in ("WANDB_BASE_URL", "WANDB_ENTITY") if os.environ.get(name)}
+    env = tracking.server_variables() if mode == "online" else {}
     return spec.with_values("wandb", mode=mode).with_values("platform", env=env | spec.platform.env)
 
 
@@ -157,11 +160,16 @@ def _send(run: RunDirectory, spec: RunSpec, roles: list[Role]) -> None:
     if spec.is_submitted:
         scheduler.submit(roles)
     try:
-        _write_manifests(run.manifests, scheduler.manifests(roles), says_so=not spec.is_submitted)
+        _write_manifests(run.manifests, scheduler.manifests(_without_values(roles)), says_so=not spec.is_submitted)
     except StorageError as error:
         if not spec.is_submitted:
             raise
         print(f"Warning: {error}.")
+
+
+def _without_values(roles: list[Role]) -> list[Role]:
+    """Anyone who can read the run can read its manifests."""
+    return [dataclasses.replace(role, spec=environment.left_to_fill_in(role.spec)) for role in roles]
 
 
 def _write_manifests(folder: Location, manifests: dict[str, str], says_so: bool) -> None:
@@ -186,7 +194,7 @@ def _write_draft(spec: RunSpec) -> int:
     (run := RunDirectory(folder)).check_unused()
     if spec.run.dir or not isinstance(spec.platform, Gke):
         spec = placed(spec, Location.of(spec.run.dir or folder))
-    manifests = scheduler_of(spec).manifests(_roles(spec, Planner(spec).plan()))
+    manifests = scheduler_of(spec).manifests(_without_values(_roles(spec, Planner(spec).plan())))
     _write_manifests(run.manifests, manifests, says_so=True)
     print("They are a draft: the run's directory is not prepared, since its data or its place is unset or remote.")
     return 0

@@ -33,7 +33,7 @@ def _run_dir_suits_platform(spec: RunSpec) -> Iterator[str]:
 
 
 def _pods_read_nothing_on_s3(spec: RunSpec) -> Iterator[str]:
-    """Their only way to get keys would be platform.env, which is stored in the clear."""
+    """Their only way to get keys would be platform.env, which every pod's definition shows in the clear."""
     if not isinstance(spec.platform, Gke):
         return
     places = [("run.dir", spec.run.dir), ("platform.compile_cache", spec.platform.compile_cache)]

@@ -37,11 +37,15 @@ _NAMES_ELSEWHERE = {
 
 
 def validate(
-    config: Mapping[str, Any], default_devices: int | None = None, needed: Collection[str] = TO_LAUNCH
+    config: Mapping[str, Any],
+    default_devices: int | None = None,
+    needed: Collection[str] = TO_LAUNCH,
+    imports_model: bool = True,
 ) -> RunSpec:
     """`default_devices` stands in for a null `topology.devices`, unless the mesh needs more.
 
-    Outside the sections that are `needed`, what only a launch reads may be unset.
+    Outside the sections that are `needed`, what only a launch reads may be unset. Without `imports_model`, the
+    model's class is not looked for, and so the rules across keys are not checked.
     """
     is_draft = isinstance(platform := config.get("platform"), Mapping) and platform.get("submit") is False
     is_for_launch = "platform" in needed and not config.get("dry_run")
@@ -51,7 +55,9 @@ def validate(
     valid: dict[str, Any] = {}
     for name, field in RunSpec.model_fields.items():
         try:
-            if variants := _variants(name):
+            if name == "model" and not imports_model:
+                valid[name] = Model.model_construct(**config[name])
+            elif variants := _variants(name):
                 valid[name] = _section(name, variants, config.get(name), problems)
             elif config.get(name, MISSING) == MISSING:
                 problems.append(_no_value(name))
@@ -62,6 +68,9 @@ def validate(
             problems += (_describe(name, details) for details in error.errors())
         except InputError as error:
             problems += error.problems
+    if not imports_model:
+        refuse(problems)
+        return RunSpec.model_construct(**valid)
     if "model" in valid and hasattr(valid["model"], "target"):
         problems += _architecture_problems(valid["model"])
 

@@ -58,7 +58,8 @@ class SshDisk(Location):
     def for_libraries(self) -> Iterator[str]:
         with tempfile.TemporaryDirectory() as scratch:
             for name, size in self.parent.files(self.name).items():
-                (copy := Path(scratch, name)).parent.mkdir(parents=True, exist_ok=True)
+                copy = Path(Disk(scratch) / name)
+                copy.parent.mkdir(parents=True, exist_ok=True)
                 with copy.open("wb") as file:
                     for start in range(0, size, _CHUNK_BYTES):
                         file.write((self.parent / name).read(start, start + _CHUNK_BYTES) or b"")

@@ -214,6 +214,7 @@ def test_the_manifests_train_a_run_in_a_bucket_through_a_freeze_and_a_kill(
     assert json.loads(diloco("eval", path, "--json").stdout)["loss"] == pytest.approx(summary["eval_loss"], abs=1e-5)
     assert bucket.refused == []
     assert {name.split("/")[2] for name in bucket.objects} >= {"checkpoints", "claims", "compiled", "data", "events"}
+    assert [name for name in bucket.objects if "/secrets/" in name] == []
     assert not list(tmp_path.glob("gs:*"))
     renewals = defaultdict(list)
     for name, time in bucket.writes:

@@ -129,6 +129,8 @@ def test_a_syncer_on_a_host_keeps_the_run_there(site):
     assert (result.returncode, "uses a tunnel" in result.stdout) == (0, True), result.stdout + result.stderr
     assert_nothing_is_left(site)
     first = summary(there := hub.home / "runs" / AWKWARD)
+    assert list(site.hosts["far"].home.glob(".cache/diloco/runs/*/*/island-0"))
+    assert [file for name in ("hub", "far") for file in site.hosts[name].home.rglob("00000.tokens")] == []
 
     result = command(site, "resume", url, f"train.tokens={2 * first['tokens']}")
     assert result.returncode == 0, result.stdout + result.stderr
@@ -158,6 +160,7 @@ def test_only_the_syncers_host_gets_the_keys_of_a_bucket(site, tmp_path):
             found = eventually(lambda: site.hosts["near"].processes("island") or launcher.process.poll(), "the island")
             assert found != 1 and "AWS_SECRET_ACCESS_KEY" not in found[0].environ(), launcher.output
             assert launcher.wait() == 0, launcher.output
+        assert "Sending AWS_ACCESS_KEY_ID, " in launcher.output
         assert json.loads(server.read("run/summary.json"))["state"] == "finished"
     assert_nothing_is_left(site)
 

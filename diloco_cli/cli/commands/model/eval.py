@@ -20,6 +20,7 @@ from diloco_cli.cli.arguments import (
     OVERRIDES,
     SOURCE,
     TOKENIZER,
+    TRUST_CODE,
     Options,
     flag,
 )
@@ -41,7 +42,7 @@ from diloco_cli.spec.run import RunSpec
 from diloco_cli.weights.source import ModelSource, RunModel, open_source
 
 _HELD_OUT = flag("--held-out", help="of the text that you name, take the held-out part only")
-ARGUMENTS = SOURCE, OVERRIDES, CONFIG_DIR, _HELD_OUT, DTYPE, TOKENIZER, CHECKPOINT, ARCHITECTURE, JSON
+ARGUMENTS = SOURCE, OVERRIDES, CONFIG_DIR, _HELD_OUT, DTYPE, TOKENIZER, CHECKPOINT, ARCHITECTURE, TRUST_CODE, JSON
 _LONGEST_DEFAULT = 1024
 
 

@@ -7,7 +7,7 @@ examples:
   diloco export runs/tuned adapter/ --adapter
 """
 
-from diloco_cli.cli.arguments import ARCHITECTURE, CHECKPOINT, DTYPE, SOURCE, Argument, Options, flag
+from diloco_cli.cli.arguments import ARCHITECTURE, CHECKPOINT, DTYPE, SOURCE, TRUST_CODE, Argument, Options, flag
 from diloco_cli.wording import size
 
 _ADAPTER = flag("--adapter", help="write only the run's adapter, in PEFT's format")
@@ -18,6 +18,7 @@ ARGUMENTS = (
     DTYPE,
     CHECKPOINT,
     ARCHITECTURE,
+    TRUST_CODE,
 )
 
 

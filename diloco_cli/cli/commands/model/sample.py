@@ -12,7 +12,18 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from diloco_cli.cli.arguments import ARCHITECTURE, CHECKPOINT, DTYPE, JSON, SOURCE, TOKENIZER, Argument, Options, flag
+from diloco_cli.cli.arguments import (
+    ARCHITECTURE,
+    CHECKPOINT,
+    DTYPE,
+    JSON,
+    SOURCE,
+    TOKENIZER,
+    TRUST_CODE,
+    Argument,
+    Options,
+    flag,
+)
 from diloco_cli.errors import InputError, refuse
 from diloco_cli.spec.architecture import length_problems
 
@@ -38,7 +49,7 @@ _SAMPLING = (
     Argument("--temperature", type=_not_negative(float), default=0.8, metavar="T", help="0 is greedy; default: 0.8"),
     Argument("--seed", type=_not_negative(int), default=0, help="default: 0"),
 )
-ARGUMENTS = SOURCE, *_SAMPLING, DTYPE, TOKENIZER, CHECKPOINT, ARCHITECTURE, JSON
+ARGUMENTS = SOURCE, *_SAMPLING, DTYPE, TOKENIZER, CHECKPOINT, ARCHITECTURE, TRUST_CODE, JSON
 
 
 def run(options: Options) -> int:

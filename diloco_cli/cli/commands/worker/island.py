@@ -13,7 +13,7 @@ import traceback
 from pathlib import Path
 
 from diloco_cli import cli
-from diloco_cli.cli.arguments import LIFELINE, SECRETS, Argument, Options
+from diloco_cli.cli.arguments import LIFELINE, SECRETS, TRUST_CODE, Argument, Options
 from diloco_cli.errors import DilocoError, InputError, log_cause
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import IslandSpec
@@ -35,6 +35,7 @@ ARGUMENTS = (
     Argument("--shards", metavar="HOST:PORT,...", help="dial these, and not the addresses that the shards advertise"),
     Argument("--scratch", metavar="DIR", type=Path, help="without RUN: for the data and the optimizer's state"),
     SECRETS,
+    TRUST_CODE,
     LIFELINE,
 )
 
@@ -85,7 +86,7 @@ def _reach(options: Options) -> tuple[RunDirectory, Security]:
         raise InputError("--scratch has no effect with RUN, which holds the data and the checkpoints.")
     if options.run:
         directory = RunDirectory(options.run)
-        return directory, Security.of_island(secrets or directory.secrets, directory.read_spec().network)
+        return directory, Security.of_island(secrets or directory.secrets, directory.read_settings().network)
     if not options.syncer:
         raise InputError("Name the run's directory, or its syncer with --syncer HOST:PORT.")
     security = Security.without_spec(secrets)

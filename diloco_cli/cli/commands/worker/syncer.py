@@ -11,7 +11,7 @@ import os
 import signal
 
 from diloco_cli import cli
-from diloco_cli.cli.arguments import LIFELINE, RUN, SECRETS, Argument, Options
+from diloco_cli.cli.arguments import LIFELINE, RUN, SECRETS, TRUST_CODE, Argument, Options
 from diloco_cli.errors import DilocoError, InputError, log_cause
 from diloco_cli.spec.checks.methods import require_syncer
 from diloco_cli.spec.run import RunSpec
@@ -31,6 +31,7 @@ ARGUMENTS = (
     Argument("--syncer", metavar="HOST:PORT", help="with --shard: dial this, and not the address in the leader lease"),
     Argument("--advertise", metavar="HOST", help="with --shard: islands connect to this, and not this machine's name"),
     SECRETS,
+    TRUST_CODE,
     LIFELINE,
 )
 

@@ -6,7 +6,6 @@ breaks. A session starts the role again on a host that was rebooted or wiped, an
 
 import functools
 import hashlib
-import os
 import secrets
 import shlex
 import time
@@ -16,7 +15,7 @@ from typing import cast
 import msgspec
 
 from diloco_cli.errors import DilocoError, warn
-from diloco_cli.launch.cluster.scheduler import JobStatus, Role, Scheduler, stem
+from diloco_cli.launch.cluster.scheduler import JobStatus, Role, Scheduler, announce, stem
 from diloco_cli.launch.cluster.ssh.machine import Machine, at_once, exports, python
 from diloco_cli.launch.cluster.ssh.wheel import Wheel, build_wheel
 from diloco_cli.report import tracking
@@ -27,6 +26,7 @@ from diloco_cli.store.buckets.object_stores import environment_for
 from diloco_cli.store.digest import read_progress
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.location import is_url
+from diloco_cli.store.personal import trust
 from diloco_cli.transport import security
 from diloco_cli.transport.addresses import with_port
 from diloco_cli.worker import restarter
@@ -36,7 +36,6 @@ _SESSION = ".session"
 _RECONNECT_SECONDS = 5
 _START_SECONDS = 60
 _IF_INSTALLED = 'python=$installs/current/bin/python\n[ -x "$python" ] || { echo; echo {}; exit; }\n'
-_OF_WANDB = "WANDB_BASE_URL", "WANDB_ENTITY", "WANDB_MODE"
 
 
 class SshScheduler(Scheduler):
@@ -47,10 +46,13 @@ class SshScheduler(Scheduler):
 
     def problems(self) -> list[str]:
         names = {*filter(None, self._declared_hosts().values())}
+        announce(self._platform.env, ", ".join(sorted(names)))
         return [each for found in at_once(lambda name: self._machine(name).problems(), sorted(names)) for each in found]
 
     def problems_of_joining(self) -> list[str]:
-        return self._machine(next(iter(self._spec.pools.values())).machines[0]).problems()
+        name = next(iter(self._spec.pools.values())).machines[0]
+        announce(self._platform.env, name)
+        return self._machine(name).problems()
 
     def directory(self) -> RunDirectory:
         """Another machine's disk is reached through the diloco that is installed there."""
@@ -96,7 +98,18 @@ class SshScheduler(Scheduler):
         return statuses
 
     def withdraw(self) -> None:
-        self._stop({(host, "*") for host in self._hosts().values()})
+        hosts = set(self._hosts().values())
+        self._stop({(host, "*") for host in hosts})
+        at_once(self._remove_tokens_from, filter(None, hosts))
+
+    def _remove_tokens_from(self, host: str) -> None:
+        """An island removes its copy when the run ends, unless it is down by then."""
+        from diloco_cli.worker.remote_bootstrap import script_removing_tokens  # slow to import
+
+        try:
+            self._machine(host).run(script_removing_tokens(self._spec), _START_SECONDS)
+        except DilocoError:
+            warn(f"{host} may still have a copy of the run's tokens, in ~/.cache/diloco/runs/. Remove it there.")
 
     @functools.cached_property
     def _wheel(self) -> Wheel:
@@ -117,7 +130,7 @@ class SshScheduler(Scheduler):
             sessions = (name for name, state in restarter.states(f"{self._prefix}*").items() if state.is_alive)
             known = (name.removeprefix(self._prefix).removesuffix(_SESSION) for name in sessions)
             joined &= {*known, *read_progress(self._run, self._spec).islands}
-        specs = {name: self._run.read_joiner(name) for name in sorted(joined)}
+        specs = {name: self._run.read_joiners_settings(name) for name in sorted(joined)}
         return self._declared_hosts() | {name: Role(each, each.joiner(name)).machine for name, each in specs.items()}
 
     def _install(self, names: Sequence[str]) -> None:
@@ -125,15 +138,17 @@ class SshScheduler(Scheduler):
         at_once(functools.partial(Machine.install, wheel=self._wheel), map(self._machine, names))
 
     def _start_syncer(self, role: Role) -> None:
-        run, spec, epoch, variables = self._run, self._spec, self._epoch(), self._secrets()
+        run, spec, epoch = self._run, self._spec, self._epoch()
+        variables = tracking.variables_for_syncer(spec)
         folder = _arguments(role, "")[1]
         if role.machine:
             from diloco_cli.worker.remote_bootstrap import copy_tokens_into  # slow to import
 
             copy_tokens_into(run, spec)
             variables |= environment_for([str(run.path), *spec.data.prepared])
-            variables |= {name: os.environ[name] for name in _OF_WANDB if os.environ.get(name)}
-            variables |= {"WANDB_API_KEY": key} if (key := tracking.api_key()) and spec.wandb.mode != "disabled" else {}
+            announce(variables, role.machine)
+            variables |= self._tls_variables()
+        variables |= self._secrets()
         job = self._job(role, "", variables, log=None if is_url(folder) else f"{folder}/logs/{SYNCER}.log")
         self._start(role, job, *([f"-L{self._socket(SYNCER)}:{self._listening}"] if role.machine else []))
         for waited in self._until_syncer_starts(epoch, run.path.poll_seconds):
@@ -218,6 +233,12 @@ class SshScheduler(Scheduler):
         token, authority = self._security.token, self._security.authority or b""
         return {security.TOKEN_VARIABLE: token, security.AUTHORITY_VARIABLE: authority.decode()}
 
+    def _tls_variables(self) -> dict[str, str]:
+        """For a syncer on another machine. The secrets of a run in a bucket are only on this one."""
+        own = security.Security.of_syncer(self._run.secrets, self._spec.network)
+        files = {security.CERTIFICATE_VARIABLE: own.certificate, security.KEY_VARIABLE: own.key}
+        return {name: content.decode() for name, content in files.items() if content}
+
     def _address_for(self, machine: Machine) -> str:
         """At which a host is most likely to reach the syncer."""
         network, syncer_host = self._spec.network, self._spec.syncer_host
@@ -241,7 +262,8 @@ class SshScheduler(Scheduler):
 
 
 def _arguments(role: Role, address: str) -> list[str]:
+    flags = trust.flags_for_workers(role.spec)
     if role.island:
-        return ["island", f"--name={role.name}", f"--syncer={address}"]
+        return ["island", f"--name={role.name}", f"--syncer={address}", *flags]
     folder = role.spec.run.dir or UNSET
-    return [SYNCER, host_and_path(folder)[1] if folder.startswith("ssh://") else folder]
+    return [SYNCER, host_and_path(folder)[1] if folder.startswith("ssh://") else folder, *flags]

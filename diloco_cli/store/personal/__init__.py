@@ -1,0 +1,9 @@
+"""What is this user's own, and is not handed on with a run: the code that they trust, and their secrets."""
+
+import os
+
+from diloco_cli.store.location import Location
+
+
+def state_folder() -> Location:
+    return Location.of(os.environ.get("XDG_STATE_HOME") or "~/.local/state") / "diloco"
