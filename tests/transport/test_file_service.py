@@ -1,4 +1,5 @@
 import contextlib
+import dataclasses
 
 import pytest
 
@@ -38,10 +39,10 @@ def test_an_island_reads_large_files_and_its_events_arrive_in_order(root, tmp_pa
 )
 def test_it_reads_and_writes_nothing_else(name, root):
     with pytest.raises(StorageError, match="does not allow"):
-        (root / name).read()
+        dataclasses.replace(root, path=name).read()
     for file in (name, "spec.yaml", "events/syncer.000009.jsonl"):
         with pytest.raises(StorageError, match="does not allow"):
-            (root / file).create(b"x")
+            dataclasses.replace(root, path=file).create(b"x")
 
 
 @pytest.mark.parametrize("root", ["a guess"], indirect=True)
