@@ -12,7 +12,7 @@ from diloco_cli.store.checkpointing import verification
 from diloco_cli.store.checkpointing.checkpoints import Checkpoints
 from diloco_cli.store.checkpointing.saved_model import model_hash
 from diloco_cli.store.directory import RunDirectory
-from support.command import ENDLESS, QUICK, Background, diloco, events, in_process, summary
+from support.command import ENDLESS, QUICK, Background, diloco, events, in_process, summary, train
 
 TEXT = "".join(f"Line {number} of a text that is only here.\n" for number in range(3000))
 OWN_TEXT = "data=text", "data.paths=text.txt", "data.cache=tokens"
@@ -179,3 +179,13 @@ def test_a_run_whose_tokens_are_removed_saves_and_fails(tmp_path, variant):
     assert "its prepared tokens are lost" in summary(job.directory)["reason"]
     assert listed(job.directory)[-1]["tokens"] >= 10 * 128
     assert len(events(job.directory, "island_started")) <= 2
+
+
+@pytest.mark.slow
+def test_a_run_whose_syncer_is_killed_every_20_seconds_saves_and_evaluates_on_schedule(tmp_path):
+    kills = ",".join(f"{{kind:kill,target:syncer,at_seconds:{seconds}}}" for seconds in range(20, 300, 20))
+    paced = "platform=virtual", "train.min_step_seconds=1", "train.steps=300", "eval.count=10"
+    train(tmp_path, *QUICK, *paced, "checkpoint.every_seconds=60", f"chaos.faults=[{kills}]")
+    assert len(events(tmp_path, "syncer_started")) > 10
+    assert 4 <= len(events(tmp_path, "checkpoint")) <= 7
+    assert [10 * event["tokens"] // (300 * 256) for event in events(tmp_path, "eval")] == list(range(1, 11))
