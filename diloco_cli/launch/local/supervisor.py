@@ -6,16 +6,18 @@ import math
 import signal
 import time
 
-from diloco_cli.errors import StorageError
+from diloco_cli import clock
+from diloco_cli.errors import DirectoryGone, StorageError
 from diloco_cli.launch.chaos.injector import FaultInjector
 from diloco_cli.launch.local.restart_policy import POLL_SECONDS, ProcessPool, RoleProcesses
-from diloco_cli.launch.local.syncer_processes import SyncerProcesses, is_held
+from diloco_cli.launch.local.syncer_processes import SyncerProcesses
 from diloco_cli.launch.roster import record_launch
 from diloco_cli.protocol.actions import Stop
 from diloco_cli.report.display import Display
 from diloco_cli.report.tracking import track_end
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import SYNCER
+from diloco_cli.store.checkpointing.checkpoints import Checkpoints
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.events import EventWriter
 from diloco_cli.store.leader_lease import LeaderLeases
@@ -35,8 +37,12 @@ def supervise(run: RunDirectory, spec: RunSpec, introduction: list[str]) -> int:
             display.say(line)
         record_launch(spec, events)
         kind = SyncerSupervisor if spec.method.has_syncer else Supervisor
-        with ProcessPool(run, spec, events) as pool, kind(run, spec, pool, display, events) as supervisor:
-            stop = supervisor.run_to_end(signals)
+        try:
+            with ProcessPool(run, spec, events) as pool, kind(run, spec, pool, display, events) as supervisor:
+                stop = supervisor.run_to_end(signals)
+        except DirectoryGone:
+            _remove_unfinished_save(run)
+            raise
         display.refresh()
         if not display.progress.end:
             events.record("run_end", state=stop.state, reason=stop.reason)
@@ -49,6 +55,13 @@ def supervise(run: RunDirectory, spec: RunSpec, introduction: list[str]) -> int:
         except StorageError as error:
             display.say(f"No summary: {error}.")
     return display.conclude(signals)
+
+
+def _remove_unfinished_save(run: RunDirectory) -> None:
+    """Orbax makes the folders again that are taken away while it saves. Nothing else can be in such a directory."""
+    place = RunDirectory(str(run.path))
+    if place.path.entries().keys() == {place.checkpoints.name} and Checkpoints(place.checkpoints).are_all_unpublished():
+        place.path.remove()
 
 
 class Supervisor(contextlib.AbstractContextManager["Supervisor"]):
@@ -72,6 +85,7 @@ class Supervisor(contextlib.AbstractContextManager["Supervisor"]):
         """Returns why the run ended, for when no syncer has said so."""
         while time.monotonic() < self._give_up and len(signals) < 2:
             exits = list(self._pool.exits())
+            self._run.path.guard()
             self._probe_disk()
             self._refresh()
             if signals and not self._stop:
@@ -113,7 +127,10 @@ class Supervisor(contextlib.AbstractContextManager["Supervisor"]):
     def _island_exited(self, role: RoleProcesses, child: Child) -> None:
         left = sum(not each.is_vacant for each in self._islands)
         left += sum(island.extra and island.is_active for island in self._display.progress.islands.values())
-        if self._failure.on_fault == "stop":
+        request = self._run.read_stop()
+        if request and request.state == "failed":  # the island has found that nobody can go on
+            self._end(request)
+        elif self._failure.on_fault == "stop":
             self._end(Stop("failed", f"{child.name} {child.outcome}, and failure.on_fault is stop"))
         elif role.give_up_reason and not role.has_worked:
             self._end(Stop("failed", role.give_up_reason))
@@ -190,15 +207,15 @@ class SyncerSupervisor(Supervisor):
         shard, lease = self._display.progress.shards.get(role.name), self._syncers.lease
         if not (shard and shard.pid in role.pids):
             return self._pool.end_if_silent(role, role.started, self._failure.startup_seconds)
-        if not role.is_working or shard.epoch == lease.epoch or not lease.is_live:
-            self._last_in_place[role.name] = time.time()
+        if not role.is_working or shard.epoch == lease.epoch or not self._syncers.is_lease_live:
+            self._last_in_place[role.name] = clock.now()
         role.has_worked = role.is_working = True
         return self._pool.end_if_silent(role, self._last_in_place[role.name], self._failure.heartbeat_seconds)
 
     def _keep_running(self, exits: Exits) -> None:
         self._note_syncer(exits)
         self._note_shards(exits)
-        is_deserted = not self._syncers.lease.is_live and not any(role.children for role in self._islands)
+        is_deserted = not self._syncers.is_lease_live and not any(role.children for role in self._islands)
         if self._syncer.is_vacant and is_deserted:
             self._syncer.start_at = 0  # no island is left to promote one
         if self._failure.syncer == "promote" and self._syncers.crashes > self._failure.max_restarts:
@@ -210,7 +227,7 @@ class SyncerSupervisor(Supervisor):
         if self._shards and not self._display.progress.end:
             self._note_shards(exits)
             self._pool.start_due(*self._shards)
-        if self._syncers.lease.pid in self._syncer.pids or is_held(self._syncers.lease):
+        if self._syncers.lease.pid in self._syncer.pids or self._syncers.is_lease_held:
             return True
         if self._display.progress.end or not self._holds_work or not self._stop or self._stop.state == "failed":
             return False
@@ -220,7 +237,7 @@ class SyncerSupervisor(Supervisor):
 
     def _note_syncer(self, exits: Exits) -> None:
         child = next((child for role, child in exits if role is self._syncer), None)
-        if child is None or (self._syncers.lease.pid != child.process.pid and is_held(self._syncers.lease)):
+        if child is None or (self._syncers.lease.pid != child.process.pid and self._syncers.is_lease_held):
             return  # it is running, or a promoted syncer has the run
         policy = self._failure.syncer
         # Islands can only promote a successor to a syncer that they have known.

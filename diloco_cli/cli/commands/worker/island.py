@@ -13,7 +13,7 @@ import traceback
 from pathlib import Path
 
 from diloco_cli import cli
-from diloco_cli.cli.arguments import LIFELINE, SECRETS, Argument, Options
+from diloco_cli.cli.arguments import LIFELINE, SECRETS, TRUST_CODE, Argument, Options
 from diloco_cli.errors import DilocoError, InputError, log_cause
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import IslandSpec
@@ -24,6 +24,7 @@ from diloco_cli.transport.security import Security
 from diloco_cli.worker import gpus, lifeline, remote_bootstrap
 from diloco_cli.worker.devices import set_up_jax
 from diloco_cli.worker.island_main import Host
+from diloco_cli.worker.syncer_failover import take_up_the_runs_time
 
 ARGUMENTS = (
     Argument("run", metavar="RUN", nargs="?", help="the run's directory"),
@@ -34,6 +35,7 @@ ARGUMENTS = (
     Argument("--shards", metavar="HOST:PORT,...", help="dial these, and not the addresses that the shards advertise"),
     Argument("--scratch", metavar="DIR", type=Path, help="without RUN: for the data and the optimizer's state"),
     SECRETS,
+    TRUST_CODE,
     LIFELINE,
 )
 
@@ -53,6 +55,11 @@ def run(options: Options) -> int:
     if directory.read_summary():
         print(f"The run in {directory.path} has ended.")
         return 0
+    if not directory.scratch:
+        directory = directory.pinned()
+        lifeline.end_with(directory.path, spec.failure.outage_seconds)
+        if options.lifeline is None:
+            take_up_the_runs_time(directory, leads=not spec.method.has_syncer)
     if directory.scratch and shape.hosts > 1:
         raise InputError(f"The {shape.hosts} hosts of {island.name} find each other in the run's directory. Name it.")
     if directory.scratch:
@@ -79,7 +86,7 @@ def _reach(options: Options) -> tuple[RunDirectory, Security]:
         raise InputError("--scratch has no effect with RUN, which holds the data and the checkpoints.")
     if options.run:
         directory = RunDirectory(options.run)
-        return directory, Security.of_island(secrets or directory.secrets, directory.read_spec().network)
+        return directory, Security.of_island(secrets or directory.secrets, directory.read_settings().network)
     if not options.syncer:
         raise InputError("Name the run's directory, or its syncer with --syncer HOST:PORT.")
     security = Security.without_spec(secrets)

@@ -11,7 +11,7 @@ import os
 import signal
 
 from diloco_cli import cli
-from diloco_cli.cli.arguments import LIFELINE, RUN, SECRETS, Argument, Options
+from diloco_cli.cli.arguments import LIFELINE, RUN, SECRETS, TRUST_CODE, Argument, Options
 from diloco_cli.errors import DilocoError, InputError, log_cause
 from diloco_cli.spec.checks.methods import require_syncer
 from diloco_cli.spec.run import RunSpec
@@ -21,6 +21,7 @@ from diloco_cli.train import allocator
 from diloco_cli.transport.security import Security
 from diloco_cli.worker import lifeline
 from diloco_cli.worker.devices import set_up_jax
+from diloco_cli.worker.syncer_failover import take_up_the_runs_time
 from diloco_cli.worker.syncer_main import serve, serve_shard
 from diloco_cli.worker.watchdog import Watchdog
 
@@ -30,6 +31,7 @@ ARGUMENTS = (
     Argument("--syncer", metavar="HOST:PORT", help="with --shard: dial this, and not the address in the leader lease"),
     Argument("--advertise", metavar="HOST", help="with --shard: islands connect to this, and not this machine's name"),
     SECRETS,
+    TRUST_CODE,
     LIFELINE,
 )
 
@@ -45,6 +47,10 @@ def run(options: Options) -> int:
     _check_shard(spec, options)
     secrets = Location.of(options.secrets or directory.secrets)
     security = (Security.of_shard if is_shard else Security.of_syncer)(secrets, spec.network)
+    directory = directory.pinned()
+    lifeline.end_with(directory.path, spec.failure.outage_seconds)
+    if options.lifeline is None:
+        take_up_the_runs_time(directory, leads=not is_shard)
     allocator.return_large_buffers()
     set_up_jax(spec, fake_devices=1)
     watchdog = Watchdog(spec.failure.startup_seconds)
