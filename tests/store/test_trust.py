@@ -1,6 +1,7 @@
 """A run that someone else made runs none of its code, and writes nowhere, unless the user says so."""
 
 import json
+import os
 import shutil
 import sys
 import tarfile
@@ -98,7 +99,7 @@ def test_code_on_the_tape_is_not_run(run):
 
 def test_a_strangers_compiled_programs_are_replaced_by_the_usual_cache(run):
     edit(run, {"platform": {"compile_cache": str(run / "pickles")}})
-    assert RunDirectory(run).read_spec().compile_cache == make_spec().compile_cache
+    assert RunDirectory(run).read_spec().compile_cache == os.environ["XDG_CACHE_HOME"] + "/diloco/jax"
     with mock.patch.dict("os.environ", DILOCO_TRUST_CODE="1"):
         assert RunDirectory(run).read_spec().compile_cache == str(run / "pickles")
 
