@@ -20,7 +20,7 @@ _STREAM_COPIES = 5  # of a value for each token and column of the model's width
 _WEIGHT_COPIES = 4
 _SCORE_COPIES = 3
 _EXPERT_ROW_COPIES = 1.5
-_TABLE_GRADIENT_COPIES = 1.25
+_TABLE_GRADIENT_COPIES = 1.5
 # The same in the loss, and in what a layer keeps.
 _STREAM_COPIES_IN_THE_LOSS = 9
 _STREAM_COPIES_KEPT = 3.5
