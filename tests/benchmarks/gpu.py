@@ -185,17 +185,17 @@ def experts(_):
     def expert(w, x, product):
         return product(jax.nn.silu(product(x, w["up"], True)), w["down"], False)
 
-    def mixed(form, *inputs):
-        y, pull_back = jax.vjp(lambda w, x: form(expert, w, x, chosen, shares), *inputs)
+    def mixed(form, routing, *inputs):
+        y, pull_back = jax.vjp(lambda w, x: form(expert, w, x, *routing), *inputs)
         return [part.astype("float32") for part in jax.tree.leaves((y, pull_back(jax.numpy.cos(y))))]
 
     rng = np.random.default_rng(0)
-    chosen, shares = rng.binomial(15, 0.3, (8192, 4)), rng.random((8192, 4), "f4")
+    routing = rng.binomial(15, 0.3, (8192, 4)), rng.random((8192, 4), "f4")
     weights = {name: rng.normal(0, 0.05, (16, 256, 512)).astype("f4") for name in ("up", "down")}
     inputs, run = (weights, rng.normal(size=(8192, 512)).astype("f4")), jax.jit(mixed, static_argnums=0)
     with jax.default_matmul_precision("highest"):
-        expected = run(functools.partial(forms.batched, all_experts=16, project=jax.numpy.matmul), *inputs)
-    found = run(forms.tiled, *jax.tree.map(lambda x: jax.numpy.asarray(x, "bfloat16"), inputs))
+        expected = run(functools.partial(forms.batched, all_experts=16, project=jax.numpy.matmul), routing, *inputs)
+    found = run(forms.tiled, routing, *jax.tree.map(lambda x: jax.numpy.asarray(x, "bfloat16"), inputs))
     errors = [np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in zip(found, expected, strict=True)]
     yield f"off by at most {max(errors):.4f}"
     assert max(errors) < KERNEL_TOLERANCE

@@ -1,6 +1,6 @@
 #!/bin/sh
 # `just gpu` in a bare checkout, with no network, no uv and no just: sh tests/benchmarks/gpu_offline.sh [PART...]
-# python3 must have JAX for CUDA and PyTorch. What else it lacks comes from .wheels-gpu/, which `just gpu-wheels` fills.
+# python3 must have JAX for CUDA, PyTorch and pytest. What else it lacks comes from .wheels-gpu/, which `just gpu-wheels` fills.
 set -eu
 root=$(cd "$(dirname "$0")/../.." && pwd)
 site=$(mktemp -d)
