@@ -66,11 +66,13 @@ def train(spec: RunSpec) -> Run:
 
 def events(run: AnyPath, kind: str | None = None) -> Iterator[dict[str, Any]]:
     """Those that a run has recorded so far, in order of time: all of them, or those of one `kind`."""
-    (directory := RunDirectory(os.fspath(run))).read_settings()
+    directory = RunDirectory(os.fspath(run))
+    directory.read_settings()  # fails with the cause if this is not a run
     return (event for event in EventReader(directory.events).read_new() if kind in (None, event["event"]))
 
 
 def parameters(run: AnyPath, checkpoint: str | None = None) -> dict[str, Values]:
     """The global model in that checkpoint of a run or its newest, as float32 NumPy arrays by name."""
-    (directory := RunDirectory(os.fspath(run))).read_settings()
+    directory = RunDirectory(os.fspath(run))
+    directory.read_settings()  # fails with the cause if this is not a run
     return SavedModel(directory, checkpoint).parameters()

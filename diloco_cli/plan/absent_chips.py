@@ -40,7 +40,8 @@ def absent_devices(shape: Shape) -> list[Any]:
 
 
 def _tpus(shape: Shape) -> list[Any]:
-    chip, sides = shape.chip, [int(side) for side in shape.slice.torus_shape.split("x")]
+    chip = shape.chip
+    sides = [int(side) for side in shape.slice.torus_shape.split("x")]
     # Only whole cubes, and the longest sides of a flat pod, close into rings.
     wrap = [shape.slice.chips >= 64] * 3 if chip.torus == 3 else [*(side == 16 for side in sides), False]
     return topologies.get_topology_desc(

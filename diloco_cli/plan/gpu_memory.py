@@ -35,7 +35,8 @@ class GpuStep:
     """All sizes are in bytes. A step peaks either in the loss or in one layer's backward pass, beside all it keeps."""
 
     def __init__(self, spec: RunSpec, shape: Shape, weights: Sequence[Weight]) -> None:
-        self._spec, self._shape = spec, shape
+        self._spec = spec
+        self._shape = shape
         self._architecture = spec.model.architecture()
         self._attention = self._architecture.attention_layers()
         self._kernel = attention_kernels.choose(spec, shape)

@@ -50,12 +50,14 @@ def estimate(spec: RunSpec, shape: Shape, weights: Sequence[Weight]) -> DeviceMe
     gradients = _held(shape, trained(weights)) * min(2, shape.microbatches)  # their sum is a second set
     if shape.chip.platform == "gpu":
         step = GpuStep(spec, shape, weights)
-        activations, logits = step.activations, step.logits
+        activations = step.activations
+        logits = step.logits
     else:
         # These compilers cast all weights ahead of the layers.
         cast = [weight._replace(dtype=shape.compute_dtype) for weight in weights if weight.dtype != shape.compute_dtype]
         gradients += _held(shape, cast)
-        activations, logits = _activations(spec, shape, weights), _logits(spec, shape, weights)
+        activations = _activations(spec, shape, weights)
+        logits = _logits(spec, shape, weights)
     fragments = spec.method.fragments
     anchored = _anchored(spec, weights)
     resident = min(RESIDENT_ANCHORS, fragments) if shape.offload_anchors else fragments

@@ -42,7 +42,8 @@ class _DrawnTimeline(Timeline):
 
 class History:
     def __init__(self, run: RunDirectory) -> None:
-        self.run, self.spec = run, environment.withheld(run.read_settings())
+        self.run = run
+        self.spec = environment.withheld(run.read_settings())
         self.faults: list[FaultRow] = []
         self.evaluations: list[tuple[float, int, float | None]] = []  # seconds, tokens and loss, as are the steps
         self._steps, self._traffic = array("d"), array("d")

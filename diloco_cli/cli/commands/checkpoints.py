@@ -20,7 +20,8 @@ ARGUMENTS = RUN, flag("--all", help="also those that are set aside"), JSON
 
 
 def run(options: Options) -> int:
-    (directory := RunDirectory(options.run)).read_settings()
+    directory = RunDirectory(options.run)
+    directory.read_settings()  # fails with the cause if this is not a run
     entries = (checkpoints := Checkpoints(directory.checkpoints)).entries()
     rows = [_row(each, damage_to_anything(checkpoints, each)) for each in entries if options.all or not each.set_aside]
     remaining = {each.name for each in checkpoints.entries()}  # a live run may have pruned one meanwhile
