@@ -50,7 +50,9 @@ class Transformer(nnx.Module):
             stacked[_LAYER_INPUT] = self._layer_inputs(tokens_BL, x_TD, backend)
         stream = Stream(x_TD, self._nothing_shared(*tokens_BL.shape))
         stream, usage = self._through_layers(stream, stacked, segments_BL, backend)
-        hidden_BLD = norm(config, w, "final_norm", stream.x_TD).reshape(*tokens_BL.shape, config.width)
+        # Still split by tokens, or tensor parallelism would gather the norm's float32 values ahead of their cast.
+        hidden_TD = backend.shard(norm(config, w, "final_norm", stream.x_TD), ("tokens", None))
+        hidden_BLD = hidden_TD.reshape(*tokens_BL.shape, config.width)
         return hidden_BLD, routing(config, usage) if usage else None
 
     def adapt(self, weight: str, a_RI: Array, b_RO: Array) -> None:
