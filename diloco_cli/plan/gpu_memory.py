@@ -121,10 +121,20 @@ class GpuStep:
         return dense + experts + self._attention_memory() + reducing
 
     def _loss(self) -> float:
-        chunk = math.ceil(self._tokens / self._spec.loss_chunks(self._shape)) * self._architecture.vocab_size
-        logits = chunk * (4 + self._value) / self._vocab_shards
-        table = self._table * self._value / self._vocab_shards + self._table_gradient()
-        return logits + table + _STREAM_COPIES_IN_THE_LOSS * self._tokens * self._value * self._width
+        chunks = self._spec.loss_chunks(self._shape)
+        logits = math.ceil(self._tokens / chunks) * self._architecture.vocab_size / self._vocab_shards
+        table = self._table * self._value / self._vocab_shards
+        if self._spec.has_adapter and self._shape.mesh.fsdp > 1:
+            table += table / self._shape.mesh.fsdp  # a device's own columns, transposed to be gathered
+        # A single chunk has freed its float32 logits before the table's gradient is made.
+        combine = max if chunks == 1 else sum
+        in_float32 = combine([4 * logits, self._table_gradient()])
+        return (
+            in_float32
+            + logits * self._value
+            + table
+            + _STREAM_COPIES_IN_THE_LOSS * self._tokens * self._value * self._width
+        )
 
     def _attention_memory(self) -> float:
         length = self._spec.train.seq_len

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.gpu_compiler
 LLAMA = job_on("a100-8", "llama3_8b", 8192, 16, "train.remat=full")
 GEMMA = job_on("h100-8", "gemma3_4b", 8192, 16, "train.remat=full")
 TENSOR = job_on("h100-4", "llama3_1b", 2048, 8, "mesh=fsdp_tp", "model.layers=4", "train.microbatches=2")
-EXPERTS = job_on("l40s-4", "olmoe_1b_7b", 2048, 4, "mesh.expert=2", "model.layers=2", "train.remat=full")
+EXPERTS = job_on("a100-8", "olmoe_1b_7b", 4096, 16, "mesh.expert=2")
 LORA = job_on("rtx4090-2", "qwen3_8b", 4096, 2, "adapter=lora", "adapter.base_dtype=bfloat16")
 JOBS = {"llama": LLAMA, "gemma": GEMMA, "tensor": TENSOR, "experts": EXPERTS, "lora": LORA}
 
@@ -73,7 +73,8 @@ def test_the_plan_is_up_to_a_fifth_over_the_compiler(name):
 def test_a_whole_3b_model_fits_one_h100_and_nothing_is_written(tmp_path):
     result = gpu_dry_run(*job_on("h100-1", "llama3_3b", 4096, 2), cwd=tmp_path)
     assert result.returncode == 0, result.stderr
-    assert "with cudnn attention" in result.stdout and "Its anchors are offloaded" in result.stdout
+    said = " ".join(result.stdout.split())
+    assert "with cudnn attention" in said and "Its anchors are offloaded" in said
     assert 0 <= plan_errors(result)[0] <= 20
     assert list(tmp_path.iterdir()) == []
 
