@@ -178,7 +178,7 @@ class DataParallel:
         model = SavedModel(self._run).parameters() if stop.save and not self._policy.errors else None
         digest = model and model_hash({name: [whole] for name, whole in model.items()})
         self._leadership.confirm()
-        figures = {"parameters": sum(self._layout.parameters), "model_hash": digest, "repeated_tokens": 0}
+        figures = {"parameters": sum(self._layout.parameters), "model_hash": digest}
         end_run(self._run, self._spec, self._events, stop, **figures)
 
     def _record(self, event: str, **fields: object) -> None:

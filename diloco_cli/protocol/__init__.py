@@ -8,7 +8,7 @@ Whatever the network reorders, repeats or drops, they keep these promises:
 - At equal versions, every anchor and the syncer's copy are the same bits.
 - A contribution is merged at most once, and only against the version it was computed from.
 - A non-finite or absurdly large contribution never reaches the global model.
-- A block of data has one leaseholder at a time, and none is skipped.
+- A sequence has one leaseholder at a time. A run finishes once every sequence of its budget has reached the model.
 - Every buffer has a bound.
 
 They make progress as long as each connection closes or delivers everything, in an order that `ordering` allows. All

@@ -17,11 +17,12 @@ Count = Annotated[int, msgspec.Meta(ge=1, le=2**20)]
 Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
 Name = Annotated[str, msgspec.Meta(pattern=r"^[a-z][a-z0-9-]{0,62}\Z")]
 CheckpointName = Annotated[str, msgspec.Meta(pattern=r"^[0-9]+-[0-9]+\Z")]
+Spans = tuple[tuple[Natural, Natural], ...]  # as in `positions`
 RunState = Literal["finished", "stopped", "failed"]
 
-PROTOCOL_VERSION = 3  # the handshake of version 1 names none
+PROTOCOL_VERSION = 4  # the handshake of version 1 names none
 NO_PAYLOAD = memoryview(b"")
-MAX_FINISHED_BLOCKS = 2**16
+MAX_REPORTED_SPANS = 2**12  # sequences that a report leaves out are repeated, never skipped
 
 
 class Value(msgspec.Struct, frozen=True, array_like=True):
@@ -139,12 +140,16 @@ class Hello(Message, frozen=True):
     training: bool = False
     step: Natural = 0
     tokens: Natural = 0
-    usage: Usage = Usage(0, 0, 0)
-    finished_blocks: Annotated[tuple[Natural, ...], msgspec.Meta(max_length=MAX_FINISHED_BLOCKS)] = ()
+    # These two only keep `protocol` at the place where every version looks for it.
+    retired_usage: Usage = Usage(0, 0, 0)
+    retired_blocks: tuple[Natural, ...] = ()
     protocol: Natural = 1
     declared_upload: Seconds = 0  # of a contribution, at the rate that the spec gives its link
     saved_anchors: tuple[Revision | None, ...] = ()  # that an earlier incarnation has left on its hosts' disks
     reads_checkpoints: bool = False
+    leased: Spans = ()
+    unmerged: tuple[tuple[Natural, Spans], ...] = ()  # by step
+    done: Spans = ()  # by any island, as far as this one was told
 
 
 class Goodbye(Message, frozen=True):
@@ -157,8 +162,8 @@ class Heartbeat(Message, frozen=True):
 
 class Stepped(Message, frozen=True):
     step: Natural
-    tokens: Natural  # in this incarnation
-    cursor: Natural  # sequences used from this connection's leases
+    spans: Spans
+    backlog: Natural  # the sequences that only its own parameters hold, summed over fragments
     seconds: Seconds
     share: Annotated[float, msgspec.Meta(gt=0, le=1)] = 1  # of a whole batch
     timing: Timing = Timing()
@@ -173,7 +178,7 @@ class Journal(Message, frozen=True):
 
 
 class Returned(Message, frozen=True):
-    leased: Natural  # blocks that the island keeps, counted as in `Lease`
+    serial: Natural  # of the `Recall`
 
 
 class Paused(Message, frozen=True):
@@ -185,7 +190,7 @@ class Contribution(Message, frozen=True):
 
     round: Natural
     step: Natural  # the island's, when it answered
-    final: bool  # the island will not step again
+    final: bool  # the island will not step again, unless it is leased more
     base: Revision | None = None
     steps: Natural = 0
     tokens: Natural = 0
@@ -195,6 +200,7 @@ class Contribution(Message, frozen=True):
     origin: Origin = Origin()
     untrained_tokens: Natural = 0  # among the tokens: prompts and padding, which have no loss
     transfer: Natural = 0
+    sequences: Natural = 0  # that leave the island's backlog if this is merged
 
 
 class Copied(Message, frozen=True):
@@ -262,6 +268,7 @@ class Ack(Message, frozen=True):
 class Welcome(Message, frozen=True):
     epoch: Natural
     protocol: Natural = 1
+    has_begun: bool = False  # the epoch has settled on a model, and takes no word of what else is done
 
 
 class Route(Message, frozen=True):
@@ -293,19 +300,20 @@ class ReadCheckpoint(Message, frozen=True):
 
 
 class Lease(Message, frozen=True):
-    position: Natural  # blocks leased to the island since its Start, before these
-    blocks: tuple[Natural, ...]
+    serial: Natural  # counts the leases and recalls of a connection, from 1
+    spans: Spans
+    usage: Usage
+    padding_from: Natural | None = None  # if there is no more data: the positions that complete the last batch
 
 
 class Start(Message, frozen=True):
-    """The island's anchors are current: rounds now count on it. Its earlier leases are void."""
+    """The island's anchors are current: rounds now count on it."""
 
     round: Natural
     step: Natural  # to count on from; under a synchronous method, its place in the shared timetable
     usage: Usage
-    lease: Lease
+    done: Spans
     optimizer_state: SavedOptimizer | None
-    drain: bool  # the budget is used already
     caps_rate: bool = False  # at optimizer.lr, since the run has been rolled back
 
 
@@ -325,6 +333,7 @@ class Update(Message, frozen=True):
     merged: bool = False  # this island's contribution is part of the update
     payload: memoryview = NO_PAYLOAD
     transfer: Natural = 0
+    done: Spans = ()  # since the last update
 
 
 class Evaluate(Message, frozen=True):
@@ -337,13 +346,16 @@ class Save(Message, frozen=True):
 
 
 class StandBy(Message, frozen=True):
-    """It has no active slot: follow the updates, and do not step."""
+    """It has no active slot: follow the updates, and do not step. Its leases are void."""
+
+    done: Spans = ()
 
 
 class Recall(Message, frozen=True):
-    """Give back the blocks after the first `leased`, as far as they are not begun."""
+    """Give back these positions, as far as they are not taken yet."""
 
-    leased: Natural
+    serial: Natural  # as in `Lease`
+    spans: Spans
 
 
 class Throttle(Message, frozen=True):
@@ -351,7 +363,7 @@ class Throttle(Message, frozen=True):
 
 
 class Drain(Message, frozen=True):
-    """Stop stepping, and answer any rounds that are left."""
+    """Stop stepping, since the run is about to save and end."""
 
 
 class Reset(Message, frozen=True):

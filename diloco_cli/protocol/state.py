@@ -6,25 +6,35 @@ from dataclasses import dataclass, field
 import msgspec
 from msgspec.structs import astuple, replace
 
-from diloco_cli.protocol.messages import Contribution, Revision, Usage
+from diloco_cli.protocol.messages import Contribution, Revision
+from diloco_cli.protocol.positions import Positions, Spans, listed, size_of, without
 
 
-class Holding(msgspec.Struct):
-    """One island's leases."""
+class SavedHolding(msgspec.Struct, frozen=True):
+    """One island's data at a snapshot. `coordinator.data.ledger` explains the fields."""
+
+    batch_size: int
+    leased: Spans
+    unmerged: tuple[tuple[int, Spans], ...] = ()  # by step
+    backlog: int = 0
+    merged_steps: Spans = ()
+
+
+class BlockHolding(msgspec.Struct, frozen=True):
+    """One island's data, as checkpoint formats 1 and 2 have it."""
 
     first_step: int
     batch_size: int
-    blocks: list[int] = msgspec.field(default_factory=list)  # not yet finished
-    leased: int = 0  # blocks, finished ones included
-    cursor: int = 0  # sequences used
+    blocks: list[int]  # not yet finished
+    leased: int  # blocks, finished ones included
 
 
 class Snapshot(msgspec.Struct, frozen=True):
     """Under a synchronous method: the syncer's side of the step at which every island saved its `IslandSnapshot`."""
 
     step: int
-    timetable: Usage
-    holdings: dict[str, Holding]
+    holdings: dict[str, SavedHolding] = msgspec.field(default_factory=dict, name="held")
+    block_holdings: dict[str, BlockHolding] = msgspec.field(default_factory=dict, name="holdings")
 
 
 class LossRecord(msgspec.Struct, frozen=True):
@@ -42,9 +52,11 @@ class CoordinatorState(msgspec.Struct, frozen=True):
     tokens: int = 0
     steps: dict[str, int] = msgspec.field(default_factory=dict)
     frontier: int = 0  # the first block never leased
-    unfinished: tuple[int, ...] = ()
+    unfinished: tuple[int, ...] = ()  # blocks below it
     snapshot: Snapshot | None = msgspec.field(default=None, name="cut")
-    begun_blocks: float = 0  # how much of the unfinished ones has been trained on
+    begun_blocks: float = 0  # how much of the unfinished ones is done
+    begun: Spans = ()  # those positions. Formats 1 and 2 do not name them, so there they are trained on again
+    padding: int = 0  # sequences beyond the budget, which have completed a last batch
     skipped_blocks: float = 0  # below the frontier, by rollbacks
     losses: LossRecord | None = None  # None: they were not watched
     eval_loss: float | None = None  # of an evaluation just before this checkpoint
@@ -60,7 +72,32 @@ class CoordinatorState(msgspec.Struct, frozen=True):
     def skipping_to(self, frontier: int) -> "CoordinatorState":
         """A snapshot cannot be continued without its data."""
         skipped = self.skipped_blocks + len(self.unfinished) - self.begun_blocks + frontier - self.frontier
-        return replace(self, frontier=frontier, unfinished=(), begun_blocks=0, skipped_blocks=skipped, snapshot=None)
+        return replace(
+            self, frontier=frontier, unfinished=(), begun_blocks=0, begun=(), skipped_blocks=skipped, snapshot=None
+        )
+
+    def done(self, block_size: int) -> Positions:
+        """Returns the positions that are in the model, or that a rollback has skipped."""
+        done = Positions([(0, self.frontier * block_size)])
+        done.extract((block * block_size, (block + 1) * block_size) for block in self.unfinished)
+        done.add(self.begun)
+        return done
+
+    def with_data(
+        self, done: Positions, frontier: int, block_size: int, skipped: int, padding: int
+    ) -> "CoordinatorState":
+        gaps = without([(0, frontier * block_size)], done.spans)
+        blocks = Positions((start // block_size, -(-stop // block_size)) for start, stop in gaps).spans
+        begun = without(((first * block_size, last * block_size) for first, last in blocks), gaps)
+        return replace(
+            self,
+            frontier=frontier,
+            unfinished=tuple(listed(blocks)),
+            begun=begun,
+            begun_blocks=size_of(begun) / block_size,
+            skipped_blocks=skipped / block_size,
+            padding=padding,
+        )
 
 
 class PastRollback(msgspec.Struct, frozen=True):
@@ -94,6 +131,11 @@ class Work(msgspec.Struct, frozen=True):
     tokens: int = 0
     seconds: float = 0.0
     untrained_tokens: int = 0  # among the tokens
+    sequences: int = 0
+
+    @classmethod
+    def of(cls, contribution: Contribution) -> "Work":
+        return cls(*(getattr(contribution, name) for name in cls.__struct_fields__))
 
     def __add__(self, other: "Work") -> "Work":
         return Work(*map(operator.add, astuple(self), astuple(other)))
@@ -105,9 +147,9 @@ class Work(msgspec.Struct, frozen=True):
 class IslandSnapshot(msgspec.Struct, frozen=True):
     """An island's part of a snapshot."""
 
-    cursor: int
     since_update: tuple[Work, ...]  # by fragment
     in_flight: tuple[Contribution, ...]  # the protocol knows only their headers; a checkpoint adds the payloads
+    unmerged: tuple[tuple[int, Spans], ...] = ()  # by step
 
 
 @dataclass(frozen=True)

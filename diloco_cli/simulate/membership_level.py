@@ -118,12 +118,16 @@ class MembershipSimulation:
         is_replayed = sizes.exact and self._spec.checkpoint.anchors_dir
         return min(1.0, missed_seconds / cycle * sizes.update / sizes.exact) if is_replayed else 1.0
 
-    def _lose_work(self, slot: int) -> float:
-        """Since the last time that it was safe: on average, half of the time between two. Returns those seconds."""
-        period, worked = self._seconds_at_risk(self._pace(self._step_seconds())), self._now - self._since[slot]
+    def _lose_work(self, slot: int) -> None:
+        """Since the last time that it was safe: on average, half of the time between two. It is done again."""
+        own = self._step_seconds()
+        pace = self._pace(own)
+        period = self._seconds_at_risk(pace)
+        worked = self._now - self._since[slot]
         lost = period / 2 if worked >= period else worked * (1 - worked / period / 2)
         self._kept -= self._slots[slot].chips * self._running[slot].share * lost
-        return lost
+        step, _ = self._step_and_useful_share(own[slot], pace)
+        self._tokens -= self._slots[slot].step_tokens * self._running[slot].share * lost / step
 
     def _seconds_at_risk(self, pace: float) -> float:
         return self._cycle_seconds(pace)
@@ -139,12 +143,11 @@ class _Synchronous(MembershipSimulation):
     def _step_and_useful_share(self, own: float, pace: float) -> tuple[float, float]:
         return pace, own / pace
 
-    def _lose_work(self, slot: int) -> float:
+    def _lose_work(self, slot: int) -> None:
         """The others also wait until the island is given up."""
-        lost = super()._lose_work(slot)
+        super()._lose_work(slot)
         waiting = sum(self._slots[other].chips * each.share for other, each in self._running.items() if other != slot)
         self._kept -= waiting * min(self._spec.failure.heartbeat_seconds, self._scenario.restart_seconds)
-        return lost
 
 
 class _DataParallel(_Synchronous):
@@ -157,8 +160,3 @@ class _DataParallel(_Synchronous):
     def _seconds_at_risk(self, pace: float) -> float:
         """The slices that an elastic run keeps hold all of its state."""
         return pace if self._spec.simulate.elastic else max(pace, self._spec.checkpoint.every_seconds)
-
-    def _lose_work(self, slot: int) -> float:
-        lost, pace = super()._lose_work(slot), self._pace(self._step_seconds())
-        self._tokens -= self._slots[slot].step_tokens * self._running[slot].share * lost / pace
-        return lost

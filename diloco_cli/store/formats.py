@@ -13,7 +13,7 @@ VERSIONS = {
     **dict.fromkeys(("spec", "tape", "sweep"), SPEC_FORMAT),
     "events": 1,
     "summary": 1,
-    "checkpoint": 2,  # which lists its files, and can be set aside
+    "checkpoint": 3,  # 2 lists its files and can be set aside, and 3 names the positions that are trained on
     "claim": 1,  # a leader lease
     "stop": 1,
     "muster": 1,  # a rendezvous

@@ -78,6 +78,7 @@ class Progress:
     _ledger: WorkLedger
     shards: dict[str, ShardProgress] = field(default_factory=dict)  # that are processes of their own
     tokens: int = 0
+    repeated_tokens: int = 0  # of steps that were lost and taken again, which `tokens` counts once
     rounds: int = 0
     contributions: int = 0
     rollbacks: int = 0
@@ -150,6 +151,8 @@ class Progress:
                 shard.pid, shard.address = event["pid"], event["address"]
             case {"event": "shard_joined" | "shard_lost", "shard": name}:
                 self.shards.setdefault(name, ShardProgress()).epoch = event.get("epoch", 0)
+            case {"event": "recount", "tokens": tokens}:
+                self._recount(tokens)
             case {"event": "rollback"}:
                 self.rollbacks += 1
             case {"event": "island_started" | "island_reset", "island": name}:
@@ -162,6 +165,7 @@ class Progress:
                 self._mark_gone(self.islands[name], "lost")
             case {"event": "run_end"}:
                 self.end = event
+                self._recount(event.get("tokens", self.tokens))
                 for island in self.islands.values():
                     self._mark_gone(island, "done")
         if event["event"] not in _FREQUENT:
@@ -206,7 +210,7 @@ class Progress:
     def summary(self) -> dict[str, Any]:
         from_end = ("state", "reason", "parameters", "model_hash", "repeated_tokens")
         return {key: self.end.get(key) for key in from_end} | {
-            "tokens": self.tokens,
+            "tokens": self.end.get("tokens", self.tokens),
             "eval_loss": self.eval_loss,
             "eval_sets": self.eval_sets,
             "goodput": self.goodput,
@@ -283,6 +287,10 @@ class Progress:
         before = sum(each.round < round for each in self._kept[first:])
         del self._kept[first : first + max(0, before - 1)]
         self._kept_at_checkpoints += min(1, before)
+
+    def _recount(self, tokens: int) -> None:
+        self.repeated_tokens += self.tokens - tokens
+        self.tokens = tokens
 
     def _roll_back(self, round: int, tokens: int) -> None:
         self.tokens = tokens

@@ -12,13 +12,26 @@ from diloco_cli.store.digest import RunFollower, read_progress
 from diloco_cli.store.directory import RunDirectory, remove_token_copies
 from diloco_cli.store.events import EventWriter
 from diloco_cli.store.leader_lease import Leadership
+from diloco_cli.store.progress import Progress
 from diloco_cli.store.timeline import Timeline
 
 
 def end_run(run: RunDirectory, spec: RunSpec, events: EventWriter, stop: Stop, **fields: Any) -> None:
-    events.record("run_end", state=stop.state, reason=stop.reason, **fields)
+    """Records the end. The field `tokens` is the syncer's final count, if it has one."""
     events.flush()
-    write_summary(run, spec, RunFollower(run, spec).timeline)
+    follower = RunFollower(run, spec)
+    repeated_tokens = _repeated_tokens(spec, follower.progress, fields.get("tokens", follower.progress.tokens))
+    events.record("run_end", state=stop.state, reason=stop.reason, repeated_tokens=repeated_tokens, **fields)
+    events.flush()
+    follower.catch_up()
+    write_summary(run, spec, follower.timeline)
+
+
+def _repeated_tokens(spec: RunSpec, progress: Progress, kept_tokens: int) -> int:
+    """Returns the tokens that were trained on again, after a fault or to fill the last batches of a whole pass."""
+    after_faults = max(0, progress.tokens + progress.repeated_tokens - kept_tokens)
+    ends_with_a_pass = spec.train.steps is None and spec.train.epochs and spec.train.epochs % 1 == 0
+    return after_faults + max(0, kept_tokens - progress.budget) if ends_with_a_pass else after_faults
 
 
 def write_summary(run: RunDirectory, spec: RunSpec, timeline: Timeline) -> None:

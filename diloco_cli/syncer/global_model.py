@@ -13,6 +13,7 @@ from diloco_cli.protocol.state import RestoredState
 from diloco_cli.spec.sections import Checkpoint
 from diloco_cli.store.checkpointing.checkpoints import Checkpoints
 from diloco_cli.store.checkpointing.fragment_rows import manifest_of
+from diloco_cli.store.checkpointing.migration import with_leased_positions
 from diloco_cli.store.checkpointing.recovery import StartingPoint
 from diloco_cli.store.checkpointing.saved_model import model_hash
 from diloco_cli.store.leader_lease import Leadership
@@ -22,10 +23,11 @@ from diloco_cli.transport.framing import MAX_HEADER_BYTES
 _CHUNK_VALUES = MAX_HEADER_BYTES // 8  # which leaves a message room for its other fields
 
 
-def restored_state(checkpoints: Checkpoints, start: StartingPoint, layout: Layout) -> RestoredState:
+def restored_state(checkpoints: Checkpoints, start: StartingPoint, layout: Layout, block_size: int) -> RestoredState:
     name, manifest, state, interventions, evaluated_tokens = start
     if name and manifest and (manifest.tensors, len(manifest.revisions)) != (layout.tensors, layout.count):
         raise checkpoints.damaged(name, "it is of another model")
+    state = with_leased_positions(state, block_size)
     revisions = manifest.revisions if manifest else ()
     return RestoredState(name, state, revisions, checkpoints.optimizer_states(), interventions, evaluated_tokens)
 
@@ -80,11 +82,8 @@ def hash_of_only_shard(shard: SyncerShard, portion: Portion) -> str:
 def closing_figures(coordinator: Coordinator, layout: Layout, digest: Callable[[], str | None]) -> dict[str, Any]:
     """For the summary."""
     has_model = coordinator.replication.complete and coordinator.shards.is_complete
-    return {
-        "model_hash": digest() if has_model else None,
-        "parameters": sum(layout.parameters),
-        "repeated_tokens": coordinator.repeated_tokens,
-    }
+    figures = {"model_hash": digest() if has_model else None, "parameters": sum(layout.parameters)}
+    return figures | {"tokens": coordinator.ledger.tokens} if coordinator.rounds.settled else figures
 
 
 def _chunk_places(portion: Portion, tensor: Tensor, fragment: int) -> Iterator[slice]:

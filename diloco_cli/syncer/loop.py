@@ -96,7 +96,7 @@ class Syncer(contextlib.AbstractContextManager["Syncer"]):
         if after:
             leadership.begin_next_epoch()
         start = self._recovery.starting_point_for_shards(after.damage if isinstance(after, act.NextEpoch) else None)
-        restored = global_model.restored_state(self._checkpoints, start, self._layout)
+        restored = global_model.restored_state(self._checkpoints, start, self._layout, self._spec.data.block_size)
         coordinator = COORDINATORS[self._spec.method.name](
             self._settings, leadership.epoch, restored, time.monotonic(), self._bounds, len(self._portions)
         )

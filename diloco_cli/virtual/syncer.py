@@ -39,7 +39,8 @@ class TrainingSyncer(VirtualSyncer):
         self.leadership = self._lease.enter_context(Leadership.of(self._run, self._spec.failure))
         self._epoch = self.leadership.epoch
         self._record("syncer_started", {"pid": None, "epoch": self._epoch, "address": None})
-        return global_model.restored_state(self._checkpoints, self._recovery.starting_point(), self._layout)
+        start = self._recovery.starting_point()
+        return global_model.restored_state(self._checkpoints, start, self._layout, self._spec.data.block_size)
 
     def _count_replacement(self) -> None:
         self._recovery.count_replacement()

@@ -2,7 +2,6 @@
 
 import itertools
 import statistics
-from collections import Counter
 
 import pytest
 
@@ -87,8 +86,7 @@ def test_fast_islands_take_more_data_and_no_sequence_is_used_twice():
     fast, slow = world.add_islands(1, 3)
     world.run()
     assert len(fast.trace) == pytest.approx(3 * len(slow.trace), rel=0.05)
-    assert max(world.trained.values()) == 1
-    assert world.coordinator.repeated_tokens == 0
+    assert sorted(world.trained.elements()) == list(range(2 * 120 * 2))
 
 
 @pytest.mark.parametrize("fault", ["kill", "freeze"])
@@ -102,18 +100,6 @@ def test_survivors_neither_pause_nor_miss_rounds(fault):
     assert all({island.name for island in survivors} <= set(round["islands"]) for round in during)
     assert all(longest_pause(island) < 1.06 for island in survivors)
     assert world.end.state == "finished"
-
-
-def test_a_lost_islands_unfinished_blocks_go_to_the_others_and_repeats_are_counted():
-    world = world_of("topology.count=2", steps=900)
-    victim, _ = world.add_islands()
-    world.at(21.5, victim.kill)
-    world.run()
-    unfinished = len(victim.trace) * 2 % 32
-    assert unfinished > 0
-    assert Counter(world.trained.values())[2] == unfinished
-    assert world.coordinator.repeated_tokens == unfinished * world.settings.seq_len
-    assert all(world.is_trained(block) for block in range(60))
 
 
 def test_weights_are_tokens_times_tokens_per_step():
@@ -152,11 +138,7 @@ def test_the_last_steps_are_merged_into_every_fragment(steps):
     islands = world.add_islands(1, 1, 1.3, 3)
     world.run()
     assert world.end.state == "finished"
-    assert (
-        world.settings.budget
-        <= world.coordinator.membership.tokens
-        <= world.settings.budget + 6 * 2 * world.settings.seq_len  # two may begin a step as the budget ends
-    )
+    assert world.coordinator.ledger.tokens == world.settings.budget
     last_cycle = [round for round in world.recorded("round") if "island-0" in round["islands"]][-24:]
     assert sorted(round["fragment"] for round in last_cycle) == list(range(24))
     assert last_cycle[0]["time"] > islands[0].step_times[-1]

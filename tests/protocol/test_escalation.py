@@ -30,10 +30,10 @@ def test_a_lasting_straggler_climbs_every_level_and_the_run_goes_on():
     world, (slow, *others) = straggling()
     world.run(until=180)
     assert actions(world) == ["report", "exclude", "reassign"]
-    leases = [len(world.coordinator.leases.holdings()[each.name].blocks) for each in (slow, others[0])]
-    assert leases[0] <= 4 < 30 < leases[1]
-    given_back = set(world.returning)
-    assert world.run(until=230).returning < given_back, "others take its blocks"
+    ledger, named = world.coordinator.ledger, world.coordinator.membership.named
+    steps_in_hand = [len(ledger.leased_to(named(island.name))) // 4 for island in (slow, others[0])]
+    assert steps_in_hand[0] <= 32 < 100 < steps_in_hand[1]
+    world.run(until=230)
     assert (actions(world)[3:], slow.exit.blamed) == (["replace"], "")
     Island(world, slow.name, batch_size=4)
     assert world.run().end.state == "finished"
@@ -122,7 +122,6 @@ def test_whatever_the_escalation_does_the_invariants_hold_and_the_run_finishes(m
         for second in range(10, 2000, 10):
             if world.run(until=second).end:
                 break
-            world.check_no_block_is_skipped()
             island = rng.choice(list(world.islands.values()))
             island.step_seconds = rng.choice([1, 1, 2, 5])
             if rng.random() < 0.1:
@@ -130,5 +129,6 @@ def test_whatever_the_escalation_does_the_invariants_hold_and_the_run_finishes(m
             for gone in [each for each in world.islands.values() if not each.alive]:
                 Island(world, gone.name, batch_size=4, parts=parts)
         assert world.end and world.end.state == "finished", seed
+        world.check_the_budget_is_kept()
         seen.update(actions(world))
     assert seen == {"report", "exclude", "reassign", "replace", "recover"}

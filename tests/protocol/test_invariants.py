@@ -82,7 +82,6 @@ def stormy_world(method, seed, kind=World):
     for _ in range(rng.randint(0, 8)):
         world.at(rng.uniform(4, STORM_SECONDS), injection, world, rng)
     for time in range(5, STORM_SECONDS, 5):
-        world.at(time, world.check_no_block_is_skipped)
         world.at(time + rng.random(), lambda: world.sever(rng.choice([None, *world.connections.values()])))
     world.at(STORM_SECONDS, world.heal)
     return world
@@ -98,6 +97,7 @@ def test_invariants_hold_in_a_storm_and_the_run_finishes_after_it(method, kind, 
             world = stormy_world(method, seed, kind).run()
             assert world.end is not None, "the run hung"
             assert world.end.state == "finished", world.end.reason
+            world.check_the_budget_is_kept()
             anchors, flipped = world.evaluated
             assert flipped or anchors == world.model, "the last evaluation was not of the final model"
         except AssertionError as error:

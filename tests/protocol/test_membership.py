@@ -26,7 +26,7 @@ def test_either_side_refuses_another_protocol_version_and_names_both(version):
     participant = Participant(world.settings, m.Hello("island-0", 1, 0, 2, 1, False, {}, ()), [0] * 24)
     hello = msgspec.structs.replace(participant.connect(0, 0), protocol=version)
     refused, sent, closed = world.coordinator.handle([Received(7, hello)], 0)
-    assert f"island speaks protocol version {version}, and the syncer version 3" in refused.fields["reason"]
+    assert f"island speaks protocol version {version}, and the syncer version 4" in refused.fields["reason"]
     assert (sent.message.failed, sent.message.reason, closed) == (
         True,
         f"refused: {refused.fields['reason']}",
@@ -34,7 +34,7 @@ def test_either_side_refuses_another_protocol_version_and_names_both(version):
     )
     (exit,) = participant.receive(0, m.Welcome(1, version))
     assert exit.failed
-    assert f"island speaks protocol version 3, and the syncer version {version}" in exit.reason
+    assert f"island speaks protocol version 4, and the syncer version {version}" in exit.reason
 
 
 def test_an_island_with_other_settings_is_refused_by_key():

@@ -48,7 +48,8 @@ def test_an_island_rejoins_at_every_offset_of_the_cycle(method, offset):
     assert world.run().end.state == "finished"
     reborn = world.islands[victim.name]
     assert reborn.anchors == survivor.anchors == world.model
-    assert all(len(round["islands"]) == 4 for round in world.recorded("round") if round["time"] > 39 + offset)
+    before_the_last_cycle = world.recorded("round")[:-6]
+    assert all(len(round["islands"]) == 4 for round in before_the_last_cycle if round["time"] > 39 + offset)
     assert reborn.trace[0].progress == pytest.approx((4 * 30 + 3 * (5 + offset)) / 240, abs=0.05)
     assert reborn.protocol.step >= len(victim.trace) + len(reborn.trace)
 
@@ -177,12 +178,7 @@ def test_a_new_syncer_goes_on_from_the_islands_and_nobody_rolls_back(method, kil
     numbers = [round["round"] for round in world.recorded("round")]
     assert numbers == list(range(len(numbers)))
     assert all(island.restored == [] for island in islands)
-    trained = sum(world.trained.values())
-    assert world.coordinator.membership.tokens == pytest.approx(trained * world.settings.seq_len, rel=0.015)
-    assert trained == pytest.approx(150 * 4 * 2, rel=0.02)
-    repeats = Counter(world.trained.values())[2]
-    assert repeats < 4 * 2 * 18, "more than the steps of the handshake were repeated"
-    assert world.coordinator.repeated_tokens / world.settings.seq_len == pytest.approx(repeats, abs=16)
+    assert sorted(world.trained.elements()) == list(range(150 * 4 * 2))
     if method == "decoupled":
         assert max(b - a for a, b in itertools.pairwise(islands[0].step_times)) < 1.06
 
@@ -246,10 +242,12 @@ def test_a_resume_repeats_the_data_since_the_checkpoint_and_takes_another_fleet(
     world.kill_everything()
     islands = resume(world, f"method={method}", "data.block_size=2", "topology.count=2", "train.steps=400")
     assert world.run().end.state == "finished"
-    assert len(before - set(world.trained)) == pytest.approx(saved, abs=2 * 4 * 2)
-    assert sum(world.trained.values()) == pytest.approx(400 * 2 * 2 - saved, abs=8)
+    kept = world.recorded("recount")[-1]["tokens"] // world.settings.seq_len
+    assert saved - kept == pytest.approx(12 * 4 * 2, abs=16), "on average, half of a period was not merged"
+    assert len(before - set(world.trained)) == kept
+    assert sum(world.trained.values()) == 400 * 2 * 2 - kept
     assert [island.restored[0].island for island in islands] == ["island-0", "island-1"]
-    assert islands[0].trace[0].progress == pytest.approx(saved / 1600, abs=0.0075)
+    assert islands[0].trace[0].progress == pytest.approx(kept / 1600, abs=0.0075)
 
 
 @pytest.mark.parametrize("method", ["decoupled", "streaming"])
@@ -271,7 +269,24 @@ def test_a_snapshot_that_loses_an_island_is_discarded():
         world.run(until=world.now + 0.1)
     victim.kill()
     world.run(until=world.now + 20)
-    assert list(world.checkpoints) == ["00001-0000002"]
+    assert [(name, state.snapshot is not None) for name, (state, *_) in world.checkpoints.items()] == [
+        ("00001-0000002", False),
+        ("00001-0000003", True),
+    ]
+
+
+def test_a_synchronous_run_has_checkpoints_though_an_island_can_never_save():
+    world = world_of("method=streaming")
+    world.add_islands()
+    transmit = world.transmit
+
+    def fail_to_save(connection, direction, message):
+        if isinstance(message, m.Saved) and connection.island.name == "island-0":
+            message = m.Saved(message.checkpoint, "No space left on device")
+        transmit(connection, direction, message)
+
+    world.transmit = fail_to_save
+    assert len(world.run(until=100).checkpoints) > 5
 
 
 def test_a_run_fails_once_checkpoints_keep_failing():

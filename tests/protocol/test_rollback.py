@@ -33,8 +33,7 @@ def test_it_goes_back_to_before_the_bad_data_and_never_meets_that_again(method, 
     began = world.recorded("training_began")[-1]
     assert (began["source"], 300 < began["tokens"] / 64 <= 700) == ("checkpoint", True)
     assert max(world.trained[position] for position in bad) == 1
-    assert world.coordinator.membership.tokens >= world.settings.budget
-    assert world.coordinator.repeated_tokens < 0.01 * world.settings.budget
+    assert world.coordinator.ledger.tokens == world.settings.budget
 
 
 @pytest.mark.parametrize("seed", [*range(4), *(pytest.param(each, marks=pytest.mark.slow) for each in range(4, 12))])

@@ -6,7 +6,8 @@ import pytest
 
 from diloco_cli.protocol import messages as m
 from diloco_cli.protocol.actions import ActionQueue, Record
-from diloco_cli.protocol.coordinator.data_leases import DataLeases
+from diloco_cli.protocol.coordinator.data.leases import DataLeases
+from diloco_cli.protocol.coordinator.data.ledger import DataLedger
 from diloco_cli.protocol.coordinator.membership import Member, Membership
 from diloco_cli.protocol.coordinator.stragglers import Escalation
 from diloco_cli.protocol.settings import ProtocolSettings
@@ -18,7 +19,8 @@ class Fleet:
     def __init__(self, count, *overrides, seed=0, kinds=None):
         spec = make_spec(f"topology.count={count}", OWN_DEVICES, *overrides)
         settings, self.actions = ProtocolSettings(spec), ActionQueue()
-        membership, leases = Membership(settings, CoordinatorState(), 0), DataLeases(settings, CoordinatorState())
+        membership = Membership(settings, CoordinatorState(), 0)
+        leases = DataLeases(settings, membership, DataLedger(settings, CoordinatorState()), usage_of=None)
         self.escalation, self.random, self.step = (
             Escalation(settings, membership, leases, self.actions, lambda _: False),
             random.Random(seed),
@@ -30,7 +32,7 @@ class Fleet:
             self.members.append(member := Member(hello, index, self.actions, 0, 0, 0, 0))
             membership.admit(member)
             membership.start(member)
-            leases.open(member, None)
+            leases.join(member)
             self.escalation.admit(member)
 
     def run(self, steps, *slowdowns, timing=None, round_trip=0.05):
@@ -41,7 +43,7 @@ class Fleet:
             for index, member in enumerate(self.members):
                 seconds = self.random.gauss(1, 0.1) * dict(enumerate(slowdowns)).get(index, 1)
                 self.escalation.link_timed(member, 0.05 if index else round_trip)
-                report = m.Stepped(self.step, 0, 0, seconds, timing=m.Timing() if index or not timing else timing)
+                report = m.Stepped(self.step, (), 0, seconds, timing=m.Timing() if index or not timing else timing)
                 self.escalation.stepped(member, report, self.step)
             self.escalation.advance(self.step)
             self.events += (each.fields for each in self.actions if isinstance(each, Record))

@@ -80,4 +80,4 @@ def test_the_others_use_up_the_budget_of_a_lost_island(shape):
     victim, *_ = world.add_islands()
     world.at(40, victim.kill)
     assert world.run().end.state == "finished"
-    assert world.coordinator.membership.tokens == pytest.approx(world.settings.budget, rel=0.03)
+    world.check_the_budget_is_kept()

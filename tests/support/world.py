@@ -19,6 +19,7 @@ from diloco_cli.protocol.coordinator.coordinator import Coordinator
 from diloco_cli.protocol.methods import COORDINATORS, PARTICIPANTS
 from diloco_cli.protocol.ordering import may_overtake
 from diloco_cli.protocol.participant.tasks import Overwrite, Restore, Store
+from diloco_cli.protocol.positions import listed
 from diloco_cli.protocol.settings import PayloadBounds, ProtocolSettings
 from diloco_cli.protocol.shard.in_process import CoordinatorWithShard, as_received
 from diloco_cli.protocol.shard.jobs import HeldRows, JobDone, LoadJob, MergeJob, MergeResult, SaveJob
@@ -42,6 +43,10 @@ def pack(*numbers):
     return memoryview(PAYLOAD.pack(*numbers, *[0] * (3 - len(numbers))))
 
 
+def copies_of(lists):
+    return [list(items) for items in lists]
+
+
 @dataclass
 class Weather:
     """The chance that each message meets each fate."""
@@ -59,7 +64,6 @@ class Connection:
     attempt: int
     syncer: Coordinator
     open: bool = True
-    leased: dict = field(default_factory=dict)  # blocks, by their position in its lease
     last_arrival: dict = field(default_factory=lambda: {"up": 0.0, "down": 0.0})
     busy_until: dict = field(default_factory=lambda: {"up": 0.0, "down": 0.0})
     overtaken: dict = field(default_factory=lambda: {"up": [], "down": []})  # messages, each with its arrival
@@ -83,14 +87,16 @@ class Island:
         saved = tuple(self.disk[index][0] if index in self.disk else None for index in range(len(self.anchors)))
         identity = msgspec.structs.replace(identity, saved_anchors=saved, reads_checkpoints=read_seconds is not None)
         self.protocol = PARTICIPANTS[world.settings.method.name](world.settings, identity, self.anchors)
-        self.started_at, self.sent, self.restored = world.now, {}, []
+        self.started_at, self.sent, self.restored, self.answered = world.now, {}, [], {}
         self.attempts = itertools.count()
         self.connection, self.inbox = None, []
         self.alive, self.busy, self.stuck, self.poisoned, self.exit = True, False, False, False, None
         self.frozen_until = 0.0
         self.flipped, self.contributed = set(), set()
+        self.unmerged = [[] for _ in self.anchors]  # by fragment: the batches that have changed it since its update
         self.trace, self.step_times, self.waits = [], [], Counter()
         world.islands[name] = self
+        world.lives.append(self)
         self.connect()
         self.heartbeat()
         self.ping()
@@ -169,6 +175,8 @@ class Island:
             effect = hash((tuple(step.positions), step.progress))
             self.changes = [(change + effect) % MODULUS for change in self.changes]
             self.trace.append(step)
+            for unmerged in self.unmerged:
+                unmerged.append(step.positions)
             self.step_times.append(self.world.now)
             self.carry_out(self.protocol.end_step(seconds, loss=self.world.loss_of(self, step)))
             self.boundary()
@@ -176,14 +184,13 @@ class Island:
     def carry_out(self, tasks):
         for task in tasks:
             match task:
-                case m.Returned(leased):
-                    self.world.note_return(self.connection, leased)
-                    self.say(task)
                 case m.Contribution() as header if header.steps:
                     fragment = self.world.settings.fragment(header.round)
                     identity = next(self.world.serial)
                     self.contributed.add(fragment)
                     self.world.contributions[identity] = (self, header, self.poisoned, fragment in self.flipped)
+                    self.world.batches[identity] = list(self.unmerged[fragment])
+                    self.answered[fragment] = len(self.unmerged[fragment])
                     payload = pack(identity, self.anchors[fragment], self.changes[fragment])
                     peak = self.world.random.choice([math.nan, math.inf, 1e6]) if self.poisoned else 0.001
                     self.sent[header.round] = msgspec.structs.replace(header, payload=payload, peak=peak)
@@ -195,6 +202,8 @@ class Island:
                 case Overwrite(fragment, payload, is_exact, revision, kept):
                     assert fragment in self.contributed or not kept, "progress was kept since no contribution"
                     self.contributed.discard(fragment)
+                    # The steps of the overlap count with the next round, as they do for the protocol.
+                    del self.unmerged[fragment][: self.answered.get(fragment) if task.is_merged else None]
                     value = unpack(payload)[0]
                     self.anchors[fragment] = value if is_exact else self.anchors[fragment] ^ value
                     self.changes[fragment] = hash((kept, self.changes[fragment])) % MODULUS if kept else 0
@@ -215,6 +224,7 @@ class Island:
                 case Store(checkpoint, snapshot):
                     in_flight = [self.sent[h.round] if h.steps else h for h in snapshot.in_flight] if snapshot else []
                     self.world.island_saves[checkpoint, self.name] = snapshot, list(self.changes), in_flight
+                    self.world.saved_batches[checkpoint, self.name] = copies_of(self.unmerged), dict(self.answered)
                     self.world.after(0.3, self.world.transmit, self.connection, "up", m.Saved(checkpoint))
                 case Restore(moments):
                     self.restore(moments)
@@ -224,6 +234,7 @@ class Island:
                     self.say(m.Evaluated(ticket, 1.0))
                 case m.Reset():
                     self.changes = [0] * len(self.anchors)
+                    self.unmerged = [[] for _ in self.anchors]
                     self.poisoned = self.world.poison_lasts
                 case m.Exit():
                     self.exit = task
@@ -241,6 +252,8 @@ class Island:
         snapshot, changes, in_flight = self.world.island_saves[moments.checkpoint, moments.island]
         if moments.is_snapshot:
             self.changes = list(changes)
+            unmerged, answered = self.world.saved_batches[moments.checkpoint, moments.island]
+            self.unmerged, self.answered = copies_of(unmerged), dict(answered)
             self.protocol.restored(moments, snapshot)
             for sent, header in zip(in_flight, self.protocol.in_flight.values(), strict=True):
                 contribution = msgspec.structs.replace(sent, transfer=header.transfer)
@@ -264,12 +277,14 @@ class World(EventQueue):
         self.coordinator, self.epoch, self.shards = None, 0, [None] * len(self.masks)
         self.saved_rows = {}  # (checkpoint, fragment, shard) -> the rows
         self.islands, self.connections = {}, {}
+        self.lives = []  # every island that there ever was
         self.events, self.end = [], None
         self.contributions, self.merged = {}, set()
         self.history = {}  # (fragment, version) -> the syncer's value
-        self.holders = {}  # block -> the connection that it was last leased to
-        self.leaseholders, self.returning = set(), set()
+        self.leaseholders = {}  # position -> the open connection that it is leased to, unless it was recalled
         self.trained = Counter()
+        self.batches, self.saved_batches = {}, {}  # in each contribution, and in each snapshot
+        self.in_model = Counter()  # position -> the fragments that it was merged into
         self.evaluated = None
         self.evaluated_tokens = 0
         self._wakeups = 0
@@ -373,7 +388,7 @@ class World(EventQueue):
             name, state, revisions, self.optimizer_states(), self.interventions, self.evaluated_tokens
         )
         self.epoch += 1
-        self.end, self._checked = None, {}
+        self.end, self._checked, self.leaseholders = None, {}, {}
         self.history = {key: value for key, value in self.history.items() if key[1] != m.INITIAL}
         self.coordinator = COORDINATORS[self.settings.method.name](
             self.settings, self.epoch, restored, self.now, BOUNDS, len(self.masks)
@@ -386,7 +401,7 @@ class World(EventQueue):
 
     def kill_syncer(self):
         self.shards = self.shards if self.shards[1:] else [None]
-        self.coordinator, self.leaseholders = None, set()
+        self.coordinator = None
         for connection in self.connections.values():
             self.sever(connection)
 
@@ -417,11 +432,10 @@ class World(EventQueue):
                 case act.Send(number) | act.Disconnect(number) if number not in self.connections:
                     self.tell_shard(action)
                 case act.Send(number, message):
-                    if isinstance(message, m.Start | m.Lease):
-                        self.note_lease(number, getattr(message, "lease", message))
+                    self.follow_leases(number, message)
                     self.transmit(self.connections[number], "down", message)
                 case act.Disconnect(number):
-                    self.leaseholders.discard(number)
+                    self.follow_leases(number, m.StandBy())
                     self.sever(self.connections[number])
                 case MergeJob() | LoadJob() | SaveJob():
                     self.after(self.seconds_for(action), self.tell, self.coordinator, self.do(action, shard=0))
@@ -477,38 +491,32 @@ class World(EventQueue):
             assert not poisoned, "a bad contribution reached the model"
             self.merged.add((identity, shard, job.version.epoch))
             changes.append(change)
+            self.in_model.update(itertools.chain(*self.batches[identity]) if shard == 0 else ())
         step = hash((tuple(changes), job.weights)) & mask
         return MergeResult(HeldRows(pack(value ^ step), value ^ step, job.version), pack(step), MergeSums())
 
     # Invariants
 
-    def is_trained(self, block):
-        size = self.settings.block_size
-        return all(position in self.trained for position in range(block * size, (block + 1) * size))
+    def follow_leases(self, connection, message):
+        match message:
+            case m.Lease(spans=spans):
+                for position in listed(spans):
+                    holder = self.leaseholders.get(position, connection)
+                    assert holder == connection or position in self.trained, f"{position} has two leaseholders"
+                    self.leaseholders[position] = connection
+            case m.Recall(spans=spans):
+                for position in listed(spans):
+                    if self.leaseholders.get(position) == connection:
+                        del self.leaseholders[position]
+            case m.StandBy():
+                self.leaseholders = {key: holder for key, holder in self.leaseholders.items() if holder != connection}
 
-    def note_return(self, connection, leased):
-        self.returning.update(connection.leased.pop(each) for each in list(connection.leased) if each >= leased)
-
-    def note_lease(self, connection, lease):
-        self.leaseholders.add(connection)
-        self.connections[connection].leased.update(enumerate(lease.blocks, lease.position))
-        for block in lease.blocks:
-            is_free = block in self.returning or self.holders.get(block) not in self.leaseholders
-            assert is_free, f"block {block} has two leaseholders"
-            self.returning.discard(block)
-            self.holders[block] = connection
-
-    def check_no_block_is_skipped(self):
-        """Each block below the newest is trained on, held, or the next to be leased."""
-        assert sorted(self.holders) == list(range(len(self.holders)))
-        orphans = [
-            b for b, holder in self.holders.items() if holder not in self.leaseholders and not self.is_trained(b)
-        ]
-        if self.coordinator and not self.end:
-            data_leases = self.coordinator.leases
-            assert all(block in data_leases._returned or block >= data_leases._frontier for block in orphans), (
-                "skipped a block"
-            )
+    def check_the_budget_is_kept(self):
+        """Every sequence of the budget has reached the model, and the run has counted little else."""
+        seq_len, budget = self.settings.seq_len, self.settings.budget
+        assert not set(range(-(-budget // seq_len))) - set(self.in_model), "data was skipped"
+        a_step_each = seq_len * sum(island.batch_size for island in self.islands.values())
+        assert budget <= self.coordinator.ledger.tokens <= budget + 2 * a_step_each
 
     def check_syncer(self):
         coordinator, fragments = self.coordinator, self.settings.method.fragments

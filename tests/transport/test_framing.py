@@ -17,7 +17,7 @@ SIZES = Sizes(fragments=4, contribution=34, update=34, exact=256)
 STAMP = m.Revision(m.Version(1, 7), 123)
 MESSAGES = [
     m.Hello("island-0", 1, 0, 4, 1, False, {"seed": "0"}, (STAMP, None)),
-    m.Stepped(3, 1536, 12, 0.25),
+    m.Stepped(3, ((8, 12),), 12, 0.25),
     m.Contribution(8, 3, False, STAMP, 3, 1536, 0.75, 0.01, memoryview(bytes(range(34)))),
     m.Contribution(9, 3, True),
     m.Copy(3, STAMP, None, memoryview(bytes(range(256)))),

@@ -41,7 +41,7 @@ def random_messages(rng):
         copy,
         lambda number: update(number, base=rng.randrange(number + 1)),
         lambda number: m.Request(number, revision(0)),
-        lambda number: m.Start(number, 0, USAGE, m.Lease(0, ()), None, False),
+        lambda number: m.Start(number, 0, USAGE, (), None),
     )
     return [rng.choices(kinds, (3, 5, 3, 1))[0](number) for number in range(12)]
 

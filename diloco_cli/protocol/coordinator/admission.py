@@ -6,7 +6,8 @@ from dataclasses import InitVar, dataclass
 from diloco_cli.protocol import messages as m
 from diloco_cli.protocol.actions import ActionQueue
 from diloco_cli.protocol.coordinator.checkpointing import Checkpointing
-from diloco_cli.protocol.coordinator.data_leases import DataLeases
+from diloco_cli.protocol.coordinator.data.leases import DataLeases
+from diloco_cli.protocol.coordinator.data.ledger import DataLedger
 from diloco_cli.protocol.coordinator.global_model.replication import Replication
 from diloco_cli.protocol.coordinator.membership import Member, Membership
 from diloco_cli.protocol.coordinator.recovery_timing import RecoveryTimer
@@ -21,6 +22,7 @@ class Admission:
     _epoch: int
     _membership: Membership
     _replication: Replication
+    _ledger: DataLedger
     _leases: DataLeases
     _rounds: Rounds
     _checkpoints: Checkpointing
@@ -72,7 +74,8 @@ class Admission:
         for member in ready:
             if member not in activated and not member.standing_by:
                 member.standing_by = True
-                member.send(m.StandBy())
+                self._ledger.release(member)
+                member.send(m.StandBy(self._ledger.done))
                 self._actions.record("island_standby", island=member.name)
         return activated
 
@@ -83,7 +86,7 @@ class Admission:
         saved_fleet = snapshot and {name: each.batch_size for name, each in snapshot.holdings.items()}
         snapshot = snapshot if fleet == saved_fleet and not self.has_survivors else None
         first_round = max(state.rounds, *(revision.version.round + 1 for revision in self._replication.revisions))
-        self._rounds.begin(first_round, snapshot)
+        self._rounds.begin(first_round)
         momentum = self._replication.rebuilding.momentum
         self._actions.tape("epoch", epoch=self._epoch, momenta=momentum, model=self._replication.revisions)
         self._checkpoints.schedule(now)
@@ -95,25 +98,29 @@ class Admission:
             source="islands" if self.has_survivors else saved,
             checkpoint=self._checkpoint,
             round=first_round,
-            tokens=self._membership.tokens,
+            tokens=self._ledger.tokens if self.has_survivors else state.tokens,
         )
+        # The checkpoint's count includes steps that only the islands held.
+        self._ledger.is_recounted |= snapshot is None and self._ledger.tokens != state.tokens
         return snapshot
 
     def _activate(self, activated: list[Member], snapshot: Snapshot | None, now: float) -> None:
+        is_late = bool(self._membership.training)
         for member in activated:
-            member.step = snapshot.step if snapshot else max(member.step, self._rounds.first_step(member, self.started))
+            member.step = snapshot.step if snapshot else max(member.step, self._rounds.first_step(member, is_late))
+            member.first_step = member.step if is_late else 0
             self._membership.start(member)
             self._rounds.pacing.join(member, now)
-            self._leases.open(member, snapshot.holdings[member.name] if snapshot else None)
-        dealt = self._leases.deal()
+            if snapshot:
+                self._ledger.restore(member, snapshot.holdings[member.name])
         for member, usage in self._rounds.usage(activated).items() if activated else ():
-            dealt.pop(member, None)
             optimizer_state = None if member.hello.tokens else self._checkpoints.optimizer_state_for(member.name)
             if snapshot and self._checkpoint:
                 optimizer_state = m.SavedOptimizer(self._checkpoint, member.name, is_snapshot=True)
-            lease = self._leases.held_by(member)
-            flags = self._rounds.must_drain, self._was_rolled_back
-            member.send(m.Start(self._rounds.closed, member.step, usage, lease, optimizer_state, *flags))
+            done = self._ledger.done
+            member.send(m.Start(self._rounds.closed, member.step, usage, done, optimizer_state, self._was_rolled_back))
+            if snapshot:
+                self._leases.repeat_lease(member)
             self._actions.record(
                 "island_joined",
                 island=member.name,
@@ -123,7 +130,5 @@ class Admission:
                 training=len(self._membership.training),
                 fetched=self._replication.sources_of(member),
             )
-        for member, lease in dealt.items():
-            member.send(lease)
         if activated:
             self.started, self._gathering, self.deadline = True, False, math.inf

@@ -66,7 +66,7 @@ class CheckpointPolicy:
 
     def succeeded(self, name: str, state: CoordinatorState, round: int) -> None:
         self.errors.clear()
-        self._milestones = self._milestones_within(state.tokens)
+        self._milestones = max(self._milestones or 0, self._milestones_within(state.tokens))
         self._record("checkpoint", name=name, round=round, tokens=state.tokens)
 
     def failed(self, name: str, error: str, now: float) -> None:
@@ -123,7 +123,9 @@ class Checkpointing(CheckpointPolicy):
         self._optimizer_states, self._actions = dict(restored.optimizer_states), actions
         self._saved_steps: dict[str, int] | None = restored.state.steps  # None once the schedule is this syncer's own
         self._current: _Saving | None = None
+        self._milestones = self._milestones_within(restored.state.tokens)
         self.last_is_done = False
+        self.was_spoiled = False  # the last one was a snapshot that an island did not complete
 
     @property
     def idle(self) -> bool:
@@ -216,7 +218,10 @@ class Checkpointing(CheckpointPolicy):
             self._replication.checkpointed(saving.name, saving.revisions_in_order)
             self.succeeded(saving.name, saving.state, saving.state.rounds)
         self.last_is_done = bool(self.failure) if error else saving.is_last and not saving.is_spoiled
+        self.was_spoiled = saving.is_spoiled
         self.schedule(now)
+        if saving.is_spoiled and not error:
+            self.due = now
 
     def _finish_if_complete(self) -> None:
         saving = self._current

@@ -10,7 +10,8 @@ from diloco_cli.protocol import actions as act
 from diloco_cli.protocol import messages as m
 from diloco_cli.protocol.coordinator.admission import Admission
 from diloco_cli.protocol.coordinator.checkpointing import Checkpointing
-from diloco_cli.protocol.coordinator.data_leases import DataLeases
+from diloco_cli.protocol.coordinator.data.leases import DataLeases
+from diloco_cli.protocol.coordinator.data.ledger import DataLedger
 from diloco_cli.protocol.coordinator.divergence import DivergenceGuard
 from diloco_cli.protocol.coordinator.ending import Ending
 from diloco_cli.protocol.coordinator.evaluation import Evaluations
@@ -46,8 +47,12 @@ class Coordinator:
         self.membership = Membership(settings, restored.state, now)
         self.shards = Shards(settings, epoch, shards, actions, now, self._fail)
         self.replication = Replication(settings, bounds, restored, self.shards)
-        self.leases = self._leases_class(settings, restored.state)
-        self.rounds = self._rounds_class(settings, epoch, self.membership, self.replication, self.shards, actions)
+        self.ledger = DataLedger(settings, restored.state)
+        self.rounds = self._rounds_class(
+            settings, epoch, self.membership, self.ledger, self.replication, self.shards, actions
+        )
+        self.leases = self._leases_class(settings, self.membership, self.ledger, self.rounds.usage_of)
+        self._saved_tokens = restored.state.tokens
         self.recoveries = RecoveryTimer(actions)
         self._checkpoints = Checkpointing(
             settings,
@@ -58,10 +63,10 @@ class Coordinator:
             bounds.fragments_per_part,
             actions,
         )
-        parts = self.membership, self.replication, self.leases, self.rounds, self._checkpoints, self.recoveries
-        self._admission = Admission(settings, epoch, *parts, actions, restored)
-        ending_parts = self.membership, self.shards, self.replication, self.rounds, self._checkpoints, self._admission
-        self._ending = self._ending_class(settings, epoch, *ending_parts, self._state, actions)
+        parts = self.membership, self.replication, self.ledger, self.leases, self.rounds, self._checkpoints
+        self._admission = Admission(settings, epoch, *parts, self.recoveries, actions, restored)
+        ending_parts = self.membership, self.ledger, self.shards, self.replication, self.rounds, self._checkpoints
+        self._ending = self._ending_class(settings, epoch, *ending_parts, self._admission, self._state, actions)
         self._evaluations = Evaluations(settings, self.membership, restored.evaluated_tokens, actions)
         self._divergence, interventions = DivergenceGuard(settings), restored.interventions
         self._policy = DivergencePolicy(
@@ -75,11 +80,6 @@ class Coordinator:
         self._taped: dict[str, m.Origin] = {}  # how far each island's journal is
         self._outage_deadline = math.inf
         self.deadline = self.membership.deadline
-
-    @property
-    def repeated_tokens(self) -> int:
-        """Tokens of blocks that were leased again after a fault."""
-        return max(0, self.membership.tokens - self.leases.distinct_sequences * self._settings.seq_len)
 
     def handle(self, events: Iterable[act.Event], now: float) -> list[act.Action]:
         if self._ending.is_over:
@@ -165,8 +165,10 @@ class Coordinator:
             self._taped[member.name] = m.Origin(hello.incarnation)
             self._actions.tape("life", island=member.name, life=hello.incarnation, setup=hello.setup)
         self.replication.join(member)
-        self.leases.retire(hello.finished_blocks)
-        member.send(m.Welcome(self._epoch, m.PROTOCOL_VERSION))
+        member.send(m.Welcome(self._epoch, m.PROTOCOL_VERSION, self._admission.started))
+        if not self._admission.started:
+            self.ledger.learn(hello.done)
+        self.leases.join(member)
         self.shards.join(member)
 
     def _receive_all(self, member: Member, messages: list[tuple[m.ToSyncer, float]], now: float) -> None:
@@ -190,8 +192,8 @@ class Coordinator:
                 self.replication.invalidate(member, fragment)
             case m.Journal():
                 self._tape(member, message)
-            case m.Returned(leased):
-                self.leases.take_back(member, leased)
+            case m.Returned():
+                self.leases.returned(member, message)
             case m.Paused():
                 member.paused = True
             case m.Evaluated(loss=loss) if self._evaluations.accept(member, message):
@@ -205,22 +207,28 @@ class Coordinator:
                 self._actions.record("island_left", island=member.name, training=len(self.membership.training))
             case m.Goodbye():
                 self._lose(member, "it was preempted", now)
-            case m.Stepped() if member.training and message.step > member.step:
-                self.membership.stepped(member, message)
-                self._checkpoints.count_inherited_work(member, message.seconds, now)
-                self.rounds.pacing.stepped(member, message.seconds)
-                self._lost_work.stepped(member)
-                self.leases.use(member, message.cursor)
-                self.recoveries.stepped(member, began=now - message.seconds)
-                self._escalation.stepped(member, message, now)
-                if self._policy.watch.stepped(message.loss, self.membership.tokens):
-                    self._diverge(str(self._policy.watch.finding), is_fatal=False)
+            case m.Stepped() if message.step > member.step:
+                self._stepped(member, message, now)
             case m.Contribution() if member.training:
                 checked = replace(message, peak=peak) if math.isnan(peak) or peak > message.peak else message
                 if objection := self._divergence.objection(member.name, checked):
                     self._refuse(member, objection, now)
                 else:
                     self.rounds.accept(member, message, now)
+
+    def _stepped(self, member: Member, report: m.Stepped, now: float) -> None:
+        """Notes a step, also of an island that trains on while it catches up."""
+        self.membership.stepped(member, report.step)
+        self.leases.stepped(member, report)
+        if not member.training:
+            return
+        self._checkpoints.count_inherited_work(member, report.seconds, now)
+        self.rounds.pacing.stepped(member, report.seconds)
+        self._lost_work.stepped(member)
+        self.recoveries.stepped(member, began=now - report.seconds)
+        self._escalation.stepped(member, report, now)
+        if self._policy.watch.stepped(report.loss, self.ledger.tokens):
+            self._diverge(str(self._policy.watch.finding), is_fatal=False)
 
     def _tape(self, member: Member, journal: m.Journal) -> None:
         incarnation, first = member.hello.incarnation, max(journal.first, self._taped[member.name].entries)
@@ -238,7 +246,7 @@ class Coordinator:
     def _diverge(self, reason: str, is_fatal: bool) -> None:
         if self._ending.stop or self._ending.rollback:
             return
-        match self._policy.response(reason, self.leases.remainder()[0], is_fatal):
+        match self._policy.response(reason, self.ledger.frontier, is_fatal):
             case act.RollBack() as rollback:
                 self._ending.rollback = rollback
             case act.Stop() as stop:
@@ -309,16 +317,20 @@ class Coordinator:
             self.recoveries.lost(member, now, fault=now)
             if is_replaced:
                 self._report_loss(member.name, "it straggled")
+        had_started = self._admission.started
         self._admission.advance(now)
         deadline = min(self._admission.deadline, self._outage_deadline)
         if not self._admission.started:
             return deadline
-        if self.rounds.must_drain and not self.rounds.draining:
-            self.rounds.draining = True
-            self._ending.halt_islands()
+        if not had_started:
+            self._evaluations.begin(max(self.ledger.tokens, self._saved_tokens))
         self.rounds.advance(now)
+        self.leases.advance()
+        if self.ledger.is_recounted:
+            self.ledger.is_recounted = False
+            self._actions.record("recount", tokens=self.ledger.tokens)
         self._checkpoint_if_due(now)
-        self._evaluations.advance(self.replication.revisions if self.rounds.settled else None)
+        self._evaluations.advance(self.ledger.tokens, self.replication.revisions if self.rounds.settled else None)
         if self._evaluations.final_loss is not None:
             self._ending.stop_at_once(act.FINISHED)
         return min(deadline, self.rounds.deadline, self._checkpoints.due if self._checkpoints.due > now else math.inf)
@@ -337,19 +349,13 @@ class Coordinator:
         """Not while the model may be going bad: retention would push out the last good one."""
         all_suspect = self._divergence.suspects_all(member.name for member in self.membership.training)
         is_safe_to_save = not (self._ending.stop or self.rounds.draining or all_suspect)
-        return self._checkpoints.is_due(now, self.membership.tokens) and is_safe_to_save
+        return self._checkpoints.is_due(now, self.ledger.tokens) and is_safe_to_save
 
     def _state(self, tokens: int | None = None) -> CoordinatorState:
-        tokens, steps = tokens or self.membership.tokens, dict(self.membership.steps)
-        return CoordinatorState(
-            self.rounds.completed,
-            tokens,
-            steps,
-            *self.leases.remainder(),
-            begun_blocks=self.leases.begun_blocks,
-            skipped_blocks=self.leases.skipped_blocks,
-            losses=self._policy.watch.record(tokens if self._ending.stop else None),
-        )
+        tokens = tokens or self.ledger.tokens
+        losses = self._policy.watch.record(tokens if self._ending.stop else None)
+        state = CoordinatorState(self.rounds.completed, tokens, dict(self.membership.steps), losses=losses)
+        return self.ledger.saved_in(state)
 
     def _fail(self, reason: str) -> None:
         self._ending.stop_at_once(act.Stop("failed", reason))

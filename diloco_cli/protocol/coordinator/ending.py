@@ -8,6 +8,7 @@ from diloco_cli.protocol import actions as act
 from diloco_cli.protocol import messages as m
 from diloco_cli.protocol.coordinator.admission import Admission
 from diloco_cli.protocol.coordinator.checkpointing import Checkpointing
+from diloco_cli.protocol.coordinator.data.ledger import DataLedger
 from diloco_cli.protocol.coordinator.global_model.replication import Replication
 from diloco_cli.protocol.coordinator.global_model.shards import Shards
 from diloco_cli.protocol.coordinator.membership import Membership
@@ -21,6 +22,7 @@ class Ending:
     _settings: ProtocolSettings
     _epoch: int
     _membership: Membership
+    _ledger: DataLedger
     _shards: Shards
     _replication: Replication
     _rounds: Rounds
@@ -65,10 +67,6 @@ class Ending:
             return self._wind_down(self.stop, now)
         return math.inf
 
-    def halt_islands(self) -> None:
-        for member in self._membership.training:
-            member.send(m.Drain())
-
     def _stop_delay(self) -> float:
         """How long the run goes on after a request to stop, for the sake of a better last checkpoint."""
         if self._admission.started:
@@ -98,14 +96,15 @@ class Ending:
         return math.inf
 
     def _save_last(self, now: float) -> None:
-        self.halt_islands()
+        for member in self._membership.training:
+            member.send(m.Drain())
         self._checkpoints.begin(self._state(), self._membership.training, now, is_last=True)
 
     def _end(self, stop: act.Stop, has_model: bool) -> None:
         """The shards stay, since the driver has yet to read the model from them."""
         self.is_over = True
         if has_model:
-            self._actions.tape("end", model=self._replication.revisions, tokens=self._membership.tokens)
+            self._actions.tape("end", model=self._replication.revisions, tokens=self._ledger.tokens)
         for member in self._membership.members.values():
             member.send(m.Exit(failed=False, reason=f"the run {stop.state}: {stop.reason}"))
             self._actions.append(act.Disconnect(member.connection))

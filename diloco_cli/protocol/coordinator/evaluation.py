@@ -50,9 +50,12 @@ class Evaluations:
             self.final_loss = result.loss
         return True
 
-    def advance(self, final_model: tuple[Revision, ...] | None) -> None:
-        islands, tokens = self._membership.training, self._membership.tokens
-        self._last_tokens = min(self._last_tokens, tokens)  # the run may have gone back to a checkpoint
+    def begin(self, tokens: int) -> None:
+        """Repeats the evaluations beyond this point, if the run has gone back to a checkpoint."""
+        self._last_tokens = min(self._last_tokens, tokens)
+
+    def advance(self, tokens: int, final_model: tuple[Revision, ...] | None) -> None:
+        islands = self._membership.training
         spacing = self._settings.evaluations, self._settings.budget
         is_due = final_model is not None or is_evaluation_due(self._last_tokens, tokens, *spacing)
         if is_due and islands and self._pending is None and self.final_loss is None:

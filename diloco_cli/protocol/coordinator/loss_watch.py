@@ -36,7 +36,7 @@ class LossWatch:
             levels = (*record.recent_levels, level)[-_RECENT_LEVELS:]
             lowest = min(statistics.median(levels), math.inf if record.lowest is None else record.lowest)
             # The end of a good window may be the start of a rise.
-            self._record = LossRecord(self._window_began, levels, lowest)
+            self._record = LossRecord(max(record.good_tokens, self._window_began), levels, lowest)
         self._window, self._window_began = [], tokens
         return bool(self.finding and not earlier)
 

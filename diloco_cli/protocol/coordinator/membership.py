@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from diloco_cli.protocol.actions import ActionQueue, LinkTimes, Send
-from diloco_cli.protocol.messages import PROTOCOL_VERSION, Hello, Stepped, ToIsland, version_conflict
+from diloco_cli.protocol.messages import PROTOCOL_VERSION, Hello, ToIsland, version_conflict
 from diloco_cli.protocol.settings import ProtocolSettings
 from diloco_cli.protocol.state import CoordinatorState
 from diloco_cli.spec.sections import Failure
@@ -23,6 +23,7 @@ class Member:
     heard: float
     progressed: float
     step: int
+    first_step: int = 0  # at which it entered a run that was under way
     training: bool = False  # False while it is brought up to date, or stands by
     standing_by: bool = False
     paused: bool = False
@@ -41,6 +42,12 @@ class Member:
     def rank(self) -> tuple[int, str]:
         """Sorts island-2 before island-10."""
         return len(self.name), self.name
+
+    @property
+    def batch_size(self) -> int:
+        """The sequences in each of its steps, which are fewer while it is throttled."""
+        hello = self.hello
+        return hello.batch_size * (self.microbatches or hello.microbatches) // hello.microbatches
 
     def send(self, message: ToIsland) -> None:
         self.actions.append(Send(self.connection, message))
@@ -88,20 +95,11 @@ class Membership:
         self._settings = settings
         self._startup_deadline = now + settings.queue_seconds + settings.failure.startup_seconds
         self._newest: dict[str, tuple[int, int]] = {}
-        self._tokens: dict[str, int] = {}  # of each island's newest incarnation
         self.awaited = set(settings.islands)
         self.members: dict[int, Member] = {}  # by connection
         self.training: list[Member] = []  # in merge order
         self.demoted: set[str] = set()  # stragglers, which get an active slot only if no other island wants it
         self.steps = dict(state.steps)  # the last of each island, over all its incarnations
-        self._checkpointed_tokens = state.tokens
-        self._last_heard_tokens = 0  # the highest count that an earlier syncer gave an island
-        self._unheard_tokens = 0  # what islands have trained since
-        self._new_tokens = 0
-
-    @property
-    def tokens(self) -> int:
-        return max(self._checkpointed_tokens, self._last_heard_tokens + self._unheard_tokens) + self._new_tokens
 
     @property
     def in_step(self) -> list[Member]:
@@ -127,12 +125,6 @@ class Membership:
 
     def admit(self, member: Member) -> None:
         hello = member.hello
-        if hello.incarnation != self._newest.get(member.name, (-1, -1))[0]:
-            self._tokens[member.name] = hello.tokens
-            if hello.tokens:
-                self._last_heard_tokens = max(self._last_heard_tokens, hello.usage.tokens)
-                self._unheard_tokens += max(0, hello.step - hello.usage.step) * self.tokens_per_step(member)
-        self._count_tokens(member, hello.tokens)
         self._newest[member.name] = hello.incarnation, hello.attempt
         self.awaited.discard(member.name)
         self.members[member.connection] = member
@@ -147,24 +139,14 @@ class Membership:
         del self.members[member.connection]
         self.training = [each for each in self.training if each is not member]
 
-    def stepped(self, member: Member, report: Stepped) -> None:
-        member.step = self.steps[member.name] = report.step
+    def stepped(self, member: Member, step: int) -> None:
+        member.step = step
         member.paused = False
-        self._count_tokens(member, report.tokens)
-
-    def _count_tokens(self, member: Member, in_this_incarnation: int) -> None:
-        new = max(0, in_this_incarnation - self._tokens[member.name])
-        self._tokens[member.name] += new
-        self._new_tokens += new
+        if member.training:
+            self.steps[member.name] = step
 
     def tokens_per_step(self, member: Member) -> int:
-        hello = member.hello
-        return (
-            hello.batch_size
-            * (member.microbatches or hello.microbatches)
-            // hello.microbatches
-            * self._settings.seq_len
-        )
+        return member.batch_size * self._settings.seq_len
 
     def never_started(self, now: float) -> list[str]:
         """Stops waiting for the islands that missed the start-up deadline, and names them."""

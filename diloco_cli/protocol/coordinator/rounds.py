@@ -1,16 +1,17 @@
 """Rounds: opening them, collecting contributions, and publishing the result.
 
 Round r merges fragment r mod P. Rounds close in order, and one is merged at a time. A round closes when every
-island has answered or its grace window ends. Once the budget is used, it waits for every island.
+island has answered or its grace window ends. Once every sequence is stepped on, it waits for every island.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from diloco_cli.algorithm.portions import CHECKSUM_MODULUS
 from diloco_cli.protocol.actions import ActionQueue
+from diloco_cli.protocol.coordinator.data.ledger import DataLedger
 from diloco_cli.protocol.coordinator.global_model.replication import Replication
 from diloco_cli.protocol.coordinator.global_model.shards import Shards
 from diloco_cli.protocol.coordinator.membership import Member, Membership
@@ -18,7 +19,6 @@ from diloco_cli.protocol.coordinator.pacing import LinkPacing, Pacing
 from diloco_cli.protocol.messages import Contribution, Request, Revision, Update, Usage, Version
 from diloco_cli.protocol.settings import ProtocolSettings
 from diloco_cli.protocol.shard.messages import MergeRound, MergeSums, RowsMerged
-from diloco_cli.protocol.state import Snapshot
 
 
 def merge_weights(contributions: list[Contribution]) -> tuple[float, ...]:
@@ -50,6 +50,7 @@ class _Closed:
     reason: str
     merged: dict[Member, Contribution]
     weights: tuple[float, ...]
+    has_final_answer: bool
 
 
 @dataclass
@@ -57,6 +58,7 @@ class Rounds:
     _settings: ProtocolSettings
     _epoch: int
     _membership: Membership
+    _ledger: DataLedger
     _replication: Replication
     _shards: Shards
     _actions: ActionQueue
@@ -71,7 +73,7 @@ class Rounds:
         self.pacing = pacing(self._settings, self._membership, self._actions)
         self.gather_seconds = self._settings.failure.gather_seconds  # that the first round waits for more islands
         self.completed = 0
-        self.draining = False
+        self.settled = False  # the global model has all of the budget, and will not change again
         self.deadline = math.inf
 
     @property
@@ -84,26 +86,30 @@ class Rounds:
         return self._merging is None
 
     @property
-    def settled(self) -> bool:
-        """Every fragment has had a round since all islands stopped stepping."""
-        return self._final_streak >= self._settings.method.fragments and self.idle
+    def draining(self) -> bool:
+        """Whether every sequence is stepped on. That stops being so if an island is lost with unmerged steps."""
+        return not self._ledger.remaining
 
     @property
-    def must_drain(self) -> bool:
-        """Whether the islands have to be told to stop stepping."""
-        return self._membership.tokens >= self._settings.budget
+    def is_merging_a_final_answer(self) -> bool:
+        return self._merging is not None and self._merging.has_final_answer
 
-    def begin(self, first_round: int, snapshot: Snapshot | None) -> None:
+    def begin(self, first_round: int) -> None:
         self.completed = self._opened = first_round
 
     def first_step(self, member: Member, is_late: bool) -> int:
         return self._membership.steps.get(member.name, 0)
 
-    def usage(self, members: Iterable[Member]) -> dict[Member, Usage]:
-        tokens, per_step = self._membership.tokens, self._fleet_tokens_per_step()
+    def usage(self, members: Collection[Member]) -> dict[Member, Usage]:
+        tokens = self._ledger.tokens
+        per_step = sum(map(self._membership.tokens_per_step, self._membership.training))
         return {member: Usage(member.step, tokens, per_step) for member in members}
 
+    def usage_of(self, member: Member) -> Usage:
+        return self.usage([member])[member]
+
     def leave(self, member: Member) -> None:
+        self._final_streak = 0  # it may come back with steps that the last rounds lacked
         self.pacing.leave(member)
         for round in self._rounds.values():
             for by_member in (round.asked, round.answers, round.arrivals):
@@ -123,17 +129,26 @@ class Rounds:
         round.answers[member], round.arrivals[member] = contribution, now
         if member in round.asked:
             self.pacing.answered(member, number, round.asked[member], now)
-        self.draining |= contribution.final
 
     def advance(self, now: float) -> None:
         self.pacing.update()
-        while True:
+        while not self._settle():
             scheduled = self._schedule(now)
             closing, reason = self._closing_time()
             if closing > now:
                 self.deadline = min(scheduled, closing)
                 return
             self._close(reason, now)
+        self.deadline = math.inf
+
+    def _settle(self) -> bool:
+        """Ends the rounds once every fragment has had one since the last step. Returns whether they have ended."""
+        if self._final_streak >= self._settings.method.fragments and self.idle and self.draining:
+            self._ledger.settle_all()
+            self.settled = self.draining
+        if not self.draining:
+            self._final_streak = 0
+        return self.settled
 
     def publish(self, results: list[RowsMerged], now: float, save: str | None) -> list[Member]:
         """Sends the update to everyone, and returns the islands that were merged."""
@@ -142,6 +157,8 @@ class Rounds:
         fragment = self._settings.fragment(number)
         revision = Revision(Version(self._epoch, number), sum(each.checksum for each in results) % CHECKSUM_MODULUS)
         contributions = list(closed.merged.values())
+        for member, contribution in closed.merged.items():
+            self._ledger.merged(member, contribution)
         self._actions.tape(  # before anyone is sent the result
             "round",
             fragment=fragment,
@@ -149,12 +166,14 @@ class Rounds:
             stamp=revision,
             parts=[(member.name, each.origin) for member, each in closed.merged.items()],
             weights=closed.weights,
-            tokens=self._membership.tokens,
+            tokens=self._ledger.tokens,
         )
         followers = self._replication.replace(fragment, revision)
+        done = self._ledger.take_news()
         for member, usage in self.usage(self._membership.members.values()).items():
             if member in followers:
-                self._shards.send(member, Update(number, base, usage, save, revision, member in closed.merged))
+                update = Update(number, base, usage, save, revision, member in closed.merged, done=done)
+                self._shards.send(member, update)
             else:
                 member.send(Update(number, base, usage, save))
         self.pacing.sync_time.add(now - closed.time)
@@ -178,14 +197,14 @@ class Rounds:
     def _base(self, number: int) -> Revision:
         return self._replication.fragments[self._settings.fragment(number)]
 
-    def _fleet_tokens_per_step(self) -> int:
-        return sum(map(self._membership.tokens_per_step, self._membership.training))
-
     def _is_too_near_the_budget(self) -> bool:
         """An update that lands after the last step would overwrite steps that no later round can bring back."""
         steps_needed = self.pacing.longest_overlap_steps + 2
-        near_end = self._membership.tokens + steps_needed * self._fleet_tokens_per_step() >= self._settings.budget
-        return near_end and not any(member.paused for member in self._membership.training)
+        islands = self._membership.training
+        if self._ledger.remaining > steps_needed * sum(member.batch_size for member in islands):
+            return False
+        # An island that pauses with data in hand may be waiting for an update.
+        return not any(member.paused and self._ledger.leased_to(member) for member in islands)
 
     def _schedule(self, now: float) -> float:
         return min(self._open(now), self._ask(now))
@@ -228,7 +247,7 @@ class Rounds:
         never = math.inf, ""
         round, live = self._rounds[self.closed], len(self._membership.training)
         quorum = 1 if self.draining else self._settings.failure.quorum
-        if not self.idle or self.settled or live < quorum or round.opened is None:
+        if not self.idle or live < quorum or round.opened is None:
             return never
         if len(round.answers) == live:
             return -math.inf, "every island answered"
@@ -252,13 +271,15 @@ class Rounds:
         round = self._rounds.pop(number)
         answers = round.answers
         self._asked_late[fragment] = {m: time for m, time in round.asked.items() if m not in answers}
-        self._final_streak = self._final_streak + 1 if all(each.final for each in answers.values()) else 0
+        is_final = all(answer.final and answer.step >= member.step for member, answer in answers.items())
+        self._final_streak = self._final_streak + 1 if is_final else 0
         if round.opened is not None and not self.draining:
             self.pacing.quorum_wait.add(min(now, self._quorum_time(round)) - round.opened)
 
         merged = {m: answers[m] for m in self._membership.training if m in answers and answers[m].steps}
         if merged:
-            self._merging = _Closed(now, reason, merged, merge_weights([*merged.values()]))
+            has_final_answer = any(answer.final for answer in answers.values())
+            self._merging = _Closed(now, reason, merged, merge_weights([*merged.values()]), has_final_answer)
             transfers = tuple((member.connection, each.transfer) for member, each in merged.items())
             self._shards.order(MergeRound(Version(self._epoch, number), transfers, self._merging.weights))
         else:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from diloco_cli.protocol import messages as m
 from diloco_cli.protocol.actions import ActionQueue, CountReplacement
-from diloco_cli.protocol.coordinator.data_leases import DataLeases
+from diloco_cli.protocol.coordinator.data.leases import DataLeases
 from diloco_cli.protocol.coordinator.membership import Member, Membership
 from diloco_cli.protocol.coordinator.straggler_detection import WINDOW, Finding, StepTimes, examine, policy_for
 from diloco_cli.protocol.settings import ProtocolSettings
@@ -151,4 +151,4 @@ class Escalation:
     def _shorten_lease(self, member: Member, is_short: bool) -> None:
         was_short, member.on_short_lease = member.on_short_lease, is_short
         if is_short and not was_short:
-            self._leases.recall(member)
+            self._leases.shorten(member)

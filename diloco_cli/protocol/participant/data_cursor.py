@@ -1,52 +1,57 @@
-"""An island's position in the blocks of data that it has leased."""
+"""An island's account of data: what it may train on, what it has just trained on, and what the global model has."""
 
-from collections import deque
-
-from diloco_cli.protocol.messages import MAX_FINISHED_BLOCKS, Lease
+from diloco_cli.protocol import messages as m
+from diloco_cli.protocol.positions import Positions, RecentSteps, Spans, size_of
 
 
 class DataCursor:
-    def __init__(self, block_size: int) -> None:
-        self._block_size = block_size
-        self._blocks: deque[int] = deque()
-        self._leased = 0
-        self.used = 0
-        # For a syncer that missed them. Any that are forgotten are repeated, never skipped.
-        self.finished: deque[int] = deque(maxlen=MAX_FINISHED_BLOCKS)
+    def __init__(self) -> None:
+        self.leased = Positions()
+        self.unmerged = RecentSteps()
+        self.done = Positions()  # by any island. It is kept for a syncer that starts from an older checkpoint
+        self.forget_connection()
 
-    def restart(self, lease: Lease) -> None:
-        self._blocks = deque(lease.blocks)
-        self._leased = lease.position + len(lease.blocks)
-        self.used = lease.position * self._block_size
-
-    def extend(self, lease: Lease) -> None:
-        if lease.position == self._leased:
-            self._blocks.extend(lease.blocks)
-            self._leased += len(lease.blocks)
-
-    def give_back(self, leased: int) -> int:
-        """Returns how many blocks have then been leased."""
-        while self._leased > leased and self.available >= self._block_size:
-            self._blocks.pop()
-            self._leased -= 1
-        return self._leased
+    def forget_connection(self) -> None:
+        self._serial = 0
+        self._padding_from: int | None = None
 
     @property
-    def available(self) -> int:
-        return self._leased * self._block_size - self.used
+    def is_last(self) -> bool:
+        """Whether the syncer has said that it has no more data to lease."""
+        return self._padding_from is not None
 
-    def peek(self, count: int) -> list[int]:
-        """What `take` will give, if that much is leased."""
-        size, first = self._block_size, self.used % self._block_size
-        places = range(first, first + count) if count <= self.available else ()
-        return [self._blocks[place // size] * size + place % size for place in places]
+    @property
+    def is_dry(self) -> bool:
+        return self.is_last and not self.leased
 
-    def take(self, count: int) -> list[int]:
-        """The next positions in the run's order of sequences."""
-        positions = []
-        for _ in range(count):
-            positions.append(self._blocks[0] * self._block_size + self.used % self._block_size)
-            self.used += 1
-            if self.used % self._block_size == 0:
-                self.finished.append(self._blocks.popleft())
-        return positions
+    def steps_left(self, batch_size: int) -> int:
+        whole, rest = divmod(len(self.leased), batch_size)
+        return whole + 1 if rest and self.is_last else whole
+
+    def is_next(self, message: m.Lease | m.Recall) -> bool:
+        return message.serial == self._serial + 1
+
+    def extend(self, lease: m.Lease) -> None:
+        self._serial = lease.serial
+        self.leased.add(lease.spans)
+        self._padding_from = lease.padding_from
+
+    def give_back(self, recall: m.Recall) -> m.Returned:
+        self._serial = recall.serial
+        self.leased.extract(recall.spans)
+        return m.Returned(recall.serial)
+
+    def peek(self, batch_size: int) -> Spans:
+        """Returns the next batch, or nothing if it is not known yet."""
+        spans = self.leased.lowest(batch_size)
+        missing = batch_size - size_of(spans)
+        if not missing:
+            return spans
+        if not spans or self._padding_from is None:
+            return ()
+        return *spans, (self._padding_from, self._padding_from + missing)
+
+    def take(self, batch_size: int) -> Spans:
+        batch = self.peek(batch_size)
+        self.leased.extract(batch)
+        return batch

@@ -14,6 +14,7 @@ from diloco_cli.protocol import messages as m
 from diloco_cli.protocol.participant.data_cursor import DataCursor
 from diloco_cli.protocol.participant.journal import JournalBuffer
 from diloco_cli.protocol.participant.tasks import Overwrite, Restore, Store, Task
+from diloco_cli.protocol.positions import Positions, Spans, listed
 from diloco_cli.protocol.settings import ProtocolSettings
 from diloco_cli.protocol.state import IslandSnapshot, Work
 
@@ -37,7 +38,8 @@ class Participant:
         self._work_at_answer: dict[int, Work] = {}  # by fragment, until its anchor changes
         self._unsynced_steps = 0
         self._cold_steps, self._highest_rate = 0, math.inf
-        self._cursor = DataCursor(settings.block_size)
+        self._data = DataCursor()
+        self._batch: Spans = ()  # of the step that is under way
         self._journal = JournalBuffer(identity.incarnation)
         self._usage = m.Usage(0, 0, 0)
         self._is_active = self._stopped = False
@@ -50,10 +52,20 @@ class Participant:
         """Of work that no update has yet taken up: the mean over fragments."""
         return self._work.seconds - sum(each.seconds for each in self._work_at_update) / len(self.anchors)
 
+    @property
+    def _backlog(self) -> int:
+        """The sequences that only its own parameters hold, summed over fragments."""
+        return sum(self._work.sequences - then.sequences for then in self._work_at_update)
+
+    @property
+    def _has_ended(self) -> bool:
+        return self._stopped or self._data.is_dry
+
     def connect(self, connection: int, age: float) -> m.Hello:
         """Connections are numbered upwards. Whatever still arrives on an earlier one is dropped."""
         self._connection = connection
         self._forget_connection()
+        self._trim_unmerged()
         return msgspec.structs.replace(
             self._identity,
             protocol=m.PROTOCOL_VERSION,
@@ -66,13 +78,15 @@ class Participant:
             training=self._is_active,
             step=self.step,
             tokens=self._work.tokens,
-            usage=self._usage,
-            finished_blocks=tuple(self._cursor.finished),
+            leased=self._data.leased.spans,
+            unmerged=tuple(self._data.unmerged)[-m.MAX_REPORTED_SPANS :],
+            done=self._data.done.spans[: m.MAX_REPORTED_SPANS],
         )
 
     def _forget_connection(self) -> None:
         self._welcomed = self._started = False
         self._batch_size = self._identity.batch_size
+        self._data.forget_connection()
         self._journal.start_over()
         self._requests: dict[int, m.Request] = {}  # by fragment
         self.in_flight: dict[int, m.Contribution] = {}  # by round: those that a snapshot would have to hold
@@ -88,6 +102,8 @@ class Participant:
             self._welcomed = message.epoch >= self._epoch
             if message.epoch > self._epoch:
                 self._epoch = message.epoch
+                if message.has_begun:  # without this island, which may be taken back to an older model
+                    self._data.done = Positions()
                 return self._journal.hand_over_tape()
         # An island that is refused gets an Exit and no Welcome.
         if not (self._welcomed or (isinstance(message, m.Exit) and (message.failed or message.starts_over))):
@@ -103,10 +119,10 @@ class Participant:
                 return [message]
             case m.Start() if not self._started:
                 return self._start(message)
-            case m.Lease() if self._started:
-                self._cursor.extend(message)
-            case m.Recall(leased) if self._started:
-                return [m.Returned(self._cursor.give_back(leased))]
+            case m.Lease() if self._data.is_next(message):
+                self._take_lease(message)
+            case m.Recall() if self._data.is_next(message):
+                return [self._data.give_back(message)]
             case m.Throttle(microbatches) if microbatches <= self._identity.microbatches:
                 self._batch_size = self._identity.batch_size // self._identity.microbatches * microbatches
             case m.Request(round):
@@ -118,8 +134,10 @@ class Participant:
             case m.Save(checkpoint):
                 store = self._store(checkpoint)
                 return [*self._journal.send(), store]
-            case m.StandBy():
+            case m.StandBy(done):
                 self._is_active = self._started = False
+                self._data.leased = Positions()
+                self._data.done = Positions(done)
             case m.TapeLine():
                 self._journal.hold(message)
             case m.Drain():
@@ -160,11 +178,11 @@ class Participant:
         """What the island has to wait for before its next step."""
         if not self._is_active:
             return "the syncer to start it"
-        if self._stopped:
+        if self._has_ended:
             return "the end of the run"
         if self._unsynced_steps >= self._settings.max_unsynced_steps:
             return f"an update, after {self._unsynced_steps} steps without one"
-        if self._cursor.available < self._batch_size:
+        if not self._data.steps_left(self._batch_size):
             return "a lease on more data"
         return None
 
@@ -172,26 +190,35 @@ class Participant:
         progress = min(1.0, self._usage.at(self.step + 1) / self._settings.budget)
         warmup_factor = 1 - self._cold_steps / (self._settings.failure.warmup_steps + 1)
         rate = min(self._settings.learning_rate(progress), self._highest_rate) * warmup_factor
-        positions = self._cursor.take(self._batch_size)
+        self._batch = self._data.take(self._batch_size)
+        positions = listed(self._batch)
         self._journal.note_step(positions, rate)
-        return Step(positions, self._cursor.peek(self._batch_size), progress, warmup_factor, rate)
+        return Step(positions, listed(self._data.peek(self._batch_size)), progress, warmup_factor, rate)
 
     def end_step(
         self, seconds: float, timing: m.Timing | None = None, untrained_tokens: int = 0, loss: float = 0
     ) -> list[Task]:
-        self._work += Work(1, self._batch_size * self._settings.seq_len, seconds, untrained_tokens)
+        self._work += Work(1, self._batch_size * self._settings.seq_len, seconds, untrained_tokens, self._batch_size)
         self.step += 1
+        self._data.unmerged.add(self.step, self._batch)
+        self._trim_unmerged()
         self._unsynced_steps += 1
         self._cold_steps = max(0, self._cold_steps - 1)
         share = self._batch_size / self._identity.batch_size
-        report = m.Stepped(self.step, self._work.tokens, self._cursor.used, seconds, share, timing or m.Timing(), loss)
-        return [report] if self._started else []
+        return [m.Stepped(self.step, self._batch, self._backlog, seconds, share, timing or m.Timing(), loss)]
+
+    def _trim_unmerged(self) -> None:
+        self._data.unmerged.trim(-(-self._backlog // len(self.anchors)))
+
+    def _take_lease(self, lease: m.Lease) -> None:
+        self._data.extend(lease)
+        self._usage = lease.usage
 
     def _start(self, start: m.Start) -> list[Task]:
         self._started = self._is_active = True
-        self._stopped = start.drain
+        self._stopped = False
         self._unsynced_steps = 0
-        self._cursor.restart(start.lease)
+        self._data.done = Positions(start.done)
         self.step = max(self.step, start.step)
         self._usage = start.usage
         self._highest_rate = self._settings.optimizer.lr if start.caps_rate else math.inf
@@ -205,7 +232,7 @@ class Participant:
         for request in sorted(self._requests.values(), key=lambda each: each.round):
             fragment = self._settings.fragment(request.round)
             has_steps = self._work.steps > self._work_at_update[fragment].steps
-            if self.anchors[fragment] == request.base and (has_steps or self._stopped) and len(tasks) < room:
+            if self.anchors[fragment] == request.base and (has_steps or self._has_ended) and len(tasks) < room:
                 del self._requests[fragment]
                 tasks.append(self._contribution(request.round))
         return tasks
@@ -218,11 +245,11 @@ class Participant:
         fragment = self._settings.fragment(round)
         revision, work = self.anchors[fragment], self._work - self._work_at_update[fragment]
         if revision is None or not work.steps:
-            return m.Contribution(round, self.step, self._stopped)
+            return m.Contribution(round, self.step, self._has_ended)
         self._work_at_answer[fragment] = self._work
         done = msgspec.structs.asdict(work)
         done["transfer"] = next(self._transfers)
-        return m.Contribution(round, self.step, self._stopped, revision, origin=self._journal.here, **done)
+        return m.Contribution(round, self.step, self._has_ended, revision, origin=self._journal.here, **done)
 
     def _apply(self, update: m.Update) -> list[Task]:
         fragment = self._settings.fragment(update.round)
@@ -232,6 +259,7 @@ class Participant:
         self._usage = update.usage
         if update.revision is None:
             return []
+        self._data.done.add(update.done)
         change = m.Copy(fragment, update.revision, update.base, update.payload, update.transfer)
         return self._install(change, update.merged)
 
@@ -254,8 +282,9 @@ class Participant:
         work, answered = self._work, self._work_at_answer.pop(fragment, self._work)
         merged = answered if is_merged else work
         kept = self._settings.kept_progress if work.steps > merged.steps else 0.0
-        # The steps of the overlap count as goodput, even where they are overwritten by design.
-        self._work_at_update[fragment] = merged if kept else msgspec.structs.replace(work, seconds=merged.seconds)
+        # The steps of the overlap count with the next round, even where they are overwritten by design.
+        overwritten = msgspec.structs.replace(work, seconds=merged.seconds, sequences=merged.sequences)
+        self._work_at_update[fragment] = merged if kept else overwritten
         self._journal.note(m.Applied(fragment, change.revision.version, kept, is_merged))
         return [
             Overwrite(fragment, change.payload, change.base is None, change.revision, kept, is_merged, change.transfer)

@@ -7,7 +7,7 @@ from diloco_cli.spec.algorithm import BuiltInCompression
 from diloco_cli.spec.faults import OF_LINKS
 from diloco_cli.spec.run import RunSpec
 
-_MAX_LEASED_BLOCKS = 2**16
+_MAX_LEASED_SPANS = 2**16
 
 
 def _overlap_ends_in_time(spec: RunSpec) -> Iterator[str]:
@@ -34,13 +34,16 @@ def _quorum_is_reachable(spec: RunSpec) -> Iterator[str]:
 
 
 def _leases_fit_a_message(spec: RunSpec) -> Iterator[str]:
-    periods, period, size = spec.failure.max_unsynced_periods, spec.method.period, spec.data.block_size
-    sequences = (periods + 1) * period * max(pool.batch_size or spec.train.batch_size for pool in spec.pools.values())
-    if sequences > size * _MAX_LEASED_BLOCKS:
+    """A lease has a span for each step's blocks, or for each block if that lasts several steps."""
+    periods = spec.failure.max_unsynced_periods
+    steps = (periods + 1) * spec.method.period
+    batch_size = max(pool.batch_size or spec.train.batch_size for pool in spec.pools.values())
+    size = spec.data.block_size
+    if steps * batch_size > max(size, batch_size) * _MAX_LEASED_SPANS:
         yield (
-            f"data.block_size={size} is too small: with method.period={period} and failure.max_unsynced_periods="
-            f"{periods}, an island would hold over {_MAX_LEASED_BLOCKS:,} blocks. "
-            f"Use {-(-sequences // _MAX_LEASED_BLOCKS)} or more."
+            f"data.block_size={size} is too small: with method.period={spec.method.period} and "
+            f"failure.max_unsynced_periods={periods}, an island would hold over {_MAX_LEASED_SPANS:,} blocks. "
+            f"Use {-(-steps * batch_size // _MAX_LEASED_SPANS)} or more."
         )
 
 

@@ -1,0 +1,179 @@
+"""Who trains on the free sequences.
+
+Islands get whole blocks, long before they need them. The last sequences go out a step at a time, and are recalled from
+any island that would finish late, so that all run out together.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from diloco_cli.protocol import messages as m
+from diloco_cli.protocol.coordinator.data.ledger import DataLedger
+from diloco_cli.protocol.coordinator.membership import Member, Membership
+from diloco_cli.protocol.coordinator.pacing import Average
+from diloco_cli.protocol.positions import Span, Spans, without
+from diloco_cli.protocol.settings import ProtocolSettings
+
+
+@dataclass
+class _Lessee:
+    step_seconds: Average = field(default_factory=Average)
+    serial: int = 0  # of the last lease or recall
+    open_recall: m.Recall | None = None  # that it has yet to answer
+    knows_the_end: bool = False
+
+
+class DataLeases:
+    def __init__(
+        self,
+        settings: ProtocolSettings,
+        membership: Membership,
+        ledger: DataLedger,
+        usage_of: Callable[[Member], m.Usage],
+    ) -> None:
+        self._settings = settings
+        self._membership = membership
+        self._ledger = ledger
+        self._usage_of = usage_of
+        self._lessees: dict[Member, _Lessee] = {}
+        self._latest_step_seconds = 1.0  # stands in for those of an island that has not stepped yet
+
+    @property
+    def is_recalling(self) -> bool:
+        return any(lessee.open_recall for lessee in self._lessees.values())
+
+    def join(self, member: Member) -> None:
+        self._lessees[member] = _Lessee()
+        self._ledger.join(member)
+        self._revoke(member, without(member.hello.leased, self._ledger.leased_to(member).spans))
+
+    def leave(self, member: Member) -> None:
+        del self._lessees[member]
+        self._ledger.leave(member)
+
+    def stepped(self, member: Member, report: m.Stepped) -> None:
+        self._lessees[member].step_seconds.add(report.seconds)
+        self._latest_step_seconds = report.seconds or self._latest_step_seconds
+        self._ledger.stepped(member, report)
+
+    def returned(self, member: Member, reply: m.Returned) -> None:
+        """Frees what was recalled, except for the steps that the island has reported in the meantime."""
+        lessee = self._lessees[member]
+        if lessee.open_recall and reply.serial == lessee.open_recall.serial:
+            self._ledger.take_back(member, lessee.open_recall.spans)
+            lessee.open_recall = None
+
+    def shorten(self, member: Member) -> None:
+        """Asks for what lies beyond a straggler's short lease."""
+        self._recall(member, kept_steps=self._wanted_steps(member))
+
+    def repeat_lease(self, member: Member) -> None:
+        """Tells an island all that it holds, which a snapshot has restored."""
+        self._send_lease(member, self._ledger.leased_to(member).spans, is_last=False)
+
+    def advance(self) -> None:
+        dealt: defaultdict[Member, list[Span]] = defaultdict(list)
+        self._deal(dealt)
+        if not self._ledger.free and any(map(self._is_running_out, self._membership.training)):
+            self._take_from_those_that_catch_up()
+            self._deal(dealt)
+            self._even_out()
+        is_last = not self._ledger.free and not self.is_recalling
+        for member in self._membership.training:
+            if member in dealt or (is_last and not self._lessees[member].knows_the_end):
+                self._send_lease(member, tuple(dealt[member]), is_last)
+
+    def _deal(self, dealt: defaultdict[Member, list[Span]]) -> None:
+        members = [member for member in self._membership.training if not self._lessees[member].open_recall]
+        while self._ledger.free:
+            candidates = self._candidates(members)
+            if not candidates:
+                return
+            member = min(candidates, key=lambda candidate: self._time_after(candidate, self._steps_left(candidate) + 1))
+            dealt[member] += self._ledger.lease(member, self._piece_size(member))
+
+    def _candidates(self, members: list[Member]) -> list[Member]:
+        return [member for member in members if self._steps_left(member) < self._wanted_steps(member)]
+
+    def _piece_size(self, member: Member) -> int:
+        """Returns whole blocks for a step or more, unless too little would be left to keep the others as busy."""
+        batch_size = member.batch_size
+        block_size = self._settings.block_size
+        blocks = math.ceil(batch_size / block_size) * block_size
+        duration = (math.ceil(blocks / batch_size) + 1) * self._step_time(member)
+        if self._ledger.free >= duration * sum(map(self._rate, self._membership.training)):
+            return blocks
+        return batch_size - len(self._ledger.leased_to(member)) % batch_size
+
+    def _take_from_those_that_catch_up(self) -> None:
+        """Frees their leases without waiting for an answer, since their steps may never be merged anyway."""
+        for member in self._lessees:
+            if not member.training:
+                spans = self._ledger.leased_to(member).spans
+                self._ledger.take_back(member, spans)
+                self._revoke(member, spans)
+
+    def _even_out(self) -> None:
+        """Recalls what islands hold beyond a common finish, if another would be idle for a step before then."""
+        members = self._membership.training
+        if self._ledger.free or self.is_recalling:
+            return
+        finishes = {
+            member: self._time_after(member, len(self._ledger.leased_to(member)) / member.batch_size)
+            for member in members
+        }
+        common = sum(finishes[member] * self._rate(member) for member in members) / sum(map(self._rate, members))
+        running_out = filter(self._is_running_out, members)
+        if any(finishes[member] + self._step_time(member) <= common for member in running_out):
+            for member in members:
+                steps = (common - self._time_after(member, 0)) / self._step_time(member)
+                self._recall(member, kept_steps=math.ceil(steps))
+
+    def _recall(self, member: Member, kept_steps: int) -> None:
+        leased = self._ledger.leased_to(member)
+        excess = without(leased.spans, leased.lowest(kept_steps * member.batch_size))
+        lessee = self._lessees[member]
+        if excess and not lessee.open_recall:
+            lessee.open_recall = m.Recall(self._next_serial(member), excess)
+            member.send(lessee.open_recall)
+
+    def _revoke(self, member: Member, spans: Spans) -> None:
+        if spans:
+            member.send(m.Recall(self._next_serial(member), spans))
+
+    def _send_lease(self, member: Member, spans: Spans, is_last: bool) -> None:
+        self._lessees[member].knows_the_end = is_last
+        padding_from = self._padding_for(member) if is_last else None
+        member.send(m.Lease(self._next_serial(member), spans, self._usage_of(member), padding_from))
+
+    def _padding_for(self, member: Member) -> int:
+        """Returns a place beyond the budget that no other island pads from."""
+        members = self._membership.training
+        return self._ledger.end + sum(earlier.hello.batch_size for earlier in members[: members.index(member)])
+
+    def _next_serial(self, member: Member) -> int:
+        self._lessees[member].serial += 1
+        return self._lessees[member].serial
+
+    def _wanted_steps(self, member: Member) -> int:
+        """Returns a period beyond the bound on unsynced steps, so that no step waits for a lease."""
+        return self._settings.method.period + (0 if member.on_short_lease else self._settings.max_unsynced_steps)
+
+    def _steps_left(self, member: Member) -> int:
+        return len(self._ledger.leased_to(member)) // member.batch_size
+
+    def _is_running_out(self, member: Member) -> bool:
+        return self._steps_left(member) < self._settings.method.period / 2
+
+    def _rate(self, member: Member) -> float:
+        return member.batch_size / self._step_time(member)
+
+    # The clock by which islands run out. Here it counts the seconds from now.
+
+    def _step_time(self, member: Member) -> float:
+        return self._lessees[member].step_seconds.value or self._latest_step_seconds
+
+    def _time_after(self, member: Member, steps: float) -> float:
+        return steps * self._step_time(member)

@@ -1,0 +1,140 @@
+"""Sets of positions in the run's order of sequences. They are held and sent as spans, so their size costs nothing."""
+
+import bisect
+from collections import deque
+from collections.abc import Iterable, Iterator
+
+Span = tuple[int, int]  # the first position, and the one after the last
+Spans = tuple[Span, ...]
+
+
+class Positions:
+    def __init__(self, spans: Iterable[Span] = ()) -> None:
+        self._edges: list[int] = []  # ascending: where a span begins, where it ends, and so on
+        self._size = 0
+        self.add(spans)
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __contains__(self, position: int) -> bool:
+        return bisect.bisect_right(self._edges, position) % 2 == 1
+
+    @property
+    def spans(self) -> Spans:
+        return _paired(self._edges)
+
+    @property
+    def end(self) -> int:
+        """The position after the highest, or 0 if there is none."""
+        return self._edges[-1] if self._edges else 0
+
+    def add(self, spans: Iterable[Span]) -> None:
+        for start, stop in spans:
+            self._paint(start, stop, is_inside=True)
+
+    def extract(self, spans: Iterable[Span]) -> Spans:
+        """Removes these positions, and returns those of them that were in the set."""
+        return tuple(found for start, stop in spans for found in self._paint(start, stop, is_inside=False))
+
+    def lowest(self, count: int) -> Spans:
+        found = []
+        for index in range(0, len(self._edges), 2):
+            if count <= 0:
+                break
+            start, stop = self._edges[index : index + 2]
+            found.append((start, min(stop, start + count)))
+            count -= stop - start
+        return tuple(found)
+
+    def take(self, count: int) -> Spans:
+        """Removes and returns the lowest positions."""
+        return self.extract(self.lowest(count))
+
+    def _paint(self, start: int, stop: int, is_inside: bool) -> Spans:
+        """Puts a span inside or outside the set, and returns the parts of it that were inside before."""
+        if start >= stop:
+            return ()
+        # An odd number of edges below a place means that the place is inside.
+        first = bisect.bisect_left(self._edges, start)
+        last = bisect.bisect_right(self._edges, stop)
+        covered = [start] * (first % 2) + self._edges[first:last] + [stop] * (last % 2)
+        before = tuple(span for span in _paired(covered) if span[0] < span[1])
+        opening = [start] if first % 2 != is_inside else []
+        closing = [stop] if last % 2 != is_inside else []
+        self._edges[first:last] = opening + closing
+        self._size += (stop - start) * is_inside - size_of(before)
+        return before
+
+
+class RecentSteps:
+    """The positions of an island's latest steps, oldest first."""
+
+    def __init__(self, steps: Iterable[tuple[int, Spans]] = ()) -> None:
+        self._steps: deque[tuple[int, Spans]] = deque()
+        self.size = 0
+        for step, spans in steps:
+            self.add(step, spans)
+
+    def __iter__(self) -> Iterator[tuple[int, Spans]]:
+        return iter(self._steps)
+
+    @property
+    def spans(self) -> Spans:
+        return Positions(span for _, spans in self._steps for span in spans).spans
+
+    def add(self, step: int, spans: Spans) -> None:
+        if spans:
+            self._steps.append((step, spans))
+            self.size += size_of(spans)
+
+    def size_after(self, step: int) -> int:
+        """Returns how many of the positions belong to later steps than this one."""
+        size = 0
+        for number, spans in reversed(self._steps):
+            if number <= step:
+                break
+            size += size_of(spans)
+        return size
+
+    def steps_with(self, count: int, last_step: int) -> Span:
+        """Returns the span of the steps that hold the last `count` positions up to `last_step`."""
+        first_step = last_step + 1
+        for number, spans in reversed(self._steps):
+            if count <= 0:
+                break
+            if number <= last_step:
+                first_step = number
+                count -= size_of(spans)
+        return first_step, last_step + 1
+
+    def trim(self, size: int) -> list[tuple[int, Spans]]:
+        """Keeps only the newest positions, and returns the others with their steps."""
+        trimmed = []
+        while self.size > size:
+            step, spans = self._steps.popleft()
+            rest = Positions(spans)
+            dropped = rest.take(self.size - size)
+            trimmed.append((step, dropped))
+            self.size -= size_of(dropped)
+            if rest:
+                self._steps.appendleft((step, rest.spans))
+        return trimmed
+
+
+def size_of(spans: Iterable[Span]) -> int:
+    return sum(stop - start for start, stop in spans)
+
+
+def listed(spans: Iterable[Span]) -> list[int]:
+    return [position for start, stop in spans for position in range(start, stop)]
+
+
+def without(spans: Iterable[Span], others: Iterable[Span]) -> Spans:
+    rest = Positions(spans)
+    rest.extract(others)
+    return rest.spans
+
+
+def _paired(edges: list[int]) -> Spans:
+    return tuple(zip(edges[::2], edges[1::2], strict=True))
