@@ -16,9 +16,9 @@ outage_seconds: 300  # how long the run waits for a quorum of islands or for its
 max_unsynced_periods: 10  # an island pauses after this many periods (of method.period steps) without an update
 
 max_update_ratio: 100  # a contribution is rejected if any value moved by more than this times optimizer.lr per step
-max_resets: 3  # how often an island is reset for rejected contributions before it is told to exit
-max_loss_rise: 1.0  # the model has diverged if its training loss is this many nats above its lowest; null: only if NaN
-max_rollbacks: 3  # how often a diverged run goes back to a good checkpoint and skips the data that followed it
+max_resets: 3  # how often a faulty island is reset before it is replaced
+max_loss_rise: 1.0  # a training or held-out loss this many nats above its lowest is a divergence; null: only NaN is
+max_rollbacks: 3  # how often a diverged run goes back to a good checkpoint and skips data; after that, it fails
 warmup_steps: 8  # steps of learning-rate warm-up when an island has to start with fresh optimizer state
 stragglers:
   # The highest escalation level: none, report, exclude, reassign or replace. auto means replace, except that it means

@@ -10,10 +10,10 @@ from diloco_cli.algorithm.fragments import Layout
 from diloco_cli.algorithm.lr_schedule import learning_rates
 from diloco_cli.data.shards import MANIFEST
 from diloco_cli.errors import InputError, TokensLost
-from diloco_cli.protocol.actions import FINISHED, Record, RollBack, Stop
+from diloco_cli.protocol.actions import FINISHED, RollBack, Stop
 from diloco_cli.protocol.coordinator.checkpointing import CheckpointPolicy
 from diloco_cli.protocol.coordinator.evaluation import is_evaluation_due
-from diloco_cli.protocol.coordinator.loss_watch import DivergencePolicy
+from diloco_cli.protocol.coordinator.health.loss_watch import DivergencePolicy
 from diloco_cli.protocol.settings import ProtocolSettings
 from diloco_cli.protocol.state import CoordinatorState
 from diloco_cli.spec.run import RunSpec
@@ -40,11 +40,12 @@ class DataParallel:
         self._run, self._spec, self._name, self._events, self._leadership = run, spec, name, events, lead
         self._trainer, self._checkpoints, self._shape = trainer, trainer.checkpoints, trainer.state.shape
         self._layout = Layout.of(trainer.state.programs.abstract_model.weights, 1)
-        self._policy = CheckpointPolicy(ProtocolSettings(spec), lead.epoch, events.record)
+        settings = ProtocolSettings(spec)
+        self._policy = CheckpointPolicy(settings, lead.epoch, events.record)
         self._recovery = Recovery(run, events.record)
         self._checkpoint, _, state, interventions, _ = self._recovery.starting_point()
         self._step, self._tokens, self._skipped_blocks = state.steps.get(name, 0), state.tokens, state.skipped_blocks
-        self._divergence = DivergencePolicy(spec.failure, 1, state, interventions.rollbacks)
+        self._divergence = DivergencePolicy(settings, 1, state, interventions.rollbacks)
         self._learning_rate = learning_rates(spec)
         self._highest_rate = spec.optimizer.lr if interventions.rollbacks else math.inf
         self._saving: tuple[str, CoordinatorState, futures.Future[None]] | None = None
@@ -106,9 +107,9 @@ class DataParallel:
         step = self._trainer.step(positions[:size], positions[size:], rate, boundary)
         self._record("step", step=self._step, **step)
         if not math.isfinite(step["loss"]):
-            return self._diverge(f"the loss is {step['loss']}", is_fatal=True)
-        if watch.stepped(step["loss"], self._tokens) and (response := self._diverge(str(watch.finding), False)):
-            return response
+            return self._diverge(f"the loss is {step['loss']}")
+        if watch.stepped(step["loss"], self._tokens):
+            return self._diverge(str(watch.finding))
         return self._evaluate(final=False) if is_evaluation_due(before, self._tokens, spec.eval.count, budget) else None
 
     def _loss_of_tokens(self) -> str | None:
@@ -123,14 +124,12 @@ class DataParallel:
         loss, by_set = next(filter(None, self._trainer.evaluate()))
         self._events.record("eval", loss=loss, sets=by_set, tokens=self._tokens, by=self._name, final=final)
         self._policy.evaluated(loss)
-        return None if math.isfinite(loss) else self._diverge(f"the held-out loss is {loss}", is_fatal=True)
+        finding = self._divergence.watch.evaluated(loss, self._tokens)
+        return self._diverge(finding) if finding else None
 
-    def _diverge(self, reason: str, is_fatal: bool) -> Stop | RollBack | None:
+    def _diverge(self, reason: str) -> Stop | RollBack:
         frontier = (self._position + _STEPS_SKIPPED_AHEAD * self._shape.batch_size) // self._spec.data.block_size
-        if not isinstance(response := self._divergence.response(reason, frontier, is_fatal), Record):
-            return response
-        self._events.record(response.event, **response.fields)
-        return None
+        return self._divergence.response(reason, frontier)
 
     def _save_last(self, keeps_trying: bool) -> None:
         self._save(is_last=True)

@@ -184,12 +184,13 @@ class Island:
 
     def _step(self, boundary: float) -> None:
         is_traced = self._trainer.follow_profile(self._protocol.step + 1)
-        planned, is_disturbed = self._protocol.begin_step(), self._is_disturbed or self._trainer.is_saving or is_traced
-        step = self._trainer.step(planned.positions, planned.upcoming, planned.rate, boundary)
+        is_disturbed = self._is_disturbed or self._trainer.is_saving or is_traced
+        planned = self._protocol.begin_step(self._trainer.injected.corruption)
+        step = self._trainer.step(planned.positions, planned.upcoming, planned.rate, boundary, planned.corruption)
         self._is_disturbed = False
         self._last_step = time.monotonic()
         timing = _slowest_hosts(self._hosts.timings, is_disturbed)
-        reports = self._protocol.end_step(step["seconds"], timing, step.get("untrained_tokens", 0), step["loss"])
+        reports = self._protocol.end_step(step["seconds"], step, timing)
         self._record("step", step=self._protocol.step, **step)
         self._carry_out(reports)
 

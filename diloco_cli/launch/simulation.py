@@ -2,6 +2,7 @@
 
 import msgspec
 
+from diloco_cli.errors import InputError
 from diloco_cli.launch.prepare import placed, unused_path
 from diloco_cli.plan import scenarios
 from diloco_cli.plan.budget import with_epoch_measured
@@ -10,6 +11,7 @@ from diloco_cli.simulate.membership_level import MembershipSimulation
 from diloco_cli.simulate.protocol_level import ProtocolSimulation
 from diloco_cli.simulate.scenario import Scenario, SimulationResult
 from diloco_cli.spec.checks.methods import require_syncer
+from diloco_cli.spec.faults import corrupts_steps
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.tape import open_tape
@@ -48,6 +50,8 @@ def _detail(scenario: Scenario) -> str:
     has_chaos = bool(spec.chaos.faults or spec.chaos.every_seconds)
     if has_chaos:
         require_syncer(spec, "has no protocol, on which chaos is simulated. Use chaos=none")
+    if corrupts_steps(spec.chaos):
+        raise InputError("A simulation has no model for chaos.faults to corrupt. Use diloco train platform=virtual.")
     if spec.simulate.detail != "auto":
         return spec.simulate.detail
     steps = spec.budget / min(unit.step_tokens for unit in active)

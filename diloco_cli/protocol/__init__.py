@@ -7,7 +7,7 @@ Whatever the network reorders, repeats or drops, they keep these promises:
 
 - At equal versions, every anchor and the syncer's copy are the same bits.
 - A contribution is merged at most once, and only against the version it was computed from.
-- A non-finite or absurdly large contribution never reaches the global model.
+- A contribution that is not finite, or far larger than the other islands' ones, never reaches the global model.
 - A sequence has one leaseholder at a time. A run finishes once every sequence of its budget has reached the model.
 - Every buffer has a bound.
 

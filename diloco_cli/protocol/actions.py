@@ -64,6 +64,7 @@ class Stop(Struct, frozen=True):
     state: RunState
     reason: str
     save: bool = True
+    good_tokens: int | None = None  # after a divergence: the checkpoints beyond them are set aside
 
 
 FINISHED = Stop("finished", "the budget is used")
@@ -137,7 +138,7 @@ class NoteEvaluation(Struct, frozen=True):
 
 EndOfEpoch = End | RollBack | NextEpoch
 Action = Send | Disconnect | FinishCheckpoint | Record | WriteTape | CountReplacement | NoteEvaluation | EndOfEpoch
-_TAPED_TOO = ("island_joined", "island_lost", "island_left", "straggler", "recovery", "schedule")
+_TAPED_TOO = ("island_joined", "island_lost", "island_left", "straggler", "faulty_island", "recovery", "schedule")
 
 
 class ActionQueue(list[Action]):

@@ -12,6 +12,8 @@ from typing import Annotated, Literal, TypeVar
 
 import msgspec
 
+from diloco_cli.spec.faults import Corruption
+
 Natural = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 Count = Annotated[int, msgspec.Meta(ge=1, le=2**20)]
 Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
@@ -77,6 +79,13 @@ class Timing(Value, frozen=True):
     is_disturbed: bool = False  # by a compile, a restore or a checkpoint
 
 
+class Movement(Value, frozen=True):
+    """How a step changed the parameters, as `train.step` measures it."""
+
+    stride: float
+    descent: float
+
+
 class Origin(Value, frozen=True):
     """A place in an island's journal."""
 
@@ -90,6 +99,7 @@ class Origin(Value, frozen=True):
 class StepTaken(Value, frozen=True, tag="step"):
     runs: tuple[tuple[Natural, Count], ...]  # the first position and the length of each run of sequences
     rate: float
+    corruption: Corruption | None = None  # that `chaos` has injected
 
 
 class Applied(Value, frozen=True, tag="apply"):
@@ -168,6 +178,7 @@ class Stepped(Message, frozen=True):
     share: Annotated[float, msgspec.Meta(gt=0, le=1)] = 1  # of a whole batch
     timing: Timing = Timing()
     loss: float = 0
+    movement: Movement | None = None
 
 
 class Journal(Message, frozen=True):
@@ -201,6 +212,7 @@ class Contribution(Message, frozen=True):
     untrained_tokens: Natural = 0  # among the tokens: prompts and padding, which have no loss
     transfer: Natural = 0
     sequences: Natural = 0  # that leave the island's backlog if this is merged
+    rates: float = 0  # the sum of its steps' learning rates
 
 
 class Copied(Message, frozen=True):
@@ -373,7 +385,7 @@ class Reset(Message, frozen=True):
 class Exit(Message, frozen=True):
     failed: bool
     reason: str
-    blamed: str | None = None  # the host of a straggler that is to be replaced
+    blamed: str | None = None  # the host of a slow or faulty island that is to be replaced
     starts_over: bool = False  # what the island holds is from before a rollback, and a new incarnation is wanted
 
 

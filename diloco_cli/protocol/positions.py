@@ -97,17 +97,6 @@ class RecentSteps:
             size += size_of(spans)
         return size
 
-    def steps_with(self, count: int, last_step: int) -> Span:
-        """Returns the span of the steps that hold the last `count` positions up to `last_step`."""
-        first_step = last_step + 1
-        for number, spans in reversed(self._steps):
-            if count <= 0:
-                break
-            if number <= last_step:
-                first_step = number
-                count -= size_of(spans)
-        return first_step, last_step + 1
-
     def trim(self, size: int) -> list[tuple[int, Spans]]:
         """Keeps only the newest positions, and returns the others with their steps."""
         trimmed = []

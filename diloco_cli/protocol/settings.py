@@ -30,6 +30,7 @@ class ProtocolSettings:
         self.active_slots = spec.active_slots  # how many of them train
         self.kept_progress, self._spec = spec.kept_progress, spec
         self.budget = spec.budget
+        self.epoch_tokens = spec.data.epoch_tokens or math.inf  # of one pass over the data
         self.seq_len = spec.train.seq_len
         self.block_size = spec.data.block_size
         self.evaluations = spec.eval.count

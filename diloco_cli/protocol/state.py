@@ -43,6 +43,8 @@ class LossRecord(msgspec.Struct, frozen=True):
     good_tokens: int = 0  # up to which the model is known to have been well
     recent_levels: tuple[float, ...] = ()
     lowest: float | None = None  # median that the recent levels have ever had
+    best_held_out: float | None = None
+    level_at_best: float | None = None  # the training loss when the held-out loss was at its best
 
 
 class CoordinatorState(msgspec.Struct, frozen=True):
@@ -132,6 +134,7 @@ class Work(msgspec.Struct, frozen=True):
     seconds: float = 0.0
     untrained_tokens: int = 0  # among the tokens
     sequences: int = 0
+    rates: float = 0.0  # the sum of the learning rates
 
     @classmethod
     def of(cls, contribution: Contribution) -> "Work":

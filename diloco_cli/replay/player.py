@@ -148,9 +148,9 @@ class Replay:
     def _carry_out(self, name: IncarnationId, island: _ReplayedIsland, entry: m.Entry) -> None:
         train_state = island.anchors.state
         match entry:
-            case m.StepTaken(runs, rate):
+            case m.StepTaken(runs, rate, corruption):
                 rows = self._order.rows([first + offset for first, count in runs for offset in range(count)])
-                train_state.step(np.stack([row.tokens for row in rows]).__getitem__, rate, len(rows))
+                train_state.step(np.stack([row.tokens for row in rows]).__getitem__, rate, len(rows), corruption)
             case m.Applied(fragment, version, kept, is_merged):
                 values = self._use((fragment, version)).values
                 island.anchors.overwrite(fragment, True, kept, is_merged, payload=values.data.cast("B"))
@@ -174,6 +174,6 @@ class Replay:
     def _build(self, incarnation: Incarnation) -> Anchors:
         spec, shape = incarnation.spec.with_values("train", **incarnation.setup.train), incarnation.setup.shape
         mesh = build_mesh(shape)
-        key = repr((incarnation.setup, spec.optimizer, spec.model))
+        key = repr((incarnation.setup, spec.optimizer, spec.model, spec.chaos))
         shared = self._compilers.get(key) or self._compilers.setdefault(key, once(compiler(spec, shape, mesh)))
         return Anchors(spec, TrainState(spec, shape, mesh, self._initial, shared), Hosts(shape.batch_size))

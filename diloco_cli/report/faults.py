@@ -12,7 +12,7 @@ from diloco_cli.store.timeline import Timeline
 
 _KINDS = {
     *("chaos", "island_lost", "island_refused", "island_reset", "anchor_mismatch", "straggler", "recovery"),
-    "shard_lost",
+    *("shard_lost", "faulty_island"),
     *("process_exited", "process_stuck", "syncer_promoted", "checkpoint_failed", "checkpoint_damaged", "rollback"),
 }
 
@@ -56,8 +56,8 @@ class Alarms:
             case {"event": "rollback" | "checkpoint_damaged" as kind, "time": time} if time >= self._start:
                 title = "The run is rolled back" if kind == "rollback" else "A checkpoint is damaged"
                 yield Alert(title, f"{sentences.recovery(event)}.")
-            case {"event": "warning", "has_diverged": True, "time": time} if time >= self._start:
-                yield Alert("Training has diverged", f"{event['message']}.")
+            case {"event": "faulty_island", "action": "replace", "time": time} if time >= self._start:
+                yield Alert("An island is faulty", f"{sentences.faulty_island(event)}.")
             case {"event": "warning", "lost_share": _, "time": time} if time >= self._start:
                 yield Alert("The run is losing work", f"{event['message']}.")
 

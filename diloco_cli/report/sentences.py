@@ -73,6 +73,8 @@ def describe(event: Event, progress: Progress) -> str | None:
             return "; ".join(f"all of {source} has been used, and it now repeats" for source in new) or None
         case {"event": "rollback" | "checkpoint_damaged"}:
             return recovery(event)
+        case {"event": "faulty_island"}:
+            return faulty_island(event)
         case {"event": "straggler"}:
             return _straggler(event)
         case {"event": "schedule", "overlap": overlap, "period": period} if overlap > _USUAL_OVERLAP:
@@ -133,6 +135,11 @@ def recovery(event: Event) -> str:
         f"checkpoint {event['checkpoint']}, at {count(event['tokens'])} tokens" if event["checkpoint"] else "its start"
     )
     return f"{event['reason']}; the run goes back to {target}, and skips {event['skipped_blocks']:,} blocks of data"
+
+
+def faulty_island(event: Event) -> str:
+    remedy = "reset" if event["action"] == "reset" else "replaced"
+    return f"{event['island']} is faulty, and is {remedy}: {event['reason']}"
 
 
 def _straggler(event: Event) -> str:

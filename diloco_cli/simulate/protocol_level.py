@@ -179,6 +179,9 @@ class ProtocolSimulation:
                 (island or syncer).frozen_until = until
             case "slow" | "slow_compute" | "slow_input" if island:
                 island.chaos_slowdown, island.slow_until = slowdown, until
+            case _ if island and injection.corruption:
+                island.corruption = injection.corruption
+                island.corrupt_until = until
 
     def _inject_into_link(self, island: VirtualIsland, injection: Injection, until: float) -> None:
         link_faults = self._network.link_faults[island.hardware.island.name]

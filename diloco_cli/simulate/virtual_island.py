@@ -19,6 +19,7 @@ from diloco_cli.simulate.event_queue import EventQueue
 from diloco_cli.simulate.network import VirtualConnection, VirtualNetwork
 from diloco_cli.simulate.scenario import IslandHardware, Scenario
 from diloco_cli.simulate.virtual_syncer import VirtualSyncer
+from diloco_cli.spec.faults import Corruption
 
 _RETRY_SECONDS = 0.2
 _PING_SECONDS, _STEPS_PER_PING = 0.5, 5
@@ -68,6 +69,8 @@ class VirtualIsland:
         self._is_stepping, self.is_alive, self.is_paused = False, True, False
         self.frozen_until = self.slow_until = self._suspended = 0.0
         self.slowdown = self.chaos_slowdown = 1.0
+        self.corruption: Corruption | None = None
+        self.corrupt_until = 0.0
         self.connection = VirtualConnection(-1, hardware, is_open=False)
         self._connect()
         self._heartbeat()
@@ -103,7 +106,7 @@ class VirtualIsland:
             self._begin_step()
 
     def _begin_step(self) -> None:
-        planned = self.protocol.begin_step()
+        planned = self.protocol.begin_step(self.corruption if self._queue.now < self.corrupt_until else None)
         slowdown = self.slowdown * (self.chaos_slowdown if self._queue.now < self.slow_until else 1)
         luck = max(0.1, self._random.gauss(1, self._spec.chaos.jitter or self._spec.simulate.jitter))
         seconds = self.hardware.step_seconds * slowdown * luck * len(planned.positions) / self._shape.batch_size
@@ -119,8 +122,7 @@ class VirtualIsland:
         elif self.is_alive:
             self._is_stepping = False
             self._environment.stepped(self, seconds, fields := outcome())
-            untrained, loss = fields.get("untrained_tokens", 0), fields.get("loss", 0)
-            self._carry_out(self.protocol.end_step(seconds, untrained_tokens=untrained, loss=loss))
+            self._carry_out(self.protocol.end_step(seconds, fields))
             self.boundary()
 
     def _connect(self) -> None:

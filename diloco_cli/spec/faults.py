@@ -2,13 +2,20 @@
 
 import random
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 from diloco_cli.spec.run import RunSpec
-from diloco_cli.spec.sections import Chaos, Fault, FaultKind
+from diloco_cli.spec.sections import Chaos, CorruptionKind, Fault, FaultKind
 
 OF_LINKS = "cut", "mute", "slow_link"
-FROM_WITHIN = "slow_compute", "slow_input"  # which an island's host does to itself
+OF_NUMBERS: tuple[CorruptionKind, ...] = get_args(CorruptionKind)
+FROM_WITHIN = "slow_compute", "slow_input", *OF_NUMBERS  # which an island's host does to itself
+_USUAL_FACTORS = {"scale": 10, "negate": 1, "scramble": 1, "noise": 10}
+
+
+class Corruption(NamedTuple):
+    kind: CorruptionKind
+    factor: float
 
 
 class Injection(NamedTuple):
@@ -21,12 +28,22 @@ class Injection(NamedTuple):
     def for_the_record(self, spec: RunSpec) -> dict[str, Any]:
         has_hosts = any(each.name == self.target and each.shape.hosts > 1 for each in spec.islands)
         return self._asdict() | {
-            "host": self.host if has_hosts and self.kind not in OF_LINKS else None,
+            "host": self.host if has_hosts and self.kind not in (*OF_LINKS, *OF_NUMBERS) else None,
             "seconds": None if self.kind in ("kill", "preempt") else self.seconds,
         }
 
     def slowdown(self, chaos: Chaos) -> float:
         return (self.planned or {}).get("slowdown") or chaos.slowdown
+
+    @property
+    def corruption(self) -> Corruption | None:
+        if self.kind not in OF_NUMBERS:
+            return None
+        return Corruption(self.kind, (self.planned or {}).get("factor") or _USUAL_FACTORS[self.kind])
+
+
+def corrupts_steps(chaos: Chaos) -> bool:
+    return any(fault.kind in OF_NUMBERS for fault in chaos.faults)
 
 
 class RunPosition(NamedTuple):
@@ -75,6 +92,8 @@ class Schedule:
     def _aimed(self, fault: Fault) -> Injection:
         target = self._random.choice(self._islands) if fault.target == "island" else fault.target
         host = self._any_host(target) if fault.host is None else fault.host
+        if fault.kind in OF_NUMBERS:  # the first host announces each step to the others
+            host = 0
         return Injection(fault.kind, target, host, fault.seconds or self._chaos.seconds, fault.model_dump())
 
     def _any_host(self, target: str) -> int:

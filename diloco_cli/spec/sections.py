@@ -238,8 +238,19 @@ class Failure(Section):
     stragglers: Annotated[Stragglers, Fact.NEEDS_SYNCER]
 
 
+CorruptionKind = Literal["scale", "negate", "scramble", "noise"]
 FaultKind = Literal[
-    "kill", "preempt", "freeze", "slow", "cut", "mute", "lose_host", "slow_compute", "slow_input", "slow_link"
+    "kill",
+    "preempt",
+    "freeze",
+    "slow",
+    "cut",
+    "mute",
+    "lose_host",
+    "slow_compute",
+    "slow_input",
+    "slow_link",
+    CorruptionKind,
 ]
 
 
@@ -252,6 +263,7 @@ class Fault(Section):
     seconds: Positive | None = None
     host: Natural | None = None
     slowdown: Annotated[Number, Field(gt=1)] | None = None
+    factor: Positive | None = None
 
 
 class Chaos(Section):

@@ -8,6 +8,7 @@ from diloco_cli.errors import StorageError
 from diloco_cli.protocol.actions import Stop
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.checkpointing.checkpoints import Checkpoints
+from diloco_cli.store.checkpointing.recovery import Recovery
 from diloco_cli.store.digest import RunFollower, read_progress
 from diloco_cli.store.directory import RunDirectory, remove_token_copies
 from diloco_cli.store.events import EventWriter
@@ -18,6 +19,8 @@ from diloco_cli.store.timeline import Timeline
 
 def end_run(run: RunDirectory, spec: RunSpec, events: EventWriter, stop: Stop, **fields: Any) -> None:
     """Records the end. The field `tokens` is the syncer's final count, if it has one."""
+    if stop.good_tokens is not None:
+        Recovery(run, events.record).set_aside_after(stop.good_tokens)
     events.flush()
     follower = RunFollower(run, spec)
     repeated_tokens = _repeated_tokens(spec, follower.progress, fields.get("tokens", follower.progress.tokens))

@@ -24,6 +24,7 @@ from jax.sharding import Mesh
 from jax.stages import Compiled, Lowered
 
 from diloco_cli.errors import StorageError
+from diloco_cli.spec.faults import corrupts_steps
 from diloco_cli.spec.keys import Fact
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import Shape
@@ -95,7 +96,9 @@ def _key(spec: RunSpec, shape: Shape) -> str:
     machine = platform.node(), jax.device_count()
     options = {name: value for name, value in jax.config.values.items() if "cache" not in name}
     flags = os.environ.get("XLA_FLAGS")
-    digest = hashlib.sha256(repr((settings, shape, versions, machine, options, flags)).encode())
+    digest = hashlib.sha256(
+        repr((settings, corrupts_steps(spec.chaos), shape, versions, machine, options, flags)).encode()
+    )
     package, model = Path(__file__).parents[1], Path(str(sys.modules[spec.model.architecture().__module__].__file__))
     for root in (package / "train", package / "island", package / "algorithm", package / "spec", model.parents[1]):
         for path in sorted(root.rglob("*.py")):

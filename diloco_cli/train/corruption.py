@@ -1,36 +1,40 @@
-"""What a faulty chip does to a step, for `chaos`. The step's change to the parameters is altered after the fact."""
-
-import functools
+"""What a faulty chip does to a step's change of the parameters. Only a run whose `chaos` asks for it compiles this."""
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
+from numpy.typing import NDArray
 
 from diloco_cli.spec.abstract_model import Params
+from diloco_cli.spec.faults import OF_NUMBERS, Corruption
 
 
-def corrupted(before: Params, after: Params, kind: str, factor: float, seed: int) -> Params:
-    """Returns the parameters after a step that went wrong. The same seed gives the same bits."""
-    result = _corrupt(before, after, kind, factor, jax.random.key(seed))
-    return jax.device_put(result, jax.tree.map(lambda values: values.sharding, after))
+def as_argument(corruption: Corruption | None) -> NDArray[np.float32]:
+    """Returns the number of its kind, which is 0 for none, and its factor."""
+    if corruption is None:
+        return np.zeros(2, np.float32)
+    kind, factor = corruption  # which is a list on the hosts that follow the first
+    return np.array([1 + OF_NUMBERS.index(kind), factor], np.float32)
 
 
-@functools.partial(jax.jit, static_argnames="kind")
-def _corrupt(before: Params, after: Params, kind: str, factor: float, key: Array) -> Params:
-    structure = jax.tree.structure(before)
-    keys = jax.tree.unflatten(structure, list(jax.random.split(key, structure.num_leaves)))
-    return jax.tree.map(lambda old, new, own_key: old + _altered(new - old, kind, factor, own_key), before, after, keys)
+def corrupted(changes: Params, argument: Array) -> Params:
+    kind, factor = argument
 
+    def scale(change: Array) -> Array:
+        return factor * change
 
-def _altered(change: Array, kind: str, factor: float, key: Array) -> Array:
-    match kind:
-        case "scale":
-            return factor * change
-        case "negate":
-            return -factor * change
-        case "scramble":
-            shift = jax.random.randint(key, (), 1, max(2, change.size))
-            return factor * jnp.roll(change, shift)
-        case "noise":
-            return change + factor * jnp.sqrt(jnp.mean(change**2)) * jax.random.normal(key, change.shape)
-    raise AssertionError(f"{kind} is no corruption")
+    def negate(change: Array) -> Array:
+        return -factor * change
+
+    def scramble(change: Array) -> Array:
+        return factor * jnp.roll(change, 1, axis=tuple(range(change.ndim)))
+
+    def noise(change: Array) -> Array:
+        size = jnp.sqrt(jnp.mean(change**2))
+        seed = jax.lax.bitcast_convert_type(size, jnp.uint32)  # differs in each step, and is the same in a replay
+        return change + factor * size * jax.random.normal(jax.random.key(seed), change.shape)
+
+    by_name = {alter.__name__: alter for alter in (scale, negate, scramble, noise)}
+    branches = [lambda tree, name=name: jax.tree.map(by_name[name], tree) for name in OF_NUMBERS]
+    return jax.lax.switch(kind.astype(jnp.int32), [lambda tree: tree, *branches], changes)

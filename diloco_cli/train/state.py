@@ -17,11 +17,13 @@ from diloco_cli.data.splits import Tokens
 from diloco_cli.errors import DilocoError
 from diloco_cli.spec.abstract_model import Params
 from diloco_cli.spec.architecture import Routing
+from diloco_cli.spec.faults import Corruption
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import Shape
 from diloco_cli.store.checkpointing.checkpoints import PARAMETER_PREFIX, Checkpoints
 from diloco_cli.train import allocator
 from diloco_cli.train.compile_cache import Compiler, compile_afresh
+from diloco_cli.train.corruption import as_argument
 from diloco_cli.train.kernels.choice import attention_for
 from diloco_cli.train.sharding import on_host
 from diloco_cli.train.spill import Spill
@@ -36,11 +38,12 @@ class Metrics(NamedTuple):
     gradient_norm: float
     untrained_tokens: float  # of the batch: prompts and padding
     of_experts: Mapping[str, Any] = {}
+    movement: Mapping[str, float] = {}  # the stride and the descent of the step before
 
     def as_fields(self) -> dict[str, Any]:
         """For a step's event."""
         untrained = {"untrained_tokens": round(self.untrained_tokens)} if self.untrained_tokens else {}
-        return {"loss": self.loss, "gradient_norm": self.gradient_norm, **untrained, **self.of_experts}
+        return {"loss": self.loss, "gradient_norm": self.gradient_norm, **untrained, **self.of_experts, **self.movement}
 
 
 class StateCopy(NamedTuple):
@@ -86,6 +89,7 @@ class TrainState:
         # By kind: arrays that a caller keeps beside the parameters. They are saved and reset with the optimizer.
         self.companions: dict[str, Params] = {}
         self._loads: tuple[NDArray[np.float32], ...] = ()
+        self._movement: Array | None = None
 
     def replica(self) -> Self:
         """With the same parameters, a fresh optimizer, and the very same programs and frozen weights."""
@@ -101,20 +105,34 @@ class TrainState:
         """What a step needs on each device, beside the model and the optimizer's state."""
         return cast(Any, self._run.step.memory_analysis()).temp_size_in_bytes
 
-    def step(self, batch: BatchRows, rate: float, sequences: int | None = None) -> Metrics:
+    def step(
+        self, batch: BatchRows, rate: float, sequences: int | None = None, corruption: Corruption | None = None
+    ) -> Metrics:
         """Of fewer `sequences` than a batch has, the microbatches that are left out repeat the first, unused."""
         sequences = sequences or self.shape.batch_size
         batch_MBX = _own_part(self.programs.batch_MBX, lambda places: batch(places % sequences))
         run, lr = self._run, np.float32(rate)
+        fault = as_argument(corruption) if self.programs.is_corruptible else None
         if run.update:
             gradients, metrics = self._measure(batch_MBX, count=sequences // batch_MBX.shape[1])
-            self.params, self.optimizer_state = run.update(self.params, self.optimizer_state, gradients, lr)
+            state = self.params, self.optimizer_state
+            self.params, self.optimizer_state, movement = run.update(*state, gradients, lr, fault)
         else:
             state = self.params, self.optimizer_state
-            self.params, self.optimizer_state, metrics = run.step(*state, self.frozen, batch_MBX, lr)
+            self.params, self.optimizer_state, movement, metrics = run.step(*state, self.frozen, batch_MBX, lr, fault)
         scalars, routing = metrics
         loss, norm, untrained = np.asarray(scalars).tolist()
-        return Metrics(loss, norm, untrained, self._describe(routing) if routing else {})
+        of_experts = self._describe(routing) if routing else {}
+        return Metrics(loss, norm, untrained, of_experts, self._exchange_movement(movement if lr else None))
+
+    def _exchange_movement(self, movement: Array | None) -> dict[str, float]:
+        """Keeps this step's and returns that of the step before, so that the host never waits for an update."""
+        earlier = self._movement
+        self._movement = movement
+        if earlier is None:
+            return {}
+        stride, descent = np.asarray(earlier).tolist()
+        return {"stride": stride, "descent": descent}
 
     def _measure(self, batch_MBX: Array | Tokens, count: int) -> Measured:
         """Queues the first `count` microbatches, without waiting for any."""
@@ -138,6 +156,7 @@ class TrainState:
         return fields | {"expert_load": mean_YN.round(3).tolist()}
 
     def reset_optimizer(self) -> None:
+        self._movement = None
         self.optimizer_state = None  # to make room
         self.optimizer_state = self._run.fresh_state(self.params)
         self.companions = {kind: self.zeros() for kind in self.companions}

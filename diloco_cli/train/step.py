@@ -17,11 +17,13 @@ from jax.stages import Compiled, Lowered
 from diloco_cli.data.chat import marks
 from diloco_cli.spec.abstract_model import AbstractModel, Params
 from diloco_cli.spec.architecture import Routing
+from diloco_cli.spec.faults import corrupts_steps
 from diloco_cli.spec.kernels.attention_kernels import Kernel
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import Shape
 from diloco_cli.spec.weights import Weight, trained
 from diloco_cli.train.backend import MeshBackend
+from diloco_cli.train.corruption import corrupted
 from diloco_cli.train.loss import NextTokenLoss
 from diloco_cli.train.optimizer import build_optimizer
 from diloco_cli.train.sharding import abstract, sharding
@@ -60,6 +62,8 @@ class StepPrograms:
         self._optimizer = functools.partial(build_optimizer, spec, trained(weights))
         self._everywhere = sharding(mesh)
         self._updates_apart = shape.chip.platform != "cpu" or shape.microbatches > 1
+        self._measures_movement = spec.method.has_syncer
+        self.is_corruptible = corrupts_steps(spec.chaos)
 
         def described(weight: Weight) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct(weight.shape, weight.dtype, sharding=sharding(mesh, weight.axes_on(mesh.shape)))
@@ -84,6 +88,7 @@ class StepPrograms:
         params, state = jax.tree.map(lambda leaf: leaf.sharding, (self.params, self.state))
         integer = jax.ShapeDtypeStruct((), jnp.int32, sharding=everywhere)
         rate = jax.ShapeDtypeStruct((), jnp.float32, sharding=everywhere)
+        corruption = jax.ShapeDtypeStruct((2,), jnp.float32, sharding=everywhere) if self.is_corruptible else None
 
         def lowered(
             name: str, function: Any, arguments: tuple[Any, ...], results: Any, **how: Any
@@ -100,13 +105,14 @@ class StepPrograms:
                 earlier = self.params, abstract(metrics, jax.tree.map(lambda _: everywhere, metrics))
             add = functools.partial(_add_microbatch, differentiate)
             yield lowered("step", add, (earlier, *inputs), (params, everywhere), donate_argnums=0)
-            arguments = self.params, self.state, self.params, rate
-            yield lowered("update", self._update, arguments, (params, state), donate_argnums=(0, 1))
+            arguments = self.params, self.state, self.params, rate, corruption
+            yield lowered("update", self._update, arguments, (params, state, everywhere), donate_argnums=(0, 1))
             if earlier:
                 yield lowered("nothing_measured", lambda: optax.tree.zeros_like(earlier), (), (params, everywhere))
         else:
-            whole = self.params, self.state, self.frozen, self.batch_MBX, rate
-            yield lowered("step", self._take_step, whole, (params, state, everywhere), donate_argnums=(0, 1))
+            whole = self.params, self.state, self.frozen, self.batch_MBX, rate, corruption
+            results = params, state, everywhere, everywhere
+            yield lowered("step", self._take_step, whole, results, donate_argnums=(0, 1))
         yield lowered("initialize", self.abstract_model.initialize, (integer,), params)
         yield lowered("fresh_state", self._optimizer().init, (self.params,), state, keep_unused=True)
         yield lowered("losses", self._sequence_losses, (self.params, self.frozen, self.batch_BX), everywhere)
@@ -141,16 +147,37 @@ class StepPrograms:
         return self._loss.by_sequence(self.abstract_model.bind(params | frozen), batch_BX)
 
     def _take_step(
-        self, params: Params, state: optax.OptState, frozen: Params, batch_MBX: Array, rate: Array
-    ) -> tuple[Params, optax.OptState, DeviceMetrics]:
+        self,
+        params: Params,
+        state: optax.OptState,
+        frozen: Params,
+        batch_MBX: Array,
+        rate: Array,
+        corruption: Array | None,
+    ) -> tuple[Params, optax.OptState, Array | None, DeviceMetrics]:
         gradients, metrics = self.differentiate(params, frozen, batch_MBX)
-        return *self._update(params, state, gradients, rate), metrics
+        return *self._update(params, state, gradients, rate, corruption), metrics
 
     def _update(
-        self, params: Params, state: optax.OptState, gradients: Params, rate: Array
-    ) -> tuple[Params, optax.OptState]:
-        updates, state = self._optimizer(rate).update(gradients, state, params)
-        return optax.apply_updates(params, updates), state
+        self, params: Params, state: optax.OptState, gradients: Params, rate: Array, corruption: Array | None
+    ) -> tuple[Params, optax.OptState, Array | None]:
+        changes, state = self._optimizer(rate).update(gradients, state, params)
+        if corruption is not None:
+            changes = corrupted(changes, corruption)
+        movement = _movement(changes, gradients, rate) if self._measures_movement else None
+        return optax.apply_updates(params, changes), state, movement
+
+
+def _movement(changes: Params, gradients: Params, rate: Array) -> Array:
+    """Returns a step's stride and descent, by which the syncer tells that an island is faulty.
+
+    The stride is the root mean square of the changes, in learning rates. The descent is the share of the parameters
+    that move against their gradient, less the share that move with it.
+    """
+    count = float(optax.tree.size(changes))
+    stride = optax.tree.norm(changes) / rate / count**0.5
+    agreement = jax.tree.map(lambda change, gradient: jnp.sign(change) * jnp.sign(gradient), changes, gradients)
+    return jnp.stack([stride, -optax.tree.sum(agreement) / count])
 
 
 def _untrained_tokens(batch_MBX: Array, count: Array | int) -> Array:

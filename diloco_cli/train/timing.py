@@ -9,6 +9,9 @@ from typing import NamedTuple
 import jax
 import psutil
 
+from diloco_cli.spec.faults import Corruption, Injection
+from diloco_cli.spec.sections import Chaos
+
 _TICK_SECONDS = 0.01
 _LATE_SECONDS = 0.006  # beyond the turn that Python gives a busy thread
 
@@ -51,16 +54,24 @@ class HostMonitor:
             self._stalled, self._woke = self._stalled + self._lateness(), time.monotonic()
 
 
-class InjectedSlowdown:
-    """Chaos that makes a host's own devices or input slow."""
+class InjectedFaults:
+    """Chaos that makes a host's own devices or input slow, or its numbers wrong."""
 
-    def __init__(self) -> None:
-        self._faults: dict[str, tuple[float, float]] = {}
+    def __init__(self, chaos: Chaos) -> None:
+        self._chaos = chaos
+        self._faults: dict[str, tuple[Injection, float]] = {}  # by kind, each with its end
 
-    def impose(self, kind: str, slowdown: float, seconds: float) -> None:
-        self._faults[kind] = slowdown, time.monotonic() + seconds
+    @property
+    def corruption(self) -> Corruption | None:
+        return next(filter(None, (injection.corruption for injection in self._in_force())), None)
+
+    def impose(self, injection: Injection) -> None:
+        self._faults = self._faults | {injection.kind: (injection, time.monotonic() + injection.seconds)}
 
     def delay(self, kind: str, usual_seconds: float) -> None:
-        slowdown, until = self._faults.get(kind, (1.0, 0.0))
-        if time.monotonic() < until:
-            time.sleep((slowdown - 1) * usual_seconds)
+        for injection in self._in_force():
+            if injection.kind == kind:
+                time.sleep((injection.slowdown(self._chaos) - 1) * usual_seconds)
+
+    def _in_force(self) -> list[Injection]:
+        return [injection for injection, end in self._faults.values() if time.monotonic() < end]

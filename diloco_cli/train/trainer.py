@@ -19,6 +19,7 @@ from diloco_cli.data.splits import Tokens
 from diloco_cli.errors import DilocoError, InputError, StorageError
 from diloco_cli.private_apis import set_orbax_barrier_timeout
 from diloco_cli.spec.abstract_model import Params
+from diloco_cli.spec.faults import Corruption
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.checkpointing.checkpoints import Checkpoints
 from diloco_cli.store.checkpointing.verification import verify_folder
@@ -28,7 +29,7 @@ from diloco_cli.train import allocator
 from diloco_cli.train.multihost import Hosts, on_all_hosts
 from diloco_cli.train.profiling import tracing
 from diloco_cli.train.state import Metrics, StateCopy, TrainState
-from diloco_cli.train.timing import HostMonitor, InjectedSlowdown
+from diloco_cli.train.timing import HostMonitor, InjectedFaults
 
 _LAG_SECONDS = 5  # by which a host may finish a save later than the first does
 
@@ -44,7 +45,7 @@ class Trainer:
         self._losses: Iterator[list[float]] = iter(())
         self._saver = ThreadPoolExecutor(1, "checkpoint")
         self._saving: Future[None] | None = None
-        self._monitor, self.injected = HostMonitor(), InjectedSlowdown()
+        self._monitor, self.injected = HostMonitor(), InjectedFaults(spec.chaos)
         self._profile_folder = (run.scratch or run.path) / f"profile/{name}"
         self._spill_folder = Path(run.path) if isinstance(run.path, Disk) else None
         self._tracing, self._is_tracing = contextlib.ExitStack(), False
@@ -55,12 +56,20 @@ class Trainer:
         # Such a step cannot reuse what an exchange has freed, which would only add to its peak.
         self._trims_before_steps = is_on_cpu and state.working_bytes > allocator.LARGEST_KEPT_BYTES
 
-    def step(self, positions: Sequence[int], upcoming: Sequence[int], rate: float, boundary: float) -> dict[str, Any]:
+    def step(
+        self,
+        positions: Sequence[int],
+        upcoming: Sequence[int],
+        rate: float,
+        boundary: float,
+        corruption: Corruption | None = None,
+    ) -> dict[str, Any]:
         """Returns the fields of its event. Its time runs from `boundary`, where the exchange before it began."""
         spec, exchange_seconds = self._spec, time.monotonic() - boundary
         pace = spec.train.min_step_seconds * len(positions) / self.state.shape.batch_size
         least_seconds = max(0.0, pace * random.gauss(1, spec.chaos.jitter) - exchange_seconds)
-        metrics, hosts = self._step(list(positions), list(upcoming), rate, least_seconds), self.hosts.timings
+        metrics = self._step(list(positions), list(upcoming), rate, least_seconds, corruption)
+        hosts = self.hosts.timings
         fields = {
             "tokens": len(positions) * spec.train.seq_len,
             "lr": rate,
@@ -90,7 +99,14 @@ class Trainer:
         self._tracing.enter_context(tracing(self._profile_folder)) if is_wanted else self._tracing.close()
 
     @on_all_hosts
-    def _step(self, positions: Sequence[int], upcoming: Sequence[int], rate: float, least_seconds: float) -> Metrics:
+    def _step(
+        self,
+        positions: Sequence[int],
+        upcoming: Sequence[int],
+        rate: float,
+        least_seconds: float,
+        corruption: Corruption | None,
+    ) -> Metrics:
         """Fewer positions than a batch has are fewer microbatches. Beyond any wait for data, takes `least_seconds`."""
         began, data_seconds = time.monotonic(), 0.0
 
@@ -105,7 +121,7 @@ class Trainer:
 
         if self._trims_before_steps:
             allocator.trim()
-        metrics = self.state.step(own_rows, rate, len(positions))
+        metrics = self.state.step(own_rows, rate, len(positions), corruption)
         if (padding := began + data_seconds + least_seconds - time.monotonic()) > 0:
             time.sleep(padding)
         self.injected.delay("slow_compute", time.monotonic() - began - data_seconds)

@@ -67,7 +67,8 @@ class TrainingIsland(VirtualIsland):
 
     def _start(self, step: Step) -> StepOutcome:
         batch = np.stack([row.tokens for row in self._shared.order.rows(step.positions)])
-        stepping = self._shared.step_threads.submit(self._state.step, batch.__getitem__, step.rate, len(batch))
+        arguments = batch.__getitem__, step.rate, len(batch), step.corruption
+        stepping = self._shared.step_threads.submit(self._state.step, *arguments)
         outcome = super()._start(step)
         return lambda: outcome() | {"lr": step.rate} | stepping.result().as_fields()
 

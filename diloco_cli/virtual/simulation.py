@@ -41,9 +41,8 @@ class TrainingSimulation(ProtocolSimulation):
         ):
             try:
                 self.run()
-                end = self._syncer.end
-                assert end is not None, "it has no horizon"
-                stop = Stop(end.state, end.reason)
+                assert self._syncer.end is not None, "it has no horizon"
+                stop: Stop = self._syncer.end
             except DilocoError as error:
                 stop = Stop("failed", str(error).rstrip("."))
             self._record_traffic()

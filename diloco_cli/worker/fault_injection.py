@@ -1,4 +1,4 @@
-"""Chaos that a process does to itself: slowing down from within, and whatever no supervisor is there to do."""
+"""Chaos that a process does to itself: slowing down or miscomputing, and whatever no supervisor is there to do."""
 
 import contextlib
 import os
@@ -19,7 +19,7 @@ _SIGNALS = {"kill": signal.SIGKILL, "preempt": signal.SIGTERM}
 
 @contextlib.contextmanager
 def injecting_own_faults(
-    run: RunDirectory, spec: RunSpec, role: str, host: int, slow_down: Callable[[str, float, float], None] | None = None
+    run: RunDirectory, spec: RunSpec, role: str, host: int, impose: Callable[[Injection], None] | None = None
 ) -> Iterator[None]:
     kinds = {*FROM_WITHIN, *(_SIGNALS if isinstance(spec.platform, Distant) else ())}
     ended = threading.Event()
@@ -32,8 +32,8 @@ def injecting_own_faults(
             events.record("chaos", **injection.for_the_record(spec))
         if injection.kind in _SIGNALS:
             os.kill(os.getpid(), _SIGNALS[injection.kind])
-        elif slow_down:
-            slow_down(injection.kind, injection.slowdown(spec.chaos), injection.seconds)
+        elif impose:
+            impose(injection)
 
     def follow() -> None:
         follower, schedule = None, None

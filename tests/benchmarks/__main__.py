@@ -40,6 +40,7 @@ BENCHMARKS = (
     "leaks",
     "damage",
     "divergence",
+    "faulty_islands",
     "compound",
     "history",
     "shared_cores",

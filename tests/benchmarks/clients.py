@@ -51,7 +51,7 @@ def client(spec, island, layout, link, is_over):
         to_do += protocol.answer(unsent=0)
         if not protocol.obstacle():
             protocol.begin_step()
-            to_do += protocol.end_step(seconds=0.001)
+            to_do += protocol.end_step(0.001, {})
         for task in to_do:
             if isinstance(task, m.Copy) or (isinstance(task, m.Contribution) and task.steps):
                 connection.send(msgspec.structs.replace(task, payload=payloads[type(task)]))

@@ -61,13 +61,32 @@ def test_one_bad_island_among_several_is_no_divergence():
     assert (world.run().end.state, world.recorded("rollback")) == ("finished", [])
 
 
-def test_out_of_rollbacks_it_warns_and_the_last_good_checkpoint_is_never_pushed_out():
-    world = with_bad_data(range(700, 1100), "failure.max_rollbacks=0")
-    assert world.run().end.state == "finished"
-    assert ["rose from" in each["message"] for each in world.recorded("warning")] == [True]
+def test_out_of_rollbacks_it_fails_and_the_last_good_checkpoint_is_never_pushed_out():
+    world = with_bad_data(range(700, 1100), "failure.max_rollbacks=0", "checkpoint.every_seconds=5")
+    assert (world.run().end.state, "rose from" in world.end.reason) == ("failed", True)
+    assert 300 < world.end.good_tokens / 64 <= 700
     states = {name: state for name, (state, *_) in sorted(world.checkpoints.items())}
     kept = [states[name].tokens / 64 for name in sorted(retained(states, make_spec("checkpoint.keep=1").checkpoint))]
-    assert (300 < kept[0] <= 700, kept[1:]) == (True, [pytest.approx(1600, abs=8)])
+    assert world.end.good_tokens / 64 - 30 < kept[0] <= world.end.good_tokens / 64
+
+
+@pytest.mark.parametrize("method", ["decoupled", "streaming", "diloco"])
+def test_a_final_model_that_is_far_worse_than_an_earlier_one_is_rolled_back(method):
+    world = with_bad_data((), f"method={method}")
+    world.held_out_losses = iter([2.5, 2.4, 2.3, 6.5, 2.2])
+    assert world.run().end.state == "finished"
+    assert [event["reason"] for event in world.recorded("rollback")] == ["the held-out loss rose from 2.30 to 6.50"]
+    assert world.recorded("eval")[-1]["loss"] == 2.2
+
+
+def test_overfitting_is_no_divergence():
+    world = with_bad_data(())
+    world.settings.epoch_tokens = world.settings.budget // 10
+    world.kill_syncer()
+    world.start_syncer()
+    world.loss_of = lambda _island, step: 2 - step.progress
+    world.held_out_losses = iter([2.5, 3, 3.6, 4.2])
+    assert (world.run().end.state, world.recorded("rollback")) == ("finished", [])
 
 
 def test_a_checkpoint_follows_each_evaluation_if_the_best_are_kept():

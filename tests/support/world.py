@@ -92,6 +92,7 @@ class Island:
         self.connection, self.inbox = None, []
         self.alive, self.busy, self.stuck, self.poisoned, self.exit = True, False, False, False, None
         self.frozen_until = 0.0
+        self.amplification = 1  # of its contributions
         self.flipped, self.contributed = set(), set()
         self.unmerged = [[] for _ in self.anchors]  # by fragment: the batches that have changed it since its update
         self.trace, self.step_times, self.waits = [], [], Counter()
@@ -178,7 +179,7 @@ class Island:
             for unmerged in self.unmerged:
                 unmerged.append(step.positions)
             self.step_times.append(self.world.now)
-            self.carry_out(self.protocol.end_step(seconds, loss=self.world.loss_of(self, step)))
+            self.carry_out(self.protocol.end_step(seconds, self.world.figures_of(self, step)))
             self.boundary()
 
     def carry_out(self, tasks):
@@ -192,7 +193,9 @@ class Island:
                     self.world.batches[identity] = list(self.unmerged[fragment])
                     self.answered[fragment] = len(self.unmerged[fragment])
                     payload = pack(identity, self.anchors[fragment], self.changes[fragment])
-                    peak = self.world.random.choice([math.nan, math.inf, 1e6]) if self.poisoned else 0.001
+                    peak = (
+                        self.world.random.choice([math.nan, math.inf, 1e6]) if self.poisoned else self.peak_of(header)
+                    )
                     self.sent[header.round] = msgspec.structs.replace(header, payload=payload, peak=peak)
                     self.say(self.sent[header.round])
                 case m.Copy() as header if self.anchors[header.fragment] != header.revision.checksum:
@@ -231,7 +234,7 @@ class Island:
                 case m.Evaluate(ticket, final_model):
                     if final_model:
                         self.world.evaluated = list(self.anchors), set(self.flipped)
-                    self.say(m.Evaluated(ticket, 1.0))
+                    self.say(m.Evaluated(ticket, next(self.world.held_out_losses)))
                 case m.Reset():
                     self.changes = [0] * len(self.anchors)
                     self.unmerged = [[] for _ in self.anchors]
@@ -243,6 +246,10 @@ class Island:
                         self.world.after(3, Island, self.world, self.name, self.step_seconds, self.batch_size)
                 case _:
                     self.say(task)
+
+    def peak_of(self, header):
+        """Each step moves some value by its whole rate."""
+        return header.rates * self.amplification
 
     def restore(self, moments):
         self.restored.append(moments)
@@ -270,6 +277,7 @@ class World(EventQueue):
         self.weather = weather or Weather()
         self.merge_seconds, self.save_seconds = merge_seconds, 0.7
         self.poison_lasts = False
+        self.held_out_losses = itertools.repeat(1.0)
         self.loss_of, self.interventions = lambda _island, _step: 1.0, Interventions()
         super().__init__()
         self.serial = itertools.count(1)
@@ -311,6 +319,9 @@ class World(EventQueue):
 
     def _deadline(self):
         return self.coordinator.deadline if self.coordinator else math.inf
+
+    def figures_of(self, island, step):
+        return {"loss": self.loss_of(island, step)}
 
     def recorded(self, kind):
         return [event for event in self.events if event["event"] == kind]
@@ -447,11 +458,11 @@ class World(EventQueue):
                     self.interventions = self.interventions.with_replacement()
                 case act.NoteEvaluation(tokens):
                     self.evaluated_tokens = tokens
-                case act.RollBack(_, good_tokens, frontier):
+                case act.RollBack(reason, good_tokens, frontier):
                     self.checkpoints = {
                         k: each for k, each in self.checkpoints.items() if each[0].tokens <= good_tokens
                     }
-                    self.events.append({"event": "rollback", "time": self.now, "frontier": frontier})
+                    self.events.append({"event": "rollback", "time": self.now, "reason": reason})
                     target = max(self.checkpoints, default=None)
                     self.interventions = self.interventions.with_rollback(PastRollback(self.epoch, target, frontier))
                     self.check_syncer()

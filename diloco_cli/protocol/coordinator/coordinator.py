@@ -12,12 +12,12 @@ from diloco_cli.protocol.coordinator.admission import Admission
 from diloco_cli.protocol.coordinator.checkpointing import Checkpointing
 from diloco_cli.protocol.coordinator.data.leases import DataLeases
 from diloco_cli.protocol.coordinator.data.ledger import DataLedger
-from diloco_cli.protocol.coordinator.divergence import DivergenceGuard
 from diloco_cli.protocol.coordinator.ending import Ending
 from diloco_cli.protocol.coordinator.evaluation import Evaluations
 from diloco_cli.protocol.coordinator.global_model.replication import Replication
 from diloco_cli.protocol.coordinator.global_model.shards import ConnectedShard, Shards
-from diloco_cli.protocol.coordinator.loss_watch import DivergencePolicy
+from diloco_cli.protocol.coordinator.health.faulty_islands import FaultyIslands
+from diloco_cli.protocol.coordinator.health.loss_watch import DivergencePolicy
 from diloco_cli.protocol.coordinator.lost_work import LostWork
 from diloco_cli.protocol.coordinator.membership import Member, Membership
 from diloco_cli.protocol.coordinator.recovery_timing import RecoveryTimer
@@ -48,8 +48,9 @@ class Coordinator:
         self.shards = Shards(settings, epoch, shards, actions, now, self._fail)
         self.replication = Replication(settings, bounds, restored, self.shards)
         self.ledger = DataLedger(settings, restored.state)
+        self._faulty = FaultyIslands(settings, self.membership, actions)
         self.rounds = self._rounds_class(
-            settings, epoch, self.membership, self.ledger, self.replication, self.shards, actions
+            settings, epoch, self.membership, self.ledger, self._faulty, self.replication, self.shards, actions
         )
         self.leases = self._leases_class(settings, self.membership, self.ledger, self.rounds.usage_of)
         self._saved_tokens = restored.state.tokens
@@ -68,10 +69,8 @@ class Coordinator:
         ending_parts = self.membership, self.ledger, self.shards, self.replication, self.rounds, self._checkpoints
         self._ending = self._ending_class(settings, epoch, *ending_parts, self._admission, self._state, actions)
         self._evaluations = Evaluations(settings, self.membership, restored.evaluated_tokens, actions)
-        self._divergence, interventions = DivergenceGuard(settings), restored.interventions
-        self._policy = DivergencePolicy(
-            settings.failure, settings.active_slots, restored.state, interventions.rollbacks
-        )
+        interventions = restored.interventions
+        self._policy = DivergencePolicy(settings, settings.active_slots, restored.state, interventions.rollbacks)
         self._diverged_epoch = interventions.last_rollback.epoch if interventions.last_rollback else 0
         pacing = self.rounds.pacing
         self._escalation = self._escalation_class(settings, self.membership, self.leases, actions, pacing.follows)
@@ -198,8 +197,8 @@ class Coordinator:
                 member.paused = True
             case m.Evaluated(loss=loss) if self._evaluations.accept(member, message):
                 self._checkpoints.evaluated(loss)
-                if not math.isfinite(loss):
-                    self._diverge(f"the held-out loss is {loss}", is_fatal=self._evaluations.final_loss is not None)
+                if finding := self._policy.watch.evaluated(loss, self.ledger.tokens):
+                    self._diverge(finding)
             case m.Saved():
                 self._checkpoints.saved(member, message)
             case m.Goodbye() if member.hello.extra:
@@ -211,10 +210,10 @@ class Coordinator:
                 self._stepped(member, message, now)
             case m.Contribution() if member.training:
                 checked = replace(message, peak=peak) if math.isnan(peak) or peak > message.peak else message
-                if objection := self._divergence.objection(member.name, checked):
-                    self._refuse(member, objection, now)
+                if objection := self._faulty.objection_to_contribution(checked):
+                    self._refuse(member, objection, now, is_alone_in_it=False)
                 else:
-                    self.rounds.accept(member, message, now)
+                    self.rounds.accept(member, checked, now)
 
     def _stepped(self, member: Member, report: m.Stepped, now: float) -> None:
         """Notes a step, also of an island that trains on while it catches up."""
@@ -228,7 +227,9 @@ class Coordinator:
         self.recoveries.stepped(member, began=now - report.seconds)
         self._escalation.stepped(member, report, now)
         if self._policy.watch.stepped(report.loss, self.ledger.tokens):
-            self._diverge(str(self._policy.watch.finding), is_fatal=False)
+            self._diverge(str(self._policy.watch.finding))
+        elif objection := self._faulty.objection_to_step(member, report):
+            self._refuse(member, objection, now, is_alone_in_it=True)
 
     def _tape(self, member: Member, journal: m.Journal) -> None:
         incarnation, first = member.hello.incarnation, max(journal.first, self._taped[member.name].entries)
@@ -236,23 +237,21 @@ class Coordinator:
             self._taped[member.name] = m.Origin(incarnation, first + len(news))
             self._actions.tape("journal", island=member.name, life=incarnation, first=first, entries=news)
 
-    def _refuse(self, member: Member, objection: str, now: float) -> None:
-        is_hopeless = self._divergence.is_hopeless(member.name)
-        member.send(m.Exit(failed=True, reason=f"diverged: {objection}") if is_hopeless else m.Reset())
-        self._lose(member, objection, now)
-        if self._divergence.diverged:
-            self._diverge("islands kept sending non-finite or huge contributions", is_fatal=True)
+    def _refuse(self, member: Member, objection: str, now: float, is_alone_in_it: bool) -> None:
+        """`is_alone_in_it` says that other islands are known to be sound, so that its hardware is to blame."""
+        self._faulty.dismiss(member, objection, is_alone_in_it)
+        self._lose(member, "it is faulty", now)
+        if self._faulty.have_all_failed:
+            self._diverge("every island kept computing wrong numbers")
 
-    def _diverge(self, reason: str, is_fatal: bool) -> None:
+    def _diverge(self, reason: str) -> None:
         if self._ending.stop or self._ending.rollback:
             return
-        match self._policy.response(reason, self.ledger.frontier, is_fatal):
-            case act.RollBack() as rollback:
-                self._ending.rollback = rollback
-            case act.Stop() as stop:
-                self._ending.stop_at_once(stop)
-            case warning:
-                self._actions.append(warning)
+        response = self._policy.response(reason, self.ledger.frontier)
+        if isinstance(response, act.RollBack):
+            self._ending.rollback = response
+        else:
+            self._ending.stop_at_once(response)
 
     def _remove(self, member: Member) -> None:
         for part in (
@@ -264,6 +263,7 @@ class Coordinator:
             self._evaluations,
             self._checkpoints,
             self._lost_work,
+            self._faulty,
         ):
             part.leave(member)
         self._actions.append(act.Disconnect(member.connection))
@@ -325,6 +325,9 @@ class Coordinator:
         if not had_started:
             self._evaluations.begin(max(self.ledger.tokens, self._saved_tokens))
         self.rounds.advance(now)
+        while self._faulty.left_out:
+            self._refuse(*self._faulty.left_out.popitem(), now, is_alone_in_it=True)
+            self.rounds.advance(now)
         self.leases.advance()
         if self.ledger.is_recounted:
             self.ledger.is_recounted = False
@@ -347,7 +350,7 @@ class Coordinator:
 
     def _is_checkpoint_due(self, now: float) -> bool:
         """Not while the model may be going bad: retention would push out the last good one."""
-        all_suspect = self._divergence.suspects_all(member.name for member in self.membership.training)
+        all_suspect = self._faulty.suspects_all(member.name for member in self.membership.training)
         is_safe_to_save = not (self._ending.stop or self.rounds.draining or all_suspect)
         return self._checkpoints.is_due(now, self.ledger.tokens) and is_safe_to_save
 

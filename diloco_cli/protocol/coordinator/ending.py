@@ -108,4 +108,4 @@ class Ending:
         for member in self._membership.members.values():
             member.send(m.Exit(failed=False, reason=f"the run {stop.state}: {stop.reason}"))
             self._actions.append(act.Disconnect(member.connection))
-        self._actions.append(act.End(stop.state, stop.reason))
+        self._actions.append(act.End(stop.state, stop.reason, good_tokens=stop.good_tokens))

@@ -14,6 +14,7 @@ from diloco_cli.protocol.actions import ActionQueue
 from diloco_cli.protocol.coordinator.data.ledger import DataLedger
 from diloco_cli.protocol.coordinator.global_model.replication import Replication
 from diloco_cli.protocol.coordinator.global_model.shards import Shards
+from diloco_cli.protocol.coordinator.health.faulty_islands import FaultyIslands
 from diloco_cli.protocol.coordinator.membership import Member, Membership
 from diloco_cli.protocol.coordinator.pacing import LinkPacing, Pacing
 from diloco_cli.protocol.messages import Contribution, Request, Revision, Update, Usage, Version
@@ -59,6 +60,7 @@ class Rounds:
     _epoch: int
     _membership: Membership
     _ledger: DataLedger
+    _faulty: FaultyIslands
     _replication: Replication
     _shards: Shards
     _actions: ActionQueue
@@ -276,7 +278,8 @@ class Rounds:
         if round.opened is not None and not self.draining:
             self.pacing.quorum_wait.add(min(now, self._quorum_time(round)) - round.opened)
 
-        merged = {m: answers[m] for m in self._membership.training if m in answers and answers[m].steps}
+        offered = {m: answers[m] for m in self._membership.training if m in answers and answers[m].steps}
+        merged = self._faulty.within_bounds(offered)
         if merged:
             has_final_answer = any(answer.final for answer in answers.values())
             self._merging = _Closed(now, reason, merged, merge_weights([*merged.values()]), has_final_answer)

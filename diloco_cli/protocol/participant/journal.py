@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from diloco_cli.protocol import messages as m
 from diloco_cli.protocol.participant.tasks import Task
+from diloco_cli.spec.faults import Corruption
 
 _KEPT_ENTRIES = 8192  # to be sent again on a new connection; a longer silence leaves a gap in the tape
 _RUNS_IN_A_MESSAGE = 2**13  # which keeps it well within the limit on a header
@@ -27,10 +28,10 @@ class JournalBuffer:
         self._count += 1
         self._unsent = min(self._unsent + 1, len(self._entries))
 
-    def note_step(self, positions: Sequence[int], rate: float) -> None:
+    def note_step(self, positions: Sequence[int], rate: float, corruption: Corruption | None) -> None:
         runs = [list(run) for _, run in itertools.groupby(enumerate(positions), lambda pair: pair[1] - pair[0])]
         self._most_runs = max(self._most_runs, len(runs))
-        self.note(m.StepTaken(tuple((run[0][1], len(run)) for run in runs), rate))
+        self.note(m.StepTaken(tuple((run[0][1], len(run)) for run in runs), rate, corruption))
 
     def hold(self, line: m.TapeLine) -> None:
         self._tape_lines.append(line)

@@ -6,7 +6,8 @@ order. It then steps, unless there is an `obstacle`.
 
 import itertools
 import math
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -17,6 +18,7 @@ from diloco_cli.protocol.participant.tasks import Overwrite, Restore, Store, Tas
 from diloco_cli.protocol.positions import Positions, Spans, listed
 from diloco_cli.protocol.settings import ProtocolSettings
 from diloco_cli.protocol.state import IslandSnapshot, Work
+from diloco_cli.spec.faults import Corruption
 
 
 class Step(NamedTuple):
@@ -25,6 +27,7 @@ class Step(NamedTuple):
     progress: float  # share of the budget used once this step is done
     warmup_factor: float  # multiplies the learning rate while a fresh optimizer settles
     rate: float
+    corruption: Corruption | None
 
 
 class Participant:
@@ -40,6 +43,7 @@ class Participant:
         self._cold_steps, self._highest_rate = 0, math.inf
         self._data = DataCursor()
         self._batch: Spans = ()  # of the step that is under way
+        self._rate = 0.0
         self._journal = JournalBuffer(identity.incarnation)
         self._usage = m.Usage(0, 0, 0)
         self._is_active = self._stopped = False
@@ -146,6 +150,7 @@ class Participant:
                 self._work_at_update = [self._work] * len(self.anchors)
                 self._journal.note(m.WasReset())
                 self.warm_up()
+                self._is_active = False  # until the syncer can watch its steps again
                 self._forget_connection()
                 return [message]
             case m.Exit():
@@ -186,26 +191,29 @@ class Participant:
             return "a lease on more data"
         return None
 
-    def begin_step(self) -> Step:
+    def begin_step(self, corruption: Corruption | None = None) -> Step:
         progress = min(1.0, self._usage.at(self.step + 1) / self._settings.budget)
         warmup_factor = 1 - self._cold_steps / (self._settings.failure.warmup_steps + 1)
-        rate = min(self._settings.learning_rate(progress), self._highest_rate) * warmup_factor
+        self._rate = min(self._settings.learning_rate(progress), self._highest_rate) * warmup_factor
         self._batch = self._data.take(self._batch_size)
         positions = listed(self._batch)
-        self._journal.note_step(positions, rate)
-        return Step(positions, listed(self._data.peek(self._batch_size)), progress, warmup_factor, rate)
+        self._journal.note_step(positions, self._rate, corruption)
+        upcoming = listed(self._data.peek(self._batch_size))
+        return Step(positions, upcoming, progress, warmup_factor, self._rate, corruption)
 
-    def end_step(
-        self, seconds: float, timing: m.Timing | None = None, untrained_tokens: int = 0, loss: float = 0
-    ) -> list[Task]:
-        self._work += Work(1, self._batch_size * self._settings.seq_len, seconds, untrained_tokens, self._batch_size)
+    def end_step(self, seconds: float, fields: Mapping[str, Any], timing: m.Timing | None = None) -> list[Task]:
+        """Takes what the step has measured, as the `fields` of its event."""
+        tokens = self._batch_size * self._settings.seq_len
+        self._work += Work(1, tokens, seconds, fields.get("untrained_tokens", 0), self._batch_size, self._rate)
         self.step += 1
         self._data.unmerged.add(self.step, self._batch)
         self._trim_unmerged()
         self._unsynced_steps += 1
         self._cold_steps = max(0, self._cold_steps - 1)
         share = self._batch_size / self._identity.batch_size
-        return [m.Stepped(self.step, self._batch, self._backlog, seconds, share, timing or m.Timing(), loss)]
+        movement = m.Movement(fields["stride"], fields["descent"]) if "stride" in fields else None
+        figures = timing or m.Timing(), fields.get("loss", 0), movement
+        return [m.Stepped(self.step, self._batch, self._backlog, seconds, share, *figures)]
 
     def _trim_unmerged(self) -> None:
         self._data.unmerged.trim(-(-self._backlog // len(self.anchors)))

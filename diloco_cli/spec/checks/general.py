@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from diloco_cli.spec.adapter import Lora
 from diloco_cli.spec.architecture import length_problems
 from diloco_cli.spec.data import BYTE_VOCABULARY, BYTES, HubData, PathData
-from diloco_cli.spec.faults import FROM_WITHIN, OF_LINKS
+from diloco_cli.spec.faults import FROM_WITHIN, OF_LINKS, OF_NUMBERS
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.sections import Fault
 from diloco_cli.wording import one_of
@@ -100,9 +100,11 @@ def _fault_problems(spec: RunSpec, fault: Fault) -> Iterator[str]:
         yield f".seconds has no effect on a fault of the kind {fault.kind}."
     if fault.slowdown and not fault.kind.startswith("slow"):
         yield f".slowdown has no effect on a fault of the kind {fault.kind}."
+    if fault.factor and fault.kind not in OF_NUMBERS:
+        yield f".factor has no effect on a fault of the kind {fault.kind}."
     if fault.kind in FROM_WITHIN and fault.target in spec.syncers:
         yield f".kind={fault.kind} needs an island for its target."
-    if fault.host is not None and fault.kind in OF_LINKS:
+    if fault.host is not None and fault.kind in (*OF_LINKS, *OF_NUMBERS):
         yield f".host has no effect on a fault of the kind {fault.kind}."
     count = 1 if fault.target in spec.syncers else hosts.get(fault.target, min(hosts.values()))
     if fault.kind == "lose_host" and count == 1:

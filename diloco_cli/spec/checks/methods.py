@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from diloco_cli.errors import InputError
 from diloco_cli.spec.algorithm import BuiltInCompression
-from diloco_cli.spec.faults import OF_LINKS
+from diloco_cli.spec.faults import OF_LINKS, OF_NUMBERS
 from diloco_cli.spec.run import RunSpec
 
 _MAX_LEASED_SPANS = 2**16
@@ -93,7 +93,7 @@ def _one_runtime_is_even(spec: RunSpec) -> Iterator[str]:
 
 def _nothing_needs_a_syncer(spec: RunSpec) -> Iterator[str]:
     for index, fault in enumerate(spec.chaos.faults):
-        if fault.kind in OF_LINKS:
+        if fault.kind in (*OF_LINKS, *OF_NUMBERS):
             yield f"chaos.faults.{index}.kind={fault.kind} needs a syncer, and method=data_parallel has none."
     if spec.simulate.tape or spec.simulate.detail == "protocol":
         yield "method=data_parallel has no protocol and no tape. Use simulate.detail=membership."

@@ -49,10 +49,7 @@ class Recovery:
 
     def roll_back(self, order: RollBack, epoch: int) -> None:
         """The next epoch then starts from a good checkpoint, with the data that comes after all that was leased."""
-        entries = self._checkpoints.entries()
-        name, manifest = self._newest_intact(
-            each for each in entries if each.manifest and each.manifest.state.tokens <= order.good_tokens
-        )
+        name, manifest = self._newest_within(order.good_tokens)
         state, before = manifest.state if manifest else CoordinatorState(), self._read()
         set_aside = self._checkpoints.go_back_to(name, "training diverged")
         self._write(before.with_rollback(PastRollback(epoch, name, order.frontier)))
@@ -66,6 +63,11 @@ class Recovery:
             set_aside=set_aside,
         )
 
+    def set_aside_after(self, good_tokens: int) -> None:
+        """Makes the last good checkpoint the one that is exported or resumed, when a run ends diverged."""
+        name, _ = self._newest_within(good_tokens)
+        self._checkpoints.go_back_to(name, "training diverged")
+
     def count_replacement(self) -> None:
         self._write(self._read().with_replacement())
 
@@ -76,6 +78,12 @@ class Recovery:
         """As with restarts, each launch has its own."""
         if self._file.read(0, 1) is not None:
             self._write(Interventions(last_rollback=self._read().last_rollback))
+
+    def _newest_within(self, tokens: int) -> tuple[str | None, CheckpointManifest | None]:
+        entries = self._checkpoints.entries()
+        return self._newest_intact(
+            entry for entry in entries if entry.manifest and entry.manifest.state.tokens <= tokens
+        )
 
     def _newest_intact(
         self, entries: Iterable[StoredCheckpoint], check: Check = damage_to_training

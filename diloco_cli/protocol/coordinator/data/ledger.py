@@ -122,7 +122,9 @@ class DataLedger:
         holding = self._holdings.get(member)
         if holding is None:
             return
-        holding.merged_steps.add([holding.unmerged.steps_with(contribution.sequences, contribution.step)])
+        # These are more than its `steps` if they include an overlap that was overwritten.
+        steps = -(-contribution.sequences * self._settings.seq_len * contribution.steps // contribution.tokens)
+        holding.merged_steps.add([(max(0, contribution.step + 1 - steps), contribution.step + 1)])
         # The contribution may also hold repeats, which were never part of the backlog.
         in_no_fragment = holding.unmerged.size_after(holding.merged_steps.end - 1) * self._fragments
         holding.backlog = min(holding.backlog, max(holding.backlog - contribution.sequences, in_no_fragment))

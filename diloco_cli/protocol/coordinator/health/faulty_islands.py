@@ -1,0 +1,112 @@
+"""Keeps an island that computes wrong numbers from the global model, and decides what becomes of it."""
+
+import math
+import statistics
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+from diloco_cli.protocol import messages as m
+from diloco_cli.protocol.actions import ActionQueue
+from diloco_cli.protocol.coordinator.health.step_checks import StepChecks
+from diloco_cli.protocol.coordinator.membership import Member, Membership
+from diloco_cli.protocol.settings import ProtocolSettings
+
+_MAX_REACH = 4  # how many times further than the other islands' a contribution may move a value
+
+
+class FaultyIslands:
+    def __init__(self, settings: ProtocolSettings, membership: Membership, actions: ActionQueue) -> None:
+        self._settings = settings
+        self._membership = membership
+        self._actions = actions
+        self._steps = StepChecks(settings.failure.max_loss_rise)
+        self._ages: Counter[Member] = Counter()  # steps on this connection
+        self._last_merged: dict[Member, m.Contribution] = {}
+        self._offences: Counter[str] = Counter()
+        self._clean_streak: Counter[str] = Counter()
+        self.left_out: dict[Member, str] = {}  # of a round that has closed, each with the reason
+
+    @property
+    def have_all_failed(self) -> bool:
+        """Whether no reset has helped any island, so that the fault must be the global model's."""
+        return all(map(self._is_hopeless, self._settings.islands))
+
+    def suspects_all(self, islands: Iterable[str]) -> bool:
+        return bool(self._offences) and all(island in self._offences for island in islands)
+
+    def leave(self, member: Member) -> None:
+        del self._ages[member]
+        self._last_merged.pop(member, None)
+        self.left_out.pop(member, None)
+
+    def objection_to_step(self, member: Member, report: m.Stepped) -> str | None:
+        self._ages[member] += 1
+        others = [other.name for other in self._membership.training if other is not member]
+        return self._steps.objection(member.name, report, self._ages[member], others)
+
+    def objection_to_contribution(self, contribution: m.Contribution) -> str | None:
+        """Optimizers move a value by a small multiple of the rate per step. Far more than that is a fault."""
+        limit = self._settings.failure.max_update_ratio * self._settings.optimizer.lr * contribution.steps
+        has_trained = contribution.tokens > contribution.untrained_tokens or not contribution.steps
+        if contribution.peak <= limit and has_trained:
+            return None
+        return f"its contribution held a change of {contribution.peak:.3g}, where the limit is {limit:.3g}"
+
+    def within_bounds(self, contributions: Mapping[Member, m.Contribution]) -> dict[Member, m.Contribution]:
+        """Returns the contributions that a round may merge. This bounds what one island can do to it."""
+        accepted = {}
+        for member, contribution in contributions.items():
+            limit = self._limit(member, contributions)
+            if contribution.peak > limit:
+                self.left_out[member] = (
+                    f"its contribution held a change of {contribution.peak:.3g}, "
+                    f"where those of the other islands allow {limit:.3g}"
+                )
+            else:
+                accepted[member] = contribution
+                self._count_as_clean(member.name)
+        self._last_merged |= accepted
+        return accepted
+
+    def dismiss(self, member: Member, reason: str, is_alone_in_it: bool) -> None:
+        """Resets the island, or ends it if resets have not helped."""
+        self._offences[member.name] += 1
+        del self._clean_streak[member.name]
+        order: m.Reset | m.Exit = m.Exit(failed=True, reason=f"diverged: {reason}")
+        if not self._is_hopeless(member.name):
+            order = m.Reset()
+        elif is_alone_in_it and self._offences[member.name] == self._settings.failure.max_resets + 1:
+            # Only once, since a fault that follows an island to other machines is not theirs.
+            hosts = member.hello.hosts
+            order = m.Exit(False, f"it is faulty, and is replaced: {reason}", hosts[0] if len(hosts) == 1 else "")
+        action = "reset" if isinstance(order, m.Reset) else "replace"
+        self._actions.record("faulty_island", island=member.name, reason=reason, action=action)
+        member.send(order)
+
+    def _limit(self, member: Member, contributions: Mapping[Member, m.Contribution]) -> float:
+        own = contributions[member]
+        if not (own.peak and own.rates):
+            return math.inf
+        usual_peaks = []
+        for other in self._membership.training:
+            samples = filter(None, [contributions.get(other), self._last_merged.get(other)])
+            peaks = [_peak_at_the_pace_of(own, sample) for sample in samples if sample.peak and sample.rates]
+            if peaks and other is not member:
+                usual_peaks.append(max(peaks))
+        return _MAX_REACH * statistics.median(usual_peaks) if usual_peaks else math.inf
+
+    def _count_as_clean(self, island: str) -> None:
+        self._clean_streak[island] += 1
+        if self._clean_streak[island] >= 2 * self._settings.method.fragments:
+            del self._offences[island]
+
+    def _is_hopeless(self, island: str) -> bool:
+        return self._offences[island] > self._settings.failure.max_resets
+
+
+def _peak_at_the_pace_of(own: m.Contribution, other: m.Contribution) -> float:
+    """Returns the peak that `other` would have, had it come from the same steps and rates as `own`.
+
+    Steps partly cancel each other, so fewer of them go further for their rates.
+    """
+    return other.peak * own.rates / other.rates * math.sqrt(max(1, other.steps / own.steps))

@@ -1,0 +1,96 @@
+"""Tells from the training and held-out losses when the global model has diverged, and decides what is then done."""
+
+import math
+import statistics
+
+from msgspec.structs import replace
+
+from diloco_cli.protocol.actions import RollBack, Stop
+from diloco_cli.protocol.settings import ProtocolSettings
+from diloco_cli.protocol.state import CoordinatorState, LossRecord
+
+WINDOW_STEPS = 16  # of each island
+_RECENT_LEVELS = 8
+
+
+class LossWatch:
+    """A level is the median of a window, which neither one hard batch nor one bad island among several moves."""
+
+    def __init__(self, settings: ProtocolSettings, islands: int, state: CoordinatorState) -> None:
+        self._max_rise = settings.failure.max_loss_rise
+        self._epoch_tokens = settings.epoch_tokens
+        self._size = WINDOW_STEPS * islands
+        self._record = state.losses or LossRecord(state.tokens)
+        self._window: list[float] = []
+        self._window_began = state.tokens
+        self.finding: str | None = None  # of the last whole window
+
+    @property
+    def good_tokens(self) -> int:
+        return self._record.good_tokens
+
+    def stepped(self, loss: float, tokens: int) -> bool:
+        """Returns whether it has just found a divergence."""
+        self._window.append(loss if math.isfinite(loss) else math.inf)
+        if len(self._window) < self._size:
+            return False
+        level, record, earlier = statistics.median_low(self._window), self._record, self.finding
+        self.finding = self._objection(level)
+        if not self.finding:
+            levels = (*record.recent_levels, level)[-_RECENT_LEVELS:]
+            lowest = min(statistics.median(levels), math.inf if record.lowest is None else record.lowest)
+            # The end of a good window may be the start of a rise.
+            good_tokens = max(record.good_tokens, self._window_began)
+            self._record = replace(record, good_tokens=good_tokens, recent_levels=levels, lowest=lowest)
+        self._window, self._window_began = [], tokens
+        return bool(self.finding and not earlier)
+
+    def record(self, last_tokens: int | None = None) -> LossRecord:
+        """No later window will vouch for a run's last checkpoint, so the steps that there are have to."""
+        is_level = not (self.finding or (self._window and self._objection(statistics.median_low(self._window))))
+        return replace(self._record, good_tokens=last_tokens) if last_tokens and is_level else self._record
+
+    def evaluated(self, loss: float, tokens: int) -> str | None:
+        """Returns the divergence that a held-out loss shows, if any."""
+        best = self._record.best_held_out
+        if not math.isfinite(loss):
+            return f"the held-out loss is {loss}"
+        if best is None or loss < best:
+            self._record = replace(self._record, best_held_out=loss, level_at_best=self._level)
+        elif self._max_rise and loss > best + self._max_rise and not self._is_overfitting(tokens):
+            return f"the held-out loss rose from {best:.2f} to {loss:.2f}"
+        return None
+
+    @property
+    def _level(self) -> float | None:
+        levels = self._record.recent_levels
+        return levels[-1] if levels else None
+
+    def _is_overfitting(self, tokens: int) -> bool:
+        """Whether the data repeats while the training loss falls. Going back would not help with that."""
+        level_at_best = self._record.level_at_best
+        has_fallen = level_at_best is None or (self._level or 0) < level_at_best
+        return tokens > self._epoch_tokens and has_fallen
+
+    def _objection(self, level: float) -> str | None:
+        lowest = self._record.lowest
+        if level == math.inf:
+            return "the training loss is not finite"
+        if self._max_rise is None or lowest is None or level <= lowest + self._max_rise:
+            return None
+        return f"the training loss rose from {lowest:.2f} to {level:.2f}"
+
+
+class DivergencePolicy:
+    """What a divergence leads to. `method=data_parallel` follows it too."""
+
+    def __init__(self, settings: ProtocolSettings, islands: int, state: CoordinatorState, rollbacks: int) -> None:
+        self.watch = LossWatch(settings, islands, state)
+        self._limit = settings.failure.max_rollbacks
+        self._may_roll_back = rollbacks < self._limit
+
+    def response(self, reason: str, frontier: int) -> RollBack | Stop:
+        if self._may_roll_back:
+            return RollBack(reason, self.watch.good_tokens, frontier)
+        reason = f"training diverged: {reason}, and failure.max_rollbacks={self._limit} allows no further rollback"
+        return Stop("failed", reason, save=False, good_tokens=self.watch.good_tokens)

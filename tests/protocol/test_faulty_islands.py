@@ -1,0 +1,89 @@
+"""An island that computes wrong numbers, in virtual time: a usual step takes a second."""
+
+import math
+
+import pytest
+
+from support.specs import make_spec
+from support.world import Island, World
+
+FAULTS = {
+    "scale": {"stride": 4.0},
+    "shrink": {"stride": 0.04},
+    "negate": {"descent": -0.6},
+    "scramble": {"descent": 0.0},
+    "wrong gradients": {"loss": 9.0},
+    "not a number": {"loss": math.nan},
+}
+
+
+def fleet(count, *overrides, speeds=()):
+    """An island's `fault` replaces some of its steps' figures."""
+    world = World(make_spec(f"topology.count={count}", "train.steps=200", "train.batch_size=2", *overrides))
+
+    def figures_of(island, step):
+        usual = {"loss": 3 - step.progress, "stride": 0.4, "descent": 0.6}
+        figures = usual | getattr(island, "fault", {})
+        return {name: value * world.random.uniform(0.9, 1.1) for name, value in figures.items()}
+
+    world.figures_of = figures_of
+    return world, world.add_islands(*speeds)
+
+
+def named(world):
+    return [(event["island"], event["action"]) for event in world.recorded("faulty_island")]
+
+
+@pytest.mark.parametrize("count", [2, 3, 8])
+@pytest.mark.parametrize("fault", FAULTS)
+def test_it_is_named_within_a_cycle_reset_and_then_replaced(count, fault):
+    world, (sick, *_) = fleet(count, "method.fragments=4", "failure.max_rollbacks=0")
+    world.at(40, setattr, sick, "fault", FAULTS[fault])
+    world.run(until=110)
+    assert named(world) == [("island-0", "reset")] * 3 + [("island-0", "replace")]
+    assert world.recorded("faulty_island")[0]["time"] < 40 + 24
+    assert (sick.exit.failed, sick.exit.blamed) == (False, "")
+
+
+@pytest.mark.parametrize("method", ["decoupled", "streaming", "diloco"])
+def test_its_work_is_done_again_and_its_replacement_is_trusted(method):
+    world, (sick, _) = fleet(2, f"method={method}", "train.steps=300")
+    world.at(40, setattr, sick, "fault", FAULTS["negate"])
+    while sick.alive:
+        world.run(until=world.now + 1)
+    Island(world, sick.name)
+    assert world.run().end.state == "finished"
+    assert len(named(world)) == 4
+    assert len(world.islands[sick.name].trace) > 100
+    world.check_the_budget_is_kept()
+
+
+@pytest.mark.parametrize("fault", ["scale", "negate", "scramble"])
+def test_of_two_islands_the_one_that_is_faulty_from_its_first_step_is_named(fault):
+    world, (_, sick) = fleet(2)
+    sick.fault = FAULTS[fault]
+    assert set(named(world.run(until=60))) == {("island-1", "reset"), ("island-1", "replace")}
+
+
+def test_a_fault_that_passes_costs_one_reset():
+    world, (sick, _) = fleet(2)
+    world.at(40, setattr, sick, "fault", FAULTS["negate"])
+    world.at(46, setattr, sick, "fault", {})
+    assert (world.run().end.state, named(world)) == ("finished", [("island-0", "reset")])
+
+
+@pytest.mark.parametrize("change", [{"stride": 4.0}, {"descent": 0.05}, {"loss": 3.9}])
+def test_what_happens_to_all_islands_names_none(change):
+    world, islands = fleet(3, "failure.max_rollbacks=0", "failure.max_loss_rise=2", speeds=[1, 1, 3])
+    for island in islands:
+        world.at(40, setattr, island, "fault", change)
+    assert (world.run().end.state, named(world)) == ("finished", [])
+
+
+@pytest.mark.parametrize("method", ["decoupled", "streaming", "diloco"])
+def test_no_round_merges_a_contribution_far_beyond_the_others_whatever_the_island_says_of_its_steps(method):
+    world, (sick, _) = fleet(2, f"method={method}")
+    world.at(40, setattr, sick, "amplification", 30)
+    world.run(until=150)
+    assert named(world)[0] == ("island-0", "reset")
+    assert [round for round in world.recorded("round") if round["time"] > 41 and sick.name in round["islands"]] == []
