@@ -24,14 +24,14 @@ run:
 
 init:
   source: null  # initial weights: a run directory or a Hugging Face model (folder or name); null: from the seed
-  default_lr: 1.0e-4  # the default of optimizer.lr for a Hugging Face source; null: as for a new model
+  default_lr: auto  # the default of optimizer.lr for a pretrained model; auto: by its size and the adapter; null: as for a new model
 
 train:
   tokens: 1_200_000  # the budget: tokens to train on, summed over all islands
   steps: null  # if set, replaces train.tokens with this many steps of each island that the run starts with
   epochs: null  # if set, replaces train.tokens with this many passes over the training data
   batch_size: 8  # sequences per island per step
-  seq_len: 64  # tokens per sequence
+  seq_len: auto  # tokens per sequence; auto: by the model's size, from 64 for a toy to 4,096
   microbatches: 1  # number of parts that each batch is split into for gradient accumulation
   compute_dtype: auto  # float32 or bfloat16; parameters stay float32; auto: bfloat16 on TPUs and on GPUs from Ampere on
   remat: auto  # a layer keeps for the backward pass all (none), its matmuls (projections) or its input (full); auto: the fastest that fits

@@ -10,7 +10,7 @@ format: auto  # jsonl, json, csv, parquet or arrow; auto: by each file's name or
 fields: null  # the field that holds the turns, or [PROMPT,ANSWER]; null: the usual names, such as messages
 template: null  # a file with a Jinja chat template, or a model to take it from; null: the tokenizer's own
 too_long: cut  # cut: keep the beginning of a conversation that does not fit in train.seq_len; drop: leave it out
-tokenizer: bytes  # bytes, a tokenizer.json or its folder, or a name on the Hugging Face hub
+tokenizer: auto  # bytes, a tokenizer.json or its folder, or a name on the Hugging Face hub; auto: the model's own
 held_out: 0.02  # share of the sequences that is held out for evaluation and never trained on
 block_size: 8  # sequences per block; the syncer leases data to islands in whole blocks
 csv_quotes: true  # false: quotation marks in a CSV or TSV file are ordinary characters

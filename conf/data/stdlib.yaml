@@ -1,6 +1,6 @@
 # The source code of Python's standard library: real text that needs no download. data=text and data=hf extend this.
 name: stdlib
-tokenizer: bytes  # bytes, a tokenizer.json or its folder, or a name on the Hugging Face hub
+tokenizer: auto  # bytes, a tokenizer.json or its folder, or a name on the Hugging Face hub; auto: the model's own
 document_token: null  # the token put before each document; null: the tokenizer's own, such as <bos>
 end_token: auto  # the token put after each document; auto: the tokenizer's end of text, if it differs; null: none
 parse_special_tokens: false  # true: text that spells a special token, such as <|im_start|>, becomes that token

@@ -21,8 +21,7 @@ eval:
   count: 2
   tokens: 8192
 
-optimizer:
-  lr: 2.0e-3
+optimizer:  # the rate follows the model and the adapter: here 2e-3, or 1e-4 with adapter=none
   b1: 0.9
   b2: 0.95
   weight_decay: 0.01

@@ -4,6 +4,7 @@ defaults:
   - _self_
 
 name: gemma2_9b
+default_tokenizer: google/gemma-2-2b  # what data.tokenizer=auto takes
 family: gemma2
 vocab_size: 256_000
 layers: 42

@@ -1,6 +1,7 @@
 # Gemma 3 12B, text only: 11,765,788,416 parameters.
 _target_: diloco_cli.models.gemma3.Gemma3Config
 name: gemma3_12b
+default_tokenizer: google/gemma-3-1b-pt  # what data.tokenizer=auto takes
 vocab_size: 262_144
 layers: 48
 width: 3840

@@ -1,6 +1,7 @@
 # Gemma 3 1B: 999,885,952 parameters.
 _target_: diloco_cli.models.gemma3.Gemma3Config
 name: gemma3_1b
+default_tokenizer: google/gemma-3-1b-pt  # what data.tokenizer=auto takes
 vocab_size: 262_144
 layers: 26
 width: 1152

@@ -1,6 +1,7 @@
 # Gemma 3 270M: 268,098,176 parameters.
 _target_: diloco_cli.models.gemma3.Gemma3Config
 name: gemma3_270m
+default_tokenizer: google/gemma-3-1b-pt  # what data.tokenizer=auto takes
 vocab_size: 262_144
 layers: 18
 width: 640

@@ -1,6 +1,7 @@
 # Gemma 3 27B, text only: 27,009,002,240 parameters.
 _target_: diloco_cli.models.gemma3.Gemma3Config
 name: gemma3_27b
+default_tokenizer: google/gemma-3-1b-pt  # what data.tokenizer=auto takes
 vocab_size: 262_144
 layers: 62
 width: 5376

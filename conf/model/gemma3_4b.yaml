@@ -1,6 +1,7 @@
 # Gemma 3 4B, text only: 3,880,099,328 parameters.
 _target_: diloco_cli.models.gemma3.Gemma3Config
 name: gemma3_4b
+default_tokenizer: google/gemma-3-1b-pt  # what data.tokenizer=auto takes
 vocab_size: 262_144
 layers: 34
 width: 2560

@@ -4,6 +4,7 @@ defaults:
   - _self_
 
 name: gemma4_26b_a4b
+default_tokenizer: google/gemma-4-26B-A4B  # what data.tokenizer=auto takes
 family: gemma4
 vocab_size: 262_144
 layers: 30

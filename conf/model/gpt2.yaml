@@ -4,6 +4,7 @@ defaults:
   - _self_
 
 name: gpt2
+default_tokenizer: openai-community/gpt2  # what data.tokenizer=auto takes
 family: gpt2
 vocab_size: 50_257
 layers: 12

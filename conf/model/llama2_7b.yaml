@@ -4,6 +4,7 @@ defaults:
   - _self_
 
 name: llama2_7b
+default_tokenizer: meta-llama/Llama-2-7b-hf  # what data.tokenizer=auto takes
 vocab_size: 32_000
 layers: 32
 width: 4096

@@ -4,6 +4,7 @@ defaults:
   - _self_
 
 name: llama3_3b
+default_tokenizer: meta-llama/Llama-3.2-1B  # what data.tokenizer=auto takes
 vocab_size: 128_256
 layers: 28
 width: 3072

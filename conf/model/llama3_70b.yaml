@@ -4,6 +4,7 @@ defaults:
   - _self_
 
 name: llama3_70b
+default_tokenizer: meta-llama/Llama-3.2-1B  # what data.tokenizer=auto takes
 vocab_size: 128_256
 layers: 80
 width: 8192

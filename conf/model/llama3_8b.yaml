@@ -4,6 +4,7 @@ defaults:
   - _self_
 
 name: llama3_8b
+default_tokenizer: meta-llama/Llama-3.2-1B  # what data.tokenizer=auto takes
 vocab_size: 128_256
 layers: 32
 width: 4096

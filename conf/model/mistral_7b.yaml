@@ -4,6 +4,7 @@ defaults:
   - _self_
 
 name: mistral_7b
+default_tokenizer: mistralai/Mistral-7B-v0.3  # what data.tokenizer=auto takes
 family: mistral
 vocab_size: 32_768
 layers: 32

@@ -4,6 +4,7 @@ defaults:
   - _self_
 
 name: mixtral_8x7b
+default_tokenizer: mistralai/Mixtral-8x7B-v0.1  # what data.tokenizer=auto takes
 family: mixtral
 vocab_size: 32_000
 layers: 32

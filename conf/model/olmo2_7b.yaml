@@ -4,6 +4,7 @@ defaults:
   - _self_
 
 name: olmo2_7b
+default_tokenizer: allenai/OLMo-2-1124-7B  # what data.tokenizer=auto takes
 family: olmo2
 vocab_size: 100_352
 layers: 32

@@ -4,6 +4,7 @@ defaults:
   - _self_
 
 name: olmoe_1b_7b
+default_tokenizer: allenai/OLMoE-1B-7B-0924  # what data.tokenizer=auto takes
 family: olmoe
 vocab_size: 50_304
 layers: 16

@@ -4,6 +4,7 @@ defaults:
   - _self_
 
 name: qwen2.5_0.5b
+default_tokenizer: Qwen/Qwen2.5-0.5B  # what data.tokenizer=auto takes
 family: qwen2
 vocab_size: 151_936
 layers: 24

@@ -4,6 +4,7 @@ defaults:
   - _self_
 
 name: qwen3_4b
+default_tokenizer: Qwen/Qwen3-0.6B-Base  # what data.tokenizer=auto takes
 family: qwen3
 vocab_size: 151_936
 layers: 36

@@ -4,6 +4,7 @@ defaults:
   - _self_
 
 name: smollm2_135m
+default_tokenizer: HuggingFaceTB/SmolLM2-135M  # what data.tokenizer=auto takes
 vocab_size: 49_152
 layers: 30
 width: 576

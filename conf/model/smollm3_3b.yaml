@@ -4,6 +4,7 @@ defaults:
   - _self_
 
 name: smollm3_3b
+default_tokenizer: HuggingFaceTB/SmolLM3-3B-Base  # what data.tokenizer=auto takes
 family: smollm3
 vocab_size: 128_256
 layers: 36

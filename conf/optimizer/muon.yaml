@@ -1,13 +1,13 @@
 # Muon on the layers' matrices, scaled to AdamW's step size, and AdamW on embeddings and norms.
 name: muon
-lr: 0.02  # peak learning rate; this value suits the tiny model, and larger models need a lower one
-momentum: 0.8  # Muon's momentum; lower than usual, because each update from the syncer makes it stale
-b1: 0.8  # decay of AdamW's first moment
-b2: 0.99  # decay of AdamW's second moment
+lr: auto  # peak learning rate; auto: by the model's size, and lower for a pretrained model
+momentum: auto  # Muon's momentum; auto: 0.95, or 0.8 for a toy
+b1: auto  # decay of AdamW's first moment; auto: 0.9, or 0.8 for a toy
+b2: auto  # decay of AdamW's second moment; auto: 0.95, or 0.99 for a toy
 eps: 1.0e-8  # added to the square root of Adam's second moment
 weight_decay: 0.01  # weight decay, applied to matrices only
 clip_norm: 1.0  # gradients are clipped to this global norm; null turns clipping off
-warmup_share: 0.03  # share of the budget over which the learning rate warms up
+warmup_share: auto  # share of the budget over which the learning rate warms up; auto: 0.02, 0.05 if pretrained, or 0.03 for a toy
 schedule: linear  # after the warm-up: linear or cosine decay; wsd: constant, and then a linear decay; or a plug-in
 decay_share: 0.2  # with schedule=wsd: the last share of the budget, over which the learning rate decays
 final_lr_share: 0.01  # the final learning rate, as a share of lr

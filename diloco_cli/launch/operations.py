@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from diloco_cli import clock
-from diloco_cli.algorithm.lr_schedule import extended
+from diloco_cli.algorithm.lr_schedule import continued, in_force, learning_rates
 from diloco_cli.errors import DilocoError, InputError
 from diloco_cli.launch.cluster import scheduler_of
 from diloco_cli.launch.local.supervisor import supervise
@@ -24,6 +24,7 @@ from diloco_cli.store.checkpointing.verification import choose, damage_to_anythi
 from diloco_cli.store.digest import read_progress
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.leader_lease import LeaderLeases
+from diloco_cli.store.personal import trust
 from diloco_cli.store.summary import end_without_syncer
 from diloco_cli.wording import count
 from diloco_cli.worker import lifeline
@@ -100,8 +101,7 @@ def resume(
             if checkpoint and (later := checkpoints.go_back_to(checkpoint, f"the run went back to {checkpoint}")):
                 print(f"Set aside, and not deleted: {', '.join(later)}.")
 
-        if (spec := extended(before, wanted := spec, used, named)).optimizer.lr != wanted.optimizer.lr:
-            print(f"The decay had begun, so the rate stays at {spec.optimizer.lr:.3g} unless you set optimizer.lr.")
+        spec = _with_rate_continued(directory, before, spec, used, named)
         if not is_local:
             from diloco_cli.launch.cluster.submission import relaunch  # slow to import
 
@@ -110,6 +110,19 @@ def resume(
         see_through = _runner(spec)
         spec, introduction = reopen(directory, spec, keep_tokens, commit)
         return see_through(directory.pinned(), spec, [*introduction, f"Resuming from {origin}."])
+
+
+def _with_rate_continued(
+    directory: RunDirectory, before: RunSpec, wanted: RunSpec, used: int, named: Collection[str]
+) -> RunSpec:
+    history = [*directory.read_earlier_settings(), before]
+    # An earlier spec's schedule may be a plug-in, which is about to be called.
+    trust.require(trust.imported_code(in_force(history, used).model_dump(mode="json")), directory.path)
+    spec = continued(history, wanted, used, named)
+    if spec.optimizer.continuation:
+        rate = learning_rates(spec)(min(1.0, used / spec.budget))
+        print(f"The learning rate goes on from {rate:.3g}. To raise it, set optimizer.lr.")
+    return spec
 
 
 def _outlast_last_syncer(directory: RunDirectory) -> None:

@@ -33,7 +33,7 @@ from diloco_cli.store.location import Location, absolute, is_url
 from diloco_cli.store.locks import try_lock
 from diloco_cli.transport.security import check_certificate, create_secrets
 from diloco_cli.weights.initial import InitialModel
-from diloco_cli.weights.source import files_to_inherit, mismatches, open_source, stage_source
+from diloco_cli.weights.source import files_to_inherit, mismatches, open_source, stage_source, wrong_tokenizer
 from diloco_cli.worker.devices import cannot_start, raised_count
 
 
@@ -224,7 +224,8 @@ def _with_source(spec: RunSpec, tokenizer: Tokenizer) -> Checked:
     if extra := source.model.architecture().vocab_size - spec.model.architecture().vocab_size:
         notes.append(f"The last {extra:,} rows of its embedding are beyond model.vocab_size, and are left out.")
     if (own := source.tokenizer()) and not own.encodes_like(tokenizer):
-        notes.append(f"Warning: it was trained with another tokenizer than {tokenizer.name}.")
+        if spec.data.name != "synthetic":  # whose tokens stand for no text
+            raise wrong_tokenizer(source, tokenizer)
     elif own:
         spec = spec.with_values("init", stop_tokens=tuple(source.stop_tokens()), opens_prompts=own.opens_prompts)
         files = files_to_inherit(source)
@@ -251,7 +252,7 @@ def unused_path() -> Path:
 
 
 def _introduction(spec: RunSpec, path: Location) -> list[str]:
-    lines = [f"Training {spec.model.name} with {spec.method_label} in {path}"]
+    lines = [f"Training {spec.model.name} with {spec.method_label} in {path}", spec.recipe_label]
     if spec.run.shrunk:
         lines += ["This is a rehearsal. It changes:", *(f"  {change}" for change in spec.run.shrunk)]
     if isinstance(spec.platform, Virtual):

@@ -20,6 +20,7 @@ def render(spec: RunSpec, plan: Plan) -> Group:
     parts: list[RenderableType] = [
         Text(f"{spec.model.name}: {plan.parameters:,} parameters{active}{adapter}", "bold"),
         f"{count(plan.budget)} tokens, {spec.method_label}",
+        Text(spec.recipe_label),
         "",
         _pools(plan),
         "",

@@ -121,6 +121,14 @@ class CodecPlugIn(_Compression, PlugIn):
     codec: Text
 
 
+class Continuation(Section):
+    """Where the learning rate was when a resume changed the budget or the schedule. It goes on from there."""
+
+    tokens: Count
+    lr_share: NonNegative
+    position: Share  # how much of the schedule had gone by
+
+
 class OptimizerBase(Section):
     """What is around any inner optimizer."""
 
@@ -133,6 +141,8 @@ class OptimizerBase(Section):
     decay_share: Annotated[Number, Field(gt=0, le=1), Fact.NOT_COMPILED, Added(2, old_value=0.2)]
     final_lr_share: Annotated[Share, Fact.NOT_COMPILED]
     state_dtype: Annotated[Literal["float32", "bfloat16"], Fact.FIXED, Added(2, old_value="float32")]
+    # Not a setting: a resume records it.
+    continuation: Annotated[Continuation | None, Fact.NOT_COMPILED, Added(3, old_value=None)] = None
 
 
 class _WithAdam(OptimizerBase):

@@ -15,7 +15,7 @@ from diloco_cli.spec.adapter import Adapter, Lora, adapted_weights
 from diloco_cli.spec.data import Data
 from diloco_cli.spec.hardware import Slice
 from diloco_cli.spec.keys import Added, Fact, Integer, Section
-from diloco_cli.spec.platforms import Gke, OnThisMachine, Platform, Scheduled, Ssh, Virtual, host_and_path
+from diloco_cli.spec.platforms import UNSET, Gke, OnThisMachine, Platform, Scheduled, Ssh, Virtual, host_and_path
 from diloco_cli.spec.topology import (
     OWN_TRAIN_KEYS,
     SYNCER,
@@ -183,6 +183,15 @@ class RunSpec(Section):
     @property
     def method_label(self) -> str:
         return f"method={self.method.name}" + f", compression={self.compression.codec}" * self.method.has_syncer
+
+    @property
+    def recipe_label(self) -> str:
+        """Says what the keys that may be `auto` have come to."""
+        optimizer = self.optimizer.model_dump()
+        shown = {key: optimizer.get(key) for key in ("lr", "momentum", "b1", "b2", "warmup_share")}
+        numbers = ", ".join(f"{key}={value:g}" for key, value in shown.items() if isinstance(value, float))
+        tokenizer = "" if self.data.tokenizer in (None, UNSET) else f", tokenizer={self.data.tokenizer}"
+        return f"Recipe: {self.optimizer.name} with {numbers}; seq_len={self.train.seq_len}{tokenizer}"
 
     @property
     def islands(self) -> tuple[IslandSpec, ...]:

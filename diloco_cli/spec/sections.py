@@ -77,7 +77,7 @@ class Train(Section):
 
 class Init(Section):
     source: Annotated[Text | None, Fact.FIXED, Fact.NOT_TAPED, Fact.PATH_OR_HUB_NAME]
-    default_lr: Annotated[Positive | None, Fact.FIXED, Fact.NOT_TAPED, Added(2, old_value=None)]
+    default_lr: Annotated[Positive | None, Fact.FIXED, Fact.NOT_TAPED, Fact.SAME_POINT, Added(2, old_value=None)]
     # Not settings: the launcher copies them from the source, for `sample` and `export`.
     stop_tokens: tuple[Natural, ...] = ()
     context: Natural = 0

@@ -16,7 +16,7 @@ import numpy as np
 import yaml
 from numpy.typing import NDArray
 
-from diloco_cli.errors import DirectoryGone, InputError, StorageError, as_bad_input
+from diloco_cli.errors import DirectoryGone, InputError, StorageError, as_bad_input, warn
 from diloco_cli.protocol.actions import Stop
 from diloco_cli.spec.checks.validation import validate
 from diloco_cli.spec.migrations import migrated
@@ -158,6 +158,20 @@ class RunDirectory:
     def read_settings(self) -> RunSpec:
         """Returns the spec, to be looked at. It imports nothing, so do not ask its model for the architecture."""
         return self._to_look_at(self._read_config(), "spec")
+
+    def read_earlier_settings(self) -> list[RunSpec]:
+        """Returns the specs that resumes have replaced, oldest first, as `read_settings` does."""
+        specs = []
+        for number in itertools.count(1):
+            file = self.path / f"spec.{number}.yaml"
+            content = file.read()
+            if content is None:
+                break
+            try:
+                specs.append(self._to_look_at(_as_config(content, file), "spec"))
+            except InputError:
+                warn(f"{file} is damaged, and is passed over.")
+        return specs
 
     def _read_config(self) -> dict[str, Any]:
         if (content := self._read("spec.yaml")) is not None:

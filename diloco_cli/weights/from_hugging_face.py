@@ -77,11 +77,11 @@ class HuggingFaceModel:
             raise InputError(f"{path} cannot be used: {error}.") from None
         self._fetch = functools.cache(functools.partial(hub.fetch, name))  # each call may ask the hub
         self.context = self._config.get("max_position_embeddings") or self._config.get("n_positions") or 131_072
+        # "./" keeps a folder that is called "bytes" from being taken for the built-in tokenizer.
+        self.tokenizer_name = f"./{name}" if name == BYTES else name
 
     def tokenizer(self) -> Tokenizer | None:
-        # "./" keeps a folder that is called "bytes" from being taken for the built-in tokenizer.
-        name = f"./{self.name}" if self.name == BYTES else self.name
-        return Tokenizer.load(name) if hub.fetch(self.name, TOKENIZER_FILE) else None
+        return Tokenizer.load(self.tokenizer_name) if hub.fetch(self.name, TOKENIZER_FILE) else None
 
     def stop_tokens(self) -> list[int]:
         return stops_in(self.generation_config())

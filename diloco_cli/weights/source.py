@@ -21,7 +21,7 @@ from diloco_cli.spec.weights import weights_of
 from diloco_cli.store.checkpointing.checkpoints import is_checkpoint_name
 from diloco_cli.store.checkpointing.saved_model import Rows, SavedModel
 from diloco_cli.store.directory import RunDirectory
-from diloco_cli.store.location import Location, is_url
+from diloco_cli.store.location import Location, absolute, is_url
 from diloco_cli.store.personal import trust
 from diloco_cli.weights.from_hugging_face import GENERATION, HuggingFaceModel, is_tokenizer_file, stops_in
 from diloco_cli.weights.initial import InitialModel
@@ -34,6 +34,7 @@ class ModelSource(Protocol):
     name: str
     model: Model
     context: int  # the sequence length that it is meant for
+    tokenizer_name: str  # as data.tokenizer takes it, whether or not there is one
 
     def tokenizer(self) -> Tokenizer | None: ...
 
@@ -73,6 +74,14 @@ def mismatches(source: ModelSource, model: Model) -> Iterator[str]:
         if value > other if key == "vocab_size" else value != other:
             shown = source.model.settings.get(key, other)
             yield f"model.{key}={model.settings[key]}, but {source.name} has {shown}. {advice}"
+
+
+def wrong_tokenizer(source: ModelSource, tokenizer: Tokenizer) -> InputError:
+    return InputError(
+        f"data.tokenizer={tokenizer.name} is not the tokenizer that init.source={source.name} was trained with, so "
+        "the model would misread every token. Leave data.tokenizer unset, and make any prepared tokens again. "
+        "To change a model's tokenizer on purpose, replace the tokenizer.json in an export of it."
+    )
 
 
 def stage_source(spec: RunSpec, folder: Location) -> str | None:
@@ -124,6 +133,7 @@ class RunModel:
             trust.require(trust.model_code(self.spec.model.target), run.path)
         validate_section("model", Model, self.spec.model.model_dump())  # which imports the class
         self.name, self.model = str(run.path), self.spec.model
+        self.tokenizer_name = absolute(str(run.path / "tokenizer"))
         self.context = max(self.spec.train.seq_len, self.spec.init.context)
 
     def tokenizer(self) -> Tokenizer:

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import hydra
 import yaml
@@ -15,13 +15,11 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from diloco_cli.cli.arguments import CONFIG_NAME
-from diloco_cli.cli.config import hydra_internals, site
+from diloco_cli.cli.config import hydra_internals, recipes, site
 from diloco_cli.cli.config.catalogue import (
     ADDED_GROUPS,
     CONFIG_MODULE,
     group_options,
-    option_files,
-    read_config,
     warn_of_unread,
 )
 from diloco_cli.cli.config.overrides import (
@@ -32,7 +30,7 @@ from diloco_cli.cli.config.overrides import (
     screened,
     spelled_for_hydra,
 )
-from diloco_cli.cli.config.resolving import plain_values, value_at
+from diloco_cli.cli.config.resolving import plain_values, resolved_again, value_at
 from diloco_cli.cli.config.search_path import config_folders
 from diloco_cli.errors import InputError, Problems, collecting, refuse
 from diloco_cli.launch.rehearsal import rehearse
@@ -40,9 +38,12 @@ from diloco_cli.plan.choices import settled
 from diloco_cli.spec.algorithm import TARGET, OptimizerBase
 from diloco_cli.spec.checks.unused_keys import unused_keys
 from diloco_cli.spec.checks.validation import TO_LAUNCH, validate
-from diloco_cli.spec.run import RunSpec
+from diloco_cli.spec.run import RunSpec, flatten
 from diloco_cli.wording import did_you_mean
 from diloco_cli.worker.devices import flagged_count
+
+if TYPE_CHECKING:
+    from diloco_cli.weights.source import ModelSource
 
 _DEFAULT_RUN_DIRECTORY = "outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}"
 _NO_PACKAGE_LINE = "The experiment's file must have `# @package _global_` at its top."
@@ -78,6 +79,7 @@ def unused_overrides(specs: Sequence[RunSpec], overrides: Sequence[str]) -> Iter
 
 def amend_config(config: dict[str, Any], overrides: Sequence[str], config_dir: Path | None) -> None:
     """Applies overrides to a stored config. Choosing a group's option replaces that whole section."""
+    stored = flatten(config)
     with collecting() as problems:
         usable, folders = _usable(overrides, config_dir, CONFIG_NAME, problems)
         choices = [text for text in usable if not text.startswith(("++", "~"))]
@@ -98,6 +100,7 @@ def amend_config(config: dict[str, Any], overrides: Sequence[str], config_dir: P
                     parent[last] = value_at(OmegaConf.create({last: override.value()}), (*sections, last), problems)
             else:
                 problems.append(f"{key} is not a key.")
+        recipes.keep_stored(config, stored)
 
 
 def _subsection(node: Any, name: str) -> Any:
@@ -153,9 +156,13 @@ def _to_spec(config: DictConfig, needed: Collection[str], overrides: Sequence[st
     if isinstance(train := values.get("train"), dict) and train.get("tokens") and "train.tokens" in given:
         train["epochs"] = None  # those of an experiment
     try:
+        source = None
         if rehearsal is None:
             site.fill_in(values, given, _defaults_of)
-            _inherit_from_source(values, given)
+            source = _open_source(values, given)
+        reads_text = "data" in needed and rehearsal is None and not values.get("dry_run")
+        chosen = recipes.fill_in(values, source, reads_text, problems)
+        _follow_interpolations(config, values, chosen)
         spec = validate(values, flagged_count(os.environ.get("XLA_FLAGS", "")), needed if rehearsal is None else ())
         whole = settled(spec)
         small = whole if rehearsal is None else rehearse(whole, rehearsal)
@@ -172,37 +179,46 @@ def _complete_optimizer_plugin(values: dict[str, Any]) -> None:
     """Its file may leave out the keys that are around any optimizer."""
     if isinstance(optimizer := values.get("optimizer"), dict) and TARGET in optimizer:
         usual = _defaults_of("optimizer", "adamw")
-        values["optimizer"] = {key: usual[key] for key in OptimizerBase.model_fields} | optimizer
+        values["optimizer"] = {key: usual[key] for key in OptimizerBase.model_fields if key in usual} | optimizer
 
 
 def _defaults_of(group: str, option: str) -> dict[str, Any]:
     return plain_values(_compose([screened(f"{group}={option}", group_options())]), [])[group]
 
 
-def _inherit_from_source(values: dict[str, Any], given: Collection[str]) -> None:
-    """Where the model, the tokenizer or the learning rate is left at its default, `init.source` brings its own."""
+def _open_source(values: dict[str, Any], given: Collection[str]) -> "ModelSource | None":
+    """Opens `init.source`. Where the model is left at its default, the source's own takes its place in `values`."""
     match values:
-        case {
-            "init": {"source": str(name)},
-            "model": dict(model),
-            "data": dict(data),
-            "optimizer": dict(optimizer),
-        } if name:
-            from diloco_cli.weights.source import RunModel, open_source  # slow to import
+        case {"init": {"source": str(name)}, "model": dict(model)} if name:
+            from diloco_cli.weights.source import open_source  # slow to import
 
-            source, defaults = open_source(name, model.get("_target_")), _compose([])
+            source = open_source(name, model.get("_target_"))
         case _:
-            return
+            return None
     own = {key: value for key, value in model.items() if f"model.{key}" in given}
-    if "model" not in given and model == dict(defaults.model) | own:
+    if "model" not in given and model == dict(_compose([]).model) | own:
         values["model"] = source.model.model_dump() | own
-    is_default = data.get("tokenizer") in (None, defaults.data.tokenizer) and "data.tokenizer" not in given
-    if is_default and data.get("name") not in ("tokens", "synthetic") and (tokenizer := source.tokenizer()):
-        data["tokenizer"] = tokenizer.name
-    default_rates = [read_config(file)["lr"] for file in option_files()["optimizer"].values()]
-    if optimizer.get("lr") in default_rates and "optimizer.lr" not in given:
-        rate = source.spec.optimizer.lr if isinstance(source, RunModel) else values["init"].get("default_lr")
-        optimizer["lr"] = min(rate, optimizer["lr"]) if isinstance(rate, int | float) and rate > 0 else optimizer["lr"]
+    return source
+
+
+def _follow_interpolations(config: DictConfig, values: dict[str, Any], chosen: dict[str, Any]) -> None:
+    """Resolves again each key that reads one of the `chosen` keys, such as `run.name: lr-${optimizer.lr}`."""
+    written = flatten(cast(dict[str, Any], OmegaConf.to_container(config)))
+    interpolations = {key: str(value) for key, value in written.items() if "${" in str(value)}
+    names = [key.rpartition(".")[2] for key in chosen]
+    if not any(f".{name}}}" in text for name in names for text in interpolations.values()):
+        return
+    before = flatten(resolved_again(config, []))
+    for key in chosen.keys() - interpolations.keys():
+        OmegaConf.update(config, key, chosen[key], force_add=True)
+    for key, value in flatten(resolved_again(config, [])).items():
+        section, _, name = key.partition(".")
+        if key not in interpolations or value == before[key] or section not in values:
+            continue
+        if name:
+            values[section][name] = value
+        else:
+            values[key] = value
 
 
 @contextlib.contextmanager

@@ -20,6 +20,11 @@ def plain_values(config: DictConfig, problems: list[str]) -> dict[str, Any]:
     if raw["runtime"]["output_dir"] == MISSING:
         config.hydra.runtime.output_dir = "${hydra.run.dir}"
     HydraConfig.instance().set_config(config)
+    return resolved_again(config, problems)
+
+
+def resolved_again(config: DictConfig, problems: list[str]) -> dict[str, Any]:
+    """As `plain_values`, for a config that has been through it before."""
     return {str(key): value_at(config, (str(key),), problems) for key in config if key != "hydra"}
 
 

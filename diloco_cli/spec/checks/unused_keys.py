@@ -18,7 +18,7 @@ def unused_keys(spec: RunSpec) -> dict[str, str]:
     if {f"mesh.{axis}" for axis in spec.mesh.shown} <= unused.keys():
         unused["mesh"] = "every pool sets its own"
     if not spec.init.source or spec.init.default_lr not in (None, spec.optimizer.lr):
-        unused["init.default_lr"] = "it only lowers the default optimizer.lr, for a Hugging Face model as init.source"
+        unused["init.default_lr"] = "it is only the default of optimizer.lr, for a pretrained model as init.source"
     if eval_paths_of(spec.data):
         unused |= dict.fromkeys(("data.held_out", "data.held_out_by"), "data.eval_paths are held out instead")
     if spec.train.steps and spec.train.epochs:

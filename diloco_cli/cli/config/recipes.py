@@ -1,0 +1,162 @@
+"""Recipes: the learning rate, betas, warm-up, sequence length and tokenizer that `auto` stands for.
+
+They follow from the model's size, and from whether it is pretrained. They are filled in before the config is
+validated, so a spec holds only the values, and a resume never decides again.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from pydantic import ValidationError
+
+from diloco_cli.plan.choices import AUTO
+from diloco_cli.spec.architecture import Architecture
+from diloco_cli.spec.data import BYTES
+from diloco_cli.spec.platforms import UNSET
+from diloco_cli.spec.run import flatten
+from diloco_cli.spec.sections import Model
+from diloco_cli.spec.weights import weights_of
+
+if TYPE_CHECKING:
+    from diloco_cli.weights.source import ModelSource
+
+Values = dict[str, Any]
+
+
+class _Size(NamedTuple):
+    parameters: float  # it holds for models with fewer than this
+    new_lr: float
+    pretrained_lr: float
+    lora_lr: float
+    seq_len: int
+
+
+# Customary values, and not tuned ones. Muon takes the same rates, since its steps are scaled to AdamW's.
+_SIZES = (
+    _Size(5e8, new_lr=6e-4, pretrained_lr=1e-4, lora_lr=2e-3, seq_len=2048),
+    _Size(2e9, new_lr=4e-4, pretrained_lr=5e-5, lora_lr=5e-4, seq_len=2048),
+    _Size(2e10, new_lr=3e-4, pretrained_lr=2e-5, lora_lr=2e-4, seq_len=4096),
+    _Size(5e10, new_lr=2e-4, pretrained_lr=1e-5, lora_lr=1e-4, seq_len=4096),
+    _Size(math.inf, new_lr=1.5e-4, pretrained_lr=1e-5, lora_lr=1e-4, seq_len=4096),
+)
+_USUAL_DECAYS = {"b1": 0.9, "b2": 0.95, "momentum": 0.95}
+_NEW_WARMUP_SHARE = 0.02
+_PRETRAINED_WARMUP_SHARE = 0.05
+
+_TOY_PARAMETERS = 10_000_000  # without the embeddings, so that a toy stays one with any tokenizer
+_TOY_SEQ_LEN = 64
+# Tuned on short runs of `tiny`. The momenta are low because each update from the syncer makes them stale.
+_TOY_ADAMW = {"lr": 0.012, "b1": 0.55, "b2": 0.99, "warmup_share": 0.2}
+_TOY_MUON = {"lr": 0.02, "b1": 0.8, "b2": 0.99, "warmup_share": 0.03, "momentum": 0.8}
+
+_DEFAULT_TOKENIZER = "default_tokenizer"  # a key of a preset's file, which is no part of its architecture
+_LARGEST_BYTE_VOCABULARY = 1024  # with any padding
+
+
+def fill_in(values: Values, source: "ModelSource | None", reads_text: bool, problems: list[str]) -> Values:
+    """Replaces each `auto` in `values`, and returns what it has chosen, by dotted key.
+
+    Unless the command `reads_text`, no tokenizer is fetched, and a model that has none is no problem.
+    """
+    presets_tokenizer = _section(values, "model").pop(_DEFAULT_TOKENIZER, None)
+    architecture = _architecture(values)
+    weights = weights_of(architecture) if architecture else ()
+    parameters = sum(weight.size for weight in weights)
+    is_toy = sum(weight.size for weight in weights if not weight.is_embedding) < _TOY_PARAMETERS
+    size = next(size for size in _SIZES if parameters < size.parameters)
+
+    optimizer = _toy_optimizer(values)
+    if not is_toy:
+        warmup_share = _PRETRAINED_WARMUP_SHARE if source else _NEW_WARMUP_SHARE
+        usual = _USUAL_DECAYS | {"lr": size.new_lr, "warmup_share": warmup_share}
+        optimizer = {key: usual[key] for key in optimizer}
+    has_adapter = _section(values, "adapter").get("name") == "lora"
+    default_lr = size.lora_lr if has_adapter else size.pretrained_lr
+    if source:
+        wanted_lr = _section(values, "init").get("default_lr")
+        pretrained_lr = default_lr if wanted_lr == AUTO else wanted_lr
+        optimizer["lr"] = _rate_for_source(source, pretrained_lr, optimizer["lr"], is_toy, has_adapter)
+
+    longest = source.context if source and not is_toy else getattr(architecture, "positions", None)
+    recipe = {f"optimizer.{key}": value for key, value in optimizer.items()}
+    recipe["init.default_lr"] = default_lr
+    recipe["train.seq_len"] = min(_TOY_SEQ_LEN if is_toy else size.seq_len, longest or math.inf)
+    chosen = _replace_auto(values, recipe)
+
+    data = _section(values, "data")
+    holds_ids = data.get("name") == "tokens"
+    if source and not holds_ids and data.get("tokenizer", "") is None:
+        data["tokenizer"] = AUTO
+    if data.get("tokenizer") != AUTO:
+        return chosen
+    tokenizer: str | None
+    if holds_ids:
+        tokenizer = None
+    elif source:
+        tokenizer = source.tokenizer_name
+        if reads_text and source.tokenizer() is None:
+            problems.append(
+                f"init.source={source.name} has no tokenizer.json, and a model must be trained on with its own "
+                "tokenizer. Name that with data.tokenizer=..."
+            )
+    elif architecture is None or architecture.vocab_size <= _LARGEST_BYTE_VOCABULARY:
+        tokenizer = BYTES
+    else:
+        tokenizer = presets_tokenizer or (BYTES if is_toy else UNSET)
+        if reads_text and tokenizer == UNSET:
+            problems.append(
+                f"data.tokenizer=auto finds no tokenizer for model.vocab_size={architecture.vocab_size}, since the "
+                f"model's file has no {_DEFAULT_TOKENIZER}. Name one with data.tokenizer=..., which may be bytes."
+            )
+    return chosen | _replace_auto(values, {"data.tokenizer": tokenizer})
+
+
+def keep_stored(values: Values, stored: Mapping[str, Any]) -> None:
+    """In the config of a stored run, `auto` stands for the value that the run has. `stored` has dotted keys."""
+    _section(values, "model").pop(_DEFAULT_TOKENIZER, None)
+    # These serve for keys that the run lacks, as when an evaluation reads text and the run read token ids.
+    fallbacks: Values = {f"optimizer.{key}": value for key, value in _toy_optimizer(values).items()}
+    fallbacks |= {"init.default_lr": None, "train.seq_len": _TOY_SEQ_LEN, "data.tokenizer": BYTES}
+    _replace_auto(values, fallbacks | {key: stored[key] for key in fallbacks if stored.get(key) is not None})
+
+
+def _rate_for_source(source: "ModelSource", default_lr: object, new_lr: float, is_toy: bool, has_adapter: bool) -> Any:
+    """`default_lr` is the value of `init.default_lr`, which may be null or invalid."""
+    from diloco_cli.weights.source import RunModel  # slow to import
+
+    is_usable = isinstance(default_lr, int | float) and default_lr > 0
+    rate: Any = default_lr if is_usable else new_lr
+    if not isinstance(source, RunModel):
+        return rate
+    if is_toy:
+        rate = new_lr
+    # An adapter's rate says nothing about the rate for all weights, nor the other way round.
+    is_trained_alike = source.spec.has_adapter == has_adapter
+    return min(rate, source.spec.optimizer.lr) if is_trained_alike else rate
+
+
+def _toy_optimizer(values: Values) -> dict[str, float]:
+    return dict(_TOY_MUON if _section(values, "optimizer").get("name") == "muon" else _TOY_ADAMW)
+
+
+def _architecture(values: Values) -> Architecture | None:
+    """Returns None for an invalid model, whose problems validation reports."""
+    try:
+        return Model.model_validate(values.get("model")).architecture()
+    except ValidationError:
+        return None
+
+
+def _replace_auto(values: Values, recipe: Values) -> Values:
+    present = flatten(values)
+    chosen = {key: value for key, value in recipe.items() if present.get(key) == AUTO}
+    for key, value in chosen.items():
+        section, _, name = key.partition(".")
+        values[section][name] = value
+    return chosen
+
+
+def _section(values: Values, name: str) -> Values:
+    section = values.get(name)
+    return section if isinstance(section, dict) else {}
