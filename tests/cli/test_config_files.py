@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from diloco_cli.cli.config.catalogue import option_files
 from diloco_cli.cli.config.compose import amend_config, compose_spec
 from diloco_cli.cli.config.sweep_space import composed_points
 from diloco_cli.cli.main import parse
@@ -94,9 +95,31 @@ def test_hydras_search_path_adds_folders_and_packages(tmp_path, monkeypatch):
         compose_spec(["hydra.searchpath=[absent]"])
 
 
-def test_a_file_that_hydra_would_not_read_gets_a_hint(tmp_path):
-    result = in_process("plan", "-cd", experiment(tmp_path, "seed: 1", "X.YAML"), "+experiment=X")
-    assert "X.YAML is not read. Hydra takes only names that end in .yaml." in result.stderr
+@pytest.mark.parametrize("ending", [".yaml", ".yml", ".YAML", ".yaml.txt"])
+def test_a_users_file_replaces_the_packaged_one_of_its_name(ending, tmp_path):
+    experiment(tmp_path, "seed: 7", f"sharded{ending}")
+    spec = compose_spec(["+experiment=sharded"], tmp_path)
+    assert (spec.seed, spec.budget) == (7, make_spec().budget)
+    assert option_files(tmp_path)["experiment"]["sharded"].parent.parent == tmp_path
+    assert compose_spec(["+experiment=sharded", f"hydra.searchpath=[{tmp_path}]"]).seed == 7
+
+
+def test_a_file_that_names_itself_extends_the_packaged_one(tmp_path):
+    saved(tmp_path, "defaults: [adamw, _self_]\nlr: 0.125", "optimizer/adamw.yml")
+    saved(tmp_path, "defaults: [config, _self_]\nseed: 7", "config.yaml")
+    experiment(tmp_path, "defaults: [sharded, _self_]\ntopology.count: 3", "sharded.yaml")
+    spec = compose_spec(["+experiment=sharded"], tmp_path)
+    assert spec == make_spec("+experiment=sharded", "optimizer.lr=0.125", "seed=7", "topology.count=3")
+    assert "  lr: 0.125\n" in in_process("train", "-cd", tmp_path, "--cfg", "job").stdout
+
+
+def test_two_files_of_one_name_and_a_top_file_with_no_defaults_are_refused(tmp_path):
+    experiment(experiment(tmp_path, "seed: 1"), "seed: 2", "mine.yml")
+    with pytest.raises(InputError, match=r"mine\.yml are both the config experiment/mine\. Keep one"):
+        compose_spec(["+experiment=mine"], tmp_path)
+    saved(tmp_path, "seed: 1", "config.yaml")
+    with pytest.raises(InputError, match=r"put `defaults: \[config, _self_\]` into it"):
+        compose_spec([], tmp_path)
 
 
 def test_the_printed_config_agrees(tmp_path):

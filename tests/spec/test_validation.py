@@ -255,12 +255,6 @@ def test_mistakes_in_a_users_file_are_named(content, message, tmp_path):
     assert message in "\n".join(problems("+experiment=mine", config_dir=tmp_path))
 
 
-def test_a_file_that_hydra_would_pass_over_is_named(tmp_path, capsys):
-    write(tmp_path, "experiment/mine.yml", EXPERIMENT)
-    assert "+experiment=mine is not an option" in problems("+experiment=mine", config_dir=tmp_path)[0]
-    assert "mine.yml is not read" in capsys.readouterr().err
-
-
 @pytest.mark.parametrize(
     ("overrides", "problem"),
     [

@@ -9,7 +9,7 @@ import shutil
 import textwrap
 
 from diloco_cli.cli.arguments import CONFIG_DIR, Argument, Options
-from diloco_cli.cli.config.catalogue import ADDED_GROUPS, default_options, description, option_files, warn_of_unread
+from diloco_cli.cli.config.catalogue import ADDED_GROUPS, default_options, description, option_files
 from diloco_cli.errors import InputError
 from diloco_cli.wording import did_you_mean, one_of
 
@@ -18,7 +18,6 @@ _NAME_COLUMNS = 24
 
 
 def run(options: Options) -> int:
-    warn_of_unread(options.config_dir)
     groups, defaults = option_files(options.config_dir), default_options()
     if (wanted := (options.group or "").lstrip("+")) and wanted not in groups:
         raise InputError(

@@ -26,6 +26,7 @@ from diloco_cli.cli.config.catalogue import CONFIG_MODULE, group_options
 from diloco_cli.cli.config.compose import compose_spec, using_hydra
 from diloco_cli.cli.config.multirun import multirun
 from diloco_cli.cli.config.overrides import spelled_for_hydra
+from diloco_cli.cli.config.search_path import config_folders, searching_first
 from diloco_cli.cli.config.sweep_space import declares_a_sweep
 from diloco_cli.errors import InputError, Problems, refuse
 from diloco_cli.launch.operations import obstacles, start
@@ -95,6 +96,7 @@ def _through_hydra(options: Options) -> int:
     spelled = {text: spelled_for_hydra(text) for text in options.overrides if "=" in text}
     sys.argv = ["diloco train", *(spelled.get(text, text) for text in options.arguments)]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # raise errors, where Hydra would print them and exit with 1
-    with using_hydra():
+    folders = config_folders(options.overrides, options.config_dir, options.config_name)
+    with using_hydra(), searching_first(folders):
         fail()
     return 0

@@ -1,9 +1,8 @@
 """Which config files there are, read without Hydra."""
 
-import functools
+import glob
 import itertools
 import re
-import sys
 from collections import defaultdict
 from importlib import resources
 from pathlib import Path
@@ -12,22 +11,38 @@ from typing import Any
 import yaml
 
 from diloco_cli.data.text import read_text
-from diloco_cli.errors import refuse
+from diloco_cli.errors import InputError, refuse
 
 CONFIG_MODULE = "diloco_cli.conf"
 PACKAGED = Path(str(resources.files(CONFIG_MODULE)))
 ADDED_GROUPS = ("experiment", "rehearse")  # not in the defaults list, so Hydra takes them only with a plus
+_ENDING = re.compile(r"\.ya?ml(\.txt)?$", re.IGNORECASE)  # Notepad adds .txt unasked
 
 
 def option_files(*folders: Path | None) -> dict[str, dict[str, Path]]:
-    """By group and option. A packaged file wins, and then that of an earlier folder, as in Hydra."""
+    """Returns the files by group and option. That of an earlier folder wins, and a packaged one comes last."""
     refuse(f"--config-dir {folder} is not a directory." for folder in folders if folder and not folder.is_dir())
     files = defaultdict[str, dict[str, Path]](dict)
-    for root in filter(None, [*reversed(folders), PACKAGED]):
-        for path in root.glob("*/**/*.yaml"):
-            group, *rest = path.relative_to(root).with_suffix("").parts
-            files[group]["/".join(rest)] = path
+    for root in filter(None, [PACKAGED, *reversed(folders)]):
+        for path in root.glob("*/**/*.*"):
+            if _ENDING.search(path.name):
+                group, *rest = path.relative_to(root).parts
+                files[group][without_ending("/".join(rest))] = path
     return {group: dict(sorted(options.items())) for group, options in sorted(files.items())}
+
+
+def without_ending(name: str) -> str:
+    return _ENDING.sub("", name)
+
+
+def config_file(folder: Path, name: str) -> Path | None:
+    """Returns the file in the folder that holds the config of that name, such as `model/mine`."""
+    wanted = folder / without_ending(name)
+    candidates = wanted.parent.glob(f"{glob.escape(wanted.name)}.*")
+    files = sorted(file for file in candidates if without_ending(file.name) == wanted.name and file.is_file())
+    if len(files) > 1:
+        raise InputError(f"{files[0]} and {files[1]} are both the config {without_ending(name)}. Keep one of them.")
+    return files[0] if files else None
 
 
 def group_options(*folders: Path | None) -> dict[str, list[str]]:
@@ -49,13 +64,3 @@ def description(file: Path) -> str:
     comments = (line.lstrip("# ") for line in itertools.takewhile(lambda line: line.startswith("#"), lines))
     first, period, _ = " ".join(line for line in comments if not line.startswith("@package")).partition(". ")
     return first + period.strip()
-
-
-@functools.cache
-def warn_of_unread(config_dir: Path | None) -> None:
-    for path in sorted(config_dir.rglob("*.yaml")) if config_dir else ():
-        if (packaged := PACKAGED / path.relative_to(str(config_dir))).exists() and not packaged.samefile(path):
-            print(f"Warning: {path} is hidden by the packaged file of that name. Rename yours.", file=sys.stderr)
-    for path in sorted(config_dir.rglob("*.*")) if config_dir else ():
-        if path.suffix != ".yaml" and re.search(r"\.ya?ml(\.txt)?$", path.name.lower()):
-            print(f"Warning: {path} is not read. Hydra takes only names that end in .yaml.", file=sys.stderr)

@@ -20,7 +20,6 @@ from diloco_cli.cli.config.catalogue import (
     ADDED_GROUPS,
     CONFIG_MODULE,
     group_options,
-    warn_of_unread,
 )
 from diloco_cli.cli.config.overrides import (
     SEARCH_PATH_KEY,
@@ -31,7 +30,7 @@ from diloco_cli.cli.config.overrides import (
     spelled_for_hydra,
 )
 from diloco_cli.cli.config.resolving import plain_values, resolved_again, value_at
-from diloco_cli.cli.config.search_path import config_folders
+from diloco_cli.cli.config.search_path import config_folders, searching_first
 from diloco_cli.errors import InputError, Problems, collecting, refuse
 from diloco_cli.launch.rehearsal import rehearse
 from diloco_cli.plan.choices import settled
@@ -112,8 +111,6 @@ def _usable(
 ) -> tuple[list[str], tuple[Path, ...]]:
     """Also returns the folders of the user's configs."""
     folders = config_folders(overrides, config_dir, config_name)
-    for folder in folders:
-        warn_of_unread(folder)
     options, usable = group_options(*folders), []
     for text in (text for text in overrides if key_of(text) != SEARCH_PATH_KEY):
         with problems.noting():
@@ -139,8 +136,11 @@ def _compose(overrides: list[str], folders: Sequence[Path] = (), config_name: st
 
 @contextlib.contextmanager
 def _loaded(overrides: list[str], folders: Sequence[Path], config_name: str) -> Iterator[DictConfig]:
-    with using_hydra(), hydra.initialize_config_module(CONFIG_MODULE, job_name="diloco", version_base="1.3"):
-        hydra_internals.add_to_search_path(folders)
+    with (
+        using_hydra(),
+        searching_first(folders),
+        hydra.initialize_config_module(CONFIG_MODULE, job_name="diloco", version_base="1.3"),
+    ):
         config = hydra.compose(config_name, overrides, return_hydra_config=True)
         refuse(_unused_hydra_settings(config))
         yield config
@@ -149,6 +149,11 @@ def _loaded(overrides: list[str], folders: Sequence[Path], config_name: str) -> 
 def _to_spec(config: DictConfig, needed: Collection[str], overrides: Sequence[str], refuses_unused: bool) -> RunSpec:
     if "experiment" in config:
         raise InputError(_NO_PACKAGE_LINE)
+    if "model" not in config.hydra.runtime.choices and "model" not in config:
+        raise InputError(
+            f"The top config file, {config.hydra.job.config_name}, has no model. To build on the packaged one, "
+            f"put `defaults: [{CONFIG_NAME}, _self_]` into it. If it is not meant for diloco, rename it."
+        )
     problems: list[str] = []
     values, given = plain_values(config, problems), set(map(key_of, overrides))
     rehearsal = values.pop("rehearse", None)

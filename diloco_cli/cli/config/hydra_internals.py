@@ -2,58 +2,72 @@
 
 import itertools
 import re
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from hydra._internal.callbacks import Callbacks
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra._internal.core_plugins.file_config_source import FileConfigSource
 from hydra._internal.sources_registry import SourcesRegistry
 from hydra.core.config_loader import ConfigLoader
-from hydra.core.config_search_path import SearchPathQuery
-from hydra.core.global_hydra import GlobalHydra
 from hydra.core.plugins import Plugins
-from hydra.plugins.config_source import ConfigResult
+from hydra.plugins.config_source import ConfigLoadError, ConfigResult
 from hydra.plugins.launcher import Launcher
 from hydra.types import HydraContext
-from omegaconf import DictConfig
+from omegaconf import DictConfig, ListConfig
 
+from diloco_cli.cli.config.catalogue import PACKAGED, config_file, without_ending
 from diloco_cli.cli.config.yaml_files import load_yaml
 from diloco_cli.data.text import read_text
 
 BASIC_LAUNCHER = "hydra._internal.core_plugins.basic_launcher.BasicLauncher"
 BASIC_SWEEPER = "hydra._internal.core_plugins.basic_sweeper.BasicSweeper"
 _IS_ABOVE_THE_KEYS = re.compile(r"\s*(#|$)|---")
+_PACKAGED_MARK = "-as-packaged"  # after a name, for the packaged config that a user's file replaces
 grid_points = BasicSweeper.split_arguments
 
 
 class _TolerantFileSource(FileConfigSource):
-    """Hydra's own takes only plain UTF-8, and a byte-order mark, `---` or a comment hides `# @package` from it."""
+    """Hydra's own takes only plain UTF-8, and a byte-order mark, `---` or a comment hides `# @package` from it.
+
+    Nor does it read a file that ends in .yml.
+    """
+
+    def is_config(self, config_path: str) -> bool:
+        return self._file(config_path) is not None
 
     def load_config(self, config_path: str) -> ConfigResult:
-        path = Path(self.path, self._normalize_file_name(config_path))
+        path = self._file(config_path)
+        if path is None:
+            raise ConfigLoadError(f"Config not found: {config_path}")
         text = read_text(path)
         top = itertools.takewhile(_IS_ABOVE_THE_KEYS.match, text.splitlines())
         header = self._get_header_dict("\n".join(line for line in top if line.lstrip("# ").startswith("@package")))
         group = ".".join(Path(config_path).parent.parts[:1])
         package = (header.get("package") or "_group_").replace("_group_", group).removeprefix("_global_")
         config = load_yaml(text, path, tuple(filter(None, package.split("."))))
+        if not config_path.endswith(_PACKAGED_MARK) and config_file(PACKAGED, config_path):
+            _point_at_packaged(config, without_ending(config_path))
         return ConfigResult(self.provider, f"file://{self.path}", config, header)
+
+    def _file(self, config_path: str) -> Path | None:
+        if config_path.endswith(_PACKAGED_MARK):
+            return config_file(PACKAGED, config_path.removesuffix(_PACKAGED_MARK))
+        return config_file(Path(self.path), config_path)
+
+
+def _point_at_packaged(config: DictConfig | ListConfig, name: str) -> None:
+    """A file that has its own name under `defaults` extends the packaged config that it replaces."""
+    defaults = config.get("defaults") if isinstance(config, DictConfig) else None
+    if not isinstance(defaults, ListConfig):
+        return
+    for index, entry in enumerate(defaults):
+        if isinstance(entry, str) and without_ending(entry) in (Path(name).name, f"/{name}"):
+            defaults[index] = without_ending(entry) + _PACKAGED_MARK
 
 
 def read_files_as_people_save_them() -> None:
     Plugins.instance()  # registers Hydra's own source, and no public call replaces one
     SourcesRegistry.instance().types["file"] = _TolerantFileSource
-
-
-def add_to_search_path(folders: Sequence[Path]) -> None:
-    """As Hydra's own --config-dir does. Its `hydra.searchpath` comes too late to find a top config file."""
-    loader: Any = GlobalHydra.instance().config_loader()
-    for folder in folders:
-        loader.get_search_path().prepend("command-line", f"file://{folder.absolute()}", SearchPathQuery("schema"))
-    if folders:
-        loader.repository.initialize_sources(loader.get_search_path())
 
 
 def context_with(launcher: type[Launcher], loader: ConfigLoader, config: DictConfig) -> HydraContext:

@@ -9,7 +9,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, OverrideType, Quote, QuotedString
 from hydra.errors import HydraException
 
-from diloco_cli.cli.config.catalogue import ADDED_GROUPS
+from diloco_cli.cli.config.catalogue import ADDED_GROUPS, without_ending
 from diloco_cli.cli.config.key_types import holds_text
 from diloco_cli.errors import InputError
 from diloco_cli.wording import did_you_mean, one_of
@@ -73,7 +73,7 @@ def _screened_option(override: Override, options: list[str]) -> str:
     group, value = override.key_or_group, override.value()
     prefix = f"+{group}=" if group in ADDED_GROUPS or override.type == OverrideType.ADD else f"{group}="
     for option in map(str, value if isinstance(value, list) else [value]):
-        if option.removesuffix(".yaml") not in options:
+        if without_ending(option) not in options:
             hint = did_you_mean(option, options, prefix)
             own = "" if hint else " One of your own needs --config-dir."
             raise InputError(f"{prefix}{option} is not an option.{hint} Use {one_of(options)}.{own}")

@@ -1,27 +1,56 @@
-"""The folders that hold a user's own configs: `--config-dir`, and then those of `hydra.searchpath`."""
+"""The folders that hold a user's own configs: `--config-dir`, and then those of `hydra.searchpath`.
 
-from collections.abc import Sequence
+They are searched before the packaged configs. Hydra by itself would search them afterwards.
+"""
+
+import contextlib
+from collections.abc import Iterator, Sequence
 from importlib import resources
 from pathlib import Path
+from typing import ClassVar
 
 import yaml
+from hydra.core.config_search_path import ConfigSearchPath, SearchPathQuery
+from hydra.core.plugins import Plugins
+from hydra.plugins.search_path_plugin import SearchPathPlugin
 from omegaconf import ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from diloco_cli.cli.config.catalogue import config_file
 from diloco_cli.cli.config.overrides import SEARCH_PATH_KEY, key_of, parse_override
 from diloco_cli.cli.config.yaml_files import load_yaml
 from diloco_cli.data.text import read_text
 from diloco_cli.errors import InputError
 
 
+class _UsersFolders(SearchPathPlugin):
+    folders: ClassVar[Sequence[Path]] = ()  # Hydra makes the instance
+
+    def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
+        for folder in self.folders:
+            search_path.prepend("command-line", f"file://{folder.absolute()}", SearchPathQuery(provider="main"))
+
+
+@contextlib.contextmanager
+def searching_first(folders: Sequence[Path]) -> Iterator[None]:
+    """Puts the folders before the packaged configs, for a Hydra that is set up inside the block."""
+    Plugins.instance().register(_UsersFolders)
+    outer = _UsersFolders.folders
+    _UsersFolders.folders = folders
+    try:
+        yield
+    finally:
+        _UsersFolders.folders = outer
+
+
 def config_folders(overrides: Sequence[str], config_dir: Path | None, config_name: str) -> tuple[Path, ...]:
     """As in Hydra, an override of the search path replaces that of the top config file."""
     typed = [parse_override(text) for text in overrides if key_of(text) == SEARCH_PATH_KEY]
-    top = config_dir / f"{config_name.removesuffix('.yaml')}.yaml" if config_dir else None
+    top = config_file(config_dir, config_name) if config_dir else None
     try:
         if typed:
             entries = OmegaConf.create({"entries": typed[-1].value()}).entries
-        elif top and top.is_file():
+        elif top:
             entries = OmegaConf.select(load_yaml(read_text(top), top, ()), SEARCH_PATH_KEY)
         else:
             entries = None
