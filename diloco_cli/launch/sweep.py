@@ -1,21 +1,32 @@
 """Trains the points of a sweep, each in processes and a directory of its own."""
 
 import contextlib
+import functools
+import hashlib
 import shlex
 import signal
+import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from diloco_cli.errors import DilocoError, InputError, StorageError, collecting
+from diloco_cli.data import sources
+from diloco_cli.data.corpus import Corpus
+from diloco_cli.data.eval_sets import eval_sample
+from diloco_cli.data.files import with_absolute_paths
+from diloco_cli.data.preparation import cache
+from diloco_cli.data.splits import Tokens
+from diloco_cli.errors import DilocoError, InputError, StorageError, collecting, refuse
 from diloco_cli.launch import prepare
 from diloco_cli.launch.cluster.submission import confirm_together
 from diloco_cli.launch.operations import obstacles
 from diloco_cli.launch.run_process import RunProcess
 from diloco_cli.report import ranking, sentences
 from diloco_cli.report.console import plain_console
-from diloco_cli.report.ranking import Result
+from diloco_cli.report.ranking import Result, TextDigests
+from diloco_cli.spec.checks.changes import changes_to_experiment
+from diloco_cli.spec.data import Data, SyntheticData, eval_paths_of
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.location import Location
@@ -24,6 +35,7 @@ from diloco_cli.store.sweep import SweepDirectory
 from diloco_cli.worker.signals import catching_stops
 
 _POLL_SECONDS = 0.1
+_PLACES = "paths", "eval_paths", "tokenizer", "template", "cache"  # the keys of `data` that say where files are
 
 
 class Point(NamedTuple):
@@ -40,9 +52,12 @@ class Interrupted(DilocoError):
 
 
 class Sweep(contextlib.AbstractContextManager["Sweep"]):
-    def __init__(self, folder: Path, jobs: int) -> None:
+    def __init__(self, folder: Path, jobs: int, is_search: bool = False) -> None:
+        """A search picks the lowest loss by itself, so it takes only points whose losses can be compared."""
         self._directory, self._jobs, self._console = SweepDirectory(folder), jobs, plain_console()
         self._lock: contextlib.ExitStack | None = None
+        self._is_search = is_search
+        self._digests_of = functools.cache(_digests_of)
         self.results: list[Result] = []
 
     def __exit__(self, *_: object) -> None:
@@ -53,7 +68,7 @@ class Sweep(contextlib.AbstractContextManager["Sweep"]):
             failures = (
                 f"Point {each.number} failed: {each.reason}." for each in self.results if each.state == "failed"
             )
-            caveats = ranking.caveats([each.spec for each in self.results])
+            caveats = ranking.notes(self.results)
             for line in (*failures, *caveats, f"The table is in {self._directory.results}."):
                 self._say(line)
 
@@ -61,23 +76,36 @@ class Sweep(contextlib.AbstractContextManager["Sweep"]):
         """Nothing is written before all of them are checked."""
         with self._directory.all_or_none(), collecting() as problems:
             results = []
+            news: list[str] = []
             for point in points:
                 with problems.noting():
-                    results.append(self._place(point))
+                    results.append(self._place(point, news))
+            if self._is_search:
+                problems += _incomparable([*self.results, *results])
         to_do = [each for each in results if each.state != "finished"]
         confirm_together([each.spec for each in to_do])
         self._take_lock()
         self._directory.save()
         self.results += results
         self._save_table()
+        for line in news:
+            self._say(line)
         if skipped := len(results) - len(to_do):
             self._say(f"{skipped} of {len(results)} points have finished before, and are skipped.")
         self._train(to_do)
         return results
 
-    def _place(self, point: Point) -> Result:
+    def _place(self, point: Point, news: list[str]) -> Result:
+        """Adds a line to `news` for each earlier run of the point that it passes over."""
         overrides = [f"{key}={value}" for key, value in point.varied.items()]
         number, run = self._directory.place(point.spec, overrides, point.named, point.directory)
+        while True:
+            change = self._change_since(point, run)
+            if change is None:
+                break
+            news.append(f"Point {number} is left out, since {change}. A new point takes its place.")
+            self._directory.supersede(number)
+            number, run = self._directory.place(point.spec, overrides, point.named, point.directory)
         words = [point.spec.run.name, *(each for each in overrides if not each.startswith("run."))]
         spec = point.spec.with_values("run", dir=str(run.path), name=" ".join(filter(None, words)) or None)
         if spec.wandb.id:
@@ -87,12 +115,37 @@ class Sweep(contextlib.AbstractContextManager["Sweep"]):
         )
         is_real = spec.is_submitted and not spec.dry_run
         if is_real and (summary := run.read_summary()) and summary["state"] == "finished":
-            result.state, result.reason, result.summary = "finished", summary["reason"], summary
-        elif problems := obstacles(spec):
-            raise InputError(*problems)
-        elif is_real and not run.exists:
+            _take_outcome(result, run, summary)
+            return result
+        refuse(obstacles(spec))
+        if is_real and not run.exists:
             prepare.check(spec)
+        if is_real and self._is_search:
+            result.text = self._present_digests(spec, run)
         return result
+
+    def _change_since(self, point: Point, run: RunDirectory) -> str | None:
+        """Says why the run that holds the point no longer stands for it, if it does not."""
+        if not run.exists:
+            return None
+        first, *later = [*run.read_earlier_settings(), run.read_settings()]
+        changes = dict.fromkeys(change for spec in later for change in changes_to_experiment(first, spec, point.varied))
+        if changes:
+            return f"it was resumed with {' '.join(changes)}"
+        # With the run's own settings, since it keeps the defaults of the version that began it.
+        places = {key: getattr(point.spec.data, key) for key in _PLACES if hasattr(point.spec.data, key)}
+        spec = first.with_values("data", **places)
+        if not _has_files(spec.data):
+            return None  # what was trained on them still stands
+        present = self._present_digests(spec, run)
+        is_same = present.training == first.data.fingerprint
+        if is_same and eval_paths_of(spec.data):  # any other held-out text is a part of the corpus
+            is_same = present.held_out == _stored_digests(run).held_out
+        return None if is_same else "its text has changed"
+
+    def _present_digests(self, spec: RunSpec, run: RunDirectory) -> TextDigests:
+        data = with_absolute_paths(prepare.placed(spec, run.path).data)
+        return self._digests_of(_as_configured(data), spec.train.seq_len, spec.eval.tokens)
 
     def _take_lock(self) -> None:
         if self._lock is not None:
@@ -133,9 +186,11 @@ class Sweep(contextlib.AbstractContextManager["Sweep"]):
 
     def _conclude(self, result: Result, code: int, error: str, is_interrupted: bool) -> None:
         spec = result.spec
+        run = RunDirectory(str(spec.run.dir))
         # After an error, any summary is of an earlier try.
-        if not error and spec.is_submitted and (summary := RunDirectory(str(spec.run.dir)).read_summary()):
-            result.state, result.reason, result.summary = summary["state"], summary["reason"], summary
+        summary = run.read_summary() if spec.is_submitted and not error else None
+        if summary:
+            _take_outcome(result, run, summary)
         elif is_interrupted and spec.is_on_this_machine:
             result.state, result.reason = "stopped", "it had not begun to train"
         elif is_interrupted:
@@ -157,3 +212,57 @@ class Sweep(contextlib.AbstractContextManager["Sweep"]):
     def _say(self, line: str) -> None:
         with contextlib.suppress(OSError):  # a closed terminal
             self._console.print(line, soft_wrap=True)
+
+
+def _take_outcome(result: Result, run: RunDirectory, summary: dict[str, Any]) -> None:
+    result.state = summary["state"]
+    result.reason = summary["reason"]
+    result.summary = summary
+    result.text = _stored_digests(run)
+
+
+def _stored_digests(run: RunDirectory) -> TextDigests:
+    try:
+        return TextDigests(str(run.read_settings().data.fingerprint), _digest(run.read_held_out()))
+    except InputError:
+        return TextDigests(training="", held_out=str(run.path))  # unknown, and so like no other
+
+
+def _has_files(data: Data) -> bool:
+    if isinstance(data, SyntheticData):
+        return False
+    data = with_absolute_paths(data)
+    try:
+        sources.sources(data, cache.tokenizer_of(data))
+    except InputError:
+        return False
+    return True
+
+
+def _as_configured(data: Data) -> Data:
+    """Returns the section without what a launcher has recorded in it."""
+    recorded = {name: field.default for name, field in type(data).model_fields.items() if not field.is_required()}
+    return data.model_copy(update=recorded)
+
+
+def _digests_of(data: Data, seq_len: int, eval_tokens: int) -> TextDigests:
+    """Returns what a run would store if it began now. Text that is not in the cache is prepared, as it would be."""
+    data = cache.provide(data, cache.tokenizer_of(data), vocab_size=sys.maxsize, seq_len=seq_len).data
+    corpus = Corpus(data, seq_len)
+    return TextDigests(corpus.fingerprint, _digest(eval_sample(data, corpus, seq_len, eval_tokens).tokens))
+
+
+def _digest(sample: Tokens) -> str:
+    return hashlib.sha256(repr(sample.shape).encode() + sample.astype("<i4").tobytes()).hexdigest()
+
+
+def _incomparable(results: Sequence[Result]) -> Iterator[str]:
+    measured = [result for result in results if result.text]
+    samples = [result.text.held_out for result in measured if result.text]
+    for result, sample in zip(measured, samples, strict=True):
+        if sample != samples[0]:
+            yield (
+                f"{result.label} has other held-out tokens than {measured[0].label}, so a search cannot compare their "
+                "losses. Give all points the same tokenizer, train.seq_len, eval.tokens and held-out text "
+                "(data.eval_paths), or sweep those in a grid."
+            )

@@ -25,6 +25,7 @@ class Entry(msgspec.Struct):
     overrides: tuple[str, ...]
     settings: dict[str, Any]  # all of them, so that an edited config file makes new points
     outdated: tuple[str, ...] = ()  # keys that an earlier version lacked or had another default for
+    superseded: bool = False  # its run no longer shows what these settings give, so they have a new point
 
 
 class _Index(msgspec.Struct):
@@ -53,6 +54,10 @@ class SweepDirectory:
     def runs(self) -> list[RunDirectory]:
         return list(map(self._run, self._index.points))
 
+    def supersede(self, number: int) -> None:
+        """From now on `place` passes over that point. Its run stays where it is."""
+        self._index.points[number] = msgspec.structs.replace(self._index.points[number], superseded=True)
+
     def place(
         self, spec: RunSpec, overrides: list[str], named: Collection[str], directory: Callable[[int], str]
     ) -> tuple[int, RunDirectory]:
@@ -66,7 +71,7 @@ class SweepDirectory:
 
         def is_same(entry: Entry) -> bool:
             ignored = dict.fromkeys(anywhere + [key for key in entry.outdated if not f"{key}.".startswith(chosen)])
-            return leaves(entry.settings) | ignored == leaves(settings) | ignored
+            return not entry.superseded and leaves(entry.settings) | ignored == leaves(settings) | ignored
 
         if known := [number for number, each in enumerate(points) if is_same(each) and number not in taken]:
             taken.add(known[0])

@@ -10,6 +10,7 @@ from support.command import Background, diloco, events, summary
 
 JOB = (
     "model=gemma3_270m",
+    "data.tokenizer=bytes",
     "topology.count=2",
     "train.batch_size=1",
     "train.seq_len=32",

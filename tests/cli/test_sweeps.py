@@ -8,8 +8,10 @@ import pytest
 import yaml
 
 from diloco_cli import api
+from diloco_cli.spec.checks.changes import changes_to_experiment
 from support.command import Background, diloco, events, in_process, summary
-from support.specs import MICRO
+from support.corpora import DOCUMENTS, saved
+from support.specs import MICRO, make_spec
 from support.wandb_files import read_offline_run
 
 ONE_PROCESS = (*MICRO, "method=data_parallel", "topology.count=1", "eval.count=1", "wandb.mode=disabled")
@@ -95,6 +97,48 @@ def test_a_sweep_that_is_stopped_goes_on_where_it_was(tmp_path):
     result = diloco(*sweep)
     assert (result.returncode, "the budgets differ" in result.stdout) == (0, True)
     assert [step["step"] for step in events(run.directory, "step")] == list(range(1, 61))
+
+
+@pytest.mark.slow
+def test_a_point_that_was_resumed_otherwise_or_whose_text_has_changed_is_trained_anew(tmp_path):
+    text = saved(tmp_path, "".join(DOCUMENTS))
+    job = *ONE_PROCESS, "platform=virtual", "train.steps=2", "data=text", f"data.paths={text}"
+    sweep = "train", "-m", *job, "optimizer.lr=choice(0.01)", f"hydra.sweep.dir={tmp_path}/sweep"
+
+    def rerun():
+        result = in_process(*sweep)
+        assert result.returncode == 0, result.stdout + result.stderr
+        return [row["point"] for row in table_of(tmp_path / "sweep")], result.stdout
+
+    assert rerun()[0] == ["0"]
+    assert diloco("resume", tmp_path / "sweep/0", "train.steps=4", "optimizer.lr=0.02").returncode == 0
+    points, output = rerun()
+    assert points == ["1"]
+    assert "Point 0 is left out, since it was resumed with train.tokens=512 optimizer.lr=0.02" in output
+    text.touch()
+    assert rerun()[0] == ["1"]
+    text.write_text("Other text. " * 999)
+    points, output = rerun()
+    assert points == ["2"]
+    assert "Point 1 is left out, since its text has changed" in output
+    text.unlink()
+    assert rerun()[0] == ["2"]
+
+
+def test_a_resume_that_only_keeps_a_run_going_is_the_same_experiment():
+    first = make_spec("train.steps=10")
+    later = first.with_budget_pinned().with_values("failure", max_restarts=99).with_values("run", dir="moved")
+    assert list(changes_to_experiment(first, later, ["optimizer.lr"])) == []
+    assert list(changes_to_experiment(first, later, ["failure"])) == ["failure.max_restarts=99"]
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("optuna"), reason="needs the `optuna` extra")
+def test_a_search_over_held_out_samples_is_refused_before_it_trains(tmp_path):
+    search = "hydra/sweeper=optuna", "hydra.sweeper.n_jobs=4", "hydra.sweeper.sampler.seed=1", "train.seq_len=8,16,32"
+    result = in_process("train", "-m", "data=synthetic", *search, cwd=tmp_path)
+    assert result.returncode == 2
+    assert "so a search cannot compare their losses" in result.stderr
+    assert list(tmp_path.iterdir()) == []
 
 
 @pytest.mark.slow

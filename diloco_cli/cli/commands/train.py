@@ -5,7 +5,7 @@ examples:
   diloco train method=streaming compression=int8 topology.count=2
   diloco train data=text data.paths=~/corpus model=small optimizer.lr=2e-3
   diloco train +experiment=smollm2 data.paths=notes.jsonl
-  diloco train init.source=Qwen/Qwen3-0.6B data=text data.paths=notes.jsonl optimizer.lr=5e-5
+  diloco train init.source=Qwen/Qwen3-0.6B data=text data.paths=notes.jsonl
   diloco train --config-dir my_configs +experiment=mine
   diloco train +experiment=gemma12b dry_run=true
   diloco train +experiment=gemma12b +rehearse=cpu

@@ -54,7 +54,8 @@ class _Batches:
         from diloco_cli.launch.sweep import Point, Sweep  # late, so that a bad config is refused without waiting
 
         if self._train is None:
-            self._train = self._stack.enter_context(Sweep(self._settle_folder(composed[0]), self._jobs)).run
+            sweep = Sweep(self._settle_folder(composed[0]), self._jobs, is_search=not self._space.is_a_grid)
+            self._train = self._stack.enter_context(sweep).run
         fixed = [parse_override(text).key_or_group for text in self._space.fixed]
         results = self._train(
             [Point(each.varied, [*fixed, *each.varied], each.spec, self._directory_of(each)) for each in composed]

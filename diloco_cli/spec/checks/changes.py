@@ -1,12 +1,20 @@
 """Which keys may differ from those that a run was started with."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from diloco_cli.spec.data import eval_paths_of
 from diloco_cli.spec.keys import Fact
 from diloco_cli.spec.platforms import Virtual
 from diloco_cli.spec.run import RunSpec
+
+# A resume may change these sections and keys to keep a run going, and it is still the same experiment.
+_UPKEEP = (
+    *("checkpoint", "failure", "mesh", "plan", "profile", "eval.count", "data.auto_prepare_mb"),
+    *("train.microbatches", "train.remat", "train.attention", "train.max_logits", "train.offload_anchors"),
+)
+# Text may move. Its fingerprint says whether it is the same.
+_PLACES_OF_TEXT = "data.paths", "data.eval_paths"
 
 
 def resume_problems(stored: RunSpec, wanted: RunSpec) -> Iterator[str]:
@@ -41,6 +49,20 @@ def tape_problems(taped: RunSpec, stored: RunSpec) -> Iterator[str]:
 def replay_problems(stored: RunSpec, wanted: RunSpec, is_simulated: bool) -> Iterator[str]:
     for key, before, after in _differences(stored, wanted, Fact.NOT_TAPED, *[Fact.NOT_SIMULATED] * is_simulated):
         yield f"{key}={after} cannot be replayed from a tape that was made with {key}={before}."
+
+
+def changes_to_experiment(first: RunSpec, later: RunSpec, varied: Collection[str]) -> Iterator[str]:
+    """Yields the settings that make `later` another experiment than `first`, in a sweep of the `varied` keys."""
+    unimportant = Fact.DEPLOYMENT, Fact.SAME_POINT, Fact.NOT_REPORTED
+    for key, _, value in _differences(first.with_budget_pinned(), later.with_budget_pinned(), *unimportant):
+        is_upkeep = _is_within(key, _UPKEEP) and not _is_within(key, varied)
+        if not is_upkeep and key not in (*_PLACES_OF_TEXT, "optimizer.continuation"):
+            yield f"{key}={value}"
+
+
+def _is_within(key: str, names: Collection[str]) -> bool:
+    """Says whether one of the names is the key, its section, or a key inside it."""
+    return any(f"{key}.".startswith(f"{name}.") or name.startswith(f"{key}.") for name in names)
 
 
 def _differences(stored: RunSpec, wanted: RunSpec, *allowed: Fact) -> Iterator[tuple[str, Any, Any]]:
