@@ -7,9 +7,6 @@ defaults:  # these replace the run's own model, data and platform
   - /platform@platform: local
   - _self_
 
-data:
-  tokenizer: bytes
-
 # These are upper limits. A setting that is already below its limit is kept.
 islands: null  # the most islands; null: as many as this machine's cores and free memory allow
 axis_size: 2  # the most devices along each mesh axis

@@ -79,6 +79,7 @@ def recovery(scratch):
 def smollm2(scratch):
     """Two islands train SmolLM2-135M's architecture from the seed, with offloaded anchors, checkpoints and a kill."""
     job = "topology=one_gpu", "model=smollm2_135m", "train.seq_len=1024", "train.steps=400", "optimizer.lr=1e-3"
+    job += ("data.tokenizer=bytes",)
     saving = "train.offload_anchors=true", "checkpoint.every_seconds=10", "train.min_step_seconds=0.2", "eval.count=1"
     kill = "chaos.faults=[{kind: kill, target: island-1, at_share: 0.2}]"
     result = train(run := scratch / "smollm2", *job, *saving, kill, *hardware())

@@ -72,6 +72,15 @@ def test_a_run_saved_on_a_mesh_goes_on_with_other_islands_on_one_device_each(tmp
     assert "tensor: 2" in (tmp_path / "spec.1.yaml").read_text()
 
 
+def test_a_finished_run_trains_on_from_the_rate_that_it_ended_with(undisturbed, tmp_path):
+    path = shutil.copytree(undisturbed, tmp_path / "run")
+    ended = events(path, "step")
+    result = diloco("resume", path, "train.steps=160")
+    assert "The learning rate goes on from 0.00012" in result.stdout, result.stdout + result.stderr
+    rates = [step["lr"] for step in events(path, "step")[len(ended) :]]
+    assert rates == pytest.approx([ended[-1]["lr"]] * 20)
+
+
 def test_a_damaged_checkpoint_is_named_and_never_skipped_silently(undisturbed, tmp_path):
     path = shutil.copytree(undisturbed, tmp_path / "run")
     newest = max(path.glob("checkpoints/*"))

@@ -173,6 +173,7 @@ def test_the_experiments_for_pretrained_models_take_a_fleet(experiment, tmp_path
     job = (
         f"+experiment={experiment}",
         "data.paths=mine",
+        "data.tokenizer=bytes",
         f"init.source={random_checkpoint(tmp_path, CONFIGS['llama3'])}",
     )
     assert len(make_spec(*job).islands) == 2

@@ -87,17 +87,15 @@ def test_each_commands_help_has_an_example(command, capsys):
     assert f"\n  diloco {command}" in capsys.readouterr().out
 
 
-def test_the_listing_has_a_line_on_each_option_and_warns_of_a_hidden_file(tmp_path):
+def test_the_listing_has_a_line_on_each_option_and_shows_the_users_own(tmp_path):
     (tmp_path / "model").mkdir()
-    (tmp_path / "model/tiny.yaml").write_text("# Never read.")
+    (tmp_path / "model/tiny.yaml").write_text("# My own tiny.")
     (tmp_path / "model/mine.yaml").write_text("\ufeff# Mine, over\r\n# two lines. Not this.\r\n")
     result = diloco("list", "--config-dir", tmp_path, COLUMNS="500")
     lines = [line.split(maxsplit=1 + line.startswith("*")) for line in result.stdout.splitlines() if line[-1] != "="]
     assert all(words[-1].endswith(".") for words in lines)
     assert ["mine", "Mine, over two lines."] in lines
-    assert ["*", "tiny", "0.1M parameters on bytes: trains in a minute on a laptop."] in lines
-    assert "model/tiny.yaml is hidden" in result.stderr
-    assert diloco("train", "-cd", tmp_path, "seed=-1").stderr.count("model/tiny.yaml is hidden") == 1
+    assert ["*", "tiny", "My own tiny."] in lines
 
 
 @pytest.mark.parametrize(

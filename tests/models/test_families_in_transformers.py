@@ -79,7 +79,8 @@ def test_transformers_computes_the_same_from_an_export(name, written, exported):
 
 def run_with_an_adapter(folder, base, targets):
     """As training leaves one, with random factors. Returns the logits of its base with the adapter beside it."""
-    spec = make_spec(f"init.source={base}", "train.seq_len=32", "adapter=lora", "adapter.alpha=3", targets)
+    source = f"init.source={base}", "data.tokenizer=bytes"
+    spec = make_spec(*source, "train.seq_len=32", "adapter=lora", "adapter.alpha=3", targets)
     (run := RunDirectory(folder)).create(spec.with_values("init", checksum=stage_source(spec, run.initial_model)))
     for name, content in Tokenizer.load("bytes").as_files().items():
         (run.path / "tokenizer" / name).write(content)

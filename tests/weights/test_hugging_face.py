@@ -114,8 +114,9 @@ def test_a_padded_vocabulary_is_cut_and_any_other_difference_is_named(plain, tmp
 
 
 def test_a_source_brings_its_model_unless_one_is_chosen(plain):
-    assert make_spec(f"init.source={plain.name}", "model.vocab_size=300").model.architecture().layers == 7
-    assert make_spec(f"init.source={plain.name}", "model=tiny").model.architecture().layers == 2
+    source = f"init.source={plain.name}", "data.tokenizer=bytes"
+    assert make_spec(*source, "model.vocab_size=300").model.architecture().layers == 7
+    assert make_spec(*source, "model=tiny").model.architecture().layers == 2
 
 
 def test_the_cache_gives_transformers_next_token_at_each_place_and_past_the_window(plain):

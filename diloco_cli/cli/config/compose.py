@@ -165,6 +165,8 @@ def _to_spec(config: DictConfig, needed: Collection[str], overrides: Sequence[st
         if rehearsal is None:
             site.fill_in(values, given, _defaults_of)
             source = _open_source(values, given)
+        elif isinstance(rehearsal, dict):
+            recipes.fill_in_stand_ins(rehearsal)
         reads_text = "data" in needed and rehearsal is None and not values.get("dry_run")
         chosen = recipes.fill_in(values, source, reads_text, problems)
         _follow_interpolations(config, values, chosen)

@@ -121,6 +121,13 @@ def keep_stored(values: Values, stored: Mapping[str, Any]) -> None:
     _replace_auto(values, fallbacks | {key: stored[key] for key in fallbacks if stored.get(key) is not None})
 
 
+def fill_in_stand_ins(rehearsal: Values) -> None:
+    """The small models of a rehearsal read bytes, unless it names a tokenizer."""
+    for key in ("model", "model_with_experts"):
+        _section(rehearsal, key).pop(_DEFAULT_TOKENIZER, None)
+    _replace_auto(rehearsal, {"data.tokenizer": BYTES})
+
+
 def _rate_for_source(source: "ModelSource", default_lr: object, new_lr: float, is_toy: bool, has_adapter: bool) -> Any:
     """`default_lr` is the value of `init.default_lr`, which may be null or invalid."""
     from diloco_cli.weights.source import RunModel  # slow to import
