@@ -126,6 +126,12 @@ def test_a_run_hands_down_its_rate_only_to_a_run_that_trains_the_same_weights(tm
     assert planned(f"init.source={tmp_path}/run", "adapter=lora").optimizer.lr == 2e-3
 
 
+def test_a_source_also_replaces_a_users_own_default_model(tmp_path):
+    saved(tmp_path, "defaults: [tiny, _self_]\nlayers: 3", "model/tiny.yaml")
+    spec = compose_spec([f"init.source={pretrained(tmp_path / 'base')}"], tmp_path, needed=())
+    assert spec.model.settings["layers"] == SHAPE_OF_135M["num_hidden_layers"]
+
+
 def test_a_source_with_no_tokenizer_is_refused_until_one_is_named(tmp_path):
     source = f"init.source={pretrained(tmp_path)}"
     with pytest.raises(InputError, match=r"has no tokenizer\.json.* Name that with data\.tokenizer"):

@@ -19,6 +19,7 @@ from diloco_cli.cli.config import hydra_internals, recipes, site
 from diloco_cli.cli.config.catalogue import (
     ADDED_GROUPS,
     CONFIG_MODULE,
+    config_file,
     group_options,
 )
 from diloco_cli.cli.config.overrides import (
@@ -60,7 +61,7 @@ def compose_spec(
     with collecting() as problems:
         usable, folders = _usable(overrides, config_dir, config_name, problems)
         config = _compose([*usable, *map(spelled_for_hydra, of_hydra)], folders, config_name)
-        return with_plugin_paths(_to_spec(config, needed, usable, refuses_unused), folders)
+        return with_plugin_paths(_to_spec(config, folders, needed, usable, refuses_unused), folders)
 
 
 def with_plugin_paths(spec: RunSpec, folders: Sequence[Path]) -> RunSpec:
@@ -146,7 +147,9 @@ def _loaded(overrides: list[str], folders: Sequence[Path], config_name: str) -> 
         yield config
 
 
-def _to_spec(config: DictConfig, needed: Collection[str], overrides: Sequence[str], refuses_unused: bool) -> RunSpec:
+def _to_spec(
+    config: DictConfig, folders: Sequence[Path], needed: Collection[str], overrides: Sequence[str], refuses_unused: bool
+) -> RunSpec:
     if "experiment" in config:
         raise InputError(_NO_PACKAGE_LINE)
     if "model" not in config.hydra.runtime.choices and "model" not in config:
@@ -164,7 +167,7 @@ def _to_spec(config: DictConfig, needed: Collection[str], overrides: Sequence[st
         source = None
         if rehearsal is None:
             site.fill_in(values, given, _defaults_of)
-            source = _open_source(values, given)
+            source = _open_source(values, given, folders)
         elif isinstance(rehearsal, dict):
             recipes.fill_in_stand_ins(rehearsal)
         reads_text = "data" in needed and rehearsal is None and not values.get("dry_run")
@@ -193,7 +196,7 @@ def _defaults_of(group: str, option: str) -> dict[str, Any]:
     return plain_values(_compose([screened(f"{group}={option}", group_options())]), [])[group]
 
 
-def _open_source(values: dict[str, Any], given: Collection[str]) -> "ModelSource | None":
+def _open_source(values: dict[str, Any], given: Collection[str], folders: Sequence[Path]) -> "ModelSource | None":
     """Opens `init.source`. Where the model is left at its default, the source's own takes its place in `values`."""
     match values:
         case {"init": {"source": str(name)}, "model": dict(model)} if name:
@@ -203,7 +206,9 @@ def _open_source(values: dict[str, Any], given: Collection[str]) -> "ModelSource
         case _:
             return None
     own = {key: value for key, value in model.items() if f"model.{key}" in given}
-    if "model" not in given and model == dict(_compose([]).model) | own:
+    # A user's file may replace the default model's. What a top file of theirs sets is a choice, and no default.
+    default = _compose([], [folder for folder in folders if not config_file(folder, CONFIG_NAME)]).model
+    if "model" not in given and model == dict(default) | own:
         values["model"] = source.model.model_dump() | own
     return source
 
