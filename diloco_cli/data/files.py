@@ -3,7 +3,6 @@
 import contextlib
 import glob
 import io
-import posixpath
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -94,8 +93,13 @@ def _expand_url(pattern: str) -> list[File]:
             str(next((about[field] for field in _VERSION_FIELDS if field in about), "")),
         )
         for name, about in sorted(found.items())
-        if about["type"] == "file" and not posixpath.basename(name).startswith(".")
+        if about["type"] == "file" and not _is_hidden(name, pattern)
     ]
+
+
+def _is_hidden(path: str, pattern: str) -> bool:
+    """Applies the rule of `glob` on a disk: a name that begins with a dot is found only if the pattern has that dot."""
+    return f"/{path}".count("/.") > pattern.count("/.")
 
 
 def _matches(store: Any, pattern: str) -> dict[str, Any]:

@@ -14,10 +14,13 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from backports import zstd
+
 from diloco_cli.errors import InputError
 
 BLOCK_BYTES = 2**18
 UNCHECKED_BYTES = 32 * 2**20  # of a file that may come out of any compression ratio
+_MAX_ZSTD_WINDOW_LOG = 31  # the most that `zstd --long` writes; by default, a reader accepts 27
 
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
 _MARKS = (
@@ -59,7 +62,7 @@ def decompressed(stream: BinaryIO, max_expansion: float) -> Iterator[bytes]:
     while True:
         try:
             block = source.read(BLOCK_BYTES)
-        except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
+        except (EOFError, OSError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
             if kind is None:
                 raise
             raise Unreadable(f"the {kind} archive is truncated or damaged ({error})") from None
@@ -124,8 +127,6 @@ def _lines_before(error: UnicodeError, encoding: str) -> int:
 
 def _opened(kind: str | None, stream: BinaryIO) -> Any:
     if kind == "zstd":
-        import pyarrow
-
-        return pyarrow.CompressedInputStream(stream, "zstd")
+        return zstd.open(stream, options={zstd.DecompressionParameter.window_log_max: _MAX_ZSTD_WINDOW_LOG})
     openers: dict[str, Any] = {"gzip": gzip.open, "bzip2": bz2.open, "xz": lzma.open}
     return openers[kind](stream) if kind else stream

@@ -9,6 +9,7 @@ import json
 import lzma
 import tarfile
 
+import backports.zstd
 import fsspec
 import pyarrow
 import pyarrow.feather
@@ -19,7 +20,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 from hypothesis import given
 from hypothesis import strategies as st
 
-from diloco_cli.data import text
+from diloco_cli.data import files, text
 from diloco_cli.data.readers import json_records, pieces, plain_text, records
 from diloco_cli.errors import InputError
 from support.corpora import DOCUMENTS, counts_of, provided, saved, text_data, tokens_of, trained_tokenizer
@@ -31,6 +32,15 @@ LINES = "".join(json.dumps({"id": n, "text": each}, ensure_ascii=False) + "\n" f
 
 def zstd(content):
     return pyarrow.compress(content, "zstd", asbytes=True)
+
+
+def zstd_with_longest_window(content):
+    """As `zstd --long=31` writes from a pipe: the frame asks for a window of 2 GiB."""
+    options = {backports.zstd.CompressionParameter.window_log: 31}
+    archive = io.BytesIO()
+    with backports.zstd.open(archive, "w", options=options) as file:
+        file.write(content)
+    return archive.getvalue()
 
 
 def parquet(**columns):
@@ -75,6 +85,7 @@ SAVINGS = {
     "gzip in two members": lambda text: gzip.compress(text[:99].encode()) + gzip.compress(text[99:].encode()),
     "zstd in two frames": lambda text: zstd(text[:99].encode()) + zstd(text[99:].encode()),
     "pzstd": lambda text: b"\x50\x2a\x4d\x18\0\0\0\0" + zstd(text.encode()),
+    "zstd --long=31": lambda text: zstd_with_longest_window(text.encode()),
     "bzip2": lambda text: bz2.compress(text.encode(), compresslevel=1),
     "xz": lambda text: lzma.compress(text.encode()),
 }
@@ -311,3 +322,22 @@ def test_files_are_read_from_a_url_and_prepared_to_one(tmp_path):
     for pattern in ("bucket://b/in/*.gz", "bucket://b/in", "bucket://b/in/a.jsonl.gz"):
         assert tokens_of(pattern, cache="bucket://b/cache") == expected
     assert len(Bucket().glob("bucket://b/cache/*/manifest.json")) == 1
+
+
+@pytest.mark.parametrize(
+    ("pattern", "expected"),
+    [
+        ("in", ["in/a.txt", "in/more/b.txt"]),
+        ("in/*", ["in/a.txt", "in/more/b.txt"]),
+        ("in/**/*.txt", ["in/a.txt", "in/more/b.txt"]),
+        ("in/.ipynb_checkpoints", ["in/.ipynb_checkpoints/a.txt"]),
+        ("in/.*.txt", ["in/.c.txt"]),
+        ("in/.c.txt", ["in/.c.txt"]),
+    ],
+)
+def test_hidden_files_and_folders_are_skipped_in_a_bucket_as_on_a_disk(pattern, expected, tmp_path):
+    for name in "a.txt", "more/b.txt", ".c.txt", ".ipynb_checkpoints/a.txt", ".ipynb_checkpoints/.git/d.txt":
+        saved(tmp_path, "text", f".home/in/{name}")
+        MemoryFileSystem().pipe_file(f"{tmp_path}/.home/in/{name}", b"text")
+    for root in tmp_path, f"memory://{tmp_path}":
+        assert [file.path.partition(".home/")[2] for file in files.expand(f"{root}/.home/{pattern}")] == expected
