@@ -9,11 +9,11 @@ exclude:  # names of files that folders and globs leave out, in any letter case,
 format: auto  # jsonl, json, csv, parquet or arrow; auto: by each file's name or first bytes, and otherwise JSON
 fields: null  # the field that holds the turns, or [PROMPT,ANSWER]; null: the usual names, such as messages
 template: null  # a file with a Jinja chat template, or a model to take it from; null: the tokenizer's own
-too_long: cut  # cut: keep the beginning of a conversation that does not fit in train.seq_len; drop: leave it out
+too_long: auto  # for conversations over train.seq_len: cut or drop; auto: cut up to 5% of them, and refuse more
 tokenizer: bytes  # bytes, a tokenizer.json or its folder, or a name on the Hugging Face hub
 held_out: 0.02  # share of the sequences that is held out for evaluation and never trained on
 block_size: 8  # sequences per block; the syncer leases data to islands in whole blocks
-csv_quotes: true  # false: quotation marks in a CSV or TSV file are ordinary characters
+csv_quotes: auto  # true: quotation marks enclose cells; false: they are text; auto: true, but refuse a doubtful TSV
 skip_bad_records: false  # true: skip and count records that cannot be read, instead of stopping
 encoding: utf-8  # the text encoding of files that have no byte-order mark
 max_expansion: 500  # the largest decompression ratio allowed for a file, checked once its output exceeds 32 MiB

@@ -13,7 +13,7 @@ exclude:  # names of files that folders and globs leave out, in any letter case,
 format: auto  # text, jsonl, json, csv, parquet or arrow; auto: by each file's name or first bytes, and otherwise text
 field: text  # the field or column of a record that holds the text; a.b selects a nested field
 separator: null  # what divides a text file into documents, such as <|endoftext|> or \n\n; null: a file is one document
-csv_quotes: true  # false: quotation marks in a CSV or TSV file are ordinary characters
+csv_quotes: auto  # true: quotation marks enclose cells; false: they are text; auto: true, but refuse a doubtful TSV
 skip_bad_records: false  # true: skip and count records that cannot be read, instead of stopping
 encoding: utf-8  # the text encoding of files that have no byte-order mark
 max_expansion: 500  # the largest decompression ratio allowed for a file, checked once its output exceeds 32 MiB

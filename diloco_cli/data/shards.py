@@ -42,11 +42,14 @@ class Counts(msgspec.Struct):
     formats: dict[str, int] = {}  # the files of each
     warnings: tuple[str, ...] = ()  # the first few
     more_warnings: int = 0
+    misread_characters: int = 0  # of files that are read as plain text, and look like something else
+    misreading: str = ""  # what is wrong with the first of those
     # Of conversations. Those that are dropped for their length are among the `documents`.
     cut_conversations: int = 0
     dropped_conversations: int = 0
     trained_tokens: int = 0
     padding_tokens: int = 0
+    needed_lengths: dict[int, int] = {}  # for those that are too long: a seq_len, and how many would first fit in it
 
 
 class TokenManifest(msgspec.Struct, frozen=True, kw_only=True):
@@ -75,7 +78,7 @@ def read_manifest(folder: str) -> TokenManifest | None:
     try:
         document = msgspec.json.decode(content, type=dict[str, Any])
         check_version("tokens", document.get("format"), file)
-        return msgspec.convert(document, TokenManifest)
+        return msgspec.convert(document, TokenManifest, str_keys=True)
     except msgspec.DecodeError as error:
         raise InputError(f"{file} cannot be read: {error}") from None
 

@@ -5,7 +5,20 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from diloco_cli.spec.keys import Added, Count, Fact, Natural, NonNegative, Not, Number, Positive, Section, Text, as_list
+from diloco_cli.spec.keys import (
+    Added,
+    Count,
+    Fact,
+    Natural,
+    NonNegative,
+    Not,
+    Number,
+    Positive,
+    Section,
+    Text,
+    as_list,
+    either,
+)
 
 BYTES = "bytes"  # the built-in tokenizer
 BYTE_VOCABULARY = 257  # every byte, and the token that starts a document
@@ -71,7 +84,7 @@ class _Files(_Mixed):
     paths: Annotated[_Paths, Fact.PATH_PATTERN]
     eval_paths: _EvalPaths
     exclude: Annotated[_Texts, Added(2, ())]
-    csv_quotes: Annotated[bool, Added(2, True)]
+    csv_quotes: Annotated[bool | Literal["auto"], either("must be auto, true or false"), Added(2, True)]
     skip_bad_records: Annotated[bool, Added(2, False)]
     encoding: Annotated[str, AfterValidator(_text_encoding)]
     max_expansion: Positive
@@ -89,11 +102,13 @@ class ChatData(_Files):
     format: Literal["auto", "jsonl", "json", "csv", "parquet", "arrow"]
     fields: Annotated[_Texts, Field(min_length=1, max_length=2)] | None
     template: Annotated[Text | None, Fact.FIXED, Fact.NOT_TAPED, Fact.PATH_OR_HUB_NAME]
-    too_long: Annotated[Literal["cut", "drop"], Fact.FIXED]
+    too_long: Annotated[Literal["auto", "cut", "drop"], Fact.FIXED]
     tokenizer: Annotated[Text, Fact.FIXED, Fact.PATH_OR_HUB_NAME]
     cache: _Cache
     auto_prepare_mb: NonNegative
     reader_version: ClassVar[int] = 2
+    # Not a setting. The cached tokens of an earlier run have the date on which they were prepared.
+    is_date_pinned: Annotated[bool, Fact.NOT_REPORTED, Fact.SAME_POINT, Added(3, False)] = True
 
 
 class HubData(Untokenized, _Mixed):

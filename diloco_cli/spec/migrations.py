@@ -33,6 +33,8 @@ FORMER_DEFAULTS: list[tuple[int, str, object]] = [
     (2, "optimizer.warmup_share", 0.03),
     (2, "platform.cpus", 1),
     (2, "simulate.latency_seconds", 0.02),
+    (3, "data.csv_quotes", True),
+    (3, "data.too_long", "cut"),
     (3, "train.compute_dtype", "float32"),
     (3, "train.max_logits", 2**27),
     *((3, "train.remat", policy) for policy in ("none", "projections", "full")),  # the last two in experiments

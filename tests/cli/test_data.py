@@ -5,6 +5,7 @@ import io
 import json
 import shlex
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import pyarrow
@@ -13,7 +14,7 @@ import tokenizers
 
 from diloco_cli.data.shards import TokenShards
 from support.command import in_process
-from support.corpora import saved
+from support.corpora import provided, saved
 
 TEXTS = [f'Entry {number}: tide at {number % 12}, "calm",\nthen a soufflé.' for number in range(40)]
 LINES = "".join(json.dumps({"id": number, "text": text}) + "\n" for number, text in enumerate(TEXTS))
@@ -87,14 +88,39 @@ def test_each_gives_the_documents_of_a_clean_file(name, content, override, prepa
     [
         ("wiki_00", LINES, "data.format=jsonl"),
         ("export.txt", as_csv(), "data.format=csv"),
+        ("dump.txt", "id\tbody\n1\tHigh tide.\n2\tLow tide.\n", "data.format=csv"),
         ("stories.txt", "<|endoftext|>".join(TEXTS), "data.separator=<|endoftext|>"),
     ],
-    ids=["json", "table", "stories"],
+    ids=["json", "table", "table with other names", "stories"],
 )
-def test_a_file_that_may_be_misread_gets_a_warning_from_the_cache_too(name, content, setting, prepare, tmp_path):
-    first = prepare(name, content)
-    assert setting in first.stdout.partition("Warning: ")[2]
-    assert in_process("data", "prepare", "data=text", f"data.paths={name}", cwd=tmp_path).stdout == first.stdout
+def test_a_file_that_is_not_plain_text_is_refused_unless_it_is_a_small_share(name, content, setting, prepare, tmp_path):
+    refused = prepare(f"set/{name}", content, "--out=out")
+    assert (refused.returncode, setting in refused.stderr) == (2, True)
+    assert prepare(f"set/{name}", content, "data.format=text", "--out=out").returncode == 0
+    among_prose = prepare("set/book.txt", "Tide. " * 20 * len(content))
+    assert setting in among_prose.stdout.partition("Warning: ")[2]
+
+
+@pytest.mark.parametrize(
+    "text", ["Yes, sir\nNo, sir\nWell, sir\n", "package a;\nimport b;\nimport c;\n", "a,b\nc\nd\n"]
+)
+def test_prose_and_code_are_not_taken_for_a_table(text, prepare):
+    assert understood(prepare("a.txt", text, "--json"))["warnings"] == []
+
+
+@pytest.mark.parametrize("is_from_earlier_version", [False, True])
+def test_cached_tokens_that_a_stored_run_may_use_are_refused_for_a_new_one(is_from_earlier_version, tmp_path):
+    path = saved(tmp_path, LINES, "wiki_00")
+    (folder,) = provided(path, fingerprint="of a stored run").data.prepared
+    if is_from_earlier_version:
+        manifest = json.loads(Path(folder, "manifest.json").read_text())
+        del manifest["counts"]["misreading"], manifest["counts"]["misread_characters"]
+        manifest["counts"]["warnings"] = ["wiki_00 is read as one plain document, but it looks like JSON."]
+        Path(folder, "manifest.json").write_text(json.dumps(manifest))
+    for command in ("data", "prepare"), ("train", "platform=manual"):
+        result = in_process(*command, "data=text", f"data.paths={path}", "data.auto_prepare_mb=0", cwd=tmp_path)
+        assert (result.returncode, "it looks like JSON" in result.stderr) == (2, True)
+    assert provided(path, fingerprint="of a stored run").data.prepared == (folder,)
 
 
 @pytest.mark.parametrize(
@@ -144,17 +170,21 @@ def tokenizer_file(folder, model):
 def test_a_special_token_that_is_also_an_ordinary_piece_stays_text(prepare, tmp_path):
     pieces = [("</s>", 0), ("<unk>", 0), *((each, -5) for each in "a</s>")]
     tokenizer = tokenizer_file(tmp_path, tokenizers.models.Unigram(pieces, unk_id=1))
-    source = understood(prepare("a.txt", "a</s> ё", tokenizer, "--json"))
-    assert (source["ids"], source["unknown_tokens"]) == ([0, 2, 3, 4, 5, 6, 1], 1)
-    as_first_released = understood(prepare("a.txt", "a</s> ё", tokenizer, "data.reader_version=1", "--json"))
-    assert as_first_released["ids"] == [0, 2, 0, 1]
+    source = understood(prepare("a.txt", "a</s>", tokenizer, "--json"))
+    assert source["ids"] == [0, 2, 3, 4, 5, 6]
+    as_first_released = understood(prepare("a.txt", "a</s>", tokenizer, "data.reader_version=1", "--json"))
+    assert as_first_released["ids"] == [0, 2, 0]
 
 
-def test_characters_that_a_tokenizer_lacks_are_named_or_counted(prepare, tmp_path):
+def test_characters_that_a_tokenizer_lacks_are_refused_or_counted_if_they_are_few(prepare, tmp_path):
     refused = prepare("a.txt", "a ёж", tokenizer_file(tmp_path, tokenizers.models.Unigram([("a", -1)])))
     assert (refused.returncode, "has no token for 'ё' (U+0451)" in refused.stderr) == (2, True)
     dropping = tokenizer_file(tmp_path, tokenizers.models.BPE({"a": 0}, []))
-    assert "The tokenizer dropped 3 characters" in prepare("a.txt", "a ёж ж", dropping).stdout
+    assert "drops 3 of the 7 characters" in prepare("a.txt", "a ёж ж", dropping).stderr
+    assert "The tokenizer dropped 3 characters" in prepare("a.txt", "a " * 200 + "ёж ж", dropping).stdout
+    with_unknown = tokenizer_file(tmp_path, tokenizers.models.Unigram([("<unk>", 0), ("a", -1)], unk_id=0))
+    assert "unknown text as 1 of the 3 tokens" in prepare("a.txt", "a ё", with_unknown).stderr
+    assert understood(prepare("a.txt", "a " * 200 + "ё", with_unknown, "--json"))["unknown_tokens"] == 1
 
 
 @pytest.mark.parametrize(

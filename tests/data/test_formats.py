@@ -195,9 +195,22 @@ def test_one_column_may_hold_bare_commas_and_tabs_may_stand_beside_bare_quotes(t
     assert tokens_of(saved(tmp_path, 'id\ttext\n1\t"Go" now\n', "a.tsv"), csv_quotes=False) == [START, *b'"Go" now']
 
 
-def test_rows_that_bare_quotes_have_joined_get_a_warning(tmp_path):
-    (warning,) = counts_of(saved(tmp_path, 'id\ttext\n1\t"Go\n2\tsix feet 2"\n', "a.tsv")).warnings
-    assert "set data.csv_quotes=false" in warning
+@pytest.mark.parametrize(
+    "content",
+    [
+        'id\ttext\n1\t"Go\n2\tsix feet 2"\n',
+        'text\tid\n"Go\t1\n\nsix feet 2"\t2\n',
+        'text\tnote\n"Go"\t"a\nsix feet 2\tb"\n',
+        'text\n"Go\nsix feet 2"\n',
+    ],
+    ids=["last column", "first column", "other column", "only column"],
+)
+def test_rows_that_a_stray_quote_would_join_are_refused_until_the_user_says_which_it_is(content, tmp_path):
+    path = saved(tmp_path, content, "a.tsv")
+    assert counts_of(path, csv_quotes=True).documents == 1
+    assert counts_of(path, csv_quotes=False).documents == 2
+    with pytest.raises(InputError, match=r"a\.tsv, line 2: a quotation mark joins .*csv_quotes=false.*csv_quotes=true"):
+        provided(path)
 
 
 def test_every_kind_of_bad_record_can_be_skipped_and_is_counted(tmp_path):

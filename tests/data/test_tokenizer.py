@@ -11,12 +11,12 @@ from support.corpora import DOCUMENTS, provided, saved, tokens_of, trained_token
 def test_text_that_spells_a_special_token_stays_text_and_a_start_must_be_known(tmp_path):
     path, text = tmp_path / "mine.json", saved(tmp_path, "a <|endoftext|> b <doc>")
     trained_tokenizer(path)
-    assert tokens_of(text, tokenizer=str(path)).count(0) == 1
+    assert tokens_of(text, tokenizer=str(path), format="text").count(0) == 1
     assert tokens_of(text, tokenizer=str(path), parse_special_tokens=True).count(0) == 2
     trained_tokenizer(path, specials=["<pad>", "<doc>"])
     with pytest.raises(InputError, match=r"Name one with data\.document_token"):
         provided(text, tokenizer=str(path))
-    assert tokens_of(text, tokenizer=str(path), document_token="<doc>")[0] == 1
+    assert tokens_of(text, tokenizer=str(path), document_token="<doc>", format="text")[0] == 1
 
 
 def test_dropout_is_turned_off_and_the_stored_tokenizer_is_still_the_same_one(tmp_path):

@@ -7,6 +7,7 @@ examples:
   diloco data prepare data=tokens data.paths=train.bin data.tokenizer=openai-community/gpt2 --json
 """
 
+import functools
 import json
 import posixpath
 import re
@@ -43,7 +44,7 @@ def run(options: Options) -> int:
 
     # Imported late, so that a bad config is refused without waiting for them.
     from diloco_cli.data import files, sources
-    from diloco_cli.data.preparation import cache, contents, preparing
+    from diloco_cli.data.preparation import cache, contents, losses, preparing
     from diloco_cli.data.preparation.progress_bar import progress_bar
     from diloco_cli.data.preparation.unused_settings import check_settings
     from diloco_cli.data.shards import TokenShards
@@ -64,7 +65,7 @@ def run(options: Options) -> int:
             folder = cache.cached_at(source, encoder, data)
         if source.parts:
             with progress_bar(source) as report:
-                preparing.prepare(source, encoder, folder, report)
+                preparing.prepare(source, encoder, folder, report, check=functools.partial(losses.check, data))
         prepared.append(contents.Contents.of(TokenShards(folder), source, tokenizer))
     training, held_out = prepared[: len(of_training)], prepared[len(of_training) :]
     overrides = _overrides(training, held_out, weights_of(data))

@@ -1,17 +1,20 @@
 """Tokenizes conversations and packs them, whole, into sequences of one length."""
 
 import bisect
+import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from diloco_cli.data.chat import marks
-from diloco_cli.data.chat.template import Span, template_of
+from diloco_cli.data.chat.template import DATE, Span, template_of, writes_date
 from diloco_cli.data.preparation.encoding import EncodedBatch, count_lost_text
 from diloco_cli.data.readers.pieces import Piece
 from diloco_cli.data.tokenizer import Ids, Tokenizer
 from diloco_cli.spec.data import ChatData
+
+_LENGTH_STEP = 128  # tokens; attention kernels want a multiple of it
 
 
 class ConversationEncoder:
@@ -21,18 +24,23 @@ class ConversationEncoder:
 
     def __init__(self, tokenizer: Tokenizer, data: ChatData, seq_len: int) -> None:
         self.tokenizer, self.seq_len = tokenizer, seq_len
-        self._template, self._cuts = template_of(tokenizer), data.too_long == "cut"
-        self.settings = [
-            str(each) for each in (seq_len, data.too_long, tokenizer.chat_template, tokenizer.named_tokens)
-        ]
+        self._template = template_of(tokenizer)
+        self._cuts = data.too_long != "drop"
+        too_long = "cut" if self._cuts else "drop"
+        self.settings = [str(seq_len), too_long, str(tokenizer.chat_template), str(tokenizer.named_tokens)]
+        if data.is_date_pinned and writes_date(tokenizer):
+            self.settings.append(str(DATE))
 
     def encode(self, batch: Sequence[Piece]) -> EncodedBatch:
         if not batch:
             return EncodedBatch(np.empty(0, self.dtype), 0, {})
         length, counts, kept = self.seq_len + 1, Counter[str](), []
+        needed_lengths = Counter[int]()
         for piece, encoding in zip(batch, self._template.encode([piece.text for piece in batch]), strict=True):
             marked = _marked(encoding.ids, encoding.offsets, piece.trained)
             fits, targets = len(marked) <= length, int(marks.count_targets(marked[:length]))
+            if not fits:
+                needed_lengths[math.ceil((len(marked) - 1) / _LENGTH_STEP) * _LENGTH_STEP] += 1
             if targets and (fits or self._cuts):
                 kept.append(marked[:length])
                 counts.update(cut_conversations=int(not fits), trained_tokens=targets)
@@ -42,7 +50,7 @@ class ConversationEncoder:
         counts["padding_tokens"] = len(packed) - sum(map(len, kept))
         ids = marks.ids_of(np.concatenate([packed[:0], *kept]))
         lost = count_lost_text(self.tokenizer, batch, ids, [self.tokenizer.start, *self._template.stop_tokens])
-        return EncodedBatch(packed, int(ids.max(initial=0)), {**counts, **lost})
+        return EncodedBatch(packed, int(ids.max(initial=0)), {**counts, **lost}, needed_lengths)
 
 
 def pack(conversations: Iterable[Ids], length: int) -> Ids:

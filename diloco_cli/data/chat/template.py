@@ -24,6 +24,9 @@ _BREAK = "\ufdd0"  # inside a special token's spelling in someone's words, until
 _STAND_IN = "\ufdd1"  # for the assistant's words
 _STAND_IN_TURN = {"role": "assistant", "content": _STAND_IN}
 
+# What a template gets for today's date, so that the same conversations give the same tokens on any day.
+DATE = datetime.datetime(2026, 1, 1)
+
 Span = tuple[int, int]
 
 
@@ -117,6 +120,24 @@ class ChatTemplate:
 template_of = functools.lru_cache(maxsize=1)(ChatTemplate)
 
 
+def writes_date(tokenizer: Tokenizer) -> bool:
+    return "strftime_now" in (tokenizer.chat_template or "")
+
+
+def check_stops(tokenizer: Tokenizer) -> None:
+    """Refuses to train on a template that gives the model no way to end its answer."""
+    try:
+        stop_tokens = template_of(tokenizer).stop_tokens
+    except BadRecord as error:
+        raise InputError(f"With one question and its answer, {error}") from None
+    if not stop_tokens:
+        raise InputError(
+            f"The chat template ends the assistant's turn with no special token of {tokenizer.name}, so the model "
+            "would never learn to stop. Name a Jinja file with data.template that writes one after each answer, "
+            "such as {{ eos_token }}."
+        )
+
+
 def read_template(name: str) -> str:
     """From a Jinja file, or from a model's folder or name."""
     if (path := Path(name).expanduser()).is_file() or path.suffix in (".jinja", ".j2"):
@@ -151,4 +172,4 @@ _SANDBOX = jinja2.sandbox.ImmutableSandboxedEnvironment(
 )
 _SANDBOX.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)  # Jinja's own escapes HTML
 _SANDBOX.globals["raise_exception"] = _raise_exception
-_SANDBOX.globals["strftime_now"] = lambda form: datetime.datetime.now().strftime(form)
+_SANDBOX.globals["strftime_now"] = DATE.strftime

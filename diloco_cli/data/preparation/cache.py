@@ -1,13 +1,14 @@
 """From a run's `data` to tokens that islands can read: prepared now, found in the cache, or prepared beforehand."""
 
+import functools
 import posixpath
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from diloco_cli.data import sources
 from diloco_cli.data.chat.packing import ConversationEncoder
-from diloco_cli.data.chat.template import read_template, template_of
-from diloco_cli.data.preparation import preparing, privacy
+from diloco_cli.data.chat.template import check_stops, read_template
+from diloco_cli.data.preparation import losses, preparing, privacy
 from diloco_cli.data.preparation.contents import Contents
 from diloco_cli.data.preparation.encoding import DocumentEncoder, Encoder
 from diloco_cli.data.preparation.preparing import PreparationProgress
@@ -27,8 +28,12 @@ class Provided(NamedTuple):
 
 
 def tokenizer_of(data: Data) -> Tokenizer:
+    """Returns the tokenizer for new tokens or a new run. A stored run has its own."""
     if isinstance(data, TokenData) and sources.is_prepared(data.paths[0]):
-        stored = Tokenizer.stored(TokenShards(data.paths[0]).folder)
+        shards = TokenShards(data.paths[0])
+        stored = Tokenizer.stored(shards.folder)
+        if shards.manifest.seq_len:
+            check_stops(stored)
         if data.tokenizer and not Tokenizer.load(data.tokenizer).encodes_like(stored):
             raise InputError(f"{data.paths[0]} was not prepared with data.tokenizer={data.tokenizer}. Leave that null.")
         return stored
@@ -38,7 +43,7 @@ def tokenizer_of(data: Data) -> Tokenizer:
     if isinstance(data, ChatData):
         if data.template:
             tokenizer.set_chat_template(read_template(data.template))
-        template_of(tokenizer)  # which refuses one that is missing or invalid
+        check_stops(tokenizer)
     return tokenizer
 
 
@@ -116,8 +121,13 @@ def _contents(source: TextSource, encoder: Encoder, data: CachedData, vocab_size
 
 def _small_or_cached(source: TextSource, encoder: Encoder, data: CachedData) -> str:
     folder, limit = cached_at(source, encoder, data), data.auto_prepare_mb * 1e6
-    if not source.parts or read_manifest(folder):
+    if not source.parts:
+        return folder
+    check = functools.partial(losses.check, data)
+    manifest = read_manifest(folder)
+    if manifest:
         privacy.protect(folder, source)
+        check(manifest)
         return folder
     too_large = InputError(
         f"{source.name} is over data.auto_prepare_mb={data.auto_prepare_mb:g}. Run `diloco data prepare` with the "
@@ -132,5 +142,5 @@ def _small_or_cached(source: TextSource, encoder: Encoder, data: CachedData) -> 
                 raise too_large
             show(now)
 
-        preparing.prepare(source, encoder, folder, report)
+        preparing.prepare(source, encoder, folder, report, check=check)
     return folder

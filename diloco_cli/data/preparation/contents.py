@@ -10,7 +10,6 @@ import msgspec
 
 from diloco_cli import wording
 from diloco_cli.data.chat import marks
-from diloco_cli.data.chat.template import template_of
 from diloco_cli.data.shards import TokenManifest, TokenShards
 from diloco_cli.data.sources import TextSource
 from diloco_cli.data.tokenizer import Tokenizer
@@ -18,7 +17,6 @@ from diloco_cli.data.tokenizer import Tokenizer
 _EXCERPT_TOKENS, _EXCERPT_CHARACTERS = 200, 100
 _NAMES_SHOWN = 3
 _SHOWN_OF_A_TURN = 300  # characters
-_NO_STOP = "The chat template ends the assistant's turn with no special token, so sampling will not stop there."
 
 
 class Contents(NamedTuple):
@@ -28,15 +26,13 @@ class Contents(NamedTuple):
     left_out: dict[str, str]  # files, each with the reason
     excerpt: str
     example: Sequence[tuple[str, bool]] = ()  # the first conversation, in runs that are trained on or not
-    notes: Sequence[str] = ()
 
     @classmethod
     def of(cls, shards: TokenShards, source: TextSource, tokenizer: Tokenizer) -> "Contents":
         found = shards.folder, shards.manifest, [part.name for part in source.parts], dict(source.left_out)
         if seq_len := shards.manifest.seq_len:
             example = _first_conversation(shards.read(0, seq_len + 1).tolist(), tokenizer)
-            notes = [] if template_of(tokenizer).stop_tokens else [_NO_STOP]
-            return cls(*found, "".join(text for text, _ in example)[:_EXCERPT_CHARACTERS], example, notes)
+            return cls(*found, "".join(text for text, _ in example)[:_EXCERPT_CHARACTERS], example)
         first, *others = shards.read(0, min(shards.tokens, _EXCERPT_TOKENS)).tolist()
         document = [first, *itertools.takewhile(tokenizer.start.__ne__, others)]
         excerpt = tokenizer.decode(document)[:_EXCERPT_CHARACTERS]
@@ -82,7 +78,6 @@ class Contents(NamedTuple):
 
     def _warnings(self) -> Iterator[str]:
         counts = self.manifest.counts
-        yield from self.notes
         if counts.dropped_characters:
             yield f"The tokenizer dropped {counts.dropped_characters:,} characters that it has no token for."
         if counts.unknown_tokens:

@@ -15,6 +15,7 @@ class EncodedBatch(NamedTuple):
     ids: Ids  # as they are stored
     highest_id: int
     counts: Mapping[str, int]  # to add to the fields of `Counts` with these names
+    needed_lengths: Mapping[int, int] = {}  # to add to that field of `Counts`
 
 
 class Encoder(Protocol):

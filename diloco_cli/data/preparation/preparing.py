@@ -14,7 +14,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from diloco_cli.data import files, shards
-from diloco_cli.data.preparation import privacy
+from diloco_cli.data.preparation import losses, privacy
 from diloco_cli.data.preparation.encoding import EncodedBatch, Encoder
 from diloco_cli.data.readers.pieces import Piece
 from diloco_cli.data.shards import Counts, Shard, ShardWriter, TokenManifest
@@ -72,18 +72,23 @@ def prepare(
     folder: str,
     report: Callable[[PreparationProgress], None] = lambda _: None,
     shard_tokens: int = shards.SHARD_TOKENS,
+    check: Callable[[TokenManifest], None] = lambda _: None,
 ) -> TokenManifest:
-    """Does nothing if the folder holds this data already, and never replaces other data."""
+    """Does nothing if the folder holds this data already, and never replaces other data.
+
+    If `check` refuses new tokens, the folder stays unfinished, so that nothing can train on it.
+    """
     wanted = recipe(source, encoder)
     try:
         with contextlib.nullcontext() if is_url(folder) else waiting_for(Path(folder, ".lock")):
             if manifest := shards.read_manifest(folder):
                 if manifest.recipe != wanted:
                     raise InputError(f"{folder} holds other prepared data, from {manifest.source}. Use another folder.")
+                check(manifest)
             else:
                 start = _resume_point(folder, wanted)
                 privacy.protect(folder, source)  # before any token is in it
-                manifest = _Preparation(source, encoder, folder, start, shard_tokens).run(report)
+                manifest = _Preparation(source, encoder, folder, start, shard_tokens).run(report, check)
             privacy.protect(folder, source)
             return manifest
     except OSError as error:
@@ -98,13 +103,18 @@ class _Preparation:
         self._writer = ShardWriter(folder, encoder.dtype, start.shards, shard_tokens)
         self._counts = replace(start.place.counts)
 
-    def run(self, report: Callable[[PreparationProgress], None]) -> TokenManifest:
+    def run(
+        self, report: Callable[[PreparationProgress], None], check: Callable[[TokenManifest], None]
+    ) -> TokenManifest:
         writer, skipped, tokenizer = self._writer, self._start.written, self._encoder.tokenizer
         tokens = sum(shard.tokens for shard in writer.shards)
         encoded = Counter({key: getattr(self._counts, key) for key in _COUNTED_BY_ENCODERS})
+        lengths = Counter(self._counts.needed_lengths)
         try:
-            for place, (ids, highest_id, added) in self._tokenized():
-                self._write(replace(place, counts=replace(place.counts, **encoded)), ids, skipped)
+            for place, (ids, highest_id, added, added_lengths) in self._tokenized():
+                before = replace(place.counts, needed_lengths=dict(lengths), **encoded)
+                self._write(replace(place, counts=before), ids, skipped)
+                lengths.update(added_lengths)
                 tokens, skipped = tokens + len(ids) - skipped, 0
                 encoded.update(added)
                 encoded["highest_id"] = max(encoded["highest_id"], highest_id)
@@ -112,11 +122,11 @@ class _Preparation:
             writer.finish_shard()
         finally:
             writer.abandon()
-        counts = replace(self._counts, files=len(self._source.parts), **encoded)
+        counts = replace(self._counts, files=len(self._source.parts), needed_lengths=dict(lengths), **encoded)
         if not tokens and counts.dropped_conversations:
             raise InputError(
                 f"All {counts.dropped_conversations:,} conversations of {self._source.name} are too long for "
-                f"train.seq_len={self._encoder.seq_len}. Raise it."
+                f"train.seq_len={self._encoder.seq_len}. {losses.lengths_that_fit(counts)}"
             )
         if not tokens:
             empty = f"{self._source.name} holds no text. Empty documents: {counts.empty_documents:,}."
@@ -133,6 +143,7 @@ class _Preparation:
             counts=counts,
             shards=writer.shards,
         )
+        check(manifest)
         for name, content in tokenizer.as_files().items():
             (self._folder / name).write(content)
         (self._folder / shards.MANIFEST).write(msgspec.json.format(msgspec.json.encode(manifest)))
@@ -181,6 +192,9 @@ class _Preparation:
         if piece.ids is not None:
             counts.characters += len(piece.ids) * np.dtype(self._encoder.dtype).itemsize
             counts.documents += int(np.count_nonzero(piece.ids == self._encoder.tokenizer.start))
+        if piece.is_misread:
+            counts.misread_characters += len(piece.text)
+            counts.misreading = counts.misreading or piece.warning
         if piece.format:
             counts.formats = counts.formats | {piece.format: counts.formats.get(piece.format, 0) + 1}
         if piece.warning and len(counts.warnings) < _MAX_WARNINGS:

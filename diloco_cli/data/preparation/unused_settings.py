@@ -18,7 +18,7 @@ _READ_BY: dict[str, tuple[object, Collection[str]]] = {
     "field": ("text", _WITH_RECORDS),
     "skip_bad_records": (False, _WITH_RECORDS),
     "separator": (None, ["text"]),
-    "csv_quotes": (True, ["csv"]),
+    "csv_quotes": ("auto", ["csv"]),
     "encoding": ("utf-8", ["text", *formats.TEXT_READERS]),
 }
 
@@ -34,6 +34,8 @@ def check_settings(data: Data, tokenizer: Tokenizer, keys: Collection[str] | Non
 def _of_text(data: FileData, parts: Sequence[SourcePart], keys: Collection[str] | None) -> Iterator[str]:
     for key, (default, kinds) in _READ_BY.items():
         if (value := getattr(data, key, default)) == default or not (keys is None or f"data.{key}" in keys):
+            continue
+        if key == "csv_quotes" and value:  # it reads what the default reads, and older option files have it
             continue
         setting = f"data.{key}={str(value).lower() if isinstance(value, bool) else value}"
         readers = (part for part in parts if _is_of(kinds, part, data))

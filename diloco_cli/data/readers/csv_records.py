@@ -5,6 +5,7 @@ pyarrow's reader must be told both, and cannot say on which line a row is that h
 
 import csv
 import itertools
+import posixpath
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -36,13 +37,8 @@ def read(name: str, blocks: Iterable[str], data: FileData, schema: Schema) -> It
         header = _header(name, top, schema)
         if any(map(str.strip, top[: header.line])):
             yield Piece(warning=f"{name} has its header in line {header.line + 1}. The lines above it are left out.")
-        may_be_unquoted = header.delimiter == "\t" and data.csv_quotes
         rows = _rows(name, itertools.chain(top[header.line :], lines), header, data)
-        for piece in records.of_records(rows, schema, data.skip_bad_records):
-            if may_be_unquoted and "\t" in piece.text.partition("\n")[2]:
-                may_be_unquoted = False
-                piece = piece._replace(warning=f"{name} has a quoted cell that looks like several rows. {_UNQUOTE}")
-            yield piece
+        yield from records.of_records(rows, schema, data.skip_bad_records)
 
 
 def _header(name: str, top: Sequence[str], schema: Schema) -> _CsvHeader:
@@ -89,12 +85,21 @@ def _rows(name: str, lines: Iterator[str], header: _CsvHeader, data: FileData) -
         strict=True,
     )
     line = header.line + 1
+    # Tab-separated files are often written with no quoting at all, so that a quotation mark can be a stray one.
+    is_tsv = delimiter == "\t" or (delimiter == _NO_DELIMITER and ".tsv" in posixpath.basename(name).lower())
+    checks_quotes = is_tsv and data.csv_quotes == "auto"
     try:
         names = next(reader)
         indices = {column: [each.strip(' "') for each in names].index(column) for column in header.columns}
         width = _width(names)
         line = header.line + reader.line_num + 1
         for row in reader:
+            if checks_quotes and _may_be_several_rows(row, width):
+                raise InputError(
+                    f"{name}, line {line}: a quotation mark joins the lines up to {header.line + reader.line_num} "
+                    f"into one row, but each of them could be a row of its own. {_UNQUOTE} If they enclose cells, "
+                    "set data.csv_quotes=true."
+                )
             if len(row) >= width and not any(row[len(names) :]):
                 if row != names:  # as in files that were joined
                     yield f"{name}, line {line}", {column: row[index] for column, index in indices.items()}
@@ -106,3 +111,9 @@ def _rows(name: str, lines: Iterator[str], header: _CsvHeader, data: FileData) -
         # It is not skipped as a bad record, since an open quotation swallows the rows after it.
         cause = records.too_long() if "field limit" in str(error) else f"invalid CSV ({error})."
         raise InputError(f"{name}, line {line}: {cause} {_UNQUOTE}") from None
+
+
+def _may_be_several_rows(row: Sequence[str], width: int) -> bool:
+    """Says whether a row of a TSV file spans several lines that each have all the header's cells."""
+    lines = [line for line in "\t".join(row).split("\n") if line]
+    return len(lines) > 1 and all(line.count("\t") >= width - 1 for line in lines)

@@ -75,6 +75,7 @@ def settings_for(path: str, data: FileData) -> str:
         "format": kind != format_of(path, b"", data, version=1) and kind,
         "separator": kind == "text" and isinstance(data, TextData) and data.separator,
         "no_quotes": kind == "csv" and not data.csv_quotes,
+        "checks_quotes": kind == "csv" and data.csv_quotes == "auto",
         "skips": data.skip_bad_records,
     }
     fields = data.field if isinstance(data, TextData) else repr(data.fields)

@@ -22,6 +22,7 @@ class Piece(NamedTuple):
     trained: tuple[tuple[int, int], ...] = ()  # of a conversation: the spans of its text that the loss is on
     is_bad_record: bool = False
     warning: str = ""
+    is_misread: bool = False  # the first such piece of a file has the reason as its warning
     format: str = ""  # on the first piece of a file
 
 

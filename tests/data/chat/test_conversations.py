@@ -146,10 +146,14 @@ def test_a_bad_record_is_named_by_file_and_line_or_else_skipped(prepare, record,
 @pytest.mark.parametrize(
     ("template", "cause"),
     [
-        ("{{ messages.__class__.__mro__ }}", "line 1: the chat template fails .*unsafe"),
-        ("{{ messages.clear() }}", "line 1: the chat template fails .*unsafe"),
+        ("{{ messages.__class__.__mro__ }}", "the chat template fails .*unsafe"),
+        ("{{ messages.clear() }}", "the chat template fails .*unsafe"),
         ("{{ messages[0].content }}", "leaves the assistant's words out"),
         ("\n{% for each in messages %}", "not valid Jinja, in line 2"),
+        (
+            "{% for turn in messages %}{{ turn.role }}: {{ turn.content }}\n{% endfor %}",
+            r"no special token .* never learn to stop\. .*data\.template.*eos_token",
+        ),
         ("User: {prompt}", "is not a chat template"),
     ],
 )
@@ -188,8 +192,33 @@ def test_long_conversations_are_cut_or_dropped_and_counted(prepare):
     assert [(each.cut_conversations, each.dropped_conversations) for each in counts] == [(1, 1), (0, 2)]
     assert text_of(dropped) == text_of(cut)[:1]
     assert text_of(prepare(talks[1:2], "llama3"))[0].startswith(text_of(cut)[1])
-    with pytest.raises(InputError, match=r"All 3 conversations .* too long for train\.seq_len=4"):
+    with pytest.raises(
+        InputError, match=r"All 3 conversations .* too long for train\.seq_len=4\. Set train\.seq_len=256"
+    ):
         prepare(talks, "llama3", 4)
+
+
+def test_more_than_a_few_long_conversations_are_refused_with_the_length_that_fits(prepare, tmp_path):
+    def counts(seq_len, **settings):
+        return prepare(path, "llama3", seq_len, **settings).training[0].manifest.counts
+
+    talks = [*[turns("a", "b")] * 18, turns("a", "#" * 100), turns("a", "#" * 300)]
+    path = jsonl(tmp_path / "long.jsonl", talks)
+    refusal = r"2 of the 20 .* than train\.seq_len=40, .* train\.seq_len=384, which fits all, or .*=128, which cuts 1\."
+    with pytest.raises(InputError, match=refusal):
+        counts(40)
+    assert counts(40, too_long="cut").cut_conversations == 2
+    with pytest.raises(InputError, match=refusal):
+        counts(40, auto_prepare_mb=0)
+    assert (counts(128).cut_conversations, counts(384).cut_conversations) == (1, 0)
+
+
+def test_a_template_gets_the_same_date_on_any_day(prepare, tmp_path):
+    template = saved(tmp_path, "{{ strftime_now('%d %b %Y') }}" + TEMPLATES["llama3"], "dated.jinja")
+    pinned = prepare(CLEAN, template=str(template))
+    assert text_of(pinned)[0].startswith("01 Jan 2026<s>")
+    of_earlier_run = prepare(tmp_path / "chat.jsonl", template=str(template), is_date_pinned=False)
+    assert of_earlier_run.data.prepared != pinned.data.prepared
 
 
 @given(st.lists(st.integers(1, 20), max_size=60))
