@@ -13,7 +13,7 @@ data:
   block_size: 256
 
 train:
-  tokens: 7_200_000_000  # 20 tokens per parameter
+  tokens: 7_200_000_000  # 20 tokens per parameter, or about 30 GB of text; for a shorter text, set train.epochs
   seq_len: 2048
 
 eval:

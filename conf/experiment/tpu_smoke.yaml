@@ -11,7 +11,7 @@ model:
   vocab_size: 384  # data=stdlib uses the byte tokenizer
 
 train:
-  tokens: 300_000_000
+  epochs: 27  # about 300M tokens, so that the killed island has time to come back
   batch_size: 128
   seq_len: 1024
 

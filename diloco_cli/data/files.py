@@ -2,8 +2,9 @@
 
 import contextlib
 import glob
+import hashlib
 import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -69,6 +70,11 @@ def expand(pattern: str) -> list[File]:
     matches = [pattern] if Path(pattern).exists() else _glob(pattern)
     inside = (name for match in matches if Path(match).is_dir() for name in _glob(f"{glob.escape(match)}/**"))
     return [local_file(path) for path in sorted({*map(Path, matches), *map(Path, inside)}) if path.is_file()]
+
+
+def digest(found: Sequence[File]) -> str:
+    """Returns what changes when one of the files does, or when one comes or goes."""
+    return hashlib.sha256(repr(list(map(tuple, found))).encode()).hexdigest()[:16]
 
 
 def _glob(pattern: str) -> list[str]:

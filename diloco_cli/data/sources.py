@@ -2,6 +2,7 @@
 
 import fnmatch
 import functools
+import glob
 import os
 import posixpath
 import sysconfig
@@ -37,12 +38,15 @@ class TextSource(NamedTuple):
     name: str
     parts: Sequence[SourcePart]  # none if the name is that of a prepared folder
     left_out: tuple[tuple[str, str], ...] = ()  # files, each with the reason
+    listings: tuple[tuple[str, str], ...] = ()  # patterns, each with the digest of the files that it matched
 
 
 def sources(data: CachedData, tokenizer: Tokenizer) -> list[TextSource]:
     """Those to train on. Text without weights is one source, and otherwise each of `data.paths` is."""
     if not isinstance(data, PathData | HubData):
-        return [TextSource("Python's standard library", list(_stdlib_parts()))]
+        modules = f"{glob.escape(sysconfig.get_path('stdlib'))}/*.py"
+        listing = modules, files.digest(files.expand(modules))
+        return [TextSource("Python's standard library", list(_stdlib_parts()), listings=(listing,))]
     held_out = {os.path.realpath(part.name) for each in eval_sources(data, tokenizer) for part in each.parts}
     found = _sources("data.paths", data.paths, data, tokenizer, held_out)
     everything = {os.path.realpath(part.name): part for each in found for part in each.parts}
@@ -50,7 +54,8 @@ def sources(data: CachedData, tokenizer: Tokenizer) -> list[TextSource]:
         left_out = {
             name: why for each in found for name, why in each.left_out if os.path.realpath(name) not in everything
         }
-        return [TextSource(", ".join(data.paths), list(everything.values()), tuple(left_out.items()))]
+        listings = tuple(listing for source in found for listing in source.listings)
+        return [TextSource(", ".join(data.paths), list(everything.values()), tuple(left_out.items()), listings)]
     if len(everything) < sum(len(each.parts) for each in found):
         names = [os.path.realpath(part.name) for each in found for part in each.parts]
         twice = everything[next(name for name in names if names.count(name) > 1)].name
@@ -87,12 +92,14 @@ def _sources(
 
 def _source(path: str, data: PathData | HubData, tokenizer: Tokenizer, held_out: set[str]) -> TextSource:
     if isinstance(data, HubData):
-        return TextSource(path, [_dataset(path, data)])
+        listings = ((path, files.digest(files.expand(path))),) if Path(path).is_dir() else ()
+        return TextSource(path, [_dataset(path, data)], listings=listings)
     if isinstance(data, TokenData) and is_prepared(path):
         return TextSource(path, [])
     reasons = {file: _why_left_out(file, path, data, held_out) for file in files.expand(path)}
     parts = [_file_part(file, data, tokenizer) for file, reason in reasons.items() if not reason]
-    return TextSource(path, parts, tuple((file.path, reason) for file, reason in reasons.items() if reason))
+    left_out = tuple((file.path, reason) for file, reason in reasons.items() if reason)
+    return TextSource(path, parts, left_out, listings=((path, files.digest(list(reasons))),))
 
 
 def _why_left_out(file: File, pattern: str, data: PathData, held_out: set[str]) -> str | None:

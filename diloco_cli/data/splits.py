@@ -13,6 +13,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from diloco_cli.data.chat import marks
 from diloco_cli.data.tokenizer import Ids
 
 _HELD_OUT_RUN = 4096  # tokens, about, that `by_sequences` holds out in a row
@@ -43,6 +44,7 @@ class Split(NamedTuple):
     training: Sequences
     held_out: Sequences
     description: str
+    held_out_spans: Callable[[], list[Span]] = list  # not at once, since islands have no use for what may be many
 
 
 def sequences_of(stream: TokenStream, seq_len: int, is_packed: bool = False) -> Sequences:
@@ -59,10 +61,17 @@ def by_sequences(stream: TokenStream, seq_len: int, share: float, is_packed: boo
     stride = max(run + 1, whole.size // (wanted // run))
     kept = stride - run
     held_out = whole.size // stride * run + max(0, whole.size % stride - kept)
+
+    def spans() -> list[Span]:
+        length = seq_len + is_packed
+        firsts = range(kept, whole.size, stride)
+        return [(first * length, min(first + run, whole.size) * length) for first in firsts]
+
     return Split(
         Sequences(whole.size - held_out, lambda number: whole.at(number // kept * stride + number % kept)),
         Sequences(held_out, lambda number: whole.at(number // run * stride + kept + number % run)),
         f"{held_out * seq_len:,} tokens, in evenly spaced sequences",
+        spans,
     )
 
 
@@ -72,12 +81,57 @@ def by_documents(stream: TokenStream, seq_len: int, share: float, start_token: i
     edges = [0, *itertools.chain(*spans), stream.tokens]
     others = [(begin, end) for begin, end in zip(edges[::2], edges[1::2], strict=True) if begin < end]
     training, held_out = (_Joined(stream, each, None if are_whole else start_token) for each in (others, spans))
-    sequences = sequences_of(held_out, seq_len)
-    if not sequences.size and held_out.tokens > 1:  # it repeats, to fill one sequence
-        sequences = Sequences(1, lambda _: np.resize(held_out.read(0, held_out.tokens), seq_len + 1).astype(np.int32))
     unit = "whole documents" if are_whole else "parts of documents, since there are too few whole ones of that size"
     tokens = sum(end - begin for begin, end in spans)
-    return Split(sequences_of(training, seq_len), sequences, f"{tokens:,} tokens, in {unit}")
+    description = f"{tokens:,} tokens, in {unit}"
+    return Split(sequences_of(training, seq_len), _at_least_one(held_out, seq_len), description, lambda: spans)
+
+
+def without_documents(
+    stream: TokenStream, spans: Sequence[Span], documents: Sequence[Span], seq_len: int, start_token: int
+) -> Sequences:
+    """Returns the sequences of what remains of the spans once these documents are taken out."""
+    remaining = []
+    for begin, end in spans:
+        for first, last in _overlapping(documents, begin, end):
+            remaining.append((begin, first))
+            begin = last
+        remaining.append((begin, end))
+    # A span that begins with a document has its marker. Any other is given one in place of its first token.
+    inner = [(begin + 1, end) for begin, end in remaining if begin + 1 < end]
+    return _at_least_one(_Joined(stream, inner, start_token), seq_len)
+
+
+def without_conversations(stream: TokenStream, spans: Sequence[Span], conversations: Sequence[Span]) -> Sequences:
+    """Returns the packed sequences of the spans, with no loss on these conversations. Each has another one in it."""
+
+    def has_another(begin: int, end: int) -> bool:
+        return sum(last - first for first, last in _overlapping(conversations, begin, end)) < end - begin
+
+    remaining = [span for span in spans if has_another(*span)]
+
+    def at(number: int) -> Tokens:
+        begin, end = remaining[number]
+        ids = stream.read(begin, end - begin).astype(np.int32)
+        for first, last in _overlapping(conversations, begin, end):
+            ids[first - begin : last - begin] |= marks.UNTRAINED
+        return ids
+
+    return Sequences(len(remaining), at)
+
+
+def _overlapping(spans: Sequence[Span], begin: int, end: int) -> Sequence[Span]:
+    first = bisect.bisect_right(spans, begin, key=lambda span: span[1])
+    stop = bisect.bisect_left(spans, end, key=lambda span: span[0])
+    return spans[first:stop]
+
+
+def _at_least_one(stream: TokenStream, seq_len: int) -> Sequences:
+    """A stream that is too short repeats, to fill one sequence."""
+    sequences = sequences_of(stream, seq_len)
+    if sequences.size or stream.tokens < 2:
+        return sequences
+    return Sequences(1, lambda _: np.resize(stream.read(0, stream.tokens), seq_len + 1).astype(np.int32))
 
 
 def held_out_spans(stream: TokenStream, share: float, start_token: int) -> tuple[list[Span], bool]:

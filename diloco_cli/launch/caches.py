@@ -7,21 +7,23 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from diloco_cli.data import sources
+from diloco_cli.data import files, sources
+from diloco_cli.data.chat.template import writes_date
 from diloco_cli.data.preparation import preparing
 from diloco_cli.data.preparation.cache import encoder_for
 from diloco_cli.data.shards import MANIFEST, read_manifest
 from diloco_cli.data.tokenizer import Tokenizer
 from diloco_cli.errors import DilocoError, InputError, StorageError
 from diloco_cli.launch.status import is_live
-from diloco_cli.spec.data import SyntheticData
+from diloco_cli.spec.data import ChatData, SyntheticData
 from diloco_cli.store import cache_use
 from diloco_cli.store.directory import RunDirectory
 
 # The folders are the user's choice, so only what has one of these names is ever removed.
 _COMPILED = re.compile(r".+-[0-9a-f]{64}-(cache|atime)|xla_gpu_\w+_cache_(dir|file)|programs/.+-[0-9a-f]{32}")
 _PREPARED = re.compile(
-    r"\.?(\d{5}\.(tokens|crc)|(manifest|unfinished|tokenizer|tokenizer_config)\.json|lock|in-use|run-\w+)[.\d]*"
+    r"\.*(\d{5}\.(tokens|crc)|(manifest|unfinished|tokenizer|tokenizer_config)\.json|chat_template\.jinja"
+    r"|lock|in-use|sources|run-\w+)(\.[0-9a-f]+)*"  # a file that was being written has such an ending
 )
 
 
@@ -32,14 +34,15 @@ class CacheEntry(NamedTuple):
     bytes: int
     last_used: float
     used_by: list[str]  # live runs, or a process
-    only_copy_for: list[str]  # runs whose text is gone or has changed, so that these tokens cannot be made again
+    only_copy_for: list[str]  # runs that could not make these tokens again
+    text_is_lost: bool  # it is gone or has changed
     removed: bool
 
 
 def survey(tokens: Path, compiled: Path | None, prune_after_days: float | None, force: bool) -> Iterator[CacheEntry]:
     """With a number of days, it also removes the entries that are not in use and have been idle for that long.
 
-    Tokens that a run could not make again are removed only with `force`.
+    Tokens that could not be made again are removed only with `force`.
     """
     found = [("tokens", folder) for folder in sorted(tokens.glob("*")) if _holds_tokens(folder)]
     for cache, folder in found + ([("compile", compiled)] if compiled and compiled.is_dir() else []):
@@ -67,11 +70,14 @@ def _entry(cache: str, folder: Path, is_free: bool, prune_after_days: float | No
     claims, last_used = cache_use.claims(folder), cache_use.last_used(folder)
     used_by = list(filter(_may_be_live, claims.values())) or ([] if is_free else ["a running command"])
     is_due = prune_after_days is not None and max(0, time.time() - last_used) >= prune_after_days * 86400
-    only_copy_for = [run for run in claims.values() if cache == "tokens" and _cannot_make_again(run, folder)]
-    removed = is_due and not used_by and (force or not only_copy_for)
+    is_prepared = cache == "tokens" and (folder / MANIFEST).exists()
+    only_copy_for = [run for run in claims.values() if is_prepared and _cannot_make_again(run, folder)]
+    text_is_lost = is_prepared and _is_text_lost(folder)
+    is_only_copy = text_is_lost or bool(only_copy_for)
+    removed = is_due and not used_by and (force or not is_only_copy)
     if removed:
         _remove([*[folder / MANIFEST] * (cache == "tokens"), *claims, *contents])
-    return CacheEntry(cache, str(folder), holds, size, last_used, used_by, only_copy_for, removed)
+    return CacheEntry(cache, str(folder), holds, size, last_used, used_by, only_copy_for, text_is_lost, removed)
 
 
 def _describe_tokens(folder: Path) -> str:
@@ -93,18 +99,30 @@ def _may_be_live(directory: str) -> bool:
         return True
 
 
+def _is_text_lost(folder: Path) -> bool:
+    try:
+        listings = cache_use.recorded_sources(folder) or {}
+        return any(files.digest(files.expand(pattern)) != digest for pattern, digest in listings.items())
+    except DilocoError:
+        return True
+
+
 def _cannot_make_again(directory: str, folder: Path) -> bool:
     """Says whether the run in that directory uses these tokens, and its text would no longer give them."""
     run = RunDirectory(directory)
     try:
+        # The run may have been moved. Then only the entry's own record can tell, and an earlier version left none.
+        is_unknown = cache_use.recorded_sources(folder) is None
         if not run.exists:
-            return False
+            return is_unknown
         spec = run.read_settings()
         data = spec.data
         used = {Path(prepared).name for prepared in data.prepared + data.eval_prepared}
         if isinstance(data, SyntheticData) or folder.name not in used:
-            return False
+            return is_unknown
         tokenizer = Tokenizer.of_run(run)
+        if isinstance(data, ChatData) and not data.is_date_pinned and writes_date(tokenizer):
+            return True
         encoder = encoder_for(data, tokenizer, spec.train.seq_len)
         texts = [*sources.sources(data, tokenizer), *sources.eval_sources(data, tokenizer)]
     except DilocoError:

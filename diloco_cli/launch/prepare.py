@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from diloco_cli import wording
 from diloco_cli.data.corpus import Corpus
 from diloco_cli.data.eval_sets import eval_sample
 from diloco_cli.data.files import with_absolute_paths
@@ -20,7 +21,7 @@ from diloco_cli.data.tokenizer import TEMPLATE_FILE, Tokenizer
 from diloco_cli.errors import InputError, StorageError, as_bad_input, collecting, refuse, warn
 from diloco_cli.plan.memory import may_overflow_this_machine
 from diloco_cli.report.tracking import check_login
-from diloco_cli.spec.data import CachedData
+from diloco_cli.spec.data import CachedData, SyntheticData
 from diloco_cli.spec.platforms import Gke, Local, Manual, Ssh, Virtual
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.weights import trained
@@ -35,6 +36,9 @@ from diloco_cli.transport.security import check_certificate, create_secrets
 from diloco_cli.weights.initial import InitialModel
 from diloco_cli.weights.source import files_to_inherit, mismatches, open_source, stage_source
 from diloco_cli.worker.devices import cannot_start, raised_count
+
+_MAX_PASSES = 10
+_MAX_TOY_PARAMETERS = 10_000_000
 
 
 class Resolved(NamedTuple):
@@ -124,6 +128,8 @@ def resolve(spec: RunSpec, path: Location, tokenizer: Tokenizer, keep_tokens: bo
     data, training, held_out = cache.provide(with_absolute_paths(spec.data), tokenizer, *sizes, keep_tokens)
     corpus = Corpus(data, spec.train.seq_len)
     corpus.check_fills(max(island.shape.batch_size for island in spec.islands))
+    if not data.fingerprint:  # a run that has begun may go on
+        refuse(_too_many_passes(spec.with_devices_settled(), corpus))
     sample = eval_sample(data, corpus, spec.train.seq_len, spec.eval.tokens)
 
     sections = {"data": data, "network": with_absolute_paths(spec.network), "init": with_absolute_paths(spec.init)}
@@ -131,6 +137,7 @@ def resolve(spec: RunSpec, path: Location, tokenizer: Tokenizer, keep_tokens: bo
     spec = spec.with_values(
         "data", fingerprint=corpus.fingerprint, eval_sets=sample.sets, epoch_tokens=corpus.epoch_tokens
     )
+    spec = spec.with_values("data", has_held_out_copies=any(corpus.held_out_copies))
     spec = spec.with_values("wandb", id=spec.wandb.id or secrets.token_hex(4))
     lines = [*_introduction(spec, path), *contents.describe(training, held_out), *_use_of_data(spec, corpus)]
     return Resolved(spec, sample.tokens, lines)
@@ -270,8 +277,44 @@ def _introduction(spec: RunSpec, path: Location) -> list[str]:
 
 
 def _use_of_data(spec: RunSpec, corpus: Corpus) -> Iterator[str]:
-    for (name, _, split), share in zip(corpus.sources, corpus.shares, strict=True):
-        if split.held_out.size:
-            yield f"Held out of {name}: {split.description}."
-        if (passes := share * spec.budget / (split.training.size * spec.train.seq_len)) > 1:
-            yield f"The budget is {passes:.1f} times the training text of {name}, so the text repeats."
+    for source, copies, passes in zip(corpus.sources, corpus.held_out_copies, _passes(spec, corpus), strict=True):
+        if source.split.held_out.size:
+            yield f"Held out of {source.name}: {source.split.description}."
+        if copies:
+            yield f"  Documents among them that are not evaluated on, since a copy is trained on: {len(copies):,}."
+        elif source.split.held_out.size and corpus.is_too_large_to_search:
+            yield "  The corpus is too large to search for copies of them."
+        if passes > 1:
+            yield f"The budget is {passes:.1f} times the training text of {source.name}, so the text repeats."
+
+
+def _passes(spec: RunSpec, corpus: Corpus) -> list[float]:
+    """Returns how often the budget goes through each source."""
+    sizes = [source.split.training.size * spec.train.seq_len for source in corpus.sources]
+    return [share * spec.budget / size for share, size in zip(corpus.shares, sizes, strict=True)]
+
+
+def _too_many_passes(spec: RunSpec, corpus: Corpus) -> Iterator[str]:
+    asks_for_passes = spec.train.epochs and not spec.train.steps
+    if asks_for_passes or isinstance(spec.data, SyntheticData) or _is_toy(spec):
+        return
+    setting = f"train.steps={spec.train.steps}" if spec.train.steps else f"train.tokens={spec.train.tokens}"
+    passes = _passes(spec, corpus)
+    fitting_tokens = int(spec.budget * _MAX_PASSES / max(passes))
+    for source, count in zip(corpus.sources, passes, strict=True):
+        if count > _MAX_PASSES:
+            yield (
+                f"{setting} makes {count:,.1f} passes over the {wording.count(source.stream.tokens)} tokens of "
+                f"{source.name}. More than {_MAX_PASSES} teach a model its text by heart, and have to be asked for. "
+                f"Add text, lower the budget to {fitting_tokens:,} tokens or fewer, or set train.epochs in its "
+                f"place: 1 is one pass, and {spec.budget / corpus.epoch_tokens:.4g} keeps this budget."
+            )
+
+
+def _is_toy(spec: RunSpec) -> bool:
+    """Says whether it is a small model on CPUs, as for trying things out on whatever text is at hand."""
+    if isinstance(spec.platform, Virtual):
+        is_on_cpus = spec.platform.accelerator.startswith("cpu")
+    else:
+        is_on_cpus = all(island.shape.chip.platform == "cpu" for island in spec.islands)
+    return is_on_cpus and sum(weight.size for weight in spec.weights()) <= _MAX_TOY_PARAMETERS

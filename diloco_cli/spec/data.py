@@ -50,6 +50,7 @@ class _Data(Section):
     start_token: Annotated[Natural, Not(Fact.NOT_COMPILED), Fact.NOT_REPORTED] = BYTE_VOCABULARY - 1
     is_packed: Annotated[bool, Not(Fact.NOT_COMPILED), Fact.NOT_REPORTED, Added(2, False)] = False  # conversations
     epoch_tokens: Annotated[Count | None, Fact.NOT_REPORTED, Fact.NOT_TAPED, Added(2, None)] = None
+    has_held_out_copies: Annotated[bool, Fact.NOT_REPORTED, Fact.NOT_TAPED, Added(3, False)] = False
 
     @property
     def segment_token(self) -> int | None:

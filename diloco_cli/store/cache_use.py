@@ -16,9 +16,11 @@ from typing import IO
 from diloco_cli.errors import StorageError
 from diloco_cli.spec.platforms import Gke
 from diloco_cli.spec.run import RunSpec
+from diloco_cli.store.formats import read_if_intact, write_document
 from diloco_cli.store.location import Disk, absolute, is_url
 
 _LOCK, _CLAIM_PREFIX = ".in-use", ".run-"
+_SOURCES = ".sources"
 _held: dict[str, IO[str]] = {}
 
 
@@ -50,6 +52,18 @@ def claim(spec: RunSpec) -> None:
         hold(folder)
         with contextlib.suppress(StorageError):
             (Disk(folder) / f"{_CLAIM_PREFIX}{hashlib.sha256(run).hexdigest()[:16]}").write(run, durable=False)
+
+
+def record_sources(folder: str, listings: dict[str, str]) -> None:
+    """Notes what the tokens are made from, since a run that was moved cannot be asked."""
+    if not is_url(folder):
+        with contextlib.suppress(StorageError):  # a cache that this user cannot write to is only read
+            write_document(Disk(folder) / _SOURCES, "sources", {"listings": listings})
+
+
+def recorded_sources(folder: Path) -> dict[str, str] | None:
+    document = read_if_intact(Disk(str(folder)) / _SOURCES, "sources")
+    return document["listings"] if document else None
 
 
 def claims(folder: Path) -> dict[Path, str]:

@@ -18,6 +18,7 @@ VERSIONS = {
     "stop": 1,
     "muster": 1,  # a rendezvous
     "tokens": 2,  # which can hold packed conversations
+    "sources": 1,  # of an entry in the token cache
     "baseline": 1,
     "files": 1,  # the checksums of a folder's
     "backup": 1,

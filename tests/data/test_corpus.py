@@ -1,3 +1,4 @@
+import json
 from itertools import pairwise
 from types import SimpleNamespace
 
@@ -6,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from diloco_cli.data import splits
+from diloco_cli.data import copies, splits
 from diloco_cli.data.corpus import Corpus
 from diloco_cli.data.eval_sets import short_names
 from diloco_cli.data.files import with_absolute_paths
@@ -135,3 +136,46 @@ def test_the_built_in_corpora(name, has_code):
     assert corpus.sources[0].stream.tokens > 5_000_000
     assert sample.shape == (512, 129)
     assert (b"    def " in sample.astype(np.uint8).tobytes()) == has_code
+
+
+def documents_in(rows):
+    """The whole ones in consecutive sequences of bytes."""
+    ids = [token for row in rows for token in row[1:]]
+    return "".join("\0" if token == 256 else chr(token) for token in ids).split("\0")[:-1]
+
+
+def records(folder, texts, name="a.jsonl"):
+    return saved(folder, "".join(json.dumps({"text": text}) + "\n" for text in texts), name)
+
+
+NOTES = [f"Note {number} on the tide." for number in range(400)]
+
+
+@pytest.mark.parametrize("chunk", [7, 2**22])
+@pytest.mark.parametrize("is_mixture", [False, True])
+def test_a_held_out_document_that_is_also_trained_on_is_not_evaluated_on(is_mixture, chunk, tmp_path, monkeypatch):
+    monkeypatch.setattr(copies, "_CHUNK_TOKENS", chunk)
+    paths = records(tmp_path, NOTES), records(tmp_path, [*NOTES[::2], *map(str.upper, NOTES[:300])], "b.jsonl")
+    settings = {"seq_len": 1, "held_out": 0.3, "weights": (1, 1) if is_mixture else None}
+    corpus = corpus_of(*paths, **settings)
+    trained = {text for source in corpus.sources for text in documents_in(every(source.split.training))}
+    held_out = {text for source in corpus.sources for text in documents_in(every(source.split.held_out))}
+    assert len(held_out & trained) > 10
+    evaluated = set(documents_in(corpus.sample(10**9).tolist()))
+    assert evaluated & trained == set()
+    assert len((held_out - trained) ^ evaluated) <= 2  # where one source's sample ends and the next begins
+
+    def resumed(**recorded):
+        return corpus_of(*paths, **settings, fingerprint=corpus.fingerprint, **recorded).sample(10**9).tolist()
+
+    assert resumed(has_held_out_copies=True) == corpus.sample(10**9).tolist()
+    assert resumed() == [row for source in corpus.sources for row in every(source.split.held_out)]
+
+
+@pytest.mark.parametrize("by", ["documents", "sequences"])
+def test_a_text_that_is_there_twice_has_nothing_to_hold_out(by, tmp_path):
+    once = corpus_of(saved(tmp_path, TEXT, "in/a.txt"), held_out_by=by)
+    assert once.sample(10**9).tolist() == every(once.sources[0].split.held_out)
+    saved(tmp_path, TEXT, "in/a copy.txt")
+    with pytest.raises(InputError, match=r"also occurs in the training text.*data\.eval_paths"):
+        corpus_of(tmp_path / "in", held_out_by=by).sample(1000)

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -13,6 +14,7 @@ from diloco_cli.store.checkpointing.checkpoints import Checkpoints
 from diloco_cli.store.checkpointing.saved_model import model_hash
 from diloco_cli.store.directory import RunDirectory
 from support.command import ENDLESS, QUICK, Background, diloco, events, in_process, summary, train
+from support.corpora import provided, saved
 
 TEXT = "".join(f"Line {number} of a text that is only here.\n" for number in range(3000))
 OWN_TEXT = "data=text", "data.paths=text.txt", "data.cache=tokens"
@@ -135,6 +137,27 @@ def test_prune_keeps_the_only_tokens_of_a_run_unless_it_is_forced(tmp_path):
     (tmp_path / "text.txt").unlink()
     assert cache("prune") == ([str(tmp_path / "run")], False)
     assert cache("prune", "--force") == ([str(tmp_path / "run")], True)
+
+
+@pytest.mark.parametrize("change", ["none", "edited", "removed", "grown", "not recorded"])
+def test_prune_keeps_the_only_tokens_of_a_run_that_was_moved(change, tmp_path):
+    text = saved(tmp_path, TEXT, "corpus/a.txt")
+    entry = Path(provided(text.parent, cache=str(tmp_path / "tokens")).data.prepared[0])
+    entry = shutil.copytree(entry, tmp_path / "cache" / entry.name)  # which this process does not hold
+    saved(entry, str(tmp_path / "where the run was"), ".run-0123")
+    saved(entry, "{{ messages }}", "chat_template.jinja")
+    changes = {
+        "none": lambda: None,
+        "edited": lambda: text.write_text("Another text."),
+        "removed": text.unlink,
+        "grown": lambda: saved(tmp_path, "More.", "corpus/b.txt"),
+        "not recorded": (entry / ".sources").unlink,
+    }
+    changes[change]()
+    prune = "cache", "prune", f"data.cache={entry.parent}", "platform.compile_cache=null"
+    assert ("only `prune --force` removes it" in in_process(*prune).stdout) == entry.exists() == (change != "none")
+    in_process(*prune, "--force")
+    assert not entry.exists()
 
 
 def test_a_pinned_directory_is_not_changed_once_it_is_gone_or_another_runs(tmp_path):

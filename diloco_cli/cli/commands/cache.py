@@ -23,7 +23,7 @@ ARGUMENTS = (
     CONFIG_DIR,
     TOP_CONFIG,
     Argument("--older-than", type=float, metavar="DAYS", help="prune only what has not been used for this long"),
-    flag("--force", help="also prune the tokens of runs whose text is gone or has changed; they then cannot resume"),
+    flag("--force", help="also prune tokens whose text is gone or has changed; their runs then cannot resume"),
     JSON,
 )
 
@@ -59,6 +59,8 @@ def run(options: Options) -> int:
         state = "removed" if each.removed else f"in use by {', '.join(each.used_by)}" if each.used_by else idle
         if each.only_copy_for and not each.removed:
             state += f"; the only copy for {', '.join(each.only_copy_for)}, so only `prune --force` removes it"
+        elif each.text_is_lost and not each.removed:
+            state += "; its text is gone or has changed, so only `prune --force` removes it"
         print(f"{wording.size(each.bytes):>9}  {each.folder}\n{'':11}{each.holds}; {state}")
     print(f"Freed {wording.size(freed)}. " * (days is not None) + f"The caches hold {wording.size(kept)}.")
     return 0

@@ -90,6 +90,8 @@ def cached_at(source: TextSource, encoder: Encoder, data: CachedData) -> str:
     folder = posixpath.join(data.cache, preparing.recipe(source, encoder)) if source.parts else source.name
     if cache_use.is_token_entry(folder):
         cache_use.hold(folder)
+        if source.parts:
+            cache_use.record_sources(folder, dict(source.listings))
     return folder
 
 

@@ -65,9 +65,7 @@ class GkeScheduler(Scheduler):
         created: list[tuple[Cluster, Object]] = []
         try:
             for cluster in {_place(each): each for each in map(self._cluster_of, roles)}.values():
-                if not self._get(cluster, "secrets"):
-                    _create(cluster, jobsets.secret(self._spec, cluster, self._secrets_for(cluster)), created)
-                announce(self._platform.env, f"the pods in {cluster.context}")
+                self._provide_secret(cluster, roles, created)
             for role in roles:
                 if self._needs_balancer(role) and not self._syncer_ip:
                     self._syncer_ip = self._await_balancer()
@@ -120,6 +118,17 @@ class GkeScheduler(Scheduler):
             return [jobset]
         needs_balancer = bool(self._platform.syncer_ip) or any(map(self._is_in_other_cluster, self._by_region))
         return [jobsets.service(role, cluster, self._platform, needs_balancer), jobset]
+
+    def _provide_secret(self, cluster: Cluster, roles: Sequence[Role], created: list[tuple[Cluster, Object]]) -> None:
+        """Creates the run's Secret, or adds to it the variables of islands that join."""
+        announce(self._platform.env, f"the pods in {cluster.context}")
+        here = [role for role in roles if _place(self._cluster_of(role)) == _place(cluster)]
+        variables = jobsets.secret_variables(here)
+        if not self._get(cluster, "secrets"):
+            _create(cluster, jobsets.secret(self._spec, cluster, self._secrets_for(cluster) | variables), created)
+        elif variables:
+            patch = jobsets.secret(self._spec, cluster, variables)
+            _kubectl(cluster, "patch", "secret", self._stem, "--type=merge", "--patch-file=/dev/stdin", stdin=patch)
 
     def _secrets_for(self, cluster: Cluster) -> dict[str, bytes]:
         """A cluster that has only islands gets neither the TLS key nor the user's key of W&B."""

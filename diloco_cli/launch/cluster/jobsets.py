@@ -1,8 +1,9 @@
 """The Kubernetes objects of a run. Each role is a JobSet of its own, since a JobSet restarts whole."""
 
 import base64
-from collections.abc import Mapping, Sequence
-from typing import Any
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, cast
 
 from diloco_cli.launch.cluster.scheduler import Role, stem
 from diloco_cli.spec.platforms import UNSET, Cluster, Gke
@@ -43,6 +44,15 @@ _POD_FIELDS = {
 def secret(spec: RunSpec, cluster: Cluster, values: Mapping[str, bytes]) -> Object:
     data = {key: base64.b64encode(value).decode() for key, value in values.items()}
     return {"apiVersion": "v1", "kind": "Secret", "metadata": _metadata(spec, cluster, stem(spec)), "data": data}
+
+
+def secret_variables(roles: Iterable[Role]) -> dict[str, bytes]:
+    """Returns what the Secret must hold of platform.env for these roles."""
+    values = {}
+    for role in roles:
+        for name, value in _private_variables(role).items():
+            values[_secret_key(role, name)] = os.fsencode(value)
+    return values
 
 
 def service(role: Role, cluster: Cluster, platform: Gke, needs_balancer: bool) -> Object:
@@ -203,16 +213,38 @@ def _environment(role: Role) -> list[Object]:
     needed += [] if role.name == SYNCER else [security.AUTHORITY_VARIABLE]
     needed += [] if role.island else [security.CERTIFICATE_VARIABLE, security.KEY_VARIABLE]
     optional = [] if role.dials_syncer else ["WANDB_API_KEY"]
-    values = role.environment
-    if _has_gpus(role):  # GKE mounts the driver's libraries, but does not tell the loader of them
-        values[_LIBRARY_PATH] = ":".join(filter(None, (values.get(_LIBRARY_PATH), _GPU_DRIVER)))
-    variables: list[Object] = [{"name": name, "value": _literal(value)} for name, value in values.items()]
+    private = _private_variables(role)
+    variables: list[Object] = []
+    for name, value in _variables(role).items():
+        if name in private:
+            source: Object = {"name": stem(role.spec), "key": _secret_key(role, name)}
+            variables.append({"name": name, "valueFrom": {"secretKeyRef": source}})
+        else:
+            variables.append({"name": name, "value": _literal(value)})
     for name in needed + optional:
         source = {"name": stem(role.spec), "key": name} | _present(optional=name in optional)
         variables.append({"name": name, "valueFrom": {"secretKeyRef": source}})
     for name, field in _POD_FIELDS.items() if role.island else ():
         variables.append({"name": name, "valueFrom": {"fieldRef": {"fieldPath": field}}})
     return variables
+
+
+def _variables(role: Role) -> dict[str, str]:
+    values = role.environment
+    if _has_gpus(role):  # GKE mounts the driver's libraries, but does not tell the loader of them
+        values[_LIBRARY_PATH] = ":".join(filter(None, (values.get(_LIBRARY_PATH), _GPU_DRIVER)))
+    return values
+
+
+def _private_variables(role: Role) -> dict[str, str]:
+    """Returns those of platform.env, which may hold tokens."""
+    names = cast(Gke, role.spec.platform).env
+    return {name: value for name, value in _variables(role).items() if name in names}
+
+
+def _secret_key(role: Role, name: str) -> str:
+    """Each role has keys of its own, since an island that joins may have other values."""
+    return f"{role.name}.{name}"
 
 
 def _literal(text: str) -> str:

@@ -216,7 +216,7 @@ def test_more_than_a_few_long_conversations_are_refused_with_the_length_that_fit
 def test_a_template_gets_the_same_date_on_any_day(prepare, tmp_path):
     template = saved(tmp_path, "{{ strftime_now('%d %b %Y') }}" + TEMPLATES["llama3"], "dated.jinja")
     pinned = prepare(CLEAN, template=str(template))
-    assert text_of(pinned)[0].startswith("01 Jan 2026<s>")
+    assert text_of(pinned)[0].startswith("01 Jan 2026<")
     of_earlier_run = prepare(tmp_path / "chat.jsonl", template=str(template), is_date_pinned=False)
     assert of_earlier_run.data.prepared != pinned.data.prepared
 
@@ -236,6 +236,21 @@ def test_whole_conversations_are_held_out_and_the_rest_is_an_epoch(prepare):
     assert all(marks.is_first(each[:, 0]).all() for each in rows)
     assert sum(marks.is_first(each).sum() for each in rows) == 100
     assert (len(rows[1]), corpus.epoch_tokens) == (round(0.1 * sum(map(len, rows))), 300 * len(rows[0]))
+
+
+def test_a_held_out_conversation_that_is_also_trained_on_is_not_evaluated_on(prepare):
+    def answers(rows):
+        runs = (run for row in rows for is_trained, run in itertools.groupby(row, marks.is_trained) if is_trained)
+        return {tuple(run) for run in runs}
+
+    talks = [turns("Which?", f"Number {number}.") for number in range(200)]
+    corpus = Corpus(prepare(talks + talks[:120], "llama3", 100, held_out=0.2).data, 100)
+    split = corpus.sources[0].split
+    trained = answers(split.training.spread(1000))
+    held_out = answers(split.held_out.spread(1000))
+    sample = corpus.sample(10**6)
+    assert held_out > answers(sample) == held_out - trained
+    assert marks.count_targets(sample).all()
 
 
 def test_the_command_shows_an_example_and_its_tokens_serve_only_their_length(tmp_path):

@@ -18,7 +18,7 @@ from diloco_cli.spec.platforms import Cluster
 from diloco_cli.worker import watchdog
 from support.command import AWKWARD, DILOCO, QUICK, diloco, eventually, summary
 from support.corpora import DOCUMENTS, saved
-from support.pods import Pods
+from support.pods import Pods, container_of
 from support.specs import make_spec
 
 pytestmark = pytest.mark.cluster
@@ -65,7 +65,7 @@ def status(path):
     ("experiment", "islands"), [("gemma12b_mixed", 8), ("gemma27b_multislice", 4), ("tpu_smoke", 2)]
 )
 def test_each_tpu_experiment_is_submitted_seen_and_stopped(experiment, islands, site, kubernetes):
-    submit(f"+experiment={experiment}", f"run.name=Sweep_{experiment}_With_A_Very_Long_Name")
+    submit(f"+experiment={experiment}", "train.epochs=2", f"run.name=Sweep_{experiment}_With_A_Very_Long_Name")
     jobsets, (path,) = kubernetes.get("jobsets"), site.iterdir()
     # The definition says little about a Job, so those are vetted as the controller would create them.
     jobs = [
@@ -100,6 +100,19 @@ def test_the_pods_of_a_sharded_syncer_train_over_tls_behind_one_service(site, ku
     assert summary(site / "sharded")["model_hash"]
 
 
+def test_the_values_of_platform_env_are_in_the_secret_also_for_an_island_that_joins(site, kubernetes):
+    submit(*TINY_FLEET, "topology.pools.far.count=1", "data=text", "platform.env.MY_TOKEN=hush-1", "run.name=env")
+    joined = diloco("join", site / "env", "platform.env.MY_TOKEN=hush-2")
+    assert joined.returncode == 0, joined.stderr
+    assert "hush" not in json.dumps(kubernetes.get("jobsets"))
+    secrets = {secret["metadata"]["namespace"]: secret for secret in kubernetes.get("secrets")}
+    tokens = {}
+    for found in kubernetes.get("jobsets"):
+        _, variables = container_of(found, secrets[found["metadata"]["namespace"]])
+        tokens[found["metadata"]["labels"]["app.kubernetes.io/component"]] = variables["MY_TOKEN"]
+    assert tokens == {"syncer": "hush-1", "island-0": "hush-1", "island-1": "hush-2"}
+
+
 def test_a_gpu_pod_that_avoids_nodes_is_valid(kubernetes):
     spec = make_spec("platform=gke", "platform.submit=false", "topology=one_gpu")
     island = jobset(Role(spec, spec.islands[0]), Cluster(context="any"), spec.platform, "syncer", ["slow-a", "slow-b"])
@@ -109,7 +122,7 @@ def test_a_gpu_pod_that_avoids_nodes_is_valid(kubernetes):
 
 
 def test_the_flagship_is_one_command_and_can_be_operated(site, kubernetes):
-    command = [DILOCO, "train", "+experiment=gemma12b", "run.name=big", "platform.syncer_ip=null"]
+    command = [DILOCO, "train", "+experiment=gemma12b", "run.name=big", "train.epochs=2", "platform.syncer_ip=null"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as launcher:
         print("y", file=launcher.stdin, flush=True)
         (service,) = eventually(lambda: kubernetes.get("services") or launcher.poll(), "the Service")

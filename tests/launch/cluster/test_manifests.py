@@ -8,9 +8,12 @@ import yaml
 
 from diloco_cli.cli.config.compose import compose_spec
 from diloco_cli.errors import InputError
-from diloco_cli.launch.cluster import scheduler_of
+from diloco_cli.launch.cluster import jobsets, scheduler_of
 from diloco_cli.launch.cluster.scheduler import Role, stem
+from diloco_cli.spec.platforms import Cluster
+from diloco_cli.transport.security import AUTHORITY_VARIABLE
 from support.command import diloco
+from support.pods import container_of
 from support.specs import make_spec
 
 SITE = Path(__file__).parents[3] / "docs/examples/site.yaml"
@@ -103,11 +106,21 @@ def test_only_a_gpu_pod_is_shown_the_driver_and_given_shared_memory():
         paths = [each["value"] for each in container["env"] if each["name"] == "LD_LIBRARY_PATH"]
         return paths, {each["mountPath"]: volumes[each["name"]] for each in container.get("volumeMounts", ())}
 
+    driver = ["/usr/local/nvidia/lib64"]
     memory = {"/dev/shm": {"emptyDir": {"medium": "Memory"}}}
-    assert (found("island-0"), found("syncer")) == ((["/usr/local/nvidia/lib64"], memory), ([], {}))
-    own = "platform.env.LD_LIBRARY_PATH=/mine", "platform.volume_claim=c", "platform.volume_path=/v"
+    assert (found("island-0"), found("syncer")) == ((driver, memory), ([], {}))
     shared = {"/v": {"persistentVolumeClaim": {"claimName": "c"}}}
-    assert found("island-0", *own) == (["/mine:/usr/local/nvidia/lib64"], shared | memory)
+    assert found("island-0", "platform.volume_claim=c", "platform.volume_path=/v") == (driver, shared | memory)
+
+
+def test_the_values_of_platform_env_reach_a_pod_through_the_secret_alone():
+    settings = "platform=gke", "topology=one_gpu", "platform.env={MY_TOKEN:'hush$$',EMPTY:'',LD_LIBRARY_PATH:/hush}"
+    assert "hush" not in str(manifests(*settings))
+    spec = make_spec(DRAFT, *settings)
+    values = jobsets.secret_variables([Role(spec, spec.islands[0])]) | {"DILOCO_TOKEN": b"a", AUTHORITY_VARIABLE: b"b"}
+    _, variables = container_of(jobset("island-0", *settings), jobsets.secret(spec, Cluster(context="any"), values))
+    expected = {"MY_TOKEN": "hush$$", "EMPTY": "", "LD_LIBRARY_PATH": "/hush:/usr/local/nvidia/lib64"}
+    assert expected.items() <= variables.items()
 
 
 @pytest.mark.parametrize(

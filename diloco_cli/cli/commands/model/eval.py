@@ -37,8 +37,9 @@ from diloco_cli.data.tokenizer import Tokenizer
 from diloco_cli.errors import InputError, refuse
 from diloco_cli.spec.architecture import length_problems
 from diloco_cli.spec.checks.validation import validate
-from diloco_cli.spec.data import ChatData, PathData, eval_paths_of, holds_out_documents
+from diloco_cli.spec.data import ChatData, Data, PathData, eval_paths_of, holds_out_documents
 from diloco_cli.spec.run import RunSpec
+from diloco_cli.store.cache_use import is_token_entry
 from diloco_cli.weights.source import ModelSource, RunModel, open_source
 
 _HELD_OUT = flag("--held-out", help="of the text that you name, take the held-out part only")
@@ -98,7 +99,14 @@ def _sample(source: ModelSource, tokenizer: Tokenizer, options: Options) -> tupl
             f"{' and '.join(_split_by(start))}. Name a text of its own, with data.eval_paths=..."
         )
     check_settings(data, tokenizer, keys)
-    corpus = Corpus(cache.provide(data, tokenizer, vocab_size, seq_len).data, seq_len)
+    data = cache.provide(data, tokenizer, vocab_size, seq_len).data
+    corpus = Corpus(data, seq_len)
+    if isinstance(source, RunModel) and held_out and not _are_tokens_of(start, data, corpus):
+        raise InputError(
+            f"The tokens of {' and '.join(text.name for text in corpus.sources)} are not those that the run was "
+            "split on, so their held-out part may be text that it trained on. Leave out the data settings to use the "
+            "run's own sample, or name a text that it has not seen with data.eval_paths=..."
+        )
     if not len(sample := corpus.sample(spec.eval.tokens, held_out)):
         raise InputError(f"The text is too short for one sequence of train.seq_len={seq_len}. Lower that.")
     what = ("the held-out part of " if held_out else "") + " and ".join(each.name for each in corpus.sources)
@@ -131,6 +139,12 @@ def _amended(start: RunSpec, keys: Sequence[str], options: Options) -> RunSpec:
         data["eval_paths"] = None
     data["fingerprint"] = None if any(key.startswith("data") for key in keys) else start.data.fingerprint
     return validate(config)
+
+
+def _are_tokens_of(run: RunSpec, data: Data, corpus: Corpus) -> bool:
+    """Says whether the corpus is the run's, or some of its sources. An entry of the cache never changes its tokens."""
+    entries = set(filter(is_token_entry, run.data.prepared))
+    return corpus.fingerprint == run.data.fingerprint or (bool(data.prepared) and entries >= set(data.prepared))
 
 
 def _split_by(spec: RunSpec) -> dict[str, object]:
