@@ -307,7 +307,7 @@ def _too_many_passes(spec: RunSpec, corpus: Corpus) -> Iterator[str]:
                 f"{setting} makes {count:,.1f} passes over the {wording.count(source.stream.tokens)} tokens of "
                 f"{source.name}. More than {_MAX_PASSES} teach a model its text by heart, and have to be asked for. "
                 f"Add text, lower the budget to {fitting_tokens:,} tokens or fewer, or set train.epochs in its "
-                f"place: 1 is one pass, and {spec.budget / corpus.epoch_tokens:.4g} keeps this budget."
+                f"place: 1 is one pass, and {spec.budget / corpus.epoch_tokens:.2f} keeps this budget."
             )
 
 

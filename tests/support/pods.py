@@ -41,14 +41,16 @@ def container_of(jobset, secret, slice=0, host=0):
 
 
 class Pods(contextlib.AbstractContextManager):
-    def __init__(self, folder, jobsets, secret):
+    def __init__(self, folder, jobsets, secrets):
         self.running, self.exit_codes, self._is_over = {}, defaultdict(list), False
-        self._folder, self._secret, self._threads = folder, secret, []
+        self._folder, self._threads = folder, []
+        self._secrets = {secret["metadata"]["namespace"]: secret for secret in secrets}
         self.add(jobsets)
 
     def add(self, jobsets):
         for jobset in jobsets:
-            self._threads.append(threading.Thread(target=self._keep, args=(self._folder, jobset, self._secret)))
+            secret = self._secrets[jobset["metadata"]["namespace"]]
+            self._threads.append(threading.Thread(target=self._keep, args=(self._folder, jobset, secret)))
             self._threads[-1].start()
 
     def _keep(self, folder, jobset, secret):

@@ -94,7 +94,7 @@ def test_the_pods_of_a_sharded_syncer_train_over_tls_behind_one_service(site, ku
     assert served == {("syncer", 17447), ("shard-0", 17448), ("shard-1", 17449)}
     # There is no cluster DNS here.
     jobsets = json.loads(json.dumps(jobsets).replace(f"{service['metadata']['name']}.europe-west4.svc", "127.0.0.1"))
-    with Pods(tmp_path, jobsets, kubernetes.get("secrets")[0]) as running:
+    with Pods(tmp_path, jobsets, kubernetes.get("secrets")) as running:
         running.wait()
     assert running.exit_codes == {"syncer": [0], "shard-0": [0], "shard-1": [0], "island-0": [0]}
     assert summary(site / "sharded")["model_hash"]
@@ -208,7 +208,7 @@ def test_the_manifests_train_a_run_in_a_bucket_through_a_freeze_and_a_kill(
     (syncer,) = eventually(lambda: kubernetes.get("jobsets") or (launch.done() and launch.result()), "the syncer")
     as_its_controller = "--subresource=status", "--type=merge", "-p", '{"status": {"restarts": 0}}'
     kubernetes.kubectl("patch", "jobset", syncer["metadata"]["name"], "-n", "europe-west4", *as_its_controller)
-    with Pods(tmp_path, [syncer], kubernetes.get("secrets")[0]) as pods:
+    with Pods(tmp_path, [syncer], kubernetes.get("secrets")) as pods:
         launch.result()
         assert any("/claims/" in name for name in list(bucket.objects))
         pods.add(each for each in kubernetes.get("jobsets") if each["metadata"]["uid"] != syncer["metadata"]["uid"])
