@@ -2,9 +2,9 @@
 
 import contextlib
 import glob
+import hashlib
 import io
-import posixpath
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -72,6 +72,11 @@ def expand(pattern: str) -> list[File]:
     return [local_file(path) for path in sorted({*map(Path, matches), *map(Path, inside)}) if path.is_file()]
 
 
+def digest(found: Sequence[File]) -> str:
+    """Returns what changes when one of the files does, or when one comes or goes."""
+    return hashlib.sha256(repr(list(map(tuple, found))).encode()).hexdigest()[:16]
+
+
 def _glob(pattern: str) -> list[str]:
     return glob.glob(pattern, recursive=True)  # noqa: PTH207 - Path.glob takes no absolute pattern
 
@@ -94,8 +99,13 @@ def _expand_url(pattern: str) -> list[File]:
             str(next((about[field] for field in _VERSION_FIELDS if field in about), "")),
         )
         for name, about in sorted(found.items())
-        if about["type"] == "file" and not posixpath.basename(name).startswith(".")
+        if about["type"] == "file" and not _is_hidden(name, pattern)
     ]
+
+
+def _is_hidden(path: str, pattern: str) -> bool:
+    """Applies the rule of `glob` on a disk: a name that begins with a dot is found only if the pattern has that dot."""
+    return f"/{path}".count("/.") > pattern.count("/.")
 
 
 def _matches(store: Any, pattern: str) -> dict[str, Any]:

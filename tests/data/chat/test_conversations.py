@@ -146,10 +146,14 @@ def test_a_bad_record_is_named_by_file_and_line_or_else_skipped(prepare, record,
 @pytest.mark.parametrize(
     ("template", "cause"),
     [
-        ("{{ messages.__class__.__mro__ }}", "line 1: the chat template fails .*unsafe"),
-        ("{{ messages.clear() }}", "line 1: the chat template fails .*unsafe"),
+        ("{{ messages.__class__.__mro__ }}", "the chat template fails .*unsafe"),
+        ("{{ messages.clear() }}", "the chat template fails .*unsafe"),
         ("{{ messages[0].content }}", "leaves the assistant's words out"),
         ("\n{% for each in messages %}", "not valid Jinja, in line 2"),
+        (
+            "{% for turn in messages %}{{ turn.role }}: {{ turn.content }}\n{% endfor %}",
+            r"no special token .* never learn to stop\. .*data\.template.*eos_token",
+        ),
         ("User: {prompt}", "is not a chat template"),
     ],
 )
@@ -188,8 +192,33 @@ def test_long_conversations_are_cut_or_dropped_and_counted(prepare):
     assert [(each.cut_conversations, each.dropped_conversations) for each in counts] == [(1, 1), (0, 2)]
     assert text_of(dropped) == text_of(cut)[:1]
     assert text_of(prepare(talks[1:2], "llama3"))[0].startswith(text_of(cut)[1])
-    with pytest.raises(InputError, match=r"All 3 conversations .* too long for train\.seq_len=4"):
+    with pytest.raises(
+        InputError, match=r"All 3 conversations .* too long for train\.seq_len=4\. Set train\.seq_len=256"
+    ):
         prepare(talks, "llama3", 4)
+
+
+def test_more_than_a_few_long_conversations_are_refused_with_the_length_that_fits(prepare, tmp_path):
+    def counts(seq_len, **settings):
+        return prepare(path, "llama3", seq_len, **settings).training[0].manifest.counts
+
+    talks = [*[turns("a", "b")] * 18, turns("a", "#" * 100), turns("a", "#" * 300)]
+    path = jsonl(tmp_path / "long.jsonl", talks)
+    refusal = r"2 of the 20 .* than train\.seq_len=40, .* train\.seq_len=384, which fits all, or .*=128, which cuts 1\."
+    with pytest.raises(InputError, match=refusal):
+        counts(40)
+    assert counts(40, too_long="cut").cut_conversations == 2
+    with pytest.raises(InputError, match=refusal):
+        counts(40, auto_prepare_mb=0)
+    assert (counts(128).cut_conversations, counts(384).cut_conversations) == (1, 0)
+
+
+def test_a_template_gets_the_same_date_on_any_day(prepare, tmp_path):
+    template = saved(tmp_path, "{{ strftime_now('%d %b %Y') }}" + TEMPLATES["llama3"], "dated.jinja")
+    pinned = prepare(CLEAN, template=str(template))
+    assert text_of(pinned)[0].startswith("01 Jan 2026<")
+    of_earlier_run = prepare(tmp_path / "chat.jsonl", template=str(template), is_date_pinned=False)
+    assert of_earlier_run.data.prepared != pinned.data.prepared
 
 
 @given(st.lists(st.integers(1, 20), max_size=60))
@@ -207,6 +236,21 @@ def test_whole_conversations_are_held_out_and_the_rest_is_an_epoch(prepare):
     assert all(marks.is_first(each[:, 0]).all() for each in rows)
     assert sum(marks.is_first(each).sum() for each in rows) == 100
     assert (len(rows[1]), corpus.epoch_tokens) == (round(0.1 * sum(map(len, rows))), 300 * len(rows[0]))
+
+
+def test_a_held_out_conversation_that_is_also_trained_on_is_not_evaluated_on(prepare):
+    def answers(rows):
+        runs = (run for row in rows for is_trained, run in itertools.groupby(row, marks.is_trained) if is_trained)
+        return {tuple(run) for run in runs}
+
+    talks = [turns("Which?", f"Number {number}.") for number in range(200)]
+    corpus = Corpus(prepare(talks + talks[:120], "llama3", 100, held_out=0.2).data, 100)
+    split = corpus.sources[0].split
+    trained = answers(split.training.spread(1000))
+    held_out = answers(split.held_out.spread(1000))
+    sample = corpus.sample(10**6)
+    assert held_out > answers(sample) == held_out - trained
+    assert marks.count_targets(sample).all()
 
 
 def test_the_command_shows_an_example_and_its_tokens_serve_only_their_length(tmp_path):

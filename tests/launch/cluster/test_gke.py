@@ -18,7 +18,7 @@ from diloco_cli.spec.platforms import Cluster
 from diloco_cli.worker import watchdog
 from support.command import AWKWARD, DILOCO, QUICK, diloco, eventually, summary
 from support.corpora import DOCUMENTS, saved
-from support.pods import Pods
+from support.pods import Pods, container_of
 from support.specs import make_spec
 
 pytestmark = pytest.mark.cluster
@@ -65,7 +65,7 @@ def status(path):
     ("experiment", "islands"), [("gemma12b_mixed", 8), ("gemma27b_multislice", 4), ("tpu_smoke", 2)]
 )
 def test_each_tpu_experiment_is_submitted_seen_and_stopped(experiment, islands, site, kubernetes):
-    submit(f"+experiment={experiment}", f"run.name=Sweep_{experiment}_With_A_Very_Long_Name")
+    submit(f"+experiment={experiment}", "train.epochs=2", f"run.name=Sweep_{experiment}_With_A_Very_Long_Name")
     jobsets, (path,) = kubernetes.get("jobsets"), site.iterdir()
     # The definition says little about a Job, so those are vetted as the controller would create them.
     jobs = [
@@ -94,10 +94,23 @@ def test_the_pods_of_a_sharded_syncer_train_over_tls_behind_one_service(site, ku
     assert served == {("syncer", 17447), ("shard-0", 17448), ("shard-1", 17449)}
     # There is no cluster DNS here.
     jobsets = json.loads(json.dumps(jobsets).replace(f"{service['metadata']['name']}.europe-west4.svc", "127.0.0.1"))
-    with Pods(tmp_path, jobsets, kubernetes.get("secrets")[0]) as running:
+    with Pods(tmp_path, jobsets, kubernetes.get("secrets")) as running:
         running.wait()
     assert running.exit_codes == {"syncer": [0], "shard-0": [0], "shard-1": [0], "island-0": [0]}
     assert summary(site / "sharded")["model_hash"]
+
+
+def test_the_values_of_platform_env_are_in_the_secret_also_for_an_island_that_joins(site, kubernetes):
+    submit(*TINY_FLEET, "topology.pools.far.count=1", "data=text", "platform.env.MY_TOKEN=hush-1", "run.name=env")
+    joined = diloco("join", site / "env", "platform.env.MY_TOKEN=hush-2")
+    assert joined.returncode == 0, joined.stderr
+    assert "hush" not in json.dumps(kubernetes.get("jobsets"))
+    secrets = {secret["metadata"]["namespace"]: secret for secret in kubernetes.get("secrets")}
+    tokens = {}
+    for found in kubernetes.get("jobsets"):
+        _, variables = container_of(found, secrets[found["metadata"]["namespace"]])
+        tokens[found["metadata"]["labels"]["app.kubernetes.io/component"]] = variables["MY_TOKEN"]
+    assert tokens == {"syncer": "hush-1", "island-0": "hush-1", "island-1": "hush-2"}
 
 
 def test_a_gpu_pod_that_avoids_nodes_is_valid(kubernetes):
@@ -109,7 +122,7 @@ def test_a_gpu_pod_that_avoids_nodes_is_valid(kubernetes):
 
 
 def test_the_flagship_is_one_command_and_can_be_operated(site, kubernetes):
-    command = [DILOCO, "train", "+experiment=gemma12b", "run.name=big", "platform.syncer_ip=null"]
+    command = [DILOCO, "train", "+experiment=gemma12b", "run.name=big", "train.epochs=2", "platform.syncer_ip=null"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as launcher:
         print("y", file=launcher.stdin, flush=True)
         (service,) = eventually(lambda: kubernetes.get("services") or launcher.poll(), "the Service")
@@ -195,7 +208,7 @@ def test_the_manifests_train_a_run_in_a_bucket_through_a_freeze_and_a_kill(
     (syncer,) = eventually(lambda: kubernetes.get("jobsets") or (launch.done() and launch.result()), "the syncer")
     as_its_controller = "--subresource=status", "--type=merge", "-p", '{"status": {"restarts": 0}}'
     kubernetes.kubectl("patch", "jobset", syncer["metadata"]["name"], "-n", "europe-west4", *as_its_controller)
-    with Pods(tmp_path, [syncer], kubernetes.get("secrets")[0]) as pods:
+    with Pods(tmp_path, [syncer], kubernetes.get("secrets")) as pods:
         launch.result()
         assert any("/claims/" in name for name in list(bucket.objects))
         pods.add(each for each in kubernetes.get("jobsets") if each["metadata"]["uid"] != syncer["metadata"]["uid"])
