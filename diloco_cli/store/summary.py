@@ -33,7 +33,7 @@ def end_run(run: RunDirectory, spec: RunSpec, events: EventWriter, stop: Stop, *
 def _repeated_tokens(spec: RunSpec, progress: Progress, kept_tokens: int) -> int:
     """Returns the tokens that were trained on again, after a fault or to fill the last batches of a whole pass."""
     after_faults = max(0, progress.tokens + progress.repeated_tokens - kept_tokens)
-    ends_with_a_pass = spec.train.steps is None and spec.train.epochs and spec.train.epochs % 1 == 0
+    ends_with_a_pass = spec.data.epoch_tokens and progress.budget % spec.data.epoch_tokens == 0
     return after_faults + max(0, kept_tokens - progress.budget) if ends_with_a_pass else after_faults
 
 

@@ -70,7 +70,8 @@ class TrainingIsland(VirtualIsland):
         arguments = batch.__getitem__, step.rate, len(batch), step.corruption
         stepping = self._shared.step_threads.submit(self._state.step, *arguments)
         outcome = super()._start(step)
-        return lambda: outcome() | {"lr": step.rate} | stepping.result().as_fields()
+        blocks = sorted({position // self._spec.data.block_size for position in step.positions})
+        return lambda: outcome() | {"lr": step.rate, "blocks": blocks} | stepping.result().as_fields()
 
     def _do(self, task: tasks.Task) -> None:
         anchors, name = self._anchors, self.hardware.island.name

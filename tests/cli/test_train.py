@@ -36,10 +36,11 @@ def run(tmp_path_factory):
 def test_it_learns_and_sums_up(run):
     assert run.summary["state"] == "finished"
     assert run.summary["eval_loss"] < 3
-    assert run.summary["tokens"] == sum(step["tokens"] for step in events(run.path, "step")) >= 200 * 2 * 4 * 32
+    assert run.summary["tokens"] == 200 * 2 * 4 * 32
     assert 0 < run.summary["goodput"] <= 1
     assert run.summary["bytes_up"] > 0 < run.summary["bytes_down"]
-    assert run.summary["repeated_tokens"] == 0
+    stepped = sum(step["tokens"] for step in events(run.path, "step"))
+    assert run.summary["repeated_tokens"] == stepped - run.summary["tokens"]
 
 
 def test_each_island_and_the_syncer_is_a_process_of_its_own(run):

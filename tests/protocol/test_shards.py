@@ -139,7 +139,8 @@ def test_what_a_shard_finds_in_a_payload_counts_whatever_its_header_says(kind, p
         reach(link, event)
 
     world.reach_shard = with_peak
-    assert reason in world.run(until=10).recorded("island_lost")[0]["reason"]
+    first, *_ = world.run(until=10).recorded("faulty_island") + world.recorded("island_lost")
+    assert reason in first["reason"]
     assert not world.recorded("round")
 
 

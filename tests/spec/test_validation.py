@@ -53,7 +53,7 @@ def test_every_shipped_option_is_valid_and_survives_being_stored(choice, tmp_pat
         ("+experiment=shraded", "Did you mean +experiment=sharded?"),
         ("wandb.project=a/b", "wandb.project=a/b must have at most 128 characters, and none of /"),
         ("wandb.id=a:b", "wandb.id=a:b must have no space"),
-        ("method.period=20000 data.block_size=1", "would hold over 65,536 blocks. Use 13 or more."),
+        ("method.period=20000 data.block_size=1", "would hold over 65,536 blocks. Use 27 or more."),
         ("failure.stragglers.action=none failure.stragglers.rule=sigma", "failure.stragglers.rule=sigma has no effect"),
         ("platform=manual failure.max_restarts=3", "failure.max_restarts=3 has no effect"),
         ("sede=1", "sede is not a key. Did you mean seed?"),

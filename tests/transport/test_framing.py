@@ -51,7 +51,7 @@ def test_a_stream_that_stops_anywhere_gives_only_whole_messages():
 def test_a_long_journal_of_scattered_blocks_gets_through_a_new_connection():
     journal = JournalBuffer(incarnation=1)
     for step in range(3000):
-        journal.note_step(range(2**40 + 200 * step, 2**40 + 200 * step + 128, 2), rate=0.1)
+        journal.note_step(range(2**40 + 200 * step, 2**40 + 200 * step + 128, 2), 0.1, None)
     journal.start_over()
     parts = decode(*to_chunks(journal.send()))
     assert [part.first + index for part in parts for index in range(len(part.entries))] == list(range(3000))

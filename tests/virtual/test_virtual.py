@@ -5,6 +5,7 @@ import signal
 
 import pytest
 
+from diloco_cli.store.directory import RunDirectory
 from support.command import QUICK, Background, diloco, events, in_process, summary, train
 
 pytestmark = pytest.mark.slow
@@ -79,3 +80,17 @@ def test_a_sweep_sets_data_parallel_beside_islands(tmp_path):
     assert all(list((tmp_path / name / "wandb").glob("offline-run-*")) for name in "01")
     assert not events(tmp_path / "1", "warning")
     assert in_process("report", tmp_path).returncode == 0
+
+
+@pytest.mark.parametrize("method", ["decoupled", "diloco", "data_parallel"])
+def test_one_epoch_trains_every_sequence_and_counts_the_repeats(method, tmp_path):
+    (text := tmp_path / "text.txt").write_text(" ".join(map(str, range(2200))))
+    job = [setting for setting in QUICK if not setting.startswith("method.")]
+    job += "platform=virtual", f"method={method}", "data=text", f"data.paths={text}", "data.block_size=1"
+    uneven = ["platform.slowdowns=[1,3]", "chaos.faults=[{kind:kill,target:island-0,at_step:9}]"]
+    result = train(run := tmp_path / "run", *job, "train.epochs=1", *uneven * (method != "data_parallel"))
+    sequences = RunDirectory(run).read_spec().data.epoch_tokens // 32
+    trained = [position for step in events(run, "step") for position in step["blocks"]]
+    assert set(trained) >= set(range(sequences))
+    assert result["repeated_tokens"] == 32 * (len(trained) - sequences)
+    assert sequences <= result["tokens"] // 32 < sequences + 2 * 4

@@ -1,0 +1,36 @@
+"""Real runs in which one island computes wrong numbers. `just bench faulty_islands` compares their losses."""
+
+import json
+
+import pytest
+
+from support.command import QUICK, diloco, events, in_process, summary, train
+from support.divergence import spiked
+
+pytestmark = pytest.mark.slow
+
+
+def test_it_is_named_reset_and_replaced_and_the_run_replays(tmp_path):
+    job = *QUICK, "train.steps=300", "train.min_step_seconds=0.03", "failure.max_restarts=0"
+    fault = "chaos.faults=[{kind:negate,target:island-1,at_step:20,seconds:1000}]"
+    result = train(run := tmp_path / "run", *job, fault)
+    assert (result["state"], result["rollbacks"], result["eval_loss"] < 3) == ("finished", 0, True)
+    namings = [(event["island"], event["action"]) for event in events(run, "faulty_island")]
+    assert namings == [("island-1", "reset")] * 3 + [("island-1", "replace")]
+    assert [event["island"] for event in events(run, "island_started")].count("island-1") == 2
+    assert result["repeated_tokens"] > 0
+    assert diloco("replay", run).returncode == 0
+    assert summary(run / "replay")["model_hash"] == result["model_hash"]
+
+
+@pytest.mark.parametrize("method", ["streaming", "data_parallel"])
+def test_a_run_that_is_out_of_rollbacks_fails_and_offers_its_last_good_model(method, tmp_path):
+    job = [setting for setting in QUICK if method == "streaming" or not setting.startswith("method.")]
+    job += "platform=virtual", f"method={method}", "train.steps=200", "simulate.step_seconds=1"
+    job += ("checkpoint.milestone_tokens=2000",)
+    spike = spiked(tmp_path / "mine", 300, 0.6, 1)
+    ended = diloco("train", f"run.dir={(run := tmp_path / 'run')}", *job, *spike, "failure.max_rollbacks=0")
+    assert (ended.returncode, summary(run)["state"]) == (1, "failed")
+    assert "training diverged" in summary(run)["reason"]
+    assert events(run, "checkpoint")[-1]["tokens"] > 0.6 * 200 * 2 * 4 * 32
+    assert json.loads(in_process("eval", run, "--json").stdout)["loss"] < 3.5
