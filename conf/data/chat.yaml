@@ -12,7 +12,7 @@ template: null  # a file with a Jinja chat template, or a model to take it from;
 too_long: auto  # for conversations over train.seq_len: cut or drop; auto: cut up to 5% of them, and refuse more
 tokenizer: auto  # bytes, a tokenizer.json or its folder, or a name on the Hugging Face hub; auto: the model's own
 held_out: 0.02  # share of the sequences that is held out for evaluation and never trained on
-block_size: 8  # sequences per block; the syncer leases data to islands in whole blocks
+block_size: 8  # sequences per block; the syncer leases data to islands in blocks
 csv_quotes: auto  # true: quotation marks enclose cells; false: they are text; auto: true, but refuse a doubtful TSV
 skip_bad_records: false  # true: skip and count records that cannot be read, instead of stopping
 encoding: utf-8  # the text encoding of files that have no byte-order mark

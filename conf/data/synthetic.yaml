@@ -2,4 +2,4 @@
 name: synthetic
 tokenizer: bytes
 held_out: 0.02  # share of the data that is held out for evaluation and never trained on
-block_size: 32  # sequences per block; the syncer leases data to islands in whole blocks
+block_size: 32  # sequences per block; the syncer leases data to islands in blocks

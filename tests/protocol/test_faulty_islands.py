@@ -87,3 +87,10 @@ def test_no_round_merges_a_contribution_far_beyond_the_others_whatever_the_islan
     world.run(until=150)
     assert named(world)[0] == ("island-0", "reset")
     assert [round for round in world.recorded("round") if round["time"] > 41 and sick.name in round["islands"]] == []
+
+
+def test_an_island_that_hardly_moves_does_not_put_the_blame_on_the_other():
+    world, (sick, _) = fleet(2)
+    sick.fault = FAULTS["shrink"]
+    sick.amplification = 0.1
+    assert "island-1" not in dict(named(world.run()))

@@ -93,7 +93,10 @@ class FaultyIslands:
             peaks = [_peak_at_the_pace_of(own, sample) for sample in samples if sample.peak and sample.rates]
             if peaks and other is not member:
                 usual_peaks.append(max(peaks))
-        return _MAX_REACH * statistics.median(usual_peaks) if usual_peaks else math.inf
+        if not usual_peaks:
+            return math.inf
+        # A sound optimizer may move a value by its rate. Islands that hardly move must not make that look wrong.
+        return _MAX_REACH * max(statistics.median(usual_peaks), own.rates)
 
     def _count_as_clean(self, island: str) -> None:
         self._clean_streak[island] += 1
