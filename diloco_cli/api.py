@@ -43,7 +43,8 @@ def plan(spec: RunSpec) -> Plan:
 
 def train(spec: RunSpec) -> Run:
     """Trains in other processes, and waits for the end, on a cluster too. Raises DilocoError if the run fails."""
-    refuse(obstacles(spec := revalidate(spec)))
+    spec = revalidate(spec)
+    refuse(obstacles(spec))
     directory = RunDirectory(spec.run.dir or unused_path())
     if not spec.dry_run:
         directory.check_unused()

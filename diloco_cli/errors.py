@@ -97,7 +97,8 @@ class DirectoryGone(StorageError):
 
 def refuse(problems: Iterable[str]) -> None:
     """Raises if there are any."""
-    if distinct := dict.fromkeys(problems):
+    distinct = dict.fromkeys(problems)
+    if distinct:
         raise InputError(*distinct)
 
 

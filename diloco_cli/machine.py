@@ -31,7 +31,8 @@ class Card(NamedTuple):
 
 @functools.cache
 def visible_gpus() -> tuple[Card, ...]:
-    if (names := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+    names = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if names is not None:
         return tuple(Card(name) for name in names.replace(" ", "").split(",") if name not in ("", "-1"))
     try:
         query = ["nvidia-smi", "--query-gpu=uuid,memory.total,compute_cap", "--format=csv,noheader,nounits"]

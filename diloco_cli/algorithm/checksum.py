@@ -14,7 +14,8 @@ def checksum(values_RW: Array, offset: int | Array) -> Array:
     whole, however it is tiled or sharded. Zero padding adds nothing.
     """
     rows, width = values_RW.shape
-    row, column = jnp.arange(rows, dtype=jnp.uint32), jnp.arange(width, dtype=jnp.uint32)
+    row = jnp.arange(rows, dtype=jnp.uint32)
+    column = jnp.arange(width, dtype=jnp.uint32)
     position_RW = jnp.uint32(offset) + row[:, None] * jnp.uint32(width) + column
     bits_RW = bitcast_convert_type(values_RW, jnp.uint32)
     # Mixed, or two flipped sign bits would cancel.

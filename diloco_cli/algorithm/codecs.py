@@ -52,7 +52,8 @@ class IntegerCodec:
         return codes, scales
 
     def decode(self, parts: Parts) -> Array:
-        (codes, scales), shifts = parts, jnp.arange(0, 8, self.bits, dtype=jnp.uint8)
+        (codes, scales) = parts
+        shifts = jnp.arange(0, 8, self.bits, dtype=jnp.uint8)
         codes = (codes[:, None, :] >> shifts[:, None]) & (2**self.bits - 1)
         return (codes.reshape(-1, self.block).astype(jnp.float32) - self._middle) * _from_bf16(scales)
 
@@ -97,7 +98,8 @@ class SparseCodec:
         return *kept, places.astype(jnp.uint8 if self.block <= 256 else jnp.uint16)
 
     def decode(self, parts: Parts) -> Array:
-        zeros_BK, places = jnp.zeros((len(parts[0]), self.block)), parts[2].astype(jnp.int32)
+        zeros_BK = jnp.zeros((len(parts[0]), self.block))
+        places = parts[2].astype(jnp.int32)
         return jnp.put_along_axis(zeros_BK, places, self._of_kept.decode(parts[:2]), axis=1, inplace=False)
 
     def peak(self, parts: Parts) -> float:

@@ -33,7 +33,8 @@ def _evaluate(program: ClosedJaxpr, arguments: Sequence[Any], found: list[str]) 
         ]
 
     for step in jaxpr.eqns:
-        inputs, name = read(step.invars), step.primitive.name
+        inputs = read(step.invars)
+        name = step.primitive.name
         if name in _CALLS:
             outputs = _evaluate(step.params[_CALLS[name]], inputs, found)
         else:

@@ -98,7 +98,8 @@ class Layout:
         self.size = 0  # values in any fragment, with padding
         self.groups: list[RowGroup] = []
         for (width, is_embedding, _), alike in itertools.groupby(sorted(self.tensors, key=_kind), key=_kind):
-            segments, rows = [], 0
+            segments = []
+            rows = 0
             for tensor in alike:
                 segments.append(Segment(tensor, rows, -(-tensor.rows // count), self._deal_rows(tensor)))
                 rows += segments[-1].capacity

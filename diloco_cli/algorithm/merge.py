@@ -46,4 +46,5 @@ def _length(rows: Array) -> Array:
 
 def _direction(rows: Array) -> Array:
     """A row of zeros has none, and stays zero."""
-    return rows / jnp.where((length := _length(rows)) > 0, length, 1)
+    length = _length(rows)
+    return rows / jnp.where(length > 0, length, 1)

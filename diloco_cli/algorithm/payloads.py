@@ -40,12 +40,14 @@ class PayloadFormat:
         self.size = sum(self._part_bytes)
 
     def on(self, portion: Portion) -> Self:
-        (other := copy.copy(self))._lay_out(portion)
+        other = copy.copy(self)
+        other._lay_out(portion)
         return other
 
     def places(self, inner: Portion) -> list[slice]:
         """The bytes that, one after another, are the payload of a portion within this one."""
-        block, starts = self.codec.block, itertools.accumulate(self._part_bytes, initial=0)
+        block = self.codec.block
+        starts = itertools.accumulate(self._part_bytes, initial=0)
         runs = [(self._bounds[i] + at // block, -(-size // block)) for i, at, size in self.portion.locate(inner)]
         return [
             slice(start + first * width, start + (first + count) * width)
@@ -75,7 +77,8 @@ class PayloadFormat:
 
     def join(self, groups: Iterable[Parts]) -> memoryview:
         """Blocks beyond a group's own are left out."""
-        for targets, parts in zip(self.by_group(payload := self.allocate()), groups, strict=True):
+        payload = self.allocate()
+        for targets, parts in zip(self.by_group(payload), groups, strict=True):
             for target, part in zip(targets, parts, strict=True):
                 target[:] = np.asarray(part)[: len(target)]
         return payload

@@ -29,7 +29,8 @@ class TensorRows(NamedTuple):
 class Portion:
     def __init__(self, layout: Layout, spans: Iterable[tuple[int, int, int]]) -> None:
         """Spans that touch become one, and rows that the layout does not have are left out."""
-        self.layout, self.size = layout, 0
+        self.layout = layout
+        self.size = 0
         self.spans: list[RowSpan] = []
         for group, start, stop in sorted(span for span in spans if 0 <= span[0] < len(layout.groups)):
             if self.spans and self.spans[-1].group == group and self.spans[-1].stop >= start:
@@ -82,7 +83,8 @@ def split(layout: Layout, count: int, block: int) -> list[Portion]:
     for index, group in enumerate(layout.groups):
         unit = rows_per_block(group.width, block)
         share, left_over = divmod(-(-group.rows // unit), count)
-        lightest, start = sorted(range(count), key=sizes.__getitem__)[:left_over], 0
+        lightest = sorted(range(count), key=sizes.__getitem__)[:left_over]
+        start = 0
         for shard in range(count):
             rows = unit * (share + (shard in lightest))
             spans[shard].append(RowSpan(index, start, start := start + rows))

@@ -10,7 +10,8 @@ Options = argparse.Namespace
 
 class Argument:
     def __init__(self, *names: str, help: str, **settings: Any) -> None:
-        self.names, self.settings = names, settings | {"help": help}
+        self.names = names
+        self.settings = settings | {"help": help}
 
 
 def flag(*names: str, help: str) -> Argument:

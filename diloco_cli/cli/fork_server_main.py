@@ -25,5 +25,6 @@ if __name__ == "__main__":
     load("island")
     request = fork_server.serve(int(sys.argv[1]), _prepare)
     setproctitle(" ".join(["diloco", *request.arguments]).encode(errors="replace").decode())
-    cli.started_at, sys.argv[1:] = request.asked, request.arguments
+    cli.started_at = request.asked
+    sys.argv[1:] = request.arguments
     main()

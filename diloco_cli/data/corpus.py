@@ -35,7 +35,9 @@ class CorpusSource(NamedTuple):
 
 class Corpus:
     def __init__(self, data: Data, seq_len: int) -> None:
-        self._data, self._seq_len, prepared = data, seq_len, [TokenShards(folder) for folder in data.prepared]
+        self._data = data
+        self._seq_len = seq_len
+        prepared = [TokenShards(folder) for folder in data.prepared]
         streams: Sequence[tuple[str, TokenStream]] = [(each.manifest.source, each) for each in prepared]
         streams = [("random bytes", _RandomBytes())] if isinstance(data, SyntheticData) else streams
         self.sources = [CorpusSource(name, stream, self._split(stream)) for name, stream in streams]

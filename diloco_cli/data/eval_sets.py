@@ -64,7 +64,8 @@ def short_names(paths: Sequence[str]) -> list[str]:
     """The shortest end of each that is no other's end, and is more than a glob."""
 
     def shorten(number: int, path: str) -> str:
-        parts, others = path.split("/"), [*paths[:number], *paths[number + 1 :]]
+        parts = path.split("/")
+        others = [*paths[:number], *paths[number + 1 :]]
         ends = ("/".join(parts[start:]) for start in reversed(range(len(parts))) if not glob.has_magic(parts[start]))
         unique = (end for end in ends if end and not any(f"/{other}".endswith(f"/{end}") for other in others))
         return next(unique, f"{path} ({number + 1})")

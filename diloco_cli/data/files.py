@@ -35,7 +35,8 @@ class _RemoteFile(io.RawIOBase):
     """It fails with a StorageError, since decompressors and Arrow would take an OSError for damage to the file."""
 
     def __init__(self, url: str) -> None:
-        self._url, store = url, filesystem(url)
+        self._url = url
+        store = filesystem(url)
         with reporting(url, "read"):
             self._file = store.open(url, "rb")
 
@@ -87,7 +88,8 @@ def local_file(path: Path) -> File:
 
 
 def _expand_url(pattern: str) -> list[File]:
-    protocol, found = pattern.partition("://")[0], {}
+    protocol = pattern.partition("://")[0]
+    found = {}
     with as_bad_input():
         store = filesystem(pattern)
         with reporting(pattern, "listed"), contextlib.suppress(FileNotFoundError):
@@ -120,7 +122,8 @@ def with_absolute_paths(section: S) -> S:
     resolvers = {Fact.PATH: absolute, Fact.PATH_PATTERN: absolute_pattern, Fact.PATH_OR_HUB_NAME: _if_here}
     for fact, resolve in resolvers.items():
         for key in section.keys_with(fact):
-            if (value := getattr(section, key)) and (key, value) != ("tokenizer", BYTES):
+            value = getattr(section, key)
+            if value and (key, value) != ("tokenizer", BYTES):
                 changes[key] = tuple(map(resolve, value)) if isinstance(value, tuple) else resolve(value)
     return section.model_copy(update=changes)
 

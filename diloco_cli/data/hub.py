@@ -17,9 +17,11 @@ _FILE_SUFFIXES = ".json", ".jsonl", ".model", ".safetensors", ".parquet", ".csv"
 
 def fetch(model: str, file: str, local_only: bool = False) -> Path | None:
     """None if the model has no such file. A download is kept in the hub's usual cache."""
-    if (folder := Path(model).expanduser()).is_dir() or local_only:
+    folder = Path(model).expanduser()
+    if folder.is_dir() or local_only:
         return folder / file if (folder / file).is_file() else None
-    if not (name := _NAME.fullmatch(model)) or folder.exists():
+    name = _NAME.fullmatch(model)
+    if not name or folder.exists():
         raise InputError(f"{model} is neither a folder nor a name on the Hugging Face hub.{_similar(folder)}")
     if not name["revision"]:
         refuse_local_path(model, way_out=f"write {model}@main")
@@ -66,7 +68,8 @@ def read_matching(model: str, patterns: Sequence[str]) -> dict[str, bytes]:
     from huggingface_hub import snapshot_download
 
     try:
-        if not (folder := Path(model).expanduser()).is_dir():
+        folder = Path(model).expanduser()
+        if not folder.is_dir():
             repository, _, revision = model.partition("@")
             folder = Path(snapshot_download(repository, revision=revision or None, allow_patterns=list(patterns)))
         return {str(path.relative_to(folder)): path.read_bytes() for each in patterns for path in folder.glob(each)}

@@ -45,7 +45,8 @@ class BatchReader:
     def __init__(self, order: DataOrder, is_remote: bool, outage_seconds: float = 0) -> None:
         self._outage_seconds = outage_seconds
         # Reads from a disk hold the GIL for most of their time, so more threads would only get in each other's way.
-        self._order, self._readers = order, _REMOTE_READERS if is_remote else 1
+        self._order = order
+        self._readers = _REMOTE_READERS if is_remote else 1
         self._threads = ThreadPoolExecutor(self._readers, "data")
         self._ahead: tuple[list[int], list[Future[list[Example]]]] = [], []
         self._repeating: set[str] = set()
@@ -60,7 +61,8 @@ class BatchReader:
 
     def _rows(self, positions: list[int]) -> list[Example]:
         self.read_ahead(positions)
-        parts, self._ahead = self._ahead[1], ([], [])
+        parts = self._ahead[1]
+        self._ahead = ([], [])
         return [row for part in parts for row in part.result()]
 
     def read_ahead(self, positions: list[int]) -> None:

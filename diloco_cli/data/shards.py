@@ -73,7 +73,8 @@ def fingerprint(tokenizer_fingerprint: str, shards: Sequence[Shard]) -> str:
 def read_manifest(folder: str) -> TokenManifest | None:
     file = Location.of(folder) / MANIFEST
     with as_bad_input():
-        if (content := file.read()) is None:
+        content = file.read()
+        if content is None:
             return None
     try:
         document = msgspec.json.decode(content, type=dict[str, Any])
@@ -85,7 +86,8 @@ def read_manifest(folder: str) -> TokenManifest | None:
 
 class ShardWriter:
     def __init__(self, folder: str, dtype: str, finished: Sequence[Shard], shard_tokens: int) -> None:
-        self._folder, self._shard_tokens = folder, shard_tokens
+        self._folder = folder
+        self._shard_tokens = shard_tokens
         self.shards = list(finished)
         self._rest: Ids = np.empty(0, dtype)  # less than a page
         self._file: BinaryIO | None = None
@@ -112,7 +114,10 @@ class ShardWriter:
             checksums = np.array(self._checksums, "<u4").tobytes()
             _file(self._folder, len(self.shards), "crc").write(checksums)
             self.shards.append(Shard(self._in_file, _digest(checksums)))
-        self._rest, self._file, self._checksums, self._in_file = self._rest[:0], None, [], 0
+        self._rest = self._rest[:0]
+        self._file = None
+        self._checksums = []
+        self._in_file = 0
 
     def abandon(self) -> None:
         with contextlib.suppress(StorageError), reporting(self._folder, "written"):
@@ -133,10 +138,13 @@ class TokenShards:
     """Any thread may read."""
 
     def __init__(self, folder: str) -> None:
-        if (manifest := read_manifest(folder)) is None:
+        manifest = read_manifest(folder)
+        if manifest is None:
             raise TokensLost(f"{folder} holds no prepared data: it has no {MANIFEST}. `diloco data prepare` makes it.")
-        self.folder, self.manifest = folder, manifest
-        self.tokens, self._width = manifest.tokens, np.dtype(manifest.dtype).itemsize
+        self.folder = folder
+        self.manifest = manifest
+        self.tokens = manifest.tokens
+        self._width = np.dtype(manifest.dtype).itemsize
         self._checksums: dict[int, Ids] = {}
 
     def check_sizes(self) -> None:
@@ -169,7 +177,9 @@ class TokenShards:
 
     def _read(self, index: int, suffix: str, start: int = 0, end: int | None = None) -> bytes:
         with as_bad_input():
-            if (raw := (file := _file(self.folder, index, suffix)).read(start, end)) is None:
+            file = _file(self.folder, index, suffix)
+            raw = file.read(start, end)
+            if raw is None:
                 raise self._changed(index, f"{file.name} is missing")
         return raw
 

@@ -118,12 +118,14 @@ def _holds_ids(file: File, pattern: str) -> bool:
 
 def _file_part(file: File, data: PathData, tokenizer: Tokenizer) -> SourcePart:
     if isinstance(data, TokenData):
-        settings, read = f"ids {data.dtype}", functools.partial(token_files.pieces, file, data, tokenizer)
+        settings = f"ids {data.dtype}"
+        read = functools.partial(token_files.pieces, file, data, tokenizer)
     else:
         schema = (
             Conversations(data.fields, template_of(tokenizer)) if isinstance(data, ChatData) else TextField(data.field)
         )
-        settings, read = formats.settings_for(file.path, data), functools.partial(formats.pieces, file, data, schema)
+        settings = formats.settings_for(file.path, data)
+        read = functools.partial(formats.pieces, file, data, schema)
     return SourcePart(file.path, file.size, f"{file.version} {settings}", read)
 
 

@@ -17,7 +17,8 @@ from diloco_cli.data.chat import marks
 from diloco_cli.data.tokenizer import Ids
 
 _HELD_OUT_RUN = 4096  # tokens, about, that `by_sequences` holds out in a row
-_MAX_SPANS, _MIN_SPAN_TOKENS = 32, 1024  # few, since every island looks for their ends when it starts
+_MAX_SPANS = 32
+_MIN_SPAN_TOKENS = 1024  # few, since every island looks for their ends when it starts
 _MAX_SCAN_TOKENS = 2**20
 
 Tokens = NDArray[np.int32]
@@ -148,7 +149,8 @@ def held_out_spans(stream: TokenStream, share: float, start_token: int) -> tuple
             continue
         stop = _next_document(stream, begin + due, start_token)
         if stop is not None and taken + stop - begin <= max(1.5 * wanted, min(stream.tokens / 10, _MIN_SPAN_TOKENS)):
-            spans.append((begin, end := stop))
+            end = stop
+            spans.append((begin, end))
             taken += stop - begin
     if taken >= wanted / 2:
         return spans, True
@@ -157,12 +159,15 @@ def held_out_spans(stream: TokenStream, share: float, start_token: int) -> tuple
 
 def _next_document(stream: TokenStream, place: int, start_token: int) -> int | None:
     """Where the first begins from `place` on, or the end of the stream. None if that is far away."""
-    count, last = 4096, place + _MAX_SCAN_TOKENS
+    count = 4096
+    last = place + _MAX_SCAN_TOKENS
     while place < min(last, stream.tokens):
         ids = stream.read(place, min(count, last - place, stream.tokens - place))
-        if len(found := np.flatnonzero(ids == start_token)):
+        found = np.flatnonzero(ids == start_token)
+        if len(found):
             return place + int(found[0])
-        place, count = place + len(ids), 2 * count
+        place = place + len(ids)
+        count = 2 * count
     return stream.tokens if place >= stream.tokens else None
 
 
@@ -170,7 +175,8 @@ class _Joined:
     """Spans of a stream as one stream. A `marker` goes before each, so that attention stops where text is missing."""
 
     def __init__(self, stream: TokenStream, spans: Sequence[Span], marker: int | None) -> None:
-        self._stream, self._marker = stream, marker
+        self._stream = stream
+        self._marker = marker
         self._spans = [(begin - 1, end) if marker is not None and begin else (begin, end) for begin, end in spans]
         self._is_marked = [marker is not None and begin > 0 for begin, _ in spans]
         self._offsets = [0, *itertools.accumulate(end - begin for begin, end in self._spans)]
@@ -178,7 +184,8 @@ class _Joined:
 
     def read(self, start: int, count: int) -> Ids:
         index = bisect.bisect_right(self._offsets, start) - 1
-        (begin, end), skipped = self._spans[index], start - self._offsets[index]
+        (begin, end) = self._spans[index]
+        skipped = start - self._offsets[index]
         ids = self._stream.read(begin + skipped, min(count, end - begin - skipped))
         if self._is_marked[index] and not skipped:
             ids = np.concatenate([np.array([self._marker], np.uint32), ids[1:]])

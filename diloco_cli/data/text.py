@@ -58,7 +58,8 @@ def decompressed(stream: BinaryIO, max_expansion: float) -> Iterator[bytes]:
     """The file's first bytes say how it is compressed, whatever its name."""
     kind = compression_of(stream.read(16))
     stream.seek(0)
-    source, produced = _opened(kind, stream), 0
+    source = _opened(kind, stream)
+    produced = 0
     while True:
         try:
             block = source.read(BLOCK_BYTES)
@@ -87,7 +88,8 @@ def decoded(name: str, blocks: Iterable[bytes], encoding: str, remedy: str, is_l
 
     If lenient, NULs stay and invalid bytes become lone surrogates, so that only their record is spoiled.
     """
-    decoder, line = None, 1
+    decoder = None
+    line = 1
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
     try:
         for block in _ending_in_nothing(blocks):

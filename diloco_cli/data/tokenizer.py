@@ -22,7 +22,9 @@ from diloco_cli.spec.data import BYTE_VOCABULARY, BYTES
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.location import Location, absolute
 
-FILE, SETTINGS_FILE, TEMPLATE_FILE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
+FILE = "tokenizer.json"
+SETTINGS_FILE = "tokenizer_config.json"
+TEMPLATE_FILE = "chat_template.jinja"
 
 _WORD = "a"
 _USUAL_STARTS = ("<bos>", "<|begin_of_text|>", "<s>", "<|endoftext|>", "[CLS]", "<eos>", "</s>")
@@ -67,7 +69,8 @@ class Tokenizer:
         self._definition = inner.to_str()
         described = msgspec.json.decode(self._definition, type=dict[str, msgspec.Raw])
         essence = [described[key] for key in _WHAT_SETS_THE_IDS]
-        self.fingerprint, self._fingerprint_without_start = _digest([self.start, *essence]), _digest(essence)
+        self.fingerprint = _digest([self.start, *essence])
+        self._fingerprint_without_start = _digest(essence)
         model = msgspec.json.decode(described["model"], type=_UnknownToken)
         self.unknown: int | None = inner.token_to_id(model.unk_token) if model.unk_token else model.unk_id
         if getattr(inner.model, "dropout", None):  # it would give other tokens each time
@@ -110,10 +113,12 @@ class Tokenizer:
     def _from_files(cls, folder: str, files: Mapping[str, bytes | None]) -> Self:
         """From what `as_files` gave."""
         try:
-            if (definition := files.get(FILE)) is None or (settings := files.get(SETTINGS_FILE)) is None:
+            definition = files.get(FILE)
+            if definition is None or (settings := files.get(SETTINGS_FILE)) is None:
                 raise ValueError(f"it needs both {FILE} and {SETTINGS_FILE}")
             tokenizer = cls(folder, definition.decode(), json.loads(settings))
-            if template := files.get(TEMPLATE_FILE):
+            template = files.get(TEMPLATE_FILE)
+            if template:
                 tokenizer.set_chat_template(template.decode())
             return tokenizer
         except ValueError as error:
@@ -162,9 +167,11 @@ class Tokenizer:
         ]
         if not spellings:
             return self
-        guarding, splitters = self._copy(), tokenizers.pre_tokenizers
+        guarding = self._copy()
+        splitters = tokenizers.pre_tokenizers
         pattern = "|".join(f"{re.escape(each[0])}(?={re.escape(each[1:])})" for each in spellings)
-        cut, own = splitters.Split(tokenizers.Regex(pattern), "isolated"), self._inner.pre_tokenizer
+        cut = splitters.Split(tokenizers.Regex(pattern), "isolated")
+        own = self._inner.pre_tokenizer
         guarding._inner.pre_tokenizer = splitters.Sequence([own, cut]) if own else cut
         return guarding
 
@@ -225,7 +232,8 @@ class Tokenizer:
 
     def _cannot_encode(self, text: str, error: Exception) -> InputError:
         lacking = (each for each in dict.fromkeys(text) if not each.isspace() and not self._ids_if_any(each))
-        if (character := next(lacking, None)) is None:
+        character = next(lacking, None)
+        if character is None:
             return InputError(f"{self.name} cannot encode the text: {error}")
         return InputError(
             f"{self.name} has no token for {character!r} (U+{ord(character):04X}), and none for unknown text. "
@@ -237,9 +245,11 @@ class Tokenizer:
         inner = self._inner
         if start is None:
             raise InputError(f"{self.name} has no token that starts a document. Name one with data.document_token.")
-        if (start_id := inner.token_to_id(start)) is None:
+        start_id = inner.token_to_id(start)
+        if start_id is None:
             raise InputError(f"data.document_token={start} is not a token of {self.name}.")
-        if (added := inner.encode("")).ids != [start_id] or not settings:
+        added = inner.encode("")
+        if added.ids != [start_id] or not settings:
             end = added.tokens[1] if len(added.ids) == 2 and added.ids[0] == start_id else start
             inner.post_processor = tokenizers.processors.TemplateProcessing(
                 single=["start", "$A"], special_tokens=[{"id": "start", "ids": [start_id], "tokens": [start]}]

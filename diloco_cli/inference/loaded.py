@@ -24,7 +24,9 @@ def load_model(source: ModelSource, dtype: str, unrolled: bool = False) -> Loade
     architecture: Any = source.model.architecture()
     if unrolled and hasattr(architecture, "scan"):
         architecture = dataclasses.replace(architecture, scan=False)
-    abstract_model, on_host, params = AbstractModel(architecture, dtype), load(source), {}
+    abstract_model = AbstractModel(architecture, dtype)
+    on_host = load(source)
+    params = {}
     for weight in abstract_model.weights:
         values = on_host.pop(weight.name)
         params[weight.name] = jax.device_put(list(values) if unrolled and weight.is_stacked else values)
@@ -32,7 +34,8 @@ def load_model(source: ModelSource, dtype: str, unrolled: bool = False) -> Loade
 
 
 def tokenizer_for(source: ModelSource, chosen: str | None) -> Tokenizer:
-    if (tokenizer := Tokenizer.load(chosen) if chosen else source.tokenizer()) is None:
+    tokenizer = Tokenizer.load(chosen) if chosen else source.tokenizer()
+    if tokenizer is None:
         raise InputError(f"{source.name} has no tokenizer.json. Name a tokenizer with --tokenizer.")
     if tokenizer.size > (known := source.model.architecture().vocab_size):
         raise InputError(f"The tokenizer has {tokenizer.size:,} tokens, but {source.name} knows only {known:,}.")

@@ -25,7 +25,9 @@ class _CachingBackend:
     """Lives for one trace of a model whose layers are unrolled."""
 
     def __init__(self, earlier: Cache, start: Array, capacity: int) -> None:
-        self._earlier, self._start, self._capacity = iter(earlier), start, capacity
+        self._earlier = iter(earlier)
+        self._start = start
+        self._capacity = capacity
         self.cache: Cache = []
 
     def shard(self, x: Array, axes: LogicalAxes) -> Array:
@@ -84,16 +86,19 @@ def generate(
     model: Loaded, prompt: Sequence[int], count: int, temperature: float, seed: int, stops: Collection[int]
 ) -> Iterator[int]:
     """Up to `count` tokens, ending after any in `stops`. A temperature of zero takes the likeliest."""
-    capacity, random = len(prompt) + count, np.random.default_rng(seed)
+    capacity = len(prompt) + count
+    random = np.random.default_rng(seed)
     advance = jax.jit(functools.partial(_advance, model.abstract_model, capacity), donate_argnums=1)
     cache: Cache = []
-    tokens, seen = list(prompt), 0
+    tokens = list(prompt)
+    seen = 0
     while len(tokens) < capacity:
         # A model that never calls `attend` has no cache, and sees everything again, padded to one length.
         new = tokens[seen:] if cache or len(tokens) == len(prompt) else tokens + [0] * (capacity - len(tokens))
         logits_V, cache = advance(model.params, cache, np.array([new], np.int32), seen, len(tokens) - seen - 1)
         seen = len(tokens) if cache else 0
-        if not np.isfinite(logits := np.asarray(logits_V, float)).all():
+        logits = np.asarray(logits_V, float)
+        if not np.isfinite(logits).all():
             raise InputError("The model's logits are not finite.")
         tokens.append(int(np.argmax(logits + temperature * random.gumbel(size=len(logits)))))
         yield tokens[-1]
@@ -110,6 +115,7 @@ def _advance(
     start: Array,
     last: Array,
 ) -> tuple[Array, Cache]:
-    model, backend = abstract_model.bind(params), _CachingBackend(cache, start, capacity)
+    model = abstract_model.bind(params)
+    backend = _CachingBackend(cache, start, capacity)
     hidden_BLD = model(tokens_BL, jnp.zeros_like(tokens_BL), backend)
     return model.logits(hidden_BLD[:, last])[0], backend.cache

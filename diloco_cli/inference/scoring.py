@@ -33,7 +33,8 @@ class Score(NamedTuple):
 
 def score(model: Loaded, tokenizer: Tokenizer, vocab_size: int, held_out: EvalSample) -> tuple[Score, dict[str, Score]]:
     """Of the whole sample, and of each of its sets."""
-    sample, seq_len = held_out.tokens, held_out.tokens.shape[1] - 1
+    sample = held_out.tokens
+    seq_len = held_out.tokens.shape[1] - 1
     size = min(len(sample), max(1, _BATCH_TOKENS // seq_len))
     segment_token = None if marks.is_first(sample[0, 0]) else tokenizer.start
     chunks = min(seq_len, -(-size * seq_len * vocab_size // _CHUNK_LOGITS))
@@ -50,8 +51,10 @@ def score(model: Loaded, tokenizer: Tokenizer, vocab_size: int, held_out: EvalSa
 
 
 def _score(losses: NDArray[np.float32], sample: Tokens, tokenizer: Tokenizer) -> Score:
-    targets, seq_len = [each[marks.is_trained(each)].tolist() for each in sample[:, 1:]], sample.shape[1] - 1
-    tokens, text_bytes = sum(map(len, targets)), sum(map(tokenizer.count_bytes, targets))
+    targets = [each[marks.is_trained(each)].tolist() for each in sample[:, 1:]]
+    seq_len = sample.shape[1] - 1
+    tokens = sum(map(len, targets))
+    text_bytes = sum(map(tokenizer.count_bytes, targets))
     loss = float(losses.sum(dtype=float)) * seq_len / tokens
     bits = loss * tokens / math.log(2)
     return Score(loss, math.exp(min(loss, 700)), bits / max(1, text_bytes), tokens, text_bytes, seq_len)

@@ -24,7 +24,8 @@ from diloco_cli.train.multihost import Hosts, on_all_hosts
 from diloco_cli.train.state import TrainState
 
 # For error feedback. They are shaped like the parameters, so that a checkpoint of them suits any mesh.
-_ERROR, _SENT = "error", "sent"
+_ERROR = "error"
+_SENT = "sent"
 
 
 class Encoded(NamedTuple):
@@ -38,9 +39,11 @@ class Anchors:
     """
 
     def __init__(self, spec: RunSpec, state: TrainState, hosts: Hosts) -> None:
-        self.state, self.hosts = state, hosts
+        self.state = state
+        self.hosts = hosts
         self.layout = layout = Layout.of(state.programs.abstract_model.weights, spec.method.fragments)
-        self.payloads, feedback = Payloads.of(spec, layout), spec.compression.error_feedback
+        self.payloads = Payloads.of(spec, layout)
+        feedback = spec.compression.error_feedback
         self._programs = FragmentPrograms(layout, self.payloads, state.mesh, state.programs.params, hosts.count)
         spans = (
             RowSpan(index, *place[0].indices(like.shape[0])[:2])
@@ -78,13 +81,15 @@ class Anchors:
     @on_all_hosts
     def last_contribution(self, fragment: int) -> Callable[[], Encoded]:
         """With the rows of every host."""
-        parts, peak = self._sent[fragment], self._peaks[fragment]
+        parts = self._sent[fragment]
+        peak = self._peaks[fragment]
         parts = self._run.collect_contribution(parts) if self._run.collect_contribution else parts
         return lambda: Encoded(self.payloads.contribution.join(_on_host(parts)), float(peak))
 
     @on_all_hosts
     def copy(self, fragment: int) -> Callable[[], memoryview]:
-        held, portion = [(each,) for each in self._anchors.for_reading(fragment)], self.own_payloads.portion
+        held = [(each,) for each in self._anchors.for_reading(fragment)]
+        portion = self.own_payloads.portion
 
         def fetch() -> memoryview:
             values = np.empty(portion.size, np.float32)
@@ -108,7 +113,8 @@ class Anchors:
         The parameters keep a share `kept` of their change since the fragment's last contribution. Every host must call
         it, with its own rows.
         """
-        old, sent = self._anchors[fragment], self._sent.pop(fragment, None)
+        old = self._anchors[fragment]
+        sent = self._sent.pop(fragment, None)
         if is_merged and self._run.carry_error and self._run.decode:
             merged = self._recall(_SENT, fragment) or self._run.decode(sent)
             self._note(
@@ -156,7 +162,8 @@ class Anchors:
 
     def _own_parts(self, groups: Sequence[Parts], block: int | None = None) -> Iterator[Parts]:
         """For each of the host's spans: its rows, or its blocks of that size, and whatever follows them here."""
-        portion, held = self.own_payloads.portion, [tuple(map(_local_rows, parts)) for parts in groups]
+        portion = self.own_payloads.portion
+        held = [tuple(map(_local_rows, parts)) for parts in groups]
         starts = [0] * len(groups)
         for span, group in zip(portion.spans, portion.groups, strict=True):
             yield tuple(part[starts[span.group] :] for part in held[span.group])

@@ -37,14 +37,22 @@ class DataParallel:
     def __init__(
         self, run: RunDirectory, spec: RunSpec, name: str, trainer: Trainer, events: EventWriter, lead: Leadership
     ) -> None:
-        self._run, self._spec, self._name, self._events, self._leadership = run, spec, name, events, lead
-        self._trainer, self._checkpoints, self._shape = trainer, trainer.checkpoints, trainer.state.shape
+        self._run = run
+        self._spec = spec
+        self._name = name
+        self._events = events
+        self._leadership = lead
+        self._trainer = trainer
+        self._checkpoints = trainer.checkpoints
+        self._shape = trainer.state.shape
         self._layout = Layout.of(trainer.state.programs.abstract_model.weights, 1)
         settings = ProtocolSettings(spec)
         self._policy = CheckpointPolicy(settings, lead.epoch, events.record)
         self._recovery = Recovery(run, events.record)
         self._checkpoint, _, state, interventions, _ = self._recovery.starting_point()
-        self._step, self._tokens, self._skipped_blocks = state.steps.get(name, 0), state.tokens, state.skipped_blocks
+        self._step = state.steps.get(name, 0)
+        self._tokens = state.tokens
+        self._skipped_blocks = state.skipped_blocks
         self._divergence = DivergencePolicy(settings, 1, state, interventions.rollbacks)
         self._learning_rate = learning_rates(spec)
         self._highest_rate = spec.optimizer.lr if interventions.rollbacks else math.inf
@@ -59,7 +67,8 @@ class DataParallel:
             self._leadership.check()
             stop = self._advance()
             if not stop and time.monotonic() >= poll_due:
-                stop, poll_due = stop_requested(), time.monotonic() + _POLL_SECONDS
+                stop = stop_requested()
+                poll_due = time.monotonic() + _POLL_SECONDS
         self._trainer.follow_profile(None)
         self._await_save()
         if isinstance(stop, RollBack):
@@ -68,8 +77,10 @@ class DataParallel:
             return stop
         if stop is None or stop.save:
             self._save_last(keeps_trying=stop is not None)
-        if stop := stop or stop_requested():
-            self._end(stop := self._policy.outcome_of(stop))
+        stop = stop or stop_requested()
+        if stop:
+            stop = self._policy.outcome_of(stop)
+            self._end(stop)
         return stop
 
     @property
@@ -86,19 +97,26 @@ class DataParallel:
         self._policy.schedule(time.monotonic())
 
     def _advance(self) -> Stop | RollBack | None:
-        spec, budget, watch = self._spec, self._spec.budget, self._divergence.watch
+        spec = self._spec
+        budget = self._spec.budget
+        watch = self._divergence.watch
         if self._tokens >= budget:
             return self._evaluate(final=True) or FINISHED
         if self._saving and self._saving[-1].done():
             self._await_save()
-        if failure := self._policy.failure:
+        failure = self._policy.failure
+        if failure:
             return Stop("failed", failure, save=False)
-        if failure := self._loss_of_tokens():
+        failure = self._loss_of_tokens()
+        if failure:
             return Stop("failed", failure)
-        if self._policy.is_due(boundary := time.monotonic(), self._tokens):
+        boundary = time.monotonic()
+        if self._policy.is_due(boundary, self._tokens):
             self._save()
 
-        before, first, size = self._tokens, self._position, self._shape.batch_size
+        before = self._tokens
+        first = self._position
+        size = self._shape.batch_size
         self._step += 1
         self._tokens += size * spec.train.seq_len
         rate = min(self._learning_rate(min(1.0, self._tokens / budget)), self._highest_rate)
@@ -163,11 +181,13 @@ class DataParallel:
     def _await_save(self) -> None:
         if self._saving is None:
             return
-        (name, state, saving), self._saving = self._saving, None
+        (name, state, saving) = self._saving
+        self._saving = None
         deadline = time.monotonic() + self._spec.failure.progress_seconds
         while futures.wait([saving], timeout=1).not_done and time.monotonic() < deadline:
             self._trainer.hosts.pause()
-        if error := saving.exception() if saving.done() else "it is past failure.progress_seconds":
+        error = saving.exception() if saving.done() else "it is past failure.progress_seconds"
+        if error:
             self._policy.failed(name, str(error), time.monotonic())
         else:
             self._policy.succeeded(name, state, state.steps[self._name])

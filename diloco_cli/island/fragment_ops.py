@@ -42,9 +42,14 @@ class CompiledFragmentOps(NamedTuple):
 
 class FragmentPrograms:
     def __init__(self, layout: Layout, payloads: Payloads, mesh: Mesh, params: dict[str, Any], hosts: int) -> None:
-        self._layout, self._mesh, self._params, self._hosts = layout, mesh, params, hosts
-        self._up, self._down = payloads.contribution.codec, payloads.update.codec
-        self._rows, self._block = by_rows(mesh), payloads.block
+        self._layout = layout
+        self._mesh = mesh
+        self._params = params
+        self._hosts = hosts
+        self._up = payloads.contribution.codec
+        self._down = payloads.update.codec
+        self._rows = by_rows(mesh)
+        self._block = payloads.block
         self.copy = [
             jax.ShapeDtypeStruct((padded_rows(group, mesh, self._block), group.width), jnp.float32, sharding=self._rows)
             for group in layout.groups
@@ -55,8 +60,11 @@ class FragmentPrograms:
         self._contribution, self.update = abstract(encoded, jax.tree.map(lambda _: self._rows, encoded))
 
     def lower(self, error_feedback: float = 0) -> Iterator[tuple[str, Lowered]]:
-        rows, everywhere = self._rows, sharding(self._mesh)
-        params, anchors, sent = self._params, self.copy, self._contribution
+        rows = self._rows
+        everywhere = sharding(self._mesh)
+        params = self._params
+        anchors = self.copy
+        sent = self._contribution
         fragment = jax.ShapeDtypeStruct((), jnp.int32, sharding=everywhere)
         shardings = {name: param.sharding for name, param in params.items()}
         encoder = jax.jit(functools.partial(self._encode, error_feedback), out_shardings=(rows, everywhere))
@@ -108,7 +116,8 @@ class FragmentPrograms:
 
         Left to find the way in one step, the compiler gives every device the whole fragment.
         """
-        tensors, columns = (segment.tensor for segment in group.segments), MESH_AXES["embed"]
+        tensors = (segment.tensor for segment in group.segments)
+        columns = MESH_AXES["embed"]
         if not any(self._params[each.name].sharding.spec[len(each.shape) - 1 :] == columns for each in tensors):
             return []
         return [sharding(self._mesh, axes) for axes in ((None, "embed"), ("replicas", "embed"), ("batch", None))]

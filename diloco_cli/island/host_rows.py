@@ -44,7 +44,10 @@ class HostRows(contextlib.AbstractContextManager["HostRows"]):
         checkpoints: Checkpoints,
         folder: Path | None,
     ) -> None:
-        self._anchors, self.hosts, self._dialling, self._checkpoints = anchors, anchors.hosts, dialling, checkpoints
+        self._anchors = anchors
+        self.hosts = anchors.hosts
+        self._dialling = dialling
+        self._checkpoints = checkpoints
         self.payloads = own = anchors.own_payloads
         self._pieces = [each.portion & own.portion for each in anchors.payloads.by_shard(shards)]
         self.caller = Caller(tuple(own.portion.spans), island)
@@ -124,7 +127,8 @@ class HostRows(contextlib.AbstractContextManager["HostRows"]):
     def overwrite(self, task: Overwrite) -> Callable[[], int]:
         """As `Anchors.overwrite`, with the payload of the task's transfer."""
         task = _typed(task, Overwrite)
-        fragment, payload = task.fragment, self.links.take(task.transfer)
+        fragment = task.fragment
+        payload = self.links.take(task.transfer)
         checksum = self._anchors.overwrite(fragment, task.is_exact, task.kept, task.is_merged, payload=payload)
         update = None if task.is_exact else payload
         self._saved.note(fragment, task.revision, update, functools.partial(self._anchors.copy, fragment))
@@ -133,7 +137,8 @@ class HostRows(contextlib.AbstractContextManager["HostRows"]):
     @on_all_hosts
     def read_checkpoint(self, order: m.ReadCheckpoint) -> None:
         """If it fails, the transfer never completes, and the link supplies the fragment."""
-        order, links = _typed(order, m.ReadCheckpoint), self.links
+        order = _typed(order, m.ReadCheckpoint)
+        links = self.links
 
         def read() -> None:
             try:
@@ -159,7 +164,8 @@ class HostRows(contextlib.AbstractContextManager["HostRows"]):
     @on_all_hosts
     def reload(self, fragment: int) -> Callable[[], int]:
         """Takes up the revision that `find_saved` gave, and starts its checksum."""
-        for number, payload in enumerate(self._saved.read(fragment, count := self._saved_records[fragment])):
+        count = self._saved_records[fragment]
+        for number, payload in enumerate(self._saved.read(fragment, count)):
             checksum = self._anchors.overwrite(fragment, is_exact=number == 0, payload=payload)
             checksum()  # or every record would wait in memory for the devices
         self._saved.continue_after(fragment, count)
@@ -174,7 +180,8 @@ class HostRows(contextlib.AbstractContextManager["HostRows"]):
         links = self.links
 
         def send() -> None:
-            links.send(message := complete())
+            message = complete()
+            links.send(message)
             if announce:
                 announce(m.without_payload(message))
 

@@ -45,8 +45,14 @@ class Island:
         events: EventWriter,
         started_at: float,
     ) -> None:
-        self._run, self._spec, self._name, self._events, self._started_at = run, spec, island.name, events, started_at
-        self._trainer, self._anchors, self._hosts = trainer, anchors, trainer.hosts
+        self._run = run
+        self._spec = spec
+        self._name = island.name
+        self._events = events
+        self._started_at = started_at
+        self._trainer = trainer
+        self._anchors = anchors
+        self._hosts = trainer.hosts
         self._rows = rows
         hello = identity(spec, island, events.incarnation, self._hosts.names, anchors.payloads.contribution.size)
         hello = replace(hello, saved_anchors=rows.find_saved(), reads_checkpoints=not run.scratch)
@@ -105,7 +111,8 @@ class Island:
 
     def _verify_anchors(self) -> None:
         """A step late, so that no step waits for a checksum, but before anything of that step can be sent."""
-        unverified, self._unverified = self._unverified, {}
+        unverified = self._unverified
+        self._unverified = {}
         for fragment, (found, expected) in unverified.items():
             if found() != expected:
                 self._carry_out(self._protocol.invalidate(fragment))
@@ -162,7 +169,8 @@ class Island:
                 checkpoints.prune_unpublished(self._spec.checkpoint.keep + 1)
 
         def reply(saving: Future[None]) -> None:
-            connection.send(m.Saved(checkpoint, str(error)[:500] if (error := saving.exception()) else None))
+            error = saving.exception()
+            connection.send(m.Saved(checkpoint, str(error)[:500] if error else None))
 
         self._trainer.save(checkpoint, self._name, snapshot is not None, then=finish).add_done_callback(reply)
         self._is_disturbed = True
@@ -210,7 +218,8 @@ class Island:
 
     def _report_pause(self, event: str, **fields: object) -> None:
         """To the syncer and in the events. From this thread, unlike heartbeats: a stuck loop must fall silent."""
-        now, often = time.monotonic(), self._spec.failure.heartbeat_seconds / 4
+        now = time.monotonic()
+        often = self._spec.failure.heartbeat_seconds / 4
         if now - max(self._last_step, self._last_pause) < min(_NOTABLE_WAIT_SECONDS, often):
             return
         self._last_pause = now

@@ -27,7 +27,8 @@ _HEADER = struct.Struct("<QqI")  # an epoch, a round and a checksum
 class SavedAnchors:
     def __init__(self, folder: Path | None, payloads: Payloads, whole: Sizes) -> None:
         """`payloads` are of this host's rows. Without a folder, or with uncompressed updates, nothing is saved."""
-        self._sizes, self._most_updates = Sizes.of(payloads), whole.bounds.updates_worth_replaying
+        self._sizes = Sizes.of(payloads)
+        self._most_updates = whole.bounds.updates_worth_replaying
         rows = hashlib.sha256(repr(payloads.portion.spans).encode()).hexdigest()[:16]
         self._folder = folder / f"rows-{rows}.v{VERSIONS['anchors']}" if folder and self._most_updates else None
         self._thread = ThreadPoolExecutor(1, "anchors")
@@ -82,7 +83,8 @@ class SavedAnchors:
 
     def discard(self) -> None:
         """With the folders above it, as far as they are then empty."""
-        folder, self._folder = self._folder, None
+        folder = self._folder
+        self._folder = None
         self._thread.shutdown()
         if folder:
             shutil.rmtree(folder, ignore_errors=True)
@@ -98,7 +100,8 @@ class SavedAnchors:
         if not self._folder:
             return
         with contextlib.suppress(OSError), (self._folder / str(fragment)).open("rb") as file:
-            length, size = os.fstat(file.fileno()).st_size, self._sizes.exact
+            length = os.fstat(file.fileno()).st_size
+            size = self._sizes.exact
             while file.tell() + _HEADER.size + size <= length:
                 epoch, round, checksum = _HEADER.unpack(file.read(_HEADER.size))
                 end = file.tell() + size
@@ -108,7 +111,8 @@ class SavedAnchors:
 
     def _guarded(self, change: Callable[[Path], None]) -> None:
         try:
-            if folder := self._folder:
+            folder = self._folder
+            if folder:
                 change(folder)
         except OSError as error:
             self._folder = None

@@ -33,13 +33,17 @@ class SyncerLink(contextlib.AbstractContextManager["SyncerLink"]):
         shard_dials: Sequence[str],
     ) -> None:
         """`shard_dials` are dialled in place of the addresses that the shards advertise."""
-        self._rows, self._shard_dials, self._outage_seconds = rows, shard_dials, spec.failure.outage_seconds
+        self._rows = rows
+        self._shard_dials = shard_dials
+        self._outage_seconds = spec.failure.outage_seconds
         self._is_shared = not spec.shards  # the connection to the coordinator also carries this host's rows
         own = rows.payloads
         sizes = Sizes.of(own if self._is_shared else own.on(Portion(own.portion.layout, ())))
         self.connection = Connection[Any].none(sizes)
-        self._number, self._target = -1, Target(0, "", "")
-        self._survey_due, self._failing_since = 0.0, math.inf
+        self._number = -1
+        self._target = Target(0, "", "")
+        self._survey_due = 0.0
+        self._failing_since = math.inf
         self._forget_connection()
         self._link = Link(find_syncer, dialling.for_piece(own.portion), sizes, rows.caller, inbox=rows.inbox)
 
@@ -91,7 +95,9 @@ class SyncerLink(contextlib.AbstractContextManager["SyncerLink"]):
                     yield from self._release()
                     self._forget_connection()
                     if isinstance(event, Opened):
-                        self._number, self.connection, self._target = event.number, event.connection, event.target
+                        self._number = event.number
+                        self.connection = event.connection
+                        self._target = event.target
                     yield event
         yield from self._release()
 
@@ -113,7 +119,8 @@ class SyncerLink(contextlib.AbstractContextManager["SyncerLink"]):
         """A broken link of any host ends the connection, and the next one begins afresh."""
         if not self._is_routed:
             return set()
-        (whole, failure), now = self._rows.survey(awaited), time.monotonic()
+        (whole, failure) = self._rows.survey(awaited)
+        now = time.monotonic()
         self._survey_due = now + _SURVEY_SECONDS
         if failure:
             self._failing_since = min(self._failing_since, now)

@@ -67,7 +67,8 @@ def _entry(cache: str, folder: Path, is_free: bool, prune_after_days: float | No
     contents = [folder] if cache == "tokens" else _programs_in(folder)
     holds = _describe_tokens(folder) if cache == "tokens" else "compiled programs"
     size = sum(file.lstat().st_size for path in contents for file in (path.rglob("*") if path.is_dir() else [path]))
-    claims, last_used = cache_use.claims(folder), cache_use.last_used(folder)
+    claims = cache_use.claims(folder)
+    last_used = cache_use.last_used(folder)
     used_by = list(filter(_may_be_live, claims.values())) or ([] if is_free else ["a running command"])
     is_due = prune_after_days is not None and max(0, time.time() - last_used) >= prune_after_days * 86400
     is_prepared = cache == "tokens" and (folder / MANIFEST).exists()
@@ -91,7 +92,8 @@ def _describe_tokens(folder: Path) -> str:
 def _may_be_live(directory: str) -> bool:
     """A run on a cluster, or one started by hand, counts until it has ended. One that cannot be read counts too."""
     try:
-        if not ((run := RunDirectory(directory)).path / "spec.yaml").read(0, 1) or run.read_summary():
+        run = RunDirectory(directory)
+        if not (run.path / "spec.yaml").read(0, 1) or run.read_summary():
             return False
         spec = run.read_settings()
         return not spec.is_on_this_machine or is_live(run, spec)

@@ -21,7 +21,8 @@ Say = Callable[[str], None]
 def dry_run(spec: RunSpec) -> int:
     check_compiler(spec)
     check_plugins(spec)
-    planner, console = Planner(spec), plain_console()
+    planner = Planner(spec)
+    console = plain_console()
     plan = planner.plan()
     console.print(plan_report.render(spec, plan), "", sep="\n")
 

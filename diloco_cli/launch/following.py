@@ -40,7 +40,8 @@ def reports(
 
     def look() -> Report:
         refresh()
-        if (report := status(run, spec, progress, scheduled))["state"] != "interrupted":
+        report = status(run, spec, progress, scheduled)
+        if report["state"] != "interrupted":
             return report
         refresh()  # it may have ended between the two looks
         return status(run, spec, progress, scheduled)
@@ -76,7 +77,8 @@ def has_failed(report: Report) -> bool:
 
 
 def headline(spec: RunSpec, report: Report) -> str:
-    syncer, detail = report["syncer"], report["reason"] or _HINTS.get(report["state"])
+    syncer = report["syncer"]
+    detail = report["reason"] or _HINTS.get(report["state"])
     if report["state"] == "running":
         detail = f"syncer {syncer['pid']}, epoch {syncer['epoch']}" if syncer["pid"] else "waiting for a syncer"
         detail = detail if spec.method.has_syncer else spec.method_label

@@ -76,7 +76,8 @@ def resume(
     checkpoint: str | None = None,
 ) -> int:
     """`before` is the stored spec, and `spec` has the overrides of the keys that are `named`. Returns the exit code."""
-    is_local, spec = spec.is_on_this_machine, with_epoch_measured(spec)
+    is_local = spec.is_on_this_machine
+    spec = with_epoch_measured(spec)
     with exclusively(directory) if is_local or before.is_on_this_machine else contextlib.nullcontext():
         if not before.is_on_this_machine and not directory.read_summary() and is_live(directory, before):
             raise already_live(directory.path)
@@ -131,14 +132,16 @@ def _outlast_last_syncer(directory: RunDirectory) -> None:
     lease = leases.current()
     if lease and leases.may_be_live(lease):
         print(f"Waiting {lease.seconds:.0f} s, to be sure that the syncer of epoch {lease.epoch} is gone.", flush=True)
-    if lease := leases.wait_for_lapse(lifeline.GRACE_SECONDS):
+    lease = leases.wait_for_lapse(lifeline.GRACE_SECONDS)
+    if lease:
         clock.catch_up(lease.renewed)
         if lease.seconds:
             leases.expire(lease)
 
 
 def _has_finished(directory: RunDirectory, before: RunSpec, spec: RunSpec, used: int) -> bool:
-    summary, reached = directory.read_summary(), max(used, before.budget)
+    summary = directory.read_summary()
+    reached = max(used, before.budget)
     if not (summary and summary["state"] == "finished" and spec.budget <= reached):
         return False
     if spec != before:
@@ -152,7 +155,8 @@ _REQUEST = Stop("stopped", "by `diloco stop`")
 def stop(run: RunDirectory, spec: RunSpec) -> dict[str, Any] | None:
     """Returns the summary, or None if the run was not running. Whatever it has in a cluster is removed."""
     scheduled = job_statuses(spec)
-    if was_live := is_live(run, spec, scheduled):
+    was_live = is_live(run, spec, scheduled)
+    if was_live:
         run.request_stop(_REQUEST)
         _wait_while(_is_saving(run, spec), spec)
     if scheduled:
@@ -161,7 +165,8 @@ def stop(run: RunDirectory, spec: RunSpec) -> dict[str, Any] | None:
         return None
     if not (run.read_summary() or spec.is_on_this_machine):
         end_without_syncer(run, spec, _REQUEST)
-    if (summary := run.read_summary()) is None:
+    summary = run.read_summary()
+    if summary is None:
         raise DilocoError("The run was interrupted before it could save. Its newest checkpoint stands.")
     return summary
 
@@ -170,7 +175,8 @@ def _is_saving(run: RunDirectory, spec: RunSpec) -> Callable[[], bool]:
     """A run that is still queued has nothing to save. One that has begun is worth waiting for a syncer."""
     if spec.is_on_this_machine:
         return lambda: is_live(run, spec)
-    progress, leases = read_progress(run, spec), LeaderLeases(run.leases)
+    progress = read_progress(run, spec)
+    leases = LeaderLeases(run.leases)
     has_begun = progress.began > progress.launched
     give_up = time.monotonic() + spec.failure.outage_seconds
     return lambda: (

@@ -76,7 +76,8 @@ def _check_inner(optimizer: optax.GradientTransformation, spec: RunSpec) -> None
 
 
 def _check_outer(optimizer: optax.GradientTransformation, _spec: RunSpec) -> None:
-    _check_optimizer(optimizer, values := [_random(4, 16), _random(2, 32)])
+    values = [_random(4, 16), _random(2, 32)]
+    _check_optimizer(optimizer, values)
     with _rule("it must give a finite step for a gradient of zeros, which a fragment's padding has") as demand:
         zeros = jax.tree.map(np.zeros_like, values)
         demand(np.isfinite(optax.tree.sum(jax.jit(optimizer.update)(zeros, optimizer.init(values), values)[0])))
@@ -92,7 +93,8 @@ def _check_schedule(schedule: RateSchedule, _spec: RunSpec) -> None:
 
 def _check_merge(merge: MergeRule, spec: RunSpec) -> None:
     for count, is_embedding in (1, True), (3, False):
-        gradients_NRW, weights_N = _random(count, 4, 16), np.full(count, 1 / count, np.float32)
+        gradients_NRW = _random(count, 4, 16)
+        weights_N = np.full(count, 1 / count, np.float32)
         gradients_NRW[:, 0] = 0
         with _rule("a merge must make float32 [R, W] of [N, R, W], in JAX and for any N from 1 up") as demand:
             merged = jax.jit(functools.partial(merge), static_argnums=2)(gradients_NRW, weights_N, is_embedding)

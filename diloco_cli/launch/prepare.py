@@ -110,7 +110,9 @@ def _write_held_out(run: RunDirectory, resolved: Resolved) -> None:
 
 def placed(spec: RunSpec, path: Location) -> RunSpec:
     """With the run's directory and name, and the folders that follow from them."""
-    folder, platform, data = absolute(str(path)), spec.platform, spec.data
+    folder = absolute(str(path))
+    platform = spec.platform
+    data = spec.data
     name = spec.run.name or (path.name if is_url(folder) else Path(folder).resolve().name)
     spec = spec.with_values("run", dir=folder, name=name)
     if isinstance(platform, Gke):
@@ -164,7 +166,8 @@ def _checked(spec: RunSpec) -> Checked:
     with collecting() as problems:
         with problems.noting():
             _check_surroundings(spec)
-        tokenizer = cache.tokenizer_of(data := with_absolute_paths(spec.data))
+        data = with_absolute_paths(spec.data)
+        tokenizer = cache.tokenizer_of(data)
         with problems.noting():
             check_settings(data, tokenizer)
         with problems.noting():
@@ -187,7 +190,8 @@ def _check_surroundings(spec: RunSpec) -> None:
 
 def _check_compile_cache(spec: RunSpec) -> None:
     """JAX would only warn of a missing bucket. A launcher that uses no bucket itself need not reach one."""
-    folder, run = spec.compile_cache or "", spec.run.dir or ""
+    folder = spec.compile_cache or ""
+    run = spec.run.dir or ""
     if is_url(folder) and (spec.is_on_this_machine or is_url(run)) and not folder.startswith(f"{run}/"):
         with as_bad_input("platform.compile_cache="):
             filesystem(folder)
@@ -222,15 +226,18 @@ def _with_source(spec: RunSpec, tokenizer: Tokenizer) -> Checked:
         if spec.has_adapter:
             raise InputError("adapter=lora needs a trained model to adapt. Name one with init.source.")
         return Checked(spec, tokenizer, [], {})
-    source, files = open_source(spec.init.source, spec.model.target), {}
+    source = open_source(spec.init.source, spec.model.target)
+    files = {}
     refuse(mismatches(source, spec.model))
     notes = [f"Starting from {source.name}, with optimizer.lr={spec.optimizer.lr:g}."]
     if spec.has_adapter:
         size = sum(weight.size for weight in trained(spec.weights()))
         notes.append(f"It stays frozen, and an adapter of {size:,} parameters is trained.")
-    if extra := source.model.architecture().vocab_size - spec.model.architecture().vocab_size:
+    extra = source.model.architecture().vocab_size - spec.model.architecture().vocab_size
+    if extra:
         notes.append(f"The last {extra:,} rows of its embedding are beyond model.vocab_size, and are left out.")
-    if (own := source.tokenizer()) and not own.encodes_like(tokenizer):
+    own = source.tokenizer()
+    if own and not own.encodes_like(tokenizer):
         if spec.data.name != "synthetic":  # whose tokens stand for no text
             raise wrong_tokenizer(source, tokenizer)
     elif own:
@@ -246,7 +253,8 @@ def _with_model_staged(run: RunDirectory, spec: RunSpec) -> RunSpec:
     if not spec.init.source or (Checkpoints(run.checkpoints).complete() and not spec.has_adapter):
         return spec
     initial = InitialModel(run.initial_model, spec)
-    if damage := initial.damage():
+    damage = initial.damage()
+    if damage:
         warn(f"{initial.folder} is damaged ({damage}), and is copied again from {spec.init.source}.")
     is_usable = initial.is_staged and not damage
     return spec.with_values("init", checksum=initial.checked() if is_usable else stage_source(spec, initial.folder))
@@ -271,7 +279,8 @@ def _introduction(spec: RunSpec, path: Location) -> list[str]:
         hosts = f" on {shape.hosts} hosts" if shape.hosts > 1 else ""
         devices = f"{shape.chip.platform.upper()} devices in each: {shape.devices}{hosts}"
         lines.append(f"Islands: {count}. {devices} ({shape.mesh}). Batch: {shape.batch_size}.")
-    if standing_by := len(spec.islands) - spec.active_slots:
+    standing_by = len(spec.islands) - spec.active_slots
+    if standing_by:
         lines.append(f"Standing by: {standing_by}.")
     on_cpu = [island.shape for island in spec.islands if island.shape.chip.platform == "cpu"]
     return [*lines, *raised_count(max((shape.devices_per_host for shape in on_cpu), default=0))]

@@ -64,11 +64,13 @@ def rehearse(spec: RunSpec, settings: object) -> RunSpec:
         "port": 0,
         "streams": spec.network.streams,
     }
-    config["init"]["source"], config["adapter"] = None, {"name": "none"}
+    config["init"]["source"] = None
+    config["adapter"] = {"name": "none"}
     if is_url(spec.run.dir or ""):
         config["run"]["dir"] = None
 
-    faults, config["chaos"]["faults"] = config["chaos"]["faults"], []
+    faults = config["chaos"]["faults"]
+    config["chaos"]["faults"] = []
     hosts = {island.name: island.shape.hosts for island in validate(config).islands}
     config["chaos"]["faults"] = [_aimed_again(fault, hosts) for fault in faults]
     small = validate(config)
@@ -76,7 +78,8 @@ def rehearse(spec: RunSpec, settings: object) -> RunSpec:
 
 
 def _small_pool(spec: RunSpec, pool: Pool, model: Model, limits: Rehearsal) -> Pool:
-    shape, parts = spec.shape_of(pool), model.architecture().axis_sizes()
+    shape = spec.shape_of(pool)
+    parts = model.architecture().axis_sizes()
     left = batch_size = min(shape.batch_size, limits.batch_size)
     sizes = {}
     for axis, size in shape.mesh.sizes.items():

@@ -77,7 +77,8 @@ def _resume(run: RunDirectory, wanted: RunSpec) -> int:
 
 
 def _await_end(run: RunDirectory) -> int:
-    spec, is_expected = run.read_settings(), True
+    spec = run.read_settings()
+    is_expected = True
     while not (summary := run.read_summary()):
         if not is_expected:
             raise DilocoError("It was interrupted. `diloco status` has the scheduler's reason.")

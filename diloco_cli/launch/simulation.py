@@ -22,11 +22,15 @@ _FEW_STEPS = 20_000  # of all islands together; some seconds' worth
 def simulate(spec: RunSpec) -> SimulationResult:
     spec = scenarios.with_simulated_islands(with_epoch_measured(spec)).with_devices_settled()
     planner = Planner(spec)
-    scenario, traffic, run = planner.scenario(), planner.traffic, None
+    scenario = planner.scenario()
+    traffic = planner.traffic
+    run = None
     detail = _detail(scenario)
     if spec.simulate.tape:
-        (run := RunDirectory(spec.run.dir or unused_path())).check_unused()
-        run.create(stored := placed(spec, run.path))
+        run = RunDirectory(spec.run.dir or unused_path())
+        run.check_unused()
+        stored = placed(spec, run.path)
+        run.create(stored)
         with open_tape(run, stored, is_simulated=True) as tape:
             outcome = ProtocolSimulation(scenario, tape.note).run()
     else:
@@ -46,7 +50,8 @@ def simulate(spec: RunSpec) -> SimulationResult:
 
 
 def _detail(scenario: Scenario) -> str:
-    spec, active = scenario.spec, scenario.active
+    spec = scenario.spec
+    active = scenario.active
     has_chaos = bool(spec.chaos.faults or spec.chaos.every_seconds)
     if has_chaos:
         require_syncer(spec, "has no protocol, on which chaos is simulated. Use chaos=none")

@@ -54,7 +54,9 @@ class Interrupted(DilocoError):
 class Sweep(contextlib.AbstractContextManager["Sweep"]):
     def __init__(self, folder: Path, jobs: int, is_search: bool = False) -> None:
         """A search picks the lowest loss by itself, so it takes only points whose losses can be compared."""
-        self._directory, self._jobs, self._console = SweepDirectory(folder), jobs, plain_console()
+        self._directory = SweepDirectory(folder)
+        self._jobs = jobs
+        self._console = plain_console()
         self._lock: contextlib.ExitStack | None = None
         self._is_search = is_search
         self._digests_of = functools.cache(_digests_of)
@@ -90,7 +92,8 @@ class Sweep(contextlib.AbstractContextManager["Sweep"]):
         self._save_table()
         for line in news:
             self._say(line)
-        if skipped := len(results) - len(to_do):
+        skipped = len(results) - len(to_do)
+        if skipped:
             self._say(f"{skipped} of {len(results)} points have finished before, and are skipped.")
         self._train(to_do)
         return results
@@ -192,13 +195,16 @@ class Sweep(contextlib.AbstractContextManager["Sweep"]):
         if summary:
             _take_outcome(result, run, summary)
         elif is_interrupted and spec.is_on_this_machine:
-            result.state, result.reason = "stopped", "it had not begun to train"
+            result.state = "stopped"
+            result.reason = "it had not begun to train"
         elif is_interrupted:
-            result.state, result.reason = "left running", "`diloco stop` ends it"
+            result.state = "left running"
+            result.reason = "`diloco stop` ends it"
         elif code:
             result.state, result.reason = "failed", error.rstrip(".") or f"its launcher exited with code {code}"
         else:
-            result.state, result.reason = "compiled" if spec.dry_run else "prepared", "nothing was trained"
+            result.state = "compiled" if spec.dry_run else "prepared"
+            result.reason = "nothing was trained"
         outcome = result.reason if result.loss is None else f"held-out loss {sentences.loss(result.loss)}"
         self._announce(result, f"{result.state}: {outcome}")
         self._save_table()

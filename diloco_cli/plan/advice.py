@@ -21,7 +21,8 @@ def mesh_warnings(name: str, shape: Shape, weights: Sequence[Weight]) -> Iterato
     for weight in (weight for weight in weights if weight.axes_on(shape.mesh.sizes) != weight.axes):
         yield f"mesh.tensor={shape.mesh.tensor} does not divide the vocabulary, so only FSDP splits {weight.name}."
     whole = [weight for weight in weights if memory.shards(weight, shape) == 1 and shape.devices > 1]
-    if (largest := max(whole, key=lambda weight: weight.size, default=None)) and largest.bytes > _LARGE_TENSOR_BYTES:
+    largest = max(whole, key=lambda weight: weight.size, default=None)
+    if largest and largest.bytes > _LARGE_TENSOR_BYTES:
         yield (
             f"{largest.name} ({largest.bytes / GIB:.1f} GiB) is replicated on every device of pool {name}. "
             "Use mesh.fsdp or mesh.tensor to split it."

@@ -16,7 +16,9 @@ def with_epoch_measured(spec: RunSpec) -> RunSpec:
         raise InputError(
             f"train.epochs={spec.train.epochs:g} depends on the size of the data. Set data.paths, or train.tokens."
         )
-    data, seq_len = with_absolute_paths(spec.data), spec.train.seq_len
+    data = with_absolute_paths(spec.data)
+    seq_len = spec.train.seq_len
     provided = cache.provide(data, cache.tokenizer_of(data), spec.model.architecture().vocab_size, seq_len)
-    (corpus := Corpus(provided.data, seq_len)).check_fills(1)
+    corpus = Corpus(provided.data, seq_len)
+    corpus.check_fills(1)
     return spec.with_values("data", epoch_tokens=corpus.epoch_tokens)

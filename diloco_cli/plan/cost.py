@@ -21,18 +21,22 @@ class Costing:
     """Of a run that takes `seconds`."""
 
     def __init__(self, traffic: Traffic, seconds: float) -> None:
-        self._spec, self._traffic, self._seconds = traffic.spec, traffic, seconds
+        self._spec = traffic.spec
+        self._traffic = traffic
+        self._seconds = seconds
         self._fleet = traffic.fleet
         self._islands = Counter({name: pool.count for name, pool in self._spec.pools.items()})
         self._islands[self._spec.islands[0].pool] += len(self._spec.islands) - self._spec.active_slots
-        self._model_bytes, self._optimizer_bytes = 4 * traffic.parameters, _optimizer_bytes(self._spec)
+        self._model_bytes = 4 * traffic.parameters
+        self._optimizer_bytes = _optimizer_bytes(self._spec)
 
     def checkpoints(self) -> CheckpointPlan:
         return self._checkpoints(self._seconds, self._spec.method.has_syncer)
 
     def cost(self) -> RunCost | None:
         """None if the spec names no price."""
-        spec, traffic = self._spec, self._traffic
+        spec = self._spec
+        traffic = self._traffic
         if not self._is_priced:
             return None
         own = self._with_syncer() if spec.method.has_syncer else self._data_parallel()
@@ -44,10 +48,14 @@ class Costing:
             yield f"The cost takes what has no price to be free: {', '.join(unset)}."
 
     def _with_syncer(self) -> Bill:
-        spec, traffic, fleet, checkpoints = self._spec, self._traffic, self._fleet, self.checkpoints()
+        spec = self._spec
+        traffic = self._traffic
+        fleet = self._fleet
+        checkpoints = self.checkpoints()
         steps = self._seconds / (traffic.step_seconds + traffic.exposed_seconds)
         rounds = steps * spec.method.fragments / traffic.period_steps
-        up, down = rounds * traffic.sizes.contribution, rounds * traffic.sizes.update
+        up = rounds * traffic.sizes.contribution
+        down = rounds * traffic.sizes.update
         saved = checkpoints.gbps_per_island * GIGABIT_BYTES * self._seconds
         of_syncer = (fleet and fleet.syncer_egress_price_per_gb) or 0
         egress = sum(
@@ -61,7 +69,8 @@ class Costing:
 
     def _data_parallel(self) -> Bill:
         """On the same machines and links, but for the syncer and the standbys."""
-        spec, pools = self._spec, self._spec.pools
+        spec = self._spec
+        pools = self._spec.pools
         ring = Traffic(spec, self._traffic.layout, self._traffic.step_times)
         sequences = sum(pool.count * spec.shape_of(pool).batch_size for pool in pools.values())
         steps = spec.budget / (sequences * spec.train.seq_len)
@@ -76,15 +85,19 @@ class Costing:
         byte_days = checkpoints.stored_bytes * seconds / DAY_SECONDS
         byte_days += checkpoints.written_bytes * self._soft_delete_days
         storage = byte_days / 1e9 / _MONTH_DAYS * (self._spec.plan.storage_price_per_gb_month or 0)
-        compute, egress = hourly * seconds / 3600, priced_bytes / 1e9
+        compute = hourly * seconds / 3600
+        egress = priced_bytes / 1e9
         return Bill(seconds, compute, egress, storage, compute + egress + storage)
 
     def _checkpoints(self, seconds: float, has_syncer: bool) -> CheckpointPlan:
         """A save is taken to need no time, so these are upper bounds."""
-        spec, traffic, settings = self._spec, self._traffic, self._spec.checkpoint
+        spec = self._spec
+        traffic = self._traffic
+        settings = self._spec.checkpoint
         of_island = self._optimizer_bytes + self._model_bytes * (spec.method.is_synchronous or not has_syncer)
         if not has_syncer:
-            whole, of_island = of_island, of_island // traffic.islands
+            whole = of_island
+            of_island = of_island // traffic.islands
         else:
             of_island *= not isinstance(spec.platform, Ssh | Manual)  # where an island saves on its own disk
             whole = _SYNCER_BYTES_PER_PARAMETER * traffic.parameters + traffic.islands * of_island

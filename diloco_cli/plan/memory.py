@@ -111,7 +111,8 @@ def shard_bytes(spec: RunSpec, exact: int, update: int, shards: int, log_share: 
 
     The log is at its longest, a share of 1, when an island has been away for long.
     """
-    count, logged = spec.method.fragments, int(min(exact - 1, log_share * exact) // update)
+    count = spec.method.fragments
+    logged = int(min(exact - 1, log_share * exact) // update)
     payloads = update * (logged * count + 2 * spec.active_slots)
     return SYNCER_PROCESS_BYTES + (3 * exact * (count + 1) + payloads) // shards
 
@@ -142,7 +143,8 @@ def may_overflow_this_machine(spec: RunSpec) -> bool:
 
 def capacity(spec: RunSpec, shape: Shape, syncer: int) -> int:
     """What one device may use. Islands on this machine's CPU share its memory with each other and the syncer."""
-    if (memory_gib := shape.chip.memory_gib) is None:
+    memory_gib = shape.chip.memory_gib
+    if memory_gib is None:
         islands = sum(shape.chip in (island.shape.chip, spec.computing(island.shape).chip) for island in spec.islands)
         return max(0, usable_memory() - syncer) // islands // shape.devices
     return int(memory_gib * GIB * shape.chip.usable_share) // shape.chip.devices // sharing(spec, shape)
@@ -178,8 +180,11 @@ def _value_bytes(shape: Shape) -> int:
 
 
 def _activations(spec: RunSpec, shape: Shape, weights: Sequence[Weight]) -> int:
-    architecture, tensor, length = spec.model.architecture(), shape.mesh.tensor, spec.train.seq_len
-    attention, width = architecture.attention_layers(), architecture.axis_sizes().get("embed", 1)
+    architecture = spec.model.architecture()
+    tensor = shape.mesh.tensor
+    length = spec.train.seq_len
+    attention = architecture.attention_layers()
+    width = architecture.axis_sizes().get("embed", 1)
     layers = max(1, len(attention))
     rows = sum(spec.active_size(each) for each in weights if each.is_matrix and not each.is_embedding) / width / layers
     column = shape.sequences_per_device * length * _value_bytes(shape)
@@ -187,7 +192,8 @@ def _activations(spec: RunSpec, shape: Shape, weights: Sequence[Weight]) -> int:
     working = _LAYER_COPIES * column * (rows / tensor + 4 * width)
     mixing, gathered = _mixing(spec, shape, weights, width)
     working += _LAYER_COPIES * column * mixing
-    if (kernel := attention_kernels.choose(spec, shape)) != "splash":
+    kernel = attention_kernels.choose(spec, shape)
+    if kernel != "splash":
         heads = max((layer.heads for layer in attention), default=0) / tensor
         per_pair = 4 * heads * _SCORE_COPIES
         queries = min(length, attention_kernels.QUERY_BLOCK) if kernel == "blockwise" else length
@@ -205,10 +211,12 @@ def _mixing(spec: RunSpec, shape: Shape, weights: Sequence[Weight], width: int) 
 
     A device has room for all the choices of the tokens that it pools, since all of them might go to its experts.
     """
-    experts, mesh = [weight for weight in weights if weight.role == "experts"], shape.mesh
+    experts = [weight for weight in weights if weight.role == "experts"]
+    mesh = shape.mesh
     if not experts:
         return 0, 0
-    chosen, layers = getattr(spec.model.architecture(), "experts_per_token", 1), experts[0].shape[0]
+    chosen = getattr(spec.model.architecture(), "experts_per_token", 1)
+    layers = experts[0].shape[0]
     rows = sum(map(spec.active_size, experts)) / width / layers / mesh.tensor
     size = sum(weight.size for weight in experts) / layers / mesh.expert / mesh.tensor
     return (mesh.expert - 1) * rows + mesh.expert * 2 * chosen * width, size * (4 + _value_bytes(shape))

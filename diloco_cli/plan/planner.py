@@ -33,7 +33,9 @@ class Planner:
         self.traffic = traffic_model(spec.method)(spec, Layout.of(self.weights, spec.method.fragments), step_times)
 
     def plan(self) -> Plan:
-        spec, traffic, pools = self._spec, self.traffic, [self._pool(*each) for each in self.shapes.items()]
+        spec = self._spec
+        traffic = self.traffic
+        pools = [self._pool(*each) for each in self.shapes.items()]
         sequences = sum(each.count * each.batch_size / traffic.seconds_per_step(each.name) for each in pools)
         seconds = spec.budget / (sequences * spec.train.seq_len)
         chips = sum(each.shape.chips for each in spec.islands)
@@ -84,7 +86,8 @@ class Planner:
         )
 
     def _pool(self, name: str, shape: Shape) -> PoolPlan:
-        spec, pool = self._spec, self._spec.pools[name]
+        spec = self._spec
+        pool = self._spec.pools[name]
         kinds = memory.estimate(spec, shape, self.weights)
         capacity = memory.capacity(spec, shape, self.traffic.syncer_bytes)
         return PoolPlan(
@@ -114,7 +117,8 @@ class Planner:
 
     def peak_tokens_per_second(self, shape: Shape) -> float:
         """Of one island, at the whole peak of its chips."""
-        spec, length = self._spec, self._spec.train.seq_len
+        spec = self._spec
+        length = self._spec.train.seq_len
         flops = 6.0 * self._active_trained + 4.0 * self._active_frozen  # a frozen weight needs no gradient
         for layer in spec.model.architecture().attention_layers():
             window = min(layer.window or length, length)
@@ -142,7 +146,8 @@ class Planner:
             return needed <= memory.capacity(self._spec, shape, self.traffic.syncer_bytes)
 
         def spread(shapes: dict[str, Shape]) -> float:
-            return max(times := list(map(self._step_seconds, shapes.values()))) / min(times)
+            times = list(map(self._step_seconds, shapes.values()))
+            return max(times) / min(times)
 
         def merit(shapes: dict[str, Shape]) -> tuple[float, int]:
             return round(spread(shapes), 2), sum(shape != self.shapes[name] for name, shape in shapes.items())
@@ -155,7 +160,8 @@ class Planner:
         return {name: shape.batch_size for name, shape in best.items() if shape != self.shapes[name]}
 
     def _assumptions(self) -> Iterator[str]:
-        fails = f"fails every {days:g} days" if (days := self._spec.simulate.chip_mtbf_days) else "never fails"
+        days = self._spec.simulate.chip_mtbf_days
+        fails = f"fails every {days:g} days" if days else "never fails"
         yield f"Steps reach {self._spec.plan.mfu:.0%} of the chips' peak (plan.mfu). Time and cost leave faults out."
         yield f"For goodput, a chip {fails} (simulate.chip_mtbf_days)."
         if any(shape.chip.platform == "cpu" for shape in self.shapes.values()):

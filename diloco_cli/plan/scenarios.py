@@ -18,7 +18,8 @@ _USUAL_ROUND_TRIP = 0.04
 
 
 def with_simulated_islands(spec: RunSpec) -> RunSpec:
-    if not (count := spec.simulate.islands):
+    count = spec.simulate.islands
+    if not count:
         return spec
     if not isinstance(spec.topology, Fleet):
         return spec.with_values("topology", count=count)
@@ -27,11 +28,15 @@ def with_simulated_islands(spec: RunSpec) -> RunSpec:
 
 
 def scenario(traffic: Traffic) -> Scenario:
-    spec, settings, links = traffic.spec, traffic.spec.simulate, {link.name: link for link in traffic.links()}
-    units, sizes = [], traffic.sizes
+    spec = traffic.spec
+    settings = traffic.spec.simulate
+    links = {link.name: link for link in traffic.links()}
+    units = []
+    sizes = traffic.sizes
     virtual = spec.platform if isinstance(spec.platform, Virtual) else None
     for island, slowdown in zip(spec.islands, _slowdowns(spec), strict=False):
-        link, shape = links[spec.link_of(island.pool).name], island.shape
+        link = links[spec.link_of(island.pool).name]
+        shape = island.shape
         chips = settings.chips / spec.active_slots if settings.chips else shape.chips
         if link.rejoin_seconds is None:  # the rounds leave no room, so a copy takes an island's even share from them
             copy_seconds = sizes.fragments * sizes.exact * traffic.transfer_seconds(link) / max(1, sizes.encoded)
@@ -86,7 +91,8 @@ def _round_trip(latency_seconds: float | None, rtt_ms: float | None) -> float:
 
 def as_data_parallel(of: Scenario, traffic: Traffic, is_elastic: bool) -> Scenario:
     """The same chips as one runtime, at the pace of the slowest."""
-    active, spec = of.active, of.spec.with_budget_pinned()
+    active = of.active
+    spec = of.spec.with_budget_pinned()
     spec = spec.with_values("method", name="data_parallel").with_values("simulate", elastic=is_elastic)
     whole = dataclasses.replace(
         active[0],
@@ -102,7 +108,8 @@ def as_data_parallel(of: Scenario, traffic: Traffic, is_elastic: bool) -> Scenar
 
 def expected_goodput(of: Scenario) -> float:
     """Over enough failures that the seed hardly matters."""
-    settings, chips = of.spec.simulate, sum(unit.chips for unit in of.active)
+    settings = of.spec.simulate
+    chips = sum(unit.chips for unit in of.active)
     means = settings.preempt_hours, settings.straggle_hours, settings.crash_hours
     intervals = (hours * 3600 / len(of.active) for hours in means if hours)
     between = min([(settings.chip_mtbf_days or 365) * DAY_SECONDS / chips, *intervals])

@@ -32,13 +32,18 @@ class Traffic:
 
     def __init__(self, spec: RunSpec, layout: Layout, step_times: Mapping[str, float]) -> None:
         """`step_times` is by pool."""
-        self.spec, self.layout, self.step_times, self.parameters = spec, layout, step_times, sum(layout.parameters)
+        self.spec = spec
+        self.layout = layout
+        self.step_times = step_times
+        self.parameters = sum(layout.parameters)
         self.islands = spec.declared_islands
         self.fleet = spec.topology if isinstance(spec.topology, Fleet) else None
         self.step_seconds = max(step_times.values())  # of the island that sets the pace
         self.gbps_per_island = self.ring_gbps(self.islands)
-        self.sizes, self.fragments = Sizes(0, 0, 0, 0), Fragments(0, 0, 0, 0)
-        self.merge_seconds, self.syncer_bytes = 0.0, 0
+        self.sizes = Sizes(0, 0, 0, 0)
+        self.fragments = Fragments(0, 0, 0, 0)
+        self.merge_seconds = 0.0
+        self.syncer_bytes = 0
         self.restart_seconds = (
             spec.plan.start_seconds if spec.plan.restart_seconds is None else spec.plan.restart_seconds
         )
@@ -94,7 +99,8 @@ class Traffic:
 
     def warnings(self) -> Iterator[str]:
         for link in self.links():
-            if problem := self._problem_of(link):
+            problem = self._problem_of(link)
+            if problem:
                 where = "The syncer's network card" if link.name == SYNCER else f"The link of {link.name}"
                 yield f"{where} cannot hide a round: {problem}."
 
@@ -126,7 +132,9 @@ class SynchronousTraffic(Traffic):
         super().__init__(spec, layout, step_times)
         self.step_seconds = self._pace(sorted(step_times[each.pool] for each in spec.islands[: spec.active_slots]))
         self.sizes = Sizes.of(Payloads.of(spec, layout))
-        count, encoded, exact = self.sizes.fragments, self.sizes.encoded, self.sizes.exact
+        count = self.sizes.fragments
+        encoded = self.sizes.encoded
+        exact = self.sizes.exact
         self.fragments = Fragments(
             count, max(layout.parameters), self.parameters / count, encoded, self.sizes.contribution, self.sizes.update
         )
@@ -165,7 +173,8 @@ class SynchronousTraffic(Traffic):
 
     @property
     def exposed_seconds(self) -> float:
-        slowest, method = max(link.round_seconds for link in self.links()), self.spec.method
+        slowest = max(link.round_seconds for link in self.links())
+        method = self.spec.method
         busiest = max(self.transfer_seconds(link) for link in self.links()) / self._interval_seconds
         late = (slowest - self.overlap_seconds) * min(
             method.fragments / method.period, 1 / max(1, method.overlap_steps)
@@ -180,7 +189,8 @@ class SynchronousTraffic(Traffic):
 
     def shards(self) -> ShardPlan:
         def is_enough(count: int) -> bool:
-            fleet, share = self.fleet, self._shards / count
+            fleet = self.fleet
+            share = self._shards / count
             merging = self.merge_seconds * share if fleet and fleet.syncer_cores else 0
             fits = self._shard_bytes(count) <= self._memory_bytes and needed / count <= (self._card_gbps or math.inf)
             return fits and merging <= (self._merge_allowance or math.inf)
@@ -213,7 +223,8 @@ class SynchronousTraffic(Traffic):
                 f"The syncer cannot hide a round: a merge takes {self.merge_seconds:.2g} s on {self._cores} cores, "
                 f"and a step {self.step_seconds:.2g} s. {self._cost()} Give it more cores, or raise method.period."
             )
-        if (shards := self.shards()).bytes > self._memory_bytes:
+        shards = self.shards()
+        if shards.bytes > self._memory_bytes:
             yield (
                 f"The syncer does not fit: a machine needs up to {shards.bytes / GIB:.0f} GiB, and has "
                 f"{self._memory_bytes / GIB:g}. Use topology.syncer_shards={shards.advised}."
@@ -224,7 +235,8 @@ class SynchronousTraffic(Traffic):
         return fastest_first[-1]
 
     def _problem_of(self, link: LinkPlan) -> str | None:
-        if too_narrow := super()._problem_of(link):
+        too_narrow = super()._problem_of(link)
+        if too_narrow:
             return too_narrow
         if link.island_gbps and link.island_gbps < self.gbps_per_island:
             return (
@@ -246,7 +258,9 @@ class SynchronousTraffic(Traffic):
         return f"Raise method.overlap to {math.ceil(link.round_seconds / self.step_seconds)}"
 
     def _link(self, link: DeclaredLink, islands: int, ring: float) -> LinkPlan:
-        rate, needed, round_trip = link.gbps or math.inf, islands * self.gbps_per_island, (link.rtt_ms or 0) / 1e3
+        rate = link.gbps or math.inf
+        needed = islands * self.gbps_per_island
+        round_trip = (link.rtt_ms or 0) / 1e3
         hosts = (each.shape.hosts for each in self.spec.islands if self.spec.link_of(each.pool) == link)
         ways = max(self._shards, min(hosts, default=1))  # pairs of a host and a shard, each with streams of its own
         share_gbps = link.island_gbps and link.island_gbps / ways
@@ -298,7 +312,8 @@ class DecoupledTraffic(SynchronousTraffic):
         return "Rounds will be late, or go without some islands."
 
     def _lateness(self, link: LinkPlan) -> str | None:
-        if (problem := super()._lateness(link)) or not self._is_grace_too_short:
+        problem = super()._lateness(link)
+        if problem or not self._is_grace_too_short:
             return problem
         return (
             f"one takes {link.round_seconds:.2g} s, and what is left of method.overlap={self.spec.method.overlap} is "

@@ -33,7 +33,9 @@ class DeliveryQueue(Generic[M]):
         self._waiting.append(message)
 
     def release(self, is_whole: Callable[[M], bool]) -> list[M]:
-        ready, waiting, self._waiting = list[M](), self._waiting, []
+        ready = list[M]()
+        waiting = self._waiting
+        self._waiting = []
         for message in waiting:
             is_due = is_whole(message) and all(may_overtake(message, earlier) for earlier in self._waiting)
             (ready if is_due else self._waiting).append(message)

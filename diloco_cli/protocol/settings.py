@@ -25,10 +25,13 @@ class PayloadBounds(NamedTuple):
 
 class ProtocolSettings:
     def __init__(self, spec: RunSpec) -> None:
-        self.method, self.failure, self.optimizer = spec.method, spec.failure, spec.optimizer
+        self.method = spec.method
+        self.failure = spec.failure
+        self.optimizer = spec.optimizer
         self.islands = tuple(island.name for island in spec.islands)  # that the run starts with, standbys included
         self.active_slots = spec.active_slots  # how many of them train
-        self.kept_progress, self._spec = spec.kept_progress, spec
+        self.kept_progress = spec.kept_progress
+        self._spec = spec
         self.budget = spec.budget
         self.epoch_tokens = spec.data.epoch_tokens or math.inf  # of one pass over the data
         self.seq_len = spec.train.seq_len

@@ -31,7 +31,8 @@ class SynchronousRounds(Rounds):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._rounds, self.gather_seconds = defaultdict(lambda: OpenRound(opened=0, grace=math.inf)), math.inf
+        self._rounds = defaultdict(lambda: OpenRound(opened=0, grace=math.inf))
+        self.gather_seconds = math.inf
 
     def first_step(self, member: Member, is_late: bool) -> int:
         """A latecomer enters the timetable one step before the next round, which then waits least for it."""
@@ -100,8 +101,10 @@ class SynchronousEnding(Ending):
 
 
 class SynchronousCoordinator(Coordinator):
-    _rounds_class, _leases_class = SynchronousRounds, SynchronousLeases
-    _escalation_class, _ending_class = SynchronousEscalation, SynchronousEnding
+    _rounds_class = SynchronousRounds
+    _leases_class = SynchronousLeases
+    _escalation_class = SynchronousEscalation
+    _ending_class = SynchronousEnding
 
     @property
     def _takes_snapshots(self) -> bool:
@@ -177,7 +180,9 @@ class SynchronousParticipant(Participant):
             return super()._apply(update)
         # The round has not waited for this island, which takes up the timetable from there.
         tasks = [task for each in (*self._held_back.values(), update) for task in Participant._apply(self, each)]
-        self.in_flight, self._held_back, self._next_round = {}, {}, update.round + 1
+        self.in_flight = {}
+        self._held_back = {}
+        self._next_round = update.round + 1
         self.step = max(self.step, self._settings.due_step(update.round))
         return tasks
 
@@ -209,7 +214,8 @@ class SynchronousParticipant(Participant):
         return self._has_ended or (self.step >= due and lands_in_time)
 
     def _due_update(self) -> int | None:
-        if (round := next(iter(self.in_flight), None)) is None:
+        round = next(iter(self.in_flight), None)
+        if round is None:
             return None
         lands = self._settings.due_step(round) + self._settings.method.overlap_steps
         return round if self._has_ended or self.step >= lands else None

@@ -11,7 +11,8 @@ SaveId = tuple[str, str]  # a checkpoint and an island
 
 class Lookahead:
     def __init__(self, tape: Tape) -> None:
-        self.versions, self.saves = Counter[FragmentVersion](), Counter[SaveId]()
+        self.versions = Counter[FragmentVersion]()
+        self.saves = Counter[SaveId]()
         self.contributions = defaultdict[IncarnationId, defaultdict[int, Counter[int]]](lambda: defaultdict(Counter))
         self.entries = Counter[IncarnationId]()  # how much of each journal
         self.saved_at: dict[SaveId, tuple[IncarnationId, int]] = {}

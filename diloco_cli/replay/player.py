@@ -40,13 +40,19 @@ class _ReplayedIsland:
 
 class Replay:
     def __init__(self, tape: Tape, order: DataOrder, initial: Callable[[str], Values] | None) -> None:
-        self._tape, self._order, self._initial, self._lookahead = tape, order, initial, Lookahead(tape)
+        self._tape = tape
+        self._order = order
+        self._initial = initial
+        self._lookahead = Lookahead(tape)
         self._compilers: dict[str, Compiler] = {}
         self._islands: dict[IncarnationId, _ReplayedIsland] = {}
         self._contributions: dict[tuple[IncarnationId, int, int], memoryview] = {}
         self._saves: dict[SaveId, dict[str, Any]] = {}
-        first = self._build(incarnation := next(iter(tape.incarnations.values())))
-        self._evaluator, self._layout, self._payloads = first.state, first.layout, first.payloads
+        incarnation = next(iter(tape.incarnations.values()))
+        first = self._build(incarnation)
+        self._evaluator = first.state
+        self._layout = first.layout
+        self._payloads = first.payloads
         self._blank = blank_state(self._payloads.portion, incarnation.spec)
         self._versions: dict[FragmentVersion, FragmentState] = {
             (fragment, m.INITIAL): self._blank._replace(values=as_values(first.copy(fragment)()))
@@ -83,7 +89,8 @@ class Replay:
         return model_hash(self._layout.by_tensor(self._model))
 
     def held_out_loss(self, sample: EvalSample) -> EvalLoss:
-        whole, like = self._layout.assemble(self._model), self._evaluator.programs.params
+        whole = self._layout.assemble(self._model)
+        like = self._evaluator.programs.params
         params = {name: jax.device_put(values, like[name].sharding) for name, values in whole.items()}
         batches = self._evaluator.held_out_losses(params, sample.tokens)
         return EvalLoss.of([loss for batch in batches for loss in batch], sample)
@@ -92,7 +99,8 @@ class Replay:
 
     def _begin_epoch(self, epoch: EpochEntry) -> None:
         """It has the newest values that there are. A shard that was lost has the momentum of the newest checkpoint."""
-        states, whole = {}, self._payloads.portion
+        states = {}
+        whole = self._payloads.portion
         portions = [each.portion for each in self._payloads.by_shard(len(epoch.momenta))]
         for fragment, revision in enumerate(epoch.model):
             first, *others = (
@@ -101,7 +109,8 @@ class Replay:
             state = FragmentState(self._use((fragment, revision.version)).values, *map(copy.copy, first[1:]))
             for portion, other in zip(portions[1:], others, strict=True):
                 for place in whole.places(portion):
-                    state.momentum[place], state.error[place] = other.momentum[place], other.error[place]
+                    state.momentum[place] = other.momentum[place]
+                    state.error[place] = other.error[place]
             states[fragment, revision.version] = state
         self._versions |= {key: state for key, state in states.items() if self._lookahead.versions[key] > 0}
         self._model = [state.values for state in states.values()]
@@ -112,7 +121,8 @@ class Replay:
         state, _, checksum, _ = merger.merge(self._use((fragment, round.base)), payloads, round.weights)
         if self._lookahead.versions[key := (fragment, round.revision.version)]:
             self._versions[key] = state
-        self._model[fragment], self.tokens = state.values, round.tokens
+        self._model[fragment] = state.values
+        self.tokens = round.tokens
         return checksum
 
     def _use(self, version: FragmentVersion) -> FragmentState:
@@ -124,7 +134,8 @@ class Replay:
     # The islands
 
     def _contribution(self, name: IncarnationId, entries: int, fragment: int) -> memoryview:
-        if (key := (name, entries, fragment)) not in self._contributions:
+        key = (name, entries, fragment)
+        if key not in self._contributions:
             self._advance(name, entries)
         uses = self._lookahead.contributions[name][entries]
         uses[fragment] -= 1
@@ -157,7 +168,8 @@ class Replay:
             case m.Stored(checkpoint) if self._lookahead.saves[checkpoint, name[0]]:
                 self._saves[checkpoint, name[0]] = jax.tree.map(np.array, train_state.snapshot(with_params=True).arrays)
             case m.Restored(m.SavedOptimizer(checkpoint, source, is_snapshot)):
-                saved, like = self._saved((checkpoint, source)), train_state.abstract_snapshot(is_snapshot)
+                saved = self._saved((checkpoint, source))
+                like = train_state.abstract_snapshot(is_snapshot)
                 placed = {key: jax.device_put(saved[key], each.sharding) for key, each in like.items()}
                 train_state.adopt(placed, is_own=source == name[0])
             case m.WasReset():
@@ -172,7 +184,8 @@ class Replay:
         return self._saves[save] if self._lookahead.saves[save] else self._saves.pop(save)
 
     def _build(self, incarnation: Incarnation) -> Anchors:
-        spec, shape = incarnation.spec.with_values("train", **incarnation.setup.train), incarnation.setup.shape
+        spec = incarnation.spec.with_values("train", **incarnation.setup.train)
+        shape = incarnation.setup.shape
         mesh = build_mesh(shape)
         key = repr((incarnation.setup, spec.optimizer, spec.model, spec.chaos))
         shared = self._compilers.get(key) or self._compilers.setdefault(key, once(compiler(spec, shape, mesh)))

@@ -35,7 +35,8 @@ def replay(
         raise InputError("A tape with adapter=lora needs a model to adapt. Name one with init.source.")
     spec = _with_tokens(run, spec, tape.is_simulated, keep_tokens)
     corpus = Corpus(spec.data, spec.train.seq_len)
-    chip, setups = chips.pop(), [incarnation.setup for incarnation in tape.incarnations.values()]
+    chip = chips.pop()
+    setups = [incarnation.setup for incarnation in tape.incarnations.values()]
     if chip.platform == "gpu" and not (tape.is_simulated or all(each.train.get("deterministic") for each in setups)):
         warn("The run trained on GPUs without train.deterministic=true, so its checksums are likely to differ.")
     if chip.platform == "gpu":
@@ -53,7 +54,8 @@ def replay(
 def _with_tokens(run: RunDirectory, spec: RunSpec, is_simulated: bool, keep_tokens: bool) -> RunSpec:
     data = with_absolute_paths(spec.data)
     tokenizer = cache.tokenizer_of(data) if is_simulated else Tokenizer.of_run(run)
-    cache.check_vocabulary(tokenizer, vocab_size := spec.model.architecture().vocab_size)
+    vocab_size = spec.model.architecture().vocab_size
+    cache.check_vocabulary(tokenizer, vocab_size)
     return spec.model_copy(
         update={"data": cache.provide(data, tokenizer, vocab_size, spec.train.seq_len, keep_tokens).data}
     )
@@ -83,11 +85,14 @@ def _play(
         print(f"held-out loss {told} at {wording.count(player.tokens)} tokens", flush=True)
         return {"eval_loss": loss, "eval_sets": by_set}
 
-    rounds, tokens, difference = 0, 0, None
+    rounds = 0
+    tokens = 0
+    difference = None
     lack = None if isinstance(tape.script[-1], EndEntry) else "the run's end is missing"
     try:
         for round, checksum in player.rounds():
-            rounds, version = rounds + 1, round.revision.version
+            rounds = rounds + 1
+            version = round.revision.version
             if not (tape.is_simulated or difference) and checksum != round.revision.checksum:
                 difference = {"round": version.round, "epoch": version.epoch, "fragment": round.fragment}
                 if not keeps_going:
@@ -97,11 +102,14 @@ def _play(
     except TruncatedTape as error:
         lack = str(error)
     if difference:
-        state, reason = "failed", "the checksums first differ in round {round} of epoch {epoch}".format(**difference)
+        state = "failed"
+        reason = "the checksums first differ in round {round} of epoch {epoch}".format(**difference)
     elif lack:
-        state, reason = "stopped", f"the tape is cut short ({lack}), and was replayed up to its last whole round"
+        state = "stopped"
+        reason = f"the tape is cut short ({lack}), and was replayed up to its last whole round"
     else:
-        state, reason = "finished", "the tape is played" + ("" if tape.is_simulated else ", and every checksum agrees")
+        state = "finished"
+        reason = "the tape is played" + ("" if tape.is_simulated else ", and every checksum agrees")
     return {
         "state": state,
         "reason": reason,

@@ -45,7 +45,8 @@ class Charts:
         figure = _figure(self._unit_name if against == "time" else against, "nats per token", self._height)
         if against == "bytes":  # methods differ by orders of magnitude
             figure.update_xaxes(type="log", tickformat="~s", nticks=3)
-        lows, highs = [], []
+        lows = []
+        highs = []
         for label, run in self._runs.items():
             evaluations = np.array(run.evaluations, float).reshape(-1, 3).T
             for (seconds, tokens, loss), is_held_out in ((run.steps(self._points), False), (evaluations, True)):
@@ -60,7 +61,8 @@ class Charts:
                 style = style if is_held_out else {"mode": "lines", "opacity": 0.7}
                 kind = "held-out" if is_held_out else "training"
                 figure.add_scatter(x=_short(x), y=_short(loss), **style, **self._of(label, kind, not is_held_out))
-                if len(finite := loss[np.isfinite(loss)]):
+                finite = loss[np.isfinite(loss)]
+                if len(finite):
                     lows.append(finite.min())
                     highs.append(finite.max() if is_held_out else np.quantile(finite, 0.97))
         if lows:  # the first steps would take up most of the height
@@ -121,7 +123,8 @@ class Charts:
                 figure.add_bar(x=_short((ends - starts) / self._unit), **bars, **style)
         most = max(10, 10 * _MOST_MARKS // max(10, len(self._runs)))
         every_fault = [each for each in run.faults if each.role in roles and each.event != "recovery"]
-        if faults := every_fault[-most:]:
+        faults = every_fault[-most:]
+        if faults:
             figure.add_scatter(
                 x=[each.seconds / self._unit for each in faults],
                 y=[roles.index(each.role) for each in faults],

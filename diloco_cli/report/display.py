@@ -40,10 +40,12 @@ _STATES = {  # the most worrying first, each with its style and its sign
 class Display(contextlib.AbstractContextManager["Display"]):
     def __init__(self, run: RunDirectory, spec: RunSpec) -> None:
         self._follower = RunFollower(run, spec)
-        self.timeline, self.progress = self._follower.timeline, self._follower.progress
+        self.timeline = self._follower.timeline
+        self.progress = self._follower.progress
         self._console = plain_console()
         self._live = Live(console=self._console, auto_refresh=False) if self._console.is_interactive else None
-        self._next_line, self._next_reminder = 0.0, time.monotonic() + _REMINDER_SECONDS
+        self._next_line = 0.0
+        self._next_reminder = time.monotonic() + _REMINDER_SECONDS
 
     def __enter__(self) -> "Display":
         if self._live:
@@ -63,13 +65,15 @@ class Display(contextlib.AbstractContextManager["Display"]):
 
     def conclude(self, signals: Sequence[int]) -> int:
         """Says how the run has ended, and returns the exit code. `signals` are those that the command got."""
-        self.say(sentences.conclusion(summary := self.timeline.summary()))
+        summary = self.timeline.summary()
+        self.say(sentences.conclusion(summary))
         return exit_code_of(summary["state"], signals)
 
     def refresh(self) -> None:
         progress = self.progress
         for event in self._follower.follow():
-            if sentence := sentences.describe(event, progress):
+            sentence = sentences.describe(event, progress)
+            if sentence:
                 self.say(sentences.stamped(sentence, event["time"]), between_words=True)
         if self._live:
             with contextlib.suppress(OSError):
@@ -83,7 +87,8 @@ class Display(contextlib.AbstractContextManager["Display"]):
             )
         elif not (progress.tokens_per_second or progress.end) and time.monotonic() >= self._next_reminder:
             self._next_reminder = time.monotonic() + _REMINDER_SECONDS
-            if starting := sum(island.state == "starting" for island in progress.islands.values()):
+            starting = sum(island.state == "starting" for island in progress.islands.values())
+            if starting:
                 waiting = f"{starting} of {len(progress.islands)} islands are still starting, loading or compiling"
                 self.say(sentences.stamped(waiting, progress.now()))
 
@@ -93,7 +98,8 @@ def render(progress: Progress, rows: int | None = None) -> Group:
     headline = Table.grid(padding=(0, 2))
     headline.add_row(ProgressBar(progress.budget, progress.tokens, width=24), sentences.headway(progress))
     states = {name: _state(island) for name, island in progress.islands.items()}
-    shown, overview = list(states), []
+    shown = list(states)
+    overview = []
     if rows is not None and len(states) > (rows := max(rows, 4)):
         shown = sorted(states, key=lambda name: list(_STATES).index(states[name]))[: rows - 2]
         overview = _overview(states)
@@ -126,7 +132,8 @@ def _state(island: IslandProgress) -> str:
 
 
 def _overview(states: dict[str, str]) -> list[Text]:
-    signs, counts = Text(), Counter(states.values())
+    signs = Text()
+    counts = Counter(states.values())
     for index, state in enumerate(states.values()):
         signs.append(_STATES[state][1] + " " * (index % 8 == 7), _STATES[state][0])
     legend = (

@@ -43,7 +43,8 @@ class Alarms:
 
     def __init__(self, timeout_seconds: float, now: float) -> None:
         """What happened before `now` was for an earlier syncer to raise."""
-        self._timeout, self._start = timeout_seconds, now
+        self._timeout = timeout_seconds
+        self._start = now
         self._last_step = self._last_full = now
         self._raised: set[str] = set()
 
@@ -70,7 +71,8 @@ class Alarms:
         is_under_way = progress.began > progress.launched
         if active >= progress.active_slots or not is_under_way:
             self._last_full = now
-        stalled, short = now - self._last_step if is_under_way else 0, now - self._last_full
+        stalled = now - self._last_step if is_under_way else 0
+        short = now - self._last_full
         text = f"No island has stepped for {wording.span(stalled)}."
         yield from self._raise(stalled > self._timeout, "The run has stalled", text)
         text = f"{active} of {progress.active_slots} are training. Some have been missing for {wording.span(short)}."

@@ -46,11 +46,14 @@ class History:
         self.spec = environment.withheld(run.read_settings())
         self.faults: list[FaultRow] = []
         self.evaluations: list[tuple[float, int, float | None]] = []  # seconds, tokens and loss, as are the steps
-        self._steps, self._traffic = array("d"), array("d")
+        self._steps = array("d")
+        self._traffic = array("d")
         self._drifts = array("d")
         self._loads = deque[list[list[float]]](maxlen=_LOADS_IN_A_MEAN * self.spec.active_slots)
         self.timeline = timeline = _DrawnTimeline.of(self.spec)
-        self.progress, up, down = timeline.progress, 0, 0
+        self.progress = timeline.progress
+        up = 0
+        down = 0
         for event in EventReader(run.events).read_new():
             timeline.add(event)
             match event["event"]:
@@ -61,7 +64,8 @@ class History:
                 case "round" if event.get("router_drift") is not None:
                     self._drifts.extend((self.progress.tokens, event["router_drift"]))
                 case "traffic":
-                    up, down = up + event["bytes_up"], down + event["bytes_down"]
+                    up = up + event["bytes_up"]
+                    down = down + event["bytes_down"]
                     self._traffic.extend((timeline.now, up, down))
                 case "eval":
                     self.evaluations.append((timeline.now, event["tokens"], event["loss"]))
@@ -104,9 +108,11 @@ class History:
 
     def spans(self, columns: int) -> dict[str, list[Span]]:
         """By island. Waits between steps come last, and lie on top of the others."""
-        width, drawn = self.timeline.now / columns, {}
+        width = self.timeline.now / columns
+        drawn = {}
         for name in self.progress.islands:
-            spans, gaps = self.timeline.spans[name], np.frombuffer(self.timeline.gaps[name]).reshape(-1, 2)
+            spans = self.timeline.spans[name]
+            gaps = np.frombuffer(self.timeline.gaps[name]).reshape(-1, 2)
             drawn[name] = spans if len(spans) <= columns else _in_columns(spans, width)
             gaps = gaps if len(gaps) <= columns else _gathered(gaps, width)
             drawn[name] = [*drawn[name], *(Span("waiting", start, end) for start, end in gaps.tolist() if end > start)]

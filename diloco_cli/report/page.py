@@ -22,8 +22,10 @@ _MOST_FAULTS = 2000  # of all runs together
 
 def render(histories: Sequence[History], states: Sequence[str], defaults: RunSpec) -> bytes:
     """One run's config is set against `defaults`, and those of several against each other."""
-    runs, environment = _labelled(histories), jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
-    charts, specs = Charts(runs), [each.spec for each in histories]
+    runs = _labelled(histories)
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
+    charts = Charts(runs)
+    specs = [each.spec for each in histories]
     figures = {
         "tokens": charts.loss("tokens"),
         "time": charts.loss("time"),
@@ -37,7 +39,8 @@ def render(histories: Sequence[History], states: Sequence[str], defaults: RunSpe
     }
     loads = {number: load for number, each in enumerate(histories) if (load := each.expert_load()) is not None}
     figures |= {f"load-{number}": charts.expert_load(load) for number, load in loads.items()}
-    if (drift := charts.router_drift()).data:
+    drift = charts.router_drift()
+    if drift.data:
         figures["drift"] = drift
     compared = dict(zip(runs, specs, strict=True)) if specs[1:] else {"this run": specs[0], "default": defaults}
     summaries = [_summary(label, runs[label], state) for label, state in zip(runs, states, strict=True)]

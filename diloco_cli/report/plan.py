@@ -59,8 +59,10 @@ def alike(plan: Plan) -> dict[str, PoolPlan]:
 
 
 def _checkpoints(plan: Plan) -> Iterator[str]:
-    if each := plan.checkpoints:
-        written, kept = size(each.written_bytes), size(each.stored_bytes)
+    each = plan.checkpoints
+    if each:
+        written = size(each.written_bytes)
+        kept = size(each.stored_bytes)
         yield f"Checkpoints: {each.count:,}, of {size(each.bytes)}. The run writes {written}, and keeps up to {kept}."
         if each.cross_region_bytes:
             away = size(each.cross_region_bytes)
@@ -79,7 +81,8 @@ def _bills(spec: RunSpec, plan: Plan) -> Iterator[RenderableType]:
 
 
 def _evening(plan: Plan) -> Iterator[Text]:
-    if overrides := [f"topology.pools.{pool}.batch_size={size}" for pool, size in plan.even_batch_sizes.items()]:
+    overrides = [f"topology.pools.{pool}.batch_size={size}" for pool, size in plan.even_batch_sizes.items()]
+    if overrides:
         yield Text(f"To even out the pools' step times: {' '.join(overrides)}")
 
 
@@ -115,8 +118,10 @@ def _step(pool: PoolPlan) -> str:
 
 
 def _syncing(plan: Plan) -> Iterator[RenderableType]:
-    if (fragments := plan.fragments).count:
-        up, down = size(fragments.contribution_bytes), size(fragments.update_bytes)
+    fragments = plan.fragments
+    if fragments.count:
+        up = size(fragments.contribution_bytes)
+        down = size(fragments.update_bytes)
         encoded = f"{up} encoded" if up == down else f"{up} up and {down} down"
         yield (
             f"Fragments: {fragments.count}, of {count(fragments.mean)} parameters and {encoded}. "

@@ -98,14 +98,16 @@ def _what_sets_the_sample(spec: RunSpec) -> list[object]:
 
 
 def _budget_caveats(specs: Sequence[RunSpec]) -> Iterator[str]:
-    if len(budgets := {spec.budget for spec in specs if spec.is_budget_known}) > 1:
+    budgets = {spec.budget for spec in specs if spec.is_budget_known}
+    if len(budgets) > 1:
         yield f"Warning: the budgets differ, from {min(budgets):,} to {max(budgets):,} tokens."
     elif len({spec.train.epochs for spec in specs if not spec.is_budget_known}) > 1:
         yield "Warning: the budgets differ in their epochs."
 
 
 def as_csv(results: Sequence[Result]) -> bytes:
-    keys, content = _keys(results), io.StringIO()
+    keys = _keys(results)
+    content = io.StringIO()
     writer = csv.writer(content)
     header = ["rank", "point", *keys, "state", *_FIGURES, "name", "directory", "reason", "rollbacks", "group"]
     writer.writerow(map(_inert, header))

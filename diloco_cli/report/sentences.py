@@ -48,7 +48,8 @@ def stamped(sentence: str, when: float) -> str:
 
 
 def headway(progress: Progress) -> str:
-    rate, left = progress.tokens_per_second, max(0, progress.budget - progress.tokens)
+    rate = progress.tokens_per_second
+    left = max(0, progress.budget - progress.tokens)
     done = f"{min(1, progress.tokens / progress.budget):.0%} of {count(progress.budget)} tokens"
     if not rate:
         return done
@@ -143,7 +144,8 @@ def faulty_island(event: Event) -> str:
 
 
 def _straggler(event: Event) -> str:
-    island, cause = event["island"], _CAUSES[event["cause"]]
+    island = event["island"]
+    cause = _CAUSES[event["cause"]]
     where = f" on host {event['host']} ({event['host_name']})" if event["host"] is not None else ""
     relief = f"takes {event['microbatches']} microbatches a step" if event["microbatches"] else "gives up its data"
     return {

@@ -23,10 +23,12 @@ class Series:
     """Each row holds the means of the events since the last. Each evaluation has a row of its own."""
 
     def __init__(self, spec: RunSpec, timeline: Timeline) -> None:
-        self.timeline, self.progress = timeline, timeline.progress
+        self.timeline = timeline
+        self.progress = timeline.progress
         self._peaks = _peaks(spec)
         self._samples: defaultdict[str, list[float]] = defaultdict(list)
-        self._row_ends, self._number = 0.0, -1
+        self._row_ends = 0.0
+        self._number = -1
 
     def add(self, event: Event) -> list[MetricsRow]:
         rows = []
@@ -42,7 +44,8 @@ class Series:
                     self._sample(f"{island}/{key}", event[key])
                 for key in event.keys() & {"balance_loss", "busiest_expert"}:
                     self._sample(f"experts/{key}", event[key])
-                if load := event.get("expert_load"):
+                load = event.get("expert_load")
+                if load:
                     self._sample("experts/idlest_expert", min(map(min, load)))
             case {"event": "round", "islands": islands}:
                 self._sample("sync/islands_per_round", len(islands))
@@ -69,7 +72,8 @@ class Series:
     def _finish_row(self) -> list[MetricsRow]:
         if not self._samples:
             return []
-        progress, shares = self.progress, self.timeline.shares()
+        progress = self.progress
+        shares = self.timeline.shares()
         rates = {name: island.tokens_per_second for name, island in progress.islands.items()}
         values = {key: statistics.fmean(samples) for key, samples in self._samples.items()}
         self._samples.clear()
@@ -84,7 +88,8 @@ class Series:
         values |= {} if progress.kept_share is None else {"sync/kept_share": progress.kept_share}
         values |= {f"time_lost/{loss.replace(' ', '_')}": shares[loss] for loss in LOSSES}
         values |= {f"{name}/tokens_per_second": rate for name, rate in rates.items()}
-        if stepping := [name for name in self._peaks if rates.get(name)]:
+        stepping = [name for name in self._peaks if rates.get(name)]
+        if stepping:
             values |= {f"{name}/mfu": rates[name] / self._peaks[name] for name in stepping}
             values["train/mfu"] = sum(rates[name] for name in stepping) / sum(self._peaks[name] for name in stepping)
         return [self.row(values)]
@@ -92,7 +97,8 @@ class Series:
 
 def _peaks(spec: RunSpec) -> dict[str, float]:
     """Tokens per second at the peak of each island's chips. That of a CPU is not known."""
-    if not (islands := [each for each in spec.islands if each.shape.chip.platform != "cpu"]):
+    islands = [each for each in spec.islands if each.shape.chip.platform != "cpu"]
+    if not islands:
         return {}
     from diloco_cli.plan.planner import Planner  # slow to import
 

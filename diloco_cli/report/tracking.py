@@ -43,7 +43,8 @@ _ENVIRONMENT_MODES: dict[str, Mode] = {
 
 def requested_mode(spec: RunSpec) -> Mode | None:
     """None if it depends on whether the user is logged in. `wandb offline` and `wandb disabled` count too."""
-    if mode := _explicit_mode(spec):
+    mode = _explicit_mode(spec)
+    if mode:
         return mode
     mode_in_files = _ENVIRONMENT_MODES.get(_settings_in_files().mode)
     return None if mode_in_files == "online" else mode_in_files  # which is also what no setting gives
@@ -53,7 +54,8 @@ def _explicit_mode(spec: RunSpec) -> Mode | None:
     """Returns what the spec or the environment says, which is known without W&B's slow import."""
     if spec.wandb.mode != "auto":
         return spec.wandb.mode
-    if (variable := os.environ.get("WANDB_MODE")) and variable not in _ENVIRONMENT_MODES:
+    variable = os.environ.get("WANDB_MODE")
+    if variable and variable not in _ENVIRONMENT_MODES:
         raise InputError(f"WANDB_MODE={variable} must be online, offline or disabled.")
     return _ENVIRONMENT_MODES.get(variable or "")
 
@@ -124,7 +126,8 @@ def tracking(run: RunDirectory, spec: RunSpec, finish_seconds: float = FINISH_SE
     if _explicit_mode(spec) == "disabled":
         yield
         return
-    ended, began = threading.Event(), clock.now()
+    ended = threading.Event()
+    began = clock.now()
     with EventWriter(run.events, "wandb") as events:
 
         def follow() -> None:
@@ -213,10 +216,14 @@ class _Logged(NamedTuple):
 
 class _Feed:
     def __init__(self, tracker: "wandb.Run", spec: RunSpec, logged: _Logged, began: float) -> None:
-        self._tracker, self._first_row = tracker, tracker.step
-        self._series, self._alarms = Series(spec, logged.timeline), Alarms(spec.wandb.alert_seconds, began)
-        self.progress, self._faults = self._series.progress, logged.faults
-        self._has_new_faults, self._table_due = False, 0.0
+        self._tracker = tracker
+        self._first_row = tracker.step
+        self._series = Series(spec, logged.timeline)
+        self._alarms = Alarms(spec.wandb.alert_seconds, began)
+        self.progress = self._series.progress
+        self._faults = logged.faults
+        self._has_new_faults = False
+        self._table_due = 0.0
 
     def take(self, events: Iterable[Event], are_the_last: bool) -> None:
         import wandb
@@ -225,7 +232,8 @@ class _Feed:
             for row in self._series.add(event):
                 self._log(row)
             self._send(self._alarms.add(event))
-            if fault := fault_in(event, self._series.timeline):
+            fault = fault_in(event, self._series.timeline)
+            if fault:
                 self._faults.append(fault)
                 del self._faults[:-_TABLE_ROWS]
                 self._has_new_faults = True

@@ -22,7 +22,8 @@ class Uptime(NamedTuple):
 
 def uptimes(scenario: Scenario, hardware: IslandHardware) -> Iterator[Uptime]:
     """Endless. A pause absorbs the failures and repairs that fall inside it."""
-    spec, settings = scenario.spec, scenario.spec.simulate
+    spec = scenario.spec
+    settings = scenario.spec.simulate
     draw = random.Random(f"{spec.seed} {hardware.island.name}")
     slice_rate = (
         hardware.chips / hardware.slices / (settings.chip_mtbf_days * DAY_SECONDS) if settings.chip_mtbf_days else 0
@@ -39,8 +40,14 @@ def uptimes(scenario: Scenario, hardware: IslandHardware) -> Iterator[Uptime]:
     preempt_mean, straggle_mean, crash_mean = (
         hours and 3600 * hours for hours in (settings.preempt_hours, settings.straggle_hours, settings.crash_hours)
     )
-    preemption, change_of_speed, crash = after(preempt_mean), after(straggle_mean), after(crash_mean)
-    now, start, slowdown, follows_pause, is_in_place = 0.0, 0.0, 1.0, False, False
+    preemption = after(preempt_mean)
+    change_of_speed = after(straggle_mean)
+    crash = after(crash_mean)
+    now = 0.0
+    start = 0.0
+    slowdown = 1.0
+    follows_pause = False
+    is_in_place = False
     repairs: list[float] = []
     while True:
         working = hardware.slices - len(repairs)
@@ -58,7 +65,8 @@ def uptimes(scenario: Scenario, hardware: IslandHardware) -> Iterator[Uptime]:
             continue
         is_in_place = now == crash and (is_in_place or not follows_pause)
         if now == crash:
-            pause, crash = scenario.restart_in_place_seconds, now + after(crash_mean)
+            pause = scenario.restart_in_place_seconds
+            crash = now + after(crash_mean)
         elif now == preemption:
             start = max(start, now + after(settings.absent_seconds) + scenario.restart_seconds)
             preemption = start + after(preempt_mean)
@@ -66,4 +74,5 @@ def uptimes(scenario: Scenario, hardware: IslandHardware) -> Iterator[Uptime]:
             heapq.heappop(repairs)
         elif shrinks:
             heapq.heappush(repairs, now + repair_seconds())
-        start, follows_pause = now + pause if now >= start else start, True
+        start = now + pause if now >= start else start
+        follows_pause = True

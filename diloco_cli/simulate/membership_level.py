@@ -20,7 +20,9 @@ class MembershipSimulation:
         return kinds.get(scenario.spec.method.name, _Synchronous)(scenario)
 
     def __init__(self, scenario: Scenario) -> None:
-        self._scenario, self._spec, self._slots = scenario, scenario.spec, scenario.active
+        self._scenario = scenario
+        self._spec = scenario.spec
+        self._slots = scenario.active
         self._uptimes = [uptimes(scenario, hardware) for hardware in self._slots]
         self._running: dict[int, Uptime] = {}
         self._since = [0.0] * len(self._slots)  # when each last came back
@@ -29,12 +31,14 @@ class MembershipSimulation:
         ] = []  # for each slot: its next uptime begins, or this ends
         self._standbys = [0.0] * (len(scenario.units) - len(self._slots))  # when each is free
         self._now = self._kept = self._up = self._tokens = self._rounds = self._contributions = 0.0
-        self._interruptions, self._copies = 0, 0.0
+        self._interruptions = 0
+        self._copies = 0.0
         for slot, each in enumerate(self._uptimes):
             self._begin(slot, next(each))
 
     def run(self) -> Outcome:
-        scenario, budget = self._scenario, self._spec.budget
+        scenario = self._scenario
+        budget = self._spec.budget
         horizon, goal = (scenario.horizon, math.inf) if scenario.horizon else (_LONGEST_SECONDS, budget)
         while self._advance(min(self._changes[0][0], horizon), goal) and self._now < horizon:
             _, slot, uptime = heapq.heappop(self._changes)
@@ -64,13 +68,18 @@ class MembershipSimulation:
 
     def _advance(self, until: float, goal: float) -> bool:
         """False if the goal in tokens is reached first."""
-        method, seconds, own = self._spec.method, until - self._now, self._step_seconds()
+        method = self._spec.method
+        seconds = until - self._now
+        own = self._step_seconds()
         if len(own) < min(self._spec.failure.quorum, len(self._slots)):
             self._now = until
             return True
-        pace, tokens, chips = self._pace(own), 0.0, 0.0
+        pace = self._pace(own)
+        tokens = 0.0
+        chips = 0.0
         for slot, uptime in self._running.items():
-            hardware, (step, useful) = self._slots[slot], self._step_and_useful_share(own[slot], pace)
+            hardware = self._slots[slot]
+            (step, useful) = self._step_and_useful_share(own[slot], pace)
             tokens += hardware.step_tokens * uptime.share / step
             chips += hardware.chips * uptime.share * useful
         goes_on = self._tokens + tokens * seconds < goal
@@ -90,7 +99,8 @@ class MembershipSimulation:
         heapq.heappush(self._changes, (uptime.end, slot, None))
 
     def _end(self, slot: int) -> None:
-        uptime, scenario = next(self._uptimes[slot]), self._scenario
+        uptime = next(self._uptimes[slot])
+        scenario = self._scenario
         if not uptime.follows_pause:
             self._begin(slot, uptime)
             return
@@ -114,7 +124,8 @@ class MembershipSimulation:
 
     def _share_of_a_copy(self, missed_seconds: float) -> float:
         """That the updates of so long a time amount to."""
-        sizes, cycle = self._scenario.sizes, self._cycle_seconds(self._pace(self._step_seconds()))
+        sizes = self._scenario.sizes
+        cycle = self._cycle_seconds(self._pace(self._step_seconds()))
         is_replayed = sizes.exact and self._spec.checkpoint.anchors_dir
         return min(1.0, missed_seconds / cycle * sizes.update / sizes.exact) if is_replayed else 1.0
 

@@ -36,7 +36,8 @@ class VirtualConnection:
 
 class VirtualNetwork:
     def __init__(self, scenario: Scenario, queue: EventQueue) -> None:
-        self._sizes, self._queue = scenario.sizes, queue
+        self._sizes = scenario.sizes
+        self._queue = queue
         self._busy_until = defaultdict[tuple[str, Direction], dict[VirtualConnection, float]](dict)
         self.link_faults = defaultdict[str, LinkFaults](LinkFaults)
         self.carried = defaultdict[str, Counter[Direction]](Counter)  # bytes, by island
@@ -46,10 +47,12 @@ class VirtualNetwork:
     ) -> None:
         if not connection.is_open:
             return
-        now, link_faults = self._queue.now, self.link_faults[connection.hardware.island.name]
+        now = self._queue.now
+        link_faults = self.link_faults[connection.hardware.island.name]
         latency = connection.hardware.round_trip / 2 + (link_faults.delay if now < link_faults.slow_until else 0)
         ready = max(now, link_faults.mute_until)
-        leaves = self._transmit(connection, direction, size, ready) if (size := self._sizes.payload(message)) else ready
+        size = self._sizes.payload(message)
+        leaves = self._transmit(connection, direction, size, ready) if size else ready
         header_leaves = ready if self._sizes.is_striped(message) else leaves
         header = connection.arrives[direction] = max(connection.arrives[direction], header_leaves + latency)
         late = connection.late[direction] = [each for each in connection.late[direction] if each[0] >= header]
@@ -60,7 +63,9 @@ class VirtualNetwork:
 
     def _transmit(self, connection: VirtualConnection, direction: Direction, size: int, ready: float) -> float:
         """Returns when the payload's last byte leaves."""
-        now, hardware, key = self._queue.now, connection.hardware, (connection.hardware.link, direction)
+        now = self._queue.now
+        hardware = connection.hardware
+        key = (connection.hardware.link, direction)
         busy = self._busy_until[key] = {each: until for each, until in self._busy_until[key].items() if until > now}
         rate = min(hardware.bytes_per_second / len(busy.keys() | {connection}), hardware.stream_bytes_per_second)
         leaves = busy[connection] = max(ready, busy.get(connection, now)) + size / rate

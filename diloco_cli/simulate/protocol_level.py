@@ -26,11 +26,14 @@ class ProtocolSimulation:
         self, scenario: Scenario, tape: Note = lambda _event, _fields: None, so_far: Progress | None = None
     ) -> None:
         """With `so_far`, it goes on with a run."""
-        self._scenario, self._spec, self._budget = scenario, scenario.spec, scenario.spec.budget
+        self._scenario = scenario
+        self._spec = scenario.spec
+        self._budget = scenario.spec.budget
         if scenario.horizon:
             endless = scenario.spec.with_values("train", tokens=2**62, steps=None, epochs=None)
             scenario = dataclasses.replace(scenario, spec=endless)
-        self._queue, self._progress = EventQueue(), so_far or Progress.of(self._spec)
+        self._queue = EventQueue()
+        self._progress = so_far or Progress.of(self._spec)
         self._schedule = Schedule(self._spec, self._progress.injected, self._progress.training_seconds)
         self._network = VirtualNetwork(scenario, self._queue)
         self._syncer = self._new_syncer(scenario, self._queue, self._network, self._record, tape)
@@ -43,7 +46,10 @@ class ProtocolSimulation:
         self._interruptions = 0
 
     def run(self) -> Outcome:
-        scenario, queue, syncer, progress = self._scenario, self._queue, self._syncer, self._progress
+        scenario = self._scenario
+        queue = self._queue
+        syncer = self._syncer
+        progress = self._progress
         chips = sum(hardware.chips for hardware in scenario.active)
         names = [hardware.island.name for hardware in scenario.units]
         self._record("launched", {"islands": names, "seats": self._spec.active_slots, "devices": chips})
@@ -120,13 +126,16 @@ class ProtocolSimulation:
         self._uptimes[name] = uptime
         self._revive(hardware, uptime.is_in_place)
         island = self._islands[name]
-        island.share, island.slowdown, island.is_paused = uptime.share, uptime.slowdown, False
+        island.share = uptime.share
+        island.slowdown = uptime.slowdown
+        island.is_paused = False
         island.boundary()
         if uptime.end < math.inf:
             self._queue.at(self._began + uptime.end, self._end, hardware, timeline)
 
     def _end(self, hardware: IslandHardware, timeline: Iterator[Uptime]) -> None:
-        uptime, island = next(timeline), self._islands[hardware.island.name]
+        uptime = next(timeline)
+        island = self._islands[hardware.island.name]
         if uptime.follows_pause:
             self._interruptions += 1
             del self._uptimes[hardware.island.name]
@@ -146,7 +155,9 @@ class ProtocolSimulation:
         if island.is_alive:
             self._interruptions += not self._syncer.end
             island.kill(is_noticed=True)
-            if uptime := self._uptimes.get(name := island.hardware.island.name):
+            name = island.hardware.island.name
+            uptime = self._uptimes.get(name)
+            if uptime:
                 self._uptimes[name] = uptime._replace(slowdown=1.0)
             restart = self._scenario.restart_in_place_seconds if is_in_place else self._scenario.restart_seconds
             self._queue.after(absent_seconds + restart, self._revive, island.hardware, is_in_place)
@@ -155,8 +166,10 @@ class ProtocolSimulation:
 
     def _inject(self, injection: Injection) -> None:
         """A fault of a shard is taken for one of the whole syncer."""
-        until, syncer = self._queue.now + injection.seconds, self._syncer
-        island, slowdown = self._islands.get(injection.target), injection.slowdown(self._spec.chaos)
+        until = self._queue.now + injection.seconds
+        syncer = self._syncer
+        island = self._islands.get(injection.target)
+        slowdown = injection.slowdown(self._spec.chaos)
         self._record("chaos", injection.for_the_record(self._spec))
         match injection.kind:
             case "cut" | "mute" | "slow_link":
@@ -178,7 +191,8 @@ class ProtocolSimulation:
             case "freeze":
                 (island or syncer).frozen_until = until
             case "slow" | "slow_compute" | "slow_input" if island:
-                island.chaos_slowdown, island.slow_until = slowdown, until
+                island.chaos_slowdown = slowdown
+                island.slow_until = until
             case _ if island and injection.corruption:
                 island.corruption = injection.corruption
                 island.corrupt_until = until

@@ -22,7 +22,8 @@ from diloco_cli.simulate.virtual_syncer import VirtualSyncer
 from diloco_cli.spec.faults import Corruption
 
 _RETRY_SECONDS = 0.2
-_PING_SECONDS, _STEPS_PER_PING = 0.5, 5
+_PING_SECONDS = 0.5
+_STEPS_PER_PING = 5
 
 StepOutcome = Callable[[], dict[str, Any]]  # waits for the step, and gives the fields of its event
 
@@ -47,12 +48,18 @@ class VirtualIsland:
         predecessor: "VirtualIsland | None" = None,
     ) -> None:
         """The `predecessor` has run on the same hosts, and has left its anchors there."""
-        self.hardware, self.share, self._environment = hardware, share, environment
-        self._queue, self._syncer, self._spec = environment.queue, environment.syncer, environment.scenario.spec
-        incarnation, shape = next(environment.numbers), hardware.island.shape
+        self.hardware = hardware
+        self.share = share
+        self._environment = environment
+        self._queue = environment.queue
+        self._syncer = environment.syncer
+        self._spec = environment.scenario.spec
+        incarnation = next(environment.numbers)
+        shape = hardware.island.shape
         least = shape.mesh.batch_shards * shape.microbatches
         shape = dataclasses.replace(shape, batch_size=least * max(1, round(share * shape.batch_size / least)))
-        self._shape, self._started_at = self._spec.computing(shape), self._queue.now
+        self._shape = self._spec.computing(shape)
+        self._started_at = self._queue.now
         hello = identity(
             self._spec,
             dataclasses.replace(hardware.island, shape=self._shape),
@@ -60,13 +67,16 @@ class VirtualIsland:
             (),
             environment.scenario.sizes.contribution,
         )
-        hello, method = msgspec.structs.replace(hello, devices=round(hardware.chips * share)), self._spec.method
+        hello = msgspec.structs.replace(hello, devices=round(hardware.chips * share))
+        method = self._spec.method
         if predecessor and self._spec.checkpoint.anchors_dir:
             hello = msgspec.structs.replace(hello, saved_anchors=self._inherit(predecessor))
         self.protocol = PARTICIPANTS[method.name](self._syncer.settings, hello, self._build_model())
         self._random = random.Random(f"{self._spec.seed} {incarnation}")
         self._inbox: list[tuple[VirtualConnection, m.ToIsland | None]] = []
-        self._is_stepping, self.is_alive, self.is_paused = False, True, False
+        self._is_stepping = False
+        self.is_alive = True
+        self.is_paused = False
         self.frozen_until = self.slow_until = self._suspended = 0.0
         self.slowdown = self.chaos_slowdown = 1.0
         self.corruption: Corruption | None = None
@@ -93,7 +103,8 @@ class VirtualIsland:
         if self._queue.now < self.frozen_until:
             self._queue.at(self.frozen_until, self.boundary)
             return
-        inbox, self._inbox = self._inbox, []
+        inbox = self._inbox
+        self._inbox = []
         for connection, message in inbox:
             if message is None:
                 self._syncer.say(
@@ -114,14 +125,16 @@ class VirtualIsland:
         self._queue.after(seconds, self._end_step, seconds, self._start(planned))
 
     def _end_step(self, seconds: float, outcome: StepOutcome) -> None:
-        if suspended := self._suspended:
+        suspended = self._suspended
+        if suspended:
             self._suspended = 0.0
             self._queue.after(suspended, self._end_step, seconds, outcome)
         elif (frozen := self.frozen_until - self._queue.now) > 0:
             self._queue.after(frozen, self._end_step, seconds + frozen, outcome)
         elif self.is_alive:
             self._is_stepping = False
-            self._environment.stepped(self, seconds, fields := outcome())
+            fields = outcome()
+            self._environment.stepped(self, seconds, fields)
             self._carry_out(self.protocol.end_step(seconds, fields))
             self.boundary()
 

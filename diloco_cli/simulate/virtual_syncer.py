@@ -31,8 +31,14 @@ class VirtualSyncer:
     def __init__(
         self, scenario: Scenario, queue: EventQueue, network: VirtualNetwork, record: Note, tape: Note
     ) -> None:
-        self._scenario, self._queue, self._network, self._record, self._tape = scenario, queue, network, record, tape
-        self.settings, self._epoch, self._saved = ProtocolSettings(scenario.spec), 0, RestoredState()
+        self._scenario = scenario
+        self._queue = queue
+        self._network = network
+        self._record = record
+        self._tape = tape
+        self.settings = ProtocolSettings(scenario.spec)
+        self._epoch = 0
+        self._saved = RestoredState()
         self._connections: dict[int, tuple[VirtualConnection, Listener]] = {}
         self.snapshots: dict[tuple[str, str], IslandSnapshot] = {}  # by checkpoint and island
         self.frozen_until = 0.0
@@ -49,7 +55,8 @@ class VirtualSyncer:
         return self._coordinator is not None
 
     def start(self) -> None:
-        restored, self._shard = self._take_over(), SyncerShard(self.settings)
+        restored = self._take_over()
+        self._shard = SyncerShard(self.settings)
         self._coordinator = COORDINATORS[self.settings.method.name](
             self.settings, self._epoch, restored, self._queue.now, self._scenario.sizes.bounds
         )
@@ -80,7 +87,8 @@ class VirtualSyncer:
             self._queue.after(0, self._later(act.Received(connection.number, m.Heartbeat())))
 
     def time_link(self, connection: VirtualConnection) -> None:
-        sent, ping = self._queue.now, m.Ping(0)
+        sent = self._queue.now
+        ping = m.Ping(0)
 
         def returned() -> None:
             times = act.LinkTimes(self._queue.now - sent, *connection.payload_seconds.values())

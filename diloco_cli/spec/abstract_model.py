@@ -19,7 +19,8 @@ class AbstractModel:
     """Describes a model's weights without allocating them."""
 
     def __init__(self, architecture: Architecture, compute_dtype: str, adapter: Adapter | None = None) -> None:
-        self._architecture, self._compute_dtype = architecture, compute_dtype
+        self._architecture = architecture
+        self._compute_dtype = compute_dtype
         self._graph, state = jax.eval_shape(self._split, 0)
         self._structure = jax.tree.structure(state)
         variables = jax.tree.leaves_with_path(state, is_leaf=lambda node: isinstance(node, nnx.Variable))
@@ -30,14 +31,16 @@ class AbstractModel:
         self._factors: list[Factors] = []
         if isinstance(adapter, Lora):
             self.weights = adapted_weights(architecture, adapter)
-            self._factors, self._scale = adapter.factors(architecture), adapter.scale
+            self._factors = adapter.factors(architecture)
+            self._scale = adapter.scale
 
     def initialize(self, seed: int | jax.Array) -> Params:
         """The weights that are trained. An adapter starts as no change, with the spread that PEFT gives it."""
         if not self._factors:
             _, state = self._split(seed)
             return {weight.name: leaf for weight, leaf in zip(self._own, jax.tree.leaves(state), strict=True)}
-        params, keys = {}, jax.random.split(jax.random.key(seed), len(self._factors))
+        params = {}
+        keys = jax.random.split(jax.random.key(seed), len(self._factors))
         for key, (_, a, b, _) in zip(keys, self._factors, strict=True):
             params[a.name] = jax.random.uniform(key, a.shape, minval=-1, maxval=1) * a.shape[-1] ** -0.5
             params[b.name] = jnp.zeros(b.shape)

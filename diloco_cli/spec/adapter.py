@@ -40,10 +40,12 @@ class Lora(Section):
     def factors(self, architecture: Architecture) -> list[Factors]:
         """A factor's features are sharded as the same axis of its base is."""
         assert isinstance(architecture, Adaptable)
-        weights, names = {each.name: each for each in weights_of(architecture)}, _names_of_projections(architecture)
+        weights = {each.name: each for each in weights_of(architecture)}
+        names = _names_of_projections(architecture)
 
         def factor(base: Weight, letter: str, axis: int) -> Weight:
-            shape, axes = (*base.shape[:-2], self.rank, base.shape[axis]), (*base.axes[:-2], None, base.axes[axis])
+            shape = (*base.shape[:-2], self.rank, base.shape[axis])
+            axes = (*base.axes[:-2], None, base.axes[axis])
             return Weight(f"{base.name}_lora_{letter}", shape, axes)
 
         return [

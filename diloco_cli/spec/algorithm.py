@@ -52,7 +52,8 @@ def _built(node: Any, **more: Any) -> Any:
     arguments = {key: _built(value) for key, value in node.items()}
     if TARGET not in node:
         return arguments
-    target, is_partial = pkgutil.resolve_name(arguments.pop(TARGET)), arguments.pop("_partial_", False)
+    target = pkgutil.resolve_name(arguments.pop(TARGET))
+    is_partial = arguments.pop("_partial_", False)
     call = functools.partial(target, *arguments.pop("_args_", ()), **arguments, **more)
     return call if is_partial else call()
 

@@ -190,7 +190,8 @@ def soft_cap(x: Array, cap: float | None) -> Array:
 
 
 def length_problems(architecture: Architecture, length: int, what: str) -> Iterator[str]:
-    if (positions := getattr(architecture, "positions", None)) and length > positions:
+    positions = getattr(architecture, "positions", None)
+    if positions and length > positions:
         yield f"{what} is too long: the model has learned only {positions:,} positions."
 
 

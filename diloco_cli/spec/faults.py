@@ -55,7 +55,8 @@ class RunPosition(NamedTuple):
 class Schedule:
     def __init__(self, spec: RunSpec, injected: Sequence[dict[str, Any]] = (), since: float = 0.0) -> None:
         """Planned faults in `injected` are not injected again. Random ones begin `since` those seconds."""
-        self._chaos, self._random = spec.chaos, random.Random(spec.seed)
+        self._chaos = spec.chaos
+        self._random = random.Random(spec.seed)
         self._hosts = {island.name: island.shape.hosts for island in spec.islands}
         self._islands = list(self._hosts)[: spec.active_slots]
         self._targets = [*self._islands, *spec.syncers]
@@ -85,7 +86,8 @@ class Schedule:
         while position.seconds >= self._next_random:
             # Dealt from a shuffled deck, so that a short storm already has every kind.
             self._kinds = self._kinds or self._random.sample(self._possible, len(self._possible))
-            kind, target = self._kinds.pop(), self._random.choice(self._targets)
+            kind = self._kinds.pop()
+            target = self._random.choice(self._targets)
             yield Injection(kind, target, self._any_host(target), self._chaos.seconds)
             self._next_random += self._gap()
 

@@ -116,9 +116,11 @@ class Section(BaseModel):
         """The dotted names of the keys and inner sections that have the fact."""
         yield from self.model_extra or () if inherited else ()
         for name, field in type(self).model_fields.items():
-            if has_fact := fact in field.metadata or (inherited and Not(fact) not in field.metadata):
+            has_fact = fact in field.metadata or (inherited and Not(fact) not in field.metadata)
+            if has_fact:
                 yield field.alias or name
-            if isinstance(value := getattr(self, name), Section):
+            value = getattr(self, name)
+            if isinstance(value, Section):
                 yield from (f"{name}.{key}" for key in value.keys_with(fact, has_fact))
 
 

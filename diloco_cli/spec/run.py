@@ -96,7 +96,8 @@ class RunSpec(Section):
         """The plug-in at that key."""
         sys.path += [folder for folder in self.run.plugin_paths if folder not in sys.path]
         try:
-            return (plugin := self.plugins[key]).build(**arguments)
+            plugin = self.plugins[key]
+            return plugin.build(**arguments)
         except ImportError as error:
             way_out = "Install it, or put it in the folder of --config-dir or on PYTHONPATH."
             raise InputError(f"{key}._target_={plugin.target} cannot be imported: {error}. {way_out}") from None
@@ -117,7 +118,8 @@ class RunSpec(Section):
 
     @property
     def pools(self) -> dict[str, Pool]:
-        if isinstance(topology := self.topology, Fleet):
+        topology = self.topology
+        if isinstance(topology, Fleet):
             return topology.pools
         devices = topology.devices or math.lcm(self.mesh.fixed_devices, topology.hosts)
         return {"local": Pool(count=topology.count, accelerator=f"cpu-{devices}", hosts=topology.hosts)}
@@ -128,7 +130,8 @@ class RunSpec(Section):
 
     def mesh_over(self, pool: Pool) -> Mesh:
         """It fills one slice, unless it is declared larger. Further slices repeat it along the data axis."""
-        mesh, devices = self.mesh_of(pool), pool.slice.devices
+        mesh = self.mesh_of(pool)
+        devices = pool.slice.devices
         span = max(devices, mesh.fixed_devices)
         return mesh.filled(span).repeated(devices * pool.slices // span)
 
@@ -151,11 +154,13 @@ class RunSpec(Section):
 
     def link_of(self, pool: str) -> DeclaredLink:
         """Shaping takes the place of what the pool declares, and gives each island that rate for itself."""
-        name, shaped = self.pools[pool].region or pool, self.topology
+        name = self.pools[pool].region or pool
+        shaped = self.topology
         sharers = [each for other, each in self.pools.items() if (each.region or other) == name]
         gbps = alone = sharers[0].link_gbps
         if shaped.link_mbps:
-            gbps = (alone := shaped.link_mbps / 1e3) * sum(each.count for each in sharers)
+            alone = shaped.link_mbps / 1e3
+            gbps = alone * sum(each.count for each in sharers)
         rtt_ms = max((each.rtt_ms for each in sharers if each.rtt_ms is not None), default=None)
         return DeclaredLink(name, gbps, alone, rtt_ms if shaped.link_rtt_ms is None else shaped.link_rtt_ms)
 
@@ -224,7 +229,8 @@ class RunSpec(Section):
     @property
     def syncer_host(self) -> str | None:
         """With platform=ssh. None is the machine that starts the run."""
-        of_folder = host_and_path(folder)[0] if (folder := self.run.dir or "").startswith("ssh://") else None
+        folder = self.run.dir or ""
+        of_folder = host_and_path(folder)[0] if folder.startswith("ssh://") else None
         return (self.platform.syncer_host or of_folder) if isinstance(self.platform, Ssh) else None
 
     @property
@@ -232,7 +238,8 @@ class RunSpec(Section):
         return sum(island.shape.devices for island in self.islands[: self.active_slots])
 
     # The names under which these were released.
-    seats, devices_in_seats = active_slots, active_devices
+    seats = active_slots
+    devices_in_seats = active_devices
 
     @property
     def is_budget_known(self) -> bool:
@@ -269,7 +276,8 @@ class RunSpec(Section):
 
     def shared_settings(self) -> dict[str, str]:
         """The keys on which the syncer and every island must agree."""
-        values, shared = self.flattened() | {"train.tokens": self.budget}, set(self.keys_with(Fact.SHARED))
+        values = self.flattened() | {"train.tokens": self.budget}
+        shared = set(self.keys_with(Fact.SHARED))
         return {key: str(value) for key, value in values.items() if key in shared}
 
     def with_values(self, section: str, **values: Any) -> Self:

@@ -242,7 +242,8 @@ class Shape:
     @property
     def across_slices(self) -> dict[str, int]:
         """The part of each mesh axis that leaves a slice. Data goes first, and tensor only if it must."""
-        left, parts = self.slices, {}
+        left = self.slices
+        parts = {}
         for axis, size in self.mesh.sizes.items():
             parts[axis] = math.gcd(size, left)
             left //= parts[axis]

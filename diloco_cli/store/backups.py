@@ -11,7 +11,8 @@ class BackedUpFiles:
     """Each file has a backup with a checksum, which counts if the two differ."""
 
     def __init__(self, folder: Location, backups: Location) -> None:
-        self._folder, self._backups = folder, backups
+        self._folder = folder
+        self._backups = backups
 
     def names(self) -> set[str]:
         backed_up = (name.removesuffix(".json") for name in self._backups.entries())
@@ -26,10 +27,13 @@ class BackedUpFiles:
         (self._folder / name).write(content, private)
 
     def read(self, name: str) -> bytes | None:
-        found, backup = (self._folder / name).read(), read_if_intact(file := self._backups / f"{name}.json", "backup")
+        found = (self._folder / name).read()
+        file = self._backups / f"{name}.json"
+        backup = read_if_intact(file, "backup")
         if not backup:
             return found
-        if (content := base64.b64decode(backup["content"])) != found:
+        content = base64.b64decode(backup["content"])
+        if content != found:
             problem = "is missing" if found is None else "is damaged or was edited"
             warn(f"{self._folder / name} {problem}, so its backup is used. To keep an edit, delete {file}.")
         return content

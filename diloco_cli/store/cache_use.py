@@ -19,7 +19,8 @@ from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.formats import read_if_intact, write_document
 from diloco_cli.store.location import Disk, absolute, is_url
 
-_LOCK, _CLAIM_PREFIX = ".in-use", ".run-"
+_LOCK = ".in-use"
+_CLAIM_PREFIX = ".run-"
 _SOURCES = ".sources"
 _held: dict[str, IO[str]] = {}
 
@@ -78,7 +79,8 @@ def last_used(folder: Path) -> float:
 @contextlib.contextmanager
 def alone_with(folder: Path) -> Iterator[bool]:
     """Whether no process holds it. If so, none can until the context ends."""
-    used, path = last_used(folder), folder / _LOCK
+    used = last_used(folder)
+    path = folder / _LOCK
     with path.open("a+") as file:
         os.utime(path, (used, used))
         try:

@@ -25,12 +25,16 @@ class DigestedEvents(Generic[State]):
     """The caller adds each new event to `state`. Any reader may write the digest, since all would write the same."""
 
     def __init__(self, run: RunDirectory, name: str, fresh: State) -> None:
-        self._file, self.state, self._undigested = run.digests / f"{name}.json", fresh, 0
+        self._file = run.digests / f"{name}.json"
+        self.state = fresh
+        self._undigested = 0
         offsets: dict[str, int] = {}
-        if digest := read_if_intact(self._file, "digest"):
+        digest = read_if_intact(self._file, "digest")
+        if digest:
             sizes = run.events.entries()
             if all(sizes.get(segment, 0) >= offset for segment, offset in digest["offsets"].items()):
-                self.state, offsets = msgspec.convert(digest["state"], type(fresh)), digest["offsets"]
+                self.state = msgspec.convert(digest["state"], type(fresh))
+                offsets = digest["offsets"]
         self._reader = EventReader(run.events, offsets)
 
     def read_new(self) -> Iterator[Event]:
@@ -48,7 +52,8 @@ class RunFollower(DigestedEvents[Timeline]):
 
     def __init__(self, run: RunDirectory, spec: RunSpec) -> None:
         super().__init__(run, "progress", Timeline.of(spec))
-        self.timeline, self.progress = self.state, self.state.progress
+        self.timeline = self.state
+        self.progress = self.state.progress
         self.progress.budget = spec.budget  # which a resume may have changed
         self.catch_up()
 
@@ -76,7 +81,8 @@ def digesting(run: RunDirectory, spec: RunSpec) -> Iterator[None]:
         follower = None
         while not ended.wait(_POLL_SECONDS):
             with contextlib.suppress(StorageError):
-                (follower := follower or RunFollower(run, spec)).catch_up()
+                follower = follower or RunFollower(run, spec)
+                follower.catch_up()
 
     if not spec.is_on_this_machine:
         threading.Thread(target=follow, name="digest", daemon=True).start()

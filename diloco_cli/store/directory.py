@@ -148,7 +148,8 @@ class RunDirectory:
             return {unquote(name): files.read(name) or b"" for name in sorted(files.names())}
 
     def check_writable(self) -> None:
-        (probe := self.path / temporary_name("probe")).write(bytes(4096))
+        probe = self.path / temporary_name("probe")
+        probe.write(bytes(4096))
         probe.remove()
 
     def read_spec(self) -> RunSpec:
@@ -174,7 +175,8 @@ class RunDirectory:
         return specs
 
     def _read_config(self) -> dict[str, Any]:
-        if (content := self._read("spec.yaml")) is not None:
+        content = self._read("spec.yaml")
+        if content is not None:
             return _as_config(content, self.path / "spec.yaml")
         if self.is_sweep:
             raise InputError(f"{self.path} is a sweep. Name one of its runs, which {self.path}/{SWEEP_INDEX} lists.")
@@ -197,12 +199,15 @@ class RunDirectory:
 
     def _read_joiners_config(self, name: str) -> dict[str, Any]:
         with as_bad_input():
-            if (content := (file := self.path / "joins" / f"{name}.yaml").read()) is not None:
+            file = self.path / "joins" / f"{name}.yaml"
+            content = file.read()
+            if content is not None:
                 return _as_config(content, file)
         raise InputError(f"{name} is not an island of this run: there is no {name}.yaml.")
 
     def write_held_out(self, sample: NDArray[np.int32], private: bool = False) -> None:
-        np.save(content := io.BytesIO(), sample)
+        content = io.BytesIO()
+        np.save(content, sample)
         self._essentials.write("held_out.npy", content.getvalue(), private)
 
     def read_held_out(self) -> NDArray[np.int32]:

@@ -22,7 +22,8 @@ Event = dict[str, Any]
 SEGMENT_BYTES = 16 * 2**20
 REMOTE_SEGMENT_BYTES = 2**18  # an object store is sent the whole segment each time that it grows
 REMOTE_DELAY_SECONDS = 3.0
-_FIRST_CHUNK_BYTES, _CHUNK_BYTES = 2**12, 2**19
+_FIRST_CHUNK_BYTES = 2**12
+_CHUNK_BYTES = 2**19
 _MAX_UNWRITTEN_BYTES = 16 * 2**20
 _DECODER = msgspec.json.Decoder(Event)
 
@@ -39,7 +40,9 @@ class EventWriter:
         self._free = (folder / _segment_name(writer, number) for number in numbers)
         self._is_remote = not isinstance(folder, Disk)
         self._unwritten = bytearray()
-        self._recording, self._flushing, self._ended = threading.Lock(), threading.Lock(), threading.Event()
+        self._recording = threading.Lock()
+        self._flushing = threading.Lock()
+        self._ended = threading.Event()
         self._failure: StorageError | None = None
         self._begin_segment()
         self.first_segment = int(self._segment.name.split(".")[-2])
@@ -133,9 +136,11 @@ class EventReader:
 
 class _Tail:
     def __init__(self, segment: Location, offset: int = 0) -> None:
-        self._segment, self.unfinished_line = segment, b""
+        self._segment = segment
+        self.unfinished_line = b""
         self._damaged_lines = self._damaged_bytes = 0
-        self.offset, self.waiting = offset, deque[Event]()
+        self.offset = offset
+        self.waiting = deque[Event]()
 
     def up_to(self, size: int) -> Iterator[Event]:
         """An event waits until the one after it is asked for, since a merge looks ahead."""
@@ -145,7 +150,8 @@ class _Tail:
                 self.waiting.popleft()
         # A line that is still being written has no zeros in it.
         zeroed = self.unfinished_line if b"\0" in self.unfinished_line else b""
-        if lines := self._damaged_lines + bool(zeroed):
+        lines = self._damaged_lines + bool(zeroed)
+        if lines:
             skipped = f"{lines:,} line{'s' * (lines > 1)} of {self._damaged_bytes + len(zeroed):,} bytes"
             warn(f"{self._segment} is damaged. Skipped: {skipped}.")
 
@@ -156,13 +162,15 @@ class _Tail:
             return False
         *lines, unfinished_line = (self.unfinished_line + content).split(b"\n")
         for line in lines:
-            if (event := decode_line(line)) is None:
+            event = decode_line(line)
+            if event is None:
                 self._damaged_lines, self._damaged_bytes = self._damaged_lines + 1, self._damaged_bytes + len(line)
             elif event["event"] == "segment":
                 check_version("events", event.get("format"), self._segment)
             else:
                 self.waiting.append(event)
-        self.offset, self.unfinished_line = self.offset + len(content), unfinished_line
+        self.offset = self.offset + len(content)
+        self.unfinished_line = unfinished_line
         return True
 
 

@@ -30,7 +30,8 @@ VERSIONS = {
 }
 
 _CHECKSUM = b',"crc32":"%08x"}'
-_CHECKSUM_BYTES, _CHECKSUM_KEY = len(_CHECKSUM % 0), _CHECKSUM.partition(b"%")[0]
+_CHECKSUM_BYTES = len(_CHECKSUM % 0)
+_CHECKSUM_KEY = _CHECKSUM.partition(b"%")[0]
 
 
 def check_version(kind: str, found: Any, source: object) -> int:
@@ -45,12 +46,14 @@ def check_version(kind: str, found: Any, source: object) -> int:
 
 def with_checksum(json_object: bytes) -> bytes:
     """It gains a last field, which covers all that stands before it."""
-    return (body := json_object[:-1]) + _CHECKSUM % zlib.crc32(body)
+    body = json_object[:-1]
+    return body + _CHECKSUM % zlib.crc32(body)
 
 
 def verified(json_object: bytes) -> bytes:
     """Without its checksum, or ValueError. One that was stored with none passes as it is."""
-    body, end = json_object[:-_CHECKSUM_BYTES], json_object[-_CHECKSUM_BYTES:]
+    body = json_object[:-_CHECKSUM_BYTES]
+    end = json_object[-_CHECKSUM_BYTES:]
     if not end.startswith(_CHECKSUM_KEY):
         return json_object
     if end != _CHECKSUM % zlib.crc32(body):
@@ -63,7 +66,8 @@ def write_document(file: Location, kind: str, fields: dict[str, Any], private: b
 
 
 def read_document(file: Location, kind: str, keep_format: bool = False) -> dict[str, Any] | None:
-    if (content := file.read()) is None:
+    content = file.read()
+    if content is None:
         return None
     try:
         fields = json.loads(verified(content.rstrip()))

@@ -101,7 +101,8 @@ class LeaderLeases:
 
     def wait_for_lapse(self, timeout_seconds: float = 0.0) -> LeaderLease | None:
         """The last leader lease, once it has lapsed. Refuses if it is still being renewed after `timeout_seconds`."""
-        deadline, first = time.monotonic() + timeout_seconds, self.current()
+        deadline = time.monotonic() + timeout_seconds
+        first = self.current()
         while (lease := self.current()) and self.may_be_live(lease):
             if lease != first and time.monotonic() >= deadline:
                 raise InputError(
@@ -141,7 +142,9 @@ class Leadership(contextlib.AbstractContextManager["Leadership"]):
         self, leases: LeaderLeases, address: str, claim_seconds: float, stall_seconds: float, after: int = 0
     ) -> None:
         """The epoch is also above `after`, for a run whose checkpoints were moved without its leader leases."""
-        self._leases, self._lease_seconds, self._stall_seconds = leases, claim_seconds, stall_seconds
+        self._leases = leases
+        self._lease_seconds = claim_seconds
+        self._stall_seconds = stall_seconds
         self.predecessor = leases.wait_for_lapse()
         clock.catch_up(self.predecessor.renewed if self.predecessor else 0.0)
         epoch = max(after, self.predecessor.epoch if self.predecessor else 0) + 1
@@ -149,7 +152,8 @@ class Leadership(contextlib.AbstractContextManager["Leadership"]):
         self._take()
         self._safe_until = -math.inf  # nobody can have succeeded this leader lease before then
         self._last_check = time.monotonic()
-        self._ending, self._renewing = threading.Event(), threading.Lock()
+        self._ending = threading.Event()
+        self._renewing = threading.Lock()
         self._thread = threading.Thread(target=self._keep_renewing, name="lease", daemon=True)
         self._thread.start()
 
@@ -189,7 +193,8 @@ class Leadership(contextlib.AbstractContextManager["Leadership"]):
         return self._look()
 
     def _look(self) -> None:
-        if (current := self._leases.current()) and current.epoch != self.epoch:
+        current = self._leases.current()
+        if current and current.epoch != self.epoch:
             self._safe_until = -math.inf
             raise Superseded(f"The syncer of epoch {self.epoch} was superseded by epoch {current.epoch}, and exits.")
 

@@ -68,7 +68,8 @@ class Location(ABC):
     def crc32(self) -> int:
         checksum = offset = 0
         while chunk := self.read(offset, offset + _CHECKSUM_CHUNK_BYTES):
-            checksum, offset = zlib.crc32(chunk, checksum), offset + len(chunk)
+            checksum = zlib.crc32(chunk, checksum)
+            offset = offset + len(chunk)
             if len(chunk) < _CHECKSUM_CHUNK_BYTES:
                 break
         return checksum
@@ -208,7 +209,8 @@ class Bucket(Location):
 
     def extend(self, offset: int, content: bytes) -> None:
         # A store that is recovering can deny having the file. Writing then would replace all that it holds.
-        if (earlier := self.read()) is None:
+        earlier = self.read()
+        if earlier is None:
             raise StorageError(self, "the store does not find its earlier part")
         self.write(earlier[:offset] + content)
 

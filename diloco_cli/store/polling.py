@@ -20,7 +20,8 @@ def polling(place: Location, read: Callable[[], T]) -> Iterator[Callable[[], T]]
     if isinstance(place, Disk):
         yield read
         return
-    latest, ended = read(), threading.Event()
+    latest = read()
+    ended = threading.Event()
 
     def keep_polling() -> None:
         nonlocal latest
@@ -37,7 +38,8 @@ def polling(place: Location, read: Callable[[], T]) -> Iterator[Callable[[], T]]
 
 def retrying(ask: Callable[[], T], timeout_seconds: float, passing: type[StorageError] = StorageError) -> T:
     """Waits out the errors that may be `passing`, and says so at the first."""
-    deadline, has_warned = time.monotonic() + timeout_seconds, False
+    deadline = time.monotonic() + timeout_seconds
+    has_warned = False
     while True:
         try:
             return ask()

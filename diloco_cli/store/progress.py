@@ -45,7 +45,8 @@ class IslandProgress:
     def tokens_per_second(self) -> float:
         if not (self.recent and self.is_active):
             return 0.0
-        first, last = self.recent[0], self.recent[-1]
+        first = self.recent[0]
+        last = self.recent[-1]
         return sum(step["tokens"] for step in self.recent) / (last["time"] - first["time"] + first["seconds"])
 
 
@@ -102,8 +103,10 @@ class Progress:
     @classmethod
     def of(cls, spec: RunSpec) -> Self:
         """Before any event."""
-        islands, devices = {island.name: IslandProgress() for island in spec.islands}, spec.active_devices
-        is_virtual, ledger = isinstance(spec.platform, Virtual), WorkLedger(spec.method.fragments)
+        islands = {island.name: IslandProgress() for island in spec.islands}
+        devices = spec.active_devices
+        is_virtual = isinstance(spec.platform, Virtual)
+        ledger = WorkLedger(spec.method.fragments)
         return cls(
             spec.budget, islands, spec.method.has_syncer, devices, devices, spec.active_slots, is_virtual, ledger
         )
@@ -126,10 +129,14 @@ class Progress:
                     name: self._carried_over(name, "left") for name in self.islands if name not in event["islands"]
                 }
                 self.shards = {}
-                self._active_slots, self._active_devices = event["seats"], event["devices"]
-                self.launched, self.end, self._last_step = event["time"], {}, None
+                self._active_slots = event["seats"]
+                self._active_devices = event["devices"]
+                self.launched = event["time"]
+                self.end = {}
+                self._last_step = None
             case {"event": "training_began"}:
-                self.began, self.begun_in_epoch = event["time"], event["epoch"]
+                self.began = event["time"]
+                self.begun_in_epoch = event["epoch"]
                 for island in self.islands.values():
                     island.straggling = None  # a new syncer judges afresh
                 if event["source"] == "cut":
@@ -148,7 +155,8 @@ class Progress:
                 self._forget_rounds_before(round)
             case {"event": "shard_started", "shard": name}:
                 shard = self.shards.setdefault(name, ShardProgress())
-                shard.pid, shard.address = event["pid"], event["address"]
+                shard.pid = event["pid"]
+                shard.address = event["address"]
             case {"event": "shard_joined" | "shard_lost", "shard": name}:
                 self.shards.setdefault(name, ShardProgress()).epoch = event.get("epoch", 0)
             case {"event": "recount", "tokens": tokens}:
@@ -224,15 +232,19 @@ class Progress:
         }
 
     def _add_to_island(self, island: IslandProgress, event: Event) -> None:
-        match kind := event["event"]:
+        kind = event["event"]
+        match kind:
             case "island_started":
-                island.pids, island.last_sign = event["pids"], event["time"]
+                island.pids = event["pids"]
+                island.last_sign = event["time"]
                 if event["time"] > island.ready:  # an island's events may be stored later than the syncer's
                     island.state = "starting"
                 island.straggling = None
                 island.recent.clear()
             case "island_joined":
-                island.state, island.devices, island.extra = "training", event["devices"], event["extra"]
+                island.state = "training"
+                island.devices = event["devices"]
+                island.extra = event["extra"]
                 island.last_sign = island.ready = event["time"]
             case "island_standby":
                 island.state = "standby"
@@ -254,7 +266,8 @@ class Progress:
                     island.state = kind
 
     def _add_step(self, island: IslandProgress, event: Event) -> None:
-        island.step, island.last_sign = event["step"], event["time"]
+        island.step = event["step"]
+        island.last_sign = event["time"]
         if island.state in _ACTIVE:
             island.state = "training"
         island.recent.append(event)
@@ -262,7 +275,8 @@ class Progress:
         for source in event.get("repeats", ()):
             self.repeating.setdefault(source, event["time"])
         self.tokens += event["tokens"]
-        if (name := event["island"]) in self._restarted:
+        name = event["island"]
+        if name in self._restarted:
             self._restarted.remove(name)
             self._lost_tokens += self._ledger.write_off(name)
         if self.has_syncer:
@@ -306,4 +320,5 @@ class Progress:
         return IslandProgress(state, step=before.step, bytes_up=before.bytes_up, bytes_down=before.bytes_down)
 
     def _mark_gone(self, island: IslandProgress, state: str) -> None:
-        island.state, island.pids = island.state if island.state in _GONE else state, []
+        island.state = island.state if island.state in _GONE else state
+        island.pids = []

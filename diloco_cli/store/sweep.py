@@ -35,8 +35,11 @@ class _Index(msgspec.Struct):
 
 class SweepDirectory:
     def __init__(self, path: Path) -> None:
-        self.path, self.results, self.logs = path, path / "results.csv", path / "logs"
-        self._file, self._taken = Location.of(path) / SWEEP_INDEX, set[int]()
+        self.path = path
+        self.results = path / "results.csv"
+        self.logs = path / "logs"
+        self._file = Location.of(path) / SWEEP_INDEX
+        self._taken = set[int]()
         new = {"format": SPEC_FORMAT, "group": f"{path.resolve().name}-{secrets.token_hex(2)}", "points": []}
         document: dict[str, Any] = read_document(self._file, "sweep", keep_format=True) or new
         try:
@@ -65,24 +68,31 @@ class SweepDirectory:
 
         A default that has changed makes no new point. The keys that the command has `named` are no defaults.
         """
-        settings, points, taken = spec.flattened(Fact.SAME_POINT), self._index.points, self._taken
+        settings = spec.flattened(Fact.SAME_POINT)
+        points = self._index.points
+        taken = self._taken
         _hide_environment(settings)
-        anywhere, chosen = list(spec.keys_with(Fact.SAME_POINT)), tuple(f"{key}." for key in named if "." in key)
+        anywhere = list(spec.keys_with(Fact.SAME_POINT))
+        chosen = tuple(f"{key}." for key in named if "." in key)
 
         def is_same(entry: Entry) -> bool:
             ignored = dict.fromkeys(anywhere + [key for key in entry.outdated if not f"{key}.".startswith(chosen)])
             return not entry.superseded and leaves(entry.settings) | ignored == leaves(settings) | ignored
 
-        if known := [number for number, each in enumerate(points) if is_same(each) and number not in taken]:
+        known = [number for number, each in enumerate(points) if is_same(each) and number not in taken]
+        if known:
             taken.add(known[0])
             return known[0], self._run(points[known[0]])
         place = absolute(directory(len(points))).removeprefix(absolute(str(self.path)) + "/")
-        if other := next((each for each in points if each.directory == place), None):
+        other = next((each for each in points if each.directory == place), None)
+        if other:
             raise InputError(
                 f"{place} is the directory of another point ({' '.join(other.overrides)}). "
                 "Put ${hydra.job.num} in hydra.sweep.subdir, or use another directory."
             )
-        (run := self._run(entry := Entry(place, tuple(overrides), settings))).check_unused()
+        entry = Entry(place, tuple(overrides), settings)
+        run = self._run(entry)
+        run.check_unused()
         taken.add(len(points))
         points.append(entry)
         return len(points) - 1, run
@@ -90,11 +100,13 @@ class SweepDirectory:
     @contextlib.contextmanager
     def all_or_none(self) -> Iterator[None]:
         """After an error, the points that were placed inside are forgotten."""
-        points, taken = list(self._index.points), set(self._taken)
+        points = list(self._index.points)
+        taken = set(self._taken)
         try:
             yield
         except InputError:
-            self._index.points, self._taken = points, taken
+            self._index.points = points
+            self._taken = taken
             raise
 
     def save(self) -> None:

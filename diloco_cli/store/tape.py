@@ -71,7 +71,8 @@ class TapeWriter(EventWriter):
 
     def write(self, lines: Iterable[tuple[str, dict[str, Any]]]) -> list[m.TapeLine]:
         """Returns those that islands should hold."""
-        stored, first = max(0, self._count - self.unwritten_lines), self._count
+        stored = max(0, self._count - self.unwritten_lines)
+        first = self._count
         # Segments are numbered in the order in which they are begun, and so need no clock to be put in order.
         numbered = [
             (event, {**fields, "line": (self.first_segment, number)})
@@ -86,7 +87,8 @@ class TapeWriter(EventWriter):
         self.write([(event, fields)])
 
     def take_over(self, held: m.TapeLine) -> None:
-        if (line := decode_line(held.content.rstrip())) and (place := _place(line)) not in self._handed_over:
+        line = decode_line(held.content.rstrip())
+        if line and (place := _place(line)) not in self._handed_over:
             self._handed_over.add(place)
             self.record(line.pop("event"), **line)
 
@@ -97,14 +99,16 @@ def open_tape(run: RunDirectory, spec: RunSpec, is_simulated: bool = False) -> T
         "spec": environment.withheld(spec).model_dump(mode="json"),
         "simulated": is_simulated,
     }
-    (writer := TapeWriter(run)).note("spec", fields)
+    writer = TapeWriter(run)
+    writer.note("spec", fields)
     writer.flush()
     return writer
 
 
 def read_tape(run: RunDirectory) -> Tape:
     """Without its damaged lines. A replay stops at the first round that rests on one."""
-    tape, journals = Tape(), defaultdict[IncarnationId, dict[int, m.Entry]](dict)
+    tape = Tape()
+    journals = defaultdict[IncarnationId, dict[int, m.Entry]](dict)
     lines = sorted(EventReader(run.tape).read_new(in_order_of_time=False), key=_place)
     try:
         for place, copies in itertools.groupby(lines, _place):

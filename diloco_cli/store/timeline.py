@@ -43,11 +43,14 @@ class Timeline:
         """A wait between two steps that is too short for an event of its own. It lies inside a span."""
 
     def add(self, event: Event) -> None:
-        kind, name = event["event"], event.get("island", "")
+        kind = event["event"]
+        name = event.get("island", "")
         if kind == "launched" or self._origin is None:
-            self._origin, self._has_stepped = event["time"] - self.now, False
+            self._origin = event["time"] - self.now
+            self._has_stepped = False
             self._restarts.clear()
-        if (now := event["time"] - self._origin) > self.now:
+        now = event["time"] - self._origin
+        if now > self.now:
             for state, devices in self._idle_devices.items():
                 self._note_idle(state, devices * (now - self.now))
             self.now = now
@@ -67,11 +70,13 @@ class Timeline:
 
     def shares(self) -> dict[str, float]:
         """Of the allocated device time: the goodput, and each of `LOSSES`."""
-        allocated, goodput = self.progress.allocated, self.progress.goodput
+        allocated = self.progress.allocated
+        goodput = self.progress.goodput
         seconds = {"not merged": max(0.0, self._stepping - goodput * allocated), **self._idle}
         seconds["waiting"] = max(0.0, allocated - self._stepping - sum(self._idle.values()))
         # An island that is cut off steps beside the standby that has its slot, so the parts can exceed the whole.
-        scale = (1 - goodput) / total if (total := sum(seconds.values())) else 0.0
+        total = sum(seconds.values())
+        scale = (1 - goodput) / total if total else 0.0
         return {"goodput": goodput} | {loss: seconds.get(loss, 0.0) * scale for loss in LOSSES}
 
     def summary(self) -> dict[str, Any]:
@@ -93,7 +98,8 @@ class Timeline:
         if state == "down" and "down" in self._idle_devices:  # it is only cut off, and this step may yet be merged
             self._idle["down"] = max(0.0, self._idle["down"] - island.devices * (self.now - max(began, since)))
         if state not in _STEPPING:
-            if (wanted := self._state_of(name)) != state:
+            wanted = self._state_of(name)
+            if wanted != state:
                 self._enter(name, wanted, began)
                 self._count_idle()
         elif began - (ended := self._last_steps.get(name, 0.0)) > _NOTABLE_GAP * seconds:
@@ -114,7 +120,8 @@ class Timeline:
     def _follow_states(self) -> None:
         for name, island in self.progress.islands.items():
             state, since = self._states.get(name, _NOTHING)
-            if (wanted := self._state_of(name)) == state:
+            wanted = self._state_of(name)
+            if wanted == state:
                 continue
             start = self._restarts.get(name, self.now) if wanted == "recovering" else self.now
             if wanted in ("down", "waiting") and state in _STEPPING:  # it is noticed late

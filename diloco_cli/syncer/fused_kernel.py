@@ -77,10 +77,12 @@ def _decode(bits: int, packed: Parts, first: int, blocks: int, out: Values) -> N
         for i in range(blocks * BLOCK):
             out[i] = uint32(codes[at(first * BLOCK + i)] << (32 - bits)).view(float32)
         return
-    size, middle = BLOCK * bits // 8, float32(1.5 if bits == 2 else 1 << (bits - 1))
+    size = BLOCK * bits // 8
+    middle = float32(1.5 if bits == 2 else 1 << (bits - 1))
     for part in range(8 // bits):
         # A code is left in its place and scaled down, since bytes cannot be shifted many at once.
-        mask, unit = int32((1 << bits) - 1 << part * bits), float32(1) / float32(1 << part * bits)
+        mask = int32((1 << bits) - 1 << part * bits)
+        unit = float32(1) / float32(1 << part * bits)
         for block in range(blocks):
             scale = uint32(scales[at(first + block)] << 16).view(float32)
             for i in range(size):
@@ -96,7 +98,9 @@ def _encode(bits: int, values: Values, first: int, blocks: int, packed: Parts) -
             exact = float32(_flush(values[i])).view(uint32)
             codes[at(first * BLOCK + i)] = (exact + 0x7FFF + (exact >> 16 & 1)) >> 16 if bits == 16 else exact
         return
-    size, middle, top = BLOCK * bits // 8, float32(1.5 if bits == 2 else 1 << (bits - 1)), float32((1 << bits) - 1)
+    size = BLOCK * bits // 8
+    middle = float32(1.5 if bits == 2 else 1 << (bits - 1))
+    top = float32((1 << bits) - 1)
     for block in range(blocks):
         if bits == 2:
             scale = np.sqrt(_squares(values, block * BLOCK, 4 * size) / float32(BLOCK))
@@ -109,7 +113,8 @@ def _encode(bits: int, values: Values, first: int, blocks: int, packed: Parts) -
         scales[at(first + block)] = rounded_up = (float32(_flush(scale)).view(uint32) + 0xFFFF) >> 16
         divisor = uint32(rounded_up << 16).view(float32) if rounded_up else float32(1)
         for part in range(8 // bits):
-            earlier, place = int32((1 << part * bits) - 1), float32(1 << part * bits)
+            earlier = int32((1 << part * bits) - 1)
+            place = float32(1 << part * bits)
             for i in range(size):
                 level = np.rint(values[at(block * BLOCK + part * size + i)] / divisor + middle)
                 level = float32(0) if level < 0 else top if level > top else level
@@ -177,10 +182,14 @@ def merge(
     scratch: Scratch,
 ) -> None:
     """Fills `new` and `update`. The contributions' codes, and their scales, lie one after another."""
-    decoded, total, values = scratch.decoded, scratch.total, len(old.values)
+    decoded = scratch.decoded
+    total = scratch.total
+    values = len(old.values)
     for start in range(0, values, len(total)):
         count = min(len(total), values - start)
-        rows, first, blocks = count // width, start // BLOCK, count // BLOCK
+        rows = count // width
+        first = start // BLOCK
+        blocks = count // BLOCK
         for each in range(len(weights)):
             _decode(bits, contributions, each * values // BLOCK + first, blocks, decoded)
             _add(weights[each], radial, rows, width, scratch)

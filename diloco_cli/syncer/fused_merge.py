@@ -42,11 +42,13 @@ class _Spares:
     """Takes a merge's arrays back once nothing refers to them. Clearing new pages costs a third of a merge."""
 
     def __init__(self, size: int) -> None:
-        self._size, self._free = size, deque[memoryview](maxlen=len(FragmentState._fields))
+        self._size = size
+        self._free = deque[memoryview](maxlen=len(FragmentState._fields))
 
     def take(self) -> Values:
         memory = self._free.pop() if self._free else np.empty(self._size, np.float32).data
-        weakref.finalize(values := np.frombuffer(memory, np.float32), self._free.append, memory)
+        values = np.frombuffer(memory, np.float32)
+        weakref.finalize(values, self._free.append, memory)
         return values
 
 
@@ -58,24 +60,26 @@ def can_fuse(spec: RunSpec) -> bool:
 class FusedMerge:
     def __init__(self, payloads: PayloadFormat, spec: RunSpec, threads: int) -> None:
         portion = payloads.portion
-        self._payloads, self._bits = payloads, DENSE_CODECS[spec.compression.codec].bits
+        self._payloads = payloads
+        self._bits = DENSE_CODECS[spec.compression.codec].bits
         self._rates = np.float32(spec.method.outer_lr), np.float32(spec.method.outer_momentum)
-        self._tiles, self._spares = list(_tiles(portion, spec.method)), _Spares(portion.size)
+        self._tiles = list(_tiles(portion, spec.method))
+        self._spares = _Spares(portion.size)
         # Handing a small fragment to other threads would take longer than merging it.
         self._map = ThreadPoolExecutor(threads, "merge").map if portion.size > TILE_VALUES else map
 
     def __call__(self, old: FragmentState, payloads: Sequence[memoryview], weights_N: Values) -> MergeOutput:
-        contributions, new = (
-            list(map(self._payloads.view, payloads)),
-            FragmentState(*(self._spares.take() for _ in old)),
-        )
-        update = self._payloads.view(payload := self._payloads.allocate())
+        contributions = list(map(self._payloads.view, payloads))
+        new = FragmentState(*(self._spares.take() for _ in old))
+        payload = self._payloads.allocate()
+        update = self._payloads.view(payload)
         # Numba would compile again for each mix of writable and read-only arrays.
         old = FragmentState(*(np.frombuffer(each.data.toreadonly(), np.float32) for each in old))
 
         def merge_tile(tile: _Tile) -> tuple[int, Any]:
             parts = tuple(map(np.concatenate, zip(*map(tile.blocks, contributions), strict=True)))
-            settings, written = (self._bits, tile.width, tile.radial, *self._rates), tile.of(new)
+            settings = (self._bits, tile.width, tile.radial, *self._rates)
+            written = tile.of(new)
             scratch = fused_kernel.Scratch.of(_whole_rows(CACHED_VALUES, tile.width), tile.width)
             fused_kernel.merge(*settings, weights_N, parts, tile.of(old), written, tile.blocks(update), scratch)
             return checksum_of(written.values.data, tile.origin), scratch.sums
@@ -86,7 +90,8 @@ class FusedMerge:
 
 def _tiles(portion: Portion, method: Method) -> Iterator[_Tile]:
     for group, origin in zip(portion.groups, portion.origins, strict=True):
-        size, radial = _whole_rows(TILE_VALUES, group.width) * group.width, is_radial(method, group)
+        size = _whole_rows(TILE_VALUES, group.width) * group.width
+        radial = is_radial(method, group)
         for start in range(0, group.size, size):
             yield _Tile(group.offset + start, origin + start, min(size, group.size - start), group.width, radial)
 

@@ -31,12 +31,16 @@ class MergeOutput(NamedTuple):
 
 class JaxMerge:
     def __init__(self, payloads: Payloads, spec: RunSpec) -> None:
-        self._groups, self._payloads, self._method = payloads.portion.groups, payloads, spec.method
-        self._rules, self._optimizer = merge_rules(spec, self._groups), outer_optimizer(spec)
+        self._groups = payloads.portion.groups
+        self._payloads = payloads
+        self._method = spec.method
+        self._rules = merge_rules(spec, self._groups)
+        self._optimizer = outer_optimizer(spec)
         self._like = [jax.ShapeDtypeStruct((group.rows, group.width), jnp.float32) for group in self._groups]
         self._state_like = jax.eval_shape(self._optimizer.init, self._like)
         # Apart, since only the first is compiled again for each number of islands.
-        self._merge, self._step = jax.jit(self._merged), jax.jit(self._stepped)
+        self._merge = jax.jit(self._merged)
+        self._step = jax.jit(self._stepped)
 
     def __call__(self, old: FragmentState, payloads: Sequence[memoryview], weights_N: Values) -> MergeOutput:
         by_island = map(self._payloads.contribution.by_group, payloads)
@@ -52,7 +56,9 @@ class JaxMerge:
         return MergeOutput(new, payload, checksum, MergeSums(*np.asarray(sums).tolist()))
 
     def _merged(self, stacked: list[Parts], weights_N: Array) -> tuple[Groups, Array]:
-        gradients, sums, codec = [], jnp.zeros(3), self._payloads.contribution.codec
+        gradients = []
+        sums = jnp.zeros(3)
+        codec = self._payloads.contribution.codec
         for group, rule, like, parts in zip(self._groups, self._rules, self._like, stacked, strict=True):
             gradients_NRW = jax.vmap(functools.partial(decode_like, like, codec))(parts)
             gradients.append(rule(gradients_NRW, weights_N, group.is_embedding))

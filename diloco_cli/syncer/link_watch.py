@@ -16,7 +16,8 @@ class LinkWatch:
     """Times the links, and records their traffic."""
 
     def __init__(self, server: Server, run: RunDirectory, events: EventWriter) -> None:
-        self._server, self._events = server, events
+        self._server = server
+        self._events = events
         self._traffic_seconds = _POLLS_PER_TRAFFIC_EVENT * run.path.poll_seconds
         self._ping_due = self._traffic_due = -math.inf
 

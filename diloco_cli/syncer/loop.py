@@ -49,17 +49,22 @@ class Syncer(contextlib.AbstractContextManager["Syncer"]):
         self, run: RunDirectory, spec: RunSpec, security: Security, started_at: float, tokens: Sequence[Location] = ()
     ) -> None:
         """`tokens` are the folders of prepared data, for islands that have none."""
-        self._run, self._spec, self._settings, self._started_at = run, spec, ProtocolSettings(spec), started_at
+        self._run = run
+        self._spec = spec
+        self._settings = ProtocolSettings(spec)
+        self._started_at = started_at
         self._checkpoints = Checkpoints(run.checkpoints)
         self._layout = Layout.of(spec.weights(), spec.method.fragments)
         whole = Payloads.of(spec, self._layout)
         self._bounds = Sizes.of(whole).bounds
         self._portions = [each.portion for each in whole.by_shard(spec.topology.syncer_shards)]
         own = whole.on(Portion(self._layout, ())) if spec.shards else whole
-        self._shard, self._work = SyncerShard(self._settings), ShardWork(spec, self._checkpoints, own)
+        self._shard = SyncerShard(self._settings)
+        self._work = ShardWork(spec, self._checkpoints, own)
         if not spec.shards:
             self._work.merger.warm_up()
-        self._inbox, file_service = Inbox[Any](Sizes.of(own).backlog), FileService(run.path, tokens)
+        self._inbox = Inbox[Any](Sizes.of(own).backlog)
+        file_service = FileService(run.path, tokens)
         self._links = ShardLinks(own, self._inbox, spec.network, security, spec.failure.heartbeat_seconds, file_service)
         self._server = self._links.server
         self.address = self._server.address
@@ -71,7 +76,9 @@ class Syncer(contextlib.AbstractContextManager["Syncer"]):
     def serve(self, leadership: Leadership, events: EventWriter, stop_requested: StopRequested) -> act.End:
         """Runs the protocol to its end."""
         events.record("syncer_started", pid=os.getpid(), epoch=leadership.epoch, address=self.address)
-        self._leadership, self._events, self._stop_requested = leadership, events, stop_requested
+        self._leadership = leadership
+        self._events = events
+        self._stop_requested = stop_requested
         self._recovery, self._watch = Recovery(self._run, events.record), LinkWatch(self._server, self._run, events)
         end: act.EndOfEpoch | None = None
         while not isinstance(end, act.End):
@@ -89,7 +96,8 @@ class Syncer(contextlib.AbstractContextManager["Syncer"]):
         return end
 
     def _begin_epoch(self, after: act.RollBack | act.NextEpoch | None) -> Coordinator:
-        leadership, began = self._leadership, time.monotonic()
+        leadership = self._leadership
+        began = time.monotonic()
         if isinstance(after, act.RollBack):
             leadership.confirm()
             self._recovery.roll_back(after, leadership.epoch)
@@ -115,7 +123,8 @@ class Syncer(contextlib.AbstractContextManager["Syncer"]):
             self._leadership.check()
             happened = [each.result() if isinstance(each, Future) else each for each in arrived]
             # An island that leaves because the whole run is being stopped is no fault.
-            if (now := time.monotonic()) >= poll_due or any(map(_is_departure, happened)):
+            now = time.monotonic()
+            if now >= poll_due or any(map(_is_departure, happened)):
                 poll_due = now + POLL_SECONDS
                 happened[:0] = filter(None, [self._stop_requested()])
             self._watch.tick(now)

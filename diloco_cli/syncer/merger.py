@@ -27,24 +27,29 @@ def blank_state(portion: Portion, spec: RunSpec) -> FragmentState:
 
 class Merger:
     def __init__(self, payloads: Payloads, spec: RunSpec, threads: int) -> None:
-        self.payloads, self._spec = payloads, spec
+        self.payloads = payloads
+        self._spec = spec
         self._merge = FusedMerge(payloads.update, spec, threads) if can_fuse(spec) else JaxMerge(payloads, spec)
         self._routers = [index for index, group in enumerate(payloads.portion.groups) if group.role == "routers"]
         self._decode = jax.jit(lambda like, parts: decode_like(like, payloads.contribution.codec, parts))
 
     def warm_up(self) -> None:
         """Compiles, by merging zeros into zeros."""
-        is_fused, form = isinstance(self._merge, FusedMerge), self.payloads.contribution
+        is_fused = isinstance(self._merge, FusedMerge)
+        form = self.payloads.contribution
         nothing, count = (memoryview(bytes(form.size)), 1) if is_fused else (form.of_zeros(), self._spec.active_slots)
         self.merge(blank_state(self.payloads.portion, self._spec), [nothing] * count, [1 / count] * count)
 
     def merge(self, old: FragmentState, payloads: Sequence[memoryview], weights: Sequence[float]) -> MergeOutput:
         """Writes only to new arrays: the old ones may be on their way to an island or a checkpoint."""
-        new, spread, squares = self._merge(old, payloads, np.array(weights, np.float32)), 0.0, 0.0
+        new = self._merge(old, payloads, np.array(weights, np.float32))
+        spread = 0.0
+        squares = 0.0
         for index in self._routers if payloads[1:] else ():
             rows = self.payloads.portion.groups[index].of(old.values)
             by_island = (self.payloads.contribution.by_group(each)[index] for each in payloads)
             gradients_NRW = np.stack([self._decode(rows, parts) for parts in by_island])
             squares_N = np.sum((gradients_NRW - np.average(gradients_NRW, 0, weights)) ** 2, axis=(1, 2))
-            spread, squares = spread + float(np.average(squares_N, 0, weights)), squares + float(np.sum(rows**2))
+            spread = spread + float(np.average(squares_N, 0, weights))
+            squares = squares + float(np.sum(rows**2))
         return new._replace(sums=replace(new.sums, router_spread=spread, router_squares=squares))

@@ -28,14 +28,18 @@ class ModelReader:
         show_life: Callable[[], None],
     ) -> None:
         """`connections` are by shard."""
-        self._server, self._inbox, self._connections = server, inbox, connections
-        self._timeout_seconds, self._show_life = timeout_seconds, show_life
+        self._server = server
+        self._inbox = inbox
+        self._connections = connections
+        self._timeout_seconds = timeout_seconds
+        self._show_life = show_life
         self._chunks = {connection: deque[bytes]() for connection in connections}
         for connection in [*connections] * _CHUNKS_AHEAD:
             server.send(connection, ReadModel())
 
     def next_chunk(self, shard: int) -> Values:
-        connection, deadline = self._connections[shard], time.monotonic() + self._timeout_seconds
+        connection = self._connections[shard]
+        deadline = time.monotonic() + self._timeout_seconds
         while not self._chunks[connection]:
             if time.monotonic() >= deadline:
                 raise TimeoutError(f"{shard_name(shard)} has not sent its rows within {self._timeout_seconds:g} s")

@@ -35,15 +35,22 @@ from diloco_cli.transport.sizes import Sizes
 
 class ShardServer(contextlib.AbstractContextManager["ShardServer"]):
     def __init__(self, run: RunDirectory, spec: RunSpec, index: int, security: Security, events: EventWriter) -> None:
-        self._run, self._spec, self._name, self._security, self._events = run, spec, shard_name(index), security, events
+        self._run = run
+        self._spec = spec
+        self._name = shard_name(index)
+        self._security = security
+        self._events = events
         whole = Payloads.of(spec, Layout.of(spec.weights(), spec.method.fragments))
         self._payloads = payloads = whole.by_shard(len(spec.shards))[index]
         self._work = ShardWork(spec, Checkpoints(run.checkpoints), payloads, index)
         self._work.merger.warm_up()
-        self._inbox, network = Inbox[Any](Sizes.of(payloads).backlog), spec.network.of_shard(index)
+        self._inbox = Inbox[Any](Sizes.of(payloads).backlog)
+        network = spec.network.of_shard(index)
         self._links = ShardLinks(payloads, self._inbox, network, security, spec.failure.heartbeat_seconds)
-        self._watch, address = LinkWatch(self._links.server, run, events), self._links.server.address
-        self._shard = SyncerShard(settings := ProtocolSettings(spec), index, events.incarnation, address)
+        self._watch = LinkWatch(self._links.server, run, events)
+        address = self._links.server.address
+        settings = ProtocolSettings(spec)
+        self._shard = SyncerShard(settings, index, events.incarnation, address)
         self._no_payloads = Sizes(spec.method.fragments, 0, 0, 0)
         self._coordinator = Connection[Any].none(self._no_payloads)
         self._model: Iterator[Values] = iter(())
@@ -80,7 +87,8 @@ class ShardServer(contextlib.AbstractContextManager["ShardServer"]):
                 self._model = model_chunks(self._shard, self._payloads.portion)
                 connection.send(self._shard.connect())
             case Arrived(_, sm.ReadModel()):
-                if (chunk := next(self._model, None)) is not None:
+                chunk = next(self._model, None)
+                if chunk is not None:
                     self._coordinator.send(sm.ModelChunk(chunk.tobytes()))
             case Arrived(_, order):
                 if isinstance(order, sm.Forget):

@@ -18,9 +18,13 @@ from diloco_cli.syncer.merger import Merger, as_values, blank_state
 class ShardWork:
     def __init__(self, spec: RunSpec, checkpoints: Checkpoints, payloads: Payloads, shard: int | None = None) -> None:
         """`payloads` are of the shard's rows. It has no number where it is the only one."""
-        self._spec, self._checkpoints, self._portion, self._shard = spec, checkpoints, payloads.portion, shard
+        self._spec = spec
+        self._checkpoints = checkpoints
+        self._portion = payloads.portion
+        self._shard = shard
         self.merger = Merger(payloads, spec, usable_cores())
-        self._merging, self._saving = ThreadPoolExecutor(1, "merger"), ThreadPoolExecutor(1, "checkpoint")
+        self._merging = ThreadPoolExecutor(1, "merger")
+        self._saving = ThreadPoolExecutor(1, "checkpoint")
         self._saved: SavedRows | None = None
 
     def start(self, job: Job, then: Callable[[Future[JobDone]], None]) -> None:

@@ -17,7 +17,8 @@ SETTINGS = {
     "MALLOC_MMAP_THRESHOLD_": (-3, LARGEST_KEPT_BYTES),
     "MALLOC_ARENA_MAX": (-8, 1),
 }
-_GAPS, _GAP_BYTES = 3, 2**26
+_GAPS = 3
+_GAP_BYTES = 2**26
 
 
 def keep_freed_memory(devices: int) -> None:

@@ -71,7 +71,8 @@ class MeshBackend:
                 attention.splash, window=window, cap=cap, largest_block=self.chip.splash_block, interpret=self.is_on_cpu
             )
         # The compiler cannot partition a kernel, and need not: sequences and key/value heads are independent.
-        heads, batch = sharding(self.mesh, ("batch", None, "heads")).spec, sharding(self.mesh, ("batch",)).spec
+        heads = sharding(self.mesh, ("batch", None, "heads")).spec
+        batch = sharding(self.mesh, ("batch",)).spec
         on_each_device = jax.shard_map(
             kernel, mesh=self.mesh, in_specs=(heads, heads, heads, batch), out_specs=heads, check_vma=False
         )

@@ -46,16 +46,20 @@ def compile_afresh(_name: str, lower: Lower) -> dict[str, Compiled]:
 
 def compiler(spec: RunSpec, shape: Shape, mesh: Mesh) -> Compiler:
     """Entries are pickles, and like JAX's own are run as code. So they are kept on a disk, never in a bucket."""
-    cache, package = spec.compile_cache, __name__.partition(".")[0]
+    cache = spec.compile_cache
+    package = __name__.partition(".")[0]
     applies = shape.chip.platform == "cpu" and shape.hosts == 1 and spec.model.target.startswith(f"{package}.")
     if not (cache and applies) or is_url(cache) or spec.plugins.keys() - _NOT_IN_PROGRAMS:
         return compile_afresh
-    folder, key, devices = Location.of(absolute(cache)) / "programs", _key(spec, shape), list(mesh.devices.flat)
+    folder = Location.of(absolute(cache)) / "programs"
+    key = _key(spec, shape)
+    devices = list(mesh.devices.flat)
 
     def compile_or_load(name: str, lower: Lower) -> dict[str, Compiled]:
         file = folder / f"{name}-{key}"
         try:
-            if content := file.read():
+            content = file.read()
+            if content:
                 load = functools.partial(serialize_executable.deserialize_and_load, execution_devices=devices)
                 with ThreadPoolExecutor(_THREADS, "load") as threads:
                     loading = {each: threads.submit(load, *saved) for each, saved in pickle.loads(content).items()}
@@ -99,7 +103,8 @@ def _key(spec: RunSpec, shape: Shape) -> str:
     digest = hashlib.sha256(
         repr((settings, corrupts_steps(spec.chaos), shape, versions, machine, options, flags)).encode()
     )
-    package, model = Path(__file__).parents[1], Path(str(sys.modules[spec.model.architecture().__module__].__file__))
+    package = Path(__file__).parents[1]
+    model = Path(str(sys.modules[spec.model.architecture().__module__].__file__))
     for root in (package / "train", package / "island", package / "algorithm", package / "spec", model.parents[1]):
         for path in sorted(root.rglob("*.py")):
             digest.update(path.read_bytes())

@@ -18,14 +18,16 @@ from diloco_cli.train.timing import HostTiming, host_name
 
 _BYTES_PER_POSITION = 9  # in MessagePack
 _CALLS: list[Callable[..., object]] = []  # every method marked `on_all_hosts`; a call is announced by its index
-_PAUSE, _END = -1, -2
+_PAUSE = -1
+_END = -2
 
 
 class Hosts:
     """Only the step thread may use this. With one host, it does nothing."""
 
     def __init__(self, batch_size: int, is_told_to_leave: Callable[[], bool] = lambda: False) -> None:
-        self.count, self.is_first = jax.process_count(), jax.process_index() == 0
+        self.count = jax.process_count()
+        self.is_first = jax.process_index() == 0
         self._is_told_to_leave = is_told_to_leave
         self._order_bytes = 512 + _BYTES_PER_POSITION * 2 * batch_size  # this step's and the next's
         self._any_was_told = self.is_in_call = False
@@ -77,7 +79,9 @@ class Hosts:
     def _gather(self, message: bytes) -> list[bytes]:
         if self.count == 1:
             return [message]
-        framed, size, rows = len(message).to_bytes(4) + message, self._order_bytes, [b""] * self.count
+        framed = len(message).to_bytes(4) + message
+        size = self._order_bytes
+        rows = [b""] * self.count
         while any(len(row) < 4 + int.from_bytes(row[:4]) for row in rows):  # a long one takes several turns
             shared = self._share(framed[len(rows[0]) :][:size])
             rows = [row + more[:size].tobytes() for row, more in zip(rows, shared, strict=True)]
@@ -104,7 +108,8 @@ def on_all_hosts(method: Callable[Concatenate[Any, P], R]) -> Callable[Concatena
     @functools.wraps(method)
     def announced(self: Any, /, *arguments: P.args, **own: P.kwargs) -> R:
         self.hosts.announce(_CALLS.index(announced), *arguments)
-        was_in_call, self.hosts.is_in_call = self.hosts.is_in_call, True
+        was_in_call = self.hosts.is_in_call
+        self.hosts.is_in_call = True
         try:
             return method(self, *arguments, **own)
         finally:

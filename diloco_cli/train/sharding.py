@@ -16,7 +16,8 @@ from diloco_cli.spec.topology import Shape
 
 def build_mesh(shape: Shape, devices: Sequence[Any] | None = None) -> Mesh:
     """On TPUs the axes follow the torus. Other devices come in order of host, which keeps the last axes inside one."""
-    devices, sizes = devices or jax.devices(), shape.mesh.sizes
+    devices = devices or jax.devices()
+    sizes = shape.mesh.sizes
     if len(devices) < shape.devices or (devices[0].platform == "tpu" and len(devices) != shape.devices):
         raise InputError(f"An island needs {shape.devices} devices, but JAX has {len(devices)}.")
     if devices[0].platform != "tpu":

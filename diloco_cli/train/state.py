@@ -74,7 +74,9 @@ class TrainState:
         compiler: Compiler = compile_afresh,
     ) -> None:
         """`initial` gives a weight of the model by its name. An adapter needs it, and itself starts from the seed."""
-        self.mesh, self.shape, self.compiler = mesh, shape, compiler
+        self.mesh = mesh
+        self.shape = shape
+        self.compiler = compiler
         self.programs = StepPrograms(spec, shape, mesh, attention_for(spec, shape, mesh.local_devices[0]))
         self._run = CompiledStep(**compiler("step", self.programs.lower))
 
@@ -93,7 +95,8 @@ class TrainState:
 
     def replica(self) -> Self:
         """With the same parameters, a fresh optimizer, and the very same programs and frozen weights."""
-        (replica := copy.copy(self)).params, replica.companions = self.copy_params(), {}
+        (replica := copy.copy(self)).params = self.copy_params()
+        replica.companions = {}
         replica.reset_optimizer()
         return replica
 
@@ -111,7 +114,8 @@ class TrainState:
         """Of fewer `sequences` than a batch has, the microbatches that are left out repeat the first, unused."""
         sequences = sequences or self.shape.batch_size
         batch_MBX = _own_part(self.programs.batch_MBX, lambda places: batch(places % sequences))
-        run, lr = self._run, np.float32(rate)
+        run = self._run
+        lr = np.float32(rate)
         fault = as_argument(corruption) if self.programs.is_corruptible else None
         if run.update:
             gradients, metrics = self._measure(batch_MBX, count=sequences // batch_MBX.shape[1])
@@ -152,7 +156,8 @@ class TrainState:
         self._loads = (*self._loads, load_YN)
         if len(self._loads) < _STEPS_IN_A_LOAD:
             return fields
-        mean_YN, self._loads = np.mean(self._loads, axis=0, dtype=float), ()
+        mean_YN = np.mean(self._loads, axis=0, dtype=float)
+        self._loads = ()
         return fields | {"expert_load": mean_YN.round(3).tolist()}
 
     def reset_optimizer(self) -> None:

@@ -32,14 +32,18 @@ class HostMonitor:
     """A thread that asks to be woken often, and adds up how late it was: time in which the machine held us back."""
 
     def __init__(self) -> None:
-        self._process, self._devices = psutil.Process(), jax.local_devices()
-        self._stalled, self._woke, self._reported = 0.0, time.monotonic(), 0.0
+        self._process = psutil.Process()
+        self._devices = jax.local_devices()
+        self._stalled = 0.0
+        self._woke = time.monotonic()
+        self._reported = 0.0
         threading.Thread(target=self._tick, name="stalls", daemon=True).start()
 
     def timing(self, data_seconds: float, compute_seconds: float) -> HostTiming:
         """With the stalls since the last call, and the memory of the fullest device or, on a CPU, of the process."""
         total = self._stalled + self._lateness()
-        stalled, self._reported = max(0.0, total - self._reported), max(total, self._reported)
+        stalled = max(0.0, total - self._reported)
+        self._reported = max(total, self._reported)
         in_use = (stats["bytes_in_use"] for device in self._devices if (stats := device.memory_stats()))
         memory_bytes = max(in_use, default=0) or self._process.memory_info().rss
         return HostTiming(data_seconds, compute_seconds, stalled, memory_bytes)
@@ -51,7 +55,8 @@ class HostMonitor:
     def _tick(self) -> None:
         while True:
             time.sleep(_TICK_SECONDS)
-            self._stalled, self._woke = self._stalled + self._lateness(), time.monotonic()
+            self._stalled = self._stalled + self._lateness()
+            self._woke = time.monotonic()
 
 
 class InjectedFaults:

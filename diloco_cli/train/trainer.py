@@ -36,7 +36,9 @@ _LAG_SECONDS = 5  # by which a host may finish a save later than the first does
 
 class Trainer:
     def __init__(self, run: RunDirectory, spec: RunSpec, name: str, state: TrainState, hosts: Hosts) -> None:
-        self.hosts, self.state, self._spec = hosts, state, spec
+        self.hosts = hosts
+        self.state = state
+        self._spec = spec
         self.evaluated_model: Callable[[], Params] = lambda: state.params
         self.checkpoints = Checkpoints(run.scratch or run.checkpoints)
         self._held_out = EvalSample(run.read_held_out(), spec.data.eval_sets)
@@ -45,13 +47,16 @@ class Trainer:
         self._losses: Iterator[list[float]] = iter(())
         self._saver = ThreadPoolExecutor(1, "checkpoint")
         self._saving: Future[None] | None = None
-        self._monitor, self.injected = HostMonitor(), InjectedFaults(spec.chaos)
+        self._monitor = HostMonitor()
+        self.injected = InjectedFaults(spec.chaos)
         self._profile_folder = (run.scratch or run.path) / f"profile/{name}"
         self._spill_folder = Path(run.path) if isinstance(run.path, Disk) else None
-        self._tracing, self._is_tracing = contextlib.ExitStack(), False
+        self._tracing = contextlib.ExitStack()
+        self._is_tracing = False
         set_orbax_barrier_timeout(spec.failure.progress_seconds)
         allocator.trim()
-        if is_on_cpu := state.shape.chip.platform == "cpu":
+        is_on_cpu = state.shape.chip.platform == "cpu"
+        if is_on_cpu:
             allocator.leave_gaps()
         # Such a step cannot reuse what an exchange has freed, which would only add to its peak.
         self._trims_before_steps = is_on_cpu and state.working_bytes > allocator.LARGEST_KEPT_BYTES
@@ -65,7 +70,8 @@ class Trainer:
         corruption: Corruption | None = None,
     ) -> dict[str, Any]:
         """Returns the fields of its event. Its time runs from `boundary`, where the exchange before it began."""
-        spec, exchange_seconds = self._spec, time.monotonic() - boundary
+        spec = self._spec
+        exchange_seconds = time.monotonic() - boundary
         pace = spec.train.min_step_seconds * len(positions) / self.state.shape.batch_size
         least_seconds = max(0.0, pace * random.gauss(1, spec.chaos.jitter) - exchange_seconds)
         metrics = self._step(list(positions), list(upcoming), rate, least_seconds, corruption)
@@ -87,7 +93,8 @@ class Trainer:
 
     def follow_profile(self, next_step: int | None) -> bool:
         """Starts or stops the trace before that step, or stops it for None. Returns whether the step is disturbed."""
-        first, was_on = self._spec.profile.first_step, self._is_tracing
+        first = self._spec.profile.first_step
+        was_on = self._is_tracing
         is_wanted = bool(first and next_step and first <= next_step < first + self._spec.profile.steps)
         if is_wanted != was_on:
             self._trace(is_wanted)
@@ -108,7 +115,8 @@ class Trainer:
         corruption: Corruption | None,
     ) -> Metrics:
         """Fewer positions than a batch has are fewer microbatches. Beyond any wait for data, takes `least_seconds`."""
-        began, data_seconds = time.monotonic(), 0.0
+        began = time.monotonic()
+        data_seconds = 0.0
 
         def own_rows(places: NDArray[np.intp]) -> Tokens:
             nonlocal data_seconds
@@ -122,7 +130,8 @@ class Trainer:
         if self._trims_before_steps:
             allocator.trim()
         metrics = self.state.step(own_rows, rate, len(positions), corruption)
-        if (padding := began + data_seconds + least_seconds - time.monotonic()) > 0:
+        padding = began + data_seconds + least_seconds - time.monotonic()
+        if padding > 0:
             time.sleep(padding)
         self.injected.delay("slow_compute", time.monotonic() - began - data_seconds)
         self.hosts.own_timing = self._monitor.timing(data_seconds, time.monotonic() - began - data_seconds)
@@ -164,7 +173,8 @@ class Trainer:
         if not self.hosts.agree(not self.is_saving):  # a host has room for one copy
             return _failed(DilocoError("it is still saving the one before"))
         try:
-            snapshot, problem = self.state.snapshot(with_params, self._spill_folder), None
+            snapshot = self.state.snapshot(with_params, self._spill_folder)
+            problem = None
         except StorageError as error:
             problem = error
         if not self.hosts.agree(problem is None):
@@ -201,11 +211,13 @@ class Trainer:
 
     @on_all_hosts
     def _evaluate_batch(self) -> list[float]:
-        if not (losses := next(self._losses, [])):
+        losses = next(self._losses, [])
+        if not losses:
             allocator.trim()  # the copy of the model that was evaluated
         return losses
 
 
 def _failed(error: DilocoError) -> Future[None]:
-    (future := Future[None]()).set_exception(error)
+    future = Future[None]()
+    future.set_exception(error)
     return future

@@ -25,7 +25,9 @@ def advertised_host(network: Network) -> str:
 
 def own_address() -> str:
     """The one that its name leads to, or else that of its default route. Loopback only if it has no other."""
-    named, routed, states = _named_addresses(), _default_interfaces(), psutil.net_if_stats()
+    named = _named_addresses()
+    routed = _default_interfaces()
+    states = psutil.net_if_stats()
     candidates = [
         (each.address not in named, interface not in routed, each.address)
         for interface, addresses in psutil.net_if_addrs().items()

@@ -50,8 +50,11 @@ class Call:
     def __init__(
         self, dialling: Dialling, target: Target, caller: Caller, connection: Connection[Any], start: StartThread
     ) -> None:
-        self.target, self.connection = target, connection
-        self._dialling, self._caller, self._start = dialling, caller, start
+        self.target = target
+        self.connection = connection
+        self._dialling = dialling
+        self._caller = caller
+        self._start = start
         self._call: grpc.RpcContext | None = None
         self._is_cancelled = False
 
@@ -62,7 +65,8 @@ class Call:
 
     def run(self, accepted: Callable[[], None] = lambda: None) -> str:
         """Returns why it ended."""
-        connection, token = self.connection, (channel.TOKEN_KEY, self._dialling.security.token)
+        connection = self.connection
+        token = (channel.TOKEN_KEY, self._dialling.security.token)
         with self._dial(carries_payloads=False) as opened, contextlib.closing(connection):
             exchange: grpc.StreamStreamMultiCallable[bytes, bytes] = opened.stream_stream(channel.PATH)
             caller = channel.CALLER_KEY, msgspec.msgpack.encode(self._caller)
@@ -70,7 +74,8 @@ class Call:
             if self._is_cancelled:
                 call.cancel()
             try:
-                if name := dict(call.initial_metadata() or ()).get(channel.ACCEPTED_KEY):
+                name = dict(call.initial_metadata() or ()).get(channel.ACCEPTED_KEY)
+                if name:
                     accepted()
                 streams = _DataStreams(connection, self._dial, (token, (channel.ACCEPTED_KEY, str(name))), self._start)
                 with contextlib.closing(streams):
@@ -84,7 +89,8 @@ class Call:
         return connection.failure or "the syncer closed the connection"
 
     def _echo(self, streams: "_DataStreams", ping: Ping) -> None:
-        connection, dialling = self.connection, self._dialling
+        connection = self.connection
+        dialling = self._dialling
         connection.send(Ping(ping.sent, upload_seconds=connection.payload_seconds))
         if ping.round_trip:
             connection.timed(ping.round_trip)
@@ -95,7 +101,8 @@ class Call:
             )
 
     def _dial(self, carries_payloads: bool = True) -> grpc.Channel:
-        target, dialling = self.target, self._dialling
+        target = self.target
+        dialling = self._dialling
         return channel.dial(
             target.dial, target.address, dialling.security, dialling.heartbeat_seconds, carries_payloads
         )
@@ -111,7 +118,10 @@ class _DataStreams:
         metadata: tuple[tuple[str, str], ...],
         start: StartThread,
     ) -> None:
-        self._connection, self._dial, self._metadata, self._start = connection, dial, metadata, start
+        self._connection = connection
+        self._dial = dial
+        self._metadata = metadata
+        self._start = start
         self._numbers = itertools.count()
         self._threads: list[threading.Thread] = []
         self._calls: set[grpc.RpcContext] = set()
@@ -133,7 +143,8 @@ class _DataStreams:
             self._connection.closed.wait(RETRY_SECONDS)
 
     def _carry(self, opened: grpc.Channel, stream: int) -> None:
-        is_accepted, chunks = threading.Event(), self._connection.data_output(stream)
+        is_accepted = threading.Event()
+        chunks = self._connection.data_output(stream)
 
         def once_accepted() -> Iterator[bytes]:
             """Chunks must not wait in a stream that is still connecting, while others could carry them."""
@@ -141,9 +152,8 @@ class _DataStreams:
             yield from chunks
 
         exchange: grpc.StreamStreamMultiCallable[bytes, bytes] = opened.stream_stream(channel.DATA_PATH)
-        self._calls.add(
-            call := exchange(once_accepted(), metadata=(*self._metadata, (channel.STREAM_KEY, str(stream))))
-        )
+        call = exchange(once_accepted(), metadata=(*self._metadata, (channel.STREAM_KEY, str(stream))))
+        self._calls.add(call)
         try:
             if self._connection.closed.is_set():
                 call.cancel()

@@ -48,8 +48,11 @@ class Outage:
     """For how long a process has had no connection to the coordinator. It begins without one."""
 
     def __init__(self, name: str, first_timeout: float, later_timeout: float) -> None:
-        self._name, self._timeout, self._later_timeout = name, first_timeout, later_timeout
-        self._since, self._reason = time.monotonic(), "no syncer holds the leader lease"
+        self._name = name
+        self._timeout = first_timeout
+        self._later_timeout = later_timeout
+        self._since = time.monotonic()
+        self._reason = "no syncer holds the leader lease"
 
     @property
     def is_ongoing(self) -> bool:
@@ -60,7 +63,8 @@ class Outage:
             case Opened():
                 self._since, self._timeout = math.inf, self._later_timeout
             case Dropped(reason):
-                self._since, self._reason = min(self._since, time.monotonic()), reason
+                self._since = min(self._since, time.monotonic())
+                self._reason = reason
 
     def check(self) -> None:
         if time.monotonic() - self._since >= self._timeout:
@@ -79,8 +83,11 @@ class Link(contextlib.AbstractContextManager["Link"]):
         accepted: Any = ToIsland,
         inbox: Inbox[Any] | None = None,
     ) -> None:
-        self._find_syncer, self._dialling, self._sizes = find_syncer, dialling, sizes
-        self._caller, self._accepted = caller or Caller(), accepted
+        self._find_syncer = find_syncer
+        self._dialling = dialling
+        self._sizes = sizes
+        self._caller = caller or Caller()
+        self._accepted = accepted
         self.inbox = inbox or Inbox[Any](sizes.backlog)
         self._meter = RateMeter()  # it outlasts a connection, so that a new syncer learns at once who is well connected
         self._closing = threading.Event()
@@ -97,7 +104,8 @@ class Link(contextlib.AbstractContextManager["Link"]):
 
     def _stay_connected(self) -> None:
         for number in itertools.count():
-            if target := self._find_syncer():
+            target = self._find_syncer()
+            if target:
                 self.inbox.put(Dropped(self._carry(number, target)))
             if self._closing.wait(RETRY_SECONDS):
                 return
@@ -105,7 +113,8 @@ class Link(contextlib.AbstractContextManager["Link"]):
     def _follow_successors(self) -> None:
         """A frozen syncer keeps its connections open. Once it has a successor, they are not worth waiting on."""
         while not self._closing.wait(_SUCCESSOR_POLL_SECONDS):
-            if (current := self._current) and self._find_syncer() not in (None, current.target):
+            current = self._current
+            if current and self._find_syncer() not in (None, current.target):
                 current.cancel()
 
     def _carry(self, number: int, target: Target) -> str:

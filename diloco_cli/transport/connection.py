@@ -28,17 +28,22 @@ class Connection(Generic[M]):
     def __init__(
         self, accepted: Any, sizes: Sizes, heartbeat_seconds: float, meter: RateMeter, deliver: Callable[[M], None]
     ) -> None:
-        self.sizes, self._heartbeat_seconds = sizes, heartbeat_seconds
+        self.sizes = sizes
+        self._heartbeat_seconds = heartbeat_seconds
         self._payload_bytes = sizes.contribution if accepted is m.ToIsland else sizes.update  # that this end sends
         self._deliver: Callable[[M], None] = deliver
         self._decoder: Decoder[M] = Decoder(accepted, sizes)
         self._reassembler: Reassembler[M] = Reassembler(sizes)
-        self._receiving, self._sending = threading.Lock(), threading.RLock()
-        self._has_messages, self._has_chunks = threading.Condition(self._sending), threading.Condition(self._sending)
+        self._receiving = threading.Lock()
+        self._sending = threading.RLock()
+        self._has_messages = threading.Condition(self._sending)
+        self._has_chunks = threading.Condition(self._sending)
         self._messages: list[m.Message] = []
-        self._messages_weight, self._is_due = 0, False
+        self._messages_weight = 0
+        self._is_due = False
         self._acks: dict[int, int] = {}  # by stream, yet to be sent
-        self._meter, self._striper = meter, Striper(meter)
+        self._meter = meter
+        self._striper = Striper(meter)
         self._round_trips: deque[float] = deque(maxlen=_ROUND_TRIPS)
         self.closed = threading.Event()
         self.failure: str | None = None
@@ -47,7 +52,8 @@ class Connection(Generic[M]):
     @classmethod
     def none(cls, sizes: Sizes) -> Self:
         """Stands in before the first connection. Like any closed one, it drops what it is given."""
-        (closed := cls(m.ToIsland, sizes, math.inf, RateMeter(), lambda _: None)).close()
+        closed = cls(m.ToIsland, sizes, math.inf, RateMeter(), lambda _: None)
+        closed.close()
         return closed
 
     @property
@@ -82,7 +88,8 @@ class Connection(Generic[M]):
         With `more`, it leaves with the next message or at `flush`. Each write wakes several threads at either end.
         """
         with self._sending:
-            now, timeout = time.monotonic(), _SILENT_HEARTBEATS * self._heartbeat_seconds
+            now = time.monotonic()
+            timeout = _SILENT_HEARTBEATS * self._heartbeat_seconds
             if self._messages_weight + self._striper.held_bytes + self.sizes.weight(message) > self.sizes.backlog:
                 self.fail("it fell too far behind")
             elif self._striper.silent_seconds(now) > timeout:
@@ -114,13 +121,15 @@ class Connection(Generic[M]):
     def fail(self, reason: str) -> None:
         with self._sending:
             if not self.closed.is_set():
-                self.failure, self._messages = reason, []
+                self.failure = reason
+                self._messages = []
                 self.close()
 
     # The control stream
 
     def control_output(self, with_heartbeats: bool) -> Iterator[bytes]:
-        interval, last_heartbeat = self._heartbeat_seconds / 4, time.monotonic()
+        interval = self._heartbeat_seconds / 4
+        last_heartbeat = time.monotonic()
         while True:
             with self._sending:
                 timeout = last_heartbeat + interval - time.monotonic() if with_heartbeats else None
@@ -128,7 +137,10 @@ class Connection(Generic[M]):
                 if self.closed.is_set() and not self._messages:
                     return
                 batch = [*(m.Ack(*each) for each in self._acks.items()), *self._messages]
-                self._acks, self._messages, self._messages_weight, self._is_due = {}, [], 0, False
+                self._acks = {}
+                self._messages = []
+                self._messages_weight = 0
+                self._is_due = False
             if with_heartbeats and time.monotonic() >= last_heartbeat + interval:
                 batch.append(m.Heartbeat())
                 last_heartbeat = time.monotonic()
@@ -178,7 +190,8 @@ class Connection(Generic[M]):
         """Empty once the stream has ended."""
         with self._sending:
             while self._striper.is_open(stream) and not self.closed.is_set():
-                if chunk := self._striper.take(stream, time.monotonic()):
+                chunk = self._striper.take(stream, time.monotonic())
+                if chunk:
                     self.bytes_sent += len(chunk.data)
                     break
                 self._has_chunks.wait(_STALL_POLL_SECONDS if self._striper.held_bytes else None)

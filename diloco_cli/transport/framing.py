@@ -39,7 +39,8 @@ def to_chunks(messages: Iterable[Message]) -> Iterator[bytes]:
             while len(chunk) + len(part) >= CHUNK_BYTES:
                 room = CHUNK_BYTES - len(chunk)
                 yield b"".join((chunk, part[:room]))
-                chunk, part = bytearray(), part[room:]
+                chunk = bytearray()
+                part = part[room:]
             chunk += part
     if chunk:
         yield bytes(chunk)
@@ -60,10 +61,12 @@ class Decoder(Generic[M]):
         while rest:
             count = min(len(rest), len(self._unfilled))
             self._unfilled[:count] = rest[:count]
-            rest, self._unfilled = rest[count:], self._unfilled[count:]
+            rest = rest[count:]
+            self._unfilled = self._unfilled[count:]
             while not self._unfilled:
                 self._unfilled = next(self._parser)
-        complete, self._complete = self._complete, []
+        complete = self._complete
+        self._complete = []
         return complete
 
     def _parse(self) -> Generator[memoryview, None, None]:
@@ -85,6 +88,7 @@ class Decoder(Generic[M]):
             message = self._headers.decode(header)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise FramingError(f"a malformed message: {error}") from None
-        if (fragment := getattr(message, "fragment", 0)) >= self._sizes.fragments:
+        fragment = getattr(message, "fragment", 0)
+        if fragment >= self._sizes.fragments:
             raise FramingError(f"fragment {fragment} of a model that has {self._sizes.fragments}")
         return message

@@ -33,8 +33,11 @@ class _WholePayload(NamedTuple):
 class HostLinks:
     def __init__(self, payloads: Payloads, inbox: Inbox[Any]) -> None:
         """`payloads` are of the host's own rows. The inbox is woken whenever one of them is whole."""
-        self._payloads, self._inbox, self._assembler = payloads, inbox, Assembler(payloads)
-        self._bound, self._lock = 2 * Sizes.of(payloads).backlog, threading.Lock()
+        self._payloads = payloads
+        self._inbox = inbox
+        self._assembler = Assembler(payloads)
+        self._bound = 2 * Sizes.of(payloads).backlog
+        self._lock = threading.Lock()
         self._connections: dict[int, _ShardConnection] = {}  # by shard
         self._calls: list[Call] = []
         self._whole: dict[int, _WholePayload] = {}  # by transfer
@@ -50,9 +53,12 @@ class HostLinks:
         def carry() -> None:
             self._fail(f"the connection to the shard at {target.dial} ended: {call.run()}")
 
-        sizes, deliver = Sizes.of(self._payloads.on(piece)), lambda message: self._deliver(shard, message)
-        self.use(shard, piece, connection := Connection(m.ToIsland, sizes, dialling.heartbeat_seconds, meter, deliver))
-        self._calls.append(call := Call(dialling, target, caller, connection, self._inbox.start))
+        sizes = Sizes.of(self._payloads.on(piece))
+        deliver = lambda message: self._deliver(shard, message)
+        connection = Connection(m.ToIsland, sizes, dialling.heartbeat_seconds, meter, deliver)
+        self.use(shard, piece, connection)
+        call = Call(dialling, target, caller, connection, self._inbox.start)
+        self._calls.append(call)
         self._inbox.start(carry)
 
     def close(self) -> None:
@@ -75,7 +81,8 @@ class HostLinks:
 
     def receive(self, shard: int, message: m.Update | m.Copy) -> bool:
         """Returns whether that completes its payload."""
-        if whole := self._assembler.add(message, self._connections[shard].piece):
+        whole = self._assembler.add(message, self._connections[shard].piece)
+        if whole:
             fragment = (
                 whole.fragment if isinstance(whole, m.Copy) else self._payloads.portion.layout.fragment_of(whole.round)
             )

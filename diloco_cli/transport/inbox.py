@@ -33,7 +33,10 @@ class Inbox(Generic[T]):
             self._changed.wait_for(lambda: self._items or self._is_woken, max(0.0, timeout))
             if self._error:
                 raise self._error
-            items, self._items, self._weight, self._is_woken = self._items, [], 0, False
+            items = self._items
+            self._items = []
+            self._weight = 0
+            self._is_woken = False
             self._changed.notify_all()
             return items
 
@@ -53,7 +56,8 @@ class Inbox(Generic[T]):
                 self._error = error
                 self.wake()
 
-        (thread := threading.Thread(target=report_errors, name="link", daemon=True)).start()
+        thread = threading.Thread(target=report_errors, name="link", daemon=True)
+        thread.start()
         return thread
 
     def close(self) -> None:

@@ -27,7 +27,8 @@ class Assembler:
     """Puts pieces together, from any threads, into payloads of one portion."""
 
     def __init__(self, payloads: Payloads) -> None:
-        self._payloads, self._lock = payloads, threading.Lock()
+        self._payloads = payloads
+        self._lock = threading.Lock()
         self._partial: dict[int, tuple[memoryview, int]] = {}  # by transfer, with the values that it lacks
 
     @property
@@ -39,7 +40,8 @@ class Assembler:
         """Returns the message with its whole payload, once this piece completes that."""
         if piece.size == (size := self._payloads.portion.size):
             return message
-        form, start = format_of(message, self._payloads), 0
+        form = format_of(message, self._payloads)
+        start = 0
         with self._lock:
             is_begun = message.transfer in self._partial
             payload, lacking = self._partial.pop(message.transfer) if is_begun else (form.allocate(), size)

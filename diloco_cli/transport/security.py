@@ -13,7 +13,9 @@ from diloco_cli.spec.sections import Network
 from diloco_cli.store.location import Location
 
 TOKEN_VARIABLE = "DILOCO_TOKEN"
-AUTHORITY_VARIABLE, CERTIFICATE_VARIABLE, KEY_VARIABLE = "DILOCO_AUTHORITY", "DILOCO_CERTIFICATE", "DILOCO_KEY"
+AUTHORITY_VARIABLE = "DILOCO_AUTHORITY"
+CERTIFICATE_VARIABLE = "DILOCO_CERTIFICATE"
+KEY_VARIABLE = "DILOCO_KEY"
 # A run's own certificate is for this name, wherever its syncer moves. Islands trust that certificate alone.
 RUN_SERVER_NAME = "diloco-syncer"
 
@@ -29,7 +31,8 @@ class Security:
 
     @classmethod
     def of_island(cls, folder: Location | None, network: Network) -> Self:
-        token, file = _token(folder), network.authority or network.certificate
+        token = _token(folder)
+        file = network.authority or network.certificate
         return cls(token, _needed(AUTHORITY_VARIABLE, file, folder, "certificate.pem") if network.uses_tls else None)
 
     @classmethod
@@ -84,7 +87,8 @@ def _has_key_pair(folder: Location) -> bool:
 
 
 def _is_token(text: str) -> bool:
-    return bool(token := text.strip()) and token.isascii() and token.isprintable()
+    token = text.strip()
+    return bool(token) and token.isascii() and token.isprintable()
 
 
 def check_certificate(network: Network) -> None:
@@ -131,14 +135,16 @@ def _token(folder: Location | None) -> str:
 
 
 def _needed(variable: str, file: str | None, folder: Location | None, name: str) -> bytes:
-    if secret := _secret(variable, file, folder, name):
+    secret = _secret(variable, file, folder, name)
+    if secret:
         return secret
     place = file or (folder / name if folder else f"a file {name} in the folder that --secrets names")
     raise InputError(f"{variable} or {place} must hold the run's {name.removesuffix('.pem')}.")
 
 
 def _secret(variable: str, file: str | None, folder: Location | None, name: str) -> bytes | None:
-    if (value := os.environ.get(variable, "")).strip():
+    value = os.environ.get(variable, "")
+    if value.strip():
         return os.fsencode(value)
     with as_bad_input():
         return Location.of(file).read() if file else (folder / name).read() if folder else None

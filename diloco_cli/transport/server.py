@@ -48,19 +48,24 @@ class _Peer:
     def __init__(
         self, number: int, island: str | None, sizes: Sizes, heartbeat_seconds: float, deliver: Deliver
     ) -> None:
-        self._number, self._sizes, self._deliver = number, sizes, deliver
+        self._number = number
+        self._sizes = sizes
+        self._deliver = deliver
         self.connection = Connection[ToCoordinator](ToCoordinator, sizes, heartbeat_seconds, RateMeter(), self._receive)
         self.streams: set[int] = set()
         self.ended = False
-        self._island, self._has_spoken = island, False
-        self._times, self._last_round_trip = LinkTimes(), 0.0
+        self._island = island
+        self._has_spoken = False
+        self._times = LinkTimes()
+        self._last_round_trip = 0.0
         self._reported = 0, 0
 
     def ping(self) -> None:
         self.connection.send(Ping(time.monotonic(), self._last_round_trip))
 
     def new_traffic(self) -> IslandTraffic | None:
-        (up, down), self._reported = self._reported, (self.connection.bytes_received, self.connection.bytes_sent)
+        (up, down) = self._reported
+        self._reported = (self.connection.bytes_received, self.connection.bytes_sent)
         if not self._island or self._reported == (up, down):
             return None
         gbps = 8 * self._sizes.contribution / self._times.upload / 1e9 if self._times.upload else None
@@ -94,7 +99,8 @@ class _Peer:
                 self._deliver(LinkTimed(self._number, self._times))
 
     def _echoed(self, ping: Ping) -> None:
-        is_first, self._last_round_trip = not self._last_round_trip, max(1e-6, time.monotonic() - ping.sent)
+        is_first = not self._last_round_trip
+        self._last_round_trip = max(1e-6, time.monotonic() - ping.sent)
         self.connection.timed(self._last_round_trip)
         self._times = LinkTimes(self.connection.round_trip, ping.upload_seconds, self.connection.payload_seconds)
         self._deliver(LinkTimed(self._number, self._times))
@@ -115,8 +121,12 @@ class Server:
         file_service: Callable[[bytes], bytes] = lambda _: b"",
         connected: Callable[[int], None] = lambda _: None,
     ) -> None:
-        self._token, self._accept, self._deliver, self._file_service = security.token, accept, deliver, file_service
-        self._heartbeat_seconds, self._connected = heartbeat_seconds, connected
+        self._token = security.token
+        self._accept = accept
+        self._deliver = deliver
+        self._file_service = file_service
+        self._heartbeat_seconds = heartbeat_seconds
+        self._connected = connected
         # Random, so that a data stream that was meant for an earlier syncer finds no connection here.
         self._numbers = itertools.count(secrets.randbits(48))
         self._peers: dict[int, _Peer] = {}
@@ -136,16 +146,19 @@ class Server:
         self._server.start()
 
     def send(self, connection: int, message: Message, more: bool = False) -> None:
-        if peer := self._peers.get(connection):
+        peer = self._peers.get(connection)
+        if peer:
             peer.connection.send(message, more)
 
     def disconnect(self, connection: int) -> None:
-        if peer := self._peers.get(connection):
+        peer = self._peers.get(connection)
+        if peer:
             peer.connection.close()
 
     def ping(self) -> int:
         """Returns how many connections there are."""
-        for peer in (peers := list(self._peers.values())):
+        peers = list(self._peers.values())
+        for peer in peers:
             peer.ping()
         return len(peers)
 
@@ -184,7 +197,8 @@ class Server:
 
     def _exchange(self, encoded: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
         self._check_token(context)
-        number, described = next(self._numbers), dict(context.invocation_metadata()).get(channel.CALLER_KEY)
+        number = next(self._numbers)
+        described = dict(context.invocation_metadata()).get(channel.CALLER_KEY)
         caller = msgspec.msgpack.decode(described, type=Caller) if isinstance(described, bytes) else Caller()
         sizes = self._accept(number, caller)
         peer = self._peers[number] = _Peer(number, caller.island, sizes, self._heartbeat_seconds, self._deliver)
@@ -197,8 +211,10 @@ class Server:
     def _data(self, encoded: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
         self._check_token(context)
         metadata = dict(context.invocation_metadata())
-        number, stream = int(metadata[channel.ACCEPTED_KEY]), int(metadata[channel.STREAM_KEY])
-        if not (peer := self._peers.get(number)):
+        number = int(metadata[channel.ACCEPTED_KEY])
+        stream = int(metadata[channel.STREAM_KEY])
+        peer = self._peers.get(number)
+        if not peer:
             context.abort(grpc.StatusCode.NOT_FOUND, "its connection has ended")
         chunks = peer.connection.data_output(stream)
         threading.Thread(target=peer.read_data, args=[stream, encoded], name="receive", daemon=True).start()

@@ -48,7 +48,9 @@ class ShardLinks:
         heartbeat_seconds: float,
         file_service: Callable[[bytes], bytes] = lambda _: b"",
     ) -> None:
-        self._payloads, self._inbox, self._sizes = payloads, inbox, Sizes.of(payloads)
+        self._payloads = payloads
+        self._inbox = inbox
+        self._sizes = Sizes.of(payloads)
         self._hosts: dict[int, _Host] = {}  # by connection
         self._islands = defaultdict[int, _IslandHosts](lambda: _IslandHosts(Assembler(payloads)))
         self._lock = threading.Lock()
@@ -86,7 +88,8 @@ class ShardLinks:
         """Once the server can send on it."""
         with self._lock:
             island, piece = self._hosts[connection]
-            (hosts := self._islands[island]).pieces[connection] = piece
+            hosts = self._islands[island]
+            hosts.pieces[connection] = piece
             for message in hosts.sent:
                 self.server.send(connection, cut(message, self._payloads, piece))
             if hosts.has_overflowed:
@@ -98,7 +101,8 @@ class ShardLinks:
         if event.connection not in self._hosts:  # a data stream has outlasted it
             return
         island, piece = self._hosts[event.connection]
-        is_first, hosts = island == event.connection, self._islands.get(island)
+        is_first = island == event.connection
+        hosts = self._islands.get(island)
         match event:
             case Received(_, message) if isinstance(message, m.Contribution | m.Copy) and m.has_payload(message):
                 if hosts and piece.size and (whole := hosts.assembler.add(message, piece)):

@@ -120,7 +120,8 @@ class Striper:
         self._count = 0
         self._usual_wait: float | None = None  # about the longest recent wait for an acknowledgement
         self._last_ack = -math.inf
-        self._busy_seconds, self._busy_bytes = 0.0, 0  # since a transfer last ended
+        self._busy_seconds = 0.0
+        self._busy_bytes = 0  # since a transfer last ended
         self.round_trip = 0.0
         self.held_bytes = 0
 
@@ -147,15 +148,18 @@ class Striper:
         self._streams[stream] = _Stream()
 
     def lose(self, stream: int) -> None:
-        if lost := self._streams.pop(stream, None):
+        lost = self._streams.pop(stream, None)
+        if lost:
             self._send_again(lost)
 
     def take(self, stream: int, now: float) -> Chunk | None:
         """The next chunk for this stream, if there is one."""
         self._find_stalls(now)
-        if (own := self._streams[stream]).is_stalled or not (transfer := self._most_urgent()):
+        own = self._streams[stream]
+        if own.is_stalled or not (transfer := self._most_urgent()):
             return None
-        number, payload = heapq.heappop(transfer.unsent), transfer.message.payload
+        number = heapq.heappop(transfer.unsent)
+        payload = transfer.message.payload
         own.waiting_since = own.waiting_since if own.in_flight else now
         own.in_flight.append(_SentChunk(transfer, number))
         return Chunk(transfer.number, len(payload), number, _part(payload, number))
@@ -164,7 +168,8 @@ class Striper:
         stream = self._streams.get(ack.stream)
         while stream and stream.in_flight and stream.acknowledged < ack.chunks:
             self._usual_wait = max(now - stream.waiting_since, 0.95 * (self._usual_wait or 0.0))
-            stream.acknowledged, stream.waiting_since = stream.acknowledged + 1, now
+            stream.acknowledged = stream.acknowledged + 1
+            stream.waiting_since = now
             self._delivered(stream.in_flight.popleft(), now)
             stream.is_stalled &= bool(stream.in_flight)
 
@@ -204,7 +209,8 @@ class Striper:
             del self._transfers[transfer.number]
             self.held_bytes -= len(transfer.message.payload)
             self._meter.add(self._busy_seconds, self._busy_bytes, now)
-            self._busy_seconds, self._busy_bytes = 0.0, 0
+            self._busy_seconds = 0.0
+            self._busy_bytes = 0
             # A stalled stream may never answer, and must not keep the payload alive.
             transfer.message = m.without_payload(transfer.message)
 
@@ -266,7 +272,8 @@ class Reassembler(Generic[M]):
             return id(message) not in self._transfers or not self._buffers[self._transfers[id(message)]].missing
 
         def completed(message: M) -> M:
-            if (transfer := self._transfers.pop(id(message), None)) is None:
+            transfer = self._transfers.pop(id(message), None)
+            if transfer is None:
                 return message
             return msgspec.structs.replace(message, payload=self._buffers.pop(transfer).payload)
 

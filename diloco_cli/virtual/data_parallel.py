@@ -18,7 +18,8 @@ class _SteppedClock(EventWriter):
     """Its time moves with the steps that it records."""
 
     def __init__(self, run: RunDirectory, origin: float, step_seconds: float) -> None:
-        self._now, self._step_seconds = origin, step_seconds
+        self._now = origin
+        self._step_seconds = step_seconds
         super().__init__(run.events, "virtual", lambda: self._now)
 
     def record(self, event: str, **fields: Any) -> None:
@@ -32,8 +33,10 @@ class _SteppedClock(EventWriter):
 def train_as_one(
     run: RunDirectory, scenario: Scenario, origin: float, stop_requested: Callable[[], Stop | None]
 ) -> None:
-    spec, (hardware,) = scenario.spec.with_values("train", min_step_seconds=0), scenario.units
-    name, shape = hardware.island.name, spec.computing(hardware.island.shape)
+    spec = scenario.spec.with_values("train", min_step_seconds=0)
+    (hardware,) = scenario.units
+    name = hardware.island.name
+    shape = spec.computing(hardware.island.shape)
     start = SharedParts(run, spec).starting_state(shape)
     step_seconds = hardware.step_seconds + scenario.exposed_seconds
     with _SteppedClock(run, origin, step_seconds) as events:

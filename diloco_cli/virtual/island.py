@@ -35,7 +35,9 @@ class SharedParts:
     """What all islands share: data, checkpoints, threads, and for each shape its programs and first weights."""
 
     def __init__(self, run: RunDirectory, spec: RunSpec) -> None:
-        self._run, self._spec, self.checkpoints = run, spec, Checkpoints(run.checkpoints)
+        self._run = run
+        self._spec = spec
+        self.checkpoints = Checkpoints(run.checkpoints)
         self.order = DataOrder(Corpus(spec.data, spec.train.seq_len), spec.seed)
         self.held_out = EvalSample(run.read_held_out(), spec.data.eval_sets)
         self.starting_state = functools.cache(self._starting_state)
@@ -43,14 +45,18 @@ class SharedParts:
         self.step_threads = ThreadPoolExecutor(2 if jax.default_backend() == "cpu" else 1, "step")
 
     def _starting_state(self, shape: Shape) -> TrainState:
-        spec, mesh, initial = self._spec, build_mesh(shape), InitialModel(self._run.initial_model, self._spec)
+        spec = self._spec
+        mesh = build_mesh(shape)
+        initial = InitialModel(self._run.initial_model, self._spec)
         read = initial.read if spec.init.source and initial.is_staged else None
         return TrainState(spec, shape, mesh, read, once(compiler(spec, shape, mesh)))
 
 
 class TrainingIsland(VirtualIsland):
     def __init__(self, shared: SharedParts, record: Note, *parts: Any) -> None:
-        self._shared, self._checkpoints, self._record = shared, shared.checkpoints, record
+        self._shared = shared
+        self._checkpoints = shared.checkpoints
+        self._record = record
         self._sent: dict[int, m.Contribution] = {}  # by fragment, for a snapshot
         super().__init__(*parts)
 
@@ -74,7 +80,8 @@ class TrainingIsland(VirtualIsland):
         return lambda: outcome() | {"lr": step.rate, "blocks": blocks} | stepping.result().as_fields()
 
     def _do(self, task: tasks.Task) -> None:
-        anchors, name = self._anchors, self.hardware.island.name
+        anchors = self._anchors
+        name = self.hardware.island.name
         match task:
             case m.Contribution(round, steps=steps) if steps:
                 fragment = anchors.layout.fragment_of(round)
@@ -100,7 +107,8 @@ class TrainingIsland(VirtualIsland):
 
     def _store(self, checkpoint: str, snapshot: IslandSnapshot | None) -> str | None:
         """Returns what went wrong."""
-        name, copy = self.hardware.island.name, self._state.snapshot(with_params=snapshot is not None)
+        name = self.hardware.island.name
+        copy = self._state.snapshot(with_params=snapshot is not None)
         try:
             copy.save(self._checkpoints, checkpoint, name)
             if snapshot:
@@ -115,7 +123,8 @@ class TrainingIsland(VirtualIsland):
 
     def _restore(self, saved: m.SavedOptimizer) -> bool:
         """Only a snapshot cannot do with a fresh optimizer."""
-        name, like = self.hardware.island.name, self._state.abstract_snapshot(saved.is_snapshot)
+        name = self.hardware.island.name
+        like = self._state.abstract_snapshot(saved.is_snapshot)
         try:
             verify_folder(self._checkpoints, saved.checkpoint, saved.island)
             arrays = self._checkpoints.load(saved.checkpoint, saved.island, like)

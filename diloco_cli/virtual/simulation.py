@@ -26,13 +26,18 @@ class TrainingSimulation(ProtocolSimulation):
         self, run: RunDirectory, scenario: Scenario, origin: float, stop_requested: Callable[[], Stop | None]
     ) -> None:
         """Virtual time starts at `origin`."""
-        self._run, self._origin, self._stop_requested = run, origin, stop_requested
-        self._shared, self._lease = SharedParts(run, scenario.spec), contextlib.ExitStack()
-        self._reported, self._traffic_due = defaultdict[str, Counter[Direction]](Counter), 0.0
+        self._run = run
+        self._origin = origin
+        self._stop_requested = stop_requested
+        self._shared = SharedParts(run, scenario.spec)
+        self._lease = contextlib.ExitStack()
+        self._reported = defaultdict[str, Counter[Direction]](Counter)
+        self._traffic_due = 0.0
         super().__init__(scenario, self._write_tape, read_progress(run, scenario.spec))
 
     def train(self) -> None:
-        run, spec = self._run, self._spec
+        run = self._run
+        spec = self._spec
         with (
             self._lease,
             self._shared.step_threads,
@@ -80,7 +85,8 @@ class TrainingSimulation(ProtocolSimulation):
     def _record_traffic(self) -> None:
         self._traffic_due = self._progress.tokens + self._budget / _TRAFFIC_EVENTS
         for name, carried in self._network.carried.items():
-            if new := carried - self._reported[name]:
+            new = carried - self._reported[name]
+            if new:
                 self._reported[name] += new
                 self._events.record("traffic", island=name, bytes_up=new["up"], bytes_down=new["down"])
 

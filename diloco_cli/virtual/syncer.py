@@ -21,11 +21,15 @@ class TrainingSyncer(VirtualSyncer):
     def __init__(self, run: RunDirectory, lease: contextlib.ExitStack, *parts: Any) -> None:
         """`lease` holds the present epoch's."""
         super().__init__(*parts)
-        self._lease, self._recovery = lease, Recovery(run, lambda event, **fields: self._record(event, fields))
-        self._run, self._spec, self._checkpoints = run, self._scenario.spec, Checkpoints(run.checkpoints)
+        self._lease = lease
+        self._recovery = Recovery(run, lambda event, **fields: self._record(event, fields))
+        self._run = run
+        self._spec = self._scenario.spec
+        self._checkpoints = Checkpoints(run.checkpoints)
         self._layout = Layout.of(self._spec.weights(), self._spec.method.fragments)
         payloads = Payloads.of(self._spec, self._layout)
-        self._portion, self._work = payloads.portion, ShardWork(self._spec, self._checkpoints, payloads)
+        self._portion = payloads.portion
+        self._work = ShardWork(self._spec, self._checkpoints, payloads)
 
     def figures(self) -> dict[str, Any]:
         if not self._coordinator:

@@ -35,11 +35,13 @@ _ADAPTER_CONFIG = "adapter_config.json"
 
 def export(source: ModelSource, out: Path | str, dtype: str, shard_bytes: int = SHARD_BYTES) -> int:
     """Returns the bytes of its weights."""
-    architecture, generation = _portable(source), source.generation_config()
+    architecture = _portable(source)
+    generation = source.generation_config()
     config = {"max_position_embeddings": source.context} | architecture.hugging_face_config() | {"dtype": dtype}
     config |= {key: generation.get(key) for key in SPECIAL_TOKENS}
     with _new_folder(out, source) as folder:
-        parameters, tensors = load(source), {}
+        parameters = load(source)
+        tensors = {}
         for theirs, parts in parts_by_tensor(architecture.hugging_face_tensors()).items():
             first, *rest = (parameters[ours][place] if place else parameters[ours] for ours, place, _ in parts)
             tensor = np.concatenate([first, *rest], axis_of_rows(first.ndim)) if rest else first
@@ -64,7 +66,8 @@ def export_adapter(source: ModelSource, out: Path | str, dtype: str) -> int:
 
 
 def _portable(source: ModelSource) -> Portable:
-    if not isinstance(architecture := source.model.architecture(), Portable):
+    architecture = source.model.architecture()
+    if not isinstance(architecture, Portable):
         raise InputError(f"{source.model.target} does not say how transformers names its config and tensors.")
     return architecture
 
@@ -89,7 +92,8 @@ def _uploaded(out: Bucket) -> Iterator[Path]:
         if out.entries():
             raise InputError(f"{out} is not an empty folder. Export to a new one.")
     with tempfile.TemporaryDirectory() as scratch:
-        with _renamed(folder := Path(scratch, "export")) as partial:
+        folder = Path(scratch, "export")
+        with _renamed(folder) as partial:
             yield partial
         names = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
         try:

@@ -22,7 +22,9 @@ from diloco_cli.spec.data import BYTES
 from diloco_cli.spec.sections import Model
 from diloco_cli.store.checkpointing.saved_model import Rows
 
-CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+CONFIG = "config.json"
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
 GENERATION = "generation_config.json"
 SPECIAL_TOKENS = "bos_token_id", "eos_token_id", "pad_token_id"
 
@@ -60,11 +62,13 @@ def axis_of_rows(dimensions: int) -> int:
 class HuggingFaceModel:
     def __init__(self, name: str, target: str | None = None) -> None:
         """`target` is the user's own architecture, if it is to be read as one."""
-        if (path := hub.fetch(name, CONFIG)) is None:
+        path = hub.fetch(name, CONFIG)
+        if path is None:
             raise InputError(f"{name} is neither a run nor a Hugging Face model: it has no spec.yaml and no {CONFIG}.")
         document = hub.read_json(path)
         *earlier, last = _SHIPPED if target in (None, *_SHIPPED) else [str(target)]
-        self.name, self._config = name, (document.get("text_config") or {}) | document
+        self.name = name
+        self._config = (document.get("text_config") or {}) | document
         try:
             self.model = self._read(next((each for each in earlier if self._can_read(each, document)), last), document)
         except ValidationError as error:
@@ -87,7 +91,8 @@ class HuggingFaceModel:
         return stops_in(self.generation_config())
 
     def generation_config(self) -> dict[str, Any]:
-        own = hub.read_json(path) if (path := self._fetch(GENERATION)) else {}
+        path = self._fetch(GENERATION)
+        own = hub.read_json(path) if path else {}
         return own | {
             key: self._config[key] for key in SPECIAL_TOKENS if key not in own and self._config.get(key) is not None
         }
@@ -96,13 +101,16 @@ class HuggingFaceModel:
         return hub.read_matching(self.name, _TOKENIZER_FILES)
 
     def rows(self, shapes: Mapping[str, tuple[int, ...]]) -> Iterator[Rows]:
-        architecture, files = self.model.architecture(), self._files()
+        architecture = self.model.architecture()
+        files = self._files()
         assert isinstance(architecture, Portable)
         tensors = parts_by_tensor(architecture.hugging_face_tensors())
-        if unnamed := shapes.keys() - {part.ours for parts in tensors.values() for part in parts}:
+        unnamed = shapes.keys() - {part.ours for parts in tensors.values() for part in parts}
+        if unnamed:
             raise InputError(f"{self.model.target}.hugging_face_tensors() leaves out {min(unnamed)}.")
         for theirs, parts in tensors.items():
-            if (key := _stored_name(theirs, files)) is None:
+            key = _stored_name(theirs, files)
+            if key is None:
                 raise InputError(f"{self.name} has no tensor {theirs}.")
             yield from self._rows_of(files[key], key, parts, shapes)
         if architecture.hugging_face_config().get("tie_word_embeddings") and (head := _stored_name(_HEAD, files)):
@@ -113,7 +121,8 @@ class HuggingFaceModel:
                 raise InputError(f"{self.name} has an output head of its own, but tie_word_embeddings=true.")
 
     def _read(self, target: str, document: Mapping[str, Any]) -> Model:
-        if not issubclass(architecture := locate(target), Importable):
+        architecture = locate(target)
+        if not issubclass(architecture, Importable):
             raise ValueError(f"{target} needs read_hugging_face_config, hugging_face_config and hugging_face_tensors")
         fields = architecture.read_hugging_face_config(document)
         model = Model.model_validate({"_target_": target, "name": Path(self.name).name or "imported", **fields})
@@ -151,7 +160,8 @@ class HuggingFaceModel:
             return dict.fromkeys(file.keys(), WEIGHTS)
 
     def _opened(self, file: str) -> Any:
-        if (path := self._fetch(file)) is None:
+        path = self._fetch(file)
+        if path is None:
             raise InputError(f"{self.name} has no {file}. Only safetensors can be read.")
         try:
             return safetensors.safe_open(path, "numpy")
@@ -160,7 +170,8 @@ class HuggingFaceModel:
 
     def _blocks(self, file: str, key: str, shape: tuple[int, ...]) -> Iterator[np.ndarray]:
         """Runs of rows. The file is opened anew for each, to unmap the last."""
-        length, step = shape[0] if shape[1:] else 1, max(1, _BLOCK_VALUES // math.prod(shape[1:]))
+        length = shape[0] if shape[1:] else 1
+        step = max(1, _BLOCK_VALUES // math.prod(shape[1:]))
         for start in range(0, length, step):
             with self._opened(file) as opened:
                 if key not in opened.keys():  # noqa: SIM118 - it is no dict

@@ -34,7 +34,9 @@ class InitialModel:
         self, folder: Location, spec: RunSpec, download: Callable[[Location], bytes | None] = lambda file: file.read()
     ) -> None:
         """`download` fetches a file from a bucket. It is asked for the same files in the same order on every host."""
-        self.folder, self._spec, self._download = folder, spec, download
+        self.folder = folder
+        self._spec = spec
+        self._download = download
         self.weights = {each.name: each for each in spec.weights() if each.is_frozen or not spec.has_adapter}
         self._checksums: dict[str, int] = {}
 
@@ -72,7 +74,8 @@ class InitialModel:
 
     def read(self, name: str) -> NDArray[Any]:
         """From a disk, only the parts that are then used are read. A base is read whole, for its checksum."""
-        file, weight = self.folder / f"{name}.npy", self.weights[name]
+        file = self.folder / f"{name}.npy"
+        weight = self.weights[name]
         try:
             if isinstance(file, Disk):
                 whole = np.load(str(file), mmap_mode="r")
@@ -92,7 +95,8 @@ class InitialModel:
             return None
         for name in sorted(self.weights.keys() - self._checksums.keys()):
             self.read(name)
-        found, wanted = f"{zlib.crc32(repr(sorted(self._checksums.items())).encode()):08x}", self._spec.init.checksum
+        found = f"{zlib.crc32(repr(sorted(self._checksums.items())).encode()):08x}"
+        wanted = self._spec.init.checksum
         if wanted not in (None, found):
             cause = problem or f"{self.folder} holds another base model than the run's, or is damaged"
             way_out = "Put that model back" if problem else f"Remove it, to have {self._spec.init.source} copied again"

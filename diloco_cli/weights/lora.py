@@ -26,7 +26,8 @@ def merged_rows(
         whole = np.atleast_2d(base.read(name))
         for number, layer in enumerate(np.ndindex(whole.shape[:-2])):
             values = whole[layer].astype(np.float32)
-            if factors := changes.get(name):
+            factors = changes.get(name)
+            if factors:
                 change_IO = lora.scale * trained[factors.a.name][layer].T @ trained[factors.b.name][layer]
                 values += change_IO.T if factors.takes_input_last else change_IO
             yield Rows(name, number * len(values), values)
@@ -41,14 +42,19 @@ def as_peft(
     shapes = {each.name: each.shape for each in weights_of(architecture)}
     outputs = {name: shapes[name][-3 - inputs] for name, inputs in architecture.projections().items()}
     loaded = getattr(architecture, "hugging_face_parameters", architecture.hugging_face_tensors)
-    tensors, ranks, others, takes_input_first = dict[str, Values](), dict[str, int](), [], False
+    tensors = dict[str, Values]()
+    ranks = dict[str, int]()
+    others = []
+    takes_input_first = False
     bare: dict[str, int] = {}  # the ranks of tensors that are no module's weight, as those of experts are
     for theirs, parts in parts_by_tensor(loaded()).items():
-        module, changed = theirs.removesuffix(".weight"), [part for part in parts if part.ours in changes]
+        module = theirs.removesuffix(".weight")
+        changed = [part for part in parts if part.ours in changes]
         if not changed:
             others.append(module)
             continue
-        pieces_a, pieces_b = [], []
+        pieces_a = []
+        pieces_b = []
         for part in changed:
             factors = changes[part.ours]
             pieces_a.append(trained[factors.a.name][part.place])
@@ -59,7 +65,8 @@ def as_peft(
             )
             pieces_b.append(np.concatenate(list(columns), axis=-1))
             takes_input_first = factors.takes_input_last == part.is_transposed
-        a_RI, b_RO = np.concatenate(pieces_a, axis=-2), np.concatenate(pieces_b, axis=-2)
+        a_RI = np.concatenate(pieces_a, axis=-2)
+        b_RO = np.concatenate(pieces_b, axis=-2)
         (ranks if module != theirs else bare)[module] = a_RI.shape[-2]
         # PEFT wraps a module once for each of its bare tensors, so the last is outermost.
         owner = f"base_model.model.{module if module != theirs else module.rpartition('.')[0]}"

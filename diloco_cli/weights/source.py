@@ -68,9 +68,11 @@ def mismatches(source: ModelSource, model: Model) -> Iterator[str]:
     if source.model.target != model.target:
         yield f"model={model.name} is a {model.target}, but {source.name} is a {source.model.target}. {advice}"
         return
-    ours, theirs = model.architecture(), source.model.architecture()
+    ours = model.architecture()
+    theirs = source.model.architecture()
     for key in (key for key in model.settings if key not in KEYS_OF_NO_WEIGHT):
-        value, other = getattr(ours, key), getattr(theirs, key)
+        value = getattr(ours, key)
+        other = getattr(theirs, key)
         if value > other if key == "vocab_size" else value != other:
             shown = source.model.settings.get(key, other)
             yield f"model.{key}={model.settings[key]}, but {source.name} has {shown}. {advice}"
@@ -95,7 +97,8 @@ def initial_model_of(run: RunDirectory, spec: RunSpec) -> Iterator[InitialModel]
     """The base that the run keeps, or else a temporary copy of `init.source`."""
     with tempfile.TemporaryDirectory() as scratch:
         if not (spec.has_adapter and (initial := InitialModel(run.initial_model, spec)).is_staged):
-            stage_source(spec, (initial := InitialModel(Location.of(scratch) / "init", spec)).folder)
+            initial = InitialModel(Location.of(scratch) / "init", spec)
+            stage_source(spec, initial.folder)
         initial.checked()
         yield initial
 
@@ -127,12 +130,14 @@ def _aligned(shape: tuple[int, ...]) -> Values:
 class RunModel:
     def __init__(self, run: RunDirectory, checkpoint: str | None = None, target: str | None = None) -> None:
         """`target` is a model's class that the user has named, and so trusts. No other code of the run is used."""
-        self.run, self.checkpoint = run, checkpoint
+        self.run = run
+        self.checkpoint = checkpoint
         self.spec = run.read_settings()
         if self.spec.model.target != target:
             trust.require(trust.model_code(self.spec.model.target), run.path)
         validate_section("model", Model, self.spec.model.model_dump())  # which imports the class
-        self.name, self.model = str(run.path), self.spec.model
+        self.name = str(run.path)
+        self.model = self.spec.model
         self.tokenizer_name = absolute(str(run.path / "tokenizer"))
         self.context = max(self.spec.train.seq_len, self.spec.init.context)
 
@@ -161,7 +166,8 @@ class RunModel:
     def rows(self, shapes: object) -> Iterator[Rows]:
         """An adapter is merged into its base."""
         saved = SavedModel(self.run, self.checkpoint)
-        if isinstance(lora := self.spec.adapter, Lora):
+        lora = self.spec.adapter
+        if isinstance(lora, Lora):
             factors = saved.parameters()
             with initial_model_of(self.run, self.spec) as base:
                 yield from merged_rows(base, lora, self.model.architecture(), factors)

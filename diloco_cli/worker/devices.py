@@ -16,7 +16,8 @@ _PATTERN = re.compile(rf"(?<!\S){_FLAG}=(\S*)")
 
 
 def flagged_count(flags: str) -> int | None:
-    if not (values := _PATTERN.findall(flags)):
+    values = _PATTERN.findall(flags)
+    if not values:
         return None
     if not re.fullmatch(r"[1-9][0-9]*", values[-1]):
         raise InputError(f"XLA_FLAGS has {_FLAG}={values[-1]}, which must be a whole number from 1 up.")
@@ -34,7 +35,8 @@ def cpu_devices(count: int) -> dict[str, str]:
 
 def raised_count(devices: int) -> Iterator[str]:
     """A line to say so, if that is more than the user's flags ask for."""
-    if (flagged := flagged_count(os.environ.get("XLA_FLAGS", ""))) is not None and flagged < devices:
+    flagged = flagged_count(os.environ.get("XLA_FLAGS", ""))
+    if flagged is not None and flagged < devices:
         yield f"XLA_FLAGS sets a device count of {flagged}; raising it to {devices} for each island."
 
 

@@ -36,10 +36,12 @@ def injecting_own_faults(
             impose(injection)
 
     def follow() -> None:
-        follower, schedule = None, None
+        follower = None
+        schedule = None
         while (schedule is None or any(map(is_mine, schedule.pending))) and not ended.wait(2 * run.path.poll_seconds):
             with contextlib.suppress(StorageError):
-                (follower := follower or RunFollower(run, spec)).catch_up()
+                follower = follower or RunFollower(run, spec)
+                follower.catch_up()
                 progress = follower.progress
                 schedule = schedule or Schedule(spec, progress.injected)
                 for injection in filter(is_mine, schedule.due(progress.position) if progress.tokens else ()):

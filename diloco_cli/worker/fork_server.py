@@ -49,7 +49,8 @@ def start_fork_server() -> "ForkServer":
 
 def fork(request: ForkRequest, log: BinaryIO, lifeline: int | None, timeout_seconds: float) -> "Forked":
     """The fork leads a new process group. Only one thread may start and watch forks."""
-    server, descriptors = start_fork_server(), [log.fileno(), *([] if lifeline is None else [lifeline])]
+    server = start_fork_server()
+    descriptors = [log.fileno(), *([] if lifeline is None else [lifeline])]
     try:
         pid = server.ask(request, timeout_seconds, descriptors)
     except (OSError, EOFError):
@@ -64,7 +65,9 @@ class Forked:
     """Has what is needed of `subprocess.Popen`. The fork server is the parent, which learns of an exit."""
 
     def __init__(self, pid: int, exit_code: Callable[[], int | None]) -> None:
-        self.pid, self._exit_code, self._process = pid, exit_code, psutil.Process(pid)
+        self.pid = pid
+        self._exit_code = exit_code
+        self._process = psutil.Process(pid)
         self.returncode: int | None = None
 
     def poll(self) -> int | None:
@@ -149,7 +152,8 @@ def serve(descriptor: int, prepare: Callable[[ForkRequest], None]) -> ForkReques
                 _send(channel, os.waitstatus_to_exitcode(status) if has_exited else None)
                 continue
             prepare(request)
-            if not (pid := os.fork()):
+            pid = os.fork()
+            if not pid:
                 return _become(request, *descriptors)
             os.setpgid(pid, pid)  # on both sides, since either may run first
             for each in descriptors:
@@ -182,12 +186,14 @@ def _send(channel: socket.socket, message: object, descriptors: Sequence[int] = 
 
 def _receive(channel: socket.socket, kind: Any) -> tuple[Any, list[int]]:
     """Requests and answers take turns, so nothing follows the line."""
-    line, descriptors = b"", list[int]()
+    line = b""
+    descriptors = list[int]()
     while not line.endswith(b"\n"):
         part, more, _, _ = socket.recv_fds(channel, 2**16, 2)
         if not part:
             raise EOFError
-        line, descriptors = line + part, descriptors + more
+        line = line + part
+        descriptors = descriptors + more
     return msgspec.convert(json.loads(line), kind), descriptors
 
 

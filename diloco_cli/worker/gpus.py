@@ -48,7 +48,8 @@ def limit_memory(chip: Chip, sharers: int = 1) -> None:
 
 def _least_used(names: Sequence[str], count: int) -> list[str]:
     """A GPU's Nth user holds its Nth lock."""
-    folder, taken = Path(tempfile.gettempdir(), f"diloco-gpus-{os.getuid()}"), list[str]()
+    folder = Path(tempfile.gettempdir(), f"diloco-gpus-{os.getuid()}")
+    taken = list[str]()
     places = ((user, name) for user in itertools.count() for name in names if name not in taken)
     while len(taken) < count:
         user, name = next(places)

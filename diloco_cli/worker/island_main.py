@@ -73,7 +73,8 @@ class Host:
                 self._stack.enter_context(self._watchdog)
             if self.island.shape.hosts > 1:
                 self._rendezvous = self._stack.enter_context(Rendezvous(self.run, self.spec, self.island, self.index))
-            if (formed := self._form()) is None:
+            formed = self._form()
+            if formed is None:
                 return 0
             hosts, events = formed
             train = self._with_syncer if self.spec.method.has_syncer else self._data_parallel
@@ -87,20 +88,26 @@ class Host:
 
     def _form(self) -> tuple[Hosts, EventWriter | None] | None:
         """Starts the runtime, on the hosts that there are. Only the first of them records events."""
-        declared, pids, rank = self.island.shape, [os.getpid()], None
+        declared = self.island.shape
+        pids = [os.getpid()]
+        rank = None
         if self._rendezvous:
-            if (members := self._rendezvous.gather()) is None:
+            members = self._rendezvous.gather()
+            if members is None:
                 return None
-            own, shape = self._rendezvous.own, declared.on(len(members))
+            own = self._rendezvous.own
+            shape = declared.on(len(members))
             assert shape is not None, "only hosts that a mesh fits are gathered"
-            self.island, pids = dataclasses.replace(self.island, shape=shape), [each.pid for each in members]
+            self.island = dataclasses.replace(self.island, shape=shape)
+            pids = [each.pid for each in members]
             index = [each.host for each in members].index(own.host)
             if shape.chip.platform == "tpu" and shape.slices < declared.slices:
                 runtime.renumber_slices(shape.slices, index // shape.hosts_that_stand_together, members[0].address)
             if len(members) > 1:
                 coordinator = f"{members[0].address}:{members[0].port}"
                 rank = runtime.HostRank(index, len(members), coordinator, own.address)
-        events, shape = None, self.island.shape
+        events = None
+        shape = self.island.shape
         self._watchdog.expect(self.spec.failure.startup_seconds, self.spec.failure.startup_seconds)
         runtime.start(shape.chip, self.spec, rank)
         hosts = Hosts(shape.batch_size, self._check_in)
@@ -124,7 +131,9 @@ class Host:
         return hosts, events
 
     def _with_syncer(self, hosts: Hosts, events: EventWriter | None) -> int:
-        run, spec, island = self.run, self.spec, self.island
+        run = self.run
+        spec = self.spec
+        island = self.island
         # Of the islands that start together on one machine, all but the first then find the cache filled.
         in_turn = first_goes_alone(run.lock("compile"), spec.failure.heartbeat_seconds)
         takes_turns = spec.compile_cache and hosts.count == 1 and self.lifeline is not None
@@ -134,7 +143,8 @@ class Host:
         trainer.evaluated_model = anchors.global_model
         gbps = spec.link_of(island.pool).island_gbps
         dialling = Dialling(spec.network, self.security, spec.failure.heartbeat_seconds, gbps)
-        shards, checkpoints = spec.topology.syncer_shards, trainer.checkpoints
+        shards = spec.topology.syncer_shards
+        checkpoints = trainer.checkpoints
         rows = self._stack.enter_context(
             HostRows(island.name, anchors, shards, dialling, checkpoints, self._anchors_folder())
         )
@@ -167,7 +177,9 @@ class Host:
         return 0 if dismissal else self._leaving_code()
 
     def _data_parallel(self, hosts: Hosts, events: EventWriter | None) -> int:
-        run, spec, trainer = self.run, self.spec, self._get_to_work(self._train_state(hosts), hosts)
+        run = self.run
+        spec = self.spec
+        trainer = self._get_to_work(self._train_state(hosts), hosts)
         if events is None:
             return hosts.follow(trainer)
         with Leadership.of(run, spec.failure, stalls=2) as leadership:
@@ -182,8 +194,11 @@ class Host:
 
     def _train_state(self, hosts: Hosts) -> TrainState:
         """Once there is a good checkpoint, whatever an island starts with is replaced, except an adapter's base."""
-        spec, shape, checkpoints = self.spec, self.island.shape, Checkpoints(self.run.checkpoints)
-        initial, mesh = InitialModel(self.run.initial_model, spec, download_together), build_mesh(shape)
+        spec = self.spec
+        shape = self.island.shape
+        checkpoints = Checkpoints(self.run.checkpoints)
+        initial = InitialModel(self.run.initial_model, spec, download_together)
+        mesh = build_mesh(shape)
         is_needed = spec.has_adapter or (
             spec.init.source
             and hosts.agree(not (checkpoints.last_good() if initial.is_staged else checkpoints.complete()))
@@ -221,7 +236,8 @@ class Host:
 
     def _anchors_folder(self) -> Path | None:
         """Its name differs for each run, and other users of the machine cannot guess it."""
-        if (chosen := self.spec.checkpoint.anchors_dir) is None:
+        chosen = self.spec.checkpoint.anchors_dir
+        if chosen is None:
             return None
         if chosen == "auto" and self.spec.is_on_this_machine and isinstance(self.run.path, Disk):
             return Path(str(self.run.anchors), self.island.name)

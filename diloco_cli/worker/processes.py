@@ -29,8 +29,11 @@ class Child:
 
     def __init__(self, role: str, host: int | None, process: Forked, log: Path, log_start: int) -> None:
         """`host` is None where the role has only one."""
-        self.name, self.host = role if host is None else f"host {host} of {role}", host
-        self.process, self.log, self._log_start = process, log, log_start
+        self.name = role if host is None else f"host {host} of {role}"
+        self.host = host
+        self.process = process
+        self.log = log
+        self._log_start = log_start
 
     @property
     def running(self) -> bool:
@@ -84,7 +87,9 @@ class Spawner:
     """Children exit when the write end of `lifeline` closes."""
 
     def __init__(self, run: RunDirectory, spec: RunSpec, lifeline: int | None) -> None:
-        self._run, self._spec, self._lifeline = run, spec, lifeline
+        self._run = run
+        self._spec = spec
+        self._lifeline = lifeline
 
     def syncer(self) -> Child:
         return self._spawn(SYNCER, None, ["syncer"], niceness=0)

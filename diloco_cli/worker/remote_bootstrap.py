@@ -77,7 +77,8 @@ def tokens_to_serve(run: RunDirectory, spec: RunSpec) -> list[Location]:
 def keep_base(run: RunDirectory, spec: RunSpec) -> None:
     """An adapter's base crosses the link once, and not again when the island restarts."""
     assert run.scratch is not None
-    with waiting_for(Path(str(folder := run.scratch / f"init-{spec.init.checksum}"), ".lock")):
+    folder = run.scratch / f"init-{spec.init.checksum}"
+    with waiting_for(Path(str(folder), ".lock")):
         _copy(run.initial_model, folder)
     run.initial_model = folder
 

@@ -63,7 +63,9 @@ def largest_group(shape: Shape, present: Sequence[int]) -> list[int]:
 
 class Rendezvous(contextlib.AbstractContextManager["Rendezvous"]):
     def __init__(self, run: RunDirectory, spec: RunSpec, island: IslandSpec, host: int) -> None:
-        self._run, self._failure, self._island = run, spec.failure, island
+        self._run = run
+        self._failure = spec.failure
+        self._island = island
         self._all_hosts = range(island.shape.hosts)
         self._shrink_seconds = spec.failure.shrink_seconds if spec.method.has_syncer else None
         self._folder = run.rendezvous(island.name)
@@ -85,7 +87,9 @@ class Rendezvous(contextlib.AbstractContextManager["Rendezvous"]):
     def gather(self) -> Sequence[Presence] | None:
         """Waits to be in a formation, and returns its members. None if the run ends first."""
         numbers = (int(key.removeprefix(_FORMATION)) for key in self._folder.entries() if key.startswith(_FORMATION))
-        waiting_since, last, looks = time.monotonic(), Formation(max(numbers, default=0), ()), 0
+        waiting_since = time.monotonic()
+        last = Formation(max(numbers, default=0), ())
+        looks = 0
         while not self._run.read_summary():
             last = self._newest(last)
             taken = {member.identity for member in last.members}
@@ -96,7 +100,8 @@ class Rendezvous(contextlib.AbstractContextManager["Rendezvous"]):
             # The lowest host that is there proposes the formation. Once time is up, each looks for itself.
             defers = waited < self._failure.startup_seconds and self._has_lower_host()
             ages = self._ages([member.host for member in last.members[:1]] if defers else self._all_hosts)
-            looks, present = 0 if defers else looks + 1, self._alive(ages)
+            looks = 0 if defers else looks + 1
+            present = self._alive(ages)
             knows_all = looks >= _LOOKS_TO_SEE_RENEWALS or len(present) == len(self._all_hosts)
             if any(note.identity in taken for note in self._fresh(ages)):
                 waiting_since = time.monotonic()  # the island is running, and this host is spare
@@ -110,7 +115,8 @@ class Rendezvous(contextlib.AbstractContextManager["Rendezvous"]):
         return any(self._fresh(self._ages([host])) for host in reversed(range(self.own.host)))
 
     def _group(self, present: list[int], waited: float) -> list[int]:
-        shape, timeout = self._island.shape, self._failure.startup_seconds
+        shape = self._island.shape
+        timeout = self._failure.startup_seconds
         may_shrink = self._shrink_seconds is not None and waited >= self._shrink_seconds
         group = largest_group(shape, present) if may_shrink or len(present) == shape.hosts else []
         if not group and waited >= timeout:
@@ -161,7 +167,8 @@ class Rendezvous(contextlib.AbstractContextManager["Rendezvous"]):
 
     def _keep_watch(self) -> None:
         """Renews sooner while it waits to be enrolled, since only a renewal shows the others that it is alive."""
-        often, seldom = 2 * self._folder.poll_seconds, self._failure.claim_seconds / 5
+        often = 2 * self._folder.poll_seconds
+        seldom = self._failure.claim_seconds / 5
         while not self._ending.wait(seldom if self._formation else min(often, seldom)):
             with contextlib.suppress(StorageError):
                 self._renew()

@@ -61,7 +61,8 @@ JobStates = dict[str, JobState]  # by name
 class JobFolder:
     def __init__(self, name: str) -> None:
         self.path = _jobs() / name
-        self.lock, self._state = self.path / "lock", self.path / "state.json"
+        self.lock = self.path / "lock"
+        self._state = self.path / "state.json"
 
     def read(self) -> JobState | None:
         is_alive = is_locked(self.lock)
@@ -72,7 +73,8 @@ class JobFolder:
         return msgspec.structs.replace(state, is_alive=is_alive)
 
     def write(self, state: JobState) -> None:
-        (partial := self._state.with_suffix(f".{os.getpid()}")).write_bytes(msgspec.json.encode(state))
+        partial = self._state.with_suffix(f".{os.getpid()}")
+        partial.write_bytes(msgspec.json.encode(state))
         partial.replace(self._state)
 
     def end(self) -> None:
@@ -89,11 +91,14 @@ class JobFolder:
 
 def start(job: Job) -> None:
     """Does nothing if this launch of it is alive or over."""
-    with waiting_for((folder := JobFolder(job.name)).path / "control"):
-        if (state := folder.read()) and state.launch == job.launch and (state.is_alive or state.is_over):
+    folder = JobFolder(job.name)
+    with waiting_for(folder.path / "control"):
+        state = folder.read()
+        if state and state.launch == job.launch and (state.is_alive or state.is_over):
             return
         folder.end()
-        (log := Path(job.log or folder.path / "log").expanduser()).parent.mkdir(exist_ok=True)
+        log = Path(job.log or folder.path / "log").expanduser()
+        log.parent.mkdir(exist_ok=True)
         with folder.lock.open("a") as lock, log.open("ab") as output:
             fcntl.flock(lock, fcntl.LOCK_EX)
             process = subprocess.Popen(
@@ -118,7 +123,8 @@ def attend(job: Job) -> int:
     start(job)
     folder = JobFolder(job.name)
     for look in itertools.count():
-        if not ((state := folder.read()) and state.launch == job.launch and state.is_alive):
+        state = folder.read()
+        if not (state and state.launch == job.launch and state.is_alive):
             break
         if look % _LOOKS_PER_HEARTBEAT == 0:
             print(flush=True)  # which fails once the connection is gone
@@ -133,9 +139,11 @@ def attend(job: Job) -> int:
 def stop(pattern: str) -> None:
     """Their logs stay."""
     for name in states(pattern):
-        with waiting_for((folder := JobFolder(name)).path / "control"):
+        folder = JobFolder(name)
+        with waiting_for(folder.path / "control"):
             folder.end()
-            if (state := folder.read()) and not state.is_over:
+            state = folder.read()
+            if state and not state.is_over:
                 folder.write(JobState(state.launch, is_over=True))
 
 
@@ -146,10 +154,15 @@ def states(pattern: str) -> JobStates:
 
 def _keep(job: Job, lock: int, log: Path) -> None:
     """It does not catch SIGTERM: a job that was ended by a shutdown is not over."""
-    folder, crashes, pause, last_steady = JobFolder(job.name), 0, job.backoff_seconds, time.monotonic()
+    folder = JobFolder(job.name)
+    crashes = 0
+    pause = job.backoff_seconds
+    last_steady = time.monotonic()
     command = [sys.executable if word == "python" else word for word in job.command[:1]] + list(job.command[1:])
     while True:
-        began, log_start, environment = time.monotonic(), log.stat().st_size, os.environ | job.environment
+        began = time.monotonic()
+        log_start = log.stat().st_size
+        environment = os.environ | job.environment
         code = subprocess.run(
             command,
             input=job.stdin.encode(),
@@ -158,7 +171,8 @@ def _keep(job: Job, lock: int, log: Path) -> None:
             pass_fds=[lock],
         ).returncode
         if time.monotonic() - began > MAX_BACKOFF_SECONDS:
-            pause, last_steady = job.backoff_seconds, time.monotonic()
+            pause = job.backoff_seconds
+            last_steady = time.monotonic()
         is_preempted = job.restarts_after_preemption and (code in PREEMPTION_EXIT_CODES or code == -signal.SIGTERM)
         crashes += not is_preempted
         is_used_up = job.max_restarts is not None and crashes > job.max_restarts

@@ -15,10 +15,12 @@ _WORD_BYTES = 4
 
 def download_together(file: Location) -> bytes | None:
     """Every host of the runtime calls this, and gets the whole file. None if there is no such file."""
-    count, own = jax.process_count(), jax.process_index()
+    count = jax.process_count()
+    own = jax.process_index()
     if count == 1:
         return file.read()
-    if (size := file.parent.entries().get(file.name)) is None:
+    size = file.parent.entries().get(file.name)
+    if size is None:
         return None
     part_bytes = -(-min(size, _EXCHANGE_BYTES) // (count * _WORD_BYTES)) * _WORD_BYTES or _WORD_BYTES
     whole = io.BytesIO()

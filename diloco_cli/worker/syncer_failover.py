@@ -24,7 +24,8 @@ def find_syncer(run: RunDirectory, dial: str | None) -> Target | None:
     """The holder of the leader lease. `dial` takes the place of its address. The run's time follows the holder's."""
     leases = LeaderLeases(run.leases)
     with contextlib.suppress(StorageError):
-        if (lease := leases.current()) and leases.may_be_live(lease) and lease.address:
+        lease = leases.current()
+        if lease and leases.may_be_live(lease) and lease.address:
             clock.catch_up(lease.renewed)
             return Target(lease.first_epoch, lease.address, dial or lease.address)
     return None
@@ -37,7 +38,8 @@ def ready_to_promote(
     leaving = threading.Event()
 
     def watch_lease() -> None:
-        leases, successor = LeaderLeases(run.leases), None
+        leases = LeaderLeases(run.leases)
+        successor = None
         declined = 0
         while not leaving.wait(_POLL_SECONDS):
             if (successor and _is_busy(successor, leases)) or (lease := leases.current()) is None:

@@ -63,7 +63,8 @@ def serve_shard(
     run: RunDirectory, spec: RunSpec, index: int, security: Security, watchdog: Watchdog, dial: str | None
 ) -> None:
     """A signal ends it, unless the whole run is stopping and needs it for the last checkpoint."""
-    failure, name = spec.failure, spec.shards[index]
+    failure = spec.failure
+    name = spec.shards[index]
     _allow_many_files()
     with (
         EventWriter(run.events, name) as events,
@@ -86,15 +87,18 @@ def _allow_many_files() -> None:
 
 
 def _stop_requested(request: Callable[[], Stop | None], signals: list[signal.Signals]) -> Stop | None:
-    if (stop := request()) or not signals:
+    stop = request()
+    if stop or not signals:
         return stop
-    if interruptions := [each for each in signals if each != signal.SIGTERM]:
+    interruptions = [each for each in signals if each != signal.SIGTERM]
+    if interruptions:
         return Stop("stopped", f"the syncer got {interruptions[0].name}, or lost its parent")
     return _make_way_unless(request, "The syncer", signal.SIGTERM)
 
 
 def _make_way_unless(request: Callable[[], Stop | None], who: str, received: signal.Signals) -> Stop:
     time.sleep(_PREEMPTION_DELAY_SECONDS)
-    if stop := request():
+    stop = request()
+    if stop:
         return stop
     raise _Preempted(f"{who} got {received.name}, and makes way for a successor.")

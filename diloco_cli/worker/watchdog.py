@@ -31,7 +31,8 @@ class Watchdog(contextlib.AbstractContextManager["Watchdog"]):
     def expect(self, stuck_seconds: float, frozen_seconds: float) -> None:
         """From now on: the longest time between two beats, and the longest for which no thread runs at all."""
         self.beat()
-        self._stuck_seconds, self._frozen_seconds = stuck_seconds, frozen_seconds
+        self._stuck_seconds = stuck_seconds
+        self._frozen_seconds = frozen_seconds
 
     def beat(self) -> None:
         self._last_beat = time.monotonic()

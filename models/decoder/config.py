@@ -93,7 +93,8 @@ class DecoderConfig:
     balance_each_layer: bool = False
 
     def __post_init__(self) -> None:
-        if problems := list(self._problems()) or list(self._foreign_settings()):
+        problems = list(self._problems()) or list(self._foreign_settings())
+        if problems:
             raise ValueError("\n".join(problems))
 
     @property
@@ -108,7 +109,8 @@ class DecoderConfig:
         return sizes | {"vocab": self.vocab_size} | ({"experts": self.experts} if self.experts else {})
 
     def layer_shapes(self) -> list[LayerShape]:
-        is_local, has_experts = self.by_layer(self.window_layers), self.by_layer(self.expert_layers)
+        is_local = self.by_layer(self.window_layers)
+        has_experts = self.by_layer(self.expert_layers)
         return [
             LayerShape(
                 has_global_heads=bool(self.global_head_size and not (self.window and is_local[index])),
@@ -192,7 +194,8 @@ class DecoderConfig:
     def _foreign_settings(self) -> Iterator[str]:
         """What the family's config.json cannot say. Such a model would train, and then be exported as another."""
         for key, read in hugging_face.read_config(self.hugging_face_config()).items():
-            own, read = getattr(self, key), tuple(read) if isinstance(read, list) else read
+            own = getattr(self, key)
+            read = tuple(read) if isinstance(read, list) else read
             if key.endswith("_layers") and isinstance(own, tuple) and self.by_layer(own) == self.by_layer(read):
                 continue
             if key not in KEYS_OF_NO_WEIGHT and own != read:

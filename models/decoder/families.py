@@ -137,7 +137,8 @@ def _without_rope(settings: Settings, layer: int) -> bool:
 
 
 def has_rope(settings: Settings, layer: int) -> bool:
-    if listed := settings.get("no_rope_layers"):
+    listed = settings.get("no_rope_layers")
+    if listed:
         return bool(listed[layer])  # despite the name, 1 means that it has
     return "no_rope_layer_interval" not in settings or (layer + 1) % settings["no_rope_layer_interval"] != 0
 

@@ -48,21 +48,26 @@ _FIXED_IN_ALL = {
     "partial_rotary_factor": 1,
 }
 _RAMP = "original_max_position_embeddings", "low_freq_factor", "high_freq_factor"
-_LOCAL, _GLOBAL = "sliding_attention", "full_attention"
+_LOCAL = "sliding_attention"
+_GLOBAL = "full_attention"
 _FAMILY_OF_TYPE = {kind: name for name, family in FAMILIES.items() for kind in family.model_types or [name]}
 
 
 def read_config(document: Mapping[str, Any]) -> dict[str, Any]:
     """The fields of a DecoderConfig. Raises ValueError for what the decoder cannot compute."""
-    if (name := _FAMILY_OF_TYPE.get(kind := document.get("model_type", "missing"))) is None:
+    kind = document.get("model_type", "missing")
+    name = _FAMILY_OF_TYPE.get(kind)
+    if name is None:
         raise ValueError(f"its model_type is {kind}, and the known ones are {', '.join(sorted(_FAMILY_OF_TYPE))}")
-    family, text = FAMILIES[name], document.get("text_config") or document
+    family = FAMILIES[name]
+    text = document.get("text_config") or document
     _check_computable(family, {**document, **text})
     settings = {key: text.get(family.spellings.get(key, key), default) for key, default in family.keys.items()}
     for key in "vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads":
         if not isinstance(settings[key], int) or settings[key] < 1:
             raise ValueError(f"its {family.spellings.get(key, key)} is {settings[key]}, and must be a count")
-    if (activation := _ACTIVATIONS.get(settings["hidden_act"])) is None:
+    activation = _ACTIVATIONS.get(settings["hidden_act"])
+    if activation is None:
         key = family.spellings.get("hidden_act", "hidden_act")
         raise ValueError(f"it has {key}={settings['hidden_act']}, and the known ones are {', '.join(_ACTIVATIONS)}")
 
@@ -115,7 +120,8 @@ def write_config(config: DecoderConfig) -> dict[str, Any]:
         "norm_topk_prob": config.normalize_shares,
         "router_aux_loss_coef": config.balance_weight,
     }
-    if usual := family.keys.get("rope_parameters"):
+    usual = family.keys.get("rope_parameters")
+    if usual:
         of_global = {"rope_theta": config.rope_base, "partial_rotary_factor": config.rope_share}
         of_global |= {"factor": config.rope_divisor} if config.rope_divisor != 1 else {}
         of_local = {"rope_theta": config.rope_local_base} if config.rope_local_base else {}
@@ -141,7 +147,8 @@ def _check_computable(family: Family, document: Settings) -> None:
 def _read_window(family: Family, settings: Settings) -> dict[str, Any]:
     layers = settings["num_hidden_layers"]
     window = settings.get("sliding_window") if settings.get("use_sliding_window", True) else None
-    if (kinds := settings.get("layer_types")) is None:
+    kinds = settings.get("layer_types")
+    if kinds is None:
         kinds = [_LOCAL if window and family.is_local(settings, layer) else _GLOBAL for layer in range(layers)]
     if len(kinds) != layers or set(kinds) - {_LOCAL, _GLOBAL}:
         raise ValueError(f"its layer_types must be {_LOCAL} or {_GLOBAL}, for each of its {layers} layers")
@@ -156,7 +163,8 @@ def _read_experts(settings: Settings, text: Settings) -> dict[str, Any]:
     has_any = bool(settings.get("enable_moe_block", count))
     if has_any and not (count and settings["num_experts_per_tok"]):
         raise ValueError("it has experts, but does not say how many, or how many of them a token uses")
-    step, dense = settings.get("decoder_sparse_step", 1), settings.get("mlp_only_layers") or ()
+    step = settings.get("decoder_sparse_step", 1)
+    dense = settings.get("mlp_only_layers") or ()
     by_layer = [layer not in dense and (layer + 1) % step == 0 for layer in range(settings["num_hidden_layers"])]
     return {
         "experts": count if has_any else None,
@@ -174,15 +182,14 @@ def _read_global_heads(fields: Settings, settings: Settings, text: Settings) -> 
     size = settings.get("global_head_dim")
     kv_heads = settings.get("num_global_key_value_heads") if fields["global_keys_are_values"] else None
     if "per_layer_config" in text:
-        pattern, parts = (
-            fields["window_layers"],
-            {int(key): each for key, each in (text["per_layer_config"] or {}).items()},
-        )
+        pattern = fields["window_layers"]
+        parts = {int(key): each for key, each in (text["per_layer_config"] or {}).items()}
         first: Settings = next(iter(parts.values()), {})
         expected = {layer: first for layer in range(fields["layers"]) if first and not pattern[layer % len(pattern)]}
         if parts != expected or first.keys() - ({"head_dim", "num_key_value_heads"} if size else set()):
             raise ValueError("its per_layer_config does more than give all global layers of a Gemma 4 other heads")
-        size, kv_heads = size and first.get("head_dim", fields["head_size"]), first.get("num_key_value_heads")
+        size = size and first.get("head_dim", fields["head_size"])
+        kv_heads = first.get("num_key_value_heads")
     return {"global_head_size": size, "global_kv_heads": None if kv_heads == fields["kv_heads"] else kv_heads}
 
 
@@ -195,9 +202,11 @@ def _read_layer_inputs(settings: Settings) -> dict[str, Any]:
 
 def _read_rope(family: Family, settings: Settings, text: Settings) -> dict[str, Any]:
     usual = family.keys.get("rope_parameters")
-    parameters, local = settings.get("rope_parameters") or usual or {}, {"rope_theta": None}
+    parameters = settings.get("rope_parameters") or usual or {}
+    local = {"rope_theta": None}
     if usual or "rope_local_base_freq" in settings:
-        if unknown := parameters.keys() - {_LOCAL, _GLOBAL}:
+        unknown = parameters.keys() - {_LOCAL, _GLOBAL}
+        if unknown:
             raise ValueError(f"its rope_parameters has {min(unknown)}, and not a part for each kind of layer")
         local = {"rope_theta": settings.get("rope_local_base_freq")} | (parameters.get(_LOCAL) or {})
         parameters = (parameters.get(_GLOBAL) or {}) | (settings.get("rope_scaling") or {})
@@ -220,7 +229,8 @@ def _read_rope(family: Family, settings: Settings, text: Settings) -> dict[str, 
 
 def _scaling(rope: Settings, text: Settings) -> tuple[float, list[float] | None, float]:
     """The divisor, the ramp, and the share of the frequencies that turn."""
-    kind, share = rope.get("rope_type", rope.get("type", "default")), rope.get("partial_rotary_factor") or 1
+    kind = rope.get("rope_type", rope.get("type", "default"))
+    share = rope.get("partial_rotary_factor") or 1
     if share != 1 and kind != "proportional":
         raise ValueError(f"it has partial_rotary_factor={share}, which needs rope_type=proportional")
     match kind:

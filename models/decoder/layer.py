@@ -42,7 +42,10 @@ class Layer:
     """Any of the layers of one shape, for one batch. Those of one kind also have the same window and rotation."""
 
     def __init__(self, config: DecoderConfig, shape: LayerShape, backend: Backend, segments_BL: Array) -> None:
-        self._config, self._shape, self._backend, self._segments_BL = config, shape, backend, segments_BL
+        self._config = config
+        self._shape = shape
+        self._backend = backend
+        self._segments_BL = segments_BL
         own = (
             layer for layer, each in zip(config.attention_layers(), config.layer_shapes(), strict=True) if each == shape
         )
@@ -50,7 +53,8 @@ class Layer:
         described = weights.of_layer(config, shape)
         self._axes_of_matrices = {name: weight.axes for name, weight in described.items() if "embed" in weight.axes}
         ropes = [kind.rope for kind in self.kinds]
-        self._head_size, positions_L = self.kinds[0].head_size, backend.positions(segments_BL.shape[1])
+        self._head_size = self.kinds[0].head_size
+        positions_L = backend.positions(segments_BL.shape[1])
         self._rotations = rotations(ropes, self._head_size, positions_L) if any(ropes) else None
 
     def window_of(self, kind: int) -> int | None:
@@ -110,7 +114,8 @@ class Layer:
         if self._shape.reuses_kv:
             k_BLKE, v_BLKE = shared[self._shape.has_global_heads]
         else:
-            k_BLKE = heads("key", keys := projected("key"))
+            keys = projected("key")
+            k_BLKE = heads("key", keys)
             v_BLKE = (projected("value") if "value" in w else keys).reshape(B, L, -1, size)
             v_BLKE = _unit_rms(config, v_BLKE).astype(v_BLKE.dtype) if config.traits.has_value_norm else v_BLKE
             shared = shared and shared | {self._shape.has_global_heads: (k_BLKE, v_BLKE)}
@@ -119,7 +124,8 @@ class Layer:
         return self._project(w, "output", out_BLHE.reshape(B * L, -1)), shared
 
     def _feed_forward(self, w: Weights, x_TD: Array) -> tuple[Array, RouterUsage | None]:
-        config, y_TD = self._config, self._before(w, "mlp", x_TD)
+        config = self._config
+        y_TD = self._before(w, "mlp", x_TD)
         if not self._shape.has_experts:
             return self._dense(w, y_TD), None
         if config.traits.experts == "in_place_of_mlp":
@@ -179,7 +185,8 @@ def norm(config: DecoderConfig, w: Weights, name: str, x: Array) -> Array:
     """Where the family has no such norm, `x` passes through."""
     if name not in w:
         return x
-    x32, kind = x.astype(jnp.float32), config.traits.norm
+    x32 = x.astype(jnp.float32)
+    kind = config.traits.norm
     normed = _unit_rms(config, x32 - x32.mean(axis=-1, keepdims=True) if kind == "layer" else x32)
     scaled = normed * (1 + w[name] if kind == "rms_plus_one" else w[name])
     return (scaled + w[f"{name}_bias"] if kind == "layer" else scaled).astype(x.dtype)

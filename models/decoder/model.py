@@ -19,7 +19,8 @@ from .layer import KeysAndValues, Layer, Stream, by_tokens, norm
 from .router import RouterUsage, routing
 from .stacks import Stage, scanned, unrolled
 
-_KIND, _LAYER_INPUT = "layers.kind", "layers.layer_input"  # stacked as the weights are
+_KIND = "layers.kind"
+_LAYER_INPUT = "layers.layer_input"  # stacked as the weights are
 
 
 class Transformer(nnx.Module):
@@ -37,7 +38,8 @@ class Transformer(nnx.Module):
         return self.with_routing(tokens_BL, segments_BL, backend)[0]
 
     def with_routing(self, tokens_BL: Array, segments_BL: Array, backend: Backend) -> tuple[Array, Routing | None]:
-        config, w = self.config, self._unstacked_weights
+        config = self.config
+        w = self._unstacked_weights
         x_TD = _look_up(backend, w["embedding"], tokens_BL, self.compute_dtype)
         if config.traits.scales_embedding:
             x_TD *= jnp.asarray(config.width**0.5, x_TD.dtype)
@@ -79,7 +81,8 @@ class Transformer(nnx.Module):
     def _through_layers(
         self, stream: Stream, stacked: dict[str, Array], segments_BL: Array, backend: Backend
     ) -> tuple[Stream, RouterUsage | None]:
-        config, shapes = self.config, self.config.layer_shapes()
+        config = self.config
+        shapes = self.config.layer_shapes()
         layers = {shape: Layer(config, shape, backend, segments_BL) for shape in dict.fromkeys(shapes)}
         kinds = [layers[shape].kinds.index(each) for shape, each in zip(shapes, config.attention_layers(), strict=True)]
         windows = [layers[shape].window_of(kind) for shape, kind in zip(shapes, kinds, strict=True)]
@@ -99,7 +102,9 @@ class Transformer(nnx.Module):
 
     def _layer_inputs(self, tokens_BL: Array, x_TD: Array, backend: Backend) -> Array:
         """Gemma 4's per-layer embeddings, [Y, T, P]: a table of their own, mixed with a projection of the first."""
-        config, w, shape = self.config, self._unstacked_weights, (len(x_TD), self.config.layers, -1)
+        config = self.config
+        w = self._unstacked_weights
+        shape = (len(x_TD), self.config.layers, -1)
         own_TYP = _look_up(backend, w["layer_input_embedding"], tokens_BL, self.compute_dtype).reshape(shape)
         projected_TYP = backend.project(x_TD, w["layer_input_projection"].astype(x_TD.dtype).T).reshape(shape)
         normed_TYP = norm(config, w, "layer_input_norm", projected_TYP * config.width**-0.5)

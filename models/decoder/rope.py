@@ -22,7 +22,8 @@ def rotations(ropes: Sequence[Rope | None], head_size: int, positions_L: Array) 
     half = head_size // 2
     frequencies = jnp.stack([_frequencies(rope, half) if rope else jnp.zeros(half) for rope in ropes])
     angles = positions_L[:, None] * frequencies[:, None, :]
-    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    cos = jnp.cos(angles)
+    sin = jnp.sin(angles)
     return Rotation(jnp.concatenate([cos, cos], axis=-1), jnp.concatenate([-sin, sin], axis=-1))
 
 

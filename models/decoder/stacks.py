@@ -49,7 +49,8 @@ def scanned(
     values = jax.lax.stop_gradient(first_handles)
 
     def layer(stage: Stage, carried: tuple[State, Stacks], rows: Mapping[str, Array]) -> tuple[Any, Any]:
-        state, handles = carried[0], dict(carried[1])
+        state = carried[0]
+        handles = dict(carried[1])
         weights = {}
         for name in stage.names:
             if name in trained:

@@ -19,8 +19,10 @@ def tensors(config: DecoderConfig, modules: Mapping[str, str]) -> Iterator[Tenso
     """In `modules`, the first {} is a layer's number, and a second one an expert's."""
     layers = layers_by_weight(config)
     for ours in described(config):
-        name, is_bias = ours.rpartition(".")[2].removesuffix("_bias"), ours.endswith("_bias")
-        module, is_transposed = modules[name], name in config.traits.transposed and not is_bias
+        name = ours.rpartition(".")[2].removesuffix("_bias")
+        is_bias = ours.endswith("_bias")
+        module = modules[name]
+        is_transposed = name in config.traits.transposed and not is_bias
         theirs = module.removesuffix(BARE) if module.endswith(BARE) else f"{module}.{'bias' if is_bias else 'weight'}"
         if ours not in layers:
             yield theirs, ours, None, is_transposed

@@ -39,7 +39,8 @@ def described(config: DecoderConfig) -> Weights:
         for name, each in of_layer(config, shape).items()
     }
     of_layer_inputs = {}
-    if size := config.layer_input_width:
+    size = config.layer_input_width
+    if size:
         of_layer_inputs = {
             "layer_input_embedding": WeightSpec((config.vocab_size, config.layers * size), ("vocab", "embed"), size),
             "layer_input_projection": table(config.layers * size, None),
@@ -57,7 +58,8 @@ def described(config: DecoderConfig) -> Weights:
 
 def layers_by_weight(config: DecoderConfig) -> dict[str, list[int]]:
     """For each stacked weight, the layers that it holds."""
-    shapes, layers = config.layer_shapes(), defaultdict(list)
+    shapes = config.layer_shapes()
+    layers = defaultdict(list)
     names = {shape: list(of_layer(config, shape)) for shape in set(shapes)}
     for index, shape in enumerate(shapes):
         for name in names[shape]:
@@ -118,7 +120,8 @@ def _experts(config: DecoderConfig) -> Weights:
 
 
 def _layer_input(config: DecoderConfig) -> Weights:
-    names, size = ("layer_input_gate", "layer_input_output"), config.layer_input_width or 0
+    names = ("layer_input_gate", "layer_input_output")
+    size = config.layer_input_width or 0
     weights = {key: each for name in names for key, each in _projection(config, name, size, None, False).items()}
     return weights | _norm(config, "post_layer_input_norm", config.width)
 

@@ -81,7 +81,8 @@ class Gemma3Config:
     def read_hugging_face_config(document: Mapping[str, Any]) -> dict[str, Any]:
         """Raises ValueError for a model that needs the other settings of a DecoderConfig."""
         fields = DecoderConfig.read_hugging_face_config(document)
-        if other := [key for key, value in _IN_EVERY_SIZE.items() if fields[key] != value]:
+        other = [key for key, value in _IN_EVERY_SIZE.items() if fields[key] != value]
+        if other:
             raise ValueError(f"it has {other[0]}={fields[other[0]]}, unlike Gemma 3")
         *local, last = fields["window_layers"]
         if not (fields["window"] and all(local)) or (last and local):

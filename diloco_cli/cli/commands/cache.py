@@ -39,7 +39,8 @@ def run(options: Options) -> int:
     spec = compose_spec(overrides, options.config_dir, options.config_name, needed=())
     if isinstance(spec.data, SyntheticData):
         raise InputError("data=synthetic has no cache. Leave it out.")
-    tokens, compiled = absolute(spec.data.cache), spec.compile_cache and absolute(spec.compile_cache)
+    tokens = absolute(spec.data.cache)
+    compiled = spec.compile_cache and absolute(spec.compile_cache)
     refuse(
         f"{each} is not on this machine. Use the bucket's own tools."
         for each in (tokens, compiled)

@@ -22,7 +22,8 @@ ARGUMENTS = RUN, flag("--all", help="also those that are set aside"), JSON
 def run(options: Options) -> int:
     directory = RunDirectory(options.run)
     directory.read_settings()  # fails with the cause if this is not a run
-    entries = (checkpoints := Checkpoints(directory.checkpoints)).entries()
+    checkpoints = Checkpoints(directory.checkpoints)
+    entries = checkpoints.entries()
     rows = [_row(each, damage_to_anything(checkpoints, each)) for each in entries if options.all or not each.set_aside]
     remaining = {each.name for each in checkpoints.entries()}  # a live run may have pruned one meanwhile
     rows = [row for row in rows if row["id"] in remaining]
@@ -31,7 +32,8 @@ def run(options: Options) -> int:
         return 0
     for line in list(map(_line, rows)) or ["The run has no checkpoint to go on from."]:
         plain_console().print(line, soft_wrap=True)
-    if hidden := 0 if options.all else sum(bool(each.set_aside) for each in entries):
+    hidden = 0 if options.all else sum(bool(each.set_aside) for each in entries)
+    if hidden:
         print(f"Set aside: {hidden}. --all lists them.")
     return 0
 

@@ -49,13 +49,15 @@ def run(options: Options) -> int:
     from diloco_cli.data.preparation.unused_settings import check_settings
     from diloco_cli.data.shards import TokenShards
 
-    if isinstance(data := files.with_absolute_paths(spec.data), SyntheticData):
+    data = files.with_absolute_paths(spec.data)
+    if isinstance(data, SyntheticData):
         raise InputError(f"data={data.name} needs no preparing. Use data=text, data=chat or data=hf.")
     tokenizer = cache.tokenizer_of(data)
     check_settings(data, tokenizer)
     encoder = cache.encoder_for(data, tokenizer, spec.train.seq_len)
     of_training = sources.sources(data, tokenizer)
-    found, prepared = of_training + sources.eval_sources(data, tokenizer), []
+    found = of_training + sources.eval_sources(data, tokenizer)
+    prepared = []
     if options.out and not any(source.parts for source in found):
         raise InputError(f"--out has no effect: {found[0].name} is prepared already.")
     for number, source in enumerate(found):
@@ -67,7 +69,8 @@ def run(options: Options) -> int:
             with progress_bar(source) as report:
                 preparing.prepare(source, encoder, folder, report, check=functools.partial(losses.check, data))
         prepared.append(contents.Contents.of(TokenShards(folder), source, tokenizer))
-    training, held_out = prepared[: len(of_training)], prepared[len(of_training) :]
+    training = prepared[: len(of_training)]
+    held_out = prepared[len(of_training) :]
     overrides = _overrides(training, held_out, weights_of(data))
     if options.json:
         print(json.dumps(_as_json(training, held_out) | {"overrides": overrides}))
@@ -91,7 +94,8 @@ def _overrides(training: "list[Contents]", held_out: "list[Contents]", weights: 
         "weights": list(map(str, weights or ())),
         "eval_paths": [quoted(each.folder) for each in held_out],
     }
-    length = [f"train.seq_len={seq_len}"] if (seq_len := training[0].manifest.seq_len) else []
+    seq_len = training[0].manifest.seq_len
+    length = [f"train.seq_len={seq_len}"] if seq_len else []
     return ["data=tokens", *(f"data.{key}=[{','.join(values)}]" for key, values in lists.items() if values), *length]
 
 

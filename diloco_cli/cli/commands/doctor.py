@@ -44,7 +44,8 @@ def run(options: Options) -> int:
     spec = compose_spec(options.overrides, options.config_dir, options.config_name, needed=())
     if options.pool and options.pool not in spec.pools:
         raise InputError(f"--pool {options.pool} must be {one_of(spec.pools)}.")
-    pools, plan = [options.pool] if options.pool else list(spec.pools), Planner(spec).plan()
+    pools = [options.pool] if options.pool else list(spec.pools)
+    plan = Planner(spec).plan()
     if isinstance(spec.platform, Ssh):
         return _over_ssh(spec, plan, pools, options)
     findings = examine(_request(spec, pools[0], options))
@@ -57,7 +58,8 @@ def _over_ssh(spec: RunSpec, plan: Plan, pools: list[str], options: Options) -> 
     pool_of = {host: pool for pool in pools for host in spec.pools[pool].machines}
     without_a_run = spec.with_values("run", dir=None)  # an island uses its own disk
     requests = {host: _request(without_a_run, pool, options) for host, pool in pool_of.items()}
-    if not (hosts := dict.fromkeys(filter(None, [spec.syncer_host])) | requests):
+    hosts = dict.fromkeys(filter(None, [spec.syncer_host])) | requests
+    if not hosts:
         raise InputError("No pool lists any hosts. To measure this machine, use platform=local.")
     by_host = examine_hosts(spec, hosts)
     for host, pool in pool_of.items():
@@ -93,7 +95,8 @@ def _as_json(findings: Findings) -> dict[str, Any]:
 def _show(findings: Findings) -> None:
     table = Table("", "", "measured", "of baseline", box=None, pad_edge=False, header_style="dim")
     for each in findings.readings:
-        share = f"{each.value / usual:.0%}" if (usual := findings.baseline.get(each.key)) else ""
+        usual = findings.baseline.get(each.key)
+        share = f"{each.value / usual:.0%}" if usual else ""
         table.add_row(each.subject, each.measure, f"{each.value:.3g} {each.unit}", share)
     if findings.readings:
         plain_console().print(table)

@@ -42,7 +42,8 @@ def run(options: Options) -> int:
     require_syncer(spec, "is one runtime, which no island can join")
     if isinstance(running.platform, Virtual):
         raise InputError("A run with platform=virtual is one process, which no island can join.")
-    joiners, is_local = _joiners(spec, options, int(counts[-1])), isinstance(spec.platform, Local)
+    joiners = _joiners(spec, options, int(counts[-1]))
+    is_local = isinstance(spec.platform, Local)
     refuse(cannot_start(spec) if is_local else [])
     if directory.read_summary() or not is_live(directory, running):
         raise InputError(f"The run in {directory.path} is not live. `diloco resume` continues it.")
@@ -63,9 +64,11 @@ def _joiners(spec: RunSpec, options: Options, count: int) -> list[RunSpec]:
         return [spec] * count
     if not options.host or count > 1:
         raise InputError("With platform=ssh, name each new island's machine with --host, and leave topology.count out.")
-    if (name := options.pool or next(iter(spec.pools))) not in spec.pools:
+    name = options.pool or next(iter(spec.pools))
+    if name not in spec.pools:
         raise InputError(f"--pool {name} must be {one_of(spec.pools)}.")
     refuse(f"--host {host} {NO_DESTINATION}." for host in options.host if not re.fullmatch(DESTINATION, host, re.ASCII))
-    like, others = spec.pools[name], {other: pool for other, pool in spec.pools.items() if other != name}
+    like = spec.pools[name]
+    others = {other: pool for other, pool in spec.pools.items() if other != name}
     pools = (like.model_copy(update={"hosts": (host,) * like.count}) for host in options.host)
     return [spec.with_values("topology", pools={name: pool} | others) for pool in pools]

@@ -18,8 +18,10 @@ _NAME_COLUMNS = 24
 
 
 def run(options: Options) -> int:
-    groups, defaults = option_files(options.config_dir), default_options()
-    if (wanted := (options.group or "").lstrip("+")) and wanted not in groups:
+    groups = option_files(options.config_dir)
+    defaults = default_options()
+    wanted = (options.group or "").lstrip("+")
+    if wanted and wanted not in groups:
         raise InputError(
             f"{wanted} is not a group.{did_you_mean(wanted, groups, prefix='') or f' Use {one_of(groups)}.'}"
         )

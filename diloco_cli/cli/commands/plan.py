@@ -20,7 +20,8 @@ def run(options: Options) -> int:
     from diloco_cli.report.console import plain_console
     from diloco_cli.report.plan import compare, render
 
-    console, plans = plain_console(), [(varied, Planner(spec).plan()) for varied, spec in points]
+    console = plain_console()
+    plans = [(varied, Planner(spec).plan()) for varied, spec in points]
     if options.json:
         print(as_json(plans, options.multirun))
     elif options.multirun:

@@ -24,7 +24,8 @@ ARGUMENTS = *AMENDING, KEEP_TOKENS, flag("--keep-going", help="play the whole ta
 
 
 def run(options: Options) -> int:
-    recorded = (directory := RunDirectory(options.run)).read_spec()
+    directory = RunDirectory(options.run)
+    recorded = directory.read_spec()
     require_syncer(recorded, "has no tape. Training it again repeats it bit for bit")
     tape = read_tape(directory)
     refuse(tape_problems(tape.specs[-1], recorded))
@@ -33,7 +34,8 @@ def run(options: Options) -> int:
     names = itertools.chain(["replay"], (f"replay-{number}" for number in itertools.count(2)))
     taken = directory.path.entries()
     beside = directory.path / next(name for name in names if name not in taken)
-    (out := RunDirectory(spec.run.dir if spec.run.dir and spec.run.dir != recorded.run.dir else beside)).check_unused()
+    out = RunDirectory(spec.run.dir if spec.run.dir and spec.run.dir != recorded.run.dir else beside)
+    out.check_unused()
     shapes = [incarnation.setup.shape for incarnation in tape.incarnations.values()]
     set_up_jax(spec, max(shape.devices if shape.chip.platform == "cpu" else 1 for shape in shapes))
     summary = replay(directory, tape, spec, out, options.keep_tokens, options.keep_going)

@@ -41,8 +41,10 @@ def _runs_in(folder: Location) -> list[RunDirectory]:
     if not (isinstance(folder, Disk) and RunDirectory(folder).is_sweep):
         return [RunDirectory(folder)]
     points = SweepDirectory(Path(folder)).runs
-    if not (begun := [each for each in points if each.exists]):
+    begun = [each for each in points if each.exists]
+    if not begun:
         raise InputError(f"No point of the sweep in {folder} has begun.")
-    if missing := len(points) - len(begun):
+    missing = len(points) - len(begun)
+    if missing:
         print(f"Points that have not begun, and are left out: {missing}.")
     return begun

@@ -24,7 +24,8 @@ def run(options: Options) -> int:
     spec = directory.read_settings()
     if options.follow and not options.json:
         return int(has_failed(follow(directory, spec)))
-    progress = (follower := RunFollower(directory, spec)).progress
+    follower = RunFollower(directory, spec)
+    progress = follower.progress
     for report in reports(directory, spec, progress, follower.catch_up, seconds=1):
         if options.json:
             print(json.dumps(report), flush=True)

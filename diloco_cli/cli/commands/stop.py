@@ -14,7 +14,8 @@ ARGUMENTS = [RUN]
 
 def run(options: Options) -> int:
     directory = RunDirectory(options.run)
-    if (summary := stop(directory, directory.read_settings())) is None:
+    summary = stop(directory, directory.read_settings())
+    if summary is None:
         print(f"The run in {directory.path} is not running.")
         return 0
     print(conclusion(summary))

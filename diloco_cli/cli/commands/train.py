@@ -72,7 +72,8 @@ def _launchable(options: Options) -> RunSpec:
             spec = compose(needed=())
         except InputError:
             raise InputError(*problems) from None
-    if (in_the_way := obstacles(spec)) or (problems and not spec.is_on_this_machine):
+    in_the_way = obstacles(spec)
+    if in_the_way or (problems and not spec.is_on_this_machine):
         has_site = isinstance(spec.platform, Gke | Slurm)
         command = shlex.join(["diloco", "train", *options.arguments])
         problems += [

@@ -73,7 +73,8 @@ def unused_overrides(specs: Sequence[RunSpec], overrides: Sequence[str]) -> Iter
     """Those that have an effect on none of the specs."""
     unused = list(map(unused_keys, specs))
     for text in overrides:
-        if all(reasons := [each.get(key_of(text)) for each in unused]):
+        reasons = [each.get(key_of(text)) for each in unused]
+        if all(reasons):
             yield f"{text.lstrip('+')} has no effect: {reasons[0]}."
 
 
@@ -112,7 +113,8 @@ def _usable(
 ) -> tuple[list[str], tuple[Path, ...]]:
     """Also returns the folders of the user's configs."""
     folders = config_folders(overrides, config_dir, config_name)
-    options, usable = group_options(*folders), []
+    options = group_options(*folders)
+    usable = []
     for text in (text for text in overrides if key_of(text) != SEARCH_PATH_KEY):
         with problems.noting():
             usable.append(screened(text, options))
@@ -158,10 +160,12 @@ def _to_spec(
             f"put `defaults: [{CONFIG_NAME}, _self_]` into it. If it is not meant for diloco, rename it."
         )
     problems: list[str] = []
-    values, given = plain_values(config, problems), set(map(key_of, overrides))
+    values = plain_values(config, problems)
+    given = set(map(key_of, overrides))
     rehearsal = values.pop("rehearse", None)
     _complete_optimizer_plugin(values)
-    if isinstance(train := values.get("train"), dict) and train.get("tokens") and "train.tokens" in given:
+    train = values.get("train")
+    if isinstance(train, dict) and train.get("tokens") and "train.tokens" in given:
         train["epochs"] = None  # those of an experiment
     try:
         source = None
@@ -187,7 +191,8 @@ def _to_spec(
 
 def _complete_optimizer_plugin(values: dict[str, Any]) -> None:
     """Its file may leave out the keys that are around any optimizer."""
-    if isinstance(optimizer := values.get("optimizer"), dict) and TARGET in optimizer:
+    optimizer = values.get("optimizer")
+    if isinstance(optimizer, dict) and TARGET in optimizer:
         usual = _defaults_of("optimizer", "adamw")
         values["optimizer"] = {key: usual[key] for key in OptimizerBase.model_fields if key in usual} | optimizer
 

@@ -25,14 +25,16 @@ def _types_at(path: KeyPath) -> frozenset[Any]:
     """In every option of its group. A list counts as its elements."""
     if not path:
         return frozenset([RunSpec])
-    parents, name = _types_at(path[:-1]), path[-1]
+    parents = _types_at(path[:-1])
+    name = path[-1]
     fields = (each.model_fields[name].annotation for each in parents if _is_section(each) and name in each.model_fields)
     values = (get_args(each)[1] for each in parents if get_origin(each) is dict)
     return frozenset(kind for annotation in (*fields, *values) for kind in _alternatives(annotation))
 
 
 def _alternatives(annotation: Any) -> Iterator[Any]:
-    origin, arguments = get_origin(annotation), get_args(annotation)
+    origin = get_origin(annotation)
+    arguments = get_args(annotation)
     if origin is Literal:
         yield from map(type, arguments)
     elif origin in (None, dict):

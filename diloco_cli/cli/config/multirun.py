@@ -41,7 +41,9 @@ def multirun(options: argparse.Namespace) -> int:
 
 class _Batches:
     def __init__(self, space: Space, jobs: int, stack: contextlib.ExitStack) -> None:
-        self._space, self._jobs, self._stack = space, jobs, stack
+        self._space = space
+        self._jobs = jobs
+        self._stack = stack
         self._train: Callable[[list[Any]], list[Any]] | None = None
         self._root = ""
         self.has_failures = self.has_trained = False
@@ -66,13 +68,15 @@ class _Batches:
 
     def _settle_folder(self, first: Composed) -> Path:
         """A `run.dir` that the points share is the folder of their runs."""
-        settings, shared = self._space.config.hydra.sweep, None if self._each_has_a_directory else first.spec.run.dir
+        settings = self._space.config.hydra.sweep
+        shared = None if self._each_has_a_directory else first.spec.run.dir
         is_unset = OmegaConf.to_container(settings)["dir"] == _UNSET_DIRECTORY  # type: ignore[call-overload,index]
         with using_hydra():
             folder = shared if is_unset and shared and not is_url(shared) else str(settings.dir)
         if is_url(folder):
             raise InputError(f"hydra.sweep.dir={folder} must be a folder on this machine. run.dir may be a URL.")
-        settings.dir = str(path := Path(folder).expanduser()).replace("${", r"\${")  # for the sweeper's own files
+        path = Path(folder).expanduser()
+        settings.dir = str(path).replace("${", r"\${")  # for the sweeper's own files
         self._root = shared or str(path)
         return path
 
@@ -104,7 +108,8 @@ class _Launcher(Launcher):
             if len(job_overrides) > 1:
                 return [self.launch([each], number)[0] for number, each in enumerate(job_overrides, initial_job_idx)]
             print(f"{' '.join(job_overrides[0])} is refused: {error}", file=sys.stderr)
-            self.batches.has_failures, losses = True, [None]
+            self.batches.has_failures = True
+            losses = [None]
         failure = DilocoError("Too many points have failed for hydra.sweeper.max_failure_rate.")
         return [
             JobReturn(overrides, status=JobStatus.FAILED, _return_value=failure)
@@ -115,7 +120,8 @@ class _Launcher(Launcher):
 
 
 def _follow_sweeper(space: Space, batches: _Batches) -> None:
-    settings, plugins = space.config.hydra.sweeper, Plugins.instance()
+    settings = space.config.hydra.sweeper
+    plugins = Plugins.instance()
     if settings.get("max_failure_rate") == 0 and not any("max_failure_rate" in text for text in space.of_hydra):
         settings.max_failure_rate = 1.0  # a failed point must not end the rest
     _Launcher.batches = batches

@@ -70,7 +70,8 @@ def screened(text: str, options: dict[str, list[str]]) -> str:
 
 
 def _screened_option(override: Override, options: list[str]) -> str:
-    group, value = override.key_or_group, override.value()
+    group = override.key_or_group
+    value = override.value()
     prefix = f"+{group}=" if group in ADDED_GROUPS or override.type == OverrideType.ADD else f"{group}="
     for option in map(str, value if isinstance(value, list) else [value]):
         if without_ending(option) not in options:
@@ -91,7 +92,8 @@ def _text_as_typed(path: tuple[str, ...], value: str) -> str:
     """Quotes what Hydra would take for a number or a boolean, such as 3.10, where the key holds text."""
 
     def element(match: re.Match[str]) -> str:
-        return quoted(word) if _CONVERTED.fullmatch(word := match[0].strip()) else match[0]
+        word = match[0].strip()
+        return quoted(word) if _CONVERTED.fullmatch(word) else match[0]
 
     def entry(match: re.Match[str]) -> str:
         return f"{match['key']}:{_text_as_typed((*path, match['key']), match['value'])}" if match["key"] else match[0]

@@ -68,6 +68,7 @@ def _folder(entry: str) -> Path:
             return Path(str(next(package.iterdir()))).parent  # a namespace package has no path of its own
     except (ImportError, StopIteration, TypeError, ValueError):
         raise InputError(f"{SEARCH_PATH_KEY}: {entry} is not a package that can be imported.") from None
-    if not (folder := Path(entry.removeprefix("file://")).expanduser()).is_dir():
+    folder = Path(entry.removeprefix("file://")).expanduser()
+    if not folder.is_dir():
         raise InputError(f"{SEARCH_PATH_KEY}: {entry} is not a directory.")
     return folder

@@ -42,7 +42,8 @@ def fill_in(values: Values, given: Collection[str], defaults_of: Callable[[str, 
             site = _read()
         case _:
             return
-    if own := getattr(site, name):
+    own = getattr(site, name)
+    if own:
         defaults = defaults_of("platform", name)
         for key, value in own.items():
             if isinstance(value, dict) and isinstance(platform.get(key), dict):

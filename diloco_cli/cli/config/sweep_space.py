@@ -46,7 +46,8 @@ class Space:
         self.fixed = [text for text in given if not parse_override(text).is_sweep_override()]
         self.swept = [text for text in given if text not in self.fixed]
         self.config, self.loader = self.hydra_config([])
-        if params := self.config.hydra.sweeper.get("params"):
+        params = self.config.hydra.sweeper.get("params")
+        if params:
             keys = {parse_override(text).key_or_group for text in given}
             with using_hydra():
                 self.swept[:0] = (f"{key}={value}" for key, value in params.items() if key.lstrip("+") not in keys)
@@ -66,7 +67,8 @@ class Space:
     def grid(self) -> list[list[str]]:
         with using_hydra():
             parsed = [parse_override(text, self.loader) for text in self.swept]
-            if endless := [each.input_line for each in parsed if each.is_interval_sweep()]:
+            endless = [each.input_line for each in parsed if each.is_interval_sweep()]
+            if endless:
                 raise InputError(f"{endless[0]} has no end of values. List some, or add hydra/sweeper=optuna.")
             (points,) = hydra_internals.grid_points(parsed, max_batch_size=None)
         if not points:
@@ -75,7 +77,8 @@ class Space:
 
     def compose(self, points: Sequence[Sequence[str]], needed: Collection[str], first_job: int = 0) -> list[Composed]:
         """Raises with the problems of all of them. One that only some points have names the first of those."""
-        composed, problems = [], defaultdict[str, list[str]](list)
+        composed = []
+        problems = defaultdict[str, list[str]](list)
         files = self._options.config_dir, self._options.config_name
         for number, varied in enumerate(points, first_job):
             of_hydra = [*self.of_hydra, f"hydra.job.num={number}", f"hydra.job.id={number}", _OUTPUT_DIRECTORY]
@@ -101,7 +104,8 @@ def composed_points(options: argparse.Namespace) -> list[Composed]:
     if not options.multirun:
         return [Composed([], compose_spec(options.overrides, options.config_dir, options.config_name, needed=()))]
     space = Space(options)
-    if unused := [text for text in space.of_hydra if not text.lstrip("+").startswith("hydra.sweeper.params")]:
+    unused = [text for text in space.of_hydra if not text.lstrip("+").startswith("hydra.sweeper.params")]
+    if unused:
         raise InputError(*(f"{text} has an effect only on `diloco train -m`." for text in unused))
     return space.compose(space.grid(), needed=())
 

@@ -38,7 +38,8 @@ class Conversations(NamedTuple):
     def pieces(self, record: Any) -> list[Piece]:
         if not isinstance(record, Mapping):
             raise BadRecord(f"a conversation is an object, but this is {kind_of(record)}.")
-        turns, tools = self._turns(record), _parsed("tools", _field(record, "tools") or None)
+        turns = self._turns(record)
+        tools = _parsed("tools", _field(record, "tools") or None)
         answers = [index for index, turn in enumerate(turns) if turn["role"] == "assistant" and turn.get("weight") != 0]
         if not answers:
             raise BadRecord("the conversation has no assistant turn to train on.")
@@ -56,7 +57,8 @@ class Conversations(NamedTuple):
         return [form for form in self._forms if all(matching_name(names, field) for field in form)]
 
     def _turns(self, record: Mapping[str, Any]) -> list[Turn]:
-        if not (forms := self._forms_in(record)):
+        forms = self._forms_in(record)
+        if not forms:
             raise BadRecord(self.missing(record))
         match next((form for form in forms if _field(record, form[0])), forms[0]):
             case [name]:
@@ -72,7 +74,8 @@ class Conversations(NamedTuple):
 
 
 def _field(record: Mapping[str, Any], wanted: str) -> Any:
-    return record[name] if (name := matching_name(record, wanted)) else None
+    name = matching_name(record, wanted)
+    return record[name] if name else None
 
 
 def _parsed(field: str, value: Any) -> Any:
@@ -103,7 +106,8 @@ def _turn(place: str, given: Any) -> Turn:
     if "role" not in turn or not (given.keys() & {"content", "value", "tool_calls"}):
         raise BadRecord(f"{place} needs a role and content, or from and value. It has {listed(turn)}.")
     role = str(turn["role"]).strip().lower()
-    if (role := _SHAREGPT_ROLES.get(role, role)) not in _ROLES:
+    role = _SHAREGPT_ROLES.get(role, role)
+    if role not in _ROLES:
         known = one_of([*_ROLES, *_SHAREGPT_ROLES])
         raise BadRecord(f"{place} has the unknown role {str(turn['role'])[:40]!r}. Use {known}.")
     return turn | {"role": role, "content": _text(f"the content of {place}", turn.get("content"))}

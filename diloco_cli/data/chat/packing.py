@@ -23,7 +23,8 @@ class ConversationEncoder:
     dtype = "<u4"
 
     def __init__(self, tokenizer: Tokenizer, data: ChatData, seq_len: int) -> None:
-        self.tokenizer, self.seq_len = tokenizer, seq_len
+        self.tokenizer = tokenizer
+        self.seq_len = seq_len
         self._template = template_of(tokenizer)
         self._cuts = data.too_long != "drop"
         too_long = "cut" if self._cuts else "drop"
@@ -34,11 +35,14 @@ class ConversationEncoder:
     def encode(self, batch: Sequence[Piece]) -> EncodedBatch:
         if not batch:
             return EncodedBatch(np.empty(0, self.dtype), 0, {})
-        length, counts, kept = self.seq_len + 1, Counter[str](), []
+        length = self.seq_len + 1
+        counts = Counter[str]()
+        kept = []
         needed_lengths = Counter[int]()
         for piece, encoding in zip(batch, self._template.encode([piece.text for piece in batch]), strict=True):
             marked = _marked(encoding.ids, encoding.offsets, piece.trained)
-            fits, targets = len(marked) <= length, int(marks.count_targets(marked[:length]))
+            fits = len(marked) <= length
+            targets = int(marks.count_targets(marked[:length]))
             if not fits:
                 needed_lengths[math.ceil((len(marked) - 1) / _LENGTH_STEP) * _LENGTH_STEP] += 1
             if targets and (fits or self._cuts):
@@ -58,7 +62,8 @@ def pack(conversations: Iterable[Ids], length: int) -> Ids:
     sequences: list[Ids] = []
     by_room: list[tuple[int, int]] = []  # and the sequence's index
     for each in conversations:
-        if (place := bisect.bisect_left(by_room, (len(each), 0))) == len(by_room):
+        place = bisect.bisect_left(by_room, (len(each), 0))
+        if place == len(by_room):
             by_room.append((length, len(sequences)))
             sequences.append(np.full(length, marks.PADDING, np.uint32))
         room, index = by_room.pop(place)
@@ -69,7 +74,8 @@ def pack(conversations: Iterable[Ids], length: int) -> Ids:
 
 def _marked(ids: Sequence[int], offsets: Sequence[Span], trained: Sequence[Span]) -> Ids:
     """A token is trained on if any of its characters is."""
-    (begins, ends), (starts, stops) = np.reshape(offsets, (-1, 2)).T, np.transpose(trained)
+    (begins, ends) = np.reshape(offsets, (-1, 2)).T
+    (starts, stops) = np.transpose(trained)
     is_trained = ((begins[:, None] < stops) & (ends[:, None] > starts)).any(axis=1)
     marked = np.array(ids, np.uint32) | ~is_trained * np.uint32(marks.UNTRAINED)
     marked[:1] |= marks.FIRST | marks.UNTRAINED

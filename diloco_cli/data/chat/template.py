@@ -65,7 +65,8 @@ class ChatTemplate:
             messages, tools = self._as_text(tuple(conversation))
         except RecursionError:
             raise BadRecord("the conversation is nested too deeply.") from None
-        text, spans = self._write(messages, tools), []
+        text = self._write(messages, tools)
+        spans = []
         for turn in trained_turns:
             before, after = self._around([*messages[:turn], _STAND_IN_TURN, *messages[turn + 1 :]], tools)
             start = _shared_length(before, text)
@@ -88,7 +89,8 @@ class ChatTemplate:
     @functools.cached_property
     def _turn_ending(self) -> str:
         _, after = self._around([{"role": "user", "content": "Hello"}, _STAND_IN_TURN])
-        return after[: token.end()] if (token := self._special.search(after)) else after.rstrip() or after
+        token = self._special.search(after)
+        return after[: token.end()] if token else after.rstrip() or after
 
     def _around(self, messages: Sequence[Mapping[str, Any]], tools: Any = None) -> tuple[str, str]:
         before, found, after = self._write(messages, tools).partition(_STAND_IN)
@@ -140,11 +142,14 @@ def check_stops(tokenizer: Tokenizer) -> None:
 
 def read_template(name: str) -> str:
     """From a Jinja file, or from a model's folder or name."""
-    if (path := Path(name).expanduser()).is_file() or path.suffix in (".jinja", ".j2"):
-        if "messages" not in (template := read_text(path)) or path.suffix == ".json":
+    path = Path(name).expanduser()
+    if path.is_file() or path.suffix in (".jinja", ".j2"):
+        template = read_text(path)
+        if "messages" not in template or path.suffix == ".json":
             raise InputError(f"{name} is not a chat template, which is Jinja that writes out `messages`.")
         return template
-    if not (borrowed := Tokenizer.load(name).chat_template):
+    borrowed = Tokenizer.load(name).chat_template
+    if not borrowed:
         raise InputError(f"{name} has no chat template to take.")
     return borrowed
 

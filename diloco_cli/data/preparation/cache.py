@@ -73,7 +73,8 @@ def provide(data: Data, tokenizer: Tokenizer, vocab_size: int, seq_len: int, kee
     training, held_out = ([_contents(source, encoder, data, vocab_size) for source in each] for each in found)
     seen: dict[str, Contents] = {}
     for each in training + held_out:
-        if (first := seen.setdefault(each.manifest.fingerprint, each)) is not each:
+        first = seen.setdefault(each.manifest.fingerprint, each)
+        if first is not each:
             raise InputError(f"{each.manifest.source} is named twice, or has the same text as {first.manifest.source}.")
     refuse(_packing_problems([each.manifest for each in training + held_out], seq_len))
     recorded = {
@@ -112,17 +113,21 @@ def _has_moved(data: CachedData) -> bool:
 
 
 def _contents(source: TextSource, encoder: Encoder, data: CachedData, vocab_size: int) -> Contents:
-    shards, tokenizer = TokenShards(_small_or_cached(source, encoder, data)), encoder.tokenizer
-    if (manifest := shards.manifest).tokenizer_fingerprint != tokenizer.fingerprint:
+    shards = TokenShards(_small_or_cached(source, encoder, data))
+    tokenizer = encoder.tokenizer
+    manifest = shards.manifest
+    if manifest.tokenizer_fingerprint != tokenizer.fingerprint:
         raise InputError(f"{shards.folder} was prepared with {manifest.tokenizer}, not {tokenizer.name}.")
-    if (highest := manifest.counts.highest_id) >= vocab_size:
+    highest = manifest.counts.highest_id
+    if highest >= vocab_size:
         raise _small_vocabulary(vocab_size, highest + 1, f"{manifest.source} has the token id {highest}")
     shards.check_sizes()
     return Contents.of(shards, source, tokenizer)
 
 
 def _small_or_cached(source: TextSource, encoder: Encoder, data: CachedData) -> str:
-    folder, limit = cached_at(source, encoder, data), data.auto_prepare_mb * 1e6
+    folder = cached_at(source, encoder, data)
+    limit = data.auto_prepare_mb * 1e6
     if not source.parts:
         return folder
     check = functools.partial(losses.check, data)

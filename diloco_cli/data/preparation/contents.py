@@ -14,7 +14,8 @@ from diloco_cli.data.shards import TokenManifest, TokenShards
 from diloco_cli.data.sources import TextSource
 from diloco_cli.data.tokenizer import Tokenizer
 
-_EXCERPT_TOKENS, _EXCERPT_CHARACTERS = 200, 100
+_EXCERPT_TOKENS = 200
+_EXCERPT_CHARACTERS = 100
 _NAMES_SHOWN = 3
 _SHOWN_OF_A_TURN = 300  # characters
 
@@ -30,7 +31,8 @@ class Contents(NamedTuple):
     @classmethod
     def of(cls, shards: TokenShards, source: TextSource, tokenizer: Tokenizer) -> "Contents":
         found = shards.folder, shards.manifest, [part.name for part in source.parts], dict(source.left_out)
-        if seq_len := shards.manifest.seq_len:
+        seq_len = shards.manifest.seq_len
+        if seq_len:
             example = _first_conversation(shards.read(0, seq_len + 1).tolist(), tokenizer)
             return cls(*found, "".join(text for text, _ in example)[:_EXCERPT_CHARACTERS], example)
         first, *others = shards.read(0, min(shards.tokens, _EXCERPT_TOKENS)).tolist()
@@ -66,7 +68,8 @@ class Contents(NamedTuple):
         yield from (f"Warning: {each}" for each in self._warnings())
 
     def _conversation_lines(self) -> Iterator[str]:
-        counts, tokens = self.manifest.counts, self.manifest.tokens
+        counts = self.manifest.counts
+        tokens = self.manifest.tokens
         shares = (
             f"{counts.trained_tokens / tokens:.0%} of the tokens, and {counts.padding_tokens / tokens:.0%} are padding"
         )

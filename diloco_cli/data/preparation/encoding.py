@@ -37,10 +37,12 @@ class DocumentEncoder:
 
     def __init__(self, tokenizer: Tokenizer, data: CachedData) -> None:
         self.tokenizer = self._encoding = tokenizer
-        self._end, size = None, tokenizer.full_size
+        self._end = None
+        size = tokenizer.full_size
         self.settings: list[str] = []
         if isinstance(data, Untokenized):
-            if (end := tokenizer.end_token(data.end_token)) is not None:
+            end = tokenizer.end_token(data.end_token)
+            if end is not None:
                 self._end = end
                 self.settings.append(f"end={end}")
             if data.parse_special_tokens:

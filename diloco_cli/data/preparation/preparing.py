@@ -81,7 +81,8 @@ def prepare(
     wanted = recipe(source, encoder)
     try:
         with contextlib.nullcontext() if is_url(folder) else waiting_for(Path(folder, ".lock")):
-            if manifest := shards.read_manifest(folder):
+            manifest = shards.read_manifest(folder)
+            if manifest:
                 if manifest.recipe != wanted:
                     raise InputError(f"{folder} holds other prepared data, from {manifest.source}. Use another folder.")
                 check(manifest)
@@ -99,14 +100,19 @@ class _Preparation:
     def __init__(
         self, source: TextSource, encoder: Encoder, folder: str, start: ResumePoint, shard_tokens: int
     ) -> None:
-        self._source, self._encoder, self._folder, self._start = source, encoder, Location.of(folder), start
+        self._source = source
+        self._encoder = encoder
+        self._folder = Location.of(folder)
+        self._start = start
         self._writer = ShardWriter(folder, encoder.dtype, start.shards, shard_tokens)
         self._counts = replace(start.place.counts)
 
     def run(
         self, report: Callable[[PreparationProgress], None], check: Callable[[TokenManifest], None]
     ) -> TokenManifest:
-        writer, skipped, tokenizer = self._writer, self._start.written, self._encoder.tokenizer
+        writer = self._writer
+        skipped = self._start.written
+        tokenizer = self._encoder.tokenizer
         tokens = sum(shard.tokens for shard in writer.shards)
         encoded = Counter({key: getattr(self._counts, key) for key in _COUNTED_BY_ENCODERS})
         lengths = Counter(self._counts.needed_lengths)
@@ -115,7 +121,8 @@ class _Preparation:
                 before = replace(place.counts, needed_lengths=dict(lengths), **encoded)
                 self._write(replace(place, counts=before), ids, skipped)
                 lengths.update(added_lengths)
-                tokens, skipped = tokens + len(ids) - skipped, 0
+                tokens = tokens + len(ids) - skipped
+                skipped = 0
                 encoded.update(added)
                 encoded["highest_id"] = max(encoded["highest_id"], highest_id)
                 report(PreparationProgress(place.part, self._counts.characters, tokens))
@@ -171,12 +178,14 @@ class _Preparation:
 
     def _batches(self) -> Iterator[tuple[BatchStart, list[Piece]]]:
         """From a given place, they are always cut alike."""
-        counts, place = self._counts, self._start.place
+        counts = self._counts
+        place = self._start.place
         batch: list[Piece] = []
         for part, number, piece in self._pieces():
             if counts.characters - place.counts.characters >= _BATCH_CHARACTERS:
                 yield place, batch
-                place, batch = BatchStart(part, number, replace(counts)), []
+                place = BatchStart(part, number, replace(counts))
+                batch = []
             if piece.text or piece.ids is not None:
                 batch.append(piece)
             self._count(piece)
@@ -204,7 +213,8 @@ class _Preparation:
 
     def _pieces(self) -> Iterator[tuple[int, int, Piece]]:
         """After a bad file, the beginnings of the others are still checked, so that one message has them all."""
-        start, problems = self._start.place, Problems()
+        start = self._start.place
+        problems = Problems()
         for index, part in itertools.islice(enumerate(self._source.parts), start.part, None):
             with problems.noting():
                 numbered = itertools.islice(enumerate(part.read()), start.piece if index == start.part else 0, None)
@@ -220,9 +230,11 @@ class _Preparation:
 def _resume_point(folder: str, wanted: str) -> ResumePoint:
     """An attempt at other data is begun again. A folder that has anything else in it is refused."""
     file = Location.of(folder) / RESUME_POINT
-    if (content := file.read()) is not None:
+    content = file.read()
+    if content is not None:
         try:
-            if (found := msgspec.json.decode(content, type=ResumePoint)).recipe == wanted:
+            found = msgspec.json.decode(content, type=ResumePoint)
+            if found.recipe == wanted:
                 return found
         except msgspec.DecodeError as error:
             raise InputError(f"{file} is damaged: {error}. Remove its folder.") from None

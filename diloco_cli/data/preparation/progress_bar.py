@@ -16,7 +16,8 @@ _PLAIN_CHARACTERS = 2**28  # between two lines, off a terminal
 @contextlib.contextmanager
 def progress_bar(source: TextSource) -> Iterator[Callable[[PreparationProgress], None]]:
     """On standard error. Within a file it goes by characters, so a compressed one seems to end early."""
-    console, sizes = Console(stderr=True, markup=False, emoji=False, highlight=False), [p.size for p in source.parts]
+    console = Console(stderr=True, markup=False, emoji=False, highlight=False)
+    sizes = [p.size for p in source.parts]
     columns = (
         progress.BarColumn(24),
         progress.TaskProgressColumn(),

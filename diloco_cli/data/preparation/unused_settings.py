@@ -33,13 +33,15 @@ def check_settings(data: Data, tokenizer: Tokenizer, keys: Collection[str] | Non
 
 def _of_text(data: FileData, parts: Sequence[SourcePart], keys: Collection[str] | None) -> Iterator[str]:
     for key, (default, kinds) in _READ_BY.items():
-        if (value := getattr(data, key, default)) == default or not (keys is None or f"data.{key}" in keys):
+        value = getattr(data, key, default)
+        if value == default or not (keys is None or f"data.{key}" in keys):
             continue
         if key == "csv_quotes" and value:  # it reads what the default reads, and older option files have it
             continue
         setting = f"data.{key}={str(value).lower() if isinstance(value, bool) else value}"
         readers = (part for part in parts if _is_of(kinds, part, data))
-        if (first := next(readers, None)) is None:
+        first = next(readers, None)
+        if first is None:
             yield (
                 f"{setting} has no effect: it applies to {one_of(kinds)} files, and none of the files is read as "
                 "one. If their names hide their format, set data.format."

@@ -32,11 +32,14 @@ def _rows(
 ) -> Iterator[Record]:
     import pyarrow
 
-    row, produced, size = 0, 0, stream.seek(0, io.SEEK_END)
+    row = 0
+    produced = 0
+    size = stream.seek(0, io.SEEK_END)
     stream.seek(0)
     try:
         for batch in batches(stream, data, schema):
-            check_expansion(produced := produced + batch.nbytes, size, data.max_expansion)
+            produced = produced + batch.nbytes
+            check_expansion(produced, size, data.max_expansion)
             for record in batch.to_pylist():
                 yield f"{name}, row {(row := row + 1)}", record
     except Unreadable as error:
@@ -48,7 +51,8 @@ def _rows(
 
 
 def _columns(names: Sequence[str], schema: Schema) -> list[str]:
-    if not (columns := schema.columns(names)):
+    columns = schema.columns(names)
+    if not columns:
         raise Unreadable(schema.missing(names).removesuffix("."))
     return columns
 
@@ -68,7 +72,8 @@ def _arrow_batches(stream: BinaryIO, data: FileData, schema: Schema) -> Iterator
     """A file may be one huge batch. So one on a disk is mapped, and the pages that were read are given back."""
     import pyarrow.ipc
 
-    is_stream, size = stream.read(6) != b"ARROW1", stream.seek(0, io.SEEK_END)
+    is_stream = stream.read(6) != b"ARROW1"
+    size = stream.seek(0, io.SEEK_END)
     stream.seek(0)
     try:
         mapped = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)

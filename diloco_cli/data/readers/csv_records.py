@@ -49,13 +49,15 @@ def _header(name: str, top: Sequence[str], schema: Schema) -> _CsvHeader:
         tables = (cells for rows in by_delimiter.values() for _, cells in rows if sum(map(bool, cells)) > 1)
         raise InputError(f"{name}: {schema.missing(next(tables, [top[0].strip()]))} It needs a header row.")
     line, cells, columns, delimiter = min(found, key=lambda each: (each[0], -len(each[1])))
-    if column := next((each for each in columns if cells.count(each) > 1), None):
+    column = next((each for each in columns if cells.count(each) > 1), None)
+    if column:
         raise InputError(f"{name}, line {line + 1}: two columns are named {column}. Rename one.")
     return _CsvHeader(line, delimiter if len(cells) > 1 else _NO_DELIMITER, [each.strip() for each in columns])
 
 
 def _numbered_rows(lines: Sequence[str], delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    reader, line = csv.reader(lines, delimiter=delimiter, skipinitialspace=True), 0
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    line = 0
     for cells in reader:
         yield line, cells
         line = reader.line_num
@@ -76,7 +78,8 @@ def _width(cells: Sequence[str]) -> int:
 
 
 def _rows(name: str, lines: Iterator[str], header: _CsvHeader, data: FileData) -> Iterator[Record]:
-    first, delimiter = next(lines), header.delimiter
+    first = next(lines)
+    delimiter = header.delimiter
     reader = csv.reader(
         itertools.chain([first], lines),
         delimiter=delimiter,

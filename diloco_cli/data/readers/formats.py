@@ -47,7 +47,8 @@ def pieces(file: File, data: FileData, schema: Schema) -> Iterator[Piece]:
         kind = format_of(file.path, head, data)
         if kind in BINARY_READERS:
             stream.seek(0)
-            if compression := compression_of(stream.read(16)):
+            compression = compression_of(stream.read(16))
+            if compression:
                 raise InputError(f"{file.path} is {kind} inside {compression}. Decompress it first.")
             yield from of_format(kind, BINARY_READERS[kind](file.path, stream, data, schema))
         else:

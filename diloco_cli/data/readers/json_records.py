@@ -42,12 +42,14 @@ def _lines(name: str, blocks: Iterable[str]) -> Iterator[Record]:
 
 def _values(name: str, blocks: Iterator[str]) -> Iterator[Record]:
     """Values that follow each other. One that is an array gives its elements."""
-    cursor, arrays = _JsonCursor(name, blocks), 0
+    cursor = _JsonCursor(name, blocks)
+    arrays = 0
     while cursor.next_character():
         if not cursor.takes("["):
             yield cursor.value()
             continue
-        if (arrays := arrays + 1) > 1 and cursor.next_character() == '"':
+        arrays = arrays + 1
+        if arrays > 1 and cursor.next_character() == '"':
             raise InputError(f"{cursor.place}: its records are arrays, which have no fields. Save them as objects.")
         while not cursor.takes("]"):
             yield cursor.value()
@@ -59,8 +61,11 @@ class _JsonCursor:
     """The standard library's decoder, over as much of the file as one value needs."""
 
     def __init__(self, name: str, blocks: Iterator[str]) -> None:
-        self._name, self._blocks = name, blocks
-        self._text, self._at, self._line = "", 0, 1
+        self._name = name
+        self._blocks = blocks
+        self._text = ""
+        self._at = 0
+        self._line = 1
 
     @property
     def place(self) -> str:
@@ -69,7 +74,8 @@ class _JsonCursor:
     def next_character(self) -> str:
         """After any space. Empty at the end of the file."""
         while True:
-            self._advance(match.end() if (match := _SPACE.match(self._text, self._at)) else self._at)
+            match = _SPACE.match(self._text, self._at)
+            self._advance(match.end() if match else self._at)
             if self._at < len(self._text) or not self._read_more():
                 return self._text[self._at : self._at + 1]
 
@@ -98,23 +104,28 @@ class _JsonCursor:
                 return record
 
     def _advance(self, end: int) -> None:
-        self._line, self._at = self._line + self._text.count("\n", self._at, end), end
+        self._line = self._line + self._text.count("\n", self._at, end)
+        self._at = end
 
     def _read_more(self) -> bool:
         """Doubles what is left, so that a long value is parsed only a few times."""
-        parts, added = [self._text[self._at :]], 0
+        parts = [self._text[self._at :]]
+        added = 0
         if len(parts[0]) > records.MAX_RECORD_CHARACTERS:
             raise InputError(f"{self.place}: {records.too_long()}")
         for block in self._blocks:
             parts.append(block)
-            if (added := added + len(block)) > len(parts[0]):
+            added = added + len(block)
+            if added > len(parts[0]):
                 break
-        self._text, self._at = "".join(parts), 0
+        self._text = "".join(parts)
+        self._at = 0
         return added > 0
 
 
 def _unless_too_deep(record: Any, spelling: str) -> Any:
-    level, depth = [record] if spelling.count("[") + spelling.count("{") > MAX_NESTING else [], 0
+    level = [record] if spelling.count("[") + spelling.count("{") > MAX_NESTING else []
+    depth = 0
     while level := [each for each in level if isinstance(each, dict | list)]:
         level = [inner for each in level for inner in (each.values() if isinstance(each, dict) else each)]
         depth += 1

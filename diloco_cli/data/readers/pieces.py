@@ -28,14 +28,17 @@ class Piece(NamedTuple):
 
 def of_document(blocks: Iterable[str]) -> Iterator[Piece]:
     """Where it is cut depends on the text alone, and not on how it arrives."""
-    rest, is_first = "", True
+    rest = ""
+    is_first = True
     for block in blocks:
-        rest, start = rest + block, 0
+        rest = rest + block
+        start = 0
         while len(rest) - start > MAX_PIECE_CHARACTERS:
             seams = (each.search(rest, start + PIECE_CHARACTERS, start + MAX_PIECE_CHARACTERS) for each in _SEAMS)
             end = next((seam.start() for seam in seams if seam), start + MAX_PIECE_CHARACTERS)
             yield Piece(rest[start:end], is_first)
-            start, is_first = end, False
+            start = end
+            is_first = False
         rest = rest[start:]
     yield Piece(rest, is_first, ends_document=True)
 

@@ -38,12 +38,15 @@ def _pieces(blocks: Iterable[str], data: TextData) -> Iterator[Piece]:
 
 def with_tidy_ends(blocks: Iterable[str], last: str) -> Iterator[str]:
     """No blank lines at either end, and then `last`, since editors differ about those."""
-    blank, has_begun = "", False
+    blank = ""
+    has_begun = False
     for block in blocks:
-        if body := block.rstrip():
+        body = block.rstrip()
+        if body:
             text = blank + body
             yield text if has_begun else text[text.rfind("\n", 0, len(text) - len(text.lstrip())) + 1 :]
-            blank, has_begun = "", True
+            blank = ""
+            has_begun = True
         blank += block[len(body) :]
         if len(blank) > records.MAX_RECORD_CHARACTERS:
             yield blank
@@ -53,11 +56,13 @@ def with_tidy_ends(blocks: Iterable[str], last: str) -> Iterator[str]:
 
 def _numbered_parts(blocks: Iterable[str], separator: str) -> Iterator[tuple[int, str]]:
     """Text, with the number of its document. The end of a block waits, since a separator may begin in it."""
-    number, rest = 0, ""
+    number = 0
+    rest = ""
     for block in blocks:
         *whole, rest = (rest + block).split(separator)
         yield from enumerate(whole, number)
-        number, certain = number + len(whole), max(0, len(rest) - len(separator))
+        number = number + len(whole)
+        certain = max(0, len(rest) - len(separator))
         yield number, rest[:certain]
         rest = rest[certain:]
     yield number, rest

@@ -40,15 +40,18 @@ class TextField(NamedTuple):
         return f"there is no field {self.field}. Those present: {listed(names)}. Choose one with data.field."
 
     def pieces(self, record: Any) -> Iterable[Piece]:
-        check_text(text := record if isinstance(record, str) else self._text_in(record))
+        text = record if isinstance(record, str) else self._text_in(record)
+        check_text(text)
         return of_document([text if text.strip() else ""])
 
     def _text_in(self, record: Any) -> str:
-        field, value = self.field, record
+        field = self.field
+        value = record
         for wanted in [field] if isinstance(record, Mapping) and matching_name(record, field) else field.split("."):
             if not isinstance(value, Mapping):
                 raise BadRecord(f"data.field={field} needs an object, but this is {kind_of(value)}.")
-            if (name := matching_name(value, wanted)) is None:
+            name = matching_name(value, wanted)
+            if name is None:
                 raise BadRecord(self.missing(value))
             value = value[name]
         if not isinstance(value, str | None):
@@ -88,14 +91,18 @@ def too_long() -> str:
 def lines(name: str, blocks: Iterable[str]) -> Iterator[str]:
     """Each ends in a newline. Files that were joined with `cat` keep their byte-order marks, which are dropped."""
     parts: list[str] = []
-    number, length = 1, 0
+    number = 1
+    length = 0
     for block in itertools.chain(blocks, ["\n"]):
         *whole, unfinished = block.split("\n")
         for line in whole:
             yield "".join([*parts, line, "\n"]).lstrip("\ufeff")
-            number, parts, length = number + 1, [], 0
+            number = number + 1
+            parts = []
+            length = 0
         parts.append(unfinished)
-        if (length := length + len(unfinished)) > MAX_RECORD_CHARACTERS:
+        length = length + len(unfinished)
+        if length > MAX_RECORD_CHARACTERS:
             raise InputError(f"{name}, line {number}: {too_long()}")
 
 

@@ -58,9 +58,11 @@ def _layout(file: File, stream: BinaryIO, data: TokenData, tokenizer: Tokenizer)
 
 
 def _check_is_flat(name: str, head: bytes) -> None:
-    if other := signatures.what_else(head):
+    other = signatures.what_else(head)
+    if other:
         raise InputError(f"{name} is {other}")
-    if kind := compression_of(head):
+    kind = compression_of(head)
+    if kind:
         raise InputError(f"{name} is compressed with {kind}. Decompress it, or use data=text if it holds text.")
     if head.startswith((b"PAR1", b"ARROW1")) or (len(head) > 16 and signatures.is_text(head)):
         raise InputError(f"{name} holds text, not token ids. Use data=text, or `diloco data prepare` it first.")
@@ -84,7 +86,8 @@ def _npy_layout(name: str, stream: BinaryIO) -> _IdLayout:
 def _checked(name: str, stream: BinaryIO, layout: _IdLayout, tokenizer: Tokenizer) -> Iterator[Piece]:
     for start in range(0, layout.ids, _BLOCK_IDS):
         ids = np.frombuffer(stream.read(_BLOCK_IDS * layout.dtype.itemsize), layout.dtype)
-        if len(outside := np.flatnonzero((ids < 0) | (ids >= tokenizer.full_size))):
+        outside = np.flatnonzero((ids < 0) | (ids >= tokenizer.full_size))
+        if len(outside):
             raise InputError(
                 f"{name}, token {start + outside[0] + 1:,}: the id {ids[outside[0]]} is not among the "
                 f"{tokenizer.full_size:,} of {tokenizer.name}. Check data.tokenizer. {_advice(layout)}".rstrip()

@@ -29,7 +29,10 @@ class FaultInjector:
         syncer_address: Callable[[], str],
         events: EventWriter,
     ) -> None:
-        self._pool, self._pid_of, self._events, self._spec = pool, pid_of, events, spec
+        self._pool = pool
+        self._pid_of = pid_of
+        self._events = events
+        self._spec = spec
         names = [island.name for island in spec.islands]
         self._schedule = Schedule(spec, progress.injected, progress.training_seconds)
         is_relayed = spec.method.has_syncer and (self._schedule.touches_connections or spec.topology.shapes_links)

@@ -26,7 +26,8 @@ class Bottleneck:
 
     def __init__(self, mbps: float | None = None) -> None:
         self._bytes_per_second = mbps * 1e6 / 8 if mbps else math.inf
-        self._busy_until, self._lock = {"up": 0.0, "down": 0.0}, threading.Lock()
+        self._busy_until = {"up": 0.0, "down": 0.0}
+        self._lock = threading.Lock()
 
     def pass_through(self, size: int, direction: str, now: float) -> float:
         """Returns when the last byte has."""
@@ -44,7 +45,8 @@ def syncer_ends(spec: RunSpec, coordinator: Callable[[], str], progress: Progres
     """The coordinator and then each shard, wherever they are at the time of a connection."""
 
     def of_shard(name: str) -> str:
-        return shard.address if (shard := progress.shards.get(name)) else ""
+        shard = progress.shards.get(name)
+        return shard.address if shard else ""
 
     addresses: list[Callable[[], str]] = [coordinator, *(functools.partial(of_shard, name) for name in spec.shards)]
     return [FarEnd(each, Bottleneck(spec.topology.syncer_mbps)) for each in addresses]
@@ -53,7 +55,8 @@ def syncer_ends(spec: RunSpec, coordinator: Callable[[], str], progress: Progres
 class TcpProxy:
     def __init__(self, ends: Sequence[FarEnd], rtt_ms: float | None = None, mbps: float | None = None) -> None:
         """All connections share `mbps` each way. Each also moves one window in a round trip, as TCP would."""
-        self._link, self._round_trip = Bottleneck(mbps), (rtt_ms or 0) / 1e3
+        self._link = Bottleneck(mbps)
+        self._round_trip = (rtt_ms or 0) / 1e3
         self._cut_until = self._mute_until = self._delay_until = self._delay = 0.0
         self._relays: set[asyncio.Task[None]] = set()
         listeners = {self._like_a_real_link(socket.create_server(("127.0.0.1", 0))): end for end in ends}
@@ -106,7 +109,8 @@ class TcpProxy:
         with listener:
             while True:
                 client, _ = await self._loop.sock_accept(listener)
-                self._relays.add(relay := tasks.create_task(self._relay(client, end)))
+                relay = tasks.create_task(self._relay(client, end))
+                self._relays.add(relay)
                 relay.add_done_callback(self._relays.discard)
 
     async def _relay(self, client: socket.socket, end: FarEnd) -> None:
@@ -130,7 +134,8 @@ class TcpProxy:
         self, source: socket.socket, line: asyncio.Queue[tuple[float, bytes]], direction: str, end: FarEnd
     ) -> None:
         """Puts what it reads on the line, with the time at which it arrives. The end of the stream takes as long."""
-        window_opens, data = 0.0, None
+        window_opens = 0.0
+        data = None
         while data != b"":
             try:
                 data = await self._loop.sock_recv(source, _READ_BYTES)

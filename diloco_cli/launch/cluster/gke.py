@@ -30,7 +30,9 @@ _CONTROLLER_SECONDS = 10  # within which JobSet's controller gives a new JobSet 
 
 class GkeScheduler(Scheduler):
     def __init__(self, spec: RunSpec) -> None:
-        self._spec, self._platform, self._stem = spec, cast(Gke, spec.platform), stem(spec)
+        self._spec = spec
+        self._platform = cast(Gke, spec.platform)
+        self._stem = stem(spec)
         regions = [pool.region for pool in spec.pools.values()] + [spec.syncer_region for _ in spec.syncers]
         self._by_region = {region: self._cluster_in(region) for region in regions}
         self._clusters = list({_place(each): each for each in self._by_region.values()}.values())
@@ -111,7 +113,8 @@ class GkeScheduler(Scheduler):
         return context != self._syncer_cluster.context or (context == UNSET and region != self._spec.syncer_region)
 
     def _objects(self, role: Role) -> list[Object]:
-        cluster, in_cluster = self._cluster_of(role), f"{self._stem}.{self._syncer_cluster.namespace}.svc"
+        cluster = self._cluster_of(role)
+        in_cluster = f"{self._stem}.{self._syncer_cluster.namespace}.svc"
         syncer_host = self._syncer_ip or UNSET if self._needs_balancer(role) else in_cluster
         jobset = jobsets.jobset(role, cluster, self._platform, syncer_host, self._blamed)
         if role.name != SYNCER:
@@ -132,8 +135,10 @@ class GkeScheduler(Scheduler):
 
     def _secrets_for(self, cluster: Cluster) -> dict[str, bytes]:
         """A cluster that has only islands gets neither the TLS key nor the user's key of W&B."""
-        folder, network = self._run.secrets, self._spec.network
-        own, islands = security.Security.of_syncer(folder, network), security.Security.of_island(folder, network)
+        folder = self._run.secrets
+        network = self._spec.network
+        own = security.Security.of_syncer(folder, network)
+        islands = security.Security.of_island(folder, network)
         values = {security.TOKEN_VARIABLE: own.token, security.AUTHORITY_VARIABLE: islands.authority}
         leads_the_run = not self._spec.method.has_syncer or _place(cluster) == _place(self._syncer_cluster)
         if leads_the_run:
@@ -154,10 +159,12 @@ class GkeScheduler(Scheduler):
 
     def _await_syncer(self, after_epoch: int) -> None:
         """Its leader lease shows that the image runs, and that a pod may write to the run's directory."""
-        timeout, said = self._platform.syncer_wait_seconds, None
+        timeout = self._platform.syncer_wait_seconds
+        said = None
         print("Waiting for the syncer to start, before any island is created.", flush=True)
         for waited in self._until_syncer_starts(after_epoch, poll_seconds=1):
-            if not (found := [each for each in self._jobsets(self._syncer_cluster) if _role(each[0]) == SYNCER]):
+            found = [each for each in self._jobsets(self._syncer_cluster) if _role(each[0]) == SYNCER]
+            if not found:
                 raise DilocoError("The syncer's JobSet was deleted before the syncer had started.")
             jobset, pods = found[0]
             is_active, reason = _job_status(jobset, pods)
@@ -228,7 +235,8 @@ class GkeScheduler(Scheduler):
                 _kubectl(cluster, "patch", each["kind"], self._stem, "--type=merge", "--patch", patch)
 
     def _setting_problems(self) -> Iterator[str]:
-        if unset := [region or "default" for region, each in self._by_region.items() if each.context == UNSET]:
+        unset = [region or "default" for region, each in self._by_region.items() if each.context == UNSET]
+        if unset:
             yield f"platform.clusters has no entry for {', '.join(unset)}. Each needs a kubectl context."
         if not self._spec.method.has_syncer and len(self._clusters) > 1:
             yield (
@@ -310,7 +318,8 @@ def _role(labelled: Object) -> str:
 
 def _job_status(jobset: Object, pods: list[Object]) -> JobStatus:
     status = jobset.get("status", {})
-    if state := status.get("terminalState"):
+    state = status.get("terminalState")
+    if state:
         said = (each["message"] for each in status.get("conditions", ()) if each["type"] == state)
         return JobStatus(False, "; ".join([*_troubles(pods), *said]) or state)
     if jobset["spec"].get("suspend"):

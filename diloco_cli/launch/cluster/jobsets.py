@@ -15,7 +15,8 @@ from diloco_cli.worker.processes import dial_arguments
 from diloco_cli.worker.signals import PREEMPTION_EXIT_CODES
 
 Object = dict[str, Any]
-RUN_LABEL, ROLE_LABEL = "app.kubernetes.io/instance", "app.kubernetes.io/component"
+RUN_LABEL = "app.kubernetes.io/instance"
+ROLE_LABEL = "app.kubernetes.io/component"
 _KEPT_SECONDS = 86400  # after a JobSet has ended, for the sake of its logs
 GRACE_SECONDS = 60
 ACCELERATORS = {
@@ -31,7 +32,8 @@ ACCELERATORS = {
     "h200": "nvidia-h200-141gb",
     "b200": "nvidia-b200",
 }
-_LIBRARY_PATH, _GPU_DRIVER = "LD_LIBRARY_PATH", "/usr/local/nvidia/lib64"
+_LIBRARY_PATH = "LD_LIBRARY_PATH"
+_GPU_DRIVER = "/usr/local/nvidia/lib64"
 _SPOT = "cloud.google.com/gke-spot"
 _OF_SYNCER = {"app.kubernetes.io/part-of": SYNCER}
 _POD_FIELDS = {
@@ -125,7 +127,8 @@ def _pod(role: Role, cluster: Cluster, platform: Gke, syncer_host: str, blamed: 
         "containers": [container],
     } | _present(serviceAccountName=platform.service_account)
     metadata: Object = {"labels": _labels(role.spec, role.name)}
-    if volumes := _volumes(role, platform):
+    volumes = _volumes(role, platform)
+    if volumes:
         pod["volumes"] = [volume for _, volume in volumes]
         container["volumeMounts"] = [{"name": volume["name"], "mountPath": path} for path, volume in volumes]
     dials = [f"{syncer_host}:{port}" for port in _ports(role.spec).values() if role.dials_syncer]
@@ -158,7 +161,8 @@ def _has_gpus(role: Role) -> bool:
 def _volumes(role: Role, platform: Gke) -> list[tuple[str | None, Object]]:
     """Each with the path at which it is mounted."""
     volumes: list[tuple[str | None, Object]] = []
-    if claim := platform.volume_claim:
+    claim = platform.volume_claim
+    if claim:
         volumes.append((platform.volume_path, {"name": "shared", "persistentVolumeClaim": {"claimName": claim}}))
     folder = role.spec.checkpoint.anchors_dir
     if role.island and role.dials_syncer and folder and folder.startswith("/") and not platform.reaches(folder):

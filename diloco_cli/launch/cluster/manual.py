@@ -20,7 +20,8 @@ class ManualScheduler(Scheduler):
             print(f"On another machine, add --secrets=FOLDER with a copy of {self._run.secrets}.")
         alone = [role.name for role in roles if role.island and role.dials_syncer and len(_commands(role)) == 1]
         if alone:
-            network, secrets = self._spec.network, self._run.secrets
+            network = self._spec.network
+            secrets = self._run.secrets
             address = with_port(advertised_host(network), network.port)
             files = "token and certificate.pem" if network.uses_tls else "token"
             print(f"A machine that cannot reach the run's directory needs a folder with the {files} from {secrets}:")

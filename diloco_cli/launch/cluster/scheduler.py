@@ -53,7 +53,8 @@ class Role:
         if not self.island:
             return self.spec.syncer_host
         names = [island.name for island in self.spec.islands if island.pool == self.island.pool]
-        machines, place = self.spec.pools[self.island.pool].machines, 0 if self.island.extra else names.index(self.name)
+        machines = self.spec.pools[self.island.pool].machines
+        place = 0 if self.island.extra else names.index(self.name)
         return machines[place] if place < len(machines) else UNSET
 
     @property
@@ -152,7 +153,8 @@ def stem(spec: RunSpec) -> str:
 
 def announce(variables: Iterable[str], destination: str) -> None:
     """Names the user's own keys and variables before they leave this machine."""
-    if names := sorted(variables):
+    names = sorted(variables)
+    if names:
         print(f"Sending {', '.join(names)} to {destination}.", flush=True)
 
 

@@ -52,12 +52,15 @@ done
 
 class SlurmScheduler(Scheduler):
     def __init__(self, spec: RunSpec) -> None:
-        self._spec, self._platform, self._prefix = spec, cast(Slurm, spec.platform), f"{stem(spec)}-"
+        self._spec = spec
+        self._platform = cast(Slurm, spec.platform)
+        self._prefix = f"{stem(spec)}-"
 
     def problems(self) -> list[str]:
         tpus = [pool.accelerator for pool in self._spec.pools.values() if pool.slice.chip.platform == "tpu"]
         problems = [f"platform=slurm starts islands on CPUs and GPUs, not on {each}." for each in dict.fromkeys(tpus)]
-        if missing := [tool for tool in _TOOLS if not shutil.which(tool)]:
+        missing = [tool for tool in _TOOLS if not shutil.which(tool)]
+        if missing:
             return [*problems, f"Slurm's {', '.join(missing)} cannot be found on PATH."]
         try:
             self._jobs()
@@ -104,7 +107,8 @@ class SlurmScheduler(Scheduler):
             return [job for job, role, state, _ in self._jobs() if state in _ACTIVE and (not roles or role in roles)]
 
         deadline = time.monotonic() + _CANCEL_SECONDS
-        if jobs := active():
+        jobs = active()
+        if jobs:
             call(["scancel", "--quiet", *jobs])
         while jobs := active():
             if time.monotonic() >= deadline:
@@ -118,7 +122,9 @@ class SlurmScheduler(Scheduler):
         return [(job, name.removeprefix(self._prefix), state, reason) for job, state, name, reason in jobs]
 
     def _script(self, role: Role) -> str:
-        platform, failure, run = self._platform, role.spec.failure, RunDirectory(str(role.spec.run.dir))
+        platform = self._platform
+        failure = role.spec.failure
+        run = RunDirectory(str(role.spec.run.dir))
         command = [platform.python or sys.executable, "-P", "-m", "diloco_cli", *role.arguments]
         exports = [f"export {name}={shlex.quote(value)}" for name, value in role.environment.items()]
         # A queued island would only be given its nodes to find that the run has ended.
@@ -142,7 +148,8 @@ class SlurmScheduler(Scheduler):
         )
 
     def _options(self, role: Role) -> list[str]:
-        platform, shape = self._platform, role.island.shape if role.island else None
+        platform = self._platform
+        shape = role.island.shape if role.island else None
         values: dict[str, object] = {
             "job-name": role.job_name,
             "output": "/dev/null",  # whose name would be taken for a pattern

@@ -29,7 +29,8 @@ def launch(spec: RunSpec) -> int:
         return _write_draft(spec)
     run = scheduler_of(spec).directory()
     run.check_unused()
-    spec, before = _with_tracking_settled(placed(spec, run.path)), run.path.entries()
+    spec = _with_tracking_settled(placed(spec, run.path))
+    before = run.path.entries()
     plan = _approved(spec, used_tokens=0)
     _, spec, introduction = prepare(spec)
     try:
@@ -90,7 +91,8 @@ def _approved(spec: RunSpec, used_tokens: int) -> Plan:
 
 def confirm_together(specs: Sequence[RunSpec]) -> None:
     """One question for runs that are going to be submitted from other processes."""
-    if asked := [spec for spec in specs if _asks_first(spec)]:
+    asked = [spec for spec in specs if _asks_first(spec)]
+    if asked:
         hours = sum(Planner(spec).plan().chip_hours for spec in asked)
         _ask(f"Runs to submit: {len(asked)}. By the plan, they take up to {hours:,.1f} chip-hours. Go ahead?")
 
@@ -191,7 +193,8 @@ def _is_draft(spec: RunSpec) -> bool:
 
 def _write_draft(spec: RunSpec) -> int:
     folder = spec.run.dir if spec.run.dir and not is_url(spec.run.dir) else unused_path()
-    (run := RunDirectory(folder)).check_unused()
+    run = RunDirectory(folder)
+    run.check_unused()
     if spec.run.dir or not isinstance(spec.platform, Gke):
         spec = placed(spec, Location.of(spec.run.dir or folder))
     manifests = scheduler_of(spec).manifests(_without_values(_roles(spec, Planner(spec).plan())))

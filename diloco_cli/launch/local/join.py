@@ -42,7 +42,8 @@ def join(run: RunDirectory, spec: RunSpec, names: list[str], display: Display) -
                 if child.process.returncode and not (child.was_terminated or display.progress.end):
                     pool.plan_restart(role, child)
         _terminate(pool, spec.failure.progress_seconds, signals)
-    if reasons := [role.give_up_reason for role in roles if role.give_up_reason]:
+    reasons = [role.give_up_reason for role in roles if role.give_up_reason]
+    if reasons:
         raise DilocoError("\n".join(f"{give_up_reason[0].upper()}{give_up_reason[1:]}." for give_up_reason in reasons))
     return 128 + signals[0] if signals else 0
 

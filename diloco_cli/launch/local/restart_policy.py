@@ -60,7 +60,8 @@ class ProcessPool(contextlib.AbstractContextManager["ProcessPool"]):
     """No process outlives this context, nor this process."""
 
     def __init__(self, run: RunDirectory, spec: RunSpec, events: EventWriter) -> None:
-        self._failure, self._events = spec.failure, events
+        self._failure = spec.failure
+        self._events = events
         self._lifeline = os.pipe()
         self.spawner = Spawner(run, spec, self._lifeline[0])
         self._last_look = self._awake_since = clock.now()
@@ -90,13 +91,16 @@ class ProcessPool(contextlib.AbstractContextManager["ProcessPool"]):
     def exits(self) -> Iterator[tuple[RoleProcesses, Child]]:
         """When one host exits, the rest of its island is ended. Gives the host that is most likely the cause."""
         for role in self.roles.values():
-            if ended := [child for child in role.children.values() if not child.running]:
+            ended = [child for child in role.children.values() if not child.running]
+            if ended:
                 role.kill()
-                role.children, role.is_up = {}, False
+                role.children = {}
+                role.is_up = False
                 yield role, max(ended, key=lambda child: child.blame)
 
     def plan_restart(self, role: RoleProcesses, child: Child, wanted: bool = True) -> None:
-        failure, delay = self._failure, None
+        failure = self._failure
+        delay = None
         if child.process.wait() > 0 and not (child.was_preempted or role.has_worked):
             # An error of its own before it ever worked would only happen again.
             role.give_up_reason = f"while starting, {child.name} {child.outcome}"
@@ -138,7 +142,8 @@ class ProcessPool(contextlib.AbstractContextManager["ProcessPool"]):
         if now - self._last_look > _SLEEP_SECONDS:
             self.forgive_silence()
         self._last_look = now
-        if is_stuck := now - max(last_sign, self._awake_since) > seconds:
+        is_stuck = now - max(last_sign, self._awake_since) > seconds
+        if is_stuck:
             self._events.record("process_stuck", process=name, seconds=round(seconds))
         return is_stuck
 

@@ -70,13 +70,17 @@ class Supervisor(contextlib.AbstractContextManager["Supervisor"]):
     def __init__(
         self, run: RunDirectory, spec: RunSpec, pool: ProcessPool, display: Display, events: EventWriter
     ) -> None:
-        self._run, self._failure, self._pool, self._display = run, spec.failure, pool, display
+        self._run = run
+        self._failure = spec.failure
+        self._pool = pool
+        self._display = display
         self._quorum = min(spec.failure.quorum, spec.active_slots)
         self._chaos = FaultInjector(spec, display.progress, pool, self._pid_of, self._syncer_address, events)
         self._islands = [pool.add_island(each, self._chaos.detour(each.name)) for each in spec.islands]
         self._stop: Stop | None = None
         self._give_up = math.inf
-        self._next_probe, self._unwritable_since = 0.0, math.inf
+        self._next_probe = 0.0
+        self._unwritable_since = math.inf
 
     def __exit__(self, *_: object) -> None:
         self._chaos.close()
@@ -146,7 +150,8 @@ class Supervisor(contextlib.AbstractContextManager["Supervisor"]):
 
     def _probe_disk(self) -> None:
         """On a full disk no child can say what is wrong, not even in its log, or show that it is alive."""
-        if (now := time.monotonic()) >= self._next_probe:
+        now = time.monotonic()
+        if now >= self._next_probe:
             self._next_probe = now + _PROBE_SECONDS
             try:
                 self._run.check_writable()
@@ -204,7 +209,8 @@ class SyncerSupervisor(Supervisor):
             self._watch_shard(role)
 
     def _watch_shard(self, role: RoleProcesses) -> None:
-        shard, lease = self._display.progress.shards.get(role.name), self._syncers.lease
+        shard = self._display.progress.shards.get(role.name)
+        lease = self._syncers.lease
         if not (shard and shard.pid in role.pids):
             return self._pool.end_if_silent(role, role.started, self._failure.startup_seconds)
         if not role.is_working or shard.epoch == lease.epoch or not self._syncers.is_lease_live:

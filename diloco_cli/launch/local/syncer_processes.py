@@ -46,9 +46,11 @@ class SyncerProcesses:
 
     def follow(self) -> bool:
         """Whether a new epoch has begun."""
-        before, self.lease = self.lease, self._leases.current() or self.lease
+        before = self.lease
+        self.lease = self._leases.current() or self.lease
         lease = self.lease
-        if is_new := lease.epoch != before.epoch:
+        is_new = lease.epoch != before.epoch
+        if is_new:
             if (lease.host, lease.pid) == (before.host, before.pid):  # it has rolled the run back
                 self._alive.pop(before.epoch, None)
             else:
@@ -77,12 +79,14 @@ class SyncerProcesses:
     def _expire(self, epoch: int) -> None:
         """So that a successor need not wait for the leader lease of a process that has died."""
         with contextlib.suppress(StorageError):
-            if (last := self._leases.current()) and last.epoch == epoch and last.seconds:
+            last = self._leases.current()
+            if last and last.epoch == epoch and last.seconds:
                 self._leases.expire(last)
 
 
 def _running(pid: int) -> psutil.Process | None:
     with contextlib.suppress(psutil.Error):
-        if (process := psutil.Process(pid)).status() != psutil.STATUS_ZOMBIE:
+        process = psutil.Process(pid)
+        if process.status() != psutil.STATUS_ZOMBIE:
             return process
     return None

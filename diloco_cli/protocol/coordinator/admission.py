@@ -31,7 +31,8 @@ class Admission:
     restored: InitVar[RestoredState]
 
     def __post_init__(self, restored: RestoredState) -> None:
-        self._checkpoint, self._state = restored.checkpoint, restored.state
+        self._checkpoint = restored.checkpoint
+        self._state = restored.state
         self._was_rolled_back = restored.interventions.rollbacks > 0
         self._gathering = True
         self.deadline = math.inf
@@ -57,7 +58,8 @@ class Admission:
             briefly = min(self._settings.failure.gather_seconds, self._settings.failure.claim_seconds / 2)
             self.deadline = min(self.deadline, now + (briefly if self.has_survivors else self._rounds.gather_seconds))
         if now >= self.deadline:
-            self._gathering, self.deadline = False, math.inf
+            self._gathering = False
+            self.deadline = math.inf
 
     @property
     def has_survivors(self) -> bool:
@@ -81,7 +83,8 @@ class Admission:
 
     def _begin(self, activated: list[Member], now: float) -> Snapshot | None:
         """Sets the run going from the newest state there is. Returns the snapshot, if it goes on from one."""
-        state, snapshot = self._state, self._state.snapshot
+        state = self._state
+        snapshot = self._state.snapshot
         fleet = {member.name: member.hello.batch_size for member in activated}
         saved_fleet = snapshot and {name: each.batch_size for name, each in snapshot.holdings.items()}
         snapshot = snapshot if fleet == saved_fleet and not self.has_survivors else None
@@ -131,4 +134,6 @@ class Admission:
                 fetched=self._replication.sources_of(member),
             )
         if activated:
-            self.started, self._gathering, self.deadline = True, False, math.inf
+            self.started = True
+            self._gathering = False
+            self.deadline = math.inf

@@ -23,7 +23,9 @@ class CheckpointPolicy:
     """When the next one is due, and what failures lead to. `method=data_parallel` follows it too."""
 
     def __init__(self, settings: ProtocolSettings, epoch: int, record: Callable[..., None]) -> None:
-        self._settings, self._epoch, self._record = settings, epoch, record
+        self._settings = settings
+        self._epoch = epoch
+        self._record = record
         self._serial = 1
         self.due = math.inf
         self.errors: list[str] = []  # since the last success
@@ -59,9 +61,12 @@ class CheckpointPolicy:
 
     def take(self, state: CoordinatorState) -> tuple[str, CoordinatorState]:
         """The next one's name, and the state with what its retention depends on."""
-        name, self._serial, self.due = self.next_name, self._serial + 1, math.inf
+        name = self.next_name
+        self._serial = self._serial + 1
+        self.due = math.inf
         is_milestone = self._milestones is not None and self._milestones_within(state.tokens) > self._milestones
-        loss, self._eval_loss = self._eval_loss if self._settings.checkpoint.keep_best else None, None
+        loss = self._eval_loss if self._settings.checkpoint.keep_best else None
+        self._eval_loss = None
         return name, replace(state, eval_loss=loss, is_milestone=is_milestone)
 
     def succeeded(self, name: str, state: CoordinatorState, round: int) -> None:
@@ -70,12 +75,14 @@ class CheckpointPolicy:
         self._record("checkpoint", name=name, round=round, tokens=state.tokens)
 
     def failed(self, name: str, error: str, now: float) -> None:
-        self._first_failure, self._last_failure = self._first_failure if self.errors else now, now
+        self._first_failure = self._first_failure if self.errors else now
+        self._last_failure = now
         self.errors.append(error)
         self._record("checkpoint_failed", name=name, error=error)
 
     def _milestones_within(self, tokens: int) -> int:
-        return tokens // every if (every := self._settings.checkpoint.milestone_tokens) else 0
+        every = self._settings.checkpoint.milestone_tokens
+        return tokens // every if every else 0
 
     def outcome_of(self, stop: Stop) -> Stop:
         """How a run ends, once its last checkpoint has been tried."""
@@ -119,8 +126,11 @@ class Checkpointing(CheckpointPolicy):
         actions: ActionQueue,
     ) -> None:
         super().__init__(settings, epoch, actions.record)
-        self._replication, self._shards, self._fragments_per_part = replication, shards, fragments_per_part
-        self._optimizer_states, self._actions = dict(restored.optimizer_states), actions
+        self._replication = replication
+        self._shards = shards
+        self._fragments_per_part = fragments_per_part
+        self._optimizer_states = dict(restored.optimizer_states)
+        self._actions = actions
         self._saved_steps: dict[str, int] | None = restored.state.steps  # None once the schedule is this syncer's own
         self._current: _Saving | None = None
         self._milestones = self._milestones_within(restored.state.tokens)
@@ -181,7 +191,8 @@ class Checkpointing(CheckpointPolicy):
         saving.ordered_parts += 1
 
     def saved(self, member: Member, reply: Saved) -> None:
-        if (saving := self._current) and saving.name == reply.checkpoint and member in saving.awaited:
+        saving = self._current
+        if saving and saving.name == reply.checkpoint and member in saving.awaited:
             if reply.error is None:
                 saving.awaited.remove(member)
                 saving.islands.append(member.name)
@@ -192,7 +203,8 @@ class Checkpointing(CheckpointPolicy):
 
     def leave(self, member: Member) -> None:
         """A checkpoint can do without an island's optimizer state, but a snapshot is whole or nothing."""
-        if (saving := self._current) and member in saving.awaited:
+        saving = self._current
+        if saving and member in saving.awaited:
             saving.awaited.remove(member)
             saving.is_spoiled |= saving.state.snapshot is not None
             self._finish_if_complete()
@@ -208,10 +220,12 @@ class Checkpointing(CheckpointPolicy):
                 self.saved(member, late)
 
     def finished(self, outcome: Checkpointed, now: float) -> None:
-        saving, self._current = self._current, None
+        saving = self._current
+        self._current = None
         if saving is None:  # it was of the last epoch
             return
-        if error := saving.error or outcome.error:
+        error = saving.error or outcome.error
+        if error:
             self.failed(saving.name, error, now)
         elif not saving.is_spoiled:
             self._optimizer_states = outcome.optimizer_states
@@ -227,7 +241,8 @@ class Checkpointing(CheckpointPolicy):
         saving = self._current
         if saving and not saving.awaited and saving.saved_parts == saving.ordered_parts and not saving.is_finishing:
             saving.is_finishing = True
-            state, islands = None if saving.is_spoiled or saving.error else saving.state, tuple(sorted(saving.islands))
+            state = None if saving.is_spoiled or saving.error else saving.state
+            islands = tuple(sorted(saving.islands))
             self._actions.append(
                 FinishCheckpoint(saving.name, state, islands, tuple(saving.parts), saving.revisions_in_order)
             )

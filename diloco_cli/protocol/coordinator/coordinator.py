@@ -31,7 +31,10 @@ from diloco_cli.protocol.state import CoordinatorState, RestoredState
 class Coordinator:
     """Call `handle` with whatever has happened, and with nothing once `deadline` has come."""
 
-    _rounds_class, _leases_class, _escalation_class, _ending_class = Rounds, DataLeases, Escalation, Ending
+    _rounds_class = Rounds
+    _leases_class = DataLeases
+    _escalation_class = Escalation
+    _ending_class = Ending
 
     def __init__(
         self,
@@ -42,7 +45,8 @@ class Coordinator:
         bounds: PayloadBounds,
         shards: int = 1,
     ) -> None:
-        self._settings, self._epoch = settings, epoch
+        self._settings = settings
+        self._epoch = epoch
         self._actions = actions = act.ActionQueue()
         self.membership = Membership(settings, restored.state, now)
         self.shards = Shards(settings, epoch, shards, actions, now, self._fail)
@@ -118,7 +122,8 @@ class Coordinator:
                 self._escalation.link_timed(member, times.round_trip)
             case act.Checkpointed():
                 self._checkpoints.finished(event, now)
-                if failure := self._checkpoints.failure:
+                failure = self._checkpoints.failure
+                if failure:
                     self._fail(failure)
             case act.Stop():
                 self._ending.ask_to_stop(event, now)
@@ -147,7 +152,8 @@ class Coordinator:
         if connection in self.membership.members:
             return
         is_diverged = 0 < hello.epoch <= self._diverged_epoch
-        if objection := self.membership.objection(hello):
+        objection = self.membership.objection(hello)
+        if objection:
             self._actions.record("island_refused", island=hello.island, reason=objection)
             self._actions.append(act.Send(connection, m.Exit(failed=True, reason=f"refused: {objection}")))
         elif is_diverged:
@@ -155,7 +161,8 @@ class Coordinator:
         if objection or is_diverged or self.membership.is_stale(hello) or hello.epoch > self._epoch:
             self._actions.append(act.Disconnect(connection))
             return
-        if earlier := self.membership.named(hello.island):
+        earlier = self.membership.named(hello.island)
+        if earlier:
             self._lose(earlier, "it connected again", now)
         member = Member(hello, connection, self._actions, admitted=now, heard=now, progressed=now, step=hello.step)
         self.membership.admit(member)
@@ -197,7 +204,8 @@ class Coordinator:
                 member.paused = True
             case m.Evaluated(loss=loss) if self._evaluations.accept(member, message):
                 self._checkpoints.evaluated(loss)
-                if finding := self._policy.watch.evaluated(loss, self.ledger.tokens):
+                finding = self._policy.watch.evaluated(loss, self.ledger.tokens)
+                if finding:
                     self._diverge(finding)
             case m.Saved():
                 self._checkpoints.saved(member, message)
@@ -210,7 +218,8 @@ class Coordinator:
                 self._stepped(member, message, now)
             case m.Contribution() if member.training:
                 checked = replace(message, peak=peak) if math.isnan(peak) or peak > message.peak else message
-                if objection := self._faulty.objection_to_contribution(checked):
+                objection = self._faulty.objection_to_contribution(checked)
+                if objection:
                     self._refuse(member, objection, now, is_alone_in_it=False)
                 else:
                     self.rounds.accept(member, checked, now)
@@ -232,8 +241,10 @@ class Coordinator:
             self._refuse(member, objection, now, is_alone_in_it=True)
 
     def _tape(self, member: Member, journal: m.Journal) -> None:
-        incarnation, first = member.hello.incarnation, max(journal.first, self._taped[member.name].entries)
-        if news := journal.entries[first - journal.first :]:
+        incarnation = member.hello.incarnation
+        first = max(journal.first, self._taped[member.name].entries)
+        news = journal.entries[first - journal.first :]
+        if news:
             self._taped[member.name] = m.Origin(incarnation, first + len(news))
             self._actions.tape("journal", island=member.name, life=incarnation, first=first, entries=news)
 
@@ -292,7 +303,8 @@ class Coordinator:
         self.shards.check_deadlines()
         self._checkpoints.check_deadline(now)
         needed = 1 if self.rounds.draining else failure.quorum
-        lack, timeout = None, failure.outage_seconds
+        lack = None
+        timeout = failure.outage_seconds
         if not self.shards.is_complete:
             lack = f"{', '.join(self.shards.missing)} did not connect"
             timeout = max(timeout, failure.startup_seconds) + self._settings.queue_seconds
@@ -300,7 +312,8 @@ class Coordinator:
             lack = "no island had an intact model"
         elif len(self.membership.members) + len(self.membership.awaited) < needed:
             # Islands that a scheduler has taken back may all be in its queue again.
-            lack, timeout = f"fewer than {needed} islands were connected", timeout + self._settings.queue_seconds
+            lack = f"fewer than {needed} islands were connected"
+            timeout = timeout + self._settings.queue_seconds
         self._outage_deadline = min(self._outage_deadline, now + timeout) if lack else math.inf
         if now >= self._outage_deadline:
             self._fail(f"{lack} for {timeout:g} s")

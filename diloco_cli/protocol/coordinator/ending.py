@@ -43,7 +43,8 @@ class Ending:
 
     def ask_to_stop(self, stop: act.Stop, now: float) -> None:
         if not self.stop:
-            self.stop, self._asked_to_stop = stop, now
+            self.stop = stop
+            self._asked_to_stop = now
 
     def stop_at_once(self, stop: act.Stop) -> None:
         self.stop = self.stop or stop
@@ -61,7 +62,8 @@ class Ending:
 
     def advance(self, now: float) -> float:
         """Once training is over. Returns when it next has something to do."""
-        if successor := self.rollback or self._shards.next_epoch:
+        successor = self.rollback or self._shards.next_epoch
+        if successor:
             self._give_way(successor)
         elif self.stop:
             return self._wind_down(self.stop, now)

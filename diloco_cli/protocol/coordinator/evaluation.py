@@ -25,7 +25,9 @@ class Evaluations:
         self, settings: ProtocolSettings, membership: Membership, evaluated_tokens: int, actions: ActionQueue
     ) -> None:
         """`evaluated_tokens` is how far the run was when an earlier syncer last had it evaluated."""
-        self._settings, self._membership, self._actions = settings, membership, actions
+        self._settings = settings
+        self._membership = membership
+        self._actions = actions
         self._pending: _Pending | None = None
         self._ticket = 0
         self._last_tokens = evaluated_tokens

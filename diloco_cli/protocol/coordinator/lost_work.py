@@ -13,7 +13,8 @@ from diloco_cli.protocol.work_ledger import WorkLedger
 
 _TOLERATED_SHARE = 0.1
 # Work is judged over this long, so that the loss of one island, or one hiccup, raises no warning.
-_SPAN_CYCLES, _SPAN_SECONDS = 5, 20
+_SPAN_CYCLES = 5
+_SPAN_SECONDS = 20
 _REPEAT_SECONDS = 600
 
 
@@ -37,7 +38,10 @@ class LostWork:
     def __init__(
         self, settings: ProtocolSettings, membership: Membership, pacing: Pacing, actions: ActionQueue
     ) -> None:
-        self._method, self._membership, self._pacing, self._actions = settings.method, membership, pacing, actions
+        self._method = settings.method
+        self._membership = membership
+        self._pacing = pacing
+        self._actions = actions
         self._ledger = WorkLedger(settings.method.fragments)
         self._last_warning = -math.inf
         self._span: _Span | None = None
@@ -68,14 +72,18 @@ class LostWork:
         late = [member for member in self._membership.training if span.missed[member.name]]
         if not late or span.lost_to_faults > sum(span.missed.values()):
             return "islands are being lost with their unmerged steps. A lower method.period loses less with each"
-        worst, method, pacing = max(late, key=lambda member: span.missed[member.name]), self._method, self._pacing
-        link, step = worst.link, pacing.step_seconds
+        worst = max(late, key=lambda member: span.missed[member.name])
+        method = self._method
+        pacing = self._pacing
+        link = worst.link
+        step = pacing.step_seconds
         round_seconds = link.answer + pacing.sync_time.value
         if worst.excluded:
             return f"{worst.name} straggles, and rounds do not wait for it. Use failure.stragglers.action=report"
         if method.grace == 0:
             return "with method.grace=0, a round waits for nobody beyond its quorum. Raise method.grace"
-        if (needed := period_for(method, link)) > pacing.period_seconds and not pacing.follows(worst):
+        needed = period_for(method, link)
+        if needed > pacing.period_seconds and not pacing.follows(worst):
             remedy = "Compress more, or raise method.period" if method.follows_links else "Use method.overlap=auto"
             return f"the link of {worst.name} needs a period of {needed / step:.0f} steps. {remedy}"
         if not (method.follows_links or method.is_synchronous) and round_seconds > (method.overlap_steps - 1) * step:

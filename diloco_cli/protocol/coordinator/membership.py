@@ -115,9 +115,11 @@ class Membership:
 
     def objection(self, hello: Hello) -> str | None:
         """Why this island cannot be part of the run."""
-        if conflict := version_conflict(hello.protocol, PROTOCOL_VERSION):
+        conflict = version_conflict(hello.protocol, PROTOCOL_VERSION)
+        if conflict:
             return conflict
-        if difference := disagreement(self._settings.shared, hello.settings):
+        difference = disagreement(self._settings.shared, hello.settings)
+        if difference:
             return difference
         if len(hello.anchors) != self._settings.method.fragments:
             return f"it holds {len(hello.anchors)} fragments, not {self._settings.method.fragments}"
@@ -156,7 +158,8 @@ class Membership:
 
     def overdue(self, now: float) -> Iterator[tuple[Member, str]]:
         for member in list(self.members.values()):
-            if reason := why_overdue(self._settings.failure, member, now):
+            reason = why_overdue(self._settings.failure, member, now)
+            if reason:
                 yield member, reason
 
     @property

@@ -45,7 +45,9 @@ class Pacing:
     """Rounds follow the step time of the K-th fastest island, not its steps, so its death leaves no gap."""
 
     def __init__(self, settings: ProtocolSettings, membership: Membership, actions: ActionQueue) -> None:
-        self._settings, self._membership, self._actions = settings, membership, actions
+        self._settings = settings
+        self._membership = membership
+        self._actions = actions
         self._method = settings.method
         self._quorum = settings.failure.quorum
         self._timings: dict[Member, _IslandPace] = {}
@@ -68,7 +70,8 @@ class Pacing:
     def answered(self, member: Member, round: int, asked: float, now: float) -> None:
         timing = self._timings[member]
         timing.delays.append(now - asked)
-        timing.last_round, timing.last_answer = round, now
+        timing.last_round = round
+        timing.last_answer = now
 
     def expected(self, member: Member, round: int, asked: float) -> float:
         """Until when the grace window is put off for this island's answer."""
@@ -177,7 +180,8 @@ class LinkPacing(Pacing):
 
     def expected(self, member: Member, round: int, asked: float) -> float:
         """Its link needs time, and more while it works through earlier answers. The period stretches by that."""
-        timing, link = self._timings[member], member.link
+        timing = self._timings[member]
+        link = member.link
         if not (self._method.grace and self.follows(member)) or timing.last_round > round:
             return -math.inf
         return max(asked + link.answer, timing.last_answer + link.upload)

@@ -38,7 +38,8 @@ class RecoveryTimer:
             self._syncer.marks.append(now)
 
     def lost(self, member: Member, now: float, fault: float) -> None:
-        if recovery := self._awaiting(member):
+        recovery = self._awaiting(member)
+        if recovery:
             recovery.by, recovery.marks = None, recovery.marks[:2]
         elif member.training:
             self._islands[member.name] = _Recovery(member.name, [fault, now])
@@ -47,14 +48,16 @@ class RecoveryTimer:
         """The island whose place this one takes: its own earlier incarnation if it can, or the longest vacancy."""
         vacant = [recovery for recovery in self._islands.values() if recovery.by is None]
         own = [recovery for recovery in vacant if recovery.lost == member.name]
-        if (recovery := next(iter(own if member.hello.extra else own + vacant), None)) is None:
+        recovery = next(iter(own if member.hello.extra else own + vacant), None)
+        if recovery is None:
             return None
         recovery.by = member
         recovery.marks += [member.admitted - member.hello.age, member.admitted]
         return recovery.lost
 
     def stepped(self, member: Member, began: float) -> None:
-        if (recovery := self._awaiting(member)) and len(recovery.marks) < len(PHASES):
+        recovery = self._awaiting(member)
+        if recovery and len(recovery.marks) < len(PHASES):
             recovery.marks.append(began)
 
     def merged(self, members: list[Member], now: float) -> None:

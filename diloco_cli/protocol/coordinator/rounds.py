@@ -118,9 +118,11 @@ class Rounds:
                 by_member.pop(member, None)
 
     def accept(self, member: Member, contribution: Contribution, now: float) -> None:
-        number, fragment = contribution.round, self._settings.fragment(contribution.round)
+        number = contribution.round
+        fragment = self._settings.fragment(contribution.round)
         if number < self.closed:
-            if (asked := self._asked_late.get(fragment, {}).pop(member, None)) is not None:
+            asked = self._asked_late.get(fragment, {}).pop(member, None)
+            if asked is not None:
                 self.pacing.answered(member, number, asked, now)
             return
         if number >= self.completed + self._settings.method.fragments or member in self._rounds[number].answers:
@@ -128,7 +130,8 @@ class Rounds:
         if contribution.steps and contribution.base != self._base(number):
             return
         round = self._rounds[number]
-        round.answers[member], round.arrivals[member] = contribution, now
+        round.answers[member] = contribution
+        round.arrivals[member] = now
         if member in round.asked:
             self.pacing.answered(member, number, round.asked[member], now)
 
@@ -155,7 +158,9 @@ class Rounds:
     def publish(self, results: list[RowsMerged], now: float, save: str | None) -> list[Member]:
         """Sends the update to everyone, and returns the islands that were merged."""
         assert self._merging is not None, "a merge that nobody asked for"
-        closed, number, base = self._merging, self.completed, self._base(self.completed)
+        closed = self._merging
+        number = self.completed
+        base = self._base(self.completed)
         fragment = self._settings.fragment(number)
         revision = Revision(Version(self._epoch, number), sum(each.checksum for each in results) % CHECKSUM_MODULUS)
         contributions = list(closed.merged.values())
@@ -233,7 +238,8 @@ class Rounds:
         opening = math.inf if self.draining or self._is_too_near_the_budget() else max(now, self.pacing.next_opening)
         for member, lead in self.pacing.leads().items():
             for number in range(self.closed, self.completed + self._settings.method.fragments):
-                if (ahead := number - self._opened) >= 0:
+                ahead = number - self._opened
+                if ahead >= 0:
                     time = opening + ahead * self.pacing.interval - lead if lead else math.inf
                     if time > now:
                         next_time = min(next_time, time)
@@ -247,7 +253,8 @@ class Rounds:
     def _closing_time(self) -> tuple[float, str]:
         """When the oldest open round can close, given the answers so far, and why."""
         never = math.inf, ""
-        round, live = self._rounds[self.closed], len(self._membership.training)
+        round = self._rounds[self.closed]
+        live = len(self._membership.training)
         quorum = 1 if self.draining else self._settings.failure.quorum
         if not self.idle or live < quorum or round.opened is None:
             return never
@@ -269,7 +276,8 @@ class Rounds:
         return sorted(times)[self._settings.failure.quorum - 1]
 
     def _close(self, reason: str, now: float) -> None:
-        number, fragment = self.closed, self._settings.fragment(self.closed)
+        number = self.closed
+        fragment = self._settings.fragment(self.closed)
         round = self._rounds.pop(number)
         answers = round.answers
         self._asked_late[fragment] = {m: time for m, time in round.asked.items() if m not in answers}

@@ -66,7 +66,8 @@ class StepTimes:
         self._pooled.append(report)
         if sum(each.seconds for each in self._pooled) < self._sample_seconds:
             return False
-        pooled, self._pooled = self._pooled, []
+        pooled = self._pooled
+        self._pooled = []
         costs = [Cost(each.seconds, each.timing.data.seconds, each.timing.stalled.seconds) for each in pooled]
         self._samples.append(_sum(costs, sum(each.share for each in pooled)))
         if len(self._first) < _BASELINE_SAMPLES:
@@ -88,7 +89,9 @@ class StepTimes:
 
     def _current(self) -> Cost:
         """A lone long step is a pause. One is forgiven, and the rest are spread over a longer window."""
-        samples, calm, pauses = list(self._samples), list[Cost](), list[Cost]()
+        samples = list(self._samples)
+        calm = list[Cost]()
+        pauses = list[Cost]()
         totals = [0.0, *(each.total for each in samples), 0.0]
         for before, sample, after in zip(totals, samples, totals[2:], strict=False):
             (pauses if sample.total > 2 * max(before, after) else calm).append(sample)
@@ -112,7 +115,8 @@ def examine(times: StepTimes, others: Sequence[StepTimes], policy: Stragglers) -
     # An island that has become faster does not make the rest slow.
     slowdowns = [max(1.0, now.total / usual.total) for _, now, usual in measured] or [1.0]
     comparisons = [(*_compare(current.total / times.baseline.total, slowdowns, policy), times.baseline)]
-    if alike := [now for kind, now, _ in measured if kind == times.kind]:
+    alike = [now for kind, now, _ in measured if kind == times.kind]
+    if alike:
         comparisons.append((*_compare(current.total, [each.total for each in alike], policy), _median(alike)))
     is_outlier, slowdown, reference = max(comparisons)
     excess: dict[Cause, float] = {
@@ -127,7 +131,8 @@ def examine(times: StepTimes, others: Sequence[StepTimes], policy: Stragglers) -
 
 def _compare(own: float, others: list[float], policy: Stragglers) -> tuple[bool, float]:
     if policy.rule == "sigma":
-        center, deviation = statistics.fmean(others), statistics.pstdev(others)
+        center = statistics.fmean(others)
+        deviation = statistics.pstdev(others)
     else:
         center = statistics.median(others)
         deviation = statistics.median(abs(each - center) for each in others) / _MAD_PER_DEVIATION

@@ -40,16 +40,21 @@ class Escalation:
     ) -> None:
         """A long link that the rounds follow costs no work, and a replacement would have the same one."""
         self._is_link_followed = is_link_followed
-        self._settings, self._membership, self._leases, self._actions = settings, membership, leases, actions
+        self._settings = settings
+        self._membership = membership
+        self._leases = leases
+        self._actions = actions
         self._policy = policy = policy_for(settings.failure.stragglers, settings.share_cores)
         is_cautious = self._only_reports_by_default or settings.failure.on_fault == "stop"
         self._top = (_REPORT if is_cautious else _REPLACE) if policy.action == "auto" else LEVELS.index(policy.action)
         self._cases: dict[str, _Case] = {}
-        self._replacements, self._last_replacement = 0, -math.inf
+        self._replacements = 0
+        self._last_replacement = -math.inf
 
     def inherit(self, replacements: int, now: float) -> None:
         """Those of earlier syncers. Their clocks were others, so the cooldown starts again."""
-        self._replacements, self._last_replacement = replacements, now if replacements else -math.inf
+        self._replacements = replacements
+        self._last_replacement = now if replacements else -math.inf
 
     def admit(self, member: Member) -> None:
         if member.name not in self._cases or self._cases[member.name].incarnation != member.hello.incarnation:
@@ -87,7 +92,8 @@ class Escalation:
                 continue
             self._move(member, case, case.level + 1, now)
             if case.level == _REPLACE:
-                self._replacements, self._last_replacement = self._replacements + 1, now
+                self._replacements = self._replacements + 1
+                self._last_replacement = now
                 self._actions.append(CountReplacement())
                 member.send(m.Exit(False, "it straggles, and is replaced", blamed=self._host_name(member, case) or ""))
                 return [(member, True)]
@@ -149,6 +155,7 @@ class Escalation:
         return None  # nobody waits for its steps
 
     def _shorten_lease(self, member: Member, is_short: bool) -> None:
-        was_short, member.on_short_lease = member.on_short_lease, is_short
+        was_short = member.on_short_lease
+        member.on_short_lease = is_short
         if is_short and not was_short:
             self._leases.shorten(member)

@@ -38,9 +38,11 @@ def identity(
     spec: RunSpec, island: IslandSpec, incarnation: int, hosts: Sequence[str] = (), payload_bytes: int = 0
 ) -> Hello:
     """The part of its `Hello` that is the same on every connection."""
-    shape, train = island.shape, spec.train
+    shape = island.shape
+    train = spec.train
     own = {*train.keys_with(Fact.PER_ISLAND)} - {*train.keys_with(Fact.NOT_COMPILED), *Setup.__struct_fields__}
-    sizes, gpu = (shape.mesh.shown, shape.batch_size, shape.microbatches), spec.pools[island.pool].gpu
+    sizes = (shape.mesh.shown, shape.batch_size, shape.microbatches)
+    gpu = spec.pools[island.pool].gpu
     settings = train.model_dump(include=own) | {key: getattr(shape, key) for key in _OF_THE_SHAPE}
     setup = Setup(str(shape.slice), *sizes, settings, gpu.model_dump() if gpu else None)
     encoded = msgspec.json.encode(setup).decode()

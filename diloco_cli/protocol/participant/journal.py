@@ -14,7 +14,9 @@ _RUNS_IN_A_MESSAGE = 2**13  # which keeps it well within the limit on a header
 
 class JournalBuffer:
     def __init__(self, incarnation: int) -> None:
-        self._incarnation, self._count, self._unsent = incarnation, 0, 0
+        self._incarnation = incarnation
+        self._count = 0
+        self._unsent = 0
         self._most_runs = 1  # in any step
         self._entries: deque[m.Entry] = deque(maxlen=_KEPT_ENTRIES)
         self._tape_lines: deque[m.TapeLine] = deque(maxlen=_KEPT_ENTRIES)
@@ -51,5 +53,6 @@ class JournalBuffer:
     def send(self) -> list[Task]:
         news = tuple(itertools.islice(reversed(self._entries), self._unsent))[::-1]
         self._unsent = 0
-        first, size = self._count - len(news), max(1, _RUNS_IN_A_MESSAGE // self._most_runs)
+        first = self._count - len(news)
+        size = max(1, _RUNS_IN_A_MESSAGE // self._most_runs)
         return [m.Journal(first + at, news[at : at + size]) for at in range(0, len(news), size)]

@@ -32,7 +32,8 @@ class Step(NamedTuple):
 
 class Participant:
     def __init__(self, settings: ProtocolSettings, identity: m.Hello, checksums: list[int]) -> None:
-        self._settings, self._identity = settings, identity
+        self._settings = settings
+        self._identity = identity
         self.anchors: list[m.Revision | None] = [m.Revision(m.INITIAL, checksum) for checksum in checksums]
         self._saved_anchors = list(identity.saved_anchors or [None] * len(checksums))  # until they are saved over
         self.step = 0
@@ -40,7 +41,8 @@ class Participant:
         self._work_at_update = [Work()] * len(checksums)
         self._work_at_answer: dict[int, Work] = {}  # by fragment, until its anchor changes
         self._unsynced_steps = 0
-        self._cold_steps, self._highest_rate = 0, math.inf
+        self._cold_steps = 0
+        self._highest_rate = math.inf
         self._data = DataCursor()
         self._batch: Spans = ()  # of the step that is under way
         self._rate = 0.0
@@ -48,7 +50,8 @@ class Participant:
         self._usage = m.Usage(0, 0, 0)
         self._is_active = self._stopped = False
         self._epoch = 0
-        self._connection, self._transfers = -1, itertools.count(1)
+        self._connection = -1
+        self._transfers = itertools.count(1)
         self._forget_connection()
 
     @property
@@ -101,7 +104,8 @@ class Participant:
         if connection != self._connection:
             return []
         if isinstance(message, m.Welcome):
-            if conflict := m.version_conflict(m.PROTOCOL_VERSION, message.protocol):
+            conflict = m.version_conflict(m.PROTOCOL_VERSION, message.protocol)
+            if conflict:
                 return [m.Exit(failed=True, reason=conflict)]
             self._welcomed = message.epoch >= self._epoch
             if message.epoch > self._epoch:
@@ -251,7 +255,8 @@ class Participant:
 
     def _contribution(self, round: int) -> m.Contribution:
         fragment = self._settings.fragment(round)
-        revision, work = self.anchors[fragment], self._work - self._work_at_update[fragment]
+        revision = self.anchors[fragment]
+        work = self._work - self._work_at_update[fragment]
         if revision is None or not work.steps:
             return m.Contribution(round, self.step, self._has_ended)
         self._work_at_answer[fragment] = self._work
@@ -261,7 +266,8 @@ class Participant:
 
     def _apply(self, update: m.Update) -> list[Task]:
         fragment = self._settings.fragment(update.round)
-        if (request := self._requests.get(fragment)) and request.round <= update.round:
+        request = self._requests.get(fragment)
+        if request and request.round <= update.round:
             del self._requests[fragment]
         self._unsynced_steps = 0
         self._usage = update.usage
@@ -278,16 +284,19 @@ class Participant:
 
     def _install(self, change: m.Copy, is_merged: bool = False) -> list[Task]:
         """A syncer may take an island back to an older version. On one connection, versions only grow."""
-        fragment, held = change.fragment, self.anchors[change.fragment]
+        fragment = change.fragment
+        held = self.anchors[change.fragment]
         if held == change.revision or (
             held and fragment in self._changed_on_connection and held.version > change.revision.version
         ):
             return []
         if change.base is not None and held != change.base:
             return self.invalidate(fragment) if held else []
-        self.anchors[fragment], self._saved_anchors[fragment] = change.revision, None
+        self.anchors[fragment] = change.revision
+        self._saved_anchors[fragment] = None
         self._changed_on_connection.add(fragment)
-        work, answered = self._work, self._work_at_answer.pop(fragment, self._work)
+        work = self._work
+        answered = self._work_at_answer.pop(fragment, self._work)
         merged = answered if is_merged else work
         kept = self._settings.kept_progress if work.steps > merged.steps else 0.0
         # The steps of the overlap count with the next round, even where they are overwritten by design.

@@ -26,7 +26,8 @@ class CoordinatorWithShard:
     """For one epoch. A message to an island comes out once, with the shard's payload in it."""
 
     def __init__(self, coordinator: Coordinator, shard: SyncerShard) -> None:
-        self._coordinator, self._shard = coordinator, shard
+        self._coordinator = coordinator
+        self._shard = shard
         self._for_coordinator: list[act.Event] = [act.Received(_OWN_SHARD, shard.connect())]
 
     def handle(self, events: Iterable[SyncerEvent], now: float) -> list[SyncerAction]:
@@ -37,7 +38,8 @@ class CoordinatorWithShard:
             else:
                 self._for_coordinator.append(event)
         while True:
-            happened, self._for_coordinator = self._for_coordinator, []
+            happened = self._for_coordinator
+            self._for_coordinator = []
             for action in self._coordinator.handle(happened, now):
                 match action:
                     case act.Send(_, order) if isinstance(order, sm.Order):

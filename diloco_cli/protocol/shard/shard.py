@@ -26,7 +26,8 @@ class _Fragment(NamedTuple):
 
 class SyncerShard:
     def __init__(self, settings: ProtocolSettings, index: int = 0, incarnation: int = 0, address: str = "") -> None:
-        self._settings, self._identity = settings, (m.PROTOCOL_VERSION, index, incarnation, address)
+        self._settings = settings
+        self._identity = (m.PROTOCOL_VERSION, index, incarnation, address)
         self._fragments: dict[int, _Fragment] = {}
         # Merged, and maybe published by a coordinator that died before it could say so.
         self._unpublished: dict[int, _Fragment] = {}

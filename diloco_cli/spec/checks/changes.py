@@ -66,7 +66,8 @@ def _is_within(key: str, names: Collection[str]) -> bool:
 
 
 def _differences(stored: RunSpec, wanted: RunSpec, *allowed: Fact) -> Iterator[tuple[str, Any, Any]]:
-    before, after = stored.flattened(), wanted.flattened(*allowed)
+    before = stored.flattened()
+    after = wanted.flattened(*allowed)
     # Another option of a group differs in many keys, and its name says it all.
     replaced = [key for key in after if key.endswith(".name") and key != "run.name" and before.get(key) != after[key]]
     for key, value in after.items():

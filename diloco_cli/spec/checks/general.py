@@ -36,7 +36,8 @@ def _adapter_fits_the_model(spec: RunSpec) -> Iterator[str]:
 
 def _optimizer_state_can_decay(spec: RunSpec) -> Iterator[str]:
     for key in ("b1", "b2", "momentum") if spec.optimizer.state_dtype == "bfloat16" else ():
-        if (decay := getattr(spec.optimizer, key, 0)) > 0.99:
+        decay = getattr(spec.optimizer, key, 0)
+        if decay > 0.99:
             yield (
                 f"optimizer.{key}={decay:g} needs optimizer.state_dtype=float32: in bfloat16 so slow a decay is "
                 "rounded away. Or use at most 0.99."
@@ -44,7 +45,8 @@ def _optimizer_state_can_decay(spec: RunSpec) -> Iterator[str]:
 
 
 def _decay_follows_the_warm_up(spec: RunSpec) -> Iterator[str]:
-    warmup, decay = spec.optimizer.warmup_share, spec.optimizer.decay_share
+    warmup = spec.optimizer.warmup_share
+    decay = spec.optimizer.decay_share
     if spec.optimizer.schedule == "wsd" and warmup + decay > 1:
         yield f"optimizer.warmup_share={warmup:g} and optimizer.decay_share={decay:g} must add up to at most 1."
 
@@ -57,12 +59,14 @@ def _weights_match_paths(spec: RunSpec) -> Iterator[str]:
 
 def _deadlines_agree(spec: RunSpec) -> Iterator[str]:
     progress = spec.failure.progress_seconds
-    if progress < (heartbeat := spec.failure.heartbeat_seconds):
+    heartbeat = spec.failure.heartbeat_seconds
+    if progress < heartbeat:
         yield (
             f"failure.progress_seconds={progress:g} must be at least failure.heartbeat_seconds={heartbeat:g}: "
             "a silent island makes no progress either."
         )
-    if progress <= (padding := spec.train.min_step_seconds):
+    padding = spec.train.min_step_seconds
+    if progress <= padding:
         yield (
             f"failure.progress_seconds={progress:g} must exceed train.min_step_seconds={padding:g}, "
             "or every step counts as stuck."

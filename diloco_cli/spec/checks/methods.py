@@ -11,7 +11,8 @@ _MAX_LEASED_SPANS = 2**16
 
 
 def _overlap_ends_in_time(spec: RunSpec) -> Iterator[str]:
-    overlap, period = spec.method.overlap_steps, spec.method.period
+    overlap = spec.method.overlap_steps
+    period = spec.method.period
     if overlap >= period and not spec.method.follows_links:
         yield (
             f"method.overlap={overlap} must be less than method.period={period}: "
@@ -21,12 +22,14 @@ def _overlap_ends_in_time(spec: RunSpec) -> Iterator[str]:
 
 def _diloco_is_whole(spec: RunSpec) -> Iterator[str]:
     for key, fixed in (("fragments", 1), ("overlap", 0)):
-        if (value := getattr(spec.method, key)) != fixed:
+        value = getattr(spec.method, key)
+        if value != fixed:
             yield f"method.{key}={value} must be {fixed} under method=diloco. Use method=streaming to change it."
 
 
 def _quorum_is_reachable(spec: RunSpec) -> Iterator[str]:
-    quorum, count = spec.failure.quorum, spec.active_slots
+    quorum = spec.failure.quorum
+    count = spec.active_slots
     if quorum > count:
         yield f"failure.quorum={quorum} can never be met by {count} islands. Use at most {count}."
     if spec.simulate.islands and quorum > spec.simulate.islands:

@@ -11,7 +11,8 @@ from diloco_cli.spec.topology import Fleet
 
 
 def _syncer_can_be_found(spec: RunSpec) -> Iterator[str]:
-    platform, network = spec.platform, spec.network
+    platform = spec.platform
+    network = spec.network
     if isinstance(platform, Gke | Ssh | Manual) and spec.method.has_syncer and not network.port:
         yield f"network.port=0 would change with each syncer. With platform={platform.name}, choose one."
     if isinstance(platform, Gke) and is_loopback(network.host):
@@ -39,7 +40,8 @@ def _links_can_be_shaped(spec: RunSpec) -> Iterator[str]:
 
 
 def _virtual_run_is_whole(spec: RunSpec) -> Iterator[str]:
-    if not isinstance(platform := spec.platform, Virtual):
+    platform = spec.platform
+    if not isinstance(platform, Virtual):
         return
     for key in (key for key in ("hours", "islands", "tape") if getattr(spec.simulate, key)):
         yield f"simulate.{key} has no effect with platform=virtual, which trains the topology's islands to the budget."
@@ -50,7 +52,8 @@ def _virtual_run_is_whole(spec: RunSpec) -> Iterator[str]:
 
 
 def _gke_settings_agree(spec: RunSpec) -> Iterator[str]:
-    if not isinstance(platform := spec.platform, Gke):
+    platform = spec.platform
+    if not isinstance(platform, Gke):
         return
     if (platform.volume_claim is None) != (platform.volume_path is None):
         yield "platform.volume_claim and platform.volume_path go together. Set both, or neither."
@@ -65,7 +68,8 @@ def _ssh_has_its_machines(spec: RunSpec) -> Iterator[str]:
         yield "platform=ssh needs a topology whose pools list their hosts, such as topology=rented."
         return
     for name, islands in Counter(island.pool for island in spec.islands if spec.method.has_syncer).items():
-        pool, key = spec.pools[name], f"topology.pools.{name}"
+        pool = spec.pools[name]
+        key = f"topology.pools.{name}"
         if not pool.machines:
             yield f"{key}.hosts has no machine. Set it with '{key}.hosts=[USER@HOST]'."
         elif len(pool.machines) != islands:
@@ -79,7 +83,8 @@ def _ssh_has_its_machines(spec: RunSpec) -> Iterator[str]:
 
 
 def _ssh_has_its_syncer(spec: RunSpec) -> Iterator[str]:
-    if not isinstance(platform := spec.platform, Ssh):
+    platform = spec.platform
+    if not isinstance(platform, Ssh):
         return
     if not spec.method.has_syncer:
         yield "method=data_parallel needs open ports between its hosts. Use another method, or platform=manual."
@@ -87,7 +92,8 @@ def _ssh_has_its_syncer(spec: RunSpec) -> Iterator[str]:
         yield f"topology.syncer_shards={len(spec.shards)} cannot be started over SSH. Use 1, or platform=manual."
     if spec.network.certificate:
         yield "network.certificate has no use with platform=ssh, which hands each host the run's own. Leave it unset."
-    folder, host = spec.run.dir or "", platform.syncer_host
+    folder = spec.run.dir or ""
+    host = platform.syncer_host
     if host and folder and ("://" not in folder or (folder.startswith("ssh://") and host_and_path(folder)[0] != host)):
         yield (
             f"A syncer on {host} cannot reach run.dir={folder}. Leave run.dir unset, or use ssh://{host}/~/FOLDER "

@@ -20,7 +20,8 @@ _AXIS_NOUNS = {
 
 def _mesh_covers_devices(spec: RunSpec, name: str) -> Iterator[str]:
     pool = spec.pools[name]
-    mesh, devices = spec.mesh_of(pool), pool.slice.devices
+    mesh = spec.mesh_of(pool)
+    devices = pool.slice.devices
     axes = " x ".join(f"{spec.key_of(name, f'mesh.{axis}')}={size}" for axis, size in mesh.shown.items())
     fills = sum(size == -1 for size in mesh.sizes.values())
     fills_a_slice = fills and devices % mesh.fixed_devices == 0
@@ -45,11 +46,13 @@ def _filled_mesh(spec: RunSpec, name: str) -> Mesh:
 def _mesh_divides_model(spec: RunSpec, name: str) -> Iterator[str]:
     """A vocabulary need not divide, since a pretrained one cannot be changed: its tables are then not split."""
     parts = {axis: count for axis, count in spec.model.architecture().axis_sizes().items() if axis != "vocab"}
-    if (size := _filled_mesh(spec, name).expert) > 1 and not spec.has_experts:
+    size = _filled_mesh(spec, name).expert
+    if size > 1 and not spec.has_experts:
         yield f"{spec.key_of(name, 'mesh.expert')}={size} needs a model with experts, and {spec.model.name} has none."
     for mesh_axis, size in _filled_mesh(spec, name).sizes.items():
         split = {axis: count for axis, count in parts.items() if mesh_axis in MESH_AXES.get(axis, ())}
-        if uneven := [f"{count} {_AXIS_NOUNS.get(axis, axis)}" for axis, count in split.items() if count % size]:
+        uneven = [f"{count} {_AXIS_NOUNS.get(axis, axis)}" for axis, count in split.items() if count % size]
+        if uneven:
             yield (
                 f"{spec.key_of(name, f'mesh.{mesh_axis}')}={size} does not divide the {uneven[0]} of "
                 f"{spec.model.name}. Use {one_of(divisors(math.gcd(*split.values())))}."
@@ -57,7 +60,8 @@ def _mesh_divides_model(spec: RunSpec, name: str) -> Iterator[str]:
 
 
 def _mesh_divides_batch(spec: RunSpec, name: str) -> Iterator[str]:
-    mesh, shape = _filled_mesh(spec, name), spec.shape_of(spec.pools[name])
+    mesh = _filled_mesh(spec, name)
+    shape = spec.shape_of(spec.pools[name])
     if shape.batch_size % (parts := mesh.batch_shards * shape.microbatches):
         axes = " x ".join(f"mesh.{axis}={size}" for axis, size in mesh.shown.items() if axis in MESH_AXES["batch"])
         yield (

@@ -12,7 +12,8 @@ _MIN_CLAIM_SECONDS_IN_A_BUCKET = 5  # a leader lease is renewed five times, and 
 
 
 def _run_dir_suits_platform(spec: RunSpec) -> Iterator[str]:
-    if "://" not in (path := spec.run.dir or ""):
+    path = spec.run.dir or ""
+    if "://" not in path:
         return
     if isinstance(spec.platform, OnThisMachine | Slurm):
         yield f"run.dir={path} is a URL. With platform={spec.platform.name}, use a directory."

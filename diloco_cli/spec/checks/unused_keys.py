@@ -10,7 +10,8 @@ from diloco_cli.spec.topology import OWN_TRAIN_KEYS
 
 def unused_keys(spec: RunSpec) -> dict[str, str]:
     """Each with the reason."""
-    unused, needing_syncer = {}, set(spec.keys_with(Fact.NEEDS_SYNCER)) - {"failure.stragglers"}
+    unused = {}
+    needing_syncer = set(spec.keys_with(Fact.NEEDS_SYNCER)) - {"failure.stragglers"}
     for key in (*OWN_TRAIN_KEYS, *(f"mesh.{axis}" for axis in spec.mesh.sizes)):
         places = [spec.key_of(pool, key) for pool in spec.pools]
         if all(place.startswith("topology.") for place in places):

@@ -47,7 +47,8 @@ def validate(
     Outside the sections that are `needed`, what only a launch reads may be unset. Without `imports_model`, the
     model's class is not looked for, and so the rules across keys are not checked.
     """
-    is_draft = isinstance(platform := config.get("platform"), Mapping) and platform.get("submit") is False
+    platform = config.get("platform")
+    is_draft = isinstance(platform, Mapping) and platform.get("submit") is False
     is_for_launch = "platform" in needed and not config.get("dry_run")
     config = RunSpec.with_added_keys(dict(config))
     config = _with_stand_ins(config, () if config.get("dry_run") or (is_draft and needed == TO_LAUNCH) else needed)
@@ -152,7 +153,8 @@ def _section(name: str, variants: tuple[type[Section], ...], values: object, pro
     variant, *others = [each for each in variants if issubclass(each, PlugIn) == (TARGET in values)] or variants
     if others:
         by_name = {_variant_name(each): each for each in (variant, *others)}
-        if (chosen := str(values.get("name"))) not in by_name:
+        chosen = str(values.get("name"))
+        if chosen not in by_name:
             raise InputError(f"{name}.name={chosen} must be {one_of(by_name)}.")
         variant = by_name[chosen]
     given = {str(key): value for key, value in values.items() if value != MISSING}
@@ -205,7 +207,8 @@ def _unknown_key(key: str) -> str:
             return f"{key} is not a key. Use {one_of(keys)}."
     siblings = [each for name, each in every_key if name == section] if section else RunSpec.model_fields
     ours = [ours for ours, theirs in _NAMES_ELSEWHERE.items() if last in theirs]
-    if elsewhere := dict.fromkeys(ours + [f"{name}.{each}" for name, each in every_key if each == last]):
+    elsewhere = dict.fromkeys(ours + [f"{name}.{each}" for name, each in every_key if each == last])
+    if elsewhere:
         return f"{key} is not a key. Did you mean {one_of(elsewhere)}?"
     siblings = [each for each in siblings if each != "name" or section == "run"]  # the rest follow from an option
     if not siblings:

@@ -16,7 +16,8 @@ def check_holds_a_run(folder: Location) -> None:
     probe = folder / temporary_name("probe")
     with as_bad_input("run.dir="):
         try:
-            if problem := _problem_with_conditional_writes(probe):
+            problem = _problem_with_conditional_writes(probe)
+            if problem:
                 raise InputError(
                     f"run.dir={folder} is in a store that {problem}. A run needs them, so that only one syncer "
                     "writes to it. Use another store or a newer version of this one. It can still hold the data."

@@ -51,7 +51,8 @@ def filesystem(path: str) -> Any:
 
     set_up(path)
     with reporting(path, "reached"):
-        store = fsspec.filesystem(protocol := _protocol(path))
+        protocol = _protocol(path)
+        store = fsspec.filesystem(protocol)
     if protocol in EXTRAS and (bucket := "/".join(path.split("/")[:3])) not in _found_buckets:
         _find_bucket(store, bucket, path)
         _found_buckets.add(bucket)
@@ -75,7 +76,8 @@ def _find_bucket(store: Any, bucket: str, path: str) -> None:
 
 def environment_for(paths: Iterable[str]) -> dict[str, str]:
     """The variables with which another machine reaches these paths as this one does. They hold secrets."""
-    if not (url := next((path for path in paths if _protocol(path) == "s3"), None)):
+    url = next((path for path in paths if _protocol(path) == "s3"), None)
+    if not url:
         return {}
     set_up(url)
     from diloco_cli.store.buckets import s3
@@ -96,7 +98,8 @@ def reporting(path: str, action: str) -> Iterator[None]:
 
 def access_failure(path: str, error: BaseException, action: str) -> RefusalError | OutageError | None:
     """If the error, or one that led to it, says nothing about the file: only that the store kept it from us."""
-    extra, cause = EXTRAS.get(_protocol(path), ""), error
+    extra = EXTRAS.get(_protocol(path), "")
+    cause = error
     while True:
         words = " ".join(str(cause).split()).partition(" [")[0][:300].rstrip(".")  # tensorstore appends its specs
         status = getattr(cause, "code", None)

@@ -40,7 +40,8 @@ class S3FileSystem(s3fs.S3FileSystem):  # type: ignore[misc]
     retries = 3  # of s3fs, around those of botocore: for a download that breaks off, and for a conflict
 
     def __init__(self, **options: Any) -> None:
-        region = {"region_name": name} if (name := os.environ.get("AWS_REGION")) else {}  # botocore does not read it
+        name = os.environ.get("AWS_REGION")
+        region = {"region_name": name} if name else {}  # botocore does not read it
         options["config_kwargs"] = _CLIENT_SETTINGS | region | options.get("config_kwargs", {})
         options.setdefault("fixed_upload_size", True)  # R2 takes no other parts
         super().__init__(**options)
@@ -105,7 +106,8 @@ def _tensorstore_settings(_variables: object) -> dict[str, Any]:
     # Without this, it would wait for ever on a connection that has gone silent.
     os.environ.setdefault("TENSORSTORE_CURL_LOW_SPEED_TIME_SECONDS", "60")
     session = botocore.session.Session()
-    if authorities := session.get_config_variable("ca_bundle"):
+    authorities = session.get_config_variable("ca_bundle")
+    if authorities:
         os.environ.setdefault("TENSORSTORE_CA_BUNDLE", authorities)
     # Beyond AWS it would imitate conditional writes, in a way that never ends on some stores.
     spec: dict[str, Any] = {"use_conditional_write": True}
@@ -114,7 +116,8 @@ def _tensorstore_settings(_variables: object) -> dict[str, Any]:
         spec["aws_credentials"] = {"type": "environment"}
     elif "aws_access_key_id" in session.get_scoped_config() and "AWS_WEB_IDENTITY_TOKEN_FILE" not in os.environ:
         spec["aws_credentials"] = {"type": "profile"}
-    if endpoint := _endpoint(session):
+    endpoint = _endpoint(session)
+    if endpoint:
         spec |= {"endpoint": endpoint.rstrip("/"), "aws_region": _region(session) or "us-east-1"}
     return spec
 
@@ -123,7 +126,8 @@ def environment() -> dict[str, str]:
     """This machine's credentials, region and endpoint, wherever it has them from."""
     session = botocore.session.Session()
     try:
-        if (credentials := session.get_credentials()) is None:
+        credentials = session.get_credentials()
+        if credentials is None:
             raise botocore.exceptions.NoCredentialsError
         keys = credentials.get_frozen_credentials()
     except _NO_CREDENTIALS as error:

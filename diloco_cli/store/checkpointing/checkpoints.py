@@ -29,7 +29,9 @@ PARAMETER_PREFIX = "params."  # in an island's folder, beside its optimizer stat
 
 is_checkpoint_name = re.compile("[0-9]+-[0-9]+").fullmatch  # an epoch and a number
 
-_MANIFEST, _FILE_LIST, _SET_ASIDE = "manifest.json", ".files.json", "set_aside"
+_MANIFEST = "manifest.json"
+_FILE_LIST = ".files.json"
+_SET_ASIDE = "set_aside"
 _PUBLISHED = "published"  # tells a manifest that was lost from one that was never written
 _FINAL = "final"
 
@@ -151,7 +153,8 @@ class Checkpoints:
         except StorageError:
             raise
         except Exception as error:  # Orbax raises plain Exceptions too
-            if failure := access_failure(str(self.directory / name / folder), error, "read"):
+            failure = access_failure(str(self.directory / name / folder), error, "read")
+            if failure:
                 raise failure from None
             for path in (self.directory / name).files(folder):  # Orbax takes a file that it may not read for absent
                 (self.directory / name / path).read(0, 1)
@@ -177,7 +180,8 @@ class Checkpoints:
 
     def publish(self, name: str, manifest: CheckpointManifest) -> None:
         """The manifest takes up the lists of files that the writers have left."""
-        folder, writers = self.directory / name, (*manifest.parts, *manifest.islands)
+        folder = self.directory / name
+        writers = (*manifest.parts, *manifest.islands)
         lists = [each for each in folder.entries() if each.endswith(_FILE_LIST) and each.partition(".")[0] in writers]
         files: dict[str, Any] = {}
         for each in lists:
@@ -199,10 +203,13 @@ class Checkpoints:
         self._remove(self._names()[:-keep])
 
     def entry(self, name: str) -> StoredCheckpoint | None:
-        folder, manifest, note = self.directory / name, None, None
+        folder = self.directory / name
+        manifest = None
+        note = None
         present = folder.entries()
         try:
-            if fields := read_document(folder / _MANIFEST, "checkpoint"):
+            fields = read_document(folder / _MANIFEST, "checkpoint")
+            if fields:
                 manifest = msgspec.convert(fields, CheckpointManifest)
             elif _PUBLISHED in present and _PUBLISHED in folder.entries():  # and it is not being pruned
                 note = f"{_MANIFEST} is missing"

@@ -40,8 +40,11 @@ class SavedRows:
     """One portion of the fragments in a checkpoint. Only the chunks that hold its rows are read."""
 
     def __init__(self, checkpoints: Checkpoints, name: str, portion: Portion) -> None:
-        self._checkpoints, self.name, self._portion = checkpoints, name, portion
-        if not ((entry := checkpoints.entry(name)) and entry.manifest):
+        self._checkpoints = checkpoints
+        self.name = name
+        self._portion = portion
+        entry = checkpoints.entry(name)
+        if not (entry and entry.manifest):
             raise checkpoints.damaged(name, "it has no manifest")
         self._manifest = entry.manifest
         self._verified: set[str] = set()
@@ -54,7 +57,8 @@ class SavedRows:
 
     def read(self, fragment: int, kind: str) -> Values | None:
         """One of the fields of a `FragmentState`. A plug-in's optimizer has a state of any size, or none."""
-        array, own = array_name(fragment, kind), self._portion
+        array = array_name(fragment, kind)
+        own = self._portion
         values = np.empty(own.size, np.float32)
         for folder, saved in self._sources(fragment).items():
             with self._checkpoints.reading(self.name, folder) as path:

@@ -18,7 +18,8 @@ from diloco_cli.store.buckets.object_stores import is_url, set_up
 _CHUNK_BYTES = 32 * 2**20  # by default a shard is one chunk and a file holds many, and each is buffered whole
 _PORTION_BYTES = 2**28
 _INDEX = "manifest.ocdbt"  # of all arrays. Each host writes one for its own, and the first host merges them
-_FIRST_HOST, _SECOND_HOST = "ocdbt.process_0", "ocdbt.process_1"
+_FIRST_HOST = "ocdbt.process_0"
+_SECOND_HOST = "ocdbt.process_1"
 
 
 def write(path: str, arrays: Mapping[str, Any]) -> bool:
@@ -73,7 +74,8 @@ def read_slices(path: str, name: str, slices: Sequence[slice], may_be_absent: bo
     whole = array.shape[0]
     for start, stop, _ in (each.indices(whole) for each in slices):
         values = np.empty(stop - start, array.dtype.numpy_dtype)
-        for at in range(start, stop, step := _PORTION_BYTES // 8):  # all that is read at once is held twice
+        step = _PORTION_BYTES // 8
+        for at in range(start, stop, step):  # all that is read at once is held twice
             values[at - start : at - start + step] = array[at : min(at + step, stop)].read().result()
         yield values
 
@@ -111,7 +113,8 @@ def _take_folder_names_literally() -> None:
 
 def _in_portions(like: Mapping[str, Any]) -> list[list[str]]:
     """Orbax holds all that it reads in one call twice."""
-    portions, size = defaultdict[int, list[str]](list), 0
+    portions = defaultdict[int, list[str]](list)
+    size = 0
     for name, each in like.items():
         size += each.size * each.dtype.itemsize
         portions[size // _PORTION_BYTES].append(name)

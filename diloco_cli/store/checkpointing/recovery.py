@@ -26,7 +26,9 @@ class Recovery:
     """Only the holder of the leader lease, or a resume, may use it."""
 
     def __init__(self, run: RunDirectory, record: Callable[..., None] = lambda *_, **_fields: None) -> None:
-        self._file, self._checkpoints, self._record = run.interventions, Checkpoints(run.checkpoints), record
+        self._file = run.interventions
+        self._checkpoints = Checkpoints(run.checkpoints)
+        self._record = record
         self._evaluated = run.evaluated
         self._unverified: str | None = None
 
@@ -40,7 +42,8 @@ class Recovery:
 
     def starting_point(self, check: Check = damage_to_training) -> StartingPoint:
         name, manifest = self._newest_intact(self._checkpoints.entries(), check)
-        state, interventions = manifest.state if manifest else CoordinatorState(), self._read()
+        state = manifest.state if manifest else CoordinatorState()
+        interventions = self._read()
         if not self._checkpoints.last_good():  # there is nothing earlier to go back to
             state = state.as_good()
         evaluated = read_if_intact(self._evaluated, "evaluated") or {"tokens": state.tokens}
@@ -50,7 +53,8 @@ class Recovery:
     def roll_back(self, order: RollBack, epoch: int) -> None:
         """The next epoch then starts from a good checkpoint, with the data that comes after all that was leased."""
         name, manifest = self._newest_within(order.good_tokens)
-        state, before = manifest.state if manifest else CoordinatorState(), self._read()
+        state = manifest.state if manifest else CoordinatorState()
+        before = self._read()
         set_aside = self._checkpoints.go_back_to(name, "training diverged")
         self._write(before.with_rollback(PastRollback(epoch, name, order.frontier)))
         self._record(
@@ -91,7 +95,8 @@ class Recovery:
         """Damaged ones that are newer are set aside, so that every other reader agrees."""
         damaged: dict[str, str] = {}
         for entry in reversed([each for each in entries if not each.set_aside]):
-            if damage := check(self._checkpoints, entry):
+            damage = check(self._checkpoints, entry)
+            if damage:
                 damaged[entry.name] = damage
                 continue
             for name, damage in damaged.items():

@@ -63,7 +63,9 @@ class SavedModel:
         self._manifest = entry.manifest
 
     def _rows_of_chosen(self) -> Iterator[Rows]:
-        name, manifest, load = self._name, self._manifest, self._checkpoints.load
+        name = self._name
+        manifest = self._manifest
+        load = self._checkpoints.load
         as_numpy = np.empty((), np.float32)
         for tensor in () if manifest.revisions else manifest.tensors:  # data-parallel: its one island holds the model
             (values,) = load(name, manifest.islands[0], {PARAMETER_PREFIX + tensor.name: as_numpy}).values()

@@ -12,7 +12,8 @@ Check = Callable[[Checkpoints, StoredCheckpoint], str | None]
 
 
 def damage_to_anything(checkpoints: Checkpoints, entry: StoredCheckpoint) -> str | None:
-    if not (manifest := entry.manifest):
+    manifest = entry.manifest
+    if not manifest:
         return entry.note
     # An island that cannot reach the run's directory has saved on a disk of its own.
     islands = (each for each in manifest.islands if manifest.files or checkpoints.has(entry.name, each))
@@ -20,23 +21,27 @@ def damage_to_anything(checkpoints: Checkpoints, entry: StoredCheckpoint) -> str
 
 
 def damage_to_training(checkpoints: Checkpoints, entry: StoredCheckpoint) -> str | None:
-    return _damage(checkpoints, entry.name, each, each.needed_folders) if (each := entry.manifest) else entry.note
+    each = entry.manifest
+    return _damage(checkpoints, entry.name, each, each.needed_folders) if each else entry.note
 
 
 def damage_beside_rows(checkpoints: Checkpoints, entry: StoredCheckpoint) -> str | None:
     """To training, but for the syncer's folders."""
-    if not (manifest := entry.manifest):
+    manifest = entry.manifest
+    if not manifest:
         return entry.note
     return _damage(checkpoints, entry.name, manifest, {*manifest.needed_folders} - {*manifest.parts})
 
 
 def damage_to_model(checkpoints: Checkpoints, entry: StoredCheckpoint) -> str | None:
-    return _damage(checkpoints, entry.name, each, each.model_folders) if (each := entry.manifest) else entry.note
+    each = entry.manifest
+    return _damage(checkpoints, entry.name, each, each.model_folders) if each else entry.note
 
 
 def verify_folder(checkpoints: Checkpoints, name: str, folder: str) -> None:
     """For a process that is about to load it. An island's scratch folder has no manifest to compare with."""
-    manifest = entry.manifest if (entry := checkpoints.entry(name)) else None
+    entry = checkpoints.entry(name)
+    manifest = entry.manifest if entry else None
     if manifest and manifest.files and (damage := _damage(checkpoints, name, manifest, [folder])):
         raise checkpoints.damaged(name, damage)
 
@@ -47,12 +52,14 @@ def choose(checkpoints: Checkpoints, name: str | None, remedy: str, *checks: Che
     The newest must pass the first of the `checks`, and one that is named only the last.
     """
     entries = [each for each in reversed(checkpoints.entries()) if name or not each.set_aside]
-    if not (chosen := next((each for each in entries if name in (None, each.name)), None)):
+    chosen = next((each for each in entries if name in (None, each.name)), None)
+    if not chosen:
         if name:
             known = ", ".join(each.name for each in reversed(entries)) or "none"
             raise InputError(f"{checkpoints.directory} has no checkpoint {name}. It has {known}.")
         return None
-    if damage := checks[-1 if name else 0](checkpoints, chosen):
+    damage = checks[-1 if name else 0](checkpoints, chosen)
+    if damage:
         if checkpoints.entry(chosen.name) is None:  # a live run has pruned it meanwhile
             return choose(checkpoints, name, remedy, *checks)
         in_line = [each for each in entries if not each.set_aside]

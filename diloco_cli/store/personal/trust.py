@@ -73,7 +73,8 @@ def untrusted(code: Code) -> Code:
 
 def require(code: Code, source: object) -> None:
     """Refuses unless all of it is trusted. `source` is where it was stored."""
-    if refused := untrusted(code):
+    refused = untrusted(code)
+    if refused:
         settings = (f"  {key}: {_shown(key, value)}" for key, value in refused.items())
         raise InputError(
             f"{source} names code to run, and you have not started a run with that code on this machine:",

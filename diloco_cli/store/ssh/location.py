@@ -77,7 +77,8 @@ class _Session:
     """One connection, which is made again after it has broken. The far end exits when this process does."""
 
     def __init__(self, host: str) -> None:
-        self._host, self._turn = host, threading.Lock()
+        self._host = host
+        self._turn = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
 
     def call(self, *request: Any) -> tuple[Any, str | None]:
@@ -109,7 +110,8 @@ class _Session:
     def _why_broken(self) -> str:
         assert self._process and self._process.stderr
         errors = self._process.stderr.read().decode(errors="replace")
-        if (code := self._process.wait()) == _NOT_FOUND_EXIT_CODE:
+        code = self._process.wait()
+        if code == _NOT_FOUND_EXIT_CODE:
             command = f"diloco doctor platform=ssh platform.syncer_host={self._host}"
             return f"diloco is not installed on {self._host}. `{command}` installs it"
         if code == FAILURE_EXIT_CODE:
@@ -128,7 +130,8 @@ def _send(stream: IO[bytes], message: object) -> None:
 
 def _receive(stream: IO[bytes]) -> Any:
     def exactly(count: int) -> bytes:
-        if len(content := stream.read(count)) < count:
+        content = stream.read(count)
+        if len(content) < count:
             raise EOFError
         return content
 

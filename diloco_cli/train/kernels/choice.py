@@ -25,7 +25,8 @@ def attention_for(spec: RunSpec, declared: Shape, device: Any) -> Kernel:
     chip = dataclasses.replace(declared.chip, compute_capability=float(device.compute_capability))
     shape = dataclasses.replace(declared, slice=dataclasses.replace(declared.slice, chip=chip))
     kernel = attention_kernels.choose(spec, shape)
-    if obstacle := attention_kernels.obstacle(spec, kernel, shape):
+    obstacle = attention_kernels.obstacle(spec, kernel, shape)
+    if obstacle:
         raise InputError(f"On {device.device_kind}, train.attention={kernel} needs {obstacle}. Use auto.")
     refusal = _refusal_of_any_layer(spec, device) if kernel == "cudnn" else None
     if refusal is None:

@@ -47,7 +47,8 @@ class _Sorted(NamedTuple):
     def of(cls, chosen_TA: Array, weights: Weights) -> "_Sorted":
         count = count_of(weights)
         experts_M = jnp.where((chosen_TA >= 0) & (chosen_TA < count), chosen_TA, count).ravel()
-        order_M, sizes_N = jnp.argsort(experts_M), jnp.sum(experts_M[:, None] == jnp.arange(count), axis=0)
+        order_M = jnp.argsort(experts_M)
+        sizes_N = jnp.sum(experts_M[:, None] == jnp.arange(count), axis=0)
         places_M = jnp.zeros_like(order_M).at[order_M].set(jnp.arange(len(order_M)), unique_indices=True)
         return cls(order_M, places_M, experts_M, jnp.cumsum(sizes_N) - sizes_N, sizes_N)
 
@@ -148,7 +149,8 @@ def batched(
     def one_expert(own: Weights, rows_RD: Array) -> Array:
         return expert(own, rows_RD, lambda x, w, is_last: project(x, (w.T if is_last else w).astype(x.dtype)))
 
-    by_expert, share = _Sorted.of(chosen_TA, weights), chosen_TA.size / all_experts
+    by_expert = _Sorted.of(chosen_TA, weights)
+    share = chosen_TA.size / all_experts
     capacity = math.ceil(_CAPACITY * share) if share >= _LEAST_CAPACITY else 0
     rows = math.ceil(share / _TILES_IN_A_SHARE)
     y_TD = _left_over(one_expert, capacity, rows, by_expert, weights, x_TD, shares_TA)
@@ -159,7 +161,8 @@ def batched(
         return jax.vmap(one_expert)(weights, rows_SD.reshape(-1, capacity, rows_SD.shape[1])).reshape(rows_SD.shape)
 
     order_M, places_M, experts_M, starts_N, sizes_N = by_expert
-    ranks_C, ranks_M = jnp.arange(capacity), places_M - starts_N[experts_M]
+    ranks_C = jnp.arange(capacity)
+    ranks_M = places_M - starts_N[experts_M]
     choices_NC = jnp.where(ranks_C < sizes_N[:, None], order_M[starts_N[:, None] + ranks_C], len(order_M))
     slots_M = jnp.where(ranks_M < capacity, experts_M * capacity + ranks_M, choices_NC.size)
     slots_M = jnp.where(experts_M < len(sizes_N), slots_M, choices_NC.size)
@@ -214,7 +217,8 @@ def _left_over_backward(one_expert: Any, skipped: int, rows: int, kept: Any, dy_
     by_expert, weights, x_TD, shares_TA = kept
 
     def add(tile: _ExpertTile, totals: tuple[Weights, Array, Array]) -> tuple[Weights, Array, Array]:
-        tokens_R, (dweights, dx_TD, dshares_M) = tile.choices_R // shares_TA.shape[1], totals
+        tokens_R = tile.choices_R // shares_TA.shape[1]
+        (dweights, dx_TD, dshares_M) = totals
         _, pull_back = jax.vjp(functools.partial(_weighted, one_expert), *tile.inputs(weights, x_TD, shares_TA))
         down, dx_RD, dshares_R = pull_back(dy_TD[tokens_R])
         dweights = {name: each.at[tile.expert].set(each[tile.expert] + down[name]) for name, each in dweights.items()}

@@ -39,7 +39,8 @@ class Findings(msgspec.Struct):
 def examine(request: CheckupRequest) -> Findings:
     spec = validate(request.config, needed=())
     shape = spec.shape_of(spec.pools[request.pool])
-    file, needed = diagnostics.baseline_file(shape), shape.devices_per_host
+    file = diagnostics.baseline_file(shape)
+    needed = shape.devices_per_host
     baseline = {} if request.replaces_baseline else diagnostics.read_baseline(file)
     gpus.take(spec, shape)
     set_up_jax(spec.with_values("platform", compile_cache=None), needed)
@@ -47,12 +48,15 @@ def examine(request: CheckupRequest) -> Findings:
 
     readings = list(diagnostics.measure_devices(shape, request.is_quick))
     readings += () if request.is_quick else diagnostics.measure_storage(_existing(Location.of(spec.run.dir or ".")))
-    if (address := request.syncer) and (security := request.security):
+    address = request.syncer
+    if address and (security := request.security):
         readings += diagnostics.measure_link(lambda: RemoteLocation.root(address, security), spec.network)
     flags = list(diagnostics.flags(readings, baseline))
-    if (found := jax.local_device_count()) < needed:
+    found = jax.local_device_count()
+    if found < needed:
         flags.append(f"A host of pool {request.pool} needs {needed} devices, and this one has {found}.")
-    if new := {each.key: each.value for each in readings if each.is_of_a_device and each.key not in baseline}:
+    new = {each.key: each.value for each in readings if each.is_of_a_device and each.key not in baseline}
+    if new:
         diagnostics.save_baseline(file, baseline | new)
     return Findings(readings, baseline, flags, str(file), bool(new))
 

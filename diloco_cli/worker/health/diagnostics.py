@@ -59,7 +59,8 @@ def measure_devices(shape: Shape, is_quick: bool) -> Iterator[Reading]:
 
 def measure_storage(folder: Location) -> Iterator[Reading]:
     """On a disk, the read may come from the system's cache."""
-    file, content = folder / temporary_name("doctor"), os.urandom(_STORAGE_BYTES)
+    file = folder / temporary_name("doctor")
+    content = os.urandom(_STORAGE_BYTES)
     try:
         began = time.perf_counter()
         file.write(content)
@@ -88,7 +89,8 @@ def _gigabits_per_second(streams: list[RemoteLocation], round_trip: float, is_up
 
     def keep_busy(stream: RemoteLocation) -> float:
         """Returns the bytes that it moved between `start` and `end`. Calls grow until they queue on the link."""
-        size, moved = 2**14, 0.0
+        size = 2**14
+        moved = 0.0
         while (sent := time.monotonic()) < end:
             stream.echo(size * is_upwards, size * (not is_upwards))
             answered = time.monotonic()
@@ -160,14 +162,16 @@ def memory_gigabytes_per_second(device: Any) -> float:
 
     def read_and_write() -> jax.Array:
         nonlocal values
-        return (values := increment(values))
+        values = increment(values)
+        return values
 
     return 2 * values.nbytes / best_seconds(read_and_write) / 1e9
 
 
 def all_reduce_gigabytes_per_second(devices: Sequence[Any]) -> float:
     """What each device sends, in a ring."""
-    mesh, each = Mesh(np.array(devices), "all"), 2**20 if devices[0].platform == "cpu" else 2**26
+    mesh = Mesh(np.array(devices), "all")
+    each = 2**20 if devices[0].platform == "cpu" else 2**26
     values = jnp.ones((len(devices), each), device=NamedSharding(mesh, PartitionSpec("all")))
     total = jax.jit(lambda x: x.sum(axis=0), out_shardings=NamedSharding(mesh, PartitionSpec()))
     return 2 * (len(devices) - 1) / len(devices) * 4 * each / best_seconds(lambda: total(values)) / 1e9

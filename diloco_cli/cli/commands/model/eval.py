@@ -56,7 +56,8 @@ def run(options: Options) -> int:
     tokenizer = tokenizer_for(source, options.tokenizer)
     sample, what = _sample(source, tokenizer, options)
     length = sample.tokens.shape[1] - 1
-    refuse(length_problems(architecture := source.model.architecture(), length, f"train.seq_len={length}"))
+    architecture = source.model.architecture()
+    refuse(length_problems(architecture, length, f"train.seq_len={length}"))
     whole, sets = score(load_model(source, options.dtype), tokenizer, architecture.vocab_size, sample)
     if options.json:
         print(json.dumps(whole._asdict() | {"sets": {name: each._asdict() for name, each in sets.items()}}))
@@ -81,7 +82,8 @@ def _sample(source: ModelSource, tokenizer: Tokenizer, options: Options) -> tupl
         else compose_spec([f"train.seq_len={min(source.context, _LONGEST_DEFAULT)}"])
     )
     spec = _amended(start, keys, options)
-    data, seq_len = files.with_absolute_paths(spec.data), spec.train.seq_len
+    data = files.with_absolute_paths(spec.data)
+    seq_len = spec.train.seq_len
     vocab_size = source.model.architecture().vocab_size
     if isinstance(data, ChatData) and data.template and "data.template" in keys:
         tokenizer.set_chat_template(read_template(data.template))
@@ -107,7 +109,8 @@ def _sample(source: ModelSource, tokenizer: Tokenizer, options: Options) -> tupl
             "split on, so their held-out part may be text that it trained on. Leave out the data settings to use the "
             "run's own sample, or name a text that it has not seen with data.eval_paths=..."
         )
-    if not len(sample := corpus.sample(spec.eval.tokens, held_out)):
+    sample = corpus.sample(spec.eval.tokens, held_out)
+    if not len(sample):
         raise InputError(f"The text is too short for one sequence of train.seq_len={seq_len}. Lower that.")
     what = ("the held-out part of " if held_out else "") + " and ".join(each.name for each in corpus.sources)
     hint = "" if is_named or isinstance(source, RunModel) else " (data=text names a text of yours)"

@@ -33,7 +33,8 @@ if TYPE_CHECKING:
 
 def _not_negative(kind: Callable[[str], float]) -> Callable[[str], float]:
     def number(text: str) -> float:
-        if not 0 <= (value := kind(text)) < math.inf:
+        value = kind(text)
+        if not 0 <= value < math.inf:
             raise argparse.ArgumentTypeError(f"{text} must be 0 or more")
         return value
 
@@ -95,7 +96,8 @@ def _chat_prompt(tokenizer: "Tokenizer", options: Options) -> tuple[list[int], l
 
     if options.template:
         tokenizer.set_chat_template(read_template(options.template))
-    template, system = ChatTemplate(tokenizer), [{"role": "system", "content": options.system}] * bool(options.system)
+    template = ChatTemplate(tokenizer)
+    system = [{"role": "system", "content": options.system}] * bool(options.system)
     try:
         return template.encode_prompt([*system, {"role": "user", "content": options.prompt}]), template.stop_tokens
     except BadRecord as error:

@@ -48,9 +48,11 @@ def run(options: Options) -> int:
         allocator.keep_freed_memory(shape.devices)
     if options.lifeline is not None:
         lifeline.hold(options.lifeline, on_loss=lambda: _leave(after_the_syncer=spec.method.has_syncer))
-    if not 0 <= (host := options.slice * (shape.hosts // shape.slices) + options.host) < shape.hosts:
+    host = options.slice * (shape.hosts // shape.slices) + options.host
+    if not 0 <= host < shape.hosts:
         raise InputError(f"--host {host} must be from 0 to {shape.hosts - 1} for {island.name}.")
-    if (shards := options.shards.split(",") if options.shards else []) and len(shards) != len(spec.shards):
+    shards = options.shards.split(",") if options.shards else []
+    if shards and len(shards) != len(spec.shards):
         raise InputError(f"--shards lists {len(shards)}, but the run's syncer has {len(spec.shards)} separate shards.")
     if directory.read_summary():
         print(f"The run in {directory.path} has ended.")
@@ -95,7 +97,8 @@ def _reach(options: Options) -> tuple[RunDirectory, Security]:
 
 def _settings(directory: RunDirectory, name: str) -> tuple[RunSpec, IslandSpec]:
     spec = directory.read_spec()
-    if island := next((island for island in spec.islands if island.name == name), None):
+    island = next((island for island in spec.islands if island.name == name), None)
+    if island:
         return spec, island
     spec = directory.read_joiner(name)
     return spec, spec.joiner(name)

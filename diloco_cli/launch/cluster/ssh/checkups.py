@@ -21,7 +21,8 @@ def examine_hosts(spec: RunSpec, requests: Mapping[str, CheckupRequest | None]) 
     def examine(name: str) -> Findings:
         machine = Machine(name, spec)
         try:
-            if not (problems := machine.problems()):
+            problems = machine.problems()
+            if not problems:
                 machine.install(wheel)
             if not problems and (request := requests[name]):
                 measuring = python(["-P", "-m", checkup.__name__], msgspec.json.encode(request))

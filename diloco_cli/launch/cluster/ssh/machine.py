@@ -74,7 +74,8 @@ class Facts(NamedTuple):
 
 class Machine:
     def __init__(self, name: str, spec: RunSpec) -> None:
-        self.name, self._platform = name, cast(Ssh, spec.platform)
+        self.name = name
+        self._platform = cast(Ssh, spec.platform)
         self._slices = [pool.slice for pool in spec.pools.values() if name in pool.machines]
         self._python = self._platform.python or "{}.{}".format(*sys.version_info)
         self._holds_the_run = spec.syncer_host == name
@@ -122,7 +123,8 @@ class Machine:
 
     def installing(self, wheel: Wheel) -> str:
         """A script that carries the wheel, and ends as `using` does. It takes no time if this install is there."""
-        folder, extras = self._folder_of(wheel), self._extras()
+        folder = self._folder_of(wheel)
+        extras = self._extras()
         requirement = f"./{folder}/{wheel.name}" + f"[{extras}]" * bool(extras)
         install = _INSTALL.format(
             folder=folder,

@@ -40,7 +40,9 @@ _IF_INSTALLED = 'python=$installs/current/bin/python\n[ -x "$python" ] || { echo
 
 class SshScheduler(Scheduler):
     def __init__(self, spec: RunSpec) -> None:
-        self._spec, self._platform, self._prefix = spec, cast(Ssh, spec.platform), f"{stem(spec)}-"
+        self._spec = spec
+        self._platform = cast(Ssh, spec.platform)
+        self._prefix = f"{stem(spec)}-"
         self._machine = functools.cache(functools.partial(Machine, spec=spec))
         self._launch = secrets.token_hex(8)
 
@@ -56,7 +58,8 @@ class SshScheduler(Scheduler):
 
     def directory(self) -> RunDirectory:
         """Another machine's disk is reached through the diloco that is installed there."""
-        path, host = self._spec.run.dir, self._spec.syncer_host
+        path = self._spec.run.dir
+        host = self._spec.syncer_host
         if not host or (path and not path.startswith("ssh://")):
             return super().directory()
         self._install([host])
@@ -80,12 +83,14 @@ class SshScheduler(Scheduler):
             raise
 
     def report(self) -> dict[str, JobStatus]:
-        hosts, here = self._hosts(), restarter.states(f"{self._prefix}*")
+        hosts = self._hosts()
+        here = restarter.states(f"{self._prefix}*")
         names = list(set(hosts.values()))
         by_host = dict(zip(names, at_once(self._states_on, names), strict=True))
         statuses = {}
         for role, host in hosts.items():
-            states, session = by_host[host], here.get(self._prefix + role + _SESSION)
+            states = by_host[host]
+            session = here.get(self._prefix + role + _SESSION)
             is_retried = bool(session and session.is_alive)
             if isinstance(states, DilocoError):
                 statuses[role] = JobStatus(is_retried, str(states).rstrip("."))
@@ -138,7 +143,9 @@ class SshScheduler(Scheduler):
         at_once(functools.partial(Machine.install, wheel=self._wheel), map(self._machine, names))
 
     def _start_syncer(self, role: Role) -> None:
-        run, spec, epoch = self._run, self._spec, self._epoch()
+        run = self._run
+        spec = self._spec
+        epoch = self._epoch()
         variables = tracking.variables_for_syncer(spec)
         folder = _arguments(role, "")[1]
         if role.machine:
@@ -194,7 +201,8 @@ class SshScheduler(Scheduler):
     def _start(self, role: Role, job: Job, *forwarding: str) -> None:
         if not role.machine:
             return restarter.start(job)
-        machine, description = self._machine(role.machine), msgspec.json.encode(job)
+        machine = self._machine(role.machine)
+        description = msgspec.json.encode(job)
         start, attend = (python([*restarter.ARGUMENTS, verb, job.name], description) for verb in ("start", "attend"))
         machine.run(machine.using(self._wheel) + start, _START_SECONDS)
         session = Job(
@@ -230,7 +238,8 @@ class SshScheduler(Scheduler):
                 warn(f"{outcome} If an island is still running there, it gives up once it finds no syncer.")
 
     def _secrets(self) -> dict[str, str]:
-        token, authority = self._security.token, self._security.authority or b""
+        token = self._security.token
+        authority = self._security.authority or b""
         return {security.TOKEN_VARIABLE: token, security.AUTHORITY_VARIABLE: authority.decode()}
 
     def _tls_variables(self) -> dict[str, str]:
@@ -241,7 +250,8 @@ class SshScheduler(Scheduler):
 
     def _address_for(self, machine: Machine) -> str:
         """At which a host is most likely to reach the syncer."""
-        network, syncer_host = self._spec.network, self._spec.syncer_host
+        network = self._spec.network
+        syncer_host = self._spec.syncer_host
         if not network.listens_everywhere:
             return with_port(network.advertise or network.host, network.port)
         if machine.name == syncer_host:

@@ -28,11 +28,13 @@ class Wheel(NamedTuple):
 
 def build_wheel(spec: RunSpec) -> Wheel:
     own = metadata.distribution("diloco")
-    stem, files = f"diloco-{own.version}", dict(_own_files()) | dict(_users_modules(spec))
+    stem = f"diloco-{own.version}"
+    files = dict(_own_files()) | dict(_users_modules(spec))
     files |= {f"{stem}.dist-info/{name}": _metadata(own, name) for name in ("METADATA", "entry_points.txt")}
     files[f"{stem}.dist-info/WHEEL"] = b"Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
     files[f"{stem}.dist-info/RECORD"] = _record(files, f"{stem}.dist-info/RECORD")
-    with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w") as archive:
         for name in sorted(files):
             archive.writestr(zipfile.ZipInfo(name), files[name], zipfile.ZIP_DEFLATED)
     pins = sorted(f"{name}=={version}" for name, version in _libraries().items() if name != "diloco")
@@ -59,7 +61,8 @@ def _users_modules(spec: RunSpec) -> Iterator[tuple[str, bytes]]:
     installed = {*metadata.packages_distributions(), *sys.stdlib_module_names, "diloco_cli"}
     homes = {_home_of(name) for name in {target.partition(".")[0] for target in targets} - installed}
     for name, module in list(sys.modules.items()):
-        top, file = name.partition(".")[0], getattr(module, "__file__", None) or ""
+        top = name.partition(".")[0]
+        file = getattr(module, "__file__", None) or ""
         if top not in installed and file.endswith(".py") and (home := _home_of(name)) in homes - {None}:
             yield Path(file).relative_to(str(home)).as_posix(), Path(file).read_bytes()
 
@@ -76,7 +79,8 @@ def _libraries() -> dict[str, str]:
     versions: dict[str, str] = {}
     waiting = ["diloco"]
     while waiting:
-        if (name := canonicalize_name(waiting.pop())) in versions:
+        name = canonicalize_name(waiting.pop())
+        if name in versions:
             continue
         try:
             library = metadata.distribution(name)

@@ -33,7 +33,10 @@ class BadSource(NamedTuple):
 
 class Rebuilding:
     def __init__(self, count: int, restored: RestoredState, shards: Shards, in_transit: int) -> None:
-        self._count, self._restored, self._shards, self._in_transit = count, restored, shards, in_transit
+        self._count = count
+        self._restored = restored
+        self._shards = shards
+        self._in_transit = in_transit
         self._fetching: dict[int, Member] = {}
         self._adopting: dict[int, _Adoption] = {}
         self._distrusted: set[int] = set()  # fragments that the shards hold other bits of than they should
@@ -65,7 +68,8 @@ class Rebuilding:
                 continue
             offers = [revision for member in members if (revision := islands[member][index])]
             saved = self._restored.revisions[index : index + 1]
-            if not (newest := max([*saved, *offers], key=lambda revision: revision.version, default=None)):
+            newest = max([*saved, *offers], key=lambda revision: revision.version, default=None)
+            if not newest:
                 continue
             if newest in saved or not (lacking := self._lacking(index, newest)):
                 self._adopt(index, newest)
@@ -82,8 +86,10 @@ class Rebuilding:
                 self._adopt(copy.fragment, copy.revision, member, copy.transfer)
 
     def adopted(self, replies: list[sm.RowsAdopted]) -> BadSource | None:
-        adoption = self._adopting.pop(index := replies[0].fragment)
-        if damage := next((each.damage for each in replies if each.damage), None):
+        index = replies[0].fragment
+        adoption = self._adopting.pop(index)
+        damage = next((each.damage for each in replies if each.damage), None)
+        if damage:
             return BadSource(None, damage)
         if sum(each.checksum for each in replies) % CHECKSUM_MODULUS != adoption.revision.checksum:
             self._distrusted.add(index)
@@ -95,11 +101,13 @@ class Rebuilding:
         return None
 
     def _lacking(self, index: int, revision: m.Revision) -> tuple[int, ...]:
-        hellos, is_trusted = (each.hello for each in self._shards.in_order), index not in self._distrusted
+        hellos = (each.hello for each in self._shards.in_order)
+        is_trusted = index not in self._distrusted
         return tuple(hello.shard for hello in hellos if not (is_trusted and (index, revision.version) in hello.held))
 
     def _adopt(self, index: int, revision: m.Revision, donor: Member | None = None, transfer: int = 0) -> None:
-        lacking, checkpoint = self._lacking(index, revision), self._restored.checkpoint
+        lacking = self._lacking(index, revision)
+        checkpoint = self._restored.checkpoint
         saved = sm.SavedFragment(checkpoint, self._restored.revisions[index].version) if checkpoint else None
         source = (donor.connection, transfer) if donor else None
         self._adopting[index] = _Adoption(revision, donor, len(lacking) < self._shards.count)

@@ -39,8 +39,11 @@ class Replication:
     def __init__(
         self, settings: ProtocolSettings, bounds: PayloadBounds, restored: RestoredState, shards: Shards
     ) -> None:
-        self._count, self._bounds, self._shards = settings.method.fragments, bounds, shards
-        self._checkpoint, self._checkpointed = restored.checkpoint, restored.revisions
+        self._count = settings.method.fragments
+        self._bounds = bounds
+        self._shards = shards
+        self._checkpoint = restored.checkpoint
+        self._checkpointed = restored.revisions
         self._log = UpdateLog(settings, bounds)
         self._replicas: dict[Member, _Replica] = {}
         self.rebuilding = Rebuilding(self._count, restored, shards, bounds.copies_in_transit)
@@ -83,10 +86,12 @@ class Replication:
         }
 
     def checkpointed(self, name: str, revisions: tuple[m.Revision, ...]) -> None:
-        self._checkpoint, self._checkpointed = name, revisions
+        self._checkpoint = name
+        self._checkpointed = revisions
 
     def delivered(self, member: Member, copied: m.Copied) -> None:
-        replica, index = self._replicas[member], copied.fragment
+        replica = self._replicas[member]
+        index = copied.fragment
         if index in replica.in_transit and copied.version >= replica.in_transit[index].version:
             del replica.in_transit[index]
         if index in replica.reading and copied.version == replica.reading[index].version:
@@ -103,7 +108,8 @@ class Replication:
 
     def replace(self, fragment: int, revision: m.Revision) -> set[Member]:
         """Installs a merged fragment. Returns the islands that can apply its update; the rest have to catch up."""
-        base, self.fragments[fragment] = self.fragments[fragment], revision
+        base = self.fragments[fragment]
+        self.fragments[fragment] = revision
         self._shards.order(Publish(self._log.add(m.Copy(fragment, revision, base))))
         followers = {member for member, replica in self._replicas.items() if replica.revisions[fragment] == base}
         for member in followers:
@@ -138,9 +144,12 @@ class Replication:
             self._log.release(member.name)
 
     def _send(self, member: Member, replica: _Replica, index: int) -> None:
-        current, held, saved = self.fragments[index], replica.revisions[index], replica.saved.pop(index, None)
+        current = self.fragments[index]
+        held = replica.revisions[index]
+        saved = replica.saved.pop(index, None)
         if saved and self._size(index, saved) < self._size(index, held):
-            member.send(m.Reload(index, held := saved))
+            held = saved
+            member.send(m.Reload(index, held))
             replica.sources["disk"] += 1
         updates = self._log.between(index, held, current)
         for header in [m.Copy(index, current)] if updates is None else updates:

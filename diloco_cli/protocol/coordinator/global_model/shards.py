@@ -59,7 +59,11 @@ class Shards:
         now: float,
         fail_run: Callable[[str], None],
     ) -> None:
-        self._settings, self._epoch, self.count, self._actions, self.now = settings, epoch, count, actions, now
+        self._settings = settings
+        self._epoch = epoch
+        self.count = count
+        self._actions = actions
+        self.now = now
         self._fail_run = fail_run
         self.next_epoch: NextEpoch | None = None  # set once this one has to end
         self.connected: dict[int, ConnectedShard] = {}  # by connection
@@ -85,7 +89,8 @@ class Shards:
         """Returns whether it is admitted."""
         name = shard_name(hello.shard)
         earlier = next((each for each in self.connected.values() if each.hello.shard == hello.shard), None)
-        if objection := self._objection(hello, earlier):
+        objection = self._objection(hello, earlier)
+        if objection:
             self._actions.record("warning", message=f"{name} was refused: {objection}")
             self._actions.append(Send(connection, m.Exit(failed=True, reason=f"refused: {objection}")))
         elif earlier:
@@ -116,7 +121,8 @@ class Shards:
     def check_deadlines(self) -> None:
         failure = self._settings.failure
         for shard in self._remote:
-            if reason := why_overdue(failure, shard, self.now):
+            reason = why_overdue(failure, shard, self.now)
+            if reason:
                 if self.now < shard.heard + failure.heartbeat_seconds:  # it would connect again, and be just as stuck
                     self._actions.append(Send(shard.connection, m.Exit(failed=True, reason=reason)))
                 self.lose(shard, reason)
@@ -143,7 +149,8 @@ class Shards:
     def order(self, message: sm.Order, only: ConnectedShard | None = None) -> None:
         for shard in [only] if only else self.connected.values():
             self._actions.append(Send(shard.connection, message))
-            if reply := _REPLIES.get(type(message)):
+            reply = _REPLIES.get(type(message))
+            if reply:
                 shard.owed_since[reply] = shard.owed_since[reply] if shard.owed[reply] else self.now
                 shard.owed[reply] += 1
 
@@ -169,12 +176,14 @@ class Shards:
 
     def send(self, member: Member, header: m.Update | m.Copy) -> None:
         """The island gets the header from here, and the payload from the shards."""
-        member.send(header := replace(header, transfer=member.next_transfer()))
+        header = replace(header, transfer=member.next_transfer())
+        member.send(header)
         self.order(sm.Forward(member.connection, header))
 
     def received(self, member: Member, message: m.ToSyncer) -> list[tuple[m.ToSyncer, float]]:
         """An island's message counts once the shards have its payload. Returns those that now do, with their peaks."""
-        (uplink := self._uplinks[member]).headers.add(message)
+        uplink = self._uplinks[member]
+        uplink.headers.add(message)
         return self._release(uplink)
 
     def arrived(self, member: Member, shard: ConnectedShard, rows: sm.RowsArrived) -> list[tuple[m.ToSyncer, float]]:

@@ -10,7 +10,8 @@ class UpdateLog:
     """It has a usual length, and grows while an island is away or catching up."""
 
     def __init__(self, settings: ProtocolSettings, bounds: PayloadBounds) -> None:
-        self._fragments, self._longest = settings.method.fragments, bounds.updates_worth_replaying
+        self._fragments = settings.method.fragments
+        self._longest = bounds.updates_worth_replaying
         self._usual = min(self._longest, int(settings.checkpoint.update_log / bounds.update_share))
         self._updates = defaultdict[int, deque[Copy]](deque)  # their headers, by fragment
         self._count = 0

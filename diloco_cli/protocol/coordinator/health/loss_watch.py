@@ -34,7 +34,9 @@ class LossWatch:
         self._window.append(loss if math.isfinite(loss) else math.inf)
         if len(self._window) < self._size:
             return False
-        level, record, earlier = statistics.median_low(self._window), self._record, self.finding
+        level = statistics.median_low(self._window)
+        record = self._record
+        earlier = self.finding
         self.finding = self._objection(level)
         if not self.finding:
             levels = (*record.recent_levels, level)[-_RECENT_LEVELS:]
@@ -42,7 +44,8 @@ class LossWatch:
             # The end of a good window may be the start of a rise.
             good_tokens = max(record.good_tokens, self._window_began)
             self._record = replace(record, good_tokens=good_tokens, recent_levels=levels, lowest=lowest)
-        self._window, self._window_began = [], tokens
+        self._window = []
+        self._window_began = tokens
         return bool(self.finding and not earlier)
 
     def record(self, last_tokens: int | None = None) -> LossRecord:

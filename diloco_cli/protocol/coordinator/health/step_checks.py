@@ -12,7 +12,9 @@ from dataclasses import dataclass
 from diloco_cli.protocol.messages import Stepped
 
 _MEMORY_STEPS = 16  # over which an island's own level is averaged
-_LONGEST_STRIDE, _SHORTEST_STRIDE, _LEAST_DESCENT = 2.5, 1 / 4, 1 / 3  # as multiples of the usual one
+_LONGEST_STRIDE = 2.5
+_SHORTEST_STRIDE = 1 / 4
+_LEAST_DESCENT = 1 / 3  # as multiples of the usual one
 _LOSS_DEVIATIONS = 5
 
 
