@@ -10,16 +10,15 @@ from diloco_cli.algorithm.fragments import Values
 from diloco_cli.cli.config.compose import compose_spec
 from diloco_cli.errors import DilocoError, InputError, refuse
 from diloco_cli.launch.cluster.submission import confirm_together
-from diloco_cli.launch.operations import obstacles
-from diloco_cli.launch.prepare import unused_path
 from diloco_cli.launch.run_process import RunProcess
+from diloco_cli.launch.starting import obstacles
 from diloco_cli.plan.planner import Planner
 from diloco_cli.plan.schema import Plan
 from diloco_cli.spec.checks.validation import revalidate
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.checkpointing.saved_model import SavedModel
-from diloco_cli.store.directory import RunDirectory
-from diloco_cli.store.events import EventReader
+from diloco_cli.store.directory import RunDirectory, unused_path
+from diloco_cli.store.history.events import EventReader
 
 __all__ = ["DilocoError", "InputError", "Plan", "Run", "RunSpec", "compose", "events", "parameters", "plan", "train"]
 

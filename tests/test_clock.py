@@ -16,9 +16,9 @@ from diloco_cli import clock
 from diloco_cli.errors import InputError
 from diloco_cli.launch.local.syncer_processes import is_held
 from diloco_cli.store.directory import RunDirectory
-from diloco_cli.store.events import EventWriter
+from diloco_cli.store.history.events import EventWriter
+from diloco_cli.store.history.progress import Progress
 from diloco_cli.store.leader_lease import LeaderLease, LeaderLeases, Leadership
-from diloco_cli.store.progress import Progress
 from diloco_cli.worker.rendezvous import Rendezvous
 from support.command import ENDLESS, NIMBLE, Background, diloco, events, summary
 from support.specs import make_spec

@@ -100,7 +100,7 @@ def test_the_page_of_commands_lists_a_command_with_its_flags(command):
     flags = set(re.findall(r"^  (?:-\S+(?: \S+)?, )?(--[\w-]+)", in_process(command, "--help").stdout, re.M))
     listed, elsewhere = (set(re.findall(r"`(--[\w-]+)", each)) for each in (row, re.sub(r"(?m)^\|.*", "", page)))
     assert listed <= flags
-    assert flags - listed - elsewhere <= {"--help", "--lifeline", "--line", "--name"}
+    assert flags - listed - elsewhere <= {"--help", "--parent-pipe", "--line", "--name"}
 
 
 @pytest.mark.parametrize(

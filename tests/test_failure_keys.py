@@ -10,7 +10,7 @@ import pytest
 from diloco_cli.launch.cluster.scheduler import Role
 from diloco_cli.launch.local.restart_policy import ProcessPool
 from diloco_cli.store.directory import RunDirectory
-from diloco_cli.store.events import EventWriter
+from diloco_cli.store.history.events import EventWriter
 from diloco_cli.worker.processes import Child
 from diloco_cli.worker.rendezvous import Rendezvous
 from support.command import events

@@ -39,4 +39,4 @@ TOKENIZER = Argument("--tokenizer", help="for a model that comes without one; as
 SECRETS = Argument(
     "--secrets", metavar="DIR", type=Path, help="in place of RUN/secrets/; DILOCO_TOKEN takes precedence"
 )
-LIFELINE = Argument("--lifeline", metavar="FD", type=int, help="exit once this inherited pipe closes")
+PARENT_PIPE = Argument("--parent-pipe", metavar="FD", type=int, help="exit once this inherited pipe closes")

@@ -13,7 +13,7 @@ from diloco_cli.data.splits import Sequences, Span, Split, Tokens, TokenStream
 from diloco_cli.data.tokenizer import Ids
 from diloco_cli.errors import InputError, refuse
 from diloco_cli.spec.data import Data, SyntheticData, eval_paths_of, holds_out_documents, weights_of
-from diloco_cli.store.location import is_url
+from diloco_cli.store.files.location import is_url
 
 # The search for copies reads every token, and should not hold a launch up for more than a few minutes.
 _MAX_SEARCHED_TOKENS = 2**33

@@ -11,8 +11,9 @@ from typing import Any, BinaryIO, NamedTuple
 from diloco_cli.errors import InputError, as_bad_input
 from diloco_cli.spec.data import BYTES
 from diloco_cli.spec.keys import Fact, S
-from diloco_cli.store.buckets.object_stores import filesystem, is_url, reporting
-from diloco_cli.store.location import absolute
+from diloco_cli.store.buckets.failures import reporting
+from diloco_cli.store.buckets.object_stores import filesystem
+from diloco_cli.store.files.location import absolute, is_url
 
 _VERSION_FIELDS = ("generation", "etag", "ETag", "md5Hash", "mtime", "created")
 

@@ -11,7 +11,7 @@ import numpy as np
 from diloco_cli.data.corpus import Corpus, CorpusSource
 from diloco_cli.data.splits import Tokens
 from diloco_cli.errors import OutageError
-from diloco_cli.store.polling import retrying
+from diloco_cli.store.files.polling import retrying
 
 _REMOTE_READERS = 32
 

@@ -15,9 +15,11 @@ import numpy as np
 
 from diloco_cli.data.tokenizer import Ids
 from diloco_cli.errors import InputError, StorageError, TokensLost, as_bad_input
-from diloco_cli.store.buckets.object_stores import filesystem, reporting
-from diloco_cli.store.formats import VERSIONS, check_version
-from diloco_cli.store.location import Location
+from diloco_cli.store.buckets.failures import reporting
+from diloco_cli.store.buckets.object_stores import filesystem
+from diloco_cli.store.files.formats import VERSIONS, check_version
+from diloco_cli.store.files.location import Location
+from diloco_cli.store.paths import location_of
 
 MANIFEST = "manifest.json"
 PAGE_TOKENS = 4096
@@ -71,7 +73,7 @@ def fingerprint(tokenizer_fingerprint: str, shards: Sequence[Shard]) -> str:
 
 
 def read_manifest(folder: str) -> TokenManifest | None:
-    file = Location.of(folder) / MANIFEST
+    file = location_of(folder) / MANIFEST
     with as_bad_input():
         content = file.read()
         if content is None:
@@ -148,7 +150,7 @@ class TokenShards:
         self._checksums: dict[int, Ids] = {}
 
     def check_sizes(self) -> None:
-        sizes = Location.of(self.folder).entries()
+        sizes = location_of(self.folder).entries()
         for index, shard in enumerate(self.manifest.shards):
             if sizes.get(_file(self.folder, index, "tokens").name) != shard.tokens * self._width:
                 raise self._changed(index, "it is missing, or has another size")
@@ -190,7 +192,7 @@ class TokenShards:
 
 @functools.lru_cache(maxsize=1024)  # it is needed for every sequence
 def _file(folder: str, index: int, suffix: str) -> Location:
-    return Location.of(folder) / f"{index:05d}.{suffix}"
+    return location_of(folder) / f"{index:05d}.{suffix}"
 
 
 def _digest(checksums: bytes) -> str:

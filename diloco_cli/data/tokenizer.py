@@ -20,7 +20,8 @@ from diloco_cli.data.text import read_text
 from diloco_cli.errors import InputError, as_bad_input
 from diloco_cli.spec.data import BYTE_VOCABULARY, BYTES
 from diloco_cli.store.directory import RunDirectory
-from diloco_cli.store.location import Location, absolute
+from diloco_cli.store.files.location import absolute
+from diloco_cli.store.paths import location_of
 
 FILE = "tokenizer.json"
 SETTINGS_FILE = "tokenizer_config.json"
@@ -103,7 +104,7 @@ class Tokenizer:
     def stored(cls, folder: str) -> Self:
         with as_bad_input():
             names = FILE, SETTINGS_FILE, TEMPLATE_FILE
-            return cls._from_files(folder, {name: (Location.of(folder) / name).read() for name in names})
+            return cls._from_files(folder, {name: (location_of(folder) / name).read() for name in names})
 
     @classmethod
     def of_run(cls, run: RunDirectory) -> Self:

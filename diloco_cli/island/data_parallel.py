@@ -21,10 +21,10 @@ from diloco_cli.store.checkpointing.checkpoints import CheckpointManifest
 from diloco_cli.store.checkpointing.recovery import Recovery
 from diloco_cli.store.checkpointing.saved_model import SavedModel, model_hash
 from diloco_cli.store.directory import RunDirectory
-from diloco_cli.store.events import EventWriter
+from diloco_cli.store.files.location import is_url
+from diloco_cli.store.history.events import EventWriter
+from diloco_cli.store.history.summary import end_run
 from diloco_cli.store.leader_lease import Leadership
-from diloco_cli.store.location import is_url
-from diloco_cli.store.summary import end_run
 from diloco_cli.train.trainer import Trainer
 
 _POLL_SECONDS = 0.1  # how soon a request to stop is noticed

@@ -22,7 +22,7 @@ from diloco_cli.protocol.state import IslandSnapshot
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import IslandSpec
 from diloco_cli.store.directory import RunDirectory
-from diloco_cli.store.events import EventWriter
+from diloco_cli.store.history.events import EventWriter
 from diloco_cli.train.timing import HostTiming
 from diloco_cli.train.trainer import Trainer
 from diloco_cli.transport.client import Arrived, Dropped, LinkEvent, Opened, Outage

@@ -18,7 +18,7 @@ from pathlib import Path
 from diloco_cli.algorithm.payloads import Payloads
 from diloco_cli.errors import warn
 from diloco_cli.protocol.messages import Revision, Version
-from diloco_cli.store.formats import VERSIONS
+from diloco_cli.store.files.formats import VERSIONS
 from diloco_cli.transport.sizes import Sizes
 
 _HEADER = struct.Struct("<QqI")  # an epoch, a round and a checksum

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from diloco_cli.errors import refuse
-from diloco_cli.launch.prepare import check_plugins
+from diloco_cli.launch.preparation.preflight import check_plugins
 from diloco_cli.plan.compile_process import check_compiler, compile_shape, footprint
 from diloco_cli.plan.planner import Planner
 from diloco_cli.plan.schema import PoolPlan

@@ -12,8 +12,8 @@ from diloco_cli.report.display import Display
 from diloco_cli.report.sentences import conclusion, stamped
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.directory import RunDirectory
-from diloco_cli.store.polling import retrying
-from diloco_cli.store.progress import Progress
+from diloco_cli.store.files.polling import retrying
+from diloco_cli.store.history.progress import Progress
 
 _SCHEDULER_SECONDS = 10
 _HINTS = {"interrupted": "`diloco resume` continues it", "prepared": "nothing has started it yet"}

@@ -13,7 +13,7 @@ from diloco_cli.spec.keys import Count, NonNegative, Section
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.sections import Model
 from diloco_cli.spec.topology import SYNCER, Mesh, Pool, Shape, divisors, shard_name
-from diloco_cli.store.buckets.object_stores import is_url
+from diloco_cli.store.files.location import is_url
 
 _BYTES_PER_PROCESS = 800 * 2**20
 _PROCESSES_PER_CORE = 4

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from diloco_cli.spec.run import RunSpec
-from diloco_cli.store.digest import read_progress
 from diloco_cli.store.directory import RunDirectory
-from diloco_cli.store.events import EventWriter
+from diloco_cli.store.history.digest import read_progress
+from diloco_cli.store.history.events import EventWriter
 
 
 def record_launch(spec: RunSpec, events: EventWriter) -> None:

@@ -11,20 +11,20 @@ import time
 from pathlib import Path
 
 from diloco_cli.errors import DilocoError, StorageError
-from diloco_cli.launch.operations import resume, start
+from diloco_cli.launch.starting import resume, start
 from diloco_cli.launch.status import is_live
 from diloco_cli.spec.checks.validation import validate
 from diloco_cli.spec.platforms import Manual, Scheduled
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.personal import trust
-from diloco_cli.worker import lifeline
+from diloco_cli.worker import parent_watch
 
 _POLL_SECONDS = 5
 
 
 class RunProcess:
-    """The spec goes through standard input, which then stays open as the child's lifeline."""
+    """The spec goes through standard input, which then stays open as the child's parent pipe."""
 
     def __init__(self, spec: RunSpec, log: Path | None = None) -> None:
         """Starts the run, or goes on with the one in its directory. Without `log`, the output is this process's."""
@@ -93,7 +93,7 @@ def _await_end(run: RunDirectory) -> int:
 def _main(errors: int) -> int:
     try:
         config = json.loads(sys.stdin.buffer.readline())
-        lifeline.hold(sys.stdin.fileno(), on_loss=lambda: os.kill(os.getpid(), signal.SIGINT))
+        parent_watch.end_with_parent(sys.stdin.fileno(), on_loss=lambda: os.kill(os.getpid(), signal.SIGINT))
         return _run_to_end(validate(config, needed=()))
     except DilocoError as error:
         os.write(errors, str(error).encode(errors="replace"))

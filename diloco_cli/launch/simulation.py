@@ -3,7 +3,7 @@
 import msgspec
 
 from diloco_cli.errors import InputError
-from diloco_cli.launch.prepare import placed, unused_path
+from diloco_cli.launch.preparation.resolving import placed
 from diloco_cli.plan import scenarios
 from diloco_cli.plan.budget import with_epoch_measured
 from diloco_cli.plan.planner import Planner
@@ -13,8 +13,8 @@ from diloco_cli.simulate.scenario import Scenario, SimulationResult
 from diloco_cli.spec.checks.methods import require_syncer
 from diloco_cli.spec.faults import corrupts_steps
 from diloco_cli.spec.run import RunSpec
-from diloco_cli.store.directory import RunDirectory
-from diloco_cli.store.tape import open_tape
+from diloco_cli.store.directory import RunDirectory, unused_path
+from diloco_cli.store.history.tape import open_tape
 
 _FEW_STEPS = 20_000  # of all islands together; some seconds' worth
 

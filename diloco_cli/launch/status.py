@@ -1,8 +1,10 @@
 """Where a run stands, on any platform."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+from diloco_cli.errors import InputError, StorageError
 from diloco_cli.launch.cluster import scheduler_of
 from diloco_cli.launch.cluster.scheduler import JobStatus
 from diloco_cli.launch.local.syncer_processes import is_held, may_be_held
@@ -10,9 +12,9 @@ from diloco_cli.spec.platforms import Scheduled
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import SYNCER, shard_name
 from diloco_cli.store.directory import RunDirectory
+from diloco_cli.store.files.locks import is_locked, try_lock
+from diloco_cli.store.history.progress import Progress
 from diloco_cli.store.leader_lease import LeaderLeases
-from diloco_cli.store.locks import is_locked
-from diloco_cli.store.progress import Progress
 
 JobStatuses = Mapping[str, JobStatus]
 
@@ -69,3 +71,20 @@ def status(run: RunDirectory, spec: RunSpec, progress: Progress, scheduled: JobS
             if name not in (SYNCER, *spec.shards) and name not in progress.islands
         ],
     }
+
+
+@contextlib.contextmanager
+def exclusively(run: RunDirectory) -> Iterator[None]:
+    """One supervisor to a run."""
+    with contextlib.ExitStack() as stack:
+        try:
+            is_ours = stack.enter_context(try_lock(run.lock("supervisor")))
+        except OSError as error:
+            raise StorageError(run.path, error) from None
+        if not is_ours:
+            raise already_live(run.path)
+        yield
+
+
+def already_live(path: object) -> InputError:
+    return InputError(f"The run in {path} is live. `diloco stop` ends it, and `diloco join` adds to it.")

@@ -18,10 +18,11 @@ from diloco_cli.data.files import with_absolute_paths
 from diloco_cli.data.preparation import cache
 from diloco_cli.data.splits import Tokens
 from diloco_cli.errors import DilocoError, InputError, StorageError, collecting, refuse
-from diloco_cli.launch import prepare
 from diloco_cli.launch.cluster.submission import confirm_together
-from diloco_cli.launch.operations import obstacles
+from diloco_cli.launch.preparation.preflight import check_new_run
+from diloco_cli.launch.preparation.resolving import placed
 from diloco_cli.launch.run_process import RunProcess
+from diloco_cli.launch.starting import obstacles
 from diloco_cli.report import ranking, sentences
 from diloco_cli.report.console import plain_console
 from diloco_cli.report.ranking import Result, TextDigests
@@ -29,8 +30,8 @@ from diloco_cli.spec.checks.changes import changes_to_experiment
 from diloco_cli.spec.data import Data, SyntheticData, eval_paths_of
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.directory import RunDirectory
-from diloco_cli.store.location import Location
-from diloco_cli.store.locks import try_lock
+from diloco_cli.store.files.locks import try_lock
+from diloco_cli.store.paths import location_of
 from diloco_cli.store.sweep import SweepDirectory
 from diloco_cli.worker.signals import catching_stops
 
@@ -122,7 +123,7 @@ class Sweep(contextlib.AbstractContextManager["Sweep"]):
             return result
         refuse(obstacles(spec))
         if is_real and not run.exists:
-            prepare.check(spec)
+            check_new_run(spec)
         if is_real and self._is_search:
             result.text = self._present_digests(spec, run)
         return result
@@ -147,7 +148,7 @@ class Sweep(contextlib.AbstractContextManager["Sweep"]):
         return None if is_same else "its text has changed"
 
     def _present_digests(self, spec: RunSpec, run: RunDirectory) -> TextDigests:
-        data = with_absolute_paths(prepare.placed(spec, run.path).data)
+        data = with_absolute_paths(placed(spec, run.path).data)
         return self._digests_of(_as_configured(data), spec.train.seq_len, spec.eval.tokens)
 
     def _take_lock(self) -> None:
@@ -210,7 +211,7 @@ class Sweep(contextlib.AbstractContextManager["Sweep"]):
         self._save_table()
 
     def _save_table(self) -> None:
-        Location.of(self._directory.results).write(ranking.as_csv(self.results))
+        location_of(self._directory.results).write(ranking.as_csv(self.results))
 
     def _announce(self, result: Result, news: str) -> None:
         self._say(sentences.stamped(f"point {result.number} ({result.label}) {news}", time.time()))

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 
 from diloco_cli.protocol import messages as m
-from diloco_cli.store.tape import EndEntry, EpochEntry, IncarnationId, RoundEntry, Tape
+from diloco_cli.store.history.tape import EndEntry, EpochEntry, IncarnationId, RoundEntry, Tape
 
 FragmentVersion = tuple[int, m.Version]  # with its fragment
 SaveId = tuple[str, str]  # a checkpoint and an island

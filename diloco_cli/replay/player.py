@@ -20,7 +20,7 @@ from diloco_cli.protocol import messages as m
 from diloco_cli.replay.lookahead import FragmentVersion, Lookahead, SaveId
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.checkpointing.saved_model import model_hash
-from diloco_cli.store.tape import EndEntry, EpochEntry, Incarnation, IncarnationId, RoundEntry, Tape
+from diloco_cli.store.history.tape import EndEntry, EpochEntry, Incarnation, IncarnationId, RoundEntry, Tape
 from diloco_cli.syncer.merger import Merger, as_values, blank_state
 from diloco_cli.train.compile_cache import Compiler, compiler, once
 from diloco_cli.train.multihost import Hosts

@@ -17,8 +17,8 @@ from diloco_cli.replay.player import Replay, TruncatedTape
 from diloco_cli.report import sentences
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.directory import RunDirectory
-from diloco_cli.store.events import EventWriter
-from diloco_cli.store.tape import EndEntry, Tape
+from diloco_cli.store.history.events import EventWriter
+from diloco_cli.store.history.tape import EndEntry, Tape
 from diloco_cli.train import runtime
 from diloco_cli.weights.source import initial_model_of
 from diloco_cli.worker import gpus

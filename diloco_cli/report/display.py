@@ -16,9 +16,9 @@ from diloco_cli.errors import exit_code_of
 from diloco_cli.report import sentences
 from diloco_cli.report.console import plain_console
 from diloco_cli.spec.run import RunSpec
-from diloco_cli.store.digest import RunFollower
 from diloco_cli.store.directory import RunDirectory
-from diloco_cli.store.progress import IslandProgress, Progress
+from diloco_cli.store.history.digest import RunFollower
+from diloco_cli.store.history.progress import IslandProgress, Progress
 
 _PLAIN_SECONDS = 5
 _REMINDER_SECONDS = 30

@@ -6,9 +6,9 @@ from typing import NamedTuple
 from diloco_cli import wording
 from diloco_cli.report import sentences
 from diloco_cli.spec.topology import SYNCER
-from diloco_cli.store.events import Event
-from diloco_cli.store.progress import Progress
-from diloco_cli.store.timeline import Timeline
+from diloco_cli.store.history.events import Event
+from diloco_cli.store.history.progress import Progress
+from diloco_cli.store.history.timeline import Timeline
 
 _KINDS = {
     *("chaos", "island_lost", "island_refused", "island_reset", "anchor_mismatch", "straggler", "recovery"),

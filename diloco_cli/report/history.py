@@ -13,9 +13,9 @@ from diloco_cli.report.faults import FaultRow, fault_in
 from diloco_cli.spec.sections import is_built_in_model
 from diloco_cli.spec.weights import trained
 from diloco_cli.store.directory import RunDirectory
-from diloco_cli.store.events import EventReader
+from diloco_cli.store.history.events import EventReader
+from diloco_cli.store.history.timeline import Timeline
 from diloco_cli.store.personal import environment
-from diloco_cli.store.timeline import Timeline
 
 _NEVER_HIDDEN = "down", "recovering"
 _LEAST_STEPS_IN_A_MEAN = 16

@@ -5,8 +5,8 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from diloco_cli.store.events import Event
-from diloco_cli.store.progress import Progress
+from diloco_cli.store.history.events import Event
+from diloco_cli.store.history.progress import Progress
 from diloco_cli.wording import count, duration, size, span
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")

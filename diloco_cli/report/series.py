@@ -6,8 +6,8 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from diloco_cli.spec.run import RunSpec
-from diloco_cli.store.events import Event
-from diloco_cli.store.timeline import LOSSES, Timeline
+from diloco_cli.store.history.events import Event
+from diloco_cli.store.history.timeline import LOSSES, Timeline
 
 ROW_SECONDS = 1.0
 _LONGEST_ROW_SECONDS = 30.0

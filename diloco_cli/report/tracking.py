@@ -15,12 +15,12 @@ from diloco_cli.errors import InputError, StorageError
 from diloco_cli.report.faults import Alarms, Alert, FaultRow, fault_in
 from diloco_cli.report.series import ROW_SECONDS, MetricsRow, Series
 from diloco_cli.spec.run import RunSpec
-from diloco_cli.store.digest import DigestedEvents
 from diloco_cli.store.directory import RunDirectory
-from diloco_cli.store.events import Event, EventWriter
-from diloco_cli.store.location import Disk, absolute
+from diloco_cli.store.files.location import Disk, absolute
+from diloco_cli.store.history.digest import DigestedEvents
+from diloco_cli.store.history.events import Event, EventWriter
+from diloco_cli.store.history.timeline import Timeline
 from diloco_cli.store.personal import environment
-from diloco_cli.store.timeline import Timeline
 
 if TYPE_CHECKING:
     import wandb

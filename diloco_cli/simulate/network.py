@@ -24,7 +24,7 @@ class LinkFaults:
 
 
 @dataclass(eq=False)
-class VirtualConnection:
+class SimulatedConnection:
     number: int
     hardware: IslandHardware
     is_open: bool = True
@@ -34,16 +34,16 @@ class VirtualConnection:
     payloads_leave: list[float] = field(default_factory=list)  # upwards
 
 
-class VirtualNetwork:
+class SimulatedNetwork:
     def __init__(self, scenario: Scenario, queue: EventQueue) -> None:
         self._sizes = scenario.sizes
         self._queue = queue
-        self._busy_until = defaultdict[tuple[str, Direction], dict[VirtualConnection, float]](dict)
+        self._busy_until = defaultdict[tuple[str, Direction], dict[SimulatedConnection, float]](dict)
         self.link_faults = defaultdict[str, LinkFaults](LinkFaults)
         self.carried = defaultdict[str, Counter[Direction]](Counter)  # bytes, by island
 
     def send(
-        self, connection: VirtualConnection, direction: Direction, message: Message, deliver: Callable[[], None]
+        self, connection: SimulatedConnection, direction: Direction, message: Message, deliver: Callable[[], None]
     ) -> None:
         if not connection.is_open:
             return
@@ -61,7 +61,7 @@ class VirtualNetwork:
             late.append((arrives, message))
         self._queue.at(arrives, deliver)
 
-    def _transmit(self, connection: VirtualConnection, direction: Direction, size: int, ready: float) -> float:
+    def _transmit(self, connection: SimulatedConnection, direction: Direction, size: int, ready: float) -> float:
         """Returns when the payload's last byte leaves."""
         now = self._queue.now
         hardware = connection.hardware
@@ -77,6 +77,6 @@ class VirtualNetwork:
             connection.payloads_leave.append(leaves)
         return leaves
 
-    def unsent(self, connection: VirtualConnection) -> int:
+    def unsent(self, connection: SimulatedConnection) -> int:
         connection.payloads_leave = [time for time in connection.payloads_leave if time > self._queue.now]
         return len(connection.payloads_leave)

@@ -10,13 +10,13 @@ from typing import Any
 from diloco_cli.protocol.actions import End
 from diloco_cli.simulate.event_queue import EventQueue
 from diloco_cli.simulate.incidents import Uptime, uptimes
-from diloco_cli.simulate.network import Direction, VirtualNetwork
+from diloco_cli.simulate.island import Environment, SimulatedIsland
+from diloco_cli.simulate.network import Direction, SimulatedNetwork
 from diloco_cli.simulate.scenario import IslandHardware, Outcome, Scenario
-from diloco_cli.simulate.virtual_island import Environment, VirtualIsland
-from diloco_cli.simulate.virtual_syncer import Note, VirtualSyncer
+from diloco_cli.simulate.syncer import Note, SimulatedSyncer
 from diloco_cli.spec.faults import Injection, Schedule
 from diloco_cli.spec.topology import SYNCER
-from diloco_cli.store.progress import Progress
+from diloco_cli.store.history.progress import Progress
 
 
 class ProtocolSimulation:
@@ -35,11 +35,11 @@ class ProtocolSimulation:
         self._queue = EventQueue()
         self._progress = so_far or Progress.of(self._spec)
         self._schedule = Schedule(self._spec, self._progress.injected, self._progress.training_seconds)
-        self._network = VirtualNetwork(scenario, self._queue)
+        self._network = SimulatedNetwork(scenario, self._queue)
         self._syncer = self._new_syncer(scenario, self._queue, self._network, self._record, tape)
         parts = self._queue, self._network, self._syncer, itertools.count(1)
         self._environment = Environment(scenario, *parts, self._stepped, self._dismissed)
-        self._islands: dict[str, VirtualIsland] = {}
+        self._islands: dict[str, SimulatedIsland] = {}
         self._uptimes: dict[str, Uptime] = {}  # of the hardware that is up
         self._began = self._covered_until = math.inf
         self._up = self._stepping = 0.0
@@ -85,11 +85,11 @@ class ProtocolSimulation:
             self._queue.now = max(self._queue.now, self._syncer.deadline)
             self._syncer.wake()
 
-    def _new_syncer(self, *parts: Any) -> VirtualSyncer:
-        return VirtualSyncer(*parts)
+    def _new_syncer(self, *parts: Any) -> SimulatedSyncer:
+        return SimulatedSyncer(*parts)
 
-    def _new_island(self, *parts: Any) -> VirtualIsland:
-        return VirtualIsland(*parts)
+    def _new_island(self, *parts: Any) -> SimulatedIsland:
+        return SimulatedIsland(*parts)
 
     def _start(self, hardware: IslandHardware, share: float, is_in_place: bool = False) -> None:
         predecessor = self._islands[hardware.island.name] if is_in_place else None
@@ -109,7 +109,7 @@ class ProtocolSimulation:
                 timeline = uptimes(self._scenario, hardware)
                 self._begin(hardware, next(timeline), timeline)
 
-    def _stepped(self, island: VirtualIsland, seconds: float, fields: dict[str, Any]) -> None:
+    def _stepped(self, island: SimulatedIsland, seconds: float, fields: dict[str, Any]) -> None:
         now = self._queue.now
         self._up += now - max(self._covered_until, now - seconds)
         self._covered_until = now
@@ -150,7 +150,7 @@ class ProtocolSimulation:
             self._start(hardware, uptime.share, is_in_place)
             self._islands[name].slowdown = uptime.slowdown
 
-    def _dismissed(self, island: VirtualIsland, absent_seconds: float = 0.0, is_in_place: bool = False) -> None:
+    def _dismissed(self, island: SimulatedIsland, absent_seconds: float = 0.0, is_in_place: bool = False) -> None:
         """A straggler's replacement gets healthy hardware."""
         if island.is_alive:
             self._interruptions += not self._syncer.end
@@ -197,7 +197,7 @@ class ProtocolSimulation:
                 island.corruption = injection.corruption
                 island.corrupt_until = until
 
-    def _inject_into_link(self, island: VirtualIsland, injection: Injection, until: float) -> None:
+    def _inject_into_link(self, island: SimulatedIsland, injection: Injection, until: float) -> None:
         link_faults = self._network.link_faults[island.hardware.island.name]
         if injection.kind == "cut":
             link_faults.cut_until = until

@@ -90,8 +90,6 @@ class Method(Section):
     def is_synchronous(self) -> bool:
         return self.name != "decoupled"
 
-    blocking = is_synchronous  # the name under which it was released
-
     @property
     def has_syncer(self) -> bool:
         return self.name != "data_parallel"

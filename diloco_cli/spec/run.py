@@ -237,10 +237,6 @@ class RunSpec(Section):
     def active_devices(self) -> int:
         return sum(island.shape.devices for island in self.islands[: self.active_slots])
 
-    # The names under which these were released.
-    seats = active_slots
-    devices_in_seats = active_devices
-
     @property
     def is_budget_known(self) -> bool:
         """One in epochs is not, until the data has been prepared."""

@@ -53,7 +53,7 @@ def trained(weights: Iterable[Weight]) -> list[Weight]:
 
 def weights_of(architecture: Architecture) -> Sequence[Weight]:
     if isinstance(architecture, Described):
-        return sorted(Weight(*each) for each in architecture.weights())
-    from diloco_cli.spec.abstract_model import AbstractModel  # JAX takes seconds to import
+        return sorted(Weight(*described) for described in architecture.weights())
+    from diloco_cli.spec.traced_model import TracedModel  # JAX takes seconds to import
 
-    return AbstractModel(architecture, "float32").weights
+    return [Weight(*described) for described in TracedModel(architecture, "float32").weights]

@@ -16,8 +16,8 @@ from typing import IO
 from diloco_cli.errors import StorageError
 from diloco_cli.spec.platforms import Gke
 from diloco_cli.spec.run import RunSpec
-from diloco_cli.store.formats import read_if_intact, write_document
-from diloco_cli.store.location import Disk, absolute, is_url
+from diloco_cli.store.files.formats import read_if_intact, write_document
+from diloco_cli.store.files.location import Disk, absolute, is_url
 
 _LOCK = ".in-use"
 _CLAIM_PREFIX = ".run-"

@@ -6,6 +6,7 @@ import io
 import itertools
 import re
 import secrets
+import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal
@@ -23,9 +24,11 @@ from diloco_cli.spec.migrations import migrated
 from diloco_cli.spec.platforms import Scheduled
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.sections import is_built_in_model
-from diloco_cli.store.backups import BackedUpFiles
-from diloco_cli.store.formats import VERSIONS, check_version, read_if_intact, write_document
-from diloco_cli.store.location import Bucket, Location, temporary_name
+from diloco_cli.store.buckets.location import Bucket
+from diloco_cli.store.files.backups import BackedUpFiles
+from diloco_cli.store.files.formats import VERSIONS, check_version, read_if_intact, write_document
+from diloco_cli.store.files.location import Location, temporary_name
+from diloco_cli.store.paths import location_of
 from diloco_cli.store.personal import environment, state_folder, trust
 
 SWEEP_INDEX = "sweep.json"
@@ -43,7 +46,7 @@ _DRAFT_MANIFEST = re.compile(r"(syncer|shard-\d+|island-\d+)\.(yaml|sbatch|txt)"
 class RunDirectory:
     def __init__(self, path: Location | Path | str, scratch: Location | None = None) -> None:
         """An island that sees the directory only through the syncer saves its optimizer under `scratch`."""
-        self.path = path = Location.of(path)
+        self.path = path = location_of(path)
         self.scratch = scratch
         self.events = path / "events"
         self.checkpoints = path / "checkpoints"
@@ -301,3 +304,9 @@ def _as_config(content: bytes, file: Location) -> dict[str, Any]:
         raise InputError(f"{file} is not valid YAML: {error}") from None
     stored_format = check_version("spec", document.pop("format", None) if isinstance(document, dict) else None, file)
     return migrated(document, stored_format)
+
+
+def unused_path() -> Path:
+    stem = time.strftime("runs/%Y-%m-%d_%H-%M-%S")
+    candidates = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(2)))
+    return next(path for path in map(Path, candidates) if not path.exists())

@@ -25,9 +25,10 @@ from diloco_cli.errors import DilocoError, InputError, StorageError
 from diloco_cli.spec.sections import Failure
 from diloco_cli.store.checkpointing.checkpoints import Checkpoints
 from diloco_cli.store.directory import RunDirectory
-from diloco_cli.store.events import time_of_newest_segment
-from diloco_cli.store.formats import VERSIONS, check_version, verified, with_checksum
-from diloco_cli.store.location import Location
+from diloco_cli.store.files.formats import VERSIONS, check_version, verified, with_checksum
+from diloco_cli.store.files.location import Location
+from diloco_cli.store.history.events import time_of_newest_segment
+from diloco_cli.store.paths import location_of
 
 
 class Superseded(DilocoError):
@@ -62,7 +63,7 @@ _watches = defaultdict[Location, clock.Watch](clock.Watch)
 
 class LeaderLeases:
     def __init__(self, directory: Location | Path) -> None:
-        self._directory = Location.of(directory)
+        self._directory = location_of(directory)
         self._watch = _watches[self._directory]
 
     def current(self) -> LeaderLease | None:

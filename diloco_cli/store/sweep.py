@@ -13,10 +13,10 @@ from diloco_cli.errors import InputError
 from diloco_cli.spec.keys import Fact
 from diloco_cli.spec.migrations import FORMER_DEFAULTS, SPEC_FORMAT, migrated
 from diloco_cli.spec.run import RunSpec, flatten, leaves
-from diloco_cli.store.buckets.object_stores import is_url
 from diloco_cli.store.directory import SWEEP_INDEX, RunDirectory
-from diloco_cli.store.formats import read_document, write_document
-from diloco_cli.store.location import Location, absolute
+from diloco_cli.store.files.formats import read_document, write_document
+from diloco_cli.store.files.location import absolute, is_url
+from diloco_cli.store.paths import location_of
 from diloco_cli.store.personal import environment
 
 
@@ -38,7 +38,7 @@ class SweepDirectory:
         self.path = path
         self.results = path / "results.csv"
         self.logs = path / "logs"
-        self._file = Location.of(path) / SWEEP_INDEX
+        self._file = location_of(path) / SWEEP_INDEX
         self._taken = set[int]()
         new = {"format": SPEC_FORMAT, "group": f"{path.resolve().name}-{secrets.token_hex(2)}", "points": []}
         document: dict[str, Any] = read_document(self._file, "sweep", keep_format=True) or new

@@ -3,7 +3,7 @@
 import math
 
 from diloco_cli.store.directory import RunDirectory
-from diloco_cli.store.events import EventWriter
+from diloco_cli.store.history.events import EventWriter
 from diloco_cli.transport.server import Server
 
 POLL_SECONDS = 0.1  # how soon a request to stop is noticed

@@ -24,11 +24,11 @@ from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.checkpointing.checkpoints import Checkpoints
 from diloco_cli.store.checkpointing.recovery import Recovery
 from diloco_cli.store.directory import RunDirectory
-from diloco_cli.store.events import EventWriter
+from diloco_cli.store.files.location import Location
+from diloco_cli.store.history.events import EventWriter
+from diloco_cli.store.history.summary import end_run
+from diloco_cli.store.history.tape import TapeWriter, open_tape
 from diloco_cli.store.leader_lease import Leadership
-from diloco_cli.store.location import Location
-from diloco_cli.store.summary import end_run
-from diloco_cli.store.tape import TapeWriter, open_tape
 from diloco_cli.syncer import global_model
 from diloco_cli.syncer.link_watch import POLL_SECONDS, LinkWatch
 from diloco_cli.syncer.model_reader import ModelReader

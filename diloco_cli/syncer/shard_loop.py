@@ -20,7 +20,7 @@ from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import shard_name
 from diloco_cli.store.checkpointing.checkpoints import Checkpoints
 from diloco_cli.store.directory import RunDirectory
-from diloco_cli.store.events import EventWriter
+from diloco_cli.store.history.events import EventWriter
 from diloco_cli.syncer.global_model import model_chunks
 from diloco_cli.syncer.link_watch import POLL_SECONDS, LinkWatch
 from diloco_cli.syncer.shard_work import ShardWork

@@ -28,7 +28,8 @@ from diloco_cli.spec.faults import corrupts_steps
 from diloco_cli.spec.keys import Fact
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import Shape
-from diloco_cli.store.location import Location, absolute, is_url
+from diloco_cli.store.files.location import absolute, is_url
+from diloco_cli.store.paths import location_of
 
 Lower = Callable[[], Iterable[tuple[str, Lowered]]]
 Compiler = Callable[[str, Lower], dict[str, Compiled]]  # takes a name for the set of programs
@@ -51,7 +52,7 @@ def compiler(spec: RunSpec, shape: Shape, mesh: Mesh) -> Compiler:
     applies = shape.chip.platform == "cpu" and shape.hosts == 1 and spec.model.target.startswith(f"{package}.")
     if not (cache and applies) or is_url(cache) or spec.plugins.keys() - _NOT_IN_PROGRAMS:
         return compile_afresh
-    folder = Location.of(absolute(cache)) / "programs"
+    folder = location_of(absolute(cache)) / "programs"
     key = _key(spec, shape)
     devices = list(mesh.devices.flat)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import jax
 
 from diloco_cli.errors import StorageError
-from diloco_cli.store.location import Location
+from diloco_cli.store.files.location import Location
 
 
 @contextlib.contextmanager

@@ -24,7 +24,7 @@ from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.checkpointing.checkpoints import Checkpoints
 from diloco_cli.store.checkpointing.verification import verify_folder
 from diloco_cli.store.directory import RunDirectory
-from diloco_cli.store.location import Disk, is_url
+from diloco_cli.store.files.location import Disk, is_url
 from diloco_cli.train import allocator
 from diloco_cli.train.multihost import Hosts, on_all_hosts
 from diloco_cli.train.profiling import tracing

@@ -15,7 +15,8 @@ import msgspec
 from diloco_cli import clock
 from diloco_cli.errors import DilocoError, StorageError
 from diloco_cli.protocol.messages import Natural
-from diloco_cli.store.location import Location
+from diloco_cli.store.files.location import Location
+from diloco_cli.store.paths import location_of
 from diloco_cli.transport import channel
 from diloco_cli.transport.framing import CHUNK_BYTES
 from diloco_cli.transport.security import Security
@@ -52,7 +53,7 @@ class FileService:
 
     def __init__(self, run: Location, prepared: Sequence[str | Location]) -> None:
         self._run = run
-        self._tokens = {f"tokens/{number}": Location.of(folder) for number, folder in enumerate(prepared)}
+        self._tokens = {f"tokens/{number}": location_of(folder) for number, folder in enumerate(prepared)}
 
     def __call__(self, request: bytes) -> bytes:
         try:

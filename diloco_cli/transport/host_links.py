@@ -1,5 +1,6 @@
 """One host's connections to the shards that share rows with it, for as long as its island has one connection."""
 
+import functools
 import threading
 import time
 from typing import Any, NamedTuple
@@ -54,7 +55,7 @@ class HostLinks:
             self._fail(f"the connection to the shard at {target.dial} ended: {call.run()}")
 
         sizes = Sizes.of(self._payloads.on(piece))
-        deliver = lambda message: self._deliver(shard, message)
+        deliver = functools.partial(self._deliver, shard)
         connection = Connection(m.ToIsland, sizes, dialling.heartbeat_seconds, meter, deliver)
         self.use(shard, piece, connection)
         call = Call(dialling, target, caller, connection, self._inbox.start)

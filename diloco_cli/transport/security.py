@@ -10,7 +10,8 @@ from typing import Self
 
 from diloco_cli.errors import InputError, as_bad_input, warn
 from diloco_cli.spec.sections import Network
-from diloco_cli.store.location import Location
+from diloco_cli.store.files.location import Location
+from diloco_cli.store.paths import location_of
 
 TOKEN_VARIABLE = "DILOCO_TOKEN"
 AUTHORITY_VARIABLE = "DILOCO_AUTHORITY"
@@ -147,4 +148,4 @@ def _secret(variable: str, file: str | None, folder: Location | None, name: str)
     if value.strip():
         return os.fsencode(value)
     with as_bad_input():
-        return Location.of(file).read() if file else (folder / name).read() if folder else None
+        return location_of(file).read() if file else (folder / name).read() if folder else None

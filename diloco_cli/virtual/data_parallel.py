@@ -7,11 +7,11 @@ from diloco_cli.island.data_parallel import DataParallel
 from diloco_cli.protocol.actions import RollBack, Stop
 from diloco_cli.simulate.scenario import Scenario
 from diloco_cli.store.directory import RunDirectory
-from diloco_cli.store.events import EventWriter
+from diloco_cli.store.history.events import EventWriter
 from diloco_cli.store.leader_lease import Leadership
 from diloco_cli.train.multihost import Hosts
 from diloco_cli.train.trainer import Trainer
-from diloco_cli.virtual.island import SharedParts
+from diloco_cli.virtual.training_island import SharedParts
 
 
 class _SteppedClock(EventWriter):

@@ -10,13 +10,13 @@ from diloco_cli.protocol.actions import Stop
 from diloco_cli.simulate.network import Direction
 from diloco_cli.simulate.protocol_level import ProtocolSimulation
 from diloco_cli.simulate.scenario import Scenario
-from diloco_cli.store.digest import read_progress
 from diloco_cli.store.directory import RunDirectory
-from diloco_cli.store.events import EventWriter
-from diloco_cli.store.summary import end_run
-from diloco_cli.store.tape import open_tape
-from diloco_cli.virtual.island import SharedParts, TrainingIsland
-from diloco_cli.virtual.syncer import TrainingSyncer
+from diloco_cli.store.history.digest import read_progress
+from diloco_cli.store.history.events import EventWriter
+from diloco_cli.store.history.summary import end_run
+from diloco_cli.store.history.tape import open_tape
+from diloco_cli.virtual.training_island import SharedParts, TrainingIsland
+from diloco_cli.virtual.training_syncer import TrainingSyncer
 
 _TRAFFIC_EVENTS = 200  # of each island, over the budget
 

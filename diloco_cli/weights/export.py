@@ -16,8 +16,10 @@ from huggingface_hub.serialization import split_state_dict_into_shards_factory
 from diloco_cli.errors import InputError, StorageError, as_bad_input
 from diloco_cli.spec.adapter import Lora
 from diloco_cli.spec.architecture import Portable
+from diloco_cli.store.buckets.location import Bucket
 from diloco_cli.store.checkpointing.saved_model import SavedModel
-from diloco_cli.store.location import Bucket, Location, temporary_name
+from diloco_cli.store.files.location import temporary_name
+from diloco_cli.store.paths import location_of
 from diloco_cli.weights.from_hugging_face import (
     CONFIG,
     GENERATION,
@@ -75,7 +77,7 @@ def _portable(source: ModelSource) -> Portable:
 @contextlib.contextmanager
 def _new_folder(out: Path | str, source: ModelSource) -> Iterator[Path]:
     """With the source's tokenizer and generation config. Nothing is ever overwritten."""
-    target = Location.of(out)
+    target = location_of(out)
     with _uploaded(target) if isinstance(target, Bucket) else _renamed(Path(target.path)) as folder:
         files = source.tokenizer_files()
         yield folder

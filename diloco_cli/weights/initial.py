@@ -20,8 +20,9 @@ from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.weights import Weight
 from diloco_cli.store.checkpointing.integrity import first_difference, list_files
 from diloco_cli.store.checkpointing.saved_model import Rows
-from diloco_cli.store.formats import read_document, write_document
-from diloco_cli.store.location import Disk, Location
+from diloco_cli.store.files.formats import read_document, write_document
+from diloco_cli.store.files.location import Disk, Location
+from diloco_cli.store.paths import location_of
 
 COMPLETE = "complete"
 _STORED_AS = {"float32": "<f4", "bfloat16": "<u2"}  # .npy has no bfloat16
@@ -50,7 +51,7 @@ class InitialModel:
             with tempfile.TemporaryDirectory() as scratch:
                 written = Path(self.folder if isinstance(self.folder, Disk) else scratch)
                 _write_files(rows, self.weights, written)
-                on_disk = InitialModel(Location.of(written), self._spec)
+                on_disk = InitialModel(location_of(written), self._spec)
                 checksum = on_disk.checked(f"init.source={self._spec.init.source} has changed since the run began")
                 for file in Path(scratch).iterdir():
                     (self.folder / file.name).write(file.read_bytes())

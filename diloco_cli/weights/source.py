@@ -21,7 +21,8 @@ from diloco_cli.spec.weights import weights_of
 from diloco_cli.store.checkpointing.checkpoints import is_checkpoint_name
 from diloco_cli.store.checkpointing.saved_model import Rows, SavedModel
 from diloco_cli.store.directory import RunDirectory
-from diloco_cli.store.location import Location, absolute, is_url
+from diloco_cli.store.files.location import Location, absolute, is_url
+from diloco_cli.store.paths import location_of
 from diloco_cli.store.personal import trust
 from diloco_cli.weights.from_hugging_face import GENERATION, HuggingFaceModel, is_tokenizer_file, stops_in
 from diloco_cli.weights.initial import InitialModel
@@ -97,7 +98,7 @@ def initial_model_of(run: RunDirectory, spec: RunSpec) -> Iterator[InitialModel]
     """The base that the run keeps, or else a temporary copy of `init.source`."""
     with tempfile.TemporaryDirectory() as scratch:
         if not (spec.has_adapter and (initial := InitialModel(run.initial_model, spec)).is_staged):
-            initial = InitialModel(Location.of(scratch) / "init", spec)
+            initial = InitialModel(location_of(scratch) / "init", spec)
             stage_source(spec, initial.folder)
         initial.checked()
         yield initial

@@ -8,7 +8,7 @@ from diloco_cli.errors import InputError
 from diloco_cli.machine import visible_gpus
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.buckets.object_stores import set_up
-from diloco_cli.store.location import absolute, is_url
+from diloco_cli.store.files.location import absolute, is_url
 from diloco_cli.worker import gpus
 
 _FLAG = "--xla_force_host_platform_device_count"

@@ -10,9 +10,9 @@ from diloco_cli.errors import StorageError
 from diloco_cli.spec.faults import FROM_WITHIN, Injection, Schedule
 from diloco_cli.spec.platforms import Distant
 from diloco_cli.spec.run import RunSpec
-from diloco_cli.store.digest import RunFollower
 from diloco_cli.store.directory import RunDirectory
-from diloco_cli.store.events import EventWriter
+from diloco_cli.store.history.digest import RunFollower
+from diloco_cli.store.history.events import EventWriter
 
 _SIGNALS = {"kill": signal.SIGKILL, "preempt": signal.SIGTERM}
 

@@ -47,10 +47,10 @@ def start_fork_server() -> "ForkServer":
     return _fork_server()
 
 
-def fork(request: ForkRequest, log: BinaryIO, lifeline: int | None, timeout_seconds: float) -> "Forked":
+def fork(request: ForkRequest, log: BinaryIO, parent_pipe: int | None, timeout_seconds: float) -> "Forked":
     """The fork leads a new process group. Only one thread may start and watch forks."""
     server = start_fork_server()
-    descriptors = [log.fileno(), *([] if lifeline is None else [lifeline])]
+    descriptors = [log.fileno(), *([] if parent_pipe is None else [parent_pipe])]
     try:
         pid = server.ask(request, timeout_seconds, descriptors)
     except (OSError, EOFError):
@@ -162,7 +162,7 @@ def serve(descriptor: int, prepare: Callable[[ForkRequest], None]) -> ForkReques
     os._exit(0)
 
 
-def _become(request: ForkRequest, log: int, *lifeline: int) -> ForkRequest:
+def _become(request: ForkRequest, log: int, *parent_pipe: int) -> ForkRequest:
     clock.offset = request.clock_offset
     os.setpgid(0, 0)
     os.dup2(log, sys.stdout.fileno())
@@ -174,7 +174,7 @@ def _become(request: ForkRequest, log: int, *lifeline: int) -> ForkRequest:
         with contextlib.suppress(OSError):  # a sandbox may not allow it
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
-    request.arguments += [f"--lifeline={each}" for each in lifeline]
+    request.arguments += [f"--parent-pipe={each}" for each in parent_pipe]
     return request
 
 

@@ -13,7 +13,7 @@ from diloco_cli.spec.hardware import GIB, Chip
 from diloco_cli.spec.platforms import OnThisMachine, Ssh
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import Shape
-from diloco_cli.store.locks import try_lock
+from diloco_cli.store.files.locks import try_lock
 
 _LOCKS = contextlib.ExitStack()  # held until the process ends
 _MEMORY_SHARE_VARIABLES = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"

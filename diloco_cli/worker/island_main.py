@@ -23,14 +23,14 @@ from diloco_cli.spec.platforms import Scheduled, Ssh
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import IslandSpec
 from diloco_cli.store.checkpointing.checkpoints import Checkpoints
-from diloco_cli.store.digest import digesting
 from diloco_cli.store.directory import RunDirectory, remove_token_copies
-from diloco_cli.store.events import EventWriter
+from diloco_cli.store.files.location import Disk
+from diloco_cli.store.files.locks import first_goes_alone
+from diloco_cli.store.files.polling import polling
+from diloco_cli.store.history.digest import digesting
+from diloco_cli.store.history.events import EventWriter
+from diloco_cli.store.history.summary import end_without_syncer
 from diloco_cli.store.leader_lease import Leadership, Superseded
-from diloco_cli.store.location import Disk
-from diloco_cli.store.locks import first_goes_alone
-from diloco_cli.store.polling import polling
-from diloco_cli.store.summary import end_without_syncer
 from diloco_cli.train import runtime
 from diloco_cli.train.compile_cache import compiler
 from diloco_cli.train.multihost import Hosts
@@ -59,7 +59,7 @@ class Host:
     index: int
     security: Security
     started_at: float
-    lifeline: int | None  # from a supervisor, which then also watches the process
+    parent_pipe: int | None  # from a supervisor, which then also watches the process
     dial: str | None  # in place of the address in the syncer's leader lease
     shard_dials: Sequence[str] = ()  # in place of the addresses that the shards advertise
 
@@ -69,7 +69,7 @@ class Host:
             self._signals: list[signal.Signals] = []
             self._has_found_tokens = False
             self._rendezvous, self._watchdog = None, Watchdog(self.spec.failure.startup_seconds)
-            if self.lifeline is None:
+            if self.parent_pipe is None:
                 self._stack.enter_context(self._watchdog)
             if self.island.shape.hosts > 1:
                 self._rendezvous = self._stack.enter_context(Rendezvous(self.run, self.spec, self.island, self.index))
@@ -136,7 +136,7 @@ class Host:
         island = self.island
         # Of the islands that start together on one machine, all but the first then find the cache filled.
         in_turn = first_goes_alone(run.lock("compile"), spec.failure.heartbeat_seconds)
-        takes_turns = spec.compile_cache and hosts.count == 1 and self.lifeline is not None
+        takes_turns = spec.compile_cache and hosts.count == 1 and self.parent_pipe is not None
         with in_turn if takes_turns else contextlib.nullcontext():
             anchors = Anchors(spec, self._train_state(hosts), hosts)
         trainer = self._get_to_work(anchors.state, hosts)
@@ -151,8 +151,8 @@ class Host:
         if events is None:
             return hosts.follow(trainer, anchors, rows)
         if spec.failure.syncer == "promote" and not run.scratch:
-            # A joined island's lifeline is not the run's: the syncer must outlive it.
-            spawner = Spawner(run, spec, None if island.extra else self.lifeline)
+            # A joined island's parent pipe is not the run's: the syncer must outlive it.
+            spawner = Spawner(run, spec, None if island.extra else self.parent_pipe)
             record = functools.partial(events.record, island=island.name)
             parameters = 0 if spec.shards else sum(anchors.layout.parameters)
             self._stack.enter_context(ready_to_promote(run, spawner, spec.failure.claim_seconds, parameters, record))
@@ -257,7 +257,7 @@ class Host:
 
     def _give_the_run_up(self, error: NoSyncer) -> None:
         """Or a scheduler would restart every island, only for it to wait again. Not if a syncer is there."""
-        if self.lifeline is None and not self.run.scratch:
+        if self.parent_pipe is None and not self.run.scratch:
             with contextlib.suppress(InputError, Superseded, StorageError):
                 end_without_syncer(self.run, self.spec, Stop("failed", str(error).rstrip(".")))
                 track_end(self.run, self.spec)

@@ -11,7 +11,7 @@ from diloco_cli.errors import REGROUP_EXIT_CODE, REPLACE_EXIT_CODE, StorageError
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import SYNCER, IslandSpec, shard_name
 from diloco_cli.store.directory import RunDirectory
-from diloco_cli.store.location import absolute
+from diloco_cli.store.files.location import absolute
 from diloco_cli.store.personal import trust
 from diloco_cli.worker.fork_server import Forked, ForkRequest, fork
 
@@ -84,12 +84,12 @@ class Child:
 
 
 class Spawner:
-    """Children exit when the write end of `lifeline` closes."""
+    """Children exit when the write end of `parent_pipe` closes."""
 
-    def __init__(self, run: RunDirectory, spec: RunSpec, lifeline: int | None) -> None:
+    def __init__(self, run: RunDirectory, spec: RunSpec, parent_pipe: int | None) -> None:
         self._run = run
         self._spec = spec
-        self._lifeline = lifeline
+        self._parent_pipe = parent_pipe
 
     def syncer(self) -> Child:
         return self._spawn(SYNCER, None, ["syncer"], niceness=0)
@@ -113,5 +113,5 @@ class Spawner:
             request = ForkRequest(
                 [*arguments, *trust.flags_for_workers(self._spec), absolute(str(self._run.path))], niceness
             )
-            process = fork(request, log, self._lifeline, self._spec.failure.startup_seconds)
+            process = fork(request, log, self._parent_pipe, self._spec.failure.startup_seconds)
         return Child(role, host, process, path, log_start)

@@ -15,9 +15,10 @@ from diloco_cli.data.shards import MANIFEST, read_manifest
 from diloco_cli.errors import DilocoError, InputError, StorageError
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.directory import TOKEN_COPIES, RunDirectory
-from diloco_cli.store.location import Location, is_url
-from diloco_cli.store.locks import waiting_for
-from diloco_cli.store.polling import retrying
+from diloco_cli.store.files.location import Location, is_url
+from diloco_cli.store.files.locks import waiting_for
+from diloco_cli.store.files.polling import retrying
+from diloco_cli.store.paths import location_of
 from diloco_cli.transport import channel
 from diloco_cli.transport.file_service import RemoteLocation
 from diloco_cli.transport.security import Security
@@ -34,7 +35,7 @@ def reach(address: str, security: Security, scratch: Path | None) -> RunDirector
     except StorageError as error:
         raise DilocoError(f"No syncer has answered for {_TIMEOUT_SECONDS} s: {error}.") from None
     usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", _scratch_in_cache(RunDirectory(root).read_settings()))
-    return RunDirectory(root, Location.of(scratch or usual))
+    return RunDirectory(root, location_of(scratch or usual))
 
 
 def script_removing_tokens(spec: RunSpec) -> str:
@@ -54,7 +55,7 @@ def with_tokens_in_reach(run: RunDirectory, spec: RunSpec) -> RunSpec:
         if not _is_readable(folder):
             folder = str(_copy_of_tokens(run.scratch, spec, number))
             with waiting_for(Path(folder, ".lock")):
-                _copy(run.path / f"tokens/{number}", Location.of(folder))
+                _copy(run.path / f"tokens/{number}", location_of(folder))
         folders.append(folder)
     return spec.with_values("data", prepared=tuple(folders))
 
@@ -63,13 +64,13 @@ def copy_tokens_into(run: RunDirectory, spec: RunSpec) -> None:
     """For a syncer on another machine, which hands them on."""
     for number, folder in enumerate(spec.data.prepared):
         if not is_url(folder):
-            _copy(Location.of(folder), _copy_of_tokens(run.data, spec, number))
+            _copy(location_of(folder), _copy_of_tokens(run.data, spec, number))
 
 
 def tokens_to_serve(run: RunDirectory, spec: RunSpec) -> list[Location]:
     copies = (_copy_of_tokens(run.data, spec, number) for number in range(len(spec.data.prepared)))
     return [
-        copy if MANIFEST in copy.entries() else Location.of(folder)
+        copy if MANIFEST in copy.entries() else location_of(folder)
         for copy, folder in zip(copies, spec.data.prepared, strict=True)
     ]
 

@@ -26,8 +26,8 @@ from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.sections import is_loopback
 from diloco_cli.spec.topology import IslandSpec, Shape
 from diloco_cli.store.directory import RunDirectory
-from diloco_cli.store.formats import VERSIONS, check_version
-from diloco_cli.store.location import Disk
+from diloco_cli.store.files.formats import VERSIONS, check_version
+from diloco_cli.store.files.location import Disk
 from diloco_cli.transport.addresses import own_address
 
 _READERS = 32

@@ -21,8 +21,8 @@ from pathlib import Path
 import msgspec
 
 from diloco_cli.errors import LOG_MARK, REGROUP_EXIT_CODE, DilocoError, InputError, logged_causes
-from diloco_cli.store.locks import is_locked, waiting_for
-from diloco_cli.worker.lifeline import GRACE_SECONDS
+from diloco_cli.store.files.locks import is_locked, waiting_for
+from diloco_cli.worker.parent_watch import GRACE_SECONDS
 from diloco_cli.worker.signals import PREEMPTION_EXIT_CODES
 
 MAX_BACKOFF_SECONDS = 60

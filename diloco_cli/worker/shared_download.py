@@ -7,7 +7,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from diloco_cli.errors import DilocoError
-from diloco_cli.store.location import Location
+from diloco_cli.store.files.location import Location
 
 _EXCHANGE_BYTES = 2**27  # that a device holds at a time
 _WORD_BYTES = 4

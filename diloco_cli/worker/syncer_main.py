@@ -11,11 +11,11 @@ from diloco_cli.protocol.actions import Stop
 from diloco_cli.report.tracking import tracking
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import SYNCER
-from diloco_cli.store.digest import digesting
 from diloco_cli.store.directory import RunDirectory
-from diloco_cli.store.events import EventWriter
+from diloco_cli.store.files.polling import polling
+from diloco_cli.store.history.digest import digesting
+from diloco_cli.store.history.events import EventWriter
 from diloco_cli.store.leader_lease import Leadership
-from diloco_cli.store.polling import polling
 from diloco_cli.syncer.loop import Syncer
 from diloco_cli.syncer.shard_loop import ShardServer
 from diloco_cli.transport.security import Security

@@ -18,7 +18,7 @@ from pathlib import Path
 
 from diloco_cli.errors import log_cause
 
-ARGUMENTS = ("-P", "-m", "diloco_cli.launch.watchdog")
+ARGUMENTS = ("-P", "-m", "diloco_cli.worker.watchdog")
 _LOOK_SECONDS = 0.5
 
 
@@ -86,3 +86,7 @@ def main() -> None:
         _watch(int(sys.argv[1]))
     elif any(map(_is_overdue, _file_of("*").parent.glob(_file_of("*").name))):
         sys.exit("The process is frozen or stuck.")
+
+
+if __name__ == "__main__":
+    main()

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from .tensor_names import BARE
-from .weights import OUTPUTS
+BARE = "!"  # after the name of a tensor that is no module's `weight`
+OUTPUTS = "output", "down", "expert_down", "layer_input_output"  # the projections into the model's width
 
 Settings = Mapping[str, Any]  # a config.json, under Llama's names
 

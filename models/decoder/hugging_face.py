@@ -1,14 +1,10 @@
 """Between a decoder's config and the way transformers spells it."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from .families import FAMILIES, Family, Settings, has_rope
-
-if TYPE_CHECKING:
-    from .config import DecoderConfig
+from .settings import DecoderSettings
 
 # On a CPU a loop over layers copies their weights and activations, which costs a narrow model a fifth of its step.
 _WIDEST_UNROLLED = 768
@@ -54,7 +50,7 @@ _FAMILY_OF_TYPE = {kind: name for name, family in FAMILIES.items() for kind in f
 
 
 def read_config(document: Mapping[str, Any]) -> dict[str, Any]:
-    """The fields of a DecoderConfig. Raises ValueError for what the decoder cannot compute."""
+    """The fields of a DecoderSettings. Raises ValueError for what the decoder cannot compute."""
     kind = document.get("model_type", "missing")
     name = _FAMILY_OF_TYPE.get(kind)
     if name is None:
@@ -87,7 +83,7 @@ def read_config(document: Mapping[str, Any]) -> dict[str, Any]:
     return {"family": name, **fields, "activation": activation, "scan": fields["width"] > _WIDEST_UNROLLED}
 
 
-def write_config(config: DecoderConfig) -> dict[str, Any]:
+def write_config(config: DecoderSettings) -> dict[str, Any]:
     """In the families that transformers 4 has, RoPE is spelled as there, which 5 also reads."""
     family = config.traits
     is_local = [bool(config.window and each) for each in config.by_layer(config.window_layers)]

@@ -16,9 +16,10 @@ from jax import Array
 from diloco_cli.spec.architecture import Backend, LogicalAxes, Product
 
 from . import weights
-from .config import DecoderConfig, LayerShape
+from .families import OUTPUTS
 from .rope import Rotation, rotate, rotations
 from .router import RouterUsage, route
+from .settings import DecoderSettings, LayerShape
 
 Weights = Mapping[str, Array]
 KeysAndValues = dict[bool, tuple[Array, Array]]  # the latest, by whether their layer has the global heads
@@ -41,7 +42,7 @@ class Stream(NamedTuple):
 class Layer:
     """Any of the layers of one shape, for one batch. Those of one kind also have the same window and rotation."""
 
-    def __init__(self, config: DecoderConfig, shape: LayerShape, backend: Backend, segments_BL: Array) -> None:
+    def __init__(self, config: DecoderSettings, shape: LayerShape, backend: Backend, segments_BL: Array) -> None:
         self._config = config
         self._shape = shape
         self._backend = backend
@@ -167,7 +168,7 @@ class Layer:
 
 
 def _project(product: Product, w: Weights, name: str, x_TI: Array) -> Array:
-    y_TO = product(x_TI, w[name], name not in weights.OUTPUTS)
+    y_TO = product(x_TI, w[name], name not in OUTPUTS)
     if f"{name}_lora_a" in w:
         y_TO += product(product(x_TI, w[f"{name}_lora_a"], True), w[f"{name}_lora_b"], False)
     return y_TO + w[f"{name}_bias"].astype(y_TO.dtype) if f"{name}_bias" in w else y_TO
@@ -178,10 +179,10 @@ def _axes_of_expert(name: str) -> LogicalAxes:
     base, _, factor = name.partition("_lora_")
     if not factor:
         return "experts", "mlp", "embed"
-    return "experts", None, "mlp" if (factor == "a") == (base in weights.OUTPUTS) else "embed"
+    return "experts", None, "mlp" if (factor == "a") == (base in OUTPUTS) else "embed"
 
 
-def norm(config: DecoderConfig, w: Weights, name: str, x: Array) -> Array:
+def norm(config: DecoderSettings, w: Weights, name: str, x: Array) -> Array:
     """Where the family has no such norm, `x` passes through."""
     if name not in w:
         return x
@@ -192,7 +193,7 @@ def norm(config: DecoderConfig, w: Weights, name: str, x: Array) -> Array:
     return (scaled + w[f"{name}_bias"] if kind == "layer" else scaled).astype(x.dtype)
 
 
-def _unit_rms(config: DecoderConfig, x: Array) -> Array:
+def _unit_rms(config: DecoderSettings, x: Array) -> Array:
     x32 = x.astype(jnp.float32)
     return x32 * jax.lax.rsqrt(jnp.mean(x32 * x32, axis=-1, keepdims=True) + config.norm_eps)
 

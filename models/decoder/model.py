@@ -14,9 +14,9 @@ from jax import Array
 from diloco_cli.spec.architecture import Backend, Routing, soft_cap
 
 from . import weights
-from .config import DecoderConfig, LayerShape
 from .layer import KeysAndValues, Layer, Stream, by_tokens, norm
 from .router import RouterUsage, routing
+from .settings import DecoderSettings, LayerShape
 from .stacks import Stage, scanned, unrolled
 
 _KIND = "layers.kind"
@@ -24,7 +24,7 @@ _LAYER_INPUT = "layers.layer_input"  # stacked as the weights are
 
 
 class Transformer(nnx.Module):
-    def __init__(self, config: DecoderConfig, rngs: nnx.Rngs, compute_dtype: str) -> None:
+    def __init__(self, config: DecoderSettings, rngs: nnx.Rngs, compute_dtype: str) -> None:
         self.config = config
         self.compute_dtype = compute_dtype
         described = weights.described(config)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from .config import Rope
+from .settings import Rope
 
 
 class Rotation(NamedTuple):

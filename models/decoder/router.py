@@ -11,7 +11,7 @@ from jax import Array
 
 from diloco_cli.spec.architecture import Backend, Routing
 
-from .config import DecoderConfig
+from .settings import DecoderSettings
 
 
 class RouterUsage(NamedTuple):
@@ -21,7 +21,7 @@ class RouterUsage(NamedTuple):
     probabilities_N: Array
 
 
-def route(config: DecoderConfig, backend: Backend, router_ND: Array, x_TD: Array) -> tuple[Array, Array, RouterUsage]:
+def route(config: DecoderSettings, backend: Backend, router_ND: Array, x_TD: Array) -> tuple[Array, Array, RouterUsage]:
     """The chosen experts, and their shares of the output. All in float32, since rounding would change choices."""
     with jax.default_matmul_precision("highest"):
         x32_TD = backend.shard(x_TD, ("batch", None)).astype(jnp.float32)
@@ -50,7 +50,7 @@ _chosen.defvjp(
 )
 
 
-def routing(config: DecoderConfig, usage: RouterUsage) -> Routing:
+def routing(config: DecoderSettings, usage: RouterUsage) -> Routing:
     """Switch Transformer's loss, which is A under an even load. transformers pools the layers before the product."""
     chosen_YN, probabilities_YN = usage if config.balance_each_layer else (x.mean(axis=0, keepdims=True) for x in usage)
     balance = chosen_YN.shape[1] * jnp.sum(chosen_YN * probabilities_YN, axis=1).mean()

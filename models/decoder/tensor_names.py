@@ -1,21 +1,15 @@
 """Where each of the decoder's weights is among the tensors of transformers."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING
 
 from diloco_cli.spec.architecture import TensorPart
 
+from .families import BARE
+from .settings import DecoderSettings
 from .weights import described, layers_by_weight
 
-if TYPE_CHECKING:
-    from .config import DecoderConfig
 
-BARE = "!"  # after the name of a tensor that is no module's `weight`
-
-
-def tensors(config: DecoderConfig, modules: Mapping[str, str]) -> Iterator[TensorPart]:
+def tensors(config: DecoderSettings, modules: Mapping[str, str]) -> Iterator[TensorPart]:
     """In `modules`, the first {} is a layer's number, and a second one an expert's."""
     layers = layers_by_weight(config)
     for ours in described(config):

@@ -6,13 +6,11 @@ for those. Every matrix has the model's width as its last axis: a row is then on
 FSDP alone.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-if TYPE_CHECKING:
-    from .config import DecoderConfig, LayerShape
+from .families import OUTPUTS
+from .settings import DecoderSettings, LayerShape
 
 
 class WeightSpec(NamedTuple):
@@ -23,10 +21,9 @@ class WeightSpec(NamedTuple):
 
 
 Weights = dict[str, WeightSpec]
-OUTPUTS = "output", "down", "expert_down", "layer_input_output"  # the projections into the model's width
 
 
-def described(config: DecoderConfig) -> Weights:
+def described(config: DecoderSettings) -> Weights:
     """By name, in the order in which they draw random numbers."""
 
     def table(rows: int, axis: str | None) -> WeightSpec:
@@ -56,7 +53,7 @@ def described(config: DecoderConfig) -> Weights:
     }
 
 
-def layers_by_weight(config: DecoderConfig) -> dict[str, list[int]]:
+def layers_by_weight(config: DecoderSettings) -> dict[str, list[int]]:
     """For each stacked weight, the layers that it holds."""
     shapes = config.layer_shapes()
     layers = defaultdict(list)
@@ -67,7 +64,7 @@ def layers_by_weight(config: DecoderConfig) -> dict[str, list[int]]:
     return layers
 
 
-def of_layer(config: DecoderConfig, shape: LayerShape) -> Weights:
+def of_layer(config: DecoderSettings, shape: LayerShape) -> Weights:
     """One layer's part of each stack."""
     is_wide = shape.reuses_kv and config.wide_shared_mlp
     has_mlp = not shape.has_experts or config.traits.experts == "beside_mlp"
@@ -83,7 +80,7 @@ def of_layer(config: DecoderConfig, shape: LayerShape) -> Weights:
     return {f"{stack}.{name}": each for stack, weights in parts for name, each in weights.items()}
 
 
-def _attention(config: DecoderConfig, shape: LayerShape) -> Weights:
+def _attention(config: DecoderSettings, shape: LayerShape) -> Weights:
     kv_heads, size = config.heads_of(shape)
     rows = {"query": config.heads * size, "key": kv_heads * size, "value": kv_heads * size}
     if shape.reuses_kv:
@@ -100,14 +97,14 @@ def _attention(config: DecoderConfig, shape: LayerShape) -> Weights:
     return weights
 
 
-def _mlp(config: DecoderConfig, width: int) -> Weights:
+def _mlp(config: DecoderSettings, width: int) -> Weights:
     weights: Weights = {}
     for name in ("gate", "up", "down") if config.traits.is_gated else ("up", "down"):
         weights |= _projection(config, name, width, "mlp", config.mlp_bias)
     return weights
 
 
-def _experts(config: DecoderConfig) -> Weights:
+def _experts(config: DecoderSettings) -> Weights:
     count = config.experts or 0
     weights = {"router": WeightSpec((count, config.width), ("routes", "embed"), fan_in=config.width)}
     for name, each in _mlp(config, config.expert_width or config.mlp_width).items():
@@ -119,24 +116,24 @@ def _experts(config: DecoderConfig) -> Weights:
     return weights
 
 
-def _layer_input(config: DecoderConfig) -> Weights:
+def _layer_input(config: DecoderSettings) -> Weights:
     names = ("layer_input_gate", "layer_input_output")
     size = config.layer_input_width or 0
     weights = {key: each for name in names for key, each in _projection(config, name, size, None, False).items()}
     return weights | _norm(config, "post_layer_input_norm", config.width)
 
 
-def _projection(config: DecoderConfig, name: str, rows: int, axis: str | None, has_bias: bool) -> Weights:
+def _projection(config: DecoderSettings, name: str, rows: int, axis: str | None, has_bias: bool) -> Weights:
     inputs, outputs = (rows, config.width) if name in OUTPUTS else (config.width, rows)
     bias = {f"{name}_bias": WeightSpec((outputs,), (None,))} if has_bias or name in config.traits.biased else {}
     return {name: WeightSpec((rows, config.width), (axis, "embed"), fan_in=inputs), **bias}
 
 
-def _block_norms(config: DecoderConfig, block: str) -> Weights:
+def _block_norms(config: DecoderSettings, block: str) -> Weights:
     norms = (_norm(config, f"{place}_{block}_norm", config.width) for place in config.traits.norms)
     return {name: weight for norm in norms for name, weight in norm.items()}
 
 
-def _norm(config: DecoderConfig, name: str, size: int) -> Weights:
+def _norm(config: DecoderSettings, name: str, size: int) -> Weights:
     bias = {f"{name}_bias": WeightSpec((size,), (None,))} if config.traits.norm == "layer" else {}
     return {name: WeightSpec((size,), (None,), constant=float(config.traits.norm != "rms_plus_one")), **bias}

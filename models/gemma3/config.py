@@ -11,7 +11,8 @@ from pydantic import PositiveFloat, PositiveInt
 
 from diloco_cli.spec.architecture import TensorPart
 
-from ..decoder.config import AttentionLayer, DecoderConfig
+from ..decoder.config import DecoderConfig
+from ..decoder.settings import AttentionLayer
 
 if TYPE_CHECKING:
     from flax import nnx

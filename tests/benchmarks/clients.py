@@ -14,7 +14,7 @@ from benchmarks.merging import random_payload
 from diloco_cli.algorithm.fragments import Layout
 from diloco_cli.algorithm.payloads import Payloads
 from diloco_cli.algorithm.portions import Portion
-from diloco_cli.launch.prepare import prepare
+from diloco_cli.launch.preparation.opening import prepare
 from diloco_cli.protocol import messages as m
 from diloco_cli.protocol.participant.identity import identity
 from diloco_cli.protocol.settings import ProtocolSettings

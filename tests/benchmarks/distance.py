@@ -6,7 +6,7 @@ import statistics
 
 from benchmarks.delay_line import DelayLine
 from benchmarks.figures import gaps, step_times
-from diloco_cli.launch.prepare import prepare
+from diloco_cli.launch.preparation.opening import prepare
 from support.command import Background, diloco, events, summary
 from support.specs import make_spec
 

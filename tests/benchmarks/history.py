@@ -8,8 +8,8 @@ import time
 
 import psutil
 
-from diloco_cli.store.digest import EVENTS_PER_DIGEST
-from diloco_cli.store.events import EventWriter
+from diloco_cli.store.history.digest import EVENTS_PER_DIGEST
+from diloco_cli.store.history.events import EventWriter
 from support.command import ENDLESS, Background, diloco, events, eventually
 
 EVENTS = 10_000_000

@@ -11,7 +11,7 @@ import statistics
 import time
 
 from benchmarks.figures import gaps, ratios, spread, step_times, whole_rounds
-from diloco_cli.launch.prepare import prepare
+from diloco_cli.launch.preparation.opening import prepare
 from support.command import Background
 from support.specs import make_spec
 

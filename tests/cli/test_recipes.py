@@ -5,7 +5,7 @@ import pytest
 from diloco_cli.cli.config.catalogue import group_options
 from diloco_cli.cli.config.compose import amend_config, compose_spec
 from diloco_cli.errors import InputError
-from diloco_cli.launch import prepare
+from diloco_cli.launch.preparation.preflight import check_new_run
 from diloco_cli.spec.checks.validation import validate
 from diloco_cli.store.directory import RunDirectory
 from support.command import in_process
@@ -142,6 +142,6 @@ def test_a_source_with_no_tokenizer_is_refused_until_one_is_named(tmp_path):
 def test_another_tokenizer_than_the_sources_is_refused(tmp_path):
     folder = config_in(tmp_path, CONFIGS["llama2"] | {"vocab_size": 384})
     trained_tokenizer(tmp_path / "tokenizer.json")
-    prepare.check(make_spec(f"init.source={folder}"))
+    check_new_run(make_spec(f"init.source={folder}"))
     with pytest.raises(InputError, match=r"data\.tokenizer=bytes is not the tokenizer that init\.source=.* unset"):
-        prepare.check(make_spec(f"init.source={folder}", "data.tokenizer=bytes"))
+        check_new_run(make_spec(f"init.source={folder}", "data.tokenizer=bytes"))

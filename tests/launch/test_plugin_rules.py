@@ -7,7 +7,7 @@ import pytest
 
 from diloco_cli.cli.config.compose import compose_spec
 from diloco_cli.errors import InputError
-from diloco_cli.launch.plugin_rules import check_plugins
+from diloco_cli.launch.preparation.plugin_rules import check_plugins
 from support.command import in_process
 from support.corpora import saved
 

@@ -19,8 +19,8 @@ from diloco_cli.launch.cluster.ssh.scheduler import SshScheduler
 from diloco_cli.launch.cluster.submission import _with_tracking_settled
 from diloco_cli.report import tracking
 from diloco_cli.store.directory import RunDirectory
+from diloco_cli.store.history.tape import open_tape
 from diloco_cli.store.sweep import SweepDirectory
-from diloco_cli.store.tape import open_tape
 from diloco_cli.transport.security import create_secrets
 from support.command import diloco, in_process
 from support.made_up import MadeUpRun

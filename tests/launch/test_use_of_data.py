@@ -5,7 +5,7 @@ import json
 import pytest
 
 from diloco_cli.errors import InputError
-from diloco_cli.launch import prepare
+from diloco_cli.launch.preparation.opening import prepare, reopen
 from diloco_cli.store.directory import RunDirectory
 from support.command import QUICK, in_process, train
 from support.corpora import DOCUMENTS, saved
@@ -24,7 +24,7 @@ def launch(tmp_path):
     text = saved(tmp_path, "".join(DOCUMENTS))
 
     def launched(*overrides):
-        return prepare.prepare(make_spec("data=text", f"data.paths={text}", f"run.dir={tmp_path}/run", *overrides))
+        return prepare(make_spec("data=text", f"data.paths={text}", f"run.dir={tmp_path}/run", *overrides))
 
     return launched
 
@@ -53,16 +53,16 @@ def test_other_runs_may_repeat_their_text_and_any_stored_run_may(launch, overrid
     run, spec, introduction = launch(*overrides)
     assert "so the text repeats" in introduction[-1]
     longer = spec.with_values("train", tokens=10**8, epochs=None)
-    assert prepare.reopen(run, longer, keep_tokens=False, commit=lambda: None)[0].budget == 10**8
+    assert reopen(run, longer, keep_tokens=False, commit=lambda: None)[0].budget == 10**8
 
 
 def test_a_resume_keeps_the_sample_that_has_no_copies(tmp_path):
     text = saved(tmp_path, records(DOCUMENTS + DOCUMENTS[::2]), "a.jsonl")
     job = "platform=manual", "data=text", f"data.paths={text}", "data.held_out=0.2", f"run.dir={tmp_path}/run"
-    run, _, introduction = prepare.prepare(make_spec(*job))
+    run, _, introduction = prepare(make_spec(*job))
     assert "since a copy is trained on" in "".join(introduction)
     sample = run.read_held_out().tolist()
-    prepare.reopen(run, RunDirectory(run.path).read_spec(), keep_tokens=False, commit=lambda: None)
+    reopen(run, RunDirectory(run.path).read_spec(), keep_tokens=False, commit=lambda: None)
     assert run.read_held_out().tolist() == sample
 
 

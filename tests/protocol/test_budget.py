@@ -5,7 +5,7 @@ import random
 import pytest
 
 from diloco_cli.protocol.positions import Positions, listed
-from diloco_cli.store.progress import Progress
+from diloco_cli.store.history.progress import Progress
 from support.specs import make_spec
 from support.world import Island, World
 

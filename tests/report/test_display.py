@@ -1,7 +1,7 @@
 from diloco_cli.launch.roster import record_launch
 from diloco_cli.report import display
 from diloco_cli.store.directory import RunDirectory
-from diloco_cli.store.events import EventWriter
+from diloco_cli.store.history.events import EventWriter
 from support.specs import make_spec
 
 

@@ -4,7 +4,7 @@ from rich.console import Console
 from diloco_cli.report import display, sentences
 from diloco_cli.report.console import figures_table, plain_console
 from diloco_cli.report.history import History
-from diloco_cli.store.progress import Progress
+from diloco_cli.store.history.progress import Progress
 from support.made_up import MadeUpRun
 
 

@@ -12,8 +12,8 @@ from diloco_cli.report import tracking
 from diloco_cli.report.faults import Alarms
 from diloco_cli.report.series import Series
 from diloco_cli.store.directory import RunDirectory
-from diloco_cli.store.progress import Progress
-from diloco_cli.store.timeline import Timeline
+from diloco_cli.store.history.progress import Progress
+from diloco_cli.store.history.timeline import Timeline
 from support.command import events, eventually
 from support.made_up import MadeUpRun
 from support.specs import make_spec

@@ -13,9 +13,9 @@ from pathlib import Path
 from unittest import mock
 
 from diloco_cli import api
-from diloco_cli.store import digest
 from diloco_cli.store.directory import RunDirectory
-from diloco_cli.store.formats import VERSIONS
+from diloco_cli.store.files.formats import VERSIONS
+from diloco_cli.store.history import digest
 from support.command import SHORT_CYCLE, Background, diloco, in_process
 from support.corpora import DOCUMENTS, saved, trained_tokenizer
 from support.stored import FIXTURES, JOB, ROOT, SWEEP, order_digest

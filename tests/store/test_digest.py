@@ -1,9 +1,9 @@
 import msgspec
 import pytest
 
-from diloco_cli.store import digest
-from diloco_cli.store.digest import RunFollower
-from diloco_cli.store.location import Disk
+from diloco_cli.store.files.location import Disk
+from diloco_cli.store.history import digest
+from diloco_cli.store.history.digest import RunFollower
 from support.made_up import MadeUpRun
 
 

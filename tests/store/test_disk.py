@@ -1,12 +1,12 @@
 import os
 from unittest import mock
 
-from diloco_cli.store.location import Location
+from diloco_cli.store.paths import location_of
 
 
 def test_writers_with_the_same_process_id_do_not_share_a_partial_file(tmp_path):
     """As in two containers on one volume. The second one overtakes the first."""
-    file, link, outcomes = Location.of(tmp_path / "lease"), os.link, []
+    file, link, outcomes = location_of(tmp_path / "lease"), os.link, []
 
     def overtaken(*paths):
         with mock.patch("os.link", link):

@@ -4,10 +4,10 @@ import math
 import pytest
 
 from diloco_cli.errors import InputError, StorageError
-from diloco_cli.store import events
-from diloco_cli.store.events import EventReader, EventWriter
-from diloco_cli.store.location import Disk
-from diloco_cli.store.progress import Progress
+from diloco_cli.store.files.location import Disk
+from diloco_cli.store.history import events
+from diloco_cli.store.history.events import EventReader, EventWriter
+from diloco_cli.store.history.progress import Progress
 from support.specs import make_spec
 
 

@@ -10,7 +10,7 @@ from diloco_cli.data.shards import TokenShards
 from diloco_cli.errors import DilocoError
 from diloco_cli.store.buckets.bucket_check import check_holds_a_run
 from diloco_cli.store.checkpointing.checkpoints import Checkpoints
-from diloco_cli.store.location import Location
+from diloco_cli.store.paths import location_of
 from support.bucket import Store
 from support.command import in_process
 from support.corpora import DOCUMENTS, provided
@@ -34,7 +34,7 @@ def store():
 
 
 def test_the_check_of_conditional_writes_passes_and_leaves_nothing(store):
-    check_holds_a_run(Location.of("gs://bucket/checked"))
+    check_holds_a_run(location_of("gs://bucket/checked"))
     assert len([name for name, _ in store.writes if name.startswith("checked/")]) == 1
     assert [name for name in store.objects if name.startswith("checked/")] == store.refused == []
 
@@ -50,7 +50,7 @@ def test_a_missing_bucket_is_named(store, tmp_path, key):
 def test_what_may_not_be_read_is_not_called_changed_or_damaged(store, monkeypatch, forbidden):
     checkpoints = Checkpoints("gs://bucket/checkpoints")
     if not checkpoints.has("1-1", "syncer-0"):
-        Location.of(TEXT).write(gzip.compress("".join(DOCUMENTS).encode()))
+        location_of(TEXT).write(gzip.compress("".join(DOCUMENTS).encode()))
         checkpoints.save("1-1", "syncer-0", {"values": np.arange(3)})
 
     def read_tokens():

@@ -13,10 +13,10 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 from diloco_cli.data.order import BatchReader, DataOrder
 from diloco_cli.errors import InputError, OutageError
-from diloco_cli.store import polling
 from diloco_cli.store.buckets.bucket_check import check_holds_a_run
-from diloco_cli.store.events import EventReader, EventWriter
-from diloco_cli.store.location import Location
+from diloco_cli.store.files import polling
+from diloco_cli.store.history.events import EventReader, EventWriter
+from diloco_cli.store.paths import location_of
 from support.corpora import DOCUMENTS, corpus_of, tokens_of
 from support.specs import make_spec
 
@@ -25,7 +25,7 @@ TEXT = "".join(DOCUMENTS).encode()
 
 @pytest.fixture
 def folder():
-    return Location.of(f"memory:///{uuid.uuid4().hex}")
+    return location_of(f"memory:///{uuid.uuid4().hex}")
 
 
 class RefusedHalfway(io.BytesIO):

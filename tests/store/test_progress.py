@@ -1,6 +1,6 @@
 import pytest
 
-from diloco_cli.store.progress import Progress
+from diloco_cli.store.history.progress import Progress
 from support.made_up import MadeUpRun
 
 

@@ -19,7 +19,7 @@ from diloco_cli.store.buckets.object_stores import environment_for, filesystem
 from diloco_cli.store.checkpointing.checkpoints import Checkpoints
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.leader_lease import LeaderLease, LeaderLeases
-from diloco_cli.store.location import Location
+from diloco_cli.store.paths import location_of
 from support.command import ENDLESS, QUICK, TIMEOUT, Background, diloco, eventually, in_process
 from support.corpora import DOCUMENTS, saved, tokens_of
 from support.s3 import BUCKET, SECRET, Gateway, S3Server, free_ports
@@ -150,7 +150,7 @@ def test_a_run_outlasts_a_killed_syncer_and_an_outage_and_resumes(s3, tmp_path):
 
 
 def test_one_of_many_takes_a_leader_lease(s3):
-    leases = LeaderLeases(Location.of(f"s3://{BUCKET}/race"))
+    leases = LeaderLeases(location_of(f"s3://{BUCKET}/race"))
     with ThreadPoolExecutor(3) as threads:
         won = list(threads.map(leases.create, [LeaderLease(1, pid=pid) for pid in range(3)]))
     assert (won.count(True), leases.current()) == (1, LeaderLease(1, pid=won.index(True)))
@@ -167,7 +167,7 @@ def test_a_bucket_behaves_as_a_disk_does(s3, tmp_path):
         (folder / "a").remove()
         return [*seen, folder.files("a"), folder.files("ab")]
 
-    assert observed(Location.of(f"s3://{BUCKET}/alike")) == observed(Location.of(tmp_path))
+    assert observed(location_of(f"s3://{BUCKET}/alike")) == observed(location_of(tmp_path))
 
 
 def test_the_hosts_of_an_island_each_save_their_own_shards(s3):
@@ -190,7 +190,7 @@ Checkpoints("s3://{BUCKET}/hosts").save("1-1", "island-0", {{"array": array}})
         for host in hosts:
             host.kill()
     assert s3.keys("hosts/1-1/island-0/ocdbt.process_1/")
-    loaded = Checkpoints(Location.of(f"s3://{BUCKET}/hosts")).load("1-1", "island-0")
+    loaded = Checkpoints(location_of(f"s3://{BUCKET}/hosts")).load("1-1", "island-0")
     np.testing.assert_array_equal(loaded["array"], np.arange(4096))
 
 
@@ -269,7 +269,7 @@ def test_a_store_without_conditional_writes_is_refused(s3, tmp_path, verdict):
     "error", [(503, "SlowDown"), (429, "Busy"), (500, "InternalError"), (409, "ConditionalRequestConflict")], ids=str
 )
 def test_throttling_and_passing_errors_are_retried(s3, error):
-    answers, file = itertools.cycle([error, None]), Location.of(f"s3://{BUCKET}/throttled/{error[0]}")
+    answers, file = itertools.cycle([error, None]), location_of(f"s3://{BUCKET}/throttled/{error[0]}")
     with Gateway(s3, lambda _: next(answers)) as gateway, settings(AWS_ENDPOINT_URL=gateway.endpoint):
         assert (file.create(b"content"), file.read()) == (True, b"content")
 

@@ -16,10 +16,10 @@ from diloco_cli.island.saved_anchors import SavedAnchors
 from diloco_cli.spec.migrations import SPEC_FORMAT
 from diloco_cli.store.checkpointing.recovery import Recovery
 from diloco_cli.store.checkpointing.saved_model import model_hash
-from diloco_cli.store.digest import DigestedEvents
 from diloco_cli.store.directory import RunDirectory
+from diloco_cli.store.history.digest import DigestedEvents
+from diloco_cli.store.history.timeline import Timeline
 from diloco_cli.store.sweep import SweepDirectory
-from diloco_cli.store.timeline import Timeline
 from diloco_cli.transport.sizes import Sizes
 from support.command import diloco, edited_copy, events, in_process, summary
 from support.specs import make_spec
@@ -109,7 +109,7 @@ def test_what_was_stored_before_a_key_was_added_still_opens(root, tmp_path_facto
     program = f"""
 from diloco_cli import api
 from diloco_cli.store.directory import RunDirectory
-from diloco_cli.store.tape import read_tape
+from diloco_cli.store.history.tape import read_tape
 specs = [RunDirectory(path).read_spec() for path in {[*RUNS, "stored_today"]}]
 specs += *read_tape(RunDirectory("{DECOUPLED}")).specs, api.compose()
 print(*(spec.train.label_smoothing for spec in specs))

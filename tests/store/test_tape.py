@@ -5,9 +5,9 @@ import uuid
 from diloco_cli.protocol import messages as m
 from diloco_cli.protocol.participant.participant import Participant
 from diloco_cli.protocol.settings import ProtocolSettings
-from diloco_cli.store import events
 from diloco_cli.store.directory import RunDirectory
-from diloco_cli.store.tape import EndEntry, open_tape, read_tape
+from diloco_cli.store.history import events
+from diloco_cli.store.history.tape import EndEntry, open_tape, read_tape
 from support.specs import make_spec
 
 SETUP = '{"accelerator": "cpu-1", "mesh": {}, "batch_size": 1, "microbatches": 1, "train": {}}'

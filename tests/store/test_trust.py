@@ -13,7 +13,7 @@ import yaml
 from diloco_cli import api, errors
 from diloco_cli.launch.cluster.scheduler import Role
 from diloco_cli.store.directory import RunDirectory
-from diloco_cli.store.location import Location
+from diloco_cli.store.paths import location_of
 from diloco_cli.store.ssh.location import SshDisk
 from support.command import diloco, in_process
 from support.specs import make_spec
@@ -138,6 +138,6 @@ def test_an_export_holds_only_known_names_inside_its_folder(run, tmp_path):
 def test_a_name_from_an_ssh_host_cannot_lead_out_of_the_copy(tmp_path, monkeypatch, name):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     monkeypatch.setattr(SshDisk, "files", lambda *_: {name.format(tmp_path): 0})
-    with pytest.raises(api.InputError, match="is not a name inside"), Location.of("ssh://host/run/a").for_libraries():
+    with pytest.raises(api.InputError, match="is not a name inside"), location_of("ssh://host/run/a").for_libraries():
         pass
     assert list(tmp_path.iterdir()) == []

@@ -16,7 +16,7 @@ import psutil
 import pytest
 
 from diloco_cli.cli.main import main
-from diloco_cli.store.events import EventReader
+from diloco_cli.store.history.events import EventReader
 from support.specs import MICRO
 
 DILOCO = os.environ.get("DILOCO_TEST_COMMAND") or str(Path(sys.executable).with_name("diloco"))

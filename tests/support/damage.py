@@ -130,5 +130,5 @@ def _resume_without_processes(*arguments):
         assert Security.of_syncer(run.secrets, spec.network).token and run.read_held_out().size
         return 0
 
-    with mock.patch("diloco_cli.launch.operations._runner", return_value=start):
+    with mock.patch("diloco_cli.launch.starting._runner", return_value=start):
         return command(*arguments)

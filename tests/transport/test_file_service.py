@@ -4,8 +4,8 @@ import dataclasses
 import pytest
 
 from diloco_cli.errors import DilocoError, StorageError
-from diloco_cli.store.events import EventReader, EventWriter
-from diloco_cli.store.location import Location
+from diloco_cli.store.history.events import EventReader, EventWriter
+from diloco_cli.store.paths import location_of
 from diloco_cli.transport.file_service import FileService, RemoteLocation
 from diloco_cli.transport.framing import CHUNK_BYTES
 from diloco_cli.transport.security import Security
@@ -16,7 +16,7 @@ from support.specs import make_spec
 
 @pytest.fixture
 def root(tmp_path, request):
-    file_service, security = FileService(Location.of(tmp_path), [str(tmp_path / "elsewhere")]), Security("secret")
+    file_service, security = FileService(location_of(tmp_path), [str(tmp_path / "elsewhere")]), Security("secret")
     with contextlib.ExitStack() as stack:
         server = Server(make_spec().network, security, lambda *_: Sizes(1, 1, 1, 1), 400, print, file_service)
         stack.callback(server.close, 0)
@@ -24,7 +24,7 @@ def root(tmp_path, request):
 
 
 def test_an_island_reads_large_files_and_its_events_arrive_in_order(root, tmp_path):
-    (Location.of(tmp_path) / "elsewhere/00000.tokens").write(content := bytes(range(256)) * (CHUNK_BYTES // 128))
+    (location_of(tmp_path) / "elsewhere/00000.tokens").write(content := bytes(range(256)) * (CHUNK_BYTES // 128))
     assert (root / "tokens/0/00000.tokens").read() == content
     assert (root / "summary.json").read() is None
     with EventWriter(root / "events", "island-3") as writer:

@@ -15,7 +15,7 @@ from diloco_cli.errors import DilocoError, InputError
 from diloco_cli.launch.chaos.tcp_proxy import FarEnd, TcpProxy
 from diloco_cli.protocol import messages as m
 from diloco_cli.protocol.actions import Closed, LinkTimed
-from diloco_cli.store.location import Location
+from diloco_cli.store.paths import location_of
 from diloco_cli.transport.call import Dialling, Target
 from diloco_cli.transport.channel import Caller
 from diloco_cli.transport.client import Arrived, Dropped, Link, Opened
@@ -194,13 +194,13 @@ def test_a_port_is_never_shared():
 
 def secrets_of_a_run_off_loopback(path):
     network = make_spec("network.host=0.0.0.0").network
-    create_secrets(Location.of(path), network)
+    create_secrets(location_of(path), network)
     return both_ends(path, network)
 
 
 def both_ends(path, network):
-    authority = Security.of_island(Location.of(path), network).authority
-    return dataclasses.replace(Security.of_syncer(Location.of(path), network), authority=authority)
+    authority = Security.of_island(location_of(path), network).authority
+    return dataclasses.replace(Security.of_syncer(location_of(path), network), authority=authority)
 
 
 def test_a_run_off_loopback_gets_a_certificate_and_islands_trust_no_other(tmp_path, monkeypatch):

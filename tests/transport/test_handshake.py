@@ -1,6 +1,6 @@
 """Two versions of the command meet."""
 
-from diloco_cli.launch.prepare import prepare
+from diloco_cli.launch.preparation.opening import prepare
 from diloco_cli.protocol.messages import PROTOCOL_VERSION
 from support.command import QUICK, Background, diloco, edited_copy
 from support.specs import make_spec

@@ -5,7 +5,7 @@ import contextlib
 import pytest
 
 from diloco_cli.launch.chaos.tcp_proxy import FarEnd, TcpProxy
-from diloco_cli.launch.prepare import prepare
+from diloco_cli.launch.preparation.opening import prepare
 from support.command import Background, summary
 from support.specs import make_spec
 

@@ -10,7 +10,7 @@ import safetensors.numpy
 from diloco_cli.errors import InputError
 from diloco_cli.inference.loaded import load_model
 from diloco_cli.inference.sampling import generate
-from diloco_cli.store.location import Location
+from diloco_cli.store.paths import location_of
 from diloco_cli.weights import from_hugging_face
 from diloco_cli.weights.export import export
 from diloco_cli.weights.source import load, mismatches, open_source, stage_source
@@ -107,7 +107,7 @@ def test_a_padded_vocabulary_is_cut_and_any_other_difference_is_named(plain, tmp
     model = plain.model.model_copy(update={"vocab_size": 50, "scan": False})
     assert list(mismatches(plain, model)) == []
     spec = make_spec().model_copy(update={"model": model}).with_values("init", source=plain.name)
-    stage_source(spec, Location.of(tmp_path / "init"))
+    stage_source(spec, location_of(tmp_path / "init"))
     staged = {path.stem: np.load(path) for path in tmp_path.glob("init/*.npy")}
     np.testing.assert_equal(staged, load(plain) | {"embedding": EMBEDDING[:50]})
     assert "model.layers=2, but" in "".join(mismatches(plain, make_spec().model))

@@ -11,9 +11,9 @@ from support.command import TIMEOUT, eventually
 
 @pytest.fixture
 def fork(tmp_path):
-    def fork(*arguments, lifeline=None):
+    def fork(*arguments, parent_pipe=None):
         with (tmp_path / "log").open("ab", buffering=0) as log:
-            return fork_server.fork(fork_server.ForkRequest(list(arguments), niceness=3), log, lifeline, TIMEOUT)
+            return fork_server.fork(fork_server.ForkRequest(list(arguments), niceness=3), log, parent_pipe, TIMEOUT)
 
     yield fork
     fork_server.start_fork_server().end()

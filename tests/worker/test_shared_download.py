@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from diloco_cli.store.location import Bucket
+from diloco_cli.store.buckets.location import Bucket
 from diloco_cli.weights.initial import InitialModel
 from diloco_cli.worker import shared_download
 from diloco_cli.worker.shared_download import download_together

@@ -16,7 +16,7 @@ from diloco_cli.cli.arguments import CONFIG_DIR, JSON, TOP_CONFIG, Argument, Opt
 from diloco_cli.cli.config.compose import compose_spec
 from diloco_cli.errors import InputError, refuse
 from diloco_cli.spec.data import SyntheticData
-from diloco_cli.store.location import absolute, is_url
+from diloco_cli.store.files.location import absolute, is_url
 
 ARGUMENTS = (
     Argument("overrides", nargs="*", default=[], metavar="prune | key=value", help="the action, or where a cache is"),

@@ -20,7 +20,7 @@ from diloco_cli.cli.config.compose import compose_spec
 from diloco_cli.cli.config.overrides import quoted
 from diloco_cli.errors import InputError
 from diloco_cli.spec.data import SyntheticData, weights_of
-from diloco_cli.store.location import absolute
+from diloco_cli.store.files.location import absolute
 
 if TYPE_CHECKING:
     from diloco_cli.data.preparation.contents import Contents

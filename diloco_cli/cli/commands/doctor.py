@@ -18,16 +18,16 @@ from rich.table import Table
 from diloco_cli.cli.arguments import COMPOSING, JSON, Argument, Options, flag
 from diloco_cli.cli.config.compose import compose_spec
 from diloco_cli.errors import InputError
-from diloco_cli.launch.cluster.ssh.checkups import examine_hosts
+from diloco_cli.launch.cluster.ssh.health_checks import examine_hosts
 from diloco_cli.plan.planner import Planner
 from diloco_cli.plan.schema import Plan
 from diloco_cli.report.console import plain_console
 from diloco_cli.spec.platforms import Ssh
 from diloco_cli.spec.run import RunSpec
-from diloco_cli.store.location import Location
+from diloco_cli.store.paths import location_of
 from diloco_cli.transport.security import Security
 from diloco_cli.wording import one_of
-from diloco_cli.worker.health.checkup import CheckupRequest, Findings, examine
+from diloco_cli.worker.health.health_check import Findings, HealthCheckRequest, examine
 
 ARGUMENTS = (
     *COMPOSING,
@@ -73,10 +73,10 @@ def _over_ssh(spec: RunSpec, plan: Plan, pools: list[str], options: Options) -> 
     return int(bool(flags))
 
 
-def _request(spec: RunSpec, pool: str, options: Options) -> CheckupRequest:
-    security = Security.without_spec(options.secrets and Location.of(options.secrets)) if options.syncer else None
+def _request(spec: RunSpec, pool: str, options: Options) -> HealthCheckRequest:
+    security = Security.without_spec(options.secrets and location_of(options.secrets)) if options.syncer else None
     config = spec.model_dump(mode="json")
-    return CheckupRequest(config, pool, options.quick, options.new_baseline, options.syncer, security)
+    return HealthCheckRequest(config, pool, options.quick, options.new_baseline, options.syncer, security)
 
 
 def _shortfalls(plan: Plan, pool: str, findings: Findings) -> Iterator[str]:

@@ -17,7 +17,7 @@ from diloco_cli.replay.run import replay
 from diloco_cli.spec.checks.changes import replay_problems, tape_problems
 from diloco_cli.spec.checks.methods import require_syncer
 from diloco_cli.store.directory import RunDirectory
-from diloco_cli.store.tape import read_tape
+from diloco_cli.store.history.tape import read_tape
 from diloco_cli.worker.devices import set_up_jax
 
 ARGUMENTS = *AMENDING, KEEP_TOKENS, flag("--keep-going", help="play the whole tape, even if checksums differ")

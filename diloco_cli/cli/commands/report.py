@@ -17,7 +17,8 @@ from diloco_cli.report.console import plain_console
 from diloco_cli.report.history import History
 from diloco_cli.report.page import render
 from diloco_cli.store.directory import RunDirectory
-from diloco_cli.store.location import Disk, Location, absolute
+from diloco_cli.store.files.location import Disk, Location, absolute
+from diloco_cli.store.paths import location_of
 from diloco_cli.store.sweep import SweepDirectory
 
 ARGUMENTS = (
@@ -27,11 +28,11 @@ ARGUMENTS = (
 
 
 def run(options: Options) -> int:
-    directories = {absolute(str(each.path)): each for name in options.runs for each in _runs_in(Location.of(name))}
+    directories = {absolute(str(each.path)): each for name in options.runs for each in _runs_in(location_of(name))}
     gc.disable()  # events make no cycles, and looking through millions of them takes seconds
     histories = list(map(History, directories.values()))
     states = [status(each.run, each.spec, each.progress, scheduled={})["state"] for each in histories]
-    out = Location.of(options.out) if options.out else Location.of(options.runs[0]) / "report.html"
+    out = location_of(options.out) if options.out else location_of(options.runs[0]) / "report.html"
     out.write(render(histories, states, defaults=compose_spec([]).with_devices_settled()))
     plain_console().print(f"Wrote {out}.", soft_wrap=True)
     return 0

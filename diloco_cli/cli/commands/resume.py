@@ -10,7 +10,7 @@ examples:
 from diloco_cli.cli.arguments import AMENDING, CHECKPOINT, KEEP_TOKENS, Options
 from diloco_cli.cli.config import stored
 from diloco_cli.cli.config.overrides import key_of
-from diloco_cli.launch.operations import resume
+from diloco_cli.launch.starting import resume
 from diloco_cli.spec.checks.changes import resume_problems
 
 ARGUMENTS = *AMENDING, CHECKPOINT, KEEP_TOKENS

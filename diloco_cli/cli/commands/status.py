@@ -12,9 +12,9 @@ from diloco_cli.launch.following import Report, follow, has_failed, headline, re
 from diloco_cli.report.console import plain_console
 from diloco_cli.report.display import render
 from diloco_cli.spec.run import RunSpec
-from diloco_cli.store.digest import RunFollower
 from diloco_cli.store.directory import RunDirectory
-from diloco_cli.store.progress import Progress
+from diloco_cli.store.history.digest import RunFollower
+from diloco_cli.store.history.progress import Progress
 
 ARGUMENTS = RUN, JSON, flag("-f", "--follow", help="until the run ends; with --json, a line each time")
 

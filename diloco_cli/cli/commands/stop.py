@@ -5,7 +5,7 @@ example:
 """
 
 from diloco_cli.cli.arguments import RUN, Options
-from diloco_cli.launch.operations import stop
+from diloco_cli.launch.stopping import stop
 from diloco_cli.report.sentences import conclusion
 from diloco_cli.store.directory import RunDirectory
 

@@ -29,7 +29,7 @@ from diloco_cli.cli.config.overrides import spelled_for_hydra
 from diloco_cli.cli.config.search_path import config_folders, searching_first
 from diloco_cli.cli.config.sweep_space import declares_a_sweep
 from diloco_cli.errors import InputError, Problems, refuse
-from diloco_cli.launch.operations import obstacles, start
+from diloco_cli.launch.starting import obstacles, start
 from diloco_cli.spec.platforms import Gke, Slurm
 from diloco_cli.spec.run import RunSpec
 

@@ -20,7 +20,7 @@ from diloco_cli.cli.config.overrides import parse_override
 from diloco_cli.cli.config.sweep_space import Composed, Space
 from diloco_cli.errors import DilocoError, InputError
 from diloco_cli.spec.checks.validation import TO_LAUNCH
-from diloco_cli.store.buckets.object_stores import is_url
+from diloco_cli.store.files.location import is_url
 
 _UNSET_DIRECTORY = "runs/${now:%Y-%m-%d_%H-%M-%S}"
 Batch = Sequence[Sequence[str]]

@@ -21,8 +21,9 @@ from diloco_cli.data.shards import Counts, Shard, ShardWriter, TokenManifest
 from diloco_cli.data.sources import TextSource
 from diloco_cli.data.tokenizer import Ids
 from diloco_cli.errors import InputError, Problems, StorageError, refuse
-from diloco_cli.store.location import Location, is_url
-from diloco_cli.store.locks import waiting_for
+from diloco_cli.store.files.location import is_url
+from diloco_cli.store.files.locks import waiting_for
+from diloco_cli.store.paths import location_of
 
 RESUME_POINT = "unfinished.json"
 
@@ -102,7 +103,7 @@ class _Preparation:
     ) -> None:
         self._source = source
         self._encoder = encoder
-        self._folder = Location.of(folder)
+        self._folder = location_of(folder)
         self._start = start
         self._writer = ShardWriter(folder, encoder.dtype, start.shards, shard_tokens)
         self._counts = replace(start.place.counts)
@@ -229,7 +230,7 @@ class _Preparation:
 
 def _resume_point(folder: str, wanted: str) -> ResumePoint:
     """An attempt at other data is begun again. A folder that has anything else in it is refused."""
-    file = Location.of(folder) / RESUME_POINT
+    file = location_of(folder) / RESUME_POINT
     content = file.read()
     if content is not None:
         try:

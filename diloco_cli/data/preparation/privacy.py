@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from diloco_cli.data.sources import TextSource
-from diloco_cli.store.location import is_url
+from diloco_cli.store.files.location import is_url
 
 _FOR_OTHERS = stat.S_IRWXG | stat.S_IRWXO
 

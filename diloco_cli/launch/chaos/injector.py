@@ -13,8 +13,8 @@ from diloco_cli.launch.chaos.tcp_proxy import TcpProxy, syncer_ends
 from diloco_cli.launch.local.restart_policy import ProcessPool
 from diloco_cli.spec.faults import FROM_WITHIN, Injection, Schedule
 from diloco_cli.spec.run import RunSpec
-from diloco_cli.store.events import EventWriter
-from diloco_cli.store.progress import Progress
+from diloco_cli.store.history.events import EventWriter
+from diloco_cli.store.history.progress import Progress
 
 _SLOW_CYCLE_SECONDS = 0.06
 

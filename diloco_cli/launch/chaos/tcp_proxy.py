@@ -13,7 +13,7 @@ from typing import NamedTuple, Self
 from diloco_cli.spec.hardware import TCP_WINDOW_BYTES
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import Topology
-from diloco_cli.store.progress import Progress
+from diloco_cli.store.history.progress import Progress
 
 _READ_BYTES = 2**14  # the turn of one connection on the link
 _HELD_READS = 1024  # of one connection in one direction

@@ -19,7 +19,7 @@ from diloco_cli.spec.data import TokenData
 from diloco_cli.spec.platforms import UNSET, Cluster, Gke
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import SYNCER, IslandSpec
-from diloco_cli.store.location import absolute, is_url
+from diloco_cli.store.files.location import absolute, is_url
 from diloco_cli.transport import security
 from diloco_cli.wording import one_of
 

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Sequence
 
 from diloco_cli.launch.cluster.scheduler import Role, Scheduler
-from diloco_cli.store.location import Bucket
+from diloco_cli.store.buckets.location import Bucket
 from diloco_cli.store.personal import trust
 from diloco_cli.transport.addresses import advertised_host, with_port
 

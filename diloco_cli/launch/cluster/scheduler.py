@@ -11,11 +11,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from diloco_cli.errors import DilocoError
-from diloco_cli.launch.prepare import unused_path
 from diloco_cli.spec.platforms import UNSET, Scheduled
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import SYNCER, Fleet, IslandSpec, shard_name
-from diloco_cli.store.directory import RunDirectory
+from diloco_cli.store.directory import RunDirectory, unused_path
 from diloco_cli.store.leader_lease import LeaderLeases
 from diloco_cli.store.personal import trust
 

@@ -9,18 +9,21 @@ from diloco_cli.errors import DilocoError, InputError, StorageError, collecting,
 from diloco_cli.launch.cluster import scheduler_of
 from diloco_cli.launch.cluster.scheduler import Role
 from diloco_cli.launch.following import follow, has_failed
-from diloco_cli.launch.operations import stop
-from diloco_cli.launch.prepare import already_live, placed, prepare, reopen, unused_path
+from diloco_cli.launch.preparation.opening import prepare, reopen
+from diloco_cli.launch.preparation.resolving import placed
 from diloco_cli.launch.roster import name_joiners, record_launch
+from diloco_cli.launch.status import already_live
+from diloco_cli.launch.stopping import stop
 from diloco_cli.plan.memory import SYNCER_PROCESS_BYTES
 from diloco_cli.plan.planner import Planner
 from diloco_cli.plan.schema import Plan
 from diloco_cli.report import sentences, tracking
 from diloco_cli.spec.platforms import UNSET, Gke, Scheduled, Ssh
 from diloco_cli.spec.run import RunSpec
-from diloco_cli.store.directory import RunDirectory
-from diloco_cli.store.events import EventWriter
-from diloco_cli.store.location import Location, is_url
+from diloco_cli.store.directory import RunDirectory, unused_path
+from diloco_cli.store.files.location import Location, is_url
+from diloco_cli.store.history.events import EventWriter
+from diloco_cli.store.paths import location_of
 from diloco_cli.store.personal import environment
 
 
@@ -196,7 +199,7 @@ def _write_draft(spec: RunSpec) -> int:
     run = RunDirectory(folder)
     run.check_unused()
     if spec.run.dir or not isinstance(spec.platform, Gke):
-        spec = placed(spec, Location.of(spec.run.dir or folder))
+        spec = placed(spec, location_of(spec.run.dir or folder))
     manifests = scheduler_of(spec).manifests(_without_values(_roles(spec, Planner(spec).plan())))
     _write_manifests(run.manifests, manifests, says_so=True)
     print("They are a draft: the run's directory is not prepared, since its data or its place is unset or remote.")

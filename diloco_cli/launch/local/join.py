@@ -11,7 +11,7 @@ from diloco_cli.launch.local.restart_policy import POLL_SECONDS, ProcessPool
 from diloco_cli.report.display import Display
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.directory import RunDirectory
-from diloco_cli.store.events import EventWriter
+from diloco_cli.store.history.events import EventWriter
 from diloco_cli.store.leader_lease import LeaderLeases, latest_time_shown
 from diloco_cli.worker.signals import catching_stops
 

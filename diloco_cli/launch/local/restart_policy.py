@@ -16,8 +16,8 @@ from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.sections import Failure
 from diloco_cli.spec.topology import IslandSpec
 from diloco_cli.store.directory import RunDirectory
-from diloco_cli.store.events import EventWriter
-from diloco_cli.store.progress import IslandProgress
+from diloco_cli.store.history.events import EventWriter
+from diloco_cli.store.history.progress import IslandProgress
 from diloco_cli.worker.processes import Child, Spawner
 from diloco_cli.worker.restarter import MAX_BACKOFF_SECONDS
 
@@ -62,15 +62,15 @@ class ProcessPool(contextlib.AbstractContextManager["ProcessPool"]):
     def __init__(self, run: RunDirectory, spec: RunSpec, events: EventWriter) -> None:
         self._failure = spec.failure
         self._events = events
-        self._lifeline = os.pipe()
-        self.spawner = Spawner(run, spec, self._lifeline[0])
+        self._parent_pipe = os.pipe()
+        self.spawner = Spawner(run, spec, self._parent_pipe[0])
         self._last_look = self._awake_since = clock.now()
         self.roles: dict[str, RoleProcesses] = {}
 
     def __exit__(self, *_: object) -> None:
         for role in self.roles.values():
             role.kill()
-        for descriptor in self._lifeline:
+        for descriptor in self._parent_pipe:
             os.close(descriptor)
 
     def add(self, name: str, spawn: Callable[[int], Child], hosts: int = 1) -> RoleProcesses:

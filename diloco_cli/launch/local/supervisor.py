@@ -19,9 +19,9 @@ from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import SYNCER
 from diloco_cli.store.checkpointing.checkpoints import Checkpoints
 from diloco_cli.store.directory import RunDirectory
-from diloco_cli.store.events import EventWriter
+from diloco_cli.store.history.events import EventWriter
+from diloco_cli.store.history.summary import write_summary
 from diloco_cli.store.leader_lease import LeaderLeases
-from diloco_cli.store.summary import write_summary
 from diloco_cli.worker.processes import Child
 from diloco_cli.worker.signals import catching_stops
 

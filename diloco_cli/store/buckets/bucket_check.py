@@ -3,8 +3,9 @@
 import contextlib
 
 from diloco_cli.errors import InputError, OutageError, RefusalError, StorageError, as_bad_input
-from diloco_cli.store.buckets.object_stores import reporting
-from diloco_cli.store.location import Bucket, Location, temporary_name
+from diloco_cli.store.buckets.failures import reporting
+from diloco_cli.store.buckets.location import Bucket
+from diloco_cli.store.files.location import Location, temporary_name
 
 _REQUEST_SECONDS = 15
 

@@ -11,7 +11,7 @@ import botocore.session
 import s3fs
 from botocore.configprovider import ConfiguredEndpointProvider
 
-from diloco_cli.store.buckets.object_stores import PASSING_STATUSES
+from diloco_cli.store.buckets.failures import PASSING_STATUSES
 
 # A renewal of the leader lease that hangs is soon sent again, and one that keeps failing makes way for the next.
 _CLIENT_SETTINGS = {

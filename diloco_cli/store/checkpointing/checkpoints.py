@@ -16,12 +16,13 @@ from diloco_cli.errors import DamageError, StorageError
 from diloco_cli.protocol.messages import Revision
 from diloco_cli.protocol.state import CoordinatorState, IslandSnapshot
 from diloco_cli.spec.sections import Checkpoint as CheckpointSettings
-from diloco_cli.store.buckets.object_stores import access_failure
+from diloco_cli.store.buckets.failures import access_failure
 from diloco_cli.store.checkpointing import orbax_folders
 from diloco_cli.store.checkpointing.integrity import list_files
 from diloco_cli.store.checkpointing.retention import last_good, retained
-from diloco_cli.store.formats import read_document, write_document
-from diloco_cli.store.location import Location, absolute
+from diloco_cli.store.files.formats import read_document, write_document
+from diloco_cli.store.files.location import Location, absolute
+from diloco_cli.store.paths import location_of
 
 Arrays = Mapping[str, Any]
 
@@ -76,7 +77,7 @@ class StoredCheckpoint(NamedTuple):
 
 class Checkpoints:
     def __init__(self, directory: Location | Path) -> None:
-        self.directory = Location.of(directory)
+        self.directory = location_of(directory)
 
     def entries(self) -> list[StoredCheckpoint]:
         """Oldest first, whether or not they are damaged or set aside."""

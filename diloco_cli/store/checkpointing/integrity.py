@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from diloco_cli.store.location import Disk, Location
+from diloco_cli.store.files.location import Disk, Location
 
 FileList = Mapping[str, tuple[int, int | None]]  # by relative path: the size, and the CRC-32 if one was taken
 

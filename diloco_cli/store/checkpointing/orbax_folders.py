@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 
 from diloco_cli import private_apis
-from diloco_cli.store.buckets.object_stores import is_url, set_up
+from diloco_cli.store.buckets.object_stores import set_up
+from diloco_cli.store.files.location import is_url
 
 _CHUNK_BYTES = 32 * 2**20  # by default a shard is one chunk and a file holds many, and each is buffered whole
 _PORTION_BYTES = 2**28

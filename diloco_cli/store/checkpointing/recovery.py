@@ -11,7 +11,7 @@ from diloco_cli.protocol.state import CoordinatorState, Interventions, PastRollb
 from diloco_cli.store.checkpointing.checkpoints import CheckpointManifest, Checkpoints, StoredCheckpoint
 from diloco_cli.store.checkpointing.verification import Check, damage_beside_rows, damage_to_training
 from diloco_cli.store.directory import RunDirectory
-from diloco_cli.store.formats import read_if_intact, write_document
+from diloco_cli.store.files.formats import read_if_intact, write_document
 
 
 class StartingPoint(NamedTuple):

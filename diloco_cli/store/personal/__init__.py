@@ -2,8 +2,9 @@
 
 import os
 
-from diloco_cli.store.location import Location
+from diloco_cli.store.files.location import Location
+from diloco_cli.store.paths import location_of
 
 
 def state_folder() -> Location:
-    return Location.of(os.environ.get("XDG_STATE_HOME") or "~/.local/state") / "diloco"
+    return location_of(os.environ.get("XDG_STATE_HOME") or "~/.local/state") / "diloco"

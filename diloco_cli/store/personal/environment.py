@@ -5,8 +5,8 @@ from collections.abc import Mapping
 
 from diloco_cli.spec.platforms import UNSET, Scheduled
 from diloco_cli.spec.run import RunSpec
-from diloco_cli.store.formats import read_if_intact, write_document
-from diloco_cli.store.location import Location
+from diloco_cli.store.files.formats import read_if_intact, write_document
+from diloco_cli.store.files.location import Location
 
 
 def withheld(spec: RunSpec) -> RunSpec:

@@ -15,7 +15,7 @@ from diloco_cli.errors import InputError, StorageError, warn
 from diloco_cli.spec.algorithm import TARGET
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.sections import is_built_in_model
-from diloco_cli.store.location import Location, absolute
+from diloco_cli.store.files.location import Location, absolute
 from diloco_cli.store.personal import state_folder
 
 FLAG = "--trust-code"

@@ -18,7 +18,7 @@ import msgspec
 
 from diloco_cli.errors import StorageError
 from diloco_cli.spec.platforms import host_and_path
-from diloco_cli.store.location import Disk, Location
+from diloco_cli.store.files.location import Disk, Location
 from diloco_cli.store.ssh.client import FAILURE_EXIT_CODE, INSTALLS, ssh_command, why_unreachable
 
 _GREETING = b"diloco files 1\n"  # after whatever a login script prints
@@ -145,7 +145,8 @@ def _serve(requests: IO[bytes], answers: IO[bytes]) -> None:
         while True:
             path, method, arguments = _receive(requests)
             try:
-                _send(answers, (getattr(Disk.of(path), method)(*arguments), None))
+                file = Disk(str(Path(path).expanduser()))
+                _send(answers, (getattr(file, method)(*arguments), None))
             except StorageError as error:
                 _send(answers, (None, str(error).rpartition(": ")[2]))
 

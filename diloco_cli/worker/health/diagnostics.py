@@ -17,8 +17,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from diloco_cli.errors import DilocoError
 from diloco_cli.spec.sections import MAX_STREAMS, Network
 from diloco_cli.spec.topology import Shape
-from diloco_cli.store.formats import read_document, write_document
-from diloco_cli.store.location import Location, temporary_name
+from diloco_cli.store.files.formats import read_document, write_document
+from diloco_cli.store.files.location import Location, temporary_name
+from diloco_cli.store.paths import location_of
 from diloco_cli.train.timing import host_name
 from diloco_cli.transport.file_service import RemoteLocation
 from diloco_cli.transport.framing import CHUNK_BYTES
@@ -115,7 +116,7 @@ def flags(readings: list[Reading], baseline: Mapping[str, float]) -> Iterator[st
 
 
 def baseline_file(shape: Shape) -> Location:
-    folder = Location.of(os.environ.get("XDG_STATE_HOME") or "~/.local/state")
+    folder = location_of(os.environ.get("XDG_STATE_HOME") or "~/.local/state")
     return folder / f"diloco/baselines/{host_name()}.{shape.chip.name}.json"
 
 

@@ -13,15 +13,15 @@ import traceback
 from pathlib import Path
 
 from diloco_cli import cli
-from diloco_cli.cli.arguments import LIFELINE, SECRETS, TRUST_CODE, Argument, Options
+from diloco_cli.cli.arguments import PARENT_PIPE, SECRETS, TRUST_CODE, Argument, Options
 from diloco_cli.errors import DilocoError, InputError, log_cause
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import IslandSpec
 from diloco_cli.store.directory import RunDirectory
-from diloco_cli.store.location import Location
+from diloco_cli.store.paths import location_of
 from diloco_cli.train import allocator
 from diloco_cli.transport.security import Security
-from diloco_cli.worker import gpus, lifeline, remote_bootstrap
+from diloco_cli.worker import gpus, parent_watch, remote_bootstrap
 from diloco_cli.worker.devices import set_up_jax
 from diloco_cli.worker.island_main import Host
 from diloco_cli.worker.syncer_failover import take_up_the_runs_time
@@ -36,7 +36,7 @@ ARGUMENTS = (
     Argument("--scratch", metavar="DIR", type=Path, help="without RUN: for the data and the optimizer's state"),
     SECRETS,
     TRUST_CODE,
-    LIFELINE,
+    PARENT_PIPE,
 )
 
 
@@ -46,8 +46,10 @@ def run(options: Options) -> int:
     shape = island.shape
     if shape.chip.platform == "cpu":
         allocator.keep_freed_memory(shape.devices)
-    if options.lifeline is not None:
-        lifeline.hold(options.lifeline, on_loss=lambda: _leave(after_the_syncer=spec.method.has_syncer))
+    if options.parent_pipe is not None:
+        parent_watch.end_with_parent(
+            options.parent_pipe, on_loss=lambda: _leave(after_the_syncer=spec.method.has_syncer)
+        )
     host = options.slice * (shape.hosts // shape.slices) + options.host
     if not 0 <= host < shape.hosts:
         raise InputError(f"--host {host} must be from 0 to {shape.hosts - 1} for {island.name}.")
@@ -59,8 +61,8 @@ def run(options: Options) -> int:
         return 0
     if not directory.scratch:
         directory = directory.pinned()
-        lifeline.end_with(directory.path, spec.failure.outage_seconds)
-        if options.lifeline is None:
+        parent_watch.end_with_directory(directory.path, spec.failure.outage_seconds)
+        if options.parent_pipe is None:
             take_up_the_runs_time(directory, leads=not spec.method.has_syncer)
     if directory.scratch and shape.hosts > 1:
         raise InputError(f"The {shape.hosts} hosts of {island.name} find each other in the run's directory. Name it.")
@@ -72,7 +74,7 @@ def run(options: Options) -> int:
     set_up_jax(spec, shape.devices_per_host if shape.chip.platform == "cpu" else 1)
     try:
         return Host(
-            directory, spec, island, host, security, cli.started_at, options.lifeline, options.syncer, shards
+            directory, spec, island, host, security, cli.started_at, options.parent_pipe, options.syncer, shards
         ).run_to_end()
     except Exception as error:
         if shape.hosts == 1:
@@ -83,7 +85,7 @@ def run(options: Options) -> int:
 
 
 def _reach(options: Options) -> tuple[RunDirectory, Security]:
-    secrets = Location.of(options.secrets) if options.secrets else None
+    secrets = location_of(options.secrets) if options.secrets else None
     if options.run and options.scratch:
         raise InputError("--scratch has no effect with RUN, which holds the data and the checkpoints.")
     if options.run:
@@ -106,5 +108,5 @@ def _settings(directory: RunDirectory, name: str) -> tuple[RunSpec, IslandSpec]:
 
 def _leave(after_the_syncer: bool) -> None:
     """The syncer has lost its parent too, and wants this island in its last checkpoint."""
-    time.sleep(lifeline.GRACE_SECONDS / 2 if after_the_syncer else 0)
+    time.sleep(parent_watch.GRACE_SECONDS / 2 if after_the_syncer else 0)
     os.kill(os.getpid(), signal.SIGTERM)

@@ -11,15 +11,15 @@ import os
 import signal
 
 from diloco_cli import cli
-from diloco_cli.cli.arguments import LIFELINE, RUN, SECRETS, TRUST_CODE, Argument, Options
+from diloco_cli.cli.arguments import PARENT_PIPE, RUN, SECRETS, TRUST_CODE, Argument, Options
 from diloco_cli.errors import DilocoError, InputError, log_cause
 from diloco_cli.spec.checks.methods import require_syncer
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.directory import RunDirectory
-from diloco_cli.store.location import Location
+from diloco_cli.store.paths import location_of
 from diloco_cli.train import allocator
 from diloco_cli.transport.security import Security
-from diloco_cli.worker import lifeline
+from diloco_cli.worker import parent_watch
 from diloco_cli.worker.devices import set_up_jax
 from diloco_cli.worker.syncer_failover import take_up_the_runs_time
 from diloco_cli.worker.syncer_main import serve, serve_shard
@@ -32,29 +32,31 @@ ARGUMENTS = (
     Argument("--advertise", metavar="HOST", help="with --shard: islands connect to this, and not this machine's name"),
     SECRETS,
     TRUST_CODE,
-    LIFELINE,
+    PARENT_PIPE,
 )
 
 
 def run(options: Options) -> int:
     is_shard = options.shard is not None
-    if options.lifeline is not None:
+    if options.parent_pipe is not None:
         # A shard stays for the coordinator's last checkpoint.
-        lifeline.hold(options.lifeline, on_loss=lambda: None if is_shard else os.kill(os.getpid(), signal.SIGINT))
+        parent_watch.end_with_parent(
+            options.parent_pipe, on_loss=lambda: None if is_shard else os.kill(os.getpid(), signal.SIGINT)
+        )
     directory = RunDirectory(options.run)
     spec = directory.read_spec()
     require_syncer(spec, "has no syncer")
     _check_shard(spec, options)
-    secrets = Location.of(options.secrets or directory.secrets)
+    secrets = location_of(options.secrets or directory.secrets)
     security = (Security.of_shard if is_shard else Security.of_syncer)(secrets, spec.network)
     directory = directory.pinned()
-    lifeline.end_with(directory.path, spec.failure.outage_seconds)
-    if options.lifeline is None:
+    parent_watch.end_with_directory(directory.path, spec.failure.outage_seconds)
+    if options.parent_pipe is None:
         take_up_the_runs_time(directory, leads=not is_shard)
     allocator.return_large_buffers()
     set_up_jax(spec, fake_devices=1)
     watchdog = Watchdog(spec.failure.startup_seconds)
-    with watchdog if options.lifeline is None else contextlib.nullcontext():
+    with watchdog if options.parent_pipe is None else contextlib.nullcontext():
         if directory.read_summary():
             print(f"The run in {directory.path} has ended.")
         elif is_shard:

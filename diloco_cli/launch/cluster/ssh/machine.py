@@ -14,7 +14,7 @@ from diloco_cli.errors import LOG_MARK, DilocoError, InputError
 from diloco_cli.launch.cluster.ssh.wheel import Wheel
 from diloco_cli.spec.platforms import Ssh
 from diloco_cli.spec.run import RunSpec
-from diloco_cli.store.buckets.object_stores import EXTRAS
+from diloco_cli.store.buckets.failures import EXTRAS
 from diloco_cli.store.ssh.client import FAILURE_EXIT_CODE, INSTALLS, ssh_command, target, why_unreachable
 
 _QUICK_SECONDS = 20

@@ -23,9 +23,9 @@ from diloco_cli.spec.platforms import UNSET, Ssh, host_and_path
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import SYNCER
 from diloco_cli.store.buckets.object_stores import environment_for
-from diloco_cli.store.digest import read_progress
 from diloco_cli.store.directory import RunDirectory
-from diloco_cli.store.location import is_url
+from diloco_cli.store.files.location import is_url
+from diloco_cli.store.history.digest import read_progress
 from diloco_cli.store.personal import trust
 from diloco_cli.transport import security
 from diloco_cli.transport.addresses import with_port

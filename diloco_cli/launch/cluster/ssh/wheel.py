@@ -13,7 +13,7 @@ from typing import NamedTuple
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from diloco_cli.launch.prepare import check_plugins
+from diloco_cli.launch.preparation.preflight import check_plugins
 from diloco_cli.spec.run import RunSpec
 
 _PACKAGES = "diloco_cli", "diloco_cli.conf", "diloco_cli.models"

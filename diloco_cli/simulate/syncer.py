@@ -1,4 +1,4 @@
-"""The real coordinator and one shard, with no model behind it. `virtual.syncer` adds a model."""
+"""The real coordinator and one shard, with no model behind it. `virtual.training_syncer` adds a model."""
 
 import dataclasses
 import functools
@@ -17,7 +17,7 @@ from diloco_cli.protocol.shard.messages import MergeSums
 from diloco_cli.protocol.shard.shard import SyncerShard
 from diloco_cli.protocol.state import IslandSnapshot, RestoredState
 from diloco_cli.simulate.event_queue import EventQueue
-from diloco_cli.simulate.network import VirtualConnection, VirtualNetwork
+from diloco_cli.simulate.network import SimulatedConnection, SimulatedNetwork
 from diloco_cli.simulate.scenario import Scenario
 
 Note = Callable[[str, dict[str, Any]], None]
@@ -25,11 +25,11 @@ Listener = Callable[[m.ToIsland | None], None]  # None: the connection has ended
 _SAVE_SECONDS = 1.0
 
 
-class VirtualSyncer:
+class SimulatedSyncer:
     """The role, through all the processes that fill it, and the checkpoints that they leave."""
 
     def __init__(
-        self, scenario: Scenario, queue: EventQueue, network: VirtualNetwork, record: Note, tape: Note
+        self, scenario: Scenario, queue: EventQueue, network: SimulatedNetwork, record: Note, tape: Note
     ) -> None:
         self._scenario = scenario
         self._queue = queue
@@ -39,7 +39,7 @@ class VirtualSyncer:
         self.settings = ProtocolSettings(scenario.spec)
         self._epoch = 0
         self._saved = RestoredState()
-        self._connections: dict[int, tuple[VirtualConnection, Listener]] = {}
+        self._connections: dict[int, tuple[SimulatedConnection, Listener]] = {}
         self.snapshots: dict[tuple[str, str], IslandSnapshot] = {}  # by checkpoint and island
         self.frozen_until = 0.0
         self._killed_at: float | None = None
@@ -69,24 +69,24 @@ class VirtualSyncer:
         for number in list(self._connections):
             self._disconnect(number)
 
-    def accept(self, connection: VirtualConnection, listener: Listener) -> None:
+    def accept(self, connection: SimulatedConnection, listener: Listener) -> None:
         self._connections[connection.number] = connection, listener
 
-    def say(self, connection: VirtualConnection, message: m.ToSyncer) -> None:
+    def say(self, connection: SimulatedConnection, message: m.ToSyncer) -> None:
         self._network.send(connection, "up", message, self._later(*as_received(connection.number, message)))
 
-    def sever(self, connection: VirtualConnection) -> None:
+    def sever(self, connection: SimulatedConnection) -> None:
         self._queue.after(0, self._later(act.Closed(connection.number, "connection closed")))
         self._disconnect(connection.number)
 
-    def hears_from(self, connection: VirtualConnection) -> None:
+    def hears_from(self, connection: SimulatedConnection) -> None:
         if (
             connection.is_open
             and self._queue.now >= self._network.link_faults[connection.hardware.island.name].mute_until
         ):
             self._queue.after(0, self._later(act.Received(connection.number, m.Heartbeat())))
 
-    def time_link(self, connection: VirtualConnection) -> None:
+    def time_link(self, connection: SimulatedConnection) -> None:
         sent = self._queue.now
         ping = m.Ping(0)
 

@@ -3,8 +3,8 @@
 import base64
 
 from diloco_cli.errors import warn
-from diloco_cli.store.formats import read_if_intact, write_document
-from diloco_cli.store.location import Location
+from diloco_cli.store.files.formats import read_if_intact, write_document
+from diloco_cli.store.files.location import Location
 
 
 class BackedUpFiles:

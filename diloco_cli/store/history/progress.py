@@ -8,7 +8,7 @@ from diloco_cli.protocol.work_ledger import WorkLedger
 from diloco_cli.spec.faults import RunPosition
 from diloco_cli.spec.platforms import Virtual
 from diloco_cli.spec.run import RunSpec
-from diloco_cli.store.events import Event
+from diloco_cli.store.history.events import Event
 
 _RECENT_STEPS = 50
 _ROUNDS_SINCE_A_CHECKPOINT = 4096  # beyond which every second one is forgotten

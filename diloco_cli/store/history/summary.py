@@ -9,12 +9,12 @@ from diloco_cli.protocol.actions import Stop
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.checkpointing.checkpoints import Checkpoints
 from diloco_cli.store.checkpointing.recovery import Recovery
-from diloco_cli.store.digest import RunFollower, read_progress
 from diloco_cli.store.directory import RunDirectory, remove_token_copies
-from diloco_cli.store.events import EventWriter
+from diloco_cli.store.history.digest import RunFollower, read_progress
+from diloco_cli.store.history.events import EventWriter
+from diloco_cli.store.history.progress import Progress
+from diloco_cli.store.history.timeline import Timeline
 from diloco_cli.store.leader_lease import Leadership
-from diloco_cli.store.progress import Progress
-from diloco_cli.store.timeline import Timeline
 
 
 def end_run(run: RunDirectory, spec: RunSpec, events: EventWriter, stop: Stop, **fields: Any) -> None:

@@ -10,10 +10,10 @@ import msgspec
 from diloco_cli.errors import StorageError
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.directory import RunDirectory
-from diloco_cli.store.events import Event, EventReader
-from diloco_cli.store.formats import read_if_intact, write_document
-from diloco_cli.store.progress import Progress
-from diloco_cli.store.timeline import Timeline
+from diloco_cli.store.files.formats import read_if_intact, write_document
+from diloco_cli.store.history.events import Event, EventReader
+from diloco_cli.store.history.progress import Progress
+from diloco_cli.store.history.timeline import Timeline
 
 EVENTS_PER_DIGEST = 20_000  # which take a fraction of a second to read
 _POLL_SECONDS = 60

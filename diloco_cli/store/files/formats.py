@@ -6,7 +6,7 @@ from typing import Any
 
 from diloco_cli.errors import DamageError, InputError, warn
 from diloco_cli.spec.migrations import SPEC_FORMAT
-from diloco_cli.store.location import Location
+from diloco_cli.store.files.location import Location
 
 VERSIONS = {
     # A tape and a sweep hold the keys of specs, and so share their number.

@@ -15,8 +15,9 @@ import msgspec
 
 from diloco_cli.clock import now
 from diloco_cli.errors import StorageError, warn
-from diloco_cli.store.formats import VERSIONS, check_version, verified, with_checksum
-from diloco_cli.store.location import Disk, Location
+from diloco_cli.store.files.formats import VERSIONS, check_version, verified, with_checksum
+from diloco_cli.store.files.location import Disk, Location
+from diloco_cli.store.paths import location_of
 
 Event = dict[str, Any]
 SEGMENT_BYTES = 16 * 2**20
@@ -35,7 +36,7 @@ class EventWriter:
 
     def __init__(self, folder: Location | Path, writer: str, clock: Callable[[], float] = now) -> None:
         self._clock = clock
-        self._folder = folder = Location.of(folder)
+        self._folder = folder = location_of(folder)
         numbers = itertools.count(max(_segment_numbers(folder, writer), default=-1) + 1)
         self._free = (folder / _segment_name(writer, number) for number in numbers)
         self._is_remote = not isinstance(folder, Disk)
@@ -113,7 +114,7 @@ class EventReader:
 
     def __init__(self, folder: Location | Path, offsets: Mapping[str, int] | None = None) -> None:
         """It begins at the `offsets` that an earlier reader had reached."""
-        self._folder = Location.of(folder)
+        self._folder = location_of(folder)
         self._tails = {name: _Tail(self._folder / name, offset) for name, offset in (offsets or {}).items()}
 
     @property

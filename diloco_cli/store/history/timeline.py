@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from diloco_cli.spec.run import RunSpec
-from diloco_cli.store.events import Event
-from diloco_cli.store.progress import Progress
+from diloco_cli.store.history.events import Event
+from diloco_cli.store.history.progress import Progress
 
 _IDLE = "evaluating", "recovering", "down"
 LOSSES = "not merged", "waiting", *_IDLE

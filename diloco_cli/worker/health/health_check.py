@@ -9,7 +9,8 @@ import msgspec
 
 from diloco_cli.errors import DilocoError, log_cause
 from diloco_cli.spec.checks.validation import validate
-from diloco_cli.store.location import Disk, Location
+from diloco_cli.store.files.location import Disk, Location
+from diloco_cli.store.paths import location_of
 from diloco_cli.train import runtime
 from diloco_cli.transport.file_service import RemoteLocation
 from diloco_cli.transport.security import Security
@@ -19,7 +20,7 @@ from diloco_cli.worker.health import diagnostics
 from diloco_cli.worker.health.diagnostics import Reading
 
 
-class CheckupRequest(msgspec.Struct, frozen=True):
+class HealthCheckRequest(msgspec.Struct, frozen=True):
     config: dict[str, Any]
     pool: str
     is_quick: bool
@@ -36,7 +37,7 @@ class Findings(msgspec.Struct):
     has_saved_baseline: bool
 
 
-def examine(request: CheckupRequest) -> Findings:
+def examine(request: HealthCheckRequest) -> Findings:
     spec = validate(request.config, needed=())
     shape = spec.shape_of(spec.pools[request.pool])
     file = diagnostics.baseline_file(shape)
@@ -47,7 +48,7 @@ def examine(request: CheckupRequest) -> Findings:
     runtime.start(shape.chip, spec, rank=None)
 
     readings = list(diagnostics.measure_devices(shape, request.is_quick))
-    readings += () if request.is_quick else diagnostics.measure_storage(_existing(Location.of(spec.run.dir or ".")))
+    readings += () if request.is_quick else diagnostics.measure_storage(_existing(location_of(spec.run.dir or ".")))
     address = request.syncer
     if address and (security := request.security):
         readings += diagnostics.measure_link(lambda: RemoteLocation.root(address, security), spec.network)
@@ -70,7 +71,7 @@ def _existing(folder: Location) -> Location:
 
 if __name__ == "__main__":
     try:
-        findings = examine(msgspec.json.decode(sys.stdin.buffer.read(), type=CheckupRequest))
+        findings = examine(msgspec.json.decode(sys.stdin.buffer.read(), type=HealthCheckRequest))
     except DilocoError as error:
         log_cause(error)
         sys.exit(error.exit_code)

@@ -1,6 +1,6 @@
-"""A lifeline is a pipe from a process's parent. When it closes, the parent is gone, and the process ends too.
+"""Ends a process when its parent is gone, or its run's directory.
 
-A process also ends when its run's directory is gone.
+The parent holds the other end of the *parent pipe* and never writes to it, so the pipe closes only when it dies.
 """
 
 import contextlib
@@ -11,12 +11,12 @@ import time
 from collections.abc import Callable
 
 from diloco_cli.errors import DirectoryGone, InputError, StorageError, log_cause
-from diloco_cli.store.location import Disk, Location
+from diloco_cli.store.files.location import Disk, Location
 
 GRACE_SECONDS = 10
 
 
-def hold(descriptor: int, on_loss: Callable[[], None]) -> None:
+def end_with_parent(descriptor: int, on_loss: Callable[[], None]) -> None:
     """`on_loss` starts a clean exit. If that takes too long, the process and its helpers are killed."""
 
     def watch() -> None:
@@ -28,10 +28,10 @@ def hold(descriptor: int, on_loss: Callable[[], None]) -> None:
         os.kill(-os.getpid() if os.getpgrp() == os.getpid() else os.getpid(), signal.SIGKILL)
 
     os.set_inheritable(descriptor, False)
-    threading.Thread(target=watch, name="lifeline", daemon=True).start()
+    threading.Thread(target=watch, name="parent", daemon=True).start()
 
 
-def end_with(directory: Location, outage_seconds: float) -> None:
+def end_with_directory(directory: Location, outage_seconds: float) -> None:
     """Ends this process once its run's pinned directory is gone, with the code that is never restarted.
 
     An object store that is recovering can deny having a file, so it gets `outage_seconds` to find the directory again.

@@ -17,8 +17,8 @@ from diloco_cli.protocol import messages as m
 from diloco_cli.protocol.participant import tasks
 from diloco_cli.protocol.participant.participant import Step
 from diloco_cli.protocol.state import IslandSnapshot
-from diloco_cli.simulate.virtual_island import StepOutcome, VirtualIsland
-from diloco_cli.simulate.virtual_syncer import Note
+from diloco_cli.simulate.island import SimulatedIsland, StepOutcome
+from diloco_cli.simulate.syncer import Note
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import Shape
 from diloco_cli.store.checkpointing.checkpoints import Checkpoints
@@ -52,7 +52,7 @@ class SharedParts:
         return TrainState(spec, shape, mesh, read, once(compiler(spec, shape, mesh)))
 
 
-class TrainingIsland(VirtualIsland):
+class TrainingIsland(SimulatedIsland):
     def __init__(self, shared: SharedParts, record: Note, *parts: Any) -> None:
         self._shared = shared
         self._checkpoints = shared.checkpoints

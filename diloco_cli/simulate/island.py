@@ -1,4 +1,4 @@
-"""The real participant, with no model behind it: one incarnation of one island. `virtual.island` adds a model."""
+"""One incarnation of an island: the real participant, with no model. `virtual.training_island` adds one."""
 
 import dataclasses
 import functools
@@ -16,9 +16,9 @@ from diloco_cli.protocol.participant.identity import identity
 from diloco_cli.protocol.participant.participant import Step
 from diloco_cli.protocol.state import IslandSnapshot
 from diloco_cli.simulate.event_queue import EventQueue
-from diloco_cli.simulate.network import VirtualConnection, VirtualNetwork
+from diloco_cli.simulate.network import SimulatedConnection, SimulatedNetwork
 from diloco_cli.simulate.scenario import IslandHardware, Scenario
-from diloco_cli.simulate.virtual_syncer import VirtualSyncer
+from diloco_cli.simulate.syncer import SimulatedSyncer
 from diloco_cli.spec.faults import Corruption
 
 _RETRY_SECONDS = 0.2
@@ -32,20 +32,20 @@ StepOutcome = Callable[[], dict[str, Any]]  # waits for the step, and gives the 
 class Environment:
     scenario: Scenario
     queue: EventQueue
-    network: VirtualNetwork
-    syncer: VirtualSyncer
+    network: SimulatedNetwork
+    syncer: SimulatedSyncer
     numbers: Iterator[int]  # of incarnations and connections
-    stepped: Callable[["VirtualIsland", float, dict[str, Any]], None]  # with the step's seconds and its other fields
-    dismissed: Callable[["VirtualIsland"], None]
+    stepped: Callable[["SimulatedIsland", float, dict[str, Any]], None]  # with the step's seconds and its other fields
+    dismissed: Callable[["SimulatedIsland"], None]
 
 
-class VirtualIsland:
+class SimulatedIsland:
     def __init__(
         self,
         hardware: IslandHardware,
         share: float,
         environment: Environment,
-        predecessor: "VirtualIsland | None" = None,
+        predecessor: "SimulatedIsland | None" = None,
     ) -> None:
         """The `predecessor` has run on the same hosts, and has left its anchors there."""
         self.hardware = hardware
@@ -73,7 +73,7 @@ class VirtualIsland:
             hello = msgspec.structs.replace(hello, saved_anchors=self._inherit(predecessor))
         self.protocol = PARTICIPANTS[method.name](self._syncer.settings, hello, self._build_model())
         self._random = random.Random(f"{self._spec.seed} {incarnation}")
-        self._inbox: list[tuple[VirtualConnection, m.ToIsland | None]] = []
+        self._inbox: list[tuple[SimulatedConnection, m.ToIsland | None]] = []
         self._is_stepping = False
         self.is_alive = True
         self.is_paused = False
@@ -81,7 +81,7 @@ class VirtualIsland:
         self.slowdown = self.chaos_slowdown = 1.0
         self.corruption: Corruption | None = None
         self.corrupt_until = 0.0
-        self.connection = VirtualConnection(-1, hardware, is_open=False)
+        self.connection = SimulatedConnection(-1, hardware, is_open=False)
         self._connect()
         self._heartbeat()
         self._ping()
@@ -145,12 +145,12 @@ class VirtualIsland:
         if not self._syncer.is_up or self._queue.now < max(link_faults.cut_until, self.frozen_until):
             self._queue.after(_RETRY_SECONDS, self._connect)
             return
-        self.connection = VirtualConnection(next(self._environment.numbers), self.hardware)
+        self.connection = SimulatedConnection(next(self._environment.numbers), self.hardware)
         self._syncer.accept(self.connection, functools.partial(self._arrive, self.connection))
         self._inbox.append((self.connection, None))
         self._queue.after(0, self.boundary)
 
-    def _arrive(self, connection: VirtualConnection, message: m.ToIsland | None) -> None:
+    def _arrive(self, connection: SimulatedConnection, message: m.ToIsland | None) -> None:
         if message is None:
             self._queue.after(_RETRY_SECONDS, self._connect)
         else:

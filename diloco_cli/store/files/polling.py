@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from diloco_cli.errors import StorageError
-from diloco_cli.store.location import Disk, Location
+from diloco_cli.store.files.location import Disk, Location
 
 T = TypeVar("T")
 _RETRY_SECONDS = 0.5

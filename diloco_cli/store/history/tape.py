@@ -15,8 +15,8 @@ from diloco_cli.spec.checks.validation import validate
 from diloco_cli.spec.migrations import migrated
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.directory import RunDirectory
-from diloco_cli.store.events import Event, EventReader, EventWriter, decode_line
-from diloco_cli.store.formats import VERSIONS, check_version
+from diloco_cli.store.files.formats import VERSIONS, check_version
+from diloco_cli.store.history.events import Event, EventReader, EventWriter, decode_line
 from diloco_cli.store.personal import environment, trust
 
 IncarnationId = tuple[str, int]  # an island's name, and the number of its incarnation

@@ -8,13 +8,13 @@ from diloco_cli.errors import DilocoError
 from diloco_cli.launch.cluster.ssh.machine import Machine, at_once, python
 from diloco_cli.launch.cluster.ssh.wheel import build_wheel
 from diloco_cli.spec.run import RunSpec
-from diloco_cli.worker.health import checkup
-from diloco_cli.worker.health.checkup import CheckupRequest, Findings
+from diloco_cli.worker.health import health_check
+from diloco_cli.worker.health.health_check import Findings, HealthCheckRequest
 
-_CHECKUP_SECONDS = 600
+_HEALTH_CHECK_SECONDS = 600
 
 
-def examine_hosts(spec: RunSpec, requests: Mapping[str, CheckupRequest | None]) -> dict[str, Findings]:
+def examine_hosts(spec: RunSpec, requests: Mapping[str, HealthCheckRequest | None]) -> dict[str, Findings]:
     """Installs diloco on each, and measures those that have a request. What goes wrong is among a host's flags."""
     wheel = build_wheel(spec)
 
@@ -25,9 +25,9 @@ def examine_hosts(spec: RunSpec, requests: Mapping[str, CheckupRequest | None]) 
             if not problems:
                 machine.install(wheel)
             if not problems and (request := requests[name]):
-                measuring = python(["-P", "-m", checkup.__name__], msgspec.json.encode(request))
+                measuring = python(["-P", "-m", health_check.__name__], msgspec.json.encode(request))
                 in_own_folder = 'cd "$installs"\n'  # a login script may have moved to one that is read-only
-                output = machine.run(machine.using(wheel) + in_own_folder + measuring, _CHECKUP_SECONDS)
+                output = machine.run(machine.using(wheel) + in_own_folder + measuring, _HEALTH_CHECK_SECONDS)
                 return msgspec.json.decode(output.splitlines()[-1], type=Findings)
         except DilocoError as error:
             problems = [str(error)]

@@ -1,4 +1,4 @@
-"""A file or a folder, on a disk, in an object store or on another machine. It offers what all of them can do."""
+"""A file or a folder, with the operations that a disk, an object store and another machine all offer."""
 
 import contextlib
 import errno
@@ -11,10 +11,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 from diloco_cli.errors import InputError, StorageError
-from diloco_cli.store.buckets.object_stores import filesystem, is_url, reporting
 
 _CHECKSUM_CHUNK_BYTES = 2**23
 _NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
@@ -33,16 +32,6 @@ class Location(ABC):
     # It is called before each change, here or anywhere below, and forbids the change by raising.
     guard: Callable[[], None] = field(default=lambda: None, compare=False, repr=False, kw_only=True)
     poll_seconds: ClassVar[float] = 1.0  # between two polls of it, when each is a request
-
-    @staticmethod
-    def of(path: "str | Path | Location") -> "Location":
-        if isinstance(path, Location):
-            return path
-        if str(path).startswith("ssh://"):
-            from diloco_cli.store.ssh.location import SshDisk  # which is built on this module
-
-            return SshDisk(str(path).rstrip("/"))
-        return Bucket(str(path).rstrip("/")) if is_url(str(path)) else Disk(str(Path(path).expanduser()))
 
     def __str__(self) -> str:
         return self.path
@@ -112,21 +101,21 @@ class Disk(Location):
         return self.path
 
     def read(self, start: int = 0, end: int | None = None) -> bytes | None:
-        with _reporting(self, "read"), _if_present(), open(self.path, "rb") as file:  # noqa: PTH123
+        with _reporting(self, "read"), if_present(), open(self.path, "rb") as file:  # noqa: PTH123
             file.seek(start)
             return file.read(-1 if end is None else end - start)
         return None
 
     def entries(self) -> dict[str, int]:
         sizes = {}
-        with _reporting(self, "read"), _if_present(), os.scandir(self.path) as entries:
+        with _reporting(self, "read"), if_present(), os.scandir(self.path) as entries:
             for entry in entries:
-                with _if_present():
+                with if_present():
                     sizes[entry.name] = entry.stat(follow_symlinks=entry.is_file()).st_size  # a link may dangle
         return sizes
 
     def files(self, name: str) -> dict[str, int]:
-        with _reporting(self / name, "read"), _if_present():  # a live run may be pruning it
+        with _reporting(self / name, "read"), if_present():  # a live run may be pruning it
             found = filter(Path.is_file, (Path(self, name), *Path(self, name).rglob("*")))
             return {path.relative_to(self).as_posix(): path.stat().st_size for path in found}
         return {}
@@ -155,7 +144,7 @@ class Disk(Location):
 
     def remove(self) -> None:
         self.guard()
-        with _reporting(self, "removed"), _if_present():
+        with _reporting(self, "removed"), if_present():
             shutil.rmtree(self) if Path(self).is_dir() else Path(self).unlink()
 
     @contextlib.contextmanager
@@ -176,72 +165,15 @@ class Disk(Location):
                 partial.unlink()
 
 
-class Bucket(Location):
-    """An object appears whole, and can be neither renamed, appended to nor locked."""
-
-    def read(self, start: int = 0, end: int | None = None) -> bytes | None:
-        with self._asking("read") as store, _if_present():
-            return store.cat_file(self.path, start=start or None, end=end)
-        return None
-
-    def entries(self) -> dict[str, int]:
-        with self._asking("read") as store, _if_present():
-            found = store.ls(f"{self.path}/", detail=True)
-            inside = (each for each in found if not self.path.endswith(f"://{each['name'].rstrip('/')}"))
-            return {posixpath.basename(each["name"].rstrip("/")): each["size"] for each in inside}
-        return {}
-
-    def files(self, name: str) -> dict[str, int]:
-        with self._asking("read") as store:
-            found = store.find(str(self / name), detail=True)
-        root = f"{self.path.partition('://')[2]}/".lstrip("/")
-        return {path.partition(root)[2]: each["size"] for path, each in found.items() if not path.endswith("/")}
-
-    def write(self, content: bytes, private: bool = False, durable: bool = True) -> None:
-        with self._asking("written") as store:
-            store.pipe_file(self.path, content)
-
-    def create(self, content: bytes) -> bool:
-        with self._asking("written") as store, contextlib.suppress(FileExistsError):
-            store.pipe_file(self.path, content, mode="create")
-            return True
-        return self.read() == content  # a request whose answer was lost is sent again, and finds its own object
-
-    def extend(self, offset: int, content: bytes) -> None:
-        # A store that is recovering can deny having the file. Writing then would replace all that it holds.
-        earlier = self.read()
-        if earlier is None:
-            raise StorageError(self, "the store does not find its earlier part")
-        self.write(earlier[:offset] + content)
-
-    def remove(self) -> None:
-        with self._asking("removed") as store:
-            for name in store.find(self.path):
-                with _if_present():
-                    store.rm_file(name)
-            if store.exists(self.path):  # in a bucket that has real folders
-                with _if_present():
-                    store.rm(self.path, recursive=True)
-
-    def upload(self, file: Path) -> None:
-        """As `write`, for a file that need not fit in memory."""
-        with self._asking("written") as store:
-            store.put_file(str(file), self.path)
-
-    @contextlib.contextmanager
-    def _asking(self, action: str) -> Iterator[Any]:
-        if action != "read":
-            self.guard()
-        store = filesystem(self.path)
-        with reporting(self.path, action):
-            yield store
+def is_url(path: str) -> bool:
+    return "://" in path
 
 
 def absolute(path: str) -> str:
     return path if is_url(path) else str(Path(path).expanduser().absolute())
 
 
-def _if_present() -> contextlib.suppress:
+def if_present() -> contextlib.suppress:
     return contextlib.suppress(FileNotFoundError, NotADirectoryError)
 
 

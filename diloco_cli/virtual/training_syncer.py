@@ -8,7 +8,7 @@ from diloco_cli.algorithm.payloads import Payloads
 from diloco_cli.protocol import actions as act
 from diloco_cli.protocol.shard.jobs import Job, JobResult
 from diloco_cli.protocol.state import RestoredState
-from diloco_cli.simulate.virtual_syncer import VirtualSyncer
+from diloco_cli.simulate.syncer import SimulatedSyncer
 from diloco_cli.store.checkpointing.checkpoints import Checkpoints
 from diloco_cli.store.checkpointing.recovery import Recovery
 from diloco_cli.store.directory import RunDirectory
@@ -17,7 +17,7 @@ from diloco_cli.syncer import global_model
 from diloco_cli.syncer.shard_work import ShardWork
 
 
-class TrainingSyncer(VirtualSyncer):
+class TrainingSyncer(SimulatedSyncer):
     def __init__(self, run: RunDirectory, lease: contextlib.ExitStack, *parts: Any) -> None:
         """`lease` holds the present epoch's."""
         super().__init__(*parts)

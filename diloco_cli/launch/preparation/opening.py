@@ -1,0 +1,79 @@
+"""Creates the directory of a new run, or reopens that of a run which is resumed."""
+
+from collections.abc import Callable
+
+from diloco_cli.data.preparation import privacy
+from diloco_cli.data.shards import read_manifest
+from diloco_cli.data.tokenizer import Tokenizer
+from diloco_cli.errors import InputError, collecting, warn
+from diloco_cli.launch.preparation.preflight import check_new_run, check_surroundings
+from diloco_cli.launch.preparation.resolving import Resolved, resolve
+from diloco_cli.spec.run import RunSpec
+from diloco_cli.store import cache_use
+from diloco_cli.store.buckets.bucket_check import check_holds_a_run
+from diloco_cli.store.checkpointing.checkpoints import Checkpoints
+from diloco_cli.store.directory import RunDirectory, unused_path
+from diloco_cli.transport.security import create_secrets
+from diloco_cli.weights.initial import InitialModel
+from diloco_cli.weights.source import stage_source
+
+
+def prepare(spec: RunSpec) -> tuple[RunDirectory, RunSpec, list[str]]:
+    """Creates a new run's directory. Also returns its resolved spec, and lines that introduce it."""
+    run = RunDirectory(spec.run.dir or unused_path())
+    with collecting() as problems:
+        with problems.noting():
+            run.check_unused()
+        spec, tokenizer, notes, source_files = check_new_run(spec)
+    check_holds_a_run(run.path)
+    resolved = resolve(spec, run.path, tokenizer)  # which may take minutes, and so comes after the quick checks
+    spec = _with_model_staged(run, resolved.spec)  # before the spec, so that a damaged source leaves no run behind
+    run.create(spec)
+    cache_use.claim(spec)
+    run.write_files("tokenizer", tokenizer.as_files())
+    run.write_files("source", source_files)
+    _write_held_out(run, resolved)
+    create_secrets(run.secrets, spec.network)
+    return run, spec, [*resolved.introduction, *notes]
+
+
+def reopen(
+    run: RunDirectory, spec: RunSpec, keep_tokens: bool, commit: Callable[[], None]
+) -> tuple[RunSpec, list[str]]:
+    """As `prepare`, for a run that is resumed. It calls `commit` once all is found to be in order."""
+    check_surroundings(spec)
+    check_holds_a_run(run.path)
+    tokenizer = Tokenizer.of_run(run)
+    try:
+        resolved = resolve(spec, run.path, tokenizer, keep_tokens)
+    except InputError as error:
+        is_cached = any(map(cache_use.is_token_entry, spec.data.prepared)) and all(
+            map(read_manifest, spec.data.prepared)
+        )
+        way_out = ["With --keep-tokens, it goes on with the tokens that were prepared when it began."]
+        raise InputError(*error.problems, *(way_out if is_cached and not keep_tokens else [])) from None
+    run.check_writable()
+    _with_model_staged(run, resolved.spec)
+    _write_held_out(run, resolved)
+    create_secrets(run.secrets, resolved.spec.network)
+    commit()
+    run.reopen(resolved.spec)
+    cache_use.claim(resolved.spec)
+    return resolved.spec, resolved.introduction
+
+
+def _write_held_out(run: RunDirectory, resolved: Resolved) -> None:
+    data = resolved.spec.data
+    run.write_held_out(resolved.held_out, private=privacy.are_private(data.prepared + data.eval_prepared))
+
+
+def _with_model_staged(run: RunDirectory, spec: RunSpec) -> RunSpec:
+    """Once there is a checkpoint, only an adapter still needs `init.source`."""
+    if not spec.init.source or (Checkpoints(run.checkpoints).complete() and not spec.has_adapter):
+        return spec
+    initial = InitialModel(run.initial_model, spec)
+    damage = initial.damage()
+    if damage:
+        warn(f"{initial.folder} is damaged ({damage}), and is copied again from {spec.init.source}.")
+    is_usable = initial.is_staged and not damage
+    return spec.with_values("init", checksum=initial.checked() if is_usable else stage_source(spec, initial.folder))

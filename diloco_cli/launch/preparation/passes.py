@@ -1,0 +1,56 @@
+"""How often a run's budget goes through its text, and when that is too often."""
+
+from collections.abc import Iterator
+
+from diloco_cli import wording
+from diloco_cli.data.corpus import Corpus
+from diloco_cli.spec.data import SyntheticData
+from diloco_cli.spec.platforms import Virtual
+from diloco_cli.spec.run import RunSpec
+
+_MAX_PASSES = 10
+_MAX_TOY_PARAMETERS = 10_000_000
+
+
+def describe_use_of_data(spec: RunSpec, corpus: Corpus) -> Iterator[str]:
+    for source, copies, passes in zip(corpus.sources, corpus.held_out_copies, _passes(spec, corpus), strict=True):
+        if source.split.held_out.size:
+            yield f"Held out of {source.name}: {source.split.description}."
+        if copies:
+            yield f"  Documents among them that are not evaluated on, since a copy is trained on: {len(copies):,}."
+        elif source.split.held_out.size and corpus.is_too_large_to_search:
+            yield "  The corpus is too large to search for copies of them."
+        if passes > 1:
+            yield f"The budget is {passes:.1f} times the training text of {source.name}, so the text repeats."
+
+
+def too_many_passes(spec: RunSpec, corpus: Corpus) -> Iterator[str]:
+    asks_for_passes = spec.train.epochs and not spec.train.steps
+    if asks_for_passes or isinstance(spec.data, SyntheticData) or _is_toy(spec):
+        return
+    setting = f"train.steps={spec.train.steps}" if spec.train.steps else f"train.tokens={spec.train.tokens}"
+    passes = _passes(spec, corpus)
+    fitting_tokens = int(spec.budget * _MAX_PASSES / max(passes))
+    for source, count in zip(corpus.sources, passes, strict=True):
+        if count > _MAX_PASSES:
+            yield (
+                f"{setting} makes {count:,.1f} passes over the {wording.count(source.stream.tokens)} tokens of "
+                f"{source.name}. More than {_MAX_PASSES} teach a model its text by heart, and have to be asked for. "
+                f"Add text, lower the budget to {fitting_tokens:,} tokens or fewer, or set train.epochs in its "
+                f"place: 1 is one pass, and {spec.budget / corpus.epoch_tokens:.2f} keeps this budget."
+            )
+
+
+def _passes(spec: RunSpec, corpus: Corpus) -> list[float]:
+    """Returns how often the budget goes through each source."""
+    sizes = [source.split.training.size * spec.train.seq_len for source in corpus.sources]
+    return [share * spec.budget / size for share, size in zip(corpus.shares, sizes, strict=True)]
+
+
+def _is_toy(spec: RunSpec) -> bool:
+    """Says whether it is a small model on CPUs, as for trying things out on whatever text is at hand."""
+    if isinstance(spec.platform, Virtual):
+        is_on_cpus = spec.platform.accelerator.startswith("cpu")
+    else:
+        is_on_cpus = all(island.shape.chip.platform == "cpu" for island in spec.islands)
+    return is_on_cpus and sum(weight.size for weight in spec.weights()) <= _MAX_TOY_PARAMETERS

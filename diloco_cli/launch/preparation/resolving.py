@@ -1,0 +1,84 @@
+"""Fills in the parts of a spec that depend on its data, and on where and when it is launched."""
+
+import secrets
+from collections import Counter
+from pathlib import Path
+from typing import NamedTuple
+
+from diloco_cli.data.corpus import Corpus
+from diloco_cli.data.eval_sets import eval_sample
+from diloco_cli.data.files import with_absolute_paths
+from diloco_cli.data.preparation import cache, contents
+from diloco_cli.data.splits import Tokens
+from diloco_cli.data.tokenizer import Tokenizer
+from diloco_cli.errors import refuse
+from diloco_cli.launch.preparation.passes import describe_use_of_data, too_many_passes
+from diloco_cli.spec.data import CachedData
+from diloco_cli.spec.platforms import Gke, Manual, Ssh, Virtual
+from diloco_cli.spec.run import RunSpec
+from diloco_cli.store.directory import RunDirectory
+from diloco_cli.store.files.location import Location, absolute, is_url
+from diloco_cli.worker.devices import raised_count
+
+
+class Resolved(NamedTuple):
+    spec: RunSpec
+    held_out: Tokens
+    introduction: list[str]
+
+
+def placed(spec: RunSpec, path: Location) -> RunSpec:
+    """With the run's directory and name, and the folders that follow from them."""
+    folder = absolute(str(path))
+    platform = spec.platform
+    data = spec.data
+    name = spec.run.name or (path.name if is_url(folder) else Path(folder).resolve().name)
+    spec = spec.with_values("run", dir=folder, name=name)
+    if isinstance(platform, Gke):
+        if isinstance(data, CachedData) and not platform.reaches(absolute(data.cache)):
+            spec = spec.with_values("data", cache=str(RunDirectory(folder).data))
+    elif platform.compile_cache and not isinstance(platform, Manual | Ssh):
+        spec = spec.with_values("platform", compile_cache=absolute(platform.compile_cache))
+    return spec
+
+
+def resolve(spec: RunSpec, path: Location, tokenizer: Tokenizer, keep_tokens: bool = False) -> Resolved:
+    """Prepares the data, and fills in all that depends on where and when the command is run."""
+    spec = placed(spec, path)
+    sizes = spec.model.architecture().vocab_size, spec.train.seq_len
+    data, training, held_out = cache.provide(with_absolute_paths(spec.data), tokenizer, *sizes, keep_tokens)
+    corpus = Corpus(data, spec.train.seq_len)
+    corpus.check_fills(max(island.shape.batch_size for island in spec.islands))
+    if not data.fingerprint:  # a run that has begun may go on
+        refuse(too_many_passes(spec.with_devices_settled(), corpus))
+    sample = eval_sample(data, corpus, spec.train.seq_len, spec.eval.tokens)
+
+    sections = {"data": data, "network": with_absolute_paths(spec.network), "init": with_absolute_paths(spec.init)}
+    spec = spec.model_copy(update=sections).with_devices_settled()
+    spec = spec.with_values(
+        "data", fingerprint=corpus.fingerprint, eval_sets=sample.sets, epoch_tokens=corpus.epoch_tokens
+    )
+    spec = spec.with_values("data", has_held_out_copies=any(corpus.held_out_copies))
+    spec = spec.with_values("wandb", id=spec.wandb.id or secrets.token_hex(4))
+    lines = [*_introduction(spec, path), *contents.describe(training, held_out), *describe_use_of_data(spec, corpus)]
+    return Resolved(spec, sample.tokens, lines)
+
+
+def _introduction(spec: RunSpec, path: Location) -> list[str]:
+    lines = [f"Training {spec.model.name} with {spec.method_label} in {path}", spec.recipe_label]
+    if spec.run.shrunk:
+        lines += ["This is a rehearsal. It changes:", *(f"  {change}" for change in spec.run.shrunk)]
+    if isinstance(spec.platform, Virtual):
+        return [
+            *lines,
+            f"Islands: {spec.active_slots}, in turns on {spec.platform.accelerator}. All times are simulated.",
+        ]
+    for shape, count in Counter(island.shape for island in spec.islands[: spec.active_slots]).items():
+        hosts = f" on {shape.hosts} hosts" if shape.hosts > 1 else ""
+        devices = f"{shape.chip.platform.upper()} devices in each: {shape.devices}{hosts}"
+        lines.append(f"Islands: {count}. {devices} ({shape.mesh}). Batch: {shape.batch_size}.")
+    standing_by = len(spec.islands) - spec.active_slots
+    if standing_by:
+        lines.append(f"Standing by: {standing_by}.")
+    on_cpu = [island.shape for island in spec.islands if island.shape.chip.platform == "cpu"]
+    return [*lines, *raised_count(max((shape.devices_per_host for shape in on_cpu), default=0))]

@@ -1,0 +1,125 @@
+"""The keys of a decoder's config, and the shape of each layer that follows from them."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Annotated, Literal, NamedTuple
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from .families import FAMILIES, Family
+
+Pattern = Annotated[tuple[bool, ...], Field(min_length=1)]  # repeats from the first layer on
+Ramp = tuple[PositiveInt, PositiveFloat, PositiveFloat]  # the original context, and the low and high frequency factors
+
+
+class Rope(NamedTuple):
+    base: float
+    divisor: float = 1
+    ramp: Ramp | None = None
+    share: float = 1  # of the frequencies, from the highest. The others do not turn
+
+
+class AttentionLayer(NamedTuple):
+    heads: int
+    head_size: int
+    window: int | None  # None: a global layer
+    score_cap: float | None
+    rope: Rope | None
+
+
+class LayerShape(NamedTuple):
+    """All in which the weights of two layers can differ."""
+
+    has_global_heads: bool
+    reuses_kv: bool
+    has_experts: bool
+
+
+@dataclass(frozen=True)
+class DecoderSettings:
+    """A default stands for a part that the model lacks."""
+
+    family: str
+    vocab_size: PositiveInt
+    layers: PositiveInt
+    width: PositiveInt
+    mlp_width: PositiveInt
+    heads: PositiveInt
+    kv_heads: PositiveInt
+    head_size: PositiveInt
+    tied_head: bool
+    norm_eps: PositiveFloat
+    activation: Literal["silu", "gelu", "gelu_tanh", "relu"]
+    attention_bias: bool
+    mlp_bias: bool
+    query_scalar: PositiveFloat | None
+    score_cap: PositiveFloat | None
+    logit_cap: PositiveFloat | None
+    window: PositiveInt | None
+    window_layers: Pattern
+    rope_base: PositiveFloat | None
+    rope_divisor: PositiveFloat
+    rope_ramp: Ramp | None
+    rope_local_base: PositiveFloat | None
+    rope_layers: Pattern
+    positions: PositiveInt | None
+    scan: bool
+    rope_share: Annotated[float, Field(gt=0, le=1)] = 1
+    global_head_size: PositiveInt | None = None
+    global_kv_heads: PositiveInt | None = None
+    global_keys_are_values: bool = False
+    shared_kv_layers: NonNegativeInt = 0
+    wide_shared_mlp: bool = False
+    layer_input_width: PositiveInt | None = None
+    experts: PositiveInt | None = None
+    experts_per_token: PositiveInt = 1
+    expert_width: PositiveInt | None = None
+    expert_layers: Pattern = (True,)
+    normalize_shares: bool = False
+    balance_weight: NonNegativeFloat = 0
+    balance_each_layer: bool = False
+
+    @property
+    def traits(self) -> Family:
+        return FAMILIES[self.family]
+
+    def axis_sizes(self) -> dict[str, int]:
+        """How many indivisible parts each logical axis has."""
+        columns = math.gcd(self.width, self.layers * (self.layer_input_width or 0))
+        heads = math.gcd(*(self.heads_of(shape)[0] for shape in self.layer_shapes()))
+        sizes = {"embed": columns, "heads": heads, "mlp": math.gcd(self.mlp_width, self.expert_width or 0)}
+        return sizes | {"vocab": self.vocab_size} | ({"experts": self.experts} if self.experts else {})
+
+    def layer_shapes(self) -> list[LayerShape]:
+        is_local = self.by_layer(self.window_layers)
+        has_experts = self.by_layer(self.expert_layers)
+        return [
+            LayerShape(
+                has_global_heads=bool(self.global_head_size and not (self.window and is_local[index])),
+                reuses_kv=index >= self.layers - self.shared_kv_layers,
+                has_experts=bool(self.experts and has_experts[index]),
+            )
+            for index in range(self.layers)
+        ]
+
+    def heads_of(self, shape: LayerShape) -> tuple[int, int]:
+        """The number of key/value heads, and the size of any head."""
+        if shape.has_global_heads and self.global_head_size:
+            return self.global_kv_heads or self.kv_heads, self.global_head_size
+        return self.kv_heads, self.head_size
+
+    def attention_layers(self) -> list[AttentionLayer]:
+        def layer(is_local: bool, has_rope: bool, shape: LayerShape) -> AttentionLayer:
+            window = self.window if is_local else None
+            rope = Rope(self.rope_base, self.rope_divisor, self.rope_ramp, self.rope_share) if self.rope_base else None
+            rope = Rope(self.rope_local_base) if window and self.rope_local_base else rope
+            return AttentionLayer(
+                self.heads, self.heads_of(shape)[1], window, self.score_cap, rope if has_rope else None
+            )
+
+        return list(map(layer, self.by_layer(self.window_layers), self.by_layer(self.rope_layers), self.layer_shapes()))
+
+    def by_layer(self, pattern: Pattern) -> list[bool]:
+        return [pattern[index % len(pattern)] for index in range(self.layers)]
