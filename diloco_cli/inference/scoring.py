@@ -15,7 +15,8 @@ from diloco_cli.data.tokenizer import Tokenizer
 from diloco_cli.inference.loaded import Loaded
 from diloco_cli.spec.abstract_model import Params
 from diloco_cli.train.backend import MeshBackend
-from diloco_cli.train.loss import NextTokenLoss
+from diloco_cli.train.batch import Batch
+from diloco_cli.train.next_token import NextTokenLoss
 from diloco_cli.train.sharding import mesh_of_one
 
 _BATCH_TOKENS = 2048
@@ -38,11 +39,11 @@ def score(model: Loaded, tokenizer: Tokenizer, vocab_size: int, held_out: EvalSa
     size = min(len(sample), max(1, _BATCH_TOKENS // seq_len))
     segment_token = None if marks.is_first(sample[0, 0]) else tokenizer.start
     chunks = min(seq_len, -(-size * seq_len * vocab_size // _CHUNK_LOGITS))
-    loss = NextTokenLoss(MeshBackend(mesh_of_one(jax.devices()[0]), "none", "plain"), segment_token, chunks)
+    loss = NextTokenLoss(MeshBackend(mesh_of_one(jax.devices()[0]), "none", "plain"), chunks)
 
     @jax.jit
     def losses(params: Params, batch_BX: Array) -> Array:
-        return loss.by_sequence(model.abstract_model.bind(params), batch_BX)
+        return loss.by_sequence(model.abstract_model.bind(params), Batch.of(batch_BX, segment_token))
 
     batches = np.pad(sample, ((0, -len(sample) % size), (0, 0))).reshape(-1, size, seq_len + 1)
     by_sequence = np.concatenate([losses(model.params, batch) for batch in batches])[: len(sample)]

@@ -12,6 +12,8 @@ from diloco_cli.store.history.timeline import LOSSES, Timeline
 ROW_SECONDS = 1.0
 _LONGEST_ROW_SECONDS = 30.0
 _ROWS_PER_AGE = 2000  # rows lengthen as the run ages, so that its whole history stays quick to log
+_OF_EXPERTS = "balance_loss", "busiest_expert"
+_NOT_METRICS = "time", "step", "tokens", "memory_bytes"
 
 
 class MetricsRow(NamedTuple):
@@ -39,11 +41,9 @@ class Series:
         self.timeline.add(event)
         match event:
             case {"event": "step", "island": island}:
-                for key in ("loss", "lr", "gradient_norm"):
-                    self._sample(f"train/{key}", event[key])
-                    self._sample(f"{island}/{key}", event[key])
-                for key in event.keys() & {"balance_loss", "busiest_expert"}:
-                    self._sample(f"experts/{key}", event[key])
+                for key in _metrics_of(event):
+                    for section in ["experts"] if key in _OF_EXPERTS else ["train", island]:
+                        self._sample(f"{section}/{key}", event[key])
                 load = event.get("expert_load")
                 if load:
                     self._sample("experts/idlest_expert", min(map(min, load)))
@@ -93,6 +93,12 @@ class Series:
             values |= {f"{name}/mfu": rates[name] / self._peaks[name] for name in stepping}
             values["train/mfu"] = sum(rates[name] for name in stepping) / sum(self._peaks[name] for name in stepping)
         return [self.row(values)]
+
+
+def _metrics_of(step: Event) -> list[str]:
+    """Returns the names of the step's numbers, apart from its times and counters. None stands for NaN."""
+    numbers = [key for key, value in step.items() if isinstance(value, int | float | None)]
+    return [key for key in numbers if key not in _NOT_METRICS and not key.endswith("seconds")]
 
 
 def _peaks(spec: RunSpec) -> dict[str, float]:

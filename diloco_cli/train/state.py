@@ -16,7 +16,6 @@ from numpy.typing import NDArray
 from diloco_cli.data.splits import Tokens
 from diloco_cli.errors import DilocoError
 from diloco_cli.spec.abstract_model import Params
-from diloco_cli.spec.architecture import Routing
 from diloco_cli.spec.faults import Corruption
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import Shape
@@ -25,25 +24,12 @@ from diloco_cli.train import allocator
 from diloco_cli.train.compile_cache import Compiler, compile_afresh
 from diloco_cli.train.corruption import as_argument
 from diloco_cli.train.kernels.choice import attention_for
+from diloco_cli.train.metrics import Fields, MetricReader
 from diloco_cli.train.sharding import on_host
 from diloco_cli.train.spill import Spill
 from diloco_cli.train.step import CompiledStep, Measured, StepPrograms
 
 BatchRows = Callable[[NDArray[np.intp]], Tokens]  # the sequences at these places in a batch
-_STEPS_IN_A_LOAD = 20
-
-
-class Metrics(NamedTuple):
-    loss: float
-    gradient_norm: float
-    untrained_tokens: float  # of the batch: prompts and padding
-    of_experts: Mapping[str, Any] = {}
-    movement: Mapping[str, float] = {}  # the stride and the descent of the step before
-
-    def as_fields(self) -> dict[str, Any]:
-        """For a step's event."""
-        untrained = {"untrained_tokens": round(self.untrained_tokens)} if self.untrained_tokens else {}
-        return {"loss": self.loss, "gradient_norm": self.gradient_norm, **untrained, **self.of_experts, **self.movement}
 
 
 class StateCopy(NamedTuple):
@@ -90,12 +76,13 @@ class TrainState:
         self.optimizer_state = self._run.fresh_state(self.params)
         # By kind: arrays that a caller keeps beside the parameters. They are saved and reset with the optimizer.
         self.companions: dict[str, Params] = {}
-        self._loads: tuple[NDArray[np.float32], ...] = ()
-        self._movement: Array | None = None
+        self._metrics = MetricReader()
 
     def replica(self) -> Self:
         """With the same parameters, a fresh optimizer, and the very same programs and frozen weights."""
-        (replica := copy.copy(self)).params = self.copy_params()
+        replica = copy.copy(self)
+        replica.params = self.copy_params()
+        replica._metrics = MetricReader()
         replica.companions = {}
         replica.reset_optimizer()
         return replica
@@ -110,8 +97,11 @@ class TrainState:
 
     def step(
         self, batch: BatchRows, rate: float, sequences: int | None = None, corruption: Corruption | None = None
-    ) -> Metrics:
-        """Of fewer `sequences` than a batch has, the microbatches that are left out repeat the first, unused."""
+    ) -> Fields:
+        """Takes a step, and returns its metrics by name.
+
+        With fewer `sequences` than a batch has, the microbatches that are left out repeat the first, and are not used.
+        """
         sequences = sequences or self.shape.batch_size
         batch_MBX = _own_part(self.programs.batch_MBX, lambda places: batch(places % sequences))
         run = self._run
@@ -124,19 +114,7 @@ class TrainState:
         else:
             state = self.params, self.optimizer_state
             self.params, self.optimizer_state, movement, metrics = run.step(*state, self.frozen, batch_MBX, lr, fault)
-        scalars, routing = metrics
-        loss, norm, untrained = np.asarray(scalars).tolist()
-        of_experts = self._describe(routing) if routing else {}
-        return Metrics(loss, norm, untrained, of_experts, self._exchange_movement(movement if lr else None))
-
-    def _exchange_movement(self, movement: Array | None) -> dict[str, float]:
-        """Keeps this step's and returns that of the step before, so that the host never waits for an update."""
-        earlier = self._movement
-        self._movement = movement
-        if earlier is None:
-            return {}
-        stride, descent = np.asarray(earlier).tolist()
-        return {"stride": stride, "descent": descent}
+        return self._metrics.read(metrics, movement if lr else {})  # a stride is measured in learning rates
 
     def _measure(self, batch_MBX: Array | Tokens, count: int) -> Measured:
         """Queues the first `count` microbatches, without waiting for any."""
@@ -149,19 +127,8 @@ class TrainState:
         assert measured is not None
         return measured
 
-    def _describe(self, routing: Routing) -> dict[str, Any]:
-        """A load is a multiple of the even one. Every expert's is given now and then, as a mean over some steps."""
-        load_YN = np.asarray(routing.load_YN) * routing.load_YN.shape[1]
-        fields = {"balance_loss": float(routing.balance), "busiest_expert": float(load_YN.max())}
-        self._loads = (*self._loads, load_YN)
-        if len(self._loads) < _STEPS_IN_A_LOAD:
-            return fields
-        mean_YN = np.mean(self._loads, axis=0, dtype=float)
-        self._loads = ()
-        return fields | {"expert_load": mean_YN.round(3).tolist()}
-
     def reset_optimizer(self) -> None:
-        self._movement = None
+        self._metrics.forget_update()
         self.optimizer_state = None  # to make room
         self.optimizer_state = self._run.fresh_state(self.params)
         self.companions = {kind: self.zeros() for kind in self.companions}

@@ -14,17 +14,17 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding
 from jax.stages import Compiled, Lowered
 
-from diloco_cli.data.chat import marks
 from diloco_cli.spec.abstract_model import AbstractModel, Params
-from diloco_cli.spec.architecture import Routing
 from diloco_cli.spec.faults import corrupts_steps
 from diloco_cli.spec.kernels.attention_kernels import Kernel
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import Shape
 from diloco_cli.spec.weights import Weight, trained
 from diloco_cli.train.backend import MeshBackend
+from diloco_cli.train.batch import Batch
 from diloco_cli.train.corruption import corrupted
-from diloco_cli.train.loss import NextTokenLoss
+from diloco_cli.train.next_token import NextTokenLoss
+from diloco_cli.train.objective import Metrics, Objective
 from diloco_cli.train.optimizer import build_optimizer
 from diloco_cli.train.sharding import abstract, sharding
 
@@ -33,8 +33,7 @@ _CPU_OPTIONS: dict[str, dict[str, Any]] = {
     "initialize": {"xla_backend_optimization_level": 1},  # it runs once, and compiles in half the time
 }
 
-DeviceMetrics = tuple[Array, Routing | None]  # the loss, the gradient's norm and the count of untrained tokens
-Measured = tuple[Params, DeviceMetrics]  # the gradients come first
+Measured = tuple[Params, Metrics]  # the gradients come first
 
 
 class CompiledStep(NamedTuple):
@@ -58,7 +57,8 @@ class StepPrograms:
         self.abstract_model = AbstractModel(spec.model.architecture(), shape.compute_dtype, spec.adapter)
         weights = self.abstract_model.weights
         self._backend = MeshBackend(mesh, shape.remat, kernel, shape.chip)
-        self._loss = NextTokenLoss(self._backend, spec.data.segment_token, spec.loss_chunks(shape))
+        self.objective: Objective = NextTokenLoss(self._backend, spec.loss_chunks(shape))
+        self.unpack = functools.partial(Batch.of, segment_token=spec.data.segment_token)
         self._optimizer = functools.partial(build_optimizer, spec, trained(weights))
         self._everywhere = sharding(mesh)
         self._updates_apart = shape.chip.platform != "cpu" or shape.microbatches > 1
@@ -122,21 +122,25 @@ class StepPrograms:
     def differentiate(
         self, params: Params, frozen: Params, batch_MBX: Array, count: Array | int = 1, index: Array | int = 0
     ) -> Measured:
-        """Returns one microbatch's part of the mean loss over the trained tokens of the first `count`.
+        """Returns the gradients and metrics of microbatch `index`, as its part of a step on the first `count`.
 
-        The gradients are also of the balance loss, which each microbatch has for itself.
+        The gradients are also those of the balance loss, which each microbatch has for itself.
         """
-        untrained = _untrained_tokens(batch_MBX, count)
-        weight = 1 / (count * batch_MBX[0, :, 1:].size - untrained)
+        terms_M = jax.vmap(lambda batch_BX: self.objective.count_terms(self.unpack(batch_BX)))(batch_MBX)
+        weight = 1 / jnp.sum(terms_M, where=jnp.arange(len(batch_MBX)) < count)
+        batch = self.unpack(jnp.asarray(batch_MBX)[index])
 
-        def objective(params: Params) -> tuple[Array, tuple[Array, Routing | None]]:
-            model = self.abstract_model.bind(params | frozen)
-            loss, routing = self._loss.total(model, jnp.asarray(batch_MBX)[index], weight)
-            routing = jax.tree.map(lambda figure: figure / count, routing)
-            return loss + routing.loss if routing else loss, (loss, routing)
+        def minimized(params: Params) -> tuple[Array, Metrics]:
+            loss = self.objective.total(self.abstract_model.bind(params | frozen), batch, weight)
+            metrics = {"loss": loss.value, **loss.metrics}
+            if loss.routing is None:
+                return loss.value, metrics
+            metrics["balance_loss"] = loss.routing.balance / count
+            metrics["expert_load"] = loss.routing.load_YN / count
+            return loss.value + loss.routing.loss / count, metrics
 
-        gradients, (loss, routing) = jax.grad(objective, has_aux=True)(params)
-        return gradients, (jnp.stack([loss, optax.tree.norm(gradients), untrained]), routing)
+        gradients, metrics = jax.grad(minimized, has_aux=True)(params)
+        return _with_norm(gradients, metrics)
 
     def _like_its_weight(self, path: tuple[Any, ...], leaf: jax.ShapeDtypeStruct) -> NamedSharding:
         """Optimizer state is sharded like its weight. Anything else, such as a count, is replicated."""
@@ -144,7 +148,7 @@ class StepPrograms:
         return weight.sharding if weight and leaf.shape == weight.shape else self._everywhere
 
     def _sequence_losses(self, params: Params, frozen: Params, batch_BX: Array) -> Array:
-        return self._loss.by_sequence(self.abstract_model.bind(params | frozen), batch_BX)
+        return self.objective.by_sequence(self.abstract_model.bind(params | frozen), self.unpack(batch_BX))
 
     def _take_step(
         self,
@@ -154,21 +158,21 @@ class StepPrograms:
         batch_MBX: Array,
         rate: Array,
         corruption: Array | None,
-    ) -> tuple[Params, optax.OptState, Array | None, DeviceMetrics]:
+    ) -> tuple[Params, optax.OptState, Metrics, Metrics]:
         gradients, metrics = self.differentiate(params, frozen, batch_MBX)
         return *self._update(params, state, gradients, rate, corruption), metrics
 
     def _update(
         self, params: Params, state: optax.OptState, gradients: Params, rate: Array, corruption: Array | None
-    ) -> tuple[Params, optax.OptState, Array | None]:
+    ) -> tuple[Params, optax.OptState, Metrics]:
         changes, state = self._optimizer(rate).update(gradients, state, params)
         if corruption is not None:
             changes = corrupted(changes, corruption)
-        movement = _movement(changes, gradients, rate) if self._measures_movement else None
+        movement = _movement(changes, gradients, rate) if self._measures_movement else {}
         return optax.apply_updates(params, changes), state, movement
 
 
-def _movement(changes: Params, gradients: Params, rate: Array) -> Array:
+def _movement(changes: Params, gradients: Params, rate: Array) -> Metrics:
     """Returns a step's stride and descent, by which the syncer tells that an island is faulty.
 
     The stride is the root mean square of the changes, in learning rates. The descent is the share of the parameters
@@ -177,21 +181,27 @@ def _movement(changes: Params, gradients: Params, rate: Array) -> Array:
     count = float(optax.tree.size(changes))
     stride = optax.tree.norm(changes) / rate / count**0.5
     agreement = jax.tree.map(lambda change, gradient: jnp.sign(change) * jnp.sign(gradient), changes, gradients)
-    return jnp.stack([stride, -optax.tree.sum(agreement) / count])
+    return {"stride": stride, "descent": -optax.tree.sum(agreement) / count}
 
 
-def _untrained_tokens(batch_MBX: Array, count: Array | int) -> Array:
-    by_microbatch_M = jnp.sum(~marks.is_trained(batch_MBX[..., 1:]), axis=(1, 2))
-    return jnp.sum(by_microbatch_M, where=jnp.arange(len(batch_MBX)) < count)
+def _with_norm(gradients: Params, metrics: Metrics) -> Measured:
+    """The norm is the one metric that is not a sum over microbatches."""
+    return gradients, metrics | {"gradient_norm": optax.tree.norm(gradients)}
 
 
-def _add_microbatch(differentiate: Callable[..., Measured], earlier: Measured | None, *inputs: Any) -> Measured:
-    measured = differentiate(*inputs)
+def _add_microbatch(
+    differentiate: Callable[..., Measured],
+    earlier: Measured | None,
+    params: Params,
+    frozen: Params,
+    batch_MBX: Array,
+    count: Array,
+    index: Array,
+) -> Measured:
+    measured = differentiate(params, frozen, batch_MBX, count, index)
     if earlier is None:
         return measured
-    _, ((_, _, untrained), _) = measured
-    gradients, ((loss, _, _), routing) = jax.tree.map(jnp.add, earlier, measured)
-    return gradients, (jnp.stack([loss, optax.tree.norm(gradients), untrained]), routing)
+    return _with_norm(*jax.tree.map(jnp.add, earlier, measured))
 
 
 def _are_finite(params: Params, state: optax.OptState) -> tuple[Array, Array]:

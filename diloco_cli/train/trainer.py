@@ -26,9 +26,10 @@ from diloco_cli.store.checkpointing.verification import verify_folder
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.files.location import Disk, is_url
 from diloco_cli.train import allocator
+from diloco_cli.train.metrics import Fields
 from diloco_cli.train.multihost import Hosts, on_all_hosts
 from diloco_cli.train.profiling import tracing
-from diloco_cli.train.state import Metrics, StateCopy, TrainState
+from diloco_cli.train.state import StateCopy, TrainState
 from diloco_cli.train.timing import HostMonitor, InjectedFaults
 
 _LAG_SECONDS = 5  # by which a host may finish a save later than the first does
@@ -83,7 +84,7 @@ class Trainer:
             "exchange_seconds": exchange_seconds,
             **hosts[0]._asdict(),
             "blocks": sorted({position // spec.data.block_size for position in positions}),
-            **metrics.as_fields(),
+            **metrics,
         }
         extras = {
             "repeats": self._reader.newly_repeating,
@@ -113,7 +114,7 @@ class Trainer:
         rate: float,
         least_seconds: float,
         corruption: Corruption | None,
-    ) -> Metrics:
+    ) -> Fields:
         """Fewer positions than a batch has are fewer microbatches. Beyond any wait for data, takes `least_seconds`."""
         began = time.monotonic()
         data_seconds = 0.0

@@ -77,7 +77,7 @@ class TrainingIsland(SimulatedIsland):
         stepping = self._shared.step_threads.submit(self._state.step, *arguments)
         outcome = super()._start(step)
         blocks = sorted({position // self._spec.data.block_size for position in step.positions})
-        return lambda: outcome() | {"lr": step.rate, "blocks": blocks} | stepping.result().as_fields()
+        return lambda: outcome() | {"lr": step.rate, "blocks": blocks} | stepping.result()
 
     def _do(self, task: tasks.Task) -> None:
         anchors = self._anchors

@@ -230,13 +230,13 @@ def test_a_slow_save_holds_its_own_step_and_restores_onto_another_mesh_without_a
         saving.state.snapshot(True).arrays,
         host((saving.state.params, saving.state.optimizer_state)),
     )
-    losses = [step(saving.state, batch, 1e-2).loss for batch in BATCHES[1:4]]
+    losses = [step(saving.state, batch, 1e-2)["loss"] for batch in BATCHES[1:4]]
     Checkpoints(tmp_path).save("1-1", "island-0", snapshot)
     monkeypatch.setattr(orbax_folders, "_PORTION_BYTES", 200_000)
     with counting_compiles() as compiled:
         restoring.state.adopt(Checkpoints(tmp_path).load("1-1", "island-0", restoring.state.abstract_snapshot(True)))
         restored = host((restoring.state.params, restoring.state.optimizer_state))
-        assert [step(restoring.state, batch, 1e-2).loss for batch in BATCHES[1:4]] == pytest.approx(losses, rel=1e-4)
+        assert [step(restoring.state, batch, 1e-2)["loss"] for batch in BATCHES[1:4]] == pytest.approx(losses, rel=1e-4)
     np.testing.assert_equal(jax.tree.leaves(restored), jax.tree.leaves(expected))
     assert compiled == []
 

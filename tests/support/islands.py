@@ -36,6 +36,10 @@ def step(train_state, batch, rate):
     return train_state.step(batch.__getitem__, rate)
 
 
+def figures(metrics):
+    return metrics["loss"], metrics["gradient_norm"], metrics.get("untrained_tokens", 0)
+
+
 def step_programs(*overrides):
     spec = make_spec(*overrides)
     return StepPrograms(spec, shape := spec.islands[0].shape, build_mesh(shape), "plain")
@@ -47,5 +51,5 @@ def seeded_params(*overrides):
 
 
 def loss_and_gradients(programs, params, batch):
-    gradients, ((loss, *_), _) = jax.device_get(jax.jit(programs.differentiate)(params, {}, batch))
-    return loss, gradients
+    gradients, metrics = jax.device_get(jax.jit(programs.differentiate)(params, {}, batch))
+    return metrics["loss"], gradients

@@ -11,7 +11,7 @@ from diloco_cli.data.chat.packing import pack
 from diloco_cli.data.eval_sets import EvalLoss, EvalSample
 from diloco_cli.train.sharding import build_mesh
 from diloco_cli.train.state import TrainState
-from support.islands import compile_when_called, step
+from support.islands import compile_when_called, figures, step
 from support.specs import MICRO, make_spec
 
 RANDOM = np.random.default_rng(0)
@@ -40,7 +40,7 @@ def state_of(*overrides):
 @functools.cache
 def trained(*overrides):
     state = state_of(*overrides)
-    return state, np.array([step(state, PACKED, 0.01)[:3] for _ in range(3)])
+    return state, np.array([figures(step(state, PACKED, 0.01)) for _ in range(3)])
 
 
 def held_out_loss(state, rows):

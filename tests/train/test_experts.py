@@ -97,7 +97,7 @@ def test_the_balance_loss_has_a_gradient_and_is_not_in_the_loss_that_is_reported
 
 def test_a_step_reports_the_load_over_its_microbatches():
     state = make_train_state(make_spec(*SMALL, "train.microbatches=2"))
-    *earlier, last = (state.step(BATCH[0].__getitem__, 0.0).as_fields() for _ in range(20))
+    *earlier, last = (state.step(BATCH[0].__getitem__, 0.0) for _ in range(20))
     assert not any("expert_load" in each for each in earlier)
     np.testing.assert_allclose(np.mean(last["expert_load"], axis=1), [1, 1], atol=1e-3)
     assert last["busiest_expert"] == pytest.approx(np.max(last["expert_load"]), abs=1e-3)

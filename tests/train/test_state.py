@@ -7,7 +7,7 @@ import pytest
 from diloco_cli.algorithm.lr_schedule import learning_rates
 from diloco_cli.errors import StorageError
 from diloco_cli.spec.hardware import Chip
-from support.islands import make_train_state, step
+from support.islands import figures, make_train_state, step
 from support.specs import MICRO, make_spec
 
 BATCHES = np.random.default_rng(0).integers(0, 256, (3, 8, 33), dtype=np.int32)
@@ -20,7 +20,7 @@ def trained(*overrides):
     spec = make_spec(*MICRO, "train.batch_size=8", *overrides)
     train_state = make_train_state(spec)
     before = jax.tree.map(np.array, train_state.params)
-    return train_state, before, np.array([step(train_state, batch, 1e-3)[:3] for batch in BATCHES])
+    return train_state, before, np.array([figures(step(train_state, batch, 1e-3)) for batch in BATCHES])
 
 
 def share_on_one_device(array):
@@ -140,8 +140,8 @@ def test_the_schedule(decay, at_a_quarter):
 def test_fewer_microbatches_are_a_step_on_the_smaller_batch():
     batch = np.random.default_rng(0).integers(256, size=(4, 33), dtype=np.int32)
     parts, whole = (make_train_state(make_spec(*MICRO, each)) for each in ("train.microbatches=4", "seed=0"))
-    assert parts.step(batch.__getitem__, 0.01, 2)[:3] == pytest.approx(
-        step(whole, batch[[0, 1, 0, 1]], 0.01)[:3], rel=1e-4
+    assert figures(parts.step(batch.__getitem__, 0.01, 2)) == pytest.approx(
+        figures(step(whole, batch[[0, 1, 0, 1]], 0.01)), rel=1e-4
     )
 
 

@@ -19,7 +19,7 @@ from diloco_cli.train.kernels import attention, choice, keeping
 from diloco_cli.train.sharding import build_mesh
 from diloco_cli.train.state import _own_part
 from diloco_cli.train.step import StepPrograms
-from support.islands import loss_and_gradients, make_train_state, seeded_params, step_programs
+from support.islands import figures, loss_and_gradients, make_train_state, seeded_params, step_programs
 from support.islands import step as take_step
 from support.specs import MICRO, make_spec
 
@@ -70,7 +70,10 @@ def values_kept(step):
 
     def pull_back(params, frozen, batch):
         return jax.vjp(
-            lambda params: step._loss.total(step.abstract_model.bind(params | frozen), batch, 1.0)[0], params
+            lambda params: (
+                step.objective.total(step.abstract_model.bind(params | frozen), step.unpack(batch), 1.0).value
+            ),
+            params,
         )
 
     _, kept = jax.eval_shape(pull_back, step.params, step.frozen, step.batch_BX)
@@ -192,7 +195,7 @@ def test_a_gpus_step_in_two_programs_is_the_same_step():
     as_gpu = "topology=one_gpu", "train.compute_dtype=float32"
     states = [make_train_state(make_spec(*MICRO, *more)) for more in ((), as_gpu)]
     assert [bool(state._run.update) for state in states] == [False, True]
-    whole, apart = ([take_step(state, BATCH[0], 0.01)[:3] for _ in range(3)] for state in states)
+    whole, apart = ([figures(take_step(state, BATCH[0], 0.01)) for _ in range(3)] for state in states)
     np.testing.assert_allclose(apart, whole, rtol=1e-4)
 
 

@@ -1,7 +1,6 @@
 """The next-token loss. It is taken in chunks, so that the logits never all exist at once.
 
-Shapes: B sequences, L positions, X = L + 1 for inputs and targets together, T tokens, D width, V vocabulary, and
-C chunks of P positions.
+Shapes: B sequences, L positions, T tokens, D width, V vocabulary, and C chunks of P positions.
 """
 
 from dataclasses import dataclass
@@ -10,50 +9,50 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from diloco_cli.data.chat import marks
 from diloco_cli.spec.architecture import LanguageModel, ModelWithTable, RoutedModel, Routing
 from diloco_cli.train.backend import MeshBackend
+from diloco_cli.train.batch import Batch
 from diloco_cli.train.kernels.head import CrossEntropy
+from diloco_cli.train.objective import Loss
 
 
 @dataclass(frozen=True)
 class NextTokenLoss:
-    """In nats. A token that is not trained on counts as zero."""
+    """The objective of language modelling, in nats. A token that is not trained on counts as zero."""
 
     backend: MeshBackend
-    segment_token: int | None  # that begins each document; None if the tokens are marked instead
     chunks: int
 
-    def by_sequence(self, model: LanguageModel, batch_BX: Array) -> Array:
-        """Returns each sequence's mean over its positions."""
-        hidden_BLD, _ = self._hidden(model, batch_BX)
-        targets_BL = marks.ids_of(batch_BX[:, 1:])
+    def count_terms(self, batch: Batch) -> Array:
+        return jnp.sum(batch.is_trained_BL)
+
+    def total(self, model: LanguageModel, batch: Batch, weight: Array) -> Loss:
+        hidden_BLD, routing = self._hidden(model, batch)
+        weights_BL = weight * batch.is_trained_BL
         if isinstance(model, ModelWithTable):
             cross_entropy, table_VD = self._cross_entropy(model)
-            losses_T = cross_entropy.by_token(table_VD, jax.lax.collapse(hidden_BLD, 0, 2), targets_BL.ravel())
-            losses_BL = losses_T.reshape(targets_BL.shape)
+            hidden_TD = jax.lax.collapse(hidden_BLD, 0, 2)
+            value = cross_entropy.total(table_VD, hidden_TD, batch.targets_BL.ravel(), weights_BL.ravel())
         else:
-            losses_BL = self._from_own_logits(model, hidden_BLD, targets_BL)
-        return jnp.where(marks.is_trained(batch_BX[:, 1:]), losses_BL, 0).mean(axis=1)
+            value = jnp.sum(weights_BL * self._from_own_logits(model, hidden_BLD, batch.targets_BL))
+        return Loss(value, routing, {"untrained_tokens": jnp.sum(~batch.is_trained_BL)})
 
-    def total(self, model: LanguageModel, batch_BX: Array, weight: Array) -> tuple[Array, Routing | None]:
-        """Returns `weight` times the sum over the batch, to be differentiated, and what the routers did."""
-        hidden_BLD, routing = self._hidden(model, batch_BX)
-        targets_BL = marks.ids_of(batch_BX[:, 1:])
-        weights_BL = weight * marks.is_trained(batch_BX[:, 1:])
-        if not isinstance(model, ModelWithTable):
-            return jnp.sum(weights_BL * self._from_own_logits(model, hidden_BLD, targets_BL)), routing
-        cross_entropy, table_VD = self._cross_entropy(model)
-        hidden_TD = jax.lax.collapse(hidden_BLD, 0, 2)
-        return cross_entropy.total(table_VD, hidden_TD, targets_BL.ravel(), weights_BL.ravel()), routing
+    def by_sequence(self, model: LanguageModel, batch: Batch) -> Array:
+        """Returns each sequence's mean over all its positions."""
+        hidden_BLD, _ = self._hidden(model, batch)
+        if isinstance(model, ModelWithTable):
+            cross_entropy, table_VD = self._cross_entropy(model)
+            hidden_TD = jax.lax.collapse(hidden_BLD, 0, 2)
+            losses_T = cross_entropy.by_token(table_VD, hidden_TD, batch.targets_BL.ravel())
+            losses_BL = losses_T.reshape(batch.targets_BL.shape)
+        else:
+            losses_BL = self._from_own_logits(model, hidden_BLD, batch.targets_BL)
+        return jnp.where(batch.is_trained_BL, losses_BL, 0).mean(axis=1)
 
-    def _hidden(self, model: LanguageModel, batch_BX: Array) -> tuple[Array, Routing | None]:
-        inputs_BL = batch_BX[:, :-1]
-        starts_BL = marks.is_first(inputs_BL) if self.segment_token is None else inputs_BL == self.segment_token
-        arguments = marks.ids_of(inputs_BL), jnp.cumsum(starts_BL, axis=1), self.backend
+    def _hidden(self, model: LanguageModel, batch: Batch) -> tuple[Array, Routing | None]:
         if isinstance(model, RoutedModel):
-            return model.with_routing(*arguments)
-        return model(*arguments), None
+            return model.with_routing(batch.inputs_BL, batch.segments_BL, self.backend)
+        return model(batch.inputs_BL, batch.segments_BL, self.backend), None
 
     def _cross_entropy(self, model: ModelWithTable) -> tuple[CrossEntropy, Array]:
         table_VD, cap = model.output_table()

@@ -1,0 +1,45 @@
+"""Turns the metrics that a step has left on the devices into the fields of its event."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from numpy.typing import NDArray
+
+from diloco_cli.train.objective import Metrics
+
+Fields = dict[str, Any]
+_STEPS_IN_A_LOAD = 20
+
+
+class MetricReader:
+    """A scalar is passed on under its own name, so a new one needs no change here."""
+
+    def __init__(self) -> None:
+        self._loads: tuple[NDArray[np.float32], ...] = ()
+        self._of_last_update: Metrics = {}
+
+    def read(self, of_gradients: Metrics, of_update: Metrics) -> Fields:
+        """The metrics of an update are reported a step late, so that the host never waits for one."""
+        values = jax.device_get(of_gradients | self._of_last_update)
+        self._of_last_update = of_update
+        shares_YN = values.pop("expert_load", None)
+        fields = {name: value.item() for name, value in values.items()}
+        if not fields.get("untrained_tokens"):
+            fields.pop("untrained_tokens", None)  # plain text has none, and its events are shorter without it
+        if shares_YN is not None:
+            fields |= self._describe_load(shares_YN)
+        return fields
+
+    def forget_update(self) -> None:
+        self._of_last_update = {}
+
+    def _describe_load(self, shares_YN: NDArray[np.float32]) -> Fields:
+        """A load is a multiple of the even one. Every expert's is given now and then, as a mean over some steps."""
+        load_YN = shares_YN * shares_YN.shape[1]
+        fields: Fields = {"busiest_expert": float(load_YN.max())}
+        self._loads = (*self._loads, load_YN)
+        if len(self._loads) == _STEPS_IN_A_LOAD:
+            fields["expert_load"] = np.mean(self._loads, axis=0, dtype=float).round(3).tolist()
+            self._loads = ()
+        return fields
