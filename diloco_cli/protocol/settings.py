@@ -31,6 +31,7 @@ class ProtocolSettings:
         self.kept_progress, self._spec = spec.kept_progress, spec
         self.budget = spec.budget
         self.epoch_tokens = spec.data.epoch_tokens or math.inf  # of one pass over the data
+        self.starts_from_seed = not spec.init.source
         self.seq_len = spec.train.seq_len
         self.block_size = spec.data.block_size
         self.evaluations = spec.eval.count

@@ -5,6 +5,8 @@ import random
 
 import pytest
 
+from diloco_cli.protocol.coordinator.health.loss_watch import LossWatch
+from diloco_cli.protocol.settings import ProtocolSettings
 from diloco_cli.protocol.state import CoordinatorState, LossRecord
 from diloco_cli.store.checkpointing.retention import retained
 from support.specs import make_spec
@@ -108,3 +110,11 @@ def test_the_best_and_the_milestones_are_kept_beyond_the_newest():
     marks = [{"eval_loss": 3}, {"is_milestone": True}, {"eval_loss": 1}, {}, {"eval_loss": 2}, {}, {}]
     states = {str(n): CoordinatorState(tokens=n, losses=LossRecord(n), **each) for n, each in enumerate(marks)}
     assert retained(states, make_spec("checkpoint.keep=1", "checkpoint.keep_best=2").checkpoint) == {"1", "2", "4", "6"}
+
+
+@pytest.mark.parametrize(("source", "is_divergence"), [(None, False), ("runs/earlier", True)])
+def test_only_a_trained_model_diverges_within_its_first_steps(source, is_divergence):
+    spec = make_spec().with_values("init", source=source)
+    watch = LossWatch(ProtocolSettings(spec), 1, CoordinatorState())
+    assert watch.evaluated(5.85, tokens=512) is None
+    assert bool(watch.evaluated(8.62, tokens=1024)) == is_divergence

@@ -19,6 +19,7 @@ class LossWatch:
     def __init__(self, settings: ProtocolSettings, islands: int, state: CoordinatorState) -> None:
         self._max_rise = settings.failure.max_loss_rise
         self._epoch_tokens = settings.epoch_tokens
+        self._starts_from_seed = settings.starts_from_seed
         self._size = WINDOW_STEPS * islands
         self._record = state.losses or LossRecord(state.tokens)
         self._window: list[float] = []
@@ -55,6 +56,8 @@ class LossWatch:
         best = self._record.best_held_out
         if not math.isfinite(loss):
             return f"the held-out loss is {loss}"
+        if self._starts_from_seed and self._level is None:
+            return None  # a random model's first steps swing its loss by nats, and it has nothing to lose yet
         if best is None or loss < best:
             self._record = replace(self._record, best_held_out=loss, level_at_best=self._level)
         elif self._max_rise and loss > best + self._max_rise and not self._is_overfitting(tokens):
