@@ -34,6 +34,7 @@ class ProtocolSettings:
         self._spec = spec
         self.budget = spec.budget
         self.epoch_tokens = spec.data.epoch_tokens or math.inf  # of one pass over the data
+        self.starts_from_seed = not spec.init.source
         self.seq_len = spec.train.seq_len
         self.block_size = spec.data.block_size
         self.evaluations = spec.eval.count
