@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from diloco_cli.launch.cluster.scheduler import Role
-from diloco_cli.launch.local.restart_policy import ProcessPool
+from diloco_cli.launch.local.process_pool import ProcessPool
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.history.events import EventWriter
 from diloco_cli.worker.processes import Child

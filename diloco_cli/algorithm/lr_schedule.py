@@ -6,7 +6,8 @@ from collections.abc import Callable, Collection, Sequence
 
 from diloco_cli.errors import InputError
 from diloco_cli.plugins import RateSchedule
-from diloco_cli.spec.algorithm import Continuation, Optimizer
+from diloco_cli.spec.algorithm import Optimizer
+from diloco_cli.spec.recorded import Continuation
 from diloco_cli.spec.run import RunSpec
 
 

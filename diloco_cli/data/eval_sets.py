@@ -12,7 +12,8 @@ from diloco_cli.data.corpus import Corpus
 from diloco_cli.data.shards import TokenShards
 from diloco_cli.data.splits import Tokens, sequences_of
 from diloco_cli.errors import refuse
-from diloco_cli.spec.data import Data, EvalSets
+from diloco_cli.spec.data import Data
+from diloco_cli.spec.recorded import EvalSets
 
 
 class EvalSample(NamedTuple):

@@ -18,7 +18,8 @@ from numpy.typing import NDArray
 from diloco_cli.data import hub
 from diloco_cli.data.text import read_text
 from diloco_cli.errors import InputError, as_bad_input
-from diloco_cli.spec.data import BYTE_VOCABULARY, BYTES
+from diloco_cli.spec.data import BYTES
+from diloco_cli.spec.recorded import BYTE_VOCABULARY
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.files.location import absolute
 from diloco_cli.store.paths import location_of

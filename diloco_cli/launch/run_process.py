@@ -14,7 +14,7 @@ from diloco_cli.errors import DilocoError, StorageError
 from diloco_cli.launch.starting import resume, start
 from diloco_cli.launch.status import is_live
 from diloco_cli.spec.checks.validation import validate
-from diloco_cli.spec.platforms import Manual, Scheduled
+from diloco_cli.spec.platforms import Scheduled
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.personal import trust
@@ -84,7 +84,7 @@ def _await_end(run: RunDirectory) -> int:
             raise DilocoError("It was interrupted. `diloco status` has the scheduler's reason.")
         time.sleep(_POLL_SECONDS)
         try:
-            is_expected = isinstance(spec.platform, Manual) or is_live(run, spec)
+            is_expected = not spec.platform.restarts_processes or is_live(run, spec)
         except DilocoError as error:
             print(f"Warning: the scheduler cannot be asked. {error}", file=sys.stderr)
     return int(summary["state"] == "failed")

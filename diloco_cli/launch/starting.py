@@ -12,7 +12,6 @@ from diloco_cli.launch.local.supervisor import supervise
 from diloco_cli.launch.preparation.opening import prepare, reopen
 from diloco_cli.launch.status import already_live, exclusively, is_live
 from diloco_cli.plan.budget import with_epoch_measured
-from diloco_cli.spec.platforms import Virtual
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.checkpointing.checkpoints import Checkpoints
 from diloco_cli.store.checkpointing.recovery import Recovery
@@ -53,7 +52,7 @@ def start(spec: RunSpec) -> int:
 
 def _runner(spec: RunSpec) -> Callable[[RunDirectory, RunSpec, list[str]], int]:
     """Gets ready what it can, before the run is prepared."""
-    if not isinstance(spec.platform, Virtual):
+    if not spec.platform.is_virtual:
         start_fork_server()
         return supervise
     from diloco_cli.virtual.run import train_virtually  # slow to import

@@ -8,7 +8,6 @@ from diloco_cli.plan import memory
 from diloco_cli.plan.schema import Bill, CheckpointPlan, RunCost
 from diloco_cli.plan.traffic import GIGABIT_BYTES, Traffic
 from diloco_cli.simulate.incidents import DAY_SECONDS
-from diloco_cli.spec.platforms import Gke, Manual, Ssh
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import Mesh, Pool
 
@@ -99,7 +98,7 @@ class Costing:
             whole = of_island
             of_island = of_island // traffic.islands
         else:
-            of_island *= not isinstance(spec.platform, Ssh | Manual)  # where an island saves on its own disk
+            of_island *= spec.platform.hosts_share_files  # where an island saves on its own disk
             whole = _SYNCER_BYTES_PER_PARAMETER * traffic.parameters + traffic.islands * of_island
         milestones = spec.budget // settings.milestone_tokens if settings.milestone_tokens else 0
         count = 1 + int(seconds / max(settings.every_seconds, traffic.step_seconds))
@@ -115,8 +114,7 @@ class Costing:
         spec = self._spec
         if spec.plan.soft_delete_days is not None:
             return spec.plan.soft_delete_days
-        has_no_volume = isinstance(spec.platform, Gke) and not spec.platform.volume_claim
-        is_in_cloud_storage = spec.run.dir.startswith("gs://") if spec.run.dir else has_no_volume
+        is_in_cloud_storage = spec.run.dir.startswith("gs://") if spec.run.dir else spec.platform.implies_cloud_storage
         return _CLOUD_STORAGE_SOFT_DELETE_DAYS * is_in_cloud_storage
 
     @property

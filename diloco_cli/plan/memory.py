@@ -10,7 +10,6 @@ from diloco_cli.spec.algorithm import Muon
 from diloco_cli.spec.architecture import MESH_AXES
 from diloco_cli.spec.hardware import GIB, RESIDENT_ANCHORS
 from diloco_cli.spec.kernels import attention_kernels
-from diloco_cli.spec.platforms import Local, Virtual
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import Shape
 from diloco_cli.spec.weights import Weight, trained
@@ -153,7 +152,7 @@ def capacity(spec: RunSpec, shape: Shape, syncer: int) -> int:
 def islands_on_a_device(spec: RunSpec) -> int:
     """With platform=virtual, one process holds all the islands on its accelerator."""
     is_on_cpu = spec.computing(spec.islands[0].shape).chip.platform == "cpu"
-    return len(spec.islands) if isinstance(spec.platform, Virtual) and not is_on_cpu else 1
+    return len(spec.islands) if spec.platform.is_virtual and not is_on_cpu else 1
 
 
 def sharing(spec: RunSpec, shape: Shape) -> int:
@@ -161,7 +160,7 @@ def sharing(spec: RunSpec, shape: Shape) -> int:
 
     Only platform=local shares GPUs. On a machine that has none, the plan takes the worst case: only enough for one.
     """
-    if shape.chip.platform != "gpu" or not isinstance(spec.platform, Local):
+    if shape.chip.platform != "gpu" or not spec.platform.starts_local_processes:
         return 1
     cards = cards_for(shape)
     on_gpus = [island.shape for island in spec.islands if island.shape.chip.platform == "gpu"]

@@ -79,7 +79,7 @@ def scenario(traffic: Traffic) -> Scenario:
 
 def _slowdowns(spec: RunSpec) -> Iterator[float]:
     """By island. One data-parallel runtime goes at the pace of the slowest."""
-    listed = spec.platform.slowdowns if isinstance(spec.platform, Virtual) else ()
+    listed = spec.platform.island_slowdowns
     return itertools.chain(listed if spec.method.has_syncer else [max(listed, default=1)], itertools.repeat(1))
 
 

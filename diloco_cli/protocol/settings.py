@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from diloco_cli.algorithm.lr_schedule import learning_rates
-from diloco_cli.spec.platforms import Distant, Local
 from diloco_cli.spec.run import RunSpec
 
 
@@ -40,9 +39,9 @@ class ProtocolSettings:
         self.evaluations = spec.eval.count
         self.checkpoint = spec.checkpoint
         # How long islands may take to be scheduled, at first or again.
-        self.queue_seconds = spec.platform.queue_seconds if isinstance(spec.platform, Distant) else 0
+        self.queue_seconds = spec.platform.queue_seconds
         on_cpus = all(pool.slice.chip.platform == "cpu" for pool in spec.pools.values())
-        self.share_cores = isinstance(spec.platform, Local) and on_cpus and not spec.train.min_step_seconds
+        self.share_cores = spec.platform.starts_local_processes and on_cpus and not spec.train.min_step_seconds
         self.shared = spec.shared_settings()
 
     @functools.cached_property

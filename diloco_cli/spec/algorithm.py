@@ -21,6 +21,7 @@ from diloco_cli.spec.keys import (
     Text,
     either,
 )
+from diloco_cli.spec.recorded import ScheduleRecord
 
 TARGET = "_target_"
 CodecName = Literal["int4", "int8", "int2", "bf16", "none", "sparse"]
@@ -120,15 +121,7 @@ class CodecPlugIn(_Compression, PlugIn):
     codec: Text
 
 
-class Continuation(Section):
-    """Where the learning rate was when a resume changed the budget or the schedule. It goes on from there."""
-
-    tokens: Count
-    lr_share: NonNegative
-    position: Share  # how much of the schedule had gone by
-
-
-class OptimizerBase(Section):
+class OptimizerBase(ScheduleRecord):
     """What is around any inner optimizer."""
 
     lr: Annotated[Positive, Fact.NOT_COMPILED]
@@ -140,8 +133,6 @@ class OptimizerBase(Section):
     decay_share: Annotated[Number, Field(gt=0, le=1), Fact.NOT_COMPILED, Added(2, old_value=0.2)]
     final_lr_share: Annotated[Share, Fact.NOT_COMPILED]
     state_dtype: Annotated[Literal["float32", "bfloat16"], Fact.FIXED, Added(2, old_value="float32")]
-    # Not a setting: a resume records it.
-    continuation: Annotated[Continuation | None, Fact.NOT_COMPILED, Added(3, old_value=None)] = None
 
 
 class _WithAdam(OptimizerBase):

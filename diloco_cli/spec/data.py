@@ -9,19 +9,16 @@ from diloco_cli.spec.keys import (
     Added,
     Count,
     Fact,
-    Natural,
     NonNegative,
-    Not,
     Number,
     Positive,
-    Section,
     Text,
     as_list,
     either,
 )
+from diloco_cli.spec.recorded import DataRecord, TemplateRecord
 
 BYTES = "bytes"  # the built-in tokenizer
-BYTE_VOCABULARY = 257  # every byte, and the token that starts a document
 
 
 def _text_encoding(name: str) -> str:
@@ -36,26 +33,11 @@ _Texts = Annotated[tuple[Text, ...], BeforeValidator(as_list)]
 _Paths = Annotated[_Texts, Field(min_length=1), Fact.NOT_TAPED]
 _Cache = Annotated[Text, Fact.PATH, Fact.NOT_TAPED, Fact.NOT_REPORTED, Fact.SAME_POINT]
 _EvalPaths = Annotated[_Paths | None, Fact.PATH_PATTERN, Fact.NOT_TAPED, Added(2, None)]
-EvalSets = tuple[tuple[str, Count], ...]  # in the order of the held-out sample: each set's name and its sequences
 
 
-class _Data(Section):
+class _Data(DataRecord):
     held_out: Annotated[Number, Field(gt=0, le=0.5), Fact.FIXED, Fact.SHARED]
     block_size: Annotated[Count, Fact.FIXED, Fact.SHARED]
-    # Not settings: the launcher records them, so that islands find the tokens and notice if they differ.
-    prepared: Annotated[tuple[str, ...], Fact.NOT_REPORTED] = ()
-    eval_prepared: Annotated[tuple[str, ...], Fact.NOT_REPORTED, Added(2, ())] = ()
-    eval_sets: Annotated[EvalSets, Fact.NOT_REPORTED, Added(2, ())] = ()
-    fingerprint: Annotated[str | None, Fact.FIXED, Fact.SHARED, Fact.NOT_REPORTED] = None
-    start_token: Annotated[Natural, Not(Fact.NOT_COMPILED), Fact.NOT_REPORTED] = BYTE_VOCABULARY - 1
-    is_packed: Annotated[bool, Not(Fact.NOT_COMPILED), Fact.NOT_REPORTED, Added(2, False)] = False  # conversations
-    epoch_tokens: Annotated[Count | None, Fact.NOT_REPORTED, Fact.NOT_TAPED, Added(2, None)] = None
-    has_held_out_copies: Annotated[bool, Fact.NOT_REPORTED, Fact.NOT_TAPED, Added(3, False)] = False
-
-    @property
-    def segment_token(self) -> int | None:
-        """The token that attention does not look back past. Packed conversations carry marks instead."""
-        return None if self.is_packed else self.start_token
 
 
 class _Documents(_Data):
@@ -98,7 +80,7 @@ class TextData(Untokenized, _Files):
     separator: Annotated[Text | None, Added(2, None)]
 
 
-class ChatData(_Files):
+class ChatData(TemplateRecord, _Files):
     name: Annotated[Literal["chat"], Fact.FIXED]
     format: Literal["auto", "jsonl", "json", "csv", "parquet", "arrow"]
     fields: Annotated[_Texts, Field(min_length=1, max_length=2)] | None
@@ -108,8 +90,6 @@ class ChatData(_Files):
     cache: _Cache
     auto_prepare_mb: NonNegative
     reader_version: ClassVar[int] = 2
-    # Not a setting. The cached tokens of an earlier run have the date on which they were prepared.
-    is_date_pinned: Annotated[bool, Fact.NOT_REPORTED, Fact.SAME_POINT, Added(3, False)] = True
 
 
 class HubData(Untokenized, _Mixed):

@@ -93,6 +93,7 @@ NonNegative = Annotated[Number, Field(ge=0)]
 Fraction = Annotated[Number, Field(ge=0, lt=1)]
 Share = Annotated[Number, Field(ge=0, le=1)]
 Text = Annotated[str, Field(min_length=1)]
+Variable = Annotated[str, matching(r"[A-Za-z_]\w*", "is no name of an environment variable")]
 
 
 class Section(BaseModel):

@@ -1,19 +1,32 @@
-"""The `platform` group."""
+"""The `platform` group: each platform's keys, and the traits that the rest of the code asks about."""
 
+from collections.abc import Mapping
 from pathlib import PurePosixPath
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import AfterValidator
 
 from diloco_cli.spec.hardware import Slice
-from diloco_cli.spec.keys import Added, Count, Fact, NonNegative, Not, Positive, Section, Text, either, matching
+from diloco_cli.spec.keys import (
+    Added,
+    Count,
+    Fact,
+    NonNegative,
+    Not,
+    Positive,
+    Section,
+    Text,
+    Variable,
+    either,
+    matching,
+)
+from diloco_cli.spec.recorded import WithheldEnvironment
 from diloco_cli.spec.topology import Destination
 
 UNSET = "FILL-IN"  # stands for what only a launch needs
 
 
 Line = Annotated[Text, matching(r"[^\n\r]*", "must be on one line")]
-Variable = Annotated[str, matching(r"[A-Za-z_]\w*", "is no name of an environment variable")]
 ObjectName = Annotated[str, matching(r"[a-z0-9]([a-z0-9.-]{0,61}[a-z0-9])?", "is no name of a Kubernetes object")]
 Image = Annotated[
     str,
@@ -25,15 +38,63 @@ Image = Annotated[
 
 
 class _Platform(Section):
+    """A platform overrides the traits in which it differs from these."""
+
     compile_cache: Annotated[Text | None, Fact.NOT_TAPED, Fact.NOT_REPORTED, Fact.SAME_POINT]
+
+    is_on_this_machine: ClassVar[bool] = False  # `diloco train` sees the run through to its end
+    is_virtual: ClassVar[bool] = False  # one process plays every role, in simulated time
+    starts_local_processes: ClassVar[bool] = False  # so the islands share this machine's cores, memory and GPUs
+    shares_machines: ClassVar[bool] = False  # another island may be started later on an island's machine
+    lists_machines: ClassVar[bool] = False  # a pool's `hosts` names the machines to start its islands on
+    hosts_share_files: ClassVar[bool] = True  # islands reach the run's directory and the compile cache themselves
+    runs_in_containers: ClassVar[bool] = False  # which have none of this machine's disk, settings or secrets
+    restarts_processes: ClassVar[bool] = True
+    needs_fixed_port: ClassVar[bool] = False  # islands are told the syncer's port once, when they start
+    has_site_config: ClassVar[bool] = False
+    run_dir_schemes: ClassVar[tuple[str, ...]] = ()  # of the URLs that `run.dir` may be
+    unused_keys: ClassVar[Mapping[str, str]] = {}  # of other sections, with the reason
+
+    @property
+    def single_device(self) -> str | None:
+        """The accelerator on which all islands take turns, if they do not run on the ones that they declare."""
+        return None
+
+    @property
+    def island_slowdowns(self) -> tuple[float, ...]:
+        """By how much each of the first islands is simulated as slower than planned."""
+        return ()
+
+    @property
+    def remote_syncer_host(self) -> str | None:
+        """The machine that the user has named for the syncer."""
+        return None
+
+    @property
+    def follows_run(self) -> bool:
+        """Whether `diloco train` stays to show a run that it has submitted."""
+        return False
+
+    @property
+    def implies_cloud_storage(self) -> bool:
+        """Whether a run whose directory is not yet set will have to be kept in Google's Cloud Storage."""
+        return False
+
+    def reaches(self, path: str) -> bool:
+        """Says whether the run's processes can read what this machine finds at a URL or an absolute path."""
+        return True
 
 
 class OnThisMachine(_Platform):
-    """`diloco train` sees the run through to its end."""
+    is_on_this_machine = True
+    shares_machines = True
+    queue_seconds: ClassVar[float] = 0
 
 
 class Local(OnThisMachine):
     name: Annotated[Literal["local"], Not(Fact.PER_ISLAND)]
+
+    starts_local_processes = True
 
 
 def _one_device(name: str) -> str:
@@ -48,23 +109,42 @@ class Virtual(OnThisMachine):
     slowdowns: tuple[Positive, ...]
     restart_seconds: NonNegative
 
+    is_virtual = True
+
+    @property
+    def single_device(self) -> str:
+        return self.accelerator
+
+    @property
+    def island_slowdowns(self) -> tuple[float, ...]:
+        return self.slowdowns
+
 
 class Distant(_Platform):
     """No `diloco train` process stays to look after the run."""
 
     queue_seconds: NonNegative
 
+    needs_fixed_port = True
+    run_dir_schemes: ClassVar[tuple[str, ...]] = "gs", "s3"
+
 
 class Manual(Distant):
     name: Annotated[Literal["manual"], Not(Fact.PER_ISLAND)]
 
+    hosts_share_files = False
+    restarts_processes = False
+    unused_keys = dict.fromkeys(
+        ("failure.backoff_seconds", "failure.max_restarts"), "with platform=manual, you restart"
+    )
 
-class Scheduled(Distant):
+
+class Scheduled(WithheldEnvironment, Distant):
+    """Something other than the user starts the run's processes, and is given these keys."""
+
     submit: Annotated[bool, Fact.SAME_POINT]
     confirm: Annotated[bool, Fact.SAME_POINT]
     env: dict[Variable, str]
-    # Not a setting: a stored spec has only the names of those variables, since their values may be secrets.
-    withheld_env: Annotated[tuple[Variable, ...], Fact.SAME_POINT, Added(3, old_value=())] = ()
 
 
 class Cluster(Section):
@@ -89,8 +169,15 @@ class Gke(Scheduled):
     syncer_ip: Text | None
     syncer_wait_seconds: Annotated[NonNegative, Fact.SAME_POINT, Added(2, old_value=0)]
 
+    runs_in_containers = True
+    has_site_config = True
+    unused_keys: ClassVar[Mapping[str, str]] = {"failure.backoff_seconds": "JobSet restarts at its own pace"}
+
+    @property
+    def implies_cloud_storage(self) -> bool:
+        return not self.volume_claim
+
     def reaches(self, path: str) -> bool:
-        """Whether a pod can, given a URL or an absolute path."""
         return "://" in path or bool(self.volume_path and PurePosixPath(path).is_relative_to(self.volume_path))
 
 
@@ -106,6 +193,10 @@ class Slurm(Scheduled):
     setup: tuple[str, ...]
     python: Text | None
 
+    needs_fixed_port = False
+    has_site_config = True
+    run_dir_schemes = ()
+
 
 class Ssh(Scheduled):
     name: Annotated[Literal["ssh"], Not(Fact.PER_ISLAND)]
@@ -113,6 +204,19 @@ class Ssh(Scheduled):
     follow: Annotated[bool, Fact.SAME_POINT]
     python: Line | None
     packages: tuple[Annotated[Line, matching(r"[^-].*", "must be a requirement, such as optax==0.2.9")], ...]
+
+    shares_machines = True
+    lists_machines = True
+    hosts_share_files = False
+    run_dir_schemes = "gs", "s3", "ssh"
+
+    @property
+    def remote_syncer_host(self) -> str | None:
+        return self.syncer_host
+
+    @property
+    def follows_run(self) -> bool:
+        return self.follow
 
 
 def host_and_path(url: str) -> tuple[str, str]:

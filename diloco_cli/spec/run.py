@@ -15,7 +15,7 @@ from diloco_cli.spec.adapter import Adapter, Lora, adapted_weights
 from diloco_cli.spec.data import Data
 from diloco_cli.spec.hardware import Slice
 from diloco_cli.spec.keys import Added, Fact, Integer, Section
-from diloco_cli.spec.platforms import UNSET, Gke, OnThisMachine, Platform, Scheduled, Ssh, Virtual, host_and_path
+from diloco_cli.spec.platforms import UNSET, Platform, Scheduled, host_and_path
 from diloco_cli.spec.topology import (
     OWN_TRAIN_KEYS,
     SYNCER,
@@ -114,7 +114,7 @@ class RunSpec(Section):
 
     @property
     def is_on_this_machine(self) -> bool:
-        return isinstance(self.platform, OnThisMachine)
+        return self.platform.is_on_this_machine
 
     @property
     def pools(self) -> dict[str, Pool]:
@@ -147,9 +147,9 @@ class RunSpec(Section):
 
     def computing(self, declared: Shape) -> Shape:
         """What an island's steps really run on."""
-        if not isinstance(self.platform, Virtual):
+        if self.platform.single_device is None:
             return declared
-        device = Slice.named(self.platform.accelerator)
+        device = Slice.named(self.platform.single_device)
         return dataclasses.replace(declared, slice=device, slices=1, hosts=1, mesh=Mesh.of())
 
     def link_of(self, pool: str) -> DeclaredLink:
@@ -214,7 +214,7 @@ class RunSpec(Section):
     @property
     def compile_cache(self) -> str | None:
         cache = self.platform.compile_cache
-        is_inside = cache and isinstance(self.platform, Gke) and "://" not in cache
+        is_inside = cache and self.platform.runs_in_containers and "://" not in cache
         return posixpath.join(self.run.dir or "", cache) if cache and is_inside else cache
 
     @property
@@ -231,7 +231,7 @@ class RunSpec(Section):
         """With platform=ssh. None is the machine that starts the run."""
         folder = self.run.dir or ""
         of_folder = host_and_path(folder)[0] if folder.startswith("ssh://") else None
-        return (self.platform.syncer_host or of_folder) if isinstance(self.platform, Ssh) else None
+        return (self.platform.remote_syncer_host or of_folder) if self.platform.lists_machines else None
 
     @property
     def active_devices(self) -> int:

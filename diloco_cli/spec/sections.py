@@ -24,6 +24,7 @@ from diloco_cli.spec.keys import (
     either,
     matching,
 )
+from diloco_cli.spec.recorded import LaunchRecord, SourceRecord
 from diloco_cli.spec.topology import ComputeDtype, MaxLogits, Remat, Switch
 
 
@@ -48,15 +49,9 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-class RunInfo(Section):
+class RunInfo(LaunchRecord):
     name: Annotated[Text | None, Fact.NOT_REPORTED]
     dir: Annotated[Text | None, Fact.FIXED, Fact.NOT_TAPED, Fact.SAME_POINT, Fact.NOT_REPORTED]
-    # Not a setting: a rehearsal records what it shrank.
-    shrunk: tuple[str, ...] = ()
-    # Nor is this: the folders of the user's configs, where the modules of plug-ins are looked for last.
-    plugin_paths: Annotated[
-        tuple[str, ...], Fact.PER_ISLAND, Fact.NOT_TAPED, Fact.SAME_POINT, Fact.NOT_REPORTED, Added(2, ())
-    ] = ()
 
 
 class Train(Section):
@@ -75,15 +70,9 @@ class Train(Section):
     min_step_seconds: Annotated[NonNegative, Fact.PER_ISLAND, Fact.NOT_COMPILED]
 
 
-class Init(Section):
+class Init(SourceRecord):
     source: Annotated[Text | None, Fact.FIXED, Fact.NOT_TAPED, Fact.PATH_OR_HUB_NAME]
     default_lr: Annotated[Positive | None, Fact.FIXED, Fact.NOT_TAPED, Fact.SAME_POINT, Added(2, old_value=None)]
-    # Not settings: the launcher copies them from the source, for `sample` and `export`.
-    stop_tokens: tuple[Natural, ...] = ()
-    context: Natural = 0
-    opens_prompts: Annotated[bool, Added(2, old_value=True)] = True
-    # Nor is this: with an adapter, that of the frozen weights.
-    checksum: Annotated[str | None, Fact.FIXED, Fact.SHARED, Fact.NOT_REPORTED, Added(2, old_value=None)] = None
 
 
 class Eval(Section):

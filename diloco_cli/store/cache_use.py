@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import IO
 
 from diloco_cli.errors import StorageError
-from diloco_cli.spec.platforms import Gke
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.files.formats import read_if_intact, write_document
 from diloco_cli.store.files.location import Disk, absolute, is_url
@@ -46,7 +45,7 @@ def hold(folder: str) -> None:
 def claim(spec: RunSpec) -> None:
     """For a run that has its directory and its tokens."""
     folders = list(filter(is_token_entry, spec.data.prepared + spec.data.eval_prepared))
-    if spec.compile_cache and not isinstance(spec.platform, Gke):
+    if spec.compile_cache and not spec.platform.runs_in_containers:
         folders.append(absolute(spec.compile_cache))
     run = os.fsencode(str(spec.run.dir))
     for folder in (each for each in folders if not is_url(each)):

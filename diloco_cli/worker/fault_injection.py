@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 
 from diloco_cli.errors import StorageError
 from diloco_cli.spec.faults import FROM_WITHIN, Injection, Schedule
-from diloco_cli.spec.platforms import Distant
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.history.digest import RunFollower
@@ -21,7 +20,7 @@ _SIGNALS = {"kill": signal.SIGKILL, "preempt": signal.SIGTERM}
 def injecting_own_faults(
     run: RunDirectory, spec: RunSpec, role: str, host: int, impose: Callable[[Injection], None] | None = None
 ) -> Iterator[None]:
-    kinds = {*FROM_WITHIN, *(_SIGNALS if isinstance(spec.platform, Distant) else ())}
+    kinds = {*FROM_WITHIN, *(() if spec.is_on_this_machine else _SIGNALS)}
     ended = threading.Event()
 
     def is_mine(injection: Injection) -> bool:

@@ -10,7 +10,6 @@ from pathlib import Path
 from diloco_cli.machine import usable_memory
 from diloco_cli.plan import memory
 from diloco_cli.spec.hardware import GIB, Chip
-from diloco_cli.spec.platforms import OnThisMachine, Ssh
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import Shape
 from diloco_cli.store.files.locks import try_lock
@@ -29,8 +28,7 @@ def take(spec: RunSpec, shape: Shape) -> None:
         return
     limit_memory(shape.chip, memory.sharing(spec, shape))
     needed = sum(memory.estimate(spec, shape, spec.weights())) * memory.islands_on_a_device(spec)
-    may_be_joined = isinstance(spec.platform, OnThisMachine | Ssh)
-    if may_be_joined and 2 * needed <= memory.capacity(spec, shape, syncer=0):
+    if spec.platform.shares_machines and 2 * needed <= memory.capacity(spec, shape, syncer=0):
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     cards = memory.cards_for(shape)
     if len(cards) >= shape.devices_per_host:

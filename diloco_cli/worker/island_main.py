@@ -19,7 +19,7 @@ from diloco_cli.island.loop import Island
 from diloco_cli.island.syncer_link import SyncerLink
 from diloco_cli.protocol.actions import RollBack, Stop
 from diloco_cli.report.tracking import track_end, tracking
-from diloco_cli.spec.platforms import Scheduled, Ssh
+from diloco_cli.spec.platforms import Scheduled
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import IslandSpec
 from diloco_cli.store.checkpointing.checkpoints import Checkpoints
@@ -172,7 +172,7 @@ class Host:
             return REPLACE_EXIT_CODE
         if dismissal or island.extra:
             rows.discard_saved()
-        if dismissal and run.scratch and isinstance(spec.platform, Ssh):
+        if dismissal and run.scratch and spec.platform.lists_machines:
             remove_token_copies(run.scratch)
         return 0 if dismissal else self._leaving_code()
 

@@ -23,9 +23,9 @@ import msgspec
 from diloco_cli.errors import LOG_MARK, REGROUP_EXIT_CODE, DilocoError, InputError, logged_causes
 from diloco_cli.store.files.locks import is_locked, waiting_for
 from diloco_cli.worker.parent_watch import GRACE_SECONDS
+from diloco_cli.worker.restart_rule import MAX_BACKOFF_SECONDS, RestartRule
 from diloco_cli.worker.signals import PREEMPTION_EXIT_CODES
 
-MAX_BACKOFF_SECONDS = 60
 ARGUMENTS = ("-P", "-m", "diloco_cli.worker.restarter")
 _LOOK_SECONDS = 0.2
 _LOOKS_PER_HEARTBEAT = 25
@@ -155,8 +155,7 @@ def states(pattern: str) -> JobStates:
 def _keep(job: Job, lock: int, log: Path) -> None:
     """It does not catch SIGTERM: a job that was ended by a shutdown is not over."""
     folder = JobFolder(job.name)
-    crashes = 0
-    pause = job.backoff_seconds
+    rule = RestartRule(job.max_restarts, job.backoff_seconds, job.max_backoff_seconds)
     last_steady = time.monotonic()
     command = [sys.executable if word == "python" else word for word in job.command[:1]] + list(job.command[1:])
     while True:
@@ -170,21 +169,19 @@ def _keep(job: Job, lock: int, log: Path) -> None:
             env=environment,
             pass_fds=[lock],
         ).returncode
-        if time.monotonic() - began > MAX_BACKOFF_SECONDS:
-            pause = job.backoff_seconds
+        was_steady = time.monotonic() - began > MAX_BACKOFF_SECONDS
+        if was_steady:
             last_steady = time.monotonic()
         is_preempted = job.restarts_after_preemption and (code in PREEMPTION_EXIT_CODES or code == -signal.SIGTERM)
-        crashes += not is_preempted
-        is_used_up = job.max_restarts is not None and crashes > job.max_restarts
         is_late = time.monotonic() - last_steady > (job.timeout_seconds or math.inf)
-        is_over = code in (0, InputError.exit_code) or is_used_up or is_late
-        outlook = "is not started again" if is_over else f"starts again in {pause:.2g} s"
+        is_final = code in (0, InputError.exit_code) or is_late
+        delay = None if is_final else rule.delay_after_exit(is_preempted, was_working=was_steady)
+        outlook = "is not started again" if delay is None else f"starts again in {delay:.2g} s"
         reason = f"{_outcome(code, log, log_start)}, and {outlook}" if code else None
-        folder.write(JobState(job.launch, os.getpid(), is_over, reason))
-        if is_over:
+        folder.write(JobState(job.launch, os.getpid(), is_over=delay is None, reason=reason))
+        if delay is None:
             return
-        time.sleep(pause)
-        pause = min(2 * max(pause, _LOOK_SECONDS), job.max_backoff_seconds)
+        time.sleep(delay)
         folder.write(JobState(job.launch, os.getpid()))
 
 

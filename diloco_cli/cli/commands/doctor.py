@@ -22,7 +22,6 @@ from diloco_cli.launch.cluster.ssh.health_checks import examine_hosts
 from diloco_cli.plan.planner import Planner
 from diloco_cli.plan.schema import Plan
 from diloco_cli.report.console import plain_console
-from diloco_cli.spec.platforms import Ssh
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.paths import location_of
 from diloco_cli.transport.security import Security
@@ -46,7 +45,7 @@ def run(options: Options) -> int:
         raise InputError(f"--pool {options.pool} must be {one_of(spec.pools)}.")
     pools = [options.pool] if options.pool else list(spec.pools)
     plan = Planner(spec).plan()
-    if isinstance(spec.platform, Ssh):
+    if spec.platform.lists_machines:
         return _over_ssh(spec, plan, pools, options)
     findings = examine(_request(spec, pools[0], options))
     findings.flags += _shortfalls(plan, pools[0], findings)

@@ -18,7 +18,6 @@ from diloco_cli.launch.status import is_live
 from diloco_cli.report.display import Display
 from diloco_cli.spec.checks.changes import join_problems
 from diloco_cli.spec.checks.methods import require_syncer
-from diloco_cli.spec.platforms import Gke, Local, Ssh, Virtual
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import DESTINATION, NO_DESTINATION
 from diloco_cli.transport.security import Security
@@ -40,14 +39,14 @@ def run(options: Options) -> int:
     options.overrides = [text for text in options.overrides if not text.startswith("topology.count=")]
     directory, running, spec = stored.amend(options, join_problems)
     require_syncer(spec, "is one runtime, which no island can join")
-    if isinstance(running.platform, Virtual):
+    if running.platform.is_virtual:
         raise InputError("A run with platform=virtual is one process, which no island can join.")
     joiners = _joiners(spec, options, int(counts[-1]))
-    is_local = isinstance(spec.platform, Local)
+    is_local = spec.platform.starts_local_processes
     refuse(cannot_start(spec) if is_local else [])
     if directory.read_summary() or not is_live(directory, running):
         raise InputError(f"The run in {directory.path} is not live. `diloco resume` continues it.")
-    if not isinstance(spec.platform, Gke):  # whose pods have the cluster's Secret
+    if not spec.platform.runs_in_containers:  # whose pods have the cluster's Secret
         Security.of_island(directory.secrets, spec.network)
     if not is_local:
         from diloco_cli.launch.cluster.submission import add_islands  # slow to import
@@ -59,7 +58,7 @@ def run(options: Options) -> int:
 
 def _joiners(spec: RunSpec, options: Options, count: int) -> list[RunSpec]:
     """Each new island's spec. An island that joins is of its spec's first pool."""
-    if not isinstance(spec.platform, Ssh):
+    if not spec.platform.lists_machines:
         refuse(["--host and --pool have an effect only with platform=ssh."] if options.host or options.pool else [])
         return [spec] * count
     if not options.host or count > 1:

@@ -30,7 +30,6 @@ from diloco_cli.cli.config.search_path import config_folders, searching_first
 from diloco_cli.cli.config.sweep_space import declares_a_sweep
 from diloco_cli.errors import InputError, Problems, refuse
 from diloco_cli.launch.starting import obstacles, start
-from diloco_cli.spec.platforms import Gke, Slurm
 from diloco_cli.spec.run import RunSpec
 
 ARGUMENTS = (
@@ -74,7 +73,7 @@ def _launchable(options: Options) -> RunSpec:
             raise InputError(*problems) from None
     in_the_way = obstacles(spec)
     if in_the_way or (problems and not spec.is_on_this_machine):
-        has_site = isinstance(spec.platform, Gke | Slurm)
+        has_site = spec.platform.has_site_config
         command = shlex.join(["diloco", "train", *options.arguments])
         problems += [
             *in_the_way,

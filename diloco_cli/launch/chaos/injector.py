@@ -10,7 +10,7 @@ from collections.abc import Callable
 import psutil
 
 from diloco_cli.launch.chaos.tcp_proxy import TcpProxy, syncer_ends
-from diloco_cli.launch.local.restart_policy import ProcessPool
+from diloco_cli.launch.local.process_pool import ProcessPool
 from diloco_cli.spec.faults import FROM_WITHIN, Injection, Schedule
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.history.events import EventWriter

@@ -18,7 +18,7 @@ from diloco_cli.plan.memory import SYNCER_PROCESS_BYTES
 from diloco_cli.plan.planner import Planner
 from diloco_cli.plan.schema import Plan
 from diloco_cli.report import sentences, tracking
-from diloco_cli.spec.platforms import UNSET, Gke, Scheduled, Ssh
+from diloco_cli.spec.platforms import UNSET, Scheduled
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.directory import RunDirectory, unused_path
 from diloco_cli.store.files.location import Location, is_url
@@ -115,7 +115,7 @@ def _ask(question: str) -> None:
 
 def _with_tracking_settled(spec: RunSpec) -> RunSpec:
     """A pod has neither this shell's settings of W&B, nor, beside a bucket, a disk that would outlast it."""
-    if not isinstance(spec.platform, Gke):
+    if not (isinstance(spec.platform, Scheduled) and spec.platform.runs_in_containers):
         return spec
     mode = tracking.requested_mode(spec) or ("online" if tracking.api_key() else "offline")
     if mode == "offline" and is_url(spec.run.dir or ""):
@@ -147,7 +147,7 @@ def _hand_over(run: RunDirectory, spec: RunSpec, plan: Plan, introduction: list[
 
 def _see_through(run: RunDirectory, spec: RunSpec) -> int:
     """Returns the exit code. The run does not depend on this process."""
-    if not (isinstance(spec.platform, Ssh) and spec.platform.follow and spec.is_submitted):
+    if not (spec.platform.follows_run and spec.is_submitted):
         return 0
     try:
         report = follow(run, spec)
@@ -190,7 +190,7 @@ def _write_manifests(folder: Location, manifests: dict[str, str], says_so: bool)
 def _is_draft(spec: RunSpec) -> bool:
     """Preparing its directory would need settings that are missing, or credentials."""
     places = [spec.run.dir, *getattr(spec.data, "paths", ()), spec.data.tokenizer, spec.init.source]
-    is_unplaced = isinstance(spec.platform, Gke) and spec.run.dir is None
+    is_unplaced = spec.platform.runs_in_containers and spec.run.dir is None
     return is_unplaced or any(place and (place == UNSET or is_url(place)) for place in places)
 
 
@@ -198,7 +198,7 @@ def _write_draft(spec: RunSpec) -> int:
     folder = spec.run.dir if spec.run.dir and not is_url(spec.run.dir) else unused_path()
     run = RunDirectory(folder)
     run.check_unused()
-    if spec.run.dir or not isinstance(spec.platform, Gke):
+    if spec.run.dir or not spec.platform.runs_in_containers:
         spec = placed(spec, location_of(spec.run.dir or folder))
     manifests = scheduler_of(spec).manifests(_without_values(_roles(spec, Planner(spec).plan())))
     _write_manifests(run.manifests, manifests, says_so=True)

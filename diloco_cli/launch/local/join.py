@@ -7,7 +7,7 @@ from collections.abc import Sequence, Sized
 from diloco_cli import clock
 from diloco_cli.errors import DilocoError
 from diloco_cli.launch.chaos.tcp_proxy import FarEnd, TcpProxy, syncer_ends
-from diloco_cli.launch.local.restart_policy import POLL_SECONDS, ProcessPool
+from diloco_cli.launch.local.process_pool import POLL_SECONDS, ProcessPool
 from diloco_cli.report.display import Display
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.directory import RunDirectory

@@ -9,7 +9,7 @@ import time
 from diloco_cli import clock
 from diloco_cli.errors import DirectoryGone, StorageError
 from diloco_cli.launch.chaos.injector import FaultInjector
-from diloco_cli.launch.local.restart_policy import POLL_SECONDS, ProcessPool, RoleProcesses
+from diloco_cli.launch.local.process_pool import POLL_SECONDS, ProcessPool, RoleProcesses
 from diloco_cli.launch.local.syncer_processes import SyncerProcesses
 from diloco_cli.launch.roster import record_launch
 from diloco_cli.protocol.actions import Stop

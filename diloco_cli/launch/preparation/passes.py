@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from diloco_cli import wording
 from diloco_cli.data.corpus import Corpus
 from diloco_cli.spec.data import SyntheticData
-from diloco_cli.spec.platforms import Virtual
 from diloco_cli.spec.run import RunSpec
 
 _MAX_PASSES = 10
@@ -49,8 +48,5 @@ def _passes(spec: RunSpec, corpus: Corpus) -> list[float]:
 
 def _is_toy(spec: RunSpec) -> bool:
     """Says whether it is a small model on CPUs, as for trying things out on whatever text is at hand."""
-    if isinstance(spec.platform, Virtual):
-        is_on_cpus = spec.platform.accelerator.startswith("cpu")
-    else:
-        is_on_cpus = all(island.shape.chip.platform == "cpu" for island in spec.islands)
+    is_on_cpus = all(spec.computing(island.shape).chip.platform == "cpu" for island in spec.islands)
     return is_on_cpus and sum(weight.size for weight in spec.weights()) <= _MAX_TOY_PARAMETERS

@@ -9,7 +9,6 @@ from diloco_cli.data.tokenizer import TEMPLATE_FILE, Tokenizer
 from diloco_cli.errors import InputError, as_bad_input, collecting, refuse
 from diloco_cli.plan.memory import may_overflow_this_machine
 from diloco_cli.report.tracking import check_login
-from diloco_cli.spec.platforms import Local
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.weights import trained
 from diloco_cli.store.buckets.object_stores import filesystem
@@ -45,7 +44,7 @@ def check_surroundings(spec: RunSpec) -> None:
         problems += cannot_start(spec) if spec.is_on_this_machine else ()
         with problems.noting():
             check_login(spec)
-        problems += _lack_of_memory(spec) if isinstance(spec.platform, Local) and spec.plan.must_fit else ()
+        problems += _lack_of_memory(spec) if spec.platform.starts_local_processes and spec.plan.must_fit else ()
         with problems.noting():
             check_plugins(spec)
         with problems.noting():

@@ -14,7 +14,6 @@ from diloco_cli.data.tokenizer import Tokenizer
 from diloco_cli.errors import refuse
 from diloco_cli.launch.preparation.passes import describe_use_of_data, too_many_passes
 from diloco_cli.spec.data import CachedData
-from diloco_cli.spec.platforms import Gke, Manual, Ssh, Virtual
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.files.location import Location, absolute, is_url
@@ -34,10 +33,10 @@ def placed(spec: RunSpec, path: Location) -> RunSpec:
     data = spec.data
     name = spec.run.name or (path.name if is_url(folder) else Path(folder).resolve().name)
     spec = spec.with_values("run", dir=folder, name=name)
-    if isinstance(platform, Gke):
+    if platform.runs_in_containers:
         if isinstance(data, CachedData) and not platform.reaches(absolute(data.cache)):
             spec = spec.with_values("data", cache=str(RunDirectory(folder).data))
-    elif platform.compile_cache and not isinstance(platform, Manual | Ssh):
+    elif platform.compile_cache and platform.hosts_share_files:
         spec = spec.with_values("platform", compile_cache=absolute(platform.compile_cache))
     return spec
 
@@ -68,10 +67,10 @@ def _introduction(spec: RunSpec, path: Location) -> list[str]:
     lines = [f"Training {spec.model.name} with {spec.method_label} in {path}", spec.recipe_label]
     if spec.run.shrunk:
         lines += ["This is a rehearsal. It changes:", *(f"  {change}" for change in spec.run.shrunk)]
-    if isinstance(spec.platform, Virtual):
+    if spec.platform.single_device:
         return [
             *lines,
-            f"Islands: {spec.active_slots}, in turns on {spec.platform.accelerator}. All times are simulated.",
+            f"Islands: {spec.active_slots}, in turns on {spec.platform.single_device}. All times are simulated.",
         ]
     for shape, count in Counter(island.shape for island in spec.islands[: spec.active_slots]).items():
         hosts = f" on {shape.hosts} hosts" if shape.hosts > 1 else ""

@@ -5,7 +5,6 @@ from typing import Any
 
 from diloco_cli.spec.data import eval_paths_of
 from diloco_cli.spec.keys import Fact
-from diloco_cli.spec.platforms import Virtual
 from diloco_cli.spec.run import RunSpec
 
 # A resume may change these sections and keys to keep a run going, and it is still the same experiment.
@@ -24,7 +23,7 @@ def resume_problems(stored: RunSpec, wanted: RunSpec) -> Iterator[str]:
     for key, before, after in _differences(stored, wanted):
         if key in fixed:
             yield f"{key}={after} cannot be resumed from a run with {key}={before}. Start a new run to change it."
-    if isinstance(stored.platform, Virtual) != isinstance(wanted.platform, Virtual):
+    if stored.platform.is_virtual != wanted.platform.is_virtual:
         yield (
             "A run cannot move to or from platform=virtual, since its events would have two clocks. "
             "Start a new run from it, with init.source."

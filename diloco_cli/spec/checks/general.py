@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 from diloco_cli.spec.adapter import Lora
 from diloco_cli.spec.architecture import length_problems
-from diloco_cli.spec.data import BYTE_VOCABULARY, BYTES, HubData, PathData
+from diloco_cli.spec.data import BYTES, HubData, PathData
 from diloco_cli.spec.faults import FROM_WITHIN, OF_LINKS, OF_NUMBERS
+from diloco_cli.spec.recorded import BYTE_VOCABULARY
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.sections import Fault
 from diloco_cli.wording import one_of

@@ -3,8 +3,9 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from diloco_cli.spec.data import CachedData, TokenData
 from diloco_cli.spec.faults import FROM_WITHIN
-from diloco_cli.spec.platforms import Distant, Gke, Manual, Scheduled, Ssh, Virtual, host_and_path
+from diloco_cli.spec.platforms import Gke, Scheduled, Ssh, Virtual, host_and_path
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.sections import is_loopback
 from diloco_cli.spec.topology import Fleet
@@ -13,9 +14,9 @@ from diloco_cli.spec.topology import Fleet
 def _syncer_can_be_found(spec: RunSpec) -> Iterator[str]:
     platform = spec.platform
     network = spec.network
-    if isinstance(platform, Gke | Ssh | Manual) and spec.method.has_syncer and not network.port:
+    if platform.needs_fixed_port and spec.method.has_syncer and not network.port:
         yield f"network.port=0 would change with each syncer. With platform={platform.name}, choose one."
-    if isinstance(platform, Gke) and is_loopback(network.host):
+    if platform.runs_in_containers and is_loopback(network.host):
         yield f"network.host={network.host} cannot be reached from another pod. Use 0.0.0.0."
     if spec.failure.syncer == "promote" and (isinstance(platform, Scheduled) or "://" in (spec.run.dir or "")):
         yield "failure.syncer=promote needs platform=local or manual, and a run.dir on a disk. Use restart."
@@ -23,9 +24,9 @@ def _syncer_can_be_found(spec: RunSpec) -> Iterator[str]:
 
 def _faults_can_be_injected(spec: RunSpec) -> Iterator[str]:
     """Without a supervisor, a process can only inject faults into itself."""
-    if not isinstance(spec.platform, Distant):
+    if spec.is_on_this_machine:
         return
-    kinds = () if isinstance(spec.platform, Manual) else ("kill", "preempt", *FROM_WITHIN)
+    kinds = ("kill", "preempt", *FROM_WITHIN) if spec.platform.restarts_processes else ()
     keys = [f"faults.{i}.kind={each.kind}" for i, each in enumerate(spec.chaos.faults) if each.kind not in kinds]
     for key in keys + ["every_seconds"] * bool(spec.chaos.every_seconds):
         yield f"chaos.{key} cannot be injected on platform={spec.platform.name}. Use chaos=none, or +rehearse=cpu."
@@ -101,7 +102,26 @@ def _ssh_has_its_syncer(spec: RunSpec) -> Iterator[str]:
         )
 
 
+def _pods_read_nothing_on_s3(spec: RunSpec) -> Iterator[str]:
+    """Their only way to get keys would be platform.env, which every pod's definition shows in the clear."""
+    if not isinstance(spec.platform, Gke):
+        return
+    places = [("run.dir", spec.run.dir), ("platform.compile_cache", spec.platform.compile_cache)]
+    places += [("data.cache", spec.data.cache)] if isinstance(spec.data, CachedData) else []
+    places += [("data.paths", path) for path in spec.data.paths] if isinstance(spec.data, TokenData) else []
+    for key, path in places:
+        if (path or "").startswith("s3://"):
+            yield f"{key}={path} needs AWS credentials, which platform=gke cannot give its pods. Use gs://."
+
+
+def _ssh_hosts_compile_on_their_disks(spec: RunSpec) -> Iterator[str]:
+    if isinstance(spec.platform, Ssh) and "://" in (cache := spec.platform.compile_cache or ""):
+        yield f"platform.compile_cache={cache} needs credentials, which islands do not get over SSH. Use a folder."
+
+
 RULES = (
+    _pods_read_nothing_on_s3,
+    _ssh_hosts_compile_on_their_disks,
     _syncer_can_be_found,
     _faults_can_be_injected,
     _links_can_be_shaped,

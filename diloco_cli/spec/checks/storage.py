@@ -3,8 +3,6 @@
 import re
 from collections.abc import Iterator
 
-from diloco_cli.spec.data import CachedData, TokenData
-from diloco_cli.spec.platforms import Gke, OnThisMachine, Slurm, Ssh
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import DESTINATION
 
@@ -15,10 +13,10 @@ def _run_dir_suits_platform(spec: RunSpec) -> Iterator[str]:
     path = spec.run.dir or ""
     if "://" not in path:
         return
-    if isinstance(spec.platform, OnThisMachine | Slurm):
+    if not spec.platform.run_dir_schemes:
         yield f"run.dir={path} is a URL. With platform={spec.platform.name}, use a directory."
     elif path.startswith("ssh://"):
-        if not isinstance(spec.platform, Ssh):
+        if "ssh" not in spec.platform.run_dir_schemes:
             yield f"run.dir={path} needs platform=ssh."
         elif not re.match(rf"ssh://{DESTINATION}/(~/)?[^/~]", path, re.ASCII):
             yield f"run.dir={path} must be ssh://[USER@]HOST[:PORT]/PATH, or have ~/ before a path in the home folder."
@@ -33,21 +31,4 @@ def _run_dir_suits_platform(spec: RunSpec) -> Iterator[str]:
         )
 
 
-def _pods_read_nothing_on_s3(spec: RunSpec) -> Iterator[str]:
-    """Their only way to get keys would be platform.env, which every pod's definition shows in the clear."""
-    if not isinstance(spec.platform, Gke):
-        return
-    places = [("run.dir", spec.run.dir), ("platform.compile_cache", spec.platform.compile_cache)]
-    places += [("data.cache", spec.data.cache)] if isinstance(spec.data, CachedData) else []
-    places += [("data.paths", path) for path in spec.data.paths] if isinstance(spec.data, TokenData) else []
-    for key, path in places:
-        if (path or "").startswith("s3://"):
-            yield f"{key}={path} needs AWS credentials, which platform=gke cannot give its pods. Use gs://."
-
-
-def _ssh_hosts_compile_on_their_disks(spec: RunSpec) -> Iterator[str]:
-    if isinstance(spec.platform, Ssh) and "://" in (cache := spec.platform.compile_cache or ""):
-        yield f"platform.compile_cache={cache} needs credentials, which islands do not get over SSH. Use a folder."
-
-
-RULES = _run_dir_suits_platform, _pods_read_nothing_on_s3, _ssh_hosts_compile_on_their_disks
+RULES = (_run_dir_suits_platform,)

@@ -3,14 +3,15 @@
 from diloco_cli.spec.algorithm import BuiltInCompression
 from diloco_cli.spec.data import eval_paths_of
 from diloco_cli.spec.keys import Fact
-from diloco_cli.spec.platforms import Gke, Manual, Ssh
+from diloco_cli.spec.recorded import recorded_keys
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import OWN_TRAIN_KEYS
 
 
 def unused_keys(spec: RunSpec) -> dict[str, str]:
     """Each with the reason."""
-    unused = {}
+    unused = dict.fromkeys(recorded_keys(spec), "it is no setting, and the launcher records it")
+    unused |= spec.platform.unused_keys
     needing_syncer = set(spec.keys_with(Fact.NEEDS_SYNCER)) - {"failure.stragglers"}
     for key in (*OWN_TRAIN_KEYS, *(f"mesh.{axis}" for axis in spec.mesh.sizes)):
         places = [spec.key_of(pool, key) for pool in spec.pools]
@@ -50,14 +51,9 @@ def unused_keys(spec: RunSpec) -> dict[str, str]:
         unused |= dict.fromkeys(("compression.block", "compression.keep"), "only the sparse codec reads it")
     if spec.method.is_synchronous and spec.method.overlap == "auto":
         unused["method.overlap"] = "only method=decoupled follows the links, and any other needs a number of steps"
-    if isinstance(spec.platform, Gke):
-        unused["failure.backoff_seconds"] = "JobSet restarts at its own pace"
-    for name in (name for name, pool in spec.pools.items() if pool.machines and not isinstance(spec.platform, Ssh)):
-        unused[f"topology.pools.{name}.hosts"] = "only platform=ssh starts islands on a list of machines"
-    if isinstance(spec.platform, Manual):
-        unused |= dict.fromkeys(
-            ("failure.backoff_seconds", "failure.max_restarts"), "with platform=manual, you restart"
-        )
+    for name, pool in spec.pools.items():
+        if pool.machines and not spec.platform.lists_machines:
+            unused[f"topology.pools.{name}.hosts"] = "only platform=ssh starts islands on a list of machines"
     if not spec.method.has_syncer:
         keys = (
             needing_syncer - {"compression", "compression.codec"}

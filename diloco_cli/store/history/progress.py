@@ -6,7 +6,6 @@ from typing import Any, NamedTuple, Self
 from diloco_cli import clock
 from diloco_cli.protocol.work_ledger import WorkLedger
 from diloco_cli.spec.faults import RunPosition
-from diloco_cli.spec.platforms import Virtual
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.history.events import Event
 
@@ -105,7 +104,7 @@ class Progress:
         """Before any event."""
         islands = {island.name: IslandProgress() for island in spec.islands}
         devices = spec.active_devices
-        is_virtual = isinstance(spec.platform, Virtual)
+        is_virtual = spec.platform.is_virtual
         ledger = WorkLedger(spec.method.fragments)
         return cls(
             spec.budget, islands, spec.method.has_syncer, devices, devices, spec.active_slots, is_virtual, ledger

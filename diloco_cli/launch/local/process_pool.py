@@ -1,4 +1,4 @@
-"""The restart policy: which exits lead to a restart, after how long, and when a silent process is ended.
+"""Starts the processes of a run on this machine, restarts those that exit, and ends those that fall silent.
 
 `diloco train` and `diloco join` both keep their processes in a `ProcessPool`. On a cluster, the scheduler restarts.
 """
@@ -19,7 +19,7 @@ from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.history.events import EventWriter
 from diloco_cli.store.history.progress import IslandProgress
 from diloco_cli.worker.processes import Child, Spawner
-from diloco_cli.worker.restarter import MAX_BACKOFF_SECONDS
+from diloco_cli.worker.restart_rule import RestartRule
 
 POLL_SECONDS = 0.1
 _SLEEP_SECONDS = 3
@@ -31,14 +31,13 @@ class RoleProcesses:
 
     name: str
     spawn: Callable[[int], Child]  # a host's process
+    restart_rule: RestartRule
     hosts: int = 1
     children: dict[int, Child] = field(default_factory=dict)  # by host; they are restarted together
     away_until: dict[int, float] = field(default_factory=dict)  # hosts that cannot be started yet
     is_up: bool = False
     started: float = 0.0
     start_at: float = 0.0  # infinite when no start is planned
-    restarts: int = 0
-    crash_streak: int = 0
     has_worked: bool = False  # in any incarnation
     is_working: bool = False  # in this one
     give_up_reason: str | None = None
@@ -74,7 +73,8 @@ class ProcessPool(contextlib.AbstractContextManager["ProcessPool"]):
             os.close(descriptor)
 
     def add(self, name: str, spawn: Callable[[int], Child], hosts: int = 1) -> RoleProcesses:
-        self.roles[name] = RoleProcesses(name, spawn, hosts)
+        rule = RestartRule(self._failure.max_restarts, self._failure.backoff_seconds)
+        self.roles[name] = RoleProcesses(name, spawn, rule, hosts)
         return self.roles[name]
 
     def add_island(self, island: IslandSpec, dials: Sequence[str] = ()) -> RoleProcesses:
@@ -104,15 +104,13 @@ class ProcessPool(contextlib.AbstractContextManager["ProcessPool"]):
         if child.process.wait() > 0 and not (child.was_preempted or role.has_worked):
             # An error of its own before it ever worked would only happen again.
             role.give_up_reason = f"while starting, {child.name} {child.outcome}"
-        elif wanted and not child.was_preempted and role.restarts >= failure.max_restarts:
-            role.give_up_reason = (
-                f"{child.name} {child.outcome}, with failure.max_restarts={failure.max_restarts} used up"
-            )
         elif wanted:
-            role.restarts += not child.was_preempted
-            role.crash_streak = 0 if role.is_working else min(role.crash_streak + 1, 30)
-            delay = min(failure.backoff_seconds * 2**role.crash_streak, MAX_BACKOFF_SECONDS)
-            role.start_at = time.monotonic() + delay
+            delay = role.restart_rule.delay_after_exit(child.was_preempted, role.is_working)
+            if delay is None:
+                limit = f"failure.max_restarts={failure.max_restarts}"
+                role.give_up_reason = f"{child.name} {child.outcome}, with {limit} used up"
+            else:
+                role.start_at = time.monotonic() + delay
         self._events.record(
             "process_exited",
             process=role.name,

@@ -1,0 +1,82 @@
+"""What a launch finds out and records for the run's processes. None of it is a setting, and no override can set it.
+
+Each record is a base class of the section in which `spec.yaml` stores it.
+"""
+
+from collections.abc import Iterator
+from typing import Annotated
+
+from diloco_cli.spec.keys import Added, Count, Fact, Natural, NonNegative, Not, Section, Share, Variable
+
+BYTE_VOCABULARY = 257  # every byte, and the token that starts a document
+EvalSets = tuple[tuple[str, Count], ...]  # in the order of the held-out sample: each set's name and its sequences
+
+
+class Record(Section):
+    """Only the fields of its direct subclasses are recorded."""
+
+
+class LaunchRecord(Record):
+    shrunk: tuple[str, ...] = ()  # what a rehearsal has changed
+    # The folders of the user's configs, where the modules of plug-ins are looked for last.
+    plugin_paths: Annotated[
+        tuple[str, ...], Fact.PER_ISLAND, Fact.NOT_TAPED, Fact.SAME_POINT, Fact.NOT_REPORTED, Added(2, ())
+    ] = ()
+
+
+class SourceRecord(Record):
+    """What `sample` and `export` need to know of `init.source`."""
+
+    stop_tokens: tuple[Natural, ...] = ()
+    context: Natural = 0
+    opens_prompts: Annotated[bool, Added(2, old_value=True)] = True
+    # With an adapter, this is the checksum of the frozen weights.
+    checksum: Annotated[str | None, Fact.FIXED, Fact.SHARED, Fact.NOT_REPORTED, Added(2, old_value=None)] = None
+
+
+class DataRecord(Record):
+    """Lets islands find the prepared tokens, and notice if they differ."""
+
+    prepared: Annotated[tuple[str, ...], Fact.NOT_REPORTED] = ()
+    eval_prepared: Annotated[tuple[str, ...], Fact.NOT_REPORTED, Added(2, ())] = ()
+    eval_sets: Annotated[EvalSets, Fact.NOT_REPORTED, Added(2, ())] = ()
+    fingerprint: Annotated[str | None, Fact.FIXED, Fact.SHARED, Fact.NOT_REPORTED] = None
+    start_token: Annotated[Natural, Not(Fact.NOT_COMPILED), Fact.NOT_REPORTED] = BYTE_VOCABULARY - 1
+    is_packed: Annotated[bool, Not(Fact.NOT_COMPILED), Fact.NOT_REPORTED, Added(2, False)] = False  # conversations
+    epoch_tokens: Annotated[Count | None, Fact.NOT_REPORTED, Fact.NOT_TAPED, Added(2, None)] = None
+    has_held_out_copies: Annotated[bool, Fact.NOT_REPORTED, Fact.NOT_TAPED, Added(3, False)] = False
+
+    @property
+    def segment_token(self) -> int | None:
+        """The token that attention does not look back past. Packed conversations carry marks instead."""
+        return None if self.is_packed else self.start_token
+
+
+class TemplateRecord(Record):
+    # This is false for an earlier run whose chat template wrote the date of preparation into its cached tokens.
+    is_date_pinned: Annotated[bool, Fact.NOT_REPORTED, Fact.SAME_POINT, Added(3, False)] = True
+
+
+class Continuation(Section):
+    """Where the learning rate was when a resume changed the budget or the schedule. It goes on from there."""
+
+    tokens: Count
+    lr_share: NonNegative
+    position: Share  # how much of the schedule had gone by
+
+
+class ScheduleRecord(Record):
+    continuation: Annotated[Continuation | None, Fact.NOT_COMPILED, Added(3, old_value=None)] = None
+
+
+class WithheldEnvironment(Record):
+    # A stored spec has only the names of `platform.env`, since the values may be secrets.
+    withheld_env: Annotated[tuple[Variable, ...], Fact.SAME_POINT, Added(3, old_value=())] = ()
+
+
+def recorded_keys(spec: Section) -> Iterator[str]:
+    """Yields the dotted name of each recorded key that the spec has."""
+    for name, section in spec:
+        for record in Record.__subclasses__():
+            if isinstance(section, record):
+                yield from (f"{name}.{key}" for key in record.model_fields)
