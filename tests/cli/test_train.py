@@ -36,7 +36,8 @@ def run(tmp_path_factory):
 def test_it_learns_and_sums_up(run):
     assert run.summary["state"] == "finished"
     assert run.summary["eval_loss"] < 3
-    assert run.summary["tokens"] == 200 * 2 * 4 * 32
+    beyond_budget = run.summary["tokens"] - 200 * 2 * 4 * 32
+    assert 0 <= beyond_budget < 2 * 4 * 32  # each island may fill up its last batch
     assert 0 < run.summary["goodput"] <= 1
     assert run.summary["bytes_up"] > 0 < run.summary["bytes_down"]
     stepped = sum(step["tokens"] for step in events(run.path, "step"))
