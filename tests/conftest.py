@@ -43,14 +43,6 @@ def _private_caches(tmp_path_factory, pytestconfig):
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 
-@pytest.fixture(scope="session", autouse=True)
-def _quick_composing():
-    from support import composing
-
-    with composing.parsing_each_packaged_file_once(), composing.merging_each_choice_of_options_once():
-        yield
-
-
 @pytest.fixture
 def optimizing_compiler():
     """For tests of exact bits, which an optimisation could change, and of large models."""

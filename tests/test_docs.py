@@ -127,3 +127,9 @@ def test_the_python_example_runs(folder):
     (program,) = (each for each in blocks("python") if "diloco_cli" in each)
     result = diloco("-c", smaller(program), program=sys.executable, cwd=folder)
     assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_the_files_that_the_contributors_guide_names_exist():
+    names = re.findall(r"`([\w/]+/\w+\.(?:py|yaml))`", (ROOT / "docs/contributing.md").read_text())
+    assert len(names) > 20
+    assert [name for name in names if not ((ROOT / name).exists() or (ROOT / "diloco_cli" / name).exists())] == []

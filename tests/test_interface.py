@@ -11,9 +11,11 @@ TESTS = Path(__file__).parent
 
 
 @pytest.mark.slow
-def test_every_released_name_is_still_there():
+def test_every_name_that_a_manual_has_shown_is_still_there():
     listed = diloco("-P", TESTS / "support/interface.py", program=sys.executable)
     assert listed.returncode == 0, listed.stderr
-    released = {name for file in TESTS.glob("fixtures/interface-*.txt") for name in file.read_text().splitlines()}
-    assert len(released) > 1000
-    assert sorted(released - set(listed.stdout.splitlines())) == []
+    _comment, *lines = (TESTS / "documented_names.txt").read_text().splitlines()
+    places = (line.partition(": ") for line in lines)
+    documented = {f"{place}: {name}" for place, _, names in places for name in names.split()}
+    assert "key train: steps" in documented
+    assert sorted(documented - set(listed.stdout.splitlines())) == []

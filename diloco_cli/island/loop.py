@@ -2,15 +2,15 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 
 from msgspec.structs import replace
 
-from diloco_cli.data.eval_sets import EvalLoss
-from diloco_cli.errors import DilocoError, InputError, StorageError
+from diloco_cli.errors import DilocoError, StorageError
 from diloco_cli.island.anchors import Anchors
 from diloco_cli.island.host_rows import HostRows
+from diloco_cli.island.model import Checksum, IslandModel, Reply
 from diloco_cli.island.syncer_link import SyncerLink
 from diloco_cli.protocol import messages as m
 from diloco_cli.protocol.messages import HostShare, Timing
@@ -18,7 +18,6 @@ from diloco_cli.protocol.methods import PARTICIPANTS
 from diloco_cli.protocol.participant import tasks
 from diloco_cli.protocol.participant.identity import identity
 from diloco_cli.protocol.settings import ProtocolSettings
-from diloco_cli.protocol.state import IslandSnapshot
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import IslandSpec
 from diloco_cli.store.directory import RunDirectory
@@ -32,7 +31,7 @@ _NOTABLE_WAIT_SECONDS = 0.5
 
 
 class Island:
-    """Runs on the island's first host."""
+    """Runs on the island's first host, and is the `Surroundings` of its model."""
 
     def __init__(
         self,
@@ -51,16 +50,13 @@ class Island:
         self._events = events
         self._started_at = started_at
         self._trainer = trainer
-        self._anchors = anchors
         self._hosts = trainer.hosts
         self._rows = rows
         hello = identity(spec, island, events.incarnation, self._hosts.names, anchors.payloads.contribution.size)
         hello = replace(hello, saved_anchors=rows.find_saved(), reads_checkpoints=not run.scratch)
         checksums = [anchors.checksum(fragment) for fragment in range(anchors.layout.count)]
         self._protocol = PARTICIPANTS[spec.method.name](ProtocolSettings(spec), hello, checksums)
-        self._unverified: dict[int, tuple[Callable[[], int], int]] = {}  # by fragment: its checksum, and the right one
-        self._evaluation: Iterator[None] | None = None
-        self._exit: m.Exit | None = None
+        self._model = IslandModel(island.name, trainer, anchors, self._protocol, surroundings=self)
         self._is_disturbed = True  # the next step's time says little, after a compile, a save or an evaluation
         self._last_step = self._last_pause = self._last_note = time.monotonic()
         self._outage = Outage(island.name, spec.failure.startup_seconds, spec.failure.outage_seconds)
@@ -73,14 +69,15 @@ class Island:
                 arrived = self._link.poll(timeout)
                 boundary = time.monotonic()
                 self._exchange(arrived)
-                if self._exit and self._exit.failed:
-                    raise DilocoError(f"The syncer dismissed {self._name}: {self._exit.reason}.")
-                if self._exit or (timeout and self._outage.is_ongoing and self._has_run_ended()):
+                dismissal = self._model.dismissal
+                if dismissal and dismissal.failed:
+                    raise DilocoError(f"The syncer dismissed {self._name}: {dismissal.reason}.")
+                if dismissal or (timeout and self._outage.is_ongoing and self._has_run_ended()):
                     self._trainer.follow_profile(None)
-                    return self._exit or m.Exit(False, "the run has ended")
+                    return dismissal or m.Exit(False, "the run has ended")
                 timeout = 0.0
-                if self._evaluation:
-                    next(self._evaluation, None)
+                if self._model.is_evaluating:
+                    self._model.evaluate_next_batch()
                     self._is_disturbed = True
                     self._report_pause("evaluating")
                 elif obstacle := self._protocol.obstacle():
@@ -93,102 +90,21 @@ class Island:
             return None
 
     def _exchange(self, arrived: Iterable[LinkEvent]) -> None:
-        self._verify_anchors()
+        self._model.verify_anchors()  # a step late, so that no step waits for a checksum
         for event in arrived:
             self._outage.follow(event)
             match event:
                 case Opened(number, connection):
                     connection.send(self._protocol.connect(number, age=time.monotonic() - self._started_at))
                 case Arrived(number, message):
-                    self._carry_out(self._protocol.receive(number, message))
-        self._carry_out(self._protocol.answer(unsent=self._rows.unsent))
+                    self._model.carry_out(self._protocol.receive(number, message))
+        self._model.carry_out(self._protocol.answer(unsent=self._rows.unsent))
         if not self._rows.is_about_to_send:
             self._connection.flush()
 
     @property
     def _connection(self) -> Connection[m.ToIsland]:
         return self._link.connection
-
-    def _verify_anchors(self) -> None:
-        """A step late, so that no step waits for a checksum, but before anything of that step can be sent."""
-        unverified = self._unverified
-        self._unverified = {}
-        for fragment, (found, expected) in unverified.items():
-            if found() != expected:
-                self._carry_out(self._protocol.invalidate(fragment))
-
-    def _carry_out(self, to_do: list[tasks.Task]) -> None:
-        for task in to_do:
-            match task:
-                case m.Contribution(steps=steps) if steps:
-                    self._link.contribute(task)
-                case m.Copy():
-                    self._upload(task)
-                case tasks.Overwrite(fragment, revision=revision):
-                    self._unverified[fragment] = self._rows.overwrite(task), revision.checksum
-                case m.Reload(fragment, revision):
-                    self._unverified[fragment] = self._rows.reload(fragment), revision.checksum
-                case m.ReadCheckpoint():
-                    self._link.read_checkpoint(task)
-                case tasks.Store(checkpoint, snapshot):
-                    self._store(checkpoint, snapshot, self._connection)
-                case tasks.Restore(optimizer_state):
-                    self._restore(optimizer_state)
-                case m.Evaluate(ticket):
-                    self._evaluation = self._evaluate(ticket, self._trainer.evaluate(), self._connection)
-                case m.Reset():
-                    self._anchors.reset()
-                    self._record("island_reset")
-                case m.Exit():
-                    self._exit = task
-                case _:
-                    self._connection.send(task, more=True)
-
-    def _completing(self, header: m.Contribution) -> Callable[[], m.Contribution]:
-        """Returns a function that waits for the payload to leave the devices. Call it off the step thread."""
-        if header.payload or not header.steps:
-            return lambda: header
-        fetch = self._anchors.last_contribution(self._anchors.layout.fragment_of(header.round))
-        return lambda: replace(header, **fetch()._asdict())
-
-    def _upload(self, header: m.Copy) -> None:
-        if self._anchors.checksum(header.fragment) != header.revision.checksum:
-            return self._carry_out(self._protocol.invalidate(header.fragment))
-        return self._link.upload(header)
-
-    def _store(self, checkpoint: str, snapshot: IslandSnapshot | None, connection: Connection[m.ToIsland]) -> None:
-        checkpoints = self._trainer.checkpoints
-        in_flight = [self._completing(header) for header in snapshot.in_flight] if snapshot else []
-
-        def finish() -> None:
-            if snapshot:
-                whole = replace(snapshot, in_flight=tuple(complete() for complete in in_flight))
-                checkpoints.save_snapshot(checkpoint, self._name, whole)
-            self._events.flush()  # the summary follows the last checkpoint, and must count every step
-            if self._run.scratch:
-                checkpoints.prune_unpublished(self._spec.checkpoint.keep + 1)
-
-        def reply(saving: Future[None]) -> None:
-            error = saving.exception()
-            connection.send(m.Saved(checkpoint, str(error)[:500] if error else None))
-
-        self._trainer.save(checkpoint, self._name, snapshot is not None, then=finish).add_done_callback(reply)
-        self._is_disturbed = True
-
-    def _restore(self, saved: m.SavedOptimizer | None) -> None:
-        problem = saved and self._trainer.restore(
-            saved.checkpoint, saved.island, saved.is_snapshot, saved.island == self._name
-        )
-        if saved and problem and saved.is_snapshot:
-            raise InputError(str(problem))
-        if problem or saved is None:
-            self._protocol.warm_up()
-            return self._record("island_restored", moments=None, reason=problem or "no checkpoint has any")
-        load = self._trainer.checkpoints.load_snapshot
-        self._protocol.restored(saved, load(saved.checkpoint, saved.island) if saved.is_snapshot else None)
-        if saved.is_snapshot:
-            self._link.resend(saved, [*self._protocol.in_flight.values()])
-        return self._record("island_restored", moments=saved.island, checkpoint=saved.checkpoint)
 
     def _step(self, boundary: float) -> None:
         is_traced = self._trainer.follow_profile(self._protocol.step + 1)
@@ -199,17 +115,8 @@ class Island:
         self._last_step = time.monotonic()
         timing = _slowest_hosts(self._hosts.timings, is_disturbed)
         reports = self._protocol.end_step(step["seconds"], step, timing)
-        self._record("step", step=self._protocol.step, **step)
-        self._carry_out(reports)
-
-    def _evaluate(
-        self, ticket: int, results: Iterator[EvalLoss | None], connection: Connection[m.ToIsland]
-    ) -> Iterator[None]:
-        """Pauses after each batch, so that the island goes on answering rounds."""
-        while (result := next(results)) is None:
-            yield
-        connection.send(m.Evaluated(ticket, result.loss, result.by_set))
-        self._evaluation = None
+        self.record("step", step=self._protocol.step, **step)
+        self._model.carry_out(reports)
 
     def _wait(self, obstacle: str) -> None:
         self._outage.check()
@@ -226,7 +133,7 @@ class Island:
         self._connection.send(m.Paused())
         if self._last_note <= self._last_step or now - self._last_note >= often:
             self._last_note = now
-            self._record(event, **fields)
+            self.record(event, **fields)
 
     def _say_goodbye(self) -> None:
         self._connection.send(m.Goodbye())
@@ -242,7 +149,42 @@ class Island:
             return not self._run.scratch and bool(self._run.read_summary())
         return False
 
-    def _record(self, event: str, **fields: object) -> None:
+    # The model's surroundings
+
+    def send(self, message: m.ToSyncer) -> None:
+        self._connection.send(message, more=True)
+
+    def reply_later(self) -> Reply:
+        return self._connection.send
+
+    def contribute(self, header: m.Contribution) -> None:
+        self._link.contribute(header)
+
+    def upload(self, header: m.Copy) -> None:
+        self._link.upload(header)
+
+    def resend(self, saved: m.SavedOptimizer, in_flight: Sequence[m.Contribution]) -> None:
+        self._link.resend(saved, in_flight)
+
+    def overwrite(self, task: tasks.Overwrite) -> Checksum:
+        return self._rows.overwrite(task)
+
+    def reload(self, fragment: int) -> Checksum:
+        return self._rows.reload(fragment)
+
+    def read_checkpoint(self, order: m.ReadCheckpoint) -> None:
+        self._link.read_checkpoint(order)
+
+    def finish_save(self) -> None:
+        self._events.flush()  # the summary follows the last checkpoint, and must count every step
+        if self._run.scratch:
+            self._trainer.checkpoints.prune_unpublished(self._spec.checkpoint.keep + 1)
+
+    def when_saved(self, saving: Future[None], then: Callable[[Future[None]], None]) -> None:
+        saving.add_done_callback(then)
+        self._is_disturbed = True
+
+    def record(self, event: str, **fields: object) -> None:
         self._events.record(event, island=self._name, **fields)
 
 

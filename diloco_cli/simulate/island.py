@@ -14,7 +14,6 @@ from diloco_cli.protocol.methods import PARTICIPANTS
 from diloco_cli.protocol.participant import tasks
 from diloco_cli.protocol.participant.identity import identity
 from diloco_cli.protocol.participant.participant import Step
-from diloco_cli.protocol.state import IslandSnapshot
 from diloco_cli.simulate.event_queue import EventQueue
 from diloco_cli.simulate.network import SimulatedConnection, SimulatedNetwork
 from diloco_cli.simulate.scenario import IslandHardware, Scenario
@@ -198,7 +197,8 @@ class SimulatedIsland:
             case tasks.Restore(None):
                 self.protocol.warm_up()
             case tasks.Restore(m.SavedOptimizer() as saved):
-                self.protocol.restored(saved, self._snapshot_in(saved) if saved.is_snapshot else None)
+                snapshot = self._syncer.snapshots[saved.checkpoint, saved.island] if saved.is_snapshot else None
+                self.protocol.restored(saved, snapshot)
                 for contribution in self.protocol.in_flight.values():
                     self._syncer.say(self.connection, contribution)
             case tasks.Overwrite() | m.Reload() | tasks.Restore() | m.Reset():
@@ -211,6 +211,3 @@ class SimulatedIsland:
                 self._environment.dismissed(self)
             case _:
                 self._syncer.say(self.connection, task)
-
-    def _snapshot_in(self, saved: m.SavedOptimizer) -> IslandSnapshot:
-        return self._syncer.snapshots[saved.checkpoint, saved.island]

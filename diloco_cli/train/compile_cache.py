@@ -1,8 +1,9 @@
 """Compiles an island's programs, or loads them as an earlier process on this machine compiled them.
 
-JAX's own cache is keyed by a program's text, and tracing that takes most of a warm start. This one is keyed by all
-that goes into the text, so it serves only the shipped models, whose source is known. It is for CPUs of one host.
-`jax.export` would spare the tracing too, but needs the same key and still compiles through JAX's cache.
+JAX's own cache is keyed by a program's text, and tracing that doubles the time to a restarted island's first step.
+This one is keyed by all that goes into the text, so it serves only the shipped models, whose source is known. It is
+for CPUs of one host. `jax.export` would spare the tracing too, but needs the same key and still compiles through
+JAX's cache.
 """
 
 import contextlib

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,16 +35,27 @@ from diloco_cli.train.timing import HostMonitor, InjectedFaults
 _LAG_SECONDS = 5  # by which a host may finish a save later than the first does
 
 
+class TrainingData(NamedTuple):
+    order: DataOrder
+    held_out: EvalSample
+
+    @classmethod
+    def of(cls, run: RunDirectory, spec: RunSpec) -> Self:
+        held_out = EvalSample(run.read_held_out(), spec.data.eval_sets)
+        return cls(DataOrder(Corpus(spec.data, spec.train.seq_len), spec.seed), held_out)
+
+
 class Trainer:
-    def __init__(self, run: RunDirectory, spec: RunSpec, name: str, state: TrainState, hosts: Hosts) -> None:
+    def __init__(
+        self, run: RunDirectory, spec: RunSpec, name: str, state: TrainState, hosts: Hosts, data: TrainingData
+    ) -> None:
         self.hosts = hosts
         self.state = state
         self._spec = spec
         self.evaluated_model: Callable[[], Params] = lambda: state.params
         self.checkpoints = Checkpoints(run.scratch or run.checkpoints)
-        self._held_out = EvalSample(run.read_held_out(), spec.data.eval_sets)
-        order = DataOrder(Corpus(spec.data, spec.train.seq_len), spec.seed)
-        self._reader = BatchReader(order, any(map(is_url, spec.data.prepared)), spec.failure.outage_seconds)
+        self._held_out = data.held_out
+        self._reader = BatchReader(data.order, any(map(is_url, spec.data.prepared)), spec.failure.outage_seconds)
         self._losses: Iterator[list[float]] = iter(())
         self._saver = ThreadPoolExecutor(1, "checkpoint")
         self._saving: Future[None] | None = None
@@ -70,27 +81,40 @@ class Trainer:
         boundary: float,
         corruption: Corruption | None = None,
     ) -> dict[str, Any]:
-        """Returns the fields of its event. Its time runs from `boundary`, where the exchange before it began."""
-        spec = self._spec
+        """Takes a paced step, and returns the fields of its event.
+
+        Its time runs from `boundary`, which is when the exchange before it began.
+        """
         exchange_seconds = time.monotonic() - boundary
-        pace = spec.train.min_step_seconds * len(positions) / self.state.shape.batch_size
-        least_seconds = max(0.0, pace * random.gauss(1, spec.chaos.jitter) - exchange_seconds)
+        pace = self._spec.train.min_step_seconds * len(positions) / self.state.shape.batch_size
+        least_seconds = max(0.0, pace * random.gauss(1, self._spec.chaos.jitter) - exchange_seconds)
+        fields = self.untimed_step(positions, upcoming, rate, corruption, least_seconds)
+        timings = self.hosts.timings
+        fields |= {"seconds": time.monotonic() - boundary, "exchange_seconds": exchange_seconds}
+        fields |= timings[0]._asdict()
+        if len(timings) > 1:
+            fields["hosts"] = [timing._asdict() for timing in timings]
+        return fields
+
+    def untimed_step(
+        self,
+        positions: Sequence[int],
+        upcoming: Sequence[int],
+        rate: float,
+        corruption: Corruption | None,
+        least_seconds: float = 0.0,
+    ) -> Fields:
+        """Takes a step, and returns those fields of its event that no clock decides."""
         metrics = self._step(list(positions), list(upcoming), rate, least_seconds, corruption)
-        hosts = self.hosts.timings
         fields = {
-            "tokens": len(positions) * spec.train.seq_len,
+            "tokens": len(positions) * self._spec.train.seq_len,
             "lr": rate,
-            "seconds": time.monotonic() - boundary,
-            "exchange_seconds": exchange_seconds,
-            **hosts[0]._asdict(),
-            "blocks": sorted({position // spec.data.block_size for position in positions}),
+            "blocks": sorted({position // self._spec.data.block_size for position in positions}),
             **metrics,
         }
-        extras = {
-            "repeats": self._reader.newly_repeating,
-            "hosts": [each._asdict() for each in hosts if hosts[1:]],
-        }
-        return fields | {key: value for key, value in extras.items() if value}
+        if self._reader.newly_repeating:
+            fields["repeats"] = self._reader.newly_repeating
+        return fields
 
     def follow_profile(self, next_step: int | None) -> bool:
         """Starts or stops the trace before that step, or stops it for None. Returns whether the step is disturbed."""

@@ -37,12 +37,13 @@ def train_as_one(
     (hardware,) = scenario.units
     name = hardware.island.name
     shape = spec.computing(hardware.island.shape)
-    start = SharedParts(run, spec).starting_state(shape)
+    shared = SharedParts(run, spec)
+    start = shared.starting_state(shape)
     step_seconds = hardware.step_seconds + scenario.exposed_seconds
     with _SteppedClock(run, origin, step_seconds) as events:
         events.record("launched", islands=[name], seats=1, devices=shape.devices)
         outcome: Stop | RollBack | None = None
         while not isinstance(outcome, Stop):
-            trainer = Trainer(run, spec, name, start.replica(), Hosts(shape.batch_size))
+            trainer = Trainer(run, spec, name, start.replica(), Hosts(shape.batch_size), shared.data)
             with Leadership.of(run, spec.failure) as leadership:
                 outcome = DataParallel(run, spec, name, trainer, events, leadership).train(stop_requested)

@@ -36,7 +36,7 @@ from diloco_cli.train.compile_cache import compiler
 from diloco_cli.train.multihost import Hosts
 from diloco_cli.train.sharding import build_mesh
 from diloco_cli.train.state import TrainState
-from diloco_cli.train.trainer import Trainer
+from diloco_cli.train.trainer import Trainer, TrainingData
 from diloco_cli.transport.call import Dialling, Target
 from diloco_cli.transport.client import NoSyncer
 from diloco_cli.transport.security import Security
@@ -209,7 +209,7 @@ class Host:
 
     def _get_to_work(self, state: TrainState, hosts: Hosts) -> Trainer:
         """The watchdog's deadlines are twice the syncer's, whose judgement comes first."""
-        trainer = Trainer(self.run, self.spec, self.island.name, state, hosts)
+        trainer = Trainer(self.run, self.spec, self.island.name, state, hosts, TrainingData.of(self.run, self.spec))
         self._has_found_tokens = True
         self._signals = self._stack.enter_context(catching_stops())
         self._stack.enter_context(

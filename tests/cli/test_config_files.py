@@ -11,7 +11,7 @@ from diloco_cli.cli.main import parse
 from diloco_cli.errors import InputError
 from support.command import diloco, in_process
 from support.corpora import saved
-from support.specs import make_spec
+from support.specs import compose_afresh
 
 
 def experiment(folder, text, name="mine.yaml"):
@@ -27,16 +27,16 @@ def composed(folder, text):
     "typed", ["20261226_1630", "3.10", "007", "1e5", "True", "no", "1:30:00", "0x1F", "2026-12-26"]
 )
 def test_a_key_that_holds_text_keeps_it_as_typed(typed, tmp_path):
-    assert make_spec(f"run.name={typed}").run.name == typed
+    assert compose_afresh(f"run.name={typed}").run.name == typed
     assert composed(tmp_path, f"run:\n  name: {typed}  # é\nwandb.group: {typed}").run.name == typed
-    config = make_spec().model_dump(mode="json")
+    config = compose_afresh().model_dump(mode="json")
     amend_config(config, [f"run.name={typed}"], None)
     assert config["run"]["name"] == typed
 
 
 def test_so_do_lists_mappings_sweeps_and_the_site_config(tmp_path, monkeypatch):
-    assert make_spec("data=text", "data.paths=[01, 'a,02',1.50]").data.paths == ("01", "a,02", "1.50")
-    assert make_spec("run.name=null", "seed=1_0").flattened().items() >= {"run.name": None, "seed": 10}.items()
+    assert compose_afresh("data=text", "data.paths=[01, 'a,02',1.50]").data.paths == ("01", "a,02", "1.50")
+    assert compose_afresh("run.name=null", "seed=1_0").flattened().items() >= {"run.name": None, "seed": 10}.items()
     points = composed_points(parse("plan", ["-m", "run.name=3.1,3.10"]))
     assert [each.spec.run.name for each in points] == ["3.1", "3.10"]
     monkeypatch.setenv("DILOCO_SITE", str(saved(tmp_path, "runs: 2026_01\ngke:\n  env: {C: 010}", "site.yaml")))
@@ -99,7 +99,7 @@ def test_hydras_search_path_adds_folders_and_packages(tmp_path, monkeypatch):
 def test_a_users_file_replaces_the_packaged_one_of_its_name(ending, tmp_path):
     experiment(tmp_path, "seed: 7", f"sharded{ending}")
     spec = compose_spec(["+experiment=sharded"], tmp_path)
-    assert (spec.seed, spec.budget) == (7, make_spec().budget)
+    assert (spec.seed, spec.budget) == (7, compose_afresh().budget)
     assert option_files(tmp_path)["experiment"]["sharded"].parent.parent == tmp_path
     assert compose_spec(["+experiment=sharded", f"hydra.searchpath=[{tmp_path}]"]).seed == 7
 
@@ -109,7 +109,7 @@ def test_a_file_that_names_itself_extends_the_packaged_one(tmp_path):
     saved(tmp_path, "defaults: [config, _self_]\nseed: 7", "config.yaml")
     experiment(tmp_path, "defaults: [sharded, _self_]\ntopology.count: 3", "sharded.yaml")
     spec = compose_spec(["+experiment=sharded"], tmp_path)
-    assert spec == make_spec("+experiment=sharded", "optimizer.lr=0.125", "seed=7", "topology.count=3")
+    assert spec == compose_afresh("+experiment=sharded", "optimizer.lr=0.125", "seed=7", "topology.count=3")
     assert "  lr: 0.125\n" in in_process("train", "-cd", tmp_path, "--cfg", "job").stdout
 
 

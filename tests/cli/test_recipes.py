@@ -11,7 +11,7 @@ from diloco_cli.store.directory import RunDirectory
 from support.command import in_process
 from support.corpora import saved, trained_tokenizer
 from support.families import CONFIGS, config_in
-from support.specs import make_spec
+from support.specs import compose_afresh
 
 TOYS = "tiny", "tiny_llama", "tiny_moe", "small"
 SHAPE_OF_135M = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "vocab_size": 49_152}
@@ -34,14 +34,14 @@ def planned(*overrides):
 
 @pytest.mark.parametrize("toy", TOYS)
 def test_the_toys_keep_the_values_that_were_tuned_on_them(toy):
-    assert recipe(make_spec(f"model={toy}")) == (0.012, 0.55, 0.99, 0.2, 64, "bytes")
-    muon = make_spec(f"model={toy}", "optimizer=muon")
+    assert recipe(compose_afresh(f"model={toy}")) == (0.012, 0.55, 0.99, 0.2, 64, "bytes")
+    muon = compose_afresh(f"model={toy}", "optimizer=muon")
     assert (*recipe(muon), muon.optimizer.momentum) == (0.02, 0.8, 0.99, 0.03, 64, "bytes", 0.8)
 
 
 @pytest.mark.parametrize("preset", sorted(set(group_options()["model"]) - set(TOYS)))
 def test_every_real_preset_has_a_customary_recipe(preset):
-    lr, b1, b2, warmup_share, seq_len, tokenizer = recipe(make_spec(f"model={preset}"))
+    lr, b1, b2, warmup_share, seq_len, tokenizer = recipe(compose_afresh(f"model={preset}"))
     assert 1e-4 < lr < 1e-3
     assert (b1, b2, warmup_share) == (0.9, 0.95, 0.02)
     assert seq_len >= 1024
@@ -62,21 +62,21 @@ def test_every_real_preset_has_a_customary_recipe(preset):
     ],
 )
 def test_the_recipe_follows_the_model(overrides, expected):
-    assert recipe(make_spec(*overrides.split())) == expected
+    assert recipe(compose_afresh(*overrides.split())) == expected
 
 
 def test_a_value_that_is_set_wins_even_if_it_is_the_toys(tmp_path):
     toys = "optimizer.lr=0.012", "optimizer.b1=0.55", "optimizer.b2=0.99", "optimizer.warmup_share=0.2"
     toys += "train.seq_len=64", "data.tokenizer=bytes"
-    assert recipe(make_spec("model=llama3_1b", *toys)) == recipe(make_spec())
+    assert recipe(compose_afresh("model=llama3_1b", *toys)) == recipe(compose_afresh())
     lines = ["# @package _global_", *(override.replace("=", ": ") for override in toys)]
     saved(tmp_path, "\n".join(lines), "experiment/mine.yaml")
     source = f"init.source={pretrained(tmp_path / 'base')}"
-    assert recipe(compose_spec(["+experiment=mine", source], tmp_path)) == recipe(make_spec())
+    assert recipe(compose_spec(["+experiment=mine", source], tmp_path)) == recipe(compose_afresh())
 
 
 def test_an_interpolation_reads_the_chosen_value():
-    spec = make_spec("model=gpt2", "run.name=lr-${optimizer.lr}", "eval.tokens=${train.seq_len}")
+    spec = compose_afresh("model=gpt2", "run.name=lr-${optimizer.lr}", "eval.tokens=${train.seq_len}")
     assert (spec.run.name, spec.eval.tokens) == ("lr-0.0006", 1024)
 
 
@@ -93,7 +93,7 @@ def test_the_plan_shows_the_recipe_without_the_hub():
 
 
 def test_a_stored_run_keeps_its_recipe_when_a_group_is_chosen_again(tmp_path):
-    spec = make_spec("model=llama3_1b", "optimizer.lr=1e-5")
+    spec = compose_afresh("model=llama3_1b", "optimizer.lr=1e-5")
     RunDirectory(tmp_path).create(spec)
     config = RunDirectory(tmp_path).read_spec().model_dump(mode="json")
     amend_config(config, ["model=llama3_1b", "optimizer=adamw", "data=stdlib"], None)
@@ -121,7 +121,7 @@ def test_chat_lora_has_one_rate_for_its_adapter_and_another_for_all_weights(tmp_
 
 
 def test_a_run_hands_down_its_rate_only_to_a_run_that_trains_the_same_weights(tmp_path):
-    RunDirectory(tmp_path / "run").create(make_spec("model=smollm2_135m", "optimizer.lr=3e-5"))
+    RunDirectory(tmp_path / "run").create(compose_afresh("model=smollm2_135m", "optimizer.lr=3e-5"))
     assert planned(f"init.source={tmp_path}/run").optimizer.lr == 3e-5
     assert planned(f"init.source={tmp_path}/run", "adapter=lora").optimizer.lr == 2e-3
 
@@ -142,6 +142,6 @@ def test_a_source_with_no_tokenizer_is_refused_until_one_is_named(tmp_path):
 def test_another_tokenizer_than_the_sources_is_refused(tmp_path):
     folder = config_in(tmp_path, CONFIGS["llama2"] | {"vocab_size": 384})
     trained_tokenizer(tmp_path / "tokenizer.json")
-    check_new_run(make_spec(f"init.source={folder}"))
+    check_new_run(compose_afresh(f"init.source={folder}"))
     with pytest.raises(InputError, match=r"data\.tokenizer=bytes is not the tokenizer that init\.source=.* unset"):
-        check_new_run(make_spec(f"init.source={folder}", "data.tokenizer=bytes"))
+        check_new_run(compose_afresh(f"init.source={folder}", "data.tokenizer=bytes"))

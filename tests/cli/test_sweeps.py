@@ -11,7 +11,7 @@ from diloco_cli import api
 from diloco_cli.spec.checks.changes import changes_to_experiment
 from support.command import Background, diloco, events, in_process, summary
 from support.corpora import DOCUMENTS, saved
-from support.specs import MICRO, make_spec
+from support.specs import MICRO, compose_afresh
 from support.wandb_files import read_offline_run
 
 ONE_PROCESS = (*MICRO, "method=data_parallel", "topology.count=1", "eval.count=1", "wandb.mode=disabled")
@@ -126,7 +126,7 @@ def test_a_point_that_was_resumed_otherwise_or_whose_text_has_changed_is_trained
 
 
 def test_a_resume_that_only_keeps_a_run_going_is_the_same_experiment():
-    first = make_spec("train.steps=10")
+    first = compose_afresh("train.steps=10")
     later = first.with_budget_pinned().with_values("failure", max_restarts=99).with_values("run", dir="moved")
     assert list(changes_to_experiment(first, later, ["optimizer.lr"])) == []
     assert list(changes_to_experiment(first, later, ["failure"])) == ["failure.max_restarts=99"]

@@ -9,7 +9,7 @@ from diloco_cli.cli.config.catalogue import PACKAGED
 from diloco_cli.cli.config.compose import compose_spec
 from diloco_cli.spec import migrations
 from diloco_cli.spec.keys import Added, Section
-from support.specs import make_spec
+from support.specs import compose_afresh
 
 
 class Link(Section):
@@ -64,5 +64,5 @@ def test_an_option_file_that_a_user_wrote_before_a_key_existed_still_composes(tm
     del mine["fused_merge"]
     (tmp_path / "method").mkdir()
     (tmp_path / "method/mine.yaml").write_text(yaml.safe_dump(mine))
-    assert compose_spec(["method=mine"], tmp_path).method == make_spec().method
+    assert compose_spec(["method=mine"], tmp_path).method == compose_afresh().method
     assert not compose_spec(["method=mine", "method.fused_merge=false"], tmp_path).method.fused_merge

@@ -5,11 +5,11 @@ from diloco_cli.spec.hardware import Slice
 from diloco_cli.spec.kernels import attention_kernels
 from diloco_cli.spec.migrations import migrated
 from diloco_cli.worker.rendezvous import largest_group
-from support.specs import make_spec
+from support.specs import compose_afresh
 
 
 def shape_of(*overrides):
-    return make_spec("dry_run=true", *overrides).islands[0].shape
+    return compose_afresh("dry_run=true", *overrides).islands[0].shape
 
 
 @pytest.mark.parametrize(
@@ -33,7 +33,7 @@ def test_a_slices_name_gives_its_chips_devices_and_hosts(name, chips, count, hos
 
 
 def test_eight_chips_can_be_two_hosts_as_they_were_in_the_first_format():
-    spec = make_spec("dry_run=true", "topology=two_v5e", "topology.pools.small.accelerator=v6e-8")
+    spec = compose_afresh("dry_run=true", "topology=two_v5e", "topology.pools.small.accelerator=v6e-8")
     stored = validate(migrated(spec.model_dump(mode="json"), 1), needed=())
     assert [each.islands[0].shape.hosts for each in (spec, stored)] == [1, 2]
     assert largest_group(stored.islands[0].shape, [1]) == []
@@ -46,7 +46,7 @@ def test_shipped_pools_are_in_regions_for_which_google_has_listed_their_chips(to
         "v5p": {"us-central1", "us-east5", "us-south1", "europe-west4"},
         "v6e": {"us-central1", "us-east1", "us-east5", "us-south1", "europe-west4"},
     }
-    pools = make_spec("dry_run=true", "+experiment=gemma12b", f"topology={topology}").pools
+    pools = compose_afresh("dry_run=true", "+experiment=gemma12b", f"topology={topology}").pools
     assert [name for name, pool in pools.items() if pool.region not in listed[pool.slice.chip.name]] == []
 
 
@@ -60,14 +60,14 @@ def test_only_the_data_axis_crosses_slices_unless_the_mesh_is_declared_larger():
 
 def test_pools_inherit_what_they_do_not_set():
     pools = "topology.pools={a:{count:2,accelerator:cpu-4},b:{count:1,accelerator:cpu-4,mesh:{tensor:2},batch_size:4}}"
-    spec = make_spec("topology=fleet", pools, "failure.standby=1", "train.steps=10")
+    spec = compose_afresh("topology=fleet", pools, "failure.standby=1", "train.steps=10")
     found = [(island.shape.mesh.fsdp, island.shape.batch_size) for island in spec.islands]
     assert found == [(4, 8), (4, 8), (2, 4), (4, 8)]
     assert spec.budget == 10 * 20 * 64
 
 
 def test_data_parallel_is_one_island_whose_data_axis_spans_the_rest():
-    spec = make_spec(
+    spec = compose_afresh(
         "method=data_parallel", "topology.count=3", "topology.devices=4", "topology.hosts=2", "mesh=fsdp_tp"
     )
     (shape,) = (island.shape for island in spec.islands)
@@ -109,6 +109,6 @@ def test_tpus_shrink_by_whole_slices():
     ],
 )
 def test_auto_takes_the_fastest_kernel_that_applies_and_says_why_not(overrides, words):
-    spec = make_spec("dry_run=true", *overrides.split())
+    spec = compose_afresh("dry_run=true", *overrides.split())
     shape = spec.islands[0].shape
     assert f"{attention_kernels.choose(spec, shape)} {attention_kernels.why_not_faster(spec, shape)}".startswith(words)

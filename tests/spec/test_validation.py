@@ -8,7 +8,7 @@ from diloco_cli.cli.config.compose import compose_spec
 from diloco_cli.errors import InputError
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.worker.devices import with_count
-from support.specs import make_spec
+from support.specs import compose_afresh
 
 
 def problems(*overrides, config_dir=None):
@@ -37,7 +37,7 @@ NEEDED = {
     "choice", [f"{group}={name}" for group, names in group_options(None).items() for name in names]
 )
 def test_every_shipped_option_is_valid_and_survives_being_stored(choice, tmp_path):
-    spec = make_spec(choice, "dry_run=true", *NEEDED.get(choice.partition("_")[0], []))
+    spec = compose_afresh(choice, "dry_run=true", *NEEDED.get(choice.partition("_")[0], []))
     RunDirectory(tmp_path).create(spec)
     assert RunDirectory(tmp_path).read_spec() == spec
 
@@ -164,24 +164,24 @@ def test_a_bad_key_does_not_hide_the_rules_about_its_neighbours():
 
 
 def test_a_section_may_be_set_whole_where_only_some_of_its_keys_have_an_effect():
-    assert make_spec(
+    assert compose_afresh(
         "method=data_parallel", "failure.stragglers={check_at_start:true}"
     ).failure.stragglers.check_at_start
 
 
 def test_the_spec_is_frozen():
     with pytest.raises(pydantic.ValidationError):
-        make_spec().train.batch_size = 1
+        compose_afresh().train.batch_size = 1
 
 
 def test_the_budget_is_tokens_unless_steps_are_given():
-    assert make_spec("train.tokens=1e6").budget == 1_000_000
-    assert make_spec("train.steps=10", "topology.count=3").budget == 10 * 3 * 8 * 64
+    assert compose_afresh("train.tokens=1e6").budget == 1_000_000
+    assert compose_afresh("train.steps=10", "topology.count=3").budget == 10 * 3 * 8 * 64
 
 
 @pytest.mark.parametrize("path", ["~/corpus", "données/été.txt", "a=b.txt", "my text.txt", "texts/*.txt"])
 def test_a_path_needs_no_quotes(path):
-    assert make_spec("data=text", f"data.paths={path}").data.paths == (path,)
+    assert compose_afresh("data=text", f"data.paths={path}").data.paths == (path,)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,4 @@
-"""Prints every name that a user's program can depend on, one to a line: commands, flags, config keys, JSON fields,
-and the Python API. It uses nothing but those, so it runs against any release.
-"""
+"""Prints the commands, flags, config keys, JSON fields and Python names that there are, each as `KIND PLACE: NAME`."""
 
 import contextlib
 import importlib
@@ -15,7 +13,6 @@ from pathlib import Path
 from unittest import mock
 
 import yaml
-from pydantic import BaseModel
 
 from diloco_cli import api, conf
 from diloco_cli.cli.main import main
@@ -69,18 +66,18 @@ def paths(value, prefix):
 
 def commands():
     for command in re.findall(r"^  (\w+)  ", printed("--help"), re.M):
-        yield f"command {command}"
+        yield f"command: {command}"
         for line in re.findall(r"^  (-.*?)(?:  |$)", printed(command, "--help"), re.M):
-            yield from (f"flag {command} {flag}" for flag in re.findall(r"(?<!\w)--?\w[\w-]*", line))
+            yield from (f"flag {command}: {flag}" for flag in re.findall(r"(?<!\w)--?\w[\w-]*", line))
 
 
 def keys():
     for file in Path(conf.__file__).parent.glob("*/*.yaml"):
         group = file.parent.name
         choice = f"{'+' * (group in ('experiment', 'rehearse'))}{group}={file.stem}"
-        yield f"option {choice}"
+        yield f"option {choice.replace('=', ': ')}"
         config = yaml.safe_load(printed("train", choice, "--cfg", "job"))
-        yield from paths(config.get(group), f"key {choice} {group}") if group in config else ()
+        yield from paths(config.get(group), f"key {group}") if group in config else ()
     for section, values in yaml.safe_load(printed("train", "--cfg", "job")).items():
         yield from paths(values, f"key {section}")
 
@@ -95,12 +92,8 @@ def json_fields():
 
 
 def attributes(value, prefix):
-    """Of a spec or a plan, and of its parts."""
-    for name in sorted(set(dir(value)) - set(dir(BaseModel))):
-        if not name.startswith("_"):
-            yield f"{prefix}.{name}"
-            if name in getattr(type(value), "model_fields", ()) and isinstance(getattr(value, name), BaseModel):
-                yield from attributes(getattr(value, name), f"{prefix}.{name}")
+    names = {*dir(value), *getattr(value, "model_fields", ()), *getattr(value, "__annotations__", ())}
+    return [f"{prefix}.{name}" for name in names]
 
 
 def python_names():
@@ -109,12 +102,16 @@ def python_names():
         for name in (name for name in getattr(module, "__all__", own) if not name.startswith("_")):
             yield (prefix := f"python {module.__name__}.{name}")
             if inspect.isfunction(value := getattr(module, name)):
-                yield from (f"{prefix}({each})" for each in inspect.signature(value).parameters)
+                yield from (f"{prefix}.{each}" for each in inspect.signature(value).parameters)
             elif inspect.isclass(value) and value is not api.RunSpec:
                 yield from attributes(value, prefix)
-    yield from attributes(api.compose(), "python RunSpec")
+
+
+def placed(name):
+    """Turns `key train.steps` into `key train: steps`."""
+    return name if ": " in name else re.sub(r"[. ]([^. ]+)$", r": \1", name)
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-        print(*sorted({*commands(), *keys(), *json_fields(), *python_names()}), sep="\n")
+        print(*commands(), *map(placed, {*keys(), *json_fields(), *python_names()}), sep="\n")

@@ -3,6 +3,7 @@ import os
 from unittest import mock
 
 from diloco_cli.cli.config.compose import compose_spec
+from support.composing import merging_each_choice_of_options_once
 
 # The smallest model that still has both kinds of layer, and splits over two devices each way.
 MICRO = (
@@ -19,7 +20,14 @@ MICRO = (
 OWN_DEVICES = "train.min_step_seconds=0.01"  # paced islands are not taken to compete for cores
 
 
-@functools.cache
-def make_spec(*overrides):
+def compose_afresh(*overrides):
+    """As the command composes it, for the tests of configs."""
     with mock.patch.dict(os.environ, XLA_FLAGS=""):
         return compose_spec(overrides)
+
+
+@functools.cache
+def make_spec(*overrides):
+    """The same spec by a shortcut, for the tests that only need one."""
+    with merging_each_choice_of_options_once():
+        return compose_afresh(*overrides)
