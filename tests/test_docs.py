@@ -23,7 +23,7 @@ OUT_OF_REACH = {
     "goes on until others join it": "diloco syncer |--syncer",
     "needs rented machines": r"\$HOSTS|ssh://|remote_lora",
     "needs a GPU or its compiler": "single_gpu|dry_run=gpu",
-    "downloads": "gcide|gpt2|smollm2|SmolLM2|Qwen/|chat_lora|runs/tuned",
+    "downloads": "gpt2|smollm2|SmolLM2|Qwen/|chat_lora|runs/tuned",
 }
 SMALLER = {
     r"train\.tokens=2e6": "train.tokens=50000",
@@ -85,7 +85,7 @@ def folder(tmp_path_factory):
 
 def test_every_page_is_in_the_readmes_table_and_every_link_leads_somewhere():
     assert sorted(PAGES) == sorted([README, *ROOT.glob("docs/*.md")])
-    for page in PAGES:
+    for page in [*PAGES, ROOT / "CHANGELOG.md"]:
         for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / name if name else page
             assert target.exists(), f"{page.name} links to {name}"
