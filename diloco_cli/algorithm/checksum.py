@@ -8,7 +8,7 @@ CHECKSUM_MIXER = 0x85EBCA6B  # odd, so that no two values mix to the same bits
 
 
 def checksum(values_RW: Array, offset: int | Array) -> Array:
-    """A checksum of the rows that start at value `offset` of a fragment.
+    """Returns the checksum of the rows that start at value `offset` of a fragment.
 
     It is a wrapping sum of one term per value, so the checksums of a fragment's parts add up to that of the
     whole, however it is tiled or sharded. Zero padding adds nothing.
@@ -18,6 +18,6 @@ def checksum(values_RW: Array, offset: int | Array) -> Array:
     column = jnp.arange(width, dtype=jnp.uint32)
     position_RW = jnp.uint32(offset) + row[:, None] * jnp.uint32(width) + column
     bits_RW = bitcast_convert_type(values_RW, jnp.uint32)
-    # Mixed, or two flipped sign bits would cancel.
+    # The bits are mixed, because two flipped sign bits would otherwise cancel.
     mixed_RW = (bits_RW ^ (bits_RW >> 16)) * jnp.uint32(CHECKSUM_MIXER)
     return jnp.sum((mixed_RW ^ (mixed_RW >> 13)) * (2 * position_RW + 1), dtype=jnp.uint32)

@@ -17,6 +17,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from diloco_cli.algorithm.integers import ceil_div
+
 if TYPE_CHECKING:
     from diloco_cli.spec.weights import Weight
 
@@ -29,12 +31,14 @@ class FragmentState(NamedTuple):
     """The syncer's side of a fragment, as flat NumPy arrays."""
 
     values: Any
-    momentum: Any  # or the whole state of a plug-in's optimizer, as one vector. None before it has any
+    momentum: Any  # for a plug-in's optimizer, its whole state as one vector, or None until it has one
     error: Any  # what rounding kept out of earlier updates
 
 
 @dataclass(frozen=True)
 class Tensor:
+    """One of the model's trained arrays, seen as rows along its last axis."""
+
     name: str
     shape: tuple[int, ...]
     is_embedding: bool
@@ -51,17 +55,22 @@ class Tensor:
 
 @dataclass(frozen=True)
 class Segment:
+    """The place in every fragment that holds rows of one tensor."""
+
     tensor: Tensor
     first_row: int  # within its row group
-    capacity: int
+    capacity: int  # in rows
     bounds: tuple[int, ...]  # fragment p holds the tensor's rows from bounds[p] up to bounds[p + 1]
 
     def rows_in(self, fragment: int) -> int:
+        """Returns how many of the tensor's rows that fragment holds."""
         return self.bounds[fragment + 1] - self.bounds[fragment]
 
 
 @dataclass(frozen=True)
 class RowGroup:
+    """The segments of a fragment that have one width and are merged alike, stacked into a matrix."""
+
     offset: int  # in values, within a fragment
     rows: int
     width: int
@@ -77,71 +86,94 @@ class RowGroup:
         return self.rows * self.width
 
     def of(self, values: Values) -> Values:
-        """This row group's part of a flat fragment, as a view."""
+        """Returns this row group's part of a flat fragment, as a [rows, width] view."""
         return values[self.offset : self.offset + self.size].reshape(self.rows, self.width)
 
 
 def rows_per_block(width: int, block: int = BLOCK) -> int:
-    """The fewest rows that make a whole number of blocks."""
+    """Returns the fewest rows of this width that make a whole number of blocks."""
     return block // math.gcd(width, block)
 
 
 def round_up(count: int, multiple: int) -> int:
-    return -(-count // multiple) * multiple
+    return ceil_div(count, multiple) * multiple
 
 
 class Layout:
+    """Says where each row of each tensor lies, when a model is cut into `count` fragments."""
+
     def __init__(self, tensors: Iterable[Tensor], count: int) -> None:
         self.tensors = tuple(sorted(tensors, key=lambda tensor: tensor.name))
         self.count = count
-        self.parameters = [0] * count  # of each fragment, without padding
-        self.size = 0  # values in any fragment, with padding
+        self.parameters = [0] * count  # how many each fragment has, without padding
+        self.size = 0  # the values in any fragment, with padding
         self.groups: list[RowGroup] = []
+        self._segments: dict[str, tuple[int, Segment]] = {}  # by tensor, with the index of the row group
         for (width, is_embedding, _), alike in itertools.groupby(sorted(self.tensors, key=_kind), key=_kind):
-            segments = []
-            rows = 0
-            for tensor in alike:
-                segments.append(Segment(tensor, rows, -(-tensor.rows // count), self._deal_rows(tensor)))
-                rows += segments[-1].capacity
-            rows = round_up(rows, rows_per_block(width))
-            self.groups.append(RowGroup(self.size, rows, width, is_embedding, tuple(segments)))
-            self.size += rows * width
-        self._segments = {each.tensor.name: (i, each) for i, group in enumerate(self.groups) for each in group.segments}
+            self._add_group(alike, width, is_embedding)
+
+    def _add_group(self, tensors: Iterable[Tensor], width: int, is_embedding: bool) -> None:
+        """Appends a row group that has a segment for each of the tensors, padded to whole blocks."""
+        segments = []
+        rows = 0
+        for tensor in tensors:
+            capacity = ceil_div(tensor.rows, self.count)
+            segment = Segment(tensor, first_row=rows, capacity=capacity, bounds=self._deal_rows(tensor))
+            segments.append(segment)
+            self._segments[tensor.name] = len(self.groups), segment
+            rows += capacity
+        rows = round_up(rows, rows_per_block(width))
+        self.groups.append(RowGroup(self.size, rows, width, is_embedding, tuple(segments)))
+        self.size += rows * width
 
     @classmethod
     def of(cls, weights: Iterable["Weight"], count: int) -> Self:
-        """Of those that are trained."""
-        trained = (each for each in weights if not each.is_frozen)
-        return cls((Tensor(each.name, each.shape, each.is_embedding, each.role) for each in trained), count)
+        """Returns the layout of those weights that are trained."""
+        trained = [weight for weight in weights if not weight.is_frozen]
+        tensors = [Tensor(weight.name, weight.shape, weight.is_embedding, weight.role) for weight in trained]
+        return cls(tensors, count)
 
     def fragment_of(self, round: int) -> int:
         return round % self.count
 
     def segment_of(self, tensor: Tensor) -> tuple[int, Segment]:
-        """With the index of its row group."""
+        """Returns the index of a tensor's row group, and the tensor's segment in it."""
         return self._segments[tensor.name]
 
     def pieces(self, tensor: Tensor, fragments: Sequence[Values]) -> Iterator[Values]:
-        """Views of a tensor's rows, in order, inside whole flat fragments."""
-        group, segment = self.segment_of(tensor)
-        for index, values in enumerate(fragments):
-            yield self.groups[group].of(values)[segment.first_row : segment.first_row + segment.rows_in(index)]
+        """Yields a view of the tensor's rows in each of the whole flat fragments, in order."""
+        group_index, segment = self.segment_of(tensor)
+        for fragment, values in enumerate(fragments):
+            rows = self.groups[group_index].of(values)
+            yield rows[segment.first_row : segment.first_row + segment.rows_in(fragment)]
 
     def by_tensor(self, fragments: Sequence[Values]) -> dict[str, list[Values]]:
+        """Returns the `pieces` of every tensor, by its name."""
         return {tensor.name: list(self.pieces(tensor, fragments)) for tensor in self.tensors}
 
     def assemble(self, fragments: Sequence[Values]) -> dict[str, Values]:
-        return {t.name: np.concatenate(list(self.pieces(t, fragments))).reshape(t.shape) for t in self.tensors}
+        """Returns every tensor as a new array of its own shape, by its name."""
+        tensors = {}
+        for tensor in self.tensors:
+            pieces = list(self.pieces(tensor, fragments))
+            tensors[tensor.name] = np.concatenate(pieces).reshape(tensor.shape)
+        return tensors
 
     def _deal_rows(self, tensor: Tensor) -> tuple[int, ...]:
-        """Equal shares, with the rows left over going to the fragments that are lightest so far."""
+        """Shares out a tensor's rows among the fragments, counts them in `parameters`, and returns their bounds.
+
+        The shares are equal, and the rows left over go to the fragments that are lightest so far.
+        """
         share, left_over = divmod(tensor.rows, self.count)
-        lightest = set(sorted(range(self.count), key=self.parameters.__getitem__)[:left_over])
-        shares = [share + (fragment in lightest) for fragment in range(self.count)]
+        lightest_first = sorted(range(self.count), key=lambda fragment: self.parameters[fragment])
+        shares = [share] * self.count
+        for fragment in lightest_first[:left_over]:
+            shares[fragment] += 1
         for fragment, rows in enumerate(shares):
             self.parameters[fragment] += rows * tensor.width
         return (0, *itertools.accumulate(shares))
 
 
 def _kind(tensor: Tensor) -> tuple[int, bool, str]:
+    """Returns what tensors must have in common to share a row group."""
     return tensor.width, tensor.is_embedding, tensor.role

@@ -10,21 +10,24 @@ from diloco_cli.spec.algorithm import Optimizer
 from diloco_cli.spec.recorded import Continuation
 from diloco_cli.spec.run import RunSpec
 
+_FLOAT_TOLERANCE = 1e-6  # keeps a product that should be a whole number from being rounded down
+
 
 def learning_rates(spec: RunSpec) -> Callable[[float], float]:
     """Returns the rate as a function of the share of the budget that is used."""
     settings = spec.optimizer
     if "optimizer.schedule" in spec.plugins:
-        shares = functools.partial(_plug_in, spec, spec.build("optimizer.schedule"))
+        share_at = functools.partial(_plug_in, spec, spec.build("optimizer.schedule"))
     elif settings.continuation:
         start = settings.continuation.tokens / spec.budget
-        shares = functools.partial(_built_in_from, settings, start, settings.continuation.lr_share)
+        share_at = functools.partial(_built_in_from, settings, start, settings.continuation.lr_share)
     else:
         return functools.partial(_built_in, settings)
-    return lambda progress: settings.lr * shares(progress)
+    return lambda progress: settings.lr * share_at(progress)
 
 
 def _built_in(settings: Optimizer, progress: float) -> float:
+    """Returns the rate of a built-in schedule: a linear warm-up, and later a decay to `final_lr_share` of `lr`."""
     if progress < settings.warmup_share:
         return settings.lr * progress / settings.warmup_share
     left = _left_of_decay(settings, _decay_begins(settings), progress)
@@ -34,27 +37,30 @@ def _built_in(settings: Optimizer, progress: float) -> float:
 def _built_in_from(settings: Optimizer, start: float, start_share: float, progress: float) -> float:
     """Returns the share of `lr` for a schedule that is at `start_share` when the progress is `start`."""
     warmup = settings.warmup_share
-    if progress <= start:  # after a rollback
+    if progress <= start:  # a rollback has taken the run back to before the continuation
         warm_at = min(start, warmup)
         return start_share * progress / warm_at if progress < warm_at else start_share
     if progress < warmup:
         return start_share + (1 - start_share) * (progress - start) / (warmup - start)
     peak = 1.0 if start < warmup else start_share
     final = min(peak, settings.final_lr_share)
-    return final + (peak - final) * _left_of_decay(settings, max(start, _decay_begins(settings)), progress)
+    decay_begins = max(start, _decay_begins(settings))
+    return final + (peak - final) * _left_of_decay(settings, decay_begins, progress)
 
 
 def _decay_begins(settings: Optimizer) -> float:
+    """Returns the progress at which the rate begins to decay."""
     return 1 - settings.decay_share if settings.schedule == "wsd" else settings.warmup_share
 
 
 def _left_of_decay(settings: Optimizer, begins: float, progress: float) -> float:
+    """Returns how much of the decay is still to come: 1 until it `begins`, and 0 at the end of the budget."""
     decayed = max(0.0, progress - begins) / (1 - begins)
     return (1 + math.cos(math.pi * decayed)) / 2 if settings.schedule == "cosine" else 1 - decayed
 
 
 def _plug_in(spec: RunSpec, schedule: RateSchedule, progress: float) -> float:
-    """Returns the share of `lr`. A schedule that took over from another one is scaled to meet it."""
+    """Returns the share of `lr` under a plug-in's schedule. One that took over from another is scaled to meet it."""
     share = float(schedule(_position(spec, progress)))
     continuation = spec.optimizer.continuation
     if continuation is None:
@@ -86,6 +92,8 @@ def continued(history: Sequence[RunSpec], wanted: RunSpec, used_tokens: int, nam
         return wanted
     latest = history[-1]
     before = in_force(history, used_tokens)
+
+    # A rate that the user has named starts a schedule of its own, unless all it does is to lower the rate.
     only_lowers_the_rate = wanted.optimizer.lr < latest.optimizer.lr and wanted.budget == latest.budget
     if "optimizer.lr" in named and not only_lowers_the_rate:
         return _with_warm_up_kept(before, wanted, used_tokens, named)
@@ -110,23 +118,26 @@ def in_force(history: Sequence[RunSpec], tokens: int) -> RunSpec:
 
 
 def _began_at(spec: RunSpec) -> int:
+    """Returns the tokens after which a spec's schedule took over."""
     continuation = spec.optimizer.continuation
     return continuation.tokens if continuation else 0
 
 
 def _shape(spec: RunSpec) -> tuple[object, ...]:
+    """Returns all that determines a schedule, apart from its height."""
     settings = spec.optimizer
     return spec.budget, settings.schedule, settings.warmup_share, settings.decay_share, settings.final_lr_share
 
 
 def _with_warm_up_kept(before: RunSpec, wanted: RunSpec, used_tokens: int, named: Collection[str]) -> RunSpec:
-    """The warm-up keeps its length in tokens, as far as the new budget leaves room for a decay."""
+    """Returns `wanted` with a warm-up as many tokens long as before, as far as that leaves room for a decay."""
     settings = wanted.optimizer
     if "optimizer.warmup_share" in named or used_tokens >= wanted.budget or _shape(wanted) == _shape(before):
         return wanted
-    # Whole tokens, so that rounding cannot put the end of a warm-up that is over after the checkpoint.
-    tokens = math.floor(before.optimizer.warmup_share * before.budget + 1e-6)
-    share = min(tokens, (used_tokens + wanted.budget) // 2) / wanted.budget
+    # The length is in whole tokens, so that rounding cannot move the end of a finished warm-up past the checkpoint.
+    warmup_tokens = math.floor(before.optimizer.warmup_share * before.budget + _FLOAT_TOLERANCE)
+    halfway_to_the_end = (used_tokens + wanted.budget) // 2
+    share = min(warmup_tokens, halfway_to_the_end) / wanted.budget
     if settings.schedule == "wsd":
         share = min(share, 1 - settings.decay_share)
     return wanted.with_values("optimizer", warmup_share=share)

@@ -16,15 +16,18 @@ Groups = list[Array]
 
 
 def outer_optimizer(spec: RunSpec) -> optax.GradientTransformation:
-    return (
-        spec.build("outer") if "outer" in spec.plugins else nesterov(spec.method.outer_lr, spec.method.outer_momentum)
-    )
+    if "outer" in spec.plugins:
+        return spec.build("outer")
+    return nesterov(spec.method.outer_lr, spec.method.outer_momentum)
 
 
 def nesterov(outer_lr: float, outer_momentum: float) -> optax.GradientTransformation:
+    """Returns SGD with Nesterov momentum, in which tiny momenta are flushed to zero."""
+
     def update(gradients: Groups, momenta: Groups, _values: Groups) -> tuple[Groups, Groups]:
         momenta = [flush_tiny(outer_momentum * m + g) for m, g in zip(momenta, gradients, strict=True)]
-        return [-outer_lr * (g + outer_momentum * m) for m, g in zip(momenta, gradients, strict=True)], momenta
+        changes = [-outer_lr * (g + outer_momentum * m) for m, g in zip(momenta, gradients, strict=True)]
+        return changes, momenta
 
     return optax.GradientTransformation(optax.tree.zeros_like, update)
 
@@ -37,24 +40,32 @@ def outer_step(
     state: optax.OptState,
     errors: Groups,
 ) -> tuple[Groups, optax.OptState, Groups, list[Parts]]:
-    """The syncer moves by the update as the islands will decode it, so that all of them keep the same bits."""
+    """Takes one step. Returns the new values, the optimizer's state, the rounding errors and the encoded update.
+
+    The syncer moves by the update as the islands will decode it, so that all of them keep the same bits.
+    """
     changes, state = optimizer.update(gradients, state, values)
     steps = [error - change for error, change in zip(errors, changes, strict=True)]
     # Behind the barrier, the compiler cannot decode anything but the bits that are sent.
     update = jax.lax.optimization_barrier([encode(codec, step) for step in steps])
     errors = [flush_tiny(step - decode_like(step, codec, parts)) for step, parts in zip(steps, update, strict=True)]
-    return [apply_update(*each, codec) for each in zip(values, update, strict=True)], state, errors, update
+    values = [apply_update(group, parts, codec) for group, parts in zip(values, update, strict=True)]
+    return values, state, errors, update
 
 
 def apply_update(values: Array, update: Parts, codec: Codec) -> Array:
+    """Returns the values minus the decoded update, with the same bits on every kind of device."""
     return flush_denormal(values) - decode_like(values, codec, update)
 
 
 def with_kept_progress(new: Array, old: Array, parameters: Array, sent: Parts, codec: Codec, share: Array) -> Array:
-    """An island's parameters once its anchor has moved from `old` to `new`. It kept training after it sent `sent`."""
+    """Returns an island's parameters once its anchor has moved from `old` to `new`.
+
+    The island kept training after it contributed `sent`, and keeps a `share` of that progress.
+    """
     return new + share * (parameters - apply_update(old, sent, codec))
 
 
 def with_error(anchor: Array, parameters: Array, error: Array, share: float) -> Array:
-    """Error feedback on an island: its outer gradient, with a share of all that it has not yet been able to send."""
+    """Returns an island's outer gradient, plus a share of the `error` that it has not yet been able to send."""
     return anchor - parameters + share * error

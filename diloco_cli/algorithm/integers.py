@@ -1,0 +1,6 @@
+"""Arithmetic on counts, which has to stay exact however large they are."""
+
+
+def ceil_div(dividend: int, divisor: int) -> int:
+    """Divides and rounds up, without passing through a float."""
+    return -(-dividend // divisor)
