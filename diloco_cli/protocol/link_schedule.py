@@ -1,4 +1,4 @@
-"""Under `method.overlap=auto`: the overlap and the period that a set of links needs. The plan uses this too."""
+"""The overlap and the period that a set of links needs under `method.overlap=auto`. The planner uses this too."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Self
@@ -12,7 +12,7 @@ _JITTER = 0.5  # the share of its time by which a link may vary
 
 
 class LinkSchedule(NamedTuple):
-    """In seconds."""
+    """The timing of rounds that suits a set of links. Every field is in seconds."""
 
     period: float
     longest_period: float  # a link that needs more is not followed, and its island misses rounds
@@ -22,20 +22,30 @@ class LinkSchedule(NamedTuple):
 
     @classmethod
     def of(cls, method: Method, failure: Failure, step: float, links: Sequence[LinkTimes]) -> Self:
-        """`step` is the step time that rounds follow."""
+        """Returns the schedule for these links. `step` is the step time that rounds follow, in seconds."""
         if not links:
-            return cls(method.period * step, 0.0, 0.0, 0.0, step)
-        quorum = sorted(links, key=lambda link: period_for(method, link))[: failure.quorum]
-        least = max(method.period * step, period_for(method, quorum[-1]))
-        longest = failure.max_unsynced_periods * least
-        followed = [link for link in links if period_for(method, link) <= longest]
-        period = max(least, *(period_for(method, link) for link in followed))
-        spread = step + _JITTER * max(link.answer for link in followed)
-        slowest = max(link.answer + link.download for link in followed)
-        return cls(period, longest, max(link.answer for link in quorum), slowest, spread)
+            return cls(method.period * step, longest_period=0.0, quorum_link=0.0, slowest_link=0.0, spread=step)
+
+        quickest_first = sorted(links, key=lambda link: period_for(method, link))
+        quorum = quickest_first[: failure.quorum]
+        shortest_period = max(method.period * step, period_for(method, quorum[-1]))
+        longest_period = failure.max_unsynced_periods * shortest_period
+
+        followed = [link for link in links if period_for(method, link) <= longest_period]
+        return cls(
+            period=max(shortest_period, *(period_for(method, link) for link in followed)),
+            longest_period=longest_period,
+            quorum_link=max(link.answer for link in quorum),
+            slowest_link=max(link.answer + link.download for link in followed),
+            spread=step + _JITTER * max(link.answer for link in followed),
+        )
 
 
 def period_for(method: Method, link: LinkTimes) -> float:
-    """The shortest in which the link carries every fragment, and no round takes more than half of it."""
-    carrying = method.fragments * max(link.upload, link.download) / _LINK_LOAD
-    return max(carrying, 2 * (link.answer + link.download))
+    """Returns the shortest period, in seconds, that a link can keep up with.
+
+    The link has to carry every fragment once in a period, and no round may take more than half of the period.
+    """
+    carrying_seconds = method.fragments * max(link.upload, link.download) / _LINK_LOAD
+    round_seconds = link.answer + link.download
+    return max(carrying_seconds, 2 * round_seconds)

@@ -1,7 +1,7 @@
 """What islands and the syncer say to each other.
 
-A message is its class's name and its fields in order, so any change to those takes a new `PROTOCOL_VERSION`. `Hello`,
-`Welcome` and `Exit` only ever gain fields at their end: that is how two versions can still tell each other apart.
+A message is sent as its class's name and its fields in order, so a change to those needs a new `PROTOCOL_VERSION`.
+`Hello`, `Welcome` and `Exit` only ever gain fields at their end, so that two versions can still tell each other apart.
 
 A payload goes between the island's hosts and the syncer's shards, each pair moving the rows that both hold. Its header
 goes between the island's first host and the coordinator. The header's `transfer` numbers it within its connection and
@@ -19,21 +19,23 @@ Count = Annotated[int, msgspec.Meta(ge=1, le=2**20)]
 Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
 Name = Annotated[str, msgspec.Meta(pattern=r"^[a-z][a-z0-9-]{0,62}\Z")]
 CheckpointName = Annotated[str, msgspec.Meta(pattern=r"^[0-9]+-[0-9]+\Z")]
-Spans = tuple[tuple[Natural, Natural], ...]  # as in `positions`
+Spans = tuple[tuple[Natural, Natural], ...]  # ranges of positions, each with its start and its stop; see `positions`
 RunState = Literal["finished", "stopped", "failed"]
 
-PROTOCOL_VERSION = 4  # the handshake of version 1 names none
+PROTOCOL_VERSION = 4  # a handshake that names no version is of version 1
 NO_PAYLOAD = memoryview(b"")
 MAX_REPORTED_SPANS = 2**12  # sequences that a report leaves out are repeated, never skipped
 
 
 class Value(msgspec.Struct, frozen=True, array_like=True):
-    pass
+    """The base of everything that is sent. It is encoded as an array of its fields, without their names."""
 
 
 class Version(Value, frozen=True, order=True):
+    """Identifies a state of a fragment. An epoch is one coordinator's time in charge of the run."""
+
     epoch: Natural
-    round: int  # the last one merged into the fragment
+    round: int  # the last round that was merged into the fragment
 
 
 INITIAL = Version(epoch=0, round=-1)
@@ -47,22 +49,26 @@ class Revision(Value, frozen=True):
 
 
 class Usage(Value, frozen=True):
-    """The run had used `tokens` when this island finished `step`, and uses `per_step` for each further one."""
+    """Lets an island estimate how much of the budget is used, which sets its learning rate.
+
+    The run had used `tokens` when this island finished `step`, and uses `per_step` more for each further step.
+    """
 
     step: Natural
     tokens: Natural
     per_step: Natural
 
     def at(self, step: int) -> int:
+        """Returns the tokens that the run will have used when the island has finished `step`."""
         return max(0, self.tokens + (step - self.step) * self.per_step)
 
 
 class SavedOptimizer(Value, frozen=True):
-    """Where an optimizer's state was saved."""
+    """Says where an optimizer's state was saved."""
 
     checkpoint: CheckpointName
     island: Name
-    is_snapshot: bool = False  # go on exactly where that island was
+    is_snapshot: bool = False  # the receiver goes on exactly where the saved island was
 
 
 class HostShare(Value, frozen=True):
@@ -73,9 +79,11 @@ class HostShare(Value, frozen=True):
 
 
 class Timing(Value, frozen=True):
+    """How long the parts of a step took."""
+
     data: HostShare = HostShare()
     compute: HostShare = HostShare()
-    stalled: HostShare = HostShare()  # kept from running by its machine
+    stalled: HostShare = HostShare()  # the time for which its machine kept a host from running
     is_disturbed: bool = False  # by a compile, a restore or a checkpoint
 
 
@@ -97,12 +105,16 @@ class Origin(Value, frozen=True):
 
 
 class StepTaken(Value, frozen=True, tag="step"):
+    """The island took a step on these sequences, at this learning rate."""
+
     runs: tuple[tuple[Natural, Count], ...]  # the first position and the length of each run of sequences
     rate: float
-    corruption: Corruption | None = None  # that `chaos` has injected
+    corruption: Corruption | None = None  # the fault that `chaos` injected into this step
 
 
 class Applied(Value, frozen=True, tag="apply"):
+    """The island wrote this version of a fragment over its parameters."""
+
     fragment: Natural
     version: Version
     kept: float = 0  # the share of its progress since it contributed that the island kept
@@ -110,28 +122,34 @@ class Applied(Value, frozen=True, tag="apply"):
 
 
 class Stored(Value, frozen=True, tag="store"):
+    """The island saved its state in this checkpoint."""
+
     checkpoint: CheckpointName
 
 
 class Restored(Value, frozen=True, tag="restore"):
+    """The island loaded a saved optimizer state."""
+
     optimizer_state: SavedOptimizer
 
 
 class WasReset(Value, frozen=True, tag="reset"):
-    pass
+    """The island went back to its anchors, with a fresh optimizer."""
 
 
 Entry = StepTaken | Applied | Stored | Restored | WasReset
 
 
 class Message(Value, frozen=True, tag=True):
-    """Of any kind, those of `shard.messages` too."""
+    """The base of every message, including those in `shard.messages`."""
 
 
 # From an island
 
 
 class Hello(Message, frozen=True):
+    """An island's first message on a connection. It says who the island is, and what it holds."""
+
     island: Name
     incarnation: Natural  # grows each time that the island's process is started
     attempt: Natural  # grows with each connection of one incarnation
@@ -154,41 +172,45 @@ class Hello(Message, frozen=True):
     retired_usage: Usage = Usage(0, 0, 0)
     retired_blocks: tuple[Natural, ...] = ()
     protocol: Natural = 1
-    declared_upload: Seconds = 0  # of a contribution, at the rate that the spec gives its link
-    saved_anchors: tuple[Revision | None, ...] = ()  # that an earlier incarnation has left on its hosts' disks
+    declared_upload: Seconds = 0  # for one contribution, at the rate that the spec gives the island's link
+    saved_anchors: tuple[Revision | None, ...] = ()  # left on its hosts' disks by an earlier incarnation
     reads_checkpoints: bool = False
     leased: Spans = ()
     unmerged: tuple[tuple[Natural, Spans], ...] = ()  # by step
-    done: Spans = ()  # by any island, as far as this one was told
+    done: Spans = ()  # what any island has finished, as far as this one was told
 
 
 class Goodbye(Message, frozen=True):
-    """The island was told to leave."""
+    """The island is leaving, because it was told to."""
 
 
 class Heartbeat(Message, frozen=True):
-    """The connection is alive. Says nothing about the step loop."""
+    """The connection is alive. This says nothing about the step loop."""
 
 
 class Stepped(Message, frozen=True):
+    """The island has finished a step, on the sequences in `spans`."""
+
     step: Natural
     spans: Spans
     backlog: Natural  # the sequences that only its own parameters hold, summed over fragments
     seconds: Seconds
-    share: Annotated[float, msgspec.Meta(gt=0, le=1)] = 1  # of a whole batch
+    share: Annotated[float, msgspec.Meta(gt=0, le=1)] = 1  # the share of a whole batch that the step took
     timing: Timing = Timing()
     loss: float = 0
     movement: Movement | None = None
 
 
 class Journal(Message, frozen=True):
-    """Comes before any contribution or checkpoint that rests on these entries."""
+    """Carries new entries of the island's journal, before any contribution or checkpoint that rests on them."""
 
     first: Natural
     entries: tuple[Entry, ...]
 
 
 class Returned(Message, frozen=True):
+    """The island has given back the data that a `Recall` asked for."""
+
     serial: Natural  # of the `Recall`
 
 
@@ -197,25 +219,30 @@ class Paused(Message, frozen=True):
 
 
 class Contribution(Message, frozen=True):
-    """With no steps and no payload, says that the island has nothing to give to a round that waits for it."""
+    """An island's outer gradient for a round.
+
+    With no steps and no payload, it says that the island has nothing to give to a round that waits for it.
+    """
 
     round: Natural
-    step: Natural  # the island's, when it answered
+    step: Natural  # the island's step when it answered
     final: bool  # the island will not step again, unless it is leased more
     base: Revision | None = None
     steps: Natural = 0
     tokens: Natural = 0
-    seconds: Seconds = 0  # of stepping that count as goodput if this is merged
+    seconds: Seconds = 0  # the stepping time that counts as goodput if this is merged
     peak: float = 0  # the largest magnitude, before encoding
     payload: memoryview = NO_PAYLOAD
     origin: Origin = Origin()
     untrained_tokens: Natural = 0  # among the tokens: prompts and padding, which have no loss
     transfer: Natural = 0
-    sequences: Natural = 0  # that leave the island's backlog if this is merged
+    sequences: Natural = 0  # how many leave the island's backlog if this is merged
     rates: float = 0  # the sum of its steps' learning rates
 
 
 class Copied(Message, frozen=True):
+    """The island has dealt with the `Copy` or `Reload` of this version of a fragment."""
+
     fragment: Natural
     version: Version
 
@@ -227,12 +254,16 @@ class Mismatch(Message, frozen=True):
 
 
 class Evaluated(Message, frozen=True):
+    """The answer to `Evaluate`."""
+
     ticket: Natural
     loss: float
     sets: dict[str, float] = {}  # the loss on each of data.eval_paths
 
 
 class Saved(Message, frozen=True):
+    """The island has saved its part of a checkpoint, or has failed to."""
+
     checkpoint: CheckpointName
     error: str | None = None
 
@@ -248,11 +279,11 @@ class Copy(Message, frozen=True):
     base: Revision | None = None
     payload: memoryview = NO_PAYLOAD
     transfer: Natural = 0
-    shards: tuple[Natural, ...] = ()  # from an island: those of the `Fetch`
+    shards: tuple[Natural, ...] = ()  # if an island sends it: the shards that the `Fetch` named
 
 
 class TapeLine(Message, frozen=True):
-    """One that the syncer has yet to store. An island keeps it, and hands it to the next syncer."""
+    """A line of the tape that the syncer has yet to store. An island keeps it, and hands it to the next syncer."""
 
     number: Natural
     stored: Natural  # lines below this number are safe, and can be forgotten
@@ -260,15 +291,15 @@ class TapeLine(Message, frozen=True):
 
 
 class Ping(Message, frozen=True):
-    """An island's network thread sends it straight back. Each end adds what only it can measure."""
+    """Times a link. An island's network thread sends it straight back, and each end adds what only it can measure."""
 
     sent: float
-    round_trip: Seconds = 0  # of the last one, from the syncer
-    upload_seconds: Seconds = 0  # that a contribution occupies the link, from the island
+    round_trip: Seconds = 0  # from the syncer: how long the last ping took
+    upload_seconds: Seconds = 0  # from the island: how long a contribution occupies the link
 
 
 class Ack(Message, frozen=True):
-    """So many chunks have arrived on a data stream."""
+    """Says how many chunks have arrived on a data stream so far."""
 
     stream: Natural
     chunks: Natural
@@ -278,21 +309,25 @@ class Ack(Message, frozen=True):
 
 
 class Welcome(Message, frozen=True):
+    """The syncer has admitted the island."""
+
     epoch: Natural
     protocol: Natural = 1
-    has_begun: bool = False  # the epoch has settled on a model, and takes no word of what else is done
+    has_begun: bool = False  # the epoch has settled on a model, and ignores what the `Hello` says is done
 
 
 class Route(Message, frozen=True):
-    """Where the shards are. It comes before any payload is sent or asked for."""
+    """Says where the shards are. It comes before any payload is sent or asked for."""
 
-    connection: Natural  # by which they know the island
+    connection: Natural  # the number by which the shards know the island
     addresses: tuple[str, ...]  # an empty one is the coordinator's own
 
 
 class Fetch(Message, frozen=True):
+    """Send a `Copy` of the anchor of this fragment."""
+
     fragment: Natural
-    shards: tuple[Natural, ...]  # that lack their rows of it
+    shards: tuple[Natural, ...]  # those that lack their rows of the fragment
 
 
 class Reload(Message, frozen=True):
@@ -312,24 +347,28 @@ class ReadCheckpoint(Message, frozen=True):
 
 
 class Lease(Message, frozen=True):
+    """Train on the sequences at these positions too."""
+
     serial: Natural  # counts the leases and recalls of a connection, from 1
     spans: Spans
     usage: Usage
-    padding_from: Natural | None = None  # if there is no more data: the positions that complete the last batch
+    padding_from: Natural | None = None  # if there is no more data: where to take sequences to fill the last batch
 
 
 class Start(Message, frozen=True):
-    """The island's anchors are current: rounds now count on it."""
+    """Start training. The island's anchors are current, and rounds count on it from here on."""
 
     round: Natural
-    step: Natural  # to count on from; under a synchronous method, its place in the shared timetable
+    step: Natural  # the step to count on from; under a synchronous method, its place in the shared timetable
     usage: Usage
     done: Spans
     optimizer_state: SavedOptimizer | None
-    caps_rate: bool = False  # at optimizer.lr, since the run has been rolled back
+    caps_rate: bool = False  # the rate may not exceed optimizer.lr, since the run has been rolled back
 
 
 class Request(Message, frozen=True):
+    """Send a contribution to this round, computed against the revision `base`."""
+
     round: Natural
     base: Revision
 
@@ -345,33 +384,39 @@ class Update(Message, frozen=True):
     merged: bool = False  # this island's contribution is part of the update
     payload: memoryview = NO_PAYLOAD
     transfer: Natural = 0
-    done: Spans = ()  # since the last update
+    done: Spans = ()  # the sequences that have reached the global model since the last update
 
 
 class Evaluate(Message, frozen=True):
+    """Measure the held-out loss of the anchors, and answer with `Evaluated`."""
+
     ticket: Natural
     anchors: tuple[Revision, ...] | None  # evaluate exactly these; None: whichever the island holds
 
 
 class Save(Message, frozen=True):
+    """Save the optimizer's state in this checkpoint, and answer with `Saved`."""
+
     checkpoint: CheckpointName
 
 
 class StandBy(Message, frozen=True):
-    """It has no active slot: follow the updates, and do not step. Its leases are void."""
+    """The island has no active slot, and its leases are void. Follow the updates, but do not step."""
 
     done: Spans = ()
 
 
 class Recall(Message, frozen=True):
-    """Give back these positions, as far as they are not taken yet."""
+    """Give back these positions, except for those that a step has already taken."""
 
     serial: Natural  # as in `Lease`
     spans: Spans
 
 
 class Throttle(Message, frozen=True):
-    microbatches: Count  # to take in each step from now on
+    """Take smaller steps, to keep pace with the other islands, or go back to whole ones."""
+
+    microbatches: Count  # how many to take in each step from now on
 
 
 class Drain(Message, frozen=True):
@@ -383,6 +428,8 @@ class Reset(Message, frozen=True):
 
 
 class Exit(Message, frozen=True):
+    """End the process, because the run is over or has no place for it."""
+
     failed: bool
     reason: str
     blamed: str | None = None  # the host of a slow or faulty island that is to be replaced
@@ -436,7 +483,7 @@ T = TypeVar("T")
 
 
 def has_payload(message: Message) -> bool:
-    """By its header."""
+    """Returns whether a payload belongs to the message. It looks only at the header."""
     match message:
         case Contribution(steps=steps):
             return steps > 0
@@ -446,10 +493,12 @@ def has_payload(message: Message) -> bool:
 
 
 def by_payload_kind(message: Message, contribution: T, update: T, exact: T) -> T:
-    """For a message that has a payload: whichever of the three stands for its kind."""
+    """Returns whichever of the last three arguments stands for the kind of payload that the message has."""
     if isinstance(message, Contribution):
         return contribution
-    return exact if isinstance(message, Copy) and message.base is None else update
+    if isinstance(message, Copy) and message.base is None:
+        return exact
+    return update
 
 
 def without_payload(message: W) -> W:
@@ -457,5 +506,9 @@ def without_payload(message: W) -> W:
 
 
 def version_conflict(theirs: int, syncer: int, role: str = "island") -> str | None:
-    problem = f"the {role} speaks protocol version {theirs}, and the syncer version {syncer}"
-    return f"{problem}. Install the same diloco on both" if theirs != syncer else None
+    """Returns an explanation if an island or shard speaks another protocol version than the syncer, and else None."""
+    if theirs == syncer:
+        return None
+    return (
+        f"the {role} speaks protocol version {theirs}, and the syncer version {syncer}. Install the same diloco on both"
+    )

@@ -9,6 +9,8 @@ Spans = tuple[Span, ...]
 
 
 class Positions:
+    """A set of integers, which is stored as the edges of its spans."""
+
     def __init__(self, spans: Iterable[Span] = ()) -> None:
         self._edges: list[int] = []  # ascending: where a span begins, where it ends, and so on
         self._size = 0
@@ -35,9 +37,13 @@ class Positions:
 
     def extract(self, spans: Iterable[Span]) -> Spans:
         """Removes these positions, and returns those of them that were in the set."""
-        return tuple(found for start, stop in spans for found in self._paint(start, stop, is_inside=False))
+        removed: list[Span] = []
+        for start, stop in spans:
+            removed += self._paint(start, stop, is_inside=False)
+        return tuple(removed)
 
     def lowest(self, count: int) -> Spans:
+        """Returns the lowest `count` positions, or all of them if there are fewer."""
         found = []
         for index in range(0, len(self._edges), 2):
             if count <= 0:
@@ -48,23 +54,38 @@ class Positions:
         return tuple(found)
 
     def take(self, count: int) -> Spans:
-        """Removes and returns the lowest positions."""
+        """Removes and returns the lowest `count` positions."""
         return self.extract(self.lowest(count))
 
     def _paint(self, start: int, stop: int, is_inside: bool) -> Spans:
         """Puts a span inside or outside the set, and returns the parts of it that were inside before."""
         if start >= stop:
             return ()
-        # An odd number of edges below a place means that the place is inside.
         first = bisect.bisect_left(self._edges, start)
         last = bisect.bisect_right(self._edges, stop)
-        covered = [start] * (first % 2) + self._edges[first:last] + [stop] * (last % 2)
-        before = tuple(span for span in _paired(covered) if span[0] < span[1])
-        opening = [start] if first % 2 != is_inside else []
-        closing = [stop] if last % 2 != is_inside else []
-        self._edges[first:last] = opening + closing
-        self._size += (stop - start) * is_inside - size_of(before)
-        return before
+        # An odd number of edges below a place means that the place is inside.
+        is_inside_before_start = first % 2 == 1
+        is_inside_after_stop = last % 2 == 1
+
+        old_edges = self._edges[first:last]
+        if is_inside_before_start:
+            old_edges.insert(0, start)
+        if is_inside_after_stop:
+            old_edges.append(stop)
+        were_inside = tuple((low, high) for low, high in _paired(old_edges) if low < high)
+
+        # The span needs an edge wherever it differs from its surroundings.
+        new_edges = []
+        if is_inside != is_inside_before_start:
+            new_edges.append(start)
+        if is_inside != is_inside_after_stop:
+            new_edges.append(stop)
+        self._edges[first:last] = new_edges
+
+        self._size -= size_of(were_inside)
+        if is_inside:
+            self._size += stop - start
+        return were_inside
 
 
 class RecentSteps:
@@ -81,6 +102,7 @@ class RecentSteps:
 
     @property
     def spans(self) -> Spans:
+        """The positions of all these steps together."""
         return Positions(span for _, spans in self._steps for span in spans).spans
 
     def add(self, step: int, spans: Spans) -> None:
@@ -89,7 +111,7 @@ class RecentSteps:
             self.size += size_of(spans)
 
     def size_after(self, step: int) -> int:
-        """Returns how many of the positions belong to later steps than this one."""
+        """Returns how many of the positions belong to steps after `step`."""
         size = 0
         for number, spans in reversed(self._steps):
             if number <= step:
@@ -98,7 +120,7 @@ class RecentSteps:
         return size
 
     def trim(self, size: int) -> list[tuple[int, Spans]]:
-        """Keeps only the newest positions, and returns the others with their steps."""
+        """Keeps only the newest `size` positions, and returns the others with their steps."""
         trimmed = []
         while self.size > size:
             step, spans = self._steps.popleft()
@@ -116,10 +138,12 @@ def size_of(spans: Iterable[Span]) -> int:
 
 
 def listed(spans: Iterable[Span]) -> list[int]:
+    """Returns every position in the spans, one by one."""
     return [position for start, stop in spans for position in range(start, stop)]
 
 
 def without(spans: Iterable[Span], others: Iterable[Span]) -> Spans:
+    """Returns the positions that are in `spans` but not in `others`."""
     rest = Positions(spans)
     rest.extract(others)
     return rest.spans

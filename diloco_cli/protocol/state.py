@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import msgspec
 from msgspec.structs import astuple, replace
 
+from diloco_cli.algorithm.integers import ceil_div
 from diloco_cli.protocol.messages import Contribution, Revision
 from diloco_cli.protocol.positions import Positions, Spans, listed, size_of, without
 
@@ -25,12 +26,12 @@ class BlockHolding(msgspec.Struct, frozen=True):
 
     first_step: int
     batch_size: int
-    blocks: list[int]  # not yet finished
-    leased: int  # blocks, finished ones included
+    blocks: list[int]  # those that are not yet finished
+    leased: int  # the number of blocks, finished ones included
 
 
 class Snapshot(msgspec.Struct, frozen=True):
-    """Under a synchronous method: the syncer's side of the step at which every island saved its `IslandSnapshot`."""
+    """The syncer's side of the step at which every island saved its `IslandSnapshot`, under a synchronous method."""
 
     step: int
     holdings: dict[str, SavedHolding] = msgspec.field(default_factory=dict, name="held")
@@ -38,41 +39,48 @@ class Snapshot(msgspec.Struct, frozen=True):
 
 
 class LossRecord(msgspec.Struct, frozen=True):
-    """What the training loss has been. Each level is the median over a window of steps."""
+    """The history of the loss, from which divergence is told. A level is the median loss over a window of steps."""
 
-    good_tokens: int = 0  # up to which the model is known to have been well
+    good_tokens: int = 0  # the model is known to have been sound up to this many tokens
     recent_levels: tuple[float, ...] = ()
-    lowest: float | None = None  # median that the recent levels have ever had
+    lowest: float | None = None  # the lowest median that the recent levels have ever had
     best_held_out: float | None = None
     level_at_best: float | None = None  # the training loss when the held-out loss was at its best
 
 
 class CoordinatorState(msgspec.Struct, frozen=True):
-    """The syncer's part."""
+    """The coordinator's part of a checkpoint."""
 
     rounds: int = 0
     tokens: int = 0
     steps: dict[str, int] = msgspec.field(default_factory=dict)
     frontier: int = 0  # the first block never leased
-    unfinished: tuple[int, ...] = ()  # blocks below it
+    unfinished: tuple[int, ...] = ()  # the blocks below the frontier that are not wholly done
     snapshot: Snapshot | None = msgspec.field(default=None, name="cut")
-    begun_blocks: float = 0  # how much of the unfinished ones is done
-    begun: Spans = ()  # those positions. Formats 1 and 2 do not name them, so there they are trained on again
+    begun_blocks: float = 0  # how much of the unfinished blocks is done, in blocks
+    # The positions in the unfinished blocks that are done. Formats 1 and 2 lack them, so those are trained on again.
+    begun: Spans = ()
     padding: int = 0  # sequences beyond the budget, which have completed a last batch
-    skipped_blocks: float = 0  # below the frontier, by rollbacks
+    skipped_blocks: float = 0  # the data below the frontier that rollbacks have skipped
     losses: LossRecord | None = None  # None: they were not watched
     eval_loss: float | None = None  # of an evaluation just before this checkpoint
     is_milestone: bool = False
 
     @property
     def good_tokens(self) -> int:
+        """The tokens up to which the model is known to have been sound."""
         return self.losses.good_tokens if self.losses else self.tokens
 
     def as_good(self) -> "CoordinatorState":
-        return replace(self, losses=self.losses and replace(self.losses, good_tokens=self.tokens))
+        """Returns this state, marked as sound up to all of its tokens."""
+        losses = replace(self.losses, good_tokens=self.tokens) if self.losses else None
+        return replace(self, losses=losses)
 
     def skipping_to(self, frontier: int) -> "CoordinatorState":
-        """A snapshot cannot be continued without its data."""
+        """Returns this state with all data below block `frontier` either done or skipped.
+
+        Any snapshot is dropped, since it cannot be continued without its data.
+        """
         skipped = self.skipped_blocks + len(self.unfinished) - self.begun_blocks + frontier - self.frontier
         return replace(
             self, frontier=frontier, unfinished=(), begun_blocks=0, begun=(), skipped_blocks=skipped, snapshot=None
@@ -88,13 +96,18 @@ class CoordinatorState(msgspec.Struct, frozen=True):
     def with_data(
         self, done: Positions, frontier: int, block_size: int, skipped: int, padding: int
     ) -> "CoordinatorState":
+        """Returns this state with the `done` positions stored in terms of blocks, which is the inverse of `done()`.
+
+        `frontier` counts blocks, while `skipped` and `padding` count sequences.
+        """
         gaps = without([(0, frontier * block_size)], done.spans)
-        blocks = Positions((start // block_size, -(-stop // block_size)) for start, stop in gaps).spans
-        begun = without(((first * block_size, last * block_size) for first, last in blocks), gaps)
+        unfinished_blocks = Positions((start // block_size, ceil_div(stop, block_size)) for start, stop in gaps).spans
+        in_unfinished_blocks = [(start * block_size, stop * block_size) for start, stop in unfinished_blocks]
+        begun = without(in_unfinished_blocks, gaps)
         return replace(
             self,
             frontier=frontier,
-            unfinished=tuple(listed(blocks)),
+            unfinished=tuple(listed(unfinished_blocks)),
             begun=begun,
             begun_blocks=size_of(begun) / block_size,
             skipped_blocks=skipped / block_size,
@@ -103,7 +116,9 @@ class CoordinatorState(msgspec.Struct, frozen=True):
 
 
 class PastRollback(msgspec.Struct, frozen=True):
-    epoch: int  # the last one of the diverged model
+    """A rollback that has happened: the checkpoint that it went back to, and the block that it skipped to."""
+
+    epoch: int  # the last epoch of the diverged model
     checkpoint: str | None  # None: the run began again
     frontier: int
 
@@ -122,13 +137,18 @@ class Interventions(msgspec.Struct, frozen=True):
         return replace(self, rollbacks=self.rollbacks + 1, last_rollback=rollback)
 
     def applied_to(self, checkpoint: str | None, state: CoordinatorState) -> CoordinatorState:
-        """Until there is a newer checkpoint, only this record knows what a rollback has skipped."""
+        """Returns a checkpoint's state, with the data skipped if the last rollback went back to that checkpoint.
+
+        Until there is a newer checkpoint, only this record knows what the rollback has skipped.
+        """
         if self.last_rollback and self.last_rollback.checkpoint == checkpoint:
             return state.as_good().skipping_to(self.last_rollback.frontier)
         return state
 
 
 class Work(msgspec.Struct, frozen=True):
+    """An amount of training by one island. Amounts are added and subtracted field by field."""
+
     steps: int = 0
     tokens: int = 0
     seconds: float = 0.0
@@ -138,6 +158,7 @@ class Work(msgspec.Struct, frozen=True):
 
     @classmethod
     def of(cls, contribution: Contribution) -> "Work":
+        """Returns the work that a contribution holds, from its fields of the same names."""
         return cls(*(getattr(contribution, name) for name in cls.__struct_fields__))
 
     def __add__(self, other: "Work") -> "Work":
@@ -157,12 +178,12 @@ class IslandSnapshot(msgspec.Struct, frozen=True):
 
 @dataclass(frozen=True)
 class RestoredState:
-    """Empty for the first syncer of a run."""
+    """What a new epoch starts from. It is empty for the first syncer of a run."""
 
     checkpoint: str | None = None
     state: CoordinatorState = field(default_factory=CoordinatorState)
     revisions: tuple[Revision, ...] = ()  # of the checkpoint's fragments
-    # The newest checkpoint that holds each island's, oldest first.
+    # By island: the newest checkpoint that holds its optimizer state. The oldest of those comes first.
     optimizer_states: dict[str, str] = field(default_factory=dict)
     interventions: Interventions = field(default_factory=Interventions)
     evaluated_tokens: int = 0  # how far the run was at its latest evaluation

@@ -25,6 +25,8 @@ from diloco_cli.protocol.positions import RecentSteps
 from diloco_cli.protocol.shard.messages import RowsMerged
 from diloco_cli.protocol.state import IslandSnapshot, Snapshot, Work
 
+_SLOWDOWN_TOLERANCE = 0.1  # by which a slowdown may exceed what stepping on a single microbatch makes up for
+
 
 class SynchronousRounds(Rounds):
     """Islands answer without being asked, so every round is open from the start, with an endless grace window."""
@@ -35,30 +37,39 @@ class SynchronousRounds(Rounds):
         self.gather_seconds = math.inf
 
     def first_step(self, member: Member, is_late: bool) -> int:
-        """A latecomer enters the timetable one step before the next round, which then waits least for it."""
-        return self._settings.due_step(self.closed) - 1 if is_late else self._settings.due_step(self.closed - 1)
+        """Returns the step of the timetable at which an island starts.
+
+        A latecomer enters one step before the next round, so that the round waits for it as little as possible.
+        """
+        if is_late:
+            return self._settings.due_step(self.closed) - 1
+        return self._settings.due_step(self.closed - 1)
 
     def usage(self, members: Collection[Member]) -> dict[Member, m.Usage]:
-        """Counts as if all islands were at one step, since the learning rate must not depend on when reports arrive."""
+        """Returns the usage as if all islands were at the same step.
+
+        The learning rate follows from it, and must not depend on when the islands' reports arrive.
+        """
         step = max((member.step for member in members), default=0)
         tokens = self._ledger.tokens
         per_step = 0
         for member in self._membership.in_step:
             if member.first_step <= step:
-                own = self._membership.tokens_per_step(member)
-                tokens += (step - member.step) * own
-                per_step += own
+                island_per_step = self._membership.tokens_per_step(member)
+                tokens += (step - member.step) * island_per_step
+                per_step += island_per_step
         return dict.fromkeys(members, m.Usage(step, max(0, tokens), per_step))
 
     def _schedule(self, now: float) -> float:
+        """Opens nothing and asks nobody, since the islands follow the timetable."""
         return math.inf
 
 
 class SynchronousLeases(DataLeases):
-    """Its clock is the timetable, so that timing cannot change who gets a block."""
+    """Measures time in steps of the timetable, so that real timing cannot change who gets a block."""
 
     def _candidates(self, members: list[Member]) -> list[Member]:
-        """Returns everyone if anyone is short, since an island that is behind must not lose its turn."""
+        """Returns every island if any is short of data, since an island that is behind must not lose its turn."""
         return members if super()._candidates(members) else []
 
     def _step_time(self, member: Member) -> float:
@@ -69,25 +80,29 @@ class SynchronousLeases(DataLeases):
 
 
 class SynchronousEscalation(Escalation):
+    """Can give a straggler smaller steps, since every round waits for it."""
+
     _only_reports_by_default = True  # anything more would depend on timing
 
     def _microbatches_to_keep_pace(self, member: Member, finding: Finding) -> int | None:
-        whole = member.hello.microbatches
-        can_keep_pace = finding.cause != "network" and whole >= finding.slowdown - 0.1
-        return max(1, int(whole / finding.slowdown)) if can_keep_pace else None
+        microbatches = member.hello.microbatches
+        can_keep_pace = finding.cause != "network" and microbatches >= finding.slowdown - _SLOWDOWN_TOLERANCE
+        return max(1, int(microbatches / finding.slowdown)) if can_keep_pace else None
 
     def _shorten_lease(self, member: Member, is_short: bool) -> None:
-        """Its leases follow the timetable like everyone's."""
+        """Does nothing, because a straggler's leases follow the timetable like everyone's."""
 
 
 def _can_snapshot(membership: Membership) -> bool:
-    """A straggler that has left the timetable has no place in one."""
+    """Returns whether every island is on the timetable. An excluded or throttled one has no place in a snapshot."""
     return not any(member.excluded or member.microbatches for member in membership.training)
 
 
 class SynchronousEnding(Ending):
+    """Ends a run with a snapshot if it can, so that a resume is exact."""
+
     def _stop_delay(self) -> float:
-        """The run goes on to its next round, to take its last snapshot there."""
+        """Lets the run go on to its next round, if it can take its last snapshot there."""
         is_stepping = self._admission.started and self._membership.training and not self._rounds.settled
         is_snapshot_next = _can_snapshot(self._membership) and not self._checkpoints.was_spoiled
         if is_stepping and is_snapshot_next and not self._checkpoints.last_is_begun:
@@ -101,6 +116,8 @@ class SynchronousEnding(Ending):
 
 
 class SynchronousCoordinator(Coordinator):
+    """A coordinator whose checkpoints are snapshots, which it takes along with a round."""
+
     _rounds_class = SynchronousRounds
     _leases_class = SynchronousLeases
     _escalation_class = SynchronousEscalation
@@ -108,7 +125,10 @@ class SynchronousCoordinator(Coordinator):
 
     @property
     def _takes_snapshots(self) -> bool:
-        """Whether the next checkpoint is one. An island that cannot save must not leave the run without any."""
+        """Whether the next checkpoint is to be a snapshot.
+
+        After a spoiled snapshot it is not, since an island that cannot save must not leave the run without checkpoints.
+        """
         return _can_snapshot(self.membership) and not self._checkpoints.was_spoiled
 
     def _checkpoint_if_due(self, now: float) -> None:
@@ -116,33 +136,42 @@ class SynchronousCoordinator(Coordinator):
             super()._checkpoint_if_due(now)
 
     def _publish(self, results: list[RowsMerged], now: float, snapshot_name: str | None = None) -> None:
-        """A snapshot is taken at the step where the islands apply this update."""
+        """Publishes a round. If it is time for a snapshot, takes one at the step where islands apply the update."""
         islands = self.membership.training
         is_on_the_timetable = islands and not (self.rounds.is_merging_a_final_answer or self.leases.is_recalling)
         is_possible = self._takes_snapshots and self._checkpoints.idle and not self._ending.rollback
         is_wanted = self._ending.stops_at > now or self._is_checkpoint_due(now)
-        if not (is_on_the_timetable and is_possible and is_wanted):
-            return super()._publish(results, now)
-        super()._publish(results, now, self._checkpoints.next_name)
+        if is_on_the_timetable and is_possible and is_wanted:
+            super()._publish(results, now, self._checkpoints.next_name)
+            self._begin_snapshot(islands, now)
+        else:
+            super()._publish(results, now)
+
+    def _begin_snapshot(self, islands: list[Member], now: float) -> None:
+        """Begins to save the state that the run will have when the islands apply the round just published."""
         step = self._settings.due_step(self.rounds.completed - 1) + self._settings.method.overlap_steps
         snapshot = Snapshot(step, {member.name: self.ledger.holding_at(member, step) for member in islands})
-        state = self._state(self.rounds.usage_of(islands[0]).at(step))
-        state = msgspec.structs.replace(state, snapshot=snapshot)
-        return self._checkpoints.begin(state, islands, now, bool(self._ending.stop))
+        tokens = self.rounds.usage_of(islands[0]).at(step)
+        state = msgspec.structs.replace(self._state(tokens), snapshot=snapshot)
+        self._checkpoints.begin(state, islands, now, is_last=bool(self._ending.stop))
 
 
 class SynchronousParticipant(Participant):
+    """A participant that contributes and applies updates at the steps of the timetable, without being asked."""
+
     def restored(self, optimizer_state: m.SavedOptimizer, snapshot: IslandSnapshot | None = None) -> None:
+        """Notes that an optimizer state was loaded, and takes up a snapshot's work and contributions in flight."""
         super().restored(optimizer_state)
-        if snapshot:
-            self._data.unmerged = RecentSteps(snapshot.unmerged)
-            self._work_at_update = [self._work - since for since in snapshot.since_update]
-            renumbered = (msgspec.structs.replace(each, transfer=next(self._transfers)) for each in snapshot.in_flight)
-            self.in_flight = {header.round: header for header in renumbered}
-            for header in snapshot.in_flight:
-                fragment = self._settings.fragment(header.round)
-                self._work_at_answer[fragment] = self._work_at_update[fragment] + Work.of(header)
-            self._next_round += len(snapshot.in_flight)
+        if not snapshot:
+            return
+        self._data.unmerged = RecentSteps(snapshot.unmerged)
+        self._work_at_update = [self._work - since_update for since_update in snapshot.since_update]
+        self.in_flight = {}
+        for header in snapshot.in_flight:
+            self.in_flight[header.round] = msgspec.structs.replace(header, transfer=next(self._transfers))
+            fragment = self._settings.fragment(header.round)
+            self._work_at_answer[fragment] = self._work_at_update[fragment] + Work.of(header)
+        self._next_round += len(snapshot.in_flight)
 
     def obstacle(self) -> str | None:
         if not self._started:
@@ -150,7 +179,7 @@ class SynchronousParticipant(Participant):
         round = self._due_update()
         if round is not None and not self._has_ended:
             return f"the update of round {round}"
-        # It has to know whether the run ends within the overlap of the next round.
+        # The island has to know whether the run ends within the overlap of the next round.
         if not self._data.is_last and self._steps_left <= self._settings.method.overlap_steps:
             return "a lease on more data"
         return super().obstacle()
@@ -173,13 +202,16 @@ class SynchronousParticipant(Participant):
         return super()._start(start)
 
     def _apply(self, update: m.Update) -> list[Task]:
+        """Holds back the update of a round that the island contributed to, and applies any other at once."""
         if update.round in self.in_flight:
             self._held_back[update.round] = update
             return []
         if not self._started or update.round < self._next_round:
             return super()._apply(update)
         # The round has not waited for this island, which takes up the timetable from there.
-        tasks = [task for each in (*self._held_back.values(), update) for task in Participant._apply(self, each)]
+        tasks: list[Task] = []
+        for pending in (*self._held_back.values(), update):
+            tasks += super()._apply(pending)
         self.in_flight = {}
         self._held_back = {}
         self._next_round = update.round + 1
@@ -187,35 +219,45 @@ class SynchronousParticipant(Participant):
         return tasks
 
     def _contribute(self, unsent: int) -> list[Task]:
-        """Contributes to and applies rounds at exactly their steps, or as they come once its data is used."""
+        """Contributes to rounds and applies their updates at exactly their steps.
+
+        Once the island's data is used up, it does both as soon as it can.
+        """
         tasks: list[Task] = []
         while True:
             if len(self.in_flight) < self._settings.window and self._is_due(self._next_round):
-                header = self.in_flight[self._next_round] = self._contribution(self._next_round)
+                header = self._contribution(self._next_round)
+                self.in_flight[self._next_round] = header
                 tasks.append(header)
                 self._next_round += 1
-            elif (round := self._due_update()) in self._held_back:
-                del self.in_flight[round]
-                update = self._held_back.pop(round)
-                tasks += super()._apply(update)
-                if update.save:
-                    tasks.append(self._store(update.save, self._snapshot()))
-            else:
+                continue
+
+            round = self._due_update()
+            if round not in self._held_back:
                 return tasks
+            del self.in_flight[round]
+            update = self._held_back.pop(round)
+            tasks += super()._apply(update)
+            if update.save:
+                tasks.append(self._store(update.save, self._snapshot()))
 
     def _snapshot(self) -> IslandSnapshot:
-        since_update = tuple(self._work - then for then in self._work_at_update)
+        since_update = tuple(self._work - at_update for at_update in self._work_at_update)
         return IslandSnapshot(since_update, tuple(self.in_flight.values()), tuple(self._data.unmerged))
 
     def _is_due(self, round: int) -> bool:
-        """A round whose update would land on or after the last step is left for the final cycle."""
+        """Returns whether it is time to contribute to a round.
+
+        A round whose update would land on or after the last step is left for the final cycle.
+        """
         due = self._settings.due_step(round)
         lands_in_time = due + self._settings.method.overlap_steps < self.step + self._steps_left
         return self._has_ended or (self.step >= due and lands_in_time)
 
     def _due_update(self) -> int | None:
+        """Returns the oldest round in flight if it is time to apply its update, and else None."""
         round = next(iter(self.in_flight), None)
         if round is None:
             return None
-        lands = self._settings.due_step(round) + self._settings.method.overlap_steps
-        return round if self._has_ended or self.step >= lands else None
+        landing_step = self._settings.due_step(round) + self._settings.method.overlap_steps
+        return round if self._has_ended or self.step >= landing_step else None

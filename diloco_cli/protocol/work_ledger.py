@@ -11,23 +11,30 @@ from dataclasses import dataclass, field
 
 @dataclass
 class WorkLedger:
+    """Counts the tokens that each island has trained on, and how many of them each fragment has settled."""
+
     _fragments: int
     _trained: dict[str, int] = field(default_factory=dict)
-    _settled: dict[str, list[int]] = field(default_factory=dict)  # by fragment
+    _settled: dict[str, list[int]] = field(default_factory=dict)  # by island and fragment
 
     def trained(self, island: str, tokens: int) -> None:
         if island not in self._trained:
-            self._trained[island], self._settled[island] = 0, [0] * self._fragments
+            self._trained[island] = 0
+            self._settled[island] = [0] * self._fragments
         self._trained[island] += tokens
 
     def settle(self, fragment: int, merged: Collection[str]) -> tuple[float, dict[str, float]]:
-        """Returns the tokens that this round keeps, and those that each other island loses."""
-        due = {}
+        """Settles a round. Returns the tokens that the `merged` islands keep, and those that each other one loses."""
+        unsettled = {}
         for island, trained in self._trained.items():
-            due[island] = (trained - self._settled[island][fragment]) / self._fragments
+            unsettled[island] = (trained - self._settled[island][fragment]) / self._fragments
             self._settled[island][fragment] = trained
-        return sum(due.pop(island, 0.0) for island in merged), due
+        kept = sum(unsettled.get(island, 0.0) for island in merged)
+        lost = {island: tokens for island, tokens in unsettled.items() if island not in merged}
+        return kept, lost
 
     def write_off(self, island: str) -> float:
-        """Returns the tokens that no round has settled, which are lost with the island's parameters."""
-        return self._trained.pop(island, 0) - sum(self._settled.pop(island, ())) / self._fragments
+        """Forgets an island. Returns its tokens that no round has settled, which are lost with its parameters."""
+        trained = self._trained.pop(island, 0)
+        settled = sum(self._settled.pop(island, ())) / self._fragments
+        return trained - settled

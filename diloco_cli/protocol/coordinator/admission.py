@@ -18,6 +18,8 @@ from diloco_cli.protocol.state import RestoredState, Snapshot
 
 @dataclass
 class Admission:
+    """Starts each island once its anchors are current, and begins the epoch's training with the first of them."""
+
     _settings: ProtocolSettings
     _epoch: int
     _membership: Membership
@@ -34,80 +36,114 @@ class Admission:
         self._checkpoint = restored.checkpoint
         self._state = restored.state
         self._was_rolled_back = restored.interventions.rollbacks > 0
-        self._gathering = True
-        self.deadline = math.inf
-        self.started = False
+        self._gathering = True  # the first islands wait for each other, so that they begin together
+        self.deadline = math.inf  # when the gathering ends
+        self.started = False  # some island has been started in this epoch
 
     def advance(self, now: float) -> None:
+        """Brings the waiting islands up to date, and starts those that are ready or tells them to stand by."""
         self._check_gathering(now)
         if self._gathering and self._membership.awaited:
             return
         self._replication.advance()
+
         waiting = [member for member in self._membership.members.values() if not member.training]
-        # During a merge an anchor is about to be outdated, and the timetable could ask for it first.
+        # Nobody is ready during a merge: an anchor is about to be outdated, and the timetable could ask for it first.
         ready = [member for member in waiting if self._replication.is_current(member) and self._rounds.idle]
         if self._gathering and ready != waiting:
             return
+
         activated = self._choose(ready, waiting)
-        snapshot = self._begin(activated, now) if activated and not self.started else None
-        self._activate(activated, snapshot, now)
+        for member in ready:
+            if member not in activated and not member.standing_by:
+                self._put_on_standby(member)
+        if activated:
+            snapshot = None if self.started else self._begin(activated, now)
+            self._activate(activated, snapshot, now)
 
     def _check_gathering(self, now: float) -> None:
-        """A syncer's first islands begin together."""
+        """Sets the gathering's deadline once an island has connected, and ends the gathering at that deadline."""
         if self._gathering and self._membership.members:
-            briefly = min(self._settings.failure.gather_seconds, self._settings.failure.claim_seconds / 2)
-            self.deadline = min(self.deadline, now + (briefly if self.has_survivors else self._rounds.gather_seconds))
+            failure = self._settings.failure
+            if self.has_survivors:
+                seconds = min(failure.gather_seconds, failure.claim_seconds / 2)
+            else:
+                seconds = self._rounds.gather_seconds
+            self.deadline = min(self.deadline, now + seconds)
         if now >= self.deadline:
-            self._gathering = False
-            self.deadline = math.inf
+            self._stop_gathering()
+
+    def _stop_gathering(self) -> None:
+        self._gathering = False
+        self.deadline = math.inf
 
     @property
     def has_survivors(self) -> bool:
+        """Whether any connected island had already trained when it connected, as under an earlier syncer."""
         return any(member.hello.tokens for member in self._membership.members.values())
 
     def _choose(self, ready: list[Member], waiting: list[Member]) -> list[Member]:
-        free = self._settings.active_slots - sum(not member.hello.extra for member in self._membership.training)
+        """Returns the ready islands that get an active slot, and the extra islands, which need none."""
+
+        def priority(member: Member) -> tuple[bool, bool, tuple[int, str]]:
+            return not member.hello.training, member.name in self._membership.demoted, member.rank
+
+        free_slots = self._settings.active_slots - sum(not member.hello.extra for member in self._membership.training)
         # An island that was training keeps its active slot while it catches up.
-        candidates = [each for each in waiting if not each.hello.extra and (each in ready or each.hello.training)]
-        chosen = sorted(
-            candidates, key=lambda each: (not each.hello.training, each.name in self._membership.demoted, each.rank)
-        )[:free]
-        activated = [member for member in ready if member.hello.extra or member in chosen]
-        for member in ready:
-            if member not in activated and not member.standing_by:
-                member.standing_by = True
-                self._ledger.release(member)
-                member.send(m.StandBy(self._ledger.done))
-                self._actions.record("island_standby", island=member.name)
-        return activated
+        candidates = [
+            member for member in waiting if not member.hello.extra and (member in ready or member.hello.training)
+        ]
+        chosen = sorted(candidates, key=priority)[:free_slots]
+        return [member for member in ready if member.hello.extra or member in chosen]
+
+    def _put_on_standby(self, member: Member) -> None:
+        member.standing_by = True
+        self._ledger.release(member)
+        member.send(m.StandBy(self._ledger.done))
+        self._actions.record("island_standby", island=member.name)
 
     def _begin(self, activated: list[Member], now: float) -> Snapshot | None:
         """Sets the run going from the newest state there is. Returns the snapshot, if it goes on from one."""
-        state = self._state
-        snapshot = self._state.snapshot
-        fleet = {member.name: member.hello.batch_size for member in activated}
-        saved_fleet = snapshot and {name: each.batch_size for name, each in snapshot.holdings.items()}
-        snapshot = snapshot if fleet == saved_fleet and not self.has_survivors else None
-        first_round = max(state.rounds, *(revision.version.round + 1 for revision in self._replication.revisions))
+        snapshot = self._usable_snapshot(activated)
+        revisions = self._replication.revisions
+        first_round = max(self._state.rounds, *(revision.version.round + 1 for revision in revisions))
         self._rounds.begin(first_round)
         momentum = self._replication.rebuilding.momentum
-        self._actions.tape("epoch", epoch=self._epoch, momenta=momentum, model=self._replication.revisions)
+        self._actions.tape("epoch", epoch=self._epoch, momenta=momentum, model=revisions)
         self._checkpoints.schedule(now)
         self._recoveries.rounds_resumed(now, self.has_survivors)
-        saved = "cut" if snapshot else "checkpoint" if self._checkpoint else "seed"
         self._actions.record(
             "training_began",
             epoch=self._epoch,
-            source="islands" if self.has_survivors else saved,
+            source=self._source(snapshot),
             checkpoint=self._checkpoint,
             round=first_round,
-            tokens=self._ledger.tokens if self.has_survivors else state.tokens,
+            tokens=self._ledger.tokens if self.has_survivors else self._state.tokens,
         )
-        # The checkpoint's count includes steps that only the islands held.
-        self._ledger.is_recounted |= snapshot is None and self._ledger.tokens != state.tokens
+        # The checkpoint's count of tokens includes steps that only the islands held.
+        if snapshot is None and self._ledger.tokens != self._state.tokens:
+            self._ledger.is_recounted = True
         return snapshot
 
+    def _usable_snapshot(self, activated: list[Member]) -> Snapshot | None:
+        """Returns the checkpoint's snapshot, if the same islands start afresh with the same batch sizes."""
+        snapshot = self._state.snapshot
+        if snapshot is None or self.has_survivors:
+            return None
+        batch_sizes = {member.name: member.hello.batch_size for member in activated}
+        saved_batch_sizes = {name: holding.batch_size for name, holding in snapshot.holdings.items()}
+        return snapshot if batch_sizes == saved_batch_sizes else None
+
+    def _source(self, snapshot: Snapshot | None) -> str:
+        """Returns the word by which the run's events say where the epoch's model comes from."""
+        if self.has_survivors:
+            return "islands"
+        if snapshot:
+            return "cut"
+        return "checkpoint" if self._checkpoint else "seed"
+
     def _activate(self, activated: list[Member], snapshot: Snapshot | None, now: float) -> None:
+        """Starts these islands. All join the run before any is told, since the usage that each gets counts them all."""
         is_late = bool(self._membership.training)
         for member in activated:
             member.step = snapshot.step if snapshot else max(member.step, self._rounds.first_step(member, is_late))
@@ -116,14 +152,9 @@ class Admission:
             self._rounds.pacing.join(member, now)
             if snapshot:
                 self._ledger.restore(member, snapshot.holdings[member.name])
-        for member, usage in self._rounds.usage(activated).items() if activated else ():
-            optimizer_state = None if member.hello.tokens else self._checkpoints.optimizer_state_for(member.name)
-            if snapshot and self._checkpoint:
-                optimizer_state = m.SavedOptimizer(self._checkpoint, member.name, is_snapshot=True)
-            done = self._ledger.done
-            member.send(m.Start(self._rounds.closed, member.step, usage, done, optimizer_state, self._was_rolled_back))
-            if snapshot:
-                self._leases.repeat_lease(member)
+
+        for member, usage in self._rounds.usage(activated).items():
+            self._send_start(member, usage, snapshot)
             self._actions.record(
                 "island_joined",
                 island=member.name,
@@ -133,7 +164,18 @@ class Admission:
                 training=len(self._membership.training),
                 fetched=self._replication.sources_of(member),
             )
-        if activated:
-            self.started = True
-            self._gathering = False
-            self.deadline = math.inf
+        self.started = True
+        self._stop_gathering()
+
+    def _send_start(self, member: Member, usage: m.Usage, snapshot: Snapshot | None) -> None:
+        optimizer_state: m.SavedOptimizer | None
+        if snapshot and self._checkpoint:
+            optimizer_state = m.SavedOptimizer(self._checkpoint, member.name, is_snapshot=True)
+        elif member.hello.tokens:
+            optimizer_state = None  # it has trained, and keeps the state that it has
+        else:
+            optimizer_state = self._checkpoints.optimizer_state_for(member.name)
+        done = self._ledger.done
+        member.send(m.Start(self._rounds.closed, member.step, usage, done, optimizer_state, self._was_rolled_back))
+        if snapshot:
+            self._leases.repeat_lease(member)

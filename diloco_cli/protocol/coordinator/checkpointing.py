@@ -15,12 +15,12 @@ from diloco_cli.protocol.settings import ProtocolSettings
 from diloco_cli.protocol.shard.messages import RowsSaved, SaveRows
 from diloco_cli.protocol.state import CoordinatorState, RestoredState
 
-_MAX_FAILURES = 3  # in a row
+_MAX_FAILURES = 3  # failures in a row, after which the run may be given up
 _RETRY_SECONDS = 10
 
 
 class CheckpointPolicy:
-    """When the next one is due, and what failures lead to. `method=data_parallel` follows it too."""
+    """Decides when the next checkpoint is due, and what failures lead to. `method=data_parallel` uses it too."""
 
     def __init__(self, settings: ProtocolSettings, epoch: int, record: Callable[..., None]) -> None:
         self._settings = settings
@@ -29,40 +29,53 @@ class CheckpointPolicy:
         self._serial = 1
         self.due = math.inf
         self.errors: list[str] = []  # since the last success
-        self._first_failure = self._last_failure = 0.0
-        self._milestones: int | None = None  # that have been passed and saved
+        self._first_failure = 0.0
+        self._last_failure = 0.0
+        self._milestones: int | None = None  # how many have been passed and saved
         self._eval_loss: float | None = None
 
     @property
     def next_name(self) -> str:
-        """Names sort by age."""
+        """The name of the next checkpoint. Names sort by age."""
         return f"{self._epoch:05d}-{self._serial:07d}"
 
     @property
     def failure(self) -> str | None:
-        """A full disk may be cleared, so storage gets as long as any other outage."""
+        """The reason to fail the run, once saving has failed often enough and for long enough.
+
+        A full disk may be cleared, so storage gets as long to recover as any other outage.
+        """
         has_lasted = self._last_failure - self._first_failure >= self._settings.failure.outage_seconds
         is_hopeless = has_lasted and len(self.errors) >= _MAX_FAILURES
         return f"checkpoints cannot be saved: {self.errors[-1]}" if is_hopeless else None
 
     def schedule(self, now: float) -> None:
-        every_seconds = self._settings.checkpoint.every_seconds
-        self.due = now + (min(_RETRY_SECONDS, self._settings.failure.outage_seconds) if self.errors else every_seconds)
+        """Sets when the next checkpoint is due, which is soon if the last one failed."""
+        if self.errors:
+            self.due = now + min(_RETRY_SECONDS, self._settings.failure.outage_seconds)
+        else:
+            self.due = now + self._settings.checkpoint.every_seconds
 
     def evaluated(self, loss: float) -> None:
+        """Notes a held-out loss, which the next checkpoint is labelled with."""
         self._eval_loss = loss if math.isfinite(loss) else None
 
     def is_due(self, now: float, tokens: int) -> bool:
-        """Milestones and evaluations bring it forward."""
-        self._milestones = self._milestones_within(tokens) if self._milestones is None else self._milestones
-        may_be_best = self._eval_loss is not None and self._settings.checkpoint.keep_best
-        is_wanted = may_be_best or self._milestones_within(tokens) > self._milestones
-        return now >= self.due or bool(is_wanted and self.due < math.inf and not self.errors)
+        """Returns whether to take a checkpoint now. A milestone or an evaluation brings the next one forward."""
+        if self._milestones is None:
+            self._milestones = self._milestones_within(tokens)
+        may_be_best = self._eval_loss is not None and self._settings.checkpoint.keep_best > 0
+        has_passed_milestone = self._milestones_within(tokens) > self._milestones
+        may_come_early = self.due < math.inf and not self.errors  # one is scheduled, and is not a retry
+        return now >= self.due or ((may_be_best or has_passed_milestone) and may_come_early)
 
     def take(self, state: CoordinatorState) -> tuple[str, CoordinatorState]:
-        """The next one's name, and the state with what its retention depends on."""
+        """Begins the next checkpoint.
+
+        Returns its name, and the state with the labels that decide whether it is kept.
+        """
         name = self.next_name
-        self._serial = self._serial + 1
+        self._serial += 1
         self.due = math.inf
         is_milestone = self._milestones is not None and self._milestones_within(state.tokens) > self._milestones
         loss = self._eval_loss if self._settings.checkpoint.keep_best else None
@@ -75,7 +88,8 @@ class CheckpointPolicy:
         self._record("checkpoint", name=name, round=round, tokens=state.tokens)
 
     def failed(self, name: str, error: str, now: float) -> None:
-        self._first_failure = self._first_failure if self.errors else now
+        if not self.errors:
+            self._first_failure = now
         self._last_failure = now
         self.errors.append(error)
         self._record("checkpoint_failed", name=name, error=error)
@@ -85,7 +99,7 @@ class CheckpointPolicy:
         return tokens // every if every else 0
 
     def outcome_of(self, stop: Stop) -> Stop:
-        """How a run ends, once its last checkpoint has been tried."""
+        """Returns how the run ends, once its last checkpoint has been tried. The run fails if that was not saved."""
         if self.errors and stop.state != "failed":
             return Stop("failed", f"the last checkpoint could not be saved: {self.errors[-1]}")
         return stop
@@ -93,18 +107,20 @@ class CheckpointPolicy:
 
 @dataclass
 class _Saving:
+    """The checkpoint that is in progress."""
+
     name: str
     state: CoordinatorState
     is_last: bool
-    awaited: set[Member]
-    deadline: float
-    parts: list[tuple[int, ...]]  # the fragments in each
+    awaited: set[Member]  # the islands that have yet to save
+    deadline: float  # for those islands
+    parts: list[tuple[int, ...]]  # the fragments in each part
     ordered_parts: int = 0
     saved_parts: int = 0
     revisions: dict[int, Revision] = field(default_factory=dict)
-    error: str | None = None  # of a shard
-    islands: list[str] = field(default_factory=list)
-    is_spoiled: bool = False
+    error: str | None = None  # the first that a shard has reported
+    islands: list[str] = field(default_factory=list)  # those that have saved
+    is_spoiled: bool = False  # it is a snapshot, and lacks an island's part
     is_finishing: bool = False
 
     @property
@@ -113,7 +129,11 @@ class _Saving:
 
 
 class Checkpointing(CheckpointPolicy):
-    """The shards save a few fragments at a time, each as it is when its turn comes. A snapshot's are of one moment."""
+    """Has the islands and the shards save their parts of a checkpoint, and finishes it once all have answered.
+
+    The shards save a few fragments at a time, each as it is when its turn comes. For a snapshot, they save all
+    fragments as they are at one moment.
+    """
 
     def __init__(
         self,
@@ -131,11 +151,13 @@ class Checkpointing(CheckpointPolicy):
         self._fragments_per_part = fragments_per_part
         self._optimizer_states = dict(restored.optimizer_states)
         self._actions = actions
-        self._saved_steps: dict[str, int] | None = restored.state.steps  # None once the schedule is this syncer's own
+        # Each island's step in the restored checkpoint, until `count_inherited_work` or `begin` has made the schedule
+        # this syncer's own.
+        self._saved_steps: dict[str, int] | None = restored.state.steps
         self._current: _Saving | None = None
         self._milestones = self._milestones_within(restored.state.tokens)
-        self.last_is_done = False
-        self.was_spoiled = False  # the last one was a snapshot that an island did not complete
+        self.last_is_done = False  # the run's last checkpoint is saved, or saving has been given up
+        self.was_spoiled = False  # the latest checkpoint was a snapshot that an island did not complete
 
     @property
     def idle(self) -> bool:
@@ -146,7 +168,7 @@ class Checkpointing(CheckpointPolicy):
         return self.last_is_done or bool(self._current and self._current.is_last)
 
     def optimizer_state_for(self, island: str) -> SavedOptimizer | None:
-        """The island's own newest, else the newest of any."""
+        """Returns the island's own newest saved optimizer state, or else the newest of any island."""
         source = island if island in self._optimizer_states else next(reversed(self._optimizer_states), None)
         return SavedOptimizer(self._optimizer_states[source], source) if source else None
 
@@ -162,24 +184,34 @@ class Checkpointing(CheckpointPolicy):
         self._saved_steps = None
 
     def begin(self, state: CoordinatorState, members: list[Member], now: float, is_last: bool = False) -> None:
-        """The islands of a snapshot have been told already, with the update that it follows."""
+        """Begins a checkpoint of `state`, in which the `members` save their optimizer states."""
         self._saved_steps = None
+        name, state = self.take(state)
         deadline = now + self._settings.failure.progress_seconds
-        # In the order in which fragments will be merged, to stay ahead of the merges.
-        order = [self._settings.fragment(state.rounds + ahead) for ahead in range(self._settings.method.fragments)]
-        size = self._fragments_per_part
-        parts = [tuple(order[start : start + size]) for start in range(0, len(order), size)]
-        self._current = saving = _Saving(*self.take(state), is_last, set(members), deadline, parts)
-        for _ in parts if state.snapshot else parts[:1]:
+        saving = _Saving(name, state, is_last, set(members), deadline, self._parts_from(state.rounds))
+        self._current = saving
+        if state.snapshot:
+            # The islands have been told already, with the update that the snapshot follows.
+            for _ in saving.parts:
+                self._order_next_part(saving)
+        else:
             self._order_next_part(saving)
-        for member in members if state.snapshot is None else ():
-            member.send(Save(saving.name))
+            for member in members:
+                member.send(Save(name))
+
+    def _parts_from(self, next_round: int) -> list[tuple[int, ...]]:
+        """Groups the fragments into parts, in the order in which they will be merged, to stay ahead of the merges."""
+        order = [self._settings.fragment(next_round + ahead) for ahead in range(self._settings.method.fragments)]
+        size = self._fragments_per_part
+        return [tuple(order[start : start + size]) for start in range(0, len(order), size)]
 
     def part_saved(self, replies: list[RowsSaved]) -> None:
+        """Takes every shard's reply for one part, and orders the next part unless a shard has failed."""
         saving = self._current
         assert saving is not None, "a save that nobody asked for"
         saving.saved_parts += 1
-        saving.error = next(filter(None, (saving.error, *(each.error for each in replies))), None)
+        if not saving.error:
+            saving.error = next((reply.error for reply in replies if reply.error), None)
         if saving.ordered_parts < len(saving.parts) and not saving.error:
             self._order_next_part(saving)
         self._finish_if_complete()
@@ -191,22 +223,25 @@ class Checkpointing(CheckpointPolicy):
         saving.ordered_parts += 1
 
     def saved(self, member: Member, reply: Saved) -> None:
+        """Takes an island's reply, if the checkpoint in progress is waiting for it."""
         saving = self._current
-        if saving and saving.name == reply.checkpoint and member in saving.awaited:
-            if reply.error is None:
-                saving.awaited.remove(member)
-                saving.islands.append(member.name)
-                self._finish_if_complete()
-            else:
-                self._actions.record("warning", message=f"{member.name} could not save: {reply.error}")
-                self.leave(member)
+        if saving is None or saving.name != reply.checkpoint or member not in saving.awaited:
+            return
+        if reply.error is None:
+            saving.awaited.remove(member)
+            saving.islands.append(member.name)
+            self._finish_if_complete()
+        else:
+            self._actions.record("warning", message=f"{member.name} could not save: {reply.error}")
+            self.leave(member)
 
     def leave(self, member: Member) -> None:
-        """A checkpoint can do without an island's optimizer state, but a snapshot is whole or nothing."""
+        """Stops waiting for an island. A checkpoint can do without its optimizer state, but a snapshot is spoiled."""
         saving = self._current
         if saving and member in saving.awaited:
             saving.awaited.remove(member)
-            saving.is_spoiled |= saving.state.snapshot is not None
+            if saving.state.snapshot:
+                saving.is_spoiled = True
             self._finish_if_complete()
 
     @property
@@ -214,35 +249,45 @@ class Checkpointing(CheckpointPolicy):
         return self._current.deadline if self._current and self._current.awaited else math.inf
 
     def check_deadline(self, now: float) -> None:
+        """Treats the islands that have not saved in time as if their saves had failed."""
         if self._current and now >= self.deadline:
             late = Saved(self._current.name, f"it took over {self._settings.failure.progress_seconds:g} s")
-            for member in sorted(self._current.awaited, key=lambda each: each.rank):
+            for member in sorted(self._current.awaited, key=lambda member: member.rank):
                 self.saved(member, late)
 
     def finished(self, outcome: Checkpointed, now: float) -> None:
+        """Takes the driver's answer to `FinishCheckpoint`, and schedules the next checkpoint."""
         saving = self._current
         self._current = None
-        if saving is None:  # it was of the last epoch
+        if saving is None:  # the answer is for a checkpoint of the previous epoch
             return
+
         error = saving.error or outcome.error
         if error:
             self.failed(saving.name, error, now)
-        elif not saving.is_spoiled:
+            self.last_is_done = bool(self.failure)
+            self.schedule(now)
+        elif saving.is_spoiled:
+            self.last_is_done = False
+            self.due = now
+        else:
             self._optimizer_states = outcome.optimizer_states
             self._replication.checkpointed(saving.name, saving.revisions_in_order)
             self.succeeded(saving.name, saving.state, saving.state.rounds)
-        self.last_is_done = bool(self.failure) if error else saving.is_last and not saving.is_spoiled
+            self.last_is_done = saving.is_last
+            self.schedule(now)
         self.was_spoiled = saving.is_spoiled
-        self.schedule(now)
-        if saving.is_spoiled and not error:
-            self.due = now
 
     def _finish_if_complete(self) -> None:
+        """Has the driver publish or discard the checkpoint, once no island or shard owes a reply."""
         saving = self._current
-        if saving and not saving.awaited and saving.saved_parts == saving.ordered_parts and not saving.is_finishing:
-            saving.is_finishing = True
-            state = None if saving.is_spoiled or saving.error else saving.state
-            islands = tuple(sorted(saving.islands))
-            self._actions.append(
-                FinishCheckpoint(saving.name, state, islands, tuple(saving.parts), saving.revisions_in_order)
-            )
+        if saving is None or saving.is_finishing:
+            return
+        if saving.awaited or saving.saved_parts != saving.ordered_parts:
+            return
+        saving.is_finishing = True
+        state = None if saving.is_spoiled or saving.error else saving.state
+        islands = tuple(sorted(saving.islands))
+        self._actions.append(
+            FinishCheckpoint(saving.name, state, islands, tuple(saving.parts), saving.revisions_in_order)
+        )

@@ -29,7 +29,10 @@ from diloco_cli.protocol.state import CoordinatorState, RestoredState
 
 
 class Coordinator:
-    """Call `handle` with whatever has happened, and with nothing once `deadline` has come."""
+    """Runs one epoch. It routes each event to the part that it concerns, and collects the parts' actions.
+
+    Call `handle` with whatever has happened, and with no events once `deadline` has come.
+    """
 
     _rounds_class = Rounds
     _leases_class = DataLeases
@@ -47,7 +50,8 @@ class Coordinator:
     ) -> None:
         self._settings = settings
         self._epoch = epoch
-        self._actions = actions = act.ActionQueue()
+        actions = act.ActionQueue()
+        self._actions = actions
         self.membership = Membership(settings, restored.state, now)
         self.shards = Shards(settings, epoch, shards, actions, now, self._fail)
         self.replication = Replication(settings, bounds, restored, self.shards)
@@ -58,6 +62,7 @@ class Coordinator:
         )
         self.leases = self._leases_class(settings, self.membership, self.ledger, self.rounds.usage_of)
         self._saved_tokens = restored.state.tokens
+
         self.recoveries = RecoveryTimer(actions)
         self._checkpoints = Checkpointing(
             settings,
@@ -68,57 +73,97 @@ class Coordinator:
             bounds.fragments_per_part,
             actions,
         )
-        parts = self.membership, self.replication, self.ledger, self.leases, self.rounds, self._checkpoints
-        self._admission = Admission(settings, epoch, *parts, self.recoveries, actions, restored)
-        ending_parts = self.membership, self.ledger, self.shards, self.replication, self.rounds, self._checkpoints
-        self._ending = self._ending_class(settings, epoch, *ending_parts, self._admission, self._state, actions)
+        self._admission = Admission(
+            settings,
+            epoch,
+            self.membership,
+            self.replication,
+            self.ledger,
+            self.leases,
+            self.rounds,
+            self._checkpoints,
+            self.recoveries,
+            actions,
+            restored,
+        )
+        self._ending = self._ending_class(
+            settings,
+            epoch,
+            self.membership,
+            self.ledger,
+            self.shards,
+            self.replication,
+            self.rounds,
+            self._checkpoints,
+            self._admission,
+            self._state,
+            actions,
+        )
         self._evaluations = Evaluations(settings, self.membership, restored.evaluated_tokens, actions)
         interventions = restored.interventions
-        self._policy = DivergencePolicy(settings, settings.active_slots, restored.state, interventions.rollbacks)
+        self._divergence = DivergencePolicy(settings, settings.active_slots, restored.state, interventions.rollbacks)
         self._diverged_epoch = interventions.last_rollback.epoch if interventions.last_rollback else 0
         pacing = self.rounds.pacing
         self._escalation = self._escalation_class(settings, self.membership, self.leases, actions, pacing.follows)
         self._escalation.inherit(interventions.replacements, now)
         self._lost_work = LostWork(settings, self.membership, pacing, actions)
-        self._taped: dict[str, m.Origin] = {}  # how far each island's journal is
+
+        self._taped: dict[str, m.Origin] = {}  # by island: how much of its journal is on the tape
         self._outage_deadline = math.inf
         self.deadline = self.membership.deadline
 
     def handle(self, events: Iterable[act.Event], now: float) -> list[act.Action]:
+        """Takes the events, does whatever is due by `now`, and returns the actions for the driver to carry out."""
         if self._ending.is_over:
             return []
         self.shards.now = now
         for event in events:
             self._take(event, now)
         self._check_deadlines(now)
-        deadline = self._advance(now) if now < self._ending.trains_until else math.inf
-        until = self._ending.trains_until  # which that may have changed
-        deadline = min(deadline, until) if now < until else self._ending.advance(now)
-        others = self.membership.deadline, self._checkpoints.deadline, self.shards.deadline
-        self.deadline = math.inf if self._ending.is_over else min(deadline, *others)
+
+        deadline = math.inf
+        if now < self._ending.trains_until:
+            deadline = self._advance(now)
+        # This is checked again, because advancing may have ended the training.
+        if now < self._ending.trains_until:
+            deadline = min(deadline, self._ending.trains_until)
+        else:
+            deadline = self._ending.advance(now)
+
+        if self._ending.is_over:
+            self.deadline = math.inf
+        else:
+            self.deadline = min(deadline, self.membership.deadline, self._checkpoints.deadline, self.shards.deadline)
         actions = self._actions.copy()
         self._actions.clear()
         return actions
 
     def _take(self, event: act.Event, now: float) -> None:
+        """Routes one event. Apart from a hello, an event of an unknown connection is ignored."""
+        members = self.membership.members
+        shards = self.shards.connected
         match event:
             case act.Received(connection, m.Hello() as hello):
                 self._greet(connection, hello, now)
             case act.Received(connection, sm.ShardHello() as hello):
                 if self.shards.greet(connection, hello):
                     self.recoveries.shards_connected(now)
-            case act.Received(connection, message) if shard := self.shards.connected.get(connection):
+            case act.Received(connection, message) if connection in shards:
+                shard = shards[connection]
                 shard.heard = now
                 self._hear_from_shard(shard, message, now)
-            case act.Received(connection, message) if member := self.membership.members.get(connection):
+            case act.Received(connection, message) if connection in members:
+                member = members[connection]
                 member.heard = now
                 self._receive_all(member, self.shards.received(member, cast(m.ToSyncer, message)), now)
-            case act.Closed(connection, reason) if shard := self.shards.connected.get(connection):
-                self.shards.lose(shard, reason)
-            case act.Closed(connection, reason) if member := self.membership.members.get(connection):
-                self._lose(member, reason, now)
-            case act.LinkTimed(connection, times) if member := self.membership.members.get(connection):
-                member.heard, member.link = now, self.shards.link_of(member, times)
+            case act.Closed(connection, reason) if connection in shards:
+                self.shards.lose(shards[connection], reason)
+            case act.Closed(connection, reason) if connection in members:
+                self._lose(members[connection], reason, now)
+            case act.LinkTimed(connection, times) if connection in members:
+                member = members[connection]
+                member.heard = now
+                member.link = self.shards.link_of(member, times)
                 self._escalation.link_timed(member, times.round_trip)
             case act.Checkpointed():
                 self._checkpoints.finished(event, now)
@@ -129,61 +174,90 @@ class Coordinator:
                 self._ending.ask_to_stop(event, now)
 
     def _hear_from_shard(self, shard: ConnectedShard, message: sm.ToCoordinator, now: float) -> None:
+        """Takes a shard's message. A reply to an order takes effect once every shard has given its own."""
         members = self.membership.members
         match message:
-            case sm.RowsArrived(connection) if member := members.get(connection):
+            case sm.RowsArrived(connection) if connection in members:
+                member = members[connection]
                 self._receive_all(member, self.shards.arrived(member, shard, message), now)
-            case sm.LinkReport(connection) if member := members.get(connection):
-                self.shards.note_link(member, shard, message)
-            case sm.RowsMerged() if results := self.shards.gather(shard, message):
-                self._publish(results, now)
-            case sm.RowsSaved() if saves := self.shards.gather(shard, message):
-                self._checkpoints.part_saved(saves)
-            case sm.RowsAdopted() if adoptions := self.shards.gather(shard, message):
-                match self.replication.rebuilding.adopted(adoptions):
-                    case None, problem:
-                        self.shards.end_epoch(act.NextEpoch(damage=problem))
-                    case Member() as donor, problem if donor.connection in members:
-                        self._lose(donor, f"it sent a copy in which {problem}", now)
+            case sm.LinkReport(connection) if connection in members:
+                self.shards.note_link(members[connection], shard, message)
+            case sm.RowsMerged():
+                results = self.shards.gather(shard, message)
+                if results:
+                    self._publish(results, now)
+            case sm.RowsSaved():
+                saves = self.shards.gather(shard, message)
+                if saves:
+                    self._checkpoints.part_saved(saves)
+            case sm.RowsAdopted():
+                adoptions = self.shards.gather(shard, message)
+                if adoptions:
+                    self._adopted(adoptions, now)
+
+    def _adopted(self, replies: list[sm.RowsAdopted], now: float) -> None:
+        """Checks a fragment that the shards have adopted. Bad rows end the epoch, or drop the island that sent them."""
+        bad_source = self.replication.rebuilding.adopted(replies)
+        if bad_source is None:
+            return
+        donor, problem = bad_source
+        if donor is None:
+            self.shards.end_epoch(act.NextEpoch(damage=problem))
+        elif donor.connection in self.membership.members:
+            self._lose(donor, f"it sent a copy in which {problem}", now)
 
     # Membership
 
     def _greet(self, connection: int, hello: m.Hello, now: float) -> None:
+        """Admits an island, or turns it away."""
         if connection in self.membership.members:
             return
-        is_diverged = 0 < hello.epoch <= self._diverged_epoch
         objection = self.membership.objection(hello)
+        holds_diverged_model = 0 < hello.epoch <= self._diverged_epoch
+        knows_newer_syncer = hello.epoch > self._epoch
         if objection:
             self._actions.record("island_refused", island=hello.island, reason=objection)
-            self._actions.append(act.Send(connection, m.Exit(failed=True, reason=f"refused: {objection}")))
-        elif is_diverged:
-            self._actions.append(act.Send(connection, m.Exit(False, "the run is rolled back", starts_over=True)))
-        if objection or is_diverged or self.membership.is_stale(hello) or hello.epoch > self._epoch:
+            self._turn_away(connection, m.Exit(failed=True, reason=f"refused: {objection}"))
+        elif holds_diverged_model:
+            self._turn_away(connection, m.Exit(failed=False, reason="the run is rolled back", starts_over=True))
+        elif self.membership.is_stale(hello) or knows_newer_syncer:
             self._actions.append(act.Disconnect(connection))
-            return
+        else:
+            self._admit(connection, hello, now)
+
+    def _turn_away(self, connection: int, dismissal: m.Exit) -> None:
+        self._actions.append(act.Send(connection, dismissal))
+        self._actions.append(act.Disconnect(connection))
+
+    def _admit(self, connection: int, hello: m.Hello, now: float) -> None:
+        """Makes the island a member, in place of its earlier connection if it has one. It does not train yet."""
         earlier = self.membership.named(hello.island)
         if earlier:
             self._lose(earlier, "it connected again", now)
         member = Member(hello, connection, self._actions, admitted=now, heard=now, progressed=now, step=hello.step)
         self.membership.admit(member)
         self._escalation.admit(member)
-        if self._taped.get(member.name, m.Origin(-1)).incarnation != hello.incarnation:
+
+        taped = self._taped.get(member.name)
+        if taped is None or taped.incarnation != hello.incarnation:
             self._taped[member.name] = m.Origin(hello.incarnation)
             self._actions.tape("life", island=member.name, life=hello.incarnation, setup=hello.setup)
+
         self.replication.join(member)
-        member.send(m.Welcome(self._epoch, m.PROTOCOL_VERSION, self._admission.started))
+        member.send(m.Welcome(self._epoch, m.PROTOCOL_VERSION, has_begun=self._admission.started))
         if not self._admission.started:
             self.ledger.learn(hello.done)
         self.leases.join(member)
         self.shards.join(member)
 
     def _receive_all(self, member: Member, messages: list[tuple[m.ToSyncer, float]], now: float) -> None:
+        """Takes an island's messages in order, and ignores the rest if one of them gets the island removed."""
         for message, peak in messages:
             if member.connection in self.membership.members:
                 self._receive(member, message, peak, now)
 
     def _receive(self, member: Member, message: m.ToSyncer, peak: float, now: float) -> None:
-        """`peak` is what the shards found in the payload, whatever its header claims."""
+        """Takes an island's message. `peak` is the largest magnitude that the shards found in its payload."""
         if not isinstance(message, m.Heartbeat):
             member.progressed = now
         match message:
@@ -202,11 +276,8 @@ class Coordinator:
                 self.leases.returned(member, message)
             case m.Paused():
                 member.paused = True
-            case m.Evaluated(loss=loss) if self._evaluations.accept(member, message):
-                self._checkpoints.evaluated(loss)
-                finding = self._policy.watch.evaluated(loss, self.ledger.tokens)
-                if finding:
-                    self._diverge(finding)
+            case m.Evaluated():
+                self._evaluated(member, message)
             case m.Saved():
                 self._checkpoints.saved(member, message)
             case m.Goodbye() if member.hello.extra:
@@ -217,15 +288,29 @@ class Coordinator:
             case m.Stepped() if message.step > member.step:
                 self._stepped(member, message, now)
             case m.Contribution() if member.training:
-                checked = replace(message, peak=peak) if math.isnan(peak) or peak > message.peak else message
-                objection = self._faulty.objection_to_contribution(checked)
-                if objection:
-                    self._refuse(member, objection, now, is_alone_in_it=False)
-                else:
-                    self.rounds.accept(member, checked, now)
+                self._contributed(member, message, peak, now)
+
+    def _evaluated(self, member: Member, result: m.Evaluated) -> None:
+        if not self._evaluations.accept(member, result):
+            return
+        self._checkpoints.evaluated(result.loss)
+        finding = self._divergence.watch.evaluated(result.loss, self.ledger.tokens)
+        if finding:
+            self._diverge(finding)
+
+    def _contributed(self, member: Member, contribution: m.Contribution, peak: float, now: float) -> None:
+        """Adds a contribution to its round, or refuses the island if the values are too large to be sound."""
+        # What the shards found in the payload counts, whatever the header claims.
+        if math.isnan(peak) or peak > contribution.peak:
+            contribution = replace(contribution, peak=peak)
+        objection = self._faulty.objection_to_contribution(contribution)
+        if objection:
+            self._refuse(member, objection, now, are_others_sound=False)
+        else:
+            self.rounds.accept(member, contribution, now)
 
     def _stepped(self, member: Member, report: m.Stepped, now: float) -> None:
-        """Notes a step, also of an island that trains on while it catches up."""
+        """Counts a step, even of an island that is still catching up. Only a training island's steps are judged."""
         self.membership.stepped(member, report.step)
         self.leases.stepped(member, report)
         if not member.training:
@@ -235,36 +320,43 @@ class Coordinator:
         self._lost_work.stepped(member)
         self.recoveries.stepped(member, began=now - report.seconds)
         self._escalation.stepped(member, report, now)
-        if self._policy.watch.stepped(report.loss, self.ledger.tokens):
-            self._diverge(str(self._policy.watch.finding))
-        elif objection := self._faulty.objection_to_step(member, report):
-            self._refuse(member, objection, now, is_alone_in_it=True)
+
+        has_diverged = self._divergence.watch.stepped(report.loss, self.ledger.tokens)
+        if has_diverged:
+            self._diverge(str(self._divergence.watch.finding))
+            return
+        objection = self._faulty.objection_to_step(member, report)
+        if objection:
+            self._refuse(member, objection, now, are_others_sound=True)
 
     def _tape(self, member: Member, journal: m.Journal) -> None:
+        """Puts on the tape those entries of an island's journal that are not on it yet."""
         incarnation = member.hello.incarnation
         first = max(journal.first, self._taped[member.name].entries)
-        news = journal.entries[first - journal.first :]
-        if news:
-            self._taped[member.name] = m.Origin(incarnation, first + len(news))
-            self._actions.tape("journal", island=member.name, life=incarnation, first=first, entries=news)
+        new_entries = journal.entries[first - journal.first :]
+        if new_entries:
+            self._taped[member.name] = m.Origin(incarnation, first + len(new_entries))
+            self._actions.tape("journal", island=member.name, life=incarnation, first=first, entries=new_entries)
 
-    def _refuse(self, member: Member, objection: str, now: float, is_alone_in_it: bool) -> None:
-        """`is_alone_in_it` says that other islands are known to be sound, so that its hardware is to blame."""
-        self._faulty.dismiss(member, objection, is_alone_in_it)
+    def _refuse(self, member: Member, objection: str, now: float, are_others_sound: bool) -> None:
+        """Resets or replaces a faulty island. If the others are known to be sound, its hardware is to blame."""
+        self._faulty.dismiss(member, objection, are_others_sound)
         self._lose(member, "it is faulty", now)
         if self._faulty.have_all_failed:
             self._diverge("every island kept computing wrong numbers")
 
     def _diverge(self, reason: str) -> None:
+        """Rolls the run back, or fails it if no rollback is left. A run that is already ending is left to end."""
         if self._ending.stop or self._ending.rollback:
             return
-        response = self._policy.response(reason, self.ledger.frontier)
+        response = self._divergence.response(reason, self.ledger.frontier)
         if isinstance(response, act.RollBack):
             self._ending.rollback = response
         else:
             self._ending.stop_at_once(response)
 
     def _remove(self, member: Member) -> None:
+        """Takes an island out of every part of the coordinator, and closes its connection."""
         for part in (
             self.membership,
             self.replication,
@@ -280,11 +372,13 @@ class Coordinator:
         self._actions.append(act.Disconnect(member.connection))
 
     def _lose(self, member: Member, reason: str, now: float) -> None:
+        """Removes an island because of a fault, and starts to time the recovery."""
         self._remove(member)
         self.recoveries.lost(member, now, fault=member.heard)
         self._report_loss(member.name, reason)
 
     def _report_loss(self, name: str, reason: str) -> None:
+        """Records the loss of an island, and fails the run if `failure.on_fault` says so."""
         if self._ending.is_decided:
             return
         training = len(self.membership.training)
@@ -293,43 +387,52 @@ class Coordinator:
             self._fail(f"{name} was lost ({reason}), and failure.on_fault is stop")
 
     def _check_deadlines(self, now: float) -> None:
-        failure = self._settings.failure
+        """Gives up on the islands, shards and saves that are overdue, and on a run that cannot go on."""
+        startup_seconds = self._settings.queue_seconds + self._settings.failure.startup_seconds
         for name in self.membership.never_started(now):
-            self._report_loss(
-                name, f"it did not start within {self._settings.queue_seconds + failure.startup_seconds:g} s"
-            )
+            self._report_loss(name, f"it did not start within {startup_seconds:g} s")
         for member, reason in self.membership.overdue(now):
             self._lose(member, reason, now)
         self.shards.check_deadlines()
         self._checkpoints.check_deadline(now)
-        needed = 1 if self.rounds.draining else failure.quorum
-        lack = None
-        timeout = failure.outage_seconds
-        if not self.shards.is_complete:
-            lack = f"{', '.join(self.shards.missing)} did not connect"
-            timeout = max(timeout, failure.startup_seconds) + self._settings.queue_seconds
-        elif self.replication.is_stranded:
-            lack = "no island had an intact model"
-        elif len(self.membership.members) + len(self.membership.awaited) < needed:
-            # Islands that a scheduler has taken back may all be in its queue again.
-            lack = f"fewer than {needed} islands were connected"
-            timeout = timeout + self._settings.queue_seconds
-        self._outage_deadline = min(self._outage_deadline, now + timeout) if lack else math.inf
-        if now >= self._outage_deadline:
-            self._fail(f"{lack} for {timeout:g} s")
+        self._check_outage(now)
+
+    def _check_outage(self, now: float) -> None:
+        """Fails the run once it has been unable to train for too long."""
+        outage = self._outage()
+        if outage is None:
             self._outage_deadline = math.inf
+            return
+        description, timeout = outage
+        self._outage_deadline = min(self._outage_deadline, now + timeout)
+        if now >= self._outage_deadline:
+            self._fail(f"{description} for {timeout:g} s")
+            self._outage_deadline = math.inf
+
+    def _outage(self) -> tuple[str, float] | None:
+        """Returns what keeps the run from training, with the seconds for which that may last, or else None."""
+        failure = self._settings.failure
+        if not self.shards.is_complete:
+            timeout = max(failure.outage_seconds, failure.startup_seconds) + self._settings.queue_seconds
+            return f"{', '.join(self.shards.missing)} did not connect", timeout
+        if self.replication.is_stranded:
+            return "no island had an intact model", failure.outage_seconds
+        needed = 1 if self.rounds.draining else failure.quorum
+        if len(self.membership.members) + len(self.membership.awaited) < needed:
+            # Islands that a scheduler has taken back may all be in its queue again.
+            timeout = failure.outage_seconds + self._settings.queue_seconds
+            return f"fewer than {needed} islands were connected", timeout
+        return None
 
     # Training
 
     def _advance(self, now: float) -> float:
-        """Returns when it next has something to do."""
+        """Moves the training on as far as it can, and returns the time at which there is more to do."""
         if not self.shards.is_complete:
             return self._outage_deadline
-        for member, is_replaced in () if self.rounds.draining or self._ending.stop else self._escalation.advance(now):
-            self._remove(member)
-            self.recoveries.lost(member, now, fault=now)
-            if is_replaced:
-                self._report_loss(member.name, "it straggled")
+        if not (self.rounds.draining or self._ending.stop):
+            self._escalate_stragglers(now)
+
         had_started = self._admission.started
         self._admission.advance(now)
         deadline = min(self._admission.deadline, self._outage_deadline)
@@ -337,21 +440,40 @@ class Coordinator:
             return deadline
         if not had_started:
             self._evaluations.begin(max(self.ledger.tokens, self._saved_tokens))
-        self.rounds.advance(now)
-        while self._faulty.left_out:
-            self._refuse(*self._faulty.left_out.popitem(), now, is_alone_in_it=True)
-            self.rounds.advance(now)
+
+        self._advance_rounds(now)
         self.leases.advance()
         if self.ledger.is_recounted:
             self.ledger.is_recounted = False
             self._actions.record("recount", tokens=self.ledger.tokens)
         self._checkpoint_if_due(now)
-        self._evaluations.advance(self.ledger.tokens, self.replication.revisions if self.rounds.settled else None)
+
+        final_model = self.replication.revisions if self.rounds.settled else None
+        self._evaluations.advance(self.ledger.tokens, final_model)
         if self._evaluations.final_loss is not None:
             self._ending.stop_at_once(act.FINISHED)
-        return min(deadline, self.rounds.deadline, self._checkpoints.due if self._checkpoints.due > now else math.inf)
+
+        # A checkpoint that is overdue is being held back, and only an event can change that.
+        next_checkpoint = self._checkpoints.due if self._checkpoints.due > now else math.inf
+        return min(deadline, self.rounds.deadline, next_checkpoint)
+
+    def _escalate_stragglers(self, now: float) -> None:
+        for member, is_replaced in self._escalation.advance(now):
+            self._remove(member)
+            self.recoveries.lost(member, now, fault=now)
+            if is_replaced:
+                self._report_loss(member.name, "it straggled")
+
+    def _advance_rounds(self, now: float) -> None:
+        """Opens and closes rounds, and refuses each island whose contribution a round has left out as too large."""
+        self.rounds.advance(now)
+        while self._faulty.left_out:
+            member, objection = self._faulty.left_out.popitem()
+            self._refuse(member, objection, now, are_others_sound=True)
+            self.rounds.advance(now)
 
     def _publish(self, results: list[sm.RowsMerged], now: float, snapshot_name: str | None = None) -> None:
+        """Ends the round that every shard has merged. With `snapshot_name`, the update tells islands to save too."""
         fragment = self._settings.fragment(self.rounds.completed)
         merged = self.rounds.publish(results, now, snapshot_name)
         self.recoveries.merged(merged, now)
@@ -362,14 +484,18 @@ class Coordinator:
             self._checkpoints.begin(self._state(), self.membership.training, now)
 
     def _is_checkpoint_due(self, now: float) -> bool:
-        """Not while the model may be going bad: retention would push out the last good one."""
+        """Returns whether a checkpoint is due, and it is safe to take one.
+
+        None is taken while the model may be going bad, since retention would push out the last good one.
+        """
         all_suspect = self._faulty.suspects_all(member.name for member in self.membership.training)
         is_safe_to_save = not (self._ending.stop or self.rounds.draining or all_suspect)
         return self._checkpoints.is_due(now, self.ledger.tokens) and is_safe_to_save
 
     def _state(self, tokens: int | None = None) -> CoordinatorState:
+        """Returns the coordinator's part of a checkpoint. `tokens` replaces the present count, for a snapshot."""
         tokens = tokens or self.ledger.tokens
-        losses = self._policy.watch.record(tokens if self._ending.stop else None)
+        losses = self._divergence.watch.record(last_tokens=tokens if self._ending.stop else None)
         state = CoordinatorState(self.rounds.completed, tokens, dict(self.membership.steps), losses=losses)
         return self.ledger.saved_in(state)
 

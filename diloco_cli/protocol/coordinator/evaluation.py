@@ -9,18 +9,27 @@ from diloco_cli.protocol.settings import ProtocolSettings
 
 
 def is_evaluation_due(last_tokens: int, tokens: int, count: int, budget: int) -> bool:
-    """Evaluations are evenly spaced. The last of the `count` waits for the final model."""
-    return last_tokens * count // budget < tokens * count // budget < count
+    """Returns whether the run has passed one of `count` evenly spaced marks since `last_tokens`.
+
+    The last mark does not count, since that evaluation waits for the final model.
+    """
+    marks_before = last_tokens * count // budget
+    marks_now = tokens * count // budget
+    return marks_before < marks_now < count
 
 
 @dataclass(frozen=True)
 class _Pending:
+    """An evaluation that an island has been asked for."""
+
     member: Member
     tokens: int
     final: bool
 
 
 class Evaluations:
+    """Asks the training islands in turn for evaluations, one at a time."""
+
     def __init__(
         self, settings: ProtocolSettings, membership: Membership, evaluated_tokens: int, actions: ActionQueue
     ) -> None:
@@ -38,7 +47,7 @@ class Evaluations:
             self._pending = None
 
     def accept(self, member: Member, result: Evaluated) -> bool:
-        """Returns whether it was asked for."""
+        """Records a result if it answers the pending evaluation, and returns whether it does."""
         pending = self._pending
         if pending is None or pending.member is not member or result.ticket != self._ticket:
             return False
@@ -53,15 +62,17 @@ class Evaluations:
         return True
 
     def begin(self, tokens: int) -> None:
-        """Repeats the evaluations beyond this point, if the run has gone back to a checkpoint."""
+        """Notes where the epoch begins. If the run has gone back to a checkpoint, later evaluations are repeated."""
         self._last_tokens = min(self._last_tokens, tokens)
 
     def advance(self, tokens: int, final_model: tuple[Revision, ...] | None) -> None:
+        """Asks for an evaluation if one is due. `final_model` is given once the global model will not change again."""
         islands = self._membership.training
-        spacing = self._settings.evaluations, self._settings.budget
-        is_due = final_model is not None or is_evaluation_due(self._last_tokens, tokens, *spacing)
-        if is_due and islands and self._pending is None and self.final_loss is None:
+        if not islands or self._pending is not None or self.final_loss is not None:
+            return
+        is_final = final_model is not None
+        if is_final or is_evaluation_due(self._last_tokens, tokens, self._settings.evaluations, self._settings.budget):
             member = islands[self._ticket % len(islands)]
             self._ticket += 1
-            self._pending = _Pending(member, tokens, final=final_model is not None)
+            self._pending = _Pending(member, tokens, is_final)
             member.send(Evaluate(self._ticket, final_model))

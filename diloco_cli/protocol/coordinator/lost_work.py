@@ -31,10 +31,12 @@ class _Span:
     @property
     def lost_share(self) -> float:
         lost = self.lost_to_faults + sum(self.missed.values())
-        return lost and lost / (lost + self.kept)
+        return lost / (lost + self.kept) if lost else 0.0
 
 
 class LostWork:
+    """Adds up kept and lost tokens over spans of several cycles, and judges each span at its end."""
+
     def __init__(
         self, settings: ProtocolSettings, membership: Membership, pacing: Pacing, actions: ActionQueue
     ) -> None:
@@ -55,44 +57,56 @@ class LostWork:
             self._span.lost_to_faults += unmerged
 
     def merged(self, fragment: int, members: list[Member], now: float) -> None:
+        """Counts a round that has merged the `members`, and ends the span if it is long enough."""
         kept, missed = self._ledger.settle(fragment, [member.name for member in members])
-        span = self._span = self._span or _Span(now)
-        span.kept, span.rounds = span.kept + kept, span.rounds + 1
+        if self._span is None:
+            self._span = _Span(now)
+        span = self._span
+        span.kept += kept
+        span.rounds += 1
         for island, tokens in missed.items():
             span.missed[island] += tokens
-        if span.rounds < _SPAN_CYCLES * self._method.fragments or now < span.began + _SPAN_SECONDS:
-            return
-        self._span = _Span(now)
+
+        if span.rounds >= _SPAN_CYCLES * self._method.fragments and now >= span.began + _SPAN_SECONDS:
+            self._span = _Span(now)
+            self._warn_if_wasteful(span, now)
+
+    def _warn_if_wasteful(self, span: _Span, now: float) -> None:
         if span.lost_share > _TOLERATED_SHARE and now >= self._last_warning + _REPEAT_SECONDS:
             self._last_warning = now
             message = f"{span.lost_share:.0%} of recent training did not reach the global model: {self._cause(span)}"
             self._actions.record("warning", message=message, lost_share=span.lost_share)
 
     def _cause(self, span: _Span) -> str:
+        """Returns the main reason for which the span's work was lost, with a remedy."""
         late = [member for member in self._membership.training if span.missed[member.name]]
         if not late or span.lost_to_faults > sum(span.missed.values()):
             return "islands are being lost with their unmerged steps. A lower method.period loses less with each"
-        worst = max(late, key=lambda member: span.missed[member.name])
+        return self._why_late(max(late, key=lambda member: span.missed[member.name]))
+
+    def _why_late(self, member: Member) -> str:
+        """Returns why an island misses rounds, with a remedy."""
         method = self._method
-        pacing = self._pacing
-        link = worst.link
-        step = pacing.step_seconds
-        round_seconds = link.answer + pacing.sync_time.value
-        if worst.excluded:
-            return f"{worst.name} straggles, and rounds do not wait for it. Use failure.stragglers.action=report"
+        step_seconds = self._pacing.step_seconds
+        if member.excluded:
+            return f"{member.name} straggles, and rounds do not wait for it. Use failure.stragglers.action=report"
         if method.grace == 0:
             return "with method.grace=0, a round waits for nobody beyond its quorum. Raise method.grace"
-        needed = period_for(method, link)
-        if needed > pacing.period_seconds and not pacing.follows(worst):
+
+        needed_seconds = period_for(method, member.link)
+        if needed_seconds > self._pacing.period_seconds and not self._pacing.follows(member):
             remedy = "Compress more, or raise method.period" if method.follows_links else "Use method.overlap=auto"
-            return f"the link of {worst.name} needs a period of {needed / step:.0f} steps. {remedy}"
-        if not (method.follows_links or method.is_synchronous) and round_seconds > (method.overlap_steps - 1) * step:
+            return f"the link of {member.name} needs a period of {needed_seconds / step_seconds:.0f} steps. {remedy}"
+
+        round_seconds = member.link.answer + self._pacing.sync_time.value
+        is_overlap_a_limit = not (method.follows_links or method.is_synchronous)
+        if is_overlap_a_limit and round_seconds > (method.overlap_steps - 1) * step_seconds:
             return (
-                f"the link of {worst.name} and the merge take {round_seconds:.2g} s of the "
-                f"{method.overlap_steps * step:.2g} s that method.overlap={method.overlap} allows. "
+                f"the link of {member.name} and the merge take {round_seconds:.2g} s of the "
+                f"{method.overlap_steps * step_seconds:.2g} s that method.overlap={method.overlap} allows. "
                 "Use method.overlap=auto"
             )
         return (
-            f"{worst.name} misses the most rounds, because its steps are slow or uneven. "
+            f"{member.name} misses the most rounds, because its steps are slow or uneven. "
             f"Raise failure.quorum to {len(self._membership.training)} to make rounds wait for every island"
         )

@@ -19,11 +19,11 @@ class Member:
     hello: Hello
     connection: int
     actions: ActionQueue
-    admitted: float
-    heard: float
-    progressed: float
+    admitted: float  # when its `Hello` was accepted
+    heard: float  # when it last sent anything
+    progressed: float  # when it last sent anything other than a heartbeat
     step: int
-    first_step: int = 0  # at which it entered a run that was under way
+    first_step: int = 0  # the step at which it entered a run that was under way
     training: bool = False  # False while it is brought up to date, or stands by
     standing_by: bool = False
     paused: bool = False
@@ -40,7 +40,7 @@ class Member:
 
     @property
     def rank(self) -> tuple[int, str]:
-        """Sorts island-2 before island-10."""
+        """The key by which islands are ordered. It sorts island-2 before island-10."""
         return len(self.name), self.name
 
     @property
@@ -53,12 +53,13 @@ class Member:
         self.actions.append(Send(self.connection, message))
 
     def next_transfer(self) -> int:
+        """Returns a new number for a payload that goes to this island."""
         self._transfers += 1
         return self._transfers
 
 
 def disagreement(ours: dict[str, str], theirs: dict[str, str]) -> str | None:
-    """Between the shared settings of the coordinator and of another process."""
+    """Describes the first shared setting on which another process differs from the coordinator, if there is one."""
     for key in sorted(ours.keys() | theirs.keys()):
         if ours.get(key) != theirs.get(key):
             return f"it has {key}={theirs.get(key)}, but the run has {key}={ours.get(key)}"
@@ -76,6 +77,7 @@ class Monitored(Protocol):
 
 
 def why_overdue(failure: Failure, peer: Monitored, now: float) -> str | None:
+    """Returns the reason to give up on an island or shard, or None if it has met its deadlines."""
     if now >= peer.heard + failure.heartbeat_seconds:
         return f"silent for {failure.heartbeat_seconds:g} s"
     if now >= peer.progressed + failure.progress_seconds:
@@ -84,6 +86,7 @@ def why_overdue(failure: Failure, peer: Monitored, now: float) -> str | None:
 
 
 def earliest_deadline(failure: Failure, peers: Collection[Monitored]) -> float:
+    """Returns the time at which the first of the peers becomes overdue, unless it is heard from before then."""
     return min(
         min((peer.heard for peer in peers), default=math.inf) + failure.heartbeat_seconds,
         min((peer.progressed for peer in peers), default=math.inf) + failure.progress_seconds,
@@ -91,30 +94,33 @@ def earliest_deadline(failure: Failure, peers: Collection[Monitored]) -> float:
 
 
 class Membership:
+    """The islands that are connected, those among them that train, and those that have yet to connect."""
+
     def __init__(self, settings: ProtocolSettings, state: CoordinatorState, now: float) -> None:
         self._settings = settings
         self._startup_deadline = now + settings.queue_seconds + settings.failure.startup_seconds
-        self._newest: dict[str, tuple[int, int]] = {}
-        self.awaited = set(settings.islands)
+        self._newest: dict[str, tuple[int, int]] = {}  # by island: the last incarnation and attempt that was admitted
+        self.awaited = set(settings.islands)  # those that have yet to connect for the first time
         self.members: dict[int, Member] = {}  # by connection
         self.training: list[Member] = []  # in merge order
         self.demoted: set[str] = set()  # stragglers, which get an active slot only if no other island wants it
-        self.steps = dict(state.steps)  # the last of each island, over all its incarnations
+        self.steps = dict(state.steps)  # each island's last step, over all its incarnations
 
     @property
     def in_step(self) -> list[Member]:
-        """Those that rounds wait for. Where the others are no quorum, nobody is excluded."""
-        others = [member for member in self.training if not member.excluded]
-        return others if len(others) >= self._settings.failure.quorum else self.training
+        """The islands that rounds wait for. Stragglers are left out, unless the rest would be no quorum."""
+        included = [member for member in self.training if not member.excluded]
+        return included if len(included) >= self._settings.failure.quorum else self.training
 
     def named(self, name: str) -> Member | None:
         return next((member for member in self.members.values() if member.name == name), None)
 
     def is_stale(self, hello: Hello) -> bool:
+        """Returns whether the island has already been admitted on this connection or on a later one."""
         return (hello.incarnation, hello.attempt) <= self._newest.get(hello.island, (-1, -1))
 
     def objection(self, hello: Hello) -> str | None:
-        """Why this island cannot be part of the run."""
+        """Returns why this island cannot be part of the run, or None if it can."""
         conflict = version_conflict(hello.protocol, PROTOCOL_VERSION)
         if conflict:
             return conflict
@@ -126,20 +132,20 @@ class Membership:
         return None
 
     def admit(self, member: Member) -> None:
-        hello = member.hello
-        self._newest[member.name] = hello.incarnation, hello.attempt
+        self._newest[member.name] = member.hello.incarnation, member.hello.attempt
         self.awaited.discard(member.name)
         self.members[member.connection] = member
 
     def start(self, member: Member) -> None:
+        """Adds a member to the islands that train."""
         member.training = True
         if member.hello.tokens:  # it has trained on since the checkpoint that this syncer began with
             self.steps[member.name] = member.step
-        self.training = sorted([*self.training, member], key=lambda each: each.rank)
+        self.training = sorted([*self.training, member], key=lambda island: island.rank)
 
     def leave(self, member: Member) -> None:
         del self.members[member.connection]
-        self.training = [each for each in self.training if each is not member]
+        self.training = [island for island in self.training if island is not member]
 
     def stepped(self, member: Member, step: int) -> None:
         member.step = step
@@ -151,12 +157,13 @@ class Membership:
         return member.batch_size * self._settings.seq_len
 
     def never_started(self, now: float) -> list[str]:
-        """Stops waiting for the islands that missed the start-up deadline, and names them."""
+        """Stops waiting for the islands that have missed the start-up deadline, and returns their names."""
         late = sorted(self.awaited) if now >= self._startup_deadline else []
         self.awaited.difference_update(late)
         return late
 
     def overdue(self, now: float) -> Iterator[tuple[Member, str]]:
+        """Yields each member that has missed a deadline, with the reason. The caller may remove it meanwhile."""
         for member in list(self.members.values()):
             reason = why_overdue(self._settings.failure, member, now)
             if reason:
@@ -164,5 +171,5 @@ class Membership:
 
     @property
     def deadline(self) -> float:
-        of_members = earliest_deadline(self._settings.failure, self.members.values())
-        return min(self._startup_deadline if self.awaited else math.inf, of_members)
+        startup_deadline = self._startup_deadline if self.awaited else math.inf
+        return min(startup_deadline, earliest_deadline(self._settings.failure, self.members.values()))

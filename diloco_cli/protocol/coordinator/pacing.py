@@ -14,35 +14,46 @@ from diloco_cli.protocol.settings import ProtocolSettings
 # Islands reach their step boundaries up to one step apart. The rest is room for jitter.
 MAX_GRACE_STEPS = 1.5
 _NOTABLE_CHANGE = 1.5  # the factor by which a schedule has to change before it is recorded again
+_AVERAGED_SAMPLES = 20
+_KEPT_DELAYS = 12
 
 
 @dataclass
 class Average:
-    """A moving average over about 20 samples, and zero before the first."""
+    """A moving average over roughly the last `_AVERAGED_SAMPLES` samples. It is zero before the first."""
 
     value: float = 0.0
     _samples: int = 0
 
     def add(self, sample: float) -> None:
         self._samples += 1
-        self.value += (sample - self.value) / min(self._samples, 20)
+        self.value += (sample - self.value) / min(self._samples, _AVERAGED_SAMPLES)
 
 
 @dataclass
 class _IslandPace:
+    """How quickly one island steps, and answers requests."""
+
     step_seconds: Average = field(default_factory=Average)
-    delays: deque[float] = field(default_factory=lambda: deque(maxlen=12))
-    last_round: int = -1  # that it has answered, in time or not
-    last_answer: float = -math.inf
+    delays: deque[float] = field(default_factory=lambda: deque(maxlen=_KEPT_DELAYS))  # from a request to its answer
+    last_round: int = -1  # the last that it has answered, in time or not
+    last_answer: float = -math.inf  # when that answer arrived
 
     @property
     def answer_seconds(self) -> float:
-        """A request can take a whole step, or longer on a slow link. The worst delay counts as an outlier."""
-        return max([self.step_seconds.value, *sorted(self.delays)[-2:-1]])
+        """How long the island may take to answer a request: a whole step, or longer on a slow link."""
+        if len(self.delays) < 2:
+            return self.step_seconds.value
+        second_worst_delay = sorted(self.delays)[-2]  # the worst counts as an outlier
+        return max(self.step_seconds.value, second_worst_delay)
 
 
 class Pacing:
-    """Rounds follow the step time of the K-th fastest island, not its steps, so its death leaves no gap."""
+    """Times the rounds for a fixed overlap.
+
+    Rounds follow the step time of the K-th fastest island, where K is the quorum. They do not follow that island's
+    actual steps, so its death leaves no gap.
+    """
 
     def __init__(self, settings: ProtocolSettings, membership: Membership, actions: ActionQueue) -> None:
         self._settings = settings
@@ -52,9 +63,9 @@ class Pacing:
         self._quorum = settings.failure.quorum
         self._timings: dict[Member, _IslandPace] = {}
         self._last_opening: float | None = None
-        self.step_seconds = 0.0
-        self.quorum_wait = Average()
-        self.sync_time = Average()
+        self.step_seconds = 0.0  # the step time that rounds follow; zero until one is measured
+        self.quorum_wait = Average()  # from a round's opening to its quorum
+        self.sync_time = Average()  # from a round's closing to its update
 
     def join(self, member: Member, now: float) -> None:
         self._timings[member] = _IslandPace()
@@ -68,20 +79,25 @@ class Pacing:
         self._timings[member].step_seconds.add(seconds)
 
     def answered(self, member: Member, round: int, asked: float, now: float) -> None:
+        """Notes how long an island took to answer the request that it was sent at the time `asked`."""
         timing = self._timings[member]
         timing.delays.append(now - asked)
         timing.last_round = round
         timing.last_answer = now
 
     def expected(self, member: Member, round: int, asked: float) -> float:
-        """Until when the grace window is put off for this island's answer."""
+        """Returns the time until which the grace window is put off for an island's answer.
+
+        With a fixed overlap, it is never put off.
+        """
         return -math.inf
 
     def update(self) -> None:
+        """Works out the schedule again from the latest measurements."""
         self.step_seconds = self._kth_smallest([timing.step_seconds.value for timing in self._timings.values()])
 
     def follows(self, member: Member) -> bool:
-        """Whether rounds adapt to this island's link."""
+        """Returns whether rounds adapt to this island's link."""
         return False
 
     @property
@@ -94,7 +110,7 @@ class Pacing:
 
     @property
     def longest_overlap_steps(self) -> int:
-        """Of any island that rounds follow."""
+        """The longest overlap of any island that rounds follow."""
         return self.overlap_steps
 
     @property
@@ -104,49 +120,63 @@ class Pacing:
 
     @property
     def interval(self) -> float:
+        """The seconds from the opening of one round to that of the next."""
         return self.period_seconds / self._method.fragments
 
     @property
     def next_opening(self) -> float:
-        return self._last_opening + self.interval if self._last_opening is not None and self.interval else math.inf
+        """When the next round is to open. That is never, until an island has joined and a step has been timed."""
+        if self._last_opening is None or not self.interval:
+            return math.inf
+        return self._last_opening + self.interval
 
     def opened(self, now: float) -> None:
-        """A late round stretches the period: those after it do not hurry to catch up."""
+        """Notes that a round has opened.
+
+        A late round stretches the period: those after it make up at most half an interval, and do not hurry to catch
+        up.
+        """
         self._last_opening = min(now, max(self.next_opening, now - self.interval / 2))
 
     def grace(self) -> float:
-        spare = self.overlap_steps * self.step_seconds - self.quorum_wait.value - self.sync_time.value
-        return min(max(0, (self._method.grace or 0) * spare), MAX_GRACE_STEPS * self.step_seconds)
+        """Returns the seconds for which a round that has its quorum waits for more islands."""
+        spare_seconds = self.overlap_steps * self.step_seconds - self.quorum_wait.value - self.sync_time.value
+        grace_seconds = max(0, (self._method.grace or 0) * spare_seconds)
+        return min(grace_seconds, MAX_GRACE_STEPS * self.step_seconds)
 
     def leads(self) -> dict[Member, float]:
-        """How long before a round opens each island must be asked, to answer along with the quickest K."""
-        step = self.step_seconds
-        needs = {member: self._delay_of(member) for member in self._timings}
-        in_time = self._kth_smallest(list(needs.values())) + step / 4
+        """Returns how long before a round opens each island must be asked, to answer along with the quickest K."""
+        delays = {member: self._delay_of(member) for member in self._timings}
+        tolerated_delay = self._kth_smallest(list(delays.values())) + self.step_seconds / 4
         # With an overlap under two steps, the grace window cannot span everyone's next boundary.
-        head_start = step if self._method.overlap_steps < 2 else 0
+        head_start = self.step_seconds if self._method.overlap_steps < 2 else 0
         # Steps taken after an early answer are overwritten, so at least half a period is always kept.
-        longest = self.period_seconds / 2
-        return {member: min(max(0, need - in_time) + head_start, longest) for member, need in needs.items()}
+        longest_lead = self.period_seconds / 2
+        return {
+            member: min(max(0, delay - tolerated_delay) + head_start, longest_lead) for member, delay in delays.items()
+        }
 
     def _delay_of(self, member: Member) -> float:
+        """Returns how long an island is expected to take from a request to its answer."""
         return self._timings[member].answer_seconds
 
-    def _kth_smallest(self, seconds: list[float]) -> float:
-        measured = sorted(each for each in seconds if each)[: self._quorum]
-        return measured[-1] if measured else 0.0
+    def _kth_smallest(self, durations: list[float]) -> float:
+        """Returns the K-th smallest duration, or the largest if there are fewer. A zero is unmeasured, and left out."""
+        smallest = sorted(seconds for seconds in durations if seconds)[: self._quorum]
+        return smallest[-1] if smallest else 0.0
 
 
 class LinkPacing(Pacing):
-    """Under `method.overlap=auto`: the overlap, the grace window and the period also follow the measured links."""
+    """Times the rounds under `method.overlap=auto`, where overlap, grace window and period follow the links too."""
 
     _schedule = LinkSchedule(0, 0, 0, 0, 0)
-    _recorded = 0.0, 0.0
+    _recorded = 0.0, 0.0  # the overlap and the period in the last `schedule` event, in steps
 
     def update(self) -> None:
         super().update()
         # Standbys and joiners count too: they could never catch up with updates that their links cannot carry.
-        links = [each.link for each in self._membership.members.values() if each.link.round_trip and not each.excluded]
+        members = self._membership.members.values()
+        links = [member.link for member in members if member.link.round_trip and not member.excluded]
         self._schedule = LinkSchedule.of(self._method, self._settings.failure, self.step_seconds, links)
 
     def follows(self, member: Member) -> bool:
@@ -158,9 +188,11 @@ class LinkPacing(Pacing):
 
     @property
     def overlap_steps(self) -> int:
-        """A merge that is slower than the schedule must not open ever more rounds."""
-        waiting = self._schedule.quorum_link + self._method.overlap_steps * self._schedule.spread
-        return self._in_steps(waiting + min(self.sync_time.value, self.interval))
+        """The steps that a round takes on the quorum's links, from its requests to the end of its merge."""
+        waiting_seconds = self._schedule.quorum_link + self._method.overlap_steps * self._schedule.spread
+        # The cap keeps a merge that is slower than the schedule from opening ever more rounds.
+        merge_seconds = min(self.sync_time.value, self.interval)
+        return self._in_steps(waiting_seconds + merge_seconds)
 
     @property
     def answer_seconds(self) -> float:
@@ -179,32 +211,44 @@ class LinkPacing(Pacing):
         return min((self._method.grace or 0) * self._method.overlap_steps, MAX_GRACE_STEPS) * self._schedule.spread
 
     def expected(self, member: Member, round: int, asked: float) -> float:
-        """Its link needs time, and more while it works through earlier answers. The period stretches by that."""
+        """Returns the earliest time at which an island's link can deliver its answer, if the round waits for that.
+
+        The link needs time, and more while it works through earlier answers. The period stretches by that much.
+        """
         timing = self._timings[member]
-        link = member.link
-        if not (self._method.grace and self.follows(member)) or timing.last_round > round:
+        is_waited_for = self._method.grace and self.follows(member)
+        has_skipped_the_round = timing.last_round > round
+        if not is_waited_for or has_skipped_the_round:
             return -math.inf
-        return max(asked + link.answer, timing.last_answer + link.upload)
+        return max(asked + member.link.answer, timing.last_answer + member.link.upload)
 
     def _delay_of(self, member: Member) -> float:
-        """A link's own times show a change sooner than late answers do."""
+        """Returns an island's expected delay, counting its link's times too.
+
+        Those show a change sooner than late answers do.
+        """
         return max(super()._delay_of(member), member.link.answer + self._timings[member].step_seconds.value)
 
     def _in_steps(self, seconds: float) -> int:
         return round(seconds / self.step_seconds) if self.step_seconds else 0
 
     def _record_change(self) -> None:
-        steps = self.longest_overlap_steps, self.period_seconds / self.step_seconds
-        if all(
-            old / _NOTABLE_CHANGE < new < old * _NOTABLE_CHANGE for old, new in zip(self._recorded, steps, strict=True)
-        ):
+        """Records the schedule, if its overlap or its period has changed notably since it was last recorded."""
+        overlap = self.longest_overlap_steps
+        period = self.period_seconds / self.step_seconds
+        recorded_overlap, recorded_period = self._recorded
+        if _is_similar(recorded_overlap, overlap) and _is_similar(recorded_period, period):
             return
-        self._recorded = steps
+        self._recorded = overlap, period
         self._actions.record(
             "schedule",
-            overlap=steps[0],
-            period=round(steps[1]),
+            overlap=overlap,
+            period=round(period),
             grace_seconds=self.grace(),
             rounds_in_flight=self._settings.rounds_within(self.overlap_steps),
             links={member.name: asdict(member.link) for member in self._membership.members.values()},
         )
+
+
+def _is_similar(old: float, new: float) -> bool:
+    return old / _NOTABLE_CHANGE < new < old * _NOTABLE_CHANGE

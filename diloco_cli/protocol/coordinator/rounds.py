@@ -21,32 +21,52 @@ from diloco_cli.protocol.messages import Contribution, Request, Revision, Update
 from diloco_cli.protocol.settings import ProtocolSettings
 from diloco_cli.protocol.shard.messages import MergeRound, MergeSums, RowsMerged
 
+_NEVER = math.inf, ""  # the closing time and the reason of a round that cannot close yet
+_SPARE_STEPS = 2  # beyond the overlap, that have to be left of the budget for a round to open
+
 
 def merge_weights(contributions: list[Contribution]) -> tuple[float, ...]:
-    """Trained tokens times those per step, so that larger batches count for more. They add up to one."""
-    weights = [(each.tokens - each.untrained_tokens) ** 2 / each.steps for each in contributions]
+    """Returns a weight for each contribution. They add up to one.
+
+    Each is in proportion to the trained tokens times the trained tokens per step, so larger batches count for more.
+    """
+    weights = []
+    for contribution in contributions:
+        trained_tokens = contribution.tokens - contribution.untrained_tokens
+        weights.append(trained_tokens**2 / contribution.steps)
     total = sum(weights)
     return tuple(weight / total for weight in weights)
 
 
 def _merge_figures(sums: MergeSums) -> dict[str, float]:
-    """For a round's event. The agreement is 1 if n contributions are parallel, and about 1 / sqrt(n) if unrelated."""
-    agreement = sums.agreeing_length / sums.parallel_length if sums.parallel_length else 1.0
-    drift = {"router_drift": math.sqrt(sums.router_spread / sums.router_squares)} if sums.router_squares else {}
-    return {"gradient_norm": math.sqrt(sums.gradient_squares), "agreement": agreement, **drift}
+    """Returns the statistics in a round's event.
+
+    The agreement is 1 if n contributions are parallel, and about 1 / sqrt(n) if they are unrelated.
+    """
+    figures = {
+        "gradient_norm": math.sqrt(sums.gradient_squares),
+        "agreement": sums.agreeing_length / sums.parallel_length if sums.parallel_length else 1.0,
+    }
+    if sums.router_squares:
+        figures["router_drift"] = math.sqrt(sums.router_spread / sums.router_squares)
+    return figures
 
 
 @dataclass
 class OpenRound:
-    opened: float | None = None
-    grace: float = 0.0
-    asked: dict[Member, float] = field(default_factory=dict)
+    """A round that still takes contributions. Slow islands are asked, and may answer, before it has opened."""
+
+    opened: float | None = None  # when it opened
+    grace: float = 0.0  # the length of its grace window, in seconds
+    asked: dict[Member, float] = field(default_factory=dict)  # when each island was sent its request
     answers: dict[Member, Contribution] = field(default_factory=dict)
-    arrivals: dict[Member, float] = field(default_factory=dict)
+    arrivals: dict[Member, float] = field(default_factory=dict)  # when each answer arrived
 
 
 @dataclass(frozen=True)
 class _Closed:
+    """The round that the shards are merging."""
+
     time: float
     reason: str
     merged: dict[Member, Contribution]
@@ -56,6 +76,8 @@ class _Closed:
 
 @dataclass
 class Rounds:
+    """Takes each round from its opening to its update."""
+
     _settings: ProtocolSettings
     _epoch: int
     _membership: Membership
@@ -67,14 +89,15 @@ class Rounds:
 
     def __post_init__(self) -> None:
         self._rounds: defaultdict[int, OpenRound] = defaultdict(OpenRound)
-        self._asked_late: dict[int, dict[Member, float]] = {}  # by fragment, to time answers that missed
+        # By fragment: when the islands that missed its last round were asked, so that their late answers can be timed.
+        self._asked_late: dict[int, dict[Member, float]] = {}
         self._merging: _Closed | None = None
-        self._opened = 0
-        self._final_streak = 0
-        pacing = LinkPacing if self._settings.method.follows_links else Pacing
-        self.pacing = pacing(self._settings, self._membership, self._actions)
-        self.gather_seconds = self._settings.failure.gather_seconds  # that the first round waits for more islands
-        self.completed = 0
+        self._opened = 0  # the number of the next round to open
+        self._final_streak = 0  # rounds in a row in which every answer came after its island's last step
+        pacing_class = LinkPacing if self._settings.method.follows_links else Pacing
+        self.pacing = pacing_class(self._settings, self._membership, self._actions)
+        self.gather_seconds = self._settings.failure.gather_seconds  # how long the first round waits for more islands
+        self.completed = 0  # the number of the first round that is not over
         self.settled = False  # the global model has all of the budget, and will not change again
         self.deadline = math.inf
 
@@ -85,11 +108,12 @@ class Rounds:
 
     @property
     def idle(self) -> bool:
+        """Whether no merge is under way."""
         return self._merging is None
 
     @property
     def draining(self) -> bool:
-        """Whether every sequence is stepped on. That stops being so if an island is lost with unmerged steps."""
+        """Whether every sequence has been stepped on. This turns false again if an island's unmerged steps are lost."""
         return not self._ledger.remaining
 
     @property
@@ -97,12 +121,15 @@ class Rounds:
         return self._merging is not None and self._merging.has_final_answer
 
     def begin(self, first_round: int) -> None:
-        self.completed = self._opened = first_round
+        self.completed = first_round
+        self._opened = first_round
 
     def first_step(self, member: Member, is_late: bool) -> int:
+        """Returns the step from which an island counts on: the last that any of its incarnations has reported."""
         return self._membership.steps.get(member.name, 0)
 
     def usage(self, members: Collection[Member]) -> dict[Member, Usage]:
+        """Returns the `Usage` to send to each of the `members`."""
         tokens = self._ledger.tokens
         per_step = sum(map(self._membership.tokens_per_step, self._membership.training))
         return {member: Usage(member.step, tokens, per_step) for member in members}
@@ -111,31 +138,39 @@ class Rounds:
         return self.usage([member])[member]
 
     def leave(self, member: Member) -> None:
-        self._final_streak = 0  # it may come back with steps that the last rounds lacked
+        self._final_streak = 0  # the island may come back with steps that the last rounds lacked
         self.pacing.leave(member)
         for round in self._rounds.values():
             for by_member in (round.asked, round.answers, round.arrivals):
                 by_member.pop(member, None)
 
     def accept(self, member: Member, contribution: Contribution, now: float) -> None:
+        """Adds a contribution to its round, unless it is late, too early, repeated or computed from other bits."""
         number = contribution.round
-        fragment = self._settings.fragment(contribution.round)
         if number < self.closed:
-            asked = self._asked_late.get(fragment, {}).pop(member, None)
-            if asked is not None:
-                self.pacing.answered(member, number, asked, now)
+            self._time_late_answer(member, number, now)
             return
-        if number >= self.completed + self._settings.method.fragments or member in self._rounds[number].answers:
+        if number >= self.completed + self._settings.method.fragments:
+            return
+        round = self._rounds[number]
+        if member in round.answers:
             return
         if contribution.steps and contribution.base != self._base(number):
             return
-        round = self._rounds[number]
+
         round.answers[member] = contribution
         round.arrivals[member] = now
         if member in round.asked:
             self.pacing.answered(member, number, round.asked[member], now)
 
+    def _time_late_answer(self, member: Member, number: int, now: float) -> None:
+        fragment = self._settings.fragment(number)
+        asked = self._asked_late.get(fragment, {}).pop(member, None)
+        if asked is not None:
+            self.pacing.answered(member, number, asked, now)
+
     def advance(self, now: float) -> None:
+        """Opens rounds, sends requests and closes rounds as far as they are due, and sets `deadline`."""
         self.pacing.update()
         while not self._settle():
             scheduled = self._schedule(now)
@@ -156,57 +191,77 @@ class Rounds:
         return self.settled
 
     def publish(self, results: list[RowsMerged], now: float, save: str | None) -> list[Member]:
-        """Sends the update to everyone, and returns the islands that were merged."""
+        """Ends the round that the shards have merged, sends its update, and returns the islands that were merged.
+
+        `save` names the snapshot that the islands are to take once they have applied the update.
+        """
         assert self._merging is not None, "a merge that nobody asked for"
         closed = self._merging
         number = self.completed
-        base = self._base(self.completed)
-        fragment = self._settings.fragment(number)
-        revision = Revision(Version(self._epoch, number), sum(each.checksum for each in results) % CHECKSUM_MODULUS)
-        contributions = list(closed.merged.values())
+        base = self._base(number)
+        checksum = sum(result.checksum for result in results) % CHECKSUM_MODULUS
+        revision = Revision(Version(self._epoch, number), checksum)
         for member, contribution in closed.merged.items():
             self._ledger.merged(member, contribution)
-        self._actions.tape(  # before anyone is sent the result
+
+        # The round goes on the tape before anyone is sent its result.
+        self._actions.tape(
             "round",
-            fragment=fragment,
+            fragment=self._settings.fragment(number),
             base=base.version,
             stamp=revision,
-            parts=[(member.name, each.origin) for member, each in closed.merged.items()],
+            parts=[(member.name, contribution.origin) for member, contribution in closed.merged.items()],
             weights=closed.weights,
             tokens=self._ledger.tokens,
         )
-        followers = self._replication.replace(fragment, revision)
-        done = self._ledger.take_news()
-        for member, usage in self.usage(self._membership.members.values()).items():
-            if member in followers:
-                update = Update(number, base, usage, save, revision, member in closed.merged, done=done)
-                self._shards.send(member, update)
-            else:
-                member.send(Update(number, base, usage, save))
+        self._send_update(closed, base, revision, save)
         self.pacing.sync_time.add(now - closed.time)
-        self._actions.record(
-            "round",
-            round=number,
-            fragment=fragment,
-            islands=[member.name for member in closed.merged],
-            weights=closed.weights,
-            steps=[each.steps for each in contributions],
-            kept_seconds=[each.seconds / self._settings.method.fragments for each in contributions],
-            reason=closed.reason,
-            merge_seconds=now - closed.time,
-            checksum=revision.checksum,
-            **_merge_figures(sum((each.sums for each in results), MergeSums())),
-        )
+        self._record(closed, revision, results, now)
+
         self._merging = None
         self.completed += 1
         return list(closed.merged)
 
+    def _send_update(self, closed: _Closed, base: Revision, revision: Revision, save: str | None) -> None:
+        """Sends the update to the islands that hold its base, and only tells the others that the round is over."""
+        number = revision.version.round
+        followers = self._replication.replace(self._settings.fragment(number), revision)
+        done = self._ledger.take_news()
+        for member, usage in self.usage(self._membership.members.values()).items():
+            if member in followers:
+                update = Update(number, base, usage, save, revision, merged=member in closed.merged, done=done)
+                self._shards.send(member, update)
+            else:
+                member.send(Update(number, base, usage, save))
+
+    def _record(self, closed: _Closed, revision: Revision, results: list[RowsMerged], now: float) -> None:
+        number = revision.version.round
+        contributions = closed.merged.values()
+        sums = sum((result.sums for result in results), MergeSums())
+        self._actions.record(
+            "round",
+            round=number,
+            fragment=self._settings.fragment(number),
+            islands=[member.name for member in closed.merged],
+            weights=closed.weights,
+            steps=[contribution.steps for contribution in contributions],
+            kept_seconds=[contribution.seconds / self._settings.method.fragments for contribution in contributions],
+            reason=closed.reason,
+            merge_seconds=now - closed.time,
+            checksum=revision.checksum,
+            **_merge_figures(sums),
+        )
+
     def _base(self, number: int) -> Revision:
+        """Returns the current revision of the fragment that round `number` merges."""
         return self._replication.fragments[self._settings.fragment(number)]
 
     def _is_too_near_the_budget(self) -> bool:
-        """An update that lands after the last step would overwrite steps that no later round can bring back."""
-        steps_needed = self.pacing.longest_overlap_steps + 2
+        """Returns whether so little data is left that no more rounds should open before the final cycle.
+
+        An update that lands after the last step would overwrite steps that no later round can bring back.
+        """
+        steps_needed = self.pacing.longest_overlap_steps + _SPARE_STEPS
         islands = self._membership.training
         if self._ledger.remaining > steps_needed * sum(member.batch_size for member in islands):
             return False
@@ -214,85 +269,115 @@ class Rounds:
         return not any(member.paused and self._ledger.leased_to(member) for member in islands)
 
     def _schedule(self, now: float) -> float:
+        """Opens the rounds and sends the requests that are due, and returns when the next of either is."""
         return min(self._open(now), self._ask(now))
 
     def _open(self, now: float) -> float:
         """Opens the rounds that are due, and returns when the next one is."""
         while self._opened < self.completed + self._settings.rounds_within(self.pacing.overlap_steps):
             if self.draining:
-                if self._opened - self.closed >= self._settings.method.fragments - self._final_streak:
+                # The final cycle does not wait for the schedule, and opens only the rounds that it still needs.
+                needed_rounds = self._settings.method.fragments - self._final_streak
+                if self._opened - self.closed >= needed_rounds:
                     break
             elif self._is_too_near_the_budget():
                 break
             elif self.pacing.next_opening > now:
                 return self.pacing.next_opening
             round = self._rounds[self._opened]
-            round.opened, round.grace = now, self.pacing.grace()
+            round.opened = now
+            round.grace = self.pacing.grace()
             self.pacing.opened(now)
             self._opened += 1
         return math.inf
 
     def _ask(self, now: float) -> float:
         """Sends the requests that are due, and returns when the next one is."""
-        next_time = math.inf
-        opening = math.inf if self.draining or self._is_too_near_the_budget() else max(now, self.pacing.next_opening)
+        is_schedule_over = self.draining or self._is_too_near_the_budget()
+        next_opening = math.inf if is_schedule_over else max(now, self.pacing.next_opening)
+        next_request = math.inf
         for member, lead in self.pacing.leads().items():
-            for number in range(self.closed, self.completed + self._settings.method.fragments):
-                ahead = number - self._opened
-                if ahead >= 0:
-                    time = opening + ahead * self.pacing.interval - lead if lead else math.inf
-                    if time > now:
-                        next_time = min(next_time, time)
-                        break
-                if member not in self._rounds[number].asked:
-                    self._rounds[number].asked[member] = now
-                    member.send(Request(number, self._base(number)))
+            next_request = min(next_request, self._ask_island(member, lead, next_opening, now))
         # While a round is overdue the schedule stands still, and only an event can move it.
-        return next_time if opening > now else math.inf
+        return next_request if next_opening > now else math.inf
+
+    def _ask_island(self, member: Member, lead: float, next_opening: float, now: float) -> float:
+        """Asks an island for the open rounds, and for those that will open within `lead` seconds.
+
+        Returns the time at which the island next has to be asked ahead of an opening.
+        """
+        for number in range(self.closed, self.completed + self._settings.method.fragments):
+            if number >= self._opened:
+                if not lead:
+                    return math.inf
+                opening = next_opening + (number - self._opened) * self.pacing.interval
+                if opening - lead > now:
+                    return opening - lead
+            round = self._rounds[number]
+            if member not in round.asked:
+                round.asked[member] = now
+                member.send(Request(number, self._base(number)))
+        return math.inf
 
     def _closing_time(self) -> tuple[float, str]:
-        """When the oldest open round can close, given the answers so far, and why."""
-        never = math.inf, ""
+        """Returns when the oldest open round can close, given the answers so far, and the reason."""
         round = self._rounds[self.closed]
-        live = len(self._membership.training)
+        islands = len(self._membership.training)
         quorum = 1 if self.draining else self._settings.failure.quorum
-        if not self.idle or live < quorum or round.opened is None:
-            return never
-        if len(round.answers) == live:
+        if not self.idle or islands < quorum or round.opened is None:
+            return _NEVER
+        if len(round.answers) == islands:
             return -math.inf, "every island answered"
-        if not self.draining and all(member in round.answers for member in self._membership.in_step):
+        if self.draining:
+            return _NEVER
+
+        awaited = [member for member in self._membership.in_step if member not in round.answers]
+        if not awaited:
             return -math.inf, "every island but the stragglers answered"
-        if self.draining or len(round.answers) < quorum:
-            return never
-        awaited = (each for each in self._membership.in_step if each in round.asked and each not in round.answers)
-        expected = (self.pacing.expected(each, self.closed, round.asked[each]) for each in awaited)
-        return max([self._quorum_time(round), *expected]) + round.grace, "the grace window ended"
+        if len(round.answers) < quorum:
+            return _NEVER
+
+        grace_begins = self._quorum_time(round)
+        for member in awaited:
+            if member in round.asked:
+                grace_begins = max(grace_begins, self.pacing.expected(member, self.closed, round.asked[member]))
+        return grace_begins + round.grace, "the grace window ended"
 
     def _quorum_time(self, round: OpenRound) -> float:
-        """An island that was asked early must not start the grace window before the others can answer."""
+        """Returns when the round had its quorum.
+
+        An island that was asked early counts as having answered no sooner than the others could. Otherwise it would
+        start the grace window before they can answer.
+        """
         assert round.opened is not None
         on_time = round.opened + self.pacing.answer_seconds
-        times = (max(t, on_time) if round.asked.get(m, t) < round.opened else t for m, t in round.arrivals.items())
+        times = []
+        for member, arrival in round.arrivals.items():
+            was_asked_early = round.asked.get(member, arrival) < round.opened
+            times.append(max(arrival, on_time) if was_asked_early else arrival)
         return sorted(times)[self._settings.failure.quorum - 1]
 
     def _close(self, reason: str, now: float) -> None:
+        """Closes the oldest open round, and has the shards merge it. With nothing to merge, it is over at once."""
         number = self.closed
-        fragment = self._settings.fragment(self.closed)
+        fragment = self._settings.fragment(number)
         round = self._rounds.pop(number)
         answers = round.answers
-        self._asked_late[fragment] = {m: time for m, time in round.asked.items() if m not in answers}
+        self._asked_late[fragment] = {member: time for member, time in round.asked.items() if member not in answers}
         is_final = all(answer.final and answer.step >= member.step for member, answer in answers.items())
         self._final_streak = self._final_streak + 1 if is_final else 0
         if round.opened is not None and not self.draining:
             self.pacing.quorum_wait.add(min(now, self._quorum_time(round)) - round.opened)
 
-        offered = {m: answers[m] for m in self._membership.training if m in answers and answers[m].steps}
+        answered = [member for member in self._membership.training if member in answers]  # in merge order
+        offered = {member: answers[member] for member in answered if answers[member].steps}
         merged = self._faulty.within_bounds(offered)
         if merged:
+            weights = merge_weights(list(merged.values()))
             has_final_answer = any(answer.final for answer in answers.values())
-            self._merging = _Closed(now, reason, merged, merge_weights([*merged.values()]), has_final_answer)
-            transfers = tuple((member.connection, each.transfer) for member, each in merged.items())
-            self._shards.order(MergeRound(Version(self._epoch, number), transfers, self._merging.weights))
+            self._merging = _Closed(now, reason, merged, weights, has_final_answer)
+            transfers = tuple((member.connection, contribution.transfer) for member, contribution in merged.items())
+            self._shards.order(MergeRound(Version(self._epoch, number), transfers, weights))
         else:
             for member, usage in self.usage(self._membership.training).items():
                 member.send(Update(number, self._base(number), usage))

@@ -1,7 +1,8 @@
 """Tells a straggler from a healthy island, and says why it is slow.
 
-An island is compared twice, and never with itself among the others: its step time with those of its own kind, and
-its slowdown against its own baseline with everyone's. A pool that is steadily slower passes both.
+An island is compared with the other islands in two ways. Its step time is compared with those of islands of its own
+kind. Its slowdown since its own first steps is compared with the slowdowns of all the others. A pool that is steadily
+slower than the rest passes both tests.
 """
 
 import statistics
@@ -13,18 +14,18 @@ from diloco_cli.protocol.messages import HostShare, Stepped
 from diloco_cli.spec.sections import Stragglers
 
 Cause = Literal["device", "input", "network", "contention"]
-WINDOW = 12  # samples
+WINDOW = 12  # the samples over which the current step time is averaged
 _SAMPLE_SECONDS = 0.08  # shorter steps are pooled, since their times say more about the machine's scheduler
-_SAMPLE_SECONDS_ON_SHARED_CORES = 0.5  # it favours one busy process over another for seconds on end
+_SAMPLE_SECONDS_ON_SHARED_CORES = 0.5  # a scheduler favours one busy process over another for seconds on end
 _SLOWDOWN_ON_SHARED_CORES = 2.25  # a healthy process takes twice as long once another is put on its core
-_PAUSE_WINDOW = 60
+_PAUSE_WINDOW = 60  # the samples over which pauses are spread
 _BASELINE_SAMPLES = 36
 _ROUND_TRIPS = 6
-_MAD_PER_DEVIATION = 0.6745  # of a normal distribution
+_MAD_PER_DEVIATION = 0.6745  # a normal distribution's median absolute deviation, in standard deviations
 
 
 class Cost(NamedTuple):
-    """Of one whole batch, in seconds."""
+    """The seconds that one whole batch takes in total, and how many of them each cause accounts for."""
 
     total: float
     input: float
@@ -33,10 +34,20 @@ class Cost(NamedTuple):
 
 
 class Finding(NamedTuple):
-    slowdown: float
+    """How an island's speed compares with the others'."""
+
+    slowdown: float  # how many times slower it is
     is_outlier: bool
     cause: Cause
-    host: int | None
+    host: int | None  # the one that is most to blame
+
+
+class _Comparison(NamedTuple):
+    """One test of an island. The fields are ordered so that the worst outcome is the greatest."""
+
+    is_outlier: bool
+    slowdown: float
+    reference: Cost  # what its steps would be expected to cost
 
 
 class StepTimes:
@@ -45,9 +56,9 @@ class StepTimes:
     def __init__(self, kind: str, shares_cores: bool) -> None:
         self.kind = kind
         self._sample_seconds = _SAMPLE_SECONDS_ON_SHARED_CORES if shares_cores else _SAMPLE_SECONDS
-        self._pooled: list[Stepped] = []
+        self._pooled: list[Stepped] = []  # the steps of the next sample
         self._samples: deque[Cost] = deque(maxlen=_PAUSE_WINDOW)
-        self._first: list[Cost] = []
+        self._first: list[Cost] = []  # the samples of the baseline
         self._recent: deque[Stepped] = deque(maxlen=_PAUSE_WINDOW)
         self._round_trips: deque[float] = deque(maxlen=_ROUND_TRIPS)
         self._best_round_trip = float("inf")
@@ -59,89 +70,127 @@ class StepTimes:
         self._best_round_trip = min(self._best_round_trip, seconds)
 
     def stepped(self, report: Stepped) -> bool:
-        """Whether there is a new level."""
+        """Takes a step's timing, and returns whether that has updated `current`."""
         if report.timing.is_disturbed:
             return False
         self._recent.append(report)
         self._pooled.append(report)
-        if sum(each.seconds for each in self._pooled) < self._sample_seconds:
+        if sum(step.seconds for step in self._pooled) < self._sample_seconds:
             return False
-        pooled = self._pooled
+
+        costs = [Cost(step.seconds, step.timing.data.seconds, step.timing.stalled.seconds) for step in self._pooled]
+        batches = sum(step.share for step in self._pooled)
+        sample = _sum(costs, divisor=batches)
         self._pooled = []
-        costs = [Cost(each.seconds, each.timing.data.seconds, each.timing.stalled.seconds) for each in pooled]
-        self._samples.append(_sum(costs, sum(each.share for each in pooled)))
+        self._samples.append(sample)
         if len(self._first) < _BASELINE_SAMPLES:
-            self._first.append(self._samples[-1])
+            self._first.append(sample)
             self.baseline = _median(self._first)
         if len(self._samples) >= WINDOW:
             self.current = self._current()
         return self.current is not None
 
     def host_behind(self, cause: Cause) -> int | None:
-        """The one that has most often taken longest over that part, weighted by how long."""
+        """Returns the host that was most often the slowest in that part of a step, weighted by how long it took."""
         if cause == "network":
             return None
-        seconds: dict[int, float] = {}
-        for timing in (each.timing for each in self._recent):
-            share: HostShare = {"device": timing.compute, "input": timing.data, "contention": timing.stalled}[cause]
-            seconds[share.host] = seconds.get(share.host, 0) + share.seconds**2
-        return max(seconds, key=seconds.__getitem__)
+        scores: dict[int, float] = {}
+        for step in self._recent:
+            timing = step.timing
+            slowest: HostShare = {"device": timing.compute, "input": timing.data, "contention": timing.stalled}[cause]
+            scores[slowest.host] = scores.get(slowest.host, 0) + slowest.seconds**2
+        return max(scores, key=lambda host: scores[host])
 
     def _current(self) -> Cost:
-        """A lone long step is a pause. One is forgiven, and the rest are spread over a longer window."""
-        samples = list(self._samples)
-        calm = list[Cost]()
-        pauses = list[Cost]()
-        totals = [0.0, *(each.total for each in samples), 0.0]
-        for before, sample, after in zip(totals, samples, totals[2:], strict=False):
-            (pauses if sample.total > 2 * max(before, after) else calm).append(sample)
-        usual = _sum(calm[-WINDOW:], len(calm[-WINDOW:]))
-        current = _sum([usual, _sum(sorted(pauses)[:-1], _PAUSE_WINDOW)], 1)
-        # The quickest of several, since any one may have queued behind a fragment.
+        """Returns the present cost of a batch: the mean of the recent samples, plus pauses and the link's delay."""
+        calm, pauses = self._calm_samples_and_pauses()
+        recent = calm[-WINDOW:]
+        usual = _sum(recent, divisor=len(recent))
+        # The longest pause is forgiven, and the rest are spread over a longer window.
+        paused = _sum(sorted(pauses)[:-1], divisor=_PAUSE_WINDOW)
+        current = _sum([usual, paused], divisor=1)
+        # The quickest of several round trips counts, since any one may have queued behind a fragment.
         delay = min(self._round_trips) - self._best_round_trip if self._round_trips else 0.0
         return current._replace(total=current.total + delay, network=delay)
 
+    def _calm_samples_and_pauses(self) -> tuple[list[Cost], list[Cost]]:
+        """Splits the samples in two. A pause is a sample that took over twice as long as both of its neighbours."""
+        calm = []
+        pauses = []
+        totals = [0.0, *(sample.total for sample in self._samples), 0.0]
+        for before, sample, after in zip(totals, self._samples, totals[2:], strict=False):
+            if sample.total > 2 * max(before, after):
+                pauses.append(sample)
+            else:
+                calm.append(sample)
+        return calm, pauses
+
 
 def policy_for(policy: Stragglers, shares_cores: bool) -> Stragglers:
-    """Where islands compete for one machine, only a slowdown that its scheduler cannot explain is evidence."""
+    """Returns the policy, with a higher threshold if the islands compete for one machine's cores.
+
+    There, only a slowdown that the machine's scheduler cannot explain is evidence.
+    """
     least = _SLOWDOWN_ON_SHARED_CORES if shares_cores else 1
     return policy.model_copy(update={"slowdown": max(policy.slowdown, least)})
 
 
 def examine(times: StepTimes, others: Sequence[StepTimes], policy: Stragglers) -> Finding:
+    """Compares an island with the others in both ways, and returns the worse outcome with its likely cause."""
     assert times.current and times.baseline
-    current = times.current
-    measured = [(each.kind, each.current, each.baseline) for each in others if each.current and each.baseline]
-    # An island that has become faster does not make the rest slow.
-    slowdowns = [max(1.0, now.total / usual.total) for _, now, usual in measured] or [1.0]
-    comparisons = [(*_compare(current.total / times.baseline.total, slowdowns, policy), times.baseline)]
-    alike = [now for kind, now, _ in measured if kind == times.kind]
-    if alike:
-        comparisons.append((*_compare(current.total, [each.total for each in alike], policy), _median(alike)))
-    is_outlier, slowdown, reference = max(comparisons)
+    slowdowns = []
+    costs_of_same_kind = []
+    for peer in others:
+        if peer.current and peer.baseline:
+            # An island that has become faster does not make the rest slow.
+            slowdowns.append(max(1.0, peer.current.total / peer.baseline.total))
+            if peer.kind == times.kind:
+                costs_of_same_kind.append(peer.current)
+
+    slowdown = times.current.total / times.baseline.total
+    worst = _compare(slowdown, slowdowns or [1.0], policy, reference=times.baseline)
+    if costs_of_same_kind:
+        totals = [cost.total for cost in costs_of_same_kind]
+        worst = max(worst, _compare(times.current.total, totals, policy, reference=_median(costs_of_same_kind)))
+
+    cause = _main_cause(times.current, worst)
+    host = times.host_behind(cause) if worst.is_outlier else None
+    return Finding(worst.slowdown, worst.is_outlier, cause, host)
+
+
+def _main_cause(current: Cost, comparison: _Comparison) -> Cause:
+    """Returns the cause that accounts for most of the lost time. The device is blamed for what no other explains."""
+    reference = comparison.reference
     excess: dict[Cause, float] = {
         "input": current.input - reference.input,
         "contention": current.contention - reference.contention,
         "network": current.network - reference.network,
     }
-    excess["device"] = current.total * (1 - 1 / slowdown) - sum(max(0.0, each) for each in excess.values())
-    cause = max(excess, key=excess.__getitem__)
-    return Finding(slowdown, is_outlier, cause, times.host_behind(cause) if is_outlier else None)
+    lost_seconds = current.total * (1 - 1 / comparison.slowdown)
+    excess["device"] = lost_seconds - sum(max(0.0, seconds) for seconds in excess.values())
+    return max(excess, key=lambda cause: excess[cause])
 
 
-def _compare(own: float, others: list[float], policy: Stragglers) -> tuple[bool, float]:
+def _compare(figure: float, peer_figures: list[float], policy: Stragglers, reference: Cost) -> _Comparison:
+    """Compares an island's figure with its peers'. An outlier is both much slower and far outside their spread."""
     if policy.rule == "sigma":
-        center = statistics.fmean(others)
-        deviation = statistics.pstdev(others)
+        center = statistics.fmean(peer_figures)
+        deviation = statistics.pstdev(peer_figures)
     else:
-        center = statistics.median(others)
-        deviation = statistics.median(abs(each - center) for each in others) / _MAD_PER_DEVIATION
-    return own >= policy.slowdown * center and own > center + policy.deviations * deviation, own / center
+        center = statistics.median(peer_figures)
+        deviation = statistics.median(abs(peer - center) for peer in peer_figures) / _MAD_PER_DEVIATION
+    is_much_slower = figure >= policy.slowdown * center
+    is_outside_the_spread = figure > center + policy.deviations * deviation
+    return _Comparison(is_much_slower and is_outside_the_spread, figure / center, reference)
 
 
 def _sum(costs: Sequence[Cost], divisor: float) -> Cost:
-    return Cost(*(sum(parts) / divisor for parts in zip(Cost(0, 0, 0), *costs, strict=True)))
+    """Adds up the costs field by field, and divides the sums. No costs give zeros."""
+    by_field = zip(Cost(0, 0, 0), *costs, strict=True)
+    return Cost(*(sum(seconds) / divisor for seconds in by_field))
 
 
 def _median(costs: Sequence[Cost]) -> Cost:
-    return Cost(*map(statistics.median, zip(*costs, strict=True)))
+    """Returns the median of each field."""
+    by_field = zip(*costs, strict=True)
+    return Cost(*(statistics.median(seconds) for seconds in by_field))

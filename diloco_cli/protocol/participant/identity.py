@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import msgspec
-from msgspec.structs import replace
 
 from diloco_cli.protocol.messages import Hello
 from diloco_cli.spec.hardware import Gpu, Slice
@@ -13,7 +12,8 @@ from diloco_cli.spec.keys import Fact
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import IslandSpec, Mesh, Shape
 
-_OF_THE_SHAPE = "compute_dtype", "remat", "max_logits"  # keys of `train` for which its pool may have another value
+_SHAPE_KEYS = "compute_dtype", "remat", "max_logits"  # keys of `train` that an island's pool may override
+_GIGABITS_PER_BYTE = 8e-9
 
 
 class Setup(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -24,33 +24,63 @@ class Setup(msgspec.Struct, frozen=True, omit_defaults=True):
     batch_size: int
     microbatches: int
     train: dict[str, bool | int | str]
-    gpu: dict[str, float] | None = None  # if the catalogue does not describe it
+    gpu: dict[str, float] | None = None  # the GPU's figures, if the catalogue does not describe it
 
     @property
     def shape(self) -> Shape:
-        """On one host."""
-        chips = Slice.named(self.accelerator, Gpu(**self.gpu) if self.gpu else None)
-        own: dict[str, Any] = {key: self.train[key] for key in _OF_THE_SHAPE}
-        return Shape(chips, 1, 1, Mesh(**self.mesh), self.batch_size, self.microbatches, **own, offload_anchors=False)
+        """The island's shape, with all of its devices on one host."""
+        train_settings: dict[str, Any] = {key: self.train[key] for key in _SHAPE_KEYS}
+        return Shape(
+            slice=Slice.named(self.accelerator, Gpu(**self.gpu) if self.gpu else None),
+            slices=1,
+            hosts=1,
+            mesh=Mesh(**self.mesh),
+            batch_size=self.batch_size,
+            microbatches=self.microbatches,
+            offload_anchors=False,
+            **train_settings,
+        )
 
 
 def identity(
     spec: RunSpec, island: IslandSpec, incarnation: int, hosts: Sequence[str] = (), payload_bytes: int = 0
 ) -> Hello:
-    """The part of its `Hello` that is the same on every connection."""
+    """Returns the part of an island's `Hello` that is the same on every connection."""
+    shape = island.shape
+    setup = msgspec.json.encode(_setup_of(spec, island)).decode()
+    # A count of CPU devices says nothing of their speed, so CPU islands are alike only within a pool.
+    place = ""
+    if shape.chip.platform == "cpu":
+        place = island.name if island.extra else island.pool
+    link_gbps = spec.link_of(island.pool).island_gbps or math.inf
+    return Hello(
+        island=island.name,
+        incarnation=incarnation,
+        attempt=0,
+        batch_size=shape.batch_size,
+        devices=shape.devices,
+        extra=island.extra,
+        settings={},
+        anchors=(),
+        microbatches=shape.microbatches,
+        kind=f"{setup} {shape.hosts} {spec.train.min_step_seconds} {place}",
+        hosts=tuple(hosts),
+        setup=setup,
+        declared_upload=_GIGABITS_PER_BYTE * payload_bytes / link_gbps,
+    )
+
+
+def _setup_of(spec: RunSpec, island: IslandSpec) -> Setup:
     shape = island.shape
     train = spec.train
-    own = {*train.keys_with(Fact.PER_ISLAND)} - {*train.keys_with(Fact.NOT_COMPILED), *Setup.__struct_fields__}
-    sizes = (shape.mesh.shown, shape.batch_size, shape.microbatches)
+    # The keys of `train` that may differ between islands and affect their programs, and have no field of their own.
+    keys = {*train.keys_with(Fact.PER_ISLAND)} - {*train.keys_with(Fact.NOT_COMPILED), *Setup.__struct_fields__}
     gpu = spec.pools[island.pool].gpu
-    settings = train.model_dump(include=own) | {key: getattr(shape, key) for key in _OF_THE_SHAPE}
-    setup = Setup(str(shape.slice), *sizes, settings, gpu.model_dump() if gpu else None)
-    encoded = msgspec.json.encode(setup).decode()
-    # A count of CPU devices says nothing of their speed, so those are alike only within a pool.
-    place = (island.name if island.extra else island.pool) if shape.chip.platform == "cpu" else ""
-    kind = f"{encoded} {shape.hosts} {train.min_step_seconds} {place}"
-    hello = Hello(island.name, incarnation, 0, shape.batch_size, shape.devices, island.extra, settings={}, anchors=())
-    upload = 8e-9 * payload_bytes / (spec.link_of(island.pool).island_gbps or math.inf)
-    return replace(
-        hello, declared_upload=upload, microbatches=shape.microbatches, kind=kind, hosts=tuple(hosts), setup=encoded
+    return Setup(
+        accelerator=str(shape.slice),
+        mesh=shape.mesh.shown,
+        batch_size=shape.batch_size,
+        microbatches=shape.microbatches,
+        train=train.model_dump(include=keys) | {key: getattr(shape, key) for key in _SHAPE_KEYS},
+        gpu=gpu.model_dump() if gpu else None,
     )

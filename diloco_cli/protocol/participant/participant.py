@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from diloco_cli.algorithm.integers import ceil_div
 from diloco_cli.protocol import messages as m
 from diloco_cli.protocol.participant.data_cursor import DataCursor
 from diloco_cli.protocol.participant.journal import JournalBuffer
@@ -22,6 +23,8 @@ from diloco_cli.spec.faults import Corruption
 
 
 class Step(NamedTuple):
+    """What the driver needs to know to take one training step."""
+
     positions: list[int]  # in the run's order of sequences
     upcoming: list[int]  # those of the next step, if they are known
     progress: float  # share of the budget used once this step is done
@@ -31,24 +34,29 @@ class Step(NamedTuple):
 
 
 class Participant:
+    """An island's state machine. It tracks the anchors' revisions and the data, and returns tasks for its driver."""
+
     def __init__(self, settings: ProtocolSettings, identity: m.Hello, checksums: list[int]) -> None:
         self._settings = settings
         self._identity = identity
         self.anchors: list[m.Revision | None] = [m.Revision(m.INITIAL, checksum) for checksum in checksums]
         self._saved_anchors = list(identity.saved_anchors or [None] * len(checksums))  # until they are saved over
         self.step = 0
-        self._work = Work()
+        self._work = Work()  # all that this incarnation has done
+        # By fragment: `_work` at its last update. What has been done since then goes into its next contribution.
         self._work_at_update = [Work()] * len(checksums)
-        self._work_at_answer: dict[int, Work] = {}  # by fragment, until its anchor changes
-        self._unsynced_steps = 0
-        self._cold_steps = 0
+        # By fragment: `_work` at its last contribution, until its anchor changes.
+        self._work_at_answer: dict[int, Work] = {}
+        self._unsynced_steps = 0  # steps since the last update of any fragment
+        self._cold_steps = 0  # steps that are left of a fresh optimizer's warm-up
         self._highest_rate = math.inf
         self._data = DataCursor()
         self._batch: Spans = ()  # of the step that is under way
         self._rate = 0.0
         self._journal = JournalBuffer(identity.incarnation)
         self._usage = m.Usage(0, 0, 0)
-        self._is_active = self._stopped = False
+        self._is_active = False  # it may step. Unlike `_started`, this outlasts a connection
+        self._stopped = False  # the syncer has sent `Drain`
         self._epoch = 0
         self._connection = -1
         self._transfers = itertools.count(1)
@@ -56,20 +64,24 @@ class Participant:
 
     @property
     def unmerged_seconds(self) -> float:
-        """Of work that no update has yet taken up: the mean over fragments."""
-        return self._work.seconds - sum(each.seconds for each in self._work_at_update) / len(self.anchors)
+        """The seconds of work that no update has yet taken up, averaged over fragments."""
+        return self._work.seconds - sum(at_update.seconds for at_update in self._work_at_update) / len(self.anchors)
 
     @property
     def _backlog(self) -> int:
-        """The sequences that only its own parameters hold, summed over fragments."""
-        return sum(self._work.sequences - then.sequences for then in self._work_at_update)
+        """The number of sequences that only the island's own parameters hold, summed over fragments."""
+        return sum(self._work.sequences - at_update.sequences for at_update in self._work_at_update)
 
     @property
     def _has_ended(self) -> bool:
         return self._stopped or self._data.is_dry
 
     def connect(self, connection: int, age: float) -> m.Hello:
-        """Connections are numbered upwards. Whatever still arrives on an earlier one is dropped."""
+        """Starts on a new connection, and returns the `Hello` to send on it.
+
+        Connections are numbered upwards, and whatever still arrives on an earlier one is dropped. `age` is the seconds
+        since the island's process started.
+        """
         self._connection = connection
         self._forget_connection()
         self._trim_unmerged()
@@ -91,7 +103,8 @@ class Participant:
         )
 
     def _forget_connection(self) -> None:
-        self._welcomed = self._started = False
+        self._welcomed = False
+        self._started = False
         self._batch_size = self._identity.batch_size
         self._data.forget_connection()
         self._journal.start_over()
@@ -101,24 +114,38 @@ class Participant:
         self._evaluation: m.Evaluate | None = None
 
     def receive(self, connection: int, message: m.ToIsland) -> list[Task]:
+        """Takes a message from the syncer, and returns the tasks that follow from it."""
         if connection != self._connection:
             return []
         if isinstance(message, m.Welcome):
-            conflict = m.version_conflict(m.PROTOCOL_VERSION, message.protocol)
-            if conflict:
-                return [m.Exit(failed=True, reason=conflict)]
-            self._welcomed = message.epoch >= self._epoch
-            if message.epoch > self._epoch:
-                self._epoch = message.epoch
-                if message.has_begun:  # without this island, which may be taken back to an older model
-                    self._data.done = Positions()
-                return self._journal.hand_over_tape()
+            return self._take_welcome(message)
         # An island that is refused gets an Exit and no Welcome.
-        if not (self._welcomed or (isinstance(message, m.Exit) and (message.failed or message.starts_over))):
+        is_refusal = isinstance(message, m.Exit) and (message.failed or message.starts_over)
+        if self._welcomed or is_refusal:
+            return self._obey(message)
+        return []
+
+    def _take_welcome(self, welcome: m.Welcome) -> list[Task]:
+        """Accepts the syncer unless it is outdated, and hands a new one the tape lines of its predecessor."""
+        conflict = m.version_conflict(m.PROTOCOL_VERSION, welcome.protocol)
+        if conflict:
+            return [m.Exit(failed=True, reason=conflict)]
+        self._welcomed = welcome.epoch >= self._epoch
+        if welcome.epoch <= self._epoch:
             return []
+        self._epoch = welcome.epoch
+        if welcome.has_begun:
+            # The epoch has begun without this island, which may therefore be taken back to an older model.
+            self._data.done = Positions()
+        return self._journal.hand_over_tape()
+
+    def _obey(self, message: m.ToIsland) -> list[Task]:
+        """Acts on a message from the accepted syncer. One that is repeated or does not apply is ignored."""
         match message:
-            case m.Fetch(fragment, shards) if revision := self.anchors[fragment]:
-                return [m.Copy(fragment, revision, transfer=next(self._transfers), shards=shards)]
+            case m.Fetch(fragment, shards):
+                revision = self.anchors[fragment]
+                if revision:
+                    return [m.Copy(fragment, revision, transfer=next(self._transfers), shards=shards)]
             case m.Copy(fragment, revision):
                 return [*self._install(message), m.Copied(fragment, revision.version)]
             case m.Reload(fragment, revision):
@@ -140,10 +167,11 @@ class Participant:
             case m.Evaluate():
                 self._evaluation = message
             case m.Save(checkpoint):
-                store = self._store(checkpoint)
+                store = self._store(checkpoint)  # first, so that the journal that is sent includes it
                 return [*self._journal.send(), store]
             case m.StandBy(done):
-                self._is_active = self._started = False
+                self._is_active = False
+                self._started = False
                 self._data.leased = Positions()
                 self._data.done = Positions(done)
             case m.TapeLine():
@@ -162,29 +190,39 @@ class Participant:
         return []
 
     def invalidate(self, fragment: int) -> list[Task]:
+        """Marks an anchor as wrong, and returns the message that makes the syncer replace it."""
         self.anchors[fragment] = None
         return [m.Mismatch(fragment)]
 
     def warm_up(self) -> None:
-        """For a fresh optimizer in the middle of a run: its first steps would be far too large."""
+        """Starts a warm-up of the rate, because a fresh optimizer's first steps in mid-run would be far too large."""
         self._cold_steps = self._settings.failure.warmup_steps
 
     def restored(self, optimizer_state: m.SavedOptimizer, snapshot: IslandSnapshot | None = None) -> None:
+        """Notes that the driver has loaded this optimizer state. Only the synchronous variant uses `snapshot`."""
         self._journal.note(m.Restored(optimizer_state))
 
     def answer(self, unsent: int) -> list[Task]:
-        """What is due at this boundary, given how many earlier contributions the link has yet to send."""
+        """Returns the tasks that are due at this step boundary: contributions, and an evaluation that can begin.
+
+        `unsent` is the number of earlier contributions that the link has yet to send.
+        """
         if not self._started:
             return []
         tasks = self._contribute(unsent)
-        tasks[:0] = self._journal.send() if tasks else ()
-        if self._evaluation and self._evaluation.anchors in (None, tuple(self.anchors)) and all(self.anchors):
+        if tasks:
+            tasks = [*self._journal.send(), *tasks]
+        if self._evaluation and self._has_anchors_for(self._evaluation):
             tasks.append(self._evaluation)
             self._evaluation = None
         return tasks
 
+    def _has_anchors_for(self, evaluation: m.Evaluate) -> bool:
+        are_the_wanted_ones = evaluation.anchors is None or evaluation.anchors == tuple(self.anchors)
+        return are_the_wanted_ones and all(self.anchors)
+
     def obstacle(self) -> str | None:
-        """What the island has to wait for before its next step."""
+        """Returns what the island has to wait for before its next step, or None if it may step."""
         if not self._is_active:
             return "the syncer to start it"
         if self._has_ended:
@@ -196,6 +234,7 @@ class Participant:
         return None
 
     def begin_step(self, corruption: Corruption | None = None) -> Step:
+        """Takes the next batch, works out the step's learning rate, and notes both in the journal."""
         progress = min(1.0, self._usage.at(self.step + 1) / self._settings.budget)
         warmup_factor = 1 - self._cold_steps / (self._settings.failure.warmup_steps + 1)
         self._rate = min(self._settings.learning_rate(progress), self._highest_rate) * warmup_factor
@@ -206,28 +245,48 @@ class Participant:
         return Step(positions, upcoming, progress, warmup_factor, self._rate, corruption)
 
     def end_step(self, seconds: float, fields: Mapping[str, Any], timing: m.Timing | None = None) -> list[Task]:
-        """Takes what the step has measured, as the `fields` of its event."""
-        tokens = self._batch_size * self._settings.seq_len
-        self._work += Work(1, tokens, seconds, fields.get("untrained_tokens", 0), self._batch_size, self._rate)
+        """Counts a finished step, and returns its report for the syncer.
+
+        `fields` are those of the step's event, and hold what the step has measured.
+        """
+        self._work += Work(
+            steps=1,
+            tokens=self._batch_size * self._settings.seq_len,
+            seconds=seconds,
+            untrained_tokens=fields.get("untrained_tokens", 0),
+            sequences=self._batch_size,
+            rates=self._rate,
+        )
         self.step += 1
         self._data.unmerged.add(self.step, self._batch)
         self._trim_unmerged()
         self._unsynced_steps += 1
         self._cold_steps = max(0, self._cold_steps - 1)
-        share = self._batch_size / self._identity.batch_size
-        movement = m.Movement(fields["stride"], fields["descent"]) if "stride" in fields else None
-        figures = timing or m.Timing(), fields.get("loss", 0), movement
-        return [m.Stepped(self.step, self._batch, self._backlog, seconds, share, *figures)]
+
+        report = m.Stepped(
+            step=self.step,
+            spans=self._batch,
+            backlog=self._backlog,
+            seconds=seconds,
+            share=self._batch_size / self._identity.batch_size,
+            timing=timing or m.Timing(),
+            loss=fields.get("loss", 0),
+            movement=m.Movement(fields["stride"], fields["descent"]) if "stride" in fields else None,
+        )
+        return [report]
 
     def _trim_unmerged(self) -> None:
-        self._data.unmerged.trim(-(-self._backlog // len(self.anchors)))
+        """Keeps as many of the newest sequences as the average fragment lacks. See `coordinator.data.ledger`."""
+        self._data.unmerged.trim(ceil_div(self._backlog, len(self.anchors)))
 
     def _take_lease(self, lease: m.Lease) -> None:
         self._data.extend(lease)
         self._usage = lease.usage
 
     def _start(self, start: m.Start) -> list[Task]:
-        self._started = self._is_active = True
+        """Becomes active, and asks for a `Restore` if there is an optimizer state to load or a warm-up to do."""
+        self._started = True
+        self._is_active = True
         self._stopped = False
         self._unsynced_steps = 0
         self._data.done = Positions(start.done)
@@ -238,13 +297,17 @@ class Participant:
         return [Restore(start.optimizer_state)] if start.optimizer_state or is_new_to_a_run_under_way else []
 
     def _contribute(self, unsent: int) -> list[Task]:
-        """A link that is behind skips rounds, or every later answer would be late too."""
-        room = self._settings.method.fragments - unsent if unsent <= self._settings.window else 0
+        """Answers the requests that can be answered, oldest first, as far as the link has room."""
+        # A link that is behind skips rounds, or every later answer would be late too.
+        is_link_behind = unsent > self._settings.window
+        room = 0 if is_link_behind else self._settings.method.fragments - unsent
+
         tasks: list[Task] = []
-        for request in sorted(self._requests.values(), key=lambda each: each.round):
+        for request in sorted(self._requests.values(), key=lambda request: request.round):
             fragment = self._settings.fragment(request.round)
+            has_base = self.anchors[fragment] == request.base
             has_steps = self._work.steps > self._work_at_update[fragment].steps
-            if self.anchors[fragment] == request.base and (has_steps or self._has_ended) and len(tasks) < room:
+            if has_base and (has_steps or self._has_ended) and len(tasks) < room:
                 del self._requests[fragment]
                 tasks.append(self._contribution(request.round))
         return tasks
@@ -254,17 +317,25 @@ class Participant:
         return Store(checkpoint, snapshot)
 
     def _contribution(self, round: int) -> m.Contribution:
+        """Returns the header of the contribution to a round. It is empty if there is no anchor or no new step."""
         fragment = self._settings.fragment(round)
         revision = self.anchors[fragment]
         work = self._work - self._work_at_update[fragment]
         if revision is None or not work.steps:
-            return m.Contribution(round, self.step, self._has_ended)
+            return m.Contribution(round, self.step, final=self._has_ended)
         self._work_at_answer[fragment] = self._work
-        done = msgspec.structs.asdict(work)
-        done["transfer"] = next(self._transfers)
-        return m.Contribution(round, self.step, self._has_ended, revision, origin=self._journal.here, **done)
+        return m.Contribution(
+            round,
+            self.step,
+            final=self._has_ended,
+            base=revision,
+            origin=self._journal.here,
+            transfer=next(self._transfers),
+            **msgspec.structs.asdict(work),
+        )
 
     def _apply(self, update: m.Update) -> list[Task]:
+        """Takes the end of a round: drops the request for it, and installs its update if there is one."""
         fragment = self._settings.fragment(update.round)
         request = self._requests.get(fragment)
         if request and request.round <= update.round:
@@ -278,31 +349,48 @@ class Participant:
         return self._install(change, update.merged)
 
     def _reload(self, order: m.Reload) -> list[Task]:
+        """Takes up an anchor from the island's own disk, or reports a mismatch if the disk has another revision."""
         if self._saved_anchors[order.fragment] != order.revision:
             return self.invalidate(order.fragment)
         return [order] if self._install(m.Copy(order.fragment, order.revision)) else []
 
     def _install(self, change: m.Copy, is_merged: bool = False) -> list[Task]:
-        """A syncer may take an island back to an older version. On one connection, versions only grow."""
+        """Moves an anchor to a new revision, and returns the task that overwrites the parameters with it.
+
+        A change that is repeated or outdated is ignored, and one that starts from other bits invalidates the anchor.
+        `is_merged` says that the island's last contribution is part of the change.
+        """
         fragment = change.fragment
-        held = self.anchors[change.fragment]
-        if held == change.revision or (
-            held and fragment in self._changed_on_connection and held.version > change.revision.version
-        ):
+        held = self.anchors[fragment]
+        # A new syncer may take an island back to an older version. On one connection, versions only grow.
+        is_outdated = held and fragment in self._changed_on_connection and held.version > change.revision.version
+        if held == change.revision or is_outdated:
             return []
-        if change.base is not None and held != change.base:
+        is_exact = change.base is None
+        if not is_exact and held != change.base:
             return self.invalidate(fragment) if held else []
+
         self.anchors[fragment] = change.revision
         self._saved_anchors[fragment] = None
         self._changed_on_connection.add(fragment)
-        work = self._work
-        answered = self._work_at_answer.pop(fragment, self._work)
-        merged = answered if is_merged else work
-        kept = self._settings.kept_progress if work.steps > merged.steps else 0.0
-        # The steps of the overlap count with the next round, even where they are overwritten by design.
-        overwritten = msgspec.structs.replace(work, seconds=merged.seconds, sequences=merged.sequences)
-        self._work_at_update[fragment] = merged if kept else overwritten
+        kept = self._settle_work(fragment, is_merged)
         self._journal.note(m.Applied(fragment, change.revision.version, kept, is_merged))
-        return [
-            Overwrite(fragment, change.payload, change.base is None, change.revision, kept, is_merged, change.transfer)
-        ]
+        return [Overwrite(fragment, change.payload, is_exact, change.revision, kept, is_merged, change.transfer)]
+
+    def _settle_work(self, fragment: int, is_merged: bool) -> float:
+        """Sets where a fragment's next contribution counts from, since its anchor has changed.
+
+        Returns the share that the parameters keep of the overlap, which is the steps since the merged contribution.
+        """
+        at_answer = self._work_at_answer.pop(fragment, self._work)
+        settled = at_answer if is_merged else self._work
+        has_overlap = self._work.steps > settled.steps
+        kept = self._settings.kept_progress if has_overlap else 0.0
+        if kept:
+            self._work_at_update[fragment] = settled
+        else:
+            # The overlap's seconds and sequences count with the next round, even though it is overwritten by design.
+            self._work_at_update[fragment] = msgspec.structs.replace(
+                self._work, seconds=settled.seconds, sequences=settled.sequences
+            )
+        return kept

@@ -1,7 +1,8 @@
 """What the participant asks its driver to do. A message for the syncer is a task too: send it.
 
-Two of them lack their payload. A `Contribution` that has steps takes the anchor minus the parameters, encoded. A `Copy`
-takes the anchor, but if that no longer has the checksum that the message names, call `invalidate` instead.
+The driver has to add the payload to two kinds of message. For a `Contribution` that has steps, it is the anchor minus
+the parameters, encoded. For a `Copy` it is the anchor, but if the anchor no longer has the checksum that the message
+names, the driver calls `invalidate` instead.
 
 A `Reload` is an `Overwrite` with the values that the island's own disk has.
 """
@@ -25,18 +26,21 @@ class Overwrite(Struct, frozen=True):
     revision: m.Revision
     kept: float
     is_merged: bool = False  # the last contribution is part of the update
-    transfer: int = 0  # of the payload
+    transfer: int = 0  # the number under which the payload arrives
 
 
 class Store(Struct, frozen=True):
-    """Save the optimizer's state, then say `Saved`. With a snapshot, also the parameters and payloads in flight."""
+    """Save the optimizer's state, then send `Saved`. For a snapshot, save the parameters and payloads in flight too."""
 
     checkpoint: str
     snapshot: IslandSnapshot | None = None
 
 
 class Restore(Struct, frozen=True):
-    """Load the optimizer's state and call `restored`, or call `warm_up`. Resend what a snapshot has in flight."""
+    """Load the optimizer's state and call `restored`, or call `warm_up` if there is none to load.
+
+    After loading a snapshot, send its contributions in flight again.
+    """
 
     optimizer_state: m.SavedOptimizer | None
 

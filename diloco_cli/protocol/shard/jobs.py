@@ -13,11 +13,11 @@ class HeldRows(Struct, frozen=True):
 
     values: memoryview
     checksum: int
-    outer_state: Any = None  # of the outer optimizer, which only the driver looks into
+    outer_state: Any = None  # the outer optimizer's state, which only the driver looks into
 
 
 class MergeJob(Struct, frozen=True, eq=False):
-    """Its result is a `MergeResult`."""
+    """Merge these contributions into the `old` rows. The result is a `MergeResult`."""
 
     version: Version
     old: HeldRows
@@ -32,16 +32,19 @@ class MergeResult(Struct, frozen=True):
 
 
 class LoadJob(Struct, frozen=True, eq=False):
-    """Its result is `HeldRows`, or what is wrong with the checkpoint. Without one, the outer optimizer is fresh."""
+    """Load a fragment's rows. The result is `HeldRows`, or a text that says what is wrong with the checkpoint.
+
+    If `saved` is None, the outer optimizer starts fresh.
+    """
 
     fragment: int
     version: Version
     saved: SavedFragment | None
-    values: memoryview | None  # in place of the checkpoint's
+    values: memoryview | None  # an island's values, to use in place of the checkpoint's
 
 
 class SaveJob(Struct, frozen=True, eq=False):
-    """Its result is None, or what went wrong."""
+    """Save these rows as one part of a checkpoint. The result is None, or a text that says what went wrong."""
 
     checkpoint: str
     part: int

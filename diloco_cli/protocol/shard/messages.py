@@ -12,11 +12,11 @@ from diloco_cli.protocol.messages import CheckpointName, Natural, Seconds, Versi
 
 
 class MergeSums(m.Value, frozen=True):
-    """Over rows, so that those of the shards add up to those of the fragment."""
+    """Statistics of a merge. They are sums over rows, so that the shards' figures add up to the fragment's."""
 
     gradient_squares: float = 0
-    agreeing_length: float = 0  # that averaging leaves
-    parallel_length: float = 0  # that it would leave if all contributions were parallel
+    agreeing_length: float = 0  # the length that averaging leaves
+    parallel_length: float = 0  # the length that it would leave if all contributions were parallel
     router_spread: float = 0  # the islands' mean squared distance from their mean, in the routers' rows
     router_squares: float = 0
 
@@ -28,10 +28,12 @@ class MergeSums(m.Value, frozen=True):
 
 
 class ShardHello(m.Message, frozen=True):
+    """A shard's first message on a connection to the coordinator."""
+
     protocol: Natural
     shard: Natural
     incarnation: Natural
-    address: str  # for islands; empty for the shard in the coordinator's own process
+    address: str  # where islands reach it; empty for the shard in the coordinator's own process
     settings: dict[str, str]
     held: tuple[tuple[Natural, Version], ...]  # fragments whose rows it has kept from an earlier epoch
 
@@ -41,27 +43,33 @@ class RowsArrived(m.Message, frozen=True):
 
     connection: Natural
     transfer: Natural
-    peak: float  # at least the largest magnitude among them, or NaN
+    peak: float  # an upper bound on the magnitudes in those rows, or NaN
 
 
 class RowsAdopted(m.Message, frozen=True):
+    """The answer to `Adopt`."""
+
     fragment: Natural
     checksum: Natural
-    momentum: Version | None  # of the values beside which it was computed; None if it is still zero
-    damage: str | None = None  # to the checkpoint
+    momentum: Version | None  # the fragment's version when the momentum was computed; None if it is still zero
+    damage: str | None = None  # what is wrong with the checkpoint
 
 
 class RowsMerged(m.Message, frozen=True):
+    """The answer to `MergeRound`."""
+
     checksum: Natural
     sums: MergeSums
 
 
 class RowsSaved(m.Message, frozen=True):
+    """The answer to `SaveRows`."""
+
     error: str | None
 
 
 class LinkReport(m.Message, frozen=True):
-    """For how long the shard's rows of one payload occupy the link from and to an island's slowest host."""
+    """Says how long the shard's rows of one payload occupy the link from and to an island's slowest host."""
 
     connection: Natural
     upload: Seconds
@@ -69,6 +77,8 @@ class LinkReport(m.Message, frozen=True):
 
 
 class ModelChunk(m.Message, frozen=True):
+    """The answer to `ReadModel`."""
+
     content: bytes
 
 
@@ -83,8 +93,8 @@ class SavedFragment(m.Value, frozen=True):
 class Adopt(m.Message, frozen=True):
     """Begin the epoch with this version of a fragment.
 
-    Unless the shard holds it, the outer optimizer's state is the checkpoint's, and so are the values if no island has
-    sent them.
+    A shard that holds the version keeps its rows. Any other takes the outer optimizer's state from the checkpoint, and
+    the values from the `donor` island or, if there is none, from the checkpoint too.
     """
 
     fragment: Natural
@@ -116,6 +126,8 @@ class Forward(m.Message, frozen=True):
 
 
 class Forget(m.Message, frozen=True):
+    """Drop the payloads that came from this island, whose connection has ended."""
+
     connection: Natural
 
 

@@ -19,13 +19,17 @@ from diloco_cli.protocol.settings import ProtocolSettings
 
 @dataclass
 class _Lessee:
+    """One island's step time, and the state of the leases and recalls that it has been sent."""
+
     step_seconds: Average = field(default_factory=Average)
-    serial: int = 0  # of the last lease or recall
-    open_recall: m.Recall | None = None  # that it has yet to answer
-    knows_the_end: bool = False
+    serial: int = 0  # the number of the last lease or recall that it was sent
+    open_recall: m.Recall | None = None  # a recall that it has yet to answer
+    knows_the_end: bool = False  # its last lease said that there is no more data
 
 
 class DataLeases:
+    """Decides which island gets how much data, and sends the leases and recalls. `DataLedger` keeps the account."""
+
     def __init__(
         self,
         settings: ProtocolSettings,
@@ -38,16 +42,18 @@ class DataLeases:
         self._ledger = ledger
         self._usage_of = usage_of
         self._lessees: dict[Member, _Lessee] = {}
-        self._latest_step_seconds = 1.0  # stands in for those of an island that has not stepped yet
+        self._latest_step_seconds = 1.0  # the step time that is assumed for an island that has not stepped yet
 
     @property
     def is_recalling(self) -> bool:
         return any(lessee.open_recall for lessee in self._lessees.values())
 
     def join(self, member: Member) -> None:
+        """Lets an island keep its earlier lease, and revokes the part that has since been done or leased to another."""
         self._lessees[member] = _Lessee()
         self._ledger.join(member)
-        self._revoke(member, without(member.hello.leased, self._ledger.leased_to(member).spans))
+        forfeited = without(member.hello.leased, self._ledger.leased_to(member).spans)
+        self._revoke(member, forfeited)
 
     def leave(self, member: Member) -> None:
         del self._lessees[member]
@@ -66,26 +72,30 @@ class DataLeases:
             lessee.open_recall = None
 
     def shorten(self, member: Member) -> None:
-        """Asks for what lies beyond a straggler's short lease."""
+        """Recalls whatever a straggler holds beyond its short lease."""
         self._recall(member, kept_steps=self._wanted_steps(member))
 
     def repeat_lease(self, member: Member) -> None:
-        """Tells an island all that it holds, which a snapshot has restored."""
+        """Sends an island a lease on all that it holds, after a snapshot has restored its holding."""
         self._send_lease(member, self._ledger.leased_to(member).spans, is_last=False)
 
     def advance(self) -> None:
+        """Leases data to the islands that are short of it. Near the end, moves data between islands."""
         dealt: defaultdict[Member, list[Span]] = defaultdict(list)
         self._deal(dealt)
-        if not self._ledger.free and any(map(self._is_running_out, self._membership.training)):
+        if not self._ledger.free and any(self._is_running_out(member) for member in self._membership.training):
             self._take_from_those_that_catch_up()
             self._deal(dealt)
             self._even_out()
+
         is_last = not self._ledger.free and not self.is_recalling
         for member in self._membership.training:
-            if member in dealt or (is_last and not self._lessees[member].knows_the_end):
+            must_hear_of_the_end = is_last and not self._lessees[member].knows_the_end
+            if member in dealt or must_hear_of_the_end:
                 self._send_lease(member, tuple(dealt[member]), is_last)
 
     def _deal(self, dealt: defaultdict[Member, list[Span]]) -> None:
+        """Leases free data piece by piece to the island that would run out first, and adds the pieces to `dealt`."""
         members = [member for member in self._membership.training if not self._lessees[member].open_recall]
         while self._ledger.free:
             candidates = self._candidates(members)
@@ -95,20 +105,28 @@ class DataLeases:
             dealt[member] += self._ledger.lease(member, self._piece_size(member))
 
     def _candidates(self, members: list[Member]) -> list[Member]:
+        """Returns those of the `members` that may be leased more, because they hold less than they should."""
         return [member for member in members if self._steps_left(member) < self._wanted_steps(member)]
 
     def _piece_size(self, member: Member) -> int:
-        """Returns whole blocks for a step or more, unless too little would be left to keep the others as busy."""
+        """Returns how many sequences to lease to an island at once.
+
+        That is enough whole blocks for a step, unless too little would be left to keep the others as busy. In that case
+        it is only what completes the island's next batch.
+        """
         batch_size = member.batch_size
         block_size = self._settings.block_size
-        blocks = math.ceil(batch_size / block_size) * block_size
-        duration = (math.ceil(blocks / batch_size) + 1) * self._step_time(member)
-        if self._ledger.free >= duration * sum(map(self._rate, self._membership.training)):
-            return blocks
+        in_whole_blocks = math.ceil(batch_size / block_size) * block_size
+        duration = (math.ceil(in_whole_blocks / batch_size) + 1) * self._step_time(member)
+        if self._ledger.free >= duration * self._total_rate():
+            return in_whole_blocks
         return batch_size - len(self._ledger.leased_to(member)) % batch_size
 
     def _take_from_those_that_catch_up(self) -> None:
-        """Frees their leases without waiting for an answer, since their steps may never be merged anyway."""
+        """Frees the leases of the islands that are not training.
+
+        It does not wait for their answers, since their steps may never be merged anyway.
+        """
         for member in self._lessees:
             if not member.training:
                 spans = self._ledger.leased_to(member).spans
@@ -116,22 +134,25 @@ class DataLeases:
                 self._revoke(member, spans)
 
     def _even_out(self) -> None:
-        """Recalls what islands hold beyond a common finish, if another would be idle for a step before then."""
-        members = self._membership.training
+        """Recalls what islands hold beyond a common finish, if one of them would be idle for a step before then."""
         if self._ledger.free or self.is_recalling:
             return
+        members = self._membership.training
         finishes = {
             member: self._time_after(member, len(self._ledger.leased_to(member)) / member.batch_size)
             for member in members
         }
-        common = sum(finishes[member] * self._rate(member) for member in members) / sum(map(self._rate, members))
-        running_out = filter(self._is_running_out, members)
-        if any(finishes[member] + self._step_time(member) <= common for member in running_out):
+        # All would finish at this time if the data were shared out in proportion to their rates.
+        common_finish = sum(finishes[member] * self._rate(member) for member in members) / self._total_rate()
+
+        running_out = [member for member in members if self._is_running_out(member)]
+        if any(finishes[member] + self._step_time(member) <= common_finish for member in running_out):
             for member in members:
-                steps = (common - self._time_after(member, 0)) / self._step_time(member)
+                steps = (common_finish - self._time_after(member, 0)) / self._step_time(member)
                 self._recall(member, kept_steps=math.ceil(steps))
 
     def _recall(self, member: Member, kept_steps: int) -> None:
+        """Asks an island to give back what it holds beyond `kept_steps`. The data is free once the island answers."""
         leased = self._ledger.leased_to(member)
         excess = without(leased.spans, leased.lowest(kept_steps * member.batch_size))
         lessee = self._lessees[member]
@@ -140,6 +161,7 @@ class DataLeases:
             member.send(lessee.open_recall)
 
     def _revoke(self, member: Member, spans: Spans) -> None:
+        """Tells an island to drop data that the ledger has already taken from it. The answer is not waited for."""
         if spans:
             member.send(m.Recall(self._next_serial(member), spans))
 
@@ -149,17 +171,23 @@ class DataLeases:
         member.send(m.Lease(self._next_serial(member), spans, self._usage_of(member), padding_from))
 
     def _padding_for(self, member: Member) -> int:
-        """Returns a place beyond the budget that no other island pads from."""
+        """Returns a position beyond the budget that no other island pads its last batch from."""
         members = self._membership.training
-        return self._ledger.end + sum(earlier.hello.batch_size for earlier in members[: members.index(member)])
+        earlier_members = members[: members.index(member)]
+        return self._ledger.end + sum(earlier.hello.batch_size for earlier in earlier_members)
 
     def _next_serial(self, member: Member) -> int:
         self._lessees[member].serial += 1
         return self._lessees[member].serial
 
     def _wanted_steps(self, member: Member) -> int:
-        """Returns a period beyond the bound on unsynced steps, so that no step waits for a lease."""
-        return self._settings.method.period + (0 if member.on_short_lease else self._settings.max_unsynced_steps)
+        """Returns how many steps' worth of data an island should hold.
+
+        That is a period more than it may take without an update, so that no step ever waits for a lease. A straggler on
+        a short lease gets only the period.
+        """
+        period = self._settings.method.period
+        return period if member.on_short_lease else period + self._settings.max_unsynced_steps
 
     def _steps_left(self, member: Member) -> int:
         return len(self._ledger.leased_to(member)) // member.batch_size
@@ -168,12 +196,17 @@ class DataLeases:
         return self._steps_left(member) < self._settings.method.period / 2
 
     def _rate(self, member: Member) -> float:
+        """Returns the sequences that an island uses in a unit of time."""
         return member.batch_size / self._step_time(member)
 
-    # The clock by which islands run out. Here it counts the seconds from now.
+    def _total_rate(self) -> float:
+        return sum(self._rate(member) for member in self._membership.training)
+
+    # The clock by which islands run out of data. Here it counts seconds from now; `SynchronousLeases` counts steps.
 
     def _step_time(self, member: Member) -> float:
         return self._lessees[member].step_seconds.value or self._latest_step_seconds
 
     def _time_after(self, member: Member, steps: float) -> float:
+        """Returns the time at which an island will have taken that many more steps."""
         return steps * self._step_time(member)

@@ -1,4 +1,4 @@
-"""The coordinator's dealings with its shards, which make them look like one."""
+"""The coordinator's dealings with its shards. To the rest of the coordinator, they look like a single shard."""
 
 import math
 from collections import Counter, defaultdict, deque
@@ -22,15 +22,18 @@ _REPLIES: dict[type, type] = {sm.Adopt: sm.RowsAdopted, sm.MergeRound: sm.RowsMe
 
 @dataclass(eq=False)
 class ConnectedShard:
+    """A shard, for as long as one connection lasts."""
+
     hello: sm.ShardHello
     connection: int
-    heard: float
-    # By the kind of reply, since merges go on while a save hangs.
+    heard: float  # when it last sent anything
+    # The replies that it owes, and since when. They are kept by kind, since merges go on while a save hangs.
     owed: Counter[type] = field(default_factory=Counter)
     owed_since: dict[type, float] = field(default_factory=dict)
 
     @property
     def progressed(self) -> float:
+        """The time since which the shard has kept the coordinator waiting. It is infinite if the shard owes nothing."""
         return min((self.owed_since[kind] for kind, count in self.owed.items() if count), default=math.inf)
 
     @property
@@ -40,15 +43,26 @@ class ConnectedShard:
 
 @dataclass
 class _Uplink:
-    """What is on its way from one island."""
+    """Holds one island's messages until the shards have their payloads."""
 
     headers: DeliveryQueue[m.ToSyncer] = field(default_factory=DeliveryQueue)
-    peaks: defaultdict[int, dict[int, float]] = field(default_factory=lambda: defaultdict(dict))  # transfer, shard
+    # By transfer and shard: the largest magnitude in the rows that have arrived there.
+    peaks: defaultdict[int, dict[int, float]] = field(default_factory=lambda: defaultdict(dict))
     times: dict[int, LinkTimes] = field(default_factory=dict)  # by shard
+
+    def take_peak(self, message: m.ToSyncer) -> float:
+        """Returns the largest magnitude that any shard found in a message's payload, and forgets the transfer."""
+        if not isinstance(message, m.WithPayload):
+            return 0.0
+        peaks = self.peaks.pop(message.transfer, {}).values()
+        return math.nan if any(map(math.isnan, peaks)) else max(peaks, default=0.0)
 
 
 class Shards:
-    """Every shard gets the same orders in the same sequence. The epoch ends when one of a complete set is lost."""
+    """Admits the shards, gives them all the same orders in the same sequence, and gathers their replies.
+
+    Once all are connected, the loss of one ends the epoch.
+    """
 
     def __init__(
         self,
@@ -65,9 +79,10 @@ class Shards:
         self._actions = actions
         self.now = now
         self._fail_run = fail_run
-        self.next_epoch: NextEpoch | None = None  # set once this one has to end
+        self.next_epoch: NextEpoch | None = None  # set once this epoch has to end
         self.connected: dict[int, ConnectedShard] = {}  # by connection
         self._uplinks: dict[Member, _Uplink] = {}
+        # By kind of reply and fragment: a queue for each shard, of the replies that wait for those of the others.
         self._replies: dict[object, list[deque[sm.FromShard]]] = {}
 
     @property
@@ -76,19 +91,20 @@ class Shards:
 
     @property
     def in_order(self) -> list[ConnectedShard]:
-        return sorted(self.connected.values(), key=lambda each: each.hello.shard)
+        return sorted(self.connected.values(), key=lambda shard: shard.hello.shard)
 
     @property
     def missing(self) -> list[str]:
-        present = {each.hello.shard for each in self.connected.values()}
+        """The names of the shards that are not connected."""
+        present = {shard.hello.shard for shard in self.connected.values()}
         return [shard_name(index) for index in range(self.count) if index not in present]
 
     # Joining and leaving
 
     def greet(self, connection: int, hello: sm.ShardHello) -> bool:
-        """Returns whether it is admitted."""
+        """Admits a shard or turns it away, and returns whether it was admitted."""
         name = shard_name(hello.shard)
-        earlier = next((each for each in self.connected.values() if each.hello.shard == hello.shard), None)
+        earlier = next((shard for shard in self.connected.values() if shard.hello.shard == hello.shard), None)
         objection = self._objection(hello, earlier)
         if objection:
             self._actions.record("warning", message=f"{name} was refused: {objection}")
@@ -98,17 +114,22 @@ class Shards:
         if objection or self.next_epoch:
             self._actions.append(Disconnect(connection))
             return False
-        self.connected[connection] = ConnectedShard(hello, connection, self.now)
-        for member in self._uplinks if self.is_complete else ():
-            self._route(member)
+
+        self.connected[connection] = ConnectedShard(hello, connection, heard=self.now)
+        if self.is_complete:
+            for member in self._uplinks:
+                self._route(member)
         if hello.address:
             self._actions.record("shard_joined", shard=name, epoch=self._epoch)
         return True
 
     def lose(self, shard: ConnectedShard, reason: str) -> None:
-        """Islands keep stepping, as they do while a whole syncer is replaced."""
+        """Drops a shard, which ends the epoch if all were connected.
+
+        Islands keep stepping, as they do while a whole syncer is replaced.
+        """
         if self.is_complete:
-            self.end_epoch(NextEpoch((shard.name, shard.heard)))
+            self.end_epoch(NextEpoch(lost_shard=(shard.name, shard.heard)))
         del self.connected[shard.connection]
         self._actions.append(Disconnect(shard.connection))
         self._actions.record("shard_lost", shard=shard.name, reason=reason)
@@ -119,13 +140,16 @@ class Shards:
         self.next_epoch = self.next_epoch or cause
 
     def check_deadlines(self) -> None:
+        """Drops the shards that have been silent or stuck for too long."""
         failure = self._settings.failure
         for shard in self._remote:
             reason = why_overdue(failure, shard, self.now)
-            if reason:
-                if self.now < shard.heard + failure.heartbeat_seconds:  # it would connect again, and be just as stuck
-                    self._actions.append(Send(shard.connection, m.Exit(failed=True, reason=reason)))
-                self.lose(shard, reason)
+            if not reason:
+                continue
+            is_alive_but_stuck = self.now < shard.heard + failure.heartbeat_seconds
+            if is_alive_but_stuck:  # it has to exit, or it would connect again and be just as stuck
+                self._actions.append(Send(shard.connection, m.Exit(failed=True, reason=reason)))
+            self.lose(shard, reason)
 
     @property
     def deadline(self) -> float:
@@ -133,10 +157,11 @@ class Shards:
 
     @property
     def _remote(self) -> list[ConnectedShard]:
-        """The coordinator's own shard has no deadlines, since it cannot fail alone."""
+        """The shards in other processes. Only they have deadlines, since the coordinator's own cannot fail alone."""
         return [shard for shard in self.connected.values() if shard.hello.address]
 
     def _objection(self, hello: sm.ShardHello, earlier: ConnectedShard | None) -> str | None:
+        """Returns why a shard cannot be admitted, if it cannot. `earlier` is the connected one with its number."""
         if earlier and earlier.hello.incarnation > hello.incarnation:
             return f"a newer process, at {earlier.hello.address}, is {earlier.name}"
         if hello.shard >= self.count:
@@ -147,21 +172,24 @@ class Shards:
     # Orders and replies
 
     def order(self, message: sm.Order, only: ConnectedShard | None = None) -> None:
-        for shard in [only] if only else self.connected.values():
+        """Sends an order to every shard, or to `only` one, and notes the reply that each then owes."""
+        recipients = [only] if only else self.connected.values()
+        reply_kind = _REPLIES.get(type(message))
+        for shard in recipients:
             self._actions.append(Send(shard.connection, message))
-            reply = _REPLIES.get(type(message))
-            if reply:
-                shard.owed_since[reply] = shard.owed_since[reply] if shard.owed[reply] else self.now
-                shard.owed[reply] += 1
+            if reply_kind:
+                if not shard.owed[reply_kind]:
+                    shard.owed_since[reply_kind] = self.now
+                shard.owed[reply_kind] += 1
 
     def gather(self, shard: ConnectedShard, reply: Reply) -> list[Reply]:
-        """Every shard's reply to one order, by shard, once this is the last of them. Otherwise none."""
+        """Takes one shard's reply. Returns every shard's reply to that order once it has them all, and else none."""
         shard.owed[type(reply)] -= 1
         shard.owed_since[type(reply)] = self.now
         key = type(reply), getattr(reply, "fragment", None)
         queues = self._replies.setdefault(key, [deque() for _ in range(self.count)])
         queues[shard.hello.shard].append(reply)
-        return [each.popleft() for each in queues] if all(queues) else []  # type: ignore[misc]
+        return [queue.popleft() for queue in queues] if all(queues) else []  # type: ignore[misc]
 
     # Payloads to and from islands
 
@@ -175,39 +203,45 @@ class Shards:
         self.order(sm.Forget(member.connection))
 
     def send(self, member: Member, header: m.Update | m.Copy) -> None:
-        """The island gets the header from here, and the payload from the shards."""
+        """Sends an island the header, and has the shards send it their rows of the payload."""
         header = replace(header, transfer=member.next_transfer())
         member.send(header)
         self.order(sm.Forward(member.connection, header))
 
     def received(self, member: Member, message: m.ToSyncer) -> list[tuple[m.ToSyncer, float]]:
-        """An island's message counts once the shards have its payload. Returns those that now do, with their peaks."""
+        """Queues an island's message, and returns the messages that can now be delivered, each with its peak.
+
+        A message is held back until the shards have its payload.
+        """
         uplink = self._uplinks[member]
         uplink.headers.add(message)
         return self._release(uplink)
 
     def arrived(self, member: Member, shard: ConnectedShard, rows: sm.RowsArrived) -> list[tuple[m.ToSyncer, float]]:
-        (uplink := self._uplinks[member]).peaks[rows.transfer][shard.hello.shard] = rows.peak
+        """Notes that a shard has its rows of an island's payload, and returns the same as `received` does."""
+        uplink = self._uplinks[member]
+        uplink.peaks[rows.transfer][shard.hello.shard] = rows.peak
         return self._release(uplink)
 
     def note_link(self, member: Member, shard: ConnectedShard, report: sm.LinkReport) -> None:
-        self._uplinks[member].times[shard.hello.shard] = LinkTimes(0, report.upload, report.download)
+        self._uplinks[member].times[shard.hello.shard] = LinkTimes(
+            round_trip=0, upload=report.upload, download=report.download
+        )
 
     def link_of(self, member: Member, to_coordinator: LinkTimes) -> LinkTimes:
+        """Returns an island's link times, taking the slowest of its links to the coordinator and to the shards."""
         return to_coordinator.slowed_by(self._uplinks[member].times.values())
 
     def _route(self, member: Member) -> None:
-        member.send(m.Route(member.connection, tuple(each.hello.address for each in self.in_order)))
+        member.send(m.Route(member.connection, tuple(shard.hello.address for shard in self.in_order)))
 
     def _release(self, uplink: _Uplink) -> list[tuple[m.ToSyncer, float]]:
+        """Returns the messages that are whole and whose turn it is, each with its payload's largest magnitude."""
+
         def is_whole(message: m.Message) -> bool:
             if not (isinstance(message, m.WithPayload) and m.has_payload(message)):
                 return True
-            needed = message.shards if isinstance(message, m.Copy) and message.shards else range(self.count)
-            return uplink.peaks[message.transfer].keys() >= set(needed)
+            needed_shards = message.shards if isinstance(message, m.Copy) and message.shards else range(self.count)
+            return uplink.peaks[message.transfer].keys() >= set(needed_shards)
 
-        def peak_of(message: m.ToSyncer) -> float:
-            peaks = uplink.peaks.pop(message.transfer, {}).values() if isinstance(message, m.WithPayload) else ()
-            return math.nan if any(map(math.isnan, peaks)) else max(peaks, default=0.0)
-
-        return [(message, peak_of(message)) for message in uplink.headers.release(is_whole)]
+        return [(message, uplink.take_peak(message)) for message in uplink.headers.release(is_whole)]

@@ -12,9 +12,12 @@ from diloco_cli.protocol.coordinator.membership import Member, Membership
 from diloco_cli.protocol.settings import ProtocolSettings
 
 _MAX_REACH = 4  # how many times further than the other islands' a contribution may move a value
+_CYCLES_TO_FORGIVE = 2  # an island's offences are forgotten after this many cycles of merged contributions
 
 
 class FaultyIslands:
+    """Judges the islands' steps and contributions, and counts each island's offences."""
+
     def __init__(self, settings: ProtocolSettings, membership: Membership, actions: ActionQueue) -> None:
         self._settings = settings
         self._membership = membership
@@ -22,9 +25,9 @@ class FaultyIslands:
         self._steps = StepChecks(settings.failure.max_loss_rise)
         self._ages: Counter[Member] = Counter()  # steps on this connection
         self._last_merged: dict[Member, m.Contribution] = {}
-        self._offences: Counter[str] = Counter()
-        self._clean_streak: Counter[str] = Counter()
-        self.left_out: dict[Member, str] = {}  # of a round that has closed, each with the reason
+        self._offences: Counter[str] = Counter()  # by island: how often it has been dismissed
+        self._clean_streak: Counter[str] = Counter()  # by island: its merged contributions since its last offence
+        self.left_out: dict[Member, str] = {}  # the islands that a round has refused to merge, each with the reason
 
     @property
     def have_all_failed(self) -> bool:
@@ -32,6 +35,7 @@ class FaultyIslands:
         return all(map(self._is_hopeless, self._settings.islands))
 
     def suspects_all(self, islands: Iterable[str]) -> bool:
+        """Returns whether each of these islands has an offence that is not yet forgiven."""
         return bool(self._offences) and all(island in self._offences for island in islands)
 
     def leave(self, member: Member) -> None:
@@ -40,12 +44,16 @@ class FaultyIslands:
         self.left_out.pop(member, None)
 
     def objection_to_step(self, member: Member, report: m.Stepped) -> str | None:
+        """Takes a step's figures, and returns why they show the island to be faulty, if they do."""
         self._ages[member] += 1
-        others = [other.name for other in self._membership.training if other is not member]
-        return self._steps.objection(member.name, report, self._ages[member], others)
+        peers = [peer.name for peer in self._membership.training if peer is not member]
+        return self._steps.objection(member.name, report, self._ages[member], peers)
 
     def objection_to_contribution(self, contribution: m.Contribution) -> str | None:
-        """Optimizers move a value by a small multiple of the rate per step. Far more than that is a fault."""
+        """Returns why a contribution cannot be sound, whatever the other islands' are like, or else None.
+
+        Optimizers move a value by a small multiple of the rate per step. Far more than that is a fault.
+        """
         limit = self._settings.failure.max_update_ratio * self._settings.optimizer.lr * contribution.steps
         has_trained = contribution.tokens > contribution.untrained_tokens or not contribution.steps
         if contribution.peak <= limit and has_trained:
@@ -53,7 +61,10 @@ class FaultyIslands:
         return f"its contribution held a change of {contribution.peak:.3g}, where the limit is {limit:.3g}"
 
     def within_bounds(self, contributions: Mapping[Member, m.Contribution]) -> dict[Member, m.Contribution]:
-        """Returns the contributions that a round may merge. This bounds what one island can do to it."""
+        """Returns the contributions that a round may merge, and adds the islands of the others to `left_out`.
+
+        This bounds what one island can do to the global model.
+        """
         accepted = {}
         for member, contribution in contributions.items():
             limit = self._limit(member, contributions)
@@ -68,48 +79,59 @@ class FaultyIslands:
         self._last_merged |= accepted
         return accepted
 
-    def dismiss(self, member: Member, reason: str, is_alone_in_it: bool) -> None:
-        """Resets the island, or ends it if resets have not helped."""
+    def dismiss(self, member: Member, reason: str, are_others_sound: bool) -> None:
+        """Counts an offence, and resets the island, or ends it if resets have not helped."""
         self._offences[member.name] += 1
         del self._clean_streak[member.name]
-        order: m.Reset | m.Exit = m.Exit(failed=True, reason=f"diverged: {reason}")
+        # Hardware is blamed only once, since a fault that follows an island to other machines is not theirs.
+        has_just_run_out_of_resets = self._offences[member.name] == self._settings.failure.max_resets + 1
+
+        order: m.Reset | m.Exit
         if not self._is_hopeless(member.name):
             order = m.Reset()
-        elif is_alone_in_it and self._offences[member.name] == self._settings.failure.max_resets + 1:
-            # Only once, since a fault that follows an island to other machines is not theirs.
+        elif are_others_sound and has_just_run_out_of_resets:
             hosts = member.hello.hosts
-            order = m.Exit(False, f"it is faulty, and is replaced: {reason}", hosts[0] if len(hosts) == 1 else "")
+            blamed = hosts[0] if len(hosts) == 1 else ""
+            order = m.Exit(failed=False, reason=f"it is faulty, and is replaced: {reason}", blamed=blamed)
+        else:
+            order = m.Exit(failed=True, reason=f"diverged: {reason}")
         action = "reset" if isinstance(order, m.Reset) else "replace"
         self._actions.record("faulty_island", island=member.name, reason=reason, action=action)
         member.send(order)
 
     def _limit(self, member: Member, contributions: Mapping[Member, m.Contribution]) -> float:
-        own = contributions[member]
-        if not (own.peak and own.rates):
+        """Returns the largest peak that an island's contribution may have, judging by those of the other islands.
+
+        Each of them counts with the larger of its contribution to this round and its last merged one.
+        """
+        judged = contributions[member]
+        if not (judged.peak and judged.rates):
             return math.inf
         usual_peaks = []
-        for other in self._membership.training:
-            samples = filter(None, [contributions.get(other), self._last_merged.get(other)])
-            peaks = [_peak_at_the_pace_of(own, sample) for sample in samples if sample.peak and sample.rates]
-            if peaks and other is not member:
-                usual_peaks.append(max(peaks))
+        for peer in self._membership.training:
+            if peer is member:
+                continue
+            samples = [contributions.get(peer), self._last_merged.get(peer)]
+            usable = [sample for sample in samples if sample and sample.peak and sample.rates]
+            if usable:
+                usual_peaks.append(max(_peak_at_the_pace_of(judged, sample) for sample in usable))
         if not usual_peaks:
             return math.inf
         # A sound optimizer may move a value by its rate. Islands that hardly move must not make that look wrong.
-        return _MAX_REACH * max(statistics.median(usual_peaks), own.rates)
+        return _MAX_REACH * max(statistics.median(usual_peaks), judged.rates)
 
     def _count_as_clean(self, island: str) -> None:
         self._clean_streak[island] += 1
-        if self._clean_streak[island] >= 2 * self._settings.method.fragments:
+        if self._clean_streak[island] >= _CYCLES_TO_FORGIVE * self._settings.method.fragments:
             del self._offences[island]
 
     def _is_hopeless(self, island: str) -> bool:
         return self._offences[island] > self._settings.failure.max_resets
 
 
-def _peak_at_the_pace_of(own: m.Contribution, other: m.Contribution) -> float:
-    """Returns the peak that `other` would have, had it come from the same steps and rates as `own`.
+def _peak_at_the_pace_of(judged: m.Contribution, sample: m.Contribution) -> float:
+    """Returns the peak that `sample` would have, had it come from the same steps and rates as `judged`.
 
     Steps partly cancel each other, so fewer of them go further for their rates.
     """
-    return other.peak * own.rates / other.rates * math.sqrt(max(1, other.steps / own.steps))
+    return sample.peak * judged.rates / sample.rates * math.sqrt(max(1, sample.steps / judged.steps))

@@ -11,11 +11,13 @@ from dataclasses import dataclass
 
 from diloco_cli.protocol.messages import Stepped
 
-_MEMORY_STEPS = 16  # over which an island's own level is averaged
+_MEMORY_STEPS = 16  # the steps over which an island's own level is averaged
+_LOSS_DEVIATIONS = 5  # how many of its usual deviations a loss may rise by
+
+# These bounds are multiples of the usual figure.
 _LONGEST_STRIDE = 2.5
 _SHORTEST_STRIDE = 1 / 4
-_LEAST_DESCENT = 1 / 3  # as multiples of the usual one
-_LOSS_DEVIATIONS = 5
+_LEAST_DESCENT = 1 / 3
 
 
 @dataclass
@@ -26,11 +28,12 @@ class _History:
     deviation: float = 0.0  # their mean distance from that
     samples: int = 0
     latest: float = 0.0
-    reported_at: int = 0  # in the order of all reports
-    streak: int = 0  # of steps that were out of line
-    sound_at: int = 0  # when it last was sound
+    reported_at: int = 0  # the number of its latest report, among those of all islands
+    streak: int = 0  # steps in a row that were out of line
+    sound_at: int = 0  # the number of its latest sound report
 
     def learn(self, value: float) -> None:
+        """Moves the level and the deviation towards the figure of a sound step."""
         self.samples += 1
         weight = 1 / min(self.samples, _MEMORY_STEPS)
         if self.samples == 1:
@@ -40,62 +43,80 @@ class _History:
 
 
 class _Check:
+    """Watches one figure of every island's steps. A subclass says when that figure is out of line."""
+
     name: str
-    patience = 5  # steps in a row
-    first_level: float  # which is assumed until the island has had a sound step
-    needs_fresh_witnesses = False
+    patience = 5  # steps in a row that have to be out of line
+    first_level: float  # the level that is assumed until the island has had a sound step
+    needs_fresh_witnesses = False  # other islands count only if they have reported since this one was last sound
 
     def __init__(self) -> None:
         self._histories = defaultdict[str, _History](lambda: _History(self.first_level))
         self._reports = 0
 
     def objection(self, island: str, value: float, age: int, others: Sequence[str]) -> str | None:
-        """Takes the figure of one step. `age` counts the island's steps since its optimizer may have been fresh."""
-        own = self._histories[island]
+        """Takes the figure of one step, and returns why the island is faulty, if it is.
+
+        `age` counts the island's steps since its optimizer may have been fresh.
+        """
+        history = self._histories[island]
         self._reports += 1
-        own.latest = value
-        own.reported_at = self._reports
-        if self._breaks_with(own.level, value, own, age):
-            since = own.sound_at if self.needs_fresh_witnesses else 0
+        history.latest = value
+        history.reported_at = self._reports
+
+        if self._breaks_with(history.level, value, history, age):
+            since = history.sound_at if self.needs_fresh_witnesses else 0
             witnesses = [self._histories[name] for name in others if self._histories[name].reported_at > since]
             if not witnesses:
                 return None
-            accusers = [other for other in witnesses if self._breaks_with(other.latest, value, own, age)]
+            accusers = [witness for witness in witnesses if self._breaks_with(witness.latest, value, history, age)]
             if 2 * len(accusers) > len(witnesses):
-                own.streak += 1
-                return self._verdict(own, accusers[0]) if own.streak >= self.patience else None
-        own.streak = 0
-        own.sound_at = self._reports
+                return self._count_against(history, accusers[0])
+
+        history.streak = 0
+        history.sound_at = self._reports
         if math.isfinite(value):
-            own.learn(value)
+            history.learn(value)
         return None
 
-    def _verdict(self, own: _History, accuser: _History) -> str:
-        own.streak = 0
+    def _count_against(self, history: _History, accuser: _History) -> str | None:
+        """Counts a step that is out of line, and returns the objection once there have been enough in a row."""
+        history.streak += 1
+        if history.streak < self.patience:
+            return None
+        history.streak = 0
         return (
             f"its {self.name} was out of line for {self.patience} steps, "
-            f"at last {own.latest:.3g} against another island's {accuser.latest:.3g}"
+            f"at last {history.latest:.3g} against another island's {accuser.latest:.3g}"
         )
 
-    def _breaks_with(self, usual: float, value: float, own: _History, age: int) -> bool:
+    def _breaks_with(self, usual: float, value: float, history: _History, age: int) -> bool:
+        """Returns whether `value` is too far from `usual`, which is the island's own level or a witness's figure.
+
+        Subclasses negate the sound condition, so that a NaN is out of line.
+        """
         raise NotImplementedError
 
 
 class _Stride(_Check):
+    """Watches the root mean square of a step's change to the parameters, in learning rates."""
+
     name = "stride"
     first_level = 0.0
 
-    def _breaks_with(self, usual: float, value: float, own: _History, age: int) -> bool:
+    def _breaks_with(self, usual: float, value: float, history: _History, age: int) -> bool:
         # Adam's first step has a stride of one, and its next ones shorten only as its average fills up.
         longest = _LONGEST_STRIDE * max(usual, 1 / math.sqrt(age))
         return not _SHORTEST_STRIDE * usual <= value <= longest
 
 
 class _Descent(_Check):
+    """Watches the share of the parameters that move against their gradient, less the share that move with it."""
+
     name = "descent"
     first_level = 0.1
 
-    def _breaks_with(self, usual: float, value: float, own: _History, age: int) -> bool:
+    def _breaks_with(self, usual: float, value: float, history: _History, age: int) -> bool:
         return usual > 0 and not value >= _LEAST_DESCENT * usual
 
 
@@ -109,8 +130,8 @@ class _Loss(_Check):
         super().__init__()
         self._max_rise = max_rise
 
-    def _breaks_with(self, usual: float, value: float, own: _History, age: int) -> bool:
-        margin = max(self._max_rise, _LOSS_DEVIATIONS * own.deviation)
+    def _breaks_with(self, usual: float, value: float, history: _History, age: int) -> bool:
+        margin = max(self._max_rise, _LOSS_DEVIATIONS * history.deviation)
         return math.isfinite(usual) and not value <= usual + margin
 
 
@@ -121,8 +142,9 @@ class StepChecks:
         self._loss = _Loss(max_loss_rise or math.inf)
 
     def objection(self, island: str, report: Stepped, age: int, others: Sequence[str]) -> str | None:
+        """Gives a step's figures to every check, and returns the first objection, if there is one."""
         figures: list[tuple[_Check, float]] = [(self._loss, report.loss)]
         if report.movement:
             figures += [(self._stride, report.movement.stride), (self._descent, report.movement.descent)]
         objections = [check.objection(island, value, age, others) for check, value in figures]
-        return next(filter(None, objections), None)
+        return next((objection for objection in objections if objection), None)
