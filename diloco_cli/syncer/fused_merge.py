@@ -20,32 +20,39 @@ from diloco_cli.syncer import fused_kernel
 from diloco_cli.syncer.fused_kernel import checksum_of
 from diloco_cli.syncer.jax_merge import MergeOutput
 
-TILE_VALUES = 2**19  # that one thread takes at a time
-CACHED_VALUES = 2**12  # that the fused kernel takes through all its stages while they are in the CPU's cache
+TILE_VALUES = 2**19  # how many values one thread takes at a time
+CACHED_VALUES = 2**12  # how many values the kernel takes through all its stages while they are in the CPU's cache
 
 
 class _Tile(NamedTuple):
-    offset: int
+    """A run of whole rows in one row group, which one thread merges. Offsets and sizes count values."""
+
+    offset: int  # within the shard's portion
     origin: int  # the offset in the whole fragment
     size: int
     width: int
     radial: bool
 
     def of(self, state: FragmentState) -> FragmentState:
-        return FragmentState(*(each[self.offset : self.offset + self.size] for each in state))
+        """Returns views of the tile's part of each array."""
+        return FragmentState(*(array[self.offset : self.offset + self.size] for array in state))
 
     def blocks(self, parts: Parts) -> Parts:
-        return tuple(each[self.offset // BLOCK : (self.offset + self.size) // BLOCK].ravel() for each in parts)
+        """Returns flat views of the tile's blocks in each part of a payload."""
+        first = self.offset // BLOCK
+        stop = (self.offset + self.size) // BLOCK
+        return tuple(part[first:stop].ravel() for part in parts)
 
 
 class _Spares:
-    """Takes a merge's arrays back once nothing refers to them. Clearing new pages costs a third of a merge."""
+    """Reuses a merge's arrays once nothing refers to them, since clearing new pages costs a third of a merge."""
 
     def __init__(self, size: int) -> None:
         self._size = size
         self._free = deque[memoryview](maxlen=len(FragmentState._fields))
 
     def take(self) -> Values:
+        """Returns an uninitialised array, whose memory comes back here when the array is garbage collected."""
         memory = self._free.pop() if self._free else np.empty(self._size, np.float32).data
         values = np.frombuffer(memory, np.float32)
         weakref.finalize(values, self._free.append, memory)
@@ -53,42 +60,63 @@ class _Spares:
 
 
 def can_fuse(spec: RunSpec) -> bool:
-    is_dense = spec.compression.codec in DENSE_CODECS and spec.compression.download in (None, spec.compression.codec)
-    return spec.method.fused_merge and is_dense and not spec.plugins.keys() & {"outer", "method.merge"}
+    """Returns whether the kernel is wanted, and can do the run's merges."""
+    codec = spec.compression.codec
+    has_one_dense_codec = codec in DENSE_CODECS and spec.compression.download in (None, codec)
+    has_plug_in = "outer" in spec.plugins or "method.merge" in spec.plugins
+    return spec.method.fused_merge and has_one_dense_codec and not has_plug_in
 
 
 class FusedMerge:
+    """Merges a round and takes the outer step with the fused kernel. It is called as `JaxMerge` is."""
+
     def __init__(self, payloads: PayloadFormat, spec: RunSpec, threads: int) -> None:
         portion = payloads.portion
         self._payloads = payloads
         self._bits = DENSE_CODECS[spec.compression.codec].bits
-        self._rates = np.float32(spec.method.outer_lr), np.float32(spec.method.outer_momentum)
+        self._outer_lr = np.float32(spec.method.outer_lr)
+        self._outer_momentum = np.float32(spec.method.outer_momentum)
         self._tiles = list(_tiles(portion, spec.method))
         self._spares = _Spares(portion.size)
         # Handing a small fragment to other threads would take longer than merging it.
         self._map = ThreadPoolExecutor(threads, "merge").map if portion.size > TILE_VALUES else map
 
     def __call__(self, old: FragmentState, payloads: Sequence[memoryview], weights_N: Values) -> MergeOutput:
-        contributions = list(map(self._payloads.view, payloads))
+        contributions = [self._payloads.view(contribution) for contribution in payloads]
         new = FragmentState(*(self._spares.take() for _ in old))
         payload = self._payloads.allocate()
         update = self._payloads.view(payload)
-        # Numba would compile again for each mix of writable and read-only arrays.
-        old = FragmentState(*(np.frombuffer(each.data.toreadonly(), np.float32) for each in old))
+        # The inputs are always read-only, since Numba would compile again for each mix of writable and read-only ones.
+        old = FragmentState(*(np.frombuffer(array.data.toreadonly(), np.float32) for array in old))
 
         def merge_tile(tile: _Tile) -> tuple[int, Any]:
-            parts = tuple(map(np.concatenate, zip(*map(tile.blocks, contributions), strict=True)))
-            settings = (self._bits, tile.width, tile.radial, *self._rates)
+            """Fills the tile's part of `new` and of `update`, and returns its checksum and statistics."""
+            by_island = [tile.blocks(contribution) for contribution in contributions]
+            joined = tuple(np.concatenate(arrays) for arrays in zip(*by_island, strict=True))
             written = tile.of(new)
             scratch = fused_kernel.Scratch.of(_whole_rows(CACHED_VALUES, tile.width), tile.width)
-            fused_kernel.merge(*settings, weights_N, parts, tile.of(old), written, tile.blocks(update), scratch)
+            fused_kernel.merge(
+                self._bits,
+                tile.width,
+                tile.radial,
+                self._outer_lr,
+                self._outer_momentum,
+                weights_N,
+                joined,
+                tile.of(old),
+                written,
+                tile.blocks(update),
+                scratch,
+            )
             return checksum_of(written.values.data, tile.origin), scratch.sums
 
         checksums, sums = zip(*self._map(merge_tile, self._tiles), strict=True)
-        return MergeOutput(new, payload, sum(checksums) % CHECKSUM_MODULUS, MergeSums(*np.sum(sums, axis=0).tolist()))
+        total_sums = MergeSums(*np.sum(sums, axis=0).tolist())
+        return MergeOutput(new, payload, sum(checksums) % CHECKSUM_MODULUS, total_sums)
 
 
 def _tiles(portion: Portion, method: Method) -> Iterator[_Tile]:
+    """Cuts each row group of a portion into tiles of about `TILE_VALUES`."""
     for group, origin in zip(portion.groups, portion.origins, strict=True):
         size = _whole_rows(TILE_VALUES, group.width) * group.width
         radial = is_radial(method, group)
@@ -97,6 +125,7 @@ def _tiles(portion: Portion, method: Method) -> Iterator[_Tile]:
 
 
 def _whole_rows(values: int, width: int) -> int:
-    """How many rows hold about that many values, in whole blocks."""
+    """Returns a number of rows that holds about that many values, and is a whole number of blocks."""
     unit = rows_per_block(width)
-    return max(unit, values // width // unit * unit)
+    rounded_down = values // width // unit * unit
+    return max(unit, rounded_down)

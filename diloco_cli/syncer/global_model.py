@@ -20,10 +20,11 @@ from diloco_cli.store.leader_lease import Leadership
 from diloco_cli.syncer.merger import as_values
 from diloco_cli.transport.framing import MAX_HEADER_BYTES
 
-_CHUNK_VALUES = MAX_HEADER_BYTES // 8  # which leaves a message room for its other fields
+_CHUNK_VALUES = MAX_HEADER_BYTES // 8  # float32 values that fill half a message, which leaves room for the rest
 
 
 def restored_state(checkpoints: Checkpoints, start: StartingPoint, layout: Layout, block_size: int) -> RestoredState:
+    """Returns what a coordinator needs of a starting point. Raises if its checkpoint is of another model."""
     name, manifest, state, interventions, evaluated_tokens = start
     if name and manifest and (manifest.tensors, len(manifest.revisions)) != (layout.tensors, layout.count):
         raise checkpoints.damaged(name, "it is of another model")
@@ -39,7 +40,7 @@ def publish(
     settings: Checkpoint,
     leadership: Leadership,
 ) -> Checkpointed:
-    """Writes the checkpoint's manifest, and deletes the checkpoints that are no longer kept."""
+    """Writes the checkpoint's manifest, unless it is to be discarded, and deletes those that are no longer kept."""
     error = None
     leadership.confirm()
     try:
@@ -55,7 +56,7 @@ def publish(
 
 
 def model_chunks(shard: SyncerShard, portion: Portion) -> Iterator[Values]:
-    """A shard's rows, in the order in which the model's hash takes them."""
+    """Yields a shard's rows in chunks, in the order in which the model's hash takes them."""
     for tensor in portion.layout.tensors:
         for fragment in range(portion.layout.count):
             for place in _chunk_places(portion, tensor, fragment):
@@ -63,13 +64,17 @@ def model_chunks(shard: SyncerShard, portion: Portion) -> Iterator[Values]:
 
 
 def hash_of_shards(portions: Sequence[Portion], next_chunk: Callable[[int], Values]) -> str:
-    """From each shard's `model_chunks`, one at a time, so that no process needs room for the model."""
+    """Returns the model's hash. `next_chunk(shard)` gives the next of that shard's `model_chunks`.
+
+    It takes one chunk at a time, so that no process needs room for the whole model.
+    """
     layout = portions[0].layout
 
     def pieces(tensor: Tensor) -> Iterator[Values]:
         for fragment in range(layout.count):
             for shard, portion in enumerate(portions):
-                yield from (next_chunk(shard) for _ in _chunk_places(portion, tensor, fragment))
+                for _ in _chunk_places(portion, tensor, fragment):
+                    yield next_chunk(shard)
 
     return model_hash({tensor.name: pieces(tensor) for tensor in layout.tensors})
 
@@ -80,13 +85,16 @@ def hash_of_only_shard(shard: SyncerShard, portion: Portion) -> str:
 
 
 def closing_figures(coordinator: Coordinator, layout: Layout, digest: Callable[[], str | None]) -> dict[str, Any]:
-    """For the summary."""
+    """Returns what the run's summary says of the final model. `digest` computes the model's hash."""
     has_model = coordinator.replication.complete and coordinator.shards.is_complete
     figures = {"model_hash": digest() if has_model else None, "parameters": sum(layout.parameters)}
-    return figures | {"tokens": coordinator.ledger.tokens} if coordinator.rounds.settled else figures
+    if coordinator.rounds.settled:
+        figures["tokens"] = coordinator.ledger.tokens
+    return figures
 
 
 def _chunk_places(portion: Portion, tensor: Tensor, fragment: int) -> Iterator[slice]:
+    """Yields where a tensor's rows lie in a portion of a fragment, in slices that each fit into a message."""
     for _, place in portion.rows_of(tensor, fragment):
         for start in range(place.start, place.stop, _CHUNK_VALUES):
             yield slice(start, min(start + _CHUNK_VALUES, place.stop))

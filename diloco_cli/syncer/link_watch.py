@@ -19,11 +19,14 @@ class LinkWatch:
         self._server = server
         self._events = events
         self._traffic_seconds = _POLLS_PER_TRAFFIC_EVENT * run.path.poll_seconds
-        self._ping_due = self._traffic_due = -math.inf
+        self._ping_due = -math.inf
+        self._traffic_due = -math.inf
 
     def tick(self, now: float) -> None:
+        """Pings every connection and records the traffic, if either is due."""
         if now >= self._ping_due:
-            self._ping_due = now + max(_PING_SECONDS, self._server.ping() / _MAX_PINGS_PER_SECOND)
+            connections = self._server.ping()
+            self._ping_due = now + max(_PING_SECONDS, connections / _MAX_PINGS_PER_SECOND)
         if now >= self._traffic_due:
             self._traffic_due = now + self._traffic_seconds
             self.record_traffic()

@@ -43,12 +43,15 @@ StopRequested = Callable[[], act.Stop | None]
 
 
 class Syncer(contextlib.AbstractContextManager["Syncer"]):
-    """Compiles and listens before it has a leader lease, so that it can serve the moment that it gets one."""
+    """The coordinator's process.
+
+    It compiles and listens before it has the leader lease, so that it can serve as soon as it gets the lease.
+    """
 
     def __init__(
         self, run: RunDirectory, spec: RunSpec, security: Security, started_at: float, tokens: Sequence[Location] = ()
     ) -> None:
-        """`tokens` are the folders of prepared data, for islands that have none."""
+        """Starts to listen. `tokens` are the folders of prepared data, which it serves to islands that have none."""
         self._run = run
         self._spec = spec
         self._settings = ProtocolSettings(spec)
@@ -57,15 +60,19 @@ class Syncer(contextlib.AbstractContextManager["Syncer"]):
         self._layout = Layout.of(spec.weights(), spec.method.fragments)
         whole = Payloads.of(spec, self._layout)
         self._bounds = Sizes.of(whole).bounds
-        self._portions = [each.portion for each in whole.by_shard(spec.topology.syncer_shards)]
-        own = whole.on(Portion(self._layout, ())) if spec.shards else whole
+        self._portions = [of_shard.portion for of_shard in whole.by_shard(spec.topology.syncer_shards)]
+
+        # This process holds every row, unless the shards have processes of their own. Then it holds none.
+        payloads = whole.on(Portion(self._layout, spans=())) if spec.shards else whole
         self._shard = SyncerShard(self._settings)
-        self._work = ShardWork(spec, self._checkpoints, own)
+        self._work = ShardWork(spec, self._checkpoints, payloads)
         if not spec.shards:
             self._work.merger.warm_up()
-        self._inbox = Inbox[Any](Sizes.of(own).backlog)
+
+        self._inbox = Inbox[Any](Sizes.of(payloads).backlog)
         file_service = FileService(run.path, tokens)
-        self._links = ShardLinks(own, self._inbox, spec.network, security, spec.failure.heartbeat_seconds, file_service)
+        heartbeat_seconds = spec.failure.heartbeat_seconds
+        self._links = ShardLinks(payloads, self._inbox, spec.network, security, heartbeat_seconds, file_service)
         self._server = self._links.server
         self.address = self._server.address
 
@@ -74,17 +81,20 @@ class Syncer(contextlib.AbstractContextManager["Syncer"]):
         self._server.close(grace_seconds=0)
 
     def serve(self, leadership: Leadership, events: EventWriter, stop_requested: StopRequested) -> act.End:
-        """Runs the protocol to its end."""
+        """Runs one epoch after another until the run ends, and then writes the run's summary."""
         events.record("syncer_started", pid=os.getpid(), epoch=leadership.epoch, address=self.address)
         self._leadership = leadership
         self._events = events
         self._stop_requested = stop_requested
-        self._recovery, self._watch = Recovery(self._run, events.record), LinkWatch(self._server, self._run, events)
+        self._recovery = Recovery(self._run, events.record)
+        self._watch = LinkWatch(self._server, self._run, events)
+
         end: act.EndOfEpoch | None = None
         while not isinstance(end, act.End):
             coordinator = self._begin_epoch(after=end)
             with open_tape(self._run, self._spec) as tape, ThreadPoolExecutor(1, "checkpoint") as publisher:
                 end = self._coordinate(coordinator, tape, publisher)
+
         figures = global_model.closing_figures(coordinator, self._layout, lambda: self._model_hash(coordinator))
         for connection in coordinator.shards.connected:
             self._server.send(connection, m.Exit(failed=False, reason=f"the run {end.state}: {end.reason}"))
@@ -96,6 +106,7 @@ class Syncer(contextlib.AbstractContextManager["Syncer"]):
         return end
 
     def _begin_epoch(self, after: act.RollBack | act.NextEpoch | None) -> Coordinator:
+        """Returns the coordinator of a new epoch. `after` is how this process's previous epoch ended, if it had one."""
         leadership = self._leadership
         began = time.monotonic()
         if isinstance(after, act.RollBack):
@@ -103,31 +114,41 @@ class Syncer(contextlib.AbstractContextManager["Syncer"]):
             self._recovery.roll_back(after, leadership.epoch)
         if after:
             leadership.begin_next_epoch()
-        start = self._recovery.starting_point_for_shards(after.damage if isinstance(after, act.NextEpoch) else None)
+
+        damage = after.damage if isinstance(after, act.NextEpoch) else None
+        start = self._recovery.starting_point_for_shards(damage)
         restored = global_model.restored_state(self._checkpoints, start, self._layout, self._spec.data.block_size)
         coordinator = COORDINATORS[self._spec.method.name](
             self._settings, leadership.epoch, restored, time.monotonic(), self._bounds, len(self._portions)
         )
+
         if leadership.predecessor:
-            last_seen = began - (clock.now() - leadership.predecessor.renewed)
-            coordinator.recoveries.syncer_replaced(last_seen, self._started_at, began)
+            silent_seconds = clock.now() - leadership.predecessor.renewed
+            coordinator.recoveries.syncer_replaced(began - silent_seconds, launched=self._started_at, now=began)
         elif isinstance(after, act.NextEpoch) and after.lost_shard:
-            coordinator.recoveries.syncer_replaced(after.lost_shard[1], began, began, lost=after.lost_shard[0])
+            name, last_seen = after.lost_shard
+            coordinator.recoveries.syncer_replaced(last_seen, launched=began, now=began, lost=name)
         return coordinator
 
     def _coordinate(self, coordinator: Coordinator, tape: TapeWriter, publisher: ThreadPoolExecutor) -> act.EndOfEpoch:
+        """Feeds the coordinator its events and carries out its actions, and returns the action that ends the epoch."""
         protocol: Any = coordinator if self._spec.shards else CoordinatorWithShard(coordinator, self._shard)
         poll_due = 0.0
         while True:
             arrived = self._inbox.take(min(POLL_SECONDS, coordinator.deadline - time.monotonic()))
             self._leadership.check()
-            happened = [each.result() if isinstance(each, Future) else each for each in arrived]
-            # An island that leaves because the whole run is being stopped is no fault.
+            happened = [item.result() if isinstance(item, Future) else item for item in arrived]
+
+            # A request to stop is looked for before any departure is handled, because an island that leaves when the
+            # whole run is being stopped is no fault.
             now = time.monotonic()
             if now >= poll_due or any(map(_is_departure, happened)):
                 poll_due = now + POLL_SECONDS
-                happened[:0] = filter(None, [self._stop_requested()])
+                stop = self._stop_requested()
+                if stop:
+                    happened.insert(0, stop)
             self._watch.tick(now)
+
             actions: list[SyncerAction] = protocol.handle(happened, now)
             self._write_tape(tape, happened, actions, coordinator.membership.members)
             for action in actions:
@@ -165,15 +186,20 @@ class Syncer(contextlib.AbstractContextManager["Syncer"]):
     def _write_tape(
         self, tape: TapeWriter, happened: list[SyncerEvent], actions: list[SyncerAction], connections: Collection[int]
     ) -> None:
-        """Before any action is carried out, so that no island has a round's result without its line."""
+        """Writes the new lines of the tape, and sends the islands those that they should hold until they are stored.
+
+        Call it before any action is carried out, so that no island has a round's result without its line.
+        """
         for event in happened:
             if isinstance(event, act.Received) and isinstance(event.message, m.TapeLine):
                 tape.take_over(event.message)
-        for line in tape.write((each.event, each.fields) for each in actions if isinstance(each, act.WriteTape)):
+        new_lines = [(action.event, action.fields) for action in actions if isinstance(action, act.WriteTape)]
+        for line in tape.write(new_lines):
             for connection in connections:
                 self._server.send(connection, line, more=True)
 
     def _model_hash(self, coordinator: Coordinator) -> str | None:
+        """Returns the hash of the final model, or None with a warning if a shard does not send its rows in time."""
         if not self._spec.shards:
             return global_model.hash_of_only_shard(self._shard, self._portions[0])
 
@@ -181,7 +207,7 @@ class Syncer(contextlib.AbstractContextManager["Syncer"]):
             self._leadership.check()
             self._stop_requested()
 
-        connections = [each.connection for each in coordinator.shards.in_order]
+        connections = [shard.connection for shard in coordinator.shards.in_order]
         reader = ModelReader(self._server, self._inbox, connections, self._spec.failure.heartbeat_seconds, renew_lease)
         try:
             return global_model.hash_of_shards(self._portions, reader.next_chunk)
@@ -191,4 +217,5 @@ class Syncer(contextlib.AbstractContextManager["Syncer"]):
 
 
 def _is_departure(event: SyncerEvent) -> bool:
+    """Returns whether the event is a connection's end, or an island's `Goodbye`."""
     return isinstance(event, act.Closed) or (isinstance(event, act.Received) and isinstance(event.message, m.Goodbye))

@@ -15,10 +15,12 @@ from diloco_cli.syncer.link_watch import POLL_SECONDS
 from diloco_cli.transport.inbox import Inbox
 from diloco_cli.transport.server import Server
 
-_CHUNKS_AHEAD = 16  # of each shard
+_CHUNKS_AHEAD = 16  # how many chunks each shard is asked for before they are needed
 
 
 class ModelReader:
+    """Keeps a few requests open with each shard, so that their chunks arrive before they are needed."""
+
     def __init__(
         self,
         server: Server,
@@ -27,17 +29,19 @@ class ModelReader:
         timeout_seconds: float,
         show_life: Callable[[], None],
     ) -> None:
-        """`connections` are by shard."""
+        """Sends the first requests. `connections` are by shard, and `show_life` is called during every wait."""
         self._server = server
         self._inbox = inbox
         self._connections = connections
         self._timeout_seconds = timeout_seconds
         self._show_life = show_life
         self._chunks = {connection: deque[bytes]() for connection in connections}
-        for connection in [*connections] * _CHUNKS_AHEAD:
-            server.send(connection, ReadModel())
+        for _ in range(_CHUNKS_AHEAD):
+            for connection in connections:
+                server.send(connection, ReadModel())
 
     def next_chunk(self, shard: int) -> Values:
+        """Returns a shard's next chunk, and asks for another. Raises TimeoutError if it does not come in time."""
         connection = self._connections[shard]
         deadline = time.monotonic() + self._timeout_seconds
         while not self._chunks[connection]:

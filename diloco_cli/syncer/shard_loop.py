@@ -34,26 +34,32 @@ from diloco_cli.transport.sizes import Sizes
 
 
 class ShardServer(contextlib.AbstractContextManager["ShardServer"]):
+    """A shard's process. It listens for the islands' hosts, and dials the coordinator."""
+
     def __init__(self, run: RunDirectory, spec: RunSpec, index: int, security: Security, events: EventWriter) -> None:
         self._run = run
         self._spec = spec
         self._name = shard_name(index)
         self._security = security
         self._events = events
+
         whole = Payloads.of(spec, Layout.of(spec.weights(), spec.method.fragments))
-        self._payloads = payloads = whole.by_shard(len(spec.shards))[index]
-        self._work = ShardWork(spec, Checkpoints(run.checkpoints), payloads, index)
+        self._payloads = whole.by_shard(len(spec.shards))[index]
+        self._work = ShardWork(spec, Checkpoints(run.checkpoints), self._payloads, index)
         self._work.merger.warm_up()
-        self._inbox = Inbox[Any](Sizes.of(payloads).backlog)
+
+        self._inbox = Inbox[Any](Sizes.of(self._payloads).backlog)
         network = spec.network.of_shard(index)
-        self._links = ShardLinks(payloads, self._inbox, network, security, spec.failure.heartbeat_seconds)
+        self._links = ShardLinks(self._payloads, self._inbox, network, security, spec.failure.heartbeat_seconds)
         self._watch = LinkWatch(self._links.server, run, events)
         address = self._links.server.address
         settings = ProtocolSettings(spec)
         self._shard = SyncerShard(settings, index, events.incarnation, address)
-        self._no_payloads = Sizes(spec.method.fragments, 0, 0, 0)
+
+        # The connection to the coordinator carries only headers.
+        self._no_payloads = Sizes(spec.method.fragments, contribution=0, update=0, exact=0)
         self._coordinator = Connection[Any].none(self._no_payloads)
-        self._model: Iterator[Values] = iter(())
+        self._model: Iterator[Values] = iter(())  # the chunks that the coordinator has yet to read
         first_timeout = spec.failure.startup_seconds + settings.queue_seconds
         self._outage = Outage(self._name, first_timeout, spec.failure.outage_seconds)
         events.record("shard_started", shard=self._name, pid=os.getpid(), address=address)
@@ -63,7 +69,7 @@ class ShardServer(contextlib.AbstractContextManager["ShardServer"]):
         self._links.server.close(grace_seconds=0)
 
     def serve(self, find_coordinator: Callable[[], Target | None], check_in: Callable[[], None]) -> None:
-        """Until the run has ended."""
+        """Serves whichever coordinator is in charge, until the run has ended. Calls `check_in` after every wait."""
         dialling = Dialling(self._spec.network, self._security, self._spec.failure.heartbeat_seconds)
         with Link(find_coordinator, dialling, self._no_payloads, accepted=sm.ToShard, inbox=self._inbox):
             while True:
@@ -72,13 +78,15 @@ class ShardServer(contextlib.AbstractContextManager["ShardServer"]):
                 self._watch.tick(time.monotonic())
                 for event in events:
                     if isinstance(event, Arrived) and isinstance(event.message, m.Exit):
-                        return self._leave(event.message)
+                        self._raise_if_failed(event.message)
+                        return
                     self._take(event.result() if isinstance(event, Future) else event)
                 if self._outage.is_ongoing and self._has_run_ended():
-                    return None
+                    return
                 self._outage.check()
 
     def _take(self, event: object) -> None:
+        """Acts on an event from the coordinator's connection, from an island's, or from a finished job."""
         self._outage.follow(event)
         match event:
             case Opened(_, connection):
@@ -100,6 +108,7 @@ class ShardServer(contextlib.AbstractContextManager["ShardServer"]):
                 self._coordinator.send(sm.LinkReport(island, times.upload, times.download))
 
     def _tell_shard(self, event: sm.Order | RowsReceived | JobDone) -> None:
+        """Hands the state machine an event, and carries out what it returns."""
         for output in self._shard.handle(event):
             match output:
                 case Send(island, m.Update() | m.Copy() as message):
@@ -113,10 +122,11 @@ class ShardServer(contextlib.AbstractContextManager["ShardServer"]):
                     self._coordinator.send(output)
 
     def _saved(self, done: Future[JobDone]) -> None:
+        """Passes a finished save on to the loop, once the events so far are written."""
         self._events.flush()  # the summary follows the last checkpoint, and must count every byte
         self._inbox.put(done)
 
-    def _leave(self, dismissal: m.Exit) -> None:
+    def _raise_if_failed(self, dismissal: m.Exit) -> None:
         if dismissal.failed:
             raise DilocoError(f"The syncer dismissed {self._name}: {dismissal.reason}.")
 

@@ -17,7 +17,7 @@ from diloco_cli.syncer.merger import Merger, as_values, blank_state
 
 class ShardWork:
     def __init__(self, spec: RunSpec, checkpoints: Checkpoints, payloads: Payloads, shard: int | None = None) -> None:
-        """`payloads` are of the shard's rows. It has no number where it is the only one."""
+        """Takes the formats of the shard's own rows. `shard` is its number, or None if it is the only shard."""
         self._spec = spec
         self._checkpoints = checkpoints
         self._portion = payloads.portion
@@ -28,11 +28,15 @@ class ShardWork:
         self._saved: SavedRows | None = None
 
     def start(self, job: Job, then: Callable[[Future[JobDone]], None]) -> None:
-        """On a thread, where a merge never waits for the disk."""
+        """Does a job in the background, and then calls `then`.
+
+        Saves have their own thread, so no merge waits for one.
+        """
         thread = self._saving if isinstance(job, SaveJob) else self._merging
         thread.submit(lambda: JobDone(job, self.do(job))).add_done_callback(then)
 
     def do(self, job: Job) -> JobResult:
+        """Does a job on this thread. A damaged checkpoint or a failed save gives a text as the result."""
         match job:
             case MergeJob(_, old, contributions, weights):
                 new = self.merger.merge(_as_state(old), contributions, weights)
@@ -51,12 +55,13 @@ class ShardWork:
                 return None
 
     def _load(self, job: LoadJob) -> HeldRows:
+        """Returns a fragment's rows, with the job's values if it has any, and the rest from the checkpoint or blank."""
         state = blank_state(self._portion, self._spec)
         if job.saved:
-            if not (self._saved and self._saved.name == job.saved.checkpoint):
+            if self._saved is None or self._saved.name != job.saved.checkpoint:
                 self._saved = SavedRows(self._checkpoints, job.saved.checkpoint, self._portion)
             self._saved.verify(job.fragment)
-            kinds = FragmentState._fields[job.values is not None :]
+            kinds = FragmentState._fields if job.values is None else ("momentum", "error")
             state = state._replace(**{kind: self._saved.read(job.fragment, kind) for kind in kinds})
         if job.values is not None:
             state = state._replace(values=as_values(job.values))
@@ -64,8 +69,9 @@ class ShardWork:
 
 
 def _as_state(rows: HeldRows) -> FragmentState:
-    return FragmentState(as_values(rows.values), *rows.outer_state)
+    momentum, error = rows.outer_state
+    return FragmentState(as_values(rows.values), momentum, error)
 
 
 def _as_rows(state: FragmentState, checksum: int) -> HeldRows:
-    return HeldRows(state.values.data.cast("B"), checksum, state[1:])
+    return HeldRows(state.values.data.cast("B"), checksum, outer_state=(state.momentum, state.error))
