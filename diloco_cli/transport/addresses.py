@@ -1,4 +1,4 @@
-"""What this machine tells others to reach it by."""
+"""The address that this machine gives to others, so that they can reach it."""
 
 import contextlib
 import ipaddress
@@ -13,38 +13,68 @@ _ROUTES = Path("/proc/net/route")
 
 
 def with_port(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host and not host.startswith("[") else f"{host}:{port}"
+    is_bare_ipv6 = ":" in host and not host.startswith("[")
+    return f"[{host}]:{port}" if is_bare_ipv6 else f"{host}:{port}"
 
 
 def advertised_host(network: Network) -> str:
-    """The machine's name, if that leads to it. A user's certificate is for a name in any case."""
-    if network.advertise or not network.listens_everywhere:
-        return network.advertise or network.host
-    return socket.gethostname() if network.certificate or _named_addresses() else own_address()
+    """Returns the host name or address at which others should dial this machine."""
+    if network.advertise:
+        return network.advertise
+    if not network.listens_everywhere:
+        return network.host
+    # The machine's name is used if it leads to the machine. A user's certificate is for a name in any case.
+    if network.certificate or _named_addresses():
+        return socket.gethostname()
+    return own_address()
 
 
 def own_address() -> str:
-    """The one that its name leads to, or else that of its default route. Loopback only if it has no other."""
+    """Returns the IPv4 address that the machine's name leads to, or else that of its default route.
+
+    It is the loopback address only if the machine has no other.
+    """
     named = _named_addresses()
     routed = _default_interfaces()
+
+    def preference(candidate: tuple[str, str]) -> tuple[bool, bool]:
+        interface, address = candidate
+        return address in named, interface in routed
+
+    candidates = _usable_addresses()
+    if not candidates:
+        return "127.0.0.1"
+    _, address = max(candidates, key=preference)
+    return address
+
+
+def _usable_addresses() -> list[tuple[str, str]]:
+    """Returns the interface and address of each IPv4 address that another machine could dial."""
     states = psutil.net_if_stats()
-    candidates = [
-        (each.address not in named, interface not in routed, each.address)
-        for interface, addresses in psutil.net_if_addrs().items()
-        for each in addresses
-        if each.family == socket.AF_INET and (interface not in states or states[interface].isup)
-        if not is_loopback(each.address) and not ipaddress.ip_address(each.address).is_link_local
-    ]
-    return min(candidates, key=lambda each: each[:2])[-1] if candidates else "127.0.0.1"
+    usable = []
+    for interface, entries in psutil.net_if_addrs().items():
+        if interface in states and not states[interface].isup:
+            continue
+        for address in [entry.address for entry in entries if entry.family == socket.AF_INET]:
+            if not is_loopback(address) and not ipaddress.ip_address(address).is_link_local:
+                usable.append((interface, address))
+    return usable
 
 
 def _named_addresses() -> list[str]:
-    """Debian and Ubuntu give a machine's own name the address 127.0.1.1, which is of no use to another."""
+    """Returns the addresses that the machine's own name resolves to, apart from loopback ones.
+
+    Debian and Ubuntu give that name the address 127.0.1.1, which is of no use to another machine.
+    """
     with contextlib.suppress(OSError, UnicodeError):
-        return [each for each in socket.gethostbyname_ex(socket.gethostname())[2] if not is_loopback(each)]
+        _, _, addresses = socket.gethostbyname_ex(socket.gethostname())
+        return [address for address in addresses if not is_loopback(address)]
     return []
 
 
 def _default_interfaces() -> list[str]:
-    rows = (line.split() for line in _ROUTES.read_text().splitlines()[1:]) if _ROUTES.exists() else ()
-    return [interface for interface, destination, *_ in rows if not int(destination, 16)]
+    """Returns the interfaces that have a default route, which is one to the destination 0. Only Linux lists them."""
+    if not _ROUTES.exists():
+        return []
+    rows = [line.split() for line in _ROUTES.read_text().splitlines()[1:]]  # the first line is a heading
+    return [interface for interface, destination, *_ in rows if int(destination, 16) == 0]

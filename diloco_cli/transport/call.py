@@ -27,9 +27,11 @@ StartThread = Callable[[Callable[[], None]], threading.Thread]
 
 
 class Target(msgspec.Struct, frozen=True):
+    """A coordinator or a shard to connect to."""
+
     first_epoch: int  # tells a successor from its predecessor, where both have one address
-    address: str  # as it is advertised
-    dial: str  # the same, unless the way there is through a proxy
+    address: str  # the address that it advertises
+    dial: str  # the address to dial, which differs only if the way there is through a proxy
 
 
 @dataclass(frozen=True)
@@ -42,11 +44,15 @@ class Dialling:
     declared_gbps: float | None = None
 
     def for_piece(self, piece: Portion) -> "Dialling":
-        """It gets its share of the island's link."""
-        return replace(self, declared_gbps=self.declared_gbps and self.declared_gbps * piece.size / piece.layout.size)
+        """Returns the settings for a connection that carries only these rows, and so gets only a share of the link."""
+        if not self.declared_gbps:
+            return self
+        return replace(self, declared_gbps=self.declared_gbps * piece.size / piece.layout.size)
 
 
 class Call:
+    """Carries a `Connection` over gRPC: one call for its control stream, and more for its data streams."""
+
     def __init__(
         self, dialling: Dialling, target: Target, caller: Caller, connection: Connection[Any], start: StartThread
     ) -> None:
@@ -59,27 +65,31 @@ class Call:
         self._is_cancelled = False
 
     def cancel(self) -> None:
+        """Makes `run` return, even if it has not begun yet. Any thread may call this."""
         self._is_cancelled = True
         if self._call:
             self._call.cancel()
 
     def run(self, accepted: Callable[[], None] = lambda: None) -> str:
-        """Returns why it ended."""
+        """Carries the connection until it ends, and returns why it did. Calls `accepted` once the server accepts it."""
         connection = self.connection
         token = (channel.TOKEN_KEY, self._dialling.security.token)
         with self._dial(carries_payloads=False) as opened, contextlib.closing(connection):
             exchange: grpc.StreamStreamMultiCallable[bytes, bytes] = opened.stream_stream(channel.PATH)
-            caller = channel.CALLER_KEY, msgspec.msgpack.encode(self._caller)
-            self._call = call = exchange(connection.control_output(with_heartbeats=True), metadata=(token, caller))
+            caller = (channel.CALLER_KEY, msgspec.msgpack.encode(self._caller))
+            call = exchange(connection.control_output(with_heartbeats=True), metadata=(token, caller))
+            self._call = call
             if self._is_cancelled:
                 call.cancel()
+
             try:
                 name = dict(call.initial_metadata() or ()).get(channel.ACCEPTED_KEY)
                 if name:
                     accepted()
-                streams = _DataStreams(connection, self._dial, (token, (channel.ACCEPTED_KEY, str(name))), self._start)
+                data_metadata = (token, (channel.ACCEPTED_KEY, str(name)))
+                streams = _DataStreams(connection, self._dial, data_metadata, self._start)
                 with contextlib.closing(streams):
-                    connection.control_input(call, functools.partial(self._echo, streams))
+                    connection.control_input(call, pinged=functools.partial(self._echo, streams))
             except FramingError as error:
                 return f"the syncer sent {error}"
             except grpc.RpcError:
@@ -89,16 +99,20 @@ class Call:
         return connection.failure or "the syncer closed the connection"
 
     def _echo(self, streams: "_DataStreams", ping: Ping) -> None:
+        """Sends a ping back, and opens as many data streams as the measured round trip calls for."""
         connection = self.connection
-        dialling = self._dialling
         connection.send(Ping(ping.sent, upload_seconds=connection.payload_seconds))
         if ping.round_trip:
             connection.timed(ping.round_trip)
-        if connection.sizes.exact:
-            round_trip = connection.idle_round_trip
-            streams.grow_to(
-                stream_count(dialling.network, round_trip, connection.sizes.encoded, dialling.declared_gbps)
+        carries_payloads = connection.sizes.exact > 0
+        if carries_payloads:
+            count = stream_count(
+                self._dialling.network,
+                connection.idle_round_trip,
+                connection.sizes.encoded,
+                self._dialling.declared_gbps,
             )
+            streams.grow_to(count)
 
     def _dial(self, carries_payloads: bool = True) -> grpc.Channel:
         target = self.target
@@ -109,7 +123,7 @@ class Call:
 
 
 class _DataStreams:
-    """Those of one connection. Each is opened again whenever it breaks."""
+    """The data streams of one connection. Each has a thread, which opens it again whenever it breaks."""
 
     def __init__(
         self,
@@ -143,11 +157,12 @@ class _DataStreams:
             self._connection.closed.wait(RETRY_SECONDS)
 
     def _carry(self, opened: grpc.Channel, stream: int) -> None:
+        """Carries one data stream until it ends."""
         is_accepted = threading.Event()
         chunks = self._connection.data_output(stream)
 
         def once_accepted() -> Iterator[bytes]:
-            """Chunks must not wait in a stream that is still connecting, while others could carry them."""
+            # Chunks must not wait in a stream that is still connecting, while others could carry them.
             is_accepted.wait()
             yield from chunks
 
@@ -157,7 +172,7 @@ class _DataStreams:
         try:
             if self._connection.closed.is_set():
                 call.cancel()
-            call.initial_metadata()
+            call.initial_metadata()  # waits for the server to accept the stream
             is_accepted.set()
             self._connection.data_input(stream, call)
         finally:

@@ -14,7 +14,7 @@ DATA_METHOD = "Data"
 DATA_PATH = f"/{SERVICE}/{DATA_METHOD}"
 FILES_METHOD = "Files"
 TOKEN_KEY = "diloco-token"
-ACCEPTED_KEY = "diloco-accepted"  # the name of the connection, by which its data streams find it
+ACCEPTED_KEY = "diloco-accepted"  # holds the connection's number, by which its data streams find it
 STREAM_KEY = "diloco-stream"
 CALLER_KEY = "diloco-caller-bin"
 _PING_BEHIND_PAYLOADS_MS = 600_000
@@ -25,39 +25,42 @@ class Caller(msgspec.Struct, frozen=True):
 
     rows: tuple[tuple[int, int, int], ...] = ()  # the spans of each fragment that the host holds
     island: str | None = None
-    connection: int | None = None  # of its island to the coordinator, if this is another
+    connection: int | None = None  # the number of the island's connection to the coordinator, unless this is it
 
 
 def options(heartbeat_seconds: float, carries_payloads: bool = True) -> list[tuple[str, int]]:
-    """Without payloads, a ping shows a dead peer within about the heartbeat deadline.
+    """Returns the gRPC options for either end of a channel.
 
-    With them, it waits behind all that the socket's buffer holds, which on a slow link can take minutes. A dead peer
-    then shows by its heartbeats, its acknowledgements or a call's deadline.
+    On a channel without payloads, a ping shows a dead peer within about the heartbeat deadline. With payloads, a ping
+    waits behind all that the socket's buffer holds, which on a slow link can take minutes. A dead peer then shows by
+    its heartbeats, its acknowledgements or a call's deadline.
     """
-    half_ms = max(100, int(heartbeat_seconds * 500))
+    half_heartbeat_ms = max(100, int(heartbeat_seconds * 500))
     return [
-        ("grpc.keepalive_time_ms", half_ms),
-        ("grpc.keepalive_timeout_ms", half_ms),
-        ("grpc.http2.ping_timeout_ms", _PING_BEHIND_PAYLOADS_MS if carries_payloads else half_ms),
+        ("grpc.keepalive_time_ms", half_heartbeat_ms),
+        ("grpc.keepalive_timeout_ms", half_heartbeat_ms),
+        ("grpc.http2.ping_timeout_ms", _PING_BEHIND_PAYLOADS_MS if carries_payloads else half_heartbeat_ms),
         ("grpc.http2.max_pings_without_data", 0),
-        ("grpc.http2.min_ping_interval_without_data_ms", half_ms // 2),
+        ("grpc.http2.min_ping_interval_without_data_ms", half_heartbeat_ms // 2),
         ("grpc.max_reconnect_backoff_ms", 1000),
-        ("grpc.so_reuseport", 0),  # or two syncers could share a port
+        ("grpc.so_reuseport", 0),  # otherwise two syncers could share a port
         ("grpc.enable_http_proxy", 0),
-        ("grpc.enable_retries", 0),  # which would buffer what is sent
-        ("grpc.use_local_subchannel_pool", 1),  # or channels would share a TCP connection, and its back-off
+        ("grpc.enable_retries", 0),  # retries would buffer all that is sent
+        ("grpc.use_local_subchannel_pool", 1),  # otherwise channels would share a TCP connection and its back-off
     ]
 
 
 def dial(
     address: str, advertised: str, security: Security, heartbeat_seconds: float, carries_payloads: bool = True
 ) -> grpc.Channel:
+    """Opens a channel to `address`, whose server is known by the address `advertised`. Only loopback may lack TLS."""
     settings = options(heartbeat_seconds, carries_payloads)
     if security.authority:
-        name = "grpc.ssl_target_name_override", security.server_name(advertised)
+        server_name = ("grpc.ssl_target_name_override", security.server_name(advertised))
         credentials = grpc.ssl_channel_credentials(security.authority)
-        return grpc.secure_channel(address, credentials, [*settings, name])
-    if not (address.startswith("unix:") or is_loopback(address.rpartition(":")[0])):
+        return grpc.secure_channel(address, credentials, [*settings, server_name])
+    host, _, _ = address.rpartition(":")
+    if not (address.startswith("unix:") or is_loopback(host)):
         raise InputError(
             f"{address} is not on loopback, so it needs TLS: a run with another network.host, and its certificate.pem."
         )
@@ -65,4 +68,5 @@ def dial(
 
 
 def refusal(address: str, call: grpc.Call | grpc.RpcError) -> DilocoError:
+    """Returns the error to raise when the server has rejected a call's token."""
     return DilocoError(f"The syncer at {address} refused this process: {call.details()}.")

@@ -23,17 +23,23 @@ _SUCCESSOR_POLL_SECONDS = 0.5
 
 
 class Opened(Struct, frozen=True):
+    """The coordinator has accepted a new connection. Connections are numbered upwards."""
+
     number: int
     connection: Connection[Any]
     target: Target
 
 
 class Arrived(Struct, frozen=True):
+    """A message has come from the coordinator."""
+
     number: int  # of its connection
     message: Any
 
 
 class Dropped(Struct, frozen=True):
+    """A connection has ended, or an attempt to make one has failed."""
+
     reason: str
 
 
@@ -41,17 +47,17 @@ LinkEvent = Opened | Arrived | Dropped
 
 
 class NoSyncer(DilocoError):
-    """A process has waited for one for as long as it may."""
+    """A process has waited for a syncer for as long as it may."""
 
 
 class Outage:
-    """For how long a process has had no connection to the coordinator. It begins without one."""
+    """Tracks how long a process has been without a connection to the coordinator. It begins without one."""
 
     def __init__(self, name: str, first_timeout: float, later_timeout: float) -> None:
         self._name = name
         self._timeout = first_timeout
         self._later_timeout = later_timeout
-        self._since = time.monotonic()
+        self._since = time.monotonic()  # infinite while there is a connection
         self._reason = "no syncer holds the leader lease"
 
     @property
@@ -59,20 +65,26 @@ class Outage:
         return self._since < math.inf
 
     def follow(self, event: object) -> None:
+        """Takes any event of a loop, and notes it if it opens or drops the connection."""
         match event:
             case Opened():
-                self._since, self._timeout = math.inf, self._later_timeout
+                self._since = math.inf
+                self._timeout = self._later_timeout
             case Dropped(reason):
                 self._since = min(self._since, time.monotonic())
                 self._reason = reason
 
     def check(self) -> None:
+        """Raises `NoSyncer` if the outage has lasted for too long."""
         if time.monotonic() - self._since >= self._timeout:
             raise NoSyncer(f"{self._name} could not reach a syncer for {self._timeout:g} s: {self._reason}.")
 
 
 class Link(contextlib.AbstractContextManager["Link"]):
-    """Its events go into `inbox`, with any error of its threads. A loop may put events of its own there too."""
+    """Connects to whichever coordinator `find_syncer` names, and again whenever the connection ends.
+
+    Its events go into `inbox`, as does any error of its threads. A loop may put events of its own there too.
+    """
 
     def __init__(
         self,
@@ -89,10 +101,11 @@ class Link(contextlib.AbstractContextManager["Link"]):
         self._caller = caller or Caller()
         self._accepted = accepted
         self.inbox = inbox or Inbox[Any](sizes.backlog)
-        self._meter = RateMeter()  # it outlasts a connection, so that a new syncer learns at once who is well connected
+        # The meter outlasts a connection, so that a new syncer learns at once who is well connected.
+        self._meter = RateMeter()
         self._closing = threading.Event()
         self._current: Call | None = None
-        self._threads = list(map(self.inbox.start, (self._stay_connected, self._follow_successors)))
+        self._threads = [self.inbox.start(self._stay_connected), self.inbox.start(self._follow_successors)]
 
     def __exit__(self, *_: object) -> None:
         self._closing.set()
@@ -106,18 +119,21 @@ class Link(contextlib.AbstractContextManager["Link"]):
         for number in itertools.count():
             target = self._find_syncer()
             if target:
-                self.inbox.put(Dropped(self._carry(number, target)))
+                reason = self._carry(number, target)
+                self.inbox.put(Dropped(reason))
             if self._closing.wait(RETRY_SECONDS):
                 return
 
     def _follow_successors(self) -> None:
-        """A frozen syncer keeps its connections open. Once it has a successor, they are not worth waiting on."""
+        """Cancels the connection once its syncer has a successor, since a frozen syncer would keep it open."""
         while not self._closing.wait(_SUCCESSOR_POLL_SECONDS):
             current = self._current
             if current and self._find_syncer() not in (None, current.target):
                 current.cancel()
 
     def _carry(self, number: int, target: Target) -> str:
+        """Makes one connection and carries it until it ends. Returns why it ended."""
+
         def deliver(message: Message) -> None:
             self.inbox.put(Arrived(number, message), self._sizes.weight(message))
 

@@ -17,41 +17,55 @@ from diloco_cli.transport.sizes import MAX_INLINE_BYTES, Sizes
 from diloco_cli.transport.striping import Chunk, RateMeter, Reassembler, Striper
 
 _STALL_POLL_SECONDS = 0.25
-_SILENT_HEARTBEATS = 3  # longer than TCP takes to give up a dead data stream, which is then replaced
-_ROUND_TRIPS = 20  # of which the quickest is taken to have met no queue
+_HEARTBEATS_PER_DEADLINE = 4
+# The heartbeat deadlines for which the data streams may carry nothing. That is longer than TCP takes to give up a
+# dead stream, which is then replaced.
+_SILENT_HEARTBEATS = 3
+_ROUND_TRIPS = 20  # how many are kept. The quickest of them is taken to have met no queue
 _RECENT_ROUND_TRIPS = 3
 
 
 class Connection(Generic[M]):
-    """`deliver` gets each message that arrives, one at a time. It may raise FramingError to drop the connection."""
+    """Queues the messages to send, and puts together those that arrive. It does no I/O itself.
+
+    `accepted` is the type of the messages that may arrive. `deliver` gets each of them, one at a time, and may raise
+    FramingError to drop the connection.
+    """
 
     def __init__(
         self, accepted: Any, sizes: Sizes, heartbeat_seconds: float, meter: RateMeter, deliver: Callable[[M], None]
     ) -> None:
         self.sizes = sizes
         self._heartbeat_seconds = heartbeat_seconds
-        self._payload_bytes = sizes.contribution if accepted is m.ToIsland else sizes.update  # that this end sends
+        is_island = accepted is m.ToIsland
+        self._payload_bytes = sizes.contribution if is_island else sizes.update  # what this end sends in a round
+
+        # The receiving side
         self._deliver: Callable[[M], None] = deliver
         self._decoder: Decoder[M] = Decoder(accepted, sizes)
         self._reassembler: Reassembler[M] = Reassembler(sizes)
         self._receiving = threading.Lock()
+
+        # The sending side
         self._sending = threading.RLock()
         self._has_messages = threading.Condition(self._sending)
         self._has_chunks = threading.Condition(self._sending)
-        self._messages: list[m.Message] = []
-        self._messages_weight = 0
-        self._is_due = False
-        self._acks: dict[int, int] = {}  # by stream, yet to be sent
+        self._messages: list[m.Message] = []  # queued for the control stream
+        self._messages_weight = 0  # the memory that they take, apart from the payloads that the striper counts
+        self._is_due = False  # the queued messages have been flushed, and are to be written
+        self._acks: dict[int, int] = {}  # by stream: the count of chunks that has yet to be acknowledged
         self._meter = meter
         self._striper = Striper(meter)
+
         self._round_trips: deque[float] = deque(maxlen=_ROUND_TRIPS)
         self.closed = threading.Event()
         self.failure: str | None = None
-        self.bytes_sent = self.bytes_received = 0
+        self.bytes_sent = 0
+        self.bytes_received = 0
 
     @classmethod
     def none(cls, sizes: Sizes) -> Self:
-        """Stands in before the first connection. Like any closed one, it drops what it is given."""
+        """Returns a closed connection, to stand in before the first one. Like any closed one, it drops all messages."""
         closed = cls(m.ToIsland, sizes, math.inf, RateMeter(), lambda _: None)
         closed.close()
         return closed
@@ -60,22 +74,24 @@ class Connection(Generic[M]):
     def unsent(self) -> int:
         """How many payloads wait for room on the link."""
         with self._sending:
-            inline = sum(bool(self.sizes.payload(each)) and not self.sizes.is_striped(each) for each in self._messages)
+            with_payload = [message for message in self._messages if self.sizes.payload(message)]
+            inline = sum(not self.sizes.is_striped(message) for message in with_payload)
             return inline + self._striper.unsent
 
     @property
     def payload_seconds(self) -> float:
-        """For how long a round's payload from this end occupies the link. Zero unless that has been timed."""
+        """How long a round's payload from this end occupies the link. It is zero unless that has been timed."""
         with self._sending:
             return self._meter.seconds_per_byte * self._payload_bytes if self._payload_bytes > MAX_INLINE_BYTES else 0.0
 
     @property
     def round_trip(self) -> float:
-        """The quickest of the last few, since a busy machine only ever adds to one."""
+        """The quickest of the last few round trips, since a busy machine only ever makes one slower."""
         return min(list(self._round_trips)[-_RECENT_ROUND_TRIPS:], default=0.0)
 
     @property
     def idle_round_trip(self) -> float:
+        """The round trip when nothing is queued on the link."""
         return min(self._round_trips, default=0.0)
 
     def timed(self, round_trip: float) -> None:
@@ -83,25 +99,28 @@ class Connection(Generic[M]):
         self._striper.round_trip = self.idle_round_trip
 
     def send(self, message: m.Message, more: bool = False) -> None:
-        """Never waits: a peer that falls too far behind is cut off.
+        """Queues a message. It never waits: a peer that falls too far behind is cut off instead.
 
-        With `more`, it leaves with the next message or at `flush`. Each write wakes several threads at either end.
+        With `more`, the message leaves with the next one or at `flush`. That saves a write, and each write wakes
+        several threads at either end.
         """
         with self._sending:
             now = time.monotonic()
             timeout = _SILENT_HEARTBEATS * self._heartbeat_seconds
-            if self._messages_weight + self._striper.held_bytes + self.sizes.weight(message) > self.sizes.backlog:
+            weight = self.sizes.weight(message)
+            if self._messages_weight + self._striper.held_bytes + weight > self.sizes.backlog:
                 self.fail("it fell too far behind")
             elif self._striper.silent_seconds(now) > timeout:
                 self.fail(f"its data streams carried nothing for {timeout:g} s")
             if self.closed.is_set():
                 return
+
             self._messages.append(message)
-            self._messages_weight += self.sizes.weight(message)
+            self._messages_weight += weight
             if not more:
                 self.flush()
             if isinstance(message, m.WithPayload) and self.sizes.is_striped(message):
-                self._messages_weight -= len(message.payload)
+                self._messages_weight -= len(message.payload)  # the striper counts it from here on
                 self._striper.add(message, now)
                 self._has_chunks.notify_all()
 
@@ -119,6 +138,7 @@ class Connection(Generic[M]):
             self._has_chunks.notify_all()
 
     def fail(self, reason: str) -> None:
+        """Closes the connection and drops what is queued. The first reason is kept in `failure`."""
         with self._sending:
             if not self.closed.is_set():
                 self.failure = reason
@@ -128,7 +148,8 @@ class Connection(Generic[M]):
     # The control stream
 
     def control_output(self, with_heartbeats: bool) -> Iterator[bytes]:
-        interval = self._heartbeat_seconds / 4
+        """Yields the bytes to write to the control stream, waiting for messages, until the connection is closed."""
+        interval = self._heartbeat_seconds / _HEARTBEATS_PER_DEADLINE
         last_heartbeat = time.monotonic()
         while True:
             with self._sending:
@@ -136,11 +157,7 @@ class Connection(Generic[M]):
                 self._has_messages.wait_for(lambda: self._is_due or self._acks or self.closed.is_set(), timeout)
                 if self.closed.is_set() and not self._messages:
                     return
-                batch = [*(m.Ack(*each) for each in self._acks.items()), *self._messages]
-                self._acks = {}
-                self._messages = []
-                self._messages_weight = 0
-                self._is_due = False
+                batch = self._take_batch()
             if with_heartbeats and time.monotonic() >= last_heartbeat + interval:
                 batch.append(m.Heartbeat())
                 last_heartbeat = time.monotonic()
@@ -148,10 +165,21 @@ class Connection(Generic[M]):
                 self.bytes_sent += len(encoded)
                 yield encoded
 
+    def _take_batch(self) -> list[m.Message]:
+        """Removes and returns the queued acknowledgements and messages. The caller holds `_sending`."""
+        batch: list[m.Message] = [m.Ack(stream, chunks) for stream, chunks in self._acks.items()]
+        batch += self._messages
+        self._acks = {}
+        self._messages = []
+        self._messages_weight = 0
+        self._is_due = False
+        return batch
+
     def control_input(self, encoded: Iterable[bytes], pinged: Callable[[m.Ping], None]) -> None:
-        for each in encoded:
-            self.bytes_received += len(each)
-            for message in self._decoder.feed(each):
+        """Reads the control stream to its end. Pings go to `pinged`, and other messages are delivered once whole."""
+        for chunk in encoded:
+            self.bytes_received += len(chunk)
+            for message in self._decoder.feed(chunk):
                 if isinstance(message, m.Ping):
                     pinged(message)
                 elif isinstance(message, m.Ack):
@@ -164,20 +192,24 @@ class Connection(Generic[M]):
     # The data streams
 
     def data_output(self, stream: int) -> Iterator[bytes]:
-        """Opens the stream at once, so that its input may end before the first chunk is asked for."""
+        """Returns an iterator over the chunks to write to a data stream.
+
+        It is no generator: the stream is opened at once, since its input may end before the first chunk is asked for.
+        """
         with self._sending:
             self._striper.open(stream)
         return iter(lambda: self._next_chunk(stream), b"")
 
     def data_input(self, stream: int, encoded: Iterable[bytes]) -> None:
-        """When it ends, the chunks that the stream has not delivered go to the others."""
+        """Reads a data stream to its end. Then the chunks that it has not delivered are sent on the other streams."""
         try:
-            for count, each in enumerate(encoded, 1):
+            for count, encoded_chunk in enumerate(encoded, start=1):
                 with self._sending:
                     self._acks[stream] = count
                     self._has_messages.notify()
                 with self._receiving:
-                    self.bytes_received += len((chunk := Chunk.decode(each)).data)
+                    chunk = Chunk.decode(encoded_chunk)
+                    self.bytes_received += len(chunk.data)
                     self._hand_over(self._reassembler.place(chunk))
         except FramingError as error:
             self.fail(f"it sent {error}")
@@ -187,17 +219,20 @@ class Connection(Generic[M]):
                 self._has_chunks.notify_all()
 
     def _next_chunk(self, stream: int) -> bytes:
-        """Empty once the stream has ended."""
+        """Waits for the next chunk to send on a stream, and returns it encoded. Returns no bytes once it has ended."""
+        chunk = self._wait_for_chunk(stream)
+        return chunk.encode() if chunk else b""  # outside the lock, since encoding copies the chunk
+
+    def _wait_for_chunk(self, stream: int) -> Chunk | None:
         with self._sending:
             while self._striper.is_open(stream) and not self.closed.is_set():
                 chunk = self._striper.take(stream, time.monotonic())
                 if chunk:
                     self.bytes_sent += len(chunk.data)
-                    break
+                    return chunk
+                # While chunks are in flight another stream may stall, and nothing would signal that.
                 self._has_chunks.wait(_STALL_POLL_SECONDS if self._striper.held_bytes else None)
-            else:
-                return b""
-        return chunk.encode()
+            return None
 
     def _hand_over(self, messages: list[M]) -> None:
         for message in messages:

@@ -24,6 +24,7 @@ from diloco_cli.transport.security import Security
 _TIMEOUT_SECONDS = 20
 _FILE = r"\w[\w.-]*"
 _OWN_EVENTS = r"events/island-\d+\.\d+\.jsonl"
+# For each action, a pattern of the paths that an island may name.
 _ALLOWED = {
     "read": rf"spec\.yaml|summary\.json|held_out\.npy|(backup|joins|init|tokens/\d+|checkpoints/[\d-]+)/{_FILE}",
     "entries": r"events|checkpoints(/[\d-]+)?|init|tokens/\d+",
@@ -45,11 +46,12 @@ class _FileReply(msgspec.Struct, frozen=True):
     entries: dict[str, int] = msgspec.field(default_factory=dict)
     created: bool = False
     error: str | None = None
-    time: float = msgspec.field(default_factory=clock.now)  # the run's, for an island that cannot see the leader lease
+    # The run's time, for an island that cannot see the leader lease.
+    time: float = msgspec.field(default_factory=clock.now)
 
 
 class FileService:
-    """The syncer's end."""
+    """The syncer's end. It is called with an encoded request, and returns the encoded reply."""
 
     def __init__(self, run: Location, prepared: Sequence[str | Location]) -> None:
         self._run = run
@@ -83,7 +85,7 @@ class FileService:
 
 @dataclass(frozen=True)
 class RemoteLocation(Location):
-    """An island's end."""
+    """An island's end: a path in the run's directory, which it reaches through the syncer."""
 
     address: str
     token: str = field(repr=False)
@@ -91,6 +93,7 @@ class RemoteLocation(Location):
 
     @classmethod
     def root(cls, address: str, security: Security) -> "RemoteLocation":
+        """Returns the directory of the run whose syncer is at `address`."""
         return cls("", address, security.token, channel.dial(address, address, security, _TIMEOUT_SECONDS))
 
     def __str__(self) -> str:
@@ -98,11 +101,15 @@ class RemoteLocation(Location):
 
     def read(self, start: int = 0, end: int | None = None) -> bytes | None:
         content = bytearray()
-        while (chunk := self._ask(_FileRequest("read", self.path, start + len(content)), "read").content) is not None:
+        while True:
+            chunk = self._ask(_FileRequest("read", self.path, start + len(content)), "read").content
+            if chunk is None:  # there is no such file
+                return None
             content += chunk
-            if len(chunk) < CHUNK_BYTES or (end is not None and start + len(content) >= end):
-                return bytes(content[: None if end is None else end - start])
-        return None
+            is_end_of_file = len(chunk) < CHUNK_BYTES
+            has_enough = end is not None and start + len(content) >= end
+            if is_end_of_file or has_enough:
+                return bytes(content if end is None else content[: end - start])
 
     def entries(self) -> dict[str, int]:
         return self._ask(_FileRequest("entries", self.path), "read").entries
@@ -117,8 +124,8 @@ class RemoteLocation(Location):
         self._ask(_FileRequest("extend", self.path, offset, content), "written")
 
     def echo(self, bytes_up: int, bytes_down: int) -> None:
-        """For timing the link. Each is at most a chunk."""
-        self._ask(_FileRequest("echo", "", bytes_down, bytes(bytes_up)), "read")
+        """Sends and receives so many bytes, for timing the link. Each number is at most a chunk's size."""
+        self._ask(_FileRequest("echo", "", offset=bytes_down, content=bytes(bytes_up)), "read")
 
     def write(self, content: bytes, private: bool = False, durable: bool = True) -> NoReturn:
         raise StorageError(self, "through the syncer, an island can only add its events")
@@ -127,6 +134,7 @@ class RemoteLocation(Location):
         raise StorageError(self, "through the syncer, an island can only add its events", "removed")
 
     def _ask(self, request: _FileRequest, action: str) -> _FileReply:
+        """Sends a request and returns the reply. `action` is the word for an error message, "read" or "written"."""
         call: grpc.UnaryUnaryMultiCallable[bytes, bytes] = self.connection.unary_unary(
             f"/{channel.SERVICE}/{channel.FILES_METHOD}"
         )
@@ -139,5 +147,5 @@ class RemoteLocation(Location):
         reply = msgspec.msgpack.decode(answer, type=_FileReply)
         clock.catch_up(reply.time)
         if reply.error:
-            raise StorageError(self, reply.error or "", action)
+            raise StorageError(self, reply.error, action)
         return reply

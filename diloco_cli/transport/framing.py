@@ -27,7 +27,10 @@ class FramingError(Exception):
 
 
 def to_chunks(messages: Iterable[Message]) -> Iterator[bytes]:
-    """Small messages share a chunk; large ones span several."""
+    """Encodes messages into chunks of at most `CHUNK_BYTES`.
+
+    Small messages share a chunk, and large ones span several.
+    """
     chunk = bytearray()
     for message in messages:
         payload = m.NO_PAYLOAD
@@ -47,16 +50,17 @@ def to_chunks(messages: Iterable[Message]) -> Iterator[bytes]:
 
 
 class Decoder(Generic[M]):
-    """Takes chunks cut anywhere, and gives out whole messages. One that is striped still lacks its payload."""
+    """Takes chunks that are cut anywhere, and gives out whole messages. A striped message still lacks its payload."""
 
     def __init__(self, accepted: Any, sizes: Sizes) -> None:
         self._headers: msgspec.msgpack.Decoder[M] = msgspec.msgpack.Decoder(accepted)
         self._sizes = sizes
         self._complete: list[M] = []
         self._parser = self._parse()
-        self._unfilled = next(self._parser)
+        self._unfilled = next(self._parser)  # the rest of the buffer that the parser is waiting for
 
     def feed(self, chunk: bytes) -> list[M]:
+        """Takes the next chunk, and returns the messages that it completes."""
         rest = memoryview(chunk)
         while rest:
             count = min(len(rest), len(self._unfilled))
@@ -70,16 +74,21 @@ class Decoder(Generic[M]):
         return complete
 
     def _parse(self) -> Generator[memoryview, None, None]:
-        """Yields each buffer that has to be filled next."""
+        """Yields each buffer that has to be filled next. `feed` resumes it once that buffer is full."""
         while True:
-            yield (prefix := memoryview(bytearray(_LENGTH.size)))
+            prefix = memoryview(bytearray(_LENGTH.size))
+            yield prefix
             (length,) = _LENGTH.unpack(prefix)
             if length > MAX_HEADER_BYTES:
                 raise FramingError(f"a header of {length:,} bytes, where the limit is {MAX_HEADER_BYTES:,}")
-            yield (header := memoryview(bytearray(length)))
+
+            header = memoryview(bytearray(length))
+            yield header
             message = self._decode(header)
+
             if isinstance(message, m.WithPayload) and not self._sizes.is_striped(message):
-                yield (payload := np.empty(self._sizes.payload(message), np.uint8).data)
+                payload = np.empty(self._sizes.payload(message), np.uint8).data
+                yield payload
                 message = msgspec.structs.replace(message, payload=payload)
             self._complete.append(message)
 

@@ -8,7 +8,7 @@ T = TypeVar("T")
 
 
 class Inbox(Generic[T]):
-    """When it is full, `put` waits, and so in turn does the peer."""
+    """Holds items up to a total weight. When it is full, `put` waits, and so in turn does the peer."""
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
@@ -20,6 +20,7 @@ class Inbox(Generic[T]):
         self._changed = threading.Condition()
 
     def put(self, item: T, weight: int = 0) -> None:
+        """Adds an item, waiting for room unless it has no weight. A closed inbox drops the item."""
         with self._changed:
             self._changed.wait_for(lambda: self._closed or not weight or self._weight < self._capacity)
             if not self._closed:
@@ -28,7 +29,10 @@ class Inbox(Generic[T]):
                 self._changed.notify_all()
 
     def take(self, timeout: float) -> list[T]:
-        """Everything that has arrived, waiting up to `timeout` for the first. Raises what a thread has raised."""
+        """Returns everything that has arrived, waiting up to `timeout` for the first item.
+
+        If a thread from `start` has raised an error, this raises it.
+        """
         with self._changed:
             self._changed.wait_for(lambda: self._items or self._is_woken, max(0.0, timeout))
             if self._error:
@@ -41,13 +45,13 @@ class Inbox(Generic[T]):
             return items
 
     def wake(self) -> None:
-        """Ends the loop's wait, with nothing to take."""
+        """Ends the loop's wait, even though there is nothing to take."""
         with self._changed:
             self._is_woken = True
             self._changed.notify_all()
 
     def start(self, job: Callable[[], None]) -> threading.Thread:
-        """A thread whose errors are the loop's."""
+        """Runs a job on a new thread. If the job raises an error, the loop's next `take` raises it."""
 
         def report_errors() -> None:
             try:

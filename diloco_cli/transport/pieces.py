@@ -12,24 +12,28 @@ from diloco_cli.protocol.messages import W
 
 
 def format_of(message: m.WithPayload, payloads: Payloads) -> PayloadFormat:
-    return m.by_payload_kind(message, *payloads)
+    return m.by_payload_kind(message, payloads.contribution, payloads.update, payloads.exact)
 
 
 def cut(message: W, payloads: Payloads, piece: Portion) -> W:
-    """The message's payload has the portion of `payloads`. It is not copied if the piece is all of it."""
+    """Returns the message with only the rows of `piece`. Its payload must have the rows of `payloads.portion`.
+
+    The payload is not copied if the piece is all of it.
+    """
     if piece.size == payloads.portion.size:
         return message
-    parts = [np.frombuffer(message.payload[each], np.uint8) for each in format_of(message, payloads).places(piece)]
-    return replace(message, payload=np.concatenate(parts).data if parts else m.NO_PAYLOAD)
+    places = format_of(message, payloads).places(piece)
+    slices = [np.frombuffer(message.payload[place], np.uint8) for place in places]
+    return replace(message, payload=np.concatenate(slices).data if slices else m.NO_PAYLOAD)
 
 
 class Assembler:
-    """Puts pieces together, from any threads, into payloads of one portion."""
+    """Puts pieces together into the payloads of one portion. Any thread may add a piece."""
 
     def __init__(self, payloads: Payloads) -> None:
         self._payloads = payloads
         self._lock = threading.Lock()
-        self._partial: dict[int, tuple[memoryview, int]] = {}  # by transfer, with the values that it lacks
+        self._partial: dict[int, tuple[memoryview, int]] = {}  # by transfer: the payload, and how many values it lacks
 
     @property
     def held_bytes(self) -> int:
@@ -37,16 +41,24 @@ class Assembler:
             return sum(len(payload) for payload, _ in self._partial.values())
 
     def add(self, message: W, piece: Portion) -> W | None:
-        """Returns the message with its whole payload, once this piece completes that."""
-        if piece.size == (size := self._payloads.portion.size):
+        """Takes a message that has the rows of `piece`. Returns it with its whole payload, once that is complete."""
+        whole_size = self._payloads.portion.size
+        if piece.size == whole_size:
             return message
-        form = format_of(message, self._payloads)
-        start = 0
+        payload_format = format_of(message, self._payloads)
         with self._lock:
-            is_begun = message.transfer in self._partial
-            payload, lacking = self._partial.pop(message.transfer) if is_begun else (form.allocate(), size)
-            for place in form.places(piece):
-                payload[place] = message.payload[start : (start := start + place.stop - place.start)]
+            if message.transfer in self._partial:
+                payload, lacking = self._partial.pop(message.transfer)
+            else:
+                payload = payload_format.allocate()
+                lacking = whole_size
+
+            start = 0
+            for place in payload_format.places(piece):
+                stop = start + place.stop - place.start
+                payload[place] = message.payload[start:stop]
+                start = stop
+
             if lacking > piece.size:
                 self._partial[message.transfer] = payload, lacking - piece.size
                 return None

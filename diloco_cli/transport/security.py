@@ -23,48 +23,63 @@ RUN_SERVER_NAME = "diloco-syncer"
 
 @dataclass(frozen=True)
 class Security:
-    """Each part comes from its environment variable, else the file that `network` names, else a folder of secrets."""
+    """The secrets that one process needs.
+
+    Each comes from its environment variable, or else from the file that `network` names, or else from a folder of
+    secrets.
+    """
 
     token: str = field(repr=False)
-    authority: bytes | None = None  # None: no TLS
+    authority: bytes | None = None  # the certificate that a dialling process trusts; None if it dials without TLS
     certificate: bytes | None = None
     key: bytes | None = field(default=None, repr=False)
 
     @classmethod
     def of_island(cls, folder: Location | None, network: Network) -> Self:
+        """Returns the secrets of a process that only dials."""
         token = _token(folder)
+        if not network.uses_tls:
+            return cls(token)
         file = network.authority or network.certificate
-        return cls(token, _needed(AUTHORITY_VARIABLE, file, folder, "certificate.pem") if network.uses_tls else None)
+        return cls(token, authority=_needed(AUTHORITY_VARIABLE, file, folder, "certificate.pem"))
 
     @classmethod
     def of_syncer(cls, folder: Location, network: Network) -> Self:
+        """Returns the secrets of a process that only listens."""
         if not network.uses_tls:
             return cls(_token(folder))
         certificate = _needed(CERTIFICATE_VARIABLE, network.certificate, folder, "certificate.pem")
-        return cls(_token(folder), None, certificate, _needed(KEY_VARIABLE, network.key, folder, "key.pem"))
+        token = _token(folder)
+        key = _needed(KEY_VARIABLE, network.key, folder, "key.pem")
+        return cls(token, certificate=certificate, key=key)
 
     @classmethod
     def of_shard(cls, folder: Location, network: Network) -> Self:
-        """It listens for islands, and dials the coordinator."""
+        """Returns the secrets of a shard, which both listens for islands and dials the coordinator."""
         return dataclasses.replace(cls.of_syncer(folder, network), authority=cls.of_island(folder, network).authority)
 
     @classmethod
     def without_spec(cls, folder: Location | None) -> Self:
+        """Returns the secrets of an island that has yet to fetch the spec. It uses TLS if it finds a certificate."""
         return cls(_token(folder), _secret(AUTHORITY_VARIABLE, None, folder, "certificate.pem"))
 
     def server_name(self, address: str) -> str:
-        """The name that the certificate of a syncer which advertises this address must have."""
+        """Returns the name that the certificate of a syncer which advertises this address must have."""
         try:
             is_the_runs_own = RUN_SERVER_NAME.encode() in ssl.PEM_cert_to_DER_cert((self.authority or b"").decode())
-        except ValueError:  # a bundle of several
+        except ValueError:  # the authority is a bundle of several certificates
             is_the_runs_own = False
-        return RUN_SERVER_NAME if is_the_runs_own else address.rpartition(":")[0].strip("[]")
+        host, _, _ = address.rpartition(":")
+        return RUN_SERVER_NAME if is_the_runs_own else host.strip("[]")
 
 
 def create_secrets(folder: Location, network: Network) -> None:
-    """Makes whichever are missing or damaged, for their owner alone. A token in the environment is not stored."""
+    """Makes the secrets that are missing or damaged, readable by their owner alone.
+
+    A token that is in the environment is not stored.
+    """
     wanted = {}
-    if not (os.environ.get(TOKEN_VARIABLE) or _is_token(((folder / "token").read() or b"").decode(errors="replace"))):
+    if not os.environ.get(TOKEN_VARIABLE) and not _has_token(folder):
         wanted["token"] = secrets.token_hex(32).encode()
     if network.uses_tls and not network.certificate and not _has_key_pair(folder):
         wanted["key.pem"], wanted["certificate.pem"] = self_signed(RUN_SERVER_NAME)
@@ -74,7 +89,13 @@ def create_secrets(folder: Location, network: Network) -> None:
         (folder / name).write(content, private=True)
 
 
+def _has_token(folder: Location) -> bool:
+    content = (folder / "token").read() or b""
+    return _is_token(content.decode(errors="replace"))
+
+
 def _has_key_pair(folder: Location) -> bool:
+    """Returns whether the folder has an intact self-signed certificate, and the key that belongs to it."""
     from cryptography import exceptions, x509
     from cryptography.hazmat.primitives import serialization
 
@@ -93,7 +114,10 @@ def _is_token(text: str) -> bool:
 
 
 def check_certificate(network: Network) -> None:
-    """gRPC would only say that it cannot bind, or cannot connect."""
+    """Raises a clear error if the user's TLS files cannot be used.
+
+    gRPC itself would only say that it cannot bind, or cannot connect.
+    """
     if not network.certificate:
         return
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
@@ -108,7 +132,7 @@ def check_certificate(network: Network) -> None:
 
 
 def self_signed(name: str) -> tuple[bytes, bytes]:
-    """A private key, and a certificate for a host name, in PEM."""
+    """Returns a new private key and a self-signed certificate for a host name, both in PEM."""
     from cryptography import x509
     from cryptography.hazmat.primitives import hashes, serialization
     from cryptography.hazmat.primitives.asymmetric import ec
@@ -136,6 +160,7 @@ def _token(folder: Location | None) -> str:
 
 
 def _needed(variable: str, file: str | None, folder: Location | None, name: str) -> bytes:
+    """Returns a secret as `_secret` does, and raises an error that says where to put it if there is none."""
     secret = _secret(variable, file, folder, name)
     if secret:
         return secret
@@ -144,8 +169,13 @@ def _needed(variable: str, file: str | None, folder: Location | None, name: str)
 
 
 def _secret(variable: str, file: str | None, folder: Location | None, name: str) -> bytes | None:
+    """Returns a secret from the environment variable, or else from `file`, or else from `name` in the folder."""
     value = os.environ.get(variable, "")
     if value.strip():
         return os.fsencode(value)
     with as_bad_input():
-        return location_of(file).read() if file else (folder / name).read() if folder else None
+        if file:
+            return location_of(file).read()
+        if folder:
+            return (folder / name).read()
+        return None

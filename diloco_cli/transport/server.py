@@ -1,4 +1,4 @@
-"""The listening end, of the coordinator or a shard: connections, turned into events."""
+"""The listening end, of the coordinator or of a shard. It turns what happens on its connections into events."""
 
 import contextlib
 import hmac
@@ -29,16 +29,19 @@ from diloco_cli.transport.striping import RateMeter
 
 _MAX_ISLANDS = 1024
 _MAX_CALLS = _MAX_ISLANDS * (1 + MAX_STREAMS)
+_SHORTEST_ROUND_TRIP = 1e-6  # in seconds, since zero stands for a round trip that has not been measured
 
 Deliver = Callable[[Received | LinkTimed | Closed], None]
 
 
 class IslandTraffic(NamedTuple):
+    """The bytes that one connection has carried since it was last reported, and the state of its link."""
+
     island: str
     bytes_up: int
     bytes_down: int
     round_trip_seconds: float | None
-    gbps: float | None  # upwards, while a payload is on its way
+    gbps: float | None  # the rate of an upload, while a payload is on its way
     streams: int
 
 
@@ -55,24 +58,29 @@ class _Peer:
         self.streams: set[int] = set()
         self.ended = False
         self._island = island
-        self._has_spoken = False
+        self._has_said_hello = False
         self._times = LinkTimes()
         self._last_round_trip = 0.0
-        self._reported = 0, 0
+        self._reported_up = 0
+        self._reported_down = 0
 
     def ping(self) -> None:
         self.connection.send(Ping(time.monotonic(), self._last_round_trip))
 
     def new_traffic(self) -> IslandTraffic | None:
-        (up, down) = self._reported
-        self._reported = (self.connection.bytes_received, self.connection.bytes_sent)
-        if not self._island or self._reported == (up, down):
+        """Returns the traffic since the last call, or None if there was none or the peer is not an island."""
+        bytes_up = self.connection.bytes_received - self._reported_up
+        bytes_down = self.connection.bytes_sent - self._reported_down
+        self._reported_up += bytes_up
+        self._reported_down += bytes_down
+        if not self._island or not (bytes_up or bytes_down):
             return None
         gbps = 8 * self._sizes.contribution / self._times.upload / 1e9 if self._times.upload else None
-        moved = self._reported[0] - up, self._reported[1] - down
-        return IslandTraffic(self._island, *moved, self._times.round_trip or None, gbps, len(self.streams))
+        round_trip = self._times.round_trip or None
+        return IslandTraffic(self._island, bytes_up, bytes_down, round_trip, gbps, len(self.streams))
 
     def read_control(self, encoded: Iterator[bytes]) -> None:
+        """Reads the control stream to its end, and then reports the connection as closed."""
         reason = "connection closed"
         try:
             self.connection.control_input(encoded, self._echoed)
@@ -93,23 +101,29 @@ class _Peer:
 
     def _receive(self, message: ToCoordinator) -> None:
         self._deliver(Received(self._number, message))
-        if isinstance(message, Hello) and not self._has_spoken:
-            self._has_spoken = True
+        if isinstance(message, Hello) and not self._has_said_hello:
+            self._has_said_hello = True
+            # The coordinator ignores the times of a connection until its `Hello`, so they are reported again.
             if self._last_round_trip:
                 self._deliver(LinkTimed(self._number, self._times))
 
     def _echoed(self, ping: Ping) -> None:
+        """Takes a ping that has come back, and reports the link's times."""
         is_first = not self._last_round_trip
-        self._last_round_trip = max(1e-6, time.monotonic() - ping.sent)
+        self._last_round_trip = max(_SHORTEST_ROUND_TRIP, time.monotonic() - ping.sent)
         self.connection.timed(self._last_round_trip)
         self._times = LinkTimes(self.connection.round_trip, ping.upload_seconds, self.connection.payload_seconds)
         self._deliver(LinkTimed(self._number, self._times))
         if is_first:
-            self.ping()  # the island opens its data streams by the round trip
+            self.ping()  # this tells the island the round trip, by which it opens its data streams
 
 
 class Server:
-    """Its callbacks run on the streams' own threads. `accept` gives the sizes of a new connection's payloads."""
+    """A gRPC server that numbers its connections, and passes their events to `deliver`.
+
+    `accept` gives the sizes of a new connection's payloads, and `connected` is called once the connection can be sent
+    on. All callbacks run on the streams' own threads.
+    """
 
     def __init__(
         self,
@@ -127,7 +141,7 @@ class Server:
         self._file_service = file_service
         self._heartbeat_seconds = heartbeat_seconds
         self._connected = connected
-        # Random, so that a data stream that was meant for an earlier syncer finds no connection here.
+        # The numbers start at random, so that a data stream meant for an earlier syncer finds no connection here.
         self._numbers = itertools.count(secrets.randbits(48))
         self._peers: dict[int, _Peer] = {}
         methods: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
@@ -146,6 +160,7 @@ class Server:
         self._server.start()
 
     def send(self, connection: int, message: Message, more: bool = False) -> None:
+        """Queues a message as `Connection.send` does, or drops it if the connection is gone."""
         peer = self._peers.get(connection)
         if peer:
             peer.connection.send(message, more)
@@ -156,18 +171,20 @@ class Server:
             peer.connection.close()
 
     def ping(self) -> int:
-        """Returns how many connections there are."""
+        """Pings every connection, and returns how many there are."""
         peers = list(self._peers.values())
         for peer in peers:
             peer.ping()
         return len(peers)
 
     def new_traffic(self) -> Iterator[IslandTraffic]:
-        """Of each island, since the last call."""
+        """Yields each island's traffic since the last call, and forgets the connections that have ended."""
         for connection, peer in list(self._peers.items()):
             if peer.ended:
                 del self._peers[connection]
-            yield from filter(None, [peer.new_traffic()])
+            traffic = peer.new_traffic()
+            if traffic:
+                yield traffic
 
     def close(self, grace_seconds: float) -> None:
         for connection in list(self._peers):
@@ -175,6 +192,7 @@ class Server:
         self._server.stop(grace_seconds).wait()
 
     def _listen(self, address: str, security: Security) -> int:
+        """Binds the address, with TLS if there is a key and a certificate, and returns the port."""
         try:
             if not (security.key and security.certificate):
                 return self._server.add_insecure_port(address)
@@ -196,19 +214,23 @@ class Server:
         return self._file_service(request)
 
     def _exchange(self, encoded: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
+        """Serves a new connection's control stream. A thread reads its input, and gRPC writes what this returns."""
         self._check_token(context)
         number = next(self._numbers)
-        described = dict(context.invocation_metadata()).get(channel.CALLER_KEY)
-        caller = msgspec.msgpack.decode(described, type=Caller) if isinstance(described, bytes) else Caller()
+        encoded_caller = dict(context.invocation_metadata()).get(channel.CALLER_KEY)
+        caller = msgspec.msgpack.decode(encoded_caller, type=Caller) if isinstance(encoded_caller, bytes) else Caller()
         sizes = self._accept(number, caller)
-        peer = self._peers[number] = _Peer(number, caller.island, sizes, self._heartbeat_seconds, self._deliver)
+        peer = _Peer(number, caller.island, sizes, self._heartbeat_seconds, self._deliver)
+        self._peers[number] = peer
         self._connected(number)
+
         threading.Thread(target=peer.read_control, args=[encoded], name="receive", daemon=True).start()
         context.send_initial_metadata(((channel.ACCEPTED_KEY, str(number)),))
         peer.ping()
         return peer.connection.control_output(with_heartbeats=False)
 
     def _data(self, encoded: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
+        """Serves a data stream of an existing connection, in the same way as `_exchange`."""
         self._check_token(context)
         metadata = dict(context.invocation_metadata())
         number = int(metadata[channel.ACCEPTED_KEY])

@@ -9,23 +9,27 @@ from diloco_cli.protocol import messages as m
 from diloco_cli.protocol.messages import Message
 from diloco_cli.protocol.settings import PayloadBounds
 
-MAX_INLINE_BYTES = 2**12  # such a payload holds the stream up no longer than a large control message does
+# A payload up to this size goes on the control stream. It holds that up no longer than a large control message does.
+MAX_INLINE_BYTES = 2**12
 HEADER_WEIGHT = 512  # roughly the memory that a queued message takes beside its payload
-_PART_BYTES = 256 * 2**20  # each Orbax save has a fixed cost, so small fragments share one
+_PART_BYTES = 256 * 2**20  # of one part of a checkpoint. Each Orbax save has a fixed cost, so small fragments share one
+_COPY_BATCH_BYTES = 4 * 2**20
+_LEAST_BACKLOG_BYTES = 16 * 2**20
 
 
 @dataclass(frozen=True)
 class Sizes:
-    """Of the payloads of one portion of the fragments."""
+    """The bytes in each kind of payload, for one portion of the fragments."""
 
-    fragments: int
-    contribution: int  # bytes
+    fragments: int  # how many the model has
+    contribution: int
     update: int
-    exact: int  # of a copy
+    exact: int  # of an exact copy
 
     @classmethod
     def of(cls, payloads: Payloads) -> Self:
-        return cls(payloads.portion.layout.count, *(each.size for each in payloads))
+        fragments = payloads.portion.layout.count
+        return cls(fragments, payloads.contribution.size, payloads.update.size, payloads.exact.size)
 
     @property
     def encoded(self) -> int:
@@ -33,25 +37,35 @@ class Sizes:
         return max(self.contribution, self.update)
 
     def payload(self, message: Message) -> int:
+        """Returns the bytes of the payload that belongs to a message, judging by its header."""
         return m.by_payload_kind(message, self.contribution, self.update, self.exact) if m.has_payload(message) else 0
 
     def is_striped(self, message: Message) -> bool:
+        """Returns whether a message's payload goes on the data streams, rather than straight after its header."""
         return self.payload(message) > MAX_INLINE_BYTES
 
     def weight(self, message: Message) -> int:
+        """Returns the bytes that a message counts for in a bounded queue."""
         return HEADER_WEIGHT + self.payload(message)
 
     @property
     def copies_in_transit(self) -> int:
-        """Two keep a link busy. Small ones go in larger batches, since each batch waits for a step boundary."""
-        return max(2, 4 * 2**20 // self.exact)
+        """How many exact copies may be on their way over a link.
+
+        Two keep a link busy. Small ones go in larger batches, since each batch waits for a step boundary.
+        """
+        return max(2, _COPY_BATCH_BYTES // self.exact)
 
     @property
     def bounds(self) -> PayloadBounds:
-        per_part = max(1, _PART_BYTES // (len(FragmentState._fields) * self.exact))
-        return PayloadBounds(self.update / self.exact, self.copies_in_transit, per_part)
+        saved_bytes = len(FragmentState._fields) * self.exact  # of one fragment, with the outer optimizer's state
+        return PayloadBounds(
+            update_share=self.update / self.exact,
+            copies_in_transit=self.copies_in_transit,
+            fragments_per_part=max(1, _PART_BYTES // saved_bytes),
+        )
 
     @property
     def backlog(self) -> int:
-        """The bound on a queue: a cycle of updates behind the copies in transit, and more for small models."""
-        return 16 * 2**20 + (self.fragments + 2) * self.encoded + 4 * self.exact
+        """The most bytes in a queue: a cycle of updates behind the copies in transit, and more for small models."""
+        return _LEAST_BACKLOG_BYTES + (self.fragments + 2) * self.encoded + 4 * self.exact

@@ -15,6 +15,7 @@ from typing import Generic, NamedTuple, Self
 import msgspec
 import numpy as np
 
+from diloco_cli.algorithm.integers import ceil_div
 from diloco_cli.protocol import messages as m
 from diloco_cli.protocol.ordering import DeliveryQueue, M, may_overtake
 from diloco_cli.spec.hardware import TCP_WINDOW_BYTES
@@ -22,32 +23,49 @@ from diloco_cli.spec.sections import MAX_STREAMS, Network
 from diloco_cli.transport.framing import CHUNK_BYTES, FramingError
 from diloco_cli.transport.sizes import Sizes
 
-_MOST_GBPS = 4  # of one island, which is about what a core can feed to gRPC
-_HEADROOM = 2  # over a declared rate. Far more streams than a link can fill overflow its queue, and carry less
+_MOST_GBPS = 4  # the most that one island is expected to send, which is about what a core can feed to gRPC
+# Streams are opened for this many times a declared rate. Far more than a link can fill would overflow its queue, and
+# carry less.
+_HEADROOM = 2
 _MIN_CHUNK_BYTES = 2**16
-_BUNCH_SECONDS = 0.01
-_CHUNK_HEADER = struct.Struct("<QQI")
+_CHUNK_HEADER = struct.Struct("<QQI")  # the transfer, the payload's size and the chunk's number
+
+_RATE_SAMPLES = 12
+_BUNCH_SECONDS = 0.01  # transfers that end closer together than this make one sample of the rate
+
+# A stream has stalled once it has waited for an acknowledgement for this long, plus this many usual waits.
+_STALL_SECONDS = 1
+_STALL_WAITS = 4
+_WAIT_DECAY = 0.95  # the factor by which each acknowledgement lets the usual wait shrink
 
 
 def chunk_bytes(size: int) -> int:
-    """Small enough that a payload can use every stream."""
-    return min(max(-(-size // MAX_STREAMS), _MIN_CHUNK_BYTES), CHUNK_BYTES)
+    """Returns the size of the chunks of a payload. Within bounds, it is small enough for them to use every stream."""
+    per_stream = ceil_div(size, MAX_STREAMS)
+    return min(max(per_stream, _MIN_CHUNK_BYTES), CHUNK_BYTES)
 
 
 def chunk_count(size: int) -> int:
-    return -(-size // chunk_bytes(size))
+    return ceil_div(size, chunk_bytes(size))
 
 
 def stream_count(network: Network, round_trip: float, payload_bytes: int, link_gbps: float | None = None) -> int:
-    """More streams than a payload has chunks would stand idle, and TCP shrinks the window of an idle connection."""
+    """Returns how many data streams it takes to fill a link that has this round trip.
+
+    It is never more than a payload has chunks. The rest would stand idle, and TCP shrinks the window of an idle
+    connection.
+    """
     if network.streams != "auto":
         return network.streams
     gbps = min(_MOST_GBPS, _HEADROOM * (link_gbps or math.inf))
-    needed = math.ceil(gbps * 1e9 / 8 * round_trip / TCP_WINDOW_BYTES)
+    bytes_in_flight = gbps * 1e9 / 8 * round_trip
+    needed = math.ceil(bytes_in_flight / TCP_WINDOW_BYTES)
     return max(1, min(needed, chunk_count(payload_bytes), MAX_STREAMS))
 
 
 class Chunk(NamedTuple):
+    """A part of a payload, as it goes over a data stream."""
+
     transfer: int
     size: int  # of the whole payload
     number: int
@@ -65,34 +83,50 @@ class Chunk(NamedTuple):
 
 
 def _part(payload: memoryview, number: int) -> memoryview:
+    """Returns a view of the bytes of a payload's chunk."""
     length = chunk_bytes(len(payload))
     return payload[number * length : (number + 1) * length]
 
 
+class _RateSample(NamedTuple):
+    seconds: float
+    size: int
+
+
 class RateMeter:
-    """The rate at which the last few transfers were delivered. The slowest is left out, as a likely hiccup."""
+    """Measures the rate at which the last few transfers were delivered."""
 
     def __init__(self) -> None:
-        self._samples: deque[tuple[float, int]] = deque(maxlen=12)
-        self._last = -math.inf
+        self._samples: deque[_RateSample] = deque(maxlen=_RATE_SAMPLES)
+        self._last_added = -math.inf
 
     def add(self, seconds: float, size: int, now: float) -> None:
-        """After a lost packet, acknowledgements come in a bunch. Its transfers make one sample, with the wait."""
-        before = self._samples.pop() if now - self._last < _BUNCH_SECONDS else (0.0, 0)
-        self._samples.append((before[0] + seconds, before[1] + size))
-        self._last = now
+        """Notes that `size` bytes were delivered in `seconds`."""
+        # After a lost packet, acknowledgements come in a bunch. Their transfers make one sample, with the wait.
+        if now - self._last_added < _BUNCH_SECONDS:
+            earlier = self._samples.pop()
+            seconds += earlier.seconds
+            size += earlier.size
+        self._samples.append(_RateSample(seconds, size))
+        self._last_added = now
 
     @property
     def seconds_per_byte(self) -> float:
-        usual = sorted(self._samples, key=lambda sample: sample[0] / sample[1])[:-1]
-        return sum(seconds for seconds, _ in usual) / sum(size for _, size in usual) if usual else 0.0
+        """The mean without the slowest sample, which is likely a hiccup. It is zero until there are two samples."""
+        fastest_first = sorted(self._samples, key=lambda sample: sample.seconds / sample.size)
+        usual = fastest_first[:-1]
+        if not usual:
+            return 0.0
+        return sum(sample.seconds for sample in usual) / sum(sample.size for sample in usual)
 
 
 @dataclass(eq=False)
 class _Transfer:
+    """A payload that is being sent."""
+
     number: int
     message: m.WithPayload
-    queued: float
+    queued: float  # when it was added
     unsent: list[int]  # a heap of chunk numbers
     unacknowledged: set[int]
 
@@ -104,9 +138,11 @@ class _SentChunk(NamedTuple):
 
 @dataclass
 class _Stream:
+    """The sending end's view of one data stream."""
+
     in_flight: deque[_SentChunk] = field(default_factory=deque)
-    acknowledged: int = 0
-    waiting_since: float = 0.0  # for its next acknowledgement
+    acknowledged: int = 0  # how many of its chunks
+    waiting_since: float = 0.0  # when it began to wait for its next acknowledgement
     is_stalled: bool = False
 
 
@@ -115,26 +151,27 @@ class Striper:
 
     def __init__(self, meter: RateMeter) -> None:
         self._meter = meter
-        self._transfers: dict[int, _Transfer] = {}  # that are not yet wholly acknowledged
+        self._transfers: dict[int, _Transfer] = {}  # those that are not yet wholly acknowledged, oldest first
         self._streams: dict[int, _Stream] = {}
         self._count = 0
         self._usual_wait: float | None = None  # about the longest recent wait for an acknowledgement
         self._last_ack = -math.inf
+        # For the meter: how long the link has been busy since a transfer last ended, and what it has delivered.
         self._busy_seconds = 0.0
-        self._busy_bytes = 0  # since a transfer last ended
+        self._busy_bytes = 0
         self.round_trip = 0.0
         self.held_bytes = 0
 
     @property
     def unsent(self) -> int:
-        """The payloads that no stream has had room for yet."""
+        """How many payloads have chunks that no stream has had room for yet."""
         return sum(bool(transfer.unsent) for transfer in self._transfers.values())
 
     def is_open(self, stream: int) -> bool:
         return stream in self._streams
 
     def silent_seconds(self, now: float) -> float:
-        """How long it has waited for any acknowledgement."""
+        """Returns how long payloads have been waiting without any acknowledgement."""
         oldest = next(iter(self._transfers.values()), None)
         return now - max(self._last_ack, oldest.queued) if oldest else 0.0
 
@@ -148,41 +185,56 @@ class Striper:
         self._streams[stream] = _Stream()
 
     def lose(self, stream: int) -> None:
+        """Forgets a stream that has ended, and leaves its chunks in flight to the other streams."""
         lost = self._streams.pop(stream, None)
         if lost:
             self._send_again(lost)
 
     def take(self, stream: int, now: float) -> Chunk | None:
-        """The next chunk for this stream, if there is one."""
+        """Returns the next chunk to send on this stream, or None if there is none or the stream has stalled."""
         self._find_stalls(now)
-        own = self._streams[stream]
-        if own.is_stalled or not (transfer := self._most_urgent()):
+        carrier = self._streams[stream]
+        if carrier.is_stalled:
             return None
+        transfer = self._most_urgent()
+        if transfer is None:
+            return None
+
         number = heapq.heappop(transfer.unsent)
+        if not carrier.in_flight:
+            carrier.waiting_since = now
+        carrier.in_flight.append(_SentChunk(transfer, number))
         payload = transfer.message.payload
-        own.waiting_since = own.waiting_since if own.in_flight else now
-        own.in_flight.append(_SentChunk(transfer, number))
         return Chunk(transfer.number, len(payload), number, _part(payload, number))
 
     def acknowledge(self, ack: m.Ack, now: float) -> None:
+        """Counts a stream's chunks as delivered. A stalled stream is used again once all of its chunks are."""
         stream = self._streams.get(ack.stream)
-        while stream and stream.in_flight and stream.acknowledged < ack.chunks:
-            self._usual_wait = max(now - stream.waiting_since, 0.95 * (self._usual_wait or 0.0))
-            stream.acknowledged = stream.acknowledged + 1
+        if stream is None:
+            return
+        while stream.in_flight and stream.acknowledged < ack.chunks:
+            self._usual_wait = max(now - stream.waiting_since, _WAIT_DECAY * (self._usual_wait or 0.0))
+            stream.acknowledged += 1
             stream.waiting_since = now
             self._delivered(stream.in_flight.popleft(), now)
-            stream.is_stalled &= bool(stream.in_flight)
+            if not stream.in_flight:
+                stream.is_stalled = False
 
     def _most_urgent(self) -> _Transfer | None:
-        """Rounds go before copies, except before a copy that they need."""
+        """Returns the transfer whose chunks go next. Rounds go before copies, except before a copy that they need."""
         waiting = [transfer for transfer in self._transfers.values() if transfer.unsent]
-        first = min(waiting, key=lambda transfer: isinstance(transfer.message, m.Copy), default=None)
-        return first and next(each for each in waiting if not may_overtake(first.message, each.message))
+        if not waiting:
+            return None
+        of_rounds = [transfer for transfer in waiting if not isinstance(transfer.message, m.Copy)]
+        wanted = of_rounds[0] if of_rounds else waiting[0]
+        # No message may overtake itself, so this finds `wanted` unless an earlier transfer has to go first.
+        return next(transfer for transfer in waiting if not may_overtake(wanted.message, transfer.message))
 
     def _find_stalls(self, now: float) -> None:
+        """Marks the streams that have waited far longer than usual as stalled, and has their chunks sent again."""
         if self._usual_wait is None:
             return
-        timeout = 1 + 4 * max(self._usual_wait, self.round_trip)
+        timeout = _STALL_SECONDS + _STALL_WAITS * max(self._usual_wait, self.round_trip)
         for stream in self._streams.values():
             if stream.in_flight and not stream.is_stalled and now - stream.waiting_since > timeout:
                 stream.is_stalled = True
@@ -194,65 +246,82 @@ class Striper:
                 heapq.heappush(transfer.unsent, number)
 
     def _delivered(self, chunk: _SentChunk, now: float) -> None:
+        """Counts a chunk as delivered, unless another stream has delivered it first."""
         transfer, number = chunk
         if number not in transfer.unacknowledged:
             return
         # No acknowledgement can come in the first round trip, however fast the link is.
-        busy_since = max(self._last_ack, next(iter(self._transfers.values())).queued + self.round_trip)
+        oldest = next(iter(self._transfers.values()))
+        busy_since = max(self._last_ack, oldest.queued + self.round_trip)
         self._busy_seconds += max(0.0, now - busy_since)
         self._busy_bytes += len(_part(transfer.message.payload, number))
         self._last_ack = now
+
         transfer.unacknowledged.remove(number)
-        if number in transfer.unsent:
+        if number in transfer.unsent:  # it was to be sent again
             transfer.unsent = sorted(set(transfer.unsent) - {number})
         if not transfer.unacknowledged:
-            del self._transfers[transfer.number]
-            self.held_bytes -= len(transfer.message.payload)
-            self._meter.add(self._busy_seconds, self._busy_bytes, now)
-            self._busy_seconds = 0.0
-            self._busy_bytes = 0
-            # A stalled stream may never answer, and must not keep the payload alive.
-            transfer.message = m.without_payload(transfer.message)
+            self._finish(transfer, now)
+
+    def _finish(self, transfer: _Transfer, now: float) -> None:
+        """Forgets a transfer whose chunks have all been delivered, and gives the meter a sample."""
+        del self._transfers[transfer.number]
+        self.held_bytes -= len(transfer.message.payload)
+        self._meter.add(self._busy_seconds, self._busy_bytes, now)
+        self._busy_seconds = 0.0
+        self._busy_bytes = 0
+        # A stalled stream may never answer, and must not keep the payload alive.
+        transfer.message = m.without_payload(transfer.message)
 
 
 class _Buffer:
+    """A payload that is being received, with the numbers of the chunks that it lacks."""
+
     def __init__(self, size: int) -> None:
         self.payload = np.empty(size, np.uint8).data
         self.missing = set(range(chunk_count(size)))
 
 
 class Reassembler(Generic[M]):
-    """The receiving end. Chunks may come in any order, twice, or before their header. A message comes out whole."""
+    """The receiving end. It gives out whole messages. Chunks may come in any order, twice, or before their header."""
 
     def __init__(self, sizes: Sizes) -> None:
         self._sizes = sizes
         self._buffers: dict[int, _Buffer] = {}  # by transfer, until it is given out
         self._waiting = DeliveryQueue[M]()
-        self._transfers: dict[int, int] = {}  # by the identity of a striped message that waits
-        self._announced = 0
+        self._transfers: dict[int, int] = {}  # the transfer of each striped message that waits, by the message's `id`
+        self._announced = 0  # how many headers of striped messages have come
 
     def announce(self, message: M) -> list[M]:
-        """Takes the control stream's next message. Returns those that are now ready."""
+        """Takes the control stream's next message, and returns the messages that are now ready."""
         if self._sizes.is_striped(message):
             self._buffer(self._announced, self._sizes.payload(message))
-            self._transfers[id(message)], self._announced = self._announced, self._announced + 1
+            self._transfers[id(message)] = self._announced
+            self._announced += 1
         self._waiting.add(message)
         self._check_bound()
         return self._release()
 
     def place(self, chunk: Chunk) -> list[M]:
-        if chunk.transfer < self._announced and chunk.transfer not in self._buffers:
+        """Copies a chunk into its payload, unless it is a repeat, and returns the messages that are now ready."""
+        is_given_out = chunk.transfer < self._announced and chunk.transfer not in self._buffers
+        if is_given_out:
             return []
         buffer = self._buffer(chunk.transfer, chunk.size)
         if chunk.number not in buffer.missing:
             return []
-        if len(chunk.data) != len(place := _part(buffer.payload, chunk.number)):
+        place = _part(buffer.payload, chunk.number)
+        if len(chunk.data) != len(place):
             raise FramingError(f"a chunk of {len(chunk.data):,} bytes, where {len(place):,} belong")
         place[:] = chunk.data
         buffer.missing.remove(chunk.number)
         return [] if buffer.missing else self._release()
 
     def _buffer(self, transfer: int, size: int) -> _Buffer:
+        """Returns a transfer's buffer, making it if need be.
+
+        Raises unless `size` is right, and one that the run has.
+        """
         if transfer not in self._buffers and size in (self._sizes.contribution, self._sizes.update, self._sizes.exact):
             self._buffers[transfer] = _Buffer(size)
             self._check_bound()
@@ -261,20 +330,27 @@ class Reassembler(Generic[M]):
         return self._buffers[transfer]
 
     def _check_bound(self) -> None:
-        """The sender's own bound leaves out what has been acknowledged, and waits here for an earlier payload."""
+        """Raises if too much is held here.
+
+        The sender's own bound does not cover this, since it leaves out what has been acknowledged but waits here for an
+        earlier payload.
+        """
         held = sum(len(buffer.payload) for buffer in self._buffers.values())
         held += sum(self._sizes.weight(message) for message in self._waiting if id(message) not in self._transfers)
         if held > 2 * self._sizes.backlog:
             raise FramingError(f"{held:,} bytes that wait for a payload which has not come")
 
     def _release(self) -> list[M]:
-        def is_whole(message: M) -> bool:
-            return id(message) not in self._transfers or not self._buffers[self._transfers[id(message)]].missing
+        """Returns the messages that are whole and whose turn it is, with their payloads."""
 
-        def completed(message: M) -> M:
+        def is_whole(message: M) -> bool:
+            transfer = self._transfers.get(id(message))
+            return transfer is None or not self._buffers[transfer].missing
+
+        def with_payload(message: M) -> M:
             transfer = self._transfers.pop(id(message), None)
             if transfer is None:
                 return message
             return msgspec.structs.replace(message, payload=self._buffers.pop(transfer).payload)
 
-        return list(map(completed, self._waiting.release(is_whole)))
+        return [with_payload(message) for message in self._waiting.release(is_whole)]
