@@ -12,10 +12,11 @@ from diloco_cli.data.chat import marks
 from diloco_cli.data.splits import Span, TokenStream
 
 _CHUNK_TOKENS = 2**22
+_DIGEST_BYTES = 8
 
 
 class _DocumentIndex(NamedTuple):
-    """Each array has one element for each document of a stream."""
+    """The documents of a stream. Each array has one element for each document."""
 
     begins: NDArray[np.int64]
     ends: NDArray[np.int64]
@@ -29,13 +30,15 @@ def held_out_copies(sources: Sequence[tuple[TokenStream, Sequence[Span]]], start
 
     Without a `start_token`, the streams hold packed conversations.
     """
-    found = [_documents(stream, spans, start_token) for stream, spans in sources]
-    trained = np.sort(np.concatenate([documents.digests[documents.is_trained] for documents in found]))
+    indexes = [_documents(stream, spans, start_token) for stream, spans in sources]
+    trained_digests = np.sort(np.concatenate([documents.digests[documents.is_trained] for documents in indexes]))
     copies = []
-    for documents in found:
+    for documents in indexes:
         held_out = np.flatnonzero(documents.is_held_out)
         digests = documents.digests[held_out]
-        times_trained = np.searchsorted(trained, digests, "right") - np.searchsorted(trained, digests, "left")
+        times_trained = np.searchsorted(trained_digests, digests, "right") - np.searchsorted(
+            trained_digests, digests, "left"
+        )
         # A document of which only a part is held out is no copy of itself.
         copied = held_out[times_trained > documents.is_trained[held_out]]
         copies.append(list(zip(documents.begins[copied].tolist(), documents.ends[copied].tolist(), strict=True)))
@@ -46,32 +49,39 @@ def _documents(stream: TokenStream, held_out: Sequence[Span], start_token: int |
     begins, digests = _begins_and_digests(stream, start_token)
     ends = np.append(begins[1:], stream.tokens)
     held_out_tokens = _tokens_before(ends, held_out) - _tokens_before(begins, held_out)
-    return _DocumentIndex(begins, ends, digests, held_out_tokens > 0, held_out_tokens < ends - begins)
+    return _DocumentIndex(
+        begins, ends, digests, is_held_out=held_out_tokens > 0, is_trained=held_out_tokens < ends - begins
+    )
 
 
 def _begins_and_digests(stream: TokenStream, start_token: int | None) -> tuple[NDArray[np.int64], NDArray[np.uint64]]:
+    """Returns where each document begins, and a digest of its tokens. It reads the stream a chunk at a time."""
     begins = array.array("q", [0])
     digests = bytearray()
-    digest = hashlib.sha256()
+    digest = hashlib.sha256()  # of the current document, which may span several chunks
     for offset in range(0, stream.tokens, _CHUNK_TOKENS):
         ids = stream.read(offset, min(_CHUNK_TOKENS, stream.tokens - offset))
-        # Padding is no part of a conversation. Nor is the marker of a document, which a stream's first may lack.
+
+        # Fillers are left out of the digests. Padding is no part of a conversation, and the start token is no part
+        # of a document, since a stream's first document may lack it.
         if start_token is None:
             starts = np.flatnonzero(marks.is_first(ids))
             fillers = np.flatnonzero(ids == marks.PADDING)
         else:
             starts = fillers = np.flatnonzero(ids == start_token)
-        starts = starts[starts + offset > 0]
+        starts = starts[starts + offset > 0]  # the document at 0 is in `begins` already
         begins.extend((starts + offset).tolist())
-        text = np.delete(ids, fillers).astype(np.uint32).data
-        done = 0
-        for start in (starts - np.searchsorted(fillers, starts)).tolist():
-            digest.update(text[done:start])
-            digests += digest.digest()[:8]
+
+        content = np.delete(ids, fillers).astype(np.uint32).data
+        starts_in_content = starts - np.searchsorted(fillers, starts)
+        hashed_until = 0
+        for start in starts_in_content.tolist():
+            digest.update(content[hashed_until:start])
+            digests += digest.digest()[:_DIGEST_BYTES]
             digest = hashlib.sha256()
-            done = start
-        digest.update(text[done:])
-    digests += digest.digest()[:8]
+            hashed_until = start
+        digest.update(content[hashed_until:])
+    digests += digest.digest()[:_DIGEST_BYTES]
     return np.frombuffer(begins, np.int64), np.frombuffer(digests, np.uint64)
 
 
@@ -79,4 +89,6 @@ def _tokens_before(places: NDArray[np.int64], spans: Sequence[Span]) -> NDArray[
     """Returns how many tokens of the spans lie before each place."""
     begins, ends = np.array([(0, 0), *spans], np.int64).T
     last_begun = np.searchsorted(begins, places, "right") - 1
-    return np.cumsum(ends - begins)[last_begun] - np.maximum(0, ends[last_begun] - places)
+    tokens_in_begun_spans = np.cumsum(ends - begins)[last_begun]
+    tokens_past_place = np.maximum(0, ends[last_begun] - places)
+    return tokens_in_begun_spans - tokens_past_place

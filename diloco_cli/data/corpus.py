@@ -21,6 +21,8 @@ _MAX_SEARCHED_REMOTE_TOKENS = 2**28
 
 
 class _RandomBytes:
+    """The stream of synthetic data. Two reads from the same place give the same bytes."""
+
     tokens = 2**31
 
     def read(self, start: int, count: int) -> Ids:
@@ -34,17 +36,25 @@ class CorpusSource(NamedTuple):
 
 
 class Corpus:
+    """The prepared sources of a run, each divided into what is trained on and what is held out."""
+
     def __init__(self, data: Data, seq_len: int) -> None:
         self._data = data
         self._seq_len = seq_len
         prepared = [TokenShards(folder) for folder in data.prepared]
-        streams: Sequence[tuple[str, TokenStream]] = [(each.manifest.source, each) for each in prepared]
-        streams = [("random bytes", _RandomBytes())] if isinstance(data, SyntheticData) else streams
+        streams: Sequence[tuple[str, TokenStream]]
+        if isinstance(data, SyntheticData):
+            streams = [("random bytes", _RandomBytes())]
+        else:
+            streams = [(shards.manifest.source, shards) for shards in prepared]
         self.sources = [CorpusSource(name, stream, self._split(stream)) for name, stream in streams]
+
         weights = weights_of(data) or [max(1, source.split.training.size) for source in self.sources]
         self.shares = [weight / sum(weights) for weight in weights]
-        described = repr(([each.manifest.fingerprint for each in prepared], self.shares))
-        described += " with nothing held out" if eval_paths_of(data) else ""
+
+        described = repr(([shards.manifest.fingerprint for shards in prepared], self.shares))
+        if eval_paths_of(data):
+            described += " with nothing held out"
         self.fingerprint = hashlib.sha256(described.encode()).hexdigest()[:16]
         if data.fingerprint not in (None, self.fingerprint):
             raise InputError(
@@ -54,27 +64,31 @@ class Corpus:
 
     @property
     def epoch_tokens(self) -> int:
+        """The tokens of one pass over the training sequences of every source."""
         return sum(source.split.training.size for source in self.sources) * self._seq_len
 
     @property
     def is_too_large_to_search(self) -> bool:
-        limit = _MAX_SEARCHED_REMOTE_TOKENS if any(map(is_url, self._data.prepared)) else _MAX_SEARCHED_TOKENS
+        """Whether a search for copies of the held-out documents would take too long."""
+        is_remote = any(map(is_url, self._data.prepared))
+        limit = _MAX_SEARCHED_REMOTE_TOKENS if is_remote else _MAX_SEARCHED_TOKENS
         return sum(source.stream.tokens for source in self.sources) > limit
 
     @functools.cached_property
     def held_out_copies(self) -> list[list[Span]]:
-        """For each source, the held-out documents that are trained on elsewhere, and so are not evaluated on."""
+        """Each source's held-out documents that are trained on elsewhere, and so are not evaluated on."""
         data = self._data
         if data.fingerprint:  # the run has begun, and keeps its sample
-            searches = data.has_held_out_copies
+            should_search = data.has_held_out_copies
         else:
-            searches = bool(data.prepared) and not eval_paths_of(data) and not self.is_too_large_to_search
-        if not searches:
+            should_search = bool(data.prepared) and not eval_paths_of(data) and not self.is_too_large_to_search
+        if not should_search:
             return [[] for _ in self.sources]
         held_out = [(source.stream, source.split.held_out_spans()) for source in self.sources]
         return copies.held_out_copies(held_out, data.segment_token)
 
     def check_fills(self, batch_size: int) -> None:
+        """Refuses a source that is too small for one batch and its held-out text."""
         refuse(
             f"{name} has {stream.tokens:,} tokens: too few for one batch of train.batch_size={batch_size} "
             f"x train.seq_len={self._seq_len} and the held-out text. Add text, or lower those two."
@@ -83,17 +97,22 @@ class Corpus:
         )
 
     def sample(self, tokens: int, held_out: bool = True) -> Tokens:
-        """Evenly spread, with each source at its share, and the same for any seed, method or topology."""
+        """Returns about `tokens` tokens in evenly spread sequences, with each source at its share.
+
+        They are the same for any seed, method or topology. Unless `held_out`, they come from the whole of each source.
+        """
         rows = []
         for number, (source, share) in enumerate(zip(self.sources, self.shares, strict=True)):
             if held_out:
                 available = self._unseen(source, self.held_out_copies[number])
             else:
                 available = splits.sequences_of(source.stream, self._seq_len, self._data.is_packed)
-            rows += available.spread(max(1, round(tokens // self._seq_len * share)))
+            wanted = max(1, round(tokens // self._seq_len * share))
+            rows += available.spread(wanted)
         return np.array(rows, np.int32).reshape(-1, self._seq_len + 1)
 
     def _unseen(self, source: CorpusSource, copied: Sequence[Span]) -> Sequences:
+        """Returns the source's held-out sequences without the `copied` documents, which training also sees."""
         if not copied:
             return source.split.held_out
         spans = source.split.held_out_spans()
@@ -110,10 +129,11 @@ class Corpus:
         return unseen
 
     def _split(self, stream: TokenStream) -> Split:
+        """Divides a stream into training and held-out sequences. With data.eval_paths, none is held out."""
         data = self._data
         if eval_paths_of(data):
             whole = splits.sequences_of(stream, self._seq_len, data.is_packed)
-            return Split(whole, Sequences(0, whole.at), "")
+            return Split(training=whole, held_out=Sequences(0, whole.at), description="")
         if holds_out_documents(data):
             return splits.by_documents(stream, self._seq_len, data.held_out, data.start_token)
         return splits.by_sequences(stream, self._seq_len, data.held_out, data.is_packed)

@@ -17,58 +17,73 @@ from diloco_cli.spec.recorded import EvalSets
 
 
 class EvalSample(NamedTuple):
+    """The sequences to evaluate on. `sets` has the name and the number of rows of each set, in their order."""
+
     tokens: Tokens
     sets: EvalSets = ()
 
 
 class EvalLoss(NamedTuple):
+    """The mean loss per trained token, over the whole sample and over each of its named sets."""
+
     loss: float
     by_set: dict[str, float]
 
     @classmethod
     def of(cls, losses: Sequence[float], sample: EvalSample) -> "EvalLoss":
-        """From each sequence's, in which tokens that are not trained on count as zero."""
+        """Averages the losses of the sample's sequences, in which tokens that are not trained on count as zero."""
         trained_shares = count_targets(sample.tokens) / (sample.tokens.shape[1] - 1)
 
         def mean(rows: slice) -> float:
             return float(np.mean(losses[rows]) / np.mean(trained_shares[rows]))
 
-        return cls(mean(slice(None)), {name: mean(rows) for name, rows in rows_of(sample.sets).items()})
+        overall = mean(slice(None))
+        by_set = {name: mean(rows) for name, rows in rows_of(sample.sets).items()}
+        return cls(overall, by_set)
 
 
 def rows_of(sets: EvalSets) -> dict[str, slice]:
+    """Returns the rows that each set has in the sample, by the set's name."""
     ends = itertools.accumulate(size for _, size in sets)
     return {name: slice(end - size, end) for (name, size), end in zip(sets, ends, strict=True)}
 
 
 def eval_sample(data: Data, corpus: Corpus, seq_len: int, tokens: int) -> EvalSample:
+    """Returns about `tokens` tokens to evaluate on: from data.eval_paths if it is set, or else from the corpus."""
     if data.eval_prepared:
         return sample_of_sets(data.eval_prepared, seq_len, tokens)
     return EvalSample(corpus.sample(tokens))
 
 
 def sample_of_sets(folders: Sequence[str], seq_len: int, tokens: int) -> EvalSample:
-    """Each set gets an equal part of `tokens`, or is taken whole if it is smaller."""
-    sets = list(map(TokenShards, folders))
+    """Samples the prepared folders. Each gets an equal part of `tokens`, or is taken whole if it is smaller."""
+    sets = [TokenShards(folder) for folder in folders]
     wanted = max(1, tokens // seq_len // len(sets))
-    parts = [sequences_of(each, seq_len, bool(each.manifest.seq_len)).spread(wanted) for each in sets]
+    rows_by_set = [
+        sequences_of(shards, seq_len, is_packed=bool(shards.manifest.seq_len)).spread(wanted) for shards in sets
+    ]
     refuse(
-        f"{each.manifest.source} has {each.tokens:,} tokens: too few for one sequence of train.seq_len={seq_len}."
-        for each, part in zip(sets, parts, strict=True)
-        if not part
+        f"{shards.manifest.source} has {shards.tokens:,} tokens: too few for one sequence of train.seq_len={seq_len}."
+        for shards, rows in zip(sets, rows_by_set, strict=True)
+        if not rows
     )
-    names = short_names([each.manifest.source for each in sets])
-    return EvalSample(np.concatenate(parts), tuple(zip(names, map(len, parts), strict=True)))
+    names = short_names([shards.manifest.source for shards in sets])
+    sizes = [len(rows) for rows in rows_by_set]
+    return EvalSample(np.concatenate(rows_by_set), tuple(zip(names, sizes, strict=True)))
 
 
 def short_names(paths: Sequence[str]) -> list[str]:
-    """The shortest end of each that is no other's end, and is more than a glob."""
+    """Names each path by its shortest ending that ends no other path, and does not begin with a glob."""
 
-    def shorten(number: int, path: str) -> str:
-        parts = path.split("/")
-        others = [*paths[:number], *paths[number + 1 :]]
-        ends = ("/".join(parts[start:]) for start in reversed(range(len(parts))) if not glob.has_magic(parts[start]))
-        unique = (end for end in ends if end and not any(f"/{other}".endswith(f"/{end}") for other in others))
-        return next(unique, f"{path} ({number + 1})")
+    def shorten(index: int, path: str) -> str:
+        components = path.split("/")
+        other_paths = [*paths[:index], *paths[index + 1 :]]
+        for start in reversed(range(len(components))):
+            ending = "/".join(components[start:])
+            if not ending or glob.has_magic(components[start]):
+                continue
+            if not any(f"/{other_path}".endswith(f"/{ending}") for other_path in other_paths):
+                return ending
+        return f"{path} ({index + 1})"
 
-    return list(itertools.starmap(shorten, enumerate(paths)))
+    return [shorten(index, path) for index, path in enumerate(paths)]

@@ -19,12 +19,15 @@ _VERSION_FIELDS = ("generation", "etag", "ETag", "md5Hash", "mtime", "created")
 
 
 class File(NamedTuple):
+    """A file that a pattern matched, on this machine or behind a URL."""
+
     path: str
     size: int
     version: str  # changes when the file does
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[BinaryIO]:
+        """Opens the file for reading. An OSError, also one from within the block, becomes an InputError."""
         try:
             with as_bad_input(), _open(self.path) as stream:
                 yield stream
@@ -33,7 +36,10 @@ class File(NamedTuple):
 
 
 class _RemoteFile(io.RawIOBase):
-    """It fails with a StorageError, since decompressors and Arrow would take an OSError for damage to the file."""
+    """A file in an object store, open for reading.
+
+    It fails with a StorageError, since decompressors and Arrow would take an OSError for damage to the file.
+    """
 
     def __init__(self, url: str) -> None:
         self._url = url
@@ -60,22 +66,30 @@ def _open(path: str) -> BinaryIO:
 
 
 def absolute_pattern(pattern: str) -> str:
-    """The working directory's own name is never a glob."""
+    """Makes a pattern absolute. The working directory's own name is escaped, so that it never acts as a glob."""
     path = Path(pattern).expanduser()
-    return absolute(pattern) if is_url(pattern) or path.exists() else str(Path(glob.escape(str(Path.cwd())), path))
+    if is_url(pattern) or path.exists():
+        return absolute(pattern)
+    return str(Path(glob.escape(str(Path.cwd())), path))
 
 
 def expand(pattern: str) -> list[File]:
-    """A name that exists is taken as it is, even with `[` in it. A folder is all that is in it but hidden files."""
+    """Returns the files that a pattern names, sorted.
+
+    A name that exists is taken as it is, even with `[` in it. A folder stands for all that is in it but hidden files.
+    """
     if is_url(pattern):
         return _expand_url(pattern)
     matches = [pattern] if Path(pattern).exists() else _glob(pattern)
-    inside = (name for match in matches if Path(match).is_dir() for name in _glob(f"{glob.escape(match)}/**"))
-    return [local_file(path) for path in sorted({*map(Path, matches), *map(Path, inside)}) if path.is_file()]
+    paths = set(map(Path, matches))
+    for match in matches:
+        if Path(match).is_dir():
+            paths.update(map(Path, _glob(f"{glob.escape(match)}/**")))
+    return [local_file(path) for path in sorted(paths) if path.is_file()]
 
 
 def digest(found: Sequence[File]) -> str:
-    """Returns what changes when one of the files does, or when one comes or goes."""
+    """Returns a digest that changes when one of the files does, or when one comes or goes."""
     return hashlib.sha256(repr(list(map(tuple, found))).encode()).hexdigest()[:16]
 
 
@@ -96,14 +110,15 @@ def _expand_url(pattern: str) -> list[File]:
         with reporting(pattern, "listed"), contextlib.suppress(FileNotFoundError):
             found = _matches(store, pattern)
     return [
-        File(
-            f"{protocol}://{name.lstrip('/')}",
-            about["size"],
-            str(next((about[field] for field in _VERSION_FIELDS if field in about), "")),
-        )
-        for name, about in sorted(found.items())
-        if about["type"] == "file" and not _is_hidden(name, pattern)
+        File(f"{protocol}://{name.lstrip('/')}", details["size"], _version_in(details))
+        for name, details in sorted(found.items())
+        if details["type"] == "file" and not _is_hidden(name, pattern)
     ]
+
+
+def _version_in(details: dict[str, Any]) -> str:
+    """Returns an object's version, from the first of the usual fields that its store provides."""
+    return str(next((details[field] for field in _VERSION_FIELDS if field in details), ""))
 
 
 def _is_hidden(path: str, pattern: str) -> bool:
@@ -112,22 +127,28 @@ def _is_hidden(path: str, pattern: str) -> bool:
 
 
 def _matches(store: Any, pattern: str) -> dict[str, Any]:
+    """Returns fsspec's details, by name, of what the pattern matches and of all that is in the matching folders."""
     found = store.glob(pattern, detail=True) if glob.has_magic(pattern) else store.find(pattern, detail=True)
-    for folder in [name for name, about in found.items() if about["type"] == "directory" and "**" not in pattern]:
-        found |= store.find(folder, detail=True)
+    folders = [name for name, details in found.items() if details["type"] == "directory"]
+    if "**" not in pattern:  # a recursive pattern has looked into the folders already
+        for folder in folders:
+            found |= store.find(folder, detail=True)
     return found
 
 
 def with_absolute_paths(section: S) -> S:
+    """Returns a copy of a config section in which every path and pattern is absolute."""
     changes: dict[str, object] = {}
-    resolvers = {Fact.PATH: absolute, Fact.PATH_PATTERN: absolute_pattern, Fact.PATH_OR_HUB_NAME: _if_here}
+    resolvers = {Fact.PATH: absolute, Fact.PATH_PATTERN: absolute_pattern, Fact.PATH_OR_HUB_NAME: _absolute_if_local}
     for fact, resolve in resolvers.items():
         for key in section.keys_with(fact):
             value = getattr(section, key)
-            if value and (key, value) != ("tokenizer", BYTES):
+            is_built_in_tokenizer = key == "tokenizer" and value == BYTES
+            if value and not is_built_in_tokenizer:
                 changes[key] = tuple(map(resolve, value)) if isinstance(value, tuple) else resolve(value)
     return section.model_copy(update=changes)
 
 
-def _if_here(name: str) -> str:
+def _absolute_if_local(name: str) -> str:
+    """Makes the name absolute if such a path exists. Any other name is left for the hub."""
     return absolute(name) if Path(name).expanduser().exists() else name

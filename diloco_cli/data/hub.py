@@ -16,10 +16,15 @@ _FILE_SUFFIXES = ".json", ".jsonl", ".model", ".safetensors", ".parquet", ".csv"
 
 
 def fetch(model: str, file: str, local_only: bool = False) -> Path | None:
-    """None if the model has no such file. A download is kept in the hub's usual cache."""
+    """Returns the local path of one of the model's files, or None if the model has no such file.
+
+    A download is kept in the hub's usual cache.
+    """
     folder = Path(model).expanduser()
     if folder.is_dir() or local_only:
-        return folder / file if (folder / file).is_file() else None
+        path = folder / file
+        return path if path.is_file() else None
+
     name = _NAME.fullmatch(model)
     if not name or folder.exists():
         raise InputError(f"{model} is neither a folder nor a name on the Hugging Face hub.{_similar(folder)}")
@@ -46,7 +51,8 @@ def refuse_local_path(name: str, way_out: str) -> None:
     """Keeps a mistyped path from being sent to the hub, which could answer with a stranger's model."""
     path = Path(name)
     is_in_a_folder = len(path.parts) > 1 and (path.parts[0] == "runs" or Path(path.parts[0]).is_dir())
-    if not path.exists() and (is_in_a_folder or path.suffix in _FILE_SUFFIXES):
+    looks_like_path = is_in_a_folder or path.suffix in _FILE_SUFFIXES
+    if not path.exists() and looks_like_path:
         raise InputError(
             f"{name} looks like a path, and does not exist.{_similar(path)} "
             f"If you mean a name on the Hugging Face hub, {way_out}."
@@ -54,7 +60,7 @@ def refuse_local_path(name: str, way_out: str) -> None:
 
 
 def is_at_hand(model: str, file: str) -> bool:
-    """Whether the file is in the model's folder or in the hub's cache. It does not ask the hub."""
+    """Says whether the file is in the model's folder or in the hub's cache. It does not ask the hub."""
     from huggingface_hub import try_to_load_from_cache
 
     if Path(model).expanduser().is_dir():
@@ -64,7 +70,7 @@ def is_at_hand(model: str, file: str) -> bool:
 
 
 def read_matching(model: str, patterns: Sequence[str]) -> dict[str, bytes]:
-    """By name, those of the model's files that it has. Call it for a model that `fetch` has found."""
+    """Returns the contents, by name, of the model's files that match. Call it for a model that `fetch` has found."""
     from huggingface_hub import snapshot_download
 
     try:
@@ -72,7 +78,8 @@ def read_matching(model: str, patterns: Sequence[str]) -> dict[str, bytes]:
         if not folder.is_dir():
             repository, _, revision = model.partition("@")
             folder = Path(snapshot_download(repository, revision=revision or None, allow_patterns=list(patterns)))
-        return {str(path.relative_to(folder)): path.read_bytes() for each in patterns for path in folder.glob(each)}
+        paths = (path for pattern in patterns for path in folder.glob(pattern))
+        return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
     except Exception as error:  # the hub's, the network's and the disk's
         raise InputError(f"The files of {model} cannot be read: {str(error).strip().splitlines()[0]}") from None
 
@@ -88,12 +95,16 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def _similar(folder: Path) -> str:
-    others = (each.name for each in folder.parent.glob("*") if each.is_dir())
-    return did_you_mean(folder.name, others, prefix=str(folder).removesuffix(folder.name))
+    """Returns a sentence that offers a neighbouring folder of a similar name, or "" if there is none."""
+    neighbours = (path.name for path in folder.parent.glob("*") if path.is_dir())
+    return did_you_mean(folder.name, neighbours, prefix=str(folder).removesuffix(folder.name))
 
 
 def _is_plain_404(error: Exception) -> bool:
-    """A mirror need not send the header by which the hub's library knows that it is the file that is missing."""
+    """Says whether the server answered 404 without saying what is missing.
+
+    A mirror need not send the header by which the hub's library knows that it is the file that is missing.
+    """
     from huggingface_hub import errors
 
     cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else None
@@ -101,7 +112,9 @@ def _is_plain_404(error: Exception) -> bool:
 
 
 def _is_known_to_be_absent(repository: str, file: str, revision: str | None) -> bool:
-    """Offline, the cache remembers what the hub did not have."""
+    """Says whether the cache remembers that the hub did not have the file. That works offline too."""
     from huggingface_hub import try_to_load_from_cache
 
-    return not isinstance(try_to_load_from_cache(repository, file, revision=revision), str | None)
+    cached = try_to_load_from_cache(repository, file, revision=revision)
+    # The answer is a path, None if the cache knows nothing, or else a marker for a file that is absent.
+    return not isinstance(cached, str | None)

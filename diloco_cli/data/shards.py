@@ -6,6 +6,7 @@
 import contextlib
 import functools
 import hashlib
+import math
 import zlib
 from collections.abc import Sequence
 from typing import Any, BinaryIO
@@ -27,26 +28,30 @@ SHARD_TOKENS = 2**26
 
 
 class Shard(msgspec.Struct, frozen=True):
+    """One file of tokens, as the manifest lists it."""
+
     tokens: int
     digest: str  # of its pages' checksums
 
 
 class Counts(msgspec.Struct):
+    """What was counted while a source was prepared."""
+
     files: int = 0
     documents: int = 0
     empty_documents: int = 0  # left out
     characters: int = 0  # or bytes, of files that hold ids
-    # Data that an earlier version prepared has none of these.
+    # Data that an earlier version prepared has none of the following fields.
     bad_records: int = 0  # left out
     dropped_characters: int = 0  # by the tokenizer
     unknown_tokens: int = 0
     highest_id: int = 0
-    formats: dict[str, int] = {}  # the files of each
+    formats: dict[str, int] = {}  # the number of files in each format
     warnings: tuple[str, ...] = ()  # the first few
     more_warnings: int = 0
     misread_characters: int = 0  # of files that are read as plain text, and look like something else
     misreading: str = ""  # what is wrong with the first of those
-    # Of conversations. Those that are dropped for their length are among the `documents`.
+    # The rest is for conversations. Those that are dropped for their length are among the `documents`.
     cut_conversations: int = 0
     dropped_conversations: int = 0
     trained_tokens: int = 0
@@ -55,6 +60,8 @@ class Counts(msgspec.Struct):
 
 
 class TokenManifest(msgspec.Struct, frozen=True, kw_only=True):
+    """Describes a folder of prepared tokens. It is written last, so a folder that has one is complete."""
+
     format: int = VERSIONS["tokens"]
     fingerprint: str  # of the tokens and the tokenizer
     source: str
@@ -73,6 +80,7 @@ def fingerprint(tokenizer_fingerprint: str, shards: Sequence[Shard]) -> str:
 
 
 def read_manifest(folder: str) -> TokenManifest | None:
+    """Returns the folder's manifest, or None if it has none."""
     file = location_of(folder) / MANIFEST
     with as_bad_input():
         content = file.read()
@@ -87,57 +95,64 @@ def read_manifest(folder: str) -> TokenManifest | None:
 
 
 class ShardWriter:
+    """Writes ids into numbered shards, after the ones that an earlier attempt has `finished`."""
+
     def __init__(self, folder: str, dtype: str, finished: Sequence[Shard], shard_tokens: int) -> None:
         self._folder = folder
         self._shard_tokens = shard_tokens
         self.shards = list(finished)
-        self._rest: Ids = np.empty(0, dtype)  # less than a page
+        self._partial_page: Ids = np.empty(0, dtype)  # ids that wait until they fill a page
         self._file: BinaryIO | None = None
         self._checksums: list[int] = []
-        self._in_file = 0
+        self._tokens_in_file = 0
 
     @property
     def room(self) -> int:
-        """Tokens until the shard is full."""
-        return self._shard_tokens - self._in_file - len(self._rest)
+        """The number of tokens that still fit into the current shard."""
+        return self._shard_tokens - self._tokens_in_file - len(self._partial_page)
 
     def write(self, ids: Ids) -> None:
-        """At most `room`."""
-        pending = np.concatenate([self._rest, ids], dtype=self._rest.dtype)
-        whole = len(pending) // PAGE_TOKENS * PAGE_TOKENS
-        self._write_pages(pending[:whole])
-        self._rest = pending[whole:]
+        """Appends the ids, of which there may be at most `room`, to the current shard."""
+        pending = np.concatenate([self._partial_page, ids], dtype=self._partial_page.dtype)
+        in_whole_pages = len(pending) // PAGE_TOKENS * PAGE_TOKENS
+        self._write_pages(pending[:in_whole_pages])
+        self._partial_page = pending[in_whole_pages:]
 
     def finish_shard(self) -> None:
-        self._write_pages(self._rest)
+        """Closes the current shard and writes its checksums. A shard with no tokens leaves no files."""
+        self._write_pages(self._partial_page)
         if self._file:
             with reporting(self._folder, "written"):
                 self._file.close()
             checksums = np.array(self._checksums, "<u4").tobytes()
             _file(self._folder, len(self.shards), "crc").write(checksums)
-            self.shards.append(Shard(self._in_file, _digest(checksums)))
-        self._rest = self._rest[:0]
+            self.shards.append(Shard(self._tokens_in_file, _digest(checksums)))
+        self._partial_page = self._partial_page[:0]
         self._file = None
         self._checksums = []
-        self._in_file = 0
+        self._tokens_in_file = 0
 
     def abandon(self) -> None:
+        """Closes an unfinished shard's file, and ignores any error in doing so."""
         with contextlib.suppress(StorageError), reporting(self._folder, "written"):
             if self._file:
                 self._file.close()
 
     def _write_pages(self, ids: Ids) -> None:
-        if len(ids):
-            path = _file(self._folder, len(self.shards), "tokens").path
-            with reporting(self._folder, "written"):
-                self._file = self._file or filesystem(path).open(path, "wb")
-                self._file.write(ids.tobytes())
-            self._checksums += (zlib.crc32(ids[at : at + PAGE_TOKENS].data) for at in range(0, len(ids), PAGE_TOKENS))
-            self._in_file += len(ids)
+        if not len(ids):
+            return
+        path = _file(self._folder, len(self.shards), "tokens").path
+        with reporting(self._folder, "written"):
+            if not self._file:
+                self._file = filesystem(path).open(path, "wb")
+            self._file.write(ids.tobytes())
+        for start in range(0, len(ids), PAGE_TOKENS):
+            self._checksums.append(zlib.crc32(ids[start : start + PAGE_TOKENS].data))
+        self._tokens_in_file += len(ids)
 
 
 class TokenShards:
-    """Any thread may read."""
+    """Reads a folder of prepared tokens as one stream. Any thread may read."""
 
     def __init__(self, folder: str) -> None:
         manifest = read_manifest(folder)
@@ -146,34 +161,44 @@ class TokenShards:
         self.folder = folder
         self.manifest = manifest
         self.tokens = manifest.tokens
-        self._width = np.dtype(manifest.dtype).itemsize
+        self._bytes_per_id = np.dtype(manifest.dtype).itemsize
         self._checksums: dict[int, Ids] = {}
 
     def check_sizes(self) -> None:
+        """Raises TokensLost if a shard's file is missing, or has another size than the manifest says."""
         sizes = location_of(self.folder).entries()
         for index, shard in enumerate(self.manifest.shards):
-            if sizes.get(_file(self.folder, index, "tokens").name) != shard.tokens * self._width:
-                raise self._changed(index, "it is missing, or has another size")
+            if sizes.get(_file(self.folder, index, "tokens").name) != shard.tokens * self._bytes_per_id:
+                raise self._damage_error(index, "it is missing, or has another size")
 
     def read(self, start: int, count: int) -> Ids:
-        index, first = divmod(start, self.manifest.shards[0].tokens)
+        """Returns `count` ids from `start` on. They may lie in several shards."""
+        tokens_per_shard = self.manifest.shards[0].tokens  # only the last shard may have fewer
+        index, first = divmod(start, tokens_per_shard)
         end = min(first + count, self.manifest.shards[index].tokens)
-        ids = self._pages(index, first // PAGE_TOKENS, -(-end // PAGE_TOKENS))[first % PAGE_TOKENS :][: end - first]
-        return ids if len(ids) == count else np.concatenate([ids, self.read(start + len(ids), count - len(ids))])
+        first_page, first_in_page = divmod(first, PAGE_TOKENS)
+        pages = self._pages(index, first_page, math.ceil(end / PAGE_TOKENS))
+        ids = pages[first_in_page:][: end - first]
+        if len(ids) == count:
+            return ids
+        return np.concatenate([ids, self.read(start + len(ids), count - len(ids))])
 
-    def _pages(self, index: int, first: int, end: int) -> Ids:
-        size = PAGE_TOKENS * self._width
-        expected = self._checksums_of(index)[first:end].tolist()
-        raw = self._read(index, "tokens", first * size, end * size)
-        if [zlib.crc32(raw[at : at + size]) for at in range(0, len(raw), size)] != expected:
-            raise self._changed(index, "its tokens do not match their checksums")
+    def _pages(self, index: int, first_page: int, end_page: int) -> Ids:
+        """Returns the ids in these pages of shard `index`, once they have been checked against their checksums."""
+        page_bytes = PAGE_TOKENS * self._bytes_per_id
+        expected = self._checksums_of(index)[first_page:end_page].tolist()
+        raw = self._read(index, "tokens", first_page * page_bytes, end_page * page_bytes)
+        actual = [zlib.crc32(raw[start : start + page_bytes]) for start in range(0, len(raw), page_bytes)]
+        if actual != expected:
+            raise self._damage_error(index, "its tokens do not match their checksums")
         return np.frombuffer(raw, self.manifest.dtype)
 
     def _checksums_of(self, index: int) -> Ids:
+        """Returns the checksum of each page of a shard. They are read once, and checked against the manifest."""
         if index not in self._checksums:
             raw = self._read(index, "crc")
             if _digest(raw) != self.manifest.shards[index].digest:
-                raise self._changed(index, "its checksums are not the manifest's")
+                raise self._damage_error(index, "its checksums are not the manifest's")
             self._checksums[index] = np.frombuffer(raw, "<u4")
         return self._checksums[index]
 
@@ -182,10 +207,10 @@ class TokenShards:
             file = _file(self.folder, index, suffix)
             raw = file.read(start, end)
             if raw is None:
-                raise self._changed(index, f"{file.name} is missing")
+                raise self._damage_error(index, f"{file.name} is missing")
         return raw
 
-    def _changed(self, index: int, how: str) -> TokensLost:
+    def _damage_error(self, index: int, how: str) -> TokensLost:
         file = _file(self.folder, index, "tokens")
         return TokensLost(f"{file} has changed since it was prepared: {how}. Remove its folder and prepare it again.")
 

@@ -19,10 +19,11 @@ from diloco_cli.data.tokenizer import Ids
 _HELD_OUT_RUN = 4096  # tokens, about, that `by_sequences` holds out in a row
 _MAX_SPANS = 32
 _MIN_SPAN_TOKENS = 1024  # few, since every island looks for their ends when it starts
+_FIRST_SCAN_TOKENS = 4096
 _MAX_SCAN_TOKENS = 2**20
 
 Tokens = NDArray[np.int32]
-Span = tuple[int, int]
+Span = tuple[int, int]  # the place of its first token, and the place after its last
 
 
 class TokenStream(Protocol):
@@ -32,56 +33,77 @@ class TokenStream(Protocol):
 
 
 class Sequences(NamedTuple):
+    """A lazy list of `size` sequences. `at` reads the one with a given index."""
+
     size: int
     at: Callable[[int], Tokens]
 
     def spread(self, wanted: int) -> list[Tokens]:
-        """Evenly spaced ones, or all."""
+        """Returns `wanted` evenly spaced sequences, or all of them if there are fewer."""
         count = min(self.size, wanted)
-        return [self.at(each * self.size // count) for each in range(count)]
+        return [self.at(number * self.size // count) for number in range(count)]
 
 
 class Split(NamedTuple):
     training: Sequences
     held_out: Sequences
     description: str
-    held_out_spans: Callable[[], list[Span]] = list  # not at once, since islands have no use for what may be many
+    held_out_spans: Callable[[], list[Span]] = list  # lazy, since there may be many, and islands have no use for them
 
 
 def sequences_of(stream: TokenStream, seq_len: int, is_packed: bool = False) -> Sequences:
-    stride = seq_len + is_packed
+    """Cuts a whole stream into sequences of seq_len + 1 tokens. Unless packed, neighbours share one token."""
+    stride = seq_len + 1 if is_packed else seq_len
     size = max(0, stream.tokens - seq_len - 1 + stride) // stride
     return Sequences(size, lambda index: stream.read(index * stride, seq_len + 1).astype(np.int32))
 
 
 def by_sequences(stream: TokenStream, seq_len: int, share: float, is_packed: bool = False) -> Split:
-    """Of every `stride` sequences, the last `run` are held out."""
+    """Holds out about `share` of the stream's sequences, in evenly spaced runs.
+
+    The sequences are taken in groups of equal size. A group's first ones are trained on, and the rest are held out.
+    """
     whole = sequences_of(stream, seq_len, is_packed)
     wanted = max(1, round(whole.size * share))
-    run = 1 if is_packed else min(wanted, max(1, _HELD_OUT_RUN // seq_len))
-    stride = max(run + 1, whole.size // (wanted // run))
-    kept = stride - run
-    held_out = whole.size // stride * run + max(0, whole.size % stride - kept)
+    held_out_per_group = 1 if is_packed else min(wanted, max(1, _HELD_OUT_RUN // seq_len))
+    wanted_groups = wanted // held_out_per_group
+    group_size = max(held_out_per_group + 1, whole.size // wanted_groups)
+    trained_per_group = group_size - held_out_per_group
+    full_groups, leftover = divmod(whole.size, group_size)
+    held_out_count = full_groups * held_out_per_group + max(0, leftover - trained_per_group)
+
+    def training_at(number: int) -> Tokens:
+        group, offset = divmod(number, trained_per_group)
+        return whole.at(group * group_size + offset)
+
+    def held_out_at(number: int) -> Tokens:
+        group, offset = divmod(number, held_out_per_group)
+        return whole.at(group * group_size + trained_per_group + offset)
 
     def spans() -> list[Span]:
-        length = seq_len + is_packed
-        firsts = range(kept, whole.size, stride)
-        return [(first * length, min(first + run, whole.size) * length) for first in firsts]
+        stride = seq_len + 1 if is_packed else seq_len
+        firsts = range(trained_per_group, whole.size, group_size)
+        return [(first * stride, min(first + held_out_per_group, whole.size) * stride) for first in firsts]
 
     return Split(
-        Sequences(whole.size - held_out, lambda number: whole.at(number // kept * stride + number % kept)),
-        Sequences(held_out, lambda number: whole.at(number // run * stride + kept + number % run)),
-        f"{held_out * seq_len:,} tokens, in evenly spaced sequences",
+        Sequences(whole.size - held_out_count, training_at),
+        Sequences(held_out_count, held_out_at),
+        f"{held_out_count * seq_len:,} tokens, in evenly spaced sequences",
         spans,
     )
 
 
 def by_documents(stream: TokenStream, seq_len: int, share: float, start_token: int) -> Split:
-    """Which tokens are held out does not depend on `seq_len`."""
+    """Holds out about `share` of the stream, in whole documents if it can.
+
+    Which tokens are held out does not depend on `seq_len`.
+    """
     spans, are_whole = held_out_spans(stream, share, start_token)
     edges = [0, *itertools.chain(*spans), stream.tokens]
-    others = [(begin, end) for begin, end in zip(edges[::2], edges[1::2], strict=True) if begin < end]
-    training, held_out = (_Joined(stream, each, None if are_whole else start_token) for each in (others, spans))
+    gaps = [(begin, end) for begin, end in zip(edges[::2], edges[1::2], strict=True) if begin < end]
+    marker = None if are_whole else start_token
+    training = _Joined(stream, gaps, marker)
+    held_out = _Joined(stream, spans, marker)
     unit = "whole documents" if are_whole else "parts of documents, since there are too few whole ones of that size"
     tokens = sum(end - begin for begin, end in spans)
     description = f"{tokens:,} tokens, in {unit}"
@@ -94,9 +116,9 @@ def without_documents(
     """Returns the sequences of what remains of the spans once these documents are taken out."""
     remaining = []
     for begin, end in spans:
-        for first, last in _overlapping(documents, begin, end):
-            remaining.append((begin, first))
-            begin = last
+        for document_begin, document_end in _overlapping(documents, begin, end):
+            remaining.append((begin, document_begin))
+            begin = document_end
         remaining.append((begin, end))
     # A span that begins with a document has its marker. Any other is given one in place of its first token.
     inner = [(begin + 1, end) for begin, end in remaining if begin + 1 < end]
@@ -104,12 +126,16 @@ def without_documents(
 
 
 def without_conversations(stream: TokenStream, spans: Sequence[Span], conversations: Sequence[Span]) -> Sequences:
-    """Returns the packed sequences of the spans, with no loss on these conversations. Each has another one in it."""
+    """Returns the packed sequences of the spans, with no loss on these conversations.
 
-    def has_another(begin: int, end: int) -> bool:
-        return sum(last - first for first, last in _overlapping(conversations, begin, end)) < end - begin
+    Each span is one sequence. A sequence that holds nothing but these conversations is left out.
+    """
 
-    remaining = [span for span in spans if has_another(*span)]
+    def has_other_tokens(begin: int, end: int) -> bool:
+        covered = sum(last - first for first, last in _overlapping(conversations, begin, end))
+        return covered < end - begin
+
+    remaining = [(begin, end) for begin, end in spans if has_other_tokens(begin, end)]
 
     def at(number: int) -> Tokens:
         begin, end = remaining[number]
@@ -122,13 +148,14 @@ def without_conversations(stream: TokenStream, spans: Sequence[Span], conversati
 
 
 def _overlapping(spans: Sequence[Span], begin: int, end: int) -> Sequence[Span]:
+    """Returns those of the sorted, disjoint spans that overlap the range from `begin` to `end`."""
     first = bisect.bisect_right(spans, begin, key=lambda span: span[1])
     stop = bisect.bisect_left(spans, end, key=lambda span: span[0])
     return spans[first:stop]
 
 
 def _at_least_one(stream: TokenStream, seq_len: int) -> Sequences:
-    """A stream that is too short repeats, to fill one sequence."""
+    """Cuts the stream into sequences. A stream that is too short for one is repeated to fill it."""
     sequences = sequences_of(stream, seq_len)
     if sequences.size or stream.tokens < 2:
         return sequences
@@ -136,38 +163,56 @@ def _at_least_one(stream: TokenStream, seq_len: int) -> Sequences:
 
 
 def held_out_spans(stream: TokenStream, share: float, start_token: int) -> tuple[list[Span], bool]:
-    """Evenly spaced, and whether they are whole documents. Those are taken if they come to within half of the share."""
+    """Returns evenly spaced spans that make up about `share` of the stream, and whether they are whole documents.
+
+    Whole documents are taken if they come to within half of the share.
+    """
     wanted = min(stream.tokens, max(2, round(stream.tokens * share)))
     count = min(_MAX_SPANS, max(1, wanted // _MIN_SPAN_TOKENS))
+    # Each place begins a span that lies in the middle of one of `count` equal parts of the stream.
     places = [((stream.tokens - wanted) * (2 * n + 1) // 2 + wanted * n) // count for n in range(count)]
-    spans: list[Span] = []
-    taken = end = 0
-    for number, place in enumerate(places, 1):
-        due = wanted * number // count - taken  # a long document uses up the turns of the spans after it
-        begin = _next_document(stream, max(place, end), start_token) if due > 0 else None
-        if begin is None or begin == stream.tokens:
-            continue
-        stop = _next_document(stream, begin + due, start_token)
-        if stop is not None and taken + stop - begin <= max(1.5 * wanted, min(stream.tokens / 10, _MIN_SPAN_TOKENS)):
-            end = stop
-            spans.append((begin, end))
-            taken += stop - begin
-    if taken >= wanted / 2:
+
+    spans = _whole_documents_near(places, stream, wanted, start_token)
+    if sum(end - begin for begin, end in spans) >= wanted / 2:
         return spans, True
     return [(place, place + wanted // count) for place in places], False
 
 
+def _whole_documents_near(places: Sequence[int], stream: TokenStream, wanted: int, start_token: int) -> list[Span]:
+    """Returns at most one span of whole documents for each place, so that together they have about `wanted` tokens."""
+    most_tokens = max(1.5 * wanted, min(stream.tokens / 10, _MIN_SPAN_TOKENS))
+    spans: list[Span] = []
+    taken = 0
+    previous_end = 0
+    for number, place in enumerate(places, 1):
+        due = wanted * number // len(places) - taken
+        if due <= 0:  # a long document uses up the turns of the spans after it
+            continue
+        begin = _next_document(stream, max(place, previous_end), start_token)
+        if begin is None or begin == stream.tokens:
+            continue
+        end = _next_document(stream, begin + due, start_token)
+        if end is not None and taken + end - begin <= most_tokens:
+            spans.append((begin, end))
+            taken += end - begin
+            previous_end = end
+    return spans
+
+
 def _next_document(stream: TokenStream, place: int, start_token: int) -> int | None:
-    """Where the first begins from `place` on, or the end of the stream. None if that is far away."""
-    count = 4096
-    last = place + _MAX_SCAN_TOKENS
-    while place < min(last, stream.tokens):
-        ids = stream.read(place, min(count, last - place, stream.tokens - place))
+    """Returns where the first document from `place` on begins, or else where the stream ends.
+
+    Returns None if that is more than `_MAX_SCAN_TOKENS` away.
+    """
+    read_size = _FIRST_SCAN_TOKENS
+    scan_end = min(place + _MAX_SCAN_TOKENS, stream.tokens)
+    while place < scan_end:
+        ids = stream.read(place, min(read_size, scan_end - place))
         found = np.flatnonzero(ids == start_token)
         if len(found):
             return place + int(found[0])
-        place = place + len(ids)
-        count = 2 * count
+        place += len(ids)
+        read_size *= 2
     return stream.tokens if place >= stream.tokens else None
 
 
@@ -177,16 +222,22 @@ class _Joined:
     def __init__(self, stream: TokenStream, spans: Sequence[Span], marker: int | None) -> None:
         self._stream = stream
         self._marker = marker
-        self._spans = [(begin - 1, end) if marker is not None and begin else (begin, end) for begin, end in spans]
         self._is_marked = [marker is not None and begin > 0 for begin, _ in spans]
+        # A marked span begins one token early, and `read` puts the marker in that token's place.
+        self._spans = [
+            (begin - 1 if is_marked else begin, end)
+            for (begin, end), is_marked in zip(spans, self._is_marked, strict=True)
+        ]
         self._offsets = [0, *itertools.accumulate(end - begin for begin, end in self._spans)]
         self.tokens = self._offsets[-1]
 
     def read(self, start: int, count: int) -> Ids:
         index = bisect.bisect_right(self._offsets, start) - 1
-        (begin, end) = self._spans[index]
+        begin, end = self._spans[index]
         skipped = start - self._offsets[index]
         ids = self._stream.read(begin + skipped, min(count, end - begin - skipped))
         if self._is_marked[index] and not skipped:
             ids = np.concatenate([np.array([self._marker], np.uint32), ids[1:]])
-        return ids if len(ids) == count else np.concatenate([ids, self.read(start + len(ids), count - len(ids))])
+        if len(ids) == count:
+            return ids
+        return np.concatenate([ids, self.read(start + len(ids), count - len(ids))])

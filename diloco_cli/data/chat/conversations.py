@@ -9,7 +9,7 @@ from diloco_cli.data.readers.pieces import Piece
 from diloco_cli.data.readers.records import BadRecord, check_text, kind_of, listed, matching_name
 from diloco_cli.wording import one_of
 
-# A field of turns, or those of a prompt and its answer. The last is Alpaca's.
+# A form is one field that holds the turns, or two that hold a prompt and its answer. The last form is Alpaca's.
 _USUAL_FIELDS = ("messages",), ("conversations",), ("prompt", "completion"), ("instruction", "output")
 _OPTIONAL_FIELDS = "system", "tools", "input"
 _ROLES = "system", "developer", "user", "assistant", "tool", "ipython"
@@ -20,30 +20,34 @@ Turn = dict[str, Any]
 
 
 class Conversations(NamedTuple):
-    """The schema of `data=chat`."""
+    """The schema of `data=chat`, which takes each record for a conversation."""
 
     fields: Sequence[str] | None
     template: ChatTemplate
 
     def columns(self, names: Collection[str]) -> list[str]:
-        """Of every form that is there, since a table may mix them."""
+        """Returns the columns to read: those of every form that is there, since a table may mix forms."""
         needed = [field for form in self._forms_in(names) for field in form]
-        wanted = (matching_name(names, field) for field in (*needed, *_OPTIONAL_FIELDS) if needed)
-        return list(dict.fromkeys(filter(None, wanted)))
+        if not needed:
+            return []
+        matches = [matching_name(names, field) for field in (*needed, *_OPTIONAL_FIELDS)]
+        return list(dict.fromkeys(name for name in matches if name))
 
     def missing(self, names: Iterable[str]) -> str:
         forms = one_of(" with ".join(form) for form in self._forms)
         return f"a conversation needs {forms}. The fields present: {listed(names)}. Name yours with data.fields."
 
     def pieces(self, record: Any) -> list[Piece]:
+        """Returns the record's conversation as one piece, which is empty if all of its answers are blank."""
         if not isinstance(record, Mapping):
             raise BadRecord(f"a conversation is an object, but this is {kind_of(record)}.")
         turns = self._turns(record)
         tools = _parsed("tools", _field(record, "tools") or None)
-        answers = [index for index, turn in enumerate(turns) if turn["role"] == "assistant" and turn.get("weight") != 0]
+
+        answers = [index for index, turn in enumerate(turns) if _is_trained_on(turn)]
         if not answers:
             raise BadRecord("the conversation has no assistant turn to train on.")
-        if not any(turns[index]["content"].strip() or turns[index].get("tool_calls") for index in answers):
+        if all(_is_blank(turns[index]) for index in answers):
             return [Piece(starts_document=True)]
         text, trained = self.template.render(Conversation(turns, tools), answers)
         check_text(text)
@@ -54,57 +58,84 @@ class Conversations(NamedTuple):
         return [self.fields] if self.fields else _USUAL_FIELDS
 
     def _forms_in(self, names: Collection[str]) -> list[Sequence[str]]:
+        """Returns the forms whose fields are all among these names."""
         return [form for form in self._forms if all(matching_name(names, field) for field in form)]
 
     def _turns(self, record: Mapping[str, Any]) -> list[Turn]:
+        """Returns the record's turns, in the first form that it fills. A `system` field becomes the first turn."""
         forms = self._forms_in(record)
         if not forms:
             raise BadRecord(self.missing(record))
-        match next((form for form in forms if _field(record, form[0])), forms[0]):
+        filled_forms = (form for form in forms if _field(record, form[0]))
+        match next(filled_forms, forms[0]):
             case [name]:
                 turns = _listed_turns(name, _parsed(name, _field(record, name) or []))
             case [prompt, answer]:
-                asked: list[Turn] = [turn | {"weight": 0} for turn in _side(record, prompt, "user")]
-                if prompt == "instruction" and (context := _text("input", _field(record, "input"))).strip():
-                    asked[-1]["content"] += f"\n\n{context}"
-                turns = asked + _side(record, answer, "assistant")
+                turns = _prompt_turns(record, prompt) + _turns_in_field(record, answer, "assistant")
+
         system = _text("system", _field(record, "system"))
-        lacks_system = system.strip() and all(turn["role"] != "system" for turn in turns)
-        return [{"role": "system", "content": system}, *turns] if lacks_system else turns
+        has_system_turn = any(turn["role"] == "system" for turn in turns)
+        if system.strip() and not has_system_turn:
+            return [{"role": "system", "content": system}, *turns]
+        return turns
+
+
+def _is_trained_on(turn: Turn) -> bool:
+    return turn["role"] == "assistant" and turn.get("weight") != 0
+
+
+def _is_blank(turn: Turn) -> bool:
+    return not turn["content"].strip() and not turn.get("tool_calls")
 
 
 def _field(record: Mapping[str, Any], wanted: str) -> Any:
+    """Returns the value of a field, whatever the letter case of its name, or None if the record lacks it."""
     name = matching_name(record, wanted)
     return record[name] if name else None
 
 
 def _parsed(field: str, value: Any) -> Any:
-    """A table's cell holds a list as JSON."""
+    """Parses a value that is text as JSON, since that is how a table's cell holds a list."""
     try:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError) as error:
         raise BadRecord(f"the field {field} holds text that is not JSON ({error}).") from None
 
 
-def _side(record: Mapping[str, Any], field: str, role: str) -> list[Turn]:
+def _prompt_turns(record: Mapping[str, Any], field: str) -> list[Turn]:
+    """Returns the turns of a prompt, none of which is trained on. Alpaca's `input` is added to its instruction."""
+    turns: list[Turn] = [turn | {"weight": 0} for turn in _turns_in_field(record, field, "user")]
+    if field == "instruction":
+        context = _text("input", _field(record, "input"))
+        if context.strip():
+            turns[-1]["content"] += f"\n\n{context}"
+    return turns
+
+
+def _turns_in_field(record: Mapping[str, Any], field: str, role: str) -> list[Turn]:
+    """Returns the turns that the field lists, or else its text as one turn of this role."""
     value = _field(record, field)
-    is_list = value and isinstance(value, list)
-    return _listed_turns(field, value) if is_list else [{"role": role, "content": _text(field, value)}]
+    if value and isinstance(value, list):
+        return _listed_turns(field, value)
+    return [{"role": role, "content": _text(field, value)}]
 
 
 def _listed_turns(field: str, turns: Any) -> list[Turn]:
     if not isinstance(turns, list):
         raise BadRecord(f"the field {field} holds {kind_of(turns)}, not an array of turns.")
-    return [_turn(f"turn {number}", each) for number, each in enumerate(turns, 1)]
+    return [_turn(f"turn {number}", turn) for number, turn in enumerate(turns, 1)]
 
 
 def _turn(place: str, given: Any) -> Turn:
+    """Checks a turn, and returns it with a usual role and with text as its content. `place` names it in errors."""
     if not isinstance(given, Mapping):
         raise BadRecord(f"{place} is {kind_of(given)}, not an object with a role and content.")
     # In Parquet and Arrow, every turn has the keys of all the others, as nulls.
     turn: Turn = {_SHAREGPT_KEYS.get(key) or key: value for key, value in given.items() if value is not None}
-    if "role" not in turn or not (given.keys() & {"content", "value", "tool_calls"}):
+    has_content = bool(given.keys() & {"content", "value", "tool_calls"})
+    if "role" not in turn or not has_content:
         raise BadRecord(f"{place} needs a role and content, or from and value. It has {listed(turn)}.")
+
     role = str(turn["role"]).strip().lower()
     role = _SHAREGPT_ROLES.get(role, role)
     if role not in _ROLES:
@@ -114,6 +145,7 @@ def _turn(place: str, given: Any) -> Turn:
 
 
 def _text(what: str, value: Any) -> str:
+    """Returns the text of a string, a number, a null, or content in typed parts. `what` names the value in errors."""
     match value:
         case str() | None:
             return value or ""

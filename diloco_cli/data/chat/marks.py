@@ -5,12 +5,13 @@ The functions take NumPy or JAX arrays.
 
 from typing import Any
 
-FIRST = 1 << 29  # it begins a conversation, and attention does not look back past it
-UNTRAINED = 1 << 30  # there is no loss on predicting it
+FIRST = 1 << 29  # the token begins a conversation, and attention does not look back past it
+UNTRAINED = 1 << 30  # there is no loss on predicting the token
 PADDING = UNTRAINED
 
 
 def ids_of(marked: Any) -> Any:
+    """Returns the ids without their marks."""
     return marked & (FIRST - 1)
 
 
@@ -23,5 +24,5 @@ def is_trained(marked: Any) -> Any:
 
 
 def count_targets(sequences: Any) -> Any:
-    """How many tokens of each sequence the loss is on. Nothing predicts a sequence's first."""
+    """Returns how many tokens of each sequence the loss is on. Nothing predicts a sequence's first token."""
     return is_trained(sequences[..., 1:]).sum(axis=-1)

@@ -19,13 +19,15 @@ from diloco_cli.data.text import read_text
 from diloco_cli.data.tokenizer import Tokenizer
 from diloco_cli.errors import InputError
 
-# Unicode keeps these two out of text, for a program's own use.
-_BREAK = "\ufdd0"  # inside a special token's spelling in someone's words, until special tokens have been looked for
-_STAND_IN = "\ufdd1"  # for the assistant's words
+# Unicode keeps these two characters out of text, for a program's own use.
+_BREAK = "\ufdd0"  # breaks up a special token's spelling in a message, until special tokens have been looked for
+_STAND_IN = "\ufdd1"  # takes the place of the assistant's words, to show where a template writes them
 _STAND_IN_TURN = {"role": "assistant", "content": _STAND_IN}
 
 # What a template gets for today's date, so that the same conversations give the same tokens on any day.
 DATE = datetime.datetime(2026, 1, 1)
+
+_MATCHES_NOTHING = "(?!)"
 
 Span = tuple[int, int]
 
@@ -36,7 +38,10 @@ class Conversation(NamedTuple):
 
 
 class ChatTemplate:
-    """Special tokens that the template writes are real ones. The same spelling in a message stays text."""
+    """Turns conversations into text and tokens, by a tokenizer's Jinja template.
+
+    Special tokens that the template writes are real ones. The same spelling in a message stays text.
+    """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         if not tokenizer.chat_template:
@@ -48,51 +53,66 @@ class ChatTemplate:
             self._template = _SANDBOX.from_string(tokenizer.chat_template, tokenizer.named_tokens)
         except jinja2.TemplateSyntaxError as error:
             raise InputError(f"The chat template is not valid Jinja, in line {error.lineno}: {error}") from None
-        self._tokenizer = inner = tokenizer.as_library()
+
+        inner = tokenizer.as_library()
+        self._tokenizer = inner
         specials = (token.content for token in inner.get_added_tokens_decoder().values() if token.special)
         spellings = sorted(specials, key=len, reverse=True)
-        self._special = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
+        self._special_token_pattern = re.compile("|".join(map(re.escape, spellings)) or _MATCHES_NOTHING)
+
+        # The library looks for special tokens first, and only then normalizes, which takes the breaks out again.
         unbreak = tokenizers.normalizers.Replace(_BREAK, "")
         inner.normalizer = tokenizers.normalizers.Sequence([unbreak, inner.normalizer]) if inner.normalizer else unbreak
 
     def render(self, conversation: Conversation, trained_turns: Sequence[int]) -> tuple[str, tuple[Span, ...]]:
-        """Its text for `encode`, and the span of each of these turns, with what ends it.
+        """Returns the conversation's text for `encode`, and the span of each trained turn, with what ends the turn.
 
-        A turn's words are where the text differs once they are replaced. That holds for templates that trim them,
-        that write tool calls, or that treat the last turn differently.
+        A turn's words are where the text differs once they are replaced. That holds for templates that trim them, that
+        write tool calls, or that treat the last turn differently.
         """
         try:
-            messages, tools = self._as_text(tuple(conversation))
+            messages, tools = self._escaped(tuple(conversation))
         except RecursionError:
             raise BadRecord("the conversation is nested too deeply.") from None
         text = self._write(messages, tools)
+
         spans = []
         for turn in trained_turns:
-            before, after = self._around([*messages[:turn], _STAND_IN_TURN, *messages[turn + 1 :]], tools)
-            start = _shared_length(before, text)
-            end = len(text) - _shared_length(after[::-1], text[start:][::-1])
-            spans.append((start, end + len(self._turn_ending) * text.startswith(self._turn_ending, end)))
+            with_stand_in = [*messages[:turn], _STAND_IN_TURN, *messages[turn + 1 :]]
+            before, after = self._text_around_stand_in(with_stand_in, tools)
+            start = _common_prefix_length(before, text)
+            end = len(text) - _common_suffix_length(after, text[start:])
+            if text.startswith(self._turn_ending, end):
+                end += len(self._turn_ending)
+            spans.append((start, end))
         return text, tuple(spans)
 
     def encode(self, texts: Sequence[str]) -> list[tokenizers.Encoding]:
         return self._tokenizer.encode_batch(texts, add_special_tokens=False)
 
     def encode_prompt(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
-        """Up to where the assistant answers."""
-        return self.encode([self._write(self._as_text(messages), add_generation_prompt=True)])[0].ids
+        """Returns the ids of the messages, up to where the assistant's answer begins."""
+        text = self._write(self._escaped(messages), add_generation_prompt=True)
+        return self.encode([text])[0].ids
 
     @property
     def stop_tokens(self) -> list[int]:
         """The special token that ends the assistant's turn, if there is one."""
-        return [self._tokenizer.token_to_id(each) for each in self._special.findall(self._turn_ending)]
+        return [
+            self._tokenizer.token_to_id(spelling) for spelling in self._special_token_pattern.findall(self._turn_ending)
+        ]
 
     @functools.cached_property
     def _turn_ending(self) -> str:
-        _, after = self._around([{"role": "user", "content": "Hello"}, _STAND_IN_TURN])
-        token = self._special.search(after)
-        return after[: token.end()] if token else after.rstrip() or after
+        """What the template writes after the assistant's words, up to and including the first special token."""
+        _, after = self._text_around_stand_in([{"role": "user", "content": "Hello"}, _STAND_IN_TURN])
+        token = self._special_token_pattern.search(after)
+        if token:
+            return after[: token.end()]
+        return after.rstrip() or after
 
-    def _around(self, messages: Sequence[Mapping[str, Any]], tools: Any = None) -> tuple[str, str]:
+    def _text_around_stand_in(self, messages: Sequence[Mapping[str, Any]], tools: Any = None) -> tuple[str, str]:
+        """Renders messages that contain the stand-in, and returns the text before it and the text after it."""
         before, found, after = self._write(messages, tools).partition(_STAND_IN)
         if not found:
             raise BadRecord("the chat template leaves the assistant's words out.")
@@ -106,16 +126,17 @@ class ChatTemplate:
         except Exception as error:  # a template can raise anything
             raise BadRecord(f"the chat template fails on this conversation: {str(error).rstrip('.')}.") from None
 
-    def _as_text(self, value: Any) -> Any:
+    def _escaped(self, value: Any) -> Any:
+        """Returns a copy of nested data in which no string spells a special token, so that all of it stays text."""
         match value:
             case str() if _BREAK in value or _STAND_IN in value:
                 raise BadRecord("it holds U+FDD0 or U+FDD1, which are not characters.")
             case str():
-                return self._special.sub(lambda found: _BREAK.join(found[0]), value)
+                return self._special_token_pattern.sub(lambda found: _BREAK.join(found[0]), value)
             case Mapping():
-                return {self._as_text(key): self._as_text(each) for key, each in value.items()}
+                return {self._escaped(key): self._escaped(item) for key, item in value.items()}
             case list() | tuple():
-                return list(map(self._as_text, value))
+                return list(map(self._escaped, value))
         return value
 
 
@@ -123,6 +144,7 @@ template_of = functools.lru_cache(maxsize=1)(ChatTemplate)
 
 
 def writes_date(tokenizer: Tokenizer) -> bool:
+    """Says whether the tokenizer's chat template asks for today's date."""
     return "strftime_now" in (tokenizer.chat_template or "")
 
 
@@ -141,7 +163,7 @@ def check_stops(tokenizer: Tokenizer) -> None:
 
 
 def read_template(name: str) -> str:
-    """From a Jinja file, or from a model's folder or name."""
+    """Returns the chat template in a Jinja file, or that of a model's folder or name."""
     path = Path(name).expanduser()
     if path.is_file() or path.suffix in (".jinja", ".j2"):
         template = read_text(path)
@@ -154,12 +176,21 @@ def read_template(name: str) -> str:
     return borrowed
 
 
-def _shared_length(one: str, other: str) -> int:
-    return len(one) if other.startswith(one) else len(os.path.commonprefix([one, other]))  # noqa: RUF071 - no paths
+def _common_prefix_length(first: str, second: str) -> int:
+    if second.startswith(first):  # the usual case, and much faster
+        return len(first)
+    return len(os.path.commonprefix([first, second]))  # noqa: RUF071 - no paths
+
+
+def _common_suffix_length(first: str, second: str) -> int:
+    return _common_prefix_length(first[::-1], second[::-1])
 
 
 class _GenerationTag(jinja2.ext.Extension):
-    """Some templates put the assistant's words inside it, for transformers. It changes nothing in the text."""
+    """Accepts the tag `generation`, which changes nothing in the text.
+
+    Some templates put the assistant's words inside it, for transformers.
+    """
 
     tags = {"generation"}  # noqa: RUF012 - Jinja declares it so
 

@@ -1,1 +1,1 @@
-"""From a source to the tokens in the cache, with what a user should know before a run is spent on them."""
+"""Turns a source into tokens in the cache, and tells the user what to know before a run is spent on them."""

@@ -1,6 +1,7 @@
-"""From a run's `data` to tokens that islands can read: prepared now, found in the cache, or prepared beforehand."""
+"""Finds the tokens for a run's `data`: it prepares them, finds them in the cache, or takes a prepared folder."""
 
 import functools
+import math
 import posixpath
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -20,8 +21,12 @@ from diloco_cli.errors import InputError, refuse
 from diloco_cli.spec.data import CachedData, ChatData, Data, SyntheticData, TokenData
 from diloco_cli.store import cache_use
 
+_VOCABULARY_STEP = 128  # a suggested model.vocab_size is a multiple of it
+
 
 class Provided(NamedTuple):
+    """The tokens of a run, ready for islands to read."""
+
     data: Data  # with the folders of its tokens recorded in it
     training: list[Contents]
     held_out: list[Contents]  # of data.eval_paths
@@ -48,38 +53,43 @@ def tokenizer_of(data: Data) -> Tokenizer:
 
 
 def encoder_for(data: CachedData, tokenizer: Tokenizer, seq_len: int) -> Encoder:
-    return (
-        ConversationEncoder(tokenizer, data, seq_len)
-        if isinstance(data, ChatData)
-        else DocumentEncoder(tokenizer, data)
-    )
+    if isinstance(data, ChatData):
+        return ConversationEncoder(tokenizer, data, seq_len)
+    return DocumentEncoder(tokenizer, data)
 
 
 def check_vocabulary(tokenizer: Tokenizer, vocab_size: int) -> None:
+    """Refuses a model whose vocabulary is smaller than the tokenizer's."""
     if tokenizer.size > vocab_size:
         cause = f"the tokenizer, {tokenizer.name}, has {tokenizer.size:,} tokens"
-        raise _small_vocabulary(vocab_size, tokenizer.size, cause)
+        raise _small_vocabulary_error(vocab_size, tokenizer.size, cause)
 
 
 def provide(data: Data, tokenizer: Tokenizer, vocab_size: int, seq_len: int, keep_tokens: bool = False) -> Provided:
-    """`keep_tokens` takes the folders that were recorded before, whatever became of the files."""
+    """Finds or prepares the tokens of every source, checks that they suit the run, and records their folders.
+
+    `keep_tokens` takes the folders that were recorded before, whatever became of the files.
+    """
     if isinstance(data, SyntheticData):
         return Provided(data, [], [])
+
     if keep_tokens and not _has_moved(data):
-        found = [[TextSource(folder, []) for folder in each] for each in (data.prepared, data.eval_prepared)]
+        training_sources = [TextSource(folder, []) for folder in data.prepared]
+        held_out_sources = [TextSource(folder, []) for folder in data.eval_prepared]
     else:
-        found = [sources.sources(data, tokenizer), sources.eval_sources(data, tokenizer)]
+        training_sources = sources.sources(data, tokenizer)
+        held_out_sources = sources.eval_sources(data, tokenizer)
     encoder = encoder_for(data, tokenizer, seq_len)
-    training, held_out = ([_contents(source, encoder, data, vocab_size) for source in each] for each in found)
-    seen: dict[str, Contents] = {}
-    for each in training + held_out:
-        first = seen.setdefault(each.manifest.fingerprint, each)
-        if first is not each:
-            raise InputError(f"{each.manifest.source} is named twice, or has the same text as {first.manifest.source}.")
-    refuse(_packing_problems([each.manifest for each in training + held_out], seq_len))
+    training = [_contents(source, encoder, data, vocab_size) for source in training_sources]
+    held_out = [_contents(source, encoder, data, vocab_size) for source in held_out_sources]
+
+    manifests = [contents.manifest for contents in training + held_out]
+    _check_distinct(manifests)
+    refuse(_packing_problems(manifests, seq_len))
+
     recorded = {
-        "prepared": tuple(each.folder for each in training),
-        "eval_prepared": tuple(each.folder for each in held_out),
+        "prepared": tuple(contents.folder for contents in training),
+        "eval_prepared": tuple(contents.folder for contents in held_out),
         "start_token": tokenizer.start,
         "is_packed": training[0].manifest.seq_len is not None,
     }
@@ -87,7 +97,7 @@ def provide(data: Data, tokenizer: Tokenizer, vocab_size: int, seq_len: int, kee
 
 
 def cached_at(source: TextSource, encoder: Encoder, data: CachedData) -> str:
-    """From now on, this process keeps the folder from being pruned."""
+    """Returns the folder for the source's tokens. From then on, this process keeps it from being pruned."""
     folder = posixpath.join(data.cache, preparing.recipe(source, encoder)) if source.parts else source.name
     if cache_use.is_token_entry(folder):
         cache_use.hold(folder)
@@ -96,38 +106,59 @@ def cached_at(source: TextSource, encoder: Encoder, data: CachedData) -> str:
     return folder
 
 
-def _small_vocabulary(size: int, needed: int, cause: str) -> InputError:
-    return InputError(f"model.vocab_size={size} is too small: {cause}. Use model.vocab_size={-(-needed // 128) * 128}.")
+def _small_vocabulary_error(size: int, needed: int, cause: str) -> InputError:
+    suggested = math.ceil(needed / _VOCABULARY_STEP) * _VOCABULARY_STEP
+    return InputError(f"model.vocab_size={size} is too small: {cause}. Use model.vocab_size={suggested}.")
+
+
+def _check_distinct(manifests: Sequence[TokenManifest]) -> None:
+    """Refuses two sources that have the same tokens."""
+    seen: dict[str, TokenManifest] = {}  # by fingerprint
+    for manifest in manifests:
+        if manifest.fingerprint in seen:
+            first = seen[manifest.fingerprint]
+            raise InputError(f"{manifest.source} is named twice, or has the same text as {first.source}.")
+        seen[manifest.fingerprint] = manifest
 
 
 def _packing_problems(manifests: Sequence[TokenManifest], seq_len: int) -> Iterator[str]:
-    packed, plain = ([each for each in manifests if bool(each.seq_len) == wanted] for wanted in (True, False))
+    """Yields a problem for mixing conversations with plain text, and for each source packed to another length."""
+    packed = [manifest for manifest in manifests if manifest.seq_len]
+    plain = [manifest for manifest in manifests if not manifest.seq_len]
     if packed and plain:
         yield f"{packed[0].source} holds conversations, and {plain[0].source} plain text. A run takes one kind."
-    for each in (each for each in packed if each.seq_len != seq_len):
-        yield f"{each.source} was packed for train.seq_len={each.seq_len}, not {seq_len}. Use that, or prepare it anew."
+    for manifest in packed:
+        if manifest.seq_len != seq_len:
+            yield (
+                f"{manifest.source} was packed for train.seq_len={manifest.seq_len}, not {seq_len}. "
+                "Use that, or prepare it anew."
+            )
 
 
 def _has_moved(data: CachedData) -> bool:
-    return isinstance(data, TokenData) and not (data.prepared and all(map(read_manifest, data.prepared)))
+    """Says whether a run of data=tokens has to look for its tokens anew, since its recorded folders lack them."""
+    if not isinstance(data, TokenData):
+        return False
+    return not data.prepared or not all(read_manifest(folder) for folder in data.prepared)
 
 
 def _contents(source: TextSource, encoder: Encoder, data: CachedData, vocab_size: int) -> Contents:
-    shards = TokenShards(_small_or_cached(source, encoder, data))
+    """Finds or prepares the source's tokens, checks them against the tokenizer and the model, and describes them."""
+    shards = TokenShards(_prepared_folder(source, encoder, data))
     tokenizer = encoder.tokenizer
     manifest = shards.manifest
     if manifest.tokenizer_fingerprint != tokenizer.fingerprint:
         raise InputError(f"{shards.folder} was prepared with {manifest.tokenizer}, not {tokenizer.name}.")
     highest = manifest.counts.highest_id
     if highest >= vocab_size:
-        raise _small_vocabulary(vocab_size, highest + 1, f"{manifest.source} has the token id {highest}")
+        raise _small_vocabulary_error(vocab_size, highest + 1, f"{manifest.source} has the token id {highest}")
     shards.check_sizes()
     return Contents.of(shards, source, tokenizer)
 
 
-def _small_or_cached(source: TextSource, encoder: Encoder, data: CachedData) -> str:
+def _prepared_folder(source: TextSource, encoder: Encoder, data: CachedData) -> str:
+    """Returns the folder of the source's tokens. It prepares missing ones, up to data.auto_prepare_mb of text."""
     folder = cached_at(source, encoder, data)
-    limit = data.auto_prepare_mb * 1e6
     if not source.parts:
         return folder
     check = functools.partial(losses.check, data)
@@ -136,6 +167,8 @@ def _small_or_cached(source: TextSource, encoder: Encoder, data: CachedData) -> 
         privacy.protect(folder, source)
         check(manifest)
         return folder
+
+    limit = data.auto_prepare_mb * 1e6
     too_large = InputError(
         f"{source.name} is over data.auto_prepare_mb={data.auto_prepare_mb:g}. Run `diloco data prepare` with the "
         "same data settings first."
@@ -144,10 +177,10 @@ def _small_or_cached(source: TextSource, encoder: Encoder, data: CachedData) -> 
         raise too_large
     with progress_bar(source) as show:
 
-        def report(now: PreparationProgress) -> None:
-            if now.characters > limit:
-                raise too_large
-            show(now)
+        def report(progress: PreparationProgress) -> None:
+            if progress.characters > limit:
+                raise too_large  # the size of a compressed file or a dataset shows only as it is read
+            show(progress)
 
         preparing.prepare(source, encoder, folder, report, check=check)
     return folder

@@ -21,24 +21,33 @@ _SHOWN_OF_A_TURN = 300  # characters
 
 
 class Contents(NamedTuple):
+    """What a prepared source turned out to hold, to be shown to the user."""
+
     folder: str
     manifest: TokenManifest
-    read: Sequence[str]  # files; none if only the prepared folder is at hand
+    read: Sequence[str]  # the files that were read; none if only the prepared folder is at hand
     left_out: dict[str, str]  # files, each with the reason
     excerpt: str
     example: Sequence[tuple[str, bool]] = ()  # the first conversation, in runs that are trained on or not
 
     @classmethod
     def of(cls, shards: TokenShards, source: TextSource, tokenizer: Tokenizer) -> "Contents":
-        found = shards.folder, shards.manifest, [part.name for part in source.parts], dict(source.left_out)
+        """Describes the prepared source, with an excerpt that is decoded from its first tokens."""
         seq_len = shards.manifest.seq_len
+        example: Sequence[tuple[str, bool]] = ()
         if seq_len:
             example = _first_conversation(shards.read(0, seq_len + 1).tolist(), tokenizer)
-            return cls(*found, "".join(text for text, _ in example)[:_EXCERPT_CHARACTERS], example)
-        first, *others = shards.read(0, min(shards.tokens, _EXCERPT_TOKENS)).tolist()
-        document = [first, *itertools.takewhile(tokenizer.start.__ne__, others)]
-        excerpt = tokenizer.decode(document)[:_EXCERPT_CHARACTERS]
-        return cls(*found, excerpt)
+            beginning = "".join(text for text, _ in example)
+        else:
+            beginning = _beginning_of_first_document(shards, tokenizer)
+        return cls(
+            shards.folder,
+            shards.manifest,
+            read=[part.name for part in source.parts],
+            left_out=dict(source.left_out),
+            excerpt=beginning[:_EXCERPT_CHARACTERS],
+            example=example,
+        )
 
     def as_json(self) -> dict[str, Any]:
         manifest = self.manifest
@@ -48,13 +57,17 @@ class Contents(NamedTuple):
         return about | msgspec.to_builtins(manifest.counts) | seen | {"example": example}
 
     def lines(self) -> Iterator[str]:
+        """Yields the lines that describe the source: its files, its counts, how it begins, and any warnings."""
         counts = self.manifest.counts
         formats = ", ".join(f"{number:,} {kind}" for kind, number in counts.formats.items())
-        yield f"Files: {formats or f'{counts.files:,}'}" + (f" ({_some(self.read)})." if self.read else ".")
+        file_counts = formats or f"{counts.files:,}"
+        file_names = f" ({_first_few_names(self.read)})" if self.read else ""
+        yield f"Files: {file_counts}{file_names}."
         by_reason = defaultdict[str, list[str]](list)
         for name, reason in self.left_out.items():
             by_reason[reason].append(name)
-        yield from (f"Left out for {reason}: {_some(names)}." for reason, names in by_reason.items())
+        for reason, names in by_reason.items():
+            yield f"Left out for {reason}: {_first_few_names(names)}."
         figures = {
             "Conversations" if self.example else "Documents": counts.documents,
             f"Cut to train.seq_len={self.manifest.seq_len}": counts.cut_conversations,
@@ -62,10 +75,15 @@ class Contents(NamedTuple):
             "Left out because they are empty": counts.empty_documents,
             "Bad records skipped": counts.bad_records,
         }
-        told = "".join(f" {words}: {number:,}." for words, number in figures.items() if number)
-        yield f"Text: {wording.count(self.manifest.tokens)} tokens.{told}"
-        yield from self._conversation_lines() if self.example else [f"It begins: {self.excerpt!r}"]
-        yield from (f"Warning: {each}" for each in self._warnings())
+        sentences = "".join(f" {label}: {number:,}." for label, number in figures.items() if number)
+        yield f"Text: {wording.count(self.manifest.tokens)} tokens.{sentences}"
+
+        if self.example:
+            yield from self._conversation_lines()
+        else:
+            yield f"It begins: {self.excerpt!r}"
+        for warning in self._warnings():
+            yield f"Warning: {warning}"
 
     def _conversation_lines(self) -> Iterator[str]:
         counts = self.manifest.counts
@@ -91,20 +109,33 @@ class Contents(NamedTuple):
 
 
 def describe(training: Sequence[Contents], held_out: Sequence[Contents]) -> Iterator[str]:
+    """Yields a heading and indented lines for each training source, and then for each held-out one."""
     for label, group in ("Data", training), ("Held out", held_out):
         for contents in group:
             yield f"{label}: {contents.manifest.source}"
             yield from (f"  {line}" for line in contents.lines())
 
 
+def _beginning_of_first_document(shards: TokenShards, tokenizer: Tokenizer) -> str:
+    first, *following = shards.read(0, min(shards.tokens, _EXCERPT_TOKENS)).tolist()
+    rest_of_document = itertools.takewhile(lambda token: token != tokenizer.start, following)
+    return tokenizer.decode([first, *rest_of_document])
+
+
 def _first_conversation(sequence: list[int], tokenizer: Tokenizer) -> list[tuple[str, bool]]:
-    tokens = [sequence[0], *itertools.takewhile(lambda each: not marks.is_first(each), sequence[1:])]
+    """Returns the first conversation of a packed sequence as runs of text, each with whether it is trained on."""
+    tokens = [sequence[0], *itertools.takewhile(lambda token: not marks.is_first(token), sequence[1:])]
     while tokens[-1] == marks.PADDING:
         tokens.pop()
-    runs = itertools.groupby(tokens, marks.is_trained)
-    return [(tokenizer.decode(list(map(marks.ids_of, run)), with_special_tokens=True), key) for key, run in runs]
+
+    runs = []
+    for is_trained, run in itertools.groupby(tokens, marks.is_trained):
+        ids = [marks.ids_of(token) for token in run]
+        runs.append((tokenizer.decode(ids, with_special_tokens=True), is_trained))
+    return runs
 
 
-def _some(paths: Sequence[str]) -> str:
+def _first_few_names(paths: Sequence[str]) -> str:
+    names = ", ".join(posixpath.basename(path) for path in paths[:_NAMES_SHOWN])
     more = len(paths) - _NAMES_SHOWN
-    return ", ".join(map(posixpath.basename, paths[:_NAMES_SHOWN])) + (f" and {more:,} more" if more > 0 else "")
+    return f"{names} and {more:,} more" if more > 0 else names

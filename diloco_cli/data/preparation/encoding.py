@@ -1,4 +1,4 @@
-"""From pieces of documents to the ids that are stored, with the tokens that mark each document."""
+"""Turns pieces of documents into the ids that are stored, with the tokens that mark each document."""
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
@@ -19,26 +19,29 @@ class EncodedBatch(NamedTuple):
 
 
 class Encoder(Protocol):
+    """Turns batches of pieces into the ids to store: a stream of documents, or packed conversations."""
+
     tokenizer: Tokenizer
-    settings: list[str]  # in which its tokens differ from those of the tokenizer alone
+    settings: list[str]  # whatever makes its tokens differ from those of the tokenizer alone
     dtype: str
 
     @property
     def seq_len(self) -> int | None:
-        """That it packs sequences for. None for a stream, which can be cut to any length."""
+        """The length that it packs sequences for, or None for a stream, which can be cut to any length."""
 
     def encode(self, batch: Sequence[Piece]) -> EncodedBatch: ...
 
 
 class DocumentEncoder:
-    """Any thread may encode."""
+    """Encodes documents into one stream, each between the start token and any end token. Any thread may encode."""
 
     seq_len = None
 
     def __init__(self, tokenizer: Tokenizer, data: CachedData) -> None:
-        self.tokenizer = self._encoding = tokenizer
+        self.tokenizer = tokenizer
+        self._text_tokenizer = tokenizer  # or a copy that treats the spellings of special tokens in another way
         self._end = None
-        size = tokenizer.full_size
+        id_count = tokenizer.full_size
         self.settings: list[str] = []
         if isinstance(data, Untokenized):
             end = tokenizer.end_token(data.end_token)
@@ -46,39 +49,47 @@ class DocumentEncoder:
                 self._end = end
                 self.settings.append(f"end={end}")
             if data.parse_special_tokens:
-                self._encoding = tokenizer.parsing_special_tokens()
+                self._text_tokenizer = tokenizer.parsing_special_tokens()
                 self.settings.append("parsing")
             else:
-                size = max(tokenizer.size, (end or 0) + 1)
-                if data.reader_version > 1 and (guarding := tokenizer.guarding_special_tokens()) is not tokenizer:
-                    self._encoding = guarding
+                id_count = max(tokenizer.size, (end or 0) + 1)
+                if data.reader_version > 1:
+                    self._text_tokenizer = tokenizer.guarding_special_tokens()
+                if self._text_tokenizer is not tokenizer:
                     self.settings.append("guarding")
-        self.dtype = "<u2" if size <= 2**16 else "<u4"
+        self.dtype = "<u2" if id_count <= 2**16 else "<u4"
 
     def encode(self, batch: Sequence[Piece]) -> EncodedBatch:
         start = np.array([self.tokenizer.start], self.dtype)
         end = np.array([] if self._end is None else [self._end], self.dtype)
-        runs: list[Ids] = [start[:0]]
-        encoded = self._encoding.encode_pieces([(piece.text, not piece.starts_document) for piece in batch])
+        runs: list[Ids] = [np.empty(0, self.dtype)]  # so that an empty batch can be concatenated too
+        encoded = self._text_tokenizer.encode_pieces([(piece.text, not piece.starts_document) for piece in batch])
         for piece, ids in zip(batch, encoded, strict=True):
-            runs += [start] * piece.starts_document + [ids if piece.ids is None else piece.ids]
-            runs += [end] * piece.ends_document
+            if piece.starts_document:
+                runs.append(start)
+            runs.append(ids if piece.ids is None else piece.ids)
+            if piece.ends_document:
+                runs.append(end)
         ids = np.concatenate(runs, dtype=self.dtype)
-        lost = count_lost_text(self._encoding, batch, ids, markers=(self.tokenizer.start, self._end))
+        lost = count_lost_text(self._text_tokenizer, batch, ids, markers=(self.tokenizer.start, self._end))
         return EncodedBatch(ids, int(ids.max(initial=0)), lost)
 
 
 def count_lost_text(
     tokenizer: Tokenizer, batch: Sequence[Piece], ids: Ids, markers: Collection[int | None]
 ) -> dict[str, int]:
-    """Where the token for unknown text is also one of the `markers`, it cannot be counted."""
+    """Counts the batch's characters that the tokenizer drops, and the tokens for unknown text among its `ids`.
+
+    Where the token for unknown text is also one of the `markers`, it cannot be counted.
+    """
     text = "".join(piece.text for piece in batch)
-    present = np.flatnonzero(np.bincount(np.frombuffer(text.encode("utf-32-le"), "<u4")))
-    dropped = tokenizer.dropped(map(chr, present.tolist()))
-    can_count = tokenizer.unknown not in (None, *markers)
-    return {
-        "dropped_characters": sum(n for character, n in Counter(text).items() if character in dropped)
-        if dropped
-        else 0,
-        "unknown_tokens": int(np.count_nonzero(ids == tokenizer.unknown)) if can_count else 0,
-    }
+    code_points = np.frombuffer(text.encode("utf-32-le"), "<u4")
+    distinct_code_points = np.flatnonzero(np.bincount(code_points))
+    dropped = tokenizer.dropped(map(chr, distinct_code_points.tolist()))
+    dropped_characters = 0
+    if dropped:
+        dropped_characters = sum(count for character, count in Counter(text).items() if character in dropped)
+
+    can_count_unknown = tokenizer.unknown is not None and tokenizer.unknown not in markers
+    unknown_tokens = int(np.count_nonzero(ids == tokenizer.unknown)) if can_count_unknown else 0
+    return {"dropped_characters": dropped_characters, "unknown_tokens": unknown_tokens}

@@ -14,7 +14,10 @@ _MAX_CONVERSATION_SHARE = 0.05
 
 
 def check(data: CachedData, manifest: TokenManifest) -> None:
-    """A run that has begun, and so has a fingerprint, keeps its tokens. Ids from another tool are taken as they are."""
+    """Refuses tokens that lose or misread too much of their source.
+
+    A run that has begun, and so has a fingerprint, keeps its tokens. Ids from another tool are taken as they are.
+    """
     if data.fingerprint or isinstance(data, TokenData):
         return
     problems = list(_lost_text(manifest))
@@ -39,6 +42,7 @@ def lengths_that_fit(counts: Counts) -> str:
 
 
 def _long_conversations(manifest: TokenManifest) -> Iterator[str]:
+    """Yields a problem if too many conversations were cut or dropped for their length."""
     counts = manifest.counts
     too_long = counts.cut_conversations + counts.dropped_conversations
     if too_long > _MAX_CONVERSATION_SHARE * counts.documents:
@@ -50,6 +54,7 @@ def _long_conversations(manifest: TokenManifest) -> Iterator[str]:
 
 
 def _lost_text(manifest: TokenManifest) -> Iterator[str]:
+    """Yields a problem if the tokenizer drops too many characters, and one if too many tokens are unknown."""
     counts = manifest.counts
     rule = f"At most {_MAX_TEXT_SHARE:.0%} may be lost. Use a tokenizer that covers this text, or clean the text."
     if counts.dropped_characters > _MAX_TEXT_SHARE * counts.characters:
@@ -66,6 +71,7 @@ def _lost_text(manifest: TokenManifest) -> Iterator[str]:
 
 
 def _misread_files(manifest: TokenManifest) -> Iterator[str]:
+    """Yields a problem if too much of the source was read as plain text, but looks like something else."""
     counts = manifest.counts
     if counts.misreading:
         reason = counts.misreading

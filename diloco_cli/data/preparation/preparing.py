@@ -32,15 +32,20 @@ _BATCH_CHARACTERS = 2**20
 _BATCHES_IN_FLIGHT = 2  # one is tokenized while the other is read or written
 _MAX_PROBLEMS = 20
 _MAX_WARNINGS = 5
-# Reading is ahead of encoding, so these are counted apart.
+# Reading runs ahead of encoding, so these fields of `Counts` are kept apart from those that reading counts.
 _COUNTED_BY_ENCODERS = (
-    *("dropped_characters", "unknown_tokens", "highest_id"),
-    *("cut_conversations", "dropped_conversations", "trained_tokens", "padding_tokens"),
+    "dropped_characters",
+    "unknown_tokens",
+    "highest_id",
+    "cut_conversations",
+    "dropped_conversations",
+    "trained_tokens",
+    "padding_tokens",
 )
 
 
 class BatchStart(msgspec.Struct, frozen=True):
-    """Where a batch begins, and all that was read before it."""
+    """The part and the piece at which a batch begins, and the counts of all that was read before it."""
 
     part: int = 0
     piece: int = 0
@@ -48,6 +53,8 @@ class BatchStart(msgspec.Struct, frozen=True):
 
 
 class ResumePoint(msgspec.Struct, frozen=True):
+    """Where an interrupted preparation goes on. It is stored each time a shard is full."""
+
     recipe: str
     shards: list[Shard] = msgspec.field(default_factory=list)
     place: BatchStart = msgspec.field(default_factory=BatchStart)
@@ -61,7 +68,7 @@ class PreparationProgress(NamedTuple):
 
 
 def recipe(source: TextSource, encoder: Encoder) -> str:
-    """Equal recipes give equal tokens."""
+    """Returns a digest of all that decides the source's tokens, so that equal recipes give equal tokens."""
     parts = [(part.name, part.size, part.version) for part in source.parts]
     described = _RECIPE_VERSION, encoder.tokenizer.fingerprint, parts, *encoder.settings
     return hashlib.sha256(repr(described).encode()).hexdigest()[:16]
@@ -75,20 +82,22 @@ def prepare(
     shard_tokens: int = shards.SHARD_TOKENS,
     check: Callable[[TokenManifest], None] = lambda _: None,
 ) -> TokenManifest:
-    """Does nothing if the folder holds this data already, and never replaces other data.
+    """Tokenizes the source into the folder, and returns the manifest.
 
-    If `check` refuses new tokens, the folder stays unfinished, so that nothing can train on it.
+    It does nothing if the folder holds this data already, and never replaces other data. If `check` refuses new tokens,
+    the folder stays unfinished, so that nothing can train on it.
     """
-    wanted = recipe(source, encoder)
+    wanted_recipe = recipe(source, encoder)
     try:
-        with contextlib.nullcontext() if is_url(folder) else waiting_for(Path(folder, ".lock")):
+        lock = contextlib.nullcontext() if is_url(folder) else waiting_for(Path(folder, ".lock"))
+        with lock:
             manifest = shards.read_manifest(folder)
             if manifest:
-                if manifest.recipe != wanted:
+                if manifest.recipe != wanted_recipe:
                     raise InputError(f"{folder} holds other prepared data, from {manifest.source}. Use another folder.")
                 check(manifest)
             else:
-                start = _resume_point(folder, wanted)
+                start = _resume_point(folder, wanted_recipe)
                 privacy.protect(folder, source)  # before any token is in it
                 manifest = _Preparation(source, encoder, folder, start, shard_tokens).run(report, check)
             privacy.protect(folder, source)
@@ -98,6 +107,8 @@ def prepare(
 
 
 class _Preparation:
+    """One attempt to tokenize a source, from a resume point to the manifest."""
+
     def __init__(
         self, source: TextSource, encoder: Encoder, folder: str, start: ResumePoint, shard_tokens: int
     ) -> None:
@@ -106,41 +117,19 @@ class _Preparation:
         self._folder = location_of(folder)
         self._start = start
         self._writer = ShardWriter(folder, encoder.dtype, start.shards, shard_tokens)
-        self._counts = replace(start.place.counts)
+        self._counts = replace(start.place.counts)  # a copy, which reading adds to
 
     def run(
         self, report: Callable[[PreparationProgress], None], check: Callable[[TokenManifest], None]
     ) -> TokenManifest:
-        writer = self._writer
-        skipped = self._start.written
-        tokenizer = self._encoder.tokenizer
-        tokens = sum(shard.tokens for shard in writer.shards)
-        encoded = Counter({key: getattr(self._counts, key) for key in _COUNTED_BY_ENCODERS})
-        lengths = Counter(self._counts.needed_lengths)
-        try:
-            for place, (ids, highest_id, added, added_lengths) in self._tokenized():
-                before = replace(place.counts, needed_lengths=dict(lengths), **encoded)
-                self._write(replace(place, counts=before), ids, skipped)
-                lengths.update(added_lengths)
-                tokens = tokens + len(ids) - skipped
-                skipped = 0
-                encoded.update(added)
-                encoded["highest_id"] = max(encoded["highest_id"], highest_id)
-                report(PreparationProgress(place.part, self._counts.characters, tokens))
-            writer.finish_shard()
-        finally:
-            writer.abandon()
-        counts = replace(self._counts, files=len(self._source.parts), needed_lengths=dict(lengths), **encoded)
-        if not tokens and counts.dropped_conversations:
-            raise InputError(
-                f"All {counts.dropped_conversations:,} conversations of {self._source.name} are too long for "
-                f"train.seq_len={self._encoder.seq_len}. {losses.lengths_that_fit(counts)}"
-            )
+        """Writes the shards and then, if `check` accepts them, the tokenizer and the manifest."""
+        tokens, counts = self._write_shards(report)
         if not tokens:
-            empty = f"{self._source.name} holds no text. Empty documents: {counts.empty_documents:,}."
-            raise InputError(empty, *counts.warnings)
+            raise self._no_tokens_error(counts)
+
+        tokenizer = self._encoder.tokenizer
         manifest = TokenManifest(
-            fingerprint=shards.fingerprint(tokenizer.fingerprint, writer.shards),
+            fingerprint=shards.fingerprint(tokenizer.fingerprint, self._writer.shards),
             source=self._source.name,
             recipe=self._start.recipe,
             tokenizer=tokenizer.name,
@@ -149,36 +138,73 @@ class _Preparation:
             tokens=tokens,
             seq_len=self._encoder.seq_len,
             counts=counts,
-            shards=writer.shards,
+            shards=self._writer.shards,
         )
         check(manifest)
+
         for name, content in tokenizer.as_files().items():
             (self._folder / name).write(content)
         (self._folder / shards.MANIFEST).write(msgspec.json.format(msgspec.json.encode(manifest)))
         (self._folder / RESUME_POINT).remove()
         return manifest
 
+    def _write_shards(self, report: Callable[[PreparationProgress], None]) -> tuple[int, Counts]:
+        """Writes the rest of the source. Returns the number of tokens and the counts of the whole source."""
+        tokens = sum(shard.tokens for shard in self._writer.shards)
+        already_written = self._start.written  # of the first batch, by an earlier attempt
+        encoder_counts = Counter({key: getattr(self._counts, key) for key in _COUNTED_BY_ENCODERS})
+        needed_lengths = Counter(self._counts.needed_lengths)
+        try:
+            for place, batch in self._tokenized():
+                counts_before = replace(place.counts, needed_lengths=dict(needed_lengths), **encoder_counts)
+                self._write(replace(place, counts=counts_before), batch.ids, already_written)
+
+                tokens += len(batch.ids) - already_written
+                already_written = 0
+                needed_lengths.update(batch.needed_lengths)
+                encoder_counts.update(batch.counts)
+                encoder_counts["highest_id"] = max(encoder_counts["highest_id"], batch.highest_id)
+                report(PreparationProgress(place.part, self._counts.characters, tokens))
+            self._writer.finish_shard()
+        finally:
+            self._writer.abandon()
+        file_count = len(self._source.parts)
+        return tokens, replace(self._counts, files=file_count, needed_lengths=dict(needed_lengths), **encoder_counts)
+
+    def _no_tokens_error(self, counts: Counts) -> InputError:
+        if counts.dropped_conversations:
+            return InputError(
+                f"All {counts.dropped_conversations:,} conversations of {self._source.name} are too long for "
+                f"train.seq_len={self._encoder.seq_len}. {losses.lengths_that_fit(counts)}"
+            )
+        problem = f"{self._source.name} holds no text. Empty documents: {counts.empty_documents:,}."
+        return InputError(problem, *counts.warnings)
+
     def _write(self, place: BatchStart, ids: Ids, written: int) -> None:
+        """Writes a batch's ids after the first `written`, and stores a resume point whenever a shard is full."""
         writer = self._writer
-        while len(part := ids[written : written + writer.room]):
-            writer.write(part)
-            written += len(part)
+        while len(fitting := ids[written : written + writer.room]):
+            writer.write(fitting)
+            written += len(fitting)
             if not writer.room:
                 writer.finish_shard()
                 reached = ResumePoint(self._start.recipe, writer.shards, place, written)
                 (self._folder / RESUME_POINT).write(msgspec.json.encode(reached))
 
     def _tokenized(self) -> Iterator[tuple[BatchStart, EncodedBatch]]:
+        """Yields the encoded batches in order, each with its start. Threads encode the next ones meanwhile."""
         pending: deque[tuple[BatchStart, Future[EncodedBatch]]] = deque()
         with ThreadPoolExecutor(_BATCHES_IN_FLIGHT, "tokenize") as threads:
             for place, batch in self._batches():
                 pending.append((place, threads.submit(self._encoder.encode, batch)))
                 if len(pending) > _BATCHES_IN_FLIGHT:
-                    yield pending[0][0], pending.popleft()[1].result()
-            yield from ((place, encoded.result()) for place, encoded in pending)
+                    oldest_place, encoding = pending.popleft()
+                    yield oldest_place, encoding.result()
+            for place, encoding in pending:
+                yield place, encoding.result()
 
     def _batches(self) -> Iterator[tuple[BatchStart, list[Piece]]]:
-        """From a given place, they are always cut alike."""
+        """Yields the pieces in batches, each with its start. From a given start, they are always cut alike."""
         counts = self._counts
         place = self._start.place
         batch: list[Piece] = []
@@ -193,12 +219,18 @@ class _Preparation:
         yield place, batch
 
     def _count(self, piece: Piece) -> None:
-        """Values are replaced and never changed, since the start of each batch keeps a shallow copy."""
+        """Adds a piece to the counts.
+
+        Their values are replaced and never changed in place, since the start of each batch keeps a shallow copy.
+        """
         counts = self._counts
         counts.characters += len(piece.text)
-        counts.documents += piece.starts_document and bool(piece.text)
-        counts.empty_documents += piece.starts_document and not piece.text
-        counts.bad_records += piece.is_bad_record
+        if piece.starts_document and piece.text:
+            counts.documents += 1
+        elif piece.starts_document:
+            counts.empty_documents += 1
+        if piece.is_bad_record:
+            counts.bad_records += 1
         if piece.ids is not None:
             counts.characters += len(piece.ids) * np.dtype(self._encoder.dtype).itemsize
             counts.documents += int(np.count_nonzero(piece.ids == self._encoder.tokenizer.start))
@@ -213,14 +245,18 @@ class _Preparation:
             counts.more_warnings += 1
 
     def _pieces(self) -> Iterator[tuple[int, int, Piece]]:
-        """After a bad file, the beginnings of the others are still checked, so that one message has them all."""
+        """Yields each piece from the resume point on, after the index of its part and its own index in that part.
+
+        After a bad file, the beginnings of the others are still checked, so that one message has all the problems.
+        """
         start = self._start.place
         problems = Problems()
         for index, part in itertools.islice(enumerate(self._source.parts), start.part, None):
             with problems.noting():
-                numbered = itertools.islice(enumerate(part.read()), start.piece if index == start.part else 0, None)
+                first_piece = start.piece if index == start.part else 0
+                numbered = itertools.islice(enumerate(part.read()), first_piece, None)
                 if problems:
-                    next(numbered, None)
+                    next(numbered, None)  # only to see whether this file has a problem too
                 else:
                     yield from ((index, number, piece) for number, piece in numbered)
             if len(problems) >= _MAX_PROBLEMS:
@@ -228,14 +264,17 @@ class _Preparation:
         refuse(problems)
 
 
-def _resume_point(folder: str, wanted: str) -> ResumePoint:
-    """An attempt at other data is begun again. A folder that has anything else in it is refused."""
+def _resume_point(folder: str, wanted_recipe: str) -> ResumePoint:
+    """Returns where to go on in a folder that has no manifest.
+
+    An attempt at other data is removed and begun again. A folder that has anything else in it is refused.
+    """
     file = location_of(folder) / RESUME_POINT
     content = file.read()
     if content is not None:
         try:
             found = msgspec.json.decode(content, type=ResumePoint)
-            if found.recipe == wanted:
+            if found.recipe == wanted_recipe:
                 return found
         except msgspec.DecodeError as error:
             raise InputError(f"{file} is damaged: {error}. Remove its folder.") from None
@@ -244,5 +283,5 @@ def _resume_point(folder: str, wanted: str) -> ResumePoint:
                 (file.parent / name).remove()
     elif files.expand(folder):
         raise InputError(f"{folder} is not empty. Use another folder.")
-    file.write(msgspec.json.encode(ResumePoint(wanted)))
-    return ResumePoint(wanted)
+    file.write(msgspec.json.encode(ResumePoint(wanted_recipe)))
+    return ResumePoint(wanted_recipe)

@@ -1,4 +1,4 @@
-"""Tokens can be turned back into their text, so they are kept as private as that is."""
+"""Tokens can be turned back into their text, so they are kept as private as that text is."""
 
 import contextlib
 import stat
@@ -28,7 +28,10 @@ def are_private(folders: Iterable[str]) -> bool:
 
 
 def _is_public(files: list[Path]) -> bool:
-    """A source in a bucket or on the hub may have needed the user's credentials, and so is not."""
+    """Says whether every user of this machine can read all the files.
+
+    A source in a bucket or on the hub may have needed the user's credentials, and so is not public.
+    """
     if not all(_has_mode(file, stat.S_IROTH) for file in files):
         return False
     folders = {folder for file in files for folder in file.resolve().parents}

@@ -10,14 +10,17 @@ from diloco_cli import wording
 from diloco_cli.data.preparation.preparing import PreparationProgress
 from diloco_cli.data.sources import TextSource
 
-_PLAIN_CHARACTERS = 2**28  # between two lines, off a terminal
+_CHARACTERS_PER_LINE = 2**28  # without a terminal, a line is printed each time so many have been read
 
 
 @contextlib.contextmanager
 def progress_bar(source: TextSource) -> Iterator[Callable[[PreparationProgress], None]]:
-    """On standard error. Within a file it goes by characters, so a compressed one seems to end early."""
+    """Shows a bar on standard error, and gives the function that updates it.
+
+    Within a file the bar goes by characters, so a compressed file seems to end early.
+    """
     console = Console(stderr=True, markup=False, emoji=False, highlight=False)
-    sizes = [p.size for p in source.parts]
+    sizes = [part.size for part in source.parts]
     columns = (
         progress.BarColumn(24),
         progress.TaskProgressColumn(),
@@ -26,15 +29,19 @@ def progress_bar(source: TextSource) -> Iterator[Callable[[PreparationProgress],
     )
     with progress.Progress(*columns, console=console, transient=True, disable=not console.is_interactive) as bar:
         task = bar.add_task("", total=sum(sizes) or None)
-        last = entered = PreparationProgress(0, 0, 0)
+        last = PreparationProgress(0, 0, 0)
+        before_part = last  # the last report before the current part began
 
         def report(now: PreparationProgress) -> None:
-            nonlocal last, entered
-            entered = last if now.part != last.part else entered
-            done = sum(sizes[: now.part]) + min(sizes[now.part], now.characters - entered.characters)
+            nonlocal last, before_part
+            if now.part != last.part:
+                before_part = last
+            done_in_part = min(sizes[now.part], now.characters - before_part.characters)
+            done = sum(sizes[: now.part]) + done_in_part
             words = f"{wording.count(now.tokens)} tokens, file {now.part + 1:,} of {len(sizes):,}"
             bar.update(task, completed=done, description=words)
-            if bar.disable and now.characters // _PLAIN_CHARACTERS > last.characters // _PLAIN_CHARACTERS:
+            is_line_due = now.characters // _CHARACTERS_PER_LINE > last.characters // _CHARACTERS_PER_LINE
+            if bar.disable and is_line_due:
                 console.print(words)
             last = now
 

@@ -24,43 +24,64 @@ _READ_BY: dict[str, tuple[object, Collection[str]]] = {
 
 
 def check_settings(data: Data, tokenizer: Tokenizer, keys: Collection[str] | None = None) -> None:
-    """Those in `keys`, or all that are not at their default. It also refuses paths that match no file."""
-    if isinstance(data, PathData):
-        found = *sources.sources(data, tokenizer), *sources.eval_sources(data, tokenizer)
-        parts = [part for source in found for part in source.parts]
-        refuse(_of_text(data, parts, keys) if isinstance(data, FileData) else _of_tokens(data, parts, keys))
+    """Refuses settings that are not at their default and have no effect, and paths that match no file.
+
+    If `keys` is given, only those settings are checked.
+    """
+    if not isinstance(data, PathData):
+        return
+    all_sources = sources.sources(data, tokenizer) + sources.eval_sources(data, tokenizer)
+    parts = [part for source in all_sources for part in source.parts]
+    if isinstance(data, FileData):
+        refuse(_unused_for_text(data, parts, keys))
+    else:
+        refuse(_unused_for_tokens(data, parts, keys))
 
 
-def _of_text(data: FileData, parts: Sequence[SourcePart], keys: Collection[str] | None) -> Iterator[str]:
+def _is_checked(key: str, keys: Collection[str] | None) -> bool:
+    return keys is None or f"data.{key}" in keys
+
+
+def _unused_for_text(data: FileData, parts: Sequence[SourcePart], keys: Collection[str] | None) -> Iterator[str]:
+    """Yields a problem for each setting that changes how none of the files is read."""
     for key, (default, kinds) in _READ_BY.items():
         value = getattr(data, key, default)
-        if value == default or not (keys is None or f"data.{key}" in keys):
+        if value == default or not _is_checked(key, keys):
             continue
-        if key == "csv_quotes" and value:  # it reads what the default reads, and older option files have it
+        if key == "csv_quotes" and value:  # `true` reads what the default reads, and older option files have it
             continue
         setting = f"data.{key}={str(value).lower() if isinstance(value, bool) else value}"
-        readers = (part for part in parts if _is_of(kinds, part, data))
-        first = next(readers, None)
+        affected_parts = (part for part in parts if _is_read_as(kinds, part, data))
+        first = next(affected_parts, None)
         if first is None:
             yield (
                 f"{setting} has no effect: it applies to {one_of(kinds)} files, and none of the files is read as "
                 "one. If their names hide their format, set data.format."
             )
-        elif key == "separator" and not any(_is_divided(part.read()) for part in itertools.chain([first], readers)):
+        elif key == "separator" and not any(
+            _is_divided(part.read()) for part in itertools.chain([first], affected_parts)
+        ):
             yield f"{setting} has no effect: it is in none of the files."
 
 
-def _is_of(kinds: Collection[str], part: SourcePart, data: FileData) -> bool:
-    """A file is opened only if its name does not tell."""
-    by_name = formats.format_of(part.name, b"", data)
-    return by_name in kinds or (by_name == "text" and next(part.read()).format in kinds)
+def _is_read_as(kinds: Collection[str], part: SourcePart, data: FileData) -> bool:
+    """Says whether the file is read as one of these formats. It is opened only if its name does not tell."""
+    format_by_name = formats.format_of(part.name, head=b"", data=data)
+    if format_by_name in kinds:
+        return True
+    return format_by_name == "text" and next(part.read()).format in kinds
 
 
 def _is_divided(pieces: Iterator[Piece]) -> bool:
+    """Says whether the pieces make up more than one document."""
     return any(piece.starts_document for piece in itertools.islice(pieces, 1, None))
 
 
-def _of_tokens(data: TokenData, parts: Sequence[SourcePart], keys: Collection[str] | None) -> Iterator[str]:
+def _unused_for_tokens(data: TokenData, parts: Sequence[SourcePart], keys: Collection[str] | None) -> Iterator[str]:
+    """Yields a problem for each setting of files of ids, if the paths name only prepared folders."""
+    if parts:
+        return
     for key, default in {"dtype": "auto", "document_token": None}.items():
-        if not parts and (value := getattr(data, key)) != default and (keys is None or f"data.{key}" in keys):
+        value = getattr(data, key)
+        if value != default and _is_checked(key, keys):
             yield f"data.{key}={value} has no effect on prepared folders. It applies to files of token ids."

@@ -1,1 +1,1 @@
-"""From a file of any format to its documents. `formats.pieces` chooses the reader."""
+"""Reads the documents in a file of any format. `formats.pieces` chooses the reader."""

@@ -12,24 +12,26 @@ from diloco_cli.data.text import Unreadable, check_expansion
 from diloco_cli.errors import InputError
 from diloco_cli.spec.data import FileData
 
-_ROWS = 32  # that are turned into Python's objects at a time
+_ROWS_PER_BATCH = 32  # so many are turned into Python's objects at a time
+_ARROW_FILE_MAGIC = b"ARROW1"  # a stream does not begin with it
 
 _Batches = Callable[[BinaryIO, FileData, Schema], Iterator[Any]]
 
 
 def read_parquet(name: str, stream: BinaryIO, data: FileData, schema: Schema) -> Iterator[Piece]:
-    return records.of_records(
-        _rows(name, "Parquet", _parquet_batches, stream, data, schema), schema, data.skip_bad_records
-    )
+    rows = _rows(name, "Parquet", _parquet_batches, stream, data, schema)
+    return records.of_records(rows, schema, data.skip_bad_records)
 
 
 def read_arrow(name: str, stream: BinaryIO, data: FileData, schema: Schema) -> Iterator[Piece]:
-    return records.of_records(_rows(name, "Arrow", _arrow_batches, stream, data, schema), schema, data.skip_bad_records)
+    rows = _rows(name, "Arrow", _arrow_batches, stream, data, schema)
+    return records.of_records(rows, schema, data.skip_bad_records)
 
 
 def _rows(
     name: str, kind: str, batches: _Batches, stream: BinaryIO, data: FileData, schema: Schema
 ) -> Iterator[Record]:
+    """Yields each row of the file as a record, and turns the reader's errors into ones that name the row."""
     import pyarrow
 
     row = 0
@@ -38,10 +40,11 @@ def _rows(
     stream.seek(0)
     try:
         for batch in batches(stream, data, schema):
-            produced = produced + batch.nbytes
+            produced += batch.nbytes
             check_expansion(produced, size, data.max_expansion)
             for record in batch.to_pylist():
-                yield f"{name}, row {(row := row + 1)}", record
+                row += 1
+                yield f"{name}, row {row}", record
     except Unreadable as error:
         raise InputError(f"{name}, after row {row}: {error}.") from None
     except MemoryError:
@@ -51,6 +54,7 @@ def _rows(
 
 
 def _columns(names: Sequence[str], schema: Schema) -> list[str]:
+    """Returns the columns that the schema reads, and refuses a file that lacks them."""
     columns = schema.columns(names)
     if not columns:
         raise Unreadable(schema.missing(names).removesuffix("."))
@@ -65,14 +69,17 @@ def _parquet_batches(stream: BinaryIO, data: FileData, schema: Schema) -> Iterat
     columns = _columns(table.schema_arrow.names, schema)
     groups = (table.metadata.row_group(index) for index in range(table.num_row_groups))
     check_expansion(sum(group.total_byte_size for group in groups), size, data.max_expansion)
-    yield from table.iter_batches(_ROWS, columns=columns, use_threads=False)
+    yield from table.iter_batches(_ROWS_PER_BATCH, columns=columns, use_threads=False)
 
 
 def _arrow_batches(stream: BinaryIO, data: FileData, schema: Schema) -> Iterator[Any]:
-    """A file may be one huge batch. So one on a disk is mapped, and the pages that were read are given back."""
+    """Yields the rows of an Arrow file or stream, in small batches.
+
+    A file may be one huge batch. So one on a disk is mapped, and the pages that were read are given back.
+    """
     import pyarrow.ipc
 
-    is_stream = stream.read(6) != b"ARROW1"
+    is_stream = stream.read(len(_ARROW_FILE_MAGIC)) != _ARROW_FILE_MAGIC
     size = stream.seek(0, io.SEEK_END)
     stream.seek(0)
     try:
@@ -80,13 +87,15 @@ def _arrow_batches(stream: BinaryIO, data: FileData, schema: Schema) -> Iterator
     except io.UnsupportedOperation:
         mapped = None
     source = pyarrow.py_buffer(mapped) if mapped else stream
+
     reader = pyarrow.ipc.open_stream(source) if is_stream else pyarrow.ipc.open_file(source)
     columns = _columns(reader.schema.names, schema)
-    for batch in reader if is_stream else map(reader.get_batch, range(reader.num_record_batches)):
+    batches = reader if is_stream else map(reader.get_batch, range(reader.num_record_batches))
+    for batch in batches:
         check_expansion(batch.get_total_buffer_size(), size, data.max_expansion)
         wanted = batch.select(columns)
-        for start in range(0, batch.num_rows, _ROWS):
-            rows = wanted.slice(start, _ROWS)
+        for start in range(0, batch.num_rows, _ROWS_PER_BATCH):
+            rows = wanted.slice(start, _ROWS_PER_BATCH)
             rows.validate(full=True)  # Arrow itself trusts the offsets in a file
             yield rows
             if mapped:

@@ -10,11 +10,14 @@ from diloco_cli.data.tokenizer import Ids
 PIECE_CHARACTERS = 2**11
 MAX_PIECE_CHARACTERS = 2**14
 
-# Places that no token reaches across, surest first.
+# Places that no token reaches across, surest first: a newline after a word, any space after a word, and any space
+# after another character.
 _SEAMS = [re.compile(pattern) for pattern in (r"\n(?<=\w\n)", r"\s(?<=\w\s)", r"\s(?<=\S\s)")]
 
 
 class Piece(NamedTuple):
+    """A stretch of one document, or a note about the file that it comes from."""
+
     text: str = ""  # empty for a document that has none, so that it can be counted
     starts_document: bool = False
     ends_document: bool = False
@@ -27,22 +30,31 @@ class Piece(NamedTuple):
 
 
 def of_document(blocks: Iterable[str]) -> Iterator[Piece]:
-    """Where it is cut depends on the text alone, and not on how it arrives."""
+    """Cuts one document into pieces. Where it is cut depends on the text alone, and not on the sizes of the blocks."""
     rest = ""
     is_first = True
     for block in blocks:
-        rest = rest + block
+        rest += block
         start = 0
         while len(rest) - start > MAX_PIECE_CHARACTERS:
-            seams = (each.search(rest, start + PIECE_CHARACTERS, start + MAX_PIECE_CHARACTERS) for each in _SEAMS)
-            end = next((seam.start() for seam in seams if seam), start + MAX_PIECE_CHARACTERS)
-            yield Piece(rest[start:end], is_first)
+            end = _end_of_piece(rest, start)
+            yield Piece(rest[start:end], starts_document=is_first)
             start = end
             is_first = False
         rest = rest[start:]
-    yield Piece(rest, is_first, ends_document=True)
+    yield Piece(rest, starts_document=is_first, ends_document=True)
+
+
+def _end_of_piece(text: str, start: int) -> int:
+    """Returns where the piece that begins at `start` ends: at the surest seam, or else at its greatest length."""
+    for pattern in _SEAMS:
+        seam = pattern.search(text, start + PIECE_CHARACTERS, start + MAX_PIECE_CHARACTERS)
+        if seam:
+            return seam.start()
+    return start + MAX_PIECE_CHARACTERS
 
 
 def of_format(name: str, pieces: Iterator[Piece]) -> Iterator[Piece]:
+    """Yields a file's pieces, with the name of its format on the first. A file with none gets an empty one."""
     yield next(pieces, Piece())._replace(format=name)
     yield from pieces

@@ -18,6 +18,7 @@ _OR_TEXT = "or data.format=text if it is text."
 
 
 def read(name: str, blocks: Iterable[str], data: TextData) -> Iterator[Piece]:
+    """Yields a text file's pieces. From the first that looks like another format on, they are marked as misread."""
     doubt = ""
     for number, piece in enumerate(_pieces(blocks, data)):
         if not doubt:
@@ -32,44 +33,59 @@ def _pieces(blocks: Iterable[str], data: TextData) -> Iterator[Piece]:
         yield from of_document(with_tidy_ends(blocks, last="\n"))
         return
     separator = data.separator.replace(r"\n", "\n").replace(r"\t", "\t")
-    for _, parts in itertools.groupby(_numbered_parts(blocks, separator), operator.itemgetter(0)):
-        yield from of_document(with_tidy_ends((text for _, text in parts), last=""))
+    documents = itertools.groupby(_numbered_parts(blocks, separator), key=operator.itemgetter(0))
+    for _, numbered_texts in documents:
+        texts = (text for _, text in numbered_texts)
+        yield from of_document(with_tidy_ends(texts, last=""))
 
 
 def with_tidy_ends(blocks: Iterable[str], last: str) -> Iterator[str]:
-    """No blank lines at either end, and then `last`, since editors differ about those."""
-    blank = ""
+    """Yields the text without blank lines at its start, and with `last` in place of any space at its end.
+
+    Editors differ about both.
+    """
+    held_space = ""  # it is passed on only if more text follows
     has_begun = False
     for block in blocks:
         body = block.rstrip()
         if body:
-            text = blank + body
-            yield text if has_begun else text[text.rfind("\n", 0, len(text) - len(text.lstrip())) + 1 :]
-            blank = ""
+            text = held_space + body
+            yield text if has_begun else _without_leading_blank_lines(text)
+            held_space = ""
             has_begun = True
-        blank += block[len(body) :]
-        if len(blank) > records.MAX_RECORD_CHARACTERS:
-            yield blank
-            blank = ""
+        held_space += block[len(body) :]
+        if len(held_space) > records.MAX_RECORD_CHARACTERS:  # too much to hold in memory
+            yield held_space
+            held_space = ""
     yield last if has_begun else ""
 
 
+def _without_leading_blank_lines(text: str) -> str:
+    """Removes the blank lines at the start, and keeps the indentation of the first line that has text."""
+    first_visible = len(text) - len(text.lstrip())
+    line_start = text.rfind("\n", 0, first_visible) + 1
+    return text[line_start:]
+
+
 def _numbered_parts(blocks: Iterable[str], separator: str) -> Iterator[tuple[int, str]]:
-    """Text, with the number of its document. The end of a block waits, since a separator may begin in it."""
+    """Yields stretches of text, each after the number of its document.
+
+    The end of a block waits for the next block, since a separator may begin in it.
+    """
     number = 0
     rest = ""
     for block in blocks:
-        *whole, rest = (rest + block).split(separator)
-        yield from enumerate(whole, number)
-        number = number + len(whole)
-        certain = max(0, len(rest) - len(separator))
-        yield number, rest[:certain]
-        rest = rest[certain:]
+        *document_ends, rest = (rest + block).split(separator)
+        yield from enumerate(document_ends, number)
+        number += len(document_ends)
+        safe_length = max(0, len(rest) - len(separator))
+        yield number, rest[:safe_length]
+        rest = rest[safe_length:]
     yield number, rest
 
 
 def _doubt(text: str, data: TextData, starts_file: bool) -> str:
-    """Returns why the file may not be plain text. With data.format=text, the user has said that it is."""
+    """Returns why the file may not be plain text, or "". With data.format=text, the user has said that it is."""
     if data.format != "auto":
         return ""
     if starts_file and _JSON_START.match(text):
@@ -91,10 +107,12 @@ def _is_table(text: str, field: str) -> bool:
             continue
         if records.matching_name(names, field):
             return True
+
         # Prose has a space after a comma, and code has nothing after a semicolon. pandas leaves its index unnamed.
         columns = header.removeprefix(delimiter).split(delimiter)
         is_header = len(columns) > 1 and all(_COLUMN_NAME.fullmatch(column) for column in columns)
         widths = [len(cells) for cells in csv.reader(filter(None, rows), delimiter=delimiter)]
-        if is_header and widths.count(len(names)) >= max(2, len(widths) - 1):  # the last row may go on
+        rows_needed = max(2, len(widths) - 1)  # the last row may be cut off
+        if is_header and widths.count(len(names)) >= rows_needed:
             return True
     return False

@@ -26,17 +26,22 @@ _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x1a]")
 
 
 def what_else(head: bytes) -> str | None:
+    """Returns what the file is and what to do about it, if its first bytes are those of a known unreadable kind."""
     return next((words for magic, words in _KNOWN.items() if re.match(magic, head, re.DOTALL)), None)
 
 
 def what_else_than_text(name: str, head: bytes) -> str | None:
-    if head.startswith(b"\x93NUMPY") or (name.lower().endswith(".bin") and not is_text(head)):
+    """Does as `what_else`, and also recognises files of token ids, which cannot be read as text."""
+    is_npy = head.startswith(b"\x93NUMPY")
+    if is_npy or (name.lower().endswith(".bin") and not is_text(head)):
         return what_else(head) or f"binary, and most likely holds token ids. {_AS_TOKENS}"
     return what_else(head)
 
 
 def is_text(head: bytes) -> bool:
+    """Says whether the bytes are UTF-8 without control characters. They may end in the middle of a character."""
     try:
-        return not _CONTROL_CHARACTER.search(codecs.getincrementaldecoder("utf-8")().decode(head))
+        text = codecs.getincrementaldecoder("utf-8")().decode(head)
     except UnicodeError:
         return False
+    return not _CONTROL_CHARACTER.search(text)

@@ -25,45 +25,61 @@ _LLM_C_DTYPES = {20240520: "<u2", 20240801: "<u4"}  # by the number that the fil
 class _IdLayout(NamedTuple):
     format: str
     dtype: np.dtype
-    offset: int
-    ids: int
+    offset: int  # the bytes before the first id
+    ids: int  # how many there are
 
 
 def pieces(file: File, data: TokenData, tokenizer: Tokenizer) -> Iterator[Piece]:
+    """Yields the ids of a file in pieces, and refuses a file whose size or ids are not as they should be."""
     with file.opened() as stream:
         layout = _layout(file, stream, data, tokenizer)
-        if layout.offset + layout.ids * layout.dtype.itemsize != file.size:
+        expected_size = layout.offset + layout.ids * layout.dtype.itemsize
+        if expected_size != file.size:
             raise InputError(f"{file.path} is truncated, or does not hold {layout.dtype.name} ids. {_advice(layout)}")
         stream.seek(layout.offset)
-        yield from of_format(f"{layout.format} of {layout.dtype.name}", _checked(file.path, stream, layout, tokenizer))
+        yield from of_format(
+            f"{layout.format} of {layout.dtype.name}", _checked_pieces(file.path, stream, layout, tokenizer)
+        )
 
 
 def _layout(file: File, stream: BinaryIO, data: TokenData, tokenizer: Tokenizer) -> _IdLayout:
+    """Returns where the file's ids are and what type they have, from its header if it has one."""
     head = stream.read(_HEAD_BYTES)
+    llm_c_dtype = _LLM_C_DTYPES.get(int.from_bytes(head[:4], "little"))
     if head.startswith(np.lib.format.MAGIC_PREFIX):
         layout = _npy_layout(file.path, stream)
-    elif dtype := _LLM_C_DTYPES.get(int.from_bytes(head[:4], "little")):
-        layout = _IdLayout("llm.c", np.dtype(dtype), _LLM_C_HEADER_BYTES, int.from_bytes(head[8:12], "little"))
+    elif llm_c_dtype:
+        id_count = int.from_bytes(head[8:12], "little")
+        layout = _IdLayout("llm.c", np.dtype(llm_c_dtype), _LLM_C_HEADER_BYTES, id_count)
     else:
-        _check_is_flat(file.path, head)
-        smallest = "uint16" if tokenizer.full_size <= 2**16 else "uint32"
-        flat = np.dtype(smallest if data.dtype == "auto" else data.dtype).newbyteorder("<")
-        words = np.frombuffer(head[: len(head) // 8 * 8], flat)
-        if len(words) >= 16 and words.any() and not words[1::2].any():
-            raise InputError(f"Every second {flat.name} in {file.path} is 0, so its ids are wider. Set data.dtype.")
-        return _IdLayout("flat file", flat, 0, file.size // flat.itemsize)
+        return _flat_layout(file, head, data, tokenizer)
     if data.dtype not in ("auto", layout.dtype.name):
         raise InputError(f"data.dtype={data.dtype} has no effect: the header of {file.path} says {layout.dtype.name}.")
     return layout
 
 
+def _flat_layout(file: File, head: bytes, data: TokenData, tokenizer: Tokenizer) -> _IdLayout:
+    """Returns the layout of a file with no header. Its type is data.dtype, or the smallest that holds every id."""
+    _check_is_flat(file.path, head)
+    smallest = "uint16" if tokenizer.full_size <= 2**16 else "uint32"
+    dtype = np.dtype(smallest if data.dtype == "auto" else data.dtype).newbyteorder("<")
+
+    aligned_length = len(head) // 8 * 8  # a whole number of ids of any type
+    first_ids = np.frombuffer(head[:aligned_length], dtype)
+    is_every_second_zero = first_ids.any() and not first_ids[1::2].any()
+    if len(first_ids) >= 16 and is_every_second_zero:
+        raise InputError(f"Every second {dtype.name} in {file.path} is 0, so its ids are wider. Set data.dtype.")
+    return _IdLayout("flat file", dtype, offset=0, ids=file.size // dtype.itemsize)
+
+
 def _check_is_flat(name: str, head: bytes) -> None:
-    other = signatures.what_else(head)
-    if other:
-        raise InputError(f"{name} is {other}")
-    kind = compression_of(head)
-    if kind:
-        raise InputError(f"{name} is compressed with {kind}. Decompress it, or use data=text if it holds text.")
+    """Refuses a file whose first bytes show that it holds something other than bare ids."""
+    description = signatures.what_else(head)
+    if description:
+        raise InputError(f"{name} is {description}")
+    compression = compression_of(head)
+    if compression:
+        raise InputError(f"{name} is compressed with {compression}. Decompress it, or use data=text if it holds text.")
     if head.startswith((b"PAR1", b"ARROW1")) or (len(head) > 16 and signatures.is_text(head)):
         raise InputError(f"{name} holds text, not token ids. Use data=text, or `diloco data prepare` it first.")
 
@@ -83,7 +99,8 @@ def _npy_layout(name: str, stream: BinaryIO) -> _IdLayout:
     return _IdLayout(".npy", dtype, stream.tell(), math.prod(shape))
 
 
-def _checked(name: str, stream: BinaryIO, layout: _IdLayout, tokenizer: Tokenizer) -> Iterator[Piece]:
+def _checked_pieces(name: str, stream: BinaryIO, layout: _IdLayout, tokenizer: Tokenizer) -> Iterator[Piece]:
+    """Yields the ids a block at a time, and refuses any that the tokenizer does not have."""
     for start in range(0, layout.ids, _BLOCK_IDS):
         ids = np.frombuffer(stream.read(_BLOCK_IDS * layout.dtype.itemsize), layout.dtype)
         outside = np.flatnonzero((ids < 0) | (ids >= tokenizer.full_size))
@@ -96,4 +113,5 @@ def _checked(name: str, stream: BinaryIO, layout: _IdLayout, tokenizer: Tokenize
 
 
 def _advice(layout: _IdLayout) -> str:
+    """Returns advice about data.dtype for a flat file. A file with a header states its own type, and gets none."""
     return "" if layout.offset else "If its ids have another type, set data.dtype."
