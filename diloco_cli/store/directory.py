@@ -32,10 +32,11 @@ from diloco_cli.store.paths import location_of
 from diloco_cli.store.personal import environment, state_folder, trust
 
 SWEEP_INDEX = "sweep.json"
-TOKEN_COPIES = "tokens-"  # how the names begin of the folders into which a host copies the run's tokens
+TOKEN_COPIES = "tokens-"  # the prefix of the folders into which a host copies the run's tokens
 
 _SIGNS_OF_A_RUN = {"spec.yaml", "summary.json"}
-# All else that a run may overwrite, delete or take for its own. It only adds to data/ and compiled/, under digests.
+# The other names that a run may overwrite, delete or take for its own. It only adds to data/ and compiled/, under names
+# that are digests, so those two are not listed.
 _OWN_NAMES = re.compile(
     r"anchors|backup|checkpoints|claims|digests|events|hosts|id|init|joins|logs|manifests|profile|secrets|source|tape"
     r"|tokenizer|wandb|held_out\.npy|interventions\.json|evaluated\.json|stop\.json|report\.html|spec\.\d+\.yaml"
@@ -44,9 +45,12 @@ _DRAFT_MANIFEST = re.compile(r"(syncer|shard-\d+|island-\d+)\.(yaml|sbatch|txt)"
 
 
 class RunDirectory:
+    """The files of one run, on a disk, in a bucket or on an SSH host."""
+
     def __init__(self, path: Location | Path | str, scratch: Location | None = None) -> None:
         """An island that sees the directory only through the syncer saves its optimizer under `scratch`."""
-        self.path = path = location_of(path)
+        path = location_of(path)
+        self.path = path
         self.scratch = scratch
         self.events = path / "events"
         self.checkpoints = path / "checkpoints"
@@ -79,26 +83,32 @@ class RunDirectory:
         return RunDirectory(dataclasses.replace(self.path, guard=guard), self.scratch)
 
     def rendezvous(self, island: str) -> Location:
+        """Returns the folder in which the hosts of an island find each other."""
         return self.path / "hosts" / island
 
     def log(self, process: str) -> Path:
-        """Only a run on a disk has logs and locks."""
+        """Returns the path of a process's log. Only a run on a disk has logs."""
         return Path(str(self.path), "logs", f"{process}.log")
 
     def blame(self, island: str) -> Location:
-        """Names the node on which the island last straggled, for a scheduler to avoid."""
+        """Returns the file that names the node on which the island last straggled, for a scheduler to avoid."""
         return self.path / "logs" / f".{island}.blamed"
 
     def blamed_nodes(self) -> list[str]:
-        files = (self.path / "logs" / name for name in (self.path / "logs").entries() if name.endswith(".blamed"))
-        return sorted({node.decode(errors="replace") for file in files if (node := file.read())})
+        """Returns the nodes that the islands' `blame` files name."""
+        logs = self.path / "logs"
+        contents = [(logs / name).read() for name in logs.entries() if name.endswith(".blamed")]
+        return sorted({content.decode(errors="replace") for content in contents if content})
 
     def lock(self, purpose: str) -> Path:
+        """Returns the path of a lock file. Only a run on a disk has locks."""
         return Path(str(self.path), "logs", f".{purpose}.lock")
 
     @property
     def exists(self) -> bool:
-        return bool(self.path.entries().keys() & {"spec.yaml", "backup"}) and self._read("spec.yaml") is not None
+        """Whether the directory holds a run, which it does if its spec or the spec's backup can be read."""
+        may_have_spec = bool(self.path.entries().keys() & {"spec.yaml", "backup"})
+        return may_have_spec and self._read("spec.yaml") is not None
 
     @property
     def is_sweep(self) -> bool:
@@ -112,7 +122,7 @@ class RunDirectory:
                 raise self._already_used()
             taken = set(filter(_OWN_NAMES.fullmatch, present))
             if "manifests" in taken and all(map(_DRAFT_MANIFEST.fullmatch, self.manifests.entries())):
-                taken.remove("manifests")
+                taken.remove("manifests")  # it holds only drafts, which a launch may replace
         if taken:
             raise InputError(
                 f"run.dir={self.path} is in use: it holds {', '.join(sorted(taken))}, which a run would overwrite or "
@@ -120,9 +130,10 @@ class RunDirectory:
             )
 
     def create(self, spec: RunSpec) -> None:
-        """Of two launches into one directory, only one goes ahead."""
+        """Stores the spec of a new run. Of two launches into one directory, only one goes ahead."""
         with as_bad_input("run.dir="):
-            if not (self.path / "spec.yaml").create(content := _as_yaml(spec)):
+            content = _as_yaml(spec)
+            if not (self.path / "spec.yaml").create(content):
                 raise self._already_used()
             self._essentials.back_up("spec.yaml", content)
             if isinstance(self.path, Bucket):
@@ -133,19 +144,21 @@ class RunDirectory:
         """Makes an ended run live again. A spec that is replaced is kept beside the new one."""
         earlier = self.read_settings()
         if environment.withheld(spec) != environment.withheld(earlier):
-            _create_first_free((self.path / f"spec.{number}.yaml" for number in itertools.count(1)), earlier)
+            numbered_files = (self.path / f"spec.{number}.yaml" for number in itertools.count(1))
+            _create_first_free(numbered_files, earlier)
         self._note_personal_parts(spec, "spec")
         self._essentials.write("spec.yaml", _as_yaml(spec))
         if isinstance(self.path, Bucket):
-            (self.path / "secrets").remove()  # which earlier versions left there for every reader
+            (self.path / "secrets").remove()  # earlier versions left them there for every reader
         (self.path / "summary.json").remove()
 
     def write_files(self, folder: Literal["source", "tokenizer"], files: Mapping[str, bytes]) -> None:
+        """Stores files, each with a backup. Names are quoted, so that one with a slash stays one file."""
         for name, content in files.items():
             self._backed_up(folder).write(quote(name, safe=""), content)
 
     def read_files(self, folder: Literal["source", "tokenizer"]) -> dict[str, bytes]:
-        """By name: those of `init.source` that are not weights, or the tokenizer's."""
+        """Returns the tokenizer's files, or those of `init.source` that are not weights, by name."""
         with as_bad_input():
             files = self._backed_up(folder)
             return {unquote(name): files.read(name) or b"" for name in sorted(files.names())}
@@ -186,18 +199,18 @@ class RunDirectory:
         raise InputError(f"{self.path} is not a run directory: there is no spec.yaml.")
 
     def add_joiner(self, spec: RunSpec, first_index: int) -> str:
-        """Names an island that joins the live run, and stores its own settings."""
+        """Stores the settings of an island that joins the live run, and returns the name that it gets."""
         files = (self.path / "joins" / f"island-{index}.yaml" for index in itertools.count(first_index))
         name = _create_first_free(files, spec).name.removesuffix(".yaml")
         self._note_personal_parts(spec, name)
         return name
 
     def read_joiner(self, name: str) -> RunSpec:
-        """As `read_spec`, for an island that has joined."""
+        """Returns the spec of an island that has joined, to be run, as `read_spec` does."""
         return self._to_run(self._read_joiners_config(name), name)
 
     def read_joiners_settings(self, name: str) -> RunSpec:
-        """As `read_settings`, for an island that has joined."""
+        """Returns the spec of an island that has joined, to be looked at, as `read_settings` does."""
         return self._to_look_at(self._read_joiners_config(name), name)
 
     def _read_joiners_config(self, name: str) -> dict[str, Any]:
@@ -236,27 +249,35 @@ class RunDirectory:
         return read_if_intact(self.path / "summary.json", "summary")
 
     def _note_personal_parts(self, spec: RunSpec, name: str) -> None:
+        """Records that this user trusts the spec's code, and saves the values of platform.env among the secrets."""
         trust.remember(spec)
         environment.save_values(spec, self.secrets / f"{name}.env.json")
 
     def _with_personal_parts(self, spec: RunSpec, name: str) -> RunSpec:
-        """Only a launcher needs them, and the run's own processes may not be allowed to read them."""
+        """Returns the spec with the saved values of platform.env, if those can be read.
+
+        Only a launcher needs them, and the run's own processes may not be allowed to read them.
+        """
         try:
             return environment.with_saved_values(spec, self.secrets / f"{name}.env.json")
         except StorageError:
             return spec
 
     def _to_run(self, config: dict[str, Any], name: str) -> RunSpec:
+        """Turns a stored config into a spec that may be run, or refuses it if it names untrusted code."""
         trust.require(trust.imported_code(config), self.path)
         spec = trust.with_trusted_cache(validate(config, needed=("data",)))
         return self._with_personal_parts(spec, name)
 
     def _to_look_at(self, config: dict[str, Any], name: str) -> RunSpec:
+        """Turns a stored config into a spec without importing any code that it names."""
         model = config.get("model")
-        is_foreign = isinstance(model, dict) and not is_built_in_model(str(model.get("_target_")))
-        spec = self._with_personal_parts(validate(config, needed=("data",), imports_model=not is_foreign), name)
+        is_users_model = isinstance(model, dict) and not is_built_in_model(str(model.get("_target_")))
+        spec = validate(config, needed=("data",), imports_model=not is_users_model)
+        spec = self._with_personal_parts(spec, name)
         if isinstance(spec.platform, Scheduled) and "platform.env" in trust.untrusted(trust.launched_code(spec)):
-            return environment.withheld(spec)  # or asking an SSH host for its jobs would export them there
+            # Asking an SSH host for its jobs would otherwise export the untrusted variables there.
+            return environment.withheld(spec)
         return spec
 
     def _read(self, name: str) -> bytes | None:
@@ -281,14 +302,20 @@ def remove_token_copies(folder: Location) -> None:
 
 
 def _secrets_of(path: Location) -> Location:
-    """An object in a bucket cannot be kept from those who read the rest, so the secrets stay on this machine."""
+    """Returns the folder of a run's secrets.
+
+    An object in a bucket cannot be kept from those who read the rest, so there the secrets stay on this machine.
+    """
     if isinstance(path, Bucket):
-        return state_folder() / "secrets" / hashlib.sha256(str(path).encode(errors="surrogatepass")).hexdigest()[:32]
+        url_digest = hashlib.sha256(str(path).encode(errors="surrogatepass")).hexdigest()[:32]
+        return state_folder() / "secrets" / url_digest
     return path / "secrets"
 
 
 def _create_first_free(files: Iterator[Location], spec: RunSpec) -> Location:
-    content = _as_yaml(spec) + f"# {secrets.token_hex(4)}\n".encode()  # so that equal specs can race for a name
+    """Writes the spec to the first of the files that does not exist yet, and returns that file."""
+    # `create` needs contents that differ, so a random comment lets equal specs race for a name.
+    content = _as_yaml(spec) + f"# {secrets.token_hex(4)}\n".encode()
     return next(file for file in files if file.create(content))
 
 
@@ -298,15 +325,18 @@ def _as_yaml(spec: RunSpec) -> bytes:
 
 
 def _as_config(content: bytes, file: Location) -> dict[str, Any]:
+    """Parses a stored spec, and brings it up to the current format."""
     try:
         document = yaml.safe_load(content)
     except yaml.YAMLError as error:
         raise InputError(f"{file} is not valid YAML: {error}") from None
-    stored_format = check_version("spec", document.pop("format", None) if isinstance(document, dict) else None, file)
+    declared_format = document.pop("format", None) if isinstance(document, dict) else None
+    stored_format = check_version("spec", declared_format, file)
     return migrated(document, stored_format)
 
 
 def unused_path() -> Path:
+    """Returns a directory for a new run, named by the current time."""
     stem = time.strftime("runs/%Y-%m-%d_%H-%M-%S")
     candidates = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(2)))
     return next(path for path in map(Path, candidates) if not path.exists())

@@ -1,4 +1,4 @@
-"""Whether a run can be kept in a bucket. Stores that speak S3 differ in what they honour."""
+"""Checks whether a run can be kept in a bucket. Stores that speak S3 differ in what they honour."""
 
 import contextlib
 
@@ -11,7 +11,10 @@ _REQUEST_SECONDS = 15
 
 
 def check_holds_a_run(folder: Location) -> None:
-    """Tries it with one small object, which it removes."""
+    """Refuses a bucket that lacks the conditional writes that a run needs.
+
+    It tries them on one small object, which it then removes.
+    """
     if not isinstance(folder, Bucket):
         return
     probe = folder / temporary_name("probe")
@@ -26,7 +29,7 @@ def check_holds_a_run(folder: Location) -> None:
             if folder.path.startswith("s3://"):
                 _check_tensorstore_writes(probe)
         except OutageError:
-            raise
+            raise  # the probe could not be removed either
         except BaseException:
             with contextlib.suppress(StorageError):
                 probe.remove()
@@ -35,20 +38,25 @@ def check_holds_a_run(folder: Location) -> None:
 
 
 def _problem_with_conditional_writes(probe: Bucket) -> str | None:
+    """Creates the probe twice. Returns what the store does wrong, or None if only the first write succeeds."""
     try:
-        created = probe.create(b"first"), probe.create(b"second")
+        created_first = probe.create(b"first")
+        created_second = probe.create(b"second")
     except (OutageError, RefusalError):
         raise
     except StorageError as error:
         probe.write(b"plain")  # if this fails too, the condition is not to blame
         return f"rejects conditional writes (If-None-Match), with the words: {error.reason.rstrip('.')}"
-    if created != (True, False) or probe.read() != b"first":
+    if not created_first or created_second or probe.read() != b"first":
         return "ignores conditional writes (If-None-Match): it let one replace an object"
     return None
 
 
 def _check_tensorstore_writes(probe: Bucket) -> None:
-    """It writes the checkpoints. It knows fewer sources of credentials than botocore, and also needs If-Match."""
+    """Refuses a store in which tensorstore, which writes the checkpoints, cannot replace the probe.
+
+    tensorstore knows fewer sources of credentials than botocore, and also needs If-Match.
+    """
     import tensorstore
 
     from diloco_cli.store.buckets import s3

@@ -7,20 +7,23 @@ from collections.abc import Iterator
 from diloco_cli.errors import OutageError, RefusalError, StorageError
 from diloco_cli.store.files.location import is_url
 
-EXTRAS = {"gs": "gcs", "gcs": "gcs", "s3": "s3"}  # of this package, by a URL's scheme
-PASSING_STATUSES = 408, 429, 500, 502, 503, 504
+EXTRAS = {"gs": "gcs", "gcs": "gcs", "s3": "s3"}  # by a URL's scheme: the extra of this package that it needs
+PASSING_STATUSES = 408, 429, 500, 502, 503, 504  # HTTP statuses of an outage, which may pass
+_REFUSAL_STATUSES = 401, 403
+_MAX_MESSAGE_CHARACTERS = 300
 _CREDENTIALS = {
     "gcs": "Google's application default credentials",
     "s3": "the credentials in the AWS_* variables or ~/.aws",
 }
 ENDPOINT_HINT = {"s3": ". If it is not on AWS, check AWS_ENDPOINT_URL"}
-# gcsfs and tensorstore have no types for these.
+# gcsfs and tensorstore have no exception types for these, so their messages are matched.
 _REFUSAL = re.compile(r"^Forbidden: |\b(PERMISSION_DENIED|UNAUTHENTICATED): ")
 _OUTAGE = re.compile(r"\b(UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED): ")
 
 
 @contextlib.contextmanager
 def reporting(path: str, action: str) -> Iterator[None]:
+    """Turns any error of the block into a StorageError of the right kind, which says that `path` cannot be `action`."""
     try:
         yield
     except StorageError:
@@ -30,27 +33,39 @@ def reporting(path: str, action: str) -> Iterator[None]:
 
 
 def access_failure(path: str, error: BaseException, action: str) -> RefusalError | OutageError | None:
-    """If the error, or one that led to it, says nothing about the file: only that the store kept it from us."""
+    """Returns a refusal or an outage, if the error or one that led to it shows that the store kept the file from us.
+
+    Returns None for an error that may be about the file itself.
+    """
     extra = EXTRAS.get(scheme_of(path), "")
-    cause = error
-    while True:
-        words = " ".join(str(cause).split()).partition(" [")[0][:300].rstrip(".")  # tensorstore appends its specs
+    cause: BaseException | None = error
+    while cause is not None:
+        words = _short_message(cause)
         status = getattr(cause, "code", None)
-        if isinstance(cause, PermissionError) or status in (401, 403) or _REFUSAL.search(words):
+
+        is_refusal = isinstance(cause, PermissionError) or status in _REFUSAL_STATUSES or _REFUSAL.search(words)
+        if is_refusal:
             if not is_url(path):
                 return RefusalError(path, cause if isinstance(cause, OSError) else words, action)
             way_out = f"Check {_CREDENTIALS.get(extra, 'the credentials')}, and what they are allowed to do"
             return RefusalError(path, f"access is refused ({words}). {way_out}", action)
-        if is_url(path) and (_is_lost_connection(cause) or status in PASSING_STATUSES or _OUTAGE.search(words)):
+
+        is_outage = _is_lost_connection(cause) or status in PASSING_STATUSES or _OUTAGE.search(words)
+        if is_url(path) and is_outage:
             way_out = f"Check the network and the store{ENDPOINT_HINT.get(extra, '')}"
             return OutageError(path, f"the store is not available ({words or 'no answer'}). {way_out}", action)
-        if cause.__cause__ is None:
-            return None
         cause = cause.__cause__
+    return None
+
+
+def _short_message(error: BaseException) -> str:
+    one_line = " ".join(str(error).split())
+    without_specs = one_line.partition(" [")[0]  # tensorstore appends its specs in brackets
+    return without_specs[:_MAX_MESSAGE_CHARACTERS].rstrip(".")
 
 
 def _is_lost_connection(error: BaseException) -> bool:
-    """By name, since aiohttp and requests come only with an extra."""
+    """Says whether a connection failed. It goes by class names, since aiohttp and requests come only with an extra."""
     names = {"ConnectionError", "TimeoutError", "ClientConnectionError", "ClientPayloadError", "HTTPClientError"}
     return any(kind.__name__ in names for kind in type(error).__mro__)
 

@@ -13,7 +13,7 @@ from diloco_cli.store.files.location import Location, if_present
 
 
 class Bucket(Location):
-    """An object appears whole, and can be neither renamed, appended to nor locked."""
+    """A place in an object store. An object appears whole, and can be neither renamed, appended to nor locked."""
 
     def read(self, start: int = 0, end: int | None = None) -> bytes | None:
         with self._asking("read") as store, if_present():
@@ -22,16 +22,20 @@ class Bucket(Location):
 
     def entries(self) -> dict[str, int]:
         with self._asking("read") as store, if_present():
-            found = store.ls(f"{self.path}/", detail=True)
-            inside = (each for each in found if not self.path.endswith(f"://{each['name'].rstrip('/')}"))
-            return {posixpath.basename(each["name"].rstrip("/")): each["size"] for each in inside}
+            sizes = {}
+            for details in store.ls(f"{self.path}/", detail=True):
+                path = details["name"].rstrip("/")
+                is_this_folder = self.path.endswith(f"://{path}")
+                if not is_this_folder:
+                    sizes[posixpath.basename(path)] = details["size"]
+            return sizes
         return {}
 
     def files(self, name: str) -> dict[str, int]:
         with self._asking("read") as store:
             found = store.find(str(self / name), detail=True)
         root = f"{self.path.partition('://')[2]}/".lstrip("/")
-        return {path.partition(root)[2]: each["size"] for path, each in found.items() if not path.endswith("/")}
+        return {path.partition(root)[2]: details["size"] for path, details in found.items() if not path.endswith("/")}
 
     def write(self, content: bytes, private: bool = False, durable: bool = True) -> None:
         with self._asking("written") as store:
@@ -60,12 +64,13 @@ class Bucket(Location):
                     store.rm(self.path, recursive=True)
 
     def upload(self, file: Path) -> None:
-        """As `write`, for a file that need not fit in memory."""
+        """Writes the content of a local file, which need not fit in memory."""
         with self._asking("written") as store:
             store.put_file(str(file), self.path)
 
     @contextlib.contextmanager
     def _asking(self, action: str) -> Iterator[Any]:
+        """Gives the fsspec file system, and turns the block's errors into StorageErrors. A change is guarded first."""
         if action != "read":
             self.guard()
         store = filesystem(self.path)

@@ -13,7 +13,10 @@ _found_buckets: set[str] = set()
 
 
 def set_up(path: str) -> None:
-    """Before another library is given the path, since Orbax and JAX make file systems of their own."""
+    """Registers and configures fsspec's file system for this kind of path.
+
+    Call it before another library is given the path, since Orbax and JAX make file systems of their own.
+    """
     import fsspec
 
     protocol = scheme_of(path)
@@ -32,21 +35,26 @@ def set_up(path: str) -> None:
 
 
 def filesystem(path: str) -> Any:
-    """The first time that it meets a bucket, it makes sure that there is one."""
+    """Returns fsspec's file system for the path. The first time that it meets a bucket, it checks that it exists."""
     import fsspec
 
     set_up(path)
     with reporting(path, "reached"):
         protocol = scheme_of(path)
         store = fsspec.filesystem(protocol)
-    if protocol in EXTRAS and (bucket := "/".join(path.split("/")[:3])) not in _found_buckets:
-        _find_bucket(store, bucket, path)
-        _found_buckets.add(bucket)
+    if protocol in EXTRAS:
+        bucket = "/".join(path.split("/")[:3])  # such as s3://name
+        if bucket not in _found_buckets:
+            _find_bucket(store, bucket, path)
+            _found_buckets.add(bucket)
     return store
 
 
 def _find_bucket(store: Any, bucket: str, path: str) -> None:
-    """Or a missing bucket would pass for an empty one, and some stores create it at the first write."""
+    """Raises a StorageError if the bucket does not exist.
+
+    A missing bucket would otherwise pass for an empty one, and some stores create it at the first write.
+    """
     # A key that may not list the whole bucket can still be good for this path.
     with contextlib.suppress(RefusalError), reporting(path, "reached"):
         try:
@@ -61,7 +69,7 @@ def _find_bucket(store: Any, bucket: str, path: str) -> None:
 
 
 def environment_for(paths: Iterable[str]) -> dict[str, str]:
-    """The variables with which another machine reaches these paths as this one does. They hold secrets."""
+    """Returns the variables with which another machine reaches these paths as this one does. They hold secrets."""
     url = next((path for path in paths if scheme_of(path) == "s3"), None)
     if not url:
         return {}

@@ -4,6 +4,7 @@ import asyncio
 import functools
 import os
 import re
+from http import HTTPStatus
 from typing import Any
 
 import botocore.exceptions
@@ -22,6 +23,7 @@ _CLIENT_SETTINGS = {
 }
 _REQUEST_SECONDS = 12  # with all its retries
 _SLOWEST_UPLOAD = 2**16  # bytes per second
+# These variables are passed on to other machines as they are.
 _PASSED_ON = "AWS_REQUEST_CHECKSUM_CALCULATION", "AWS_RESPONSE_CHECKSUM_VALIDATION", "AWS_EC2_METADATA_DISABLED"
 _NO_ANSWER = botocore.exceptions.ConnectionError, botocore.exceptions.HTTPClientError
 _NO_CREDENTIALS = (
@@ -35,22 +37,28 @@ _NO_CREDENTIALS = (
 
 
 class S3FileSystem(s3fs.S3FileSystem):  # type: ignore[misc]
-    """Registered for s3://, so Orbax and JAX's cache use it too. Its coroutines are those that fsspec asks for."""
+    """s3fs with our timeouts and errors. It is registered for s3://, so Orbax and JAX's cache use it too.
 
-    retries = 3  # of s3fs, around those of botocore: for a download that breaks off, and for a conflict
+    The coroutines that it overrides have the names by which fsspec calls them.
+    """
+
+    # These are s3fs's own retries, around those of botocore: for a download that breaks off, and for a conflict.
+    retries = 3
 
     def __init__(self, **options: Any) -> None:
         name = os.environ.get("AWS_REGION")
-        region = {"region_name": name} if name else {}  # botocore does not read it
+        region = {"region_name": name} if name else {}  # botocore does not read AWS_REGION
         options["config_kwargs"] = _CLIENT_SETTINGS | region | options.get("config_kwargs", {})
-        options.setdefault("fixed_upload_size", True)  # R2 takes no other parts
+        options.setdefault("fixed_upload_size", True)  # R2 accepts only parts of equal size
         super().__init__(**options)
 
     async def _call_s3(self, method: str, *arguments: Any, **request: Any) -> Any:
+        """Makes one request within a time limit, and turns its errors into the built-in ones that `failures` knows."""
         try:
-            async with asyncio.timeout(_REQUEST_SECONDS + len(request.get("Body", b"")) / _SLOWEST_UPLOAD):
+            upload_seconds = len(request.get("Body", b"")) / _SLOWEST_UPLOAD
+            async with asyncio.timeout(_REQUEST_SECONDS + upload_seconds):
                 return await super()._call_s3(method, *arguments, **request)
-        except TimeoutError:  # not passed on as one, since s3fs would begin again
+        except TimeoutError:  # it is not passed on as a TimeoutError, since s3fs would begin again
             raise ConnectionError(f"no attempt succeeded within {_REQUEST_SECONDS} s") from None
         except botocore.exceptions.SSLError as error:  # no outage: waiting does not mend a certificate
             raise OSError(str(error)) from None
@@ -61,9 +69,9 @@ class S3FileSystem(s3fs.S3FileSystem):  # type: ignore[misc]
         except OSError as error:
             # s3fs goes by the name of an error, which differs from store to store.
             status = _status(error.__cause__)
-            if status in (401, 403):
+            if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
                 raise PermissionError(str(error.strerror or error)) from error.__cause__
-            if status == 412 and "IfNoneMatch" in request:
+            if status == HTTPStatus.PRECONDITION_FAILED and "IfNoneMatch" in request:
                 raise FileExistsError(request["Key"]) from None
             if status in PASSING_STATUSES:
                 raise ConnectionError(f"it keeps answering {status}") from None
@@ -73,20 +81,22 @@ class S3FileSystem(s3fs.S3FileSystem):  # type: ignore[misc]
         try:
             return await super()._cat_file(path, start=start, end=end, max_concurrency=1)  # in one request
         except OSError as error:
-            if _status(error.__cause__) == 416:  # the range begins at the end of the file
-                return b""
+            if _status(error.__cause__) == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
+                return b""  # the range begins at the end of the file
             raise
 
     async def _mkdir(self, path: str, *_: Any, **_options: Any) -> None:
-        """A bucket has no folders, and s3fs would create the bucket itself."""
+        """Does nothing. A bucket has no folders, and s3fs would create the bucket itself."""
 
 
 def _status(error: BaseException | None) -> int | None:
-    return (getattr(error, "response", None) or {}).get("ResponseMetadata", {}).get("HTTPStatusCode")
+    """Returns the HTTP status in an error of botocore, if it has one."""
+    response = getattr(error, "response", None) or {}
+    return response.get("ResponseMetadata", {}).get("HTTPStatusCode")
 
 
 def _is_conflict(error: Exception) -> bool:
-    """Of two conditional writes that overlap, AWS tells one to try again."""
+    """Says whether s3fs should send the request again. AWS asks that of one of two conditional writes that overlap."""
     return "ConditionalRequestConflict" in str(error)
 
 
@@ -94,7 +104,10 @@ s3fs.set_custom_error_handler(_is_conflict)
 
 
 def kvstore(url: str) -> dict[str, Any]:
-    """For tensorstore, which finds credentials by itself, but not an endpoint. On AWS it also finds the region."""
+    """Returns tensorstore's spec for the URL.
+
+    tensorstore finds credentials by itself, but not an endpoint. On AWS it also finds the region.
+    """
     bucket, _, path = url.removeprefix("s3://").partition("/")
     variables = tuple((name, value) for name, value in os.environ.items() if name.startswith("AWS_"))
     return {"driver": "s3", "bucket": bucket, "path": path, **_tensorstore_settings(variables)}
@@ -102,16 +115,20 @@ def kvstore(url: str) -> dict[str, Any]:
 
 @functools.cache
 def _tensorstore_settings(_variables: object) -> dict[str, Any]:
-    """Cached for each state of the variables, since Orbax asks for every array and a session takes 10 ms."""
-    # Without this, it would wait for ever on a connection that has gone silent.
+    """Returns the part of tensorstore's spec that follows from this machine's AWS configuration.
+
+    It is cached for each state of the variables, since Orbax asks for every array and a session takes 10 ms.
+    """
+    # Without this, tensorstore would wait for ever on a connection that has gone silent.
     os.environ.setdefault("TENSORSTORE_CURL_LOW_SPEED_TIME_SECONDS", "60")
     session = botocore.session.Session()
     authorities = session.get_config_variable("ca_bundle")
     if authorities:
         os.environ.setdefault("TENSORSTORE_CA_BUNDLE", authorities)
-    # Beyond AWS it would imitate conditional writes, in a way that never ends on some stores.
+
+    # On stores other than AWS, tensorstore would imitate conditional writes, in a way that never ends on some stores.
     spec: dict[str, Any] = {"use_conditional_write": True}
-    # Unless it is told where the keys are, it logs an error for each other place that it looks in.
+    # Unless tensorstore is told where the keys are, it logs an error for each other place that it looks in.
     if os.environ.get("AWS_ACCESS_KEY_ID"):
         spec["aws_credentials"] = {"type": "environment"}
     elif "aws_access_key_id" in session.get_scoped_config() and "AWS_WEB_IDENTITY_TOKEN_FILE" not in os.environ:
@@ -123,7 +140,7 @@ def _tensorstore_settings(_variables: object) -> dict[str, Any]:
 
 
 def environment() -> dict[str, str]:
-    """This machine's credentials, region and endpoint, wherever it has them from."""
+    """Returns this machine's credentials, region and endpoint as variables, wherever it has them from."""
     session = botocore.session.Session()
     try:
         credentials = session.get_credentials()
@@ -148,7 +165,7 @@ def _region(session: botocore.session.Session) -> str | None:
 
 
 def _endpoint(session: botocore.session.Session) -> str | None:
-    """None for AWS itself."""
+    """Returns the configured endpoint, or None for AWS itself."""
     if session.get_config_variable("ignore_configured_endpoint_urls"):
         return None
     return ConfiguredEndpointProvider(session.full_config, session.get_scoped_config(), "s3").provide()

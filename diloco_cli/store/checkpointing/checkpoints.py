@@ -1,5 +1,7 @@
-"""A run's checkpoints. The syncer and each island write Orbax folders of their own, and the manifest comes last:
-a checkpoint without one does not exist.
+"""A run's checkpoints.
+
+The syncer and each island write Orbax folders of their own. The manifest comes last, and publishes the checkpoint: one
+without a manifest does not exist.
 """
 
 import contextlib
@@ -35,10 +37,11 @@ _FILE_LIST = ".files.json"
 _SET_ASIDE = "set_aside"
 _PUBLISHED = "published"  # tells a manifest that was lost from one that was never written
 _FINAL = "final"
+_MAX_ERROR_CHARACTERS = 200
 
 
 def array_name(fragment: int, kind: str = "values") -> str:
-    """In a folder of the syncer. `kind` is a field of `FragmentState`."""
+    """Returns the name of a fragment's array in a folder of the syncer. `kind` is a field of `FragmentState`."""
     return f"{kind}_{fragment}"
 
 
@@ -47,6 +50,8 @@ def _snapshot_file(island: str) -> str:
 
 
 class CheckpointManifest(msgspec.Struct, frozen=True):
+    """Lists what a checkpoint holds, and has the coordinator's state at the time of it."""
+
     tensors: tuple[Tensor, ...]
     revisions: tuple[Revision, ...] = msgspec.field(name="stamps")  # by fragment
     parts: dict[str, tuple[int, ...]]  # the fragments in each of the syncer's folders
@@ -57,12 +62,19 @@ class CheckpointManifest(msgspec.Struct, frozen=True):
 
     @property
     def model_folders(self) -> tuple[str, ...]:
+        """The folders that hold the global model: the syncer's, or else, in a data-parallel run, the island's."""
         return tuple(self.parts or self.islands)
 
     @property
     def needed_folders(self) -> tuple[str, ...]:
-        """To train on. An island can start its optimizer fresh, unless its folder also holds parameters."""
-        return *self.parts, *(self.islands if self.state.snapshot or not self.parts else ())
+        """The folders that training needs in order to go on.
+
+        An island can start its optimizer fresh, so its folder is needed only if that also holds parameters.
+        """
+        islands_hold_parameters = self.state.snapshot or not self.parts
+        if islands_hold_parameters:
+            return (*self.parts, *self.islands)
+        return tuple(self.parts)
 
 
 class StoredCheckpoint(NamedTuple):
@@ -71,28 +83,31 @@ class StoredCheckpoint(NamedTuple):
     name: str
     manifest: CheckpointManifest | None  # None if it is damaged
     note: str | None  # what is wrong with the manifest
-    set_aside: str | None  # why
+    set_aside: str | None  # the reason, if it has been set aside
     is_final: bool  # the run finished with it, and was extended later
 
 
 class Checkpoints:
+    """The folder of a run's checkpoints. Their names sort from the oldest to the newest."""
+
     def __init__(self, directory: Location | Path) -> None:
         self.directory = location_of(directory)
 
     def entries(self) -> list[StoredCheckpoint]:
-        """Oldest first, whether or not they are damaged or set aside."""
-        return list(filter(None, map(self.entry, self._names())))
+        """Returns the published checkpoints, oldest first, whether or not they are damaged or set aside."""
+        entries = (self.entry(name) for name in self._names())
+        return [entry for entry in entries if entry]
 
     def complete(self) -> dict[str, CheckpointManifest]:
-        """Those that the run can go on from, by name, oldest first."""
-        return {each.name: each.manifest for each in self.entries() if each.manifest and not each.set_aside}
+        """Returns the manifests of the checkpoints that the run can go on from, by name, oldest first."""
+        return {entry.name: entry.manifest for entry in self.entries() if entry.manifest and not entry.set_aside}
 
     def newest(self) -> str | None:
-        """Damaged or not."""
-        return next((each.name for each in reversed(self.entries()) if not each.set_aside), None)
+        """Returns the name of the newest checkpoint that is not set aside, even if it is damaged."""
+        return next((entry.name for entry in reversed(self.entries()) if not entry.set_aside), None)
 
     def last_good(self) -> str | None:
-        """The newest from before any sign of divergence."""
+        """Returns the name of the newest checkpoint from before any sign of divergence."""
         return last_good({name: manifest.state for name, manifest in self.complete().items()})
 
     def are_all_unpublished(self) -> bool:
@@ -100,15 +115,19 @@ class Checkpoints:
         return all(map(is_checkpoint_name, self.directory.entries())) and not self.entries()
 
     def newest_epoch(self) -> int:
+        """Returns the highest epoch in which a save was begun, or zero."""
         return max((int(name.partition("-")[0]) for name in self._names()), default=0)
 
     def optimizer_states(self) -> dict[str, str]:
-        """For each island, the newest checkpoint that has its optimizer's state. The newest of all is last."""
-        newest = {island: name for name, manifest in self.complete().items() for island in manifest.islands}
-        return dict(sorted(newest.items(), key=lambda item: item[1]))
+        """Returns, for each island, the newest checkpoint that has its optimizer's state. The newest of all is last."""
+        newest = {}
+        for name, manifest in self.complete().items():
+            for island in manifest.islands:
+                newest[island] = name
+        return {island: newest[island] for island in sorted(newest, key=lambda island: newest[island])}
 
     def set_aside(self, name: str, reason: str) -> None:
-        """It stays as it is, and is neither used nor pruned unless someone names it."""
+        """Marks a checkpoint so that it is never pruned, and is used only if someone names it."""
         (self.directory / name / _SET_ASIDE).write(reason.encode())
 
     def keep_as_final(self, name: str) -> None:
@@ -116,16 +135,19 @@ class Checkpoints:
         (self.directory / name / _FINAL).write(b"")
 
     def go_back_to(self, name: str | None, reason: str) -> list[str]:
-        """Makes it the newest, and returns those that are set aside for that. None stands for the run's start."""
-        later = [each.name for each in self.entries() if each.name > (name or "") and not each.set_aside]
-        for each in reversed(later):
-            self.set_aside(each, reason)
+        """Makes a checkpoint the newest by setting the later ones aside, and returns their names.
+
+        A `name` of None stands for the run's start.
+        """
+        later = [entry.name for entry in self.entries() if entry.name > (name or "") and not entry.set_aside]
+        for later_name in reversed(later):
+            self.set_aside(later_name, reason)
         if name:
             (self.directory / name / _SET_ASIDE).remove()
         return later
 
     def save(self, name: str, folder: str, arrays: Arrays) -> None:
-        """NumPy or JAX arrays. In a runtime of several hosts, all of them call this."""
+        """Writes NumPy or JAX arrays as one folder of a checkpoint. In a runtime of several hosts, all call this."""
         self.directory.guard()
         try:
             is_first_host = orbax_folders.write(absolute(str(self.directory / name / folder)), arrays)
@@ -136,12 +158,15 @@ class Checkpoints:
             self._list_files(name, folder)
 
     def _list_files(self, name: str, written: str) -> None:
-        """Each writer does its own, or the syncer would have to read what every island has saved."""
+        """Stores the sizes and checksums of what was just written, for `publish` to take up.
+
+        Each writer lists its own files, since the syncer would otherwise have to read what every island has saved.
+        """
         files = list_files(self.directory / name, written)
         write_document(self.directory / name / f"{written}{_FILE_LIST}", "files", {"files": files})
 
     def load(self, name: str, folder: str, like: Arrays | None = None) -> Arrays:
-        """All of it as NumPy arrays, or those that are in `like`, onto its shardings."""
+        """Returns all of a folder's arrays in NumPy, or only those that are in `like`, placed on its shardings."""
         with self.reading(name, folder) as path:
             return orbax_folders.read(path, like)
 
@@ -157,9 +182,11 @@ class Checkpoints:
             failure = access_failure(str(self.directory / name / folder), error, "read")
             if failure:
                 raise failure from None
-            for path in (self.directory / name).files(folder):  # Orbax takes a file that it may not read for absent
+            # Orbax takes a file that it may not read for absent. Reading each one here raises the real error.
+            for path in (self.directory / name).files(folder):
                 (self.directory / name / path).read(0, 1)
-            raise self.damaged(name, f"{folder}: {str(error).partition(chr(10))[0][:200]}") from None
+            first_line = str(error).partition("\n")[0]
+            raise self.damaged(name, f"{folder}: {first_line[:_MAX_ERROR_CHARACTERS]}") from None
 
     def has(self, name: str, folder: str) -> bool:
         return folder in (self.directory / name).entries()
@@ -170,40 +197,45 @@ class Checkpoints:
 
     def load_snapshot(self, name: str, island: str) -> IslandSnapshot:
         try:
-            return msgspec.msgpack.decode(
-                (self.directory / name / _snapshot_file(island)).read() or b"", type=IslandSnapshot
-            )
+            content = (self.directory / name / _snapshot_file(island)).read() or b""
+            return msgspec.msgpack.decode(content, type=IslandSnapshot)
         except msgspec.DecodeError as error:
             raise self.damaged(name, f"{_snapshot_file(island)}: {error}") from None
 
     def damaged(self, name: str, detail: str) -> DamageError:
+        """Returns the error to raise for a damaged checkpoint."""
         return DamageError(f"{self.directory / name} is damaged ({detail}).")
 
     def publish(self, name: str, manifest: CheckpointManifest) -> None:
-        """The manifest takes up the lists of files that the writers have left."""
+        """Completes a checkpoint by writing its manifest, which takes up the file lists that the writers have left."""
         folder = self.directory / name
         writers = (*manifest.parts, *manifest.islands)
-        lists = [each for each in folder.entries() if each.endswith(_FILE_LIST) and each.partition(".")[0] in writers]
+        list_names = [
+            entry for entry in folder.entries() if entry.endswith(_FILE_LIST) and entry.partition(".")[0] in writers
+        ]
         files: dict[str, Any] = {}
-        for each in lists:
-            files |= (read_document(folder / each, "files") or {})["files"]
+        for list_name in list_names:
+            file_list = read_document(folder / list_name, "files") or {}
+            files |= file_list["files"]
+
         write_document(folder / _MANIFEST, "checkpoint", msgspec.to_builtins(manifest) | {"files": files})
         (folder / _PUBLISHED).write(b"")
-        for each in lists:
-            (folder / each).remove()
+        for list_name in list_names:
+            (folder / list_name).remove()
 
     def prune(self, settings: CheckpointSettings, up_to: str) -> None:
-        """Leaves those that are retained, final or set aside, and whatever is newer than `up_to`."""
+        """Removes the checkpoints up to and including `up_to`, but for those that are retained, final or set aside."""
         entries = self.entries()
-        states = {each.name: each.manifest.state for each in entries if each.manifest and not each.set_aside}
-        kept = retained(states, settings) | {each.name for each in entries if each.set_aside or each.is_final}
+        states = {entry.name: entry.manifest.state for entry in entries if entry.manifest and not entry.set_aside}
+        kept = retained(states, settings) | {entry.name for entry in entries if entry.set_aside or entry.is_final}
         self._remove(name for name in self._names() if name <= up_to and name not in kept)
 
     def prune_unpublished(self, keep: int) -> None:
-        """For an island's scratch folder, which never gets a manifest."""
+        """Removes all but the newest `keep` saves of an island's scratch folder, which never get a manifest."""
         self._remove(self._names()[:-keep])
 
     def entry(self, name: str) -> StoredCheckpoint | None:
+        """Returns the checkpoint of that name, or None if it was never published or has been pruned."""
         folder = self.directory / name
         manifest = None
         note = None
@@ -212,20 +244,25 @@ class Checkpoints:
             fields = read_document(folder / _MANIFEST, "checkpoint")
             if fields:
                 manifest = msgspec.convert(fields, CheckpointManifest)
-            elif _PUBLISHED in present and _PUBLISHED in folder.entries():  # and it is not being pruned
+            elif _PUBLISHED in present and _PUBLISHED in folder.entries():  # look again, in case it is being pruned
                 note = f"{_MANIFEST} is missing"
             else:
                 return None
         except (DamageError, msgspec.ValidationError) as error:
-            note = f"{_MANIFEST}: {str(error).rpartition('is damaged: ')[2].rstrip('.')}"
+            cause = str(error).rpartition("is damaged: ")[2].rstrip(".")
+            note = f"{_MANIFEST}: {cause}"
+
+        set_aside = None
         reason = (folder / _SET_ASIDE).read() if _SET_ASIDE in present else None
-        set_aside = None if reason is None else reason.decode(errors="replace") or "unknown"
+        if reason is not None:
+            set_aside = reason.decode(errors="replace") or "unknown"
         return StoredCheckpoint(name, manifest, note, set_aside, is_final=_FINAL in present)
 
     def _names(self) -> list[str]:
         return sorted(filter(is_checkpoint_name, self.directory.entries()))
 
     def _remove(self, names: Iterable[str]) -> None:
+        """Removes checkpoints. Each is unpublished first, so that no reader takes a half-removed one for damaged."""
         for name in names:
             with contextlib.suppress(StorageError):
                 (self.directory / name / _PUBLISHED).remove()

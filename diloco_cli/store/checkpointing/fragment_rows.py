@@ -13,31 +13,45 @@ from diloco_cli.store.checkpointing.verification import verify_folder
 
 
 def part_folder(part: int, shard: int | None) -> str:
+    """Returns the name of the folder of one part of a checkpoint. `shard` is None if the syncer has only one."""
     return f"syncer-{part}" if shard is None else f"syncer-{part}-shard-{shard}"
 
 
 def save_rows(checkpoints: Checkpoints, name: str, folder: str, states: Mapping[int, FragmentState]) -> None:
-    arrays = {
-        array_name(index, kind): each for index, state in states.items() for kind, each in state._asdict().items()
-    }
-    checkpoints.save(name, folder, {key: each for key, each in arrays.items() if each is not None})
+    """Saves the arrays of these fragments' states as one folder of the checkpoint."""
+    arrays = {}
+    for fragment, state in states.items():
+        for kind, array in state._asdict().items():
+            if array is not None:
+                arrays[array_name(fragment, kind)] = array
+    checkpoints.save(name, folder, arrays)
 
 
 def manifest_of(saved: FinishCheckpoint, shards: Sequence[Portion]) -> CheckpointManifest:
+    """Returns the manifest of a checkpoint in which each shard has saved its portion of each part."""
     assert saved.state is not None
-    numbered = list(enumerate(shards)) if shards[1:] else [(None, shards[0])]
-    folders = [(part_folder(i, shard), part, own) for i, part in enumerate(saved.parts) for shard, own in numbered]
-    parts = {folder: part for folder, part, _ in folders}
-    rows = {folder: tuple(own.spans) for folder, _, own in folders if shards[1:]}
-    return CheckpointManifest(shards[0].layout.tensors, saved.revisions, parts, saved.islands, saved.state, rows=rows)
+    is_sharded = len(shards) > 1
+    fragments_by_folder = {}
+    spans_by_folder = {}
+    for part, fragments in enumerate(saved.parts):
+        for shard, portion in enumerate(shards):
+            folder = part_folder(part, shard if is_sharded else None)
+            fragments_by_folder[folder] = fragments
+            if is_sharded:
+                spans_by_folder[folder] = tuple(portion.spans)
+    tensors = shards[0].layout.tensors
+    return CheckpointManifest(
+        tensors, saved.revisions, fragments_by_folder, saved.islands, saved.state, rows=spans_by_folder
+    )
 
 
 def portion_in(folder: str, manifest: CheckpointManifest, layout: Layout) -> Portion:
+    """Returns the portion of each fragment's rows that this folder of the syncer holds."""
     return Portion(layout, manifest.rows[folder]) if manifest.rows else Portion.whole(layout)
 
 
 class SavedRows:
-    """One portion of the fragments in a checkpoint. Only the chunks that hold its rows are read."""
+    """Reads one portion of the fragments in a checkpoint. Only the chunks that hold its rows are read."""
 
     def __init__(self, checkpoints: Checkpoints, name: str, portion: Portion) -> None:
         self._checkpoints = checkpoints
@@ -50,29 +64,33 @@ class SavedRows:
         self._verified: set[str] = set()
 
     def verify(self, fragment: int) -> None:
-        """Reads every file of the folders that hold these rows of it."""
+        """Verifies every file of the folders that hold this portion of the fragment, each folder only once."""
         for folder in self._sources(fragment).keys() - self._verified:
             verify_folder(self._checkpoints, self.name, folder)
             self._verified.add(folder)
 
     def read(self, fragment: int, kind: str) -> Values | None:
-        """One of the fields of a `FragmentState`. A plug-in's optimizer has a state of any size, or none."""
+        """Returns this portion of one field of the fragment's `FragmentState`.
+
+        A plug-in's optimizer has a state of any size, or none at all, for which this returns None.
+        """
         array = array_name(fragment, kind)
-        own = self._portion
-        values = np.empty(own.size, np.float32)
+        wanted = self._portion
+        values = np.empty(wanted.size, np.float32)
         for folder, saved in self._sources(fragment).items():
             with self._checkpoints.reading(self.name, folder) as path:
-                if saved.spans == own.spans:
+                if saved.spans == wanted.spans:
                     whole = orbax_folders.read_slices(path, array, [slice(None)], may_be_absent=kind == "momentum")
                     return next(whole, None)
-                shared = saved & own
-                for place, rows in zip(
-                    own.places(shared), orbax_folders.read_slices(path, array, saved.places(shared)), strict=True
-                ):
+                shared = saved & wanted
+                places = wanted.places(shared)
+                slices = orbax_folders.read_slices(path, array, saved.places(shared))
+                for place, rows in zip(places, slices, strict=True):
                     values[place] = rows
         return values
 
     def _sources(self, fragment: int) -> dict[str, Portion]:
+        """Returns the folders that hold any of these rows of the fragment, each with the portion that it holds."""
         folders = (folder for folder, fragments in self._manifest.parts.items() if fragment in fragments)
         portions = {folder: portion_in(folder, self._manifest, self._portion.layout) for folder in folders}
         return {folder: saved for folder, saved in portions.items() if (saved & self._portion).size}

@@ -8,7 +8,10 @@ FileList = Mapping[str, tuple[int, int | None]]  # by relative path: the size, a
 
 
 def list_files(folder: Location, name: str) -> FileList:
-    """Of the file or folder of that name. An object store checks its own bits, and they are not fetched again."""
+    """Lists the file `name` in the folder, or all files under `name`, with their sizes and checksums.
+
+    Only a disk gets checksums. An object store checks its own bits, so they are not fetched again.
+    """
     takes_checksums = isinstance(folder, Disk)
     return {
         path: (size, (folder / path).crc32() if takes_checksums else None) for path, size in folder.files(name).items()
@@ -16,8 +19,10 @@ def list_files(folder: Location, name: str) -> FileList:
 
 
 def first_difference(folder: Location, files: FileList) -> str | None:
+    """Describes the first file that is not as it is listed, or returns None if all of them are."""
     sizes: dict[str, int] = {}
-    for name in {path.partition("/")[0] for path in files}:
+    top_level_names = {path.partition("/")[0] for path in files}
+    for name in top_level_names:
         sizes |= folder.files(name)
     for path, (size, checksum) in files.items():
         if path not in sizes:

@@ -17,49 +17,57 @@ from diloco_cli.store.buckets.object_stores import set_up
 from diloco_cli.store.files.location import is_url
 
 _CHUNK_BYTES = 32 * 2**20  # by default a shard is one chunk and a file holds many, and each is buffered whole
-_PORTION_BYTES = 2**28
-_INDEX = "manifest.ocdbt"  # of all arrays. Each host writes one for its own, and the first host merges them
+_PORTION_BYTES = 2**28  # about the most that is read at once
+_INDEX = "manifest.ocdbt"  # each host writes an index of its own arrays, and the first host merges them into one
 _FIRST_HOST = "ocdbt.process_0"
 _SECOND_HOST = "ocdbt.process_1"
 
 
 def write(path: str, arrays: Mapping[str, Any]) -> bool:
-    """Returns whether this is the host that completed the folder."""
+    """Writes the arrays, and returns whether this is the host that completed the folder."""
     import jax
     import orbax.checkpoint as ocp
 
     private_apis.stop_orbax_leaks()
     in_chunks = {name: ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES) for name in arrays}
     with _checkpointer(path, hosts=set(range(jax.process_count()))) as checkpointer:
-        checkpointer.save(
-            path, ocp.args.PyTreeSave(dict(arrays), save_args=in_chunks, ocdbt_target_data_file_size=_CHUNK_BYTES)
-        )
+        request = ocp.args.PyTreeSave(dict(arrays), save_args=in_chunks, ocdbt_target_data_file_size=_CHUNK_BYTES)
+        checkpointer.save(path, request)
     return jax.process_index() == 0
 
 
 def read(path: str, like: Mapping[str, Any] | None) -> Mapping[str, Any]:
-    """Each host reads its own shards, without waiting for the others."""
+    """Returns the arrays named in `like`, each in NumPy or on a sharding as it is there, or else all in NumPy.
+
+    Each host reads its own shards, without waiting for the others.
+    """
     import jax
     import orbax.checkpoint as ocp
 
     with _checkpointer(path, hosts={jax.process_index()}) as checkpointer:
         like = like or {name: np.empty(()) for name in checkpointer.metadata(path).item_metadata.tree}
         as_numpy = ocp.RestoreArgs(restore_type=np.ndarray)
-        how = {
-            name: as_numpy if isinstance(each, np.ndarray) else ocp.ArrayRestoreArgs(sharding=each.sharding)
-            for name, each in like.items()
+        restore_args = {
+            name: as_numpy if isinstance(array, np.ndarray) else ocp.ArrayRestoreArgs(sharding=array.sharding)
+            for name, array in like.items()
         }
+
         arrays: dict[str, Any] = {}
         for names in _in_portions(like):
-            wanted, ways = ({name: each[name] for name in names} for each in (like, how))
-            arrays |= checkpointer.restore(
-                path, ocp.args.PyTreeRestore(wanted, restore_args=ways, partial_restore=True)
+            request = ocp.args.PyTreeRestore(
+                {name: like[name] for name in names},
+                restore_args={name: restore_args[name] for name in names},
+                partial_restore=True,
             )
+            arrays |= checkpointer.restore(path, request)
         return arrays
 
 
 def read_slices(path: str, name: str, slices: Sequence[slice], may_be_absent: bool = False) -> Iterator[Any]:
-    """Of one flat array. Orbax would read all of it, so this asks tensorstore, which Orbax writes with."""
+    """Yields these slices of one flat array, or nothing if the array `may_be_absent` and is.
+
+    Orbax would read all of the array, so this asks tensorstore, which Orbax writes with.
+    """
     import tensorstore
 
     set_up(path)
@@ -71,13 +79,15 @@ def read_slices(path: str, name: str, slices: Sequence[slice], may_be_absent: bo
     store = tensorstore.KvStore.open({"driver": "ocdbt", "base": base}).result()
     if may_be_absent and store.read(f"{name}/.zarray").result().state == "missing":
         return
+
     array = tensorstore.open({"driver": "zarr", "fill_missing_data_reads": False}, kvstore=store / f"{name}/").result()
-    whole = array.shape[0]
-    for start, stop, _ in (each.indices(whole) for each in slices):
+    values_per_read = _PORTION_BYTES // 8  # each value has four bytes, and all that is read at once is held twice
+    for wanted in slices:
+        start, stop, _ = wanted.indices(array.shape[0])
         values = np.empty(stop - start, array.dtype.numpy_dtype)
-        step = _PORTION_BYTES // 8
-        for at in range(start, stop, step):  # all that is read at once is held twice
-            values[at - start : at - start + step] = array[at : min(at + step, stop)].read().result()
+        for first in range(start, stop, values_per_read):
+            end = min(first + values_per_read, stop)
+            values[first - start : end - start] = array[first:end].read().result()
         yield values
 
 
@@ -93,7 +103,10 @@ def with_index(path: str) -> Iterator[str]:
     Earlier versions merged no index under a path with brackets. Where one host wrote everything, its own index serves.
     """
     folder = Path(path)
-    if (folder / _INDEX).exists() or not (folder / _FIRST_HOST).exists() or (folder / _SECOND_HOST).exists():
+    needs_view = (
+        not (folder / _INDEX).exists() and (folder / _FIRST_HOST).exists() and not (folder / _SECOND_HOST).exists()
+    )
+    if not needs_view:
         yield path
         return
     with tempfile.TemporaryDirectory() as view:
@@ -104,7 +117,10 @@ def with_index(path: str) -> Iterator[str]:
 
 @functools.cache
 def _take_folder_names_literally() -> None:
-    """Orbax finds a folder's files with etils' glob, which reads brackets in the folder's own path as a pattern."""
+    """Patches etils' glob, once, to escape the folder's own path.
+
+    Orbax finds a folder's files with that glob, which would read brackets in the path as a pattern.
+    """
     from etils import epath
 
     path_class: Any = type(epath.Path("/"))
@@ -113,17 +129,17 @@ def _take_folder_names_literally() -> None:
 
 
 def _in_portions(like: Mapping[str, Any]) -> list[list[str]]:
-    """Orbax holds all that it reads in one call twice."""
+    """Groups the arrays' names into portions of about `_PORTION_BYTES`. Orbax holds all that one call reads twice."""
     portions = defaultdict[int, list[str]](list)
     size = 0
-    for name, each in like.items():
-        size += each.size * each.dtype.itemsize
+    for name, array in like.items():
+        size += array.size * array.dtype.itemsize
         portions[size // _PORTION_BYTES].append(name)
     return list(portions.values())
 
 
 def _checkpointer(path: str, hosts: set[int]) -> Any:
-    """One that launches nothing on a device, and so may run beside the step thread.
+    """Returns a checkpointer that launches nothing on a device, and so may run beside the step thread.
 
     With the hosts named, Orbax meets them through JAX's coordinator, and not by a collective.
     """
@@ -136,9 +152,13 @@ def _checkpointer(path: str, hosts: set[int]) -> Any:
         from diloco_cli.store.buckets import s3
 
         private_apis.add_orbax_url_scheme("s3", s3.kvstore)
+
     # A bucket cannot rename a folder, and Orbax knows that only of gs://.
     in_place = ocp.options.AtomicityOptions(ocp.options.AtomicityMode.COMMIT_FILE) if is_url(path) else None
-    options = ocp.options.MultiprocessingOptions(min(hosts), hosts, barrier_sync_key_prefix=path.split("/")[-2])
+    checkpoint_name = path.split("/")[-2]
+    options = ocp.options.MultiprocessingOptions(
+        primary_host=min(hosts), active_processes=hosts, barrier_sync_key_prefix=checkpoint_name
+    )
     handlers = ocp.type_handlers.create_type_handler_registry(
         (np.ndarray, ocp.type_handlers.NumpyHandler()),
         (jax.Array, ocp.type_handlers.ArrayHandler(use_replica_parallel=False)),

@@ -1,4 +1,4 @@
-"""Which checkpoints are kept. They are given by name, oldest first."""
+"""Decides which checkpoints are kept. The functions take their states by name, oldest first."""
 
 from collections.abc import Mapping
 
@@ -9,16 +9,22 @@ States = Mapping[str, CoordinatorState]
 
 
 def retained(states: States, settings: Checkpoint) -> set[str]:
-    evaluated = sorted((state.eval_loss, name) for name, state in states.items() if state.eval_loss is not None)
-    return {
-        *list(states)[-settings.keep :],
-        *(name for _, name in evaluated[: settings.keep_best]),
-        *(name for name, state in states.items() if state.is_milestone),
-        *filter(None, [last_good(states)]),
-    }
+    """Returns the names to keep: the newest, the best by held-out loss, the milestones, and the last good one."""
+    newest = list(states)[-settings.keep :]
+    by_loss = sorted((state.eval_loss, name) for name, state in states.items() if state.eval_loss is not None)
+    best = [name for _, name in by_loss[: settings.keep_best]]
+    milestones = [name for name, state in states.items() if state.is_milestone]
+    kept = {*newest, *best, *milestones}
+    good = last_good(states)
+    if good:
+        kept.add(good)
+    return kept
 
 
 def last_good(states: States) -> str | None:
-    """The newest whose training loss was seen to stay level after it."""
-    good_tokens = next((state.good_tokens for state in reversed(list(states.values()))), 0)
-    return next((name for name in reversed(list(states)) if states[name].tokens <= good_tokens), None)
+    """Returns the name of the newest checkpoint after which the training loss was seen to stay level."""
+    if not states:
+        return None
+    newest_first = list(states)[::-1]
+    good_tokens = states[newest_first[0]].good_tokens
+    return next((name for name in newest_first if states[name].tokens <= good_tokens), None)

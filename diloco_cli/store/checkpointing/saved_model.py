@@ -18,19 +18,22 @@ _MAX_RESTARTS = 20  # of one reading, on a newer checkpoint
 
 
 class Rows(NamedTuple):
-    """Some of a tensor's rows, which lie along its last axis."""
+    """Consecutive rows of a tensor, from the row `first` on. A row lies along the tensor's last axis."""
 
     tensor: str
     first: int
     values: Values
 
     def copy_into(self, whole: Values) -> None:
-        whole.reshape(-1, self.values.shape[1])[self.first : self.first + len(self.values)] = self.values
+        """Writes the rows into their place in the whole tensor."""
+        count, width = self.values.shape
+        whole.reshape(-1, width)[self.first : self.first + count] = self.values
 
 
 class SavedModel:
+    """The global model in the named checkpoint, or else in the newest. The checkpoint is verified first."""
+
     def __init__(self, run: RunDirectory, checkpoint: str | None = None) -> None:
-        """In that checkpoint or the newest, which is verified first."""
         self._checkpoints = Checkpoints(run.checkpoints)
         self._requested = checkpoint
         self._choose()
@@ -65,21 +68,23 @@ class SavedModel:
     def _rows_of_chosen(self) -> Iterator[Rows]:
         name = self._name
         manifest = self._manifest
-        load = self._checkpoints.load
         as_numpy = np.empty((), np.float32)
-        for tensor in () if manifest.revisions else manifest.tensors:  # data-parallel: its one island holds the model
-            (values,) = load(name, manifest.islands[0], {PARAMETER_PREFIX + tensor.name: as_numpy}).values()
-            yield Rows(tensor.name, 0, values.reshape(-1, tensor.width))
+        if not manifest.revisions:  # a data-parallel run has no syncer, and its one island holds the model
+            for tensor in manifest.tensors:
+                wanted = {PARAMETER_PREFIX + tensor.name: as_numpy}
+                (values,) = self._checkpoints.load(name, manifest.islands[0], wanted).values()
+                yield Rows(tensor.name, 0, values.reshape(-1, tensor.width))
+
         layout = Layout(manifest.tensors, len(manifest.revisions) or 1)
-        for part, indices in manifest.parts.items():
-            arrays = load(name, part, {array_name(index): as_numpy for index in indices})
-            portion = portion_in(part, manifest, layout)
-            for index, tensor in itertools.product(indices, layout.tensors):
-                for first, place in portion.rows_of(tensor, index):
-                    yield Rows(tensor.name, first, arrays[array_name(index)][place].reshape(-1, tensor.width))
+        for folder, fragments in manifest.parts.items():
+            arrays = self._checkpoints.load(name, folder, {array_name(fragment): as_numpy for fragment in fragments})
+            portion = portion_in(folder, manifest, layout)
+            for fragment, tensor in itertools.product(fragments, layout.tensors):
+                for first, place in portion.rows_of(tensor, fragment):
+                    yield Rows(tensor.name, first, arrays[array_name(fragment)][place].reshape(-1, tensor.width))
 
     def parameters(self) -> dict[str, Values]:
-        """By tensor name."""
+        """Returns the whole model in memory, by tensor name."""
         parameters = {tensor.name: np.empty(tensor.shape, np.float32) for tensor in self._manifest.tensors}
         for rows in self.rows():
             rows.copy_into(parameters[rows.tensor])
@@ -87,7 +92,7 @@ class SavedModel:
 
 
 def model_hash(pieces: Mapping[str, Iterable[Values]]) -> str:
-    """SHA-256 over each tensor's name and float32 bytes, in order of name, however it is fragmented."""
+    """Returns SHA-256 over each tensor's name and float32 bytes, in order of name, however it is cut into pieces."""
     digest = hashlib.sha256()
     for name in sorted(pieces):
         digest.update(name.encode())

@@ -8,13 +8,14 @@ from diloco_cli.store.files.location import Location
 
 
 class BackedUpFiles:
-    """Each file has a backup with a checksum, which counts if the two differ."""
+    """A folder in which each file has a backup with a checksum. If the two differ, the backup is the one used."""
 
     def __init__(self, folder: Location, backups: Location) -> None:
         self._folder = folder
         self._backups = backups
 
     def names(self) -> set[str]:
+        """Returns the names of the files that are in the folder or have a backup, but for hidden ones."""
         backed_up = (name.removesuffix(".json") for name in self._backups.entries())
         return {name for name in (*self._folder.entries(), *backed_up) if not name.startswith(".")}
 
@@ -27,13 +28,14 @@ class BackedUpFiles:
         (self._folder / name).write(content, private)
 
     def read(self, name: str) -> bytes | None:
+        """Returns the backup's content, and warns if the file differs. With no intact backup, it returns the file's."""
         found = (self._folder / name).read()
-        file = self._backups / f"{name}.json"
-        backup = read_if_intact(file, "backup")
+        backup_file = self._backups / f"{name}.json"
+        backup = read_if_intact(backup_file, "backup")
         if not backup:
             return found
         content = base64.b64decode(backup["content"])
         if content != found:
             problem = "is missing" if found is None else "is damaged or was edited"
-            warn(f"{self._folder / name} {problem}, so its backup is used. To keep an edit, delete {file}.")
+            warn(f"{self._folder / name} {problem}, so its backup is used. To keep an edit, delete {backup_file}.")
         return content

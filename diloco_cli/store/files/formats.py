@@ -13,14 +13,14 @@ VERSIONS = {
     **dict.fromkeys(("spec", "tape", "sweep"), SPEC_FORMAT),
     "events": 1,
     "summary": 1,
-    "checkpoint": 3,  # 2 lists its files and can be set aside, and 3 names the positions that are trained on
+    "checkpoint": 3,  # format 2 lists its files and can be set aside, and 3 names the positions that are trained on
     "claim": 1,  # a leader lease
     "stop": 1,
     "muster": 1,  # a rendezvous
-    "tokens": 2,  # which can hold packed conversations
+    "tokens": 2,  # format 2 can hold packed conversations
     "sources": 1,  # of an entry in the token cache
     "baseline": 1,
-    "files": 1,  # the checksums of a folder's
+    "files": 1,  # the checksums of a folder's files
     "backup": 1,
     "interventions": 1,
     "evaluated": 1,
@@ -29,13 +29,16 @@ VERSIONS = {
     "anchors": 1,  # on an island's hosts; those of another version are left unused
 }
 
-_CHECKSUM = b',"crc32":"%08x"}'
+_CHECKSUM = b',"crc32":"%08x"}'  # the last field of a JSON object, and its closing brace
 _CHECKSUM_BYTES = len(_CHECKSUM % 0)
 _CHECKSUM_KEY = _CHECKSUM.partition(b"%")[0]
 
 
 def check_version(kind: str, found: Any, source: object) -> int:
-    """Every earlier version is accepted, so whoever raises one also migrates what it reads."""
+    """Returns the version that was found, or refuses one that this diloco does not know.
+
+    Every earlier version is accepted, so whoever raises a version also has to migrate the earlier ones.
+    """
     if found not in range(1, VERSIONS[kind] + 1):
         raise InputError(
             f"{source} has {kind} format {found}, but this diloco reads formats up to {VERSIONS[kind]}. "
@@ -45,13 +48,16 @@ def check_version(kind: str, found: Any, source: object) -> int:
 
 
 def with_checksum(json_object: bytes) -> bytes:
-    """It gains a last field, which covers all that stands before it."""
+    """Returns the JSON object with a last field added, which is the checksum of all that stands before it."""
     body = json_object[:-1]
     return body + _CHECKSUM % zlib.crc32(body)
 
 
 def verified(json_object: bytes) -> bytes:
-    """Without its checksum, or ValueError. One that was stored with none passes as it is."""
+    """Returns the JSON object without its checksum, or raises ValueError if they do not match.
+
+    An object that was stored with no checksum passes as it is.
+    """
     body = json_object[:-_CHECKSUM_BYTES]
     end = json_object[-_CHECKSUM_BYTES:]
     if not end.startswith(_CHECKSUM_KEY):
@@ -62,10 +68,13 @@ def verified(json_object: bytes) -> bytes:
 
 
 def write_document(file: Location, kind: str, fields: dict[str, Any], private: bool = False) -> None:
-    file.write(with_checksum(json.dumps({"format": VERSIONS[kind], **fields}, indent=2).encode()) + b"\n", private)
+    """Writes the fields as JSON, with the current format of this kind of document and a checksum."""
+    document = json.dumps({"format": VERSIONS[kind], **fields}, indent=2).encode()
+    file.write(with_checksum(document) + b"\n", private)
 
 
 def read_document(file: Location, kind: str, keep_format: bool = False) -> dict[str, Any] | None:
+    """Returns the fields of a document, or None if there is no such file. A damaged one raises DamageError."""
     content = file.read()
     if content is None:
         return None
@@ -75,13 +84,15 @@ def read_document(file: Location, kind: str, keep_format: bool = False) -> dict[
             raise ValueError("it names no format")
     except ValueError as error:
         raise DamageError(f"{file} is damaged: {error}.") from None
-    check_version(kind, fields["format"] if keep_format else fields.pop("format"), file)
-    fields.pop("crc32", None)  # of one that was reformatted
+    check_version(kind, fields["format"], file)
+    if not keep_format:
+        del fields["format"]
+    fields.pop("crc32", None)  # `verified` does not find the checksum of a document that was reformatted
     return fields
 
 
 def read_if_intact(file: Location, kind: str) -> dict[str, Any] | None:
-    """For a document that a run can do without."""
+    """Reads a document that a run can do without. For a damaged one, it warns and returns None."""
     try:
         return read_document(file, kind)
     except DamageError as error:

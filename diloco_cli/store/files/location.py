@@ -20,24 +20,33 @@ _NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
 
 
 def temporary_name(stem: str) -> str:
-    """Hidden. A process id would not be unique, since containers and hosts can share a folder."""
+    """Returns a hidden, random name.
+
+    A process id would not be unique, since containers and hosts can share a folder.
+    """
     return f".{stem}.{secrets.token_hex(6)}"
 
 
 @dataclass(frozen=True)
 class Location(ABC):
-    """Every failure is a StorageError. Being absent is none."""
+    """The place of a file or a folder, which need not exist.
+
+    Every failure is raised as a StorageError. A file's absence is not a failure.
+    """
 
     path: str
-    # It is called before each change, here or anywhere below, and forbids the change by raising.
+    # The guard is called before each change, here or anywhere below, and forbids the change by raising.
     guard: Callable[[], None] = field(default=lambda: None, compare=False, repr=False, kw_only=True)
-    poll_seconds: ClassVar[float] = 1.0  # between two polls of it, when each is a request
+    poll_seconds: ClassVar[float] = 1.0  # between two polls, where each poll is a request
 
     def __str__(self) -> str:
         return self.path
 
     def __truediv__(self, name: str) -> Self:
-        """Names come from stored files and from other machines, so one that leads out of this folder is refused."""
+        """Returns the location of that name inside this folder.
+
+        Names come from stored files and from other machines, so one that leads out of this folder is refused.
+        """
         if name.startswith("/") or ".." in name.split("/"):
             raise InputError(f"{name!r} is not a name inside {self}, so whatever lists it is damaged or was forged.")
         return replace(self, path=posixpath.join(self.path, name))
@@ -51,37 +60,44 @@ class Location(ABC):
         return replace(self, path=posixpath.dirname(self.path))
 
     def for_libraries(self) -> contextlib.AbstractContextManager[str]:
-        """A path or URL at which another library can read this folder, or a copy of it."""
+        """Gives a path or URL at which another library can read this folder, or a copy of it."""
         return contextlib.nullcontext(absolute(self.path))
 
     def crc32(self) -> int:
-        checksum = offset = 0
+        checksum = 0
+        offset = 0
         while chunk := self.read(offset, offset + _CHECKSUM_CHUNK_BYTES):
             checksum = zlib.crc32(chunk, checksum)
-            offset = offset + len(chunk)
+            offset += len(chunk)
             if len(chunk) < _CHECKSUM_CHUNK_BYTES:
                 break
         return checksum
 
     @abstractmethod
     def files(self, name: str) -> dict[str, int]:
-        """The size of the file of that name, or of each file anywhere in that folder, by its path from here."""
+        """Returns the size of the file `name`, or of each file anywhere in the folder `name`, by its path from here."""
 
     @abstractmethod
     def read(self, start: int = 0, end: int | None = None) -> bytes | None:
-        """None if there is no such file."""
+        """Returns the bytes from `start` to `end`, or None if there is no such file."""
 
     @abstractmethod
     def entries(self) -> dict[str, int]:
-        """What is directly inside a folder, with each file's size."""
+        """Returns the names of what is directly inside this folder, with each file's size."""
 
     @abstractmethod
     def write(self, content: bytes, private: bool = False, durable: bool = True) -> None:
-        """Readers see all of it or nothing."""
+        """Replaces the file's content. Readers see all of the new content or none of it.
+
+        On a disk, a `private` file is closed to other users, and a `durable` one is synced before it appears.
+        """
 
     @abstractmethod
     def create(self, content: bytes) -> bool:
-        """As `write`, but True for exactly one of those who create a file. Their contents must differ."""
+        """Writes the file unless it exists.
+
+        Returns True for exactly one of those who try, whose contents must differ.
+        """
 
     @abstractmethod
     def extend(self, offset: int, content: bytes) -> None:
@@ -89,11 +105,14 @@ class Location(ABC):
 
     @abstractmethod
     def remove(self) -> None:
-        """A file, or a folder with all that is in it."""
+        """Removes a file, or a folder with all that is in it."""
 
 
 class Disk(Location):
-    """What runs at every step does without pathlib, which takes longer than the system calls do."""
+    """A place on this machine's file system.
+
+    The methods that run at every step do without pathlib, which takes longer than the system calls do.
+    """
 
     poll_seconds = 0.05
 
@@ -115,23 +134,24 @@ class Disk(Location):
         return sizes
 
     def files(self, name: str) -> dict[str, int]:
-        with _reporting(self / name, "read"), if_present():  # a live run may be pruning it
-            found = filter(Path.is_file, (Path(self, name), *Path(self, name).rglob("*")))
-            return {path.relative_to(self).as_posix(): path.stat().st_size for path in found}
+        with _reporting(self / name, "read"), if_present():  # a live run may be pruning the folder
+            top = Path(self, name)
+            paths = [top, *top.rglob("*")]
+            return {path.relative_to(self).as_posix(): path.stat().st_size for path in paths if path.is_file()}
         return {}
 
     def write(self, content: bytes, private: bool = False, durable: bool = True) -> None:
-        with self._beside(content, 0o600 if private else 0o666, durable) as partial:
+        with self._written_beside(content, 0o600 if private else 0o666, durable) as partial:
             partial.replace(self)
 
     def create(self, content: bytes) -> bool:
-        with self._beside(content, 0o666, durable=True) as partial, contextlib.suppress(FileExistsError):
+        with self._written_beside(content, 0o666, durable=True) as partial, contextlib.suppress(FileExistsError):
             try:
                 os.link(partial, self)
             except OSError as error:
                 if error.errno not in _NO_HARD_LINKS:
                     raise
-                Path(self).touch(exist_ok=False)
+                Path(self).touch(exist_ok=False)  # without hard links, an empty file claims the name
                 partial.replace(self)
             return True
         return False
@@ -145,10 +165,14 @@ class Disk(Location):
     def remove(self) -> None:
         self.guard()
         with _reporting(self, "removed"), if_present():
-            shutil.rmtree(self) if Path(self).is_dir() else Path(self).unlink()
+            if Path(self).is_dir():
+                shutil.rmtree(self)
+            else:
+                Path(self).unlink()
 
     @contextlib.contextmanager
-    def _beside(self, content: bytes, mode: int, durable: bool) -> Iterator[Path]:
+    def _written_beside(self, content: bytes, mode: int, durable: bool) -> Iterator[Path]:
+        """Writes the content to a temporary file in the same folder, gives its path, and removes it afterwards."""
         self.guard()
         partial = Path(self).with_name(temporary_name(self.name))
         try:
@@ -174,6 +198,7 @@ def absolute(path: str) -> str:
 
 
 def if_present() -> contextlib.suppress:
+    """Returns a context that ends silently if a file or folder turns out not to exist."""
     return contextlib.suppress(FileNotFoundError, NotADirectoryError)
 
 

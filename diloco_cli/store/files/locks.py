@@ -10,7 +10,7 @@ from pathlib import Path
 
 @contextlib.contextmanager
 def try_lock(path: Path) -> Iterator[bool]:
-    """Whether the lock was free, and so is held until the context ends."""
+    """Tries to take the lock without waiting, and gives whether it did. The lock is held until the context ends."""
     path.parent.mkdir(exist_ok=True)
     with path.open("a") as file:
         if not _acquire(file.fileno(), fcntl.LOCK_EX):
@@ -20,7 +20,7 @@ def try_lock(path: Path) -> Iterator[bool]:
 
 @contextlib.contextmanager
 def waiting_for(path: Path) -> Iterator[None]:
-    """For work that its holder does on everyone's behalf."""
+    """Holds the lock, and says so if it has to wait for it. It is for work that one does on everyone's behalf."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a") as file:
         if not _acquire(file.fileno(), fcntl.LOCK_EX):
@@ -37,7 +37,7 @@ def is_locked(path: Path) -> bool:
 
 @contextlib.contextmanager
 def first_goes_alone(path: Path, timeout_seconds: float) -> Iterator[None]:
-    """The others go together, once the first is done, dead or out of time."""
+    """Lets the first process run the block alone. The others go together once it is done, dead or out of time."""
     with try_lock(path) as is_first:
         deadline = time.monotonic() + timeout_seconds
         while not is_first and is_locked(path) and time.monotonic() < deadline:
@@ -46,6 +46,7 @@ def first_goes_alone(path: Path, timeout_seconds: float) -> Iterator[None]:
 
 
 def _acquire(descriptor: int, kind: int) -> bool:
+    """Takes the lock if that needs no waiting, and says whether it did."""
     try:
         fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
     except BlockingIOError:

@@ -16,7 +16,10 @@ _RETRY_SECONDS = 0.5
 
 @contextlib.contextmanager
 def polling(place: Location, read: Callable[[], T]) -> Iterator[Callable[[], T]]:
-    """Gives a function that returns what `read` last gave. A disk is quick enough to be asked each time."""
+    """Gives a function that returns what `read` last gave, while a thread keeps calling `read`.
+
+    A disk is quick enough to be asked each time, and gets no thread.
+    """
     if isinstance(place, Disk):
         yield read
         return
@@ -37,7 +40,10 @@ def polling(place: Location, read: Callable[[], T]) -> Iterator[Callable[[], T]]
 
 
 def retrying(ask: Callable[[], T], timeout_seconds: float, passing: type[StorageError] = StorageError) -> T:
-    """Waits out the errors that may be `passing`, and says so at the first."""
+    """Calls `ask` until it returns or the time is up.
+
+    It retries errors of the type `passing`, and warns at the first.
+    """
     deadline = time.monotonic() + timeout_seconds
     has_warned = False
     while True:

@@ -15,14 +15,17 @@ from diloco_cli.store.history.events import Event, EventReader
 from diloco_cli.store.history.progress import Progress
 from diloco_cli.store.history.timeline import Timeline
 
-EVENTS_PER_DIGEST = 20_000  # which take a fraction of a second to read
+EVENTS_PER_DIGEST = 20_000  # so many take a fraction of a second to read
 _POLL_SECONDS = 60
 
 State = TypeVar("State")
 
 
 class DigestedEvents(Generic[State]):
-    """The caller adds each new event to `state`. Any reader may write the digest, since all would write the same."""
+    """A state that follows from a run's events, and starts from the stored digest if there is a usable one.
+
+    The caller adds each new event to `state`. Any reader may write the digest, since all would write the same.
+    """
 
     def __init__(self, run: RunDirectory, name: str, fresh: State) -> None:
         self._file = run.digests / f"{name}.json"
@@ -32,33 +35,38 @@ class DigestedEvents(Generic[State]):
         digest = read_if_intact(self._file, "digest")
         if digest:
             sizes = run.events.entries()
-            if all(sizes.get(segment, 0) >= offset for segment, offset in digest["offsets"].items()):
+            are_events_still_there = all(
+                sizes.get(segment, 0) >= offset for segment, offset in digest["offsets"].items()
+            )
+            if are_events_still_there:
                 self.state = msgspec.convert(digest["state"], type(fresh))
                 offsets = digest["offsets"]
         self._reader = EventReader(run.events, offsets)
 
     def read_new(self) -> Iterator[Event]:
+        """Yields the events that `state` lacks. Afterwards it writes the digest, if enough events have come."""
         for event in self._reader.read_new():
             self._undigested += 1
             yield event
         if self._undigested >= EVENTS_PER_DIGEST:
-            self._undigested, fields = 0, {"offsets": self._reader.offsets, "state": msgspec.to_builtins(self.state)}
+            fields = {"offsets": self._reader.offsets, "state": msgspec.to_builtins(self.state)}
+            self._undigested = 0
             with contextlib.suppress(StorageError):  # the run may be someone else's
                 write_document(self._file, "digest", fields)
 
 
 class RunFollower(DigestedEvents[Timeline]):
-    """Begins with all that the run has recorded so far."""
+    """Keeps a run's progress and timeline up to date. It begins with all that the run has recorded so far."""
 
     def __init__(self, run: RunDirectory, spec: RunSpec) -> None:
         super().__init__(run, "progress", Timeline.of(spec))
         self.timeline = self.state
         self.progress = self.state.progress
-        self.progress.budget = spec.budget  # which a resume may have changed
+        self.progress.budget = spec.budget  # a resume may have changed it since the digest was written
         self.catch_up()
 
     def follow(self) -> Iterator[Event]:
-        """Each new event, once it has been added."""
+        """Yields each new event, once it has been added to the timeline."""
         for event in self.read_new():
             self.timeline.add(event)
             yield event

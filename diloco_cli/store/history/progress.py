@@ -10,14 +10,16 @@ from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.history.events import Event
 
 _RECENT_STEPS = 50
-_ROUNDS_SINCE_A_CHECKPOINT = 4096  # beyond which every second one is forgotten
+_ROUNDS_SINCE_A_CHECKPOINT = 4096  # if there are more, every second one is forgotten
 _ACTIVE = ("training", "evaluating", "waiting")
 _GONE = ("lost", "left", "done")
-_FREQUENT = ("round", "traffic")
+_FREQUENT = ("round", "traffic")  # events that come often, and cannot change the number of devices
 
 
 @dataclass
 class IslandProgress:
+    """What a run's events say about one island."""
+
     state: str = "starting"
     pids: list[int] = field(default_factory=list)
     devices: int = 0
@@ -28,7 +30,7 @@ class IslandProgress:
     bytes_down: int = 0
     last_sign: float = 0.0  # when it last recorded anything itself, or came to the end of its start-up
     ready: float = -1.0  # when it last took an active slot, or began to stand by
-    recent: list[Event] = field(default_factory=list)
+    recent: list[Event] = field(default_factory=list)  # its last steps
 
     @property
     def is_active(self) -> bool:
@@ -36,7 +38,7 @@ class IslandProgress:
 
     @property
     def loss(self) -> float | None:
-        """The mean over recent steps."""
+        """The mean loss over recent steps, or None if there are none or one was not finite."""
         losses = [step["loss"] for step in self.recent]
         return sum(losses) / len(losses) if losses and None not in losses else None
 
@@ -46,14 +48,15 @@ class IslandProgress:
             return 0.0
         first = self.recent[0]
         last = self.recent[-1]
-        return sum(step["tokens"] for step in self.recent) / (last["time"] - first["time"] + first["seconds"])
+        seconds = last["time"] - first["time"] + first["seconds"]  # a step's time is that of its end
+        return sum(step["tokens"] for step in self.recent) / seconds
 
 
 @dataclass
 class ShardProgress:
     pid: int = 0
     address: str = ""
-    epoch: int = 0  # in which the coordinator has it
+    epoch: int = 0  # the one in which it has joined the coordinator, or zero
 
 
 class _Kept(NamedTuple):
@@ -66,7 +69,10 @@ class _Kept(NamedTuple):
 
 @dataclass
 class Progress:
-    """All of it can be stored, and none of it grows with the steps or rounds."""
+    """The state of a run, built by adding its events in turn.
+
+    All of it can be stored in a digest, and none of it grows with the steps or rounds.
+    """
 
     budget: int
     islands: dict[str, IslandProgress]
@@ -76,7 +82,7 @@ class Progress:
     _active_slots: int
     _is_virtual: bool
     _ledger: WorkLedger
-    shards: dict[str, ShardProgress] = field(default_factory=dict)  # that are processes of their own
+    shards: dict[str, ShardProgress] = field(default_factory=dict)  # only those that are processes of their own
     tokens: int = 0
     repeated_tokens: int = 0  # of steps that were lost and taken again, which `tokens` counts once
     rounds: int = 0
@@ -84,97 +90,51 @@ class Progress:
     rollbacks: int = 0
     eval_loss: float | None = None
     eval_sets: dict[str, float | None] = field(default_factory=dict)
-    begun_in_epoch: int = 0  # the last whose syncer got training going
+    begun_in_epoch: int = 0  # the last epoch whose syncer got training going
     injected: list[dict[str, Any]] = field(default_factory=list)  # entries of `chaos.faults`
-    repeating: dict[str, float] = field(default_factory=dict)  # when each source of data began to
-    launched: float = 0.0  # when it last was
-    began: float = 0.0  # when training last did
+    repeating: dict[str, float] = field(default_factory=dict)  # when each source of data began to repeat
+    launched: float = 0.0  # when the run was last launched
+    began: float = 0.0  # when training last began
     latest: float = 0.0  # the time of the newest event
     end: Event = field(default_factory=dict)
     training_seconds: float = 0.0
     allocated: float = 0.0  # device-seconds
-    _last_step: float | None = None
-    _kept: list[_Kept] = field(default_factory=lambda: [_Kept(-1, 0.0, 0.0)])  # at each checkpoint, and since the last
-    _kept_at_checkpoints: int = 1
+    _last_step: float | None = None  # when the newest step of this launch ended
+    # Running totals: at the start, at each checkpoint, and then at the rounds since the last checkpoint.
+    _kept: list[_Kept] = field(default_factory=lambda: [_Kept(-1, 0.0, 0.0)])
+    _kept_at_checkpoints: int = 1  # how many of `_kept` are at the start or at a checkpoint
     _lost_tokens: float = 0.0
-    _restarted: set[str] = field(default_factory=set)  # islands that have not stepped since
+    _restarted: set[str] = field(default_factory=set)  # islands that have not stepped since they started anew
 
     @classmethod
     def of(cls, spec: RunSpec) -> Self:
-        """Before any event."""
-        islands = {island.name: IslandProgress() for island in spec.islands}
-        devices = spec.active_devices
-        is_virtual = spec.platform.is_virtual
-        ledger = WorkLedger(spec.method.fragments)
+        """Returns the progress of a run before any event."""
         return cls(
-            spec.budget, islands, spec.method.has_syncer, devices, devices, spec.active_slots, is_virtual, ledger
+            budget=spec.budget,
+            islands={island.name: IslandProgress() for island in spec.islands},
+            has_syncer=spec.method.has_syncer,
+            devices=spec.active_devices,
+            _active_devices=spec.active_devices,
+            _active_slots=spec.active_slots,
+            _is_virtual=spec.platform.is_virtual,
+            _ledger=WorkLedger(spec.method.fragments),
         )
 
     def now(self) -> float:
-        """On the clock that the run's events follow."""
+        """Returns the present time, on the clock that the run's events follow."""
         return self.latest if self._is_virtual else clock.now()
 
     def add(self, event: Event) -> None:
         self.latest = max(self.latest, event.get("time", 0))
         if "island" in event:
-            island = self.islands.get(event["island"]) or self.islands.setdefault(event["island"], IslandProgress())
+            island = self.islands.get(event["island"])
+            if island is None:
+                island = self.islands[event["island"]] = IslandProgress()
             if event["event"] == "step":
                 self._add_step(island, event)
                 return
             self._add_to_island(island, event)
-        match event:
-            case {"event": "launched"}:
-                self.islands = {name: self._carried_over(name) for name in event["islands"]} | {
-                    name: self._carried_over(name, "left") for name in self.islands if name not in event["islands"]
-                }
-                self.shards = {}
-                self._active_slots = event["seats"]
-                self._active_devices = event["devices"]
-                self.launched = event["time"]
-                self.end = {}
-                self._last_step = None
-            case {"event": "training_began"}:
-                self.began = event["time"]
-                self.begun_in_epoch = event["epoch"]
-                for island in self.islands.values():
-                    island.straggling = None  # a new syncer judges afresh
-                if event["source"] == "cut":
-                    self._restarted.clear()  # a snapshot holds their unmerged steps
-                if event["source"] != "islands":
-                    self._roll_back(event["round"], event["tokens"])
-            case {"event": "round"}:
-                self.rounds += 1
-                self.contributions += len(event["islands"])
-                merged = zip(event["islands"], event["kept_seconds"], strict=True)
-                kept_tokens, missed = self._ledger.settle(event["fragment"], event["islands"])
-                self._lost_tokens += sum(missed.values())
-                seconds = sum(self.islands[name].devices * each for name, each in merged if name in self.islands)
-                self._keep(event["round"], seconds, kept_tokens)
-            case {"event": "checkpoint", "round": round}:
-                self._forget_rounds_before(round)
-            case {"event": "shard_started", "shard": name}:
-                shard = self.shards.setdefault(name, ShardProgress())
-                shard.pid = event["pid"]
-                shard.address = event["address"]
-            case {"event": "shard_joined" | "shard_lost", "shard": name}:
-                self.shards.setdefault(name, ShardProgress()).epoch = event.get("epoch", 0)
-            case {"event": "recount", "tokens": tokens}:
-                self._recount(tokens)
-            case {"event": "rollback"}:
-                self.rollbacks += 1
-            case {"event": "island_started" | "island_reset", "island": name}:
-                self._restarted.add(name)
-            case {"event": "chaos", "planned": dict(fault)}:
-                self.injected.append(fault)
-            case {"event": "eval"}:
-                self.eval_loss, self.eval_sets = event["loss"], event.get("sets", {})
-            case {"event": "process_exited", "process": name} if name in self.islands:
-                self._mark_gone(self.islands[name], "lost")
-            case {"event": "run_end"}:
-                self.end = event
-                self._recount(event.get("tokens", self.tokens))
-                for island in self.islands.values():
-                    self._mark_gone(island, "done")
+        self._add_to_run(event)
         if event["event"] not in _FREQUENT:
             self.devices = self._active_devices + sum(extra.devices for extra in self._extras())
 
@@ -185,7 +145,7 @@ class Progress:
 
     @property
     def active_slots(self) -> int:
-        """How many islands should be training."""
+        """The number of islands that should be training."""
         return self._active_slots + len(self._extras())
 
     @property
@@ -206,13 +166,15 @@ class Progress:
 
     @property
     def goodput(self) -> float:
+        """The share of the allocated device time whose work is in the global model."""
         return min(1.0, self._kept[-1].device_seconds / self.allocated) if self.allocated else 0.0
 
     @property
     def kept_share(self) -> float | None:
-        """Of the tokens whose fate is known, those that are in the global model."""
+        """The share that is in the global model, of the tokens whose fate is known."""
         kept = self._kept[-1].tokens
-        return kept / (kept + self._lost_tokens) if kept + self._lost_tokens else None
+        settled = kept + self._lost_tokens
+        return kept / settled if settled else None
 
     def summary(self) -> dict[str, Any]:
         from_end = ("state", "reason", "parameters", "model_hash", "repeated_tokens")
@@ -229,6 +191,73 @@ class Progress:
             "training_seconds": self.training_seconds,
             "rollbacks": self.rollbacks,
         }
+
+    def _add_to_run(self, event: Event) -> None:
+        match event:
+            case {"event": "launched"}:
+                self._add_launch(event)
+            case {"event": "training_began"}:
+                self._add_beginning(event)
+            case {"event": "round"}:
+                self._add_round(event)
+            case {"event": "checkpoint", "round": round}:
+                self._forget_rounds_before(round)
+            case {"event": "shard_started", "shard": name}:
+                shard = self.shards.setdefault(name, ShardProgress())
+                shard.pid = event["pid"]
+                shard.address = event["address"]
+            case {"event": "shard_joined" | "shard_lost", "shard": name}:
+                shard = self.shards.setdefault(name, ShardProgress())
+                shard.epoch = event.get("epoch", 0)
+            case {"event": "recount", "tokens": tokens}:
+                self._recount(tokens)
+            case {"event": "rollback"}:
+                self.rollbacks += 1
+            case {"event": "island_started" | "island_reset", "island": name}:
+                self._restarted.add(name)
+            case {"event": "chaos", "planned": dict(fault)}:
+                self.injected.append(fault)
+            case {"event": "eval"}:
+                self.eval_loss = event["loss"]
+                self.eval_sets = event.get("sets", {})
+            case {"event": "process_exited", "process": name} if name in self.islands:
+                self._mark_gone(self.islands[name], "lost")
+            case {"event": "run_end"}:
+                self.end = event
+                self._recount(event.get("tokens", self.tokens))
+                for island in self.islands.values():
+                    self._mark_gone(island, "done")
+
+    def _add_launch(self, event: Event) -> None:
+        starting = {name: self._carried_over(name) for name in event["islands"]}
+        left = {name: self._carried_over(name, "left") for name in self.islands if name not in starting}
+        self.islands = starting | left
+        self.shards = {}
+        self._active_slots = event["seats"]
+        self._active_devices = event["devices"]
+        self.launched = event["time"]
+        self.end = {}
+        self._last_step = None
+
+    def _add_beginning(self, event: Event) -> None:
+        """Adds the event with which a syncer begins to train. Its `source` says where the model came from."""
+        self.began = event["time"]
+        self.begun_in_epoch = event["epoch"]
+        for island in self.islands.values():
+            island.straggling = None  # a new syncer judges afresh
+        if event["source"] == "cut":
+            self._restarted.clear()  # a snapshot holds the restarted islands' unmerged steps
+        if event["source"] != "islands":
+            self._roll_back(event["round"], event["tokens"])
+
+    def _add_round(self, event: Event) -> None:
+        self.rounds += 1
+        self.contributions += len(event["islands"])
+        merged = zip(event["islands"], event["kept_seconds"], strict=True)
+        kept_tokens, missed = self._ledger.settle(event["fragment"], event["islands"])
+        self._lost_tokens += sum(missed.values())
+        device_seconds = sum(self.islands[name].devices * seconds for name, seconds in merged if name in self.islands)
+        self._keep(event["round"], device_seconds, kept_tokens)
 
     def _add_to_island(self, island: IslandProgress, event: Event) -> None:
         kind = event["event"]
@@ -273,6 +302,7 @@ class Progress:
         del island.recent[:-_RECENT_STEPS]
         for source in event.get("repeats", ()):
             self.repeating.setdefault(source, event["time"])
+
         self.tokens += event["tokens"]
         name = event["island"]
         if name in self._restarted:
@@ -282,6 +312,7 @@ class Progress:
             self._ledger.trained(name, event["tokens"])
         else:  # every step merges, and so counts as a round does
             self._keep(event["step"] - 1, island.devices * event["seconds"], event["tokens"])
+
         # A follower can get one island's step after another's later one.
         elapsed = event["seconds"] if self._last_step is None else max(0.0, event["time"] - self._last_step)
         self._last_step = max(event["time"], self._last_step or 0.0)
@@ -289,35 +320,43 @@ class Progress:
         self.allocated += elapsed * self.devices
 
     def _keep(self, round: int, device_seconds: float, tokens: float) -> None:
+        """Adds the work that a round has merged to the running totals."""
         last = self._kept[-1]
         self._kept.append(_Kept(round, last.device_seconds + device_seconds, last.tokens + tokens))
         if len(self._kept) > self._kept_at_checkpoints + _ROUNDS_SINCE_A_CHECKPOINT:
-            del self._kept[self._kept_at_checkpoints + 1 : -1 : 2]
+            del self._kept[self._kept_at_checkpoints + 1 : -1 : 2]  # every second round, but never the newest
 
     def _forget_rounds_before(self, round: int) -> None:
-        """A run can only go back to a checkpoint."""
+        """Keeps only the last total from before a checkpoint's round, since a run can only go back to a checkpoint."""
         first = self._kept_at_checkpoints
-        before = sum(each.round < round for each in self._kept[first:])
-        del self._kept[first : first + max(0, before - 1)]
-        self._kept_at_checkpoints += min(1, before)
+        earlier_rounds = sum(kept.round < round for kept in self._kept[first:])
+        if earlier_rounds:
+            del self._kept[first : first + earlier_rounds - 1]
+            self._kept_at_checkpoints += 1
 
     def _recount(self, tokens: int) -> None:
+        """Takes the syncer's count of the tokens. Whatever the steps had added beyond it was trained on twice."""
         self.repeated_tokens += self.tokens - tokens
         self.tokens = tokens
 
     def _roll_back(self, round: int, tokens: int) -> None:
+        """Goes back to before this round, and counts the tokens that were merged since then as lost."""
         self.tokens = tokens
         while self._kept[-1].round >= round:
-            self._lost_tokens += self._kept.pop().tokens - self._kept[-1].tokens
+            undone = self._kept.pop()
+            self._lost_tokens += undone.tokens - self._kept[-1].tokens
         self._kept_at_checkpoints = min(self._kept_at_checkpoints, len(self._kept))
 
     def _extras(self) -> list[IslandProgress]:
+        """Returns the islands that train beyond the run's own slots, and are still there."""
         return [island for island in self.islands.values() if island.extra and island.state not in _GONE]
 
     def _carried_over(self, name: str, state: str = "starting") -> IslandProgress:
+        """Returns an island's progress at a new launch, in which only its step and its traffic remain."""
         before = self.islands.get(name, IslandProgress())
         return IslandProgress(state, step=before.step, bytes_up=before.bytes_up, bytes_down=before.bytes_down)
 
     def _mark_gone(self, island: IslandProgress, state: str) -> None:
-        island.state = island.state if island.state in _GONE else state
+        if island.state not in _GONE:
+            island.state = state
         island.pids = []

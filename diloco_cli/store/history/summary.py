@@ -18,14 +18,17 @@ from diloco_cli.store.leader_lease import Leadership
 
 
 def end_run(run: RunDirectory, spec: RunSpec, events: EventWriter, stop: Stop, **fields: Any) -> None:
-    """Records the end. The field `tokens` is the syncer's final count, if it has one."""
+    """Records the end of the run, and writes its summary. The field `tokens` is the syncer's final count, if any."""
     if stop.good_tokens is not None:
         Recovery(run, events.record).set_aside_after(stop.good_tokens)
     events.flush()
+
     follower = RunFollower(run, spec)
-    repeated_tokens = _repeated_tokens(spec, follower.progress, fields.get("tokens", follower.progress.tokens))
+    kept_tokens = fields.get("tokens", follower.progress.tokens)
+    repeated_tokens = _repeated_tokens(spec, follower.progress, kept_tokens)
     events.record("run_end", state=stop.state, reason=stop.reason, repeated_tokens=repeated_tokens, **fields)
     events.flush()
+
     follower.catch_up()
     write_summary(run, spec, follower.timeline)
 
@@ -34,11 +37,15 @@ def _repeated_tokens(spec: RunSpec, progress: Progress, kept_tokens: int) -> int
     """Returns the tokens that were trained on again, after a fault or to fill the last batches of a whole pass."""
     after_faults = max(0, progress.tokens + progress.repeated_tokens - kept_tokens)
     ends_with_a_pass = spec.data.epoch_tokens and progress.budget % spec.data.epoch_tokens == 0
-    return after_faults + max(0, kept_tokens - progress.budget) if ends_with_a_pass else after_faults
+    to_fill_batches = max(0, kept_tokens - progress.budget) if ends_with_a_pass else 0
+    return after_faults + to_fill_batches
 
 
 def write_summary(run: RunDirectory, spec: RunSpec, timeline: Timeline) -> None:
-    """The summary also tells any process that starts later to exit."""
+    """Writes the summary, and removes what an ended run no longer needs.
+
+    The summary also tells any process that starts later to exit.
+    """
     run.write_summary(timeline.summary())
     with contextlib.suppress(StorageError):
         run.anchors.remove()
@@ -49,7 +56,7 @@ def write_summary(run: RunDirectory, spec: RunSpec, timeline: Timeline) -> None:
 
 
 def end_without_syncer(run: RunDirectory, spec: RunSpec, stop: Stop) -> None:
-    """Takes the leader lease to do it, and so raises if a syncer is there after all."""
+    """Ends a run that has no syncer. It takes the leader lease to do so, and so raises if one is there after all."""
     with Leadership.of(run, spec.failure):
         if not run.read_summary():
             clock.catch_up(read_progress(run, spec).latest)

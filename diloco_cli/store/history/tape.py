@@ -20,19 +20,21 @@ from diloco_cli.store.history.events import Event, EventReader, EventWriter, dec
 from diloco_cli.store.personal import environment, trust
 
 IncarnationId = tuple[str, int]  # an island's name, and the number of its incarnation
-_UNNUMBERED = -1, -1  # lines of format 1, which are in order as they stand
+_UNNUMBERED = -1, -1  # the place of every line of format 1; those are in order as they stand
 _MAX_HELD_BYTES = 2**16  # a longer line is a journal that an island has sent again, and would send once more
 
 
 class EpochEntry(msgspec.Struct, frozen=True):
-    """A syncer begins."""
+    """The state with which a syncer began its epoch."""
 
     epoch: int
-    momenta: tuple[dict[int, m.Version], ...]  # by shard and fragment: beside which version it was computed
+    momenta: tuple[dict[int, m.Version], ...]  # by shard and fragment: the version that its momentum belongs to
     model: tuple[m.Revision, ...]
 
 
 class RoundEntry(msgspec.Struct, frozen=True):
+    """One merge: the contributions to it, their weights, and the revision that came of it."""
+
     fragment: int
     base: m.Version
     revision: m.Revision = msgspec.field(name="stamp")
@@ -42,12 +44,16 @@ class RoundEntry(msgspec.Struct, frozen=True):
 
 
 class EndEntry(msgspec.Struct, frozen=True):
+    """The model and the count of tokens with which the run ended."""
+
     model: tuple[m.Revision, ...]
     tokens: int
 
 
 @dataclass
 class Incarnation:
+    """One life of an island, from a start of its processes to their exit."""
+
     spec: RunSpec
     setup: Setup
     journal: list[m.Entry] = field(default_factory=list)  # up to its first gap
@@ -55,6 +61,8 @@ class Incarnation:
 
 @dataclass
 class Tape:
+    """A tape as it was read. `script` has the syncers' entries in their order."""
+
     specs: list[RunSpec] = field(default_factory=list)  # one for each syncer
     is_simulated: bool = False
     incarnations: dict[IncarnationId, Incarnation] = field(default_factory=dict)
@@ -62,7 +70,10 @@ class Tape:
 
 
 class TapeWriter(EventWriter):
-    """An object store gets lines seconds late. Islands hold them meanwhile, for the successor of a killed syncer."""
+    """Writes a syncer's lines of the tape.
+
+    An object store gets lines seconds late. Islands hold them meanwhile, for the successor of a killed syncer.
+    """
 
     def __init__(self, run: RunDirectory) -> None:
         super().__init__(run.tape, "tape")
@@ -70,7 +81,7 @@ class TapeWriter(EventWriter):
         self._handed_over: set[tuple[int, int]] = set()
 
     def write(self, lines: Iterable[tuple[str, dict[str, Any]]]) -> list[m.TapeLine]:
-        """Returns those that islands should hold."""
+        """Numbers and records the lines, and returns those that islands should hold until they are stored."""
         stored = max(0, self._count - self.unwritten_lines)
         first = self._count
         # Segments are numbered in the order in which they are begun, and so need no clock to be put in order.
@@ -78,22 +89,37 @@ class TapeWriter(EventWriter):
             (event, {**fields, "line": (self.first_segment, number)})
             for number, (event, fields) in enumerate(lines, first)
         ]
+        if not numbered:
+            return []
         self._count += len(numbered)
-        written = enumerate(self.record_all(numbered) if numbered else (), first)
-        return [m.TapeLine(n, stored, line) for n, line in written if self._is_remote and len(line) < _MAX_HELD_BYTES]
+        contents = self.record_all(numbered)
+
+        if not self._is_remote:
+            return []
+        return [
+            m.TapeLine(number, stored, content)
+            for number, content in enumerate(contents, first)
+            if len(content) < _MAX_HELD_BYTES
+        ]
 
     def note(self, event: str, fields: dict[str, Any]) -> None:
-        """Where there are no islands to hold it."""
+        """Writes one line, where there are no islands to hold it."""
         self.write([(event, fields)])
 
     def take_over(self, held: m.TapeLine) -> None:
+        """Records a line that an island has held for an earlier syncer, unless another island has handed it over."""
         line = decode_line(held.content.rstrip())
-        if line and (place := _place(line)) not in self._handed_over:
+        if not line:
+            return
+        place = _place(line)
+        if place not in self._handed_over:
             self._handed_over.add(place)
-            self.record(line.pop("event"), **line)
+            event = line.pop("event")
+            self.record(event, **line)
 
 
 def open_tape(run: RunDirectory, spec: RunSpec, is_simulated: bool = False) -> TapeWriter:
+    """Returns the writer for a new syncer, once its spec is on the tape."""
     fields = {
         "format": VERSIONS["tape"],
         "spec": environment.withheld(spec).model_dump(mode="json"),
@@ -106,30 +132,39 @@ def open_tape(run: RunDirectory, spec: RunSpec, is_simulated: bool = False) -> T
 
 
 def read_tape(run: RunDirectory) -> Tape:
-    """Without its damaged lines. A replay stops at the first round that rests on one."""
+    """Returns the run's tape without its damaged lines. A replay stops at the first round that rests on one."""
     tape = Tape()
     journals = defaultdict[IncarnationId, dict[int, m.Entry]](dict)
     lines = sorted(EventReader(run.tape).read_new(in_order_of_time=False), key=_place)
     try:
         for place, copies in itertools.groupby(lines, _place):
-            for line in copies if place == _UNNUMBERED else [next(copies)]:
+            # A line that was handed over may be there several times. Unnumbered lines only share their place.
+            lines_at_place = list(copies)
+            distinct_lines = lines_at_place if place == _UNNUMBERED else lines_at_place[:1]
+            for line in distinct_lines:
                 _add(tape, journals, line, run)
     except (msgspec.ValidationError, msgspec.DecodeError, KeyError, IndexError):
         raise InputError(f"{run.tape} is damaged, and lacks what a replay has to start from.") from None
-    if not (tape.specs and tape.incarnations and any(isinstance(each, EpochEntry) for each in tape.script)):
+
+    has_epoch = any(isinstance(entry, EpochEntry) for entry in tape.script)
+    if not (tape.specs and tape.incarnations and has_epoch):
         raise InputError(f"{run.tape} holds no tape. A run records one once its syncer has begun to train.")
-    for name, incarnation in tape.incarnations.items():
-        while len(incarnation.journal) in journals[name]:
-            incarnation.journal.append(journals[name][len(incarnation.journal)])
+
+    for incarnation_id, incarnation in tape.incarnations.items():
+        entries_by_index = journals[incarnation_id]
+        while len(incarnation.journal) in entries_by_index:
+            incarnation.journal.append(entries_by_index[len(incarnation.journal)])
     return tape
 
 
 def _place(line: Event) -> tuple[int, int]:
+    """Returns the line's place in the order of the tape: its writer's first segment, and its number there."""
     segment, number = line.get("line", _UNNUMBERED)
     return segment, number
 
 
 def _add(tape: Tape, journals: dict[IncarnationId, dict[int, m.Entry]], line: Event, run: RunDirectory) -> None:
+    """Adds a line to the tape. The entries of islands' journals go into `journals`, by their index."""
     match line["event"]:
         case "spec":
             stored_format = check_version("tape", line["format"], run.tape)

@@ -12,22 +12,25 @@ _IDLE = "evaluating", "recovering", "down"
 LOSSES = "not merged", "waiting", *_IDLE
 _SHOWN_AS = {"lost": "down", "left": "", "done": ""}
 _STEPPING = "training", "straggling"
-_NOTHING = "", 0.0
+_NO_STATE = "", 0.0  # the state, and its start, of an island that has had none yet
 _NOTABLE_GAP = 0.2  # of a step
 
 
 @dataclass
 class Timeline:
-    """Its clock starts at the first event, and stands still between a run's end and its resume."""
+    """Follows the state of each island, and adds up the device time that is spent in each state.
+
+    Its clock starts at the first event, and stands still between a run's end and its resume.
+    """
 
     progress: Progress
     now: float = 0.0
-    _origin: float | None = None
-    _states: dict[str, tuple[str, float]] = field(default_factory=dict)  # each with its start
-    _last_steps: dict[str, float] = field(default_factory=dict)
+    _origin: float | None = None  # the time, in events, at which this clock shows zero
+    _states: dict[str, tuple[str, float]] = field(default_factory=dict)  # by island: its state, and since when
+    _last_steps: dict[str, float] = field(default_factory=dict)  # by island: when its last step ended
     _restarts: dict[str, float] = field(default_factory=dict)  # of islands that are down: when a process is started
-    _idle_devices: dict[str, int] = field(default_factory=dict)
-    _has_stepped: bool = False
+    _idle_devices: dict[str, int] = field(default_factory=dict)  # by idle state: the devices that are in it
+    _has_stepped: bool = False  # whether any island has, in this launch
     _stepping: float = 0.0  # device-seconds, as are the next two
     _idle: dict[str, float] = field(default_factory=lambda: dict.fromkeys(_IDLE, 0.0))
     _idle_since_a_step: dict[str, float] = field(default_factory=dict)
@@ -37,10 +40,10 @@ class Timeline:
         return cls(Progress.of(spec))
 
     def on_span(self, island: str, state: str, start: float, end: float) -> None:
-        """For a subclass that draws them."""
+        """Is called when an island's span of time in one state ends. A subclass that draws spans overrides it."""
 
     def on_gap(self, island: str, start: float, end: float) -> None:
-        """A wait between two steps that is too short for an event of its own. It lies inside a span."""
+        """Is called for a wait between two steps that is too short for an event of its own. It lies inside a span."""
 
     def add(self, event: Event) -> None:
         kind = event["event"]
@@ -54,6 +57,7 @@ class Timeline:
             for state, devices in self._idle_devices.items():
                 self._note_idle(state, devices * (now - self.now))
             self.now = now
+
         self.progress.add(event)
         if kind == "step":
             self._add_step(name, event["seconds"])
@@ -61,15 +65,18 @@ class Timeline:
             self._restarts[event["process"]] = self.now + event["restart_in"]
         elif kind in ("island_joined", "island_standby"):
             self._restarts.pop(name, None)
-        if kind not in ("step", "round", "traffic") or self._restarts:
+
+        is_frequent = kind in ("step", "round", "traffic")
+        if not is_frequent or self._restarts:
             self._follow_states()
 
     def close(self) -> None:
+        """Ends the span that each island is in."""
         for name in self._states:
             self._enter(name, "", self.now)
 
     def shares(self) -> dict[str, float]:
-        """Of the allocated device time: the goodput, and each of `LOSSES`."""
+        """Returns the shares of the allocated device time that are goodput and each of `LOSSES`."""
         allocated = self.progress.allocated
         goodput = self.progress.goodput
         seconds = {"not merged": max(0.0, self._stepping - goodput * allocated), **self._idle}
@@ -81,32 +88,42 @@ class Timeline:
 
     def summary(self) -> dict[str, Any]:
         shares = self.shares() if self.progress.allocated else {}
-        return self.progress.summary() | {
-            "time_lost": {each.replace(" ", "_"): shares.get(each, 0.0) for each in LOSSES}
-        }
+        time_lost = {loss.replace(" ", "_"): shares.get(loss, 0.0) for loss in LOSSES}
+        return self.progress.summary() | {"time_lost": time_lost}
 
     def _note_idle(self, state: str, device_seconds: float) -> None:
+        """Notes idle time, which counts only once another step follows it."""
         self._idle_since_a_step[state] = self._idle_since_a_step.get(state, 0.0) + device_seconds
 
     def _add_step(self, name: str, seconds: float) -> None:
+        """Adds a step that took the island so many seconds, and has just ended."""
         while self._idle_since_a_step:
-            state, idle = self._idle_since_a_step.popitem()
-            self._idle[state] += idle * self._has_stepped  # as with goodput, only between a launch's steps
-        self._has_stepped, began, island = True, self.now - seconds, self.progress.islands[name]
+            idle_state, device_seconds = self._idle_since_a_step.popitem()
+            if self._has_stepped:  # as with goodput, only the time between a launch's steps counts
+                self._idle[idle_state] += device_seconds
+        self._has_stepped = True
+
+        island = self.progress.islands[name]
+        began = self.now - seconds
         self._stepping += seconds * island.devices
-        state, since = self._states.get(name, _NOTHING)
+        state, since = self._states.get(name, _NO_STATE)
         if state == "down" and "down" in self._idle_devices:  # it is only cut off, and this step may yet be merged
-            self._idle["down"] = max(0.0, self._idle["down"] - island.devices * (self.now - max(began, since)))
-        if state not in _STEPPING:
-            wanted = self._state_of(name)
-            if wanted != state:
-                self._enter(name, wanted, began)
+            seconds_counted_as_down = self.now - max(began, since)
+            self._idle["down"] = max(0.0, self._idle["down"] - island.devices * seconds_counted_as_down)
+
+        if state in _STEPPING:
+            previous_end = self._last_steps.get(name, 0.0)
+            if began - previous_end > _NOTABLE_GAP * seconds:
+                self.on_gap(name, max(previous_end, since), began)
+        else:
+            new_state = self._state_of(name)
+            if new_state != state:
+                self._enter(name, new_state, began)
                 self._count_idle()
-        elif began - (ended := self._last_steps.get(name, 0.0)) > _NOTABLE_GAP * seconds:
-            self.on_gap(name, max(ended, since), began)
         self._last_steps[name] = self.now
 
     def _state_of(self, name: str) -> str:
+        """Returns the state in which the timeline should show the island at present, or "" for none."""
         island = self.progress.islands[name]
         if island.state == "training":
             return "straggling" if island.straggling else "training"
@@ -114,34 +131,46 @@ class Timeline:
             return "recovering" if self._has_stepped and name in self._last_steps else "starting"
         if self.progress.end:
             return ""
-        is_restarted = island.state == "lost" and self._restarts.get(name, self.now + 1) <= self.now
-        return "recovering" if is_restarted else _SHOWN_AS.get(island.state, island.state)
+        is_restarted = name in self._restarts and self._restarts[name] <= self.now
+        if island.state == "lost" and is_restarted:
+            return "recovering"
+        return _SHOWN_AS.get(island.state, island.state)
 
     def _follow_states(self) -> None:
+        """Begins a new span for each island whose state has changed."""
         for name, island in self.progress.islands.items():
-            state, since = self._states.get(name, _NOTHING)
-            wanted = self._state_of(name)
-            if wanted == state:
+            state, since = self._states.get(name, _NO_STATE)
+            new_state = self._state_of(name)
+            if new_state == state:
                 continue
-            start = self._restarts.get(name, self.now) if wanted == "recovering" else self.now
-            if wanted in ("down", "waiting") and state in _STEPPING:  # it is noticed late
+            start = self._restarts.get(name, self.now) if new_state == "recovering" else self.now
+            if new_state in ("down", "waiting") and state in _STEPPING:
+                # These states are noticed late, and really began when the island's last step ended.
                 start = max(since, self._last_steps.get(name, 0.0))
-                self._note_idle("down", island.devices * (self.now - start) * (wanted == "down"))
-            self._enter(name, wanted, min(start, self.now))
+                down_seconds = self.now - start if new_state == "down" else 0.0
+                self._note_idle("down", island.devices * down_seconds)
+            self._enter(name, new_state, min(start, self.now))
         self._count_idle()
 
     def _enter(self, name: str, state: str, start: float) -> None:
-        former, since = self._states.get(name, _NOTHING)
+        """Ends the island's span at `start`, and begins one in this state."""
+        former, since = self._states.get(name, _NO_STATE)
         if former and start > since:
             self.on_span(name, former, since, start)
         self._states[name] = state, max(since, start)
 
     def _count_idle(self) -> None:
-        """An active slot that a standby has taken is not down, whatever became of the island that had it."""
-        devices = Counter[str]()
+        """Counts the devices that are in each idle state at present.
+
+        An active slot that a standby has taken is not down, whatever became of the island that had it.
+        """
+        devices_by_state = Counter[str]()
         for name, island in self.progress.islands.items():
-            devices[self._states.get(name, _NOTHING)[0]] += island.devices
-        vacant = self.progress.devices - sum(each.devices for each in self.progress.islands.values() if each.is_active)
-        recovering = min(vacant, devices["recovering"])
-        idle = zip(_IDLE, (devices["evaluating"], recovering, vacant - recovering), strict=True)
-        self._idle_devices = {state: count for state, count in idle if count > 0}
+            state, _ = self._states.get(name, _NO_STATE)
+            devices_by_state[state] += island.devices
+
+        active = sum(island.devices for island in self.progress.islands.values() if island.is_active)
+        vacant = self.progress.devices - active
+        recovering = min(vacant, devices_by_state["recovering"])
+        idle = {"evaluating": devices_by_state["evaluating"], "recovering": recovering, "down": vacant - recovering}
+        self._idle_devices = {state: count for state, count in idle.items() if count > 0}

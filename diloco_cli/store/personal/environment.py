@@ -18,14 +18,14 @@ def withheld(spec: RunSpec) -> RunSpec:
 
 
 def left_to_fill_in(spec: RunSpec) -> RunSpec:
-    """Returns the spec from which the manifests that are kept in the run's directory are made."""
+    """Returns the spec with a placeholder for each value, for the manifests that are kept in the run's directory."""
     if not isinstance(spec.platform, Scheduled):
         return spec
     return spec.with_values("platform", env=dict.fromkeys(spec.platform.env, UNSET))
 
 
 def digests(values: Mapping[str, str]) -> dict[str, str]:
-    """Returns what tells two sets of values apart without showing them."""
+    """Returns a digest of each value, which tells two sets of values apart without showing them."""
     return {name: hashlib.sha256(value.encode(errors="surrogatepass")).hexdigest() for name, value in values.items()}
 
 
@@ -38,7 +38,8 @@ def with_saved_values(spec: RunSpec, file: Location) -> RunSpec:
     """Undoes `withheld`. Where the file is missing, as it is in a run that was shared, the values stay withheld."""
     if not (isinstance(spec.platform, Scheduled) and spec.platform.withheld_env):
         return spec
-    saved = (read_if_intact(file, "environment") or {}).get("values", {})
+    document = read_if_intact(file, "environment") or {}
+    saved = document.get("values", {})
     values = {name: saved[name] for name in spec.platform.withheld_env if name in saved}
     missing = tuple(name for name in spec.platform.withheld_env if name not in values)
     return spec.with_values("platform", env=values, withheld_env=missing)

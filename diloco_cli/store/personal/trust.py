@@ -19,7 +19,7 @@ from diloco_cli.store.files.location import Location, absolute
 from diloco_cli.store.personal import state_folder
 
 FLAG = "--trust-code"
-VARIABLE = "DILOCO_TRUST_CODE"  # which the flag sets, and which the Python API has in its place
+VARIABLE = "DILOCO_TRUST_CODE"  # the flag sets it, and users of the Python API set it themselves
 
 Config = Mapping[str, Any]
 Code = dict[str, object]  # the settings that name code, by key
@@ -28,12 +28,16 @@ _RUN_BY_A_LAUNCH = "setup", "python", "packages", "options", "image", "env"  # k
 
 
 def model_code(target: object) -> Code:
+    """Returns the setting that names a model's class, unless that model is built in."""
     return {} if is_built_in_model(str(target)) else {f"model.{TARGET}": target}
 
 
 def imported_code(config: Config) -> Code:
     """Returns what each process of a run imports or calls: its model and its plug-ins. The config may be invalid."""
-    plugins = {key: plugin for name in config if name != "model" for key, plugin in _plugins_in(name, config[name])}
+    plugins: Code = {}
+    for name, section in config.items():
+        if name != "model":
+            plugins.update(_plugins_in(name, section))
     folders = _section(config, "run").get("plugin_paths")
     searched = {"run.plugin_paths": folders} if plugins and folders else {}
     return model_code(_section(config, "model").get(TARGET)) | plugins | searched
@@ -66,13 +70,14 @@ def remember(spec: RunSpec) -> None:
 
 
 def untrusted(code: Code) -> Code:
+    """Returns those of the settings that this user does not trust."""
     if os.environ.get(VARIABLE) == "1":
         return {}
     return {key: value for key, value in code.items() if _record_of(key, value).read() is None}
 
 
 def require(code: Code, source: object) -> None:
-    """Refuses unless all of it is trusted. `source` is where it was stored."""
+    """Refuses the code unless all of it is trusted. `source` is where it was stored."""
     refused = untrusted(code)
     if refused:
         settings = (f"  {key}: {_shown(key, value)}" for key, value in refused.items())
@@ -84,7 +89,10 @@ def require(code: Code, source: object) -> None:
 
 
 def with_trusted_cache(spec: RunSpec) -> RunSpec:
-    """Programs can always be compiled again, so an untrusted folder of them is replaced and not refused."""
+    """Returns the spec with the usual compile cache in place of an untrusted one.
+
+    Programs can always be compiled again, so an untrusted folder of them is replaced and not refused.
+    """
     if not untrusted(cached_code(spec)):
         return spec
     warn(
@@ -104,7 +112,10 @@ def _section(config: Config, name: str) -> Config:
 
 
 def _plugins_in(key: str, node: object) -> Iterator[tuple[str, object]]:
-    """Each plug-in comes whole, since its arguments decide what it does, and may be plug-ins themselves."""
+    """Yields each plug-in under this node of a config, with its key.
+
+    Each plug-in comes whole, since its arguments decide what it does, and may be plug-ins themselves.
+    """
     if isinstance(node, Mapping) and TARGET in node:
         yield key, node
     elif isinstance(node, Mapping):
@@ -113,9 +124,11 @@ def _plugins_in(key: str, node: object) -> Iterator[tuple[str, object]]:
 
 
 def _record_of(key: str, value: object) -> Location:
+    """Returns the file whose existence says that this user trusts this value of this key."""
     described = json.dumps([key, value], sort_keys=True, default=str)
     return state_folder() / "trusted" / hashlib.sha256(described.encode()).hexdigest()
 
 
 def _shown(key: str, value: Any) -> str:
+    """Returns a setting's value for a message. Of platform.env it shows only the names."""
     return json.dumps(list(value) if key == "platform.env" else value, default=str)

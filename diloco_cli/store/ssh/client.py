@@ -2,7 +2,7 @@
 
 import re
 
-INSTALLS = ".local/share/diloco"  # in a host's home folder. `current` there leads to the last one that was made
+INSTALLS = ".local/share/diloco"  # in a host's home folder; `current` there links to the latest installation
 CONNECT_SECONDS = 10
 FAILURE_EXIT_CODE = 255  # of ssh itself, and not of the remote command
 
@@ -19,6 +19,7 @@ _OPTIONS = {
     "ExitOnForwardFailure": "no",
     "StreamLocalBindUnlink": "yes",
 }
+# What to tell the user, by a pattern in ssh's errors. The first that matches counts, and the last matches anything.
 _FAILURES = {
     r"IDENTIFICATION HAS CHANGED|Host key for .* has changed": (
         "{host} has another host key than before. If the machine was replaced, remove the old key with "
@@ -34,19 +35,27 @@ _FAILURES = {
 
 
 def ssh_command(destination: str, remote_command: str, *options: str) -> list[str]:
-    """A login shell of any kind reads `remote_command`, so users' text and secrets go through standard input."""
+    """Returns the command line that runs `remote_command` on the destination.
+
+    A login shell of any kind reads `remote_command`, so users' text and secrets must go through standard input.
+    """
     settings = (f"-o{name}={value}" for name, value in _OPTIONS.items())
     return ["ssh", *settings, *options, *target(destination), remote_command]
 
 
 def target(destination: str) -> list[str]:
+    """Returns ssh's arguments for HOST or HOST:PORT. An IPv6 address loses its brackets."""
     host, _, port = destination.rpartition(":")
-    host, options = (host, ["-p", port]) if port.isdecimal() and host else (destination, [])
+    if host and port.isdecimal():
+        options = ["-p", port]
+    else:
+        host = destination
+        options = []
     return [*options, host.replace("[", "").replace("]", "")]
 
 
 def why_unreachable(destination: str, errors: str) -> str:
-    """From what ssh has printed."""
+    """Returns a sentence that explains why the connection failed, from the `errors` that ssh has printed."""
     sentence = next(text for pattern, text in _FAILURES.items() if re.search(pattern, errors))
     lines = [line.strip(" .\r") for line in errors.splitlines() if line.strip() and "UNKNOWN port" not in line]
     said = lines[-1].removeprefix("ssh: ") if lines else "ssh says nothing"

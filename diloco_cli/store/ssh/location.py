@@ -28,6 +28,8 @@ _NOT_FOUND_EXIT_CODE = 127
 
 
 class SshDisk(Location):
+    """A place on another machine's disk. Each method has `Disk`'s method of the same name called there."""
+
     poll_seconds = 0.5
 
     def read(self, start: int = 0, end: int | None = None) -> bytes | None:
@@ -56,6 +58,7 @@ class SshDisk(Location):
 
     @contextlib.contextmanager
     def for_libraries(self) -> Iterator[str]:
+        """Copies the folder to this machine, and gives the path of the copy."""
         with tempfile.TemporaryDirectory() as scratch:
             for name, size in self.parent.files(self.name).items():
                 copy = Path(Disk(scratch) / name)
@@ -65,7 +68,8 @@ class SshDisk(Location):
                         file.write((self.parent / name).read(start, start + _CHUNK_BYTES) or b"")
             yield str(Path(scratch, self.name))
 
-    def _call(self, action: str, method: str, *arguments: Any) -> Any:
+    def _call(self, action: str, method: str, *arguments: object) -> Any:
+        """Calls a method of `Disk` on the host. `action` completes "cannot be ..." if that fails."""
         host, path = host_and_path(self.path)
         result, error = _session(host).call(path, method, arguments)
         if error:
@@ -81,13 +85,15 @@ class _Session:
         self._turn = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
 
-    def call(self, *request: Any) -> tuple[Any, str | None]:
-        """The result, or why there is none."""
+    def call(self, path: str, method: str, arguments: tuple[object, ...]) -> tuple[Any, str | None]:
+        """Returns the method's result and None, or else None and the reason why there is no result."""
         with self._turn:
             try:
-                process = self._process if self._process and self._process.poll() is None else self._connect()
+                process = self._process
+                if process is None or process.poll() is not None:
+                    process = self._connect()
                 assert process.stdin and process.stdout
-                _send(process.stdin, request)
+                _send(process.stdin, (path, method, arguments))
                 return _receive(process.stdout)
             except FileNotFoundError:
                 return None, "ssh is not installed, or not on PATH"
@@ -100,14 +106,17 @@ class _Session:
                 raise
 
     def _connect(self) -> subprocess.Popen[bytes]:
+        """Starts this module on the host, and waits for its greeting."""
         command = ssh_command(self._host, f"~/{INSTALLS}/current/bin/python -P -m {__name__}")
         pipe = subprocess.PIPE
-        self._process = process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, process_group=0)
+        process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, process_group=0)
+        self._process = process
         if not any(line.endswith(_GREETING) for line in process.stdout or ()):
             raise EOFError
         return process
 
     def _why_broken(self) -> str:
+        """Waits for ssh to exit, and explains the failure from its exit code and its errors."""
         assert self._process and self._process.stderr
         errors = self._process.stderr.read().decode(errors="replace")
         code = self._process.wait()
@@ -116,10 +125,11 @@ class _Session:
             return f"diloco is not installed on {self._host}. `{command}` installs it"
         if code == FAILURE_EXIT_CODE:
             return why_unreachable(self._host, errors)
-        return errors.strip().rpartition("\n")[2] or f"ssh exited with code {code}"
+        last_line = errors.strip().rpartition("\n")[2]
+        return last_line or f"ssh exited with code {code}"
 
 
-_session = functools.cache(_Session)
+_session = functools.cache(_Session)  # one for each host
 
 
 def _send(stream: IO[bytes], message: object) -> None:
@@ -129,16 +139,18 @@ def _send(stream: IO[bytes], message: object) -> None:
 
 
 def _receive(stream: IO[bytes]) -> Any:
-    def exactly(count: int) -> bytes:
-        content = stream.read(count)
-        if len(content) < count:
+    def read_exactly(size: int) -> bytes:
+        content = stream.read(size)
+        if len(content) < size:
             raise EOFError
         return content
 
-    return msgspec.msgpack.decode(exactly(*_LENGTH.unpack(exactly(_LENGTH.size))))
+    (length,) = _LENGTH.unpack(read_exactly(_LENGTH.size))
+    return msgspec.msgpack.decode(read_exactly(length))
 
 
 def _serve(requests: IO[bytes], answers: IO[bytes]) -> None:
+    """Answers the requests of `_Session.call` on the far machine, until the connection ends."""
     answers.write(_GREETING)
     answers.flush()
     with contextlib.suppress(EOFError):
@@ -146,9 +158,11 @@ def _serve(requests: IO[bytes], answers: IO[bytes]) -> None:
             path, method, arguments = _receive(requests)
             try:
                 file = Disk(str(Path(path).expanduser()))
-                _send(answers, (getattr(file, method)(*arguments), None))
+                result = getattr(file, method)(*arguments)
+                _send(answers, (result, None))
             except StorageError as error:
-                _send(answers, (None, str(error).rpartition(": ")[2]))
+                reason = str(error).rpartition(": ")[2]
+                _send(answers, (None, reason))
 
 
 if __name__ == "__main__":
