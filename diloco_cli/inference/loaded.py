@@ -15,11 +15,14 @@ from diloco_cli.weights.source import ModelSource, load
 
 
 class Loaded(NamedTuple):
+    """A model with its parameters on the device."""
+
     abstract_model: AbstractModel
     params: dict[str, Any]  # a list stands for the layers of a stacked weight
 
 
 def load_model(source: ModelSource, dtype: str, unrolled: bool = False) -> Loaded:
+    """Loads the source's parameters onto the device. If `unrolled`, each layer gets its own arrays, and no scan."""
     _pass_over_an_absent_tpu()
     architecture: Any = source.model.architecture()
     if unrolled and hasattr(architecture, "scan"):
@@ -29,21 +32,27 @@ def load_model(source: ModelSource, dtype: str, unrolled: bool = False) -> Loade
     params = {}
     for weight in abstract_model.weights:
         values = on_host.pop(weight.name)
-        params[weight.name] = jax.device_put(list(values) if unrolled and weight.is_stacked else values)
+        is_split_by_layer = unrolled and weight.is_stacked
+        params[weight.name] = jax.device_put(list(values) if is_split_by_layer else values)
     return Loaded(abstract_model, params)
 
 
 def tokenizer_for(source: ModelSource, chosen: str | None) -> Tokenizer:
+    """Returns the `chosen` tokenizer, or else the source's. It refuses one that is too large for the model."""
     tokenizer = Tokenizer.load(chosen) if chosen else source.tokenizer()
     if tokenizer is None:
         raise InputError(f"{source.name} has no tokenizer.json. Name a tokenizer with --tokenizer.")
-    if tokenizer.size > (known := source.model.architecture().vocab_size):
+    known = source.model.architecture().vocab_size
+    if tokenizer.size > known:
         raise InputError(f"The tokenizer has {tokenizer.size:,} tokens, but {source.name} knows only {known:,}.")
     return tokenizer
 
 
 def _pass_over_an_absent_tpu() -> None:
-    """libtpu may be installed only as a compiler. JAX would start it all the same, and it would print errors."""
+    """Keeps JAX from starting libtpu on a machine that has no TPU.
+
+    libtpu may be installed only as a compiler. JAX would start it all the same, and it would print errors.
+    """
     has_tpu = any(Path("/dev").glob("accel[0-9]*")) or any(Path("/dev/vfio").glob("[0-9]*"))
     if importlib.util.find_spec("libtpu") and not has_tpu and not os.environ.get("JAX_PLATFORMS"):
         has_gpu = Path("/dev/nvidiactl").exists() and importlib.util.find_spec("jax_plugins")

@@ -18,11 +18,14 @@ from diloco_cli.spec.abstract_model import AbstractModel
 from diloco_cli.spec.architecture import LogicalAxes, soft_cap
 from diloco_cli.train.kernels import experts
 
-Cache = list[tuple[Array, Array]]  # for each call of `attend`
+Cache = list[tuple[Array, Array]]  # the keys and values, [K, S, E], of each call of `attend`
 
 
 class _CachingBackend:
-    """Lives for one trace of a model whose layers are unrolled."""
+    """A backend whose attention adds the new keys and values to a cache, and attends to all that it holds.
+
+    It lives for one trace of a model whose layers are unrolled. `start` is the position of the first new token.
+    """
 
     def __init__(self, earlier: Cache, start: Array, capacity: int) -> None:
         self._earlier = iter(earlier)
@@ -43,7 +46,7 @@ class _CachingBackend:
         return self._start + jnp.arange(length)
 
     def project(self, x_TI: Array, w_IO: Array) -> Array:
-        """Fused with what follows it, the product would first copy a transposed weight, for every token."""
+        """Multiplies behind a barrier. Fused with what follows, it would copy a transposed weight for every token."""
         return jax.lax.optimization_barrier(x_TI @ w_IO)
 
     def attend(
@@ -57,17 +60,16 @@ class _CachingBackend:
     ) -> Array:
         _, L, K, E = k_BLKE.shape
         empty_KSE = jnp.zeros((K, self._capacity, E), k_BLKE.dtype)
-        k_KSE, v_KSE = (
-            jax.lax.dynamic_update_slice_in_dim(held, new[0].swapaxes(0, 1), self._start, axis=1)
-            for held, new in zip(next(self._earlier, (empty_KSE, empty_KSE)), (k_BLKE, v_BLKE), strict=True)
-        )
+        earlier_k_KSE, earlier_v_KSE = next(self._earlier, (empty_KSE, empty_KSE))
+        k_KSE = self._with_new_positions(earlier_k_KSE, k_BLKE)
+        v_KSE = self._with_new_positions(earlier_v_KSE, v_BLKE)
         self.cache.append((k_KSE, v_KSE))
         distance_LS = self.positions(L)[:, None] - jnp.arange(self._capacity)
         visible_LS = (distance_LS >= 0) & (distance_LS < (window or self._capacity))
-        scores_KGLS = jnp.einsum(
-            "lkge,kse->kgls", q_BLHE.reshape(L, K, -1, E), k_KSE, preferred_element_type=jnp.float32
-        )
-        weights_KGLS = jax.nn.softmax(jnp.where(visible_LS, soft_cap(scores_KGLS, cap), -jnp.inf)).astype(v_KSE.dtype)
+        q_LKGE = q_BLHE.reshape(L, K, -1, E)
+        scores_KGLS = jnp.einsum("lkge,kse->kgls", q_LKGE, k_KSE, preferred_element_type=jnp.float32)
+        masked_KGLS = jnp.where(visible_LS, soft_cap(scores_KGLS, cap), -jnp.inf)
+        weights_KGLS = jax.nn.softmax(masked_KGLS).astype(v_KSE.dtype)
         return jnp.einsum("kgls,kse->lkge", weights_KGLS, v_KSE).reshape(q_BLHE.shape)
 
     def mix_experts(
@@ -81,29 +83,43 @@ class _CachingBackend:
     ) -> Array:
         return experts.batched(expert, weights, x_TD, chosen_TA, shares_TA, experts.count_of(weights), self.project)
 
+    def _with_new_positions(self, cached_KSE: Array, new_BLKE: Array) -> Array:
+        new_KLE = new_BLKE[0].swapaxes(0, 1)  # the batch is one sequence
+        return jax.lax.dynamic_update_slice_in_dim(cached_KSE, new_KLE, self._start, axis=1)
+
 
 def generate(
     model: Loaded, prompt: Sequence[int], count: int, temperature: float, seed: int, stops: Collection[int]
 ) -> Iterator[int]:
-    """Up to `count` tokens, ending after any in `stops`. A temperature of zero takes the likeliest."""
+    """Yields up to `count` tokens, and ends after any in `stops`. A temperature of zero takes the likeliest."""
     capacity = len(prompt) + count
     random = np.random.default_rng(seed)
     advance = jax.jit(functools.partial(_advance, model.abstract_model, capacity), donate_argnums=1)
     cache: Cache = []
     tokens = list(prompt)
-    seen = 0
+    cached_tokens = 0
     while len(tokens) < capacity:
-        # A model that never calls `attend` has no cache, and sees everything again, padded to one length.
-        new = tokens[seen:] if cache or len(tokens) == len(prompt) else tokens + [0] * (capacity - len(tokens))
-        logits_V, cache = advance(model.params, cache, np.array([new], np.int32), seen, len(tokens) - seen - 1)
-        seen = len(tokens) if cache else 0
-        logits = np.asarray(logits_V, float)
-        if not np.isfinite(logits).all():
-            raise InputError("The model's logits are not finite.")
-        tokens.append(int(np.argmax(logits + temperature * random.gumbel(size=len(logits)))))
-        yield tokens[-1]
-        if tokens[-1] in stops:
+        is_first_call = len(tokens) == len(prompt)
+        inputs = tokens[cached_tokens:]
+        if not cache and not is_first_call:
+            # A model that never calls `attend` has no cache, and sees everything again, padded to one length.
+            inputs += [0] * (capacity - len(tokens))
+        last_input = len(tokens) - cached_tokens - 1
+        logits_V, cache = advance(model.params, cache, np.array([inputs], np.int32), cached_tokens, last_input)
+        cached_tokens = len(tokens) if cache else 0
+
+        token = _sample(np.asarray(logits_V, float), temperature, random)
+        tokens.append(token)
+        yield token
+        if token in stops:
             return
+
+
+def _sample(logits_V: np.ndarray, temperature: float, random: np.random.Generator) -> int:
+    """Draws a token from the softmax at this temperature, by adding Gumbel noise and taking the largest."""
+    if not np.isfinite(logits_V).all():
+        raise InputError("The model's logits are not finite.")
+    return int(np.argmax(logits_V + temperature * random.gumbel(size=len(logits_V))))
 
 
 def _advance(
@@ -115,6 +131,10 @@ def _advance(
     start: Array,
     last: Array,
 ) -> tuple[Array, Cache]:
+    """Runs the model on new tokens that begin at the position `start`.
+
+    Returns the logits that follow the token at the index `last` among them, and the new cache.
+    """
     model = abstract_model.bind(params)
     backend = _CachingBackend(cache, start, capacity)
     hidden_BLD = model(tokens_BL, jnp.zeros_like(tokens_BL), backend)

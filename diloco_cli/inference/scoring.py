@@ -21,6 +21,7 @@ from diloco_cli.train.sharding import mesh_of_one
 
 _BATCH_TOKENS = 2048
 _CHUNK_LOGITS = 2**26
+_MAX_EXPONENT = 700  # math.exp overflows soon after it
 
 
 class Score(NamedTuple):
@@ -33,29 +34,40 @@ class Score(NamedTuple):
 
 
 def score(model: Loaded, tokenizer: Tokenizer, vocab_size: int, held_out: EvalSample) -> tuple[Score, dict[str, Score]]:
-    """Of the whole sample, and of each of its sets."""
+    """Returns the score of the whole sample, and that of each of its named sets."""
     sample = held_out.tokens
-    seq_len = held_out.tokens.shape[1] - 1
-    size = min(len(sample), max(1, _BATCH_TOKENS // seq_len))
-    segment_token = None if marks.is_first(sample[0, 0]) else tokenizer.start
-    chunks = min(seq_len, -(-size * seq_len * vocab_size // _CHUNK_LOGITS))
-    loss = NextTokenLoss(MeshBackend(mesh_of_one(jax.devices()[0]), "none", "plain"), chunks)
+    seq_len = sample.shape[1] - 1
+    batch_size = min(len(sample), max(1, _BATCH_TOKENS // seq_len))
+    is_packed = marks.is_first(sample[0, 0])
+    segment_token = None if is_packed else tokenizer.start
+    chunks = min(seq_len, math.ceil(batch_size * seq_len * vocab_size / _CHUNK_LOGITS))
+    backend = MeshBackend(mesh_of_one(jax.devices()[0]), policy="none", kernel="plain")
+    loss = NextTokenLoss(backend, chunks)
 
     @jax.jit
     def losses(params: Params, batch_BX: Array) -> Array:
         return loss.by_sequence(model.abstract_model.bind(params), Batch.of(batch_BX, segment_token))
 
-    batches = np.pad(sample, ((0, -len(sample) % size), (0, 0))).reshape(-1, size, seq_len + 1)
+    padding_rows = -len(sample) % batch_size  # to fill the last batch
+    batches = np.pad(sample, ((0, padding_rows), (0, 0))).reshape(-1, batch_size, seq_len + 1)
     by_sequence = np.concatenate([losses(model.params, batch) for batch in batches])[: len(sample)]
     sets = {name: _score(by_sequence[rows], sample[rows], tokenizer) for name, rows in rows_of(held_out.sets).items()}
     return _score(by_sequence, sample, tokenizer), sets
 
 
 def _score(losses: NDArray[np.float32], sample: Tokens, tokenizer: Tokenizer) -> Score:
-    targets = [each[marks.is_trained(each)].tolist() for each in sample[:, 1:]]
+    """Sums up the sequences' losses, each of which is a mean over all positions, even those not trained on."""
+    targets = [row[marks.is_trained(row)].tolist() for row in sample[:, 1:]]
     seq_len = sample.shape[1] - 1
     tokens = sum(map(len, targets))
     text_bytes = sum(map(tokenizer.count_bytes, targets))
     loss = float(losses.sum(dtype=float)) * seq_len / tokens
     bits = loss * tokens / math.log(2)
-    return Score(loss, math.exp(min(loss, 700)), bits / max(1, text_bytes), tokens, text_bytes, seq_len)
+    return Score(
+        loss=loss,
+        perplexity=math.exp(min(loss, _MAX_EXPONENT)),
+        bits_per_byte=bits / max(1, text_bytes),
+        tokens=tokens,
+        bytes=text_bytes,
+        seq_len=seq_len,
+    )

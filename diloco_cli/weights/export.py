@@ -5,7 +5,7 @@ import json
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,7 @@ from diloco_cli.weights.from_hugging_face import (
     GENERATION,
     INDEX,
     SPECIAL_TOKENS,
+    Part,
     axis_of_rows,
     parts_by_tensor,
 )
@@ -36,38 +37,57 @@ _ADAPTER_CONFIG = "adapter_config.json"
 
 
 def export(source: ModelSource, out: Path | str, dtype: str, shard_bytes: int = SHARD_BYTES) -> int:
-    """Returns the bytes of its weights."""
+    """Writes the whole model to a new folder, and returns the bytes of its weights."""
     architecture = _portable(source)
     generation = source.generation_config()
     config = {"max_position_embeddings": source.context} | architecture.hugging_face_config() | {"dtype": dtype}
     config |= {key: generation.get(key) for key in SPECIAL_TOKENS}
+
     with _new_folder(out, source) as folder:
         parameters = load(source)
-        tensors = {}
-        for theirs, parts in parts_by_tensor(architecture.hugging_face_tensors()).items():
-            first, *rest = (parameters[ours][place] if place else parameters[ours] for ours, place, _ in parts)
-            tensor = np.concatenate([first, *rest], axis_of_rows(first.ndim)) if rest else first
-            tensors[theirs] = tensor.mT if parts[0].is_transposed else tensor
+        tensors = {
+            their_name: _their_tensor(parts, parameters)
+            for their_name, parts in parts_by_tensor(architecture.hugging_face_tensors()).items()
+        }
         _write_json(folder / CONFIG, config)
         return _write_weights(folder, "model", tensors, np.dtype(dtype), shard_bytes)
 
 
 def export_adapter(source: ModelSource, out: Path | str, dtype: str) -> int:
-    """In PEFT's format. Returns the bytes of its weights."""
-    if not (isinstance(source, RunModel) and isinstance(lora := source.spec.adapter, Lora)):
+    """Writes a run's adapter to a new folder, in PEFT's format, and returns the bytes of its weights."""
+    if not isinstance(source, RunModel) or not isinstance(source.spec.adapter, Lora):
         raise InputError(f"{source.name} is not a run with adapter=lora, so it has no adapter. Leave --adapter out.")
-    _portable(source)
+    lora = source.spec.adapter
+    _portable(source)  # only to refuse a model that is not
+
     with _new_folder(out, source) as folder:
         trained = SavedModel(source.run, source.checkpoint).parameters()
         config, tensors = as_peft(lora, source.model.architecture(), trained)
-        base = str(source.spec.init.source)
-        name, _, revision = (base, "", "") if base.startswith("/") else base.partition("@")
-        config |= {"base_model_name_or_path": name, "revision": revision or None}
+        name, revision = _name_and_revision(str(source.spec.init.source))
+        config |= {"base_model_name_or_path": name, "revision": revision}
         _write_json(folder / _ADAPTER_CONFIG, config)
-        return _write_weights(folder, "adapter_model", tensors, np.dtype(dtype), sys.maxsize)
+        return _write_weights(folder, "adapter_model", tensors, np.dtype(dtype), shard_bytes=sys.maxsize)
+
+
+def _their_tensor(parts: Sequence[Part], parameters: Mapping[str, np.ndarray]) -> np.ndarray:
+    """Puts one tensor of transformers together from its parts among our parameters."""
+    pieces = [parameters[part.ours][part.place] if part.place else parameters[part.ours] for part in parts]
+    tensor = pieces[0]
+    if len(pieces) > 1:
+        tensor = np.concatenate(pieces, axis_of_rows(tensor.ndim))
+    return tensor.mT if parts[0].is_transposed else tensor
+
+
+def _name_and_revision(base: str) -> tuple[str, str | None]:
+    """Splits a hub's NAME@REVISION. A local path stays whole, even with an @ in it."""
+    if base.startswith("/"):
+        return base, None
+    name, _, revision = base.partition("@")
+    return name, revision or None
 
 
 def _portable(source: ModelSource) -> Portable:
+    """Returns the source's architecture, or refuses one that cannot be written for transformers."""
     architecture = source.model.architecture()
     if not isinstance(architecture, Portable):
         raise InputError(f"{source.model.target} does not say how transformers names its config and tensors.")
@@ -76,9 +96,13 @@ def _portable(source: ModelSource) -> Portable:
 
 @contextlib.contextmanager
 def _new_folder(out: Path | str, source: ModelSource) -> Iterator[Path]:
-    """With the source's tokenizer and generation config. Nothing is ever overwritten."""
+    """Gives a local folder to fill, adds the source's tokenizer and generation config, and moves it to `out`.
+
+    Nothing is ever overwritten.
+    """
     target = location_of(out)
-    with _uploaded(target) if isinstance(target, Bucket) else _renamed(Path(target.path)) as folder:
+    staging = _uploaded(target) if isinstance(target, Bucket) else _renamed(Path(target.path))
+    with staging as folder:
         files = source.tokenizer_files()
         yield folder
         _write_json(folder / GENERATION, source.generation_config())
@@ -89,7 +113,10 @@ def _new_folder(out: Path | str, source: ModelSource) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def _uploaded(out: Bucket) -> Iterator[Path]:
-    """A bucket cannot rename a folder. The config goes last, since nothing loads without it."""
+    """Gives a temporary folder, and uploads its files to `out` afterwards, since a bucket cannot rename a folder.
+
+    The config goes last, since nothing loads without it. After a failure, what was uploaded is removed.
+    """
     with as_bad_input():
         if out.entries():
             raise InputError(f"{out} is not an empty folder. Export to a new one.")
@@ -98,8 +125,9 @@ def _uploaded(out: Bucket) -> Iterator[Path]:
         with _renamed(folder) as partial:
             yield partial
         names = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+        config_last = sorted(names, key=lambda name: name in (CONFIG, _ADAPTER_CONFIG))
         try:
-            for name in sorted(names, key=lambda name: name in (CONFIG, _ADAPTER_CONFIG)):
+            for name in config_last:
                 (out / name).upload(folder / name)
         except BaseException:
             with contextlib.suppress(StorageError):
@@ -110,7 +138,7 @@ def _uploaded(out: Bucket) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def _renamed(out: Path) -> Iterator[Path]:
-    """The folder appears whole."""
+    """Gives a hidden folder, and renames it to `out` afterwards, so that `out` appears whole."""
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} is not an empty folder. Export to a new one.")
     partial = out.absolute().with_name(temporary_name(out.absolute().name))
@@ -127,6 +155,7 @@ def _renamed(out: Path) -> Iterator[Path]:
 def _write_weights(
     folder: Path, stem: str, tensors: dict[str, np.ndarray], dtype: np.dtype[Any], shard_bytes: int
 ) -> int:
+    """Writes the tensors as safetensors files, with an index if there are several, and returns their bytes."""
     split = split_state_dict_into_shards_factory(
         tensors,
         get_storage_size=lambda tensor: tensor.size * dtype.itemsize,
@@ -136,7 +165,7 @@ def _write_weights(
     for file, names in split.filename_to_tensors.items():
         contiguous = {name: np.asarray(tensors[name], dtype, order="C") for name in names}
         safetensors.numpy.save_file(contiguous, folder / file, metadata={"format": "pt"})
-        (folder / file).chmod(folder.stat().st_mode & 0o666)  # the library leaves it to its owner alone
+        (folder / file).chmod(folder.stat().st_mode & 0o666)  # the library lets only its owner read it
     if split.is_sharded:
         _write_json(folder / INDEX, {"metadata": split.metadata, "weight_map": split.tensor_to_filename})
     return sum(tensor.size for tensor in tensors.values()) * dtype.itemsize

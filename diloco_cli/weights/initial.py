@@ -29,7 +29,7 @@ _STORED_AS = {"float32": "<f4", "bfloat16": "<u2"}  # .npy has no bfloat16
 
 
 class InitialModel:
-    """One .npy file for each of the model's own weights."""
+    """The copy of `init.source` in a folder, with one .npy file for each of the model's own weights."""
 
     def __init__(
         self, folder: Location, spec: RunSpec, download: Callable[[Location], bytes | None] = lambda file: file.read()
@@ -38,7 +38,7 @@ class InitialModel:
         self.folder = folder
         self._spec = spec
         self._download = download
-        self.weights = {each.name: each for each in spec.weights() if each.is_frozen or not spec.has_adapter}
+        self.weights = {weight.name: weight for weight in spec.weights() if weight.is_frozen or not spec.has_adapter}
         self._checksums: dict[str, int] = {}
 
     @property
@@ -46,18 +46,22 @@ class InitialModel:
         return COMPLETE in self.folder.entries()
 
     def stage(self, rows: Iterable[Rows]) -> str | None:
-        """Returns a base's checksum. An object store cannot be written piecemeal, and is filled by way of a disk."""
+        """Writes the model's rows into the folder, and returns its checksum if it is an adapter's base.
+
+        An object store cannot be written piecemeal, and is filled by way of a disk.
+        """
         try:
             with tempfile.TemporaryDirectory() as scratch:
                 written = Path(self.folder if isinstance(self.folder, Disk) else scratch)
                 _write_files(rows, self.weights, written)
                 on_disk = InitialModel(location_of(written), self._spec)
                 checksum = on_disk.checked(f"init.source={self._spec.init.source} has changed since the run began")
-                for file in Path(scratch).iterdir():
+                for file in Path(scratch).iterdir():  # there are none if the folder is on a disk
                     (self.folder / file.name).write(file.read_bytes())
-            files = {
-                path: each for name in self.weights for path, each in list_files(self.folder, f"{name}.npy").items()
-            }
+
+            files: dict[str, tuple[int, int | None]] = {}
+            for name in self.weights:
+                files.update(list_files(self.folder, f"{name}.npy"))
             write_document(self.folder / COMPLETE, "files", {"files": files})
         except BaseException:
             with contextlib.suppress(StorageError):
@@ -66,15 +70,20 @@ class InitialModel:
         return checksum
 
     def damage(self) -> str | None:
+        """Returns what is wrong with the staged files, or None if they are as they were written."""
         if not (self.folder / COMPLETE).read(0, 1):  # earlier versions listed nothing
             return None
         try:
-            return first_difference(self.folder, (read_document(self.folder / COMPLETE, "files") or {})["files"])
+            listing = read_document(self.folder / COMPLETE, "files") or {}
+            return first_difference(self.folder, listing["files"])
         except DamageError:
             return "its list of files cannot be read"
 
     def read(self, name: str) -> NDArray[Any]:
-        """From a disk, only the parts that are then used are read. A base is read whole, for its checksum."""
+        """Returns one weight.
+
+        From a disk, only the parts that are then used are read. A base's weight is read whole, for its checksum.
+        """
         file = self.folder / f"{name}.npy"
         weight = self.weights[name]
         try:
@@ -84,19 +93,24 @@ class InitialModel:
                 whole = np.load(io.BytesIO(self._download(file) or b""))
         except (OSError, ValueError, EOFError) as error:
             raise InputError(f"{file} is missing or damaged: {error}") from None
-        if (whole.shape, whole.dtype) != (weight.shape, _STORED_AS[weight.dtype]):
+        if whole.shape != weight.shape or whole.dtype != _STORED_AS[weight.dtype]:
             raise InputError(f"{file} is of another model: it holds {whole.dtype} {list(whole.shape)}.")
         if weight.is_frozen:
             self._checksums[name] = zlib.crc32(whole.data)
         return whole.view(weight.dtype)
 
     def checked(self, problem: str | None = None) -> str | None:
-        """A base's checksum, unless it is not the run's. What was read before is not read again."""
+        """Returns the checksum of an adapter's base, and refuses a base that is not the run's.
+
+        It returns None for a run with no adapter. Weights that were read before are not read again. `problem` replaces
+        the usual explanation of a mismatch.
+        """
         if not self._spec.has_adapter:
             return None
         for name in sorted(self.weights.keys() - self._checksums.keys()):
             self.read(name)
-        found = f"{zlib.crc32(repr(sorted(self._checksums.items())).encode()):08x}"
+        listing = repr(sorted(self._checksums.items()))
+        found = f"{zlib.crc32(listing.encode()):08x}"
         wanted = self._spec.init.checksum
         if wanted not in (None, found):
             cause = problem or f"{self.folder} holds another base model than the run's, or is damaged"
@@ -106,18 +120,23 @@ class InitialModel:
 
 
 def _write_files(source: Iterable[Rows], weights: Mapping[str, Weight], folder: Path) -> None:
-    """Only a few rows are in memory at a time."""
+    """Writes each weight's .npy file, with only a few rows in memory at a time."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        offsets = {
-            name: np.lib.format.open_memmap(folder / f"{name}.npy", "w+", _STORED_AS[each.dtype], each.shape).offset
-            for name, each in weights.items()
-        }
+        header_bytes = {name: _create_file(folder / f"{name}.npy", weight) for name, weight in weights.items()}
         for rows in source:
             weight = weights[rows.tensor]
-            kept = rows.values[: max(0, int(np.prod(weight.shape[:-1])) - rows.first)].astype(weight.dtype, copy=False)
+            # The source may have more rows, since its vocabulary may be larger.
+            rows_left = max(0, int(np.prod(weight.shape[:-1])) - rows.first)
+            kept = rows.values[:rows_left].astype(weight.dtype, copy=False)
+            row_bytes = kept.itemsize * kept.shape[1]
             with (folder / f"{rows.tensor}.npy").open("r+b") as file:
-                file.seek(offsets[rows.tensor] + kept.itemsize * rows.first * kept.shape[1])
+                file.seek(header_bytes[rows.tensor] + rows.first * row_bytes)
                 file.write(kept.tobytes())
     except OSError as error:
         raise StorageError(folder, error) from None
+
+
+def _create_file(path: Path, weight: Weight) -> int:
+    """Creates a .npy file of the weight's size, and returns the length of its header."""
+    return np.lib.format.open_memmap(path, "w+", _STORED_AS[weight.dtype], weight.shape).offset

@@ -30,8 +30,12 @@ from diloco_cli.weights.lora import merged_rows
 
 Shapes = dict[str, tuple[int, ...]]
 
+_ALIGNMENT_BYTES = 64
+
 
 class ModelSource(Protocol):
+    """A trained model that can be read: a run's, or one in Hugging Face's format."""
+
     name: str
     model: Model
     context: int  # the sequence length that it is meant for
@@ -40,21 +44,22 @@ class ModelSource(Protocol):
     def tokenizer(self) -> Tokenizer | None: ...
 
     def stop_tokens(self) -> list[int]:
-        """Those that end a document."""
+        """Returns the tokens that end a document."""
 
     def generation_config(self) -> dict[str, Any]: ...
 
     def tokenizer_files(self) -> dict[str, bytes]:
-        """By name, as transformers loads them, with any chat template."""
+        """Returns the tokenizer's files by name, as transformers loads them, with any chat template."""
 
     def rows(self, shapes: Shapes) -> Iterator[Rows]:
-        """Every parameter, a little at a time and in any order."""
+        """Yields every parameter, a little at a time and in any order."""
 
 
 def open_source(name: str, target: str | None = None, checkpoint: str | None = None) -> ModelSource:
-    """A run's directory or one of its checkpoints, the folder of a Hugging Face model, or a name on the hub."""
+    """Opens a run's directory or one of its checkpoints, the folder of a Hugging Face model, or a name on the hub."""
     run = RunDirectory(name)
-    if is_checkpoint_name(run.path.name) and run.path.parent.name == "checkpoints" and not checkpoint:
+    names_a_checkpoint = is_checkpoint_name(run.path.name) and run.path.parent.name == "checkpoints"
+    if names_a_checkpoint and not checkpoint:
         return RunModel(RunDirectory(run.path.parent.parent), run.path.name, target)
     if is_url(name) or run.exists or run.is_sweep:
         return RunModel(run, checkpoint, target)
@@ -64,22 +69,30 @@ def open_source(name: str, target: str | None = None, checkpoint: str | None = N
 
 
 def mismatches(source: ModelSource, model: Model) -> Iterator[str]:
-    """A source's vocabulary may be larger, as the padded ones of the multimodal checkpoints are."""
+    """Yields a problem for each setting in which `model` could not take the source's weights.
+
+    A source's vocabulary may be larger, as the padded ones of the multimodal checkpoints are.
+    """
     advice = "Leave `model` unset to take its own."
     if source.model.target != model.target:
         yield f"model={model.name} is a {model.target}, but {source.name} is a {source.model.target}. {advice}"
         return
+
     ours = model.architecture()
     theirs = source.model.architecture()
-    for key in (key for key in model.settings if key not in KEYS_OF_NO_WEIGHT):
-        value = getattr(ours, key)
-        other = getattr(theirs, key)
-        if value > other if key == "vocab_size" else value != other:
-            shown = source.model.settings.get(key, other)
+    for key in model.settings:
+        if key in KEYS_OF_NO_WEIGHT:
+            continue
+        our_value = getattr(ours, key)
+        their_value = getattr(theirs, key)
+        fits = our_value <= their_value if key == "vocab_size" else our_value == their_value
+        if not fits:
+            shown = source.model.settings.get(key, their_value)
             yield f"model.{key}={model.settings[key]}, but {source.name} has {shown}. {advice}"
 
 
 def wrong_tokenizer(source: ModelSource, tokenizer: Tokenizer) -> InputError:
+    """Returns the error for a run whose tokenizer is not the one that its source was trained with."""
     return InputError(
         f"data.tokenizer={tokenizer.name} is not the tokenizer that init.source={source.name} was trained with, so "
         "the model would misread every token. Leave data.tokenizer unset, and make any prepared tokens again. "
@@ -88,16 +101,17 @@ def wrong_tokenizer(source: ModelSource, tokenizer: Tokenizer) -> InputError:
 
 
 def stage_source(spec: RunSpec, folder: Location) -> str | None:
-    """Copies `init.source` there. Returns the checksum of a base."""
+    """Copies `init.source` into the folder, and returns its checksum if it is an adapter's base."""
     source = open_source(str(spec.init.source), spec.model.target)
     return InitialModel(folder, spec).stage(source.rows(shapes_of(source.model)))
 
 
 @contextlib.contextmanager
 def initial_model_of(run: RunDirectory, spec: RunSpec) -> Iterator[InitialModel]:
-    """The base that the run keeps, or else a temporary copy of `init.source`."""
+    """Gives the base that the run keeps, or else a temporary copy of `init.source`."""
     with tempfile.TemporaryDirectory() as scratch:
-        if not (spec.has_adapter and (initial := InitialModel(run.initial_model, spec)).is_staged):
+        initial = InitialModel(run.initial_model, spec) if spec.has_adapter else None
+        if initial is None or not initial.is_staged:
             initial = InitialModel(location_of(scratch) / "init", spec)
             stage_source(spec, initial.folder)
         initial.checked()
@@ -105,7 +119,7 @@ def initial_model_of(run: RunDirectory, spec: RunSpec) -> Iterator[InitialModel]
 
 
 def files_to_inherit(source: ModelSource) -> dict[str, bytes]:
-    """What a run keeps of the model that it starts from, for its own export."""
+    """Returns the files that a run keeps of the model that it starts from, for its own export."""
     return source.tokenizer_files() | {GENERATION: json.dumps(source.generation_config(), indent=2).encode()}
 
 
@@ -114,6 +128,7 @@ def shapes_of(model: Model) -> Shapes:
 
 
 def load(source: ModelSource) -> dict[str, Values]:
+    """Returns the source's whole model in memory, in float32, by the names of its weights."""
     shapes = shapes_of(source.model)
     parameters = {name: _aligned(shape) for name, shape in shapes.items()}
     for rows in source.rows(shapes):
@@ -122,13 +137,18 @@ def load(source: ModelSource) -> dict[str, Values]:
 
 
 def _aligned(shape: tuple[int, ...]) -> Values:
-    """On a CPU, JAX takes such an array over without a copy."""
+    """Returns an empty float32 array at an aligned address. On a CPU, JAX takes such an array over without a copy."""
     size = int(np.prod(shape))
-    spare = np.empty(size + 16, np.float32)
-    return spare[-spare.ctypes.data % 64 // 4 :][:size].reshape(shape)
+    value_bytes = np.dtype(np.float32).itemsize
+    buffer = np.empty(size + _ALIGNMENT_BYTES // value_bytes, np.float32)
+    bytes_to_boundary = -buffer.ctypes.data % _ALIGNMENT_BYTES
+    start = bytes_to_boundary // value_bytes
+    return buffer[start : start + size].reshape(shape)
 
 
 class RunModel:
+    """A `ModelSource` that is a checkpoint of a run: the named one, or else the newest."""
+
     def __init__(self, run: RunDirectory, checkpoint: str | None = None, target: str | None = None) -> None:
         """`target` is a model's class that the user has named, and so trusts. No other code of the run is used."""
         self.run = run
@@ -136,7 +156,7 @@ class RunModel:
         self.spec = run.read_settings()
         if self.spec.model.target != target:
             trust.require(trust.model_code(self.spec.model.target), run.path)
-        validate_section("model", Model, self.spec.model.model_dump())  # which imports the class
+        validate_section("model", Model, self.spec.model.model_dump())  # this imports the class
         self.name = str(run.path)
         self.model = self.spec.model
         self.tokenizer_name = absolute(str(run.path / "tokenizer"))
@@ -148,16 +168,20 @@ class RunModel:
         return tokenizer
 
     def stop_tokens(self) -> list[int]:
-        of_turns = template_of(self.tokenizer()).stop_tokens if self.spec.data.is_packed else []
-        return list(dict.fromkeys([*self.spec.init.stop_tokens, *of_turns, self.spec.data.start_token]))
+        """Returns the source's stop tokens, the one that ends a turn of a conversation, and the document start."""
+        turn_endings = template_of(self.tokenizer()).stop_tokens if self.spec.data.is_packed else []
+        return list(dict.fromkeys([*self.spec.init.stop_tokens, *turn_endings, self.spec.data.start_token]))
 
     def generation_config(self) -> dict[str, Any]:
-        """Its source's, which also stops at the token that this run has put between documents."""
+        """Returns the config of the run's own source, made to stop also at the tokens that this run has added."""
         stored = self.run.read_files("source").get(GENERATION)
         config = json.loads(stored) if stored else {"bos_token_id": self.spec.data.start_token, "pad_token_id": None}
-        return config if stops_in(config) == self.stop_tokens() else config | {"eos_token_id": self.stop_tokens()}
+        if stops_in(config) == self.stop_tokens():
+            return config
+        return config | {"eos_token_id": self.stop_tokens()}
 
     def tokenizer_files(self) -> dict[str, bytes]:
+        """Returns the tokenizer's files that the run inherited from its source, or else those of its own."""
         stored = self.run.read_files("source")
         inherited = {name: content for name, content in stored.items() if is_tokenizer_file(name)}
         for name in sorted(stored.keys() - inherited.keys() - {GENERATION}):
@@ -165,7 +189,7 @@ class RunModel:
         return inherited or self.tokenizer().as_files()
 
     def rows(self, shapes: object) -> Iterator[Rows]:
-        """An adapter is merged into its base."""
+        """Yields the checkpoint's parameters. An adapter is merged into its base."""
         saved = SavedModel(self.run, self.checkpoint)
         lora = self.spec.adapter
         if isinstance(lora, Lora):
