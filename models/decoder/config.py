@@ -30,13 +30,17 @@ class DecoderConfig(DecoderSettings):
             raise ValueError("\n".join(problems))
 
     def weights(self) -> list[tuple[str, tuple[int, ...], tuple[str | None, ...]]]:
-        return [(name, each.shape, each.axes) for name, each in described(self).items()]
+        return [(name, weight.shape, weight.axes) for name, weight in described(self).items()]
 
     def projections(self) -> dict[str, Literal[-1, -2]]:
-        """A router is not among them."""
-        matrices = {name: each for name, each in described(self).items() if "." in name and len(each.shape) > 2}
-        adaptable = (name for name, each in matrices.items() if "routes" not in each.axes)
-        return {name: -2 if name.partition(".")[2] in OUTPUTS else -1 for name in adaptable}
+        """Returns the layers' matrices that an adapter can change, each with the axis of its inputs. Routers cannot."""
+        input_axes: dict[str, Literal[-1, -2]] = {}
+        for path, weight in described(self).items():
+            is_stacked_matrix = "." in path and len(weight.shape) > 2
+            if is_stacked_matrix and "routes" not in weight.axes:
+                name = path.partition(".")[2]
+                input_axes[path] = -2 if name in OUTPUTS else -1
+        return input_axes
 
     def build(self, rngs: nnx.Rngs, compute_dtype: str) -> Transformer:
         from .model import Transformer
@@ -51,42 +55,56 @@ class DecoderConfig(DecoderSettings):
         return hugging_face.write_config(self)
 
     def hugging_face_tensors(self) -> Iterator[TensorPart]:
+        """Returns where each weight is among the tensors in a checkpoint's files."""
         return tensor_names.tensors(self, self.traits.modules)
 
     def hugging_face_parameters(self) -> Iterator[TensorPart]:
+        """Returns where each weight is among the parameters of the model once transformers has loaded it."""
         return tensor_names.tensors(self, {**self.traits.modules, **self.traits.loaded_modules})
 
     def _problems(self) -> Iterator[str]:
         if self.family not in FAMILIES:
             yield f"model.family={self.family} is not known. Use one of {', '.join(FAMILIES)}."
-        for key in (key for key in ("kv_heads", "global_kv_heads") if self.heads % (getattr(self, key) or 1)):
-            yield f"model.{key}={getattr(self, key)} must divide model.heads={self.heads}."
-        for key in (
-            key for key in ("head_size", "global_head_size") if self.rope_base and (getattr(self, key) or 0) % 2
-        ):
-            yield f"model.{key}={getattr(self, key)} must be even: RoPE pairs a head's halves."
+        for key in ("kv_heads", "global_kv_heads"):
+            kv_heads = getattr(self, key)
+            if kv_heads and self.heads % kv_heads:
+                yield f"model.{key}={kv_heads} must divide model.heads={self.heads}."
+        for key in ("head_size", "global_head_size"):
+            head_size = getattr(self, key)
+            if self.rope_base and head_size and head_size % 2:
+                yield f"model.{key}={head_size} must be even: RoPE pairs a head's halves."
         if self.experts and self.experts_per_token > self.experts:
             yield f"model.experts_per_token={self.experts_per_token} must be at most model.experts={self.experts}."
         shapes = self.layer_shapes()
         if self.experts and not any(shape.has_experts for shape in shapes):
             yield f"model.expert_layers gives none of the {self.layers} layers experts. Use a family without them."
-        if {each.has_global_heads for each in shapes} - {
-            each.has_global_heads for each in shapes if not each.reuses_kv
-        }:
+
+        all_kinds = {shape.has_global_heads for shape in shapes}
+        kinds_with_own_kv = {shape.has_global_heads for shape in shapes if not shape.reuses_kv}
+        if all_kinds - kinds_with_own_kv:
             yield (
                 f"model.shared_kv_layers={self.shared_kv_layers} leaves no earlier layer of each kind, local and "
                 "global, whose keys and values could be shared."
             )
-        if self.rope_ramp and self.rope_ramp[1] >= self.rope_ramp[2]:
-            yield f"model.rope_ramp={list(self.rope_ramp)} must have a high frequency factor above the low one."
+
+        if self.rope_ramp:
+            _, low, high = self.rope_ramp
+            if low >= high:
+                yield f"model.rope_ramp={list(self.rope_ramp)} must have a high frequency factor above the low one."
 
     def _foreign_settings(self) -> Iterator[str]:
-        """What the family's config.json cannot say. Such a model would train, and then be exported as another."""
-        for key, read in hugging_face.read_config(self.hugging_face_config()).items():
-            own = getattr(self, key)
-            read = tuple(read) if isinstance(read, list) else read
-            if key.endswith("_layers") and isinstance(own, tuple) and self.by_layer(own) == self.by_layer(read):
+        """Yields a problem for each setting that comes back changed from the family's config.json.
+
+        Such a model would train, and then be exported as another.
+        """
+        for key, read_back in hugging_face.read_config(self.hugging_face_config()).items():
+            value = getattr(self, key)
+            if isinstance(read_back, list):
+                read_back = tuple(read_back)
+            is_pattern = key.endswith("_layers") and isinstance(value, tuple)
+            if is_pattern and self.by_layer(value) == self.by_layer(read_back):
                 continue
-            if key not in KEYS_OF_NO_WEIGHT and own != read:
-                shown, usable = (json.dumps(each, separators=(",", ":")) for each in (own, read))
+            if key not in KEYS_OF_NO_WEIGHT and value != read_back:
+                shown = json.dumps(value, separators=(",", ":"))
+                usable = json.dumps(read_back, separators=(",", ":"))
                 yield f"model.{key}={shown} cannot be used with model.family={self.family}. Use model.{key}={usable}."

@@ -9,6 +9,7 @@ OUTPUTS = "output", "down", "expert_down", "layer_input_output"  # the projectio
 
 Settings = Mapping[str, Any]  # a config.json, under Llama's names
 
+# The following tables are put together into each family's `keys`: the keys of its config.json, with their defaults.
 _SIZES = dict.fromkeys(["vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"])
 _COMMON = _SIZES | {"hidden_act": "silu", "rms_norm_eps": 1e-6, "tie_word_embeddings": False}
 _ROTARY = _COMMON | {
@@ -51,6 +52,7 @@ _GEMMA4 = {key: value for key, value in _GEMMA.items() if not key.startswith(("r
     "use_double_wide_mlp": False,
 }
 
+# By the name of each of our weights, its module in transformers. {} stands for a layer's number.
 _MODULES = {
     "embedding": "model.embed_tokens",
     "pre_attention_norm": "model.layers.{}.input_layernorm",
@@ -90,30 +92,32 @@ _GEMMA4_MODULES = _MODULES_WITH_OUTPUT_NORMS | {
 
 
 def _separate_experts(block: str, gate: str, up: str, down: str) -> dict[str, str]:
+    """Returns all the modules of a family that stores each expert's matrices apart, under these names."""
     names = {"expert_gate": gate, "expert_up": up, "expert_down": down}
     experts = {ours: f"model.layers.{{}}.{block}.experts.{{}}.{theirs}" for ours, theirs in names.items()}
     return _MODULES | {"router": f"model.layers.{{}}.{block}.gate"} | experts
 
 
 def _fused_experts(module: str) -> dict[str, str]:
+    """Returns the tensors of experts that are stacked in this module, with gate and up concatenated."""
     names = {"expert_gate": "gate_up_proj", "expert_up": "gate_up_proj", "expert_down": "down_proj"}
     return {ours: f"model.layers.{{}}.{module}.{theirs}{BARE}" for ours, theirs in names.items()}
 
 
 @dataclass(frozen=True)
 class Family:
-    """The defaults describe Llama."""
+    """What sets one family of models apart. The defaults describe Llama."""
 
     architecture: str  # its class in transformers
-    keys: Settings  # those that transformers reads from its config, each with the value that it takes if it is absent
-    spellings: Mapping[str, str] = field(default_factory=dict)  # of the keys that it calls otherwise
+    keys: Settings  # the keys that transformers reads from its config, each with the value that it takes if absent
+    spellings: Mapping[str, str] = field(default_factory=dict)  # its own names for keys, by Llama's names
     fixed: Settings = field(default_factory=dict)  # keys whose other values the decoder cannot compute
     is_local: Callable[[Settings, int], bool] = lambda settings, layer: True  # where there are no `layer_types`
     model_types: tuple[str, ...] = ()  # if they are not the family's name. Exports take the first
 
-    modules: Mapping[str, str] = field(default_factory=_MODULES.copy)  # those with the same name are concatenated
+    modules: Mapping[str, str] = field(default_factory=_MODULES.copy)  # weights that share a module are concatenated
     loaded_modules: Mapping[str, str] = field(default_factory=dict)  # those that transformers rearranges as it loads
-    transposed: tuple[str, ...] = OUTPUTS  # our matrices all end in the model's width
+    transposed: tuple[str, ...] = OUTPUTS  # those stored the other way round; all of ours end in the model's width
 
     norm: Literal["rms", "rms_plus_one", "layer"] = "rms"  # rms_plus_one stores its scale minus one
     norms: tuple[Literal["pre", "post"], ...] = ("pre",)  # on the input of each block, or on its output
@@ -137,9 +141,10 @@ def _without_rope(settings: Settings, layer: int) -> bool:
 
 
 def has_rope(settings: Settings, layer: int) -> bool:
+    """Says whether a layer has rotary positions. Only SmolLM3 leaves them out of some."""
     listed = settings.get("no_rope_layers")
     if listed:
-        return bool(listed[layer])  # despite the name, 1 means that it has
+        return bool(listed[layer])  # despite the name, 1 means that the layer has RoPE
     return "no_rope_layer_interval" not in settings or (layer + 1) % settings["no_rope_layer_interval"] != 0
 
 
@@ -149,7 +154,7 @@ _GEMMA4_FAMILY = Family(
     | {"sliding_window": 512, "hidden_size_per_layer_input": 256, "vocab_size_per_layer_input": 262_144}
     | {"enable_moe_block": False, "num_experts": None, "num_experts_per_tok": None, "moe_intermediate_size": None},
     spellings={"hidden_act": "hidden_activation", "num_experts_per_tok": "top_k_experts"},
-    fixed={"use_bidirectional_attention": "vision"},  # which leaves text causal
+    fixed={"use_bidirectional_attention": "vision"},  # with this value, text stays causal
     is_local=lambda settings, layer: (layer + 1) % 6 != 0,
     model_types=("gemma4_text", "gemma4"),
     modules=_GEMMA4_MODULES | _fused_experts("experts"),

@@ -2,6 +2,7 @@
 
 Shapes: B batch, L sequence, T = B * L tokens, D width, F MLP width, H heads, K key/value heads, E head size,
 N experts, A of them active for a token, P width of a layer's own input.
+I and O are a projection's inputs and outputs, and M the rows that an expert gets. `w` has one layer's weights, by name.
 Activations stay flat, [T, D], so that each projection is one plain matrix product.
 """
 
@@ -40,17 +41,21 @@ class Stream(NamedTuple):
 
 
 class Layer:
-    """Any of the layers of one shape, for one batch. Those of one kind also have the same window and rotation."""
+    """Computes any of the layers that have one shape, for one batch.
+
+    Layers of one shape can still differ in their window and rotation. `kinds` lists those variants, and a `kind` is an
+    index into it.
+    """
 
     def __init__(self, config: DecoderSettings, shape: LayerShape, backend: Backend, segments_BL: Array) -> None:
         self._config = config
         self._shape = shape
         self._backend = backend
         self._segments_BL = segments_BL
-        own = (
-            layer for layer, each in zip(config.attention_layers(), config.layer_shapes(), strict=True) if each == shape
-        )
-        self.kinds = list(dict.fromkeys(own))
+
+        all_layers = zip(config.attention_layers(), config.layer_shapes(), strict=True)
+        of_this_shape = [attention for attention, layer_shape in all_layers if layer_shape == shape]
+        self.kinds = list(dict.fromkeys(of_this_shape))
         described = weights.of_layer(config, shape)
         self._axes_of_matrices = {name: weight.axes for name, weight in described.items() if "embed" in weight.axes}
         ropes = [kind.rope for kind in self.kinds]
@@ -59,9 +64,10 @@ class Layer:
         self._rotations = rotations(ropes, self._head_size, positions_L) if any(ropes) else None
 
     def window_of(self, kind: int) -> int | None:
-        """Returns None for a window that holds the whole sequence, so that a scan needs only one layer for all.
+        """Returns the window of a kind of layer, or None if it attends to the whole sequence.
 
-        Unrolled layers keep theirs: they also serve generation, where the keys outnumber the tokens of one call.
+        Under a scan, a window that holds the whole sequence also gives None, so that one layer serves for all. Unrolled
+        layers keep theirs: they also serve generation, where the keys outnumber the tokens of one call.
         """
         window = self.kinds[kind].window
         is_needless = self._config.scan and window and window >= self._segments_BL.shape[1]
@@ -70,16 +76,21 @@ class Layer:
     def forward(
         self, stream: Stream, stacks: Weights, kind: Array, window: int | None
     ) -> tuple[Stream, RouterUsage | None]:
-        """The window is no array, since a kernel skips the blocks outside it and is compiled for it."""
+        """Runs one layer, whose slice of each stack is in `stacks`. A layer with experts also returns their usage.
+
+        The window is not an array, since a kernel skips the blocks outside it and is compiled for it.
+        """
         w = {name.rpartition(".")[2]: self._as_stored(name, weight) for name, weight in stacks.items()}
         x_TD = stream.x_TD
-        y_TD, shared = self._attention(w, self._before(w, "attention", x_TD), stream.shared, kind, window)
-        x_TD += self._after(w, "attention", y_TD)
+        y_TD, shared = self._attention(w, self._block_input(w, "attention", x_TD), stream.shared, kind, window)
+        x_TD += self._block_output(w, "attention", y_TD)
+
         y_TD, usage = self._feed_forward(w, x_TD)
-        x_TD += self._after(w, "mlp", y_TD)
+        x_TD += self._block_output(w, "mlp", y_TD)
         if "layer_input" in w:
             gate_TP = _ACTIVATIONS[self._config.activation](self._project(w, "layer_input_gate", x_TD))
-            x_TD += self._after(w, "layer_input", self._project(w, "layer_input_output", gate_TP * w["layer_input"]))
+            y_TD = self._project(w, "layer_input_output", gate_TP * w["layer_input"])
+            x_TD += self._block_output(w, "layer_input", y_TD)
         if "scalar" in w:  # a checkpoint sets it, and training leaves it alone
             x_TD *= jax.lax.stop_gradient(w["scalar"]).astype(x_TD.dtype)
         return Stream(x_TD, shared), usage
@@ -88,72 +99,90 @@ class Layer:
         axes = self._axes_of_matrices.get(name)
         return self._backend.as_stored(weight, axes) if axes else weight
 
-    def _before(self, w: Weights, block: str, x_TD: Array) -> Array:
+    def _block_input(self, w: Weights, block: str, x_TD: Array) -> Array:
+        """Returns a block's input: normed if the family has a norm there, and sharded by batch."""
         # Without the first constraint, tensor parallelism gathers the tokens inside the norm, where they are float32.
         normed_TD = self._backend.shard(norm(self._config, w, f"pre_{block}_norm", x_TD), ("tokens", None))
         return self._backend.shard(normed_TD, ("batch", None))
 
-    def _after(self, w: Weights, block: str, y_TD: Array) -> Array:
+    def _block_output(self, w: Weights, block: str, y_TD: Array) -> Array:
+        """Returns a block's output: sharded by tokens, and normed if the family has a norm there."""
         return norm(self._config, w, f"post_{block}_norm", by_tokens(self._backend, y_TD))
 
     def _attention(
         self, w: Weights, x_TD: Array, shared: KeysAndValues, kind: Array, window: int | None
     ) -> tuple[Array, KeysAndValues]:
-        config, size, B, L = self._config, self._head_size, *self._segments_BL.shape
-        rotation = self._rotations and Rotation(*(each[kind] for each in self._rotations))
+        """Returns the attention block's output, and the keys and values that later layers may reuse."""
+        config = self._config
+        B, L = self._segments_BL.shape
+        E = self._head_size
+        rotation = None
+        if self._rotations:
+            rotation = Rotation(self._rotations.cos_LE[kind], self._rotations.sin_LE[kind])
 
         def projected(name: str) -> Array:
             return self._backend.shard(self._project(w, name, x_TD), ("batch", "heads"))
 
-        def heads(name: str, values: Array) -> Array:
-            normed_size = w[f"{name}_norm"].size if f"{name}_norm" in w else size
-            values_BLHE = norm(config, w, f"{name}_norm", values.reshape(B, L, -1, normed_size)).reshape(B, L, -1, size)
+        def normed_and_rotated(name: str, values: Array) -> Array:
+            norm_name = f"{name}_norm"
+            normed_size = w[norm_name].size if norm_name in w else E  # a norm covers one head, or all at once
+            values_BLHE = norm(config, w, norm_name, values.reshape(B, L, -1, normed_size)).reshape(B, L, -1, E)
             return rotate(values_BLHE, rotation) if rotation else values_BLHE
 
-        q_BLHE = heads("query", projected("query"))
-        q_BLHE *= (config.query_scalar or size) ** -0.5 if config.traits.scales_queries else 1
+        query_scale = (config.query_scalar or E) ** -0.5 if config.traits.scales_queries else 1
+        q_BLHE = normed_and_rotated("query", projected("query")) * query_scale
+
         if self._shape.reuses_kv:
             k_BLKE, v_BLKE = shared[self._shape.has_global_heads]
         else:
             keys = projected("key")
-            k_BLKE = heads("key", keys)
-            v_BLKE = (projected("value") if "value" in w else keys).reshape(B, L, -1, size)
-            v_BLKE = _unit_rms(config, v_BLKE).astype(v_BLKE.dtype) if config.traits.has_value_norm else v_BLKE
-            shared = shared and shared | {self._shape.has_global_heads: (k_BLKE, v_BLKE)}
+            k_BLKE = normed_and_rotated("key", keys)
+            values = projected("value") if "value" in w else keys
+            v_BLKE = values.reshape(B, L, -1, E)
+            if config.traits.has_value_norm:
+                v_BLKE = _unit_rms(config, v_BLKE).astype(v_BLKE.dtype)
+            if shared:
+                shared = shared | {self._shape.has_global_heads: (k_BLKE, v_BLKE)}
 
         out_BLHE = self._backend.attend(q_BLHE, k_BLKE, v_BLKE, self._segments_BL, window, config.score_cap)
         return self._project(w, "output", out_BLHE.reshape(B * L, -1)), shared
 
     def _feed_forward(self, w: Weights, x_TD: Array) -> tuple[Array, RouterUsage | None]:
+        """Runs the layer's MLP, its experts, or both side by side."""
         config = self._config
-        y_TD = self._before(w, "mlp", x_TD)
+        y_TD = self._block_input(w, "mlp", x_TD)
         if not self._shape.has_experts:
             return self._dense(w, y_TD), None
         if config.traits.experts == "in_place_of_mlp":
             return self._experts(w, y_TD, routed_TD=y_TD)
+
         routed_TD = norm(config, w, "router_norm", x_TD.astype(jnp.float32)) * config.width**-0.5
-        mixed_TD, usage = self._experts(w, self._before(w, "experts", x_TD), routed_TD)
-        return self._after(w, "dense", self._dense(w, y_TD)) + self._after(w, "experts", mixed_TD), usage
+        mixed_TD, usage = self._experts(w, self._block_input(w, "experts", x_TD), routed_TD)
+        dense_TD = self._block_output(w, "dense", self._dense(w, y_TD))
+        return dense_TD + self._block_output(w, "experts", mixed_TD), usage
 
     def _dense(self, w: Weights, x_TD: Array) -> Array:
         hidden_TF = self._hidden(functools.partial(self._project, w), x_TD)
         return self._project(w, "down", self._backend.shard(hidden_TF, ("batch", "mlp")))
 
     def _experts(self, w: Weights, x_TD: Array, routed_TD: Array) -> tuple[Array, RouterUsage]:
+        """Mixes the outputs for `x_TD` of the experts that the router chooses from `routed_TD`."""
         chosen_TA, shares_TA, usage = route(self._config, self._backend, w["router"], routed_TD)
-        shares_TA *= w["expert_scale"][chosen_TA] if "expert_scale" in w else 1
+        scale = w["expert_scale"][chosen_TA] if "expert_scale" in w else 1
+        shares_TA *= scale
 
-        def expert(own: Weights, rows_MD: Array, product: Product) -> Array:
+        def expert(expert_weights: Weights, rows_MD: Array, product: Product) -> Array:
             def project(name: str, rows: Array) -> Array:
-                return _project(product, own, f"expert_{name}", rows)
+                return _project(product, expert_weights, f"expert_{name}", rows)
 
             return project("down", self._hidden(project, rows_MD))
 
-        matrices = {name: each for name, each in w.items() if each.ndim == 3}
+        matrices = {name: weight for name, weight in w.items() if weight.ndim == 3}  # only experts have a third axis
         axes = {name: _axes_of_expert(name) for name in matrices}
         return self._backend.mix_experts(expert, matrices, axes, x_TD, chosen_TA, shares_TA), usage
 
     def _hidden(self, project: Callable[[str, Array], Array], x_TD: Array) -> Array:
+        """Returns the hidden activations of an MLP or an expert, whose projections `project` applies by name."""
         activation = _ACTIVATIONS[self._config.activation]
         if self._config.traits.is_gated:
             return activation(project("gate", x_TD)) * project("up", x_TD)
@@ -168,29 +197,40 @@ class Layer:
 
 
 def _project(product: Product, w: Weights, name: str, x_TI: Array) -> Array:
-    y_TO = product(x_TI, w[name], name not in OUTPUTS)
+    """Applies the projection of that name, with its adapter and its bias if it has them."""
+    takes_input_last = name not in OUTPUTS
+    y_TO = product(x_TI, w[name], takes_input_last)
     if f"{name}_lora_a" in w:
-        y_TO += product(product(x_TI, w[f"{name}_lora_a"], True), w[f"{name}_lora_b"], False)
-    return y_TO + w[f"{name}_bias"].astype(y_TO.dtype) if f"{name}_bias" in w else y_TO
+        low_rank_TR = product(x_TI, w[f"{name}_lora_a"], True)  # A is [R, I], and so takes its input last
+        y_TO += product(low_rank_TR, w[f"{name}_lora_b"], False)  # B is [R, O], and takes it first
+    if f"{name}_bias" in w:
+        y_TO += w[f"{name}_bias"].astype(y_TO.dtype)
+    return y_TO
 
 
 def _axes_of_expert(name: str) -> LogicalAxes:
-    """Of a matrix, or of an adapter's factor."""
+    """Returns the logical axes of the experts' matrix of that name, or of an adapter's factor for it."""
     base, _, factor = name.partition("_lora_")
     if not factor:
         return "experts", "mlp", "embed"
-    return "experts", None, "mlp" if (factor == "a") == (base in OUTPUTS) else "embed"
+    input_axis, output_axis = ("mlp", "embed") if base in OUTPUTS else ("embed", "mlp")
+    return "experts", None, (input_axis if factor == "a" else output_axis)
 
 
 def norm(config: DecoderSettings, w: Weights, name: str, x: Array) -> Array:
-    """Where the family has no such norm, `x` passes through."""
+    """Applies the norm of that name, in float32. Where the family has no such norm, `x` passes through."""
     if name not in w:
         return x
-    x32 = x.astype(jnp.float32)
     kind = config.traits.norm
-    normed = _unit_rms(config, x32 - x32.mean(axis=-1, keepdims=True) if kind == "layer" else x32)
-    scaled = normed * (1 + w[name] if kind == "rms_plus_one" else w[name])
-    return (scaled + w[f"{name}_bias"] if kind == "layer" else scaled).astype(x.dtype)
+    x32 = x.astype(jnp.float32)
+    if kind == "layer":
+        x32 = x32 - x32.mean(axis=-1, keepdims=True)
+    normed = _unit_rms(config, x32)
+    scale = 1 + w[name] if kind == "rms_plus_one" else w[name]
+    scaled = normed * scale
+    if kind == "layer":
+        scaled += w[f"{name}_bias"]
+    return scaled.astype(x.dtype)
 
 
 def _unit_rms(config: DecoderSettings, x: Array) -> Array:
@@ -199,5 +239,8 @@ def _unit_rms(config: DecoderSettings, x: Array) -> Array:
 
 
 def by_tokens(backend: Backend, x_TD: Array) -> Array:
-    """In two steps. Asked for it in one, the compiler gives every device the whole batch on the way."""
+    """Shards the activations by tokens, in two steps.
+
+    Asked for that in one, the compiler gives every device the whole batch on the way.
+    """
     return backend.shard(backend.shard(x_TD, ("batch", None)), ("tokens", None))

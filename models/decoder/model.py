@@ -19,25 +19,30 @@ from .router import RouterUsage, routing
 from .settings import DecoderSettings, LayerShape
 from .stacks import Stage, scanned, unrolled
 
+# These two are no weights, but are stacked as the weights are, so that each layer gets its own slice.
 _KIND = "layers.kind"
-_LAYER_INPUT = "layers.layer_input"  # stacked as the weights are
+_LAYER_INPUT = "layers.layer_input"
 
 
 class Transformer(nnx.Module):
+    """The decoder. A weight `STACK.NAME` is in the attribute `STACK`, and any other is an attribute itself."""
+
     def __init__(self, config: DecoderSettings, rngs: nnx.Rngs, compute_dtype: str) -> None:
         self.config = config
         self.compute_dtype = compute_dtype
         described = weights.described(config)
-        for stack in dict.fromkeys(path.partition(".")[0] for path in described if "." in path):
+        stack_names = dict.fromkeys(path.partition(".")[0] for path in described if "." in path)
+        for stack in stack_names:
             setattr(self, stack, nnx.Dict())
         for path, weight in described.items():
             self._add(path, _create(weight, rngs))
 
     def __call__(self, tokens_BL: Array, segments_BL: Array, backend: Backend) -> Array:
-        """The final hidden states, [B, L, D]. Tokens attend only to their own segment."""
+        """Returns the final hidden states, [B, L, D]. Tokens attend only to their own segment."""
         return self.with_routing(tokens_BL, segments_BL, backend)[0]
 
     def with_routing(self, tokens_BL: Array, segments_BL: Array, backend: Backend) -> tuple[Array, Routing | None]:
+        """Returns the final hidden states, and for a model with experts how their routers spread the tokens."""
         config = self.config
         w = self._unstacked_weights
         x_TD = _look_up(backend, w["embedding"], tokens_BL, self.compute_dtype)
@@ -46,75 +51,98 @@ class Transformer(nnx.Module):
         if config.positions:
             x_TD += _look_up(backend, w["positions"], _positions_in_segments(backend, segments_BL), self.compute_dtype)
 
-        stacks = ((name, each) for name, each in vars(self).items() if isinstance(each, nnx.Dict))
-        stacked = {f"{stack}.{name}": param[...] for stack, params in stacks for name, param in params.items()}
+        stacked = self._stacked_weights()
         if config.layer_input_width:
             stacked[_LAYER_INPUT] = self._layer_inputs(tokens_BL, x_TD, backend)
         stream = Stream(x_TD, self._nothing_shared(*tokens_BL.shape))
         stream, usage = self._through_layers(stream, stacked, segments_BL, backend)
-        # Still split by tokens, or tensor parallelism would gather the norm's float32 values ahead of their cast.
+
+        # Unless this stays split by tokens, tensor parallelism gathers the norm's float32 values ahead of their cast.
         hidden_TD = backend.shard(norm(config, w, "final_norm", stream.x_TD), ("tokens", None))
         hidden_BLD = hidden_TD.reshape(*tokens_BL.shape, config.width)
-        return hidden_BLD, routing(config, usage) if usage else None
+        return hidden_BLD, (routing(config, usage) if usage else None)
 
     def adapt(self, weight: str, a_RI: Array, b_RO: Array) -> None:
+        """Attaches an adapter's two factors to a weight."""
         self._add(f"{weight}_lora_a", nnx.Param(a_RI))
         self._add(f"{weight}_lora_b", nnx.Param(b_RO))
 
     def logits(self, hidden_TD: Array) -> Array:
-        """Float32 logits, [T, V]."""
+        """Returns float32 logits, [T, V]."""
         table_VD, cap = self.output_table()
         table_VD = table_VD.astype(hidden_TD.dtype)
         return soft_cap(jnp.einsum("td,vd->tv", hidden_TD, table_VD, preferred_element_type=jnp.float32), cap)
 
     def output_table(self) -> tuple[Array, float | None]:
-        return self._unstacked_weights["embedding" if self.config.tied_head else "head"], self.config.logit_cap
+        """Returns the table, [V, D], that turns hidden states into logits, and the soft cap on those."""
+        name = "embedding" if self.config.tied_head else "head"
+        return self._unstacked_weights[name], self.config.logit_cap
 
     @property
     def _unstacked_weights(self) -> Mapping[str, Array]:
-        return {name: each[...] for name, each in vars(self).items() if isinstance(each, nnx.Param)}
+        return {name: value[...] for name, value in vars(self).items() if isinstance(value, nnx.Param)}
+
+    def _stacked_weights(self) -> dict[str, Array]:
+        """Returns the layers' weights, by `STACK.NAME`."""
+        stacks = {name: value for name, value in vars(self).items() if isinstance(value, nnx.Dict)}
+        return {f"{stack}.{name}": param[...] for stack, params in stacks.items() for name, param in params.items()}
 
     def _add(self, path: str, param: nnx.Param[Array]) -> None:
         stack, _, name = path.rpartition(".")
-        setattr(getattr(self, stack) if stack else self, name, param)
+        owner = getattr(self, stack) if stack else self
+        setattr(owner, name, param)
 
     def _through_layers(
         self, stream: Stream, stacked: dict[str, Array], segments_BL: Array, backend: Backend
     ) -> tuple[Stream, RouterUsage | None]:
+        """Runs all the layers, scanned or unrolled. Returns the last stream, and the routers' usage, stacked."""
         config = self.config
-        shapes = self.config.layer_shapes()
-        layers = {shape: Layer(config, shape, backend, segments_BL) for shape in dict.fromkeys(shapes)}
-        kinds = [layers[shape].kinds.index(each) for shape, each in zip(shapes, config.attention_layers(), strict=True)]
-        windows = [layers[shape].window_of(kind) for shape, kind in zip(shapes, kinds, strict=True)]
-        trained = [name for name in stacked if "_lora_" in name] or list(stacked)
+        shapes = config.layer_shapes()
+        layer_by_shape = {shape: Layer(config, shape, backend, segments_BL) for shape in dict.fromkeys(shapes)}
+        kinds = []
+        windows = []
+        for shape, attention in zip(shapes, config.attention_layers(), strict=True):
+            layer = layer_by_shape[shape]
+            kind = layer.kinds.index(attention)
+            kinds.append(kind)
+            windows.append(layer.window_of(kind))
+
+        adapter_factors = [name for name in stacked if "_lora_" in name]
+        trained = adapter_factors or list(stacked)
         stacked = stacked | {_KIND: jnp.array(kinds)}
 
-        @functools.cache  # one function for each, which is then traced once
+        @functools.cache  # so that equal layers share one function, which is then traced once
         def stage(shape: LayerShape, window: int | None) -> Stage:
-            own = {_KIND, _LAYER_INPUT, *weights.of_layer(config, shape)}
-            names = tuple(name for name in stacked if name.partition("_lora_")[0] in own)
-            return Stage(names, lambda stream, w: layers[shape].forward(stream, w, w[_KIND], window))
+            used = {_KIND, _LAYER_INPUT, *weights.of_layer(config, shape)}
+            names = tuple(name for name in stacked if name.partition("_lora_")[0] in used)  # with their factors
+            return Stage(names, lambda stream, w: layer_by_shape[shape].forward(stream, w, w[_KIND], window))
 
-        stages = list(map(stage, shapes, windows))
+        stages = [stage(shape, window) for shape, window in zip(shapes, windows, strict=True)]
         if config.scan:
             return scanned(stages, backend.remat, stream, stacked, trained)
         return unrolled(stages, backend.remat, stream, stacked)
 
     def _layer_inputs(self, tokens_BL: Array, x_TD: Array, backend: Backend) -> Array:
-        """Gemma 4's per-layer embeddings, [Y, T, P]: a table of their own, mixed with a projection of the first."""
+        """Returns Gemma 4's per-layer inputs, [Y, T, P]: embeddings of their own, mixed with a projection of `x_TD`."""
         config = self.config
         w = self._unstacked_weights
         shape = (len(x_TD), self.config.layers, -1)
-        own_TYP = _look_up(backend, w["layer_input_embedding"], tokens_BL, self.compute_dtype).reshape(shape)
+        embedded_TYP = _look_up(backend, w["layer_input_embedding"], tokens_BL, self.compute_dtype).reshape(shape)
         projected_TYP = backend.project(x_TD, w["layer_input_projection"].astype(x_TD.dtype).T).reshape(shape)
         normed_TYP = norm(config, w, "layer_input_norm", projected_TYP * config.width**-0.5)
-        return ((normed_TYP + own_TYP * own_TYP.shape[-1] ** 0.5) * 0.5**0.5).swapaxes(0, 1)
+        scaled_TYP = embedded_TYP * embedded_TYP.shape[-1] ** 0.5
+        mixed_TYP = (normed_TYP + scaled_TYP) * 0.5**0.5
+        return mixed_TYP.swapaxes(0, 1)
 
     def _nothing_shared(self, batch: int, length: int) -> KeysAndValues:
-        """A scan needs their shapes from the start."""
-        shapes = {shape for shape in self.config.layer_shapes() if shape.reuses_kv}
-        zeros = {each: jnp.zeros((batch, length, *self.config.heads_of(each)), self.compute_dtype) for each in shapes}
-        return {shape.has_global_heads: (each, each) for shape, each in zeros.items()}
+        """Returns zeros for the keys and values that layers will share, since a scan needs their shapes at once."""
+        reusing_shapes = {shape for shape in self.config.layer_shapes() if shape.reuses_kv}
+        shared = {}
+        for shape in reusing_shapes:
+            kv_heads, head_size = self.config.heads_of(shape)
+            zeros_BLKE = jnp.zeros((batch, length, kv_heads, head_size), self.compute_dtype)
+            shared[shape.has_global_heads] = (zeros_BLKE, zeros_BLKE)
+        return shared
 
 
 def _create(weight: weights.WeightSpec, rngs: nnx.Rngs) -> nnx.Param[Array]:
@@ -126,13 +154,19 @@ def _create(weight: weights.WeightSpec, rngs: nnx.Rngs) -> nnx.Param[Array]:
 
 
 def _look_up(backend: Backend, table: Array, rows_BL: Array, dtype: str) -> Array:
-    """Each device looks its own columns up, and then trades them for whole rows: the table never moves."""
+    """Returns these rows of the table, flat over the batch.
+
+    Each device looks its own columns up, and then trades them for whole rows: the table never moves.
+    """
     rows_T = backend.shard(rows_BL.reshape(-1), ("replicas",))
-    return by_tokens(backend, backend.shard(table[rows_T], ("replicas", "embed")).astype(dtype))
+    by_columns_TD = backend.shard(table[rows_T], ("replicas", "embed"))
+    return by_tokens(backend, by_columns_TD.astype(dtype))
 
 
 def _positions_in_segments(backend: Backend, segments_BL: Array) -> Array:
-    """Learned positions start from zero in each document, as they would if it were alone."""
+    """Returns each token's learned position, which starts from zero in each document, as if that were alone."""
     length = segments_BL.shape[1]
     is_first_BL = segments_BL != jnp.roll(segments_BL, 1, axis=1)
-    return backend.positions(length) - jax.lax.cummax(is_first_BL * jnp.arange(length), axis=1)
+    positions_L = backend.positions(length)
+    segment_starts_BL = jax.lax.cummax(is_first_BL * jnp.arange(length), axis=1)
+    return positions_L - segment_starts_BL

@@ -15,14 +15,17 @@ from .settings import DecoderSettings
 
 
 class RouterUsage(NamedTuple):
-    """Means over the tokens, for one layer or stacked."""
+    """How often each expert is chosen, and its probability: means over the tokens, for one layer or stacked."""
 
     chosen_N: Array
     probabilities_N: Array
 
 
 def route(config: DecoderSettings, backend: Backend, router_ND: Array, x_TD: Array) -> tuple[Array, Array, RouterUsage]:
-    """The chosen experts, and their shares of the output. All in float32, since rounding would change choices."""
+    """Returns each token's chosen experts, their shares of its output, and the router's usage.
+
+    All of it is computed in float32, since rounding would change choices.
+    """
     with jax.default_matmul_precision("highest"):
         x32_TD = backend.shard(x_TD, ("batch", None)).astype(jnp.float32)
         logits_TN = backend.project(x32_TD, router_ND.astype(jnp.float32).T)
@@ -32,7 +35,8 @@ def route(config: DecoderSettings, backend: Backend, router_ND: Array, x_TD: Arr
     shares_TA = _chosen(probabilities_TN, largest_TA, is_chosen_TAN)
     if config.normalize_shares:
         shares_TA /= shares_TA.sum(axis=-1, keepdims=True)
-    return chosen_TA, shares_TA, RouterUsage(is_chosen_TAN.sum(axis=1).mean(axis=0), probabilities_TN.mean(axis=0))
+    usage = RouterUsage(is_chosen_TAN.sum(axis=1).mean(axis=0), probabilities_TN.mean(axis=0))
+    return chosen_TA, shares_TA, usage
 
 
 @jax.custom_vjp
@@ -44,14 +48,24 @@ def _chosen(probabilities_TN: Array, largest_TA: Array, is_chosen_TAN: Array) ->
     return largest_TA
 
 
-_chosen.defvjp(
-    lambda _, largest_TA, is_chosen_TAN: (largest_TA, is_chosen_TAN),
-    lambda is_chosen_TAN, gradient_TA: (jnp.sum(is_chosen_TAN * gradient_TA[..., None], axis=1), None, None),
-)
+def _chosen_forward(probabilities_TN: Array, largest_TA: Array, is_chosen_TAN: Array) -> tuple[Array, Array]:
+    return largest_TA, is_chosen_TAN
+
+
+def _chosen_backward(is_chosen_TAN: Array, gradient_TA: Array) -> tuple[Array, None, None]:
+    gradient_TN = jnp.sum(is_chosen_TAN * gradient_TA[..., None], axis=1)
+    return gradient_TN, None, None
+
+
+_chosen.defvjp(_chosen_forward, _chosen_backward)
 
 
 def routing(config: DecoderSettings, usage: RouterUsage) -> Routing:
-    """Switch Transformer's loss, which is A under an even load. transformers pools the layers before the product."""
-    chosen_YN, probabilities_YN = usage if config.balance_each_layer else (x.mean(axis=0, keepdims=True) for x in usage)
-    balance = chosen_YN.shape[1] * jnp.sum(chosen_YN * probabilities_YN, axis=1).mean()
+    """Returns Switch Transformer's balance loss, which is A under an even load, and the load of each expert."""
+    chosen_YN, probabilities_YN = usage
+    if not config.balance_each_layer:  # as transformers does, pool the layers before the product
+        chosen_YN = chosen_YN.mean(axis=0, keepdims=True)
+        probabilities_YN = probabilities_YN.mean(axis=0, keepdims=True)
+    experts = chosen_YN.shape[1]
+    balance = experts * jnp.sum(chosen_YN * probabilities_YN, axis=1).mean()
     return Routing(config.balance_weight * balance, balance, usage.chosen_N / config.experts_per_token)

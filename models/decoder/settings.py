@@ -22,6 +22,8 @@ class Rope(NamedTuple):
 
 
 class AttentionLayer(NamedTuple):
+    """How one layer attends."""
+
     heads: int
     head_size: int
     window: int | None  # None: a global layer
@@ -30,7 +32,7 @@ class AttentionLayer(NamedTuple):
 
 
 class LayerShape(NamedTuple):
-    """All in which the weights of two layers can differ."""
+    """All the ways in which the weights of two layers of one model can differ."""
 
     has_global_heads: bool
     reuses_kv: bool
@@ -39,7 +41,7 @@ class LayerShape(NamedTuple):
 
 @dataclass(frozen=True)
 class DecoderSettings:
-    """A default stands for a part that the model lacks."""
+    """The keys of a decoder's `model` section. Where a key has a default, that stands for a part the model lacks."""
 
     family: str
     vocab_size: PositiveInt
@@ -86,40 +88,58 @@ class DecoderSettings:
         return FAMILIES[self.family]
 
     def axis_sizes(self) -> dict[str, int]:
-        """How many indivisible parts each logical axis has."""
-        columns = math.gcd(self.width, self.layers * (self.layer_input_width or 0))
-        heads = math.gcd(*(self.heads_of(shape)[0] for shape in self.layer_shapes()))
-        sizes = {"embed": columns, "heads": heads, "mlp": math.gcd(self.mlp_width, self.expert_width or 0)}
-        return sizes | {"vocab": self.vocab_size} | ({"experts": self.experts} if self.experts else {})
+        """Returns how many indivisible parts each logical axis has. Where its weights differ, that is their gcd."""
+        kv_heads_by_layer = [self.heads_of(shape)[0] for shape in self.layer_shapes()]
+        sizes = {
+            "embed": math.gcd(self.width, self.layers * (self.layer_input_width or 0)),
+            "heads": math.gcd(*kv_heads_by_layer),
+            "mlp": math.gcd(self.mlp_width, self.expert_width or 0),
+            "vocab": self.vocab_size,
+        }
+        if self.experts:
+            sizes["experts"] = self.experts
+        return sizes
 
     def layer_shapes(self) -> list[LayerShape]:
-        is_local = self.by_layer(self.window_layers)
-        has_experts = self.by_layer(self.expert_layers)
-        return [
-            LayerShape(
-                has_global_heads=bool(self.global_head_size and not (self.window and is_local[index])),
+        """Returns the shape of each layer, in order."""
+        uses_window = self.by_layer(self.window_layers)
+        uses_experts = self.by_layer(self.expert_layers)
+        shapes = []
+        for index in range(self.layers):
+            is_local = self.window and uses_window[index]
+            shape = LayerShape(
+                has_global_heads=bool(self.global_head_size and not is_local),
                 reuses_kv=index >= self.layers - self.shared_kv_layers,
-                has_experts=bool(self.experts and has_experts[index]),
+                has_experts=bool(self.experts and uses_experts[index]),
             )
-            for index in range(self.layers)
-        ]
+            shapes.append(shape)
+        return shapes
 
     def heads_of(self, shape: LayerShape) -> tuple[int, int]:
-        """The number of key/value heads, and the size of any head."""
+        """Returns the number of key/value heads in a layer of this shape, and the size of any of its heads."""
         if shape.has_global_heads and self.global_head_size:
             return self.global_kv_heads or self.kv_heads, self.global_head_size
         return self.kv_heads, self.head_size
 
     def attention_layers(self) -> list[AttentionLayer]:
-        def layer(is_local: bool, has_rope: bool, shape: LayerShape) -> AttentionLayer:
-            window = self.window if is_local else None
-            rope = Rope(self.rope_base, self.rope_divisor, self.rope_ramp, self.rope_share) if self.rope_base else None
-            rope = Rope(self.rope_local_base) if window and self.rope_local_base else rope
-            return AttentionLayer(
-                self.heads, self.heads_of(shape)[1], window, self.score_cap, rope if has_rope else None
-            )
-
-        return list(map(layer, self.by_layer(self.window_layers), self.by_layer(self.rope_layers), self.layer_shapes()))
+        """Returns how each layer attends, in order."""
+        uses_window = self.by_layer(self.window_layers)
+        uses_rope = self.by_layer(self.rope_layers)
+        layers = []
+        for index, shape in enumerate(self.layer_shapes()):
+            window = self.window if uses_window[index] else None
+            rope = self._rope(is_local=bool(window)) if uses_rope[index] else None
+            _, head_size = self.heads_of(shape)
+            layers.append(AttentionLayer(self.heads, head_size, window, self.score_cap, rope))
+        return layers
 
     def by_layer(self, pattern: Pattern) -> list[bool]:
+        """Repeats the pattern until it has a value for each layer."""
         return [pattern[index % len(pattern)] for index in range(self.layers)]
+
+    def _rope(self, is_local: bool) -> Rope | None:
+        if is_local and self.rope_local_base:
+            return Rope(self.rope_local_base)
+        if self.rope_base:
+            return Rope(self.rope_base, self.rope_divisor, self.rope_ramp, self.rope_share)
+        return None

@@ -10,21 +10,29 @@ from .weights import described, layers_by_weight
 
 
 def tensors(config: DecoderSettings, modules: Mapping[str, str]) -> Iterator[TensorPart]:
-    """In `modules`, the first {} is a layer's number, and a second one an expert's."""
+    """Yields the tensor of transformers for each weight, or for each of its layers and experts.
+
+    In `modules`, the first {} is a layer's number, and a second one an expert's.
+    """
     layers = layers_by_weight(config)
     for ours in described(config):
         name = ours.rpartition(".")[2].removesuffix("_bias")
         is_bias = ours.endswith("_bias")
-        module = modules[name]
+        theirs = _tensor_name(modules[name], is_bias)
         is_transposed = name in config.traits.transposed and not is_bias
-        theirs = module.removesuffix(BARE) if module.endswith(BARE) else f"{module}.{'bias' if is_bias else 'weight'}"
         if ours not in layers:
             yield theirs, ours, None, is_transposed
-        for place, layer in enumerate(layers.get(ours, ())):
+            continue
+
+        for place, layer in enumerate(layers[ours]):
             if theirs.count("{}") == 1:
                 yield theirs.format(layer), ours, place, is_transposed
             else:
-                yield from (
-                    (theirs.format(layer, expert), ours, (place, expert), is_transposed)
-                    for expert in range(config.experts or 0)
-                )
+                for expert in range(config.experts or 0):
+                    yield theirs.format(layer, expert), ours, (place, expert), is_transposed
+
+
+def _tensor_name(module: str, is_bias: bool) -> str:
+    if module.endswith(BARE):
+        return module.removesuffix(BARE)
+    return f"{module}.bias" if is_bias else f"{module}.weight"

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
     from ..decoder.model import Transformer
 
-# Ours, and the decoder's.
+# By the name of each setting here, its name in the decoder.
 _SETTINGS = {
     **{key: key for key in ("vocab_size", "layers", "width", "mlp_width", "heads", "kv_heads", "head_size")},
     **{key: key for key in ("query_scalar", "window", "rope_local_base", "scan")},
@@ -31,14 +31,21 @@ _IN_EVERY_SIZE: dict[str, Any] = {
     "tied_head": True,
     "norm_eps": 1e-6,
     "activation": "gelu_tanh",
-    **dict.fromkeys(["attention_bias", "mlp_bias"], False),
+    "attention_bias": False,
+    "mlp_bias": False,
     "rope_share": 1,
-    **dict.fromkeys(["score_cap", "logit_cap", "rope_ramp", "positions"]),
+    "score_cap": None,
+    "logit_cap": None,
+    "rope_ramp": None,
+    "positions": None,
 }
+_USUAL_GLOBAL_EVERY = 6
 
 
 @dataclass(frozen=True)
 class Gemma3Config:
+    """A short form of the DecoderConfig of a Gemma 3, to which every method is passed on."""
+
     vocab_size: PositiveInt
     layers: PositiveInt
     width: PositiveInt
@@ -80,17 +87,23 @@ class Gemma3Config:
 
     @staticmethod
     def read_hugging_face_config(document: Mapping[str, Any]) -> dict[str, Any]:
-        """Raises ValueError for a model that needs the other settings of a DecoderConfig."""
+        """Returns the fields for a config.json. Raises ValueError for a model that needs a whole DecoderConfig."""
         fields = DecoderConfig.read_hugging_face_config(document)
-        other = [key for key, value in _IN_EVERY_SIZE.items() if fields[key] != value]
-        if other:
-            raise ValueError(f"it has {other[0]}={fields[other[0]]}, unlike Gemma 3")
-        *local, last = fields["window_layers"]
-        if not (fields["window"] and all(local)) or (last and local):
+        for key, value in _IN_EVERY_SIZE.items():
+            if fields[key] != value:
+                raise ValueError(f"it has {key}={fields[key]}, unlike Gemma 3")
+
+        # The pattern must be some local layers and then a global one, or else one local layer that repeats.
+        pattern = fields["window_layers"]
+        is_all_local = pattern == [True]
+        ends_with_only_global = all(pattern[:-1]) and not pattern[-1]
+        if not fields["window"] or not (is_all_local or ends_with_only_global):
             raise ValueError("its layer_types do not put a global layer at even steps")
+
         text = document.get("text_config") or document
-        declared = text.get("sliding_window_pattern") or text.get("_sliding_window_pattern") or 6
-        global_every = max(declared, fields["layers"] + 1) if last else len(local) + 1
+        declared = text.get("sliding_window_pattern") or text.get("_sliding_window_pattern") or _USUAL_GLOBAL_EVERY
+        # A model with no global layer is too shallow to reach its first one.
+        global_every = max(declared, fields["layers"] + 1) if is_all_local else len(pattern)
         return {ours: fields[theirs] for ours, theirs in _SETTINGS.items()} | {"global_every": global_every}
 
     def hugging_face_config(self) -> dict[str, Any]:
