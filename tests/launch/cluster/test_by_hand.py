@@ -77,7 +77,8 @@ def test_they_train_over_tls_and_outlast_a_link_that_goes_down(namespace, tmp_pa
     steps = [step for step in events(path, "step") if step["island"] == "island-1"]
     assert [step["step"] for step in steps] == list(range(1, len(steps) + 1)), "no event is lost or repeated"
     assert steps[0]["time"] < lost < mended < steps[-1]["time"]
-    assert summary(path)["tokens"] == sum(step["tokens"] for step in events(path, "step"))
+    stepped = sum(step["tokens"] for step in events(path, "step"))
+    assert summary(path)["tokens"] + summary(path)["repeated_tokens"] == stepped  # the cut has cost island-1 steps
     assert len(events(path, "island_started")) == 2
     assert list(tmp_path.glob("scratch-1/tokens-*/manifest.json"))
     assert list(tmp_path.glob("scratch-1/*/island-1"))
