@@ -208,7 +208,9 @@ def test_a_late_island_that_is_ahead_of_the_new_syncer_is_taken_back():
 
 
 @pytest.mark.parametrize(
-    "shape", [pytest.param(SYNCHRONOUS[0], marks=pytest.mark.slow), *SYNCHRONOUS[1:]], ids=" ".join
+    "shape",
+    [*(pytest.param(shape, marks=pytest.mark.slow) for shape in SYNCHRONOUS[:-1]), SYNCHRONOUS[-1]],
+    ids=" ".join,
 )
 def test_a_synchronous_run_that_is_killed_or_stopped_again_and_again_ends_with_the_same_bits(shape):
     def finish(seed, interruptions):

@@ -83,7 +83,7 @@ def test_a_long_round_trip_costs_work_only_under_a_fixed_overlap():
     assert (followed.kept_share > 0.99, followed.islands_per_round > 2.95, fixed.kept_share < 0.7) == (True,) * 3
 
 
-@pytest.mark.parametrize("detail", ["membership", "protocol"])
+@pytest.mark.parametrize("detail", ["membership", pytest.param("protocol", marks=pytest.mark.slow)])
 def test_too_few_streams_for_the_round_trip_stretch_the_period(detail):
     def rounds(streams):
         far = "topology.pools.west.rtt_ms=1600", f"network.streams={streams}", f"simulate.detail={detail}"

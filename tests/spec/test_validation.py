@@ -266,3 +266,9 @@ def test_mistakes_in_a_users_file_are_named(content, message, tmp_path):
 )
 def test_what_shards_cannot_do_is_refused_by_name(overrides, problem):
     assert problem in " ".join(problems("topology.syncer_shards=2", *overrides.split()))
+
+
+@pytest.mark.parametrize("override", ["data.fingerprint=abc", "init.context=8", "run.shrunk=[a]"])
+def test_no_override_sets_what_a_launch_records(override):
+    with pytest.raises(InputError, match="it is no setting"):
+        compose_afresh(override)

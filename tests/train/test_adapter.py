@@ -57,7 +57,11 @@ def test_the_loss_is_the_mean_over_trained_tokens_whether_or_not_they_are_packed
     assert metrics[0, 0] == pytest.approx(held_out_loss(fresh, PACKED), rel=1e-5)
 
 
-@pytest.mark.parametrize("overrides", [("train.microbatches=4",), (*FSDP_TP, "model.scan=false")], ids=" ".join)
+@pytest.mark.parametrize(
+    "overrides",
+    [("train.microbatches=4",), pytest.param((*FSDP_TP, "model.scan=false"), marks=pytest.mark.slow)],
+    ids=" ".join,
+)
 def test_microbatches_and_meshes_take_the_same_steps(overrides):
     np.testing.assert_allclose(trained(*overrides)[1], trained()[1], rtol=1e-4)
 

@@ -11,8 +11,9 @@ from support.specs import make_spec
 def loads(tmp_path):
     """Whether a spec finds the programs of an earlier one."""
 
-    def loads(*overrides):
-        spec, traced = make_spec(f"platform.compile_cache={tmp_path}", *overrides), []
+    def loads(*overrides, **recorded):
+        spec = make_spec(f"platform.compile_cache={tmp_path}", *overrides).with_values("data", **recorded)
+        traced = []
 
         def lower():
             traced.append(True)
@@ -31,8 +32,9 @@ def test_a_run_that_differs_in_no_program_traces_nothing(loads):
 
 
 def test_any_other_difference_compiles(loads):
-    changes = "model.window=3", "optimizer.b1=0.5", "train.batch_size=2", "train.remat=full"
-    assert [change for change in (*changes, "train.seq_len=8", "data.start_token=3") if loads(change)] == []
+    changes = "model.window=3", "optimizer.b1=0.5", "train.batch_size=2", "train.remat=full", "train.seq_len=8"
+    assert [change for change in changes if loads(change)] == []
+    assert not loads(start_token=3)
 
 
 def test_a_damaged_entry_is_named_and_replaced(loads, tmp_path, capsys):
