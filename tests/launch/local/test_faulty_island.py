@@ -32,5 +32,6 @@ def test_a_run_that_is_out_of_rollbacks_fails_and_offers_its_last_good_model(met
     ended = diloco("train", f"run.dir={(run := tmp_path / 'run')}", *job, *spike, "failure.max_rollbacks=0")
     assert (ended.returncode, summary(run)["state"]) == (1, "failed")
     assert "training diverged" in summary(run)["reason"]
-    assert "training diverged" in in_process("checkpoints", run, "--all").stdout
+    offered = json.loads(in_process("checkpoints", run, "--json").stdout)
+    assert 0.4 < offered[-1]["tokens"] / (200 * 2 * 4 * 32) <= 0.6  # the newest is from before the spike
     assert json.loads(in_process("eval", run, "--json").stdout)["loss"] < 3.5
