@@ -141,3 +141,14 @@ def test_lost_work_is_logged_and_raised(tmp_path):
     run.record("run_end", state="finished", reason="as the test says")
     assert rows_of(run)[-1].values["sync/kept_share"] == 0.75
     assert list(Alarms(60, now=1e9).add(run.recorded[-2])) == [("The run is losing work", "much is lost.")]
+
+
+def test_any_metric_of_a_step_is_logged_under_its_name_and_no_counter_is():
+    spec = make_spec()
+    series = Series(spec, Timeline.of(spec))
+    counters = {"time": 10.0, "step": 1, "tokens": 8, "seconds": 0.5, "data_seconds": 0.1, "memory_bytes": 9}
+    series.add({"event": "step", "island": "island-0", "loss": 2, "lr": 0.1, "margin": 0.25, **counters})
+    (row,) = series.add({"event": "run_end", "time": 11.2})
+    of_island = {key.removeprefix("island-0/") for key in row.values if key.startswith("island-0/")}
+    assert of_island == {"loss", "lr", "margin", "tokens_per_second"}
+    assert row.values["train/margin"] == 0.25
