@@ -16,46 +16,53 @@ _PATTERN = re.compile(rf"(?<!\S){_FLAG}=(\S*)")
 
 
 def flagged_count(flags: str) -> int | None:
+    """Returns the number of fake CPU devices that a value of XLA_FLAGS asks for, or None if it names none."""
     values = _PATTERN.findall(flags)
     if not values:
         return None
-    if not re.fullmatch(r"[1-9][0-9]*", values[-1]):
-        raise InputError(f"XLA_FLAGS has {_FLAG}={values[-1]}, which must be a whole number from 1 up.")
-    return int(values[-1])
+    last_value = values[-1]
+    if not re.fullmatch(r"[1-9][0-9]*", last_value):
+        raise InputError(f"XLA_FLAGS has {_FLAG}={last_value}, which must be a whole number from 1 up.")
+    return int(last_value)
 
 
 def with_count(flags: str, count: int) -> str:
-    """The user's other flags are kept."""
-    return f"{_PATTERN.sub('', flags).strip()} {_FLAG}={count}".strip()
+    """Returns a value of XLA_FLAGS that asks for `count` fake CPU devices, and keeps the user's other flags."""
+    other_flags = _PATTERN.sub("", flags).strip()
+    return f"{other_flags} {_FLAG}={count}".strip()
 
 
 def cpu_devices(count: int) -> dict[str, str]:
+    """Returns the environment variables that make JAX run on `count` fake CPU devices."""
     return {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": with_count(os.environ.get("XLA_FLAGS", ""), count)}
 
 
 def raised_count(devices: int) -> Iterator[str]:
-    """A line to say so, if that is more than the user's flags ask for."""
+    """Yields a line that tells the user if an island gets more fake devices than their XLA_FLAGS ask for."""
     flagged = flagged_count(os.environ.get("XLA_FLAGS", ""))
     if flagged is not None and flagged < devices:
         yield f"XLA_FLAGS sets a device count of {flagged}; raising it to {devices} for each island."
 
 
 def cannot_start(spec: RunSpec) -> list[str]:
-    """Why this machine cannot start the run's islands."""
+    """Returns the reasons why this machine cannot start the run's islands, each of them once."""
     problems = []
-    for shape in (spec.computing(island.shape) for island in spec.islands):
+    for island in spec.islands:
+        shape = spec.computing(island.shape)
         if shape.chip.platform == "tpu":
             problems.append(
                 f"platform={spec.platform.name} starts islands on this machine's CPU and GPUs, not on {shape.slice}."
             )
-        elif shape.chip.platform == "gpu" and shape.devices > (count := len(visible_gpus())):
-            problems.append(f"An island needs {shape.devices} of this machine's GPUs, but it has {count}.")
+        elif shape.chip.platform == "gpu":
+            gpu_count = len(visible_gpus())
+            if shape.devices > gpu_count:
+                problems.append(f"An island needs {shape.devices} of this machine's GPUs, but it has {gpu_count}.")
     return list(dict.fromkeys(problems))
 
 
 def set_up_jax(spec: RunSpec, fake_devices: int) -> None:
-    """Before anything has used a device."""
-    import jax  # here, so that checking a config does without it
+    """Sets JAX's fake CPU devices and its compile cache. Call it before anything has used a device."""
+    import jax  # here, so that checking a config does without JAX
 
     os.environ |= cpu_devices(fake_devices)
     if spec.compile_cache:
@@ -68,7 +75,7 @@ def set_up_jax(spec: RunSpec, fake_devices: int) -> None:
 
 
 def start_single_device(spec: RunSpec) -> None:
-    """For training in this very process."""
+    """Starts JAX's runtime on one device, for a run that trains in this very process."""
     from diloco_cli.train import allocator, runtime  # here, so that checking a config does without JAX
 
     shape = spec.computing(spec.islands[0].shape)

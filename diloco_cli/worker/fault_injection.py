@@ -1,4 +1,8 @@
-"""Chaos that a process does to itself: slowing down or miscomputing, and whatever no supervisor is there to do."""
+"""Faults that a process injects into itself.
+
+A process always does its own slowing down and miscomputing. Where no supervisor is there to kill or preempt it, it does
+that too.
+"""
 
 import contextlib
 import os
@@ -20,11 +24,20 @@ _SIGNALS = {"kill": signal.SIGKILL, "preempt": signal.SIGTERM}
 def injecting_own_faults(
     run: RunDirectory, spec: RunSpec, role: str, host: int, impose: Callable[[Injection], None] | None = None
 ) -> Iterator[None]:
-    kinds = {*FROM_WITHIN, *(() if spec.is_on_this_machine else _SIGNALS)}
+    """Injects the planned faults of one host of a role as they fall due, on a thread, until the context ends.
+
+    `impose` carries out the faults that are not signals.
+    """
+    own_kinds = set(FROM_WITHIN)
+    if not spec.is_on_this_machine:
+        own_kinds.update(_SIGNALS)
     ended = threading.Event()
 
     def is_mine(injection: Injection) -> bool:
-        return injection.kind in kinds and (injection.target, injection.host) == (role, host)
+        return injection.kind in own_kinds and injection.target == role and injection.host == host
+
+    def has_faults_for_me(schedule: Schedule) -> bool:
+        return any(is_mine(injection) for injection in schedule.pending)
 
     def carry_out(injection: Injection) -> None:
         with EventWriter(run.events, "chaos") as events:
@@ -35,18 +48,24 @@ def injecting_own_faults(
             impose(injection)
 
     def follow() -> None:
+        # Both are made inside the loop, since they depend on reads of the storage, which may fail at first.
         follower = None
         schedule = None
-        while (schedule is None or any(map(is_mine, schedule.pending))) and not ended.wait(2 * run.path.poll_seconds):
+        while schedule is None or has_faults_for_me(schedule):
+            if ended.wait(2 * run.path.poll_seconds):
+                return
             with contextlib.suppress(StorageError):
                 follower = follower or RunFollower(run, spec)
                 follower.catch_up()
                 progress = follower.progress
                 schedule = schedule or Schedule(spec, progress.injected)
-                for injection in filter(is_mine, schedule.due(progress.position) if progress.tokens else ()):
-                    carry_out(injection)
+                if not progress.tokens:
+                    continue
+                for injection in schedule.due(progress.position):
+                    if is_mine(injection):
+                        carry_out(injection)
 
-    if any(map(is_mine, Schedule(spec).pending)):
+    if has_faults_for_me(Schedule(spec)):
         threading.Thread(target=follow, name="chaos", daemon=True).start()
     try:
         yield

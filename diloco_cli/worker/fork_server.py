@@ -31,26 +31,38 @@ from diloco_cli.errors import DilocoError
 _ROOM_FOR_TITLES = " " * 512
 # A large step gets its buffer from the kernel each time. In small pages, that takes a fifth of the step.
 _HUGE_PAGES = "glibc.malloc.hugetlb=1"
+_RECEIVE_BYTES = 2**16
+_MAX_DESCRIPTORS = 2  # a log and a parent pipe
 
 
 class ForkRequest(msgspec.Struct, tag=True):
-    arguments: list[str]  # of `diloco`
+    """Asks the fork server for a process that runs one `diloco` command."""
+
+    arguments: list[str]  # the command line after `diloco`
     niceness: int
-    asked: float = msgspec.field(default_factory=time.monotonic)  # by a clock that processes share
+    asked: float = msgspec.field(default_factory=time.monotonic)  # when it was made, by a clock that processes share
     clock_offset: float = msgspec.field(default_factory=lambda: clock.offset)
 
 
 def start_fork_server() -> "ForkServer":
-    """This process has one, which imports in the background from the first call on. One that has died is replaced."""
+    """Returns this process's one fork server, and starts it if there is none or it has died.
+
+    The server does its imports in the background from the first call on.
+    """
     if not _fork_server().is_running:
         _fork_server.cache_clear()
     return _fork_server()
 
 
 def fork(request: ForkRequest, log: BinaryIO, parent_pipe: int | None, timeout_seconds: float) -> "Forked":
-    """The fork leads a new process group. Only one thread may start and watch forks."""
+    """Starts a process that writes its output to `log`, and leads a new process group.
+
+    Only one thread may start and watch forks.
+    """
     server = start_fork_server()
-    descriptors = [log.fileno(), *([] if parent_pipe is None else [parent_pipe])]
+    descriptors = [log.fileno()]
+    if parent_pipe is not None:
+        descriptors.append(parent_pipe)
     try:
         pid = server.ask(request, timeout_seconds, descriptors)
     except (OSError, EOFError):
@@ -62,7 +74,10 @@ def fork(request: ForkRequest, log: BinaryIO, parent_pipe: int | None, timeout_s
 
 
 class Forked:
-    """Has what is needed of `subprocess.Popen`. The fork server is the parent, which learns of an exit."""
+    """A forked process, with the methods of `subprocess.Popen` that the project needs.
+
+    Its parent is the fork server, and only a parent learns of an exit. So `exit_code` has to ask the server.
+    """
 
     def __init__(self, pid: int, exit_code: Callable[[], int | None]) -> None:
         self.pid = pid
@@ -75,7 +90,7 @@ class Forked:
             try:
                 self.returncode = self._exit_code()
             except (OSError, EOFError):
-                # It has outlived its fork server. How it ends cannot be known, so any end counts as a kill.
+                # The fork has outlived its server. How it ends cannot be known, so any end counts as a kill.
                 self.returncode = None if self._is_alive() else -signal.SIGKILL
         return self.returncode
 
@@ -95,23 +110,25 @@ class Forked:
 
 
 class ForkServer:
-    """Answers a request with the fork's process id, and an id with that fork's exit code, or None."""
+    """Starts the fork server's process, and talks to it over a socket. `serve` is the other side."""
 
     def __init__(self) -> None:
         self._output = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - it lasts as long as the fork server
-        self._channel, theirs = socket.socketpair()
+        self._channel, server_end = socket.socketpair()
         environment = os.environ | {"PYTHONUNBUFFERED": "1", "JAX_PLATFORMS": "cpu"}
-        environment["GLIBC_TUNABLES"] = f"{_HUGE_PAGES}:{os.environ.get('GLIBC_TUNABLES', '')}"  # the last one counts
-        environment.pop("WANDB_SERVICE", None)  # or a fork would log through someone else's W&B helper
-        with theirs:
+        # The user's own tunables come last, and so overrule ours.
+        environment["GLIBC_TUNABLES"] = f"{_HUGE_PAGES}:{os.environ.get('GLIBC_TUNABLES', '')}"
+        environment.pop("WANDB_SERVICE", None)  # with it, a fork would log through someone else's W&B helper
+        # -P keeps modules in the working directory from shadowing installed ones.
+        program = [sys.executable, "-P", "-m", "diloco_cli.cli.fork_server_main"]
+        with server_end:
             self._process = subprocess.Popen(
-                # -P keeps modules in the working directory from shadowing installed ones.
-                [sys.executable, "-P", "-m", "diloco_cli.cli.fork_server_main", str(theirs.fileno()), _ROOM_FOR_TITLES],
+                [*program, str(server_end.fileno()), _ROOM_FOR_TITLES],
                 stdin=subprocess.DEVNULL,
                 stdout=self._output,
                 stderr=self._output,
                 env=environment,
-                pass_fds=[theirs.fileno()],
+                pass_fds=[server_end.fileno()],
                 process_group=0,
             )
         atexit.register(self.end)
@@ -122,26 +139,36 @@ class ForkServer:
 
     @property
     def output(self) -> bytes:
+        """All that the server has printed so far."""
         self._output.seek(0)
         return self._output.read()
 
     def ask(self, request: ForkRequest | int, timeout_seconds: float, descriptors: Sequence[int] = ()) -> Any:
+        """Sends a request and returns the answer. A server that does not answer is ended.
+
+        The answer to a `ForkRequest` is the new fork's process id. The answer to a process id is that fork's exit code,
+        or None while it runs.
+        """
         try:
             self._channel.settimeout(timeout_seconds)
             _send(self._channel, request, descriptors)
-            return _receive(self._channel, int | None)[0]
+            answer, _ = _receive(self._channel, int | None)
+            return answer
         except (OSError, EOFError):
             self.end()
             raise
 
     def end(self) -> None:
-        """Its forks live on."""
+        """Kills the server. Its forks live on."""
         self._process.kill()
         self._process.wait()
 
 
 def serve(descriptor: int, prepare: Callable[[ForkRequest], None]) -> ForkRequest:
-    """The fork server's side. Returns in each fork, with its request. The server exits when the channel closes."""
+    """Runs the fork server, which calls `prepare` before each fork and exits when the channel closes.
+
+    This function returns only in the forks, each time with that fork's request.
+    """
     # A SIGTERM for all of a run's processes is meant for the forks, whose exits the fork server has yet to report.
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     with socket.socket(fileno=descriptor) as channel, contextlib.suppress(EOFError, ConnectionError):
@@ -153,16 +180,17 @@ def serve(descriptor: int, prepare: Callable[[ForkRequest], None]) -> ForkReques
                 continue
             prepare(request)
             pid = os.fork()
-            if not pid:
-                return _become(request, *descriptors)
+            if pid == 0:  # this is the fork
+                return _set_up_fork(request, *descriptors)
             os.setpgid(pid, pid)  # on both sides, since either may run first
-            for each in descriptors:
-                os.close(each)
+            for handed_over in descriptors:
+                os.close(handed_over)
             _send(channel, pid)
     os._exit(0)
 
 
-def _become(request: ForkRequest, log: int, *parent_pipe: int) -> ForkRequest:
+def _set_up_fork(request: ForkRequest, log: int, parent_pipe: int | None = None) -> ForkRequest:
+    """Gives a new fork its clock, process group, output and priority. Returns the request that it has to run."""
     clock.offset = request.clock_offset
     os.setpgid(0, 0)
     os.dup2(log, sys.stdout.fileno())
@@ -174,26 +202,29 @@ def _become(request: ForkRequest, log: int, *parent_pipe: int) -> ForkRequest:
         with contextlib.suppress(OSError):  # a sandbox may not allow it
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
-    request.arguments += [f"--parent-pipe={each}" for each in parent_pipe]
+    if parent_pipe is not None:
+        request.arguments.append(f"--parent-pipe={parent_pipe}")
     return request
 
 
 def _send(channel: socket.socket, message: object, descriptors: Sequence[int] = ()) -> None:
-    """As JSON with a line's end. A path need not be UTF-8, and escapes keep it whole."""
+    """Sends a message as one line of JSON, with any file descriptors attached to its first byte."""
+    # A path need not be UTF-8, and the escapes of `json` keep it whole.
     line = json.dumps(msgspec.to_builtins(message)).encode() + b"\n"
-    channel.sendall(line[socket.send_fds(channel, [line[:1]], descriptors) if descriptors else 0 :])
+    sent_bytes = socket.send_fds(channel, [line[:1]], descriptors) if descriptors else 0
+    channel.sendall(line[sent_bytes:])
 
 
 def _receive(channel: socket.socket, kind: Any) -> tuple[Any, list[int]]:
-    """Requests and answers take turns, so nothing follows the line."""
+    """Returns the next message and its file descriptors. Requests and answers take turns, so nothing follows it."""
     line = b""
-    descriptors = list[int]()
+    descriptors: list[int] = []
     while not line.endswith(b"\n"):
-        part, more, _, _ = socket.recv_fds(channel, 2**16, 2)
-        if not part:
+        data, new_descriptors, _, _ = socket.recv_fds(channel, _RECEIVE_BYTES, _MAX_DESCRIPTORS)
+        if not data:
             raise EOFError
-        line = line + part
-        descriptors = descriptors + more
+        line += data
+        descriptors += new_descriptors
     return msgspec.convert(json.loads(line), kind), descriptors
 
 

@@ -18,6 +18,7 @@ from diloco_cli.island.host_rows import HostRows
 from diloco_cli.island.loop import Island
 from diloco_cli.island.syncer_link import SyncerLink
 from diloco_cli.protocol.actions import RollBack, Stop
+from diloco_cli.protocol.messages import Exit
 from diloco_cli.report.tracking import track_end, tracking
 from diloco_cli.spec.platforms import Scheduled
 from diloco_cli.spec.run import RunSpec
@@ -44,7 +45,7 @@ from diloco_cli.weights.initial import InitialModel
 from diloco_cli.worker.fault_injection import injecting_own_faults
 from diloco_cli.worker.health.diagnostics import check_at_start
 from diloco_cli.worker.processes import Spawner
-from diloco_cli.worker.rendezvous import Rendezvous
+from diloco_cli.worker.rendezvous import Presence, Rendezvous
 from diloco_cli.worker.shared_download import download_together
 from diloco_cli.worker.signals import catching_stops
 from diloco_cli.worker.syncer_failover import find_syncer, ready_to_promote
@@ -53,31 +54,35 @@ from diloco_cli.worker.watchdog import Watchdog
 
 @dataclass
 class Host:
+    """The process of one host of an island. The first host leads, and the others repeat its calls on the devices."""
+
     run: RunDirectory
     spec: RunSpec
     island: IslandSpec
     index: int
     security: Security
     started_at: float
-    parent_pipe: int | None  # from a supervisor, which then also watches the process
-    dial: str | None  # in place of the address in the syncer's leader lease
-    shard_dials: Sequence[str] = ()  # in place of the addresses that the shards advertise
+    parent_pipe: int | None  # is given by a supervisor, which then also watches the process
+    dial: str | None  # is dialled in place of the address in the syncer's leader lease
+    shard_dials: Sequence[str] = ()  # are dialled in place of the addresses that the shards advertise
 
     def run_to_end(self) -> int:
-        """Returns the exit code."""
+        """Joins the island's runtime, trains until the island ends or leaves, and returns the exit code."""
         with contextlib.ExitStack() as self._stack:
             self._signals: list[signal.Signals] = []
             self._has_found_tokens = False
-            self._rendezvous, self._watchdog = None, Watchdog(self.spec.failure.startup_seconds)
+            self._rendezvous: Rendezvous | None = None
+            self._watchdog = Watchdog(self.spec.failure.startup_seconds)
             if self.parent_pipe is None:
                 self._stack.enter_context(self._watchdog)
             if self.island.shape.hosts > 1:
                 self._rendezvous = self._stack.enter_context(Rendezvous(self.run, self.spec, self.island, self.index))
+
             formed = self._form()
             if formed is None:
                 return 0
             hosts, events = formed
-            train = self._with_syncer if self.spec.method.has_syncer else self._data_parallel
+            train = self._train_with_syncer if self.spec.method.has_syncer else self._train_data_parallel
             try:
                 code = train(hosts, events)
             except TokensLost as error:
@@ -87,31 +92,28 @@ class Host:
             return code
 
     def _form(self) -> tuple[Hosts, EventWriter | None] | None:
-        """Starts the runtime, on the hosts that there are. Only the first of them records events."""
-        declared = self.island.shape
+        """Starts the runtime on the hosts that there are, or returns None if the run ends before they have gathered.
+
+        Only the first host records the island's events, so the others get None in place of a writer.
+        """
+        declared_hosts = self.island.shape.hosts
         pids = [os.getpid()]
         rank = None
         if self._rendezvous:
             members = self._rendezvous.gather()
             if members is None:
                 return None
-            own = self._rendezvous.own
-            shape = declared.on(len(members))
-            assert shape is not None, "only hosts that a mesh fits are gathered"
-            self.island = dataclasses.replace(self.island, shape=shape)
-            pids = [each.pid for each in members]
-            index = [each.host for each in members].index(own.host)
-            if shape.chip.platform == "tpu" and shape.slices < declared.slices:
-                runtime.renumber_slices(shape.slices, index // shape.hosts_that_stand_together, members[0].address)
-            if len(members) > 1:
-                coordinator = f"{members[0].address}:{members[0].port}"
-                rank = runtime.HostRank(index, len(members), coordinator, own.address)
-        events = None
+            pids = [member.pid for member in members]
+            rank = self._take_place_among(members, self._rendezvous.own)
+
         shape = self.island.shape
-        self._watchdog.expect(self.spec.failure.startup_seconds, self.spec.failure.startup_seconds)
+        startup_seconds = self.spec.failure.startup_seconds
+        self._watchdog.expect(stuck_seconds=startup_seconds, frozen_seconds=startup_seconds)
         runtime.start(shape.chip, self.spec, rank)
         hosts = Hosts(shape.batch_size, self._check_in)
-        if hosts.is_first:  # on TPUs by its place in the slice, and not in the formation
+
+        events = None
+        if hosts.is_first:  # on TPUs, that follows from its place in the slice, and not in the formation
             if self._rendezvous:
                 self._rendezvous.leads = True
             events = self._stack.enter_context(EventWriter(self.run.events, self.island.name))
@@ -121,19 +123,37 @@ class Host:
                 pid=os.getpid(),
                 pids=pids,
                 host_names=hosts.names,
-                missing_hosts=declared.hosts - shape.hosts,
+                missing_hosts=declared_hosts - shape.hosts,
                 mesh=shape.mesh.shown,
                 batch_size=shape.batch_size,
             )
         if self.spec.failure.stragglers.check_at_start:
-            with EventWriter(self.run.events, self.island.name) as own_events:
-                check_at_start(shape, functools.partial(own_events.record, island=self.island.name))
+            with EventWriter(self.run.events, self.island.name) as host_events:
+                check_at_start(shape, functools.partial(host_events.record, island=self.island.name))
         return hosts, events
 
-    def _with_syncer(self, hosts: Hosts, events: EventWriter | None) -> int:
+    def _take_place_among(self, members: Sequence[Presence], this_host: Presence) -> runtime.HostRank | None:
+        """Fits the island's shape to the hosts that have gathered. Returns this one's rank, or None if it is alone."""
+        declared = self.island.shape
+        shape = declared.on(len(members))
+        assert shape is not None, "only hosts that a mesh fits are gathered"
+        self.island = dataclasses.replace(self.island, shape=shape)
+
+        first = members[0]
+        index = [member.host for member in members].index(this_host.host)
+        if shape.chip.platform == "tpu" and shape.slices < declared.slices:
+            runtime.renumber_slices(shape.slices, index // shape.hosts_that_stand_together, first.address)
+        if len(members) == 1:
+            return None
+        coordinator = f"{first.address}:{first.port}"
+        return runtime.HostRank(index, len(members), coordinator, this_host.address)
+
+    def _train_with_syncer(self, hosts: Hosts, events: EventWriter | None) -> int:
+        """Trains as an island of a method that has a syncer, and returns the exit code."""
         run = self.run
         spec = self.spec
         island = self.island
+
         # Of the islands that start together on one machine, all but the first then find the cache filled.
         in_turn = first_goes_alone(run.lock("compile"), spec.failure.heartbeat_seconds)
         takes_turns = spec.compile_cache and hosts.count == 1 and self.parent_pipe is not None
@@ -141,101 +161,138 @@ class Host:
             anchors = Anchors(spec, self._train_state(hosts), hosts)
         trainer = self._get_to_work(anchors.state, hosts)
         trainer.evaluated_model = anchors.global_model
+
         gbps = spec.link_of(island.pool).island_gbps
         dialling = Dialling(spec.network, self.security, spec.failure.heartbeat_seconds, gbps)
-        shards = spec.topology.syncer_shards
-        checkpoints = trainer.checkpoints
+        shard_count = spec.topology.syncer_shards
         rows = self._stack.enter_context(
-            HostRows(island.name, anchors, shards, dialling, checkpoints, self._anchors_folder())
+            HostRows(island.name, anchors, shard_count, dialling, trainer.checkpoints, self._anchors_folder())
         )
-        if events is None:
+        if events is None:  # this is not the first host
             return hosts.follow(trainer, anchors, rows)
+
         if spec.failure.syncer == "promote" and not run.scratch:
-            # A joined island's parent pipe is not the run's: the syncer must outlive it.
-            spawner = Spawner(run, spec, None if island.extra else self.parent_pipe)
-            record = functools.partial(events.record, island=island.name)
-            parameters = 0 if spec.shards else sum(anchors.layout.parameters)
-            self._stack.enter_context(ready_to_promote(run, spawner, spec.failure.claim_seconds, parameters, record))
+            self._watch_for_silent_syncer(anchors, events)
         loop = Island(run, spec, island, trainer, anchors, rows, events, self.started_at)
         try:
             dismissal = loop.train(SyncerLink(spec, rows, dialling, self._find_syncer, self.shard_dials))
         except NoSyncer as error:
             self._give_the_run_up(error)
             raise
+        return self._wind_up(dismissal, rows)
+
+    def _watch_for_silent_syncer(self, anchors: Anchors, events: EventWriter) -> None:
+        """Keeps this host ready, until it exits, to start the successor of a syncer that has fallen silent."""
+        spec = self.spec
+        # A joined island's parent pipe is not the run's: the syncer must outlive it.
+        spawner = Spawner(self.run, spec, None if self.island.extra else self.parent_pipe)
+        record = functools.partial(events.record, island=self.island.name)
+        parameters = 0 if spec.shards else sum(anchors.layout.parameters)  # with shards, the syncer holds none
+        self._stack.enter_context(ready_to_promote(self.run, spawner, spec.failure.claim_seconds, parameters, record))
+
+    def _wind_up(self, dismissal: Exit | None, rows: HostRows) -> int:
+        """Removes the files that the island will not need again, and returns the exit code.
+
+        `dismissal` is None if the island has left by itself.
+        """
+        run = self.run
         if dismissal and dismissal.starts_over:
             log_cause(dismissal.reason)
             return REGROUP_EXIT_CODE
         if dismissal and dismissal.blamed is not None:
             log_cause(dismissal.reason)
-            if isinstance(spec.platform, Scheduled):
-                run.blame(island.name).write(dismissal.blamed.encode())
+            if isinstance(self.spec.platform, Scheduled):
+                run.blame(self.island.name).write(dismissal.blamed.encode())
             return REPLACE_EXIT_CODE
-        if dismissal or island.extra:
+        if dismissal or self.island.extra:
             rows.discard_saved()
-        if dismissal and run.scratch and spec.platform.lists_machines:
+        if dismissal and run.scratch and self.spec.platform.lists_machines:
             remove_token_copies(run.scratch)
         return 0 if dismissal else self._leaving_code()
 
-    def _data_parallel(self, hosts: Hosts, events: EventWriter | None) -> int:
+    def _train_data_parallel(self, hosts: Hosts, events: EventWriter | None) -> int:
+        """Trains as the one runtime of `method=data_parallel`, and returns the exit code."""
         run = self.run
         spec = self.spec
         trainer = self._get_to_work(self._train_state(hosts), hosts)
-        if events is None:
+        if events is None:  # this is not the first host
             return hosts.follow(trainer)
         with Leadership.of(run, spec.failure, stalls=2) as leadership:
-            if run.read_summary():  # it was stopped while this runtime compiled
+            if run.read_summary():  # the run was stopped while this runtime compiled
                 return 0
             with tracking(run, spec), digesting(run, spec), polling(run.path, run.read_stop) as stop_requested:
                 stop = DataParallel(run, spec, self.island.name, trainer, events, leadership).train(stop_requested)
             if isinstance(stop, RollBack):
                 log_cause("the run is rolled back")
                 return REGROUP_EXIT_CODE
-            return int(stop.state == "failed") if stop else self._leaving_code()
+            if stop is None:
+                return self._leaving_code()
+            return 1 if stop.state == "failed" else 0
 
     def _train_state(self, hosts: Hosts) -> TrainState:
-        """Once there is a good checkpoint, whatever an island starts with is replaced, except an adapter's base."""
+        """Compiles the step, and builds the state that the island starts with.
+
+        The initial model is read only if it is needed. Once there is a good checkpoint, whatever an island starts with
+        is replaced, except an adapter's base.
+        """
         spec = self.spec
         shape = self.island.shape
         checkpoints = Checkpoints(self.run.checkpoints)
         initial = InitialModel(self.run.initial_model, spec, download_together)
         mesh = build_mesh(shape)
-        is_needed = spec.has_adapter or (
-            spec.init.source
-            and hosts.agree(not (checkpoints.last_good() if initial.is_staged else checkpoints.complete()))
-        )
-        state = TrainState(spec, shape, mesh, initial.read if is_needed else None, compiler(spec, shape, mesh))
+
+        needs_initial_model = spec.has_adapter
+        if spec.init.source and not spec.has_adapter:
+            has_checkpoint = bool(checkpoints.last_good() if initial.is_staged else checkpoints.complete())
+            needs_initial_model = hosts.agree(not has_checkpoint)
+
+        read_weights = initial.read if needs_initial_model else None
+        state = TrainState(spec, shape, mesh, read_weights, compiler(spec, shape, mesh))
         initial.checked()
         return state
 
     def _get_to_work(self, state: TrainState, hosts: Hosts) -> Trainer:
-        """The watchdog's deadlines are twice the syncer's, whose judgement comes first."""
+        """Returns the trainer, and ends the start-up: signals are caught, faults injected and deadlines tightened."""
         trainer = Trainer(self.run, self.spec, self.island.name, state, hosts, TrainingData.of(self.run, self.spec))
         self._has_found_tokens = True
         self._signals = self._stack.enter_context(catching_stops())
         self._stack.enter_context(
             injecting_own_faults(self.run, self.spec, self.island.name, self.index, trainer.injected.impose)
         )
-        self._watchdog.expect(2 * self.spec.failure.progress_seconds, 2 * self.spec.failure.heartbeat_seconds)
+        # The watchdog's deadlines are twice the syncer's, whose judgement comes first.
+        failure = self.spec.failure
+        self._watchdog.expect(stuck_seconds=2 * failure.progress_seconds, frozen_seconds=2 * failure.heartbeat_seconds)
         return trainer
 
     def _check_in(self) -> bool:
-        """The step thread calls this at every turn. True if this host is told to leave."""
+        """Tells the watchdog that the step thread is alive, and returns whether this host has to leave.
+
+        The step thread calls this at every turn. A host leaves on a signal, or so that its island can grow.
+        """
         self._watchdog.beat()
-        return bool(self._signals) or bool(self._rendezvous and self._rendezvous.leads and self._rendezvous.could_grow)
+        if self._signals:
+            return True
+        rendezvous = self._rendezvous
+        return rendezvous is not None and rendezvous.leads and rendezvous.could_grow
 
     def _leaving_code(self) -> int:
+        """Returns the exit code of an island that leaves by itself: to grow, or because a host got a signal."""
         if self._rendezvous and self._rendezvous.could_grow and not self._signals:
             log_cause("a host has returned, and the island grows")
             return REGROUP_EXIT_CODE
         return 128 + (self._signals[0] if self._signals else signal.SIGTERM)
 
     def _find_syncer(self) -> Target | None:
+        """Returns where to dial the syncer. A host that cannot reach the run's directory has only its given address."""
         if self.run.scratch and self.dial:
             return Target(0, self.dial, self.dial)
         return find_syncer(self.run, self.dial)
 
     def _anchors_folder(self) -> Path | None:
-        """Its name differs for each run, and other users of the machine cannot guess it."""
+        """Returns the folder in which this host saves its anchors, or None if it saves none.
+
+        Outside the run's directory, the name differs for each run, and other users of the machine cannot guess it.
+        """
         chosen = self.spec.checkpoint.anchors_dir
         if chosen is None:
             return None
@@ -256,7 +313,10 @@ class Host:
                 self.run.request_stop(Stop("failed", error.reason))
 
     def _give_the_run_up(self, error: NoSyncer) -> None:
-        """Or a scheduler would restart every island, only for it to wait again. Not if a syncer is there."""
+        """Ends the run as failed, since a scheduler would restart every island only for it to wait again.
+
+        It does nothing under a supervisor, without access to the run's directory, or if a syncer is there after all.
+        """
         if self.parent_pipe is None and not self.run.scratch:
             with contextlib.suppress(InputError, Superseded, StorageError):
                 end_without_syncer(self.run, self.spec, Stop("failed", str(error).rstrip(".")))

@@ -17,15 +17,20 @@ GRACE_SECONDS = 10
 
 
 def end_with_parent(descriptor: int, on_loss: Callable[[], None]) -> None:
-    """`on_loss` starts a clean exit. If that takes too long, the process and its helpers are killed."""
+    """Starts a thread that calls `on_loss` once the parent pipe closes.
+
+    `on_loss` has to start a clean exit. If that takes too long, the process and its helpers are killed.
+    """
 
     def watch() -> None:
-        os.read(descriptor, 1)
+        os.read(descriptor, 1)  # blocks until the pipe closes
         deadline = time.monotonic() + GRACE_SECONDS
         on_loss()
         time.sleep(max(0, deadline - time.monotonic()))
         # Only a group of our own making may be killed whole.
-        os.kill(-os.getpid() if os.getpgrp() == os.getpid() else os.getpid(), signal.SIGKILL)
+        pid = os.getpid()
+        leads_group = os.getpgrp() == pid
+        os.kill(-pid if leads_group else pid, signal.SIGKILL)
 
     os.set_inheritable(descriptor, False)
     threading.Thread(target=watch, name="parent", daemon=True).start()
@@ -36,7 +41,7 @@ def end_with_directory(directory: Location, outage_seconds: float) -> None:
 
     An object store that is recovering can deny having a file, so it gets `outage_seconds` to find the directory again.
     """
-    patience = 0 if isinstance(directory, Disk) else outage_seconds
+    patience_seconds = 0 if isinstance(directory, Disk) else outage_seconds
 
     def watch() -> None:
         last_seen = time.monotonic()
@@ -47,7 +52,7 @@ def end_with_directory(directory: Location, outage_seconds: float) -> None:
                     directory.guard()
                     last_seen = time.monotonic()
                 except DirectoryGone as error:
-                    if time.monotonic() - last_seen >= patience:
+                    if time.monotonic() - last_seen >= patience_seconds:
                         log_cause(error)
                         os._exit(InputError.exit_code)
 

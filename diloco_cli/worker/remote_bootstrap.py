@@ -28,14 +28,19 @@ _DIAL_SECONDS = 5
 
 
 def reach(address: str, security: Security, scratch: Path | None) -> RunDirectory:
+    """Waits for the syncer at `address`, and returns the run's directory as seen through it.
+
+    Local copies go to `scratch`, or else to a folder in the user's cache.
+    """
     clock.start_from(0)  # the syncer's first answer brings the run's time
     root = RemoteLocation.root(address, security)
     try:
         retrying((root / "spec.yaml").read, _TIMEOUT_SECONDS)
     except StorageError as error:
         raise DilocoError(f"No syncer has answered for {_TIMEOUT_SECONDS} s: {error}.") from None
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", _scratch_in_cache(RunDirectory(root).read_settings()))
-    return RunDirectory(root, location_of(scratch or usual))
+    spec = RunDirectory(root).read_settings()
+    usual_scratch = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", _scratch_in_cache(spec))
+    return RunDirectory(root, location_of(scratch or usual_scratch))
 
 
 def script_removing_tokens(spec: RunSpec) -> str:
@@ -44,11 +49,15 @@ def script_removing_tokens(spec: RunSpec) -> str:
 
 
 def _scratch_in_cache(spec: RunSpec) -> str:
+    """Returns the run's usual scratch folder, relative to the user's cache."""
     return f"diloco/runs/{str(spec.wandb.id).encode().hex()}"
 
 
 def with_tokens_in_reach(run: RunDirectory, spec: RunSpec) -> RunSpec:
-    """Copies what this machine cannot read. A step must not wait for the syncer, so all is copied first."""
+    """Copies the prepared tokens that this machine cannot read, and returns a spec that names the copies.
+
+    A step must not wait for the syncer, so everything is copied before training begins.
+    """
     assert run.scratch is not None
     folders = []
     for number, folder in enumerate(spec.data.prepared):
@@ -61,22 +70,26 @@ def with_tokens_in_reach(run: RunDirectory, spec: RunSpec) -> RunSpec:
 
 
 def copy_tokens_into(run: RunDirectory, spec: RunSpec) -> None:
-    """For a syncer on another machine, which hands them on."""
+    """Copies the local tokens into the run's directory, for a syncer on another machine to hand on to islands."""
     for number, folder in enumerate(spec.data.prepared):
         if not is_url(folder):
             _copy(location_of(folder), _copy_of_tokens(run.data, spec, number))
 
 
 def tokens_to_serve(run: RunDirectory, spec: RunSpec) -> list[Location]:
-    copies = (_copy_of_tokens(run.data, spec, number) for number in range(len(spec.data.prepared)))
-    return [
-        copy if MANIFEST in copy.entries() else location_of(folder)
-        for copy, folder in zip(copies, spec.data.prepared, strict=True)
-    ]
+    """Returns where the syncer finds each folder of prepared tokens: in the run's own copy, if that is complete."""
+    locations = []
+    for number, folder in enumerate(spec.data.prepared):
+        copy = _copy_of_tokens(run.data, spec, number)
+        locations.append(copy if MANIFEST in copy.entries() else location_of(folder))
+    return locations
 
 
 def keep_base(run: RunDirectory, spec: RunSpec) -> None:
-    """An adapter's base crosses the link once, and not again when the island restarts."""
+    """Copies an adapter's base model to the scratch folder, and points `run.initial_model` at the copy.
+
+    The model then crosses the link once, and not again when the island restarts.
+    """
     assert run.scratch is not None
     folder = run.scratch / f"init-{spec.init.checksum}"
     with waiting_for(Path(str(folder), ".lock")):
@@ -85,6 +98,7 @@ def keep_base(run: RunDirectory, spec: RunSpec) -> None:
 
 
 def _copy_of_tokens(parent: Location, spec: RunSpec, number: int) -> Location:
+    """Returns the place under `parent` for a copy of the folder `spec.data.prepared[number]`."""
     return parent / f"{TOKEN_COPIES}{spec.data.fingerprint}-{number}"
 
 
@@ -97,7 +111,7 @@ def _is_readable(folder: str) -> bool:
 
 
 def _copy(source: Location, target: Location) -> None:
-    """The manifest comes last, and a copy that was cut short goes on with the next file."""
+    """Copies the files that `target` lacks, so a copy that was cut short goes on. The manifest comes last."""
     present = target.entries()
     for name in sorted(source.entries(), key=lambda name: name == MANIFEST):
         if name not in present and not name.startswith("."):
@@ -105,7 +119,7 @@ def _copy(source: Location, target: Location) -> None:
 
 
 def _answers(address: str) -> bool:
-    """The TLS handshake shows that it is this run's syncer, and nobody else's port."""
+    """Returns whether the run's syncer answers there. The TLS handshake shows that it is nobody else's port."""
     with contextlib.suppress(grpc.FutureTimeoutError, InputError):
         with channel.dial(address, address, Security.without_spec(None), _DIAL_SECONDS) as connection:
             grpc.channel_ready_future(connection).result(_DIAL_SECONDS)

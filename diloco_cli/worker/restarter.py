@@ -29,26 +29,31 @@ from diloco_cli.worker.signals import PREEMPTION_EXIT_CODES
 ARGUMENTS = ("-P", "-m", "diloco_cli.worker.restarter")
 _LOOK_SECONDS = 0.2
 _LOOKS_PER_HEARTBEAT = 25
+_LOG_TAIL_BYTES = 2**16  # the cause of an exit is looked for in this much of the log's end
 
 
 class Job(msgspec.Struct, frozen=True):
+    """A command to keep running, and the rules for restarting it."""
+
     name: str
     launch: str  # a job of another launch is ended, and replaced
-    command: Sequence[str]  # "python" stands for the restarter's own
-    max_restarts: int | None  # None: any number. Preemptions do not count
+    command: Sequence[str]  # a first word of "python" stands for the restarter's own interpreter
+    max_restarts: int | None  # None allows any number. Preemptions do not count
     backoff_seconds: float
     environment: dict[str, str] = {}
     stdin: str = ""
-    log: str | None = None  # in place of the one in the job's folder
+    log: str | None = None  # replaces the log in the job's folder
     restarts_after_preemption: bool = True
     max_backoff_seconds: float = MAX_BACKOFF_SECONDS
-    timeout_seconds: float | None = None  # for which it may keep exiting soon after it starts
+    timeout_seconds: float | None = None  # how long it may keep exiting soon after it starts
     tunnel: str | None = None  # the socket that it uses, which ssh binds at TUNNEL.new
 
 
 class JobState(msgspec.Struct, frozen=True):
+    """The state of a job, as its folder records it."""
+
     launch: str
-    group: int = 0  # of processes
+    group: int = 0  # the id of its process group
     is_over: bool = False  # it has finished, was given up or was stopped
     reason: str | None = None  # why it does not run now
     is_alive: bool = False  # filled in when it is read
@@ -59,12 +64,15 @@ JobStates = dict[str, JobState]  # by name
 
 
 class JobFolder:
+    """The folder of one job on this machine, with its state and its lock."""
+
     def __init__(self, name: str) -> None:
-        self.path = _jobs() / name
+        self.path = _jobs_folder() / name
         self.lock = self.path / "lock"
         self._state = self.path / "state.json"
 
     def read(self) -> JobState | None:
+        """Returns the job's state, or None if it has none."""
         is_alive = is_locked(self.lock)
         try:
             state = msgspec.json.decode(self._state.read_bytes(), type=JobState)
@@ -73,30 +81,37 @@ class JobFolder:
         return msgspec.structs.replace(state, is_alive=is_alive)
 
     def write(self, state: JobState) -> None:
+        """Replaces the job's state in one step, so that no reader sees half of it."""
         partial = self._state.with_suffix(f".{os.getpid()}")
         partial.write_bytes(msgspec.json.encode(state))
         partial.replace(self._state)
 
     def end(self) -> None:
-        """An island gets time to finish its step."""
+        """Ends the job's processes, if it is alive. SIGTERM comes first, so that an island can finish its step."""
         state = self.read()
-        for number in (signal.SIGTERM, signal.SIGKILL) if state and state.is_alive else ():
-            assert state and state.group
+        if not (state and state.is_alive):
+            return
+        assert state.group
+        for signal_number in (signal.SIGTERM, signal.SIGKILL):
             with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(state.group, number)
+                os.killpg(state.group, signal_number)
             deadline = time.monotonic() + GRACE_SECONDS
             while is_locked(self.lock) and time.monotonic() < deadline:
                 time.sleep(_LOOK_SECONDS / 4)
 
 
 def start(job: Job) -> None:
-    """Does nothing if this launch of it is alive or over."""
+    """Starts a restarter for the job, in a session of its own, and ends any other launch of the job.
+
+    It does nothing if this launch of the job is already alive or over.
+    """
     folder = JobFolder(job.name)
     with waiting_for(folder.path / "control"):
         state = folder.read()
         if state and state.launch == job.launch and (state.is_alive or state.is_over):
             return
         folder.end()
+
         log = Path(job.log or folder.path / "log").expanduser()
         log.parent.mkdir(exist_ok=True)
         with folder.lock.open("a") as lock, log.open("ab") as output:
@@ -117,18 +132,23 @@ def start(job: Job) -> None:
 
 
 def attend(job: Job) -> int:
-    """At the far end of an SSH connection: starts the job if need be, and returns when it is no longer alive."""
+    """Starts the job if need be, and waits until it is no longer alive. This runs at the far end of SSH.
+
+    Returns the exit code, which asks for a new connection if the job has died without being over.
+    """
     if job.tunnel and not _adopt_tunnel(job.tunnel):
         raise DilocoError("Its sshd has made no tunnel. It must allow AllowStreamLocalForwarding.")
     start(job)
+
     folder = JobFolder(job.name)
     for look in itertools.count():
         state = folder.read()
         if not (state and state.launch == job.launch and state.is_alive):
             break
         if look % _LOOKS_PER_HEARTBEAT == 0:
-            print(flush=True)  # which fails once the connection is gone
+            print(flush=True)  # this fails once the connection is gone
         time.sleep(_LOOK_SECONDS)
+
     if state and state.launch == job.launch and not state.is_over:
         return REGROUP_EXIT_CODE
     if job.tunnel:
@@ -137,7 +157,7 @@ def attend(job: Job) -> int:
 
 
 def stop(pattern: str) -> None:
-    """Their logs stay."""
+    """Stops the jobs whose names match a glob pattern, and keeps their logs."""
     for name in states(pattern):
         folder = JobFolder(name)
         with waiting_for(folder.path / "control"):
@@ -148,16 +168,22 @@ def stop(pattern: str) -> None:
 
 
 def states(pattern: str) -> JobStates:
-    found = {path.name: JobFolder(path.name).read() for path in sorted(_jobs().glob(pattern))}
+    """Returns the states of the jobs whose names match a glob pattern."""
+    found = {path.name: JobFolder(path.name).read() for path in sorted(_jobs_folder().glob(pattern))}
     return {name: state for name, state in found.items() if state}
 
 
 def _keep(job: Job, lock: int, log: Path) -> None:
-    """It does not catch SIGTERM: a job that was ended by a shutdown is not over."""
+    """Runs the job's command, and starts it again after each exit until the job is over.
+
+    It does not catch SIGTERM: a job that was ended by a shutdown is not over.
+    """
     folder = JobFolder(job.name)
     rule = RestartRule(job.max_restarts, job.backoff_seconds, job.max_backoff_seconds)
     last_steady = time.monotonic()
-    command = [sys.executable if word == "python" else word for word in job.command[:1]] + list(job.command[1:])
+    command = list(job.command)
+    if command[:1] == ["python"]:
+        command[0] = sys.executable
     while True:
         began = time.monotonic()
         log_start = log.stat().st_size
@@ -169,13 +195,15 @@ def _keep(job: Job, lock: int, log: Path) -> None:
             env=environment,
             pass_fds=[lock],
         ).returncode
+
         was_steady = time.monotonic() - began > MAX_BACKOFF_SECONDS
         if was_steady:
             last_steady = time.monotonic()
-        is_preempted = job.restarts_after_preemption and (code in PREEMPTION_EXIT_CODES or code == -signal.SIGTERM)
-        is_late = time.monotonic() - last_steady > (job.timeout_seconds or math.inf)
-        is_final = code in (0, InputError.exit_code) or is_late
-        delay = None if is_final else rule.delay_after_exit(is_preempted, was_working=was_steady)
+        was_preempted = job.restarts_after_preemption and (code in PREEMPTION_EXIT_CODES or code == -signal.SIGTERM)
+        has_timed_out = time.monotonic() - last_steady > (job.timeout_seconds or math.inf)
+        is_final = code in (0, InputError.exit_code) or has_timed_out
+        delay = None if is_final else rule.delay_after_exit(was_preempted, was_working=was_steady)
+
         outlook = "is not started again" if delay is None else f"starts again in {delay:.2g} s"
         reason = f"{_outcome(code, log, log_start)}, and {outlook}" if code else None
         folder.write(JobState(job.launch, os.getpid(), is_over=delay is None, reason=reason))
@@ -186,17 +214,23 @@ def _keep(job: Job, lock: int, log: Path) -> None:
 
 
 def _outcome(code: int, log: Path, log_start: int) -> str:
+    """Says how a command has ended, with the last error that it has logged from byte `log_start` on."""
     if code < 0:
         return f"was ended by signal {-code}"
     with log.open("rb") as file:
-        file.seek(max(log_start, log.stat().st_size - 2**16))
+        file.seek(max(log_start, log.stat().st_size - _LOG_TAIL_BYTES))
         lines = [line.strip() for line in file.read().decode(errors="replace").splitlines() if line.strip()]
     causes = logged_causes(lines) or lines
-    return f"exited with code {code}" + (f" ({causes[-1].rstrip('.')})" if causes else "")
+    if not causes:
+        return f"exited with code {code}"
+    return f"exited with code {code} ({causes[-1].rstrip('.')})"
 
 
 def _adopt_tunnel(path: str) -> bool:
-    """sshd would not bind a name that a dead connection has left, so each socket is moved out of the way."""
+    """Moves the socket that sshd has bound at `PATH.new` to `path`, and returns whether it accepts a connection.
+
+    sshd would not bind a name that a dead connection has left, so each socket is moved out of its way.
+    """
     with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as probe:
         Path(f"{path}.new").replace(path)
         probe.connect(path)
@@ -204,19 +238,25 @@ def _adopt_tunnel(path: str) -> bool:
     return False
 
 
-def _jobs() -> Path:
+def _jobs_folder() -> Path:
     return Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state", "diloco/jobs").expanduser()
 
 
-def _main(action: str, name: str, *more: str) -> int:
+def _main(action: str, name: str, *keep_arguments: str) -> int:
+    """Carries out one action. `stop` and `states` take `name` as a pattern, and the others read a job from stdin."""
     if action in ("stop", "states"):
-        stop(name) if action == "stop" else None
+        if action == "stop":
+            stop(name)
         print(f"\n{msgspec.json.encode(states(name)).decode()}")
         return 0
+
     job = msgspec.json.decode(sys.stdin.buffer.read(), type=Job)
     if action == "attend":
         return attend(job)
-    _keep(job, int(more[0]), Path(more[1])) if action == "keep" else start(job)
+    if action == "keep":
+        _keep(job, lock=int(keep_arguments[0]), log=Path(keep_arguments[1]))
+    else:
+        start(job)
     return 0
 
 

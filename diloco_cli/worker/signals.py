@@ -11,13 +11,18 @@ PREEMPTION_EXIT_CODES = (REGROUP_EXIT_CODE, REPLACE_EXIT_CODE, 128 + signal.SIGT
 
 @contextlib.contextmanager
 def catching_stops() -> Iterator[list[signal.Signals]]:
+    """Gives a list to which each SIGINT, SIGTERM or SIGHUP is appended, in place of ending the process."""
     caught: list[signal.Signals] = []
-    # Under nohup, SIGHUP is meant to stay ignored.
-    hangup = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
-    numbers = [signal.SIGINT, signal.SIGTERM, *hangup]
-    previous = {n: signal.signal(n, lambda number, _: caught.append(signal.Signals(number))) for n in numbers}
+
+    def catch(number: int, _frame: object) -> None:
+        caught.append(signal.Signals(number))
+
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # under nohup, SIGHUP is meant to stay ignored
+        numbers.append(signal.SIGHUP)
+    previous_handlers = {number: signal.signal(number, catch) for number in numbers}
     try:
         yield caught
     finally:
-        for number, handler in previous.items():
+        for number, handler in previous_handlers.items():
             signal.signal(number, handler)

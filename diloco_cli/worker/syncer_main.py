@@ -27,15 +27,18 @@ from diloco_cli.worker.watchdog import Watchdog
 
 # A SIGTERM that was sent to the whole run is followed at once by a request to stop.
 _PREEMPTION_DELAY_SECONDS = 0.5
-_OPEN_FILES = 10_240  # each stream of each island takes one, and the usual limit is 1,024. macOS allows no more
+# Each stream of each island takes an open file, and the usual limit is 1,024. macOS allows no more than this.
+_OPEN_FILES = 10_240
 
 
 class _Preempted(DilocoError):
+    """The process was told to exit while the run goes on, and a successor will take its place."""
+
     exit_code = 128 + signal.SIGTERM
 
 
 def serve(run: RunDirectory, spec: RunSpec, security: Security, watchdog: Watchdog, started_at: float) -> int:
-    """Returns the exit code."""
+    """Takes the leader lease, serves the run as its syncer until it ends, and returns the exit code."""
     failure = spec.failure
     _allow_many_files()
     syncer = Syncer(run, spec, security, started_at, tokens_to_serve(run, spec))
@@ -47,13 +50,15 @@ def serve(run: RunDirectory, spec: RunSpec, security: Security, watchdog: Watchd
             EventWriter(run.events, SYNCER) as events,
             tracking(run, spec),
             digesting(run, spec),
-            polling(run.path, run.read_stop) as request,
+            polling(run.path, run.read_stop) as read_request,
             injecting_own_faults(run, spec, SYNCER, host=0),
         ):
 
             def check_in() -> Stop | None:
-                watchdog.expect(2 * failure.progress_seconds, 2 * failure.heartbeat_seconds)
-                return _stop_requested(request, signals)
+                watchdog.expect(
+                    stuck_seconds=2 * failure.progress_seconds, frozen_seconds=2 * failure.heartbeat_seconds
+                )
+                return _stop_requested(read_request, signals)
 
             end = syncer.serve(leadership, events, check_in)
     return exit_code_of(end.state, signals)
@@ -62,7 +67,10 @@ def serve(run: RunDirectory, spec: RunSpec, security: Security, watchdog: Watchd
 def serve_shard(
     run: RunDirectory, spec: RunSpec, index: int, security: Security, watchdog: Watchdog, dial: str | None
 ) -> None:
-    """A signal ends it, unless the whole run is stopping and needs it for the last checkpoint."""
+    """Serves as one shard of the syncer.
+
+    A signal ends it, unless the whole run is stopping and needs the shard for the last checkpoint.
+    """
     failure = spec.failure
     name = spec.shards[index]
     _allow_many_files()
@@ -74,31 +82,34 @@ def serve_shard(
     ):
 
         def check_in() -> None:
-            watchdog.expect(2 * failure.progress_seconds, 2 * failure.heartbeat_seconds)
+            watchdog.expect(stuck_seconds=2 * failure.progress_seconds, frozen_seconds=2 * failure.heartbeat_seconds)
             if signals:
-                _make_way_unless(run.read_stop, name, signals.pop())
+                _make_way_unless_stopping(run.read_stop, name, signals.pop())
 
         shard.serve(functools.partial(find_syncer, run, dial), check_in)
 
 
 def _allow_many_files() -> None:
+    """Raises this process's limit on open files, as far as its hard limit allows."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
 
 
-def _stop_requested(request: Callable[[], Stop | None], signals: list[signal.Signals]) -> Stop | None:
-    stop = request()
+def _stop_requested(read_request: Callable[[], Stop | None], signals: list[signal.Signals]) -> Stop | None:
+    """Returns the reason to stop the run, if there is one. SIGTERM alone ends only this syncer, by raising."""
+    stop = read_request()
     if stop or not signals:
         return stop
-    interruptions = [each for each in signals if each != signal.SIGTERM]
+    interruptions = [received for received in signals if received != signal.SIGTERM]
     if interruptions:
         return Stop("stopped", f"the syncer got {interruptions[0].name}, or lost its parent")
-    return _make_way_unless(request, "The syncer", signal.SIGTERM)
+    return _make_way_unless_stopping(read_request, "The syncer", signal.SIGTERM)
 
 
-def _make_way_unless(request: Callable[[], Stop | None], who: str, received: signal.Signals) -> Stop:
+def _make_way_unless_stopping(read_request: Callable[[], Stop | None], who: str, received: signal.Signals) -> Stop:
+    """Waits briefly for a request to stop the whole run, and returns it. If none comes, raises `_Preempted`."""
     time.sleep(_PREEMPTION_DELAY_SECONDS)
-    stop = request()
+    stop = read_request()
     if stop:
         return stop
     raise _Preempted(f"{who} got {received.name}, and makes way for a successor.")

@@ -25,13 +25,17 @@ from diloco_cli.transport.file_service import RemoteLocation
 from diloco_cli.transport.framing import CHUNK_BYTES
 from diloco_cli.transport.striping import stream_count
 
-TOLERANCE = 0.7  # of its baseline or its peers, below which a device is flagged
+TOLERANCE = 0.7  # a device is flagged below this share of its baseline or of its peers
 _STORAGE_BYTES = 2**26
 _CALLS_PER_STREAM = 4  # enough chunks to fill a TCP window
 _SLOW_START_ROUND_TRIPS = 20
+_GIGABITS_PER_BYTE = 8e-9
+_FLOAT32_BYTES = 4
 
 
 class Reading(NamedTuple):
+    """One measured figure, such as the speed of a device's matrix products."""
+
     subject: str  # a device, or "devices", "storage" or "link"
     measure: str
     value: float
@@ -39,6 +43,7 @@ class Reading(NamedTuple):
 
     @property
     def key(self) -> str:
+        """The name under which a baseline stores this reading."""
         return f"{self.subject}: {self.measure}"
 
     @property
@@ -47,6 +52,7 @@ class Reading(NamedTuple):
 
 
 def measure_devices(shape: Shape, is_quick: bool) -> Iterator[Reading]:
+    """Yields the readings of this host's devices. A quick look leaves out the speed of memory and of an all-reduce."""
     devices = jax.local_devices()[: shape.devices]
     for number, device in enumerate(devices):
         name = f"{device.platform}:{number}"
@@ -59,7 +65,7 @@ def measure_devices(shape: Shape, is_quick: bool) -> Iterator[Reading]:
 
 
 def measure_storage(folder: Location) -> Iterator[Reading]:
-    """On a disk, the read may come from the system's cache."""
+    """Yields the speeds of writing and reading a file in the folder. On a disk, the read may come from a cache."""
     file = folder / temporary_name("doctor")
     content = os.urandom(_STORAGE_BYTES)
     try:
@@ -67,24 +73,28 @@ def measure_storage(folder: Location) -> Iterator[Reading]:
         file.write(content)
         written = time.perf_counter()
         file.read()
-        for measure, seconds in {"write": written - began, "read": time.perf_counter() - written}.items():
-            yield Reading("storage", measure, len(content) / seconds / 1e9, "GB/s")
+        read_seconds = time.perf_counter() - written
+        write_seconds = written - began
+        yield Reading("storage", "write", len(content) / write_seconds / 1e9, "GB/s")
+        yield Reading("storage", "read", len(content) / read_seconds / 1e9, "GB/s")
     finally:
         file.remove()
 
 
 def measure_link(dial: Callable[[], RemoteLocation], network: Network) -> Iterator[Reading]:
-    """Over as many TCP connections as an island with a large model would use."""
+    """Yields the readings of the link to the syncer, over as many TCP connections as a large model would use."""
     syncer = dial()
     round_trip = best_seconds(lambda: syncer.echo(0, 0))
-    streams = [dial() for _ in range(stream_count(network, round_trip, MAX_STREAMS * CHUNK_BYTES))]
+    large_payload_bytes = MAX_STREAMS * CHUNK_BYTES
+    streams = [dial() for _ in range(stream_count(network, round_trip, large_payload_bytes))]
     yield Reading("link", "round trip", 1e3 * round_trip, "ms")
     yield Reading("link", "streams", len(streams), "connections")
-    for measure in ("up", "down"):
-        yield Reading("link", measure, _gigabits_per_second(streams, round_trip, measure == "up"), "Gbit/s")
+    yield Reading("link", "up", _gigabits_per_second(streams, round_trip, is_upwards=True), "Gbit/s")
+    yield Reading("link", "down", _gigabits_per_second(streams, round_trip, is_upwards=False), "Gbit/s")
 
 
 def _gigabits_per_second(streams: list[RemoteLocation], round_trip: float, is_upwards: bool) -> float:
+    """Keeps all streams busy in one direction, and returns their rate once TCP's slow start is over."""
     start = time.monotonic() + 0.5 + _SLOW_START_ROUND_TRIPS * round_trip
     end = start + 1 + _SLOW_START_ROUND_TRIPS * round_trip
 
@@ -93,22 +103,35 @@ def _gigabits_per_second(streams: list[RemoteLocation], round_trip: float, is_up
         size = 2**14
         moved = 0.0
         while (sent := time.monotonic()) < end:
-            stream.echo(size * is_upwards, size * (not is_upwards))
+            if is_upwards:
+                stream.echo(size, 0)
+            else:
+                stream.echo(0, size)
             answered = time.monotonic()
-            moved += size * max(0.0, min(answered, end) - max(sent, start)) / (answered - sent)
-            size = min(2 * size, CHUNK_BYTES) if answered - sent < 0.5 + 3 * round_trip else size
+            call_seconds = answered - sent
+            counted_seconds = max(0.0, min(answered, end) - max(sent, start))
+            moved += size * counted_seconds / call_seconds
+            if call_seconds < 0.5 + 3 * round_trip:
+                size = min(2 * size, CHUNK_BYTES)
         return moved
 
     with ThreadPoolExecutor(_CALLS_PER_STREAM * len(streams)) as calls:
-        return 8e-9 * sum(calls.map(keep_busy, _CALLS_PER_STREAM * streams)) / (end - start)
+        moved_bytes = sum(calls.map(keep_busy, _CALLS_PER_STREAM * streams))
+    return _GIGABITS_PER_BYTE * moved_bytes / (end - start)
 
 
 def flags(readings: list[Reading], baseline: Mapping[str, float]) -> Iterator[str]:
-    """Storage and links are shared, and vary too much to be held to a baseline."""
-    of_devices = [each for each in readings if each.is_of_a_device]
-    for reading in of_devices:
-        peers = [each.value for each in of_devices if each.measure == reading.measure and each is not reading]
-        references = {"its baseline": baseline.get(reading.key), "its peers": peers and statistics.median(peers)}
+    """Yields a sentence for each reading of a device that is well below its baseline or the median of its peers.
+
+    Storage and links are shared, and vary too much to be held to a baseline.
+    """
+    device_readings = [reading for reading in readings if reading.is_of_a_device]
+    for reading in device_readings:
+        peers = [peer.value for peer in device_readings if peer.measure == reading.measure and peer is not reading]
+        references = {
+            "its baseline": baseline.get(reading.key),
+            "its peers": statistics.median(peers) if peers else None,
+        }
         for name, reference in references.items():
             if reference and reading.value < TOLERANCE * reference:
                 share = f"{reading.value / reference:.0%} of {name}"
@@ -116,6 +139,7 @@ def flags(readings: list[Reading], baseline: Mapping[str, float]) -> Iterator[st
 
 
 def baseline_file(shape: Shape) -> Location:
+    """Returns the file that holds this host's earlier readings for the shape's kind of chip."""
     folder = location_of(os.environ.get("XDG_STATE_HOME") or "~/.local/state")
     return folder / f"diloco/baselines/{host_name()}.{shape.chip.name}.json"
 
@@ -129,35 +153,44 @@ def save_baseline(file: Location, values: Mapping[str, float]) -> None:
 
 
 def check_at_start(shape: Shape, record: Callable[..., None]) -> None:
-    """It only warns: whether the island keeps up is for its steps to show."""
+    """Measures the devices quickly as an island starts, and records what it finds.
+
+    It only warns: whether the island keeps up is for its steps to show.
+    """
     readings = list(measure_devices(shape, is_quick=True))
     try:
         problems = list(flags(readings, read_baseline(baseline_file(shape))))
     except DilocoError as error:
         problems = [str(error)]
-    record("doctor", host_name=host_name(), readings=[each._asdict() for each in readings], flags=problems)
+    record("doctor", host_name=host_name(), readings=[reading._asdict() for reading in readings], flags=problems)
     for problem in problems:
         record("warning", message=f"on {host_name()}, {problem}")
 
 
 def best_seconds(work: Callable[[], object], tries: int = 5) -> float:
-    """After one try that compiles, connects or fills a cache."""
-    return min(timeit.repeat(lambda: jax.block_until_ready(work()), number=1, repeat=tries + 1)[1:])
+    """Returns the shortest time that `work` takes, after an uncounted try that compiles, connects or fills a cache."""
+    times = timeit.repeat(lambda: jax.block_until_ready(work()), number=1, repeat=tries + 1)
+    return min(times[1:])
 
 
 def teraflops(device: Any) -> float:
-    side, dtype = (1024, jnp.float32) if device.platform == "cpu" else (8192, jnp.bfloat16)
-    # Random, since a chip that multiplies constants draws less power, and is throttled less.
+    """Returns the speed at which the device multiplies two large square matrices."""
+    is_cpu = device.platform == "cpu"
+    side = 1024 if is_cpu else 8192
+    dtype = jnp.float32 if is_cpu else jnp.bfloat16
+    # The values are random, since a chip that multiplies constants draws less power, and is throttled less.
     matrix = jax.device_put(np.random.default_rng(0).standard_normal((side, side), np.float32).astype(dtype), device)
     product = jax.jit(jnp.matmul)
     return 2 * side**3 / best_seconds(lambda: product(matrix, matrix)) / 1e12
 
 
 def memory_bytes(device: Any) -> int:
+    """Returns the memory that JAX may use on the device, or the machine's if the device states no limit."""
     return (device.memory_stats() or {}).get("bytes_limit") or psutil.virtual_memory().total
 
 
 def memory_gigabytes_per_second(device: Any) -> float:
+    """Returns the bytes that the device reads and writes in a second, as it updates a large array in place."""
     values = jnp.zeros(2**24 if device.platform == "cpu" else 2**28, jnp.float32, device=device)
     increment = jax.jit(lambda x: x + 1, donate_argnums=0)
 
@@ -170,9 +203,11 @@ def memory_gigabytes_per_second(device: Any) -> float:
 
 
 def all_reduce_gigabytes_per_second(devices: Sequence[Any]) -> float:
-    """What each device sends, in a ring."""
+    """Times an all-reduce, and returns the rate at which each device must have sent if they form a ring."""
     mesh = Mesh(np.array(devices), "all")
-    each = 2**20 if devices[0].platform == "cpu" else 2**26
-    values = jnp.ones((len(devices), each), device=NamedSharding(mesh, PartitionSpec("all")))
+    count = len(devices)
+    values_per_device = 2**20 if devices[0].platform == "cpu" else 2**26
+    values = jnp.ones((count, values_per_device), device=NamedSharding(mesh, PartitionSpec("all")))
     total = jax.jit(lambda x: x.sum(axis=0), out_shardings=NamedSharding(mesh, PartitionSpec()))
-    return 2 * (len(devices) - 1) / len(devices) * 4 * each / best_seconds(lambda: total(values)) / 1e9
+    sent_bytes = 2 * (count - 1) / count * _FLOAT32_BYTES * values_per_device
+    return sent_bytes / best_seconds(lambda: total(values)) / 1e9

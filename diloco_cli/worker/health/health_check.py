@@ -21,6 +21,8 @@ from diloco_cli.worker.health.diagnostics import Reading
 
 
 class HealthCheckRequest(msgspec.Struct, frozen=True):
+    """Says what to measure on a machine of one pool. With a `syncer` and `security`, that includes the link."""
+
     config: dict[str, Any]
     pool: str
     is_quick: bool
@@ -30,6 +32,8 @@ class HealthCheckRequest(msgspec.Struct, frozen=True):
 
 
 class Findings(msgspec.Struct):
+    """Holds a machine's readings, the baseline that they were compared with, and `flags` that say what is wrong."""
+
     readings: list[Reading]
     baseline: dict[str, float]
     flags: list[str]
@@ -38,32 +42,39 @@ class Findings(msgspec.Struct):
 
 
 def examine(request: HealthCheckRequest) -> Findings:
+    """Measures this machine. A device's readings that the baseline does not have yet are saved to it."""
     spec = validate(request.config, needed=())
     shape = spec.shape_of(spec.pools[request.pool])
     file = diagnostics.baseline_file(shape)
-    needed = shape.devices_per_host
+    needed_devices = shape.devices_per_host
     baseline = {} if request.replaces_baseline else diagnostics.read_baseline(file)
     gpus.take(spec, shape)
-    set_up_jax(spec.with_values("platform", compile_cache=None), needed)
+    set_up_jax(spec.with_values("platform", compile_cache=None), needed_devices)
     runtime.start(shape.chip, spec, rank=None)
 
     readings = list(diagnostics.measure_devices(shape, request.is_quick))
-    readings += () if request.is_quick else diagnostics.measure_storage(_existing(location_of(spec.run.dir or ".")))
+    if not request.is_quick:
+        readings += diagnostics.measure_storage(_nearest_existing(location_of(spec.run.dir or ".")))
     address = request.syncer
-    if address and (security := request.security):
+    security = request.security
+    if address and security:
         readings += diagnostics.measure_link(lambda: RemoteLocation.root(address, security), spec.network)
+
     flags = list(diagnostics.flags(readings, baseline))
-    found = jax.local_device_count()
-    if found < needed:
-        flags.append(f"A host of pool {request.pool} needs {needed} devices, and this one has {found}.")
-    new = {each.key: each.value for each in readings if each.is_of_a_device and each.key not in baseline}
-    if new:
-        diagnostics.save_baseline(file, baseline | new)
-    return Findings(readings, baseline, flags, str(file), bool(new))
+    found_devices = jax.local_device_count()
+    if found_devices < needed_devices:
+        flags.append(f"A host of pool {request.pool} needs {needed_devices} devices, and this one has {found_devices}.")
+
+    new_values = {
+        reading.key: reading.value for reading in readings if reading.is_of_a_device and reading.key not in baseline
+    }
+    if new_values:
+        diagnostics.save_baseline(file, baseline | new_values)
+    return Findings(readings, baseline, flags, str(file), has_saved_baseline=bool(new_values))
 
 
-def _existing(folder: Location) -> Location:
-    """A run's directory is not made just to be measured."""
+def _nearest_existing(folder: Location) -> Location:
+    """Returns the folder, or its nearest parent that exists. A run's directory is not made just to be measured."""
     while isinstance(folder, Disk) and not Path(folder).is_dir():
         folder = folder.parent
     return folder
