@@ -28,14 +28,14 @@ class AnchorsOnDevices:
 
 
 class AnchorsOnHosts(AnchorsOnDevices):
-    """Rounds take the fragments in turn, so each anchor goes to the devices a round ahead, while a step computes.
+    """Holds the anchors in the hosts' memory, and only the latest few on the devices, for the rounds in flight.
 
-    Only the latest few stay there. They serve the rounds in flight.
+    Rounds take the fragments in turn, so each anchor goes to the devices a round ahead, while a step computes.
     """
 
     def __init__(self, anchors: Iterable[RowGroups]) -> None:
         super().__init__(map(on_host, anchors))
-        self._resident: dict[int, RowGroups] = {}  # from the oldest on
+        self._resident: dict[int, RowGroups] = {}  # the anchors that are on the devices, the oldest first
 
     def __getitem__(self, fragment: int) -> RowGroups:
         if fragment not in self._resident:
@@ -47,9 +47,11 @@ class AnchorsOnHosts(AnchorsOnDevices):
         self._make_resident(fragment, anchor)
 
     def expect_after(self, fragment: int) -> None:
-        self[(fragment + 1) % len(self._kept)]
+        next_fragment = (fragment + 1) % len(self._kept)
+        self[next_fragment]  # indexing starts the transfer to the devices
 
     def _make_resident(self, fragment: int, anchor: RowGroups) -> None:
         self._resident[fragment] = anchor
         if len(self._resident) > RESIDENT_ANCHORS:
-            del self._resident[next(iter(self._resident))]
+            oldest = next(iter(self._resident))
+            del self._resident[oldest]

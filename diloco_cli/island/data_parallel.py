@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from concurrent import futures
 from pathlib import Path
+from typing import NamedTuple
 
 from diloco_cli.algorithm.fragments import Layout
 from diloco_cli.algorithm.lr_schedule import learning_rates
@@ -28,11 +29,23 @@ from diloco_cli.store.leader_lease import Leadership
 from diloco_cli.train.trainer import Trainer
 
 _POLL_SECONDS = 0.1  # how soon a request to stop is noticed
-_STEPS_SKIPPED_AHEAD = 256  # by a rollback: bad data may go on, and islands have leased about as much
+# A rollback skips this many further steps of data. Bad data may go on, and islands would have leased about as much.
+_STEPS_SKIPPED_AHEAD = 256
+
+
+class _Save(NamedTuple):
+    """A checkpoint that is being written."""
+
+    name: str
+    state: CoordinatorState
+    writing: futures.Future[None]
 
 
 class DataParallel:
-    """Data and schedule follow from the tokens used, so a run that is restarted repeats itself exactly."""
+    """The training loop of a data-parallel run, with its checkpoints, evaluations and rollbacks.
+
+    Data and schedule follow from the tokens used, so a run that is restarted repeats itself exactly.
+    """
 
     def __init__(
         self, run: RunDirectory, spec: RunSpec, name: str, trainer: Trainer, events: EventWriter, lead: Leadership
@@ -49,17 +62,24 @@ class DataParallel:
         settings = ProtocolSettings(spec)
         self._policy = CheckpointPolicy(settings, lead.epoch, events.record)
         self._recovery = Recovery(run, events.record)
-        self._checkpoint, _, state, interventions, _ = self._recovery.starting_point()
+
+        start = self._recovery.starting_point()
+        state = start.state
+        rollbacks = start.interventions.rollbacks
+        self._checkpoint = start.checkpoint
         self._step = state.steps.get(name, 0)
         self._tokens = state.tokens
         self._skipped_blocks = state.skipped_blocks
-        self._divergence = DivergencePolicy(settings, 1, state, interventions.rollbacks)
+        self._divergence = DivergencePolicy(settings, 1, state, rollbacks)
         self._learning_rate = learning_rates(spec)
-        self._highest_rate = spec.optimizer.lr if interventions.rollbacks else math.inf
-        self._saving: tuple[str, CoordinatorState, futures.Future[None]] | None = None
+        self._highest_rate = spec.optimizer.lr if rollbacks else math.inf
+        self._saving: _Save | None = None
 
     def train(self, stop_requested: Callable[[], Stop | None]) -> Stop | RollBack | None:
-        """Returns how the run ended. After a rollback, or None for a preemption, a new runtime has to go on."""
+        """Trains, and returns how the run has ended.
+
+        After a `RollBack`, or after None, which stands for a preemption, a new runtime has to go on with the run.
+        """
         self._begin()
         stop: Stop | RollBack | None = None
         poll_due = 0.0
@@ -69,6 +89,7 @@ class DataParallel:
             if not stop and time.monotonic() >= poll_due:
                 stop = stop_requested()
                 poll_due = time.monotonic() + _POLL_SECONDS
+
         self._trainer.follow_profile(None)
         self._await_save()
         if isinstance(stop, RollBack):
@@ -85,24 +106,33 @@ class DataParallel:
 
     @property
     def _position(self) -> int:
+        """The position in the data's order of the next sequence to train on."""
         return self._tokens // self._spec.train.seq_len + round(self._skipped_blocks * self._spec.data.block_size)
 
     def _begin(self) -> None:
+        """Restores the checkpoint, if there is one, and records that training has begun."""
         checkpoint = self._checkpoint
-        if checkpoint and (problem := self._trainer.restore(checkpoint, self._name, True)):
-            raise InputError(problem)
-        origin = {"epoch": self._leadership.epoch, "source": "checkpoint" if checkpoint else "seed"}
-        self._events.record("training_began", **origin, checkpoint=checkpoint, round=self._step, tokens=self._tokens)
+        if checkpoint:
+            with_params = True  # passed by position, since the other hosts get no keyword arguments
+            problem = self._trainer.restore(checkpoint, self._name, with_params)
+            if problem:
+                raise InputError(problem)
+        self._events.record(
+            "training_began",
+            epoch=self._leadership.epoch,
+            source="checkpoint" if checkpoint else "seed",
+            checkpoint=checkpoint,
+            round=self._step,
+            tokens=self._tokens,
+        )
         self._record("island_joined", devices=self._shape.devices, extra=False, replaces=None, training=1)
         self._policy.schedule(time.monotonic())
 
     def _advance(self) -> Stop | RollBack | None:
-        spec = self._spec
-        budget = self._spec.budget
-        watch = self._divergence.watch
-        if self._tokens >= budget:
+        """Takes one step, with any checkpoint or evaluation that is due. Returns None while training goes on."""
+        if self._tokens >= self._spec.budget:
             return self._evaluate(final=True) or FINISHED
-        if self._saving and self._saving[-1].done():
+        if self._saving and self._saving.writing.done():
             self._await_save()
         failure = self._policy.failure
         if failure:
@@ -110,46 +140,65 @@ class DataParallel:
         failure = self._loss_of_tokens()
         if failure:
             return Stop("failed", failure)
+
         boundary = time.monotonic()
         if self._policy.is_due(boundary, self._tokens):
             self._save()
+        return self._take_step(boundary)
 
-        before = self._tokens
-        first = self._position
-        size = self._shape.batch_size
+    def _take_step(self, boundary: float) -> Stop | RollBack | None:
+        """Trains on the next batch, and evaluates if that is due. Returns what to do if the run has diverged."""
+        spec = self._spec
+        budget = spec.budget
+        tokens_before = self._tokens
+        batch_size = self._shape.batch_size
+        positions = range(self._position, self._position + batch_size)
+        upcoming = range(positions.stop, positions.stop + batch_size)
+
         self._step += 1
-        self._tokens += size * spec.train.seq_len
+        self._tokens += batch_size * spec.train.seq_len
         rate = min(self._learning_rate(min(1.0, self._tokens / budget)), self._highest_rate)
-        positions = range(first, first + 2 * size)
         self._trainer.follow_profile(self._step)
-        step = self._trainer.step(positions[:size], positions[size:], rate, boundary)
-        self._record("step", step=self._step, **step)
-        if not math.isfinite(step["loss"]):
-            return self._diverge(f"the loss is {step['loss']}")
-        if watch.stepped(step["loss"], self._tokens):
+        metrics = self._trainer.step(positions, upcoming, rate, boundary)
+        self._record("step", step=self._step, **metrics)
+
+        loss = metrics["loss"]
+        watch = self._divergence.watch
+        if not math.isfinite(loss):
+            return self._diverge(f"the loss is {loss}")
+        if watch.stepped(loss, self._tokens):
             return self._diverge(str(watch.finding))
-        return self._evaluate(final=False) if is_evaluation_due(before, self._tokens, spec.eval.count, budget) else None
+        if is_evaluation_due(tokens_before, self._tokens, spec.eval.count, budget):
+            return self._evaluate(final=False)
+        return None
 
     def _loss_of_tokens(self) -> str | None:
-        """Looks before each step, since hosts that find their tokens gone inside one can no longer save together."""
+        """Returns the reason to fail the run if a folder of prepared tokens is gone.
+
+        It is called before each step, since hosts that find their tokens gone inside one can no longer save together.
+        """
         for folder in self._spec.data.prepared:
             if not is_url(folder) and not Path(folder, MANIFEST).exists():
                 return TokensLost(f"{folder} was removed").reason
         return None
 
     def _evaluate(self, final: bool) -> Stop | RollBack | None:
+        """Records the held-out loss. Returns what to do if that shows that the run has diverged."""
         self._record("evaluating")
-        loss, by_set = next(filter(None, self._trainer.evaluate()))
+        loss, by_set = next(filter(None, self._trainer.evaluate()))  # each batch but the last gives None
         self._events.record("eval", loss=loss, sets=by_set, tokens=self._tokens, by=self._name, final=final)
         self._policy.evaluated(loss)
         finding = self._divergence.watch.evaluated(loss, self._tokens)
         return self._diverge(finding) if finding else None
 
     def _diverge(self, reason: str) -> Stop | RollBack:
-        frontier = (self._position + _STEPS_SKIPPED_AHEAD * self._shape.batch_size) // self._spec.data.block_size
+        """Returns the response to a divergence: to stop, or to roll back and go on with data from further ahead."""
+        position_ahead = self._position + _STEPS_SKIPPED_AHEAD * self._shape.batch_size
+        frontier = position_ahead // self._spec.data.block_size
         return self._divergence.response(reason, frontier)
 
     def _save_last(self, keeps_trying: bool) -> None:
+        """Saves the last checkpoint and waits for it. With `keeps_trying`, it retries until the policy gives up."""
         self._save(is_last=True)
         self._await_save()
         while keeps_trying and self._policy.errors and not self._policy.failure:
@@ -161,6 +210,7 @@ class DataParallel:
                 self._await_save()
 
     def _save(self, is_last: bool = False) -> None:
+        """Starts a checkpoint, which another thread writes and then publishes."""
         name, state = self._policy.take(
             CoordinatorState(
                 tokens=self._tokens,
@@ -173,20 +223,26 @@ class DataParallel:
 
         def publish() -> None:
             self._leadership.confirm()
-            self._checkpoints.publish(name, CheckpointManifest(self._layout.tensors, (), {}, (self._name,), state))
+            manifest = CheckpointManifest(
+                self._layout.tensors, revisions=(), parts={}, islands=(self._name,), state=state
+            )
+            self._checkpoints.publish(name, manifest)
             self._checkpoints.prune(self._spec.checkpoint, up_to=name)
 
-        self._saving = name, state, self._trainer.save(name, self._name, True, then=publish)
+        with_params = True  # passed by position, since the other hosts get no keyword arguments
+        writing = self._trainer.save(name, self._name, with_params, then=publish)
+        self._saving = _Save(name, state, writing)
 
     def _await_save(self) -> None:
+        """Waits for the checkpoint that is being written, if there is one, and tells the policy how it went."""
         if self._saving is None:
             return
-        (name, state, saving) = self._saving
+        name, state, writing = self._saving
         self._saving = None
         deadline = time.monotonic() + self._spec.failure.progress_seconds
-        while futures.wait([saving], timeout=1).not_done and time.monotonic() < deadline:
+        while futures.wait([writing], timeout=1).not_done and time.monotonic() < deadline:
             self._trainer.hosts.pause()
-        error = saving.exception() if saving.done() else "it is past failure.progress_seconds"
+        error = writing.exception() if writing.done() else "it is past failure.progress_seconds"
         if error:
             self._policy.failed(name, str(error), time.monotonic())
         else:
@@ -194,11 +250,12 @@ class DataParallel:
         self._policy.schedule(time.monotonic())
 
     def _end(self, stop: Stop) -> None:
-        model = SavedModel(self._run).parameters() if stop.save and not self._policy.errors else None
-        digest = model and model_hash({name: [whole] for name, whole in model.items()})
+        """Records the end of the run, with a hash of the model if the last checkpoint was saved."""
+        is_saved = stop.save and not self._policy.errors
+        model = SavedModel(self._run).parameters() if is_saved else None
+        digest = model and model_hash({name: [tensor] for name, tensor in model.items()})
         self._leadership.confirm()
-        figures = {"parameters": sum(self._layout.parameters), "model_hash": digest}
-        end_run(self._run, self._spec, self._events, stop, **figures)
+        end_run(self._run, self._spec, self._events, stop, parameters=sum(self._layout.parameters), model_hash=digest)
 
     def _record(self, event: str, **fields: object) -> None:
         self._events.record(event, island=self._name, **fields)

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 import queue
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -33,7 +32,11 @@ T = TypeVar("T")
 
 
 class HostRows(contextlib.AbstractContextManager["HostRows"]):
-    """Only the step thread calls these methods. The other hosts get their arguments as plain lists."""
+    """One host's side of all that an island does with payloads.
+
+    Only the step thread calls these methods. The other hosts get a call's arguments as plain lists, which is why some
+    methods convert them back to their types.
+    """
 
     def __init__(
         self,
@@ -48,16 +51,19 @@ class HostRows(contextlib.AbstractContextManager["HostRows"]):
         self.hosts = anchors.hosts
         self._dialling = dialling
         self._checkpoints = checkpoints
-        self.payloads = own = anchors.own_payloads
-        self._pieces = [each.portion & own.portion for each in anchors.payloads.by_shard(shards)]
-        self.caller = Caller(tuple(own.portion.spans), island)
-        self._saved = SavedAnchors(folder, own, Sizes.of(anchors.payloads))
-        self._saved_records: list[int] = []  # by fragment: how many all hosts have alike
-        self.inbox = Inbox[Any](Sizes.of(own).backlog)
-        self.links = HostLinks(own, self.inbox)
+        self.payloads = anchors.own_payloads
+        portion = self.payloads.portion
+        # By shard: the rows that both the shard and this host hold.
+        self._pieces = [shard.portion & portion for shard in anchors.payloads.by_shard(shards)]
+        self.caller = Caller(tuple(portion.spans), island)
+        self._saved = SavedAnchors(folder, self.payloads, Sizes.of(anchors.payloads))
+        self._saved_records: list[int] = []  # by fragment: how many saved records all hosts have alike
+        self.inbox = Inbox[Any](Sizes.of(self.payloads).backlog)
+        self.links = HostLinks(self.payloads, self.inbox)
         self._meters = defaultdict[int, RateMeter](RateMeter)  # by shard; they outlast connections
+        # The sends whose payloads may still be on a device. None ends the thread that carries them out.
         self._unready = queue.SimpleQueue[Callable[[], None] | None]()
-        self._others_unsent = 0  # at the last survey
+        self._others_unsent = 0  # the most that any other host had unsent at the last survey
         self._sender = self.inbox.start(self._send_once_ready)
 
     def __exit__(self, *_: object) -> None:
@@ -81,11 +87,16 @@ class HostRows(contextlib.AbstractContextManager["HostRows"]):
 
     @on_all_hosts
     def connect(self, number: int, targets: Sequence[Target], *, shared: Connection[Any] | None = None) -> None:
-        """To the shards, for the island's connection of that number. It is `shared` with a single shard."""
+        """Links this host to the shards that hold its rows, for the island's connection of that number.
+
+        If the syncer has a single shard, the first host is given the connection to the coordinator as `shared`, and
+        uses that in place of dialling.
+        """
         self.links.close()
         self.links = HostLinks(self.payloads, self.inbox)
         caller = replace(self.caller, connection=number)
-        for shard, (piece, target) in enumerate(zip(self._pieces, msgspec.convert(targets, list[Target]), strict=True)):
+        targets = msgspec.convert(targets, list[Target])
+        for shard, (piece, target) in enumerate(zip(self._pieces, targets, strict=True)):
             if shared:
                 self.links.use(shard, piece, shared)
             elif piece.size:
@@ -93,39 +104,44 @@ class HostRows(contextlib.AbstractContextManager["HostRows"]):
 
     @on_all_hosts
     def survey(self, transfers: Sequence[int]) -> tuple[set[int], str | None]:
-        """Those that every host has its rows of, and what has broken the link of any."""
+        """Returns the transfers whose rows have reached every host, and what has broken any host's link, or None."""
         if not self.hosts.is_first:
-            self.inbox.take(0)  # which raises what went wrong on a thread
-        own = [each for each in transfers if self.links.has(each)], self.links.failure, self._own_unsent
-        held, failures, unsent = zip(*self.hosts.exchange(own), strict=True)
-        self._others_unsent = max(unsent[1:], default=0)
-        return set(transfers).intersection(*held), next(filter(None, failures), None)
+            self.inbox.take(0)  # raises whatever went wrong on a thread
+        arrived_here = [transfer for transfer in transfers if self.links.has(transfer)]
+        reports = self.hosts.exchange((arrived_here, self.links.failure, self._own_unsent))
+        arrived_by_host, failures, unsent_by_host = zip(*reports, strict=True)
+
+        self._others_unsent = max(unsent_by_host[1:], default=0)
+        arrived_everywhere = set(transfers).intersection(*arrived_by_host)
+        first_failure = next(filter(None, failures), None)
+        return arrived_everywhere, first_failure
 
     @on_all_hosts
     def contribute(self, header: m.Contribution, *, announce: Callable[[m.Contribution], None] | None = None) -> None:
-        """The header is announced once its peak is known."""
+        """Sends this host's rows of the outer gradient. `announce` gets the header once its peak is known."""
         header = _typed(header, m.Contribution)
         fetch = self._anchors.contribution(self._anchors.layout.fragment_of(header.round))
         self._send_when_ready(lambda: replace(header, **fetch()._asdict()), announce)
 
     @on_all_hosts
     def upload(self, header: m.Copy, *, announce: Callable[[m.Copy], None] | None = None) -> None:
+        """Sends this host's rows of the anchor. `announce` gets the header once they are on their way."""
         header = _typed(header, m.Copy)
         fetch = self._anchors.copy(header.fragment)
         self._send_when_ready(lambda: replace(header, payload=fetch()), announce)
 
     @on_all_hosts
     def resend(self, checkpoint: str, island: str, transfers: Sequence[int]) -> None:
-        """The payloads that a snapshot had in flight, under new numbers."""
-        for sent, transfer in zip(
-            self._checkpoints.load_snapshot(checkpoint, island).in_flight, transfers, strict=True
-        ):
-            if m.has_payload(sent):
-                self.links.send(cut(replace(sent, transfer=transfer), self._anchors.payloads, self.payloads.portion))
+        """Sends this host's rows of the payloads that a snapshot had in flight, under new transfer numbers."""
+        in_flight = self._checkpoints.load_snapshot(checkpoint, island).in_flight
+        for contribution, transfer in zip(in_flight, transfers, strict=True):
+            if m.has_payload(contribution):
+                renumbered = replace(contribution, transfer=transfer)
+                self.links.send(cut(renumbered, self._anchors.payloads, self.payloads.portion))
 
     @on_all_hosts
     def overwrite(self, task: Overwrite) -> Callable[[], int]:
-        """As `Anchors.overwrite`, with the payload of the task's transfer."""
+        """Calls `Anchors.overwrite` with the payload of the task's transfer, and saves the change to the disk."""
         task = _typed(task, Overwrite)
         fragment = task.fragment
         payload = self.links.take(task.transfer)
@@ -136,30 +152,39 @@ class HostRows(contextlib.AbstractContextManager["HostRows"]):
 
     @on_all_hosts
     def read_checkpoint(self, order: m.ReadCheckpoint) -> None:
-        """If it fails, the transfer never completes, and the link supplies the fragment."""
+        """Starts a thread that reads this host's rows of a fragment from a checkpoint, as if they were a transfer.
+
+        If the read fails, that transfer never completes, and the link supplies the fragment.
+        """
         order = _typed(order, m.ReadCheckpoint)
         links = self.links
 
         def read() -> None:
             try:
-                values = SavedRows(self._checkpoints, order.checkpoint, self.payloads.portion).read(
-                    order.fragment, "values"
-                )
+                saved_rows = SavedRows(self._checkpoints, order.checkpoint, self.payloads.portion)
+                values = saved_rows.read(order.fragment, "values")
             except DilocoError as error:
-                return warn(f"Fragment {order.fragment} has to come from the syncer, not the checkpoint: {error}")
+                warn(f"Fragment {order.fragment} has to come from the syncer, not the checkpoint: {error}")
+                return
             assert values is not None
             links.put(order.transfer, order.fragment, values.data.cast("B"))
-            return self.inbox.wake()
+            self.inbox.wake()
 
         self.inbox.start(read)
 
     @on_all_hosts
     def find_saved(self) -> tuple[m.Revision | None, ...]:
-        """The newest revision of each fragment that all hosts can take up, by the same device programs."""
-        own = list(map(self._saved.revisions, range(self._anchors.layout.count)))
-        everyones = msgspec.convert(self.hosts.exchange(own), list[list[list[m.Revision]]])
-        self._saved_records = [_common_length(chains) for chains in zip(*everyones, strict=True)]
-        return tuple(chain[count - 1] if count else None for chain, count in zip(own, self._saved_records, strict=True))
+        """Returns the newest revision of each fragment that all hosts can take up from their disks, or None.
+
+        The hosts must run the same device programs, so their files have to lead there through the same revisions.
+        """
+        chains = [self._saved.revisions(fragment) for fragment in range(self._anchors.layout.count)]
+        chains_by_host = msgspec.convert(self.hosts.exchange(chains), list[list[list[m.Revision]]])
+        chains_by_fragment = zip(*chains_by_host, strict=True)
+        self._saved_records = [_common_length(of_fragment) for of_fragment in chains_by_fragment]
+        return tuple(
+            chain[count - 1] if count else None for chain, count in zip(chains, self._saved_records, strict=True)
+        )
 
     @on_all_hosts
     def reload(self, fragment: int) -> Callable[[], int]:
@@ -167,7 +192,7 @@ class HostRows(contextlib.AbstractContextManager["HostRows"]):
         count = self._saved_records[fragment]
         for number, payload in enumerate(self._saved.read(fragment, count)):
             checksum = self._anchors.overwrite(fragment, is_exact=number == 0, payload=payload)
-            checksum()  # or every record would wait in memory for the devices
+            checksum()  # waits for the devices, so that the records do not pile up in memory
         self._saved.continue_after(fragment, count)
         return checksum
 
@@ -176,7 +201,10 @@ class HostRows(contextlib.AbstractContextManager["HostRows"]):
         self._saved.discard()
 
     def _send_when_ready(self, complete: Callable[[], Any], announce: Callable[[Any], None] | None) -> None:
-        """Neither the caller nor other messages wait for a payload that is still on a device."""
+        """Has the sending thread call `complete` for a message with its payload, send it, and announce its header.
+
+        That way, neither the caller nor other messages wait for a payload that is still on a device.
+        """
         links = self.links
 
         def send() -> None:
@@ -188,15 +216,23 @@ class HostRows(contextlib.AbstractContextManager["HostRows"]):
         self._unready.put(send)
 
     def _send_once_ready(self) -> None:
+        """Runs on the sending thread, and carries out the queued sends in order."""
         for send in iter(self._unready.get, None):
             send()
 
 
 def _common_length(chains: Sequence[Sequence[m.Revision]]) -> int:
-    return len(list(itertools.takewhile(lambda each: len(set(each)) == 1, zip(*chains, strict=False))))
+    """Returns the length of the prefix that all the chains share."""
+    length = 0
+    for revisions in zip(*chains, strict=False):
+        if len(set(revisions)) != 1:
+            break
+        length += 1
+    return length
 
 
 def _typed(argument: Any, kind: type[T]) -> T:
-    return (
-        argument if isinstance(argument, kind) else msgspec.msgpack.decode(msgspec.msgpack.encode(argument), type=kind)
-    )
+    """Returns an argument as a `kind`. On any host but the first, it has arrived as plain lists."""
+    if isinstance(argument, kind):
+        return argument
+    return msgspec.msgpack.decode(msgspec.msgpack.encode(argument), type=kind)

@@ -54,7 +54,10 @@ class Surroundings(Protocol):
 
 
 class IslandModel:
-    """Only the step thread calls these methods."""
+    """Turns the participant's tasks into calls on the trainer, the anchors and the surroundings.
+
+    Only the step thread calls these methods.
+    """
 
     def __init__(
         self, name: str, trainer: Trainer, anchors: Anchors, protocol: Participant, surroundings: Surroundings
@@ -119,12 +122,14 @@ class IslandModel:
             self._evaluation = None
 
     def _upload(self, header: m.Copy) -> None:
+        """Sends the anchor if it still has the checksum that the header names, and else declares it invalid."""
         if self._anchors.checksum(header.fragment) == header.revision.checksum:
             self._surroundings.upload(header)
         else:
             self.carry_out(self._protocol.invalidate(header.fragment))
 
     def _store(self, checkpoint: str, snapshot: IslandSnapshot | None) -> None:
+        """Starts saving the island's part of a checkpoint, and tells the syncer once that is done or has failed."""
         reply = self._surroundings.reply_later()
         completions = [self._completing(header) for header in snapshot.in_flight] if snapshot else []
 
@@ -149,12 +154,13 @@ class IslandModel:
         return lambda: replace(header, **fetch()._asdict())
 
     def _restore(self, saved: m.SavedOptimizer | None) -> None:
+        """Loads the optimizer's saved state, or starts it fresh if there is none or it cannot be loaded."""
         if saved is None:
             self._start_fresh("no checkpoint has any")
             return
         is_own = saved.island == self._name
         problem = self._trainer.restore(saved.checkpoint, saved.island, saved.is_snapshot, is_own)
-        if problem and saved.is_snapshot:  # which promises an exact resume
+        if problem and saved.is_snapshot:  # a snapshot promises an exact resume
             raise InputError(problem)
         if problem:
             self._start_fresh(problem)

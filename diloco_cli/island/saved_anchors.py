@@ -25,34 +25,48 @@ _HEADER = struct.Struct("<QqI")  # an epoch, a round and a checksum
 
 
 class SavedAnchors:
+    """The files of one host's anchors. A *record* is a header and a payload, which is an exact copy or an update."""
+
     def __init__(self, folder: Path | None, payloads: Payloads, whole: Sizes) -> None:
-        """`payloads` are of this host's rows. Without a folder, or with uncompressed updates, nothing is saved."""
+        """`payloads` are those of this host's rows, and `whole` has the sizes for all hosts together.
+
+        Without a folder, or with uncompressed updates, nothing is saved.
+        """
         self._sizes = Sizes.of(payloads)
         self._most_updates = whole.bounds.updates_worth_replaying
-        rows = hashlib.sha256(repr(payloads.portion.spans).encode()).hexdigest()[:16]
-        self._folder = folder / f"rows-{rows}.v{VERSIONS['anchors']}" if folder and self._most_updates else None
+        self._folder: Path | None = None
+        if folder and self._most_updates:
+            rows_digest = hashlib.sha256(repr(payloads.portion.spans).encode()).hexdigest()[:16]
+            self._folder = folder / f"rows-{rows_digest}.v{VERSIONS['anchors']}"
         self._thread = ThreadPoolExecutor(1, "anchors")
-        # An exact copy that waits to be written keeps an old anchor on the devices.
-        self._room = {
-            True: threading.Semaphore(whole.copies_in_transit),
-            False: threading.Semaphore(2 * whole.fragments),
-        }
-        self._updates: dict[int, int] = {}  # by fragment whose file ends with its anchor: how many the file has
-        # Only now, so that no later write can bring back a run's directory that was removed.
+        # These limit the writes that may wait. A waiting exact copy keeps an old anchor on the devices.
+        self._room_for_copies = threading.Semaphore(whole.copies_in_transit)
+        self._room_for_updates = threading.Semaphore(2 * whole.fragments)
+        # The number of updates in each fragment's file. Only files that lead to the present anchor are listed.
+        self._updates: dict[int, int] = {}
+        # The folder is made only here, so that no later write can bring back a run's directory that was removed.
         self._guarded(lambda folder: folder.mkdir(0o700, parents=True, exist_ok=True))
 
     def revisions(self, fragment: int) -> list[Revision]:
-        """Those that its file leads through."""
+        """Returns the revisions that the fragment's file leads through, the oldest first."""
         return [revision for revision, _ in self._records(fragment, with_payloads=False)]
 
     def read(self, fragment: int, count: int) -> Iterator[memoryview]:
-        """The payloads of its first records. Those that cannot be read are zeros, which the checksum will refuse."""
+        """Yields the payloads of a fragment's first `count` records.
+
+        Those that cannot be read are zeros, which the checksum will refuse.
+        """
         records = self._records(fragment, with_payloads=True)
         for number in range(count):
-            yield record[1] if (record := next(records, None)) else memoryview(bytes(self._size_of(number)))
+            record = next(records, None)
+            if record:
+                _, payload = record
+                yield payload
+            else:
+                yield memoryview(bytes(self._size_of(number)))
 
     def continue_after(self, fragment: int, count: int) -> None:
-        """The anchor is now what those records lead to."""
+        """Notes that the anchor is what the first `count` records lead to, and cuts any later ones off the file."""
         end = sum(_HEADER.size + self._size_of(number) for number in range(count))
         self._updates[fragment] = count - 1
         self._thread.submit(self._guarded, lambda folder: os.truncate(folder / str(fragment), end))
@@ -60,29 +74,36 @@ class SavedAnchors:
     def note(
         self, fragment: int, revision: Revision, update: memoryview | None, copy: Callable[[], Callable[[], memoryview]]
     ) -> None:
-        """The anchor has changed, by that update or otherwise. `copy` is as `Anchors.copy`."""
+        """Queues a record of the anchor's new revision, or skips it if too many writes are waiting.
+
+        `update` is what has moved the anchor, or None if it was replaced. `copy` works like `Anchors.copy`, and is
+        called only if the file starts over.
+        """
         if not self._folder:
             return
-        count = self._updates.pop(fragment, self._most_updates)
-        # By the round, so that all hosts start over together, and the fragments take turns.
-        is_turn = (revision.version.round // self._sizes.fragments + fragment) % (self._most_updates + 1) == 0
-        is_exact = update is None or is_turn or count >= self._most_updates
-        if not self._room[is_exact].acquire(blocking=False):
+        saved_updates = self._updates.pop(fragment, self._most_updates)  # a file that has fallen behind counts as full
+        # The round decides when a file starts over, so that all hosts do it together, and the fragments take turns.
+        cycle = revision.version.round // self._sizes.fragments
+        is_turn_to_start_over = (cycle + fragment) % (self._most_updates + 1) == 0
+        is_exact = update is None or is_turn_to_start_over or saved_updates >= self._most_updates
+
+        room = self._room_for_copies if is_exact else self._room_for_updates
+        if not room.acquire(blocking=False):
             return
-        self._updates[fragment] = 0 if is_exact else count + 1
+        self._updates[fragment] = 0 if is_exact else saved_updates + 1
         header = _HEADER.pack(revision.version.epoch, revision.version.round, revision.checksum)
-        payload = copy() if is_exact else lambda: update or memoryview(b"")
+        fetch_payload = copy() if is_exact else (lambda: update or memoryview(b""))
 
         def write(folder: Path) -> None:
             if is_exact:
                 (folder / str(fragment)).unlink(missing_ok=True)  # ext4 would flush a file that is truncated
             with (folder / str(fragment)).open("ab") as file:
-                file.writelines((header, payload()))
+                file.writelines((header, fetch_payload()))
 
-        self._thread.submit(self._guarded, write).add_done_callback(lambda _: self._room[is_exact].release())
+        self._thread.submit(self._guarded, write).add_done_callback(lambda _: room.release())
 
     def discard(self) -> None:
-        """With the folders above it, as far as they are then empty."""
+        """Stops saving, and removes the files. The two folders above theirs go too, if they are then empty."""
         folder = self._folder
         self._folder = None
         self._thread.shutdown()
@@ -93,10 +114,14 @@ class SavedAnchors:
                 folder.parent.parent.rmdir()
 
     def _size_of(self, record: int) -> int:
+        """Returns the bytes of a record's payload. The first record is an exact copy, and the others are updates."""
         return self._sizes.update if record else self._sizes.exact
 
     def _records(self, fragment: int, with_payloads: bool) -> Iterator[tuple[Revision, memoryview]]:
-        """Up to one that was cut short."""
+        """Yields the revision and payload of each record in a fragment's file, up to one that was cut short.
+
+        Without `with_payloads`, the payloads are empty.
+        """
         if not self._folder:
             return
         with contextlib.suppress(OSError), (self._folder / str(fragment)).open("rb") as file:
@@ -105,11 +130,13 @@ class SavedAnchors:
             while file.tell() + _HEADER.size + size <= length:
                 epoch, round, checksum = _HEADER.unpack(file.read(_HEADER.size))
                 end = file.tell() + size
-                yield Revision(Version(epoch % 2**63, round), checksum), memoryview(file.read(size * with_payloads))
+                version = Version(epoch % 2**63, round)  # a damaged header must still give a signed 64-bit epoch
+                yield Revision(version, checksum), memoryview(file.read(size if with_payloads else 0))
                 size = self._sizes.update
                 file.seek(end)
 
     def _guarded(self, change: Callable[[Path], None]) -> None:
+        """Makes a change to the folder. If that fails, it warns, removes the folder and saves nothing from then on."""
         try:
             folder = self._folder
             if folder:

@@ -24,6 +24,8 @@ _FOLLOWER_POLL_SECONDS = 0.01  # another host cannot wake this one when its rows
 
 
 class SyncerLink(contextlib.AbstractContextManager["SyncerLink"]):
+    """Holds each header from the coordinator back until its rows have reached every host of the island."""
+
     def __init__(
         self,
         spec: RunSpec,
@@ -37,23 +39,32 @@ class SyncerLink(contextlib.AbstractContextManager["SyncerLink"]):
         self._shard_dials = shard_dials
         self._outage_seconds = spec.failure.outage_seconds
         self._is_shared = not spec.shards  # the connection to the coordinator also carries this host's rows
-        own = rows.payloads
-        sizes = Sizes.of(own if self._is_shared else own.on(Portion(own.portion.layout, ())))
+        host_payloads = rows.payloads
+        if self._is_shared:
+            sizes = Sizes.of(host_payloads)
+        else:
+            no_rows = Portion(host_payloads.portion.layout, ())
+            sizes = Sizes.of(host_payloads.on(no_rows))
         self.connection = Connection[Any].none(sizes)
         self._number = -1
         self._target = Target(0, "", "")
         self._survey_due = 0.0
         self._failing_since = math.inf
         self._forget_connection()
-        self._link = Link(find_syncer, dialling.for_piece(own.portion), sizes, rows.caller, inbox=rows.inbox)
+        self._link = Link(find_syncer, dialling.for_piece(host_payloads.portion), sizes, rows.caller, inbox=rows.inbox)
 
     def __exit__(self, *_: object) -> None:
         self._link.__exit__()
 
     def poll(self, timeout: float) -> Iterator[LinkEvent]:
-        """Waits at once. Each event must be dealt with before the next is taken."""
-        is_awaiting = self._rows.hosts.count > 1 and (self._reading or any(self._headers))
-        return self._sort_out(self._link.inbox.take(min(timeout, _FOLLOWER_POLL_SECONDS) if is_awaiting else timeout))
+        """Waits up to `timeout` seconds for news, and returns the events that are ready.
+
+        The wait happens in this call, but the events come lazily: each must be dealt with before the next is taken.
+        """
+        awaits_other_hosts = self._rows.hosts.count > 1 and (self._reading or any(self._headers))
+        if awaits_other_hosts:
+            timeout = min(timeout, _FOLLOWER_POLL_SECONDS)
+        return self._sort_out(self._link.inbox.take(timeout))
 
     def contribute(self, header: m.Contribution) -> None:
         self._rows.contribute(header, announce=self._announce)
@@ -62,23 +73,30 @@ class SyncerLink(contextlib.AbstractContextManager["SyncerLink"]):
         self._rows.upload(header, announce=self._announce)
 
     def resend(self, saved: m.SavedOptimizer, in_flight: Sequence[m.Contribution]) -> None:
-        self._rows.resend(saved.checkpoint, saved.island, [each.transfer for each in in_flight])
-        for contribution in (each for each in in_flight if not (self._is_shared and m.has_payload(each))):
-            self.connection.send(m.without_payload(contribution))
+        """Sends the rows and the headers of the contributions that a snapshot had in flight."""
+        self._rows.resend(saved.checkpoint, saved.island, [contribution.transfer for contribution in in_flight])
+        for contribution in in_flight:
+            went_with_rows = self._is_shared and m.has_payload(contribution)
+            if not went_with_rows:
+                self.connection.send(m.without_payload(contribution))
 
     def read_checkpoint(self, order: m.ReadCheckpoint) -> None:
+        """Has the hosts read a fragment from a checkpoint. It arrives as a `Copy` once they all have."""
         self._rows.read_checkpoint(order)
         self._reading.append(m.Copy(order.fragment, order.revision, transfer=order.transfer))
 
     @property
     def _announce(self) -> Callable[[m.Message], None] | None:
-        """On a shared connection, the rows take their header along."""
+        """The function that sends a header to the coordinator, or None where the rows take their header along."""
         return None if self._is_shared else self.connection.send
 
     def _forget_connection(self) -> None:
-        self._headers, self._reading, self._is_routed = DeliveryQueue[Any](), list[m.Copy](), False
+        self._headers = DeliveryQueue[Any]()  # messages that wait for their rows, or behind one that does
+        self._reading: list[m.Copy] = []  # copies that the hosts are reading from a checkpoint
+        self._is_routed = False  # whether the hosts have been connected to the shards
 
     def _sort_out(self, events: list[LinkEvent]) -> Iterator[LinkEvent]:
+        """Deals with routes and queues the other messages. Yields those that are whole, and changes of connection."""
         for event in events:
             match event:
                 case Arrived(_, m.Route(number, addresses)):
@@ -102,24 +120,37 @@ class SyncerLink(contextlib.AbstractContextManager["SyncerLink"]):
         yield from self._release()
 
     def _connect_hosts(self, number: int, addresses: Sequence[str]) -> None:
-        """Shards have the coordinator's certificate, which is for its name."""
-        targets = [replace(self._target, dial=each or self._target.dial) for each in self._shard_dials or addresses]
+        """Has every host connect to the shards.
+
+        Only the address to dial differs from the coordinator's target: shards have the coordinator's certificate, which
+        is for its name.
+        """
+        dials = self._shard_dials or addresses
+        targets = [replace(self._target, dial=dial or self._target.dial) for dial in dials]
         self._rows.connect(number, targets, shared=self.connection if self._is_shared else None)
         self._is_routed = True
 
     def _release(self) -> Iterator[Arrived]:
-        awaited = [each.transfer for each in (*self._headers, *self._reading) if m.has_payload(each)]
-        whole = self._survey(awaited) if awaited or time.monotonic() >= self._survey_due else set()
-        read = [each for each in self._reading if each.transfer in whole]
-        self._reading = [each for each in self._reading if each.transfer not in whole]
-        for message in *read, *self._headers.release(lambda each: not m.has_payload(each) or each.transfer in whole):
+        """Yields the waiting messages whose rows have reached every host, as far as their order allows."""
+        awaited = [message.transfer for message in (*self._headers, *self._reading) if m.has_payload(message)]
+        is_survey_due = bool(awaited) or time.monotonic() >= self._survey_due
+        complete = self._survey(awaited) if is_survey_due else set()
+
+        read_copies = [copy for copy in self._reading if copy.transfer in complete]
+        self._reading = [copy for copy in self._reading if copy.transfer not in complete]
+        released = self._headers.release(lambda header: not m.has_payload(header) or header.transfer in complete)
+        for message in (*read_copies, *released):
             yield Arrived(self._number, message)
 
     def _survey(self, awaited: list[int]) -> set[int]:
-        """A broken link of any host ends the connection, and the next one begins afresh."""
+        """Returns those of the awaited transfers that have reached every host.
+
+        A broken link of any host ends the connection, and the next one begins afresh. If the links keep breaking for
+        `failure.outage_seconds`, this raises.
+        """
         if not self._is_routed:
             return set()
-        (whole, failure) = self._rows.survey(awaited)
+        complete, failure = self._rows.survey(awaited)
         now = time.monotonic()
         self._survey_due = now + _SURVEY_SECONDS
         if failure:
@@ -127,6 +158,6 @@ class SyncerLink(contextlib.AbstractContextManager["SyncerLink"]):
             if now - self._failing_since >= self._outage_seconds:
                 raise DilocoError(f"A shard has been out of reach for {self._outage_seconds:g} s: {failure}.")
             self.connection.fail(failure)
-        elif whole:
+        elif complete:
             self._failing_since = math.inf
-        return whole
+        return complete
