@@ -3,7 +3,7 @@
 import re
 import shutil
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,27 +25,33 @@ _PREPARED = re.compile(
     r"\.*(\d{5}\.(tokens|crc)|(manifest|unfinished|tokenizer|tokenizer_config)\.json|chat_template\.jinja"
     r"|lock|in-use|sources|run-\w+)(\.[0-9a-f]+)*"  # a file that was being written has such an ending
 )
+_DAY_SECONDS = 86400
 
 
 class CacheEntry(NamedTuple):
-    cache: str  # tokens or compile
+    """Describes one folder of prepared tokens, or the whole compile cache."""
+
+    cache: str  # "tokens" or "compile"
     folder: str
     holds: str
     bytes: int
     last_used: float
     used_by: list[str]  # live runs, or a process
     only_copy_for: list[str]  # runs that could not make these tokens again
-    text_is_lost: bool  # it is gone or has changed
+    text_is_lost: bool  # the text that the tokens were made from is gone or has changed
     removed: bool
 
 
 def survey(tokens: Path, compiled: Path | None, prune_after_days: float | None, force: bool) -> Iterator[CacheEntry]:
-    """With a number of days, it also removes the entries that are not in use and have been idle for that long.
+    """Yields the entries of the token cache, and then the compile cache.
 
-    Tokens that could not be made again are removed only with `force`.
+    With a number of days, it also removes the entries that are not in use and have been idle for that long. Tokens that
+    could not be made again are removed only with `force`.
     """
     found = [("tokens", folder) for folder in sorted(tokens.glob("*")) if _holds_tokens(folder)]
-    for cache, folder in found + ([("compile", compiled)] if compiled and compiled.is_dir() else []):
+    if compiled and compiled.is_dir():
+        found.append(("compile", compiled))
+    for cache, folder in found:
         try:
             with cache_use.alone_with(folder) as is_free:
                 yield _entry(cache, folder, is_free, prune_after_days, force)
@@ -54,31 +60,49 @@ def survey(tokens: Path, compiled: Path | None, prune_after_days: float | None, 
 
 
 def _holds_tokens(folder: Path) -> bool:
+    """Returns whether the folder is an entry of the token cache, and has nothing else in it."""
     is_entry = folder.is_dir() and not folder.is_symlink() and cache_use.is_token_entry(str(folder))
     return is_entry and all(_PREPARED.fullmatch(path.name) for path in folder.iterdir())
 
 
 def _programs_in(folder: Path) -> list[Path]:
+    """Returns the paths in the compile cache that JAX or diloco have written."""
     paths = *folder.glob("*"), *folder.glob("programs/*")
     return [path for path in paths if _COMPILED.fullmatch(path.relative_to(folder).as_posix())]
 
 
 def _entry(cache: str, folder: Path, is_free: bool, prune_after_days: float | None, force: bool) -> CacheEntry:
-    contents = [folder] if cache == "tokens" else _programs_in(folder)
-    holds = _describe_tokens(folder) if cache == "tokens" else "compiled programs"
-    size = sum(file.lstat().st_size for path in contents for file in (path.rglob("*") if path.is_dir() else [path]))
+    """Describes one entry, and removes it if `survey`'s rules say so. It `is_free` if no process holds it."""
+    is_of_tokens = cache == "tokens"
+    contents = [folder] if is_of_tokens else _programs_in(folder)
+    holds = _describe_tokens(folder) if is_of_tokens else "compiled programs"
+    size = sum(_bytes_in(path) for path in contents)
+
     claims = cache_use.claims(folder)
     last_used = cache_use.last_used(folder)
-    used_by = list(filter(_may_be_live, claims.values())) or ([] if is_free else ["a running command"])
-    is_due = prune_after_days is not None and max(0, time.time() - last_used) >= prune_after_days * 86400
-    is_prepared = cache == "tokens" and (folder / MANIFEST).exists()
+    used_by = [run for run in claims.values() if _may_be_live(run)]
+    if not used_by and not is_free:
+        used_by = ["a running command"]
+    idle_seconds = max(0, time.time() - last_used)
+    is_due = prune_after_days is not None and idle_seconds >= prune_after_days * _DAY_SECONDS
+
+    is_prepared = is_of_tokens and (folder / MANIFEST).exists()
     only_copy_for = [run for run in claims.values() if is_prepared and _cannot_make_again(run, folder)]
     text_is_lost = is_prepared and _is_text_lost(folder)
     is_only_copy = text_is_lost or bool(only_copy_for)
+
     removed = is_due and not used_by and (force or not is_only_copy)
     if removed:
-        _remove([*[folder / MANIFEST] * (cache == "tokens"), *claims, *contents])
+        if is_of_tokens:
+            _remove(folder / MANIFEST)  # a manifest must go before the tokens that it vouches for
+        for path in (*claims, *contents):
+            _remove(path)
     return CacheEntry(cache, str(folder), holds, size, last_used, used_by, only_copy_for, text_is_lost, removed)
+
+
+def _bytes_in(path: Path) -> int:
+    files_in_path = path.rglob("*") if path.is_dir() else [path]
+    return sum(file.lstat().st_size for file in files_in_path)
 
 
 def _describe_tokens(folder: Path) -> str:
@@ -90,10 +114,14 @@ def _describe_tokens(folder: Path) -> str:
 
 
 def _may_be_live(directory: str) -> bool:
-    """A run on a cluster, or one started by hand, counts until it has ended. One that cannot be read counts too."""
+    """Returns whether the run in that directory may still be using its caches.
+
+    A run on a cluster, or one started by hand, counts until it has ended. One that cannot be read counts too.
+    """
     try:
         run = RunDirectory(directory)
-        if not (run.path / "spec.yaml").read(0, 1) or run.read_summary():
+        has_spec = bool((run.path / "spec.yaml").read(0, 1))
+        if not has_spec or run.read_summary():
             return False
         spec = run.read_settings()
         return not spec.is_on_this_machine or is_live(run, spec)
@@ -102,6 +130,7 @@ def _may_be_live(directory: str) -> bool:
 
 
 def _is_text_lost(folder: Path) -> bool:
+    """Returns whether the files that these tokens were made from are gone or have changed."""
     try:
         listings = cache_use.recorded_sources(folder) or {}
         return any(files.digest(files.expand(pattern)) != digest for pattern, digest in listings.items())
@@ -132,7 +161,8 @@ def _cannot_make_again(directory: str, folder: Path) -> bool:
     return folder.name not in {preparing.recipe(text, encoder) for text in texts}
 
 
-def _remove(paths: Sequence[Path]) -> None:
-    """In order, so that a manifest goes before the tokens that it vouches for."""
-    for path in paths:
-        shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink(missing_ok=True)
+def _remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)

@@ -13,12 +13,13 @@ from diloco_cli.report.console import plain_console
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.worker.devices import cpu_devices, raised_count
 
-_OVERRUN = 1.1  # taken for how far over the capacity a program is, when the compiler refuses it
+_OVERRUN = 1.1  # a program that the compiler refuses is assumed to need at least this many times the capacity
 
 Say = Callable[[str], None]
 
 
 def dry_run(spec: RunSpec) -> int:
+    """Returns the exit code 0 if every pool compiles and fits, and else raises an InputError with the remedies."""
     check_compiler(spec)
     check_plugins(spec)
     planner = Planner(spec)
@@ -40,11 +41,11 @@ def dry_run(spec: RunSpec) -> int:
 
 
 def _check_on_its_chips(spec: RunSpec, planner: Planner, names: str, pool: PoolPlan, say: Say) -> list[str]:
-    """Returns the pool's problems. The chips' own compiler decides whether it fits."""
+    """Compiles with the chips' own compiler, which decides whether the pool fits. Returns the pool's problems."""
     shape = planner.shapes[pool.name]
     compiler = f"{shape.chip.platform.upper()} compiler"
     say(f"Compiling {names} for {shape.devices} {shape.chip.name} devices ({shape.mesh}).")
-    outcome = compile_shape(spec, shape, True, cpu_devices(1))
+    outcome = compile_shape(spec, shape, for_its_chips=True, environment=cpu_devices(1))
     if outcome.out_of_memory:
         needed = max(pool.bytes_per_device, int(pool.capacity_bytes * _OVERRUN))
         return [f"The {compiler} refuses {outcome.out_of_memory}.", planner.remedy(pool, needed)]
@@ -57,12 +58,12 @@ def _check_on_its_chips(spec: RunSpec, planner: Planner, names: str, pool: PoolP
 
 
 def _check_on_fake_devices(spec: RunSpec, planner: Planner, names: str, pool: PoolPlan, say: Say) -> list[str]:
-    """Returns the pool's problems."""
+    """Compiles for fake CPU devices, and lets the plan decide whether the pool fits. Returns the pool's problems."""
     shape = planner.shapes[pool.name]
     for line in raised_count(shape.devices):
         say(line)
     say(f"Compiling {names} for {shape.devices} fake CPU devices ({shape.mesh}).")
-    outcome = compile_shape(spec, shape, False, cpu_devices(shape.devices))
+    outcome = compile_shape(spec, shape, for_its_chips=False, environment=cpu_devices(shape.devices))
     say(compiled_report.programs(outcome))
     say("  The CPU compiler's memory figures say little about other chips, so the estimate decides what fits.")
     return [] if pool.fits else [planner.remedy(pool, pool.bytes_per_device)]

@@ -23,7 +23,10 @@ Report = dict[str, Any]
 def reports(
     run: RunDirectory, spec: RunSpec, progress: Progress, refresh: Callable[[], None], seconds: float
 ) -> Iterator[Report]:
-    """Until the run is over. While the scheduler is slow to answer, or cannot be asked, its last answer stands."""
+    """Yields the run's status about every `seconds`, until the run is over. `refresh` updates `progress`.
+
+    The scheduler is asked on a thread. While it is slow to answer, or cannot be asked, its last answer stands.
+    """
     scheduled: JobStatuses = {}
     ended = threading.Event()
 
@@ -43,7 +46,7 @@ def reports(
         report = status(run, spec, progress, scheduled)
         if report["state"] != "interrupted":
             return report
-        refresh()  # it may have ended between the two looks
+        refresh()  # the run may have ended between the two looks
         return status(run, spec, progress, scheduled)
 
     ask()
@@ -61,13 +64,15 @@ def reports(
 
 
 def follow(run: RunDirectory, spec: RunSpec) -> Report:
-    """Shows the run until it is over."""
-    said: list[str] = []
+    """Shows the run until it is over, and returns its last status."""
+    last_reasons: list[str] = []
     with Display(run, spec) as display:
         for report in reports(run, spec, display.progress, display.refresh, seconds=0.2):
-            for line in (line for line in reasons(report) if line not in said):
-                display.say(stamped(line, time.time()))
-            said = reasons(report)
+            present_reasons = reasons(report)
+            for reason in present_reasons:
+                if reason not in last_reasons:
+                    display.say(stamped(reason, time.time()))
+            last_reasons = present_reasons
     display.say(conclusion(display.timeline.summary()) if display.progress.end else headline(spec, report))
     return report
 
@@ -77,14 +82,21 @@ def has_failed(report: Report) -> bool:
 
 
 def headline(spec: RunSpec, report: Report) -> str:
+    """Returns one line with the run's name, its state and the detail that matters most in that state."""
+    state = report["state"]
     syncer = report["syncer"]
-    detail = report["reason"] or _HINTS.get(report["state"])
-    if report["state"] == "running":
-        detail = f"syncer {syncer['pid']}, epoch {syncer['epoch']}" if syncer["pid"] else "waiting for a syncer"
-        detail = detail if spec.method.has_syncer else spec.method_label
-    return f"{spec.run.name}: {report['state']} ({detail})"
+    if state != "running":
+        detail = report["reason"] or _HINTS.get(state)
+    elif not spec.method.has_syncer:
+        detail = spec.method_label
+    elif syncer["pid"]:
+        detail = f"syncer {syncer['pid']}, epoch {syncer['epoch']}"
+    else:
+        detail = "waiting for a syncer"
+    return f"{spec.run.name}: {state} ({detail})"
 
 
 def reasons(report: Report) -> list[str]:
+    """Returns a line for each role of which the scheduler says why it does not run."""
     roles = [{"name": "syncer", **report["syncer"]}, *report["syncer"]["shards"], *report["islands"]]
     return [f"{role['name']}: {role['scheduler']}" for role in roles if role["scheduler"]]

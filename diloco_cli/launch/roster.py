@@ -14,5 +14,7 @@ def record_launch(spec: RunSpec, events: EventWriter) -> None:
 
 
 def name_joiners(run: RunDirectory, specs: Sequence[RunSpec]) -> list[str]:
-    first_index = max(int(name.rpartition("-")[2]) for name in read_progress(run, specs[0]).islands) + 1
+    """Stores the spec of each joining island, and returns their names, which are numbered after all known islands."""
+    known_names = read_progress(run, specs[0]).islands
+    first_index = max(int(name.rpartition("-")[2]) for name in known_names) + 1
     return [run.add_joiner(spec, first_index) for spec in specs]

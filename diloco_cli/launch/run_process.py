@@ -24,7 +24,10 @@ _POLL_SECONDS = 5
 
 
 class RunProcess:
-    """The spec goes through standard input, which then stays open as the child's parent pipe."""
+    """A child process that sees one run through to its end.
+
+    The spec goes through standard input, which then stays open as the child's parent pipe.
+    """
 
     def __init__(self, spec: RunSpec, log: Path | None = None) -> None:
         """Starts the run, or goes on with the one in its directory. Without `log`, the output is this process's."""
@@ -47,7 +50,7 @@ class RunProcess:
         self.process.stdin.flush()
 
     def finish(self) -> tuple[int, str]:
-        """Waits for its exit code, and for the error that ended it outside the run itself, if one did."""
+        """Waits for the process. Returns its exit code, and any error that ended it outside the run itself, or ""."""
         code = self.process.wait()
         assert self.process.stdin
         with self.process.stdin, self._errors as errors:
@@ -56,6 +59,7 @@ class RunProcess:
 
 
 def _run_to_end(spec: RunSpec) -> int:
+    """Starts or resumes the run, waits for its end even if that comes on a cluster, and returns the exit code."""
     run = RunDirectory(str(spec.run.dir))
     if isinstance(spec.platform, Scheduled):
         spec = spec.with_values("platform", confirm=False)  # the parent has asked
@@ -64,12 +68,15 @@ def _run_to_end(spec: RunSpec) -> int:
         code = start(spec)
     else:
         trust.remember(spec)  # the user has asked for this point's code, whichever version began it
-        code = 0 if is_distant and is_live(run, run.read_settings()) else _resume(run, spec)
+        is_still_running = is_distant and is_live(run, run.read_settings())
+        code = 0 if is_still_running else _resume(run, spec)
     return _await_end(run) if is_distant else code
 
 
 def _resume(run: RunDirectory, wanted: RunSpec) -> int:
-    spec = stored = run.read_spec().with_budget_pinned()
+    """Resumes the run with its stored spec. `wanted` only decides whether it is submitted."""
+    stored = run.read_spec().with_budget_pinned()
+    spec = stored
     trust.require(trust.launched_code(stored), run.path)
     if isinstance(stored.platform, Scheduled):
         spec = stored.with_values("platform", confirm=False, submit=wanted.is_submitted)
@@ -77,26 +84,28 @@ def _resume(run: RunDirectory, wanted: RunSpec) -> int:
 
 
 def _await_end(run: RunDirectory) -> int:
+    """Waits for the summary of a run on a cluster, and returns the exit code. Raises if the run is interrupted."""
     spec = run.read_settings()
-    is_expected = True
+    may_still_end = True
     while not (summary := run.read_summary()):
-        if not is_expected:
+        if not may_still_end:
             raise DilocoError("It was interrupted. `diloco status` has the scheduler's reason.")
         time.sleep(_POLL_SECONDS)
         try:
-            is_expected = not spec.platform.restarts_processes or is_live(run, spec)
+            may_still_end = not spec.platform.restarts_processes or is_live(run, spec)
         except DilocoError as error:
             print(f"Warning: the scheduler cannot be asked. {error}", file=sys.stderr)
-    return int(summary["state"] == "failed")
+    return 1 if summary["state"] == "failed" else 0
 
 
-def _main(errors: int) -> int:
+def _main(errors_descriptor: int) -> int:
+    """Runs in the child: reads the spec from standard input, and writes any error to a file for the parent."""
     try:
         config = json.loads(sys.stdin.buffer.readline())
         parent_watch.end_with_parent(sys.stdin.fileno(), on_loss=lambda: os.kill(os.getpid(), signal.SIGINT))
         return _run_to_end(validate(config, needed=()))
     except DilocoError as error:
-        os.write(errors, str(error).encode(errors="replace"))
+        os.write(errors_descriptor, str(error).encode(errors="replace"))
         return error.exit_code
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

@@ -16,16 +16,18 @@ from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.directory import RunDirectory, unused_path
 from diloco_cli.store.history.tape import open_tape
 
-_FEW_STEPS = 20_000  # of all islands together; some seconds' worth
+_FEW_STEPS = 20_000  # up to this many steps of all islands together, the protocol is simulated within seconds
 
 
 def simulate(spec: RunSpec) -> SimulationResult:
+    """Simulates the run, and data-parallel training on the same chips. With `simulate.tape`, it writes a tape."""
     spec = scenarios.with_simulated_islands(with_epoch_measured(spec)).with_devices_settled()
     planner = Planner(spec)
     scenario = planner.scenario()
     traffic = planner.traffic
     run = None
     detail = _detail(scenario)
+
     if spec.simulate.tape:
         run = RunDirectory(spec.run.dir or unused_path())
         run.check_unused()
@@ -33,11 +35,13 @@ def simulate(spec: RunSpec) -> SimulationResult:
         run.create(stored)
         with open_tape(run, stored, is_simulated=True) as tape:
             outcome = ProtocolSimulation(scenario, tape.note).run()
+    elif detail == "protocol":
+        outcome = ProtocolSimulation(scenario).run()
     else:
-        outcome = (ProtocolSimulation(scenario) if detail == "protocol" else MembershipSimulation.of(scenario)).run()
-    elastic, plain = (
-        MembershipSimulation.of(scenarios.as_data_parallel(scenario, traffic, each)).run() for each in (True, False)
-    )
+        outcome = MembershipSimulation.of(scenario).run()
+
+    elastic = MembershipSimulation.of(scenarios.as_data_parallel(scenario, traffic, is_elastic=True)).run()
+    plain = MembershipSimulation.of(scenarios.as_data_parallel(scenario, traffic, is_elastic=False)).run()
     return SimulationResult(
         **msgspec.structs.asdict(outcome),
         chips=round(sum(unit.chips for unit in scenario.active)),
@@ -50,6 +54,7 @@ def simulate(spec: RunSpec) -> SimulationResult:
 
 
 def _detail(scenario: Scenario) -> str:
+    """Returns the level to simulate at, "protocol" or "membership". Refuses chaos that cannot be simulated."""
     spec = scenario.spec
     active = scenario.active
     has_chaos = bool(spec.chaos.faults or spec.chaos.every_seconds)
@@ -59,6 +64,7 @@ def _detail(scenario: Scenario) -> str:
         raise InputError("A simulation has no model for chaos.faults to corrupt. Use diloco train platform=virtual.")
     if spec.simulate.detail != "auto":
         return spec.simulate.detail
+
     steps = spec.budget / min(unit.step_tokens for unit in active)
     if scenario.horizon:
         steps = sum(scenario.horizon / unit.step_seconds for unit in active)

@@ -1,6 +1,7 @@
 """Starts or resumes a run, on any platform."""
 
 import contextlib
+import functools
 import shlex
 from collections.abc import Callable, Collection
 
@@ -27,15 +28,15 @@ from diloco_cli.worker.fork_server import start_fork_server
 
 
 def obstacles(spec: RunSpec) -> list[str]:
-    """Why a sound spec cannot be started from this machine."""
+    """Returns the reasons why a sound spec cannot be started from this machine."""
     if spec.dry_run or not spec.is_submitted:
         return []
     return cannot_start(spec) if spec.is_on_this_machine else scheduler_of(spec).problems()
 
 
 def start(spec: RunSpec) -> int:
-    """Returns the exit code. A local run is seen through to its end."""
-    # Imported late, so that a bad config is refused without waiting for them.
+    """Starts a new run, and returns the exit code. A local run is seen through to its end."""
+    # The imports below are slow, and a bad config should be refused without waiting for them.
     if spec.dry_run:
         from diloco_cli.launch.dry_run import dry_run
 
@@ -51,7 +52,7 @@ def start(spec: RunSpec) -> int:
 
 
 def _runner(spec: RunSpec) -> Callable[[RunDirectory, RunSpec, list[str]], int]:
-    """Gets ready what it can, before the run is prepared."""
+    """Returns the function that sees a local run through. It starts what it can at once, while the run is prepared."""
     if not spec.platform.is_virtual:
         start_fork_server()
         return supervise
@@ -69,59 +70,80 @@ def resume(
     named: Collection[str] = (),
     checkpoint: str | None = None,
 ) -> int:
-    """`before` is the stored spec, and `spec` has the overrides of the keys that are `named`. Returns the exit code."""
+    """Goes on with a run from `checkpoint`, or else from its newest one, and returns the exit code.
+
+    `before` is the stored spec, and `spec` has the overrides of the keys that are `named`.
+    """
     is_local = spec.is_on_this_machine
     spec = with_epoch_measured(spec)
-    with exclusively(directory) if is_local or before.is_on_this_machine else contextlib.nullcontext():
-        if not before.is_on_this_machine and not directory.read_summary() and is_live(directory, before):
-            raise already_live(directory.path)
-        directory.withdraw_stop()  # at once: from here on the run looks live, and a new request must stand
-        _outlast_last_syncer(directory)
-        clock.catch_up(read_progress(directory, before).latest)
-        checkpoints, remedy = Checkpoints(directory.checkpoints), f"diloco resume {shlex.quote(str(directory.path))}"
-        start = choose(checkpoints, checkpoint, f"{remedy} --checkpoint", damage_to_anything, damage_to_training)
-        used = start.manifest.state.tokens if start and start.manifest else 0
-        is_going_back = start is not None and (start.set_aside or start.name != checkpoints.newest())
-        if not is_going_back and _has_finished(directory, before, spec, used):
+    needs_lock = is_local or before.is_on_this_machine
+    with exclusively(directory) if needs_lock else contextlib.nullcontext():
+        _take_over(directory, before)
+
+        checkpoints = Checkpoints(directory.checkpoints)
+        remedy = f"diloco resume {shlex.quote(str(directory.path))} --checkpoint"
+        chosen = choose(checkpoints, checkpoint, remedy, damage_to_anything, damage_to_training)
+        used_tokens = chosen.manifest.state.tokens if chosen and chosen.manifest else 0
+        is_going_back = chosen is not None and (chosen.set_aside or chosen.name != checkpoints.newest())
+        if not is_going_back and _has_finished(directory, before, spec, used_tokens):
             print(f"The run in {directory.path} has finished. To train on, raise train.tokens.")
             return 0
-        origin = f"checkpoint {start.name}, at {count(used)} tokens" if start else "the start: it has no checkpoint"
 
-        def commit() -> None:
-            """Once nothing can refuse the resume any more."""
-            Recovery(directory).renew_budgets()
-            final = checkpoints.newest()
-            if final and (directory.read_summary() or {}).get("state") == "finished":
-                checkpoints.keep_as_final(final)
-            if checkpoint and (later := checkpoints.go_back_to(checkpoint, f"the run went back to {checkpoint}")):
-                print(f"Set aside, and not deleted: {', '.join(later)}.")
-
-        spec = _with_rate_continued(directory, before, spec, used, named)
+        origin = "the start: it has no checkpoint"
+        if chosen:
+            origin = f"checkpoint {chosen.name}, at {count(used_tokens)} tokens"
+        commit = functools.partial(_commit_resume, directory, checkpoints, checkpoint)
+        spec = _with_rate_continued(directory, before, spec, used_tokens, named)
         if not is_local:
             from diloco_cli.launch.cluster.submission import relaunch  # slow to import
 
             print(f"Resuming from {origin}.")
-            return relaunch(directory, before, spec, used, keep_tokens, commit)
+            return relaunch(directory, before, spec, used_tokens, keep_tokens, commit)
         see_through = _runner(spec)
         spec, introduction = reopen(directory, spec, keep_tokens, commit)
         return see_through(directory.pinned(), spec, [*introduction, f"Resuming from {origin}."])
 
 
+def _take_over(directory: RunDirectory, before: RunSpec) -> None:
+    """Makes sure that the run's last launch is over, and moves this process's clock up to the run's time."""
+    if not before.is_on_this_machine and not directory.read_summary() and is_live(directory, before):
+        raise already_live(directory.path)
+    directory.withdraw_stop()  # at once: from here on the run looks live, and a new request must stand
+    _outlast_last_syncer(directory)
+    clock.catch_up(read_progress(directory, before).latest)
+
+
+def _commit_resume(directory: RunDirectory, checkpoints: Checkpoints, named_checkpoint: str | None) -> None:
+    """Makes the changes to the run's directory that have to wait until nothing can refuse the resume any more."""
+    Recovery(directory).renew_budgets()
+    newest = checkpoints.newest()
+    if newest and (directory.read_summary() or {}).get("state") == "finished":
+        checkpoints.keep_as_final(newest)
+    if named_checkpoint:
+        set_aside = checkpoints.go_back_to(named_checkpoint, f"the run went back to {named_checkpoint}")
+        if set_aside:
+            print(f"Set aside, and not deleted: {', '.join(set_aside)}.")
+
+
 def _with_rate_continued(
-    directory: RunDirectory, before: RunSpec, wanted: RunSpec, used: int, named: Collection[str]
+    directory: RunDirectory, before: RunSpec, wanted: RunSpec, used_tokens: int, named: Collection[str]
 ) -> RunSpec:
+    """Returns the `wanted` spec, with a learning rate that goes on from where the run's earlier specs left it."""
     history = [*directory.read_earlier_settings(), before]
     # An earlier spec's schedule may be a plug-in, which is about to be called.
-    trust.require(trust.imported_code(in_force(history, used).model_dump(mode="json")), directory.path)
-    spec = continued(history, wanted, used, named)
+    trust.require(trust.imported_code(in_force(history, used_tokens).model_dump(mode="json")), directory.path)
+    spec = continued(history, wanted, used_tokens, named)
     if spec.optimizer.continuation:
-        rate = learning_rates(spec)(min(1.0, used / spec.budget))
+        rate = learning_rates(spec)(min(1.0, used_tokens / spec.budget))
         print(f"The learning rate goes on from {rate:.3g}. To raise it, set optimizer.lr.")
     return spec
 
 
 def _outlast_last_syncer(directory: RunDirectory) -> None:
-    """The children of a supervisor that was killed get some time to save."""
+    """Waits until the last syncer's leader lease has lapsed, and ends it, so that the next syncer need not wait.
+
+    The children of a supervisor that was killed get some time to save.
+    """
     leases = LeaderLeases(directory.leases)
     lease = leases.current()
     if lease and leases.may_be_live(lease):
@@ -133,10 +155,12 @@ def _outlast_last_syncer(directory: RunDirectory) -> None:
             leases.expire(lease)
 
 
-def _has_finished(directory: RunDirectory, before: RunSpec, spec: RunSpec, used: int) -> bool:
+def _has_finished(directory: RunDirectory, before: RunSpec, spec: RunSpec, used_tokens: int) -> bool:
+    """Returns whether the run has finished and `spec` gives it no more to do. It then refuses any other override."""
     summary = directory.read_summary()
-    reached = max(used, before.budget)
-    if not (summary and summary["state"] == "finished" and spec.budget <= reached):
+    reached = max(used_tokens, before.budget)
+    has_finished = summary and summary["state"] == "finished"
+    if not has_finished or spec.budget > reached:
         return False
     if spec != before:
         raise InputError(f"The run has finished. To train on, set train.tokens above {reached}.")

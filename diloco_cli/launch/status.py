@@ -14,68 +14,102 @@ from diloco_cli.spec.topology import SYNCER, shard_name
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.files.locks import is_locked, try_lock
 from diloco_cli.store.history.progress import Progress
-from diloco_cli.store.leader_lease import LeaderLeases
+from diloco_cli.store.leader_lease import LeaderLease, LeaderLeases
 
 JobStatuses = Mapping[str, JobStatus]
 
 
 def job_statuses(spec: RunSpec) -> JobStatuses:
+    """Asks the run's scheduler about each role. A run that was not submitted to one has no statuses."""
     return scheduler_of(spec).report() if isinstance(spec.platform, Scheduled) and spec.platform.submit else {}
 
 
 def is_live(run: RunDirectory, spec: RunSpec, scheduled: JobStatuses | None = None) -> bool:
-    """Between two syncers, only the supervisor or the scheduler shows that the run goes on."""
+    """Returns whether the run is going on. `scheduled` saves asking the scheduler again.
+
+    Between two syncers, only the supervisor or the scheduler shows that it is.
+    """
     if spec.is_on_this_machine:
         return is_locked(run.lock("supervisor")) or is_held(LeaderLeases(run.leases))
     if is_held(LeaderLeases(run.leases)):
         return True
-    return any(each.is_active for each in (job_statuses(spec) if scheduled is None else scheduled).values())
+    if scheduled is None:
+        scheduled = job_statuses(spec)
+    return any(job.is_active for job in scheduled.values())
 
 
 def status(run: RunDirectory, spec: RunSpec, progress: Progress, scheduled: JobStatuses) -> dict[str, Any]:
+    """Returns what `diloco status` reports of the run, its syncer and its islands."""
     leases = LeaderLeases(run.leases)
     lease = leases.current()
-    has_started = spec.is_on_this_machine or scheduled or (lease and lease.renewed > progress.launched)
-    idle = "interrupted" if has_started else "prepared"
-    state = progress.end.get("state") or ("running" if is_live(run, spec, scheduled) else idle)
+    state = progress.end.get("state") or _state_before_end(run, spec, progress, scheduled, lease)
     is_running = state == "running"
-    reasons = {role: each.reason for role, each in scheduled.items() if state in ("running", "interrupted", "failed")}
-    pid = lease.pid if lease and may_be_held(leases, lease) and is_running and progress.has_syncer else None
-    started = {name: shard.pid or None for name, shard in progress.shards.items() if is_running}
-    shards = [{"name": name, "pid": started.get(name), "scheduler": reasons.get(name)} for name in spec.shards]
+
+    reasons: dict[str, str | None] = {}  # by role: why the scheduler does not run it
+    if state in ("running", "interrupted", "failed"):
+        reasons = {role: job.reason for role, job in scheduled.items()}
+    syncer_pid = None
+    if lease and may_be_held(leases, lease) and is_running and progress.has_syncer:
+        syncer_pid = lease.pid
+
+    shard_pids = {name: shard.pid or None for name, shard in progress.shards.items() if is_running}
+    shards = [{"name": name, "pid": shard_pids.get(name), "scheduler": reasons.get(name)} for name in spec.shards]
+    if not shards and progress.has_syncer:  # the only shard is in the syncer's own process
+        shards = [{"name": shard_name(0), "pid": syncer_pid, "scheduler": None}]
+
     return {
         "state": state,
         "reason": progress.end.get("reason"),
         "tokens": progress.tokens,
         "budget": progress.budget,
         "syncer": {
-            "pid": pid,
+            "pid": syncer_pid,
             "epoch": lease.epoch if lease else 0,
             "scheduler": reasons.get(SYNCER),
-            "shards": shards or [{"name": shard_name(0), "pid": pid, "scheduler": None}] * progress.has_syncer,
+            "shards": shards,
         },
-        "islands": [
-            {
-                "name": name,
-                "state": "lost" if state == "interrupted" else island.state,
-                "pids": island.pids if is_running else [],
-                "step": island.step,
-                "straggling": island.straggling if is_running else None,
-                "scheduler": reasons.get(name),
-            }
-            for name, island in progress.islands.items()
-        ]
-        + [
-            {"name": name, "state": "starting", "pids": [], "step": 0, "straggling": None, "scheduler": reason}
-            for name, reason in reasons.items()
-            if name not in (SYNCER, *spec.shards) and name not in progress.islands
-        ],
+        "islands": _island_statuses(spec, progress, state, reasons),
     }
+
+
+def _state_before_end(
+    run: RunDirectory, spec: RunSpec, progress: Progress, scheduled: JobStatuses, lease: LeaderLease | None
+) -> str:
+    """Returns the state of a run that has recorded no end: running, interrupted, or prepared but never started."""
+    if is_live(run, spec, scheduled):
+        return "running"
+    has_had_syncer = lease is not None and lease.renewed > progress.launched
+    has_started = spec.is_on_this_machine or bool(scheduled) or has_had_syncer
+    return "interrupted" if has_started else "prepared"
+
+
+def _island_statuses(
+    spec: RunSpec, progress: Progress, run_state: str, reasons: Mapping[str, str | None]
+) -> list[dict[str, Any]]:
+    """Returns the islands that the events know, and then those that only the scheduler knows so far."""
+    is_running = run_state == "running"
+    known = [
+        {
+            "name": name,
+            "state": "lost" if run_state == "interrupted" else island.state,
+            "pids": island.pids if is_running else [],
+            "step": island.step,
+            "straggling": island.straggling if is_running else None,
+            "scheduler": reasons.get(name),
+        }
+        for name, island in progress.islands.items()
+    ]
+    starting: list[dict[str, Any]] = [
+        {"name": name, "state": "starting", "pids": [], "step": 0, "straggling": None, "scheduler": reason}
+        for name, reason in reasons.items()
+        if name not in (SYNCER, *spec.shards) and name not in progress.islands
+    ]
+    return [*known, *starting]
 
 
 @contextlib.contextmanager
 def exclusively(run: RunDirectory) -> Iterator[None]:
-    """One supervisor to a run."""
+    """Holds the lock that allows a run only one supervisor. Refuses if another process has it."""
     with contextlib.ExitStack() as stack:
         try:
             is_ours = stack.enter_context(try_lock(run.lock("supervisor")))

@@ -19,12 +19,15 @@ _REQUEST = Stop("stopped", "by `diloco stop`")
 
 
 def stop(run: RunDirectory, spec: RunSpec) -> dict[str, Any] | None:
-    """Returns the summary, or None if the run was not running. Whatever it has in a cluster is removed."""
+    """Has the run save and end, and removes whatever it has in a cluster.
+
+    Returns the run's summary, or None if it was not running.
+    """
     scheduled = job_statuses(spec)
     was_live = is_live(run, spec, scheduled)
     if was_live:
         run.request_stop(_REQUEST)
-        _wait_while(_is_saving(run, spec), spec)
+        _wait_while(_saving_check(run, spec), spec)
     if scheduled:
         scheduler_of(spec).withdraw()
     if not was_live:
@@ -37,20 +40,30 @@ def stop(run: RunDirectory, spec: RunSpec) -> dict[str, Any] | None:
     return summary
 
 
-def _is_saving(run: RunDirectory, spec: RunSpec) -> Callable[[], bool]:
-    """A run that is still queued has nothing to save. One that has begun is worth waiting for a syncer."""
+def _saving_check(run: RunDirectory, spec: RunSpec) -> Callable[[], bool]:
+    """Returns a function that says whether the run may yet save, and so is worth waiting for.
+
+    A run that is still queued has nothing to save. One that has begun gets `failure.outage_seconds` to find a syncer.
+    """
     if spec.is_on_this_machine:
         return lambda: is_live(run, spec)
     progress = read_progress(run, spec)
     leases = LeaderLeases(run.leases)
     has_begun = progress.began > progress.launched
-    give_up = time.monotonic() + spec.failure.outage_seconds
-    return lambda: (
-        is_held(leases) or (has_begun and time.monotonic() < give_up and not run.read_summary() and is_live(run, spec))
-    )
+    give_up_at = time.monotonic() + spec.failure.outage_seconds
+
+    def may_yet_save() -> bool:
+        if is_held(leases):
+            return True
+        if not has_begun or time.monotonic() >= give_up_at:
+            return False
+        return not run.read_summary() and is_live(run, spec)
+
+    return may_yet_save
 
 
 def _wait_while(condition: Callable[[], bool], spec: RunSpec) -> None:
+    """Waits until the condition is false, and raises if that takes longer than a run should need to stop."""
     timeout = spec.failure.outage_seconds + spec.failure.progress_seconds
     deadline = time.monotonic() + timeout
     while condition():

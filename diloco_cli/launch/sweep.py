@@ -40,19 +40,25 @@ _PLACES = "paths", "eval_paths", "tokenizer", "template", "cache"  # the keys of
 
 
 class Point(NamedTuple):
+    """One combination of a sweep's values, with the spec that it gives."""
+
     varied: dict[str, str]
     named: list[str]  # the keys of all its overrides
     spec: RunSpec
-    directory: Callable[[int], str]  # from its number in the sweep
+    directory: Callable[[int], str]  # gives its run's directory from its number in the sweep
 
 
 class Interrupted(DilocoError):
+    """A signal has ended the sweep, and decides its exit code."""
+
     def __init__(self, message: str, by: signal.Signals) -> None:
         super().__init__(message)
         self.exit_code = 128 + by
 
 
 class Sweep(contextlib.AbstractContextManager["Sweep"]):
+    """Trains points, up to `jobs` at a time. On leaving the context, it prints the table of all results."""
+
     def __init__(self, folder: Path, jobs: int, is_search: bool = False) -> None:
         """A search picks the lowest loss by itself, so it takes only points whose losses can be compared."""
         self._directory = SweepDirectory(folder)
@@ -68,15 +74,17 @@ class Sweep(contextlib.AbstractContextManager["Sweep"]):
             return
         with self._lock:
             self._console.print("", ranking.table(self.results), "")
-            failures = (
-                f"Point {each.number} failed: {each.reason}." for each in self.results if each.state == "failed"
-            )
+            failed = [result for result in self.results if result.state == "failed"]
+            failures = [f"Point {result.number} failed: {result.reason}." for result in failed]
             caveats = ranking.notes(self.results)
             for line in (*failures, *caveats, f"The table is in {self._directory.results}."):
                 self._say(line)
 
     def run(self, points: Sequence[Point]) -> list[Result]:
-        """Nothing is written before all of them are checked."""
+        """Trains those of the points that have not finished before, and returns the results of all of them.
+
+        Nothing is written before all of them are checked.
+        """
         with self._directory.all_or_none(), collecting() as problems:
             results = []
             news: list[str] = []
@@ -85,12 +93,13 @@ class Sweep(contextlib.AbstractContextManager["Sweep"]):
                     results.append(self._place(point, news))
             if self._is_search:
                 problems += _incomparable([*self.results, *results])
-        to_do = [each for each in results if each.state != "finished"]
-        confirm_together([each.spec for each in to_do])
+        to_do = [result for result in results if result.state != "finished"]
+        confirm_together([result.spec for result in to_do])
         self._take_lock()
         self._directory.save()
         self.results += results
         self._save_table()
+
         for line in news:
             self._say(line)
         skipped = len(results) - len(to_do)
@@ -100,43 +109,53 @@ class Sweep(contextlib.AbstractContextManager["Sweep"]):
         return results
 
     def _place(self, point: Point, news: list[str]) -> Result:
-        """Adds a line to `news` for each earlier run of the point that it passes over."""
+        """Gives the point its number and directory, and checks that it can start. Returns its result so far."""
         overrides = [f"{key}={value}" for key, value in point.varied.items()]
-        number, run = self._directory.place(point.spec, overrides, point.named, point.directory)
-        while True:
-            change = self._change_since(point, run)
-            if change is None:
-                break
-            news.append(f"Point {number} is left out, since {change}. A new point takes its place.")
-            self._directory.supersede(number)
-            number, run = self._directory.place(point.spec, overrides, point.named, point.directory)
-        words = [point.spec.run.name, *(each for each in overrides if not each.startswith("run."))]
-        spec = point.spec.with_values("run", dir=str(run.path), name=" ".join(filter(None, words)) or None)
+        number, run = self._find_run(point, overrides, news)
+
+        name_words = [point.spec.run.name, *(override for override in overrides if not override.startswith("run."))]
+        name = " ".join(word for word in name_words if word)
+        spec = point.spec.with_values("run", dir=str(run.path), name=name or None)
         if spec.wandb.id:
             raise InputError("wandb.id would merge the points of a sweep. Leave it unset, and use wandb.group.")
-        result = Result(
-            number, point.varied, spec.with_values("wandb", group=spec.wandb.group or self._directory.group)
-        )
-        is_real = spec.is_submitted and not spec.dry_run
-        if is_real and (summary := run.read_summary()) and summary["state"] == "finished":
+        group = spec.wandb.group or self._directory.group
+        result = Result(number, point.varied, spec.with_values("wandb", group=group))
+
+        will_train = spec.is_submitted and not spec.dry_run
+        summary = run.read_summary() if will_train else None
+        if summary and summary["state"] == "finished":
             _take_outcome(result, run, summary)
             return result
         refuse(obstacles(spec))
-        if is_real and not run.exists:
+        if will_train and not run.exists:
             check_new_run(spec)
-        if is_real and self._is_search:
+        if will_train and self._is_search:
             result.text = self._present_digests(spec, run)
         return result
 
+    def _find_run(self, point: Point, overrides: list[str], news: list[str]) -> tuple[int, RunDirectory]:
+        """Returns the number and the directory of the point's run, which may exist from an earlier try.
+
+        An earlier run that no longer stands for the point is passed over, and gets a line in `news`.
+        """
+        while True:
+            number, run = self._directory.place(point.spec, overrides, point.named, point.directory)
+            change = self._change_since(point, run)
+            if change is None:
+                return number, run
+            news.append(f"Point {number} is left out, since {change}. A new point takes its place.")
+            self._directory.supersede(number)
+
     def _change_since(self, point: Point, run: RunDirectory) -> str | None:
-        """Says why the run that holds the point no longer stands for it, if it does not."""
+        """Returns why the run that holds the point no longer stands for it, or None if it still does."""
         if not run.exists:
             return None
         first, *later = [*run.read_earlier_settings(), run.read_settings()]
         changes = dict.fromkeys(change for spec in later for change in changes_to_experiment(first, spec, point.varied))
         if changes:
             return f"it was resumed with {' '.join(changes)}"
-        # With the run's own settings, since it keeps the defaults of the version that began it.
+
+        # The text is looked at with the run's own settings, since it keeps the defaults of the version that began it.
         places = {key: getattr(point.spec.data, key) for key in _PLACES if hasattr(point.spec.data, key)}
         spec = first.with_values("data", **places)
         if not _has_files(spec.data):
@@ -148,10 +167,12 @@ class Sweep(contextlib.AbstractContextManager["Sweep"]):
         return None if is_same else "its text has changed"
 
     def _present_digests(self, spec: RunSpec, run: RunDirectory) -> TextDigests:
+        """Returns the digests of the training and held-out text that the spec's files give at present."""
         data = with_absolute_paths(placed(spec, run.path).data)
         return self._digests_of(_as_configured(data), spec.train.seq_len, spec.eval.tokens)
 
     def _take_lock(self) -> None:
+        """Takes the lock that keeps other sweeps out of the directory, unless this sweep has it already."""
         if self._lock is not None:
             return
         with contextlib.ExitStack() as stack:
@@ -165,19 +186,25 @@ class Sweep(contextlib.AbstractContextManager["Sweep"]):
             self._lock = stack.pop_all()
 
     def _train(self, waiting: list[Result]) -> None:
+        """Runs the points' processes to their ends. A signal is passed on to them, and no further point starts."""
         running: dict[RunProcess, Result] = {}
         with catching_stops() as signals:
-            passed_on = 0
+            signals_passed_on = 0
             while running or (waiting and not signals):
                 while waiting and len(running) < self._jobs and not signals:
                     result = waiting.pop(0)
                     running[self._start(result)] = result
-                for number in signals[passed_on:]:
-                    passed_on += 1
+
+                for received in signals[signals_passed_on:]:
+                    signals_passed_on += 1
                     for child in running:
-                        child.process.send_signal(number)
-                for child in [child for child in running if child.process.poll() is not None]:
-                    self._conclude(running.pop(child), *child.finish(), is_interrupted=bool(signals))
+                        child.process.send_signal(received)
+
+                ended = [child for child in running if child.process.poll() is not None]
+                for child in ended:
+                    result = running.pop(child)
+                    code, error = child.finish()
+                    self._conclude(result, code, error, is_interrupted=bool(signals))
                 time.sleep(_POLL_SECONDS)
         if signals:
             again = shlex.quote(f"hydra.sweep.dir={self._directory.path}")
@@ -189,6 +216,7 @@ class Sweep(contextlib.AbstractContextManager["Sweep"]):
         return RunProcess(result.spec, log)
 
     def _conclude(self, result: Result, code: int, error: str, is_interrupted: bool) -> None:
+        """Fills in the result of a point whose process has ended, announces it and saves the table."""
         spec = result.spec
         run = RunDirectory(str(spec.run.dir))
         # After an error, any summary is of an earlier try.
@@ -202,7 +230,8 @@ class Sweep(contextlib.AbstractContextManager["Sweep"]):
             result.state = "left running"
             result.reason = "`diloco stop` ends it"
         elif code:
-            result.state, result.reason = "failed", error.rstrip(".") or f"its launcher exited with code {code}"
+            result.state = "failed"
+            result.reason = error.rstrip(".") or f"its launcher exited with code {code}"
         else:
             result.state = "compiled" if spec.dry_run else "prepared"
             result.reason = "nothing was trained"
@@ -222,6 +251,7 @@ class Sweep(contextlib.AbstractContextManager["Sweep"]):
 
 
 def _take_outcome(result: Result, run: RunDirectory, summary: dict[str, Any]) -> None:
+    """Copies how the run has ended into its result."""
     result.state = summary["state"]
     result.reason = summary["reason"]
     result.summary = summary
@@ -229,6 +259,7 @@ def _take_outcome(result: Result, run: RunDirectory, summary: dict[str, Any]) ->
 
 
 def _stored_digests(run: RunDirectory) -> TextDigests:
+    """Returns the digests of the text that the run has trained and been evaluated on."""
     try:
         return TextDigests(str(run.read_settings().data.fingerprint), _digest(run.read_held_out()))
     except InputError:
@@ -236,6 +267,7 @@ def _stored_digests(run: RunDirectory) -> TextDigests:
 
 
 def _has_files(data: Data) -> bool:
+    """Returns whether the data comes from files, and those can still be found."""
     if isinstance(data, SyntheticData):
         return False
     data = with_absolute_paths(data)
@@ -253,10 +285,12 @@ def _as_configured(data: Data) -> Data:
 
 
 def _digests_of(data: Data, seq_len: int, eval_tokens: int) -> TextDigests:
-    """Returns what a run would store if it began now. Text that is not in the cache is prepared, as it would be."""
+    """Returns the digests that a run would store if it began now. Text that is not in the cache is prepared."""
     data = cache.provide(data, cache.tokenizer_of(data), vocab_size=sys.maxsize, seq_len=seq_len).data
     corpus = Corpus(data, seq_len)
-    return TextDigests(corpus.fingerprint, _digest(eval_sample(data, corpus, seq_len, eval_tokens).tokens))
+    fingerprint = corpus.fingerprint
+    held_out = eval_sample(data, corpus, seq_len, eval_tokens).tokens
+    return TextDigests(fingerprint, _digest(held_out))
 
 
 def _digest(sample: Tokens) -> str:
@@ -264,6 +298,7 @@ def _digest(sample: Tokens) -> str:
 
 
 def _incomparable(results: Sequence[Result]) -> Iterator[str]:
+    """Yields a problem for each result whose held-out tokens differ from those of the first."""
     measured = [result for result in results if result.text]
     samples = [result.text.held_out for result in measured if result.text]
     for result, sample in zip(measured, samples, strict=True):

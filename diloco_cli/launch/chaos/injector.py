@@ -16,10 +16,12 @@ from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.history.events import EventWriter
 from diloco_cli.store.history.progress import Progress
 
-_SLOW_CYCLE_SECONDS = 0.06
+_SLOW_CYCLE_SECONDS = 0.06  # a slow process is stopped and resumed once in this time
 
 
 class FaultInjector:
+    """Injects a local run's faults as they fall due, and owns the proxies that stand for its islands' links."""
+
     def __init__(
         self,
         spec: RunSpec,
@@ -33,20 +35,24 @@ class FaultInjector:
         self._pid_of = pid_of
         self._events = events
         self._spec = spec
-        names = [island.name for island in spec.islands]
         self._schedule = Schedule(spec, progress.injected, progress.training_seconds)
         is_relayed = spec.method.has_syncer and (self._schedule.touches_connections or spec.topology.shapes_links)
         ends = syncer_ends(spec, syncer_address, progress)
-        self._proxies = {name: TcpProxy.shaped_by(spec.topology, ends) for name in names if is_relayed}
+        self._proxies: dict[str, TcpProxy] = {}  # by island
+        if is_relayed:
+            self._proxies = {island.name: TcpProxy.shaped_by(spec.topology, ends) for island in spec.islands}
         self._calm = threading.Event()
 
     def detour(self, island: str) -> list[str]:
-        """What an island has to dial, if its link is shaped or may be disturbed."""
+        """Returns the proxy's addresses for an island to dial, or none if its link is neither shaped nor disturbed."""
         return self._proxies[island].addresses if self._proxies else []
 
     def tick(self, progress: Progress) -> None:
+        """Injects the faults that have become due. None is injected before some island has taken a step."""
         has_stepped = any(island.recent for island in progress.islands.values())
-        for injection in self._schedule.due(progress.position) if has_stepped else ():
+        if not has_stepped:
+            return
+        for injection in self._schedule.due(progress.position):
             with contextlib.suppress(psutil.NoSuchProcess):
                 self._carry_out(injection, progress)
 
@@ -62,16 +68,24 @@ class FaultInjector:
             proxy.close()
 
     def _carry_out(self, injection: Injection, progress: Progress) -> None:
+        """Records and injects one fault, unless its target is down or injects that kind into itself."""
         kind, target, host, seconds, _ = injection
-        if kind in FROM_WITHIN or (pid := self._pid_of(target, host)) is None:
+        if kind in FROM_WITHIN:
+            return
+        pid = self._pid_of(target, host)
+        if pid is None:
             return
         process = psutil.Process(pid)
         self._events.record("chaos", **injection.for_the_record(self._spec))
+
+        # A fault of the syncer's or a shard's link is one of every island's link.
         proxies = [self._proxies[target]] if target in self._proxies else self._proxies.values()
         slowdown = injection.slowdown(self._spec.chaos)
         match kind:
-            case "kill" | "preempt":
-                process.send_signal(signal.SIGKILL if kind == "kill" else signal.SIGTERM)
+            case "kill":
+                process.send_signal(signal.SIGKILL)
+            case "preempt":
+                process.send_signal(signal.SIGTERM)
             case "lose_host":
                 self._pool.roles[target].away_until[host] = time.monotonic() + seconds
                 process.kill()
@@ -80,15 +94,21 @@ class FaultInjector:
             case "slow":
                 running = _SLOW_CYCLE_SECONDS / slowdown
                 self._stall(process, seconds, stopped=_SLOW_CYCLE_SECONDS - running, running=running)
-            case "cut" | "mute":
+            case "cut":
                 for proxy in proxies:
-                    (proxy.cut if kind == "cut" else proxy.mute)(seconds)
+                    proxy.cut(seconds)
+            case "mute":
+                for proxy in proxies:
+                    proxy.mute(seconds)
             case "slow_link":
-                steps = [step["seconds"] for island in progress.islands.values() for step in island.recent]
+                step_seconds = [step["seconds"] for island in progress.islands.values() for step in island.recent]
                 for proxy in proxies:
-                    proxy.delay((slowdown - 1) * statistics.median(steps) / 2, seconds)
+                    added_round_trip = (slowdown - 1) * statistics.median(step_seconds)
+                    proxy.delay(added_round_trip / 2, seconds)
 
     def _stall(self, process: psutil.Process, seconds: float, stopped: float, running: float) -> None:
+        """Starts a thread that, for `seconds`, suspends the process for `stopped` and lets it run for `running`."""
+
         def alternate() -> None:
             deadline = time.monotonic() + seconds
             with contextlib.suppress(psutil.NoSuchProcess):

@@ -9,6 +9,6 @@ from diloco_cli.spec.run import RunSpec
 
 
 def scheduler_of(spec: RunSpec) -> Scheduler:
-    """A local run has none, which is as good as having its user for one."""
+    """Returns the scheduler of the run's platform. A local run has none, and gets the manual one, its user."""
     kinds: dict[str, type[Scheduler]] = {"gke": GkeScheduler, "slurm": SlurmScheduler, "ssh": SshScheduler}
     return kinds.get(spec.platform.name, ManualScheduler)(spec)

@@ -35,7 +35,8 @@ ACCELERATORS = {
 _LIBRARY_PATH = "LD_LIBRARY_PATH"
 _GPU_DRIVER = "/usr/local/nvidia/lib64"
 _SPOT = "cloud.google.com/gke-spot"
-_OF_SYNCER = {"app.kubernetes.io/part-of": SYNCER}
+_SYNCER_LABELS = {"app.kubernetes.io/part-of": SYNCER}
+# The variables that tell an island's pod where it is, and the fields that Kubernetes fills them from.
 _POD_FIELDS = {
     "DILOCO_SLICE": "metadata.annotations['jobset.sigs.k8s.io/job-index']",
     "DILOCO_HOST": "metadata.annotations['batch.kubernetes.io/job-completion-index']",
@@ -44,6 +45,7 @@ _POD_FIELDS = {
 
 
 def secret(spec: RunSpec, cluster: Cluster, values: Mapping[str, bytes]) -> Object:
+    """Returns the run's Secret for a cluster, with these values."""
     data = {key: base64.b64encode(value).decode() for key, value in values.items()}
     return {"apiVersion": "v1", "kind": "Secret", "metadata": _metadata(spec, cluster, stem(spec)), "data": data}
 
@@ -58,13 +60,14 @@ def secret_variables(roles: Iterable[Role]) -> dict[str, bytes]:
 
 
 def service(role: Role, cluster: Cluster, platform: Gke, needs_balancer: bool) -> Object:
-    """Its name differs from the JobSet's, which makes a headless Service of its own.
+    """Returns the Service by which the syncer is reached, with a port for the coordinator and for each shard.
 
-    It has a port for the coordinator and for each shard. A named port leads only to the pod that has it.
+    A named port leads only to the pod that has it. The Service's name differs from the JobSet's, which makes a headless
+    Service of its own.
     """
     metadata = _metadata(role.spec, cluster, stem(role.spec))
     ports = [{"name": name, "port": port, "targetPort": name} for name, port in _ports(role.spec).items()]
-    body: Object = {"selector": _labels(role.spec, None) | _OF_SYNCER, "ports": ports}
+    body: Object = {"selector": _labels(role.spec, None) | _SYNCER_LABELS, "ports": ports}
     if needs_balancer:
         metadata["annotations"] = {
             "networking.gke.io/load-balancer-type": "Internal",
@@ -75,40 +78,47 @@ def service(role: Role, cluster: Cluster, platform: Gke, needs_balancer: bool) -
 
 
 def jobset(role: Role, cluster: Cluster, platform: Gke, syncer_host: str, blamed: Sequence[str]) -> Object:
+    """Returns a role's JobSet: a Job for each slice, with a pod for each host. Islands avoid the `blamed` nodes."""
     shape = role.island.shape if role.island else None
-    slices, hosts = (shape.slices, shape.hosts // shape.slices) if shape else (1, 1)
+    slices = shape.slices if shape else 1
+    hosts_per_slice = shape.hosts // shape.slices if shape else 1
+
     metadata = _metadata(role.spec, cluster, role.job_name, role.name)
     if shape and platform.queue:
         metadata["labels"]["kueue.x-k8s.io/queue-name"] = platform.queue
-    if shape and shape.chip.platform == "tpu" and hosts > 1:
+    if shape and shape.chip.platform == "tpu" and hosts_per_slice > 1:
         metadata["annotations"] = {"alpha.jobset.sigs.k8s.io/exclusive-topology": "cloud.google.com/gke-nodepool"}
+
+    # A preemption fails the Job with a reason of its own, for which the JobSet restarts without counting it.
     preemptions = [
         {"action": "FailJob", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]},
         {"action": "FailJob", "onExitCodes": {"operator": "In", "values": list(PREEMPTION_EXIT_CODES)}},
     ]
+    uncounted_restart = {
+        "name": "preempted",
+        "action": "RestartJobSetAndIgnoreMaxRestarts",
+        "onJobFailureReasons": ["PodFailurePolicy"],
+    }
+    restart_policy = {"maxRestarts": role.spec.failure.max_restarts, "rules": [uncounted_restart]}
+
     job = {
-        "parallelism": hosts,
-        "completions": hosts,
+        "parallelism": hosts_per_slice,
+        "completions": hosts_per_slice,
         "completionMode": "Indexed",
         "backoffLimit": 0,
         "podFailurePolicy": {"rules": preemptions},
         "template": _pod(role, cluster, platform, syncer_host, blamed),
     }
-    free = {
-        "name": "preempted",
-        "action": "RestartJobSetAndIgnoreMaxRestarts",
-        "onJobFailureReasons": ["PodFailurePolicy"],
-    }
-    policy = {"maxRestarts": role.spec.failure.max_restarts, "rules": [free]}
     body = {
         "ttlSecondsAfterFinished": _KEPT_SECONDS,
-        "failurePolicy": policy if role.is_restarted else {"maxRestarts": 0},
+        "failurePolicy": restart_policy if role.is_restarted else {"maxRestarts": 0},
         "replicatedJobs": [{"name": "s", "replicas": slices, "template": {"spec": job}}],
     }
     return {"apiVersion": "jobset.x-k8s.io/v1alpha2", "kind": "JobSet", "metadata": metadata, "spec": body}
 
 
 def _pod(role: Role, cluster: Cluster, platform: Gke, syncer_host: str, blamed: Sequence[str]) -> Object:
+    """Returns the template of a role's pods."""
     container = {
         "name": "diloco",
         "image": platform.image,
@@ -123,33 +133,40 @@ def _pod(role: Role, cluster: Cluster, platform: Gke, syncer_host: str, blamed: 
     pod: Object = {
         "restartPolicy": "Never",
         "terminationGracePeriodSeconds": GRACE_SECONDS,
-        "shareProcessNamespace": True,  # or the process would be number 1, which its watchdog cannot kill
+        "shareProcessNamespace": True,  # without it, the process is number 1, which its watchdog cannot kill
         "containers": [container],
     } | _present(serviceAccountName=platform.service_account)
     metadata: Object = {"labels": _labels(role.spec, role.name)}
+
     volumes = _volumes(role, platform)
     if volumes:
         pod["volumes"] = [volume for _, volume in volumes]
         container["volumeMounts"] = [{"name": volume["name"], "mountPath": path} for path, volume in volumes]
+
     dials = [f"{syncer_host}:{port}" for port in _ports(role.spec).values() if role.dials_syncer]
     if role.island:
         container["args"] = ["--slice=$(DILOCO_SLICE)", "--host=$(DILOCO_HOST)", *dial_arguments(dials)]
         container["resources"] = _island_resources(role.island.shape)
         pod |= _island_placement(role.island.shape, cluster, platform) | _avoiding(blamed)
     else:
-        container |= _present(args=dial_arguments(dials[:1]))
+        container |= _present(args=dial_arguments(dials[:1]))  # a shard dials only the coordinator
         container["ports"] = [{"name": role.name, "containerPort": _ports(role.spec)[role.name]}]
-        metadata["labels"] |= _OF_SYNCER
+        metadata["labels"] |= _SYNCER_LABELS
         container["resources"] = {"requests": {"cpu": str(role.syncer_cores), "memory": f"{role.syncer_mebibytes}Mi"}}
         metadata["annotations"] = {"cluster-autoscaler.kubernetes.io/safe-to-evict": "false"}
-        steady = [{"key": key, "operator": "DoesNotExist"} for key in (_SPOT, "cloud.google.com/gke-preemptible")]
-        required = {"nodeSelectorTerms": [{"matchExpressions": steady}]}
-        pod["affinity"] = {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": required}}
+        pod["affinity"] = _affinity_for_steady_nodes()
     return {"metadata": metadata, "spec": pod}
 
 
+def _affinity_for_steady_nodes() -> Object:
+    """Returns the affinity that keeps a pod off spot and preemptible nodes."""
+    steady = [{"key": key, "operator": "DoesNotExist"} for key in (_SPOT, "cloud.google.com/gke-preemptible")]
+    required = {"nodeSelectorTerms": [{"matchExpressions": steady}]}
+    return {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": required}}
+
+
 def _ports(spec: RunSpec) -> dict[str, int]:
-    """By role."""
+    """Returns the port of the syncer and of each shard, by the name of its role."""
     networks = spec.network, *map(spec.network.of_shard, range(len(spec.shards)))
     return {name: network.port for name, network in zip((SYNCER, *spec.shards), networks, strict=True)}
 
@@ -159,14 +176,15 @@ def _has_gpus(role: Role) -> bool:
 
 
 def _volumes(role: Role, platform: Gke) -> list[tuple[str | None, Object]]:
-    """Each with the path at which it is mounted."""
+    """Returns the volumes of a role's pods, each after the path at which it is mounted."""
     volumes: list[tuple[str | None, Object]] = []
     claim = platform.volume_claim
     if claim:
         volumes.append((platform.volume_path, {"name": "shared", "persistentVolumeClaim": {"claimName": claim}}))
     folder = role.spec.checkpoint.anchors_dir
-    if role.island and role.dials_syncer and folder and folder.startswith("/") and not platform.reaches(folder):
-        # On the node, since a restart makes new pods.
+    has_anchors = role.island and role.dials_syncer
+    if has_anchors and folder and folder.startswith("/") and not platform.reaches(folder):
+        # The folder is the node's own, since a restart makes new pods.
         volumes.append((folder, {"name": "anchors", "hostPath": {"path": folder, "type": "DirectoryOrCreate"}}))
     if _has_gpus(role):  # NCCL outgrows a container's own 64 MiB
         volumes.append(("/dev/shm", {"name": "shm", "emptyDir": {"medium": "Memory"}}))
@@ -174,11 +192,13 @@ def _volumes(role: Role, platform: Gke) -> list[tuple[str | None, Object]]:
 
 
 def _avoiding(nodes: Sequence[str]) -> Object:
-    """Only a preference, since there may be no other node. A requirement on a field takes one value."""
-    others = [{"key": "metadata.name", "operator": "NotIn", "values": [node]} for node in nodes]
-    preferred = [{"weight": 100, "preference": {"matchFields": others}}]
-    affinity = {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": preferred}}
-    return {"affinity": affinity} if nodes else {}
+    """Returns the fields that keep a pod off these nodes. It is only a preference, since there may be no other."""
+    if not nodes:
+        return {}
+    # A requirement on a field takes only one value.
+    requirements = [{"key": "metadata.name", "operator": "NotIn", "values": [node]} for node in nodes]
+    preferred = [{"weight": 100, "preference": {"matchFields": requirements}}]
+    return {"affinity": {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": preferred}}}
 
 
 def _island_resources(shape: Shape) -> Object:
@@ -188,18 +208,21 @@ def _island_resources(shape: Shape) -> Object:
 
 
 def _island_placement(shape: Shape, cluster: Cluster, platform: Gke) -> Object:
+    """Returns the fields that put an island's pods on the right nodes, and on a TPU host's own network."""
     selector = {_SPOT: "true"} if platform.spot else {}
     tolerated = [_SPOT] if platform.spot else []
     network: Object = {}
     if shape.chip.platform != "cpu":
         tolerated.append(_resource(shape))
-        selector |= _present(**{"cloud.google.com/reservation-name": cluster.reservation})
+        if cluster.reservation:
+            selector["cloud.google.com/reservation-name"] = cluster.reservation
     if shape.chip.platform == "gpu":
         selector["cloud.google.com/gke-accelerator"] = ACCELERATORS.get(shape.chip.name, UNSET)
     if shape.chip.platform == "tpu":
         selector["cloud.google.com/gke-tpu-accelerator"] = ACCELERATORS[shape.chip.name]
         selector["cloud.google.com/gke-tpu-topology"] = shape.slice.torus_shape
-        selector |= _present(**{"cloud.google.com/placement-policy-name": cluster.placement_policy})
+        if cluster.placement_policy:
+            selector["cloud.google.com/placement-policy-name"] = cluster.placement_policy
         # Workload Identity does not reach a pod on the host's network.
         if platform.host_network or (platform.host_network is None and not platform.service_account):
             network = {"hostNetwork": True, "dnsPolicy": "ClusterFirstWithHostNet"}
@@ -208,32 +231,43 @@ def _island_placement(shape: Shape, cluster: Cluster, platform: Gke) -> Object:
 
 
 def _resource(shape: Shape) -> str:
+    """Returns the name under which Kubernetes counts the shape's chips."""
     return "google.com/tpu" if shape.chip.platform == "tpu" else "nvidia.com/gpu"
 
 
 def _environment(role: Role) -> list[Object]:
-    """Only the process that needs a secret gets it."""
-    needed = [security.TOKEN_VARIABLE]
-    needed += [] if role.name == SYNCER else [security.AUTHORITY_VARIABLE]
-    needed += [] if role.island else [security.CERTIFICATE_VARIABLE, security.KEY_VARIABLE]
-    optional = [] if role.dials_syncer else ["WANDB_API_KEY"]
-    private = _private_variables(role)
+    """Returns the `env` of a role's container. Only the process that needs a secret gets it."""
     variables: list[Object] = []
+    private = _private_variables(role)
     for name, value in _variables(role).items():
         if name in private:
-            source: Object = {"name": stem(role.spec), "key": _secret_key(role, name)}
-            variables.append({"name": name, "valueFrom": {"secretKeyRef": source}})
+            variables.append(_from_secret(role, name, key=_secret_key(role, name)))
         else:
             variables.append({"name": name, "value": _literal(value)})
-    for name in needed + optional:
-        source = {"name": stem(role.spec), "key": name} | _present(optional=name in optional)
-        variables.append({"name": name, "valueFrom": {"secretKeyRef": source}})
-    for name, field in _POD_FIELDS.items() if role.island else ():
-        variables.append({"name": name, "valueFrom": {"fieldRef": {"fieldPath": field}}})
+
+    secrets = [security.TOKEN_VARIABLE]
+    if role.name != SYNCER:
+        secrets.append(security.AUTHORITY_VARIABLE)
+    if not role.island:
+        secrets += [security.CERTIFICATE_VARIABLE, security.KEY_VARIABLE]
+    variables += [_from_secret(role, name, key=name) for name in secrets]
+    if not role.dials_syncer:  # this role leads the run, and logs it
+        variables.append(_from_secret(role, "WANDB_API_KEY", key="WANDB_API_KEY", is_optional=True))
+
+    if role.island:
+        for name, field in _POD_FIELDS.items():
+            variables.append({"name": name, "valueFrom": {"fieldRef": {"fieldPath": field}}})
     return variables
 
 
+def _from_secret(role: Role, name: str, key: str, is_optional: bool = False) -> Object:
+    """Returns the entry of `env` that sets a variable from a key of the run's Secret."""
+    source = {"name": stem(role.spec), "key": key} | _present(optional=is_optional)
+    return {"name": name, "valueFrom": {"secretKeyRef": source}}
+
+
 def _variables(role: Role) -> dict[str, str]:
+    """Returns the role's own variables, with the path to the driver's libraries if it has GPUs."""
     values = role.environment
     if _has_gpus(role):  # GKE mounts the driver's libraries, but does not tell the loader of them
         values[_LIBRARY_PATH] = ":".join(filter(None, (values.get(_LIBRARY_PATH), _GPU_DRIVER)))
@@ -241,18 +275,18 @@ def _variables(role: Role) -> dict[str, str]:
 
 
 def _private_variables(role: Role) -> dict[str, str]:
-    """Returns those of platform.env, which may hold tokens."""
+    """Returns the role's variables that come from platform.env, which may hold tokens."""
     names = cast(Gke, role.spec.platform).env
     return {name: value for name, value in _variables(role).items() if name in names}
 
 
 def _secret_key(role: Role, name: str) -> str:
-    """Each role has keys of its own, since an island that joins may have other values."""
+    """Returns a variable's key in the Secret. Each role has its own, since a joining island may have other values."""
     return f"{role.name}.{name}"
 
 
 def _literal(text: str) -> str:
-    """Kubernetes expands $(NAME) in commands and values."""
+    """Escapes a text, since Kubernetes expands $(NAME) in commands and values."""
     return text.replace("$", "$$")
 
 
@@ -261,8 +295,12 @@ def _metadata(spec: RunSpec, cluster: Cluster, name: str, role: str | None = Non
 
 
 def _labels(spec: RunSpec, role: str | None) -> dict[str, str]:
-    return {"app.kubernetes.io/name": "diloco", RUN_LABEL: stem(spec)} | _present(**{ROLE_LABEL: role})
+    labels = {"app.kubernetes.io/name": "diloco", RUN_LABEL: stem(spec)}
+    if role:
+        labels[ROLE_LABEL] = role
+    return labels
 
 
 def _present(**fields: Any) -> Object:
+    """Returns the fields without those that are empty, false or None."""
     return {key: value for key, value in fields.items() if value}

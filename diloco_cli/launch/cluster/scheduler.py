@@ -20,6 +20,8 @@ from diloco_cli.store.personal import trust
 
 _NAME_CHARACTERS = 24  # with a digest, a role and two indices, a pod's name then stays within 63
 _MEMORY_MARGIN = 1.25
+_WANDB_HELPER_MEBIBYTES = 1024
+_KUBERNETES_LOG_LINE = re.compile(r"[EWI]\d{4} ")  # how the lines of kubectl's own logging begin
 _COORDINATOR_CORES = 2
 _TOOL_SECONDS = 180
 
@@ -30,16 +32,18 @@ class Role:
 
     spec: RunSpec
     island: IslandSpec | None = None
-    planned_bytes: int = 0  # of the syncer or a shard
+    planned_bytes: int = 0  # the memory that the plan expects the syncer or a shard to need
     shard: int | None = None
 
     @property
     def name(self) -> str:
-        return self.island.name if self.island else SYNCER if self.shard is None else shard_name(self.shard)
+        if self.island:
+            return self.island.name
+        return SYNCER if self.shard is None else shard_name(self.shard)
 
     @property
     def dials_syncer(self) -> bool:
-        """The one role that does not is the one that leads the run."""
+        """Whether the role connects to the syncer. The one role that does not is the one that leads the run."""
         return self.name != SYNCER and self.spec.method.has_syncer
 
     @property
@@ -48,12 +52,12 @@ class Role:
 
     @property
     def machine(self) -> str | None:
-        """With platform=ssh. None is this one."""
+        """The role's SSH host under platform=ssh. None stands for this machine."""
         if not self.island:
             return self.spec.syncer_host
-        names = [island.name for island in self.spec.islands if island.pool == self.island.pool]
+        names_in_pool = [island.name for island in self.spec.islands if island.pool == self.island.pool]
         machines = self.spec.pools[self.island.pool].machines
-        place = 0 if self.island.extra else names.index(self.name)
+        place = 0 if self.island.extra else names_in_pool.index(self.name)
         return machines[place] if place < len(machines) else UNSET
 
     @property
@@ -62,79 +66,95 @@ class Role:
 
     @property
     def arguments(self) -> list[str]:
+        """The arguments of the `diloco` command that the role runs."""
         directory = self.spec.run.dir or UNSET
         flags = trust.flags_for_workers(self.spec)
         if self.island:
             return ["island", directory, f"--name={self.name}", *flags]
-        return ["syncer", directory, *([] if self.shard is None else [f"--shard={self.shard}"]), *flags]
+        if self.shard is not None:
+            return ["syncer", directory, f"--shard={self.shard}", *flags]
+        return ["syncer", directory, *flags]
 
     @property
     def environment(self) -> dict[str, str]:
-        own = self.spec.platform.env if isinstance(self.spec.platform, Scheduled) else {}
-        return {"PYTHONUNBUFFERED": "1"} | own
+        users_variables = self.spec.platform.env if isinstance(self.spec.platform, Scheduled) else {}
+        return {"PYTHONUNBUFFERED": "1"} | users_variables
 
     @property
     def is_restarted(self) -> bool:
+        """Whether the run's failure policy has the role started again after it fails."""
         failure = self.spec.failure
         return failure.on_fault == "continue" if self.island else failure.syncer != "stop"
 
     @property
     def syncer_mebibytes(self) -> int:
-        return round(_MEMORY_MARGIN * self.planned_bytes / 2**20) + 1024  # and W&B's helper
+        """The memory to request for the syncer or a shard."""
+        return round(_MEMORY_MARGIN * self.planned_bytes / 2**20) + _WANDB_HELPER_MEBIBYTES
 
     @property
     def syncer_cores(self) -> int:
-        declared = (self.spec.topology.syncer_cores if isinstance(self.spec.topology, Fleet) else None) or 1
-        return min(declared, _COORDINATOR_CORES) if self.spec.shards and self.shard is None else declared
+        """The cores to request for the syncer or a shard. A coordinator that leaves the merging to shards needs few."""
+        topology = self.spec.topology
+        declared = 1
+        if isinstance(topology, Fleet) and topology.syncer_cores:
+            declared = topology.syncer_cores
+        only_coordinates = self.spec.shards and self.shard is None
+        return min(declared, _COORDINATOR_CORES) if only_coordinates else declared
 
 
 class JobStatus(NamedTuple):
+    """A scheduler's view of one role."""
+
     is_active: bool  # it runs, or is going to
     reason: str | None  # the scheduler's words for why it does not run now
 
 
 class Scheduler(ABC):
+    """Starts, follows and ends the roles of one run on one kind of platform."""
+
     def __init__(self, spec: RunSpec) -> None:
         self._spec = spec
 
     def problems(self) -> list[str]:
-        """What stands in the way of submitting. Changes nothing."""
+        """Returns what stands in the way of submitting the run. It changes nothing."""
         return []
 
     def problems_of_joining(self) -> list[str]:
-        """The same, for one more island of the first pool."""
+        """Returns what stands in the way of submitting one more island of the first pool. It changes nothing."""
         return []
 
     def directory(self) -> RunDirectory:
-        """Of a new run."""
+        """Returns the directory of a new run."""
         return RunDirectory(self._spec.run.dir or unused_path())
 
     @abstractmethod
     def manifests(self, roles: Sequence[Role]) -> dict[str, str]:
-        """By file name, with no secret in them. Needs no tool."""
+        """Returns the files that describe the roles' jobs, by name. They hold no secret, and need no tool to make."""
 
     @abstractmethod
     def submit(self, roles: Sequence[Role]) -> None:
-        """All of them, or none."""
+        """Starts all of the roles, or none of them."""
 
     def report(self) -> dict[str, JobStatus]:
-        """By role, of those that the scheduler knows."""
+        """Returns the status of each role that the scheduler knows."""
         return {}
 
     def withdraw(self) -> None:  # noqa: B027
-        """Ends and removes whatever the run has there."""
+        """Ends and removes whatever the run has on the platform."""
 
     @functools.cached_property
     def _run(self) -> RunDirectory:
         return RunDirectory(str(self._spec.run.dir))
 
     def _epoch(self) -> int:
+        """Returns the epoch of the run's current leader lease, or 0 if it has none."""
         lease = LeaderLeases(self._run.leases).current()
         return lease.epoch if lease else 0
 
     def _until_syncer_starts(self, after_epoch: int, poll_seconds: float) -> Iterator[float]:
         """Yields the seconds waited so far, about once a second, until there is a newer leader lease."""
-        began = due = time.monotonic()
+        began = time.monotonic()
+        due = began
         while self._epoch() <= after_epoch:
             if time.monotonic() >= due:
                 yield time.monotonic() - began
@@ -143,9 +163,10 @@ class Scheduler(ABC):
 
 
 def stem(spec: RunSpec) -> str:
-    """A name that Kubernetes and Slurm take, and that differs for each run directory."""
+    """Returns the start of the names of a run's jobs. Kubernetes and Slurm accept it, and each run has its own."""
     words = re.sub("[^a-z0-9]+", "-", (spec.run.name or "").lower()).strip("-")
-    words = words if words[:1].isalpha() else f"run-{words}"
+    if not words[:1].isalpha():
+        words = f"run-{words}"
     digest = hashlib.sha256((spec.run.dir or "").encode(errors="surrogatepass")).hexdigest()[:8]
     return f"{words[:_NAME_CHARACTERS].rstrip('-')}-{digest}"
 
@@ -158,7 +179,7 @@ def announce(variables: Iterable[str], destination: str) -> None:
 
 
 def call(command: Sequence[str], stdin: str = "") -> str:
-    """Runs one of a scheduler's tools."""
+    """Runs one of a scheduler's tools, and returns its output. Any failure becomes a DilocoError."""
     try:
         result = subprocess.run(command, input=stdin, capture_output=True, text=True, timeout=_TOOL_SECONDS)
     except FileNotFoundError:
@@ -166,6 +187,7 @@ def call(command: Sequence[str], stdin: str = "") -> str:
     except subprocess.TimeoutExpired:
         raise DilocoError(f"{command[0]} has not answered within {_TOOL_SECONDS} s.") from None
     if result.returncode:
-        own_words = [line for line in result.stderr.splitlines() if line and not re.match(r"[EWI]\d{4} ", line)]
-        raise DilocoError(f"{command[0]} says: {' '.join(own_words).rstrip('.') or f'exit code {result.returncode}'}.")
+        lines = [line for line in result.stderr.splitlines() if line and not _KUBERNETES_LOG_LINE.match(line)]
+        said = " ".join(lines).rstrip(".") or f"exit code {result.returncode}"
+        raise DilocoError(f"{command[0]} says: {said}.")
     return result.stdout

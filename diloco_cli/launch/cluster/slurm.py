@@ -7,7 +7,7 @@ import shutil
 import sys
 import time
 from collections.abc import Sequence
-from typing import cast
+from typing import NamedTuple, cast
 
 from diloco_cli.errors import REPLACE_EXIT_CODE, DilocoError, InputError
 from diloco_cli.launch.cluster.scheduler import JobStatus, Role, Scheduler, call, stem
@@ -21,7 +21,7 @@ from diloco_cli.worker.signals import PREEMPTION_EXIT_CODES
 _TOOLS = "sbatch", "squeue", "scancel"
 _ACTIVE = "PENDING", "CONFIGURING", "RUNNING", "SUSPENDED", "COMPLETING", "REQUEUED", "REQUEUE_HOLD", "RESIZING"
 _CANCEL_SECONDS = 120
-_CORES_PER_GPU = 4  # which launch its kernels, read its data and move its fragments at the same time
+_CORES_PER_GPU = 4  # they launch its kernels, read its data and move its fragments at the same time
 _SCRIPT = """\
 #!/bin/bash
 {directives}
@@ -50,7 +50,22 @@ done
 """
 
 
+class _Job(NamedTuple):
+    """One of the run's jobs, as squeue lists it."""
+
+    id: str
+    role: str
+    state: str
+    reason: str
+
+    @property
+    def is_active(self) -> bool:
+        return self.state in _ACTIVE
+
+
 class SlurmScheduler(Scheduler):
+    """Submits a batch script for each role, and follows and cancels the jobs by their names."""
+
     def __init__(self, spec: RunSpec) -> None:
         self._spec = spec
         self._platform = cast(Slurm, spec.platform)
@@ -58,12 +73,12 @@ class SlurmScheduler(Scheduler):
 
     def problems(self) -> list[str]:
         tpus = [pool.accelerator for pool in self._spec.pools.values() if pool.slice.chip.platform == "tpu"]
-        problems = [f"platform=slurm starts islands on CPUs and GPUs, not on {each}." for each in dict.fromkeys(tpus)]
+        problems = [f"platform=slurm starts islands on CPUs and GPUs, not on {tpu}." for tpu in dict.fromkeys(tpus)]
         missing = [tool for tool in _TOOLS if not shutil.which(tool)]
         if missing:
             return [*problems, f"Slurm's {', '.join(missing)} cannot be found on PATH."]
         try:
-            self._jobs()
+            self._jobs()  # shows whether Slurm answers
         except DilocoError as error:
             problems.append(str(error))
         return problems
@@ -72,71 +87,92 @@ class SlurmScheduler(Scheduler):
         return {f"{role.name}.sbatch": self._script(role) for role in roles}
 
     def submit(self, roles: Sequence[Role]) -> None:
-        """Islands are not started before the syncer, for which they would wait on their GPUs."""
+        """Submits a job for each role. Islands start only after the syncer, for which they would wait on their GPUs."""
         for role in roles:
             self._sbatch(role, "--test-only")
         self._run.log("").parent.mkdir(exist_ok=True)
-        earlier: list[str] = []  # the jobs of the syncer and its shards
+
+        syncer_job_ids: list[str] = []  # the syncer's and its shards'
         try:
             for role in roles:
-                after = [f"--dependency=after:{':'.join(earlier)}"] if role.island and earlier else []
-                job = self._sbatch(role, "--parsable", *after).strip().partition(";")[0]
-                earlier += [] if role.island else [job]
+                options = ["--parsable"]
+                if role.island and syncer_job_ids:
+                    options.append(f"--dependency=after:{':'.join(syncer_job_ids)}")
+                job_id, _, _ = self._sbatch(role, *options).strip().partition(";")  # a cluster's name may follow
+                if not role.island:
+                    syncer_job_ids.append(job_id)
         except BaseException:
             with contextlib.suppress(DilocoError):
                 self._cancel([role.name for role in roles])
             raise
 
     def report(self) -> dict[str, JobStatus]:
-        """Slurm forgets a job some minutes after its end."""
-        job_statuses = {}
-        for _, role, state, reason in sorted(self._jobs(), key=lambda job: job[2] in _ACTIVE):
-            words = state.lower() + ("" if reason == "None" else f" ({reason})")
-            job_statuses[role] = JobStatus(state in _ACTIVE, None if state == "RUNNING" else words)
-        return job_statuses
+        """Returns the status of each role that Slurm still knows. It forgets a job some minutes after its end."""
+        statuses = {}
+        # Of a role's several jobs, the last in this order counts: an active one, or else the newest.
+        for job in sorted(self._jobs(), key=lambda job: job.is_active):
+            words = job.state.lower()
+            if job.reason != "None":
+                words += f" ({job.reason})"
+            statuses[job.role] = JobStatus(job.is_active, None if job.state == "RUNNING" else words)
+        return statuses
 
     def withdraw(self) -> None:
-        self._cancel(None)
+        self._cancel(roles=None)
 
-    def _sbatch(self, role: Role, *more: str) -> str:
-        """The script's options are repeated, since SBATCH_ variables overrule a script, but not a command line."""
-        return call(["sbatch", *self._options(role), *more], self._script(role))
+    def _sbatch(self, role: Role, *extra_options: str) -> str:
+        """Hands a role's script to sbatch, and returns the output.
+
+        The script's options are repeated, since SBATCH_ variables overrule a script, but not a command line.
+        """
+        return call(["sbatch", *self._options(role), *extra_options], self._script(role))
 
     def _cancel(self, roles: Sequence[str] | None) -> None:
-        def active() -> list[str]:
-            return [job for job, role, state, _ in self._jobs() if state in _ACTIVE and (not roles or role in roles)]
+        """Cancels the jobs of these roles, or all of the run's for None, and waits until they have ended."""
+
+        def active_ids() -> list[str]:
+            return [job.id for job in self._jobs() if job.is_active and (not roles or job.role in roles)]
 
         deadline = time.monotonic() + _CANCEL_SECONDS
-        jobs = active()
-        if jobs:
-            call(["scancel", "--quiet", *jobs])
-        while jobs := active():
+        job_ids = active_ids()
+        if job_ids:
+            call(["scancel", "--quiet", *job_ids])
+        while job_ids := active_ids():
             if time.monotonic() >= deadline:
-                raise DilocoError(f"Slurm has not ended the jobs {', '.join(jobs)} within {_CANCEL_SECONDS} s.")
+                raise DilocoError(f"Slurm has not ended the jobs {', '.join(job_ids)} within {_CANCEL_SECONDS} s.")
             time.sleep(1)
 
-    def _jobs(self) -> list[tuple[str, str, str, str]]:
-        """The id, role, state and reason of each, oldest first."""
+    def _jobs(self) -> list[_Job]:
+        """Returns the run's jobs, the oldest first."""
         lines = call(["squeue", "--me", "--noheader", "--states=all", "--sort=i", "--format=%i|%T|%j|%r"]).splitlines()
-        jobs = (line.split("|", 3) for line in lines if f"|{self._prefix}" in line)
-        return [(job, name.removeprefix(self._prefix), state, reason) for job, state, name, reason in jobs]
+        jobs = []
+        for line in lines:
+            if f"|{self._prefix}" in line:
+                job_id, state, name, reason = line.split("|", 3)
+                jobs.append(_Job(job_id, name.removeprefix(self._prefix), state, reason))
+        return jobs
 
     def _script(self, role: Role) -> str:
+        """Returns a role's batch script, which runs its command and restarts it by the run's failure policy."""
         platform = self._platform
         failure = role.spec.failure
         run = RunDirectory(str(role.spec.run.dir))
         command = [platform.python or sys.executable, "-P", "-m", "diloco_cli", *role.arguments]
+        if role.island:  # each task learns its host's index from Slurm
+            command = ["bash", "-c", 'exec "$@" --host="$SLURM_PROCID"', "-", *command]
         exports = [f"export {name}={shlex.quote(value)}" for name, value in role.environment.items()]
-        # A queued island would only be given its nodes to find that the run has ended.
-        others = *role.spec.shards, *(each.name for each in role.spec.islands)
-        waiting = (f"scancel --quiet --me --state=PENDING --name={self._prefix}{name}" for name in others)
+
+        cancellations = []
+        if role.name == SYNCER:  # a queued island would only be given its nodes to find that the run has ended
+            other_roles = [*role.spec.shards, *(island.name for island in role.spec.islands)]
+            cancellations = [
+                f"scancel --quiet --me --state=PENDING --name={self._prefix}{name}" for name in other_roles
+            ]
         return _SCRIPT.format(
             directives="\n".join(f"#SBATCH {shlex.quote(option)}" for option in self._options(role)),
             log=shlex.quote(str(run.log(role.name))),
             setup="\n".join([*platform.setup, *exports]),
-            command=shlex.join(
-                ["bash", "-c", 'exec "$@" --host="$SLURM_PROCID"', "-", *command] if role.island else command
-            ),
+            command=shlex.join(command),
             unretried=InputError.exit_code if role.is_restarted else "*",
             preemptions=" | ".join(map(str, PREEMPTION_EXIT_CODES)),
             replace=REPLACE_EXIT_CODE,
@@ -144,32 +180,48 @@ class SlurmScheduler(Scheduler):
             max_restarts=failure.max_restarts,
             first_pause=max(1, math.ceil(failure.backoff_seconds)),
             longest_pause=MAX_BACKOFF_SECONDS,
-            afterwards="\n".join([*(waiting if role.name == SYNCER else []), "exit 0"]),
+            afterwards="\n".join([*cancellations, "exit 0"]),
         )
 
     def _options(self, role: Role) -> list[str]:
+        """Returns the options of sbatch for a role. Those that the user has left unset are left out."""
         platform = self._platform
         shape = role.island.shape if role.island else None
+        if shape:
+            partition = platform.partition
+            tasks = shape.hosts
+            cores = self._cores(shape)
+            memory = f"{math.ceil(platform.memory_gb * 1024)}M" if platform.memory_gb else None
+        else:
+            partition = platform.syncer_partition or platform.partition
+            tasks = 1
+            cores = role.syncer_cores
+            memory = f"{role.syncer_mebibytes}M"
+
         values: dict[str, object] = {
             "job-name": role.job_name,
-            "output": "/dev/null",  # whose name would be taken for a pattern
+            "output": "/dev/null",  # the script opens the log itself, since Slurm would take its path for a pattern
             "signal": "B:USR1@60",
-            "partition": platform.partition if shape else platform.syncer_partition or platform.partition,
+            "partition": partition,
             "account": platform.account,
             "time": platform.time,
-            "ntasks": shape.hosts if shape else 1,
-            "cpus-per-task": self._cores(shape) if shape else role.syncer_cores,
-            "mem": platform.memory_gb and f"{math.ceil(platform.memory_gb * 1024)}M"
-            if shape
-            else f"{role.syncer_mebibytes}M",
+            "ntasks": tasks,
+            "cpus-per-task": cores,
+            "mem": memory,
         }
         if shape and shape.chip.platform == "gpu":
             values |= {"nodes": shape.hosts, "gpus-per-node": shape.slice.chips}
-        requeue = "--requeue" if role.is_restarted else "--no-requeue"
+
         options = [f"--{name}={value}" for name, value in values.items() if value]
-        return [*options, requeue, *(platform.options if shape else ())]
+        options.append("--requeue" if role.is_restarted else "--no-requeue")
+        if shape:
+            options += platform.options
+        return options
 
     def _cores(self, shape: Shape) -> int:
-        """Of one host."""
-        units, usual = (shape.slice.chips, _CORES_PER_GPU) if shape.chip.platform == "gpu" else (1, 1)
-        return units * (usual if self._platform.cpus == "auto" else self._platform.cpus)
+        """Returns the cores to request for one host of an island. With GPUs, `platform.cpus` is for each GPU."""
+        cpus = self._platform.cpus
+        if shape.chip.platform == "gpu":
+            cores_per_gpu = _CORES_PER_GPU if cpus == "auto" else cpus
+            return shape.slice.chips * cores_per_gpu
+        return 1 if cpus == "auto" else cpus

@@ -28,19 +28,23 @@ from diloco_cli.store.personal import environment
 
 
 def launch(spec: RunSpec) -> int:
+    """Prepares a new run and hands it to its scheduler, and returns the exit code.
+
+    If handing it over fails, all that was written to the run's directory is removed again.
+    """
     if not spec.is_submitted and _is_draft(spec):
         return _write_draft(spec)
     run = scheduler_of(spec).directory()
     run.check_unused()
     spec = _with_tracking_settled(placed(spec, run.path))
-    before = run.path.entries()
-    plan = _approved(spec, used_tokens=0)
+    entries_before = run.path.entries()
+    plan = _approved_plan(spec, used_tokens=0)
     _, spec, introduction = prepare(spec)
     try:
         _hand_over(run, spec, plan, introduction)
     except (DilocoError, KeyboardInterrupt):
         with contextlib.suppress(StorageError):
-            for name in run.path.entries().keys() - before.keys():
+            for name in run.path.entries().keys() - entries_before.keys():
                 (run.path / name).remove()
         raise
     return _see_through(run, spec)
@@ -49,13 +53,14 @@ def launch(spec: RunSpec) -> int:
 def relaunch(
     run: RunDirectory, stored: RunSpec, spec: RunSpec, used_tokens: int, keep_tokens: bool, commit: Callable[[], None]
 ) -> int:
+    """Hands a run that is resumed to its scheduler, in place of its last launch, and returns the exit code."""
     spec = _with_tracking_settled(placed(spec, run.path))
     if spec.is_submitted:
         with collecting() as problems:
             problems += environment.missing_values(spec)
             problems += scheduler_of(spec).problems()
             problems += (f"{key} has no value." for key, value in spec.flattened().items() if value == UNSET)
-    plan = _approved(spec, used_tokens)
+    plan = _approved_plan(spec, used_tokens)
     if stored.is_submitted:
         scheduler_of(stored).withdraw()
     spec, introduction = reopen(run, spec, keep_tokens, commit)
@@ -64,7 +69,7 @@ def relaunch(
 
 
 def add_islands(run: RunDirectory, specs: Sequence[RunSpec]) -> int:
-    """Each spec is the run's, with one new island's own settings."""
+    """Submits one more island for each spec, which is the run's with that island's own settings. Returns 0."""
     refuse(problem for spec in specs for problem in environment.missing_values(spec))
     refuse(problem for spec in specs for problem in scheduler_of(spec).problems_of_joining())
     for spec, name in zip(specs, name_joiners(run, specs), strict=True):
@@ -73,27 +78,33 @@ def add_islands(run: RunDirectory, specs: Sequence[RunSpec]) -> int:
     return 0
 
 
-def _approved(spec: RunSpec, used_tokens: int) -> Plan:
+def _approved_plan(spec: RunSpec, used_tokens: int) -> Plan:
+    """Returns the run's plan. Before a submission, it also says what is left to pay, and asks for consent.
+
+    It refuses to submit a run that is live, or that does not fit.
+    """
     plan = Planner(spec).plan()
     if not (isinstance(spec.platform, Scheduled) and spec.platform.submit):
         return plan
     if any(job.is_active for job in scheduler_of(spec).report().values()):
         raise already_live(spec.run.dir)
     # The plan holds a pool of CPUs against this machine's memory, and not a node's.
-    if spec.plan.must_fit and not all(pool.fits or pool.accelerator.startswith("cpu") for pool in plan.pools):
+    fits = all(pool.fits or pool.accelerator.startswith("cpu") for pool in plan.pools)
+    if spec.plan.must_fit and not fits:
         raise InputError(*plan.remedies, "To submit it all the same, set plan.must_fit=false.")
-    left = max(0.0, 1 - used_tokens / plan.budget)
+
+    share_left = max(0.0, 1 - used_tokens / plan.budget)
     for warning in plan.warnings:
         print(f"Warning: {warning}")
-    price = f", and costs {left * plan.cost.total:,.2f} at your prices" if plan.cost else ""
-    print(f"By the plan, this takes {sentences.cost(left * plan.seconds, left * plan.chip_hours)}{price}.")
+    price = f", and costs {share_left * plan.cost.total:,.2f} at your prices" if plan.cost else ""
+    print(f"By the plan, this takes {sentences.cost(share_left * plan.seconds, share_left * plan.chip_hours)}{price}.")
     if spec.platform.confirm:
         _ask(f"Submit it to platform={spec.platform.name}?")
     return plan
 
 
 def confirm_together(specs: Sequence[RunSpec]) -> None:
-    """One question for runs that are going to be submitted from other processes."""
+    """Asks one question for all the runs that other processes are going to submit."""
     asked = [spec for spec in specs if _asks_first(spec)]
     if asked:
         hours = sum(Planner(spec).plan().chip_hours for spec in asked)
@@ -105,6 +116,7 @@ def _asks_first(spec: RunSpec) -> bool:
 
 
 def _ask(question: str) -> None:
+    """Returns if the user answers yes, and else raises."""
     try:
         if input(f"{question} [y/N] ").strip().lower() in ("y", "yes"):
             return
@@ -114,10 +126,15 @@ def _ask(question: str) -> None:
 
 
 def _with_tracking_settled(spec: RunSpec) -> RunSpec:
-    """A pod has neither this shell's settings of W&B, nor, beside a bucket, a disk that would outlast it."""
+    """Returns the spec with the mode and the server of W&B filled in, if the run is in containers.
+
+    A pod has neither this shell's settings of W&B, nor, beside a bucket, a disk that would outlast it.
+    """
     if not (isinstance(spec.platform, Scheduled) and spec.platform.runs_in_containers):
         return spec
-    mode = tracking.requested_mode(spec) or ("online" if tracking.api_key() else "offline")
+    mode = tracking.requested_mode(spec)
+    if not mode:
+        mode = "online" if tracking.api_key() else "offline"
     if mode == "offline" and is_url(spec.run.dir or ""):
         print("W&B is off: offline, its files would be lost with the pod. Log in to W&B to have the run logged.")
         mode = "disabled"
@@ -127,13 +144,19 @@ def _with_tracking_settled(spec: RunSpec) -> RunSpec:
 
 
 def _roles(spec: RunSpec, plan: Plan) -> list[Role]:
-    of_shard = plan.shards.bytes if plan.shards else 0
-    syncer = [Role(spec, planned_bytes=SYNCER_PROCESS_BYTES if spec.shards else of_shard)] * spec.method.has_syncer
-    shards = (Role(spec, planned_bytes=of_shard, shard=index) for index in range(len(spec.shards)))
-    return [*syncer, *shards, *(Role(spec, island) for island in spec.islands)]
+    """Returns the run's roles in the order in which they start: the syncer, its shards, and then the islands."""
+    shard_bytes = plan.shards.bytes if plan.shards else 0
+    roles = []
+    if spec.method.has_syncer:
+        # A syncer without separate shards holds the only one itself.
+        roles.append(Role(spec, planned_bytes=SYNCER_PROCESS_BYTES if spec.shards else shard_bytes))
+    roles += [Role(spec, planned_bytes=shard_bytes, shard=index) for index in range(len(spec.shards))]
+    roles += [Role(spec, island) for island in spec.islands]
+    return roles
 
 
 def _hand_over(run: RunDirectory, spec: RunSpec, plan: Plan, introduction: list[str]) -> None:
+    """Records the launch, sends all roles to the scheduler, and tells the user what to do next."""
     print("\n".join(introduction))
     with EventWriter(run.events, "supervisor") as events:
         record_launch(spec, events)
@@ -146,7 +169,10 @@ def _hand_over(run: RunDirectory, spec: RunSpec, plan: Plan, introduction: list[
 
 
 def _see_through(run: RunDirectory, spec: RunSpec) -> int:
-    """Returns the exit code. The run does not depend on this process."""
+    """Follows the run to its end and cleans up, on a platform that does so, and returns the exit code.
+
+    The run does not depend on this process.
+    """
     if not (spec.platform.follows_run and spec.is_submitted):
         return 0
     try:
@@ -154,13 +180,16 @@ def _see_through(run: RunDirectory, spec: RunSpec) -> int:
     except KeyboardInterrupt:
         print(f"The run goes on. To end it: diloco stop {shlex.quote(str(run.path))}")
         raise
-    if report["state"] != "stopped":  # or else `diloco stop` is at it
+    if report["state"] != "stopped":  # a stopped run is being cleaned up by `diloco stop`
         stop(run, spec)
-    return int(has_failed(report))
+    return 1 if has_failed(report) else 0
 
 
 def _send(run: RunDirectory, spec: RunSpec, roles: list[Role]) -> None:
-    """The manifests are written afterwards, when they have the syncer's address."""
+    """Submits the roles, if the spec says to, and writes their manifests.
+
+    The manifests are written afterwards, when they have the syncer's address.
+    """
     scheduler = scheduler_of(spec)
     if spec.is_submitted:
         scheduler.submit(roles)
@@ -173,7 +202,7 @@ def _send(run: RunDirectory, spec: RunSpec, roles: list[Role]) -> None:
 
 
 def _without_values(roles: list[Role]) -> list[Role]:
-    """Anyone who can read the run can read its manifests."""
+    """Returns the roles without the values of the user's variables: whoever can read a run can read its manifests."""
     return [dataclasses.replace(role, spec=environment.left_to_fill_in(role.spec)) for role in roles]
 
 
@@ -188,19 +217,22 @@ def _write_manifests(folder: Location, manifests: dict[str, str], says_so: bool)
 
 
 def _is_draft(spec: RunSpec) -> bool:
-    """Preparing its directory would need settings that are missing, or credentials."""
+    """Returns whether preparing the run's directory would need settings that are missing, or credentials."""
     places = [spec.run.dir, *getattr(spec.data, "paths", ()), spec.data.tokenizer, spec.init.source]
     is_unplaced = spec.platform.runs_in_containers and spec.run.dir is None
     return is_unplaced or any(place and (place == UNSET or is_url(place)) for place in places)
 
 
 def _write_draft(spec: RunSpec) -> int:
+    """Writes only the manifests, to a local folder, and returns the exit code."""
     folder = spec.run.dir if spec.run.dir and not is_url(spec.run.dir) else unused_path()
     run = RunDirectory(folder)
     run.check_unused()
     if spec.run.dir or not spec.platform.runs_in_containers:
         spec = placed(spec, location_of(spec.run.dir or folder))
-    manifests = scheduler_of(spec).manifests(_without_values(_roles(spec, Planner(spec).plan())))
+    scheduler = scheduler_of(spec)
+    roles = _roles(spec, Planner(spec).plan())
+    manifests = scheduler.manifests(_without_values(roles))
     _write_manifests(run.manifests, manifests, says_so=True)
     print("They are a draft: the run's directory is not prepared, since its data or its place is unset or remote.")
     return 0

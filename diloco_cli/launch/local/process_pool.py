@@ -22,24 +22,24 @@ from diloco_cli.worker.processes import Child, Spawner
 from diloco_cli.worker.restart_rule import RestartRule
 
 POLL_SECONDS = 0.1
-_SLEEP_SECONDS = 3
+_SLEEP_SECONDS = 3  # a longer gap between two looks means that the whole machine was suspended
 
 
 @dataclass
 class RoleProcesses:
-    """One role, through all the processes that fill it."""
+    """The state of one role, such as an island or the syncer, through all the processes that fill it."""
 
     name: str
-    spawn: Callable[[int], Child]  # a host's process
+    spawn: Callable[[int], Child]  # starts the process of the host with that index
     restart_rule: RestartRule
     hosts: int = 1
     children: dict[int, Child] = field(default_factory=dict)  # by host; they are restarted together
-    away_until: dict[int, float] = field(default_factory=dict)  # hosts that cannot be started yet
+    away_until: dict[int, float] = field(default_factory=dict)  # by host: it cannot be started before then
     is_up: bool = False
-    started: float = 0.0
-    start_at: float = 0.0  # infinite when no start is planned
+    started: float = 0.0  # in the run's time
+    start_at: float = 0.0  # in monotonic time; infinite when no start is planned
     has_worked: bool = False  # in any incarnation
-    is_working: bool = False  # in this one
+    is_working: bool = False  # in the present incarnation
     give_up_reason: str | None = None
 
     @property
@@ -48,6 +48,7 @@ class RoleProcesses:
 
     @property
     def is_vacant(self) -> bool:
+        """Whether the role is down, with no start planned."""
         return not self.is_up and self.start_at == math.inf
 
     def kill(self) -> None:
@@ -56,14 +57,16 @@ class RoleProcesses:
 
 
 class ProcessPool(contextlib.AbstractContextManager["ProcessPool"]):
-    """No process outlives this context, nor this process."""
+    """Holds the processes of several roles. None of them outlives this context, or this process."""
 
     def __init__(self, run: RunDirectory, spec: RunSpec, events: EventWriter) -> None:
         self._failure = spec.failure
         self._events = events
         self._parent_pipe = os.pipe()
-        self.spawner = Spawner(run, spec, self._parent_pipe[0])
-        self._last_look = self._awake_since = clock.now()
+        read_end, _ = self._parent_pipe
+        self.spawner = Spawner(run, spec, read_end)
+        self._last_look = clock.now()
+        self._awake_since = self._last_look
         self.roles: dict[str, RoleProcesses] = {}
 
     def __exit__(self, *_: object) -> None:
@@ -73,6 +76,7 @@ class ProcessPool(contextlib.AbstractContextManager["ProcessPool"]):
             os.close(descriptor)
 
     def add(self, name: str, spawn: Callable[[int], Child], hosts: int = 1) -> RoleProcesses:
+        """Adds a role, whose processes the next call of `start_due` starts."""
         rule = RestartRule(self._failure.max_restarts, self._failure.backoff_seconds)
         self.roles[name] = RoleProcesses(name, spawn, rule, hosts)
         return self.roles[name]
@@ -81,15 +85,24 @@ class ProcessPool(contextlib.AbstractContextManager["ProcessPool"]):
         return self.add(island.name, functools.partial(self.spawner.island, island, dials=dials), island.shape.hosts)
 
     def start_due(self, *only: RoleProcesses) -> None:
+        """Starts the roles whose time has come, and hosts that are back. Given any roles, it looks at `only` those."""
         for role in only or self.roles.values():
             if not role.is_up and time.monotonic() >= role.start_at:
-                role.is_up, role.started, role.start_at, role.is_working = True, clock.now(), math.inf, False
-            for host in range(role.hosts) if role.is_up else ():
+                role.is_up = True
+                role.started = clock.now()
+                role.start_at = math.inf
+                role.is_working = False
+            if not role.is_up:
+                continue
+            for host in range(role.hosts):
                 if host not in role.children and time.monotonic() >= role.away_until.get(host, 0):
                     role.children[host] = role.spawn(host)
 
     def exits(self) -> Iterator[tuple[RoleProcesses, Child]]:
-        """When one host exits, the rest of its island is ended. Gives the host that is most likely the cause."""
+        """Yields each role of which a process has exited, with the process that is most likely the cause.
+
+        When one host exits, the rest of its island is ended.
+        """
         for role in self.roles.values():
             ended = [child for child in role.children.values() if not child.running]
             if ended:
@@ -99,15 +112,16 @@ class ProcessPool(contextlib.AbstractContextManager["ProcessPool"]):
                 yield role, max(ended, key=lambda child: child.blame)
 
     def plan_restart(self, role: RoleProcesses, child: Child, wanted: bool = True) -> None:
-        failure = self._failure
+        """Records the child's exit, and schedules the role's restart if that is `wanted`, or gives the role up."""
         delay = None
-        if child.process.wait() > 0 and not (child.was_preempted or role.has_worked):
+        has_own_error = child.process.wait() > 0 and not child.was_preempted
+        if has_own_error and not role.has_worked:
             # An error of its own before it ever worked would only happen again.
             role.give_up_reason = f"while starting, {child.name} {child.outcome}"
         elif wanted:
             delay = role.restart_rule.delay_after_exit(child.was_preempted, role.is_working)
             if delay is None:
-                limit = f"failure.max_restarts={failure.max_restarts}"
+                limit = f"failure.max_restarts={self._failure.max_restarts}"
                 role.give_up_reason = f"{child.name} {child.outcome}, with {limit} used up"
             else:
                 role.start_at = time.monotonic() + delay
@@ -122,20 +136,31 @@ class ProcessPool(contextlib.AbstractContextManager["ProcessPool"]):
         )
 
     def watch_island(self, role: RoleProcesses, island: IslandProgress) -> None:
-        """An island that is only cut off goes on recording steps or waits, and is left to reconnect."""
-        if island.ready > role.started > 0:
-            role.has_worked = role.is_working = True
-        self.end_if_silent(role, max(role.started, island.last_sign), _timeout(self._failure, role, island))
+        """Notes when an island has got to work, and ends it once its events have been silent for too long.
+
+        An island that is only cut off goes on recording steps or waits, and is left to reconnect.
+        """
+        is_ready_since_start = island.ready > role.started > 0
+        if is_ready_since_start:
+            role.has_worked = True
+            role.is_working = True
+        last_sign = max(role.started, island.last_sign)
+        self.end_if_silent(role, last_sign, _timeout(self._failure, role, island))
 
     def end_if_silent(self, role: RoleProcesses, last_sign: float, seconds: float) -> None:
+        """Kills the role's processes if more than `seconds` have passed since their last sign of life."""
         if any(child.running for child in role.children.values()) and self.is_stuck(role.name, last_sign, seconds):
             role.kill()
 
     def forgive_silence(self) -> None:
+        """Makes every role's silence count only from this moment on."""
         self._awake_since = clock.now()
 
     def is_stuck(self, name: str, last_sign: float, seconds: float) -> bool:
-        """Time during which the whole machine was suspended does not count."""
+        """Returns whether more than `seconds` have passed since a last sign of life, and records an event if so.
+
+        Time during which the whole machine was suspended does not count.
+        """
         now = clock.now()
         if now - self._last_look > _SLEEP_SECONDS:
             self.forgive_silence()
@@ -147,9 +172,10 @@ class ProcessPool(contextlib.AbstractContextManager["ProcessPool"]):
 
 
 def _timeout(failure: Failure, role: RoleProcesses, island: IslandProgress) -> float:
+    """Returns the seconds for which an island may be silent before it is ended."""
     if not role.is_working:
         return failure.startup_seconds
     if island.state != "lost":
         return 2 * failure.progress_seconds  # a syncer would have judged it sooner
-    # One whose connection only broke says nothing until its step ends.
+    # An island whose connection only broke says nothing until its step ends.
     return failure.heartbeat_seconds + max((step["seconds"] for step in island.recent), default=0)

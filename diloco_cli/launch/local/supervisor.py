@@ -36,17 +36,21 @@ def supervise(run: RunDirectory, spec: RunSpec, introduction: list[str]) -> int:
         for line in introduction:
             display.say(line)
         record_launch(spec, events)
-        kind = SyncerSupervisor if spec.method.has_syncer else Supervisor
+        supervisor_class = SyncerSupervisor if spec.method.has_syncer else Supervisor
         try:
-            with ProcessPool(run, spec, events) as pool, kind(run, spec, pool, display, events) as supervisor:
+            with (
+                ProcessPool(run, spec, events) as pool,
+                supervisor_class(run, spec, pool, display, events) as supervisor,
+            ):
                 stop = supervisor.run_to_end(signals)
         except DirectoryGone:
             _remove_unfinished_save(run)
             raise
+
         display.refresh()
-        if not display.progress.end:
+        if not display.progress.end:  # no syncer has recorded the end
             events.record("run_end", state=stop.state, reason=stop.reason)
-            # Not read back, since a full disk may be the reason.
+            # The event is added directly and not read back, since a full disk may be why the run has ended.
             display.progress.add({"event": "run_end", "state": stop.state, "reason": stop.reason})
             if len(signals) < 2:
                 track_end(run, spec)
@@ -58,14 +62,19 @@ def supervise(run: RunDirectory, spec: RunSpec, introduction: list[str]) -> int:
 
 
 def _remove_unfinished_save(run: RunDirectory) -> None:
-    """Orbax makes the folders again that are taken away while it saves. Nothing else can be in such a directory."""
-    place = RunDirectory(str(run.path))
-    if place.path.entries().keys() == {place.checkpoints.name} and Checkpoints(place.checkpoints).are_all_unpublished():
-        place.path.remove()
+    """Removes what a save has left at the path of a run whose directory is gone.
+
+    Orbax makes the folders again that are taken away while it saves. A directory that holds anything but unpublished
+    checkpoints is something else, and stays.
+    """
+    at_same_path = RunDirectory(str(run.path))
+    has_only_checkpoints = at_same_path.path.entries().keys() == {at_same_path.checkpoints.name}
+    if has_only_checkpoints and Checkpoints(at_same_path.checkpoints).are_all_unpublished():
+        at_same_path.path.remove()
 
 
 class Supervisor(contextlib.AbstractContextManager["Supervisor"]):
-    """Of islands alone, which is all that `method=data_parallel` has."""
+    """Keeps a run's islands alive, which is all that `method=data_parallel` has."""
 
     def __init__(
         self, run: RunDirectory, spec: RunSpec, pool: ProcessPool, display: Display, events: EventWriter
@@ -76,22 +85,27 @@ class Supervisor(contextlib.AbstractContextManager["Supervisor"]):
         self._display = display
         self._quorum = min(spec.failure.quorum, spec.active_slots)
         self._chaos = FaultInjector(spec, display.progress, pool, self._pid_of, self._syncer_address, events)
-        self._islands = [pool.add_island(each, self._chaos.detour(each.name)) for each in spec.islands]
-        self._stop: Stop | None = None
-        self._give_up = math.inf
+        self._islands = [pool.add_island(island, self._chaos.detour(island.name)) for island in spec.islands]
+        self._stop: Stop | None = None  # why this supervisor has asked the run to end, once it has
+        self._give_up_at = math.inf  # when it stops waiting for the run to save
         self._next_probe = 0.0
         self._unwritable_since = math.inf
 
     def __exit__(self, *_: object) -> None:
         self._chaos.close()
 
+    @property
+    def _is_disk_unwritable(self) -> bool:
+        return self._unwritable_since < math.inf
+
     def run_to_end(self, signals: list[signal.Signals]) -> Stop:
-        """Returns why the run ended, for when no syncer has said so."""
-        while time.monotonic() < self._give_up and len(signals) < 2:
+        """Looks after the processes until the run has ended. Returns why it has, in case no syncer has said so."""
+        while time.monotonic() < self._give_up_at and len(signals) < 2:
             exits = list(self._pool.exits())
             self._run.path.guard()
             self._probe_disk()
             self._refresh()
+
             if signals and not self._stop:
                 self._display.say("Saving and stopping. A second signal ends the run at once.")
                 self._end(Stop("stopped", f"got {signals[0].name}"))
@@ -106,6 +120,7 @@ class Supervisor(contextlib.AbstractContextManager["Supervisor"]):
         self._display.refresh()
 
     def _keep_running(self, exits: Exits) -> None:
+        """Ends silent processes, restarts those that have exited, and injects the faults that are due."""
         progress = self._display.progress
         for role in self._islands:
             self._pool.watch_island(role, progress.islands[role.name])
@@ -114,23 +129,25 @@ class Supervisor(contextlib.AbstractContextManager["Supervisor"]):
                 self._pool.plan_restart(role, child, wanted=self._failure.on_fault == "continue")
                 self._island_exited(role, child)
         try:
-            if not (self._stop or self._unwritable_since < math.inf):
+            if not (self._stop or self._is_disk_unwritable):
                 self._pool.start_due()
                 self._chaos.tick(progress)
         except StorageError as error:
             self._end(Stop("failed", str(error)))
 
     def _is_winding_down(self, exits: Exits) -> bool:
-        """Whether there is anything left to wait for, now that the run is ending."""
+        """Returns whether there is anything left to wait for, now that the run is ending."""
         return self._holds_work
 
     @property
     def _holds_work(self) -> bool:
+        """Whether any island is running that may have work to save."""
         return any(role.children and role.is_working for role in self._islands)
 
     def _island_exited(self, role: RoleProcesses, child: Child) -> None:
-        left = sum(not each.is_vacant for each in self._islands)
-        left += sum(island.extra and island.is_active for island in self._display.progress.islands.values())
+        """Fails the run if it cannot, or must not, go on after this island's exit."""
+        supervised = sum(not island.is_vacant for island in self._islands)
+        joined = sum(island.extra and island.is_active for island in self._display.progress.islands.values())
         request = self._run.read_stop()
         if request and request.state == "failed":  # the island has found that nobody can go on
             self._end(request)
@@ -138,7 +155,7 @@ class Supervisor(contextlib.AbstractContextManager["Supervisor"]):
             self._end(Stop("failed", f"{child.name} {child.outcome}, and failure.on_fault is stop"))
         elif role.give_up_reason and not role.has_worked:
             self._end(Stop("failed", role.give_up_reason))
-        elif left < self._quorum:
+        elif supervised + joined < self._quorum:
             self._end(Stop("failed", f"no quorum is left: {role.give_up_reason}"))
 
     def _pid_of(self, name: str, host: int) -> int | None:
@@ -149,7 +166,11 @@ class Supervisor(contextlib.AbstractContextManager["Supervisor"]):
         return ""
 
     def _probe_disk(self) -> None:
-        """On a full disk no child can say what is wrong, not even in its log, or show that it is alive."""
+        """Tries a write to the run's directory now and then, and fails the run if none succeeds for too long.
+
+        On a full disk no child can say what is wrong, not even in its log, or show that it is alive. So no silence
+        counts during that time.
+        """
         now = time.monotonic()
         if now >= self._next_probe:
             self._next_probe = now + _PROBE_SECONDS
@@ -157,28 +178,29 @@ class Supervisor(contextlib.AbstractContextManager["Supervisor"]):
                 self._run.check_writable()
                 self._unwritable_since = math.inf
             except StorageError as error:
-                if self._unwritable_since == math.inf:
+                if not self._is_disk_unwritable:
                     self._unwritable_since = now
                     self._display.say(f"{error}. The run waits up to {self._failure.outage_seconds:g} s for that.")
                 elif now - self._unwritable_since >= self._failure.outage_seconds:
                     self._end(Stop("failed", str(error)))
-        if self._unwritable_since < math.inf:
+        if self._is_disk_unwritable:
             self._pool.forgive_silence()
 
     def _end(self, stop: Stop) -> None:
+        """Asks the run to save and end, and sets how long to wait for that. Only the first reason counts."""
         if self._stop:
             return
         self._stop = stop
         self._chaos.calm()
-        self._give_up = time.monotonic() + self._failure.outage_seconds
+        self._give_up_at = time.monotonic() + self._failure.outage_seconds
         try:
             self._run.request_stop(stop)
         except StorageError:
-            self._give_up = 0
+            self._give_up_at = 0  # nobody will see the request, so there is nothing to wait for
 
 
 class SyncerSupervisor(Supervisor):
-    """Of the syncer too, whether it is a child or was promoted by an island, and of its shards."""
+    """Keeps the islands, the shards and the syncer alive, whether that is a child or was promoted by an island."""
 
     def __init__(
         self, run: RunDirectory, spec: RunSpec, pool: ProcessPool, display: Display, events: EventWriter
@@ -186,41 +208,58 @@ class SyncerSupervisor(Supervisor):
         super().__init__(run, spec, pool, display, events)  # islands first, since forking a syncer takes a while
         self._syncers = SyncerProcesses(LeaderLeases(run.leases))
         self._syncer = pool.add(SYNCER, lambda _host: pool.spawner.syncer())
-        self._shards = [pool.add(name, functools.partial(_spawn_shard, pool, i)) for i, name in enumerate(spec.shards)]
-        self._last_in_place: dict[str, float] = {}  # when each shard last was with the coordinator, or had none
+        self._shards = [
+            pool.add(name, functools.partial(_spawn_shard, pool, index)) for index, name in enumerate(spec.shards)
+        ]
+        # When each shard last was connected to the current coordinator, or had no coordinator to connect to.
+        self._last_in_place: dict[str, float] = {}
 
     def __exit__(self, *_: object) -> None:
         super().__exit__()
         self._syncers.kill()
 
     def _refresh(self) -> None:
+        """Refreshes the display, follows the leader lease, and ends any syncer or shard that is stuck."""
         super()._refresh()
-        if self._syncers.follow():
-            for role in *self._islands, *self._shards:
+        is_new_epoch = self._syncers.follow()
+        if is_new_epoch:
+            for role in (*self._islands, *self._shards):
                 if role.is_vacant and not role.give_up_reason:
                     role.start_at = 0  # it was sent home by a syncer that died before it could end the run
-        lease = self._syncers.lease
-        if lease.pid in self._syncer.pids and lease.epoch == self._display.progress.begun_in_epoch:
-            self._syncer.has_worked = self._syncer.is_working = True
-        if not any(pid in self._syncers for pid in self._syncer.pids):
-            self._pool.end_if_silent(self._syncer, self._syncer.started, self._failure.startup_seconds)
-        self._syncers.kill(lambda lease: self._pool.is_stuck(SYNCER, lease.renewed, self._failure.heartbeat_seconds))
+        self._watch_syncers()
         for role in self._shards:
             self._watch_shard(role)
 
-    def _watch_shard(self, role: RoleProcesses) -> None:
-        shard = self._display.progress.shards.get(role.name)
+    def _watch_syncers(self) -> None:
+        """Ends a syncer that takes too long to get the leader lease, and any that has stopped renewing its own."""
+        syncer = self._syncer
         lease = self._syncers.lease
-        if not (shard and shard.pid in role.pids):
-            return self._pool.end_if_silent(role, role.started, self._failure.startup_seconds)
-        if not role.is_working or shard.epoch == lease.epoch or not self._syncers.is_lease_live:
+        if lease.pid in syncer.pids and lease.epoch == self._display.progress.begun_in_epoch:
+            syncer.has_worked = True
+            syncer.is_working = True
+        has_taken_lease = any(pid in self._syncers for pid in syncer.pids)
+        if not has_taken_lease:
+            self._pool.end_if_silent(syncer, syncer.started, self._failure.startup_seconds)
+        self._syncers.kill(lambda held: self._pool.is_stuck(SYNCER, held.renewed, self._failure.heartbeat_seconds))
+
+    def _watch_shard(self, role: RoleProcesses) -> None:
+        """Ends a shard that takes too long to start, or to follow the coordinator into a new epoch."""
+        shard = self._display.progress.shards.get(role.name)
+        if not (shard and shard.pid in role.pids):  # its present process has recorded nothing yet
+            self._pool.end_if_silent(role, role.started, self._failure.startup_seconds)
+            return
+
+        has_just_started = not role.is_working
+        is_with_coordinator = shard.epoch == self._syncers.lease.epoch
+        if has_just_started or is_with_coordinator or not self._syncers.is_lease_live:
             self._last_in_place[role.name] = clock.now()
-        role.has_worked = role.is_working = True
-        return self._pool.end_if_silent(role, self._last_in_place[role.name], self._failure.heartbeat_seconds)
+        role.has_worked = True
+        role.is_working = True
+        self._pool.end_if_silent(role, self._last_in_place[role.name], self._failure.heartbeat_seconds)
 
     def _keep_running(self, exits: Exits) -> None:
-        self._note_syncer(exits)
-        self._note_shards(exits)
+        self._handle_syncer_exit(exits)
+        self._handle_shard_exits(exits)
         is_deserted = not self._syncers.is_lease_live and not any(role.children for role in self._islands)
         if self._syncer.is_vacant and is_deserted:
             self._syncer.start_at = 0  # no island is left to promote one
@@ -229,38 +268,50 @@ class SyncerSupervisor(Supervisor):
         super()._keep_running([(role, child) for role, child in exits if role in self._islands])
 
     def _is_winding_down(self, exits: Exits) -> bool:
-        """A syncer that is saving, or one that could save what islands hold."""
+        """Returns whether a syncer is still saving, or one could be started to save what the islands hold.
+
+        It restarts the syncer and the shards that this needs.
+        """
         if self._shards and not self._display.progress.end:
-            self._note_shards(exits)
+            self._handle_shard_exits(exits)
             self._pool.start_due(*self._shards)
         if self._syncers.lease.pid in self._syncer.pids or self._syncers.is_lease_held:
             return True
-        if self._display.progress.end or not self._holds_work or not self._stop or self._stop.state == "failed":
+
+        is_stopping_in_order = self._stop is not None and self._stop.state != "failed"
+        is_worth_saving = is_stopping_in_order and self._holds_work and not self._display.progress.end
+        if not is_worth_saving:
             return False
-        self._note_syncer(exits)
+        self._handle_syncer_exit(exits)
         self._pool.start_due(self._syncer)
         return self._failure.syncer != "stop" and not self._syncer.give_up_reason
 
-    def _note_syncer(self, exits: Exits) -> None:
+    def _handle_syncer_exit(self, exits: Exits) -> None:
+        """If the syncer has exited, restarts it, leaves it to the islands or fails the run, by `failure.syncer`."""
         child = next((child for role, child in exits if role is self._syncer), None)
-        if child is None or (self._syncers.lease.pid != child.process.pid and self._syncers.is_lease_held):
-            return  # it is running, or a promoted syncer has the run
+        if child is None:
+            return
+        if self._syncers.lease.pid != child.process.pid and self._syncers.is_lease_held:
+            return  # a promoted syncer has the run
+
         policy = self._failure.syncer
         # Islands can only promote a successor to a syncer that they have known.
-        is_ours = policy == "restart" or (policy == "promote" and not self._syncer.has_worked)
-        self._pool.plan_restart(self._syncer, child, wanted=is_ours)
+        is_ours_to_restart = policy == "restart" or (policy == "promote" and not self._syncer.has_worked)
+        self._pool.plan_restart(self._syncer, child, wanted=is_ours_to_restart)
         if self._syncer.give_up_reason or policy == "stop":
             reason = self._syncer.give_up_reason or f"the syncer {child.outcome}, and failure.syncer is stop"
             self._end(Stop("failed", reason))
 
-    def _note_shards(self, exits: Exits) -> None:
-        is_wanted = self._failure.syncer != "stop"
-        for role, child in (each for each in exits if each[0] in self._shards and each[1].process.returncode):
-            self._pool.plan_restart(role, child, is_wanted)
-            if role.give_up_reason or not is_wanted:
-                self._end(
-                    Stop("failed", role.give_up_reason or f"{role.name} {child.outcome}, and failure.syncer is stop")
-                )
+    def _handle_shard_exits(self, exits: Exits) -> None:
+        """Plans the restart of each shard that has failed, or fails the run if there is to be none."""
+        is_restart_wanted = self._failure.syncer != "stop"
+        for role, child in exits:
+            if role not in self._shards or not child.process.returncode:
+                continue
+            self._pool.plan_restart(role, child, wanted=is_restart_wanted)
+            if role.give_up_reason or not is_restart_wanted:
+                reason = role.give_up_reason or f"{role.name} {child.outcome}, and failure.syncer is stop"
+                self._end(Stop("failed", reason))
 
     def _pid_of(self, name: str, host: int) -> int | None:
         return self._syncers.current_pid if name == SYNCER else super()._pid_of(name, host)

@@ -19,15 +19,18 @@ from diloco_cli.weights.source import stage_source
 
 
 def prepare(spec: RunSpec) -> tuple[RunDirectory, RunSpec, list[str]]:
-    """Creates a new run's directory. Also returns its resolved spec, and lines that introduce it."""
+    """Creates a new run's directory. Returns it with the resolved spec, and the lines that introduce the run."""
     run = RunDirectory(spec.run.dir or unused_path())
     with collecting() as problems:
         with problems.noting():
             run.check_unused()
         spec, tokenizer, notes, source_files = check_new_run(spec)
     check_holds_a_run(run.path)
-    resolved = resolve(spec, run.path, tokenizer)  # which may take minutes, and so comes after the quick checks
-    spec = _with_model_staged(run, resolved.spec)  # before the spec, so that a damaged source leaves no run behind
+
+    # Resolving may take minutes, and so comes after the quick checks.
+    resolved = resolve(spec, run.path, tokenizer)
+    # The model is staged before the spec is written, so that a damaged source leaves no run behind.
+    spec = _with_model_staged(run, resolved.spec)
     run.create(spec)
     cache_use.claim(spec)
     run.write_files("tokenizer", tokenizer.as_files())
@@ -40,18 +43,20 @@ def prepare(spec: RunSpec) -> tuple[RunDirectory, RunSpec, list[str]]:
 def reopen(
     run: RunDirectory, spec: RunSpec, keep_tokens: bool, commit: Callable[[], None]
 ) -> tuple[RunSpec, list[str]]:
-    """As `prepare`, for a run that is resumed. It calls `commit` once all is found to be in order."""
+    """Makes the directory of a run ready for a resume. Returns the resolved spec, and the lines that introduce it.
+
+    It calls `commit` once all is found to be in order.
+    """
     check_surroundings(spec)
     check_holds_a_run(run.path)
     tokenizer = Tokenizer.of_run(run)
     try:
         resolved = resolve(spec, run.path, tokenizer, keep_tokens)
     except InputError as error:
-        is_cached = any(map(cache_use.is_token_entry, spec.data.prepared)) and all(
-            map(read_manifest, spec.data.prepared)
-        )
-        way_out = ["With --keep-tokens, it goes on with the tokens that were prepared when it began."]
-        raise InputError(*error.problems, *(way_out if is_cached and not keep_tokens else [])) from None
+        problems = list(error.problems)
+        if _are_tokens_cached(spec) and not keep_tokens:
+            problems.append("With --keep-tokens, it goes on with the tokens that were prepared when it began.")
+        raise InputError(*problems) from None
     run.check_writable()
     _with_model_staged(run, resolved.spec)
     _write_held_out(run, resolved)
@@ -62,18 +67,31 @@ def reopen(
     return resolved.spec, resolved.introduction
 
 
+def _are_tokens_cached(spec: RunSpec) -> bool:
+    """Returns whether the run has tokens in the cache, and all of its folders of tokens are still complete."""
+    folders = spec.data.prepared
+    uses_cache = any(cache_use.is_token_entry(folder) for folder in folders)
+    return uses_cache and all(read_manifest(folder) for folder in folders)
+
+
 def _write_held_out(run: RunDirectory, resolved: Resolved) -> None:
     data = resolved.spec.data
     run.write_held_out(resolved.held_out, private=privacy.are_private(data.prepared + data.eval_prepared))
 
 
 def _with_model_staged(run: RunDirectory, spec: RunSpec) -> RunSpec:
-    """Once there is a checkpoint, only an adapter still needs `init.source`."""
-    if not spec.init.source or (Checkpoints(run.checkpoints).complete() and not spec.has_adapter):
+    """Copies `init.source` into the run's directory, unless a sound copy is there. Returns the spec with its checksum.
+
+    Once there is a checkpoint, only an adapter still needs `init.source`.
+    """
+    if not spec.init.source:
+        return spec
+    if Checkpoints(run.checkpoints).complete() and not spec.has_adapter:
         return spec
     initial = InitialModel(run.initial_model, spec)
     damage = initial.damage()
     if damage:
         warn(f"{initial.folder} is damaged ({damage}), and is copied again from {spec.init.source}.")
     is_usable = initial.is_staged and not damage
-    return spec.with_values("init", checksum=initial.checked() if is_usable else stage_source(spec, initial.folder))
+    checksum = initial.checked() if is_usable else stage_source(spec, initial.folder)
+    return spec.with_values("init", checksum=checksum)

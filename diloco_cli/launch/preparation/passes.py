@@ -12,6 +12,7 @@ _MAX_TOY_PARAMETERS = 10_000_000
 
 
 def describe_use_of_data(spec: RunSpec, corpus: Corpus) -> Iterator[str]:
+    """Yields the lines that say, for each source, what is held out of it and whether its text repeats."""
     for source, copies, passes in zip(corpus.sources, corpus.held_out_copies, _passes(spec, corpus), strict=True):
         if source.split.held_out.size:
             yield f"Held out of {source.name}: {source.split.description}."
@@ -24,6 +25,7 @@ def describe_use_of_data(spec: RunSpec, corpus: Corpus) -> Iterator[str]:
 
 
 def too_many_passes(spec: RunSpec, corpus: Corpus) -> Iterator[str]:
+    """Yields a problem for each source that the budget would repeat too often without the user asking for that."""
     asks_for_passes = spec.train.epochs and not spec.train.steps
     if asks_for_passes or isinstance(spec.data, SyntheticData) or _is_toy(spec):
         return

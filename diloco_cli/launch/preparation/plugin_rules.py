@@ -17,14 +17,15 @@ from diloco_cli.plugins import Codec, MergeRule, RateSchedule
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.weights import trained
 
-_BLOCKS = 8
+_BLOCKS = 8  # that a codec is tried on
 
 
 class _Broken(Exception):
-    """Names the rule."""
+    """A plug-in has broken a rule, which the message names."""
 
 
 def check_plugins(spec: RunSpec) -> None:
+    """Builds and tries each of the run's plug-ins. Raises one InputError that names the rule each has broken."""
     jax.config.update("jax_platforms", "cpu")  # a launcher must leave the accelerators to the islands
     with collecting() as problems:
         for key, plugin in spec.plugins.items():
@@ -38,7 +39,7 @@ def check_plugins(spec: RunSpec) -> None:
 
 @contextlib.contextmanager
 def _rule(words: str) -> Iterator[Callable[[Any], None]]:
-    """Gives a function that demands something. Any error inside breaks the rule too."""
+    """Tests the rule that `words` state. A false value for `demand`, or any error inside the context, breaks it."""
 
     def demand(holds: Any) -> None:
         if not holds:
@@ -49,29 +50,32 @@ def _rule(words: str) -> Iterator[Callable[[Any], None]]:
     except _Broken:
         raise
     except Exception as error:  # the user's code can raise anything
-        raise _Broken(f"{words}. It raised {type(error).__name__}: {str(error).partition(chr(10))[0]}") from None
+        first_line = str(error).partition("\n")[0]
+        raise _Broken(f"{words}. It raised {type(error).__name__}: {first_line}") from None
 
 
 def _random(*shape: int) -> np.ndarray:
     return np.random.default_rng(0).normal(0, 0.01, shape).astype(np.float32)
 
 
-def _described(tree: Any) -> Any:
+def _types_and_shapes(tree: Any) -> Any:
     return jax.tree.map(lambda leaf: f"{leaf.dtype}{leaf.shape}", tree)
 
 
 def _check_optimizer(optimizer: optax.GradientTransformation, params: Any) -> None:
+    """Checks the rules that inner and outer optimizers share, without computing anything."""
     with _rule("it must be an optax.GradientTransformation, whose state is made of arrays of numbers") as demand:
         state = jax.eval_shape(optimizer.init, params)
         demand(all(isinstance(leaf.dtype, np.dtype) for leaf in jax.tree.leaves(state)))
     with _rule(
         "update(gradients, state, params) must keep the shapes and types of the parameters and the state"
     ) as demand:
-        demand(_described(jax.eval_shape(optimizer.update, params, state, params)) == _described((params, state)))
+        updates_and_state = jax.eval_shape(optimizer.update, params, state, params)
+        demand(_types_and_shapes(updates_and_state) == _types_and_shapes((params, state)))
 
 
 def _check_inner(optimizer: optax.GradientTransformation, spec: RunSpec) -> None:
-    params = {each.name: jax.ShapeDtypeStruct(each.shape, jnp.float32) for each in trained(spec.weights())}
+    params = {weight.name: jax.ShapeDtypeStruct(weight.shape, jnp.float32) for weight in trained(spec.weights())}
     _check_optimizer(optimizer, params)
 
 
@@ -80,7 +84,8 @@ def _check_outer(optimizer: optax.GradientTransformation, _spec: RunSpec) -> Non
     _check_optimizer(optimizer, values)
     with _rule("it must give a finite step for a gradient of zeros, which a fragment's padding has") as demand:
         zeros = jax.tree.map(np.zeros_like, values)
-        demand(np.isfinite(optax.tree.sum(jax.jit(optimizer.update)(zeros, optimizer.init(values), values)[0])))
+        step = jax.jit(optimizer.update)(zeros, optimizer.init(values), values)[0]
+        demand(np.isfinite(optax.tree.sum(step)))
 
 
 def _check_schedule(schedule: RateSchedule, _spec: RunSpec) -> None:
@@ -88,47 +93,48 @@ def _check_schedule(schedule: RateSchedule, _spec: RunSpec) -> None:
     with _rule("a schedule must give a finite number from 0 up, for each share of the budget from 0 to 1") as demand:
         demand(all(0 <= float(schedule(share)) < math.inf for share in shares))
     with _rule("a schedule must depend on the share of the budget alone, since an island may restart") as demand:
-        demand([float(schedule(each)) for each in shares] == [float(schedule(each)) for each in shares[::-1]][::-1])
+        forwards = [float(schedule(share)) for share in shares]
+        backwards = [float(schedule(share)) for share in reversed(shares)]
+        demand(forwards == backwards[::-1])
 
 
 def _check_merge(merge: MergeRule, spec: RunSpec) -> None:
-    for count, is_embedding in (1, True), (3, False):
+    for count, is_embedding in [(1, True), (3, False)]:
         gradients_NRW = _random(count, 4, 16)
         weights_N = np.full(count, 1 / count, np.float32)
         gradients_NRW[:, 0] = 0
         with _rule("a merge must make float32 [R, W] of [N, R, W], in JAX and for any N from 1 up") as demand:
-            merged = jax.jit(functools.partial(merge), static_argnums=2)(gradients_NRW, weights_N, is_embedding)
-            demand(_described(merged) == _described(gradients_NRW[0]))
+            jitted_merge = jax.jit(functools.partial(merge), static_argnums=2)
+            merged_RW = jitted_merge(gradients_NRW, weights_N, is_embedding)
+            demand(_types_and_shapes(merged_RW) == _types_and_shapes(gradients_NRW[0]))
         with _rule("a merge must stay finite for a row of zeros, which a fragment's padding has") as demand:
-            demand(np.isfinite(merged).all())
+            demand(np.isfinite(merged_RW).all())
         with _rule("with topology.syncer_shards above 1, a merge must treat each row by itself") as demand:
             if spec.shards:
-                demand(
-                    np.allclose(
-                        merge(jnp.asarray(gradients_NRW[:, 2:]), jnp.asarray(weights_N), is_embedding),
-                        merged[2:],
-                        atol=1e-7,
-                    )
-                )
+                last_rows_RW = merge(jnp.asarray(gradients_NRW[:, 2:]), jnp.asarray(weights_N), is_embedding)
+                demand(np.allclose(last_rows_RW, merged_RW[2:], atol=1e-7))
 
 
 def _check_codec(codec: Codec, _spec: RunSpec) -> None:
     with _rule(
         "a codec must have a `block`, and encode [B, block] values in JAX as a tuple of arrays [B, any]"
     ) as demand:
-        values_BK = (
-            _random(_BLOCKS, codec.block) * np.float32(10) ** np.arange(-4, _BLOCKS - 4, dtype=np.float32)[:, None]
-        )
+        # Each block is ten times as large as the one before, and the first is all zeros.
+        scales_B1 = np.float32(10) ** np.arange(-4, _BLOCKS - 4, dtype=np.float32)[:, None]
+        values_BK = _random(_BLOCKS, codec.block) * scales_B1
         values_BK[0] = 0
         parts = jax.jit(lambda values: codec.encode(values))(values_BK)
-        demand(isinstance(parts, tuple) and parts and all(each.ndim == 2 and len(each) == _BLOCKS for each in parts))
+        demand(isinstance(parts, tuple) and parts)
+        demand(all(part.ndim == 2 and len(part) == _BLOCKS for part in parts))
     with _rule("a codec must decode in JAX to finite float32 values [B, block], from a block of zeros too") as demand:
-        decoded = jax.jit(lambda each: codec.decode(each))(parts := tuple(parts))
-        demand(_described(decoded) == _described(values_BK) and np.isfinite(decoded).all())
+        parts = tuple(parts)  # in a run, `decode` gets a plain tuple even if `encode` gave a named one
+        decoded_BK = jax.jit(lambda encoded: codec.decode(encoded))(parts)
+        demand(_types_and_shapes(decoded_BK) == _types_and_shapes(values_BK))
+        demand(np.isfinite(decoded_BK).all())
     with _rule("a codec must decode each block by itself, and alike each time") as demand:
-        demand(
-            np.array_equal(jax.jit(lambda each: codec.decode(each))(tuple(each[2:5] for each in parts)), decoded[2:5])
-        )
+        some_blocks = tuple(part[2:5] for part in parts)
+        decoded_alone = jax.jit(lambda encoded: codec.decode(encoded))(some_blocks)
+        demand(np.array_equal(decoded_alone, decoded_BK[2:5]))
     with _rule("a codec must decode exactly"):
         inexact = roundings(codec.decode, parts)
     if inexact:

@@ -19,6 +19,8 @@ from diloco_cli.worker.devices import cannot_start
 
 
 class Checked(NamedTuple):
+    """Holds what the checks of a new run have found: its tokenizer, notes for the user, and `init.source`'s files."""
+
     spec: RunSpec
     tokenizer: Tokenizer
     notes: list[str]
@@ -40,11 +42,14 @@ def check_new_run(spec: RunSpec) -> Checked:
 
 
 def check_surroundings(spec: RunSpec) -> None:
+    """Raises an InputError with every problem of this machine, W&B, the plug-ins, the compile cache and TLS."""
     with collecting() as problems:
-        problems += cannot_start(spec) if spec.is_on_this_machine else ()
+        if spec.is_on_this_machine:
+            problems += cannot_start(spec)
         with problems.noting():
             check_login(spec)
-        problems += _lack_of_memory(spec) if spec.platform.starts_local_processes and spec.plan.must_fit else ()
+        if spec.platform.starts_local_processes and spec.plan.must_fit:
+            problems += _lack_of_memory(spec)
         with problems.noting():
             check_plugins(spec)
         with problems.noting():
@@ -53,15 +58,21 @@ def check_surroundings(spec: RunSpec) -> None:
 
 
 def _check_compile_cache(spec: RunSpec) -> None:
-    """JAX would only warn of a missing bucket. A launcher that uses no bucket itself need not reach one."""
+    """Refuses a compile cache in a bucket that cannot be reached, since JAX would only warn of it.
+
+    A launcher that uses no bucket itself need not be able to reach one.
+    """
     folder = spec.compile_cache or ""
-    run = spec.run.dir or ""
-    if is_url(folder) and (spec.is_on_this_machine or is_url(run)) and not folder.startswith(f"{run}/"):
+    run_folder = spec.run.dir or ""
+    must_reach_buckets = spec.is_on_this_machine or is_url(run_folder)
+    is_inside_run = folder.startswith(f"{run_folder}/")
+    if is_url(folder) and must_reach_buckets and not is_inside_run:
         with as_bad_input("platform.compile_cache="):
             filesystem(folder)
 
 
 def check_plugins(spec: RunSpec) -> None:
+    """Refuses plug-ins that break a rule, and a model whose rows cannot be shared out among the syncer's shards."""
     if spec.plugins:
         from diloco_cli.launch.preparation import plugin_rules  # slow to import
 
@@ -70,10 +81,12 @@ def check_plugins(spec: RunSpec) -> None:
         from diloco_cli.algorithm.fragments import Layout
         from diloco_cli.algorithm.payloads import Payloads  # slow to import
 
-        Payloads.of(spec, Layout.of(spec.weights(), spec.method.fragments)).by_shard(len(spec.shards))
+        layout = Layout.of(spec.weights(), spec.method.fragments)
+        Payloads.of(spec, layout).by_shard(len(spec.shards))  # is called only for what it raises
 
 
 def _lack_of_memory(spec: RunSpec) -> list[str]:
+    """Returns the remedies for the pools of CPUs that do not fit into this machine's memory, if there are any."""
     if not may_overflow_this_machine(spec):
         return []
     from diloco_cli.plan.planner import Planner  # slow to import
@@ -81,32 +94,36 @@ def _lack_of_memory(spec: RunSpec) -> list[str]:
     planner = Planner(spec)
     too_large = [pool for pool in planner.plan().pools if pool.accelerator.startswith("cpu") and not pool.fits]
     remedies = [planner.remedy(pool, pool.bytes_per_device) for pool in too_large]
-    return remedies and [*remedies, "To start it all the same, set plan.must_fit=false."]
+    if not remedies:
+        return []
+    return [*remedies, "To start it all the same, set plan.must_fit=false."]
 
 
 def _with_source(spec: RunSpec, tokenizer: Tokenizer) -> Checked:
-    """Checks `init.source`, and takes what it hands down."""
+    """Checks `init.source` against the run, and takes the settings and files that it hands down."""
     if not spec.init.source:
         if spec.has_adapter:
             raise InputError("adapter=lora needs a trained model to adapt. Name one with init.source.")
-        return Checked(spec, tokenizer, [], {})
+        return Checked(spec, tokenizer, notes=[], source_files={})
     source = open_source(spec.init.source, spec.model.target)
-    files = {}
     refuse(mismatches(source, spec.model))
+
     notes = [f"Starting from {source.name}, with optimizer.lr={spec.optimizer.lr:g}."]
     if spec.has_adapter:
         size = sum(weight.size for weight in trained(spec.weights()))
         notes.append(f"It stays frozen, and an adapter of {size:,} parameters is trained.")
-    extra = source.model.architecture().vocab_size - spec.model.architecture().vocab_size
-    if extra:
-        notes.append(f"The last {extra:,} rows of its embedding are beyond model.vocab_size, and are left out.")
-    own = source.tokenizer()
-    if own and not own.encodes_like(tokenizer):
-        if spec.data.name != "synthetic":  # whose tokens stand for no text
-            raise wrong_tokenizer(source, tokenizer)
-    elif own:
-        spec = spec.with_values("init", stop_tokens=tuple(source.stop_tokens()), opens_prompts=own.opens_prompts)
+    extra_rows = source.model.architecture().vocab_size - spec.model.architecture().vocab_size
+    if extra_rows:
+        notes.append(f"The last {extra_rows:,} rows of its embedding are beyond model.vocab_size, and are left out.")
+
+    files = {}
+    source_tokenizer = source.tokenizer()
+    if source_tokenizer and source_tokenizer.encodes_like(tokenizer):
+        stop_tokens = tuple(source.stop_tokens())
+        spec = spec.with_values("init", stop_tokens=stop_tokens, opens_prompts=source_tokenizer.opens_prompts)
         files = files_to_inherit(source)
-        if tokenizer.chat_template and tokenizer.chat_template != own.chat_template:
+        if tokenizer.chat_template and tokenizer.chat_template != source_tokenizer.chat_template:
             files[TEMPLATE_FILE] = tokenizer.chat_template.encode()
+    elif source_tokenizer and spec.data.name != "synthetic":  # synthetic tokens stand for no text
+        raise wrong_tokenizer(source, tokenizer)
     return Checked(spec.with_values("init", context=source.context), tokenizer, notes, files)

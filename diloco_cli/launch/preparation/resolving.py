@@ -21,17 +21,21 @@ from diloco_cli.worker.devices import raised_count
 
 
 class Resolved(NamedTuple):
+    """A spec with nothing left to fill in, its held-out tokens, and the lines that introduce the run."""
+
     spec: RunSpec
     held_out: Tokens
     introduction: list[str]
 
 
 def placed(spec: RunSpec, path: Location) -> RunSpec:
-    """With the run's directory and name, and the folders that follow from them."""
+    """Returns the spec with the run's directory and name filled in, and the folders that follow from them."""
     folder = absolute(str(path))
     platform = spec.platform
     data = spec.data
-    name = spec.run.name or (path.name if is_url(folder) else Path(folder).resolve().name)
+    name = spec.run.name
+    if not name:
+        name = path.name if is_url(folder) else Path(folder).resolve().name
     spec = spec.with_values("run", dir=folder, name=name)
     if platform.runs_in_containers:
         if isinstance(data, CachedData) and not platform.reaches(absolute(data.cache)):
@@ -44,11 +48,13 @@ def placed(spec: RunSpec, path: Location) -> RunSpec:
 def resolve(spec: RunSpec, path: Location, tokenizer: Tokenizer, keep_tokens: bool = False) -> Resolved:
     """Prepares the data, and fills in all that depends on where and when the command is run."""
     spec = placed(spec, path)
-    sizes = spec.model.architecture().vocab_size, spec.train.seq_len
-    data, training, held_out = cache.provide(with_absolute_paths(spec.data), tokenizer, *sizes, keep_tokens)
+    vocab_size = spec.model.architecture().vocab_size
+    data, training, held_out = cache.provide(
+        with_absolute_paths(spec.data), tokenizer, vocab_size, spec.train.seq_len, keep_tokens
+    )
     corpus = Corpus(data, spec.train.seq_len)
     corpus.check_fills(max(island.shape.batch_size for island in spec.islands))
-    if not data.fingerprint:  # a run that has begun may go on
+    if not data.fingerprint:  # only a new run is refused; one that has begun may go on
         refuse(too_many_passes(spec.with_devices_settled(), corpus))
     sample = eval_sample(data, corpus, spec.train.seq_len, spec.eval.tokens)
 
@@ -64,20 +70,23 @@ def resolve(spec: RunSpec, path: Location, tokenizer: Tokenizer, keep_tokens: bo
 
 
 def _introduction(spec: RunSpec, path: Location) -> list[str]:
+    """Returns the lines that say what is trained, where, and on which islands."""
     lines = [f"Training {spec.model.name} with {spec.method_label} in {path}", spec.recipe_label]
     if spec.run.shrunk:
         lines += ["This is a rehearsal. It changes:", *(f"  {change}" for change in spec.run.shrunk)]
     if spec.platform.single_device:
-        return [
-            *lines,
-            f"Islands: {spec.active_slots}, in turns on {spec.platform.single_device}. All times are simulated.",
-        ]
-    for shape, count in Counter(island.shape for island in spec.islands[: spec.active_slots]).items():
+        device = spec.platform.single_device
+        return [*lines, f"Islands: {spec.active_slots}, in turns on {device}. All times are simulated."]
+
+    active_shapes = Counter(island.shape for island in spec.islands[: spec.active_slots])
+    for shape, count in active_shapes.items():
         hosts = f" on {shape.hosts} hosts" if shape.hosts > 1 else ""
         devices = f"{shape.chip.platform.upper()} devices in each: {shape.devices}{hosts}"
         lines.append(f"Islands: {count}. {devices} ({shape.mesh}). Batch: {shape.batch_size}.")
     standing_by = len(spec.islands) - spec.active_slots
     if standing_by:
         lines.append(f"Standing by: {standing_by}.")
-    on_cpu = [island.shape for island in spec.islands if island.shape.chip.platform == "cpu"]
-    return [*lines, *raised_count(max((shape.devices_per_host for shape in on_cpu), default=0))]
+
+    cpu_shapes = [island.shape for island in spec.islands if island.shape.chip.platform == "cpu"]
+    most_fake_devices = max((shape.devices_per_host for shape in cpu_shapes), default=0)
+    return [*lines, *raised_count(most_fake_devices)]

@@ -15,7 +15,7 @@ _HEALTH_CHECK_SECONDS = 600
 
 
 def examine_hosts(spec: RunSpec, requests: Mapping[str, HealthCheckRequest | None]) -> dict[str, Findings]:
-    """Installs diloco on each, and measures those that have a request. What goes wrong is among a host's flags."""
+    """Installs diloco on each host, and measures those that have a request. What goes wrong is among its flags."""
     wheel = build_wheel(spec)
 
     def examine(name: str) -> Findings:
@@ -24,13 +24,14 @@ def examine_hosts(spec: RunSpec, requests: Mapping[str, HealthCheckRequest | Non
             problems = machine.problems()
             if not problems:
                 machine.install(wheel)
-            if not problems and (request := requests[name]):
+            request = requests[name]
+            if request and not problems:
                 measuring = python(["-P", "-m", health_check.__name__], msgspec.json.encode(request))
                 in_own_folder = 'cd "$installs"\n'  # a login script may have moved to one that is read-only
                 output = machine.run(machine.using(wheel) + in_own_folder + measuring, _HEALTH_CHECK_SECONDS)
                 return msgspec.json.decode(output.splitlines()[-1], type=Findings)
         except DilocoError as error:
             problems = [str(error)]
-        return Findings([], {}, problems, "", has_saved_baseline=False)
+        return Findings(readings=[], baseline={}, flags=problems, baseline_file="", has_saved_baseline=False)
 
     return dict(zip(requests, at_once(examine, requests), strict=True))

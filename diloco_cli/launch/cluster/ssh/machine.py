@@ -21,7 +21,8 @@ _QUICK_SECONDS = 20
 _INSTALL_SECONDS = 3600
 _AT_ONCE = 32
 _OLDEST_DRIVERS = {"cuda13": 580, "cuda12": 525}
-_OLDEST_GPU_OF_CUDA_13 = 7.5
+_OLDEST_GPU_OF_CUDA_13 = 7.5  # its compute capability
+_ERROR_LINES = 8  # that are shown of a script that fails without a message of diloco's own
 _SURROUNDINGS = f"""\
 installs=$HOME/{INSTALLS}
 PATH=$PATH:$HOME/.local/bin:$installs/uv/bin
@@ -60,57 +61,74 @@ class Unreachable(DilocoError):
 
 
 class Facts(NamedTuple):
+    """Holds what the probe script has found out about a host."""
+
     client: str  # this machine's address, as the host sees it
     has_installer: bool
     gpus: list[tuple[int, float]]  # the driver's major version, and the compute capability
 
     @property
     def cuda(self) -> str | None:
-        """The extra that suits the driver and the GPUs."""
-        driver, capability = map(min, zip(*self.gpus, strict=True)) if self.gpus else (0, 0)
-        suitable = (name for name, oldest in _OLDEST_DRIVERS.items() if driver >= oldest)
-        return next((name for name in suitable if name != "cuda13" or capability >= _OLDEST_GPU_OF_CUDA_13), None)
+        """The newest CUDA extra that suits the driver and all the GPUs, or None if none does."""
+        oldest_driver = min((driver for driver, _ in self.gpus), default=0)
+        oldest_gpu = min((capability for _, capability in self.gpus), default=0)
+        for extra, needed_driver in _OLDEST_DRIVERS.items():
+            suits_gpus = extra != "cuda13" or oldest_gpu >= _OLDEST_GPU_OF_CUDA_13
+            if oldest_driver >= needed_driver and suits_gpus:
+                return extra
+        return None
 
 
 class Machine:
+    """One SSH host of a run, under the name that the user's SSH config knows it by."""
+
     def __init__(self, name: str, spec: RunSpec) -> None:
         self.name = name
         self._platform = cast(Ssh, spec.platform)
         self._slices = [pool.slice for pool in spec.pools.values() if name in pool.machines]
-        self._python = self._platform.python or "{}.{}".format(*sys.version_info)
+        self._python = self._platform.python or f"{sys.version_info.major}.{sys.version_info.minor}"
         self._holds_the_run = spec.syncer_host == name
         self._urls = [spec.run.dir or "", *spec.data.prepared]
 
     @functools.cached_property
     def facts(self) -> Facts:
-        lines = [line.partition(" ") for line in self.run(_PROBE).splitlines()]
-        said = {key: value for key, _, value in lines}
-        gpus = (value.split(", ") for key, _, value in lines if key == "gpu")
-        versions = [(int(driver.partition(".")[0]), float(capability)) for driver, capability in gpus]
-        return Facts(said.get("client", ""), "installer" in said, versions)
+        """The facts of the host, which is asked only once. Each line of its answer is a key and a value."""
+        answers = {}
+        gpus = []
+        for line in self.run(_PROBE).splitlines():
+            key, _, value = line.partition(" ")
+            answers[key] = value
+            if key == "gpu":
+                driver, capability = value.split(", ")
+                gpus.append((int(driver.partition(".")[0]), float(capability)))
+        return Facts(client=answers.get("client", ""), has_installer="installer" in answers, gpus=gpus)
 
     @functools.cached_property
     def address(self) -> str:
-        """What its name stands for in the user's SSH config."""
+        """The host name or address that its name stands for in the user's SSH config."""
         settings = subprocess.run(["ssh", "-G", *target(self.name)], capture_output=True, text=True).stdout
         return next(line.split()[1] for line in settings.splitlines() if line.startswith("hostname "))
 
     def problems(self) -> list[str]:
+        """Returns the reasons why the host cannot do its part of the run."""
         try:
             facts = self.facts
         except DilocoError as error:
             return [str(error)]
-        needed = max((each.devices for each in self._slices if each.chip.platform == "gpu"), default=0)
-        problems = {
-            f"{self.name} has no Python to install with. It needs python3 with pip, or uv.": not facts.has_installer,
-            f"An island needs {needed} of {self.name}'s GPUs, but nvidia-smi shows {len(facts.gpus)} there.": (
-                needed > len(facts.gpus)
-            ),
-            f"The NVIDIA driver of {self.name} is too old. JAX needs {min(_OLDEST_DRIVERS.values())} or newer.": (
-                needed and facts.gpus and not facts.cuda
-            ),
-        }
-        return [problem for problem, is_there in problems.items() if is_there]
+        gpu_slices = [pool_slice for pool_slice in self._slices if pool_slice.chip.platform == "gpu"]
+        needed_gpus = max((pool_slice.devices for pool_slice in gpu_slices), default=0)
+
+        problems = []
+        if not facts.has_installer:
+            problems.append(f"{self.name} has no Python to install with. It needs python3 with pip, or uv.")
+        if needed_gpus > len(facts.gpus):
+            problems.append(
+                f"An island needs {needed_gpus} of {self.name}'s GPUs, but nvidia-smi shows {len(facts.gpus)} there."
+            )
+        if needed_gpus and facts.gpus and not facts.cuda:
+            oldest_driver = min(_OLDEST_DRIVERS.values())
+            problems.append(f"The NVIDIA driver of {self.name} is too old. JAX needs {oldest_driver} or newer.")
+        return problems
 
     def install(self, wheel: Wheel) -> None:
         try:
@@ -122,10 +140,15 @@ class Machine:
             raise InputError(f"diloco cannot be installed. {error} {way_out}") from None
 
     def installing(self, wheel: Wheel) -> str:
-        """A script that carries the wheel, and ends as `using` does. It takes no time if this install is there."""
+        """Returns a script that carries the wheel and installs it, and ends as `using` does.
+
+        The script takes no time if this install is there already.
+        """
         folder = self._folder_of(wheel)
         extras = self._extras()
-        requirement = f"./{folder}/{wheel.name}" + f"[{extras}]" * bool(extras)
+        requirement = f"./{folder}/{wheel.name}"
+        if extras:
+            requirement += f"[{extras}]"
         install = _INSTALL.format(
             folder=folder,
             python=shlex.quote(self._python),
@@ -137,17 +160,22 @@ class Machine:
         return install + self.using(wheel)
 
     def using(self, wheel: Wheel) -> str:
-        """A line of a script that leaves the interpreter in $python, once the wheel has been installed."""
+        """Returns a line of a script that leaves the interpreter in $python, once the wheel has been installed."""
         return f"python=$installs/{self._folder_of(wheel)}/bin/python\n"
 
     def script(self, body: str) -> str:
-        """In braces, so that it is read whole before any of it runs."""
+        """Returns a whole script: `body`, after the variables of `platform.env` and those that all scripts rely on.
+
+        It is in braces, so that the shell reads it whole before any of it runs.
+        """
         return f"{{\n{exports(self._platform.env)}{_SURROUNDINGS}{body}\n}} </dev/null\n"
 
     def command(self, *options: str) -> list[str]:
+        """Returns the `ssh` command that runs the script on its standard input on this host."""
         return ssh_command(self.name, "sh -s", *options)
 
     def run(self, body: str, timeout_seconds: float = _QUICK_SECONDS) -> str:
+        """Runs `body` as a script on the host, and returns its output. Raises `Unreachable` if SSH itself fails."""
         try:
             script = self.script(body).encode(errors="surrogateescape")
             result = subprocess.run(self.command(), input=script, capture_output=True, timeout=timeout_seconds)
@@ -155,36 +183,49 @@ class Machine:
             raise DilocoError("ssh is not installed, or not on PATH.") from None
         except subprocess.TimeoutExpired:
             raise Unreachable(f"{self.name} has not answered within {timeout_seconds:g} s.") from None
+
         errors = result.stderr.decode(errors="replace")
         if result.returncode == FAILURE_EXIT_CODE:
             raise Unreachable(f"{why_unreachable(self.name, errors)}.")
         if result.returncode:
-            last_words = errors.partition(LOG_MARK)[2] or "\n".join(errors.splitlines()[-8:])
+            _, _, own_message = errors.partition(LOG_MARK)
+            last_words = own_message or "\n".join(errors.splitlines()[-_ERROR_LINES:])
             said = " ".join(last_words.split()).rstrip(".") or f"exit code {result.returncode}"
             raise DilocoError(f"{self.name} says: {said}.")
         return result.stdout.decode(errors="replace")
 
     def _folder_of(self, wheel: Wheel) -> str:
+        """Returns the name of the install's folder, which differs whenever anything that is installed does."""
         settings = wheel.constraints, self._extras(), self._python, self._platform.packages
         return hashlib.sha256(wheel.content + repr(settings).encode()).hexdigest()[:16]
 
     def _extras(self) -> str:
-        """Only the syncer reads a bucket. Islands get everything from it, and so need no credentials."""
-        of_chips = {"gpu": self.facts.cuda, "tpu": "tpu", "cpu": None}
-        extras = {of_chips[each.chip.platform] for each in self._slices}
-        extras |= {EXTRAS.get(url.partition("://")[0]) for url in self._urls if self._holds_the_run}
-        return ",".join(sorted(filter(None, extras)))
+        """Returns the package's extras that this host needs, joined by commas.
+
+        Only the syncer reads a bucket. Islands get everything from the syncer, and so need no credentials.
+        """
+        extra_by_platform = {"gpu": self.facts.cuda, "tpu": "tpu", "cpu": None}
+        extras = {extra_by_platform[pool_slice.chip.platform] for pool_slice in self._slices}
+        if self._holds_the_run:
+            schemes = (url.partition("://")[0] for url in self._urls)
+            extras |= {EXTRAS.get(scheme) for scheme in schemes}
+        return ",".join(sorted(extra for extra in extras if extra))
 
 
 def python(arguments: Sequence[str], stdin: bytes = b"") -> str:
-    """A line of a script. printf is built into the shell, so no process has `stdin` on its command line."""
+    """Returns a line of a script that runs $python with these arguments and this input.
+
+    printf is built into the shell, so no process has `stdin` on its command line.
+    """
     return f'printf %s {shlex.quote(stdin.decode())} | "$python" {shlex.join(arguments)}\n'
 
 
 def exports(variables: Mapping[str, str]) -> str:
+    """Returns the lines of a script that export these variables."""
     return "".join(f"export {name}={shlex.quote(value)}\n" for name, value in variables.items())
 
 
 def at_once(work: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    """Calls `work` for each item on several threads, and returns the results in order."""
     with ThreadPoolExecutor(_AT_ONCE, "ssh") as threads:
         return list(threads.map(work, items))

@@ -30,15 +30,18 @@ from diloco_cli.store.personal import trust
 from diloco_cli.transport import security
 from diloco_cli.transport.addresses import with_port
 from diloco_cli.worker import restarter
-from diloco_cli.worker.restarter import Job, JobStates
+from diloco_cli.worker.restarter import Job, JobState, JobStates
 
 _SESSION = ".session"
 _RECONNECT_SECONDS = 5
 _START_SECONDS = 60
+# The start of a script that prints an empty JSON object, and exits, if diloco is not installed.
 _IF_INSTALLED = 'python=$installs/current/bin/python\n[ -x "$python" ] || { echo; echo {}; exit; }\n'
 
 
 class SshScheduler(Scheduler):
+    """Starts, follows and stops a run's jobs on SSH hosts. Wherever a host is None, it is this machine."""
+
     def __init__(self, spec: RunSpec) -> None:
         self._spec = spec
         self._platform = cast(Ssh, spec.platform)
@@ -47,17 +50,22 @@ class SshScheduler(Scheduler):
         self._launch = secrets.token_hex(8)
 
     def problems(self) -> list[str]:
-        names = {*filter(None, self._declared_hosts().values())}
-        announce(self._platform.env, ", ".join(sorted(names)))
-        return [each for found in at_once(lambda name: self._machine(name).problems(), sorted(names)) for each in found]
+        names = sorted({host for host in self._declared_hosts().values() if host})
+        announce(self._platform.env, ", ".join(names))
+        problems_by_host = at_once(lambda name: self._machine(name).problems(), names)
+        return [problem for problems in problems_by_host for problem in problems]
 
     def problems_of_joining(self) -> list[str]:
-        name = next(iter(self._spec.pools.values())).machines[0]
+        first_pool = next(iter(self._spec.pools.values()))
+        name = first_pool.machines[0]
         announce(self._platform.env, name)
         return self._machine(name).problems()
 
     def directory(self) -> RunDirectory:
-        """Another machine's disk is reached through the diloco that is installed there."""
+        """Returns the directory of a new run, which by default is on the syncer's machine.
+
+        Another machine's disk is reached through the diloco that is installed there, so this may install it.
+        """
         path = self._spec.run.dir
         host = self._spec.syncer_host
         if not host or (path and not path.startswith("ssh://")):
@@ -66,40 +74,38 @@ class SshScheduler(Scheduler):
         return RunDirectory(path or f"ssh://{host}/~/{time.strftime('runs/%Y-%m-%d_%H-%M-%S')}")
 
     def manifests(self, roles: Sequence[Role]) -> dict[str, str]:
-        return {
-            f"{role.name}.txt": f"# on {role.machine or 'this machine'}\ndiloco {shlex.join(_arguments(role, UNSET))}\n"
-            for role in roles
-        }
+        files = {}
+        for role in roles:
+            arguments = shlex.join(_arguments(role, address=UNSET))
+            files[f"{role.name}.txt"] = f"# on {role.machine or 'this machine'}\ndiloco {arguments}\n"
+        return files
 
     def submit(self, roles: Sequence[Role]) -> None:
-        """The islands follow once the syncer answers, which shows which of them can reach it."""
+        """Installs diloco and starts the roles. Islands come last, since the syncer's answers show who can reach it."""
         self._install([role.machine for role in roles if role.machine])
         try:
-            for role in (role for role in roles if not role.island):
-                self._start_syncer(role)
+            for role in roles:
+                if not role.island:
+                    self._start_syncer(role)
             at_once(self._start_island, [role for role in roles if role.island])
         except BaseException:
             self._stop([(role.machine, role.name) for role in roles])
             raise
 
     def report(self) -> dict[str, JobStatus]:
-        hosts = self._hosts()
-        here = restarter.states(f"{self._prefix}*")
-        names = list(set(hosts.values()))
-        by_host = dict(zip(names, at_once(self._states_on, names), strict=True))
+        host_by_role = self._hosts()
+        local_states = restarter.states(f"{self._prefix}*")
+        hosts = list(set(host_by_role.values()))
+        states_by_host = dict(zip(hosts, at_once(self._states_on, hosts), strict=True))
+
         statuses = {}
-        for role, host in hosts.items():
-            states = by_host[host]
-            session = here.get(self._prefix + role + _SESSION)
-            is_retried = bool(session and session.is_alive)
-            if isinstance(states, DilocoError):
-                statuses[role] = JobStatus(is_retried, str(states).rstrip("."))
-            elif (state := states.get(self._prefix + role)) and (state.is_alive or state.is_over):
-                statuses[role] = JobStatus(not state.is_over, state.reason or (session.reason if session else None))
-            elif state or is_retried:
-                statuses[role] = JobStatus(is_retried, f"it is not running on {host or 'this machine'}")
+        for role, host in host_by_role.items():
+            session = local_states.get(self._prefix + role + _SESSION)
+            status = _job_status(self._prefix + role, host, states_by_host[host], session)
+            if status:
+                statuses[role] = status
         if SYNCER in statuses and not statuses[SYNCER].is_active:  # islands that are left only wait to give up
-            return {role: each._replace(is_active=False) for role, each in statuses.items()}
+            return {role: status._replace(is_active=False) for role, status in statuses.items()}
         return statuses
 
     def withdraw(self) -> None:
@@ -108,7 +114,7 @@ class SshScheduler(Scheduler):
         at_once(self._remove_tokens_from, filter(None, hosts))
 
     def _remove_tokens_from(self, host: str) -> None:
-        """An island removes its copy when the run ends, unless it is down by then."""
+        """Removes a host's copy of the run's tokens. An island does that at the run's end, unless it is down."""
         from diloco_cli.worker.remote_bootstrap import script_removing_tokens  # slow to import
 
         try:
@@ -125,29 +131,34 @@ class SshScheduler(Scheduler):
         return security.Security.of_island(self._run.secrets, self._spec.network)
 
     def _declared_hosts(self) -> dict[str, str | None]:
+        """Returns the host of each role that the spec declares."""
         roles = Role(self._spec), *(Role(self._spec, island) for island in self._spec.islands)
         return {role.name: role.machine for role in roles}
 
     def _hosts(self) -> dict[str, str | None]:
-        """By role, with the islands that have joined since the last launch. None is this machine."""
+        """Returns the host of each role, including the islands that have joined since the last launch."""
         joined = {name.removesuffix(".yaml") for name in (self._run.path / "joins").entries()}
         if joined:
-            sessions = (name for name, state in restarter.states(f"{self._prefix}*").items() if state.is_alive)
-            known = (name.removeprefix(self._prefix).removesuffix(_SESSION) for name in sessions)
-            joined &= {*known, *read_progress(self._run, self._spec).islands}
+            # The folder also has the joiners of earlier launches, which neither a session nor the progress knows.
+            live_jobs = [name for name, state in restarter.states(f"{self._prefix}*").items() if state.is_alive]
+            live_roles = [name.removeprefix(self._prefix).removesuffix(_SESSION) for name in live_jobs]
+            joined &= {*live_roles, *read_progress(self._run, self._spec).islands}
         specs = {name: self._run.read_joiners_settings(name) for name in sorted(joined)}
-        return self._declared_hosts() | {name: Role(each, each.joiner(name)).machine for name, each in specs.items()}
+        return self._declared_hosts() | {name: Role(spec, spec.joiner(name)).machine for name, spec in specs.items()}
 
     def _install(self, names: Sequence[str]) -> None:
-        print(f"Installing diloco on {', '.join(names := list(dict.fromkeys(names)))}, unless it is there.", flush=True)
-        at_once(functools.partial(Machine.install, wheel=self._wheel), map(self._machine, names))
+        distinct_names = list(dict.fromkeys(names))
+        print(f"Installing diloco on {', '.join(distinct_names)}, unless it is there.", flush=True)
+        wheel = self._wheel
+        at_once(lambda machine: machine.install(wheel), map(self._machine, distinct_names))
 
     def _start_syncer(self, role: Role) -> None:
+        """Starts the syncer's job with the secrets that it needs, and waits until it holds the leader lease."""
         run = self._run
         spec = self._spec
-        epoch = self._epoch()
+        last_epoch = self._epoch()
         variables = tracking.variables_for_syncer(spec)
-        folder = _arguments(role, "")[1]
+        forwarding = []
         if role.machine:
             from diloco_cli.worker.remote_bootstrap import copy_tokens_into  # slow to import
 
@@ -155,23 +166,38 @@ class SshScheduler(Scheduler):
             variables |= environment_for([str(run.path), *spec.data.prepared])
             announce(variables, role.machine)
             variables |= self._tls_variables()
+            # Its session leads from a socket on this machine to the syncer, for the tunnels of islands to use.
+            forwarding.append(f"-L{self._socket(SYNCER)}:{self._listening}")
         variables |= self._secrets()
-        job = self._job(role, "", variables, log=None if is_url(folder) else f"{folder}/logs/{SYNCER}.log")
-        self._start(role, job, *([f"-L{self._socket(SYNCER)}:{self._listening}"] if role.machine else []))
-        for waited in self._until_syncer_starts(epoch, run.path.poll_seconds):
-            if waited >= spec.failure.startup_seconds:
-                raise DilocoError(f"The syncer has not started within {spec.failure.startup_seconds:g} s.")
+
+        folder = _folder_on_syncers_machine(role.spec)
+        log = None if is_url(folder) else f"{folder}/logs/{SYNCER}.log"
+        job = self._job(role, address="", variables=variables, log=log)
+        self._start(role, job, *forwarding)
+        self._await_syncer(role, last_epoch)
+
+    def _await_syncer(self, role: Role, last_epoch: int) -> None:
+        """Waits for a newer leader lease. Raises if the syncer exits first, or takes too long."""
+        startup_seconds = self._spec.failure.startup_seconds
+        for waited in self._until_syncer_starts(last_epoch, self._run.path.poll_seconds):
+            if waited >= startup_seconds:
+                raise DilocoError(f"The syncer has not started within {startup_seconds:g} s.")
             states = self._states_on(role.machine, SYNCER)
-            if not isinstance(states, DilocoError) and (state := states.get(job.name)) and state.reason:
-                raise DilocoError(f"While starting, the syncer {state.reason.rpartition(', and ')[0]}.")
+            if isinstance(states, DilocoError):
+                continue
+            state = states.get(role.job_name)
+            if state and state.reason:
+                outcome, _, _ = state.reason.rpartition(", and ")  # leaves out whether it would start again
+                raise DilocoError(f"While starting, the syncer {outcome}.")
 
     def _start_island(self, role: Role) -> None:
+        """Starts an island's job. It dials the syncer directly if it can, and else through a tunnel."""
         machine = self._machine(cast(str, role.machine))
         address = self._address_for(machine)
-        reaching = python(["-P", "-m", "diloco_cli.worker.remote_bootstrap", address])
-        script = machine.using(self._wheel) + exports(self._secrets()) + reaching
-        if machine.run(script, _START_SECONDS).split()[-1:] == ["answers"]:
-            return self._start(role, self._job(role, address, self._secrets()))
+        if self._reaches_syncer(machine, address):
+            self._start(role, self._job(role, address, self._secrets()))
+            return
+
         print(
             f"{machine.name} cannot reach the syncer at {address}, so {role.name} uses a tunnel. It passes through "
             "this machine, which must stay on."
@@ -181,30 +207,43 @@ class SshScheduler(Scheduler):
             raise DilocoError("Only the machine that has started the run can make one.")
         tunnel = self._socket(role.name)
         job = self._job(role, f"unix:{tunnel}", self._secrets(), tunnel=tunnel)
-        return self._start(role, job, f"-R{tunnel}.new:{onward}")
+        self._start(role, job, f"-R{tunnel}.new:{onward}")
+
+    def _reaches_syncer(self, machine: Machine, address: str) -> bool:
+        """Returns whether the run's syncer answers when the host dials that address."""
+        dialling = python(["-P", "-m", "diloco_cli.worker.remote_bootstrap", address])
+        script = machine.using(self._wheel) + exports(self._secrets()) + dialling
+        words = machine.run(script, _START_SECONDS).split()
+        return words[-1:] == ["answers"]
 
     def _job(
         self, role: Role, address: str, variables: dict[str, str], log: str | None = None, tunnel: str | None = None
     ) -> Job:
+        """Returns the restarter's job for a role. `address` is where an island dials the syncer."""
+        failure = role.spec.failure
         return Job(
             role.job_name,
             self._launch,
-            ["python", "-P", "-m", "diloco_cli", *_arguments(role, address)],
-            role.spec.failure.max_restarts * role.is_restarted,
-            role.spec.failure.backoff_seconds,
-            role.environment | variables,
+            command=["python", "-P", "-m", "diloco_cli", *_arguments(role, address)],
+            max_restarts=failure.max_restarts if role.is_restarted else 0,
+            backoff_seconds=failure.backoff_seconds,
+            environment=role.environment | variables,
             log=log,
             restarts_after_preemption=role.is_restarted,
             tunnel=tunnel,
         )
 
     def _start(self, role: Role, job: Job, *forwarding: str) -> None:
+        """Starts the job on the role's machine. A remote job also gets a session, with these options for ssh."""
         if not role.machine:
-            return restarter.start(job)
+            restarter.start(job)
+            return
         machine = self._machine(role.machine)
         description = msgspec.json.encode(job)
-        start, attend = (python([*restarter.ARGUMENTS, verb, job.name], description) for verb in ("start", "attend"))
+        start = python([*restarter.ARGUMENTS, "start", job.name], description)
         machine.run(machine.using(self._wheel) + start, _START_SECONDS)
+
+        attend = python([*restarter.ARGUMENTS, "attend", job.name], description)
         session = Job(
             job.name + _SESSION,
             self._launch,
@@ -215,10 +254,13 @@ class SshScheduler(Scheduler):
             max_backoff_seconds=_RECONNECT_SECONDS,
             timeout_seconds=max(self._platform.queue_seconds, _RECONNECT_SECONDS),
         )
-        return restarter.start(session)
+        restarter.start(session)
 
     def _states_on(self, host: str | None, pattern: str = "*", action: str = "states") -> JobStates | DilocoError:
-        """Of the run's jobs whose roles match."""
+        """Returns the states of the run's jobs on a host whose roles match, or the error that asking has ended in.
+
+        With the action "stop", a remote host stops those jobs first.
+        """
         if not host:
             return restarter.states(self._prefix + pattern)
         script = _IF_INSTALLED + python([*restarter.ARGUMENTS, action, self._prefix + pattern])
@@ -229,34 +271,48 @@ class SshScheduler(Scheduler):
         return msgspec.json.decode(output.splitlines()[-1], type=JobStates)
 
     def _stop(self, jobs: Collection[tuple[str | None, str]]) -> None:
-        """Each is a host and a pattern of roles. Their sessions go first, or they would start them again."""
+        """Stops the jobs, each of which is given as a host and a pattern of roles."""
         for pattern in {pattern for _, pattern in jobs}:
-            restarter.stop(self._prefix + pattern + _SESSION)
+            restarter.stop(self._prefix + pattern + _SESSION)  # first, since a session would start its job again
             restarter.stop(self._prefix + pattern)
-        for outcome in at_once(lambda job: self._states_on(*job, "stop"), jobs):
+
+        def stop_on_host(job: tuple[str | None, str]) -> JobStates | DilocoError:
+            host, pattern = job
+            return self._states_on(host, pattern, action="stop")
+
+        for outcome in at_once(stop_on_host, jobs):
             if isinstance(outcome, DilocoError):
                 warn(f"{outcome} If an island is still running there, it gives up once it finds no syncer.")
 
     def _secrets(self) -> dict[str, str]:
+        """Returns the variables with the run's token and certificate authority, which every role needs."""
         token = self._security.token
         authority = self._security.authority or b""
         return {security.TOKEN_VARIABLE: token, security.AUTHORITY_VARIABLE: authority.decode()}
 
     def _tls_variables(self) -> dict[str, str]:
-        """For a syncer on another machine. The secrets of a run in a bucket are only on this one."""
-        own = security.Security.of_syncer(self._run.secrets, self._spec.network)
-        files = {security.CERTIFICATE_VARIABLE: own.certificate, security.KEY_VARIABLE: own.key}
+        """Returns the variables with the TLS certificate and key, for a syncer on another machine.
+
+        They have to be sent, since the secrets of a run in a bucket are only on this machine.
+        """
+        of_syncer = security.Security.of_syncer(self._run.secrets, self._spec.network)
+        files = {security.CERTIFICATE_VARIABLE: of_syncer.certificate, security.KEY_VARIABLE: of_syncer.key}
         return {name: content.decode() for name, content in files.items() if content}
 
     def _address_for(self, machine: Machine) -> str:
-        """At which a host is most likely to reach the syncer."""
+        """Returns the address at which a host is most likely to reach the syncer."""
         network = self._spec.network
         syncer_host = self._spec.syncer_host
         if not network.listens_everywhere:
             return with_port(network.advertise or network.host, network.port)
         if machine.name == syncer_host:
             return self._listening
-        host = network.advertise or (self._machine(syncer_host).address if syncer_host else machine.facts.client)
+        if network.advertise:
+            host = network.advertise
+        elif syncer_host:
+            host = self._machine(syncer_host).address
+        else:
+            host = machine.facts.client
         return with_port(host, network.port)
 
     @property
@@ -266,14 +322,42 @@ class SshScheduler(Scheduler):
         return with_port("127.0.0.1" if network.listens_everywhere else network.host, network.port)
 
     def _socket(self, role: str) -> str:
-        """Its path must be short. Other users of the machine cannot guess it, and so cannot take it first."""
+        """Returns the path of the Unix socket for a role's tunnel.
+
+        The path must be short. Other users of the machine cannot guess it, and so cannot take it first.
+        """
         digest = hashlib.sha256(f"{self._security.token} {self._prefix}{role}".encode()).hexdigest()
         return f"/tmp/diloco-{digest[:32]}"
 
 
+def _job_status(
+    job_name: str, host: str | None, states: JobStates | DilocoError, session: JobState | None
+) -> JobStatus | None:
+    """Returns a job's status, from what its host has said and from its session. Returns None if neither knows it."""
+    is_retried = session is not None and session.is_alive  # a live session starts the job again
+    if isinstance(states, DilocoError):
+        return JobStatus(is_active=is_retried, reason=str(states).rstrip("."))
+    state = states.get(job_name)
+    if state and (state.is_alive or state.is_over):
+        session_reason = session.reason if session else None
+        return JobStatus(is_active=not state.is_over, reason=state.reason or session_reason)
+    if state or is_retried:
+        return JobStatus(is_active=is_retried, reason=f"it is not running on {host or 'this machine'}")
+    return None
+
+
 def _arguments(role: Role, address: str) -> list[str]:
+    """Returns the arguments of `diloco` for a role. An island gets only the syncer's address, and no directory."""
     flags = trust.flags_for_workers(role.spec)
     if role.island:
         return ["island", f"--name={role.name}", f"--syncer={address}", *flags]
-    folder = role.spec.run.dir or UNSET
-    return [SYNCER, host_and_path(folder)[1] if folder.startswith("ssh://") else folder, *flags]
+    return [SYNCER, _folder_on_syncers_machine(role.spec), *flags]
+
+
+def _folder_on_syncers_machine(spec: RunSpec) -> str:
+    """Returns the run's directory as the syncer's own machine names it."""
+    folder = spec.run.dir or UNSET
+    if not folder.startswith("ssh://"):
+        return folder
+    _, path = host_and_path(folder)
+    return path
