@@ -8,6 +8,8 @@ from typing import Any
 
 
 class EventQueue:
+    """Holds calls that are due at virtual times, and moves `now` forward as it makes them."""
+
     def __init__(self) -> None:
         self.now = 0.0
         self._entries: list[tuple[float, int, Callable[..., object], tuple[Any, ...]]] = []
@@ -18,7 +20,7 @@ class EventQueue:
         return self._entries[0][0] if self._entries else math.inf
 
     def at(self, time: float, function: Callable[..., object], *arguments: Any) -> None:
-        """Entries of one time keep their order."""
+        """Schedules a call for a virtual time. Calls for the same time are made in the order of their scheduling."""
         heapq.heappush(self._entries, (time, next(self._serial), function, arguments))
 
     def after(self, delay: float, function: Callable[..., object], *arguments: Any) -> None:

@@ -20,13 +20,16 @@ from diloco_cli.simulate.event_queue import EventQueue
 from diloco_cli.simulate.network import SimulatedConnection, SimulatedNetwork
 from diloco_cli.simulate.scenario import Scenario
 
-Note = Callable[[str, dict[str, Any]], None]
-Listener = Callable[[m.ToIsland | None], None]  # None: the connection has ended
+Note = Callable[[str, dict[str, Any]], None]  # takes the name and the fields of an event
+Listener = Callable[[m.ToIsland | None], None]  # takes a message, or None once the connection has ended
 _SAVE_SECONDS = 1.0
 
 
 class SimulatedSyncer:
-    """The role, through all the processes that fill it, and the checkpoints that they leave."""
+    """Stands for the syncer's role through all the processes that fill it, and holds the checkpoints that they leave.
+
+    Subclasses add a model by overriding the methods at the end.
+    """
 
     def __init__(
         self, scenario: Scenario, queue: EventQueue, network: SimulatedNetwork, record: Note, tape: Note
@@ -48,6 +51,7 @@ class SimulatedSyncer:
 
     @property
     def deadline(self) -> float:
+        """The time at which the syncer has to be woken, even if nothing arrives."""
         return max(self._coordinator.deadline, self.frozen_until) if self._coordinator else math.inf
 
     @property
@@ -55,55 +59,68 @@ class SimulatedSyncer:
         return self._coordinator is not None
 
     def start(self) -> None:
+        """Starts a new syncer process, in the next epoch and from the last checkpoint."""
         restored = self._take_over()
         self._shard = SyncerShard(self.settings)
-        self._coordinator = COORDINATORS[self.settings.method.name](
-            self.settings, self._epoch, restored, self._queue.now, self._scenario.sizes.bounds
-        )
+        now = self._queue.now
+        coordinator_class = COORDINATORS[self.settings.method.name]
+        self._coordinator = coordinator_class(self.settings, self._epoch, restored, now, self._scenario.sizes.bounds)
         self._protocol = CoordinatorWithShard(self._coordinator, self._shard)
         if self._killed_at is not None:
-            self._coordinator.recoveries.syncer_replaced(self._killed_at, self._queue.now, self._queue.now)
+            self._coordinator.recoveries.syncer_replaced(self._killed_at, now, now)
 
     def kill(self) -> None:
-        self._coordinator, self._killed_at = None, self._queue.now
+        self._coordinator = None
+        self._killed_at = self._queue.now
         for number in list(self._connections):
             self._disconnect(number)
 
     def accept(self, connection: SimulatedConnection, listener: Listener) -> None:
+        """Takes a new connection. `listener` gets all that the syncer sends on it."""
         self._connections[connection.number] = connection, listener
 
     def say(self, connection: SimulatedConnection, message: m.ToSyncer) -> None:
-        self._network.send(connection, "up", message, self._later(*as_received(connection.number, message)))
+        """Sends an island's message over the network to this syncer."""
+        events = as_received(connection.number, message)
+        self._network.send(connection, "up", message, self._later(*events))
 
     def sever(self, connection: SimulatedConnection) -> None:
+        """Closes a connection from outside, in such a way that both of its ends notice."""
         self._queue.after(0, self._later(act.Closed(connection.number, "connection closed")))
         self._disconnect(connection.number)
 
     def hears_from(self, connection: SimulatedConnection) -> None:
-        if (
-            connection.is_open
-            and self._queue.now >= self._network.link_faults[connection.hardware.island.name].mute_until
-        ):
+        """Delivers an island's heartbeat at once, unless its connection is closed or muted."""
+        if not connection.is_open:
+            return
+        link_faults = self._network.link_faults[connection.hardware.island.name]
+        if self._queue.now >= link_faults.mute_until:
             self._queue.after(0, self._later(act.Received(connection.number, m.Heartbeat())))
 
     def time_link(self, connection: SimulatedConnection) -> None:
-        sent = self._queue.now
+        """Sends a ping to the island and back, and then tells the coordinator how fast the link is."""
+        sent_at = self._queue.now
         ping = m.Ping(0)
 
-        def returned() -> None:
-            times = act.LinkTimes(self._queue.now - sent, *connection.payload_seconds.values())
-            self._later(act.LinkTimed(connection.number, times))()
+        def reached_island() -> None:
+            self._network.send(connection, "up", ping, returned)
 
-        self._network.send(connection, "down", ping, lambda: self._network.send(connection, "up", ping, returned))
+        def returned() -> None:
+            round_trip = self._queue.now - sent_at
+            times = act.LinkTimes(round_trip, connection.payload_seconds["up"], connection.payload_seconds["down"])
+            deliver = self._later(act.LinkTimed(connection.number, times))
+            deliver()
+
+        self._network.send(connection, "down", ping, reached_island)
 
     def wake(self, *events: SyncerEvent) -> None:
+        """Hands the events to the coordinator and its shard, and carries out the actions that they return."""
         for action in self._protocol.handle(events, self._queue.now):
             match action:
                 case act.Send(number, message) if number in self._connections:
                     connection, listener = self._connections[number]
-                    self._network.send(
-                        connection, "down", message, functools.partial(listener, cast(m.ToIsland, message))
-                    )
+                    deliver = functools.partial(listener, cast(m.ToIsland, message))
+                    self._network.send(connection, "down", message, deliver)
                 case act.Disconnect(number):
                     self._disconnect(number)
                 case _ if isinstance(action, Job):
@@ -127,7 +144,10 @@ class SimulatedSyncer:
                     self.end = action
 
     def _later(self, *events: SyncerEvent) -> Callable[[], None]:
-        """Hands the events to this process, if it is then still there."""
+        """Returns a function that hands the events to the present syncer process.
+
+        The function waits for the end of a freeze, and does nothing if that process is gone by then.
+        """
         coordinator = self._coordinator
 
         def deliver() -> None:
@@ -139,6 +159,7 @@ class SimulatedSyncer:
         return deliver
 
     def _disconnect(self, number: int) -> None:
+        """Closes a connection. The island learns of it after the last header that is already on its way."""
         if number in self._connections:
             connection, listener = self._connections.pop(number)
             connection.is_open = False
@@ -147,7 +168,7 @@ class SimulatedSyncer:
     # What a model would do
 
     def _take_over(self) -> RestoredState:
-        """Begins the next epoch."""
+        """Begins the next epoch, and returns the state that it starts from."""
         self._epoch += 1
         return self._saved
 
@@ -161,23 +182,30 @@ class SimulatedSyncer:
         raise AssertionError("with no model, nothing diverges")
 
     def _do(self, job: Job) -> JobResult:
+        """Returns the result of a shard's job, with empty payloads."""
         rows = HeldRows(m.NO_PAYLOAD, 0)
         if isinstance(job, MergeJob):
             return MergeResult(rows, m.NO_PAYLOAD, MergeSums())
         return rows if isinstance(job, LoadJob) else None
 
     def _publish(self, action: act.FinishCheckpoint) -> act.Checkpointed:
+        """Makes a finished checkpoint the one that the next syncer starts from, and forgets older snapshots."""
         if action.state:
-            older = {
+            # An island that is not in this checkpoint keeps its optimizer state in an older one.
+            in_older_checkpoints = {
                 island: name for island, name in self._saved.optimizer_states.items() if island not in action.islands
             }
-            saved = older | dict.fromkeys(action.islands, action.name)
+            optimizer_states = in_older_checkpoints | dict.fromkeys(action.islands, action.name)
             self._saved = dataclasses.replace(
                 self._saved,
                 checkpoint=action.name,
                 state=action.state,
                 revisions=action.revisions,
-                optimizer_states=saved,
+                optimizer_states=optimizer_states,
             )
-            self.snapshots = {key: snapshot for key, snapshot in self.snapshots.items() if key[0] >= action.name}
+            self.snapshots = {
+                (checkpoint, island): snapshot
+                for (checkpoint, island), snapshot in self.snapshots.items()
+                if checkpoint >= action.name
+            }
         return act.Checkpointed(None, self._saved.optimizer_states)

@@ -14,8 +14,8 @@ from diloco_cli.train.trainer import Trainer
 from diloco_cli.virtual.training_island import SharedParts
 
 
-class _SteppedClock(EventWriter):
-    """Its time moves with the steps that it records."""
+class _SteppedEventWriter(EventWriter):
+    """Stamps events with a virtual time, which moves on with each step that it records."""
 
     def __init__(self, run: RunDirectory, origin: float, step_seconds: float) -> None:
         self._now = origin
@@ -25,7 +25,8 @@ class _SteppedClock(EventWriter):
     def record(self, event: str, **fields: Any) -> None:
         if event == "step":
             self._now += self._step_seconds
-            fields = {key: each for key, each in fields.items() if not key.endswith("seconds")}
+            # The times that were measured on the real device mean nothing in virtual time.
+            fields = {key: value for key, value in fields.items() if not key.endswith("seconds")}
             fields["seconds"] = self._step_seconds
         super().record(event, **fields)
 
@@ -33,17 +34,18 @@ class _SteppedClock(EventWriter):
 def train_as_one(
     run: RunDirectory, scenario: Scenario, origin: float, stop_requested: Callable[[], Stop | None]
 ) -> None:
+    """Trains the run on one device until it ends. Virtual time starts at `origin`."""
     spec = scenario.spec.with_values("train", min_step_seconds=0)
     (hardware,) = scenario.units
     name = hardware.island.name
     shape = spec.computing(hardware.island.shape)
     shared = SharedParts(run, spec)
-    start = shared.starting_state(shape)
+    starting_state = shared.starting_state(shape)
     step_seconds = hardware.step_seconds + scenario.exposed_seconds
-    with _SteppedClock(run, origin, step_seconds) as events:
+    with _SteppedEventWriter(run, origin, step_seconds) as events:
         events.record("launched", islands=[name], seats=1, devices=shape.devices)
         outcome: Stop | RollBack | None = None
-        while not isinstance(outcome, Stop):
-            trainer = Trainer(run, spec, name, start.replica(), Hosts(shape.batch_size), shared.data)
+        while not isinstance(outcome, Stop):  # after a rollback, a new trainer goes on
+            trainer = Trainer(run, spec, name, starting_state.replica(), Hosts(shape.batch_size), shared.data)
             with Leadership.of(run, spec.failure) as leadership:
                 outcome = DataParallel(run, spec, name, trainer, events, leadership).train(stop_requested)

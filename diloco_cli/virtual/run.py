@@ -18,13 +18,14 @@ _POLL_SECONDS = 0.25
 
 
 def train_virtually(run: RunDirectory, spec: RunSpec, introduction: list[str]) -> int:
-    """Returns the exit code."""
+    """Trains the run in this process, shows it until it ends, and returns the exit code."""
     with catching_stops() as signals, Display(run, spec) as display, tracking(run, spec):
         for line in introduction:
             display.say(line)
         poll_due = -math.inf
 
         def stop_requested() -> Stop | None:
+            """Refreshes the display and looks for a reason to stop, at most once in each poll interval."""
             nonlocal poll_due
             if time.monotonic() < poll_due:
                 return None
@@ -33,10 +34,15 @@ def train_virtually(run: RunDirectory, spec: RunSpec, introduction: list[str]) -
             display.refresh()
             if len(signals) > 1:
                 return Stop("stopped", "it was ended at once", save=False)
-            return Stop("stopped", f"got {signals[0].name}") if signals else run.read_stop()
+            if signals:
+                return Stop("stopped", f"got {signals[0].name}")
+            return run.read_stop()
 
         # Virtual time may have run ahead of the clock before a resume.
         origin = max(clock.now(), display.progress.latest + 1)
-        parts = run, Planner(spec).scenario(), origin, stop_requested
-        TrainingSimulation(*parts).train() if spec.method.has_syncer else train_as_one(*parts)
+        scenario = Planner(spec).scenario()
+        if spec.method.has_syncer:
+            TrainingSimulation(run, scenario, origin, stop_requested).train()
+        else:
+            train_as_one(run, scenario, origin, stop_requested)
     return display.conclude(signals)

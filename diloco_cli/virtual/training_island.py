@@ -27,7 +27,7 @@ from diloco_cli.weights.initial import InitialModel
 
 
 class SharedParts:
-    """What all islands share: data, threads, and for each shape its programs and first weights."""
+    """Holds what all islands share: data, threads, and for each shape its programs and first weights."""
 
     def __init__(self, run: RunDirectory, spec: RunSpec) -> None:
         self.run = run
@@ -40,13 +40,16 @@ class SharedParts:
     def _starting_state(self, shape: Shape) -> TrainState:
         spec = self._spec
         mesh = build_mesh(shape)
-        initial = InitialModel(self.run.initial_model, self._spec)
-        read = initial.read if spec.init.source and initial.is_staged else None
-        return TrainState(spec, shape, mesh, read, once(compiler(spec, shape, mesh)))
+        initial = InitialModel(self.run.initial_model, spec)
+        read_weights = initial.read if spec.init.source and initial.is_staged else None
+        return TrainState(spec, shape, mesh, read_weights, once(compiler(spec, shape, mesh)))
 
 
 class TrainingIsland(SimulatedIsland):
-    """It is the `Surroundings` of its model. Payloads travel inside their messages, and only steps take time."""
+    """A simulated island that trains a real model, and is that model's `Surroundings`.
+
+    Payloads travel inside their messages, and only steps take virtual time.
+    """
 
     def __init__(
         self,
@@ -77,11 +80,13 @@ class TrainingIsland(SimulatedIsland):
         return super()._inherit(predecessor)
 
     def _start(self, step: Step) -> StepOutcome:
-        return self._shared.step_threads.submit(
+        stepping = self._shared.step_threads.submit(
             self._trainer.untimed_step, step.positions, step.upcoming, step.rate, step.corruption
-        ).result
+        )
+        return stepping.result
 
     def _carry_out(self, to_do: list[tasks.Task]) -> None:
+        """Carries the tasks out to their end, since checksums and evaluations take no virtual time."""
         self._model.carry_out(to_do)
         self._model.verify_anchors()
         while self._model.is_evaluating:

@@ -8,7 +8,10 @@ from diloco_cli.algorithm.payloads import Payloads
 from diloco_cli.protocol import actions as act
 from diloco_cli.protocol.shard.jobs import Job, JobResult
 from diloco_cli.protocol.state import RestoredState
-from diloco_cli.simulate.syncer import SimulatedSyncer
+from diloco_cli.simulate.event_queue import EventQueue
+from diloco_cli.simulate.network import SimulatedNetwork
+from diloco_cli.simulate.scenario import Scenario
+from diloco_cli.simulate.syncer import Note, SimulatedSyncer
 from diloco_cli.store.checkpointing.checkpoints import Checkpoints
 from diloco_cli.store.checkpointing.recovery import Recovery
 from diloco_cli.store.directory import RunDirectory
@@ -18,9 +21,20 @@ from diloco_cli.syncer.shard_work import ShardWork
 
 
 class TrainingSyncer(SimulatedSyncer):
-    def __init__(self, run: RunDirectory, lease: contextlib.ExitStack, *parts: Any) -> None:
-        """`lease` holds the present epoch's."""
-        super().__init__(*parts)
+    """A simulated syncer that holds a real global model."""
+
+    def __init__(
+        self,
+        run: RunDirectory,
+        lease: contextlib.ExitStack,
+        scenario: Scenario,
+        queue: EventQueue,
+        network: SimulatedNetwork,
+        record: Note,
+        tape: Note,
+    ) -> None:
+        """`lease` is an empty stack, in which the syncer keeps the leader lease of its present epoch."""
+        super().__init__(scenario, queue, network, record, tape)
         self._lease = lease
         self._recovery = Recovery(run, lambda event, **fields: self._record(event, fields))
         self._run = run
@@ -32,6 +46,7 @@ class TrainingSyncer(SimulatedSyncer):
         self._work = ShardWork(self._spec, self._checkpoints, payloads)
 
     def figures(self) -> dict[str, Any]:
+        """Returns the figures for the run's last event, or none while the syncer is down."""
         if not self._coordinator:
             return {}
         return global_model.closing_figures(
@@ -39,7 +54,7 @@ class TrainingSyncer(SimulatedSyncer):
         )
 
     def _take_over(self) -> RestoredState:
-        self._lease.close()
+        self._lease.close()  # gives up the lease of the epoch before
         self.leadership = self._lease.enter_context(Leadership.of(self._run, self._spec.failure))
         self._epoch = self.leadership.epoch
         self._record("syncer_started", {"pid": None, "epoch": self._epoch, "address": None})
@@ -54,7 +69,7 @@ class TrainingSyncer(SimulatedSyncer):
 
     def _roll_back(self, order: act.RollBack) -> None:
         self._recovery.roll_back(order, self._epoch)
-        self._killed_at = None
+        self._killed_at = None  # the next epoch does not replace a lost syncer
         self.start()
 
     def _do(self, job: Job) -> JobResult:
