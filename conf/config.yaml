@@ -54,8 +54,8 @@ checkpoint:
   update_log: 0.3  # recent updates that the syncer always keeps for islands that rejoin, as a share of the model's size
 
 network:
-  host: 127.0.0.1  # the address that the syncer listens on; any address other than loopback turns on TLS
-  port: 0  # the syncer's port; 0: any free port
+  host: 127.0.0.1  # the syncer's address, which turns on TLS unless it is loopback; 0.0.0.0 on gke, slurm, ssh and manual
+  port: 0  # the syncer's port; 0: any free port; 7447 on gke, ssh and manual
   advertise: null  # the host that islands connect to; null: network.host; for 0.0.0.0, this machine's name or address
   certificate: null  # your own PEM certificate for the advertised host; null: generate one for this run
   key: null  # the PEM file with that certificate's private key

@@ -6,7 +6,7 @@ end_token: auto  # the token put after each document; auto: the tokenizer's end 
 parse_special_tokens: false  # true: text that spells a special token, such as <|im_start|>, becomes that token
 reader_version: 2  # 1: choose formats and tokenize as for runs of spec format 1, which keep this value
 held_out: 0.02  # share of the text that is held out for evaluation and never trained on
-held_out_by: documents  # documents: whole ones where there are enough; sequences: by position and train.seq_len
+held_out_by: documents  # how the held-out share is taken; documents: as whole ones where it can; sequences: by position
 block_size: 32  # sequences per block; the syncer leases data to islands in blocks
 cache: ${oc.env:XDG_CACHE_HOME,'~/.cache'}/diloco/data  # the folder or URL where prepared tokens are kept
 auto_prepare_mb: 500  # `train` tokenizes up to this many MB of text itself; for more, run `diloco data prepare`

@@ -7,7 +7,7 @@ tokenizer: null  # the tokenizer that made the ids; null: the one stored in a pr
 document_token: null  # the token between documents in files of ids; null: the tokenizer's own, such as <|endoftext|>
 dtype: auto  # of the ids in a file with no header: uint16, uint32, int32 or int64; auto: the smallest that fits
 held_out: 0.02  # share of the text that is held out for evaluation and never trained on
-held_out_by: documents  # documents: whole ones where there are enough; sequences: by position and train.seq_len
+held_out_by: documents  # how the held-out share is taken; documents: as whole ones where it can; sequences: by position
 block_size: 32  # sequences per block; the syncer leases data to islands in blocks
 cache: ${oc.env:XDG_CACHE_HOME,'~/.cache'}/diloco/data  # the folder or URL where prepared tokens are kept
 auto_prepare_mb: 500  # `train` copies up to this many MB of token files itself; for more, run `diloco data prepare`

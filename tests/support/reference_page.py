@@ -19,6 +19,7 @@ HEAD = """# Config reference
 an option that has it, as does a default that differs by optimizer. `???` has to be set."""
 LINE = re.compile(r"( *)(\w+):(?: (?! #))?(.*?)(?:  # (.*))?")
 BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}
+MOST_TYPICAL = "text", "tiny_llama"  # after the default, these options explain the keys that they share with others
 UNTYPED_IN_THE_SPEC = {"model": Gemma3Config | DecoderConfig, "rehearse": Rehearsal}
 NOUNS = {"string": "text", "array": "list", "object": "mapping", "boolean": "true, false"}
 
@@ -87,14 +88,17 @@ def section(name, files, default):
         else {}
     )
     types |= types_of(name, UNTYPED_IN_THE_SPEC[name]) if name in UNTYPED_IN_THE_SPEC else {}
-    sources = {option: settings_in(files[option], name) for option in sorted(files, key=lambda each: each != default)}
+    in_order = sorted(files, key=lambda option: (option != default, option not in MOST_TYPICAL))
+    sources = {option: settings_in(files[option], name) for option in in_order}
     rows = []
     for key, allowed in types.items():
         stated = [(option, *each[key]) for option, each in (sources or {None: TOP}).items() if key in each]
         if stated and not (files and key == f"{name}.name"):
             option, value, _ = stated[0]
             meaning = next((comment for *_, comment in stated if comment), "")
-            value = f"`{value}`" * bool(value) + (f" ({option})" if default and option != default else "")
+            value = (f"`{value}`" if value else "see the file") + (
+                f" ({option})" if default and option != default else ""
+            )
             if name == "optimizer":
                 value += "".join(f", `{other}` ({each})" for each, other, _ in stated if other != stated[0][1])
             rows.append([f"`{key}`", ", ".join(allowed), value, meaning])
