@@ -26,17 +26,22 @@ AnyPath = str | os.PathLike[str]
 
 
 class Run(NamedTuple):
+    """A run that `train` has waited for."""
+
     directory: str
-    summary: dict[str, Any]  # of summary.json; empty after a dry run, or if only manifests were written
+    summary: dict[str, Any]  # the content of summary.json; empty after a dry run, or if only manifests were written
 
 
 def compose(*overrides: str, config_dir: AnyPath | None = None) -> RunSpec:
-    """Takes the overrides of `diloco train`. What only a launch needs may be left unset."""
+    """Returns the spec that `diloco train` would make of these overrides.
+
+    The keys that only a launch needs may be left unset.
+    """
     return compose_spec(overrides, None if config_dir is None else Path(config_dir), needed=())
 
 
 def plan(spec: RunSpec) -> Plan:
-    """Has the fields of `diloco plan --json`."""
+    """Returns the estimates for a run, with the same fields as `diloco plan --json`."""
     return Planner(spec).plan()
 
 
@@ -48,6 +53,7 @@ def train(spec: RunSpec) -> Run:
     if not spec.dry_run:
         directory.check_unused()
     confirm_together([spec])
+
     child = RunProcess(spec.with_values("run", dir=str(directory.path)))
     try:
         child.process.wait()
@@ -58,21 +64,23 @@ def train(spec: RunSpec) -> Run:
         code, error = child.finish()
     if error:
         raise InputError(error) if code == InputError.exit_code else DilocoError(error)
-    summary = {} if spec.dry_run or not spec.is_submitted else directory.read_summary() or {}
+
+    has_trained = spec.is_submitted and not spec.dry_run
+    summary = (directory.read_summary() or {}) if has_trained else {}
     if code and summary.get("state") != "stopped":
         raise DilocoError(f"The run in {directory.path} has failed: {summary.get('reason', f'exit code {code}')}.")
     return Run(str(directory.path), summary)
 
 
 def events(run: AnyPath, kind: str | None = None) -> Iterator[dict[str, Any]]:
-    """Those that a run has recorded so far, in order of time: all of them, or those of one `kind`."""
+    """Returns the events that a run has recorded so far, in order of time: all of them, or those of one `kind`."""
     directory = RunDirectory(os.fspath(run))
     directory.read_settings()  # fails with the cause if this is not a run
     return (event for event in EventReader(directory.events).read_new() if kind in (None, event["event"]))
 
 
 def parameters(run: AnyPath, checkpoint: str | None = None) -> dict[str, Values]:
-    """The global model in that checkpoint of a run or its newest, as float32 NumPy arrays by name."""
+    """Returns a run's global model as float32 NumPy arrays by name, from `checkpoint` or else from the newest one."""
     directory = RunDirectory(os.fspath(run))
     directory.read_settings()  # fails with the cause if this is not a run
     return SavedModel(directory, checkpoint).parameters()

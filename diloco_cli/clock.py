@@ -21,7 +21,10 @@ def now() -> float:
 
 
 def start_from(seen: float) -> None:
-    """Sets the run's time to one that it is known to have reached. Call it before the process records anything."""
+    """Sets the run's time to `seen`, which it is known to have reached, or to the wall clock's if the two agree.
+
+    Call it before the process records anything.
+    """
     global offset
     wall = time.time()
     is_wall_right = seen <= wall <= seen + _AGREEMENT_SECONDS
@@ -35,7 +38,10 @@ def catch_up(seen: float) -> None:
 
 
 class Watch:
-    """Follows a value that a peer changes for as long as it lives. It claims no more than its looks have shown."""
+    """Follows a value that a peer keeps changing for as long as it lives.
+
+    It judges only by the looks that it has been given, so a pause of the observer never counts as the peer's silence.
+    """
 
     def __init__(self) -> None:
         self._value: object = None
@@ -44,7 +50,10 @@ class Watch:
         self._changed_after = -math.inf
 
     def see(self, value: object, asked: float) -> None:
-        """Notes a look that began at the monotonic time `asked`. In a bucket, the answer can come much later."""
+        """Notes the value that a look has found, where the look began at the monotonic time `asked`.
+
+        From a bucket, the answer can come much later than that.
+        """
         if value != self._value:
             self._first_seen = time.monotonic()
             self._changed_after = self._last_asked
@@ -53,8 +62,9 @@ class Watch:
 
     @property
     def silence(self) -> float:
-        """The value has stayed the same for at least this many seconds."""
+        """The seconds for which the value is known to have stayed the same."""
         return max(0.0, self._last_asked - self._first_seen)
 
     def has_changed_within(self, seconds: float) -> bool:
+        """Returns whether the value is known to have changed in the `seconds` before the last look."""
         return self._last_asked - self._changed_after < seconds

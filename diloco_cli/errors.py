@@ -7,29 +7,37 @@ import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 
-LOG_MARK = "diloco: "  # before an error in a process's log, among whatever its libraries print
-REGROUP_EXIT_CODE = 75  # of a host that is well, and must be started again to form its island anew
-REPLACE_EXIT_CODE = 76  # of a straggler, whose next incarnation is best started elsewhere
+LOG_MARK = "diloco: "  # sets our errors apart in a process's log, among whatever its libraries print
+REGROUP_EXIT_CODE = 75  # the host is well, but must be started again to form its island anew
+REPLACE_EXIT_CODE = 76  # the island is a straggler, whose next incarnation is best started elsewhere
+_SIGNAL_EXIT_BASE = 128  # a shell reports death by a signal as this plus the signal's number
+_COMMON_ERRNOS = errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.EPERM
 
 
 def log_cause(cause: object) -> None:
-    """In one write and on a line of its own, whatever other threads are printing."""
+    """Logs why this process is failing, for `logged_causes` to find.
+
+    It takes one write and a line of its own, whatever other threads are printing.
+    """
     sys.stderr.write(f"\n{LOG_MARK}{cause}\n")
     sys.stderr.flush()
 
 
 def logged_causes(lines: Iterable[str]) -> list[str]:
+    """Returns what `log_cause` has written among the lines of a log."""
     return [line.removeprefix(LOG_MARK) for line in lines if line.startswith(LOG_MARK)]
 
 
 def exit_code_of(state: str, signals: Sequence[int]) -> int:
-    """Of a command that has seen a run end in that state, and has got those signals."""
-    return 128 + signals[0] if state == "stopped" and signals else int(state == "failed")
+    """Returns the exit code of a command that has seen its run end in `state`, and has itself received `signals`."""
+    if state == "stopped" and signals:
+        return _SIGNAL_EXIT_BASE + signals[0]
+    return 1 if state == "failed" else 0
 
 
 @functools.cache
 def warn(message: str) -> None:
-    """For damage that a command works around. Each is said once, however often it is met."""
+    """Warns of damage that a command works around. Each message is printed once, however often it comes up."""
     with contextlib.suppress(OSError):
         print(f"Warning: {message}", file=sys.stderr)
 
@@ -59,19 +67,20 @@ class TokensLost(DamageError):
 
     @property
     def reason(self) -> str:
-        """Says why a live run fails over it."""
-        return f"its prepared tokens are lost, and `diloco resume` makes them again if they are missing: {self}".rstrip(
-            "."
-        )
+        """The reason to give for a live run that fails over this error."""
+        reason = f"its prepared tokens are lost, and `diloco resume` makes them again if they are missing: {self}"
+        return reason.rstrip(".")
 
 
 class StorageError(DilocoError):
     """Something in the run's directory could not be written, read or removed."""
 
     def __init__(self, path: object, cause: Exception | str, action: str = "written") -> None:
-        # Storage libraries bury the system's own words in a page of detail.
-        known = (os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.EPERM))
-        reason = getattr(cause, "strerror", None) or next((words for words in known if words in str(cause)), cause)
+        reason = getattr(cause, "strerror", None)
+        if not reason:
+            # Storage libraries bury the system's own words in a page of detail.
+            system_messages = map(os.strerror, _COMMON_ERRNOS)
+            reason = next((message for message in system_messages if message in str(cause)), cause)
         super().__init__(f"{path} cannot be {action}: {reason}")
         self.reason = str(reason)
 
@@ -96,7 +105,7 @@ class DirectoryGone(StorageError):
 
 
 def refuse(problems: Iterable[str]) -> None:
-    """Raises if there are any."""
+    """Raises one InputError with all the distinct problems, if there are any."""
     distinct = dict.fromkeys(problems)
     if distinct:
         raise InputError(*distinct)
@@ -104,7 +113,10 @@ def refuse(problems: Iterable[str]) -> None:
 
 @contextlib.contextmanager
 def as_bad_input(prefix: str = "") -> Iterator[None]:
-    """For storage that the user named. An outage is not the user's mistake, and is worth a restart."""
+    """Turns a StorageError into an InputError, around the use of storage that the user has named.
+
+    An outage passes unchanged, since it is not the user's mistake and is worth a restart.
+    """
     try:
         yield
     except OutageError:
@@ -114,6 +126,8 @@ def as_bad_input(prefix: str = "") -> Iterator[None]:
 
 
 class Problems(list[str]):
+    """The messages of the input errors found so far, which are to be reported together."""
+
     @contextlib.contextmanager
     def noting(self) -> Iterator[None]:
         """Notes an InputError, and goes on after the block."""

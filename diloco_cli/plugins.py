@@ -13,12 +13,12 @@ if TYPE_CHECKING:
 
 class RateSchedule(Protocol):
     def __call__(self, progress: float, /) -> float:
-        """The learning rate, as a multiple of `optimizer.lr`, once that share of the budget is used."""
+        """Returns the learning rate, as a multiple of `optimizer.lr`, when `progress` of the budget is used."""
 
 
 class MergeRule(Protocol):
     def __call__(self, gradients_NRW: Array, weights_N: Array, is_embedding: bool, /) -> Array:
-        """Makes one outer gradient, [R, W], of those of N islands. It is traced, and the weights add up to one."""
+        """Merges N islands' outer gradients into one, [R, W]. It is traced, and the weights add up to one."""
 
 
 class Codec(Protocol):
@@ -26,10 +26,13 @@ class Codec(Protocol):
 
     @property
     def block(self) -> int:
-        """How many values a block has."""
+        """The number of values in a block."""
 
     def encode(self, values_BK: Array, /) -> tuple[Array, ...]:
-        """Arrays of two axes and any type, with one row for each block. Their bytes are what is sent."""
+        """Returns arrays of two axes and any type, with one row for each block. Their bytes are what is sent."""
 
     def decode(self, parts: tuple[Array, ...], /) -> Array:
-        """Float32 values, [B, K]. No arithmetic in it may round, so that every kind of device gets the same bits."""
+        """Returns the float32 values, [B, K], of what `encode` returned.
+
+        No arithmetic in it may round, so that every kind of device gets the same bits.
+        """

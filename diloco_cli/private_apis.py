@@ -11,7 +11,10 @@ from typing import Any
 
 
 def listen_for_cpu_collectives(host: str) -> None:
-    """Gloo would listen on whatever the machine's name resolves to, and JAX has no public setting for that."""
+    """Makes the collectives between CPU hosts listen on the address `host`.
+
+    Gloo would listen on whatever the machine's name resolves to, and JAX has no public setting for that.
+    """
     from jax._src import distributed, xla_bridge
     from jax._src.lib import _jax
 
@@ -22,30 +25,33 @@ def listen_for_cpu_collectives(host: str) -> None:
 
 @contextlib.contextmanager
 def constant_cudnn_masks() -> Iterator[None]:
-    """Up to 0.11.0, JAX asks cuDNN for a mask's gradient. That takes gigabytes, and some GPUs refuse it."""
+    """Makes JAX treat the masks of cuDNN's attention as constants, inside the block.
+
+    Up to 0.11.0, JAX asks cuDNN for a mask's gradient. That takes gigabytes, and some GPUs refuse it.
+    """
     cudnn = _cudnn()
-    decide = getattr(cudnn, "should_export_dbias", None)
+    original = getattr(cudnn, "should_export_dbias", None)
     cudnn.should_export_dbias = lambda *_: False
     try:
         yield
     finally:
-        cudnn.should_export_dbias = decide
+        cudnn.should_export_dbias = original
 
 
 def is_cudnn_attention(primitive: Any, *_: object, **__: object) -> bool:
-    """A policy for `jax.checkpoint` that keeps the kernel's output and its softmax's sums."""
+    """Serves as a policy for `jax.checkpoint` that keeps cuDNN's attention output and its softmax's sums."""
     return primitive is _cudnn()._dot_product_attention_fwd_p_wrapper
 
 
 def assume_gpu(compute_capability: float) -> None:
-    """To trace cuDNN's attention without a GPU. JAX would ask the local one what it is."""
+    """Lets cuDNN's attention be traced without a GPU. JAX would ask the local GPU for its compute capability."""
     _cudnn().check_compute_capability = lambda least: compute_capability >= float(least)
 
 
 def leave_cudnn_out() -> None:
     """Gives cuDNN's calls names that XLA does not know, so that it compiles around them without asking cuDNN."""
     name_of = _cudnn().get_custom_call_name
-    _cudnn().get_custom_call_name = lambda *facts, **named: f"absent{name_of(*facts, **named)}"
+    _cudnn().get_custom_call_name = lambda *args, **kwargs: f"absent{name_of(*args, **kwargs)}"
 
 
 def _cudnn() -> Any:
@@ -55,7 +61,7 @@ def _cudnn() -> Any:
 
 
 def set_orbax_barrier_timeout(seconds: float) -> None:
-    """How long a save waits for the other hosts. Orbax gives up after five minutes, and has no public setting."""
+    """Sets how long a save waits for the other hosts. Orbax gives up after five minutes, and has no public setting."""
     from orbax.checkpoint._src.multihost import multihost
 
     multihost._DEFAULT_BARRIER_TIMEOUT = math.ceil(seconds)
@@ -63,8 +69,10 @@ def set_orbax_barrier_timeout(seconds: float) -> None:
 
 @functools.cache
 def stop_orbax_leaks() -> None:
-    """tensorstore never frees the JSON that it hands to Python, and Orbax asks for some with each array that it saves:
-    metrics that we do not read, and the normal form of a store's spec that is already in it.
+    """Keeps Orbax from leaking memory with each array that it saves.
+
+    tensorstore never frees the JSON that it hands to Python. Orbax asks for two such things with each array: metrics
+    that we do not read, and the normal form of a store's spec that is already in normal form.
     """
     import tensorstore
     from orbax.checkpoint._src.serialization import tensorstore_utils
@@ -80,12 +88,16 @@ def stop_orbax_leaks() -> None:
 
 
 def _with_replaced(original: object, **attributes: Any) -> Any:
+    """Returns a stand-in for a module or class, which has the same attributes apart from the given ones."""
     return types.SimpleNamespace(**dict(inspect.getmembers(original)) | attributes)
 
 
 @functools.cache
 def add_orbax_url_scheme(scheme: str, kvstore: Callable[[str], Any]) -> None:
-    """Orbax hands tensorstore only gs:// and paths on a disk. `kvstore` gives tensorstore's spec for another URL."""
+    """Teaches Orbax the URLs of another scheme. `kvstore` returns tensorstore's spec for such a URL.
+
+    By itself, Orbax hands tensorstore only gs:// and paths on a disk.
+    """
     from orbax.checkpoint._src.path import gcs_utils
     from orbax.checkpoint._src.serialization import tensorstore_utils
 
