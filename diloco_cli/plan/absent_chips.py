@@ -7,14 +7,18 @@ from jax.experimental import topologies
 from diloco_cli.spec.hardware import GIB, Chip
 from diloco_cli.spec.topology import Shape
 
-# What libtpu calls each chip, and whether its two cores act as one device.
-_TOPOLOGY_PREFIXES = {"v5p": "v5"}
-_MEGACORE = ("v4", "v5p")
+_TOPOLOGY_PREFIXES = {"v5p": "v5"}  # what libtpu calls a chip, where that differs from our name
+_MEGACORE = ("v4", "v5p")  # the chips whose two cores act as one device
+_CHIPS_IN_A_CUBE = 64
+_SIDE_OF_A_FLAT_POD = 16
 _KIB = 1024
 
 
 class _Generation(NamedTuple):
-    """The limits of a multiprocessor decide which kernels compile. The other figures only steer the schedule."""
+    """The figures of a generation of GPUs.
+
+    The limits of a multiprocessor decide which kernels compile. The other figures only steer the schedule.
+    """
 
     shared_memory_kib: int
     threads: int
@@ -36,14 +40,18 @@ _GENERATIONS = {
 
 
 def absent_devices(shape: Shape) -> list[Any]:
+    """Returns stand-ins for all the devices of an island of this shape."""
     return _tpus(shape) if shape.chip.platform == "tpu" else _gpus(shape)
 
 
 def _tpus(shape: Shape) -> list[Any]:
     chip = shape.chip
-    sides = [int(side) for side in shape.slice.torus_shape.split("x")]
     # Only whole cubes, and the longest sides of a flat pod, close into rings.
-    wrap = [shape.slice.chips >= 64] * 3 if chip.torus == 3 else [*(side == 16 for side in sides), False]
+    if chip.torus == 3:
+        wrap = [shape.slice.chips >= _CHIPS_IN_A_CUBE] * 3
+    else:
+        rows, columns = map(int, shape.slice.torus_shape.split("x"))
+        wrap = [rows == _SIDE_OF_A_FLAT_POD, columns == _SIDE_OF_A_FLAT_POD, False]
     return topologies.get_topology_desc(
         f"{_TOPOLOGY_PREFIXES.get(chip.name, chip.name)}:{shape.slice.torus_shape}",
         platform="tpu",
@@ -62,7 +70,8 @@ def _gpus(shape: Shape) -> list[Any]:
 def _described(chip: Chip) -> str:
     """Returns XLA's GpuTargetConfigProto for the GPU, as text."""
     capability = chip.compute_capability
-    generation = _GENERATIONS[max((known for known in _GENERATIONS if known <= capability), default=min(_GENERATIONS))]
+    nearest = max((known for known in _GENERATIONS if known <= capability), default=min(_GENERATIONS))
+    generation = _GENERATIONS[nearest]
     major, minor = divmod(round(10 * capability), 10)
     features = "feature_extension: ACCELERATED_FEATURES" if major >= 9 else ""
     return f"""

@@ -1,4 +1,4 @@
-"""A budget in epochs is known only once the data is."""
+"""Measures the data for a budget that is given in epochs."""
 
 from diloco_cli.data.corpus import Corpus
 from diloco_cli.data.files import with_absolute_paths
@@ -9,7 +9,7 @@ from diloco_cli.spec.run import RunSpec
 
 
 def with_epoch_measured(spec: RunSpec) -> RunSpec:
-    """Prepares the data, if the budget depends on it."""
+    """Returns the spec with `data.epoch_tokens` set, if its budget depends on that. This prepares the data."""
     if spec.is_budget_known:
         return spec
     if UNSET in getattr(spec.data, "paths", ()):

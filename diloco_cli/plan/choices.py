@@ -15,6 +15,7 @@ USUAL_LOGITS = 2**27
 # Every chunk of the loss reads and writes the whole table's gradient. With a large vocabulary and few tokens in a
 # chunk, that takes an accelerator longer than the products do.
 _MANY_LOGITS = 2**29
+# The share of a device's memory that an estimate may fill.
 # The estimate for a GPU is never under the compiler's figure, but that for a TPU may be a fifth under.
 _SHARE_TO_PLAN_WITH = {"tpu": 0.8, "gpu": 1.0, "cpu": 1.0}
 
@@ -30,16 +31,17 @@ def settled(spec: RunSpec) -> RunSpec:
     weights = spec.weights()
     # Without a syncer, all pools are one island, whose shape stands for each of them.
     running = {island.pool: spec.computing(island.shape) for island in spec.islands}
-    chosen = {name: _fastest(spec, running.get(name, running[spec.islands[0].pool]), weights) for name in shapes}
+    first_running = running[spec.islands[0].pool]
+    chosen = {name: _fastest(spec, running.get(name, first_running), weights) for name in shapes}
 
     first = next(iter(chosen.values()))
     spec = spec.with_values("train", **{key: getattr(first, key) for key in _open_keys(spec.train)})
     for name, declared in shapes.items():
         inherited = spec.shape_of(spec.pools[name])
         values = {key: getattr(chosen[name], key) for key in _open_keys(declared)}
-        own = {key: value for key, value in values.items() if value != getattr(inherited, key)}
-        if own:
-            spec = spec.with_pool_values(name, **own)
+        differing = {key: value for key, value in values.items() if value != getattr(inherited, key)}
+        if differing:
+            spec = spec.with_pool_values(name, **differing)
     return spec
 
 
@@ -58,16 +60,20 @@ def options(spec: RunSpec, shape: Shape) -> dict[str, Sequence[Any]]:
 
 
 def _open_keys(values: object) -> list[str]:
+    """Returns the keys that are still `auto` in the `train` section or in a shape."""
     return [key for key in OWN_TRAIN_KEYS if getattr(values, key) == AUTO]
 
 
 def _fastest(spec: RunSpec, shape: Shape, weights: Sequence[Weight]) -> Shape:
-    """If nothing fits, returns the smallest. The plan then says what else to change."""
+    """Returns the shape with the fastest values for its open keys under which it fits.
+
+    If nothing fits, it returns the smallest. The plan then says what else to change.
+    """
     choices = {key: values for key, values in options(spec, shape).items() if key in _open_keys(shape)}
     combinations = (dict(zip(choices, values, strict=True)) for values in itertools.product(*choices.values()))
     candidates = [dataclasses.replace(shape, **combination) for combination in combinations]
-    syncer = memory.uncompressed_syncer_bytes(spec, weights)
-    room = _SHARE_TO_PLAN_WITH[shape.chip.platform] * memory.capacity(spec, shape, syncer)
+    syncer_bytes = memory.uncompressed_syncer_bytes(spec, weights)
+    room = _SHARE_TO_PLAN_WITH[shape.chip.platform] * memory.capacity(spec, shape, syncer_bytes)
     room /= memory.islands_on_a_device(spec)
     fitting = (candidate for candidate in candidates if sum(memory.estimate(spec, candidate, weights)) <= room)
     return next(fitting, candidates[-1])

@@ -1,7 +1,6 @@
 """Compiles each pool's programs at full size, without the hardware and without allocating the model."""
 
 import importlib.util
-import itertools
 import os
 import pickle
 import subprocess
@@ -14,13 +13,13 @@ from diloco_cli.errors import DilocoError, InputError
 from diloco_cli.plan import memory
 from diloco_cli.plan.gpu_memory import GpuStep
 from diloco_cli.plan.hlo import CompiledSchedule
-from diloco_cli.spec.kernels.compiler_flags import Flags, compiler_environment, under_own
+from diloco_cli.spec.kernels.compiler_flags import Flags, compiler_environment, with_default_flags
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import Shape
 
 
 class Program(msgspec.Struct, frozen=True):
-    """Bytes are those of one device."""
+    """The time that one program took to compile, and the memory that it takes on one device."""
 
     seconds: float
     argument_bytes: int
@@ -28,6 +27,8 @@ class Program(msgspec.Struct, frozen=True):
 
 
 class CompileResult(msgspec.Struct, frozen=True):
+    """The outcome of compiling one island's programs."""
+
     kernel: str
     programs: dict[str, Program]
     out_of_memory: str | None = None  # the compiler's own words
@@ -50,9 +51,11 @@ _FLAGS_WITHOUT_A_GPU: Flags = {
 }
 # By the value of `dry_run`: the packages of which one has its compiler, and the extra that installs one.
 _COMPILERS = {"tpu": (("libtpu",), "tpu"), "gpu": (("jax_cuda13_plugin", "jax_cuda12_plugin"), "cuda13")}
+_ERROR_LINES = 20  # of a failed compile's output, that are passed on
 
 
 def check_compiler(spec: RunSpec) -> None:
+    """Raises InputError if a dry run asks for a chip's compiler that is not installed."""
     packages, extra = _COMPILERS.get(str(spec.dry_run), ((), None))
     if extra and not any(map(importlib.util.find_spec, packages)):
         raise InputError(
@@ -66,13 +69,14 @@ def compiler_variables(spec: RunSpec, shape: Shape, environment: Mapping[str, st
     variables = compiler_environment(shape.chip, spec.train.deterministic, environment)
     if shape.chip.platform == "tpu":
         return variables | _WITHOUT_A_TPU | {"TPU_ACCELERATOR_TYPE": str(shape.slice)}
-    return under_own("XLA_FLAGS", _FLAGS_WITHOUT_A_GPU, variables) | _WITHOUT_A_GPU
+    return with_default_flags("XLA_FLAGS", _FLAGS_WITHOUT_A_GPU, variables) | _WITHOUT_A_GPU
 
 
 def compile_shape(spec: RunSpec, shape: Shape, for_its_chips: bool, environment: Mapping[str, str]) -> CompileResult:
-    """In a process of its own, since the count of JAX's devices is fixed for the life of one."""
+    """Compiles an island's programs in a new process, since the count of JAX's devices is fixed for the life of one."""
     environment = {**os.environ, **environment}
-    environment |= compiler_variables(spec, shape, environment) if for_its_chips else {}
+    if for_its_chips:
+        environment |= compiler_variables(spec, shape, environment)
     result = subprocess.run(
         [sys.executable, "-P", "-m", "diloco_cli.plan.compiler"],
         input=pickle.dumps((spec, shape, for_its_chips)),
@@ -80,28 +84,33 @@ def compile_shape(spec: RunSpec, shape: Shape, for_its_chips: bool, environment:
         env=environment,
     )
     if result.returncode:
-        last_words = "\n".join(result.stderr.decode(errors="replace").strip().splitlines()[-20:])
+        error_lines = result.stderr.decode(errors="replace").strip().splitlines()
+        last_words = "\n".join(error_lines[-_ERROR_LINES:])
         raise DilocoError(f"The compile for {shape.slice} ended with code {result.returncode}:\n{last_words}")
     return msgspec.json.decode(result.stdout.splitlines()[-1], type=CompileResult)
 
 
 def footprint(spec: RunSpec, shape: Shape, outcome: CompileResult) -> int:
-    """Returns the most that one device holds. One program runs at a time, beside all that is not its argument."""
+    """Returns the most bytes that one device holds, by the compiler's figures.
+
+    One program runs at a time, so that is the training state and the largest of what any program adds to it.
+    """
     programs = outcome.programs
     estimate = memory.estimate(spec, shape, spec.weights())
-    model = programs["losses"].argument_bytes
-    trained = programs["copy_params"].argument_bytes
+    model_bytes = programs["losses"].argument_bytes
+    trained_bytes = programs["copy_params"].argument_bytes
     lacks_workspace = outcome.kernel == "cudnn" and not outcome.has_asked_cudnn
     workspace = GpuStep(spec, shape, spec.weights()).cudnn_workspace if lacks_workspace else 0
 
     def beside_the_state(name: str, program: Program) -> int:
         match name:
             case "step":  # the sum of earlier microbatches is among its arguments
-                return program.argument_bytes - model + program.working_bytes + workspace
-            case "update":  # and the gradients among these
-                return trained + program.working_bytes
+                return program.argument_bytes - model_bytes + program.working_bytes + workspace
+            case "update":  # the gradients are among its arguments
+                return trained_bytes + program.working_bytes
             case "losses":  # the global model is evaluated in a copy
-                return trained * spec.method.has_syncer + program.working_bytes
+                copy_bytes = trained_bytes if spec.method.has_syncer else 0
+                return copy_bytes + program.working_bytes
             case "initialize" | "fresh_state":  # their results are the state
                 return 0
             case "read" | "write" | "copy_params" | "are_finite" | "nothing_measured":
@@ -109,5 +118,5 @@ def footprint(spec: RunSpec, shape: Shape, outcome: CompileResult) -> int:
             case _:  # a program of fragments
                 return program.argument_bytes + program.working_bytes
 
-    working = max(itertools.starmap(beside_the_state, programs.items()))
-    return model + estimate.optimizer + estimate.anchors + working
+    working_bytes = max(beside_the_state(name, program) for name, program in programs.items())
+    return model_bytes + estimate.optimizer + estimate.anchors + working_bytes

@@ -1,4 +1,4 @@
-"""Compiles one island's programs for devices that need not exist. A process of its own: see `compile_process`."""
+"""Compiles one island's programs for devices that need not exist. `compile_process` runs it as a process."""
 
 import pickle
 import re
@@ -58,14 +58,15 @@ def _lower(spec: RunSpec, shape: Shape, mesh: Mesh, kernel: Kernel) -> Iterator[
     yield from step.lower()
     if spec.method.has_syncer:
         layout = Layout.of(step.abstract_model.weights, spec.method.fragments)
-        of_fragments = FragmentPrograms(layout, Payloads.of(spec, layout), mesh, step.params, shape.hosts)
-        yield from of_fragments.lower(spec.compression.error_feedback)
+        fragment_programs = FragmentPrograms(layout, Payloads.of(spec, layout), mesh, step.params, shape.hosts)
+        yield from fragment_programs.lower(spec.compression.error_feedback)
 
 
 def _options_for_cudnn(shape: Shape, mesh: Mesh) -> Options:
-    """cuDNN plans for an absent GPU only with some versions of it and of JAX, and only if a driver is installed.
+    """Returns the compiler's options for cuDNN's attention on an absent GPU, and sets JAX up to trace it.
 
-    An attention that every GPU takes shows whether it does here. If not, XLA compiles all but cuDNN's own kernels.
+    cuDNN plans for an absent GPU only with some versions of it and of JAX, and only if a driver is installed. An
+    attention that every GPU takes shows whether it does here. If not, XLA compiles all but cuDNN's own kernels.
     """
     private_apis.assume_gpu(shape.chip.compute_capability)
     if cudnn_refusal(mesh.devices.flat[0], length=128, head_size=64, window=None, **_ASKING_CUDNN) is None:
@@ -81,8 +82,10 @@ def _program(memory: Any, seconds: float) -> Program:
 
 
 def _first_sentences(message: str) -> str:
+    """Returns the first line of the compiler's out-of-memory error, without its prefix."""
     return re.sub(r"^.*RESOURCE_EXHAUSTED:\s*", "", message.splitlines()[0]).rstrip(". ")
 
 
 if __name__ == "__main__":
-    sys.stdout.buffer.write(msgspec.json.encode(compile_island(*pickle.load(sys.stdin.buffer))))
+    result = compile_island(*pickle.load(sys.stdin.buffer))
+    sys.stdout.buffer.write(msgspec.json.encode(result))

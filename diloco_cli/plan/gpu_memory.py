@@ -21,18 +21,25 @@ _WEIGHT_COPIES = 4
 _SCORE_COPIES = 3
 _EXPERT_ROW_COPIES = 1.5
 _TABLE_GRADIENT_COPIES = 1.5
-# The same in the loss, and in what a layer keeps.
+# How many copies are live in the loss, and in what a layer keeps.
 _STREAM_COPIES_IN_THE_LOSS = 9
 _STREAM_COPIES_KEPT = 3.5
 _STREAM_COPIES_OF_A_SCANNED_NORM = 4
-# And of Muon's matrices in an update.
+# How many copies of Muon's matrices are live in an update.
 _MUON_COPIES = 0.75
 _MUON_COPIES_ON_A_MESH = 1.75
 _SMALL_BUFFERS = 200 * 2**20
+_FLOAT32_BYTES = 4
+_HOPPER = 9.0  # its compute capability
+_BLACKWELL = 10  # the major compute capability of those in data centres
 
 
 class GpuStep:
-    """All sizes are in bytes. A step peaks either in the loss or in one layer's backward pass, beside all it keeps."""
+    """Estimates a step's buffers. All sizes are in bytes.
+
+    A step peaks either in the loss or in one layer's backward pass, beside all that the layers keep. The "stream" is
+    the activations between layers, with a value for each token and column of the model's width.
+    """
 
     def __init__(self, spec: RunSpec, shape: Shape, weights: Sequence[Weight]) -> None:
         self._spec = spec
@@ -43,118 +50,137 @@ class GpuStep:
         self._layers = max(1, len(self._attention))
         self._width = self._architecture.axis_sizes().get("embed", 1)
         self._tokens = shape.sequences_per_device * spec.train.seq_len
-        self._value = 2 if shape.compute_dtype == "bfloat16" else 4
+        self._value_bytes = 2 if shape.compute_dtype == "bfloat16" else 4
 
-        of_the_model = [weight for weight in weights if weight.is_frozen == spec.has_adapter]
-        matrices = [weight for weight in of_the_model if weight.is_matrix and not weight.is_embedding]
+        # An adapter's own weights are left out. Under one, the model's weights are the frozen ones.
+        model_weights = [weight for weight in weights if weight.is_frozen == spec.has_adapter]
+        matrices = [weight for weight in model_weights if weight.is_matrix and not weight.is_embedding]
         self._dense = [weight for weight in matrices if weight.role != "experts"]
         self._experts = [weight for weight in matrices if weight.role == "experts"]
-        self._norms = sum(weight.size for weight in of_the_model if not weight.is_matrix) / self._layers / self._width
-        self._orthogonalized = sum(w.bytes for w in trained(weights) if w.is_matrix and not w.is_embedding)
-        self._table = self._architecture.vocab_size * self._width
+        vector_values = sum(weight.size for weight in model_weights if not weight.is_matrix)
+        self._norms_per_layer = vector_values / self._layers / self._width
+        self._muon_bytes = sum(w.bytes for w in trained(weights) if w.is_matrix and not w.is_embedding)
+        self._table_values = self._architecture.vocab_size * self._width
         self._vocab_shards = 1 if self._architecture.vocab_size % shape.mesh.tensor else shape.mesh.tensor
 
     @property
     def activations(self) -> int:
+        """The peak of what the layers keep and work with, or that of the update if it is higher."""
         kept = (self._layers + self._layers_of_an_inner_loop()) * self._kept_by_a_layer()
         return int(max(kept + self._backward_pass(), self._update()) + _SMALL_BUFFERS)
 
     @property
     def logits(self) -> int:
-        """What the loss needs beyond the memory that a layer's backward pass takes later."""
+        """The bytes that the loss needs beyond the memory that a layer's backward pass takes later."""
         return int(max(0, self._loss() - self._backward_pass()))
 
     @property
     def cudnn_workspace(self) -> int:
-        """For the backward pass: gradients in float32, and all the scores' if their sums must be repeatable."""
+        """The workspace of cuDNN's backward pass.
+
+        It holds gradients in float32, and those of all the scores if their sums must be repeatable.
+        """
         if self._kernel != "cudnn":
             return 0
         capability = self._shape.chip.compute_capability
-        queries = self._tokens * max((layer.heads * layer.head_size for layer in self._attention), default=0)
-        workspace = queries * (8 if capability == 9.0 else 12) // self._shape.mesh.tensor
-        if self._spec.train.deterministic and int(capability) != 10:
+        query_values = self._tokens * max((layer.heads * layer.head_size for layer in self._attention), default=0)
+        bytes_per_value = 8 if capability == _HOPPER else 12
+        workspace = query_values * bytes_per_value // self._shape.mesh.tensor
+        if self._spec.train.deterministic and int(capability) != _BLACKWELL:
             workspace += 2 * self._scores(self._spec.train.seq_len)
         return workspace
 
     def _kept_by_a_layer(self) -> float:
-        column = self._tokens * self._value
+        """Returns what one layer keeps for its backward pass, under the island's `train.remat`."""
+        column = self._tokens * self._value_bytes  # one value for each token
         stream = column * self._width / self._shape.mesh.tensor
         if self._shape.remat == "full":
             return stream
-        # The input of the MLP's last projection is made again from the results of those before it.
-        dense = column * (self._rows(self._dense) - self._rows(self._dense, max))
-        mixed = self._slots * self._value
-        experts = mixed * (self._rows(self._experts) - self._rows(self._experts, max) + self._width)
+
+        expert_column = self._slots * self._value_bytes
+        dense_rows = self._rows(self._dense)
+        expert_rows = self._rows(self._experts)
         if self._shape.remat == "projections":
+            # The input of the MLP's last projection is made again from the results of those before it.
+            dense = column * (dense_rows - self._rows(self._dense, combine=max))
+            experts = expert_column * (expert_rows - self._rows(self._experts, combine=max) + self._width)
             return dense + experts + _STREAM_COPIES_KEPT * stream
-        inner = column * self._rows(self._dense) + mixed * (self._rows(self._experts) + 3 * self._width)
-        inner += self._copies_of_experts() + (self._attention_memory() if self._kernel == "plain" else 0)
+
+        inner = column * dense_rows + expert_column * (expert_rows + 3 * self._width)
+        scores = self._attention_memory() if self._kernel == "plain" else 0
+        inner += self._copies_of_experts() + scores
         if not self._spec.model.settings.get("scan"):
             return inner + (_STREAM_COPIES_KEPT + 1) * stream
         # A scan also stacks the weights as they were cast, and the inner values of activation functions and norms.
-        return (
-            2 * inner
-            + _STREAM_COPIES_OF_A_SCANNED_NORM * self._norms * stream
-            + self._weights(self._dense) / self._shape.mesh.fsdp
-        )
+        norms = _STREAM_COPIES_OF_A_SCANNED_NORM * self._norms_per_layer * stream
+        cast_weights = self._weights(self._dense) / self._shape.mesh.fsdp
+        return 2 * inner + norms + cast_weights
 
     def _layers_of_an_inner_loop(self) -> int:
-        """Local layers between global ones have a loop inside the scan's, which holds what they keep once more."""
+        """Returns how many layers keep their values twice.
+
+        Local layers between global ones have a loop inside the scan's, which holds what they keep once more.
+        """
         is_local = [bool(layer.window and layer.window < self._spec.train.seq_len) for layer in self._attention]
         is_nested = self._spec.model.settings.get("scan") and any(is_local) and not all(is_local)
         return sum(is_local) // is_local.count(False) if is_nested else 0
 
     def _update(self) -> float:
-        """Muon orthogonalizes whole matrices, so every device of an island gathers them all."""
+        """Returns what the optimizer's update needs. Muon orthogonalizes whole matrices, so devices gather them all."""
         if not isinstance(self._spec.optimizer, Muon):
             return 0
-        return self._orthogonalized * (_MUON_COPIES_ON_A_MESH if self._shape.devices > 1 else _MUON_COPIES)
+        copies = _MUON_COPIES_ON_A_MESH if self._shape.devices > 1 else _MUON_COPIES
+        return self._muon_bytes * copies
 
     def _backward_pass(self) -> float:
-        column = self._tokens * self._value
+        """Returns what the backward pass of one layer needs."""
+        column = self._tokens * self._value_bytes
         dense = column * (_PROJECTION_COPIES * self._rows(self._dense) + _STREAM_COPIES * self._width)
         dense += _WEIGHT_COPIES * self._weights(self._dense)
-        experts = self._slots * self._value * _EXPERT_ROW_COPIES * (self._rows(self._experts, max) + self._width)
+        expert_column = self._slots * self._value_bytes
+        experts = expert_column * _EXPERT_ROW_COPIES * (self._rows(self._experts, combine=max) + self._width)
         experts += self._copies_of_experts() + _WEIGHT_COPIES * self._weights(self._experts)
         # The table's gradient is reduced while the layers go on.
         reducing = _TABLE_GRADIENT_COPIES * self._table_gradient() if self._shape.devices > 1 else 0
         return dense + experts + self._attention_memory() + reducing
 
     def _loss(self) -> float:
+        """Returns what the loss needs: a chunk of logits, the gathered table and its gradient, and the stream."""
         chunks = self._spec.loss_chunks(self._shape)
-        logits = math.ceil(self._tokens / chunks) * self._architecture.vocab_size / self._vocab_shards
-        table = self._table * self._value / self._vocab_shards
+        logit_count = math.ceil(self._tokens / chunks) * self._architecture.vocab_size / self._vocab_shards
+        table = self._table_values * self._value_bytes / self._vocab_shards
         if self._spec.has_adapter and self._shape.mesh.fsdp > 1:
             table += table / self._shape.mesh.fsdp  # a device's own columns, transposed to be gathered
+        float32_logits = _FLOAT32_BYTES * logit_count
         # A single chunk has freed its float32 logits before the table's gradient is made.
-        combine = max if chunks == 1 else sum
-        in_float32 = combine([4 * logits, self._table_gradient()])
-        return (
-            in_float32
-            + logits * self._value
-            + table
-            + _STREAM_COPIES_IN_THE_LOSS * self._tokens * self._value * self._width
-        )
+        table_gradient = self._table_gradient()
+        in_float32 = max(float32_logits, table_gradient) if chunks == 1 else float32_logits + table_gradient
+        streams = _STREAM_COPIES_IN_THE_LOSS * self._tokens * self._value_bytes * self._width
+        return in_float32 + logit_count * self._value_bytes + table + streams
 
     def _attention_memory(self) -> float:
         length = self._spec.train.seq_len
         if self._kernel == "cudnn":
-            return self._tokens * length * self._value + self.cudnn_workspace
+            mask = self._tokens * length * self._value_bytes
+            return mask + self.cudnn_workspace
         queries = min(length, attention_kernels.QUERY_BLOCK) if self._kernel == "blockwise" else length
-        return _SCORE_COPIES * 4 * self._scores(queries)
+        return _SCORE_COPIES * _FLOAT32_BYTES * self._scores(queries)
 
     def _scores(self, queries: int) -> int:
+        """Returns the number of scores on a device, when each sequence has that many queries at once."""
         heads = max((layer.heads for layer in self._attention), default=0)
         return self._tokens * queries * heads // self._shape.mesh.tensor
 
     def _table_gradient(self) -> float:
-        return 0 if self._spec.has_adapter else 4 * self._table / self._vocab_shards
+        return 0 if self._spec.has_adapter else _FLOAT32_BYTES * self._table_values / self._vocab_shards
 
     @property
     def _tiles(self) -> tuple[int, int, int]:
         """The number of experts, the rows of a tile, and the number of spare tiles."""
         count = self._architecture.axis_sizes()["experts"]
-        return count, *expert_tiles(self._tokens * getattr(self._architecture, "experts_per_token", 1), count)
+        choices = self._tokens * getattr(self._architecture, "experts_per_token", 1)
+        rows, spares = expert_tiles(choices, count)
+        return count, rows, spares
 
     @property
     def _slots(self) -> int:
@@ -165,17 +191,21 @@ class GpuStep:
         return (count + spares) * rows
 
     def _copies_of_experts(self) -> float:
+        """Returns the size of the copies of a layer's expert weights that the spare tiles get."""
         if not self._experts:
             return 0
         count, _, spares = self._tiles
         return self._weights(self._experts) * spares / count
 
     def _rows(self, matrices: Sequence[Weight], combine: Callable[[list[float]], float] = sum) -> float:
-        """How many values a layer's matrices have for a token on their sides that are not the model's width."""
+        """Returns the values per token on those sides of a layer's matrices that are not the model's width.
+
+        That is their sum or, with `combine=max`, the largest matrix's alone. One expert counts for all.
+        """
         experts = self._architecture.axis_sizes().get("experts", 1)
         sizes = [weight.size / (experts if weight.role == "experts" else 1) for weight in matrices]
         return combine([0.0, *sizes]) / self._width / self._layers / self._shape.mesh.tensor
 
     def _weights(self, matrices: Sequence[Weight]) -> float:
-        """One layer's, as they are multiplied."""
-        return sum(weight.size for weight in matrices) * self._value / self._layers / self._shape.mesh.tensor
+        """Returns the size of one layer's share of these matrices on a device, in the type that is multiplied."""
+        return sum(weight.size for weight in matrices) * self._value_bytes / self._layers / self._shape.mesh.tensor

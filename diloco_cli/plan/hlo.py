@@ -27,15 +27,17 @@ class Buffer(msgspec.Struct, frozen=True):
 
 
 class Collective(msgspec.Struct, frozen=True):
+    """One collective instruction of a compiled program."""
+
     kind: str
     results: tuple[Buffer, ...]  # on one device
-    times: int  # that it runs in one call of the program
+    times: int  # how often it runs in one call of the program
     is_in_loop: bool
     overlaps: bool  # whether the device computes meanwhile
 
     @property
     def bytes(self) -> int:
-        """What it delivers to one device in one call of the program."""
+        """The bytes that it delivers to one device in one call of the program."""
         return self.times * sum(result.bytes for result in self.results)
 
 
@@ -52,6 +54,7 @@ class _Instruction(NamedTuple):
 
     @property
     def called(self) -> list[str]:
+        """The names of the computations that it runs."""
         pattern = _CALLED_BY_CALL if self.operation == "call" else _CALLED
         return re.findall(r"%([\w.-]+)", " ".join(pattern.findall(self.rest)))
 
@@ -62,6 +65,8 @@ class _Instruction(NamedTuple):
 
 
 class _Visit(NamedTuple):
+    """An instruction, with what its callers say about how it runs."""
+
     instruction: _Instruction
     times: int
     is_in_loop: bool
@@ -69,13 +74,16 @@ class _Visit(NamedTuple):
 
 
 def read_schedule(text: str) -> CompiledSchedule:
-    visits = list(_visits(text))
-    collectives = tuple(
-        Collective(kind, _arrays(instruction.result), times, is_in_loop, is_async)
-        for instruction, times, is_in_loop, is_async in visits
-        if (kind := instruction.operation.removesuffix("-done")) in _COLLECTIVES
-    )
-    return CompiledSchedule(collectives, sum(_waits_for_the_host(visit.instruction) for visit in visits))
+    """Finds the collectives, and counts the waits for the host, in a compiled program's text."""
+    collectives = []
+    host_waits = 0
+    for instruction, times, is_in_loop, is_async in _visits(text):
+        kind = instruction.operation.removesuffix("-done")
+        if kind in _COLLECTIVES:
+            collectives.append(Collective(kind, _arrays(instruction.result), times, is_in_loop, overlaps=is_async))
+        if _waits_for_the_host(instruction):
+            host_waits += 1
+    return CompiledSchedule(tuple(collectives), host_waits)
 
 
 def _visits(text: str) -> Iterator[_Visit]:
@@ -91,11 +99,14 @@ def _visits(text: str) -> Iterator[_Visit]:
             start.name for start in instructions if start.operation.endswith("-start") and not _is_sync(start)
         }
         for instruction in instructions:
-            ends_an_overlap = instruction.operation.endswith("-done") and _first_operand(instruction) in overlapping
+            is_end = instruction.operation.endswith("-done")
+            ends_an_overlap = is_end and _first_operand(instruction) in overlapping
             yield _Visit(instruction, times, is_in_loop, is_async or ends_an_overlap)
+            if is_end:  # what it calls has been visited from its start
+                continue
             is_loop = instruction.operation == "while"
             turns = (instruction.trip_count or 1) if is_loop else 1
-            for called in () if instruction.operation.endswith("-done") else instruction.called:
+            for called in instruction.called:
                 yield from walk(called, times * turns, is_in_loop or is_loop, instruction.name in overlapping)
 
     entry = next(computation["name"] for computation in computations if computation["entry"])
@@ -116,6 +127,9 @@ def _waits_for_the_host(instruction: _Instruction) -> bool:
 
 
 def _arrays(result: str) -> tuple[Buffer, ...]:
-    return tuple(
-        Buffer(dtype, tuple(int(size) for size in sizes.split(",") if size)) for dtype, sizes in _ARRAY.findall(result)
-    )
+    """Parses the arrays in the type of an instruction's result, such as `(bf16[8,128], f32[])`."""
+    buffers = []
+    for dtype, sizes in _ARRAY.findall(result):
+        shape = tuple(int(size) for size in sizes.split(",") if size)
+        buffers.append(Buffer(dtype, shape))
+    return tuple(buffers)

@@ -14,6 +14,7 @@ from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import Shape
 from diloco_cli.spec.weights import Weight, trained
 
+_FLOAT32_BYTES = 4
 _PROCESS_BYTES = 450 * 10**6
 SYNCER_PROCESS_BYTES = 600 * 10**6
 
@@ -24,7 +25,7 @@ _PROJECTED_SHARE = 2 / 3  # of a layer's rows that belong to projections out of 
 
 
 class DeviceMemory(NamedTuple):
-    """In bytes."""
+    """The bytes that one device needs, by kind."""
 
     parameters: int  # with an adapter, also its frozen base
     optimizer: int
@@ -38,15 +39,20 @@ class DeviceMemory(NamedTuple):
 
 
 def shards(weight: Weight, shape: Shape) -> int:
+    """Returns the number of pieces that an island's mesh splits a weight into."""
     sizes = shape.mesh.sizes
     return math.prod(sizes[axis] for logical in weight.axes_on(sizes) for axis in MESH_AXES.get(logical or "", ()))
 
 
 def estimate(spec: RunSpec, shape: Shape, weights: Sequence[Weight]) -> DeviceMemory:
+    """Estimates what one device of an island of this shape holds at its peak."""
     is_on_cpu = shape.chip.platform == "cpu"
     optimizer = _optimizer(spec, shape, weights)
     snapshot = _snapshot(spec, shape, weights)
-    gradients = _held(shape, trained(weights)) * min(2, shape.microbatches)  # their sum is a second set
+    is_snapshot_in_memory = is_on_cpu and not shape.chip.spills(snapshot * shape.devices)
+
+    gradient_sets = 2 if shape.microbatches > 1 else 1  # the sum over microbatches is a second set
+    gradients = _held(shape, trained(weights)) * gradient_sets
     if shape.chip.platform == "gpu":
         step = GpuStep(spec, shape, weights)
         activations = step.activations
@@ -57,15 +63,16 @@ def estimate(spec: RunSpec, shape: Shape, weights: Sequence[Weight]) -> DeviceMe
         gradients += _held(shape, cast)
         activations = _activations(spec, shape, weights)
         logits = _logits(spec, shape, weights)
+
     fragments = spec.method.fragments
-    anchored = _anchored(spec, weights)
-    resident = min(RESIDENT_ANCHORS, fragments) if shape.offload_anchors else fragments
-    exchange = 4 * anchored // fragments // shape.mesh.fsdp
+    anchor_bytes = _anchored(spec, weights)
+    resident_fragments = min(RESIDENT_ANCHORS, fragments) if shape.offload_anchors else fragments
+    exchange = 4 * anchor_bytes // fragments // shape.mesh.fsdp
     return DeviceMemory(
         parameters=_held(shape, weights),
         optimizer=optimizer,
-        anchors=anchored * resident // fragments // shape.devices,
-        checkpoint=snapshot if is_on_cpu and not shape.chip.spills(snapshot * shape.devices) else 0,
+        anchors=anchor_bytes * resident_fragments // fragments // shape.devices,
+        checkpoint=snapshot if is_snapshot_in_memory else 0,
         gradients=gradients,
         activations=activations,
         logits=logits,
@@ -83,57 +90,68 @@ def host_bytes(spec: RunSpec, shape: Shape, weights: Sequence[Weight]) -> int:
 
 
 def _held(shape: Shape, weights: Iterable[Weight]) -> int:
+    """Returns the bytes of one device's shards of these weights."""
     return sum(weight.bytes // shards(weight, shape) for weight in weights)
 
 
 def _optimizer(spec: RunSpec, shape: Shape, weights: Sequence[Weight]) -> int:
-    """Its state, and what error feedback keeps beside it."""
+    """Returns one device's bytes of the optimizer's state, and of what error feedback keeps beside it."""
     trainable = trained(weights)
     parameters = _held(shape, trainable)
-    one_moment = [w for w in trainable if isinstance(spec.optimizer, Muon) and w.is_matrix and not w.is_embedding]
-    moments = 2 * parameters - _held(shape, one_moment)
-    moments //= 2 if spec.optimizer.state_dtype == "bfloat16" else 1
-    return moments + parameters * (1 + spec.method.is_synchronous) * bool(spec.compression.error_feedback)
+    moments = 2 * parameters
+    if isinstance(spec.optimizer, Muon):  # it keeps only one moment for the matrices that it orthogonalizes
+        moments -= _held(shape, [weight for weight in trainable if weight.is_matrix and not weight.is_embedding])
+    if spec.optimizer.state_dtype == "bfloat16":
+        moments //= 2
+    if not spec.compression.error_feedback:
+        return moments
+    companions = 2 if spec.method.is_synchronous else 1  # the error, and under a synchronous method what was sent
+    return moments + companions * parameters
 
 
 def _snapshot(spec: RunSpec, shape: Shape, weights: Sequence[Weight]) -> int:
+    """Returns one device's bytes of the copy that a checkpoint is written from."""
     parameters = _held(shape, trained(weights)) if spec.method.is_synchronous else 0
     return _optimizer(spec, shape, weights) + parameters
 
 
 def _anchored(spec: RunSpec, weights: Sequence[Weight]) -> int:
+    """Returns the bytes of all of an island's anchors."""
     return sum(weight.bytes for weight in trained(weights)) if spec.method.has_syncer else 0
 
 
 def shard_bytes(spec: RunSpec, exact: int, update: int, shards: int, log_share: float = 1) -> int:
-    """From the bytes of one fragment: the model, momentum and rounding error; the update log; and open rounds.
+    """Returns the memory of one of the syncer's shards. `exact` and `update` are the bytes of one fragment's payloads.
 
-    The log is at its longest, a share of 1, when an island has been away for long.
+    It holds the model with its momentum and rounding error, the update log, and the open rounds. The log is at its
+    longest, a `log_share` of 1, when an island has been away for long.
     """
-    count = spec.method.fragments
-    logged = int(min(exact - 1, log_share * exact) // update)
-    payloads = update * (logged * count + 2 * spec.active_slots)
-    return SYNCER_PROCESS_BYTES + (3 * exact * (count + 1) + payloads) // shards
+    fragments = spec.method.fragments
+    state = 3 * exact * (fragments + 1)
+    logged_per_fragment = int(min(exact - 1, log_share * exact) // update)
+    payloads = update * (logged_per_fragment * fragments + 2 * spec.active_slots)
+    return SYNCER_PROCESS_BYTES + (state + payloads) // shards
 
 
 def syncer_bytes(spec: RunSpec, exact: int, update: int) -> int:
-    """While no island is away."""
+    """Returns the memory of all the syncer's processes together, while no island is away."""
     shards = spec.topology.syncer_shards
-    of_shard = shard_bytes(spec, exact, update, shards, spec.checkpoint.update_log)
-    return shards * of_shard + SYNCER_PROCESS_BYTES * bool(spec.shards)
+    per_shard = shard_bytes(spec, exact, update, shards, spec.checkpoint.update_log)
+    separate_coordinator = SYNCER_PROCESS_BYTES if spec.shards else 0
+    return shards * per_shard + separate_coordinator
 
 
 def uncompressed_syncer_bytes(spec: RunSpec, weights: Sequence[Weight]) -> int:
-    """An upper bound that needs no JAX, since it takes payloads to be uncompressed."""
+    """Returns an upper bound on `syncer_bytes`. It takes payloads to be uncompressed, and so needs no JAX."""
     if not spec.method.has_syncer:
         return 0
     fragment = sum(weight.bytes for weight in trained(weights)) // spec.method.fragments
     update_log = int(spec.checkpoint.update_log * fragment * spec.method.fragments)
-    return syncer_bytes(spec, fragment, fragment or 1) + update_log
+    return syncer_bytes(spec, exact=fragment, update=fragment or 1) + update_log
 
 
 def may_overflow_this_machine(spec: RunSpec) -> bool:
-    """Quicker than a whole plan."""
+    """Returns whether the islands on CPUs may not fit in this machine's memory. It is quicker than a whole plan."""
     weights = spec.weights()
     syncer = uncompressed_syncer_bytes(spec, weights)
     on_cpu = {island.shape for island in spec.islands if island.shape.chip.platform == "cpu"}
@@ -141,7 +159,10 @@ def may_overflow_this_machine(spec: RunSpec) -> bool:
 
 
 def capacity(spec: RunSpec, shape: Shape, syncer: int) -> int:
-    """What one device may use. Islands on this machine's CPU share its memory with each other and the syncer."""
+    """Returns the bytes that one device may use.
+
+    Islands on this machine's CPU share its memory with each other and with the syncer, which takes `syncer` bytes.
+    """
     memory_gib = shape.chip.memory_gib
     if memory_gib is None:
         islands = sum(shape.chip in (island.shape.chip, spec.computing(island.shape).chip) for island in spec.islands)
@@ -150,7 +171,7 @@ def capacity(spec: RunSpec, shape: Shape, syncer: int) -> int:
 
 
 def islands_on_a_device(spec: RunSpec) -> int:
-    """With platform=virtual, one process holds all the islands on its accelerator."""
+    """Returns how many islands one accelerator holds at once. With platform=virtual, that is all of them."""
     is_on_cpu = spec.computing(spec.islands[0].shape).chip.platform == "cpu"
     return len(spec.islands) if spec.platform.is_virtual and not is_on_cpu else 1
 
@@ -163,8 +184,8 @@ def sharing(spec: RunSpec, shape: Shape) -> int:
     if shape.chip.platform != "gpu" or not spec.platform.starts_local_processes:
         return 1
     cards = cards_for(shape)
-    on_gpus = [island.shape for island in spec.islands if island.shape.chip.platform == "gpu"]
-    rivals = [other for other in on_gpus if not cards or set(cards) & set(cards_for(other))]
+    gpu_shapes = [island.shape for island in spec.islands if island.shape.chip.platform == "gpu"]
+    rivals = [rival for rival in gpu_shapes if not cards or set(cards) & set(cards_for(rival))]  # this island included
     return math.ceil(sum(rival.devices for rival in rivals) / max(len(cards), shape.devices))
 
 
@@ -179,34 +200,37 @@ def _value_bytes(shape: Shape) -> int:
 
 
 def _activations(spec: RunSpec, shape: Shape, weights: Sequence[Weight]) -> int:
+    """Estimates the activations on a TPU or a CPU: one layer's backward pass, and what all the layers keep."""
     architecture = spec.model.architecture()
     tensor = shape.mesh.tensor
     length = spec.train.seq_len
     attention = architecture.attention_layers()
     width = architecture.axis_sizes().get("embed", 1)
     layers = max(1, len(attention))
-    rows = sum(spec.active_size(each) for each in weights if each.is_matrix and not each.is_embedding) / width / layers
-    column = shape.sequences_per_device * length * _value_bytes(shape)
+    matrices = [weight for weight in weights if weight.is_matrix and not weight.is_embedding]
+    rows = sum(map(spec.active_size, matrices)) / width / layers  # of one layer's matrices, at the model's width
+    column = shape.sequences_per_device * length * _value_bytes(shape)  # one value for each token
 
     working = _LAYER_COPIES * column * (rows / tensor + 4 * width)
-    mixing, gathered = _mixing(spec, shape, weights, width)
-    working += _LAYER_COPIES * column * mixing
+    mixing_values, gathered_experts = _mixing(spec, shape, weights, width)
+    working += _LAYER_COPIES * column * mixing_values
     kernel = attention_kernels.choose(spec, shape)
     if kernel != "splash":
         heads = max((layer.heads for layer in attention), default=0) / tensor
-        per_pair = 4 * heads * _SCORE_COPIES
+        bytes_per_query_and_key = _FLOAT32_BYTES * heads * _SCORE_COPIES
         queries = min(length, attention_kernels.QUERY_BLOCK) if kernel == "blockwise" else length
-        working += shape.sequences_per_device * queries * length * per_pair
-    kept = {
+        working += shape.sequences_per_device * queries * length * bytes_per_query_and_key
+
+    kept_by_a_layer = {
         "none": working,
         "projections": column * (_PROJECTED_SHARE * rows + 4 * width) / tensor,
         "full": column * width / tensor,
     }
-    return int(working + gathered + layers * kept[shape.remat])
+    return int(working + gathered_experts + layers * kept_by_a_layer[shape.remat])
 
 
 def _mixing(spec: RunSpec, shape: Shape, weights: Sequence[Weight], width: int) -> tuple[float, float]:
-    """Of a layer with experts: more values for each token, and the bytes of its gathered experts and their gradients.
+    """Returns what experts add to a layer: values for each token, and the bytes of gathered weights and gradients.
 
     A device has room for all the choices of the tokens that it pools, since all of them might go to its experts.
     """
@@ -214,16 +238,20 @@ def _mixing(spec: RunSpec, shape: Shape, weights: Sequence[Weight], width: int) 
     mesh = shape.mesh
     if not experts:
         return 0, 0
-    chosen = getattr(spec.model.architecture(), "experts_per_token", 1)
+    experts_per_token = getattr(spec.model.architecture(), "experts_per_token", 1)
     layers = experts[0].shape[0]
     rows = sum(map(spec.active_size, experts)) / width / layers / mesh.tensor
-    size = sum(weight.size for weight in experts) / layers / mesh.expert / mesh.tensor
-    return (mesh.expert - 1) * rows + mesh.expert * 2 * chosen * width, size * (4 + _value_bytes(shape))
+    gathered_values = sum(weight.size for weight in experts) / layers / mesh.expert / mesh.tensor
+    values_per_token = (mesh.expert - 1) * rows + mesh.expert * 2 * experts_per_token * width
+    return values_per_token, gathered_values * (_FLOAT32_BYTES + _value_bytes(shape))
 
 
 def _logits(spec: RunSpec, shape: Shape, weights: Sequence[Weight]) -> int:
-    positions = -(-spec.train.seq_len // spec.loss_chunks(shape))
-    logits = shape.sequences_per_device * positions * spec.model.architecture().vocab_size
-    table = max((weight.size for weight in weights if weight.is_embedding), default=0)
-    gradient = 0 if spec.has_adapter else 4
-    return (2 * 4 * logits + (gradient + _value_bytes(shape)) * table) // shape.mesh.tensor
+    """Estimates the loss on a TPU or a CPU: a chunk of logits and the gathered table, each with its gradient."""
+    positions = math.ceil(spec.train.seq_len / spec.loss_chunks(shape))
+    logit_count = shape.sequences_per_device * positions * spec.model.architecture().vocab_size
+    table_values = max((weight.size for weight in weights if weight.is_embedding), default=0)
+    gradient_value_bytes = 0 if spec.has_adapter else _FLOAT32_BYTES
+    logits = 2 * _FLOAT32_BYTES * logit_count
+    table = (gradient_value_bytes + _value_bytes(shape)) * table_values
+    return (logits + table) // shape.mesh.tensor

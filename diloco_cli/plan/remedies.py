@@ -14,7 +14,9 @@ from diloco_cli.spec.topology import OWN_TRAIN_KEYS, Fleet, Shape, divisors
 from diloco_cli.wording import one_of
 
 Changes = dict[str, Any]  # by a pool's own key, such as mesh.fsdp or remat, or by a key of the whole run
-Lever = Sequence[Changes]  # its positions, from the present one, which changes nothing, to the one that saves most
+# A lever is one way to save memory. It lists its positions, from the present one, which changes nothing, to the one
+# that saves most.
+Lever = Sequence[Changes]
 
 _REMAT_FROM_LARGEST = "none", "projections", "full"
 
@@ -30,21 +32,24 @@ def remedy(spec: RunSpec, pool: str, budget: float) -> str:
             needed = _needed(changed, pool)
             if needed <= budget and _is_valid(changed):
                 return f"Use {' '.join(overrides)}, which needs about {needed / GIB:.1f} GiB."
+
     is_on_cpu = spec.pools[pool].slice.chip.platform == "cpu"
     ways = ["fewer islands", "a smaller model"] if is_on_cpu else ["more or larger devices in each island"]
-    ways += ["a lower train.seq_len"]
-    ways += ["adapter=lora"] if spec.init.source and not spec.has_adapter else []
+    ways.append("a lower train.seq_len")
+    if spec.init.source and not spec.has_adapter:
+        ways.append("adapter=lora")
     return f"No mesh, train.remat, train.microbatches or lower precision is enough. Use {one_of(ways)}."
 
 
 def _rounding_levers(spec: RunSpec, pool: str) -> list[Lever]:
+    """Returns a lever for each setting that can still go from float32 to bfloat16."""
     shape = _shape(spec, pool)
-    is_open = {
+    can_round = {
         "compute_dtype": shape.compute_dtype == "float32" and shape.chip.has_bfloat16,
         "adapter.base_dtype": isinstance(spec.adapter, Lora) and spec.adapter.base_dtype == "float32",
         "optimizer.state_dtype": spec.optimizer.state_dtype == "float32",
     }
-    return [[{}, {key: "bfloat16"}] for key in is_open if is_open[key]]
+    return [_lever(key, ["bfloat16"]) for key in can_round if can_round[key]]
 
 
 def _exact_changes(spec: RunSpec, pool: str, rounding: Changes, budget: float) -> Iterator[Changes]:
@@ -52,32 +57,34 @@ def _exact_changes(spec: RunSpec, pool: str, rounding: Changes, budget: float) -
     shape = _shape(spec, pool)
     options = choices.options(spec, shape)
     remats = _REMAT_FROM_LARGEST[_REMAT_FROM_LARGEST.index(shape.remat) + 1 :]
-    of_the_step = [
+    can_offload = True in options["offload_anchors"] and not shape.offload_anchors
+    step_levers = [
         _lever("remat", remats),
         _lever("max_logits", [count for count in options["max_logits"] if count < shape.max_logits]),
-        _lever("offload_anchors", [True] if True in options["offload_anchors"] and not shape.offload_anchors else []),
+        _lever("offload_anchors", [True] if can_offload else []),
     ]
     microbatches = _lever("microbatches", [count for count in divisors(shape.batch_size) if count > shape.microbatches])
-    most_frugal = _merged(lever[-1] for lever in of_the_step) | rounding
+    most_frugal = _merged(lever[-1] for lever in step_levers) | rounding
 
     def could_fit(mesh: Changes) -> bool:
-        trials = (_applied(spec, pool, mesh | count | most_frugal)[1] for count in microbatches)
-        return any(_needed(trial, pool) <= budget for trial in trials)
+        trials = (_applied(spec, pool, mesh | microbatching | most_frugal) for microbatching in microbatches)
+        return any(_needed(changed, pool) <= budget for _, changed in trials)
 
     meshes = [mesh for mesh in _meshes(spec, pool) if could_fit(mesh)]
-    return _by_fewest([meshes, microbatches, *of_the_step])
+    return _by_fewest([meshes, microbatches, *step_levers])
 
 
 def _meshes(spec: RunSpec, pool: str) -> Iterator[Changes]:
+    """Yields the present mesh, as no change, and then each split of a slice between FSDP and tensor parallelism."""
     declared = spec.pools[pool]
     mesh = spec.mesh_over(declared)
     present = mesh.shown | {"data": mesh.data // declared.slices}
     devices = max(1, declared.slice.devices // mesh.expert)
     yield {}
     for tensor in divisors(devices):
-        other = present | {"data": 1, "fsdp": devices // tensor, "tensor": tensor}
-        if other != present:
-            yield {f"mesh.{axis}": size for axis, size in other.items()}
+        candidate = present | {"data": 1, "fsdp": devices // tensor, "tensor": tensor}
+        if candidate != present:
+            yield {f"mesh.{axis}": size for axis, size in candidate.items()}
 
 
 def _lever(key: str, values: Iterable[Any]) -> Lever:
@@ -86,7 +93,11 @@ def _lever(key: str, values: Iterable[Any]) -> Lever:
 
 def _by_fewest(levers: Sequence[Lever]) -> Iterator[Changes]:
     """Yields every combination, by how many levers it moves. Among equals, the last levers move first."""
-    return map(_merged, sorted(itertools.product(*levers), key=lambda positions: sum(map(bool, positions))))
+
+    def levers_moved(positions: Sequence[Changes]) -> int:
+        return sum(bool(position) for position in positions)
+
+    return map(_merged, sorted(itertools.product(*levers), key=levers_moved))
 
 
 def _merged(positions: Iterable[Changes]) -> Changes:
@@ -98,7 +109,7 @@ def _shape(spec: RunSpec, pool: str) -> Shape:
 
 
 def _needed(spec: RunSpec, pool: str) -> float:
-    """A batch that is cut finer than the mesh allows never fits."""
+    """Returns the bytes that a device of the pool needs. A batch that is cut finer than the mesh allows never fits."""
     shape = _shape(spec, pool)
     return sum(memory.estimate(spec, shape, spec.weights())) if shape.sequences_per_device else math.inf
 
@@ -109,27 +120,28 @@ def _is_valid(spec: RunSpec) -> bool:
 
 
 def _applied(spec: RunSpec, pool: str, changes: Mapping[str, Any]) -> tuple[list[str], RunSpec]:
-    """Returns the overrides, and the spec with them.
+    """Returns the overrides that make these changes, and the spec with them.
 
-    They are for this pool alone if the pools differ, so that the others keep their speed. Equal pools stay equal, as
-    data-parallel ones must.
+    The overrides are for this pool alone if the pools differ, so that the others keep their speed. Equal pools stay
+    equal, as data-parallel ones must.
     """
-    is_alone = len({spec.shape_of(declared) for declared in spec.pools.values()}) > 1
-    places: dict[str, Any] = {}
+    pools_differ = len({spec.shape_of(declared) for declared in spec.pools.values()}) > 1
+    by_full_key: dict[str, Any] = {}
     for key, value in changes.items():
         if key not in OWN_TRAIN_KEYS and not key.startswith("mesh."):
-            places[key] = value
-        elif is_alone:
-            places[f"topology.pools.{pool}.{key}"] = value
+            by_full_key[key] = value
+        elif pools_differ:
+            by_full_key[f"topology.pools.{pool}.{key}"] = value
         else:
-            places |= {spec.key_of(name, key): value for name in spec.pools}
-    for place, value in places.items():
-        spec = _with_value(spec, place, value)
-    return [f"{place}={str(value).lower()}" for place, value in places.items()], spec
+            by_full_key |= {spec.key_of(name, key): value for name in spec.pools}
+    for full_key, value in by_full_key.items():
+        spec = _with_value(spec, full_key, value)
+    return [f"{full_key}={str(value).lower()}" for full_key, value in by_full_key.items()], spec
 
 
-def _with_value(spec: RunSpec, place: str, value: Any) -> RunSpec:
-    section, _, key = place.partition(".")
+def _with_value(spec: RunSpec, full_key: str, value: Any) -> RunSpec:
+    """Returns the spec with a value set at a full dotted key, which may be a pool's key or an axis of its mesh."""
+    section, _, key = full_key.partition(".")
     if section != "topology":
         return spec.with_values(section, **{key: value})
     assert isinstance(spec.topology, Fleet)

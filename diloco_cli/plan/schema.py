@@ -4,6 +4,8 @@ import msgspec
 
 
 class PoolPlan(msgspec.Struct, frozen=True):
+    """The settings, step time and memory of each island in one pool."""
+
     name: str
     count: int
     accelerator: str
@@ -20,7 +22,7 @@ class PoolPlan(msgspec.Struct, frozen=True):
     remat: str
     max_logits: int
     offload_anchors: bool
-    host_bytes: int  # that each host of an accelerator holds for it: a checkpoint's copy, and offloaded anchors
+    host_bytes: int  # what each host holds for its accelerators: a checkpoint's copy, and offloaded anchors
     step_seconds: float
     memory: dict[str, int]  # of one device, by kind
     bytes_per_device: int
@@ -29,8 +31,10 @@ class PoolPlan(msgspec.Struct, frozen=True):
 
 
 class Fragments(msgspec.Struct, frozen=True):
+    """The sizes of the model's fragments. All are zero for a run without a syncer."""
+
     count: int
-    largest: int  # parameters
+    largest: int  # in parameters, as is the mean
     mean: float
     encoded_bytes: int  # the larger of the next two
     contribution_bytes: int = 0
@@ -38,6 +42,8 @@ class Fragments(msgspec.Struct, frozen=True):
 
 
 class LinkPlan(msgspec.Struct, frozen=True):
+    """The traffic on one link between some islands and the syncer."""
+
     name: str  # a region, a pool that has none, or "syncer" for its network card
     islands: int
     gbps: float | None  # None: no limit is declared
@@ -47,21 +53,21 @@ class LinkPlan(msgspec.Struct, frozen=True):
     rejoin_seconds: float | None  # None: no room is left on the link for a copy
     rtt_ms: float | None = None
     streams: int | None = None  # of each island
-    island_gbps: float | None = None  # that one island reaches when it has the link to itself; None: no limit
+    island_gbps: float | None = None  # what one island reaches when it has the link to itself; None: no limit
     replay_seconds: float | None = None  # of transfer, for an island that restarts where it was; None as for a rejoin
 
 
 class ShardPlan(msgspec.Struct, frozen=True):
-    """Of the syncer."""
+    """The needs of the syncer's shards."""
 
     count: int
     bytes: int  # of memory, for each, with its update log at its longest
-    gbps: float  # that each carries on average
+    gbps: float  # what each carries on average
     advised: int  # the fewest whose memory, cores and network cards are enough
 
 
 class CheckpointPlan(msgspec.Struct, frozen=True):
-    """Of what goes to the run's directory."""
+    """The number and size of the checkpoints, as far as they go to the run's directory."""
 
     count: int
     bytes: int  # of one
@@ -69,11 +75,11 @@ class CheckpointPlan(msgspec.Struct, frozen=True):
     written_bytes: int  # over the whole run
     cross_region_bytes: int  # of those, from islands outside the syncer's region
     stored_bytes: int  # at most, at one time
-    soft_deleted_bytes: int  # that a bucket keeps beside those
+    soft_deleted_bytes: int  # what a bucket keeps of deleted checkpoints, beside the stored ones
 
 
 class Bill(msgspec.Struct, frozen=True):
-    """In the currency of the user's prices."""
+    """The cost of a run, in the currency of the user's prices."""
 
     seconds: float
     compute: float
@@ -83,6 +89,8 @@ class Bill(msgspec.Struct, frozen=True):
 
 
 class RunCost(Bill, frozen=True):
+    """The run's bill, with that of data-parallel training on the same machines."""
+
     data_parallel: Bill
 
 
@@ -94,7 +102,7 @@ class Plan(msgspec.Struct, frozen=True):
     fragments: Fragments
     syncer_bytes: int  # of all its processes together, while no island is away
     merge_seconds: float
-    overlap_seconds: float  # that a round may take without being noticed
+    overlap_seconds: float  # how long a round may take without being noticed
     gbps_per_island: float
     data_parallel_gbps_per_island: float
     links: list[LinkPlan]
@@ -107,9 +115,9 @@ class Plan(msgspec.Struct, frozen=True):
     warnings: list[str]
     remedies: list[str]  # one for each pool that does not fit
     period_steps: float = 0  # above method.period where the links stretch it
-    islands_per_round: int = 0  # that are sure to be in time
+    islands_per_round: int = 0  # how many islands are sure to be in time
     trained_parameters: int = 0  # an adapter's, or all
-    active_parameters: int = 0  # that one token uses
+    active_parameters: int = 0  # those that one token uses
     shards: ShardPlan | None = None
     checkpoints: CheckpointPlan | None = None
     cost: RunCost | None = None  # None: the spec names no price

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from msgspec.structs import replace
 
 from diloco_cli.algorithm.fragments import Layout
+from diloco_cli.algorithm.integers import ceil_div
 from diloco_cli.algorithm.payloads import Payloads
 from diloco_cli.machine import usable_cores
 from diloco_cli.plan import memory
@@ -22,16 +23,17 @@ from diloco_cli.transport.sizes import Sizes
 from diloco_cli.transport.striping import stream_count
 
 GIGABIT_BYTES = 1e9 / 8
-_OUTER_STEP_COST = 9  # in contributions
+_FLOAT32_BYTES = 4
+_OUTER_STEP_COST = 9  # the outer step takes as long as merging this many contributions
 
 
 class Traffic:
-    """Of `method=data_parallel`, which is also the baseline of the others: an all-reduce in every step."""
+    """The traffic of `method=data_parallel`: an all-reduce in every step. It is also the other methods' baseline."""
 
-    _way_out = "Use DiLoCo"
+    _way_out = "Use DiLoCo"  # the advice for a link that is too slow
 
     def __init__(self, spec: RunSpec, layout: Layout, step_times: Mapping[str, float]) -> None:
-        """`step_times` is by pool."""
+        """Takes the seconds of a step for each pool, as `step_times`."""
         self.spec = spec
         self.layout = layout
         self.step_times = step_times
@@ -54,6 +56,7 @@ class Traffic:
 
     @property
     def overlap_seconds(self) -> float:
+        """The time that a round may take without being noticed."""
         return self.step_seconds * self.spec.method.overlap_steps
 
     @property
@@ -66,36 +69,41 @@ class Traffic:
 
     @property
     def exposed_seconds(self) -> float:
-        """What each step waits for the network, on average."""
-        return max(0.0, max(link.round_seconds for link in self.links()) - self.step_seconds)
+        """The time that each step waits for the network, on average."""
+        slowest_round = max(link.round_seconds for link in self.links())
+        return max(0.0, slowest_round - self.step_seconds)
 
     def seconds_per_step(self, pool: str) -> float:
         return self.step_seconds + self.exposed_seconds
 
     def ring_gbps(self, members: int) -> float:
-        """To all-reduce float32 gradients within one step."""
-        return 2 * (members - 1) / members * 4 * self.parameters / GIGABIT_BYTES / self.step_seconds
+        """Returns the rate that each member of a ring needs, to all-reduce float32 gradients within one step."""
+        return 2 * (members - 1) / members * _FLOAT32_BYTES * self.parameters / GIGABIT_BYTES / self.step_seconds
 
     def links(self) -> list[LinkPlan]:
-        islands = Counter[DeclaredLink]()
+        """Returns a plan for each link that the pools declare."""
+        islands_by_link = Counter[DeclaredLink]()
         for name, pool in self.spec.pools.items():
-            islands[self.spec.link_of(name)] += pool.count
-        ring = self.ring_gbps(len(islands) if len(islands) > 1 else self.islands)
-        return [self._link(link, count, ring) for link, count in islands.items()]
+            islands_by_link[self.spec.link_of(name)] += pool.count
+        ring_members = len(islands_by_link) if len(islands_by_link) > 1 else self.islands
+        ring_gbps = self.ring_gbps(ring_members)
+        return [self._link(link, islands, ring_gbps) for link, islands in islands_by_link.items()]
 
     def shards(self) -> ShardPlan | None:
         return None
 
     def replay_share(self, link: LinkPlan) -> float:
-        """For each second that an island was away, the seconds in which it catches up from its own anchors."""
+        """Returns the seconds in which an island catches up from its own anchors, for each second that it was away."""
         return math.inf
 
     def is_away(self, pool: Pool) -> bool:
-        """From the syncer, and so from the run's directory."""
+        """Returns whether the pool is in another region than the syncer, and so than the run's directory."""
         return pool.region not in (None, self.spec.syncer_region)
 
     def cross_region_bytes(self, steps: float) -> int:
-        return int(2 * (len({pool.region for pool in self.spec.pools.values()}) - 1) * 4 * self.parameters * steps)
+        """Returns the bytes that training sends between regions in that many steps."""
+        regions = len({pool.region for pool in self.spec.pools.values()})
+        return int(2 * (regions - 1) * _FLOAT32_BYTES * self.parameters * steps)
 
     def warnings(self) -> Iterator[str]:
         for link in self.links():
@@ -105,50 +113,66 @@ class Traffic:
                 yield f"{where} cannot hide a round: {problem}."
 
     def transfer_seconds(self, link: LinkPlan) -> float:
-        """For one payload in one direction, while all the link's islands send theirs."""
+        """Returns the time for one payload in one direction, while all the link's islands send theirs."""
         gbps = min((link.gbps or math.inf) / link.islands, link.island_gbps or math.inf)
         return self.sizes.encoded / GIGABIT_BYTES / gbps
 
     def _problem_of(self, link: LinkPlan) -> str | None:
+        """Returns why the link cannot hide a round, with what follows and what to do, or None if it can."""
         if not link.gbps or link.needed_gbps <= link.gbps:
             return None
         problem = f"it has {link.gbps:g} Gbit/s, and the run needs {link.needed_gbps:.3g} there"
-        return f"{problem}. {self._cost(link)} {self._way_out}"
+        return f"{problem}. {self._consequence(link)} {self._way_out}"
 
-    def _cost(self, link: LinkPlan | None = None) -> str:
+    def _consequence(self, link: LinkPlan | None = None) -> str:
+        """Returns a sentence on what follows from a link, or a syncer, that is too slow."""
         return "Steps will wait."
 
-    def _link(self, link: DeclaredLink, islands: int, ring: float) -> LinkPlan:
-        seconds = ring / link.gbps * self.step_seconds if link.gbps else 0.0
-        return LinkPlan(link.name, islands, link.gbps, ring, ring, seconds, None, link.rtt_ms)
+    def _link(self, link: DeclaredLink, islands: int, ring_gbps: float) -> LinkPlan:
+        seconds = ring_gbps / link.gbps * self.step_seconds if link.gbps else 0.0
+        return LinkPlan(
+            link.name,
+            islands,
+            link.gbps,
+            needed_gbps=ring_gbps,
+            data_parallel_gbps=ring_gbps,
+            round_seconds=seconds,
+            rejoin_seconds=None,
+            rtt_ms=link.rtt_ms,
+        )
 
 
 class SynchronousTraffic(Traffic):
-    """Fragments go to the syncer and back, and steps wait for a round that is late."""
+    """The traffic of fragments that go to the syncer and back, where steps wait for a round that is late."""
 
     _way_out = "Raise method.period or the batch size, or compress more"
 
     def __init__(self, spec: RunSpec, layout: Layout, step_times: Mapping[str, float]) -> None:
         super().__init__(spec, layout, step_times)
-        self.step_seconds = self._pace(sorted(step_times[each.pool] for each in spec.islands[: spec.active_slots]))
+        active_islands = spec.islands[: spec.active_slots]
+        self.step_seconds = self._pace(sorted(step_times[island.pool] for island in active_islands))
         self.sizes = Sizes.of(Payloads.of(spec, layout))
-        count = self.sizes.fragments
-        encoded = self.sizes.encoded
-        exact = self.sizes.exact
         self.fragments = Fragments(
-            count, max(layout.parameters), self.parameters / count, encoded, self.sizes.contribution, self.sizes.update
+            count=self.sizes.fragments,
+            largest=max(layout.parameters),
+            mean=self.parameters / self.sizes.fragments,
+            encoded_bytes=self.sizes.encoded,
+            contribution_bytes=self.sizes.contribution,
+            update_bytes=self.sizes.update,
         )
-        self._interval_seconds = self.step_seconds * spec.method.period / count
-        self.gbps_per_island = encoded / GIGABIT_BYTES / self._interval_seconds
+        self._interval_seconds = self.step_seconds * spec.method.period / self.sizes.fragments  # between two rounds
+        self.gbps_per_island = self.sizes.encoded / GIGABIT_BYTES / self._interval_seconds
         self._window_bytes = spec.plan.window_bytes or TCP_WINDOW_BYTES
+
+        # The syncer's machines. Memory and network card are those of one shard, and the cores those of all.
         self._shards = spec.topology.syncer_shards
         declared_cores = self.fleet and self.fleet.syncer_cores
         self._cores = declared_cores * self._shards if declared_cores else usable_cores()
         self._memory_bytes = GIB * ((self.fleet and self.fleet.syncer_memory_gib) or math.inf)
         shaped_gbps = spec.topology.syncer_mbps and spec.topology.syncer_mbps / 1e3
-        self._card_gbps = shaped_gbps or (self.fleet.syncer_gbps if self.fleet else None)  # of one shard
+        self._card_gbps = shaped_gbps or (self.fleet.syncer_gbps if self.fleet else None)
         self.merge_seconds = (self.islands + _OUTER_STEP_COST) * layout.size / (spec.plan.merge_rate * self._cores)
-        self.syncer_bytes = memory.syncer_bytes(spec, exact, self.sizes.update)
+        self.syncer_bytes = memory.syncer_bytes(spec, self.sizes.exact, self.sizes.update)
         self.assumptions += [
             f"Each of the syncer's {self._cores} cores merges {spec.plan.merge_rate:.2g} values a second "
             f"(plan.merge_rate). The outer step costs as much as {_OUTER_STEP_COST} contributions.",
@@ -165,6 +189,7 @@ class SynchronousTraffic(Traffic):
 
     @property
     def _merge_allowance(self) -> float:
+        """The seconds that a merge may take without holding anything up."""
         return min(self.overlap_seconds, self._interval_seconds)
 
     @property
@@ -173,55 +198,68 @@ class SynchronousTraffic(Traffic):
 
     @property
     def exposed_seconds(self) -> float:
-        slowest = max(link.round_seconds for link in self.links())
+        """The time that each step waits on average, for rounds that are late or for a link that is overloaded."""
         method = self.spec.method
-        busiest = max(self.transfer_seconds(link) for link in self.links()) / self._interval_seconds
-        late = (slowest - self.overlap_seconds) * min(
-            method.fragments / method.period, 1 / max(1, method.overlap_steps)
-        )
-        return max(0.0, late, (busiest - 1) * self.step_seconds)
+        slowest_round = max(link.round_seconds for link in self.links())
+        waits_per_step = min(method.fragments / method.period, 1 / max(1, method.overlap_steps))
+        for_late_rounds = (slowest_round - self.overlap_seconds) * waits_per_step
+        highest_load = max(self.transfer_seconds(link) for link in self.links()) / self._interval_seconds
+        for_overload = (highest_load - 1) * self.step_seconds
+        return max(0.0, for_late_rounds, for_overload)
 
     def links(self) -> list[LinkPlan]:
-        card = self._card_gbps and self._card_gbps * self._shards
-        return super().links() + (
-            [self._link(DeclaredLink(SYNCER, card, card, None), self.islands, 0.0)] if card else []
-        )
+        """Returns a plan for each link of the pools, and one for the syncer's network cards if their rate is known."""
+        links = super().links()
+        if self._card_gbps:
+            gbps = self._card_gbps * self._shards
+            cards = DeclaredLink(SYNCER, gbps, island_gbps=gbps, rtt_ms=None)
+            links.append(self._link(cards, self.islands, ring_gbps=0.0))
+        return links
 
     def shards(self) -> ShardPlan:
-        def is_enough(count: int) -> bool:
-            fleet = self.fleet
-            share = self._shards / count
-            merging = self.merge_seconds * share if fleet and fleet.syncer_cores else 0
-            fits = self._shard_bytes(count) <= self._memory_bytes and needed / count <= (self._card_gbps or math.inf)
-            return fits and merging <= (self._merge_allowance or math.inf)
+        """Returns what each of the syncer's shards needs, and the fewest shards that its machines allow."""
+        needed_gbps = self.islands * self.gbps_per_island
+        are_cores_declared = self.fleet and self.fleet.syncer_cores
 
-        needed = self.islands * self.gbps_per_island
+        def is_enough(count: int) -> bool:
+            merge_seconds = self.merge_seconds * (self._shards / count) if are_cores_declared else 0
+            has_memory = self._shard_bytes(count) <= self._memory_bytes
+            has_bandwidth = needed_gbps / count <= (self._card_gbps or math.inf)
+            has_cores = merge_seconds <= (self._merge_allowance or math.inf)
+            return has_memory and has_bandwidth and has_cores
+
         advised = next(filter(is_enough, range(1, MAX_SHARDS + 1)), MAX_SHARDS)
-        return ShardPlan(self._shards, self._shard_bytes(self._shards), needed / self._shards, advised)
+        return ShardPlan(self._shards, self._shard_bytes(self._shards), needed_gbps / self._shards, advised)
 
     def _shard_bytes(self, count: int) -> int:
         return memory.shard_bytes(self.spec, self.sizes.exact, self.sizes.update, count)
 
     def replay_share(self, link: LinkPlan) -> float:
-        """Rounds go on while it replays, so it gains on them only by what they leave of the link."""
+        """Returns the seconds in which an island replays the updates of each second that it was away.
+
+        Rounds go on while it replays, so it gains on them only by what they leave of the link.
+        """
         spare = self._spare_gbps(link.gbps, link.islands, link.island_gbps)
         is_possible = spare > 0 and self.spec.checkpoint.anchors_dir and self.sizes.bounds.updates_worth_replaying
         return self.gbps_per_island * self.sizes.update / self.sizes.encoded / spare if is_possible else math.inf
 
-    def _spare_gbps(self, shared: float | None, islands: int, alone: float | None) -> float:
-        """That the rounds leave for one island's catching up."""
-        return min((shared or math.inf) - islands * self.gbps_per_island, (alone or math.inf) - self.gbps_per_island)
+    def _spare_gbps(self, link_gbps: float | None, islands: int, island_gbps: float | None) -> float:
+        """Returns the rate that the rounds leave for one island's catching up."""
+        spare_on_link = (link_gbps or math.inf) - islands * self.gbps_per_island
+        spare_of_island = (island_gbps or math.inf) - self.gbps_per_island
+        return min(spare_on_link, spare_of_island)
 
     def cross_region_bytes(self, steps: float) -> int:
         rounds = steps * self.spec.method.fragments / self.period_steps
-        away = sum(pool.count for pool in self.spec.pools.values() if self.is_away(pool))
-        return int(away * (self.sizes.contribution + self.sizes.update) * rounds)
+        islands_away = sum(pool.count for pool in self.spec.pools.values() if self.is_away(pool))
+        return int(islands_away * (self.sizes.contribution + self.sizes.update) * rounds)
 
     def warnings(self) -> Iterator[str]:
         if self._is_merge_slow:
             yield (
                 f"The syncer cannot hide a round: a merge takes {self.merge_seconds:.2g} s on {self._cores} cores, "
-                f"and a step {self.step_seconds:.2g} s. {self._cost()} Give it more cores, or raise method.period."
+                f"and a step {self.step_seconds:.2g} s. {self._consequence()} "
+                "Give it more cores, or raise method.period."
             )
         shards = self.shards()
         if shards.bytes > self._memory_bytes:
@@ -232,6 +270,7 @@ class SynchronousTraffic(Traffic):
         yield from super().warnings()
 
     def _pace(self, fastest_first: list[float]) -> float:
+        """Returns the step time that sets the pace of the rounds, out of all the islands' step times."""
         return fastest_first[-1]
 
     def _problem_of(self, link: LinkPlan) -> str | None:
@@ -241,45 +280,63 @@ class SynchronousTraffic(Traffic):
         if link.island_gbps and link.island_gbps < self.gbps_per_island:
             return (
                 f"at a round trip of {link.rtt_ms:g} ms, network.streams={self.spec.network.streams} carries "
-                f"{link.island_gbps:.3g} Gbit/s, and an island needs {self.gbps_per_island:.3g}. {self._cost(link)} "
+                f"{link.island_gbps:.3g} Gbit/s, and an island needs {self.gbps_per_island:.3g}. "
+                f"{self._consequence(link)} "
                 "Use more streams or larger socket buffers, raise method.period, or compress more"
             )
         return None if self._is_merge_slow else self._lateness(link)
 
     def _lateness(self, link: LinkPlan) -> str | None:
+        """Returns the problem of a link on which a round takes too long, or None if it is in time."""
         if not 0 < self.overlap_seconds < link.round_seconds:
             return None
         return (
             f"one takes {link.round_seconds:.2g} s, and method.overlap={self.spec.method.overlap} allows "
-            f"{self.overlap_seconds:.2g} s. {self._cost(link)} {self._longer_overlap(link)}, or compress more"
+            f"{self.overlap_seconds:.2g} s. {self._consequence(link)} {self._longer_overlap(link)}, or compress more"
         )
 
     def _longer_overlap(self, link: LinkPlan) -> str:
+        """Returns the advice that gives a round on this link enough time."""
         return f"Raise method.overlap to {math.ceil(link.round_seconds / self.step_seconds)}"
 
-    def _link(self, link: DeclaredLink, islands: int, ring: float) -> LinkPlan:
-        rate = link.gbps or math.inf
-        needed = islands * self.gbps_per_island
+    def _link(self, link: DeclaredLink, islands: int, ring_gbps: float) -> LinkPlan:
         round_trip = (link.rtt_ms or 0) / 1e3
-        hosts = (each.shape.hosts for each in self.spec.islands if self.spec.link_of(each.pool) == link)
-        ways = max(self._shards, min(hosts, default=1))  # pairs of a host and a shard, each with streams of its own
-        share_gbps = link.island_gbps and link.island_gbps / ways
-        streams = ways * stream_count(self.spec.network, round_trip, -(-self.sizes.encoded // ways), share_gbps)
-        of_streams = streams * self._window_bytes / round_trip / GIGABIT_BYTES if round_trip else math.inf
-        alone = min(of_streams, link.island_gbps or math.inf)
-        spare = self._spare_gbps(link.gbps, islands, alone)
-        copy = 4 * self.parameters / GIGABIT_BYTES / spare if spare > 0 else None
-        rejoin = None if copy is None else self.spec.plan.start_seconds + copy
-        both_ways = self.sizes.contribution + self.sizes.update
-        seconds = round_trip + both_ways / GIGABIT_BYTES / min(rate / islands, alone) + self.merge_seconds
-        plan = link.name, islands, link.gbps, needed, ring, seconds, rejoin, link.rtt_ms
-        whole = LinkPlan(*plan, None if link.name == SYNCER else streams, alone if alone < math.inf else None)
-        replay = copy and min(copy, self.replay_share(whole) * self.restart_seconds)
-        return replace(whole, replay_seconds=replay)
+        streams = self._streams(link, round_trip)
+        streams_gbps = streams * self._window_bytes / round_trip / GIGABIT_BYTES if round_trip else math.inf
+        alone_gbps = min(streams_gbps, link.island_gbps or math.inf)  # for an island that has the link to itself
+
+        shared_gbps = min((link.gbps or math.inf) / islands, alone_gbps)
+        bytes_both_ways = self.sizes.contribution + self.sizes.update
+        round_seconds = round_trip + bytes_both_ways / GIGABIT_BYTES / shared_gbps + self.merge_seconds
+
+        spare_gbps = self._spare_gbps(link.gbps, islands, alone_gbps)
+        copy_seconds = _FLOAT32_BYTES * self.parameters / GIGABIT_BYTES / spare_gbps if spare_gbps > 0 else None
+        plan = LinkPlan(
+            link.name,
+            islands,
+            link.gbps,
+            needed_gbps=islands * self.gbps_per_island,
+            data_parallel_gbps=ring_gbps,
+            round_seconds=round_seconds,
+            rejoin_seconds=None if copy_seconds is None else self.spec.plan.start_seconds + copy_seconds,
+            rtt_ms=link.rtt_ms,
+            streams=None if link.name == SYNCER else streams,
+            island_gbps=alone_gbps if alone_gbps < math.inf else None,
+        )
+        replay_seconds = copy_seconds and min(copy_seconds, self.replay_share(plan) * self.restart_seconds)
+        return replace(plan, replay_seconds=replay_seconds)
+
+    def _streams(self, link: DeclaredLink, round_trip: float) -> int:
+        """Returns the number of data streams that each island on the link has."""
+        host_counts = (island.shape.hosts for island in self.spec.islands if self.spec.link_of(island.pool) == link)
+        pairs = max(self._shards, min(host_counts, default=1))  # of a host and a shard, each with streams of its own
+        pair_gbps = link.island_gbps and link.island_gbps / pairs
+        pair_bytes = ceil_div(self.sizes.encoded, pairs)
+        return pairs * stream_count(self.spec.network, round_trip, pair_bytes, pair_gbps)
 
 
 class DecoupledTraffic(SynchronousTraffic):
-    """The same messages, but no step waits for them. An island that is late for a round loses that work instead."""
+    """The same messages as a synchronous method's, but no step waits. An island that is late loses its work instead."""
 
     exposed_seconds = 0.0
 
@@ -295,20 +352,25 @@ class DecoupledTraffic(SynchronousTraffic):
         return fastest_first[self.spec.failure.quorum - 1]
 
     def _times(self, link: LinkPlan) -> LinkTimes:
-        return LinkTimes((link.rtt_ms or 0) / 1e3, *[self.transfer_seconds(link)] * 2)
+        transfer = self.transfer_seconds(link)
+        return LinkTimes(round_trip=(link.rtt_ms or 0) / 1e3, upload=transfer, download=transfer)
 
     def _keeps_up(self, link: LinkPlan) -> bool:
-        period = self.spec.method.period * self.step_seconds
-        return period_for(self.spec.method, self._times(link)) <= period and not self._is_grace_too_short
+        """Returns whether the link's islands are sure to be in time for every round."""
+        period_seconds = self.spec.method.period * self.step_seconds
+        return period_for(self.spec.method, self._times(link)) <= period_seconds and not self._is_grace_too_short
 
     @property
     def _is_grace_too_short(self) -> bool:
-        """It is what the quickest answer leaves of the overlap, and islands answer up to a step apart."""
+        """Whether the grace window may close before every island has answered.
+
+        The window is what the quickest answer leaves of the overlap, and islands answer up to a step apart.
+        """
         quickest = min(self._times(link).answer for link in self.links() if link.name != SYNCER)
         spare = max(1, self.spec.method.overlap_steps - 1) * self.step_seconds
         return self.islands > self.spec.failure.quorum and quickest > spare
 
-    def _cost(self, link: LinkPlan | None = None) -> str:
+    def _consequence(self, link: LinkPlan | None = None) -> str:
         return "Rounds will be late, or go without some islands."
 
     def _lateness(self, link: LinkPlan) -> str | None:
@@ -317,7 +379,7 @@ class DecoupledTraffic(SynchronousTraffic):
             return problem
         return (
             f"one takes {link.round_seconds:.2g} s, and what is left of method.overlap={self.spec.method.overlap} is "
-            f"too short to wait for every island. {self._cost(link)} {self._longer_overlap(link)}"
+            f"too short to wait for every island. {self._consequence(link)} {self._longer_overlap(link)}"
         )
 
     def _longer_overlap(self, link: LinkPlan) -> str:
@@ -325,18 +387,20 @@ class DecoupledTraffic(SynchronousTraffic):
 
 
 class LinkFollowingTraffic(DecoupledTraffic):
-    """Under `method.overlap=auto`."""
+    """The traffic under `method.overlap=auto`, where the overlap and the period stretch to suit the links."""
 
     @functools.cached_property
     def _schedule(self) -> LinkSchedule:
+        """The schedule that the coordinator would make from the islands' link times."""
         links = self.links()
-        card = max((self.transfer_seconds(link) for link in links if link.name == SYNCER), default=0.0)
-        times = [
-            LinkTimes(self._times(link).round_trip, *[max(card, self.transfer_seconds(link))] * 2)
-            for link in links
-            for _ in range(link.islands if link.name != SYNCER else 0)
-        ]
-        return LinkSchedule.of(self.spec.method, self.spec.failure, self.step_seconds, times)
+        card_seconds = max((self.transfer_seconds(link) for link in links if link.name == SYNCER), default=0.0)
+        times_by_island = []
+        for link in links:
+            if link.name != SYNCER:
+                transfer = max(card_seconds, self.transfer_seconds(link))
+                times = LinkTimes(self._times(link).round_trip, upload=transfer, download=transfer)
+                times_by_island += [times] * link.islands
+        return LinkSchedule.of(self.spec.method, self.spec.failure, self.step_seconds, times_by_island)
 
     @property
     def overlap_seconds(self) -> float:
@@ -350,18 +414,19 @@ class LinkFollowingTraffic(DecoupledTraffic):
     def _keeps_up(self, link: LinkPlan) -> bool:
         return period_for(self.spec.method, self._times(link)) <= self._schedule.longest_period
 
-    def _cost(self, link: LinkPlan | None = None) -> str:
+    def _consequence(self, link: LinkPlan | None = None) -> str:
         if link and self._keeps_up(link):
             return f"The period will stretch to {self.period_steps:.0f} steps."
-        return super()._cost()
+        return super()._consequence()
 
     def _lateness(self, link: LinkPlan) -> str | None:
         if period_for(self.spec.method, self._times(link)) <= self.spec.method.period * self.step_seconds:
             return None
-        return f"one takes {link.round_seconds:.2g} s. {self._cost(link)} {self._way_out}"
+        return f"one takes {link.round_seconds:.2g} s. {self._consequence(link)} {self._way_out}"
 
 
 def traffic_model(method: Method) -> type[Traffic]:
+    """Returns the class that estimates this method's traffic."""
     if method.is_synchronous:
         return SynchronousTraffic if method.has_syncer else Traffic
     return LinkFollowingTraffic if method.follows_links else DecoupledTraffic

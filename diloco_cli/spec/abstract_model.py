@@ -19,8 +19,8 @@ class AbstractModel:
 
     def __init__(self, architecture: Architecture, compute_dtype: str, adapter: Adapter | None = None) -> None:
         self._traced = TracedModel(architecture, compute_dtype)
-        self._own = tuple(Weight(*described) for described in self._traced.weights)
-        self.weights: Sequence[Weight] = self._own
+        self._model_weights = tuple(Weight(*described) for described in self._traced.weights)
+        self.weights: Sequence[Weight] = self._model_weights  # with an adapter, its factors too
         self._factors: list[Factors] = []
         if isinstance(adapter, Lora):
             self.weights = adapted_weights(architecture, adapter)
@@ -28,10 +28,13 @@ class AbstractModel:
             self._scale = adapter.scale
 
     def initialize(self, seed: int | jax.Array) -> Params:
-        """The weights that are trained. An adapter starts as no change, with the spread that PEFT gives it."""
+        """Returns first values for the weights that are trained.
+
+        An adapter starts out changing nothing: `b` is zero, and `a` has the spread that PEFT gives it.
+        """
         if not self._factors:
             arrays = self._traced.initial_arrays(seed)
-            return {weight.name: array for weight, array in zip(self._own, arrays, strict=True)}
+            return {weight.name: array for weight, array in zip(self._model_weights, arrays, strict=True)}
         params = {}
         keys = jax.random.split(jax.random.key(seed), len(self._factors))
         for key, (_, a, b, _) in zip(keys, self._factors, strict=True):
@@ -40,11 +43,12 @@ class AbstractModel:
         return params
 
     def bind(self, params: Mapping[str, Any]) -> LanguageModel:
-        """To every weight, frozen or not. A list stands for the layers of a stacked weight.
+        """Returns a callable model with these values, which must cover every weight, frozen or not.
 
-        The compiler cancels this stacking against an unrolled model's unstacking, which would copy every weight.
+        A stacked weight may be given as a list of its layers. The compiler cancels the stacking here against an
+        unrolled model's unstacking, which would otherwise copy every weight.
         """
-        given = [params[weight.name] for weight in self._own]
+        given = [params[weight.name] for weight in self._model_weights]
         arrays = [jnp.stack(value) if isinstance(value, list) else value for value in given]
         model = self._traced.with_arrays(arrays)
         for base, a, b, _ in self._factors:

@@ -14,7 +14,10 @@ _ALL = "all"
 
 
 class Factors(NamedTuple):
-    """For a projection y = x W, LoRA adds scale * (x a^T) b. Each factor is [..., rank, features]."""
+    """The two weights that LoRA adds to one projection.
+
+    For a projection y = x W, LoRA adds scale * (x a^T) b. Each factor is [..., rank, features].
+    """
 
     base: Weight
     a: Weight
@@ -38,30 +41,38 @@ class Lora(Section):
         return self.alpha / self.rank
 
     def factors(self, architecture: Architecture) -> list[Factors]:
-        """A factor's features are sharded as the same axis of its base is."""
+        """Returns the factors of each projection that `targets` names."""
         assert isinstance(architecture, Adaptable)
-        weights = {each.name: each for each in weights_of(architecture)}
-        names = _names_of_projections(architecture)
+        weights = {weight.name: weight for weight in weights_of(architecture)}
+        aliases = _aliases_of_projections(architecture)
 
         def factor(base: Weight, letter: str, axis: int) -> Weight:
+            """Describes a factor whose features are those along an axis of its base, and are sharded alike."""
             shape = (*base.shape[:-2], self.rank, base.shape[axis])
             axes = (*base.axes[:-2], None, base.axes[axis])
             return Weight(f"{base.name}_lora_{letter}", shape, axes)
 
-        return [
-            Factors(base := weights[name], factor(base, "a", inputs), factor(base, "b", -3 - inputs), inputs == -1)
-            for name, inputs in architecture.projections().items()
-            if {_ALL, *names[name]} & set(self.targets)
-        ]
+        factors = []
+        for name, input_axis in architecture.projections().items():
+            if {_ALL, *aliases[name]} & set(self.targets):
+                base = weights[name]
+                takes_input_last = input_axis == -1
+                output_axis = -2 if takes_input_last else -1
+                a = factor(base, "a", input_axis)
+                b = factor(base, "b", output_axis)
+                factors.append(Factors(base, a, b, takes_input_last))
+        return factors
 
     def problems(self, architecture: Architecture, model: str) -> Iterator[str]:
+        """Yields the reasons why this adapter does not fit the architecture, whose name is `model`."""
         if not isinstance(architecture, Adaptable):
             yield f"adapter=lora needs a model that lists its projections, and model={model} has no `projections()`."
             return
-        names = _names_of_projections(architecture).values()
+        all_aliases = _aliases_of_projections(architecture).values()
         for target in self.targets:
-            if not any(target in (_ALL, *each) for each in names):
-                known = one_of(dict.fromkeys([_ALL, *(each[0] for each in names)]))
+            if not any(target in (_ALL, *aliases) for aliases in all_aliases):
+                our_names = [aliases[0] for aliases in all_aliases]
+                known = one_of(dict.fromkeys([_ALL, *our_names]))
                 yield f"adapter.targets has {target}, which is no projection of {model}. Use {known}."
 
 
@@ -69,18 +80,31 @@ Adapter = NoAdapter | Lora
 
 
 def adapted_weights(architecture: Architecture, adapter: Adapter) -> Sequence[Weight]:
-    """All that an island holds. Under an adapter the model's own are frozen, and its vectors stay float32."""
+    """Returns all the weights that an island holds.
+
+    Under an adapter, the model's weights are frozen and its matrices have `base_dtype`. Its vectors stay float32.
+    """
     weights = weights_of(architecture)
     if not isinstance(adapter, Lora):
         return weights
-    frozen = [
-        each._replace(is_frozen=True, dtype=adapter.base_dtype if each.is_matrix else "float32") for each in weights
+    adapted = [
+        weight._replace(is_frozen=True, dtype=adapter.base_dtype if weight.is_matrix else "float32")
+        for weight in weights
     ]
-    return [*frozen, *(factor for each in adapter.factors(architecture) for factor in (each.a, each.b))]
+    for factors in adapter.factors(architecture):
+        adapted += [factors.a, factors.b]
+    return adapted
 
 
-def _names_of_projections(architecture: Adaptable) -> dict[str, list[str]]:
-    """Ours first, such as query, and then the one that PEFT's users know, such as q_proj."""
+def _aliases_of_projections(architecture: Adaptable) -> dict[str, list[str]]:
+    """Returns the short names by which `adapter.targets` may mean each projection.
+
+    Ours comes first, such as query, and then the one that PEFT's users know, such as q_proj.
+    """
     tensors = architecture.hugging_face_tensors() if isinstance(architecture, Portable) else ()
-    theirs = {ours: name.removesuffix(".weight").split(".")[-1:] for name, ours, *_ in tensors}
-    return {name: [name.rpartition(".")[2], *theirs.get(name, ())] for name in architecture.projections()}
+    peft_names = {ours: [_last_part(theirs.removesuffix(".weight"))] for theirs, ours, *_ in tensors}
+    return {name: [_last_part(name), *peft_names.get(name, ())] for name in architecture.projections()}
+
+
+def _last_part(dotted_name: str) -> str:
+    return dotted_name.rpartition(".")[2]

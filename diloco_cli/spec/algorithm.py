@@ -28,7 +28,10 @@ CodecName = Literal["int4", "int8", "int2", "bf16", "none", "sparse"]
 
 
 class PlugIn(Section):
-    """Every further key is an argument of the callable that `_target_` names. Reading a spec does not import it."""
+    """A user's own code in place of a built-in option.
+
+    Every further key is an argument of the callable that `_target_` names. Reading a spec does not import it.
+    """
 
     model_config = ConfigDict(extra="allow")
     label: ClassVar[str | None] = None  # the key that names a built-in option of its group
@@ -38,24 +41,32 @@ class PlugIn(Section):
     @model_validator(mode="before")
     @classmethod
     def _labelled(cls, values: Any) -> Any:
-        return values | {cls.label: values.get(TARGET)} if cls.label and isinstance(values, dict) else values
+        """Names the plug-in after its target, under the key that would name a built-in option."""
+        if cls.label and isinstance(values, dict):
+            return values | {cls.label: values.get(TARGET)}
+        return values
 
     def build(self, **more: Any) -> Any:
-        """As Hydra's `instantiate` would, which an island must be able to do without Hydra."""
-        return _built({TARGET: self.target, **(self.model_extra or {})}, **more)
+        """Calls the target with the plug-in's arguments and `more`.
+
+        It does what Hydra's `instantiate` would, since an island must be able to do without Hydra.
+        """
+        return _instantiate({TARGET: self.target, **(self.model_extra or {})}, **more)
 
 
-def _built(node: Any, **more: Any) -> Any:
+def _instantiate(node: Any, **more: Any) -> Any:
+    """Returns a config value with each mapping that has a `_target_` replaced by the result of calling that."""
     if isinstance(node, list):
-        return list(map(_built, node))
+        return list(map(_instantiate, node))
     if not isinstance(node, dict):
         return node
-    arguments = {key: _built(value) for key, value in node.items()}
+    arguments = {key: _instantiate(value) for key, value in node.items()}
     if TARGET not in node:
         return arguments
     target = pkgutil.resolve_name(arguments.pop(TARGET))
     is_partial = arguments.pop("_partial_", False)
-    call = functools.partial(target, *arguments.pop("_args_", ()), **arguments, **more)
+    positional = arguments.pop("_args_", ())
+    call = functools.partial(target, *positional, **arguments, **more)
     return call if is_partial else call()
 
 
@@ -80,11 +91,15 @@ class Method(Section):
 
     @property
     def follows_links(self) -> bool:
+        """Whether the overlap adapts to the times that are measured on the links."""
         return self.overlap == "auto" and not self.is_synchronous
 
     @property
     def overlap_steps(self) -> int:
-        """With `auto`, the links add their time to two steps: one to answer in, and one to apply the update in."""
+        """The overlap, without any time that the links add to it.
+
+        With `auto` it is two steps: one to answer in, and one to apply the update in.
+        """
         return 2 if self.overlap == "auto" else self.overlap
 
     @property
@@ -122,7 +137,7 @@ class CodecPlugIn(_Compression, PlugIn):
 
 
 class OptimizerBase(ScheduleRecord):
-    """What is around any inner optimizer."""
+    """The keys that apply to any inner optimizer."""
 
     lr: Annotated[Positive, Fact.NOT_COMPILED]
     clip_norm: Positive | None

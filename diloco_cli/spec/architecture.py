@@ -14,9 +14,11 @@ if TYPE_CHECKING:
 LogicalAxes = tuple[str | None, ...]
 # Multiplies rows by a matrix. The flag says whether the matrix takes its input along its last axis.
 Product = Callable[["Array", "Array", bool], "Array"]
-# Their tensor's name, ours, the index along our stacked axes if there are any, and whether theirs is transposed.
+# Maps a tensor of Hugging Face's onto a weight of ours: their name, our name, the index along our stacked axes if there
+# are any, and whether theirs is transposed.
 TensorPart = tuple[str, str, int | tuple[int, ...] | None, bool]
 
+# The axes of the mesh that split each logical axis.
 # Any other logical axis stays whole, such as "layers", or "routes" for the rows of a router.
 MESH_AXES: Mapping[str, tuple[str, ...]] = {
     "batch": ("data", "expert", "fsdp"),
@@ -28,7 +30,7 @@ MESH_AXES: Mapping[str, tuple[str, ...]] = {
     "mlp": ("tensor",),
     "vocab": ("tensor",),
 }
-# A model may differ in these from the checkpoint that it starts from.
+# No weight depends on these keys, so a model may differ in them from the checkpoint that it starts from.
 KEYS_OF_NO_WEIGHT = "scan", "balance_weight", "balance_each_layer"
 
 
@@ -39,16 +41,16 @@ class Backend(Protocol):
         """Constrains an activation by its logical axes."""
 
     def remat(self, layer: Callable[..., Any], /) -> Callable[..., Any]:
-        """The layer, keeping for the backward pass only what `train.remat` says."""
+        """Wraps a layer, so that it keeps for the backward pass only what `train.remat` says."""
 
     def as_stored(self, weight: Array, axes: LogicalAxes) -> Array:
         """Marks a layer's slice of a stacked weight, so that the compiler does not copy the stack to rearrange it."""
 
     def positions(self, length: int) -> Array:
-        """Of the tokens in this call. In generation, they do not start from zero."""
+        """Returns the positions of the tokens in this call. In generation, they do not start from zero."""
 
     def project(self, x_TI: Array, w_IO: Array) -> Array:
-        """`x @ w`, for activations and a weight, with the gradient that is quickest on these devices."""
+        """Returns `x @ w` for activations and a weight, with the gradient that is quickest on these devices."""
 
     def attend(
         self,
@@ -59,7 +61,7 @@ class Backend(Protocol):
         window: int | None,
         cap: float | None = None,
     ) -> Array:
-        """Causal attention within a segment, over the last `window` tokens or all. Queries come scaled.
+        """Computes causal attention within each segment, over the last `window` tokens or all. Queries come scaled.
 
         Scores go through `soft_cap`. A layer that has a cap declares it as its `Attention`'s `score_cap`.
         """
@@ -73,7 +75,7 @@ class Backend(Protocol):
         chosen_TA: Array,
         shares_TA: Array,
     ) -> Array:
-        """For each token, the sum of its chosen experts' outputs times their shares. No token is dropped.
+        """Returns, for each token, the sum of its chosen experts' outputs times their shares. No token is dropped.
 
         The weights have the experts along their first axis. `expert(weights, rows, product)` maps rows to rows, and
         `product` multiplies each row by the matrix of that row's expert.
@@ -81,7 +83,7 @@ class Backend(Protocol):
 
 
 class Routing(NamedTuple):
-    """What a batch has done to a model's routers."""
+    """The effect of a batch on a model's routers."""
 
     loss: Array  # to add to the training loss
     balance: Array  # the same, without its weight
@@ -92,28 +94,31 @@ class LanguageModel(Protocol):
     """An NNX module whose variables are all `nnx.Param`s. Their `logical_axes` say how to shard them."""
 
     def __call__(self, tokens_BL: Array, segments_BL: Array, backend: Backend) -> Array:
-        """Hidden states, [B, L, D]."""
+        """Returns the hidden states, [B, L, D]."""
 
     def logits(self, hidden_TD: Array) -> Array:
-        """Float32 logits, [T, V], for any T hidden states."""
+        """Returns the float32 logits, [T, V], of any T hidden states."""
 
 
 @runtime_checkable
 class RoutedModel(LanguageModel, Protocol):
-    """One that may have experts. Its architecture then has the attribute `experts_per_token`."""
+    """A model that may have experts. Its architecture then has the attribute `experts_per_token`."""
 
-    def with_routing(self, tokens_BL: Array, segments_BL: Array, backend: Backend) -> tuple[Array, Routing | None]: ...
+    def with_routing(self, tokens_BL: Array, segments_BL: Array, backend: Backend) -> tuple[Array, Routing | None]:
+        """Returns the hidden states, and the routing if the model has experts."""
 
 
 @runtime_checkable
 class ModelWithTable(LanguageModel, Protocol):
-    """One whose logits are `soft_cap(hidden @ table.T, cap)`. Its loss takes less time and far less traffic."""
+    """A model whose logits are `soft_cap(hidden @ table.T, cap)`. Its loss takes less time and far less traffic."""
 
     def output_table(self) -> tuple[Array, float | None]:
         """Returns the table, a parameter with the logical axes ("vocab", "embed"), and the cap."""
 
 
 class Attention(Protocol):
+    """The sizes of one attention layer."""
+
     @property
     def heads(self) -> int: ...
 
@@ -125,7 +130,7 @@ class Attention(Protocol):
 
 
 class Architecture(Protocol):
-    """What `model._target_` names: a dataclass whose fields are the other keys of the model's config.
+    """The class that `model._target_` names: a dataclass whose fields are the other keys of the model's config.
 
     If it can only take sequences up to some length, its attribute `positions` says so.
     """
@@ -134,10 +139,10 @@ class Architecture(Protocol):
     def vocab_size(self) -> int: ...
 
     def axis_sizes(self) -> Mapping[str, int]:
-        """How many indivisible parts each logical axis has."""
+        """Returns how many indivisible parts each logical axis has."""
 
     def attention_layers(self) -> Sequence[Attention]:
-        """One for each call of `Backend.attend`. A kernel is chosen, and a plan made, from these."""
+        """Describes each call of `Backend.attend`. A kernel is chosen, and a plan made, from these."""
 
     def build(self, rngs: nnx.Rngs, compute_dtype: str) -> LanguageModel: ...
 
@@ -147,7 +152,7 @@ class Described(Protocol):
     """An architecture that can list its weights without being built, which makes a run start sooner."""
 
     def weights(self) -> Iterable[tuple[str, tuple[int, ...], LogicalAxes]]:
-        """The name, shape and logical axes of each."""
+        """Returns the name, shape and logical axes of each weight."""
 
 
 @runtime_checkable
@@ -155,7 +160,7 @@ class Adaptable(Protocol):
     """An architecture that can take `adapter=lora`. What it builds is an `AdaptableModel`."""
 
     def projections(self) -> Mapping[str, Literal[-1, -2]]:
-        """By the name of each weight that an adapter may change: which of its last two axes takes the input."""
+        """Returns the name of each weight that an adapter may change, with the axis that takes its input."""
 
 
 class AdaptableModel(LanguageModel, Protocol):
@@ -170,33 +175,38 @@ class Portable(Protocol):
     def hugging_face_config(self) -> dict[str, Any]: ...
 
     def hugging_face_tensors(self) -> Iterable[TensorPart]:
-        """The rows of parts that have one name of theirs are concatenated in this order, before any transposing.
+        """Returns which weight of ours, or which part of one, goes into each tensor of Hugging Face's.
 
-        If transformers rearranges them as it loads, a method `hugging_face_parameters` gives the result, for PEFT.
+        The rows of parts that have the same name of theirs are concatenated in this order, before any transposing. If
+        transformers rearranges them as it loads, a method `hugging_face_parameters` gives the result, for PEFT.
         """
 
 
 @runtime_checkable
 class Importable(Portable, Protocol):
+    """An architecture that can also start from a Hugging Face checkpoint."""
+
     @staticmethod
     def read_hugging_face_config(document: Mapping[str, Any]) -> dict[str, Any]:
-        """The dataclass's fields, from a config.json. Raises ValueError for a model that it cannot compute."""
+        """Returns the dataclass's fields for a config.json. Raises ValueError for a model that it cannot compute."""
 
 
 def soft_cap(x: Array, cap: float | None) -> Array:
-    import jax.numpy as jnp  # here, so that checking a config does without it
+    """Squeezes the values smoothly into the range from -cap to cap. Without a cap, they stay as they are."""
+    import jax.numpy as jnp  # imported late, so that checking a config does not need JAX
 
     return cap * jnp.tanh(x / cap) if cap else x
 
 
 def length_problems(architecture: Architecture, length: int, what: str) -> Iterator[str]:
+    """Yields a problem if the model cannot take sequences of this length. `what` names the setting at fault."""
     positions = getattr(architecture, "positions", None)
     if positions and length > positions:
         yield f"{what} is too long: the model has learned only {positions:,} positions."
 
 
 def locate(target: str) -> type[Any]:
-    """The architecture class at a dotted path."""
+    """Imports the architecture class at a dotted path. Raises ValueError if there is no such class."""
     try:
         found = pkgutil.resolve_name(target)
     except (ImportError, AttributeError, ValueError) as error:

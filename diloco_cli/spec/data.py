@@ -22,6 +22,7 @@ BYTES = "bytes"  # the built-in tokenizer
 
 
 def _text_encoding(name: str) -> str:
+    """Checks the name of a text encoding, and returns its standard spelling."""
     try:
         "".encode(name)
     except LookupError:
@@ -41,15 +42,21 @@ class _Data(DataRecord):
 
 
 class _Documents(_Data):
+    """Data that is made of documents, which can be held out whole."""
+
     held_out_by: Annotated[Literal["documents", "sequences"], Fact.FIXED, Fact.SHARED, Added(2, "sequences")]
 
 
 class _Mixed(_Data):
+    """Data from several paths, which may be mixed by weight."""
+
     paths: _Paths
     weights: Annotated[Annotated[tuple[Positive, ...], BeforeValidator(as_list)] | None, Fact.FIXED]
 
 
 class Untokenized(_Documents):
+    """Text that has to be tokenized into the cache before a run."""
+
     tokenizer: Annotated[Text, Fact.FIXED, Fact.PATH_OR_HUB_NAME]
     document_token: Annotated[Text | None, Fact.FIXED]
     end_token: Annotated[Text | None, Fact.FIXED, Added(2, None)]
@@ -125,12 +132,17 @@ PathData = FileData | TokenData
 
 
 def weights_of(data: Data) -> tuple[float, ...] | None:
+    """Returns the weights by which the data's paths are mixed, or None if it has none."""
     return data.weights if isinstance(data, _Mixed) else None
 
 
 def eval_paths_of(data: Data | CachedData) -> tuple[str, ...]:
-    return data.eval_paths or () if isinstance(data, PathData) else ()
+    """Returns `data.eval_paths`, or () if that is unset or this kind of data has no such key."""
+    if isinstance(data, PathData):
+        return data.eval_paths or ()
+    return ()
 
 
 def holds_out_documents(data: Data) -> bool:
+    """Returns whether whole documents are held out for evaluation, rather than sequences."""
     return isinstance(data, _Documents) and data.held_out_by == "documents" and not data.is_packed

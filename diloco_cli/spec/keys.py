@@ -25,6 +25,8 @@ from pydantic import (
 
 
 class Fact(enum.Enum):
+    """Something that is true of a key, and tells the rest of the code how to treat it."""
+
     FIXED = "checkpoints depend on it, so a resume cannot change it"
     SHARED = "the syncer refuses an island that has another value"
     PER_ISLAND = "`diloco join` may give an island a value of its own"
@@ -42,12 +44,17 @@ class Fact(enum.Enum):
 
 @dataclass(frozen=True)
 class Not:
+    """Exempts a key from a fact of its section."""
+
     fact: Fact
 
 
 @dataclass(frozen=True)
 class Added:
-    """A spec that was stored before this format lacks the key, and is read with the value that behaves as it did."""
+    """Marks a key that came with a later format of the spec.
+
+    A spec that was stored before `in_format` lacks the key. It is read with `old_value`, which behaves as it did.
+    """
 
     in_format: int
     old_value: object
@@ -60,10 +67,13 @@ def _not_a_boolean(value: object) -> object:
 
 
 def as_list(value: object) -> object:
+    """Lets a single value stand for a list of one."""
     return value if isinstance(value, list | tuple) else [value]
 
 
 def matching(pattern: str, rule: str) -> AfterValidator:
+    """Returns a validator that fails with the message `rule` unless the whole text matches the pattern."""
+
     def check(text: str) -> str:
         if not re.fullmatch(pattern, text, re.ASCII):
             raise ValueError(rule)
@@ -73,7 +83,7 @@ def matching(pattern: str, rule: str) -> AfterValidator:
 
 
 def either(rule: str) -> WrapValidator:
-    """One message for a key that takes several kinds of value, in place of one for each kind."""
+    """Returns a validator for a key that takes several kinds of value. It fails with `rule`, not once per kind."""
 
     def check(value: object, validate: Callable[[object], object]) -> object:
         try:
@@ -97,6 +107,8 @@ Variable = Annotated[str, matching(r"[A-Za-z_]\w*", "is no name of an environmen
 
 
 class Section(BaseModel):
+    """The base of every part of the spec: frozen, and strict about unknown keys."""
+
     model_config = ConfigDict(
         frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True, serialize_by_alias=True
     )
@@ -108,21 +120,33 @@ class Section(BaseModel):
 
     @classmethod
     def with_added_keys(cls, values: Any) -> Any:
-        """A user's own option file that was written before a key existed keeps working, as it did."""
-        required = ((name, field.metadata) for name, field in cls.model_fields.items() if field.is_required())
-        added = {name: each.old_value for name, metadata in required for each in metadata if isinstance(each, Added)}
-        return added | values if isinstance(values, dict) else values
+        """Fills in the old value of each `Added` key that is missing.
+
+        A user's own option file that was written before a key existed therefore keeps working as it did.
+        """
+        if not isinstance(values, dict):
+            return values
+        old_values = {}
+        for name, field in cls.model_fields.items():
+            for annotation in field.metadata:
+                if isinstance(annotation, Added) and field.is_required():
+                    old_values[name] = annotation.old_value
+        return old_values | values
 
     def keys_with(self, fact: Fact, inherited: bool = False) -> Iterator[str]:
-        """The dotted names of the keys and inner sections that have the fact."""
-        yield from self.model_extra or () if inherited else ()
+        """Yields the dotted names of the keys and inner sections that have the fact.
+
+        `inherited` says that this section as a whole has it.
+        """
+        if inherited and self.model_extra:
+            yield from self.model_extra
         for name, field in type(self).model_fields.items():
             has_fact = fact in field.metadata or (inherited and Not(fact) not in field.metadata)
             if has_fact:
                 yield field.alias or name
             value = getattr(self, name)
             if isinstance(value, Section):
-                yield from (f"{name}.{key}" for key in value.keys_with(fact, has_fact))
+                yield from (f"{name}.{key}" for key in value.keys_with(fact, inherited=has_fact))
 
 
 S = TypeVar("S", bound=Section)

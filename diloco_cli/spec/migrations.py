@@ -42,6 +42,7 @@ FORMER_DEFAULTS: list[tuple[int, str, object]] = [
 
 
 def migrated(config: Config, stored_format: int) -> Config:
+    """Rewrites a config of `stored_format` in place to the present format, and returns it."""
     for in_format, migrate in MIGRATIONS:
         if in_format > stored_format:
             migrate(config)
@@ -50,26 +51,40 @@ def migrated(config: Config, stored_format: int) -> Config:
 
 
 def _add_new_keys(kind: Any, values: Any, stored_format: int) -> None:
-    """`kind` is the type that `values` will be read as: a section, a choice of several, or a collection of them."""
+    """Gives each key that is newer than `stored_format` its old value, at any depth of `values`.
+
+    `kind` is the type that `values` will be read as: a section, a choice of several, or a collection of them.
+    """
     if isinstance(values, dict) and isinstance(kind, type) and issubclass(kind, Section):
-        options = get_args(kind.model_fields["name"].annotation) if "name" in kind.model_fields else ()
-        if options and isinstance(options[0], str) and values.get("name") not in options:
-            return  # it is another option of the group
-        if TARGET in values and "target" not in kind.model_fields:
-            return  # it is a plug-in, which would take a built-in option's key for an argument
-        for name, field in kind.model_fields.items():
-            for added in field.metadata:
-                if isinstance(added, Added) and added.in_format > stored_format:
-                    values.setdefault(name, copy.deepcopy(added.old_value))
-            _add_new_keys(field.annotation, values.get(name), stored_format)
+        _add_new_keys_to_section(kind, values, stored_format)
+        return
+    if get_origin(kind) is dict and isinstance(values, dict):
+        entries = list(values.values())
+    elif isinstance(values, list):
+        entries = values
     else:
-        is_mapping = get_origin(kind) is dict and isinstance(values, dict)
-        for each in values.values() if is_mapping else values if isinstance(values, list) else [values]:
-            for option in get_args(kind):
-                _add_new_keys(option, each, stored_format)
+        entries = [values]
+    for entry in entries:
+        for option in get_args(kind):
+            _add_new_keys(option, entry, stored_format)
+
+
+def _add_new_keys_to_section(section: type[Section], values: Config, stored_format: int) -> None:
+    fields = section.model_fields
+    names = get_args(fields["name"].annotation) if "name" in fields else ()
+    if names and isinstance(names[0], str) and values.get("name") not in names:
+        return  # the values are of another option of the group
+    if TARGET in values and "target" not in fields:
+        return  # the values are of a plug-in, which would take a built-in option's key for an argument
+    for name, field in fields.items():
+        for added in field.metadata:
+            if isinstance(added, Added) and added.in_format > stored_format:
+                values.setdefault(name, copy.deepcopy(added.old_value))
+        _add_new_keys(field.annotation, values.get(name), stored_format)
 
 
 def _formats_of_keys(section: type[Section]) -> Iterator[int]:
+    """Yields the format of each `Added` key in the section and in all its subclasses."""
     for field in section.model_fields.values():
         yield from (added.in_format for added in field.metadata if isinstance(added, Added))
     for subclass in section.__subclasses__():

@@ -38,22 +38,22 @@ Image = Annotated[
 
 
 class _Platform(Section):
-    """A platform overrides the traits in which it differs from these."""
+    """The usual traits. A platform overrides those in which it differs."""
 
     compile_cache: Annotated[Text | None, Fact.NOT_TAPED, Fact.NOT_REPORTED, Fact.SAME_POINT]
 
     is_on_this_machine: ClassVar[bool] = False  # `diloco train` sees the run through to its end
     is_virtual: ClassVar[bool] = False  # one process plays every role, in simulated time
-    starts_local_processes: ClassVar[bool] = False  # so the islands share this machine's cores, memory and GPUs
+    starts_local_processes: ClassVar[bool] = False  # the islands share this machine's cores, memory and GPUs
     shares_machines: ClassVar[bool] = False  # another island may be started later on an island's machine
     lists_machines: ClassVar[bool] = False  # a pool's `hosts` names the machines to start its islands on
     hosts_share_files: ClassVar[bool] = True  # islands reach the run's directory and the compile cache themselves
-    runs_in_containers: ClassVar[bool] = False  # which have none of this machine's disk, settings or secrets
+    runs_in_containers: ClassVar[bool] = False  # its processes have none of this machine's disk, settings or secrets
     restarts_processes: ClassVar[bool] = True
     needs_fixed_port: ClassVar[bool] = False  # islands are told the syncer's port once, when they start
     has_site_config: ClassVar[bool] = False
     run_dir_schemes: ClassVar[tuple[str, ...]] = ()  # of the URLs that `run.dir` may be
-    unused_keys: ClassVar[Mapping[str, str]] = {}  # of other sections, with the reason
+    unused_keys: ClassVar[Mapping[str, str]] = {}  # the keys of other sections that it ignores, with the reason
 
     @property
     def single_device(self) -> str | None:
@@ -62,7 +62,7 @@ class _Platform(Section):
 
     @property
     def island_slowdowns(self) -> tuple[float, ...]:
-        """By how much each of the first islands is simulated as slower than planned."""
+        """The factors by which the first islands are simulated as slower than planned."""
         return ()
 
     @property
@@ -121,7 +121,7 @@ class Virtual(OnThisMachine):
 
 
 class Distant(_Platform):
-    """No `diloco train` process stays to look after the run."""
+    """A platform on which no `diloco train` process stays to look after the run."""
 
     queue_seconds: NonNegative
 
@@ -140,7 +140,7 @@ class Manual(Distant):
 
 
 class Scheduled(WithheldEnvironment, Distant):
-    """Something other than the user starts the run's processes, and is given these keys."""
+    """A platform on which something other than the user starts the run's processes."""
 
     submit: Annotated[bool, Fact.SAME_POINT]
     confirm: Annotated[bool, Fact.SAME_POINT]
@@ -148,7 +148,7 @@ class Scheduled(WithheldEnvironment, Distant):
 
 
 class Cluster(Section):
-    """Written like an entry of a list, so what is left out has its default here."""
+    """One Kubernetes cluster. It is written like an entry of a list, so what is left out has its default here."""
 
     context: Line
     namespace: ObjectName = "default"
@@ -220,9 +220,10 @@ class Ssh(Scheduled):
 
 
 def host_and_path(url: str) -> tuple[str, str]:
-    """Of `ssh://HOST/PATH`."""
+    """Splits `ssh://HOST/PATH`. The path is absolute, unless it starts in the home folder, `~`."""
     host, _, path = url.removeprefix("ssh://").partition("/")
-    return host, path if path.partition("/")[0] == "~" else f"/{path}"
+    is_in_home = path.partition("/")[0] == "~"
+    return host, (path if is_in_home else f"/{path}")
 
 
 Platform = Local | Virtual | Gke | Slurm | Ssh | Manual

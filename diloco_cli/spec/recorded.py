@@ -13,7 +13,7 @@ EvalSets = tuple[tuple[str, Count], ...]  # in the order of the held-out sample:
 
 
 class Record(Section):
-    """Only the fields of its direct subclasses are recorded."""
+    """Marks keys as recorded. Only the fields of its direct subclasses count."""
 
 
 class LaunchRecord(Record):
@@ -25,7 +25,7 @@ class LaunchRecord(Record):
 
 
 class SourceRecord(Record):
-    """What `sample` and `export` need to know of `init.source`."""
+    """The facts about `init.source` that `sample` and `export` need."""
 
     stop_tokens: tuple[Natural, ...] = ()
     context: Natural = 0
@@ -58,7 +58,7 @@ class TemplateRecord(Record):
 
 
 class Continuation(Section):
-    """Where the learning rate was when a resume changed the budget or the schedule. It goes on from there."""
+    """The state of the learning rate when a resume changed the budget or the schedule. It goes on from there."""
 
     tokens: Count
     lr_share: NonNegative

@@ -32,6 +32,8 @@ from diloco_cli.spec.weights import Weight
 
 
 class RunSpec(Section):
+    """Every setting of a run, in the sections of conf/config.yaml."""
+
     seed: Annotated[Integer, Field(ge=0, lt=2**31), Fact.FIXED, Fact.SHARED, Fact.NOT_COMPILED, Fact.NOT_SIMULATED]
     dry_run: Annotated[Literal[False, True, "tpu", "gpu"], Fact.FIXED]
     run: Annotated[sections.RunInfo, Fact.DEPLOYMENT, Fact.NOT_COMPILED]
@@ -73,27 +75,27 @@ class RunSpec(Section):
         return "experts" in self.model.architecture().axis_sizes()
 
     def weights(self) -> Sequence[Weight]:
-        """The model's and the adapter's."""
+        """Returns the model's weights, and the adapter's if there is one."""
         return adapted_weights(self.model.architecture(), self.adapter)
 
     def active_size(self, weight: Weight) -> int:
-        """How many of its parameters a token uses."""
+        """Returns how many of a weight's parameters one token uses. That is all of them, except among experts."""
         if weight.role != "experts":
             return weight.size
-        chosen = getattr(self.model.architecture(), "experts_per_token", None) or 1
-        return weight.size // weight.shape[weight.axes.index("experts")] * chosen
+        experts_per_token = getattr(self.model.architecture(), "experts_per_token", None) or 1
+        return weight.size // weight.shape[weight.axes.index("experts")] * experts_per_token
 
     @property
     def plugins(self) -> dict[str, algorithm.PlugIn]:
-        """Those that the run uses, by key."""
+        """The plug-ins that the run uses, by key."""
         places: dict[str, object] = {"optimizer": self.optimizer, "optimizer.schedule": self.optimizer.schedule}
         if self.method.has_syncer:
             places |= {"outer": self.outer, "method.merge": self.method.merge}
             places |= {"compression": self.compression, "compression.download": self.compression.download}
-        return {key: each for key, each in places.items() if isinstance(each, algorithm.PlugIn)}
+        return {key: value for key, value in places.items() if isinstance(value, algorithm.PlugIn)}
 
     def build(self, key: str, **arguments: Any) -> Any:
-        """The plug-in at that key."""
+        """Imports and builds the plug-in at that key. Raises InputError if that fails."""
         sys.path += [folder for folder in self.run.plugin_paths if folder not in sys.path]
         try:
             plugin = self.plugins[key]
@@ -102,14 +104,16 @@ class RunSpec(Section):
             way_out = "Install it, or put it in the folder of --config-dir or on PYTHONPATH."
             raise InputError(f"{key}._target_={plugin.target} cannot be imported: {error}. {way_out}") from None
         except Exception as error:  # the user's code can raise anything
-            hint = " To name a function without calling it, add _partial_: true." * (
-                "required positional" in str(error)
-            )
+            lacks_arguments = "required positional" in str(error)
+            hint = " To name a function without calling it, add _partial_: true." if lacks_arguments else ""
             raise InputError(f"{key}._target_={plugin.target} cannot be built: {error!r}.{hint}") from None
 
     @property
     def kept_progress(self) -> float:
-        """A snapshot does not hold what a synchronous method would need for it, and error feedback keeps it all."""
+        """The value of `method.keep_progress` where it applies, and otherwise zero.
+
+        A snapshot does not hold what a synchronous method would need for it, and error feedback keeps all progress.
+        """
         return 0.0 if self.method.is_synchronous or self.compression.error_feedback else self.method.keep_progress
 
     @property
@@ -118,6 +122,7 @@ class RunSpec(Section):
 
     @property
     def pools(self) -> dict[str, Pool]:
+        """The pools by name. A local topology counts as one pool of CPUs."""
         topology = self.topology
         if isinstance(topology, Fleet):
             return topology.pools
@@ -125,44 +130,53 @@ class RunSpec(Section):
         return {"local": Pool(count=topology.count, accelerator=f"cpu-{devices}", hosts=topology.hosts)}
 
     def mesh_of(self, pool: Pool) -> Mesh:
-        """As it is declared, with any axis still to be filled."""
+        """Returns a pool's mesh as it is declared, in which an axis may still be -1."""
         return self.mesh.model_copy(update=pool.mesh)
 
     def mesh_over(self, pool: Pool) -> Mesh:
-        """It fills one slice, unless it is declared larger. Further slices repeat it along the data axis."""
+        """Returns the mesh over all devices of one of the pool's islands.
+
+        The declared mesh fills one slice, unless it is larger. Further slices repeat it along the data axis.
+        """
         mesh = self.mesh_of(pool)
-        devices = pool.slice.devices
-        span = max(devices, mesh.fixed_devices)
-        return mesh.filled(span).repeated(devices * pool.slices // span)
+        slice_devices = pool.slice.devices
+        mesh_devices = max(slice_devices, mesh.fixed_devices)
+        return mesh.filled(mesh_devices).repeated(slice_devices * pool.slices // mesh_devices)
 
     def shape_of(self, pool: Pool) -> Shape:
-        own = {key: value for key in OWN_TRAIN_KEYS if (value := getattr(pool, key)) is not None}
+        """Returns the shape of a pool's islands. The keys of `train` apply where the pool does not set its own."""
+        train_values = {key: getattr(self.train, key) for key in OWN_TRAIN_KEYS}
+        train_values |= {key: getattr(pool, key) for key in OWN_TRAIN_KEYS if getattr(pool, key) is not None}
         return Shape(
             slice=pool.slice,
             slices=pool.slices,
             hosts=pool.hosts_per_slice * pool.slices,
             mesh=self.mesh_over(pool),
-            **{key: getattr(self.train, key) for key in OWN_TRAIN_KEYS} | own,
+            **train_values,
         )
 
     def computing(self, declared: Shape) -> Shape:
-        """What an island's steps really run on."""
+        """Returns the shape that an island's steps really run on, which with platform=virtual is one device."""
         if self.platform.single_device is None:
             return declared
         device = Slice.named(self.platform.single_device)
         return dataclasses.replace(declared, slice=device, slices=1, hosts=1, mesh=Mesh.of())
 
     def link_of(self, pool: str) -> DeclaredLink:
-        """Shaping takes the place of what the pool declares, and gives each island that rate for itself."""
+        """Returns the link between a pool and the syncer, which all pools in a region share.
+
+        `topology.link_mbps` and `link_rtt_ms` replace what the pools declare. Each island gets that rate for itself.
+        """
         name = self.pools[pool].region or pool
-        shaped = self.topology
-        sharers = [each for other, each in self.pools.items() if (each.region or other) == name]
-        gbps = alone = sharers[0].link_gbps
-        if shaped.link_mbps:
-            alone = shaped.link_mbps / 1e3
-            gbps = alone * sum(each.count for each in sharers)
-        rtt_ms = max((each.rtt_ms for each in sharers if each.rtt_ms is not None), default=None)
-        return DeclaredLink(name, gbps, alone, rtt_ms if shaped.link_rtt_ms is None else shaped.link_rtt_ms)
+        sharers = [sharer for pool_name, sharer in self.pools.items() if (sharer.region or pool_name) == name]
+        gbps = island_gbps = sharers[0].link_gbps
+        if self.topology.link_mbps:
+            island_gbps = self.topology.link_mbps / 1e3
+            gbps = island_gbps * sum(sharer.count for sharer in sharers)
+        rtt_ms = self.topology.link_rtt_ms
+        if rtt_ms is None:
+            rtt_ms = max((sharer.rtt_ms for sharer in sharers if sharer.rtt_ms is not None), default=None)
+        return DeclaredLink(name, gbps, island_gbps, rtt_ms)
 
     @property
     def syncers(self) -> tuple[str, ...]:
@@ -171,27 +185,28 @@ class RunSpec(Section):
 
     @property
     def shards(self) -> tuple[str, ...]:
-        """Those that are processes of their own. A single shard is part of the syncer's."""
+        """The names of the shards that are processes of their own. A single shard is part of the syncer's process."""
         count = self.topology.syncer_shards if self.method.has_syncer else 1
         return tuple(map(shard_name, range(count))) if count > 1 else ()
 
     @property
     def declared_islands(self) -> int:
-        """In all pools, without the standbys."""
+        """The number of islands in all pools, without the standbys."""
         return sum(pool.count for pool in self.pools.values())
 
     @property
     def active_slots(self) -> int:
-        """How many islands train. Without a syncer, all pools together are one."""
+        """The number of islands that train. Without a syncer, all pools together are one island."""
         return self.declared_islands if self.method.has_syncer else 1
 
     @property
     def method_label(self) -> str:
-        return f"method={self.method.name}" + f", compression={self.compression.codec}" * self.method.has_syncer
+        label = f"method={self.method.name}"
+        return f"{label}, compression={self.compression.codec}" if self.method.has_syncer else label
 
     @property
     def recipe_label(self) -> str:
-        """Says what the keys that may be `auto` have come to."""
+        """A line that shows the values of the keys that may have been `auto`."""
         optimizer = self.optimizer.model_dump()
         shown = {key: optimizer.get(key) for key in ("lr", "momentum", "b1", "b2", "warmup_share")}
         numbers = ", ".join(f"{key}={value:g}" for key, value in shown.items() if isinstance(value, float))
@@ -200,38 +215,48 @@ class RunSpec(Section):
 
     @property
     def islands(self) -> tuple[IslandSpec, ...]:
-        """Those that the run starts with, in merge order. Standbys come last, and are like the first pool's."""
-        kinds = [kind for name, pool in self.pools.items() for kind in [(self.shape_of(pool), name)] * pool.count]
+        """The islands that the run starts with, in merge order. Standbys come last, and are like the first pool's."""
+        members: list[tuple[Shape, str]] = []
+        for name, pool in self.pools.items():
+            members += [(self.shape_of(pool), name)] * pool.count
+        first_shape, first_pool = members[0]
         if self.method.has_syncer:
-            kinds += kinds[:1] * self.failure.standby
+            members += [(first_shape, first_pool)] * self.failure.standby
         else:
-            kinds = [(kinds[0][0].repeated(len(kinds)), kinds[0][1])]
-        return tuple(IslandSpec(f"island-{index}", *kind) for index, kind in enumerate(kinds))
+            members = [(first_shape.repeated(len(members)), first_pool)]
+        return tuple(IslandSpec(f"island-{index}", shape, pool) for index, (shape, pool) in enumerate(members))
 
     def joiner(self, name: str) -> IslandSpec:
+        """Returns the spec of an island that `diloco join` adds. It is like the first island."""
         return IslandSpec(name, self.islands[0].shape, self.islands[0].pool, extra=True)
 
     @property
     def compile_cache(self) -> str | None:
+        """The place of the compile cache. In containers, a path is taken from the run's directory."""
         cache = self.platform.compile_cache
-        is_inside = cache and self.platform.runs_in_containers and "://" not in cache
-        return posixpath.join(self.run.dir or "", cache) if cache and is_inside else cache
+        if cache and self.platform.runs_in_containers and "://" not in cache:
+            return posixpath.join(self.run.dir or "", cache)
+        return cache
 
     @property
     def is_submitted(self) -> bool:
+        """Whether a launch starts the run, rather than only writing the files for its scheduler."""
         return not isinstance(self.platform, Scheduled) or self.platform.submit
 
     @property
     def syncer_region(self) -> str | None:
+        """The region that is declared for the syncer, or else the first pool's."""
         declared = self.topology.syncer_region if isinstance(self.topology, Fleet) else None
         return declared or next(iter(self.pools.values())).region
 
     @property
     def syncer_host(self) -> str | None:
-        """With platform=ssh. None is the machine that starts the run."""
+        """The machine that runs the syncer with platform=ssh. None stands for the machine that starts the run."""
+        if not self.platform.lists_machines:
+            return None
         folder = self.run.dir or ""
-        of_folder = host_and_path(folder)[0] if folder.startswith("ssh://") else None
-        return (self.platform.remote_syncer_host or of_folder) if self.platform.lists_machines else None
+        host_of_folder = host_and_path(folder)[0] if folder.startswith("ssh://") else None
+        return self.platform.remote_syncer_host or host_of_folder
 
     @property
     def active_devices(self) -> int:
@@ -239,12 +264,12 @@ class RunSpec(Section):
 
     @property
     def is_budget_known(self) -> bool:
-        """One in epochs is not, until the data has been prepared."""
+        """Whether `budget` can be read. A budget in epochs is unknown until the data has been prepared."""
         return bool(self.train.steps or not self.train.epochs or self.data.epoch_tokens)
 
     @property
     def budget(self) -> int:
-        """Tokens to train on, summed over islands."""
+        """The number of tokens to train on, summed over islands."""
         if self.train.steps is not None:
             sequences = sum(island.shape.batch_size for island in self.islands[: self.active_slots])
             return self.train.steps * self.train.seq_len * sequences
@@ -255,53 +280,65 @@ class RunSpec(Section):
         return self.train.tokens
 
     def loss_chunks(self, shape: Shape) -> int:
-        """Into how many runs of positions the loss is cut, to stay within `train.max_logits`."""
-        per_position = shape.sequences_per_device * self.model.architecture().vocab_size // shape.mesh.tensor
-        return -(-self.train.seq_len // max(1, shape.max_logits // per_position))
+        """Returns the number of chunks that the loss cuts the positions into, to stay within `train.max_logits`."""
+        logits_per_position = shape.sequences_per_device * self.model.architecture().vocab_size // shape.mesh.tensor
+        positions_per_chunk = max(1, shape.max_logits // logits_per_position)
+        return math.ceil(self.train.seq_len / positions_per_chunk)
 
     def key_of(self, pool: str, key: str) -> str:
-        """Where a pool's `mesh.AXIS`, or one of `OWN_TRAIN_KEYS`, is set: in the pool, or for the whole run."""
-        section, _, axis = key.partition(".")
-        is_own = axis in self.pools[pool].mesh if axis else getattr(self.pools[pool], section) is not None
-        return f"topology.pools.{pool}.{key}" if is_own else key if axis else f"train.{key}"
+        """Returns the full key that sets a pool's `mesh.AXIS`, or one of its `OWN_TRAIN_KEYS`.
+
+        That is the pool's own key if it has a value, and otherwise the key for the whole run.
+        """
+        pool_key = f"topology.pools.{pool}.{key}"
+        _, _, axis = key.partition(".")
+        if axis:
+            return pool_key if axis in self.pools[pool].mesh else key
+        return pool_key if getattr(self.pools[pool], key) is not None else f"train.{key}"
 
     def flattened(self, *without: Fact) -> dict[str, Any]:
-        """Every value by its dotted key, but for the keys that have one of these facts."""
+        """Returns every value by its dotted key, except for the keys that have one of these facts."""
         left_out = {key for fact in without for key in self.keys_with(fact)}
         return {key: value for key, value in flatten(self.model_dump(mode="json")).items() if key not in left_out}
 
     def shared_settings(self) -> dict[str, str]:
-        """The keys on which the syncer and every island must agree."""
+        """Returns the keys on which the syncer and every island must agree, with their values as text."""
         values = self.flattened() | {"train.tokens": self.budget}
         shared = set(self.keys_with(Fact.SHARED))
         return {key: str(value) for key, value in values.items() if key in shared}
 
     def with_values(self, section: str, **values: Any) -> Self:
-        """A copy with some keys of one section replaced."""
+        """Returns a copy with some keys of one section replaced. The new values are not validated."""
         return self.model_copy(update={section: getattr(self, section).model_copy(update=values)})
 
     def with_pool_values(self, name: str, **values: Any) -> Self:
-        """A copy with some keys of one pool of a fleet replaced."""
+        """Returns a copy with some keys of one pool of a fleet replaced."""
         return self.with_values("topology", pools=self.pools | {name: self.pools[name].model_copy(update=values)})
 
     def with_budget_pinned(self) -> Self:
-        """A budget in steps would change with the topology."""
+        """Returns a copy whose budget is in tokens, since a budget in steps would change with the topology."""
         return self.with_values("train", tokens=self.budget, steps=None, epochs=None)
 
     def with_devices_settled(self) -> Self:
-        """So that a stored spec does not depend on anyone's XLA_FLAGS."""
+        """Returns a copy with `topology.devices` set, so that a stored spec does not depend on anyone's XLA_FLAGS."""
         if isinstance(self.topology, Fleet):
             return self
         return self.with_values("topology", devices=self.pools["local"].slice.devices)
 
 
 def flatten(config: dict[str, Any]) -> dict[str, Any]:
+    """Removes one level of nesting: {"a": {"b": 1}} becomes {"a.b": 1}."""
     flat: dict[str, Any] = {}
     for name, value in config.items():
-        flat |= {f"{name}.{key}": each for key, each in value.items()} if isinstance(value, dict) else {name: value}
+        if isinstance(value, dict):
+            flat |= {f"{name}.{key}": inner for key, inner in value.items()}
+        else:
+            flat[name] = value
     return flat
 
 
 def leaves(config: dict[str, Any]) -> dict[str, Any]:
-    """As `flatten`, down to the last level."""
-    return leaves(flatten(config)) if any(isinstance(each, dict) for each in config.values()) else config
+    """Removes every level of nesting, as `flatten` removes one."""
+    while any(isinstance(value, dict) for value in config.values()):
+        config = flatten(config)
+    return config

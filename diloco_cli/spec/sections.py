@@ -28,8 +28,8 @@ from diloco_cli.spec.recorded import LaunchRecord, SourceRecord
 from diloco_cli.spec.topology import ComputeDtype, MaxLogits, Remat, Switch
 
 
-@functools.cache  # building one takes far longer than using it
-def _adapter_of(target: str) -> TypeAdapter[Architecture]:
+@functools.cache  # building a validator takes far longer than using it
+def _validator_of(target: str) -> TypeAdapter[Architecture]:
     return TypeAdapter(locate(target))
 
 
@@ -114,8 +114,9 @@ class Network(Section):
         return self.host in ("0.0.0.0", "::")
 
     def of_shard(self, index: int) -> "Network":
-        """Shards take the ports after the coordinator's."""
-        return self.model_copy(update={"port": self.port and self.port + 1 + index})
+        """Returns the settings for one shard. Shards take the ports after the coordinator's, or else any free one."""
+        port = self.port + 1 + index if self.port else 0
+        return self.model_copy(update={"port": port})
 
     @property
     def uses_tls(self) -> bool:
@@ -142,6 +143,8 @@ class Profile(Section):
 
 
 class Assumptions(Section):
+    """The `plan` section: the figures that a plan assumes."""
+
     mfu: Annotated[Number, Field(gt=0, le=1)]
     merge_rate: Positive
     start_seconds: NonNegative
@@ -178,7 +181,7 @@ class Simulation(Section):
 
 
 class Model(Section):
-    """Every further key is a field of the architecture that `_target_` names."""
+    """The `model` section. Every further key is a field of the architecture that `_target_` names."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -187,10 +190,11 @@ class Model(Section):
 
     @property
     def settings(self) -> dict[str, Any]:
+        """The keys that are passed to the architecture."""
         return dict(self.model_extra or {})
 
     def architecture(self) -> Architecture:
-        return _adapter_of(self.target).validate_python(self.settings)
+        return _validator_of(self.target).validate_python(self.settings)
 
 
 class Stragglers(Section):

@@ -33,7 +33,7 @@ def shard_name(index: int) -> str:
 
 
 def divisors(number: int) -> list[int]:
-    return [each for each in range(1, number + 1) if number % each == 0]
+    return [divisor for divisor in range(1, number + 1) if number % divisor == 0]
 
 
 def _axis_size(size: int) -> int:
@@ -46,7 +46,7 @@ AxisSize = Annotated[Integer, AfterValidator(_axis_size)]
 
 
 class Mesh(Section):
-    """Its fields are the axes, from the outermost. `architecture.MESH_AXES` says what each one splits."""
+    """The size of each axis of a mesh, from the outermost. `architecture.MESH_AXES` says what each one splits."""
 
     data: AxisSize
     expert: Annotated[AxisSize, Added(2, old_value=1)]
@@ -58,7 +58,7 @@ class Mesh(Section):
 
     @classmethod
     def of(cls, **sizes: int) -> Self:
-        """Axes that are left out have one device."""
+        """Returns a mesh with these sizes, and a size of one for each axis that is left out."""
         return cls(**dict.fromkeys(cls.model_fields, 1) | sizes)
 
     @property
@@ -67,7 +67,7 @@ class Mesh(Section):
 
     @property
     def shown(self) -> dict[str, int]:
-        """For messages and JSON, which have the expert axis only where it is used."""
+        """The sizes for messages and JSON, which have the expert axis only where it is used."""
         return {axis: size for axis, size in self if axis != "expert" or size != 1}
 
     @property
@@ -77,9 +77,11 @@ class Mesh(Section):
 
     @property
     def batch_shards(self) -> int:
+        """The number of parts that the mesh splits a batch into."""
         return math.prod(self.sizes[axis] for axis in MESH_AXES["batch"])
 
     def filled(self, devices: int) -> Self:
+        """Returns the mesh over that many devices: an axis of -1 takes those that the other axes leave."""
         rest = devices // self.fixed_devices
         return self.model_copy(update={axis: rest for axis, size in self.sizes.items() if size == -1})
 
@@ -94,7 +96,10 @@ def _axis(name: str) -> str:
 
 
 def _accelerator(name: str, earlier: ValidationInfo) -> str:
-    """If `gpu` is missing here, it has a problem of its own."""
+    """Checks a pool's accelerator, and returns its standard spelling.
+
+    The check is skipped if the pool's `gpu` is not among the earlier fields, since that has then failed its own.
+    """
     return str(Slice.named(name, earlier.data["gpu"])) if "gpu" in earlier.data else name
 
 
@@ -117,7 +122,10 @@ OWN_TRAIN_KEYS = "batch_size", "microbatches", "compute_dtype", "remat", "max_lo
 
 
 class Pool(Section):
-    """Equal islands in one place. Written like an entry of a list, so what is left out has its default here."""
+    """A group of equal islands in one place.
+
+    It is written like an entry of a list, so what is left out has its default here.
+    """
 
     count: Count
     gpu: Gpu | None = None
@@ -140,8 +148,10 @@ class Pool(Section):
     @model_validator(mode="before")
     @classmethod
     def _one_island_for_each_machine(cls, values: Any) -> Any:
-        has_machines = isinstance(values, dict) and isinstance(values.get("hosts"), list | tuple)
-        return {"count": max(1, len(values["hosts"]))} | values if has_machines else values
+        """Makes `count` default to the number of machines, where `hosts` lists them."""
+        if isinstance(values, dict) and isinstance(values.get("hosts"), list | tuple):
+            return {"count": max(1, len(values["hosts"]))} | values
+        return values
 
     @property
     def slice(self) -> Slice:
@@ -149,7 +159,7 @@ class Pool(Section):
 
     @property
     def machines(self) -> tuple[str, ...]:
-        """Where its islands run, with platform=ssh."""
+        """The machines that its islands run on, with platform=ssh."""
         return self.hosts if isinstance(self.hosts, tuple) else ()
 
     @property
@@ -167,6 +177,7 @@ class _Topology(Section):
 
     @property
     def shapes_links(self) -> bool:
+        """Whether the links are to be slowed down on purpose."""
         return bool(self.link_rtt_ms or self.link_mbps or self.syncer_mbps)
 
 
@@ -236,26 +247,26 @@ class Shape:
 
     @property
     def sequences_per_device(self) -> int:
-        """That a device works on at once."""
+        """The number of sequences that a device works on at once."""
         return self.batch_size // self.microbatches // self.mesh.batch_shards
 
     @property
     def across_slices(self) -> dict[str, int]:
-        """The part of each mesh axis that leaves a slice. Data goes first, and tensor only if it must."""
-        left = self.slices
-        parts = {}
+        """For each mesh axis, the factor of its size that spans slices. Data goes first, and tensor only if it must."""
+        slices_left = self.slices
+        factors = {}
         for axis, size in self.mesh.sizes.items():
-            parts[axis] = math.gcd(size, left)
-            left //= parts[axis]
-        return parts
+            factors[axis] = math.gcd(size, slices_left)
+            slices_left //= factors[axis]
+        return factors
 
     @property
     def hosts_that_stand_together(self) -> int:
-        """A TPU slice cannot run without any one of its hosts."""
+        """The number of hosts that are lost together. A TPU slice cannot run without any one of its hosts."""
         return self.hosts // self.slices if self.chip.platform == "tpu" else 1
 
     def repeated(self, times: int) -> Self:
-        """That many of these, as one runtime whose data axis spans them."""
+        """Returns the shape of that many such islands as one runtime, whose data axis spans them."""
         return dataclasses.replace(
             self,
             slices=self.slices * times,
@@ -265,16 +276,16 @@ class Shape:
         )
 
     def on(self, hosts: int) -> Self | None:
-        """On fewer hosts, with the same work for each device. None if no mesh fits them."""
-        shards, left_over = divmod(self.mesh.batch_shards * hosts, self.hosts)
+        """Returns the shape on fewer hosts, with the same work for each device, or None if no mesh fits them."""
+        batch_shards, left_over = divmod(self.mesh.batch_shards * hosts, self.hosts)
         if left_over or not hosts or hosts % self.hosts_that_stand_together:
             return None
-        fsdp = math.gcd(self.mesh.fsdp, shards // (expert := math.gcd(self.mesh.expert, shards)))
-        mesh = Mesh(data=shards // expert // fsdp, expert=expert, fsdp=fsdp, tensor=self.mesh.tensor)
+        expert = math.gcd(self.mesh.expert, batch_shards)
+        fsdp = math.gcd(self.mesh.fsdp, batch_shards // expert)
+        mesh = Mesh(data=batch_shards // expert // fsdp, expert=expert, fsdp=fsdp, tensor=self.mesh.tensor)
         slices = math.gcd(self.slices, hosts) if self.chip.platform == "cpu" else self.slices * hosts // self.hosts
-        return dataclasses.replace(
-            self, slices=slices, hosts=hosts, mesh=mesh, batch_size=self.batch_size * hosts // self.hosts
-        )
+        batch_size = self.batch_size * hosts // self.hosts
+        return dataclasses.replace(self, slices=slices, hosts=hosts, mesh=mesh, batch_size=batch_size)
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,7 @@ class TracedModel:
         return nnx.merge(self._graph, jax.tree.unflatten(self._structure, arrays))
 
     def _split(self, seed: int | jax.Array) -> tuple[nnx.GraphDef[LanguageModel], Any]:
+        """Builds the model, and splits it into its structure and its variables."""
         return nnx.split(self._architecture.build(nnx.Rngs(jax.random.key(seed)), self._compute_dtype))
 
 

@@ -10,6 +10,8 @@ Role = Literal["", "experts", "routers"]
 
 
 class Weight(NamedTuple):
+    """The description of one of a model's arrays."""
+
     name: str
     shape: tuple[int, ...]
     axes: LogicalAxes
@@ -30,10 +32,14 @@ class Weight(NamedTuple):
 
     @property
     def role(self) -> Role:
-        return "experts" if "experts" in self.axes else "routers" if "routes" in self.axes else ""
+        """The weight's part in a mixture of experts, or "" if it has none."""
+        if "experts" in self.axes:
+            return "experts"
+        return "routers" if "routes" in self.axes else ""
 
     @property
     def is_stacked(self) -> bool:
+        """Whether it holds many layers' weights along its first axis."""
         return self.axes[:1] == ("layers",)
 
     @property
@@ -41,10 +47,13 @@ class Weight(NamedTuple):
         return sum(axis != "layers" for axis in self.axes) >= 2
 
     def axes_on(self, mesh: Mapping[str, int]) -> LogicalAxes:
-        """Without a vocabulary that the mesh does not divide, such as GPT-2's odd one."""
-        parts = math.prod(mesh[each] for each in MESH_AXES["vocab"])
+        """Returns the logical axes to shard by on a mesh of these sizes.
+
+        A vocabulary that the mesh does not divide, such as GPT-2's odd one, stays whole.
+        """
+        vocab_shards = math.prod(mesh[mesh_axis] for mesh_axis in MESH_AXES["vocab"])
         sizes = dict(zip(self.axes, self.shape, strict=False))
-        return tuple(None if axis == "vocab" and sizes[axis] % parts else axis for axis in self.axes)
+        return tuple(None if axis == "vocab" and sizes[axis] % vocab_shards else axis for axis in self.axes)
 
 
 def trained(weights: Iterable[Weight]) -> list[Weight]:
@@ -52,6 +61,7 @@ def trained(weights: Iterable[Weight]) -> list[Weight]:
 
 
 def weights_of(architecture: Architecture) -> Sequence[Weight]:
+    """Returns a model's weights as its architecture lists them, or else by tracing the model."""
     if isinstance(architecture, Described):
         return sorted(Weight(*described) for described in architecture.weights())
     from diloco_cli.spec.traced_model import TracedModel  # JAX takes seconds to import

@@ -17,9 +17,10 @@ _PLACES_OF_TEXT = "data.paths", "data.eval_paths"
 
 
 def resume_problems(stored: RunSpec, wanted: RunSpec) -> Iterator[str]:
+    """Yields the reasons why a run with the `stored` spec cannot be resumed with the `wanted` one."""
     fixed = set(wanted.keys_with(Fact.FIXED)) - {"model.scan"}  # the one key of a model that no weight depends on
     if not stored.method.is_synchronous:
-        fixed.remove("method.overlap")  # only a snapshot holds rounds in flight
+        fixed.remove("method.overlap")  # only a synchronous method's snapshot holds rounds in flight
     for key, before, after in _differences(stored, wanted):
         if key in fixed:
             yield f"{key}={after} cannot be resumed from a run with {key}={before}. Start a new run to change it."
@@ -36,17 +37,23 @@ def resume_problems(stored: RunSpec, wanted: RunSpec) -> Iterator[str]:
 
 
 def join_problems(stored: RunSpec, wanted: RunSpec) -> Iterator[str]:
+    """Yields a problem for each key that a joining island wants to change, but may not."""
     for key, before, after in _differences(stored, wanted, Fact.PER_ISLAND):
         yield f"{key}={after} is not an island's own setting: the whole run has {key}={before}."
 
 
 def tape_problems(taped: RunSpec, stored: RunSpec) -> Iterator[str]:
+    """Yields a problem for each key that shows the tape to be of another run than the stored spec."""
     for key, before, after in _differences(taped, stored, Fact.DEPLOYMENT):
         yield f"The tape is of another run: it has {key}={before}, and spec.yaml has {key}={after}."
 
 
 def replay_problems(stored: RunSpec, wanted: RunSpec, is_simulated: bool) -> Iterator[str]:
-    for key, before, after in _differences(stored, wanted, Fact.NOT_TAPED, *[Fact.NOT_SIMULATED] * is_simulated):
+    """Yields a problem for each key that a replay wants to change, but may not."""
+    allowed = [Fact.NOT_TAPED]
+    if is_simulated:
+        allowed.append(Fact.NOT_SIMULATED)
+    for key, before, after in _differences(stored, wanted, *allowed):
         yield f"{key}={after} cannot be replayed from a tape that was made with {key}={before}."
 
 
@@ -65,10 +72,13 @@ def _is_within(key: str, names: Collection[str]) -> bool:
 
 
 def _differences(stored: RunSpec, wanted: RunSpec, *allowed: Fact) -> Iterator[tuple[str, Any, Any]]:
+    """Yields each key that differs, with its stored and its wanted value, unless it has an `allowed` fact."""
     before = stored.flattened()
     after = wanted.flattened(*allowed)
-    # Another option of a group differs in many keys, and its name says it all.
-    replaced = [key for key in after if key.endswith(".name") and key != "run.name" and before.get(key) != after[key]]
-    for key, value in after.items():
-        if before.get(key) != value and (key in replaced or f"{key.partition('.')[0]}.name" not in replaced):
-            yield key, before.get(key), value
+    changed = [key for key, value in after.items() if before.get(key) != value]
+    # Another option of a group differs in many keys, so only its name is reported.
+    option_names = {key for key in changed if key.endswith(".name") and key != "run.name"}
+    for key in changed:
+        section = key.partition(".")[0]
+        if key in option_names or f"{section}.name" not in option_names:
+            yield key, before.get(key), after[key]

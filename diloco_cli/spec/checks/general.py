@@ -20,7 +20,7 @@ def _has_budget(spec: RunSpec) -> Iterator[str]:
 
 
 def _model_knows_every_token(spec: RunSpec) -> Iterator[str]:
-    """Other tokenizers are checked once they are loaded."""
+    """Checks the vocabulary against the built-in tokenizer. Other tokenizers are checked once they are loaded."""
     size = spec.model.architecture().vocab_size
     if spec.data.tokenizer == BYTES and size < BYTE_VOCABULARY:
         yield f"model.vocab_size={size} is too small: data.tokenizer=bytes has {BYTE_VOCABULARY} tokens."
@@ -36,7 +36,9 @@ def _adapter_fits_the_model(spec: RunSpec) -> Iterator[str]:
 
 
 def _optimizer_state_can_decay(spec: RunSpec) -> Iterator[str]:
-    for key in ("b1", "b2", "momentum") if spec.optimizer.state_dtype == "bfloat16" else ():
+    if spec.optimizer.state_dtype != "bfloat16":
+        return
+    for key in ("b1", "b2", "momentum"):
         decay = getattr(spec.optimizer, key, 0)
         if decay > 0.99:
             yield (
@@ -95,11 +97,12 @@ def _faults_can_happen(spec: RunSpec) -> Iterator[str]:
 
 
 def _fault_problems(spec: RunSpec, fault: Fault) -> Iterator[str]:
+    """Yields what is wrong with one planned fault. Each message continues the fault's key, chaos.faults.N."""
     hosts = {island.name: island.shape.hosts for island in spec.islands}
     targets = ["island", *spec.syncers, *hosts]
     if fault.target not in targets:
         yield f".target={fault.target} must be {one_of(targets)}."
-    if [fault.at_seconds, fault.at_step, fault.at_share].count(None) != 2:
+    if sum(mark is not None for mark in (fault.at_seconds, fault.at_step, fault.at_share)) != 1:
         yield " needs exactly one of at_seconds, at_step and at_share."
     if fault.seconds and fault.kind in ("kill", "preempt"):
         yield f".seconds has no effect on a fault of the kind {fault.kind}."
@@ -111,11 +114,13 @@ def _fault_problems(spec: RunSpec, fault: Fault) -> Iterator[str]:
         yield f".kind={fault.kind} needs an island for its target."
     if fault.host is not None and fault.kind in (*OF_LINKS, *OF_NUMBERS):
         yield f".host has no effect on a fault of the kind {fault.kind}."
-    count = 1 if fault.target in spec.syncers else hosts.get(fault.target, min(hosts.values()))
-    if fault.kind == "lose_host" and count == 1:
+
+    fewest_hosts = min(hosts.values())  # the target "island" may turn out to be any of them
+    target_hosts = 1 if fault.target in spec.syncers else hosts.get(fault.target, fewest_hosts)
+    if fault.kind == "lose_host" and target_hosts == 1:
         yield ".kind=lose_host needs an island of several hosts. Set topology.hosts=2, or use kill."
-    elif (fault.host or 0) >= count:
-        yield f".host={fault.host} must be below {count}, the hosts of its target."
+    elif (fault.host or 0) >= target_hosts:
+        yield f".host={fault.host} must be below {target_hosts}, the hosts of its target."
 
 
 def _certificate_is_whole(spec: RunSpec) -> Iterator[str]:
@@ -128,13 +133,16 @@ def _certificate_is_whole(spec: RunSpec) -> Iterator[str]:
 
 def _simulation_is_coherent(spec: RunSpec) -> Iterator[str]:
     settings = spec.simulate
-    if settings.chips and settings.chips < (islands := settings.islands or spec.active_slots):
-        yield f"simulate.chips={settings.chips} is fewer than one for each of {islands} islands."
+    if settings.chips:
+        islands = settings.islands or spec.active_slots
+        if settings.chips < islands:
+            yield f"simulate.chips={settings.chips} is fewer than one for each of {islands} islands."
     if settings.tape and settings.hours:
         yield "simulate.tape=true needs simulate.hours=null: a tape runs to the end of the budget."
     needs_protocol = {"simulate.tape=true": settings.tape, "chaos": spec.chaos.faults or spec.chaos.every_seconds}
-    for what in (what for what, is_set in needs_protocol.items() if is_set and settings.detail == "membership"):
-        yield f"{what} has no effect with simulate.detail=membership. Use protocol."
+    for setting, is_set in needs_protocol.items():
+        if is_set and settings.detail == "membership":
+            yield f"{setting} has no effect with simulate.detail=membership. Use protocol."
 
 
 def _dry_run_has_a_target(spec: RunSpec) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """Rules that hold under some methods only."""
 
+import math
 from collections.abc import Iterator
 
 from diloco_cli.errors import InputError
@@ -8,6 +9,7 @@ from diloco_cli.spec.faults import OF_LINKS, OF_NUMBERS
 from diloco_cli.spec.run import RunSpec
 
 _MAX_LEASED_SPANS = 2**16
+_HIGHEST_PORT = 65535
 
 
 def _overlap_ends_in_time(spec: RunSpec) -> Iterator[str]:
@@ -37,22 +39,24 @@ def _quorum_is_reachable(spec: RunSpec) -> Iterator[str]:
 
 
 def _leases_fit_a_message(spec: RunSpec) -> Iterator[str]:
-    """A lease has a span for each step's blocks, or for each block if that lasts several steps."""
+    """Bounds the spans of a lease. It has one for each step's blocks, or for each block if that lasts several steps."""
     periods = spec.failure.max_unsynced_periods
     steps = (periods + 1) * spec.method.period
     batch_size = max(pool.batch_size or spec.train.batch_size for pool in spec.pools.values())
-    size = spec.data.block_size
-    if steps * batch_size > max(size, batch_size) * _MAX_LEASED_SPANS:
+    sequences = steps * batch_size
+    block_size = spec.data.block_size
+    if sequences > max(block_size, batch_size) * _MAX_LEASED_SPANS:
         yield (
-            f"data.block_size={size} is too small: with method.period={spec.method.period} and "
+            f"data.block_size={block_size} is too small: with method.period={spec.method.period} and "
             f"failure.max_unsynced_periods={periods}, an island would hold over {_MAX_LEASED_SPANS:,} blocks. "
-            f"Use {-(-steps * batch_size // _MAX_LEASED_SPANS)} or more."
+            f"Use {math.ceil(sequences / _MAX_LEASED_SPANS)} or more."
         )
 
 
 def _sparse_codec_is_whole(spec: RunSpec) -> Iterator[str]:
     if "sparse" in (spec.compression.codec, spec.compression.download):
-        block, keep = (getattr(spec.compression, key, None) for key in ("block", "keep"))
+        block = getattr(spec.compression, "block", None)
+        keep = getattr(spec.compression, "keep", None)
         if not (isinstance(spec.compression, BuiltInCompression) and block and keep):
             yield "The sparse codec needs compression.block and compression.keep. Use compression=sparse."
         elif keep % 2 or keep > block:
@@ -68,7 +72,7 @@ def _shards_can_split_the_outer_step(spec: RunSpec) -> Iterator[str]:
 
 
 def _shards_have_ports(spec: RunSpec) -> Iterator[str]:
-    if spec.network.port + len(spec.shards) > 65535:
+    if spec.network.port + len(spec.shards) > _HIGHEST_PORT:
         yield f"network.port={spec.network.port} is too high: each of the shards takes a port above it."
 
 
@@ -86,12 +90,13 @@ def _has_no_grace(spec: RunSpec) -> Iterator[str]:
 
 
 def _one_runtime_is_even(spec: RunSpec) -> Iterator[str]:
-    (first, pool), *others = spec.pools.items()
-    for name in (name for name, other in others if spec.shape_of(other) != spec.shape_of(pool)):
-        yield (
-            f"method=data_parallel makes one runtime of all islands, but pools {first} and {name} differ in "
-            "accelerator, mesh or batch size. Make them alike, or use method=decoupled."
-        )
+    (first_name, first_pool), *other_pools = spec.pools.items()
+    for name, pool in other_pools:
+        if spec.shape_of(pool) != spec.shape_of(first_pool):
+            yield (
+                f"method=data_parallel makes one runtime of all islands, but pools {first_name} and {name} differ in "
+                "accelerator, mesh or batch size. Make them alike, or use method=decoupled."
+            )
 
 
 def _nothing_needs_a_syncer(spec: RunSpec) -> Iterator[str]:
@@ -103,6 +108,7 @@ def _nothing_needs_a_syncer(spec: RunSpec) -> Iterator[str]:
 
 
 def require_syncer(spec: RunSpec, otherwise: str) -> None:
+    """Raises InputError if the run has no syncer. `otherwise` ends the sentence "A run with method=... "."""
     if not spec.method.has_syncer:
         raise InputError(f"A run with method={spec.method.name} {otherwise}.")
 

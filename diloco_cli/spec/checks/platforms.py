@@ -23,12 +23,18 @@ def _syncer_can_be_found(spec: RunSpec) -> Iterator[str]:
 
 
 def _faults_can_be_injected(spec: RunSpec) -> Iterator[str]:
-    """Without a supervisor, a process can only inject faults into itself."""
+    """Checks the faults of a run that has no supervisor, where a process can only inject faults into itself."""
     if spec.is_on_this_machine:
         return
-    kinds = ("kill", "preempt", *FROM_WITHIN) if spec.platform.restarts_processes else ()
-    keys = [f"faults.{i}.kind={each.kind}" for i, each in enumerate(spec.chaos.faults) if each.kind not in kinds]
-    for key in keys + ["every_seconds"] * bool(spec.chaos.every_seconds):
+    possible_kinds = ("kill", "preempt", *FROM_WITHIN) if spec.platform.restarts_processes else ()
+    impossible = [
+        f"faults.{index}.kind={fault.kind}"
+        for index, fault in enumerate(spec.chaos.faults)
+        if fault.kind not in possible_kinds
+    ]
+    if spec.chaos.every_seconds:
+        impossible.append("every_seconds")
+    for key in impossible:
         yield f"chaos.{key} cannot be injected on platform={spec.platform.name}. Use chaos=none, or +rehearse=cpu."
 
 
@@ -44,11 +50,16 @@ def _virtual_run_is_whole(spec: RunSpec) -> Iterator[str]:
     platform = spec.platform
     if not isinstance(platform, Virtual):
         return
-    for key in (key for key in ("hours", "islands", "tape") if getattr(spec.simulate, key)):
-        yield f"simulate.{key} has no effect with platform=virtual, which trains the topology's islands to the budget."
+    for key in ("hours", "islands", "tape"):
+        if getattr(spec.simulate, key):
+            yield (
+                f"simulate.{key} has no effect with platform=virtual, "
+                "which trains the topology's islands to the budget."
+            )
     if not spec.method.has_syncer and (spec.chaos.faults or spec.chaos.every_seconds):
         yield "platform=virtual injects no faults into method=data_parallel, whose model they would not change."
-    if len(platform.slowdowns) > (count := spec.declared_islands + spec.failure.standby):
+    count = spec.declared_islands + spec.failure.standby
+    if len(platform.slowdowns) > count:
         yield f"platform.slowdowns has {len(platform.slowdowns)} entries, but the run has {count} islands."
 
 
@@ -58,8 +69,9 @@ def _gke_settings_agree(spec: RunSpec) -> Iterator[str]:
         return
     if (platform.volume_claim is None) != (platform.volume_path is None):
         yield "platform.volume_claim and platform.volume_path go together. Set both, or neither."
-    for region in (region for region, cluster in platform.clusters.items() if cluster.reservation and platform.spot):
-        yield f"platform.clusters.{region}.reservation has no effect with platform.spot=true."
+    for region, cluster in platform.clusters.items():
+        if cluster.reservation and platform.spot:
+            yield f"platform.clusters.{region}.reservation has no effect with platform.spot=true."
 
 
 def _ssh_has_its_machines(spec: RunSpec) -> Iterator[str]:
@@ -68,13 +80,15 @@ def _ssh_has_its_machines(spec: RunSpec) -> Iterator[str]:
     if not isinstance(spec.topology, Fleet):
         yield "platform=ssh needs a topology whose pools list their hosts, such as topology=rented."
         return
-    for name, islands in Counter(island.pool for island in spec.islands if spec.method.has_syncer).items():
+    if not spec.method.has_syncer:  # `_ssh_has_its_syncer` reports that
+        return
+    for name, islands in Counter(island.pool for island in spec.islands).items():
         pool = spec.pools[name]
         key = f"topology.pools.{name}"
         if not pool.machines:
             yield f"{key}.hosts has no machine. Set it with '{key}.hosts=[USER@HOST]'."
         elif len(pool.machines) != islands:
-            standbys = " with its standbys" * (islands > pool.count)
+            standbys = " with its standbys" if islands > pool.count else ""
             yield (
                 f"{key}.hosts lists {len(pool.machines)}, and {key}.count={pool.count} needs {islands}{standbys}. "
                 "List a machine once for each island that it runs."
@@ -95,7 +109,11 @@ def _ssh_has_its_syncer(spec: RunSpec) -> Iterator[str]:
         yield "network.certificate has no use with platform=ssh, which hands each host the run's own. Leave it unset."
     folder = spec.run.dir or ""
     host = platform.syncer_host
-    if host and folder and ("://" not in folder or (folder.startswith("ssh://") and host_and_path(folder)[0] != host)):
+    if not (host and folder):
+        return
+    is_on_this_disk = "://" not in folder
+    is_on_another_host = folder.startswith("ssh://") and host_and_path(folder)[0] != host
+    if is_on_this_disk or is_on_another_host:
         yield (
             f"A syncer on {host} cannot reach run.dir={folder}. Leave run.dir unset, or use ssh://{host}/~/FOLDER "
             "or a bucket."
@@ -103,19 +121,24 @@ def _ssh_has_its_syncer(spec: RunSpec) -> Iterator[str]:
 
 
 def _pods_read_nothing_on_s3(spec: RunSpec) -> Iterator[str]:
-    """Their only way to get keys would be platform.env, which every pod's definition shows in the clear."""
+    """Refuses S3 on GKE. Pods could get its keys only by platform.env, which their definitions show in the clear."""
     if not isinstance(spec.platform, Gke):
         return
     places = [("run.dir", spec.run.dir), ("platform.compile_cache", spec.platform.compile_cache)]
-    places += [("data.cache", spec.data.cache)] if isinstance(spec.data, CachedData) else []
-    places += [("data.paths", path) for path in spec.data.paths] if isinstance(spec.data, TokenData) else []
+    if isinstance(spec.data, CachedData):
+        places.append(("data.cache", spec.data.cache))
+    if isinstance(spec.data, TokenData):
+        places += [("data.paths", path) for path in spec.data.paths]
     for key, path in places:
         if (path or "").startswith("s3://"):
             yield f"{key}={path} needs AWS credentials, which platform=gke cannot give its pods. Use gs://."
 
 
 def _ssh_hosts_compile_on_their_disks(spec: RunSpec) -> Iterator[str]:
-    if isinstance(spec.platform, Ssh) and "://" in (cache := spec.platform.compile_cache or ""):
+    if not isinstance(spec.platform, Ssh):
+        return
+    cache = spec.platform.compile_cache
+    if cache and "://" in cache:
         yield f"platform.compile_cache={cache} needs credentials, which islands do not get over SSH. Use a folder."
 
 

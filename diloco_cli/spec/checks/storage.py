@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import DESTINATION
 
-_MIN_CLAIM_SECONDS_IN_A_BUCKET = 5  # a leader lease is renewed five times, and an object takes one write a second
+# The leader lease is renewed five times within `failure.claim_seconds`, and an object takes one write a second.
+_MIN_CLAIM_SECONDS_IN_A_BUCKET = 5
 
 
 def _run_dir_suits_platform(spec: RunSpec) -> Iterator[str]:

@@ -9,17 +9,20 @@ from diloco_cli.spec.topology import Shape
 Kernel = Literal["plain", "blockwise", "splash", "cudnn"]
 
 SPLASH_LANES = 128
-QUERY_BLOCK = 512  # of the blockwise kernel
-_CAUSAL_LOOPS = 4
+QUERY_BLOCK = 512  # queries in one block of the blockwise kernel
+_CAUSAL_LOOPS = 4  # the most loops that the blockwise kernel divides its blocks among
 _FASTEST_FIRST: dict[str, tuple[Kernel, ...]] = {
     "tpu": ("splash", "plain"),
     "gpu": ("cudnn", "blockwise"),
     "cpu": ("plain",),
 }
-_WITH_LARGE_HEADS = 9, 10  # Hopper, and Blackwell in data centres. An RTX 5090 is 12, and has too little shared memory
+# The major compute capabilities on which cuDNN takes large heads: Hopper, and Blackwell in data centres. An RTX 5090 is
+# 12, and has too little shared memory.
+_WITH_LARGE_HEADS = 9, 10
 
 
 def choose(spec: RunSpec, shape: Shape) -> Kernel:
+    """Returns the kernel that `train.attention` names or, for `auto`, the fastest one that applies."""
     if spec.train.attention != "auto":
         return spec.train.attention
     return next(kernel for kernel in _FASTEST_FIRST[shape.chip.platform] if not obstacle(spec, kernel, shape))
@@ -30,20 +33,23 @@ def loops_of_blocks(count: int, block: int, window: int | None) -> list[tuple[ra
 
     With a short window one loop serves all. Otherwise each further loop saves arithmetic, and costs compile time.
     """
-    reach = block * (1 + math.ceil((window - 1) / block)) if window else count * block
-    size = count if 2 * reach <= count * block else math.ceil(count / _CAUSAL_LOOPS)
-    loops = (range(first, min(first + size, count)) for first in range(0, count, size))
-    return [(numbers, min(reach, numbers.stop * block)) for numbers in loops]
+    length = count * block
+    keys_in_reach = block * (1 + math.ceil((window - 1) / block)) if window else length
+    is_window_short = 2 * keys_in_reach <= length
+    blocks_per_loop = count if is_window_short else math.ceil(count / _CAUSAL_LOOPS)
+    loops = (range(first, min(first + blocks_per_loop, count)) for first in range(0, count, blocks_per_loop))
+    return [(numbers, min(keys_in_reach, numbers.stop * block)) for numbers in loops]
 
 
 def why_not_faster(spec: RunSpec, shape: Shape) -> str | None:
+    """Returns why the chip's fastest kernel does not apply, or None if it does."""
     fastest = _FASTEST_FIRST[shape.chip.platform][0]
     reason = obstacle(spec, fastest, shape)
     return f"{fastest} needs {reason}" if reason else None
 
 
 def obstacle(spec: RunSpec, kernel: Kernel, shape: Shape) -> str | None:
-    """Returns what the kernel needs, and does not have."""
+    """Returns the first thing that the kernel needs and does not have, or None if it applies."""
     if kernel in ("plain", "blockwise"):
         return None
     chip = shape.chip

@@ -48,20 +48,23 @@ _COLLECTIVE_FUSION: Flags = {
 def compiler_environment(chip: Chip, is_deterministic: bool, environment: Mapping[str, str]) -> dict[str, str]:
     """Returns the variable that holds this chip's flags, with those that it already has in `environment`."""
     if chip.platform == "gpu":
-        # Deterministic means no atomic sums, and no kernels that are chosen by timing them.
-        flags = _OF_GPUS | ({"xla_gpu_deterministic_ops": True} if is_deterministic else {})
-        return under_own("XLA_FLAGS", flags, environment)
+        flags = dict(_OF_GPUS)
+        if is_deterministic:  # no atomic sums, and no kernels that are chosen by timing them
+            flags["xla_gpu_deterministic_ops"] = True
+        return with_default_flags("XLA_FLAGS", flags, environment)
     if chip.platform == "tpu":
-        flags = _OF_TPUS | (_COLLECTIVE_FUSION if chip.name in _FUSING_COLLECTIVES else {})
+        flags = dict(_OF_TPUS)
+        if chip.name in _FUSING_COLLECTIVES:
+            flags |= _COLLECTIVE_FUSION
         if chip.vector_memory_mib:
             flags["xla_tpu_scoped_vmem_limit_kib"] = 1024 * chip.vector_memory_mib
-        return under_own("LIBTPU_INIT_ARGS", flags, environment)
+        return with_default_flags("LIBTPU_INIT_ARGS", flags, environment)
     return {}
 
 
-def under_own(variable: str, flags: Flags, environment: Mapping[str, str]) -> dict[str, str]:
-    """Returns the variable with the flags added that it does not set itself."""
-    own = environment.get(variable, "")
-    named = {word.lstrip("-").partition("=")[0] for word in own.split()}
-    added = [f"--{name}={str(value).lower()}" for name, value in flags.items() if name not in named]
-    return {variable: " ".join([*added, own]).strip()}
+def with_default_flags(variable: str, flags: Flags, environment: Mapping[str, str]) -> dict[str, str]:
+    """Returns one variable of the environment, with those of the flags added that it does not already set."""
+    present = environment.get(variable, "")
+    present_names = {word.lstrip("-").partition("=")[0] for word in present.split()}
+    added = [f"--{name}={str(value).lower()}" for name, value in flags.items() if name not in present_names]
+    return {variable: " ".join([*added, present]).strip()}
