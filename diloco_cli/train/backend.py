@@ -24,24 +24,31 @@ _WITHOUT_A_KERNEL: dict[str, Callable[..., Array]] = {"plain": attention.plain, 
 
 @dataclass(frozen=True)
 class MeshBackend:
+    """Implements the `Backend` that a model is called with, for training on a mesh."""
+
     mesh: Mesh
     policy: str  # `train.remat`
     kernel: Kernel
-    chip: Chip = CHIPS["cpu"]  # that the kernels are chosen and sized for
+    chip: Chip = CHIPS["cpu"]  # the kernels are chosen and sized for this chip
 
     def shard(self, x: Array, axes: LogicalAxes) -> Array:
         return jax.lax.with_sharding_constraint(x, sharding(self.mesh, axes))
 
     def remat(self, layer: Callable[..., Any], /) -> Callable[..., Any]:
-        """Either way, layers that are the same function are traced once."""
-        return jax.jit(layer) if self.policy == "none" else jax.checkpoint(layer, policy=keeping.POLICIES[self.policy])
+        """Wraps a layer as `train.remat` says. With either wrapper, layers that are one function are traced once."""
+        if self.policy == "none":
+            return jax.jit(layer)
+        return jax.checkpoint(layer, policy=keeping.POLICIES[self.policy])
 
     def as_stored(self, weight: Array, axes: LogicalAxes) -> Array:
-        """A GPU gathers along the outermost axis, and would transpose all layers at once, ahead of their loop."""
+        """Pins a layer's weight to its row-major layout, on GPUs that shard it by FSDP.
+
+        A GPU gathers along the outermost axis, and would otherwise transpose all layers at once, ahead of their loop.
+        """
         if self.chip.platform != "gpu" or self.is_on_cpu or not splitting(self.mesh, "embed"):
             return weight
         row_major = functools.partial(with_layout_constraint, layouts=Layout(tuple(range(weight.ndim))))
-        spec = sharding(self.mesh, axes).spec  # JAX 0.10 would gather the weight for the constraint
+        spec = sharding(self.mesh, axes).spec  # outside shard_map, JAX 0.10 would gather the weight first
         return jax.shard_map(row_major, mesh=self.mesh, in_specs=spec, out_specs=spec)(weight)
 
     def positions(self, length: int) -> Array:
@@ -87,29 +94,30 @@ class MeshBackend:
         chosen_TA: Array,
         shares_TA: Array,
     ) -> Array:
-        """The devices along the expert axis pool their tokens, and each adds what its own experts make of them.
+        """Returns, for each token, the sum of its chosen experts' outputs times their shares.
 
-        GPUs gather the experts instead. Their kernel costs what the worst load would, which is all the pooled tokens.
+        The devices along the expert axis pool their tokens, and each adds what its own experts make of them. GPUs
+        gather the experts instead, since their kernel costs what the worst load would, which is all the pooled tokens.
         """
         pools_tokens = self.chip.platform != "gpu"
-        across = splitting(self.mesh, "experts") if pools_tokens else ()
-        within = splitting(self.mesh, "mlp")
+        pooling_axes = splitting(self.mesh, "experts") if pools_tokens else ()
+        mlp_axes = splitting(self.mesh, "mlp")
         kernel = self._expert_kernel(experts.count_of(weights))
 
-        def gathered(own: Array, own_axes: LogicalAxes) -> Array:
-            """The cast comes first. Left to itself, the compiler gathers float32."""
-            whole = own.astype(x_TD.dtype)
-            for index, logical in enumerate(own_axes):
+        def gathered(shard: Array, logical_axes: LogicalAxes) -> Array:
+            """Casts a device's shard of a weight and then gathers it. Left to itself, the compiler gathers float32."""
+            whole = shard.astype(x_TD.dtype)
+            for index, logical in enumerate(logical_axes):
                 if logical == "embed" or (logical == "experts" and not pools_tokens):
                     whole = jax.lax.all_gather(whole, splitting(self.mesh, logical), axis=index, tiled=True)
             return whole
 
-        def on_each_device(parts: Mapping[str, Array], *own_tokens: Array) -> Array:
-            own = {name: gathered(part, axes[name]) for name, part in parts.items()}
-            x_TD, chosen_TA, shares_TA = jax.lax.all_gather(own_tokens, across, tiled=True)
-            first = experts.count_of(own) * jax.lax.axis_index(across) if across else 0
-            y_TD = kernel(expert, own, x_TD, chosen_TA - first, shares_TA)
-            return jax.lax.psum(jax.lax.psum_scatter(y_TD, across, tiled=True), within)
+        def on_each_device(shards: Mapping[str, Array], *local_tokens: Array) -> Array:
+            local_weights = {name: gathered(shard, axes[name]) for name, shard in shards.items()}
+            x_TD, chosen_TA, shares_TA = jax.lax.all_gather(local_tokens, pooling_axes, tiled=True)
+            first_expert = experts.count_of(local_weights) * jax.lax.axis_index(pooling_axes) if pooling_axes else 0
+            y_TD = kernel(expert, local_weights, x_TD, chosen_TA - first_expert, shares_TA)
+            return jax.lax.psum(jax.lax.psum_scatter(y_TD, pooling_axes, tiled=True), mlp_axes)
 
         if self.mesh.size == 1:
             return on_each_device(weights, x_TD, chosen_TA, shares_TA)
@@ -132,12 +140,13 @@ class MeshBackend:
 
     @property
     def is_on_cpu(self) -> bool:
-        """Fake CPU devices can stand in for any chip. They then interpret a TPU's kernels."""
+        """Whether the mesh's devices are CPUs. They can stand in for any chip, and then interpret a TPU's kernels."""
         return self.mesh.devices.flat[0].platform == "cpu"
 
 
 @jax.custom_vjp
 def project_on_cpu(x_TI: Array, w_IO: Array) -> Array:
+    """Returns `x @ w`, with a gradient for the weight that is quicker on a CPU than JAX's own."""
     return x_TI @ w_IO
 
 
@@ -148,11 +157,16 @@ def _forward(x_TI: Array, w_IO: Array) -> tuple[Array, tuple[Array, Array]]:
 def _backward(kept: tuple[Array, Array], dy_TO: Array) -> tuple[Array, Array]:
     x_TI, w_IO = kept
     is_widening = x_TI.shape[1] <= dy_TO.shape[1]
-    return dy_TO @ w_IO.T, _over_tokens(x_TI, dy_TO) if is_widening else _over_tokens(dy_TO, x_TI).T
+    dx_TI = dy_TO @ w_IO.T
+    dw_IO = _over_tokens(x_TI, dy_TO) if is_widening else _over_tokens(dy_TO, x_TI).T
+    return dx_TI, dw_IO
 
 
 def _over_tokens(narrow: Array, wide: Array) -> Array:
-    """The quick kernel takes no transposed left side, so it gets a real copy. The barriers keep XLA from undoing it."""
+    """Returns `narrow.T @ wide`, which sums over the tokens.
+
+    The quick kernel takes no transposed left side, so it gets a real copy. The barriers keep XLA from undoing that.
+    """
     return optimization_barrier(optimization_barrier(narrow.T) @ wide)
 
 

@@ -17,6 +17,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import jax
 from jax.experimental import serialize_executable
@@ -32,26 +33,28 @@ from diloco_cli.spec.topology import Shape
 from diloco_cli.store.files.location import absolute, is_url
 from diloco_cli.store.paths import location_of
 
-Lower = Callable[[], Iterable[tuple[str, Lowered]]]
+Lower = Callable[[], Iterable[tuple[str, Lowered]]]  # traces a set of programs, and yields each with its name
 Compiler = Callable[[str, Lower], dict[str, Compiled]]  # takes a name for the set of programs
-_NOT_IN_PROGRAMS = {"outer", "method.merge", "optimizer.schedule"}  # of the plug-ins, whose source is not known
+# These plug-ins are no part of an island's programs. Any other rules the cache out, since its source is not known.
+_NOT_IN_PROGRAMS = {"outer", "method.merge", "optimizer.schedule"}
 _LIBRARIES = "jax", "jaxlib", "flax", "optax", "numpy"
 _THREADS = 2  # the first program takes as long as all the others
 
 
 def compile_afresh(_name: str, lower: Lower) -> dict[str, Compiled]:
-    """While the next is being traced."""
+    """Compiles a set of programs, each on another thread while the next is being traced."""
     with ThreadPoolExecutor(_THREADS, "compile") as threads:
         compiling = {name: threads.submit(lowered.compile) for name, lowered in lower()}
-    return {name: each.result() for name, each in compiling.items()}
+    return {name: future.result() for name, future in compiling.items()}
 
 
 def compiler(spec: RunSpec, shape: Shape, mesh: Mesh) -> Compiler:
-    """Entries are pickles, and like JAX's own are run as code. So they are kept on a disk, never in a bucket."""
+    """Returns a compiler that uses this cache if it applies to the island, and `compile_afresh` if not.
+
+    Entries are pickles, and like JAX's own are run as code. So they are kept on a disk, never in a bucket.
+    """
     cache = spec.compile_cache
-    package = __name__.partition(".")[0]
-    applies = shape.chip.platform == "cpu" and shape.hosts == 1 and spec.model.target.startswith(f"{package}.")
-    if not (cache and applies) or is_url(cache) or spec.plugins.keys() - _NOT_IN_PROGRAMS:
+    if not cache or is_url(cache) or not _is_cacheable(spec, shape):
         return compile_afresh
     folder = location_of(absolute(cache)) / "programs"
     key = _key(spec, shape)
@@ -62,30 +65,51 @@ def compiler(spec: RunSpec, shape: Shape, mesh: Mesh) -> Compiler:
         try:
             content = file.read()
             if content:
-                load = functools.partial(serialize_executable.deserialize_and_load, execution_devices=devices)
-                with ThreadPoolExecutor(_THREADS, "load") as threads:
-                    loading = {each: threads.submit(load, *saved) for each, saved in pickle.loads(content).items()}
-                return {each: loaded.result() for each, loaded in loading.items()}
+                return _deserialized(content, devices)
         except Exception as error:  # unpickling can raise anything
             print(f"{file} cannot be loaded, and is compiled again: {error}", file=sys.stderr)
         with _without_jaxs_cache():
             programs = compile_afresh(name, lower)
         with contextlib.suppress(StorageError, NotImplementedError):
-            file.write(pickle.dumps({each: serialize_executable.serialize(one) for each, one in programs.items()}))
+            file.write(_serialized(programs))
         return programs
 
     return compile_or_load
 
 
+def _is_cacheable(spec: RunSpec, shape: Shape) -> bool:
+    package = __name__.partition(".")[0]
+    is_one_cpu_host = shape.chip.platform == "cpu" and shape.hosts == 1
+    is_source_known = spec.model.target.startswith(f"{package}.") and spec.plugins.keys() <= _NOT_IN_PROGRAMS
+    return is_one_cpu_host and is_source_known
+
+
+def _serialized(programs: dict[str, Compiled]) -> bytes:
+    return pickle.dumps({name: serialize_executable.serialize(program) for name, program in programs.items()})
+
+
+def _deserialized(content: bytes, devices: list[Any]) -> dict[str, Compiled]:
+    load = functools.partial(serialize_executable.deserialize_and_load, execution_devices=devices)
+    with ThreadPoolExecutor(_THREADS, "load") as threads:
+        loading = {name: threads.submit(load, *saved) for name, saved in pickle.loads(content).items()}
+    return {name: future.result() for name, future in loading.items()}
+
+
 def once(compile_set: Compiler) -> Compiler:
-    """For islands in one process, which can share their programs."""
-    done: dict[str, dict[str, Compiled]] = {}
-    return lambda name, lower: done.get(name) or done.setdefault(name, compile_set(name, lower))
+    """Wraps a compiler so that it compiles each set only once, for islands in one process to share their programs."""
+    compiled: dict[str, dict[str, Compiled]] = {}
+
+    def compile_once(name: str, lower: Lower) -> dict[str, Compiled]:
+        if name not in compiled:
+            compiled[name] = compile_set(name, lower)
+        return compiled[name]
+
+    return compile_once
 
 
 @contextlib.contextmanager
 def _without_jaxs_cache() -> Iterator[None]:
-    """A program that was loaded from there loses its kernels when it is saved again."""
+    """Turns JAX's own cache off. A program that was loaded from there loses its kernels when it is saved again."""
     was_enabled = jax.config.values["jax_enable_compilation_cache"]
     try:
         jax.config.update("jax_enable_compilation_cache", False)
@@ -97,17 +121,17 @@ def _without_jaxs_cache() -> Iterator[None]:
 
 
 def _key(spec: RunSpec, shape: Shape) -> str:
+    """Returns a digest of all that the programs depend on: settings, libraries, the machine and our source."""
     settings = spec.flattened(Fact.NOT_COMPILED)
     versions = [sys.version, *(importlib.import_module(name).__version__ for name in _LIBRARIES)]
     machine = platform.node(), jax.device_count()
     options = {name: value for name, value in jax.config.values.items() if "cache" not in name}
     flags = os.environ.get("XLA_FLAGS")
-    digest = hashlib.sha256(
-        repr((settings, corrupts_steps(spec.chaos), shape, versions, machine, options, flags)).encode()
-    )
+    inputs = settings, corrupts_steps(spec.chaos), shape, versions, machine, options, flags
+    digest = hashlib.sha256(repr(inputs).encode())
     package = Path(__file__).parents[1]
-    model = Path(str(sys.modules[spec.model.architecture().__module__].__file__))
-    for root in (package / "train", package / "island", package / "algorithm", package / "spec", model.parents[1]):
+    model_file = Path(str(sys.modules[spec.model.architecture().__module__].__file__))
+    for root in (package / "train", package / "island", package / "algorithm", package / "spec", model_file.parents[1]):
         for path in sorted(root.rglob("*.py")):
             digest.update(path.read_bytes())
     return digest.hexdigest()[:32]

@@ -1,5 +1,7 @@
 """What a faulty chip does to a step's change of the parameters. Only a run whose `chaos` asks for it compiles this."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,14 +13,15 @@ from diloco_cli.spec.faults import OF_NUMBERS, Corruption
 
 
 def as_argument(corruption: Corruption | None) -> NDArray[np.float32]:
-    """Returns the number of its kind, which is 0 for none, and its factor."""
+    """Encodes a corruption as an argument of the step: the number of its kind, which is 0 for none, and its factor."""
     if corruption is None:
         return np.zeros(2, np.float32)
-    kind, factor = corruption  # which is a list on the hosts that follow the first
+    kind, factor = corruption  # unpacked, since it arrives as a plain list on the hosts that follow the first
     return np.array([1 + OF_NUMBERS.index(kind), factor], np.float32)
 
 
 def corrupted(changes: Params, argument: Array) -> Params:
+    """Returns a step's changes as altered by the corruption that `as_argument` has encoded."""
     kind, factor = argument
 
     def scale(change: Array) -> Array:
@@ -35,6 +38,9 @@ def corrupted(changes: Params, argument: Array) -> Params:
         seed = jax.lax.bitcast_convert_type(size, jnp.uint32)  # differs in each step, and is the same in a replay
         return change + factor * size * jax.random.normal(jax.random.key(seed), change.shape)
 
-    by_name = {alter.__name__: alter for alter in (scale, negate, scramble, noise)}
-    branches = [lambda tree, name=name: jax.tree.map(by_name[name], tree) for name in OF_NUMBERS]
-    return jax.lax.switch(kind.astype(jnp.int32), [lambda tree: tree, *branches], changes)
+    def unchanged(tree: Params) -> Params:
+        return tree
+
+    by_name = {"scale": scale, "negate": negate, "scramble": scramble, "noise": noise}
+    branches = [functools.partial(jax.tree.map, by_name[name]) for name in OF_NUMBERS]
+    return jax.lax.switch(kind.astype(jnp.int32), [unchanged, *branches], changes)

@@ -9,18 +9,21 @@ from numpy.typing import NDArray
 from diloco_cli.train.objective import Metrics
 
 Fields = dict[str, Any]
-_STEPS_IN_A_LOAD = 20
+_STEPS_IN_A_LOAD = 20  # every expert's load is reported once in so many steps, as their mean
 
 
 class MetricReader:
-    """A scalar is passed on under its own name, so a new one needs no change here."""
+    """Fetches each step's metrics. A scalar is passed on under its own name, so a new one needs no change here."""
 
     def __init__(self) -> None:
         self._loads: tuple[NDArray[np.float32], ...] = ()
         self._of_last_update: Metrics = {}
 
     def read(self, of_gradients: Metrics, of_update: Metrics) -> Fields:
-        """The metrics of an update are reported a step late, so that the host never waits for one."""
+        """Returns the fields for a step's gradients, and for the update of the step before.
+
+        The metrics of an update are reported a step late, so that the host never waits for one.
+        """
         values = jax.device_get(of_gradients | self._of_last_update)
         self._of_last_update = of_update
         shares_YN = values.pop("expert_load", None)
@@ -35,7 +38,7 @@ class MetricReader:
         self._of_last_update = {}
 
     def _describe_load(self, shares_YN: NDArray[np.float32]) -> Fields:
-        """A load is a multiple of the even one. Every expert's is given now and then, as a mean over some steps."""
+        """Returns the busiest expert's load, and now and then every expert's. A load is a multiple of the even one."""
         load_YN = shares_YN * shares_YN.shape[1]
         fields: Fields = {"busiest_expert": float(load_YN.max())}
         self._loads = (*self._loads, load_YN)

@@ -16,83 +16,111 @@ from numpy.typing import NDArray
 
 from diloco_cli.train.timing import HostTiming, host_name
 
-_BYTES_PER_POSITION = 9  # in MessagePack
+_BYTES_PER_POSITION = 9  # the most that a sequence's position takes in MessagePack
+_SPARE_BYTES = 512  # for all else in an announcement
+_LENGTH_BYTES = 4  # before each message
 _CALLS: list[Callable[..., object]] = []  # every method marked `on_all_hosts`; a call is announced by its index
+# These two are announced in place of an index.
 _PAUSE = -1
 _END = -2
 
 
 class Hosts:
-    """Only the step thread may use this. With one host, it does nothing."""
+    """The hosts of this island, as one of them sees them.
+
+    Only the step thread may use this. With one host, it does nothing.
+    """
 
     def __init__(self, batch_size: int, is_told_to_leave: Callable[[], bool] = lambda: False) -> None:
         self.count = jax.process_count()
         self.is_first = jax.process_index() == 0
         self._is_told_to_leave = is_told_to_leave
-        self._order_bytes = 512 + _BYTES_PER_POSITION * 2 * batch_size  # this step's and the next's
-        self._any_was_told = self.is_in_call = False
+        # One collective has room for the announcement of a step, with its own positions and the next step's.
+        self._chunk_bytes = _SPARE_BYTES + _BYTES_PER_POSITION * 2 * batch_size
+        self._any_was_told = False
+        self.is_in_call = False  # calls that an announced call makes are not announced again
         self.own_timing = HostTiming()
         # Connects the hosts now: later they may have drifted further apart than a connection waits for.
         self.names = [name.decode() for name in self._gather(host_name().encode()[:255])]
-        self._others = [HostTiming()] * (self.count - 1)
+        self._timings_of_others = [HostTiming()] * (self.count - 1)
 
     @property
     def must_leave(self) -> bool:
-        """Whether any host has been told to."""
+        """Whether any host has been told to leave."""
         return self._any_was_told or self._is_told_to_leave()
 
     @property
     def timings(self) -> list[HostTiming]:
-        """Of each host's last step. The others send theirs along with an announcement, and so are a step behind."""
-        return [self.own_timing, *self._others]
+        """The timing of each host's last step. The others send theirs with announcements, and so are a step behind."""
+        return [self.own_timing, *self._timings_of_others]
 
     def agree(self, verdict: bool) -> bool:
-        """Whether it is true on every host. All of them call this."""
-        return bool(self._share(bytes([verdict]))[:, 0].all()) if self.count > 1 else verdict
+        """Returns whether the verdict is true on every host. All hosts must call this."""
+        if self.count == 1:
+            return verdict
+        verdicts = self._share(bytes([verdict]))[:, 0]
+        return bool(verdicts.all())
 
-    def exchange(self, own: Any) -> list[Any]:
-        """Every host's value, as MessagePack decodes it. All of them call this."""
-        return list(map(msgspec.msgpack.decode, self._gather(msgspec.msgpack.encode(own)))) if self.count > 1 else [own]
+    def exchange(self, value: Any) -> list[Any]:
+        """Returns every host's value, as MessagePack decodes it. All hosts must call this."""
+        if self.count == 1:
+            return [value]
+        return [msgspec.msgpack.decode(message) for message in self._gather(msgspec.msgpack.encode(value))]
 
-    def announce(self, call: int, *arguments: Any) -> None:
+    def announce(self, call: int, *arguments: object) -> None:
+        """On the first host, tells the others which call to repeat, and receives their timings in return."""
         if self.count > 1 and self.is_first and not self.is_in_call:
-            order = msgspec.msgpack.encode((call, arguments))
-            self._others = [HostTiming(*msgspec.msgpack.decode(each)) for each in self._gather(order)[1:]]
+            _, *replies = self._gather(msgspec.msgpack.encode((call, arguments)))
+            self._timings_of_others = [HostTiming(*msgspec.msgpack.decode(reply)) for reply in replies]
 
     def pause(self) -> None:
-        """For a first host that is waiting: the others' collective would time out, and their signals go unheard."""
+        """Sends the other hosts an announcement of no call. The first host does this while it waits.
+
+        Otherwise the other hosts' collective would time out, and their signals would go unheard.
+        """
         self.announce(_PAUSE)
 
     def dismiss(self, exit_code: int) -> None:
+        """Makes `follow` return this exit code on the other hosts."""
         self.announce(_END, exit_code)
 
-    def follow(self, *parts: object) -> int:
-        """Repeats the first host's calls on these objects. Returns its exit code."""
-        owners = {call: part for part in parts for call in _CALLS if call in vars(type(part)).values()}
+    def follow(self, *objects: object) -> int:
+        """Repeats the first host's calls on these objects until it dismisses this host. Returns its exit code."""
+        owners = {method: owner for owner in objects for method in _CALLS if method in vars(type(owner)).values()}
         while True:
-            call, arguments = msgspec.msgpack.decode(self._gather(msgspec.msgpack.encode(self.own_timing))[0])
+            announcement = self._gather(msgspec.msgpack.encode(self.own_timing))[0]
+            call, arguments = msgspec.msgpack.decode(announcement)
             if call == _END:
                 return int(arguments[0])
             if call != _PAUSE:
-                _CALLS[call](owners[_CALLS[call]], *arguments)
+                method = _CALLS[call]
+                method(owners[method], *arguments)
 
     def _gather(self, message: bytes) -> list[bytes]:
+        """Returns every host's message. A long one takes several collectives, a chunk at a time."""
         if self.count == 1:
             return [message]
-        framed = len(message).to_bytes(4) + message
-        size = self._order_bytes
-        rows = [b""] * self.count
-        while any(len(row) < 4 + int.from_bytes(row[:4]) for row in rows):  # a long one takes several turns
-            shared = self._share(framed[len(rows[0]) :][:size])
-            rows = [row + more[:size].tobytes() for row, more in zip(rows, shared, strict=True)]
-        return [row[4 : 4 + int.from_bytes(row[:4])] for row in rows]
+        frame = len(message).to_bytes(_LENGTH_BYTES) + message
+        size = self._chunk_bytes
+        received = [b""] * self.count
+        sent = 0
+        while any(len(so_far) < _frame_length(so_far) for so_far in received):
+            chunks = self._share(frame[sent : sent + size])
+            sent += size
+            received = [so_far + chunk[:size].tobytes() for so_far, chunk in zip(received, chunks, strict=True)]
+        return [padded[_LENGTH_BYTES : _frame_length(padded)] for padded in received]
 
-    def _share(self, message: bytes) -> NDArray[np.uint8]:
-        """Every host's message, a row each. The last byte carries whether that host is told to leave."""
-        mine = message.ljust(self._order_bytes, b"\0") + bytes([self._is_told_to_leave()])
-        everyones = multihost_utils.process_allgather(np.frombuffer(mine, np.uint8))
-        self._any_was_told |= bool(everyones[:, -1].any())
-        return everyones
+    def _share(self, chunk: bytes) -> NDArray[np.uint8]:
+        """Returns every host's chunk as a padded row. The row's last byte says whether that host is told to leave."""
+        row = chunk.ljust(self._chunk_bytes, b"\0") + bytes([self._is_told_to_leave()])
+        rows = multihost_utils.process_allgather(np.frombuffer(row, np.uint8))
+        self._any_was_told |= bool(rows[:, -1].any())
+        return rows
+
+
+def _frame_length(frame: bytes) -> int:
+    """Returns the length of a whole frame, as its first bytes give it."""
+    return _LENGTH_BYTES + int.from_bytes(frame[:_LENGTH_BYTES])
 
 
 P = ParamSpec("P")
@@ -100,18 +128,18 @@ R = TypeVar("R")
 
 
 def on_all_hosts(method: Callable[Concatenate[Any, P], R]) -> Callable[Concatenate[Any, P], R]:
-    """Every host makes the call. Only the first gets keyword arguments, unless another such method calls this one.
+    """Marks a method that all hosts run when the first host calls it. Its object needs an attribute `hosts`.
 
-    Its object needs an attribute `hosts`.
+    Keyword arguments are not announced, so only the first host gets them, unless another such method is the caller.
     """
 
     @functools.wraps(method)
-    def announced(self: Any, /, *arguments: P.args, **own: P.kwargs) -> R:
+    def announced(self: Any, /, *arguments: P.args, **keywords: P.kwargs) -> R:
         self.hosts.announce(_CALLS.index(announced), *arguments)
         was_in_call = self.hosts.is_in_call
         self.hosts.is_in_call = True
         try:
-            return method(self, *arguments, **own)
+            return method(self, *arguments, **keywords)
         finally:
             self.hosts.is_in_call = was_in_call
 

@@ -59,7 +59,10 @@ class NextTokenLoss:
         return CrossEntropy(self.backend.mesh, len(table_VD), cap, self.chunks), table_VD
 
     def _from_own_logits(self, model: LanguageModel, hidden_BLD: Array, targets_BL: Array) -> Array:
-        """Serves any head, by calling it on each chunk. Chunks cut across positions, so that no sequence moves."""
+        """Returns each token's loss for a model with any head, by calling its `logits` on each chunk.
+
+        Chunks cut across positions, so that no sequence moves to another device.
+        """
         shard = self.backend.shard
         B, L = targets_BL.shape
 
@@ -73,8 +76,11 @@ class NextTokenLoss:
             return losses_T.reshape(targets_BP.shape)
 
         def cut(x_BL: Array) -> Array:
-            padded = jnp.pad(x_BL, [(0, 0), (0, -L % self.chunks), *[(0, 0)] * (x_BL.ndim - 2)])
-            return shard(padded.reshape(B, self.chunks, -1, *x_BL.shape[2:]).swapaxes(0, 1), (None, "batch"))
+            """Pads the positions to a whole number of chunks, and turns [B, L, ...] into [C, B, P, ...]."""
+            padding = [(0, 0)] * x_BL.ndim
+            padding[1] = (0, -L % self.chunks)
+            x_BCP = jnp.pad(x_BL, padding).reshape(B, self.chunks, -1, *x_BL.shape[2:])
+            return shard(x_BCP.swapaxes(0, 1), (None, "batch"))
 
         if self.chunks == 1:
             return chunk_losses((hidden_BLD, targets_BL))

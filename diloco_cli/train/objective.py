@@ -11,7 +11,7 @@ Metrics = dict[str, Array]  # by the name that each has in a `step` event
 
 
 class Loss(NamedTuple):
-    value: Array  # which is differentiated
+    value: Array  # the step differentiates this
     routing: Routing | None  # what the batch did to the model's routers, if it has any
     metrics: Metrics  # each is summed over a step's microbatches, and recorded
 

@@ -18,32 +18,41 @@ _ADAMW_STEP_RMS = 0.2  # Muon's steps are scaled to this, so that one rate suits
 def build_optimizer(
     spec: RunSpec, weights: Sequence[Weight], rate: Array | float = 0.0
 ) -> optax.GradientTransformation:
-    """For one step. The rate follows the whole run's tokens and no count of steps, so it is an input of that step."""
+    """Returns the inner optimizer for one step at the learning rate `rate`.
+
+    The rate follows the whole run's tokens rather than a count of steps, so it is an input of each step.
+    """
     settings = spec.optimizer
     if isinstance(settings, OptimizerPlugIn):
-        # With a count beside it, so that a checkpoint has something to hold even if it keeps no state.
-        steps = optax.chain(
-            spec.build("optimizer", learning_rate=lambda _count: rate), optax.scale_by_schedule(lambda _: 1)
-        )
+        plugin = spec.build("optimizer", learning_rate=lambda _count: rate)
+        # This only counts steps, so that a checkpoint has something to hold even if the plug-in keeps no state.
+        counter = optax.scale_by_schedule(lambda _: 1)
+        unclipped = optax.chain(plugin, counter)
     else:
-        steps = _at_rate(rate, _built_in(settings, weights))
+        unclipped = _at_rate(rate, _built_in(settings, weights))
     clip = optax.clip_by_global_norm(settings.clip_norm) if settings.clip_norm else optax.identity()
-    whole = optax.chain(clip, steps)
-    return whole if settings.state_dtype == "float32" else _with_state_in(settings.state_dtype, whole)
+    optimizer = optax.chain(clip, unclipped)
+    return optimizer if settings.state_dtype == "float32" else _with_state_in(settings.state_dtype, optimizer)
 
 
-def _at_rate(rate: Array | float, at_one: optax.GradientTransformation) -> optax.GradientTransformation:
-    """optax would count steps for a schedule, and checkpoints hold no such count."""
+def _at_rate(rate: Array | float, inner: optax.GradientTransformation) -> optax.GradientTransformation:
+    """Scales the updates of an optimizer whose learning rate is one.
+
+    Given a schedule instead, optax would count steps, and checkpoints hold no such count.
+    """
 
     def update(gradients: Params, state: optax.OptState, params: Params) -> tuple[Params, optax.OptState]:
-        updates, state = at_one.update(gradients, state, params)
-        return jax.tree.map(lambda each: rate * each, updates), state
+        updates, state = inner.update(gradients, state, params)
+        return jax.tree.map(lambda change: rate * change, updates), state
 
-    return optax.GradientTransformation(at_one.init, update)
+    return optax.GradientTransformation(inner.init, update)
 
 
 def _with_state_in(dtype: str, inner: optax.GradientTransformation) -> optax.GradientTransformation:
-    """The arithmetic stays float32. Only what is kept between steps is rounded, but for counts and vectors."""
+    """Wraps an optimizer so that its state is kept in `dtype` between steps, apart from counts and vectors.
+
+    The arithmetic stays float32.
+    """
 
     def cast(state: optax.OptState, to: str) -> optax.OptState:
         return jax.tree.map(lambda leaf: leaf.astype(to) if leaf.ndim >= 2 else leaf, state)
@@ -56,8 +65,11 @@ def _with_state_in(dtype: str, inner: optax.GradientTransformation) -> optax.Gra
 
 
 def _built_in(settings: AdamW | Muon, weights: Sequence[Weight]) -> optax.GradientTransformation:
-    decays = {weight.name: weight.is_matrix for weight in weights}
-    adamw = optax.adamw(1.0, settings.b1, settings.b2, settings.eps, weight_decay=settings.weight_decay, mask=decays)
+    """Returns AdamW or Muon, at a learning rate of one."""
+    is_decayed = {weight.name: weight.is_matrix for weight in weights}
+    adamw = optax.adamw(
+        1.0, settings.b1, settings.b2, settings.eps, weight_decay=settings.weight_decay, mask=is_decayed
+    )
     if not isinstance(settings, Muon):
         return adamw
     last_two_axes = {

@@ -14,13 +14,16 @@ from diloco_cli.store.files.location import Location
 
 @contextlib.contextmanager
 def tracing(folder: Location) -> Iterator[None]:
-    """The trace goes by way of a local folder, since the run's directory may be in a bucket."""
+    """Profiles the block, and writes the trace into `folder`.
+
+    The trace goes by way of a local folder, since the run's directory may be in a bucket.
+    """
     with tempfile.TemporaryDirectory() as scratch:
         with jax.profiler.trace(scratch):
             yield
         try:
             for file in filter(Path.is_file, Path(scratch).rglob("*")):
-                # Hosts that share a machine would give their files one name.
+                # Without the prefix, hosts that share a machine would give their files the same name.
                 name = file.with_name(f"host-{jax.process_index()}.{file.name}").relative_to(scratch)
                 (folder / name.as_posix()).write(file.read_bytes())
         except StorageError as error:

@@ -30,16 +30,17 @@ class HostRank:
 
 
 def start(chip: Chip, spec: RunSpec, rank: HostRank | None) -> None:
+    """Starts JAX for this chip, joined with the island's other hosts if there is a `rank`."""
     failure = spec.failure
     jax.config.update("jax_platforms", _JAX_PLATFORMS[chip.platform])
     os.environ |= compiler_environment(chip, spec.train.deterministic, os.environ)
     if rank:
-        jax.config.update("jax_enable_preemption_service", False)  # which would take SIGTERM for itself
+        jax.config.update("jax_enable_preemption_service", False)  # the service would take SIGTERM for itself
         jax.distributed.initialize(
             rank.coordinator,
             rank.count,
             rank.index,
-            cluster_detection_method="deactivate",  # which may ask a cloud's metadata server
+            cluster_detection_method="deactivate",  # detection may ask a cloud's metadata server
             coordinator_bind_address=rank.coordinator,
             initialization_timeout=math.ceil(failure.startup_seconds),
             # JAX aborts the process, so the rendezvous must notice a lost host first.
@@ -55,11 +56,14 @@ def start(chip: Chip, spec: RunSpec, rank: HostRank | None) -> None:
         raise DilocoError(f"JAX finds no {chip.name} here ({found}).{_HINTS.get(chip.platform, '')}")
 
 
-def renumber_slices(count: int, own: int, first_host: str) -> None:
-    """GKE describes an island as it was declared, and libtpu would wait for the slices that are missing."""
+def renumber_slices(count: int, own_slice: int, first_host: str) -> None:
+    """Tells libtpu how many slices the island has left, and which of them this host is in.
+
+    GKE describes an island as it was declared, and libtpu would wait for the slices that are missing.
+    """
     _, colon, port = os.environ.get("MEGASCALE_COORDINATOR_ADDRESS", "").partition(":")
     os.environ |= {
         "MEGASCALE_NUM_SLICES": str(count),
-        "MEGASCALE_SLICE_ID": str(own),
+        "MEGASCALE_SLICE_ID": str(own_slice),
         "MEGASCALE_COORDINATOR_ADDRESS": first_host + colon + port,
     }

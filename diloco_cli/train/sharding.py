@@ -15,10 +15,14 @@ from diloco_cli.spec.topology import Shape
 
 
 def build_mesh(shape: Shape, devices: Sequence[Any] | None = None) -> Mesh:
-    """On TPUs the axes follow the torus. Other devices come in order of host, which keeps the last axes inside one."""
+    """Arranges the devices into the island's mesh.
+
+    On TPUs the axes follow the torus. Other devices come in order of host, which keeps the last axes inside one host.
+    """
     devices = devices or jax.devices()
     sizes = shape.mesh.sizes
-    if len(devices) < shape.devices or (devices[0].platform == "tpu" and len(devices) != shape.devices):
+    has_enough = len(devices) >= shape.devices
+    if not has_enough or (devices[0].platform == "tpu" and len(devices) > shape.devices):
         raise InputError(f"An island needs {shape.devices} devices, but JAX has {len(devices)}.")
     if devices[0].platform != "tpu":
         grid = np.reshape(devices[: shape.devices], tuple(sizes.values()))
@@ -34,6 +38,7 @@ def build_mesh(shape: Shape, devices: Sequence[Any] | None = None) -> Mesh:
 
 
 def mesh_of_one(device: Any) -> Mesh:
+    """Returns a mesh that has all the usual axes, and only this device."""
     return _with_axes(np.reshape([device], (1,) * len(topology.Mesh.model_fields)))
 
 
@@ -42,12 +47,15 @@ def _with_axes(grid: np.ndarray) -> Mesh:
 
 
 def sharding(mesh: Mesh, axes: LogicalAxes = ()) -> NamedSharding:
-    """With no axes, the array is replicated."""
+    """Returns the sharding of an array with these logical axes. With no axes, the array is replicated."""
     return NamedSharding(mesh, PartitionSpec(*(MESH_AXES.get(axis or "") for axis in axes)))
 
 
 def splitting(mesh: Mesh, logical: str) -> tuple[str, ...]:
-    """Returns the mesh's axes that really split a logical one. A collective over one device would copy its operand."""
+    """Returns the mesh's axes that split a logical axis, leaving out those of size one.
+
+    A collective over one device would copy its operand.
+    """
     return tuple(axis for axis in MESH_AXES[logical] if mesh.shape[axis] > 1)
 
 
@@ -67,5 +75,9 @@ def _moved(arrays: Any, memory_kind: str) -> Any:
 
 
 def abstract(shapes: Any, shardings: Any) -> Any:
-    """A tree of arrays that have a shape, a type and a sharding, but no memory."""
-    return jax.tree.map(lambda leaf, at: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=at), shapes, shardings)
+    """Returns a tree of arrays that have a shape, a type and a sharding, but no memory."""
+
+    def describe(leaf: Any, leaf_sharding: Any) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=leaf_sharding)
+
+    return jax.tree.map(describe, shapes, shardings)

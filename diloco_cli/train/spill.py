@@ -2,6 +2,7 @@
 
 import contextlib
 import mmap
+import os
 import tempfile
 import threading
 from collections.abc import Iterator, Mapping
@@ -13,18 +14,22 @@ from jax import Array
 
 from diloco_cli.errors import StorageError
 
-_ALIGNMENT = 64  # with which JAX takes memory over without a copy
+_ALIGNMENT = 64  # JAX takes memory over without a copy if it is aligned to this many bytes
 _UNMAP_SECONDS = 0.05
 
 
 class Spill:
+    """Writes this host's shards of some arrays to a file, and offers them as `arrays` that are mapped from there."""
+
     def __init__(self, originals: Mapping[str, Array], folder: Path | None) -> None:
         try:
             with tempfile.TemporaryFile(dir=folder) as file:
                 offsets = []
-                for shard in (shard for array in originals.values() for shard in array.addressable_shards):
-                    offsets.append(file.seek(-file.tell() % _ALIGNMENT, 1))
-                    file.write(np.asarray(shard.data).reshape(-1).view(np.uint8).data)
+                for array in originals.values():
+                    for shard in array.addressable_shards:
+                        padding = -file.tell() % _ALIGNMENT
+                        offsets.append(file.seek(padding, os.SEEK_CUR))
+                        file.write(np.asarray(shard.data).reshape(-1).view(np.uint8).data)
                 file.flush()
                 self._mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         except OSError as error:
@@ -34,7 +39,7 @@ class Spill:
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:
-        """Pages that have been read would otherwise stay, and count as this process's."""
+        """Keeps dropping the pages that are read inside the block. They would stay, and count as this process's."""
 
         def unmap() -> None:
             while not done.wait(_UNMAP_SECONDS):
@@ -48,6 +53,7 @@ class Spill:
             done.set()
 
     def _mapped_like(self, array: Array, offsets: Iterator[int]) -> Array:
+        """Returns the mapped copy of an array, and takes one of the `offsets` for each of its shards."""
         shards = []
         for shard in array.addressable_shards:
             values = np.ndarray(shard.data.shape, array.dtype, self._mapped, next(offsets))

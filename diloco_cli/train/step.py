@@ -37,21 +37,27 @@ Measured = tuple[Params, Metrics]  # the gradients come first
 
 
 class CompiledStep(NamedTuple):
+    """The compiled programs of a `TrainState`."""
+
     step: Compiled
     initialize: Compiled
     fresh_state: Compiled
     losses: Compiled
     copy_params: Compiled
     are_finite: Compiled
-    # Except for one microbatch on a CPU, `step` adds one microbatch's gradients to the sum, and this applies the sum.
-    # The host then queues the microbatches, so that no device asks it how many there are. It has the metrics while the
-    # devices are still busy, and a checkpoint's copy has the whole backward pass in which to leave them.
+    # On a CPU with one microbatch, `step` is the whole step and `update` is None. Otherwise `step` adds one
+    # microbatch's gradients to the sum, and `update` applies the sum. The host then queues the microbatches, so that no
+    # device asks it how many there are. It has the metrics while the devices are still busy, and a checkpoint's copy
+    # has the whole backward pass in which to leave them.
     update: Compiled | None = None
     nothing_measured: Compiled | None = None  # the sum before the first of several microbatches
 
 
 class StepPrograms:
-    """`params`, `frozen`, `state` and the batches describe the programs' arguments, and hold no values."""
+    """Defines and lowers the programs of a `CompiledStep`.
+
+    `params`, `frozen`, `state` and the batches describe the programs' arguments, and hold no values.
+    """
 
     def __init__(self, spec: RunSpec, shape: Shape, mesh: Mesh, kernel: Kernel) -> None:
         self.abstract_model = AbstractModel(spec.model.architecture(), shape.compute_dtype, spec.adapter)
@@ -69,9 +75,11 @@ class StepPrograms:
             return jax.ShapeDtypeStruct(weight.shape, weight.dtype, sharding=sharding(mesh, weight.axes_on(mesh.shape)))
 
         def by_layer(weight: Weight) -> Any:
+            """Describes a frozen weight. If the layers are unrolled, a stacked one becomes a list of its layers."""
             if spec.model.settings.get("scan", True) or not weight.is_stacked:
                 return described(weight)
-            return [described(weight._replace(shape=weight.shape[1:], axes=weight.axes[1:]))] * weight.shape[0]
+            layer = weight._replace(shape=weight.shape[1:], axes=weight.axes[1:])
+            return [described(layer)] * weight.shape[0]
 
         self.params = {weight.name: described(weight) for weight in trained(weights)}
         self.frozen = {weight.name: by_layer(weight) for weight in weights if weight.is_frozen}
@@ -81,50 +89,64 @@ class StepPrograms:
         self.batch_MBX = jax.ShapeDtypeStruct(MBX, jnp.int32, sharding=sharding(mesh, (None, "batch")))
         self.batch_BX = jax.ShapeDtypeStruct(MBX[1:], jnp.int32, sharding=sharding(mesh, ("batch",)))
 
+        self._param_shardings = jax.tree.map(lambda leaf: leaf.sharding, self.params)
+        self._state_shardings = jax.tree.map(lambda leaf: leaf.sharding, self.state)
+        self._integer = jax.ShapeDtypeStruct((), jnp.int32, sharding=self._everywhere)
+        self._rate = jax.ShapeDtypeStruct((), jnp.float32, sharding=self._everywhere)
+        corruption = jax.ShapeDtypeStruct((2,), jnp.float32, sharding=self._everywhere)
+        self._corruption = corruption if self.is_corruptible else None
+
     def lower(self) -> Iterator[tuple[str, Lowered]]:
         """Yields each field of `CompiledStep`. The step comes first, since it takes longest to compile."""
-        everywhere = self._everywhere
-        tuning = _CPU_OPTIONS if self._backend.is_on_cpu else {}
-        params, state = jax.tree.map(lambda leaf: leaf.sharding, (self.params, self.state))
-        integer = jax.ShapeDtypeStruct((), jnp.int32, sharding=everywhere)
-        rate = jax.ShapeDtypeStruct((), jnp.float32, sharding=everywhere)
-        corruption = jax.ShapeDtypeStruct((2,), jnp.float32, sharding=everywhere) if self.is_corruptible else None
-
-        def lowered(
-            name: str, function: Any, arguments: tuple[Any, ...], results: Any, **how: Any
-        ) -> tuple[str, Lowered]:
-            program = jax.jit(function, out_shardings=results, compiler_options=tuning.get(name), **how)
-            return name, program.lower(*arguments)
-
         if self._updates_apart:
-            inputs = self.params, self.frozen, self.batch_MBX, integer, integer
-            differentiate = jax.jit(self.differentiate)  # so that it is traced once
-            earlier = None
-            if self.batch_MBX.shape[0] > 1:
-                _, metrics = differentiate.eval_shape(*inputs)
-                earlier = self.params, abstract(metrics, jax.tree.map(lambda _: everywhere, metrics))
-            add = functools.partial(_add_microbatch, differentiate)
-            yield lowered("step", add, (earlier, *inputs), (params, everywhere), donate_argnums=0)
-            arguments = self.params, self.state, self.params, rate, corruption
-            yield lowered("update", self._update, arguments, (params, state, everywhere), donate_argnums=(0, 1))
-            if earlier:
-                yield lowered("nothing_measured", lambda: optax.tree.zeros_like(earlier), (), (params, everywhere))
+            yield from self._lower_step_in_parts()
         else:
-            whole = self.params, self.state, self.frozen, self.batch_MBX, rate, corruption
-            results = params, state, everywhere, everywhere
-            yield lowered("step", self._take_step, whole, results, donate_argnums=(0, 1))
-        yield lowered("initialize", self.abstract_model.initialize, (integer,), params)
-        yield lowered("fresh_state", self._optimizer().init, (self.params,), state, keep_unused=True)
-        yield lowered("losses", self._sequence_losses, (self.params, self.frozen, self.batch_BX), everywhere)
-        yield lowered("copy_params", functools.partial(jax.tree.map, jnp.copy), (self.params,), params)
-        yield lowered("are_finite", _are_finite, (self.params, self.state), everywhere)
+            yield self._lower_whole_step()
+        params = self.params
+        yield self._lowered("initialize", self.abstract_model.initialize, (self._integer,), self._param_shardings)
+        yield self._lowered("fresh_state", self._optimizer().init, (params,), self._state_shardings, keep_unused=True)
+        yield self._lowered("losses", self._sequence_losses, (params, self.frozen, self.batch_BX), self._everywhere)
+        yield self._lowered("copy_params", functools.partial(jax.tree.map, jnp.copy), (params,), self._param_shardings)
+        yield self._lowered("are_finite", _are_finite, (params, self.state), self._everywhere)
+
+    def _lower_whole_step(self) -> tuple[str, Lowered]:
+        arguments = self.params, self.state, self.frozen, self.batch_MBX, self._rate, self._corruption
+        results = self._param_shardings, self._state_shardings, self._everywhere, self._everywhere
+        return self._lowered("step", self._take_step, arguments, results, donate_argnums=(0, 1))
+
+    def _lower_step_in_parts(self) -> Iterator[tuple[str, Lowered]]:
+        """Yields the programs that add a microbatch to the sum, apply the sum, and start a sum of several."""
+        inputs = self.params, self.frozen, self.batch_MBX, self._integer, self._integer
+        differentiate = jax.jit(self.differentiate)  # so that it is traced once
+        earlier_sum = None
+        if self.batch_MBX.shape[0] > 1:
+            _, metrics = differentiate.eval_shape(*inputs)
+            earlier_sum = self.params, abstract(metrics, jax.tree.map(lambda _: self._everywhere, metrics))
+        sum_shardings = self._param_shardings, self._everywhere
+        add = functools.partial(_add_microbatch, differentiate)
+        yield self._lowered("step", add, (earlier_sum, *inputs), sum_shardings, donate_argnums=0)
+
+        gradients = self.params
+        arguments = self.params, self.state, gradients, self._rate, self._corruption
+        results = self._param_shardings, self._state_shardings, self._everywhere
+        yield self._lowered("update", self._update, arguments, results, donate_argnums=(0, 1))
+
+        if earlier_sum:
+            yield self._lowered("nothing_measured", lambda: optax.tree.zeros_like(earlier_sum), (), sum_shardings)
+
+    def _lowered(
+        self, name: str, function: Any, arguments: tuple[Any, ...], result_shardings: Any, **jit_options: Any
+    ) -> tuple[str, Lowered]:
+        compiler_options = _CPU_OPTIONS.get(name) if self._backend.is_on_cpu else None
+        program = jax.jit(function, out_shardings=result_shardings, compiler_options=compiler_options, **jit_options)
+        return name, program.lower(*arguments)
 
     def differentiate(
         self, params: Params, frozen: Params, batch_MBX: Array, count: Array | int = 1, index: Array | int = 0
     ) -> Measured:
         """Returns the gradients and metrics of microbatch `index`, as its part of a step on the first `count`.
 
-        The gradients are also those of the balance loss, which each microbatch has for itself.
+        The gradients include those of the balance loss, which each microbatch has for itself.
         """
         terms_M = jax.vmap(lambda batch_BX: self.objective.count_terms(self.unpack(batch_BX)))(batch_MBX)
         weight = 1 / jnp.sum(terms_M, where=jnp.arange(len(batch_MBX)) < count)
@@ -143,7 +165,7 @@ class StepPrograms:
         return _with_norm(gradients, metrics)
 
     def _like_its_weight(self, path: tuple[Any, ...], leaf: jax.ShapeDtypeStruct) -> NamedSharding:
-        """Optimizer state is sharded like its weight. Anything else, such as a count, is replicated."""
+        """Returns the sharding of a leaf of the optimizer's state: its weight's, or replicated if it has no weight."""
         weight = self.params.get(getattr(path[-1], "key", ""))
         return weight.sharding if weight and leaf.shape == weight.shape else self._everywhere
 
@@ -159,12 +181,14 @@ class StepPrograms:
         rate: Array,
         corruption: Array | None,
     ) -> tuple[Params, optax.OptState, Metrics, Metrics]:
+        """Returns the new parameters and state, the metrics of the update, and those of the gradients."""
         gradients, metrics = self.differentiate(params, frozen, batch_MBX)
         return *self._update(params, state, gradients, rate, corruption), metrics
 
     def _update(
         self, params: Params, state: optax.OptState, gradients: Params, rate: Array, corruption: Array | None
     ) -> tuple[Params, optax.OptState, Metrics]:
+        """Applies the gradients. Returns the new parameters and state, and the metrics of the update."""
         changes, state = self._optimizer(rate).update(gradients, state, params)
         if corruption is not None:
             changes = corrupted(changes, corruption)
@@ -185,7 +209,7 @@ def _movement(changes: Params, gradients: Params, rate: Array) -> Metrics:
 
 
 def _with_norm(gradients: Params, metrics: Metrics) -> Measured:
-    """The norm is the one metric that is not a sum over microbatches."""
+    """Adds the gradients' norm to the metrics. It is the one metric that is not a sum over microbatches."""
     return gradients, metrics | {"gradient_norm": optax.tree.norm(gradients)}
 
 
@@ -198,12 +222,17 @@ def _add_microbatch(
     count: Array,
     index: Array,
 ) -> Measured:
+    """Adds one microbatch's gradients and metrics to the `earlier` sum, which is None if the step has only one."""
     measured = differentiate(params, frozen, batch_MBX, count, index)
     if earlier is None:
         return measured
-    return _with_norm(*jax.tree.map(jnp.add, earlier, measured))
+    gradients, metrics = jax.tree.map(jnp.add, earlier, measured)
+    return _with_norm(gradients, metrics)
 
 
 def _are_finite(params: Params, state: optax.OptState) -> tuple[Array, Array]:
-    """A sum shows it, and is quicker to compile than a test of each value."""
+    """Returns whether the parameters are finite, and whether the optimizer's state is.
+
+    A sum shows it, and is quicker to compile than a test of each value.
+    """
     return jnp.isfinite(optax.tree.sum(params)), jnp.isfinite(optax.tree.sum(state))

@@ -13,7 +13,7 @@ from diloco_cli.spec.faults import Corruption, Injection
 from diloco_cli.spec.sections import Chaos
 
 _TICK_SECONDS = 0.01
-_LATE_SECONDS = 0.006  # beyond the turn that Python gives a busy thread
+_LATE_SECONDS = 0.006  # a shorter delay may just be the turn that Python gives a busy thread
 
 
 class HostTiming(NamedTuple):
@@ -24,12 +24,15 @@ class HostTiming(NamedTuple):
 
 
 def host_name() -> str:
-    """As its scheduler knows it."""
+    """Returns this host's name, as its scheduler knows it."""
     return os.environ.get("DILOCO_NODE") or os.environ.get("SLURMD_NODENAME") or socket.gethostname()
 
 
 class HostMonitor:
-    """A thread that asks to be woken often, and adds up how late it was: time in which the machine held us back."""
+    """Measures the time in which the machine held this process back.
+
+    A thread asks to be woken often, and adds up how late it was woken.
+    """
 
     def __init__(self) -> None:
         self._process = psutil.Process()
@@ -40,15 +43,20 @@ class HostMonitor:
         threading.Thread(target=self._tick, name="stalls", daemon=True).start()
 
     def timing(self, data_seconds: float, compute_seconds: float) -> HostTiming:
-        """With the stalls since the last call, and the memory of the fullest device or, on a CPU, of the process."""
+        """Completes a step's timing with the stalls since the last call, and with the memory in use.
+
+        The memory is that of the fullest device or, on a CPU, of the process.
+        """
         total = self._stalled + self._lateness()
         stalled = max(0.0, total - self._reported)
         self._reported = max(total, self._reported)
-        in_use = (stats["bytes_in_use"] for device in self._devices if (stats := device.memory_stats()))
+        all_stats = (device.memory_stats() for device in self._devices)
+        in_use = (stats["bytes_in_use"] for stats in all_stats if stats)
         memory_bytes = max(in_use, default=0) or self._process.memory_info().rss
         return HostTiming(data_seconds, compute_seconds, stalled, memory_bytes)
 
     def _lateness(self) -> float:
+        """Returns the seconds by which the thread's present sleep is overdue."""
         late = time.monotonic() - self._woke - _TICK_SECONDS
         return late if late > _LATE_SECONDS else 0.0
 
@@ -68,12 +76,15 @@ class InjectedFaults:
 
     @property
     def corruption(self) -> Corruption | None:
-        return next(filter(None, (injection.corruption for injection in self._in_force())), None)
+        """The corruption that is in force, if there is one."""
+        corruptions = (injection.corruption for injection in self._in_force())
+        return next(filter(None, corruptions), None)
 
     def impose(self, injection: Injection) -> None:
         self._faults = self._faults | {injection.kind: (injection, time.monotonic() + injection.seconds)}
 
     def delay(self, kind: str, usual_seconds: float) -> None:
+        """Sleeps while a fault of this kind is in force, so that work of `usual_seconds` takes as long as it says."""
         for injection in self._in_force():
             if injection.kind == kind:
                 time.sleep((injection.slowdown(self._chaos) - 1) * usual_seconds)

@@ -32,7 +32,7 @@ from diloco_cli.train.profiling import tracing
 from diloco_cli.train.state import StateCopy, TrainState
 from diloco_cli.train.timing import HostMonitor, InjectedFaults
 
-_LAG_SECONDS = 5  # by which a host may finish a save later than the first does
+_LAG_SECONDS = 5  # how much later than the first host another may finish a save
 
 
 class TrainingData(NamedTuple):
@@ -46,6 +46,8 @@ class TrainingData(NamedTuple):
 
 
 class Trainer:
+    """Feeds a `TrainState` with data, times its steps, and evaluates, saves and restores it."""
+
     def __init__(
         self, run: RunDirectory, spec: RunSpec, name: str, state: TrainState, hosts: Hosts, data: TrainingData
     ) -> None:
@@ -55,7 +57,8 @@ class Trainer:
         self.evaluated_model: Callable[[], Params] = lambda: state.params
         self.checkpoints = Checkpoints(run.scratch or run.checkpoints)
         self._held_out = data.held_out
-        self._reader = BatchReader(data.order, any(map(is_url, spec.data.prepared)), spec.failure.outage_seconds)
+        is_data_remote = any(map(is_url, spec.data.prepared))
+        self._reader = BatchReader(data.order, is_data_remote, spec.failure.outage_seconds)
         self._losses: Iterator[list[float]] = iter(())
         self._saver = ThreadPoolExecutor(1, "checkpoint")
         self._saving: Future[None] | None = None
@@ -70,7 +73,7 @@ class Trainer:
         is_on_cpu = state.shape.chip.platform == "cpu"
         if is_on_cpu:
             allocator.leave_gaps()
-        # Such a step cannot reuse what an exchange has freed, which would only add to its peak.
+        # A step with so large a buffer cannot reuse what an exchange has freed, which would only add to its peak.
         self._trims_before_steps = is_on_cpu and state.working_bytes > allocator.LARGEST_KEPT_BYTES
 
     def step(
@@ -81,9 +84,10 @@ class Trainer:
         boundary: float,
         corruption: Corruption | None = None,
     ) -> dict[str, Any]:
-        """Takes a paced step, and returns the fields of its event.
+        """Takes a step that lasts at least `train.min_step_seconds`, and returns the fields of its event.
 
-        Its time runs from `boundary`, which is when the exchange before it began.
+        `positions` are the sequences to train on, and `upcoming` those to read ahead. The step's time runs from
+        `boundary`, which is when the exchange before it began.
         """
         exchange_seconds = time.monotonic() - boundary
         pace = self._spec.train.min_step_seconds * len(positions) / self.state.shape.batch_size
@@ -117,18 +121,24 @@ class Trainer:
         return fields
 
     def follow_profile(self, next_step: int | None) -> bool:
-        """Starts or stops the trace before that step, or stops it for None. Returns whether the step is disturbed."""
+        """Starts or stops the profiler as the next step needs, or stops it for None.
+
+        Returns whether the profiler disturbs that step's time.
+        """
         first = self._spec.profile.first_step
-        was_on = self._is_tracing
+        was_tracing = self._is_tracing
         is_wanted = bool(first and next_step and first <= next_step < first + self._spec.profile.steps)
-        if is_wanted != was_on:
+        if is_wanted != was_tracing:
             self._trace(is_wanted)
-        return is_wanted or was_on
+        return is_wanted or was_tracing
 
     @on_all_hosts
     def _trace(self, is_wanted: bool) -> None:
         self._is_tracing = is_wanted
-        self._tracing.enter_context(tracing(self._profile_folder)) if is_wanted else self._tracing.close()
+        if is_wanted:
+            self._tracing.enter_context(tracing(self._profile_folder))
+        else:
+            self._tracing.close()
 
     @on_all_hosts
     def _step(
@@ -139,7 +149,10 @@ class Trainer:
         least_seconds: float,
         corruption: Corruption | None,
     ) -> Fields:
-        """Fewer positions than a batch has are fewer microbatches. Beyond any wait for data, takes `least_seconds`."""
+        """Takes a step that lasts at least `least_seconds`, beyond any wait for data.
+
+        With fewer positions than a batch has, it runs fewer microbatches.
+        """
         began = time.monotonic()
         data_seconds = 0.0
 
@@ -167,12 +180,15 @@ class Trainer:
         return self._saving is not None and not self._saving.done()
 
     def evaluate(self) -> Iterator[EvalLoss | None]:
-        """None after each batch, and then the result. It is of the model as it is now, whenever it is iterated."""
+        """Returns an iterator that evaluates one batch at a time. It yields None after each, and then the result.
+
+        The result is that of the model as it is now, however much later it is iterated.
+        """
 
         def batch_by_batch() -> Iterator[EvalLoss | None]:
             losses: list[float] = []
-            for batch in iter(self._evaluate_batch, []):
-                losses += batch
+            while batch_losses := self._evaluate_batch():
+                losses += batch_losses
                 yield None
             yield EvalLoss.of(losses, self._held_out)
 
@@ -183,13 +199,16 @@ class Trainer:
     def save(
         self, checkpoint: str, island: str, with_params: bool, *, then: Callable[[], object] = lambda: None
     ) -> Future[None]:
-        """On a thread of its own, so that a step never waits for the disk. Each host writes its own shards."""
+        """Saves a copy of the state on another thread, so that a step never waits for the disk, and calls `then`.
+
+        Each host writes its own shards.
+        """
 
         def write(snapshot: StateCopy) -> None:
             try:
                 snapshot.save(self.checkpoints, checkpoint, island)
             except StorageError as error:
-                print(error, file=sys.stderr)  # of a host that only follows, nobody else would tell
+                print(error, file=sys.stderr)  # on a host that only follows, nothing else would report it
                 raise
             then()
 
@@ -209,7 +228,10 @@ class Trainer:
 
     @on_all_hosts
     def restore(self, checkpoint: str, island: str, with_params: bool, is_own: bool = True) -> str | None:
-        """Either every host takes the saved state, or all start their optimizer fresh and this says why."""
+        """Restores what `island` saved in a checkpoint, and returns None.
+
+        If any host cannot, all of them start their optimizer fresh, and the reason is returned.
+        """
         self.state.optimizer_state = None  # to make room
         allocator.trim()
         try:
@@ -218,7 +240,8 @@ class Trainer:
             snapshot = dict(self.checkpoints.load(checkpoint, island, self.state.abstract_snapshot(with_params)))
             problem = None
         except InputError as error:
-            snapshot, problem = {}, str(error)
+            snapshot = {}
+            problem = str(error)
             if not self.checkpoints.has(checkpoint, island):
                 problem = f"what {island} saved in checkpoint {checkpoint} is not within this island's reach"
         if self.hosts.agree(problem is None):
@@ -236,9 +259,10 @@ class Trainer:
 
     @on_all_hosts
     def _evaluate_batch(self) -> list[float]:
+        """Returns the losses of the next held-out batch, or [] after the last one."""
         losses = next(self._losses, [])
         if not losses:
-            allocator.trim()  # the copy of the model that was evaluated
+            allocator.trim()  # the copy of the model that was evaluated has just been freed
         return losses
 
 

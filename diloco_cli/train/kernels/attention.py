@@ -25,7 +25,9 @@ _product = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
 def plain(
     q_BLHE: Array, k_BSKE: Array, v_BSKE: Array, segments_BS: Array, window: int | None, cap: float | None = None
 ) -> Array:
-    return _masked(q_BLHE, k_BSKE, v_BSKE, _visible(segments_BS, window, q_BLHE.shape[1], first_query=0), cap)
+    """Computes attention with all scores at once."""
+    visible_BLS = _visible(segments_BS, window, queries=q_BLHE.shape[1], first_query=0)
+    return _masked(q_BLHE, k_BSKE, v_BSKE, visible_BLS, cap)
 
 
 def blockwise(
@@ -37,27 +39,33 @@ def blockwise(
     cap: float | None = None,
     block: int = QUERY_BLOCK,
 ) -> Array:
-    """`plain`, on a block of queries and the keys that it can see. The backward pass computes its scores again.
+    """Computes attention for one block of queries at a time, with only the keys that the block can see.
 
-    Blocks run one after another, in a few loops. All blocks of a loop take as many keys as its last one needs.
+    The backward pass computes the scores again. Blocks run one after another, in a few loops. All blocks of a loop take
+    as many keys as its last one needs.
     """
     L = q_BLHE.shape[1]
     block = min(block, L)
-    count = -(-L // block)
+    block_count = math.ceil(L / block)
     # A later position is hidden from all earlier ones, so padding at the end changes nothing.
-    q_BLHE, k_BSKE, v_BSKE, segments_BL = (_padded(x, count * block) for x in (q_BLHE, k_BSKE, v_BSKE, segments_BL))
+    q_BLHE, k_BSKE, v_BSKE, segments_BL = (
+        _padded(x, block_count * block) for x in (q_BLHE, k_BSKE, v_BSKE, segments_BL)
+    )
 
     @functools.partial(jax.checkpoint, static_argnums=0, prevent_cse=False)
-    def attend(keys: int, first_query: Array) -> Array:
-        first_key = jnp.maximum(0, first_query + block - keys)
-        k, v, segments = (jax.lax.dynamic_slice_in_dim(x, first_key, keys, 1) for x in (k_BSKE, v_BSKE, segments_BL))
+    def attend(key_count: int, first_query: Array) -> Array:
+        first_key = jnp.maximum(0, first_query + block - key_count)
+        k, v, segments = (
+            jax.lax.dynamic_slice_in_dim(x, first_key, key_count, 1) for x in (k_BSKE, v_BSKE, segments_BL)
+        )
         q = jax.lax.dynamic_slice_in_dim(q_BLHE, first_query, block, 1)
         return _masked(q, k, v, _visible(segments, window, block, first_query - first_key), cap)
 
     outputs = []
-    for numbers, keys in loops_of_blocks(count, block, window):
-        out_CBPHE = jax.lax.map(functools.partial(attend, keys), block * jnp.array(numbers))
-        outputs.append(jax.lax.collapse(out_CBPHE.swapaxes(0, 1), 1, 3))
+    for block_numbers, key_count in loops_of_blocks(block_count, block, window):
+        out_CBPHE = jax.lax.map(functools.partial(attend, key_count), block * jnp.array(block_numbers))
+        out_BCPHE = out_CBPHE.swapaxes(0, 1)
+        outputs.append(jax.lax.collapse(out_BCPHE, 1, 3))
     return checkpoint_name(jnp.concatenate(outputs, axis=1)[:, :L], KEPT)
 
 
@@ -71,14 +79,15 @@ def splash(
     largest_block: int = _SPLASH_SCORE_BLOCK,
     interpret: bool = False,
 ) -> Array:
-    """Pallas's TPU kernel, on one device's sequences and heads. It never visits a block outside the window."""
+    """Runs Pallas's TPU kernel on one device's sequences and heads. It never visits a block outside the window."""
     from jax.experimental.pallas.ops.tpu import splash_attention as kernels
 
     _, L, H, _ = q_BLHE.shape
     mask = kernels.LocalMask((L, L), (window - 1, 0), offset=0) if window else kernels.CausalMask((L, L))
     # A block that is larger than the window would mostly hold keys that no query sees.
     limit = min(largest_block, max(_SPLASH_SCORE_BLOCK, window // 2 if window else L))
-    block = math.gcd(L, 2 ** int(math.log2(limit)))
+    power_of_two = 2 ** int(math.log2(limit))
+    block = math.gcd(L, power_of_two)
     score_block = min(block, _SPLASH_SCORE_BLOCK)
     # The fused backward pass computes the scores once instead of twice. But it visits every block, and holds a
     # gradient of all queries for each block of keys, so it suits only large blocks without a window.
@@ -114,7 +123,7 @@ def fused(
     window: int | None,
     implementation: Literal["cudnn", "xla"] = "cudnn",
 ) -> Array:
-    """cuDNN's kernel. It skips the blocks above the diagonal and outside the window. Documents are a mask."""
+    """Runs cuDNN's kernel. It skips the blocks above the diagonal and outside the window. Documents are a mask."""
     same_document_B1LS = segments_BL[:, None, :, None] == segments_BL[:, None, None, :]
     return jax.nn.dot_product_attention(
         q_BLHE,
@@ -129,7 +138,9 @@ def fused(
 
 
 def _padded(x_BL: Array, length: int) -> Array:
-    return jnp.pad(x_BL, [(0, 0), (0, length - x_BL.shape[1]), *[(0, 0)] * (x_BL.ndim - 2)])
+    padding = [(0, 0)] * x_BL.ndim
+    padding[1] = (0, length - x_BL.shape[1])
+    return jnp.pad(x_BL, padding)
 
 
 def _visible(segments_BS: Array, window: int | None, queries: int, first_query: int | Array) -> Array:
@@ -142,6 +153,7 @@ def _visible(segments_BS: Array, window: int | None, queries: int, first_query: 
 
 
 def _masked(q_BLHE: Array, k_BSKE: Array, v_BSKE: Array, visible_BLS: Array, cap: float | None) -> Array:
+    """Computes attention in which each query sees only the keys that `visible_BLS` allows."""
     B, L, H, E = q_BLHE.shape
     # Heads that share keys are folded into the sequence axis: fewer, larger matrix products.
     q_BKQE = q_BLHE.swapaxes(1, 2).reshape(B, k_BSKE.shape[2], -1, E)
@@ -151,7 +163,10 @@ def _masked(q_BLHE: Array, k_BSKE: Array, v_BSKE: Array, visible_BLS: Array, cap
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=[4])
 def _folded(q_BKQE: Array, k_BKSE: Array, v_BKSE: Array, visible_BLS: Array, cap: float | None) -> Array:
-    """Softmax's division, and the sum in its gradient, are done on the outputs, which are smaller than the scores."""
+    """Computes attention on queries whose heads are folded into the sequence axis.
+
+    Softmax's division, and the sum in its gradient, are done on the outputs, which are smaller than the scores.
+    """
     return _folded_forward(q_BKQE, k_BKSE, v_BKSE, visible_BLS, cap)[0]
 
 
@@ -159,14 +174,15 @@ def _folded_forward(
     q_BKQE: Array, k_BKSE: Array, v_BKSE: Array, visible_BLS: Array, cap: float | None
 ) -> tuple[Array, tuple[Any, ...]]:
     scores_BKQS = soft_cap(_product("bkqe,bkse->bkqs", q_BKQE, k_BKSE), cap)
-    slope_BKQS = 1 - (scores_BKQS / cap) ** 2 if cap else None
+    slope_BKQS = 1 - (scores_BKQS / cap) ** 2 if cap else None  # the derivative of the cap
     by_head = scores_BKQS.reshape(*q_BKQE.shape[:2], -1, *visible_BLS.shape[1:])
     by_head += jnp.where(visible_BLS, 0, -jnp.inf)[:, None, None]
     weights_BKQS = jnp.exp(by_head - by_head.max(axis=-1, keepdims=True)).reshape(scores_BKQS.shape)
     total_BKQ1 = weights_BKQS.sum(axis=-1, keepdims=True)
     weights_BKQS = weights_BKQS.astype(v_BKSE.dtype)
     out_BKQE = _product("bkqs,bkse->bkqe", weights_BKQS, v_BKSE) / total_BKQ1
-    return out_BKQE.astype(v_BKSE.dtype), (q_BKQE, k_BKSE, v_BKSE, weights_BKQS, total_BKQ1, out_BKQE, slope_BKQS)
+    kept = q_BKQE, k_BKSE, v_BKSE, weights_BKQS, total_BKQ1, out_BKQE, slope_BKQS
+    return out_BKQE.astype(v_BKSE.dtype), kept
 
 
 def _folded_backward(cap: float | None, kept: tuple[Any, ...], dout_BKQE: Array) -> tuple[Array | None, ...]:
@@ -174,10 +190,13 @@ def _folded_backward(cap: float | None, kept: tuple[Any, ...], dout_BKQE: Array)
     dout_BKQE = (dout_BKQE / total_BKQ1).astype(v_BKSE.dtype)
     mean_BKQ1 = jnp.sum(dout_BKQE * out_BKQE, axis=-1, keepdims=True)
     dscores_BKQS = weights_BKQS * (_product("bkqe,bkse->bkqs", dout_BKQE, v_BKSE) - mean_BKQ1)
-    dscores_BKQS = (dscores_BKQS * slope_BKQS if cap else dscores_BKQS).astype(q_BKQE.dtype)
+    if cap:
+        dscores_BKQS = dscores_BKQS * slope_BKQS
+    dscores_BKQS = dscores_BKQS.astype(q_BKQE.dtype)
     dq_BKQE = jnp.einsum("bkqs,bkse->bkqe", dscores_BKQS, k_BKSE)
     dk_BKSE = jnp.einsum("bkqs,bkqe->bkse", dscores_BKQS, q_BKQE)
-    return dq_BKQE, dk_BKSE, jnp.einsum("bkqs,bkqe->bkse", weights_BKQS, dout_BKQE), None
+    dv_BKSE = jnp.einsum("bkqs,bkqe->bkse", weights_BKQS, dout_BKQE)
+    return dq_BKQE, dk_BKSE, dv_BKSE, None
 
 
 _folded.defvjp(_folded_forward, _folded_backward)

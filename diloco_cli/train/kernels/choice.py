@@ -19,7 +19,10 @@ _TRIAL_HEADS = 2
 
 
 def attention_for(spec: RunSpec, declared: Shape, device: Any) -> Kernel:
-    """A GPU may be older than the one that its pool names, and what cuDNN takes also depends on its version."""
+    """Returns the attention kernel for an island that runs on this device.
+
+    A GPU may be older than the one that its pool names, and what cuDNN takes also depends on its version.
+    """
     if device.platform != "gpu":
         return attention_kernels.choose(spec, declared)
     chip = dataclasses.replace(declared.chip, compute_capability=float(device.compute_capability))
@@ -28,6 +31,7 @@ def attention_for(spec: RunSpec, declared: Shape, device: Any) -> Kernel:
     obstacle = attention_kernels.obstacle(spec, kernel, shape)
     if obstacle:
         raise InputError(f"On {device.device_kind}, train.attention={kernel} needs {obstacle}. Use auto.")
+
     refusal = _refusal_of_any_layer(spec, device) if kernel == "cudnn" else None
     if refusal is None:
         return kernel
@@ -40,9 +44,9 @@ def attention_for(spec: RunSpec, declared: Shape, device: Any) -> Kernel:
 
 def cudnn_refusal(device: Any, length: int, head_size: int, window: int | None, **options: Any) -> str | None:
     """Compiles both passes of the kernel alone, with the compiler's `options`. Returns its objection, if it has one."""
-    here = sharding(mesh_of_one(device))
-    heads = jax.ShapeDtypeStruct((1, length, _TRIAL_HEADS, head_size), jnp.bfloat16, sharding=here)
-    segments = jax.ShapeDtypeStruct((1, length), jnp.int32, sharding=here)
+    on_device = sharding(mesh_of_one(device))
+    heads = jax.ShapeDtypeStruct((1, length, _TRIAL_HEADS, head_size), jnp.bfloat16, sharding=on_device)
+    segments = jax.ShapeDtypeStruct((1, length), jnp.int32, sharding=on_device)
 
     def both_passes(segments_BL: jax.Array, *qkv: jax.Array) -> Any:
         out, pull_back = jax.vjp(functools.partial(attention.fused, segments_BL=segments_BL, window=window), *qkv)

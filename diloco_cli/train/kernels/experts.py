@@ -23,9 +23,11 @@ Weights = Mapping[str, Array]
 Expert = Callable[[Weights, Array, Product], Array]
 Project = Callable[[Array, Array], Array]
 
-_CAPACITY = 0.75  # of an even share of the choices; real loads are so uneven that more would be mostly padding
+# The part of an even share of the choices that each expert takes in a CPU's batched product. Real loads are so uneven
+# that more would be mostly padding.
+_CAPACITY = 0.75
 _TILES_IN_A_SHARE = 2
-_LEAST_CAPACITY = 4  # below which most experts have no token, and their weights are better left unread
+_LEAST_CAPACITY = 4  # with a smaller share, most experts have no token, and their weights are better left unread
 # MaxText's tiles for Megablox. In bfloat16 they are 512 x 1,024 x 1,024, and take 12 MiB of a TPU's vector memory.
 _TPU_TILE_ROWS = 512
 _TPU_TILE_SIDE_BYTES = 2048
@@ -33,15 +35,18 @@ _TPU_LANES = 128
 
 
 def count_of(weights: Weights) -> int:
+    """Returns the number of experts that the weights hold."""
     return len(next(iter(weights.values())))
 
 
 class _Sorted(NamedTuple):
-    order_M: Array  # the choices, by expert
-    places_M: Array  # of each choice in that order
-    experts_M: Array  # of each choice; N for another device's
-    starts_N: Array
-    sizes_N: Array
+    """The tokens' choices, sorted by expert."""
+
+    order_M: Array  # the indices of the choices, in order of expert
+    places_M: Array  # where each choice is in that order
+    experts_M: Array  # each choice's expert; N for an expert of another device
+    starts_N: Array  # where each expert's choices begin in that order
+    sizes_N: Array  # how many choices each expert has
 
     @classmethod
     def of(cls, chosen_TA: Array, weights: Weights) -> "_Sorted":
@@ -56,7 +61,7 @@ class _Sorted(NamedTuple):
 def ragged(
     expert: Expert, weights: Weights, x_TD: Array, chosen_TA: Array, shares_TA: Array, interpret: bool = False
 ) -> Array:
-    """For a TPU, with Megablox's kernel for groups of rows. It costs what the choices cost."""
+    """Mixes the experts on a TPU, with Megablox's kernel for groups of rows. It computes only the rows chosen."""
     from jax.experimental.pallas.ops.tpu import megablox
 
     by_expert = _Sorted.of(chosen_TA, weights)
@@ -69,7 +74,13 @@ def ragged(
 
     def product(x_SI: Array, w: Array, takes_input_last: bool) -> Array:
         y_SO = megablox.gmm(
-            x_SI, w.astype(x_SI.dtype), by_expert.sizes_N, x_SI.dtype, tiling, None, None, takes_input_last, interpret
+            x_SI,
+            w.astype(x_SI.dtype),
+            by_expert.sizes_N,
+            preferred_element_type=x_SI.dtype,
+            tiling=tiling,
+            transpose_rhs=takes_input_last,
+            interpret=interpret,
         )
         return as_projection(x_SI, y_SO)
 
@@ -80,37 +91,40 @@ def ragged(
 
 
 def tiled(expert: Expert, weights: Weights, x_TD: Array, chosen_TA: Array, shares_TA: Array) -> Array:
-    """For a GPU, which would wait for its host at each turn of a loop of unknown length.
+    """Mixes the experts on a GPU, which would wait for its host at each turn of a loop of unknown length.
 
     Rows go in tiles, which are multiplied in batches. Each expert has one tile of its own. There are enough spare tiles
     for any load, and each of those gets a copy of the weights of the expert that needs it.
     """
     order_M, places_M, experts_M, starts_N, sizes_N = _Sorted.of(chosen_TA, weights)
-    count = len(sizes_N)
-    rows, spares = expert_tiles(chosen_TA.size, count)
-    spares_N = jnp.maximum(0, sizes_N - 1) // rows
+    expert_count = len(sizes_N)
+    rows, spares = expert_tiles(chosen_TA.size, expert_count)
+    spares_N = jnp.maximum(0, sizes_N - 1) // rows  # how many spare tiles each expert needs
     ends_N = jnp.cumsum(spares_N)
     first_spares_N = ends_N - spares_N
 
+    # Find the choice in each row of each tile. A tile's turn is its number among its expert's tiles, and a choice's
+    # rank is its number among its expert's choices.
     # A spare tile that nobody needs falls to the last expert, whose rows end before it.
-    borrowers = jnp.minimum(jnp.sum(jnp.arange(spares)[:, None] >= ends_N, axis=1), count - 1)
-    experts_G = jnp.concatenate([jnp.arange(count), borrowers])
-    turns_G = jnp.concatenate([jnp.zeros(count, int), 1 + jnp.arange(spares) - first_spares_N[borrowers]])
+    borrowers = jnp.minimum(jnp.sum(jnp.arange(spares)[:, None] >= ends_N, axis=1), expert_count - 1)
+    experts_G = jnp.concatenate([jnp.arange(expert_count), borrowers])
+    turns_G = jnp.concatenate([jnp.zeros(expert_count, int), 1 + jnp.arange(spares) - first_spares_N[borrowers]])
     ranks_GR = turns_G[:, None] * rows + jnp.arange(rows)
     choices_GR = order_M[starts_N[experts_G, None] + ranks_GR]
     choices_GR = jnp.where(ranks_GR < sizes_N[experts_G, None], choices_GR, len(order_M))
 
+    # Find the slot of each choice, which is the same mapping the other way round.
     ranks_M = places_M - starts_N[experts_M]
-    in_spare_M = (count + first_spares_N[experts_M] - 1) * rows + ranks_M
+    in_spare_M = (expert_count + first_spares_N[experts_M] - 1) * rows + ranks_M
     slots_M = jnp.where(ranks_M < rows, experts_M * rows + ranks_M, in_spare_M)
-    slots_M = jnp.where(experts_M < count, slots_M, choices_GR.size)
+    slots_M = jnp.where(experts_M < expert_count, slots_M, choices_GR.size)
 
     def product(x_GRI: Array, w: Array, takes_input_last: bool) -> Array:
         y_GRO = jnp.einsum("gri,goi->gro" if takes_input_last else "gri,gio->gro", x_GRI, w.astype(x_GRI.dtype))
         return as_projection(x_GRI, y_GRO)
 
     def compute(rows_SD: Array) -> Array:
-        own_GRD, spare_GRD = jnp.split(rows_SD.reshape(count + spares, rows, -1), [count])
+        own_GRD, spare_GRD = jnp.split(rows_SD.reshape(expert_count + spares, rows, -1), [expert_count])
         copies = {name: _copied(w, borrowers) for name, w in weights.items()}
         outputs_GRD = jnp.concatenate([expert(weights, own_GRD, product), expert(copies, spare_GRD, product)])
         return outputs_GRD.reshape(rows_SD.shape)
@@ -120,19 +134,29 @@ def tiled(expert: Expert, weights: Weights, x_TD: Array, chosen_TA: Array, share
 
 @jax.custom_vjp
 def _copied(w: Array, experts_G: Array) -> Array:
+    """Returns a copy of the weight of each of these experts."""
     return w[experts_G]
 
 
-def _sum_over_copies(is_copy_GN: Array, gradient: Array) -> tuple[Array, None]:
-    """A product, which sums in float32. A scatter would round after each term, and is slow in bfloat16."""
+def _copied_forward(w: Array, experts_G: Array) -> tuple[Array, Array]:
+    copies = w[experts_G]
+    is_copy_GN = experts_G[:, None] == jnp.arange(len(w))
+    return copies, is_copy_GN
+
+
+def _copied_backward(is_copy_GN: Array, gradient: Array) -> tuple[Array, None]:
+    """Sums the gradients of each expert's copies.
+
+    A product does that in float32. A scatter would round after each term, and is slow in bfloat16.
+    """
     return jnp.tensordot(is_copy_GN.astype(gradient.dtype), gradient, (0, 0), precision="highest"), None
 
 
-_copied.defvjp(lambda w, experts_G: (w[experts_G], experts_G[:, None] == jnp.arange(len(w))), _sum_over_copies)
+_copied.defvjp(_copied_forward, _copied_backward)
 
 
 def _round_up(number: int, unit: int) -> int:
-    return -(-number // unit) * unit
+    return math.ceil(number / unit) * unit
 
 
 def batched(
@@ -144,21 +168,26 @@ def batched(
     all_experts: int,
     project: Project,
 ) -> Array:
-    """For a CPU. Every expert takes most of an even share in one batched product, and a loop does the rest."""
+    """Mixes the experts on a CPU. Each takes most of an even share in one batched product, and a loop does the rest."""
 
-    def one_expert(own: Weights, rows_RD: Array) -> Array:
-        return expert(own, rows_RD, lambda x, w, is_last: project(x, (w.T if is_last else w).astype(x.dtype)))
+    def product(x_RI: Array, w: Array, takes_input_last: bool) -> Array:
+        w_IO = w.T if takes_input_last else w
+        return project(x_RI, w_IO.astype(x_RI.dtype))
+
+    def one_expert(its_weights: Weights, rows_RD: Array) -> Array:
+        return expert(its_weights, rows_RD, product)
 
     by_expert = _Sorted.of(chosen_TA, weights)
-    share = chosen_TA.size / all_experts
-    capacity = math.ceil(_CAPACITY * share) if share >= _LEAST_CAPACITY else 0
-    rows = math.ceil(share / _TILES_IN_A_SHARE)
-    y_TD = _left_over(one_expert, capacity, rows, by_expert, weights, x_TD, shares_TA)
+    even_share = chosen_TA.size / all_experts
+    capacity = math.ceil(_CAPACITY * even_share) if even_share >= _LEAST_CAPACITY else 0
+    tile_rows = math.ceil(even_share / _TILES_IN_A_SHARE)
+    y_TD = _left_over(one_expert, capacity, tile_rows, by_expert, weights, x_TD, shares_TA)
     if not capacity:
         return y_TD
 
     def all_at_once(rows_SD: Array) -> Array:
-        return jax.vmap(one_expert)(weights, rows_SD.reshape(-1, capacity, rows_SD.shape[1])).reshape(rows_SD.shape)
+        rows_NCD = rows_SD.reshape(-1, capacity, rows_SD.shape[1])
+        return jax.vmap(one_expert)(weights, rows_NCD).reshape(rows_SD.shape)
 
     order_M, places_M, experts_M, starts_N, sizes_N = by_expert
     ranks_C = jnp.arange(capacity)
@@ -172,7 +201,10 @@ def batched(
 def _through(
     compute: Callable[[Array], Array], choices_S: Array, slots_M: Array, x_TD: Array, shares_TA: Array
 ) -> Array:
-    """Puts each choice's token into its slot, computes the slots, and sums each token's results by their shares."""
+    """Puts each choice's token into its slot, computes the slots, and sums each token's results by their shares.
+
+    `choices_S` gives each slot's choice, and `slots_M` each choice's slot. An index out of range stands for none.
+    """
     rows_SD = _moved(jnp.repeat(x_TD, shares_TA.shape[1], axis=0), choices_S, slots_M)
     outputs_TAD = _moved(compute(rows_SD), slots_M, choices_S).reshape(*shares_TA.shape, -1)
     return jnp.sum(outputs_TAD * shares_TA[..., None], axis=1).astype(x_TD.dtype)
@@ -180,31 +212,46 @@ def _through(
 
 @jax.custom_vjp
 def _moved(rows: Array, sources: Array, targets: Array) -> Array:
-    """Zeros for a source that is out of range. No row is taken twice, so the gradient is a gather and no scatter."""
+    """Returns `rows[sources]`, with zeros for a source that is out of range. `targets` is the inverse mapping.
+
+    No row is taken twice, so the gradient is a gather by `targets`, rather than a scatter.
+    """
     return rows.at[sources].get(mode="fill", fill_value=0)
 
 
-_moved.defvjp(
-    lambda rows, sources, targets: (_moved(rows, sources, targets), (targets, sources)),
-    lambda back, gradient: (_moved(gradient, *back), None, None),
-)
+def _moved_forward(rows: Array, sources: Array, targets: Array) -> tuple[Array, tuple[Array, Array]]:
+    return _moved(rows, sources, targets), (targets, sources)
+
+
+def _moved_backward(kept: tuple[Array, Array], gradient: Array) -> tuple[Array, None, None]:
+    targets, sources = kept
+    return _moved(gradient, targets, sources), None, None
+
+
+_moved.defvjp(_moved_forward, _moved_backward)
 
 
 class _ExpertTile(NamedTuple):
+    """The choices of one expert that one turn of the loop computes."""
+
     expert: Array
     choices_R: Array  # out of range beyond the expert's last
 
     def inputs(self, weights: Weights, x_TD: Array, shares_TA: Array) -> tuple[Weights, Array, Array]:
-        own = {name: each[self.expert] for name, each in weights.items()}
+        """Returns the expert's weights, and the tokens and the shares of the tile's choices."""
+        its_weights = {name: w[self.expert] for name, w in weights.items()}
         shares_R = shares_TA.ravel().at[self.choices_R].get(mode="fill", fill_value=0)
-        return own, x_TD[self.choices_R // shares_TA.shape[1]], shares_R
+        return its_weights, x_TD[self.choices_R // shares_TA.shape[1]], shares_R
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
 def _left_over(
     one_expert: Any, skipped: int, rows: int, by_expert: _Sorted, weights: Weights, x_TD: Array, shares_TA: Array
 ) -> Array:
-    """Of each expert's choices after the first `skipped`. JAX cannot differentiate a loop of unknown length."""
+    """Mixes each expert's choices after its first `skipped`, in tiles of `rows`.
+
+    It has a gradient of its own, since JAX cannot differentiate a loop of unknown length.
+    """
 
     def add(tile: _ExpertTile, y_TD: Array) -> Array:
         y_RD = _weighted(one_expert, *tile.inputs(weights, x_TD, shares_TA))
@@ -213,15 +260,22 @@ def _left_over(
     return _for_each_tile(by_expert, skipped, rows, add, jnp.zeros_like(x_TD))
 
 
+def _left_over_forward(
+    one_expert: Any, skipped: int, rows: int, by_expert: _Sorted, weights: Weights, x_TD: Array, shares_TA: Array
+) -> tuple[Array, Any]:
+    kept = by_expert, weights, x_TD, shares_TA
+    return _left_over(one_expert, skipped, rows, by_expert, weights, x_TD, shares_TA), kept
+
+
 def _left_over_backward(one_expert: Any, skipped: int, rows: int, kept: Any, dy_TD: Array) -> tuple[Any, ...]:
     by_expert, weights, x_TD, shares_TA = kept
 
     def add(tile: _ExpertTile, totals: tuple[Weights, Array, Array]) -> tuple[Weights, Array, Array]:
         tokens_R = tile.choices_R // shares_TA.shape[1]
-        (dweights, dx_TD, dshares_M) = totals
+        dweights, dx_TD, dshares_M = totals
         _, pull_back = jax.vjp(functools.partial(_weighted, one_expert), *tile.inputs(weights, x_TD, shares_TA))
-        down, dx_RD, dshares_R = pull_back(dy_TD[tokens_R])
-        dweights = {name: each.at[tile.expert].set(each[tile.expert] + down[name]) for name, each in dweights.items()}
+        dexpert, dx_RD, dshares_R = pull_back(dy_TD[tokens_R])
+        dweights = {name: dw.at[tile.expert].set(dw[tile.expert] + dexpert[name]) for name, dw in dweights.items()}
         return (
             dweights,
             dx_TD.at[tokens_R].add(dx_RD, mode="drop"),
@@ -233,23 +287,25 @@ def _left_over_backward(one_expert: Any, skipped: int, rows: int, kept: Any, dy_
     return None, dweights, dx_TD, dshares_M.reshape(shares_TA.shape)
 
 
-_left_over.defvjp(lambda *arguments: (_left_over(*arguments), arguments[3:]), _left_over_backward)
+_left_over.defvjp(_left_over_forward, _left_over_backward)
 
 
-def _weighted(one_expert: Any, own: Weights, x_RD: Array, shares_R: Array) -> Array:
-    return (one_expert(own, x_RD) * shares_R[:, None]).astype(x_RD.dtype)
+def _weighted(one_expert: Any, its_weights: Weights, x_RD: Array, shares_R: Array) -> Array:
+    return (one_expert(its_weights, x_RD) * shares_R[:, None]).astype(x_RD.dtype)
 
 
 def _for_each_tile(
     by_expert: _Sorted, skipped: int, rows: int, visit: Callable[[_ExpertTile, Any], Any], total: Any
 ) -> Any:
+    """Folds `visit` over the tiles of every expert's choices after its first `skipped`, starting from `total`."""
     order_M, _, _, starts_N, sizes_N = by_expert
-    tiles_N = -(-jnp.maximum(0, sizes_N - skipped) // rows)
+    tiles_N = -(-jnp.maximum(0, sizes_N - skipped) // rows)  # rounded up
     ends_N = jnp.cumsum(tiles_N)
 
     def step(number: Array, total: Any) -> Any:
         expert = jnp.sum(number >= ends_N)
-        ranks_R = skipped + (number - ends_N[expert] + tiles_N[expert]) * rows + jnp.arange(rows)
+        turn = number - ends_N[expert] + tiles_N[expert]  # the tile's number among its expert's
+        ranks_R = skipped + turn * rows + jnp.arange(rows)
         choices_R = jnp.where(ranks_R < sizes_N[expert], order_M[starts_N[expert] + ranks_R], len(order_M))
         return visit(_ExpertTile(expert, choices_R), total)
 

@@ -25,6 +25,11 @@ _product = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
 
 @dataclass(frozen=True)
 class CrossEntropy:
+    """The loss of a model whose logits are the products of its hidden states with a table.
+
+    The methods named `_own_...` run on each device. Their `columns` are that device's shard of the table.
+    """
+
     mesh: Mesh
     vocab_size: int
     cap: float | None
@@ -56,7 +61,7 @@ class CrossEntropy:
 
     @property
     def _vocab_axes(self) -> tuple[str, ...]:
-        """A vocabulary that the mesh does not divide, such as GPT-2's, is whole on every device."""
+        """The mesh's axes that split the vocabulary. One that they do not divide, such as GPT-2's, stays whole."""
         return splitting(self.mesh, "vocab") if self.vocab_size % self.mesh.shape["tensor"] == 0 else ()
 
     @property
@@ -92,7 +97,7 @@ class CrossEntropy:
             dtable_DV += _product("rd,rv->dv", hidden_RD, dlogits_RV)
             return dtable_DV, (jnp.sum(losses_R * weights_R), dlogits_RV @ table_DV.T)
 
-        chunks = tuple(map(self._in_chunks, (hidden_TD, targets_T, weights_T)))
+        chunks = self._in_chunks(hidden_TD), self._in_chunks(targets_T), self._in_chunks(weights_T)
         zeros_DV = jnp.zeros(table_DV.shape, jnp.float32)
         dtable_DV, (totals_C, dhidden_CRD) = jax.lax.scan(add_chunk, zeros_DV, chunks)
 
@@ -104,11 +109,14 @@ class CrossEntropy:
         return total, (dcolumns.astype(columns.dtype), dhidden_TD)
 
     def _gathered(self, columns: Array, hidden_TD: Array) -> Array:
-        """Collectives work along the outermost axis, so each device transposes its own columns, and none the whole."""
+        """Gathers the table's columns from all devices, as [D, V] in the type of the hidden states.
+
+        Collectives work along the outermost axis, so each device transposes its own columns, and none the whole table.
+        """
         return jax.lax.all_gather(columns.astype(hidden_TD.dtype).T, self._column_axes, tiled=True)
 
     def _in_chunks(self, by_token: Array) -> Array:
-        """The last chunk is padded with zeros, which as weights count for nothing."""
+        """Turns [T, ...] into [C, R, ...]. The last chunk is padded with zeros, which as weights count for nothing."""
         padding = [(0, -len(by_token) % self.chunks)] + [(0, 0)] * (by_token.ndim - 1)
         return jnp.pad(by_token, padding).reshape(self.chunks, -1, *by_token.shape[1:])
 
@@ -137,9 +145,13 @@ def _with_gradients(total_and_gradients: Callable[..., tuple[Array, Gradients]],
     return total_and_gradients(*arguments)[0]
 
 
+def _forward(total_and_gradients: Callable[..., tuple[Array, Gradients]], *arguments: Array) -> tuple[Array, Gradients]:
+    return total_and_gradients(*arguments)
+
+
 def _backward(_: object, gradients: Gradients, scale: Array) -> tuple[Array | None, ...]:
     dtable_VD, dhidden_TD = ((scale * gradient).astype(gradient.dtype) for gradient in gradients)
     return dtable_VD, dhidden_TD, None, None
 
 
-_with_gradients.defvjp(lambda total_and_gradients, *arguments: total_and_gradients(*arguments), _backward)
+_with_gradients.defvjp(_forward, _backward)

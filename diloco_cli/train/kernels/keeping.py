@@ -10,8 +10,8 @@ from jax.ad_checkpoint import checkpoint_name
 from diloco_cli import private_apis
 
 KEPT = "kept"  # names a kernel's results, for `projections` to keep
-# A product whose result is more than this many times as wide as its input is quicker to repeat than to store. That is
-# an adapter's second one, which would double what a layer keeps.
+# A product whose result is more than this many times as wide as its input is quicker to repeat than to store. An
+# adapter's second product is one such, and would double what a layer keeps.
 _MOST_WIDENING = 8
 _policies = jax.checkpoint_policies
 
@@ -22,12 +22,16 @@ def as_projection(x: Array, y: Array) -> Array:
 
 
 def _is_projection(primitive: Any, *operands: Any, **parameters: Any) -> bool:
+    """Serves as a policy for `jax.checkpoint` that keeps products with a weight, unless they widen too much."""
     if primitive is not jax.lax.dot_general_p:
         return False
     (_, summed_axes), (batch_axes, _) = parameters["dimension_numbers"]
     weight = operands[1]
     inputs = math.prod(weight.shape[axis] for axis in summed_axes)
-    return not batch_axes and weight.size // inputs <= _MOST_WIDENING * inputs
+    if batch_axes:
+        return False
+    outputs = weight.size // inputs
+    return outputs <= _MOST_WIDENING * inputs
 
 
 _RESULTS_OF_KERNELS = _policies.save_from_both_policies(
