@@ -10,7 +10,7 @@ import plotly.graph_objects as go
 from numpy.typing import NDArray
 from plotly.colors import qualitative
 
-from diloco_cli.report.history import History
+from diloco_cli.report.history import History, Span
 
 Runs = Mapping[str, History]  # by label
 _STATE_COLORS = {
@@ -27,21 +27,26 @@ _STATE_COLORS = {
 }
 _POINTS = 20_000  # of one figure, over all its runs
 _MOST_POINTS_OF_A_RUN = 500
-_MOST_MARKS = 200
+_MOST_MARKS = 200  # of faults, on one run's timeline
 _LONGEST_LABEL = 60
+_LEAST_LABELLED_SHARE = 0.03  # a narrower bar has no room for its text
+_TIME_UNITS = (86400, "days"), (3600, "hours"), (60, "minutes")
+
+Axis = Literal["tokens", "time", "bytes"]
 
 
 class Charts:
+    """Draws figures of some runs, with one colour for each run and one unit of time for all."""
+
     def __init__(self, runs: Runs) -> None:
         self._runs = runs
         self._colors = dict(zip(runs, itertools.cycle(qualitative.D3), strict=False))
         self._points = max(20, min(_MOST_POINTS_OF_A_RUN, _POINTS // len(runs)))
         self._height = 360 + 20 * min(len(runs), 12)  # with room for the legend
-        longest = max(each.timeline.now for each in runs.values())
-        units = ((86400, "days"), (3600, "hours"), (60, "minutes"))
-        self._unit, self._unit_name = next((each for each in units if longest >= 3 * each[0]), (1, "seconds"))
+        self._unit, self._unit_name = _time_unit(max(run.timeline.now for run in runs.values()))
 
-    def loss(self, against: Literal["tokens", "time", "bytes"]) -> go.Figure:
+    def loss(self, against: Axis) -> go.Figure:
+        """Draws each run's training loss as a line, and its held-out losses as markers."""
         figure = _figure(self._unit_name if against == "time" else against, "nats per token", self._height)
         if against == "bytes":  # methods differ by orders of magnitude
             figure.update_xaxes(type="log", tickformat="~s", nticks=3)
@@ -49,43 +54,53 @@ class Charts:
         highs = []
         for label, run in self._runs.items():
             evaluations = np.array(run.evaluations, float).reshape(-1, 3).T
-            for (seconds, tokens, loss), is_held_out in ((run.steps(self._points), False), (evaluations, True)):
-                if against == "bytes":
-                    x = run.bytes_sent(seconds, tokens)
+            for kind, (seconds, tokens, loss) in {"training": run.steps(self._points), "held-out": evaluations}.items():
+                is_held_out = kind == "held-out"
+                style = self._trace_style(label, kind, stands_for_the_run=not is_held_out)
+                if is_held_out:
+                    style |= {"mode": "markers", "marker": {"size": 9, "line": {"width": 1, "color": "white"}}}
                 else:
-                    x = tokens if against == "tokens" else seconds / self._unit
-                style: dict[str, Any] = {
-                    "mode": "markers",
-                    "marker": {"size": 9, "line": {"width": 1, "color": "white"}},
-                }
-                style = style if is_held_out else {"mode": "lines", "opacity": 0.7}
-                kind = "held-out" if is_held_out else "training"
-                figure.add_scatter(x=_short(x), y=_short(loss), **style, **self._of(label, kind, not is_held_out))
+                    style |= {"mode": "lines", "opacity": 0.7}
+                figure.add_scatter(x=_short(self._along(against, run, seconds, tokens)), y=_short(loss), **style)
+
                 finite = loss[np.isfinite(loss)]
                 if len(finite):
                     lows.append(finite.min())
+                    # The first steps are cut off, since they would take up most of the height.
                     highs.append(finite.max() if is_held_out else np.quantile(finite, 0.97))
-        if lows:  # the first steps would take up most of the height
+        if lows:
             margin = 0.1 * (max(highs) - min(lows)) or 0.1
             figure.update_yaxes(range=[min(lows) - margin / 2, max(highs) + margin])
         return figure
 
+    def _along(
+        self, axis: Axis, run: History, seconds: NDArray[np.float64], tokens: NDArray[np.float64]
+    ) -> NDArray[np.float64]:
+        """Returns where some moments of a run lie along an axis."""
+        if axis == "bytes":
+            return run.bytes_sent(seconds, tokens)
+        return tokens if axis == "tokens" else seconds / self._unit
+
     def traffic(self) -> go.Figure:
+        """Draws the bytes that each run has sent up and down so far."""
         figure = _figure(self._unit_name, "bytes so far", self._height)
         for label, run in self._runs.items():
-            seconds, *totals = run.traffic(self._points)
-            for total, kind, dash in zip(totals, ("up", "down"), ("solid", "dot"), strict=True):
-                style = self._of(label, kind, kind == "up") | {"mode": "lines", "line_dash": dash}
-                figure.add_scatter(x=_short(seconds / self._unit), y=_short(total), **style)
+            seconds, bytes_up, bytes_down = run.traffic(self._points)
+            for kind, total, dash in (("up", bytes_up, "solid"), ("down", bytes_down, "dot")):
+                style = self._trace_style(label, kind, stands_for_the_run=kind == "up")
+                figure.add_scatter(
+                    x=_short(seconds / self._unit), y=_short(total), mode="lines", line_dash=dash, **style
+                )
         return figure.update_yaxes(tickformat="~s", ticksuffix="B", rangemode="tozero")
 
     def goodput(self) -> go.Figure:
+        """Draws a bar for each run, divided by how its devices' time was spent."""
         figure = _rows("share of allocated device time", list(self._runs))
-        shares = [run.timeline.shares() for run in self._runs.values()]
-        for part in shares[0]:
-            values = [each[part] for each in shares]
-            style = {"name": part, "marker_color": _STATE_COLORS[part], "hovertemplate": "%{x:.1%}"}
-            text = [f"{each:.0%}" if each >= 0.03 else "" for each in values]
+        shares_by_run = [run.timeline.shares() for run in self._runs.values()]
+        for state in shares_by_run[0]:
+            values = [shares[state] for shares in shares_by_run]
+            style = {"name": state, "marker_color": _STATE_COLORS[state], "hovertemplate": "%{x:.1%}"}
+            text = [f"{share:.0%}" if share >= _LEAST_LABELLED_SHARE else "" for share in values]
             figure.add_bar(x=values, orientation="h", text=text, textposition="inside", textangle=0, **style)
         return figure.update_layout(barmode="stack").update_xaxes(tickformat=".0%", range=[0, 1])
 
@@ -94,7 +109,8 @@ class Charts:
         for label, run in self._runs.items():
             tokens, drift = run.router_drift(self._points)
             if len(tokens):
-                figure.add_scatter(x=_short(tokens), y=_short(drift), mode="lines", **self._of(label, "drift", True))
+                style = self._trace_style(label, "drift", stands_for_the_run=True)
+                figure.add_scatter(x=_short(tokens), y=_short(drift), mode="lines", **style)
         return figure.update_yaxes(tickformat=".1%", rangemode="tozero")
 
     def expert_load(self, load: NDArray[np.float64]) -> go.Figure:
@@ -102,42 +118,53 @@ class Charts:
         colors = {"colorscale": "RdBu", "reversescale": True, "zmin": 0, "zmax": 2}  # white is an even load
         hover = "expert %{x} of layer %{y}: %{z:.2f}<extra></extra>"
         figure.add_heatmap(z=load.round(3).tolist(), xgap=1, ygap=1, hovertemplate=hover, **colors)
-        figure.update_xaxes(showgrid=False).update_yaxes(
-            showgrid=False, autorange="reversed", dtick=1 + len(load) // 16
-        )
+        figure.update_xaxes(showgrid=False)
+        figure.update_yaxes(showgrid=False, autorange="reversed", dtick=1 + len(load) // 16)
         return figure.update_layout(showlegend=False)
 
     def timeline(self, run: History) -> go.Figure:
-        islands = sum(len(each.progress.islands) for each in self._runs.values())
-        spans = run.spans(max(10, min(1000, 2 * _POINTS // islands)))
+        """Draws a row for each of a run's islands and syncers, with its states over time and its faults."""
+        all_islands = sum(len(history.progress.islands) for history in self._runs.values())
+        spans = run.spans(columns=max(10, min(1000, 2 * _POINTS // all_islands)))
         roles = [*spans, *run.spec.syncers]
         figure = _rows(self._unit_name, roles)
+        self._add_states(figure, list(spans.values()))
+        self._add_faults(figure, run, roles)
+        return figure.update_layout(barmode="overlay").update_xaxes(range=[0, run.timeline.now / self._unit])
+
+    def _add_states(self, figure: go.Figure, spans_by_row: list[list[Span]]) -> None:
         for state, color in _STATE_COLORS.items():
-            found = [
-                (row, *span[1:]) for row, each in enumerate(spans.values()) for span in each if span.state == state
-            ]
+            found = []
+            for row, spans in enumerate(spans_by_row):
+                found += [(row, span.start, span.end) for span in spans if span.state == state]
             if found:
                 rows, starts, ends = np.array(found).T
                 bars = {"y": rows.astype(int).tolist(), "base": _short(starts / self._unit), "orientation": "h"}
                 style = {"name": state, "width": 0.8, "marker": {"color": color, "line_width": 0}, "hoverinfo": "name"}
                 figure.add_bar(x=_short((ends - starts) / self._unit), **bars, **style)
+
+    def _add_faults(self, figure: go.Figure, run: History, roles: list[str]) -> None:
+        """Marks the run's latest faults. Beyond ten runs, each gets fewer marks."""
         most = max(10, 10 * _MOST_MARKS // max(10, len(self._runs)))
-        every_fault = [each for each in run.faults if each.role in roles and each.event != "recovery"]
-        faults = every_fault[-most:]
-        if faults:
+        all_faults = [fault for fault in run.faults if fault.role in roles and fault.event != "recovery"]
+        shown = all_faults[-most:]
+        if shown:
             figure.add_scatter(
-                x=[each.seconds / self._unit for each in faults],
-                y=[roles.index(each.role) for each in faults],
-                text=[_text(each.what) for each in faults],
+                x=[fault.seconds / self._unit for fault in shown],
+                y=[roles.index(fault.role) for fault in shown],
+                text=[_text(fault.what) for fault in shown],
                 hoverinfo="text",
                 mode="markers",
                 marker={"symbol": "x-thin", "size": 7, "line": {"width": 1.5, "color": "#222"}},
-                name="fault" if len(every_fault) <= most else f"the last {most} faults",
+                name="fault" if len(all_faults) <= most else f"the last {most} faults",
             )
-        return figure.update_layout(barmode="overlay").update_xaxes(range=[0, run.timeline.now / self._unit])
 
-    def _of(self, label: str, kind: str, stands_for_the_run: bool) -> dict[str, Any]:
-        """Alone, a run's legend tells its lines apart. Beside others, it tells the runs apart."""
+    def _trace_style(self, label: str, kind: str, stands_for_the_run: bool) -> dict[str, Any]:
+        """Returns the colour, legend and hover text for one kind of line of a run.
+
+        For a single run, the legend tells its lines apart. For several, it has one entry for each run, taken from the
+        line that `stands_for_the_run`.
+        """
         is_alone = len(self._runs) == 1
         return {
             "name": kind if is_alone else _text(_shortened(label)),
@@ -147,6 +174,14 @@ class Charts:
             "hovertemplate": f"{kind} %{{y:.4~s}} at %{{x:.4~s}}",
             "hoverlabel_namelength": -1,
         }
+
+
+def _time_unit(longest_seconds: float) -> tuple[int, str]:
+    """Returns the seconds and the name of the largest unit that goes at least three times into that time."""
+    for seconds, name in _TIME_UNITS:
+        if longest_seconds >= 3 * seconds:
+            return seconds, name
+    return 1, "seconds"
 
 
 def _figure(x_title: str, y_title: str | None, height: int) -> go.Figure:
@@ -166,15 +201,19 @@ def _figure(x_title: str, y_title: str | None, height: int) -> go.Figure:
 
 
 def _rows(x_title: str, labels: list[str]) -> go.Figure:
-    """The page writes its legend. On a narrow screen, Plotly's would wrap and cover the bars."""
-    figure = _figure(x_title, None, height=max(140, 80 + len(labels) * (28 if len(labels) <= 16 else 14)))
+    """Returns an empty figure with a row for each label.
+
+    The page writes the legend for it. On a narrow screen, Plotly's own would wrap and cover the bars.
+    """
+    row_height = 28 if len(labels) <= 16 else 14
+    figure = _figure(x_title, y_title=None, height=max(140, 80 + len(labels) * row_height))
     figure.update_layout(showlegend=False)
-    ticks = {"tickvals": list(range(len(labels))), "ticktext": [_text(_shortened(each)) + " " for each in labels]}
+    ticks = {"tickvals": list(range(len(labels))), "ticktext": [_text(_shortened(label)) + " " for label in labels]}
     return figure.update_yaxes(range=[len(labels) - 0.5, -0.5], showgrid=False, fixedrange=True, **ticks)
 
 
 def _text(text: str) -> str:
-    """Plotly reads tags in its labels."""
+    """Escapes a user's text, since Plotly reads tags in its labels."""
     return html.escape(text, quote=False)
 
 
@@ -184,4 +223,5 @@ def _shortened(label: str) -> str:
 
 
 def _short(values: Any) -> list[float]:
-    return [float(f"{each:.6g}") for each in values]
+    """Rounds the values to six digits, which keeps the page small."""
+    return [float(f"{value:.6g}") for value in values]

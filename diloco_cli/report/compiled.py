@@ -9,6 +9,7 @@ from diloco_cli.wording import gibibytes, size
 
 
 def programs(outcome: CompileResult) -> str:
+    """Returns the line that says how many programs were compiled, and with which attention kernel."""
     seconds = sum(program.seconds for program in outcome.programs.values())
     line = f"  {len(outcome.programs)} programs compiled in {seconds:.0f} s, with {outcome.kernel} attention."
     if outcome.kernel != "cudnn":
@@ -19,12 +20,13 @@ def programs(outcome: CompileResult) -> str:
 
 
 def memory(needed: int, pool: PoolPlan) -> str:
+    """Returns the line that sets the bytes `needed` by the compiler's figures against the plan's estimate."""
     planned = f"{gibibytes(pool.bytes_per_device)} estimated ({pool.bytes_per_device / needed - 1:+.0%})"
     return f"  In all: {gibibytes(needed)} GiB by the compiler, {planned}, of {gibibytes(pool.capacity_bytes)}."
 
 
 def collectives(outcome: CompileResult, microbatches: int) -> Iterator[str]:
-    """Yields what a GPU's step moves. Its program runs once for each microbatch."""
+    """Yields the lines on what the collectives of a GPU's step move. Its program runs once for each microbatch."""
     if not (outcome.schedule and outcome.schedule.collectives):
         return
     found = outcome.schedule.collectives

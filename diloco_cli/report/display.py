@@ -20,10 +20,12 @@ from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.history.digest import RunFollower
 from diloco_cli.store.history.progress import IslandProgress, Progress
 
-_PLAIN_SECONDS = 5
-_REMINDER_SECONDS = 30
+_PLAIN_SECONDS = 5  # between two lines of progress, where there is no live table
+_REMINDER_SECONDS = 30  # between two lines about islands that are still starting
 _FEW_ISLANDS = 8
-_OTHER_LINES = 14  # of the display, and for the latest news above it
+_OTHER_LINES = 14  # the terminal's lines beside the islands' rows: the rest of the display, and the latest news
+_LEAST_ROWS = 4
+_SIGNS_IN_A_GROUP = 8
 _STATES = {  # the most worrying first, each with its style and its sign
     "lost": ("red", "x"),
     "straggling": ("magenta", "s"),
@@ -38,6 +40,8 @@ _STATES = {  # the most worrying first, each with its style and its sign
 
 
 class Display(contextlib.AbstractContextManager["Display"]):
+    """Follows a run's events, and shows them and its progress whenever it is refreshed."""
+
     def __init__(self, run: RunDirectory, spec: RunSpec) -> None:
         self._follower = RunFollower(run, spec)
         self.timeline = self._follower.timeline
@@ -59,6 +63,7 @@ class Display(contextlib.AbstractContextManager["Display"]):
                 self._live.stop()
 
     def say(self, line: str, between_words: bool = False) -> None:
+        """Prints a line. With `between_words`, a long one is broken at spaces while the live table is shown."""
         # A terminal that has been closed refuses output, and the run still has to end cleanly.
         with contextlib.suppress(OSError):
             self._console.print(line, soft_wrap=not (between_words and self._live))
@@ -70,6 +75,7 @@ class Display(contextlib.AbstractContextManager["Display"]):
         return exit_code_of(summary["state"], signals)
 
     def refresh(self) -> None:
+        """Prints the new events, and then the run's progress."""
         progress = self.progress
         for event in self._follower.follow():
             sentence = sentences.describe(event, progress)
@@ -78,39 +84,56 @@ class Display(contextlib.AbstractContextManager["Display"]):
         if self._live:
             with contextlib.suppress(OSError):
                 self._live.update(render(progress, self._console.height - _OTHER_LINES), refresh=True)
-        elif progress.tokens_per_second and not progress.end and time.monotonic() >= self._next_line:
-            self._next_line = time.monotonic() + _PLAIN_SECONDS
-            self.say(
-                sentences.stamped(
-                    f"{sentences.headway(progress)}; {_rounds(progress)}{_losses(progress)}", progress.now()
-                )
-            )
-        elif not (progress.tokens_per_second or progress.end) and time.monotonic() >= self._next_reminder:
-            self._next_reminder = time.monotonic() + _REMINDER_SECONDS
-            starting = sum(island.state == "starting" for island in progress.islands.values())
-            if starting:
-                waiting = f"{starting} of {len(progress.islands)} islands are still starting, loading or compiling"
-                self.say(sentences.stamped(waiting, progress.now()))
+        elif progress.end:
+            return
+        elif progress.tokens_per_second:
+            self._say_progress_if_due()
+        else:
+            self._say_reminder_if_due()
+
+    def _say_progress_if_due(self) -> None:
+        if time.monotonic() < self._next_line:
+            return
+        self._next_line = time.monotonic() + _PLAIN_SECONDS
+        progress = self.progress
+        line = f"{sentences.headway(progress)}; {_rounds(progress)}{_losses(progress)}"
+        self.say(sentences.stamped(line, progress.now()))
+
+    def _say_reminder_if_due(self) -> None:
+        if time.monotonic() < self._next_reminder:
+            return
+        self._next_reminder = time.monotonic() + _REMINDER_SECONDS
+        islands = self.progress.islands
+        starting = sum(island.state == "starting" for island in islands.values())
+        if starting:
+            line = f"{starting} of {len(islands)} islands are still starting, loading or compiling"
+            self.say(sentences.stamped(line, self.progress.now()))
 
 
 def render(progress: Progress, rows: int | None = None) -> Group:
-    """With more islands than `rows`, each gets one sign, and the table keeps those that need a look."""
+    """Returns the run's progress bar and its table of islands.
+
+    With more islands than `rows`, each gets one sign, and the table keeps those that need a look.
+    """
     headline = Table.grid(padding=(0, 2))
     headline.add_row(ProgressBar(progress.budget, progress.tokens, width=24), sentences.headway(progress))
     states = {name: _state(island) for name, island in progress.islands.items()}
     shown = list(states)
     overview = []
-    if rows is not None and len(states) > (rows := max(rows, 4)):
-        shown = sorted(states, key=lambda name: list(_STATES).index(states[name]))[: rows - 2]
+    room = len(states) if rows is None else max(rows, _LEAST_ROWS)
+    if len(states) > room:
         overview = _overview(states)
+        most_worrying_first = sorted(states, key=lambda name: list(_STATES).index(states[name]))
+        shown = most_worrying_first[: room - len(overview)]
     islands = Table("island", "state", box=None, pad_edge=False, header_style="dim")
     for column in ("step", "loss", "tokens/s", "sent", "received"):
         islands.add_column(column, justify="right", min_width=8)
     for name in shown:
         island = progress.islands[name]
+        style, _ = _STATES[states[name]]
         islands.add_row(
             name,
-            Text(f"{states[name]:10}", _STATES[states[name]][0]),
+            Text(f"{states[name]:10}", style),
             str(island.step),
             sentences.loss(island.loss),
             wording.count(island.tokens_per_second),
@@ -122,6 +145,7 @@ def render(progress: Progress, rows: int | None = None) -> Group:
 
 
 def _rounds(progress: Progress) -> str:
+    """Returns the figures of the rounds as the start of a line, or "" if there are none yet."""
     if not progress.rounds or progress.kept_share is None:
         return ""
     return f"{progress.rounds} rounds of {progress.islands_per_round:.1f} islands, {progress.kept_share:.0%} kept; "
@@ -132,10 +156,13 @@ def _state(island: IslandProgress) -> str:
 
 
 def _overview(states: dict[str, str]) -> list[Text]:
+    """Returns a line with a sign for each island, and a line that explains and counts the signs."""
     signs = Text()
     counts = Counter(states.values())
     for index, state in enumerate(states.values()):
-        signs.append(_STATES[state][1] + " " * (index % 8 == 7), _STATES[state][0])
+        style, sign = _STATES[state]
+        ends_a_group = (index + 1) % _SIGNS_IN_A_GROUP == 0
+        signs.append(f"{sign} " if ends_a_group else sign, style)
     legend = (
         Text(f"{sign} {counts[state]} {state}", style) for state, (style, sign) in _STATES.items() if counts[state]
     )
@@ -143,7 +170,9 @@ def _overview(states: dict[str, str]) -> list[Text]:
 
 
 def _losses(progress: Progress) -> str:
+    """Lists the active islands' losses or, if there are many, gives their range."""
     losses = [island.loss for island in progress.islands.values() if island.is_active]
-    if len(losses) <= _FEW_ISLANDS or not (known := [each for each in losses if each is not None]):
+    known = [loss for loss in losses if loss is not None]
+    if len(losses) <= _FEW_ISLANDS or not known:
         return f"island losses {' '.join(map(sentences.loss, losses[:_FEW_ISLANDS]))}"
     return f"{len(losses)} islands' losses {sentences.loss(min(known))} to {sentences.loss(max(known))}"

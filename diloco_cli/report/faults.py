@@ -11,10 +11,23 @@ from diloco_cli.store.history.progress import Progress
 from diloco_cli.store.history.timeline import Timeline
 
 _KINDS = {
-    *("chaos", "island_lost", "island_refused", "island_reset", "anchor_mismatch", "straggler", "recovery"),
-    *("shard_lost", "faulty_island"),
-    *("process_exited", "process_stuck", "syncer_promoted", "checkpoint_failed", "checkpoint_damaged", "rollback"),
+    "anchor_mismatch",
+    "chaos",
+    "checkpoint_damaged",
+    "checkpoint_failed",
+    "faulty_island",
+    "island_lost",
+    "island_refused",
+    "island_reset",
+    "process_exited",
+    "process_stuck",
+    "recovery",
+    "rollback",
+    "shard_lost",
+    "straggler",
+    "syncer_promoted",
 }
+_ROLE_FIELDS = "island", "shard", "process", "target", "lost"  # the first that an event has says whom it concerns
 
 
 class FaultRow(NamedTuple):
@@ -31,24 +44,27 @@ class Alert(NamedTuple):
 
 
 def fault_in(event: Event, timeline: Timeline) -> FaultRow | None:
+    """Returns the event as a row of the table of faults, or None if it is neither a fault nor a recovery."""
     if event["event"] not in _KINDS:
         return None
-    role = next((event[key] for key in ("island", "shard", "process", "target", "lost") if key in event), SYNCER)
+    role = next((event[key] for key in _ROLE_FIELDS if key in event), SYNCER)
     what = sentences.describe(event, timeline.progress) or ""
     return FaultRow(round(timeline.now, 1), timeline.progress.tokens, event["event"], role, what)
 
 
 class Alarms:
-    """Each trouble is raised once, and again only after it has been over."""
+    """Decides when to alert the user. Each trouble is raised once, and again only after it has been over."""
 
     def __init__(self, timeout_seconds: float, now: float) -> None:
-        """What happened before `now` was for an earlier syncer to raise."""
+        """Starts watching at `now`. What happened before then was for an earlier syncer to raise."""
         self._timeout = timeout_seconds
         self._start = now
-        self._last_step = self._last_full = now
+        self._last_step = now
+        self._last_full = now  # when no island was last seen missing
         self._raised: set[str] = set()
 
     def add(self, event: Event) -> Iterator[Alert]:
+        """Takes the next event, and yields the alert for it if it has one."""
         match event:
             case {"event": "step" | "training_began", "time": time}:
                 self._last_step = max(self._last_step, time)
@@ -63,22 +79,28 @@ class Alarms:
                 yield Alert("The run is losing work", f"{event['message']}.")
 
     def check(self, progress: Progress, now: float) -> Iterator[Alert]:
+        """Yields the alerts that follow from the run's state: it has failed, stalled, or lacked islands for long."""
         if progress.end.get("state") == "failed":
-            yield from self._raise(True, "The run has failed", f"{progress.end['reason']}.")
+            yield from self._raise_once(Alert("The run has failed", f"{progress.end['reason']}."), is_so=True)
         if progress.end:
             return
-        active = sum(each.is_active for each in progress.islands.values())
+        active = sum(island.is_active for island in progress.islands.values())
         is_under_way = progress.began > progress.launched
         if active >= progress.active_slots or not is_under_way:
             self._last_full = now
-        stalled = now - self._last_step if is_under_way else 0
-        short = now - self._last_full
-        text = f"No island has stepped for {wording.span(stalled)}."
-        yield from self._raise(stalled > self._timeout, "The run has stalled", text)
-        text = f"{active} of {progress.active_slots} are training. Some have been missing for {wording.span(short)}."
-        yield from self._raise(short > self._timeout, "The run is short of islands", text)
 
-    def _raise(self, is_so: bool, title: str, text: str) -> Iterator[Alert]:
-        if is_so and title not in self._raised:
-            yield Alert(title, text)
-        (self._raised.add if is_so else self._raised.discard)(title)
+        stalled = now - self._last_step if is_under_way else 0
+        text = f"No island has stepped for {wording.span(stalled)}."
+        yield from self._raise_once(Alert("The run has stalled", text), is_so=stalled > self._timeout)
+
+        short = now - self._last_full
+        text = f"{active} of {progress.active_slots} are training. Some have been missing for {wording.span(short)}."
+        yield from self._raise_once(Alert("The run is short of islands", text), is_so=short > self._timeout)
+
+    def _raise_once(self, alert: Alert, is_so: bool) -> Iterator[Alert]:
+        """Yields the alert if its trouble has just begun."""
+        if not is_so:
+            self._raised.discard(alert.title)
+        elif alert.title not in self._raised:
+            yield alert
+            self._raised.add(alert.title)

@@ -23,6 +23,8 @@ _LOADS_IN_A_MEAN = 3  # of each island
 
 
 class Span(NamedTuple):
+    """A stretch of time that an island spent in one state."""
+
     state: str
     start: float
     end: float
@@ -30,6 +32,8 @@ class Span(NamedTuple):
 
 @dataclass
 class _DrawnTimeline(Timeline):
+    """A timeline that also keeps each island's spans, and its waits between steps as pairs of start and end."""
+
     spans: defaultdict[str, list[Span]] = field(default_factory=lambda: defaultdict(list))
     gaps: defaultdict[str, "array[float]"] = field(default_factory=lambda: defaultdict(lambda: array("d")))
 
@@ -41,58 +45,72 @@ class _DrawnTimeline(Timeline):
 
 
 class History:
+    """Reads all of a run's events, and keeps the series that a report draws."""
+
     def __init__(self, run: RunDirectory) -> None:
         self.run = run
         self.spec = environment.withheld(run.read_settings())
         self.faults: list[FaultRow] = []
-        self.evaluations: list[tuple[float, int, float | None]] = []  # seconds, tokens and loss, as are the steps
-        self._steps = array("d")
-        self._traffic = array("d")
-        self._drifts = array("d")
+        self.evaluations: list[tuple[float, int, float | None]] = []  # seconds, tokens and loss
+        # These hold their rows one after another.
+        self._steps = array("d")  # seconds, tokens and loss
+        self._traffic = array("d")  # seconds, and the bytes up and down until then
+        self._drifts = array("d")  # tokens and the routers' drift
         self._loads = deque[list[list[float]]](maxlen=_LOADS_IN_A_MEAN * self.spec.active_slots)
-        self.timeline = timeline = _DrawnTimeline.of(self.spec)
-        self.progress = timeline.progress
+        self.timeline = _DrawnTimeline.of(self.spec)
+        self.progress = self.timeline.progress
+        self._read_events()
+
+    def _read_events(self) -> None:
+        timeline = self.timeline
         up = 0
         down = 0
-        for event in EventReader(run.events).read_new():
+        for event in EventReader(self.run.events).read_new():
             timeline.add(event)
             match event["event"]:
                 case "step":
                     loss = math.nan if event["loss"] is None else event["loss"]
                     self._steps.extend((timeline.now, self.progress.tokens, loss))
-                    self._loads += filter(None, [event.get("expert_load")])
+                    if event.get("expert_load"):
+                        self._loads.append(event["expert_load"])
                 case "round" if event.get("router_drift") is not None:
                     self._drifts.extend((self.progress.tokens, event["router_drift"]))
                 case "traffic":
-                    up = up + event["bytes_up"]
-                    down = down + event["bytes_down"]
+                    up += event["bytes_up"]
+                    down += event["bytes_down"]
                     self._traffic.extend((timeline.now, up, down))
                 case "eval":
                     self.evaluations.append((timeline.now, event["tokens"], event["loss"]))
-                case _ if fault := fault_in(event, timeline):
-                    self.faults.append(fault)
+                case _:
+                    fault = fault_in(event, timeline)
+                    if fault:
+                        self.faults.append(fault)
         timeline.close()
 
     def steps(self, points: int) -> NDArray[np.float64]:
-        """Seconds, tokens and loss: the means of runs of steps, of all islands together."""
+        """Returns rows of seconds, tokens and loss. Each point is a mean over consecutive steps of any islands."""
         return _means(np.frombuffer(self._steps).reshape(-1, 3), points)
 
     def router_drift(self, points: int) -> NDArray[np.float64]:
-        """Tokens and drift: the means of runs of rounds."""
+        """Returns rows of tokens and of the routers' drift. Each point is a mean over consecutive rounds."""
         return _means(np.frombuffer(self._drifts).reshape(-1, 2), points)
 
     def expert_load(self) -> NDArray[np.float64] | None:
-        """By layer and expert, over the islands' last steps."""
+        """Returns the load by layer and expert over the islands' last steps, or None if there are no experts."""
         return np.array(self._loads, float).mean(axis=0) if self._loads else None
 
     def traffic(self, points: int) -> NDArray[np.float64]:
-        """Seconds, and the bytes up and down until then."""
+        """Returns rows of seconds, and of the bytes up and down until then. The last point is the last total."""
         totals = np.frombuffer(self._traffic).reshape(-1, 3)
-        last_first = totals[:: -max(1, len(totals) // points, self.spec.active_slots)]
+        stride = max(1, len(totals) // points, self.spec.active_slots)
+        last_first = totals[::-stride]
         return last_first[::-1].T
 
     def bytes_sent(self, seconds: NDArray[np.float64], tokens: NDArray[np.float64]) -> NDArray[np.float64]:
-        """By all islands and the syncer until then. Data-parallel has no count, and gets that of a ring all-reduce."""
+        """Returns the bytes that all islands and the syncer had sent at each of these moments.
+
+        A data-parallel run counts none, and gets the figure of a ring all-reduce.
+        """
         spec = self.spec
         if spec.method.has_syncer:
             times, up, down = np.frombuffer(self._traffic).reshape(-1, 3).T
@@ -101,45 +119,60 @@ class History:
         return steps * 2 * (spec.declared_islands - 1) * self._gradient_bytes()
 
     def _gradient_bytes(self) -> int:
-        """A user's own model is not imported for a report, so its size is known only once the run has ended."""
+        """Returns the size of the model's gradients.
+
+        A user's own model is not imported for a report, so its size is known only once the run has ended.
+        """
         if is_built_in_model(self.spec.model.target):
             return sum(weight.bytes for weight in trained(self.spec.weights()))
         return np.dtype(np.float32).itemsize * (self.progress.end.get("parameters") or 0)
 
     def spans(self, columns: int) -> dict[str, list[Span]]:
-        """By island. Waits between steps come last, and lie on top of the others."""
+        """Returns each island's spans, at a resolution of about that many columns.
+
+        The waits between steps come last, and are drawn on top of the others.
+        """
         width = self.timeline.now / columns
         drawn = {}
         for name in self.progress.islands:
             spans = self.timeline.spans[name]
+            if len(spans) > columns:
+                spans = _in_columns(spans, width)
             gaps = np.frombuffer(self.timeline.gaps[name]).reshape(-1, 2)
-            drawn[name] = spans if len(spans) <= columns else _in_columns(spans, width)
-            gaps = gaps if len(gaps) <= columns else _gathered(gaps, width)
-            drawn[name] = [*drawn[name], *(Span("waiting", start, end) for start, end in gaps.tolist() if end > start)]
+            if len(gaps) > columns:
+                gaps = _gathered(gaps, width)
+            waits = [Span("waiting", start, end) for start, end in gaps.tolist() if end > start]
+            drawn[name] = [*spans, *waits]
         return drawn
 
 
 def _means(rows: NDArray[np.float64], points: int) -> NDArray[np.float64]:
-    parts = np.array_split(rows, max(1, min(points, len(rows) // _LEAST_STEPS_IN_A_MEAN)))
-    return np.array([part.mean(axis=0) for part in parts if len(part)]).reshape(-1, rows.shape[1]).T
+    """Averages consecutive rows into at most that many points, and returns the result transposed."""
+    group_count = max(1, min(points, len(rows) // _LEAST_STEPS_IN_A_MEAN))
+    means = [group.mean(axis=0) for group in np.array_split(rows, group_count) if len(group)]
+    return np.array(means).reshape(-1, rows.shape[1]).T
 
 
 def _gathered(gaps: NDArray[np.float64], width: float) -> NDArray[np.float64]:
-    """One for each column, as long as all of that column's."""
-    seconds = np.bincount((gaps[:, 0] / width).astype(int), weights=np.maximum(0, gaps[:, 1] - gaps[:, 0]))
+    """Returns one gap for each column of that width, as long as all the gaps that begin in the column together."""
+    columns = (gaps[:, 0] / width).astype(int)
+    lengths = np.maximum(0, gaps[:, 1] - gaps[:, 0])
+    seconds = np.bincount(columns, weights=lengths)
     starts = width * np.arange(len(seconds))
     return np.stack([starts, starts + seconds], axis=1)
 
 
 def _in_columns(spans: list[Span], width: float) -> list[Span]:
-    """Each shows its longest state, or an outage, however short."""
+    """Coarsens spans to columns of that width. A column shows its longest state, or an outage, however short."""
     columns = defaultdict[int, defaultdict[str, float]](lambda: defaultdict(float))
     for state, start, end in spans:
         for column in range(int(start / width), int(end / width) + 1):
             columns[column][state] += min(end, (column + 1) * width) - max(start, column * width)
+
     drawn: list[Span] = []
-    for column, seconds in sorted(columns.items()):
-        state = next((each for each in _NEVER_HIDDEN if each in seconds), None) or max(seconds, key=seconds.__getitem__)
+    for column, seconds_by_state in sorted(columns.items()):
+        outages = [outage for outage in _NEVER_HIDDEN if outage in seconds_by_state]
+        state = outages[0] if outages else max(seconds_by_state, key=seconds_by_state.__getitem__)
         start = column * width
         if drawn and drawn[-1].state == state and drawn[-1].end == start:
             start = drawn.pop().start

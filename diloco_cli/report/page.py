@@ -3,7 +3,7 @@
 import json
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib import resources
 from typing import Any
 
@@ -21,36 +21,25 @@ _MOST_FAULTS = 2000  # of all runs together
 
 
 def render(histories: Sequence[History], states: Sequence[str], defaults: RunSpec) -> bytes:
-    """One run's config is set against `defaults`, and those of several against each other."""
+    """Returns the page. One run's config is set against `defaults`, and those of several against each other."""
     runs = _labelled(histories)
+    labels = list(runs)
+    specs = [history.spec for history in histories]
+    all_loads = [history.expert_load() for history in histories]
+    loads = {number: load for number, load in enumerate(all_loads) if load is not None}
+    figures = _figures(Charts(runs), histories, loads)
+    compared = dict(zip(labels, specs, strict=True)) if len(specs) > 1 else {"this run": specs[0], "default": defaults}
+    summaries = [_summary(label, runs[label], state) for label, state in zip(labels, states, strict=True)]
+    summary_header = list(summaries[0])
+
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
-    charts = Charts(runs)
-    specs = [each.spec for each in histories]
-    figures = {
-        "tokens": charts.loss("tokens"),
-        "time": charts.loss("time"),
-        "goodput": charts.goodput(),
-        **(
-            {"traffic": charts.traffic(), "bytes": charts.loss("bytes")}
-            if any(each.progress.bytes_up for each in histories)
-            else {}
-        ),
-        **{f"timeline-{number}": charts.timeline(each) for number, each in enumerate(histories)},
-    }
-    loads = {number: load for number, each in enumerate(histories) if (load := each.expert_load()) is not None}
-    figures |= {f"load-{number}": charts.expert_load(load) for number, load in loads.items()}
-    drift = charts.router_drift()
-    if drift.data:
-        figures["drift"] = drift
-    compared = dict(zip(runs, specs, strict=True)) if specs[1:] else {"this run": specs[0], "default": defaults}
-    summaries = [_summary(label, runs[label], state) for label, state in zip(runs, states, strict=True)]
     template = environment.from_string(resources.files(__package__).joinpath("page.html").read_text("utf-8"))
     page = template.render(
-        title=next(iter(runs)) if len(runs) == 1 else f"{len(runs)} runs",
+        title=labels[0] if len(runs) == 1 else f"{len(runs)} runs",
         written=time.strftime("%Y-%m-%d %H:%M %Z"),
         runs=runs,
-        loads={number: (list(runs)[number], load.min(), load.max()) for number, load in loads.items()},
-        summaries=[list(summaries[0]), *(each.values() for each in summaries)],
+        loads={number: (labels[number], load.min(), load.max()) for number, load in loads.items()},
+        summaries=[summary_header, *(summary.values() for summary in summaries)],
         caveats=list(ranking.caveats(specs)),
         figures={name: json.loads(figure.to_json()) for name, figure in figures.items()},
         most_faults=max(10, _MOST_FAULTS // len(runs)),
@@ -63,16 +52,34 @@ def render(histories: Sequence[History], states: Sequence[str], defaults: RunSpe
     return page.encode(errors="xmlcharrefreplace")
 
 
+def _figures(charts: Charts, histories: Sequence[History], loads: Mapping[int, Any]) -> dict[str, Any]:
+    """Returns each figure that has something to show, under the name by which the template places it."""
+    figures = {"tokens": charts.loss("tokens"), "time": charts.loss("time"), "goodput": charts.goodput()}
+    if any(history.progress.bytes_up for history in histories):
+        figures["traffic"] = charts.traffic()
+        figures["bytes"] = charts.loss("bytes")
+    for number, history in enumerate(histories):
+        figures[f"timeline-{number}"] = charts.timeline(history)
+    for number, load in loads.items():
+        figures[f"load-{number}"] = charts.expert_load(load)
+    drift = charts.router_drift()
+    if drift.data:
+        figures["drift"] = drift
+    return figures
+
+
 def _labelled(histories: Sequence[History]) -> Runs:
-    names = [each.spec.run.name or each.run.path.name for each in histories]
+    """Labels each run by its name, and by its path too where several have the same name."""
+    names = [history.spec.run.name or history.run.path.name for history in histories]
     uses = Counter(names)
     return {
-        name if uses[name] == 1 else f"{name} ({each.run.path})": each
-        for name, each in zip(names, histories, strict=True)
+        name if uses[name] == 1 else f"{name} ({history.run.path})": history
+        for name, history in zip(names, histories, strict=True)
     }
 
 
 def _summary(label: str, run: History, state: str) -> dict[str, str]:
+    """Returns a run's row of the table at the top, by column."""
     progress = run.progress
     return {
         "run": label,
@@ -89,9 +96,15 @@ def _summary(label: str, run: History, state: str) -> dict[str, str]:
 
 
 def _differences(specs: Sequence[RunSpec]) -> list[list[str]]:
-    flat = [leaves(spec.flattened(Fact.NOT_REPORTED)) for spec in specs]
-    rows = {key: [_shown(each.get(key, "")) for each in flat] for values in flat for key in values}
-    return [[key, *values] for key, values in rows.items() if len(set(values)) > 1]
+    """Returns a row for each key in which the specs differ: the key, and then its value in each."""
+    configs = [leaves(spec.flattened(Fact.NOT_REPORTED)) for spec in specs]
+    all_keys = dict.fromkeys(key for config in configs for key in config)
+    rows = []
+    for key in all_keys:
+        values = [_shown(config.get(key, "")) for config in configs]
+        if len(set(values)) > 1:
+            rows.append([key, *values])
+    return rows
 
 
 def _shown(value: Any) -> str:

@@ -6,7 +6,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from diloco_cli.plan.schema import LinkPlan, Plan, PoolPlan
+from diloco_cli.plan.schema import Fragments, LinkPlan, Plan, PoolPlan
 from diloco_cli.report.console import figures_table
 from diloco_cli.report.sentences import cost
 from diloco_cli.spec.run import RunSpec
@@ -15,9 +15,9 @@ from diloco_cli.wording import count, gibibytes, size, span
 
 
 def render(spec: RunSpec, plan: Plan) -> Group:
-    adapter = f", frozen under an adapter of {plan.trained_parameters:,}" * spec.has_adapter
-    active = f", {plan.active_parameters:,} of them active" * (plan.active_parameters < plan.parameters)
-    parts: list[RenderableType] = [
+    adapter = f", frozen under an adapter of {plan.trained_parameters:,}" if spec.has_adapter else ""
+    active = f", {plan.active_parameters:,} of them active" if plan.active_parameters < plan.parameters else ""
+    sections: list[RenderableType] = [
         Text(f"{spec.model.name}: {plan.parameters:,} parameters{active}{adapter}", "bold"),
         f"{count(plan.budget)} tokens, {spec.method_label}",
         Text(spec.recipe_label),
@@ -32,43 +32,57 @@ def render(spec: RunSpec, plan: Plan) -> Group:
         *_checkpoints(plan),
         *_bills(spec, plan),
         "",
-        *(Text(f"Assumed: {each}", "dim") for each in plan.assumptions),
+        *(Text(f"Assumed: {assumption}", "dim") for assumption in plan.assumptions),
         *_evening(plan),
-        *(Text(f"Warning: {each}", "yellow") for each in plan.warnings),
+        *(Text(f"Warning: {warning}", "yellow") for warning in plan.warnings),
     ]
-    return Group(*parts)
+    return Group(*sections)
 
 
 def compare(plans: Sequence[tuple[list[str], Plan]]) -> Table:
+    """Returns a table with a row for each point of a sweep, which is given as its varied overrides and its plan."""
     is_priced = any(plan.cost for _, plan in plans)
-    table = figures_table("", "GiB", "fits", "Gbit/s", "time", "chip-hours", "goodput", *["cost"] * is_priced)
+    columns = ["GiB", "fits", "Gbit/s", "time", "chip-hours", "goodput"]
+    if is_priced:
+        columns.append("cost")
+    table = figures_table("", *columns)
     for varied, plan in plans:
-        memory = gibibytes(max(pool.bytes_per_device for pool in plan.pools)), "yes" if plan.fits else "no"
-        costs = f"{plan.gbps_per_island:.3g}", span(plan.seconds), f"{plan.chip_hours:,.1f}"
-        price = f"{plan.cost.total:,.2f}" if plan.cost else "-"
-        table.add_row(" ".join(varied), *memory, *costs, f"{plan.goodput:.1%}", *[price] * is_priced)
+        cells = [
+            gibibytes(max(pool.bytes_per_device for pool in plan.pools)),
+            "yes" if plan.fits else "no",
+            f"{plan.gbps_per_island:.3g}",
+            span(plan.seconds),
+            f"{plan.chip_hours:,.1f}",
+            f"{plan.goodput:.1%}",
+        ]
+        if is_priced:
+            cells.append(f"{plan.cost.total:,.2f}" if plan.cost else "-")
+        table.add_row(" ".join(varied), *cells)
     return table
 
 
 def alike(plan: Plan) -> dict[str, PoolPlan]:
-    """One pool of each kind, under the names of all that are like it."""
+    """Returns one pool of each kind, under the joined names of all the pools that are like it."""
     kinds: dict[str, list[PoolPlan]] = {}
     for pool in plan.pools:
-        kinds.setdefault(repr((pool.accelerator, pool.mesh, pool.batch_size, pool.memory)), []).append(pool)
+        kind = repr((pool.accelerator, pool.mesh, pool.batch_size, pool.memory))
+        kinds.setdefault(kind, []).append(pool)
     return {", ".join(pool.name for pool in pools): pools[0] for pools in kinds.values()}
 
 
 def _checkpoints(plan: Plan) -> Iterator[str]:
-    each = plan.checkpoints
-    if each:
-        written = size(each.written_bytes)
-        kept = size(each.stored_bytes)
-        yield f"Checkpoints: {each.count:,}, of {size(each.bytes)}. The run writes {written}, and keeps up to {kept}."
-        if each.cross_region_bytes:
-            away = size(each.cross_region_bytes)
-            yield f"For them, each island sends {each.gbps_per_island:.3g} Gbit/s, and {away} more crosses regions."
-        if each.soft_deleted_bytes:
-            yield f"Unless the bucket's soft delete is off, it bills up to {size(each.soft_deleted_bytes)} more."
+    checkpoints = plan.checkpoints
+    if not checkpoints:
+        return
+    yield (
+        f"Checkpoints: {checkpoints.count:,}, of {size(checkpoints.bytes)}. "
+        f"The run writes {size(checkpoints.written_bytes)}, and keeps up to {size(checkpoints.stored_bytes)}."
+    )
+    if checkpoints.cross_region_bytes:
+        away = size(checkpoints.cross_region_bytes)
+        yield f"For them, each island sends {checkpoints.gbps_per_island:.3g} Gbit/s, and {away} more crosses regions."
+    if checkpoints.soft_deleted_bytes:
+        yield f"Unless the bucket's soft delete is off, it bills up to {size(checkpoints.soft_deleted_bytes)} more."
 
 
 def _bills(spec: RunSpec, plan: Plan) -> Iterator[RenderableType]:
@@ -76,12 +90,14 @@ def _bills(spec: RunSpec, plan: Plan) -> Iterator[RenderableType]:
         table = figures_table("cost, at your prices", "time", "compute", "egress", "storage", "total")
         for name, bill in {spec.method.name: plan.cost, "data_parallel": plan.cost.data_parallel}.items():
             amounts = bill.compute, bill.egress, bill.storage, bill.total
-            table.add_row(name, span(bill.seconds), *(f"{each:,.2f}" for each in amounts))
-        yield from ("", table)
+            table.add_row(name, span(bill.seconds), *(f"{amount:,.2f}" for amount in amounts))
+        yield ""
+        yield table
 
 
 def _evening(plan: Plan) -> Iterator[Text]:
-    overrides = [f"topology.pools.{pool}.batch_size={size}" for pool, size in plan.even_batch_sizes.items()]
+    """Yields the advice on batch sizes that would even out the step times, if there is any."""
+    overrides = [f"topology.pools.{pool}.batch_size={batch_size}" for pool, batch_size in plan.even_batch_sizes.items()]
     if overrides:
         yield Text(f"To even out the pools' step times: {' '.join(overrides)}")
 
@@ -98,6 +114,7 @@ def _pools(plan: Plan) -> Table:
 
 
 def _memory(plan: Plan) -> Group:
+    """Returns the table of each kind of pool's memory, with the settings of their steps under it."""
     pools = alike(plan)
     table = figures_table("GiB per device", *pools)
     for kind in plan.pools[0].memory:
@@ -118,44 +135,58 @@ def _step(pool: PoolPlan) -> str:
 
 
 def _syncing(plan: Plan) -> Iterator[RenderableType]:
-    fragments = plan.fragments
-    if fragments.count:
-        up = size(fragments.contribution_bytes)
-        down = size(fragments.update_bytes)
-        encoded = f"{up} encoded" if up == down else f"{up} up and {down} down"
-        yield (
-            f"Fragments: {fragments.count}, of {count(fragments.mean)} parameters and {encoded}. "
-            f"The largest is {fragments.largest / fragments.mean:.3f} times the mean."
-        )
-        shards = plan.shards if plan.shards and plan.shards.count > 1 else None
-        each = (
-            f" in {shards.count} shards, each with up to {size(shards.bytes)} and {shards.gbps:.3g} Gbit/s"
-            if shards
-            else ""
-        )
-        yield (
-            f"Syncer: {size(plan.syncer_bytes)} of memory{each}, and {span(plan.merge_seconds)} for a merge. "
-            f"A round may take {span(plan.overlap_seconds)}."
-        )
-        if plan.shards and plan.shards.advised != plan.shards.count:
-            yield f"The fewest that the declared machines allow: topology.syncer_shards={plan.shards.advised}."
-        islands = f"{plan.islands_per_round} of {sum(pool.count for pool in plan.pools)} islands"
-        yield f"{islands} are in every round, at a period of {plan.period_steps:g} steps."
-    versus = f"; data-parallel would need {plan.data_parallel_gbps_per_island:.3g}" if fragments.count else ""
+    """Yields the paragraph on fragments, the syncer and the links."""
+    has_syncer = plan.fragments.count > 0
+    if has_syncer:
+        yield _fragments(plan.fragments)
+        yield from _syncer(plan)
+    versus = f"; data-parallel would need {plan.data_parallel_gbps_per_island:.3g}" if has_syncer else ""
     yield f"Each island needs {plan.gbps_per_island:.3g} Gbit/s each way{versus}."
     if any(link.gbps or link.rtt_ms for link in plan.links):
-        columns = "count", "ms", "streams", "Gbit/s", "needed", "DP", "round", "rejoin", "replay"
-        table = figures_table("link", *columns)
-        for link in plan.links:
-            figures = link.rtt_ms, link.streams, _usable_gbps(link), link.needed_gbps, link.data_parallel_gbps
-            cells = (f"{figure:.3g}" if figure else "-" for figure in figures)
-            times = link.rejoin_seconds, link.replay_seconds
-            rejoins = ("-" if each is None or link.name == SYNCER else span(each) for each in times)
-            table.add_row(link.name, str(link.islands), *cells, span(link.round_seconds), *rejoins)
-        yield from ("", table)
+        yield ""
+        yield _links(plan.links)
     yield ""
 
 
+def _fragments(fragments: Fragments) -> str:
+    up = size(fragments.contribution_bytes)
+    down = size(fragments.update_bytes)
+    encoded = f"{up} encoded" if up == down else f"{up} up and {down} down"
+    return (
+        f"Fragments: {fragments.count}, of {count(fragments.mean)} parameters and {encoded}. "
+        f"The largest is {fragments.largest / fragments.mean:.3f} times the mean."
+    )
+
+
+def _syncer(plan: Plan) -> Iterator[str]:
+    shards = plan.shards
+    in_shards = ""
+    if shards and shards.count > 1:
+        in_shards = f" in {shards.count} shards, each with up to {size(shards.bytes)} and {shards.gbps:.3g} Gbit/s"
+    yield (
+        f"Syncer: {size(plan.syncer_bytes)} of memory{in_shards}, and {span(plan.merge_seconds)} for a merge. "
+        f"A round may take {span(plan.overlap_seconds)}."
+    )
+    if shards and shards.advised != shards.count:
+        yield f"The fewest that the declared machines allow: topology.syncer_shards={shards.advised}."
+    islands = f"{plan.islands_per_round} of {sum(pool.count for pool in plan.pools)} islands"
+    yield f"{islands} are in every round, at a period of {plan.period_steps:g} steps."
+
+
+def _links(links: Sequence[LinkPlan]) -> Table:
+    table = figures_table("link", "count", "ms", "streams", "Gbit/s", "needed", "DP", "round", "rejoin", "replay")
+    for link in links:
+        cells = [link.name, str(link.islands)]
+        for figure in (link.rtt_ms, link.streams, _usable_gbps(link), link.needed_gbps, link.data_parallel_gbps):
+            cells.append(f"{figure:.3g}" if figure else "-")
+        cells.append(span(link.round_seconds))
+        for seconds in (link.rejoin_seconds, link.replay_seconds):
+            cells.append("-" if seconds is None or link.name == SYNCER else span(seconds))
+        table.add_row(*cells)
+    return table
+
+
 def _usable_gbps(link: LinkPlan) -> float | None:
-    """The link's own rate, unless the streams of its islands cannot fill it."""
-    return min(filter(None, [link.gbps, link.islands * (link.island_gbps or 0)]), default=None)
+    """Returns the link's own rate, or less if the streams of its islands cannot fill it. None means no limit."""
+    limits = [link.gbps, link.islands * (link.island_gbps or 0)]
+    return min((limit for limit in limits if limit), default=None)

@@ -21,7 +21,7 @@ _NUMBER = re.compile(r"[-+]?\d+(\.\d*)?(e[-+]?\d+)?", re.ASCII)
 
 
 class TextDigests(NamedTuple):
-    """They identify the tokens of a run. Losses can be compared only on the same held-out ones."""
+    """Digests that identify a run's tokens. Losses can be compared only on the same held-out ones."""
 
     training: str
     held_out: str
@@ -29,6 +29,8 @@ class TextDigests(NamedTuple):
 
 @dataclass
 class Result:
+    """The outcome of one point of a sweep."""
+
     number: int
     varied: dict[str, str]
     spec: RunSpec
@@ -43,36 +45,57 @@ class Result:
 
     @property
     def loss(self) -> float | None:
-        """Only that of a finished run can be compared."""
+        """The held-out loss, or None unless the run has finished: only then can it be compared."""
         return self.summary.get("eval_loss") if self.state == "finished" else None
 
 
 class _Place(NamedTuple):
+    """A point's group of comparable losses, and its rank there. Both are None if it has no loss."""
+
     result: Result
     group: int | None
     rank: int | None
 
 
 def table(results: Sequence[Result]) -> Table:
-    """It has columns for the groups and the rollbacks only if there are any to show."""
+    """Returns the ranking as a table. It has columns for groups and for rollbacks only if there are any to show."""
     keys = _keys(results)
     places = _places(results)
     has_groups = _count_groups(places) > 1
     has_rollbacks = any(result.summary.get("rollbacks") for result in results)
-    columns = ["point", *["group"] * has_groups, *keys, "tokens", "loss", "goodput", "traffic", "time"]
-    figures = figures_table(*columns, *["rollbacks"] * has_rollbacks)
+
+    columns = ["point", "group"] if has_groups else ["point"]
+    columns += [*keys, "tokens", "loss", "goodput", "traffic", "time"]
+    if has_rollbacks:
+        columns.append("rollbacks")
+    figures = figures_table(*columns)
+
     for result, group, _ in places:
-        cells = [str(result.number), *[str(group or "")] * has_groups, *(result.varied.get(key, "") for key in keys)]
-        loss = result.state if result.loss is None else f"{result.loss:.4f}"
-        summary = result.summary
-        if not summary:
-            figures.add_row(*cells, "", loss)
-            continue
-        traffic = wording.size(summary["bytes_up"] + summary["bytes_down"])
-        time = wording.duration(summary["training_seconds"])
-        cells += [wording.count(summary["tokens"]), loss, f"{summary['goodput']:.0%}", traffic, time]
-        figures.add_row(*cells, *[str(summary.get("rollbacks", 0))] * has_rollbacks)
+        cells = [str(result.number)]
+        if has_groups:
+            cells.append(str(group or ""))
+        cells += [result.varied.get(key, "") for key in keys]
+        cells += _outcome_cells(result, has_rollbacks)
+        figures.add_row(*cells)
     return figures
+
+
+def _outcome_cells(result: Result, with_rollbacks: bool) -> list[str]:
+    """Returns a point's cells from "tokens" on. Its state stands in for a loss that it does not have."""
+    loss = result.state if result.loss is None else f"{result.loss:.4f}"
+    summary = result.summary
+    if not summary:
+        return ["", loss]
+    cells = [
+        wording.count(summary["tokens"]),
+        loss,
+        f"{summary['goodput']:.0%}",
+        wording.size(summary["bytes_up"] + summary["bytes_down"]),
+        wording.duration(summary["training_seconds"]),
+    ]
+    if with_rollbacks:
+        cells.append(str(summary.get("rollbacks", 0)))
+    return cells
 
 
 def notes(results: Sequence[Result]) -> Iterator[str]:
@@ -93,6 +116,7 @@ def caveats(specs: Sequence[RunSpec]) -> Iterator[str]:
 
 
 def _what_sets_the_sample(spec: RunSpec) -> list[object]:
+    """Returns the values that decide a run's held-out sample."""
     corpus = None if eval_paths_of(spec.data) else spec.data.fingerprint
     return [*(getattr(spec.data, key, None) for key in _SAMPLE_KEYS), corpus, spec.train.seq_len, spec.eval.tokens]
 
@@ -120,7 +144,7 @@ def as_csv(results: Sequence[Result]) -> bytes:
 
 
 def _inert(cell: object) -> object:
-    """A spreadsheet would take it for a formula. After an apostrophe it is text."""
+    """Keeps a spreadsheet from taking a cell for a formula, by putting an apostrophe before one that looks so."""
     if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) and not _NUMBER.fullmatch(cell):
         return f"'{cell}"
     return cell
@@ -128,23 +152,29 @@ def _inert(cell: object) -> object:
 
 def _places(results: Sequence[Result]) -> list[_Place]:
     """Ranks the points within each group of comparable losses. Those that have no loss come last."""
+    places = []
+    for number, group in enumerate(_comparable_groups(results), start=1):
+        best_first = sorted(group, key=lambda result: result.loss or 0)
+        places += [_Place(result, number, rank) for rank, result in enumerate(best_first, start=1)]
+    return places + [_Place(result, group=None, rank=None) for result in results if result.loss is None]
+
+
+def _comparable_groups(results: Sequence[Result]) -> list[list[Result]]:
+    """Groups the points that have a loss, by their held-out tokens and by the version of their training files.
+
+    Files that changed while the sweep ran would be a difference that no column shows.
+    """
     groups = defaultdict[object, list[Result]](list)
-    versions = defaultdict[Data, list[str]](list)
+    versions_by_data = defaultdict[Data, list[str]](list)
     for result in results:
         if result.loss is None:
             continue
-        # Files that changed while the sweep ran would be a difference that no column shows.
-        seen = versions[result.spec.data]
+        versions = versions_by_data[result.spec.data]
         training, held_out = result.text or ("", "")
-        if training not in seen:
-            seen.append(training)
-        groups[held_out, seen.index(training)].append(result)
-    places = [
-        _Place(result, number, rank)
-        for number, group in enumerate(groups.values(), 1)
-        for rank, result in enumerate(sorted(group, key=lambda result: result.loss or 0), 1)
-    ]
-    return places + [_Place(result, None, None) for result in results if result.loss is None]
+        if training not in versions:
+            versions.append(training)
+        groups[held_out, versions.index(training)].append(result)
+    return list(groups.values())
 
 
 def _count_groups(places: Sequence[_Place]) -> int:
@@ -152,4 +182,5 @@ def _count_groups(places: Sequence[_Place]) -> int:
 
 
 def _keys(results: Sequence[Result]) -> list[str]:
-    return list(dict.fromkeys(key for each in results for key in each.varied))
+    """Returns the keys that any point varies, in the order in which they first appear."""
+    return list(dict.fromkeys(key for result in results for key in result.varied))

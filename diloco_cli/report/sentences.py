@@ -11,6 +11,7 @@ from diloco_cli.wording import count, duration, size, span
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _USUAL_OVERLAP = 3  # steps, on a busy machine with no distance to cover
+_LEAST_NOTABLE_SHARE = 0.01  # of the time lost to one cause
 _LOST_TO = {
     "not_merged": "in steps that missed their round or were undone",
     "waiting": "waiting",
@@ -27,16 +28,21 @@ _CAUSES = {
 
 
 def printable(text: str) -> str:
-    """A user's text must not steer the terminal."""
+    """Escapes control characters, so that a user's text cannot steer the terminal."""
     return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
 
 
 def cost(seconds: float, chip_hours: float) -> str:
-    return f"about {span(seconds)} and {chip_hours:,.{0 if chip_hours >= 10 else 2}f} chip-hours"
+    decimals = 0 if chip_hours >= 10 else 2
+    return f"about {span(seconds)} and {chip_hours:,.{decimals}f} chip-hours"
 
 
 def by_set(losses: Mapping[str, float | None] | None) -> str:
-    return f" ({', '.join(f'{name} {loss(value)}' for name, value in losses.items())})" if losses else ""
+    """Lists the loss on each held-out set, in brackets after a space. Returns "" if there are no sets."""
+    if not losses:
+        return ""
+    listed = ", ".join(f"{name} {loss(value)}" for name, value in losses.items())
+    return f" ({listed})"
 
 
 def loss(value: float | None) -> str:
@@ -44,20 +50,24 @@ def loss(value: float | None) -> str:
 
 
 def stamped(sentence: str, when: float) -> str:
+    """Puts the local time of day before the sentence."""
     return f"{time.strftime('%H:%M:%S', time.localtime(when))}  {sentence}"
 
 
 def headway(progress: Progress) -> str:
+    """Says how much of the budget is done, at what rate, and how long the rest will take."""
     rate = progress.tokens_per_second
     left = max(0, progress.budget - progress.tokens)
     done = f"{min(1, progress.tokens / progress.budget):.0%} of {count(progress.budget)} tokens"
     if not rate:
         return done
-    return f"{done}, {count(rate)} tokens/s, {duration(left / rate)} left" if left else f"{done}, evaluating and saving"
+    if not left:
+        return f"{done}, evaluating and saving"
+    return f"{done}, {count(rate)} tokens/s, {duration(left / rate)} left"
 
 
 def describe(event: Event, progress: Progress) -> str | None:
-    """None for the events that are too frequent to read."""
+    """Returns an event as a sentence, or None for those that are too frequent to read."""
     training = f"{event.get('training')} of {progress.active_slots} training"
     on_host = "" if event.get("host") is None else f"host {event['host']} of "
     match event:
@@ -90,14 +100,17 @@ def describe(event: Event, progress: Progress) -> str | None:
             whose = "its own" if source == island else f"{source}'s"
             return f"{island} took {whose} optimizer state from checkpoint {checkpoint}"
         case {"event": "recovery", "lost": lost, "seconds": seconds, "phases": phases}:
-            parts = ", ".join(f"{phase.replace('_', ' ')} {each:.1f}" for phase, each in phases.items())
-            return f"{lost} recovered in {seconds:.1f} s ({parts})"
+            breakdown = ", ".join(
+                f"{phase.replace('_', ' ')} {phase_seconds:.1f}" for phase, phase_seconds in phases.items()
+            )
+            return f"{lost} recovered in {seconds:.1f} s ({breakdown})"
         case {"event": "syncer_promoted", "island": island}:
             return f"the syncer is silent; {island} starts a successor"
         case {"event": "syncer_started", "epoch": epoch} if epoch > 1:
             return f"a new syncer holds the leader lease, in epoch {epoch}"
         case {"event": "chaos", "kind": kind, "target": target, "seconds": seconds}:
-            return f"chaos: {kind} {on_host}{target}" + (f" for {seconds:g} s" if seconds else "")
+            how_long = f" for {seconds:g} s" if seconds else ""
+            return f"chaos: {kind} {on_host}{target}{how_long}"
         case {"event": "process_stuck", "process": process, "seconds": seconds}:
             return f"{process} has shown no life for {seconds:g} s, and is killed"
         case {"event": "checkpoint_failed", "name": name, "error": error}:
@@ -115,7 +128,8 @@ def describe(event: Event, progress: Progress) -> str | None:
         case {"event": "anchor_mismatch", "island": island, "fragment": fragment}:
             return f"{island} needs a fresh copy of fragment {fragment}"
         case {"event": "process_exited", "process": process, "reason": reason, "log": log, "restart_in": delay}:
-            return f"{on_host}{process} {reason}; " + (f"see {log}" if delay is None else f"restarting in {delay:g} s")
+            what_next = f"see {log}" if delay is None else f"restarting in {delay:g} s"
+            return f"{on_host}{process} {reason}; {what_next}"
         case {"event": "eval", "loss": value, "tokens": tokens}:
             return f"held-out loss {loss(value)}{by_set(event.get('sets'))} at {count(tokens)} tokens"
         case {"event": "checkpoint", "name": name}:
@@ -130,11 +144,11 @@ def describe(event: Event, progress: Progress) -> str | None:
 
 
 def recovery(event: Event) -> str:
+    """Describes a `rollback` or a `checkpoint_damaged` event."""
     if event["event"] == "checkpoint_damaged":
         return f"checkpoint {event['name']} is damaged ({event['damage']}), so {event['instead']} is used instead"
-    target = (
-        f"checkpoint {event['checkpoint']}, at {count(event['tokens'])} tokens" if event["checkpoint"] else "its start"
-    )
+    checkpoint = event["checkpoint"]
+    target = f"checkpoint {checkpoint}, at {count(event['tokens'])} tokens" if checkpoint else "its start"
     return f"{event['reason']}; the run goes back to {target}, and skips {event['skipped_blocks']:,} blocks of data"
 
 
@@ -158,6 +172,7 @@ def _straggler(event: Event) -> str:
 
 
 def conclusion(summary: dict[str, Any]) -> str:
+    """Returns the lines that say how a run has ended, from its summary."""
     kept = "" if summary.get("kept_share") is None else f" ({summary['kept_share']:.0%} kept)"
     return (
         f"{summary['state'].title()}: {summary['reason']}.\n"
@@ -169,7 +184,10 @@ def conclusion(summary: dict[str, Any]) -> str:
 
 
 def _lost_goodput(shares: Mapping[str, float]) -> str:
-    notable = sorted((each for each in shares if shares[each] >= 0.01), key=shares.__getitem__, reverse=True)
-    return (
-        f"\nLost goodput: {', '.join(f'{shares[each]:.0%} {_LOST_TO[each]}' for each in notable)}." if notable else ""
-    )
+    """Returns a further line with the notable causes of lost time, largest first, or "" if there are none."""
+    notable = [cause for cause, share in shares.items() if share >= _LEAST_NOTABLE_SHARE]
+    if not notable:
+        return ""
+    notable.sort(key=shares.__getitem__, reverse=True)
+    listed = ", ".join(f"{shares[cause]:.0%} {_LOST_TO[cause]}" for cause in notable)
+    return f"\nLost goodput: {listed}."

@@ -22,7 +22,7 @@ class MetricsRow(NamedTuple):
 
 
 class Series:
-    """Each row holds the means of the events since the last. Each evaluation has a row of its own."""
+    """Turns events into rows. A row holds the means of the events since the last, and an evaluation has its own."""
 
     def __init__(self, spec: RunSpec, timeline: Timeline) -> None:
         self.timeline = timeline
@@ -33,6 +33,7 @@ class Series:
         self._number = -1
 
     def add(self, event: Event) -> list[MetricsRow]:
+        """Takes the next event, and returns the rows that it completes."""
         rows = []
         if event["time"] >= self._row_ends or event["event"] == "run_end":
             rows += self._finish_row()
@@ -42,7 +43,8 @@ class Series:
         match event:
             case {"event": "step", "island": island}:
                 for key in _metrics_of(event):
-                    for section in ["experts"] if key in _OF_EXPERTS else ["train", island]:
+                    sections = ["experts"] if key in _OF_EXPERTS else ["train", island]
+                    for section in sections:
                         self._sample(f"{section}/{key}", event[key])
                 load = event.get("expert_load")
                 if load:
@@ -63,6 +65,7 @@ class Series:
         return rows
 
     def row(self, values: dict[str, float]) -> MetricsRow:
+        """Returns the values as the next row, with a number above that of the last."""
         self._number = max(self._number + 1, round(1000 * self.timeline.now))
         return MetricsRow(self._number, values)
 
@@ -70,6 +73,7 @@ class Series:
         self._samples[key].append(math.nan if value is None else value)
 
     def _finish_row(self) -> list[MetricsRow]:
+        """Returns the row of the samples so far, with the run's totals, or nothing if there are no samples."""
         if not self._samples:
             return []
         progress = self.progress
@@ -85,7 +89,8 @@ class Series:
             "sync/bytes_up": progress.bytes_up,
             "sync/bytes_down": progress.bytes_down,
         }
-        values |= {} if progress.kept_share is None else {"sync/kept_share": progress.kept_share}
+        if progress.kept_share is not None:
+            values["sync/kept_share"] = progress.kept_share
         values |= {f"time_lost/{loss.replace(' ', '_')}": shares[loss] for loss in LOSSES}
         values |= {f"{name}/tokens_per_second": rate for name, rate in rates.items()}
         stepping = [name for name in self._peaks if rates.get(name)]
@@ -102,11 +107,11 @@ def _metrics_of(step: Event) -> list[str]:
 
 
 def _peaks(spec: RunSpec) -> dict[str, float]:
-    """Tokens per second at the peak of each island's chips. That of a CPU is not known."""
-    islands = [each for each in spec.islands if each.shape.chip.platform != "cpu"]
+    """Returns each island's tokens per second at the peak of its chips. A CPU's peak is not known, and is left out."""
+    islands = [island for island in spec.islands if island.shape.chip.platform != "cpu"]
     if not islands:
         return {}
     from diloco_cli.plan.planner import Planner  # slow to import
 
     planner = Planner(spec)
-    return {each.name: planner.peak_tokens_per_second(each.shape) for each in islands}
+    return {island.name: planner.peak_tokens_per_second(island.shape) for island in islands}

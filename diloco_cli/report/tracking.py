@@ -42,12 +42,15 @@ _ENVIRONMENT_MODES: dict[str, Mode] = {
 
 
 def requested_mode(spec: RunSpec) -> Mode | None:
-    """None if it depends on whether the user is logged in. `wandb offline` and `wandb disabled` count too."""
+    """Returns the mode that the user has asked for, or None if it depends on whether they are logged in.
+
+    The commands `wandb offline` and `wandb disabled` count too.
+    """
     mode = _explicit_mode(spec)
     if mode:
         return mode
     mode_in_files = _ENVIRONMENT_MODES.get(_settings_in_files().mode)
-    return None if mode_in_files == "online" else mode_in_files  # which is also what no setting gives
+    return None if mode_in_files == "online" else mode_in_files  # the files also say "online" if nothing is set
 
 
 def _explicit_mode(spec: RunSpec) -> Mode | None:
@@ -61,6 +64,7 @@ def _explicit_mode(spec: RunSpec) -> Mode | None:
 
 
 def check_login(spec: RunSpec) -> None:
+    """Raises InputError if the run must log online and the user is not logged in."""
     if _explicit_mode(spec) == "online" and not is_logged_in():
         raise InputError(
             "wandb.mode is online, but you are not logged in. Run `wandb login`, or use wandb.mode=offline."
@@ -72,8 +76,8 @@ def _settings_in_files() -> "wandb.Settings":
     _quieten()
     import wandb
 
-    of_user = Path(os.environ.get("WANDB_CONFIG_DIR") or "~/.config/wandb", "settings").expanduser()
-    settings = wandb.Settings(settings_system=str(of_user))
+    users_file = Path(os.environ.get("WANDB_CONFIG_DIR") or "~/.config/wandb", "settings").expanduser()
+    settings = wandb.Settings(settings_system=str(users_file))
     settings.update_from_system_settings()
     return settings
 
@@ -81,11 +85,13 @@ def _settings_in_files() -> "wandb.Settings":
 def server_variables() -> dict[str, str]:
     """Returns the variables that lead a process on another machine to the user's own server and team."""
     stored = _settings_in_files()
-    in_files = {
-        f"WANDB_{key.upper()}": getattr(stored, key) for key in {"base_url", "entity"} & stored.model_fields_set
-    }
-    values = {name: os.environ.get(name) or in_files.get(name) for name in ("WANDB_BASE_URL", "WANDB_ENTITY")}
-    return {name: value for name, value in values.items() if value}
+    variables = {}
+    for name, key in {"WANDB_BASE_URL": "base_url", "WANDB_ENTITY": "entity"}.items():
+        in_files = getattr(stored, key) if key in stored.model_fields_set else None
+        value = os.environ.get(name) or in_files
+        if value:
+            variables[name] = value
+    return variables
 
 
 def variables_for_syncer(spec: RunSpec) -> dict[str, str]:
@@ -94,11 +100,14 @@ def variables_for_syncer(spec: RunSpec) -> dict[str, str]:
     if mode in ("offline", "disabled"):
         return {"WANDB_MODE": str(mode)}
     key = api_key()
-    return server_variables() | ({"WANDB_API_KEY": key} if key else {})
+    variables = server_variables()
+    if key:
+        variables["WANDB_API_KEY"] = key
+    return variables
 
 
 def api_key() -> str | None:
-    """For a syncer on another machine."""
+    """Returns the user's key for W&B, if they have one, for a syncer on another machine to use."""
     server = os.environ.get("WANDB_BASE_URL") or _settings_in_files().base_url
     import wandb
     from wandb.sdk.lib.wbauth import read_netrc_auth
@@ -122,7 +131,10 @@ def is_logged_in() -> bool:
 
 @contextlib.contextmanager
 def tracking(run: RunDirectory, spec: RunSpec, finish_seconds: float = FINISH_SECONDS) -> Iterator[None]:
-    """Logs the whole run, but for the rows that W&B has already. So nothing is lost with a syncer that is killed."""
+    """Logs the run to W&B while the block lasts.
+
+    It logs the whole run, apart from the rows that W&B has already, so nothing is lost with a syncer that is killed.
+    """
     if _explicit_mode(spec) == "disabled":
         yield
         return
@@ -148,26 +160,51 @@ def tracking(run: RunDirectory, spec: RunSpec, finish_seconds: float = FINISH_SE
 
 
 def track_end(run: RunDirectory, spec: RunSpec) -> None:
-    """For a run that has ended with no syncer to tell W&B."""
+    """Logs what W&B still lacks of a run that has ended with no syncer to tell it."""
     with contextlib.suppress(StorageError), tracking(run, spec):
         pass
 
 
 def _quieten() -> None:
-    """Must come before the import. An offline run would otherwise still send error reports."""
+    """Sets W&B's variables, and must come before its import. An offline run would otherwise send error reports."""
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     os.environ.setdefault("WANDB_SILENT", "true")
-    if os.environ.get("WANDB_MODE") == "":  # as templated environments leave it, and W&B refuses
+    if os.environ.get("WANDB_MODE") == "":  # templated environments leave it empty, which W&B refuses
         del os.environ["WANDB_MODE"]
 
 
 def _log_to_wandb(run: RunDirectory, spec: RunSpec, events: EventWriter, began: float, ended: threading.Event) -> None:
+    """Feeds W&B until `ended` is set, and then finishes its run if ours has ended too."""
+    tracker = _start_tracker(run, spec, events, ended)
+    if tracker is None:
+        return
+    # Tokens are a field, not W&B's own step, which drops any row that goes backwards.
+    tracker.define_metric("*", step_metric="tokens")
+    # This reader keeps a digest of its own, which is never ahead of what W&B has been given.
+    reader = DigestedEvents(run, "wandb", _Logged(Timeline.of(spec), faults=[]))
+    feed = _Feed(tracker, spec, reader.state, began)
+
+    is_last_pass = False
+    while not is_last_pass:
+        is_last_pass = ended.wait(max(ROW_SECONDS, 5 * run.path.poll_seconds))
+        with contextlib.suppress(StorageError):
+            feed.take(reader.read_new(), is_last_pass)
+
+    if not feed.progress.end:
+        return  # the run goes on under a successor
+    summary = reader.state.timeline.summary()
+    tracker.summary.update(summary)
+    tracker.finish(exit_code=0 if summary["state"] in ("finished", "stopped") else 1)
+
+
+def _start_tracker(run: RunDirectory, spec: RunSpec, events: EventWriter, ended: threading.Event) -> "wandb.Run | None":
+    """Starts or resumes W&B's run. Returns None if W&B is disabled, or cannot be reached before `ended` is set."""
     _quieten()
     import wandb
 
     mode = requested_mode(spec) or ("online" if is_logged_in() else "offline")
     if mode == "disabled":
-        return
+        return None
     folder = absolute(str(run.path) if isinstance(run.path, Disk) else ".")
     begin = functools.partial(
         wandb.init,
@@ -187,34 +224,24 @@ def _log_to_wandb(run: RunDirectory, spec: RunSpec, events: EventWriter, began: 
             tracker = begin()
             break
         except wandb.errors.CommError as error:
-            if not attempt:
+            if attempt == 0:
                 events.record("warning", message=f"W&B cannot be reached, and is tried again and again: {error}")
             if ended.wait(RETRY_SECONDS):
-                return
+                return None
     events.record("wandb", mode=mode, url=tracker.url if mode == "online" else None, folder=f"{folder}/wandb")
-    # Tokens are a field, not W&B's own step, which drops any row that goes backwards.
-    tracker.define_metric("*", step_metric="tokens")
-    # A digest of its own, which is never ahead of what W&B has been given.
-    reader = DigestedEvents(run, "wandb", _Logged(Timeline.of(spec), []))
-    feed = _Feed(tracker, spec, reader.state, began)
-    is_last_pass = False
-    while not is_last_pass:
-        is_last_pass = ended.wait(max(ROW_SECONDS, 5 * run.path.poll_seconds))
-        with contextlib.suppress(StorageError):
-            feed.take(reader.read_new(), is_last_pass)
-    if not feed.progress.end:
-        return  # the run goes on under a successor
-    summary = reader.state.timeline.summary()
-    tracker.summary.update(summary)
-    tracker.finish(exit_code=0 if summary["state"] in ("finished", "stopped") else 1)
+    return tracker
 
 
 class _Logged(NamedTuple):
+    """The state that follows from the events that W&B has been given."""
+
     timeline: Timeline
     faults: list[FaultRow]  # the latest
 
 
 class _Feed:
+    """Passes events on to W&B as rows of metrics, alerts and a table of faults."""
+
     def __init__(self, tracker: "wandb.Run", spec: RunSpec, logged: _Logged, began: float) -> None:
         self._tracker = tracker
         self._first_row = tracker.step
@@ -241,12 +268,14 @@ class _Feed:
         if self._has_new_faults and (are_the_last or time.monotonic() >= self._table_due):
             table = wandb.Table(columns=list(FaultRow._fields), data=list(map(list, self._faults)))
             self._log(self._series.row({"tokens": self.progress.tokens}), faults=table)
-            self._has_new_faults, self._table_due = False, time.monotonic() + _TABLE_SECONDS
+            self._has_new_faults = False
+            self._table_due = time.monotonic() + _TABLE_SECONDS
 
     def _send(self, alerts: Iterable[Alert]) -> None:
         for alert in alerts:
             self._tracker.alert(alert.title, alert.text, level="WARN")
 
     def _log(self, row: MetricsRow, **media: object) -> None:
+        """Logs a row, unless W&B has it already from an earlier syncer."""
         if row.number >= self._first_row:
             self._tracker.log(row.values | media, step=row.number, commit=True)
