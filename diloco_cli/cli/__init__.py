@@ -2,5 +2,6 @@
 
 import time
 
-# Before the slow imports, so that they count as start-up. In a fork, when it was asked for.
+# This is read before the slow imports, so that they count as start-up. A forked process replaces it with the time at
+# which the fork was asked for.
 started_at = time.monotonic()

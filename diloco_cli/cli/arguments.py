@@ -9,6 +9,8 @@ Options = argparse.Namespace
 
 
 class Argument:
+    """The arguments of one call of argparse's `add_argument`."""
+
     def __init__(self, *names: str, help: str, **settings: Any) -> None:
         self.names = names
         self.settings = settings | {"help": help}
@@ -28,7 +30,7 @@ OVERRIDES = Argument("overrides", nargs="*", default=[], help="group=option or k
 CONFIG_DIR = Argument("-cd", "--config-dir", type=Path, metavar="DIR", help="a folder of your own configs")
 TOP_CONFIG = Argument("-cn", "--config-name", default=CONFIG_NAME, metavar="NAME", help="the top config file")
 COMPOSING = OVERRIDES, CONFIG_DIR, TOP_CONFIG, TRUST_CODE  # for a command that composes a spec
-AMENDING = RUN, OVERRIDES, CONFIG_DIR, TRUST_CODE  # for one that puts overrides on a run's stored spec
+AMENDING = RUN, OVERRIDES, CONFIG_DIR, TRUST_CODE  # for a command that puts overrides on a run's stored spec
 
 SOURCE = Argument("source", metavar="SOURCE", help="a run's directory, or a Hugging Face model: a folder or a name")
 CHECKPOINT = Argument("--checkpoint", metavar="ID", help="one that `diloco checkpoints` lists; default: the newest")

@@ -9,7 +9,10 @@ from diloco_cli.worker import fork_server
 
 
 def _prepare(request: fork_server.ForkRequest) -> None:
-    """Setting Numba up is most of a syncer's start. Done here, it also serves every shard and successor."""
+    """Sets Numba up before a syncer is forked.
+
+    That is most of a syncer's start. Done here, it also serves every shard and successor.
+    """
     if request.arguments[0] == "syncer":
         load("syncer")
         from diloco_cli.syncer.fused_kernel import checksum_of
@@ -18,7 +21,7 @@ def _prepare(request: fork_server.ForkRequest) -> None:
 
 
 if __name__ == "__main__":
-    os.environ["SPT_NOENV"] = "1"  # or a title overwrites what `ps e` and /proc show of the environment
+    os.environ["SPT_NOENV"] = "1"  # otherwise a title overwrites what `ps e` and /proc show of the environment
     from setproctitle import setproctitle
 
     setproctitle("diloco fork-server")

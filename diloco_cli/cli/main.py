@@ -9,7 +9,7 @@ import re
 import signal
 import sys
 from types import ModuleType
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from diloco_cli.errors import DilocoError, InputError, log_cause
 from diloco_cli.wording import did_you_mean, one_of
@@ -36,9 +36,11 @@ COMMANDS = {
     "syncer": "run the syncer of a run (train starts it for you)",
     "island": "run one island of a run (train starts them for you)",
 }
-_FOLDERS = dict.fromkeys(("eval", "sample", "export"), "model.") | dict.fromkeys(("syncer", "island"), "worker.")
-_USE_WHAT_JAX_FINDS = ("eval", "sample")  # the rest must not claim an accelerator, or look for one
-# A guess, before the config is known. A wrong one costs an idle process, or a second.
+# The subpackage of each command that is not directly in `commands`.
+_FOLDERS = {"eval": "model.", "sample": "model.", "export": "model.", "syncer": "worker.", "island": "worker."}
+_USE_WHAT_JAX_FINDS = ("eval", "sample")  # the other commands must not claim an accelerator, or look for one
+# Arguments with which `diloco train` needs no fork server. This is a guess, before the config is known. A wrong one
+# costs an idle process, or a second.
 _TRAINS_NOTHING_HERE = re.compile(r"-[hmc]$|--(help|multirun|cfg|info)|dry_run=|platform=(?!local)")
 
 _HELP = """\
@@ -53,6 +55,7 @@ commands:
 
 
 def main() -> NoReturn:
+    """Runs the command in `sys.argv` and exits. Our own errors become a message and an exit code."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # an ASCII locale must not end a run over its name
     try:
@@ -64,16 +67,17 @@ def main() -> NoReturn:
         else:
             print(error, file=sys.stderr)
         code = error.exit_code
-    except BrokenPipeError:  # its reader has gone, as with `| head`
+    except BrokenPipeError:  # the reader of the output has gone, as with `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         code = 128 + signal.SIGPIPE
     except KeyboardInterrupt:
         code = 128 + signal.SIGINT
-    gc.freeze()  # or the exit would look through them all
+    gc.freeze()  # otherwise the exit would look through every object for garbage
     sys.exit(code)
 
 
 def load(command: str) -> ModuleType:
+    """Imports a command's module."""
     gc.disable()  # imports make millions of objects, all of which last
     module = importlib.import_module(f"diloco_cli.cli.commands.{_FOLDERS.get(command, '')}{command}")
     gc.freeze()
@@ -82,19 +86,24 @@ def load(command: str) -> ModuleType:
 
 
 def parse(command: str, arguments: list[str]) -> argparse.Namespace:
-    """A command with `TAKES_ANY_FLAG` gets those that it does not list as `other_flags`."""
+    """Parses a command's arguments. One with `TAKES_ANY_FLAG` gets those that it does not list as `other_flags`."""
     module = load(command)
-    style: dict[str, Any] = {"formatter_class": argparse.RawDescriptionHelpFormatter, "conflict_handler": "resolve"}
-    parser = argparse.ArgumentParser(f"diloco {command}", description=module.__doc__, **style)
-    for each in module.ARGUMENTS:
-        parser.add_argument(*each.names, **each.settings)
+    parser = argparse.ArgumentParser(
+        f"diloco {command}",
+        description=module.__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        conflict_handler="resolve",
+    )
+    for argument in module.ARGUMENTS:
+        parser.add_argument(*argument.names, **argument.settings)
     options = argparse.Namespace(parser=parser, arguments=arguments)
     if hasattr(module, "TAKES_ANY_FLAG"):
-        options.other_flags = parser.parse_known_intermixed_args(arguments, options)[1]
+        _, options.other_flags = parser.parse_known_intermixed_args(arguments, options)
         return options
     # Only a list of values can be mixed with flags. Parsing so has a price: `--` no longer protects a leading dash.
-    takes_a_list = any("nargs" in each.settings for each in module.ARGUMENTS)
-    return (parser.parse_intermixed_args if takes_a_list else parser.parse_args)(arguments, options)
+    if any("nargs" in argument.settings for argument in module.ARGUMENTS):
+        return parser.parse_intermixed_args(arguments, options)
+    return parser.parse_args(arguments, options)
 
 
 def _dispatch(arguments: list[str]) -> int:
@@ -108,17 +117,21 @@ def _dispatch(arguments: list[str]) -> int:
             print(f"diloco {version('diloco')}")
             return 0
         case [command, *rest] if command in COMMANDS:
-            if command not in _USE_WHAT_JAX_FINDS:
-                os.environ["JAX_PLATFORMS"] = "cpu"  # an island then asks for its own kind of chip
-            if command == "train" and not any(map(_TRAINS_NOTHING_HERE.match, rest)):
-                from diloco_cli.worker.fork_server import start_fork_server
-
-                start_fork_server()  # whose imports take longer than all that this process has to do first
-            options = parse(command, rest)
-            if getattr(options, "trust_code", False):
-                from diloco_cli.store.personal import trust
-
-                os.environ[trust.VARIABLE] = "1"
-            return load(command).run(options)
+            return _run(command, rest)
     hint = did_you_mean(arguments[0], COMMANDS, prefix="diloco ") or f" Use {one_of(COMMANDS)}."
     raise InputError(f"{arguments[0]} is not a command.{hint}")
+
+
+def _run(command: str, arguments: list[str]) -> int:
+    if command not in _USE_WHAT_JAX_FINDS:
+        os.environ["JAX_PLATFORMS"] = "cpu"  # an island then asks for its own kind of chip
+    if command == "train" and not any(map(_TRAINS_NOTHING_HERE.match, arguments)):
+        from diloco_cli.worker.fork_server import start_fork_server
+
+        start_fork_server()  # first, since its imports take longer than all that this process has to do before a run
+    options = parse(command, arguments)
+    if getattr(options, "trust_code", False):
+        from diloco_cli.store.personal import trust
+
+        os.environ[trust.VARIABLE] = "1"
+    return load(command).run(options)

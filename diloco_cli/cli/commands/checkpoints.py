@@ -24,15 +24,18 @@ def run(options: Options) -> int:
     directory.read_settings()  # fails with the cause if this is not a run
     checkpoints = Checkpoints(directory.checkpoints)
     entries = checkpoints.entries()
-    rows = [_row(each, damage_to_anything(checkpoints, each)) for each in entries if options.all or not each.set_aside]
-    remaining = {each.name for each in checkpoints.entries()}  # a live run may have pruned one meanwhile
+    listed = [entry for entry in entries if options.all or not entry.set_aside]
+    rows = [_row(entry, damage_to_anything(checkpoints, entry)) for entry in listed]
+    remaining = {entry.name for entry in checkpoints.entries()}  # a live run may have pruned one meanwhile
     rows = [row for row in rows if row["id"] in remaining]
     if options.json:
         print(json.dumps(rows))
         return 0
-    for line in list(map(_line, rows)) or ["The run has no checkpoint to go on from."]:
+
+    lines = [_line(row) for row in rows] or ["The run has no checkpoint to go on from."]
+    for line in lines:
         plain_console().print(line, soft_wrap=True)
-    hidden = 0 if options.all else sum(bool(each.set_aside) for each in entries)
+    hidden = len(entries) - len(listed)
     if hidden:
         print(f"Set aside: {hidden}. --all lists them.")
     return 0
@@ -53,12 +56,14 @@ def _row(entry: StoredCheckpoint, damage: str | None) -> dict[str, Any]:
 
 
 def _line(row: dict[str, Any]) -> str:
-    notes = (
-        "intact" if row["intact"] else f"damaged: {row['damage']}",
-        row["eval_loss"] is not None and f"held-out loss {sentences.loss(row['eval_loss'])}",
-        row["milestone"] and "a milestone",
-        row["final"] and "the run finished here, and was extended",
-        row["set_aside"] and f"set aside, since {row['set_aside']}",
-    )
+    notes = ["intact" if row["intact"] else f"damaged: {row['damage']}"]
+    if row["eval_loss"] is not None:
+        notes.append(f"held-out loss {sentences.loss(row['eval_loss'])}")
+    if row["milestone"]:
+        notes.append("a milestone")
+    if row["final"]:
+        notes.append("the run finished here, and was extended")
+    if row["set_aside"]:
+        notes.append(f"set aside, since {row['set_aside']}")
     tokens = "?" if row["tokens"] is None else count(row["tokens"])
-    return f"{row['id']}  {tokens:>7} tokens  {'; '.join(each for each in notes if each)}"
+    return f"{row['id']}  {tokens:>7} tokens  {'; '.join(notes)}"

@@ -20,6 +20,7 @@ from diloco_cli.cli.config.compose import compose_spec
 from diloco_cli.cli.config.overrides import quoted
 from diloco_cli.errors import InputError
 from diloco_cli.spec.data import SyntheticData, weights_of
+from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.files.location import absolute
 
 if TYPE_CHECKING:
@@ -32,8 +33,14 @@ ARGUMENTS = (
     JSON,
 )
 _TOTALS = (
-    *("files", "documents", "empty_documents", "bad_records", "tokens"),
-    *("cut_conversations", "dropped_conversations", "trained_tokens"),
+    "files",
+    "documents",
+    "empty_documents",
+    "bad_records",
+    "tokens",
+    "cut_conversations",
+    "dropped_conversations",
+    "trained_tokens",
 )
 
 
@@ -41,7 +48,22 @@ def run(options: Options) -> int:
     if options.action != "prepare":
         raise InputError("`diloco data` has one command: `diloco data prepare`.")
     spec = compose_spec(options.overrides, options.config_dir, options.config_name, needed=("data",))
+    training, held_out = _prepare(spec, options.out)
+    overrides = _overrides(training, held_out, weights_of(spec.data))
+    if options.json:
+        print(json.dumps(_as_json(training, held_out) | {"overrides": overrides}))
+        return 0
 
+    from diloco_cli.data.preparation.contents import describe
+
+    print(*describe(training, held_out), sep="\n")
+    print(f"Fingerprint: {', '.join(contents.manifest.fingerprint for contents in training)}.")
+    print(f"To train on it: diloco train {shlex.join([*_not_about_data(options), *overrides])}")
+    return 0
+
+
+def _prepare(spec: RunSpec, out: str | None) -> "tuple[list[Contents], list[Contents]]":
+    """Tokenizes each source, into `out` or else the cache. Returns the contents for training and for evaluation."""
     # Imported late, so that a bad config is refused without waiting for them.
     from diloco_cli.data import files, sources
     from diloco_cli.data.preparation import cache, contents, losses, preparing
@@ -55,52 +77,52 @@ def run(options: Options) -> int:
     tokenizer = cache.tokenizer_of(data)
     check_settings(data, tokenizer)
     encoder = cache.encoder_for(data, tokenizer, spec.train.seq_len)
-    of_training = sources.sources(data, tokenizer)
-    found = of_training + sources.eval_sources(data, tokenizer)
+    training_sources = sources.sources(data, tokenizer)
+    all_sources = training_sources + sources.eval_sources(data, tokenizer)
+    if out and not any(source.parts for source in all_sources):  # a source without parts is a folder of tokens
+        raise InputError(f"--out has no effect: {all_sources[0].name} is prepared already.")
+
     prepared = []
-    if options.out and not any(source.parts for source in found):
-        raise InputError(f"--out has no effect: {found[0].name} is prepared already.")
-    for number, source in enumerate(found):
-        if options.out and source.parts:
-            folder = posixpath.join(absolute(options.out), str(number)) if len(found) > 1 else absolute(options.out)
+    for number, source in enumerate(all_sources):
+        if out and source.parts:
+            folder = posixpath.join(absolute(out), str(number)) if len(all_sources) > 1 else absolute(out)
         else:
             folder = cache.cached_at(source, encoder, data)
         if source.parts:
             with progress_bar(source) as report:
                 preparing.prepare(source, encoder, folder, report, check=functools.partial(losses.check, data))
         prepared.append(contents.Contents.of(TokenShards(folder), source, tokenizer))
-    training = prepared[: len(of_training)]
-    held_out = prepared[len(of_training) :]
-    overrides = _overrides(training, held_out, weights_of(data))
-    if options.json:
-        print(json.dumps(_as_json(training, held_out) | {"overrides": overrides}))
-    else:
-        print(*contents.describe(training, held_out), sep="\n")
-        print(f"Fingerprint: {', '.join(each.manifest.fingerprint for each in training)}.")
-        print(f"To train on it: diloco train {shlex.join([*_not_about_data(options), *overrides])}")
-    return 0
+    return prepared[: len(training_sources)], prepared[len(training_sources) :]
 
 
 def _not_about_data(options: Options) -> list[str]:
-    """Those of the command's arguments that a run on these tokens needs too, such as the experiment."""
-    folder = [f"--config-dir={options.config_dir}"] if options.config_dir else []
-    name = [f"--config-name={options.config_name}"] if options.config_name != CONFIG_NAME else []
-    return [*folder, *name, *(text for text in options.overrides if not re.match(r"[+~]*data[.=]", text))]
+    """Returns those of the command's arguments that a run on these tokens needs too, such as the experiment."""
+    arguments = []
+    if options.config_dir:
+        arguments.append(f"--config-dir={options.config_dir}")
+    if options.config_name != CONFIG_NAME:
+        arguments.append(f"--config-name={options.config_name}")
+    return arguments + [text for text in options.overrides if not re.match(r"[+~]*data[.=]", text)]
 
 
 def _overrides(training: "list[Contents]", held_out: "list[Contents]", weights: Sequence[float] | None) -> list[str]:
+    """Returns the overrides with which a run trains on the prepared tokens."""
     lists = {
-        "paths": [quoted(each.folder) for each in training],
-        "weights": list(map(str, weights or ())),
-        "eval_paths": [quoted(each.folder) for each in held_out],
+        "paths": [quoted(contents.folder) for contents in training],
+        "weights": [str(weight) for weight in weights or ()],
+        "eval_paths": [quoted(contents.folder) for contents in held_out],
     }
+    overrides = ["data=tokens"]
+    overrides += [f"data.{key}=[{','.join(values)}]" for key, values in lists.items() if values]
     seq_len = training[0].manifest.seq_len
-    length = [f"train.seq_len={seq_len}"] if seq_len else []
-    return ["data=tokens", *(f"data.{key}=[{','.join(values)}]" for key, values in lists.items() if values), *length]
+    if seq_len:
+        overrides.append(f"train.seq_len={seq_len}")
+    return overrides
 
 
 def _as_json(training: "list[Contents]", held_out: "list[Contents]") -> dict[str, Any]:
-    rows = [each.as_json() for each in training]
+    rows = [contents.as_json() for contents in training]
+    eval_rows = [contents.as_json() for contents in held_out]
     totals = {key: sum(row[key] for row in rows) for key in _TOTALS}
     fingerprint = "+".join(row["fingerprint"] for row in rows)
-    return totals | {"fingerprint": fingerprint, "sources": rows, "eval_sources": [each.as_json() for each in held_out]}
+    return totals | {"fingerprint": fingerprint, "sources": rows, "eval_sources": eval_rows}

@@ -22,6 +22,7 @@ from diloco_cli.launch.cluster.ssh.health_checks import examine_hosts
 from diloco_cli.plan.planner import Planner
 from diloco_cli.plan.schema import Plan
 from diloco_cli.report.console import plain_console
+from diloco_cli.spec.hardware import GIB
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.paths import location_of
 from diloco_cli.transport.security import Security
@@ -47,29 +48,38 @@ def run(options: Options) -> int:
     plan = Planner(spec).plan()
     if spec.platform.lists_machines:
         return _over_ssh(spec, plan, pools, options)
+
     findings = examine(_request(spec, pools[0], options))
     findings.flags += _shortfalls(plan, pools[0], findings)
-    print(json.dumps(_as_json(findings))) if options.json else _show(findings)
-    return int(bool(findings.flags))
+    if options.json:
+        print(json.dumps(_as_json(findings)))
+    else:
+        _show(findings)
+    return 1 if findings.flags else 0
 
 
 def _over_ssh(spec: RunSpec, plan: Plan, pools: list[str], options: Options) -> int:
+    """Measures the machines of these pools, sets up the syncer's host too, and returns the exit code."""
     pool_of = {host: pool for pool in pools for host in spec.pools[pool].machines}
     without_a_run = spec.with_values("run", dir=None)  # an island uses its own disk
-    requests = {host: _request(without_a_run, pool, options) for host, pool in pool_of.items()}
-    hosts = dict.fromkeys(filter(None, [spec.syncer_host])) | requests
-    if not hosts:
+    requests: dict[str, HealthCheckRequest | None] = {spec.syncer_host: None} if spec.syncer_host else {}
+    requests |= {host: _request(without_a_run, pool, options) for host, pool in pool_of.items()}
+    if not requests:
         raise InputError("No pool lists any hosts. To measure this machine, use platform=local.")
-    by_host = examine_hosts(spec, hosts)
+
+    by_host = examine_hosts(spec, requests)
     for host, pool in pool_of.items():
         by_host[host].flags += _shortfalls(plan, pool, by_host[host])
-    flags = [each for findings in by_host.values() for each in findings.flags]
+    flags = [warning for findings in by_host.values() for warning in findings.flags]
+
     if options.json:
-        print(json.dumps({"hosts": {host: _as_json(each) for host, each in by_host.items()}, "flags": flags}))
-    for host, findings in () if options.json else by_host.items():
-        print(f"\n{host}")
-        _show(findings)
-    return int(bool(flags))
+        hosts = {host: _as_json(findings) for host, findings in by_host.items()}
+        print(json.dumps({"hosts": hosts, "flags": flags}))
+    else:
+        for host, findings in by_host.items():
+            print(f"\n{host}")
+            _show(findings)
+    return 1 if flags else 0
 
 
 def _request(spec: RunSpec, pool: str, options: Options) -> HealthCheckRequest:
@@ -79,25 +89,28 @@ def _request(spec: RunSpec, pool: str, options: Options) -> HealthCheckRequest:
 
 
 def _shortfalls(plan: Plan, pool: str, findings: Findings) -> Iterator[str]:
-    gibibytes = next((each for each in plan.pools if each.name == pool), plan.pools[0]).bytes_per_device / 2**30
-    needs = {"memory": gibibytes, "up": plan.gbps_per_island, "down": plan.gbps_per_island}
-    for each in findings.readings:
-        if each.value < needs.get(each.measure, 0):
-            yield f"{each.key} is at {each.value:.3g} {each.unit}, and the run needs {needs[each.measure]:.3g}."
+    """Yields a flag for each reading of memory or bandwidth that is below what the plan needs."""
+    pool_plan = next((planned for planned in plan.pools if planned.name == pool), plan.pools[0])
+    needs = {"memory": pool_plan.bytes_per_device / GIB, "up": plan.gbps_per_island, "down": plan.gbps_per_island}
+    for reading in findings.readings:
+        needed = needs.get(reading.measure, 0)
+        if reading.value < needed:
+            yield f"{reading.key} is at {reading.value:.3g} {reading.unit}, and the run needs {needed:.3g}."
 
 
 def _as_json(findings: Findings) -> dict[str, Any]:
-    rows = [each._asdict() | {"baseline": findings.baseline.get(each.key)} for each in findings.readings]
+    rows = [reading._asdict() | {"baseline": findings.baseline.get(reading.key)} for reading in findings.readings]
     return {"readings": rows, "flags": findings.flags, "baseline_file": findings.baseline_file}
 
 
 def _show(findings: Findings) -> None:
     table = Table("", "", "measured", "of baseline", box=None, pad_edge=False, header_style="dim")
-    for each in findings.readings:
-        usual = findings.baseline.get(each.key)
-        share = f"{each.value / usual:.0%}" if usual else ""
-        table.add_row(each.subject, each.measure, f"{each.value:.3g} {each.unit}", share)
+    for reading in findings.readings:
+        usual = findings.baseline.get(reading.key)
+        share = f"{reading.value / usual:.0%}" if usual else ""
+        table.add_row(reading.subject, reading.measure, f"{reading.value:.3g} {reading.unit}", share)
     if findings.readings:
         plain_console().print(table)
-    saved = [f"Saved a baseline in {findings.baseline_file}."] * findings.has_saved_baseline
-    print("\n".join([*saved, *(findings.flags or ["Nothing is flagged."])]))
+    if findings.has_saved_baseline:
+        print(f"Saved a baseline in {findings.baseline_file}.")
+    print("\n".join(findings.flags or ["Nothing is flagged."]))

@@ -32,22 +32,19 @@ ARGUMENTS = (
 
 
 def run(options: Options) -> int:
-    # Here the key counts the islands to add. The run's own count stays, since its budget and quorum rest on it.
-    counts = [text.partition("=")[2] for text in options.overrides if text.startswith("topology.count=")] or ["1"]
-    if not (counts[-1].isdecimal() and int(counts[-1])):
-        raise InputError(f"topology.count={counts[-1]} must be a whole number of islands to add, from 1 up.")
-    options.overrides = [text for text in options.overrides if not text.startswith("topology.count=")]
+    count = _take_count(options)
     directory, running, spec = stored.amend(options, join_problems)
     require_syncer(spec, "is one runtime, which no island can join")
     if running.platform.is_virtual:
         raise InputError("A run with platform=virtual is one process, which no island can join.")
-    joiners = _joiners(spec, options, int(counts[-1]))
+    joiners = _joiners(spec, options, count)
     is_local = spec.platform.starts_local_processes
-    refuse(cannot_start(spec) if is_local else [])
+    if is_local:
+        refuse(cannot_start(spec))
     if directory.read_summary() or not is_live(directory, running):
         raise InputError(f"The run in {directory.path} is not live. `diloco resume` continues it.")
-    if not spec.platform.runs_in_containers:  # whose pods have the cluster's Secret
-        Security.of_island(directory.secrets, spec.network)
+    if not spec.platform.runs_in_containers:  # pods have the cluster's Secret instead
+        Security.of_island(directory.secrets, spec.network)  # fails with the cause if the secrets are unusable
     if not is_local:
         from diloco_cli.launch.cluster.submission import add_islands  # slow to import
 
@@ -56,10 +53,25 @@ def run(options: Options) -> int:
         return join(directory.pinned(), spec, name_joiners(directory, joiners), display)
 
 
+def _take_count(options: Options) -> int:
+    """Removes `topology.count` from the overrides, and returns it as the number of islands to add.
+
+    The run's own count stays, since its budget and quorum rest on it.
+    """
+    prefix = "topology.count="
+    counts = [text.removeprefix(prefix) for text in options.overrides if text.startswith(prefix)]
+    count = counts[-1] if counts else "1"
+    if not (count.isdecimal() and int(count)):
+        raise InputError(f"topology.count={count} must be a whole number of islands to add, from 1 up.")
+    options.overrides = [text for text in options.overrides if not text.startswith(prefix)]
+    return int(count)
+
+
 def _joiners(spec: RunSpec, options: Options, count: int) -> list[RunSpec]:
-    """Each new island's spec. An island that joins is of its spec's first pool."""
+    """Returns each new island's spec. An island that joins belongs to the first pool of its spec."""
     if not spec.platform.lists_machines:
-        refuse(["--host and --pool have an effect only with platform=ssh."] if options.host or options.pool else [])
+        if options.host or options.pool:
+            raise InputError("--host and --pool have an effect only with platform=ssh.")
         return [spec] * count
     if not options.host or count > 1:
         raise InputError("With platform=ssh, name each new island's machine with --host, and leave topology.count out.")
@@ -67,7 +79,11 @@ def _joiners(spec: RunSpec, options: Options, count: int) -> list[RunSpec]:
     if name not in spec.pools:
         raise InputError(f"--pool {name} must be {one_of(spec.pools)}.")
     refuse(f"--host {host} {NO_DESTINATION}." for host in options.host if not re.fullmatch(DESTINATION, host, re.ASCII))
-    like = spec.pools[name]
-    others = {other: pool for other, pool in spec.pools.items() if other != name}
-    pools = (like.model_copy(update={"hosts": (host,) * like.count}) for host in options.host)
-    return [spec.with_values("topology", pools={name: pool} | others) for pool in pools]
+
+    other_pools = dict(spec.pools)
+    chosen = other_pools.pop(name)
+    specs = []
+    for host in options.host:
+        on_this_host = chosen.model_copy(update={"hosts": (host,) * chosen.count})
+        specs.append(spec.with_values("topology", pools={name: on_this_host} | other_pools))
+    return specs

@@ -27,6 +27,7 @@ def run(options: Options) -> int:
     elif options.multirun:
         console.print(compare(plans))
     else:
-        console.print(render(points[0].spec, plan := plans[0][1]))
+        _, plan = plans[0]
+        console.print(render(points[0].spec, plan))
         console.print("\n".join(plan.remedies) or "The run fits.", soft_wrap=True)
     return 0

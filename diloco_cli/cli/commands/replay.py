@@ -17,6 +17,7 @@ from diloco_cli.replay.run import replay
 from diloco_cli.spec.checks.changes import replay_problems, tape_problems
 from diloco_cli.spec.checks.methods import require_syncer
 from diloco_cli.store.directory import RunDirectory
+from diloco_cli.store.files.location import Location
 from diloco_cli.store.history.tape import read_tape
 from diloco_cli.worker.devices import set_up_jax
 
@@ -29,16 +30,24 @@ def run(options: Options) -> int:
     require_syncer(recorded, "has no tape. Training it again repeats it bit for bit")
     tape = read_tape(directory)
     refuse(tape_problems(tape.specs[-1], recorded))
-    *_, spec = stored.amend(options, functools.partial(replay_problems, is_simulated=tape.is_simulated), ["data"])
+    forbidden = functools.partial(replay_problems, is_simulated=tape.is_simulated)
+    _, _, spec = stored.amend(options, forbidden, needed=["data"])
 
-    names = itertools.chain(["replay"], (f"replay-{number}" for number in itertools.count(2)))
-    taken = directory.path.entries()
-    beside = directory.path / next(name for name in names if name not in taken)
-    out = RunDirectory(spec.run.dir if spec.run.dir and spec.run.dir != recorded.run.dir else beside)
+    default_out = _unused_folder(directory)
+    chosen_out = spec.run.dir if spec.run.dir != recorded.run.dir else None
+    out = RunDirectory(chosen_out or default_out)
     out.check_unused()
+
     shapes = [incarnation.setup.shape for incarnation in tape.incarnations.values()]
     set_up_jax(spec, max(shape.devices if shape.chip.platform == "cpu" else 1 for shape in shapes))
     summary = replay(directory, tape, spec, out, options.keep_tokens, options.keep_going)
     print(f"{summary['state'].title()}: {summary['reason']}.")
     print(f"{summary['rounds']:,} rounds, model_hash {summary['model_hash']}. See {out.path}.")
     return int(summary["state"] == "failed")
+
+
+def _unused_folder(directory: RunDirectory) -> Location:
+    """Returns the first of replay, replay-2, replay-3 and so on that is not yet in the run's directory."""
+    names = itertools.chain(["replay"], (f"replay-{number}" for number in itertools.count(2)))
+    taken = directory.path.entries()
+    return directory.path / next(name for name in names if name not in taken)

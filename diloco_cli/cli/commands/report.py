@@ -28,10 +28,13 @@ ARGUMENTS = (
 
 
 def run(options: Options) -> int:
-    directories = {absolute(str(each.path)): each for name in options.runs for each in _runs_in(location_of(name))}
+    directories = {}  # by absolute path, so that a run that is named twice is shown once
+    for name in options.runs:
+        for directory in _runs_in(location_of(name)):
+            directories[absolute(str(directory.path))] = directory
     gc.disable()  # events make no cycles, and looking through millions of them takes seconds
     histories = list(map(History, directories.values()))
-    states = [status(each.run, each.spec, each.progress, scheduled={})["state"] for each in histories]
+    states = [status(history.run, history.spec, history.progress, scheduled={})["state"] for history in histories]
     out = location_of(options.out) if options.out else location_of(options.runs[0]) / "report.html"
     out.write(render(histories, states, defaults=compose_spec([]).with_devices_settled()))
     plain_console().print(f"Wrote {out}.", soft_wrap=True)
@@ -39,10 +42,11 @@ def run(options: Options) -> int:
 
 
 def _runs_in(folder: Location) -> list[RunDirectory]:
+    """Returns the run in a folder or, if it holds a sweep, the runs of the points that have begun."""
     if not (isinstance(folder, Disk) and RunDirectory(folder).is_sweep):
         return [RunDirectory(folder)]
     points = SweepDirectory(Path(folder)).runs
-    begun = [each for each in points if each.exists]
+    begun = [point for point in points if point.exists]
     if not begun:
         raise InputError(f"No point of the sweep in {folder} has begun.")
     missing = len(points) - len(begun)

@@ -18,4 +18,5 @@ ARGUMENTS = *AMENDING, CHECKPOINT, KEEP_TOKENS
 
 def run(options: Options) -> int:
     named = set(map(key_of, options.overrides))
-    return resume(*stored.amend(options, resume_problems), options.keep_tokens, named, options.checkpoint)
+    directory, before, spec = stored.amend(options, resume_problems)
+    return resume(directory, before, spec, options.keep_tokens, named, options.checkpoint)

@@ -26,6 +26,9 @@ def run(options: Options) -> int:
     results = [(varied, simulate(spec)) for varied, spec in points]
     if options.json:
         print(as_json(results, options.multirun))
+    elif options.multirun:
+        plain_console().print(simulation.compare(results))
     else:
-        plain_console().print(simulation.compare(results) if options.multirun else simulation.render(results[0][1]))
+        _, result = results[0]
+        plain_console().print(simulation.render(result))
     return 0

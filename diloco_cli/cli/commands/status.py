@@ -37,8 +37,10 @@ def run(options: Options) -> int:
 
 
 def _show(spec: RunSpec, progress: Progress, report: Report) -> None:
-    for island in (island for island in report["islands"] if island["name"] in progress.islands):
-        progress.islands[island["name"]].state = island["state"]
+    """Prints the table of islands, with the states that the report gives them in place of those from the events."""
+    for island in report["islands"]:
+        if island["name"] in progress.islands:
+            progress.islands[island["name"]].state = island["state"]
     plain_console().print(headline(spec, report), render(progress))
     for line in reasons(report):
         plain_console().print(line, soft_wrap=True)

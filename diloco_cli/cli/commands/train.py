@@ -39,15 +39,12 @@ ARGUMENTS = (
     Argument("-j", "--jobs", type=int, default=1, metavar="N", help="points of a sweep at a time; default: 1"),
     Argument("-c", "--cfg", choices=["job", "hydra", "all"], help="print the config and exit"),
 )
-TAKES_ANY_FLAG = True  # Hydra's
+TAKES_ANY_FLAG = True  # the flags that are not listed here go to Hydra
 
 
 def run(options: Options) -> int:
     if options.help:
-        print(options.parser.format_help(), "groups (`diloco list` says what each option is):", sep="\n")
-        print(
-            "\n".join(f"  {group:13}{', '.join(names)}" for group, names in group_options(options.config_dir).items())
-        )
+        _print_help(options)
         return 0
     if options.cfg or options.other_flags:
         return _through_hydra(options)
@@ -60,35 +57,44 @@ def run(options: Options) -> int:
     return start(_launchable(options))
 
 
+def _print_help(options: Options) -> None:
+    print(options.parser.format_help())
+    print("groups (`diloco list` says what each option is):")
+    for group, names in group_options(options.config_dir).items():
+        print(f"  {group:13}{', '.join(names)}")
+
+
 def _launchable(options: Options) -> RunSpec:
-    """Of a run that is sound but cannot start here, says what can be done with it instead."""
+    """Returns the spec if its run can start, and otherwise raises InputError.
+
+    For a run that is sound but cannot start here, the error also says what can be done with it instead.
+    """
     compose = functools.partial(compose_spec, options.overrides, options.config_dir, options.config_name)
     problems = Problems()
     with problems.noting():
         spec = compose()
     if problems:
         try:
-            spec = compose(needed=())
+            spec = compose(needed=())  # this succeeds if only settings for the launch are wrong
         except InputError:
             raise InputError(*problems) from None
+
+    lacks_launch_settings = bool(problems)
     in_the_way = obstacles(spec)
-    if in_the_way or (problems and not spec.is_on_this_machine):
-        has_site = spec.platform.has_site_config
+    if in_the_way or (lacks_launch_settings and not spec.is_on_this_machine):
+        problems += in_the_way
+        if lacks_launch_settings and spec.platform.has_site_config:
+            problems.append(f"A site config in {site.path()} can hold these settings.")
         command = shlex.join(["diloco", "train", *options.arguments])
-        problems += [
-            *in_the_way,
-            *([f"A site config in {site.path()} can hold these settings."] if problems and has_site else []),
-            "To try it on this machine:",
-            f"  {command} dry_run=true",
-            f"  {command} +rehearse=cpu",
-        ]
+        problems += ["To try it on this machine:", f"  {command} dry_run=true", f"  {command} +rehearse=cpu"]
     refuse(problems)
     return spec
 
 
 def _through_hydra(options: Options) -> int:
-    """Hydra's informational flags go through its own entry point, which reads `sys.argv`."""
+    """Passes Hydra's informational flags, such as --cfg, to its own entry point, which reads `sys.argv`."""
 
+    # Hydra calls this only if none of its flags has made it print something and stop.
     @hydra.main(f"pkg://{CONFIG_MODULE}", CONFIG_NAME, version_base="1.3")
     def fail(_: object) -> None:
         raise InputError("Of Hydra's flags, only --cfg, --info, --package and --resolve apply. See `diloco train -h`.")

@@ -20,7 +20,7 @@ _ENDING = re.compile(r"\.ya?ml(\.txt)?$", re.IGNORECASE)  # Notepad adds .txt un
 
 
 def option_files(*folders: Path | None) -> dict[str, dict[str, Path]]:
-    """Returns the files by group and option. That of an earlier folder wins, and a packaged one comes last."""
+    """Returns the files by group and option. An earlier folder's file wins, and a packaged one comes last."""
     refuse(f"--config-dir {folder} is not a directory." for folder in folders if folder and not folder.is_dir())
     files = defaultdict[str, dict[str, Path]](dict)
     for root in filter(None, [PACKAGED, *reversed(folders)]):
@@ -29,6 +29,11 @@ def option_files(*folders: Path | None) -> dict[str, dict[str, Path]]:
                 group, *rest = path.relative_to(root).parts
                 files[group][without_ending("/".join(rest))] = path
     return {group: dict(sorted(options.items())) for group, options in sorted(files.items())}
+
+
+def as_typed(group: str) -> str:
+    """Returns a group's name as an override spells it, which for some groups takes a plus."""
+    return f"+{group}" if group in ADDED_GROUPS else group
 
 
 def without_ending(name: str) -> str:
@@ -46,12 +51,17 @@ def config_file(folder: Path, name: str) -> Path | None:
 
 
 def group_options(*folders: Path | None) -> dict[str, list[str]]:
+    """Returns the names of each group's options."""
     return {group: list(options) for group, options in option_files(*folders).items()}
 
 
 def default_options() -> dict[str, str]:
-    entries = (each for each in read_config(PACKAGED / "config.yaml")["defaults"] if isinstance(each, dict))
-    return {group: option for entry in entries for group, option in entry.items()}
+    """Returns the option that the packaged top config chooses for each group."""
+    defaults: dict[str, str] = {}
+    for entry in read_config(PACKAGED / "config.yaml")["defaults"]:
+        if isinstance(entry, dict):
+            defaults |= entry
+    return defaults
 
 
 def read_config(file: Path) -> dict[str, Any]:
@@ -59,8 +69,10 @@ def read_config(file: Path) -> dict[str, Any]:
 
 
 def description(file: Path) -> str:
-    """The first sentence of the comment at its top."""
+    """Returns the first sentence of the comment at the top of a config file."""
     lines = read_text(file).removeprefix("---\n").splitlines()
-    comments = (line.lstrip("# ") for line in itertools.takewhile(lambda line: line.startswith("#"), lines))
-    first, period, _ = " ".join(line for line in comments if not line.startswith("@package")).partition(". ")
-    return first + period.strip()
+    top_comments = itertools.takewhile(lambda line: line.startswith("#"), lines)
+    texts = (line.lstrip("# ") for line in top_comments)
+    comment = " ".join(text for text in texts if not text.startswith("@package"))
+    first_sentence, period, _ = comment.partition(". ")
+    return first_sentence + period.strip()

@@ -1,7 +1,6 @@
 """From Hydra's overrides and config files to a RunSpec."""
 
 import contextlib
-import functools
 import os
 import re
 from collections.abc import Collection, Iterator, Sequence
@@ -57,23 +56,31 @@ def compose_spec(
     refuses_unused: bool = True,
     of_hydra: Sequence[str] = (),
 ) -> RunSpec:
-    """Bad overrides are set aside, so that their problems are reported with those of the rest."""
+    """Composes and validates a spec, or raises one InputError with all its problems.
+
+    Bad overrides are set aside, so that their problems are reported with those of the rest. `needed` is as in
+    `validate`, and `of_hydra` are overrides of Hydra's own settings.
+    """
     with collecting() as problems:
         usable, folders = _usable(overrides, config_dir, config_name, problems)
         config = _compose([*usable, *map(spelled_for_hydra, of_hydra)], folders, config_name)
-        return with_plugin_paths(_to_spec(config, folders, needed, usable, refuses_unused), folders)
+        spec = _to_spec(config, folders, needed, usable, refuses_unused)
+        return with_plugin_paths(spec, folders)
 
 
 def with_plugin_paths(spec: RunSpec, folders: Sequence[Path]) -> RunSpec:
-    paths = dict.fromkeys([*(str(each.absolute()) for each in folders), *spec.run.plugin_paths])
-    return spec.with_values("run", plugin_paths=tuple(paths)) if spec.plugins else spec
+    """Records the folders of the user's configs in a spec that has plug-ins, whose modules may be there."""
+    if not spec.plugins:
+        return spec
+    paths = [str(folder.absolute()) for folder in folders]
+    return spec.with_values("run", plugin_paths=tuple(dict.fromkeys([*paths, *spec.run.plugin_paths])))
 
 
 def unused_overrides(specs: Sequence[RunSpec], overrides: Sequence[str]) -> Iterator[str]:
-    """Those that have an effect on none of the specs."""
-    unused = list(map(unused_keys, specs))
+    """Yields a problem for each override that has an effect on none of the specs."""
+    unused_by_spec = list(map(unused_keys, specs))
     for text in overrides:
-        reasons = [each.get(key_of(text)) for each in unused]
+        reasons = [unused.get(key_of(text)) for unused in unused_by_spec]
         if all(reasons):
             yield f"{text.lstrip('+')} has no effect: {reasons[0]}."
 
@@ -83,41 +90,59 @@ def amend_config(config: dict[str, Any], overrides: Sequence[str], config_dir: P
     stored = flatten(config)
     with collecting() as problems:
         usable, folders = _usable(overrides, config_dir, CONFIG_NAME, problems)
-        choices = [text for text in usable if not text.startswith(("++", "~"))]
-        is_needed = choices or any("${" in text for text in usable)  # which may be ${hydra:...}
-        composed = plain_values(_compose(choices, folders), problems) if is_needed else {}
+        choices = [text for text in usable if not text.startswith(("++", "~"))]  # of a group's option
+        settings = [text for text in usable if text not in choices]
+        needs_hydra = choices or any("${" in text for text in usable)  # an interpolation may be ${hydra:...}
+        composed = plain_values(_compose(choices, folders), problems) if needs_hydra else {}
         _complete_optimizer_plugin(composed)
-        for override in map(parse_override, choices + [text for text in usable if text not in choices]):
-            key, (*sections, last) = override.key_or_group, override.key_or_group.split(".")
+
+        for override in map(parse_override, choices + settings):
+            key = override.key_or_group
             if override.is_delete() or key in ADDED_GROUPS or isinstance(override.value(), dict):
                 problems.append(f"{override.input_line} cannot be applied to a stored run. Set keys one by one.")
             elif override.input_line in choices:
-                config[key] = composed[key]
-                if key == "platform":
-                    config["network"] |= {each: composed["network"][each] for each in ("host", "port")}
-                    site.fill_in(config, (), _defaults_of)
-            elif isinstance(parent := functools.reduce(_subsection, sections, config), dict):
-                with using_hydra():
-                    parent[last] = value_at(OmegaConf.create({last: override.value()}), (*sections, last), problems)
+                _replace_section(config, key, composed)
             else:
-                problems.append(f"{key} is not a key.")
+                _set_key(config, key, override.value(), problems)
         recipes.keep_stored(config, stored)
 
 
-def _subsection(node: Any, name: str) -> Any:
-    return node.setdefault(name, {}) if isinstance(node, dict) else None
+def _replace_section(config: dict[str, Any], group: str, composed: dict[str, Any]) -> None:
+    """Takes a group's section from a newly composed config. A platform brings its address and site config along."""
+    config[group] = composed[group]
+    if group == "platform":
+        config["network"] |= {key: composed["network"][key] for key in ("host", "port")}
+        site.fill_in(config, given=(), defaults_of=_defaults_of)
+
+
+def _set_key(config: dict[str, Any], key: str, value: object, problems: Problems) -> None:
+    """Sets a dotted key to a value, whose interpolations are resolved."""
+    path = tuple(key.split("."))
+    *sections, last = path
+    parent: Any = config
+    for section in sections:
+        parent = parent.setdefault(section, {})
+        if not isinstance(parent, dict):
+            problems.append(f"{key} is not a key.")
+            return
+    with using_hydra():
+        parent[last] = value_at(OmegaConf.create({last: value}), path, problems)
 
 
 def _usable(
     overrides: Sequence[str], config_dir: Path | None, config_name: str, problems: Problems
 ) -> tuple[list[str], tuple[Path, ...]]:
-    """Also returns the folders of the user's configs."""
+    """Returns the sound overrides as Hydra should get them, and the folders of the user's configs.
+
+    What is wrong with the other overrides is added to `problems`.
+    """
     folders = config_folders(overrides, config_dir, config_name)
     options = group_options(*folders)
     usable = []
-    for text in (text for text in overrides if key_of(text) != SEARCH_PATH_KEY):
-        with problems.noting():
-            usable.append(screened(text, options))
+    for text in overrides:
+        if key_of(text) != SEARCH_PATH_KEY:
+            with problems.noting():
+                usable.append(screened(text, options))
     problems += budget_set_twice(usable)
     return usable, folders
 
@@ -126,7 +151,10 @@ def _usable(
 def compose_with_hydra(
     overrides: Sequence[str], of_hydra: Sequence[str], config_dir: Path | None, config_name: str
 ) -> Iterator[DictConfig]:
-    """Unchecked, and with Hydra's own settings. Bad overrides are left out, for `compose_spec` to report."""
+    """Yields the config as Hydra composes it: unchecked, and with Hydra's own settings.
+
+    Bad overrides are left out, for `compose_spec` to report.
+    """
     usable, folders = _usable(overrides, config_dir, config_name, Problems())
     with _loaded([*usable, *map(spelled_for_hydra, of_hydra)], folders, config_name) as config:
         yield config
@@ -139,6 +167,7 @@ def _compose(overrides: list[str], folders: Sequence[Path] = (), config_name: st
 
 @contextlib.contextmanager
 def _loaded(overrides: list[str], folders: Sequence[Path], config_name: str) -> Iterator[DictConfig]:
+    """Yields the composed config, and keeps Hydra set up for as long as the block lasts."""
     with (
         using_hydra(),
         searching_first(folders),
@@ -152,13 +181,8 @@ def _loaded(overrides: list[str], folders: Sequence[Path], config_name: str) -> 
 def _to_spec(
     config: DictConfig, folders: Sequence[Path], needed: Collection[str], overrides: Sequence[str], refuses_unused: bool
 ) -> RunSpec:
-    if "experiment" in config:
-        raise InputError(_NO_PACKAGE_LINE)
-    if "model" not in config.hydra.runtime.choices and "model" not in config:
-        raise InputError(
-            f"The top config file, {config.hydra.job.config_name}, has no model. To build on the packaged one, "
-            f"put `defaults: [{CONFIG_NAME}, _self_]` into it. If it is not meant for diloco, rename it."
-        )
+    """Fills in what a composed config leaves open, validates it, and shrinks it if it is a rehearsal."""
+    _check_structure(config)
     problems: list[str] = []
     values = plain_values(config, problems)
     given = set(map(key_of, overrides))
@@ -166,7 +190,8 @@ def _to_spec(
     _complete_optimizer_plugin(values)
     train = values.get("train")
     if isinstance(train, dict) and train.get("tokens") and "train.tokens" in given:
-        train["epochs"] = None  # those of an experiment
+        train["epochs"] = None  # an override of the tokens replaces an experiment's budget in epochs
+
     try:
         source = None
         if rehearsal is None:
@@ -177,20 +202,35 @@ def _to_spec(
         reads_text = "data" in needed and rehearsal is None and not values.get("dry_run")
         chosen = recipes.fill_in(values, source, reads_text, problems)
         _follow_interpolations(config, values, chosen)
-        spec = validate(values, flagged_count(os.environ.get("XLA_FLAGS", "")), needed if rehearsal is None else ())
-        whole = settled(spec)
-        small = whole if rehearsal is None else rehearse(whole, rehearsal)
-        problems += unused_overrides([spec, small], overrides) if refuses_unused else ()
+
+        default_devices = flagged_count(os.environ.get("XLA_FLAGS", ""))
+        declared = validate(values, default_devices, needed if rehearsal is None else ())
+        spec = settled(declared)
+        if rehearsal is not None:
+            spec = rehearse(spec, rehearsal)
+        if refuses_unused:
+            problems += unused_overrides([declared, spec], overrides)
     except InputError as error:
         # A key whose interpolation failed has been reported, and now also lacks a value.
-        failed = tuple(f"{problem.split()[0]} has no value" for problem in problems)
-        problems += (problem for problem in error.problems if not problem.startswith(failed))
+        repeats = tuple(f"{problem.split()[0]} has no value" for problem in problems)
+        problems += (problem for problem in error.problems if not problem.startswith(repeats))
     refuse(problems)
-    return small
+    return spec
+
+
+def _check_structure(config: DictConfig) -> None:
+    """Refuses a config in which an experiment or the top file has not been merged as it should be."""
+    if "experiment" in config:
+        raise InputError(_NO_PACKAGE_LINE)
+    if "model" not in config.hydra.runtime.choices and "model" not in config:
+        raise InputError(
+            f"The top config file, {config.hydra.job.config_name}, has no model. To build on the packaged one, "
+            f"put `defaults: [{CONFIG_NAME}, _self_]` into it. If it is not meant for diloco, rename it."
+        )
 
 
 def _complete_optimizer_plugin(values: dict[str, Any]) -> None:
-    """Its file may leave out the keys that are around any optimizer."""
+    """Gives an optimizer plug-in AdamW's values for the keys of any optimizer, where its file leaves them out."""
     optimizer = values.get("optimizer")
     if isinstance(optimizer, dict) and TARGET in optimizer:
         usual = _defaults_of("optimizer", "adamw")
@@ -198,7 +238,9 @@ def _complete_optimizer_plugin(values: dict[str, Any]) -> None:
 
 
 def _defaults_of(group: str, option: str) -> dict[str, Any]:
-    return plain_values(_compose([screened(f"{group}={option}", group_options())]), [])[group]
+    """Returns a group's section as one of its packaged options has it."""
+    config = _compose([screened(f"{group}={option}", group_options())])
+    return plain_values(config, problems=[])[group]
 
 
 def _open_source(values: dict[str, Any], given: Collection[str], folders: Sequence[Path]) -> "ModelSource | None":
@@ -210,11 +252,12 @@ def _open_source(values: dict[str, Any], given: Collection[str], folders: Sequen
             source = open_source(name, model.get("_target_"))
         case _:
             return None
-    own = {key: value for key, value in model.items() if f"model.{key}" in given}
+    overridden = {key: value for key, value in model.items() if f"model.{key}" in given}
     # A user's file may replace the default model's. What a top file of theirs sets is a choice, and no default.
-    default = _compose([], [folder for folder in folders if not config_file(folder, CONFIG_NAME)]).model
-    if "model" not in given and model == dict(default) | own:
-        values["model"] = source.model.model_dump() | own
+    folders_without_a_top_file = [folder for folder in folders if not config_file(folder, CONFIG_NAME)]
+    default = _compose([], folders_without_a_top_file).model
+    if "model" not in given and model == dict(default) | overridden:
+        values["model"] = source.model.model_dump() | overridden
     return source
 
 
@@ -222,13 +265,16 @@ def _follow_interpolations(config: DictConfig, values: dict[str, Any], chosen: d
     """Resolves again each key that reads one of the `chosen` keys, such as `run.name: lr-${optimizer.lr}`."""
     written = flatten(cast(dict[str, Any], OmegaConf.to_container(config)))
     interpolations = {key: str(value) for key, value in written.items() if "${" in str(value)}
-    names = [key.rpartition(".")[2] for key in chosen]
-    if not any(f".{name}}}" in text for name in names for text in interpolations.values()):
+    endings = ["." + key.rpartition(".")[2] + "}" for key in chosen]  # such as ".lr}"
+    if not any(ending in text for ending in endings for text in interpolations.values()):
         return
-    before = flatten(resolved_again(config, []))
+
+    before = flatten(resolved_again(config, problems=[]))
     for key in chosen.keys() - interpolations.keys():
         OmegaConf.update(config, key, chosen[key], force_add=True)
-    for key, value in flatten(resolved_again(config, [])).items():
+    after = flatten(resolved_again(config, problems=[]))
+
+    for key, value in after.items():
         section, _, name = key.partition(".")
         if key not in interpolations or value == before[key] or section not in values:
             continue
@@ -240,14 +286,16 @@ def _follow_interpolations(config: DictConfig, values: dict[str, Any], chosen: d
 
 @contextlib.contextmanager
 def using_hydra() -> Iterator[None]:
-    """Turns what Hydra raises into messages."""
+    """Sets up how Hydra reads files, and turns what it raises inside the block into an InputError."""
     hydra_internals.read_files_as_people_save_them()
     try:
         yield
     except MissingConfigException as error:
         missing = Path(error.missing_cfg_file or "")
-        hint = did_you_mean(missing.name, error.options or (), prefix=f"{missing.parent}/")
-        hint = " It comes with the `optuna` extra." if missing.as_posix() == "hydra/sweeper/optuna" else hint
+        if missing.as_posix() == "hydra/sweeper/optuna":
+            hint = " It comes with the `optuna` extra."
+        else:
+            hint = did_you_mean(missing.name, error.options or (), prefix=f"{missing.parent}/")
         raise InputError(f"{str(error).splitlines()[0]}.{hint}") from None
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError) as error:
         if re.search(r"Could not override '\w+@experiment\.", str(error)):

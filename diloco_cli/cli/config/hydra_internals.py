@@ -16,6 +16,7 @@ from hydra.types import HydraContext
 from omegaconf import DictConfig, ListConfig
 
 from diloco_cli.cli.config.catalogue import PACKAGED, config_file, without_ending
+from diloco_cli.cli.config.key_types import KeyPath
 from diloco_cli.cli.config.yaml_files import load_yaml
 from diloco_cli.data.text import read_text
 
@@ -27,9 +28,10 @@ grid_points = BasicSweeper.split_arguments
 
 
 class _TolerantFileSource(FileConfigSource):
-    """Hydra's own takes only plain UTF-8, and a byte-order mark, `---` or a comment hides `# @package` from it.
+    """Reads config files in place of Hydra's own source.
 
-    Nor does it read a file that ends in .yml.
+    Hydra's takes only plain UTF-8, and a byte-order mark, `---` or a comment hides `# @package` from it. Nor does it
+    read a file that ends in .yml.
     """
 
     def is_config(self, config_path: str) -> bool:
@@ -41,10 +43,9 @@ class _TolerantFileSource(FileConfigSource):
             raise ConfigLoadError(f"Config not found: {config_path}")
         text = read_text(path)
         top = itertools.takewhile(_IS_ABOVE_THE_KEYS.match, text.splitlines())
-        header = self._get_header_dict("\n".join(line for line in top if line.lstrip("# ").startswith("@package")))
-        group = ".".join(Path(config_path).parent.parts[:1])
-        package = (header.get("package") or "_group_").replace("_group_", group).removeprefix("_global_")
-        config = load_yaml(text, path, tuple(filter(None, package.split("."))))
+        package_lines = [line for line in top if line.lstrip("# ").startswith("@package")]
+        header = self._get_header_dict("\n".join(package_lines))
+        config = load_yaml(text, path, _place_in_the_spec(config_path, header.get("package")))
         if not config_path.endswith(_PACKAGED_MARK) and config_file(PACKAGED, config_path):
             _point_at_packaged(config, without_ending(config_path))
         return ConfigResult(self.provider, f"file://{self.path}", config, header)
@@ -55,8 +56,16 @@ class _TolerantFileSource(FileConfigSource):
         return config_file(Path(self.path), config_path)
 
 
+def _place_in_the_spec(config_path: str, declared_package: str | None) -> KeyPath:
+    """Returns where a file's keys go: where its `# @package` line says, or else under its group."""
+    folders = Path(config_path).parent.parts
+    group = folders[0] if folders else ""
+    package = (declared_package or "_group_").replace("_group_", group).removeprefix("_global_")
+    return tuple(name for name in package.split(".") if name)
+
+
 def _point_at_packaged(config: DictConfig | ListConfig, name: str) -> None:
-    """A file that has its own name under `defaults` extends the packaged config that it replaces."""
+    """Lets a file that lists its own name under `defaults` extend the packaged config that it replaces."""
     defaults = config.get("defaults") if isinstance(config, DictConfig) else None
     if not isinstance(defaults, ListConfig):
         return
@@ -66,11 +75,15 @@ def _point_at_packaged(config: DictConfig | ListConfig, name: str) -> None:
 
 
 def read_files_as_people_save_them() -> None:
+    """Makes Hydra read config files with `_TolerantFileSource`."""
     Plugins.instance()  # registers Hydra's own source, and no public call replaces one
     SourcesRegistry.instance().types["file"] = _TolerantFileSource
 
 
 def context_with(launcher: type[Launcher], loader: ConfigLoader, config: DictConfig) -> HydraContext:
-    """For a sweeper. Hydra takes no launcher from outside its own packages, so ours replaces the basic one."""
+    """Returns the context for a sweeper that is to use our launcher.
+
+    Hydra takes no launcher from outside its own packages, so ours replaces the basic one.
+    """
     Plugins.instance().class_name_to_class[BASIC_LAUNCHER] = launcher
     return HydraContext(loader, Callbacks(config))

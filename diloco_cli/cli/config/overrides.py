@@ -17,17 +17,26 @@ from diloco_cli.wording import did_you_mean, one_of
 SEARCH_PATH_KEY = "hydra.searchpath"
 
 _QUOTED = r"""'(?:\\.|[^'])*'|"(?:\\.|[^"])*\""""
+# An element of a list, or a single value.
 _ELEMENT = re.compile(rf"{_QUOTED}|[^,\[\]]+")
+# An entry of a mapping. Quoted text is matched too, so that nothing inside it is taken for an entry.
 _ENTRY = re.compile(rf"{_QUOTED}|(?P<key>[\w.-]+)\s*:\s*(?P<value>[^,{{}}\[\]'\"]+)")
+# A word that Hydra turns into a number or a boolean.
 _CONVERTED = re.compile(r"[+-]?([\d_.]+(e[+-]?[\d_]+)?|inf|nan)|true|false", re.IGNORECASE)
 
 
 def parse_override(text: str, loader: ConfigLoader | None = None) -> Override:
-    """Hydra's grammar refuses `~`, accents and `=` outside quotes. Such a value can only be meant as text."""
+    """Parses an override in Hydra's grammar, and more leniently.
+
+    The grammar refuses `~`, accents and `=` outside quotes. Such a value can only be meant as text, and is quoted.
+    """
     key, equals, value = text.partition("=")
-    is_plain = equals and not value.startswith(("[", "{", "'", '"')) and not {",", "("} & set(value)
-    as_typed = key + equals + _text_as_typed(tuple(key.lstrip("+").split(".")), value)
-    for spelling in (as_typed, f"{key}={quoted(value)}") if is_plain else (as_typed,):
+    path = tuple(key.lstrip("+").split("."))
+    spellings = [key + equals + _text_as_typed(path, value)]
+    is_one_bare_value = equals and not value.startswith(("[", "{", "'", '"')) and not {",", "("} & set(value)
+    if is_one_bare_value:
+        spellings.append(f"{key}={quoted(value)}")
+    for spelling in spellings:
         with contextlib.suppress(HydraException):
             return OverridesParser.create(loader).parse_overrides([spelling])[0]
     advice = f"""Quote values that have special characters: "{key}='...'".""" if equals else "Write key=value."
@@ -35,6 +44,7 @@ def parse_override(text: str, loader: ConfigLoader | None = None) -> Override:
 
 
 def spelled_for_hydra(text: str) -> str:
+    """Returns the override with the quotes that Hydra's own parser needs."""
     return str(parse_override(text).input_line)
 
 
@@ -47,12 +57,15 @@ def key_of(override: str) -> str:
 
 
 def is_of_hydra(override: str) -> bool:
-    """Whether it sets up Hydra's sweep, as opposed to the run."""
+    """Returns whether the override sets up Hydra's sweep, as opposed to the run."""
     return override.lstrip("+~").startswith(("hydra=", "hydra.", "hydra/")) and key_of(override) != SEARCH_PATH_KEY
 
 
 def screened(text: str, options: dict[str, list[str]]) -> str:
-    """The override as Hydra should get it."""
+    """Returns an override of a single run as Hydra should get it, or raises InputError.
+
+    `options` holds the names of each group's options.
+    """
     override = parse_override(text)
     key = override.key_or_group
     if override.is_sweep_override():
@@ -63,29 +76,35 @@ def screened(text: str, options: dict[str, list[str]]) -> str:
         return text
     if key in options and not override.is_force_add():
         return _screened_option(override, options[key])
-    if isinstance(override.value(), str) and (hint := did_you_mean(key, options, prefix="")) and "." not in key:
-        raise InputError(f"{key} is not a group.{hint}")
+    if isinstance(override.value(), str) and "." not in key:
+        hint = did_you_mean(key, options, prefix="")
+        if hint:
+            raise InputError(f"{key} is not a group.{hint}")
     # Forced in, a key that does not exist is left for validation, which can name all of them at once.
     return "++" + str(override.input_line).lstrip("+")
 
 
 def _screened_option(override: Override, options: list[str]) -> str:
+    """Checks the choice of a group's option, and returns it with the plus that Hydra needs for some groups."""
     group = override.key_or_group
     value = override.value()
     prefix = f"+{group}=" if group in ADDED_GROUPS or override.type == OverrideType.ADD else f"{group}="
-    for option in map(str, value if isinstance(value, list) else [value]):
+    chosen = value if isinstance(value, list) else [value]
+    for option in map(str, chosen):
         if without_ending(option) not in options:
             hint = did_you_mean(option, options, prefix)
-            own = "" if hint else " One of your own needs --config-dir."
-            raise InputError(f"{prefix}{option} is not an option.{hint} Use {one_of(options)}.{own}")
+            reminder = "" if hint else " One of your own needs --config-dir."
+            raise InputError(f"{prefix}{option} is not an option.{hint} Use {one_of(options)}.{reminder}")
     return prefix + override.get_value_element_as_str()
 
 
 def budget_set_twice(overrides: list[str]) -> Iterator[str]:
-    values = dict(text.lstrip("+").partition("=")[::2] for text in overrides)
-    for other in ("train.steps", "train.epochs"):
-        if all(values.get(key, "null") != "null" for key in ("train.tokens", other)):
-            yield f"train.tokens has no effect, because {other} replaces it. Set only one of them."
+    """Yields a problem if the overrides set `train.tokens` beside a key that replaces it."""
+    values = {key_of(text): text.partition("=")[2] for text in overrides}
+    set_keys = {key for key, value in values.items() if value != "null"}
+    for rival in ("train.steps", "train.epochs"):
+        if {"train.tokens", rival} <= set_keys:
+            yield f"train.tokens has no effect, because {rival} replaces it. Set only one of them."
 
 
 def _text_as_typed(path: tuple[str, ...], value: str) -> str:
@@ -96,8 +115,12 @@ def _text_as_typed(path: tuple[str, ...], value: str) -> str:
         return quoted(word) if _CONVERTED.fullmatch(word) else match[0]
 
     def entry(match: re.Match[str]) -> str:
-        return f"{match['key']}:{_text_as_typed((*path, match['key']), match['value'])}" if match["key"] else match[0]
+        key = match["key"]
+        if not key:
+            return match[0]
+        return f"{key}:{_text_as_typed((*path, key), match['value'])}"
 
     if value.startswith("{"):
         return _ENTRY.sub(entry, value)
-    return _ELEMENT.sub(element, value) if holds_text(path) and "(" not in value else value
+    calls_a_function = "(" in value  # such as range(1,5)
+    return _ELEMENT.sub(element, value) if holds_text(path) and not calls_a_function else value

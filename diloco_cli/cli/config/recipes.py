@@ -25,6 +25,8 @@ Values = dict[str, Any]
 
 
 class _Size(NamedTuple):
+    """The recipe for models up to some size."""
+
     parameters: float  # it holds for models with fewer than this
     new_lr: float
     pretrained_lr: float
@@ -66,21 +68,8 @@ def fill_in(values: Values, source: "ModelSource | None", reads_text: bool, prob
     is_toy = sum(weight.size for weight in weights if not weight.is_embedding) < _TOY_PARAMETERS
     size = next(size for size in _SIZES if parameters < size.parameters)
 
-    optimizer = _toy_optimizer(values)
-    if not is_toy:
-        warmup_share = _PRETRAINED_WARMUP_SHARE if source else _NEW_WARMUP_SHARE
-        usual = _USUAL_DECAYS | {"lr": size.new_lr, "warmup_share": warmup_share}
-        optimizer = {key: usual[key] for key in optimizer}
-    has_adapter = _section(values, "adapter").get("name") == "lora"
-    default_lr = size.lora_lr if has_adapter else size.pretrained_lr
-    if source:
-        wanted_lr = _section(values, "init").get("default_lr")
-        pretrained_lr = default_lr if wanted_lr == AUTO else wanted_lr
-        optimizer["lr"] = _rate_for_source(source, pretrained_lr, optimizer["lr"], is_toy, has_adapter)
-
+    recipe = _optimizer_recipe(values, source, size, is_toy)
     longest = source.context if source and not is_toy else getattr(architecture, "positions", None)
-    recipe = {f"optimizer.{key}": value for key, value in optimizer.items()}
-    recipe["init.default_lr"] = default_lr
     recipe["train.seq_len"] = min(_TOY_SEQ_LEN if is_toy else size.seq_len, longest or math.inf)
     chosen = _replace_auto(values, recipe)
 
@@ -112,8 +101,24 @@ def fill_in(values: Values, source: "ModelSource | None", reads_text: bool, prob
     return chosen | _replace_auto(values, {"data.tokenizer": tokenizer})
 
 
+def _optimizer_recipe(values: Values, source: "ModelSource | None", size: _Size, is_toy: bool) -> Values:
+    """Returns what `auto` stands for in the optimizer's keys and in `init.default_lr`, by dotted key."""
+    optimizer = _toy_optimizer(values)
+    if not is_toy:
+        warmup_share = _PRETRAINED_WARMUP_SHARE if source else _NEW_WARMUP_SHARE
+        usual = _USUAL_DECAYS | {"lr": size.new_lr, "warmup_share": warmup_share}
+        optimizer = {key: usual[key] for key in optimizer}
+    has_adapter = _section(values, "adapter").get("name") == "lora"
+    default_lr = size.lora_lr if has_adapter else size.pretrained_lr
+    if source:
+        wanted_lr = _section(values, "init").get("default_lr")
+        pretrained_lr = default_lr if wanted_lr == AUTO else wanted_lr
+        optimizer["lr"] = _rate_for_source(source, pretrained_lr, optimizer["lr"], is_toy, has_adapter)
+    return {f"optimizer.{key}": value for key, value in optimizer.items()} | {"init.default_lr": default_lr}
+
+
 def keep_stored(values: Values, stored: Mapping[str, Any]) -> None:
-    """In the config of a stored run, `auto` stands for the value that the run has. `stored` has dotted keys."""
+    """Replaces each `auto` in a stored run's config with the value that the run has. `stored` has dotted keys."""
     _section(values, "model").pop(_DEFAULT_TOKENIZER, None)
     # These serve for keys that the run lacks, as when an evaluation reads text and the run read token ids.
     fallbacks: Values = {f"optimizer.{key}": value for key, value in _toy_optimizer(values).items()}
@@ -122,14 +127,18 @@ def keep_stored(values: Values, stored: Mapping[str, Any]) -> None:
 
 
 def fill_in_stand_ins(rehearsal: Values) -> None:
-    """The small models of a rehearsal read bytes, unless it names a tokenizer."""
+    """Makes the small models of a rehearsal read bytes, unless it names a tokenizer."""
     for key in ("model", "model_with_experts"):
         _section(rehearsal, key).pop(_DEFAULT_TOKENIZER, None)
     _replace_auto(rehearsal, {"data.tokenizer": BYTES})
 
 
 def _rate_for_source(source: "ModelSource", default_lr: object, new_lr: float, is_toy: bool, has_adapter: bool) -> Any:
-    """`default_lr` is the value of `init.default_lr`, which may be null or invalid."""
+    """Returns the learning rate for a run that starts from `source`.
+
+    `default_lr` is the value of `init.default_lr`, which may be null or invalid, and `new_lr` is the rate for a new
+    model. An earlier run is not continued at a higher rate than it had.
+    """
     from diloco_cli.weights.source import RunModel  # slow to import
 
     is_usable = isinstance(default_lr, int | float) and default_lr > 0
@@ -148,7 +157,7 @@ def _toy_optimizer(values: Values) -> dict[str, float]:
 
 
 def _architecture(values: Values) -> Architecture | None:
-    """Returns None for an invalid model, whose problems validation reports."""
+    """Returns the config's architecture, or None for an invalid model, whose problems validation reports."""
     try:
         return Model.model_validate(values.get("model")).architecture()
     except ValidationError:
@@ -156,6 +165,7 @@ def _architecture(values: Values) -> Architecture | None:
 
 
 def _replace_auto(values: Values, recipe: Values) -> Values:
+    """Sets those keys of the recipe that are `auto` in `values`, and returns that part of the recipe."""
     present = flatten(values)
     chosen = {key: value for key, value in recipe.items() if present.get(key) == AUTO}
     for key, value in chosen.items():
@@ -165,5 +175,6 @@ def _replace_auto(values: Values, recipe: Values) -> Values:
 
 
 def _section(values: Values, name: str) -> Values:
+    """Returns a section of the config, or an empty one that is no part of it if the config's is malformed."""
     section = values.get(name)
     return section if isinstance(section, dict) else {}

@@ -14,7 +14,10 @@ from diloco_cli.spec.checks.validation import MISSING
 
 
 def plain_values(config: DictConfig, problems: list[str]) -> dict[str, Any]:
-    """Without Hydra's own settings, which `${hydra:...}` reads. Each interpolation that fails is one problem."""
+    """Returns the config as plain values, with a problem for each interpolation that fails.
+
+    Hydra's own settings are left out, but are first set up for `${hydra:...}` to read.
+    """
     raw: Any = OmegaConf.to_container(config.hydra)
     config.hydra.job.override_dirname = raw["job"]["override_dirname"].replace("++", "")
     if raw["runtime"]["output_dir"] == MISSING:
@@ -24,16 +27,20 @@ def plain_values(config: DictConfig, problems: list[str]) -> dict[str, Any]:
 
 
 def resolved_again(config: DictConfig, problems: list[str]) -> dict[str, Any]:
-    """As `plain_values`, for a config that has been through it before."""
+    """Does what `plain_values` does, for a config that has been through it before."""
     return {str(key): value_at(config, (str(key),), problems) for key in config if key != "hydra"}
 
 
 def value_at(parent: DictConfig, path: KeyPath, problems: list[str], key: Any = None) -> Any:
+    """Returns the plain value of the key at `path`, which is in `parent`, or MISSING if it cannot be resolved.
+
+    `key` is the last part of the path as the config has it, which need not be text.
+    """
     key = path[-1] if key is None else key
     try:
         value = parent[key]
         if isinstance(value, DictConfig):
-            return {str(each): value_at(value, (*path, str(each)), problems, each) for each in value}
+            return {str(inner): value_at(value, (*path, str(inner)), problems, inner) for inner in value}
         if isinstance(value, ListConfig):
             return OmegaConf.to_container(value, resolve=True)
     except MissingMandatoryValue:
@@ -41,7 +48,8 @@ def value_at(parent: DictConfig, path: KeyPath, problems: list[str], key: Any = 
     except OmegaConfBaseException as error:
         problems.append(f"{'.'.join(path)} cannot be resolved: {str(error).splitlines()[0]}")
         return MISSING
-    if isinstance(value, str) and OmegaConf.is_interpolation(parent, key) and (value == "null" or not holds_text(path)):
+    is_interpolated_text = isinstance(value, str) and OmegaConf.is_interpolation(parent, key)
+    if is_interpolated_text and (value == "null" or not holds_text(path)):
         # An environment variable is always text. Here it means what it would if it were typed.
         with contextlib.suppress(InputError):
             typed = parse_override(f"value={value}")

@@ -24,7 +24,7 @@ from diloco_cli.errors import InputError
 
 
 class _UsersFolders(SearchPathPlugin):
-    folders: ClassVar[Sequence[Path]] = ()  # Hydra makes the instance
+    folders: ClassVar[Sequence[Path]] = ()  # set on the class, since Hydra makes the instance
 
     def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
         for folder in self.folders:
@@ -44,24 +44,29 @@ def searching_first(folders: Sequence[Path]) -> Iterator[None]:
 
 
 def config_folders(overrides: Sequence[str], config_dir: Path | None, config_name: str) -> tuple[Path, ...]:
-    """As in Hydra, an override of the search path replaces that of the top config file."""
+    """Returns the folders of the user's configs, in the order in which they are searched.
+
+    As in Hydra, an override of the search path replaces that of the top config file.
+    """
     typed = [parse_override(text) for text in overrides if key_of(text) == SEARCH_PATH_KEY]
     top = config_file(config_dir, config_name) if config_dir else None
     try:
         if typed:
             entries = OmegaConf.create({"entries": typed[-1].value()}).entries
         elif top:
-            entries = OmegaConf.select(load_yaml(read_text(top), top, ()), SEARCH_PATH_KEY)
+            entries = OmegaConf.select(load_yaml(read_text(top), top, package=()), SEARCH_PATH_KEY)
         else:
             entries = None
         if not isinstance(entries, ListConfig | None):
             raise InputError(f"{SEARCH_PATH_KEY}={entries} must be a list, such as [file://my_configs].")
-        return (*filter(None, [config_dir]), *(_folder(str(entry)) for entry in entries or ()))
+        folders = tuple(_folder(str(entry)) for entry in entries or ())
+        return (config_dir, *folders) if config_dir else folders
     except (yaml.YAMLError, OmegaConfBaseException) as error:
         raise InputError(f"The config cannot be composed: {error}") from None
 
 
 def _folder(entry: str) -> Path:
+    """Returns the folder of one entry of the search path: pkg://PACKAGE, file://PATH or a plain path."""
     try:
         if entry.startswith("pkg://"):
             package = resources.files(entry.removeprefix("pkg://").replace("/", "."))

@@ -19,6 +19,7 @@ from diloco_cli.spec.checks.validation import MISSING, validate_section
 from diloco_cli.spec.keys import Section, Text
 
 VARIABLE = "DILOCO_SITE"
+# The place in the spec that each of these keys of a site config fills in.
 _PLACES: dict[str, KeyPath] = {"runs": ("run", "dir"), "gke": ("platform",), "slurm": ("platform",)}
 Values = dict[str, Any]
 
@@ -36,34 +37,42 @@ def path() -> Path:
 
 
 def fill_in(values: Values, given: Collection[str], defaults_of: Callable[[str, str], Values]) -> None:
-    """`given` are the keys set by overrides, and `defaults_of` gives the values of a group's option."""
+    """Fills the site's settings into the config of a run on GKE or Slurm.
+
+    `given` are the keys set by overrides, and `defaults_of` gives the values of a group's option.
+    """
     match values:
         case {"platform": {"name": "gke" | "slurm" as name} as platform, "data": dict(data), "run": dict(run)}:
             site = _read()
         case _:
             return
-    own = getattr(site, name)
-    if own:
+
+    site_platform = getattr(site, name)
+    if site_platform:
         defaults = defaults_of("platform", name)
-        for key, value in own.items():
+        for key, value in site_platform.items():
             if isinstance(value, dict) and isinstance(platform.get(key), dict):
                 platform[key] = OmegaConf.to_container(OmegaConf.merge(value, platform[key]))
             elif f"platform.{key}" not in given and platform.get(key) == defaults.get(key):
                 platform[key] = value
+
     if site.runs and run.get("dir") is None:
         run["dir"] = posixpath.join(site.runs, str(run.get("name") or time.strftime("%Y-%m-%d_%H-%M-%S")))
+
     if site.data and data.get("paths") == MISSING:
         defaults = defaults_of("data", str(site.data.get("name", data["name"])))
         kept = {key: value for key, value in data.items() if key in defaults and key != "name"}
-        values["data"] = defaults | kept | site.data | {key: data[key] for key in data if f"data.{key}" in given}
+        overridden = {key: value for key, value in data.items() if f"data.{key}" in given}
+        values["data"] = defaults | kept | site.data | overridden
 
 
 def _read() -> Site:
+    """Reads the site config. It may be absent, unless the environment names it."""
     if not (os.environ.get(VARIABLE) or path().exists()):
         return Site()
     text = read_text(path())
     try:
-        document = OmegaConf.to_container(load_yaml(text, path(), (), _PLACES), resolve=True)
+        document = OmegaConf.to_container(load_yaml(text, path(), package=(), aliases=_PLACES), resolve=True)
         return validate_section("site", Site, document)
     except (yaml.YAMLError, OmegaConfBaseException, InputError, OSError) as error:
         raise InputError(f"The site config {path()} cannot be used: {error}") from None

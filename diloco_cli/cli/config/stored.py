@@ -30,17 +30,23 @@ def amend(
     forbidden: Callable[[RunSpec, RunSpec], Iterable[str]],
     needed: Collection[str] = TO_LAUNCH,
 ) -> tuple[RunDirectory, RunSpec, RunSpec]:
-    """The run, its stored spec, and that spec with the overrides."""
+    """Returns the run's directory, its stored spec, and that spec with the overrides.
+
+    `forbidden` takes the two specs, and yields a problem for each change that the command does not allow.
+    """
     directory = RunDirectory(options.run)
     before = directory.read_spec().with_budget_pinned()
     config = before.model_dump(mode="json")
     devices = config["topology"].get("devices")
     if devices:
-        config["topology"]["devices"] = None  # a default, which a larger mesh raises
+        config["topology"]["devices"] = None  # the stored count is only a default, which a larger mesh raises
     amend_config(config, options.overrides, options.config_dir)
-    spec = validate(config, flagged_count(os.environ.get("XLA_FLAGS", "")) or devices, needed)
+
+    default_devices = flagged_count(os.environ.get("XLA_FLAGS", "")) or devices
+    spec = validate(config, default_devices, needed)
     spec = settled(spec.with_devices_settled())
     spec = with_plugin_paths(spec, [options.config_dir] if options.config_dir else [])
+
     refuse([*forbidden(before, spec), *unused_overrides([spec], options.overrides)])
     if "platform" in needed:
         trust.require(_inherited_code(before, spec), directory.path)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import msgspec
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.global_hydra import GlobalHydra
+from hydra.core.override_parser.types import Override
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
@@ -20,24 +21,30 @@ from diloco_cli.cli.config.compose import (
     using_hydra,
 )
 from diloco_cli.cli.config.overrides import SEARCH_PATH_KEY, is_of_hydra, key_of, parse_override
-from diloco_cli.errors import InputError
+from diloco_cli.errors import InputError, refuse
 from diloco_cli.spec.run import RunSpec
 
 _OUTPUT_DIRECTORY = "hydra.runtime.output_dir='${hydra.sweep.dir}/${hydra.sweep.subdir}'"
 
 
 class Composed(NamedTuple):
+    """One point of a sweep."""
+
     overrides: list[str]  # those that vary
     spec: RunSpec
 
     @property
     def varied(self) -> dict[str, str]:
-        parsed = map(parse_override, self.overrides)
-        return {each.key_or_group: _as_typed(each.value(), each.get_value_element_as_str()) for each in parsed}
+        """The value of each key that varies, as the user would type it."""
+        overrides = map(parse_override, self.overrides)
+        return {override.key_or_group: _as_typed(override) for override in overrides}
 
 
 class Space:
-    """The overrides of the command line, and those in `hydra.sweeper.params`, which yield to them."""
+    """The overrides of a sweep, sorted into those that are `fixed`, those that are `swept`, and Hydra's own.
+
+    They come from the command line and from `hydra.sweeper.params`, and the command line wins.
+    """
 
     def __init__(self, options: argparse.Namespace) -> None:
         self._options = options
@@ -50,7 +57,8 @@ class Space:
         if params:
             keys = {parse_override(text).key_or_group for text in given}
             with using_hydra():
-                self.swept[:0] = (f"{key}={value}" for key, value in params.items() if key.lstrip("+") not in keys)
+                declared = [f"{key}={value}" for key, value in params.items() if key.lstrip("+") not in keys]
+            self.swept = declared + self.swept
             self.config.hydra.sweeper.params = {}
 
     @property
@@ -58,16 +66,17 @@ class Space:
         return self.config.hydra.sweeper._target_ == hydra_internals.BASIC_SWEEPER
 
     def hydra_config(self, varied: Sequence[str]) -> tuple[DictConfig, ConfigLoader]:
+        """Returns the unchecked config of the point with these overrides, and the loader that composed it."""
         options = self._options
-        with compose_with_hydra(
-            [*self.fixed, *varied], self.of_hydra, options.config_dir, options.config_name
-        ) as config:
+        overrides = [*self.fixed, *varied]
+        with compose_with_hydra(overrides, self.of_hydra, options.config_dir, options.config_name) as config:
             return config, GlobalHydra.instance().config_loader()
 
     def grid(self) -> list[list[str]]:
+        """Returns the varied overrides of every combination of the swept values."""
         with using_hydra():
             parsed = [parse_override(text, self.loader) for text in self.swept]
-            endless = [each.input_line for each in parsed if each.is_interval_sweep()]
+            endless = [override.input_line for override in parsed if override.is_interval_sweep()]
             if endless:
                 raise InputError(f"{endless[0]} has no end of values. List some, or add hydra/sweeper=optuna.")
             (points,) = hydra_internals.grid_points(parsed, max_batch_size=None)
@@ -76,31 +85,41 @@ class Space:
         return points
 
     def compose(self, points: Sequence[Sequence[str]], needed: Collection[str], first_job: int = 0) -> list[Composed]:
-        """Raises with the problems of all of them. One that only some points have names the first of those."""
+        """Composes the spec of each point, or raises InputError with the problems of all of them.
+
+        A problem that only some points have names the first of those.
+        """
         composed = []
-        problems = defaultdict[str, list[str]](list)
-        files = self._options.config_dir, self._options.config_name
+        points_by_problem = defaultdict[str, list[str]](list)
         for number, varied in enumerate(points, first_job):
-            of_hydra = [*self.of_hydra, f"hydra.job.num={number}", f"hydra.job.id={number}", _OUTPUT_DIRECTORY]
             try:
-                spec = compose_spec([*self.fixed, *varied], *files, needed, refuses_unused=False, of_hydra=of_hydra)
-                composed.append(Composed(list(varied), spec))
+                composed.append(Composed(list(varied), self._spec_of(varied, number, needed)))
             except InputError as error:
                 for problem in error.problems:
-                    problems[problem].append(" ".join(varied))
-        if problems:
-            raise InputError(
-                *(text if len(at) == len(points) else f"With {at[0]}: {text}" for text, at in problems.items())
-            )
-        if self.is_a_grid and (
-            unused := list(unused_overrides([each.spec for each in composed], self.fixed + self.swept))
-        ):
-            raise InputError(*unused)
+                    points_by_problem[problem].append(" ".join(varied))
+        refuse(
+            problem if len(affected) == len(points) else f"With {affected[0]}: {problem}"
+            for problem, affected in points_by_problem.items()
+        )
+        if self.is_a_grid:
+            unused = list(unused_overrides([point.spec for point in composed], self.fixed + self.swept))
+            if unused:
+                raise InputError(*unused)
         return composed
+
+    def _spec_of(self, varied: Sequence[str], number: int, needed: Collection[str]) -> RunSpec:
+        return compose_spec(
+            [*self.fixed, *varied],
+            self._options.config_dir,
+            self._options.config_name,
+            needed,
+            refuses_unused=False,
+            of_hydra=[*self.of_hydra, f"hydra.job.num={number}", f"hydra.job.id={number}", _OUTPUT_DIRECTORY],
+        )
 
 
 def composed_points(options: argparse.Namespace) -> list[Composed]:
-    """For the commands that only compute. Without -m there is one."""
+    """Returns the points for a command that only computes, such as `plan`. Without -m there is one."""
     if not options.multirun:
         return [Composed([], compose_spec(options.overrides, options.config_dir, options.config_name, needed=()))]
     space = Space(options)
@@ -111,17 +130,25 @@ def composed_points(options: argparse.Namespace) -> list[Composed]:
 
 
 def as_json(results: Sequence[tuple[list[str], msgspec.Struct]], is_sweep: bool) -> str:
-    """A sweep is a list, whose entries also have the overrides that vary."""
+    """Returns the one result as JSON or, for a sweep, a list whose entries also have the overrides that vary."""
+    if not is_sweep:
+        _, result = results[0]
+        return msgspec.json.encode(result).decode()
     rows = [{"overrides": varied} | msgspec.to_builtins(result) for varied, result in results]
-    return msgspec.json.encode(rows if is_sweep else results[0][1]).decode()
+    return msgspec.json.encode(rows).decode()
 
 
-def _as_typed(value: object, spelling: str) -> str:
-    return value if isinstance(value, str) else {"True": "true", "False": "false"}.get(spelling, spelling)
+def _as_typed(override: Override) -> str:
+    value = override.value()
+    spelling = override.get_value_element_as_str()
+    if isinstance(value, str):
+        return value
+    return {"True": "true", "False": "false"}.get(spelling, spelling)
 
 
 def declares_a_sweep(options: Options) -> bool:
-    """With `hydra.mode`, which of the packaged files only an experiment sets."""
+    """Returns whether the config asks for a sweep by `hydra.mode`, without -m."""
+    # Of the packaged files only an experiment sets it, so most commands need not be composed to find out.
     may_set_it = options.config_dir or any(
         is_of_hydra(text) or key_of(text) in (SEARCH_PATH_KEY, "experiment") for text in options.overrides
     )

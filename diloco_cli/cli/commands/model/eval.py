@@ -44,7 +44,8 @@ from diloco_cli.weights.source import ModelSource, RunModel, open_source
 
 _HELD_OUT = flag("--held-out", help="of the text that you name, take the held-out part only")
 ARGUMENTS = SOURCE, OVERRIDES, CONFIG_DIR, _HELD_OUT, DTYPE, TOKENIZER, CHECKPOINT, ARCHITECTURE, TRUST_CODE, JSON
-_LONGEST_DEFAULT = 1024
+_LONGEST_DEFAULT = 1024  # the most that train.seq_len defaults to, for a model that is not from a run
+_ALLOWED_KEYS = "data", "train.seq_len", "eval.tokens"  # and any key inside `data`
 
 
 def run(options: Options) -> int:
@@ -54,17 +55,19 @@ def run(options: Options) -> int:
 
     source = open_source(options.source, options.architecture, options.checkpoint)
     tokenizer = tokenizer_for(source, options.tokenizer)
-    sample, what = _sample(source, tokenizer, options)
+    sample, description = _sample(source, tokenizer, options)
     length = sample.tokens.shape[1] - 1
     architecture = source.model.architecture()
     refuse(length_problems(architecture, length, f"train.seq_len={length}"))
+
     whole, sets = score(load_model(source, options.dtype), tokenizer, architecture.vocab_size, sample)
     if options.json:
-        print(json.dumps(whole._asdict() | {"sets": {name: each._asdict() for name, each in sets.items()}}))
+        print(json.dumps(whole._asdict() | {"sets": {name: result._asdict() for name, result in sets.items()}}))
         return 0
-    trained = "trained " * (whole.tokens < sample.tokens[:, 1:].size)
-    print(f"{whole.tokens:,} {trained}tokens of {what}, in sequences of {whole.seq_len}")
-    for label, result in {"": whole, **{f"  {name}: ": each for name, each in sets.items()}}.items():
+    trained = "trained " if whole.tokens < sample.tokens[:, 1:].size else ""
+    print(f"{whole.tokens:,} {trained}tokens of {description}, in sequences of {whole.seq_len}")
+    by_label = {"": whole} | {f"  {name}: ": result for name, result in sets.items()}
+    for label, result in by_label.items():
         print(
             f"{label}loss {result.loss:.4f} nats per token, perplexity {result.perplexity:.2f}, "
             f"{result.bits_per_byte:.4f} bits per byte"
@@ -73,56 +76,57 @@ def run(options: Options) -> int:
 
 
 def _sample(source: ModelSource, tokenizer: Tokenizer, options: Options) -> tuple[EvalSample, str]:
+    """Returns the sequences to measure the model on, and some words that say what they are."""
     keys = _keys(options.overrides)
     if isinstance(source, RunModel) and not keys:
         return EvalSample(source.run.read_held_out(), source.spec.data.eval_sets), "the run's held-out sample"
-    start = (
-        source.spec
-        if isinstance(source, RunModel)
-        else compose_spec([f"train.seq_len={min(source.context, _LONGEST_DEFAULT)}"])
-    )
+    if isinstance(source, RunModel):
+        start = source.spec
+    else:
+        start = compose_spec([f"train.seq_len={min(source.context, _LONGEST_DEFAULT)}"])
     spec = _amended(start, keys, options)
     data = files.with_absolute_paths(spec.data)
     seq_len = spec.train.seq_len
     vocab_size = source.model.architecture().vocab_size
     if isinstance(data, ChatData) and data.template and "data.template" in keys:
         tokenizer.set_chat_template(read_template(data.template))
-    if isinstance(data, PathData) and (sets := [each.name for each in eval_sources(data, tokenizer)]):
+
+    sets = [text.name for text in eval_sources(data, tokenizer)] if isinstance(data, PathData) else []
+    if sets:
         # Each is read as a text of its own, so that the training files are not needed.
         alone = data.model_copy(update={"paths": tuple(sets), "weights": (1,) * len(sets), "eval_paths": None})
         check_settings(alone, tokenizer, keys)
         folders = cache.provide(alone, tokenizer, vocab_size, seq_len).data.prepared
         return sample_of_sets(folders, seq_len, spec.eval.tokens), "data.eval_paths"
+
     is_named = "data" in keys or "data.paths" in keys
     held_out = options.held_out or not is_named
-    if isinstance(source, RunModel) and held_out and _split_by(spec) != _split_by(start):
-        raise InputError(
-            "With these settings, the held-out part would be text that the run trained on: the split depends on "
-            f"{' and '.join(_split_by(start))}. Name a text of its own, with data.eval_paths=..."
-        )
+    needs_the_runs_split = isinstance(source, RunModel) and held_out
+    if needs_the_runs_split:
+        _check_same_split(start, spec)
     check_settings(data, tokenizer, keys)
     data = cache.provide(data, tokenizer, vocab_size, seq_len).data
     corpus = Corpus(data, seq_len)
-    if isinstance(source, RunModel) and held_out and not _are_tokens_of(start, data, corpus):
-        raise InputError(
-            f"The tokens of {' and '.join(text.name for text in corpus.sources)} are not those that the run was "
-            "split on, so their held-out part may be text that it trained on. Leave out the data settings to use the "
-            "run's own sample, or name a text that it has not seen with data.eval_paths=..."
-        )
+    if needs_the_runs_split:
+        _check_same_tokens(start, data, corpus)
+
     sample = corpus.sample(spec.eval.tokens, held_out)
     if not len(sample):
         raise InputError(f"The text is too short for one sequence of train.seq_len={seq_len}. Lower that.")
-    what = ("the held-out part of " if held_out else "") + " and ".join(each.name for each in corpus.sources)
+    part = "the held-out part of " if held_out else ""
     hint = "" if is_named or isinstance(source, RunModel) else " (data=text names a text of yours)"
-    return EvalSample(sample), what + hint
+    return EvalSample(sample), f"{part}{_names_of(corpus)}{hint}"
+
+
+def _names_of(corpus: Corpus) -> str:
+    return " and ".join(text.name for text in corpus.sources)
 
 
 def _keys(overrides: Sequence[str]) -> list[str]:
+    """Returns the keys that the overrides set. Raises InputError for those that an evaluation cannot use."""
     keys = [key for key in map(key_of, overrides) if key != SEARCH_PATH_KEY]
-    others = (
-        key for key in keys if key not in ("data", "train.seq_len", "eval.tokens") and not key.startswith("data.")
-    )
-    refuse(f"{key} has no effect on an evaluation." for key in others)
+    unusable = [key for key in keys if key not in _ALLOWED_KEYS and not key.startswith("data.")]
+    refuse(f"{key} has no effect on an evaluation." for key in unusable)
     if {"data.tokenizer", "data.document_token"} & set(keys):
         raise InputError("An evaluation uses the model's own tokenizer. For a model that has none, use --tokenizer.")
     if {"data.paths", "data.eval_paths"} <= set(keys):
@@ -131,10 +135,13 @@ def _keys(overrides: Sequence[str]) -> list[str]:
 
 
 def _amended(start: RunSpec, keys: Sequence[str], options: Options) -> RunSpec:
+    """Returns the spec with the overrides. Of `data.paths` and `data.eval_paths`, the one that is named wins."""
     config = start.model_dump(mode="json")
     names_sets = "data.eval_paths" in keys
-    as_text = names_sets and "data" not in keys and "eval_paths" not in config["data"]
-    amend_config(config, ["data=text"] * as_text + options.overrides, options.config_dir)
+    overrides = options.overrides
+    if names_sets and "data" not in keys and "eval_paths" not in config["data"]:
+        overrides = ["data=text", *overrides]  # the present kind of data cannot name files
+    amend_config(config, overrides, options.config_dir)
     data = config["data"]
     if names_sets and data.get("eval_paths"):
         data |= {"paths": data["eval_paths"], "weights": None}
@@ -144,14 +151,33 @@ def _amended(start: RunSpec, keys: Sequence[str], options: Options) -> RunSpec:
     return validate(config)
 
 
-def _are_tokens_of(run: RunSpec, data: Data, corpus: Corpus) -> bool:
-    """Says whether the corpus is the run's, or some of its sources. An entry of the cache never changes its tokens."""
-    entries = set(filter(is_token_entry, run.data.prepared))
-    return corpus.fingerprint == run.data.fingerprint or (bool(data.prepared) and entries >= set(data.prepared))
+def _check_same_tokens(run: RunSpec, data: Data, corpus: Corpus) -> None:
+    """Raises InputError unless the corpus is the run's, or some of its sources."""
+    cache_entries = set(filter(is_token_entry, run.data.prepared))  # an entry of the cache never changes its tokens
+    is_same_corpus = corpus.fingerprint == run.data.fingerprint
+    is_part_of_it = bool(data.prepared) and cache_entries >= set(data.prepared)
+    if not (is_same_corpus or is_part_of_it):
+        raise InputError(
+            f"The tokens of {_names_of(corpus)} are not those that the run was "
+            "split on, so their held-out part may be text that it trained on. Leave out the data settings to use the "
+            "run's own sample, or name a text that it has not seen with data.eval_paths=..."
+        )
+
+
+def _check_same_split(run: RunSpec, spec: RunSpec) -> None:
+    if _split_by(spec) != _split_by(run):
+        raise InputError(
+            "With these settings, the held-out part would be text that the run trained on: the split depends on "
+            f"{' and '.join(_split_by(run))}. Name a text of its own, with data.eval_paths=..."
+        )
 
 
 def _split_by(spec: RunSpec) -> dict[str, object]:
+    """Returns the settings that decide which part of the text is held out."""
     if eval_paths_of(spec.data):
         return {"data.eval_paths": None}
-    length = {} if holds_out_documents(spec.data) else {"train.seq_len": spec.train.seq_len}
-    return {"data.held_out": spec.data.held_out, "data.held_out_by": holds_out_documents(spec.data), **length}
+    by_documents = holds_out_documents(spec.data)
+    settings: dict[str, object] = {"data.held_out": spec.data.held_out, "data.held_out_by": by_documents}
+    if not by_documents:
+        settings["train.seq_len"] = spec.train.seq_len
+    return settings

@@ -27,11 +27,9 @@ def run(options: Options) -> int:
     from diloco_cli.weights.export import export, export_adapter
     from diloco_cli.weights.source import open_source
 
+    source = open_source(options.source, options.architecture, options.checkpoint)
     write = export_adapter if options.adapter else export
-    written = write(
-        open_source(options.source, options.architecture, options.checkpoint),
-        options.out,
-        options.dtype,
-    )
-    print(f"Wrote {size(written)} of {options.dtype} {'adapter ' * options.adapter}weights to {options.out}.")
+    written_bytes = write(source, options.out, options.dtype)
+    weights = "adapter weights" if options.adapter else "weights"
+    print(f"Wrote {size(written_bytes)} of {options.dtype} {weights} to {options.out}.")
     return 0

@@ -30,8 +30,12 @@ from diloco_cli.spec.architecture import length_problems
 if TYPE_CHECKING:
     from diloco_cli.data.tokenizer import Tokenizer
 
+_REPLACEMENT = "\ufffd"  # stands for a character that is incomplete, or must not be printed
+
 
 def _not_negative(kind: Callable[[str], float]) -> Callable[[str], float]:
+    """Returns an argparse type that parses a number with `kind`, and takes only finite ones from zero up."""
+
     def number(text: str) -> float:
         value = kind(text)
         if not 0 <= value < math.inf:
@@ -54,10 +58,7 @@ ARGUMENTS = SOURCE, *_SAMPLING, DTYPE, TOKENIZER, CHECKPOINT, ARCHITECTURE, TRUS
 
 
 def run(options: Options) -> int:
-    for name in "prompt", "system":
-        if any("\ud800" <= character <= "\udfff" for character in getattr(options, name) or ""):
-            raise InputError(f"--{name} has bytes that are not text in this terminal's encoding.")
-    refuse(f"--{name} needs --chat." for name in ("system", "template") if getattr(options, name) and not options.chat)
+    _check(options)
 
     # Imported late, so that help does not wait for them.
     from diloco_cli.inference.loaded import load_model, tokenizer_for
@@ -66,46 +67,69 @@ def run(options: Options) -> int:
 
     source = open_source(options.source, options.architecture, options.checkpoint)
     tokenizer = tokenizer_for(source, options.tokenizer)
-    prompt, stops = _chat_prompt(tokenizer, options) if options.chat else (tokenizer.encode_prompt(options.prompt), [])
+    if options.chat:
+        prompt, stops = _chat_prompt(tokenizer, options)
+        echoed = []  # the tokens that are printed before the generated ones
+    else:
+        prompt = tokenizer.encode_prompt(options.prompt)
+        stops = []
+        echoed = prompt
     stops += source.stop_tokens()
-    printed = [] if options.chat else prompt
-    what = f"A prompt of {len(prompt):,} tokens with --max-tokens={options.max_tokens}"
-    refuse(length_problems(source.model.architecture(), len(prompt) + options.max_tokens - 1, what))
+    request = f"A prompt of {len(prompt):,} tokens with --max-tokens={options.max_tokens}"
+    refuse(length_problems(source.model.architecture(), len(prompt) + options.max_tokens - 1, request))
+
     loaded = load_model(source, options.dtype, unrolled=True)
+    echoed_text = tokenizer.decode(echoed)
     tokens: list[int] = []
-    before = tokenizer.decode(printed)
     shown = ""
     for token in generate(loaded, prompt, options.max_tokens, options.temperature, options.seed, stops):
         tokens.append(token)
         if not options.json:
-            shown = _show(tokenizer.decode(printed + tokens).rstrip("\ufffd"), shown)  # which may be half a character
+            # The end may be half a character, which the next token completes.
+            shown = _show(tokenizer.decode(echoed + tokens).rstrip(_REPLACEMENT), shown)
+
     # Decoded together, since a token's leading space can depend on what precedes it.
-    whole = tokenizer.decode(printed + tokens)
+    whole = tokenizer.decode(echoed + tokens)
     if options.json:
-        text = whole[len(before) :] if whole.startswith(before) else tokenizer.decode(tokens)
+        text = whole.removeprefix(echoed_text) if whole.startswith(echoed_text) else tokenizer.decode(tokens)
         print(json.dumps({"prompt_tokens": prompt, "tokens": tokens, "text": text}))
     else:
         _show(whole + "\n", shown)
     return 0
 
 
+def _check(options: Options) -> None:
+    for name in "prompt", "system":
+        text = getattr(options, name) or ""
+        # Python turns an argument's undecodable bytes into surrogates.
+        if any("\ud800" <= character <= "\udfff" for character in text):
+            raise InputError(f"--{name} has bytes that are not text in this terminal's encoding.")
+    if not options.chat:
+        refuse(f"--{name} needs --chat." for name in ("system", "template") if getattr(options, name))
+
+
 def _chat_prompt(tokenizer: "Tokenizer", options: Options) -> tuple[list[int], list[int]]:
-    """Also the tokens that end the answer."""
+    """Returns the tokens of the conversation so far, and the tokens that end the answer."""
     from diloco_cli.data.chat.template import ChatTemplate, read_template
     from diloco_cli.data.readers.records import BadRecord
 
     if options.template:
         tokenizer.set_chat_template(read_template(options.template))
     template = ChatTemplate(tokenizer)
-    system = [{"role": "system", "content": options.system}] * bool(options.system)
+    messages = [{"role": "system", "content": options.system}] if options.system else []
+    messages.append({"role": "user", "content": options.prompt})
     try:
-        return template.encode_prompt([*system, {"role": "user", "content": options.prompt}]), template.stop_tokens
+        return template.encode_prompt(messages), template.stop_tokens
     except BadRecord as error:
         raise InputError(f"--chat: {error}") from None
 
 
 def _show(text: str, shown: str) -> str:
-    """Prints what is new. A model's output must not steer the terminal."""
+    """Prints the part of `text` that comes after `shown`, and returns all that has been shown by then.
+
+    Control characters are replaced, since a model's output must not steer the terminal.
+    """
     new = text[len(shown) :]
-    print("".join("\ufffd" if each < " " and each not in "\n\t" else each for each in new), end="", flush=True)
+    harmless = (_REPLACEMENT if character < " " and character not in "\n\t" else character for character in new)
+    print("".join(harmless), end="", flush=True)
     return shown + new

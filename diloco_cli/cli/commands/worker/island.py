@@ -6,6 +6,7 @@ examples:
   diloco island --name island-1 --syncer hub.example.org:7447 --secrets secrets/
 """
 
+import functools
 import os
 import signal
 import time
@@ -47,44 +48,70 @@ def run(options: Options) -> int:
     if shape.chip.platform == "cpu":
         allocator.keep_freed_memory(shape.devices)
     if options.parent_pipe is not None:
-        parent_watch.end_with_parent(
-            options.parent_pipe, on_loss=lambda: _leave(after_the_syncer=spec.method.has_syncer)
-        )
-    host = options.slice * (shape.hosts // shape.slices) + options.host
-    if not 0 <= host < shape.hosts:
-        raise InputError(f"--host {host} must be from 0 to {shape.hosts - 1} for {island.name}.")
-    shards = options.shards.split(",") if options.shards else []
-    if shards and len(shards) != len(spec.shards):
-        raise InputError(f"--shards lists {len(shards)}, but the run's syncer has {len(spec.shards)} separate shards.")
+        leave = functools.partial(_leave, after_the_syncer=spec.method.has_syncer)
+        parent_watch.end_with_parent(options.parent_pipe, on_loss=leave)
+    host_index = _host_index(island, options)
+    shards = _shard_addresses(spec, options)
     if directory.read_summary():
         print(f"The run in {directory.path} has ended.")
         return 0
-    if not directory.scratch:
+
+    if directory.scratch:  # this host reaches the run only through its syncer
+        spec = _fetch_inputs(directory, spec, island)
+    else:
         directory = directory.pinned()
         parent_watch.end_with_directory(directory.path, spec.failure.outage_seconds)
         if options.parent_pipe is None:
             take_up_the_runs_time(directory, leads=not spec.method.has_syncer)
-    if directory.scratch and shape.hosts > 1:
-        raise InputError(f"The {shape.hosts} hosts of {island.name} find each other in the run's directory. Name it.")
-    if directory.scratch:
-        spec = remote_bootstrap.with_tokens_in_reach(directory, spec)
-        if spec.has_adapter:
-            remote_bootstrap.keep_base(directory, spec)
+
     gpus.take(spec, shape)
     set_up_jax(spec, shape.devices_per_host if shape.chip.platform == "cpu" else 1)
     try:
-        return Host(
-            directory, spec, island, host, security, cli.started_at, options.parent_pipe, options.syncer, shards
-        ).run_to_end()
+        host = Host(
+            directory, spec, island, host_index, security, cli.started_at, options.parent_pipe, options.syncer, shards
+        )
+        return host.run_to_end()
     except Exception as error:
         if shape.hosts == 1:
             raise
+        if isinstance(error, DilocoError):
+            log_cause(error)
+        else:
+            traceback.print_exc()
         # An ordinary exit would wait for the other hosts, which are waiting for this one.
-        log_cause(error) if isinstance(error, DilocoError) else traceback.print_exc()
         os._exit(getattr(error, "exit_code", 1))
 
 
+def _host_index(island: IslandSpec, options: Options) -> int:
+    """Returns this host's number among all the island's hosts."""
+    shape = island.shape
+    hosts_per_slice = shape.hosts // shape.slices
+    index = options.slice * hosts_per_slice + options.host
+    if not 0 <= index < shape.hosts:
+        raise InputError(f"--host {index} must be from 0 to {shape.hosts - 1} for {island.name}.")
+    return index
+
+
+def _shard_addresses(spec: RunSpec, options: Options) -> list[str]:
+    shards = options.shards.split(",") if options.shards else []
+    if shards and len(shards) != len(spec.shards):
+        raise InputError(f"--shards lists {len(shards)}, but the run's syncer has {len(spec.shards)} separate shards.")
+    return shards
+
+
+def _fetch_inputs(directory: RunDirectory, spec: RunSpec, island: IslandSpec) -> RunSpec:
+    """Gets the tokens, and any frozen base, for a host without RUN. Returns the spec that points at those tokens."""
+    hosts = island.shape.hosts
+    if hosts > 1:
+        raise InputError(f"The {hosts} hosts of {island.name} find each other in the run's directory. Name it.")
+    spec = remote_bootstrap.with_tokens_in_reach(directory, spec)
+    if spec.has_adapter:
+        remote_bootstrap.keep_base(directory, spec)
+    return spec
+
+
 def _reach(options: Options) -> tuple[RunDirectory, Security]:
+    """Returns the run's directory, or a stand-in that its syncer serves, and the credentials for the syncer."""
     secrets = location_of(options.secrets) if options.secrets else None
     if options.run and options.scratch:
         raise InputError("--scratch has no effect with RUN, which holds the data and the checkpoints.")
@@ -98,6 +125,7 @@ def _reach(options: Options) -> tuple[RunDirectory, Security]:
 
 
 def _settings(directory: RunDirectory, name: str) -> tuple[RunSpec, IslandSpec]:
+    """Returns the spec and the island of that name. An island that `diloco join` added has a spec of its own."""
     spec = directory.read_spec()
     island = next((island for island in spec.islands if island.name == name), None)
     if island:
@@ -107,6 +135,9 @@ def _settings(directory: RunDirectory, name: str) -> tuple[RunSpec, IslandSpec]:
 
 
 def _leave(after_the_syncer: bool) -> None:
-    """The syncer has lost its parent too, and wants this island in its last checkpoint."""
+    """Makes this island leave, once its parent has gone.
+
+    The syncer has then lost its parent too, and wants this island in its last checkpoint, so the island waits first.
+    """
     time.sleep(parent_watch.GRACE_SECONDS / 2 if after_the_syncer else 0)
     os.kill(os.getpid(), signal.SIGTERM)

@@ -7,6 +7,7 @@ examples:
 """
 
 import contextlib
+import functools
 import os
 import signal
 
@@ -38,37 +39,43 @@ ARGUMENTS = (
 
 def run(options: Options) -> int:
     is_shard = options.shard is not None
-    if options.parent_pipe is not None:
-        # A shard stays for the coordinator's last checkpoint.
-        parent_watch.end_with_parent(
-            options.parent_pipe, on_loss=lambda: None if is_shard else os.kill(os.getpid(), signal.SIGINT)
-        )
+    has_parent = options.parent_pipe is not None
+    if has_parent:
+        parent_watch.end_with_parent(options.parent_pipe, on_loss=functools.partial(_on_loss_of_parent, is_shard))
     directory = RunDirectory(options.run)
     spec = directory.read_spec()
     require_syncer(spec, "has no syncer")
     _check_shard(spec, options)
     secrets = location_of(options.secrets or directory.secrets)
-    security = (Security.of_shard if is_shard else Security.of_syncer)(secrets, spec.network)
+    security = Security.of_shard(secrets, spec.network) if is_shard else Security.of_syncer(secrets, spec.network)
+
     directory = directory.pinned()
     parent_watch.end_with_directory(directory.path, spec.failure.outage_seconds)
-    if options.parent_pipe is None:
+    if not has_parent:
         take_up_the_runs_time(directory, leads=not is_shard)
     allocator.return_large_buffers()
     set_up_jax(spec, fake_devices=1)
+
     watchdog = Watchdog(spec.failure.startup_seconds)
-    with watchdog if options.parent_pipe is None else contextlib.nullcontext():
+    with contextlib.nullcontext() if has_parent else watchdog:
         if directory.read_summary():
             print(f"The run in {directory.path} has ended.")
         elif is_shard:
-            own = spec.with_values("network", advertise=options.advertise)
+            shard_spec = spec.with_values("network", advertise=options.advertise)
             try:
-                serve_shard(directory, own, options.shard, security, watchdog, options.syncer)
+                serve_shard(directory, shard_spec, options.shard, security, watchdog, options.syncer)
             except DilocoError as error:
                 log_cause(error)
                 os._exit(error.exit_code)  # an ordinary exit would wait for a job that is stuck
         else:
             return serve(directory, spec, security, watchdog, cli.started_at)
     return 0
+
+
+def _on_loss_of_parent(is_shard: bool) -> None:
+    """Has the coordinator save and stop the run. A shard stays for that last checkpoint."""
+    if not is_shard:
+        os.kill(os.getpid(), signal.SIGINT)
 
 
 def _check_shard(spec: RunSpec, options: Options) -> None:
