@@ -78,7 +78,8 @@ class Corpus:
     def held_out_copies(self) -> list[list[Span]]:
         """Each source's held-out documents that are trained on elsewhere, and so are not evaluated on."""
         data = self._data
-        if data.fingerprint:  # the run has begun, and keeps its sample
+        has_run_begun = data.fingerprint is not None
+        if has_run_begun:  # the sample must stay as it was, so the search is repeated only if it found copies then
             should_search = data.has_held_out_copies
         else:
             should_search = bool(data.prepared) and not eval_paths_of(data) and not self.is_too_large_to_search

@@ -97,16 +97,16 @@ def _held(shape: Shape, weights: Iterable[Weight]) -> int:
 def _optimizer(spec: RunSpec, shape: Shape, weights: Sequence[Weight]) -> int:
     """Returns one device's bytes of the optimizer's state, and of what error feedback keeps beside it."""
     trainable = trained(weights)
-    parameters = _held(shape, trainable)
-    moments = 2 * parameters
+    parameter_bytes = _held(shape, trainable)
+    moment_bytes = 2 * parameter_bytes
     if isinstance(spec.optimizer, Muon):  # it keeps only one moment for the matrices that it orthogonalizes
-        moments -= _held(shape, [weight for weight in trainable if weight.is_matrix and not weight.is_embedding])
+        moment_bytes -= _held(shape, [weight for weight in trainable if weight.is_matrix and not weight.is_embedding])
     if spec.optimizer.state_dtype == "bfloat16":
-        moments //= 2
+        moment_bytes //= 2
     if not spec.compression.error_feedback:
-        return moments
+        return moment_bytes
     companions = 2 if spec.method.is_synchronous else 1  # the error, and under a synchronous method what was sent
-    return moments + companions * parameters
+    return moment_bytes + companions * parameter_bytes
 
 
 def _snapshot(spec: RunSpec, shape: Shape, weights: Sequence[Weight]) -> int:

@@ -90,7 +90,8 @@ def amend_config(config: dict[str, Any], overrides: Sequence[str], config_dir: P
     stored = flatten(config)
     with collecting() as problems:
         usable, folders = _usable(overrides, config_dir, CONFIG_NAME, problems)
-        choices = [text for text in usable if not text.startswith(("++", "~"))]  # of a group's option
+        # `_usable` has put ++ before every single key, so all the rest but deletions choose a group's option.
+        choices = [text for text in usable if not text.startswith(("++", "~"))]
         settings = [text for text in usable if text not in choices]
         needs_hydra = choices or any("${" in text for text in usable)  # an interpolation may be ${hydra:...}
         composed = plain_values(_compose(choices, folders), problems) if needs_hydra else {}
@@ -104,7 +105,7 @@ def amend_config(config: dict[str, Any], overrides: Sequence[str], config_dir: P
                 _replace_section(config, key, composed)
             else:
                 _set_key(config, key, override.value(), problems)
-        recipes.keep_stored(config, stored)
+        recipes.keep_stored(config, stored)  # a replaced section has `auto` again, which must not be decided anew
 
 
 def _replace_section(config: dict[str, Any], group: str, composed: dict[str, Any]) -> None:

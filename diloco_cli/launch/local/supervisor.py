@@ -206,22 +206,22 @@ class SyncerSupervisor(Supervisor):
         self, run: RunDirectory, spec: RunSpec, pool: ProcessPool, display: Display, events: EventWriter
     ) -> None:
         super().__init__(run, spec, pool, display, events)  # islands first, since forking a syncer takes a while
-        self._syncers = SyncerProcesses(LeaderLeases(run.leases))
+        self._lease_holders = SyncerProcesses(LeaderLeases(run.leases))
         self._syncer = pool.add(SYNCER, lambda _host: pool.spawner.syncer())
         self._shards = [
             pool.add(name, functools.partial(_spawn_shard, pool, index)) for index, name in enumerate(spec.shards)
         ]
-        # When each shard last was connected to the current coordinator, or had no coordinator to connect to.
+        # By shard: the last time at which it was connected to the syncer, or there was no syncer to connect to.
         self._last_in_place: dict[str, float] = {}
 
     def __exit__(self, *_: object) -> None:
         super().__exit__()
-        self._syncers.kill()
+        self._lease_holders.kill()
 
     def _refresh(self) -> None:
         """Refreshes the display, follows the leader lease, and ends any syncer or shard that is stuck."""
         super()._refresh()
-        is_new_epoch = self._syncers.follow()
+        is_new_epoch = self._lease_holders.follow()
         if is_new_epoch:
             for role in (*self._islands, *self._shards):
                 if role.is_vacant and not role.give_up_reason:
@@ -233,14 +233,16 @@ class SyncerSupervisor(Supervisor):
     def _watch_syncers(self) -> None:
         """Ends a syncer that takes too long to get the leader lease, and any that has stopped renewing its own."""
         syncer = self._syncer
-        lease = self._syncers.lease
+        lease = self._lease_holders.lease
         if lease.pid in syncer.pids and lease.epoch == self._display.progress.begun_in_epoch:
             syncer.has_worked = True
             syncer.is_working = True
-        has_taken_lease = any(pid in self._syncers for pid in syncer.pids)
+        has_taken_lease = any(pid in self._lease_holders for pid in syncer.pids)
         if not has_taken_lease:
             self._pool.end_if_silent(syncer, syncer.started, self._failure.startup_seconds)
-        self._syncers.kill(lambda held: self._pool.is_stuck(SYNCER, held.renewed, self._failure.heartbeat_seconds))
+        self._lease_holders.kill(
+            lambda held: self._pool.is_stuck(SYNCER, held.renewed, self._failure.heartbeat_seconds)
+        )
 
     def _watch_shard(self, role: RoleProcesses) -> None:
         """Ends a shard that takes too long to start, or to follow the coordinator into a new epoch."""
@@ -250,8 +252,8 @@ class SyncerSupervisor(Supervisor):
             return
 
         has_just_started = not role.is_working
-        is_with_coordinator = shard.epoch == self._syncers.lease.epoch
-        if has_just_started or is_with_coordinator or not self._syncers.is_lease_live:
+        is_with_coordinator = shard.epoch == self._lease_holders.lease.epoch
+        if has_just_started or is_with_coordinator or not self._lease_holders.is_lease_live:
             self._last_in_place[role.name] = clock.now()
         role.has_worked = True
         role.is_working = True
@@ -260,10 +262,10 @@ class SyncerSupervisor(Supervisor):
     def _keep_running(self, exits: Exits) -> None:
         self._handle_syncer_exit(exits)
         self._handle_shard_exits(exits)
-        is_deserted = not self._syncers.is_lease_live and not any(role.children for role in self._islands)
+        is_deserted = not self._lease_holders.is_lease_live and not any(role.children for role in self._islands)
         if self._syncer.is_vacant and is_deserted:
             self._syncer.start_at = 0  # no island is left to promote one
-        if self._failure.syncer == "promote" and self._syncers.crashes > self._failure.max_restarts:
+        if self._failure.syncer == "promote" and self._lease_holders.crashes > self._failure.max_restarts:
             self._end(Stop("failed", f"syncers kept failing, with failure.max_restarts={self._failure.max_restarts}"))
         super()._keep_running([(role, child) for role, child in exits if role in self._islands])
 
@@ -275,7 +277,7 @@ class SyncerSupervisor(Supervisor):
         if self._shards and not self._display.progress.end:
             self._handle_shard_exits(exits)
             self._pool.start_due(*self._shards)
-        if self._syncers.lease.pid in self._syncer.pids or self._syncers.is_lease_held:
+        if self._lease_holders.lease.pid in self._syncer.pids or self._lease_holders.is_lease_held:
             return True
 
         is_stopping_in_order = self._stop is not None and self._stop.state != "failed"
@@ -291,7 +293,7 @@ class SyncerSupervisor(Supervisor):
         child = next((child for role, child in exits if role is self._syncer), None)
         if child is None:
             return
-        if self._syncers.lease.pid != child.process.pid and self._syncers.is_lease_held:
+        if self._lease_holders.lease.pid != child.process.pid and self._lease_holders.is_lease_held:
             return  # a promoted syncer has the run
 
         policy = self._failure.syncer
@@ -314,10 +316,10 @@ class SyncerSupervisor(Supervisor):
                 self._end(Stop("failed", reason))
 
     def _pid_of(self, name: str, host: int) -> int | None:
-        return self._syncers.current_pid if name == SYNCER else super()._pid_of(name, host)
+        return self._lease_holders.current_pid if name == SYNCER else super()._pid_of(name, host)
 
     def _syncer_address(self) -> str:
-        return self._syncers.lease.address
+        return self._lease_holders.lease.address
 
 
 def _spawn_shard(pool: ProcessPool, index: int, _host: int) -> Child:

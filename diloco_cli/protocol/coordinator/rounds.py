@@ -185,7 +185,7 @@ class Rounds:
         """Ends the rounds once every fragment has had one since the last step. Returns whether they have ended."""
         if self._final_streak >= self._settings.method.fragments and self.idle and self.draining:
             self._ledger.settle_all()
-            self.settled = self.draining
+            self.settled = self.draining  # false if the ledger has just found lost steps, which must be taken again
         if not self.draining:
             self._final_streak = 0
         return self.settled

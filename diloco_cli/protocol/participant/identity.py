@@ -28,7 +28,7 @@ class Setup(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @property
     def shape(self) -> Shape:
-        """The island's shape, with all of its devices on one host."""
+        """The shape in which a replay runs the island: on its one host, and with the anchors on the devices."""
         train_settings: dict[str, Any] = {key: self.train[key] for key in _SHAPE_KEYS}
         return Shape(
             slice=Slice.named(self.accelerator, Gpu(**self.gpu) if self.gpu else None),
