@@ -137,7 +137,7 @@ def _rate_for_source(source: "ModelSource", default_lr: object, new_lr: float, i
     """Returns the learning rate for a run that starts from `source`.
 
     `default_lr` is the value of `init.default_lr`, which may be null or invalid, and `new_lr` is the rate for a new
-    model. An earlier run is not continued at a higher rate than it had.
+    model. An earlier run is not continued at a higher rate than it had, unless only one of the two has an adapter.
     """
     from diloco_cli.weights.source import RunModel  # slow to import
 

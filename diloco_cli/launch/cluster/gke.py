@@ -174,7 +174,7 @@ class GkeScheduler(Scheduler):
     def _secrets_for(self, cluster: Cluster) -> dict[str, bytes]:
         """Returns the run's secrets that a cluster needs.
 
-        One that has only islands gets neither the TLS key nor the user's key of W&B.
+        Only the cluster that leads the run gets the TLS key and the user's key of W&B.
         """
         folder = self._run.secrets
         network = self._spec.network

@@ -1,6 +1,5 @@
 """Rules that hold under some methods only."""
 
-import math
 from collections.abc import Iterator
 
 from diloco_cli.errors import InputError
@@ -49,7 +48,7 @@ def _leases_fit_a_message(spec: RunSpec) -> Iterator[str]:
         yield (
             f"data.block_size={block_size} is too small: with method.period={spec.method.period} and "
             f"failure.max_unsynced_periods={periods}, an island would hold over {_MAX_LEASED_SPANS:,} blocks. "
-            f"Use {math.ceil(sequences / _MAX_LEASED_SPANS)} or more."
+            f"Use {(sequences + _MAX_LEASED_SPANS - 1) // _MAX_LEASED_SPANS} or more."
         )
 
 

@@ -121,7 +121,7 @@ def _ssh_has_its_syncer(spec: RunSpec) -> Iterator[str]:
 
 
 def _pods_read_nothing_on_s3(spec: RunSpec) -> Iterator[str]:
-    """Refuses S3 on GKE. Pods could get its keys only by platform.env, which their definitions show in the clear."""
+    """Refuses S3 on GKE, since a launch does not hand this machine's AWS credentials to the pods."""
     if not isinstance(spec.platform, Gke):
         return
     places = [("run.dir", spec.run.dir), ("platform.compile_cache", spec.platform.compile_cache)]
