@@ -178,6 +178,7 @@ EFFECTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", EFFECTS)
 def test_a_key_has_its_effect(change):
     scene, by_default, changed = EFFECTS[change]

@@ -1,9 +1,12 @@
 import json
 
+import pytest
+
 from diloco_cli.worker.health.diagnostics import Reading, flags
 from support.command import diloco
 
 
+@pytest.mark.slow
 def test_it_saves_a_baseline_and_flags_what_falls_below_it(tmp_path):
     result = diloco("doctor", "topology.devices=2", "--json", cwd=tmp_path, XDG_STATE_HOME=str(tmp_path / "state"))
     measures = {each["measure"] for each in json.loads(result.stdout)["readings"] if each["value"] > 0}

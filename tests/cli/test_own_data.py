@@ -63,6 +63,7 @@ def test_held_out_files_cannot_be_taken_from_a_run(run):
     )
 
 
+@pytest.mark.slow
 def test_prune_frees_only_what_no_run_may_use_and_only_what_is_ours(run, tmp_path):
     text, places = saved(tmp_path, "".join(DOCUMENTS)), [f"data.cache={tmp_path}/tokens", "data=text"]
     kept = [

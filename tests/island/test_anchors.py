@@ -110,6 +110,7 @@ def test_anchors_on_any_mesh_stay_the_same_bits_as_the_syncers_copy(codec):
         np.testing.assert_equal(host(island.global_model()), expected)
 
 
+@pytest.mark.slow
 def test_one_island_at_outer_rate_one_equals_the_inner_optimizer_alone():
     plain = ("compression=none", "method.outer_lr=1", "method.outer_momentum=0")
     synced, alone = new_island(*plain), new_island(*plain)
@@ -241,6 +242,7 @@ def test_a_slow_save_holds_its_own_step_and_restores_onto_another_mesh_without_a
     assert compiled == []
 
 
+@pytest.mark.slow
 def test_error_feedback_loses_nothing_of_a_merged_contribution_and_keeps_nothing_of_another():
     settings = "compression=sparse", "compression.error_feedback=1", "compression.download=none", "method.merge=mean"
     settings += "method.outer_lr=1", "method.outer_momentum=0"

@@ -73,6 +73,7 @@ def test_the_run_is_never_taken_below_its_quorum():
     assert actions(world.run()) == ["report"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("setting", "expected"), [("max_replacements=1", 1), ("cooldown_seconds=500", 2), ("cooldown_seconds=0", 5)]
 )

@@ -38,7 +38,8 @@ def test_it_goes_back_to_before_the_bad_data_and_never_meets_that_again(method, 
     assert world.coordinator.ledger.tokens == world.settings.budget
 
 
-@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(each, marks=pytest.mark.slow) for each in range(4, 12))])
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(12))
 def test_it_finishes_whenever_the_syncer_dies_or_an_island_is_cut_off(seed):
     world, rng = with_bad_data(range(500, 800), seed=seed), random.Random(seed)
     world.run(until=rng.uniform(130, 180))

@@ -34,20 +34,14 @@ def test_the_command_sweeps_and_one_island_is_its_own_baseline():
     assert plain["goodput"] == pytest.approx(elastic["data_parallel"]["goodput"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "overrides",
     [
-        pytest.param(
-            ("+experiment=paper_goodput", "simulate.chips=2400000", "simulate.islands=4"), marks=pytest.mark.slow
-        ),
-        pytest.param(
-            ("simulate.chips=150000", "simulate.slice_chips=64", "simulate.restart_seconds=40"), marks=pytest.mark.slow
-        ),
+        ("+experiment=paper_goodput", "simulate.chips=2400000", "simulate.islands=4"),
+        ("simulate.chips=150000", "simulate.slice_chips=64", "simulate.restart_seconds=40"),
         (*CALM, "simulate.preempt_hours=0.5", "simulate.absent_seconds=100", "failure.standby=1"),
-        pytest.param(
-            (*CALM, "method=streaming", "simulate.straggle_hours=1", "simulate.straggle_seconds=200"),
-            marks=pytest.mark.slow,
-        ),
+        (*CALM, "method=streaming", "simulate.straggle_hours=1", "simulate.straggle_seconds=200"),
     ],
     ids=["paper", "restarts", "standby", "blocking stragglers"],
 )
@@ -58,6 +52,7 @@ def test_the_fast_path_agrees_with_the_protocol_over_an_hour(overrides):
     assert fast.uptime == pytest.approx(full.uptime, abs=0.01)
 
 
+@pytest.mark.slow
 def test_it_follows_its_seed():
     first, again, other = (
         simulated(

@@ -33,6 +33,7 @@ NEEDED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "choice", [f"{group}={name}" for group, names in group_options(None).items() for name in names]
 )

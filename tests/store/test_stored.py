@@ -96,6 +96,7 @@ def test_a_snapshot_is_resumed_to_the_same_loss(root):
     assert summary(root / CUT)["eval_loss"] == pytest.approx(expected(root, "loss_after_the_cut"), abs=0.02)
 
 
+@pytest.mark.slow
 @only_format(1)
 def test_what_was_stored_before_a_key_was_added_still_opens(root, tmp_path_factory):
     """Adds it as docs/contributing.md says, with a default that is not the old behaviour."""

@@ -45,6 +45,7 @@ def hash_of(parameters):
     return model_hash({name: [values] for name, values in parameters.items()})
 
 
+@pytest.mark.slow
 def test_checkpoints_under_a_path_with_brackets_open(original):
     assert hash_of(api.parameters(original)) == summary(original)["model_hash"]
     folders = list(original.glob("checkpoints/*/*/_METADATA"))
@@ -60,6 +61,7 @@ def test_a_folder_that_one_host_saved_without_its_index_opens(tmp_path):
     assert checkpoints.load("1-1", "island-0")["values"].tolist() == [0, 1, 2, 3, 4]
 
 
+@pytest.mark.slow
 def test_a_checkpoint_that_cannot_be_loaded_is_not_intact(run):
     """As two hosts left it, when nothing merged their indexes."""
     folder = sorted(run.glob("checkpoints/*"))[-1]
@@ -72,6 +74,7 @@ def test_a_checkpoint_that_cannot_be_loaded_is_not_intact(run):
     assert listed(run)[-1]["damage"] == "island-0 was saved without the index of its arrays, and cannot be loaded"
 
 
+@pytest.mark.slow
 def test_a_folder_is_refused_if_it_holds_any_name_that_a_run_writes(original, tmp_path):
     for name in sorted({path.name for path in original.iterdir()} | {"anchors", "source", "manifests"}):
         mine = tmp_path / name / name / "mine.txt"
@@ -90,6 +93,7 @@ def test_a_folder_with_a_log_and_a_draft_of_manifests_is_taken(tmp_path):
     assert [in_process(*draft).returncode for _ in range(2)] == [0, 0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("moment", ["verifying", "loading"])
 def test_an_export_takes_the_newest_checkpoint_when_its_own_is_pruned(run, tmp_path, moment):
     *_, older, newest = sorted(run.glob("checkpoints/*"))

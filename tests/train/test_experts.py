@@ -65,13 +65,14 @@ def gradients(*overrides):
     return loss_and_gradients(sharded, placed, BATCH)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "mesh",
     [
         "mesh.fsdp=2 model.scan=true train.remat=full",
-        pytest.param("mesh.fsdp=2 mesh.tensor=2", marks=pytest.mark.slow),
-        pytest.param(f"{LIKE_A_GPU} mesh.fsdp=2 mesh.tensor=2", marks=pytest.mark.slow),
-        pytest.param(f"{LIKE_A_TPU} mesh.fsdp=2", marks=pytest.mark.slow),
+        "mesh.fsdp=2 mesh.tensor=2",
+        f"{LIKE_A_GPU} mesh.fsdp=2 mesh.tensor=2",
+        f"{LIKE_A_TPU} mesh.fsdp=2",
     ],
 )
 def test_sharded_experts_give_one_devices_loss_and_gradients(mesh):

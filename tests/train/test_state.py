@@ -43,6 +43,7 @@ def test_losses_and_gradient_norms_match_one_plain_device(overrides):
     np.testing.assert_allclose(trained(*overrides)[2], trained()[2], rtol=2e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("optimizer", "moments"), [("adamw", 2 * 8), ("muon", 7 + 2)])
 def test_parameters_and_optimizer_state_are_sharded(optimizer, moments):
     train_state, _, metrics = trained(*FSDP_TP, *(["optimizer=muon"] if optimizer == "muon" else []))
@@ -68,6 +69,7 @@ def test_bfloat16_compute_keeps_float32_weights():
     assert 1e-5 < np.abs(metrics[:, 0] - trained()[2][:, 0]).max() < 0.05
 
 
+@pytest.mark.slow
 def test_bfloat16_optimizer_state_is_half_as_large_and_takes_nearly_the_same_steps():
     (halved, before, _), whole = trained("optimizer.state_dtype=bfloat16"), trained()[0]
     sizes = [sum(leaf.nbytes for leaf in jax.tree.leaves(each.optimizer_state)) for each in (halved, whole)]
