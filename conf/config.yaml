@@ -10,7 +10,7 @@ defaults:
   - failure: elastic
   - chaos: none
   - data: stdlib
-  - optimizer: adamw
+  - optimizer: auto
   - platform: local
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none

@@ -5,6 +5,7 @@ defaults:
   - override /mesh: fsdp_tp
   - override /topology: us_v5p
   - override /data: text
+  - override /optimizer: adamw
   - override /platform: gke
 
 # A launch also needs data, a container image, clusters and a run.dir. A site config can provide all of them.
@@ -26,19 +27,15 @@ checkpoint:
   every_seconds: 900
   anchors_dir: /var/tmp/diloco  # on GKE, a folder of the node, which outlasts a restart
 
-# The defaults are tuned on short runs of a tiny model. These are the usual values at this scale.
-method:
-  outer_lr: 0.7
-  outer_momentum: 0.9
-
 failure:
   startup_seconds: 1800
   progress_seconds: 900  # restoring the optimizer state delays a step
   outage_seconds: 3600
   claim_seconds: 30
 
-optimizer:
+optimizer:  # the usual values at this scale
   lr: 3.0e-4
+  weight_decay: 0.1
   b1: 0.9
   b2: 0.95
   warmup_share: 0.02

@@ -13,7 +13,3 @@ mesh:
 train:
   batch_size: 256
   microbatches: 2
-
-method:
-  period: 96
-  fragments: 48

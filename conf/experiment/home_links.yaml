@@ -7,11 +7,7 @@ compression:
   error_feedback: 0  # what was not sent stays in the island's parameters instead, which gives a lower loss
 
 method:
-  period: 3
-  fragments: 3
   overlap: 1
-  keep_progress: 1.0
-  outer_lr: 0.7
 
 topology:
   link_mbps: 10

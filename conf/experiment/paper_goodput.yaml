@@ -1,5 +1,9 @@
 # @package _global_
 # For `diloco simulate`: the assumptions behind Table 1 of the Decoupled DiLoCo paper (arXiv 2604.21428).
+method:  # the paper's values
+  period: 24
+  fragments: 24
+
 simulate:
   chips: 1_200_000
   islands: 8

@@ -26,19 +26,6 @@ checkpoint:
 plan:
   storage_price_per_gb_month: 0.023
 
-# The defaults are tuned on short runs of a tiny model. These are the usual values at this scale.
-method:
-  outer_lr: 0.7
-  outer_momentum: 0.9
-
 failure:
   outage_seconds: 900
   claim_seconds: 30
-
-optimizer:
-  lr: 1.0e-3
-  b1: 0.9
-  b2: 0.95
-  warmup_share: 0.02
-  schedule: cosine
-  final_lr_share: 0.1

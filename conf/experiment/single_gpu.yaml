@@ -14,6 +14,3 @@ train:
 
 eval:
   tokens: 131_072
-
-optimizer:
-  lr: 1.0e-3

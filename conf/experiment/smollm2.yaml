@@ -26,10 +26,3 @@ optimizer:
   b2: 0.95
   weight_decay: 0.01
   warmup_share: 0.1
-
-method:  # so short a run needs a short period, and has too few rounds for an outer momentum
-  period: 4
-  fragments: 4
-  keep_progress: 1.0
-  outer_lr: 1.0
-  outer_momentum: 0.0

@@ -13,7 +13,7 @@ heartbeat_seconds: 20  # an island or the syncer counts as lost after this many 
 progress_seconds: 300  # an island counts as stuck if one step takes longer than this
 claim_seconds: 5  # how long the syncer's leader lease lasts unless it is renewed
 outage_seconds: 300  # how long the run waits for a quorum of islands or for its storage, and an island waits for a syncer
-max_unsynced_periods: 10  # periods without an update after which an island pauses; also the most that a link may stretch the period
+max_unsynced_periods: auto  # periods without an update after which an island pauses, and the most that a slow link or island may stretch the period; auto: 10, or enough for 240 steps
 
 max_update_ratio: 100  # a contribution is rejected if any value moved by more than this times optimizer.lr per step
 max_resets: 3  # how often a faulty island is reset before it is replaced

@@ -6,6 +6,7 @@ from diloco_cli.errors import refuse
 from diloco_cli.launch.preparation.preflight import check_plugins
 from diloco_cli.plan.compile_process import check_compiler, compile_shape, footprint
 from diloco_cli.plan.planner import Planner
+from diloco_cli.plan.recipe import with_trial_recipe
 from diloco_cli.plan.schema import PoolPlan
 from diloco_cli.report import compiled as compiled_report
 from diloco_cli.report import plan as plan_report
@@ -21,8 +22,9 @@ Say = Callable[[str], None]
 def dry_run(spec: RunSpec) -> int:
     """Returns the exit code 0 if every pool compiles and fits, and else raises an InputError with the remedies."""
     check_compiler(spec)
-    check_plugins(spec)
+    check_plugins(with_trial_recipe(spec))
     planner = Planner(spec)
+    spec = planner.spec
     console = plain_console()
     plan = planner.plan()
     console.print(plan_report.render(spec, plan), "", sep="\n")

@@ -4,12 +4,13 @@ from diloco_cli.data.corpus import Corpus
 from diloco_cli.data.files import with_absolute_paths
 from diloco_cli.data.preparation import cache
 from diloco_cli.errors import InputError
+from diloco_cli.plan.recipe import with_recipe
 from diloco_cli.spec.platforms import UNSET
 from diloco_cli.spec.run import RunSpec
 
 
 def with_epoch_measured(spec: RunSpec) -> RunSpec:
-    """Returns the spec with `data.epoch_tokens` set, if its budget depends on that. This prepares the data."""
+    """Returns the spec with `data.epoch_tokens` and its recipe, if its budget is in epochs. This prepares the data."""
     if spec.is_budget_known:
         return spec
     if UNSET in getattr(spec.data, "paths", ()):
@@ -21,4 +22,4 @@ def with_epoch_measured(spec: RunSpec) -> RunSpec:
     provided = cache.provide(data, cache.tokenizer_of(data), spec.model.architecture().vocab_size, seq_len)
     corpus = Corpus(provided.data, seq_len)
     corpus.check_fills(1)
-    return spec.with_values("data", epoch_tokens=corpus.epoch_tokens)
+    return with_recipe(spec.with_values("data", epoch_tokens=corpus.epoch_tokens))

@@ -1,4 +1,4 @@
-"""Settles the keys of `train` that are `auto`: each pool gets the fastest values under which its islands fit."""
+"""Settles the keys that are `auto`. In `train`, each pool gets the fastest values under which its islands fit."""
 
 import dataclasses
 import itertools
@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from diloco_cli.plan import memory
+from diloco_cli.plan.recipe import with_recipe, with_trial_recipe
+from diloco_cli.spec.keys import AUTO
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import OWN_TRAIN_KEYS, Shape
 from diloco_cli.spec.weights import Weight
 
-AUTO = "auto"
 USUAL_LOGITS = 2**27
 # Every chunk of the loss reads and writes the whole table's gradient. With a large vocabulary and few tokens in a
 # chunk, that takes an accelerator longer than the products do.
@@ -23,8 +24,15 @@ _SHARE_TO_PLAN_WITH = {"tpu": 0.8, "gpu": 1.0, "cpu": 1.0}
 def settled(spec: RunSpec) -> RunSpec:
     """Returns the spec with a value in place of each `auto`, so that a resume or a replay never decides again.
 
-    `train` gets the first pool's values, and any other pool holds those in which it differs.
+    If the budget is in epochs, the recipe stays open until the data has been measured.
     """
+    if spec.is_budget_known:
+        spec = with_recipe(spec)
+    return _with_fastest_steps(spec)
+
+
+def _with_fastest_steps(spec: RunSpec) -> RunSpec:
+    """Settles `train` with the first pool's values. Any other pool holds those in which it differs."""
     shapes = {name: spec.shape_of(pool) for name, pool in spec.pools.items()}
     if not any(_open_keys(values) for values in (spec.train, *shapes.values())):
         return spec
@@ -32,7 +40,8 @@ def settled(spec: RunSpec) -> RunSpec:
     # Without a syncer, all pools are one island, whose shape stands for each of them.
     running = {island.pool: spec.computing(island.shape) for island in spec.islands}
     first_running = running[spec.islands[0].pool]
-    chosen = {name: _fastest(spec, running.get(name, first_running), weights) for name in shapes}
+    trial = with_trial_recipe(spec)
+    chosen = {name: _fastest(trial, running.get(name, first_running), weights) for name in shapes}
 
     first = next(iter(chosen.values()))
     spec = spec.with_values("train", **{key: getattr(first, key) for key in _open_keys(spec.train)})

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 
 from diloco_cli.plan import memory
 from diloco_cli.plan.schema import Bill, CheckpointPlan, RunCost
-from diloco_cli.plan.traffic import GIGABIT_BYTES, Traffic
+from diloco_cli.plan.traffic import Traffic
 from diloco_cli.simulate.incidents import DAY_SECONDS
+from diloco_cli.spec.hardware import GIGABIT_BYTES
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import Mesh, Pool
 
@@ -59,19 +60,13 @@ class Costing:
         bytes_up = rounds * traffic.sizes.contribution
         bytes_down = rounds * traffic.sizes.update
         bytes_saved = checkpoints.gbps_per_island * GIGABIT_BYTES * self._seconds
-        syncer_egress_price = (fleet and fleet.syncer_egress_price_per_gb) or 0
-
-        def priced_bytes_of_island(pool: Pool) -> float:
-            return (bytes_up + bytes_saved) * (pool.egress_price_per_gb or 0) + bytes_down * syncer_egress_price
-
-        paying_pools = [pool for pool in spec.pools.values() if pool.region is None or traffic.is_away(pool)]
-        priced_bytes = sum(pool.count * priced_bytes_of_island(pool) for pool in paying_pools)
+        egress = spec.egress_price(bytes_up + bytes_saved, bytes_down)
 
         islands_hourly = sum(
             count * (spec.pools[name].price_per_hour or 0) for name, count in self._islands_by_pool.items()
         )
         syncer_hourly = spec.topology.syncer_shards * ((fleet and fleet.syncer_price_per_hour) or 0)
-        return self._bill(self._seconds, islands_hourly + syncer_hourly, priced_bytes, checkpoints)
+        return self._bill(self._seconds, islands_hourly + syncer_hourly, egress, checkpoints)
 
     def _data_parallel_bill(self) -> Bill:
         """Returns the bill of data-parallel training on the same machines and links, without syncer or standbys."""
@@ -85,15 +80,13 @@ class Costing:
         bytes_from_each_place = steps * ring.ring_gbps(len(places)) * GIGABIT_BYTES * ring.step_seconds
         priced_bytes = sum(bytes_from_each_place * (pool.egress_price_per_gb or 0) for pool in places.values())
         hourly = sum(pool.count * (pool.price_per_hour or 0) for pool in pools.values())
-        return self._bill(seconds, hourly, priced_bytes, self._checkpoints(seconds, has_syncer=False))
+        return self._bill(seconds, hourly, priced_bytes / 1e9, self._checkpoints(seconds, has_syncer=False))
 
-    def _bill(self, seconds: float, hourly: float, priced_bytes: float, checkpoints: CheckpointPlan) -> Bill:
-        """Adds up a bill. `priced_bytes` is the sum of the bytes sent, each times its price per gigabyte."""
+    def _bill(self, seconds: float, hourly: float, egress: float, checkpoints: CheckpointPlan) -> Bill:
         byte_days = checkpoints.stored_bytes * seconds / DAY_SECONDS
         byte_days += checkpoints.written_bytes * self._soft_delete_days
         storage = byte_days / 1e9 / _MONTH_DAYS * (self._spec.plan.storage_price_per_gb_month or 0)
         compute = hourly * seconds / 3600
-        egress = priced_bytes / 1e9
         return Bill(seconds, compute, egress, storage, compute + egress + storage)
 
     def _checkpoints(self, seconds: float, has_syncer: bool) -> CheckpointPlan:
@@ -109,7 +102,7 @@ class Costing:
         count = on_schedule + milestones + at_evaluations
         kept = min(count, settings.keep + settings.keep_best + milestones + 1)  # and one that is being written
         soft_deleted = min(1, self._soft_delete_days * DAY_SECONDS / seconds) * (count - kept)
-        islands_away = sum(pool.count for pool in spec.pools.values() if traffic.is_away(pool))
+        islands_away = sum(pool.count for pool in spec.pools.values() if spec.is_away(pool))
         return CheckpointPlan(
             count=count,
             bytes=total_bytes,

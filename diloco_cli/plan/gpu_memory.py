@@ -25,9 +25,7 @@ _TABLE_GRADIENT_COPIES = 1.5
 _STREAM_COPIES_IN_THE_LOSS = 9
 _STREAM_COPIES_KEPT = 3.5
 _STREAM_COPIES_OF_A_SCANNED_NORM = 4
-# How many copies of Muon's matrices are live in an update.
-_MUON_COPIES = 0.75
-_MUON_COPIES_ON_A_MESH = 1.75
+_MUON_COPIES = 2  # of the matrices that a device orthogonalizes
 _SMALL_BUFFERS = 200 * 2**20
 _FLOAT32_BYTES = 4
 _HOPPER = 9.0  # its compute capability
@@ -54,12 +52,12 @@ class GpuStep:
 
         # An adapter's own weights are left out. Under one, the model's weights are the frozen ones.
         model_weights = [weight for weight in weights if weight.is_frozen == spec.has_adapter]
-        matrices = [weight for weight in model_weights if weight.is_matrix and not weight.is_embedding]
+        matrices = [weight for weight in model_weights if weight.is_hidden_matrix]
         self._dense = [weight for weight in matrices if weight.role != "experts"]
         self._experts = [weight for weight in matrices if weight.role == "experts"]
         vector_values = sum(weight.size for weight in model_weights if not weight.is_matrix)
         self._norms_per_layer = vector_values / self._layers / self._width
-        self._muon_bytes = sum(w.bytes for w in trained(weights) if w.is_matrix and not w.is_embedding)
+        self._trained_matrices = [weight for weight in trained(weights) if weight.is_hidden_matrix]
         self._table_values = self._architecture.vocab_size * self._width
         self._vocab_shards = 1 if self._architecture.vocab_size % shape.mesh.tensor else shape.mesh.tensor
 
@@ -126,11 +124,16 @@ class GpuStep:
         return sum(is_local) // is_local.count(False) if is_nested else 0
 
     def _update(self) -> float:
-        """Returns what the optimizer's update needs. Muon orthogonalizes whole matrices, so devices gather them all."""
+        """Returns what the optimizer's update needs. Muon has a device's share of whole matrices, from every stack."""
         if not isinstance(self._spec.optimizer, Muon):
             return 0
-        copies = _MUON_COPIES_ON_A_MESH if self._shape.devices > 1 else _MUON_COPIES
-        return self._muon_bytes * copies
+        mesh = self._shape.mesh
+        held_values = 0
+        for weight in self._trained_matrices:
+            matrix_values = math.prod(weight.shape[-2:])
+            devices = mesh.fsdp * mesh.tensor * (mesh.expert if weight.role == "experts" else 1)
+            held_values += math.ceil(weight.size / matrix_values / devices) * matrix_values
+        return _MUON_COPIES * held_values * self._value_bytes
 
     def _backward_pass(self) -> float:
         """Returns what the backward pass of one layer needs."""

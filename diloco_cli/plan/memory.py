@@ -100,7 +100,7 @@ def _optimizer(spec: RunSpec, shape: Shape, weights: Sequence[Weight]) -> int:
     parameter_bytes = _held(shape, trainable)
     moment_bytes = 2 * parameter_bytes
     if isinstance(spec.optimizer, Muon):  # it keeps only one moment for the matrices that it orthogonalizes
-        moment_bytes -= _held(shape, [weight for weight in trainable if weight.is_matrix and not weight.is_embedding])
+        moment_bytes -= _held(shape, [weight for weight in trainable if weight.is_hidden_matrix])
     if spec.optimizer.state_dtype == "bfloat16":
         moment_bytes //= 2
     if not spec.compression.error_feedback:
@@ -207,7 +207,7 @@ def _activations(spec: RunSpec, shape: Shape, weights: Sequence[Weight]) -> int:
     attention = architecture.attention_layers()
     width = architecture.axis_sizes().get("embed", 1)
     layers = max(1, len(attention))
-    matrices = [weight for weight in weights if weight.is_matrix and not weight.is_embedding]
+    matrices = [weight for weight in weights if weight.is_hidden_matrix]
     rows = sum(map(spec.active_size, matrices)) / width / layers  # of one layer's matrices, at the model's width
     column = shape.sequences_per_device * length * _value_bytes(shape)  # one value for each token
 

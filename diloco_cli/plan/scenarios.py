@@ -6,10 +6,11 @@ import math
 from collections.abc import Iterator
 
 from diloco_cli.plan.schema import LinkPlan
-from diloco_cli.plan.traffic import GIGABIT_BYTES, Traffic
+from diloco_cli.plan.traffic import Traffic
 from diloco_cli.simulate.incidents import DAY_SECONDS
 from diloco_cli.simulate.membership_level import MembershipSimulation
 from diloco_cli.simulate.scenario import IslandHardware, Scenario
+from diloco_cli.spec.hardware import GIGABIT_BYTES
 from diloco_cli.spec.platforms import Virtual
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import Fleet, IslandSpec

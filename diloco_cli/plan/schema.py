@@ -57,6 +57,16 @@ class LinkPlan(msgspec.Struct, frozen=True):
     replay_seconds: float | None = None  # of transfer, for an island that restarts where it was; None as for a rejoin
 
 
+class SyncingPlan(msgspec.Struct, frozen=True):
+    """What the period comes to over the whole run."""
+
+    cycles: int
+    bytes: int  # of all contributions and updates
+    egress: float  # their price
+    auto_period: int  # what `method.period=auto` stands for in this run, whether or not the run has it
+    auto_reason: str
+
+
 class ShardPlan(msgspec.Struct, frozen=True):
     """The needs of the syncer's shards."""
 
@@ -118,6 +128,7 @@ class Plan(msgspec.Struct, frozen=True):
     islands_per_round: int = 0  # how many islands are sure to be in time
     trained_parameters: int = 0  # an adapter's, or all
     active_parameters: int = 0  # those that one token uses
+    syncing: SyncingPlan | None = None
     shards: ShardPlan | None = None
     checkpoints: CheckpointPlan | None = None
     cost: RunCost | None = None  # None: the spec names no price

@@ -15,16 +15,14 @@ from diloco_cli.plan import memory
 from diloco_cli.plan.schema import Fragments, LinkPlan, ShardPlan
 from diloco_cli.protocol.actions import LinkTimes
 from diloco_cli.protocol.link_schedule import LinkSchedule, period_for
-from diloco_cli.spec.algorithm import Method
-from diloco_cli.spec.hardware import GIB, TCP_WINDOW_BYTES
+from diloco_cli.spec.algorithm import OUTER_STEP_COST, Method
+from diloco_cli.spec.hardware import GIB, GIGABIT_BYTES, TCP_WINDOW_BYTES
 from diloco_cli.spec.run import RunSpec
-from diloco_cli.spec.topology import MAX_SHARDS, SYNCER, DeclaredLink, Fleet, Pool
+from diloco_cli.spec.topology import MAX_SHARDS, SYNCER, DeclaredLink, Fleet
 from diloco_cli.transport.sizes import Sizes
 from diloco_cli.transport.striping import stream_count
 
-GIGABIT_BYTES = 1e9 / 8
 _FLOAT32_BYTES = 4
-_OUTER_STEP_COST = 9  # the outer step takes as long as merging this many contributions
 
 
 class Traffic:
@@ -96,10 +94,6 @@ class Traffic:
         """Returns the seconds in which an island catches up from its own anchors, for each second that it was away."""
         return math.inf
 
-    def is_away(self, pool: Pool) -> bool:
-        """Returns whether the pool is in another region than the syncer, and so than the run's directory."""
-        return pool.region not in (None, self.spec.syncer_region)
-
     def cross_region_bytes(self, steps: float) -> int:
         """Returns the bytes that training sends between regions in that many steps."""
         regions = len({pool.region for pool in self.spec.pools.values()})
@@ -169,13 +163,12 @@ class SynchronousTraffic(Traffic):
         declared_cores = self.fleet and self.fleet.syncer_cores
         self._cores = declared_cores * self._shards if declared_cores else usable_cores()
         self._memory_bytes = GIB * ((self.fleet and self.fleet.syncer_memory_gib) or math.inf)
-        shaped_gbps = spec.topology.syncer_mbps and spec.topology.syncer_mbps / 1e3
-        self._card_gbps = shaped_gbps or (self.fleet.syncer_gbps if self.fleet else None)
-        self.merge_seconds = (self.islands + _OUTER_STEP_COST) * layout.size / (spec.plan.merge_rate * self._cores)
+        self._card_gbps = spec.topology.syncer_card_gbps
+        self.merge_seconds = (self.islands + OUTER_STEP_COST) * layout.size / (spec.plan.merge_rate * self._cores)
         self.syncer_bytes = memory.syncer_bytes(spec, self.sizes.exact, self.sizes.update)
         self.assumptions += [
             f"Each of the syncer's {self._cores} cores merges {spec.plan.merge_rate:.2g} values a second "
-            f"(plan.merge_rate). The outer step costs as much as {_OUTER_STEP_COST} contributions.",
+            f"(plan.merge_rate). The outer step costs as much as {OUTER_STEP_COST} contributions.",
             f"A replacement starts in {spec.plan.start_seconds:g} s (plan.start_seconds), and then gets an exact "
             "copy over what the rounds leave of its link. Reading the checkpoint at the same time is not counted.",
             f"An island that crashes starts again on its hosts in {self.restart_seconds:g} s (plan.restart_seconds), "
@@ -251,7 +244,7 @@ class SynchronousTraffic(Traffic):
 
     def cross_region_bytes(self, steps: float) -> int:
         rounds = steps * self.spec.method.fragments / self.period_steps
-        islands_away = sum(pool.count for pool in self.spec.pools.values() if self.is_away(pool))
+        islands_away = sum(pool.count for pool in self.spec.pools.values() if self.spec.is_away(pool))
         return int(islands_away * (self.sizes.contribution + self.sizes.update) * rounds)
 
     def warnings(self) -> Iterator[str]:
@@ -400,7 +393,8 @@ class LinkFollowingTraffic(DecoupledTraffic):
                 transfer = max(card_seconds, self.transfer_seconds(link))
                 times = LinkTimes(self._times(link).round_trip, upload=transfer, download=transfer)
                 times_by_island += [times] * link.islands
-        return LinkSchedule.of(self.spec.method, self.spec.failure, self.step_seconds, times_by_island)
+        spec = self.spec
+        return LinkSchedule.of(spec.method, spec.failure, self.step_seconds, times_by_island, self.step_times.values())
 
     @property
     def overlap_seconds(self) -> float:

@@ -1,6 +1,6 @@
-"""The overlap and the period that a set of links needs under `method.overlap=auto`. The planner uses this too."""
+"""The overlap and the period that the links and the islands need, under `method.overlap=auto`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Self
 
 from diloco_cli.protocol.actions import LinkTimes
@@ -21,10 +21,16 @@ class LinkSchedule(NamedTuple):
     spread: float  # how far apart two answers to one round can arrive
 
     @classmethod
-    def of(cls, method: Method, failure: Failure, step: float, links: Sequence[LinkTimes]) -> Self:
-        """Returns the schedule for these links. `step` is the step time that rounds follow, in seconds."""
+    def of(
+        cls, method: Method, failure: Failure, step: float, links: Sequence[LinkTimes], step_times: Iterable[float]
+    ) -> Self:
+        """Returns the schedule for these links. Rounds follow the time `step`, and the islands have `step_times`."""
+        # A slow island is asked early, and by at most half a period. One that is far too slow misses rounds instead.
+        for_steps = [2 * (seconds - step) for seconds in step_times]
+        longest_for_steps = failure.max_unsynced_periods * method.period * step
+        period = max([method.period * step, *(seconds for seconds in for_steps if seconds <= longest_for_steps)])
         if not links:
-            return cls(method.period * step, longest_period=0.0, quorum_link=0.0, slowest_link=0.0, spread=step)
+            return cls(period, longest_period=0.0, quorum_link=0.0, slowest_link=0.0, spread=step)
 
         quickest_first = sorted(links, key=lambda link: period_for(method, link))
         quorum = quickest_first[: failure.quorum]
@@ -33,7 +39,7 @@ class LinkSchedule(NamedTuple):
 
         followed = [link for link in links if period_for(method, link) <= longest_period]
         return cls(
-            period=max(shortest_period, *(period_for(method, link) for link in followed)),
+            period=max(period, *(period_for(method, link) for link in followed)),
             longest_period=longest_period,
             quorum_link=max(link.answer for link in quorum),
             slowest_link=max(link.answer + link.download for link in followed),

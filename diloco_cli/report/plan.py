@@ -27,6 +27,7 @@ def render(spec: RunSpec, plan: Plan) -> Group:
         _memory(plan),
         "",
         *_syncing(plan),
+        *_period(spec, plan),
         f"It takes {cost(plan.seconds, plan.chip_hours)}, and sends {size(plan.cross_region_bytes)} between regions.",
         f"Expected goodput: {plan.goodput:.1%}.",
         *_checkpoints(plan),
@@ -146,6 +147,17 @@ def _syncing(plan: Plan) -> Iterator[RenderableType]:
         yield ""
         yield _links(plan.links)
     yield ""
+
+
+def _period(spec: RunSpec, plan: Plan) -> Iterator[str]:
+    """Yields the lines that say what the period costs, and why `auto` chooses as it does."""
+    syncing = plan.syncing
+    if not syncing:
+        return
+    price = f", which costs {syncing.egress:,.2f} at your prices" if syncing.egress else ""
+    yield f"The run has {syncing.cycles:,} cycles, and its rounds move {size(syncing.bytes)}{price}."
+    verb = "is" if syncing.auto_period == spec.method.period else "would be"
+    yield f"method.period=auto {verb} {syncing.auto_period}: {syncing.auto_reason}."
 
 
 def _fragments(fragments: Fragments) -> str:

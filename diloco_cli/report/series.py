@@ -114,4 +114,4 @@ def _peaks(spec: RunSpec) -> dict[str, float]:
     from diloco_cli.plan.planner import Planner  # slow to import
 
     planner = Planner(spec)
-    return {island.name: planner.peak_tokens_per_second(island.shape) for island in islands}
+    return {island.name: planner.step_time.peak_tokens_per_second(island.shape) for island in islands}

@@ -9,6 +9,7 @@ from pydantic import ConfigDict, Field, WrapValidator, model_validator
 from diloco_cli.spec.keys import (
     Added,
     Count,
+    Decided,
     Fact,
     Fraction,
     Natural,
@@ -25,6 +26,9 @@ from diloco_cli.spec.recorded import ScheduleRecord
 
 TARGET = "_target_"
 CodecName = Literal["int4", "int8", "int2", "bf16", "none", "sparse"]
+BITS_PER_VALUE = {"int2": 2.25, "int4": 4.25, "int8": 8.25, "bf16": 16, "none": 32}  # of the dense codecs
+USUAL_PERIOD = 24  # the paper's, which is also its number of fragments
+OUTER_STEP_COST = 9  # the outer step takes as long as merging this many contributions
 
 
 class PlugIn(Section):
@@ -76,17 +80,17 @@ def _or_a_plug_in(names: str) -> WrapValidator:
 
 class Method(Section):
     name: Annotated[Literal["decoupled", "streaming", "diloco", "data_parallel"], Fact.FIXED]
-    period: Annotated[Count, Fact.FIXED, Fact.NEEDS_SYNCER]
-    fragments: Annotated[Count, Fact.FIXED, Fact.NEEDS_SYNCER]
+    period: Annotated[Decided[Count], Fact.FIXED, Fact.NEEDS_SYNCER]
+    fragments: Annotated[Decided[Count], Fact.FIXED, Fact.NEEDS_SYNCER]
     overlap: Annotated[
         Natural | Literal["auto"], either("must be auto, or 0 or more steps"), Fact.FIXED, Fact.NEEDS_SYNCER
     ]
-    keep_progress: Annotated[Share, Fact.NEEDS_SYNCER, Added(2, old_value=0)]
+    keep_progress: Annotated[Decided[Share], Fact.NEEDS_SYNCER, Added(2, old_value=0)]
     grace: Annotated[Fraction | None, Fact.NEEDS_SYNCER]
     merge: Annotated[Literal["rda", "mean"] | PlugIn, _or_a_plug_in("rda, mean"), Fact.NEEDS_SYNCER, Fact.NOT_SIMULATED]
     mean_for: Annotated[tuple[Literal["experts", "routers"], ...], Fact.NEEDS_SYNCER, Fact.NOT_SIMULATED, Added(2, ())]
-    outer_lr: Annotated[Positive, Fact.NEEDS_SYNCER, Fact.NOT_SIMULATED]
-    outer_momentum: Annotated[Fraction, Fact.NEEDS_SYNCER, Fact.NOT_SIMULATED]
+    outer_lr: Annotated[Decided[Positive], Fact.NEEDS_SYNCER, Fact.NOT_SIMULATED]
+    outer_momentum: Annotated[Decided[Fraction], Fact.NEEDS_SYNCER, Fact.NOT_SIMULATED]
     fused_merge: Annotated[bool, Fact.NEEDS_SYNCER, Fact.NOT_SIMULATED, Not(Fact.SHARED), Added(2, old_value=True)]
 
     @property
@@ -130,6 +134,13 @@ class BuiltInCompression(_Compression):
     block: Annotated[Annotated[Count, Field(le=2**16)] | None, Added(2, old_value=None)]
     keep: Annotated[Count | None, Added(2, old_value=None)]
 
+    @property
+    def sparse_bits_per_value(self) -> float:
+        """The size of the sparse codec's blocks, in which each kept value has a code and a place, beside one scale."""
+        assert self.block and self.keep, "validation demands them"
+        place_bits = 8 if self.block <= 256 else 16
+        return (self.keep * (4 + place_bits) + 16) / self.block
+
 
 class CodecPlugIn(_Compression, PlugIn):
     label = "codec"
@@ -139,7 +150,7 @@ class CodecPlugIn(_Compression, PlugIn):
 class OptimizerBase(ScheduleRecord):
     """The keys that apply to any inner optimizer."""
 
-    lr: Annotated[Positive, Fact.NOT_COMPILED]
+    lr: Annotated[Decided[Positive], Fact.NOT_COMPILED]
     clip_norm: Positive | None
     warmup_share: Annotated[Fraction, Fact.NOT_COMPILED]
     schedule: Annotated[
@@ -154,7 +165,7 @@ class _WithAdam(OptimizerBase):
     b1: Fraction
     b2: Fraction
     eps: Positive
-    weight_decay: NonNegative
+    weight_decay: Decided[NonNegative]
 
 
 class AdamW(_WithAdam):
@@ -162,8 +173,10 @@ class AdamW(_WithAdam):
 
 
 class Muon(_WithAdam):
+    iterations: ClassVar[int] = 5  # of Newton-Schulz, in each step
+
     name: Annotated[Literal["muon"], Fact.FIXED]
-    momentum: Fraction
+    momentum: Decided[Fraction]
 
 
 class OptimizerPlugIn(OptimizerBase, PlugIn):

@@ -7,6 +7,7 @@ from diloco_cli.machine import Card
 from diloco_cli.spec.keys import Positive, Section
 from diloco_cli.wording import one_of
 
+GIGABIT_BYTES = 1e9 / 8
 GIB = 2**30
 TCP_WINDOW_BYTES = 2_800_000  # the most that one connection has in flight, with Linux's default send buffer of 4 MiB
 CHIPS_PER_TPU_HOST = 4  # in a slice of several hosts

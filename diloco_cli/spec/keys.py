@@ -19,9 +19,13 @@ from pydantic import (
     ConfigDict,
     Field,
     ValidationError,
+    WrapSerializer,
     WrapValidator,
     model_validator,
 )
+
+AUTO = "auto"
+T = TypeVar("T")
 
 
 class Fact(enum.Enum):
@@ -94,6 +98,12 @@ def either(rule: str) -> WrapValidator:
     return WrapValidator(check)
 
 
+def _unless_auto(value: object, handle: Callable[[object], object]) -> object:
+    return value if isinstance(value, str) and value == AUTO else handle(value)
+
+
+# A number that may be `auto` until the budget is known and `plan.recipe` decides it. A stored spec has the number.
+Decided = Annotated[T, WrapValidator(_unless_auto), WrapSerializer(_unless_auto)]
 Integer = Annotated[int, BeforeValidator(_not_a_boolean)]
 Number = Annotated[float, BeforeValidator(_not_a_boolean)]
 Count = Annotated[Integer, Field(ge=1)]

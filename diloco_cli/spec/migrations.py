@@ -37,6 +37,19 @@ FORMER_DEFAULTS: list[tuple[int, str, object]] = [
     (3, "data.too_long", "cut"),
     (3, "train.compute_dtype", "float32"),
     (3, "train.max_logits", 2**27),
+    (3, "failure.max_unsynced_periods", 10),
+    (3, "method.period", 24),
+    (3, "method.fragments", 24),
+    (3, "method.keep_progress", 0.5),
+    (3, "method.outer_lr", 0.9),
+    (3, "method.outer_momentum", 0.6),
+    (3, "optimizer.name", "adamw"),
+    (3, "optimizer.momentum", None),  # which AdamW lacks
+    (3, "optimizer.lr", 0.012),
+    (3, "optimizer.b1", 0.55),
+    (3, "optimizer.b2", 0.99),
+    (3, "optimizer.weight_decay", 0.1),
+    (3, "optimizer.warmup_share", 0.2),
     *((3, "train.remat", policy) for policy in ("none", "projections", "full")),  # the last two in experiments
 ]
 

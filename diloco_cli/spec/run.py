@@ -206,12 +206,14 @@ class RunSpec(Section):
 
     @property
     def recipe_label(self) -> str:
-        """A line that shows the values of the keys that may have been `auto`."""
-        optimizer = self.optimizer.model_dump()
-        shown = {key: optimizer.get(key) for key in ("lr", "momentum", "b1", "b2", "warmup_share")}
-        numbers = ", ".join(f"{key}={value:g}" for key, value in shown.items() if isinstance(value, float))
+        """The lines that show the values of the keys that may have been `auto`."""
+        inner = _numbers(self.optimizer, "lr", "weight_decay", "momentum", "b1", "b2", "warmup_share")
         tokenizer = "" if self.data.tokenizer in (None, UNSET) else f", tokenizer={self.data.tokenizer}"
-        return f"Recipe: {self.optimizer.name} with {numbers}; seq_len={self.train.seq_len}{tokenizer}"
+        label = f"Recipe: {self.optimizer.name} with {inner}; seq_len={self.train.seq_len}{tokenizer}"
+        if not self.method.has_syncer:
+            return label
+        outer = () if "outer" in self.plugins else ("outer_lr", "outer_momentum")
+        return f"{label}\nSyncing: {_numbers(self.method, 'period', 'fragments', *outer)}"
 
     @property
     def islands(self) -> tuple[IslandSpec, ...]:
@@ -249,6 +251,20 @@ class RunSpec(Section):
         declared = self.topology.syncer_region if isinstance(self.topology, Fleet) else None
         return declared or next(iter(self.pools.values())).region
 
+    def is_away(self, pool: Pool) -> bool:
+        """Returns whether the pool is in another region than the syncer, and so than the run's directory."""
+        return pool.region not in (None, self.syncer_region)
+
+    def egress_price(self, bytes_up: float, bytes_down: float) -> float:
+        """Returns what it costs if each island sends and receives that many bytes."""
+        download_price = self.topology.syncer_egress_price_per_gb if isinstance(self.topology, Fleet) else None
+        priced_bytes = 0.0
+        for pool in self.pools.values():
+            if pool.region is None or self.is_away(pool):
+                upload_price = pool.egress_price_per_gb
+                priced_bytes += pool.count * (bytes_up * (upload_price or 0) + bytes_down * (download_price or 0))
+        return priced_bytes / 1e9
+
     @property
     def syncer_host(self) -> str | None:
         """The machine that runs the syncer with platform=ssh. None stands for the machine that starts the run."""
@@ -278,6 +294,12 @@ class RunSpec(Section):
             return math.ceil(self.train.epochs * self.data.epoch_tokens)
         assert self.train.tokens is not None, "validation demands one of the three"
         return self.train.tokens
+
+    @property
+    def steps(self) -> int:
+        """The number of steps in which the islands use the budget, if all of them keep the same pace."""
+        sequences = sum(island.shape.batch_size for island in self.islands[: self.active_slots])
+        return math.ceil(self.budget / (sequences * self.train.seq_len))
 
     def loss_chunks(self, shape: Shape) -> int:
         """Returns the number of chunks that the loss cuts the positions into, to stay within `train.max_logits`."""
@@ -324,6 +346,12 @@ class RunSpec(Section):
         if isinstance(self.topology, Fleet):
             return self
         return self.with_values("topology", devices=self.pools["local"].slice.devices)
+
+
+def _numbers(section: Section, *keys: str) -> str:
+    """Returns `key=value` for each of the keys that the section has a number for."""
+    values = {key: getattr(section, key, None) for key in keys}
+    return ", ".join(f"{key}={value:g}" for key, value in values.items() if isinstance(value, int | float))
 
 
 def flatten(config: dict[str, Any]) -> dict[str, Any]:

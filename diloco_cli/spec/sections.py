@@ -10,6 +10,7 @@ from diloco_cli.spec.architecture import Architecture, locate
 from diloco_cli.spec.keys import (
     Added,
     Count,
+    Decided,
     Fact,
     Fraction,
     Integer,
@@ -222,7 +223,7 @@ class Failure(Section):
     progress_seconds: Positive
     claim_seconds: Annotated[Number, Field(ge=1)]
     outage_seconds: Positive
-    max_unsynced_periods: Annotated[Integer, Field(ge=2), Fact.NEEDS_SYNCER]
+    max_unsynced_periods: Annotated[Decided[Annotated[Integer, Field(ge=2)]], Fact.NEEDS_SYNCER]
     max_update_ratio: Annotated[Positive, Fact.NEEDS_SYNCER]
     max_resets: Annotated[Natural, Fact.NEEDS_SYNCER]
     max_loss_rise: Annotated[Positive | None, Added(2, old_value=None)]

@@ -180,6 +180,11 @@ class _Topology(Section):
         """Whether the links are to be slowed down on purpose."""
         return bool(self.link_rtt_ms or self.link_mbps or self.syncer_mbps)
 
+    @property
+    def syncer_card_gbps(self) -> float | None:
+        """The rate of the network card of each of the syncer's shards, as it is shaped or declared."""
+        return self.syncer_mbps / 1e3 if self.syncer_mbps else None
+
 
 class LocalTopology(_Topology):
     name: Literal["local"]
@@ -197,6 +202,10 @@ class Fleet(_Topology):
     syncer_gbps: Positive | None
     syncer_price_per_hour: Annotated[NonNegative | None, Added(2, old_value=None)]
     syncer_egress_price_per_gb: Annotated[NonNegative | None, Added(2, old_value=None)]
+
+    @property
+    def syncer_card_gbps(self) -> float | None:
+        return super().syncer_card_gbps or self.syncer_gbps
 
 
 Topology = LocalTopology | Fleet

@@ -46,6 +46,11 @@ class Weight(NamedTuple):
     def is_matrix(self) -> bool:
         return sum(axis != "layers" for axis in self.axes) >= 2
 
+    @property
+    def is_hidden_matrix(self) -> bool:
+        """Whether it is a matrix between two hidden layers, and so no embedding or head."""
+        return self.is_matrix and not self.is_embedding
+
     def axes_on(self, mesh: Mapping[str, int]) -> LogicalAxes:
         """Returns the logical axes to shard by on a mesh of these sizes.
 

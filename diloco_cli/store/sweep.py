@@ -125,7 +125,8 @@ def _is_same_point(entry: Entry, settings: dict[str, Any], free_keys: list[str],
     """Says whether the entry has these settings, but for `free_keys` and its outdated keys that are not `named`."""
     if entry.superseded:
         return False
-    named_prefixes = tuple(f"{key}." for key in named if "." in key)
+    # Naming a group names its option, and none of the option's other keys.
+    named_prefixes = tuple(f"{key}." if "." in key else f"{key}.name." for key in named)
     outdated_defaults = [key for key in entry.outdated if not f"{key}.".startswith(named_prefixes)]
     ignored = dict.fromkeys(free_keys + outdated_defaults)  # on both sides, these keys become None
     return (leaves(entry.settings) | ignored) == (leaves(settings) | ignored)

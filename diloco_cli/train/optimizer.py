@@ -5,31 +5,32 @@ from collections.abc import Sequence
 import jax
 import optax
 from jax import Array
-from optax.contrib import MuonDimensionNumbers
+from jax.sharding import Mesh
 
 from diloco_cli.spec.abstract_model import Params
-from diloco_cli.spec.algorithm import AdamW, Muon, OptimizerPlugIn
+from diloco_cli.spec.algorithm import AdamW, Muon
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.weights import Weight
-
-_ADAMW_STEP_RMS = 0.2  # Muon's steps are scaled to this, so that one rate suits both
+from diloco_cli.train.muon import muon
 
 
 def build_optimizer(
-    spec: RunSpec, weights: Sequence[Weight], rate: Array | float = 0.0
+    spec: RunSpec, weights: Sequence[Weight], mesh: Mesh, compute_dtype: str, rate: Array | float = 0.0
 ) -> optax.GradientTransformation:
     """Returns the inner optimizer for one step at the learning rate `rate`.
 
     The rate follows the whole run's tokens rather than a count of steps, so it is an input of each step.
     """
     settings = spec.optimizer
-    if isinstance(settings, OptimizerPlugIn):
+    if isinstance(settings, Muon):
+        unclipped = _at_rate(rate, muon(settings, weights, mesh, compute_dtype))
+    elif isinstance(settings, AdamW):
+        unclipped = _at_rate(rate, _adamw(settings, weights))
+    else:
         plugin = spec.build("optimizer", learning_rate=lambda _count: rate)
         # This only counts steps, so that a checkpoint has something to hold even if the plug-in keeps no state.
         counter = optax.scale_by_schedule(lambda _: 1)
         unclipped = optax.chain(plugin, counter)
-    else:
-        unclipped = _at_rate(rate, _built_in(settings, weights))
     clip = optax.clip_by_global_norm(settings.clip_norm) if settings.clip_norm else optax.identity()
     optimizer = optax.chain(clip, unclipped)
     return optimizer if settings.state_dtype == "float32" else _with_state_in(settings.state_dtype, optimizer)
@@ -64,25 +65,7 @@ def _with_state_in(dtype: str, inner: optax.GradientTransformation) -> optax.Gra
     return optax.GradientTransformation(lambda params: cast(inner.init(params), dtype), update)
 
 
-def _built_in(settings: AdamW | Muon, weights: Sequence[Weight]) -> optax.GradientTransformation:
-    """Returns AdamW or Muon, at a learning rate of one."""
+def _adamw(settings: AdamW, weights: Sequence[Weight]) -> optax.GradientTransformation:
+    """Returns AdamW at a learning rate of one."""
     is_decayed = {weight.name: weight.is_matrix for weight in weights}
-    adamw = optax.adamw(
-        1.0, settings.b1, settings.b2, settings.eps, weight_decay=settings.weight_decay, mask=is_decayed
-    )
-    if not isinstance(settings, Muon):
-        return adamw
-    last_two_axes = {
-        weight.name: MuonDimensionNumbers(-2, -1) if weight.is_matrix and not weight.is_embedding else None
-        for weight in weights
-    }
-    return optax.contrib.muon(
-        1.0,
-        beta=settings.momentum,
-        eps=settings.eps,
-        weight_decay=settings.weight_decay,
-        adam_b1=settings.b1,
-        adam_b2=settings.b2,
-        muon_weight_dimension_numbers=last_two_axes,
-        consistent_rms=_ADAMW_STEP_RMS,
-    )
+    return optax.adamw(1.0, settings.b1, settings.b2, settings.eps, weight_decay=settings.weight_decay, mask=is_decayed)

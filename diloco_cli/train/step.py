@@ -65,7 +65,7 @@ class StepPrograms:
         self._backend = MeshBackend(mesh, shape.remat, kernel, shape.chip)
         self.objective: Objective = NextTokenLoss(self._backend, spec.loss_chunks(shape))
         self.unpack = functools.partial(Batch.of, segment_token=spec.data.segment_token)
-        self._optimizer = functools.partial(build_optimizer, spec, trained(weights))
+        self._optimizer = functools.partial(build_optimizer, spec, trained(weights), mesh, shape.compute_dtype)
         self._everywhere = sharding(mesh)
         self._updates_apart = shape.chip.platform != "cpu" or shape.microbatches > 1
         self._measures_movement = spec.method.has_syncer

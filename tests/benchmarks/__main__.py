@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 
 BENCHMARKS = (
+    "race",
     "first_run",
     "maxtext",
     "torchft",
@@ -20,7 +21,9 @@ BENCHMARKS = (
     "overlap",
     "goodput",
     "quality",
-    "scaling",
+    "rates",
+    "optimizers",
+    "adapter_gap",
     "sparse",
     "experts",
     "expert_speed",

@@ -22,9 +22,10 @@ from support.specs import make_spec
 def train(rank, steps, spec):
     jax.distributed.initialize("127.0.0.1:7000", spec.topology.count, rank)
     shape, everyone = spec.islands[0].shape, Mesh(np.array(jax.devices()), "data")
-    programs = StepPrograms(spec, shape, build_mesh(shape, jax.local_devices()), "plain")
+    mesh = build_mesh(shape, jax.local_devices())
+    programs = StepPrograms(spec, shape, mesh, "plain")
     optimizer, params = (
-        build_optimizer(spec, programs.abstract_model.weights, spec.optimizer.lr),
+        build_optimizer(spec, programs.abstract_model.weights, mesh, shape.compute_dtype, spec.optimizer.lr),
         programs.abstract_model.initialize(0),
     )
     state, (_, unravel) = optimizer.init(params), ravel_pytree(params)

@@ -4,15 +4,15 @@ import statistics
 
 import numpy as np
 
-from benchmarks.losses import TUNED_DATA_PARALLEL, VIRTUAL, summaries
+from benchmarks.losses import DATA_PARALLEL, SEEDS, VIRTUAL, summaries
 from support.command import events, train
 
-SEEDS = 1, 2, 3  # the search for the learning rates used none of them
-EXPERTS, DENSE = ("model=tiny_moe", "optimizer.lr=0.004"), ("model=tiny_llama", "optimizer.lr=0.004")
+EXPERTS = ("model=tiny_moe",)
+DENSE = ("model=tiny_llama",)
 JOBS = {
-    "dense, data-parallel": (*DENSE, *TUNED_DATA_PARALLEL, "optimizer.lr=0.01"),
+    "dense, data-parallel": (*DENSE, *DATA_PARALLEL, "train.batch_size=32"),
     "dense": (*DENSE, VIRTUAL),
-    "experts, data-parallel": (*EXPERTS, *TUNED_DATA_PARALLEL, "optimizer.lr=0.006"),
+    "experts, data-parallel": (*EXPERTS, *DATA_PARALLEL, "train.batch_size=32"),
     **{
         f"experts, mean_for={each}": (*EXPERTS, VIRTUAL, f"method.mean_for={each}")
         for each in ("[]", "[experts]", "[routers]", "[experts,routers]")

@@ -227,7 +227,7 @@ def anchors(_):
 
 def _mfu(spec, seconds):
     shape = spec.islands[0].shape
-    return shape.batch_size * spec.train.seq_len / seconds / Planner(spec).peak_tokens_per_second(shape)
+    return shape.batch_size * spec.train.seq_len / seconds / Planner(spec).step_time.peak_tokens_per_second(shape)
 
 
 def _island(spec):

@@ -9,9 +9,16 @@ from support.command import Background, summary
 VIRTUAL = "platform=virtual"
 # One process takes the whole batch: averaging the gradients of its parts gives the same step, only slower.
 DATA_PARALLEL = VIRTUAL, "method=data_parallel", "topology.count=1"
-TUNED_DATA_PARALLEL = *DATA_PARALLEL, "train.batch_size=32", "optimizer.b1=0.7", "optimizer.warmup_share=0.15"
-TUNED_DATA_PARALLEL_LR = 0.02
+SEEDS = 11, 12, 13  # no default was tuned on them
 _COMMON = "eval.count=1", "wandb.mode=disabled", "checkpoint.every_seconds=9999"
+
+
+def sized(width, heads):
+    """The overrides that give `tiny` another width."""
+    head_size = width // heads
+    sizes = {"width": width, "mlp_width": 3 * width, "heads": heads, "kv_heads": heads}
+    sizes |= {"head_size": head_size, "query_scalar": head_size}
+    return tuple(f"model.{key}={size}" for key, size in sizes.items())
 
 
 def summaries(scratch, jobs):

@@ -1,30 +1,47 @@
-"""Held-out loss of `tiny` at 1.2M tokens over three seeds. Each side has the best settings that a search found."""
+"""The gap in held-out loss to data-parallel training, by the model's size, the budget and the number of islands.
 
+Both sides have the default recipe and the same global batch. The recipe was tuned on another width, on other budgets
+and on other seeds.
+"""
+
+import itertools
 import statistics
 
-from benchmarks.losses import DATA_PARALLEL, TUNED_DATA_PARALLEL, TUNED_DATA_PARALLEL_LR, VIRTUAL, summaries
+from benchmarks.losses import DATA_PARALLEL, SEEDS, VIRTUAL, sized, summaries
 from benchmarks.plots import draw_bars
+from support.specs import make_spec
 
-SEEDS = 1, 2, 3  # the search used none of them
-MUON = "optimizer=muon", "optimizer.momentum=0.9", "optimizer.weight_decay=0.1", "optimizer.warmup_share=0.1"
-PAIRS = {
-    "default": ((VIRTUAL,), (*TUNED_DATA_PARALLEL, f"optimizer.lr={TUNED_DATA_PARALLEL_LR}")),
-    "best_loss": ((VIRTUAL, "+experiment=best_loss"), (*DATA_PARALLEL, *MUON, "optimizer.lr=0.014")),
+MODELS = {"tiny": (), "a third of it": sized(width=32, heads=2), "1.6 times it": sized(width=80, heads=2)}
+GLOBAL_BATCH = 32
+TOKENS_PER_PARAMETER = 20
+SIDES = {
+    "data-parallel": (*DATA_PARALLEL, f"train.batch_size={GLOBAL_BATCH}"),
+    "diloco, 4 islands": (VIRTUAL, "topology.count=4", f"train.batch_size={GLOBAL_BATCH // 4}"),
+    "diloco, 8 islands": (VIRTUAL, "topology.count=8", f"train.batch_size={GLOBAL_BATCH // 8}"),
 }
 
 
+def settings():
+    """Yields the title and the overrides of each model at each budget. The default job comes first."""
+    for model in MODELS.values():
+        spec = make_spec(*model)
+        parameters = sum(weight.size for weight in spec.weights())
+        for tokens in spec.budget, TOKENS_PER_PARAMETER * parameters:
+            yield f"{parameters:,} parameters, {tokens:,} tokens", (*model, f"train.tokens={tokens}")
+
+
 def measure(scratch):
-    runs = summaries(scratch, [(*job, f"seed={seed}") for pair in PAIRS.values() for job in pair for seed in SEEDS])
-    panels = {}
-    for name in PAIRS:
-        means, bars = [], {}
-        panels[f"Held-out loss of the tiny model, with the {name} recipe"] = ".3f", bars
-        for side in "diloco, 4 islands", "data-parallel":
-            results = [next(runs) for _ in SEEDS]
-            bars[side] = [each["eval_loss"] for each in results]
-            means.append(statistics.mean(each["eval_loss"] for each in results))
-            losses = ", ".join(f"{each['eval_loss']:.4f}" for each in results)
-            up, down = (results[0][key] / 1e6 for key in ("bytes_up", "bytes_down"))
-            yield f"{name}, {side}: {losses}; {up:.2f} MB up and {down:.2f} MB down"
-        yield f"{name}: the islands' mean is {means[0] / means[1] - 1:+.1%} from data-parallel's"
-    draw_bars("quality", panels)
+    titles, overrides = zip(*settings(), strict=True)
+    # The sides of one seed come together, so that the runs on different cores do not compile the same programs.
+    jobs = [(*job, *side, f"seed={seed}") for job, seed, side in itertools.product(overrides, SEEDS, SIDES.values())]
+    runs = summaries(scratch, jobs)
+    for title in titles:
+        losses = {side: [] for side in SIDES}
+        for _, side in itertools.product(SEEDS, SIDES):
+            losses[side].append(next(runs)["eval_loss"])
+        baseline = statistics.mean(losses["data-parallel"])
+        for side, of_side in losses.items():
+            shown = ", ".join(f"{loss:.4f}" for loss in of_side)
+            yield f"{title}, {side}: {shown}; the mean is {statistics.mean(of_side) / baseline - 1:+.2%}"
+        if title == titles[0]:
+            draw_bars("quality", {"Held-out loss of the default job": (".3f", losses)})

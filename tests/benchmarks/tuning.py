@@ -1,4 +1,4 @@
-"""`+experiment=chat_lora` teaches an answer format, with an island killed on the way, against one island alone."""
+"""`+experiment=chat_lora` teaches an answer format, with an island killed on the way."""
 
 import json
 import os
@@ -15,7 +15,7 @@ from diloco_cli import api
 from diloco_cli.data.chat import marks
 from diloco_cli.weights.export import export
 from diloco_cli.weights.source import load, open_source
-from support.command import Background, diloco, summary, train
+from support.command import Background, diloco, summary
 from support.families import logits
 
 KILLED_AFTER_STEPS, PROMPTS = 10, 30
@@ -77,7 +77,3 @@ def measure(scratch):
         yield f"{name}: {sum(map(is_in_format, given))} of {PROMPTS} answers are in the format; one is {given[0]!r}"
     sampled = diloco("sample", directory, "--chat", "--temperature=0", "--prompt", held_out[0][0]["content"])
     yield f"diloco sample --chat: {sampled.stdout.strip()!r}"
-
-    alone = train(scratch / "alone", *job, "topology.count=1")
-    gap = ours["eval_loss"] / alone["eval_loss"] - 1
-    yield f"one island: {alone['eval_loss']:.4f} after {alone['tokens']:,} tokens; the two: {gap:+.2%}"

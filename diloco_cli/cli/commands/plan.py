@@ -21,13 +21,15 @@ def run(options: Options) -> int:
     from diloco_cli.report.plan import compare, render
 
     console = plain_console()
-    plans = [(varied, Planner(spec).plan()) for varied, spec in points]
+    planners = [(varied, Planner(spec)) for varied, spec in points]
+    plans = [(varied, planner.plan()) for varied, planner in planners]
     if options.json:
         print(as_json(plans, options.multirun))
     elif options.multirun:
         console.print(compare(plans))
     else:
         _, plan = plans[0]
-        console.print(render(points[0].spec, plan))
+        _, planner = planners[0]
+        console.print(render(planner.spec, plan))
         console.print("\n".join(plan.remedies) or "The run fits.", soft_wrap=True)
     return 0

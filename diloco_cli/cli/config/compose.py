@@ -34,6 +34,7 @@ from diloco_cli.cli.config.search_path import config_folders, searching_first
 from diloco_cli.errors import InputError, Problems, collecting, refuse
 from diloco_cli.launch.rehearsal import rehearse
 from diloco_cli.plan.choices import settled
+from diloco_cli.plan.recipe import RECIPE_KEYS, with_recipe
 from diloco_cli.spec.algorithm import TARGET, OptimizerBase
 from diloco_cli.spec.checks.unused_keys import unused_keys
 from diloco_cli.spec.checks.validation import TO_LAUNCH, validate
@@ -205,10 +206,13 @@ def _to_spec(
         _follow_interpolations(config, values, chosen)
 
         default_devices = flagged_count(os.environ.get("XLA_FLAGS", ""))
-        declared = validate(values, default_devices, needed if rehearsal is None else ())
+        needed = needed if rehearsal is None else ()
+        declared = validate(values, default_devices, needed)
+        if declared.is_budget_known and _follow_interpolations(config, values, _recipe_of(declared)):
+            declared = validate(values, default_devices, needed)
         spec = settled(declared)
         if rehearsal is not None:
-            spec = rehearse(spec, rehearsal)
+            spec = settled(rehearse(spec, rehearsal))
         if refuses_unused:
             problems += unused_overrides([declared, spec], overrides)
     except InputError as error:
@@ -217,6 +221,12 @@ def _to_spec(
         problems += (problem for problem in error.problems if not problem.startswith(repeats))
     refuse(problems)
     return spec
+
+
+def _recipe_of(declared: RunSpec) -> dict[str, Any]:
+    """Returns the values of the recipe's keys, by dotted key."""
+    values = with_recipe(declared).flattened()
+    return {key: values[key] for key in RECIPE_KEYS if key in values}
 
 
 def _check_structure(config: DictConfig) -> None:
@@ -262,13 +272,16 @@ def _open_source(values: dict[str, Any], given: Collection[str], folders: Sequen
     return source
 
 
-def _follow_interpolations(config: DictConfig, values: dict[str, Any], chosen: dict[str, Any]) -> None:
-    """Resolves again each key that reads one of the `chosen` keys, such as `run.name: lr-${optimizer.lr}`."""
+def _follow_interpolations(config: DictConfig, values: dict[str, Any], chosen: dict[str, Any]) -> bool:
+    """Resolves again each key that reads one of the `chosen` keys, such as `run.name: lr-${optimizer.lr}`.
+
+    Returns whether there may be any.
+    """
     written = flatten(cast(dict[str, Any], OmegaConf.to_container(config)))
     interpolations = {key: str(value) for key, value in written.items() if "${" in str(value)}
     endings = ["." + key.rpartition(".")[2] + "}" for key in chosen]  # such as ".lr}"
     if not any(ending in text for ending in endings for text in interpolations.values()):
-        return
+        return False
 
     before = flatten(resolved_again(config, problems=[]))
     for key in chosen.keys() - interpolations.keys():
@@ -283,6 +296,7 @@ def _follow_interpolations(config: DictConfig, values: dict[str, Any], chosen: d
             values[section][name] = value
         else:
             values[key] = value
+    return True
 
 
 @contextlib.contextmanager

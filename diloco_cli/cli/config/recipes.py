@@ -1,7 +1,7 @@
-"""Recipes: the learning rate, betas, warm-up, sequence length and tokenizer that `auto` stands for.
+"""What `auto` stands for in the keys that follow from the model's size, and from whether it is pretrained.
 
-They follow from the model's size, and from whether it is pretrained. They are filled in before the config is
-validated, so a spec holds only the values, and a resume never decides again.
+Those are the optimizer, its betas and warm-up, a pretrained model's rate, the sequence length and the tokenizer. They
+are filled in before the config is validated. `plan.recipe` has the keys that follow from the run's length.
 """
 
 import math
@@ -10,9 +10,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pydantic import ValidationError
 
-from diloco_cli.plan.choices import AUTO
+from diloco_cli.plan.recipe import RECIPE_KEYS
+from diloco_cli.spec.algorithm import Muon, Optimizer
 from diloco_cli.spec.architecture import Architecture
 from diloco_cli.spec.data import BYTES
+from diloco_cli.spec.keys import AUTO
 from diloco_cli.spec.platforms import UNSET
 from diloco_cli.spec.run import flatten
 from diloco_cli.spec.sections import Model
@@ -28,7 +30,6 @@ class _Size(NamedTuple):
     """The recipe for models up to some size."""
 
     parameters: float  # it holds for models with fewer than this
-    new_lr: float
     pretrained_lr: float
     lora_lr: float
     seq_len: int
@@ -36,21 +37,19 @@ class _Size(NamedTuple):
 
 # Customary values, and not tuned ones. Muon takes the same rates, since its steps are scaled to AdamW's.
 _SIZES = (
-    _Size(5e8, new_lr=6e-4, pretrained_lr=1e-4, lora_lr=2e-3, seq_len=2048),
-    _Size(2e9, new_lr=4e-4, pretrained_lr=5e-5, lora_lr=5e-4, seq_len=2048),
-    _Size(2e10, new_lr=3e-4, pretrained_lr=2e-5, lora_lr=2e-4, seq_len=4096),
-    _Size(5e10, new_lr=2e-4, pretrained_lr=1e-5, lora_lr=1e-4, seq_len=4096),
-    _Size(math.inf, new_lr=1.5e-4, pretrained_lr=1e-5, lora_lr=1e-4, seq_len=4096),
+    _Size(5e8, pretrained_lr=1e-4, lora_lr=2e-3, seq_len=2048),
+    _Size(2e9, pretrained_lr=5e-5, lora_lr=5e-4, seq_len=2048),
+    _Size(2e10, pretrained_lr=2e-5, lora_lr=2e-4, seq_len=4096),
+    _Size(5e10, pretrained_lr=1e-5, lora_lr=1e-4, seq_len=4096),
+    _Size(math.inf, pretrained_lr=1e-5, lora_lr=1e-4, seq_len=4096),
 )
-_USUAL_DECAYS = {"b1": 0.9, "b2": 0.95, "momentum": 0.95}
+_USUAL_BETAS = {"b1": 0.9, "b2": 0.95}
 _NEW_WARMUP_SHARE = 0.02
 _PRETRAINED_WARMUP_SHARE = 0.05
 
 _TOY_PARAMETERS = 10_000_000  # without the embeddings, so that a toy stays one with any tokenizer
 _TOY_SEQ_LEN = 64
-# Tuned on short runs of `tiny`. The momenta are low because each update from the syncer makes them stale.
-_TOY_ADAMW = {"lr": 0.012, "b1": 0.55, "b2": 0.99, "warmup_share": 0.2}
-_TOY_MUON = {"lr": 0.02, "b1": 0.8, "b2": 0.99, "warmup_share": 0.03, "momentum": 0.8}
+_TOY_ADAMW = {"b1": 0.7, "b2": 0.99, "warmup_share": 0.15}  # tuned on runs of a few hundred steps
 
 _DEFAULT_TOKENIZER = "default_tokenizer"  # a key of a preset's file, which is no part of its architecture
 _LARGEST_BYTE_VOCABULARY = 1024  # with any padding
@@ -68,6 +67,7 @@ def fill_in(values: Values, source: "ModelSource | None", reads_text: bool, prob
     is_toy = sum(weight.size for weight in weights if not weight.is_embedding) < _TOY_PARAMETERS
     size = next(size for size in _SIZES if parameters < size.parameters)
 
+    _choose_optimizer(values, _best_optimizer(values, source))
     recipe = _optimizer_recipe(values, source, size, is_toy)
     longest = source.context if source and not is_toy else getattr(architecture, "positions", None)
     recipe["train.seq_len"] = min(_TOY_SEQ_LEN if is_toy else size.seq_len, longest or math.inf)
@@ -101,29 +101,47 @@ def fill_in(values: Values, source: "ModelSource | None", reads_text: bool, prob
     return chosen | _replace_auto(values, {"data.tokenizer": tokenizer})
 
 
+def _choose_optimizer(values: Values, name: str) -> None:
+    """Makes `optimizer=auto` that optimizer. Its file has the keys of Muon, and those of AdamW are among them."""
+    optimizer = _section(values, "optimizer")
+    if optimizer.get("name") != AUTO:
+        return
+    optimizer["name"] = name
+    if name != "muon" and optimizer.get("momentum") == AUTO:
+        del optimizer["momentum"]
+
+
+def _best_optimizer(values: Values, source: "ModelSource | None") -> str:
+    """Returns Muon for a new model. A pretrained one is best tuned with the optimizer that trained it."""
+    if not source:
+        return "muon"
+    earlier = _optimizer_of_run(values, source)
+    return "muon" if isinstance(earlier, Muon) else "adamw"
+
+
 def _optimizer_recipe(values: Values, source: "ModelSource | None", size: _Size, is_toy: bool) -> Values:
     """Returns what `auto` stands for in the optimizer's keys and in `init.default_lr`, by dotted key."""
-    optimizer = _toy_optimizer(values)
-    if not is_toy:
-        warmup_share = _PRETRAINED_WARMUP_SHARE if source else _NEW_WARMUP_SHARE
-        usual = _USUAL_DECAYS | {"lr": size.new_lr, "warmup_share": warmup_share}
-        optimizer = {key: usual[key] for key in optimizer}
-    has_adapter = _section(values, "adapter").get("name") == "lora"
-    default_lr = size.lora_lr if has_adapter else size.pretrained_lr
+    optimizer = _USUAL_BETAS | {"warmup_share": _PRETRAINED_WARMUP_SHARE if source else _NEW_WARMUP_SHARE}
+    if is_toy and _section(values, "optimizer").get("name") != "muon":
+        optimizer = dict(_TOY_ADAMW)
+    default_lr = size.lora_lr if _has_adapter(values) else size.pretrained_lr
     if source:
         wanted_lr = _section(values, "init").get("default_lr")
-        pretrained_lr = default_lr if wanted_lr == AUTO else wanted_lr
-        optimizer["lr"] = _rate_for_source(source, pretrained_lr, optimizer["lr"], is_toy, has_adapter)
+        rate = _rate_for_source(values, source, default_lr if wanted_lr == AUTO else wanted_lr, is_toy)
+        if rate:
+            optimizer["lr"] = rate
     return {f"optimizer.{key}": value for key, value in optimizer.items()} | {"init.default_lr": default_lr}
 
 
 def keep_stored(values: Values, stored: Mapping[str, Any]) -> None:
     """Replaces each `auto` in a stored run's config with the value that the run has. `stored` has dotted keys."""
     _section(values, "model").pop(_DEFAULT_TOKENIZER, None)
+    _choose_optimizer(values, stored["optimizer.name"])
     # These serve for keys that the run lacks, as when an evaluation reads text and the run read token ids.
-    fallbacks: Values = {f"optimizer.{key}": value for key, value in _toy_optimizer(values).items()}
-    fallbacks |= {"init.default_lr": None, "train.seq_len": _TOY_SEQ_LEN, "data.tokenizer": BYTES}
-    _replace_auto(values, fallbacks | {key: stored[key] for key in fallbacks if stored.get(key) is not None})
+    kept: Values = {f"optimizer.{key}": value for key, value in _TOY_ADAMW.items()}
+    kept |= {"init.default_lr": None, "train.seq_len": _TOY_SEQ_LEN, "data.tokenizer": BYTES}
+    kept |= {key: stored[key] for key in (*kept, *RECIPE_KEYS) if stored.get(key) is not None}
+    _replace_auto(values, kept)
 
 
 def fill_in_stand_ins(rehearsal: Values) -> None:
@@ -133,27 +151,38 @@ def fill_in_stand_ins(rehearsal: Values) -> None:
     _replace_auto(rehearsal, {"data.tokenizer": BYTES})
 
 
-def _rate_for_source(source: "ModelSource", default_lr: object, new_lr: float, is_toy: bool, has_adapter: bool) -> Any:
-    """Returns the learning rate for a run that starts from `source`.
+def _rate_for_source(values: Values, source: "ModelSource", default_lr: object, is_toy: bool) -> float | None:
+    """Returns the learning rate for a run that starts from `source`, or None for that of a new model.
 
-    `default_lr` is the value of `init.default_lr`, which may be null or invalid, and `new_lr` is the rate for a new
-    model. An earlier run is not continued at a higher rate than it had, unless only one of the two has an adapter.
+    `default_lr` is the value of `init.default_lr`, which may be null or invalid. An earlier run is not continued at a
+    higher rate than it had, and a toy's at that very rate.
     """
     from diloco_cli.weights.source import RunModel  # slow to import
 
-    is_usable = isinstance(default_lr, int | float) and default_lr > 0
-    rate: Any = default_lr if is_usable else new_lr
-    if not isinstance(source, RunModel):
-        return rate
-    if is_toy:
-        rate = new_lr
-    # An adapter's rate says nothing about the rate for all weights, nor the other way round.
-    is_trained_alike = source.spec.has_adapter == has_adapter
-    return min(rate, source.spec.optimizer.lr) if is_trained_alike else rate
+    rates = []
+    is_usable = not (is_toy and isinstance(source, RunModel))
+    if is_usable and isinstance(default_lr, int | float) and default_lr > 0:
+        rates.append(default_lr)
+    earlier = _optimizer_of_run(values, source)
+    if earlier:
+        rates.append(earlier.lr)
+    return min(rates, default=None)
 
 
-def _toy_optimizer(values: Values) -> dict[str, float]:
-    return dict(_TOY_MUON if _section(values, "optimizer").get("name") == "muon" else _TOY_ADAMW)
+def _optimizer_of_run(values: Values, source: "ModelSource") -> Optimizer | None:
+    """Returns the optimizer of a source that is an earlier run, unless only one of the two runs has an adapter.
+
+    How an adapter was trained says nothing about all weights, nor the other way round.
+    """
+    from diloco_cli.weights.source import RunModel  # slow to import
+
+    if isinstance(source, RunModel) and source.spec.has_adapter == _has_adapter(values):
+        return source.spec.optimizer
+    return None
+
+
+def _has_adapter(values: Values) -> bool:
+    return _section(values, "adapter").get("name") == "lora"
 
 
 def _architecture(values: Values) -> Architecture | None:

@@ -8,6 +8,7 @@ from diloco_cli.data.preparation.unused_settings import check_settings
 from diloco_cli.data.tokenizer import TEMPLATE_FILE, Tokenizer
 from diloco_cli.errors import InputError, as_bad_input, collecting, refuse
 from diloco_cli.plan.memory import may_overflow_this_machine
+from diloco_cli.plan.recipe import with_trial_recipe
 from diloco_cli.report.tracking import check_login
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.weights import trained
@@ -31,7 +32,7 @@ def check_new_run(spec: RunSpec) -> Checked:
     """Raises an InputError with every problem that shows without reading the text."""
     with collecting() as problems:
         with problems.noting():
-            check_surroundings(spec)
+            check_surroundings(with_trial_recipe(spec))
         data = with_absolute_paths(spec.data)
         tokenizer = cache.tokenizer_of(data)
         with problems.noting():
@@ -108,7 +109,7 @@ def _with_source(spec: RunSpec, tokenizer: Tokenizer) -> Checked:
     source = open_source(spec.init.source, spec.model.target)
     refuse(mismatches(source, spec.model))
 
-    notes = [f"Starting from {source.name}, with optimizer.lr={spec.optimizer.lr:g}."]
+    notes = [f"Starting from {source.name}."]
     if spec.has_adapter:
         size = sum(weight.size for weight in trained(spec.weights()))
         notes.append(f"It stays frozen, and an adapter of {size:,} parameters is trained.")

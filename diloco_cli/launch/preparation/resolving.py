@@ -13,6 +13,7 @@ from diloco_cli.data.splits import Tokens
 from diloco_cli.data.tokenizer import Tokenizer
 from diloco_cli.errors import refuse
 from diloco_cli.launch.preparation.passes import describe_use_of_data, too_many_passes
+from diloco_cli.plan.recipe import with_recipe
 from diloco_cli.spec.data import CachedData
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.directory import RunDirectory
@@ -65,6 +66,7 @@ def resolve(spec: RunSpec, path: Location, tokenizer: Tokenizer, keep_tokens: bo
     )
     spec = spec.with_values("data", has_held_out_copies=any(corpus.held_out_copies))
     spec = spec.with_values("wandb", id=spec.wandb.id or secrets.token_hex(4))
+    spec = with_recipe(spec)
     lines = [*_introduction(spec, path), *contents.describe(training, held_out), *describe_use_of_data(spec, corpus)]
     return Resolved(spec, sample.tokens, lines)
 

@@ -177,7 +177,8 @@ class LinkPacing(Pacing):
         # Standbys and joiners count too: they could never catch up with updates that their links cannot carry.
         members = self._membership.members.values()
         links = [member.link for member in members if member.link.round_trip and not member.excluded]
-        self._schedule = LinkSchedule.of(self._method, self._settings.failure, self.step_seconds, links)
+        step_times = [pace.step_seconds.value for member, pace in self._timings.items() if not member.excluded]
+        self._schedule = LinkSchedule.of(self._method, self._settings.failure, self.step_seconds, links, step_times)
 
     def follows(self, member: Member) -> bool:
         return period_for(self._method, member.link) <= self._schedule.longest_period

@@ -8,7 +8,7 @@ import typing
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import TypeAdapter, ValidationError, create_model
 from pydantic_core import ErrorDetails
 
 from diloco_cli.errors import InputError, refuse
@@ -191,9 +191,14 @@ def _section(name: str, variants: tuple[type[Section], ...], values: object, pro
         # The other keys are validated one by one, so that the rules see converted values: 1e3 as 1000.
         for key, field in variant.model_fields.items():
             if key in given:
-                adapter = TypeAdapter[Any](field.rebuild_annotation(), config={"coerce_numbers_to_str": True})
-                given[key] = adapter.validate_python(given[key])
+                given[key] = _validated(field.rebuild_annotation(), given[key])
         return variant.model_construct(**given)
+
+
+def _validated(kind: Any, value: object) -> object:
+    """Validates the value of one key as its section would."""
+    section = create_model("OneKey", __base__=Section, value=(kind, ...))
+    return dict(section(value=value))["value"]
 
 
 def _chosen_variant(name: str, variants: tuple[type[Section], ...], values: Mapping[str, Any]) -> type[Section]:

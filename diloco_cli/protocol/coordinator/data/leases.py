@@ -16,6 +16,8 @@ from diloco_cli.protocol.coordinator.pacing import Average
 from diloco_cli.protocol.positions import Span, Spans, without
 from diloco_cli.protocol.settings import ProtocolSettings
 
+_FEWEST_LEASED_STEPS = 4  # enough to train on while the next lease is on its way
+
 
 @dataclass
 class _Lessee:
@@ -42,6 +44,7 @@ class DataLeases:
         self._ledger = ledger
         self._usage_of = usage_of
         self._lessees: dict[Member, _Lessee] = {}
+        self._short_lease = max(settings.method.period, _FEWEST_LEASED_STEPS)  # in steps
         self._latest_step_seconds = 1.0  # the step time that is assumed for an island that has not stepped yet
 
     @property
@@ -183,17 +186,16 @@ class DataLeases:
     def _wanted_steps(self, member: Member) -> int:
         """Returns how many steps' worth of data an island should hold.
 
-        That is a period more than it may take without an update, so that no step ever waits for a lease. A straggler on
-        a short lease gets only the period.
+        That is a short lease more than it may take without an update, so that no step ever waits for a lease. A
+        straggler may get only the short lease.
         """
-        period = self._settings.method.period
-        return period if member.on_short_lease else period + self._settings.max_unsynced_steps
+        return self._short_lease if member.on_short_lease else self._short_lease + self._settings.max_unsynced_steps
 
     def _steps_left(self, member: Member) -> int:
         return len(self._ledger.leased_to(member)) // member.batch_size
 
     def _is_running_out(self, member: Member) -> bool:
-        return self._steps_left(member) < self._settings.method.period / 2
+        return self._steps_left(member) < self._short_lease / 2
 
     def _rate(self, member: Member) -> float:
         """Returns the sequences that an island uses in a unit of time."""

@@ -12,7 +12,7 @@ from diloco_cli.protocol.coordinator.membership import Member, Membership
 from diloco_cli.protocol.settings import ProtocolSettings
 
 _MAX_REACH = 4  # how many times further than the other islands' a contribution may move a value
-_CYCLES_TO_FORGIVE = 2  # an island's offences are forgotten after this many cycles of merged contributions
+_STEPS_TO_FORGIVE = 48  # an island's offences are forgotten once this many of its steps have reached every fragment
 
 
 class FaultyIslands:
@@ -26,7 +26,7 @@ class FaultyIslands:
         self._ages: Counter[Member] = Counter()  # steps on this connection
         self._last_merged: dict[Member, m.Contribution] = {}
         self._offences: Counter[str] = Counter()  # by island: how often it has been dismissed
-        self._clean_streak: Counter[str] = Counter()  # by island: its merged contributions since its last offence
+        self._clean_streak: Counter[str] = Counter()  # by island: the steps in its contributions since its last offence
         self.left_out: dict[Member, str] = {}  # the islands that a round has refused to merge, each with the reason
 
     @property
@@ -75,7 +75,7 @@ class FaultyIslands:
                 )
             else:
                 accepted[member] = contribution
-                self._count_as_clean(member.name)
+                self._count_as_clean(member.name, contribution.steps)
         self._last_merged |= accepted
         return accepted
 
@@ -120,9 +120,9 @@ class FaultyIslands:
         # A sound optimizer may move a value by its rate. Islands that hardly move must not make that look wrong.
         return _MAX_REACH * max(statistics.median(usual_peaks), judged.rates)
 
-    def _count_as_clean(self, island: str) -> None:
-        self._clean_streak[island] += 1
-        if self._clean_streak[island] >= _CYCLES_TO_FORGIVE * self._settings.method.fragments:
+    def _count_as_clean(self, island: str, steps: int) -> None:
+        self._clean_streak[island] += steps
+        if self._clean_streak[island] >= _STEPS_TO_FORGIVE * self._settings.method.fragments:
             del self._offences[island]
 
     def _is_hopeless(self, island: str) -> bool:

@@ -1,0 +1,133 @@
+"""The period that `method.period=auto` stands for, and the fragments that go with it.
+
+A run ends close to data-parallel training's loss if it has many cycles. So it gets the longest period that leaves it
+enough of them, unless its links, its machines or its prices cannot afford one so short.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from diloco_cli.algorithm.integers import ceil_div
+from diloco_cli.machine import usable_cores
+from diloco_cli.plan.step_time import StepTime
+from diloco_cli.spec.algorithm import BITS_PER_VALUE, OUTER_STEP_COST, USUAL_PERIOD, BuiltInCompression
+from diloco_cli.spec.hardware import GIGABIT_BYTES
+from diloco_cli.spec.run import RunSpec
+from diloco_cli.spec.topology import Fleet
+from diloco_cli.spec.weights import Weight, trained
+
+_ENOUGH_CYCLES = 1000
+_LARGEST_FRAGMENT = 2**25  # in parameters; moving a fragment takes several copies of it
+_LOAD = 0.5  # the share of a link or of the syncer that rounds may fill, so that a new island can still catch up
+_OVERHEAD = 0.1  # the share of the islands' time, and of their price, that syncing may take
+_ROUND_SECONDS = 0.012  # that a round takes of an island's host, whatever its size
+# Contributing a value and applying its update is bound by memory, and takes as long as this much arithmetic.
+_EXCHANGE_FLOPS = {"cpu": 300, "gpu": 5000, "tpu": 5000}
+
+
+class Period(NamedTuple):
+    steps: int
+    reason: str  # such as "the shortest that the syncer can hide"
+
+
+def chosen_period(spec: RunSpec, weights: Sequence[Weight]) -> Period:
+    """Returns the period for a run whose budget is known."""
+    for_the_loss = min(USUAL_PERIOD, max(1, spec.steps // _ENOUGH_CYCLES))
+    reason = f"as long as it can be while the run has {_ENOUGH_CYCLES:,} cycles"
+    if for_the_loss == USUAL_PERIOD:
+        reason = "the usual one, which leaves this run enough cycles"
+    elif spec.steps < _ENOUGH_CYCLES:
+        reason = "the shortest, since the run has few steps"
+    return max([Period(for_the_loss, reason), *_Limits(spec, weights).all()], key=lambda period: period.steps)
+
+
+def chosen_fragments(period: int, weights: Sequence[Weight]) -> int:
+    """Returns enough fragments for a round in each step, up to the usual number, and more for a large model."""
+    return max(min(period, USUAL_PERIOD), _fewest_fragments(weights))
+
+
+def _fewest_fragments(weights: Sequence[Weight]) -> int:
+    parameters = sum(weight.size for weight in trained(weights))
+    return min(USUAL_PERIOD, ceil_div(parameters, _LARGEST_FRAGMENT))
+
+
+class _Limits:
+    """Works out the shortest period that each part of a run can afford."""
+
+    def __init__(self, spec: RunSpec, weights: Sequence[Weight]) -> None:
+        self._spec = spec
+        self._weights = weights
+        self._fleet = spec.topology if isinstance(spec.topology, Fleet) else None
+        self._parameters = sum(weight.size for weight in trained(weights))
+        self._step_time = StepTime(spec, weights)
+        self._shapes = [spec.shape_of(pool) for pool in spec.pools.values()]
+        self._step_seconds = min(map(self._step_time.seconds, self._shapes))
+        # The bytes of one island in one cycle.
+        self._bytes_up = self._encoded_bytes(spec.compression.codec)
+        self._bytes_down = self._encoded_bytes(spec.compression.download or spec.compression.codec)
+
+    def all(self) -> Iterator[Period]:
+        method = self._spec.method
+        if not method.follows_links:
+            yield Period(2 * method.overlap_steps, f"twice method.overlap={method.overlap}")
+        for name, seconds in self._link_seconds():
+            yield self._at_least(seconds, f"the link of {name} can hide")
+        yield self._at_least(self._syncer_seconds(), "the syncer can hide")
+        # These two only weigh one cost against another, so they never ask for more than the usual period.
+        yield self._at_least(self._exchange_seconds(), "the islands have time for", USUAL_PERIOD)
+        yield self._at_least(self._egress_seconds(), f"keeps egress within {_OVERHEAD:.0%} of the price", USUAL_PERIOD)
+
+    def _at_least(self, cycle_seconds: float, limit: str, at_most: float = math.inf) -> Period:
+        steps = math.ceil(min(at_most, cycle_seconds / self._step_seconds))
+        return Period(steps, f"the shortest that {limit}")
+
+    def _encoded_bytes(self, codec: object) -> float:
+        """Returns the size of the model in this codec. A plug-in is taken to compress nothing."""
+        compression = self._spec.compression
+        bits = BITS_PER_VALUE.get(codec, 32) if isinstance(codec, str) else 32
+        if codec == "sparse" and isinstance(compression, BuiltInCompression):
+            bits = compression.sparse_bits_per_value
+        return self._parameters * bits / 8
+
+    def _link_seconds(self) -> Iterator[tuple[str, float]]:
+        """Yields each declared link's name and shortest cycle. The syncer measures the others, and adapts to them."""
+        spec = self._spec
+        links = [spec.link_of(island.pool) for island in spec.islands]
+        for link in dict.fromkeys(links):
+            gbps = (link.gbps or math.inf) / links.count(link)
+            carrying_seconds = max(self._bytes_up, self._bytes_down) / GIGABIT_BYTES / gbps
+            round_trip = (link.rtt_ms or 0) / 1e3
+            yield link.name, (carrying_seconds + round_trip) / _LOAD
+
+    def _syncer_seconds(self) -> float:
+        """Returns the shortest cycle that the syncer's cores and network cards allow."""
+        spec = self._spec
+        islands = spec.declared_islands
+        shards = spec.topology.syncer_shards
+        declared_cores = self._fleet and self._fleet.syncer_cores
+        cores = declared_cores * shards if declared_cores else usable_cores()
+        merging_seconds = (islands + OUTER_STEP_COST) * self._parameters / (spec.plan.merge_rate * cores)
+        gbps = (spec.topology.syncer_card_gbps or math.inf) * shards
+        carrying_seconds = islands * max(self._bytes_up, self._bytes_down) / GIGABIT_BYTES / gbps
+        return max(merging_seconds, carrying_seconds) / _LOAD
+
+    def _exchange_seconds(self) -> float:
+        """Returns the shortest cycle in which the islands spend little of their own time on rounds."""
+        on_devices = max(
+            self._parameters * _EXCHANGE_FLOPS[shape.chip.platform] / self._step_time.flops_per_second(shape)
+            for shape in self._shapes
+        )
+        if on_devices < _ROUND_SECONDS:  # any period has a round in each step, which takes longer than that
+            on_devices = 0.0
+        fragments = _fewest_fragments(self._weights)
+        on_hosts = min(fragments * self._step_seconds, fragments * _ROUND_SECONDS / _OVERHEAD)
+        return max(on_devices / _OVERHEAD, on_hosts)
+
+    def _egress_seconds(self) -> float:
+        """Returns the shortest cycle in which the traffic costs little beside the islands, or 0 if they are free."""
+        pools = self._spec.pools.values()
+        price_per_second = sum(pool.count * (pool.price_per_hour or 0) for pool in pools) / 3600
+        if not price_per_second:
+            return 0.0
+        return self._spec.egress_price(self._bytes_up, self._bytes_down) / _OVERHEAD / price_per_second
