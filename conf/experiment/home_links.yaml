@@ -7,6 +7,7 @@ compression:
   error_feedback: 0  # what was not sent stays in the island's parameters instead, which gives a lower loss
 
 method:
+  period: 3
   overlap: 1
 
 topology:

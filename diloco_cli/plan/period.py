@@ -5,13 +5,20 @@ enough of them, unless its links, its machines or its prices cannot afford one s
 """
 
 import math
+import sys
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from diloco_cli.algorithm.integers import ceil_div
 from diloco_cli.machine import usable_cores
 from diloco_cli.plan.step_time import StepTime
-from diloco_cli.spec.algorithm import BITS_PER_VALUE, OUTER_STEP_COST, USUAL_PERIOD, BuiltInCompression
+from diloco_cli.spec.algorithm import (
+    BITS_PER_VALUE,
+    OUTER_STEP_COST,
+    USUAL_PERIOD,
+    BuiltInCompression,
+    usual_unsynced_periods,
+)
 from diloco_cli.spec.hardware import GIGABIT_BYTES
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import Fleet
@@ -20,6 +27,7 @@ from diloco_cli.spec.weights import Weight, trained
 _ENOUGH_CYCLES = 1000
 _LARGEST_FRAGMENT = 2**25  # in parameters; moving a fragment takes several copies of it
 _LOAD = 0.5  # the share of a link or of the syncer that rounds may fill, so that a new island can still catch up
+_MARGIN = 0.1  # of a step, for what the estimates leave out
 _OVERHEAD = 0.1  # the share of the islands' time, and of their price, that syncing may take
 _ROUND_SECONDS = 0.012  # that a round takes of an island's host, whatever its size
 # Contributing a value and applying its update is bound by memory, and takes as long as this much arithmetic.
@@ -71,15 +79,16 @@ class _Limits:
         method = self._spec.method
         if not method.follows_links:
             yield Period(2 * method.overlap_steps, f"twice method.overlap={method.overlap}")
-        for name, seconds in self._link_seconds():
-            yield self._at_least(seconds, f"the link of {name} can hide")
+        if not method.follows_links and not method.is_synchronous:
+            yield Period(USUAL_PERIOD, "the usual one, since with a fixed overlap it cannot stretch for a slow island")
+        yield from self._of_links()
         yield self._at_least(self._syncer_seconds(), "the syncer can hide")
         # These two only weigh one cost against another, so they never ask for more than the usual period.
         yield self._at_least(self._exchange_seconds(), "the islands have time for", USUAL_PERIOD)
         yield self._at_least(self._egress_seconds(), f"keeps egress within {_OVERHEAD:.0%} of the price", USUAL_PERIOD)
 
-    def _at_least(self, cycle_seconds: float, limit: str, at_most: float = math.inf) -> Period:
-        steps = math.ceil(min(at_most, cycle_seconds / self._step_seconds))
+    def _at_least(self, cycle_seconds: float, limit: str, at_most: int = sys.maxsize) -> Period:
+        steps = min(at_most, 1 + math.floor(cycle_seconds / self._step_seconds + _MARGIN))
         return Period(steps, f"the shortest that {limit}")
 
     def _encoded_bytes(self, codec: object) -> float:
@@ -90,15 +99,21 @@ class _Limits:
             bits = compression.sparse_bits_per_value
         return self._parameters * bits / 8
 
-    def _link_seconds(self) -> Iterator[tuple[str, float]]:
-        """Yields each declared link's name and shortest cycle. The syncer measures the others, and adapts to them."""
+    def _of_links(self) -> list[Period]:
+        """Returns the shortest period for each declared link. The syncer measures the others, and adapts to them.
+
+        A link that is far slower than the rest is left out, as the syncer will leave it out.
+        """
         spec = self._spec
         links = [spec.link_of(island.pool) for island in spec.islands]
+        periods = []
         for link in dict.fromkeys(links):
             gbps = (link.gbps or math.inf) / links.count(link)
             carrying_seconds = max(self._bytes_up, self._bytes_down) / GIGABIT_BYTES / gbps
             round_trip = (link.rtt_ms or 0) / 1e3
-            yield link.name, (carrying_seconds + round_trip) / _LOAD
+            periods.append(self._at_least((carrying_seconds + round_trip) / _LOAD, f"the link of {link.name} can hide"))
+        quickest = min(period.steps for period in periods)
+        return [period for period in periods if period.steps <= quickest * usual_unsynced_periods(quickest)]
 
     def _syncer_seconds(self) -> float:
         """Returns the shortest cycle that the syncer's cores and network cards allow."""
@@ -121,7 +136,8 @@ class _Limits:
         if on_devices < _ROUND_SECONDS:  # any period has a round in each step, which takes longer than that
             on_devices = 0.0
         fragments = _fewest_fragments(self._weights)
-        on_hosts = min(fragments * self._step_seconds, fragments * _ROUND_SECONDS / _OVERHEAD)
+        # Several rounds in one step are worth it only if steps are long.
+        on_hosts = min((fragments - 1) * self._step_seconds, fragments * _ROUND_SECONDS / _OVERHEAD)
         return max(on_devices / _OVERHEAD, on_hosts)
 
     def _egress_seconds(self) -> float:

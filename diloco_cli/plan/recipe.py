@@ -8,7 +8,7 @@ import math
 from typing import Any
 
 from diloco_cli.plan.period import chosen_fragments, chosen_period
-from diloco_cli.spec.algorithm import USUAL_PERIOD, AdamW, Muon
+from diloco_cli.spec.algorithm import AdamW, Muon, usual_unsynced_periods
 from diloco_cli.spec.keys import AUTO
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.weights import trained
@@ -20,8 +20,6 @@ RECIPE_KEYS = (
 _FEWEST_STEPS = 400  # the rules were not fitted on shorter runs, which therefore get the rates for this length
 _RATE_SCALES = {"muon": 1.6, "adamw": 0.9}  # the rate at a width of one, for one step
 _MOST_DECAY_IN_A_STEP = 0.01  # of a weight
-_PRETRAINED_WEIGHT_DECAY = 0.1
-_UNSYNCED_STEPS = 10 * USUAL_PERIOD  # an island outlasts an outage of this many steps, however short the period
 
 
 def with_recipe(spec: RunSpec) -> RunSpec:
@@ -31,7 +29,7 @@ def with_recipe(spec: RunSpec) -> RunSpec:
     period = spec.method.period
     if spec.method.fragments == AUTO:
         spec = _decided(spec, "method", fragments=chosen_fragments(period, spec.weights()))
-    spec = _decided(spec, "failure", max_unsynced_periods=max(10, math.ceil(_UNSYNCED_STEPS / period)))
+    spec = _decided(spec, "failure", max_unsynced_periods=usual_unsynced_periods(period))
     spec = _decided(spec, "method", keep_progress=_kept_progress(period))
     spec = _decided(spec, "method", outer_momentum=_outer_momentum(period, cycles=spec.steps / period))
     spec = _decided(spec, "method", outer_lr=_outer_lr(spec.method.outer_momentum))
@@ -40,7 +38,7 @@ def with_recipe(spec: RunSpec) -> RunSpec:
     spec = _decided(spec, "optimizer", lr=_learning_rate(spec, steps))
     if isinstance(spec.optimizer, Muon):
         spec = _decided(spec, "optimizer", momentum=_momentum(steps))
-    if isinstance(spec.optimizer, AdamW | Muon) and spec.optimizer.weight_decay == AUTO:
+    if isinstance(spec.optimizer, AdamW | Muon):
         spec = _decided(spec, "optimizer", weight_decay=_weight_decay(spec, steps))
     return spec
 
@@ -68,7 +66,7 @@ def _kept_progress(period: int) -> float:
 
 def _outer_momentum(period: int, cycles: float) -> float:
     """A momentum makes up for a long period, but it needs many cycles to settle."""
-    remembered_cycles = math.sqrt(period - 1) * cycles ** (1 / 3) / 7
+    remembered_cycles = period * cycles ** (1 / 3) / 32
     return round(1 - 1 / min(10, max(1, remembered_cycles)), 2)
 
 
@@ -95,17 +93,16 @@ def _momentum(steps: int) -> float:
 def _weight_decay(spec: RunSpec, steps: int) -> float:
     """Over the whole run, rate x decay x steps comes to the root of the tokens per parameter (arXiv 2505.13738).
 
-    The outer step amplifies the decay: by its own gain, and under RDA because all islands agree on it.
+    That is at the rate of `auto`, so that a sweep of the rate changes nothing else. The outer step amplifies the decay:
+    by its own gain, and under RDA because all islands agree on it.
     """
-    if spec.init.source:
-        return _PRETRAINED_WEIGHT_DECAY
     parameters = sum(weight.size for weight in trained(spec.weights()))
     total_decay = math.sqrt(spec.budget / parameters)
     method = spec.method
     if method.has_syncer:
         total_decay /= method.outer_lr / (1 - method.outer_momentum)
         total_decay /= spec.declared_islands**0.4
-    return _rounded(min(_MOST_DECAY_IN_A_STEP, total_decay / steps) / spec.optimizer.lr)
+    return _rounded(min(_MOST_DECAY_IN_A_STEP, total_decay / steps) / _learning_rate(spec, steps))
 
 
 def _rounded(value: float) -> float:

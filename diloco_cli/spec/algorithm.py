@@ -1,6 +1,7 @@
 """The groups that make up the algorithm: `method`, `outer`, `compression` and `optimizer`, and plug-ins for them."""
 
 import functools
+import math
 import pkgutil
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -29,6 +30,11 @@ CodecName = Literal["int4", "int8", "int2", "bf16", "none", "sparse"]
 BITS_PER_VALUE = {"int2": 2.25, "int4": 4.25, "int8": 8.25, "bf16": 16, "none": 32}  # of the dense codecs
 USUAL_PERIOD = 24  # the paper's, which is also its number of fragments
 OUTER_STEP_COST = 9  # the outer step takes as long as merging this many contributions
+
+
+def usual_unsynced_periods(period: int) -> int:
+    """Returns ten periods, or for a short period as many as ten usual ones last. An outage is no shorter for it."""
+    return max(10, math.ceil(10 * USUAL_PERIOD / period))
 
 
 class PlugIn(Section):
@@ -165,7 +171,7 @@ class _WithAdam(OptimizerBase):
     b1: Fraction
     b2: Fraction
     eps: Positive
-    weight_decay: Decided[NonNegative]
+    weight_decay: Annotated[Decided[NonNegative], Fact.NOT_COMPILED]
 
 
 class AdamW(_WithAdam):
@@ -176,7 +182,7 @@ class Muon(_WithAdam):
     iterations: ClassVar[int] = 5  # of Newton-Schulz, in each step
 
     name: Annotated[Literal["muon"], Fact.FIXED]
-    momentum: Decided[Fraction]
+    momentum: Annotated[Decided[Fraction], Fact.NOT_COMPILED]
 
 
 class OptimizerPlugIn(OptimizerBase, PlugIn):

@@ -1,31 +1,47 @@
 """The inner optimizer."""
 
 from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
 
 import jax
+import numpy as np
 import optax
 from jax import Array
 from jax.sharding import Mesh
 
 from diloco_cli.spec.abstract_model import Params
-from diloco_cli.spec.algorithm import AdamW, Muon
+from diloco_cli.spec.algorithm import AdamW, Muon, Optimizer
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.weights import Weight
 from diloco_cli.train.muon import muon
 
 
-def build_optimizer(
-    spec: RunSpec, weights: Sequence[Weight], mesh: Mesh, compute_dtype: str, rate: Array | float = 0.0
-) -> optax.GradientTransformation:
-    """Returns the inner optimizer for one step at the learning rate `rate`.
+class Hyperparameters(NamedTuple):
+    """The optimizer's settings that are inputs of each step, so that one program serves runs of any length."""
 
-    The rate follows the whole run's tokens rather than a count of steps, so it is an input of each step.
-    """
+    rate: Any
+    weight_decay: Any
+    momentum: Any
+
+    @classmethod
+    def of(cls, settings: Optimizer, rate: float) -> Self:
+        """Returns those of a step at this rate. An optimizer that lacks one gets zero, and does not read it."""
+        weight_decay = settings.weight_decay if isinstance(settings, AdamW | Muon) else 0
+        momentum = settings.momentum if isinstance(settings, Muon) else 0
+        return cls(np.float32(rate), np.float32(weight_decay), np.float32(momentum))
+
+
+def build_optimizer(
+    spec: RunSpec, weights: Sequence[Weight], mesh: Mesh, compute_dtype: str, inputs: Hyperparameters
+) -> optax.GradientTransformation:
+    """Returns the inner optimizer for one step. Its rate follows the run's tokens rather than a count of steps."""
+    rate = inputs.rate
     settings = spec.optimizer
     if isinstance(settings, Muon):
+        settings = settings.model_copy(update={"weight_decay": inputs.weight_decay, "momentum": inputs.momentum})
         unclipped = _at_rate(rate, muon(settings, weights, mesh, compute_dtype))
     elif isinstance(settings, AdamW):
-        unclipped = _at_rate(rate, _adamw(settings, weights))
+        unclipped = _at_rate(rate, _adamw(settings, weights, inputs.weight_decay))
     else:
         plugin = spec.build("optimizer", learning_rate=lambda _count: rate)
         # This only counts steps, so that a checkpoint has something to hold even if the plug-in keeps no state.
@@ -65,7 +81,7 @@ def _with_state_in(dtype: str, inner: optax.GradientTransformation) -> optax.Gra
     return optax.GradientTransformation(lambda params: cast(inner.init(params), dtype), update)
 
 
-def _adamw(settings: AdamW, weights: Sequence[Weight]) -> optax.GradientTransformation:
+def _adamw(settings: AdamW, weights: Sequence[Weight], weight_decay: Array) -> optax.GradientTransformation:
     """Returns AdamW at a learning rate of one."""
     is_decayed = {weight.name: weight.is_matrix for weight in weights}
-    return optax.adamw(1.0, settings.b1, settings.b2, settings.eps, weight_decay=settings.weight_decay, mask=is_decayed)
+    return optax.adamw(1.0, settings.b1, settings.b2, settings.eps, weight_decay=weight_decay, mask=is_decayed)

@@ -25,6 +25,7 @@ from diloco_cli.train.compile_cache import Compiler, compile_afresh
 from diloco_cli.train.corruption import as_argument
 from diloco_cli.train.kernels.choice import attention_for
 from diloco_cli.train.metrics import Fields, MetricReader
+from diloco_cli.train.optimizer import Hyperparameters
 from diloco_cli.train.sharding import on_host
 from diloco_cli.train.spill import Spill
 from diloco_cli.train.step import CompiledStep, Measured, StepPrograms
@@ -71,6 +72,7 @@ class TrainState:
         self.mesh = mesh
         self.shape = shape
         self.compiler = compiler
+        self._optimizer_settings = spec.optimizer
         self.programs = StepPrograms(spec, shape, mesh, attention_for(spec, shape, mesh.local_devices[0]))
         self._run = CompiledStep(**compiler("step", self.programs.lower))
 
@@ -114,19 +116,19 @@ class TrainState:
         """
         sequences = sequences or self.shape.batch_size
         batch_MBX = _own_part(self.programs.batch_MBX, lambda places: batch(places % sequences))
-        lr = np.float32(rate)
+        hyperparameters = Hyperparameters.of(self._optimizer_settings, rate)
         fault = as_argument(corruption) if self.programs.is_corruptible else None
         if self._run.update:
             gradients, metrics = self._measure(batch_MBX, count=sequences // batch_MBX.shape[1])
             self.params, self.optimizer_state, movement = self._run.update(
-                self.params, self.optimizer_state, gradients, lr, fault
+                self.params, self.optimizer_state, gradients, hyperparameters, fault
             )
         else:
             self.params, self.optimizer_state, movement, metrics = self._run.step(
-                self.params, self.optimizer_state, self.frozen, batch_MBX, lr, fault
+                self.params, self.optimizer_state, self.frozen, batch_MBX, hyperparameters, fault
             )
         # A stride is measured in learning rates, so a step at a rate of zero has none.
-        return self._metrics.read(metrics, movement if lr else {})
+        return self._metrics.read(metrics, movement if hyperparameters.rate else {})
 
     def _measure(self, batch_MBX: Array | Tokens, count: int) -> Measured:
         """Queues the first `count` microbatches without waiting for any, and returns their gradients and metrics."""

@@ -25,7 +25,7 @@ from diloco_cli.train.batch import Batch
 from diloco_cli.train.corruption import corrupted
 from diloco_cli.train.next_token import NextTokenLoss
 from diloco_cli.train.objective import Metrics, Objective
-from diloco_cli.train.optimizer import build_optimizer
+from diloco_cli.train.optimizer import Hyperparameters, build_optimizer
 from diloco_cli.train.sharding import abstract, sharding
 
 _CPU_OPTIONS: dict[str, dict[str, Any]] = {
@@ -83,7 +83,8 @@ class StepPrograms:
 
         self.params = {weight.name: described(weight) for weight in trained(weights)}
         self.frozen = {weight.name: by_layer(weight) for weight in weights if weight.is_frozen}
-        state = jax.eval_shape(self._optimizer().init, self.params)
+        self._fresh_state = self._optimizer(Hyperparameters.of(spec.optimizer, rate=0)).init
+        state = jax.eval_shape(self._fresh_state, self.params)
         self.state = abstract(state, jax.tree.map_with_path(self._like_its_weight, state))
         MBX = (shape.microbatches, shape.batch_size // shape.microbatches, spec.train.seq_len + 1)
         self.batch_MBX = jax.ShapeDtypeStruct(MBX, jnp.int32, sharding=sharding(mesh, (None, "batch")))
@@ -92,7 +93,8 @@ class StepPrograms:
         self._param_shardings = jax.tree.map(lambda leaf: leaf.sharding, self.params)
         self._state_shardings = jax.tree.map(lambda leaf: leaf.sharding, self.state)
         self._integer = jax.ShapeDtypeStruct((), jnp.int32, sharding=self._everywhere)
-        self._rate = jax.ShapeDtypeStruct((), jnp.float32, sharding=self._everywhere)
+        number = jax.ShapeDtypeStruct((), jnp.float32, sharding=self._everywhere)
+        self._hyperparameters = Hyperparameters(number, number, number)
         corruption = jax.ShapeDtypeStruct((2,), jnp.float32, sharding=self._everywhere)
         self._corruption = corruption if self.is_corruptible else None
 
@@ -104,13 +106,13 @@ class StepPrograms:
             yield self._lower_whole_step()
         params = self.params
         yield self._lowered("initialize", self.abstract_model.initialize, (self._integer,), self._param_shardings)
-        yield self._lowered("fresh_state", self._optimizer().init, (params,), self._state_shardings, keep_unused=True)
+        yield self._lowered("fresh_state", self._fresh_state, (params,), self._state_shardings, keep_unused=True)
         yield self._lowered("losses", self._sequence_losses, (params, self.frozen, self.batch_BX), self._everywhere)
         yield self._lowered("copy_params", functools.partial(jax.tree.map, jnp.copy), (params,), self._param_shardings)
         yield self._lowered("are_finite", _are_finite, (params, self.state), self._everywhere)
 
     def _lower_whole_step(self) -> tuple[str, Lowered]:
-        arguments = self.params, self.state, self.frozen, self.batch_MBX, self._rate, self._corruption
+        arguments = self.params, self.state, self.frozen, self.batch_MBX, self._hyperparameters, self._corruption
         results = self._param_shardings, self._state_shardings, self._everywhere, self._everywhere
         return self._lowered("step", self._take_step, arguments, results, donate_argnums=(0, 1))
 
@@ -127,7 +129,7 @@ class StepPrograms:
         yield self._lowered("step", add, (earlier_sum, *inputs), sum_shardings, donate_argnums=0)
 
         gradients = self.params
-        arguments = self.params, self.state, gradients, self._rate, self._corruption
+        arguments = self.params, self.state, gradients, self._hyperparameters, self._corruption
         results = self._param_shardings, self._state_shardings, self._everywhere
         yield self._lowered("update", self._update, arguments, results, donate_argnums=(0, 1))
 
@@ -178,21 +180,26 @@ class StepPrograms:
         state: optax.OptState,
         frozen: Params,
         batch_MBX: Array,
-        rate: Array,
+        hyperparameters: Hyperparameters,
         corruption: Array | None,
     ) -> tuple[Params, optax.OptState, Metrics, Metrics]:
         """Returns the new parameters and state, the metrics of the update, and those of the gradients."""
         gradients, metrics = self.differentiate(params, frozen, batch_MBX)
-        return *self._update(params, state, gradients, rate, corruption), metrics
+        return *self._update(params, state, gradients, hyperparameters, corruption), metrics
 
     def _update(
-        self, params: Params, state: optax.OptState, gradients: Params, rate: Array, corruption: Array | None
+        self,
+        params: Params,
+        state: optax.OptState,
+        gradients: Params,
+        hyperparameters: Hyperparameters,
+        corruption: Array | None,
     ) -> tuple[Params, optax.OptState, Metrics]:
         """Applies the gradients. Returns the new parameters and state, and the metrics of the update."""
-        changes, state = self._optimizer(rate).update(gradients, state, params)
+        changes, state = self._optimizer(hyperparameters).update(gradients, state, params)
         if corruption is not None:
             changes = corrupted(changes, corruption)
-        movement = _movement(changes, gradients, rate) if self._measures_movement else {}
+        movement = _movement(changes, gradients, hyperparameters.rate) if self._measures_movement else {}
         return optax.apply_updates(params, changes), state, movement
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from diloco_cli.train.optimizer import build_optimizer
+from diloco_cli.train.optimizer import Hyperparameters, build_optimizer
 from diloco_cli.train.sharding import build_mesh
 from diloco_cli.train.step import StepPrograms
 from support.specs import make_spec
@@ -25,7 +25,13 @@ def train(rank, steps, spec):
     mesh = build_mesh(shape, jax.local_devices())
     programs = StepPrograms(spec, shape, mesh, "plain")
     optimizer, params = (
-        build_optimizer(spec, programs.abstract_model.weights, mesh, shape.compute_dtype, spec.optimizer.lr),
+        build_optimizer(
+            spec,
+            programs.abstract_model.weights,
+            mesh,
+            shape.compute_dtype,
+            Hyperparameters.of(spec.optimizer, spec.optimizer.lr),
+        ),
         programs.abstract_model.initialize(0),
     )
     state, (_, unravel) = optimizer.init(params), ravel_pytree(params)

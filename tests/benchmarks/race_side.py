@@ -1,7 +1,7 @@
 """The peers of `race`, as a program for torchft's environment: a lighthouse, or one replica that trains `tiny_llama`.
 
 A replica trains under torchft's DiLoCo, or data-parallel with bf16 gradients. It prints a line for each step and each
-evaluation. Its folder has the first weights, the training sequences and the held-out ones.
+evaluation. The folder of its job has the first weights, the training sequences and the held-out ones.
 """
 
 import json
@@ -18,6 +18,7 @@ import torch.distributed as dist
 from torch.nn import functional
 
 LIGHTHOUSE = "127.0.0.1:29510"
+TIMEOUT_SECONDS = 10
 HEADS = 2
 START_TOKEN = 256
 MUON_POLYNOMIAL = 3.4445, -4.7750, 2.0315
@@ -111,16 +112,19 @@ class Replica:
         self.settings = settings
         self.rank = settings["rank"]
         self.folder = Path(settings["folder"])
-        self.model = Llama(self.folder / "weights.npz")
+        job = Path(settings["job"])
+        self.model = Llama(job / "weights.npz")
         self.inner = Muon(self.model, settings["optimizer"])
-        self.sequences = torch.tensor(np.load(self.folder / "training.npy")).long()
-        self.held_out = torch.tensor(np.load(self.folder / "held_out.npy")).long()
+        self.sequences = torch.tensor(np.load(job / "training.npy")).long()
+        self.held_out = torch.tensor(np.load(job / "held_out.npy")).long()
+        self.began = None  # when its first step did
         self.due = 0.0  # when the step that is under way may end
         self.evaluated = 0  # the step of the last evaluation
 
     def differentiate(self, step):
         """Takes the gradients of this replica's batch for a step, in no less than its paced time, and sets the rate."""
         settings = self.settings
+        self.began = self.began or time.time()
         self.due = time.monotonic() + settings["step_seconds"]
         first = (step * settings["replicas"] + self.rank) * settings["batch_size"]
         self.inner.zero_grad()
@@ -135,7 +139,7 @@ class Replica:
 
     def report(self, step, is_global):
         """Prints a finished step. The first replica evaluates in the last third, whenever it has the global model."""
-        line = {"time": time.time(), "step": step}
+        line = {"time": time.time(), "step": step, "began": self.began}
         steps = self.settings["steps"]
         is_due = step == steps or (3 * step >= 2 * steps and step >= self.evaluated + steps // 12)
         if self.rank == 0 and is_global and is_due:
@@ -155,10 +159,6 @@ class Replica:
         self.inner.load_state_dict(state[1])
 
 
-def check(settings):
-    print(Replica(settings).held_out_loss())
-
-
 def lighthouse(settings):
     from torchft._torchft import LighthouseServer
 
@@ -174,7 +174,7 @@ def torchft(settings):
     model = replica.model
     outer = torch.optim.SGD(model.parameters(), settings["outer_lr"], settings["outer_momentum"], nesterov=True)
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-    timeout = timedelta(seconds=settings["timeout_seconds"])
+    timeout = timedelta(seconds=TIMEOUT_SECONDS)
     manager = Manager(
         ProcessGroupGloo(timeout=timeout),
         load_state_dict=replica.load,
@@ -247,5 +247,5 @@ def await_start(replica):
         time.sleep(0.01)
 
 
-ROLES = {role.__name__: role for role in (check, lighthouse, torchft, data_parallel)}
+ROLES = {role.__name__: role for role in (lighthouse, torchft, data_parallel)}
 ROLES[sys.argv[1]](json.loads(sys.argv[2]))

@@ -108,9 +108,11 @@ def test_a_file_that_names_itself_extends_the_packaged_one(tmp_path):
     saved(tmp_path, "defaults: [adamw, _self_]\nlr: 0.125", "optimizer/adamw.yml")
     saved(tmp_path, "defaults: [config, _self_]\nseed: 7", "config.yaml")
     experiment(tmp_path, "defaults: [sharded, _self_]\ntopology.count: 3", "sharded.yaml")
-    spec = compose_spec(["+experiment=sharded"], tmp_path)
-    assert spec == compose_afresh("+experiment=sharded", "optimizer.lr=0.125", "seed=7", "topology.count=3")
-    assert "  lr: 0.125\n" in in_process("train", "-cd", tmp_path, "--cfg", "job").stdout
+    spec = compose_spec(["+experiment=sharded", "optimizer=adamw"], tmp_path)
+    assert spec == compose_afresh(
+        "+experiment=sharded", "optimizer=adamw", "optimizer.lr=0.125", "seed=7", "topology.count=3"
+    )
+    assert "  lr: 0.125\n" in in_process("train", "-cd", tmp_path, "optimizer=adamw", "--cfg", "job").stdout
 
 
 def test_two_files_of_one_name_and_a_top_file_with_no_defaults_are_refused(tmp_path):

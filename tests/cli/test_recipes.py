@@ -1,4 +1,4 @@
-"""What `auto` gives the learning rate, the betas, the warm-up, the sequence length and the tokenizer."""
+"""What `auto` gives the optimizer, its betas, a pretrained rate, the sequence length and the tokenizer."""
 
 import pytest
 
@@ -33,17 +33,17 @@ def planned(*overrides):
 
 
 @pytest.mark.parametrize("toy", TOYS)
-def test_the_toys_keep_the_values_that_were_tuned_on_them(toy):
-    assert recipe(compose_afresh(f"model={toy}")) == (0.012, 0.55, 0.99, 0.2, 64, "bytes")
-    muon = compose_afresh(f"model={toy}", "optimizer=muon")
-    assert (*recipe(muon), muon.optimizer.momentum) == (0.02, 0.8, 0.99, 0.03, 64, "bytes", 0.8)
+def test_the_toys_read_bytes_and_have_their_own_betas_for_adamw(toy):
+    assert recipe(compose_afresh(f"model={toy}"))[1:] == (0.9, 0.95, 0.02, 64, "bytes")
+    assert recipe(compose_afresh(f"model={toy}", "optimizer=adamw"))[1:] == (0.7, 0.99, 0.15, 64, "bytes")
 
 
 @pytest.mark.parametrize("preset", sorted(set(group_options()["model"]) - set(TOYS)))
 def test_every_real_preset_has_a_customary_recipe(preset):
-    lr, b1, b2, warmup_share, seq_len, tokenizer = recipe(compose_afresh(f"model={preset}"))
-    assert 1e-4 < lr < 1e-3
-    assert (b1, b2, warmup_share) == (0.9, 0.95, 0.02)
+    spec = compose_afresh(f"model={preset}", "train.steps=50_000")
+    lr, b1, b2, warmup_share, seq_len, tokenizer = recipe(spec)
+    assert 4e-4 < lr < 2e-3
+    assert (spec.optimizer.name, spec.optimizer.momentum, b1, b2, warmup_share) == ("muon", 0.95, 0.9, 0.95, 0.02)
     assert seq_len >= 1024
     assert preset[:4] in tokenizer.lower()
 
@@ -51,33 +51,43 @@ def test_every_real_preset_has_a_customary_recipe(preset):
 @pytest.mark.parametrize(
     ("overrides", "expected"),
     [
-        ("model=llama3_1b", (4e-4, 0.9, 0.95, 0.02, 2048, "meta-llama/Llama-3.2-1B")),
-        ("model=llama3_70b optimizer=muon", (1.5e-4, 0.9, 0.95, 0.02, 4096, "meta-llama/Llama-3.2-1B")),
-        ("model=gpt2", (6e-4, 0.9, 0.95, 0.02, 1024, "openai-community/gpt2")),
-        ("model=gemma3_270m model.vocab_size=384", (6e-4, 0.9, 0.95, 0.02, 2048, "bytes")),
-        ("model=small model.layers=48", (6e-4, 0.9, 0.95, 0.02, 2048, "bytes")),
-        ("model=small model.vocab_size=50_304", (0.012, 0.55, 0.99, 0.2, 64, "bytes")),
-        ("model=llama3_1b data=tokens data.paths=mine", (4e-4, 0.9, 0.95, 0.02, 2048, None)),
-        ("model=llama3_1b +rehearse=cpu", (4e-4, 0.9, 0.95, 0.02, 64, "bytes")),
+        ("model=llama3_1b", (2048, "meta-llama/Llama-3.2-1B")),
+        ("model=llama3_70b", (4096, "meta-llama/Llama-3.2-1B")),
+        ("model=gpt2", (1024, "openai-community/gpt2")),
+        ("model=gemma3_270m model.vocab_size=384", (2048, "bytes")),
+        ("model=small model.layers=48", (2048, "bytes")),
+        ("model=small model.vocab_size=50_304", (64, "bytes")),
+        ("model=llama3_1b data=tokens data.paths=mine", (2048, None)),
+        ("model=llama3_1b +rehearse=cpu", (64, "bytes")),
     ],
 )
-def test_the_recipe_follows_the_model(overrides, expected):
-    assert recipe(compose_afresh(*overrides.split())) == expected
+def test_the_sequences_and_the_tokenizer_follow_the_model(overrides, expected):
+    assert recipe(compose_afresh(*overrides.split()))[-2:] == expected
 
 
-def test_a_value_that_is_set_wins_even_if_it_is_the_toys(tmp_path):
-    toys = "optimizer.lr=0.012", "optimizer.b1=0.55", "optimizer.b2=0.99", "optimizer.warmup_share=0.2"
-    toys += "train.seq_len=64", "data.tokenizer=bytes"
-    assert recipe(compose_afresh("model=llama3_1b", *toys)) == recipe(compose_afresh())
-    lines = ["# @package _global_", *(override.replace("=", ": ") for override in toys)]
+def test_a_value_that_is_set_wins(tmp_path):
+    mine = "optimizer.lr=0.012", "optimizer.b1=0.55", "optimizer.b2=0.99", "optimizer.warmup_share=0.2"
+    mine += "train.seq_len=64", "data.tokenizer=bytes"
+    expected = 0.012, 0.55, 0.99, 0.2, 64, "bytes"
+    assert recipe(compose_afresh("model=llama3_1b", *mine)) == expected
+    lines = ["# @package _global_", *(override.replace("=", ": ") for override in mine)]
     saved(tmp_path, "\n".join(lines), "experiment/mine.yaml")
     source = f"init.source={pretrained(tmp_path / 'base')}"
-    assert recipe(compose_spec(["+experiment=mine", source], tmp_path)) == recipe(compose_afresh())
+    assert recipe(compose_spec(["+experiment=mine", source], tmp_path)) == expected
+
+
+def test_a_model_is_tuned_with_adamw_unless_muon_has_trained_it(tmp_path):
+    published = f"init.source={pretrained(tmp_path / 'base')}"
+    assert (planned(published).optimizer.name, planned(published).optimizer.weight_decay) == ("adamw", 0.1)
+    assert planned(published, "optimizer=muon").optimizer.name == "muon"
+    RunDirectory(tmp_path / "run").create(compose_afresh())
+    assert planned(f"init.source={tmp_path}/run").optimizer.name == "muon"
+    assert planned(f"init.source={tmp_path}/run", "adapter=lora").optimizer.name == "adamw"
 
 
 def test_an_interpolation_reads_the_chosen_value():
     spec = compose_afresh("model=gpt2", "run.name=lr-${optimizer.lr}", "eval.tokens=${train.seq_len}")
-    assert (spec.run.name, spec.eval.tokens) == ("lr-0.0006", 1024)
+    assert (spec.run.name, spec.eval.tokens) == (f"lr-{spec.optimizer.lr:g}", 1024)
 
 
 def test_a_large_vocabulary_with_no_known_tokenizer_is_planned_and_not_trained():
@@ -89,14 +99,17 @@ def test_a_large_vocabulary_with_no_known_tokenizer_is_planned_and_not_trained()
 
 def test_the_plan_shows_the_recipe_without_the_hub():
     printed = " ".join(in_process("plan", "model=llama3_1b").stdout.split())
-    assert "lr=0.0004, b1=0.9, b2=0.95, warmup_share=0.02; seq_len=2048, tokenizer=meta-llama/Llama-3.2-1B" in printed
+    assert "Recipe: muon with lr=0.0" in printed
+    assert "b1=0.9, b2=0.95, warmup_share=0.02; seq_len=2048, tokenizer=meta-llama/Llama-3.2-1B" in printed
 
 
 def test_a_stored_run_keeps_its_recipe_when_a_group_is_chosen_again(tmp_path):
     spec = compose_afresh("model=llama3_1b", "optimizer.lr=1e-5")
     RunDirectory(tmp_path).create(spec)
     config = RunDirectory(tmp_path).read_spec().model_dump(mode="json")
-    amend_config(config, ["model=llama3_1b", "optimizer=adamw", "data=stdlib"], None)
+    amend_config(
+        config, ["model=llama3_1b", "optimizer=auto", "method=decoupled", "failure=elastic", "data=stdlib"], None
+    )
     assert validate(config) == spec
 
 

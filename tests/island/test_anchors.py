@@ -196,7 +196,7 @@ def test_a_slow_sender_sends_the_values_of_its_own_step():
 
 
 def test_nan_is_reported_although_encoding_hides_it_and_a_reset_clears_it():
-    island = island_of("compression=int4", *FSDP_TP)
+    island = island_of("compression=int4", "optimizer=adamw", *FSDP_TP)
     step(island.state, BATCHES[0], math.nan)
     step(island.state, BATCHES[0], 1e-3)
     assert island.contribution(0)().peak == math.inf

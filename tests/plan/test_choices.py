@@ -22,7 +22,7 @@ def chosen(spec):
         (job_on("h100-1", "llama3_1b", 2048, 4, "model.scan=false"), ("bfloat16", "none", 2**29, False)),
         (job_on("h100-1", "llama3_1b", 2048, 4), ("bfloat16", "projections", 2**29, False)),
         (job_on("h100-1", "llama3_1b", 2048, 64), ("bfloat16", "full", 2**29, False)),
-        (job_on("h100-1", "llama3_3b", 4096, 2), ("bfloat16", "projections", 2**29, True)),
+        (job_on("h100-1", "llama3_3b", 4096, 2, "optimizer=adamw"), ("bfloat16", "projections", 2**29, True)),
         (job_on("h100-1", "llama3_8b", 4096, 2), ("bfloat16", "full", 2**27, True)),  # nothing fits
         (job_on("h100-1", "llama3_1b", 2048, 4, "train.remat=full"), ("bfloat16", "full", 2**29, False)),
         (
@@ -57,7 +57,7 @@ def test_unlike_pools_get_their_own_values_which_are_stored_and_taped():
 
 def test_an_island_holds_at_most_twenty_bytes_for_a_parameter():
     for more in [], ["train.microbatches=2"]:
-        plan = Planner(make_spec(*job_on("h100-1", "llama3_3b", 4096, 2, *more))).plan()
+        plan = Planner(make_spec(*job_on("h100-1", "llama3_3b", 4096, 2, "optimizer=adamw", *more))).plan()
         (pool,) = plan.pools
         held = sum(pool.memory[kind] for kind in ("parameters", "optimizer", "anchors", "checkpoint", "gradients"))
         assert plan.fits and held / plan.parameters < 20 + len(more)

@@ -5,7 +5,7 @@ import pytest
 from diloco_cli.plan.planner import Planner
 from support.command import diloco, in_process
 from support.gpu import job_on
-from support.specs import make_spec
+from support.specs import LONG_PERIOD, make_spec
 
 TPU_EXPERIMENTS = (
     "gemma12b",
@@ -41,7 +41,7 @@ def test_shards_are_sized_and_the_fewest_that_are_enough_are_advised():
     assert sharded.merge_seconds == pytest.approx(single.merge_seconds / 8)
     assert "The syncer does not fit" in single.warnings[0]
     assert single.warnings[0].endswith("Use topology.syncer_shards=5.")
-    assert plan_of(FLAGSHIP, "topology.syncer_gbps=2").shards.advised == 3  # eight islands of 0.64 Gbit/s
+    assert plan_of(FLAGSHIP, LONG_PERIOD, "topology.syncer_gbps=2").shards.advised == 3  # eight islands of 0.64 Gbit/s
 
 
 def test_a_restart_in_place_replays_for_under_a_minute_and_never_longer_than_a_copy():
@@ -108,7 +108,7 @@ def test_waiting_for_the_network_lengthens_the_methods_that_wait():
     ],
 )
 def test_each_warning(overrides, warning):
-    (found,) = plan_of(FLAGSHIP, *overrides.split()).warnings
+    (found,) = plan_of(FLAGSHIP, LONG_PERIOD, *overrides.split()).warnings
     assert warning in found
 
 
@@ -134,9 +134,12 @@ def test_a_fixed_overlap_that_is_too_short_for_the_round_trip_is_warned_of(rtt_m
         ("+experiment=tpu_smoke train.batch_size=1024", "train.microbatches="),
         ("+experiment=gemma12b_mixed train.batch_size=2048", "topology.pools.south.microbatches="),
         (f"{FLAGSHIP} mesh=replicated mesh.tensor=1", "mesh.fsdp=64"),
-        (" ".join(job_on("h100-1", "llama3_3b", 4096, 8, "train.offload_anchors=false")), "offload_anchors=true"),
+        (
+            " ".join(job_on("h100-1", "llama3_3b", 4096, 8, "train.offload_anchors=false", "optimizer=adamw")),
+            "offload_anchors=true",
+        ),
         (" ".join(job_on("rtx4090-1", "qwen3_8b", 4096, 1, "adapter=lora")), "adapter.base_dtype=bfloat16"),
-        (" ".join(job_on("l40s-1", "smollm3_3b", 256, 1)), "optimizer.state_dtype=bfloat16"),
+        (" ".join(job_on("l40s-1", "smollm3_3b", 256, 1, "optimizer=adamw")), "optimizer.state_dtype=bfloat16"),
     ],
 )
 def test_a_remedy_makes_the_pool_fit(overrides, key):

@@ -6,7 +6,7 @@ import pytest
 
 from diloco_cli.protocol.positions import Positions, listed
 from diloco_cli.store.history.progress import Progress
-from support.specs import make_spec
+from support.specs import long_period_spec
 from support.world import Island, World
 
 METHODS = ["decoupled", "streaming", "diloco"]
@@ -14,7 +14,7 @@ METHODS = ["decoupled", "streaming", "diloco"]
 
 def world_of(method, *overrides, seed=0):
     return World(
-        make_spec(f"method={method}", "train.batch_size=2", "failure.stragglers.action=report", *overrides), seed
+        long_period_spec(f"method={method}", "train.batch_size=2", "failure.stragglers.action=report", *overrides), seed
     )
 
 
@@ -125,7 +125,7 @@ def disturbed_world(method, seed):
     shape = [f"method.period={rng.choice([4, 12])}", f"data.block_size={rng.choice([1, 5, 32])}"]
     if method != "diloco":
         shape.append(f"method.fragments={rng.choice([1, 4])}")
-    spec = make_spec(f"method={method}", *shape).with_values("topology", count=rng.randint(1, 4))
+    spec = long_period_spec(f"method={method}", *shape).with_values("topology", count=rng.randint(1, 4))
     spec = spec.with_values("train", tokens=64 * rng.randint(20, 400)).with_values("checkpoint", every_seconds=15)
     world = World(spec, seed)
     for name in world.settings.islands:

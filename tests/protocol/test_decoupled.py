@@ -6,14 +6,14 @@ import statistics
 import pytest
 
 from diloco_cli.protocol.actions import Stop
-from support.specs import make_spec
+from support.specs import long_period_spec
 from support.world import Island, World
 
 
 def world_of(*overrides, steps=120, **settings):
     """Slow islands are left alone here: test_escalation.py has what is done about them."""
     job = f"train.steps={steps}", "train.batch_size=2", "failure.stragglers.action=report"
-    return World(make_spec(*job, *overrides), **settings)
+    return World(long_period_spec(*job, *overrides), **settings)
 
 
 def staggered(world, *step_seconds, **settings):

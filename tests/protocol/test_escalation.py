@@ -4,14 +4,14 @@ import random
 
 import pytest
 
-from support.specs import OWN_DEVICES, make_spec
+from support.specs import OWN_DEVICES, long_period_spec
 from support.world import Island, World
 
 
 def straggling(*overrides, slowdown=3, steps=320, **settings):
     """island-0 is slow from second 50 on."""
     job = f"train.steps={steps}", "train.batch_size=4", "failure.stragglers.escalate_seconds=40", OWN_DEVICES
-    world = World(make_spec(*job, *overrides))
+    world = World(long_period_spec(*job, *overrides))
     islands = world.add_islands(batch_size=4, **settings)
     world.run(until=50)
     islands[0].step_seconds = slowdown
@@ -113,7 +113,7 @@ def test_whatever_the_escalation_does_the_invariants_hold_and_the_run_finishes(m
     for seed in range(10):
         rng = random.Random(seed)
         settings = f"method={method}", "method.period=6", "train.steps=150", "train.batch_size=4", "data.block_size=5"
-        spec = make_spec(*settings, "failure.stragglers.action=replace", "failure.stragglers.escalate_seconds=8")
+        spec = long_period_spec(*settings, "failure.stragglers.action=replace", "failure.stragglers.escalate_seconds=8")
         spec = spec.with_values("failure", quorum=rng.randint(1, 3), standby=rng.randint(0, 1))
         world, parts = (
             World(spec.with_values("checkpoint", every_seconds=rng.choice([0, 20])), seed),

@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from support.specs import make_spec
+from support.specs import long_period_spec
 from support.world import Island, World
 
 FAULTS = {
@@ -19,7 +19,7 @@ FAULTS = {
 
 def fleet(count, *overrides, speeds=()):
     """An island's `fault` replaces some of its steps' figures."""
-    world = World(make_spec(f"topology.count={count}", "train.steps=200", "train.batch_size=2", *overrides))
+    world = World(long_period_spec(f"topology.count={count}", "train.steps=200", "train.batch_size=2", *overrides))
 
     def figures_of(island, step):
         usual = {"loss": 3 - step.progress, "stride": 0.4, "descent": 0.6}
@@ -43,6 +43,12 @@ def test_it_is_named_within_a_cycle_reset_and_then_replaced(count, fault):
     assert named(world) == [("island-0", "reset")] * 3 + [("island-0", "replace")]
     assert world.recorded("faulty_island")[0]["time"] < 40 + 24
     assert (sick.exit.failed, sick.exit.blamed) == (False, "")
+
+
+def test_a_short_period_does_not_forgive_it_between_two_offences():
+    world, (sick, _) = fleet(2, "method.period=1", "failure.max_rollbacks=0")
+    world.at(40, setattr, sick, "fault", FAULTS["negate"])
+    assert named(world.run(until=110)) == [("island-0", "reset")] * 3 + [("island-0", "replace")]
 
 
 @pytest.mark.parametrize("method", ["decoupled", "streaming", "diloco"])

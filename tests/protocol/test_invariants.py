@@ -6,15 +6,17 @@ import random
 import pytest
 
 from support.sharded_world import ShardedWorld
-from support.specs import make_spec
+from support.specs import long_period_spec
 from support.world import Island, Weather, World
 
 STORM_SECONDS = 60
 
 
 def random_spec(rng, method):
-    spec = make_spec(f"method={method}", "data.block_size=5", "failure.heartbeat_seconds=8", "failure.max_resets=99")
-    count, period = rng.randint(1, 4), rng.choice([2, 3, 6])
+    spec = long_period_spec(
+        f"method={method}", "data.block_size=5", "failure.heartbeat_seconds=8", "failure.max_resets=99"
+    )
+    count, period = rng.randint(1, 4), rng.choice([1, 2, 3, 6])
     shape = {"period": period}
     if method != "diloco":
         shape |= {"fragments": rng.choice([1, 3, 6, 8]), "overlap": rng.randrange(min(period, 4))}

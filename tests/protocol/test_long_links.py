@@ -13,12 +13,12 @@ from diloco_cli.protocol.settings import ProtocolSettings
 from diloco_cli.protocol.shard.shard import SyncerShard
 from diloco_cli.protocol.state import RestoredState
 from diloco_cli.protocol.work_ledger import WorkLedger
-from support.specs import make_spec
+from support.specs import long_period_spec
 from support.world import Island, World
 
 
 def world_of(round_trips, *overrides, steps=200):
-    world = World(make_spec("topology.count=3", f"train.steps={steps}", "train.batch_size=2", *overrides))
+    world = World(long_period_spec("topology.count=3", f"train.steps={steps}", "train.batch_size=2", *overrides))
     for index, round_trip in enumerate(round_trips):
         Island(world, f"island-{index}", latency=round_trip / 2).frozen_until = 5 + index / 3
     return world
@@ -105,7 +105,7 @@ def test_progress_that_is_kept_counts_in_the_next_contribution(share, steps):
 @pytest.mark.parametrize("is_measured", [False, True])
 def test_a_copy_comes_from_the_best_connected_island_that_has_the_right_bits(is_measured):
     ours, other = m.Revision(m.INITIAL, 1), m.Revision(m.INITIAL, 2)
-    settings, sent = ProtocolSettings(make_spec()), ActionQueue()
+    settings, sent = ProtocolSettings(long_period_spec()), ActionQueue()
     (shards := Shards(settings, 1, 1, sent, 0, pytest.fail)).greet(9, SyncerShard(settings).connect())
     islands = {}
     for number, (anchor, round_trip, upload) in enumerate([(ours, 0.03, 1), (ours, 0.1, 0.4), (other, 0.001, 0.1)]):

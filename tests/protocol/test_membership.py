@@ -8,12 +8,12 @@ import pytest
 from diloco_cli.protocol import messages as m
 from diloco_cli.protocol.actions import Disconnect, Received
 from diloco_cli.protocol.participant.participant import Participant
-from support.specs import make_spec
+from support.specs import long_period_spec
 from support.world import Island, World
 
 
 def world_of(*overrides):
-    return World(make_spec("train.steps=400", "train.batch_size=2", "topology.count=2", *overrides))
+    return World(long_period_spec("train.steps=400", "train.batch_size=2", "topology.count=2", *overrides))
 
 
 def losses(world):
@@ -47,7 +47,9 @@ def test_an_island_with_other_settings_is_refused_by_key():
     world.settings = ours
     assert world.run().end.state == "finished"
     assert stranger.exit.failed
-    assert "method.outer_lr=0.1, but the run has method.outer_lr=0.9" in stranger.exit.reason
+    assert (
+        f"method.outer_lr=0.1, but the run has method.outer_lr={world.settings.method.outer_lr}" in stranger.exit.reason
+    )
 
 
 def test_a_syncer_does_not_take_an_island_that_has_seen_a_later_epoch():

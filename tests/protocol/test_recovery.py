@@ -9,7 +9,7 @@ import pytest
 from diloco_cli.protocol import messages as m
 from diloco_cli.protocol.actions import Stop
 from diloco_cli.protocol.settings import ProtocolSettings
-from support.specs import make_spec
+from support.specs import long_period_spec
 from support.world import Island, World
 
 SYNCHRONOUS = [
@@ -20,7 +20,7 @@ SYNCHRONOUS = [
 
 
 def spec_of(*overrides):
-    return make_spec("train.steps=150", "train.batch_size=2", "checkpoint.every_seconds=10", *overrides)
+    return long_period_spec("train.steps=150", "train.batch_size=2", "checkpoint.every_seconds=10", *overrides)
 
 
 def world_of(*overrides, **settings):

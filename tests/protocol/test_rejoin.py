@@ -2,13 +2,13 @@
 
 import pytest
 
-from support.specs import make_spec
+from support.specs import long_period_spec
 from support.world import Island, World
 
 
 def rejoined(away, *overrides, payload_seconds=0.0, before=lambda _island: None, **settings):
     """The event of an island that is killed after ten cycles of 24 s."""
-    world = World(make_spec("topology.count=2", "train.batch_size=2", "train.steps=500", *overrides))
+    world = World(long_period_spec("topology.count=2", "train.batch_size=2", "train.steps=500", *overrides))
     _, victim = world.add_islands()
     world.run(until=240.5)
     before(victim)
@@ -46,7 +46,7 @@ def test_a_new_island_takes_more_from_the_faster_of_the_checkpoint_and_the_link(
 
 
 def test_the_log_is_short_again_once_nobody_is_away():
-    world = World(make_spec("topology.count=2", "train.batch_size=2", "train.steps=900"))
+    world = World(long_period_spec("topology.count=2", "train.batch_size=2", "train.steps=900"))
     _, victim = world.add_islands()
     world.at(100, victim.kill)
     world.at(200, lambda: Island(world, victim.name, in_place=True))
@@ -55,7 +55,7 @@ def test_the_log_is_short_again_once_nobody_is_away():
 
 
 def test_saved_anchors_never_become_the_global_model():
-    world = World(make_spec("topology.count=2", "train.batch_size=2", "train.steps=200"))
+    world = World(long_period_spec("topology.count=2", "train.batch_size=2", "train.steps=200"))
     islands = world.add_islands()
     world.run(until=55).kill_everything()
     world.start_syncer()

@@ -9,14 +9,14 @@ from diloco_cli.protocol.coordinator.health.loss_watch import LossWatch
 from diloco_cli.protocol.settings import ProtocolSettings
 from diloco_cli.protocol.state import CoordinatorState, LossRecord
 from diloco_cli.store.checkpointing.retention import retained
-from support.specs import make_spec
+from support.specs import long_period_spec
 from support.world import World
 
 
 def with_bad_data(positions, *overrides, loss=6.0, seed=0):
     """An island that has met it stays bad."""
     job = "train.steps=400", "train.batch_size=2", "topology.count=2", "checkpoint.every_seconds=20"
-    world, spoiled = World(make_spec(*job, *overrides), seed), set()
+    world, spoiled = World(long_period_spec(*job, *overrides), seed), set()
 
     def loss_of(island, step):
         spoiled.update([island] * (step.positions[0] in positions))
@@ -69,7 +69,9 @@ def test_out_of_rollbacks_it_fails_and_the_last_good_checkpoint_is_never_pushed_
     assert (world.run().end.state, "rose from" in world.end.reason) == ("failed", True)
     assert 300 < world.end.good_tokens / 64 <= 700
     states = {name: state for name, (state, *_) in sorted(world.checkpoints.items())}
-    kept = [states[name].tokens / 64 for name in sorted(retained(states, make_spec("checkpoint.keep=1").checkpoint))]
+    kept = [
+        states[name].tokens / 64 for name in sorted(retained(states, long_period_spec("checkpoint.keep=1").checkpoint))
+    ]
     assert world.end.good_tokens / 64 - 30 < kept[0] <= world.end.good_tokens / 64
 
 
@@ -110,12 +112,17 @@ def test_a_milestone_that_is_passed_during_a_save_is_the_next_checkpoint(save_se
 def test_the_best_and_the_milestones_are_kept_beyond_the_newest():
     marks = [{"eval_loss": 3}, {"is_milestone": True}, {"eval_loss": 1}, {}, {"eval_loss": 2}, {}, {}]
     states = {str(n): CoordinatorState(tokens=n, losses=LossRecord(n), **each) for n, each in enumerate(marks)}
-    assert retained(states, make_spec("checkpoint.keep=1", "checkpoint.keep_best=2").checkpoint) == {"1", "2", "4", "6"}
+    assert retained(states, long_period_spec("checkpoint.keep=1", "checkpoint.keep_best=2").checkpoint) == {
+        "1",
+        "2",
+        "4",
+        "6",
+    }
 
 
 @pytest.mark.parametrize(("source", "is_divergence"), [(None, False), ("runs/earlier", True)])
 def test_only_a_trained_model_diverges_within_its_first_steps(source, is_divergence):
-    spec = make_spec().with_values("init", source=source)
+    spec = long_period_spec().with_values("init", source=source)
     watch = LossWatch(ProtocolSettings(spec), 1, CoordinatorState())
     assert watch.evaluated(5.85, tokens=512) is None
     assert bool(watch.evaluated(8.62, tokens=1024)) == is_divergence

@@ -12,12 +12,14 @@ from diloco_cli.protocol.shard import messages as sm
 from diloco_cli.protocol.shard.jobs import HeldRows, JobDone, MergeJob, MergeResult, SaveJob
 from diloco_cli.protocol.shard.shard import SyncerShard
 from support.sharded_world import ShardedWorld
-from support.specs import make_spec
+from support.specs import long_period_spec
 from support.world import World, pack
 
 
 def world_of(*overrides, kind=ShardedWorld):
-    spec = make_spec("topology.count=2", "train.batch_size=2", "train.steps=150", "method.fragments=6", *overrides)
+    spec = long_period_spec(
+        "topology.count=2", "train.batch_size=2", "train.steps=150", "method.fragments=6", *overrides
+    )
     (world := kind(spec)).add_islands()
     return world
 
@@ -153,7 +155,7 @@ def test_a_copy_with_other_bits_than_it_names_is_not_adopted():
 
 
 def test_a_snapshot_is_of_one_moment_and_merges_stay_only_a_little_ahead_of_a_slow_disk():
-    shard = SyncerShard(ProtocolSettings(make_spec("method.fragments=4")))
+    shard = SyncerShard(ProtocolSettings(long_period_spec("method.fragments=4")))
     for index in range(4):
         (job,) = shard.handle(sm.Adopt(index, m.INITIAL, False, None, None))
         shard.handle(JobDone(job, HeldRows(pack(index), index)))

@@ -12,12 +12,12 @@ from diloco_cli.protocol.coordinator.membership import Member, Membership
 from diloco_cli.protocol.coordinator.stragglers import Escalation
 from diloco_cli.protocol.settings import ProtocolSettings
 from diloco_cli.protocol.state import CoordinatorState
-from support.specs import OWN_DEVICES, make_spec
+from support.specs import OWN_DEVICES, long_period_spec
 
 
 class Fleet:
     def __init__(self, count, *overrides, seed=0, kinds=None):
-        spec = make_spec(f"topology.count={count}", OWN_DEVICES, *overrides)
+        spec = long_period_spec(f"topology.count={count}", OWN_DEVICES, *overrides)
         settings, self.actions = ProtocolSettings(spec), ActionQueue()
         membership = Membership(settings, CoordinatorState(), 0)
         leases = DataLeases(settings, membership, DataLedger(settings, CoordinatorState()), usage_of=None)

@@ -36,7 +36,8 @@ def test_it_compares_runs_and_keeps_their_names_as_text(page):
     assert {NAME, "1.2345", "failed: as the test says", "island-2 lost (connection closed); 3 of 4 training"} <= set(
         found
     )
-    assert found[-6:] == ["train.tokens", "1200000", "99", "compression.codec", "int4", "int8"]
+    assert "train.tokens 1200000 99" in " ".join(found)
+    assert "compression.codec int4 int8" in " ".join(found)
     assert "the budgets differ" in text
     assert '<span style="color: #c9302c">■</span> down</span>' in text
     assert "<script>alert" not in text

@@ -83,7 +83,7 @@ def test_a_row_holds_the_means_of_one_second():
 
 
 def test_mfu_is_logged_where_the_peak_is_known(tmp_path):
-    on_tpus, on_cpus = MadeUpRun(tmp_path / "tpu", "topology=two_v5e"), MadeUpRun(tmp_path / "cpu")
+    on_tpus, on_cpus = MadeUpRun(tmp_path / "tpu", "topology=two_v5e", "optimizer=adamw"), MadeUpRun(tmp_path / "cpu")
     on_tpus.train(2), on_cpus.train(2)
     (pool,) = Planner(on_tpus.spec).plan().pools
     assert rows_of(on_tpus)[0].values["train/mfu"] == pytest.approx(0.4 * 8 / (8 * 64 / pool.step_seconds))

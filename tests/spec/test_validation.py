@@ -54,6 +54,7 @@ def test_every_shipped_option_is_valid_and_survives_being_stored(choice, tmp_pat
         ("+experiment=shraded", "Did you mean +experiment=sharded?"),
         ("wandb.project=a/b", "wandb.project=a/b must have at most 128 characters, and none of /"),
         ("wandb.id=a:b", "wandb.id=a:b must have no space"),
+        ("failure.quorum=0", "failure.quorum=0 must be greater than or equal to 1."),
         ("method.period=20000 data.block_size=1", "would hold over 65,536 blocks. Use 27 or more."),
         ("failure.stragglers.action=none failure.stragglers.rule=sigma", "failure.stragglers.rule=sigma has no effect"),
         ("platform=manual failure.max_restarts=3", "failure.max_restarts=3 has no effect"),
@@ -68,7 +69,7 @@ def test_every_shipped_option_is_valid_and_survives_being_stored(choice, tmp_pat
         ("model.vocab_size=200", "model.vocab_size=200 is too small"),
         ("model._target_=no.such.Model", "model._target_=no.such.Model cannot be imported"),
         ("model._target_=os.system", "must be a dataclass"),
-        ("optimizer.momentum=0.9", "optimizer.momentum has an effect only with optimizer=muon."),
+        ("optimizer=adamw optimizer.momentum=0.9", "optimizer.momentum has an effect only with optimizer=muon."),
         ("data.paths=x.txt", "data.paths has an effect only with data=text, chat, hf or tokens."),
         ("data=text data.paths=[a,b] data.weights=[1]", "data.weights has 1 entries, and data.paths 2."),
         ("data=text", "data.paths has no value."),
@@ -91,7 +92,7 @@ def test_every_shipped_option_is_valid_and_survives_being_stored(choice, tmp_pat
         ("topology.devices=8 mesh.fsdp=2 mesh.tensor=2", "Set topology.devices to 4"),
         ("topology.devices=16", "train.batch_size=8 cannot be split"),
         ("train.microbatches=3", "Use a multiple of 3."),
-        ("method.overlap=24", "method.overlap=24 must be less than method.period=24"),
+        ("method.period=24 method.overlap=24", "method.overlap=24 must be less than method.period=24"),
         ("method=diloco method.fragments=4", "method.fragments=4 must be 1 under method=diloco"),
         ("method=streaming method.grace=0.5", "method.grace=0.5 has no effect under method=streaming"),
         ("method=streaming method.overlap=auto", "only method=decoupled follows the links"),
@@ -154,7 +155,12 @@ def test_each_mistake_gets_one_message_that_names_it(overrides, message):
 
 def test_a_bad_key_does_not_hide_the_rules_about_its_neighbours():
     found = problems(
-        "train.seq_len=0", "train.batch_size=3e0", "topology.devices=2", "method.merge=x", "method.overlap=30"
+        "train.seq_len=0",
+        "train.batch_size=3e0",
+        "topology.devices=2",
+        "method.merge=x",
+        "method.period=24",
+        "method.overlap=30",
     )
     assert [problem.split("=")[0] for problem in found] == [
         "train.seq_len",

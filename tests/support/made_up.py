@@ -3,7 +3,7 @@
 import msgspec
 
 from diloco_cli.store.directory import RunDirectory
-from support.specs import make_spec
+from support.specs import long_period_spec
 
 
 class MadeUpRun(RunDirectory):
@@ -12,7 +12,9 @@ class MadeUpRun(RunDirectory):
     def __init__(self, path, *overrides, **settings):
         super().__init__(path)
         self.spec = (
-            make_spec(*overrides).with_values("run", dir=str(path), **settings).with_values("wandb", id="made-up")
+            long_period_spec(*overrides)
+            .with_values("run", dir=str(path), **settings)
+            .with_values("wandb", id="made-up")
         )
         self.create(self.spec)
         self.names = [island.name for island in self.spec.islands]

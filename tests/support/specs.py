@@ -17,6 +17,7 @@ MICRO = (
     "train.seq_len=32",
     "eval.tokens=1024",
 )
+LONG_PERIOD = "method.period=24"  # that of a long run; `auto` gives a test's short one a period of 1
 OWN_DEVICES = "train.min_step_seconds=0.01"  # paced islands are not taken to compete for cores
 
 
@@ -31,3 +32,8 @@ def make_spec(*overrides):
     """The same spec by a shortcut, for the tests that only need one."""
     with merging_each_choice_of_options_once():
         return compose_afresh(*overrides)
+
+
+def long_period_spec(*overrides):
+    """For the tests of what happens within a cycle of many rounds."""
+    return make_spec(*overrides) if "method=data_parallel" in overrides else make_spec(LONG_PERIOD, *overrides)

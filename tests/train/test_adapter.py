@@ -32,7 +32,9 @@ TARGETS = sum(marks.count_targets(each) for each in TALKS)
 
 
 def state_of(*overrides):
-    spec = make_spec(*MICRO, "adapter=lora", "adapter.rank=4", *overrides).with_values("data", is_packed=True)
+    spec = make_spec(*MICRO, "adapter=lora", "adapter.rank=4", "optimizer=adamw", *overrides).with_values(
+        "data", is_packed=True
+    )
     shape, types = spec.islands[0].shape, {each.name: each.dtype for each in spec.weights()}
     return TrainState(spec, shape, build_mesh(shape), lambda name: BASE[name].astype(types[name]), compile_when_called)
 

@@ -60,7 +60,7 @@ def test_muon_takes_orthogonal_steps_in_each_layer_and_adamw_does_not():
         singular = np.linalg.svd(train_state.params["layers.up"] - before["layers.up"], compute_uv=False)
         return (singular[:, 0] / np.median(singular, axis=1)).max()
 
-    assert spread(*FSDP_TP, "optimizer=muon") < 1.6 < spread()
+    assert spread(*FSDP_TP, "optimizer=muon") < 1.6 < spread("optimizer=adamw")
 
 
 def test_bfloat16_compute_keeps_float32_weights():
@@ -100,7 +100,7 @@ def test_a_snapshot_is_in_the_hosts_memory():
 
 
 def test_gradients_are_clipped_before_the_optimizer_state():
-    train_state, _, metrics = trained("optimizer.clip_norm=0.01", "optimizer.b1=0.9")
+    train_state, _, metrics = trained("optimizer=adamw", "optimizer.clip_norm=0.01", "optimizer.b1=0.9")
     first_moment = jax.tree.leaves(train_state.optimizer_state[1][0].mu)
     assert metrics[:, 1].min() > 1
     assert np.sqrt(sum(np.sum(np.square(leaf)) for leaf in first_moment)) <= 0.01 * (1 - 0.9**3)

@@ -63,4 +63,4 @@ def test_the_generation_config_decides_the_stop_tokens(folder, tmp_path):
 )
 def test_a_pretrained_model_does_not_get_the_tiny_models_learning_rate(overrides, rate, folder):
     spec = make_spec(f"init.source={folder}", "data.tokenizer=bytes", *overrides.split())
-    assert spec.optimizer.lr == (rate or make_spec().optimizer.lr)
+    assert spec.optimizer.lr == (rate or 0.027)  # that of a new model of its width

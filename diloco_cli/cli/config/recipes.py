@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from pydantic import ValidationError
 
 from diloco_cli.plan.recipe import RECIPE_KEYS
-from diloco_cli.spec.algorithm import Muon, Optimizer
+from diloco_cli.spec.algorithm import TARGET, Muon, Optimizer
 from diloco_cli.spec.architecture import Architecture
 from diloco_cli.spec.data import BYTES
 from diloco_cli.spec.keys import AUTO
@@ -44,6 +44,7 @@ _SIZES = (
     _Size(math.inf, pretrained_lr=1e-5, lora_lr=1e-4, seq_len=4096),
 )
 _USUAL_BETAS = {"b1": 0.9, "b2": 0.95}
+_USUAL_WEIGHT_DECAY = 0.1
 _NEW_WARMUP_SHARE = 0.02
 _PRETRAINED_WARMUP_SHARE = 0.05
 
@@ -113,6 +114,8 @@ def _choose_optimizer(values: Values, name: str) -> None:
 
 def _best_optimizer(values: Values, source: "ModelSource | None") -> str:
     """Returns Muon for a new model. A pretrained one is best tuned with the optimizer that trained it."""
+    if _is_plug_in(values):  # it takes the optimizer's keys as its arguments, and those are then AdamW's
+        return "adamw"
     if not source:
         return "muon"
     earlier = _optimizer_of_run(values, source)
@@ -124,6 +127,8 @@ def _optimizer_recipe(values: Values, source: "ModelSource | None", size: _Size,
     optimizer = _USUAL_BETAS | {"warmup_share": _PRETRAINED_WARMUP_SHARE if source else _NEW_WARMUP_SHARE}
     if is_toy and _section(values, "optimizer").get("name") != "muon":
         optimizer = dict(_TOY_ADAMW)
+    if source or _is_plug_in(values):
+        optimizer["weight_decay"] = _USUAL_WEIGHT_DECAY
     default_lr = size.lora_lr if _has_adapter(values) else size.pretrained_lr
     if source:
         wanted_lr = _section(values, "init").get("default_lr")
@@ -179,6 +184,10 @@ def _optimizer_of_run(values: Values, source: "ModelSource") -> Optimizer | None
     if isinstance(source, RunModel) and source.spec.has_adapter == _has_adapter(values):
         return source.spec.optimizer
     return None
+
+
+def _is_plug_in(values: Values) -> bool:
+    return TARGET in _section(values, "optimizer")
 
 
 def _has_adapter(values: Values) -> bool:

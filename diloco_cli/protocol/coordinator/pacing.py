@@ -34,6 +34,7 @@ class Average:
 class _IslandPace:
     """How quickly one island steps, and answers requests."""
 
+    steps: int = 0
     step_seconds: Average = field(default_factory=Average)
     delays: deque[float] = field(default_factory=lambda: deque(maxlen=_KEPT_DELAYS))  # from a request to its answer
     last_round: int = -1  # the last that it has answered, in time or not
@@ -76,7 +77,11 @@ class Pacing:
         self._timings.pop(member, None)
 
     def stepped(self, member: Member, seconds: float) -> None:
-        self._timings[member].step_seconds.add(seconds)
+        timing = self._timings[member]
+        timing.steps += 1
+        if timing.steps == 2:  # the first step also warms up, and would stretch the period for a long time
+            timing.step_seconds = Average()
+        timing.step_seconds.add(seconds)
 
     def answered(self, member: Member, round: int, asked: float, now: float) -> None:
         """Notes how long an island took to answer the request that it was sent at the time `asked`."""

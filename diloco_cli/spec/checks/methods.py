@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from diloco_cli.errors import InputError
-from diloco_cli.spec.algorithm import BuiltInCompression
+from diloco_cli.spec.algorithm import BuiltInCompression, usual_unsynced_periods
 from diloco_cli.spec.faults import OF_LINKS, OF_NUMBERS
 from diloco_cli.spec.keys import AUTO
 from diloco_cli.spec.run import RunSpec
@@ -40,9 +40,11 @@ def _quorum_is_reachable(spec: RunSpec) -> Iterator[str]:
 
 def _leases_fit_a_message(spec: RunSpec) -> Iterator[str]:
     """Bounds the spans of a lease. It has one for each step's blocks, or for each block if that lasts several steps."""
-    periods = spec.failure.max_unsynced_periods
-    if AUTO in (periods, spec.method.period):  # those values are far below the bound
+    if spec.method.period == AUTO:  # it is far below the bound
         return
+    periods = spec.failure.max_unsynced_periods
+    if periods == AUTO:
+        periods = usual_unsynced_periods(spec.method.period)
     steps = (periods + 1) * spec.method.period
     batch_size = max(pool.batch_size or spec.train.batch_size for pool in spec.pools.values())
     sequences = steps * batch_size

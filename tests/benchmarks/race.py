@@ -1,0 +1,226 @@
+"""The time to a held-out loss on real processes, against torchft's DiLoCo and data-parallel training in bf16.
+
+Four replicas train `tiny_llama` on the same text, from the same weights, with Muon and steps that are paced at 0.2 s.
+On the rough course, one replica is three times slower, one is killed each minute, and all traffic shares a delay line.
+The calm course has none of that. Each side has a budget that ends just under the target, and its own tuned settings,
+while ours are the defaults. The clock starts with the first step.
+"""
+
+import contextlib
+import itertools
+import json
+import os
+import signal
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from benchmarks.delay_line import DelayLine
+from benchmarks.figures import ratios, spread
+from benchmarks.losses import SEEDS
+from benchmarks.peers import python_with
+from benchmarks.plots import draw_bars
+from diloco_cli.spec.abstract_model import AbstractModel
+from diloco_cli.store.directory import RunDirectory
+from diloco_cli.train.trainer import TrainingData
+from support.command import Background, events, eventually
+from support.specs import make_spec
+
+TARGET = 1.5
+REPLICAS = 4
+STEP_SECONDS = 0.2
+KILL_SECONDS = 60  # between two kills; the first comes after half of that
+JOB = "model=tiny_llama", "eval.tokens=16384", "wandb.mode=disabled"
+
+
+class Course(NamedTuple):
+    rtt_ms: float
+    mbps: float | None
+    slowdown: float  # of the last replica
+    has_kills: bool
+    steps: int  # our budget, for each island
+    peers: dict[str, dict]  # each peer's role in race_side.py, budget and settings
+
+
+def _torchft(steps, period, overlap, outer_lr, outer_momentum, join_timeout_ms):
+    lighthouse = {"heartbeat_timeout_ms": 600, "join_timeout_ms": join_timeout_ms, "quorum_tick_ms": 10}
+    outer = {"outer_lr": outer_lr, "outer_momentum": outer_momentum, "lr_factor": 1.4, "decay_factor": 0.4}
+    return {"role": "torchft", "steps": steps, "period": period, "overlap": overlap, "lighthouse": lighthouse} | outer
+
+
+COURSES = {
+    "rough": Course(
+        50,
+        80,
+        3,
+        True,
+        400,
+        {
+            "torchft": _torchft(440, 8, 2, 1.3, 0.2, join_timeout_ms=60_000),
+            "torchft, leaving the slow one out": _torchft(560, 8, 3, 1.3, 0.2, join_timeout_ms=50),
+            "data-parallel, bf16": {"role": "data_parallel", "steps": 350},
+        },
+    ),
+    "calm": Course(
+        0,
+        None,
+        1,
+        False,
+        370,
+        {
+            "torchft": _torchft(380, 2, 0, 1.5, 0.1, join_timeout_ms=60_000),
+            "data-parallel, bf16": {"role": "data_parallel", "steps": 350},
+        },
+    ),
+}
+
+
+def seconds_to_target(began, evaluations):
+    """Interpolates between the two evaluations around the target. Each is a time and a loss."""
+    for (early, high), (late, low) in itertools.pairwise(evaluations):
+        if low <= TARGET < high:
+            return early + (late - early) * (high - TARGET) / (high - low) - began
+    raise AssertionError(f"the loss never crossed {TARGET}: {evaluations}")
+
+
+def kill_in_turns(course, began, is_over, kill):
+    """Kills each of the quick replicas but the first in turn, until the run is over. The first one evaluates."""
+    victims = itertools.cycle(range(1, REPLICAS - 1))
+    due = began + KILL_SECONDS / 2
+    while not is_over():
+        if course.has_kills and time.time() >= due:
+            kill(next(victims))
+            due += KILL_SECONDS
+        time.sleep(0.02)
+
+
+def ours(directory, course, seed):
+    job = [
+        *JOB,
+        f"seed={seed}",
+        f"train.steps={course.steps}",
+        f"train.min_step_seconds={STEP_SECONDS}",
+        "eval.count=12",
+    ]
+    if course.slowdown > 1:
+        slow = f"kind:slow_compute,target:island-{REPLICAS - 1},at_step:1,seconds:9999,slowdown:{course.slowdown}"
+        # The fault would end with its process, and the peers cannot replace a slow machine either.
+        job += [f"chaos.faults=[{{{slow}}}]", "failure.stragglers.action=report"]
+    with DelayLine() as line:
+        line.shape(rtt_ms=course.rtt_ms, mbps=course.mbps)
+        with Background(directory, "train", f"run.dir={directory}", *job, prefix=line.prefix) as run:
+            began = run.until("step")["time"] - STEP_SECONDS
+            kill_in_turns(
+                course,
+                began,
+                is_over=lambda: run.process.poll() is not None,
+                kill=lambda rank: os.kill(run.pid(f"island-{rank}"), signal.SIGKILL),
+            )
+            assert run.wait() == 0, run.output
+    return seconds_to_target(began, [(event["time"], event["loss"]) for event in events(directory, "eval")])
+
+
+def save_job(folder, our_directory):
+    """Writes the first weights and the text of one of our runs, for the peers."""
+    run = RunDirectory(our_directory)
+    spec = run.read_spec()
+    rows = TrainingData.of(run, spec).order.rows(range(2 * spec.budget // spec.train.seq_len))
+    folder.mkdir()
+    np.savez(folder / "weights.npz", **AbstractModel(spec.model.architecture(), "float32").initialize(spec.seed))
+    np.save(folder / "training.npy", [row.tokens for row in rows])
+    np.save(folder / "held_out.npy", run.read_held_out())
+
+
+class Peer(contextlib.ExitStack):
+    """Runs a peer's processes in a delay line of their own, and starts those again that have died."""
+
+    def __init__(self, folder, job, course, settings):
+        super().__init__()
+        folder.mkdir()
+        self._folder = folder
+        self._course = course
+        self._line = self.enter_context(DelayLine()).shape(rtt_ms=course.rtt_ms, mbps=course.mbps)
+        spec = make_spec(*JOB, "method=data_parallel", f"train.steps={settings['steps']}")
+        optimizer = spec.optimizer.model_dump()
+        optimizer["lr"] *= settings.get("lr_factor", 1)
+        optimizer["weight_decay"] *= settings.get("decay_factor", 1)
+        self._settings = settings | {"job": str(job), "folder": str(folder), "optimizer": optimizer, "life": 0}
+        self._settings |= {"replicas": REPLICAS, "batch_size": spec.train.batch_size}
+        self._python = python_with("torchft")
+        self._replicas = {}
+
+    def race(self):
+        if "lighthouse" in self._settings:
+            self._start("lighthouse", "lighthouse")
+            eventually(lambda: "listening" in (self._folder / "lighthouse.log").read_text(), "the lighthouse")
+        for rank in range(REPLICAS):
+            self._start_replica(rank)
+        began = eventually(self._steps, "the first step")[0]["began"]
+        kill_in_turns(self._course, began, self._is_over, self._kill)
+        assert self._replicas[0].returncode == 0, (self._folder / "0.log").read_text()
+        return seconds_to_target(began, [(step["time"], step["loss"]) for step in self._steps() if "loss" in step])
+
+    def _is_over(self):
+        for rank in range(1, REPLICAS):
+            if self._replicas[rank].poll() and self._settings["role"] == "torchft":
+                self._start_replica(rank)
+        return self._replicas[0].poll() is not None
+
+    def _kill(self, rank):
+        """Data-parallel training is told of the loss at once, and starts all its processes again."""
+        ranks = [rank] if self._settings["role"] == "torchft" else range(REPLICAS)
+        self._settings["life"] += 1
+        for victim in ranks:
+            self._replicas[victim].kill()
+        for victim in ranks:
+            self._replicas[victim].wait()
+            self._start_replica(victim)
+
+    def _start_replica(self, rank):
+        seconds = STEP_SECONDS * (self._course.slowdown if rank == REPLICAS - 1 else 1)
+        self._replicas[rank] = self._start(self._settings["role"], str(rank), rank=rank, step_seconds=seconds)
+
+    def _start(self, role, name, **own):
+        program = Path(__file__).with_name("race_side.py")
+        command = [*self._line.prefix, self._python, "-P", program, role, json.dumps(self._settings | own)]
+        environment = {"PATH": os.environ["PATH"], "GLOO_SOCKET_IFNAME": "lo"}
+        with (self._folder / name).open("a") as steps, (self._folder / f"{name}.log").open("a") as log:
+            process = self.enter_context(subprocess.Popen(command, stdout=steps, stderr=log, env=environment))
+        self.callback(process.kill)
+        return process
+
+    def _steps(self):
+        whole_lines = (self._folder / "0").read_text().split("\n")[:-1]
+        return [json.loads(line) for line in whole_lines if line.startswith("{")]
+
+
+def theirs(folder, job, course, settings):
+    with Peer(folder, job, course, settings) as peer:
+        return peer.race()
+
+
+def measure(scratch):
+    panels = {}
+    for name, course in COURSES.items():
+        times = {"diloco": [], **{peer: [] for peer in course.peers}}
+        for seed in SEEDS:
+            directory = scratch / f"{name}-{seed}"
+            times["diloco"].append(ours(directory, course, seed))
+            job = scratch / f"{name}-{seed}-job"
+            save_job(job, directory)
+            with ThreadPoolExecutor() as threads:  # the peers mostly wait, so they share the cores
+                races = {
+                    peer: threads.submit(theirs, scratch / f"{name}-{seed}-{number}", job, course, settings)
+                    for number, (peer, settings) in enumerate(course.peers.items())
+                }
+            for peer, race in races.items():
+                times[peer].append(race.result())
+        yield f"{name}, diloco: {spread(times['diloco'], '.0f')} s"
+        for peer in course.peers:
+            yield f"{name}, {peer}: {spread(times[peer], '.0f')} s; {ratios(times[peer], times['diloco'])} times ours"
+        panels[f"Seconds to a held-out loss of {TARGET}, on the {name} course"] = ".0f", times
+    draw_bars("race", panels)
