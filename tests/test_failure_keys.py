@@ -14,14 +14,14 @@ from diloco_cli.store.history.events import EventWriter
 from diloco_cli.worker.processes import Child
 from diloco_cli.worker.rendezvous import Rendezvous
 from support.command import events
-from support.specs import OWN_DEVICES, make_spec
+from support.specs import OWN_DEVICES, long_period_spec
 from support.world import Island, World
 
 SEEN_ONLY_IN_A_REAL_RUN = {"stragglers.check_at_start"}  # by launch/test_stragglers.py
 
 
 def fleet(overrides, steps=1000, count=2, present=None):
-    world = World(make_spec(f"train.steps={steps}", "train.batch_size=2", f"topology.count={count}", *overrides))
+    world = World(long_period_spec(f"train.steps={steps}", "train.batch_size=2", f"topology.count={count}", *overrides))
     return world, world.add_islands(*[1] * (present or len(world.settings.islands)), jitter=0)
 
 
@@ -101,7 +101,7 @@ def steps_at_a_lowered_rate(*overrides):
 def restart_after_a_crash(*overrides):
     with tempfile.TemporaryDirectory() as scratch, subprocess.Popen(["false"]) as crashed:
         run = RunDirectory(scratch)
-        with EventWriter(run.events, "test") as writer, ProcessPool(run, make_spec(*overrides), writer) as pool:
+        with EventWriter(run.events, "test") as writer, ProcessPool(run, long_period_spec(*overrides), writer) as pool:
             (log := Path(scratch, "log")).touch()
             role = pool.add("island-0", spawn=None)
             role.has_worked = role.is_working = True
@@ -110,11 +110,11 @@ def restart_after_a_crash(*overrides):
 
 
 def is_the_syncer_restarted(*overrides):
-    return Role(make_spec(*overrides)).is_restarted
+    return Role(long_period_spec(*overrides)).is_restarted
 
 
 def hosts_that_go_on_after_a_minute(*overrides):
-    spec = make_spec("topology.hosts=2", *overrides)
+    spec = long_period_spec("topology.hosts=2", *overrides)
     with (
         tempfile.TemporaryDirectory() as scratch,
         Rendezvous(RunDirectory(scratch), spec, spec.islands[0], 0) as rendezvous,
@@ -186,6 +186,6 @@ def test_a_key_has_its_effect(change):
 
 
 def test_no_key_is_left_out():
-    failure = make_spec().failure.model_dump()
+    failure = long_period_spec().failure.model_dump()
     keys = {f"stragglers.{key}" for key in failure.pop("stragglers")} | failure.keys()
     assert keys == {change.partition("=")[0] for change in EFFECTS} | SEEN_ONLY_IN_A_REAL_RUN

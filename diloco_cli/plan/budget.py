@@ -10,9 +10,9 @@ from diloco_cli.spec.run import RunSpec
 
 
 def with_epoch_measured(spec: RunSpec) -> RunSpec:
-    """Returns the spec with `data.epoch_tokens` and its recipe, if its budget is in epochs. This prepares the data."""
+    """Returns the spec with its recipe. For a budget in epochs, this prepares the data, and records its size."""
     if spec.is_budget_known:
-        return spec
+        return with_recipe(spec)
     if UNSET in getattr(spec.data, "paths", ()):
         raise InputError(
             f"train.epochs={spec.train.epochs:g} depends on the size of the data. Set data.paths, or train.tokens."

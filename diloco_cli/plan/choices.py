@@ -24,9 +24,9 @@ _SHARE_TO_PLAN_WITH = {"tpu": 0.8, "gpu": 1.0, "cpu": 1.0}
 def settled(spec: RunSpec) -> RunSpec:
     """Returns the spec with a value in place of each `auto`, so that a resume or a replay never decides again.
 
-    If the budget is in epochs, the recipe stays open until the data has been measured.
+    The recipe stays open if a launch first has to measure the data or the links.
     """
-    if spec.is_budget_known:
+    if not spec.needs_measuring:
         spec = with_recipe(spec)
     return _with_fastest_steps(spec)
 

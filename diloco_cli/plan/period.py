@@ -5,7 +5,6 @@ enough of them, unless its links, its machines or its prices cannot afford one s
 """
 
 import math
-import sys
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -25,6 +24,7 @@ from diloco_cli.spec.topology import Fleet
 from diloco_cli.spec.weights import Weight, trained
 
 _ENOUGH_CYCLES = 1000
+_LONGEST_PERIOD = 10 * USUAL_PERIOD  # a link that really needs more stretches it during the run
 _LARGEST_FRAGMENT = 2**25  # in parameters; moving a fragment takes several copies of it
 _LOAD = 0.5  # the share of a link or of the syncer that rounds may fill, so that a new island can still catch up
 _MARGIN = 0.1  # of a step, for what the estimates leave out
@@ -70,7 +70,8 @@ class _Limits:
         self._parameters = sum(weight.size for weight in trained(weights))
         self._step_time = StepTime(spec, weights)
         self._shapes = [spec.shape_of(pool) for pool in spec.pools.values()]
-        self._step_seconds = min(map(self._step_time.seconds, self._shapes))
+        quickest_step = min(map(self._step_time.seconds, self._shapes))
+        self._step_seconds = max(quickest_step, _ROUND_SECONDS)  # a small model's step waits for its host
         # The bytes of one island in one cycle.
         self._bytes_up = self._encoded_bytes(spec.compression.codec)
         self._bytes_down = self._encoded_bytes(spec.compression.download or spec.compression.codec)
@@ -87,7 +88,7 @@ class _Limits:
         yield self._at_least(self._exchange_seconds(), "the islands have time for", USUAL_PERIOD)
         yield self._at_least(self._egress_seconds(), f"keeps egress within {_OVERHEAD:.0%} of the price", USUAL_PERIOD)
 
-    def _at_least(self, cycle_seconds: float, limit: str, at_most: int = sys.maxsize) -> Period:
+    def _at_least(self, cycle_seconds: float, limit: str, at_most: int = _LONGEST_PERIOD) -> Period:
         steps = min(at_most, 1 + math.floor(cycle_seconds / self._step_seconds + _MARGIN))
         return Period(steps, f"the shortest that {limit}")
 

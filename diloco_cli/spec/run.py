@@ -14,7 +14,7 @@ from diloco_cli.spec import algorithm, sections
 from diloco_cli.spec.adapter import Adapter, Lora, adapted_weights
 from diloco_cli.spec.data import Data
 from diloco_cli.spec.hardware import Slice
-from diloco_cli.spec.keys import Added, Fact, Integer, Section
+from diloco_cli.spec.keys import AUTO, Added, Fact, Integer, Section
 from diloco_cli.spec.platforms import UNSET, Platform, Scheduled, host_and_path
 from diloco_cli.spec.topology import (
     OWN_TRAIN_KEYS,
@@ -273,6 +273,23 @@ class RunSpec(Section):
         folder = self.run.dir or ""
         host_of_folder = host_and_path(folder)[0] if folder.startswith("ssh://") else None
         return self.platform.remote_syncer_host or host_of_folder
+
+    @property
+    def pools_to_measure(self) -> list[str]:
+        """The pools whose links a launch measures before it chooses the period.
+
+        Only over SSH are there machines before a run starts, and only a syncer on this one is at the launcher's end.
+        """
+        can_measure = self.platform.lists_machines and self.is_submitted and not (self.syncer_host or self.dry_run)
+        if not can_measure or self.method.period != AUTO:
+            return []
+        links = {name: self.link_of(name) for name, pool in self.pools.items() if pool.machines}
+        return [name for name, link in links.items() if link.gbps is None and link.rtt_ms is None]
+
+    @property
+    def needs_measuring(self) -> bool:
+        """Whether the recipe has to wait until the data or some links have been measured."""
+        return not self.is_budget_known or bool(self.pools_to_measure)
 
     @property
     def active_devices(self) -> int:

@@ -2,8 +2,9 @@
 
 Four replicas train `tiny_llama` on the same text, from the same weights, with Muon and steps that are paced at 0.2 s.
 On the rough course, one replica is three times slower, one is killed each minute, and all traffic shares a delay line.
-The calm course has none of that. Each side has a budget that ends just under the target, and its own tuned settings,
-while ours are the defaults. The clock starts with the first step.
+Its rate is a sixth of what data-parallel training would need, where `+experiment=gemma12b` has a fortieth. The calm
+course has none of that. Each side has a budget that ends just under the target. The peers have tuned settings, and we
+have the defaults, with the link not declared. The clock starts with the first step.
 """
 
 import contextlib
@@ -46,36 +47,23 @@ class Course(NamedTuple):
     peers: dict[str, dict]  # each peer's role in race_side.py, budget and settings
 
 
-def _torchft(steps, period, overlap, outer_lr, outer_momentum, join_timeout_ms):
-    lighthouse = {"heartbeat_timeout_ms": 600, "join_timeout_ms": join_timeout_ms, "quorum_tick_ms": 10}
+def _torchft(steps, period, overlap, outer_lr, outer_momentum, join_timeout_ms=60_000):
+    """A short `join_timeout_ms` makes a sync go ahead without the slow replica."""
+    lighthouse = {"heartbeat_timeout_ms": 1500, "join_timeout_ms": join_timeout_ms, "quorum_tick_ms": 10}
     outer = {"outer_lr": outer_lr, "outer_momentum": outer_momentum, "lr_factor": 1.4, "decay_factor": 0.4}
     return {"role": "torchft", "steps": steps, "period": period, "overlap": overlap, "lighthouse": lighthouse} | outer
 
 
+DATA_PARALLEL = {"role": "data_parallel", "steps": 255}
+ROUGH_PEERS = {
+    "torchft": _torchft(456, period=12, overlap=3, outer_lr=1.2, outer_momentum=0.4),
+    "torchft, without the slow one": _torchft(672, 16, 4, outer_lr=1.1, outer_momentum=0.5, join_timeout_ms=300),
+    "data-parallel, bf16": DATA_PARALLEL,
+}
+CALM_PEERS = {"torchft": _torchft(320, 2, 0, outer_lr=1.5, outer_momentum=0.1), "data-parallel, bf16": DATA_PARALLEL}
 COURSES = {
-    "rough": Course(
-        50,
-        80,
-        3,
-        True,
-        400,
-        {
-            "torchft": _torchft(440, 8, 2, 1.3, 0.2, join_timeout_ms=60_000),
-            "torchft, leaving the slow one out": _torchft(560, 8, 3, 1.3, 0.2, join_timeout_ms=50),
-            "data-parallel, bf16": {"role": "data_parallel", "steps": 350},
-        },
-    ),
-    "calm": Course(
-        0,
-        None,
-        1,
-        False,
-        370,
-        {
-            "torchft": _torchft(380, 2, 0, 1.5, 0.1, join_timeout_ms=60_000),
-            "data-parallel, bf16": {"role": "data_parallel", "steps": 350},
-        },
-    ),
+    "rough": Course(rtt_ms=50, mbps=10, slowdown=3, has_kills=True, steps=380, peers=ROUGH_PEERS),
+    "calm": Course(rtt_ms=0, mbps=None, slowdown=1, has_kills=False, steps=280, peers=CALM_PEERS),
 }
 
 
@@ -140,7 +128,7 @@ class Peer(contextlib.ExitStack):
 
     def __init__(self, folder, job, course, settings):
         super().__init__()
-        folder.mkdir()
+        folder.mkdir(parents=True)
         self._folder = folder
         self._course = course
         self._line = self.enter_context(DelayLine()).shape(rtt_ms=course.rtt_ms, mbps=course.mbps)
@@ -198,9 +186,14 @@ class Peer(contextlib.ExitStack):
         return [json.loads(line) for line in whole_lines if line.startswith("{")]
 
 
-def theirs(folder, job, course, settings):
-    with Peer(folder, job, course, settings) as peer:
-        return peer.race()
+def theirs(folder, job, course):
+    """Returns each peer's seconds. The peers mostly wait, so they run side by side."""
+    with contextlib.ExitStack() as stack, ThreadPoolExecutor() as threads:
+        peers = [
+            stack.enter_context(Peer(folder / str(number), job, course, settings))
+            for number, settings in enumerate(course.peers.values())
+        ]
+        return dict(zip(course.peers, threads.map(Peer.race, peers), strict=True))
 
 
 def measure(scratch):
@@ -212,13 +205,8 @@ def measure(scratch):
             times["diloco"].append(ours(directory, course, seed))
             job = scratch / f"{name}-{seed}-job"
             save_job(job, directory)
-            with ThreadPoolExecutor() as threads:  # the peers mostly wait, so they share the cores
-                races = {
-                    peer: threads.submit(theirs, scratch / f"{name}-{seed}-{number}", job, course, settings)
-                    for number, (peer, settings) in enumerate(course.peers.items())
-                }
-            for peer, race in races.items():
-                times[peer].append(race.result())
+            for peer, seconds in theirs(scratch / f"{name}-{seed}-peers", job, course).items():
+                times[peer].append(seconds)
         yield f"{name}, diloco: {spread(times['diloco'], '.0f')} s"
         for peer in course.peers:
             yield f"{name}, {peer}: {spread(times[peer], '.0f')} s; {ratios(times[peer], times['diloco'])} times ours"

@@ -5,7 +5,6 @@ evaluation. The folder of its job has the first weights, the training sequences 
 """
 
 import json
-import os
 import signal
 import sys
 import time
@@ -18,7 +17,7 @@ import torch.distributed as dist
 from torch.nn import functional
 
 LIGHTHOUSE = "127.0.0.1:29510"
-TIMEOUT_SECONDS = 10
+TIMEOUT_SECONDS = 15
 HEADS = 2
 START_TOKEN = 256
 MUON_POLYNOMIAL = 3.4445, -4.7750, 2.0315
@@ -225,7 +224,7 @@ def data_parallel(settings):
         replica.inner.step()
         if replica.rank == 0:
             torch.save(replica.state(), replica.folder / "checkpoint.new")
-            os.replace(replica.folder / "checkpoint.new", checkpoint)
+            (replica.folder / "checkpoint.new").replace(checkpoint)
         replica.report(step + 1, is_global=True)
 
 

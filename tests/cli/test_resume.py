@@ -76,7 +76,7 @@ def test_a_finished_run_trains_on_from_the_rate_that_it_ended_with(undisturbed, 
     path = shutil.copytree(undisturbed, tmp_path / "run")
     ended = events(path, "step")
     result = diloco("resume", path, "train.steps=160")
-    assert "The learning rate goes on from 0.00012" in result.stdout, result.stdout + result.stderr
+    assert f"The learning rate goes on from {ended[-1]['lr']:.3g}" in result.stdout, result.stdout + result.stderr
     rates = [step["lr"] for step in events(path, "step")[len(ended) :]]
     assert rates == pytest.approx([ended[-1]["lr"]] * 20)
 

@@ -46,6 +46,10 @@ def test_it_is_never_shorter_than_the_run_can_hide(overrides, expected, reason):
     assert (plan.period_steps, plan.warnings) == (expected[0], [])
 
 
+def test_a_toy_on_distant_accelerators_still_has_many_cycles():
+    assert schedule("topology=rented", "dry_run=true")[0] < 24
+
+
 def test_dear_egress_lengthens_the_period_up_to_the_usual_one():
     job = (
         "+experiment=rented_gpus",

@@ -7,12 +7,19 @@ import pytest
 from diloco_cli.launch.chaos.tcp_proxy import FarEnd, TcpProxy
 from diloco_cli.launch.preparation.opening import prepare
 from support.command import Background, summary
-from support.specs import make_spec
+from support.specs import LONG_PERIOD, make_spec
 
 
 @pytest.mark.slow
 def test_int4_sends_at_most_four_and_a_half_bits_per_value_each_way(tmp_path):
-    overrides = "model=small", "topology.count=1", "train.steps=130", "train.batch_size=4", "optimizer.lr=1e-3"
+    overrides = (
+        "model=small",
+        "topology.count=1",
+        "train.steps=130",
+        "train.batch_size=4",
+        "optimizer=adamw",
+        LONG_PERIOD,
+    )
     path = tmp_path / "run"
     prepare(make_spec(f"run.dir={path}", *overrides, "eval.count=1", "eval.tokens=256", "wandb.mode=disabled"))
     with (

@@ -208,7 +208,7 @@ def _to_spec(
         default_devices = flagged_count(os.environ.get("XLA_FLAGS", ""))
         needed = needed if rehearsal is None else ()
         declared = validate(values, default_devices, needed)
-        if declared.is_budget_known and _follow_interpolations(config, values, _recipe_of(declared)):
+        if not declared.needs_measuring and _follow_interpolations(config, values, _recipe_of(declared)):
             declared = validate(values, default_devices, needed)
         spec = settled(declared)
         if rehearsal is not None:

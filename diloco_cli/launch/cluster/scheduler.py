@@ -123,6 +123,10 @@ class Scheduler(ABC):
         """Returns what stands in the way of submitting one more island of the first pool. It changes nothing."""
         return []
 
+    def with_links_measured(self) -> RunSpec:
+        """Returns the spec with what can be found out about its links before the run starts."""
+        return self._spec
+
     def directory(self) -> RunDirectory:
         """Returns the directory of a new run."""
         return RunDirectory(self._spec.run.dir or unused_path())

@@ -36,6 +36,7 @@ def launch(spec: RunSpec) -> int:
         return _write_draft(spec)
     run = scheduler_of(spec).directory()
     run.check_unused()
+    spec = scheduler_of(spec).with_links_measured()
     spec = _with_tracking_settled(placed(spec, run.path))
     entries_before = run.path.entries()
     plan = _approved_plan(spec, used_tokens=0)

@@ -11,6 +11,7 @@ import pytest
 import safetensors.numpy
 
 from diloco_cli.cli.config.overrides import quoted
+from diloco_cli.store.directory import RunDirectory
 from support.command import (
     AWKWARD,
     NIMBLE,
@@ -87,9 +88,11 @@ def test_a_run_outlasts_its_islands_its_hosts_and_its_launcher(site):
     near, far = site.hosts["near"], site.hosts["far"]
     path = site.private / AWKWARD
     names = f"run.dir={quoted(str(path))}", f"run.name={quoted(AWKWARD)}", f"+platform.env.NOTE={quoted(AWKWARD)}"
-    settings = *SETTINGS, *PACED, *own_text(site), pool("near", "far"), *names, "train.steps=1000000"
-    with Background(path, "train", *settings, **site.environment) as launcher:
+    settings = *SETTINGS, *PACED, *own_text(site), pool("near", "far"), *names, "train.steps=5000"
+    with Background(path, "train", *settings, "method.period=auto", **site.environment) as launcher:
         merged_again(launcher, "island-0", "island-1")
+        stored = RunDirectory(path).read_settings()
+        assert stored.pools["cpus"].rtt_ms >= 100 and stored.method.period >= 5  # `far` is two hops away
         assert "far cannot reach the syncer" in launcher.output and "near cannot" not in launcher.output
         (island,) = near.processes("island")
         assert island.environ()["NOTE"] == AWKWARD and f"--syncer={LAUNCHER}:7447" in island.cmdline()

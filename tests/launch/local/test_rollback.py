@@ -2,6 +2,7 @@
 
 import pytest
 
+from diloco_cli.store.directory import RunDirectory
 from support.command import QUICK, diloco, events, in_process, summary, train
 from support.divergence import poisoned, spiked
 from support.wandb_files import read_offline_run
@@ -33,4 +34,5 @@ def test_a_spike_in_the_rate_is_not_repeated(method, tmp_path):
     )
     assert (result["state"], result["rollbacks"], result["eval_loss"] < 3) == ("finished", 1, True)
     (rollback,) = events(run, "rollback")
-    assert max(step["lr"] for step in events(run, "step") if step["time"] > rollback["time"] + 1) <= 0.012
+    usual_rate = RunDirectory(run).read_settings().optimizer.lr
+    assert max(step["lr"] for step in events(run, "step") if step["time"] > rollback["time"] + 1) <= usual_rate

@@ -16,6 +16,7 @@ import msgspec
 
 from diloco_cli.errors import DilocoError, warn
 from diloco_cli.launch.cluster.scheduler import JobStatus, Role, Scheduler, announce, stem
+from diloco_cli.launch.cluster.ssh import links
 from diloco_cli.launch.cluster.ssh.machine import Machine, at_once, exports, python
 from diloco_cli.launch.cluster.ssh.wheel import Wheel, build_wheel
 from diloco_cli.report import tracking
@@ -60,6 +61,9 @@ class SshScheduler(Scheduler):
         name = first_pool.machines[0]
         announce(self._platform.env, name)
         return self._machine(name).problems()
+
+    def with_links_measured(self) -> RunSpec:
+        return links.with_links_measured(self._spec)
 
     def directory(self) -> RunDirectory:
         """Returns the directory of a new run, which by default is on the syncer's machine.
