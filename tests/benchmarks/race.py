@@ -10,6 +10,7 @@ have the defaults, with the link not declared. The clock starts with the first s
 import contextlib
 import itertools
 import json
+import math
 import os
 import signal
 import subprocess
@@ -47,32 +48,39 @@ class Course(NamedTuple):
     peers: dict[str, dict]  # each peer's role in race_side.py, budget and settings
 
 
-def _torchft(steps, period, overlap, outer_lr, outer_momentum, join_timeout_ms=60_000):
-    """A short `join_timeout_ms` makes a sync go ahead without the slow replica."""
-    lighthouse = {"heartbeat_timeout_ms": 1500, "join_timeout_ms": join_timeout_ms, "quorum_tick_ms": 10}
+def _torchft(replicas, steps, period, overlap, outer_lr, outer_momentum):
+    """With the lighthouse's short timeouts, it drops quick replicas as well as the slow one, and ends up slower."""
+    lighthouse = {"heartbeat_timeout_ms": 1500, "join_timeout_ms": 60_000, "quorum_tick_ms": 10}
+    job = {"role": "torchft", "replicas": replicas, "steps": steps, "period": period, "overlap": overlap}
     outer = {"outer_lr": outer_lr, "outer_momentum": outer_momentum, "lr_factor": 1.4, "decay_factor": 0.4}
-    return {"role": "torchft", "steps": steps, "period": period, "overlap": overlap, "lighthouse": lighthouse} | outer
+    return job | outer | {"lighthouse": lighthouse}
 
 
-DATA_PARALLEL = {"role": "data_parallel", "steps": 255}
+# A peer waits for its slowest replica, so it does better if the slow machine is not used at all.
 ROUGH_PEERS = {
-    "torchft": _torchft(456, period=12, overlap=3, outer_lr=1.2, outer_momentum=0.4),
-    "torchft, without the slow one": _torchft(672, 16, 4, outer_lr=1.1, outer_momentum=0.5, join_timeout_ms=300),
-    "data-parallel, bf16": DATA_PARALLEL,
+    "torchft": _torchft(4, steps=480, period=12, overlap=3, outer_lr=1.2, outer_momentum=0.4),
+    "torchft, quick three": _torchft(3, steps=640, period=16, overlap=4, outer_lr=1.1, outer_momentum=0.45),
+    "data-parallel, quick three": {"role": "data_parallel", "replicas": 3, "steps": 330},
 }
-CALM_PEERS = {"torchft": _torchft(320, 2, 0, outer_lr=1.5, outer_momentum=0.1), "data-parallel, bf16": DATA_PARALLEL}
+CALM_PEERS = {
+    "torchft": _torchft(4, steps=340, period=2, overlap=0, outer_lr=1.5, outer_momentum=0.1),
+    "data-parallel": {"role": "data_parallel", "replicas": 4, "steps": 265},
+}
 COURSES = {
     "rough": Course(rtt_ms=50, mbps=10, slowdown=3, has_kills=True, steps=380, peers=ROUGH_PEERS),
-    "calm": Course(rtt_ms=0, mbps=None, slowdown=1, has_kills=False, steps=280, peers=CALM_PEERS),
+    "calm": Course(rtt_ms=0, mbps=None, slowdown=1, has_kills=False, steps=290, peers=CALM_PEERS),
 }
 
 
 def seconds_to_target(began, evaluations):
-    """Interpolates between the two evaluations around the target. Each is a time and a loss."""
+    """Interpolates between the two evaluations around the target. Each is a time and a loss.
+
+    A side that ends above the target has no time, and needs a larger budget.
+    """
     for (early, high), (late, low) in itertools.pairwise(evaluations):
         if low <= TARGET < high:
             return early + (late - early) * (high - TARGET) / (high - low) - began
-    raise AssertionError(f"the loss never crossed {TARGET}: {evaluations}")
+    return math.inf
 
 
 def kill_in_turns(course, began, is_over, kill):
@@ -132,20 +140,23 @@ class Peer(contextlib.ExitStack):
         self._folder = folder
         self._course = course
         self._line = self.enter_context(DelayLine()).shape(rtt_ms=course.rtt_ms, mbps=course.mbps)
-        spec = make_spec(*JOB, "method=data_parallel", f"train.steps={settings['steps']}")
+        spec = make_spec(
+            *JOB, "method=data_parallel", f"topology.count={settings['replicas']}", f"train.steps={settings['steps']}"
+        )
         optimizer = spec.optimizer.model_dump()
         optimizer["lr"] *= settings.get("lr_factor", 1)
         optimizer["weight_decay"] *= settings.get("decay_factor", 1)
         self._settings = settings | {"job": str(job), "folder": str(folder), "optimizer": optimizer, "life": 0}
-        self._settings |= {"replicas": REPLICAS, "batch_size": spec.train.batch_size}
+        self._settings |= {"batch_size": spec.train.batch_size}
         self._python = python_with("torchft")
+        self._ranks = range(settings["replicas"])
         self._replicas = {}
 
     def race(self):
         if "lighthouse" in self._settings:
             self._start("lighthouse", "lighthouse")
             eventually(lambda: "listening" in (self._folder / "lighthouse.log").read_text(), "the lighthouse")
-        for rank in range(REPLICAS):
+        for rank in self._ranks:
             self._start_replica(rank)
         began = eventually(self._steps, "the first step")[0]["began"]
         kill_in_turns(self._course, began, self._is_over, self._kill)
@@ -153,14 +164,14 @@ class Peer(contextlib.ExitStack):
         return seconds_to_target(began, [(step["time"], step["loss"]) for step in self._steps() if "loss" in step])
 
     def _is_over(self):
-        for rank in range(1, REPLICAS):
+        for rank in self._ranks[1:]:
             if self._replicas[rank].poll() and self._settings["role"] == "torchft":
                 self._start_replica(rank)
         return self._replicas[0].poll() is not None
 
     def _kill(self, rank):
         """Data-parallel training is told of the loss at once, and starts all its processes again."""
-        ranks = [rank] if self._settings["role"] == "torchft" else range(REPLICAS)
+        ranks = [rank] if self._settings["role"] == "torchft" else self._ranks
         self._settings["life"] += 1
         for victim in ranks:
             self._replicas[victim].kill()
@@ -207,8 +218,9 @@ def measure(scratch):
             save_job(job, directory)
             for peer, seconds in theirs(scratch / f"{name}-{seed}-peers", job, course).items():
                 times[peer].append(seconds)
+            yield f"{name}, seed {seed}: " + ", ".join(f"{side} {found[-1]:.0f} s" for side, found in times.items())
         yield f"{name}, diloco: {spread(times['diloco'], '.0f')} s"
         for peer in course.peers:
             yield f"{name}, {peer}: {spread(times[peer], '.0f')} s; {ratios(times[peer], times['diloco'])} times ours"
         panels[f"Seconds to a held-out loss of {TARGET}, on the {name} course"] = ".0f", times
-    draw_bars("race", panels)
+        draw_bars("race", panels)

@@ -71,7 +71,7 @@ def test_the_plan_is_up_to_a_fifth_over_the_compiler(name):
 
 
 def test_a_whole_3b_model_fits_one_h100_and_nothing_is_written(tmp_path):
-    result = gpu_dry_run(*job_on("h100-1", "llama3_3b", 4096, 2), cwd=tmp_path)
+    result = gpu_dry_run(*job_on("h100-1", "llama3_3b", 4096, 2, "optimizer=adamw"), cwd=tmp_path)
     assert result.returncode == 0, result.stderr
     said = " ".join(result.stdout.split())
     assert "with cudnn attention" in said and "Its anchors are offloaded" in said

@@ -60,3 +60,14 @@ def test_islands_train_through_a_long_outage_of_the_syncer():
     world.at(200, world.start_syncer)
     assert world.run().end.state == "finished"
     assert all(longest_step(island, until=250) < 1.06 for island in islands)
+
+
+@pytest.mark.parametrize("moment", [40, 41, 42, 43])
+def test_a_slow_island_that_has_missed_a_round_gets_back_into_them(moment):
+    world = world_of()
+    islands = [*world.add_islands(1, 1, 1, latency=0.13), Island(world, "island-3", step_seconds=3, latency=0.13)]
+    for island in islands:
+        island.payload_seconds = 0.9
+    world.at(moment, setattr, islands[3], "frozen_until", moment + 6)
+    missed = [round for round in rounds_between(world.run(until=120), moment, 120) if len(round["islands"]) < 4]
+    assert 0 < len(missed) <= 3

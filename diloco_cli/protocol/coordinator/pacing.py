@@ -38,6 +38,7 @@ class _IslandPace:
     step_seconds: Average = field(default_factory=Average)
     delays: deque[float] = field(default_factory=lambda: deque(maxlen=_KEPT_DELAYS))  # from a request to its answer
     last_round: int = -1  # the last that it has answered, in time or not
+    last_round_in_time: int = -1
     last_answer: float = -math.inf  # when that answer arrived
 
     @property
@@ -83,12 +84,14 @@ class Pacing:
             timing.step_seconds = Average()
         timing.step_seconds.add(seconds)
 
-    def answered(self, member: Member, round: int, asked: float, now: float) -> None:
+    def answered(self, member: Member, round: int, asked: float, now: float, is_in_time: bool) -> None:
         """Notes how long an island took to answer the request that it was sent at the time `asked`."""
         timing = self._timings[member]
         timing.delays.append(now - asked)
         timing.last_round = round
         timing.last_answer = now
+        if is_in_time:
+            timing.last_round_in_time = round
 
     def expected(self, member: Member, round: int, asked: float) -> float:
         """Returns the time until which the grace window is put off for an island's answer.
@@ -226,7 +229,20 @@ class LinkPacing(Pacing):
         has_skipped_the_round = timing.last_round > round
         if not is_waited_for or has_skipped_the_round:
             return -math.inf
-        return max(asked + member.link.answer, timing.last_answer + member.link.upload)
+        answer = asked + member.link.answer + self._slow_step_seconds(timing, round)
+        return max(answer, timing.last_answer + member.link.upload)
+
+    def _slow_step_seconds(self, timing: _IslandPace, round: int) -> float:
+        """Returns how much later than the others a slow island can answer, or 0 if the period does not follow it.
+
+        If it has missed this fragment's last round, that update overwrites its steps, and it needs a second step
+        before it can answer. Without time for that, it would miss every later round too.
+        """
+        lag = timing.step_seconds.value - self.step_seconds
+        if not 0 < 2 * lag <= self.period_seconds:
+            return 0.0
+        has_missed = timing.last_round_in_time < round - self._method.fragments
+        return 2 * lag if has_missed else lag
 
     def _delay_of(self, member: Member) -> float:
         """Returns an island's expected delay, counting its link's times too.

@@ -161,13 +161,13 @@ class Rounds:
         round.answers[member] = contribution
         round.arrivals[member] = now
         if member in round.asked:
-            self.pacing.answered(member, number, round.asked[member], now)
+            self.pacing.answered(member, number, round.asked[member], now, is_in_time=True)
 
     def _time_late_answer(self, member: Member, number: int, now: float) -> None:
         fragment = self._settings.fragment(number)
         asked = self._asked_late.get(fragment, {}).pop(member, None)
         if asked is not None:
-            self.pacing.answered(member, number, asked, now)
+            self.pacing.answered(member, number, asked, now, is_in_time=False)
 
     def advance(self, now: float) -> None:
         """Opens rounds, sends requests and closes rounds as far as they are due, and sets `deadline`."""
