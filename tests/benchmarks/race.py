@@ -49,25 +49,24 @@ class Course(NamedTuple):
 
 
 def _torchft(replicas, steps, period, overlap, outer_lr, outer_momentum):
-    """With the lighthouse's short timeouts, it drops quick replicas as well as the slow one, and ends up slower."""
+    """Its join timeout stays long. A short one drops quick replicas as well as the slow one, and is slower."""
     lighthouse = {"heartbeat_timeout_ms": 1500, "join_timeout_ms": 60_000, "quorum_tick_ms": 10}
     job = {"role": "torchft", "replicas": replicas, "steps": steps, "period": period, "overlap": overlap}
     outer = {"outer_lr": outer_lr, "outer_momentum": outer_momentum, "lr_factor": 1.4, "decay_factor": 0.4}
     return job | outer | {"lighthouse": lighthouse}
 
 
-# A peer waits for its slowest replica, so it does better if the slow machine is not used at all.
+# A peer waits for its slowest replica, so it does best on the three quick machines alone.
 ROUGH_PEERS = {
-    "torchft": _torchft(4, steps=480, period=12, overlap=3, outer_lr=1.2, outer_momentum=0.4),
-    "torchft, quick three": _torchft(3, steps=640, period=16, overlap=4, outer_lr=1.1, outer_momentum=0.45),
-    "data-parallel, quick three": {"role": "data_parallel", "replicas": 3, "steps": 330},
+    "torchft": _torchft(3, steps=592, period=16, overlap=4, outer_lr=1.1, outer_momentum=0.45),
+    "data-parallel": {"role": "data_parallel", "replicas": 3, "steps": 320},
 }
 CALM_PEERS = {
     "torchft": _torchft(4, steps=340, period=2, overlap=0, outer_lr=1.5, outer_momentum=0.1),
     "data-parallel": {"role": "data_parallel", "replicas": 4, "steps": 265},
 }
 COURSES = {
-    "rough": Course(rtt_ms=50, mbps=10, slowdown=3, has_kills=True, steps=380, peers=ROUGH_PEERS),
+    "rough": Course(rtt_ms=50, mbps=10, slowdown=3, has_kills=True, steps=385, peers=ROUGH_PEERS),
     "calm": Course(rtt_ms=0, mbps=None, slowdown=1, has_kills=False, steps=290, peers=CALM_PEERS),
 }
 

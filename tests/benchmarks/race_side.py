@@ -230,12 +230,14 @@ def data_parallel(settings):
 
 def average_in_bf16(gradients, count):
     """One buffer crosses the link twice, which is the kindest form for a long link. A ring would cross it six times."""
-    own = torch.cat([gradient.flatten() for gradient in gradients]).bfloat16()
+    sizes = [gradient.numel() for gradient in gradients]
+    padding = torch.zeros(-sum(sizes) % count)
+    own = torch.cat([*(gradient.flatten() for gradient in gradients), padding]).bfloat16()
     parts = torch.empty_like(own)
     dist.all_to_all_single(parts, own)
     mean = parts.view(count, -1).float().mean(0).bfloat16()
     dist.all_to_all_single(own, mean.repeat(count))
-    for gradient, values in zip(gradients, own.split([gradient.numel() for gradient in gradients]), strict=True):
+    for gradient, values in zip(gradients, own[: sum(sizes)].split(sizes), strict=True):
         gradient.copy_(values.view_as(gradient))
 
 

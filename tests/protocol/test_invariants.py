@@ -89,6 +89,12 @@ def stormy_world(method, seed, kind=World):
     return world
 
 
+def test_a_snapshot_that_is_restored_twice_before_any_step_loses_no_data():
+    world = stormy_world("streaming", 86, ShardedWorld).run()
+    assert [event["source"] for event in world.recorded("training_began")][-2:] == ["cut", "cut"]
+    world.check_the_budget_is_kept()
+
+
 @pytest.mark.parametrize("method", ["decoupled", "streaming", "diloco"])
 @pytest.mark.parametrize("kind", [World, ShardedWorld])
 @pytest.mark.parametrize("seeds", [range(10), pytest.param(range(10, 100), marks=pytest.mark.slow)], ids=str)

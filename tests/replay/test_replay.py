@@ -51,10 +51,10 @@ def test_the_first_round_that_differs_is_named(run):
 def test_another_spec_and_other_data_are_refused(run, tmp_path):
     other_text = diloco("replay", run, f"data.paths={saved(tmp_path, 'Other text. ' * 999)}")
     assert (other_text.returncode, "have changed" in other_text.stderr) == (2, True)
-    (run / "spec.yaml").write_text((run / "spec.yaml").read_text().replace("outer_lr: 0.9", "outer_lr: 0.5"))
+    (run / "spec.yaml").write_text((run / "spec.yaml").read_text().replace("grace: 0.8", "grace: 0.5"))
     (run / "backup/spec.yaml.json").unlink()  # or the edit is taken for damage
     other_spec = diloco("replay", run)
-    assert (other_spec.returncode, "it has method.outer_lr=0.9" in other_spec.stderr) == (2, True)
+    assert (other_spec.returncode, "it has method.grace=0.8" in other_spec.stderr) == (2, True)
     assert not (run / "replay").exists()
 
 

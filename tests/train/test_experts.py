@@ -84,7 +84,7 @@ def test_sharded_experts_give_one_devices_loss_and_gradients(mesh):
 
 @pytest.mark.slow
 def test_no_device_ever_holds_all_the_experts():
-    sharded = programs("mesh.expert=2", "mesh.fsdp=2", "model.experts=14", "model.scan=true")
+    sharded = programs("mesh.expert=2", "mesh.fsdp=2", "model.experts=14", "model.scan=true", "optimizer=adamw")
     assert sharded.params["layers.expert_up"].sharding.shard_shape((2, 14, 16, 32)) == (2, 7, 16, 16)
     text = next(sharded.lower())[1].compile().as_text()
     assert "7,16,32]" in text and not any(f"14,{shape}]" in text for shape in ("16,32", "16,16", "32,16"))

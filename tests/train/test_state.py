@@ -46,7 +46,7 @@ def test_losses_and_gradient_norms_match_one_plain_device(overrides):
 @pytest.mark.slow
 @pytest.mark.parametrize(("optimizer", "moments"), [("adamw", 2 * 8), ("muon", 7 + 2)])
 def test_parameters_and_optimizer_state_are_sharded(optimizer, moments):
-    train_state, _, metrics = trained(*FSDP_TP, *(["optimizer=muon"] if optimizer == "muon" else []))
+    train_state, _, metrics = trained(*FSDP_TP, f"optimizer={optimizer}")
     matrices = [weight.name for weight in train_state.programs.abstract_model.weights if weight.is_matrix]
     assert [share_on_one_device(train_state.params[name]) for name in matrices] == [1 / 4] * 8
     large_state = [leaf for leaf in jax.tree.leaves(train_state.optimizer_state) if leaf.size > 1000]

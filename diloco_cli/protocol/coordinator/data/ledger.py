@@ -178,6 +178,7 @@ class DataLedger:
 
     def restore(self, member: Member, saved: SavedHolding) -> None:
         """Gives an island the holding that a snapshot saved for it."""
+        self.release(member)  # it may have brought the same data along, from a syncer that restored it before
         unmerged = RecentSteps((step, self._claim(spans)) for step, spans in saved.unmerged)
         leased = Positions(self._claim(saved.leased))
         self._holdings[member] = Holding(leased, unmerged, saved.backlog, Positions(saved.merged_steps))
