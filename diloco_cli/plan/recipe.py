@@ -9,7 +9,7 @@ from typing import Any
 
 from diloco_cli.plan.period import chosen_fragments, chosen_period
 from diloco_cli.spec.algorithm import AdamW, Muon, usual_unsynced_periods
-from diloco_cli.spec.keys import AUTO
+from diloco_cli.spec.keys import is_auto
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.weights import trained
 
@@ -24,10 +24,10 @@ _MOST_DECAY_IN_A_STEP = 0.01  # of a weight
 
 def with_recipe(spec: RunSpec) -> RunSpec:
     """Returns the spec with a number for each of the `RECIPE_KEYS` that is `auto`. Its budget has to be known."""
-    if spec.method.period == AUTO:
+    if is_auto(spec.method.period):
         spec = _decided(spec, "method", period=chosen_period(spec, spec.weights()).steps)
     period = spec.method.period
-    if spec.method.fragments == AUTO:
+    if is_auto(spec.method.fragments):
         spec = _decided(spec, "method", fragments=chosen_fragments(period, spec.weights()))
     spec = _decided(spec, "failure", max_unsynced_periods=usual_unsynced_periods(period))
     spec = _decided(spec, "method", keep_progress=_kept_progress(period))
@@ -56,7 +56,7 @@ def with_trial_recipe(spec: RunSpec) -> RunSpec:
 def _decided(spec: RunSpec, section: str, **values: Any) -> RunSpec:
     """Returns the spec with those of the values whose keys are `auto`."""
     settings = getattr(spec, section)
-    return spec.with_values(section, **{key: value for key, value in values.items() if getattr(settings, key) == AUTO})
+    return spec.with_values(section, **{key: value for key, value in values.items() if is_auto(getattr(settings, key))})
 
 
 def _kept_progress(period: int) -> float:

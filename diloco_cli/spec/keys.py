@@ -98,8 +98,12 @@ def either(rule: str) -> WrapValidator:
     return WrapValidator(check)
 
 
+def is_auto(value: object) -> bool:
+    return isinstance(value, str) and value == AUTO
+
+
 def _unless_auto(value: object, handle: Callable[[object], object]) -> object:
-    return value if isinstance(value, str) and value == AUTO else handle(value)
+    return value if is_auto(value) else handle(value)
 
 
 # A number that may be `auto` until the budget is known and `plan.recipe` decides it. A stored spec has the number.

@@ -14,7 +14,7 @@ from diloco_cli.spec import algorithm, sections
 from diloco_cli.spec.adapter import Adapter, Lora, adapted_weights
 from diloco_cli.spec.data import Data
 from diloco_cli.spec.hardware import Slice
-from diloco_cli.spec.keys import AUTO, Added, Fact, Integer, Section
+from diloco_cli.spec.keys import Added, Fact, Integer, Section, is_auto
 from diloco_cli.spec.platforms import UNSET, Platform, Scheduled, host_and_path
 from diloco_cli.spec.topology import (
     OWN_TRAIN_KEYS,
@@ -281,7 +281,7 @@ class RunSpec(Section):
         Only over SSH are there machines before a run starts, and only a syncer on this one is at the launcher's end.
         """
         can_measure = self.platform.lists_machines and self.is_submitted and not (self.syncer_host or self.dry_run)
-        if not can_measure or self.method.period != AUTO:
+        if not can_measure or not is_auto(self.method.period):
             return []
         links = {name: self.link_of(name) for name, pool in self.pools.items() if pool.machines}
         return [name for name, link in links.items() if link.gbps is None and link.rtt_ms is None]

@@ -6,7 +6,7 @@ from diloco_cli.spec.adapter import Lora
 from diloco_cli.spec.architecture import length_problems
 from diloco_cli.spec.data import BYTES, HubData, PathData
 from diloco_cli.spec.faults import FROM_WITHIN, OF_LINKS, OF_NUMBERS
-from diloco_cli.spec.keys import AUTO
+from diloco_cli.spec.keys import is_auto
 from diloco_cli.spec.recorded import BYTE_VOCABULARY
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.sections import Fault
@@ -41,7 +41,7 @@ def _optimizer_state_can_decay(spec: RunSpec) -> Iterator[str]:
         return
     for key in ("b1", "b2", "momentum"):
         decay = getattr(spec.optimizer, key, 0)
-        if decay != AUTO and decay > 0.99:
+        if not is_auto(decay) and decay > 0.99:
             yield (
                 f"optimizer.{key}={decay:g} needs optimizer.state_dtype=float32: in bfloat16 so slow a decay is "
                 "rounded away. Or use at most 0.99."

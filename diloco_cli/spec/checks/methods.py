@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from diloco_cli.errors import InputError
 from diloco_cli.spec.algorithm import BuiltInCompression, usual_unsynced_periods
 from diloco_cli.spec.faults import OF_LINKS, OF_NUMBERS
-from diloco_cli.spec.keys import AUTO
+from diloco_cli.spec.keys import is_auto
 from diloco_cli.spec.run import RunSpec
 
 _MAX_LEASED_SPANS = 2**16
@@ -15,7 +15,7 @@ _HIGHEST_PORT = 65535
 def _overlap_ends_in_time(spec: RunSpec) -> Iterator[str]:
     overlap = spec.method.overlap_steps
     period = spec.method.period
-    if period != AUTO and overlap >= period and not spec.method.follows_links:
+    if not is_auto(period) and overlap >= period and not spec.method.follows_links:
         yield (
             f"method.overlap={overlap} must be less than method.period={period}: "
             "a fragment's update has to arrive before its next round."
@@ -40,10 +40,10 @@ def _quorum_is_reachable(spec: RunSpec) -> Iterator[str]:
 
 def _leases_fit_a_message(spec: RunSpec) -> Iterator[str]:
     """Bounds the spans of a lease. It has one for each step's blocks, or for each block if that lasts several steps."""
-    if spec.method.period == AUTO:  # it is far below the bound
+    if is_auto(spec.method.period):  # it is far below the bound
         return
     periods = spec.failure.max_unsynced_periods
-    if periods == AUTO:
+    if is_auto(periods):
         periods = usual_unsynced_periods(spec.method.period)
     steps = (periods + 1) * spec.method.period
     batch_size = max(pool.batch_size or spec.train.batch_size for pool in spec.pools.values())

@@ -198,7 +198,7 @@ def _section(name: str, variants: tuple[type[Section], ...], values: object, pro
 def _validated(kind: Any, value: object) -> object:
     """Validates the value of one key as its section would."""
     section = create_model("OneKey", __base__=Section, value=(kind, ...))
-    return dict(section(value=value))["value"]
+    return dict(section.model_validate({"value": value}))["value"]
 
 
 def _chosen_variant(name: str, variants: tuple[type[Section], ...], values: Mapping[str, Any]) -> type[Section]:
