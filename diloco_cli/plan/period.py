@@ -5,6 +5,7 @@ enough of them, unless its links, its machines or its prices cannot afford one s
 """
 
 import math
+import sys
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -47,7 +48,8 @@ def chosen_period(spec: RunSpec, weights: Sequence[Weight]) -> Period:
         reason = "the usual one, which leaves this run enough cycles"
     elif spec.steps < _ENOUGH_CYCLES:
         reason = "the shortest, since the run has few steps"
-    return max([Period(for_the_loss, reason), *_Limits(spec, weights).all()], key=lambda period: period.steps)
+    longest = max([Period(for_the_loss, reason), *_Limits(spec, weights).all()], key=lambda period: period.steps)
+    return longest._replace(steps=min(longest.steps, _LONGEST_PERIOD))
 
 
 def chosen_fragments(period: int, weights: Sequence[Weight]) -> int:
@@ -82,13 +84,15 @@ class _Limits:
             yield Period(2 * method.overlap_steps, f"twice method.overlap={method.overlap}")
         if not method.follows_links and not method.is_synchronous:
             yield Period(USUAL_PERIOD, "the usual one, since with a fixed overlap it cannot stretch for a slow island")
+        if self._spec.declared_islands == 1:
+            yield Period(USUAL_PERIOD, "the usual one, since a single island gains nothing from merging sooner")
         yield from self._of_links()
         yield self._at_least(self._syncer_seconds(), "the syncer can hide")
         # These two only weigh one cost against another, so they never ask for more than the usual period.
         yield self._at_least(self._exchange_seconds(), "the islands have time for", USUAL_PERIOD)
         yield self._at_least(self._egress_seconds(), f"keeps egress within {_OVERHEAD:.0%} of the price", USUAL_PERIOD)
 
-    def _at_least(self, cycle_seconds: float, limit: str, at_most: int = _LONGEST_PERIOD) -> Period:
+    def _at_least(self, cycle_seconds: float, limit: str, at_most: int = sys.maxsize) -> Period:
         steps = min(at_most, 1 + math.floor(cycle_seconds / self._step_seconds + _MARGIN))
         return Period(steps, f"the shortest that {limit}")
 

@@ -30,7 +30,7 @@ def with_recipe(spec: RunSpec) -> RunSpec:
     if is_auto(spec.method.fragments):
         spec = _decided(spec, "method", fragments=chosen_fragments(period, spec.weights()))
     spec = _decided(spec, "failure", max_unsynced_periods=usual_unsynced_periods(period))
-    spec = _decided(spec, "method", keep_progress=_kept_progress(period))
+    spec = _decided(spec, "method", keep_progress=_kept_progress(period, spec.declared_islands))
     spec = _decided(spec, "method", outer_momentum=_outer_momentum(period, cycles=spec.steps / period))
     spec = _decided(spec, "method", outer_lr=_outer_lr(spec.method.outer_momentum))
 
@@ -59,9 +59,9 @@ def _decided(spec: RunSpec, section: str, **values: Any) -> RunSpec:
     return spec.with_values(section, **{key: value for key, value in values.items() if is_auto(getattr(settings, key))})
 
 
-def _kept_progress(period: int) -> float:
-    """A short period is nearly all overlap, so its steps are all kept. Those of a long overlap are half stale."""
-    return _rounded(min(1, max(0.5, 4 / period)))
+def _kept_progress(period: int, islands: int) -> float:
+    """A short period is nearly all overlap, so its steps are all kept. Other islands make a long overlap's stale."""
+    return 1.0 if islands == 1 else _rounded(min(1, max(0.5, 4 / period)))
 
 
 def _outer_momentum(period: int, cycles: float) -> float:

@@ -6,7 +6,7 @@ from benchmarks.definitions import saved_definitions
 from benchmarks.losses import SEEDS, VIRTUAL, summaries
 from benchmarks.peers import INSTRUCT, pretrained
 
-ONE_ISLAND = "topology.count=1", "train.batch_size=2"
+ONE_ISLAND = "topology.count=1", "train.batch_size=2", "method.period=1"  # which is plain training
 
 
 def measure(scratch):

@@ -5,7 +5,7 @@ import sysconfig
 from benchmarks.losses import VIRTUAL, summaries
 from support.command import events
 
-STEPS = 240  # of each island, which is ten cycles
+STEPS = 240  # of each island
 JOB = VIRTUAL, f"train.steps={STEPS}", "eval.tokens=32768"
 ISLANDS = 2, 3, 8
 KINDS = "scale", "negate", "scramble", "noise"
@@ -23,8 +23,8 @@ CLEAN = {
     "two islands, speeds 1 and 5": ("topology.count=2", "platform.slowdowns=[5]", "failure.stragglers.action=report"),
     "batches of 2, 2 and 16": UNEVEN_POOLS,
     "batches of 1": ("train.batch_size=1",),
-    "b1 0.9": ("optimizer.b1=0.9", "optimizer.lr=0.004"),
-    "muon": ("optimizer=muon",),
+    "adamw": ("optimizer=adamw",),
+    "a long period": ("method.period=24",),
     "streaming": ("method=streaming",),
     "diloco": ("method=diloco",),
     "sparse": ("compression=sparse",),

@@ -8,10 +8,10 @@ from benchmarks.plots import draw_bars
 from support.command import Background, diloco, events, summary
 
 ISLANDS, WINDOWS, KILLS, SECONDS = 4, 3, 3, 45  # the last two for each window
-PACED = "optimizer=adamw", "train.min_step_seconds=0.2", "train.batch_size=4", "eval.count=1", "wandb.mode=disabled"
+PACED = "train.min_step_seconds=0.2", "train.batch_size=4", "eval.count=1", "wandb.mode=disabled"
 RUNS = {
-    "decoupled, with a standby": ("failure.standby=1",),
     "decoupled": (),
+    "decoupled, at a long run's period": ("method.period=24",),
     "data_parallel": ("method=data_parallel", "checkpoint.every_seconds=0"),  # its best: it saves without pause
 }
 
@@ -34,22 +34,12 @@ def kept(directory):
     ]
 
 
-def idle_seconds(directory, end):
-    since, total = {}, 0
-    for event in events(directory):
-        if event["event"] == "island_standby":
-            since[event["island"]] = event["time"]
-        elif event["event"] == "island_joined":
-            total += event["time"] - since.pop(event["island"], event["time"])
-    return total + sum(end - began for began in since.values())
-
-
 def measure(scratch):
     bars = {}
     for number, (name, overrides) in enumerate(RUNS.items()):
         rng, directory = random.Random(0), scratch / str(number)
         moments = sorted(SECONDS * (window + rng.random()) for window in range(WINDOWS) for _ in range(KILLS))
-        with Background.train(directory, *PACED, "train.steps=99999", "failure.max_restarts=99", *overrides) as run:
+        with Background.train(directory, *PACED, "train.steps=1500", "failure.max_restarts=99", *overrides) as run:
             began = run.until("step", step=30)["time"]
             for position in moments:
                 time.sleep(max(0, began + position - time.time()))
@@ -62,10 +52,4 @@ def measure(scratch):
         overall = summary(directory)["goodput"]
         bars[name if "parallel" in name else f"diloco, {name}"] = [overall]
         yield f"{name}: {spread(shares, '.1%')} in windows of {SECONDS} s; {overall:.1%} in its summary"
-        if idle := idle_seconds(directory, end):
-            whole = end - events(directory, "island_standby")[0]["time"]
-            yield (
-                f"the fifth island stood idle for {idle / whole:.0%} of the time; "
-                f"with it counted, goodput is {overall * ISLANDS / (ISLANDS + 1):.1%}"
-            )
     draw_bars("goodput", {"Goodput of four paced islands, when one is killed every 15 s": (".1%", bars)})

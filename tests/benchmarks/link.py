@@ -38,6 +38,8 @@ def train(directory, method, line, window):
     """For each window of that many steps: its seconds per step, and the bytes per step on the whole link."""
     prefix, device = (line.prefix, "line0") if line else (LOOPBACK_ONLY, "lo")
     overrides = *SETTINGS, f"method={method}", f"train.steps={(WINDOWS + 1) * window + window // 2}"
+    if method == "decoupled":
+        overrides += ("method.period=24",)
     with Background(directory, "train", f"run.dir='{directory}'", *overrides, prefix=prefix) as run:
         marks = [
             (run.until("step", island="island-0", step=number * window)["time"], carried(run.process, device))

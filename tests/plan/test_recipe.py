@@ -35,6 +35,7 @@ def test_the_period_is_the_longest_that_leaves_enough_cycles(steps, period):
         (f"{PACED} topology.syncer_mbps=4", (11, 11), "the syncer"),
         (f"{FLAGSHIP} train.tokens=1e10", (19, 24), "the link of us-central1"),
         (f"{FLAGSHIP} train.tokens=1e10 topology.syncer_cores=4", (39, 24), "the syncer"),
+        ("topology.count=1", (24, 24), "a single island"),
         ("method.overlap=2", (24, 24), "fixed overlap"),
         ("method=streaming method.period=auto method.fragments=auto", (4, 4), "twice method.overlap=2"),
     ],
@@ -58,9 +59,9 @@ def test_dear_egress_lengthens_the_period_up_to_the_usual_one():
         "topology.link_mbps=100_000",
         "topology.syncer_cores=64",
     )
-    periods = [schedule(*job, f"topology.syncer_egress_price_per_gb={price}")[0] for price in (0, 0.002, 9)]
-    free = schedule(*job, *(f"topology.pools.{pool}.egress_price_per_gb=0" for pool in ("middle", "small")))[0]
-    assert free < periods[0] < periods[1] < periods[2] == 24
+    job += tuple(f"topology.pools.{pool}.egress_price_per_gb=0" for pool in ("middle", "small"))
+    free, cheap, dear = (schedule(*job, f"topology.syncer_egress_price_per_gb={price}")[0] for price in (0, 0.002, 9))
+    assert free < cheap < dear == 24
 
 
 def test_a_long_run_has_the_papers_values():
