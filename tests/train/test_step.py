@@ -193,7 +193,8 @@ def test_blockwise_attention_never_holds_a_whole_mask():
 @pytest.mark.slow
 def test_a_gpus_step_in_two_programs_is_the_same_step():
     as_gpu = "topology=one_gpu", "train.compute_dtype=float32"
-    states = [make_train_state(make_spec(*MICRO, "optimizer.weight_decay=0.1", *more)) for more in ((), as_gpu)]
+    same_optimizer = "optimizer=adamw", "optimizer.weight_decay=0.1"  # Muon would magnify the roundings that differ
+    states = [make_train_state(make_spec(*MICRO, *same_optimizer, *more)) for more in ((), as_gpu)]
     assert [bool(state._run.update) for state in states] == [False, True]
     whole, apart = ([figures(take_step(state, BATCH[0], 0.01)) for _ in range(3)] for state in states)
     np.testing.assert_allclose(apart, whole, rtol=1e-4)
