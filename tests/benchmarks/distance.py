@@ -18,6 +18,7 @@ CASES = {
     "no delay": ([(0, None)] * 3, 1),
     "150 ms": ([(150, None)] * 3, 1),
     "300 ms": ([(300, None)] * 3, 1),
+    "20 ms, at 0.5 Mbit/s": ([(20, 0.5)] * 3, 1),
     "5, 80 and 250 ms, at 10, 10 and 1 Mbit/s": (UNEVEN, 1),
     "100 ms, then 300": ([(100, None)] * 3, 3),
 }

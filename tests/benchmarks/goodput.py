@@ -4,7 +4,6 @@ import random
 import time
 
 from benchmarks.figures import spread
-from benchmarks.plots import draw_bars
 from support.command import Background, diloco, events, summary
 
 ISLANDS, WINDOWS, KILLS, SECONDS = 4, 3, 3, 45  # the last two for each window
@@ -35,7 +34,6 @@ def kept(directory):
 
 
 def measure(scratch):
-    bars = {}
     for number, (name, overrides) in enumerate(RUNS.items()):
         rng, directory = random.Random(0), scratch / str(number)
         moments = sorted(SECONDS * (window + rng.random()) for window in range(WINDOWS) for _ in range(KILLS))
@@ -50,6 +48,4 @@ def measure(scratch):
         work, starts = kept(directory), [began + window * SECONDS for window in range(WINDOWS)]
         shares = [sum(s for at, s in work if start < at <= start + SECONDS) / ISLANDS / SECONDS for start in starts]
         overall = summary(directory)["goodput"]
-        bars[name if "parallel" in name else f"diloco, {name}"] = [overall]
         yield f"{name}: {spread(shares, '.1%')} in windows of {SECONDS} s; {overall:.1%} in its summary"
-    draw_bars("goodput", {"Goodput of four paced islands, when one is killed every 15 s": (".1%", bars)})
