@@ -91,11 +91,11 @@ def test_strangers_are_refused_while_training_goes_on(live):
     # An island of another spec, with the right token.
     (live.directory / "joins").mkdir(exist_ok=True)
     spec = (live.directory / "spec.yaml").read_text()
-    assert "outer_lr: 1.0" in spec
-    (live.directory / "joins/island-40.yaml").write_text(spec.replace("outer_lr: 1.0", "outer_lr: 0.5"))
+    assert "grace: 0.8" in spec
+    (live.directory / "joins/island-40.yaml").write_text(spec.replace("grace: 0.8", "grace: 0.5"))
     stranger = diloco("island", live.directory, "--name=island-40")
     assert stranger.returncode == 1
-    assert "method.outer_lr=0.5, but the run has method.outer_lr=1.0" in stranger.stderr
+    assert "method.grace=0.5, but the run has method.grace=0.8" in stranger.stderr
     merged_again(live, "island-0", "island-1")
 
     public = [path for path in live.directory.glob("*") if path.is_file()] + list(live.directory.glob("[el]*/*"))
