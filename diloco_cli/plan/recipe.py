@@ -1,7 +1,6 @@
 """What `auto` stands for in the keys that follow from a run's length: the period, the outer step and the rates.
 
-The rules were fitted on small models. At large sizes they meet the values that are customary there, which
-docs/configuration.md sets beside them.
+The rules were fitted on small models, and are an extrapolation at real sizes.
 """
 
 import math

@@ -304,8 +304,7 @@ class RunSpec(Section):
     def budget(self) -> int:
         """The number of tokens to train on, summed over islands."""
         if self.train.steps is not None:
-            sequences = sum(island.shape.batch_size for island in self.islands[: self.active_slots])
-            return self.train.steps * self.train.seq_len * sequences
+            return self.train.steps * self._tokens_per_step
         if self.train.epochs is not None:
             assert self.data.epoch_tokens, "the data is measured before anything asks"
             return math.ceil(self.train.epochs * self.data.epoch_tokens)
@@ -315,8 +314,12 @@ class RunSpec(Section):
     @property
     def steps(self) -> int:
         """The number of steps in which the islands use the budget, if all of them keep the same pace."""
-        sequences = sum(island.shape.batch_size for island in self.islands[: self.active_slots])
-        return math.ceil(self.budget / (sequences * self.train.seq_len))
+        return math.ceil(self.budget / self._tokens_per_step)
+
+    @property
+    def _tokens_per_step(self) -> int:
+        """The tokens in one step of every island that trains."""
+        return self.train.seq_len * sum(island.shape.batch_size for island in self.islands[: self.active_slots])
 
     def loss_chunks(self, shape: Shape) -> int:
         """Returns the number of chunks that the loss cuts the positions into, to stay within `train.max_logits`."""

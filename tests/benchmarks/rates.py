@@ -18,8 +18,7 @@ def measure(scratch):
     for number, model in enumerate(MODELS):
         auto = make_spec(*JOB, *model).optimizer
         rates = [factor * auto.lr for factor in FACTORS]
-        # The decay is fixed, since `auto` would follow the rate and hide some of its effect.
-        job = *JOB, *model, f"optimizer.weight_decay={auto.weight_decay}"
+        job = *JOB, *model
         jobs = [(*job, f"optimizer.lr={rate}", f"seed={seed}") for rate, seed in itertools.product(rates, SEEDS)]
         (scratch / str(number)).mkdir()
         runs = list(summaries(scratch / str(number), jobs))

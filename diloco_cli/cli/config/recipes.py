@@ -40,7 +40,6 @@ _SIZES = (
     _Size(5e8, pretrained_lr=1e-4, lora_lr=2e-3, seq_len=2048),
     _Size(2e9, pretrained_lr=5e-5, lora_lr=5e-4, seq_len=2048),
     _Size(2e10, pretrained_lr=2e-5, lora_lr=2e-4, seq_len=4096),
-    _Size(5e10, pretrained_lr=1e-5, lora_lr=1e-4, seq_len=4096),
     _Size(math.inf, pretrained_lr=1e-5, lora_lr=1e-4, seq_len=4096),
 )
 _USUAL_BETAS = {"b1": 0.9, "b2": 0.95}

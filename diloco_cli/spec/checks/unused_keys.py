@@ -57,7 +57,7 @@ def _unused_by_the_run(spec: RunSpec) -> Reasons:
 def _unused_by_the_algorithm(spec: RunSpec) -> Reasons:
     method = spec.method
     compression = spec.compression
-    if method.is_synchronous and method.keep_progress != 0:
+    if method.is_synchronous and method.keep_progress:
         yield "method.keep_progress", "only method=decoupled keeps progress"
     if compression.error_feedback:
         yield "method.keep_progress", "compression.error_feedback keeps the overlap's progress instead"
