@@ -108,6 +108,15 @@ _torchft:
 _transformers:
     test -d .venv-transformers || uv venv --quiet --seed .venv-transformers
     .venv-transformers/bin/pip install --quiet --no-compile torch==2.13.0 "transformers>=5.27,<6" peft
+    .venv-transformers/bin/pip install --quiet --no-compile --no-deps 'trl==1.21.*'  # for its chat templates
+    test -d .venv-transformers/version-4 || .venv-transformers/bin/pip install --quiet --no-compile --no-deps --target .venv-transformers/version-4 \
+        'transformers==4.46.*' 'tokenizers==0.20.*' 'huggingface-hub<1' requests urllib3 charset-normalizer certifi
+
+# llama.cpp, and an earlier build of it, since only those come with the converter
+_llama: _transformers
+    test -d .tools/llama || micromamba create -qyp "$PWD/.tools/llama" -c conda-forge llama.cpp
+    test -d .tools/converter || micromamba create -qyp "$PWD/.tools/converter" -c conda-forge --no-deps llama.cpp=5649
+    .venv-transformers/bin/pip install --quiet --no-compile 'gguf==0.17.*' sentencepiece
 
 # What the hosts of the SSH tests install from, since they have no network
 _wheels:

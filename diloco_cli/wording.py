@@ -1,7 +1,7 @@
 """Lists, hints and figures, as messages put them."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 def one_of(choices: Iterable[object]) -> str:
@@ -50,3 +50,10 @@ def duration(seconds: float) -> str:
     minutes, seconds = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
     return f"{hours}:{minutes:02d}:{seconds:02d}" if hours else f"{minutes}:{seconds:02d}"
+
+
+def first_few(names: Sequence[str], shown: int = 3) -> str:
+    """Lists the first few of some names, and says how many more there are."""
+    listed = ", ".join(names[:shown])
+    more = len(names) - shown
+    return f"{listed} and {more:,} more" if more > 0 else listed

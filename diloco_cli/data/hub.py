@@ -47,6 +47,10 @@ def fetch(model: str, file: str, local_only: bool = False) -> Path | None:
         ) from None
 
 
+def is_folder(model: str) -> bool:
+    return Path(model).expanduser().is_dir()
+
+
 def refuse_local_path(name: str, way_out: str) -> None:
     """Keeps a mistyped path from being sent to the hub, which could answer with a stranger's model."""
     path = Path(name)
@@ -63,7 +67,7 @@ def is_at_hand(model: str, file: str) -> bool:
     """Says whether the file is in the model's folder or in the hub's cache. It does not ask the hub."""
     from huggingface_hub import try_to_load_from_cache
 
-    if Path(model).expanduser().is_dir():
+    if is_folder(model):
         return fetch(model, file) is not None
     repository, _, revision = model.partition("@")
     return isinstance(try_to_load_from_cache(repository, file, revision=revision or None), str)

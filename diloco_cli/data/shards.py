@@ -46,6 +46,7 @@ class Counts(msgspec.Struct):
     dropped_characters: int = 0  # by the tokenizer
     unknown_tokens: int = 0
     highest_id: int = 0
+    documents_with_spelled_tokens: int = 0  # they begin with a special token's spelling, which stays text
     formats: dict[str, int] = {}  # the number of files in each format
     warnings: tuple[str, ...] = ()  # the first few
     more_warnings: int = 0
@@ -54,9 +55,12 @@ class Counts(msgspec.Struct):
     # The rest is for conversations. Those that are dropped for their length are among the `documents`.
     cut_conversations: int = 0
     dropped_conversations: int = 0
+    split_conversations: int = 0  # into several texts, since the template rewrites a turn once others follow
+    unwanted_conversations: int = 0  # left out, as their records say; they are not among the `documents`
     trained_tokens: int = 0
     padding_tokens: int = 0
     needed_lengths: dict[int, int] = {}  # for those that are too long: a seq_len, and how many would first fit in it
+    added_tokens: dict[int, int] = {}  # how often each of the tokenizer's added tokens occurs
 
 
 class TokenManifest(msgspec.Struct, frozen=True, kw_only=True):

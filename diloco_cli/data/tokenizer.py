@@ -1,13 +1,11 @@
 """Tokenizers: UTF-8 bytes, or any that the `tokenizers` library loads."""
 
 import array
-import contextlib
 import copy
 import hashlib
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any, Self
 
 import msgspec
@@ -15,18 +13,14 @@ import numpy as np
 import tokenizers
 from numpy.typing import NDArray
 
-from diloco_cli.data import hub
-from diloco_cli.data.text import read_text
+from diloco_cli.data import tokenizer_files
+from diloco_cli.data.tokenizer_files import FILE, SETTINGS_FILE, TEMPLATE_FILE
 from diloco_cli.errors import InputError, as_bad_input
 from diloco_cli.spec.data import BYTES
 from diloco_cli.spec.recorded import BYTE_VOCABULARY
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.files.location import absolute
 from diloco_cli.store.paths import location_of
-
-FILE = "tokenizer.json"
-SETTINGS_FILE = "tokenizer_config.json"
-TEMPLATE_FILE = "chat_template.jinja"
 
 _WORD = "a"  # an ordinary word, to find out how a tokenizer treats the text around one
 _USUAL_STARTS = ("<bos>", "<|begin_of_text|>", "<s>", "<|endoftext|>", "[CLS]", "<eos>", "</s>")
@@ -60,15 +54,19 @@ class Tokenizer:
         inner.no_truncation()
         inner.no_padding()
 
+        # The template is kept apart from the settings, which would otherwise keep one that has been replaced.
+        settings = dict(settings)
+        template = settings.pop("chat_template", None)
+
         self.opens_prompts = _puts_a_token_first(inner)
-        self._settings = self._starting_with(start or _usual_start(inner, settings), settings)
+        self._settings = self._starting_with(start or _usual_start(inner, settings), settings, is_chosen=bool(start))
         self.start: int = inner.token_to_id(self._settings["bos_token"])
         inner.encode_special_tokens = True
 
         self._declared_tokens = _named_tokens(settings or self._settings)
         self.named_tokens = _named_tokens(self._settings)  # such as eos_token
         self.chat_template: str | None = None
-        self.set_chat_template(_template_in(settings))
+        self.set_chat_template(template if isinstance(template, str) else None)
 
         added_tokens = inner.get_added_tokens_decoder()  # by id
         vocabulary_ids = inner.get_vocab(with_added_tokens=False).values()
@@ -93,25 +91,7 @@ class Tokenizer:
             if start:
                 raise InputError("data.document_token has no effect with data.tokenizer=bytes.")
             return _Bytes()
-        path = Path(name).expanduser()
-        is_file = path.is_file() or name.lower().endswith(".json")
-        file = path if is_file else hub.fetch(name, FILE)
-        if file is None:
-            raise InputError(f"{name} has no {FILE}.")
-
-        # The settings and the template are looked for beside a file only if that has the usual name.
-        home = str(file.parent) if is_file and file.name == FILE else name
-        settings_file = hub.fetch(home, SETTINGS_FILE, local_only=is_file)
-        definition = read_text(file)
-        settings = hub.read_json(settings_file) if settings_file else {}
-        tokenizer = cls(name, definition, settings, start)
-
-        template_file = None
-        with contextlib.suppress(InputError):  # offline, the hub's cache cannot say that there is none
-            template_file = hub.fetch(home, TEMPLATE_FILE, local_only=is_file)
-        if template_file:
-            tokenizer.set_chat_template(read_text(template_file))
-        return tokenizer
+        return cls(name, *tokenizer_files.read(name), start)
 
     @classmethod
     def stored(cls, folder: str) -> Self:
@@ -166,6 +146,20 @@ class Tokenizer:
             if key in template and spelling != self.named_tokens.get(key)
         ]
         self.chat_template = "".join(assignments) + template
+
+    @property
+    def adds_start(self) -> bool:
+        """Whether the files that `as_files` gives put the start before a text."""
+        return _puts_a_token_first(self._inner)
+
+    @property
+    def added_tokens(self) -> dict[int, str]:
+        """The spellings, by id, of the tokens that are no pieces of words, such as those that mark turns."""
+        return {token_id: token.content for token_id, token in self._inner.get_added_tokens_decoder().items()}
+
+    @property
+    def special_spellings(self) -> tuple[str, ...]:
+        return tuple(token.content for token in self._inner.get_added_tokens_decoder().values() if token.special)
 
     def encodes_like(self, other: "Tokenizer") -> bool:
         """Says whether both give the same ids for any text, whichever token each puts before a document."""
@@ -298,10 +292,11 @@ class Tokenizer:
             "Use a tokenizer that covers this text."
         )
 
-    def _starting_with(self, start: str | None, settings: dict[str, Any]) -> dict[str, Any]:
+    def _starting_with(self, start: str | None, settings: dict[str, Any], is_chosen: bool) -> dict[str, Any]:
         """Makes `start` the one token that the library adds to a text, and returns settings that name it.
 
-        The stored files have to say so too, since a model expects the start that it was trained with.
+        The stored files have to say so too, since a model expects the start that it was trained with. But a published
+        tokenizer that adds no token stays so, unless the user has chosen one: llama.cpp knows it by the ids it gives.
         """
         inner = self._inner
         if start is None:
@@ -311,7 +306,9 @@ class Tokenizer:
             raise InputError(f"data.document_token={start} is not a token of {self.name}.")
 
         added = inner.encode("")
-        if added.ids != [start_id] or not settings:
+        if settings and not added.ids and not is_chosen:
+            settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": start}
+        elif added.ids != [start_id] or not settings:
             adds_start_and_end = len(added.ids) == 2 and added.ids[0] == start_id
             end = added.tokens[1] if adds_start_and_end else start
             inner.post_processor = tokenizers.processors.TemplateProcessing(
@@ -362,16 +359,6 @@ def _named_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
     """Returns the spellings of the tokens that the settings name, by keys such as `eos_token`."""
     spellings = {key: _spelling(token) for key, token in settings.items() if re.fullmatch(r"\w+_token", key, re.ASCII)}
     return {key: spelling for key, spelling in spellings.items() if isinstance(spelling, str)}
-
-
-def _template_in(settings: Mapping[str, Any]) -> str | None:
-    """Returns the chat template of a tokenizer_config.json. Of several named ones, it takes the default."""
-    match settings.get("chat_template"):
-        case str(template):
-            return template
-        case [*named]:
-            return next((entry["template"] for entry in named if entry["name"] == "default"), None)
-    return None
 
 
 def _usual_start(inner: tokenizers.Tokenizer, settings: dict[str, Any]) -> str | None:

@@ -41,7 +41,7 @@ def tokenizer_for(source: ModelSource, chosen: str | None) -> Tokenizer:
     """Returns the `chosen` tokenizer, or else the source's. It refuses one that is too large for the model."""
     tokenizer = Tokenizer.load(chosen) if chosen else source.tokenizer()
     if tokenizer is None:
-        raise InputError(f"{source.name} has no tokenizer.json. Name a tokenizer with --tokenizer.")
+        raise InputError(f"{source.name} has no tokenizer. Name a tokenizer with --tokenizer.")
     known = source.model.architecture().vocab_size
     if tokenizer.size > known:
         raise InputError(f"The tokenizer has {tokenizer.size:,} tokens, but {source.name} knows only {known:,}.")

@@ -49,6 +49,9 @@ class _CachingBackend:
         """Multiplies behind a barrier. Fused with what follows, it would copy a transposed weight for every token."""
         return jax.lax.optimization_barrier(x_TI @ w_IO)
 
+    def mean_over_tokens(self, x_TN: Array) -> Array:
+        return x_TN.mean(axis=0)
+
     def attend(
         self,
         q_BLHE: Array,

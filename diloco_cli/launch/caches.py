@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from diloco_cli.data import files, sources
-from diloco_cli.data.chat.template import writes_date
 from diloco_cli.data.preparation import preparing
 from diloco_cli.data.preparation.cache import encoder_for
 from diloco_cli.data.shards import MANIFEST, read_manifest
@@ -151,9 +150,9 @@ def _cannot_make_again(directory: str, folder: Path) -> bool:
         used = {Path(prepared).name for prepared in data.prepared + data.eval_prepared}
         if isinstance(data, SyntheticData) or folder.name not in used:
             return is_unknown
-        tokenizer = Tokenizer.of_run(run)
-        if isinstance(data, ChatData) and not data.is_date_pinned and writes_date(tokenizer):
+        if isinstance(data, ChatData) and data.encoder_version == 1:
             return True
+        tokenizer = Tokenizer.of_run(run)
         encoder = encoder_for(data, tokenizer, spec.train.seq_len)
         texts = [*sources.sources(data, tokenizer), *sources.eval_sources(data, tokenizer)]
     except DilocoError:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from diloco_cli.spec.adapter import Adapter, Factors, Lora, adapted_weights
-from diloco_cli.spec.architecture import AdaptableModel, Architecture, LanguageModel
+from diloco_cli.spec.architecture import AdaptableModel, Architecture, LanguageModel, ModelWithNewRows
 from diloco_cli.spec.traced_model import TracedModel
 from diloco_cli.spec.weights import Weight
 
@@ -22,10 +22,13 @@ class AbstractModel:
         self._model_weights = tuple(Weight(*described) for described in self._traced.weights)
         self.weights: Sequence[Weight] = self._model_weights  # with an adapter, its factors too
         self._factors: list[Factors] = []
+        self._row_changes: dict[str, Weight] = {}
         if isinstance(adapter, Lora):
             self.weights = adapted_weights(architecture, adapter)
             self._factors = adapter.factors(architecture)
             self._scale = adapter.scale
+            self._row_changes = adapter.row_changes(architecture)
+            self._new_tokens = adapter.new_tokens
 
     def initialize(self, seed: int | jax.Array) -> Params:
         """Returns first values for the weights that are trained.
@@ -40,7 +43,7 @@ class AbstractModel:
         for key, (_, a, b, _) in zip(keys, self._factors, strict=True):
             params[a.name] = jax.random.uniform(key, a.shape, minval=-1, maxval=1) * a.shape[-1] ** -0.5
             params[b.name] = jnp.zeros(b.shape)
-        return params
+        return params | {change.name: jnp.zeros(change.shape) for change in self._row_changes.values()}
 
     def bind(self, params: Mapping[str, Any]) -> LanguageModel:
         """Returns a callable model with these values, which must cover every weight, frozen or not.
@@ -53,4 +56,6 @@ class AbstractModel:
         model = self._traced.with_arrays(arrays)
         for base, a, b, _ in self._factors:
             cast(AdaptableModel, model).adapt(base.name, params[a.name], self._scale * params[b.name])
+        for table, change in self._row_changes.items():
+            cast(ModelWithNewRows, model).adapt_rows(table, self._new_tokens, params[change.name])
         return model

@@ -5,8 +5,9 @@ from typing import Annotated, Literal, NamedTuple
 
 from pydantic import BeforeValidator, Field
 
-from diloco_cli.spec.architecture import Adaptable, Architecture, Portable
+from diloco_cli.spec.architecture import Adaptable, Architecture, HasTokenTables, Portable
 from diloco_cli.spec.keys import Count, Positive, Section, Text, as_list
+from diloco_cli.spec.recorded import AdapterRecord
 from diloco_cli.spec.weights import Weight, weights_of
 from diloco_cli.wording import one_of
 
@@ -29,7 +30,7 @@ class NoAdapter(Section):
     name: Literal["none"]
 
 
-class Lora(Section):
+class Lora(AdapterRecord):
     name: Literal["lora"]
     rank: Count
     alpha: Positive
@@ -63,6 +64,17 @@ class Lora(Section):
                 factors.append(Factors(base, a, b, takes_input_last))
         return factors
 
+    def row_changes(self, architecture: Architecture) -> dict[str, Weight]:
+        """Returns the weight that is added to the rows of `new_tokens`, by the name of each table that has them."""
+        if not self.new_tokens:
+            return {}
+        assert isinstance(architecture, HasTokenTables)
+        return {
+            table.name: Weight(f"{table.name}_lora_rows", (len(self.new_tokens), table.shape[1]), table.axes)
+            for table in weights_of(architecture)
+            if table.name in architecture.token_tables()
+        }
+
     def problems(self, architecture: Architecture, model: str) -> Iterator[str]:
         """Yields the reasons why this adapter does not fit the architecture, whose name is `model`."""
         if not isinstance(architecture, Adaptable):
@@ -93,7 +105,7 @@ def adapted_weights(architecture: Architecture, adapter: Adapter) -> Sequence[We
     ]
     for factors in adapter.factors(architecture):
         adapted += [factors.a, factors.b]
-    return adapted
+    return [*adapted, *adapter.row_changes(architecture).values()]
 
 
 def _aliases_of_projections(architecture: Adaptable) -> dict[str, list[str]]:

@@ -52,6 +52,9 @@ class Backend(Protocol):
     def project(self, x_TI: Array, w_IO: Array) -> Array:
         """Returns `x @ w` for activations and a weight, with the gradient that is quickest on these devices."""
 
+    def mean_over_tokens(self, x_TN: Array) -> Array:
+        """Returns the mean over the batch's tokens, without its padding."""
+
     def attend(
         self,
         q_BLHE: Array,
@@ -166,6 +169,23 @@ class Adaptable(Protocol):
 class AdaptableModel(LanguageModel, Protocol):
     def adapt(self, weight: str, a_RI: Array, b_RO: Array) -> None:
         """Adds `x @ a.T @ b` to that projection from now on. The factors are stacked as the weight is."""
+
+
+@runtime_checkable
+class HasTokenTables(Protocol):
+    """An architecture whose adapter can also change some tokens' rows. What it builds is a `ModelWithNewRows`."""
+
+    def token_tables(self) -> tuple[str, str]:
+        """Returns the names of the embedding and of the head, which are the same if they are tied."""
+
+
+@runtime_checkable
+class ModelWithNewRows(ModelWithTable, Protocol):
+    def adapt_rows(self, weight: str, tokens: tuple[int, ...], change_ND: Array) -> None:
+        """Adds the change to these tokens' rows of a table from now on. `output_table` still gives it unchanged."""
+
+    def output_change(self) -> tuple[tuple[int, ...], Array] | None:
+        """Returns the tokens whose rows of the output table are changed, and the change, if there is one."""
 
 
 @runtime_checkable

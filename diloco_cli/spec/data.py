@@ -16,7 +16,7 @@ from diloco_cli.spec.keys import (
     as_list,
     either,
 )
-from diloco_cli.spec.recorded import DataRecord, TemplateRecord
+from diloco_cli.spec.recorded import DataRecord
 
 BYTES = "bytes"  # the built-in tokenizer
 
@@ -87,7 +87,7 @@ class TextData(Untokenized, _Files):
     separator: Annotated[Text | None, Added(2, None)]
 
 
-class ChatData(TemplateRecord, _Files):
+class ChatData(_Files):
     name: Annotated[Literal["chat"], Fact.FIXED]
     format: Literal["auto", "jsonl", "json", "csv", "parquet", "arrow"]
     fields: Annotated[_Texts, Field(min_length=1, max_length=2)] | None

@@ -45,6 +45,8 @@ class DataRecord(Record):
     is_packed: Annotated[bool, Not(Fact.NOT_COMPILED), Fact.NOT_REPORTED, Added(2, False)] = False  # conversations
     epoch_tokens: Annotated[Count | None, Fact.NOT_REPORTED, Fact.NOT_TAPED, Added(2, None)] = None
     has_held_out_copies: Annotated[bool, Fact.NOT_REPORTED, Fact.NOT_TAPED, Added(3, False)] = False
+    # The version of the rules by which text becomes tokens. A run goes on with those that it began with.
+    encoder_version: Annotated[Count, Fact.NOT_REPORTED, Fact.NOT_TAPED, Fact.SAME_POINT, Added(3, old_value=1)] = 2
 
     @property
     def segment_token(self) -> int | None:
@@ -52,9 +54,9 @@ class DataRecord(Record):
         return None if self.is_packed else self.start_token
 
 
-class TemplateRecord(Record):
-    # This is false for an earlier run whose chat template wrote the date of preparation into its cached tokens.
-    is_date_pinned: Annotated[bool, Fact.NOT_REPORTED, Fact.SAME_POINT, Added(3, False)] = True
+class AdapterRecord(Record):
+    # The tokens of the conversations that the base never learned. Their rows are trained beside the adapter.
+    new_tokens: Annotated[tuple[Natural, ...], Fact.NOT_REPORTED, Fact.SAME_POINT, Added(3, old_value=())] = ()
 
 
 class Continuation(Section):

@@ -30,6 +30,7 @@ class MeshBackend:
     policy: str  # `train.remat`
     kernel: Kernel
     chip: Chip = CHIPS["cpu"]  # the kernels are chosen and sized for this chip
+    is_padding_BL: Array | None = None  # of the batch at hand, if it can have any
 
     def shard(self, x: Array, axes: LogicalAxes) -> Array:
         return jax.lax.with_sharding_constraint(x, sharding(self.mesh, axes))
@@ -57,6 +58,12 @@ class MeshBackend:
     def project(self, x_TI: Array, w_IO: Array) -> Array:
         is_one_cpu = self.mesh.size == 1 and self.is_on_cpu
         return project_on_cpu(x_TI, w_IO) if is_one_cpu else x_TI @ w_IO
+
+    def mean_over_tokens(self, x_TN: Array) -> Array:
+        if self.is_padding_BL is None:
+            return x_TN.mean(axis=0)
+        is_text_T = ~self.is_padding_BL.ravel()
+        return jnp.where(is_text_T[:, None], x_TN, 0).sum(axis=0) / jnp.maximum(1, is_text_T.sum())
 
     def attend(
         self,

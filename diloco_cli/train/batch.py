@@ -5,6 +5,7 @@ Shapes: B sequences, L positions, and X = L + 1 for inputs and targets together.
 
 from typing import NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -16,6 +17,7 @@ class Batch(NamedTuple):
     segments_BL: Array  # a token attends only to those that have its own number
     targets_BL: Array
     is_trained_BL: Array  # whether the loss is on that target, which it is not for prompts and padding
+    is_padding_BL: Array | None = None  # of the inputs; plain text has none
 
     @classmethod
     def of(cls, sequences_BX: Array, segment_token: int | None) -> Self:
@@ -28,4 +30,11 @@ class Batch(NamedTuple):
             segments_BL=jnp.cumsum(starts_BL, axis=1),
             targets_BL=marks.ids_of(targets_BL),
             is_trained_BL=marks.is_trained(targets_BL),
+            is_padding_BL=_is_padding(sequences_BX) if segment_token is None else None,
         )
+
+
+def _is_padding(sequences_BX: Array) -> Array:
+    """Says of each input whether it is in the padding at the end. A prompt may have tokens that look like padding."""
+    is_text_BX = sequences_BX != marks.PADDING
+    return jax.lax.cummax(is_text_BX.astype(jnp.int8), axis=1, reverse=True)[:, :-1] == 0

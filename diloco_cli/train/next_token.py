@@ -3,16 +3,16 @@
 Shapes: B sequences, L positions, T tokens, D width, V vocabulary, and C chunks of P positions.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from diloco_cli.spec.architecture import LanguageModel, ModelWithTable, RoutedModel, Routing
+from diloco_cli.spec.architecture import LanguageModel, ModelWithNewRows, ModelWithTable, RoutedModel, Routing
 from diloco_cli.train.backend import MeshBackend
 from diloco_cli.train.batch import Batch
-from diloco_cli.train.kernels.head import CrossEntropy
+from diloco_cli.train.kernels.head import CrossEntropy, Hidden
 from diloco_cli.train.objective import Loss
 
 
@@ -30,9 +30,8 @@ class NextTokenLoss:
         hidden_BLD, routing = self._hidden(model, batch)
         weights_BL = weight * batch.is_trained_BL
         if isinstance(model, ModelWithTable):
-            cross_entropy, table_VD = self._cross_entropy(model)
-            hidden_TD = jax.lax.collapse(hidden_BLD, 0, 2)
-            value = cross_entropy.total(table_VD, hidden_TD, batch.targets_BL.ravel(), weights_BL.ravel())
+            cross_entropy, table_VD, hidden = self._head(model, hidden_BLD)
+            value = cross_entropy.total(table_VD, hidden, batch.targets_BL.ravel(), weights_BL.ravel())
         else:
             value = jnp.sum(weights_BL * self._from_own_logits(model, hidden_BLD, batch.targets_BL))
         return Loss(value, routing, {"untrained_tokens": jnp.sum(~batch.is_trained_BL)})
@@ -41,9 +40,8 @@ class NextTokenLoss:
         """Returns each sequence's mean over all its positions."""
         hidden_BLD, _ = self._hidden(model, batch)
         if isinstance(model, ModelWithTable):
-            cross_entropy, table_VD = self._cross_entropy(model)
-            hidden_TD = jax.lax.collapse(hidden_BLD, 0, 2)
-            losses_T = cross_entropy.by_token(table_VD, hidden_TD, batch.targets_BL.ravel())
+            cross_entropy, table_VD, hidden = self._head(model, hidden_BLD)
+            losses_T = cross_entropy.by_token(table_VD, hidden, batch.targets_BL.ravel())
             losses_BL = losses_T.reshape(batch.targets_BL.shape)
         else:
             losses_BL = self._from_own_logits(model, hidden_BLD, batch.targets_BL)
@@ -51,12 +49,21 @@ class NextTokenLoss:
 
     def _hidden(self, model: LanguageModel, batch: Batch) -> tuple[Array, Routing | None]:
         if isinstance(model, RoutedModel):
-            return model.with_routing(batch.inputs_BL, batch.segments_BL, self.backend)
+            backend = replace(self.backend, is_padding_BL=batch.is_padding_BL)
+            return model.with_routing(batch.inputs_BL, batch.segments_BL, backend)
         return model(batch.inputs_BL, batch.segments_BL, self.backend), None
 
-    def _cross_entropy(self, model: ModelWithTable) -> tuple[CrossEntropy, Array]:
+    def _head(self, model: ModelWithTable, hidden_BLD: Array) -> tuple[CrossEntropy, Array, Hidden]:
+        """Returns the loss of the model's head, its table, and its input."""
         table_VD, cap = model.output_table()
-        return CrossEntropy(self.backend.mesh, len(table_VD), cap, self.chunks), table_VD
+        cross_entropy = CrossEntropy(self.backend.mesh, len(table_VD), cap, self.chunks)
+        hidden_TD = jax.lax.collapse(hidden_BLD, 0, 2)
+        change = model.output_change() if isinstance(model, ModelWithNewRows) else None
+        if not change:
+            return cross_entropy, table_VD, Hidden(hidden_TD)
+        tokens, change_ND = change
+        offsets_TN = jnp.matmul(hidden_TD, change_ND.astype(hidden_TD.dtype).T, preferred_element_type=jnp.float32)
+        return replace(cross_entropy, offset_tokens=tokens), table_VD, Hidden(hidden_TD, offsets_TN)
 
     def _from_own_logits(self, model: LanguageModel, hidden_BLD: Array, targets_BL: Array) -> Array:
         """Returns each token's loss for a model with any head, by calling its `logits` on each chunk.

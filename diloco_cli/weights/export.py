@@ -13,6 +13,7 @@ import numpy as np
 import safetensors.numpy
 from huggingface_hub.serialization import split_state_dict_into_shards_factory
 
+from diloco_cli.data import hub, tokenizer_files
 from diloco_cli.errors import InputError, StorageError, as_bad_input
 from diloco_cli.spec.adapter import Lora
 from diloco_cli.spec.architecture import Portable
@@ -20,37 +21,31 @@ from diloco_cli.store.buckets.location import Bucket
 from diloco_cli.store.checkpointing.saved_model import SavedModel
 from diloco_cli.store.files.location import temporary_name
 from diloco_cli.store.paths import location_of
-from diloco_cli.weights.from_hugging_face import (
-    CONFIG,
-    GENERATION,
-    INDEX,
-    SPECIAL_TOKENS,
-    Part,
-    axis_of_rows,
-    parts_by_tensor,
-)
-from diloco_cli.weights.lora import as_peft
-from diloco_cli.weights.source import ModelSource, RunModel, load
+from diloco_cli.weights.from_hugging_face import CONFIG, GENERATION, SPECIAL_TOKENS, STEM
+from diloco_cli.weights.from_peft import ADAPTER_CONFIG, ADAPTER_STEM
+from diloco_cli.weights.lora import as_peft, rows_as_peft
+from diloco_cli.weights.parts import Part, axis_of_rows, stored_parts
+from diloco_cli.weights.source import ModelSource, RunModel, initial_model_of, load
+from diloco_cli.weights.tensor_files import index_of
 
 SHARD_BYTES = 2 * 10**9
-_ADAPTER_CONFIG = "adapter_config.json"
 
 
 def export(source: ModelSource, out: Path | str, dtype: str, shard_bytes: int = SHARD_BYTES) -> int:
     """Writes the whole model to a new folder, and returns the bytes of its weights."""
     architecture = _portable(source)
     generation = source.generation_config()
-    config = {"max_position_embeddings": source.context} | architecture.hugging_face_config() | {"dtype": dtype}
+    config = {"max_position_embeddings": source.context} | architecture.hugging_face_config()
+    config |= {"dtype": dtype, "torch_dtype": dtype}  # as transformers 5 and 4 call it
     config |= {key: generation.get(key) for key in SPECIAL_TOKENS}
 
     with _new_folder(out, source) as folder:
         parameters = load(source)
         tensors = {
-            their_name: _their_tensor(parts, parameters)
-            for their_name, parts in parts_by_tensor(architecture.hugging_face_tensors()).items()
+            their_name: _their_tensor(parts, parameters) for their_name, parts in stored_parts(architecture).items()
         }
         _write_json(folder / CONFIG, config)
-        return _write_weights(folder, "model", tensors, np.dtype(dtype), shard_bytes)
+        return _write_weights(folder, STEM, tensors, np.dtype(dtype), shard_bytes)
 
 
 def export_adapter(source: ModelSource, out: Path | str, dtype: str) -> int:
@@ -63,10 +58,15 @@ def export_adapter(source: ModelSource, out: Path | str, dtype: str) -> int:
     with _new_folder(out, source) as folder:
         trained = SavedModel(source.run, source.checkpoint).parameters()
         config, tensors = as_peft(lora, source.model.architecture(), trained)
+        if lora.new_tokens:
+            with initial_model_of(source.run, source.spec) as base:
+                rows_config, rows = rows_as_peft(base, lora, source.model.architecture(), trained)
+            config |= rows_config
+            tensors |= rows
         name, revision = _name_and_revision(str(source.spec.init.source))
         config |= {"base_model_name_or_path": name, "revision": revision}
-        _write_json(folder / _ADAPTER_CONFIG, config)
-        return _write_weights(folder, "adapter_model", tensors, np.dtype(dtype), shard_bytes=sys.maxsize)
+        _write_json(folder / ADAPTER_CONFIG, config)
+        return _write_weights(folder, ADAPTER_STEM, tensors, np.dtype(dtype), shard_bytes=sys.maxsize)
 
 
 def _their_tensor(parts: Sequence[Part], parameters: Mapping[str, np.ndarray]) -> np.ndarray:
@@ -78,10 +78,15 @@ def _their_tensor(parts: Sequence[Part], parameters: Mapping[str, np.ndarray]) -
     return tensor.mT if parts[0].is_transposed else tensor
 
 
-def _name_and_revision(base: str) -> tuple[str, str | None]:
-    """Splits a hub's NAME@REVISION. A local path stays whole, even with an @ in it."""
+def _name_and_revision(base: str) -> tuple[str | None, str | None]:
+    """Splits a hub's NAME@REVISION. A local path stays whole, even with an @ in it.
+
+    A base that is itself an adapter is not named, since PEFT would put the new adapter in the place of that one.
+    """
     if base.startswith("/"):
-        return base, None
+        return None if hub.fetch(base, ADAPTER_CONFIG, local_only=True) else base, None
+    if hub.is_at_hand(base, ADAPTER_CONFIG):
+        return None, None
     name, _, revision = base.partition("@")
     return name, revision or None
 
@@ -103,7 +108,7 @@ def _new_folder(out: Path | str, source: ModelSource) -> Iterator[Path]:
     target = location_of(out)
     staging = _uploaded(target) if isinstance(target, Bucket) else _renamed(Path(target.path))
     with staging as folder:
-        files = source.tokenizer_files()
+        files = tokenizer_files.for_any_reader(source.tokenizer_files())
         yield folder
         _write_json(folder / GENERATION, source.generation_config())
         for name, content in files.items():
@@ -125,7 +130,7 @@ def _uploaded(out: Bucket) -> Iterator[Path]:
         with _renamed(folder) as partial:
             yield partial
         names = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
-        config_last = sorted(names, key=lambda name: name in (CONFIG, _ADAPTER_CONFIG))
+        config_last = sorted(names, key=lambda name: name in (CONFIG, ADAPTER_CONFIG))
         try:
             for name in config_last:
                 (out / name).upload(folder / name)
@@ -167,7 +172,7 @@ def _write_weights(
         safetensors.numpy.save_file(contiguous, folder / file, metadata={"format": "pt"})
         (folder / file).chmod(folder.stat().st_mode & 0o666)  # the library lets only its owner read it
     if split.is_sharded:
-        _write_json(folder / INDEX, {"metadata": split.metadata, "weight_map": split.tensor_to_filename})
+        _write_json(folder / index_of(stem), {"metadata": split.metadata, "weight_map": split.tensor_to_filename})
     return sum(tensor.size for tensor in tensors.values()) * dtype.itemsize
 
 

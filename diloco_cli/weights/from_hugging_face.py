@@ -1,4 +1,4 @@
-"""Reads a checkpoint as transformers saves it: whole or in shards, text-only or multimodal.
+"""Reads a checkpoint as transformers saves it: whole or in shards, text-only or multimodal, and with any adapter.
 
 "Ours" are the names of the weights in diloco's models, and "theirs" the names of the tensors in transformers.
 """
@@ -6,87 +6,172 @@
 import fnmatch
 import functools
 import math
-from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import ml_dtypes  # noqa: F401 - teaches NumPy bfloat16
 import numpy as np
-import safetensors
 from pydantic import ValidationError
 
-from diloco_cli.data import hub
-from diloco_cli.data.tokenizer import FILE as TOKENIZER_FILE
+from diloco_cli.data import hub, tokenizer_files
 from diloco_cli.data.tokenizer import Tokenizer
-from diloco_cli.errors import InputError
-from diloco_cli.spec.architecture import Importable, Portable, TensorPart, locate
+from diloco_cli.errors import InputError, warn
+from diloco_cli.spec.architecture import Importable, Portable, locate
 from diloco_cli.spec.data import BYTES
 from diloco_cli.spec.sections import Model
 from diloco_cli.store.checkpointing.saved_model import Rows
+from diloco_cli.weights.from_peft import PeftAdapter
+from diloco_cli.weights.parts import Part, axis_of_rows, loaded_parts, stored_parts
+from diloco_cli.weights.tensor_files import TensorFiles
+from diloco_cli.wording import first_few
 
 CONFIG = "config.json"
-WEIGHTS = "model.safetensors"
-INDEX = "model.safetensors.index.json"
+STEM = "model"
 GENERATION = "generation_config.json"
 SPECIAL_TOKENS = "bos_token_id", "eos_token_id", "pad_token_id"
 
 # The architectures that come with diloco. A model gets the first that can describe it.
 _SHIPPED = "diloco_cli.models.gemma3.Gemma3Config", "diloco_cli.models.decoder.DecoderConfig"
-_TOKENIZER_FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "tokenizer.model",
-    "vocab.json",
-    "merges.txt",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.*",
-    "additional_chat_templates/*.jinja",
-)
 _HEAD = "lm_head.weight"
+_TIED = "tie_word_embeddings"
 _BAD_CONFIG_ERRORS = ValueError, LookupError, TypeError, AttributeError, ArithmeticError
-_BLOCK_VALUES = 2**23
-_FLOAT_TYPES = "F32", "F16", "BF16", "F64"
 _DEFAULT_CONTEXT = 131_072  # for a config that names none
-
-
-class Part(NamedTuple):
-    """One of our tensors, or one layer or expert of it, within one of theirs."""
-
-    ours: str
-    place: tuple[int, ...]  # an index into our leading axes
-    is_transposed: bool
-
-
-def parts_by_tensor(tensors: Iterable[TensorPart]) -> dict[str, list[Part]]:
-    """Returns, by the name of each of their tensors, the parts of ours that are concatenated in it."""
-    parts = defaultdict(list)
-    for theirs, ours, index, is_transposed in tensors:
-        place = (index,) if isinstance(index, int) else (index or ())
-        parts[theirs].append(Part(ours, place, is_transposed))
-    return parts
-
-
-def axis_of_rows(dimensions: int) -> int:
-    """Returns the axis along which parts are concatenated: the last but one, or the only one of a vector."""
-    return max(0, dimensions - 2)
+_UNUSED_NAMES_SHOWN = 8
 
 
 class HuggingFaceModel:
-    """A `ModelSource` that is a folder of a Hugging Face model, or a name on the hub."""
+    """A `ModelSource` that is a folder of a Hugging Face model or of a PEFT adapter, or a name on the hub."""
 
     def __init__(self, name: str, target: str | None = None) -> None:
         """Reads the model's config. `target` is the user's own architecture, if the model is to be read as one."""
-        path = hub.fetch(name, CONFIG)
-        if path is None:
-            raise InputError(f"{name} is neither a run nor a Hugging Face model: it has no spec.yaml and no {CONFIG}.")
-        document = hub.read_json(path)
-
         self.name = name
+        self._target = target
+        self.adapter = PeftAdapter.at(name)
+        self._files = TensorFiles(name, STEM)
+        if self.adapter and not self._files.are_in_a_folder:
+            self._files = TensorFiles(self.adapter.base, STEM)
+        self._base = self._files.model
+        self._config_path = self._find_config()
+        document = hub.read_json(self._config_path)
+
         self._config = (document.get("text_config") or {}) | document
+        self.model = self._described_by(document)
+        self._is_stored_tied = self._is_tied
+        corrections = self._corrections()
+        if corrections:
+            text_config = {"text_config": document["text_config"] | corrections} if document.get("text_config") else {}
+            self.model = self._described_by(document | corrections | text_config)
+        self.context = (
+            self._config.get("max_position_embeddings") or self._config.get("n_positions") or _DEFAULT_CONTEXT
+        )
+        self._tokenizers_home = name if self.adapter and tokenizer_files.has_tokenizer(name) else self._base
+        # "./" keeps a folder that is called "bytes" from being taken for the built-in tokenizer.
+        self.tokenizer_name = f"./{BYTES}" if self._tokenizers_home == BYTES else self._tokenizers_home
+
+    def tokenizer(self) -> Tokenizer | None:
+        return Tokenizer.load(self.tokenizer_name) if tokenizer_files.has_tokenizer(self._tokenizers_home) else None
+
+    def stop_tokens(self) -> list[int]:
+        return stops_in(self.generation_config())
+
+    def generation_config(self) -> dict[str, Any]:
+        """Returns the model's generation config. Special tokens that it lacks are taken from config.json."""
+        generation = dict(self._stored_generation_config)
+        for key in SPECIAL_TOKENS:
+            if key not in generation and self._config.get(key) is not None:
+                generation[key] = self._config[key]
+        return generation
+
+    def tokenizer_files(self) -> dict[str, bytes]:
+        return hub.read_matching(self._tokenizers_home, tokenizer_files.ALL_FILES)
+
+    def rows(self, shapes: Mapping[str, tuple[int, ...]]) -> Iterator[Rows]:
+        """Yields every weight that `shapes` names, a block of rows at a time, in float32. An adapter is merged in."""
+        tensors = stored_parts(self._architecture)
+        unnamed = shapes.keys() - {part.ours for parts in tensors.values() for part in parts}
+        if unnamed:
+            raise InputError(f"{self.model.target}.hugging_face_tensors() leaves out {min(unnamed)}.")
+
+        for theirs, parts in tensors.items():
+            yield from self._rows_of(theirs, parts, shapes)
+        if self._is_tied and not all(self._head_equals_embedding()):
+            raise InputError(
+                f"{self._base} has an output head of its own, but {_TIED}=true. "
+                f"Set that to false in the {CONFIG} of a folder with its files."
+            )
+        if self.adapter:
+            self.adapter.check_all_merged(tied_head=_HEAD if self._is_tied else None)
+        unused = self._files.unused()
+        if unused:
+            warn(
+                f"{self._base} has {len(unused):,} tensors that its {CONFIG} has no place for. As in transformers, "
+                f"they are left out: {first_few(unused, _UNUSED_NAMES_SHOWN)}."
+            )
+
+    @property
+    def _architecture(self) -> Portable:
+        architecture = self.model.architecture()
+        assert isinstance(architecture, Portable)
+        return architecture
+
+    @property
+    def _is_tied(self) -> bool:
+        return bool(self._architecture.hugging_face_config().get(_TIED))
+
+    @functools.cached_property
+    def _embedding(self) -> str:
+        """Their name for the embedding, which is the first tensor."""
+        return next(iter(self._architecture.hugging_face_tensors()))[0]
+
+    @functools.cached_property
+    def _stored_generation_config(self) -> dict[str, Any]:
+        path = (self.adapter and hub.fetch(self.name, GENERATION)) or hub.fetch(self._base, GENERATION)
+        return hub.read_json(path) if path else {}
+
+    def _find_config(self) -> Path:
+        if self._base == self.name:
+            path = hub.fetch(self.name, CONFIG)
+            if path is None:
+                raise InputError(
+                    f"{self.name} is neither a run nor a Hugging Face model: it has no spec.yaml and no {CONFIG}."
+                )
+            return path
         try:
-            self.model = self._read_as(self._choose_target(target, document), document)
+            path = hub.fetch(self._base, CONFIG)
+        except InputError as error:
+            raise InputError(f"The adapter {self.name} needs its base. {error}") from None
+        if path is None or PeftAdapter.at(self._base):
+            raise InputError(
+                f"The base of the adapter {self.name} is {self._base}, which is no plain model. Export it."
+            )
+        return path
+
+    def _corrections(self) -> dict[str, Any]:
+        """Returns the keys of the config that the tensors overrule, as they do in transformers and PEFT."""
+        corrections: dict[str, Any] = {}
+        if self._is_tied:
+            # Only the first rows are compared, and nothing is downloaded. What that misses is refused as it is read.
+            has_own_head = self._files.are_in_a_folder and not next(self._head_equals_embedding(), True)
+            if has_own_head or (self.adapter and self.adapter.unties(self._embedding, _HEAD)):
+                corrections[_TIED] = False
+        vocab_size = self.adapter and self.adapter.vocab_size(self._embedding)
+        if vocab_size:
+            corrections["vocab_size"] = vocab_size
+        return corrections
+
+    def _head_equals_embedding(self) -> Iterator[bool]:
+        """Yields whether each block of the head equals that of the embedding, if both are stored."""
+        head = self._files.find(_HEAD)
+        embedding = self._files.find(self._embedding)
+        if head and embedding:
+            shape = self._files.shape(embedding)
+            yield from map(np.array_equal, self._files.blocks(head, shape), self._files.blocks(embedding, shape))
+
+    def _described_by(self, document: Mapping[str, Any]) -> Model:
+        """Returns the `model` section for a config.json, or refuses that with the cause."""
+        path = self._config_path
+        try:
+            return self._read_as(self._choose_target(self._target, document), document)
         except ValidationError as error:
             first = error.errors()[0]
             cause = " ".join([*map(str, first["loc"]), first["msg"].removeprefix("Value error, ").rstrip(".")])
@@ -95,63 +180,6 @@ class HuggingFaceModel:
             raise InputError(f"{path} cannot be used: it lacks {error}.") from None
         except _BAD_CONFIG_ERRORS as error:
             raise InputError(f"{path} cannot be used: {error}.") from None
-
-        self._fetch = functools.cache(functools.partial(hub.fetch, name))  # each call may ask the hub
-        self.context = (
-            self._config.get("max_position_embeddings") or self._config.get("n_positions") or _DEFAULT_CONTEXT
-        )
-        # "./" keeps a folder that is called "bytes" from being taken for the built-in tokenizer.
-        self.tokenizer_name = f"./{name}" if name == BYTES else name
-
-    def tokenizer(self) -> Tokenizer | None:
-        return Tokenizer.load(self.tokenizer_name) if hub.fetch(self.name, TOKENIZER_FILE) else None
-
-    def stop_tokens(self) -> list[int]:
-        return stops_in(self.generation_config())
-
-    def generation_config(self) -> dict[str, Any]:
-        """Returns the model's generation config. Special tokens that it lacks are taken from config.json."""
-        path = self._fetch(GENERATION)
-        generation = hub.read_json(path) if path else {}
-        for key in SPECIAL_TOKENS:
-            if key not in generation and self._config.get(key) is not None:
-                generation[key] = self._config[key]
-        return generation
-
-    def tokenizer_files(self) -> dict[str, bytes]:
-        return hub.read_matching(self.name, _TOKENIZER_FILES)
-
-    def rows(self, shapes: Mapping[str, tuple[int, ...]]) -> Iterator[Rows]:
-        """Yields every weight that `shapes` names, a block of rows at a time, in float32."""
-        architecture = self.model.architecture()
-        files = self._file_by_tensor()
-        assert isinstance(architecture, Portable)
-        tensors = parts_by_tensor(architecture.hugging_face_tensors())
-        unnamed = shapes.keys() - {part.ours for parts in tensors.values() for part in parts}
-        if unnamed:
-            raise InputError(f"{self.model.target}.hugging_face_tensors() leaves out {min(unnamed)}.")
-
-        for theirs, parts in tensors.items():
-            key = _stored_name(theirs, files)
-            if key is None:
-                raise InputError(f"{self.name} has no tensor {theirs}.")
-            yield from self._rows_of(files[key], key, parts, shapes)
-
-        if architecture.hugging_face_config().get("tie_word_embeddings"):
-            embedding, parts = next(iter(tensors.items()))  # the first tensor is the embedding
-            self._check_head_is_tied(embedding, shapes[parts[0].ours], files)
-
-    def _check_head_is_tied(self, embedding: str, shape: tuple[int, ...], files: Mapping[str, str]) -> None:
-        """Refuses a checkpoint that stores an output head which differs from its embedding."""
-        head_key = _stored_name(_HEAD, files)
-        if not head_key:
-            return
-        embedding_key = str(_stored_name(embedding, files))
-        head_blocks = self._blocks(files[head_key], head_key, shape)
-        embedding_blocks = self._blocks(files[embedding_key], embedding_key, shape)
-        for head_block, embedding_block in zip(head_blocks, embedding_blocks, strict=True):
-            if not np.array_equal(head_block, embedding_block):
-                raise InputError(f"{self.name} has an output head of its own, but tie_word_embeddings=true.")
 
     def _choose_target(self, target: str | None, document: Mapping[str, Any]) -> str:
         """Returns the user's own architecture, or else the first shipped one that can describe the model.
@@ -181,17 +209,17 @@ class HuggingFaceModel:
         except _BAD_CONFIG_ERRORS:
             return False
 
-    def _rows_of(self, file: str, key: str, parts: list[Part], shapes: Mapping[str, tuple[int, ...]]) -> Iterator[Rows]:
+    def _rows_of(self, theirs: str, parts: list[Part], shapes: Mapping[str, tuple[int, ...]]) -> Iterator[Rows]:
         """Yields one stored tensor as rows of our weights.
 
-        Only a tensor that has to be split or transposed is read whole.
+        Only a tensor that has to be split, transposed or adapted is read whole.
         """
         part_shapes = [shapes[part.ours][len(part.place) :] for part in parts]
         first_rows = [_first_row(part.place, shapes[part.ours]) for part in parts]
         is_transposed = parts[0].is_transposed
-        if len(parts) == 1 and not is_transposed:
+        if len(parts) == 1 and not is_transposed and not self.adapter:
             row = first_rows[0]
-            for block in self._blocks(file, key, part_shapes[0]):
+            for block in self._files.blocks(self._key(theirs), part_shapes[0]):
                 yield Rows(parts[0].ours, row, block)
                 row += len(block)
             return
@@ -204,50 +232,45 @@ class HuggingFaceModel:
         if is_transposed:
             shape = (*shape[:-2], *reversed(shape[-2:]))
 
-        tensor = np.concatenate(list(self._blocks(file, key, shape))).reshape(shape)
+        tensor = self._whole(theirs, parts, shape)
         if is_transposed:
             tensor = tensor.mT
         pieces = np.split(tensor, np.cumsum(lengths)[:-1], axis)
         for part, first_row, piece in zip(parts, first_rows, pieces, strict=True):
             yield Rows(part.ours, first_row, piece.reshape(-1, piece.shape[-1]))
 
-    def _file_by_tensor(self) -> dict[str, str]:
-        """Returns the name of the file that holds each stored tensor."""
-        # A single file that is at hand comes first, since offline the hub cannot say that a model has no index.
-        if not hub.is_at_hand(self.name, WEIGHTS):
-            index = hub.fetch(self.name, INDEX)
-            if index:
-                return hub.read_json(index).get("weight_map", {})
-        with self._opened(WEIGHTS) as file:
-            return dict.fromkeys(file.keys(), WEIGHTS)
+    def _whole(self, theirs: str, parts: list[Part], shape: tuple[int, ...]) -> np.ndarray:
+        """Returns one stored tensor, with any adapter merged in."""
+        key = self._key(theirs)
+        if not self.adapter:
+            return self._files.whole(key, shape)
+        tensor = self.adapter.replacement(theirs, shape)
+        if tensor is None:
+            tensor = self._files.whole(key, shape)
+        for part, piece in zip(parts, np.array_split(tensor, len(parts), axis_of_rows(tensor.ndim)), strict=True):
+            fused = self._fused_experts.get((part.ours, part.place[:1]))
+            if fused:
+                self.adapter.merge_experts(*fused, expert=part.place[1:], piece=piece)
+        return self.adapter.merged(theirs, tensor)
 
-    def _opened(self, file: str) -> Any:
-        path = self._fetch(file)
-        if path is None:
-            raise InputError(f"{self.name} has no {file}. Only safetensors can be read.")
-        try:
-            return safetensors.safe_open(path, "numpy")
-        except (safetensors.SafetensorError, OSError) as error:
-            raise InputError(f"{path} is truncated or damaged: {error}") from None
+    @functools.cached_property
+    def _fused_experts(self) -> dict[tuple[str, tuple[int, ...]], tuple[str, tuple[int, int]]]:
+        """For each layer of our weights that transformers loads into a bare parameter: that, and its place in it."""
+        return {
+            (part.ours, part.place): (parameter, (number, len(parts)))
+            for parameter, parts in loaded_parts(self._architecture).items()
+            for number, part in enumerate(parts)
+            if not parameter.endswith((".weight", ".bias")) and "expert" in parameter
+        }
 
-    def _blocks(self, file: str, key: str, shape: tuple[int, ...]) -> Iterator[np.ndarray]:
-        """Yields a stored tensor in float32 blocks of rows, and refuses one that does not have this shape.
-
-        The file is opened anew for each block, so that the pages of the last one are unmapped.
-        """
-        length = shape[0] if len(shape) > 1 else 1
-        step = max(1, _BLOCK_VALUES // math.prod(shape[1:]))
-        for start in range(0, length, step):
-            with self._opened(file) as opened:
-                if key not in opened.keys():  # noqa: SIM118 - it is no dict
-                    raise InputError(f"{self.name}: {file} lacks the tensor {key}, which {INDEX} puts there.")
-                tensor = opened.get_slice(key)
-                if tuple(tensor.get_shape()) != shape or tensor.get_dtype() not in _FLOAT_TYPES:
-                    found = f"{tensor.get_dtype()} {tensor.get_shape()}"
-                    raise InputError(f"{self.name}: {key} is {found}, but its config implies floats of {list(shape)}.")
-                block = tensor[start : min(length, start + step)] if length > 1 else opened.get_tensor(key)
-            width = shape[-1] if shape else 1
-            yield block.reshape(-1, width).astype(np.float32)
+    def _key(self, theirs: str) -> str:
+        """Returns the name under which a tensor is stored. Of two that are tied, either may stand for both."""
+        tied = self._embedding, _HEAD
+        names = [theirs, *tied] if self._is_stored_tied and theirs in tied else [theirs]
+        key = next(filter(None, map(self._files.find, names)), None)
+        if key is None:
+            raise InputError(f"{self._base} has no tensor {theirs}.")
+        return key
 
 
 def _first_row(index: tuple[int, ...], shape: tuple[int, ...]) -> int:
@@ -263,16 +286,7 @@ def stops_in(generation_config: Mapping[str, Any]) -> list[int]:
     return tokens if isinstance(tokens, list) else [tokens]
 
 
-def _stored_name(theirs: str, stored: Container[str]) -> str | None:
-    """Returns the name under which the checkpoint stores this tensor, or None if it does not.
-
-    A model that was saved without its head has no prefix, and a multimodal one has a longer one.
-    """
-    bare = theirs.removeprefix("model.").removeprefix("transformer.")
-    names = theirs, bare, f"language_model.{theirs}", f"model.language_model.{bare}"
-    return next((name for name in names if name in stored), None)
-
-
 def is_tokenizer_file(name: str) -> bool:
     """Says whether transformers gives that name to a file of a tokenizer. No such name leads out of its folder."""
-    return any(name.count("/") == known.count("/") and fnmatch.fnmatchcase(name, known) for known in _TOKENIZER_FILES)
+    patterns = (pattern for pattern in tokenizer_files.ALL_FILES if pattern.count("/") == name.count("/"))
+    return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)

@@ -13,8 +13,9 @@ from diloco_cli.spec.adapter import Factors, Lora
 from diloco_cli.spec.architecture import Adaptable, Architecture, Portable
 from diloco_cli.spec.weights import weights_of
 from diloco_cli.store.checkpointing.saved_model import Rows
-from diloco_cli.weights.from_hugging_face import Part, parts_by_tensor
+from diloco_cli.weights.from_peft import PREFIX, TRAINED_ROWS
 from diloco_cli.weights.initial import InitialModel
+from diloco_cli.weights.parts import Part, loaded_parts
 
 
 def merged_rows(
@@ -22,6 +23,7 @@ def merged_rows(
 ) -> Iterator[Rows]:
     """Yields the base's weights with the adapter's change added, a layer at a time."""
     factors_by_weight = _factors_by_weight(lora, architecture)
+    row_changes = lora.row_changes(architecture)
     for name in base.weights:
         whole = np.atleast_2d(base.read(name))
         for number, layer in enumerate(np.ndindex(whole.shape[:-2])):
@@ -30,6 +32,8 @@ def merged_rows(
             if factors:
                 change_IO = lora.scale * trained[factors.a.name][layer].T @ trained[factors.b.name][layer]
                 values += change_IO.T if factors.takes_input_last else change_IO
+            if name in row_changes:
+                values[list(lora.new_tokens)] += trained[row_changes[name].name]
             yield Rows(name, number * len(values), values)
 
 
@@ -43,14 +47,13 @@ def as_peft(
     assert isinstance(architecture, Portable) and isinstance(architecture, Adaptable)
     factors_by_weight = _factors_by_weight(lora, architecture)
     output_sizes = _output_sizes(architecture)
-    loaded_tensors = getattr(architecture, "hugging_face_parameters", architecture.hugging_face_tensors)
 
     tensors: dict[str, Values] = {}
     module_ranks: dict[str, int] = {}
     bare_ranks: dict[str, int] = {}  # of tensors that are no module's weight, as those of experts are
     unadapted: list[str] = []
     takes_input_first = False
-    for theirs, parts in parts_by_tensor(loaded_tensors()).items():
+    for theirs, parts in loaded_parts(architecture).items():
         name = theirs.removesuffix(".weight")
         adapted_parts = [part for part in parts if part.ours in factors_by_weight]
         if not adapted_parts:
@@ -69,6 +72,24 @@ def as_peft(
         _add_factors(tensors, module, a_RI, b_RO)
 
     return _peft_config(lora, module_ranks, bare_ranks, unadapted, takes_input_first), tensors
+
+
+def rows_as_peft(
+    base: InitialModel, lora: Lora, architecture: Architecture, trained: Mapping[str, Values]
+) -> tuple[dict[str, Any], dict[str, Values]]:
+    """Returns what the rows of the new tokens add to the adapter's config and tensors. PEFT stores them whole."""
+    assert isinstance(architecture, Portable)
+    row_changes = lora.row_changes(architecture)
+    tokens = list(lora.new_tokens)
+    tokens_by_module = {}
+    tensors = {}
+    for theirs, (part, *_) in loaded_parts(architecture).items():
+        if part.ours in row_changes:
+            module = theirs.removesuffix(".weight")
+            tokens_by_module[module.rpartition(".")[2]] = tokens
+            rows = base.read(part.ours)[tokens].astype(np.float32)
+            tensors[f"{PREFIX}{module}.{TRAINED_ROWS}"] = rows + trained[row_changes[part.ours].name]
+    return {"trainable_token_indices": tokens_by_module}, tensors
 
 
 def _factors_by_weight(lora: Lora, architecture: Architecture) -> dict[str, Factors]:
@@ -116,8 +137,8 @@ def _fused_factors(
 
 def _add_factors(tensors: dict[str, Values], module: str, a_RI: Values, b_RO: Values) -> None:
     """Adds a module's factors to `tensors`, under PEFT's names and in its layout."""
-    name_a = f"base_model.model.{module}.lora_A.weight"
-    name_b = f"base_model.model.{module}.lora_B.weight"
+    name_a = f"{PREFIX}{module}.lora_A.weight"
+    name_b = f"{PREFIX}{module}.lora_B.weight"
     if name_a in tensors:
         # PEFT wraps a module once for each of its bare tensors, so the earlier pair moves one wrapper inwards.
         for name in (name_a, name_b):

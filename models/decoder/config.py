@@ -42,6 +42,9 @@ class DecoderConfig(DecoderSettings):
                 input_axes[path] = -2 if name in OUTPUTS else -1
         return input_axes
 
+    def token_tables(self) -> tuple[str, str]:
+        return "embedding", "embedding" if self.tied_head else "head"
+
     def build(self, rngs: nnx.Rngs, compute_dtype: str) -> Transformer:
         from .model import Transformer
 

@@ -30,6 +30,7 @@ class Transformer(nnx.Module):
     def __init__(self, config: DecoderSettings, rngs: nnx.Rngs, compute_dtype: str) -> None:
         self.config = config
         self.compute_dtype = compute_dtype
+        self.changed_tokens: tuple[int, ...] = ()  # those whose rows an adapter changes
         described = weights.described(config)
         stack_names = dict.fromkeys(path.partition(".")[0] for path in described if "." in path)
         for stack in stack_names:
@@ -46,6 +47,9 @@ class Transformer(nnx.Module):
         config = self.config
         w = self._unstacked_weights
         x_TD = _look_up(backend, w["embedding"], tokens_BL, self.compute_dtype)
+        if self.changed_tokens:
+            is_token_TN = tokens_BL.reshape(-1, 1) == jnp.array(self.changed_tokens)
+            x_TD += by_tokens(backend, is_token_TN.astype(x_TD.dtype) @ w["embedding_lora_rows"].astype(x_TD.dtype))
         if config.traits.scales_embedding:
             x_TD *= jnp.asarray(config.width**0.5, x_TD.dtype)
         if config.positions:
@@ -67,16 +71,35 @@ class Transformer(nnx.Module):
         self._add(f"{weight}_lora_a", nnx.Param(a_RI))
         self._add(f"{weight}_lora_b", nnx.Param(b_RO))
 
+    def adapt_rows(self, weight: str, tokens: tuple[int, ...], change_ND: Array) -> None:
+        """Attaches a change to some rows of a table. It is kept apart, so that the table needs no copy or gradient."""
+        self.changed_tokens = tokens
+        self._add(f"{weight}_lora_rows", nnx.Param(change_ND))
+
     def logits(self, hidden_TD: Array) -> Array:
         """Returns float32 logits, [T, V]."""
         table_VD, cap = self.output_table()
         table_VD = table_VD.astype(hidden_TD.dtype)
-        return soft_cap(jnp.einsum("td,vd->tv", hidden_TD, table_VD, preferred_element_type=jnp.float32), cap)
+        products_TV = jnp.einsum("td,vd->tv", hidden_TD, table_VD, preferred_element_type=jnp.float32)
+        change = self.output_change()
+        if change:
+            tokens, change_ND = change
+            products_TV = products_TV.at[:, jnp.array(tokens)].add(hidden_TD @ change_ND.T)
+        return soft_cap(products_TV, cap)
 
     def output_table(self) -> tuple[Array, float | None]:
         """Returns the table, [V, D], that turns hidden states into logits, and the soft cap on those."""
-        name = "embedding" if self.config.tied_head else "head"
-        return self._unstacked_weights[name], self.config.logit_cap
+        return self._unstacked_weights[self._head], self.config.logit_cap
+
+    def output_change(self) -> tuple[tuple[int, ...], Array] | None:
+        """Returns the tokens whose rows of the output table an adapter changes, and the change, [N, D]."""
+        if not self.changed_tokens:
+            return None
+        return self.changed_tokens, self._unstacked_weights[f"{self._head}_lora_rows"]
+
+    @property
+    def _head(self) -> str:
+        return "embedding" if self.config.tied_head else "head"
 
     @property
     def _unstacked_weights(self) -> Mapping[str, Array]:

@@ -35,7 +35,7 @@ def route(config: DecoderSettings, backend: Backend, router_ND: Array, x_TD: Arr
     shares_TA = _chosen(probabilities_TN, largest_TA, is_chosen_TAN)
     if config.normalize_shares:
         shares_TA /= shares_TA.sum(axis=-1, keepdims=True)
-    usage = RouterUsage(is_chosen_TAN.sum(axis=1).mean(axis=0), probabilities_TN.mean(axis=0))
+    usage = RouterUsage(backend.mean_over_tokens(is_chosen_TAN.sum(axis=1)), backend.mean_over_tokens(probabilities_TN))
     return chosen_TA, shares_TA, usage
 
 

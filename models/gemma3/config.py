@@ -82,6 +82,9 @@ class Gemma3Config:
     def projections(self) -> dict[str, Literal[-1, -2]]:
         return self.decoder.projections()
 
+    def token_tables(self) -> tuple[str, str]:
+        return self.decoder.token_tables()
+
     def build(self, rngs: nnx.Rngs, compute_dtype: str) -> Transformer:
         return self.decoder.build(rngs, compute_dtype)
 

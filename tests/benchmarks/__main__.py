@@ -30,6 +30,7 @@ BENCHMARKS = (
     "virtual",
     "continued",
     "tuning",
+    "tools",
     "adapters",
     "factors",
     "compression",
@@ -54,6 +55,7 @@ BENCHMARKS = (
     "flagship",
     "size",
     "data",
+    "conversations",
     "formats",
 )
 

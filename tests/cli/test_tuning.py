@@ -5,15 +5,18 @@ import os
 import shlex
 import shutil
 import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
 import safetensors.numpy
 
 from diloco_cli import api
+from diloco_cli.data.tokenizer import Tokenizer
 from diloco_cli.report import ranking
-from support.chats import SPECIALS, questions
+from support.chats import SPECIALS, TEMPLATES, chat_tokenizer, jsonl, questions, special_tokenizer, tool, turns
 from support.command import NIMBLE, Background, diloco, events, in_process, merged_again, summary
+from support.corpora import saved
 from support.families import CONFIGS, random_checkpoint
 from support.specs import make_spec
 from support.tuning import tuning_job
@@ -178,3 +181,55 @@ def test_the_experiments_for_pretrained_models_take_a_fleet(experiment, tmp_path
     )
     assert len(make_spec(*job).islands) == 2
     assert len(make_spec(*job, "topology=fleet", "topology.pools={mine:{count:3,accelerator:cpu-1}}").islands) == 3
+
+
+def trained_virtually(directory, *job):
+    result = in_process("train", f"run.dir={directory}", "platform=virtual", *job)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+@pytest.mark.slow
+def test_a_base_learns_the_stop_that_it_never_saw_and_a_run_goes_on_from_its_adapter(tmp_path):
+    job = tuning_job(tmp_path)
+    stop = SPECIALS.index("<|close|>")
+    tensors = safetensors.numpy.load_file(tmp_path / "base/model.safetensors")
+    tensors["lm_head.weight"][300:] = tensors["lm_head.weight"][stop]
+    safetensors.numpy.save_file(tensors, tmp_path / "base/model.safetensors")
+    assert "trained too: <|close|>.\n" in trained_virtually(tmp_path / "run", *job, "train.epochs=4")
+    assert in_process("export", tmp_path / "run", tmp_path / "adapter", "--adapter").returncode == 0
+    for source in "run", "adapter":
+        prompt = "--chat", "--prompt", questions(1)[0][0], "--max-tokens=30"
+        last = [result_of("sample", tmp_path / source, *prompt, f"--seed={seed}")["tokens"][-1] for seed in range(3)]
+        assert last == [stop] * 3
+
+    further = f"init.source={tmp_path / 'adapter'}", "train.steps=1", "optimizer.lr=1e-9"
+    trained_virtually(tmp_path / "further", *job, *further)
+    assert summary(tmp_path / "further")["eval_loss"] == pytest.approx(summary(tmp_path / "run")["eval_loss"], rel=1e-4)
+    assert in_process("export", tmp_path / "further", tmp_path / "second", "--adapter").returncode == 0
+    assert json.loads((tmp_path / "second/adapter_config.json").read_text())["base_model_name_or_path"] is None
+
+
+@pytest.mark.slow
+def test_padding_is_no_part_of_the_balance_loss(tmp_path):
+    base = chat_tokenizer(random_checkpoint(tmp_path / "base", CONFIGS["mixtral"] | {"num_hidden_layers": 1}), "llama3")
+    files = [jsonl(tmp_path / f"{name}.jsonl", [turns("Where does Ada live?", name)]) for name in ("Oslo", "Fez")]
+    job = "data=chat", f"init.source={base}", f"data.paths={files[0]}", f"data.eval_paths={files[1]}", "train.steps=1"
+    steps = []
+    for length in 64, 128:
+        sizes = f"train.seq_len={length}", "train.batch_size=1", "topology.count=1"
+        trained_virtually(tmp_path / str(length), *job, *sizes, "wandb.mode=disabled")
+        steps.append([events(tmp_path / str(length), "step")[0][key] for key in ("balance_loss", "busiest_expert")])
+    assert steps[0] == pytest.approx(steps[1], rel=1e-5)
+
+
+def test_sample_gives_the_template_its_tools_or_says_that_it_takes_none(tmp_path):
+    model = special_tokenizer(random_checkpoint(tmp_path, CONFIGS["llama2"] | {"num_hidden_layers": 1}))
+    tools = saved(tmp_path, json.dumps([tool("tide", "port")]), "tools.json")
+    command = "sample", model, "--chat", "--prompt=When?", "--max-tokens=0", "--tools", tools, "--template"
+    prompt = result_of(*command, Path(__file__).parents[2] / "docs/examples/chatml.jinja")["prompt_tokens"]
+    assert json.dumps(tool("tide", "port")["function"]) in Tokenizer.load(str(model)).decode(prompt)
+    refusal = in_process(*command, saved(tmp_path, TEMPLATES["qwen"], "plain.jinja")).stderr
+    assert "leaves out the tools of the record. Name a template that writes it with --template" in " ".join(
+        refusal.split()
+    )

@@ -81,6 +81,7 @@ def run_with_an_adapter(folder, base, targets):
     """As training leaves one, with random factors. Returns the logits of its base with the adapter beside it."""
     source = f"init.source={base}", "data.tokenizer=bytes"
     spec = make_spec(*source, "train.seq_len=32", "adapter=lora", "adapter.alpha=3", targets)
+    spec = spec.with_values("adapter", new_tokens=(int(TOKENS[0, 2]), 319))
     (run := RunDirectory(folder)).create(spec.with_values("init", checksum=stage_source(spec, run.initial_model)))
     for name, content in Tokenizer.load("bytes").as_files().items():
         (run.path / "tokenizer" / name).write(content)
@@ -108,3 +109,10 @@ def test_peft_and_a_merged_export_compute_the_logits_of_an_adapter(name, written
     assert np.abs(ours - np.load(written / name / "answers.npz")["logits"]).max() > 0.1
     assert np.abs(ours - np.load(folder / "adapted.npy")).max() < 1e-4
     assert np.abs(ours - np.load(folder / "answers.npz")["logits"]).max() < 1e-4
+
+
+def test_an_exported_adapter_is_read_back_as_the_merged_model(name, adapted):
+    folder = adapted[1] / name
+    merged = load(open_source(str(folder)))
+    for weight, values in load(open_source(str(folder / "adapter"))).items():
+        np.testing.assert_allclose(values, merged[weight], atol=1e-5)

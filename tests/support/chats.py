@@ -103,3 +103,58 @@ def chat_tokenizer(folder, style="qwen"):
     settings["eos_token"] |= {"__type": "AddedToken"}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings | {"chat_template": TEMPLATES.get(style)}))
     return folder
+
+
+def tool(name, *keys):
+    properties = {key: {"type": "string", "description": f"The {key}"} for key in keys}
+    parameters = {"type": "object", "properties": properties, "required": list(keys)}
+    return {"type": "function", "function": {"name": name, "description": f"Finds {name}.", "parameters": parameters}}
+
+
+def call(name, number=0, **arguments):
+    return {"id": f"call{number:05d}", "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def random_record(seed):
+    """Returns a conversation in transformers' form. The seed's bits give it a system message, tools and reasoning.
+
+    No two of its texts are alike.
+    """
+    chance = random.Random(seed)
+    numbers = itertools.count(100)
+    has_system, has_tools, has_reasoning = (bool(seed & bit) for bit in (1, 2, 4))
+
+    def text():
+        return f"{chance.choice(NAMES)} {next(numbers)}{chance.choice([' ', ', ', chr(10)])}é{chance.choice(CITIES)}."
+
+    def answer(content, **more):
+        reasoning = dict.fromkeys(["reasoning_content", "reasoning", "thinking"], text()) if has_reasoning else {}
+        return {"role": "assistant", "content": content, **reasoning, **more}
+
+    messages = [{"role": "system", "content": text()}] if has_system else []
+    for _ in range(chance.randint(1, 3)):
+        messages.append({"role": "user", "content": text()})
+        for _ in range(chance.randint(1, 2) * has_tools):
+            calls = [call("tide", next(numbers), port=text()) for _ in range(chance.choice([1, 1, 1, 2]))]
+            messages.append(answer("", tool_calls=calls))
+            messages += [{"role": "tool", "name": "tide", "tool_call_id": c["id"], "content": text()} for c in calls]
+        messages.append(answer(text()))
+    return {"messages": messages} | ({"tools": [tool("tide", "port"), tool("wind", "at")]} if has_tools else {})
+
+
+def special_tokenizer(folder, special=("<|endoftext|>", "<|im_start|>", "<|im_end|>"), first=None, **settings):
+    """A folder with a tokenizer that has a token for each byte, and then the special ones. It may put one `first`."""
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({byte: number for number, byte in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.add_special_tokens(list(special))
+    if first:
+        start = [(first, tokenizer.token_to_id(first))]
+        tokenizer.post_processor = tokenizers.processors.TemplateProcessing(f"{first} $A", None, start)
+    folder.mkdir(parents=True, exist_ok=True)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(
+        json.dumps({"tokenizer_class": "PreTrainedTokenizerFast", **settings})
+    )
+    return folder

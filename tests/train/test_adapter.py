@@ -31,12 +31,13 @@ PACKED = pack(TALKS, 33).astype(np.int32)
 TARGETS = sum(marks.count_targets(each) for each in TALKS)
 
 
-def state_of(*overrides):
+def state_of(*overrides, new_tokens=(), base=BASE):
     spec = make_spec(*MICRO, "adapter=lora", "adapter.rank=4", "optimizer=adamw", *overrides).with_values(
         "data", is_packed=True
     )
+    spec = spec.with_values("adapter", new_tokens=new_tokens)
     shape, types = spec.islands[0].shape, {each.name: each.dtype for each in spec.weights()}
-    return TrainState(spec, shape, build_mesh(shape), lambda name: BASE[name].astype(types[name]), compile_when_called)
+    return TrainState(spec, shape, build_mesh(shape), lambda name: base[name].astype(types[name]), compile_when_called)
 
 
 @functools.cache
@@ -90,3 +91,19 @@ def test_a_base_in_bfloat16_keeps_its_vectors_and_nearly_its_loss():
     }
     assert 0 < np.abs(metrics[:, 0] - trained()[1][:, 0]).max() < 0.02
     assert {str(each.dtype) for each in jax.tree.leaves(state.params)} == {"float32"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mesh", [(), FSDP_TP], ids=["whole", "2x2"])
+def test_the_rows_of_new_tokens_are_trained_as_if_they_were_in_the_table(mesh):
+    tokens = [251, 255]
+    state = state_of(*mesh, new_tokens=tuple(tokens))
+    for _ in range(3):
+        step(state, PACKED, 0.01)
+    change = np.asarray(state.params["embedding_lora_rows"])
+    assert np.abs(change).mean() > 0.01
+    embedding = BASE["embedding"].copy()
+    embedding[tokens] += change
+    merged = state_of(*mesh, base=BASE | {"embedding": embedding})
+    merged.params = {name: state.params[name] for name in merged.params}
+    assert held_out_loss(state, PACKED) == pytest.approx(held_out_loss(merged, PACKED), rel=1e-5)

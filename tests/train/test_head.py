@@ -9,7 +9,7 @@ from jax.sharding import Mesh
 
 from diloco_cli.spec import topology
 from diloco_cli.spec.architecture import soft_cap
-from diloco_cli.train.kernels.head import CrossEntropy
+from diloco_cli.train.kernels.head import CrossEntropy, Hidden
 
 
 def mesh_of(**sizes):
@@ -24,23 +24,27 @@ def inputs(vocab_size, dtype):
 
 
 @pytest.mark.parametrize(
-    ("axes", "vocab_size", "cap", "chunks", "dtype"),
+    ("axes", "vocab_size", "cap", "chunks", "dtype", "offset_tokens"),
     [
-        ({}, 30, None, 1, "float32"),
-        ({}, 30, 3.0, 5, "float32"),
-        ({"data": 2, "fsdp": 2, "tensor": 2}, 30, 3.0, 3, "float32"),
-        ({"expert": 2, "fsdp": 4}, 30, None, 2, "float32"),
-        ({"fsdp": 2, "tensor": 2}, 31, None, 3, "float32"),  # a vocabulary that the mesh does not divide
-        ({"fsdp": 2, "tensor": 2}, 30, 3.0, 3, "bfloat16"),
+        ({}, 30, None, 1, "float32", ()),
+        ({}, 30, 3.0, 5, "float32", (7,)),
+        ({"data": 2, "fsdp": 2, "tensor": 2}, 30, 3.0, 3, "float32", (2, 29)),
+        ({"expert": 2, "fsdp": 4}, 30, None, 2, "float32", ()),
+        ({"fsdp": 2, "tensor": 2}, 31, None, 3, "float32", ()),  # a vocabulary that the mesh does not divide
+        ({"fsdp": 2, "tensor": 2}, 30, 3.0, 3, "bfloat16", (2, 29)),
     ],
     ids=str,
 )
-def test_losses_and_gradients_are_those_of_the_definition(axes, vocab_size, cap, chunks, dtype):
+def test_losses_and_gradients_are_those_of_the_definition(axes, vocab_size, cap, chunks, dtype, offset_tokens):
     table, hidden, targets, weights = inputs(vocab_size, dtype)
-    cross_entropy = CrossEntropy(mesh_of(**axes), vocab_size, cap, chunks)
+    cross_entropy = CrossEntropy(mesh_of(**axes), vocab_size, cap, chunks, offset_tokens)
+    hidden = Hidden(hidden, hidden[:, : len(offset_tokens)].astype("f4") if offset_tokens else None)
 
     def by_definition(table, hidden):
-        logits = soft_cap(hidden.astype("f4") @ table.astype(dtype).astype("f4").T, cap)
+        products = hidden.states_TD.astype("f4") @ table.astype(dtype).astype("f4").T
+        if offset_tokens:
+            products = products.at[:, np.array(offset_tokens)].add(hidden.offsets_TN)
+        logits = soft_cap(products, cap)
         losses = optax.softmax_cross_entropy_with_integer_labels(logits, targets)
         return 3 * losses @ weights, losses
 

@@ -11,7 +11,7 @@ from diloco_cli.errors import InputError
 from diloco_cli.inference.loaded import load_model
 from diloco_cli.inference.sampling import generate
 from diloco_cli.store.paths import location_of
-from diloco_cli.weights import from_hugging_face
+from diloco_cli.weights import tensor_files
 from diloco_cli.weights.export import export
 from diloco_cli.weights.source import load, mismatches, open_source, stage_source
 from support.gemma3_fixture import CONFIG, FIXTURE, SIZES, TENSORS, checkpoint
@@ -26,7 +26,7 @@ ROPE = {
 
 @pytest.fixture(autouse=True)
 def _small_blocks(monkeypatch):
-    monkeypatch.setattr(from_hugging_face, "_BLOCK_VALUES", 24 * 9)
+    monkeypatch.setattr(tensor_files, "_BLOCK_VALUES", 24 * 9)
 
 
 @pytest.fixture
@@ -64,7 +64,7 @@ def test_every_layout_and_spelling_gives_the_same_model(config, prefix, others, 
             {},
             r"gate_proj.weight is F32 \[40, 24\], but its config implies floats of \[48, 24\]",
         ),
-        ({}, {"lm_head.weight": EMBEDDING + 1}, "has an output head of its own"),
+        ({}, {"lm_head.weight": np.concatenate([EMBEDDING[:-1], EMBEDDING[-1:] + 1])}, "has an output head of its own"),
     ],
 )
 def test_what_would_compute_something_else_is_refused(config, tensors, message, tmp_path):

@@ -86,7 +86,7 @@ def fill_in(values: Values, source: "ModelSource | None", reads_text: bool, prob
         tokenizer = source.tokenizer_name
         if reads_text and source.tokenizer() is None:
             problems.append(
-                f"init.source={source.name} has no tokenizer.json, and a model must be trained on with its own "
+                f"init.source={source.name} has no tokenizer, and a model must be trained on with its own "
                 "tokenizer. Name that with data.tokenizer=..."
             )
     elif architecture is None or architecture.vocab_size <= _LARGEST_BYTE_VOCABULARY:

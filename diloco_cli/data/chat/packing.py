@@ -4,13 +4,14 @@ import bisect
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
 from diloco_cli.data.chat import marks
-from diloco_cli.data.chat.template import DATE, Span, template_of, writes_date
+from diloco_cli.data.chat.template import template_of
 from diloco_cli.data.preparation.encoding import EncodedBatch, count_lost_text
-from diloco_cli.data.readers.pieces import Piece
+from diloco_cli.data.readers.pieces import Piece, Span
 from diloco_cli.data.tokenizer import Ids, Tokenizer
 from diloco_cli.spec.data import ChatData
 
@@ -29,11 +30,12 @@ class ConversationEncoder:
         self.tokenizer = tokenizer
         self.seq_len = seq_len
         self._template = template_of(tokenizer)
+        self._added_ids = list(tokenizer.added_tokens)
         self._cuts_long_ones = data.too_long != "drop"
         too_long = "cut" if self._cuts_long_ones else "drop"
         self.settings = [str(seq_len), too_long, str(tokenizer.chat_template), str(tokenizer.named_tokens)]
-        if data.is_date_pinned and writes_date(tokenizer):
-            self.settings.append(str(DATE))
+        if data.encoder_version > 1:
+            self.settings.append(f"version {data.encoder_version}")
 
     def encode(self, batch: Sequence[Piece]) -> EncodedBatch:
         """Packs a batch of conversations.
@@ -45,28 +47,36 @@ class ConversationEncoder:
 
         length = self.seq_len + 1
         counts = Counter[str]()
-        kept = []
+        kept: list[Ids] = []
         needed_lengths = Counter[int]()
-        encodings = self._template.encode([piece.text for piece in batch])
-        for piece, encoding in zip(batch, encodings, strict=True):
-            marked = _marked(encoding.ids, encoding.offsets, piece.trained)
-            fits = len(marked) <= length
-            targets = int(marks.count_targets(marked[:length]))
-            if not fits:
-                needed_seq_len = math.ceil((len(marked) - 1) / _LENGTH_STEP) * _LENGTH_STEP
-                needed_lengths[needed_seq_len] += 1
-            if targets and (fits or self._cuts_long_ones):
-                kept.append(marked[:length])
-                counts.update(cut_conversations=int(not fits), trained_tokens=targets)
-            else:
-                counts["dropped_conversations"] += 1
+        encodings = iter(self._template.encode([example.text for piece in batch for example in piece.examples]))
+        for piece in batch:
+            examples = [marked_ids(next(encodings), example.trained) for example in piece.examples]
+            longest = max(map(len, examples))
+            if longest > length:
+                needed_lengths[math.ceil((longest - 1) / _LENGTH_STEP) * _LENGTH_STEP] += 1
+                examples = self._cut(examples)
+                counts["cut_conversations" if examples else "dropped_conversations"] += 1
+            kept += examples
 
-        packed = pack(kept, length).ravel()
-        counts["padding_tokens"] = len(packed) - sum(map(len, kept))
-        ids = marks.ids_of(np.concatenate([packed[:0], *kept]))  # the empty array allows for nothing being kept
+        sequences = pack(kept, length)
+        counts["trained_tokens"] = int(marks.count_targets(sequences).sum())
+        counts["padding_tokens"] = sequences.size - sum(map(len, kept))
+        ids = marks.ids_of(np.concatenate([np.empty(0, self.dtype), *kept]))  # it may be that nothing is kept
         markers = [self.tokenizer.start, *self._template.stop_tokens]
         lost = count_lost_text(self.tokenizer, batch, ids, markers)
-        return EncodedBatch(packed, int(ids.max(initial=0)), {**counts, **lost}, needed_lengths)
+        tallies = {
+            "needed_lengths": needed_lengths,
+            "added_tokens": Counter(ids[np.isin(ids, self._added_ids)].tolist()),
+        }
+        return EncodedBatch(sequences.ravel(), int(ids.max(initial=0)), {**counts, **lost}, tallies)
+
+    def _cut(self, examples: Sequence[Ids]) -> list[Ids]:
+        """Returns what is kept of a conversation that is too long."""
+        if not self._cuts_long_ones:
+            return []
+        beginnings = (marked[: self.seq_len + 1] for marked in examples)
+        return [marked for marked in beginnings if marks.count_targets(marked)]
 
 
 def pack(conversations: Iterable[Ids], length: int) -> Ids:
@@ -88,17 +98,13 @@ def pack(conversations: Iterable[Ids], length: int) -> Ids:
     return np.array(sequences, np.uint32).reshape(-1, length)
 
 
-def _marked(ids: Sequence[int], offsets: Sequence[Span], trained: Sequence[Span]) -> Ids:
-    """Returns a conversation's ids with their marks. A token is trained on if any of its characters is.
-
-    `offsets` has the span of characters of each token, and `trained` the spans that the loss is on.
-    """
-    token_begins, token_ends = np.reshape(offsets, (-1, 2)).T
-    trained_begins, trained_ends = np.transpose(trained)
-    overlaps = (token_begins[:, None] < trained_ends) & (token_ends[:, None] > trained_begins)
-    is_trained = overlaps.any(axis=1)
-
-    marked = np.array(ids, np.uint32)
-    marked[~is_trained] |= marks.UNTRAINED
+def marked_ids(encoding: Any, trained: Sequence[Span]) -> Ids:
+    """Returns an example's ids with their marks. A token is trained on if any of its characters is in `trained`."""
+    marked = np.array(encoding.ids, np.uint32) | np.uint32(marks.UNTRAINED)
+    tokens = range(len(marked))
+    for start, end in trained:
+        first = bisect.bisect_right(tokens, start, key=lambda token: encoding.token_to_chars(token)[1])
+        beyond = bisect.bisect_left(tokens, end, first, key=lambda token: encoding.token_to_chars(token)[0])
+        marked[first:beyond] = marks.ids_of(marked[first:beyond])
     marked[:1] |= marks.FIRST | marks.UNTRAINED
     return marked

@@ -1,151 +1,95 @@
-"""Applies a chat template as transformers does, and finds the assistant's words in what it writes."""
+"""Applies a tokenizer's chat template as transformers does."""
 
-import datetime
 import functools
-import json
-import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import Any
 
-import jinja2
-import jinja2.ext
-import jinja2.sandbox
 import tokenizers
 
+from diloco_cli.data.chat import sandbox
+from diloco_cli.data.chat.habits import STAND_IN, Habits, Message
+from diloco_cli.data.chat.turns import END_THINK, THINK, Turn
 from diloco_cli.data.readers.records import BadRecord
 from diloco_cli.data.text import read_text
 from diloco_cli.data.tokenizer import Tokenizer
 from diloco_cli.errors import InputError
 
-# Unicode keeps these two characters out of text, for a program's own use.
-_BREAK = "\ufdd0"  # breaks up a special token's spelling in a message, until special tokens have been looked for
-_STAND_IN = "\ufdd1"  # takes the place of the assistant's words, to show where a template writes them
-_STAND_IN_TURN = {"role": "assistant", "content": _STAND_IN}
-
-# What a template gets for today's date, so that the same conversations give the same tokens on any day.
-DATE = datetime.datetime(2026, 1, 1)
-
+# Unicode keeps this character out of text, for a program's own use. It breaks up a special token's spelling in a
+# message, until special tokens have been looked for.
+_BREAK = "\ufdd0"
 _MATCHES_NOTHING = "(?!)"
-
-Span = tuple[int, int]
-
-
-class Conversation(NamedTuple):
-    messages: Sequence[Mapping[str, Any]]
-    tools: Any = None
 
 
 class ChatTemplate:
-    """Turns conversations into text and tokens, by a tokenizer's Jinja template.
+    """Turns messages into text and tokens, by a tokenizer's Jinja template.
 
-    Special tokens that the template writes are real ones. The same spelling in a message stays text.
+    Special tokens that the template writes are real ones. The same spelling in a message stays text, once escaped.
     """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        if not tokenizer.chat_template:
+        source = tokenizer.chat_template
+        if not source:
             raise InputError(
                 f"The tokenizer, {tokenizer.name}, has no chat template. Name a Jinja file, or a model to take it "
                 "from, with data.template (for `diloco sample`, with --template)."
             )
-        try:
-            self._template = _SANDBOX.from_string(tokenizer.chat_template, tokenizer.named_tokens)
-        except jinja2.TemplateSyntaxError as error:
-            raise InputError(f"The chat template is not valid Jinja, in line {error.lineno}: {error}") from None
+        self._template = sandbox.compiled(source, tokenizer.named_tokens)
 
         inner = tokenizer.as_library()
         self._tokenizer = inner
-        specials = (token.content for token in inner.get_added_tokens_decoder().values() if token.special)
-        spellings = sorted(specials, key=len, reverse=True)
-        self._special_token_pattern = re.compile("|".join(map(re.escape, spellings)) or _MATCHES_NOTHING)
+        spellings = set(tokenizer.special_spellings)
+        self.special_token = _any_of(spellings)
+        self._special_token_in_answer = _any_of(spellings - {THINK, END_THINK})  # those two are the answer's to write
+        self.habits = Habits(self.write, self.special_token, source)
 
         # The library looks for special tokens first, and only then normalizes, which takes the breaks out again.
         unbreak = tokenizers.normalizers.Replace(_BREAK, "")
         inner.normalizer = tokenizers.normalizers.Sequence([unbreak, inner.normalizer]) if inner.normalizer else unbreak
 
-    def render(self, conversation: Conversation, trained_turns: Sequence[int]) -> tuple[str, tuple[Span, ...]]:
-        """Returns the conversation's text for `encode`, and the span of each trained turn, with what ends the turn.
-
-        A turn's words are where the text differs once they are replaced. That holds for templates that trim them, that
-        write tool calls, or that treat the last turn differently.
-        """
+    def write(
+        self, messages: Sequence[Message], tools: Any = None, as_prompt: bool = False, variables: Mapping[str, Any] = {}
+    ) -> str:
+        """Returns the text of escaped messages. If `as_prompt`, it goes on to where the assistant's answer begins."""
         try:
-            messages, tools = self._escaped(tuple(conversation))
-        except RecursionError:
-            raise BadRecord("the conversation is nested too deeply.") from None
-        text = self._write(messages, tools)
-
-        spans = []
-        for turn in trained_turns:
-            with_stand_in = [*messages[:turn], _STAND_IN_TURN, *messages[turn + 1 :]]
-            before, after = self._text_around_stand_in(with_stand_in, tools)
-            start = _common_prefix_length(before, text)
-            end = len(text) - _common_suffix_length(after, text[start:])
-            if text.startswith(self._turn_ending, end):
-                end += len(self._turn_ending)
-            spans.append((start, end))
-        return text, tuple(spans)
+            given = {"messages": messages, "tools": tools, "add_generation_prompt": as_prompt}
+            return self._template.render({"documents": None, **variables, **given})
+        except Exception as error:  # a template can raise anything
+            raise BadRecord(f"the chat template fails on this conversation: {str(error).rstrip('.')}.") from None
 
     def encode(self, texts: Sequence[str]) -> list[tokenizers.Encoding]:
         return self._tokenizer.encode_batch(texts, add_special_tokens=False)
 
-    def encode_prompt(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
-        """Returns the ids of the messages, up to where the assistant's answer begins."""
-        text = self._write(self._escaped(messages), add_generation_prompt=True)
-        return self.encode([text])[0].ids
-
     @property
     def stop_tokens(self) -> list[int]:
-        """The special token that ends the assistant's turn, if there is one."""
-        return [
-            self._tokenizer.token_to_id(spelling) for spelling in self._special_token_pattern.findall(self._turn_ending)
-        ]
+        """The special tokens that end the assistant's words and its calls. There are none if its words have none."""
+        if not self.special_token.fullmatch(self.habits.answer_stop):
+            return []
+        spellings = dict.fromkeys([self.habits.answer_stop, self.habits.call_stop])
+        return [self._tokenizer.token_to_id(spelling) for spelling in spellings]
 
-    @functools.cached_property
-    def _turn_ending(self) -> str:
-        """What the template writes after the assistant's words, up to and including the first special token."""
-        _, after = self._text_around_stand_in([{"role": "user", "content": "Hello"}, _STAND_IN_TURN])
-        token = self._special_token_pattern.search(after)
-        if token:
-            return after[: token.end()]
-        return after.rstrip() or after
+    def escaped_turn(self, turn: Turn) -> Turn:
+        special_token = self._special_token_in_answer if turn.role == "assistant" else self.special_token
+        content = _escaped_text(turn.content, special_token)
+        if turn.reasoning or turn.calls or turn.others:
+            reasoning, calls, others = self.escaped([turn.reasoning, turn.calls, turn.others])
+            return turn._replace(content=content, reasoning=reasoning, calls=tuple(calls), others=others)
+        return turn if content is turn.content else turn._replace(content=content)
 
-    def _text_around_stand_in(self, messages: Sequence[Mapping[str, Any]], tools: Any = None) -> tuple[str, str]:
-        """Renders messages that contain the stand-in, and returns the text before it and the text after it."""
-        before, found, after = self._write(messages, tools).partition(_STAND_IN)
-        if not found:
-            raise BadRecord("the chat template leaves the assistant's words out.")
-        return before, after
-
-    def _write(self, messages: Any, tools: Any = None, add_generation_prompt: bool = False) -> str:
-        try:
-            return self._template.render(
-                messages=messages, tools=tools, documents=None, add_generation_prompt=add_generation_prompt
-            )
-        except Exception as error:  # a template can raise anything
-            raise BadRecord(f"the chat template fails on this conversation: {str(error).rstrip('.')}.") from None
-
-    def _escaped(self, value: Any) -> Any:
+    def escaped(self, value: Any) -> Any:
         """Returns a copy of nested data in which no string spells a special token, so that all of it stays text."""
         match value:
-            case str() if _BREAK in value or _STAND_IN in value:
-                raise BadRecord("it holds U+FDD0 or U+FDD1, which are not characters.")
             case str():
-                return self._special_token_pattern.sub(lambda found: _BREAK.join(found[0]), value)
-            case Mapping():
-                return {self._escaped(key): self._escaped(item) for key, item in value.items()}
+                return _escaped_text(value, self.special_token)
+            case dict():
+                return {self.escaped(key): self.escaped(item) for key, item in value.items()}
             case list() | tuple():
-                return list(map(self._escaped, value))
+                return list(map(self.escaped, value))
         return value
 
 
 template_of = functools.lru_cache(maxsize=1)(ChatTemplate)
-
-
-def writes_date(tokenizer: Tokenizer) -> bool:
-    """Says whether the tokenizer's chat template asks for today's date."""
-    return "strftime_now" in (tokenizer.chat_template or "")
 
 
 def check_stops(tokenizer: Tokenizer) -> None:
@@ -176,36 +120,16 @@ def read_template(name: str) -> str:
     return borrowed
 
 
-def _common_prefix_length(first: str, second: str) -> int:
-    if second.startswith(first):  # the usual case, and much faster
-        return len(first)
-    return len(os.path.commonprefix([first, second]))  # noqa: RUF071 - no paths
+def _any_of(spellings: Iterable[str]) -> re.Pattern[str]:
+    longest_first = sorted(spellings, key=len, reverse=True)
+    return re.compile("|".join(map(re.escape, longest_first)) or _MATCHES_NOTHING)
 
 
-def _common_suffix_length(first: str, second: str) -> int:
-    return _common_prefix_length(first[::-1], second[::-1])
+def _escaped_text(text: str, special_token: re.Pattern[str]) -> str:
+    if _BREAK in text or STAND_IN in text:
+        raise BadRecord("it holds U+FDD0 or U+FDD1, which are not characters.")
+    return special_token.sub(_broken_up, text)
 
 
-class _GenerationTag(jinja2.ext.Extension):
-    """Accepts the tag `generation`, which changes nothing in the text.
-
-    Some templates put the assistant's words inside it, for transformers.
-    """
-
-    tags = {"generation"}  # noqa: RUF012 - Jinja declares it so
-
-    def parse(self, parser: Any) -> Any:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-def _raise_exception(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-_SANDBOX = jinja2.sandbox.ImmutableSandboxedEnvironment(
-    trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
-)
-_SANDBOX.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)  # Jinja's own escapes HTML
-_SANDBOX.globals["raise_exception"] = _raise_exception
-_SANDBOX.globals["strftime_now"] = DATE.strftime
+def _broken_up(found: re.Match[str]) -> str:
+    return _BREAK.join(found[0])

@@ -16,7 +16,6 @@ from diloco_cli.data.tokenizer import Tokenizer
 
 _EXCERPT_TOKENS = 200
 _EXCERPT_CHARACTERS = 100
-_NAMES_SHOWN = 3
 _SHOWN_OF_A_TURN = 300  # characters
 
 
@@ -72,7 +71,9 @@ class Contents(NamedTuple):
             "Conversations" if self.example else "Documents": counts.documents,
             f"Cut to train.seq_len={self.manifest.seq_len}": counts.cut_conversations,
             f"Dropped as too long for train.seq_len={self.manifest.seq_len}": counts.dropped_conversations,
+            "Trained in several parts, since the template rewrites earlier turns": counts.split_conversations,
             "Left out because they are empty": counts.empty_documents,
+            "Left out because they are marked as not to be trained on": counts.unwanted_conversations,
             "Bad records skipped": counts.bad_records,
         }
         sentences = "".join(f" {label}: {number:,}." for label, number in figures.items() if number)
@@ -103,6 +104,11 @@ class Contents(NamedTuple):
             yield f"The tokenizer dropped {counts.dropped_characters:,} characters that it has no token for."
         if counts.unknown_tokens:
             yield f"The tokenizer wrote its token for unknown text {counts.unknown_tokens:,} times."
+        if counts.documents_with_spelled_tokens:
+            yield (
+                f"{counts.documents_with_spelled_tokens:,} documents begin with the spelling of a special token, which "
+                "is taken for ordinary text. If a chat template wrote them, set data.parse_special_tokens=true."
+            )
         yield from counts.warnings
         if counts.more_warnings:
             yield f"There are {counts.more_warnings:,} more warnings."
@@ -136,6 +142,4 @@ def _first_conversation(sequence: list[int], tokenizer: Tokenizer) -> list[tuple
 
 
 def _first_few_names(paths: Sequence[str]) -> str:
-    names = ", ".join(posixpath.basename(path) for path in paths[:_NAMES_SHOWN])
-    more = len(paths) - _NAMES_SHOWN
-    return f"{names} and {more:,} more" if more > 0 else names
+    return wording.first_few([posixpath.basename(path) for path in paths])

@@ -15,7 +15,7 @@ class EncodedBatch(NamedTuple):
     ids: Ids  # as they are stored
     highest_id: int
     counts: Mapping[str, int]  # to add to the fields of `Counts` with these names
-    needed_lengths: Mapping[int, int] = {}  # to add to that field of `Counts`
+    tallies: Mapping[str, Mapping[int, int]] = {}  # the same for the fields that count by length or by token
 
 
 class Encoder(Protocol):
@@ -41,6 +41,8 @@ class DocumentEncoder:
         self.tokenizer = tokenizer
         self._text_tokenizer = tokenizer  # or a copy that treats the spellings of special tokens in another way
         self._end = None
+        self._special_spellings: tuple[str, ...] = ()  # those that stay text
+        self._may_have_markers = False  # whether a document's own text can give its start and its end
         id_count = tokenizer.full_size
         self.settings: list[str] = []
         if isinstance(data, Untokenized):
@@ -50,8 +52,10 @@ class DocumentEncoder:
                 self.settings.append(f"end={end}")
             if data.parse_special_tokens:
                 self._text_tokenizer = tokenizer.parsing_special_tokens()
-                self.settings.append("parsing")
+                self._may_have_markers = data.encoder_version > 1
+                self.settings.append("parsing, with one start" if self._may_have_markers else "parsing")
             else:
+                self._special_spellings = tokenizer.special_spellings
                 id_count = max(tokenizer.size, (end or 0) + 1)
                 if data.reader_version > 1:
                     self._text_tokenizer = tokenizer.guarding_special_tokens()
@@ -65,14 +69,24 @@ class DocumentEncoder:
         runs: list[Ids] = [np.empty(0, self.dtype)]  # so that an empty batch can be concatenated too
         encoded = self._text_tokenizer.encode_pieces([(piece.text, not piece.starts_document) for piece in batch])
         for piece, ids in zip(batch, encoded, strict=True):
-            if piece.starts_document:
+            has_start = self._may_have_markers and np.array_equal(ids[:1], start)
+            has_end = self._may_have_markers and self._has_end(ids)
+            if piece.starts_document and not has_start:
                 runs.append(start)
             runs.append(ids if piece.ids is None else piece.ids)
-            if piece.ends_document:
+            if piece.ends_document and not has_end:
                 runs.append(end)
         ids = np.concatenate(runs, dtype=self.dtype)
         lost = count_lost_text(self._text_tokenizer, batch, ids, markers=(self.tokenizer.start, self._end))
-        return EncodedBatch(ids, int(ids.max(initial=0)), lost)
+        spelled = sum(piece.starts_document and piece.text.startswith(self._special_spellings) for piece in batch)
+        return EncodedBatch(ids, int(ids.max(initial=0)), {**lost, "documents_with_spelled_tokens": spelled})
+
+    def _has_end(self, ids: Ids) -> bool:
+        """Says whether a text ends with the end token, or with that and the newline that templates write after it."""
+        last_ids = ids[-2:].tolist()
+        if self._end not in last_ids:
+            return False
+        return last_ids[-1] == self._end or self.tokenizer.decode(last_ids[-1:]).isspace()
 
 
 def count_lost_text(

@@ -37,11 +37,13 @@ _COUNTED_BY_ENCODERS = (
     "dropped_characters",
     "unknown_tokens",
     "highest_id",
+    "documents_with_spelled_tokens",
     "cut_conversations",
     "dropped_conversations",
     "trained_tokens",
     "padding_tokens",
 )
+_TALLIED_BY_ENCODERS = "needed_lengths", "added_tokens"
 
 
 class BatchStart(msgspec.Struct, frozen=True):
@@ -153,23 +155,26 @@ class _Preparation:
         tokens = sum(shard.tokens for shard in self._writer.shards)
         already_written = self._start.written  # of the first batch, by an earlier attempt
         encoder_counts = Counter({key: getattr(self._counts, key) for key in _COUNTED_BY_ENCODERS})
-        needed_lengths = Counter(self._counts.needed_lengths)
+        tallies = {key: Counter(getattr(self._counts, key)) for key in _TALLIED_BY_ENCODERS}
+
+        def with_encoders_counts(counts: Counts) -> Counts:
+            return replace(counts, **encoder_counts, **{key: dict(tally) for key, tally in tallies.items()})
+
         try:
             for place, batch in self._tokenized():
-                counts_before = replace(place.counts, needed_lengths=dict(needed_lengths), **encoder_counts)
-                self._write(replace(place, counts=counts_before), batch.ids, already_written)
+                self._write(replace(place, counts=with_encoders_counts(place.counts)), batch.ids, already_written)
 
                 tokens += len(batch.ids) - already_written
                 already_written = 0
-                needed_lengths.update(batch.needed_lengths)
+                for key, tally in batch.tallies.items():
+                    tallies[key].update(tally)
                 encoder_counts.update(batch.counts)
                 encoder_counts["highest_id"] = max(encoder_counts["highest_id"], batch.highest_id)
                 report(PreparationProgress(place.part, self._counts.characters, tokens))
             self._writer.finish_shard()
         finally:
             self._writer.abandon()
-        file_count = len(self._source.parts)
-        return tokens, replace(self._counts, files=file_count, needed_lengths=dict(needed_lengths), **encoder_counts)
+        return tokens, replace(with_encoders_counts(self._counts), files=len(self._source.parts))
 
     def _no_tokens_error(self, counts: Counts) -> InputError:
         if counts.dropped_conversations:
@@ -178,6 +183,8 @@ class _Preparation:
                 f"train.seq_len={self._encoder.seq_len}. {losses.lengths_that_fit(counts)}"
             )
         problem = f"{self._source.name} holds no text. Empty documents: {counts.empty_documents:,}."
+        if counts.unwanted_conversations:
+            problem += f" Marked as not to be trained on: {counts.unwanted_conversations:,}."
         return InputError(problem, *counts.warnings)
 
     def _write(self, place: BatchStart, ids: Ids, written: int) -> None:
@@ -231,6 +238,10 @@ class _Preparation:
             counts.empty_documents += 1
         if piece.is_bad_record:
             counts.bad_records += 1
+        if piece.is_unwanted:
+            counts.unwanted_conversations += 1
+        if len(piece.examples) > 1:
+            counts.split_conversations += 1
         if piece.ids is not None:
             counts.characters += len(piece.ids) * np.dtype(self._encoder.dtype).itemsize
             counts.documents += int(np.count_nonzero(piece.ids == self._encoder.tokenizer.start))

@@ -1,6 +1,8 @@
 """Parquet, and Arrow's files and streams, which Feather and the `datasets` library write."""
 
+import functools
 import io
+import json
 import mmap
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, BinaryIO
@@ -42,15 +44,38 @@ def _rows(
         for batch in batches(stream, data, schema):
             produced += batch.nbytes
             check_expansion(produced, size, data.max_expansion)
-            for record in batch.to_pylist():
+            restore = _restorer(pyarrow.struct(batch.schema))
+            for record in batch.to_pylist(maps_as_pydicts="strict"):
                 row += 1
-                yield f"{name}, row {row}", record
+                yield f"{name}, row {row}", restore(record)
     except Unreadable as error:
         raise InputError(f"{name}, after row {row}: {error}.") from None
     except MemoryError:
         raise InputError(f"{name}, after row {row}: one batch expands beyond this machine's memory.") from None
-    except (pyarrow.ArrowException, OSError, ValueError) as error:
+    except (pyarrow.ArrowException, OSError, ValueError, KeyError) as error:
         raise InputError(f"{name}, after row {row}: not {kind}, or truncated or damaged ({error}).") from None
+
+
+@functools.lru_cache(maxsize=64)
+def _restorer(kind: Any, is_in_list: bool = False) -> Callable[[Any], Any]:
+    """Returns the function that turns a value of this Arrow type back into what was saved.
+
+    The objects in a list share one type, so each has the keys of all the others, as nulls. Those are dropped. Values of
+    Arrow's JSON type, in which `datasets` saves what has no one type, are parsed.
+    """
+    import pyarrow
+
+    if isinstance(kind, pyarrow.JsonType):
+        return lambda text: text and json.loads(text)
+    if isinstance(kind, pyarrow.ListType | pyarrow.LargeListType):
+        restore_item = _restorer(kind.value_type, is_in_list=True)
+        return lambda items: items and [restore_item(item) for item in items]
+    if isinstance(kind, pyarrow.StructType):
+        restorers = {field.name: _restorer(field.type, is_in_list) for field in kind}
+        return lambda fields: (
+            fields and {key: restorers[key](item) for key, item in fields.items() if item is not None or not is_in_list}
+        )
+    return lambda value: value
 
 
 def _columns(names: Sequence[str], schema: Schema) -> list[str]:

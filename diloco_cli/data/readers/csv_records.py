@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from diloco_cli.data.readers import records
 from diloco_cli.data.readers.pieces import Piece
-from diloco_cli.data.readers.records import BadRecord, Record, Schema
+from diloco_cli.data.readers.records import BadRecord, Cells, Record, Schema
 from diloco_cli.errors import InputError
 from diloco_cli.spec.data import FileData
 
@@ -142,7 +142,7 @@ def _rows(name: str, lines: Iterator[str], header: _CsvHeader, data: FileData) -
             fits_header = len(row) >= width and not any(row[len(names) :])
             if fits_header:
                 if row != names:  # files that were joined repeat their header
-                    yield f"{name}, line {line}", {column: row[index] for column, index in indices.items()}
+                    yield f"{name}, line {line}", Cells({column: row[index] for column, index in indices.items()})
             elif not _are_blank(row):
                 advice = "Text with a delimiter or a newline in it needs quotation marks."
                 yield f"{name}, line {line}", BadRecord(f"it has {len(row)} cells, and the header {width}. {advice}")

@@ -15,6 +15,16 @@ MAX_PIECE_CHARACTERS = 2**14
 _SEAMS = [re.compile(pattern) for pattern in (r"\n(?<=\w\n)", r"\s(?<=\w\s)", r"\s(?<=\S\s)")]
 
 
+Span = tuple[int, int]  # of characters
+
+
+class Example(NamedTuple):
+    """One text of a conversation, and the spans of it that the loss is on."""
+
+    text: str
+    trained: tuple[Span, ...]
+
+
 class Piece(NamedTuple):
     """A stretch of one document, or a note about the file that it comes from."""
 
@@ -22,7 +32,8 @@ class Piece(NamedTuple):
     starts_document: bool = False
     ends_document: bool = False
     ids: Ids | None = None  # in place of text, from a file that is tokenized already
-    trained: tuple[tuple[int, int], ...] = ()  # of a conversation: the spans of its text that the loss is on
+    examples: tuple[Example, ...] = ()  # of a conversation, whose text is all of theirs
+    is_unwanted: bool = False  # a record that says that it is not to be trained on
     is_bad_record: bool = False
     warning: str = ""
     is_misread: bool = False  # the first such piece of a file has the reason as its warning

@@ -18,6 +18,10 @@ class BadRecord(Exception):
     """Says what is wrong with one record, of a file whose other records can still be read."""
 
 
+class Cells(dict[str, str]):
+    """A record from a table that has only text in its cells, so that a list has to be JSON inside one."""
+
+
 class Schema(Protocol):
     """Decides what the records of a file are taken for: texts or conversations."""
 

@@ -2,12 +2,15 @@
 
 from collections.abc import Callable
 
+from diloco_cli.data.chat.template import template_of
 from diloco_cli.data.preparation import privacy
-from diloco_cli.data.shards import read_manifest
+from diloco_cli.data.shards import TokenShards, read_manifest
 from diloco_cli.data.tokenizer import Tokenizer
 from diloco_cli.errors import InputError, collecting, warn
 from diloco_cli.launch.preparation.preflight import check_new_run, check_surroundings
 from diloco_cli.launch.preparation.resolving import Resolved, resolve
+from diloco_cli.spec.adapter import Lora
+from diloco_cli.spec.architecture import HasTokenTables
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store import cache_use
 from diloco_cli.store.buckets.bucket_check import check_holds_a_run
@@ -16,6 +19,8 @@ from diloco_cli.store.directory import RunDirectory, unused_path
 from diloco_cli.transport.security import create_secrets
 from diloco_cli.weights.initial import InitialModel
 from diloco_cli.weights.source import stage_source
+from diloco_cli.weights.unlearned import unlearned_tokens
+from diloco_cli.wording import first_few
 
 
 def prepare(spec: RunSpec) -> tuple[RunDirectory, RunSpec, list[str]]:
@@ -31,6 +36,10 @@ def prepare(spec: RunSpec) -> tuple[RunDirectory, RunSpec, list[str]]:
     resolved = resolve(spec, run.path, tokenizer)
     # The model is staged before the spec is written, so that a damaged source leaves no run behind.
     spec = _with_model_staged(run, resolved.spec)
+    spec = _with_new_tokens(run, spec, tokenizer)
+    if isinstance(spec.adapter, Lora) and spec.adapter.new_tokens:
+        spellings = [tokenizer.added_tokens[token] for token in spec.adapter.new_tokens]
+        notes.append(f"The rows of tokens that it never learned are trained too: {first_few(spellings, shown=8)}.")
     run.create(spec)
     cache_use.claim(spec)
     run.write_files("tokenizer", tokenizer.as_files())
@@ -95,3 +104,18 @@ def _with_model_staged(run: RunDirectory, spec: RunSpec) -> RunSpec:
     is_usable = initial.is_staged and not damage
     checksum = initial.checked() if is_usable else stage_source(spec, initial.folder)
     return spec.with_values("init", checksum=checksum)
+
+
+def _with_new_tokens(run: RunDirectory, spec: RunSpec, tokenizer: Tokenizer) -> RunSpec:
+    """Records the added tokens that the conversations have and that an adapter's base never learned.
+
+    With their rows frozen, the model could not tell them from other unused tokens, and so would never stop.
+    """
+    architecture = spec.model.architecture()
+    if not (spec.has_adapter and spec.data.is_packed and isinstance(architecture, HasTokenTables)):
+        return spec
+    needed = {token for folder in spec.data.prepared for token in TokenShards(folder).manifest.counts.added_tokens}
+    if not needed:  # an earlier version did not count them
+        needed = set(template_of(tokenizer).stop_tokens)
+    embedding, head = map(InitialModel(run.initial_model, spec).read, architecture.token_tables())
+    return spec.with_values("adapter", new_tokens=tuple(unlearned_tokens(embedding, head, needed)))

@@ -5,7 +5,8 @@ from typing import NamedTuple
 from diloco_cli.data.files import with_absolute_paths
 from diloco_cli.data.preparation import cache
 from diloco_cli.data.preparation.unused_settings import check_settings
-from diloco_cli.data.tokenizer import TEMPLATE_FILE, Tokenizer
+from diloco_cli.data.tokenizer import Tokenizer
+from diloco_cli.data.tokenizer_files import with_template
 from diloco_cli.errors import InputError, as_bad_input, collecting, refuse
 from diloco_cli.plan.memory import may_overflow_this_machine
 from diloco_cli.plan.recipe import with_trial_recipe
@@ -105,6 +106,7 @@ def _with_source(spec: RunSpec, tokenizer: Tokenizer) -> Checked:
     if not spec.init.source:
         if spec.has_adapter:
             raise InputError("adapter=lora needs a trained model to adapt. Name one with init.source.")
+        spec = spec.with_values("init", opens_prompts=tokenizer.adds_start)
         return Checked(spec, tokenizer, notes=[], source_files={})
     source = open_source(spec.init.source, spec.model.target)
     refuse(mismatches(source, spec.model))
@@ -124,7 +126,7 @@ def _with_source(spec: RunSpec, tokenizer: Tokenizer) -> Checked:
         spec = spec.with_values("init", stop_tokens=stop_tokens, opens_prompts=source_tokenizer.opens_prompts)
         files = files_to_inherit(source)
         if tokenizer.chat_template and tokenizer.chat_template != source_tokenizer.chat_template:
-            files[TEMPLATE_FILE] = tokenizer.chat_template.encode()
+            files = with_template(files, tokenizer.chat_template)
     elif source_tokenizer and spec.data.name != "synthetic":  # synthetic tokens stand for no text
         raise wrong_tokenizer(source, tokenizer)
     return Checked(spec.with_values("init", context=source.context), tokenizer, notes, files)

@@ -3,13 +3,14 @@
 Each device gathers the table once and works through its own tokens. It takes a chunk's gradients while it has the
 chunk's logits, so none is computed twice, and the table's gradient is reduced across the devices once, at the end.
 
-Shapes: T tokens, C chunks of R tokens each, D width, V vocabulary. Inside `shard_map`, T and V are one device's parts.
+Shapes: T tokens, C chunks of R tokens each, D width, V vocabulary, and N of its tokens with offsets. Inside
+`shard_map`, T and V are one device's parts.
 """
 
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,8 +20,17 @@ from jax.sharding import Mesh, PartitionSpec
 from diloco_cli.spec.architecture import soft_cap
 from diloco_cli.train.sharding import splitting
 
-Gradients = tuple[Array, Array]  # by the table and by the hidden states
 _product = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
+
+
+class Hidden(NamedTuple):
+    """The hidden states, and what an adapter adds to their products with a few rows of the table."""
+
+    states_TD: Array
+    offsets_TN: Array | None = None
+
+
+Gradients = tuple[Array, Hidden]  # by the table and by the hidden states
 
 
 @dataclass(frozen=True)
@@ -34,14 +44,15 @@ class CrossEntropy:
     vocab_size: int
     cap: float | None
     chunks: int
+    offset_tokens: tuple[int, ...] = ()
 
-    def by_token(self, table_VD: Array, hidden_TD: Array, targets_T: Array) -> Array:
+    def by_token(self, table_VD: Array, hidden: Hidden, targets_T: Array) -> Array:
         """Returns each token's loss in nats. This is for evaluation; `total` is the one to differentiate."""
         tokens = PartitionSpec(self._batch_axes)
         on_each_device = self._on_each_device(self._own_losses, (self._table_spec, tokens, tokens), tokens)
-        return on_each_device(table_VD, hidden_TD, targets_T)
+        return on_each_device(table_VD, hidden, targets_T)
 
-    def total(self, table_VD: Array, hidden_TD: Array, targets_T: Array, weights_T: Array) -> Array:
+    def total(self, table_VD: Array, hidden: Hidden, targets_T: Array, weights_T: Array) -> Array:
         """Returns the weighted sum of the tokens' losses. It has gradients by the table and the hidden states."""
         tokens = PartitionSpec(self._batch_axes)
         total_and_gradients = self._on_each_device(
@@ -49,7 +60,7 @@ class CrossEntropy:
             in_specs=(self._table_spec, tokens, tokens, tokens),
             out_specs=(PartitionSpec(), (self._table_spec, tokens)),
         )
-        return _with_gradients(total_and_gradients, table_VD, hidden_TD, targets_T, weights_T)
+        return _with_gradients(total_and_gradients, table_VD, hidden, targets_T, weights_T)
 
     @property
     def _batch_axes(self) -> tuple[str, ...]:
@@ -73,40 +84,62 @@ class CrossEntropy:
             return function
         return jax.shard_map(function, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
 
-    def _own_losses(self, columns: Array, hidden_TD: Array, targets_T: Array) -> Array:
-        table_DV = self._gathered(columns, hidden_TD)
+    def _own_losses(self, columns: Array, hidden: Hidden, targets_T: Array) -> Array:
+        table_DV = self._gathered(columns, hidden.states_TD)
 
-        def chunk_losses(chunk: tuple[Array, Array]) -> Array:
-            hidden_RD, targets_R = chunk
-            losses_R, _ = self._losses_and_slopes(_product("rd,dv->rv", hidden_RD, table_DV), targets_R)
+        def chunk_losses(chunk: tuple[Hidden, Array]) -> Array:
+            hidden_of_chunk, targets_R = chunk
+            losses_R, _ = self._losses_and_slopes(self._products(hidden_of_chunk, table_DV), targets_R)
             return losses_R
 
-        losses_CR = jax.lax.map(chunk_losses, (self._in_chunks(hidden_TD), self._in_chunks(targets_T)))
+        losses_CR = jax.lax.map(chunk_losses, jax.tree.map(self._in_chunks, (hidden, targets_T)))
         return losses_CR.ravel()[: len(targets_T)]
 
     def _own_total_and_gradients(
-        self, columns: Array, hidden_TD: Array, targets_T: Array, weights_T: Array
+        self, columns: Array, hidden: Hidden, targets_T: Array, weights_T: Array
     ) -> tuple[Array, Gradients]:
-        table_DV = self._gathered(columns, hidden_TD)
+        table_DV = self._gathered(columns, hidden.states_TD)
 
-        def add_chunk(dtable_DV: Array, chunk: tuple[Array, ...]) -> tuple[Array, Any]:
-            hidden_RD, targets_R, weights_R = chunk
-            losses_R, slopes_RV = self._losses_and_slopes(_product("rd,dv->rv", hidden_RD, table_DV), targets_R)
+        def add_chunk(dtable_DV: Array, chunk: tuple[Hidden, Array, Array]) -> tuple[Array, Any]:
+            hidden_of_chunk, targets_R, weights_R = chunk
+            hidden_RD, offsets_RN = hidden_of_chunk
+            losses_R, slopes_RV = self._losses_and_slopes(self._products(hidden_of_chunk, table_DV), targets_R)
             # In float32, the two products below would take twice as long as the one above.
             dlogits_RV = (slopes_RV * weights_R[:, None]).astype(hidden_RD.dtype)
             dtable_DV += _product("rd,rv->dv", hidden_RD, dlogits_RV)
-            return dtable_DV, (jnp.sum(losses_R * weights_R), dlogits_RV @ table_DV.T)
+            doffsets_RN = None if offsets_RN is None else _product("rv,nv->rn", dlogits_RV, self._offset_rows(table_DV))
+            return dtable_DV, (jnp.sum(losses_R * weights_R), Hidden(dlogits_RV @ table_DV.T, doffsets_RN))
 
-        chunks = self._in_chunks(hidden_TD), self._in_chunks(targets_T), self._in_chunks(weights_T)
+        def joined(gradient_CR: Array) -> Array:
+            """Puts a gradient's chunks together, and adds up the parts of the devices that share the vocabulary."""
+            return jax.lax.psum(jax.lax.collapse(gradient_CR, 0, 2)[: len(targets_T)], self._vocab_axes)
+
+        chunks = jax.tree.map(self._in_chunks, (hidden, targets_T, weights_T))
         zeros_DV = jnp.zeros(table_DV.shape, jnp.float32)
-        dtable_DV, (totals_C, dhidden_CRD) = jax.lax.scan(add_chunk, zeros_DV, chunks)
+        dtable_DV, (totals_C, dhidden_by_chunk) = jax.lax.scan(add_chunk, zeros_DV, chunks)
 
         total = jax.lax.psum(totals_C.sum(), self._batch_axes)
-        dhidden_TD = dhidden_CRD.reshape(-1, hidden_TD.shape[1])[: len(hidden_TD)]
-        dhidden_TD = jax.lax.psum(dhidden_TD, self._vocab_axes)
+        dhidden = jax.tree.map(joined, dhidden_by_chunk)
         dcolumns = jax.lax.psum_scatter(dtable_DV, self._column_axes, tiled=True).T
         dcolumns = jax.lax.psum(dcolumns, splitting(self.mesh, "replicas"))
-        return total, (dcolumns.astype(columns.dtype), dhidden_TD)
+        return total, (dcolumns.astype(columns.dtype), dhidden)
+
+    def _products(self, hidden: Hidden, table_DV: Array) -> Array:
+        products_RV = _product("rd,dv->rv", hidden.states_TD, table_DV)
+        if hidden.offsets_TN is None:
+            return products_RV
+        return products_RV + _product(
+            "rn,nv->rv", hidden.offsets_TN.astype(table_DV.dtype), self._offset_rows(table_DV)
+        )
+
+    def _offset_rows(self, table_DV: Array) -> Array:
+        """Returns ones and zeros, [N, V], that say which of this device's rows each offset is for."""
+        return self._is_own_row(jnp.array(self.offset_tokens), table_DV.shape[1]).astype(table_DV.dtype)
+
+    def _is_own_row(self, tokens: Array, own_rows: int) -> Array:
+        """Compares each token with each of the rows of the table that this device has."""
+        first_row = own_rows * jax.lax.axis_index(self._vocab_axes) if self._vocab_axes else 0
+        return tokens[:, None] == first_row + jnp.arange(own_rows)
 
     def _gathered(self, columns: Array, hidden_TD: Array) -> Array:
         """Gathers the table's columns from all devices, as [D, V] in the type of the hidden states.
@@ -123,9 +156,7 @@ class CrossEntropy:
     def _losses_and_slopes(self, products_RV: Array, targets_R: Array) -> tuple[Array, Array]:
         """Returns each token's loss, and its derivative by the token's products with the table's rows."""
         logits_RV = soft_cap(products_RV, self.cap)
-        own_rows = logits_RV.shape[1]
-        first_row = own_rows * jax.lax.axis_index(self._vocab_axes) if self._vocab_axes else 0
-        is_target_RV = targets_R[:, None] == first_row + jnp.arange(own_rows)
+        is_target_RV = self._is_own_row(targets_R, logits_RV.shape[1])
 
         largest_R = jax.lax.pmax(logits_RV.max(axis=1), self._vocab_axes)
         shifted_RV = logits_RV - largest_R[:, None]
@@ -140,18 +171,18 @@ class CrossEntropy:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=[0])
-def _with_gradients(total_and_gradients: Callable[..., tuple[Array, Gradients]], *arguments: Array) -> Array:
+def _with_gradients(total_and_gradients: Callable[..., tuple[Array, Gradients]], *arguments: Any) -> Array:
     """Returns the total, and makes JAX use the gradients that came with it. The compiler drops any that is unused."""
     return total_and_gradients(*arguments)[0]
 
 
-def _forward(total_and_gradients: Callable[..., tuple[Array, Gradients]], *arguments: Array) -> tuple[Array, Gradients]:
+def _forward(total_and_gradients: Callable[..., tuple[Array, Gradients]], *arguments: Any) -> tuple[Array, Gradients]:
     return total_and_gradients(*arguments)
 
 
-def _backward(_: object, gradients: Gradients, scale: Array) -> tuple[Array | None, ...]:
-    dtable_VD, dhidden_TD = ((scale * gradient).astype(gradient.dtype) for gradient in gradients)
-    return dtable_VD, dhidden_TD, None, None
+def _backward(_: object, gradients: Gradients, scale: Array) -> tuple[Array, Hidden, None, None]:
+    dtable_VD, dhidden = jax.tree.map(lambda gradient: (scale * gradient).astype(gradient.dtype), gradients)
+    return dtable_VD, dhidden, None, None
 
 
 _with_gradients.defvjp(_forward, _backward)

@@ -4,6 +4,7 @@ import csv
 import itertools
 import json
 import re
+from pathlib import Path
 
 import numpy as np
 import pyarrow.feather
@@ -20,12 +21,24 @@ from diloco_cli.data.corpus import Corpus
 from diloco_cli.data.preparation import cache
 from diloco_cli.data.tokenizer import Tokenizer
 from diloco_cli.errors import InputError
-from support.chats import SPECIALS, TEMPLATES, chat_tokenizer, conversations_in, dialogues, jsonl, questions, turns
+from support.chats import (
+    SPECIALS,
+    TEMPLATES,
+    call,
+    chat_tokenizer,
+    conversations_in,
+    dialogues,
+    jsonl,
+    questions,
+    tool,
+    turns,
+)
 from support.command import in_process
 from support.corpora import saved
 from support.specs import make_spec
 
 PAIRS = questions(12)
+EXAMPLE = (Path(__file__).parents[3] / "docs/examples/chatml.jinja").read_text()
 CLEAN = [turns(*pair) for pair in PAIRS]
 
 
@@ -54,7 +67,8 @@ def text_of(provided, trained_only=False):
 def test_the_loss_is_on_the_assistants_words_and_the_end_of_its_turn(prepare, style):
     talk = turns("Say yes.", "yes", "yes", " Sí 🙂\n", "And?", "assistant", system="yes")
     second, end = "Sí 🙂" if style in ("llama3", "gemma") else " Sí 🙂\n", "</s>" if style == "mistral" else "<|close|>"
-    assert text_of(prepare([talk], style), trained_only=True) == [each + end for each in ("yes", second, "assistant")]
+    last = "<think></think>assistant" if style == "qwen" else "assistant"
+    assert text_of(prepare([talk], style), trained_only=True) == [words + end for words in ("yes", second, last)]
 
 
 @pytest.mark.parametrize("style", TEMPLATES)
@@ -67,13 +81,6 @@ def test_a_special_tokens_spelling_in_a_message_stays_text(prepare, style):
         special_ids.append([each for each in map(marks.ids_of, ids) if each < len(SPECIALS)])
     assert special_ids[0] == special_ids[1] != []
     assert text_of(provided)[0].count(forged) == 3
-
-
-def test_tool_calls_are_trained_and_turns_of_no_weight_are_not(prepare):
-    call = {"role": "assistant", "content": None, "tool_calls": [{"name": "<é>"}]}
-    talk = [*turns("a", "skipped"), *turns("b"), call, {"role": "tool", "content": "c"}, turns("", "done")[1]]
-    talk[1]["weight"] = 0
-    assert text_of(prepare([talk]), trained_only=True) == ['{"name": "<é>"}<|close|>', "done<|close|>"]
 
 
 def as_csv(path, records):
@@ -106,12 +113,49 @@ def test_every_form_in_every_format_gives_the_same_tokens(prepare, tmp_path, kin
         assert prepare(path).training[0].manifest.fingerprint == expected, name
 
 
+def with_tools(number):
+    """Returns a record in TRL's form of a prompt and its completion. Their keys differ from record to record."""
+    name, key = [("tide", "port"), ("wind", "at")][number % 2]
+    calling = {"role": "assistant", "content": None, "tool_calls": [call(name, **{key: "Oban", "days": number})]}
+    answer = {"role": "assistant", "content": "Six."} | ({"reasoning": "Hm"} if number % 3 else {})
+    completion = [calling, {"role": "tool", "content": "6"}, answer]
+    return {
+        "prompt": turns(f"When {number}?"),
+        "completion": completion,
+        "tools": [tool(name, key)],
+        "label": number != 4,
+    }
+
+
+def as_datasets_does(path, records):
+    """Saves each object as Arrow's JSON type, which keeps the order of its keys."""
+    columns = {"label": [record["label"] for record in records]}
+    for name in "prompt", "completion", "tools":
+        texts = pyarrow.array([list(map(json.dumps, record[name])) for record in records])
+        columns[name] = texts.cast(pyarrow.list_(pyarrow.json_()))
+    pyarrow.parquet.write_table(pyarrow.table(columns), path)
+
+
+def test_tools_and_reasoning_give_the_same_tokens_in_every_format(prepare, tmp_path):
+    records = [with_tools(number) for number in range(6)]
+    for record in records:  # a table has one order for the keys of all its objects
+        function = record["completion"][0]["tool_calls"][0]["function"]
+        function["arguments"] = dict(sorted(function["arguments"].items(), key=lambda item: item[0] != "days"))
+    template = saved(tmp_path, EXAMPLE.replace("im_start", "open").replace("im_end", "close"), "tools.jinja")
+    manifests = []
+    for kind, write in (WRITERS | {"json.parquet": as_datasets_does}).items():
+        write(tmp_path / f"tools.{kind}", records)
+        manifests.append(prepare(tmp_path / f"tools.{kind}", seq_len=900, template=str(template)).training[0].manifest)
+    assert len({manifest.fingerprint for manifest in manifests}) == 1
+    assert (manifests[0].counts.documents, manifests[0].counts.unwanted_conversations) == (5, 1)
+
+
 @pytest.mark.parametrize(
     ("record", "fields"),
     [
         ({"instruction": "Add.", "input": "1, 2", "output": 3, "system": "Sums"}, None),
         ({"q": "Add.\n\n1, 2", "a": "3", "system": "Sums"}, ("q", "a")),
-        ({"chosen": turns("Add.\n\n1, 2", "3", system="Sums"), "system": "ignored"}, ("chosen",)),
+        ({"chosen": turns("Add.\n\n1, 2", "3", system="Sums"), "system": "Sums "}, ("chosen",)),
         ({"prompt": turns("Add.\n\n1, 2", system="Sums"), "completion": turns("", "3")[1:]}, None),
         (turns([{"type": "text", "text": "Add.\n"}, {"type": "text", "text": "\n1, 2"}], "3", system="Sums"), None),
     ],
@@ -217,7 +261,7 @@ def test_a_template_gets_the_same_date_on_any_day(prepare, tmp_path):
     template = saved(tmp_path, "{{ strftime_now('%d %b %Y') }}" + TEMPLATES["llama3"], "dated.jinja")
     pinned = prepare(CLEAN, template=str(template))
     assert text_of(pinned)[0].startswith("01 Jan 2026<")
-    of_earlier_run = prepare(tmp_path / "chat.jsonl", template=str(template), is_date_pinned=False)
+    of_earlier_run = prepare(tmp_path / "chat.jsonl", template=str(template), encoder_version=1)
     assert of_earlier_run.data.prepared != pinned.data.prepared
 
 
@@ -256,7 +300,7 @@ def test_a_held_out_conversation_that_is_also_trained_on_is_not_evaluated_on(pre
 def test_the_command_shows_an_example_and_its_tokens_serve_only_their_length(tmp_path):
     data = "data=chat", f"data.paths={jsonl(tmp_path / 'a.jsonl', dialogues(40))}", "train.seq_len=256"
     result = in_process("data", "prepare", *data, f"data.tokenizer={chat_tokenizer(tmp_path)}", "--out", tmp_path / "t")
-    assert f"    trained  '{dialogues(40)[0][1]['content']}<|close|>'\n" in result.stdout
+    assert f"    trained  '<think></think>{dialogues(40)[0][1]['content']}<|close|>'\n" in result.stdout
     assert re.search(r"Conversations: 40\.(?s:.*)data=tokens .* train\.seq_len=256", result.stdout)
     job = "plan", "data=tokens", f"data.paths={tmp_path / 't'}", "model.vocab_size=320", "train.epochs=2", "--json"
     rows = json.loads((tmp_path / "t/manifest.json").read_text())["tokens"] // 257
