@@ -107,8 +107,7 @@ _torchft:
 # By pip, so that the machine's own settings can pick a CPU build of torch
 _transformers:
     test -d .venv-transformers || uv venv --quiet --seed .venv-transformers
-    .venv-transformers/bin/pip install --quiet --no-compile torch==2.13.0 "transformers>=5.27,<6" peft
-    .venv-transformers/bin/pip install --quiet --no-compile --no-deps 'trl==1.21.*'  # for its chat templates
+    .venv-transformers/bin/pip install --quiet --no-compile torch==2.13.0 "transformers>=5.27,<6" peft 'trl==1.21.*'
     test -d .venv-transformers/version-4 || .venv-transformers/bin/pip install --quiet --no-compile --no-deps --target .venv-transformers/version-4 \
         'transformers==4.46.*' 'tokenizers==0.20.*' 'huggingface-hub<1' requests urllib3 charset-normalizer certifi
 

@@ -2,6 +2,7 @@ defaults:
   - _self_
   - model: tiny
   - adapter: none
+  - objective: next_token
   - mesh: fsdp
   - topology: local
   - method: decoupled
@@ -32,7 +33,7 @@ train:
   epochs: null  # if set, replaces train.tokens with this many passes over the training data
   batch_size: 8  # sequences per island per step
   seq_len: auto  # tokens per sequence; auto: by the model's size, from 64 for a toy to 4,096
-  microbatches: 1  # number of parts that each batch is split into for gradient accumulation
+  microbatches: auto  # parts that each batch is split into for gradient accumulation; auto: the fewest that fit an accelerator
   compute_dtype: auto  # float32 or bfloat16; parameters stay float32; auto: bfloat16 on TPUs and on GPUs from Ampere on
   remat: auto  # a layer keeps for the backward pass all (none), its matmuls (projections) or its input (full); auto: the fastest that fits
   attention: auto  # the attention kernel: plain, blockwise, splash (TPU) or cudnn (GPU); auto: the fastest that can be used

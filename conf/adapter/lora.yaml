@@ -3,4 +3,4 @@ name: lora
 rank: 8  # the rank of each change
 alpha: 16  # each change is multiplied by alpha / rank
 targets: all  # the projections to change: all, or some of query, key, value, output, gate, up and down
-base_dtype: float32  # float32 or bfloat16, which halves the memory of the frozen weights
+base_dtype: float32  # of the frozen weights: float32, bfloat16, or int8 or nf4, which quantize the projections

@@ -2,18 +2,20 @@
 
 import glob
 import itertools
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from diloco_cli.data.chat.marks import count_targets
 from diloco_cli.data.corpus import Corpus
 from diloco_cli.data.shards import TokenShards
 from diloco_cli.data.splits import Tokens, sequences_of
 from diloco_cli.errors import refuse
 from diloco_cli.spec.data import Data
 from diloco_cli.spec.recorded import EvalSets
+
+TERMS = "terms"
+Sums = dict[str, float]  # over the terms of one sequence: of their "loss", of each metric, and their count as TERMS
 
 
 class EvalSample(NamedTuple):
@@ -24,22 +26,28 @@ class EvalSample(NamedTuple):
 
 
 class EvalLoss(NamedTuple):
-    """The mean loss per trained token, over the whole sample and over each of its named sets."""
+    """The mean loss of a term, such as a trained token, over the whole sample and over each of its named sets."""
 
     loss: float
     by_set: dict[str, float]
+    metrics: dict[str, float]  # the objective's other means, over the whole sample
 
     @classmethod
-    def of(cls, losses: Sequence[float], sample: EvalSample) -> "EvalLoss":
-        """Averages the losses of the sample's sequences, in which tokens that are not trained on count as zero."""
-        trained_shares = count_targets(sample.tokens) / (sample.tokens.shape[1] - 1)
+    def of(cls, sums: Sequence[Sums], sample: EvalSample) -> "EvalLoss":
+        """Averages the sums of the sample's sequences."""
 
-        def mean(rows: slice) -> float:
-            return float(np.mean(losses[rows]) / np.mean(trained_shares[rows]))
+        def mean(name: str, rows: slice = slice(None)) -> float:
+            return sum(row[name] for row in sums[rows]) / sum(row[TERMS] for row in sums[rows])
 
-        overall = mean(slice(None))
-        by_set = {name: mean(rows) for name, rows in rows_of(sample.sets).items()}
-        return cls(overall, by_set)
+        by_set = {name: mean("loss", rows) for name, rows in rows_of(sample.sets).items()}
+        metrics = {name: mean(name) for name in sorted(sums[0].keys() - {"loss", TERMS})}
+        return cls(mean("loss"), by_set, metrics)
+
+
+def by_row(sums: Mapping[str, Any]) -> list[Sums]:
+    """Turns an array for each name into the sums of each sequence."""
+    columns = (np.asarray(values).tolist() for values in sums.values())
+    return [dict(zip(sums, row, strict=True)) for row in zip(*columns, strict=True)]
 
 
 def rows_of(sets: EvalSets) -> dict[str, slice]:

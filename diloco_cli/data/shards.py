@@ -55,6 +55,7 @@ class Counts(msgspec.Struct):
     # The rest is for conversations. Those that are dropped for their length are among the `documents`.
     cut_conversations: int = 0
     dropped_conversations: int = 0
+    pairs: int = 0  # of a chosen and a rejected side; each counts as one conversation
     split_conversations: int = 0  # into several texts, since the template rewrites a turn once others follow
     unwanted_conversations: int = 0  # left out, as their records say; they are not among the `documents`
     trained_tokens: int = 0

@@ -13,15 +13,25 @@ from typing import NamedTuple
 
 from diloco_cli.data import files, hub
 from diloco_cli.data.chat.conversations import Conversations
+from diloco_cli.data.chat.preferences import Preferences
 from diloco_cli.data.chat.template import template_of
 from diloco_cli.data.files import File
 from diloco_cli.data.readers import formats, token_files
 from diloco_cli.data.readers.pieces import Piece, of_document, of_format
-from diloco_cli.data.readers.records import TextField, of_records
+from diloco_cli.data.readers.records import Schema, TextField, of_records
 from diloco_cli.data.shards import MANIFEST
 from diloco_cli.data.tokenizer import Tokenizer
 from diloco_cli.errors import InputError, collecting
-from diloco_cli.spec.data import CachedData, ChatData, HubData, PathData, TokenData, eval_paths_of
+from diloco_cli.spec.data import (
+    CachedData,
+    FileData,
+    HubData,
+    PathData,
+    PreferenceData,
+    TextData,
+    TokenData,
+    eval_paths_of,
+)
 
 # Not every Python ships these, or they are not the standard library.
 _NOT_STDLIB = {"site-packages", "dist-packages", "test", "tests", "idlelib", "lib2to3", "__pycache__"}
@@ -147,12 +157,17 @@ def _file_part(file: File, data: PathData, tokenizer: Tokenizer) -> SourcePart:
         settings = f"ids {data.dtype}"
         read = functools.partial(token_files.pieces, file, data, tokenizer)
     else:
-        schema = (
-            Conversations(data.fields, template_of(tokenizer)) if isinstance(data, ChatData) else TextField(data.field)
-        )
         settings = formats.settings_for(file.path, data)
-        read = functools.partial(formats.pieces, file, data, schema)
+        read = functools.partial(formats.pieces, file, data, _schema(data, tokenizer))
     return SourcePart(file.path, file.size, f"{file.version} {settings}", read)
+
+
+def _schema(data: FileData, tokenizer: Tokenizer) -> Schema:
+    if isinstance(data, TextData):
+        return TextField(data.field)
+    if isinstance(data, PreferenceData):
+        return Preferences(data, template_of(tokenizer), tokenizer)
+    return Conversations(data.fields, template_of(tokenizer))
 
 
 def _stdlib_source() -> TextSource:

@@ -23,6 +23,7 @@ from diloco_cli.store.files.location import absolute
 from diloco_cli.store.paths import location_of
 
 _WORD = "a"  # an ordinary word, to find out how a tokenizer treats the text around one
+_DECLARED_END = "declared_end"
 _USUAL_STARTS = ("<bos>", "<|begin_of_text|>", "<s>", "<|endoftext|>", "[CLS]", "<eos>", "</s>")
 _USUAL_SEPARATORS = ("<|endoftext|>", "<|end_of_text|>")
 _WHAT_SETS_THE_IDS = ("added_tokens", "normalizer", "pre_tokenizer", "model")
@@ -64,6 +65,10 @@ class Tokenizer:
         inner.encode_special_tokens = True
 
         self._declared_tokens = _named_tokens(settings or self._settings)
+        # What ends a text in transformers. The stored settings may name another eos_token, and so have to keep it.
+        self.declared_end: str = settings.get(_DECLARED_END) or self._declared_tokens.get("eos_token", "")
+        if self.declared_end != _spelling(self._settings.get("eos_token") or ""):
+            self._settings[_DECLARED_END] = self.declared_end
         self.named_tokens = _named_tokens(self._settings)  # such as eos_token
         self.chat_template: str | None = None
         self.set_chat_template(template if isinstance(template, str) else None)
@@ -151,6 +156,10 @@ class Tokenizer:
     def adds_start(self) -> bool:
         """Whether the files that `as_files` gives put the start before a text."""
         return _puts_a_token_first(self._inner)
+
+    @property
+    def start_spelling(self) -> str:
+        return self._settings["bos_token"]
 
     @property
     def added_tokens(self) -> dict[int, str]:

@@ -7,11 +7,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from diloco_cli.data.tokenizer import Tokenizer
 from diloco_cli.errors import InputError
 from diloco_cli.spec.abstract_model import AbstractModel
-from diloco_cli.weights.source import ModelSource, load
+from diloco_cli.spec.run import RunSpec
+from diloco_cli.spec.weights import REFERENCE_PREFIX, arrays_of
+from diloco_cli.store.checkpointing.saved_model import SavedModel
+from diloco_cli.weights.source import ModelSource, RunModel, initial_model_of, load
 
 
 class Loaded(NamedTuple):
@@ -21,20 +25,40 @@ class Loaded(NamedTuple):
     params: dict[str, Any]  # a list stands for the layers of a stacked weight
 
 
-def load_model(source: ModelSource, dtype: str, unrolled: bool = False) -> Loaded:
-    """Loads the source's parameters onto the device. If `unrolled`, each layer gets its own arrays, and no scan."""
+def load_model(source: ModelSource, dtype: str, unrolled: bool = False, with_reference: bool = False) -> Loaded:
+    """Loads the source's parameters onto the device. If `unrolled`, each layer gets its own arrays, and no scan.
+
+    `with_reference` also loads the model that a run started from. An adapter then stays apart from its base, as it
+    always does from a quantized one, which would not fit if it were expanded whole.
+    """
     _pass_over_an_absent_tpu()
     architecture: Any = source.model.architecture()
     if unrolled and hasattr(architecture, "scan"):
         architecture = dataclasses.replace(architecture, scan=False)
-    abstract_model = AbstractModel(architecture, dtype)
-    on_host = load(source)
-    params = {}
-    for weight in abstract_model.weights:
-        values = on_host.pop(weight.name)
-        is_split_by_layer = unrolled and weight.is_stacked
-        params[weight.name] = jax.device_put(list(values) if is_split_by_layer else values)
-    return Loaded(abstract_model, params)
+
+    def on_device(values: Any, is_stacked: bool) -> Any:
+        return jax.device_put(list(values) if unrolled and is_stacked else values)
+
+    if not (isinstance(source, RunModel) and (with_reference or _is_quantized(source.spec))):
+        abstract_model = AbstractModel(architecture, dtype)
+        on_host = load(source)
+        params = {
+            weight.name: on_device(on_host.pop(weight.name), weight.is_stacked) for weight in abstract_model.weights
+        }
+        return Loaded(abstract_model, params)
+
+    spec = source.spec
+    params = jax.device_put(SavedModel(source.run, source.checkpoint).parameters())
+    frozen = [weight for weight in spec.weights() if weight.is_frozen] + spec.reference_weights()
+    with initial_model_of(source.run, spec) as initial:
+        for array in arrays_of(frozen):
+            values = np.array(initial.read(array.name.removeprefix(REFERENCE_PREFIX)))  # its file may be removed
+            params[array.name] = on_device(values, array.is_stacked)
+    return Loaded(AbstractModel(architecture, dtype, spec.adapter), params)
+
+
+def _is_quantized(spec: RunSpec) -> bool:
+    return any(weight.quantized_as for weight in spec.weights())
 
 
 def tokenizer_for(source: ModelSource, chosen: str | None) -> Tokenizer:

@@ -16,7 +16,7 @@ from diloco_cli.errors import InputError
 from diloco_cli.inference.loaded import Loaded
 from diloco_cli.spec.abstract_model import AbstractModel
 from diloco_cli.spec.architecture import LogicalAxes, soft_cap
-from diloco_cli.train.kernels import experts
+from diloco_cli.train.kernels import expansion, experts
 
 Cache = list[tuple[Array, Array]]  # the keys and values, [K, S, E], of each call of `attend`
 
@@ -41,6 +41,9 @@ class _CachingBackend:
 
     def as_stored(self, weight: Array, axes: LogicalAxes) -> Array:
         return weight
+
+    def expanded(self, codes: Array, scales: Array, axes: LogicalAxes, dtype: Any) -> Array:
+        return expansion.expanded(codes, scales, dtype)
 
     def positions(self, length: int) -> Array:
         return self._start + jnp.arange(length)

@@ -1,22 +1,26 @@
 """A model's loss on a sample of text."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
 import numpy as np
 from jax import Array
-from numpy.typing import NDArray
 
 from diloco_cli.data.chat import marks
-from diloco_cli.data.eval_sets import EvalSample, rows_of
+from diloco_cli.data.eval_sets import TERMS, EvalLoss, EvalSample, Sums, by_row, rows_of
 from diloco_cli.data.splits import Tokens
 from diloco_cli.data.tokenizer import Tokenizer
 from diloco_cli.inference.loaded import Loaded
 from diloco_cli.spec.abstract_model import Params
+from diloco_cli.spec.kernels.attention_kernels import Kernel
+from diloco_cli.spec.run import RunSpec
 from diloco_cli.train.backend import MeshBackend
 from diloco_cli.train.batch import Batch
+from diloco_cli.train.log_prob_loss import objective_of
 from diloco_cli.train.next_token import NextTokenLoss
+from diloco_cli.train.objective import Metrics, Objective
 from diloco_cli.train.sharding import mesh_of_one
 
 _BATCH_TOKENS = 2048
@@ -36,32 +40,53 @@ class Score(NamedTuple):
 def score(model: Loaded, tokenizer: Tokenizer, vocab_size: int, held_out: EvalSample) -> tuple[Score, dict[str, Score]]:
     """Returns the score of the whole sample, and that of each of its named sets."""
     sample = held_out.tokens
+    segment_token = None if marks.is_first(sample[0, 0]) else tokenizer.start
+    sums = _sums(model, _next_token_loss(sample, vocab_size), sample, segment_token)
+    losses = [row["loss"] for row in sums]
+    sets = {name: _score(losses[rows], sample[rows], tokenizer) for name, rows in rows_of(held_out.sets).items()}
+    return _score(losses, sample, tokenizer), sets
+
+
+def score_pairs(model: Loaded, spec: RunSpec, held_out: EvalSample) -> tuple[EvalLoss, int]:
+    """Returns the loss and the metrics of a run's own objective on a sample of pairs, and the number of those."""
+    sample = held_out.tokens
+    objective = objective_of(spec, _next_token_loss(sample, spec.model.architecture().vocab_size))
+    sums = _sums(model, objective, sample, segment_token=None, has_reference=spec.objective.reference)
+    return EvalLoss.of(sums, held_out), round(sum(row[TERMS] for row in sums))
+
+
+def _batch_size(sample: Tokens) -> int:
+    return min(len(sample), max(1, _BATCH_TOKENS // (sample.shape[1] - 1)))
+
+
+def _next_token_loss(sample: Tokens, vocab_size: int) -> NextTokenLoss:
     seq_len = sample.shape[1] - 1
-    batch_size = min(len(sample), max(1, _BATCH_TOKENS // seq_len))
-    is_packed = marks.is_first(sample[0, 0])
-    segment_token = None if is_packed else tokenizer.start
-    chunks = min(seq_len, math.ceil(batch_size * seq_len * vocab_size / _CHUNK_LOGITS))
-    backend = MeshBackend(mesh_of_one(jax.devices()[0]), policy="none", kernel="plain")
-    loss = NextTokenLoss(backend, chunks)
+    chunks = min(seq_len, math.ceil(_batch_size(sample) * seq_len * vocab_size / _CHUNK_LOGITS))
+    kernel: Kernel = "plain" if seq_len <= _BATCH_TOKENS else "blockwise"  # all the scores of a long one would not fit
+    return NextTokenLoss(MeshBackend(mesh_of_one(jax.devices()[0]), policy="none", kernel=kernel), chunks)
 
+
+def _sums(
+    model: Loaded, objective: Objective, sample: Tokens, segment_token: int | None, has_reference: bool = False
+) -> list[Sums]:
     @jax.jit
-    def losses(params: Params, batch_BX: Array) -> Array:
-        return loss.by_sequence(model.abstract_model.bind(params), Batch.of(batch_BX, segment_token))
+    def sums_of(params: Params, batch_BX: Array) -> Metrics:
+        reference = model.abstract_model.bind_reference(params) if has_reference else None
+        return objective.by_sequence(model.abstract_model.bind(params), Batch.of(batch_BX, segment_token), reference)
 
+    batch_size = _batch_size(sample)
     padding_rows = -len(sample) % batch_size  # to fill the last batch
-    batches = np.pad(sample, ((0, padding_rows), (0, 0))).reshape(-1, batch_size, seq_len + 1)
-    by_sequence = np.concatenate([losses(model.params, batch) for batch in batches])[: len(sample)]
-    sets = {name: _score(by_sequence[rows], sample[rows], tokenizer) for name, rows in rows_of(held_out.sets).items()}
-    return _score(by_sequence, sample, tokenizer), sets
+    batches = np.pad(sample, ((0, padding_rows), (0, 0))).reshape(-1, batch_size, sample.shape[1])
+    return [row for batch in batches for row in by_row(sums_of(model.params, batch))][: len(sample)]
 
 
-def _score(losses: NDArray[np.float32], sample: Tokens, tokenizer: Tokenizer) -> Score:
-    """Sums up the sequences' losses, each of which is a mean over all positions, even those not trained on."""
+def _score(losses: Sequence[float], sample: Tokens, tokenizer: Tokenizer) -> Score:
+    """Sums up the sequences' losses."""
     targets = [row[marks.is_trained(row)].tolist() for row in sample[:, 1:]]
     seq_len = sample.shape[1] - 1
     tokens = sum(map(len, targets))
     text_bytes = sum(map(tokenizer.count_bytes, targets))
-    loss = float(losses.sum(dtype=float)) * seq_len / tokens
+    loss = sum(losses) / tokens
     bits = loss * tokens / math.log(2)
     return Score(
         loss=loss,

@@ -185,8 +185,10 @@ class DataParallel:
     def _evaluate(self, final: bool) -> Stop | RollBack | None:
         """Records the held-out loss. Returns what to do if that shows that the run has diverged."""
         self._record("evaluating")
-        loss, by_set = next(filter(None, self._trainer.evaluate()))  # each batch but the last gives None
-        self._events.record("eval", loss=loss, sets=by_set, tokens=self._tokens, by=self._name, final=final)
+        loss, by_set, metrics = next(filter(None, self._trainer.evaluate()))  # each batch but the last gives None
+        self._events.record(
+            "eval", loss=loss, sets=by_set, metrics=metrics, tokens=self._tokens, by=self._name, final=final
+        )
         self._policy.evaluated(loss)
         finding = self._divergence.watch.evaluated(loss, self._tokens)
         return self._diverge(finding) if finding else None

@@ -118,7 +118,7 @@ class IslandModel:
         ticket, results, reply = self._evaluation
         result = next(results)
         if result is not None:
-            reply(m.Evaluated(ticket, result.loss, result.by_set))
+            reply(m.Evaluated(ticket, result.loss, result.by_set, result.metrics))
             self._evaluation = None
 
     def _upload(self, header: m.Copy) -> None:

@@ -66,6 +66,7 @@ def rehearse(spec: RunSpec, settings: object) -> RunSpec:
     config["network"] |= {"host": "127.0.0.1", "port": 0, "streams": spec.network.streams}
     config["init"]["source"] = None
     config["adapter"] = {"name": "none"}
+    config["objective"] = {"name": "next_token"}
     if is_url(spec.run.dir or ""):
         config["run"]["dir"] = None
 
@@ -195,6 +196,7 @@ def _outline(spec: RunSpec) -> dict[str, object]:
         "model": spec.model.name,
         "init.source": spec.init.source or "the seed",
         "adapter": spec.adapter.name,
+        "objective": spec.objective.name,
         "data": spec.data.name,
         "platform": spec.platform.name,
         "islands": spec.declared_islands,

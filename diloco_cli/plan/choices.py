@@ -7,9 +7,10 @@ from typing import Any
 
 from diloco_cli.plan import memory
 from diloco_cli.plan.recipe import with_recipe, with_trial_recipe
+from diloco_cli.spec.adapter import Lora
 from diloco_cli.spec.keys import AUTO
 from diloco_cli.spec.run import RunSpec
-from diloco_cli.spec.topology import OWN_TRAIN_KEYS, Shape
+from diloco_cli.spec.topology import OWN_TRAIN_KEYS, Shape, divisors
 from diloco_cli.spec.weights import Weight
 
 USUAL_LOGITS = 2**27
@@ -60,9 +61,11 @@ def options(spec: RunSpec, shape: Shape) -> dict[str, Sequence[Any]]:
     # A scan copies all that a layer keeps into a stack and out again. On an accelerator, that takes longer than it
     # does to repeat everything but the projections.
     is_keeping_slow = is_accelerator and spec.model.settings.get("scan", False)
+    is_quantized = isinstance(spec.adapter, Lora) and spec.adapter.is_quantized  # a layer would keep it expanded
     return {
+        "microbatches": divisors(shape.batch_size // shape.mesh.batch_shards) if is_accelerator else [1],
         "compute_dtype": ["bfloat16" if shape.chip.has_bfloat16 else "float32"],
-        "remat": ["projections", "full"] if is_keeping_slow else ["none", "projections", "full"],
+        "remat": ["projections", "full"] if is_keeping_slow or is_quantized else ["none", "projections", "full"],
         "max_logits": [_MANY_LOGITS, USUAL_LOGITS] if is_accelerator else [USUAL_LOGITS],
         "offload_anchors": [False, True] if is_accelerator and spec.method.has_syncer else [False],
     }

@@ -18,6 +18,7 @@ from diloco_cli.spec.weights import Weight, trained
 _PROJECTION_COPIES = 2.5
 _STREAM_COPIES = 5  # of a value for each token and column of the model's width
 _WEIGHT_COPIES = 4
+_EXPANDED_COPIES = 1.5  # more, where the weights are quantized
 _SCORE_COPIES = 3
 _EXPERT_ROW_COPIES = 1.5
 _TABLE_GRADIENT_COPIES = 1.5
@@ -140,6 +141,8 @@ class GpuStep:
         column = self._tokens * self._value_bytes
         dense = column * (_PROJECTION_COPIES * self._rows(self._dense) + _STREAM_COPIES * self._width)
         dense += _WEIGHT_COPIES * self._weights(self._dense)
+        quantized = [weight for weight in (*self._dense, *self._experts) if weight.quantized_as]
+        dense += _EXPANDED_COPIES * self._weights(quantized)
         expert_column = self._slots * self._value_bytes
         experts = expert_column * _EXPERT_ROW_COPIES * (self._rows(self._experts, combine=max) + self._width)
         experts += self._copies_of_experts() + _WEIGHT_COPIES * self._weights(self._experts)

@@ -12,7 +12,7 @@ from diloco_cli.spec.hardware import GIB, RESIDENT_ANCHORS
 from diloco_cli.spec.kernels import attention_kernels
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import Shape
-from diloco_cli.spec.weights import Weight, trained
+from diloco_cli.spec.weights import Weight, arrays_of, trained
 
 _FLOAT32_BYTES = 4
 _PROCESS_BYTES = 450 * 10**6
@@ -27,7 +27,7 @@ _PROJECTED_SHARE = 2 / 3  # of a layer's rows that belong to projections out of 
 class DeviceMemory(NamedTuple):
     """The bytes that one device needs, by kind."""
 
-    parameters: int  # with an adapter, also its frozen base
+    parameters: int  # with an adapter, also its frozen base; or the copy that is the objective's reference
     optimizer: int
     anchors: int
     checkpoint: int  # on a CPU, the copy that is saved while steps go on; an accelerator's is on its host
@@ -59,7 +59,8 @@ def estimate(spec: RunSpec, shape: Shape, weights: Sequence[Weight]) -> DeviceMe
         logits = step.logits
     else:
         # These compilers cast all weights ahead of the layers.
-        cast = [weight._replace(dtype=shape.compute_dtype) for weight in weights if weight.dtype != shape.compute_dtype]
+        plain = [weight for weight in [*weights, *spec.reference_weights()] if not weight.quantized_as]
+        cast = [weight._replace(dtype=shape.compute_dtype) for weight in plain if weight.dtype != shape.compute_dtype]
         gradients += _held(shape, cast)
         activations = _activations(spec, shape, weights)
         logits = _logits(spec, shape, weights)
@@ -69,7 +70,7 @@ def estimate(spec: RunSpec, shape: Shape, weights: Sequence[Weight]) -> DeviceMe
     resident_fragments = min(RESIDENT_ANCHORS, fragments) if shape.offload_anchors else fragments
     exchange = 4 * anchor_bytes // fragments // shape.mesh.fsdp
     return DeviceMemory(
-        parameters=_held(shape, weights),
+        parameters=_held(shape, [*weights, *spec.reference_weights()]),
         optimizer=optimizer,
         anchors=anchor_bytes * resident_fragments // fragments // shape.devices,
         checkpoint=snapshot if is_snapshot_in_memory else 0,
@@ -91,7 +92,7 @@ def host_bytes(spec: RunSpec, shape: Shape, weights: Sequence[Weight]) -> int:
 
 def _held(shape: Shape, weights: Iterable[Weight]) -> int:
     """Returns the bytes of one device's shards of these weights."""
-    return sum(weight.bytes // shards(weight, shape) for weight in weights)
+    return sum(array.bytes // shards(array, shape) for array in arrays_of(weights))
 
 
 def _optimizer(spec: RunSpec, shape: Shape, weights: Sequence[Weight]) -> int:

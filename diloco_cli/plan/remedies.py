@@ -19,6 +19,7 @@ Changes = dict[str, Any]  # by a pool's own key, such as mesh.fsdp or remat, or 
 Lever = Sequence[Changes]
 
 _REMAT_FROM_LARGEST = "none", "projections", "full"
+_BASE_DTYPES_FROM_LARGEST = "float32", "bfloat16", "int8", "nf4"
 
 
 def remedy(spec: RunSpec, pool: str, budget: float) -> str:
@@ -42,14 +43,17 @@ def remedy(spec: RunSpec, pool: str, budget: float) -> str:
 
 
 def _rounding_levers(spec: RunSpec, pool: str) -> list[Lever]:
-    """Returns a lever for each setting that can still go from float32 to bfloat16."""
+    """Returns a lever for each setting that can still go from float32 to bfloat16, or for a base to fewer bits."""
     shape = _shape(spec, pool)
     can_round = {
         "compute_dtype": shape.compute_dtype == "float32" and shape.chip.has_bfloat16,
-        "adapter.base_dtype": isinstance(spec.adapter, Lora) and spec.adapter.base_dtype == "float32",
         "optimizer.state_dtype": spec.optimizer.state_dtype == "float32",
     }
-    return [_lever(key, ["bfloat16"]) for key in can_round if can_round[key]]
+    levers = [_lever(key, ["bfloat16"]) for key in can_round if can_round[key]]
+    if isinstance(spec.adapter, Lora):
+        smaller = _BASE_DTYPES_FROM_LARGEST[_BASE_DTYPES_FROM_LARGEST.index(spec.adapter.base_dtype) + 1 :]
+        levers.append(_lever("adapter.base_dtype", smaller))
+    return levers
 
 
 def _exact_changes(spec: RunSpec, pool: str, rounding: Changes, budget: float) -> Iterator[Changes]:

@@ -44,10 +44,13 @@ class StepTime:
     def _flops_per_token(self) -> float:
         length = self._spec.train.seq_len
         flops = 6.0 * self.active_trained + 4.0 * self.active_frozen  # a frozen weight needs no gradient
+        attention_flops = 0.0  # of the forward pass
         for layer in self._spec.model.architecture().attention_layers():
             window = min(layer.window or length, length)
-            flops += 12 * layer.heads * layer.head_size * window * (1 - window / length / 2)
-        return flops
+            attention_flops += 4 * layer.heads * layer.head_size * window * (1 - window / length / 2)
+        if self._spec.objective.reference:
+            flops += 2.0 * (self.active_frozen or self.active_trained) + attention_flops
+        return flops + 3 * attention_flops
 
     def _optimizer_flops(self) -> float:
         """Returns the arithmetic of Muon's matrix products. Other optimizers have none."""

@@ -259,6 +259,7 @@ class Evaluated(Message, frozen=True):
     ticket: Natural
     loss: float
     sets: dict[str, float] = {}  # the loss on each of data.eval_paths
+    metrics: dict[str, float] = {}  # the objective's own, such as reward_accuracy
 
 
 class Saved(Message, frozen=True):

@@ -34,8 +34,8 @@ def replay(
     differs from the tape's.
     """
     chip = _only_chip(tape)
-    if spec.has_adapter and not spec.init.source:
-        raise InputError("A tape with adapter=lora needs a model to adapt. Name one with init.source.")
+    if spec.keeps_initial_model and not spec.init.source:
+        raise InputError("A tape with an adapter or a reference needs a trained model. Name one with init.source.")
     spec = _with_tokens(run, spec, tape.is_simulated, keep_tokens)
     corpus = Corpus(spec.data, spec.train.seq_len)
     if chip.platform == "gpu":
@@ -101,11 +101,11 @@ def _play(
     """Replays the rounds, comparing checksums and evaluating on the way, and returns the summary."""
 
     def evaluate(final: bool) -> dict[str, Any]:
-        loss, by_set = player.held_out_loss(sample)
-        events.record("eval", loss=loss, sets=by_set, tokens=player.tokens, final=final)
-        shown_loss = sentences.loss(loss) + sentences.by_set(by_set)
+        loss, by_set, metrics = player.held_out_loss(sample)
+        events.record("eval", loss=loss, sets=by_set, metrics=metrics, tokens=player.tokens, final=final)
+        shown_loss = sentences.loss(loss) + sentences.by_set(by_set) + sentences.metrics(metrics)
         print(f"held-out loss {shown_loss} at {wording.count(player.tokens)} tokens", flush=True)
-        return {"eval_loss": loss, "eval_sets": by_set}
+        return {"eval_loss": loss, "eval_sets": by_set, "eval_metrics": metrics}
 
     rounds = 0
     earlier_tokens = 0

@@ -40,6 +40,8 @@ class Charts:
 
     def __init__(self, runs: Runs) -> None:
         self._runs = runs
+        are_by_token = all(run.spec.objective.name == "next_token" for run in runs.values())
+        self._loss_unit = "nats per token" if are_by_token else "loss"
         self._colors = dict(zip(runs, itertools.cycle(qualitative.D3), strict=False))
         self._points = max(20, min(_MOST_POINTS_OF_A_RUN, _POINTS // len(runs)))
         self._height = 360 + 20 * min(len(runs), 12)  # with room for the legend
@@ -47,7 +49,7 @@ class Charts:
 
     def loss(self, against: Axis) -> go.Figure:
         """Draws each run's training loss as a line, and its held-out losses as markers."""
-        figure = _figure(self._unit_name if against == "time" else against, "nats per token", self._height)
+        figure = _figure(self._unit_name if against == "time" else against, self._loss_unit, self._height)
         if against == "bytes":  # methods differ by orders of magnitude
             figure.update_xaxes(type="log", tickformat="~s", nticks=3)
         lows = []
@@ -112,6 +114,19 @@ class Charts:
                 style = self._trace_style(label, "drift", stands_for_the_run=True)
                 figure.add_scatter(x=_short(tokens), y=_short(drift), mode="lines", **style)
         return figure.update_yaxes(tickformat=".1%", rangemode="tozero")
+
+    def reward(self, metric: str) -> go.Figure:
+        """Draws a reward metric of each run that has it: on its steps as a line, and held out as markers."""
+        figure = _figure("tokens", metric.replace("_", " "), self._height)
+        for label, run in self._runs.items():
+            tokens, values = run.reward(metric, self._points)
+            if len(tokens):
+                style = self._trace_style(label, "training", stands_for_the_run=True)
+                figure.add_scatter(x=_short(tokens), y=_short(values), mode="lines", opacity=0.7, **style)
+                tokens, values = np.array(run.held_out_metrics[metric], float).reshape(-1, 2).T
+                style = self._trace_style(label, "held-out", stands_for_the_run=False)
+                figure.add_scatter(x=_short(tokens), y=_short(values), mode="markers", marker_size=9, **style)
+        return figure
 
     def expert_load(self, load: NDArray[np.float64]) -> go.Figure:
         figure = _figure("expert", "layer with experts", height=min(600, 130 + 24 * len(load)))

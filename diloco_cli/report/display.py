@@ -1,6 +1,7 @@
 """A run in the terminal: a live table, or plain lines when the output is not a terminal."""
 
 import contextlib
+import statistics
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -18,7 +19,7 @@ from diloco_cli.report.console import plain_console
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.history.digest import RunFollower
-from diloco_cli.store.history.progress import IslandProgress, Progress
+from diloco_cli.store.history.progress import REWARD_METRICS, IslandProgress, Progress
 
 _PLAIN_SECONDS = 5  # between two lines of progress, where there is no live table
 _REMINDER_SECONDS = 30  # between two lines about islands that are still starting
@@ -97,6 +98,7 @@ class Display(contextlib.AbstractContextManager["Display"]):
         self._next_line = time.monotonic() + _PLAIN_SECONDS
         progress = self.progress
         line = f"{sentences.headway(progress)}; {_rounds(progress)}{_losses(progress)}"
+        line += sentences.metrics(_rewards(progress))
         self.say(sentences.stamped(line, progress.now()))
 
     def _say_reminder_if_due(self) -> None:
@@ -126,7 +128,8 @@ def render(progress: Progress, rows: int | None = None) -> Group:
         most_worrying_first = sorted(states, key=lambda name: list(_STATES).index(states[name]))
         shown = most_worrying_first[: room - len(overview)]
     islands = Table("island", "state", box=None, pad_edge=False, header_style="dim")
-    for column in ("step", "loss", "tokens/s", "sent", "received"):
+    rewards = _rewards(progress)
+    for column in ("step", "loss", *(name.removeprefix("reward_") for name in rewards), "tokens/s", "sent", "received"):
         islands.add_column(column, justify="right", min_width=8)
     for name in shown:
         island = progress.islands[name]
@@ -136,11 +139,13 @@ def render(progress: Progress, rows: int | None = None) -> Group:
             Text(f"{states[name]:10}", style),
             str(island.step),
             sentences.loss(island.loss),
+            *(sentences.loss(island.recent_mean(name)) for name in rewards),
             wording.count(island.tokens_per_second),
             wording.size(island.bytes_up),
             wording.size(island.bytes_down),
         )
     footer = f"{_rounds(progress)}goodput {progress.goodput:.0%}; held-out loss {sentences.loss(progress.eval_loss)}"
+    footer += sentences.metrics(progress.eval_metrics)
     return Group("", headline, *overview, islands, Text(footer, "dim"))
 
 
@@ -149,6 +154,17 @@ def _rounds(progress: Progress) -> str:
     if not progress.rounds or progress.kept_share is None:
         return ""
     return f"{progress.rounds} rounds of {progress.islands_per_round:.1f} islands, {progress.kept_share:.0%} kept; "
+
+
+def _rewards(progress: Progress) -> dict[str, float]:
+    """Returns the islands' mean of each reward metric that their recent steps have."""
+    means = {}
+    for name in REWARD_METRICS:
+        by_island = [island.recent_mean(name) for island in progress.islands.values()]
+        known = [value for value in by_island if value is not None]
+        if known:
+            means[name] = statistics.fmean(known)
+    return means
 
 
 def _state(island: IslandProgress) -> str:

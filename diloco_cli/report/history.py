@@ -14,6 +14,7 @@ from diloco_cli.spec.sections import is_built_in_model
 from diloco_cli.spec.weights import trained
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.history.events import EventReader
+from diloco_cli.store.history.progress import REWARD_METRICS
 from diloco_cli.store.history.timeline import Timeline
 from diloco_cli.store.personal import environment
 
@@ -56,6 +57,8 @@ class History:
         self._steps = array("d")  # seconds, tokens and loss
         self._traffic = array("d")  # seconds, and the bytes up and down until then
         self._drifts = array("d")  # tokens and the routers' drift
+        self._rewards = {name: array("d") for name in REWARD_METRICS}  # tokens and the metric
+        self.held_out_metrics = defaultdict[str, list[tuple[int, float | None]]](list)  # tokens and the metric
         self._loads = deque[list[list[float]]](maxlen=_LOADS_IN_A_MEAN * self.spec.active_slots)
         self.timeline = _DrawnTimeline.of(self.spec)
         self.progress = self.timeline.progress
@@ -73,6 +76,9 @@ class History:
                     self._steps.extend((timeline.now, self.progress.tokens, loss))
                     if event.get("expert_load"):
                         self._loads.append(event["expert_load"])
+                    for name, series in self._rewards.items():
+                        if event.get(name) is not None:
+                            series.extend((self.progress.tokens, event[name]))
                 case "round" if event.get("router_drift") is not None:
                     self._drifts.extend((self.progress.tokens, event["router_drift"]))
                 case "traffic":
@@ -81,6 +87,8 @@ class History:
                     self._traffic.extend((timeline.now, up, down))
                 case "eval":
                     self.evaluations.append((timeline.now, event["tokens"], event["loss"]))
+                    for name, value in event.get("metrics", {}).items():
+                        self.held_out_metrics[name].append((event["tokens"], value))
                 case _:
                     fault = fault_in(event, timeline)
                     if fault:
@@ -94,6 +102,10 @@ class History:
     def router_drift(self, points: int) -> NDArray[np.float64]:
         """Returns rows of tokens and of the routers' drift. Each point is a mean over consecutive rounds."""
         return _means(np.frombuffer(self._drifts).reshape(-1, 2), points)
+
+    def reward(self, metric: str, points: int) -> NDArray[np.float64]:
+        """Returns rows of tokens and of one of the reward metrics. Each point is a mean over consecutive steps."""
+        return _means(np.frombuffer(self._rewards[metric]).reshape(-1, 2), points)
 
     def expert_load(self) -> NDArray[np.float64] | None:
         """Returns the load by layer and expert over the islands' last steps, or None if there are no experts."""

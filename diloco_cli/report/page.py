@@ -16,6 +16,7 @@ from diloco_cli.report.charts import Charts, Runs
 from diloco_cli.report.history import History
 from diloco_cli.spec.keys import Fact
 from diloco_cli.spec.run import RunSpec, leaves
+from diloco_cli.store.history.progress import REWARD_METRICS
 
 _MOST_FAULTS = 2000  # of all runs together
 
@@ -62,10 +63,8 @@ def _figures(charts: Charts, histories: Sequence[History], loads: Mapping[int, A
         figures[f"timeline-{number}"] = charts.timeline(history)
     for number, load in loads.items():
         figures[f"load-{number}"] = charts.expert_load(load)
-    drift = charts.router_drift()
-    if drift.data:
-        figures["drift"] = drift
-    return figures
+    optional = {"drift": charts.router_drift()} | {metric: charts.reward(metric) for metric in REWARD_METRICS}
+    return figures | {name: figure for name, figure in optional.items() if figure.data}
 
 
 def _labelled(histories: Sequence[History]) -> Runs:

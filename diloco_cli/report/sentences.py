@@ -45,6 +45,11 @@ def by_set(losses: Mapping[str, float | None] | None) -> str:
     return f" ({listed})"
 
 
+def metrics(means: Mapping[str, float | None] | None) -> str:
+    """Lists an objective's own metrics, each after a comma."""
+    return "".join(f", {printable(name.replace('_', ' '))} {loss(value)}" for name, value in (means or {}).items())
+
+
 def loss(value: float | None) -> str:
     return "-" if value is None else f"{value:.3f}"
 
@@ -131,7 +136,8 @@ def describe(event: Event, progress: Progress) -> str | None:
             what_next = f"see {log}" if delay is None else f"restarting in {delay:g} s"
             return f"{on_host}{process} {reason}; {what_next}"
         case {"event": "eval", "loss": value, "tokens": tokens}:
-            return f"held-out loss {loss(value)}{by_set(event.get('sets'))} at {count(tokens)} tokens"
+            details = by_set(event.get("sets")) + metrics(event.get("metrics"))
+            return f"held-out loss {loss(value)}{details} at {count(tokens)} tokens"
         case {"event": "checkpoint", "name": name}:
             return f"saved checkpoint {name}"
         case {"event": "wandb", "mode": "online", "url": url}:
@@ -177,7 +183,7 @@ def conclusion(summary: dict[str, Any]) -> str:
     return (
         f"{summary['state'].title()}: {summary['reason']}.\n"
         f"{count(summary['tokens'])} tokens{kept}, held-out loss {loss(summary['eval_loss'])}"
-        f"{by_set(summary.get('eval_sets'))}, "
+        f"{by_set(summary.get('eval_sets'))}{metrics(summary.get('eval_metrics'))}, "
         f"goodput {summary['goodput']:.0%}, {size(summary['bytes_up'])} up, {size(summary['bytes_down'])} down."
         f"{_lost_goodput(summary.get('time_lost', {}))}"
     )

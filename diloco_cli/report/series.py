@@ -61,7 +61,8 @@ class Series:
                     self._sample(f"sync/{key}", event[key])
             case {"event": "eval", "loss": float(loss)}:
                 sets = {f"eval/loss/{name}": value for name, value in event.get("sets", {}).items()}
-                rows.append(self.row({"tokens": event["tokens"], "eval/loss": loss, **sets}))
+                metrics = {f"eval/{name}": value for name, value in event.get("metrics", {}).items()}
+                rows.append(self.row({"tokens": event["tokens"], "eval/loss": loss, **sets, **metrics}))
         return rows
 
     def row(self, values: dict[str, float]) -> MetricsRow:

@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 
 from diloco_cli.spec.adapter import Adapter, Factors, Lora, adapted_weights
-from diloco_cli.spec.architecture import AdaptableModel, Architecture, LanguageModel, ModelWithNewRows
+from diloco_cli.spec.architecture import AdaptableModel, Architecture, LanguageModel, ModelWithNewRows, QuantizedModel
+from diloco_cli.spec.quantization import SCALES_SUFFIX
 from diloco_cli.spec.traced_model import TracedModel
-from diloco_cli.spec.weights import Weight
+from diloco_cli.spec.weights import REFERENCE_PREFIX, Weight
 
 Params = dict[str, jax.Array]
 
@@ -46,16 +47,30 @@ class AbstractModel:
         return params | {change.name: jnp.zeros(change.shape) for change in self._row_changes.values()}
 
     def bind(self, params: Mapping[str, Any]) -> LanguageModel:
-        """Returns a callable model with these values, which must cover every weight, frozen or not.
+        """Returns a callable model with these values, which must cover the arrays of every weight, frozen or not.
 
         A stacked weight may be given as a list of its layers. The compiler cancels the stacking here against an
         unrolled model's unstacking, which would otherwise copy every weight.
         """
-        given = [params[weight.name] for weight in self._model_weights]
-        arrays = [jnp.stack(value) if isinstance(value, list) else value for value in given]
-        model = self._traced.with_arrays(arrays)
+        model = self._bind_base(params)
         for base, a, b, _ in self._factors:
             cast(AdaptableModel, model).adapt(base.name, params[a.name], self._scale * params[b.name])
         for table, change in self._row_changes.items():
             cast(ModelWithNewRows, model).adapt_rows(table, self._new_tokens, params[change.name])
+        return model
+
+    def bind_reference(self, params: Mapping[str, Any]) -> LanguageModel:
+        """Returns the model as the run found it: without its adapter, or else from the frozen copy of its weights."""
+        if self._factors:
+            return self._bind_base(params)
+        return self._bind_base({weight.name: params[REFERENCE_PREFIX + weight.name] for weight in self._model_weights})
+
+    def _bind_base(self, params: Mapping[str, Any]) -> LanguageModel:
+        def array(name: str) -> jax.Array:
+            return jnp.stack(params[name]) if isinstance(params[name], list) else params[name]
+
+        model = self._traced.with_arrays([array(weight.name) for weight in self._model_weights])
+        for weight in self.weights:
+            if weight.quantized_as:
+                cast(QuantizedModel, model).set_scales(weight.name, array(weight.name + SCALES_SUFFIX))
         return model

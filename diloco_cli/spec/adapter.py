@@ -5,6 +5,7 @@ from typing import Annotated, Literal, NamedTuple
 
 from pydantic import BeforeValidator, Field
 
+from diloco_cli.spec import quantization
 from diloco_cli.spec.architecture import Adaptable, Architecture, HasTokenTables, Portable
 from diloco_cli.spec.keys import Count, Positive, Section, Text, as_list
 from diloco_cli.spec.recorded import AdapterRecord
@@ -35,7 +36,11 @@ class Lora(AdapterRecord):
     rank: Count
     alpha: Positive
     targets: Annotated[tuple[Text, ...], BeforeValidator(as_list), Field(min_length=1)]
-    base_dtype: Literal["float32", "bfloat16"]
+    base_dtype: Literal["float32", "bfloat16", "int8", "nf4"]
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.base_dtype in quantization.CODES
 
     @property
     def scale(self) -> float:
@@ -80,6 +85,10 @@ class Lora(AdapterRecord):
         if not isinstance(architecture, Adaptable):
             yield f"adapter=lora needs a model that lists its projections, and model={model} has no `projections()`."
             return
+        if self.is_quantized and not getattr(architecture, "takes_quantized_weights", False):
+            yield f"adapter.base_dtype={self.base_dtype} needs a model that takes quantized weights, unlike {model}."
+        elif self.base_dtype == "nf4" and architecture.axis_sizes().get("embed", 2) % 2:
+            yield f"adapter.base_dtype=nf4 needs an even width, unlike that of {model}. Use int8."
         all_aliases = _aliases_of_projections(architecture).values()
         for target in self.targets:
             if not any(target in (_ALL, *aliases) for aliases in all_aliases):
@@ -95,12 +104,18 @@ def adapted_weights(architecture: Architecture, adapter: Adapter) -> Sequence[We
     """Returns all the weights that an island holds.
 
     Under an adapter, the model's weights are frozen and its matrices have `base_dtype`. Its vectors stay float32.
+    Only projections are quantized, and the other matrices are then bfloat16.
     """
     weights = weights_of(architecture)
     if not isinstance(adapter, Lora):
         return weights
+    assert isinstance(architecture, Adaptable)
+    matrix_dtype = "bfloat16" if adapter.is_quantized else adapter.base_dtype
+    formats = dict.fromkeys(architecture.projections(), adapter.base_dtype) if adapter.is_quantized else {}
     adapted = [
-        weight._replace(is_frozen=True, dtype=adapter.base_dtype if weight.is_matrix else "float32")
+        weight._replace(
+            is_frozen=True, dtype=matrix_dtype if weight.is_matrix else "float32", quantized_as=formats.get(weight.name)
+        )
         for weight in weights
     ]
     for factors in adapter.factors(architecture):

@@ -25,6 +25,7 @@ MESH_AXES: Mapping[str, tuple[str, ...]] = {
     "tokens": ("data", "expert", "fsdp", "tensor"),  # between layers, where no device needs a whole sequence
     "replicas": ("data", "expert"),  # a batch, beside an "embed" axis
     "embed": ("fsdp",),
+    "blocks": ("fsdp",),  # the "embed" axis of a quantized weight, in its codes or its scales
     "experts": ("expert",),
     "heads": ("tensor",),
     "mlp": ("tensor",),
@@ -45,6 +46,9 @@ class Backend(Protocol):
 
     def as_stored(self, weight: Array, axes: LogicalAxes) -> Array:
         """Marks a layer's slice of a stacked weight, so that the compiler does not copy the stack to rearrange it."""
+
+    def expanded(self, codes: Array, scales: Array, axes: LogicalAxes, dtype: Any) -> Array:
+        """Returns the values of a layer's slice of a quantized weight. Call it inside what `remat` wraps."""
 
     def positions(self, length: int) -> Array:
         """Returns the positions of the tokens in this call. In generation, they do not start from zero."""
@@ -169,6 +173,13 @@ class Adaptable(Protocol):
 class AdaptableModel(LanguageModel, Protocol):
     def adapt(self, weight: str, a_RI: Array, b_RO: Array) -> None:
         """Adds `x @ a.T @ b` to that projection from now on. The factors are stacked as the weight is."""
+
+
+class QuantizedModel(AdaptableModel, Protocol):
+    """A model whose projections may be quantized. Its architecture says so with `takes_quantized_weights = True`."""
+
+    def set_scales(self, weight: str, scales: Array) -> None:
+        """Says that this weight's array holds codes, which `Backend.expanded` turns into values with these scales."""
 
 
 @runtime_checkable

@@ -87,16 +87,28 @@ class TextData(Untokenized, _Files):
     separator: Annotated[Text | None, Added(2, None)]
 
 
-class ChatData(_Files):
-    name: Annotated[Literal["chat"], Fact.FIXED]
+class ConversationData(_Files):
+    """Records that go through a chat template, and are packed into sequences."""
+
     format: Literal["auto", "jsonl", "json", "csv", "parquet", "arrow"]
-    fields: Annotated[_Texts, Field(min_length=1, max_length=2)] | None
+    fields: _Texts | None
     template: Annotated[Text | None, Fact.FIXED, Fact.NOT_TAPED, Fact.PATH_OR_HUB_NAME]
     too_long: Annotated[Literal["auto", "cut", "drop"], Fact.FIXED]
     tokenizer: Annotated[Text, Fact.FIXED, Fact.PATH_OR_HUB_NAME]
     cache: _Cache
     auto_prepare_mb: NonNegative
     reader_version: ClassVar[int] = 2
+
+
+class ChatData(ConversationData):
+    name: Annotated[Literal["chat"], Fact.FIXED]
+    fields: Annotated[_Texts, Field(min_length=1, max_length=2)] | None
+
+
+class PreferenceData(ConversationData):
+    name: Annotated[Literal["preferences"], Fact.FIXED]
+    fields: Annotated[_Texts, Field(min_length=2, max_length=3)] | None
+    strings: Annotated[Literal["text", "turns"], Fact.FIXED]
 
 
 class HubData(Untokenized, _Mixed):
@@ -125,9 +137,9 @@ class SyntheticData(_Data):
     tokenizer: Literal["bytes"]
 
 
-Data = StdlibData | TextData | ChatData | HubData | TokenData | SyntheticData
-CachedData = Untokenized | ChatData | TokenData
-FileData = TextData | ChatData  # read by the formats' readers
+Data = StdlibData | TextData | ChatData | PreferenceData | HubData | TokenData | SyntheticData
+CachedData = Untokenized | ConversationData | TokenData
+FileData = TextData | ConversationData  # read by the formats' readers
 PathData = FileData | TokenData
 
 

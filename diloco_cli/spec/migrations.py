@@ -37,6 +37,7 @@ FORMER_DEFAULTS: list[tuple[int, str, object]] = [
     (3, "data.too_long", "cut"),
     (3, "train.compute_dtype", "float32"),
     (3, "train.max_logits", 2**27),
+    (3, "train.microbatches", 1),
     (3, "failure.max_unsynced_periods", 10),
     (3, "method.period", 24),
     (3, "method.fragments", 24),

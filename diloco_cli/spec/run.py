@@ -15,6 +15,7 @@ from diloco_cli.spec.adapter import Adapter, Lora, adapted_weights
 from diloco_cli.spec.data import Data
 from diloco_cli.spec.hardware import Slice
 from diloco_cli.spec.keys import Added, Fact, Integer, Section, is_auto
+from diloco_cli.spec.objective import Objective
 from diloco_cli.spec.platforms import UNSET, Platform, Scheduled, host_and_path
 from diloco_cli.spec.topology import (
     OWN_TRAIN_KEYS,
@@ -28,7 +29,7 @@ from diloco_cli.spec.topology import (
     Topology,
     shard_name,
 )
-from diloco_cli.spec.weights import Weight
+from diloco_cli.spec.weights import REFERENCE_PREFIX, Weight
 
 
 class RunSpec(Section):
@@ -48,6 +49,7 @@ class RunSpec(Section):
     simulate: Annotated[sections.Simulation, Fact.NOT_COMPILED]
     model: Annotated[sections.Model, Fact.FIXED, Fact.SHARED, Fact.NOT_SIMULATED]
     adapter: Annotated[Adapter, Fact.FIXED, Fact.SHARED, Added(2, {"name": "none"})]
+    objective: Annotated[Objective, Fact.FIXED, Fact.SHARED, Fact.NOT_SIMULATED, Added(3, {"name": "next_token"})]
     mesh: Annotated[Mesh, Fact.PER_ISLAND, Fact.NOT_COMPILED]
     topology: Annotated[Topology, Fact.PER_ISLAND, Fact.NOT_COMPILED]
     method: Annotated[algorithm.Method, Fact.SHARED, Fact.NOT_COMPILED]
@@ -71,12 +73,23 @@ class RunSpec(Section):
         return isinstance(self.adapter, Lora)
 
     @property
+    def keeps_initial_model(self) -> bool:
+        """Whether islands need `init.source` for as long as the run lasts, as an adapter's base or as a reference."""
+        return self.has_adapter or self.objective.reference
+
+    @property
     def has_experts(self) -> bool:
         return "experts" in self.model.architecture().axis_sizes()
 
     def weights(self) -> Sequence[Weight]:
         """Returns the model's weights, and the adapter's if there is one."""
         return adapted_weights(self.model.architecture(), self.adapter)
+
+    def reference_weights(self) -> list[Weight]:
+        """Returns the frozen copy of the model that the objective compares with. An adapter's base needs no copy."""
+        if self.has_adapter or not self.objective.reference:
+            return []
+        return [weight._replace(name=REFERENCE_PREFIX + weight.name, is_frozen=True) for weight in self.weights()]
 
     def active_size(self, weight: Weight) -> int:
         """Returns how many of a weight's parameters one token uses. That is all of them, except among experts."""
@@ -89,6 +102,7 @@ class RunSpec(Section):
     def plugins(self) -> dict[str, algorithm.PlugIn]:
         """The plug-ins that the run uses, by key."""
         places: dict[str, object] = {"optimizer": self.optimizer, "optimizer.schedule": self.optimizer.schedule}
+        places["objective"] = self.objective
         if self.method.has_syncer:
             places |= {"outer": self.outer, "method.merge": self.method.merge}
             places |= {"compression": self.compression, "compression.download": self.compression.download}

@@ -26,7 +26,7 @@ from diloco_cli.spec.keys import (
     matching,
 )
 from diloco_cli.spec.recorded import LaunchRecord, SourceRecord
-from diloco_cli.spec.topology import ComputeDtype, MaxLogits, Remat, Switch
+from diloco_cli.spec.topology import ComputeDtype, CountOrAuto, Remat, Switch
 
 
 @functools.cache  # building a validator takes far longer than using it
@@ -61,12 +61,12 @@ class Train(Section):
     epochs: Annotated[Positive | None, Fact.NOT_COMPILED, Added(2, old_value=None)]
     batch_size: Annotated[Count, Fact.PER_ISLAND]
     seq_len: Annotated[Count, Fact.FIXED, Fact.SHARED]
-    microbatches: Annotated[Count, Fact.PER_ISLAND]
+    microbatches: Annotated[CountOrAuto, Fact.PER_ISLAND]
     compute_dtype: Annotated[ComputeDtype, Fact.PER_ISLAND]
     remat: Annotated[Remat, Fact.PER_ISLAND]
     attention: Annotated[Literal["auto", "plain", "blockwise", "splash", "cudnn"], Fact.PER_ISLAND]
     deterministic: Annotated[bool, Fact.PER_ISLAND, Added(2, old_value=False)]
-    max_logits: Annotated[MaxLogits, Fact.PER_ISLAND]
+    max_logits: Annotated[CountOrAuto, Fact.PER_ISLAND]
     offload_anchors: Annotated[Switch, Fact.PER_ISLAND, Fact.NEEDS_SYNCER, Fact.NOT_COMPILED, Added(3, old_value=False)]
     min_step_seconds: Annotated[NonNegative, Fact.PER_ISLAND, Fact.NOT_COMPILED]
 

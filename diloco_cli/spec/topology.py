@@ -115,7 +115,7 @@ HostsOfPool = Annotated[
 
 ComputeDtype = Literal["auto", "float32", "bfloat16"]
 Remat = Literal["auto", "none", "projections", "full"]
-MaxLogits = Annotated[Count | Literal["auto"], either("must be auto, or a whole number from 1 up")]
+CountOrAuto = Annotated[Count | Literal["auto"], either("must be auto, or a whole number from 1 up")]
 Switch = Annotated[bool | Literal["auto"], either("must be auto, true or false")]
 # The keys of `train` that a pool may set for itself. They are also fields of a `Shape`.
 OWN_TRAIN_KEYS = "batch_size", "microbatches", "compute_dtype", "remat", "max_logits", "offload_anchors"
@@ -137,10 +137,10 @@ class Pool(Section):
     rtt_ms: NonNegative | None = None
     mesh: dict[Annotated[str, AfterValidator(_axis)], AxisSize] = Field(default_factory=dict)
     batch_size: Count | None = None
-    microbatches: Count | None = None
+    microbatches: CountOrAuto | None = None
     compute_dtype: Annotated[ComputeDtype | None, Added(3, old_value=None)] = None
     remat: Annotated[Remat | None, Added(3, old_value=None)] = None
-    max_logits: Annotated[MaxLogits | None, Added(3, old_value=None)] = None
+    max_logits: Annotated[CountOrAuto | None, Added(3, old_value=None)] = None
     offload_anchors: Annotated[Switch | None, Added(3, old_value=None)] = None
     price_per_hour: NonNegative | None = None
     egress_price_per_gb: NonNegative | None = None

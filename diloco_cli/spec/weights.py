@@ -4,9 +4,13 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
+from diloco_cli.spec import quantization
 from diloco_cli.spec.architecture import MESH_AXES, Architecture, Described, LogicalAxes
 
 Role = Literal["", "experts", "routers"]
+REFERENCE_PREFIX = "reference."  # of the frozen copy of a weight that is trained
+
+_VALUE_BYTES = {"float32": 4, "bfloat16": 2, "uint8": 1, "int8": 1}
 
 
 class Weight(NamedTuple):
@@ -17,6 +21,7 @@ class Weight(NamedTuple):
     axes: LogicalAxes
     is_frozen: bool = False  # it is never trained, sent or checkpointed
     dtype: str = "float32"
+    quantized_as: str | None = None  # nf4 or int8, in place of `dtype`
 
     @property
     def size(self) -> int:
@@ -24,7 +29,22 @@ class Weight(NamedTuple):
 
     @property
     def bytes(self) -> int:
-        return self.size * (2 if self.dtype == "bfloat16" else 4)
+        return sum(array.size * _VALUE_BYTES[array.dtype] for array in self.arrays())
+
+    def arrays(self) -> list["Weight"]:
+        """Describes the arrays that hold it: itself or, if it is quantized, its codes and then their scales."""
+        if not self.quantized_as:
+            return [self]
+        *leading, width = self.shape
+        dtype, values_per_code = quantization.CODES[self.quantized_as]
+        axes = (*self.axes[:-1], "blocks" if self.axes[-1] == "embed" else None)
+        codes = Weight(self.name, (*leading, width // values_per_code), axes, is_frozen=True, dtype=dtype)
+        scales = codes._replace(
+            name=self.name + quantization.SCALES_SUFFIX,
+            shape=(*leading, width // quantization.block_size(width)),
+            dtype=quantization.SCALE_DTYPE,
+        )
+        return [codes, scales]
 
     @property
     def is_embedding(self) -> bool:
@@ -54,11 +74,19 @@ class Weight(NamedTuple):
     def axes_on(self, mesh: Mapping[str, int]) -> LogicalAxes:
         """Returns the logical axes to shard by on a mesh of these sizes.
 
-        A vocabulary that the mesh does not divide, such as GPT-2's odd one, stays whole.
+        A vocabulary that the mesh does not divide, such as GPT-2's odd one, stays whole. So do a row's blocks.
         """
-        vocab_shards = math.prod(mesh[mesh_axis] for mesh_axis in MESH_AXES["vocab"])
-        sizes = dict(zip(self.axes, self.shape, strict=False))
-        return tuple(None if axis == "vocab" and sizes[axis] % vocab_shards else axis for axis in self.axes)
+
+        def stays_whole(axis: str | None, size: int) -> bool:
+            return axis in ("vocab", "blocks") and size % math.prod(mesh[name] for name in MESH_AXES[axis]) > 0
+
+        return tuple(
+            None if stays_whole(axis, size) else axis for axis, size in zip(self.axes, self.shape, strict=False)
+        )
+
+
+def arrays_of(weights: Iterable[Weight]) -> list[Weight]:
+    return [array for weight in weights for array in weight.arrays()]
 
 
 def trained(weights: Iterable[Weight]) -> list[Weight]:

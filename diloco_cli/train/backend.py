@@ -16,7 +16,7 @@ from diloco_cli.errors import InputError
 from diloco_cli.spec.architecture import LogicalAxes
 from diloco_cli.spec.hardware import CHIPS, Chip
 from diloco_cli.spec.kernels.attention_kernels import Kernel
-from diloco_cli.train.kernels import attention, experts, keeping
+from diloco_cli.train.kernels import attention, expansion, experts, keeping
 from diloco_cli.train.sharding import sharding, splitting
 
 _WITHOUT_A_KERNEL: dict[str, Callable[..., Array]] = {"plain": attention.plain, "blockwise": attention.blockwise}
@@ -51,6 +51,12 @@ class MeshBackend:
         row_major = functools.partial(with_layout_constraint, layouts=Layout(tuple(range(weight.ndim))))
         spec = sharding(self.mesh, axes).spec  # outside shard_map, JAX 0.10 would gather the weight first
         return jax.shard_map(row_major, mesh=self.mesh, in_specs=spec, out_specs=spec)(weight)
+
+    def expanded(self, codes: Array, scales: Array, axes: LogicalAxes, dtype: Any) -> Array:
+        """Gathers the codes from the devices that share them by FSDP, which is less to send than their values."""
+        gathered = tuple(None if axis == "embed" else axis for axis in axes)
+        values = expansion.expanded(self.shard(codes, gathered), self.shard(scales, gathered), dtype)
+        return self.shard(values, gathered)
 
     def positions(self, length: int) -> Array:
         return jnp.arange(length)

@@ -9,11 +9,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from diloco_cli.data.eval_sets import TERMS
 from diloco_cli.spec.architecture import LanguageModel, ModelWithNewRows, ModelWithTable, RoutedModel, Routing
 from diloco_cli.train.backend import MeshBackend
 from diloco_cli.train.batch import Batch
 from diloco_cli.train.kernels.head import CrossEntropy, Hidden
-from diloco_cli.train.objective import Loss
+from diloco_cli.train.objective import Loss, Metrics
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class NextTokenLoss:
     def count_terms(self, batch: Batch) -> Array:
         return jnp.sum(batch.is_trained_BL)
 
-    def total(self, model: LanguageModel, batch: Batch, weight: Array) -> Loss:
+    def total(self, model: LanguageModel, batch: Batch, weight: Array, reference: LanguageModel | None = None) -> Loss:
         hidden_BLD, routing = self._hidden(model, batch)
         weights_BL = weight * batch.is_trained_BL
         if isinstance(model, ModelWithTable):
@@ -36,16 +37,23 @@ class NextTokenLoss:
             value = jnp.sum(weights_BL * self._from_own_logits(model, hidden_BLD, batch.targets_BL))
         return Loss(value, routing, {"untrained_tokens": jnp.sum(~batch.is_trained_BL)})
 
-    def by_sequence(self, model: LanguageModel, batch: Batch) -> Array:
-        """Returns each sequence's mean over all its positions."""
-        hidden_BLD, _ = self._hidden(model, batch)
+    def by_sequence(self, model: LanguageModel, batch: Batch, reference: LanguageModel | None = None) -> Metrics:
+        losses_BL, _ = self.by_token(model, batch)
+        return {
+            "loss": jnp.where(batch.is_trained_BL, losses_BL, 0).sum(axis=1),
+            TERMS: batch.is_trained_BL.sum(axis=1),
+        }
+
+    def by_token(self, model: LanguageModel, batch: Batch) -> tuple[Array, Routing | None]:
+        """Returns the loss at each position, whether or not it is trained on, and the model's routing."""
+        hidden_BLD, routing = self._hidden(model, batch)
         if isinstance(model, ModelWithTable):
             cross_entropy, table_VD, hidden = self._head(model, hidden_BLD)
             losses_T = cross_entropy.by_token(table_VD, hidden, batch.targets_BL.ravel())
             losses_BL = losses_T.reshape(batch.targets_BL.shape)
         else:
             losses_BL = self._from_own_logits(model, hidden_BLD, batch.targets_BL)
-        return jnp.where(batch.is_trained_BL, losses_BL, 0).mean(axis=1)
+        return losses_BL, routing
 
     def _hidden(self, model: LanguageModel, batch: Batch) -> tuple[Array, Routing | None]:
         if isinstance(model, RoutedModel):

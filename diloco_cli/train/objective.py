@@ -22,8 +22,8 @@ class Objective(Protocol):
     def count_terms(self, batch: Batch) -> Array:
         """Returns how many terms the batch adds to the mean."""
 
-    def total(self, model: LanguageModel, batch: Batch, weight: Array) -> Loss:
-        """Returns `weight` times the sum of the batch's terms."""
+    def total(self, model: LanguageModel, batch: Batch, weight: Array, reference: LanguageModel | None = None) -> Loss:
+        """Returns `weight` times the sum of the batch's terms. `reference` is the model that the run started from."""
 
-    def by_sequence(self, model: LanguageModel, batch: Batch) -> Array:
-        """Returns each sequence's held-out loss."""
+    def by_sequence(self, model: LanguageModel, batch: Batch, reference: LanguageModel | None = None) -> Metrics:
+        """Returns an array for each key of `eval_sets.Sums`, with a value for each sequence."""

@@ -13,12 +13,14 @@ from jax import Array
 from jax.sharding import Mesh
 from numpy.typing import NDArray
 
+from diloco_cli.data.eval_sets import Sums, by_row
 from diloco_cli.data.splits import Tokens
 from diloco_cli.errors import DilocoError
 from diloco_cli.spec.abstract_model import Params
 from diloco_cli.spec.faults import Corruption
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import Shape
+from diloco_cli.spec.weights import REFERENCE_PREFIX
 from diloco_cli.store.checkpointing.checkpoints import PARAMETER_PREFIX, Checkpoints
 from diloco_cli.train import allocator
 from diloco_cli.train.compile_cache import Compiler, compile_afresh
@@ -147,15 +149,14 @@ class TrainState:
         self.optimizer_state = self._run.fresh_state(self.params)
         self.companions = {kind: self.zeros() for kind in self.companions}
 
-    def held_out_losses(self, params: Params, sample: Tokens) -> Iterator[list[float]]:
-        """Yields the losses of the sample's sequences, a microbatch at a time."""
+    def held_out_losses(self, params: Params, sample: Tokens) -> Iterator[list[Sums]]:
+        """Yields the sums of the sample's sequences, a microbatch at a time."""
         size = self.programs.batch_BX.shape[0]
         for start in range(0, len(sample), size):
             sequences = sample[start : start + size]
             padded = np.pad(sequences, ((0, size - len(sequences)), (0, 0)))
             batch_BX = _own_part(self.programs.batch_BX, padded.__getitem__)
-            losses = self._run.losses(params, self.frozen, batch_BX)
-            yield np.asarray(losses)[: len(sequences)].tolist()
+            yield by_row(self._run.losses(params, self.frozen, batch_BX))[: len(sequences)]
 
     def copy_params(self) -> Params:
         return self._run.copy_params(self.params)
@@ -209,7 +210,7 @@ def _copy_of(array: Array) -> Array:
 
 def _loaded(initial: Callable[[str], NDArray[Any]], described: Mapping[str, Any]) -> Params:
     """Reads each of the described weights, and puts it on the devices."""
-    return {name: _own_shards(initial(name), like) for name, like in described.items()}
+    return {name: _own_shards(initial(name.removeprefix(REFERENCE_PREFIX)), like) for name, like in described.items()}
 
 
 def _own_shards(whole: NDArray[Any], like: Any) -> Any:

@@ -15,16 +15,18 @@ from jax.sharding import Mesh, NamedSharding
 from jax.stages import Compiled, Lowered
 
 from diloco_cli.spec.abstract_model import AbstractModel, Params
+from diloco_cli.spec.architecture import LanguageModel
 from diloco_cli.spec.faults import corrupts_steps
 from diloco_cli.spec.kernels.attention_kernels import Kernel
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import Shape
-from diloco_cli.spec.weights import Weight, trained
+from diloco_cli.spec.weights import Weight, arrays_of, trained
 from diloco_cli.train.backend import MeshBackend
 from diloco_cli.train.batch import Batch
 from diloco_cli.train.corruption import corrupted
+from diloco_cli.train.log_prob_loss import objective_of
 from diloco_cli.train.next_token import NextTokenLoss
-from diloco_cli.train.objective import Metrics, Objective
+from diloco_cli.train.objective import Metrics
 from diloco_cli.train.optimizer import Hyperparameters, build_optimizer
 from diloco_cli.train.sharding import abstract, sharding
 
@@ -63,12 +65,14 @@ class StepPrograms:
         self.abstract_model = AbstractModel(spec.model.architecture(), shape.compute_dtype, spec.adapter)
         weights = self.abstract_model.weights
         self._backend = MeshBackend(mesh, shape.remat, kernel, shape.chip)
-        self.objective: Objective = NextTokenLoss(self._backend, spec.loss_chunks(shape))
+        self.objective = objective_of(spec, NextTokenLoss(self._backend, spec.loss_chunks(shape)))
+        self._has_reference = spec.objective.reference
         self.unpack = functools.partial(Batch.of, segment_token=spec.data.segment_token)
         self._optimizer = functools.partial(build_optimizer, spec, trained(weights), mesh, shape.compute_dtype)
         self._everywhere = sharding(mesh)
         self._updates_apart = shape.chip.platform != "cpu" or shape.microbatches > 1
-        self._measures_movement = spec.method.has_syncer
+        # Other objectives may have gradients that vanish for most batches, so that sound steps would look faulty.
+        self._measures_movement = spec.method.has_syncer and spec.objective.name == "next_token"
         self.is_corruptible = corrupts_steps(spec.chaos)
 
         def described(weight: Weight) -> jax.ShapeDtypeStruct:
@@ -82,7 +86,8 @@ class StepPrograms:
             return [described(layer)] * weight.shape[0]
 
         self.params = {weight.name: described(weight) for weight in trained(weights)}
-        self.frozen = {weight.name: by_layer(weight) for weight in weights if weight.is_frozen}
+        frozen = [weight for weight in weights if weight.is_frozen] + spec.reference_weights()
+        self.frozen = {array.name: by_layer(array) for array in arrays_of(frozen)}
         self._fresh_state = self._optimizer(Hyperparameters.of(spec.optimizer, rate=0)).init
         state = jax.eval_shape(self._fresh_state, self.params)
         self.state = abstract(state, jax.tree.map_with_path(self._like_its_weight, state))
@@ -155,7 +160,9 @@ class StepPrograms:
         batch = self.unpack(jnp.asarray(batch_MBX)[index])
 
         def minimized(params: Params) -> tuple[Array, Metrics]:
-            loss = self.objective.total(self.abstract_model.bind(params | frozen), batch, weight)
+            loss = self.objective.total(
+                self.abstract_model.bind(params | frozen), batch, weight, self._reference(frozen)
+            )
             metrics = {"loss": loss.value, **loss.metrics}
             if loss.routing is None:
                 return loss.value, metrics
@@ -171,8 +178,12 @@ class StepPrograms:
         weight = self.params.get(getattr(path[-1], "key", ""))
         return weight.sharding if weight and leaf.shape == weight.shape else self._everywhere
 
-    def _sequence_losses(self, params: Params, frozen: Params, batch_BX: Array) -> Array:
-        return self.objective.by_sequence(self.abstract_model.bind(params | frozen), self.unpack(batch_BX))
+    def _sequence_losses(self, params: Params, frozen: Params, batch_BX: Array) -> Metrics:
+        model = self.abstract_model.bind(params | frozen)
+        return self.objective.by_sequence(model, self.unpack(batch_BX), self._reference(frozen))
+
+    def _reference(self, frozen: Params) -> LanguageModel | None:
+        return self.abstract_model.bind_reference(frozen) if self._has_reference else None
 
     def _take_step(
         self,

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from diloco_cli.data.corpus import Corpus
-from diloco_cli.data.eval_sets import EvalLoss, EvalSample
+from diloco_cli.data.eval_sets import EvalLoss, EvalSample, Sums
 from diloco_cli.data.order import BatchReader, DataOrder
 from diloco_cli.data.splits import Tokens
 from diloco_cli.errors import DilocoError, InputError, StorageError
@@ -59,7 +59,7 @@ class Trainer:
         self._held_out = data.held_out
         is_data_remote = any(map(is_url, spec.data.prepared))
         self._reader = BatchReader(data.order, is_data_remote, spec.failure.outage_seconds)
-        self._losses: Iterator[list[float]] = iter(())
+        self._losses: Iterator[list[Sums]] = iter(())
         self._saver = ThreadPoolExecutor(1, "checkpoint")
         self._saving: Future[None] | None = None
         self._monitor = HostMonitor()
@@ -186,7 +186,7 @@ class Trainer:
         """
 
         def batch_by_batch() -> Iterator[EvalLoss | None]:
-            losses: list[float] = []
+            losses: list[Sums] = []
             while batch_losses := self._evaluate_batch():
                 losses += batch_losses
                 yield None
@@ -258,7 +258,7 @@ class Trainer:
         self._losses = self.state.held_out_losses(self.evaluated_model(), self._held_out.tokens)
 
     @on_all_hosts
-    def _evaluate_batch(self) -> list[float]:
+    def _evaluate_batch(self) -> list[Sums]:
         """Returns the losses of the next held-out batch, or [] after the last one."""
         losses = next(self._losses, [])
         if not losses:

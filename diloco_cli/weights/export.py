@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import shutil
 import sys
 import tempfile
@@ -25,10 +26,11 @@ from diloco_cli.weights.from_hugging_face import CONFIG, GENERATION, SPECIAL_TOK
 from diloco_cli.weights.from_peft import ADAPTER_CONFIG, ADAPTER_STEM
 from diloco_cli.weights.lora import as_peft, rows_as_peft
 from diloco_cli.weights.parts import Part, axis_of_rows, stored_parts
-from diloco_cli.weights.source import ModelSource, RunModel, initial_model_of, load
+from diloco_cli.weights.source import ModelSource, RunModel, initial_model_of, shapes_of
 from diloco_cli.weights.tensor_files import index_of
 
 SHARD_BYTES = 2 * 10**9
+_WRITE_BYTES = 2**24
 
 
 def export(source: ModelSource, out: Path | str, dtype: str, shard_bytes: int = SHARD_BYTES) -> int:
@@ -40,7 +42,7 @@ def export(source: ModelSource, out: Path | str, dtype: str, shard_bytes: int = 
     config |= {key: generation.get(key) for key in SPECIAL_TOKENS}
 
     with _new_folder(out, source) as folder:
-        parameters = load(source)
+        parameters = _on_disk(source, folder, dtype)
         tensors = {
             their_name: _their_tensor(parts, parameters) for their_name, parts in stored_parts(architecture).items()
         }
@@ -67,6 +69,25 @@ def export_adapter(source: ModelSource, out: Path | str, dtype: str) -> int:
         config |= {"base_model_name_or_path": name, "revision": revision}
         _write_json(folder / ADAPTER_CONFIG, config)
         return _write_weights(folder, ADAPTER_STEM, tensors, np.dtype(dtype), shard_bytes=sys.maxsize)
+
+
+def _on_disk(source: ModelSource, folder: Path, dtype: str) -> dict[str, np.ndarray]:
+    """Returns the source's weights in nameless files in the folder, so that a large model need not fit in memory."""
+    shapes = shapes_of(source.model)
+    parameters: dict[str, np.ndarray] = {}
+    for name, shape in shapes.items():
+        with tempfile.TemporaryFile(dir=folder) as file:
+            # Writing to a map of a full disk would kill the process, so the room is taken first.
+            file.writelines(_zeros(math.prod(shape) * np.dtype(dtype).itemsize))
+            file.flush()
+            parameters[name] = np.memmap(file, dtype, "r+", shape=shape or 1).reshape(shape)
+    for rows in source.rows(shapes):
+        rows.copy_into(parameters[rows.tensor])
+    return parameters
+
+
+def _zeros(count: int) -> Iterator[bytes]:
+    return (bytes(min(_WRITE_BYTES, count - start)) for start in range(0, count, _WRITE_BYTES))
 
 
 def _their_tensor(parts: Sequence[Part], parameters: Mapping[str, np.ndarray]) -> np.ndarray:

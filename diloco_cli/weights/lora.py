@@ -25,9 +25,7 @@ def merged_rows(
     factors_by_weight = _factors_by_weight(lora, architecture)
     row_changes = lora.row_changes(architecture)
     for name in base.weights:
-        whole = np.atleast_2d(base.read(name))
-        for number, layer in enumerate(np.ndindex(whole.shape[:-2])):
-            values = whole[layer].astype(np.float32)
+        for number, (layer, values) in enumerate(base.matrices(name)):
             factors = factors_by_weight.get(name)
             if factors:
                 change_IO = lora.scale * trained[factors.a.name][layer].T @ trained[factors.b.name][layer]

@@ -101,7 +101,7 @@ def wrong_tokenizer(source: ModelSource, tokenizer: Tokenizer) -> InputError:
 
 
 def stage_source(spec: RunSpec, folder: Location) -> str | None:
-    """Copies `init.source` into the folder, and returns its checksum if it is an adapter's base."""
+    """Copies `init.source` into the folder, and returns its checksum if the run keeps it."""
     source = open_source(str(spec.init.source), spec.model.target)
     return InitialModel(folder, spec).stage(source.rows(shapes_of(source.model)))
 
@@ -110,7 +110,7 @@ def stage_source(spec: RunSpec, folder: Location) -> str | None:
 def initial_model_of(run: RunDirectory, spec: RunSpec) -> Iterator[InitialModel]:
     """Gives the base that the run keeps, or else a temporary copy of `init.source`."""
     with tempfile.TemporaryDirectory() as scratch:
-        initial = InitialModel(run.initial_model, spec) if spec.has_adapter else None
+        initial = InitialModel(run.initial_model, spec) if spec.keeps_initial_model else None
         if initial is None or not initial.is_staged:
             initial = InitialModel(location_of(scratch) / "init", spec)
             stage_source(spec, initial.folder)

@@ -233,7 +233,7 @@ class Host:
         """Compiles the step, and builds the state that the island starts with.
 
         The initial model is read only if it is needed. Once there is a good checkpoint, whatever an island starts with
-        is replaced, except an adapter's base.
+        is replaced, except an adapter's base or a reference.
         """
         spec = self.spec
         shape = self.island.shape
@@ -241,8 +241,8 @@ class Host:
         initial = InitialModel(self.run.initial_model, spec, download_together)
         mesh = build_mesh(shape)
 
-        needs_initial_model = spec.has_adapter
-        if spec.init.source and not spec.has_adapter:
+        needs_initial_model = spec.keeps_initial_model
+        if spec.init.source and not spec.keeps_initial_model:
             has_checkpoint = bool(checkpoints.last_good() if initial.is_staged else checkpoints.complete())
             needs_initial_model = hosts.agree(not has_checkpoint)
 

@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
+from diloco_cli.plugins import Batch, Terms
+
 
 def signum(learning_rate: optax.Schedule, momentum: float) -> optax.GradientTransformation:
     """An inner optimizer: steps by the sign of the momentum."""
@@ -46,3 +48,20 @@ class SignCodec:
     def decode(self, parts: tuple[Array, ...]) -> Array:
         signs_BK, scales_B1 = jnp.unpackbits(parts[0], axis=1), parts[1].astype(jnp.float32)
         return jnp.where(signs_BK, scales_B1, -scales_B1)
+
+
+@dataclass(frozen=True)
+class SimPO:
+    """Prefers the chosen answer by a margin, in the mean log-probability of its tokens."""
+
+    beta: float
+    margin: float
+
+    def __call__(self, batch: Batch, log_probs_BL: Array, reference_BL: Array | None) -> Terms:
+        chosen_BP, rejected_BP = batch.sums_by_side(log_probs_BL)
+        chosen_lengths_BP, rejected_lengths_BP = batch.sums_by_side(jnp.ones_like(log_probs_BL))
+        # An empty place has no tokens, and a division by zero would spoil the gradient of the others.
+        means_BP = chosen_BP / jnp.maximum(chosen_lengths_BP, 1) - rejected_BP / jnp.maximum(rejected_lengths_BP, 1)
+        margins_BP = self.beta * means_BP
+        metrics = {"reward_margin": margins_BP, "reward_accuracy": margins_BP > 0}
+        return Terms(jnp.logaddexp(0, self.margin - margins_BP), batch.is_pair_BP, metrics)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from diloco_cli.spec.architecture import KEYS_OF_NO_WEIGHT, TensorPart
 
@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class DecoderConfig(DecoderSettings):
     """Adds the protocols of `diloco_cli.spec.architecture` to the settings, and checks them."""
+
+    takes_quantized_weights: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         problems = list(self._problems()) or list(self._foreign_settings())

@@ -25,6 +25,8 @@ from .settings import DecoderSettings, LayerShape
 Weights = Mapping[str, Array]
 KeysAndValues = dict[bool, tuple[Array, Array]]  # the latest, by whether their layer has the global heads
 
+SCALES = "_scales"  # ends the name of the stack that holds a quantized weight's scales
+
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "silu": jax.nn.silu,
     "gelu": functools.partial(jax.nn.gelu, approximate=False),
@@ -80,8 +82,9 @@ class Layer:
 
         The window is not an array, since a kernel skips the blocks outside it and is compiled for it.
         """
-        w = {name.rpartition(".")[2]: self._as_stored(name, weight) for name, weight in stacks.items()}
         x_TD = stream.x_TD
+        names = (name for name in stacks if not name.endswith(SCALES))
+        w = {name.rpartition(".")[2]: self._weight(stacks, name, x_TD.dtype) for name in names}
         y_TD, shared = self._attention(w, self._block_input(w, "attention", x_TD), stream.shared, kind, window)
         x_TD += self._block_output(w, "attention", y_TD)
 
@@ -95,9 +98,12 @@ class Layer:
             x_TD *= jax.lax.stop_gradient(w["scalar"]).astype(x_TD.dtype)
         return Stream(x_TD, shared), usage
 
-    def _as_stored(self, name: str, weight: Array) -> Array:
+    def _weight(self, stacks: Weights, name: str, dtype: jnp.dtype) -> Array:
+        """Returns the layer's slice of a stack. One that is quantized is expanded to this type."""
         axes = self._axes_of_matrices.get(name)
-        return self._backend.as_stored(weight, axes) if axes else weight
+        if name + SCALES in stacks:
+            return self._backend.expanded(stacks[name], stacks[name + SCALES], axes or (), dtype)
+        return self._backend.as_stored(stacks[name], axes) if axes else stacks[name]
 
     def _block_input(self, w: Weights, block: str, x_TD: Array) -> Array:
         """Returns a block's input: normed if the family has a norm there, and sharded by batch."""

@@ -14,7 +14,7 @@ from jax import Array
 from diloco_cli.spec.architecture import Backend, Routing, soft_cap
 
 from . import weights
-from .layer import KeysAndValues, Layer, Stream, by_tokens, norm
+from .layer import SCALES, KeysAndValues, Layer, Stream, by_tokens, norm
 from .router import RouterUsage, routing
 from .settings import DecoderSettings, LayerShape
 from .stacks import Stage, scanned, unrolled
@@ -70,6 +70,10 @@ class Transformer(nnx.Module):
         """Attaches an adapter's two factors to a weight."""
         self._add(f"{weight}_lora_a", nnx.Param(a_RI))
         self._add(f"{weight}_lora_b", nnx.Param(b_RO))
+
+    def set_scales(self, weight: str, scales: Array) -> None:
+        """Attaches the scales of a weight whose own array holds quantized codes."""
+        self._add(weight + SCALES, nnx.Param(scales))
 
     def adapt_rows(self, weight: str, tokens: tuple[int, ...], change_ND: Array) -> None:
         """Attaches a change to some rows of a table. It is kept apart, so that the table needs no copy or gradient."""
@@ -137,7 +141,7 @@ class Transformer(nnx.Module):
         @functools.cache  # so that equal layers share one function, which is then traced once
         def stage(shape: LayerShape, window: int | None) -> Stage:
             used = {_KIND, _LAYER_INPUT, *weights.of_layer(config, shape)}
-            names = tuple(name for name in stacked if name.partition("_lora_")[0] in used)  # with their factors
+            names = tuple(name for name in stacked if name.removesuffix(SCALES).partition("_lora_")[0] in used)
             return Stage(names, lambda stream, w: layer_by_shape[shape].forward(stream, w, w[_KIND], window))
 
         stages = [stage(shape, window) for shape, window in zip(shapes, windows, strict=True)]

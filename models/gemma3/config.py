@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from pydantic import PositiveFloat, PositiveInt
 
@@ -45,6 +45,8 @@ _USUAL_GLOBAL_EVERY = 6
 @dataclass(frozen=True)
 class Gemma3Config:
     """A short form of the DecoderConfig of a Gemma 3, to which every method is passed on."""
+
+    takes_quantized_weights: ClassVar[bool] = True
 
     vocab_size: PositiveInt
     layers: PositiveInt

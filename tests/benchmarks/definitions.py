@@ -34,3 +34,12 @@ def is_in_format(answer):
         return list(json.loads(answer).keys()) == ["word", "meaning"]
     except (ValueError, AttributeError):
         return False
+
+
+def preferences(count):
+    """Returns pairs that prefer a definition as a JSON object to the same definition as a sentence."""
+    pairs = []
+    for question, answer in definitions(count):
+        sentence = "{word} means: {meaning}".format(**json.loads(answer["content"]))
+        pairs.append({"prompt": [question], "chosen": [answer], "rejected": [answer | {"content": sentence}]})
+    return pairs

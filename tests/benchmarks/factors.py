@@ -62,7 +62,7 @@ def tune(run, spec, state, merge, seed):
         errors.append(np.sqrt(squares[0] / squares[1]))
     state.frozen = placed(frozen, state.programs.frozen)
     losses = state.held_out_losses(placed(anchor, state.programs.params), run.read_held_out())
-    return statistics.fmean(loss for batch in losses for loss in batch), errors
+    return statistics.fmean(sums["loss"] / sums["terms"] for batch in losses for sums in batch), errors
 
 
 def measure(scratch):

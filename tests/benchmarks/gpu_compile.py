@@ -1,6 +1,6 @@
 """`just gpu-compile [WORD...]`: compiles GPU jobs without a GPU, and sets the plan beside the compiler's memory.
 
-It takes every shipped GPU experiment, and a dense, an expert and a LoRA job for each GPU in the table. Words choose
+It takes every shipped GPU experiment, and a job of each kind below for each GPU in the table. Words choose
 the jobs whose names hold one of them. It fails unless each job fits, with a plan from 0 to 20% over the compiler.
 """
 
@@ -15,6 +15,7 @@ from support.gpu import gpu_dry_run, job_on, plan_errors, stand_in_driver
 from support.specs import make_spec
 
 LORA = "adapter=lora adapter.base_dtype=bfloat16"
+NF4 = "adapter=lora adapter.base_dtype=nf4"
 # By the least memory of a GPU, in GiB: how many GPUs, the model, the sequence length, the batch and more.
 JOBS = {
     "dense": {
@@ -29,6 +30,12 @@ JOBS = {
         70: (8, "olmoe_1b_7b", 4096, 16, "mesh.expert=2"),
         130: (8, "qwen3_30b_a3b", 4096, 8),
     },
+    "nf4": {
+        0: (1, "llama3_8b", 8192, 8, NF4),
+        30: (1, "gemma3_12b", 4096, 8, NF4),
+        70: (2, "mixtral_8x7b", 4096, 4, NF4),
+    },
+    "DPO": {0: (1, "qwen3_8b", 8192, 2, NF4, "objective=dpo")},
     "LoRA": {
         0: (1, "llama3_3b", 4096, 2, LORA),
         39: (1, "qwen3_8b", 4096, 4, LORA, "train.microbatches=2"),

@@ -147,7 +147,7 @@ def test_a_source_also_replaces_a_users_own_default_model(tmp_path):
 
 def test_a_source_with_no_tokenizer_is_refused_until_one_is_named(tmp_path):
     source = f"init.source={pretrained(tmp_path)}"
-    with pytest.raises(InputError, match=r"has no tokenizer\.json.* Name that with data\.tokenizer"):
+    with pytest.raises(InputError, match=r"has no tokenizer, .* Name that with data\.tokenizer"):
         compose_spec([source])
     assert compose_spec([source, "data.tokenizer=bytes"]).data.tokenizer == "bytes"
 

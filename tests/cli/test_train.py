@@ -65,7 +65,7 @@ def test_the_checkpoint_holds_the_model_that_was_evaluated(run):
     assert sum(tensor.size for tensor in params.values()) == run.summary["parameters"]
     sample = Corpus(spec.data, spec.train.seq_len).sample(spec.eval.tokens)
     train_state = make_train_state(spec)
-    losses = [loss for batch in train_state.held_out_losses(params, sample) for loss in batch]
+    losses = [sums["loss"] / sums["terms"] for batch in train_state.held_out_losses(params, sample) for sums in batch]
     assert sum(losses) / len(losses) == pytest.approx(run.summary["eval_loss"], abs=1e-5)
 
 

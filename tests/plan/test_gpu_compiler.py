@@ -84,3 +84,15 @@ def test_the_compiler_refuses_what_does_not_fit_and_shows_the_traffic():
     assert result.returncode == 2
     assert "collectives overlap with computation" in result.stdout
     assert "does not fit: by the GPU compiler" in result.stderr and "Use train.remat=full" in result.stderr
+
+
+def test_8b_with_nf4_fits_24_gb_and_fsdp_gathers_only_its_codes():
+    nf4 = "adapter=lora", "adapter.base_dtype=nf4"
+    result = gpu_dry_run(*job_on("rtx4090-1", "llama3_8b", 8192, 8, *nf4))
+    assert result.returncode == 0, result.stderr
+    assert 0 <= plan_errors(result)[0] <= 20
+
+    spec = make_spec(*job_on("rtx4090-2", "llama3_1b", 2048, 2, *nf4, "objective=dpo"), "dry_run=gpu")
+    outcome = compile_shape(spec, spec.islands[0].shape, True, cpu_devices(1) | {"JAX_DISABLE_MOST_OPTIMIZATIONS": "0"})
+    in_layers = sum(collective.bytes for collective in outcome.schedule.collectives if collective.is_in_loop)
+    assert 0 < in_layers < 2 * sum(weight.size for weight in spec.weights() if weight.quantized_as)

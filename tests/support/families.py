@@ -10,6 +10,7 @@ import numpy as np
 
 from diloco_cli.spec.abstract_model import AbstractModel
 from diloco_cli.spec.topology import Mesh
+from diloco_cli.spec.weights import arrays_of
 from diloco_cli.store.checkpointing.saved_model import Rows
 from diloco_cli.train.backend import MeshBackend
 from diloco_cli.train.sharding import sharding
@@ -113,7 +114,10 @@ def forward(architecture, params, tokens=TOKENS, segments=None, adapter=None, **
     """The logits, and any routing."""
     abstract_model, sizes = AbstractModel(architecture, "float32", adapter), Mesh.of(**axes).sizes
     mesh = jax.sharding.Mesh(np.reshape(jax.devices()[: math.prod(sizes.values())], list(sizes.values())), list(sizes))
-    placed = {w.name: jax.device_put(params[w.name], sharding(mesh, w.axes_on(sizes))) for w in abstract_model.weights}
+    placed = {
+        w.name: jax.device_put(params[w.name], sharding(mesh, w.axes_on(sizes)))
+        for w in arrays_of(abstract_model.weights)
+    }
 
     @jax.jit
     def run(params, tokens, segments):

@@ -112,7 +112,7 @@ def test_the_held_out_loss_does_not_depend_on_the_batch_size_or_mesh():
     def losses(*overrides):
         train_state, before, _ = trained(*overrides)
         params = jax.device_put(before, jax.tree.map(lambda param: param.sharding, train_state.params))
-        return [loss for batch in train_state.held_out_losses(params, sample) for loss in batch]
+        return [sums["loss"] for batch in train_state.held_out_losses(params, sample) for sums in batch]
 
     assert len(losses()) == 11
     assert losses("train.microbatches=4") == pytest.approx(losses(), rel=1e-5)
@@ -125,7 +125,8 @@ def test_a_document_start_hides_what_came_before():
     pair = BATCHES[0, :2].copy()
     pair[:, 15] = make_spec().data.start_token
     swapped = np.concatenate([pair[:, :15], pair[::-1, 15:]], axis=1)
-    (losses,) = train_state.held_out_losses(train_state.params, np.concatenate([pair, swapped]))
+    (sums,) = train_state.held_out_losses(train_state.params, np.concatenate([pair, swapped]))
+    losses = [row["loss"] / row["terms"] for row in sums]
     assert sum(losses[:2]) == pytest.approx(sum(losses[2:]), abs=2e-6)
 
 

@@ -73,7 +73,7 @@ def _prepare(spec: RunSpec, out: str | None) -> "tuple[list[Contents], list[Cont
 
     data = files.with_absolute_paths(spec.data)
     if isinstance(data, SyntheticData):
-        raise InputError(f"data={data.name} needs no preparing. Use data=text, data=chat or data=hf.")
+        raise InputError(f"data={data.name} needs no preparing. Use data=text, data=chat, data=preferences or data=hf.")
     tokenizer = cache.tokenizer_of(data)
     check_settings(data, tokenizer)
     encoder = cache.encoder_for(data, tokenizer, spec.train.seq_len)

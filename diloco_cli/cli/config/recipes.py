@@ -42,6 +42,7 @@ _SIZES = (
     _Size(2e10, pretrained_lr=2e-5, lora_lr=2e-4, seq_len=4096),
     _Size(math.inf, pretrained_lr=1e-5, lora_lr=1e-4, seq_len=4096),
 )
+_PREFERENCE_LR_DIVISOR = 20  # which gives TRL's rates for a model of 8B parameters
 _USUAL_BETAS = {"b1": 0.9, "b2": 0.95}
 _USUAL_WEIGHT_DECAY = 0.1
 _NEW_WARMUP_SHARE = 0.02
@@ -129,6 +130,8 @@ def _optimizer_recipe(values: Values, source: "ModelSource | None", size: _Size,
     if source or _is_plug_in(values):
         optimizer["weight_decay"] = _USUAL_WEIGHT_DECAY
     default_lr = size.lora_lr if _has_adapter(values) else size.pretrained_lr
+    if _section(values, "objective").get("name") == "dpo" or _section(values, "data").get("name") == "preferences":
+        default_lr /= _PREFERENCE_LR_DIVISOR
     if source:
         wanted_lr = _section(values, "init").get("default_lr")
         rate = _rate_for_source(values, source, default_lr if wanted_lr == AUTO else wanted_lr, is_toy)

@@ -1,22 +1,31 @@
-"""The two high bits of a stored id, which say what packing knows of the token. Plain text has neither set.
+"""The three high bits of a stored id, which say what packing knows of the token. Plain text has neither set.
 
 The functions take NumPy or JAX arrays.
 """
 
 from typing import Any
 
-FIRST = 1 << 29  # the token begins a conversation, and attention does not look back past it
+REJECTED = 1 << 28  # the token begins the second side of a pair, and attention does not look back past it
+FIRST = 1 << 29  # the token begins a conversation or a pair, and attention does not look back past it
 UNTRAINED = 1 << 30  # there is no loss on predicting the token
 PADDING = UNTRAINED
 
 
 def ids_of(marked: Any) -> Any:
     """Returns the ids without their marks."""
-    return marked & (FIRST - 1)
+    return marked & (REJECTED - 1)
 
 
 def is_first(marked: Any) -> Any:
     return marked & FIRST != 0
+
+
+def begins_segment(marked: Any) -> Any:
+    return marked & (FIRST | REJECTED) != 0
+
+
+def holds_pairs(sequences: Any) -> bool:
+    return bool((sequences & REJECTED).any())
 
 
 def is_trained(marked: Any) -> Any:

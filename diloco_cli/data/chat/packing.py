@@ -13,7 +13,7 @@ from diloco_cli.data.chat.template import template_of
 from diloco_cli.data.preparation.encoding import EncodedBatch, count_lost_text
 from diloco_cli.data.readers.pieces import Piece, Span
 from diloco_cli.data.tokenizer import Ids, Tokenizer
-from diloco_cli.spec.data import ChatData
+from diloco_cli.spec.data import ConversationData, PreferenceData
 
 _LENGTH_STEP = 128  # tokens; attention kernels want a multiple of it
 
@@ -26,7 +26,7 @@ class ConversationEncoder:
 
     dtype = "<u4"
 
-    def __init__(self, tokenizer: Tokenizer, data: ChatData, seq_len: int) -> None:
+    def __init__(self, tokenizer: Tokenizer, data: ConversationData, seq_len: int) -> None:
         self.tokenizer = tokenizer
         self.seq_len = seq_len
         self._template = template_of(tokenizer)
@@ -36,6 +36,8 @@ class ConversationEncoder:
         self.settings = [str(seq_len), too_long, str(tokenizer.chat_template), str(tokenizer.named_tokens)]
         if data.encoder_version > 1:
             self.settings.append(f"version {data.encoder_version}")
+        if isinstance(data, PreferenceData):
+            self.settings.append(f"pairs {data.strings} {tokenizer.adds_start} {tokenizer.declared_end}")
 
     def encode(self, batch: Sequence[Piece]) -> EncodedBatch:
         """Packs a batch of conversations.
@@ -52,12 +54,12 @@ class ConversationEncoder:
         encodings = iter(self._template.encode([example.text for piece in batch for example in piece.examples]))
         for piece in batch:
             examples = [marked_ids(next(encodings), example.trained) for example in piece.examples]
-            longest = max(map(len, examples))
+            longest = sum(map(len, examples)) if piece.is_pair else max(map(len, examples))
             if longest > length:
                 needed_lengths[math.ceil((longest - 1) / _LENGTH_STEP) * _LENGTH_STEP] += 1
-                examples = self._cut(examples)
+                examples = self._cut_pair(*examples) if piece.is_pair else self._cut(examples)
                 counts["cut_conversations" if examples else "dropped_conversations"] += 1
-            kept += examples
+            kept += [_joined(*examples)] if piece.is_pair and examples else examples
 
         sequences = pack(kept, length)
         counts["trained_tokens"] = int(marks.count_targets(sequences).sum())
@@ -77,6 +79,23 @@ class ConversationEncoder:
             return []
         beginnings = (marked[: self.seq_len + 1] for marked in examples)
         return [marked for marked in beginnings if marks.count_targets(marked)]
+
+    def _cut_pair(self, chosen: Ids, rejected: Ids) -> list[Ids]:
+        """Returns what is kept of a pair that is too long. Each side gets half, or what the other one leaves."""
+        length = self.seq_len + 1
+        chosen = chosen[: max(length // 2, length - len(rejected))]
+        rejected = rejected[: length - len(chosen)]
+        sides = self._cut([chosen, rejected])
+        shared = min(len(chosen), len(rejected))
+        is_still_a_pair = len(sides) == 2 and not np.array_equal(chosen[:shared], rejected[:shared])
+        return sides if is_still_a_pair else []
+
+
+def _joined(chosen: Ids, rejected: Ids) -> Ids:
+    """Returns the two sides as one conversation, so that they are packed and held out together."""
+    pair = np.concatenate([chosen, rejected])
+    pair[len(chosen)] ^= marks.FIRST | marks.REJECTED
+    return pair
 
 
 def pack(conversations: Iterable[Ids], length: int) -> Ids:

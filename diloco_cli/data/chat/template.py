@@ -29,13 +29,9 @@ class ChatTemplate:
     """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        source = tokenizer.chat_template
-        if not source:
-            raise InputError(
-                f"The tokenizer, {tokenizer.name}, has no chat template. Name a Jinja file, or a model to take it "
-                "from, with data.template (for `diloco sample`, with --template)."
-            )
-        self._template = sandbox.compiled(source, tokenizer.named_tokens)
+        source = tokenizer.chat_template or ""
+        self._name = tokenizer.name
+        self._template = sandbox.compiled(source, tokenizer.named_tokens) if source else None
 
         inner = tokenizer.as_library()
         self._tokenizer = inner
@@ -52,6 +48,11 @@ class ChatTemplate:
         self, messages: Sequence[Message], tools: Any = None, as_prompt: bool = False, variables: Mapping[str, Any] = {}
     ) -> str:
         """Returns the text of escaped messages. If `as_prompt`, it goes on to where the assistant's answer begins."""
+        if self._template is None:
+            raise InputError(
+                f"The tokenizer, {self._name}, has no chat template. Name a Jinja file, or a model to take it "
+                "from, with data.template (for `diloco sample`, with --template)."
+            )
         try:
             given = {"messages": messages, "tools": tools, "add_generation_prompt": as_prompt}
             return self._template.render({"documents": None, **variables, **given})
@@ -64,7 +65,7 @@ class ChatTemplate:
     @property
     def stop_tokens(self) -> list[int]:
         """The special tokens that end the assistant's words and its calls. There are none if its words have none."""
-        if not self.special_token.fullmatch(self.habits.answer_stop):
+        if self._template is None or not self.special_token.fullmatch(self.habits.answer_stop):
             return []
         spellings = dict.fromkeys([self.habits.answer_stop, self.habits.call_stop])
         return [self._tokenizer.token_to_id(spelling) for spelling in spellings]
@@ -95,10 +96,11 @@ template_of = functools.lru_cache(maxsize=1)(ChatTemplate)
 def check_stops(tokenizer: Tokenizer) -> None:
     """Refuses to train on a template that gives the model no way to end its answer."""
     try:
-        stop_tokens = template_of(tokenizer).stop_tokens
+        template = template_of(tokenizer)
+        stop = template.habits.answer_stop
     except BadRecord as error:
         raise InputError(f"With one question and its answer, {error}") from None
-    if not stop_tokens:
+    if not template.special_token.fullmatch(stop):
         raise InputError(
             f"The chat template ends the assistant's turn with no special token of {tokenizer.name}, so the model "
             "would never learn to stop. Name a Jinja file with data.template that writes one after each answer, "

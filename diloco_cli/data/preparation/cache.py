@@ -18,7 +18,7 @@ from diloco_cli.data.shards import TokenManifest, TokenShards, read_manifest
 from diloco_cli.data.sources import TextSource
 from diloco_cli.data.tokenizer import Tokenizer
 from diloco_cli.errors import InputError, refuse
-from diloco_cli.spec.data import CachedData, ChatData, Data, SyntheticData, TokenData
+from diloco_cli.spec.data import CachedData, ConversationData, Data, PreferenceData, SyntheticData, TokenData
 from diloco_cli.store import cache_use
 
 _VOCABULARY_STEP = 128  # a suggested model.vocab_size is a multiple of it
@@ -37,7 +37,7 @@ def tokenizer_of(data: Data) -> Tokenizer:
     if isinstance(data, TokenData) and sources.is_prepared(data.paths[0]):
         shards = TokenShards(data.paths[0])
         stored = Tokenizer.stored(shards.folder)
-        if shards.manifest.seq_len:
+        if shards.manifest.seq_len and stored.chat_template:
             check_stops(stored)
         if data.tokenizer and not Tokenizer.load(data.tokenizer).encodes_like(stored):
             raise InputError(f"{data.paths[0]} was not prepared with data.tokenizer={data.tokenizer}. Leave that null.")
@@ -45,15 +45,16 @@ def tokenizer_of(data: Data) -> Tokenizer:
     if data.tokenizer is None:
         raise InputError("Files of token ids do not say which tokenizer made them. Name it with data.tokenizer.")
     tokenizer = Tokenizer.load(data.tokenizer, getattr(data, "document_token", None))
-    if isinstance(data, ChatData):
+    if isinstance(data, ConversationData):
         if data.template:
             tokenizer.set_chat_template(read_template(data.template))
-        check_stops(tokenizer)
+        if tokenizer.chat_template or not isinstance(data, PreferenceData):  # pairs may be plain text
+            check_stops(tokenizer)
     return tokenizer
 
 
 def encoder_for(data: CachedData, tokenizer: Tokenizer, seq_len: int) -> Encoder:
-    if isinstance(data, ChatData):
+    if isinstance(data, ConversationData):
         return ConversationEncoder(tokenizer, data, seq_len)
     return DocumentEncoder(tokenizer, data)
 
@@ -127,6 +128,10 @@ def _packing_problems(manifests: Sequence[TokenManifest], seq_len: int) -> Itera
     plain = [manifest for manifest in manifests if not manifest.seq_len]
     if packed and plain:
         yield f"{packed[0].source} holds conversations, and {plain[0].source} plain text. A run takes one kind."
+    paired = [manifest for manifest in packed if manifest.counts.pairs]
+    single = [manifest for manifest in packed if not manifest.counts.pairs]
+    if paired and single:
+        yield f"{paired[0].source} holds pairs, and {single[0].source} conversations. A run takes one kind."
     for manifest in packed:
         if manifest.seq_len != seq_len:
             yield (

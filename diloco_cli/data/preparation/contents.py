@@ -68,7 +68,7 @@ class Contents(NamedTuple):
         for reason, names in by_reason.items():
             yield f"Left out for {reason}: {_first_few_names(names)}."
         figures = {
-            "Conversations" if self.example else "Documents": counts.documents,
+            f"{self._unit.title()}s": counts.documents,
             f"Cut to train.seq_len={self.manifest.seq_len}": counts.cut_conversations,
             f"Dropped as too long for train.seq_len={self.manifest.seq_len}": counts.dropped_conversations,
             "Trained in several parts, since the template rewrites earlier turns": counts.split_conversations,
@@ -86,13 +86,19 @@ class Contents(NamedTuple):
         for warning in self._warnings():
             yield f"Warning: {warning}"
 
+    @property
+    def _unit(self) -> str:
+        if self.manifest.counts.pairs:
+            return "pair"
+        return "conversation" if self.example else "document"
+
     def _conversation_lines(self) -> Iterator[str]:
         counts = self.manifest.counts
         tokens = self.manifest.tokens
         shares = (
             f"{counts.trained_tokens / tokens:.0%} of the tokens, and {counts.padding_tokens / tokens:.0%} are padding"
         )
-        yield f"The loss is on {shares}. In the first conversation:"
+        yield f"The loss is on {shares}. In the first {self._unit}:"
         for text, is_trained in self.example:
             half = _SHOWN_OF_A_TURN // 2
             shown = f"{text[:half]!r} ... {text[-half:]!r}" if len(text) > _SHOWN_OF_A_TURN else repr(text)

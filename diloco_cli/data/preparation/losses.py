@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from diloco_cli.data.shards import Counts, TokenManifest
 from diloco_cli.errors import refuse
-from diloco_cli.spec.data import CachedData, ChatData, TextData, TokenData
+from diloco_cli.spec.data import CachedData, ConversationData, TextData, TokenData
 
 _MAX_TEXT_SHARE = 0.01
 _MAX_CONVERSATION_SHARE = 0.05
@@ -23,7 +23,7 @@ def check(data: CachedData, manifest: TokenManifest) -> None:
     problems = list(_lost_text(manifest))
     if isinstance(data, TextData) and data.format == "auto":
         problems += _misread_files(manifest)
-    if isinstance(data, ChatData) and data.too_long == "auto":
+    if isinstance(data, ConversationData) and data.too_long == "auto":
         problems += _long_conversations(manifest)
     refuse(problems)
 

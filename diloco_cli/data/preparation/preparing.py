@@ -240,7 +240,9 @@ class _Preparation:
             counts.bad_records += 1
         if piece.is_unwanted:
             counts.unwanted_conversations += 1
-        if len(piece.examples) > 1:
+        if piece.is_pair:
+            counts.pairs += 1
+        elif len(piece.examples) > 1:
             counts.split_conversations += 1
         if piece.ids is not None:
             counts.characters += len(piece.ids) * np.dtype(self._encoder.dtype).itemsize

@@ -33,6 +33,7 @@ class Piece(NamedTuple):
     ends_document: bool = False
     ids: Ids | None = None  # in place of text, from a file that is tokenized already
     examples: tuple[Example, ...] = ()  # of a conversation, whose text is all of theirs
+    is_pair: bool = False  # its two examples are a chosen and a rejected side, which have to stay together
     is_unwanted: bool = False  # a record that says that it is not to be trained on
     is_bad_record: bool = False
     warning: str = ""

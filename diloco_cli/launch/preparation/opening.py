@@ -91,11 +91,11 @@ def _write_held_out(run: RunDirectory, resolved: Resolved) -> None:
 def _with_model_staged(run: RunDirectory, spec: RunSpec) -> RunSpec:
     """Copies `init.source` into the run's directory, unless a sound copy is there. Returns the spec with its checksum.
 
-    Once there is a checkpoint, only an adapter still needs `init.source`.
+    Once there is a checkpoint, only an adapter or a reference still needs `init.source`.
     """
     if not spec.init.source:
         return spec
-    if Checkpoints(run.checkpoints).complete() and not spec.has_adapter:
+    if Checkpoints(run.checkpoints).complete() and not spec.keeps_initial_model:
         return spec
     initial = InitialModel(run.initial_model, spec)
     damage = initial.damage()

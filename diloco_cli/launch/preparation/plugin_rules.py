@@ -12,12 +12,28 @@ import numpy as np
 import optax
 
 from diloco_cli.algorithm.exactness import roundings
+from diloco_cli.data.chat import marks
 from diloco_cli.errors import InputError, collecting
-from diloco_cli.plugins import Codec, MergeRule, RateSchedule
+from diloco_cli.plugins import Codec, MergeRule, Objective, RateSchedule, Terms
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.weights import trained
+from diloco_cli.train.batch import Batch
 
 _BLOCKS = 8  # that a codec is tried on
+_STEP_FIELDS = {
+    "loss",
+    "terms",
+    "tokens",
+    "step",
+    "time",
+    "event",
+    "island",
+    "lr",
+    "seconds",
+    "blocks",
+    "stride",
+    "descent",
+}
 
 
 class _Broken(Exception):
@@ -144,9 +160,31 @@ def _check_codec(codec: Codec, _spec: RunSpec) -> None:
         )
 
 
+def _check_objective(objective: Objective, spec: RunSpec) -> None:
+    # One pair and some padding, and a sequence that has nothing to train on.
+    pair = [marks.FIRST | marks.UNTRAINED, 1, 2, marks.REJECTED | marks.UNTRAINED, 3, marks.PADDING, marks.PADDING]
+    batch = Batch.of(jnp.array([pair, [marks.FIRST | marks.UNTRAINED] + [marks.PADDING] * 6]), segment_token=None)
+    log_probs_BL = _random(2, 6) - 1
+    reference_BL = 2 * log_probs_BL if spec.objective.reference else None
+
+    def total(log_probs_BL: Any) -> tuple[Any, Terms]:
+        terms = objective(batch, log_probs_BL, reference_BL)
+        return jnp.where(terms.is_counted_BN, terms.losses_BN, 0).sum(), terms
+
+    with _rule("an objective must return Terms, in JAX, whose arrays all have one shape [B, N]") as demand:
+        gradient_BL, terms = jax.jit(jax.grad(total, has_aux=True))(log_probs_BL)
+        (shape,) = {array.shape for array in jax.tree.leaves(terms)}
+        demand(len(shape) == 2 and shape[0] == len(log_probs_BL))
+    with _rule("an objective must have a finite gradient, also where a place holds no term") as demand:
+        demand(np.isfinite(gradient_BL).all())
+    with _rule("the name of an objective's metric must be none that a step has already") as demand:
+        demand(_STEP_FIELDS.isdisjoint(terms.metrics))
+
+
 _CHECKS: dict[str, Callable[[Any, RunSpec], None]] = {
     "optimizer": _check_inner,
     "optimizer.schedule": _check_schedule,
+    "objective": _check_objective,
     "outer": _check_outer,
     "method.merge": _check_merge,
     "compression": _check_codec,

@@ -106,6 +106,10 @@ def _with_source(spec: RunSpec, tokenizer: Tokenizer) -> Checked:
     if not spec.init.source:
         if spec.has_adapter:
             raise InputError("adapter=lora needs a trained model to adapt. Name one with init.source.")
+        if spec.objective.reference:
+            raise InputError(
+                f"objective={spec.objective.name} needs a model to compare with. Name one with init.source."
+            )
         spec = spec.with_values("init", opens_prompts=tokenizer.adds_start)
         return Checked(spec, tokenizer, notes=[], source_files={})
     source = open_source(spec.init.source, spec.model.target)

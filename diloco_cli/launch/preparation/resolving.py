@@ -2,6 +2,7 @@
 
 import secrets
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -53,6 +54,7 @@ def resolve(spec: RunSpec, path: Location, tokenizer: Tokenizer, keep_tokens: bo
     data, training, held_out = cache.provide(
         with_absolute_paths(spec.data), tokenizer, vocab_size, spec.train.seq_len, keep_tokens
     )
+    refuse(_objective_problems(spec, has_pairs=any(source.manifest.counts.pairs for source in training)))
     corpus = Corpus(data, spec.train.seq_len)
     corpus.check_fills(max(island.shape.batch_size for island in spec.islands))
     if not data.fingerprint:  # only a new run is refused; one that has begun may go on
@@ -69,6 +71,13 @@ def resolve(spec: RunSpec, path: Location, tokenizer: Tokenizer, keep_tokens: bo
     spec = with_recipe(spec)
     lines = [*_introduction(spec, path), *contents.describe(training, held_out), *describe_use_of_data(spec, corpus)]
     return Resolved(spec, sample.tokens, lines)
+
+
+def _objective_problems(spec: RunSpec, has_pairs: bool) -> Iterator[str]:
+    if has_pairs and spec.objective.name == "next_token":
+        yield "The data holds pairs, and objective=next_token would learn the rejected answers too. Use objective=dpo."
+    if not has_pairs and spec.objective.name == "dpo":
+        yield f"objective=dpo needs pairs of answers, and data={spec.data.name} holds none. Use data=preferences."
 
 
 def _introduction(spec: RunSpec, path: Location) -> list[str]:

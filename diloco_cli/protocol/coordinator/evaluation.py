@@ -54,9 +54,8 @@ class Evaluations:
         self._pending = None
         self._last_tokens = pending.tokens
         self._actions.append(NoteEvaluation(pending.tokens))
-        self._actions.record(
-            "eval", loss=result.loss, sets=result.sets, tokens=pending.tokens, by=member.name, final=pending.final
-        )
+        figures = {"loss": result.loss, "sets": result.sets, "metrics": result.metrics}
+        self._actions.record("eval", **figures, tokens=pending.tokens, by=member.name, final=pending.final)
         if pending.final:
             self.final_loss = result.loss
         return True

@@ -34,6 +34,12 @@ def _model_takes_the_sequences(spec: RunSpec) -> Iterator[str]:
 def _adapter_fits_the_model(spec: RunSpec) -> Iterator[str]:
     if isinstance(spec.adapter, Lora):
         yield from spec.adapter.problems(spec.model.architecture(), spec.model.name)
+        shapes = [spec.shape_of(pool) for pool in spec.pools.values()]
+        if spec.adapter.is_quantized and any(shape.remat == "none" for shape in shapes):
+            yield (
+                f"train.remat=none would keep every layer of adapter.base_dtype={spec.adapter.base_dtype} expanded. "
+                "Use auto, projections or full."
+            )
 
 
 def _optimizer_state_can_decay(spec: RunSpec) -> Iterator[str]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 
 from diloco_cli.spec.architecture import MESH_AXES
 from diloco_cli.spec.kernels import attention_kernels
+from diloco_cli.spec.keys import is_auto
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import Fleet, Mesh, divisors
 from diloco_cli.wording import one_of
@@ -70,12 +71,13 @@ def _mesh_divides_model(spec: RunSpec, name: str) -> Iterator[str]:
 def _mesh_divides_batch(spec: RunSpec, name: str) -> Iterator[str]:
     mesh = _filled_mesh(spec, name)
     shape = spec.shape_of(spec.pools[name])
-    pieces = mesh.batch_shards * shape.microbatches
+    microbatches = 1 if is_auto(shape.microbatches) else shape.microbatches
+    pieces = mesh.batch_shards * microbatches
     if shape.batch_size % pieces:
         axes = " x ".join(f"mesh.{axis}={size}" for axis, size in mesh.shown.items() if axis in MESH_AXES["batch"])
         yield (
             f"{spec.key_of(name, 'batch_size')}={shape.batch_size} cannot be split over {axes} x "
-            f"{spec.key_of(name, 'microbatches')}={shape.microbatches}. "
+            f"{spec.key_of(name, 'microbatches')}={microbatches}. "
             f"Use a multiple of {pieces}."
         )
 

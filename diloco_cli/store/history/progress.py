@@ -9,6 +9,7 @@ from diloco_cli.spec.faults import RunPosition
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.history.events import Event
 
+REWARD_METRICS = "reward_accuracy", "reward_margin"  # of the steps of an objective that compares pairs
 _RECENT_STEPS = 50
 _ROUNDS_SINCE_A_CHECKPOINT = 4096  # if there are more, every second one is forgotten
 _ACTIVE = ("training", "evaluating", "waiting")
@@ -38,9 +39,12 @@ class IslandProgress:
 
     @property
     def loss(self) -> float | None:
-        """The mean loss over recent steps, or None if there are none or one was not finite."""
-        losses = [step["loss"] for step in self.recent]
-        return sum(losses) / len(losses) if losses and None not in losses else None
+        return self.recent_mean("loss")
+
+    def recent_mean(self, metric: str) -> float | None:
+        """Returns the mean over recent steps, or None if there are none, or one lacks it or was not finite."""
+        values = [step[metric] for step in self.recent if step.get(metric) is not None]
+        return sum(values) / len(values) if values and len(values) == len(self.recent) else None
 
     @property
     def tokens_per_second(self) -> float:
@@ -90,6 +94,7 @@ class Progress:
     rollbacks: int = 0
     eval_loss: float | None = None
     eval_sets: dict[str, float | None] = field(default_factory=dict)
+    eval_metrics: dict[str, float | None] = field(default_factory=dict)
     begun_in_epoch: int = 0  # the last epoch whose syncer got training going
     injected: list[dict[str, Any]] = field(default_factory=list)  # entries of `chaos.faults`
     repeating: dict[str, float] = field(default_factory=dict)  # when each source of data began to repeat
@@ -182,6 +187,7 @@ class Progress:
             "tokens": self.end.get("tokens", self.tokens),
             "eval_loss": self.eval_loss,
             "eval_sets": self.eval_sets,
+            "eval_metrics": self.eval_metrics,
             "goodput": self.goodput,
             "kept_share": self.kept_share,
             "bytes_up": self.bytes_up,
@@ -220,6 +226,7 @@ class Progress:
             case {"event": "eval"}:
                 self.eval_loss = event["loss"]
                 self.eval_sets = event.get("sets", {})
+                self.eval_metrics = event.get("metrics", {})
             case {"event": "process_exited", "process": name} if name in self.islands:
                 self._mark_gone(self.islands[name], "lost")
             case {"event": "run_end"}:

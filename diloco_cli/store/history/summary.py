@@ -51,7 +51,7 @@ def write_summary(run: RunDirectory, spec: RunSpec, timeline: Timeline) -> None:
         run.anchors.remove()
         remove_token_copies(run.data)
     with contextlib.suppress(StorageError):
-        if Checkpoints(run.checkpoints).last_good() and not spec.has_adapter:
+        if Checkpoints(run.checkpoints).last_good() and not spec.keeps_initial_model:
             run.initial_model.remove()
 
 

@@ -47,20 +47,28 @@ class CrossEntropy:
     offset_tokens: tuple[int, ...] = ()
 
     def by_token(self, table_VD: Array, hidden: Hidden, targets_T: Array) -> Array:
-        """Returns each token's loss in nats. This is for evaluation; `total` is the one to differentiate."""
+        """Returns each token's loss in nats. Its backward pass computes the logits again, which `total` need not."""
+        return _by_token(self, table_VD, hidden, targets_T)
+
+    def total(self, table_VD: Array, hidden: Hidden, targets_T: Array, weights_T: Array) -> Array:
+        """Returns the weighted sum of the tokens' losses. It has gradients by the table and the hidden states."""
+        return _with_gradients(self.total_and_gradients, table_VD, hidden, targets_T, weights_T)
+
+    def losses(self, table_VD: Array, hidden: Hidden, targets_T: Array) -> Array:
         tokens = PartitionSpec(self._batch_axes)
         on_each_device = self._on_each_device(self._own_losses, (self._table_spec, tokens, tokens), tokens)
         return on_each_device(table_VD, hidden, targets_T)
 
-    def total(self, table_VD: Array, hidden: Hidden, targets_T: Array, weights_T: Array) -> Array:
-        """Returns the weighted sum of the tokens' losses. It has gradients by the table and the hidden states."""
+    def total_and_gradients(
+        self, table_VD: Array, hidden: Hidden, targets_T: Array, weights_T: Array
+    ) -> tuple[Array, Gradients]:
         tokens = PartitionSpec(self._batch_axes)
-        total_and_gradients = self._on_each_device(
+        on_each_device = self._on_each_device(
             self._own_total_and_gradients,
             in_specs=(self._table_spec, tokens, tokens, tokens),
             out_specs=(PartitionSpec(), (self._table_spec, tokens)),
         )
-        return _with_gradients(total_and_gradients, table_VD, hidden, targets_T, weights_T)
+        return on_each_device(table_VD, hidden, targets_T, weights_T)
 
     @property
     def _batch_axes(self) -> tuple[str, ...]:
@@ -186,3 +194,22 @@ def _backward(_: object, gradients: Gradients, scale: Array) -> tuple[Array, Hid
 
 
 _with_gradients.defvjp(_forward, _backward)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=[0])
+def _by_token(cross_entropy: CrossEntropy, *arguments: Any) -> Array:
+    """Returns the tokens' losses. Their gradient is that of a total whose weights are the incoming gradient."""
+    return cross_entropy.losses(*arguments)
+
+
+def _by_token_forward(cross_entropy: CrossEntropy, *arguments: Any) -> tuple[Array, Any]:
+    return cross_entropy.losses(*arguments), arguments
+
+
+def _by_token_backward(cross_entropy: CrossEntropy, arguments: Any, weights_T: Array) -> tuple[Array, Hidden, None]:
+    table_VD, hidden, targets_T = arguments
+    _, (dtable_VD, dhidden) = cross_entropy.total_and_gradients(table_VD, hidden, targets_T, weights_T)
+    return dtable_VD, dhidden, None
+
+
+_by_token.defvjp(_by_token_forward, _by_token_backward)

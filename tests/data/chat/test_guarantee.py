@@ -235,7 +235,8 @@ def test_fields_beside_the_turns_are_obeyed(written):
         ({"messages": [ASK, ANSWER], "label": 0}, "its label is 0"),
         ({"messages": [ASK, ANSWER], "history": ["a", "b"]}, "an array of pairs"),
         ({"messages": turns("a", "b", system="One"), "system": "Two"}, "the field system and the turn"),
-        ({"conversations": [ASK, ANSWER, ASK], "chosen": ANSWER}, "in the field chosen"),
+        ({"conversations": [ASK, ANSWER, ASK], "chosen": ANSWER, "rejected": ANSWER}, "data=preferences objective=dpo"),
+        ({"prompt": "a", "chosen": "b", "rejected": "c"}, "data=preferences objective=dpo"),
     ],
 )
 def test_a_field_that_cannot_be_obeyed_is_refused(written, record, cause):

@@ -27,6 +27,7 @@ from diloco_cli.cli.arguments import (
 from diloco_cli.cli.config.compose import amend_config, compose_spec
 from diloco_cli.cli.config.overrides import SEARCH_PATH_KEY, key_of
 from diloco_cli.data import files
+from diloco_cli.data.chat import marks
 from diloco_cli.data.chat.template import read_template
 from diloco_cli.data.corpus import Corpus
 from diloco_cli.data.eval_sets import EvalSample, sample_of_sets
@@ -35,11 +36,13 @@ from diloco_cli.data.preparation.unused_settings import check_settings
 from diloco_cli.data.sources import eval_sources
 from diloco_cli.data.tokenizer import Tokenizer
 from diloco_cli.errors import InputError, refuse
+from diloco_cli.report import sentences
 from diloco_cli.spec.architecture import length_problems
 from diloco_cli.spec.checks.validation import validate
-from diloco_cli.spec.data import ChatData, Data, PathData, eval_paths_of, holds_out_documents
+from diloco_cli.spec.data import ConversationData, Data, PathData, eval_paths_of, holds_out_documents
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.cache_use import is_token_entry
+from diloco_cli.store.personal import trust
 from diloco_cli.weights.source import ModelSource, RunModel, open_source
 
 _HELD_OUT = flag("--held-out", help="of the text that you name, take the held-out part only")
@@ -60,6 +63,9 @@ def run(options: Options) -> int:
     architecture = source.model.architecture()
     refuse(length_problems(architecture, length, f"train.seq_len={length}"))
 
+    if marks.holds_pairs(sample.tokens):
+        _evaluate_pairs(source, sample, description, options)
+        return 0
     whole, sets = score(load_model(source, options.dtype), tokenizer, architecture.vocab_size, sample)
     if options.json:
         print(json.dumps(whole._asdict() | {"sets": {name: result._asdict() for name, result in sets.items()}}))
@@ -75,6 +81,30 @@ def run(options: Options) -> int:
     return 0
 
 
+def _evaluate_pairs(source: ModelSource, sample: EvalSample, description: str, options: Options) -> None:
+    """Prints the loss and the metrics of the run's own objective."""
+    from diloco_cli.inference.loaded import load_model
+    from diloco_cli.inference.scoring import score_pairs
+
+    if not isinstance(source, RunModel) or source.spec.objective.name == "next_token":
+        raise InputError(
+            f"Pairs are evaluated by the objective of a run that trained on some, and {source.name} is none. "
+            "For its loss on one side, use data=chat with data.fields, such as data.fields=chosen."
+        )
+    spec = source.spec
+    code = trust.imported_code(spec.model_dump(mode="json"))
+    if "objective" in code:
+        trust.require(code, source.name)
+    model = load_model(source, options.dtype, with_reference=spec.objective.reference)
+    result, pairs = score_pairs(model, spec, sample)
+    if options.json:
+        sets = {name: {"loss": loss} for name, loss in result.by_set.items()}
+        print(json.dumps({"loss": result.loss, **result.metrics, "pairs": pairs, "sets": sets}))
+    else:
+        print(f"{pairs:,} pairs of {description}")
+        print(f"loss {result.loss:.4f}{sentences.by_set(result.by_set)}{sentences.metrics(result.metrics)}")
+
+
 def _sample(source: ModelSource, tokenizer: Tokenizer, options: Options) -> tuple[EvalSample, str]:
     """Returns the sequences to measure the model on, and some words that say what they are."""
     keys = _keys(options.overrides)
@@ -88,7 +118,7 @@ def _sample(source: ModelSource, tokenizer: Tokenizer, options: Options) -> tupl
     data = files.with_absolute_paths(spec.data)
     seq_len = spec.train.seq_len
     vocab_size = source.model.architecture().vocab_size
-    if isinstance(data, ChatData) and data.template and "data.template" in keys:
+    if isinstance(data, ConversationData) and data.template and "data.template" in keys:
         tokenizer.set_chat_template(read_template(data.template))
 
     sets = [text.name for text in eval_sources(data, tokenizer)] if isinstance(data, PathData) else []

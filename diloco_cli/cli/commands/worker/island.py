@@ -105,7 +105,7 @@ def _fetch_inputs(directory: RunDirectory, spec: RunSpec, island: IslandSpec) ->
     if hosts > 1:
         raise InputError(f"The {hosts} hosts of {island.name} find each other in the run's directory. Name it.")
     spec = remote_bootstrap.with_tokens_in_reach(directory, spec)
-    if spec.has_adapter:
+    if spec.keeps_initial_model:
         remote_bootstrap.keep_base(directory, spec)
     return spec
 
