@@ -132,7 +132,8 @@ def _step(pool: PoolPlan) -> str:
     note = f" ({pool.attention_note})" if pool.attention_note else ""
     anchors = " Its anchors are offloaded." if pool.offload_anchors else ""
     settings = f"{pool.attention} attention{note}, {pool.compute_dtype} and train.remat={pool.remat}"
-    return f"{pool.accelerator} uses {settings}.{anchors}"
+    parts = f" It takes a batch in {pool.microbatches} microbatches." if pool.microbatches > 1 else ""
+    return f"{pool.accelerator} uses {settings}.{parts}{anchors}"
 
 
 def _syncing(plan: Plan) -> Iterator[RenderableType]:

@@ -20,6 +20,7 @@ from diloco_cli.spec.keys import (
     Section,
     Text,
     either,
+    is_auto,
     matching,
 )
 from diloco_cli.wording import one_of
@@ -253,6 +254,10 @@ class Shape:
     @property
     def devices_per_host(self) -> int:
         return self.devices // self.hosts
+
+    def with_fewest_microbatches(self) -> "Shape":
+        """Returns the shape with one microbatch in place of `auto`, for the checks that come before that is settled."""
+        return dataclasses.replace(self, microbatches=1) if is_auto(self.microbatches) else self
 
     @property
     def sequences_per_device(self) -> int:

@@ -62,3 +62,9 @@ def test_an_island_holds_at_most_twenty_bytes_for_a_parameter():
         held = sum(pool.memory[kind] for kind in ("parameters", "optimizer", "anchors", "checkpoint", "gradients"))
         assert plan.fits and held / plan.parameters < 20 + len(more)
         assert pool.host_bytes == 12 * plan.parameters
+
+
+def test_a_batch_is_cut_into_the_fewest_microbatches_that_fit():
+    nf4 = "adapter=lora", "adapter.base_dtype=nf4"
+    chosen = [make_spec(*job_on("rtx4090-1", "llama3_8b", 8192, batch, *nf4)).train.microbatches for batch in (1, 8)]
+    assert chosen == [1, 4]

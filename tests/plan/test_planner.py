@@ -53,7 +53,9 @@ def test_a_restart_in_place_replays_for_under_a_minute_and_never_longer_than_a_c
 
 
 def test_a_plan_that_does_not_fit_says_so_and_keeps_names_as_text():
-    result = diloco("plan", FLAGSHIP, "train.remat=none", "topology.pools.west.region='[bold]x'")
+    result = diloco(
+        "plan", FLAGSHIP, "train.remat=none", "train.microbatches=1", "topology.pools.west.region='[bold]x'"
+    )
     assert "[bold]x" in result.stdout
     assert "Pool west does not fit" in result.stdout.splitlines()[-4]
 
@@ -130,8 +132,8 @@ def test_a_fixed_overlap_that_is_too_short_for_the_round_trip_is_warned_of(rtt_m
 @pytest.mark.parametrize(
     ("overrides", "key"),
     [
-        (f"{FLAGSHIP} train.remat=none", "train.remat=projections"),
-        ("+experiment=tpu_smoke train.batch_size=1024", "train.microbatches="),
+        (f"{FLAGSHIP} train.remat=none train.microbatches=1", "train.remat=projections"),
+        ("+experiment=tpu_smoke train.batch_size=1024 train.microbatches=1", "train.microbatches="),
         ("+experiment=gemma12b_mixed train.batch_size=2048", "topology.pools.south.microbatches="),
         (f"{FLAGSHIP} mesh=replicated mesh.tensor=1", "mesh.fsdp=64"),
         (
@@ -139,6 +141,7 @@ def test_a_fixed_overlap_that_is_too_short_for_the_round_trip_is_warned_of(rtt_m
             "offload_anchors=true",
         ),
         (" ".join(job_on("rtx4090-1", "qwen3_8b", 4096, 1, "adapter=lora")), "adapter.base_dtype=bfloat16"),
+        (" ".join(job_on("rtx4090-1", "gemma3_27b", 1024, 1, "adapter=lora")), "adapter.base_dtype=nf4"),
         (" ".join(job_on("l40s-1", "smollm3_3b", 256, 1, "optimizer=adamw")), "optimizer.state_dtype=bfloat16"),
     ],
 )

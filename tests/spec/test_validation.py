@@ -70,7 +70,7 @@ def test_every_shipped_option_is_valid_and_survives_being_stored(choice, tmp_pat
         ("model._target_=no.such.Model", "model._target_=no.such.Model cannot be imported"),
         ("model._target_=os.system", "must be a dataclass"),
         ("optimizer=adamw optimizer.momentum=0.9", "optimizer.momentum has an effect only with optimizer=muon."),
-        ("data.paths=x.txt", "data.paths has an effect only with data=text, chat, hf or tokens."),
+        ("data.paths=x.txt", "data.paths has an effect only with data=text, chat, preferences, hf or tokens."),
         ("data=text data.paths=[a,b] data.weights=[1]", "data.weights has 1 entries, and data.paths 2."),
         ("data=text", "data.paths has no value."),
         ("data=text data.paths=[]", "data.paths is empty."),

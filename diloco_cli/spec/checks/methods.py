@@ -96,7 +96,7 @@ def _has_no_grace(spec: RunSpec) -> Iterator[str]:
 def _one_runtime_is_even(spec: RunSpec) -> Iterator[str]:
     (first_name, first_pool), *other_pools = spec.pools.items()
     for name, pool in other_pools:
-        if spec.shape_of(pool) != spec.shape_of(first_pool):
+        if spec.shape_of(pool).with_fewest_microbatches() != spec.shape_of(first_pool).with_fewest_microbatches():
             yield (
                 f"method=data_parallel makes one runtime of all islands, but pools {first_name} and {name} differ in "
                 "accelerator, mesh or batch size. Make them alike, or use method=decoupled."

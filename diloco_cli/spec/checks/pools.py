@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 
 from diloco_cli.spec.architecture import MESH_AXES
 from diloco_cli.spec.kernels import attention_kernels
-from diloco_cli.spec.keys import is_auto
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import Fleet, Mesh, divisors
 from diloco_cli.wording import one_of
@@ -71,7 +70,7 @@ def _mesh_divides_model(spec: RunSpec, name: str) -> Iterator[str]:
 def _mesh_divides_batch(spec: RunSpec, name: str) -> Iterator[str]:
     mesh = _filled_mesh(spec, name)
     shape = spec.shape_of(spec.pools[name])
-    microbatches = 1 if is_auto(shape.microbatches) else shape.microbatches
+    microbatches = shape.with_fewest_microbatches().microbatches
     pieces = mesh.batch_shards * microbatches
     if shape.batch_size % pieces:
         axes = " x ".join(f"mesh.{axis}={size}" for axis, size in mesh.shown.items() if axis in MESH_AXES["batch"])
