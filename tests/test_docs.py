@@ -21,9 +21,9 @@ PAGES = [README, *(ROOT / name for name in re.findall(r"^\| \[.*?\]\((docs/.*?)\
 OUT_OF_REACH = {
     "needs a cluster": r"train \+experiment=gemma12b( run\S*)?$|gs://|s3://|=slurm|=manual",
     "goes on until others join it": "diloco syncer |--syncer",
-    "needs rented machines": r"\$HOSTS|ssh://|remote_lora",
+    "needs rented machines": r"\$HOSTS|ssh://",
     "needs a GPU or its compiler": "single_gpu|dry_run=gpu",
-    "downloads": "gpt2|smollm2|SmolLM2|Qwen/|chat_lora|runs/tuned",
+    "downloads": "gpt2|smollm2|SmolLM2|Qwen/|chat_lora|qlora_8b|runs/tuned",
 }
 SMALLER = {
     r"train\.tokens=2e6": "train.tokens=50000",

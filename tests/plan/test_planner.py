@@ -141,7 +141,7 @@ def test_a_fixed_overlap_that_is_too_short_for_the_round_trip_is_warned_of(rtt_m
             "offload_anchors=true",
         ),
         (" ".join(job_on("rtx4090-1", "qwen3_8b", 4096, 1, "adapter=lora")), "adapter.base_dtype=bfloat16"),
-        (" ".join(job_on("rtx4090-1", "gemma3_27b", 1024, 1, "adapter=lora")), "adapter.base_dtype=nf4"),
+        (" ".join(job_on("rtx4090-1", "gemma3_12b", 1024, 1, "adapter=lora")), "adapter.base_dtype=int8"),
         (" ".join(job_on("l40s-1", "smollm3_3b", 256, 1, "optimizer=adamw")), "optimizer.state_dtype=bfloat16"),
     ],
 )
