@@ -79,7 +79,7 @@ gpu-wheels python="3.12":
 gpu *parts:
     PYTHONPATH=tests uv run --extra "cuda$(nvidia-smi --query-gpu=driver_version --format=csv,noheader | awk 'NR == 1 { print ($1 >= 580 ? 13 : 12) }')" python -m benchmarks.gpu {{ parts }}
 
-# Check imports, exports and sampling against transformers itself
+# Check imports, exports, templates and DPO against transformers, PEFT and TRL themselves
 test-transformers: _transformers
     TRANSFORMERS_PYTHON="$PWD/.venv-transformers/bin/python" uv run pytest -n0 -m transformers
 

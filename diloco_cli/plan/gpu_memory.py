@@ -18,7 +18,6 @@ from diloco_cli.spec.weights import Weight, trained
 _PROJECTION_COPIES = 2.5
 _STREAM_COPIES = 5  # of a value for each token and column of the model's width
 _WEIGHT_COPIES = 4
-_EXPANDED_COPIES = 1.5  # more, where the weights are quantized
 _SCORE_COPIES = 3
 _EXPERT_ROW_COPIES = 1.5
 _TABLE_GRADIENT_COPIES = 1.5
@@ -26,6 +25,7 @@ _TABLE_GRADIENT_COPIES = 1.5
 _STREAM_COPIES_IN_THE_LOSS = 9
 _STREAM_COPIES_KEPT = 3.5
 _STREAM_COPIES_OF_A_SCANNED_NORM = 4
+_EXPANDED_COPIES = 1.5  # of a layer's weights, if they are quantized
 _MUON_COPIES = 2  # of the matrices that a device orthogonalizes
 _SMALL_BUFFERS = 200 * 2**20
 _FLOAT32_BYTES = 4
@@ -66,6 +66,8 @@ class GpuStep:
     def activations(self) -> int:
         """The peak of what the layers keep and work with, or that of the update if it is higher."""
         kept = (self._layers + self._layers_of_an_inner_loop()) * self._kept_by_a_layer()
+        quantized = [weight for weight in (*self._dense, *self._experts) if weight.quantized_as]
+        kept += _EXPANDED_COPIES * self._weights(quantized)
         return int(max(kept + self._backward_pass(), self._update()) + _SMALL_BUFFERS)
 
     @property
@@ -141,8 +143,6 @@ class GpuStep:
         column = self._tokens * self._value_bytes
         dense = column * (_PROJECTION_COPIES * self._rows(self._dense) + _STREAM_COPIES * self._width)
         dense += _WEIGHT_COPIES * self._weights(self._dense)
-        quantized = [weight for weight in (*self._dense, *self._experts) if weight.quantized_as]
-        dense += _EXPANDED_COPIES * self._weights(quantized)
         expert_column = self._slots * self._value_bytes
         experts = expert_column * _EXPERT_ROW_COPIES * (self._rows(self._experts, combine=max) + self._width)
         experts += self._copies_of_experts() + _WEIGHT_COPIES * self._weights(self._experts)

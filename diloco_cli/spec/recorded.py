@@ -30,6 +30,8 @@ class SourceRecord(Record):
     stop_tokens: tuple[Natural, ...] = ()
     context: Natural = 0
     opens_prompts: Annotated[bool, Added(2, old_value=True)] = True
+    # The quantized formats over which the source, or a model that it comes from, was tuned.
+    tuned_over: Annotated[tuple[str, ...], Fact.NOT_REPORTED, Added(3, old_value=())] = ()
     # With an adapter, this is the checksum of the frozen weights.
     checksum: Annotated[str | None, Fact.FIXED, Fact.SHARED, Fact.NOT_REPORTED, Added(2, old_value=None)] = None
 

@@ -22,7 +22,7 @@ from diloco_cli.store.buckets.location import Bucket
 from diloco_cli.store.checkpointing.saved_model import SavedModel
 from diloco_cli.store.files.location import temporary_name
 from diloco_cli.store.paths import location_of
-from diloco_cli.weights.from_hugging_face import CONFIG, GENERATION, SPECIAL_TOKENS, STEM
+from diloco_cli.weights.from_hugging_face import CONFIG, GENERATION, SPECIAL_TOKENS, STEM, TUNED_OVER
 from diloco_cli.weights.from_peft import ADAPTER_CONFIG, ADAPTER_STEM
 from diloco_cli.weights.lora import as_peft, rows_as_peft
 from diloco_cli.weights.parts import Part, axis_of_rows, stored_parts
@@ -40,6 +40,8 @@ def export(source: ModelSource, out: Path | str, dtype: str, shard_bytes: int = 
     config = {"max_position_embeddings": source.context} | architecture.hugging_face_config()
     config |= {"dtype": dtype, "torch_dtype": dtype}  # as transformers 5 and 4 call it
     config |= {key: generation.get(key) for key in SPECIAL_TOKENS}
+    if source.tuned_over:
+        config[TUNED_OVER] = source.tuned_over
 
     with _new_folder(out, source) as folder:
         parameters = _on_disk(source, folder, dtype)

@@ -27,6 +27,7 @@ from diloco_cli.wording import first_few
 
 CONFIG = "config.json"
 STEM = "model"
+TUNED_OVER = "diloco_tuned_over"  # a key of an export's config
 GENERATION = "generation_config.json"
 SPECIAL_TOKENS = "bos_token_id", "eos_token_id", "pad_token_id"
 
@@ -64,6 +65,7 @@ class HuggingFaceModel:
         self.context = (
             self._config.get("max_position_embeddings") or self._config.get("n_positions") or _DEFAULT_CONTEXT
         )
+        self.tuned_over = tuple(document.get(TUNED_OVER) or ())
         self._tokenizers_home = name if self.adapter and tokenizer_files.has_tokenizer(name) else self._base
         # "./" keeps a folder that is called "bytes" from being taken for the built-in tokenizer.
         self.tokenizer_name = f"./{BYTES}" if self._tokenizers_home == BYTES else self._tokenizers_home
@@ -249,7 +251,7 @@ class HuggingFaceModel:
             tensor = self._files.whole(key, shape)
         for part, piece in zip(parts, np.array_split(tensor, len(parts), axis_of_rows(tensor.ndim)), strict=True):
             fused = self._fused_experts.get((part.ours, part.place[:1]))
-            if fused:
+            if fused and piece.ndim > 1:
                 self.adapter.merge_experts(*fused, expert=part.place[1:], piece=piece)
         return self.adapter.merged(theirs, tensor)
 
@@ -260,7 +262,7 @@ class HuggingFaceModel:
             (part.ours, part.place): (parameter, (number, len(parts)))
             for parameter, parts in loaded_parts(self._architecture).items()
             for number, part in enumerate(parts)
-            if not parameter.endswith((".weight", ".bias")) and "expert" in parameter
+            if not parameter.endswith((".weight", ".bias"))
         }
 
     def _key(self, theirs: str) -> str:

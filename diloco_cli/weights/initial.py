@@ -1,7 +1,7 @@
 """`init.source`: the launcher copies the model into the run, so that islands need reach nothing else.
 
-Under an adapter that copy is the frozen base, and for DPO the reference. It then stays
- for as long as the run does, and has a checksum.
+Under an adapter that copy is the frozen base, and for DPO the reference. It then stays for as long as the run does, and
+has a checksum.
 """
 
 import contextlib

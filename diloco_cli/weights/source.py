@@ -12,7 +12,7 @@ from diloco_cli.algorithm.fragments import Values
 from diloco_cli.data.chat.template import template_of
 from diloco_cli.data.tokenizer import Tokenizer
 from diloco_cli.errors import InputError, warn
-from diloco_cli.spec.adapter import Lora
+from diloco_cli.spec.adapter import Adapter, Lora
 from diloco_cli.spec.architecture import KEYS_OF_NO_WEIGHT
 from diloco_cli.spec.checks.validation import validate_section
 from diloco_cli.spec.run import RunSpec
@@ -40,6 +40,7 @@ class ModelSource(Protocol):
     model: Model
     context: int  # the sequence length that it is meant for
     tokenizer_name: str  # as data.tokenizer takes it, whether or not there is one
+    tuned_over: tuple[str, ...]  # the quantized formats whose levels its weights are still close to
 
     def tokenizer(self) -> Tokenizer | None: ...
 
@@ -89,6 +90,19 @@ def mismatches(source: ModelSource, model: Model) -> Iterator[str]:
         if not fits:
             shown = source.model.settings.get(key, their_value)
             yield f"model.{key}={model.settings[key]}, but {source.name} has {shown}. {advice}"
+
+
+def check_keeps_its_tuning(source: ModelSource, adapter: Adapter) -> None:
+    """Refuses to quantize a model again as it was quantized for its tuning.
+
+    Its weights are that format's levels plus the tuning's small change, so that rounding would give the levels back.
+    """
+    if isinstance(adapter, Lora) and adapter.base_dtype in source.tuned_over:
+        finer = "bfloat16" if "int8" in source.tuned_over else "int8"
+        raise InputError(
+            f"init.source={source.name} was tuned over a base in {adapter.base_dtype}, and quantizing it so again "
+            f"would round that tuning away. Use adapter.base_dtype={finer}."
+        )
 
 
 def wrong_tokenizer(source: ModelSource, tokenizer: Tokenizer) -> InputError:
@@ -161,6 +175,8 @@ class RunModel:
         self.model = self.spec.model
         self.tokenizer_name = absolute(str(run.path / "tokenizer"))
         self.context = max(self.spec.train.seq_len, self.spec.init.context)
+        own_formats = (weight.quantized_as for weight in self.spec.weights() if weight.quantized_as)
+        self.tuned_over = tuple(dict.fromkeys([*self.spec.init.tuned_over, *own_formats]))
 
     def tokenizer(self) -> Tokenizer:
         tokenizer = Tokenizer.of_run(self.run)

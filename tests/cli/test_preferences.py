@@ -1,6 +1,5 @@
 """Preference tuning and a quantized base, through the command."""
 
-import json
 import os
 import signal
 from pathlib import Path
@@ -10,7 +9,7 @@ import pytest
 
 from diloco_cli.weights.source import load, open_source
 from support.chats import jsonl, questions, turns
-from support.command import Background, diloco, events, in_process, summary, train
+from support.command import Background, diloco, events, in_process, result_of, summary, train
 from support.tuning import tuning_job
 
 pytestmark = pytest.mark.slow
@@ -24,12 +23,6 @@ def job_in(root):
     return *(
         key for key in tuning_job(root) if not key.startswith(("data=", "data.paths", "optimizer.lr", "train.seq"))
     ), *data
-
-
-def result_of(*arguments):
-    result = in_process(*arguments, "--json")
-    assert result.returncode == 0, result.stderr
-    return json.loads(result.stdout)
 
 
 @pytest.fixture(scope="module")
@@ -92,3 +85,11 @@ def test_all_weights_are_tuned_by_dpo_or_by_a_plug_in(tmp_path, objective):
     assert result["eval_metrics"]["reward_accuracy"] == 1
     assert (tmp_path / "run/init").exists() == (objective == "dpo")
     assert result_of("eval", tmp_path / "run")["loss"] == pytest.approx(result["eval_loss"], rel=1e-3, abs=1e-5)
+
+
+def test_a_model_that_was_tuned_over_nf4_is_not_rounded_back_to_it(run, tmp_path):
+    assert in_process("export", run, tmp_path / "merged").returncode == 0
+    job = "adapter=lora", "adapter.base_dtype=nf4", "data=synthetic", f"run.dir={tmp_path / 'next'}"
+    for source in run, tmp_path / "merged":
+        refusal = " ".join(in_process("train", *job, f"init.source={source}", "data.tokenizer=bytes").stderr.split())
+        assert "would round that tuning away. Use adapter.base_dtype=int8." in refusal

@@ -15,17 +15,11 @@ from diloco_cli import api
 from diloco_cli.data.tokenizer import Tokenizer
 from diloco_cli.report import ranking
 from support.chats import SPECIALS, TEMPLATES, chat_tokenizer, jsonl, questions, special_tokenizer, tool, turns
-from support.command import NIMBLE, Background, diloco, events, in_process, merged_again, summary
+from support.command import NIMBLE, Background, diloco, events, in_process, merged_again, result_of, summary
 from support.corpora import saved
 from support.families import CONFIGS, random_checkpoint
 from support.specs import make_spec
 from support.tuning import tuning_job
-
-
-def result_of(*arguments):
-    result = in_process(*arguments, "--json")
-    assert result.returncode == 0, result.stderr
-    return json.loads(result.stdout)
 
 
 @pytest.fixture(scope="module")

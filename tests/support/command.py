@@ -68,6 +68,13 @@ def in_process(*arguments, cwd="."):
     return subprocess.CompletedProcess(arguments, ended.value.code, out.getvalue(), err.getvalue())
 
 
+def result_of(*arguments):
+    """Runs a command in this process, and returns what it prints with --json."""
+    result = in_process(*arguments, "--json")
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
+
+
 def train(directory, *overrides, **settings):
     result = diloco("train", f"run.dir='{directory}'", *overrides, **settings)
     assert result.returncode == 0, result.stdout + result.stderr

@@ -50,6 +50,8 @@ def run(options: Options) -> int:
     spec = compose_spec(options.overrides, options.config_dir, options.config_name, needed=("data",))
     training, held_out = _prepare(spec, options.out)
     overrides = _overrides(training, held_out, weights_of(spec.data))
+    if training[0].manifest.counts.pairs and spec.objective.name == "next_token":
+        overrides.append("objective=dpo")
     if options.json:
         print(json.dumps(_as_json(training, held_out) | {"overrides": overrides}))
         return 0
@@ -58,7 +60,7 @@ def run(options: Options) -> int:
 
     print(*describe(training, held_out), sep="\n")
     print(f"Fingerprint: {', '.join(contents.manifest.fingerprint for contents in training)}.")
-    print(f"To train on it: diloco train {shlex.join([*_not_about_data(options), *overrides])}")
+    print(f"To train on it: diloco train {shlex.join(dict.fromkeys([*_not_about_data(options), *overrides]))}")
     return 0
 
 

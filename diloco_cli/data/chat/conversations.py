@@ -7,7 +7,7 @@ from diloco_cli.data.chat import fields
 from diloco_cli.data.chat.examples import examples_of
 from diloco_cli.data.chat.fields import Fields
 from diloco_cli.data.chat.template import ChatTemplate
-from diloco_cli.data.chat.turns import REASONING_KEYS, Turn, read_flag, read_turns
+from diloco_cli.data.chat.turns import REASONING_KEYS, Turn, read_text, read_turns
 from diloco_cli.data.readers.pieces import Piece
 from diloco_cli.data.readers.records import BadRecord, Cells, check_text, kind_of, listed, matching_name
 from diloco_cli.wording import one_of
@@ -16,7 +16,7 @@ from diloco_cli.wording import one_of
 _USUAL_FIELDS = ("messages",), ("conversations",), ("prompt", "completion"), ("instruction", "output")
 _OF_A_PAIR = (
     "it is a pair of a chosen and a rejected answer. Train on those with data=preferences objective=dpo. To train on "
-    "the chosen side alone, name its fields, such as with data.fields=chosen."
+    "the chosen side alone, use data.fields=chosen or 'data.fields=[prompt,chosen]'."
 )
 
 
@@ -50,7 +50,7 @@ class Conversations(NamedTuple):
         turns = _turns(record, form, optional)
 
         answers = [turn for turn in turns if turn.is_trained]
-        if not answers or not _is_wanted(optional):
+        if not answers or not fields.is_wanted(optional):
             return [Piece(is_unwanted=True)]
         if all(answer.is_blank for answer in answers):
             return [Piece(starts_document=True)]
@@ -105,16 +105,9 @@ def _turns(record: Mapping[str, Any], form: Mapping[str, str], optional: Fields)
 def _with_reasoning(answer: list[Turn], optional: Fields) -> list[Turn]:
     """Gives an answer the reasoning that stands in a field beside it."""
     reasoning = fields.first_of(optional, REASONING_KEYS)
+    if isinstance(reasoning, list):  # of steps
+        reasoning = "\n".join(read_text("the field reasoning", step) for step in reasoning)
     first, *later = answer
     if not isinstance(reasoning, str) or first.reasoning:
         return answer
     return [first._replace(reasoning=reasoning), *later]
-
-
-def _is_wanted(optional: Fields) -> bool:
-    """Says whether the record is to be learned from. KTO's data marks its bad answers with a false label."""
-    flags = {name: optional[name] for name in fields.FLAGS if name in optional}
-    label = str(flags.pop("label", True)).strip().lower()
-    if label in ("0", "0.0"):
-        raise BadRecord("its label is 0, which may be a class or a bad answer. Write false, or rename the field.")
-    return label != "false" and all(read_flag(f"the field {name}", value) for name, value in flags.items())

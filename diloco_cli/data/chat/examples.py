@@ -96,6 +96,10 @@ class _Writer:
                 require(self._context(unchecked_turn, answer.turn), text, position, answer.start)
                 unchecked_turn = answer.turn + 1
                 position = answer.end
+        # A call that a template drops can seem to be there, if the turn's words name it.
+        calls = [part for part in self._context(0, unchecked_turn) if part.name == "tool_calls"]
+        if calls and not self._habits.writes_calls:
+            raise LeftOut(calls[0])
         last = drafts[-1]
         require(self._attachments(), last.text, 0, last.answers[-1].start)
 
@@ -181,7 +185,9 @@ class _Writer:
         return list(itertools.chain.from_iterable(self._parts[first_turn:end_turn]))
 
     def _attachments(self) -> list[Part]:
-        """Returns the parts of the record that are in no turn."""
+        """Returns the parts of the record that are in no turn. It raises LeftOut for tools that no text can have."""
+        if self._tools and not self._habits.writes_tools:
+            raise LeftOut(Part("tools", "the record", ()))
         parts = []
         for tool in self._tools or ():
             function = tool["function"]

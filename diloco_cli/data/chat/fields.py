@@ -7,15 +7,14 @@ from diloco_cli.data.chat.examples import Conversation
 from diloco_cli.data.chat.turns import REASONING_KEYS, Turn, parsed, read_flag, read_text, read_tools, read_turns
 from diloco_cli.data.readers.records import BadRecord, matching_name
 
-FLAGS = "label", "kto_tag", "weight"
-
+_FLAGS = "label", "kto_tag", "weight"
 _SYSTEM_FIELDS = "system", "system_prompt"
 _TOOL_FIELDS = "tools", "functions"
-_INPUT_FIELDS = "input", "context"  # they go with an instruction
+_INPUT_FIELDS = "input", "context"  # they go with a prompt
 _VARIABLES = "enable_thinking", "reasoning_effort", "documents"  # for the template, beside chat_template_kwargs
 _MEDIA_FIELDS = "image", "images", "videos", "audios"
 _FOR_A_TEMPLATE = *_SYSTEM_FIELDS, *_TOOL_FIELDS, *_VARIABLES, "history", "chat_template_kwargs"
-_OPTIONAL_FIELDS = *_FOR_A_TEMPLATE, *_INPUT_FIELDS, *_MEDIA_FIELDS, *FLAGS, *REASONING_KEYS, "chosen", "rejected"
+_OPTIONAL_FIELDS = *_FOR_A_TEMPLATE, *_INPUT_FIELDS, *_MEDIA_FIELDS, *_FLAGS, *REASONING_KEYS, "chosen", "rejected"
 _NOTHING: tuple[object, ...] = None, "", [], "[]"
 
 Fields = dict[str, Any]  # those of a record that are not empty, by their names in lower case
@@ -37,8 +36,9 @@ def first_of(optional: Fields, names: Iterable[str]) -> Any:
     return next((optional[name] for name in names if name in optional), None)
 
 
-def needs_a_template(optional: Fields) -> bool:
-    return not optional.keys().isdisjoint(_FOR_A_TEMPLATE)
+def needing_a_template(optional: Fields) -> list[str]:
+    """Returns those of the fields that only a conversation has a place for."""
+    return [name for name in (*_FOR_A_TEMPLATE, *_INPUT_FIELDS) if name in optional]
 
 
 def refuse_media(optional: Fields) -> None:
@@ -75,13 +75,24 @@ def turns_in_cell(text: str) -> Any:
 
 
 def prompt_turns(field: str, value: Any, optional: Fields) -> list[Turn]:
-    """Returns the turns of a prompt, none of which is trained on. Alpaca's `input` is added to its instruction."""
+    """Returns the turns of a prompt, none of which is trained on. A prompt that is text gets any `input` added."""
     *earlier, last = (turn._replace(is_trained=False) for turn in turns_in(field, value, "user"))
-    if field == "instruction":
-        context = read_text("the field input", first_of(optional, _INPUT_FIELDS))
-        if context.strip():
-            last = last._replace(content=f"{last.content}\n\n{context}")
+    for name in () if isinstance(value, list | Mapping) else _INPUT_FIELDS:
+        addition = read_text(f"the field {name}", optional.get(name))
+        if addition.strip() not in ("", last.content.strip()):
+            last = last._replace(content=f"{last.content}\n\n{addition}")
     return [*earlier, last]
+
+
+def is_wanted(optional: Fields) -> bool:
+    """Says whether the record is to be learned from. KTO's data marks its bad answers with a false label."""
+    flags = {name: optional[name] for name in _FLAGS if name in optional}
+    label = str(flags.pop("label", True)).strip().lower()
+    if label in ("0", "0.0", "-1", "-1.0"):
+        raise BadRecord(
+            f"its label is {label}, which may be a class or a bad answer. Write false, or rename the field."
+        )
+    return label != "false" and all(read_flag(f"the field {name}", value) for name, value in flags.items())
 
 
 def with_earlier_turns(turns: list[Turn], optional: Fields) -> list[Turn]:

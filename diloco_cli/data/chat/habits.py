@@ -107,6 +107,15 @@ class Habits:
         return candidates[0]
 
     @functools.cached_property
+    def writes_calls(self) -> bool:
+        call = _probing_call(self._call_style)
+        return any(STAND_IN in self._tried([_QUESTION, call, *after], _TOOLS) for after in ([_RESULT], []))
+
+    @functools.cached_property
+    def writes_tools(self) -> bool:
+        return self._tried([_QUESTION], _TOOLS, as_prompt=True) != self._tried([_QUESTION], as_prompt=True)
+
+    @functools.cached_property
     def _call_style(self) -> _CallStyle:
         """The first style in which the template writes a call, and does not print its arguments as Python's."""
         styles = list(itertools.starmap(_CallStyle, itertools.product(["", None], [False, True])))

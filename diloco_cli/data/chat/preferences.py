@@ -1,7 +1,7 @@
 """Pairs of a chosen and a rejected answer, in the forms of TRL and of LlamaFactory."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from diloco_cli.data.chat import fields
 from diloco_cli.data.chat.examples import examples_of
@@ -15,7 +15,7 @@ from diloco_cli.data.tokenizer import Tokenizer
 from diloco_cli.spec.data import PreferenceData
 
 _SIDES = "chosen", "rejected"
-_PROMPTS = "prompt", "conversations", "instruction", "question"
+_PROMPTS = "prompt", "conversations", "instruction", "question", "input", "messages"
 _DIFFERENT_PROMPTS = "the two sides answer different prompts. They must be alike up to where an answer begins."
 
 
@@ -23,7 +23,18 @@ class _Given(NamedTuple):
     """One field of a pair."""
 
     field: str  # the name that it was asked for by
+    name: str  # the record's own spelling of that
     value: Any
+
+    @classmethod
+    def of(cls, record: Mapping[str, Any], field: str) -> Self:
+        name = matching_name(record, field) or field
+        turns = fields.turns_in_cell(record[name]) if isinstance(record, Cells) else None
+        return cls(field, name, turns or record[name])
+
+    @property
+    def is_empty(self) -> bool:
+        return not self.value.strip() if isinstance(self.value, str) else self.value in (None, [], {})
 
 
 class Preferences(NamedTuple):
@@ -34,8 +45,11 @@ class Preferences(NamedTuple):
     tokenizer: Tokenizer
 
     def columns(self, names: Collection[str]) -> list[str]:
+        """Returns the columns to read. Without a prompt those are all, since any other one may be the prompt."""
         if not all(matching_name(names, field) for field in self._needed):
             return []
+        if not self.data.fields and not any(matching_name(names, field) for field in _PROMPTS):
+            return [name for name in names if name.strip()]
         return fields.columns_among(names, [*self._needed, *self._prompts])
 
     def missing(self, names: Iterable[str]) -> str:
@@ -48,22 +62,27 @@ class Preferences(NamedTuple):
             raise BadRecord(f"a pair is an object, but this is {kind_of(record)}.")
         if not self.columns(record):
             raise BadRecord(self.missing(record))
-        names = {field: matching_name(record, field) for field in (*self._prompts, *self._needed[-2:])}
-        given = [_Given(field, _value(record, name)) for field, name in names.items() if name]
-        *prompts, chosen, rejected = given
-        prompt = next((prompt for prompt in prompts if prompt.value), None)
-        optional = fields.optional_fields(record, taken=set(filter(None, names.values())))
+        sides = [_Given.of(record, field) for field in self._needed[-2:]]
+        prompts = (_Given.of(record, field) for field in self._prompts if matching_name(record, field))
+        prompt = next((prompt for prompt in prompts if not prompt.is_empty), None)
+        optional = fields.optional_fields(record, taken=[given.name for given in (prompt, *sides) if given])
         fields.refuse_media(optional)
-        for side in chosen, rejected:
-            if not (side.value.strip() if isinstance(side.value, str) else side.value):
+        if not fields.is_wanted(optional):
+            return [Piece(is_unwanted=True)]
+        if prompt is None and all(side.is_empty for side in sides):
+            return [Piece(starts_document=True)]
+        for side in sides:
+            if side.is_empty:
                 raise BadRecord(f"the field {side.field} is empty, and a pair needs both of its sides.")
 
-        if self._is_plain_text(prompt, [chosen, rejected], optional):
-            first, second = self._as_text(prompt, [chosen, rejected])
+        are_strings = all(isinstance(given.value, str) for given in (prompt, *sides) if given)
+        if are_strings and (prompt is None or (prompt.field == "prompt" and self.data.strings == "text")):
+            self._check_is_plain_text(record, prompt, optional)
+            first, second = self._as_text(prompt, sides)
         else:
-            first, second = self._as_conversations(prompt, [chosen, rejected], optional)
+            first, second = self._as_conversations(prompt, sides, optional)
         if first.text == second.text:
-            raise BadRecord(f"{chosen.field} and {rejected.field} give the same text, so that neither is preferred.")
+            raise BadRecord(f"{sides[0].field} and {sides[1].field} give the same text, so that neither is preferred.")
         text = first.text + second.text
         check_text(text)
         return [Piece(text, starts_document=True, ends_document=True, examples=(first, second), is_pair=True)]
@@ -76,12 +95,21 @@ class Preferences(NamedTuple):
     def _prompts(self) -> Sequence[str]:
         return self.data.fields[:-2] if self.data.fields else _PROMPTS
 
-    def _is_plain_text(self, prompt: _Given | None, sides: Sequence[_Given], optional: Fields) -> bool:
-        """Says whether the pair is in TRL's standard form, which no chat template is applied to."""
-        are_strings = all(isinstance(given.value, str) for given in (prompt, *sides) if given)
-        if not are_strings or prompt is None:
-            return are_strings
-        return self.data.strings == "text" and prompt.field == "prompt" and not fields.needs_a_template(optional)
+    def _check_is_plain_text(self, record: Mapping[str, Any], prompt: _Given | None, optional: Fields) -> None:
+        """Refuses a pair in TRL's standard form if the record has more than that form has a place for."""
+        if prompt is None:
+            has_other_text = any(isinstance(value, str | list) for value in optional.values())
+            has_empty_prompt = any(matching_name(record, field) for field in self._prompts)
+            if self.data.strings == "turns" or has_empty_prompt or (has_other_text and not self.data.fields):
+                raise BadRecord(
+                    f"it has no prompt. The fields present: {listed(record)}. Name yours with "
+                    "data.fields=[PROMPT,CHOSEN,REJECTED], or only the last two if each side begins with the prompt."
+                )
+        unplaced = fields.needing_a_template(optional)
+        if unplaced:
+            raise BadRecord(
+                f"the field {unplaced[0]} needs the chat template, which strings get with data.strings=turns."
+            )
 
     def _as_text(self, prompt: _Given | None, sides: Sequence[_Given]) -> list[Example]:
         """Joins each side to the prompt as TRL does. Without a prompt, that is the text with which both begin."""
@@ -112,11 +140,6 @@ class Preferences(NamedTuple):
         return examples
 
 
-def _value(record: Mapping[str, Any], name: str) -> Any:
-    value = record[name]
-    return (fields.turns_in_cell(value) or value) if isinstance(record, Cells) else value
-
-
 def _context_and_answers(
     prompt: _Given | None, sides: Sequence[_Given], optional: Fields
 ) -> tuple[list[Turn], list[list[Turn]]]:
@@ -128,9 +151,14 @@ def _context_and_answers(
         shared = _shared_turns(*answers)
         own_context = answers[0][:shared]
         answers = [answer[shared:] for answer in answers]
-        has_the_prompt = all(any(_is_same(turn, own) for own in own_context) for turn in context)
-        if not (own_context and has_the_prompt) or any(answer[0].role != "assistant" for answer in answers if answer):
+        if not own_context or any(answer[0].role != "assistant" for answer in answers if answer):
             raise BadRecord(_DIFFERENT_PROMPTS)
+        # Some datasets repeat the chosen side whole as `messages`.
+        if prompt and not all(any(_is_same(turn, own) for own in own_context + answers[0]) for turn in context):
+            raise BadRecord(
+                f"the field {prompt.field} and the two sides have different prompts. To take that of the sides, use "
+                f"'data.fields=[{sides[0].field},{sides[1].field}]'."
+            )
         context = own_context
     context = fields.with_earlier_turns(context, optional)
     return [turn._replace(is_trained=False) for turn in context], answers

@@ -21,6 +21,7 @@ _OTHER_ROLES = {
     **dict.fromkeys(_CALLING_ROLES, "assistant"),
     **dict.fromkeys(["function", "observation", "function_response", "tool_response"], "tool"),
 }
+_SCHEMA_KEYS = {"input_schema": "parameters", "inputSchema": "parameters"}
 _SHAREGPT_KEYS = {"from": "role", "value": "content"}
 _CONTENT_KEYS = {"content", "refusal", "tool_calls", "function_call", "function_calls", *REASONING_KEYS}
 # The keys that say whether a turn is trained on, each with the value that means yes.
@@ -30,7 +31,10 @@ _FLAG_VALUES = {"true": True, "1": True, "1.0": True, "false": False, "0": False
 _REFUSED_KEYS = {
     **dict.fromkeys(["train_detail", "training_detail"], "A turn is trained on whole or not at all. Use weight."),
     "tool_responses": "Write each result as a turn of its own, with the role tool.",
+    "tools": "Put them into the record's field tools.",
+    **dict.fromkeys(["image", "images", "audio", "videos"], "Only text can be trained on."),
 }
+_ARGUMENT_KEYS = "arguments", "parameters", "args", "input"
 _TEXT_PARTS = "text", "input_text", "output_text", "refusal"
 _REASONING_PARTS = "thinking", "reasoning"
 _LEADING_REASONING = re.compile(rf"\s*{THINK}(.*?){END_THINK}(.*)", re.DOTALL)
@@ -70,6 +74,8 @@ def read_tools(what: str, value: Any) -> list[dict[str, Any]]:
     tools = [_as_function(tool) for tool in _objects(what, value)]
     if not all(isinstance(tool["function"].get("name"), str) for tool in tools):
         raise BadRecord(f"{what} has a tool with no name.")
+    for tool in tools:  # Anthropic and MCP have other names for the parameters
+        tool["function"] = {_SCHEMA_KEYS.get(key, key): item for key, item in tool["function"].items()}
     return tools
 
 
@@ -141,6 +147,8 @@ def _read_turn(place: str, given: Any) -> tuple[Turn, bool]:
         content = None
     content, reasoning = _take_text(place, content, keys)
     calls = _take_calls(place, keys)
+    if not reasoning and (keys.get("reasoning_details") or keys.get("channel", "final") != "final"):
+        raise BadRecord(f"{place} has reasoning_details or a channel. Write its reasoning under the key reasoning.")
     if role != "assistant" and (reasoning or calls):
         raise BadRecord(f"{place} has reasoning or tool_calls, but its role is {role}. Only the assistant has those.")
     return Turn(place, role, content, is_trained, reasoning, calls, keys), is_call
@@ -202,16 +210,18 @@ def _take_calls(place: str, keys: dict[str, Any]) -> tuple[dict[str, Any], ...]:
     what = f"the call in {place}"
     given = _objects(what, keys.pop("tool_calls", None)) or _objects(what, keys.get("function_call"))
     keys.pop("function_call", None)
-    calls = []
-    for call in map(_as_function, given):
-        function = dict(call["function"])
-        arguments = parsed(
-            f"`arguments` of {what}", function.pop("parameters", None) or function.get("arguments") or {}
-        )
-        if not isinstance(function.get("name"), str) or not isinstance(arguments, Mapping):
-            raise BadRecord(f"{what} needs a name, and arguments that are an object.")
-        calls.append(call | {"function": function | {"arguments": arguments}})
-    return tuple(calls)
+    return tuple(_with_arguments(what, _as_function(call)) for call in given)
+
+
+def _with_arguments(what: str, call: dict[str, Any]) -> dict[str, Any]:
+    """Returns a call with its arguments as an object, under their usual key."""
+    function = dict(call["function"])
+    given = [keys.pop(key) for keys in (function, call) for key in _ARGUMENT_KEYS if key in keys]
+    arguments = parsed(f"`arguments` of {what}", next(filter(None, given), {}))
+    has_them_elsewhere = not given and function.keys() - {"name", "index"}
+    if not isinstance(function.get("name"), str) or not isinstance(arguments, Mapping) or has_them_elsewhere:
+        raise BadRecord(f"{what} needs a name, and arguments that are an object. It has {listed(call['function'])}.")
+    return call | {"function": function | {"arguments": arguments}}
 
 
 def _objects(what: str, value: Any) -> list[Mapping[str, Any]]:
@@ -229,5 +239,6 @@ def _as_function(given: Mapping[str, Any]) -> dict[str, Any]:
     keys = {key: value for key, value in given.items() if value is not None}
     if isinstance(keys.get("function"), Mapping):
         return keys if "type" in keys else {"type": "function"} | keys
-    outer: dict[str, Any] = {key: keys.pop(key) for key in ("id", "type") if key in keys}
+    keys.pop("type", None)
+    outer = {"id": keys.pop("id")} if "id" in keys else {}
     return {"type": "function", **outer, "function": keys}

@@ -16,7 +16,7 @@ from diloco_cli.spec.weights import trained
 from diloco_cli.store.buckets.object_stores import filesystem
 from diloco_cli.store.files.location import is_url
 from diloco_cli.transport.security import check_certificate
-from diloco_cli.weights.source import files_to_inherit, mismatches, open_source, wrong_tokenizer
+from diloco_cli.weights.source import check_keeps_its_tuning, files_to_inherit, mismatches, open_source, wrong_tokenizer
 from diloco_cli.worker.devices import cannot_start
 
 
@@ -114,6 +114,7 @@ def _with_source(spec: RunSpec, tokenizer: Tokenizer) -> Checked:
         return Checked(spec, tokenizer, notes=[], source_files={})
     source = open_source(spec.init.source, spec.model.target)
     refuse(mismatches(source, spec.model))
+    check_keeps_its_tuning(source, spec.adapter)
 
     notes = [f"Starting from {source.name}."]
     if spec.has_adapter:
@@ -133,4 +134,6 @@ def _with_source(spec: RunSpec, tokenizer: Tokenizer) -> Checked:
             files = with_template(files, tokenizer.chat_template)
     elif source_tokenizer and spec.data.name != "synthetic":  # synthetic tokens stand for no text
         raise wrong_tokenizer(source, tokenizer)
-    return Checked(spec.with_values("init", context=source.context), tokenizer, notes, files)
+    return Checked(
+        spec.with_values("init", context=source.context, tuned_over=source.tuned_over), tokenizer, notes, files
+    )

@@ -283,6 +283,8 @@ def _describe(section: str, details: ErrorDetails) -> str:
             return str(details["ctx"]["error"])
         case "value_error":
             return f"{setting} {details['ctx']['error']}."
+        case "too_short" if details["ctx"]["actual_length"]:
+            return f"{setting} needs at least {details['ctx']['min_length']} entries."
         case "too_short" | "string_too_short":
             return f"{key} is empty. Give it a value."
         case _:

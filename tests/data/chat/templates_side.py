@@ -17,6 +17,7 @@ def answer_spans(tokenizer, conversation):
     for turn in conversation:
         end = (start := text.index(turn["content"], end if turn["role"] == "assistant" else 0)) + len(turn["content"])
         if turn["role"] == "assistant":
+            start = len(text[:start].removesuffix("<think></think>"))  # the model has to write that too
             yield from range(encoding.char_to_token(start), encoding.char_to_token(end) + 1)
 
 

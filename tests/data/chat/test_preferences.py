@@ -56,6 +56,9 @@ def pairs_in(contents):
         ({"conversations": [{"from": "human", "value": "Is it?"}], "chosen": YES, "rejected": NO}, {}),
         ({"instruction": "Is it?", "input": "", "Chosen": "Yes.", "Rejected": "No."}, {}),
         ({"prompt": "Is it?", "chosen": "Yes.", "rejected": "No."}, {"strings": "turns"}),
+        ({"system": "", "input": "Is it?", "chosen": "Yes.", "rejected": "No."}, {}),
+        ({"messages": [ASK], "chosen": YES, "rejected": NO}, {}),
+        ({"messages": [ASK, YES], "chosen": [ASK, YES], "rejected": [ASK, NO]}, {}),
         ({"q": "Is it?", "good": "Yes.", "bad": "No."}, {"fields": ("q", "good", "bad")}),
     ],
 )
@@ -82,6 +85,11 @@ def test_strings_are_joined_as_they_are_and_need_no_template(prepare, record):
     assert pairs_in(prepare([record], template=None)) == ["It is« blue.|»/It is« red.|»"]
 
 
+def test_a_pair_that_is_marked_or_blank_is_left_out(prepare):
+    record = {"prompt": [ASK], "chosen": [YES], "rejected": [NO]}
+    assert pairs_in(prepare([record, record | {"weight": 0}, dict.fromkeys(record, "")])) == [AS_TURNS]
+
+
 def test_earlier_answers_are_only_context(prepare):
     record = {"system": "s", "chosen": [ASK, NO, ASK, YES], "rejected": [ASK, NO, ASK, NO]}
     context = "s:s| u:Is it?| a:No.| u:Is it?| a:"
@@ -106,7 +114,9 @@ def test_earlier_answers_are_only_context(prepare):
             {"chosen": [ASK, YES, ASK, YES], "rejected": [ASK, YES, *turns("So?", "No.")]},
             "the two sides answer different",
         ),
-        ({"prompt": "Other", "chosen": [ASK, YES], "rejected": [ASK, NO]}, "the two sides answer different prompts"),
+        ({"prompt": "Other", "chosen": [ASK, YES], "rejected": [ASK, NO]}, "the field prompt and the two sides"),
+        ({"query": "2+2?", "chosen": "It is 4", "rejected": "It is 5"}, "it has no prompt. The fields present: query"),
+        ({"system": "s", "prompt": "a", "chosen": "b", "rejected": "c"}, "the field system needs the chat template"),
         ({"chosen": "Yes.", "rejected": "No."}, "it has no prompt"),
     ],
 )

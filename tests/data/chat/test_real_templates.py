@@ -24,8 +24,8 @@ pytestmark = pytest.mark.transformers
 RECORDS = [random_record(seed) for seed in range(16)]
 NUMBER = re.compile(r"[a-z] (\d{3})\W+(?:n?é)")  # each text of a record has one of its own, also when it is escaped
 MARKS_OF_REASONING = re.compile(r"</?think>|<\|channel>thought|<channel\|>|\s")
-# What TRL's masks train on and we do not. The first two are in the prompt, and the last comes after the stop.
-ONLY_IN_THEIR_MASK = re.compile(rf"<assistant>|{MARKS_OF_REASONING.pattern}|</s>")
+# What TRL's masks train on and we do not. The last comes after the stop, and the others are in the prompt.
+ONLY_IN_THEIR_MASK = re.compile(rf"<assistant>|<\|(im_)?start\|>assistant|{MARKS_OF_REASONING.pattern}|</s>")
 # What we train on and they do not, since the model has to write it: a header that the prompt lacks after a result, and
 # reasoning where the prompt, without enable_thinking, would close it.
 ONLY_IN_OUR_MASK = re.compile(r"\s*|<\|turn>model\n|.*</think>\s*", re.DOTALL)
