@@ -301,7 +301,7 @@ def test_the_command_shows_an_example_and_its_tokens_serve_only_their_length(tmp
     data = "data=chat", f"data.paths={jsonl(tmp_path / 'a.jsonl', dialogues(40))}", "train.seq_len=256"
     result = in_process("data", "prepare", *data, f"data.tokenizer={chat_tokenizer(tmp_path)}", "--out", tmp_path / "t")
     assert f"    trained  '<think></think>{dialogues(40)[0][1]['content']}<|close|>'\n" in result.stdout
-    assert re.search(r"Conversations: 40\.(?s:.*)data=tokens .* train\.seq_len=256", result.stdout)
+    assert re.search(r"Conversations: 40\.(?s:.*)diloco train train\.seq_len=256 data=tokens ", result.stdout)
     job = "plan", "data=tokens", f"data.paths={tmp_path / 't'}", "model.vocab_size=320", "train.epochs=2", "--json"
     rows = json.loads((tmp_path / "t/manifest.json").read_text())["tokens"] // 257
     assert json.loads(in_process(*job, "train.seq_len=256").stdout)["budget"] == 2 * 256 * (rows - 1)
