@@ -20,17 +20,17 @@ test *arguments:
 
 # The tests of real runs, long compiles and installs. One at a time, since hosts busy-wait for each other
 test-slow *arguments:
-    uv run --extra hf --extra optuna pytest -n0 -m slow {{ arguments }}
+    uv run --extra hf --extra optuna --extra eval pytest -n0 -m slow {{ arguments }}
 
 # Every command that the README and docs/ show, with smaller budgets
 test-docs *arguments:
-    uv run --extra optuna pytest -n0 -m docs {{ arguments }}
+    uv run --extra optuna --extra eval pytest -n0 -m docs {{ arguments }}
 
-# Against real Kubernetes, Slurm, SSH and S3 servers, in a network namespace. See docs/contributing.md
+# Against real Kubernetes, Slurm, SSH, S3 and Ray servers, in a network namespace. See docs/contributing.md
 test-clusters *arguments: _wheels
     test -x .tools/bin/kube-apiserver || micromamba create -qyp "$PWD/.tools" -c conda-forge kubernetes-server kubernetes-client etcd
     test -x .tools/bin/weed || micromamba install -qyp "$PWD/.tools" -c conda-forge seaweedfs
-    uv sync --quiet --inexact --extra gcs --extra s3
+    uv sync --quiet --inexact --extra gcs --extra s3 --extra ray
     DILOCO_TEST_CLUSTERS=1 PATH="$PWD/.tools/bin:$PATH:/usr/sbin" unshare --net sh -ec \
         'ip link set lo up; ip address add 10.6.0.1/32 dev lo; .venv/bin/pytest -n0 -m cluster "$@"' - {{ arguments }}
 

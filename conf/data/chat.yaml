@@ -2,6 +2,7 @@
 name: chat
 paths: ???  # a file, folder or glob, local or a URL such as gs:// or s3://; or a list of them
 weights: null  # relative share of training for each entry of `paths`; null: treat them as one corpus
+stages: []  # later weights, each from a share of the budget on, as in [{at_share: 0.9, weights: [1, 4]}]
 eval_paths: null  # your own held-out files, each entry reported by name; null: hold out the share `held_out`
 exclude:  # names of files that folders and globs leave out, in any letter case, such as a README
   [README, README.*, LICENSE, LICENSE.*, dataset_info*.json, dataset_dict.json, state.json, _SUCCESS, _*metadata,

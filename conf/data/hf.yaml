@@ -6,6 +6,7 @@ defaults:
 name: hf
 paths: ???  # a dataset's name or folder, or a list of them
 weights: null  # relative share of training for each entry of `paths`; null: treat them as one corpus
+stages: []  # later weights, each from a share of the budget on, as in [{at_share: 0.9, weights: [1, 4]}]
 subset: null  # the subset of the dataset; null: its default subset
 split: train  # the split of the dataset to read
 revision: null  # a branch, tag or commit; null: the newest at the time the data is first prepared

@@ -2,6 +2,7 @@
 name: tokens
 paths: ???  # a prepared folder, or a file, folder or glob of token ids, local or a URL; or a list of them
 weights: null  # relative share of training for each entry of `paths`; null: in proportion to their sizes
+stages: []  # later weights, each from a share of the budget on, as in [{at_share: 0.9, weights: [1, 4]}]
 eval_paths: null  # your own held-out tokens, each entry reported by name; null: hold out the share `held_out`
 tokenizer: null  # the tokenizer that made the ids; null: the one stored in a prepared folder
 document_token: null  # the token between documents in files of ids; null: the tokenizer's own, such as <|endoftext|>

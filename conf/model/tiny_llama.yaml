@@ -22,6 +22,7 @@ window_layers: [true]  # which layers are local, as a pattern that repeats
 rope_base: 10_000  # base of the RoPE frequencies; null: no RoPE
 rope_divisor: 1  # RoPE positions are divided by this
 rope_ramp: null  # Llama 3's [original context, low factor, high factor], which spare high frequencies the divisor
+rope_yarn: null  # the context that the model was trained with, to extend it by rope_divisor as YaRN does; null: no YaRN
 rope_share: 1  # share of the RoPE frequencies, from the highest, that turn; Gemma 4 has less in its global layers
 rope_local_base: null  # base in local layers, which then have no divisor; null: as in global layers
 rope_layers: [true]  # which layers have RoPE, as a pattern that repeats

@@ -12,8 +12,7 @@ from diloco_cli.data.shards import TokenShards
 from diloco_cli.data.splits import Sequences, Span, Split, Tokens, TokenStream
 from diloco_cli.data.tokenizer import Ids
 from diloco_cli.errors import InputError, refuse
-from diloco_cli.spec.data import Data, SyntheticData, eval_paths_of, holds_out_documents, weights_of
-from diloco_cli.store.files.location import is_url
+from diloco_cli.spec.data import Data, SyntheticData, eval_paths_of, holds_out_documents, stages_of, weights_of
 
 # The search for copies reads every token, and should not hold a launch up for more than a few minutes.
 _MAX_SEARCHED_TOKENS = 2**33
@@ -50,9 +49,13 @@ class Corpus:
         self.sources = [CorpusSource(name, stream, self._split(stream)) for name, stream in streams]
 
         weights = weights_of(data) or [max(1, source.split.training.size) for source in self.sources]
-        self.shares = [weight / sum(weights) for weight in weights]
+        weights_by_stage = [weights, *(stage.weights for stage in stages_of(data))]
+        self.shares_by_stage = [[weight / sum(weights) for weight in weights] for weights in weights_by_stage]
+        self.is_remote = any(shards.is_remote for shards in prepared)
+        fingerprints = [shards.manifest.fingerprint for shards in prepared]
+        self.source_fingerprints = fingerprints or [data.name]
 
-        described = repr(([shards.manifest.fingerprint for shards in prepared], self.shares))
+        described = repr((fingerprints, self.shares_by_stage[0]))
         if eval_paths_of(data):
             described += " with nothing held out"
         self.fingerprint = hashlib.sha256(described.encode()).hexdigest()[:16]
@@ -70,8 +73,7 @@ class Corpus:
     @property
     def is_too_large_to_search(self) -> bool:
         """Whether a search for copies of the held-out documents would take too long."""
-        is_remote = any(map(is_url, self._data.prepared))
-        limit = _MAX_SEARCHED_REMOTE_TOKENS if is_remote else _MAX_SEARCHED_TOKENS
+        limit = _MAX_SEARCHED_REMOTE_TOKENS if self.is_remote else _MAX_SEARCHED_TOKENS
         return sum(source.stream.tokens for source in self.sources) > limit
 
     @functools.cached_property
@@ -97,20 +99,22 @@ class Corpus:
             if split.training.size < batch_size or not (split.held_out.size or eval_paths_of(self._data))
         )
 
-    def sample(self, tokens: int, held_out: bool = True) -> Tokens:
-        """Returns about `tokens` tokens in evenly spread sequences, with each source at its share.
+    def samples(self, tokens: int, held_out: bool = True) -> list[list[Tokens]]:
+        """Returns evenly spread sequences of each source, with about `tokens` tokens in all.
 
-        They are the same for any seed, method or topology. Unless `held_out`, they come from the whole of each source.
+        A source gets the mean of its shares in the stages. The sequences are the same for any seed, method or topology.
+        Unless `held_out`, they come from the whole of each source.
         """
-        rows = []
-        for number, (source, share) in enumerate(zip(self.sources, self.shares, strict=True)):
+        samples = []
+        shares = np.mean(self.shares_by_stage, axis=0).tolist()
+        for number, (source, share) in enumerate(zip(self.sources, shares, strict=True)):
             if held_out:
                 available = self._unseen(source, self.held_out_copies[number])
             else:
                 available = splits.sequences_of(source.stream, self._seq_len, self._data.is_packed)
             wanted = max(1, round(tokens // self._seq_len * share))
-            rows += available.spread(wanted)
-        return np.array(rows, np.int32).reshape(-1, self._seq_len + 1)
+            samples.append(available.spread(wanted))
+        return samples
 
     def _unseen(self, source: CorpusSource, copied: Sequence[Span]) -> Sequences:
         """Returns the source's held-out sequences without the `copied` documents, which training also sees."""

@@ -31,6 +31,7 @@ class EvalLoss(NamedTuple):
     loss: float
     by_set: dict[str, float]
     metrics: dict[str, float]  # the objective's other means, over the whole sample
+    scores: Mapping[str, float] = {}  # on benchmark tasks, by TASK/METRIC
 
     @classmethod
     def of(cls, sums: Sequence[Sums], sample: EvalSample) -> "EvalLoss":
@@ -60,7 +61,14 @@ def eval_sample(data: Data, corpus: Corpus, seq_len: int, tokens: int) -> EvalSa
     """Returns about `tokens` tokens to evaluate on: from data.eval_paths if it is set, or else from the corpus."""
     if data.eval_prepared:
         return sample_of_sets(data.eval_prepared, seq_len, tokens)
-    return EvalSample(corpus.sample(tokens))
+    return sample_of_corpus(corpus, tokens)
+
+
+def sample_of_corpus(corpus: Corpus, tokens: int, held_out: bool = True) -> EvalSample:
+    """Samples the corpus. If it has several sources, each is a set of its own."""
+    rows_by_source = corpus.samples(tokens, held_out)
+    sample = _joined([source.name for source in corpus.sources], rows_by_source)
+    return sample if len(corpus.sources) > 1 else EvalSample(sample.tokens)
 
 
 def sample_of_sets(folders: Sequence[str], seq_len: int, tokens: int) -> EvalSample:
@@ -75,9 +83,12 @@ def sample_of_sets(folders: Sequence[str], seq_len: int, tokens: int) -> EvalSam
         for shards, rows in zip(sets, rows_by_set, strict=True)
         if not rows
     )
-    names = short_names([shards.manifest.source for shards in sets])
-    sizes = [len(rows) for rows in rows_by_set]
-    return EvalSample(np.concatenate(rows_by_set), tuple(zip(names, sizes, strict=True)))
+    return _joined([shards.manifest.source for shards in sets], rows_by_set)
+
+
+def _joined(paths: Sequence[str], rows_by_set: Sequence[Sequence[Tokens]]) -> EvalSample:
+    sets = [(name, len(rows)) for name, rows in zip(short_names(paths), rows_by_set, strict=True) if rows]
+    return EvalSample(np.array([row for rows in rows_by_set for row in rows], np.int32), tuple(sets))
 
 
 def short_names(paths: Sequence[str]) -> list[str]:

@@ -4,9 +4,10 @@ import contextlib
 import glob
 import hashlib
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 from diloco_cli.errors import InputError, as_bad_input
 from diloco_cli.spec.data import BYTES
@@ -16,6 +17,11 @@ from diloco_cli.store.buckets.object_stores import filesystem
 from diloco_cli.store.files.location import absolute, is_url
 
 _VERSION_FIELDS = ("generation", "etag", "ETag", "md5Hash", "mtime", "created")
+_REQUESTS_AT_ONCE = 32
+_REMOTE_BLOCK_BYTES = 2**23  # s3fs would fetch 50 MB for a look at the first bytes
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 class File(NamedTuple):
@@ -45,7 +51,7 @@ class _RemoteFile(io.RawIOBase):
         self._url = url
         store = filesystem(url)
         with reporting(url, "read"):
-            self._file = store.open(url, "rb")
+            self._file = store.open(url, "rb", block_size=_REMOTE_BLOCK_BYTES)
 
     def readable(self) -> bool:
         return True
@@ -63,6 +69,12 @@ class _RemoteFile(io.RawIOBase):
 
 def _open(path: str) -> BinaryIO:
     return io.BufferedReader(_RemoteFile(path)) if is_url(path) else Path(path).open("rb")
+
+
+def for_each_file(request: Callable[[T], R], files: Iterable[T]) -> list[R]:
+    """Makes a small request for each of many files, several at once, since each may be a round trip to a store."""
+    with ThreadPoolExecutor(_REQUESTS_AT_ONCE, "files") as threads:
+        return list(threads.map(request, files))
 
 
 def absolute_pattern(pattern: str) -> str:

@@ -1,4 +1,4 @@
-"""What a run's `data` names: sources that are mixed, each made of parts that are read in turn."""
+"""What a run's `data` names: sources that are mixed, each made of files that are read in turn."""
 
 import fnmatch
 import functools
@@ -16,12 +16,13 @@ from diloco_cli.data.chat.conversations import Conversations
 from diloco_cli.data.chat.preferences import Preferences
 from diloco_cli.data.chat.template import template_of
 from diloco_cli.data.files import File
+from diloco_cli.data.manifest import MANIFEST, UNFINISHED
 from diloco_cli.data.readers import formats, token_files
 from diloco_cli.data.readers.pieces import Piece, of_document, of_format
 from diloco_cli.data.readers.records import Schema, TextField, of_records
-from diloco_cli.data.shards import MANIFEST
+from diloco_cli.data.readers.stretches import Stretch
 from diloco_cli.data.tokenizer import Tokenizer
-from diloco_cli.errors import InputError, collecting
+from diloco_cli.errors import InputError, collecting, refuse
 from diloco_cli.spec.data import (
     CachedData,
     FileData,
@@ -35,81 +36,128 @@ from diloco_cli.spec.data import (
 
 # Not every Python ships these, or they are not the standard library.
 _NOT_STDLIB = {"site-packages", "dist-packages", "test", "tests", "idlelib", "lib2to3", "__pycache__"}
+# Up to this size, bare files of ids are copied, which checks every id and gives them checksums.
+_MAX_COPIED_BYTES = 500_000_000
 
-
-class SourcePart(NamedTuple):
-    """One file of a source, or one dataset."""
-
-    name: str
-    size: int  # in bytes; 0 if it is not known
-    version: str  # changes when the text does
-    read: Callable[[], Iterator[Piece]]
+Reader = Callable[[Stretch], Iterator[Piece]]
 
 
 class TextSource(NamedTuple):
-    """What is prepared into one folder of tokens."""
+    """What is prepared into one folder of tokens.
+
+    A dataset counts as one file, of size 0. Each file's version includes the settings that decide how it is read.
+    """
 
     name: str
-    parts: Sequence[SourcePart]  # none if the name is that of a prepared folder
+    files: Sequence[File]  # none if the name is that of a prepared folder
     left_out: tuple[tuple[str, str], ...] = ()  # files, each with the reason
     listings: tuple[tuple[str, str], ...] = ()  # patterns, each with the digest of the files that it matched
+    stays_in_place: bool = False  # its tokens are read where they lie, and its folder only lists them
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files)
+
+    @property
+    def is_of_folders(self) -> bool:
+        """Whether its files are the manifests of prepared folders."""
+        return self.stays_in_place and posixpath.basename(self.files[0].path) == MANIFEST
 
 
-def sources(data: CachedData, tokenizer: Tokenizer) -> list[TextSource]:
+def sources(data: CachedData) -> list[TextSource]:
     """Returns the sources to train on. Text without weights is one source, and otherwise each of `data.paths` is."""
     if not isinstance(data, PathData | HubData):
         return [_stdlib_source()]
 
-    held_out = {os.path.realpath(part.name) for source in eval_sources(data, tokenizer) for part in source.parts}
-    found = _sources("data.paths", data.paths, data, tokenizer, held_out)
-    parts_by_real_path = {os.path.realpath(part.name): part for source in found for part in source.parts}
+    held_out = {path for source in eval_sources(data) for path in _real_paths(source)}
+    found = _sources("data.paths", data.paths, data, held_out)
     if data.weights is None and not isinstance(data, TokenData):
-        return [_as_one_source(", ".join(data.paths), found, parts_by_real_path)]
+        return [_as_one_source(", ".join(data.paths), found)]
 
-    if len(parts_by_real_path) < sum(len(source.parts) for source in found):
-        real_paths = [os.path.realpath(part.name) for source in found for part in source.parts]
-        repeated_path = next(path for path in real_paths if real_paths.count(path) > 1)
-        name = parts_by_real_path[repeated_path].name
-        raise InputError(f"{name} is in two of data.paths. One could hold out what the other trains on.")
+    names: dict[str, str] = {}  # by real path
+    for source in found:
+        own_names = _real_paths(source)
+        repeated = names.keys() & own_names.keys()
+        if repeated:
+            name = own_names[min(repeated)]
+            raise InputError(f"{name} is in two of data.paths. One could hold out what the other trains on.")
+        names |= own_names
     return found
 
 
-def eval_sources(data: CachedData, tokenizer: Tokenizer) -> list[TextSource]:
+def eval_sources(data: CachedData) -> list[TextSource]:
     """Returns one source for each of `data.eval_paths`."""
     if not isinstance(data, PathData):
         return []
-    return _sources("data.eval_paths", eval_paths_of(data), data, tokenizer, held_out=set())
+    return _sources("data.eval_paths", eval_paths_of(data), data, held_out=set())
 
 
-def is_prepared(path: str) -> bool:
-    """Says whether an entry of data=tokens stands for a prepared folder, and not for files of ids."""
-    found = files.expand(path)
-    has_manifest = any(file.path == posixpath.join(path, MANIFEST) for file in found)
-    return has_manifest or not any(_holds_ids(file, path) for file in found)
+def reader_for(data: CachedData, tokenizer: Tokenizer) -> Reader:
+    """Returns the function that reads a stretch of any file of this data."""
+    if isinstance(data, FileData):
+        return functools.partial(formats.pieces, data=data, schema=_schema(data, tokenizer))
+    if isinstance(data, TokenData):
+        return lambda stretch: token_files.pieces(stretch.file, data, tokenizer)
+    if isinstance(data, HubData):
+        return lambda stretch: _read_dataset(stretch.file.path, data)
+    return lambda stretch: _read_python(stretch.file.path)
 
 
-def _as_one_source(name: str, found: Sequence[TextSource], parts_by_real_path: dict[str, SourcePart]) -> TextSource:
+def first_prepared_folder(path: str) -> str | None:
+    """Returns the first prepared folder that an entry of data=tokens stands for, or None if it is of files of ids."""
+    manifests = _manifests(path)
+    if manifests:
+        return posixpath.dirname(manifests[0].path)
+    return None if any(_holds_ids(file, path) for file in _beside_ids(path)) else path
+
+
+def _manifests(pattern: str) -> list[File]:
+    """Returns the manifest of each folder that the pattern matches, and refuses a folder that is not finished."""
+    found = files.expand(posixpath.join(pattern, MANIFEST))
+    finished = {posixpath.dirname(manifest.path) for manifest in found}
+    begun = [posixpath.dirname(marker.path) for marker in files.expand(posixpath.join(pattern, UNFINISHED))]
+    refuse(
+        f"{folder} holds no prepared data yet. Run its `diloco data prepare` again, without --part."
+        for folder in begun
+        if folder not in finished
+    )
+    return found
+
+
+def _beside_ids(pattern: str) -> list[File]:
+    """Returns what a pattern of data=tokens matches, but for indexes. Megatron's users leave out a file's .bin."""
+    found = files.expand(pattern) or files.expand(f"{pattern}.bin")
+    return [file for file in found if file.path == pattern or not file.path.endswith(token_files.COMPANIONS)]
+
+
+def _real_paths(source: TextSource) -> dict[str, str]:
+    """Returns the names of the source's files, by their real paths. A prepared folder has its manifest."""
+    if not source.files:
+        return {os.path.realpath(posixpath.join(source.name, MANIFEST)): source.name}
+    return {os.path.realpath(file.path): file.path for file in source.files}
+
+
+def _as_one_source(name: str, found: Sequence[TextSource]) -> TextSource:
     """Joins the sources. A file counts as left out only if none of them reads it."""
+    files_by_real_path = {os.path.realpath(file.path): file for source in found for file in source.files}
     left_out = {}
     for source in found:
         for path, reason in source.left_out:
-            if os.path.realpath(path) not in parts_by_real_path:
+            if os.path.realpath(path) not in files_by_real_path:
                 left_out[path] = reason
     listings = tuple(listing for source in found for listing in source.listings)
-    return TextSource(name, list(parts_by_real_path.values()), tuple(left_out.items()), listings)
+    return TextSource(name, list(files_by_real_path.values()), tuple(left_out.items()), listings)
 
 
-def _sources(
-    key: str, paths: Sequence[str], data: PathData | HubData, tokenizer: Tokenizer, held_out: set[str]
-) -> list[TextSource]:
+def _sources(key: str, paths: Sequence[str], data: PathData | HubData, held_out: set[str]) -> list[TextSource]:
     """Returns a source for each path of the config key `key`, and refuses the paths that give nothing to read.
 
     `held_out` has the real paths of the files to leave out.
     """
     with collecting() as problems:
-        found = [_source(path, data, tokenizer, held_out) for path in paths]
+        found = [_source(path, data, held_out) for path in paths]
         for source in found:
-            if source.parts:
+            if source.files:
                 continue
             if source.left_out:
                 _, reason = source.left_out[0]
@@ -119,19 +167,48 @@ def _sources(
     return found
 
 
-def _source(path: str, data: PathData | HubData, tokenizer: Tokenizer, held_out: set[str]) -> TextSource:
+def _source(path: str, data: PathData | HubData, held_out: set[str]) -> TextSource:
     """Returns the source that one path names: a dataset, a prepared folder, or the files that it matches."""
     if isinstance(data, HubData):
         listings = ((path, files.digest(files.expand(path))),) if Path(path).is_dir() else ()
         return TextSource(path, [_dataset(path, data)], listings=listings)
-    if isinstance(data, TokenData) and is_prepared(path):
-        return TextSource(path, [])
+    if isinstance(data, TokenData):
+        return _token_source(path, data, held_out)
+    return _source_of(path, files.expand(path), data, held_out)
 
-    reasons = {file: _why_left_out(file, path, data, held_out) for file in files.expand(path)}
-    parts = [_file_part(file, data, tokenizer) for file, reason in reasons.items() if not reason]
+
+def _token_source(path: str, data: TokenData, held_out: set[str]) -> TextSource:
+    """Returns the source of a prepared folder, of a glob of those, or of files of ids.
+
+    A path that has none of them is taken for a prepared folder, whose reader then says what is missing.
+    """
+    manifests = _manifests(path)
+    own_manifest = posixpath.join(path, MANIFEST)
+    if [manifest.path for manifest in manifests] == [own_manifest]:
+        return TextSource(path, [])
+    if manifests:
+        source = _source_of(own_manifest, manifests, data, held_out)
+        return source._replace(name=path, stays_in_place=True)
+
+    found = _beside_ids(path)
+    if not any(_holds_ids(file, path) for file in found):
+        return TextSource(path, [])
+    source = _source_of(path, [file for file in found if _holds_ids(file, path)], data, held_out)
+    others = [(file.path, "not ending in .bin, .ds or .npy") for file in found if not _holds_ids(file, path)]
+    is_large = sum(file.size for file in source.files) > _MAX_COPIED_BYTES
+    has_index = any(token_files.has_index(file.path) for file in source.files[:1])
+    return source._replace(
+        left_out=(*source.left_out, *others),
+        listings=((path, files.digest(files.expand(path))),),
+        stays_in_place=data.encoder_version > 1 and (is_large or has_index),
+    )
+
+
+def _source_of(path: str, found: Sequence[File], data: PathData, held_out: set[str]) -> TextSource:
+    reasons = {file: _why_left_out(file, path, data, held_out) for file in found}
+    read = [_with_settings(file, data) for file, reason in reasons.items() if not reason]
     left_out = tuple((file.path, reason) for file, reason in reasons.items() if reason)
-    listing = (path, files.digest(list(reasons)))
-    return TextSource(path, parts, left_out, listings=(listing,))
+    return TextSource(path, read, left_out, listings=((path, files.digest(found)),))
 
 
 def _why_left_out(file: File, pattern: str, data: PathData, held_out: set[str]) -> str | None:
@@ -139,7 +216,7 @@ def _why_left_out(file: File, pattern: str, data: PathData, held_out: set[str]) 
     if held_out and os.path.realpath(file.path) in held_out:
         return "being in data.eval_paths"
     if isinstance(data, TokenData):
-        return None if _holds_ids(file, pattern) else "not ending in .bin or .npy"
+        return None
     name = posixpath.basename(file.path).casefold()
     is_named_outright = file.path == pattern
     matches_exclude = any(fnmatch.fnmatchcase(name, excluded.casefold()) for excluded in data.exclude)
@@ -151,15 +228,10 @@ def _holds_ids(file: File, pattern: str) -> bool:
     return file.path == pattern or file.path.lower().endswith(token_files.EXTENSIONS)
 
 
-def _file_part(file: File, data: PathData, tokenizer: Tokenizer) -> SourcePart:
-    """Returns the part that reads the file. Its version includes the settings that decide how it is read."""
-    if isinstance(data, TokenData):
-        settings = f"ids {data.dtype}"
-        read = functools.partial(token_files.pieces, file, data, tokenizer)
-    else:
-        settings = formats.settings_for(file.path, data)
-        read = functools.partial(formats.pieces, file, data, _schema(data, tokenizer))
-    return SourcePart(file.path, file.size, f"{file.version} {settings}", read)
+def _with_settings(file: File, data: PathData) -> File:
+    """Returns the file with a version that includes the settings that decide how it is read."""
+    settings = f"ids {data.dtype}" if isinstance(data, TokenData) else formats.settings_for(file.path, data)
+    return file._replace(version=f"{file.version} {settings}")
 
 
 def _schema(data: FileData, tokenizer: Tokenizer) -> Schema:
@@ -173,46 +245,43 @@ def _schema(data: FileData, tokenizer: Tokenizer) -> Schema:
 def _stdlib_source() -> TextSource:
     pattern = f"{glob.escape(sysconfig.get_path('stdlib'))}/*.py"
     listing = (pattern, files.digest(files.expand(pattern)))
-    return TextSource("Python's standard library", list(_stdlib_parts()), listings=(listing,))
+    return TextSource("Python's standard library", list(_stdlib_files()), listings=(listing,))
 
 
-def _stdlib_parts() -> Iterator[SourcePart]:
-    def read(path: str) -> Iterator[Piece]:
-        with tokenize.open(path) as source:
-            return of_format("text", of_document([source.read()]))
-
+def _stdlib_files() -> Iterator[File]:
     for folder, subfolders, names in os.walk(sysconfig.get_path("stdlib")):
         subfolders[:] = sorted(set(subfolders) - _NOT_STDLIB)
         for name in sorted(names):
             if name.endswith(".py") and not name.startswith("_sysconfigdata"):
-                file = files.local_file(Path(folder, name))
-                yield SourcePart(file.path, file.size, file.version, functools.partial(read, file.path))
+                yield files.local_file(Path(folder, name))
 
 
-def _dataset(name: str, data: HubData) -> SourcePart:
-    """Returns the part that streams a dataset.
+def _read_python(path: str) -> Iterator[Piece]:
+    with tokenize.open(path) as source:
+        return of_format("text", of_document([source.read()]))
 
-    One on the hub is taken to stay as it is until `data.revision` changes.
-    """
 
-    def read() -> Iterator[Piece]:
-        try:
-            import datasets
-        except ImportError:
-            raise InputError("data=hf needs diloco's `hf` extra (in a clone: pip install '.[hf]').") from None
-        try:
-            rows = datasets.load_dataset(name, data.subset, split=data.split, revision=data.revision, streaming=True)
-            numbered = ((f"{name}, row {number}", row) for number, row in enumerate(rows, 1))
-            yield from of_format("dataset", of_records(numbered, TextField(data.field), data.skip_bad_records))
-        except InputError:
-            raise
-        except Exception as error:  # the library passes on those of the hub, the network and each format
-            raise InputError(f"The dataset {name} cannot be read: {error}") from None
-
+def _dataset(name: str, data: HubData) -> File:
+    """Returns a dataset as a file. One on the hub is taken to stay as it is until `data.revision` changes."""
     if not data.revision:
         hub.refuse_local_path(name, way_out="set data.revision=main")
     local_files = files.expand(name) if Path(name).is_dir() else []
     version = f"{data.subset} {data.split} {data.revision} {data.field} {local_files}"
     if data.skip_bad_records:
         version += " skips"
-    return SourcePart(name, size=0, version=version, read=read)
+    return File(name, size=0, version=version)
+
+
+def _read_dataset(name: str, data: HubData) -> Iterator[Piece]:
+    try:
+        import datasets
+    except ImportError:
+        raise InputError("data=hf needs diloco's `hf` extra (in a clone: pip install '.[hf]').") from None
+    try:
+        rows = datasets.load_dataset(name, data.subset, split=data.split, revision=data.revision, streaming=True)
+        numbered = ((f"{name}, row {number}", row) for number, row in enumerate(rows, 1))
+        yield from of_format("dataset", of_records(numbered, TextField(data.field), data.skip_bad_records))
+    except InputError:
+        raise
+    except Exception as error:  # the library passes on those of the hub, the network and each format
+        raise InputError(f"The dataset {name} cannot be read: {error}") from None

@@ -98,7 +98,7 @@ def decoded(name: str, blocks: Iterable[bytes], encoding: str, remedy: str, is_l
     try:
         for block in _ending_with_empty_block(blocks):
             if decoder is None:
-                encoding = _marked_encoding(block) or encoding
+                encoding = marked_encoding(block) or encoding
                 decoder = codecs.getincrementaldecoder(encoding)("surrogateescape" if is_lenient else "strict")
 
             is_last = not block
@@ -124,7 +124,7 @@ def decoded(name: str, blocks: Iterable[bytes], encoding: str, remedy: str, is_l
         raise InputError(f"{name}, after line {line}: {error}.") from None
 
 
-def _marked_encoding(head: bytes) -> str | None:
+def marked_encoding(head: bytes) -> str | None:
     """Returns the encoding that the file's byte-order mark names, if it has one."""
     return next((encoding for mark, encoding in _BYTE_ORDER_MARKS if head.startswith(mark)), None)
 

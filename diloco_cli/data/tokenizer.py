@@ -89,6 +89,14 @@ class Tokenizer:
         if getattr(inner.model, "dropout", None):  # dropout would give other tokens each time
             inner.model.dropout = None
 
+    def __getstate__(self) -> tuple[dict[str, Any], bool]:
+        return vars(self), self._inner.encode_special_tokens  # the library leaves this setting out of a pickle
+
+    def __setstate__(self, state: tuple[dict[str, Any], bool]) -> None:
+        attributes, keeps_spellings_as_text = state
+        vars(self).update(attributes)
+        self._inner.encode_special_tokens = keeps_spellings_as_text
+
     @classmethod
     def load(cls, name: str, start: str | None = None) -> "Tokenizer":
         """Loads `bytes`, a tokenizer.json, a folder with one, or a name on the Hugging Face hub."""

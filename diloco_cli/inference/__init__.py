@@ -1,1 +1,1 @@
-"""Using a trained model, on one device."""
+"""Using a trained model: its loss, its answers, and its scores on benchmarks."""

@@ -1,6 +1,5 @@
 """A source's model and tokenizer, ready to run."""
 
-import dataclasses
 import importlib.util
 import os
 from pathlib import Path
@@ -26,15 +25,13 @@ class Loaded(NamedTuple):
 
 
 def load_model(source: ModelSource, dtype: str, unrolled: bool = False, with_reference: bool = False) -> Loaded:
-    """Loads the source's parameters onto the device. If `unrolled`, each layer gets its own arrays, and no scan.
+    """Loads the source's parameters onto the device. If `unrolled`, each layer gets its own arrays.
 
     `with_reference` also loads the model that a run started from. An adapter then stays apart from its base, as it
     always does from a quantized one, which would not fit if it were expanded whole.
     """
     _pass_over_an_absent_tpu()
-    architecture: Any = source.model.architecture()
-    if unrolled and hasattr(architecture, "scan"):
-        architecture = dataclasses.replace(architecture, scan=False)
+    architecture = source.model.architecture()
 
     def on_device(values: Any, is_stacked: bool) -> Any:
         return jax.device_put(list(values) if unrolled and is_stacked else values)

@@ -1,10 +1,7 @@
-"""Generation, a token at a time, with a cache of keys and values.
-
-Shapes: L new positions, S all positions, K key/value heads, G query heads for each, E head size.
-"""
+"""Generation for one prompt, a token at a time, with a cache of keys and values."""
 
 import functools
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -13,85 +10,10 @@ import numpy as np
 from jax import Array
 
 from diloco_cli.errors import InputError
+from diloco_cli.inference.backend import Cache, CachingBackend
 from diloco_cli.inference.loaded import Loaded
 from diloco_cli.spec.abstract_model import AbstractModel
-from diloco_cli.spec.architecture import LogicalAxes, soft_cap
-from diloco_cli.train.kernels import expansion, experts
-
-Cache = list[tuple[Array, Array]]  # the keys and values, [K, S, E], of each call of `attend`
-
-
-class _CachingBackend:
-    """A backend whose attention adds the new keys and values to a cache, and attends to all that it holds.
-
-    It lives for one trace of a model whose layers are unrolled. `start` is the position of the first new token.
-    """
-
-    def __init__(self, earlier: Cache, start: Array, capacity: int) -> None:
-        self._earlier = iter(earlier)
-        self._start = start
-        self._capacity = capacity
-        self.cache: Cache = []
-
-    def shard(self, x: Array, axes: LogicalAxes) -> Array:
-        return x
-
-    def remat(self, layer: Callable[..., Any], /) -> Callable[..., Any]:
-        return layer
-
-    def as_stored(self, weight: Array, axes: LogicalAxes) -> Array:
-        return weight
-
-    def expanded(self, codes: Array, scales: Array, axes: LogicalAxes, dtype: Any) -> Array:
-        return expansion.expanded(codes, scales, dtype)
-
-    def positions(self, length: int) -> Array:
-        return self._start + jnp.arange(length)
-
-    def project(self, x_TI: Array, w_IO: Array) -> Array:
-        """Multiplies behind a barrier. Fused with what follows, it would copy a transposed weight for every token."""
-        return jax.lax.optimization_barrier(x_TI @ w_IO)
-
-    def mean_over_tokens(self, x_TN: Array) -> Array:
-        return x_TN.mean(axis=0)
-
-    def attend(
-        self,
-        q_BLHE: Array,
-        k_BLKE: Array,
-        v_BLKE: Array,
-        segments_BL: Array,
-        window: int | None,
-        cap: float | None = None,
-    ) -> Array:
-        _, L, K, E = k_BLKE.shape
-        empty_KSE = jnp.zeros((K, self._capacity, E), k_BLKE.dtype)
-        earlier_k_KSE, earlier_v_KSE = next(self._earlier, (empty_KSE, empty_KSE))
-        k_KSE = self._with_new_positions(earlier_k_KSE, k_BLKE)
-        v_KSE = self._with_new_positions(earlier_v_KSE, v_BLKE)
-        self.cache.append((k_KSE, v_KSE))
-        distance_LS = self.positions(L)[:, None] - jnp.arange(self._capacity)
-        visible_LS = (distance_LS >= 0) & (distance_LS < (window or self._capacity))
-        q_LKGE = q_BLHE.reshape(L, K, -1, E)
-        scores_KGLS = jnp.einsum("lkge,kse->kgls", q_LKGE, k_KSE, preferred_element_type=jnp.float32)
-        masked_KGLS = jnp.where(visible_LS, soft_cap(scores_KGLS, cap), -jnp.inf)
-        weights_KGLS = jax.nn.softmax(masked_KGLS).astype(v_KSE.dtype)
-        return jnp.einsum("kgls,kse->lkge", weights_KGLS, v_KSE).reshape(q_BLHE.shape)
-
-    def mix_experts(
-        self,
-        expert: experts.Expert,
-        weights: Mapping[str, Array],
-        axes: Mapping[str, LogicalAxes],
-        x_TD: Array,
-        chosen_TA: Array,
-        shares_TA: Array,
-    ) -> Array:
-        return experts.batched(expert, weights, x_TD, chosen_TA, shares_TA, experts.count_of(weights), self.project)
-
-    def _with_new_positions(self, cached_KSE: Array, new_BLKE: Array) -> Array:
-        new_KLE = new_BLKE[0].swapaxes(0, 1)  # the batch is one sequence
-        return jax.lax.dynamic_update_slice_in_dim(cached_KSE, new_KLE, self._start, axis=1)
+from diloco_cli.train.sharding import mesh_of_one
 
 
 def generate(
@@ -100,7 +22,7 @@ def generate(
     """Yields up to `count` tokens, and ends after any in `stops`. A temperature of zero takes the likeliest."""
     capacity = len(prompt) + count
     random = np.random.default_rng(seed)
-    advance = jax.jit(functools.partial(_advance, model.abstract_model, capacity), donate_argnums=1)
+    advance = jax.jit(functools.partial(_advance, model.abstract_model.unrolled, capacity), donate_argnums=1)
     cache: Cache = []
     tokens = list(prompt)
     cached_tokens = 0
@@ -142,6 +64,7 @@ def _advance(
     Returns the logits that follow the token at the index `last` among them, and the new cache.
     """
     model = abstract_model.bind(params)
-    backend = _CachingBackend(cache, start, capacity)
-    hidden_BLD = model(tokens_BL, jnp.zeros_like(tokens_BL), backend)
+    no_padding = jnp.zeros(1, int)
+    backend = CachingBackend(mesh_of_one(jax.devices()[0]), cache, capacity, start, no_padding, tokens_BL.shape[1])
+    hidden_BLD = backend.hidden(model, tokens_BL)
     return model.logits(hidden_BLD[:, last])[0], backend.cache

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from diloco_cli.algorithm.fragments import Layout
 from diloco_cli.algorithm.lr_schedule import learning_rates
-from diloco_cli.data.shards import MANIFEST
+from diloco_cli.data.eval_sets import EvalLoss
+from diloco_cli.data.manifest import MANIFEST
 from diloco_cli.errors import InputError, TokensLost
 from diloco_cli.protocol.actions import FINISHED, RollBack, Stop
 from diloco_cli.protocol.coordinator.checkpointing import CheckpointPolicy
@@ -184,14 +185,24 @@ class DataParallel:
 
     def _evaluate(self, final: bool) -> Stop | RollBack | None:
         """Records the held-out loss. Returns what to do if that shows that the run has diverged."""
-        self._record("evaluating")
-        loss, by_set, metrics = next(filter(None, self._trainer.evaluate()))  # each batch but the last gives None
-        self._events.record(
-            "eval", loss=loss, sets=by_set, metrics=metrics, tokens=self._tokens, by=self._name, final=final
-        )
+        loss, by_set, metrics, scores = self._evaluation()
+        figures = {"loss": loss, "sets": by_set, "metrics": metrics, "scores": dict(scores)}
+        self._events.record("eval", **figures, tokens=self._tokens, by=self._name, final=final)
         self._policy.evaluated(loss)
         finding = self._divergence.watch.evaluated(loss, self._tokens)
         return self._diverge(finding) if finding else None
+
+    def _evaluation(self) -> EvalLoss:
+        """Evaluates to the end. Tasks may take long, so it shows meanwhile that the island is not stuck."""
+        sign_due = 0.0
+        for result in self._trainer.evaluate():
+            if result:
+                return result
+            self._trainer.hosts.check_in()
+            if time.monotonic() >= sign_due:
+                self._record("evaluating")
+                sign_due = time.monotonic() + self._spec.failure.heartbeat_seconds / 4
+        raise AssertionError("an evaluation ends with its result")
 
     def _diverge(self, reason: str) -> Stop | RollBack:
         """Returns the response to a divergence: to stop, or to roll back and go on with data from further ahead."""

@@ -140,7 +140,7 @@ class FragmentPrograms:
 
         def has_split_columns(segment: Segment) -> bool:
             last_axis = len(segment.tensor.shape) - 1
-            return self._params[segment.tensor.name].sharding.spec[last_axis:] == MESH_AXES["embed"]
+            return self._params[segment.tensor.name].sharding.spec[last_axis:] == (MESH_AXES["embed"],)
 
         if not any(has_split_columns(segment) for segment in group.segments):
             return []

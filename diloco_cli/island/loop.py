@@ -114,6 +114,7 @@ class Island:
                 case Arrived(number, message):
                     self._model.carry_out(self._protocol.receive(number, message))
         self._model.carry_out(self._protocol.answer(unsent=self._rows.unsent))
+        self._trainer.order.expect(self._protocol.leased)
         if not self._rows.is_about_to_send:
             self._connection.flush()
 

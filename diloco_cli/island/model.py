@@ -118,7 +118,7 @@ class IslandModel:
         ticket, results, reply = self._evaluation
         result = next(results)
         if result is not None:
-            reply(m.Evaluated(ticket, result.loss, result.by_set, result.metrics))
+            reply(m.Evaluated(ticket, result.loss, result.by_set, result.metrics, dict(result.scores)))
             self._evaluation = None
 
     def _upload(self, header: m.Copy) -> None:

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from diloco_cli.data import files, sources
-from diloco_cli.data.preparation import preparing
-from diloco_cli.data.preparation.cache import encoder_for
-from diloco_cli.data.shards import MANIFEST, read_manifest
+from diloco_cli.data.manifest import MANIFEST, read_manifest
+from diloco_cli.data.preparation.cache import entry_name
+from diloco_cli.data.preparation.encoders import encoder_for
+from diloco_cli.data.preparation.preparing import WORK_FILE
 from diloco_cli.data.tokenizer import Tokenizer
 from diloco_cli.errors import DilocoError, InputError, StorageError
 from diloco_cli.launch.status import is_live
@@ -21,7 +22,7 @@ from diloco_cli.store.directory import RunDirectory
 # The folders are the user's choice, so only what has one of these names is ever removed.
 _COMPILED = re.compile(r".+-[0-9a-f]{64}-(cache|atime)|xla_gpu_\w+_cache_(dir|file)|programs/.+-[0-9a-f]{32}")
 _PREPARED = re.compile(
-    r"\.*(\d{5}\.(tokens|crc)|(manifest|unfinished|tokenizer|tokenizer_config)\.json|chat_template\.jinja"
+    rf"\.*({WORK_FILE.pattern}|(manifest|unfinished|tokenizer|tokenizer_config)\.json|chat_template\.jinja"
     r"|lock|in-use|sources|run-\w+)(\.[0-9a-f]+)*"  # a file that was being written has such an ending
 )
 _DAY_SECONDS = 86400
@@ -154,10 +155,10 @@ def _cannot_make_again(directory: str, folder: Path) -> bool:
             return True
         tokenizer = Tokenizer.of_run(run)
         encoder = encoder_for(data, tokenizer, spec.train.seq_len)
-        texts = [*sources.sources(data, tokenizer), *sources.eval_sources(data, tokenizer)]
+        texts = sources.sources(data) + sources.eval_sources(data)
     except DilocoError:
         return True
-    return folder.name not in {preparing.recipe(text, encoder) for text in texts}
+    return folder.name not in {entry_name(text, encoder, data) for text in texts}
 
 
 def _remove(path: Path) -> None:

@@ -111,13 +111,15 @@ def _small_pool(spec: RunSpec, pool: Pool, model: Model, limits: Rehearsal) -> P
     logical_sizes = model.architecture().axis_sizes()
     batch_size = min(shape.batch_size, limits.batch_size)
     batch_per_device = batch_size
-    mesh_sizes = {}
+    mesh_sizes: dict[str, int] = {}
     for axis, size in shape.mesh.sizes.items():
         # The size of a mesh axis has to divide everything that the axis splits.
         split_sizes = [count for logical, count in logical_sizes.items() if axis in MESH_AXES.get(logical, ())]
-        splits_batch = axis in MESH_AXES["batch"]
+        splits_batch = axis in MESH_AXES["sequences"]
         if splits_batch:
             split_sizes.append(batch_per_device)
+        if axis == "context":
+            split_sizes = [logical_sizes.get("embed", 0) // mesh_sizes["fsdp"], min(spec.train.seq_len, limits.seq_len)]
         mesh_sizes[axis] = _largest_divisor(math.gcd(*split_sizes), min(size, limits.axis_size))
         if splits_batch:
             batch_per_device //= mesh_sizes[axis]

@@ -10,7 +10,7 @@ from diloco_cli.algorithm.lr_schedule import continued, in_force, learning_rates
 from diloco_cli.errors import InputError
 from diloco_cli.launch.cluster import scheduler_of
 from diloco_cli.launch.local.supervisor import supervise
-from diloco_cli.launch.preparation.opening import prepare, reopen
+from diloco_cli.launch.preparation.opening import Creator, prepare, reopen
 from diloco_cli.launch.status import already_live, exclusively, is_live
 from diloco_cli.plan.budget import with_epoch_measured
 from diloco_cli.spec.run import RunSpec
@@ -34,7 +34,7 @@ def obstacles(spec: RunSpec) -> list[str]:
     return cannot_start(spec) if spec.is_on_this_machine else scheduler_of(spec).problems()
 
 
-def start(spec: RunSpec) -> int:
+def start(spec: RunSpec, create: Creator = prepare) -> int:
     """Starts a new run, and returns the exit code. A local run is seen through to its end."""
     # The imports below are slow, and a bad config should be refused without waiting for them.
     if spec.dry_run:
@@ -44,9 +44,9 @@ def start(spec: RunSpec) -> int:
     if not spec.is_on_this_machine:
         from diloco_cli.launch.cluster.submission import launch
 
-        return launch(spec)
+        return launch(spec, create)
     see_through = _runner(spec)
-    directory, spec, introduction = prepare(spec)
+    directory, spec, introduction = create(spec)
     with exclusively(directory):
         return see_through(directory.pinned(), spec, introduction)
 
@@ -93,7 +93,7 @@ def resume(
         if chosen:
             origin = f"checkpoint {chosen.name}, at {count(used_tokens)} tokens"
         commit = functools.partial(_commit_resume, directory, checkpoints, checkpoint)
-        spec = _with_rate_continued(directory, before, spec, used_tokens, named)
+        spec = with_rate_continued(directory, before, spec, used_tokens, named)
         if not is_local:
             from diloco_cli.launch.cluster.submission import relaunch  # slow to import
 
@@ -125,7 +125,7 @@ def _commit_resume(directory: RunDirectory, checkpoints: Checkpoints, named_chec
             print(f"Set aside, and not deleted: {', '.join(set_aside)}.")
 
 
-def _with_rate_continued(
+def with_rate_continued(
     directory: RunDirectory, before: RunSpec, wanted: RunSpec, used_tokens: int, named: Collection[str]
 ) -> RunSpec:
     """Returns the `wanted` spec, with a learning rate that goes on from where the run's earlier specs left it."""

@@ -272,7 +272,8 @@ def _has_files(data: Data) -> bool:
         return False
     data = with_absolute_paths(data)
     try:
-        sources.sources(data, cache.tokenizer_of(data))
+        cache.tokenizer_of(data)
+        sources.sources(data)
     except InputError:
         return False
     return True

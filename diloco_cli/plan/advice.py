@@ -8,12 +8,18 @@ from diloco_cli.spec.topology import Shape
 from diloco_cli.spec.weights import Weight
 
 _LARGE_TENSOR_BYTES = 256 * 2**20
+_INNER_AXES = {
+    "tensor": "Tensor parallelism",
+    "context": "Context parallelism",
+    "fsdp": "FSDP",
+    "expert": "Expert parallelism",
+}
 
 
 def mesh_warnings(name: str, shape: Shape, weights: Sequence[Weight]) -> Iterator[str]:
     """Yields a warning for each way in which the mesh of the pool `name` wastes time or memory."""
     inner_axes = " x ".join(f"mesh.{axis}" for axis in shape.mesh.shown if axis != "data")
-    for axis, label in (("tensor", "Tensor parallelism"), ("fsdp", "FSDP"), ("expert", "Expert parallelism")):
+    for axis, label in _INNER_AXES.items():
         if shape.across_slices[axis] > 1 and shape.chip.platform != "cpu":
             yield (
                 f"{label} leaves a slice in pool {name}: its collectives will cross the data-centre network in "

@@ -48,7 +48,7 @@ class GpuStep:
         self._kernel = attention_kernels.choose(spec, shape)
         self._layers = max(1, len(self._attention))
         self._width = self._architecture.axis_sizes().get("embed", 1)
-        self._tokens = shape.sequences_per_device * spec.train.seq_len
+        self._tokens = shape.tokens_per_device(spec.train.seq_len)
         self._value_bytes = 2 if shape.compute_dtype == "bfloat16" else 4
 
         # An adapter's own weights are left out. Under one, the model's weights are the frozen ones.
@@ -88,7 +88,7 @@ class GpuStep:
         bytes_per_value = 8 if capability == _HOPPER else 12
         workspace = query_values * bytes_per_value // self._shape.mesh.tensor
         if self._spec.train.deterministic and int(capability) != _BLACKWELL:
-            workspace += 2 * self._scores(self._spec.train.seq_len)
+            workspace += 2 * self._scores(attention_kernels.cudnn_queries(self._spec.train.seq_len))
         return workspace
 
     def _kept_by_a_layer(self) -> float:
@@ -114,7 +114,7 @@ class GpuStep:
             return inner + (_STREAM_COPIES_KEPT + 1) * stream
         # A scan also stacks the weights as they were cast, and the inner values of activation functions and norms.
         norms = _STREAM_COPIES_OF_A_SCANNED_NORM * self._norms_per_layer * stream
-        cast_weights = self._weights(self._dense) / self._shape.mesh.fsdp
+        cast_weights = self._weights(self._dense) / self._shape.mesh.column_shards
         return 2 * inner + norms + cast_weights
 
     def _layers_of_an_inner_loop(self) -> int:
@@ -134,7 +134,7 @@ class GpuStep:
         held_values = 0
         for weight in self._trained_matrices:
             matrix_values = math.prod(weight.shape[-2:])
-            devices = mesh.fsdp * mesh.tensor * (mesh.expert if weight.role == "experts" else 1)
+            devices = mesh.column_shards * mesh.tensor * (mesh.expert if weight.role == "experts" else 1)
             held_values += math.ceil(weight.size / matrix_values / devices) * matrix_values
         return _MUON_COPIES * held_values * self._value_bytes
 
@@ -155,8 +155,8 @@ class GpuStep:
         chunks = self._spec.loss_chunks(self._shape)
         logit_count = math.ceil(self._tokens / chunks) * self._architecture.vocab_size / self._vocab_shards
         table = self._table_values * self._value_bytes / self._vocab_shards
-        if self._spec.has_adapter and self._shape.mesh.fsdp > 1:
-            table += table / self._shape.mesh.fsdp  # a device's own columns, transposed to be gathered
+        if self._spec.has_adapter and self._shape.mesh.column_shards > 1:
+            table += table / self._shape.mesh.column_shards  # a device's own columns, transposed to be gathered
         float32_logits = _FLOAT32_BYTES * logit_count
         # A single chunk has freed its float32 logits before the table's gradient is made.
         table_gradient = self._table_gradient()
@@ -167,7 +167,8 @@ class GpuStep:
     def _attention_memory(self) -> float:
         length = self._spec.train.seq_len
         if self._kernel == "cudnn":
-            mask = self._tokens * length * self._value_bytes
+            mask = self._shape.sequences_per_device * attention_kernels.cudnn_queries(length) * length
+            mask *= self._value_bytes
             return mask + self.cudnn_workspace
         queries = min(length, attention_kernels.QUERY_BLOCK) if self._kernel == "blockwise" else length
         return _SCORE_COPIES * _FLOAT32_BYTES * self._scores(queries)

@@ -68,7 +68,7 @@ def estimate(spec: RunSpec, shape: Shape, weights: Sequence[Weight]) -> DeviceMe
     fragments = spec.method.fragments
     anchor_bytes = _anchored(spec, weights)
     resident_fragments = min(RESIDENT_ANCHORS, fragments) if shape.offload_anchors else fragments
-    exchange = 4 * anchor_bytes // fragments // shape.mesh.fsdp
+    exchange = 4 * anchor_bytes // fragments // shape.mesh.column_shards
     return DeviceMemory(
         parameters=_held(shape, [*weights, *spec.reference_weights()]),
         optimizer=optimizer,
@@ -210,14 +210,14 @@ def _activations(spec: RunSpec, shape: Shape, weights: Sequence[Weight]) -> int:
     layers = max(1, len(attention))
     matrices = [weight for weight in weights if weight.is_hidden_matrix]
     rows = sum(map(spec.active_size, matrices)) / width / layers  # of one layer's matrices, at the model's width
-    column = shape.sequences_per_device * length * _value_bytes(shape)  # one value for each token
+    column = shape.tokens_per_device(length) * _value_bytes(shape)  # one value for each token
 
     working = _LAYER_COPIES * column * (rows / tensor + 4 * width)
     mixing_values, gathered_experts = _mixing(spec, shape, weights, width)
     working += _LAYER_COPIES * column * mixing_values
     kernel = attention_kernels.choose(spec, shape)
     if kernel != "splash":
-        heads = max((layer.heads for layer in attention), default=0) / tensor
+        heads = max((layer.heads for layer in attention), default=0) / tensor / shape.mesh.context
         bytes_per_query_and_key = _FLOAT32_BYTES * heads * _SCORE_COPIES
         queries = min(length, attention_kernels.QUERY_BLOCK) if kernel == "blockwise" else length
         working += shape.sequences_per_device * queries * length * bytes_per_query_and_key
@@ -249,7 +249,7 @@ def _mixing(spec: RunSpec, shape: Shape, weights: Sequence[Weight], width: int) 
 
 def _logits(spec: RunSpec, shape: Shape, weights: Sequence[Weight]) -> int:
     """Estimates the loss on a TPU or a CPU: a chunk of logits and the gathered table, each with its gradient."""
-    positions = math.ceil(spec.train.seq_len / spec.loss_chunks(shape))
+    positions = math.ceil(spec.train.seq_len / shape.mesh.context / spec.loss_chunks(shape))
     logit_count = shape.sequences_per_device * positions * spec.model.architecture().vocab_size
     table_values = max((weight.size for weight in weights if weight.is_embedding), default=0)
     gradient_value_bytes = 0 if spec.has_adapter else _FLOAT32_BYTES

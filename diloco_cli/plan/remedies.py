@@ -79,16 +79,22 @@ def _exact_changes(spec: RunSpec, pool: str, rounding: Changes, budget: float) -
 
 
 def _meshes(spec: RunSpec, pool: str) -> Iterator[Changes]:
-    """Yields the present mesh, as no change, and then each split of a slice between FSDP and tensor parallelism."""
+    """Yields the present mesh, as no change, and then each split of a slice between FSDP, tensor and context.
+
+    Those that leave sequences whole come first.
+    """
     declared = spec.pools[pool]
     mesh = spec.mesh_over(declared)
     present = mesh.shown | {"data": mesh.data // declared.slices}
     devices = max(1, declared.slice.devices // mesh.expert)
     yield {}
-    for tensor in divisors(devices):
-        candidate = present | {"data": 1, "fsdp": devices // tensor, "tensor": tensor}
-        if candidate != present:
-            yield {f"mesh.{axis}": size for axis, size in candidate.items()}
+    for context in divisors(devices):
+        for tensor in divisors(devices // context):
+            candidate = present | {"data": 1, "fsdp": devices // context // tensor, "tensor": tensor}
+            if context > 1 or mesh.context > 1:
+                candidate["context"] = context
+            if candidate != present:
+                yield {f"mesh.{axis}": size for axis, size in candidate.items()}
 
 
 def _lever(key: str, values: Iterable[Any]) -> Lever:

@@ -258,8 +258,9 @@ class Evaluated(Message, frozen=True):
 
     ticket: Natural
     loss: float
-    sets: dict[str, float] = {}  # the loss on each of data.eval_paths
+    sets: dict[str, float] = {}  # the loss on each source, or on each of data.eval_paths
     metrics: dict[str, float] = {}  # the objective's own, such as reward_accuracy
+    scores: dict[str, float] = {}  # on eval.tasks
 
 
 class Saved(Message, frozen=True):

@@ -86,6 +86,15 @@ class CoordinatorState(msgspec.Struct, frozen=True):
             self, frontier=frontier, unfinished=(), begun_blocks=0, begun=(), skipped_blocks=skipped, snapshot=None
         )
 
+    def in_new_order(self, sequences: int, seq_len: int, block_size: int) -> "CoordinatorState":
+        """Returns this state for an order of data that begins at its new frontier, with `sequences` of the budget used.
+
+        Any snapshot is dropped, since it cannot be continued without its data.
+        """
+        frontier = ceil_div(sequences, block_size)
+        skipped_blocks = frontier - sequences / block_size
+        return CoordinatorState(self.rounds, sequences * seq_len, self.steps, frontier, skipped_blocks=skipped_blocks)
+
     def done(self, block_size: int) -> Positions:
         """Returns the positions that are in the model, or that a rollback has skipped."""
         done = Positions([(0, self.frontier * block_size)])

@@ -45,7 +45,7 @@ def replay(
 
     starting = initial_model_of(run, spec) if spec.init.source else contextlib.nullcontext()
     with starting as initial, EventWriter(out.events, "replay") as events:
-        player = Replay(_adapted(tape, spec), DataOrder(corpus, spec.seed), initial.read if initial else None)
+        player = Replay(_adapted(tape, spec), DataOrder(corpus, spec), initial.read if initial else None)
         sample = eval_sample(spec.data, corpus, spec.train.seq_len, spec.eval.tokens)
         summary = _play(player, tape, spec, sample, events, keeps_going)
     out.write_summary(summary)
@@ -101,7 +101,7 @@ def _play(
     """Replays the rounds, comparing checksums and evaluating on the way, and returns the summary."""
 
     def evaluate(final: bool) -> dict[str, Any]:
-        loss, by_set, metrics = player.held_out_loss(sample)
+        loss, by_set, metrics, _ = player.held_out_loss(sample)
         events.record("eval", loss=loss, sets=by_set, metrics=metrics, tokens=player.tokens, final=final)
         shown_loss = sentences.loss(loss) + sentences.by_set(by_set) + sentences.metrics(metrics)
         print(f"held-out loss {shown_loss} at {wording.count(player.tokens)} tokens", flush=True)

@@ -29,6 +29,7 @@ _POINTS = 20_000  # of one figure, over all its runs
 _MOST_POINTS_OF_A_RUN = 500
 _MOST_MARKS = 200  # of faults, on one run's timeline
 _LONGEST_LABEL = 60
+_MARKER_SYMBOLS = 20  # Plotly has more, which are hard to tell apart
 _LEAST_LABELLED_SHARE = 0.03  # a narrower bar has no room for its text
 _TIME_UNITS = (86400, "days"), (3600, "hours"), (60, "minutes")
 
@@ -54,6 +55,14 @@ class Charts:
             figure.update_xaxes(type="log", tickformat="~s", nticks=3)
         lows = []
         highs = []
+
+        def note_range(loss: NDArray[np.float64], is_held_out: bool) -> None:
+            finite = loss[np.isfinite(loss)]
+            if len(finite):
+                lows.append(finite.min())
+                # The first steps are cut off, since they would take up most of the height.
+                highs.append(finite.max() if is_held_out else np.quantile(finite, 0.97))
+
         for label, run in self._runs.items():
             evaluations = np.array(run.evaluations, float).reshape(-1, 3).T
             for kind, (seconds, tokens, loss) in {"training": run.steps(self._points), "held-out": evaluations}.items():
@@ -65,15 +74,69 @@ class Charts:
                     style |= {"mode": "lines", "opacity": 0.7}
                 figure.add_scatter(x=_short(self._along(against, run, seconds, tokens)), y=_short(loss), **style)
 
-                finite = loss[np.isfinite(loss)]
-                if len(finite):
-                    lows.append(finite.min())
-                    # The first steps are cut off, since they would take up most of the height.
-                    highs.append(finite.max() if is_held_out else np.quantile(finite, 0.97))
+                note_range(loss, is_held_out)
+            if against == "tokens":
+                note_range(self._add_ancestry(figure, label, "loss"), is_held_out=False)
         if lows:
             margin = 0.1 * (max(highs) - min(lows)) or 0.1
             figure.update_yaxes(range=[min(lows) - margin / 2, max(highs) + margin])
         return figure
+
+    def of_steps(self, name: str, title: str, tickformat: str) -> go.Figure:
+        """Draws one of the steps' figures against tokens, for each run that has it."""
+        figure = _figure("tokens", title, self._height)
+        for label, run in self._runs.items():
+            _, tokens, values = run.steps(self._points, name)
+            if np.isfinite(values).any():
+                style = self._trace_style(label, title, stands_for_the_run=True)
+                style["hovertemplate"] = f"{title} %{{y:{tickformat}}} at %{{x:.4~s}}"
+                figure.add_scatter(x=_short(tokens), y=_short(values), mode="lines", **style)
+                self._add_ancestry(figure, label, name)
+        return figure.update_yaxes(tickformat=tickformat, rangemode="tozero")
+
+    def held_out(self, kind: str, title: str) -> go.Figure:
+        """Draws each run's held-out figures of a kind: a line for each set of text, or for each score on a task."""
+        figure = _figure("tokens", title, self._height)
+        names = list(dict.fromkeys(name for run in self._runs.values() for name in run.held_out[kind]))
+        is_alone = len(self._runs) == 1
+        for label, run in self._runs.items():
+            for name, evaluations in run.held_out[kind].items():
+                tokens, values = np.array(evaluations, float).T
+                number = names.index(name)
+                figure.add_scatter(
+                    x=_short(tokens),
+                    y=_short(values),
+                    mode="lines+markers",
+                    name=_text(_shortened(name if is_alone else f"{label}: {name}")),
+                    line_color=qualitative.D3[number % len(qualitative.D3)] if is_alone else self._colors[label],
+                    marker={"size": 8, "symbol": number % _MARKER_SYMBOLS},
+                    hoverlabel_namelength=-1,
+                )
+        return figure
+
+    def _add_ancestry(self, figure: go.Figure, label: str, name: str) -> NDArray[np.float64]:
+        """Marks where a branch begins, and draws its ancestors' steps up to there. Returns the values that it drew.
+
+        An ancestor that is in the report has its own line.
+        """
+        run = self._runs[label]
+        if not run.spec.run.parent:
+            return np.empty(0)
+        end = run.spec.run.parent.tokens
+        figure.add_vline(end, line={"width": 1, "dash": "dot", "color": self._colors[label]})
+        shown = {other.spec.wandb.id for other in self._runs.values()}
+        drawn = np.empty((3, 0))
+        while run.spec.run.parent and run.spec.run.parent.id not in shown and run.parent:
+            end = min(end, run.spec.run.parent.tokens)
+            shown.add(run.spec.run.parent.id)
+            run = run.parent
+            steps = run.steps(self._points, name)
+            drawn = np.concatenate([steps[:, steps[1] <= end], drawn], axis=1)
+        _, tokens, values = drawn
+        if len(tokens):
+            style = self._trace_style(label, "parent", stands_for_the_run=False)
+            figure.add_scatter(x=_short(tokens), y=_short(values), mode="lines", opacity=0.35, **style)
+        return values
 
     def _along(
         self, axis: Axis, run: History, seconds: NDArray[np.float64], tokens: NDArray[np.float64]
@@ -123,7 +186,7 @@ class Charts:
             if len(tokens):
                 style = self._trace_style(label, "training", stands_for_the_run=True)
                 figure.add_scatter(x=_short(tokens), y=_short(values), mode="lines", opacity=0.7, **style)
-                tokens, values = np.array(run.held_out_metrics[metric], float).reshape(-1, 2).T
+                tokens, values = np.array(run.held_out["metrics"][metric], float).reshape(-1, 2).T
                 style = self._trace_style(label, "held-out", stands_for_the_run=False)
                 figure.add_scatter(x=_short(tokens), y=_short(values), mode="markers", marker_size=9, **style)
         return figure

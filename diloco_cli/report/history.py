@@ -1,5 +1,7 @@
 """All that a report shows of one run, cut down to what a screen can hold."""
 
+import contextlib
+import functools
 import math
 from array import array
 from collections import defaultdict, deque
@@ -9,11 +11,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from diloco_cli.errors import DilocoError
 from diloco_cli.report.faults import FaultRow, fault_in
+from diloco_cli.report.series import peaks
 from diloco_cli.spec.sections import is_built_in_model
 from diloco_cli.spec.weights import trained
 from diloco_cli.store.directory import RunDirectory
-from diloco_cli.store.history.events import EventReader
+from diloco_cli.store.history.events import Event, EventReader
 from diloco_cli.store.history.progress import REWARD_METRICS
 from diloco_cli.store.history.timeline import Timeline
 from diloco_cli.store.personal import environment
@@ -21,6 +25,9 @@ from diloco_cli.store.personal import environment
 _NEVER_HIDDEN = "down", "recovering"
 _LEAST_STEPS_IN_A_MEAN = 16
 _LOADS_IN_A_MEAN = 3  # of each island
+STEP_FIGURES = "loss", "lr", "gradient_norm", "mfu"
+
+HeldOut = defaultdict[str, list[tuple[int, float | None]]]  # by name: the tokens and the value at each evaluation
 
 
 class Span(NamedTuple):
@@ -54,11 +61,13 @@ class History:
         self.faults: list[FaultRow] = []
         self.evaluations: list[tuple[float, int, float | None]] = []  # seconds, tokens and loss
         # These hold their rows one after another.
-        self._steps = array("d")  # seconds, tokens and loss
+        self._steps = array("d")  # seconds, tokens, and then each of STEP_FIGURES
         self._traffic = array("d")  # seconds, and the bytes up and down until then
         self._drifts = array("d")  # tokens and the routers' drift
         self._rewards = {name: array("d") for name in REWARD_METRICS}  # tokens and the metric
-        self.held_out_metrics = defaultdict[str, list[tuple[int, float | None]]](list)  # tokens and the metric
+        self.held_out = {kind: HeldOut(list) for kind in ("sets", "metrics", "scores")}
+        # A user's own model is not imported for a report, so its arithmetic is not known.
+        self._peaks = peaks(self.spec) if is_built_in_model(self.spec.model.target) else {}
         self._loads = deque[list[list[float]]](maxlen=_LOADS_IN_A_MEAN * self.spec.active_slots)
         self.timeline = _DrawnTimeline.of(self.spec)
         self.progress = self.timeline.progress
@@ -72,8 +81,7 @@ class History:
             timeline.add(event)
             match event["event"]:
                 case "step":
-                    loss = math.nan if event["loss"] is None else event["loss"]
-                    self._steps.extend((timeline.now, self.progress.tokens, loss))
+                    self._steps.extend((timeline.now, self.progress.tokens, *self._figures_of(event)))
                     if event.get("expert_load"):
                         self._loads.append(event["expert_load"])
                     for name, series in self._rewards.items():
@@ -87,17 +95,35 @@ class History:
                     self._traffic.extend((timeline.now, up, down))
                 case "eval":
                     self.evaluations.append((timeline.now, event["tokens"], event["loss"]))
-                    for name, value in event.get("metrics", {}).items():
-                        self.held_out_metrics[name].append((event["tokens"], value))
+                    for kind, series_by_name in self.held_out.items():
+                        for name, value in event.get(kind, {}).items():
+                            series_by_name[name].append((event["tokens"], value))
                 case _:
                     fault = fault_in(event, timeline)
                     if fault:
                         self.faults.append(fault)
         timeline.close()
 
-    def steps(self, points: int) -> NDArray[np.float64]:
-        """Returns rows of seconds, tokens and loss. Each point is a mean over consecutive steps of any islands."""
-        return _means(np.frombuffer(self._steps).reshape(-1, 3), points)
+    def _figures_of(self, step: Event) -> list[float]:
+        """Returns a step's STEP_FIGURES, with NaN for those that it lacks."""
+        peak = self._peaks.get(step["island"])
+        mfu = step["tokens"] / step["seconds"] / peak if peak and step["seconds"] else None
+        figures = step["loss"], step.get("lr"), step.get("gradient_norm"), mfu
+        return [math.nan if figure is None else figure for figure in figures]
+
+    def steps(self, points: int, figure: str = "loss") -> NDArray[np.float64]:
+        """Returns rows of seconds, tokens and a figure. Each point is a mean over consecutive steps of any islands."""
+        all_figures = np.frombuffer(self._steps).reshape(-1, 2 + len(STEP_FIGURES))
+        return _means(all_figures[:, [0, 1, 2 + STEP_FIGURES.index(figure)]], points)
+
+    @functools.cached_property
+    def parent(self) -> "History | None":
+        """The history of the run that this one is a branch of, if that is still where it was."""
+        origin = self.spec.run.parent
+        with contextlib.suppress(DilocoError):
+            if origin and RunDirectory(origin.dir).read_settings().wandb.id == origin.id:
+                return History(RunDirectory(origin.dir))
+        return None
 
     def router_drift(self, points: int) -> NDArray[np.float64]:
         """Returns rows of tokens and of the routers' drift. Each point is a mean over consecutive rounds."""

@@ -64,6 +64,11 @@ def _figures(charts: Charts, histories: Sequence[History], loads: Mapping[int, A
     for number, load in loads.items():
         figures[f"load-{number}"] = charts.expert_load(load)
     optional = {"drift": charts.router_drift()} | {metric: charts.reward(metric) for metric in REWARD_METRICS}
+    optional["lr"] = charts.of_steps("lr", "learning rate", ".2~e")
+    optional["gradient_norm"] = charts.of_steps("gradient_norm", "gradient norm", ".3~g")
+    optional["mfu"] = charts.of_steps("mfu", "MFU", ".1~%")
+    optional["sets"] = charts.held_out("sets", "held-out loss")
+    optional["scores"] = charts.held_out("scores", "score")
     return figures | {name: figure for name, figure in optional.items() if figure.data}
 
 

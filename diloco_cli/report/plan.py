@@ -10,7 +10,7 @@ from diloco_cli.plan.schema import Fragments, LinkPlan, Plan, PoolPlan
 from diloco_cli.report.console import figures_table
 from diloco_cli.report.sentences import cost
 from diloco_cli.spec.run import RunSpec
-from diloco_cli.spec.topology import SYNCER
+from diloco_cli.spec.topology import SYNCER, Mesh
 from diloco_cli.wording import count, gibibytes, size, span
 
 
@@ -104,7 +104,7 @@ def _evening(plan: Plan) -> Iterator[Text]:
 
 
 def _pools(plan: Plan) -> Table:
-    axes = max((list(pool.mesh) for pool in plan.pools), key=len)
+    axes = [axis for axis in Mesh.model_fields if any(axis in pool.mesh for pool in plan.pools)]
     table = figures_table("pool", "islands", "each", "hosts", " x ".join(axes), "batch", "step")
     for pool in plan.pools:
         hardware = pool.accelerator if pool.slices == 1 else f"{pool.slices} x {pool.accelerator}"

@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 from rich.table import Table
 
 from diloco_cli import wording
+from diloco_cli.report import sentences
 from diloco_cli.report.console import figures_table
 from diloco_cli.spec.data import Data, eval_paths_of
 from diloco_cli.spec.run import RunSpec
 
-_SAMPLE_KEYS = "name", "paths", "weights", "eval_paths", "tokenizer", "held_out", "held_out_by"
+_SAMPLE_KEYS = "name", "paths", "weights", "stages", "eval_paths", "tokenizer", "held_out", "held_out_by"
 _FIGURES = "tokens", "eval_loss", "goodput", "bytes_up", "bytes_down", "training_seconds"
 _NUMBER = re.compile(r"[-+]?\d+(\.\d*)?(e[-+]?\d+)?", re.ASCII)
 
@@ -48,6 +49,10 @@ class Result:
         """The held-out loss, or None unless the run has finished: only then can it be compared."""
         return self.summary.get("eval_loss") if self.state == "finished" else None
 
+    @property
+    def scores(self) -> dict[str, float | None]:
+        return self.summary.get("eval_scores", {})
+
 
 class _Place(NamedTuple):
     """A point's group of comparable losses, and its rank there. Both are None if it has no loss."""
@@ -65,7 +70,8 @@ def table(results: Sequence[Result]) -> Table:
     has_rollbacks = any(result.summary.get("rollbacks") for result in results)
 
     columns = ["point", "group"] if has_groups else ["point"]
-    columns += [*keys, "tokens", "loss", "goodput", "traffic", "time"]
+    scores = _score_names(results)
+    columns += [*keys, "tokens", "loss", *scores, "goodput", "traffic", "time"]
     if has_rollbacks:
         columns.append("rollbacks")
     figures = figures_table(*columns)
@@ -75,12 +81,12 @@ def table(results: Sequence[Result]) -> Table:
         if has_groups:
             cells.append(str(group or ""))
         cells += [result.varied.get(key, "") for key in keys]
-        cells += _outcome_cells(result, has_rollbacks)
+        cells += _outcome_cells(result, scores, has_rollbacks)
         figures.add_row(*cells)
     return figures
 
 
-def _outcome_cells(result: Result, with_rollbacks: bool) -> list[str]:
+def _outcome_cells(result: Result, scores: Sequence[str], with_rollbacks: bool) -> list[str]:
     """Returns a point's cells from "tokens" on. Its state stands in for a loss that it does not have."""
     loss = result.state if result.loss is None else f"{result.loss:.4f}"
     summary = result.summary
@@ -89,6 +95,7 @@ def _outcome_cells(result: Result, with_rollbacks: bool) -> list[str]:
     cells = [
         wording.count(summary["tokens"]),
         loss,
+        *(sentences.loss(result.scores.get(name)) for name in scores),
         f"{summary['goodput']:.0%}",
         wording.size(summary["bytes_up"] + summary["bytes_down"]),
         wording.duration(summary["training_seconds"]),
@@ -134,12 +141,14 @@ def as_csv(results: Sequence[Result]) -> bytes:
     content = io.StringIO()
     writer = csv.writer(content)
     header = ["rank", "point", *keys, "state", *_FIGURES, "name", "directory", "reason", "rollbacks", "group"]
-    writer.writerow(map(_inert, header))
+    scores = _score_names(results)
+    writer.writerow(map(_inert, header + scores))
     for result, group, rank in _places(results):
         varied = (result.varied.get(key, "") for key in keys)
         figures = map(result.summary.get, _FIGURES)
         about = result.spec.run.name, result.spec.run.dir, result.reason, result.summary.get("rollbacks"), group
-        writer.writerow(map(_inert, [rank, result.number, *varied, result.state, *figures, *about]))
+        cells = [rank, result.number, *varied, result.state, *figures, *about, *map(result.scores.get, scores)]
+        writer.writerow(map(_inert, cells))
     return content.getvalue().encode(errors="backslashreplace")
 
 
@@ -179,6 +188,10 @@ def _comparable_groups(results: Sequence[Result]) -> list[list[Result]]:
 
 def _count_groups(places: Sequence[_Place]) -> int:
     return len({place.group for place in places if place.group})
+
+
+def _score_names(results: Sequence[Result]) -> list[str]:
+    return list(dict.fromkeys(name for result in results for name in result.scores))
 
 
 def _keys(results: Sequence[Result]) -> list[str]:

@@ -50,6 +50,11 @@ def metrics(means: Mapping[str, float | None] | None) -> str:
     return "".join(f", {printable(name.replace('_', ' '))} {loss(value)}" for name, value in (means or {}).items())
 
 
+def scores(by_name: Mapping[str, float | None] | None) -> str:
+    """Lists the scores on benchmark tasks, each after a comma."""
+    return "".join(f", {printable(name)} {loss(value)}" for name, value in (by_name or {}).items())
+
+
 def loss(value: float | None) -> str:
     return "-" if value is None else f"{value:.3f}"
 
@@ -136,7 +141,7 @@ def describe(event: Event, progress: Progress) -> str | None:
             what_next = f"see {log}" if delay is None else f"restarting in {delay:g} s"
             return f"{on_host}{process} {reason}; {what_next}"
         case {"event": "eval", "loss": value, "tokens": tokens}:
-            details = by_set(event.get("sets")) + metrics(event.get("metrics"))
+            details = by_set(event.get("sets")) + metrics(event.get("metrics")) + scores(event.get("scores"))
             return f"held-out loss {loss(value)}{details} at {count(tokens)} tokens"
         case {"event": "checkpoint", "name": name}:
             return f"saved checkpoint {name}"
@@ -183,7 +188,8 @@ def conclusion(summary: dict[str, Any]) -> str:
     return (
         f"{summary['state'].title()}: {summary['reason']}.\n"
         f"{count(summary['tokens'])} tokens{kept}, held-out loss {loss(summary['eval_loss'])}"
-        f"{by_set(summary.get('eval_sets'))}{metrics(summary.get('eval_metrics'))}, "
+        f"{by_set(summary.get('eval_sets'))}{metrics(summary.get('eval_metrics'))}"
+        f"{scores(summary.get('eval_scores'))}, "
         f"goodput {summary['goodput']:.0%}, {size(summary['bytes_up'])} up, {size(summary['bytes_down'])} down."
         f"{_lost_goodput(summary.get('time_lost', {}))}"
     )

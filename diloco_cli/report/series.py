@@ -27,7 +27,7 @@ class Series:
     def __init__(self, spec: RunSpec, timeline: Timeline) -> None:
         self.timeline = timeline
         self.progress = timeline.progress
-        self._peaks = _peaks(spec)
+        self._peaks = peaks(spec)
         self._samples: defaultdict[str, list[float]] = defaultdict(list)
         self._row_ends = 0.0
         self._number = -1
@@ -62,7 +62,8 @@ class Series:
             case {"event": "eval", "loss": float(loss)}:
                 sets = {f"eval/loss/{name}": value for name, value in event.get("sets", {}).items()}
                 metrics = {f"eval/{name}": value for name, value in event.get("metrics", {}).items()}
-                rows.append(self.row({"tokens": event["tokens"], "eval/loss": loss, **sets, **metrics}))
+                scores = {f"tasks/{name}": value for name, value in event.get("scores", {}).items()}
+                rows.append(self.row({"tokens": event["tokens"], "eval/loss": loss, **sets, **metrics, **scores}))
         return rows
 
     def row(self, values: dict[str, float]) -> MetricsRow:
@@ -107,7 +108,7 @@ def _metrics_of(step: Event) -> list[str]:
     return [key for key in numbers if key not in _NOT_METRICS and not key.endswith("seconds")]
 
 
-def _peaks(spec: RunSpec) -> dict[str, float]:
+def peaks(spec: RunSpec) -> dict[str, float]:
     """Returns each island's tokens per second at the peak of its chips. A CPU's peak is not known, and is left out."""
     islands = [island for island in spec.islands if island.shape.chip.platform != "cpu"]
     if not islands:

@@ -1,5 +1,7 @@
 """A model as pure functions of a flat dict of parameters. In `spec`, only this and `traced_model` import JAX."""
 
+import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
@@ -19,6 +21,9 @@ class AbstractModel:
     """Describes a model's weights without allocating them."""
 
     def __init__(self, architecture: Architecture, compute_dtype: str, adapter: Adapter | None = None) -> None:
+        self.architecture = architecture
+        self.compute_dtype = compute_dtype
+        self._adapter = adapter
         self._traced = TracedModel(architecture, compute_dtype)
         self._model_weights = tuple(Weight(*described) for described in self._traced.weights)
         self.weights: Sequence[Weight] = self._model_weights  # with an adapter, its factors too
@@ -30,6 +35,22 @@ class AbstractModel:
             self._scale = adapter.scale
             self._row_changes = adapter.row_changes(architecture)
             self._new_tokens = adapter.new_tokens
+
+    @functools.cached_property
+    def unrolled(self) -> "AbstractModel":
+        """The same model without a scan over its layers, as a cache of keys and values needs it."""
+        return self._with_scan(False)
+
+    @functools.cached_property
+    def scanned(self) -> "AbstractModel":
+        """The same model with a scan over its layers, which compiles soonest."""
+        return self._with_scan(True)
+
+    def _with_scan(self, scan: bool) -> "AbstractModel":
+        architecture: Any = self.architecture
+        if getattr(architecture, "scan", scan) == scan:
+            return self
+        return AbstractModel(dataclasses.replace(architecture, scan=scan), self.compute_dtype, self._adapter)
 
     def initialize(self, seed: int | jax.Array) -> Params:
         """Returns first values for the weights that are trained.

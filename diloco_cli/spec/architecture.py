@@ -21,11 +21,12 @@ TensorPart = tuple[str, str, int | tuple[int, ...] | None, bool]
 # The axes of the mesh that split each logical axis.
 # Any other logical axis stays whole, such as "layers", or "routes" for the rows of a router.
 MESH_AXES: Mapping[str, tuple[str, ...]] = {
-    "batch": ("data", "expert", "fsdp"),
-    "tokens": ("data", "expert", "fsdp", "tensor"),  # between layers, where no device needs a whole sequence
+    "sequences": ("data", "expert", "fsdp"),  # a batch whose sequences have to stay whole
+    "batch": ("data", "expert", "fsdp", "context"),  # the tokens of a batch, one sequence after another
+    "tokens": ("data", "expert", "fsdp", "context", "tensor"),  # the same between layers, where all can be split
     "replicas": ("data", "expert"),  # a batch, beside an "embed" axis
-    "embed": ("fsdp",),
-    "blocks": ("fsdp",),  # the "embed" axis of a quantized weight, in its codes or its scales
+    "embed": ("fsdp", "context"),
+    "blocks": ("fsdp", "context"),  # the "embed" axis of a quantized weight, in its codes or its scales
     "experts": ("expert",),
     "heads": ("tensor",),
     "mlp": ("tensor",),
@@ -139,7 +140,8 @@ class Attention(Protocol):
 class Architecture(Protocol):
     """The class that `model._target_` names: a dataclass whose fields are the other keys of the model's config.
 
-    If it can only take sequences up to some length, its attribute `positions` says so.
+    If it can only take sequences up to some length, its attribute `positions` says so. Benchmark tasks need
+    `mixes_tokens_only_by_attention = True`: tokens meet only in `Backend.attend`, at their `Backend.positions`.
     """
 
     @property
@@ -234,6 +236,15 @@ def length_problems(architecture: Architecture, length: int, what: str) -> Itera
     positions = getattr(architecture, "positions", None)
     if positions and length > positions:
         yield f"{what} is too long: the model has learned only {positions:,} positions."
+
+
+def task_problems(architecture: Architecture, what: str) -> Iterator[str]:
+    """Yields a problem if the model cannot be scored on benchmark tasks, whose requests are packed side by side."""
+    if not getattr(architecture, "mixes_tokens_only_by_attention", False):
+        yield (
+            f"{what} needs a model whose tokens meet only in attention. If that is so for "
+            f"{type(architecture).__name__}, give the class `mixes_tokens_only_by_attention = True`."
+        )
 
 
 def locate(target: str) -> type[Any]:

@@ -12,6 +12,7 @@ from diloco_cli.spec.keys import (
     NonNegative,
     Number,
     Positive,
+    Section,
     Text,
     as_list,
     either,
@@ -47,11 +48,28 @@ class _Documents(_Data):
     held_out_by: Annotated[Literal["documents", "sequences"], Fact.FIXED, Fact.SHARED, Added(2, "sequences")]
 
 
+def _not_all_zero(weights: tuple[float, ...]) -> tuple[float, ...]:
+    if not any(weights):
+        raise ValueError("must have a weight above 0")
+    return weights
+
+
+_Weights = Annotated[tuple[NonNegative, ...], BeforeValidator(as_list), AfterValidator(_not_all_zero)]
+
+
+class Stage(Section):
+    """The weights that hold from a share of the budget on."""
+
+    at_share: Annotated[Number, Field(gt=0, lt=1)]
+    weights: _Weights
+
+
 class _Mixed(_Data):
     """Data from several paths, which may be mixed by weight."""
 
     paths: _Paths
-    weights: Annotated[Annotated[tuple[Positive, ...], BeforeValidator(as_list)] | None, Fact.FIXED]
+    weights: Annotated[_Weights | None, Fact.FIXED]
+    stages: Annotated[tuple[Stage, ...], Fact.FIXED, Fact.SHARED, Added(3, ())]
 
 
 class Untokenized(_Documents):
@@ -148,11 +166,20 @@ def weights_of(data: Data) -> tuple[float, ...] | None:
     return data.weights if isinstance(data, _Mixed) else None
 
 
+def stages_of(data: Data) -> tuple[Stage, ...]:
+    return data.stages if isinstance(data, _Mixed) else ()
+
+
 def eval_paths_of(data: Data | CachedData) -> tuple[str, ...]:
     """Returns `data.eval_paths`, or () if that is unset or this kind of data has no such key."""
     if isinstance(data, PathData):
         return data.eval_paths or ()
     return ()
+
+
+def token_places(data: Data) -> tuple[str, ...]:
+    """Returns the paths at which a run reads tokens: its prepared folders, and any files that those may only list."""
+    return data.prepared + data.paths if isinstance(data, TokenData) else data.prepared
 
 
 def holds_out_documents(data: Data) -> bool:

@@ -8,7 +8,7 @@ A fact on a section holds for every key inside it, unless the key says `Not(fact
 
 import enum
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar
 
@@ -70,7 +70,7 @@ def _not_a_boolean(value: object) -> object:
     return value
 
 
-def as_list(value: object) -> object:
+def as_list(value: object) -> Sequence[object]:
     """Lets a single value stand for a list of one."""
     return value if isinstance(value, list | tuple) else [value]
 

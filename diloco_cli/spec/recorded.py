@@ -16,7 +16,17 @@ class Record(Section):
     """Marks keys as recorded. Only the fields of its direct subclasses count."""
 
 
+class Parent(Section):
+    """The checkpoint that a branch began from."""
+
+    dir: str
+    id: str | None  # its wandb.id, which tells it from a later run in the same place
+    checkpoint: str
+    tokens: Natural
+
+
 class LaunchRecord(Record):
+    parent: Annotated[Parent | None, Fact.NOT_REPORTED, Added(3, old_value=None)] = None
     shrunk: tuple[str, ...] = ()  # what a rehearsal has changed
     # The folders of the user's configs, where the modules of plug-ins are looked for last.
     plugin_paths: Annotated[
@@ -36,6 +46,15 @@ class SourceRecord(Record):
     checksum: Annotated[str | None, Fact.FIXED, Fact.SHARED, Fact.NOT_REPORTED, Added(2, old_value=None)] = None
 
 
+class DataStart(Section):
+    """Where a branch that has changed its data takes up each source. The last two have an entry for each source."""
+
+    position: Natural  # its first in the order of sequences
+    sequences: Natural  # of its budget, which its parent had used
+    taken: tuple[Natural, ...]  # how many of the source's sequences its parent had taken
+    shuffles: tuple[Natural, ...]  # what the source's shuffle adds to the seed
+
+
 class DataRecord(Record):
     """Lets islands find the prepared tokens, and notice if they differ."""
 
@@ -46,6 +65,7 @@ class DataRecord(Record):
     start_token: Annotated[Natural, Not(Fact.NOT_COMPILED), Fact.NOT_REPORTED] = BYTE_VOCABULARY - 1
     is_packed: Annotated[bool, Not(Fact.NOT_COMPILED), Fact.NOT_REPORTED, Added(2, False)] = False  # conversations
     epoch_tokens: Annotated[Count | None, Fact.NOT_REPORTED, Fact.NOT_TAPED, Added(2, None)] = None
+    start: Annotated[DataStart | None, Fact.NOT_REPORTED, Added(3, None)] = None
     has_held_out_copies: Annotated[bool, Fact.NOT_REPORTED, Fact.NOT_TAPED, Added(3, False)] = False
     # The version of the rules by which text becomes tokens. A run goes on with those that it began with.
     encoder_version: Annotated[Count, Fact.NOT_REPORTED, Fact.NOT_TAPED, Fact.SAME_POINT, Added(3, old_value=1)] = 2

@@ -339,7 +339,7 @@ class RunSpec(Section):
         """Returns the number of chunks that the loss cuts the positions into, to stay within `train.max_logits`."""
         logits_per_position = shape.sequences_per_device * self.model.architecture().vocab_size // shape.mesh.tensor
         positions_per_chunk = max(1, shape.max_logits // logits_per_position)
-        return math.ceil(self.train.seq_len / positions_per_chunk)
+        return math.ceil(self.train.seq_len / shape.mesh.context / positions_per_chunk)
 
     def key_of(self, pool: str, key: str) -> str:
         """Returns the full key that sets a pool's `mesh.AXIS`, or one of its `OWN_TRAIN_KEYS`.

@@ -4,7 +4,7 @@ import functools
 import ipaddress
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, ConfigDict, Field, TypeAdapter
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, TypeAdapter
 
 from diloco_cli.spec.architecture import Architecture, locate
 from diloco_cli.spec.keys import (
@@ -22,6 +22,7 @@ from diloco_cli.spec.keys import (
     Section,
     Share,
     Text,
+    as_list,
     either,
     matching,
 )
@@ -79,6 +80,14 @@ class Init(SourceRecord):
 class Eval(Section):
     count: Count
     tokens: Count
+    tasks: Annotated[tuple[Text, ...], BeforeValidator(as_list), Fact.PATH_OR_HUB_NAME, Added(3, old_value=())]
+    task_limit: Annotated[Count | None, Added(3, old_value=None)]
+    fewshot: Annotated[Natural | None, Added(3, old_value=None)]
+
+
+def is_task_file(task: object) -> bool:
+    """Says whether an entry of `eval.tasks` is a path, and not the name of one of lm-eval's own tasks."""
+    return "/" in str(task) or str(task).endswith((".yaml", ".yml"))
 
 
 class Checkpoint(Section):

@@ -52,6 +52,7 @@ class Mesh(Section):
     data: AxisSize
     expert: Annotated[AxisSize, Added(2, old_value=1)]
     fsdp: AxisSize
+    context: Annotated[AxisSize, Added(3, old_value=1)]
     tensor: AxisSize
 
     def __str__(self) -> str:
@@ -68,8 +69,8 @@ class Mesh(Section):
 
     @property
     def shown(self) -> dict[str, int]:
-        """The sizes for messages and JSON, which have the expert axis only where it is used."""
-        return {axis: size for axis, size in self if axis != "expert" or size != 1}
+        """The sizes for messages and JSON, which have the expert and context axes only where they are used."""
+        return {axis: size for axis, size in self if axis not in ("expert", "context") or size != 1}
 
     @property
     def fixed_devices(self) -> int:
@@ -78,8 +79,13 @@ class Mesh(Section):
 
     @property
     def batch_shards(self) -> int:
-        """The number of parts that the mesh splits a batch into."""
-        return math.prod(self.sizes[axis] for axis in MESH_AXES["batch"])
+        """The number of parts that the mesh splits a batch's sequences into."""
+        return math.prod(self.sizes[axis] for axis in MESH_AXES["sequences"])
+
+    @property
+    def column_shards(self) -> int:
+        """The number of parts that the mesh splits a weight into along the model's width."""
+        return math.prod(self.sizes[axis] for axis in MESH_AXES["embed"])
 
     def filled(self, devices: int) -> Self:
         """Returns the mesh over that many devices: an axis of -1 takes those that the other axes leave."""
@@ -261,8 +267,11 @@ class Shape:
 
     @property
     def sequences_per_device(self) -> int:
-        """The number of sequences that a device works on at once."""
+        """The number of sequences that a device works on at once, whole or in part."""
         return self.batch_size // self.microbatches // self.mesh.batch_shards
+
+    def tokens_per_device(self, seq_len: int) -> int:
+        return self.sequences_per_device * seq_len // self.mesh.context
 
     @property
     def across_slices(self) -> dict[str, int]:
@@ -296,7 +305,7 @@ class Shape:
             return None
         expert = math.gcd(self.mesh.expert, batch_shards)
         fsdp = math.gcd(self.mesh.fsdp, batch_shards // expert)
-        mesh = Mesh(data=batch_shards // expert // fsdp, expert=expert, fsdp=fsdp, tensor=self.mesh.tensor)
+        mesh = self.mesh.model_copy(update={"data": batch_shards // expert // fsdp, "expert": expert, "fsdp": fsdp})
         slices = math.gcd(self.slices, hosts) if self.chip.platform == "cpu" else self.slices * hosts // self.hosts
         batch_size = self.batch_size * hosts // self.hosts
         return dataclasses.replace(self, slices=slices, hosts=hosts, mesh=mesh, batch_size=batch_size)

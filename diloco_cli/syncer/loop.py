@@ -3,7 +3,7 @@
 import contextlib
 import os
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -24,7 +24,6 @@ from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.checkpointing.checkpoints import Checkpoints
 from diloco_cli.store.checkpointing.recovery import Recovery
 from diloco_cli.store.directory import RunDirectory
-from diloco_cli.store.files.location import Location
 from diloco_cli.store.history.events import EventWriter
 from diloco_cli.store.history.summary import end_run
 from diloco_cli.store.history.tape import TapeWriter, open_tape
@@ -49,9 +48,9 @@ class Syncer(contextlib.AbstractContextManager["Syncer"]):
     """
 
     def __init__(
-        self, run: RunDirectory, spec: RunSpec, security: Security, started_at: float, tokens: Sequence[Location] = ()
+        self, run: RunDirectory, spec: RunSpec, security: Security, started_at: float, rows: Callable[[int], bytes]
     ) -> None:
-        """Starts to listen. `tokens` are the folders of prepared data, which it serves to islands that have none."""
+        """Starts to listen. `rows` reads training sequences for islands that cannot read the tokens."""
         self._run = run
         self._spec = spec
         self._settings = ProtocolSettings(spec)
@@ -70,7 +69,7 @@ class Syncer(contextlib.AbstractContextManager["Syncer"]):
             self._work.merger.warm_up()
 
         self._inbox = Inbox[Any](Sizes.of(payloads).backlog)
-        file_service = FileService(run.path, tokens)
+        file_service = FileService(run.path, rows)
         heartbeat_seconds = spec.failure.heartbeat_seconds
         self._links = ShardLinks(payloads, self._inbox, spec.network, security, heartbeat_seconds, file_service)
         self._server = self._links.server

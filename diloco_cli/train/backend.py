@@ -16,7 +16,7 @@ from diloco_cli.errors import InputError
 from diloco_cli.spec.architecture import LogicalAxes
 from diloco_cli.spec.hardware import CHIPS, Chip
 from diloco_cli.spec.kernels.attention_kernels import Kernel
-from diloco_cli.train.kernels import attention, expansion, experts, keeping
+from diloco_cli.train.kernels import attention, context, expansion, experts, keeping
 from diloco_cli.train.sharding import sharding, splitting
 
 _WITHOUT_A_KERNEL: dict[str, Callable[..., Array]] = {"plain": attention.plain, "blockwise": attention.blockwise}
@@ -80,23 +80,33 @@ class MeshBackend:
         window: int | None,
         cap: float | None = None,
     ) -> Array:
+        kernel = self._attention_kernel(window, cap)
+        on_each_device = functools.partial(jax.shard_map, mesh=self.mesh, check_vma=False)
+        sequences = sharding(self.mesh, ("sequences",)).spec
+        if self.mesh.shape["context"] > 1:
+            by_token = sharding(self.mesh, ("batch", "heads")).spec
+            in_specs = by_token, by_token, by_token, sequences
+            attend = on_each_device(
+                functools.partial(context.across_devices, kernel), in_specs=in_specs, out_specs=by_token
+            )
+            flat = (jax.lax.collapse(x, 0, 2) for x in (q_BLHE, k_BLKE, v_BLKE))
+            return attend(*flat, segments_BL).reshape(q_BLHE.shape)
+        if self.kernel not in _WITHOUT_A_KERNEL:
+            # The compiler cannot partition a kernel, and need not: sequences and key/value heads are independent.
+            heads = sharding(self.mesh, ("sequences", None, "heads")).spec
+            kernel = on_each_device(kernel, in_specs=(heads, heads, heads, sequences), out_specs=heads)
+        return kernel(q_BLHE, k_BLKE, v_BLKE, segments_BL)
+
+    def _attention_kernel(self, window: int | None, cap: float | None) -> context.Kernel:
         if self.kernel in _WITHOUT_A_KERNEL:
-            return _WITHOUT_A_KERNEL[self.kernel](q_BLHE, k_BLKE, v_BLKE, segments_BL, window, cap)
-        if self.kernel == "cudnn":
-            if cap:
-                raise InputError("cuDNN cannot cap attention scores. Use train.attention=blockwise.")
-            kernel = functools.partial(attention.fused, window=window)
-        else:
-            kernel = functools.partial(
+            return functools.partial(_WITHOUT_A_KERNEL[self.kernel], window=window, cap=cap)
+        if self.kernel == "splash":
+            return functools.partial(
                 attention.splash, window=window, cap=cap, largest_block=self.chip.splash_block, interpret=self.is_on_cpu
             )
-        # The compiler cannot partition a kernel, and need not: sequences and key/value heads are independent.
-        heads = sharding(self.mesh, ("batch", None, "heads")).spec
-        batch = sharding(self.mesh, ("batch",)).spec
-        on_each_device = jax.shard_map(
-            kernel, mesh=self.mesh, in_specs=(heads, heads, heads, batch), out_specs=heads, check_vma=False
-        )
-        return on_each_device(q_BLHE, k_BLKE, v_BLKE, segments_BL)
+        if cap:
+            raise InputError("cuDNN cannot cap attention scores. Use train.attention=blockwise.")
+        return functools.partial(attention.fused, window=window)
 
     def mix_experts(
         self,

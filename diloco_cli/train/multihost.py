@@ -12,7 +12,6 @@ import jax
 import msgspec
 import numpy as np
 from jax.experimental import multihost_utils
-from numpy.typing import NDArray
 
 from diloco_cli.train.timing import HostTiming, host_name
 
@@ -49,6 +48,10 @@ class Hosts:
         """Whether any host has been told to leave."""
         return self._any_was_told or self._is_told_to_leave()
 
+    def check_in(self) -> None:
+        """Shows that the step thread is alive, during work that cannot be left."""
+        self._is_told_to_leave()
+
     @property
     def timings(self) -> list[HostTiming]:
         """The timing of each host's last step. The others send theirs with announcements, and so are a step behind."""
@@ -58,8 +61,7 @@ class Hosts:
         """Returns whether the verdict is true on every host. All hosts must call this."""
         if self.count == 1:
             return verdict
-        verdicts = self._share(bytes([verdict]))[:, 0]
-        return bool(verdicts.all())
+        return all(chunk[0] for chunk in self._share(bytes([verdict]), self._chunk_bytes))
 
     def exchange(self, value: Any) -> list[Any]:
         """Returns every host's value, as MessagePack decodes it. All hosts must call this."""
@@ -97,25 +99,22 @@ class Hosts:
                 method(owners[method], *arguments)
 
     def _gather(self, message: bytes) -> list[bytes]:
-        """Returns every host's message. A long one takes several collectives, a chunk at a time."""
+        """Returns every host's message. A long one takes a second collective, once all hosts know its length."""
         if self.count == 1:
             return [message]
         frame = len(message).to_bytes(_LENGTH_BYTES) + message
-        size = self._chunk_bytes
-        received = [b""] * self.count
-        sent = 0
-        while any(len(so_far) < _frame_length(so_far) for so_far in received):
-            chunks = self._share(frame[sent : sent + size])
-            sent += size
-            received = [so_far + chunk[:size].tobytes() for so_far, chunk in zip(received, chunks, strict=True)]
+        received = self._share(frame[: self._chunk_bytes], self._chunk_bytes)
+        longest = max(map(_frame_length, received))
+        if longest > self._chunk_bytes:
+            received = self._share(frame, size=1 << longest.bit_length())  # each size is a program to compile
         return [padded[_LENGTH_BYTES : _frame_length(padded)] for padded in received]
 
-    def _share(self, chunk: bytes) -> NDArray[np.uint8]:
-        """Returns every host's chunk as a padded row. The row's last byte says whether that host is told to leave."""
-        row = chunk.ljust(self._chunk_bytes, b"\0") + bytes([self._is_told_to_leave()])
+    def _share(self, chunk: bytes, size: int) -> list[bytes]:
+        """Returns every host's chunk, padded to `size`. One more byte says whether that host is told to leave."""
+        row = chunk.ljust(size, b"\0") + bytes([self._is_told_to_leave()])
         rows = multihost_utils.process_allgather(np.frombuffer(row, np.uint8))
         self._any_was_told |= bool(rows[:, -1].any())
-        return rows
+        return [row[:-1].tobytes() for row in rows]
 
 
 def _frame_length(frame: bytes) -> int:

@@ -95,7 +95,7 @@ class NextTokenLoss:
             padding = [(0, 0)] * x_BL.ndim
             padding[1] = (0, -L % self.chunks)
             x_BCP = jnp.pad(x_BL, padding).reshape(B, self.chunks, -1, *x_BL.shape[2:])
-            return shard(x_BCP.swapaxes(0, 1), (None, "batch"))
+            return shard(x_BCP.swapaxes(0, 1), (None, "sequences"))
 
         if self.chunks == 1:
             return chunk_losses((hidden_BLD, targets_BL))

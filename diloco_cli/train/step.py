@@ -92,8 +92,8 @@ class StepPrograms:
         state = jax.eval_shape(self._fresh_state, self.params)
         self.state = abstract(state, jax.tree.map_with_path(self._like_its_weight, state))
         MBX = (shape.microbatches, shape.batch_size // shape.microbatches, spec.train.seq_len + 1)
-        self.batch_MBX = jax.ShapeDtypeStruct(MBX, jnp.int32, sharding=sharding(mesh, (None, "batch")))
-        self.batch_BX = jax.ShapeDtypeStruct(MBX[1:], jnp.int32, sharding=sharding(mesh, ("batch",)))
+        self.batch_MBX = jax.ShapeDtypeStruct(MBX, jnp.int32, sharding=sharding(mesh, (None, "sequences")))
+        self.batch_BX = jax.ShapeDtypeStruct(MBX[1:], jnp.int32, sharding=sharding(mesh, ("sequences",)))
 
         self._param_shardings = jax.tree.map(lambda leaf: leaf.sharding, self.params)
         self._state_shardings = jax.tree.map(lambda leaf: leaf.sharding, self.state)

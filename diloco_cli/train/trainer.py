@@ -4,17 +4,16 @@ import contextlib
 import random
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from diloco_cli.data.corpus import Corpus
 from diloco_cli.data.eval_sets import EvalLoss, EvalSample, Sums
-from diloco_cli.data.order import BatchReader, DataOrder
+from diloco_cli.data.order import BatchReader, Order
 from diloco_cli.data.splits import Tokens
 from diloco_cli.errors import DilocoError, InputError, StorageError
 from diloco_cli.private_apis import set_orbax_barrier_timeout
@@ -24,7 +23,7 @@ from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.checkpointing.checkpoints import Checkpoints
 from diloco_cli.store.checkpointing.verification import verify_folder
 from diloco_cli.store.directory import RunDirectory
-from diloco_cli.store.files.location import Disk, is_url
+from diloco_cli.store.files.location import Disk
 from diloco_cli.train import allocator
 from diloco_cli.train.metrics import Fields
 from diloco_cli.train.multihost import Hosts, on_all_hosts
@@ -36,13 +35,22 @@ _LAG_SECONDS = 5  # how much later than the first host another may finish a save
 
 
 class TrainingData(NamedTuple):
-    order: DataOrder
+    order: Order
     held_out: EvalSample
 
     @classmethod
-    def of(cls, run: RunDirectory, spec: RunSpec) -> Self:
-        held_out = EvalSample(run.read_held_out(), spec.data.eval_sets)
-        return cls(DataOrder(Corpus(spec.data, spec.train.seq_len), spec.seed), held_out)
+    def of(cls, run: RunDirectory, spec: RunSpec, order: Order) -> Self:
+        return cls(order, EvalSample(run.read_held_out(), spec.data.eval_sets))
+
+
+class Benchmarks(Protocol):
+    """Scores the model on the run's `eval.tasks`."""
+
+    def begin(self, params: Params) -> None:
+        """Takes the parameters to score. Every host calls it."""
+
+    def scores(self) -> Generator[None, None, dict[str, float]]:
+        """Yields after each short turn of work on the first host, and returns the scores."""
 
 
 class Trainer:
@@ -55,10 +63,11 @@ class Trainer:
         self.state = state
         self._spec = spec
         self.evaluated_model: Callable[[], Params] = lambda: state.params
+        self.benchmarks: Benchmarks | None = None
         self.checkpoints = Checkpoints(run.scratch or run.checkpoints)
         self._held_out = data.held_out
-        is_data_remote = any(map(is_url, spec.data.prepared))
-        self._reader = BatchReader(data.order, is_data_remote, spec.failure.outage_seconds)
+        self.order = data.order
+        self._reader = BatchReader(data.order, spec.failure.outage_seconds)
         self._losses: Iterator[list[Sums]] = iter(())
         self._saver = ThreadPoolExecutor(1, "checkpoint")
         self._saving: Future[None] | None = None
@@ -190,7 +199,8 @@ class Trainer:
             while batch_losses := self._evaluate_batch():
                 losses += batch_losses
                 yield None
-            yield EvalLoss.of(losses, self._held_out)
+            scores = (yield from self.benchmarks.scores()) if self.benchmarks else {}
+            yield EvalLoss.of(losses, self._held_out)._replace(scores=scores)
 
         self._begin_evaluation()
         return batch_by_batch()
@@ -255,7 +265,10 @@ class Trainer:
     @on_all_hosts
     def _begin_evaluation(self) -> None:
         allocator.trim()
-        self._losses = self.state.held_out_losses(self.evaluated_model(), self._held_out.tokens)
+        params = self.evaluated_model()
+        self._losses = self.state.held_out_losses(params, self._held_out.tokens)
+        if self.benchmarks:
+            self.benchmarks.begin(params | self.state.frozen)
 
     @on_all_hosts
     def _evaluate_batch(self) -> list[Sums]:

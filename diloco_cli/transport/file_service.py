@@ -1,11 +1,10 @@
 """The run's directory by way of the syncer, for an island that cannot reach it.
 
-Such an island may read what it needs to start, and write its own events. `tokens/N/` stands for the folder of the
-run's Nth source of prepared data, wherever that is.
+Such an island may read what it needs to start and the rows that it trains on, and write its own events.
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal, NoReturn
 
@@ -13,29 +12,30 @@ import grpc
 import msgspec
 
 from diloco_cli import clock
-from diloco_cli.errors import DilocoError, StorageError
+from diloco_cli.errors import DilocoError, OutageError, StorageError, TokensLost
 from diloco_cli.protocol.messages import Natural
 from diloco_cli.store.files.location import Location
-from diloco_cli.store.paths import location_of
 from diloco_cli.transport import channel
 from diloco_cli.transport.framing import CHUNK_BYTES
 from diloco_cli.transport.security import Security
 
 _TIMEOUT_SECONDS = 20
 _FILE = r"\w[\w.-]*"
+_FOLDER = r"init|(backup/)?tokenizer|checkpoints/[\d-]+"
 _OWN_EVENTS = r"events/island-\d+\.\d+\.jsonl"
 # For each action, a pattern of the paths that an island may name.
 _ALLOWED = {
-    "read": rf"spec\.yaml|summary\.json|held_out\.npy|(backup|joins|init|tokens/\d+|checkpoints/[\d-]+)/{_FILE}",
-    "entries": r"events|checkpoints(/[\d-]+)?|init|tokens/\d+",
+    "read": rf"spec\.yaml|summary\.json|held_out\.npy|(backup|joins|{_FOLDER})/{_FILE}",
+    "entries": rf"events|checkpoints|{_FOLDER}",
     "create": _OWN_EVENTS,
     "extend": _OWN_EVENTS,
     "echo": "",
+    "rows": "",
 }
 
 
 class _FileRequest(msgspec.Struct, frozen=True):
-    action: Literal["read", "entries", "create", "extend", "echo"]
+    action: Literal["read", "entries", "create", "extend", "echo", "rows"]
     name: str
     offset: Natural = 0
     content: bytes = b""
@@ -46,6 +46,7 @@ class _FileReply(msgspec.Struct, frozen=True):
     entries: dict[str, int] = msgspec.field(default_factory=dict)
     created: bool = False
     error: str | None = None
+    is_outage: bool = False  # the error may pass
     # The run's time, for an island that cannot see the leader lease.
     time: float = msgspec.field(default_factory=clock.now)
 
@@ -53,29 +54,31 @@ class _FileReply(msgspec.Struct, frozen=True):
 class FileService:
     """The syncer's end. It is called with an encoded request, and returns the encoded reply."""
 
-    def __init__(self, run: Location, prepared: Sequence[str | Location]) -> None:
+    def __init__(self, run: Location, rows: Callable[[int], bytes]) -> None:
+        """`rows` returns the group of training sequences that has a number."""
         self._run = run
-        self._tokens = {f"tokens/{number}": location_of(folder) for number, folder in enumerate(prepared)}
+        self._rows = rows
 
     def __call__(self, request: bytes) -> bytes:
         try:
             reply = self._serve(msgspec.msgpack.decode(request, type=_FileRequest))
         except (DilocoError, msgspec.DecodeError) as error:
-            reply = _FileReply(error=str(error))
+            reply = _FileReply(error=str(error), is_outage=isinstance(error, OutageError))
         return msgspec.msgpack.encode(reply)
 
     def _serve(self, request: _FileRequest) -> _FileReply:
         if not re.fullmatch(_ALLOWED[request.action], request.name, re.ASCII):
             return _FileReply(error="the syncer does not allow an island that")
-        folder, _, name = request.name.rpartition("/")
-        place = self._tokens[folder] / name if folder in self._tokens else self._run / request.name
+        place = self._run / request.name
         match request.action:
+            case "rows":
+                return _FileReply(content=self._rows(request.offset))
             case "echo":
                 return _FileReply(content=bytes(min(request.offset, CHUNK_BYTES)))
             case "read":
                 return _FileReply(content=place.read(request.offset, request.offset + CHUNK_BYTES))
             case "entries":
-                return _FileReply(entries=self._tokens.get(request.name, place).entries())
+                return _FileReply(entries=place.entries())
             case "create":
                 return _FileReply(created=place.create(request.content))
             case "extend":
@@ -123,6 +126,15 @@ class RemoteLocation(Location):
     def extend(self, offset: int, content: bytes) -> None:
         self._ask(_FileRequest("extend", self.path, offset, content), "written")
 
+    def rows(self, group: int) -> bytes:
+        """Returns a group of training sequences."""
+        try:
+            return self._ask(_FileRequest("rows", "", offset=group), "read").content or b""
+        except OutageError:
+            raise
+        except StorageError as error:
+            raise TokensLost(f"The syncer cannot read the run's tokens: {error.reason}") from None
+
     def echo(self, bytes_up: int, bytes_down: int) -> None:
         """Sends and receives so many bytes, for timing the link. Each number is at most a chunk's size."""
         self._ask(_FileRequest("echo", "", offset=bytes_down, content=bytes(bytes_up)), "read")
@@ -143,9 +155,10 @@ class RemoteLocation(Location):
         except grpc.RpcError as error:
             if error.code() == grpc.StatusCode.UNAUTHENTICATED:
                 raise channel.refusal(self.address, error) from None
-            raise StorageError(self, str(error.details()), action) from None
+            raise OutageError(self, str(error.details()), action) from None
         reply = msgspec.msgpack.decode(answer, type=_FileReply)
         clock.catch_up(reply.time)
         if reply.error:
-            raise StorageError(self, reply.error, action)
+            kind = OutageError if reply.is_outage else StorageError
+            raise kind(self, reply.error, action)
         return reply

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from diloco_cli.inference.tasks.during_run import benchmarks_for
 from diloco_cli.island.data_parallel import DataParallel
 from diloco_cli.protocol.actions import RollBack, Stop
 from diloco_cli.simulate.scenario import Scenario
@@ -47,5 +48,6 @@ def train_as_one(
         outcome: Stop | RollBack | None = None
         while not isinstance(outcome, Stop):  # after a rollback, a new trainer goes on
             trainer = Trainer(run, spec, name, starting_state.replica(), Hosts(shape.batch_size), shared.data)
+            trainer.benchmarks = benchmarks_for(run, spec, trainer, events.record)
             with Leadership.of(run, spec.failure) as leadership:
                 outcome = DataParallel(run, spec, name, trainer, events, leadership).train(stop_requested)

@@ -7,6 +7,8 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 import jax
 from msgspec.structs import replace
 
+from diloco_cli.data.order import DataOrder
+from diloco_cli.inference.tasks.during_run import benchmarks_for
 from diloco_cli.island.anchors import Anchors
 from diloco_cli.island.model import Checksum, IslandModel, Reply
 from diloco_cli.protocol import messages as m
@@ -32,7 +34,7 @@ class SharedParts:
     def __init__(self, run: RunDirectory, spec: RunSpec) -> None:
         self.run = run
         self._spec = spec
-        self.data = TrainingData.of(run, spec)
+        self.data = TrainingData.of(run, spec, DataOrder.of(spec))
         self.starting_state = functools.cache(self._starting_state)
         # Steps run beside the protocol's work. A small one does not fill a CPU, and an accelerator's memory is scarce.
         self.step_threads = ThreadPoolExecutor(2 if jax.default_backend() == "cpu" else 1, "step")
@@ -71,6 +73,7 @@ class TrainingIsland(SimulatedIsland):
         hosts = Hosts(self._shape.batch_size)
         self._anchors = Anchors(self._spec, state, hosts)
         self._trainer = Trainer(self._shared.run, self._spec, self._name, state, hosts, self._shared.data)
+        self._trainer.benchmarks = benchmarks_for(self._shared.run, self._spec, self._trainer, self.record)
         self._trainer.evaluated_model = self._anchors.global_model
         return [self._anchors.checksum(fragment) for fragment in range(self._anchors.layout.count)]
 

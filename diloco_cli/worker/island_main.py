@@ -11,7 +11,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from diloco_cli.data.fetched_order import FetchedOrder
+from diloco_cli.data.order import DataOrder, Order
 from diloco_cli.errors import REGROUP_EXIT_CODE, REPLACE_EXIT_CODE, InputError, StorageError, TokensLost, log_cause
+from diloco_cli.inference.tasks.during_run import benchmarks_for
 from diloco_cli.island.anchors import Anchors
 from diloco_cli.island.data_parallel import DataParallel
 from diloco_cli.island.host_rows import HostRows
@@ -24,7 +27,7 @@ from diloco_cli.spec.platforms import Scheduled
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import IslandSpec
 from diloco_cli.store.checkpointing.checkpoints import Checkpoints
-from diloco_cli.store.directory import RunDirectory, remove_token_copies
+from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.files.location import Disk
 from diloco_cli.store.files.locks import first_goes_alone
 from diloco_cli.store.files.polling import polling
@@ -40,11 +43,13 @@ from diloco_cli.train.state import TrainState
 from diloco_cli.train.trainer import Trainer, TrainingData
 from diloco_cli.transport.call import Dialling, Target
 from diloco_cli.transport.client import NoSyncer
+from diloco_cli.transport.file_service import RemoteLocation
 from diloco_cli.transport.security import Security
 from diloco_cli.weights.initial import InitialModel
 from diloco_cli.worker.fault_injection import injecting_own_faults
 from diloco_cli.worker.health.diagnostics import check_at_start
 from diloco_cli.worker.processes import Spawner
+from diloco_cli.worker.remote_bootstrap import can_read_tokens
 from diloco_cli.worker.rendezvous import Presence, Rendezvous
 from diloco_cli.worker.shared_download import download_together
 from diloco_cli.worker.signals import catching_stops
@@ -159,7 +164,7 @@ class Host:
         takes_turns = spec.compile_cache and hosts.count == 1 and self.parent_pipe is not None
         with in_turn if takes_turns else contextlib.nullcontext():
             anchors = Anchors(spec, self._train_state(hosts), hosts)
-        trainer = self._get_to_work(anchors.state, hosts)
+        trainer = self._get_to_work(anchors.state, hosts, events)
         trainer.evaluated_model = anchors.global_model
 
         gbps = spec.link_of(island.pool).island_gbps
@@ -169,7 +174,7 @@ class Host:
             HostRows(island.name, anchors, shard_count, dialling, trainer.checkpoints, self._anchors_folder())
         )
         if events is None:  # this is not the first host
-            return hosts.follow(trainer, anchors, rows)
+            return hosts.follow(trainer, anchors, rows, self._task_model)
 
         if spec.failure.syncer == "promote" and not run.scratch:
             self._watch_for_silent_syncer(anchors, events)
@@ -206,17 +211,15 @@ class Host:
             return REPLACE_EXIT_CODE
         if dismissal or self.island.extra:
             rows.discard_saved()
-        if dismissal and run.scratch and self.spec.platform.lists_machines:
-            remove_token_copies(run.scratch)
         return 0 if dismissal else self._leaving_code()
 
     def _train_data_parallel(self, hosts: Hosts, events: EventWriter | None) -> int:
         """Trains as the one runtime of `method=data_parallel`, and returns the exit code."""
         run = self.run
         spec = self.spec
-        trainer = self._get_to_work(self._train_state(hosts), hosts)
+        trainer = self._get_to_work(self._train_state(hosts), hosts, events)
         if events is None:  # this is not the first host
-            return hosts.follow(trainer)
+            return hosts.follow(trainer, self._task_model)
         with Leadership.of(run, spec.failure, stalls=2) as leadership:
             if run.read_summary():  # the run was stopped while this runtime compiled
                 return 0
@@ -251,10 +254,16 @@ class Host:
         initial.checked()
         return state
 
-    def _get_to_work(self, state: TrainState, hosts: Hosts) -> Trainer:
+    def _get_to_work(self, state: TrainState, hosts: Hosts, events: EventWriter | None) -> Trainer:
         """Returns the trainer, and ends the start-up: signals are caught, faults injected and deadlines tightened."""
-        trainer = Trainer(self.run, self.spec, self.island.name, state, hosts, TrainingData.of(self.run, self.spec))
+        data = TrainingData.of(self.run, self.spec, self._order())
+        trainer = Trainer(self.run, self.spec, self.island.name, state, hosts, data)
         self._has_found_tokens = True
+        benchmarks = benchmarks_for(
+            self.run, self.spec, trainer, events.record if events else lambda *_, **_fields: None
+        )
+        trainer.benchmarks = benchmarks
+        self._task_model = benchmarks.model if benchmarks else None
         self._signals = self._stack.enter_context(catching_stops())
         self._stack.enter_context(
             injecting_own_faults(self.run, self.spec, self.island.name, self.index, trainer.injected.impose)
@@ -263,6 +272,12 @@ class Host:
         failure = self.spec.failure
         self._watchdog.expect(stuck_seconds=2 * failure.progress_seconds, frozen_seconds=2 * failure.heartbeat_seconds)
         return trainer
+
+    def _order(self) -> Order:
+        """Returns the run's order of sequences: read from the tokens if this host can, and else through the syncer."""
+        if isinstance(self.run.path, RemoteLocation) and not can_read_tokens(self.spec):
+            return self._stack.enter_context(FetchedOrder(self.spec, self.run.path.rows))
+        return DataOrder.of(self.spec)
 
     def _check_in(self) -> bool:
         """Tells the watchdog that the step thread is alive, and returns whether this host has to leave.

@@ -11,7 +11,8 @@ from pathlib import Path
 import grpc
 
 from diloco_cli import clock
-from diloco_cli.data.shards import MANIFEST, read_manifest
+from diloco_cli.data.manifest import MANIFEST
+from diloco_cli.data.shards import TokenShards
 from diloco_cli.errors import DilocoError, InputError, StorageError
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.directory import TOKEN_COPIES, RunDirectory
@@ -39,50 +40,36 @@ def reach(address: str, security: Security, scratch: Path | None) -> RunDirector
     except StorageError as error:
         raise DilocoError(f"No syncer has answered for {_TIMEOUT_SECONDS} s: {error}.") from None
     spec = RunDirectory(root).read_settings()
-    usual_scratch = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", _scratch_in_cache(spec))
+    usual_scratch = Path(
+        os.environ.get("XDG_CACHE_HOME") or "~/.cache", "diloco/runs", str(spec.wandb.id).encode().hex()
+    )
     return RunDirectory(root, location_of(scratch or usual_scratch))
 
 
-def script_removing_tokens(spec: RunSpec) -> str:
-    """Returns a line for `sh` that removes the copies of the run's tokens from an island's usual scratch folder."""
-    return f'rm -rf "${{XDG_CACHE_HOME:-$HOME/.cache}}"/{_scratch_in_cache(spec)}/{TOKEN_COPIES}*\n'
-
-
-def _scratch_in_cache(spec: RunSpec) -> str:
-    """Returns the run's usual scratch folder, relative to the user's cache."""
-    return f"diloco/runs/{str(spec.wandb.id).encode().hex()}"
-
-
-def with_tokens_in_reach(run: RunDirectory, spec: RunSpec) -> RunSpec:
-    """Copies the prepared tokens that this machine cannot read, and returns a spec that names the copies.
-
-    A step must not wait for the syncer, so everything is copied before training begins.
-    """
-    assert run.scratch is not None
-    folders = []
-    for number, folder in enumerate(spec.data.prepared):
-        if not _is_readable(folder):
-            folder = str(_copy_of_tokens(run.scratch, spec, number))
-            with waiting_for(Path(folder, ".lock")):
-                _copy(run.path / f"tokens/{number}", location_of(folder))
-        folders.append(folder)
-    return spec.with_values("data", prepared=tuple(folders))
+def can_read_tokens(spec: RunSpec) -> bool:
+    """Says whether this machine can read the run's tokens itself, and so need not get its rows from the syncer."""
+    try:
+        for folder in spec.data.prepared:
+            TokenShards(folder).read(0, 1)
+    except InputError:
+        return False
+    return True
 
 
 def copy_tokens_into(run: RunDirectory, spec: RunSpec) -> None:
     """Copies the local tokens into the run's directory, for a syncer on another machine to hand on to islands."""
     for number, folder in enumerate(spec.data.prepared):
         if not is_url(folder):
-            _copy(location_of(folder), _copy_of_tokens(run.data, spec, number))
+            TokenShards(folder).copy_to(_copy_of_tokens(run, spec, number))
 
 
-def tokens_to_serve(run: RunDirectory, spec: RunSpec) -> list[Location]:
-    """Returns where the syncer finds each folder of prepared tokens: in the run's own copy, if that is complete."""
-    locations = []
+def with_tokens_at_hand(run: RunDirectory, spec: RunSpec) -> RunSpec:
+    """Returns the spec with the run's own copy of each folder of tokens, where it has a complete one."""
+    folders = []
     for number, folder in enumerate(spec.data.prepared):
-        copy = _copy_of_tokens(run.data, spec, number)
-        locations.append(copy if MANIFEST in copy.entries() else location_of(folder))
-    return locations
+        copy = _copy_of_tokens(run, spec, number)
+        folders.append(copy.path if MANIFEST in copy.entries() else folder)
+    return spec.with_values("data", prepared=tuple(folders))
 
 
 def keep_base(run: RunDirectory, spec: RunSpec) -> None:
@@ -97,17 +84,9 @@ def keep_base(run: RunDirectory, spec: RunSpec) -> None:
     run.initial_model = folder
 
 
-def _copy_of_tokens(parent: Location, spec: RunSpec, number: int) -> Location:
-    """Returns the place under `parent` for a copy of the folder `spec.data.prepared[number]`."""
-    return parent / f"{TOKEN_COPIES}{spec.data.fingerprint}-{number}"
-
-
-def _is_readable(folder: str) -> bool:
-    try:
-        return read_manifest(folder) is not None
-    except InputError as error:
-        print(f"{error} It is copied from the syncer.", file=sys.stderr)
-        return False
+def _copy_of_tokens(run: RunDirectory, spec: RunSpec, number: int) -> Location:
+    """Returns the place in the run's directory for a copy of the folder `spec.data.prepared[number]`."""
+    return run.data / f"{TOKEN_COPIES}{spec.data.fingerprint}-{number}"
 
 
 def _copy(source: Location, target: Location) -> None:

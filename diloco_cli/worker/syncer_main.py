@@ -6,6 +6,7 @@ import signal
 import time
 from collections.abc import Callable
 
+from diloco_cli.data.fetched_order import GroupServer
 from diloco_cli.errors import DilocoError, exit_code_of
 from diloco_cli.protocol.actions import Stop
 from diloco_cli.report.tracking import tracking
@@ -20,7 +21,7 @@ from diloco_cli.syncer.loop import Syncer
 from diloco_cli.syncer.shard_loop import ShardServer
 from diloco_cli.transport.security import Security
 from diloco_cli.worker.fault_injection import injecting_own_faults
-from diloco_cli.worker.remote_bootstrap import tokens_to_serve
+from diloco_cli.worker.remote_bootstrap import with_tokens_at_hand
 from diloco_cli.worker.signals import catching_stops
 from diloco_cli.worker.syncer_failover import find_syncer
 from diloco_cli.worker.watchdog import Watchdog
@@ -41,7 +42,7 @@ def serve(run: RunDirectory, spec: RunSpec, security: Security, watchdog: Watchd
     """Takes the leader lease, serves the run as its syncer until it ends, and returns the exit code."""
     failure = spec.failure
     _allow_many_files()
-    syncer = Syncer(run, spec, security, started_at, tokens_to_serve(run, spec))
+    syncer = Syncer(run, spec, security, started_at, GroupServer(with_tokens_at_hand(run, spec)))
     with syncer, Leadership.of(run, failure, syncer.address) as leadership:
         if run.read_summary():  # the predecessor has ended the run since
             return 0

@@ -25,6 +25,7 @@ class DecoderConfig(DecoderSettings):
     """Adds the protocols of `diloco_cli.spec.architecture` to the settings, and checks them."""
 
     takes_quantized_weights: ClassVar[bool] = True
+    mixes_tokens_only_by_attention: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         problems = list(self._problems()) or list(self._foreign_settings())
@@ -92,6 +93,10 @@ class DecoderConfig(DecoderSettings):
                 "global, whose keys and values could be shared."
             )
 
+        if self.rope_yarn and self.rope_ramp:
+            yield "model.rope_yarn and model.rope_ramp are two ways to apply model.rope_divisor. Set one to null."
+        if self.rope_yarn and self.rope_divisor <= 1:
+            yield f"model.rope_yarn={self.rope_yarn} needs a model.rope_divisor above 1: the factor to extend it by."
         if self.rope_ramp:
             _, low, high = self.rope_ramp
             if low >= high:

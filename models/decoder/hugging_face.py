@@ -4,11 +4,12 @@
 of it that the family reads, under Llama's names and with their defaults filled in.
 """
 
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from .families import FAMILIES, Family, Settings, has_rope
-from .settings import DecoderSettings
+from .settings import YARN_TURNS, DecoderSettings, Rope
 
 # On a CPU a loop over layers copies their weights and activations, which costs a narrow model a fifth of its step.
 _WIDEST_UNROLLED = 768
@@ -48,7 +49,8 @@ _FIXED_IN_ALL = {
     "rope_interleaved": False,
     "partial_rotary_factor": 1,
 }
-_RAMP = "original_max_position_embeddings", "low_freq_factor", "high_freq_factor"
+_ORIGINAL_CONTEXT = "original_max_position_embeddings"
+_RAMP = _ORIGINAL_CONTEXT, "low_freq_factor", "high_freq_factor"
 _LOCAL = "sliding_attention"
 _GLOBAL = "full_attention"
 _GLOBAL_HEAD_KEYS = {"head_dim", "num_key_value_heads"}  # what Gemma 4's per_layer_config may set
@@ -61,6 +63,7 @@ class _Scaling(NamedTuple):
     divisor: float = 1
     ramp: list[float] | None = None
     share: float = 1  # of the frequencies that turn
+    yarn: int | None = None
 
 
 def read_config(document: Mapping[str, Any]) -> dict[str, Any]:
@@ -101,6 +104,8 @@ def write_config(config: DecoderSettings) -> dict[str, Any]:
     }
     if config.positions:
         document["max_position_embeddings"] = config.positions
+    if config.rope_yarn:
+        document["max_position_embeddings"] = round(config.rope_yarn * config.rope_divisor)
     return document
 
 
@@ -139,6 +144,8 @@ def _settings_of_any_family(config: DecoderSettings) -> dict[str, Any]:
 
 
 def _rope_scaling(config: DecoderSettings) -> dict[str, Any] | None:
+    if config.rope_yarn:
+        return {"rope_type": "yarn", "factor": config.rope_divisor, _ORIGINAL_CONTEXT: config.rope_yarn}
     if config.rope_ramp:
         ramp = dict(zip(_RAMP, config.rope_ramp, strict=True))
         return {"rope_type": "llama3", "factor": config.rope_divisor, **ramp}
@@ -280,6 +287,7 @@ def _read_rope(family: Family, settings: Settings, text: Settings) -> dict[str, 
         "rope_divisor": scaling.divisor,
         "rope_ramp": scaling.ramp,
         "rope_share": scaling.share,
+        "rope_yarn": scaling.yarn,
         "rope_local_base": local_rope["rope_theta"],
         "rope_layers": _shortest_pattern([has_rope(settings, layer) for layer in range(settings["num_hidden_layers"])]),
     }
@@ -309,6 +317,7 @@ def _scaling(rope: Settings, text: Settings) -> _Scaling:
     share = rope.get("partial_rotary_factor") or 1
     if share != 1 and kind != "proportional":
         raise ValueError(f"it has partial_rotary_factor={share}, which needs rope_type=proportional")
+    with_context = {_ORIGINAL_CONTEXT: text.get("max_position_embeddings"), **rope}
     match kind:
         case "default":
             return _Scaling()
@@ -317,10 +326,22 @@ def _scaling(rope: Settings, text: Settings) -> _Scaling:
         case "proportional":
             return _Scaling(divisor=rope.get("factor", 1), share=share)
         case "llama3":
-            with_context = {"original_max_position_embeddings": text.get("max_position_embeddings"), **rope}
             return _Scaling(divisor=rope["factor"], ramp=[with_context[key] for key in _RAMP])
-    known = "default, linear, llama3, proportional"
+        case "yarn":
+            _check_usual_yarn(with_context)
+            return _Scaling(divisor=rope["factor"], yarn=with_context[_ORIGINAL_CONTEXT])
+    known = "default, linear, llama3, proportional, yarn"
     raise ValueError(f"its rope_scaling has rope_type={kind}, and the known ones are {known}")
+
+
+def _check_usual_yarn(rope: Settings) -> None:
+    if not rope[_ORIGINAL_CONTEXT]:
+        raise ValueError(f"its YaRN has no {_ORIGINAL_CONTEXT}")
+    magnitude = Rope(base=1, divisor=rope["factor"], yarn=1).magnitude
+    usual = YARN_TURNS | {"attention_factor": magnitude, "truncate": True, "mscale_all_dim": 0}
+    for key, value in usual.items():
+        if rope.get(key) is not None and not math.isclose(rope[key], value, rel_tol=1e-6):
+            raise ValueError(f"its YaRN has {key}={rope[key]}, and only the usual {value} is known")
 
 
 def _shortest_pattern(by_layer: list[bool]) -> list[bool]:

@@ -3,13 +3,14 @@
 Shapes: B batch, L sequence, H heads, E head size.
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
-from .settings import Rope
+from .settings import YARN_TURNS, Rope
 
 
 class Rotation(NamedTuple):
@@ -29,24 +30,42 @@ def rotations(ropes: Sequence[Rope | None], head_size: int, positions_L: Array) 
     angles = positions_L[:, None] * frequencies[:, None, :]
     cos = jnp.cos(angles)
     sin = jnp.sin(angles)
+    if any(rope and rope.yarn for rope in ropes):
+        magnitudes = jnp.array([rope.magnitude if rope else 1 for rope in ropes])[:, None, None]
+        cos *= magnitudes
+        sin *= magnitudes
     return Rotation(jnp.concatenate([cos, cos], axis=-1), jnp.concatenate([-sin, sin], axis=-1))
 
 
 def _frequencies(rope: Rope, count: int) -> Array:
     """Returns the angle per position of each of a head's `count` pairs.
 
-    Llama 3's ramp spares the frequencies that turn often within the original context from the divisor.
+    Llama 3's ramp and YaRN spare the frequencies that turn often within the original context from the divisor.
     """
     frequencies = jnp.float32(rope.base) ** (-jnp.arange(count) / count)
     if rope.share < 1:
         is_turning = jnp.arange(count) < int(rope.share * count)
         frequencies *= is_turning
-    if rope.ramp is None:
+    if rope.yarn:
+        spared = _spared_by_yarn(rope.base, rope.yarn, count)
+    elif rope.ramp:
+        context, low, high = rope.ramp
+        turns_in_context = context * frequencies / (2 * jnp.pi)
+        spared = jnp.clip((turns_in_context - low) / (high - low), 0, 1)
+    else:
         return frequencies / rope.divisor
-    context, low, high = rope.ramp
-    turns_in_context = context * frequencies / (2 * jnp.pi)
-    spared = jnp.clip((turns_in_context - low) / (high - low), 0, 1)
     return frequencies * (spared + (1 - spared) / rope.divisor)
+
+
+def _spared_by_yarn(base: float, context: int, count: int) -> Array:
+    """Returns how far each pair is spared. It falls evenly from pair to pair, between two that are rounded outwards."""
+
+    def pair_that_turns(times: float) -> float:
+        return count * math.log(context / (2 * math.pi * times), base)
+
+    last_spared = max(0, math.floor(pair_that_turns(YARN_TURNS["beta_fast"])))
+    first_divided = min(2 * count - 1, math.ceil(pair_that_turns(YARN_TURNS["beta_slow"])))
+    return 1 - jnp.clip((jnp.arange(count) - last_spared) / ((first_divided - last_spared) or 1), 0, 1)
 
 
 def rotate(x_BLHE: Array, rotation: Rotation) -> Array:

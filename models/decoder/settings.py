@@ -12,6 +12,8 @@ from .families import FAMILIES, Family
 
 Pattern = Annotated[tuple[bool, ...], Field(min_length=1)]  # repeats from the first layer on
 Ramp = tuple[PositiveInt, PositiveFloat, PositiveFloat]  # the original context, and the low and high frequency factors
+# YaRN spares a frequency that turns this often within the original context, and divides one that turns this rarely.
+YARN_TURNS = {"beta_fast": 32, "beta_slow": 1}
 
 
 class Rope(NamedTuple):
@@ -19,6 +21,12 @@ class Rope(NamedTuple):
     divisor: float = 1
     ramp: Ramp | None = None
     share: float = 1  # of the frequencies, from the highest. The others do not turn
+    yarn: int | None = None  # the original context, if the divisor is applied as YaRN does
+
+    @property
+    def magnitude(self) -> float:
+        """The factor by which YaRN lengthens queries and keys, since attention spreads thinner over more tokens."""
+        return 1 + 0.1 * math.log(max(1, self.divisor)) if self.yarn else 1
 
 
 class AttentionLayer(NamedTuple):
@@ -69,6 +77,7 @@ class DecoderSettings:
     positions: PositiveInt | None
     scan: bool
     rope_share: Annotated[float, Field(gt=0, le=1)] = 1
+    rope_yarn: PositiveInt | None = None
     global_head_size: PositiveInt | None = None
     global_kv_heads: PositiveInt | None = None
     global_keys_are_values: bool = False
@@ -141,5 +150,5 @@ class DecoderSettings:
         if is_local and self.rope_local_base:
             return Rope(self.rope_local_base)
         if self.rope_base:
-            return Rope(self.rope_base, self.rope_divisor, self.rope_ramp, self.rope_share)
+            return Rope(self.rope_base, self.rope_divisor, self.rope_ramp, self.rope_share, self.rope_yarn)
         return None

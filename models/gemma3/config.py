@@ -37,6 +37,7 @@ _IN_EVERY_SIZE: dict[str, Any] = {
     "score_cap": None,
     "logit_cap": None,
     "rope_ramp": None,
+    "rope_yarn": None,
     "positions": None,
 }
 _USUAL_GLOBAL_EVERY = 6
@@ -47,6 +48,7 @@ class Gemma3Config:
     """A short form of the DecoderConfig of a Gemma 3, to which every method is passed on."""
 
     takes_quantized_weights: ClassVar[bool] = True
+    mixes_tokens_only_by_attention: ClassVar[bool] = True
 
     vocab_size: PositiveInt
     layers: PositiveInt

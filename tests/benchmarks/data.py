@@ -8,13 +8,20 @@ import tokenizers
 
 from benchmarks.watching import Watch
 from diloco_cli.data import hub
-from diloco_cli.data.sources import sources
+from diloco_cli.data.readers.stretches import Stretch
+from diloco_cli.data.sources import reader_for, sources
 from diloco_cli.data.tokenizer import Tokenizer
 from support.command import Background, events, train
 from support.specs import make_spec
 
 GPT2 = "openai-community/gpt2"
 BATCH = 1000
+
+
+def stdlib_text():
+    data = make_spec().data
+    read = reader_for(data, Tokenizer.load("bytes"))
+    return "".join(piece.text for file in sources(data)[0].files for piece in read(Stretch(file)))
 
 
 def library_seconds(path, documents):
@@ -34,9 +41,7 @@ def prepared(path, tokenizer, out):
 
 def measure(scratch):
     tokenizer = hub.fetch(GPT2, "tokenizer.json")
-    text = "".join(
-        piece.text for part in sources(make_spec().data, Tokenizer.load("bytes"))[0].parts for piece in part.read()
-    )
+    text = stdlib_text()
     documents = [text[start : start + 3000] for start in range(0, len(text), 3000)]
     for name, content in {
         "jsonl": "".join(json.dumps({"text": each}) + "\n" for each in documents),

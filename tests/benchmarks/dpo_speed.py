@@ -8,7 +8,7 @@ from pathlib import Path
 from benchmarks.definitions import preferences
 from benchmarks.dpo import JOB, ONE_ISLAND
 from benchmarks.peers import INSTRUCT, LOOPBACK_ONLY, pretrained, python_with
-from diloco_cli.data.shards import read_manifest
+from diloco_cli.data.manifest import read_manifest
 from diloco_cli.store.directory import RunDirectory
 from support.chats import jsonl
 from support.command import events, train

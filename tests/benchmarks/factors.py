@@ -8,7 +8,6 @@ import numpy as np
 from benchmarks.continued import TEXT
 from diloco_cli.algorithm.lr_schedule import learning_rates
 from diloco_cli.algorithm.merge import mean, radial_directional_average
-from diloco_cli.data.corpus import Corpus
 from diloco_cli.data.order import DataOrder
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.train.sharding import build_mesh
@@ -30,7 +29,7 @@ def tune(run, spec, state, merge, seed):
 
     The exact merge adds that error to the base, which real islands would then have to be sent.
     """
-    order, size = DataOrder(Corpus(spec.data, spec.train.seq_len), seed), state.shape.batch_size
+    order, size = DataOrder.of(spec.model_copy(update={"seed": seed})), state.shape.batch_size
     lora, base, errors = spec.adapter, InitialModel(run.initial_model, spec), []
     frozen = {name: np.array(base.read(name)) for name in base.weights}
     anchor = jax.device_get(jax.jit(state.programs.abstract_model.initialize)(seed))

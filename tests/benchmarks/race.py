@@ -26,9 +26,9 @@ from benchmarks.figures import ratios, spread
 from benchmarks.losses import SEEDS
 from benchmarks.peers import python_with
 from benchmarks.plots import draw_bars
+from diloco_cli.data.order import DataOrder
 from diloco_cli.spec.abstract_model import AbstractModel
 from diloco_cli.store.directory import RunDirectory
-from diloco_cli.train.trainer import TrainingData
 from support.command import Background, events, eventually
 from support.specs import make_spec
 
@@ -123,7 +123,7 @@ def save_job(folder, our_directory):
     """Writes the first weights and the text of one of our runs, for the peers."""
     run = RunDirectory(our_directory)
     spec = run.read_spec()
-    rows = TrainingData.of(run, spec).order.rows(range(2 * spec.budget // spec.train.seq_len))
+    rows = DataOrder.of(spec).rows(range(2 * spec.budget // spec.train.seq_len))
     folder.mkdir()
     np.savez(folder / "weights.npz", **AbstractModel(spec.model.architecture(), "float32").initialize(spec.seed))
     np.save(folder / "training.npy", [row.tokens for row in rows])

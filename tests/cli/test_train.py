@@ -14,6 +14,7 @@ from diloco_cli.data.corpus import Corpus
 from diloco_cli.spec.migrations import SPEC_FORMAT
 from diloco_cli.store.directory import RunDirectory
 from support.command import DILOCO, QUICK, diloco, events, in_process, summary, train
+from support.corpora import sample_of
 from support.islands import make_train_state
 from support.wandb_files import read_offline_run
 
@@ -63,7 +64,7 @@ def test_events_tell_the_story(run):
 def test_the_checkpoint_holds_the_model_that_was_evaluated(run):
     spec, params = RunDirectory(run.path).read_spec(), api.parameters(run.path)
     assert sum(tensor.size for tensor in params.values()) == run.summary["parameters"]
-    sample = Corpus(spec.data, spec.train.seq_len).sample(spec.eval.tokens)
+    sample = sample_of(Corpus(spec.data, spec.train.seq_len), spec.eval.tokens)
     train_state = make_train_state(spec)
     losses = [sums["loss"] / sums["terms"] for batch in train_state.held_out_losses(params, sample) for sums in batch]
     assert sum(losses) / len(losses) == pytest.approx(run.summary["eval_loss"], abs=1e-5)

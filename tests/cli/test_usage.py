@@ -55,7 +55,7 @@ def test_other_bad_input_exits_with_2(arguments, phrase, tmp_path):
 
 def test_cfg_prints_the_composed_config(tmp_path):
     result = diloco("train", "+experiment=sharded", "--cfg", "job", cwd=tmp_path)
-    assert yaml.safe_load(result.stdout)["mesh"] == {"data": 1, "expert": 1, "fsdp": -1, "tensor": 2}
+    assert yaml.safe_load(result.stdout)["mesh"] == {"data": 1, "expert": 1, "fsdp": -1, "context": 1, "tensor": 2}
     assert list(tmp_path.iterdir()) == []
 
 

@@ -11,17 +11,17 @@ from diloco_cli.data import copies, splits
 from diloco_cli.data.corpus import Corpus
 from diloco_cli.data.eval_sets import short_names
 from diloco_cli.data.files import with_absolute_paths
-from diloco_cli.data.order import BatchReader, DataOrder
+from diloco_cli.data.order import BatchReader
 from diloco_cli.data.preparation import cache
 from diloco_cli.errors import InputError
-from support.corpora import corpus_of, saved
+from support.corpora import corpus_of, order_of, sample_of, saved
 from support.specs import make_spec
 
 TEXT = "".join(f"línea {number}\n" for number in range(3000))
 
 
 def batch(corpus, positions, seed=0):
-    return [row.tokens.tolist() for row in DataOrder(corpus, seed).rows(positions)]
+    return [row.tokens.tolist() for row in order_of(corpus, seed).rows(positions)]
 
 
 @pytest.mark.parametrize(("size", "by"), [(1, "sequences"), (80, "sequences"), (1, "documents"), (75, "documents")])
@@ -101,7 +101,7 @@ def test_each_pass_has_every_training_sequence_once_in_a_new_seeded_order(tmp_pa
     size = corpus.sources[0].split.training.size
     first, second = (batch(corpus, range(start, start + size)) for start in (0, size))
     assert sorted(first) == sorted(second)
-    assert sorted(first + corpus.sample(10**9).tolist()) == sorted(corpus.sample(10**9, held_out=False).tolist())
+    assert sorted(first + sample_of(corpus).tolist()) == sorted(sample_of(corpus, held_out=False).tolist())
     assert first != second
     assert first[:9] == batch(corpus, range(9)) != batch(corpus, range(9), seed=1)
 
@@ -109,7 +109,7 @@ def test_each_pass_has_every_training_sequence_once_in_a_new_seeded_order(tmp_pa
 def test_a_mixture_follows_its_weights_and_says_once_when_a_source_repeats(tmp_path):
     paths = saved(tmp_path, "a" * 40_000, "a.txt"), saved(tmp_path, "b" * 4000, "b.txt")
     corpus = corpus_of(*paths, weights=(1, 3), held_out=0.2)
-    reader, notices, rows = BatchReader(DataOrder(corpus, 0), is_remote=True), [], []
+    reader, notices, rows = BatchReader(order_of(corpus)), [], []
     for start in range(0, 400, 40):
         rows += reader.batch(list(range(start, start + 40))).tolist()
         notices += [(start, source) for source in reader.newly_repeating]
@@ -117,7 +117,7 @@ def test_a_mixture_follows_its_weights_and_says_once_when_a_source_repeats(tmp_p
     assert rows == batch(corpus, range(400))
     assert sum(row[5] == ord("b") for row in rows) == pytest.approx(300, abs=2)
     assert notices == [(240, str(paths[1]))]
-    assert np.mean(corpus.sample(640)[:, 5] == ord("b")) == 0.75
+    assert np.mean(sample_of(corpus, 640)[:, 5] == ord("b")) == 0.75
 
 
 def test_one_text_cannot_be_two_sources(tmp_path):
@@ -132,7 +132,7 @@ def test_one_text_cannot_be_two_sources(tmp_path):
 def test_the_built_in_corpora(name, has_code):
     data = with_absolute_paths(make_spec(f"data={name}").data)
     corpus = Corpus(cache.provide(data, cache.tokenizer_of(data), 257, 128).data, 128)
-    sample = corpus.sample(65536)
+    sample = sample_of(corpus, 65536)
     assert corpus.sources[0].stream.tokens > 5_000_000
     assert sample.shape == (512, 129)
     assert (b"    def " in sample.astype(np.uint8).tobytes()) == has_code
@@ -161,21 +161,21 @@ def test_a_held_out_document_that_is_also_trained_on_is_not_evaluated_on(is_mixt
     trained = {text for source in corpus.sources for text in documents_in(every(source.split.training))}
     held_out = {text for source in corpus.sources for text in documents_in(every(source.split.held_out))}
     assert len(held_out & trained) > 10
-    evaluated = set(documents_in(corpus.sample(10**9).tolist()))
+    evaluated = set(documents_in(sample_of(corpus).tolist()))
     assert evaluated & trained == set()
     assert len((held_out - trained) ^ evaluated) <= 2  # where one source's sample ends and the next begins
 
     def resumed(**recorded):
-        return corpus_of(*paths, **settings, fingerprint=corpus.fingerprint, **recorded).sample(10**9).tolist()
+        return sample_of(corpus_of(*paths, **settings, fingerprint=corpus.fingerprint, **recorded)).tolist()
 
-    assert resumed(has_held_out_copies=True) == corpus.sample(10**9).tolist()
+    assert resumed(has_held_out_copies=True) == sample_of(corpus).tolist()
     assert resumed() == [row for source in corpus.sources for row in every(source.split.held_out)]
 
 
 @pytest.mark.parametrize("by", ["documents", "sequences"])
 def test_a_text_that_is_there_twice_has_nothing_to_hold_out(by, tmp_path):
     once = corpus_of(saved(tmp_path, TEXT, "in/a.txt"), held_out_by=by)
-    assert once.sample(10**9).tolist() == every(once.sources[0].split.held_out)
+    assert sample_of(once).tolist() == every(once.sources[0].split.held_out)
     saved(tmp_path, TEXT, "in/a copy.txt")
     with pytest.raises(InputError, match=r"also occurs in the training text.*data\.eval_paths"):
-        corpus_of(tmp_path / "in", held_out_by=by).sample(1000)
+        sample_of(corpus_of(tmp_path / "in", held_out_by=by), 1000)

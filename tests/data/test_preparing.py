@@ -5,8 +5,8 @@ import shlex
 
 import pytest
 
-from diloco_cli.data.preparation import preparing
-from diloco_cli.data.preparation.encoding import DocumentEncoder
+from diloco_cli.data.preparation import tokenizing
+from diloco_cli.data.preparation.preparing import Preparation
 from diloco_cli.data.shards import PAGE_TOKENS, TokenShards
 from diloco_cli.data.sources import sources
 from diloco_cli.data.tokenizer import Tokenizer
@@ -19,7 +19,7 @@ LINES = "".join(json.dumps({"text": each}) + "\n" for each in [*DOCUMENTS, ""])
 
 @pytest.fixture
 def corpus(tmp_path, monkeypatch):
-    monkeypatch.setattr(preparing, "_BATCH_CHARACTERS", 3000)
+    monkeypatch.setattr(tokenizing, "_BATCH_CHARACTERS", 3000)
     saved(tmp_path, LINES, "in/a.jsonl")
     saved(tmp_path, "".join(DOCUMENTS), "in/b.txt")
     return tmp_path / "in"
@@ -27,10 +27,9 @@ def corpus(tmp_path, monkeypatch):
 
 def prepare(corpus, folder, report=lambda _: None):
     data, tokenizer = text_data(corpus), Tokenizer.load("bytes")
-    (source,) = sources(data, tokenizer)
-    return preparing.prepare(
-        source, DocumentEncoder(tokenizer, data), str(folder), report, shard_tokens=2 * PAGE_TOKENS
-    )
+    (source,) = sources(data)
+    part_tokenizer = tokenizing.PartTokenizer(data, tokenizer, 16, str(folder), shard_tokens=2 * PAGE_TOKENS)
+    return Preparation(source, part_tokenizer, report=report).finish()
 
 
 def test_any_run_of_tokens_can_be_read_across_pages_and_shards(corpus, tmp_path):
@@ -83,10 +82,10 @@ def test_what_the_first_release_cached_is_found_again(corpus):
 
 def test_a_shard_that_changes_is_noticed_when_it_is_read(corpus, tmp_path):
     prepare(corpus, tmp_path / "out")
-    shards, path = TokenShards(str(tmp_path / "out")), tmp_path / "out/00001.tokens"
+    shards, path = TokenShards(str(tmp_path / "out")), tmp_path / "out/00000-1.tokens"
     shards.read(2 * PAGE_TOKENS, 5)
     path.write_bytes(b"\1\1" + path.read_bytes()[2:])
-    with pytest.raises(InputError, match=r"00001\.tokens has changed since it was prepared"):
+    with pytest.raises(InputError, match=r"00000-1\.tokens has changed since it was prepared"):
         shards.read(2 * PAGE_TOKENS, 5)
     path.unlink()
     with pytest.raises(InputError, match="it is missing"):
@@ -99,15 +98,15 @@ def test_shards_may_be_links_as_in_a_hub_snapshot(corpus, tmp_path):
     for file in (tmp_path / "out").iterdir():
         (linked / file.name).symlink_to(file)
     TokenShards(str(linked)).check_sizes()
-    (tmp_path / "out/00001.tokens").unlink()
-    with pytest.raises(InputError, match=r"00001\.tokens has changed since it was prepared"):
+    (tmp_path / "out/00000-1.tokens").unlink()
+    with pytest.raises(InputError, match=r"00000-1\.tokens has changed since it was prepared"):
         TokenShards(str(linked)).check_sizes()
 
 
 def test_prepared_data_from_a_newer_format_is_refused(corpus, tmp_path):
     prepare(corpus, tmp_path / "out")
     path = tmp_path / "out/manifest.json"
-    path.write_text(path.read_text().replace('"format": 2', '"format": 9'))
+    path.write_text(path.read_text().replace('"format": 3', '"format": 9'))
     with pytest.raises(InputError, match="tokens format 9"):
         TokenShards(str(tmp_path / "out"))
 

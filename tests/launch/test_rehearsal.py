@@ -20,11 +20,11 @@ def test_it_applies_last_and_keeps_the_method_the_codec_and_the_policy():
 @pytest.mark.parametrize(
     ("experiment", "mesh"),
     [
-        ("gemma12b_mixed", (1, 1, 2, 2)),
-        ("gemma27b_multislice", (2, 1, 2, 2)),
-        ("gemma4_moe", (1, 2, 2, 1)),
-        ("tpu_smoke", (1, 1, 2, 1)),
-        ("single_gpu", (1, 1, 1, 1)),
+        ("gemma12b_mixed", (1, 1, 2, 1, 2)),
+        ("gemma27b_multislice", (2, 1, 2, 1, 2)),
+        ("gemma4_moe", (1, 2, 2, 1, 1)),
+        ("tpu_smoke", (1, 1, 2, 1, 1)),
+        ("single_gpu", (1, 1, 1, 1, 1)),
     ],
 )
 def test_every_axis_that_is_used_stays(experiment, mesh):

@@ -13,7 +13,7 @@ from diloco_cli.models.decoder.families import FAMILIES
 from diloco_cli.models.decoder.weights import described
 from diloco_cli.spec.abstract_model import AbstractModel
 from diloco_cli.weights.source import open_source, shapes_of
-from support.families import CONFIGS, TOKENS, config_in, logits
+from support.families import CONFIGS, TOKENS, YARN, config_in, logits
 from support.specs import make_spec
 
 PUBLISHED = {
@@ -90,7 +90,9 @@ def test_sampling_with_a_cache_follows_the_logits_of_training(name, tmp_path):
         ("llama2", {"hidden_size": None}, "hidden_size is None"),
         ("llama3", {"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "lacks 'low_freq_factor'"),
         ("llama3", {"num_key_value_heads": 3}, "kv_heads=3 must divide"),
-        ("qwen3", {"rope_scaling": {"rope_type": "yarn", "factor": 4}}, "rope_type=yarn"),
+        ("qwen3", {"rope_scaling": {"rope_type": "dynamic", "factor": 4}}, "rope_type=dynamic"),
+        ("qwen3", {"rope_scaling": {"rope_type": "yarn", "factor": 4}}, "no original_max_position_embeddings"),
+        ("qwen3", {"rope_scaling": YARN | {"beta_fast": 8}}, "beta_fast=8"),
         ("qwen3", {"layer_types": ["linear_attention"] * 4}, "layer_types must be"),
         ("qwen2-no-window", {"layer_types": ["sliding_attention"] * 4}, "uses no sliding_window"),
         ("mistral", {"layer_types": ["full_attention"] * 4}, "layer_types="),

@@ -86,6 +86,13 @@ def test_the_compiler_refuses_what_does_not_fit_and_shows_the_traffic():
     assert "does not fit: by the GPU compiler" in result.stderr and "Use train.remat=full" in result.stderr
 
 
+def test_8b_at_131072_tokens_fits_eight_h100s():
+    result = gpu_dry_run(*job_on("h100-8", "llama3_8b", 131_072, 1, "mesh.context=8"))
+    assert result.returncode == 0, result.stderr
+    assert "with cudnn attention" in " ".join(result.stdout.split())
+    assert 0 <= plan_errors(result)[0] <= 20
+
+
 def test_8b_with_nf4_fits_24_gb_and_fsdp_gathers_only_its_codes():
     nf4 = "adapter=lora", "adapter.base_dtype=nf4"
     result = gpu_dry_run(*job_on("rtx4090-1", "llama3_8b", 8192, 8, *nf4))

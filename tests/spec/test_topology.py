@@ -52,10 +52,10 @@ def test_shipped_pools_are_in_regions_for_which_google_has_listed_their_chips(to
 
 def test_only_the_data_axis_crosses_slices_unless_the_mesh_is_declared_larger():
     shape = shape_of("+experiment=gemma27b_multislice")
-    assert (shape.mesh.sizes, shape.hosts) == ({"data": 2, "expert": 1, "fsdp": 16, "tensor": 4}, 32)
+    assert (shape.mesh.sizes, shape.hosts) == ({"data": 2, "expert": 1, "fsdp": 16, "context": 1, "tensor": 4}, 32)
     assert shape.across_slices == {"data": 2, "expert": 1, "fsdp": 1, "tensor": 1}
     wide = shape_of("model=gemma3_12b", "topology=two_v5e", "topology.pools.small.slices=4", "mesh.tensor=8")
-    assert wide.across_slices == {"data": 2, "expert": 1, "fsdp": 1, "tensor": 2}
+    assert wide.across_slices == {"data": 2, "expert": 1, "fsdp": 1, "context": 1, "tensor": 2}
 
 
 def test_pools_inherit_what_they_do_not_set():
@@ -72,7 +72,7 @@ def test_data_parallel_is_one_island_whose_data_axis_spans_the_rest():
     )
     (shape,) = (island.shape for island in spec.islands)
     assert (shape.mesh.sizes, shape.hosts, shape.batch_size) == (
-        {"data": 3, "expert": 1, "fsdp": 2, "tensor": 2},
+        {"data": 3, "expert": 1, "fsdp": 2, "context": 1, "tensor": 2},
         6,
         24,
     )
@@ -81,7 +81,7 @@ def test_data_parallel_is_one_island_whose_data_axis_spans_the_rest():
 def test_a_smaller_mesh_keeps_tensor_parallelism_and_each_devices_work():
     shape = shape_of("topology.devices=8", "topology.hosts=4", "mesh=fsdp_tp")
     found = [(tuple(shape.on(hosts).mesh.sizes.values()), shape.on(hosts).batch_size) for hosts in (4, 3, 2, 1)]
-    assert found == [((1, 1, 4, 2), 8), ((3, 1, 1, 2), 6), ((1, 1, 2, 2), 4), ((1, 1, 1, 2), 2)]
+    assert found == [((1, 1, 4, 1, 2), 8), ((3, 1, 1, 1, 2), 6), ((1, 1, 2, 1, 2), 4), ((1, 1, 1, 1, 2), 2)]
     assert largest_group(shape_of("topology.hosts=4", "mesh.fsdp=2", "mesh.tensor=2"), [0, 1, 3]) == [0, 1]
     assert largest_group(shape_of("topology.hosts=2", "mesh.tensor=2"), [1]) == []
 

@@ -29,6 +29,7 @@ NEEDED = {
     "topology=fleet": ["topology.pools={a:{count:1,accelerator:cpu-2}}"],
     "experiment=smollm2": ["init.source=null", "data.paths=a"],
     "experiment=chat": ["init.source=null", "data.paths=a"],
+    "experiment=qlora": ["init.source=null", "data.paths=a"],
     "topology=us": ["model=gemma3_12b", "train.batch_size=256"],
 }
 
@@ -115,7 +116,10 @@ def test_every_shipped_option_is_valid_and_survives_being_stored(choice, tmp_pat
         ("topology=one_gpu topology.pools.gpu.accelerator=v5p-100", "v5p-100 is no size of v5p. Use 8, 16, 32"),
         ("topology=one_gpu topology.pools.gpu.slice=2", "topology.pools.gpu.slice is not a key. Use count"),
         ("topology=one_gpu topology.pools.gpu.hosts=2", "hosts=2 must be 1 for h100-1"),
-        ("topology=one_gpu topology.pools.gpu.mesh.pipe=2", "mesh.pipe=pipe must be data, expert, fsdp or tensor"),
+        (
+            "topology=one_gpu topology.pools.gpu.mesh.pipe=2",
+            "mesh.pipe=pipe must be data, expert, fsdp, context or tensor",
+        ),
         ("topology=one_gpu mesh.tensor=2", "does not fit h100-1: it needs a multiple of 2 devices"),
         ("topology=two_v5e topology.pools.small.batch_size=6", "topology.pools.small.batch_size=6 cannot be split"),
         ("topology=two_v5e topology.pools.small.batch_size=8 train.batch_size=4", "every pool sets its own"),
@@ -194,13 +198,13 @@ def test_a_path_needs_no_quotes(path):
 @pytest.mark.parametrize(
     ("flagged", "overrides", "mesh"),
     [
-        (None, "", (1, 1, 1, 1)),
-        (None, "mesh.fsdp=2 mesh.tensor=2", (1, 1, 2, 2)),
-        (8, "", (1, 1, 8, 1)),
-        (4, "mesh=fsdp_tp", (1, 1, 2, 2)),
-        (4, "mesh=replicated", (4, 1, 1, 1)),
-        (4, "topology.devices=2", (1, 1, 2, 1)),
-        (2, "mesh.fsdp=2 mesh.tensor=2", (1, 1, 2, 2)),
+        (None, "", (1, 1, 1, 1, 1)),
+        (None, "mesh.fsdp=2 mesh.tensor=2", (1, 1, 2, 1, 2)),
+        (8, "", (1, 1, 8, 1, 1)),
+        (4, "mesh=fsdp_tp", (1, 1, 2, 1, 2)),
+        (4, "mesh=replicated", (4, 1, 1, 1, 1)),
+        (4, "topology.devices=2", (1, 1, 2, 1, 1)),
+        (2, "mesh.fsdp=2 mesh.tensor=2", (1, 1, 2, 1, 2)),
     ],
 )
 def test_xla_flags_give_the_default_device_count(flagged, overrides, mesh, monkeypatch):

@@ -11,13 +11,13 @@ import pyarrow.parquet
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
-from diloco_cli.data.order import BatchReader, DataOrder
+from diloco_cli.data.order import BatchReader
 from diloco_cli.errors import InputError, OutageError
 from diloco_cli.store.buckets.bucket_check import check_holds_a_run
 from diloco_cli.store.files import polling
 from diloco_cli.store.history.events import EventReader, EventWriter
 from diloco_cli.store.paths import location_of
-from support.corpora import DOCUMENTS, corpus_of, tokens_of
+from support.corpora import DOCUMENTS, corpus_of, order_of, tokens_of
 from support.specs import make_spec
 
 TEXT = "".join(DOCUMENTS).encode()
@@ -48,15 +48,15 @@ def as_parquet(words):
 @pytest.mark.parametrize("packed", [lambda words: gzip.compress(words.encode()), as_parquet], ids=["gzip", "parquet"])
 def test_a_refusal_in_the_middle_of_a_file_is_no_damage(folder, monkeypatch, packed):
     (file := folder / "corpus").write(content := packed(np.random.default_rng(0).bytes(2**19).hex()))
-    monkeypatch.setattr(MemoryFileSystem, "open", lambda *_: RefusedHalfway(content))
+    monkeypatch.setattr(MemoryFileSystem, "open", lambda *_, **_options: RefusedHalfway(content))
     with pytest.raises(InputError, match=r"corpus cannot be read: access is refused \(The key has expired\)"):
         tokens_of(file)
 
 
 def test_training_waits_out_an_outage_of_its_data_up_to_a_deadline(folder, monkeypatch):
     (folder / "text.txt").write(TEXT)
-    data = DataOrder(corpus_of(folder / "text.txt", cache=str(folder / "tokens")), seed=0)
-    expected, read = BatchReader(data, is_remote=True).batch([0]), MemoryFileSystem.cat_file
+    data = order_of(corpus_of(folder / "text.txt", cache=str(folder / "tokens")))
+    expected, read = BatchReader(data).batch([0]), MemoryFileSystem.cat_file
     failures = [ConnectionError("Connection refused")] * 4
 
     def cat_file(*arguments, **settings):
@@ -67,8 +67,8 @@ def test_training_waits_out_an_outage_of_its_data_up_to_a_deadline(folder, monke
     monkeypatch.setattr(MemoryFileSystem, "cat_file", cat_file)
     monkeypatch.setattr(polling, "_RETRY_SECONDS", 0)
     with pytest.raises(OutageError, match="the store is not available"):
-        BatchReader(data, is_remote=True, outage_seconds=0).batch([0])
-    np.testing.assert_array_equal(BatchReader(data, is_remote=True, outage_seconds=60).batch([0]), expected)
+        BatchReader(data, outage_seconds=0).batch([0])
+    np.testing.assert_array_equal(BatchReader(data, outage_seconds=60).batch([0]), expected)
     assert failures == []
 
 

@@ -5,7 +5,9 @@ import os
 import tokenizers
 
 from diloco_cli.data.corpus import Corpus
+from diloco_cli.data.eval_sets import sample_of_corpus
 from diloco_cli.data.files import with_absolute_paths
+from diloco_cli.data.order import DataOrder
 from diloco_cli.data.preparation import cache
 from diloco_cli.data.shards import TokenShards
 from support.specs import make_spec
@@ -37,6 +39,14 @@ def counts_of(*paths, **settings):
 
 def corpus_of(*paths, seq_len=16, **settings):
     return Corpus(provided(*paths, **settings)[0], seq_len)
+
+
+def order_of(corpus, seed=0):
+    return DataOrder(corpus, make_spec().model_copy(update={"seed": seed}))
+
+
+def sample_of(corpus, tokens=10**9, held_out=True):
+    return sample_of_corpus(corpus, tokens, held_out).tokens
 
 
 def tokens_of(*paths, **settings):

@@ -38,7 +38,9 @@ def poisoned(file, overrides, positions):
     places = SimpleNamespace(tokens=len(tokens), read=lambda start, count: np.arange(start, start + count))
     source = CorpusSource("places", places, by_sequences(places, seq_len, spec.data.held_out))
     rng = np.random.default_rng(0)
-    for row in DataOrder(SimpleNamespace(sources=[source]), spec.seed).rows(positions):
+    for row in DataOrder(SimpleNamespace(sources=[source], shares_by_stage=[[1]], is_remote=False), spec).rows(
+        positions
+    ):
         tokens[row.tokens[1:]] = rng.integers(0, 256, seq_len)
     tokens.tofile(file)
     return "data=tokens", f"data.paths={file}", "data.tokenizer=bytes", "data.held_out_by=sequences"

@@ -31,6 +31,7 @@ GROUPED = SIZES | {"num_key_value_heads": 2}
 WINDOW = {"use_sliding_window": True, "sliding_window": 6}
 LINEAR = {"rope_theta": 300.0, "rope_scaling": {"rope_type": "linear", "factor": 4.0}}
 RAMP = {"factor": 8.0, "low_freq_factor": 1.5, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
 GEMMA = GROUPED | LINEAR | {"head_dim": 12, "query_pre_attn_scalar": 11, "sliding_window": 6}
 EXPERTS = {"num_experts_per_tok": 2, "router_aux_loss_coef": 0.03}
 GEMMA4 = GROUPED | {"model_type": "gemma4_text", "head_dim": 8, "global_head_dim": 16, "sliding_window": 6}
@@ -50,6 +51,7 @@ CONFIGS = {
     "qwen2": GROUPED | LINEAR | WINDOW | {"model_type": "qwen2", "max_window_layers": 1},
     "qwen2-no-window": GROUPED | {"model_type": "qwen2", "sliding_window": 6, "max_window_layers": 1},
     "qwen3": GROUPED | LINEAR | WINDOW | {"model_type": "qwen3", "head_dim": 12, "max_window_layers": 2},
+    "qwen3-yarn": GROUPED | {"model_type": "qwen3", "head_dim": 16, "rope_theta": 100.0, "rope_scaling": YARN},
     "olmo2": GROUPED | LINEAR | {"model_type": "olmo2"},
     "gemma2": GEMMA | {"model_type": "gemma2", "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
     "gemma3": GEMMA | {"model_type": "gemma3_text", "sliding_window_pattern": 3},

@@ -23,6 +23,7 @@ def order_digest(root):
     spec = RunDirectory(root / "cut").read_spec().with_values("data", prepared=(str(root / "tokens"),))
     single = Corpus(spec.data, spec.train.seq_len)
     mixed = Corpus(spec.data, spec.train.seq_len)
-    mixed.sources, mixed.shares = mixed.sources * 2, [0.7, 0.3]
-    rows = (row for corpus in (single, mixed) for row in DataOrder(corpus, seed=3).rows(range(0, 5000, 7)))
+    mixed.sources, mixed.shares_by_stage = mixed.sources * 2, [[0.7, 0.3]]
+    seeded = spec.model_copy(update={"seed": 3})
+    rows = (row for corpus in (single, mixed) for row in DataOrder(corpus, seeded).rows(range(0, 5000, 7)))
     return hashlib.sha256(b"".join(row.tokens.tobytes() for row in rows)).hexdigest()

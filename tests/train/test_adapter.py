@@ -79,7 +79,7 @@ def test_only_the_factors_are_trained_and_saved_and_each_is_sharded_like_its_bas
         == 3 * 2 * 4 * (sum(each.shape[-1] for each in state.params.values())) + 1
     )
     specs = [state.params[f"layers.{name}"].sharding.spec[-1] for name in ("up_lora_a", "up_lora_b", "down_lora_a")]
-    assert specs == ["fsdp", "tensor", "tensor"]
+    assert specs == [("fsdp", "context"), "tensor", "tensor"]
 
 
 def test_a_base_in_bfloat16_keeps_its_vectors_and_nearly_its_loss():

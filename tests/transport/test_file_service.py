@@ -3,7 +3,7 @@ import dataclasses
 
 import pytest
 
-from diloco_cli.errors import DilocoError, StorageError
+from diloco_cli.errors import DilocoError, OutageError, StorageError, TokensLost
 from diloco_cli.store.history.events import EventReader, EventWriter
 from diloco_cli.store.paths import location_of
 from diloco_cli.transport.file_service import FileService, RemoteLocation
@@ -14,9 +14,17 @@ from diloco_cli.transport.sizes import Sizes
 from support.specs import make_spec
 
 
+def rows(group):
+    if group == 1:
+        raise TokensLost("00000.tokens has changed")
+    if group == 2:
+        raise OutageError("s3://tokens", "it throttles", "read")
+    return b"rows"
+
+
 @pytest.fixture
 def root(tmp_path, request):
-    file_service, security = FileService(location_of(tmp_path), [str(tmp_path / "elsewhere")]), Security("secret")
+    file_service, security = FileService(location_of(tmp_path), rows), Security("secret")
     with contextlib.ExitStack() as stack:
         server = Server(make_spec().network, security, lambda *_: Sizes(1, 1, 1, 1), 400, print, file_service)
         stack.callback(server.close, 0)
@@ -24,8 +32,8 @@ def root(tmp_path, request):
 
 
 def test_an_island_reads_large_files_and_its_events_arrive_in_order(root, tmp_path):
-    (location_of(tmp_path) / "elsewhere/00000.tokens").write(content := bytes(range(256)) * (CHUNK_BYTES // 128))
-    assert (root / "tokens/0/00000.tokens").read() == content
+    (location_of(tmp_path) / "init/embedding.npy").write(content := bytes(range(256)) * (CHUNK_BYTES // 128))
+    assert (root / "init/embedding.npy").read() == content
     assert (root / "summary.json").read() is None
     with EventWriter(root / "events", "island-3") as writer:
         for step in range(9000):
@@ -34,8 +42,16 @@ def test_an_island_reads_large_files_and_its_events_arrive_in_order(root, tmp_pa
     assert len(list(tmp_path.glob("events/*"))) > 1
 
 
+def test_rows_that_are_lost_are_told_from_those_that_are_worth_waiting_for(root):
+    assert root.rows(0) == b"rows"
+    with pytest.raises(TokensLost, match=r"00000\.tokens has changed"):
+        root.rows(1)
+    with pytest.raises(OutageError, match="it throttles"):
+        root.rows(2)
+
+
 @pytest.mark.parametrize(
-    "name", ["secrets/key.pem", "init/../secrets/token", "/etc/hostname", "tokens/0/../../stop.json"]
+    "name", ["secrets/key.pem", "init/../secrets/token", "/etc/hostname", "tokenizer/../stop.json"]
 )
 def test_it_reads_and_writes_nothing_else(name, root):
     with pytest.raises(StorageError, match="does not allow"):

@@ -55,7 +55,7 @@ def test_every_layout_and_spelling_gives_the_same_model(config, prefix, others, 
     [
         ({"model_type": "bert"}, {}, "its model_type is bert"),
         ({"final_logit_softcapping": 30.0}, {}, "it has final_logit_softcapping=30.0"),
-        ({"rope_scaling": {"rope_type": "yarn"}}, {}, "rope_type=yarn"),
+        ({"rope_scaling": {"rope_type": "dynamic"}}, {}, "rope_type=dynamic"),
         ({"quantization_config": {"bits": 4}}, {}, "it is quantized"),
         ({"hidden_size": "wide"}, {}, "hidden_size is wide"),
         ({"num_hidden_layers": 8}, {}, "has no tensor model.layers.7.input_layernorm.weight"),

@@ -3,25 +3,22 @@
 examples:
   diloco data prepare data=text data.paths='crawl/*.jsonl.zst' data.tokenizer=openai-community/gpt2
   diloco data prepare data=text data.paths=corpus/ --out gs://bucket/tokens
+  diloco data prepare data=text data.paths=s3://bucket/corpus --out s3://bucket/tokens --ray auto
+  diloco data prepare data=text data.paths=corpus/ --out tokens/ --part $SLURM_ARRAY_TASK_ID/64
   diloco data prepare +experiment=chat_lora data.paths=chats.jsonl
   diloco data prepare data=tokens data.paths=train.bin data.tokenizer=openai-community/gpt2 --json
 """
 
-import functools
 import json
-import posixpath
 import re
 import shlex
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from diloco_cli.cli.arguments import COMPOSING, CONFIG_NAME, JSON, Argument, Options
 from diloco_cli.cli.config.compose import compose_spec
 from diloco_cli.cli.config.overrides import quoted
 from diloco_cli.errors import InputError
-from diloco_cli.spec.data import SyntheticData, weights_of
-from diloco_cli.spec.run import RunSpec
-from diloco_cli.store.files.location import absolute
+from diloco_cli.spec.data import Data, stages_of, weights_of
 
 if TYPE_CHECKING:
     from diloco_cli.data.preparation.contents import Contents
@@ -30,6 +27,10 @@ ARGUMENTS = (
     Argument("action", metavar="prepare", help="the only action there is"),
     *COMPOSING,
     Argument("-o", "--out", metavar="DIR", help="a folder or URL; without it, under data.cache"),
+    Argument(
+        "--part", metavar="I/N", help="do only the Ith of N shares, counted from 0; without it, finish the folder"
+    ),
+    Argument("--ray", metavar="ADDRESS", help="tokenize on this Ray cluster; auto: the one that this machine is in"),
     JSON,
 )
 _TOTALS = (
@@ -48,15 +49,26 @@ def run(options: Options) -> int:
     if options.action != "prepare":
         raise InputError("`diloco data` has one command: `diloco data prepare`.")
     spec = compose_spec(options.overrides, options.config_dir, options.config_name, needed=("data",))
-    training, held_out = _prepare(spec, options.out)
-    overrides = _overrides(training, held_out, weights_of(spec.data))
+    share = _share(options)
+
+    # Imported late, so that a bad config is refused without waiting for them.
+    from diloco_cli.data.preparation.contents import describe
+    from diloco_cli.data.preparation.corpus_preparation import CorpusPreparation
+
+    preparation = CorpusPreparation(spec.data, spec.train.seq_len, options.out)
+    if share:
+        done, parts = preparation.do_share(*share)
+        sentence = f"Parts in this share: {done:,} of {parts:,}. After all shares, run the command without --part."
+        print(json.dumps({"parts": done, "all_parts": parts}) if options.json else sentence)
+        return 0
+
+    training, held_out = preparation.finish(options.ray)
+    overrides = _overrides(training, held_out, spec.data)
     if training[0].manifest.counts.pairs and spec.objective.name == "next_token":
         overrides.append("objective=dpo")
     if options.json:
         print(json.dumps(_as_json(training, held_out) | {"overrides": overrides}))
         return 0
-
-    from diloco_cli.data.preparation.contents import describe
 
     print(*describe(training, held_out), sep="\n")
     print(f"Fingerprint: {', '.join(contents.manifest.fingerprint for contents in training)}.")
@@ -64,37 +76,16 @@ def run(options: Options) -> int:
     return 0
 
 
-def _prepare(spec: RunSpec, out: str | None) -> "tuple[list[Contents], list[Contents]]":
-    """Tokenizes each source, into `out` or else the cache. Returns the contents for training and for evaluation."""
-    # Imported late, so that a bad config is refused without waiting for them.
-    from diloco_cli.data import files, sources
-    from diloco_cli.data.preparation import cache, contents, losses, preparing
-    from diloco_cli.data.preparation.progress_bar import progress_bar
-    from diloco_cli.data.preparation.unused_settings import check_settings
-    from diloco_cli.data.shards import TokenShards
-
-    data = files.with_absolute_paths(spec.data)
-    if isinstance(data, SyntheticData):
-        raise InputError(f"data={data.name} needs no preparing. Use data=text, data=chat, data=preferences or data=hf.")
-    tokenizer = cache.tokenizer_of(data)
-    check_settings(data, tokenizer)
-    encoder = cache.encoder_for(data, tokenizer, spec.train.seq_len)
-    training_sources = sources.sources(data, tokenizer)
-    all_sources = training_sources + sources.eval_sources(data, tokenizer)
-    if out and not any(source.parts for source in all_sources):  # a source without parts is a folder of tokens
-        raise InputError(f"--out has no effect: {all_sources[0].name} is prepared already.")
-
-    prepared = []
-    for number, source in enumerate(all_sources):
-        if out and source.parts:
-            folder = posixpath.join(absolute(out), str(number)) if len(all_sources) > 1 else absolute(out)
-        else:
-            folder = cache.cached_at(source, encoder, data)
-        if source.parts:
-            with progress_bar(source) as report:
-                preparing.prepare(source, encoder, folder, report, check=functools.partial(losses.check, data))
-        prepared.append(contents.Contents.of(TokenShards(folder), source, tokenizer))
-    return prepared[: len(training_sources)], prepared[len(training_sources) :]
+def _share(options: Options) -> tuple[int, int] | None:
+    """Returns the two numbers of --part, if it is given."""
+    if options.part is None:
+        return None
+    if options.ray:
+        raise InputError("--part and --ray are two ways to share the work. Use one of them.")
+    numbers = re.fullmatch(r"([0-9]+)/([0-9]+)", options.part)
+    if not numbers or int(numbers[1]) >= int(numbers[2]):
+        raise InputError(f"--part {options.part} must be I/N, with I from 0 to N - 1, such as 0/8.")
+    return int(numbers[1]), int(numbers[2])
 
 
 def _not_about_data(options: Options) -> list[str]:
@@ -107,11 +98,14 @@ def _not_about_data(options: Options) -> list[str]:
     return arguments + [text for text in options.overrides if not re.match(r"[+~]*data[.=]", text)]
 
 
-def _overrides(training: "list[Contents]", held_out: "list[Contents]", weights: Sequence[float] | None) -> list[str]:
+def _overrides(training: "list[Contents]", held_out: "list[Contents]", data: Data) -> list[str]:
     """Returns the overrides with which a run trains on the prepared tokens."""
     lists = {
         "paths": [quoted(contents.folder) for contents in training],
-        "weights": [str(weight) for weight in weights or ()],
+        "weights": [str(weight) for weight in weights_of(data) or ()],
+        "stages": [
+            f"{{at_share:{stage.at_share},weights:[{','.join(map(str, stage.weights))}]}}" for stage in stages_of(data)
+        ],
         "eval_paths": [quoted(contents.folder) for contents in held_out],
     }
     overrides = ["data=tokens"]

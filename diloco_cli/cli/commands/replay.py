@@ -12,7 +12,7 @@ import itertools
 
 from diloco_cli.cli.arguments import AMENDING, KEEP_TOKENS, Options, flag
 from diloco_cli.cli.config import stored
-from diloco_cli.errors import refuse
+from diloco_cli.errors import InputError, refuse
 from diloco_cli.replay.run import replay
 from diloco_cli.spec.checks.changes import replay_problems, tape_problems
 from diloco_cli.spec.checks.methods import require_syncer
@@ -28,6 +28,11 @@ def run(options: Options) -> int:
     directory = RunDirectory(options.run)
     recorded = directory.read_spec()
     require_syncer(recorded, "has no tape. Training it again repeats it bit for bit")
+    if recorded.run.parent:
+        raise InputError(
+            f"{directory.path} is a branch, whose tape begins at a checkpoint, and a replay begins at the first step. "
+            f"Only its parent, {recorded.run.parent.dir}, can be replayed."
+        )
     tape = read_tape(directory)
     refuse(tape_problems(tape.specs[-1], recorded))
     forbidden = functools.partial(replay_problems, is_simulated=tape.is_simulated)

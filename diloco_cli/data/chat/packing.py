@@ -10,7 +10,8 @@ import numpy as np
 
 from diloco_cli.data.chat import marks
 from diloco_cli.data.chat.template import template_of
-from diloco_cli.data.preparation.encoding import EncodedBatch, count_lost_text
+from diloco_cli.data.manifest import Counts
+from diloco_cli.data.preparation.encoding import EncodedBatch, count_ids
 from diloco_cli.data.readers.pieces import Piece, Span
 from diloco_cli.data.tokenizer import Ids, Tokenizer
 from diloco_cli.spec.data import ConversationData, PreferenceData
@@ -45,10 +46,11 @@ class ConversationEncoder:
         One that is too long is cut or dropped, by data.too_long. One that has nothing left to train on is dropped.
         """
         if not batch:
-            return EncodedBatch(np.empty(0, self.dtype), 0, {})
+            return EncodedBatch(np.empty(0, self.dtype), Counts())
 
         length = self.seq_len + 1
-        counts = Counter[str]()
+        cut = 0
+        dropped = 0
         kept: list[Ids] = []
         needed_lengths = Counter[int]()
         encodings = iter(self._template.encode([example.text for piece in batch for example in piece.examples]))
@@ -58,20 +60,22 @@ class ConversationEncoder:
             if longest > length:
                 needed_lengths[math.ceil((longest - 1) / _LENGTH_STEP) * _LENGTH_STEP] += 1
                 examples = self._cut_pair(*examples) if piece.is_pair else self._cut(examples)
-                counts["cut_conversations" if examples else "dropped_conversations"] += 1
+                cut += bool(examples)
+                dropped += not examples
             kept += [_joined(*examples)] if piece.is_pair and examples else examples
 
         sequences = pack(kept, length)
-        counts["trained_tokens"] = int(marks.count_targets(sequences).sum())
-        counts["padding_tokens"] = sequences.size - sum(map(len, kept))
         ids = marks.ids_of(np.concatenate([np.empty(0, self.dtype), *kept]))  # it may be that nothing is kept
         markers = [self.tokenizer.start, *self._template.stop_tokens]
-        lost = count_lost_text(self.tokenizer, batch, ids, markers)
-        tallies = {
-            "needed_lengths": needed_lengths,
-            "added_tokens": Counter(ids[np.isin(ids, self._added_ids)].tolist()),
-        }
-        return EncodedBatch(sequences.ravel(), int(ids.max(initial=0)), {**counts, **lost}, tallies)
+        counts = count_ids(self.tokenizer, batch, ids, markers) + Counts(
+            cut_conversations=cut,
+            dropped_conversations=dropped,
+            trained_tokens=int(marks.count_targets(sequences).sum()),
+            padding_tokens=sequences.size - len(ids),
+            needed_lengths=needed_lengths,
+            added_tokens=Counter(ids[np.isin(ids, self._added_ids)].tolist()),
+        )
+        return EncodedBatch(sequences.ravel(), counts)
 
     def _cut(self, examples: Sequence[Ids]) -> list[Ids]:
         """Returns what is kept of a conversation that is too long."""

@@ -1,20 +1,22 @@
 """Finds the tokens for a run's `data`: it prepares them, finds them in the cache, or takes a prepared folder."""
 
-import functools
 import math
 import posixpath
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from diloco_cli.data import sources
-from diloco_cli.data.chat.packing import ConversationEncoder
 from diloco_cli.data.chat.template import check_stops, read_template
-from diloco_cli.data.preparation import losses, preparing, privacy
+from diloco_cli.data.manifest import TokenManifest, read_manifest
+from diloco_cli.data.preparation import losses, privacy
 from diloco_cli.data.preparation.contents import Contents
-from diloco_cli.data.preparation.encoding import DocumentEncoder, Encoder
-from diloco_cli.data.preparation.preparing import PreparationProgress
+from diloco_cli.data.preparation.encoders import encoder_for, recipe_of
+from diloco_cli.data.preparation.encoding import Encoder
+from diloco_cli.data.preparation.parts import cut
+from diloco_cli.data.preparation.preparing import Preparation, Progress
 from diloco_cli.data.preparation.progress_bar import progress_bar
-from diloco_cli.data.shards import TokenManifest, TokenShards, read_manifest
+from diloco_cli.data.preparation.tokenizing import PartTokenizer
+from diloco_cli.data.shards import TokenShards
 from diloco_cli.data.sources import TextSource
 from diloco_cli.data.tokenizer import Tokenizer
 from diloco_cli.errors import InputError, refuse
@@ -34,13 +36,14 @@ class Provided(NamedTuple):
 
 def tokenizer_of(data: Data) -> Tokenizer:
     """Returns the tokenizer for new tokens or a new run. A stored run has its own."""
-    if isinstance(data, TokenData) and sources.is_prepared(data.paths[0]):
-        shards = TokenShards(data.paths[0])
+    folder = sources.first_prepared_folder(data.paths[0]) if isinstance(data, TokenData) else None
+    if folder:
+        shards = TokenShards(folder)
         stored = Tokenizer.stored(shards.folder)
         if shards.manifest.seq_len and stored.chat_template:
             check_stops(stored)
         if data.tokenizer and not Tokenizer.load(data.tokenizer).encodes_like(stored):
-            raise InputError(f"{data.paths[0]} was not prepared with data.tokenizer={data.tokenizer}. Leave that null.")
+            raise InputError(f"{folder} was not prepared with data.tokenizer={data.tokenizer}. Leave that null.")
         return stored
     if data.tokenizer is None:
         raise InputError("Files of token ids do not say which tokenizer made them. Name it with data.tokenizer.")
@@ -51,12 +54,6 @@ def tokenizer_of(data: Data) -> Tokenizer:
         if tokenizer.chat_template or not isinstance(data, PreferenceData):  # pairs may be plain text
             check_stops(tokenizer)
     return tokenizer
-
-
-def encoder_for(data: CachedData, tokenizer: Tokenizer, seq_len: int) -> Encoder:
-    if isinstance(data, ConversationData):
-        return ConversationEncoder(tokenizer, data, seq_len)
-    return DocumentEncoder(tokenizer, data)
 
 
 def check_vocabulary(tokenizer: Tokenizer, vocab_size: int) -> None:
@@ -78,11 +75,15 @@ def provide(data: Data, tokenizer: Tokenizer, vocab_size: int, seq_len: int, kee
         training_sources = [TextSource(folder, []) for folder in data.prepared]
         held_out_sources = [TextSource(folder, []) for folder in data.eval_prepared]
     else:
-        training_sources = sources.sources(data, tokenizer)
-        held_out_sources = sources.eval_sources(data, tokenizer)
+        training_sources = sources.sources(data)
+        held_out_sources = sources.eval_sources(data)
     encoder = encoder_for(data, tokenizer, seq_len)
-    training = [_contents(source, encoder, data, vocab_size) for source in training_sources]
-    held_out = [_contents(source, encoder, data, vocab_size) for source in held_out_sources]
+
+    def contents_of(source: TextSource) -> Contents:
+        return _contents(_prepared_folder(source, encoder, data, seq_len), source, tokenizer, vocab_size)
+
+    training = list(map(contents_of, training_sources))
+    held_out = list(map(contents_of, held_out_sources))
 
     manifests = [contents.manifest for contents in training + held_out]
     _check_distinct(manifests)
@@ -97,12 +98,22 @@ def provide(data: Data, tokenizer: Tokenizer, vocab_size: int, seq_len: int, kee
     return Provided(data.model_copy(update=recorded), training, held_out)
 
 
+def entry_name(source: TextSource, encoder: Encoder, data: CachedData) -> str:
+    """Returns the name of the source's entry in the cache. Tokens that are laid out in another way have another."""
+    inputs: list[Sequence[object]] = list(source.files)
+    if source.stays_in_place:
+        inputs.append(["in place"])
+    elif len(cut(source.files, data)) > 1:
+        inputs.append(["in parts"])
+    return recipe_of(encoder, inputs)
+
+
 def cached_at(source: TextSource, encoder: Encoder, data: CachedData) -> str:
     """Returns the folder for the source's tokens. From then on, this process keeps it from being pruned."""
-    folder = posixpath.join(data.cache, preparing.recipe(source, encoder)) if source.parts else source.name
+    folder = posixpath.join(data.cache, entry_name(source, encoder, data)) if source.files else source.name
     if cache_use.is_token_entry(folder):
         cache_use.hold(folder)
-        if source.parts:
+        if source.files:
             cache_use.record_sources(folder, dict(source.listings))
     return folder
 
@@ -147,10 +158,9 @@ def _has_moved(data: CachedData) -> bool:
     return not data.prepared or not all(read_manifest(folder) for folder in data.prepared)
 
 
-def _contents(source: TextSource, encoder: Encoder, data: CachedData, vocab_size: int) -> Contents:
-    """Finds or prepares the source's tokens, checks them against the tokenizer and the model, and describes them."""
-    shards = TokenShards(_prepared_folder(source, encoder, data))
-    tokenizer = encoder.tokenizer
+def _contents(folder: str, source: TextSource, tokenizer: Tokenizer, vocab_size: int) -> Contents:
+    """Checks a source's tokens against the tokenizer and the model, and describes them."""
+    shards = TokenShards(folder)
     manifest = shards.manifest
     if manifest.tokenizer_fingerprint != tokenizer.fingerprint:
         raise InputError(f"{shards.folder} was prepared with {manifest.tokenizer}, not {tokenizer.name}.")
@@ -161,16 +171,15 @@ def _contents(source: TextSource, encoder: Encoder, data: CachedData, vocab_size
     return Contents.of(shards, source, tokenizer)
 
 
-def _prepared_folder(source: TextSource, encoder: Encoder, data: CachedData) -> str:
+def _prepared_folder(source: TextSource, encoder: Encoder, data: CachedData, seq_len: int) -> str:
     """Returns the folder of the source's tokens. It prepares missing ones, up to data.auto_prepare_mb of text."""
     folder = cached_at(source, encoder, data)
-    if not source.parts:
+    if not source.files:
         return folder
-    check = functools.partial(losses.check, data)
     manifest = read_manifest(folder)
     if manifest:
         privacy.protect(folder, source)
-        check(manifest)
+        losses.check(data, manifest)
         return folder
 
     limit = data.auto_prepare_mb * 1e6
@@ -178,14 +187,14 @@ def _prepared_folder(source: TextSource, encoder: Encoder, data: CachedData) -> 
         f"{source.name} is over data.auto_prepare_mb={data.auto_prepare_mb:g}. Run `diloco data prepare` with the "
         "same data settings first."
     )
-    if sum(part.size for part in source.parts) > limit:
+    if source.size > limit and not source.stays_in_place:
         raise too_large
-    with progress_bar(source) as show:
+    with progress_bar(source.size) as show:
 
-        def report(progress: PreparationProgress) -> None:
+        def report(progress: Progress) -> None:
             if progress.characters > limit:
                 raise too_large  # the size of a compressed file or a dataset shows only as it is read
             show(progress)
 
-        preparing.prepare(source, encoder, folder, report, check=check)
+        Preparation(source, PartTokenizer(data, encoder.tokenizer, seq_len, folder), report=report).finish()
     return folder

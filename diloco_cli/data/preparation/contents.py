@@ -10,7 +10,8 @@ import msgspec
 
 from diloco_cli import wording
 from diloco_cli.data.chat import marks
-from diloco_cli.data.shards import TokenManifest, TokenShards
+from diloco_cli.data.manifest import TokenManifest
+from diloco_cli.data.shards import TokenShards
 from diloco_cli.data.sources import TextSource
 from diloco_cli.data.tokenizer import Tokenizer
 
@@ -42,7 +43,7 @@ class Contents(NamedTuple):
         return cls(
             shards.folder,
             shards.manifest,
-            read=[part.name for part in source.parts],
+            read=[file.path for file in source.files],
             left_out=dict(source.left_out),
             excerpt=beginning[:_EXCERPT_CHARACTERS],
             example=example,

@@ -1,11 +1,12 @@
 """Turns pieces of documents into the ids that are stored, with the tokens that mark each document."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from diloco_cli.data.manifest import Counts
 from diloco_cli.data.readers.pieces import Piece
 from diloco_cli.data.tokenizer import Ids, Tokenizer
 from diloco_cli.spec.data import CachedData, Untokenized
@@ -13,9 +14,7 @@ from diloco_cli.spec.data import CachedData, Untokenized
 
 class EncodedBatch(NamedTuple):
     ids: Ids  # as they are stored
-    highest_id: int
-    counts: Mapping[str, int]  # to add to the fields of `Counts` with these names
-    tallies: Mapping[str, Mapping[int, int]] = {}  # the same for the fields that count by length or by token
+    counts: Counts  # what only encoding shows, such as the highest id
 
 
 class Encoder(Protocol):
@@ -77,9 +76,11 @@ class DocumentEncoder:
             if piece.ends_document and not has_end:
                 runs.append(end)
         ids = np.concatenate(runs, dtype=self.dtype)
-        lost = count_lost_text(self._text_tokenizer, batch, ids, markers=(self.tokenizer.start, self._end))
-        spelled = sum(piece.starts_document and piece.text.startswith(self._special_spellings) for piece in batch)
-        return EncodedBatch(ids, int(ids.max(initial=0)), {**lost, "documents_with_spelled_tokens": spelled})
+        counts = count_ids(self._text_tokenizer, batch, ids, markers=(self.tokenizer.start, self._end))
+        counts.documents_with_spelled_tokens = sum(
+            piece.starts_document and piece.text.startswith(self._special_spellings) for piece in batch
+        )
+        return EncodedBatch(ids, counts)
 
     def _has_end(self, ids: Ids) -> bool:
         """Says whether a text ends with the end token, or with that and the newline that templates write after it."""
@@ -89,10 +90,8 @@ class DocumentEncoder:
         return last_ids[-1] == self._end or self.tokenizer.decode(last_ids[-1:]).isspace()
 
 
-def count_lost_text(
-    tokenizer: Tokenizer, batch: Sequence[Piece], ids: Ids, markers: Collection[int | None]
-) -> dict[str, int]:
-    """Counts the batch's characters that the tokenizer drops, and the tokens for unknown text among its `ids`.
+def count_ids(tokenizer: Tokenizer, batch: Sequence[Piece], ids: Ids, markers: Collection[int | None]) -> Counts:
+    """Finds the highest of a batch's ids, and counts its dropped characters and its tokens for unknown text.
 
     Where the token for unknown text is also one of the `markers`, it cannot be counted.
     """
@@ -106,4 +105,6 @@ def count_lost_text(
 
     can_count_unknown = tokenizer.unknown is not None and tokenizer.unknown not in markers
     unknown_tokens = int(np.count_nonzero(ids == tokenizer.unknown)) if can_count_unknown else 0
-    return {"dropped_characters": dropped_characters, "unknown_tokens": unknown_tokens}
+    return Counts(
+        dropped_characters=dropped_characters, unknown_tokens=unknown_tokens, highest_id=int(ids.max(initial=0))
+    )

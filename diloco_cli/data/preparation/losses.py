@@ -5,7 +5,7 @@ It goes by the manifest alone, so that tokens from the cache are judged as new o
 
 from collections.abc import Iterator
 
-from diloco_cli.data.shards import Counts, TokenManifest
+from diloco_cli.data.manifest import Counts, TokenManifest
 from diloco_cli.errors import refuse
 from diloco_cli.spec.data import CachedData, ConversationData, TextData, TokenData
 

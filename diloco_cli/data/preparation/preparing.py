@@ -1,180 +1,205 @@
-"""Tokenizes a source into shards. It streams, uses every core, and goes on where an earlier attempt stopped."""
+"""Makes a source's folder of tokens: it has the missing parts tokenized, and then writes the manifest."""
 
 import contextlib
-import hashlib
 import itertools
-from collections import Counter, deque
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+import json
+import re
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import msgspec
-import numpy as np
-from msgspec.structs import replace
-
-from diloco_cli.data import files, shards
-from diloco_cli.data.preparation import losses, privacy
-from diloco_cli.data.preparation.encoding import EncodedBatch, Encoder
-from diloco_cli.data.readers.pieces import Piece
-from diloco_cli.data.shards import Counts, Shard, ShardWriter, TokenManifest
+from diloco_cli.data import files
+from diloco_cli.data.manifest import (
+    UNFINISHED,
+    Counts,
+    Shard,
+    TokenManifest,
+    fingerprint,
+    read_manifest,
+    write_manifest,
+)
+from diloco_cli.data.preparation import in_place, losses, privacy
+from diloco_cli.data.preparation.encoders import recipe_of
+from diloco_cli.data.preparation.parts import Part, cut
+from diloco_cli.data.preparation.tokenizing import PartRecord, PartTokenizer
+from diloco_cli.data.preparation.workers import Workers, on_this_machine
+from diloco_cli.data.readers import formats
+from diloco_cli.data.readers.stretches import Stretch, with_true_lines
+from diloco_cli.data.shards import checksums_name
 from diloco_cli.data.sources import TextSource
-from diloco_cli.data.tokenizer import Ids
-from diloco_cli.errors import InputError, Problems, StorageError, refuse
+from diloco_cli.errors import InputError, Problems, StorageError
+from diloco_cli.spec.data import FileData, TokenData
 from diloco_cli.store.files.location import is_url
 from diloco_cli.store.files.locks import waiting_for
 from diloco_cli.store.paths import location_of
 
-RESUME_POINT = "unfinished.json"
-
-_RECIPE_VERSION = 1  # raise it when the same files and settings come to give other tokens
-_BATCH_CHARACTERS = 2**20
-_BATCHES_IN_FLIGHT = 2  # one is tokenized while the other is read or written
 _MAX_PROBLEMS = 20
-_MAX_WARNINGS = 5
-# Reading runs ahead of encoding, so these fields of `Counts` are kept apart from those that reading counts.
-_COUNTED_BY_ENCODERS = (
-    "dropped_characters",
-    "unknown_tokens",
-    "highest_id",
-    "documents_with_spelled_tokens",
-    "cut_conversations",
-    "dropped_conversations",
-    "trained_tokens",
-    "padding_tokens",
-)
-_TALLIED_BY_ENCODERS = "needed_lengths", "added_tokens"
+_MAX_CHECKED_FILES = 200
+# What tokenizing leaves in a folder. A file that was being written is hidden, and has a random ending.
+WORK_FILE = re.compile(r"\.?\d{5,}(-\d+)?\.(tokens|crc|part)(\.[0-9a-f]+)?")
 
 
-class BatchStart(msgspec.Struct, frozen=True):
-    """The part and the piece at which a batch begins, and the counts of all that was read before it."""
+class Progress(NamedTuple):
+    """How far a preparation has come."""
 
-    part: int = 0
-    piece: int = 0
-    counts: Counts = msgspec.field(default_factory=Counts)
+    bytes: int = 0  # of the files; within a part it goes by characters, so a compressed file seems to end early
+    characters: int = 0
+    tokens: int = 0
 
-
-class ResumePoint(msgspec.Struct, frozen=True):
-    """Where an interrupted preparation goes on. It is stored each time a shard is full."""
-
-    recipe: str
-    shards: list[Shard] = msgspec.field(default_factory=list)
-    place: BatchStart = msgspec.field(default_factory=BatchStart)
-    written: int = 0  # tokens of the batch at that place which are in the shards
+    def plus(self, file_bytes: int, characters: int, tokens: int) -> "Progress":
+        return Progress(self.bytes + file_bytes, self.characters + characters, self.tokens + tokens)
 
 
-class PreparationProgress(NamedTuple):
-    part: int
-    characters: int
-    tokens: int
-
-
-def recipe(source: TextSource, encoder: Encoder) -> str:
-    """Returns a digest of all that decides the source's tokens, so that equal recipes give equal tokens."""
-    parts = [(part.name, part.size, part.version) for part in source.parts]
-    described = _RECIPE_VERSION, encoder.tokenizer.fingerprint, parts, *encoder.settings
-    return hashlib.sha256(repr(described).encode()).hexdigest()[:16]
-
-
-def prepare(
-    source: TextSource,
-    encoder: Encoder,
-    folder: str,
-    report: Callable[[PreparationProgress], None] = lambda _: None,
-    shard_tokens: int = shards.SHARD_TOKENS,
-    check: Callable[[TokenManifest], None] = lambda _: None,
-) -> TokenManifest:
-    """Tokenizes the source into the folder, and returns the manifest.
-
-    It does nothing if the folder holds this data already, and never replaces other data. If `check` refuses new tokens,
-    the folder stays unfinished, so that nothing can train on it.
-    """
-    wanted_recipe = recipe(source, encoder)
-    try:
-        lock = contextlib.nullcontext() if is_url(folder) else waiting_for(Path(folder, ".lock"))
-        with lock:
-            manifest = shards.read_manifest(folder)
-            if manifest:
-                if manifest.recipe != wanted_recipe:
-                    raise InputError(f"{folder} holds other prepared data, from {manifest.source}. Use another folder.")
-                check(manifest)
-            else:
-                start = _resume_point(folder, wanted_recipe)
-                privacy.protect(folder, source)  # before any token is in it
-                manifest = _Preparation(source, encoder, folder, start, shard_tokens).run(report, check)
-            privacy.protect(folder, source)
-            return manifest
-    except OSError as error:
-        raise StorageError(folder, error) from None
-
-
-class _Preparation:
-    """One attempt to tokenize a source, from a resume point to the manifest."""
+class Preparation:
+    """The work on one source's folder, which other commands may have begun, or may share."""
 
     def __init__(
-        self, source: TextSource, encoder: Encoder, folder: str, start: ResumePoint, shard_tokens: int
+        self,
+        source: TextSource,
+        tokenizer: PartTokenizer,
+        workers: Workers = on_this_machine,
+        report: Callable[[Progress], None] = lambda _: None,
     ) -> None:
         self._source = source
-        self._encoder = encoder
-        self._folder = location_of(folder)
-        self._start = start
-        self._writer = ShardWriter(folder, encoder.dtype, start.shards, shard_tokens)
-        self._counts = replace(start.place.counts)  # a copy, which reading adds to
+        self._tokenizer = tokenizer
+        self._workers = workers
+        self._report = report
+        self._data = tokenizer.data
+        self._encoder = tokenizer.encoder
+        self._folder = location_of(tokenizer.folder)
+        self._recipe = recipe_of(self._encoder, source.files)
 
-    def run(
-        self, report: Callable[[PreparationProgress], None], check: Callable[[TokenManifest], None]
-    ) -> TokenManifest:
-        """Writes the shards and then, if `check` accepts them, the tokenizer and the manifest."""
-        tokens, counts = self._write_shards(report)
-        if not tokens:
-            raise self._no_tokens_error(counts)
+    def finish(self) -> TokenManifest:
+        """Does all that is left to do, and returns the manifest. It never replaces other data.
 
-        tokenizer = self._encoder.tokenizer
-        manifest = TokenManifest(
-            fingerprint=shards.fingerprint(tokenizer.fingerprint, self._writer.shards),
-            source=self._source.name,
-            recipe=self._start.recipe,
-            tokenizer=tokenizer.name,
-            tokenizer_fingerprint=tokenizer.fingerprint,
-            dtype=self._encoder.dtype,
-            tokens=tokens,
-            seq_len=self._encoder.seq_len,
-            counts=counts,
-            shards=self._writer.shards,
-        )
-        check(manifest)
+        If the tokens lose too much of the text, the folder stays unfinished, so that nothing can train on it.
+        """
+        path = self._folder.path
+        with _reporting(path), contextlib.nullcontext() if is_url(path) else waiting_for(Path(path, ".lock")):
+            manifest = self._finished_manifest()
+            if manifest:
+                losses.check(self._data, manifest)
+            else:
+                self._begin(is_shared=self._workers is not on_this_machine)
+                manifest = self._new_manifest()
+                losses.check(self._data, manifest)
+                self._publish(manifest)
+            privacy.protect(path, self._source)
+            return manifest
 
-        for name, content in tokenizer.as_files().items():
-            (self._folder / name).write(content)
-        (self._folder / shards.MANIFEST).write(msgspec.json.format(msgspec.json.encode(manifest)))
-        (self._folder / RESUME_POINT).remove()
+    def do_some(self, parts: Sequence[Part]) -> None:
+        """Tokenizes only these parts. Other commands may do the others at the same time."""
+        with _reporting(self._folder.path):
+            if not self._finished_manifest():
+                self._begin(is_shared=True)
+                self._tokenized(parts)
+
+    def _finished_manifest(self) -> TokenManifest | None:
+        manifest = read_manifest(self._folder.path)
+        if manifest and manifest.recipe != self._recipe:
+            raise InputError(f"{self._folder} holds other prepared data, from {manifest.source}. Use another folder.")
         return manifest
 
-    def _write_shards(self, report: Callable[[PreparationProgress], None]) -> tuple[int, Counts]:
-        """Writes the rest of the source. Returns the number of tokens and the counts of the whole source."""
-        tokens = sum(shard.tokens for shard in self._writer.shards)
-        already_written = self._start.written  # of the first batch, by an earlier attempt
-        encoder_counts = Counter({key: getattr(self._counts, key) for key in _COUNTED_BY_ENCODERS})
-        tallies = {key: Counter(getattr(self._counts, key)) for key in _TALLIED_BY_ENCODERS}
+    def _begin(self, is_shared: bool) -> None:
+        """Marks the folder as being prepared, and refuses one that has anything else in it.
 
-        def with_encoders_counts(counts: Counts) -> Counts:
-            return replace(counts, **encoder_counts, **{key: dict(tally) for key, tally in tallies.items()})
+        The parts of an attempt with other settings are replaced, unless many machines have worked on them.
+        """
+        marker = self._folder / UNFINISHED
+        # The marker is looked for twice, since another command may have begun in between.
+        if UNFINISHED not in self._folder.entries() and files.expand(self._folder.path) and marker.read() is None:
+            raise InputError(f"{self._folder} is not empty. Use another folder.")
+        settings = recipe_of(self._encoder, [])
+        shared_settings = None
+        with contextlib.suppress(ValueError, AttributeError):  # a damaged marker protects nothing
+            shared_settings = json.loads(marker.read() or "{}").get("shared_settings")
+        if shared_settings not in (None, settings):
+            raise InputError(
+                f"{self._folder} holds parts that were prepared with another tokenizer or other settings. Give the "
+                "same ones as with --part or --ray, or remove the folder."
+            )
+        if not shared_settings:
+            marker.write(json.dumps({"shared_settings": settings if is_shared else None}).encode())
+        privacy.protect(self._folder.path, self._source)  # before any token is in it
 
-        try:
-            for place, batch in self._tokenized():
-                self._write(replace(place, counts=with_encoders_counts(place.counts)), batch.ids, already_written)
+    def _new_manifest(self) -> TokenManifest:
+        source = self._source
+        tokenizer = self._encoder.tokenizer
+        seq_len = self._encoder.seq_len
+        dtype = self._encoder.dtype
+        if source.is_of_folders:
+            shards, counts, seq_len = in_place.of_folders(source.files, tokenizer)
+            dtype = max(str(shard.dtype) for shard in shards)
+        elif source.stays_in_place:
+            assert isinstance(self._data, TokenData)
+            shards, counts = in_place.of_files(source.files, self._data, tokenizer)
+        else:
+            parts = cut(source.files, self._data)
+            shards, counts = self._joined(parts, self._tokenized(parts))
+        if not shards:
+            raise self._no_tokens_error(counts)
+        return TokenManifest(
+            fingerprint=fingerprint(tokenizer.fingerprint, shards),
+            source=source.name,
+            recipe=self._recipe,
+            tokenizer=tokenizer.name,
+            tokenizer_fingerprint=tokenizer.fingerprint,
+            dtype=dtype,
+            tokens=sum(shard.tokens for shard in shards),
+            seq_len=seq_len,
+            counts=counts,
+            shards=shards,
+        )
 
-                tokens += len(batch.ids) - already_written
-                already_written = 0
-                for key, tally in batch.tallies.items():
-                    tallies[key].update(tally)
-                encoder_counts.update(batch.counts)
-                encoder_counts["highest_id"] = max(encoder_counts["highest_id"], batch.highest_id)
-                report(PreparationProgress(place.part, self._counts.characters, tokens))
-            self._writer.finish_shard()
-        finally:
-            self._writer.abandon()
-        return tokens, replace(with_encoders_counts(self._counts), files=len(self._source.parts))
+    def _tokenized(self, parts: Sequence[Part]) -> list[PartRecord]:
+        """Returns the record of each part, once the workers have done those that are not done."""
+        stored = files.for_each_file(self._tokenizer.stored_record, parts)
+        done = {part.number: record for part, record in zip(parts, stored, strict=True) if record and record.is_done}
+        missing = [part for part in parts if part.number not in done]
+        progress = Progress(
+            sum(part.size for part in parts if part.number in done),
+            sum(record.counts.characters for record in done.values()),
+            sum(record.tokens for record in done.values()),
+        )
+
+        def report_within_part(characters: int, tokens: int) -> None:
+            self._report(progress.plus(min(part.size, characters), characters, tokens))
+
+        with contextlib.closing(self._workers(self._tokenizer, missing, report_within_part)) as records:
+            for index, part in enumerate(missing):
+                try:
+                    record = next(records)
+                except InputError as error:
+                    raise self._with_later_problems(error, missing[index:]) from None
+                done[part.number] = record
+                progress = progress.plus(part.size, record.counts.characters, record.tokens)
+                self._report(progress)
+        return [done[part.number] for part in parts]
+
+    def _with_later_problems(self, error: InputError, parts: Sequence[Part]) -> InputError:
+        """Adds to the error of the first part what is wrong with the beginnings of the next files, to save a round."""
+        problems = Problems(self._located(problem, parts[0]) for problem in error.problems)
+        next_files = (stretch.file for part in parts for stretch in part.stretches if not stretch.start)
+        for file in itertools.islice(next_files, _MAX_CHECKED_FILES):
+            with problems.noting():
+                next(self._tokenizer.read(Stretch(file)), None)
+        return InputError(*list(dict.fromkeys(problems))[:_MAX_PROBLEMS])
+
+    def _located(self, message: str, part: Part) -> str:
+        """Returns a message about a part with its line counted from the start of the file."""
+        stretch = part.stretches[0]
+        if not isinstance(self._data, FileData):
+            return message
+        return with_true_lines(message, stretch, formats.boundary_in(stretch.file.path, self._data))
+
+    def _joined(self, parts: Sequence[Part], records: Sequence[PartRecord]) -> tuple[list[Shard], Counts]:
+        """Returns the shards and the counts of all the parts together."""
+        counts = Counts(files=len(self._source.files))
+        for part, record in zip(parts, records, strict=True):
+            earlier = counts.warnings
+            counts += record.counts
+            counts.warnings = (*earlier, *(self._located(warning, part) for warning in counts.warnings[len(earlier) :]))
+        return [shard for record in records for shard in record.shards], counts
 
     def _no_tokens_error(self, counts: Counts) -> InputError:
         if counts.dropped_conversations:
@@ -187,114 +212,19 @@ class _Preparation:
             problem += f" Marked as not to be trained on: {counts.unwanted_conversations:,}."
         return InputError(problem, *counts.warnings)
 
-    def _write(self, place: BatchStart, ids: Ids, written: int) -> None:
-        """Writes a batch's ids after the first `written`, and stores a resume point whenever a shard is full."""
-        writer = self._writer
-        while len(fitting := ids[written : written + writer.room]):
-            writer.write(fitting)
-            written += len(fitting)
-            if not writer.room:
-                writer.finish_shard()
-                reached = ResumePoint(self._start.recipe, writer.shards, place, written)
-                (self._folder / RESUME_POINT).write(msgspec.json.encode(reached))
-
-    def _tokenized(self) -> Iterator[tuple[BatchStart, EncodedBatch]]:
-        """Yields the encoded batches in order, each with its start. Threads encode the next ones meanwhile."""
-        pending: deque[tuple[BatchStart, Future[EncodedBatch]]] = deque()
-        with ThreadPoolExecutor(_BATCHES_IN_FLIGHT, "tokenize") as threads:
-            for place, batch in self._batches():
-                pending.append((place, threads.submit(self._encoder.encode, batch)))
-                if len(pending) > _BATCHES_IN_FLIGHT:
-                    oldest_place, encoding = pending.popleft()
-                    yield oldest_place, encoding.result()
-            for place, encoding in pending:
-                yield place, encoding.result()
-
-    def _batches(self) -> Iterator[tuple[BatchStart, list[Piece]]]:
-        """Yields the pieces in batches, each with its start. From a given start, they are always cut alike."""
-        counts = self._counts
-        place = self._start.place
-        batch: list[Piece] = []
-        for part, number, piece in self._pieces():
-            if counts.characters - place.counts.characters >= _BATCH_CHARACTERS:
-                yield place, batch
-                place = BatchStart(part, number, replace(counts))
-                batch = []
-            if piece.text or piece.ids is not None:
-                batch.append(piece)
-            self._count(piece)
-        yield place, batch
-
-    def _count(self, piece: Piece) -> None:
-        """Adds a piece to the counts.
-
-        Their values are replaced and never changed in place, since the start of each batch keeps a shallow copy.
-        """
-        counts = self._counts
-        counts.characters += len(piece.text)
-        if piece.starts_document and piece.text:
-            counts.documents += 1
-        elif piece.starts_document:
-            counts.empty_documents += 1
-        if piece.is_bad_record:
-            counts.bad_records += 1
-        if piece.is_unwanted:
-            counts.unwanted_conversations += 1
-        if piece.is_pair:
-            counts.pairs += 1
-        elif len(piece.examples) > 1:
-            counts.split_conversations += 1
-        if piece.ids is not None:
-            counts.characters += len(piece.ids) * np.dtype(self._encoder.dtype).itemsize
-            counts.documents += int(np.count_nonzero(piece.ids == self._encoder.tokenizer.start))
-        if piece.is_misread:
-            counts.misread_characters += len(piece.text)
-            counts.misreading = counts.misreading or piece.warning
-        if piece.format:
-            counts.formats = counts.formats | {piece.format: counts.formats.get(piece.format, 0) + 1}
-        if piece.warning and len(counts.warnings) < _MAX_WARNINGS:
-            counts.warnings += (piece.warning,)
-        elif piece.warning:
-            counts.more_warnings += 1
-
-    def _pieces(self) -> Iterator[tuple[int, int, Piece]]:
-        """Yields each piece from the resume point on, after the index of its part and its own index in that part.
-
-        After a bad file, the beginnings of the others are still checked, so that one message has all the problems.
-        """
-        start = self._start.place
-        problems = Problems()
-        for index, part in itertools.islice(enumerate(self._source.parts), start.part, None):
-            with problems.noting():
-                first_piece = start.piece if index == start.part else 0
-                numbered = itertools.islice(enumerate(part.read()), first_piece, None)
-                if problems:
-                    next(numbered, None)  # only to see whether this file has a problem too
-                else:
-                    yield from ((index, number, piece) for number, piece in numbered)
-            if len(problems) >= _MAX_PROBLEMS:
-                break
-        refuse(problems)
+    def _publish(self, manifest: TokenManifest) -> None:
+        """Writes the tokenizer and then the manifest, and removes what the manifest does not list."""
+        for name, content in self._encoder.tokenizer.as_files().items():
+            (self._folder / name).write(content)
+        write_manifest(self._folder, manifest)
+        listed = {name for shard in manifest.shards for name in (shard.path, checksums_name(shard.path))}
+        leftovers = [name for name in self._folder.entries() if WORK_FILE.fullmatch(name) and name not in listed]
+        files.for_each_file(lambda name: (self._folder / name).remove(), [*leftovers, UNFINISHED])
 
 
-def _resume_point(folder: str, wanted_recipe: str) -> ResumePoint:
-    """Returns where to go on in a folder that has no manifest.
-
-    An attempt at other data is removed and begun again. A folder that has anything else in it is refused.
-    """
-    file = location_of(folder) / RESUME_POINT
-    content = file.read()
-    if content is not None:
-        try:
-            found = msgspec.json.decode(content, type=ResumePoint)
-            if found.recipe == wanted_recipe:
-                return found
-        except msgspec.DecodeError as error:
-            raise InputError(f"{file} is damaged: {error}. Remove its folder.") from None
-        for name in file.parent.entries():
-            if name.endswith((".tokens", ".crc")):
-                (file.parent / name).remove()
-    elif files.expand(folder):
-        raise InputError(f"{folder} is not empty. Use another folder.")
-    file.write(msgspec.json.encode(ResumePoint(wanted_recipe)))
-    return ResumePoint(wanted_recipe)
+@contextlib.contextmanager
+def _reporting(folder: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StorageError(folder, error) from None

@@ -13,7 +13,7 @@ _FOR_OTHERS = stat.S_IRWXG | stat.S_IRWXO
 
 def protect(folder: str, source: TextSource) -> None:
     """Closes the folder and its files to other users, unless every user of this machine can read the whole source."""
-    if is_url(folder) or _is_public([Path(part.name) for part in source.parts]):
+    if is_url(folder) or _is_public([Path(file.path) for file in source.files]):
         return
     # The folder may be another user's, or on a file system that has no modes.
     with contextlib.suppress(PermissionError):

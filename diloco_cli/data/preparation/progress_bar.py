@@ -7,20 +7,15 @@ from rich import progress
 from rich.console import Console
 
 from diloco_cli import wording
-from diloco_cli.data.preparation.preparing import PreparationProgress
-from diloco_cli.data.sources import TextSource
+from diloco_cli.data.preparation.preparing import Progress
 
 _CHARACTERS_PER_LINE = 2**28  # without a terminal, a line is printed each time so many have been read
 
 
 @contextlib.contextmanager
-def progress_bar(source: TextSource) -> Iterator[Callable[[PreparationProgress], None]]:
-    """Shows a bar on standard error, and gives the function that updates it.
-
-    Within a file the bar goes by characters, so a compressed file seems to end early.
-    """
+def progress_bar(total_bytes: int) -> Iterator[Callable[[Progress], None]]:
+    """Shows a bar on standard error, and gives the function that updates it."""
     console = Console(stderr=True, markup=False, emoji=False, highlight=False)
-    sizes = [part.size for part in source.parts]
     columns = (
         progress.BarColumn(24),
         progress.TaskProgressColumn(),
@@ -28,21 +23,17 @@ def progress_bar(source: TextSource) -> Iterator[Callable[[PreparationProgress],
         progress.TimeRemainingColumn(),
     )
     with progress.Progress(*columns, console=console, transient=True, disable=not console.is_interactive) as bar:
-        task = bar.add_task("", total=sum(sizes) or None)
-        last = PreparationProgress(0, 0, 0)
-        before_part = last  # the last report before the current part began
+        task = bar.add_task("", total=total_bytes or None)
+        lines = 0
 
-        def report(now: PreparationProgress) -> None:
-            nonlocal last, before_part
-            if now.part != last.part:
-                before_part = last
-            done_in_part = min(sizes[now.part], now.characters - before_part.characters)
-            done = sum(sizes[: now.part]) + done_in_part
-            words = f"{wording.count(now.tokens)} tokens, file {now.part + 1:,} of {len(sizes):,}"
-            bar.update(task, completed=done, description=words)
-            is_line_due = now.characters // _CHARACTERS_PER_LINE > last.characters // _CHARACTERS_PER_LINE
-            if bar.disable and is_line_due:
+        def report(now: Progress) -> None:
+            nonlocal lines
+            words = f"{wording.count(now.tokens)} tokens"
+            if total_bytes:
+                words += f", from {wording.size(now.bytes)} of {wording.size(total_bytes)}"
+            bar.update(task, completed=now.bytes, description=words)
+            if bar.disable and now.characters // _CHARACTERS_PER_LINE > lines:
+                lines = now.characters // _CHARACTERS_PER_LINE
                 console.print(words)
-            last = now
 
         yield report

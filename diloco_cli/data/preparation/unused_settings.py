@@ -4,9 +4,11 @@ import itertools
 from collections.abc import Collection, Iterator, Sequence
 
 from diloco_cli.data import sources
+from diloco_cli.data.files import File
 from diloco_cli.data.readers import formats
 from diloco_cli.data.readers.pieces import Piece
-from diloco_cli.data.sources import SourcePart
+from diloco_cli.data.readers.stretches import Stretch
+from diloco_cli.data.sources import Reader
 from diloco_cli.data.tokenizer import Tokenizer
 from diloco_cli.errors import refuse
 from diloco_cli.spec.data import Data, FileData, PathData, TokenData
@@ -30,19 +32,21 @@ def check_settings(data: Data, tokenizer: Tokenizer, keys: Collection[str] | Non
     """
     if not isinstance(data, PathData):
         return
-    all_sources = sources.sources(data, tokenizer) + sources.eval_sources(data, tokenizer)
-    parts = [part for source in all_sources for part in source.parts]
+    all_sources = sources.sources(data) + sources.eval_sources(data)
+    files = [file for source in all_sources if not source.is_of_folders for file in source.files]
     if isinstance(data, FileData):
-        refuse(_unused_for_text(data, parts, keys))
+        refuse(_unused_for_text(data, files, sources.reader_for(data, tokenizer), keys))
     else:
-        refuse(_unused_for_tokens(data, parts, keys))
+        refuse(_unused_for_tokens(data, files, keys))
 
 
 def _is_checked(key: str, keys: Collection[str] | None) -> bool:
     return keys is None or f"data.{key}" in keys
 
 
-def _unused_for_text(data: FileData, parts: Sequence[SourcePart], keys: Collection[str] | None) -> Iterator[str]:
+def _unused_for_text(
+    data: FileData, files: Sequence[File], read: Reader, keys: Collection[str] | None
+) -> Iterator[str]:
     """Yields a problem for each setting that changes how none of the files is read."""
     for key, (default, kinds) in _READ_BY.items():
         value = getattr(data, key, default)
@@ -51,25 +55,23 @@ def _unused_for_text(data: FileData, parts: Sequence[SourcePart], keys: Collecti
         if key == "csv_quotes" and value:  # `true` reads what the default reads, and older option files have it
             continue
         setting = f"data.{key}={str(value).lower() if isinstance(value, bool) else value}"
-        affected_parts = (part for part in parts if _is_read_as(kinds, part, data))
-        first = next(affected_parts, None)
+        affected = (Stretch(file) for file in files if _is_read_as(kinds, file, read, data))
+        first = next(affected, None)
         if first is None:
             yield (
                 f"{setting} has no effect: it applies to {one_of(kinds)} files, and none of the files is read as "
                 "one. If their names hide their format, set data.format."
             )
-        elif key == "separator" and not any(
-            _is_divided(part.read()) for part in itertools.chain([first], affected_parts)
-        ):
+        elif key == "separator" and not any(_is_divided(read(whole)) for whole in itertools.chain([first], affected)):
             yield f"{setting} has no effect: it is in none of the files."
 
 
-def _is_read_as(kinds: Collection[str], part: SourcePart, data: FileData) -> bool:
+def _is_read_as(kinds: Collection[str], file: File, read: Reader, data: FileData) -> bool:
     """Says whether the file is read as one of these formats. It is opened only if its name does not tell."""
-    format_by_name = formats.format_of(part.name, head=b"", data=data)
+    format_by_name = formats.format_of(file.path, head=b"", data=data)
     if format_by_name in kinds:
         return True
-    return format_by_name == "text" and next(part.read()).format in kinds
+    return format_by_name == "text" and next(read(Stretch(file))).format in kinds
 
 
 def _is_divided(pieces: Iterator[Piece]) -> bool:
@@ -77,9 +79,9 @@ def _is_divided(pieces: Iterator[Piece]) -> bool:
     return any(piece.starts_document for piece in itertools.islice(pieces, 1, None))
 
 
-def _unused_for_tokens(data: TokenData, parts: Sequence[SourcePart], keys: Collection[str] | None) -> Iterator[str]:
+def _unused_for_tokens(data: TokenData, files: Sequence[File], keys: Collection[str] | None) -> Iterator[str]:
     """Yields a problem for each setting of files of ids, if the paths name only prepared folders."""
-    if parts:
+    if files:
         return
     for key, default in {"dtype": "auto", "document_token": None}.items():
         value = getattr(data, key)

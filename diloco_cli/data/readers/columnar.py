@@ -10,6 +10,7 @@ from typing import Any, BinaryIO
 from diloco_cli.data.readers import records
 from diloco_cli.data.readers.pieces import Piece
 from diloco_cli.data.readers.records import Record, Schema
+from diloco_cli.data.readers.stretches import Stretch
 from diloco_cli.data.text import Unreadable, check_expansion
 from diloco_cli.errors import InputError
 from diloco_cli.spec.data import FileData
@@ -17,22 +18,21 @@ from diloco_cli.spec.data import FileData
 _ROWS_PER_BATCH = 32  # so many are turned into Python's objects at a time
 _ARROW_FILE_MAGIC = b"ARROW1"  # a stream does not begin with it
 
-_Batches = Callable[[BinaryIO, FileData, Schema], Iterator[Any]]
+# It takes the open file, and gives the number of rows that it passes over and the batches that follow them.
+_Batches = Callable[[BinaryIO], tuple[int, Iterator[Any]]]
 
 
-def read_parquet(name: str, stream: BinaryIO, data: FileData, schema: Schema) -> Iterator[Piece]:
-    rows = _rows(name, "Parquet", _parquet_batches, stream, data, schema)
+def read_parquet(stretch: Stretch, stream: BinaryIO, data: FileData, schema: Schema) -> Iterator[Piece]:
+    rows = _rows(stretch.file.path, "Parquet", functools.partial(_parquet_batches, stretch, data, schema), stream, data)
     return records.of_records(rows, schema, data.skip_bad_records)
 
 
 def read_arrow(name: str, stream: BinaryIO, data: FileData, schema: Schema) -> Iterator[Piece]:
-    rows = _rows(name, "Arrow", _arrow_batches, stream, data, schema)
+    rows = _rows(name, "Arrow", lambda stream: (0, _arrow_batches(stream, data, schema)), stream, data)
     return records.of_records(rows, schema, data.skip_bad_records)
 
 
-def _rows(
-    name: str, kind: str, batches: _Batches, stream: BinaryIO, data: FileData, schema: Schema
-) -> Iterator[Record]:
+def _rows(name: str, kind: str, open_batches: _Batches, stream: BinaryIO, data: FileData) -> Iterator[Record]:
     """Yields each row of the file as a record, and turns the reader's errors into ones that name the row."""
     import pyarrow
 
@@ -41,7 +41,8 @@ def _rows(
     size = stream.seek(0, io.SEEK_END)
     stream.seek(0)
     try:
-        for batch in batches(stream, data, schema):
+        row, batches = open_batches(stream)
+        for batch in batches:
             produced += batch.nbytes
             check_expansion(produced, size, data.max_expansion)
             restore = _restorer(pyarrow.struct(batch.schema))
@@ -86,15 +87,19 @@ def _columns(names: Sequence[str], schema: Schema) -> list[str]:
     return columns
 
 
-def _parquet_batches(stream: BinaryIO, data: FileData, schema: Schema) -> Iterator[Any]:
+def _parquet_batches(stretch: Stretch, data: FileData, schema: Schema, stream: BinaryIO) -> tuple[int, Iterator[Any]]:
+    """Opens the row groups that belong to the stretch, as if all of them had the same size."""
     import pyarrow.parquet
 
-    size = stream.seek(0, io.SEEK_END)
+    size = stretch.file.size
     table = pyarrow.parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
     columns = _columns(table.schema_arrow.names, schema)
-    groups = (table.metadata.row_group(index) for index in range(table.num_row_groups))
+    groups = [table.metadata.row_group(index) for index in range(table.num_row_groups)]
     check_expansion(sum(group.total_byte_size for group in groups), size, data.max_expansion)
-    yield from table.iter_batches(_ROWS_PER_BATCH, columns=columns, use_threads=False)
+    first = len(groups) * stretch.start // size
+    end = len(groups) * (stretch.end or size) // size
+    batches = table.iter_batches(_ROWS_PER_BATCH, list(range(first, end)), columns, use_threads=False)
+    return sum(group.num_rows for group in groups[:first]), batches
 
 
 def _arrow_batches(stream: BinaryIO, data: FileData, schema: Schema) -> Iterator[Any]:

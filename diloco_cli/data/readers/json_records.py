@@ -24,8 +24,17 @@ _LONGEST_LITERAL = 12  # such as -Infinity, or two \u escapes: an error this nea
 def read(name: str, blocks: Iterator[str], data: FileData, schema: Schema) -> Iterator[Piece]:
     """Returns the pieces of a JSON file's records. Its beginning shows whether it has one record on each line."""
     first = next(blocks, "")
-    parse = _records_by_value if _NOT_BY_LINES.match(first) else _records_by_line
+    parse = _records_by_line if is_by_lines(first) else _records_by_value
     return records.of_records(parse(name, itertools.chain([first], blocks)), schema, data.skip_bad_records)
+
+
+def read_lines(name: str, blocks: Iterator[str], data: FileData, schema: Schema) -> Iterator[Piece]:
+    """Returns the pieces of text that is known to have one record on each line."""
+    return records.of_records(_records_by_line(name, blocks), schema, data.skip_bad_records)
+
+
+def is_by_lines(beginning: str) -> bool:
+    return not _NOT_BY_LINES.match(beginning)
 
 
 def _records_by_line(name: str, blocks: Iterable[str]) -> Iterator[Record]:

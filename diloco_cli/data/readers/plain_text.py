@@ -17,35 +17,47 @@ _TABLE_LINES = 20
 _OR_TEXT = "or data.format=text if it is text."
 
 
-def read(name: str, blocks: Iterable[str], data: TextData) -> Iterator[Piece]:
-    """Yields a text file's pieces. From the first that looks like another format on, they are marked as misread."""
+def read(
+    name: str, blocks: Iterable[str], data: TextData, starts_file: bool = True, ends_file: bool = True
+) -> Iterator[Piece]:
+    """Yields a text's pieces. From the first that looks like another format on, they are marked as misread."""
+    separator = separator_of(data)
+    pieces = _of_documents(blocks, separator) if separator else _of_one_document(blocks, starts_file, ends_file)
     doubt = ""
-    for number, piece in enumerate(_pieces(blocks, data)):
+    for number, piece in enumerate(pieces):
         if not doubt:
-            doubt = _doubt(piece.text, data, starts_file=number == 0)
+            doubt = _doubt(piece.text, data, starts_file=starts_file and number == 0)
             if doubt:
                 piece = piece._replace(warning=f"{name} is read as plain text, but {doubt}")
         yield piece._replace(is_misread=True) if doubt else piece
 
 
-def _pieces(blocks: Iterable[str], data: TextData) -> Iterator[Piece]:
-    if not data.separator:
-        yield from of_document(with_tidy_ends(blocks, last="\n"))
-        return
-    separator = data.separator.replace(r"\n", "\n").replace(r"\t", "\t")
+def separator_of(data: TextData) -> str:
+    """Returns `data.separator` with its escapes replaced, or "" if it is not set."""
+    return (data.separator or "").replace(r"\n", "\n").replace(r"\t", "\t")
+
+
+def _of_one_document(blocks: Iterable[str], starts_file: bool, ends_file: bool) -> Iterator[Piece]:
+    text = with_tidy_ends(blocks, last="\n" if ends_file else "", has_begun=not starts_file)
+    for piece in of_document(text):
+        yield piece._replace(
+            starts_document=piece.starts_document and starts_file, ends_document=piece.ends_document and ends_file
+        )
+
+
+def _of_documents(blocks: Iterable[str], separator: str) -> Iterator[Piece]:
     documents = itertools.groupby(_numbered_parts(blocks, separator), key=operator.itemgetter(0))
     for _, numbered_texts in documents:
         texts = (text for _, text in numbered_texts)
         yield from of_document(with_tidy_ends(texts, last=""))
 
 
-def with_tidy_ends(blocks: Iterable[str], last: str) -> Iterator[str]:
+def with_tidy_ends(blocks: Iterable[str], last: str, has_begun: bool = False) -> Iterator[str]:
     """Yields the text without blank lines at its start, and with `last` in place of any space at its end.
 
-    Editors differ about both.
+    Editors differ about both. If the text `has_begun` before these blocks, their start stays as it is.
     """
     held_space = ""  # it is passed on only if more text follows
-    has_begun = False
     for block in blocks:
         body = block.rstrip()
         if body:

@@ -20,7 +20,7 @@ _KNOWN = {
     rb"SQLite format 3\x00": f"a SQLite database. {_EXPORT}",
     rb"\x89HDF\r\n": f"an HDF5 file. {_EXPORT}",
     rb"\x80[\x04\x05]\x95": f"a Python pickle. {_EXPORT}",
-    rb"MMIDIDX": "an index of Megatron's token ids. Name only the .bin file beside it, with data=tokens.",
+    rb"MMIDIDX": "an index of Megatron's token ids. Name the .bin file beside it, with data=tokens.",
 }
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x1a]")
 
@@ -33,7 +33,7 @@ def what_else(head: bytes) -> str | None:
 def what_else_than_text(name: str, head: bytes) -> str | None:
     """Does as `what_else`, and also recognises files of token ids, which cannot be read as text."""
     is_npy = head.startswith(b"\x93NUMPY")
-    if is_npy or (name.lower().endswith(".bin") and not is_text(head)):
+    if is_npy or (name.lower().endswith((".bin", ".ds")) and not is_text(head)):
         return what_else(head) or f"binary, and most likely holds token ids. {_AS_TOKENS}"
     return what_else(head)
 

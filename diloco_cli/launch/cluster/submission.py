@@ -9,7 +9,7 @@ from diloco_cli.errors import DilocoError, InputError, StorageError, collecting,
 from diloco_cli.launch.cluster import scheduler_of
 from diloco_cli.launch.cluster.scheduler import Role
 from diloco_cli.launch.following import follow, has_failed
-from diloco_cli.launch.preparation.opening import prepare, reopen
+from diloco_cli.launch.preparation.opening import Creator, reopen
 from diloco_cli.launch.preparation.resolving import placed
 from diloco_cli.launch.roster import name_joiners, record_launch
 from diloco_cli.launch.status import already_live
@@ -27,7 +27,7 @@ from diloco_cli.store.paths import location_of
 from diloco_cli.store.personal import environment
 
 
-def launch(spec: RunSpec) -> int:
+def launch(spec: RunSpec, create: Creator) -> int:
     """Prepares a new run and hands it to its scheduler, and returns the exit code.
 
     If handing it over fails, all that was written to the run's directory is removed again.
@@ -39,8 +39,8 @@ def launch(spec: RunSpec) -> int:
     spec = scheduler_of(spec).with_links_measured()
     spec = _with_tracking_settled(placed(spec, run.path))
     entries_before = run.path.entries()
-    plan = _approved_plan(spec, used_tokens=0)
-    _, spec, introduction = prepare(spec)
+    plan = _approved_plan(spec, used_tokens=spec.run.parent.tokens if spec.run.parent else 0)
+    _, spec, introduction = create(spec)
     try:
         _hand_over(run, spec, plan, introduction)
     except (DilocoError, KeyboardInterrupt):

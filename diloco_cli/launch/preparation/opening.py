@@ -3,8 +3,9 @@
 from collections.abc import Callable
 
 from diloco_cli.data.chat.template import template_of
+from diloco_cli.data.manifest import read_manifest
 from diloco_cli.data.preparation import privacy
-from diloco_cli.data.shards import TokenShards, read_manifest
+from diloco_cli.data.shards import TokenShards
 from diloco_cli.data.tokenizer import Tokenizer
 from diloco_cli.errors import InputError, collecting, warn
 from diloco_cli.launch.preparation.preflight import check_new_run, check_surroundings
@@ -21,6 +22,9 @@ from diloco_cli.weights.initial import InitialModel
 from diloco_cli.weights.source import stage_source
 from diloco_cli.weights.unlearned import unlearned_tokens
 from diloco_cli.wording import first_few
+
+# It creates a new run's directory, and returns it with the resolved spec and the lines that introduce the run.
+Creator = Callable[[RunSpec], tuple[RunDirectory, RunSpec, list[str]]]
 
 
 def prepare(spec: RunSpec) -> tuple[RunDirectory, RunSpec, list[str]]:
@@ -40,13 +44,19 @@ def prepare(spec: RunSpec) -> tuple[RunDirectory, RunSpec, list[str]]:
     if isinstance(spec.adapter, Lora) and spec.adapter.new_tokens:
         spellings = [tokenizer.added_tokens[token] for token in spec.adapter.new_tokens]
         notes.append(f"The rows of tokens that it never learned are trained too: {first_few(spellings, shown=8)}.")
+    write_new_run(run, resolved._replace(spec=spec), tokenizer, source_files)
+    return run, spec, [*resolved.introduction, *notes]
+
+
+def write_new_run(run: RunDirectory, resolved: Resolved, tokenizer: Tokenizer, source_files: dict[str, bytes]) -> None:
+    """Writes the spec, which makes the directory a run's, and the small files that its processes need."""
+    spec = resolved.spec
     run.create(spec)
     cache_use.claim(spec)
     run.write_files("tokenizer", tokenizer.as_files())
     run.write_files("source", source_files)
     _write_held_out(run, resolved)
     create_secrets(run.secrets, spec.network)
-    return run, spec, [*resolved.introduction, *notes]
 
 
 def reopen(

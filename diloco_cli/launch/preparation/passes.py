@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from diloco_cli import wording
 from diloco_cli.data.corpus import Corpus
+from diloco_cli.data.mixtures import Mixtures
 from diloco_cli.spec.data import SyntheticData
 from diloco_cli.spec.run import RunSpec
 
@@ -31,7 +32,7 @@ def too_many_passes(spec: RunSpec, corpus: Corpus) -> Iterator[str]:
         return
     setting = f"train.steps={spec.train.steps}" if spec.train.steps else f"train.tokens={spec.train.tokens}"
     passes = _passes(spec, corpus)
-    fitting_tokens = int(spec.budget * _MAX_PASSES / max(passes))
+    fitting_tokens = int(spec.budget * _MAX_PASSES / max(*passes, _MAX_PASSES))
     for source, count in zip(corpus.sources, passes, strict=True):
         if count > _MAX_PASSES:
             yield (
@@ -44,8 +45,9 @@ def too_many_passes(spec: RunSpec, corpus: Corpus) -> Iterator[str]:
 
 def _passes(spec: RunSpec, corpus: Corpus) -> list[float]:
     """Returns how often the budget goes through each source."""
-    sizes = [source.split.training.size * spec.train.seq_len for source in corpus.sources]
-    return [share * spec.budget / size for share, size in zip(corpus.shares, sizes, strict=True)]
+    mixtures = Mixtures(spec, corpus.shares_by_stage)
+    taken = mixtures.taken_before(mixtures.position_after(spec.budget // spec.train.seq_len))
+    return [count / source.split.training.size for count, source in zip(taken, corpus.sources, strict=True)]
 
 
 def _is_toy(spec: RunSpec) -> bool:

@@ -12,6 +12,7 @@ from diloco_cli.plan.memory import may_overflow_this_machine
 from diloco_cli.plan.recipe import with_trial_recipe
 from diloco_cli.report.tracking import check_login
 from diloco_cli.spec.run import RunSpec
+from diloco_cli.spec.sections import is_task_file
 from diloco_cli.spec.weights import trained
 from diloco_cli.store.buckets.object_stores import filesystem
 from diloco_cli.store.files.location import is_url
@@ -44,7 +45,7 @@ def check_new_run(spec: RunSpec) -> Checked:
 
 
 def check_surroundings(spec: RunSpec) -> None:
-    """Raises an InputError with every problem of this machine, W&B, the plug-ins, the compile cache and TLS."""
+    """Raises an InputError with every problem of this machine, W&B, plug-ins, tasks, the compile cache and TLS."""
     with collecting() as problems:
         if spec.is_on_this_machine:
             problems += cannot_start(spec)
@@ -55,8 +56,27 @@ def check_surroundings(spec: RunSpec) -> None:
         with problems.noting():
             check_plugins(spec)
         with problems.noting():
+            _check_tasks(spec)
+        with problems.noting():
             _check_compile_cache(spec)
         check_certificate(with_absolute_paths(spec.network))
+
+
+def _check_tasks(spec: RunSpec) -> None:
+    """Loads the benchmark tasks once, so that a wrong one is refused now and not at the first evaluation."""
+    tasks = with_absolute_paths(spec.eval).tasks
+    if not tasks:
+        return
+    platform = spec.platform
+    refuse(
+        f"eval.tasks names {task}, which islands cannot read with platform={platform.name}. Name one of lm-eval's own "
+        "tasks, or score the run's checkpoints here with `diloco eval --tasks`."
+        for task in tasks
+        if is_task_file(task) and (platform.lists_machines or not platform.reaches(task))
+    )
+    from diloco_cli.inference.tasks import import_harness  # slow to import
+
+    import_harness().load_tasks(tasks)
 
 
 def _check_compile_cache(spec: RunSpec) -> None:

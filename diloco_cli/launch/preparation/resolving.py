@@ -2,7 +2,7 @@
 
 import secrets
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -47,8 +47,17 @@ def placed(spec: RunSpec, path: Location) -> RunSpec:
     return spec
 
 
-def resolve(spec: RunSpec, path: Location, tokenizer: Tokenizer, keep_tokens: bool = False) -> Resolved:
-    """Prepares the data, and fills in all that depends on where and when the command is run."""
+def resolve(
+    spec: RunSpec,
+    path: Location,
+    tokenizer: Tokenizer,
+    keep_tokens: bool = False,
+    taken_up: Callable[[RunSpec, Corpus], RunSpec] = lambda spec, _: spec,
+) -> Resolved:
+    """Prepares the data, and fills in all that depends on where and when the command is run.
+
+    `taken_up` gives a branch its place in the corpus.
+    """
     spec = placed(spec, path)
     vocab_size = spec.model.architecture().vocab_size
     data, training, held_out = cache.provide(
@@ -57,12 +66,12 @@ def resolve(spec: RunSpec, path: Location, tokenizer: Tokenizer, keep_tokens: bo
     refuse(_objective_problems(spec, has_pairs=any(source.manifest.counts.pairs for source in training)))
     corpus = Corpus(data, spec.train.seq_len)
     corpus.check_fills(max(island.shape.batch_size for island in spec.islands))
+    spec = taken_up(spec.model_copy(update={"data": data}).with_devices_settled(), corpus)
     if not data.fingerprint:  # only a new run is refused; one that has begun may go on
-        refuse(too_many_passes(spec.with_devices_settled(), corpus))
+        refuse(too_many_passes(spec, corpus))
     sample = eval_sample(data, corpus, spec.train.seq_len, spec.eval.tokens)
 
-    sections = {"data": data, "network": with_absolute_paths(spec.network), "init": with_absolute_paths(spec.init)}
-    spec = spec.model_copy(update=sections).with_devices_settled()
+    spec = spec.model_copy(update={key: with_absolute_paths(getattr(spec, key)) for key in ("network", "init", "eval")})
     spec = spec.with_values(
         "data", fingerprint=corpus.fingerprint, eval_sets=sample.sets, epoch_tokens=corpus.epoch_tokens
     )

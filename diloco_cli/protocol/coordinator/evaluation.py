@@ -54,7 +54,7 @@ class Evaluations:
         self._pending = None
         self._last_tokens = pending.tokens
         self._actions.append(NoteEvaluation(pending.tokens))
-        figures = {"loss": result.loss, "sets": result.sets, "metrics": result.metrics}
+        figures = {"loss": result.loss, "sets": result.sets, "metrics": result.metrics, "scores": result.scores}
         self._actions.record("eval", **figures, tokens=pending.tokens, by=member.name, final=pending.final)
         if pending.final:
             self.final_loss = result.loss

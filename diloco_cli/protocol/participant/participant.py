@@ -233,6 +233,11 @@ class Participant:
             return "a lease on more data"
         return None
 
+    @property
+    def leased(self) -> Positions:
+        """The positions that the island's next steps will take, lowest first."""
+        return self._data.leased
+
     def begin_step(self, corruption: Corruption | None = None) -> Step:
         """Takes the next batch, works out the step's learning rate, and notes both in the journal."""
         progress = min(1.0, self._usage.at(self.step + 1) / self._settings.budget)

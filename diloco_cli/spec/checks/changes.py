@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from diloco_cli.spec.data import eval_paths_of
+from diloco_cli.spec.data import eval_paths_of, holds_out_documents, stages_of
 from diloco_cli.spec.keys import Fact
 from diloco_cli.spec.run import RunSpec
 
@@ -14,26 +14,63 @@ _UPKEEP = (
 )
 # Text may move. Its fingerprint says whether it is the same.
 _PLACES_OF_TEXT = "data.paths", "data.eval_paths"
+_BRANCHING_KEYS = "data.name", "data.weights", "data.stages", "train.seq_len"
 
 
 def resume_problems(stored: RunSpec, wanted: RunSpec) -> Iterator[str]:
     """Yields the reasons why a run with the `stored` spec cannot be resumed with the `wanted` one."""
-    fixed = set(wanted.keys_with(Fact.FIXED)) - {"model.scan"}  # the one key of a model that no weight depends on
-    if not stored.method.is_synchronous:
-        fixed.remove("method.overlap")  # only a synchronous method's snapshot holds rounds in flight
-    for key, before, after in _differences(stored, wanted):
-        if key in fixed:
-            yield f"{key}={after} cannot be resumed from a run with {key}={before}. Start a new run to change it."
+    for key, before, after in _fixed_differences(stored, wanted):
+        way_out = "Use `diloco branch`" if _may_change_in_a_branch(key) else "Start a new run"
+        yield f"{key}={after} cannot be resumed from a run with {key}={before}. {way_out} to change it."
     if stored.platform.is_virtual != wanted.platform.is_virtual:
         yield (
             "A run cannot move to or from platform=virtual, since its events would have two clocks. "
             "Start a new run from it, with init.source."
         )
+    if stages_of(stored.data) and (wanted.train.epochs or wanted.budget != stored.budget):
+        yield "Another budget would move data.stages across data that is trained on. Use `diloco branch` to change it."
     if bool(eval_paths_of(stored.data)) != bool(eval_paths_of(wanted.data)):
         yield (
             "data.eval_paths cannot be added to a run or taken from it, since it decides whether data.held_out is "
             "trained on. To measure other files, use `diloco eval RUN data.eval_paths=...`."
         )
+
+
+def branch_problems(parent: RunSpec, wanted: RunSpec) -> Iterator[str]:
+    """Yields the reasons why a run with the `parent` spec cannot have a branch with the `wanted` one."""
+    for key, before, after in _fixed_differences(parent, wanted):
+        if key == "run.dir":
+            yield "run.dir has no effect on a branch, whose directory is the argument NEW."
+        elif not _may_change_in_a_branch(key):
+            yield f"{key}={after} cannot branch from a run with {key}={before}. Start a new run, with init.source."
+    if split_settings(wanted) != split_settings(parent):
+        yield (
+            "With these settings, the branch would hold out text that its parent trained on: the split depends on "
+            f"{' and '.join(split_settings(parent))}. Start a new run, with init.source."
+        )
+
+
+def split_settings(spec: RunSpec) -> dict[str, object]:
+    """Returns the settings that decide which part of the text is held out."""
+    if eval_paths_of(spec.data):
+        return {"data.eval_paths": None}
+    by_documents = holds_out_documents(spec.data)
+    settings: dict[str, object] = {"data.held_out": spec.data.held_out, "data.held_out_by": by_documents}
+    if not by_documents:
+        settings["train.seq_len"] = spec.train.seq_len
+    return settings
+
+
+def _fixed_differences(stored: RunSpec, wanted: RunSpec) -> Iterator[tuple[str, Any, Any]]:
+    """Yields each key that differs although checkpoints depend on it."""
+    fixed = set(wanted.keys_with(Fact.FIXED)) - {"model.scan"}  # the one key of a model that no weight depends on
+    if not stored.method.is_synchronous:
+        fixed.remove("method.overlap")  # only a synchronous method's snapshot holds rounds in flight
+    return (difference for difference in _differences(stored, wanted) if difference[0] in fixed)
+
+
+def _may_change_in_a_branch(key: str) -> bool:
+    return key in _BRANCHING_KEYS or key.startswith("model.rope_")
 
 
 def join_problems(stored: RunSpec, wanted: RunSpec) -> Iterator[str]:

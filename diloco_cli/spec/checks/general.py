@@ -1,10 +1,11 @@
 """Rules that hold for every run."""
 
+import itertools
 from collections.abc import Iterator
 
 from diloco_cli.spec.adapter import Lora
-from diloco_cli.spec.architecture import length_problems
-from diloco_cli.spec.data import BYTES, HubData, PathData
+from diloco_cli.spec.architecture import length_problems, task_problems
+from diloco_cli.spec.data import BYTES, HubData, PathData, stages_of
 from diloco_cli.spec.faults import FROM_WITHIN, OF_LINKS, OF_NUMBERS
 from diloco_cli.spec.keys import is_auto
 from diloco_cli.spec.recorded import BYTE_VOCABULARY
@@ -63,8 +64,28 @@ def _decay_follows_the_warm_up(spec: RunSpec) -> Iterator[str]:
 
 def _weights_match_paths(spec: RunSpec) -> Iterator[str]:
     data = spec.data
-    if isinstance(data, PathData | HubData) and data.weights is not None and len(data.weights) != len(data.paths):
-        yield f"data.weights has {len(data.weights)} entries, and data.paths {len(data.paths)}. Give one for each."
+    if not isinstance(data, PathData | HubData):
+        return
+    if data.weights is None:
+        if data.stages:
+            yield "data.stages changes the weights of data.paths, and needs data.weights to say what they begin with."
+        return
+    by_key = {"data.weights": data.weights}
+    by_key |= {f"data.stages.{index}.weights": stage.weights for index, stage in enumerate(data.stages)}
+    misfits = {key: weights for key, weights in by_key.items() if len(weights) != len(data.paths)}
+    for key, weights in misfits.items():
+        yield f"{key} has {len(weights)} entries, and data.paths {len(data.paths)}. Give one for each."
+
+
+def _stages_are_in_order(spec: RunSpec) -> Iterator[str]:
+    for earlier, later in itertools.pairwise(stages_of(spec.data)):
+        if later.at_share <= earlier.at_share:
+            yield f"data.stages must be in order, but at_share={later.at_share:g} follows {earlier.at_share:g}."
+
+
+def _model_can_take_tasks(spec: RunSpec) -> Iterator[str]:
+    if spec.eval.tasks:
+        yield from task_problems(spec.model.architecture(), "eval.tasks")
 
 
 def _deadlines_agree(spec: RunSpec) -> Iterator[str]:
@@ -165,6 +186,8 @@ RULES = (
     _optimizer_state_can_decay,
     _decay_follows_the_warm_up,
     _weights_match_paths,
+    _stages_are_in_order,
+    _model_can_take_tasks,
     _deadlines_agree,
     _policy_is_coherent,
     _faults_can_happen,

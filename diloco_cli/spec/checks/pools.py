@@ -65,6 +65,15 @@ def _mesh_divides_model(spec: RunSpec, name: str) -> Iterator[str]:
                 f"{spec.key_of(name, f'mesh.{mesh_axis}')}={size} does not divide the {uneven[0]} of "
                 f"{spec.model.name}. Use {one_of(divisors(math.gcd(*split.values())))}."
             )
+    if mesh.context == 1:
+        return
+    context = f"{spec.key_of(name, 'mesh.context')}={mesh.context}"
+    width = model_axes.get("embed", 0)
+    if width % mesh.column_shards and width % mesh.context == 0 and width % mesh.fsdp == 0:
+        fsdp = f"{spec.key_of(name, 'mesh.fsdp')}={mesh.fsdp}"
+        yield f"{fsdp} x {context} does not divide the {width} {_AXIS_NOUNS['embed']} of {spec.model.name}."
+    if spec.train.seq_len % mesh.context:
+        yield f"{context} does not divide train.seq_len={spec.train.seq_len}."
 
 
 def _mesh_divides_batch(spec: RunSpec, name: str) -> Iterator[str]:
@@ -73,7 +82,7 @@ def _mesh_divides_batch(spec: RunSpec, name: str) -> Iterator[str]:
     microbatches = shape.with_fewest_microbatches().microbatches
     pieces = mesh.batch_shards * microbatches
     if shape.batch_size % pieces:
-        axes = " x ".join(f"mesh.{axis}={size}" for axis, size in mesh.shown.items() if axis in MESH_AXES["batch"])
+        axes = " x ".join(f"mesh.{axis}={size}" for axis, size in mesh.shown.items() if axis in MESH_AXES["sequences"])
         yield (
             f"{spec.key_of(name, 'batch_size')}={shape.batch_size} cannot be split over {axes} x "
             f"{spec.key_of(name, 'microbatches')}={microbatches}. "

@@ -10,6 +10,8 @@ Kernel = Literal["plain", "blockwise", "splash", "cudnn"]
 
 SPLASH_LANES = 128
 QUERY_BLOCK = 512  # queries in one block of the blockwise kernel
+_LONGEST_MASK = 2**15  # cuDNN gets its documents as a mask, and for a longer sequence that takes too much memory
+_CUDNN_QUERY_BLOCK = 2**12
 _CAUSAL_LOOPS = 4  # the most loops that the blockwise kernel divides its blocks among
 _FASTEST_FIRST: dict[str, tuple[Kernel, ...]] = {
     "tpu": ("splash", "plain"),
@@ -26,6 +28,11 @@ def choose(spec: RunSpec, shape: Shape) -> Kernel:
     if spec.train.attention != "auto":
         return spec.train.attention
     return next(kernel for kernel in _FASTEST_FIRST[shape.chip.platform] if not obstacle(spec, kernel, shape))
+
+
+def cudnn_queries(length: int) -> int:
+    """Returns how many queries of a sequence cuDNN's kernel takes at once."""
+    return length if length <= _LONGEST_MASK else _CUDNN_QUERY_BLOCK
 
 
 def loops_of_blocks(count: int, block: int, window: int | None) -> list[tuple[range, int]]:

@@ -223,6 +223,16 @@ class Checkpoints:
         for list_name in list_names:
             (folder / list_name).remove()
 
+    def adopt(self, name: str, manifest: CheckpointManifest) -> None:
+        """Publishes a checkpoint whose files were copied from another run's."""
+        write_document(self.directory / name / _MANIFEST, "checkpoint", msgspec.to_builtins(manifest))
+        (self.directory / name / _PUBLISHED).write(b"")
+
+    def saved_files(self, name: str) -> list[str]:
+        """Returns the files that the syncer and the islands have saved in a checkpoint, by their paths from here."""
+        marks = {f"{name}/{mark}" for mark in (_MANIFEST, _PUBLISHED, _FINAL, _SET_ASIDE)}
+        return [path for path in self.directory.files(name) if path not in marks]
+
     def prune(self, settings: CheckpointSettings, up_to: str) -> None:
         """Removes the checkpoints up to and including `up_to`, but for those that are retained, final or set aside."""
         entries = self.entries()

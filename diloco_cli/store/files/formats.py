@@ -17,7 +17,7 @@ VERSIONS = {
     "claim": 1,  # a leader lease
     "stop": 1,
     "muster": 1,  # a rendezvous
-    "tokens": 2,  # format 2 can hold packed conversations
+    "tokens": 3,  # format 2 can hold packed conversations, and 3 names its shards, which may have any size
     "sources": 1,  # of an entry in the token cache
     "baseline": 1,
     "files": 1,  # the checksums of a folder's files

@@ -95,6 +95,7 @@ class Progress:
     eval_loss: float | None = None
     eval_sets: dict[str, float | None] = field(default_factory=dict)
     eval_metrics: dict[str, float | None] = field(default_factory=dict)
+    eval_scores: dict[str, float | None] = field(default_factory=dict)
     begun_in_epoch: int = 0  # the last epoch whose syncer got training going
     injected: list[dict[str, Any]] = field(default_factory=list)  # entries of `chaos.faults`
     repeating: dict[str, float] = field(default_factory=dict)  # when each source of data began to repeat
@@ -188,6 +189,7 @@ class Progress:
             "eval_loss": self.eval_loss,
             "eval_sets": self.eval_sets,
             "eval_metrics": self.eval_metrics,
+            "eval_scores": self.eval_scores,
             "goodput": self.goodput,
             "kept_share": self.kept_share,
             "bytes_up": self.bytes_up,
@@ -227,6 +229,7 @@ class Progress:
                 self.eval_loss = event["loss"]
                 self.eval_sets = event.get("sets", {})
                 self.eval_metrics = event.get("metrics", {})
+                self.eval_scores = event.get("scores", {})
             case {"event": "process_exited", "process": name} if name in self.islands:
                 self._mark_gone(self.islands[name], "lost")
             case {"event": "run_end"}:

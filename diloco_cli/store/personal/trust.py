@@ -13,8 +13,9 @@ from typing import Any
 
 from diloco_cli.errors import InputError, StorageError, warn
 from diloco_cli.spec.algorithm import TARGET
+from diloco_cli.spec.keys import as_list
 from diloco_cli.spec.run import RunSpec
-from diloco_cli.spec.sections import is_built_in_model
+from diloco_cli.spec.sections import is_built_in_model, is_task_file
 from diloco_cli.store.files.location import Location, absolute
 from diloco_cli.store.personal import state_folder
 
@@ -33,14 +34,19 @@ def model_code(target: object) -> Code:
 
 
 def imported_code(config: Config) -> Code:
-    """Returns what each process of a run imports or calls: its model and its plug-ins. The config may be invalid."""
+    """Returns what each process of a run imports or calls: its model, its plug-ins and its tasks' files.
+
+    The config may be invalid.
+    """
     plugins: Code = {}
     for name, section in config.items():
         if name != "model":
             plugins.update(_plugins_in(name, section))
     folders = _section(config, "run").get("plugin_paths")
     searched = {"run.plugin_paths": folders} if plugins and folders else {}
-    return model_code(_section(config, "model").get(TARGET)) | plugins | searched
+    tasks = _section(config, "eval").get("tasks")
+    task_files = {"eval.tasks": tasks} if tasks and any(map(is_task_file, as_list(tasks))) else {}
+    return model_code(_section(config, "model").get(TARGET)) | plugins | searched | task_files
 
 
 def launched_code(spec: RunSpec) -> Code:

@@ -6,6 +6,7 @@ Q = L * H / K queries for one key/value head; C blocks of P queries.
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, Literal
 
 import jax
@@ -15,7 +16,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from diloco_cli import private_apis
 from diloco_cli.spec.architecture import soft_cap
-from diloco_cli.spec.kernels.attention_kernels import QUERY_BLOCK, loops_of_blocks
+from diloco_cli.spec.kernels.attention_kernels import QUERY_BLOCK, cudnn_queries, loops_of_blocks
 from diloco_cli.train.kernels.keeping import KEPT
 
 _SPLASH_SCORE_BLOCK = 512  # keys whose scores exist at once. Any TPU has room for blocks of this size
@@ -38,12 +39,14 @@ def blockwise(
     window: int | None,
     cap: float | None = None,
     block: int = QUERY_BLOCK,
+    masked: Callable[[Array, Array, Array, Array], Array] | None = None,
 ) -> Array:
     """Computes attention for one block of queries at a time, with only the keys that the block can see.
 
     The backward pass computes the scores again. Blocks run one after another, in a few loops. All blocks of a loop take
-    as many keys as its last one needs.
+    as many keys as its last one needs. `masked` may replace the attention of a block under its mask.
     """
+    attend_block = masked or functools.partial(_masked, cap=cap)
     L = q_BLHE.shape[1]
     block = min(block, L)
     block_count = math.ceil(L / block)
@@ -59,7 +62,7 @@ def blockwise(
             jax.lax.dynamic_slice_in_dim(x, first_key, key_count, 1) for x in (k_BSKE, v_BSKE, segments_BL)
         )
         q = jax.lax.dynamic_slice_in_dim(q_BLHE, first_query, block, 1)
-        return _masked(q, k, v, _visible(segments, window, block, first_query - first_key), cap)
+        return attend_block(q, k, v, _visible(segments, window, block, first_query - first_key))
 
     outputs = []
     for block_numbers, key_count in loops_of_blocks(block_count, block, window):
@@ -123,7 +126,20 @@ def fused(
     window: int | None,
     implementation: Literal["cudnn", "xla"] = "cudnn",
 ) -> Array:
-    """Runs cuDNN's kernel. It skips the blocks above the diagonal and outside the window. Documents are a mask."""
+    """Runs cuDNN's kernel. It skips the blocks above the diagonal and outside the window. Documents are a mask.
+
+    A very long sequence goes a block of queries at a time, so that its whole mask never exists.
+    """
+    length = q_BLHE.shape[1]
+    if cudnn_queries(length) < length:
+
+        def masked(q: Array, k: Array, v: Array, visible_BLS: Array) -> Array:
+            return jax.nn.dot_product_attention(
+                q, k, v, mask=visible_BLS[:, None], scale=1.0, implementation=implementation
+            )
+
+        return blockwise(q_BLHE, k_BSKE, v_BSKE, segments_BL, window, block=cudnn_queries(length), masked=masked)
+
     same_document_B1LS = segments_BL[:, None, :, None] == segments_BL[:, None, None, :]
     return jax.nn.dot_product_attention(
         q_BLHE,
@@ -132,7 +148,7 @@ def fused(
         mask=same_document_B1LS,
         scale=1.0,
         is_causal=True,
-        local_window_size=(window - 1, 0) if window and window < q_BLHE.shape[1] else None,
+        local_window_size=(window - 1, 0) if window and window < length else None,
         implementation=implementation,
     )
 

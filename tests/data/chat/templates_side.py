@@ -10,13 +10,23 @@ import torch
 import transformers
 
 
-def answer_spans(tokenizer, conversation):
+def texts_of(tokenizer, conversation):
+    """Yields each text with its first turn to train on. A template that rewrites earlier answers needs one for each."""
+    if "<think>" not in tokenizer.chat_template:
+        yield conversation, 0
+        return
+    for number, turn in enumerate(conversation):
+        if turn["role"] == "assistant":
+            yield conversation[: number + 1], number
+
+
+def answer_spans(tokenizer, conversation, first):
     """By the answer's place in the whole text, and the one token after it."""
     text = tokenizer.apply_chat_template(conversation, tokenize=False)
     encoding, end = tokenizer(text, add_special_tokens=False), 0
-    for turn in conversation:
+    for number, turn in enumerate(conversation):
         end = (start := text.index(turn["content"], end if turn["role"] == "assistant" else 0)) + len(turn["content"])
-        if turn["role"] == "assistant":
+        if turn["role"] == "assistant" and number >= first:
             start = len(text[:start].removesuffix("<think></think>"))  # the model has to write that too
             yield from range(encoding.char_to_token(start), encoding.char_to_token(end) + 1)
 
@@ -25,9 +35,10 @@ conversations, answers = json.load(sys.stdin), []
 for folder in sys.argv[1:]:
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    ids, losses = tokenizer.apply_chat_template(conversations)["input_ids"], []
-    for conversation, each in zip(conversations, map(torch.tensor, ids), strict=True):
-        trained = torch.tensor(list(answer_spans(tokenizer, conversation)))
+    texts = [text for conversation in conversations for text in texts_of(tokenizer, conversation)]
+    ids, losses = tokenizer.apply_chat_template([turns for turns, _ in texts])["input_ids"], []
+    for text, each in zip(texts, map(torch.tensor, ids), strict=True):
+        trained = torch.tensor(list(answer_spans(tokenizer, *text)))
         with torch.no_grad():
             logits = model(each[None]).logits[0, trained - 1]
         losses += torch.nn.functional.cross_entropy(logits, each[trained], reduction="none").tolist()

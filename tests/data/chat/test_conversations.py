@@ -34,7 +34,7 @@ from support.chats import (
     turns,
 )
 from support.command import in_process
-from support.corpora import saved
+from support.corpora import sample_of, saved
 from support.specs import make_spec
 
 PAIRS = questions(12)
@@ -292,7 +292,7 @@ def test_a_held_out_conversation_that_is_also_trained_on_is_not_evaluated_on(pre
     split = corpus.sources[0].split
     trained = answers(split.training.spread(1000))
     held_out = answers(split.held_out.spread(1000))
-    sample = corpus.sample(10**6)
+    sample = sample_of(corpus, 10**6)
     assert held_out > answers(sample) == held_out - trained
     assert marks.count_targets(sample).all()
 

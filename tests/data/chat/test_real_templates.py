@@ -91,7 +91,8 @@ def compare(tokenizer, template, record, answer):
     check_prompts(piece.examples, answer["prompts"])
     if len(piece.examples) > 1 or not (their_text + template.habits.answer_stop).startswith(piece.text):
         lacks_a_prompt = not all(map(their_text.startswith, answer["prompts"]))
-        lacks_a_stop = their_text.count("<|return|>") == 1  # gpt-oss ends only its last answer with its stop
+        # gpt-oss and OLMo 3 end only the last answer with their stop.
+        lacks_a_stop = 1 in (their_text.count("<|return|>"), their_text.count("</s>"))
         assert has_lost_reasoning or lacks_a_prompt or lacks_a_stop
         return "written for each prompt"
 

@@ -31,7 +31,7 @@ def compare(model, theirs, folder, command):
     assert sorted(list(map(marks.ids_of, each)) for each in conversations_in(prepared["folder"])) == sorted(
         theirs["ids"]
     )
-    assert prepared["tokens"] < 401 * len(DIALOGUES) / 2
+    assert prepared["tokens"] < 401 * len(theirs["ids"]) / 2
     score = ours("eval", model, *data)
     assert (score["tokens"], score["loss"]) == (theirs["tokens"], pytest.approx(theirs["loss"], abs=1e-4))
     sample = ours("sample", model, "--chat", "--max-tokens=0", "--prompt", DIALOGUES[0][0]["content"])

@@ -13,26 +13,10 @@ import pytest
 from diloco_cli.cli.config.overrides import quoted
 from support.command import AWKWARD, DILOCO, ENDLESS, NIMBLE, QUICK, Background, diloco, events, merged_again, summary
 from support.corpora import DOCUMENTS, saved
+from support.machines import Machine
 
 pytestmark = pytest.mark.cluster
 HUB = "10.7.0.1"
-
-
-class Machine(contextlib.AbstractContextManager):
-    """Network and mount namespaces, which last until this is left."""
-
-    def __init__(self, hidden=None):
-        hide = f"mount -t tmpfs none {shlex.quote(str(hidden))}" if hidden else ":"
-        command = ["unshare", "--net", "--mount", "sh", "-c", f"{hide} && ip link set lo up && echo && cat"]
-        self.holder = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-        assert self.holder.stdout.readline()
-        self.prefix = "nsenter", f"--target={self.holder.pid}", "--net", "--mount"
-
-    def ip(self, *commands):
-        subprocess.run([*self.prefix, "ip", "-batch", "-"], input="\n".join(commands), text=True, check=True)
-
-    def __exit__(self, *_):
-        self.holder.communicate()
 
 
 def test_they_train_over_tls_and_outlast_a_link_that_goes_down(namespace, tmp_path):
@@ -80,7 +64,7 @@ def test_they_train_over_tls_and_outlast_a_link_that_goes_down(namespace, tmp_pa
     stepped = sum(step["tokens"] for step in events(path, "step"))
     assert summary(path)["tokens"] + summary(path)["repeated_tokens"] == stepped  # the cut has cost island-1 steps
     assert len(events(path, "island_started")) == 2
-    assert list(tmp_path.glob("scratch-1/tokens-*/manifest.json"))
+    assert list(tmp_path.glob("scratch-*/**/*.tokens")) == []
     assert list(tmp_path.glob("scratch-1/*/island-1"))
 
 

@@ -14,7 +14,8 @@ JOB = *QUICK, "train.steps=300", "checkpoint.milestone_tokens=8000"
 
 def test_poisoned_data_is_skipped_and_the_run_replays(tmp_path):
     data = poisoned(tmp_path / "ids.bin", JOB, range(1400, 1900))
-    result = train(run := tmp_path / "run", *JOB, *data, "wandb.mode=offline", "failure.max_restarts=0")
+    in_step = "train.min_step_seconds=0.06"  # an island that met the noise alone would be taken for faulty
+    result = train(run := tmp_path / "run", *JOB, *data, in_step, "wandb.mode=offline", "failure.max_restarts=0")
     (rollback,) = events(run, "rollback")
     assert (result["state"], result["rollbacks"], 0 < rollback["tokens"] <= 1400 * 32) == ("finished", 1, True)
     assert max(step["loss"] for step in events(run, "step")[-200:]) < 4

@@ -1,11 +1,13 @@
 """Measure a model's loss, perplexity and bits per byte. A run is measured on its own held-out sample, and any other
 model on that of data=stdlib, unless you name a text. It takes overrides of data, train.seq_len and eval.tokens.
+With --tasks, it scores lm-eval's tasks instead, and takes eval.fewshot, eval.task_limit and train.seq_len.
 
 examples:
   diloco eval runs/mine
   diloco eval exported/ data=text data.paths=test.jsonl train.seq_len=512 eval.tokens=1e6
   diloco eval HuggingFaceTB/SmolLM2-135M-Instruct data=chat data.paths=test.jsonl
   diloco eval runs/mine 'data.eval_paths=[news.jsonl,code/]'
+  diloco eval runs/mine --tasks hellaswag,tasks/mine.yaml eval.fewshot=5
 """
 
 import json
@@ -21,16 +23,18 @@ from diloco_cli.cli.arguments import (
     SOURCE,
     TOKENIZER,
     TRUST_CODE,
+    Argument,
     Options,
     flag,
 )
+from diloco_cli.cli.commands.model.tasks import score_tasks
 from diloco_cli.cli.config.compose import amend_config, compose_spec
 from diloco_cli.cli.config.overrides import SEARCH_PATH_KEY, key_of
 from diloco_cli.data import files
 from diloco_cli.data.chat import marks
 from diloco_cli.data.chat.template import read_template
 from diloco_cli.data.corpus import Corpus
-from diloco_cli.data.eval_sets import EvalSample, sample_of_sets
+from diloco_cli.data.eval_sets import EvalSample, sample_of_corpus, sample_of_sets
 from diloco_cli.data.preparation import cache
 from diloco_cli.data.preparation.unused_settings import check_settings
 from diloco_cli.data.sources import eval_sources
@@ -38,15 +42,29 @@ from diloco_cli.data.tokenizer import Tokenizer
 from diloco_cli.errors import InputError, refuse
 from diloco_cli.report import sentences
 from diloco_cli.spec.architecture import length_problems
+from diloco_cli.spec.checks.changes import split_settings
 from diloco_cli.spec.checks.validation import validate
-from diloco_cli.spec.data import ConversationData, Data, PathData, eval_paths_of, holds_out_documents
+from diloco_cli.spec.data import ConversationData, Data, PathData
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.cache_use import is_token_entry
 from diloco_cli.store.personal import trust
 from diloco_cli.weights.source import ModelSource, RunModel, open_source
 
 _HELD_OUT = flag("--held-out", help="of the text that you name, take the held-out part only")
-ARGUMENTS = SOURCE, OVERRIDES, CONFIG_DIR, _HELD_OUT, DTYPE, TOKENIZER, CHECKPOINT, ARCHITECTURE, TRUST_CODE, JSON
+_TASKS = Argument("--tasks", metavar="TASK,...", help="names of lm-eval's tasks, YAML files, or folders of them")
+ARGUMENTS = (
+    SOURCE,
+    OVERRIDES,
+    CONFIG_DIR,
+    _TASKS,
+    _HELD_OUT,
+    DTYPE,
+    TOKENIZER,
+    CHECKPOINT,
+    ARCHITECTURE,
+    TRUST_CODE,
+    JSON,
+)
 _LONGEST_DEFAULT = 1024  # the most that train.seq_len defaults to, for a model that is not from a run
 _ALLOWED_KEYS = "data", "train.seq_len", "eval.tokens"  # and any key inside `data`
 
@@ -58,6 +76,8 @@ def run(options: Options) -> int:
 
     source = open_source(options.source, options.architecture, options.checkpoint)
     tokenizer = tokenizer_for(source, options.tokenizer)
+    if options.tasks is not None:
+        return score_tasks(source, tokenizer, options)
     sample, description = _sample(source, tokenizer, options)
     length = sample.tokens.shape[1] - 1
     architecture = source.model.architecture()
@@ -121,7 +141,7 @@ def _sample(source: ModelSource, tokenizer: Tokenizer, options: Options) -> tupl
     if isinstance(data, ConversationData) and data.template and "data.template" in keys:
         tokenizer.set_chat_template(read_template(data.template))
 
-    sets = [text.name for text in eval_sources(data, tokenizer)] if isinstance(data, PathData) else []
+    sets = [text.name for text in eval_sources(data)] if isinstance(data, PathData) else []
     if sets:
         # Each is read as a text of its own, so that the training files are not needed.
         alone = data.model_copy(update={"paths": tuple(sets), "weights": (1,) * len(sets), "eval_paths": None})
@@ -140,12 +160,12 @@ def _sample(source: ModelSource, tokenizer: Tokenizer, options: Options) -> tupl
     if needs_the_runs_split:
         _check_same_tokens(start, data, corpus)
 
-    sample = corpus.sample(spec.eval.tokens, held_out)
-    if not len(sample):
+    sample = sample_of_corpus(corpus, spec.eval.tokens, held_out)
+    if not len(sample.tokens):
         raise InputError(f"The text is too short for one sequence of train.seq_len={seq_len}. Lower that.")
     part = "the held-out part of " if held_out else ""
     hint = "" if is_named or isinstance(source, RunModel) else " (data=text names a text of yours)"
-    return EvalSample(sample), f"{part}{_names_of(corpus)}{hint}"
+    return sample, f"{part}{_names_of(corpus)}{hint}"
 
 
 def _names_of(corpus: Corpus) -> str:
@@ -177,6 +197,8 @@ def _amended(start: RunSpec, keys: Sequence[str], options: Options) -> RunSpec:
         data |= {"paths": data["eval_paths"], "weights": None}
     elif "data.paths" in keys and "eval_paths" in data:
         data["eval_paths"] = None
+    if {"data.paths", "data.eval_paths", "data.weights"} & set(keys) and "data.stages" not in keys and "stages" in data:
+        data["stages"] = []
     data["fingerprint"] = None if any(key.startswith("data") for key in keys) else start.data.fingerprint
     return validate(config)
 
@@ -195,19 +217,8 @@ def _check_same_tokens(run: RunSpec, data: Data, corpus: Corpus) -> None:
 
 
 def _check_same_split(run: RunSpec, spec: RunSpec) -> None:
-    if _split_by(spec) != _split_by(run):
+    if split_settings(spec) != split_settings(run):
         raise InputError(
             "With these settings, the held-out part would be text that the run trained on: the split depends on "
-            f"{' and '.join(_split_by(run))}. Name a text of its own, with data.eval_paths=..."
+            f"{' and '.join(split_settings(run))}. Name a text of its own, with data.eval_paths=..."
         )
-
-
-def _split_by(spec: RunSpec) -> dict[str, object]:
-    """Returns the settings that decide which part of the text is held out."""
-    if eval_paths_of(spec.data):
-        return {"data.eval_paths": None}
-    by_documents = holds_out_documents(spec.data)
-    settings: dict[str, object] = {"data.held_out": spec.data.held_out, "data.held_out_by": by_documents}
-    if not by_documents:
-        settings["train.seq_len"] = spec.train.seq_len
-    return settings

@@ -34,7 +34,7 @@ ARGUMENTS = (
     Argument("--slice", type=int, default=0, metavar="N", help="count --host from the first of this slice"),
     Argument("--syncer", metavar="HOST:PORT", help="dial this, and not the address in the leader lease"),
     Argument("--shards", metavar="HOST:PORT,...", help="dial these, and not the addresses that the shards advertise"),
-    Argument("--scratch", metavar="DIR", type=Path, help="without RUN: for the data and the optimizer's state"),
+    Argument("--scratch", metavar="DIR", type=Path, help="without RUN: for a frozen base and the optimizer's state"),
     SECRETS,
     TRUST_CODE,
     PARENT_PIPE,
@@ -57,7 +57,7 @@ def run(options: Options) -> int:
         return 0
 
     if directory.scratch:  # this host reaches the run only through its syncer
-        spec = _fetch_inputs(directory, spec, island)
+        _fetch_base(directory, spec, island)
     else:
         directory = directory.pinned()
         parent_watch.end_with_directory(directory.path, spec.failure.outage_seconds)
@@ -99,15 +99,13 @@ def _shard_addresses(spec: RunSpec, options: Options) -> list[str]:
     return shards
 
 
-def _fetch_inputs(directory: RunDirectory, spec: RunSpec, island: IslandSpec) -> RunSpec:
-    """Gets the tokens, and any frozen base, for a host without RUN. Returns the spec that points at those tokens."""
+def _fetch_base(directory: RunDirectory, spec: RunSpec, island: IslandSpec) -> None:
+    """Gets any frozen base for a host without RUN."""
     hosts = island.shape.hosts
     if hosts > 1:
         raise InputError(f"The {hosts} hosts of {island.name} find each other in the run's directory. Name it.")
-    spec = remote_bootstrap.with_tokens_in_reach(directory, spec)
     if spec.keeps_initial_model:
         remote_bootstrap.keep_base(directory, spec)
-    return spec
 
 
 def _reach(options: Options) -> tuple[RunDirectory, Security]:

@@ -12,6 +12,7 @@ from typing import NamedTuple, TypeVar, cast
 
 from diloco_cli.errors import LOG_MARK, DilocoError, InputError
 from diloco_cli.launch.cluster.ssh.wheel import Wheel
+from diloco_cli.spec.data import token_places
 from diloco_cli.spec.platforms import Ssh
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.buckets.failures import EXTRAS
@@ -88,7 +89,8 @@ class Machine:
         self._slices = [pool.slice for pool in spec.pools.values() if name in pool.machines]
         self._python = self._platform.python or f"{sys.version_info.major}.{sys.version_info.minor}"
         self._holds_the_run = spec.syncer_host == name
-        self._urls = [spec.run.dir or "", *spec.data.prepared]
+        self._scores_tasks = bool(spec.eval.tasks)
+        self._urls = [spec.run.dir or "", *token_places(spec.data)]
 
     @functools.cached_property
     def facts(self) -> Facts:
@@ -206,6 +208,8 @@ class Machine:
         """
         extra_by_platform = {"gpu": self.facts.cuda, "tpu": "tpu", "cpu": None}
         extras = {extra_by_platform[pool_slice.chip.platform] for pool_slice in self._slices}
+        if self._scores_tasks and self._slices:
+            extras.add("eval")
         if self._holds_the_run:
             schemes = (url.partition("://")[0] for url in self._urls)
             extras |= {EXTRAS.get(scheme) for scheme in schemes}

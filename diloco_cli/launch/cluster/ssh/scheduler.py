@@ -20,6 +20,7 @@ from diloco_cli.launch.cluster.ssh import links
 from diloco_cli.launch.cluster.ssh.machine import Machine, at_once, exports, python
 from diloco_cli.launch.cluster.ssh.wheel import Wheel, build_wheel
 from diloco_cli.report import tracking
+from diloco_cli.spec.data import token_places
 from diloco_cli.spec.platforms import UNSET, Ssh, host_and_path
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import SYNCER
@@ -115,16 +116,6 @@ class SshScheduler(Scheduler):
     def withdraw(self) -> None:
         hosts = set(self._hosts().values())
         self._stop({(host, "*") for host in hosts})
-        at_once(self._remove_tokens_from, filter(None, hosts))
-
-    def _remove_tokens_from(self, host: str) -> None:
-        """Removes a host's copy of the run's tokens. An island does that at the run's end, unless it is down."""
-        from diloco_cli.worker.remote_bootstrap import script_removing_tokens  # slow to import
-
-        try:
-            self._machine(host).run(script_removing_tokens(self._spec), _START_SECONDS)
-        except DilocoError:
-            warn(f"{host} may still have a copy of the run's tokens, in ~/.cache/diloco/runs/. Remove it there.")
 
     @functools.cached_property
     def _wheel(self) -> Wheel:
@@ -167,7 +158,7 @@ class SshScheduler(Scheduler):
             from diloco_cli.worker.remote_bootstrap import copy_tokens_into  # slow to import
 
             copy_tokens_into(run, spec)
-            variables |= environment_for([str(run.path), *spec.data.prepared])
+            variables |= environment_for([str(run.path), *token_places(spec.data)])
             announce(variables, role.machine)
             variables |= self._tls_variables()
             # Its session leads from a socket on this machine to the syncer, for the tunnels of islands to use.

@@ -1,0 +1,129 @@
+"""Answers a task's requests, in batches of a few shapes, since each shape is a program to compile."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from diloco_cli.algorithm.fragments import round_up
+from diloco_cli.errors import InputError
+from diloco_cli.inference.tasks import trees
+from diloco_cli.inference.tasks.task_model import TaskModel
+from diloco_cli.inference.tasks.trees import Request, Tree
+
+# It calls a function with arguments on the thread that may use the devices, and returns the result.
+OnDevices = Callable[..., Any]
+
+_SHORTEST_ROW = 256
+_TOKENS_AT_ONCE = 1024  # on each device
+_CAPACITY_STEP = 64
+_SEED = 1234
+
+
+def _here(function: Callable[..., Any], *arguments: Any) -> Any:
+    return function(*arguments)
+
+
+class Answerer:
+    """Scores and continues sequences of tokens, with a model that sees at most `context` of them."""
+
+    def __init__(self, model: TaskModel, context: int, on_devices: OnDevices = _here) -> None:
+        self._model = model
+        self._context = context
+        self._on_devices = on_devices
+        self._seeds = itertools.count(_SEED)
+
+    def likelihoods(self, pairs: Sequence[tuple[list[int], list[int]]]) -> list[tuple[float, bool]]:
+        """Returns the log-probability of each continuation after its context, and whether it is the greedy one.
+
+        A continuation that is too long for the model goes in windows, each with as much as fits before it.
+        """
+        owners: list[int] = []  # of each request, the number of its pair
+        by_length = defaultdict[int, dict[int, Request]](dict)
+        for owner, (context, continuation) in enumerate(pairs):
+            for start in range(0, len(continuation), self._context):
+                window = continuation[start : start + self._context]
+                tokens = (context + continuation[:start] + window)[-self._context - 1 :]
+                by_length[_row_length(len(tokens))][len(owners)] = Request(tokens, len(window))
+                owners.append(owner)
+
+        log_probs = np.zeros(len(pairs))
+        misses = np.zeros(len(pairs))
+        for length, requests in by_length.items():
+            rows = trees.packed(requests, length)
+            row_count = self._model.row_shards * max(1, _TOKENS_AT_ONCE // length)
+            while batch := list(itertools.islice(rows, row_count)):
+                numbers, token_log_probs, is_likeliest = self._scored(batch, row_count)
+                pair_numbers = [owners[number] for number in numbers]
+                np.add.at(log_probs, pair_numbers, token_log_probs)
+                np.add.at(misses, pair_numbers, ~is_likeliest)
+        if np.isnan(log_probs).any():
+            raise InputError("The model's logits are not finite.")
+        return list(zip(log_probs.tolist(), (misses == 0).tolist(), strict=True))
+
+    def continuations(
+        self, prompts: Sequence[list[int]], count: int, temperature: float, is_finished: Callable[[list[int]], bool]
+    ) -> list[list[int]]:
+        """Returns up to `count` new tokens for each prompt. A long prompt loses its beginning to make room."""
+        if count >= self._context:
+            count = self._context // 2
+        prompts = [prompt[count - self._context :] for prompt in prompts]
+        longest = max(map(len, prompts))
+        rows = min(self._model.rows_to_generate(longest + count), round_up(len(prompts), self._model.row_shards))
+        chunk = min(longest, max(1, _TOKENS_AT_ONCE * self._model.row_shards // rows))
+        capacity = round_up(round_up(longest, chunk) + count, _CAPACITY_STEP)
+
+        answers: list[list[int]] = [[] for _ in prompts]
+        by_length = sorted(range(len(prompts)), key=lambda number: len(prompts[number]))
+        for first in range(0, len(prompts), rows):
+            numbers = by_length[first : first + rows]
+            batch = [prompts[number] for number in numbers]
+            batch += batch[-1:] * (rows - len(batch))
+            unfinished = dict(enumerate(answers[number] for number in numbers))
+            for tokens in itertools.islice(self._generated(batch, chunk, capacity, temperature), count):
+                for row, answer in unfinished.items():
+                    answer.append(tokens[row])
+                unfinished = {row: answer for row, answer in unfinished.items() if not is_finished(answer)}
+                if not unfinished:
+                    break
+        return answers
+
+    def _scored(self, batch: list[Tree], row_count: int) -> tuple[list[int], np.ndarray, np.ndarray]:
+        """Returns for each target in the rows its request, its log-probability, and whether it is the likeliest."""
+        length = len(batch[0].tokens)
+        places = [row * length + target.place for row, tree in enumerate(batch) for target in tree.targets]
+        targets = [target for tree in batch for target in tree.targets]
+        filled = batch + batch[-1:] * (row_count - len(batch))
+        rows = [tree.tokens for tree in filled], [tree.depths for tree in filled], [tree.ends for tree in filled]
+        log_probs, is_likeliest = self._on_devices(
+            self._model.score, *rows, places, [target.token for target in targets]
+        )
+        return [target.request for target in targets], log_probs, is_likeliest
+
+    def _generated(
+        self, prompts: list[list[int]], chunk: int, capacity: int, temperature: float
+    ) -> Iterator[list[int]]:
+        """Yields the next token of every prompt, again and again. The prompts are padded so that they end together."""
+        end = round_up(max(map(len, prompts)), chunk)
+        begins = [end - len(prompt) for prompt in prompts]
+        padded = [[0] * begin + prompt for begin, prompt in zip(begins, prompts, strict=True)]
+        seed = next(self._seeds)
+
+        def advance(tokens: list[list[int]], start: int) -> list[int]:
+            return self._on_devices(self._model.advance, tokens, start, begins, capacity, temperature, seed).tolist()
+
+        for start in range(0, end, chunk):
+            tokens = advance([row[start : start + chunk] for row in padded], start)
+        for start in itertools.count(end):
+            yield tokens
+            tokens = advance([[token] for token in tokens], start)
+
+
+def _row_length(tokens: int) -> int:
+    """Returns the length of the rows for a request of so many tokens, with some room for others that begin like it."""
+    length = _SHORTEST_ROW
+    while length < tokens + _SHORTEST_ROW // 2:
+        length *= 2
+    return length
