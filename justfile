@@ -104,6 +104,13 @@ _torchft:
     test -d .venv-torchft || uv venv --quiet --seed --python 3.11 .venv-torchft
     .venv-torchft/bin/pip install --quiet --requirement tests/benchmarks/torchft.txt
 
+_datatrove:
+    test -d .venv-datatrove || uv venv --quiet .venv-datatrove
+    uv pip install --quiet --compile-bytecode --python .venv-datatrove 'datatrove==0.10.*' orjson tokenizers regex
+
+_lm_eval: _transformers
+    .venv-transformers/bin/pip install --quiet --no-compile 'lm-eval==0.4.13' accelerate
+
 # By pip, so that the machine's own settings can pick a CPU build of torch
 _transformers:
     test -d .venv-transformers || uv venv --quiet --seed .venv-transformers

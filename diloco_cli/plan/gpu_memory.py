@@ -19,6 +19,7 @@ _PROJECTION_COPIES = 2.5
 _STREAM_COPIES = 5  # of a value for each token and column of the model's width
 _WEIGHT_COPIES = 4
 _SCORE_COPIES = 3
+_MASK_COPIES_IN_BLOCKS = 3  # where cuDNN takes a block of queries at a time
 _EXPERT_ROW_COPIES = 1.5
 _TABLE_GRADIENT_COPIES = 1.5
 # How many copies are live in the loss, and in what a layer keeps.
@@ -167,8 +168,9 @@ class GpuStep:
     def _attention_memory(self) -> float:
         length = self._spec.train.seq_len
         if self._kernel == "cudnn":
-            mask = self._shape.sequences_per_device * attention_kernels.cudnn_queries(length) * length
-            mask *= self._value_bytes
+            queries = attention_kernels.cudnn_queries(length)
+            mask = self._shape.sequences_per_device * queries * length * self._value_bytes
+            mask *= _MASK_COPIES_IN_BLOCKS if queries < length else 1
             return mask + self.cudnn_workspace
         queries = min(length, attention_kernels.QUERY_BLOCK) if self._kernel == "blockwise" else length
         return _SCORE_COPIES * _FLOAT32_BYTES * self._scores(queries)

@@ -58,6 +58,9 @@ BENCHMARKS = (
     "flagship",
     "size",
     "data",
+    "corpus",
+    "trillion",
+    "tasks",
     "conversations",
     "formats",
 )

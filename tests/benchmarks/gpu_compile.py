@@ -35,6 +35,7 @@ JOBS = {
         30: (1, "gemma3_12b", 4096, 8, NF4),
         70: (2, "mixtral_8x7b", 4096, 4, NF4),
     },
+    "long": {0: (8, "llama3_1b", 65_536, 1, "mesh.context=8"), 70: (8, "llama3_8b", 131_072, 1, "mesh.context=8")},
     "DPO": {0: (1, "qwen3_8b", 8192, 2, NF4, "objective=dpo")},
     "LoRA": {
         0: (1, "llama3_3b", 4096, 2, LORA),

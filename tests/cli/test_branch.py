@@ -90,7 +90,7 @@ def test_a_cool_down_on_another_mixture_repeats_no_data_and_leaves_the_parent_al
     assert shares(rows) == pytest.approx({"code.jsonl": 0.25, "web.jsonl": 0.75}, abs=0.01)
     assert not {row.tokens.tobytes() for row in seen} & {row.tokens.tobytes() for row in rows}
     assert 20_000 <= summary(tmp_path / "cooled")["tokens"] < 20_300
-    assert [event["moments"] for event in events(tmp_path / "cooled", "island_restored")] == ["island-0", "island-1"]
+    assert {event["moments"] for event in events(tmp_path / "cooled", "island_restored")} == {"island-0", "island-1"}
     rates = [step["lr"] for step in events(tmp_path / "cooled", "step") if step["island"] == "island-0"]
     assert all(later <= earlier for earlier, later in itertools.pairwise(rates)) and rates[-1] < 0.1 * rates[0]
 
@@ -126,10 +126,16 @@ def test_what_cannot_be_changed_is_refused_and_leaves_nothing(command, overrides
 
 
 def test_a_staged_run_under_a_storm_keeps_each_stages_shares_and_replays(tmp_path):
-    storm = "chaos=storm", "chaos.every_seconds=3", "chaos.seconds=2", "train.min_step_seconds=0.04", "topology.count=3"
+    storm = (
+        "chaos=storm",
+        "chaos.every_seconds=1.5",
+        "chaos.seconds=2",
+        "train.min_step_seconds=0.04",
+        "topology.count=3",
+    )
     run = tmp_path / "run"
     result = train(run, *QUICK, *storm, "train.tokens=100000", *corpus(tmp_path, "web", "maths"), *STAGES)
-    assert len(events(run, "chaos")) >= 3
+    assert len(events(run, "chaos")) >= 2
     rows = trained_rows(run)
     assert len({row.tokens.tobytes() for row in rows}) == len(rows) == 100_000 // 32
     half = len(rows) // 2

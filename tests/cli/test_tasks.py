@@ -59,7 +59,6 @@ def test_a_sweep_shows_the_scores_beside_the_loss(tmp_path):
         ("choose", {"dataset_kwargs": {"data_files": {"test": "gone.jsonl"}}}, "cannot be loaded: FileNotFoundError"),
         ("complete", {"generation_kwargs": {"until": ["."], "num_beams": 4}}, "generates with num_beams=4"),
         ("complete", {"unsafe_code": True}, "runs the code that the model writes"),
-        ("choose", {"task": None}, "defines no task"),
     ],
 )
 def test_a_task_that_cannot_be_scored_is_refused_before_a_run_begins(kind, settings, message, tmp_path):

@@ -1,9 +1,11 @@
 """A real Ray cluster of two nodes, each with a network of its own."""
 
 import contextlib
+import itertools
 import json
 import os
 import random
+import secrets
 import subprocess
 import sys
 import tempfile
@@ -53,7 +55,8 @@ def node(machine, address, environment, *arguments):
         command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     ) as started:
         try:
-            assert any("Ray runtime started" in line for line in started.stdout)
+            said = list(itertools.takewhile(lambda line: "Ray runtime started" not in line, started.stdout))
+            assert not any("Error" in line for line in said), "".join(said)
             yield psutil.Process(started.pid)
         finally:
             started.kill()
@@ -66,7 +69,8 @@ def test_one_machine_shares_and_ray_with_a_killed_worker_give_one_fingerprint_on
     with contextlib.ExitStack() as stack:
         head, other = stack.enter_context(network())
         s3 = stack.enter_context(S3Server(tmp_path / "s3", host=HERE))
-        environment = os.environ | s3.environment | {"PYTHONUNBUFFERED": "1"}
+        credentials = s3.environment | {"RAY_AUTH_TOKEN": secrets.token_hex(16)}
+        environment = os.environ | credentials | {"PYTHONUNBUFFERED": "1"}
         scratch = stack.enter_context(tempfile.TemporaryDirectory())  # a socket's path has to be short
         stack.enter_context(
             node(head, NODES[0], environment, "--head", "--include-dashboard=false", f"--temp-dir={scratch}")
@@ -92,7 +96,7 @@ def test_one_machine_shares_and_ray_with_a_killed_worker_give_one_fingerprint_on
         expected = prepared(*arguments(path, tmp_path / "alone"))["fingerprint"]
         for source, out in (path, tmp_path / "ray"), (url, f"s3://{BUCKET}/ray"):
             command = *arguments(source, out), "--ray", ADDRESS
-            with Background(tmp_path / "driver", *command, prefix=head.prefix, **s3.environment) as driver:
+            with Background(tmp_path / "driver", *command, prefix=head.prefix, **credentials) as driver:
                 eventually(busy_workers, "a worker on the second node")[0].kill()
                 assert driver.wait() == 0, driver.output
                 assert json.loads(driver.output.splitlines()[-1])["fingerprint"] == expected

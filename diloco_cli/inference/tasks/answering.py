@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from diloco_cli.algorithm.fragments import round_up
+from diloco_cli.algorithm.integers import ceil_div
 from diloco_cli.errors import InputError
 from diloco_cli.inference.tasks import trees
 from diloco_cli.inference.tasks.task_model import TaskModel
@@ -27,9 +28,19 @@ def _here(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 class Answerer:
-    """Scores and continues sequences of tokens, with a model that sees at most `context` of them."""
+    """Scores and continues sequences of tokens, with a model that sees at most `context` of them.
 
-    def __init__(self, model: TaskModel, context: int, on_devices: OnDevices = _here) -> None:
+    After each batch, it reports how many of the requests at hand it has answered, and how many there are.
+    """
+
+    def __init__(
+        self,
+        model: TaskModel,
+        context: int,
+        on_devices: OnDevices = _here,
+        report: Callable[[int, int], None] = lambda *_: None,
+    ) -> None:
+        self._report = report
         self._model = model
         self._context = context
         self._on_devices = on_devices
@@ -51,6 +62,7 @@ class Answerer:
 
         log_probs = np.zeros(len(pairs))
         misses = np.zeros(len(pairs))
+        answered = 0
         for length, requests in by_length.items():
             rows = trees.packed(requests, length)
             row_count = self._model.row_shards * max(1, _TOKENS_AT_ONCE // length)
@@ -59,6 +71,8 @@ class Answerer:
                 pair_numbers = [owners[number] for number in numbers]
                 np.add.at(log_probs, pair_numbers, token_log_probs)
                 np.add.at(misses, pair_numbers, ~is_likeliest)
+                answered += len(set(numbers))
+                self._report(answered, len(owners))
         if np.isnan(log_probs).any():
             raise InputError("The model's logits are not finite.")
         return list(zip(log_probs.tolist(), (misses == 0).tolist(), strict=True))
@@ -71,7 +85,8 @@ class Answerer:
             count = self._context // 2
         prompts = [prompt[count - self._context :] for prompt in prompts]
         longest = max(map(len, prompts))
-        rows = min(self._model.rows_to_generate(longest + count), round_up(len(prompts), self._model.row_shards))
+        batches = ceil_div(len(prompts), self._model.rows_to_generate(longest + count))
+        rows = round_up(ceil_div(len(prompts), batches), self._model.row_shards)
         chunk = min(longest, max(1, _TOKENS_AT_ONCE * self._model.row_shards // rows))
         capacity = round_up(round_up(longest, chunk) + count, _CAPACITY_STEP)
 
@@ -88,6 +103,7 @@ class Answerer:
                 unfinished = {row: answer for row, answer in unfinished.items() if not is_finished(answer)}
                 if not unfinished:
                     break
+            self._report(first + len(numbers), len(prompts))
         return answers
 
     def _scored(self, batch: list[Tree], row_count: int) -> tuple[list[int], np.ndarray, np.ndarray]:

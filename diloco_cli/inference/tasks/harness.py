@@ -122,7 +122,7 @@ def _defined_in(path: Path, manager: TaskManager) -> list[str]:
 
 
 def _problems(name: str, task: Any) -> list[str]:
-    if task.UNSAFE_CODE:
+    if task.get_config("unsafe_code"):
         return [f"The task {name} runs the code that the model writes. Export the model, and use lm-eval in a sandbox."]
     if task.get_config("output_type") != "generate_until":
         return []

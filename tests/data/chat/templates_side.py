@@ -3,6 +3,7 @@
 For each model: the ids of each conversation and of the first prompt, and its loss on the answers.
 """
 
+import functools
 import json
 import sys
 
@@ -11,13 +12,13 @@ import transformers
 
 
 def texts_of(tokenizer, conversation):
-    """Yields each text with its first turn to train on. A template that rewrites earlier answers needs one for each."""
-    if "<think>" not in tokenizer.chat_template:
-        yield conversation, 0
-        return
-    for number, turn in enumerate(conversation):
-        if turn["role"] == "assistant":
-            yield conversation[: number + 1], number
+    """Returns each text with its first turn to train on. If the template rewrites a prompt, each answer has its own."""
+    answers = [number for number, turn in enumerate(conversation) if turn["role"] == "assistant"]
+    render = functools.partial(tokenizer.apply_chat_template, tokenize=False)
+    prompts = (render(conversation[:number], add_generation_prompt=True) for number in answers)
+    if all(map(render(conversation).startswith, prompts)):
+        return [(conversation, 0)]
+    return [(conversation[: number + 1], number) for number in answers]
 
 
 def answer_spans(tokenizer, conversation, first):

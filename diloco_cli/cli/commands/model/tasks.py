@@ -2,6 +2,9 @@
 
 import json
 
+from rich.console import Console
+from rich.progress import Progress
+
 from diloco_cli.cli.arguments import Options
 from diloco_cli.cli.config.compose import compose_spec
 from diloco_cli.cli.config.overrides import key_of
@@ -47,7 +50,13 @@ def score_tasks(source: ModelSource, tokenizer: Tokenizer, options: Options) -> 
     model = TaskModel(loaded.abstract_model, mesh_of_one(jax.devices()[0]), Hosts(batch_size=1))
     model.params = loaded.params
     del loaded  # the model may unstack its weights, and the stacks are then freed
-    scores = harness.scores(loaded_tasks, Answerer(model, context), tokenizer, source.stop_tokens(), settings)
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True, disable=not console.is_interactive) as bar:
+        requests = bar.add_task("Requests", total=None)
+        answerer = Answerer(
+            model, context, report=lambda done, total: bar.update(requests, completed=done, total=total)
+        )
+        scores = harness.scores(loaded_tasks, answerer, tokenizer, source.stop_tokens(), settings)
     if options.json:
         print(json.dumps({"scores": scores}))
     else:
