@@ -106,7 +106,7 @@ _torchft:
 
 _datatrove:
     test -d .venv-datatrove || uv venv --quiet .venv-datatrove
-    uv pip install --quiet --compile-bytecode --python .venv-datatrove 'datatrove==0.10.*' orjson tokenizers regex
+    uv pip install --quiet --compile-bytecode --python .venv-datatrove 'datatrove==0.10.*' orjson 'tokenizers<1' regex
 
 _lm_eval: _transformers
     .venv-transformers/bin/pip install --quiet --no-compile 'lm-eval==0.4.13' accelerate

@@ -23,7 +23,7 @@ OUT_OF_REACH = {
     "goes on until others join it": "diloco syncer |--syncer",
     "needs rented machines": r"\$HOSTS|ssh://",
     "needs a GPU or its compiler": "single_gpu|dry_run=gpu",
-    "downloads": "gpt2|smollm2|SmolLM2|Qwen/|chat_lora|qlora_8b|runs/tuned",
+    "downloads": "gpt2|smollm2|SmolLM2|Qwen/|chat_lora|qlora_8b|runs/tuned|hellaswag",
 }
 SMALLER = {
     r"train\.tokens=2e6": "train.tokens=50000",

@@ -17,7 +17,7 @@ from diloco_cli.data import hub
 from diloco_cli.data.shards import TokenShards
 from support.command import DILOCO, Background, result_of
 
-REPEATS, COPIES = 3, 8
+REPEATS, COPIES, MANY_COPIES = 3, 8, 32
 CORES = sorted(os.sched_getaffinity(0))[:2]
 
 
@@ -37,27 +37,43 @@ def stream_of(*data):
     return TokenShards(source["folder"]).read(0, source["tokens"])
 
 
-def speeds(scratch, tokenizer):
+def write_corpus(folder, copies):
+    """Returns its megabytes."""
     text = stdlib_text()
     lines = "".join(json.dumps({"text": text[start : start + 3000]}) + "\n" for start in range(0, len(text), 3000))
-    (corpus := scratch / "corpus").mkdir()
-    (corpus / "one.jsonl").write_text(lines * COPIES)
-    datatrove = python_with("datatrove"), Path(__file__).with_name("datatrove_side.py"), corpus, tokenizer
+    folder.mkdir()
+    return (folder / "one.jsonl").write_text(lines * copies) / 1e6
+
+
+def one_and_two(corpus, tokenizer, repeat):
+    """Returns the seconds of one worker, and those of two with --part and of the command that finishes the folder."""
     prepare = DILOCO, "data", "prepare", "data=text", f"data.paths={corpus}", f"data.tokenizer={tokenizer}", "--out"
-    one, two, theirs = [], [], []
-    for repeat in range(REPEATS):
-        one.append(seconds_of([*prepare, scratch / f"one-{repeat}"]))
-        shared = *prepare, scratch / f"two-{repeat}"
-        two.append(seconds_of([*shared, "--part=0/2"], [*shared, "--part=1/2"]) + seconds_of(shared))
-        theirs.append(seconds_of([*datatrove, scratch / f"ds-{repeat}", "ds"]))
-    megabytes = len(lines) * COPIES / 1e6
+    shared = *prepare, f"{corpus}-two-{repeat}"
+    one = seconds_of([*prepare, f"{corpus}-one-{repeat}"])
+    return one, seconds_of([*shared, "--part=0/2"], [*shared, "--part=1/2"]) + seconds_of(shared)
+
+
+def scaling(scratch, tokenizer):
+    megabytes = write_corpus(scratch / "large", MANY_COPIES)
+    one, two = one_and_two(scratch / "large", tokenizer, 0)
+    yield f"one file of {megabytes:.0f} MB: {one:.0f} s on one core, and {one / two:.2f} times as fast on two"
+
+
+def speeds(scratch, tokenizer):
+    megabytes = write_corpus(corpus := scratch / "corpus", COPIES)
+    datatrove = python_with("datatrove"), Path(__file__).with_name("datatrove_side.py"), corpus, tokenizer
+    rounds = [
+        (*one_and_two(corpus, tokenizer, repeat), seconds_of([*datatrove, scratch / f"ds-{repeat}", "ds"]))
+        for repeat in range(REPEATS)
+    ]
+    one, two, theirs = zip(*rounds, strict=True)
     yield f"one file of {megabytes:.0f} MB: {statistics.median(one):.1f} s on one core"
     yield f"two workers with --part, and the command that finishes: {ratios(one, two)} times as fast as one"
     yield f"one worker: {ratios(theirs, one)} times as fast as datatrove's"
     yield f"each of the two: {ratios(theirs, [2 * each for each in two])} times"
 
     seconds_of([*datatrove, scratch / "megatron", "megatron"])
-    ours = stream_of(f"data.paths={scratch / 'one-0'}")
+    ours = stream_of(f"data.paths={scratch / 'corpus-one-0'}")
     for folder in "ds-0", "megatron":
         in_place = stream_of(f"data.paths={scratch / folder}", f"data.tokenizer={tokenizer}")
         # They put the marker after each document, and we before it.
@@ -80,6 +96,8 @@ def driver_memory(scratch, files):
 
 
 def measure(scratch):
-    yield from speeds(scratch, hub.fetch(GPT2, "tokenizer.json"))
+    tokenizer = hub.fetch(GPT2, "tokenizer.json")
+    yield from speeds(scratch, tokenizer)
+    yield from scaling(scratch, tokenizer)
     few, many = (driver_memory(scratch, files) / 1e6 for files in (1000, 10_000))
     yield f"the driver's memory: {few:.0f} MB for 1,000 files, and {many:.0f} MB for 10,000"

@@ -67,7 +67,8 @@ def main():
                 continue
             result = gpu_dry_run(*overrides, **driver)
             print(f"\n{name}\n{result.stdout[result.stdout.find('Compiling') :]}{result.stderr}", end="", flush=True)
-            if result.returncode or not all(0 <= error <= 20 for error in plan_errors(result)):
+            most_over = 25 if " long " in name else 20  # on a long sequence, JAX 0.10 needs 18% more than the newest
+            if result.returncode or not all(0 <= error <= most_over for error in plan_errors(result)):
                 failed.append(name)
     sys.exit(f"\nFailed: {', '.join(failed)}." if failed else 0)
 

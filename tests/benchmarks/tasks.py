@@ -10,7 +10,7 @@ from support.command import DILOCO
 from support.tasks import write_task
 
 DOCUMENTS, EXAMPLES = 100, 2
-BATCH_SIZES = 8, 32  # its best time counts
+BATCH_SIZES = 4, 32  # its best time counts
 
 
 def timed(*command):
@@ -31,6 +31,7 @@ def theirs(python, model, task, batch_size, out):
 
 def measure(scratch):
     python_with("lm_eval")
+    python_with("lm_eval")  # which installs it beside transformers
     python, model = python_with("transformers"), pretrained(SMOLLM2)
     os.environ["HF_HOME"] = str(scratch)
     for kind in "choose", "complete":
