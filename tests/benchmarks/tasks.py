@@ -41,4 +41,5 @@ def measure(scratch):
         their_seconds, their_scores = min(runs, key=lambda run: run[0])
         scores = json.loads(printed)["scores"]
         compared = ", ".join(f"{name} {value:.4f} and {their_scores[name]:.4f}" for name, value in scores.items())
-        yield f"{our_seconds:.0f} s against {their_seconds:.0f} s, {our_seconds / their_seconds:.2f} of its time; {compared}"
+        share = our_seconds / their_seconds
+        yield f"{our_seconds:.0f} s against {their_seconds:.0f} s, {share:.2f} of its time; {compared}"

@@ -133,6 +133,7 @@ def test_a_resume_that_only_keeps_a_run_going_is_the_same_experiment():
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("optuna"), reason="needs the `optuna` extra")
+@pytest.mark.slow
 def test_a_search_over_held_out_samples_is_refused_before_it_trains(tmp_path):
     search = "hydra/sweeper=optuna", "hydra.sweeper.n_jobs=4", "hydra.sweeper.sampler.seed=1", "train.seq_len=8,16,32"
     result = in_process("train", "-m", "data=synthetic", *search, cwd=tmp_path)

@@ -172,6 +172,7 @@ def test_nothing_compiles_after_start_up_and_start_up_does_not_grow_with_p():
 
 
 @pytest.mark.parametrize("is_exact", [True, False])
+@pytest.mark.slow
 def test_a_receive_buffer_may_be_reused_once_it_is_applied(is_exact):
     island = island_of("compression=none", "seed=1")
     values = np.random.default_rng(0).normal(size=island.layout.size + 16).astype(np.float32) / 100
@@ -195,6 +196,7 @@ def test_a_slow_sender_sends_the_values_of_its_own_step():
     assert (bytes(senders[0]().payload), bytes(senders[1]())) == (bytes(prompt[0].payload), bytes(prompt[1]))
 
 
+@pytest.mark.slow
 def test_nan_is_reported_although_encoding_hides_it_and_a_reset_clears_it():
     island = island_of("compression=int4", "optimizer=adamw", *FSDP_TP)
     step(island.state, BATCHES[0], math.nan)

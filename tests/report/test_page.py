@@ -51,7 +51,7 @@ def test_a_browser_draws_it_with_no_network_and_no_errors(page, tmp_path):
     browser = ["chromium", "--headless", "--no-sandbox", "--disable-gpu", f"--user-data-dir={tmp_path}"]
     command = [*isolated, *browser, "--enable-logging=stderr", "--dump-dom", page.as_uri()]
     result = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT)
-    assert result.stdout.count('class="plot-container plotly"') == 7
+    assert result.stdout.count('class="plot-container plotly"') == 9
     assert [line for line in result.stderr.splitlines() if "CONSOLE" in line and "source: chrome" not in line] == []
     legends = re.findall(r'<text class="legendtext"[^>]*>(.*?)</text>', result.stdout)
     assert NAME in [html.unescape(each) for each in legends]

@@ -82,6 +82,7 @@ def test_only_the_factors_are_trained_and_saved_and_each_is_sharded_like_its_bas
     assert specs == [("fsdp", "context"), "tensor", "tensor"]
 
 
+@pytest.mark.slow
 def test_a_base_in_bfloat16_keeps_its_vectors_and_nearly_its_loss():
     state, metrics = trained("adapter.base_dtype=bfloat16")
     assert {name: str(state.frozen[name].dtype) for name in ("embedding", "layers.up", "final_norm")} == {

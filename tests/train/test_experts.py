@@ -96,6 +96,7 @@ def test_the_balance_loss_has_a_gradient_and_is_not_in_the_loss_that_is_reported
     assert not np.allclose(weighted["layers.router"], plain["layers.router"], rtol=0.1)
 
 
+@pytest.mark.slow
 def test_a_step_reports_the_load_over_its_microbatches():
     state = make_train_state(make_spec(*SMALL, "train.microbatches=2"))
     *earlier, last = (state.step(BATCH[0].__getitem__, 0.0) for _ in range(20))

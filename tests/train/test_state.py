@@ -30,7 +30,7 @@ def share_on_one_device(array):
 @pytest.mark.parametrize(
     "overrides",
     [
-        FSDP_TP,
+        pytest.param(FSDP_TP, marks=pytest.mark.slow),
         pytest.param(
             ("topology.devices=8", "mesh.data=2", "mesh.tensor=2", "train.microbatches=2"), marks=pytest.mark.slow
         ),
@@ -54,6 +54,7 @@ def test_parameters_and_optimizer_state_are_sharded(optimizer, moments):
     assert np.isfinite(metrics).all()
 
 
+@pytest.mark.slow
 def test_muon_takes_orthogonal_steps_in_each_layer_and_adamw_does_not():
     def spread(*overrides):
         train_state, before, _ = trained(*overrides)
@@ -63,6 +64,7 @@ def test_muon_takes_orthogonal_steps_in_each_layer_and_adamw_does_not():
     assert spread(*FSDP_TP, "optimizer=muon") < 1.6 < spread("optimizer=adamw")
 
 
+@pytest.mark.slow
 def test_bfloat16_compute_keeps_float32_weights():
     train_state, _, metrics = trained("train.compute_dtype=bfloat16")
     assert {str(leaf.dtype) for leaf in jax.tree.leaves(train_state.params)} == {"float32"}
