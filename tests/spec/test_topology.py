@@ -53,7 +53,7 @@ def test_shipped_pools_are_in_regions_for_which_google_has_listed_their_chips(to
 def test_only_the_data_axis_crosses_slices_unless_the_mesh_is_declared_larger():
     shape = shape_of("+experiment=gemma27b_multislice")
     assert (shape.mesh.sizes, shape.hosts) == ({"data": 2, "expert": 1, "fsdp": 16, "context": 1, "tensor": 4}, 32)
-    assert shape.across_slices == {"data": 2, "expert": 1, "fsdp": 1, "tensor": 1}
+    assert shape.across_slices == {"data": 2, "expert": 1, "fsdp": 1, "context": 1, "tensor": 1}
     wide = shape_of("model=gemma3_12b", "topology=two_v5e", "topology.pools.small.slices=4", "mesh.tensor=8")
     assert wide.across_slices == {"data": 2, "expert": 1, "fsdp": 1, "context": 1, "tensor": 2}
 
