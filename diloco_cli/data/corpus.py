@@ -17,6 +17,7 @@ from diloco_cli.spec.data import Data, SyntheticData, eval_paths_of, holds_out_d
 # The search for copies reads every token, and should not hold a launch up for more than a few minutes.
 _MAX_SEARCHED_TOKENS = 2**33
 _MAX_SEARCHED_REMOTE_TOKENS = 2**28
+_SAMPLE_SHARE_OF_UNUSED = 0.1  # of a source whose weight is 0. Its loss shows what the model forgets.
 
 
 class _RandomBytes:
@@ -112,7 +113,7 @@ class Corpus:
                 available = self._unseen(source, self.held_out_copies[number])
             else:
                 available = splits.sequences_of(source.stream, self._seq_len, self._data.is_packed)
-            wanted = max(1, round(tokens // self._seq_len * share))
+            wanted = max(1, round(tokens // self._seq_len * (share or _SAMPLE_SHARE_OF_UNUSED)))
             samples.append(available.spread(wanted))
         return samples
 

@@ -92,6 +92,12 @@ def eval_sources(data: CachedData) -> list[TextSource]:
     return _sources("data.eval_paths", eval_paths_of(data), data, held_out=set())
 
 
+def files_matched(paths: Sequence[str], data: PathData) -> dict[str, str]:
+    """Returns the names of the files that these of the data's paths match now, by their real paths."""
+    found = (_source(path, data, held_out=set()) for path in paths)
+    return {real_path: name for source in found for real_path, name in _real_paths(source).items()}
+
+
 def reader_for(data: CachedData, tokenizer: Tokenizer) -> Reader:
     """Returns the function that reads a stretch of any file of this data."""
     if isinstance(data, FileData):
@@ -184,7 +190,8 @@ def _token_source(path: str, data: TokenData, held_out: set[str]) -> TextSource:
     """
     manifests = _manifests(path)
     own_manifest = posixpath.join(path, MANIFEST)
-    if [manifest.path for manifest in manifests] == [own_manifest]:
+    is_held_out = os.path.realpath(own_manifest) in held_out
+    if [manifest.path for manifest in manifests] == [own_manifest] and not is_held_out:
         return TextSource(path, [])
     if manifests:
         source = _source_of(own_manifest, manifests, data, held_out)

@@ -15,6 +15,7 @@ from diloco_cli.launch.preparation.preflight import check_surroundings
 from diloco_cli.launch.preparation.resolving import resolve
 from diloco_cli.launch.starting import with_rate_continued
 from diloco_cli.plan.budget import with_epoch_measured
+from diloco_cli.spec.data import CachedData
 from diloco_cli.spec.recorded import Parent
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.buckets.bucket_check import check_holds_a_run
@@ -52,6 +53,8 @@ class Branch:
             spec = spec.with_values("wandb", id=None)
         if any(key.partition(".")[0] == "data" or key == "train.seq_len" for key in self._named):
             spec = spec.with_values("data", fingerprint=None, epoch_tokens=None)
+        if isinstance(spec.data, CachedData) and spec.data.cache == str(RunDirectory(self._origin.dir).data):
+            spec = spec.with_values("data", cache=str(RunDirectory(absolute(folder)).data))  # the parent is only read
         spec = with_epoch_measured(spec)
         used = self._manifest.state.tokens
         if self._named and spec.budget <= used:
@@ -68,6 +71,9 @@ class Branch:
         check_surroundings(spec)
         check_holds_a_run(run.path)
         tokenizer = Tokenizer.of_run(self._parent)
+        named_tokenizer = getattr(spec.data, "tokenizer", None) if "data.tokenizer" in self._named else None
+        if named_tokenizer and not Tokenizer.load(named_tokenizer).encodes_like(tokenizer):
+            raise InputError(f"A branch keeps its parent's tokenizer, and data.tokenizer={named_tokenizer} is another.")
         checkpoints = Checkpoints(run.checkpoints)
         try:
             self._copy_checkpoint(checkpoints)

@@ -13,7 +13,7 @@ from diloco_cli.protocol.positions import listed
 from diloco_cli.store.checkpointing.checkpoints import Checkpoints
 from diloco_cli.store.directory import RunDirectory
 from support.command import QUICK, Background, diloco, events, in_process, result_of, summary, train
-from support.corpora import saved
+from support.corpora import saved, trained_tokenizer
 
 pytestmark = pytest.mark.slow
 
@@ -115,14 +115,23 @@ def test_a_branch_takes_longer_sequences_on_a_split_mesh_with_another_rope(paren
         ("branch", ["data.held_out=0.1"], "would hold out text that its parent trained on"),
         ("branch", ["--checkpoint", "9-9"], "has no checkpoint 9-9"),
         ("branch", ["data.paths=[gone,missing]", "train.tokens=1e5"], "matches no file"),
+        ("branch", ["data.paths=[{}/*.jsonl]", "data.weights=null", "train.tokens=1e5"], "jsonl, which its parent"),
         ("resume", ["train.tokens=1e5"], "Another budget would move data.stages"),
         ("resume", ["train.seq_len=64"], "Use `diloco branch`"),
     ],
 )
 def test_what_cannot_be_changed_is_refused_and_leaves_nothing(command, overrides, message, parent, tmp_path):
+    overrides = [override.format(parent[0].parent) for override in overrides]
     result = in_process(command, parent[0], *[tmp_path / "new"] * (command == "branch"), *overrides)
     assert (result.returncode, message in result.stderr) == (2, True), result.stderr
     assert digest(tmp_path) == {}
+
+
+def test_a_branch_with_another_kind_of_data_cannot_take_another_tokenizer(parent, tmp_path):
+    trained_tokenizer(tokenizer := tmp_path / "tokenizer.json")
+    data = "data=tokens", "data.paths=ids.bin", f"data.tokenizer={tokenizer}", "train.tokens=1e5"
+    result = in_process("branch", parent[0], tmp_path / "new", *data)
+    assert (result.returncode, "keeps its parent's tokenizer" in result.stderr) == (2, True), result.stderr
 
 
 def test_a_staged_run_under_a_storm_keeps_each_stages_shares_and_replays(tmp_path):

@@ -96,6 +96,8 @@ def test_a_glob_of_prepared_folders_is_one_source_without_the_held_out_one(tmp_p
         result_of("data", "prepare", "data=text", f"data.paths={text}", "--out", tmp_path / f"tokens/{number}")
     shards = opened(tmp_path / "tokens/*", tokenizer=None, eval_paths=(str(tmp_path / "tokens/1"),))
     assert shards.read(0, shards.tokens).tolist() == tokens_of(texts[0], texts[2])
+    with pytest.raises(InputError, match=r"every file in \S+tokens/1 is left out for being in data.eval_paths"):
+        opened(tmp_path / "tokens/1", tokenizer=None, eval_paths=(str(tmp_path / "tokens/*"),))
 
     (tmp_path / "tokens/2/00000.tokens").write_bytes(bytes((tmp_path / "tokens/2/00000.tokens").stat().st_size))
     with pytest.raises(TokensLost, match=r"2/00000\.tokens has changed"):

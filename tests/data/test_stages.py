@@ -15,7 +15,7 @@ from diloco_cli.data.order import DataOrder
 from diloco_cli.errors import InputError, OutageError
 from diloco_cli.protocol.positions import Positions
 from diloco_cli.spec.data import Stage
-from support.corpora import DOCUMENTS, provided, saved
+from support.corpora import DOCUMENTS, corpus_of, provided, saved
 from support.specs import make_spec
 
 TWO_SOURCES = "data=text", "data.paths=[a,b]"
@@ -49,6 +49,12 @@ def test_each_stage_has_its_shares_and_each_source_goes_on_where_it_was(weights)
 def test_stages_that_make_no_sense_are_refused(overrides, message):
     with pytest.raises(InputError, match=message):
         make_spec(*TWO_SOURCES, *overrides)
+
+
+def test_a_source_that_is_not_trained_on_is_still_measured(tmp_path):
+    paths = [saved(tmp_path, "".join(DOCUMENTS[number::2]), f"{number}.txt") for number in range(2)]
+    _, unused = corpus_of(*paths, weights=(1, 0), held_out=0.2).samples(tokens=50 * 16)
+    assert len(unused) == 5
 
 
 @pytest.fixture

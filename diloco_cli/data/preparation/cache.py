@@ -183,10 +183,10 @@ def _prepared_folder(source: TextSource, encoder: Encoder, data: CachedData, seq
         return folder
 
     limit = data.auto_prepare_mb * 1e6
-    too_large = InputError(
-        f"{source.name} is over data.auto_prepare_mb={data.auto_prepare_mb:g}. Run `diloco data prepare` with the "
-        "same data settings first."
-    )
+    way_out = "Run `diloco data prepare` with the same data settings first"
+    if data.encoder_version == 1:  # that command follows the newest rules
+        way_out = "Raise that, so that the run can make its tokens again by the rules that it began with"
+    too_large = InputError(f"{source.name} is over data.auto_prepare_mb={data.auto_prepare_mb:g}. {way_out}.")
     if source.size > limit and not source.stays_in_place:
         raise too_large
     with progress_bar(source.size) as show:

@@ -4,14 +4,18 @@ With its parent's order of sequences, it goes on as a resume would. Otherwise it
 each source up where the parent had left it.
 """
 
+from collections.abc import Collection, Sequence
+
 from diloco_cli import wording
 from diloco_cli.data.corpus import Corpus
 from diloco_cli.data.manifest import read_manifest
 from diloco_cli.data.mixtures import Mixtures
 from diloco_cli.data.preparation import cache
+from diloco_cli.data.sources import files_matched
 from diloco_cli.data.tokenizer import Tokenizer
+from diloco_cli.errors import InputError
 from diloco_cli.protocol.state import CoordinatorState
-from diloco_cli.spec.data import stages_of
+from diloco_cli.spec.data import PathData, eval_paths_of, stages_of
 from diloco_cli.spec.recorded import DataStart
 from diloco_cli.spec.run import RunSpec
 
@@ -32,6 +36,7 @@ class PlaceInData:
             return spec.with_values("data", start=parent.data.start)
 
         parent_corpus = self._parent_corpus()
+        self._check_unseen_stays_so(spec, corpus, parent_corpus)
         mixtures = Mixtures(parent, parent_corpus.shares_by_stage)
         taken_by_parent = mixtures.taken_before(self._position_reached())
         parent_numbers = {fingerprint: number for number, fingerprint in enumerate(parent_corpus.source_fingerprints)}
@@ -58,6 +63,21 @@ class PlaceInData:
         start = DataStart(position=position, sequences=sequences, taken=tuple(taken), shuffles=tuple(shuffles))
         return spec.with_values("data", start=start)
 
+    def _check_unseen_stays_so(self, spec: RunSpec, corpus: Corpus, parent_corpus: Corpus) -> None:
+        """Refuses to hold out from files that the parent trained on. Grouped in another way, they split differently."""
+        before, after = self._parent.data, spec.data
+        if not (isinstance(before, PathData) and isinstance(after, PathData)):
+            return
+        left_behind = _paths_of_other_sources(before, parent_corpus, corpus.source_fingerprints)
+        trained_on = files_matched(left_behind, before).keys() - files_matched(eval_paths_of(before), before).keys()
+        measured = eval_paths_of(after) or _paths_of_other_sources(after, corpus, parent_corpus.source_fingerprints)
+        for real_path, name in files_matched(measured, after).items():
+            if real_path in trained_on:
+                raise InputError(
+                    f"The branch would hold out text of {name}, which its parent trained on. Name each source of the "
+                    "parent with the same files as one entry of data.paths, and new text as others, with data.weights."
+                )
+
     def _position_reached(self) -> int:
         """Returns the position after all that the parent had trained on. The few gaps before it are passed over."""
         block_size = self._parent.data.block_size
@@ -74,6 +94,14 @@ class PlaceInData:
         if not all(map(read_manifest, data.prepared)):
             data = cache.provide(data, self._tokenizer, parent.model.architecture().vocab_size, seq_len).data
         return Corpus(data, seq_len)
+
+
+def _paths_of_other_sources(data: PathData, corpus: Corpus, fingerprints: Collection[str]) -> Sequence[str]:
+    """Returns the entries of `data.paths` whose source has none of these fingerprints."""
+    own = corpus.source_fingerprints
+    if len(own) == 1:
+        own = own * len(data.paths)
+    return [path for path, fingerprint in zip(data.paths, own, strict=True) if fingerprint not in fingerprints]
 
 
 def _order_of(spec: RunSpec, fingerprint: str | None) -> tuple[object, ...]:
