@@ -1,6 +1,6 @@
-# The image of platform=gke. `just image NAME` builds it; EXTRAS=gpu,gcs makes one for GPUs.
+# The image of platform=gke. `just image NAME` builds it; EXTRAS=gpu,gcs,eval makes one for GPUs.
 FROM python:3.12-slim
-ARG EXTRAS=tpu,gcs
+ARG EXTRAS=tpu,gcs,eval
 COPY pyproject.toml README.md /source/
 COPY conf /source/conf
 COPY models /source/models

@@ -35,7 +35,7 @@ test-clusters *arguments: _wheels
         'ip link set lo up; ip address add 10.6.0.1/32 dev lo; .venv/bin/pytest -n0 -m cluster "$@"' - {{ arguments }}
 
 # Build the image for platform=gke, and push it
-image name extras="tpu,gcs":
+image name extras="tpu,gcs,eval":
     docker build --platform linux/amd64 --build-arg EXTRAS={{ quote(extras) }} --tag {{ quote(name) }} .
     docker push {{ quote(name) }}
 

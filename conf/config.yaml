@@ -45,7 +45,7 @@ train:
 eval:
   count: 4  # number of evaluations of the global model; they are evenly spaced, and the last is at the end
   tokens: 65_536  # size of the held-out sample, in tokens
-  tasks: []  # lm-eval tasks that each evaluation also scores: names such as hellaswag, YAML files, or folders of them
+  tasks: []  # lm-eval tasks that each evaluation also scores: names such as hellaswag, YAML files, or folders such as tasks/
   task_limit: null  # the most documents to score of each task; null: all
   fewshot: null  # number of examples before each question of a task; null: as the task says
 

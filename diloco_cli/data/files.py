@@ -12,6 +12,7 @@ from typing import Any, BinaryIO, NamedTuple, TypeVar
 from diloco_cli.errors import InputError, as_bad_input
 from diloco_cli.spec.data import BYTES
 from diloco_cli.spec.keys import Fact, S
+from diloco_cli.spec.sections import is_task_file
 from diloco_cli.store.buckets.failures import reporting
 from diloco_cli.store.buckets.object_stores import filesystem
 from diloco_cli.store.files.location import absolute, is_url
@@ -151,7 +152,12 @@ def _matches(store: Any, pattern: str) -> dict[str, Any]:
 def with_absolute_paths(section: S) -> S:
     """Returns a copy of a config section in which every path and pattern is absolute."""
     changes: dict[str, object] = {}
-    resolvers = {Fact.PATH: absolute, Fact.PATH_PATTERN: absolute_pattern, Fact.PATH_OR_HUB_NAME: _absolute_if_local}
+    resolvers = {
+        Fact.PATH: absolute,
+        Fact.PATH_PATTERN: absolute_pattern,
+        Fact.PATH_OR_HUB_NAME: _absolute_if_local,
+        Fact.PATH_OR_TASK_NAME: lambda task: absolute(task) if is_task_file(task) else task,
+    }
     for fact, resolve in resolvers.items():
         for key in section.keys_with(fact):
             value = getattr(section, key)

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent import futures
 from pathlib import Path
 from typing import NamedTuple
@@ -75,6 +75,8 @@ class DataParallel:
         self._learning_rate = learning_rates(spec)
         self._highest_rate = spec.optimizer.lr if rollbacks else math.inf
         self._saving: _Save | None = None
+        self._evaluation: Iterator[EvalLoss | None] | None = None  # the one that is under way
+        self._sign_due = 0.0
 
     def train(self, stop_requested: Callable[[], Stop | None]) -> Stop | RollBack | None:
         """Trains, and returns how the run has ended.
@@ -130,9 +132,11 @@ class DataParallel:
         self._policy.schedule(time.monotonic())
 
     def _advance(self) -> Stop | RollBack | None:
-        """Takes one step, with any checkpoint or evaluation that is due. Returns None while training goes on."""
-        if self._tokens >= self._spec.budget:
-            return self._evaluate(final=True) or FINISHED
+        """Takes one step with any checkpoint that is due, or a turn of an evaluation. Returns None to go on."""
+        if self._tokens >= self._spec.budget and not self._evaluation:
+            self._evaluation = self._trainer.evaluate()
+        if self._evaluation:
+            return self._evaluate(self._evaluation)
         if self._saving and self._saving.writing.done():
             self._await_save()
         failure = self._policy.failure
@@ -148,7 +152,7 @@ class DataParallel:
         return self._take_step(boundary)
 
     def _take_step(self, boundary: float) -> Stop | RollBack | None:
-        """Trains on the next batch, and evaluates if that is due. Returns what to do if the run has diverged."""
+        """Trains on the next batch, and begins any evaluation that is due. Returns what to do after a divergence."""
         spec = self._spec
         budget = spec.budget
         tokens_before = self._tokens
@@ -170,7 +174,7 @@ class DataParallel:
         if watch.stepped(loss, self._tokens):
             return self._diverge(str(watch.finding))
         if is_evaluation_due(tokens_before, self._tokens, spec.eval.count, budget):
-            return self._evaluate(final=False)
+            self._evaluation = self._trainer.evaluate()
         return None
 
     def _loss_of_tokens(self) -> str | None:
@@ -183,26 +187,25 @@ class DataParallel:
                 return TokensLost(f"{folder} was removed").reason
         return None
 
-    def _evaluate(self, final: bool) -> Stop | RollBack | None:
-        """Records the held-out loss. Returns what to do if that shows that the run has diverged."""
-        loss, by_set, metrics, scores = self._evaluation()
+    def _evaluate(self, evaluation: Iterator[EvalLoss | None]) -> Stop | RollBack | None:
+        """Takes one turn of the evaluation. Returns what to do if it shows that the run is over or has diverged."""
+        result = next(evaluation)
+        if result is None:
+            if time.monotonic() >= self._sign_due:  # tasks may take so long that the island would seem stuck
+                self._record("evaluating")
+                self._sign_due = time.monotonic() + self._spec.failure.heartbeat_seconds / 4
+            return None
+
+        self._evaluation = None
+        loss, by_set, metrics, scores = result
+        is_final = self._tokens >= self._spec.budget
         figures = {"loss": loss, "sets": by_set, "metrics": metrics, "scores": dict(scores)}
-        self._events.record("eval", **figures, tokens=self._tokens, by=self._name, final=final)
+        self._events.record("eval", **figures, tokens=self._tokens, by=self._name, final=is_final)
         self._policy.evaluated(loss)
         finding = self._divergence.watch.evaluated(loss, self._tokens)
-        return self._diverge(finding) if finding else None
-
-    def _evaluation(self) -> EvalLoss:
-        """Evaluates to the end. Tasks may take long, so it shows meanwhile that the island is not stuck."""
-        sign_due = 0.0
-        for result in self._trainer.evaluate():
-            if result:
-                return result
-            self._trainer.hosts.check_in()
-            if time.monotonic() >= sign_due:
-                self._record("evaluating")
-                sign_due = time.monotonic() + self._spec.failure.heartbeat_seconds / 4
-        raise AssertionError("an evaluation ends with its result")
+        if finding:
+            return self._diverge(finding)
+        return FINISHED if is_final else None
 
     def _diverge(self, reason: str) -> Stop | RollBack:
         """Returns the response to a divergence: to stop, or to roll back and go on with data from further ahead."""

@@ -94,14 +94,30 @@ class Charts:
                 self._add_ancestry(figure, label, name)
         return figure.update_yaxes(tickformat=tickformat, rangemode="tozero")
 
-    def held_out(self, kind: str, title: str) -> go.Figure:
-        """Draws each run's held-out figures of a kind: a line for each set of text, or for each score on a task."""
+    def sets(self) -> go.Figure:
+        """Draws the loss on each held-out set."""
+        return self._held_out("sets", list(self._highest("sets")), "held-out loss")
+
+    def scores(self, are_shares: bool) -> go.Figure:
+        """Draws the scores that are shares, or else the others. On one axis, a perplexity would flatten an accuracy."""
+        names = [name for name, highest in self._highest("scores").items() if (highest <= 1) == are_shares]
+        return self._held_out("scores", names, "score").update_yaxes(type="linear" if are_shares else "log")
+
+    def _highest(self, kind: str) -> dict[str, float]:
+        """Returns the highest value in any run of each held-out figure of a kind."""
+        highest: dict[str, float] = {}
+        for run in self._runs.values():
+            for name, evaluations in run.held_out[kind].items():
+                highest[name] = np.nanmax(np.array(evaluations, float)[:, 1], initial=highest.get(name, 0))
+        return highest
+
+    def _held_out(self, kind: str, names: list[str], title: str) -> go.Figure:
+        """Draws a line for each run and each of the named figures."""
         figure = _figure("tokens", title, self._height)
-        names = list(dict.fromkeys(name for run in self._runs.values() for name in run.held_out[kind]))
         is_alone = len(self._runs) == 1
         for label, run in self._runs.items():
-            for name, evaluations in run.held_out[kind].items():
-                tokens, values = np.array(evaluations, float).T
+            for name in filter(names.__contains__, run.held_out[kind]):
+                tokens, values = np.array(run.held_out[kind][name], float).T
                 number = names.index(name)
                 figure.add_scatter(
                     x=_short(tokens),

@@ -66,7 +66,7 @@ class Alarms:
     def add(self, event: Event) -> Iterator[Alert]:
         """Takes the next event, and yields the alert for it if it has one."""
         match event:
-            case {"event": "step" | "training_began", "time": time}:
+            case {"event": "step" | "evaluating" | "training_began", "time": time}:
                 self._last_step = max(self._last_step, time)
             case {"event": "process_exited", "is_given_up": True, "time": time} if time >= self._start:
                 yield Alert("Out of restarts", f"{event['process']} {event['reason']}, and is not started again.")

@@ -67,8 +67,9 @@ def _figures(charts: Charts, histories: Sequence[History], loads: Mapping[int, A
     optional["lr"] = charts.of_steps("lr", "learning rate", ".2~e")
     optional["gradient_norm"] = charts.of_steps("gradient_norm", "gradient norm", ".3~g")
     optional["mfu"] = charts.of_steps("mfu", "MFU", ".1~%")
-    optional["sets"] = charts.held_out("sets", "held-out loss")
-    optional["scores"] = charts.held_out("scores", "score")
+    optional["sets"] = charts.sets()
+    optional["scores"] = charts.scores(are_shares=True)
+    optional["other_scores"] = charts.scores(are_shares=False)
     return figures | {name: figure for name, figure in optional.items() if figure.data}
 
 

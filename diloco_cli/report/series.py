@@ -113,7 +113,7 @@ def peaks(spec: RunSpec) -> dict[str, float]:
     islands = [island for island in spec.islands if island.shape.chip.platform != "cpu"]
     if not islands:
         return {}
-    from diloco_cli.plan.planner import Planner  # slow to import
+    from diloco_cli.plan.step_time import StepTime  # slow to import
 
-    planner = Planner(spec)
-    return {island.name: planner.step_time.peak_tokens_per_second(island.shape) for island in islands}
+    step_time = StepTime(spec, spec.weights())
+    return {island.name: step_time.peak_tokens_per_second(island.shape) for island in islands}

@@ -44,6 +44,7 @@ class Fact(enum.Enum):
     PATH = "a path or URL, which is made absolute at launch"
     PATH_PATTERN = "the same, and it may be a glob"
     PATH_OR_HUB_NAME = "a path if that exists, and otherwise a name on the Hugging Face hub"
+    PATH_OR_TASK_NAME = "a path if it is written as one, and otherwise the name of a task of lm-eval"
 
 
 @dataclass(frozen=True)

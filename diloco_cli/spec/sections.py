@@ -80,7 +80,7 @@ class Init(SourceRecord):
 class Eval(Section):
     count: Count
     tokens: Count
-    tasks: Annotated[tuple[Text, ...], BeforeValidator(as_list), Fact.PATH_OR_HUB_NAME, Added(3, old_value=())]
+    tasks: Annotated[tuple[Text, ...], BeforeValidator(as_list), Fact.PATH_OR_TASK_NAME, Added(3, old_value=())]
     task_limit: Annotated[Count | None, Added(3, old_value=None)]
     fewshot: Annotated[Natural | None, Added(3, old_value=None)]
 

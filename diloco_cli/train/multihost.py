@@ -48,10 +48,6 @@ class Hosts:
         """Whether any host has been told to leave."""
         return self._any_was_told or self._is_told_to_leave()
 
-    def check_in(self) -> None:
-        """Shows that the step thread is alive, during work that cannot be left."""
-        self._is_told_to_leave()
-
     @property
     def timings(self) -> list[HostTiming]:
         """The timing of each host's last step. The others send theirs with announcements, and so are a step behind."""

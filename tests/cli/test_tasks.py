@@ -4,8 +4,10 @@ import csv
 
 import pytest
 
+from diloco_cli.errors import InputError
+from diloco_cli.inference.tasks import import_harness
 from diloco_cli.store.personal import trust
-from support.command import QUICK, diloco, events, in_process, result_of, summary, train
+from support.command import QUICK, Background, diloco, events, in_process, result_of, summary, train
 from support.families import CONFIGS, random_checkpoint
 from support.tasks import write_task
 from support.wandb_files import read_offline_run
@@ -22,7 +24,7 @@ def test_an_island_of_two_hosts_scores_the_tasks_as_the_command_does_while_the_o
     write_task(tmp_path / "tasks", "read")
     run = tmp_path / "run"
     job = "topology.hosts=2", "mesh.context=2", "train.steps=100", "eval.count=2", "train.min_step_seconds=0.1"
-    scores = train(run, *QUICK, *job, "eval.tasks=tasks", "wandb.mode=offline", cwd=tmp_path)["eval_scores"]
+    scores = train(run, *QUICK, *job, "eval.tasks=tasks/", "wandb.mode=offline", cwd=tmp_path)["eval_scores"]
     assert scores.keys() >= NAMES
     assert result_of("eval", run, "--tasks", tmp_path / "tasks")["scores"] == pytest.approx(scores, rel=1e-4)
 
@@ -36,7 +38,7 @@ def test_an_island_of_two_hosts_scores_the_tasks_as_the_command_does_while_the_o
         "choose/acc"
     ]
     assert in_process("report", run).returncode == 0
-    assert "Scores on tasks" in (run / "report.html").read_text()
+    assert all(title in (run / "report.html").read_text() for title in ("Scores on tasks", "Scores above 1"))
     assert "eval.tasks" in trust.imported_code({"eval": {"tasks": [str(tmp_path / "tasks")]}})
 
 
@@ -65,6 +67,31 @@ def test_a_task_that_cannot_be_scored_is_refused_before_a_run_begins(kind, setti
     result = in_process("train", f"eval.tasks={write_task(tmp_path, kind, **settings)}", cwd=tmp_path)
     assert (result.returncode, message in result.stderr) == (2, True), result.stderr
     assert not (tmp_path / "runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("mine.yaml", "task: [mine", r"mine.yaml cannot be read: while parsing"),
+        ("mine.yaml", "task: choose", r"mine.yaml defines choose, and so does \S+choose.yaml"),
+        ("mine.yml", "task: mine", "a file that ends in .yaml"),
+    ],
+)
+def test_a_file_that_lm_eval_passes_over_is_refused_with_the_cause(name, text, message, tmp_path):
+    write_task(tmp_path, "choose")
+    (tmp_path / name).write_text(text)
+    with pytest.raises(InputError, match=message):
+        import_harness().load_tasks([str(tmp_path / name)])
+
+
+def test_a_data_parallel_run_stops_in_the_middle_of_its_tasks(tmp_path):
+    tasks = f"eval.tasks={write_task(tmp_path / 'tasks', 'complete', documents=100_000)}"
+    job = [key for key in QUICK if not key.startswith("method.")]
+    with Background.train(tmp_path / "run", *job, "method=data_parallel", "train.steps=4", tasks) as run:
+        run.until("evaluating")
+        assert in_process("stop", run.directory).returncode == 0
+        run.wait()
+    assert (summary(run.directory)["state"], events(run.directory, "eval")) == ("stopped", [])
 
 
 def test_a_group_gives_its_own_score_or_else_those_of_its_tasks(tmp_path):

@@ -69,3 +69,7 @@ def test_likelihoods_and_greedy_answers_are_those_of_the_plain_model(family, axe
             of_continuation[range(len(continuation)), continuation].sum(), abs=1e-3
         )
         assert (of_continuation.argmax(axis=1).tolist() == continuation) == found[number][1] == (number < len(prompts))
+
+    assert answerer.warning is None
+    answerer.likelihoods([([1] * CONTEXT, [2]), ([1] * CONTEXT, [2, 3]), ([1], [2] * 2 * CONTEXT)])
+    assert answerer.warning.startswith("1 of the tasks' prompts lost their beginning")

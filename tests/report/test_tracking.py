@@ -108,6 +108,9 @@ def test_a_stall_and_a_shortage_are_each_raised_once_for_as_long_as_they_last(tm
     run.slot("island-0")
     assert [raised_after(40, []) for _ in range(3)] == [[], ["The run has stalled"], []]
     assert (raised_after(1, run.names), raised_after(61, [])) == ([], ["The run has stalled"])
+    assert raised_after(1, run.names) + raised_after(50, []) == []
+    run.record("evaluating", island="island-0")
+    assert raised_after(50, []) == []
     run.kill("island-1", restart_in=None)
     assert [alert.title for alert in alarms.add(run.recorded[-1])] == ["Out of restarts"]
 

@@ -12,6 +12,8 @@ import yaml
 
 from diloco_cli import api, errors
 from diloco_cli.launch.cluster.scheduler import Role
+from diloco_cli.report.series import peaks
+from diloco_cli.spec.algorithm import CodecPlugIn
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.paths import location_of
 from diloco_cli.store.ssh.location import SshDisk
@@ -63,6 +65,13 @@ def test_reading_a_run_imports_nothing(run):
     assert next(api.events(run))
     result = diloco("status", run, "--json", PYTHONPATH=str(run.parents[1]))
     assert json.loads(result.stdout)["state"] == "finished"
+    assert not was_imported(run)
+
+
+def test_a_report_of_a_run_on_accelerators_imports_no_codec(run):
+    spec = make_spec("topology=two_v5e")
+    codec = CodecPlugIn.model_construct(**dict(spec.compression), target="theirs.Codec")
+    assert min(peaks(spec.model_copy(update={"compression": codec})).values()) > 0
     assert not was_imported(run)
 
 

@@ -45,6 +45,17 @@ class Answerer:
         self._context = context
         self._on_devices = on_devices
         self._seeds = itertools.count(_SEED)
+        self._cut_prompts = 0
+
+    @property
+    def warning(self) -> str | None:
+        """Says so if the model has not seen all of some prompts."""
+        if not self._cut_prompts:
+            return None
+        return (
+            f"{self._cut_prompts:,} of the tasks' prompts lost their beginning, to fit a context of "
+            f"{self._context:,} tokens with their answers"
+        )
 
     def likelihoods(self, pairs: Sequence[tuple[list[int], list[int]]]) -> list[tuple[float, bool]]:
         """Returns the log-probability of each continuation after its context, and whether it is the greedy one.
@@ -54,6 +65,7 @@ class Answerer:
         owners: list[int] = []  # of each request, the number of its pair
         by_length = defaultdict[int, dict[int, Request]](dict)
         for owner, (context, continuation) in enumerate(pairs):
+            self._cut_prompts += len(context) + min(len(continuation), self._context) > self._context + 1
             for start in range(0, len(continuation), self._context):
                 window = continuation[start : start + self._context]
                 tokens = (context + continuation[:start] + window)[-self._context - 1 :]
@@ -83,7 +95,9 @@ class Answerer:
         """Returns up to `count` new tokens for each prompt. A long prompt loses its beginning to make room."""
         if count >= self._context:
             count = self._context // 2
-        prompts = [prompt[count - self._context :] for prompt in prompts]
+        room = self._context - count
+        self._cut_prompts += sum(len(prompt) > room for prompt in prompts)
+        prompts = [prompt[-room:] for prompt in prompts]
         longest = max(map(len, prompts))
         batches = ceil_div(len(prompts), self._model.rows_to_generate(longest + count))
         rows = round_up(ceil_div(len(prompts), batches), self._model.row_shards)

@@ -10,6 +10,8 @@ from collections.abc import Callable, Generator
 from concurrent.futures import Future
 from typing import Any
 
+import jax
+
 from diloco_cli.errors import DilocoError
 from diloco_cli.inference.tasks import import_harness
 from diloco_cli.inference.tasks.answering import Answerer
@@ -23,6 +25,7 @@ from diloco_cli.weights.source import RunModel
 _TURN_SECONDS = 0.02  # the longest that the step thread waits for a batch before it looks after the island again
 
 _Call = tuple[Future[Any], Callable[..., Any], tuple[Any, ...]]
+_Outcome = tuple[dict[str, float], str | None]  # the scores, and any warning about them
 
 
 class RunBenchmarks:
@@ -33,6 +36,7 @@ class RunBenchmarks:
         self._spec = spec
         self.model = model
         self._record = record
+        self._last_warning: str | None = None
 
     def begin(self, params: Params) -> None:
         self.model.params = params
@@ -40,7 +44,7 @@ class RunBenchmarks:
     def scores(self) -> Generator[None, None, dict[str, float]]:
         """Yields after each turn, and returns the scores. Tasks that cannot be scored cost the run only a warning."""
         calls = queue.SimpleQueue[_Call]()
-        outcome = Future[dict[str, float]]()
+        outcome = Future[_Outcome]()
         threading.Thread(target=self._run_harness, args=(calls, outcome), name="tasks", daemon=True).start()
         while not outcome.done():
             try:
@@ -48,16 +52,19 @@ class RunBenchmarks:
             except queue.Empty:
                 self.model.hosts.pause()
             else:
-                reply.set_result(function(*arguments))
+                _answer(reply, function, arguments)
             yield
         self.model.release()
         try:
-            return outcome.result()
+            scores, warning = outcome.result()
         except DilocoError as error:
-            self._record("warning", message=f"eval.tasks were not scored: {error}")
-            return {}
+            scores, warning = {}, f"eval.tasks were not scored: {error}"
+        if warning and warning != self._last_warning:
+            self._record("warning", message=warning)
+        self._last_warning = warning
+        return scores
 
-    def _run_harness(self, calls: "queue.SimpleQueue[_Call]", outcome: Future[dict[str, float]]) -> None:
+    def _run_harness(self, calls: "queue.SimpleQueue[_Call]", outcome: Future[_Outcome]) -> None:
         def on_step_thread(function: Callable[..., Any], *arguments: Any) -> Any:
             reply = Future[Any]()
             calls.put((reply, function, arguments))
@@ -69,9 +76,17 @@ class RunBenchmarks:
             settings = self._spec.eval
             harness = import_harness()
             tasks = harness.load_tasks(settings.tasks)
-            outcome.set_result(harness.scores(tasks, answerer, source.tokenizer(), source.stop_tokens(), settings))
+            scores = harness.scores(tasks, answerer, source.tokenizer(), source.stop_tokens(), settings)
+            outcome.set_result((scores, answerer.warning))
         except BaseException as error:
             outcome.set_exception(error)
+
+
+def _answer(reply: Future[Any], function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+    try:
+        reply.set_result(function(*arguments))
+    except jax.errors.JaxRuntimeError as error:  # a batch that does not fit the devices must not end the training
+        reply.set_exception(error)
 
 
 def benchmarks_for(

@@ -4,6 +4,7 @@ import json
 import logging
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from numbers import Real
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ import lm_eval
 from lm_eval.api.model import TemplateLM
 from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 from lm_eval.tasks import TaskManager
+from lm_eval.tasks._yaml_loader import load_yaml
 
 from diloco_cli.data.tokenizer import Tokenizer
 from diloco_cli.errors import DilocoError, InputError, refuse
@@ -44,9 +46,9 @@ class _Model(TemplateLM):  # type: ignore[misc]
         return self._tokenizer.start
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
-        ids = self._tokenizer.encode([string])[0].tolist()
-        has_start = add_special_tokens is not False and (self._tokenizer.opens_prompts or not ids)
-        return [self._tokenizer.start, *ids] if has_start else ids
+        if add_special_tokens is False:
+            return self._tokenizer.encode([string])[0].tolist()
+        return self._tokenizer.encode_prompt(string)
 
     def loglikelihood(self, requests: list[Any], disable_tqdm: bool = True) -> list[tuple[float, bool]]:
         return super().loglikelihood(requests, disable_tqdm=True)
@@ -88,15 +90,11 @@ def load_tasks(entries: Sequence[str]) -> Tasks:
     names = [entry for entry in entries if not is_task_file(entry)]
     folders = [path if path.is_dir() else path.parent for path in paths]
     manager = TaskManager(include_path=folders, include_defaults=bool(names))  # listing its own takes seconds
-    refuse(
-        f"{name} is not one of lm-eval's tasks, and no file.{did_you_mean(name, manager.all_tasks, prefix='')}"
-        for name in names
-        if name not in manager.task_index
-    )
+    refuse(_unknown(name, manager) for name in names if name not in manager.task_index)
     for path in paths:
         own = _defined_in(path, manager)
         if not own:
-            raise InputError(f"{path} defines no task. That takes a YAML file with a `task` key, as lm-eval reads it.")
+            raise InputError(_why_no_task(path, manager))
         names += own
 
     try:
@@ -110,6 +108,26 @@ def load_tasks(entries: Sequence[str]) -> Tasks:
     )
 
 
+def _unknown(name: str, manager: TaskManager) -> str:
+    problem = f"{name} is not one of lm-eval's tasks."
+    if Path(name).is_dir():
+        return f"{problem} For the folder, write {name}/."
+    return problem + did_you_mean(name, manager.all_tasks, prefix="")
+
+
+def _why_no_task(path: Path, manager: TaskManager) -> str:
+    """Says why lm-eval has passed over a file or a folder, which it does in silence."""
+    for file in sorted(path.rglob("*.yaml")) if path.is_dir() else [path]:
+        try:
+            config = load_yaml(file, resolve_func=False)
+        except Exception as error:  # those of YAML, of its encoding and of the files that it includes
+            return f"{file} cannot be read: {error}"
+        name = config.get("group") or config.get("task")
+        if isinstance(name, str) and name in manager.task_index:
+            return f"{file} defines {name}, and so does {manager.task_index[name].yaml_path}. Rename one of them."
+    return f"{path} defines no task. That takes a file that ends in .yaml and has a `task` key."
+
+
 def _defined_in(path: Path, manager: TaskManager) -> list[str]:
     """Returns the groups that a file or a folder defines, and those of its tasks that are in none of them."""
     entries = {
@@ -118,7 +136,7 @@ def _defined_in(path: Path, manager: TaskManager) -> list[str]:
         if entry.yaml_path and entry.yaml_path.is_relative_to(path)
     }
     groups = [entry.cfg for name, entry in entries.items() if name in manager.all_groups]
-    return [name for name in entries if not any(name in group["task"] for group in groups)]
+    return [name for name in entries if not any(name in group.get("task", ()) for group in groups)]
 
 
 def _problems(name: str, task: Any) -> list[str]:
@@ -163,7 +181,7 @@ def scores(
         own = {
             f"{name}/{key.removesuffix(',none')}": float(value)
             for key, value in figures
-            if "," in key and "_stderr," not in key
+            if "," in key and "_stderr," not in key and isinstance(value, Real)
         }
         members = outcome["group_subtasks"].get(name, ())
         return own or {key: value for member in members for key, value in scores_of(member).items()}

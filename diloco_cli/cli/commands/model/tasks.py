@@ -1,6 +1,7 @@
 """`diloco eval --tasks`."""
 
 import json
+import sys
 
 from rich.console import Console
 from rich.progress import Progress
@@ -57,6 +58,8 @@ def score_tasks(source: ModelSource, tokenizer: Tokenizer, options: Options) -> 
             model, context, report=lambda done, total: bar.update(requests, completed=done, total=total)
         )
         scores = harness.scores(loaded_tasks, answerer, tokenizer, source.stop_tokens(), settings)
+    if answerer.warning:
+        print(f"{answerer.warning}. train.seq_len sets another.", file=sys.stderr)
     if options.json:
         print(json.dumps({"scores": scores}))
     else:
