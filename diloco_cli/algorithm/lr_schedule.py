@@ -79,7 +79,8 @@ def _position(spec: RunSpec, progress: float) -> float:
     start = continuation.tokens / spec.budget
     if progress <= start:
         return continuation.position * progress / start
-    return continuation.position + (1 - continuation.position) * (progress - start) / (1 - start)
+    position = continuation.position + (1 - continuation.position) * (progress - start) / (1 - start)
+    return min(1.0, position)  # rounding may carry it past the end, where a plug-in need not be defined
 
 
 def continued(history: Sequence[RunSpec], wanted: RunSpec, used_tokens: int, named: Collection[str] = ()) -> RunSpec:

@@ -103,3 +103,9 @@ def test_a_rate_that_has_decayed_to_nothing_is_refused(schedule):
     before = started(schedule).with_values("optimizer", final_lr_share=0)
     with pytest.raises(InputError, match=r"decayed to 0.* Set optimizer\.lr"):
         continued([before], with_budget(before, 4000), 1000)
+
+
+def test_a_plug_in_is_never_asked_beyond_the_end_of_a_changed_budget():
+    first = started("{_target_:numpy.interp,_partial_:true,xp:[0,1],fp:[1,0],right:-1}")
+    for used in range(1, 200):
+        assert rate_at(continued([first], with_budget(first, 777), used), 777) >= 0
