@@ -80,7 +80,8 @@ def test_a_whole_3b_model_fits_one_h100_and_nothing_is_written(tmp_path):
 
 
 def test_the_compiler_refuses_what_does_not_fit_and_shows_the_traffic():
-    result = gpu_dry_run(*job_on("a10-2", "llama3_1b", 2048, 64, "train.remat=projections", "model.layers=4"))
+    too_much = "train.remat=projections", "train.microbatches=1"
+    result = gpu_dry_run(*job_on("a10-2", "llama3_1b", 2048, 64, *too_much, "model.layers=4"))
     assert result.returncode == 2
     assert "collectives overlap with computation" in result.stdout
     assert "does not fit: by the GPU compiler" in result.stderr and "Use train.remat=full" in result.stderr
