@@ -58,7 +58,8 @@ class RunBenchmarks:
         try:
             scores, warning = outcome.result()
         except DilocoError as error:
-            scores, warning = {}, f"eval.tasks were not scored: {error}"
+            scores = {}
+            warning = f"eval.tasks were not scored: {error}"
         if warning and warning != self._last_warning:
             self._record("warning", message=warning)
         self._last_warning = warning

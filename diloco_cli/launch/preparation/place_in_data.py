@@ -65,7 +65,8 @@ class PlaceInData:
 
     def _check_unseen_stays_so(self, spec: RunSpec, corpus: Corpus, parent_corpus: Corpus) -> None:
         """Refuses to hold out from files that the parent trained on. Grouped in another way, they split differently."""
-        before, after = self._parent.data, spec.data
+        before = self._parent.data
+        after = spec.data
         if not (isinstance(before, PathData) and isinstance(after, PathData)):
             return
         left_behind = _paths_of_other_sources(before, parent_corpus, corpus.source_fingerprints)

@@ -43,7 +43,8 @@ def branch_problems(parent: RunSpec, wanted: RunSpec) -> Iterator[str]:
             yield "run.dir has no effect on a branch, whose directory is the argument NEW."
         elif not _may_change_in_a_branch(key):
             yield f"{key}={after} cannot branch from a run with {key}={before}. Start a new run, with init.source."
-    split_before, split_after = split_settings(parent), split_settings(wanted)
+    split_before = split_settings(parent)
+    split_after = split_settings(wanted)
     changed = sorted({key for key, _ in split_before.items() ^ split_after.items()})
     if changed:
         yield (
