@@ -146,6 +146,13 @@ class Scheduler(ABC):
     def withdraw(self) -> None:  # noqa: B027
         """Ends and removes whatever the run has on the platform."""
 
+    def withdraw_island(self, name: str) -> None:  # noqa: B027
+        """Ends and removes the job of one island, so that nothing starts it again."""
+
+    def idle_machines(self, island: str | None = None) -> list[str]:
+        """Returns the machines that are the user's to give back, once the run or one island of it has ended."""
+        return []
+
     @functools.cached_property
     def _run(self) -> RunDirectory:
         return RunDirectory(str(self._spec.run.dir))
