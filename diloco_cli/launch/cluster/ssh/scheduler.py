@@ -117,6 +117,21 @@ class SshScheduler(Scheduler):
         hosts = set(self._hosts().values())
         self._stop({(host, "*") for host in hosts})
 
+    def withdraw_island(self, name: str) -> None:
+        host = self._hosts().get(name)
+        if host:
+            self._stop([(host, name)])
+
+    def idle_machines(self, island: str | None = None) -> list[str]:
+        host_by_role = self._hosts()
+        if island is None:
+            return sorted({host for host in host_by_role.values() if host})
+        islands = read_progress(self._run, self._spec).islands
+        departed = {island, *(name for name, progress in islands.items() if progress.state == "left")}
+        busy_hosts = {host for role, host in host_by_role.items() if role not in departed}
+        host = host_by_role.get(island)
+        return [host] if host and host not in busy_hosts else []
+
     @functools.cached_property
     def _wheel(self) -> Wheel:
         return build_wheel(self._spec)
