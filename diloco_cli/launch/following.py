@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from diloco_cli.errors import DilocoError
+from diloco_cli.launch.cluster.scheduler import NoAnswer
 from diloco_cli.launch.status import JobStatuses, job_statuses, status
 from diloco_cli.report.display import Display
 from diloco_cli.report.sentences import conclusion, stamped
@@ -25,7 +26,7 @@ def reports(
 ) -> Iterator[Report]:
     """Yields the run's status about every `seconds`, until the run is over. `refresh` updates `progress`.
 
-    The scheduler is asked on a thread. While it is slow to answer, or cannot be asked, its last answer stands.
+    The scheduler is asked on a thread. While it is slow to answer, its last answer stands.
     """
     scheduled: JobStatuses = {}
     ended = threading.Event()
@@ -35,6 +36,8 @@ def reports(
         try:
             scheduled = job_statuses(spec)
         except DilocoError as error:
+            if isinstance(error, NoAnswer):
+                scheduled = error.statuses
             print(f"Warning: the scheduler cannot be asked. {error}", file=sys.stderr)
 
     def keep_asking() -> None:

@@ -16,6 +16,7 @@ from diloco_cli.spec.weights import Weight, arrays_of, trained
 
 _FLOAT32_BYTES = 4
 _PROCESS_BYTES = 450 * 10**6
+_ACCELERATOR_PROCESS_BYTES = 4 * 10**9  # an allowance for the runtime and the compiler on the host, not a measurement
 SYNCER_PROCESS_BYTES = 600 * 10**6
 
 # Fitted to the TPU compiler's figures, which `just tpu` sets beside the estimate. They also serve CPUs.
@@ -88,6 +89,18 @@ def host_bytes(spec: RunSpec, shape: Shape, weights: Sequence[Weight]) -> int:
         return 0
     anchors = _anchored(spec, weights) // shape.hosts if shape.offload_anchors else 0
     return _snapshot(spec, shape, weights) * shape.devices_per_host + anchors
+
+
+def host_process_bytes(spec: RunSpec, shape: Shape, weights: Sequence[Weight]) -> int:
+    """Returns the memory that an island's process needs on each host. On a CPU, that includes its devices'."""
+    if shape.chip.platform == "cpu":
+        return sum(estimate(spec, shape, weights)) * shape.devices_per_host
+    return _ACCELERATOR_PROCESS_BYTES + host_bytes(spec, shape, weights)
+
+
+def saved_anchor_bytes(spec: RunSpec, shape: Shape, weights: Sequence[Weight]) -> int:
+    """Returns the most that each host keeps in `checkpoint.anchors_dir`: a copy, and updates of up to as many bytes."""
+    return 2 * _anchored(spec, weights) // shape.hosts
 
 
 def _held(shape: Shape, weights: Iterable[Weight]) -> int:

@@ -1,9 +1,10 @@
-"""Runs the containers of JobSets as local processes. Like a cluster, it only restarts what has exited."""
+"""Runs the containers of JobSets as local processes. It restarts what has exited by the JobSet's own rules, at once."""
 
 import base64
 import contextlib
 import os
 import re
+import signal
 import subprocess
 import threading
 from collections import defaultdict
@@ -17,11 +18,12 @@ def expanded(text, variables):
     return re.sub(r"\$\$|\$\((\w+)\)", lambda found: variables.get(found[1], found[0]) if found[1] else "$", text)
 
 
-def container_of(jobset, secret, slice=0, host=0):
+def container_of(jobset, secret, slice=0, host=0, restarts=0):
     """Its command and its environment."""
     (container,) = jobset["spec"]["replicatedJobs"][0]["template"]["spec"]["template"]["spec"]["containers"]
     fields = {
         "spec.nodeName": "node",
+        "metadata.annotations['jobset.sigs.k8s.io/restart-attempt']": str(restarts),
         "metadata.annotations['jobset.sigs.k8s.io/job-index']": str(slice),
         "metadata.annotations['batch.kubernetes.io/job-completion-index']": str(host),
     }
@@ -40,6 +42,25 @@ def container_of(jobset, secret, slice=0, host=0):
     return [expanded(each, variables) for each in container["command"] + container.get("args", [])], variables
 
 
+def action_after(jobset, code):
+    """Returns what JobSet does once a pod has exited with that code, by way of its Job's reason and message."""
+    reason = "BackoffLimitExceeded"
+    message = "Job has reached the specified backoff limit"
+    job = jobset["spec"]["replicatedJobs"][0]["template"]["spec"]
+    for index, rule in enumerate(job["podFailurePolicy"]["rules"]):
+        if code in rule.get("onExitCodes", {}).get("values", ()):
+            reason = "PodFailurePolicy"
+            message = (
+                f"Container diloco for pod a/b failed with exit code {code} matching FailJob rule at index {index}"
+            )
+            break
+    for rule in jobset["spec"]["failurePolicy"].get("rules", ()):
+        patterns = rule.get("onJobFailureMessagePatterns") or [""]
+        if reason in rule["onJobFailureReasons"] and any(re.search(pattern, message) for pattern in patterns):
+            return rule["action"]
+    return "RestartJobSet"
+
+
 class Pods(contextlib.AbstractContextManager):
     def __init__(self, folder, jobsets, secrets):
         self.running, self.exit_codes, self._is_over = {}, defaultdict(list), False
@@ -56,9 +77,11 @@ class Pods(contextlib.AbstractContextManager):
     def _keep(self, folder, jobset, secret):
         role, job = jobset["metadata"]["labels"]["app.kubernetes.io/component"], jobset["spec"]["replicatedJobs"][0]
         hosts = range(job["template"]["spec"]["parallelism"])
-        containers = [container_of(jobset, secret, slice, host) for slice in range(job["replicas"]) for host in hosts]
+        places = [(slice, host) for slice in range(job["replicas"]) for host in hosts]
         path = f"{Path(DILOCO).parent}{os.pathsep}{os.environ['PATH']}"
-        while not self._is_over and len(self.exit_codes[role]) <= jobset["spec"]["failurePolicy"]["maxRestarts"]:
+        counted_restarts = 0
+        while not self._is_over and counted_restarts <= jobset["spec"]["failurePolicy"]["maxRestarts"]:
+            containers = [container_of(jobset, secret, *place, len(self.exit_codes[role])) for place in places]
             with (folder / f"{role}.log").open("a") as log:
                 self.running[role] = [
                     subprocess.Popen(
@@ -72,8 +95,11 @@ class Pods(contextlib.AbstractContextManager):
                     for command, own in containers
                 ]
             self.exit_codes[role].append(max((process.wait() for process in self.running[role]), key=abs))
-            if self.exit_codes[role][-1] == 0:
+            code = self.exit_codes[role][-1]
+            action = action_after(jobset, code)
+            if code == 0 or action == "FailJobSet":
                 return
+            counted_restarts += action == "RestartJobSet"
 
     @property
     def are_running(self):
@@ -88,5 +114,7 @@ class Pods(contextlib.AbstractContextManager):
         while self.are_running:
             for processes in list(self.running.values()):
                 for process in processes:
-                    process.kill()
+                    with contextlib.suppress(ProcessLookupError):
+                        if process.returncode is None:
+                            os.killpg(process.pid, signal.SIGKILL)
             self._threads[0].join(0.1)

@@ -1,6 +1,6 @@
 """Runs that no `diloco train` process stays to look after: on GKE, on Slurm, over SSH, or started by hand."""
 
-from diloco_cli.launch.cluster.gke import GkeScheduler
+from diloco_cli.launch.cluster.gke.scheduler import GkeScheduler
 from diloco_cli.launch.cluster.manual import ManualScheduler
 from diloco_cli.launch.cluster.scheduler import Scheduler
 from diloco_cli.launch.cluster.slurm import SlurmScheduler

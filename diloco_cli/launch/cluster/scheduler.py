@@ -6,7 +6,7 @@ import re
 import subprocess
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -89,7 +89,7 @@ class Role:
     @property
     def syncer_mebibytes(self) -> int:
         """The memory to request for the syncer or a shard."""
-        return round(_MEMORY_MARGIN * self.planned_bytes / 2**20) + _WANDB_HELPER_MEBIBYTES
+        return mebibytes_to_request(self.planned_bytes) + _WANDB_HELPER_MEBIBYTES
 
     @property
     def syncer_cores(self) -> int:
@@ -107,6 +107,17 @@ class JobStatus(NamedTuple):
 
     is_active: bool  # it runs, or is going to
     reason: str | None  # the scheduler's words for why it does not run now
+
+
+class NoAnswer(DilocoError):
+    """A scheduler, or some of its clusters, could not be reached. The others have done what was asked."""
+
+    def __init__(self, problems: Sequence[str], out_of_reach: Iterable[Role], known: Mapping[str, JobStatus]) -> None:
+        super().__init__("\n".join(problems))
+        self.out_of_reach = [role.name for role in out_of_reach]
+        # A job that cannot be seen has to be taken for one that runs.
+        unknown = JobStatus(is_active=True, reason="unknown, since its cluster does not answer")
+        self.statuses = dict.fromkeys(self.out_of_reach, unknown) | dict(known)
 
 
 class Scheduler(ABC):
@@ -140,11 +151,11 @@ class Scheduler(ABC):
         """Starts all of the roles, or none of them."""
 
     def report(self) -> dict[str, JobStatus]:
-        """Returns the status of each role that the scheduler knows."""
+        """Returns the status of each role that the scheduler knows. It raises NoAnswer if some cannot be seen."""
         return {}
 
     def withdraw(self) -> None:  # noqa: B027
-        """Ends and removes whatever the run has on the platform."""
+        """Ends and removes whatever the run has on the platform. It raises NoAnswer if some of it is out of reach."""
 
     def withdraw_island(self, name: str) -> None:  # noqa: B027
         """Ends and removes the job of one island, so that nothing starts it again."""
@@ -173,6 +184,19 @@ class Scheduler(ABC):
             time.sleep(poll_seconds)
 
 
+def declared_roles(spec: RunSpec) -> list[Role]:
+    """Returns the run's roles in the order in which they start: the syncer, its shards, and then the islands."""
+    roles = [Role(spec)] if spec.method.has_syncer else []
+    roles += [Role(spec, shard=index) for index in range(len(spec.shards))]
+    roles += [Role(spec, island) for island in spec.islands]
+    return roles
+
+
+def mebibytes_to_request(planned_bytes: int) -> int:
+    """Returns the memory to ask a scheduler for, with a margin over what the plan expects."""
+    return round(_MEMORY_MARGIN * planned_bytes / 2**20)
+
+
 def stem(spec: RunSpec) -> str:
     """Returns the start of the names of a run's jobs. Kubernetes and Slurm accept it, and each run has its own."""
     words = re.sub("[^a-z0-9]+", "-", (spec.run.name or "").lower()).strip("-")
@@ -189,10 +213,12 @@ def announce(variables: Iterable[str], destination: str) -> None:
         print(f"Sending {', '.join(names)} to {destination}.", flush=True)
 
 
-def call(command: Sequence[str], stdin: str = "") -> str:
+def call(command: Sequence[str], stdin: str = "", environment: Mapping[str, str] | None = None) -> str:
     """Runs one of a scheduler's tools, and returns its output. Any failure becomes a DilocoError."""
     try:
-        result = subprocess.run(command, input=stdin, capture_output=True, text=True, timeout=_TOOL_SECONDS)
+        result = subprocess.run(
+            command, input=stdin, capture_output=True, text=True, env=environment, timeout=_TOOL_SECONDS
+        )
     except FileNotFoundError:
         raise DilocoError(f"{command[0]} is not installed, or not on PATH.") from None
     except subprocess.TimeoutExpired:

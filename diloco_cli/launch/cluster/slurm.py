@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 import shlex
 import shutil
 import sys
@@ -10,7 +11,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, cast
 
 from diloco_cli.errors import REPLACE_EXIT_CODE, DilocoError, InputError
-from diloco_cli.launch.cluster.scheduler import JobStatus, Role, Scheduler, call, stem
+from diloco_cli.launch.cluster.scheduler import JobStatus, NoAnswer, Role, Scheduler, call, declared_roles, stem
 from diloco_cli.spec.platforms import Slurm
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import SYNCER, Shape
@@ -21,6 +22,7 @@ from diloco_cli.worker.signals import PREEMPTION_EXIT_CODES
 _TOOLS = "sbatch", "squeue", "scancel"
 _ACTIVE = "PENDING", "CONFIGURING", "RUNNING", "SUSPENDED", "COMPLETING", "REQUEUED", "REQUEUE_HOLD", "RESIZING"
 _CANCEL_SECONDS = 120
+_FILTER_VARIABLES = "SQUEUE_", "SCANCEL_"  # the prefixes of a user's own defaults, such as SQUEUE_PARTITION
 _CORES_PER_GPU = 4  # they launch its kernels, read its data and move its fragments at the same time
 _SCRIPT = """\
 #!/bin/bash
@@ -28,6 +30,7 @@ _SCRIPT = """\
 exec >>{log} 2>&1
 unset "${{!SLURM_MEM_PER_@}}" "${{!SLURM_CPU_BIND@}}"  # they may be of the allocation that this was submitted from
 {setup}
+unset "${{!SCANCEL_@}}"  # they would narrow down what is cancelled
 trap 'scontrol requeue "$SLURM_JOB_ID"; exit' USR1  # the time limit is near
 crashes=0 pause={first_pause}
 while true; do
@@ -120,6 +123,9 @@ class SlurmScheduler(Scheduler):
     def withdraw(self) -> None:
         self._cancel(roles=None)
 
+    def withdraw_island(self, name: str) -> None:
+        self._cancel([name])
+
     def _sbatch(self, role: Role, *extra_options: str) -> str:
         """Hands a role's script to sbatch, and returns the output.
 
@@ -135,18 +141,27 @@ class SlurmScheduler(Scheduler):
 
         deadline = time.monotonic() + _CANCEL_SECONDS
         job_ids = active_ids()
-        if job_ids:
-            call(["scancel", "--quiet", *job_ids])
-        while job_ids := active_ids():
+        while job_ids:
             if time.monotonic() >= deadline:
                 raise DilocoError(f"Slurm has not ended the jobs {', '.join(job_ids)} within {_CANCEL_SECONDS} s.")
-            time.sleep(1)
+            self._ask("scancel", "--quiet", *job_ids)  # each time, since a straggler's job submits its successor
+            job_ids = active_ids()
+            if job_ids:
+                time.sleep(1)
+
+    def _ask(self, *command: str) -> str:
+        """Runs squeue or scancel without the user's filters, which could hide the run's jobs. Returns the output."""
+        environment = {name: value for name, value in os.environ.items() if not name.startswith(_FILTER_VARIABLES)}
+        try:
+            return call(command, environment=environment)
+        except DilocoError as error:
+            raise NoAnswer([str(error)], out_of_reach=declared_roles(self._spec), known={}) from None
 
     def _jobs(self) -> list[_Job]:
-        """Returns the run's jobs, the oldest first."""
-        lines = call(["squeue", "--me", "--noheader", "--states=all", "--sort=i", "--format=%i|%T|%j|%r"]).splitlines()
+        """Returns the run's jobs, the oldest first. Without --all, those in hidden partitions would be left out."""
+        listing = self._ask("squeue", "--me", "--all", "--noheader", "--states=all", "--sort=i", "--format=%i|%T|%j|%r")
         jobs = []
-        for line in lines:
+        for line in listing.splitlines():
             if f"|{self._prefix}" in line:
                 job_id, state, name, reason = line.split("|", 3)
                 jobs.append(_Job(job_id, name.removeprefix(self._prefix), state, reason))

@@ -7,24 +7,25 @@ from collections.abc import Callable, Sequence
 
 from diloco_cli.errors import DilocoError, InputError, StorageError, collecting, refuse
 from diloco_cli.launch.cluster import scheduler_of
-from diloco_cli.launch.cluster.scheduler import Role
+from diloco_cli.launch.cluster.scheduler import Role, declared_roles
 from diloco_cli.launch.following import follow, has_failed
 from diloco_cli.launch.preparation.opening import Creator, reopen
 from diloco_cli.launch.preparation.resolving import placed
 from diloco_cli.launch.roster import name_joiners, record_launch
 from diloco_cli.launch.status import already_live
-from diloco_cli.launch.stopping import stop
+from diloco_cli.launch.stopping import remind_of_idle_machines, stop
 from diloco_cli.plan.memory import SYNCER_PROCESS_BYTES
 from diloco_cli.plan.planner import Planner
 from diloco_cli.plan.schema import Plan
 from diloco_cli.report import sentences, tracking
 from diloco_cli.spec.platforms import UNSET, Scheduled
 from diloco_cli.spec.run import RunSpec
+from diloco_cli.spec.topology import SYNCER
 from diloco_cli.store.directory import RunDirectory, unused_path
 from diloco_cli.store.files.location import Location, is_url
 from diloco_cli.store.history.events import EventWriter
 from diloco_cli.store.paths import location_of
-from diloco_cli.store.personal import environment
+from diloco_cli.store.personal import environment, submitted
 
 
 def launch(spec: RunSpec, create: Creator) -> int:
@@ -145,15 +146,12 @@ def _with_tracking_settled(spec: RunSpec) -> RunSpec:
 
 
 def _roles(spec: RunSpec, plan: Plan) -> list[Role]:
-    """Returns the run's roles in the order in which they start: the syncer, its shards, and then the islands."""
+    """Returns the run's roles, with the memory that the plan expects the syncer and its shards to need."""
     shard_bytes = plan.shards.bytes if plan.shards else 0
-    roles = []
-    if spec.method.has_syncer:
-        # A syncer without separate shards holds the only one itself.
-        roles.append(Role(spec, planned_bytes=SYNCER_PROCESS_BYTES if spec.shards else shard_bytes))
-    roles += [Role(spec, planned_bytes=shard_bytes, shard=index) for index in range(len(spec.shards))]
-    roles += [Role(spec, island) for island in spec.islands]
-    return roles
+    # A syncer without separate shards holds the only one itself.
+    planned_bytes = {SYNCER: SYNCER_PROCESS_BYTES if spec.shards else shard_bytes}
+    planned_bytes |= dict.fromkeys(spec.shards, shard_bytes)
+    return [dataclasses.replace(role, planned_bytes=planned_bytes.get(role.name, 0)) for role in declared_roles(spec)]
 
 
 def _hand_over(run: RunDirectory, spec: RunSpec, plan: Plan, introduction: list[str]) -> None:
@@ -161,6 +159,8 @@ def _hand_over(run: RunDirectory, spec: RunSpec, plan: Plan, introduction: list[
     print("\n".join(introduction))
     with EventWriter(run.events, "supervisor") as events:
         record_launch(spec, events)
+    if spec.is_submitted:
+        submitted.remember(run, spec)
     _send(run, spec, _roles(spec, plan))
     path = shlex.quote(str(run.path))
     if spec.is_submitted:
@@ -183,6 +183,7 @@ def _see_through(run: RunDirectory, spec: RunSpec) -> int:
         raise
     if report["state"] != "stopped":  # a stopped run is being cleaned up by `diloco stop`
         stop(run, spec)
+    remind_of_idle_machines(spec)
     return 1 if has_failed(report) else 0
 
 

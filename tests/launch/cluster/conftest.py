@@ -6,6 +6,8 @@ import os
 import shutil
 import socket
 import subprocess
+import tempfile
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -16,6 +18,7 @@ from support.bucket import Store
 from support.command import eventually
 
 CONTEXTS = "europe-west4", "us-south1", "us-central1", "us-east5"
+_HIDDEN_PARTITION = "PartitionName=hidden Nodes=node Hidden=YES\n"
 
 
 def needs(*programs):
@@ -109,10 +112,11 @@ def kubernetes(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def slurm(tmp_path_factory):
+def slurm():
     """One node, which claims more cores and memory than this machine need have."""
     needs("munged", "slurmctld", "slurmd", "sbatch")
-    folder = tmp_path_factory.mktemp("slurm")
+    folder = Path(tempfile.mkdtemp())
+    folder.chmod(0o755)  # a user other than root has to reach the settings and munge's socket
     (folder / "munge.key").write_bytes(os.urandom(128))
     (folder / "munge.key").chmod(0o600)
     settings = {
@@ -133,13 +137,16 @@ def slurm(tmp_path_factory):
         "NodeName": "node NodeAddr=127.0.0.1 CPUs=4 RealMemory=64000",
         "PartitionName": "all Nodes=node Default=YES",
     }
-    (folder / "slurm.conf").write_text("".join(f"{key}={value}\n" for key, value in settings.items()))
+    (folder / "slurm.conf").write_text(
+        "".join(f"{key}={value}\n" for key, value in settings.items()) + _HIDDEN_PARTITION
+    )
     os.environ["SLURM_CONF"] = str(folder / "slurm.conf")
     files = (
         f"--{kind}={folder}/munge.{kind.removesuffix('-file')}"
         for kind in ("socket", "key-file", "pid-file", "seed-file")
     )
     with contextlib.ExitStack() as servers:
+        servers.callback(shutil.rmtree, folder, ignore_errors=True)
         servers.enter_context(serving(folder, "munged", "--foreground", "--force", *files))
         eventually((folder / "munge.socket").exists, "munged")
         servers.enter_context(serving(folder, "slurmctld", "-D"))

@@ -1,22 +1,26 @@
 """`platform=gke` against a real API server, with the run in an object store."""
 
 import json
+import os
 import signal
 import subprocess
 import sys
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psutil
 import pytest
 import yaml
 
 from diloco_cli.cli.config.overrides import quoted
-from diloco_cli.launch.cluster.jobsets import jobset
+from diloco_cli.launch.cluster import scheduler_of
+from diloco_cli.launch.cluster.gke.jobsets import jobset
 from diloco_cli.launch.cluster.scheduler import Role
 from diloco_cli.spec.platforms import Cluster
+from diloco_cli.store.directory import RunDirectory
 from diloco_cli.worker import watchdog
-from support.command import AWKWARD, DILOCO, QUICK, diloco, eventually, summary
+from support.command import AWKWARD, DILOCO, QUICK, diloco, eventually, in_process, summary
 from support.corpora import DOCUMENTS, saved
 from support.pods import Pods, container_of
 from support.specs import make_spec
@@ -98,6 +102,49 @@ def test_the_pods_of_a_sharded_syncer_train_over_tls_behind_one_service(site, ku
         running.wait()
     assert running.exit_codes == {"syncer": [0], "shard-0": [0], "shard-1": [0], "island-0": [0]}
     assert summary(site / "sharded")["model_hash"]
+
+
+def roles(kubernetes):
+    return sorted(found["metadata"]["labels"]["app.kubernetes.io/component"] for found in kubernetes.get("jobsets"))
+
+
+def cut_off(context, folder, patch):
+    """Makes a context lead to a port on which nothing listens."""
+    config = json.loads(Path(os.environ["KUBECONFIG"]).read_text())
+    config["clusters"].append({"name": "down", "cluster": {"server": "https://127.0.0.1:6444"}})
+    for entry in config["contexts"]:
+        if entry["name"] == context:
+            entry["context"]["cluster"] = "down"
+    patch.setenv("KUBECONFIG", str(saved(folder, json.dumps(config), "kubeconfig")))
+
+
+def test_what_answers_is_shown_and_stopped_and_the_rest_is_named(site, kubernetes, tmp_path, monkeypatch):
+    path = site / "cut"
+    submit(*TINY_FLEET, "data=text", "run.name=cut")
+    assert in_process("join", path, "topology.pools.far.region=us-south1").returncode == 0
+    scheduler_of(RunDirectory(path).read_settings()).withdraw_island("island-1")
+    assert roles(kubernetes) == ["island-0", "island-2", "syncer"]
+
+    with monkeypatch.context() as patch:
+        cut_off("us-east5", tmp_path, patch)
+        shown = in_process("status", path)
+        stopped = in_process("stop", path)
+    assert "island-2: it has no pods yet" in shown.stdout
+    assert "island-0: unknown, since its cluster does not answer" in shown.stdout
+    assert (stopped.returncode, roles(kubernetes)) == (1, ["island-0"])
+    assert RunDirectory(path).read_stop().state == summary(path)["state"] == "stopped"
+    assert "In the context us-east5" in stopped.stderr
+    assert stopped.stderr.endswith(f"billed: island-0, island-1.\nTo try again: diloco stop {path}\n")
+    assert (in_process("stop", path).returncode, kubernetes.get(EVERYTHING)) == (0, [])
+
+
+def test_without_its_bucket_a_run_loses_its_islands_and_keeps_its_model(site, kubernetes, bucket):
+    path = "gs://bucket/runs/out"
+    submit(*TINY_FLEET, "data=text", f"run.dir={path}")
+    bucket.forbids = lambda request: True
+    stopped = diloco("stop", path)
+    assert (stopped.returncode, roles(kubernetes)) == (1, ["syncer"])
+    assert stopped.stderr.endswith(f"billed: syncer.\nTo try again: diloco stop {path}\n")
 
 
 def test_the_values_of_platform_env_are_in_the_secret_also_for_an_island_that_joins(site, kubernetes):
@@ -213,14 +260,15 @@ def test_the_manifests_train_a_run_in_a_bucket_through_a_freeze_and_a_kill(
         assert any("/claims/" in name for name in list(bucket.objects))
         pods.add(each for each in kubernetes.get("jobsets") if each["metadata"]["uid"] != syncer["metadata"]["uid"])
         eventually(lambda: happened("island_standby") and happened("round"), "training")
-        (victim,), probe = pods.running["island-0"], [sys.executable, *watchdog.ARGUMENTS]
-        assert psutil.Process(victim.pid).environ()["NOTE"] == AWKWARD
+        probe = [sys.executable, *watchdog.ARGUMENTS]
+        (victim,) = psutil.Process(pods.running["island-0"][0].pid).children()
+        assert victim.environ()["NOTE"] == AWKWARD
         assert subprocess.run(probe).returncode == 0
         victim.send_signal(signal.SIGSTOP)
         eventually(lambda: happened("island_joined", island="island-2", replaces="island-0"), "the standby")
         pods.wait()
 
-    assert pods.exit_codes == {"syncer": [-9, 0], "island-0": [-9, 0], "island-1": [0], "island-2": [0]}
+    assert pods.exit_codes == {"syncer": [137, 0], "island-0": [137, 0], "island-1": [0], "island-2": [0]}
     assert (report := status(path))["state"] == "finished"
     summary = json.loads(bucket.objects[f"runs/{AWKWARD}/summary.json"][1])
     assert summary["tokens"] == report["tokens"]

@@ -7,8 +7,10 @@ from types import SimpleNamespace
 import pytest
 
 from diloco_cli.errors import DilocoError
-from diloco_cli.launch.cluster import gke, scheduler
-from diloco_cli.launch.cluster.jobsets import ROLE_LABEL
+from diloco_cli.launch.cluster import scheduler
+from diloco_cli.launch.cluster.gke import kubectl, syncer_watch
+from diloco_cli.launch.cluster.gke.kubectl import ROLE_LABEL, role_of
+from diloco_cli.launch.cluster.gke.scheduler import GkeScheduler
 from diloco_cli.launch.cluster.scheduler import Role
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.leader_lease import LeaderLease, LeaderLeases
@@ -24,8 +26,8 @@ class Cluster:
 
     def __init__(self, path, monkeypatch):
         self.run, self.objects, self.seconds, self.script = RunDirectory(path), {}, 0, lambda: None
-        monkeypatch.setattr(gke, "_kubectl", self.kubectl)
-        for module in gke, scheduler:
+        monkeypatch.setattr(kubectl, "run", self.kubectl)
+        for module in syncer_watch, scheduler:
             monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: self.seconds, sleep=self.sleep))
 
     def sleep(self, seconds):
@@ -36,9 +38,9 @@ class Cluster:
         if verb == "logs":
             return "403 Provided scope(s) are not authorized\n"
         if verb == "create" and "--dry-run=server" not in arguments:
-            self.objects[stdin["kind"], gke._role(stdin)] = stdin | {"metadata": stdin["metadata"] | {"uid": "1"}}
+            self.objects[stdin["kind"], role_of(stdin)] = stdin | {"metadata": stdin["metadata"] | {"uid": "1"}}
         if verb == "delete":
-            self.objects.pop((stdin["kind"], gke._role(stdin)), None)
+            self.objects.pop((stdin["kind"], role_of(stdin)), None)
         found = [each for (kind, _), each in self.objects.items() if kind.lower() in arguments[0]]
         return json.dumps({"items": found})
 
@@ -62,7 +64,7 @@ class Cluster:
     def submit(self, *overrides):
         spec = make_spec(*SETTINGS, f"run.dir={self.run.path}", "dry_run=true", *overrides)
         create_secrets(self.run.secrets, spec.network)
-        gke.GkeScheduler(spec).submit([Role(spec), *(Role(spec, island) for island in spec.islands)])
+        GkeScheduler(spec).submit([Role(spec), *(Role(spec, island) for island in spec.islands)])
 
 
 @pytest.fixture

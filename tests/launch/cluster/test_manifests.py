@@ -8,12 +8,13 @@ import yaml
 
 from diloco_cli.cli.config.compose import compose_spec
 from diloco_cli.errors import InputError
-from diloco_cli.launch.cluster import jobsets, scheduler_of
+from diloco_cli.launch.cluster import scheduler_of
+from diloco_cli.launch.cluster.gke import jobsets
 from diloco_cli.launch.cluster.scheduler import Role, stem
 from diloco_cli.spec.platforms import Cluster
 from diloco_cli.transport.security import AUTHORITY_VARIABLE
 from support.command import diloco
-from support.pods import container_of
+from support.pods import action_after, container_of
 from support.specs import make_spec
 
 SITE = Path(__file__).parents[3] / "docs/examples/site.yaml"
@@ -58,10 +59,9 @@ def test_an_island_is_one_jobset_of_its_slices_and_only_islands_are_spot():
         "cloud.google.com/gke-tpu-accelerator": "tpu-v5p-slice",
         "cloud.google.com/gke-tpu-topology": "4x4x4",
     }
-    assert pod_of(island)["containers"][0]["resources"] == {"limits": {"google.com/tpu": "4"}}
+    assert pod_of(island)["containers"][0]["resources"]["limits"] == {"google.com/tpu": "4"}
     assert island["metadata"]["labels"]["kueue.x-k8s.io/queue-name"] == "tpus"
     assert island["spec"]["failurePolicy"]["maxRestarts"] == 1000
-    assert island["spec"]["failurePolicy"]["rules"][0]["action"] == "RestartJobSetAndIgnoreMaxRestarts"
     assert "nodeSelector" not in pod_of(syncer)
     assert "DILOCO_KEY" not in str(island)
 
@@ -73,17 +73,39 @@ def test_a_tpu_pod_stays_off_the_hosts_network_where_that_would_cost_it_its_serv
     assert [pod.get("hostNetwork") for pod in pods] == [True, None, True]
 
 
+@pytest.mark.parametrize("role", ["syncer", "island-0"])
+def test_invalid_input_is_not_retried_and_a_preemption_is_not_counted(role):
+    found = jobset(role, "platform=gke")
+    assert {code: action_after(found, code) for code in (1, 2, 75, 76, 137, 143)} == {
+        2: "FailJobSet",
+        **dict.fromkeys([1, 137], "RestartJobSet"),
+        **dict.fromkeys([75, 76, 143], "RestartJobSetAndIgnoreMaxRestarts"),
+    }
+
+
+def test_an_accelerator_pod_asks_for_the_memory_and_the_disk_that_its_host_needs():
+    def requested_gib(*overrides):
+        settings = "platform=gke", "topology=one_gpu", "topology.pools.gpu.accelerator=h100-8", "model=llama3_8b"
+        requests = pod_of(jobset("island-0", *settings, *overrides))["containers"][0]["resources"]["requests"]
+        return {name: int(value.removesuffix("Mi")) // 1024 for name, value in requests.items()}
+
+    # The copy for a checkpoint has 8 bytes for each of 8.03e9 parameters, and so have the saved anchors at most.
+    assert requested_gib("optimizer=adamw") == {"memory": 79, "ephemeral-storage": 60}
+    assert requested_gib("optimizer=adamw", "checkpoint.anchors_dir=/var/tmp/diloco")["ephemeral-storage"] == 1
+
+
 def test_strict_restarts_nothing():
     for role in ("syncer", "island-0"):
         assert jobset(role, "platform=gke", "failure=strict")["spec"]["failurePolicy"] == {"maxRestarts": 0}
         assert "--no-requeue" in manifests("platform=slurm", "failure=strict")[f"{role}.sbatch"]
 
 
-def test_data_parallel_is_one_multislice_jobset_in_one_cluster():
+def test_data_parallel_is_one_multislice_jobset_in_one_cluster(monkeypatch):
+    monkeypatch.setenv("PATH", "")
     settings = "+experiment=gemma12b", "method=data_parallel"
     assert jobset("island-0", *settings)["spec"]["replicatedJobs"][0]["replicas"] == 8
     clusters = "platform.clusters={europe-west4:{context:a},default:{context:b}}"
-    assert "cannot span clusters" in "".join(scheduler_of(make_spec(DRAFT, *settings, clusters))._setting_problems())
+    assert "cannot span clusters" in "".join(scheduler_of(make_spec(DRAFT, *settings, clusters)).problems())
 
 
 def test_slurm_asks_for_each_islands_gpus():

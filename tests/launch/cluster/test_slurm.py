@@ -2,14 +2,18 @@
 
 import json
 import os
+import shutil
 import subprocess
+from pathlib import Path
 
 import psutil
 import pytest
 
 from diloco_cli.cli.config.overrides import quoted
-from support.command import AWKWARD, DILOCO, QUICK, Background, diloco, events, eventually, summary
-from support.specs import MICRO
+from diloco_cli.launch.cluster import scheduler_of
+from diloco_cli.launch.cluster.scheduler import Role
+from support.command import AWKWARD, DILOCO, QUICK, Background, diloco, events, eventually, in_process, summary
+from support.specs import MICRO, make_spec
 
 pytestmark = pytest.mark.cluster
 ON_SLURM = *QUICK, "platform=slurm", "platform.confirm=false"
@@ -75,8 +79,33 @@ def test_a_queued_run_says_why_and_can_be_joined_stopped_and_resumed(slurm, tmp_
     assert queue() == []
     assert diloco("resume", tmp_path, "topology.count=1").returncode == 0
     assert len(queue()) == 2
-    assert diloco("stop", tmp_path).returncode == 0
+
+    settings = Path(os.environ["SLURM_CONF"]).read_text() + "SlurmctldPort=6816\nMessageTimeout=1\n"
+    (tmp_path / "closed_port.conf").write_text(settings)
+    unanswered = diloco("stop", tmp_path, SLURM_CONF=str(tmp_path / "closed_port.conf"))
+    assert (unanswered.returncode, summary(tmp_path)["state"]) == (1, "stopped")
+    assert unanswered.stderr.endswith(f"billed: syncer, island-0.\nTo try again: diloco stop {tmp_path}\n")
+    assert (in_process("stop", tmp_path).returncode, queue()) == (0, [])
     assert [event["state"] for event in events(tmp_path, "run_end")] == ["stopped"] * 2
+
+
+def test_jobs_are_found_in_a_hidden_partition_and_despite_the_users_filters(slurm, tmp_path, monkeypatch):
+    for tool in ("sbatch", "squeue", "scancel"):  # nothing is hidden from root
+        as_nobody = f'setpriv --reuid=nobody --regid=nogroup --clear-groups {shutil.which(tool)} "$@"'
+        (tmp_path / tool).write_text(f"#!/bin/sh\ncd / && exec {as_nobody}\n")
+        (tmp_path / tool).chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    spec = make_spec(*ON_SLURM, f"run.dir={tmp_path}", "platform.partition=hidden", "platform.options=[--hold]")
+    scheduler = scheduler_of(spec)
+    scheduler.submit([Role(spec, island) for island in spec.islands])
+    assert queue() == []
+
+    monkeypatch.setenv("SQUEUE_PARTITION", "all")
+    monkeypatch.setenv("SCANCEL_PARTITION", "all")
+    scheduler.withdraw_island("island-0")
+    assert {role: job.is_active for role, job in scheduler.report().items()} == {"island-0": False, "island-1": True}
+    scheduler.withdraw()
+    assert not scheduler.report()["island-1"].is_active
 
 
 def test_a_job_requeues_itself_when_its_time_is_nearly_up(slurm, tmp_path):

@@ -1,24 +1,26 @@
 """The Kubernetes objects of a run. Each role is a JobSet of its own, since a JobSet restarts whole."""
 
 import base64
+import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, cast
 
-from diloco_cli.launch.cluster.scheduler import Role, stem
+from diloco_cli.errors import InputError
+from diloco_cli.launch.cluster.gke.kubectl import ROLE_LABEL, RUN_LABEL, Object
+from diloco_cli.launch.cluster.scheduler import Role, mebibytes_to_request, stem
+from diloco_cli.plan import memory
 from diloco_cli.spec.platforms import UNSET, Cluster, Gke
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import SYNCER, Shape
 from diloco_cli.transport import security
-from diloco_cli.worker import watchdog
+from diloco_cli.worker import pod_backoff, watchdog
 from diloco_cli.worker.processes import dial_arguments
 from diloco_cli.worker.signals import PREEMPTION_EXIT_CODES
 
-Object = dict[str, Any]
-RUN_LABEL = "app.kubernetes.io/instance"
-ROLE_LABEL = "app.kubernetes.io/component"
 _KEPT_SECONDS = 86400  # after a JobSet has ended, for the sake of its logs
 GRACE_SECONDS = 60
+_SCRATCH_BYTES = 2**30  # of a pod's own disk, for its log and its temporary files
 ACCELERATORS = {
     "v4": "tpu-v4-podslice",
     "v5e": "tpu-v5-lite-podslice",
@@ -32,6 +34,7 @@ ACCELERATORS = {
     "h200": "nvidia-h200-141gb",
     "b200": "nvidia-b200",
 }
+_LEADERS_VARIABLES = ("WANDB_API_KEY",)
 _LIBRARY_PATH = "LD_LIBRARY_PATH"
 _GPU_DRIVER = "/usr/local/nvidia/lib64"
 _SPOT = "cloud.google.com/gke-spot"
@@ -42,6 +45,7 @@ _POD_FIELDS = {
     "DILOCO_HOST": "metadata.annotations['batch.kubernetes.io/job-completion-index']",
     "DILOCO_NODE": "spec.nodeName",
 }
+_RESTARTS_FIELD = {"DILOCO_RESTARTS": "metadata.annotations['jobset.sigs.k8s.io/restart-attempt']"}  # for every role
 
 
 def secret(spec: RunSpec, cluster: Cluster, values: Mapping[str, bytes]) -> Object:
@@ -89,24 +93,32 @@ def jobset(role: Role, cluster: Cluster, platform: Gke, syncer_host: str, blamed
     if shape and shape.chip.platform == "tpu" and hosts_per_slice > 1:
         metadata["annotations"] = {"alpha.jobset.sigs.k8s.io/exclusive-topology": "cloud.google.com/gke-nodepool"}
 
-    # A preemption fails the Job with a reason of its own, for which the JobSet restarts without counting it.
-    preemptions = [
+    # These fail the Job with a reason of their own. After a preemption, the JobSet restarts without counting it.
+    exit_codes = sorted([InputError.exit_code, *PREEMPTION_EXIT_CODES])
+    uncounted_failures = [
         {"action": "FailJob", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]},
-        {"action": "FailJob", "onExitCodes": {"operator": "In", "values": list(PREEMPTION_EXIT_CODES)}},
+        {"action": "FailJob", "onExitCodes": {"operator": "In", "values": exit_codes}},
     ]
+    # Invalid input has the same reason as a preemption, so only the Job's message tells them apart.
+    no_restart = {
+        "name": "invalid_input",
+        "action": "FailJobSet",
+        "onJobFailureReasons": ["PodFailurePolicy"],
+        "onJobFailureMessagePatterns": [f"failed with exit code {InputError.exit_code} matching"],
+    }
     uncounted_restart = {
         "name": "preempted",
         "action": "RestartJobSetAndIgnoreMaxRestarts",
         "onJobFailureReasons": ["PodFailurePolicy"],
     }
-    restart_policy = {"maxRestarts": role.spec.failure.max_restarts, "rules": [uncounted_restart]}
+    restart_policy = {"maxRestarts": role.spec.failure.max_restarts, "rules": [no_restart, uncounted_restart]}
 
     job = {
         "parallelism": hosts_per_slice,
         "completions": hosts_per_slice,
         "completionMode": "Indexed",
         "backoffLimit": 0,
-        "podFailurePolicy": {"rules": preemptions},
+        "podFailurePolicy": {"rules": uncounted_failures},
         "template": _pod(role, cluster, platform, syncer_host, blamed),
     }
     body = {
@@ -122,7 +134,7 @@ def _pod(role: Role, cluster: Cluster, platform: Gke, syncer_host: str, blamed: 
     container = {
         "name": "diloco",
         "image": platform.image,
-        "command": ["diloco", *map(_literal, role.arguments)],
+        "command": _command(role),
         "env": _environment(role),
         "livenessProbe": {
             "exec": {"command": ["python", *watchdog.ARGUMENTS]},
@@ -146,7 +158,7 @@ def _pod(role: Role, cluster: Cluster, platform: Gke, syncer_host: str, blamed: 
     dials = [f"{syncer_host}:{port}" for port in _ports(role.spec).values() if role.dials_syncer]
     if role.island:
         container["args"] = ["--slice=$(DILOCO_SLICE)", "--host=$(DILOCO_HOST)", *dial_arguments(dials)]
-        container["resources"] = _island_resources(role.island.shape)
+        container["resources"] = _island_resources(role.spec, role.island.shape)
         pod |= _island_placement(role.island.shape, cluster, platform) | _avoiding(blamed)
     else:
         container |= _present(args=dial_arguments(dials[:1]))  # a shard dials only the coordinator
@@ -156,6 +168,14 @@ def _pod(role: Role, cluster: Cluster, platform: Gke, syncer_host: str, blamed: 
         metadata["annotations"] = {"cluster-autoscaler.kubernetes.io/safe-to-evict": "false"}
         pod["affinity"] = _affinity_for_steady_nodes()
     return {"metadata": metadata, "spec": pod}
+
+
+def _command(role: Role) -> list[str]:
+    """Returns the command of a role's container. A role that is restarted waits before it passes a failure on."""
+    command = ["diloco", *map(_literal, role.arguments)]
+    if not role.is_restarted:
+        return command
+    return ["python", *pod_backoff.ARGUMENTS, str(role.spec.failure.backoff_seconds), "$(DILOCO_RESTARTS)", *command]
 
 
 def _affinity_for_steady_nodes() -> Object:
@@ -201,10 +221,19 @@ def _avoiding(nodes: Sequence[str]) -> Object:
     return {"affinity": {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": preferred}}}
 
 
-def _island_resources(shape: Shape) -> Object:
+def _island_resources(spec: RunSpec, shape: Shape) -> Object:
+    """Returns what each pod of an island asks for. A node that runs short first evicts pods that use more than that."""
+    weights = spec.weights()
+    disk_bytes = _SCRATCH_BYTES
+    if spec.checkpoint.anchors_dir and not spec.checkpoint.anchors_dir.startswith("/"):  # not on a volume
+        disk_bytes += memory.saved_anchor_bytes(spec, shape, weights)
+    requests = {
+        "memory": f"{mebibytes_to_request(memory.host_process_bytes(spec, shape, weights))}Mi",
+        "ephemeral-storage": f"{math.ceil(disk_bytes / 2**20)}Mi",
+    }
     if shape.chip.platform == "cpu":
-        return {"requests": {"cpu": str(shape.devices_per_host)}}
-    return {"limits": {_resource(shape): str(shape.chips // shape.hosts)}}
+        return {"requests": {"cpu": str(shape.devices_per_host)} | requests}
+    return {"requests": requests, "limits": {_resource(shape): str(shape.chips // shape.hosts)}}
 
 
 def _island_placement(shape: Shape, cluster: Cluster, platform: Gke) -> Object:
@@ -252,11 +281,11 @@ def _environment(role: Role) -> list[Object]:
         secrets += [security.CERTIFICATE_VARIABLE, security.KEY_VARIABLE]
     variables += [_from_secret(role, name, key=name) for name in secrets]
     if not role.dials_syncer:  # this role leads the run, and logs it
-        variables.append(_from_secret(role, "WANDB_API_KEY", key="WANDB_API_KEY", is_optional=True))
+        variables += [_from_secret(role, name, key=name, is_optional=True) for name in _LEADERS_VARIABLES]
 
-    if role.island:
-        for name, field in _POD_FIELDS.items():
-            variables.append({"name": name, "valueFrom": {"fieldRef": {"fieldPath": field}}})
+    fields = _RESTARTS_FIELD | _POD_FIELDS if role.island else _RESTARTS_FIELD
+    for name, field in fields.items():
+        variables.append({"name": name, "valueFrom": {"fieldRef": {"fieldPath": field}}})
     return variables
 
 

@@ -1,0 +1,1 @@
+"""`platform=gke`, by way of kubectl."""
