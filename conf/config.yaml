@@ -31,6 +31,8 @@ train:
   tokens: 1_200_000  # the budget: tokens to train on, summed over all islands
   steps: null  # if set, replaces train.tokens with this many steps of each island that the run starts with
   epochs: null  # if set, replaces train.tokens with this many passes over the training data
+  max_cost: null  # saves and stops the run once it has cost this much, over all launches, at the pools' prices; null: no cap
+  max_hours: null  # saves and stops the run once it has lasted this many hours, over all launches; null: no cap
   batch_size: 8  # sequences per island per step
   seq_len: auto  # tokens per sequence; auto: by the model's size, from 64 for a toy to 4,096
   microbatches: auto  # parts that each batch is split into for gradient accumulation; auto: the fewest that fit an accelerator
@@ -72,7 +74,10 @@ wandb:
   entity: null  # the W&B user or team; null: your default team
   group: null  # the W&B group; null: the sweep's group if the run is part of a sweep, otherwise none
   id: null  # the W&B run id; null: a new id, which the run keeps when it is resumed
-  alert_seconds: 600  # W&B sends an alert after this many seconds without a step, or with islands missing
+  alert_seconds: 600  # W&B and alerts.url get an alert after this many seconds without a step, or with islands missing
+
+alerts:
+  url: ${oc.env:DILOCO_ALERTS_URL,null}  # a webhook, such as Slack's, that gets every alert; it is kept with the run's secrets
 
 profile:  # writes a JAX profiler trace of each island to RUN/profile/
   first_step: null  # the first step to trace; null: no trace

@@ -23,6 +23,8 @@ COMMANDS = {
     "branch": "start a new run from a checkpoint of another",
     "checkpoints": "list and verify a run's checkpoints",
     "join": "add islands to a live run",
+    "leave": "take an island out of a live run",
+    "metrics": "serve a run's figures to Prometheus",
     "report": "write an HTML page about runs",
     "simulate": "estimate a fleet's goodput in virtual time",
     "replay": "repeat a run from its tape, bit for bit",

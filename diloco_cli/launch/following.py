@@ -14,6 +14,7 @@ from diloco_cli.report.sentences import conclusion, stamped
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.files.polling import retrying
+from diloco_cli.store.history.digest import RunFollower
 from diloco_cli.store.history.progress import Progress
 
 _SCHEDULER_SECONDS = 10
@@ -64,6 +65,15 @@ def reports(
             report = retrying(look, spec.failure.outage_seconds)
     finally:
         ended.set()
+
+
+def reports_without_end(run: RunDirectory) -> Iterator[Report]:
+    """Yields the run's status about every second, and every few seconds between its launches."""
+    while True:
+        spec = run.read_settings()  # a resume may have changed it
+        follower = RunFollower(run, spec)
+        yield from reports(run, spec, follower.progress, follower.catch_up, seconds=1)
+        time.sleep(_SCHEDULER_SECONDS)
 
 
 def follow(run: RunDirectory, spec: RunSpec) -> Report:

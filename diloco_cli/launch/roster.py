@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from diloco_cli.spec.prices import prices_at_launch
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.history.digest import read_progress
@@ -10,7 +11,8 @@ from diloco_cli.store.history.events import EventWriter
 
 def record_launch(spec: RunSpec, events: EventWriter) -> None:
     names = [island.name for island in spec.islands]
-    events.record("launched", islands=names, seats=spec.active_slots, devices=spec.active_devices)
+    prices = prices_at_launch(spec)
+    events.record("launched", islands=names, seats=spec.active_slots, devices=spec.active_devices, prices=prices)
 
 
 def name_joiners(run: RunDirectory, specs: Sequence[RunSpec]) -> list[str]:

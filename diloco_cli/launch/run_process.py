@@ -74,12 +74,13 @@ def _run_to_end(spec: RunSpec) -> int:
 
 
 def _resume(run: RunDirectory, wanted: RunSpec) -> int:
-    """Resumes the run with its stored spec. `wanted` only decides whether it is submitted."""
+    """Resumes the run with its stored spec. `wanted` only gives its caps and alerts, and whether it is submitted."""
     stored = run.read_spec().with_budget_pinned()
-    spec = stored
+    spec = stored.with_values("train", max_cost=wanted.train.max_cost, max_hours=wanted.train.max_hours)
+    spec = spec.with_values("alerts", url=wanted.alerts.url)
     trust.require(trust.launched_code(stored), run.path)
     if isinstance(stored.platform, Scheduled):
-        spec = stored.with_values("platform", confirm=False, submit=wanted.is_submitted)
+        spec = spec.with_values("platform", confirm=False, submit=wanted.is_submitted)
     return resume(run, stored, spec)
 
 

@@ -7,20 +7,24 @@ from collections.abc import Callable, Collection
 
 from diloco_cli import clock
 from diloco_cli.algorithm.lr_schedule import continued, in_force, learning_rates
-from diloco_cli.errors import InputError
+from diloco_cli.errors import InputError, refuse
 from diloco_cli.launch.cluster import scheduler_of
 from diloco_cli.launch.local.supervisor import supervise
+from diloco_cli.launch.local.syncer_processes import is_held
 from diloco_cli.launch.preparation.opening import Creator, prepare, reopen
 from diloco_cli.launch.status import already_live, exclusively, is_live
 from diloco_cli.plan.budget import with_epoch_measured
+from diloco_cli.spec.keys import Fact
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.checkpointing.checkpoints import Checkpoints
 from diloco_cli.store.checkpointing.recovery import Recovery
 from diloco_cli.store.checkpointing.verification import choose, damage_to_anything, damage_to_training
 from diloco_cli.store.directory import RunDirectory
+from diloco_cli.store.files.location import is_url
+from diloco_cli.store.history.caps import reached_cap
 from diloco_cli.store.history.digest import read_progress
 from diloco_cli.store.leader_lease import LeaderLeases
-from diloco_cli.store.personal import trust
+from diloco_cli.store.personal import environment, trust
 from diloco_cli.wording import count
 from diloco_cli.worker import parent_watch
 from diloco_cli.worker.devices import cannot_start, start_single_device
@@ -89,6 +93,8 @@ def resume(
             print(f"The run in {directory.path} has finished. To train on, raise train.tokens.")
             return 0
 
+        refuse([*_spent_caps(directory, spec), *environment.missing_url(spec)])
+
         origin = "the start: it has no checkpoint"
         if chosen:
             origin = f"checkpoint {chosen.name}, at {count(used_tokens)} tokens"
@@ -106,16 +112,34 @@ def resume(
 
 def _take_over(directory: RunDirectory, before: RunSpec) -> None:
     """Makes sure that the run's last launch is over, and moves this process's clock up to the run's time."""
-    if not before.is_on_this_machine and not directory.read_summary() and is_live(directory, before):
+    may_be_elsewhere = not before.is_on_this_machine or is_url(str(directory.path))
+    if may_be_elsewhere and not directory.read_summary() and _is_live_elsewhere(directory, before):
         raise already_live(directory.path)
     directory.withdraw_stop()  # at once: from here on the run looks live, and a new request must stand
     _outlast_last_syncer(directory)
     clock.catch_up(read_progress(directory, before).latest)
 
 
+def _is_live_elsewhere(directory: RunDirectory, before: RunSpec) -> bool:
+    """Returns whether the run is live, for a process that may itself hold its supervisor's lock."""
+    return is_held(LeaderLeases(directory.leases)) if before.is_on_this_machine else is_live(directory, before)
+
+
+def _spent_caps(directory: RunDirectory, spec: RunSpec) -> list[str]:
+    """Returns a problem if the run would stop again as soon as it had started."""
+    progress = read_progress(directory, spec)
+    spent = progress.meter.reading(progress.latest)
+    reason = reached_cap(spec, spent)
+    if not reason:
+        return []
+    cost = "" if spent.cost is None else f" and cost {spent.cost:,.2f}"
+    return [f"The run has lasted {spent.hours:.3g} hours{cost}, so {reason}. Resume it with a higher cap, or null."]
+
+
 def _commit_resume(directory: RunDirectory, checkpoints: Checkpoints, named_checkpoint: str | None) -> None:
     """Makes the changes to the run's directory that have to wait until nothing can refuse the resume any more."""
     Recovery(directory).renew_budgets()
+    directory.leaves.remove()
     newest = checkpoints.newest()
     if newest and (directory.read_summary() or {}).get("state") == "finished":
         checkpoints.keep_as_final(newest)
@@ -162,6 +186,6 @@ def _has_finished(directory: RunDirectory, before: RunSpec, spec: RunSpec, used_
     has_finished = summary and summary["state"] == "finished"
     if not has_finished or spec.budget > reached:
         return False
-    if spec != before:
+    if spec.flattened(Fact.SAME_POINT) != before.flattened(Fact.SAME_POINT):
         raise InputError(f"The run has finished. To train on, set train.tokens above {reached}.")
     return True

@@ -1,6 +1,7 @@
 """Where a run stands, on any platform."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -8,12 +9,13 @@ from diloco_cli.errors import InputError, StorageError
 from diloco_cli.launch.cluster import scheduler_of
 from diloco_cli.launch.cluster.scheduler import JobStatus
 from diloco_cli.launch.local.syncer_processes import is_held, may_be_held
+from diloco_cli.report.figures import island_figures, run_figures
 from diloco_cli.spec.platforms import Scheduled
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import SYNCER, shard_name
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.files.locks import is_locked, try_lock
-from diloco_cli.store.history.progress import Progress
+from diloco_cli.store.history.progress import IslandProgress, Progress
 from diloco_cli.store.leader_lease import LeaderLease, LeaderLeases
 
 JobStatuses = Mapping[str, JobStatus]
@@ -44,6 +46,9 @@ def status(run: RunDirectory, spec: RunSpec, progress: Progress, scheduled: JobS
     lease = leases.current()
     state = progress.end.get("state") or _state_before_end(run, spec, progress, scheduled, lease)
     is_running = state == "running"
+    figures = run_figures(progress, now=lease.renewed if lease and not spec.platform.is_virtual else 0.0)
+    if not is_running:
+        figures = figures._replace(tokens_per_second=0.0, mfu=None, eta_seconds=None)
 
     reasons: dict[str, str | None] = {}  # by role: why the scheduler does not run it
     if state in ("running", "interrupted", "failed"):
@@ -60,8 +65,7 @@ def status(run: RunDirectory, spec: RunSpec, progress: Progress, scheduled: JobS
     return {
         "state": state,
         "reason": progress.end.get("reason"),
-        "tokens": progress.tokens,
-        "budget": progress.budget,
+        **figures._asdict(),
         "syncer": {
             "pid": syncer_pid,
             "epoch": lease.epoch if lease else 0,
@@ -87,24 +91,20 @@ def _island_statuses(
     spec: RunSpec, progress: Progress, run_state: str, reasons: Mapping[str, str | None]
 ) -> list[dict[str, Any]]:
     """Returns the islands that the events know, and then those that only the scheduler knows so far."""
-    is_running = run_state == "running"
-    known = [
-        {
-            "name": name,
-            "state": "lost" if run_state == "interrupted" else island.state,
-            "pids": island.pids if is_running else [],
-            "step": island.step,
-            "straggling": island.straggling if is_running else None,
-            "scheduler": reasons.get(name),
-        }
-        for name, island in progress.islands.items()
-    ]
-    starting: list[dict[str, Any]] = [
-        {"name": name, "state": "starting", "pids": [], "step": 0, "straggling": None, "scheduler": reason}
-        for name, reason in reasons.items()
-        if name not in (SYNCER, *spec.shards) and name not in progress.islands
-    ]
-    return [*known, *starting]
+    islands = dict(progress.islands)
+    for name in reasons:
+        if name not in (SYNCER, *spec.shards):
+            islands.setdefault(name, IslandProgress())
+
+    statuses = []
+    for name, island in islands.items():
+        if run_state != "running":
+            state = "lost" if run_state == "interrupted" and island.state != "left" else island.state
+            island = dataclasses.replace(island, state=state, pids=[], straggling=None)
+        figures = island_figures(island)._asdict()
+        reason = None if island.is_retired else reasons.get(name)
+        statuses.append({"name": name, "state": island.state, "pids": island.pids, **figures, "scheduler": reason})
+    return statuses
 
 
 @contextlib.contextmanager

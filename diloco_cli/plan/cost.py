@@ -9,6 +9,7 @@ from diloco_cli.plan.schema import Bill, CheckpointPlan, RunCost
 from diloco_cli.plan.traffic import Traffic
 from diloco_cli.simulate.incidents import DAY_SECONDS
 from diloco_cli.spec.hardware import GIGABIT_BYTES
+from diloco_cli.spec.prices import egress_price, syncer_price
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import Mesh, Pool
 
@@ -51,7 +52,6 @@ class Costing:
     def _bill_with_syncer(self) -> Bill:
         spec = self._spec
         traffic = self._traffic
-        fleet = self._fleet
         checkpoints = self.checkpoints()
 
         # These bytes are each island's, over the whole run.
@@ -60,13 +60,12 @@ class Costing:
         bytes_up = rounds * traffic.sizes.contribution
         bytes_down = rounds * traffic.sizes.update
         bytes_saved = checkpoints.gbps_per_island * GIGABIT_BYTES * self._seconds
-        egress = spec.egress_price(bytes_up + bytes_saved, bytes_down)
+        egress = egress_price(spec, bytes_up + bytes_saved, bytes_down)
 
         islands_hourly = sum(
             count * (spec.pools[name].price_per_hour or 0) for name, count in self._islands_by_pool.items()
         )
-        syncer_hourly = spec.topology.syncer_shards * ((fleet and fleet.syncer_price_per_hour) or 0)
-        return self._bill(self._seconds, islands_hourly + syncer_hourly, egress, checkpoints)
+        return self._bill(self._seconds, islands_hourly + syncer_price(spec).per_hour, egress, checkpoints)
 
     def _data_parallel_bill(self) -> Bill:
         """Returns the bill of data-parallel training on the same machines and links, without syncer or standbys."""

@@ -20,6 +20,7 @@ from diloco_cli.spec.algorithm import (
     usual_unsynced_periods,
 )
 from diloco_cli.spec.hardware import GIGABIT_BYTES
+from diloco_cli.spec.prices import egress_price
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import Fleet
 from diloco_cli.spec.weights import Weight, trained
@@ -151,4 +152,4 @@ class _Limits:
         price_per_second = sum(pool.count * (pool.price_per_hour or 0) for pool in pools) / 3600
         if not price_per_second:
             return 0.0
-        return self._spec.egress_price(self._bytes_up, self._bytes_down) / _OVERHEAD / price_per_second
+        return egress_price(self._spec, self._bytes_up, self._bytes_down) / _OVERHEAD / price_per_second

@@ -16,6 +16,7 @@ from diloco_cli.plan.traffic import traffic_model
 from diloco_cli.simulate.scenario import Scenario
 from diloco_cli.spec.hardware import GIB
 from diloco_cli.spec.kernels import attention_kernels
+from diloco_cli.spec.prices import egress_price
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import Shape
 from diloco_cli.spec.weights import trained
@@ -111,7 +112,7 @@ class Planner:
         return SyncingPlan(
             cycles=math.ceil(cycles),
             bytes=int(spec.declared_islands * (bytes_up + bytes_down)),
-            egress=spec.egress_price(bytes_up, bytes_down),
+            egress=egress_price(spec, bytes_up, bytes_down),
             auto_period=auto.steps,
             auto_reason=auto.reason,
         )

@@ -76,7 +76,16 @@ class Stop(Struct, frozen=True):
 
 FINISHED = Stop("finished", "the budget is used")
 
-Event = Received | Closed | LinkTimed | Checkpointed | Stop
+
+class Leave(Struct, frozen=True):
+    """A request to take an island out of the run. Every epoch is given all the requests of its launch."""
+
+    id: str
+    island: str
+    is_granted: bool = False
+
+
+Event = Received | Closed | LinkTimed | Checkpointed | Stop | Leave
 
 
 class Send(Struct, frozen=True):
@@ -146,8 +155,16 @@ class NoteEvaluation(Struct, frozen=True):
     tokens: int
 
 
+class AnswerLeave(Struct, frozen=True):
+    """Store the answer to a `Leave`. Without a refusal, the island has left."""
+
+    id: str
+    refusal: str | None
+
+
 EndOfEpoch = End | RollBack | NextEpoch
-Action = Send | Disconnect | FinishCheckpoint | Record | WriteTape | CountReplacement | NoteEvaluation | EndOfEpoch
+Stored = FinishCheckpoint | Record | WriteTape | CountReplacement | NoteEvaluation | AnswerLeave
+Action = Send | Disconnect | Stored | EndOfEpoch
 _TAPED_TOO = ("island_joined", "island_lost", "island_left", "straggler", "faulty_island", "recovery", "schedule")
 
 

@@ -422,7 +422,7 @@ class Throttle(Message, frozen=True):
 
 
 class Drain(Message, frozen=True):
-    """Stop stepping, since the run is about to save and end."""
+    """Stop stepping, since the run is about to save and end, or this island is about to leave it."""
 
 
 class Reset(Message, frozen=True):

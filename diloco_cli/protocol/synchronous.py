@@ -54,7 +54,7 @@ class SynchronousRounds(Rounds):
         tokens = self._ledger.tokens
         per_step = 0
         for member in self._membership.in_step:
-            if member.first_step <= step:
+            if member.first_step <= step and not member.is_leaving:
                 island_per_step = self._membership.tokens_per_step(member)
                 tokens += (step - member.step) * island_per_step
                 per_step += island_per_step
@@ -94,8 +94,8 @@ class SynchronousEscalation(Escalation):
 
 
 def _can_snapshot(membership: Membership) -> bool:
-    """Returns whether every island is on the timetable. An excluded or throttled one has no place in a snapshot."""
-    return not any(member.excluded or member.microbatches for member in membership.training)
+    """Returns whether every island is on the timetable. An excluded, throttled or leaving one is not."""
+    return not any(member.excluded or member.microbatches or member.is_leaving for member in membership.training)
 
 
 class SynchronousEnding(Ending):

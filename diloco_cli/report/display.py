@@ -4,7 +4,8 @@ import contextlib
 import statistics
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from rich.console import Group
 from rich.live import Live
@@ -16,6 +17,7 @@ from diloco_cli import wording
 from diloco_cli.errors import exit_code_of
 from diloco_cli.report import sentences
 from diloco_cli.report.console import plain_console
+from diloco_cli.report.figures import island_figures
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.history.digest import RunFollower
@@ -38,6 +40,22 @@ _STATES = {  # the most worrying first, each with its style and its sign
     "left": ("dim", "-"),
     "done": ("dim", "-"),
 }
+_Columns = dict[str, tuple[str, Callable[[Any], str]]]  # by figure: its heading, and how a value is shown
+_COLUMNS: _Columns = {
+    "step": ("step", str),
+    "loss": ("loss", sentences.loss),
+    "tokens_per_second": ("tokens/s", wording.count),
+    "bytes_up": ("sent", wording.size),
+    "bytes_down": ("received", wording.size),
+}
+_WIDE_COLUMNS: _Columns = {
+    "step_seconds": ("s/step", "{:.3g}".format),
+    "mfu": ("MFU", "{:.0%}".format),
+    "memory_bytes": ("memory", wording.size),
+    "link_gbps": ("Gbit/s", "{:.2g}".format),
+    "round_trip_seconds": ("ping", lambda seconds: f"{1000 * seconds:.0f} ms"),
+}
+WIDE_CHARACTERS = 120
 
 
 class Display(contextlib.AbstractContextManager["Display"]):
@@ -84,7 +102,8 @@ class Display(contextlib.AbstractContextManager["Display"]):
                 self.say(sentences.stamped(sentence, event["time"]), between_words=True)
         if self._live:
             with contextlib.suppress(OSError):
-                self._live.update(render(progress, self._console.height - _OTHER_LINES), refresh=True)
+                rows = self._console.height - _OTHER_LINES
+                self._live.update(render(progress, rows, self._console.width >= WIDE_CHARACTERS), refresh=True)
         elif progress.end:
             return
         elif progress.tokens_per_second:
@@ -112,7 +131,7 @@ class Display(contextlib.AbstractContextManager["Display"]):
             self.say(sentences.stamped(line, self.progress.now()))
 
 
-def render(progress: Progress, rows: int | None = None) -> Group:
+def render(progress: Progress, rows: int | None = None, is_wide: bool = False) -> Group:
     """Returns the run's progress bar and its table of islands.
 
     With more islands than `rows`, each gets one sign, and the table keeps those that need a look.
@@ -127,26 +146,32 @@ def render(progress: Progress, rows: int | None = None) -> Group:
         overview = _overview(states)
         most_worrying_first = sorted(states, key=lambda name: list(_STATES).index(states[name]))
         shown = most_worrying_first[: room - len(overview)]
-    islands = Table("island", "state", box=None, pad_edge=False, header_style="dim")
-    rewards = _rewards(progress)
-    for column in ("step", "loss", *(name.removeprefix("reward_") for name in rewards), "tokens/s", "sent", "received"):
-        islands.add_column(column, justify="right", min_width=8)
-    for name in shown:
-        island = progress.islands[name]
-        style, _ = _STATES[states[name]]
-        islands.add_row(
-            name,
-            Text(f"{states[name]:10}", style),
-            str(island.step),
-            sentences.loss(island.loss),
-            *(sentences.loss(island.recent_mean(name)) for name in rewards),
-            wording.count(island.tokens_per_second),
-            wording.size(island.bytes_up),
-            wording.size(island.bytes_down),
-        )
     footer = f"{_rounds(progress)}goodput {progress.goodput:.0%}; held-out loss {sentences.loss(progress.eval_loss)}"
     footer += sentences.metrics(progress.eval_metrics)
+    islands = _table(progress, {name: states[name] for name in shown}, is_wide)
     return Group("", headline, *overview, islands, Text(footer, "dim"))
+
+
+def _table(progress: Progress, states: dict[str, str], is_wide: bool) -> Table:
+    """Returns the table of these islands. A wide one also has their machines' figures, as far as any are known."""
+    figures = {name: island_figures(progress.islands[name])._asdict() for name in states}
+    columns = dict(_COLUMNS)
+    if is_wide:
+        known = {field for row in figures.values() for field, value in row.items() if value is not None}
+        columns |= {field: column for field, column in _WIDE_COLUMNS.items() if field in known}
+    rewards = _rewards(progress)
+
+    table = Table("island", "state", box=None, pad_edge=False, header_style="dim")
+    headings = [heading for heading, _ in columns.values()] + [name.removeprefix("reward_") for name in rewards]
+    for heading in headings:
+        table.add_column(heading, justify="right", min_width=8)
+    for name, state in states.items():
+        style, _ = _STATES[state]
+        row = figures[name]
+        cells = ["-" if row[field] is None else shown(row[field]) for field, (_, shown) in columns.items()]
+        cells += [sentences.loss(progress.islands[name].recent_mean(reward)) for reward in rewards]
+        table.add_row(name, Text(f"{state:10}", style), *cells)
+    return table
 
 
 def _rounds(progress: Progress) -> str:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from diloco_cli import wording
 from diloco_cli.report import sentences
 from diloco_cli.spec.topology import SYNCER
+from diloco_cli.store.history.caps import is_cap
 from diloco_cli.store.history.events import Event
 from diloco_cli.store.history.progress import Progress
 from diloco_cli.store.history.timeline import Timeline
@@ -79,9 +80,12 @@ class Alarms:
                 yield Alert("The run is losing work", f"{event['message']}.")
 
     def check(self, progress: Progress, now: float) -> Iterator[Alert]:
-        """Yields the alerts that follow from the run's state: it has failed, stalled, or lacked islands for long."""
+        """Yields the alerts that follow from the run's state: it has ended early, stalled or lacked islands."""
         if progress.end.get("state") == "failed":
             yield from self._raise_once(Alert("The run has failed", f"{progress.end['reason']}."), is_so=True)
+        if is_cap(progress.end.get("reason", "")):
+            text = f"It has stopped, since {progress.end['reason']}. Machines that you rent are still billed."
+            yield from self._raise_once(Alert("The run has reached its cap", text), is_so=True)
         if progress.end:
             return
         active = sum(island.is_active for island in progress.islands.values())

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from diloco_cli.errors import DilocoError
 from diloco_cli.report.faults import FaultRow, fault_in
-from diloco_cli.report.series import peaks
+from diloco_cli.report.peaks import peaks
 from diloco_cli.spec.sections import is_built_in_model
 from diloco_cli.spec.weights import trained
 from diloco_cli.store.directory import RunDirectory

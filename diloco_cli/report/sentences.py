@@ -5,6 +5,7 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+from diloco_cli.report.figures import run_figures
 from diloco_cli.store.history.events import Event
 from diloco_cli.store.history.progress import Progress
 from diloco_cli.wording import count, duration, size, span
@@ -65,15 +66,16 @@ def stamped(sentence: str, when: float) -> str:
 
 
 def headway(progress: Progress) -> str:
-    """Says how much of the budget is done, at what rate, and how long the rest will take."""
-    rate = progress.tokens_per_second
-    left = max(0, progress.budget - progress.tokens)
-    done = f"{min(1, progress.tokens / progress.budget):.0%} of {count(progress.budget)} tokens"
-    if not rate:
-        return done
-    if not left:
-        return f"{done}, evaluating and saving"
-    return f"{done}, {count(rate)} tokens/s, {duration(left / rate)} left"
+    """Says how much of the budget is done, at what rate, how long the rest will take, and what it has cost."""
+    figures = run_figures(progress)
+    parts = [f"{min(1, figures.tokens / figures.budget):.0%} of {count(figures.budget)} tokens"]
+    if figures.eta_seconds == 0:
+        parts.append("evaluating and saving")
+    elif figures.eta_seconds:
+        parts += [f"{count(figures.tokens_per_second)} tokens/s", f"{duration(figures.eta_seconds)} left"]
+    if figures.cost is not None:
+        parts.append(f"cost {figures.cost:,.2f} so far")
+    return ", ".join(parts)
 
 
 def describe(event: Event, progress: Progress) -> str | None:
@@ -100,6 +102,8 @@ def describe(event: Event, progress: Progress) -> str | None:
             return _straggler(event)
         case {"event": "schedule", "overlap": overlap, "period": period} if overlap > _USUAL_OVERLAP:
             return f"rounds follow the links: one takes up to {overlap} steps, and the period is {period}"
+        case {"event": "island_leaving", "island": island}:
+            return f"{island} takes no more steps, and leaves once its last ones are merged"
         case {"event": "island_left", "island": island}:
             return f"{island} left; {training}"
         case {"event": "island_standby", "island": island}:
@@ -185,13 +189,16 @@ def _straggler(event: Event) -> str:
 def conclusion(summary: dict[str, Any]) -> str:
     """Returns the lines that say how a run has ended, from its summary."""
     kept = "" if summary.get("kept_share") is None else f" ({summary['kept_share']:.0%} kept)"
+    spent = ""
+    if summary.get("cost") is not None:
+        spent = f"\nIt has cost {summary['cost']:,.2f} at your prices, in {span(3600 * summary['hours'])}."
     return (
         f"{summary['state'].title()}: {summary['reason']}.\n"
         f"{count(summary['tokens'])} tokens{kept}, held-out loss {loss(summary['eval_loss'])}"
         f"{by_set(summary.get('eval_sets'))}{metrics(summary.get('eval_metrics'))}"
         f"{scores(summary.get('eval_scores'))}, "
         f"goodput {summary['goodput']:.0%}, {size(summary['bytes_up'])} up, {size(summary['bytes_down'])} down."
-        f"{_lost_goodput(summary.get('time_lost', {}))}"
+        f"{_lost_goodput(summary.get('time_lost', {}))}{spent}"
     )
 
 

@@ -5,7 +5,7 @@ import statistics
 from collections import defaultdict
 from typing import NamedTuple
 
-from diloco_cli.spec.run import RunSpec
+from diloco_cli.report.figures import island_figures, run_figures
 from diloco_cli.store.history.events import Event
 from diloco_cli.store.history.timeline import LOSSES, Timeline
 
@@ -14,6 +14,19 @@ _LONGEST_ROW_SECONDS = 30.0
 _ROWS_PER_AGE = 2000  # rows lengthen as the run ages, so that its whole history stays quick to log
 _OF_EXPERTS = "balance_loss", "busiest_expert"
 _NOT_METRICS = "time", "step", "tokens", "memory_bytes"
+# The live figures that each row has. Those of the run are listed under their names in a row.
+_RUN_FIGURES = {
+    "tokens": "tokens",
+    "sync/kept_share": "kept_share",
+    **{
+        f"train/{field}": field
+        for field in ("tokens_per_second", "mfu", "goodput", "rollbacks", "eta_seconds", "hours", "cost")
+    },
+}
+_ISLAND_FIGURES = (
+    *("tokens_per_second", "step_seconds", "mfu", "memory_bytes"),
+    *("link_gbps", "round_trip_seconds", "times_faulty", "times_lost"),
+)
 
 
 class MetricsRow(NamedTuple):
@@ -24,10 +37,9 @@ class MetricsRow(NamedTuple):
 class Series:
     """Turns events into rows. A row holds the means of the events since the last, and an evaluation has its own."""
 
-    def __init__(self, spec: RunSpec, timeline: Timeline) -> None:
+    def __init__(self, timeline: Timeline) -> None:
         self.timeline = timeline
         self.progress = timeline.progress
-        self._peaks = peaks(spec)
         self._samples: defaultdict[str, list[float]] = defaultdict(list)
         self._row_ends = 0.0
         self._number = -1
@@ -80,25 +92,16 @@ class Series:
             return []
         progress = self.progress
         shares = self.timeline.shares()
-        rates = {name: island.tokens_per_second for name, island in progress.islands.items()}
+        figures = run_figures(progress)._asdict()
         values = {key: statistics.fmean(samples) for key, samples in self._samples.items()}
         self._samples.clear()
-        values |= {
-            "tokens": progress.tokens,
-            "train/tokens_per_second": sum(rates.values()),
-            "train/goodput": progress.goodput,
-            "train/rollbacks": progress.rollbacks,
-            "sync/bytes_up": progress.bytes_up,
-            "sync/bytes_down": progress.bytes_down,
-        }
-        if progress.kept_share is not None:
-            values["sync/kept_share"] = progress.kept_share
+        values |= {key: figures[field] for key, field in _RUN_FIGURES.items() if figures[field] is not None}
+        values |= {"sync/bytes_up": progress.bytes_up, "sync/bytes_down": progress.bytes_down}
         values |= {f"time_lost/{loss.replace(' ', '_')}": shares[loss] for loss in LOSSES}
-        values |= {f"{name}/tokens_per_second": rate for name, rate in rates.items()}
-        stepping = [name for name in self._peaks if rates.get(name)]
-        if stepping:
-            values |= {f"{name}/mfu": rates[name] / self._peaks[name] for name in stepping}
-            values["train/mfu"] = sum(rates[name] for name in stepping) / sum(self._peaks[name] for name in stepping)
+        for name, island in progress.islands.items():
+            figures = island_figures(island)._asdict()
+            values |= {f"{name}/{field}": figures[field] for field in _ISLAND_FIGURES if figures[field] is not None}
+            values[f"{name}/straggling"] = float(bool(island.straggling))
         return [self.row(values)]
 
 
@@ -106,14 +109,3 @@ def _metrics_of(step: Event) -> list[str]:
     """Returns the names of the step's numbers, apart from its times and counters. None stands for NaN."""
     numbers = [key for key, value in step.items() if isinstance(value, int | float | None)]
     return [key for key in numbers if key not in _NOT_METRICS and not key.endswith("seconds")]
-
-
-def peaks(spec: RunSpec) -> dict[str, float]:
-    """Returns each island's tokens per second at the peak of its chips. A CPU's peak is not known, and is left out."""
-    islands = [island for island in spec.islands if island.shape.chip.platform != "cpu"]
-    if not islands:
-        return {}
-    from diloco_cli.plan.step_time import StepTime  # slow to import
-
-    step_time = StepTime(spec, spec.weights())
-    return {island.name: step_time.peak_tokens_per_second(island.shape) for island in islands}

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import os
+import sys
 import threading
 import time
 from collections.abc import Iterable, Iterator
@@ -159,12 +160,6 @@ def tracking(run: RunDirectory, spec: RunSpec, finish_seconds: float = FINISH_SE
                 events.record("warning", message=f"W&B did not finish within {finish_seconds:g} s")
 
 
-def track_end(run: RunDirectory, spec: RunSpec) -> None:
-    """Logs what W&B still lacks of a run that has ended with no syncer to tell it."""
-    with contextlib.suppress(StorageError), tracking(run, spec):
-        pass
-
-
 def _quieten() -> None:
     """Sets W&B's variables, and must come before its import. An offline run would otherwise send error reports."""
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
@@ -206,6 +201,8 @@ def _start_tracker(run: RunDirectory, spec: RunSpec, events: EventWriter, ended:
     if mode == "disabled":
         return None
     folder = absolute(str(run.path) if isinstance(run.path, Disk) else ".")
+    # W&B's metadata include the command line.
+    is_url_an_argument = any(str(spec.alerts.url) in argument for argument in sys.argv if spec.alerts.url)
     begin = functools.partial(
         wandb.init,
         mode=mode,
@@ -217,7 +214,7 @@ def _start_tracker(run: RunDirectory, spec: RunSpec, events: EventWriter, ended:
         entity=spec.wandb.entity,
         group=spec.wandb.group,
         config=environment.withheld(spec).model_dump(mode="json"),
-        settings=wandb.Settings(console="off", finish_timeout=FINISH_SECONDS - 5),
+        settings=wandb.Settings(console="off", finish_timeout=FINISH_SECONDS - 5, x_disable_meta=is_url_an_argument),
     )
     for attempt in itertools.count():
         try:
@@ -245,7 +242,7 @@ class _Feed:
     def __init__(self, tracker: "wandb.Run", spec: RunSpec, logged: _Logged, began: float) -> None:
         self._tracker = tracker
         self._first_row = tracker.step
-        self._series = Series(spec, logged.timeline)
+        self._series = Series(logged.timeline)
         self._alarms = Alarms(spec.wandb.alert_seconds, began)
         self.progress = self._series.progress
         self._faults = logged.faults

@@ -50,6 +50,7 @@ class _Platform(Section):
     hosts_share_files: ClassVar[bool] = True  # islands reach the run's directory and the compile cache themselves
     runs_in_containers: ClassVar[bool] = False  # its processes have none of this machine's disk, settings or secrets
     restarts_processes: ClassVar[bool] = True
+    queues_islands: ClassVar[bool] = False  # an island has no machine, and costs nothing, until it is scheduled
     needs_fixed_port: ClassVar[bool] = False  # islands are told the syncer's port once, when they start
     has_site_config: ClassVar[bool] = False
     run_dir_schemes: ClassVar[tuple[str, ...]] = ()  # of the URLs that `run.dir` may be
@@ -95,6 +96,7 @@ class Local(OnThisMachine):
     name: Annotated[Literal["local"], Not(Fact.PER_ISLAND)]
 
     starts_local_processes = True
+    run_dir_schemes = "gs", "s3"
 
 
 def _one_device(name: str) -> str:
@@ -170,6 +172,7 @@ class Gke(Scheduled):
     syncer_wait_seconds: Annotated[NonNegative, Fact.SAME_POINT, Added(2, old_value=0)]
 
     runs_in_containers = True
+    queues_islands = True
     has_site_config = True
     unused_keys: ClassVar[Mapping[str, str]] = {"failure.backoff_seconds": "JobSet restarts at its own pace"}
 
@@ -193,6 +196,7 @@ class Slurm(Scheduled):
     setup: tuple[str, ...]
     python: Text | None
 
+    queues_islands = True
     needs_fixed_port = False
     has_site_config = True
     run_dir_schemes = ()

@@ -44,6 +44,9 @@ class RunSpec(Section):
     checkpoint: Annotated[sections.Checkpoint, Fact.NOT_COMPILED]
     network: Annotated[sections.Network, Fact.DEPLOYMENT, Fact.NOT_COMPILED]
     wandb: Annotated[sections.Wandb, Fact.DEPLOYMENT, Fact.NOT_COMPILED, Fact.SAME_POINT]
+    alerts: Annotated[
+        sections.Alerts, Fact.DEPLOYMENT, Fact.NOT_COMPILED, Fact.SAME_POINT, Fact.NOT_REPORTED, Added(3, {"url": None})
+    ]
     profile: Annotated[sections.Profile, Fact.PER_ISLAND, Fact.NOT_COMPILED]
     plan: Annotated[sections.Assumptions, Fact.NOT_COMPILED]
     simulate: Annotated[sections.Simulation, Fact.NOT_COMPILED]
@@ -268,16 +271,6 @@ class RunSpec(Section):
     def is_away(self, pool: Pool) -> bool:
         """Returns whether the pool is in another region than the syncer, and so than the run's directory."""
         return pool.region not in (None, self.syncer_region)
-
-    def egress_price(self, bytes_up: float, bytes_down: float) -> float:
-        """Returns what it costs if each island sends and receives that many bytes."""
-        download_price = self.topology.syncer_egress_price_per_gb if isinstance(self.topology, Fleet) else None
-        priced_bytes = 0.0
-        for pool in self.pools.values():
-            if pool.region is None or self.is_away(pool):
-                upload_price = pool.egress_price_per_gb
-                priced_bytes += pool.count * (bytes_up * (upload_price or 0) + bytes_down * (download_price or 0))
-        return priced_bytes / 1e9
 
     @property
     def syncer_host(self) -> str | None:

@@ -2,6 +2,7 @@
 
 import functools
 import ipaddress
+import re
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, TypeAdapter
@@ -56,10 +57,15 @@ class RunInfo(LaunchRecord):
     dir: Annotated[Text | None, Fact.FIXED, Fact.NOT_TAPED, Fact.SAME_POINT, Fact.NOT_REPORTED]
 
 
+Cap = Annotated[Positive | None, Fact.NOT_COMPILED, Fact.NOT_TAPED, Fact.SAME_POINT, Added(3, old_value=None)]
+
+
 class Train(Section):
     tokens: Annotated[Count | None, Fact.SHARED, Fact.NOT_COMPILED]
     steps: Annotated[Count | None, Fact.NOT_COMPILED]
     epochs: Annotated[Positive | None, Fact.NOT_COMPILED, Added(2, old_value=None)]
+    max_cost: Cap
+    max_hours: Cap
     batch_size: Annotated[Count, Fact.PER_ISLAND]
     seq_len: Annotated[Count, Fact.FIXED, Fact.SHARED]
     microbatches: Annotated[CountOrAuto, Fact.PER_ISLAND]
@@ -145,6 +151,26 @@ class Wandb(Section):
         Fact.NOT_REPORTED,
     ]
     alert_seconds: Positive
+
+
+WITHHELD = "withheld"  # stands for `alerts.url` wherever a spec is stored or shown
+
+
+def _webhook(url: str | None) -> str | None:
+    """Checks the URL of a webhook. An empty one is none, since templated environments leave variables empty."""
+    url = (url or "").strip()
+    if url and not re.fullmatch(rf"{WITHHELD}|https?://[^\s/?#]+\S*", url):
+        raise ValueError("must be a URL that begins with https:// or http://")
+    return url or None
+
+
+class Alerts(Section):
+    url: Annotated[str | None, AfterValidator(_webhook), Field(repr=False)]
+
+    @property
+    def known_url(self) -> str | None:
+        """The URL, unless it is among secrets that this process cannot read."""
+        return None if self.url == WITHHELD else self.url
 
 
 class Profile(Section):

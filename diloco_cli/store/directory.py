@@ -17,7 +17,7 @@ import numpy as np
 import yaml
 from numpy.typing import NDArray
 
-from diloco_cli.errors import DirectoryGone, InputError, StorageError, as_bad_input, warn
+from diloco_cli.errors import DirectoryGone, InputError, as_bad_input, warn
 from diloco_cli.protocol.actions import Stop
 from diloco_cli.spec.checks.validation import validate
 from diloco_cli.spec.migrations import migrated
@@ -38,8 +38,9 @@ _SIGNS_OF_A_RUN = {"spec.yaml", "summary.json"}
 # The other names that a run may overwrite, delete or take for its own. It only adds to data/ and compiled/, under names
 # that are digests, so those two are not listed.
 _OWN_NAMES = re.compile(
-    r"anchors|backup|checkpoints|claims|digests|events|hosts|id|init|joins|logs|manifests|profile|secrets|source|tape"
-    r"|tokenizer|wandb|held_out\.npy|interventions\.json|evaluated\.json|stop\.json|report\.html|spec\.\d+\.yaml"
+    r"anchors|backup|checkpoints|claims|digests|events|hosts|id|init|joins|leaves|logs|manifests|profile|secrets"
+    r"|source|tape|tokenizer|wandb|held_out\.npy|interventions\.json|evaluated\.json|stop\.json"
+    r"|report\.html|spec\.\d+\.yaml"
 )
 _DRAFT_MANIFEST = re.compile(r"(syncer|shard-\d+|island-\d+)\.(yaml|sbatch|txt)")
 
@@ -60,6 +61,7 @@ class RunDirectory:
         self.initial_model = path / "init"
         self.manifests = path / "manifests"
         self.data = path / "data"
+        self.leaves = path / "leaves"
         self.digests = path / "digests"
         self.anchors = path / "anchors"
         self.interventions = path / "interventions.json"
@@ -87,8 +89,8 @@ class RunDirectory:
         return self.path / "hosts" / island
 
     def log(self, process: str) -> Path:
-        """Returns the path of a process's log. Only a run on a disk has logs."""
-        return Path(str(self.path), "logs", f"{process}.log")
+        """Returns the path of the log of a process on this machine."""
+        return self._local_logs / f"{process}.log"
 
     def blame(self, island: str) -> Location:
         """Returns the file that names the node on which the island last straggled, for a scheduler to avoid."""
@@ -101,8 +103,17 @@ class RunDirectory:
         return sorted({content.decode(errors="replace") for content in contents if content})
 
     def lock(self, purpose: str) -> Path:
-        """Returns the path of a lock file. Only a run on a disk has locks."""
-        return Path(str(self.path), "logs", f".{purpose}.lock")
+        """Returns the path of a lock file, which holds between the processes of this machine."""
+        return self._local_logs / f".{purpose}.lock"
+
+    @property
+    def _local_logs(self) -> Path:
+        """The folder of the logs and locks. An object can be neither appended to nor locked, so a bucket has none."""
+        if not isinstance(self.path, Bucket):
+            return Path(str(self.path), "logs")
+        folder = Path(str(_on_this_machine("logs", self.path)))
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        return folder
 
     @property
     def exists(self) -> bool:
@@ -205,6 +216,10 @@ class RunDirectory:
         self._note_personal_parts(spec, name)
         return name
 
+    def joiners(self) -> list[str]:
+        """Returns the names of the islands that have been added to any launch of the run."""
+        return [name.removesuffix(".yaml") for name in (self.path / "joins").entries() if name.endswith(".yaml")]
+
     def read_joiner(self, name: str) -> RunSpec:
         """Returns the spec of an island that has joined, to be run, as `read_spec` does."""
         return self._to_run(self._read_joiners_config(name), name)
@@ -249,19 +264,13 @@ class RunDirectory:
         return read_if_intact(self.path / "summary.json", "summary")
 
     def _note_personal_parts(self, spec: RunSpec, name: str) -> None:
-        """Records that this user trusts the spec's code, and saves the values of platform.env among the secrets."""
+        """Records that this user trusts the spec's code, and saves platform.env and alerts.url as secrets."""
         trust.remember(spec)
         environment.save_values(spec, self.secrets / f"{name}.env.json")
 
     def _with_personal_parts(self, spec: RunSpec, name: str) -> RunSpec:
-        """Returns the spec with the saved values of platform.env, if those can be read.
-
-        Only a launcher needs them, and the run's own processes may not be allowed to read them.
-        """
-        try:
-            return environment.with_saved_values(spec, self.secrets / f"{name}.env.json")
-        except StorageError:
-            return spec
+        """Returns the spec with the saved values of platform.env and alerts.url, if those can be read."""
+        return environment.with_saved_values(spec, self.secrets / f"{name}.env.json")
 
     def _to_run(self, config: dict[str, Any], name: str) -> RunSpec:
         """Turns a stored config into a spec that may be run, or refuses it if it names untrusted code."""
@@ -306,10 +315,13 @@ def _secrets_of(path: Location) -> Location:
 
     An object in a bucket cannot be kept from those who read the rest, so there the secrets stay on this machine.
     """
-    if isinstance(path, Bucket):
-        url_digest = hashlib.sha256(str(path).encode(errors="surrogatepass")).hexdigest()[:32]
-        return state_folder() / "secrets" / url_digest
-    return path / "secrets"
+    return _on_this_machine("secrets", path) if isinstance(path, Bucket) else path / "secrets"
+
+
+def _on_this_machine(kind: str, bucket: Bucket) -> Location:
+    """Returns the folder in which this user keeps one kind of file of a run in a bucket."""
+    url_digest = hashlib.sha256(str(bucket).encode(errors="surrogatepass")).hexdigest()[:32]
+    return state_folder() / kind / url_digest
 
 
 def _create_first_free(files: Iterator[Location], spec: RunSpec) -> Location:

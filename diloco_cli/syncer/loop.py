@@ -24,11 +24,14 @@ from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.checkpointing.checkpoints import Checkpoints
 from diloco_cli.store.checkpointing.recovery import Recovery
 from diloco_cli.store.directory import RunDirectory
+from diloco_cli.store.files.polling import polling
 from diloco_cli.store.history.events import EventWriter
 from diloco_cli.store.history.summary import end_run
 from diloco_cli.store.history.tape import TapeWriter, open_tape
 from diloco_cli.store.leader_lease import Leadership
+from diloco_cli.store.leave_requests import LeaveRequests
 from diloco_cli.syncer import global_model
+from diloco_cli.syncer.leave_desk import LeaveDesk
 from diloco_cli.syncer.link_watch import POLL_SECONDS, LinkWatch
 from diloco_cli.syncer.model_reader import ModelReader
 from diloco_cli.syncer.shard_work import ShardWork
@@ -88,10 +91,16 @@ class Syncer(contextlib.AbstractContextManager["Syncer"]):
         self._recovery = Recovery(self._run, events.record)
         self._watch = LinkWatch(self._server, self._run, events)
 
+        leave_requests = LeaveRequests(self._run)
         end: act.EndOfEpoch | None = None
         while not isinstance(end, act.End):
             coordinator = self._begin_epoch(after=end)
-            with open_tape(self._run, self._spec) as tape, ThreadPoolExecutor(1, "checkpoint") as publisher:
+            with (
+                open_tape(self._run, self._spec) as tape,
+                ThreadPoolExecutor(1, "checkpoint") as publisher,
+                polling(self._run.path, leave_requests.read) as read_requests,
+            ):
+                self._leave_desk = LeaveDesk(leave_requests, read_requests)
                 end = self._coordinate(coordinator, tape, publisher)
 
         figures = global_model.closing_figures(coordinator, self._layout, lambda: self._model_hash(coordinator))
@@ -143,6 +152,7 @@ class Syncer(contextlib.AbstractContextManager["Syncer"]):
             now = time.monotonic()
             if now >= poll_due or any(map(_is_departure, happened)):
                 poll_due = now + POLL_SECONDS
+                happened = [*self._leave_desk.take_new(), *happened]
                 stop = self._stop_requested()
                 if stop:
                     happened.insert(0, stop)
@@ -176,6 +186,9 @@ class Syncer(contextlib.AbstractContextManager["Syncer"]):
             case act.NoteEvaluation(tokens):
                 with contextlib.suppress(StorageError):
                     self._recovery.note_evaluation(tokens)
+            case act.AnswerLeave():
+                self._events.flush()  # whoever has the answer then finds the island's last event
+                self._leave_desk.answer(action)
             case _ if isinstance(action, Job):
                 self._work.start(action, then=self._inbox.put)
 

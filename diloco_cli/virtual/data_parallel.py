@@ -6,7 +6,9 @@ from typing import Any
 from diloco_cli.inference.tasks.during_run import benchmarks_for
 from diloco_cli.island.data_parallel import DataParallel
 from diloco_cli.protocol.actions import RollBack, Stop
+from diloco_cli.report.peaks import peak_of
 from diloco_cli.simulate.scenario import Scenario
+from diloco_cli.spec.prices import prices_at_launch
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.history.events import EventWriter
 from diloco_cli.store.leader_lease import Leadership
@@ -44,7 +46,8 @@ def train_as_one(
     starting_state = shared.starting_state(shape)
     step_seconds = hardware.step_seconds + scenario.exposed_seconds
     with _SteppedEventWriter(run, origin, step_seconds) as events:
-        events.record("launched", islands=[name], seats=1, devices=shape.devices)
+        events.record("launched", islands=[name], seats=1, devices=shape.devices, prices=prices_at_launch(spec))
+        events.record("island_started", island=name, pids=[], peak=peak_of(spec, hardware.island))
         outcome: Stop | RollBack | None = None
         while not isinstance(outcome, Stop):  # after a rollback, a new trainer goes on
             trainer = Trainer(run, spec, name, starting_state.replica(), Hosts(shape.batch_size), shared.data)

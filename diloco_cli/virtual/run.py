@@ -7,11 +7,11 @@ from diloco_cli import clock
 from diloco_cli.plan.planner import Planner
 from diloco_cli.protocol.actions import Stop
 from diloco_cli.report.display import Display
-from diloco_cli.report.tracking import tracking
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.virtual.data_parallel import train_as_one
 from diloco_cli.virtual.simulation import TrainingSimulation
+from diloco_cli.worker.oversight import overseeing
 from diloco_cli.worker.signals import catching_stops
 
 _POLL_SECONDS = 0.25
@@ -19,7 +19,7 @@ _POLL_SECONDS = 0.25
 
 def train_virtually(run: RunDirectory, spec: RunSpec, introduction: list[str]) -> int:
     """Trains the run in this process, shows it until it ends, and returns the exit code."""
-    with catching_stops() as signals, Display(run, spec) as display, tracking(run, spec):
+    with catching_stops() as signals, Display(run, spec) as display, overseeing(run, spec):
         for line in introduction:
             display.say(line)
         poll_due = -math.inf

@@ -7,11 +7,13 @@ from typing import Any
 
 from diloco_cli.errors import DilocoError, TokensLost
 from diloco_cli.protocol.actions import Stop
+from diloco_cli.report.peaks import peaks
 from diloco_cli.simulate.island import SimulatedIsland
 from diloco_cli.simulate.network import Direction
 from diloco_cli.simulate.protocol_level import ProtocolSimulation
 from diloco_cli.simulate.scenario import IslandHardware, Scenario
 from diloco_cli.simulate.syncer import Note
+from diloco_cli.spec.prices import prices_at_launch
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.history.digest import read_progress
 from diloco_cli.store.history.events import EventWriter
@@ -36,6 +38,7 @@ class TrainingSimulation(ProtocolSimulation):
         self._shared = SharedParts(run, scenario.spec)
         self._lease = contextlib.ExitStack()
         self._reported = defaultdict[str, Counter[Direction]](Counter)  # by island: the bytes that are in events
+        self._peaks = peaks(scenario.spec)
         self._traffic_due = 0.0  # in tokens
         super().__init__(scenario, self._write_tape, read_progress(run, scenario.spec))
 
@@ -90,6 +93,10 @@ class TrainingSimulation(ProtocolSimulation):
     def _record(self, event: str, fields: dict[str, Any]) -> None:
         if self._progress.tokens >= self._traffic_due or event == "eval":
             self._record_traffic()
+        if event == "launched":
+            fields = fields | {"prices": prices_at_launch(self._spec)}
+        elif event == "island_started":
+            fields = fields | {"peak": self._peaks[fields["island"]]}
         self._events.record(event, **fields)
         super()._record(event, fields)
 

@@ -22,8 +22,9 @@ from diloco_cli.island.loop import Island
 from diloco_cli.island.syncer_link import SyncerLink
 from diloco_cli.protocol.actions import RollBack, Stop
 from diloco_cli.protocol.messages import Exit
-from diloco_cli.report.tracking import track_end, tracking
+from diloco_cli.report.peaks import peak_of
 from diloco_cli.spec.platforms import Scheduled
+from diloco_cli.spec.prices import island_price
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import IslandSpec
 from diloco_cli.store.checkpointing.checkpoints import Checkpoints
@@ -31,7 +32,6 @@ from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.files.location import Disk
 from diloco_cli.store.files.locks import first_goes_alone
 from diloco_cli.store.files.polling import polling
-from diloco_cli.store.history.digest import digesting
 from diloco_cli.store.history.events import EventWriter
 from diloco_cli.store.history.summary import end_without_syncer
 from diloco_cli.store.leader_lease import Leadership, Superseded
@@ -48,6 +48,7 @@ from diloco_cli.transport.security import Security
 from diloco_cli.weights.initial import InitialModel
 from diloco_cli.worker.fault_injection import injecting_own_faults
 from diloco_cli.worker.health.diagnostics import check_at_start
+from diloco_cli.worker.oversight import oversee_end, overseeing
 from diloco_cli.worker.processes import Spawner
 from diloco_cli.worker.remote_bootstrap import can_read_tokens
 from diloco_cli.worker.rendezvous import Presence, Rendezvous
@@ -131,6 +132,8 @@ class Host:
                 missing_hosts=declared_hosts - shape.hosts,
                 mesh=shape.mesh.shown,
                 batch_size=shape.batch_size,
+                peak=peak_of(self.spec, self.island),
+                price=island_price(self.spec, self.island),
             )
         if self.spec.failure.stragglers.check_at_start:
             with EventWriter(self.run.events, self.island.name) as host_events:
@@ -223,7 +226,7 @@ class Host:
         with Leadership.of(run, spec.failure, stalls=2) as leadership:
             if run.read_summary():  # the run was stopped while this runtime compiled
                 return 0
-            with tracking(run, spec), digesting(run, spec), polling(run.path, run.read_stop) as stop_requested:
+            with overseeing(run, spec), polling(run.path, run.read_stop) as stop_requested:
                 stop = DataParallel(run, spec, self.island.name, trainer, events, leadership).train(stop_requested)
             if isinstance(stop, RollBack):
                 log_cause("the run is rolled back")
@@ -335,4 +338,4 @@ class Host:
         if self.parent_pipe is None and not self.run.scratch:
             with contextlib.suppress(InputError, Superseded, StorageError):
                 end_without_syncer(self.run, self.spec, Stop("failed", str(error).rstrip(".")))
-                track_end(self.run, self.spec)
+                oversee_end(self.run, self.spec)

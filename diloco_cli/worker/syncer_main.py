@@ -9,18 +9,17 @@ from collections.abc import Callable
 from diloco_cli.data.fetched_order import GroupServer
 from diloco_cli.errors import DilocoError, exit_code_of
 from diloco_cli.protocol.actions import Stop
-from diloco_cli.report.tracking import tracking
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import SYNCER
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.files.polling import polling
-from diloco_cli.store.history.digest import digesting
 from diloco_cli.store.history.events import EventWriter
 from diloco_cli.store.leader_lease import Leadership
 from diloco_cli.syncer.loop import Syncer
 from diloco_cli.syncer.shard_loop import ShardServer
 from diloco_cli.transport.security import Security
 from diloco_cli.worker.fault_injection import injecting_own_faults
+from diloco_cli.worker.oversight import overseeing
 from diloco_cli.worker.remote_bootstrap import with_tokens_at_hand
 from diloco_cli.worker.signals import catching_stops
 from diloco_cli.worker.syncer_failover import find_syncer
@@ -49,8 +48,7 @@ def serve(run: RunDirectory, spec: RunSpec, security: Security, watchdog: Watchd
         with (
             catching_stops() as signals,
             EventWriter(run.events, SYNCER) as events,
-            tracking(run, spec),
-            digesting(run, spec),
+            overseeing(run, spec),
             polling(run.path, run.read_stop) as read_request,
             injecting_own_faults(run, spec, SYNCER, host=0),
         ):

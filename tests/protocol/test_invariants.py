@@ -5,6 +5,7 @@ import random
 
 import pytest
 
+from diloco_cli.protocol.actions import Leave
 from support.sharded_world import ShardedWorld
 from support.specs import long_period_spec
 from support.world import Island, Weather, World
@@ -89,9 +90,26 @@ def stormy_world(method, seed, kind=World):
     return world
 
 
+def keep_asking_to_leave(world, island):
+    """As a syncer's loop does: each epoch hears of the request, and of whether an earlier one has granted it."""
+    refusals = [answer.refusal for answer in world.answers]
+    if world.coordinator and not world.end and not any(refusals):
+        world.tell_syncer(Leave("request", island, is_granted=bool(refusals)))
+    if not world.end:
+        world.after(1, keep_asking_to_leave, world, island)
+
+
 def test_a_snapshot_that_is_restored_twice_before_any_step_loses_no_data():
     world = stormy_world("streaming", 86, ShardedWorld).run()
     assert [event["source"] for event in world.recorded("training_began")][-2:] == ["cut", "cut"]
+    world.check_the_budget_is_kept()
+
+
+def test_a_snapshot_is_not_restored_again_once_its_rounds_in_flight_are_merged():
+    world = stormy_world("streaming", 98, ShardedWorld)
+    world.at(23, keep_asking_to_leave, world, "island-0")
+    assert world.run().end.state == "finished"
+    assert [event["source"] for event in world.recorded("training_began")][-2:] == ["cut", "checkpoint"]
     world.check_the_budget_is_kept()
 
 
@@ -102,7 +120,10 @@ def test_invariants_hold_in_a_storm_and_the_run_finishes_after_it(method, kind, 
     rounds = 0
     for seed in seeds:
         try:
-            world = stormy_world(method, seed, kind).run()
+            world = stormy_world(method, seed, kind)
+            if seed % 3 == 2:
+                world.at(5 + seed % 40, keep_asking_to_leave, world, "island-0")
+            world.run()
             assert world.end is not None, "the run hung"
             assert world.end.state == "finished", world.end.reason
             world.check_the_budget_is_kept()

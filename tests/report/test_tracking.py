@@ -14,6 +14,7 @@ from diloco_cli.report.series import Series
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.history.progress import Progress
 from diloco_cli.store.history.timeline import Timeline
+from diloco_cli.worker.oversight import oversee_end
 from support.command import events, eventually
 from support.made_up import MadeUpRun
 from support.specs import make_spec
@@ -69,12 +70,12 @@ def test_a_server_that_cannot_be_reached_at_first_is_tried_again(tmp_path, monke
 
 
 def rows_of(run):
-    series = Series(run.spec, Timeline.of(run.spec))
+    series = Series(Timeline.of(run.spec))
     return [row for event in run.recorded for row in series.add(event)]
 
 
 def test_a_row_holds_the_means_of_one_second():
-    series, rows = Series(spec := make_spec(), Timeline.of(spec)), []
+    series, rows = Series(Timeline.of(make_spec())), []
     for time, loss in [(10.0, 4), (10.5, 2), (11.1, 1)]:
         step = {"island": "island-0", "step": 1, "tokens": 8, "seconds": 0.5, "lr": 0.1, "gradient_norm": 1}
         rows += series.add({"event": "step", "time": time, "loss": loss, **step})
@@ -122,7 +123,7 @@ def test_after_a_rollback_no_row_is_lost_and_a_failure_shows_as_one(tmp_path):
     before = rows_of(run)
     run.record("training_began", epoch=2, source="checkpoint", round=2, tokens=16)
     run.train(3)
-    tracking.track_end(run.save("failed"), run.spec)
+    oversee_end(run.save("failed"), run.spec)
 
     logged = read_offline_run(tmp_path)
     assert [row["tokens"] for row in logged.rows if "train/loss" in row] == [16, 32, 48, 64, 16, 32, 48, 64]
@@ -148,10 +149,10 @@ def test_lost_work_is_logged_and_raised(tmp_path):
 
 def test_any_metric_of_a_step_is_logged_under_its_name_and_no_counter_is():
     spec = make_spec()
-    series = Series(spec, Timeline.of(spec))
+    series = Series(Timeline.of(spec))
     counters = {"time": 10.0, "step": 1, "tokens": 8, "seconds": 0.5, "data_seconds": 0.1, "memory_bytes": 9}
     series.add({"event": "step", "island": "island-0", "loss": 2, "lr": 0.1, "margin": 0.25, **counters})
     (row,) = series.add({"event": "run_end", "time": 11.2})
     of_island = {key.removeprefix("island-0/") for key in row.values if key.startswith("island-0/")}
-    assert of_island == {"loss", "lr", "margin", "tokens_per_second"}
+    assert of_island == {"loss", "lr", "margin", "tokens_per_second", "straggling", "times_faulty", "times_lost"}
     assert row.values["train/margin"] == 0.25

@@ -1,5 +1,6 @@
 import pytest
 
+from diloco_cli.store.history.digest import RunFollower
 from diloco_cli.store.history.progress import Progress
 from support.made_up import MadeUpRun
 
@@ -40,3 +41,20 @@ def test_a_restart_loses_the_unmerged_steps_unless_a_snapshot_has_them(run, sour
 def test_rounds_that_a_resume_rolls_back_are_lost(run):
     run.record("training_began", epoch=2, source="checkpoint", round=6, tokens=80)
     assert kept_share(run) == pytest.approx(9 / 19)
+
+
+@pytest.mark.parametrize(("end", "is_on_purpose"), [("finished", True), ("stopped", True), ("failed", False)])
+def test_steps_that_the_user_discards_with_an_earlier_checkpoint_do_not_count(run, end, is_on_purpose):
+    run.record("checkpoint", name="first", round=11, tokens=160)
+    run.train(30)
+    run.record("checkpoint", name="last", round=41, tokens=640)
+    run.record("run_end", state=end, reason="as the test says")
+    run.launch()
+    run.steps = 10
+    run.record("training_began", epoch=2, source="checkpoint", round=11, tokens=160)
+    for name in run.names:
+        run.slot(name)
+    run.train(10)
+    summary = RunFollower(run.save(), run.spec).timeline.summary()
+    expected = (1, 1) if is_on_purpose else (0.4, 0.4)
+    assert (summary["kept_share"], summary["goodput"]) == pytest.approx(expected, abs=0.02)

@@ -12,7 +12,7 @@ import yaml
 
 from diloco_cli import api, errors
 from diloco_cli.launch.cluster.scheduler import Role
-from diloco_cli.report.series import peaks
+from diloco_cli.report.peaks import peaks
 from diloco_cli.spec.algorithm import CodecPlugIn
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.paths import location_of

@@ -2,6 +2,8 @@
 
 import msgspec
 
+from diloco_cli.report.peaks import peak_of
+from diloco_cli.spec.prices import island_price, prices_at_launch
 from diloco_cli.store.directory import RunDirectory
 from support.specs import long_period_spec
 
@@ -19,11 +21,19 @@ class MadeUpRun(RunDirectory):
         self.create(self.spec)
         self.names = [island.name for island in self.spec.islands]
         self.recorded, self.now, self.steps = [], 0.0, 0
-        self.record("launched", islands=self.names, seats=self.spec.active_slots, devices=self.spec.active_slots)
+        self.launch()
         self.now = 10.0
         self.record("training_began", epoch=1, source="seed", round=0, tokens=0)
         for name in self.names:
             self.slot(name)
+
+    def launch(self):
+        slots = self.spec.active_slots
+        self.record("launched", islands=self.names, seats=slots, devices=slots, prices=prices_at_launch(self.spec))
+        self.record("syncer_started", pid=None, epoch=1, address=None)
+        for island in self.spec.islands:
+            facts = {"peak": peak_of(self.spec, island), "price": island_price(self.spec, island)}
+            self.record("island_started", island=island.name, pids=[], **facts)
 
     def record(self, event, **fields):
         self.recorded.append({"time": 1e9 + self.now, "event": event, **fields})

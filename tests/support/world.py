@@ -294,6 +294,7 @@ class World(EventQueue):
         self.batches, self.saved_batches = {}, {}  # in each contribution, and in each snapshot
         self.in_model = Counter()  # position -> the fragments that it was merged into
         self.evaluated = None
+        self.answers = []  # to requests to leave
         self.evaluated_tokens = 0
         self._wakeups = 0
         self.start_syncer()
@@ -458,6 +459,8 @@ class World(EventQueue):
                     self.interventions = self.interventions.with_replacement()
                 case act.NoteEvaluation(tokens):
                     self.evaluated_tokens = tokens
+                case act.AnswerLeave():
+                    self.answers.append(action)
                 case act.RollBack(reason, good_tokens, frontier):
                     self.checkpoints = {
                         k: each for k, each in self.checkpoints.items() if each[0].tokens <= good_tokens

@@ -10,7 +10,7 @@ import json
 from diloco_cli.cli.arguments import JSON, RUN, Options, flag
 from diloco_cli.launch.following import Report, follow, has_failed, headline, reasons, reports
 from diloco_cli.report.console import plain_console
-from diloco_cli.report.display import render
+from diloco_cli.report.display import WIDE_CHARACTERS, render
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.history.digest import RunFollower
@@ -41,6 +41,7 @@ def _show(spec: RunSpec, progress: Progress, report: Report) -> None:
     for island in report["islands"]:
         if island["name"] in progress.islands:
             progress.islands[island["name"]].state = island["state"]
-    plain_console().print(headline(spec, report), render(progress))
+    console = plain_console()
+    console.print(headline(spec, report), render(progress, is_wide=console.width >= WIDE_CHARACTERS))
     for line in reasons(report):
-        plain_console().print(line, soft_wrap=True)
+        console.print(line, soft_wrap=True)

@@ -53,7 +53,7 @@ def _look_after(pool: ProcessPool, roles: Sequence[RoleProcesses], display: Disp
         if role.name in display.progress.islands:
             pool.watch_island(role, display.progress.islands[role.name])
     for role, child in exits:
-        has_failed = child.process.returncode and not child.was_terminated
+        has_failed = child.process.returncode and not (child.was_terminated or role.is_retired)
         if has_failed and not display.progress.end:
             pool.plan_restart(role, child)
 

@@ -41,6 +41,7 @@ class RoleProcesses:
     has_worked: bool = False  # in any incarnation
     is_working: bool = False  # in the present incarnation
     give_up_reason: str | None = None
+    is_retired: bool = False  # it has left the run, and is never started again
 
     @property
     def pids(self) -> list[int]:
@@ -49,7 +50,7 @@ class RoleProcesses:
     @property
     def is_vacant(self) -> bool:
         """Whether the role is down, with no start planned."""
-        return not self.is_up and self.start_at == math.inf
+        return not self.is_up and (self.is_retired or self.start_at == math.inf)
 
     def kill(self) -> None:
         for child in self.children.values():
@@ -87,6 +88,8 @@ class ProcessPool(contextlib.AbstractContextManager["ProcessPool"]):
     def start_due(self, *only: RoleProcesses) -> None:
         """Starts the roles whose time has come, and hosts that are back. Given any roles, it looks at `only` those."""
         for role in only or self.roles.values():
+            if role.is_retired:
+                continue
             if not role.is_up and time.monotonic() >= role.start_at:
                 role.is_up = True
                 role.started = clock.now()
@@ -140,6 +143,7 @@ class ProcessPool(contextlib.AbstractContextManager["ProcessPool"]):
 
         An island that is only cut off goes on recording steps or waits, and is left to reconnect.
         """
+        role.is_retired = island.is_retired
         is_ready_since_start = island.ready > role.started > 0
         if is_ready_since_start:
             role.has_worked = True
@@ -173,6 +177,8 @@ class ProcessPool(contextlib.AbstractContextManager["ProcessPool"]):
 
 def _timeout(failure: Failure, role: RoleProcesses, island: IslandProgress) -> float:
     """Returns the seconds for which an island may be silent before it is ended."""
+    if role.is_retired:
+        return failure.heartbeat_seconds
     if not role.is_working:
         return failure.startup_seconds
     if island.state != "lost":

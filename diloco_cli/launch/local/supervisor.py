@@ -10,11 +10,11 @@ from diloco_cli import clock
 from diloco_cli.errors import DirectoryGone, StorageError
 from diloco_cli.launch.chaos.injector import FaultInjector
 from diloco_cli.launch.local.process_pool import POLL_SECONDS, ProcessPool, RoleProcesses
+from diloco_cli.launch.local.storage_watch import StorageWatch
 from diloco_cli.launch.local.syncer_processes import SyncerProcesses
 from diloco_cli.launch.roster import record_launch
 from diloco_cli.protocol.actions import Stop
 from diloco_cli.report.display import Display
-from diloco_cli.report.tracking import track_end
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import SYNCER
 from diloco_cli.store.checkpointing.checkpoints import Checkpoints
@@ -22,10 +22,9 @@ from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.history.events import EventWriter
 from diloco_cli.store.history.summary import write_summary
 from diloco_cli.store.leader_lease import LeaderLeases
+from diloco_cli.worker.oversight import oversee_end
 from diloco_cli.worker.processes import Child
 from diloco_cli.worker.signals import catching_stops
-
-_PROBE_SECONDS = 2
 
 Exits = list[tuple[RoleProcesses, Child]]
 
@@ -53,7 +52,7 @@ def supervise(run: RunDirectory, spec: RunSpec, introduction: list[str]) -> int:
             # The event is added directly and not read back, since a full disk may be why the run has ended.
             display.progress.add({"event": "run_end", "state": stop.state, "reason": stop.reason})
             if len(signals) < 2:
-                track_end(run, spec)
+                oversee_end(run, spec)
         try:
             write_summary(run, spec, display.timeline)
         except StorageError as error:
@@ -88,23 +87,16 @@ class Supervisor(contextlib.AbstractContextManager["Supervisor"]):
         self._islands = [pool.add_island(island, self._chaos.detour(island.name)) for island in spec.islands]
         self._stop: Stop | None = None  # why this supervisor has asked the run to end, once it has
         self._give_up_at = math.inf  # when it stops waiting for the run to save
-        self._next_probe = 0.0
-        self._unwritable_since = math.inf
+        self._storage = StorageWatch(run, spec.failure.outage_seconds, display.say)
 
     def __exit__(self, *_: object) -> None:
         self._chaos.close()
-
-    @property
-    def _is_disk_unwritable(self) -> bool:
-        return self._unwritable_since < math.inf
 
     def run_to_end(self, signals: list[signal.Signals]) -> Stop:
         """Looks after the processes until the run has ended. Returns why it has, in case no syncer has said so."""
         while time.monotonic() < self._give_up_at and len(signals) < 2:
             exits = list(self._pool.exits())
-            self._run.path.guard()
-            self._probe_disk()
-            self._refresh()
+            self._look_at_the_run(is_urgent=bool(exits))
 
             if signals and not self._stop:
                 self._display.say("Saving and stopping. A second signal ends the run at once.")
@@ -116,6 +108,17 @@ class Supervisor(contextlib.AbstractContextManager["Supervisor"]):
             time.sleep(POLL_SECONDS)
         return self._stop or Stop("stopped", "it was ended at once")
 
+    def _look_at_the_run(self, is_urgent: bool) -> None:
+        """Reads what is new in the run's directory, and fails the run if that has been out of order for too long.
+
+        Without its storage, no child can say what is wrong or show that it is alive. So no silence counts meanwhile.
+        """
+        failure = self._storage.look(self._refresh, is_urgent)
+        if failure:
+            self._end(Stop("failed", failure))
+        if self._storage.is_out_of_order:
+            self._pool.forgive_silence()
+
     def _refresh(self) -> None:
         self._display.refresh()
 
@@ -125,11 +128,11 @@ class Supervisor(contextlib.AbstractContextManager["Supervisor"]):
         for role in self._islands:
             self._pool.watch_island(role, progress.islands[role.name])
         for role, child in exits:
-            if child.process.returncode:
+            if child.process.returncode and not role.is_retired:
                 self._pool.plan_restart(role, child, wanted=self._failure.on_fault == "continue")
                 self._island_exited(role, child)
         try:
-            if not (self._stop or self._is_disk_unwritable):
+            if not (self._stop or self._storage.is_out_of_order):
                 self._pool.start_due()
                 self._chaos.tick(progress)
         except StorageError as error:
@@ -148,7 +151,9 @@ class Supervisor(contextlib.AbstractContextManager["Supervisor"]):
         """Fails the run if it cannot, or must not, go on after this island's exit."""
         supervised = sum(not island.is_vacant for island in self._islands)
         joined = sum(island.extra and island.is_active for island in self._display.progress.islands.values())
-        request = self._run.read_stop()
+        request = None
+        with contextlib.suppress(StorageError):
+            request = self._run.read_stop()
         if request and request.state == "failed":  # the island has found that nobody can go on
             self._end(request)
         elif self._failure.on_fault == "stop":
@@ -164,27 +169,6 @@ class Supervisor(contextlib.AbstractContextManager["Supervisor"]):
 
     def _syncer_address(self) -> str:
         return ""
-
-    def _probe_disk(self) -> None:
-        """Tries a write to the run's directory now and then, and fails the run if none succeeds for too long.
-
-        On a full disk no child can say what is wrong, not even in its log, or show that it is alive. So no silence
-        counts during that time.
-        """
-        now = time.monotonic()
-        if now >= self._next_probe:
-            self._next_probe = now + _PROBE_SECONDS
-            try:
-                self._run.check_writable()
-                self._unwritable_since = math.inf
-            except StorageError as error:
-                if not self._is_disk_unwritable:
-                    self._unwritable_since = now
-                    self._display.say(f"{error}. The run waits up to {self._failure.outage_seconds:g} s for that.")
-                elif now - self._unwritable_since >= self._failure.outage_seconds:
-                    self._end(Stop("failed", str(error)))
-        if self._is_disk_unwritable:
-            self._pool.forgive_silence()
 
     def _end(self, stop: Stop) -> None:
         """Asks the run to save and end, and sets how long to wait for that. Only the first reason counts."""

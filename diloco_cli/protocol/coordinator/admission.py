@@ -69,6 +69,8 @@ class Admission:
                 seconds = min(failure.gather_seconds, failure.claim_seconds / 2)
             else:
                 seconds = self._rounds.gather_seconds
+            if seconds == math.inf:  # the islands that are there hold their accelerators meanwhile
+                self._membership.limit_start_up(now)
             self.deadline = min(self.deadline, now + seconds)
         if now >= self.deadline:
             self._stop_gathering()
@@ -104,9 +106,10 @@ class Admission:
 
     def _begin(self, activated: list[Member], now: float) -> Snapshot | None:
         """Sets the run going from the newest state there is. Returns the snapshot, if it goes on from one."""
-        snapshot = self._usable_snapshot(activated)
         revisions = self._replication.revisions
         first_round = max(self._state.rounds, *(revision.version.round + 1 for revision in revisions))
+        # An earlier epoch may have merged the rounds that the snapshot has in flight, before any island stepped.
+        snapshot = self._usable_snapshot(activated) if first_round == self._state.rounds else None
         self._rounds.begin(first_round)
         momentum = self._replication.rebuilding.momentum
         self._actions.tape("epoch", epoch=self._epoch, momenta=momentum, model=revisions)

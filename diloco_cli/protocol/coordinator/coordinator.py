@@ -12,6 +12,7 @@ from diloco_cli.protocol.coordinator.admission import Admission
 from diloco_cli.protocol.coordinator.checkpointing import Checkpointing
 from diloco_cli.protocol.coordinator.data.leases import DataLeases
 from diloco_cli.protocol.coordinator.data.ledger import DataLedger
+from diloco_cli.protocol.coordinator.departures import DISMISSAL, Departures
 from diloco_cli.protocol.coordinator.ending import Ending
 from diloco_cli.protocol.coordinator.evaluation import Evaluations
 from diloco_cli.protocol.coordinator.global_model.replication import Replication
@@ -107,6 +108,7 @@ class Coordinator:
         self._escalation = self._escalation_class(settings, self.membership, self.leases, actions, pacing.follows)
         self._escalation.inherit(interventions.replacements, now)
         self._lost_work = LostWork(settings, self.membership, pacing, actions)
+        self._departures = Departures(settings, self.membership, self.ledger, self.leases, self.rounds, actions)
 
         self._taped: dict[str, m.Origin] = {}  # by island: how much of its journal is on the tape
         self._outage_deadline = math.inf
@@ -172,6 +174,8 @@ class Coordinator:
                     self._fail(failure)
             case act.Stop():
                 self._ending.ask_to_stop(event, now)
+            case act.Leave():
+                self._departures.ask(event)
 
     def _hear_from_shard(self, shard: ConnectedShard, message: sm.ToCoordinator, now: float) -> None:
         """Takes a shard's message. A reply to an order takes effect once every shard has given its own."""
@@ -218,6 +222,9 @@ class Coordinator:
         if objection:
             self._actions.record("island_refused", island=hello.island, reason=objection)
             self._turn_away(connection, m.Exit(failed=True, reason=f"refused: {objection}"))
+        elif hello.island in self._departures:
+            self._actions.append(act.Send(connection, m.Welcome(self._epoch, m.PROTOCOL_VERSION)))
+            self._turn_away(connection, DISMISSAL)
         elif holds_diverged_model:
             self._turn_away(connection, m.Exit(failed=False, reason="the run is rolled back", starts_over=True))
         elif self.membership.is_stale(hello) or knows_newer_syncer:
@@ -379,7 +386,7 @@ class Coordinator:
 
     def _report_loss(self, name: str, reason: str) -> None:
         """Records the loss of an island, and fails the run if `failure.on_fault` says so."""
-        if self._ending.is_decided:
+        if self._ending.is_decided or name in self._departures:
             return
         training = len(self.membership.training)
         self._actions.record("island_lost", island=name, reason=reason, training=training)
@@ -388,9 +395,8 @@ class Coordinator:
 
     def _check_deadlines(self, now: float) -> None:
         """Gives up on the islands, shards and saves that are overdue, and on a run that cannot go on."""
-        startup_seconds = self._settings.queue_seconds + self._settings.failure.startup_seconds
-        for name in self.membership.never_started(now):
-            self._report_loss(name, f"it did not start within {startup_seconds:g} s")
+        for name, reason in self.membership.never_started(now):
+            self._report_loss(name, reason)
         for member, reason in self.membership.overdue(now):
             self._lose(member, reason, now)
         self.shards.check_deadlines()
@@ -428,6 +434,7 @@ class Coordinator:
 
     def _advance(self, now: float) -> float:
         """Moves the training on as far as it can, and returns the time at which there is more to do."""
+        self._let_islands_go()
         if not self.shards.is_complete:
             return self._outage_deadline
         if not (self.rounds.draining or self._ending.stop):
@@ -456,6 +463,11 @@ class Coordinator:
         # A checkpoint that is overdue is being held back, and only an event can change that.
         next_checkpoint = self._checkpoints.due if self._checkpoints.due > now else math.inf
         return min(deadline, self.rounds.deadline, next_checkpoint)
+
+    def _let_islands_go(self) -> None:
+        for member in self._departures.dismiss_finished():
+            self._remove(member)
+        self._departures.answer_finished()
 
     def _escalate_stragglers(self, now: float) -> None:
         for member, is_replaced in self._escalation.advance(now):

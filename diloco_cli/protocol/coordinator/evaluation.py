@@ -66,7 +66,7 @@ class Evaluations:
 
     def advance(self, tokens: int, final_model: tuple[Revision, ...] | None) -> None:
         """Asks for an evaluation if one is due. `final_model` is given once the global model will not change again."""
-        islands = self._membership.training
+        islands = self._membership.stepping
         if not islands or self._pending is not None or self.final_loss is not None:
             return
         is_final = final_model is not None

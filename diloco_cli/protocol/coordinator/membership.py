@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from diloco_cli.protocol.actions import ActionQueue, LinkTimes, Send
-from diloco_cli.protocol.messages import PROTOCOL_VERSION, Hello, ToIsland, version_conflict
+from diloco_cli.protocol.messages import PROTOCOL_VERSION, Drain, Hello, ToIsland, version_conflict
 from diloco_cli.protocol.settings import ProtocolSettings
 from diloco_cli.protocol.state import CoordinatorState
 from diloco_cli.spec.sections import Failure
@@ -28,6 +28,8 @@ class Member:
     standing_by: bool = False
     paused: bool = False
     link: LinkTimes = field(default_factory=LinkTimes)
+    is_leaving: bool = False  # it takes no more steps, and only has its last ones merged
+    final_fragments: set[int] = field(default_factory=set)  # those whose rounds have had all of those last steps
     # What is done about a straggler.
     excluded: bool = False  # rounds do not wait for it
     on_short_lease: bool = False
@@ -98,11 +100,13 @@ class Membership:
 
     def __init__(self, settings: ProtocolSettings, state: CoordinatorState, now: float) -> None:
         self._settings = settings
+        self._began = now
         self._startup_deadline = now + settings.queue_seconds + settings.failure.startup_seconds
         self._newest: dict[str, tuple[int, int]] = {}  # by island: the last incarnation and attempt that was admitted
         self.awaited = set(settings.islands)  # those that have yet to connect for the first time
         self.members: dict[int, Member] = {}  # by connection
         self.training: list[Member] = []  # in merge order
+        self.stepping: list[Member] = []  # the same, without those that are leaving
         self.demoted: set[str] = set()  # stragglers, which get an active slot only if no other island wants it
         self.steps = dict(state.steps)  # each island's last step, over all its incarnations
 
@@ -141,11 +145,22 @@ class Membership:
         member.training = True
         if member.hello.tokens:  # it has trained on since the checkpoint that this syncer began with
             self.steps[member.name] = member.step
-        self.training = sorted([*self.training, member], key=lambda island: island.rank)
+        self._set_training(sorted([*self.training, member], key=lambda island: island.rank))
+
+    def stop_stepping(self, member: Member) -> None:
+        """Tells an island that is leaving to take no more steps. It stays in the rounds."""
+        member.is_leaving = True
+        member.excluded = False  # it answers at once from here on
+        member.send(Drain())
+        self._set_training(self.training)
 
     def leave(self, member: Member) -> None:
         del self.members[member.connection]
-        self.training = [island for island in self.training if island is not member]
+        self._set_training([island for island in self.training if island is not member])
+
+    def _set_training(self, members: list[Member]) -> None:
+        self.training = members
+        self.stepping = [member for member in members if not member.is_leaving]
 
     def stepped(self, member: Member, step: int) -> None:
         member.step = step
@@ -156,11 +171,15 @@ class Membership:
     def tokens_per_step(self, member: Member) -> int:
         return member.batch_size * self._settings.seq_len
 
-    def never_started(self, now: float) -> list[str]:
-        """Stops waiting for the islands that have missed the start-up deadline, and returns their names."""
+    def limit_start_up(self, now: float) -> None:
+        """Leaves the awaited islands only the time for a start-up from now on, and none for a scheduler's queue."""
+        self._startup_deadline = min(self._startup_deadline, now + self._settings.failure.startup_seconds)
+
+    def never_started(self, now: float) -> list[tuple[str, str]]:
+        """Stops waiting for the islands that have missed the start-up deadline. Returns each name with that reason."""
         late = sorted(self.awaited) if now >= self._startup_deadline else []
         self.awaited.difference_update(late)
-        return late
+        return [(name, f"it did not start within {self._startup_deadline - self._began:.0f} s") for name in late]
 
     def overdue(self, now: float) -> Iterator[tuple[Member, str]]:
         """Yields each member that has missed a deadline, with the reason. The caller may remove it meanwhile."""

@@ -131,7 +131,7 @@ class Rounds:
     def usage(self, members: Collection[Member]) -> dict[Member, Usage]:
         """Returns the `Usage` to send to each of the `members`."""
         tokens = self._ledger.tokens
-        per_step = sum(map(self._membership.tokens_per_step, self._membership.training))
+        per_step = sum(map(self._membership.tokens_per_step, self._membership.stepping))
         return {member: Usage(member.step, tokens, per_step) for member in members}
 
     def usage_of(self, member: Member) -> Usage:
@@ -364,8 +364,11 @@ class Rounds:
         round = self._rounds.pop(number)
         answers = round.answers
         self._asked_late[fragment] = {member: time for member, time in round.asked.items() if member not in answers}
-        is_final = all(answer.final and answer.step >= member.step for member, answer in answers.items())
-        self._final_streak = self._final_streak + 1 if is_final else 0
+        final = [member for member, answer in answers.items() if answer.final and answer.step >= member.step]
+        self._final_streak = self._final_streak + 1 if len(final) == len(answers) else 0
+        for member in final:
+            if member.is_leaving:
+                member.final_fragments.add(fragment)
         if round.opened is not None and not self.draining:
             self.pacing.quorum_wait.add(min(now, self._quorum_time(round)) - round.opened)
 

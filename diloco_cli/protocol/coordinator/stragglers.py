@@ -134,6 +134,8 @@ class Escalation:
 
     def _may_escalate(self, member: Member, case: _Case, now: float) -> bool:
         """Returns whether the next level would help, is allowed, and leaves a quorum of other islands."""
+        if member.is_leaving:
+            return False
         # A long link that the rounds follow costs no work, and a replacement would have the same one.
         if case.finding and case.finding.cause == "network" and self._is_link_followed(member):
             return False
@@ -142,7 +144,7 @@ class Escalation:
             is_cooling_down = now < self._last_replacement + self._policy.cooldown_seconds
             if are_used_up or is_cooling_down:
                 return False
-        peers_in_step = sum(peer is not member and not peer.excluded for peer in self._membership.training)
+        peers_in_step = sum(peer is not member and not peer.excluded for peer in self._membership.stepping)
         return peers_in_step >= self._settings.failure.quorum
 
     def _has_standby(self, member: Member) -> bool:
@@ -182,7 +184,7 @@ class Escalation:
 
         This is repeated with every sample, because a new connection starts with no measures in force.
         """
-        if not member.training:
+        if not member.training or member.is_leaving:
             return
         member.excluded = case.level >= _EXCLUDE and case.microbatches is None
         if member.microbatches != case.microbatches:

@@ -11,6 +11,7 @@ from diloco_cli.spec.keys import is_auto
 from diloco_cli.spec.recorded import BYTE_VOCABULARY
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.sections import Fault
+from diloco_cli.spec.topology import Fleet
 from diloco_cli.wording import one_of
 
 
@@ -19,6 +20,15 @@ def _has_budget(spec: RunSpec) -> Iterator[str]:
         yield "train.tokens and train.steps are both null. Set one, or train.epochs: it is the run's budget."
     if spec.train.epochs and spec.data.name == "synthetic":
         yield "train.epochs has no meaning for data=synthetic, which has no end. Use train.tokens."
+
+
+def _cost_can_be_capped(spec: RunSpec) -> Iterator[str]:
+    unpriced = [name for name, pool in spec.pools.items() if pool.price_per_hour is None]
+    if not (spec.train.max_cost and unpriced):
+        return
+    keys = " and ".join(f"topology.pools.{name}.price_per_hour" for name in unpriced)
+    way_out = f"Set {keys}" if isinstance(spec.topology, Fleet) else "Use a topology with pools"
+    yield f"train.max_cost={spec.train.max_cost:g} needs the price of every island. {way_out}, or use train.max_hours."
 
 
 def _model_knows_every_token(spec: RunSpec) -> Iterator[str]:
@@ -195,4 +205,5 @@ RULES = (
     _simulation_is_coherent,
     _dry_run_has_a_target,
     _has_budget,
+    _cost_can_be_capped,
 )

@@ -24,8 +24,8 @@ VERSIONS = {
     "backup": 1,
     "interventions": 1,
     "evaluated": 1,
-    "environment": 1,  # the values of platform.env
-    "digest": 1,
+    "environment": 1,  # the values of platform.env and alerts.url
+    "digest": 2,  # one of an earlier format is made again from the events
     "anchors": 1,  # on an island's hosts; those of another version are left unused
 }
 
@@ -91,10 +91,10 @@ def read_document(file: Location, kind: str, keep_format: bool = False) -> dict[
     return fields
 
 
-def read_if_intact(file: Location, kind: str) -> dict[str, Any] | None:
+def read_if_intact(file: Location, kind: str, keep_format: bool = False) -> dict[str, Any] | None:
     """Reads a document that a run can do without. For a damaged one, it warns and returns None."""
     try:
-        return read_document(file, kind)
+        return read_document(file, kind, keep_format)
     except DamageError as error:
         warn(f"{error} It is ignored.")
         return None

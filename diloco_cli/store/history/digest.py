@@ -1,7 +1,6 @@
 """A digest is what follows from a run's events up to some point. With one, a reader need only read the rest."""
 
 import contextlib
-import threading
 from collections.abc import Iterator
 from typing import Generic, TypeVar
 
@@ -10,13 +9,12 @@ import msgspec
 from diloco_cli.errors import StorageError
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.directory import RunDirectory
-from diloco_cli.store.files.formats import read_if_intact, write_document
+from diloco_cli.store.files.formats import VERSIONS, read_if_intact, write_document
 from diloco_cli.store.history.events import Event, EventReader
 from diloco_cli.store.history.progress import Progress
 from diloco_cli.store.history.timeline import Timeline
 
 EVENTS_PER_DIGEST = 20_000  # so many take a fraction of a second to read
-_POLL_SECONDS = 60
 
 State = TypeVar("State")
 
@@ -32,8 +30,8 @@ class DigestedEvents(Generic[State]):
         self.state = fresh
         self._undigested = 0
         offsets: dict[str, int] = {}
-        digest = read_if_intact(self._file, "digest")
-        if digest:
+        digest = read_if_intact(self._file, "digest", keep_format=True)
+        if digest and digest["format"] == VERSIONS["digest"]:
             sizes = run.events.entries()
             are_events_still_there = all(
                 sizes.get(segment, 0) >= offset for segment, offset in digest["offsets"].items()
@@ -56,14 +54,16 @@ class DigestedEvents(Generic[State]):
 
 
 class RunFollower(DigestedEvents[Timeline]):
-    """Keeps a run's progress and timeline up to date. It begins with all that the run has recorded so far."""
+    """Keeps a run's progress and timeline up to date."""
 
-    def __init__(self, run: RunDirectory, spec: RunSpec) -> None:
+    def __init__(self, run: RunDirectory, spec: RunSpec, catches_up: bool = True) -> None:
+        """Begins with all that the run has recorded so far. Without `catches_up`, it begins at the digest."""
         super().__init__(run, "progress", Timeline.of(spec))
         self.timeline = self.state
         self.progress = self.state.progress
         self.progress.budget = spec.budget  # a resume may have changed it since the digest was written
-        self.catch_up()
+        if catches_up:
+            self.catch_up()
 
     def follow(self) -> Iterator[Event]:
         """Yields each new event, once it has been added to the timeline."""
@@ -78,23 +78,3 @@ class RunFollower(DigestedEvents[Timeline]):
 
 def read_progress(run: RunDirectory, spec: RunSpec) -> Progress:
     return RunFollower(run, spec).progress
-
-
-@contextlib.contextmanager
-def digesting(run: RunDirectory, spec: RunSpec) -> Iterator[None]:
-    """Keeps the digest recent where no supervisor follows the run."""
-    ended = threading.Event()
-
-    def follow() -> None:
-        follower = None
-        while not ended.wait(_POLL_SECONDS):
-            with contextlib.suppress(StorageError):
-                follower = follower or RunFollower(run, spec)
-                follower.catch_up()
-
-    if not spec.is_on_this_machine:
-        threading.Thread(target=follow, name="digest", daemon=True).start()
-    try:
-        yield
-    finally:
-        ended.set()

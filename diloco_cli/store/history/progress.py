@@ -8,9 +8,11 @@ from diloco_cli.protocol.work_ledger import WorkLedger
 from diloco_cli.spec.faults import RunPosition
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.history.events import Event
+from diloco_cli.store.history.meter import Meter
 
 REWARD_METRICS = "reward_accuracy", "reward_margin"  # of the steps of an objective that compares pairs
 _RECENT_STEPS = 50
+_STEPS_IN_A_LOSS = 5  # a mean over more would lag far behind a loss that is falling
 _ROUNDS_SINCE_A_CHECKPOINT = 4096  # if there are more, every second one is forgotten
 _ACTIVE = ("training", "evaluating", "waiting")
 _GONE = ("lost", "left", "done")
@@ -26,9 +28,16 @@ class IslandProgress:
     devices: int = 0
     extra: bool = False
     straggling: str | None = None  # the cause
+    faulty: str | None = None  # why it was last found to compute wrong numbers
+    times_faulty: int = 0
+    times_lost: int = 0
+    is_retired: bool = False  # it has left on `diloco leave`, and nothing brings it back in this launch
     step: int = 0
+    peak: float | None = None  # the tokens per second at the peak of its chips
     bytes_up: int = 0
     bytes_down: int = 0
+    link_gbps: float | None = None
+    round_trip_seconds: float | None = None
     last_sign: float = 0.0  # when it last recorded anything itself, or came to the end of its start-up
     ready: float = -1.0  # when it last took an active slot, or began to stand by
     recent: list[Event] = field(default_factory=list)  # its last steps
@@ -39,12 +48,13 @@ class IslandProgress:
 
     @property
     def loss(self) -> float | None:
-        return self.recent_mean("loss")
+        return self.recent_mean("loss", _STEPS_IN_A_LOSS)
 
-    def recent_mean(self, metric: str) -> float | None:
-        """Returns the mean over recent steps, or None if there are none, or one lacks it or was not finite."""
-        values = [step[metric] for step in self.recent if step.get(metric) is not None]
-        return sum(values) / len(values) if values and len(values) == len(self.recent) else None
+    def recent_mean(self, metric: str, steps: int = _RECENT_STEPS) -> float | None:
+        """Returns the mean over the last steps, or None if there are none, or one lacks it or was not finite."""
+        values = [step.get(metric) for step in self.recent[-steps:]]
+        known = [value for value in values if value is not None]
+        return sum(known) / len(known) if known and len(known) == len(values) else None
 
     @property
     def tokens_per_second(self) -> float:
@@ -64,11 +74,21 @@ class ShardProgress:
 
 
 class _Kept(NamedTuple):
-    """The work in the global model, up to and including a round."""
+    """The work in the global model up to and including a round, and all that had been spent on it by then."""
 
     round: int
     device_seconds: float
     tokens: float
+    allocated: float = 0.0
+    lost_tokens: float = 0.0
+
+
+class Saved(NamedTuple):
+    """When a checkpoint was published, and how far the run was in it."""
+
+    time: float
+    round: int
+    tokens: int
 
 
 @dataclass
@@ -86,6 +106,7 @@ class Progress:
     _active_slots: int
     _is_virtual: bool
     _ledger: WorkLedger
+    meter: Meter
     shards: dict[str, ShardProgress] = field(default_factory=dict)  # only those that are processes of their own
     tokens: int = 0
     repeated_tokens: int = 0  # of steps that were lost and taken again, which `tokens` counts once
@@ -96,6 +117,7 @@ class Progress:
     eval_sets: dict[str, float | None] = field(default_factory=dict)
     eval_metrics: dict[str, float | None] = field(default_factory=dict)
     eval_scores: dict[str, float | None] = field(default_factory=dict)
+    checkpoint: Saved | None = None  # the newest that the run has not gone back behind
     begun_in_epoch: int = 0  # the last epoch whose syncer got training going
     injected: list[dict[str, Any]] = field(default_factory=list)  # entries of `chaos.faults`
     repeating: dict[str, float] = field(default_factory=dict)  # when each source of data began to repeat
@@ -110,6 +132,7 @@ class Progress:
     _kept: list[_Kept] = field(default_factory=lambda: [_Kept(-1, 0.0, 0.0)])
     _kept_at_checkpoints: int = 1  # how many of `_kept` are at the start or at a checkpoint
     _lost_tokens: float = 0.0
+    _may_go_back: bool = False  # the run is being resumed, and it is the user who chooses the checkpoint
     _restarted: set[str] = field(default_factory=set)  # islands that have not stepped since they started anew
 
     @classmethod
@@ -124,6 +147,7 @@ class Progress:
             _active_slots=spec.active_slots,
             _is_virtual=spec.platform.is_virtual,
             _ledger=WorkLedger(spec.method.fragments),
+            meter=Meter("syncer_started" if spec.method.has_syncer else "island_started", spec.failure.startup_seconds),
         )
 
     def now(self) -> float:
@@ -131,15 +155,20 @@ class Progress:
         return self.latest if self._is_virtual else clock.now()
 
     def add(self, event: Event) -> None:
+        previous_time = self.latest
         self.latest = max(self.latest, event.get("time", 0))
         if "island" in event:
             island = self.islands.get(event["island"])
             if island is None:
                 island = self.islands[event["island"]] = IslandProgress()
+            if island.is_retired and event["event"] != "traffic":  # it was cut off or starting, and has yet to hear
+                return
             if event["event"] == "step":
                 self._add_step(island, event)
                 return
             self._add_to_island(island, event)
+        if event["event"] != "round":  # the meter can count the time of rounds and steps later
+            self.meter.add(event, previous_time, self.latest)
         self._add_to_run(event)
         if event["event"] not in _FREQUENT:
             self.devices = self._active_devices + sum(extra.devices for extra in self._extras())
@@ -198,6 +227,7 @@ class Progress:
             "islands_per_round": self.islands_per_round,
             "training_seconds": self.training_seconds,
             "rollbacks": self.rollbacks,
+            **self.meter.reading(self.latest)._asdict(),
         }
 
     def _add_to_run(self, event: Event) -> None:
@@ -209,6 +239,7 @@ class Progress:
             case {"event": "round"}:
                 self._add_round(event)
             case {"event": "checkpoint", "round": round}:
+                self.checkpoint = Saved(event["time"], round, event["tokens"])
                 self._forget_rounds_before(round)
             case {"event": "shard_started", "shard": name}:
                 shard = self.shards.setdefault(name, ShardProgress())
@@ -221,6 +252,9 @@ class Progress:
                 self._recount(tokens)
             case {"event": "rollback"}:
                 self.rollbacks += 1
+                self._may_go_back = False
+            case {"event": "island_left", "island": name, "is_retired": True}:
+                self._retire(self.islands[name])
             case {"event": "island_started" | "island_reset", "island": name}:
                 self._restarted.add(name)
             case {"event": "chaos", "planned": dict(fault)}:
@@ -246,6 +280,7 @@ class Progress:
         self._active_slots = event["seats"]
         self._active_devices = event["devices"]
         self.launched = event["time"]
+        self._may_go_back = self.end.get("state") != "failed"
         self.end = {}
         self._last_step = None
 
@@ -259,6 +294,11 @@ class Progress:
             self._restarted.clear()  # a snapshot holds the restarted islands' unmerged steps
         if event["source"] != "islands":
             self._roll_back(event["round"], event["tokens"])
+        if self.checkpoint and event["round"] < self.checkpoint.round:
+            if self._may_go_back:
+                self._forget_undone_work()
+            self.checkpoint = Saved(event["time"], event["round"], event["tokens"]) if event["round"] else None
+        self._may_go_back = False
 
     def _add_round(self, event: Event) -> None:
         self.rounds += 1
@@ -272,8 +312,14 @@ class Progress:
     def _add_to_island(self, island: IslandProgress, event: Event) -> None:
         kind = event["event"]
         match kind:
+            case "traffic":
+                island.bytes_up += event["bytes_up"]
+                island.bytes_down += event["bytes_down"]
+                island.link_gbps = event.get("gbps") or island.link_gbps
+                island.round_trip_seconds = event.get("round_trip_seconds") or island.round_trip_seconds
             case "island_started":
                 island.pids = event["pids"]
+                island.peak = event.get("peak")
                 island.last_sign = event["time"]
                 if event["time"] > island.ready:  # an island's events may be stored later than the syncer's
                     island.state = "starting"
@@ -289,15 +335,17 @@ class Progress:
                 island.last_sign = island.ready = event["time"]
             case "straggler":
                 island.straggling = None if event["action"] in ("recover", "replace") else event["cause"]
+            case "faulty_island":
+                island.faulty = event["reason"]
+                island.times_faulty += 1
             case "island_left":
                 island.state = "left"
+                island.last_sign = event["time"]
             case "island_lost":
                 island.state = "lost"
+                island.times_lost += 1
             case "island_refused" if island.state == "starting":
                 self._mark_gone(island, "lost")
-            case "traffic":
-                island.bytes_up += event["bytes_up"]
-                island.bytes_down += event["bytes_down"]
             case "waiting" | "evaluating":
                 island.last_sign = event["time"]
                 if island.is_active:
@@ -318,10 +366,6 @@ class Progress:
         if name in self._restarted:
             self._restarted.remove(name)
             self._lost_tokens += self._ledger.write_off(name)
-        if self.has_syncer:
-            self._ledger.trained(name, event["tokens"])
-        else:  # every step merges, and so counts as a round does
-            self._keep(event["step"] - 1, island.devices * event["seconds"], event["tokens"])
 
         # A follower can get one island's step after another's later one.
         elapsed = event["seconds"] if self._last_step is None else max(0.0, event["time"] - self._last_step)
@@ -329,10 +373,16 @@ class Progress:
         self.training_seconds += elapsed
         self.allocated += elapsed * self.devices
 
+        if self.has_syncer:
+            self._ledger.trained(name, event["tokens"])
+        else:  # every step merges, and so counts as a round does
+            self._keep(event["step"] - 1, island.devices * event["seconds"], event["tokens"])
+
     def _keep(self, round: int, device_seconds: float, tokens: float) -> None:
         """Adds the work that a round has merged to the running totals."""
         last = self._kept[-1]
-        self._kept.append(_Kept(round, last.device_seconds + device_seconds, last.tokens + tokens))
+        kept_seconds = last.device_seconds + device_seconds
+        self._kept.append(_Kept(round, kept_seconds, last.tokens + tokens, self.allocated, self._lost_tokens))
         if len(self._kept) > self._kept_at_checkpoints + _ROUNDS_SINCE_A_CHECKPOINT:
             del self._kept[self._kept_at_checkpoints + 1 : -1 : 2]  # every second round, but never the newest
 
@@ -357,14 +407,32 @@ class Progress:
             self._lost_tokens += undone.tokens - self._kept[-1].tokens
         self._kept_at_checkpoints = min(self._kept_at_checkpoints, len(self._kept))
 
+    def _forget_undone_work(self) -> None:
+        """Takes what came after the last kept round out of the account. A user has discarded it, and no fault."""
+        self.allocated = self._kept[-1].allocated
+        self._lost_tokens = self._kept[-1].lost_tokens
+        for name in self.islands:
+            self._ledger.write_off(name)
+
+    def _retire(self, island: IslandProgress) -> None:
+        """Takes an island out of the launch, and with it an active slot unless a standby is left to fill that."""
+        island.is_retired = True
+        island.pids = []
+        island.straggling = None
+        remaining = sum(not other.extra and other.state != "left" for other in self.islands.values())
+        if remaining < self._active_slots:
+            self._active_devices -= island.devices or self._active_devices // self._active_slots
+            self._active_slots -= 1
+
     def _extras(self) -> list[IslandProgress]:
         """Returns the islands that train beyond the run's own slots, and are still there."""
         return [island for island in self.islands.values() if island.extra and island.state not in _GONE]
 
     def _carried_over(self, name: str, state: str = "starting") -> IslandProgress:
-        """Returns an island's progress at a new launch, in which only its step and its traffic remain."""
+        """Returns an island's progress at a new launch, in which only its running totals remain."""
         before = self.islands.get(name, IslandProgress())
-        return IslandProgress(state, step=before.step, bytes_up=before.bytes_up, bytes_down=before.bytes_down)
+        totals = "step", "bytes_up", "bytes_down", "times_faulty", "times_lost"
+        return IslandProgress(state, **{total: getattr(before, total) for total in totals})
 
     def _mark_gone(self, island: IslandProgress, state: str) -> None:
         if island.state not in _GONE:

@@ -58,9 +58,12 @@ class Timeline:
                 self._note_idle(state, devices * (now - self.now))
             self.now = now
 
+        allocated_before = self.progress.allocated
         self.progress.add(event)
         if kind == "step":
             self._add_step(name, event["seconds"])
+        elif self.progress.allocated < allocated_before:  # the user has gone back to an earlier checkpoint
+            self._keep_share_of_totals(self.progress.allocated / allocated_before)
         elif kind == "process_exited" and event["restart_in"] is not None:
             self._restarts[event["process"]] = self.now + event["restart_in"]
         elif kind in ("island_joined", "island_standby"):
@@ -90,6 +93,10 @@ class Timeline:
         shares = self.shares() if self.progress.allocated else {}
         time_lost = {loss.replace(" ", "_"): shares.get(loss, 0.0) for loss in LOSSES}
         return self.progress.summary() | {"time_lost": time_lost}
+
+    def _keep_share_of_totals(self, share: float) -> None:
+        self._stepping *= share
+        self._idle = {state: share * device_seconds for state, device_seconds in self._idle.items()}
 
     def _note_idle(self, state: str, device_seconds: float) -> None:
         """Notes idle time, which counts only once another step follows it."""

@@ -8,10 +8,24 @@ import struct
 import time
 
 import grpc
+import psutil
 import pytest
 
 from diloco_cli.transport import channel
-from support.command import ENDLESS, NIMBLE, TIMEOUT, Background, diloco, events, merged_again, status, summary
+from support.command import (
+    ENDLESS,
+    NIMBLE,
+    TIMEOUT,
+    Background,
+    diloco,
+    events,
+    eventually,
+    in_process,
+    merged_again,
+    status,
+    summary,
+)
+from support.leaving import assert_left_without_loss_or_pause
 
 pytestmark = pytest.mark.slow
 
@@ -22,7 +36,7 @@ def steps_of(run, name):
 
 @pytest.fixture(scope="module")
 def live(tmp_path_factory):
-    """One run that goes through fault after fault. Each test but the last leaves it healthy."""
+    """One run that goes through fault after fault. Each test but the last two leaves it healthy."""
     job = *ENDLESS, *NIMBLE, "train.min_step_seconds=0.2"  # every step is replayed at the end
     with Background.train(tmp_path_factory.mktemp("faults") / "run", *job) as run:
         run.until("checkpoint")
@@ -117,6 +131,23 @@ def test_the_doctor_times_the_link_to_its_syncer(live):
     }
     assert (sorted(link), min(link.values()) > 0) == (["down", "round trip", "streams", "up"], True)
     assert events(live.directory, "traffic")[-1]["round_trip_seconds"] > 0
+
+
+def test_an_island_leaves_with_its_last_steps_merged_and_the_last_one_may_not(live):
+    began = merged_again(live, "island-0", "island-1")["time"]
+    assert "is not an island of this run" in in_process("leave", live.directory, "island-7").stderr
+    assert in_process("leave", live.directory, "island-1").stdout.endswith("has left, and its devices are free.\n")
+    assert_left_without_loss_or_pause(events(live.directory), "island-1", since=began)
+    eventually(lambda: not psutil.pid_exists(live.pid("island-1")), "its process to end")
+    refused = in_process("leave", live.directory, "island-0")
+    assert (refused.returncode, "needs failure.quorum=1" in refused.stderr) == (2, True)
+
+    injected = time.time()
+    os.kill(live.pid("syncer"), signal.SIGKILL)  # a new one has the supervisor start whatever is down
+    live.until("recovery", after=injected, lost="syncer")
+    report = status(live)
+    assert (report["active_slots"], report["islands"][1]["state"]) == (1, "left")
+    assert not [process for process in live.processes() if "island-1" in " ".join(process.cmdline())]
 
 
 def test_it_stops_and_all_that_it_went_through_is_replayed_bit_for_bit(live):

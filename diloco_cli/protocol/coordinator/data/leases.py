@@ -78,6 +78,10 @@ class DataLeases:
         """Recalls whatever a straggler holds beyond its short lease."""
         self._recall(member, kept_steps=self._wanted_steps(member))
 
+    def recall_all(self, member: Member) -> None:
+        """Recalls all that an island holds, unless it has yet to answer an earlier recall."""
+        self._recall(member, kept_steps=0)
+
     def repeat_lease(self, member: Member) -> None:
         """Sends an island a lease on all that it holds, after a snapshot has restored its holding."""
         self._send_lease(member, self._ledger.leased_to(member).spans, is_last=False)
@@ -86,20 +90,20 @@ class DataLeases:
         """Leases data to the islands that are short of it. Near the end, moves data between islands."""
         dealt: defaultdict[Member, list[Span]] = defaultdict(list)
         self._deal(dealt)
-        if not self._ledger.free and any(self._is_running_out(member) for member in self._membership.training):
+        if not self._ledger.free and any(self._is_running_out(member) for member in self._membership.stepping):
             self._take_from_those_that_catch_up()
             self._deal(dealt)
             self._even_out()
 
         is_last = not self._ledger.free and not self.is_recalling
-        for member in self._membership.training:
+        for member in self._membership.stepping:
             must_hear_of_the_end = is_last and not self._lessees[member].knows_the_end
             if member in dealt or must_hear_of_the_end:
                 self._send_lease(member, tuple(dealt[member]), is_last)
 
     def _deal(self, dealt: defaultdict[Member, list[Span]]) -> None:
         """Leases free data piece by piece to the island that would run out first, and adds the pieces to `dealt`."""
-        members = [member for member in self._membership.training if not self._lessees[member].open_recall]
+        members = [member for member in self._membership.stepping if not self._lessees[member].open_recall]
         while self._ledger.free:
             candidates = self._candidates(members)
             if not candidates:
@@ -140,7 +144,7 @@ class DataLeases:
         """Recalls what islands hold beyond a common finish, if one of them would be idle for a step before then."""
         if self._ledger.free or self.is_recalling:
             return
-        members = self._membership.training
+        members = self._membership.stepping
         finishes = {
             member: self._time_after(member, len(self._ledger.leased_to(member)) / member.batch_size)
             for member in members
@@ -175,7 +179,7 @@ class DataLeases:
 
     def _padding_for(self, member: Member) -> int:
         """Returns a position beyond the budget that no other island pads its last batch from."""
-        members = self._membership.training
+        members = self._membership.stepping
         earlier_members = members[: members.index(member)]
         return self._ledger.end + sum(earlier.hello.batch_size for earlier in earlier_members)
 
@@ -202,7 +206,7 @@ class DataLeases:
         return member.batch_size / self._step_time(member)
 
     def _total_rate(self) -> float:
-        return sum(self._rate(member) for member in self._membership.training)
+        return sum(self._rate(member) for member in self._membership.stepping)
 
     # The clock by which islands run out of data. Here it counts seconds from now; `SynchronousLeases` counts steps.
 

@@ -153,9 +153,14 @@ class DataLedger:
 
     def settle_all(self) -> None:
         """Closes every backlog, once no island has anything left to contribute."""
-        for holding in self._holdings.values():
-            holding.backlog = 0
-            self._settle(holding)
+        for member in self._holdings:
+            self.settle(member)
+
+    def settle(self, member: Member) -> None:
+        """Closes the backlog of an island that has nothing left to contribute."""
+        holding = self._holdings[member]
+        holding.backlog = 0
+        self._settle(holding)
 
     def take_news(self) -> Spans:
         """Returns the positions that were done since the last call, as far as they fit into a message."""
