@@ -3,6 +3,8 @@
 platform:
   name: ssh
   syncer_host: null  # the machine that runs the syncer; null: the one in an ssh:// run.dir, or else this one
+  public_port: null  # the outer port that leads to network.port, if that is mapped; null: ask RunPod or Vast, or else the same
+  must_keep_run: true  # refuse a new run.dir that its host wipes when it is stopped
   follow: true  # show the run until it ends; false: return once it has started
   python: null  # the Python on the hosts, as a version or a path; null: the same minor version as here
   packages: []  # more to install on every host, such as the libraries that your plug-ins need

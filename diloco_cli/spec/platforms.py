@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import PurePosixPath
 from typing import Annotated, ClassVar, Literal
 
-from pydantic import AfterValidator
+from pydantic import AfterValidator, Field
 
 from diloco_cli.spec.hardware import Slice
 from diloco_cli.spec.keys import (
@@ -205,6 +205,10 @@ class Slurm(Scheduled):
 class Ssh(Scheduled):
     name: Annotated[Literal["ssh"], Not(Fact.PER_ISLAND)]
     syncer_host: Annotated[Destination | None, Not(Fact.PER_ISLAND)]
+    public_port: Annotated[
+        Annotated[Count, Field(le=65535)] | None, Not(Fact.PER_ISLAND), Fact.SAME_POINT, Added(3, old_value=None)
+    ]
+    must_keep_run: Annotated[bool, Not(Fact.PER_ISLAND), Fact.SAME_POINT, Added(3, old_value=False)]
     follow: Annotated[bool, Fact.SAME_POINT]
     python: Line | None
     packages: tuple[Annotated[Line, matching(r"[^-].*", "must be a requirement, such as optax==0.2.9")], ...]

@@ -30,7 +30,7 @@ class Errand(msgspec.Struct, frozen=True):
     job: str
     session: str  # the name of the courier's own job
     files: dict[str, str]
-    preamble: str  # the lines with which each script on the host begins
+    preamble: str  # the lines that export the user's variables on the host
     command: Sequence[str]  # the session's ssh
     script: str  # its input
     folder: str  # the launcher's working directory, from which paths in its AWS settings lead

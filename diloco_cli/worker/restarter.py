@@ -2,7 +2,8 @@
 
 A job has a folder with its state, its log and a lock. The restarter and the command both hold the lock, so the job is
 alive for exactly as long as it is held. The job's description has the secrets: it arrives on standard input, and is
-never stored. This is a program, and imports little.
+never stored. Files that a courier has sent for the job are removed once it is over. This is a program, and imports
+little.
 """
 
 import contextlib
@@ -10,6 +11,7 @@ import fcntl
 import itertools
 import math
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -27,6 +29,7 @@ from diloco_cli.worker.restart_rule import MAX_BACKOFF_SECONDS, RestartRule
 from diloco_cli.worker.signals import PREEMPTION_EXIT_CODES
 
 ARGUMENTS = ("-P", "-m", "diloco_cli.worker.restarter")
+PRIVATE_FOLDER = "private"  # in a job's folder: its files, each under the name of its variable
 _LOOK_SECONDS = 0.2
 _LOOKS_PER_HEARTBEAT = 25
 _LOG_TAIL_BYTES = 2**16  # the cause of an exit is looked for in this much of the log's end
@@ -47,6 +50,7 @@ class Job(msgspec.Struct, frozen=True):
     max_backoff_seconds: float = MAX_BACKOFF_SECONDS
     timeout_seconds: float | None = None  # how long it may keep exiting soon after it starts
     tunnel: str | None = None  # the socket that it uses, which ssh binds at TUNNEL.new
+    file_variables: Sequence[str] = ()  # each of these is set to the path of its file in the private folder
 
 
 class JobState(msgspec.Struct, frozen=True):
@@ -69,6 +73,7 @@ class JobFolder:
     def __init__(self, name: str) -> None:
         self.path = _jobs_folder() / name
         self.lock = self.path / "lock"
+        self.private = self.path / PRIVATE_FOLDER
         self._state = self.path / "state.json"
 
     def read(self) -> JobState | None:
@@ -85,6 +90,11 @@ class JobFolder:
         partial = self._state.with_suffix(f".{os.getpid()}")
         partial.write_bytes(msgspec.json.encode(state))
         partial.replace(self._state)
+        if state.is_over:
+            self.remove_private_files()
+
+    def remove_private_files(self) -> None:
+        shutil.rmtree(self.private, ignore_errors=True)
 
     def end(self) -> None:
         """Ends the job's processes, if it is alive. SIGTERM comes first, so that an island can finish its step."""
@@ -151,6 +161,8 @@ def attend(job: Job) -> int:
 
     if state and state.launch == job.launch and not state.is_over:
         return REGROUP_EXIT_CODE
+    if state and state.is_over:  # its courier has sent them again for this connection
+        folder.remove_private_files()
     if job.tunnel:
         Path(job.tunnel).unlink(missing_ok=True)
     return 0
@@ -165,6 +177,7 @@ def stop(pattern: str) -> None:
             state = folder.read()
             if state and not state.is_over:
                 folder.write(JobState(state.launch, is_over=True))
+            folder.remove_private_files()
 
 
 def states(pattern: str) -> JobStates:
@@ -187,7 +200,8 @@ def _keep(job: Job, lock: int, log: Path) -> None:
     while True:
         began = time.monotonic()
         log_start = log.stat().st_size
-        environment = os.environ | job.environment
+        files = {name: str(folder.private / name) for name in job.file_variables}
+        environment = os.environ | job.environment | files
         code = subprocess.run(
             command,
             input=job.stdin.encode(),

@@ -1,6 +1,7 @@
 """What is said when a bucket on gs:// cannot be used. The client libraries are real, and the bucket is a mock."""
 
 import gzip
+import time
 
 import fsspec
 import numpy as np
@@ -11,6 +12,7 @@ from diloco_cli.errors import DilocoError
 from diloco_cli.store.buckets.bucket_check import check_holds_a_run
 from diloco_cli.store.checkpointing.checkpoints import Checkpoints
 from diloco_cli.store.paths import location_of
+from diloco_cli.transport.framing import CHUNK_BYTES
 from support.bucket import Store
 from support.command import in_process
 from support.corpora import DOCUMENTS, provided
@@ -37,6 +39,29 @@ def test_the_check_of_conditional_writes_passes_and_leaves_nothing(store):
     check_holds_a_run(location_of("gs://bucket/checked"))
     assert len([name for name, _ in store.writes if name.startswith("checked/")]) == 1
     assert [name for name in store.objects if name.startswith("checked/")] == store.refused == []
+
+
+def test_a_read_that_begins_at_the_end_finds_nothing(store, caplog):
+    """A file that is a whole number of chunks long ends with such a read, when an island fetches it."""
+    file = location_of("gs://bucket/whole")
+    file.write(bytes(CHUNK_BYTES))
+    assert [file.read(CHUNK_BYTES, 2 * CHUNK_BYTES), file.read(CHUNK_BYTES), file.read(CHUNK_BYTES - 1)] == [
+        b"",
+        b"",
+        b"\0",
+    ]
+    assert [record for record in caplog.records if record.exc_info] == []
+
+
+def test_a_request_that_gets_no_answer_is_sent_again_while_a_leader_lease_lasts(store, monkeypatch):
+    file = location_of("gs://bucket/lease")
+    file.write(b"first")
+    verdicts = iter([True, False])
+    monkeypatch.setattr(store, "ignores", lambda _: next(verdicts))
+    began = time.monotonic()
+    file.write(b"second")
+    assert 2 < time.monotonic() - began < 5
+    assert store.objects["lease"][1] == b"second"
 
 
 @pytest.mark.parametrize("key", ["run.dir", "init.source", "data.cache"])

@@ -7,22 +7,28 @@ import os
 import subprocess
 import sys
 import time
+import urllib.error
+import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import fsspec
+import msgspec
 import numpy as np
 import pytest
+import tensorstore
 
 from diloco_cli.errors import InputError, RefusalError
-from diloco_cli.store.buckets.object_stores import environment_for, filesystem
+from diloco_cli.store.buckets.bucket_check import check_holds_a_run
+from diloco_cli.store.buckets.failures import KEYS_FILE_VARIABLE
+from diloco_cli.store.buckets.object_stores import filesystem, handover_for
 from diloco_cli.store.checkpointing.checkpoints import Checkpoints
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.leader_lease import LeaderLease, LeaderLeases
 from diloco_cli.store.paths import location_of
 from support.command import ENDLESS, QUICK, TIMEOUT, Background, diloco, eventually, in_process
 from support.corpora import DOCUMENTS, saved, tokens_of
-from support.s3 import BUCKET, SECRET, Gateway, S3Server, free_ports
+from support.s3 import BUCKET, ROLE, SECRET, Gateway, S3Server, free_ports
 
 pytestmark = pytest.mark.cluster
 TEXT = "".join(DOCUMENTS)
@@ -49,7 +55,7 @@ def settings(**variables):
 
 @pytest.fixture
 def s3(server):
-    with settings(**server.environment):
+    with settings(**server.environment, AWS_CA_BUNDLE=None):
         yield server
     assert server.buckets() == [BUCKET]
 
@@ -280,11 +286,86 @@ def test_another_machine_gets_the_settings_of_a_profile(s3, tmp_path):
     unset = dict.fromkeys(s3.environment.keys() - {"AWS_EC2_METADATA_DISABLED"})
     files = {"AWS_SHARED_CREDENTIALS_FILE": str(keys), "AWS_CONFIG_FILE": str(config)}
     with settings(**unset | files, AWS_PROFILE="lab"):
-        handed = environment_for(["/data", f"s3://{BUCKET}/run"])
-        assert environment_for(["/data", "gs://bucket/run"]) == {}
+        handover = handover_for(["/data", f"s3://{BUCKET}/run"])
+        handed = handover.variables
+        assert (handover.files, handover.caveat) == ({}, None)
+        assert handover_for(["/data", "gs://bucket/run"]).variables == {}
         (checkpoints := Checkpoints(f"s3://{BUCKET}/profile")).save("1-1", "syncer-0", {"values": np.arange(3)})
     assert (handed["AWS_REGION"], handed["AWS_SECRET_ACCESS_KEY"]) == ("lab-1", SECRET)
     with settings(**unset | dict.fromkeys(files, os.devnull) | handed):
         assert checkpoints.load("1-1", "syncer-0")["values"].tolist() == [0, 1, 2]
     with settings(AWS_ACCESS_KEY_ID=None), pytest.raises(InputError, match="access is refused"):
-        environment_for([f"s3://{BUCKET}/run"])
+        handover_for([f"s3://{BUCKET}/run"])
+
+
+def test_a_role_serves_for_checkpoints_too_and_the_user_learns_how_long_keys_last(s3, tmp_path):
+    url = f"s3://{BUCKET}/role"
+    keys = s3.expiring_keys(900)
+    temporary = {
+        "AWS_ACCESS_KEY_ID": keys["AccessKeyId"],
+        "AWS_SECRET_ACCESS_KEY": keys["SecretAccessKey"],
+        "AWS_SESSION_TOKEN": keys["SessionToken"],
+    }
+    with settings(**temporary):
+        handover = handover_for([url])
+    assert ("cannot be renewed" in handover.caveat, handover.files) == (True, {})
+    assert temporary.items() <= handover.variables.items()
+
+    profiles = [
+        f"[profile own]\naws_access_key_id = owner\naws_secret_access_key = {SECRET}",
+        f"[profile role]\nregion = us-east-1\nrole_arn = {ROLE}\nsource_profile = own",
+        "[profile pasted]",
+        *(f"{name.lower()} = {value}" for name, value in temporary.items()),
+    ]
+    config = saved(tmp_path, "\n".join(profiles), "config")
+    for profile, caveat in ("role", "This machine renews them"), ("pasted", "passes on any newer ones"):
+        with settings(**dict.fromkeys(temporary), AWS_CONFIG_FILE=str(config), AWS_PROFILE=profile):
+            check_holds_a_run(location_of(url))
+            handover = handover_for([url])
+        assert (caveat in handover.caveat, list(handover.files)) == (True, [KEYS_FILE_VARIABLE])
+        assert handover.variables.keys().isdisjoint(temporary)
+
+
+def test_an_open_checkpoint_outlives_its_first_keys_and_nobody_else_gets_them(s3, tmp_path):
+    from diloco_cli.store.buckets.s3 import kvstore
+    from diloco_cli.store.buckets.s3_keys import Keys
+
+    def send(seconds):
+        granted = s3.expiring_keys(seconds)
+        keys = granted["AccessKeyId"], granted["SecretAccessKey"], granted["SessionToken"]
+        file.write_bytes(msgspec.json.encode(Keys(*keys)))
+        return keys
+
+    file = tmp_path / "keys"
+    first = send(seconds=5)
+    place = location_of(f"s3://{BUCKET}/renewed/file")
+    with settings(**{KEYS_FILE_VARIABLE: str(file)}):
+        spec = kvstore(place.path)
+        store = tensorstore.KvStore.open(spec).result()
+        store.write("", b"first").result()
+        assert place.read() == b"first"
+        eventually(lambda: not s3.accepts(*first), "the keys to expire")
+        with pytest.raises(RefusalError):
+            place.read()
+
+        send(seconds=900)
+        store.write("", b"second").result()
+        assert place.read() == b"second"
+    with pytest.raises(urllib.error.HTTPError, match="403"):
+        urllib.request.build_opener(urllib.request.ProxyHandler({})).open(spec["aws_credentials"]["endpoint"])
+
+
+def test_a_large_upload_waits_for_the_store_to_join_its_parts(s3, monkeypatch):
+    completions = []
+
+    def slowly(request):
+        if request.command == "POST" and "uploadId" in request.path:
+            completions.append(request.path)
+            time.sleep(2)
+
+    monkeypatch.setattr("diloco_cli.store.buckets.s3._REQUEST_SECONDS", 1.5)
+    monkeypatch.setitem(sys.modules["diloco_cli.store.buckets.s3"]._CLIENT_SETTINGS, "read_timeout", 1)
+    content = os.urandom(11 * 2**20)
+    with Gateway(s3, slowly) as gateway, settings(AWS_ENDPOINT_URL=gateway.endpoint):
+        filesystem(f"s3://{BUCKET}").pipe_file(f"s3://{BUCKET}/large", content, chunksize=5 * 2**20)
+    assert (len(completions), s3.read("large") == content) == (1, True)

@@ -22,6 +22,7 @@ class Store(ThreadingHTTPServer):
         self.generations = itertools.count(1)
         self.writes, self.refused = [], []
         self.forbids = lambda request: False
+        self.ignores = lambda request: False
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     @property
@@ -54,6 +55,10 @@ class _Handler(BaseHTTPRequestHandler):
         url, store = urlsplit(self.path), self.server
         self.query, route = dict(parse_qsl(url.query)), _ROUTE.fullmatch(url.path)
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if store.ignores(self):
+            self.rfile.read(1)  # until the client gives up
+            self.close_connection = True
+            return
         with store.lock:
             if store.forbids(self):
                 code, content, headers = self.error(403)
@@ -121,6 +126,8 @@ class _Handler(BaseHTTPRequestHandler):
         if not (wanted := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))):
             return 200, body, headers
         start, part = int(wanted[1]), body[int(wanted[1]) : int(wanted[2] or len(body)) + 1]
+        if start >= len(body):
+            return 416, b"The requested range cannot be satisfied.", {"Content-Range": f"bytes */{len(body)}"}
         return 206, part, headers | {"Content-Range": f"bytes {start}-{start + len(part) - 1}/{len(body)}"}
 
     def upload(self, body):

@@ -1,5 +1,6 @@
 """A real S3 server, SeaweedFS. It runs only inside the network namespace that `just test-clusters` makes."""
 
+import base64
 import contextlib
 import json
 import os
@@ -7,6 +8,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
 import threading
 import time
 from http.client import HTTPConnection
@@ -17,12 +19,14 @@ from urllib.parse import unquote
 
 import pytest
 
+from support import short_keys
 from support.command import TIMEOUT
 
 BUCKET = "bucket"
 # By access key. The first could create buckets, so the tests would see it if anything did.
 RIGHTS = {"owner": ["Admin", "Read", "Write", "List"], "reader": ["Read", "List"], "lister": ["List"]}
 SECRET = "not-a-secret"
+ROLE = "arn:aws:iam::role/trainer"
 
 
 def needs_isolation():
@@ -37,6 +41,22 @@ def free_ports(count):
         return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
 
 
+def _roles():
+    """The server's token service, with one role that may do anything."""
+
+    def allowing(action, **whom):
+        return {"Version": "2012-10-17", "Statement": [{"Effect": "Allow", "Action": [action], **whom}]}
+
+    signing_key = base64.b64encode(short_keys.SIGNING_KEY).decode()
+    trust = allowing("sts:AssumeRole", Principal="*")
+    return {
+        "sts": {"tokenDuration": "1h", "maxSessionLength": "12h", "issuer": "test", "signingKey": signing_key},
+        "policy": {"defaultEffect": "Deny"},
+        "policies": [{"name": "everything", "document": allowing("s3:*", Resource=["*"])}],
+        "roles": [{"roleName": "trainer", "roleArn": ROLE, "attachedPolicies": ["everything"], "trustPolicy": trust}],
+    }
+
+
 class S3Server(contextlib.AbstractContextManager):
     """With one empty bucket. `host` may be another address of the namespace, for machines in further ones."""
 
@@ -46,16 +66,23 @@ class S3Server(contextlib.AbstractContextManager):
         from botocore.config import Config
         from botocore.session import Session
 
-        self._folder, self._host, self._ports = Path(folder), host, free_ports(8)
+        self._folder, self._host, self._ports = Path(folder), host, free_ports(9)
         self.endpoint = f"http://{host}:{self._ports[0]}"
+        self.tls_endpoint = f"https://{host}:{self._ports[8]}"
+        self.authority = self._folder / "certificate.pem"
         (self._folder / "data").mkdir(parents=True)
+        request = f"openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=store -addext subjectAltName=IP:{host}"
+        files = "-keyout", self._folder / "key.pem", "-out", self.authority
+        subprocess.run([*request.split(), *files], check=True, capture_output=True)
         identities = [
             {"name": key, "credentials": [{"accessKey": key, "secretKey": SECRET}], "actions": actions}
             for key, actions in RIGHTS.items()
         ]
         (self._folder / "identities.json").write_text(json.dumps({"identities": identities}))
+        (self._folder / "roles.json").write_text(json.dumps(_roles()))
         with mock.patch.dict(os.environ, self.environment):
             self.client = Session().create_client("s3")
+            self._tokens = Session().create_client("sts", region_name="us-east-1")
             self._impatient = Session().create_client(
                 "s3", config=Config(read_timeout=1, retries={"total_max_attempts": 1})
             )
@@ -79,6 +106,40 @@ class S3Server(contextlib.AbstractContextManager):
             "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
             "AWS_EC2_METADATA_DISABLED": "true",
         }
+
+    def expiring_keys(self, seconds):
+        """As a `credential_process` prints them."""
+        return short_keys.shortened(
+            self._tokens.assume_role(RoleArn=ROLE, RoleSessionName="test")["Credentials"], seconds
+        )
+
+    def renewing_environment(self, seconds):
+        """Has keys that last so many seconds, and a program that renews them. The endpoint has its own authority."""
+        granted = self._folder / "granted.json"
+        granted.write_text(json.dumps(self.expiring_keys(seconds)))
+        config = self._folder / "aws-config"
+        config.write_text(
+            f"[default]\ncredential_process = {sys.executable} -IS {short_keys.__file__} {granted} {seconds}\n"
+        )
+        return self.environment | {
+            "AWS_ACCESS_KEY_ID": "",
+            "AWS_SECRET_ACCESS_KEY": "",
+            "AWS_CONFIG_FILE": str(config),
+            "AWS_ENDPOINT_URL": self.tls_endpoint,
+            "AWS_CA_BUNDLE": str(self.authority),
+        }
+
+    def accepts(self, access_key, secret_key, token):
+        from botocore.exceptions import ClientError
+        from botocore.session import Session
+
+        with mock.patch.dict(os.environ, self.environment):
+            session = Session()
+            session.set_credentials(access_key, secret_key, token)
+            client = session.create_client("s3")
+        with contextlib.suppress(ClientError):
+            return bool(client.list_objects_v2(Bucket=BUCKET, MaxKeys=1))
+        return False
 
     def buckets(self):
         return [each["Name"] for each in self._impatient.list_buckets()["Buckets"]]
@@ -121,11 +182,14 @@ class S3Server(contextlib.AbstractContextManager):
 
     def _launch(self):
         names = (f"{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc"))
-        settings = dict(zip(names, self._ports, strict=True)) | {
+        settings = dict(zip([*names, "s3.port.https"], self._ports, strict=True)) | {
             "dir": "data",
             "ip": self._host,
             "ip.bind": self._host,
             "s3.config": "identities.json",
+            "s3.iam.config": "roles.json",
+            "s3.cert.file": self.authority,
+            "s3.key.file": self._folder / "key.pem",
             "s3.port.iceberg": 0,
             "s3.localSocket": "s3.socket",
             "filer.localSocket": "filer.socket",

@@ -1,6 +1,6 @@
 """Measure this machine as a host of the run: its devices, its storage and its link to a syncer. The first figures
-become its baseline. With platform=ssh, install diloco on the run's hosts and measure those. Exits with 1 if anything
-is flagged.
+become its baseline. With platform=ssh, check the disks of the run's hosts and their way to the syncer's port, then
+install diloco on them and measure them. Exits with 1 if anything is flagged.
 
 examples:
   diloco doctor
@@ -17,8 +17,8 @@ from rich.table import Table
 
 from diloco_cli.cli.arguments import COMPOSING, JSON, Argument, Options, flag
 from diloco_cli.cli.config.compose import compose_spec
-from diloco_cli.errors import InputError
-from diloco_cli.launch.cluster.ssh.health_checks import examine_hosts
+from diloco_cli.errors import InputError, warn
+from diloco_cli.launch.cluster.ssh.health_checks import Examination
 from diloco_cli.plan.planner import Planner
 from diloco_cli.plan.schema import Plan
 from diloco_cli.report.console import plain_console
@@ -67,7 +67,10 @@ def _over_ssh(spec: RunSpec, plan: Plan, pools: list[str], options: Options) -> 
     if not requests:
         raise InputError("No pool lists any hosts. To measure this machine, use platform=local.")
 
-    by_host = examine_hosts(spec, requests)
+    examination = Examination(spec, requests)
+    for early_flag in examination.look_over(tests_port=not options.syncer):  # a live syncer has the port
+        warn(early_flag)  # at once, since an install takes minutes that are billed
+    by_host = examination.measure()
     for host, pool in pool_of.items():
         by_host[host].flags += _shortfalls(plan, pool, by_host[host])
     flags = [warning for findings in by_host.values() for warning in findings.flags]

@@ -55,7 +55,7 @@ def _problem_with_conditional_writes(probe: Bucket) -> str | None:
 def _check_tensorstore_writes(probe: Bucket) -> None:
     """Refuses a store in which tensorstore, which writes the checkpoints, cannot replace the probe.
 
-    tensorstore knows fewer sources of credentials than botocore, and also needs If-Match.
+    tensorstore needs If-Match, which nothing else uses.
     """
     import tensorstore
 
@@ -68,10 +68,7 @@ def _check_tensorstore_writes(probe: Bucket) -> None:
             version = store.read("").result(_REQUEST_SECONDS).stamp.generation
             is_replaced = store.write("", b"third", if_equal=version).result(_REQUEST_SECONDS).generation
     except RefusalError as error:
-        raise InputError(
-            f"{unfit}. For tensorstore, which writes them, {error.reason}. It knows no single sign-on, so put the "
-            "keys in the AWS_* variables."
-        ) from None
+        raise InputError(f"{unfit}. For tensorstore, which writes them, {error.reason}.") from None
     except StorageError as error:
         raise InputError(f"{unfit}. tensorstore's conditional write (If-Match) fails: {error.reason}.") from None
     if not is_replaced:

@@ -9,6 +9,8 @@ from diloco_cli.store.files.location import is_url
 
 EXTRAS = {"gs": "gcs", "gcs": "gcs", "s3": "s3"}  # by a URL's scheme: the extra of this package that it needs
 PASSING_STATUSES = 408, 429, 500, 502, 503, 504  # HTTP statuses of an outage, which may pass
+SLOWEST_UPLOAD = 2**16  # bytes per second; a store that takes a request more slowly counts as unavailable
+KEYS_FILE_VARIABLE = "DILOCO_S3_KEYS_FILE"  # names a file with S3 keys, which another machine keeps up to date
 _REFUSAL_STATUSES = 401, 403
 _MAX_MESSAGE_CHARACTERS = 300
 _CREDENTIALS = {

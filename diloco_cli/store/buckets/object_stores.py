@@ -6,6 +6,7 @@ from typing import Any
 
 from diloco_cli.errors import InputError, RefusalError, StorageError, as_bad_input
 from diloco_cli.store.buckets.failures import ENDPOINT_HINT, EXTRAS, reporting, scheme_of
+from diloco_cli.store.buckets.handover import Handover
 
 _FIRST_ANSWER_SECONDS = 18
 
@@ -22,6 +23,11 @@ def set_up(path: str) -> None:
     protocol = scheme_of(path)
     fsspec.config.conf.setdefault(protocol, {}).setdefault("use_listings_cache", False)  # other processes write too
     try:
+        if EXTRAS.get(protocol) == "gcs":
+            from diloco_cli.store.buckets.gcs import GcsFileSystem
+
+            for name in ("gs", "gcs"):  # Orbax and JAX ask for the second, whichever a URL has
+                fsspec.register_implementation(name, GcsFileSystem, clobber=True)
         if protocol == "s3":
             from diloco_cli.store.buckets.s3 import S3FileSystem
 
@@ -68,13 +74,13 @@ def _find_bucket(store: Any, bucket: str, path: str) -> None:
             raise ConnectionError(f"no attempt succeeded within {_FIRST_ANSWER_SECONDS} s") from None
 
 
-def environment_for(paths: Iterable[str]) -> dict[str, str]:
-    """Returns the variables with which another machine reaches these paths as this one does. They hold secrets."""
+def handover_for(paths: Iterable[str]) -> Handover:
+    """Returns what another machine needs to reach these paths as this one does."""
     url = next((path for path in paths if scheme_of(path) == "s3"), None)
     if not url:
-        return {}
+        return Handover()
     set_up(url)
     from diloco_cli.store.buckets import s3
 
     with as_bad_input(), reporting(url, "reached"):
-        return s3.environment()
+        return s3.handover()

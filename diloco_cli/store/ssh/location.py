@@ -19,9 +19,9 @@ import msgspec
 from diloco_cli.errors import StorageError
 from diloco_cli.spec.platforms import host_and_path
 from diloco_cli.store.files.location import Disk, Location
-from diloco_cli.store.ssh.client import FAILURE_EXIT_CODE, INSTALLS, ssh_command, why_unreachable
+from diloco_cli.store.ssh.client import FAILURE_EXIT_CODE, INSTALLS, Unreachable, connect, why_unreachable
 
-_GREETING = b"diloco files 1\n"  # after whatever a login script prints
+_GREETING = b"diloco files 1\n"
 _LENGTH = struct.Struct("!Q")
 _CHUNK_BYTES = 2**26
 _NOT_FOUND_EXIT_CODE = 127
@@ -95,8 +95,8 @@ class _Session:
                 assert process.stdin and process.stdout
                 _send(process.stdin, (path, method, arguments))
                 return _receive(process.stdout)
-            except FileNotFoundError:
-                return None, "ssh is not installed, or not on PATH"
+            except Unreachable as error:
+                return None, str(error).rstrip(".")
             except (EOFError, BrokenPipeError):
                 return None, self._why_broken()
             except KeyboardInterrupt:  # the next caller would get this one's answer
@@ -107,9 +107,7 @@ class _Session:
 
     def _connect(self) -> subprocess.Popen[bytes]:
         """Starts this module on the host, and waits for its greeting."""
-        command = ssh_command(self._host, f"~/{INSTALLS}/current/bin/python -P -m {__name__}")
-        pipe = subprocess.PIPE
-        process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, process_group=0)
+        process = connect(self._host, f"~/{INSTALLS}/current/bin/python -P -m {__name__}", outlasts_ctrl_c=True)
         self._process = process
         if not any(line.endswith(_GREETING) for line in process.stdout or ()):
             raise EOFError

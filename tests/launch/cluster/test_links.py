@@ -1,5 +1,6 @@
 """Measuring a link by an echo. test_ssh.py has it with real hosts."""
 
+import subprocess
 import sys
 
 import pytest
@@ -23,18 +24,23 @@ POOLS = (
 JOB = "platform=ssh", "topology=fleet", POOLS, "train.min_step_seconds=0.1"
 
 
+def started(*command):
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+
+
 def test_a_narrow_link_shows_its_rate(monkeypatch):
     monkeypatch.setattr(links, "_ENOUGH_SECONDS", 0.3)
-    assert 0.0001 < links.measure("host", [sys.executable, "-c", NARROW_ECHO]).gbps < 0.0009
+    assert 0.0001 < links.measure("host", started(sys.executable, "-c", NARROW_ECHO)).gbps < 0.0009
 
 
 def test_a_link_that_breaks_is_named():
     with pytest.raises(DilocoError, match="The link to host broke off"):
-        links.measure("host", ["true"])
+        links.measure("host", started("true"))
 
 
 def test_the_period_waits_for_the_links_that_are_not_declared_and_then_suits_them(monkeypatch):
     found = {"one": links.Link(300, None), "two": links.Link(20, 0.05)}
+    monkeypatch.setattr(links, "connect", lambda *_: None)
     monkeypatch.setattr(links, "measure", lambda host, _: found[host])
     spec = make_spec(*JOB)
     assert (spec.method.period, Planner(spec).spec.method.period) == ("auto", 1)

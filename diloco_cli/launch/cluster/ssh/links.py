@@ -8,7 +8,6 @@ import os
 import subprocess
 import threading
 import time
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -16,7 +15,7 @@ from diloco_cli.errors import DilocoError
 from diloco_cli.launch.cluster.ssh.machine import at_once
 from diloco_cli.spec.hardware import GIGABIT_BYTES
 from diloco_cli.spec.run import RunSpec
-from diloco_cli.store.ssh.client import ssh_command
+from diloco_cli.store.ssh.client import connect
 
 _PINGS = 3
 _FIRST_BYTES = 2**15
@@ -40,7 +39,7 @@ def with_links_measured(spec: RunSpec) -> RunSpec:
     """
     pools = {name: spec.pools[name] for name in spec.pools_to_measure}
     hosts = list(dict.fromkeys(host for pool in pools.values() for host in pool.machines))
-    by_host = dict(zip(hosts, at_once(lambda host: measure(host, ssh_command(host, "cat")), hosts), strict=True))
+    by_host = dict(zip(hosts, at_once(lambda host: measure(host, connect(host, "cat")), hosts), strict=True))
     link_names = {name: spec.link_of(name).name for name in pools}
     for name in pools:
         sharers = [pool for other, pool in pools.items() if link_names[other] == link_names[name]]
@@ -54,9 +53,9 @@ def with_links_measured(spec: RunSpec) -> RunSpec:
     return spec
 
 
-def measure(host: str, command: Sequence[str]) -> Link:
-    """Returns the link to a host. The command has to write out whatever it reads."""
-    with subprocess.Popen(command, bufsize=0, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+def measure(host: str, process: "subprocess.Popen[bytes]") -> Link:
+    """Returns the link to a host, and ends the process, which has to write out whatever it reads."""
+    with process:
         deadline = threading.Timer(_TIMEOUT_SECONDS, process.kill)
         deadline.start()
         try:
@@ -71,7 +70,7 @@ def measure(host: str, command: Sequence[str]) -> Link:
 
 
 def _timed(process: "subprocess.Popen[bytes]") -> Link:
-    _echo_seconds(process, 1)  # this one waits for the login too
+    _echo_seconds(process, 1)  # this one waits for the echo to start
     round_trip = min(_echo_seconds(process, 1) for _ in range(_PINGS))
     size = _FIRST_BYTES
     seconds = _echo_seconds(process, size) - round_trip
@@ -87,7 +86,7 @@ def _timed(process: "subprocess.Popen[bytes]") -> Link:
 def _echo_seconds(process: "subprocess.Popen[bytes]", size: int) -> float:
     """Sends that many bytes and a mark, and returns the seconds until the mark is back.
 
-    The bytes are random, in case SSH compresses. The mark sets them apart from whatever a login script prints.
+    The bytes are random, in case SSH compresses.
     """
     assert process.stdin and process.stdout
     mark = os.urandom(16)
@@ -97,7 +96,7 @@ def _echo_seconds(process: "subprocess.Popen[bytes]", size: int) -> float:
         sender.submit(_write_all, process.stdin.fileno(), payload)
         tail = b""
         while not tail.endswith(mark):
-            received = process.stdout.read(2**16)
+            received = os.read(process.stdout.fileno(), 2**16)
             if not received:
                 raise EOFError
             tail = tail[-len(mark) :] + received

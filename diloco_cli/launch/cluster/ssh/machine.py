@@ -8,31 +8,23 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple, TypeVar, cast
+from typing import TypeVar, cast
 
-from diloco_cli.errors import LOG_MARK, DilocoError, InputError
+from diloco_cli.errors import DilocoError, InputError
+from diloco_cli.launch.cluster.ssh.facts import OLDEST_DRIVERS, Facts, parse, probe
 from diloco_cli.launch.cluster.ssh.wheel import Wheel
 from diloco_cli.spec.data import token_places
-from diloco_cli.spec.platforms import Ssh
+from diloco_cli.spec.platforms import Ssh, host_and_path
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.buckets.failures import EXTRAS
-from diloco_cli.store.ssh.client import FAILURE_EXIT_CODE, INSTALLS, ssh_command, target, why_unreachable
+from diloco_cli.store.ssh.client import INSTALLS, Unreachable, run_script, ssh_command, target
 
 _QUICK_SECONDS = 20
 _INSTALL_SECONDS = 3600
 _AT_ONCE = 32
-_OLDEST_DRIVERS = {"cuda13": 580, "cuda12": 525}
-_OLDEST_GPU_OF_CUDA_13 = 7.5  # its compute capability
-_ERROR_LINES = 8  # that are shown of a script that fails without a message of diloco's own
 _SURROUNDINGS = f"""\
 installs=$HOME/{INSTALLS}
 PATH=$PATH:$HOME/.local/bin:$installs/uv/bin
-"""
-_PROBE = """\
-echo
-echo "client ${SSH_CLIENT%% *}"
-{ command -v uv || python3 -m pip --version; } >/dev/null 2>&1 && echo "installer yes"
-nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null | sed -n 's/^[0-9]/gpu &/p'
 """
 # A home folder may be shared between hosts, hence the lock.
 _INSTALL = """\
@@ -57,29 +49,6 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
-class Unreachable(DilocoError):
-    """SSH itself has failed."""
-
-
-class Facts(NamedTuple):
-    """Holds what the probe script has found out about a host."""
-
-    client: str  # this machine's address, as the host sees it
-    has_installer: bool
-    gpus: list[tuple[int, float]]  # the driver's major version, and the compute capability
-
-    @property
-    def cuda(self) -> str | None:
-        """The newest CUDA extra that suits the driver and all the GPUs, or None if none does."""
-        oldest_driver = min((driver for driver, _ in self.gpus), default=0)
-        oldest_gpu = min((capability for _, capability in self.gpus), default=0)
-        for extra, needed_driver in _OLDEST_DRIVERS.items():
-            suits_gpus = extra != "cuda13" or oldest_gpu >= _OLDEST_GPU_OF_CUDA_13
-            if oldest_driver >= needed_driver and suits_gpus:
-                return extra
-        return None
-
-
 class Machine:
     """One SSH host of a run, under the name that the user's SSH config knows it by."""
 
@@ -88,22 +57,29 @@ class Machine:
         self._platform = cast(Ssh, spec.platform)
         self._slices = [pool.slice for pool in spec.pools.values() if name in pool.machines]
         self._python = self._platform.python or f"{sys.version_info.major}.{sys.version_info.minor}"
-        self._holds_the_run = spec.syncer_host == name
+        self._runs_the_syncer = spec.syncer_host == name
         self._scores_tasks = bool(spec.eval.tasks)
         self._urls = [spec.run.dir or "", *token_places(spec.data)]
+        self._run_id = spec.wandb.id
+        folder = spec.run.dir or ""
+        self.holds_the_directory = self._runs_the_syncer and (not folder or folder.startswith("ssh://"))
+        # The path of the run's directory on this host. It is None if that is elsewhere, or is yet to be chosen.
+        self.run_folder = host_and_path(folder)[1] if self.holds_the_directory and folder else None
 
     @functools.cached_property
     def facts(self) -> Facts:
-        """The facts of the host, which is asked only once. Each line of its answer is a key and a value."""
-        answers = {}
-        gpus = []
-        for line in self.run(_PROBE).splitlines():
-            key, _, value = line.partition(" ")
-            answers[key] = value
-            if key == "gpu":
-                driver, capability = value.split(", ")
-                gpus.append((int(driver.partition(".")[0]), float(capability)))
-        return Facts(client=answers.get("client", ""), has_installer="installer" in answers, gpus=gpus)
+        """The facts of the host, which is asked only once."""
+        return parse(self.run(probe(self._run_id, self.run_folder)))
+
+    @property
+    def has_answered(self) -> bool:
+        """Whether the host has been asked for its facts, and has given them."""
+        return "facts" in vars(self)
+
+    @property
+    def needed_gpus(self) -> int:
+        gpu_slices = [pool_slice for pool_slice in self._slices if pool_slice.chip.platform == "gpu"]
+        return max((pool_slice.devices for pool_slice in gpu_slices), default=0)
 
     @functools.cached_property
     def address(self) -> str:
@@ -112,13 +88,12 @@ class Machine:
         return next(line.split()[1] for line in settings.splitlines() if line.startswith("hostname "))
 
     def problems(self) -> list[str]:
-        """Returns the reasons why the host cannot do its part of the run."""
+        """Returns the reasons why the host cannot be installed on, or lacks the GPUs for its islands."""
         try:
             facts = self.facts
         except DilocoError as error:
             return [str(error)]
-        gpu_slices = [pool_slice for pool_slice in self._slices if pool_slice.chip.platform == "gpu"]
-        needed_gpus = max((pool_slice.devices for pool_slice in gpu_slices), default=0)
+        needed_gpus = self.needed_gpus
 
         problems = []
         if not facts.has_installer:
@@ -128,7 +103,7 @@ class Machine:
                 f"An island needs {needed_gpus} of {self.name}'s GPUs, but nvidia-smi shows {len(facts.gpus)} there."
             )
         if needed_gpus and facts.gpus and not facts.cuda:
-            oldest_driver = min(_OLDEST_DRIVERS.values())
+            oldest_driver = min(OLDEST_DRIVERS.values())
             problems.append(f"The NVIDIA driver of {self.name} is too old. JAX needs {oldest_driver} or newer.")
         return problems
 
@@ -178,23 +153,7 @@ class Machine:
 
     def run(self, body: str, timeout_seconds: float = _QUICK_SECONDS) -> str:
         """Runs `body` as a script on the host, and returns its output. Raises `Unreachable` if SSH itself fails."""
-        try:
-            script = self.script(body).encode(errors="surrogateescape")
-            result = subprocess.run(self.command(), input=script, capture_output=True, timeout=timeout_seconds)
-        except FileNotFoundError:
-            raise DilocoError("ssh is not installed, or not on PATH.") from None
-        except subprocess.TimeoutExpired:
-            raise Unreachable(f"{self.name} has not answered within {timeout_seconds:g} s.") from None
-
-        errors = result.stderr.decode(errors="replace")
-        if result.returncode == FAILURE_EXIT_CODE:
-            raise Unreachable(f"{why_unreachable(self.name, errors)}.")
-        if result.returncode:
-            _, _, own_message = errors.partition(LOG_MARK)
-            last_words = own_message or "\n".join(errors.splitlines()[-_ERROR_LINES:])
-            said = " ".join(last_words.split()).rstrip(".") or f"exit code {result.returncode}"
-            raise DilocoError(f"{self.name} says: {said}.")
-        return result.stdout.decode(errors="replace")
+        return run_script(self.name, self.script(body), timeout_seconds)
 
     def _folder_of(self, wheel: Wheel) -> str:
         """Returns the name of the install's folder, which differs whenever anything that is installed does."""
@@ -210,7 +169,7 @@ class Machine:
         extras = {extra_by_platform[pool_slice.chip.platform] for pool_slice in self._slices}
         if self._scores_tasks and self._slices:
             extras.add("eval")
-        if self._holds_the_run:
+        if self._runs_the_syncer:
             schemes = (url.partition("://")[0] for url in self._urls)
             extras |= {EXTRAS.get(scheme) for scheme in schemes}
         return ",".join(sorted(extra for extra in extras if extra))

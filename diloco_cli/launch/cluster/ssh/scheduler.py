@@ -1,8 +1,4 @@
-"""Each role is a job of the restarter on its own machine.
-
-For each remote one, this machine has a second job: its *session*, an SSH connection that is made again whenever it
-breaks. A session starts the role again on a host that was rebooted or wiped, and carries its tunnel if it needs one.
-"""
+"""Each role is a job of the restarter on its own machine. A remote one also has a session, as sessions.py explains."""
 
 import functools
 import hashlib
@@ -14,29 +10,28 @@ from typing import cast
 
 import msgspec
 
-from diloco_cli.errors import DilocoError, warn
+from diloco_cli.errors import DilocoError, refuse, warn
 from diloco_cli.launch.cluster.scheduler import JobStatus, Role, Scheduler, announce, stem
 from diloco_cli.launch.cluster.ssh import links
 from diloco_cli.launch.cluster.ssh.machine import Machine, at_once, exports, python
+from diloco_cli.launch.cluster.ssh.ports import Routes
+from diloco_cli.launch.cluster.ssh.sessions import SESSION, START_SECONDS, start_attended
+from diloco_cli.launch.cluster.ssh.survey import survey
 from diloco_cli.launch.cluster.ssh.wheel import Wheel, build_wheel
 from diloco_cli.report import tracking
 from diloco_cli.spec.data import token_places
 from diloco_cli.spec.platforms import UNSET, Ssh, host_and_path
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import SYNCER
-from diloco_cli.store.buckets.object_stores import environment_for
+from diloco_cli.store.buckets.object_stores import handover_for
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.files.location import is_url
 from diloco_cli.store.history.digest import read_progress
 from diloco_cli.store.personal import trust
 from diloco_cli.transport import security
-from diloco_cli.transport.addresses import with_port
 from diloco_cli.worker import restarter
 from diloco_cli.worker.restarter import Job, JobState, JobStates
 
-_SESSION = ".session"
-_RECONNECT_SECONDS = 5
-_START_SECONDS = 60
 # The start of a script that prints an empty JSON object, and exits, if diloco is not installed.
 _IF_INSTALLED = 'python=$installs/current/bin/python\n[ -x "$python" ] || { echo; echo {}; exit; }\n'
 
@@ -49,25 +44,25 @@ class SshScheduler(Scheduler):
         self._platform = cast(Ssh, spec.platform)
         self._prefix = f"{stem(spec)}-"
         self._machine = functools.cache(functools.partial(Machine, spec=spec))
+        self._routes = Routes(spec, self._machine)
         self._launch = secrets.token_hex(8)
 
     def problems(self) -> list[str]:
         names = sorted({host for host in self._declared_hosts().values() if host})
         announce(self._platform.env, ", ".join(names))
-        problems_by_host = at_once(lambda name: self._machine(name).problems(), names)
-        return [problem for problems in problems_by_host for problem in problems]
+        return self._problems_of(self._declared_roles())
 
     def problems_of_joining(self) -> list[str]:
         first_pool = next(iter(self._spec.pools.values()))
         name = first_pool.machines[0]
         announce(self._platform.env, name)
-        return self._machine(name).problems()
+        return self._problems_of([Role(self._spec, self._spec.islands[0])])
 
     def with_links_measured(self) -> RunSpec:
         return links.with_links_measured(self._spec)
 
     def directory(self) -> RunDirectory:
-        """Returns the directory of a new run, which by default is on the syncer's machine.
+        """Returns the directory of a new run, which by default is on the syncer's machine, on its volume if it has one.
 
         Another machine's disk is reached through the diloco that is installed there, so this may install it.
         """
@@ -76,7 +71,10 @@ class SshScheduler(Scheduler):
         if not host or (path and not path.startswith("ssh://")):
             return super().directory()
         self._install([host])
-        return RunDirectory(path or f"ssh://{host}/~/{time.strftime('runs/%Y-%m-%d_%H-%M-%S')}")
+        if path:
+            return RunDirectory(path)
+        parent = self._machine(host).facts.volume or "/~"
+        return RunDirectory(f"ssh://{host}{parent}/{time.strftime('runs/%Y-%m-%d_%H-%M-%S')}")
 
     def manifests(self, roles: Sequence[Role]) -> dict[str, str]:
         files = {}
@@ -87,6 +85,7 @@ class SshScheduler(Scheduler):
 
     def submit(self, roles: Sequence[Role]) -> None:
         """Installs diloco and starts the roles. Islands come last, since the syncer's answers show who can reach it."""
+        refuse(self._problems_of(roles))  # only now are the tokens prepared, and their size known
         self._install([role.machine for role in roles if role.machine])
         try:
             for role in roles:
@@ -105,7 +104,7 @@ class SshScheduler(Scheduler):
 
         statuses = {}
         for role, host in host_by_role.items():
-            session = local_states.get(self._prefix + role + _SESSION)
+            session = local_states.get(self._prefix + role + SESSION)
             status = _job_status(self._prefix + role, host, states_by_host[host], session)
             if status:
                 statuses[role] = status
@@ -140,10 +139,18 @@ class SshScheduler(Scheduler):
     def _security(self) -> security.Security:
         return security.Security.of_island(self._run.secrets, self._spec.network)
 
+    def _declared_roles(self) -> list[Role]:
+        return [Role(self._spec), *(Role(self._spec, island) for island in self._spec.islands)]
+
     def _declared_hosts(self) -> dict[str, str | None]:
         """Returns the host of each role that the spec declares."""
-        roles = Role(self._spec), *(Role(self._spec, island) for island in self._spec.islands)
-        return {role.name: role.machine for role in roles}
+        return {role.name: role.machine for role in self._declared_roles()}
+
+    def _problems_of(self, roles: Sequence[Role]) -> list[str]:
+        island_hosts = [role.machine for role in roles if role.island]
+        islands = {role.machine: island_hosts.count(role.machine) for role in roles if role.machine}
+        problems_by_host = survey(self._spec, self._machine, islands)
+        return [problem for problems in problems_by_host.values() for problem in problems]
 
     def _hosts(self) -> dict[str, str | None]:
         """Returns the host of each role, including the islands that have joined since the last launch."""
@@ -151,7 +158,7 @@ class SshScheduler(Scheduler):
         if joined:
             # The folder also has the joiners of earlier launches, which neither a session nor the progress knows.
             live_jobs = [name for name, state in restarter.states(f"{self._prefix}*").items() if state.is_alive]
-            live_roles = [name.removeprefix(self._prefix).removesuffix(_SESSION) for name in live_jobs]
+            live_roles = [name.removeprefix(self._prefix).removesuffix(SESSION) for name in live_jobs]
             joined &= {*live_roles, *read_progress(self._run, self._spec).islands}
         specs = {name: self._run.read_joiners_settings(name) for name in sorted(joined)}
         return self._declared_hosts() | {name: Role(spec, spec.joiner(name)).machine for name, spec in specs.items()}
@@ -169,21 +176,26 @@ class SshScheduler(Scheduler):
         last_epoch = self._epoch()
         variables = tracking.variables_for_syncer(spec)
         forwarding = []
+        files = {}
         if role.machine:
             from diloco_cli.worker.remote_bootstrap import copy_tokens_into  # slow to import
 
             copy_tokens_into(run, spec)
-            variables |= environment_for([str(run.path), *token_places(spec.data)])
-            announce(variables, role.machine)
+            handover = handover_for([str(run.path), *token_places(spec.data)])
+            variables |= handover.variables
+            files = handover.files
+            announce([*variables, *files], role.machine)
+            if handover.caveat:
+                print(handover.caveat, flush=True)
             variables |= self._tls_variables()
             # Its session leads from a socket on this machine to the syncer, for the tunnels of islands to use.
-            forwarding.append(f"-L{self._socket(SYNCER)}:{self._listening}")
+            forwarding.append(f"-L{self._socket(SYNCER)}:{self._routes.listening}")
         variables |= self._secrets()
 
         folder = _folder_on_syncers_machine(role.spec)
         log = None if is_url(folder) else f"{folder}/logs/{SYNCER}.log"
         job = self._job(role, address="", variables=variables, log=log)
-        self._start(role, job, *forwarding)
+        self._start(role, job, *forwarding, files=files)
         self._await_syncer(role, last_epoch)
 
     def _await_syncer(self, role: Role, last_epoch: int) -> None:
@@ -203,27 +215,31 @@ class SshScheduler(Scheduler):
     def _start_island(self, role: Role) -> None:
         """Starts an island's job. It dials the syncer directly if it can, and else through a tunnel."""
         machine = self._machine(cast(str, role.machine))
-        address = self._address_for(machine)
+        address = self._routes.address_for(machine)
+        variables = self._secrets()
+        volume = machine.facts.islands_volume
+        if volume and "XDG_CACHE_HOME" not in role.environment:  # the island's saved state then outlasts a stop
+            variables["XDG_CACHE_HOME"] = f"{volume}/.cache"
         if self._reaches_syncer(machine, address):
-            self._start(role, self._job(role, address, self._secrets()))
+            self._start(role, self._job(role, address, variables))
             return
 
         print(
             f"{machine.name} cannot reach the syncer at {address}, so {role.name} uses a tunnel. It passes through "
-            "this machine, which must stay on."
+            f"this machine, which must stay on. {self._routes.way_to_open()}"
         )
-        onward = self._socket(SYNCER) if self._spec.syncer_host else self._listening
-        if self._spec.syncer_host and not restarter.states(self._prefix + SYNCER + _SESSION):
+        onward = self._socket(SYNCER) if self._spec.syncer_host else self._routes.listening
+        if self._spec.syncer_host and not restarter.states(self._prefix + SYNCER + SESSION):
             raise DilocoError("Only the machine that has started the run can make one.")
         tunnel = self._socket(role.name)
-        job = self._job(role, f"unix:{tunnel}", self._secrets(), tunnel=tunnel)
+        job = self._job(role, f"unix:{tunnel}", variables, tunnel=tunnel)
         self._start(role, job, f"-R{tunnel}.new:{onward}")
 
     def _reaches_syncer(self, machine: Machine, address: str) -> bool:
         """Returns whether the run's syncer answers when the host dials that address."""
         dialling = python(["-P", "-m", "diloco_cli.worker.remote_bootstrap", address])
         script = machine.using(self._wheel) + exports(self._secrets()) + dialling
-        words = machine.run(script, _START_SECONDS).split()
+        words = machine.run(script, START_SECONDS).split()
         return words[-1:] == ["answers"]
 
     def _job(
@@ -243,28 +259,12 @@ class SshScheduler(Scheduler):
             tunnel=tunnel,
         )
 
-    def _start(self, role: Role, job: Job, *forwarding: str) -> None:
+    def _start(self, role: Role, job: Job, *forwarding: str, files: dict[str, str] | None = None) -> None:
         """Starts the job on the role's machine. A remote job also gets a session, with these options for ssh."""
         if not role.machine:
             restarter.start(job)
             return
-        machine = self._machine(role.machine)
-        description = msgspec.json.encode(job)
-        start = python([*restarter.ARGUMENTS, "start", job.name], description)
-        machine.run(machine.using(self._wheel) + start, _START_SECONDS)
-
-        attend = python([*restarter.ARGUMENTS, "attend", job.name], description)
-        session = Job(
-            job.name + _SESSION,
-            self._launch,
-            machine.command(*forwarding),
-            max_restarts=None,
-            backoff_seconds=1,
-            stdin=machine.script(machine.installing(self._wheel) + attend),  # the host may have been wiped
-            max_backoff_seconds=_RECONNECT_SECONDS,
-            timeout_seconds=max(self._platform.queue_seconds, _RECONNECT_SECONDS),
-        )
-        restarter.start(session)
+        start_attended(self._machine(role.machine), self._wheel, job, forwarding, files or {}, self._platform)
 
     def _states_on(self, host: str | None, pattern: str = "*", action: str = "states") -> JobStates | DilocoError:
         """Returns the states of the run's jobs on a host whose roles match, or the error that asking has ended in.
@@ -275,7 +275,7 @@ class SshScheduler(Scheduler):
             return restarter.states(self._prefix + pattern)
         script = _IF_INSTALLED + python([*restarter.ARGUMENTS, action, self._prefix + pattern])
         try:
-            output = self._machine(host).run(script, _START_SECONDS)
+            output = self._machine(host).run(script, START_SECONDS)
         except DilocoError as error:
             return error
         return msgspec.json.decode(output.splitlines()[-1], type=JobStates)
@@ -283,7 +283,7 @@ class SshScheduler(Scheduler):
     def _stop(self, jobs: Collection[tuple[str | None, str]]) -> None:
         """Stops the jobs, each of which is given as a host and a pattern of roles."""
         for pattern in {pattern for _, pattern in jobs}:
-            restarter.stop(self._prefix + pattern + _SESSION)  # first, since a session would start its job again
+            restarter.stop(self._prefix + pattern + SESSION)  # first, since a session would start its job again
             restarter.stop(self._prefix + pattern)
 
         def stop_on_host(job: tuple[str | None, str]) -> JobStates | DilocoError:
@@ -308,28 +308,6 @@ class SshScheduler(Scheduler):
         of_syncer = security.Security.of_syncer(self._run.secrets, self._spec.network)
         files = {security.CERTIFICATE_VARIABLE: of_syncer.certificate, security.KEY_VARIABLE: of_syncer.key}
         return {name: content.decode() for name, content in files.items() if content}
-
-    def _address_for(self, machine: Machine) -> str:
-        """Returns the address at which a host is most likely to reach the syncer."""
-        network = self._spec.network
-        syncer_host = self._spec.syncer_host
-        if not network.listens_everywhere:
-            return with_port(network.advertise or network.host, network.port)
-        if machine.name == syncer_host:
-            return self._listening
-        if network.advertise:
-            host = network.advertise
-        elif syncer_host:
-            host = self._machine(syncer_host).address
-        else:
-            host = machine.facts.client
-        return with_port(host, network.port)
-
-    @property
-    def _listening(self) -> str:
-        """The syncer's address on its own machine."""
-        network = self._spec.network
-        return with_port("127.0.0.1" if network.listens_everywhere else network.host, network.port)
 
     def _socket(self, role: str) -> str:
         """Returns the path of the Unix socket for a role's tunnel.
