@@ -50,6 +50,7 @@ BENCHMARKS = (
     "faulty_islands",
     "compound",
     "history",
+    "operating",
     "shared_cores",
     "stragglers",
     "paper",

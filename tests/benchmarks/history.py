@@ -1,10 +1,13 @@
-"""What `status`, `resume` and a new syncer take in a run with ten million events, and in one with almost none."""
+"""What `status`, `metrics`, `resume` and a new syncer take with ten million events, and with almost none."""
 
 import json
 import os
+import re
 import signal
 import statistics
 import time
+import timeit
+import urllib.request
 
 import psutil
 
@@ -33,12 +36,17 @@ def is_digested(directory):
     )
 
 
-def figures(directory):
-    def status():
-        began = time.monotonic()
-        assert diloco("status", directory).returncode == 0
-        return time.monotonic() - began
+def median_seconds(action):
+    return statistics.median(timeit.repeat(action, number=1, repeat=3))
 
+
+def scrape_seconds(directory):
+    with Background(directory, "metrics", directory, "--port=0") as metrics:
+        url = eventually(lambda: re.search(r"http://\S+", metrics.output), "the metrics")[0]
+        return median_seconds(lambda: urllib.request.urlopen(url).read())
+
+
+def figures(directory):
     began = time.time()
     with Background(directory, "resume", directory) as run:
         run.skip_history()
@@ -48,9 +56,14 @@ def figures(directory):
         replaced = run.until("training_began", after=killed)["time"] - killed
         run.until("checkpoint", after=run.until("wandb", after=killed)["time"] + 3)
         memory = psutil.Process(run.pid("syncer")).memory_info().rss
+        scrape = scrape_seconds(directory)
         assert diloco("stop", directory).returncode == run.wait() == 0
-    seconds = statistics.median(status() for _ in range(3))
-    return f"status {seconds:.2f} s, resume {resumed:.1f} s, new syncer {replaced:.1f} s in {memory / 1e6:.0f} MB"
+    status = median_seconds(lambda: diloco("status", directory).check_returncode())
+    once = median_seconds(lambda: diloco("metrics", directory, "--once").check_returncode())
+    return (
+        f"status {status:.2f} s, a scrape {scrape:.3f} s, metrics --once {once:.2f} s, resume {resumed:.1f} s, "
+        f"new syncer {replaced:.1f} s in {memory / 1e6:.0f} MB"
+    )
 
 
 def measure(scratch):

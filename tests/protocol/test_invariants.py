@@ -113,6 +113,10 @@ def test_a_snapshot_is_not_restored_again_once_its_rounds_in_flight_are_merged()
     world.check_the_budget_is_kept()
 
 
+def test_a_shard_keeps_no_rows_that_arrive_after_their_connection_has_ended():
+    assert stormy_world("decoupled", 137, ShardedWorld).run().end.state == "finished"
+
+
 @pytest.mark.parametrize("method", ["decoupled", "streaming", "diloco"])
 @pytest.mark.parametrize("kind", [World, ShardedWorld])
 @pytest.mark.parametrize("seeds", [range(10), pytest.param(range(10, 100), marks=pytest.mark.slow)], ids=str)

@@ -17,6 +17,7 @@ from diloco_cli.protocol.shard.jobs import HeldRows, Job, JobDone, LoadJob, Merg
 
 ShardOutput = sm.FromShard | Send | Job  # a message for the coordinator, one for an island, or work for the driver
 _PayloadKey = tuple[int, int]  # an island's connection, and the number of a transfer on it
+_ENDED_CONNECTIONS = 256  # so many of the latest are remembered
 
 
 class _Fragment(NamedTuple):
@@ -52,6 +53,7 @@ class SyncerShard:
 
     def _forget_epoch(self) -> None:
         self._received: dict[_PayloadKey, m.Contribution | m.Copy] = {}
+        self._ended_connections = deque[int](maxlen=_ENDED_CONNECTIONS)
         self._log = defaultdict[int, deque[tuple[m.Version, memoryview]]](deque)  # updates, by fragment
         self._newest_update: tuple[m.Version, memoryview] = m.INITIAL, m.NO_PAYLOAD
         self._jobs: set[Job] = set()
@@ -69,6 +71,8 @@ class SyncerShard:
 
     def _take(self, event: sm.Order | RowsReceived | JobDone) -> list[ShardOutput]:
         match event:
+            case RowsReceived(connection) if connection in self._ended_connections:
+                pass  # the rows were on their way when it ended, and no order will ask for them
             case RowsReceived(connection, message, peak):
                 if isinstance(message, m.Contribution):
                     # The rounds of a cycle ago are over, even if no merge has come for them.
@@ -91,6 +95,7 @@ class SyncerShard:
             case sm.Adopt():
                 return [self._adopt(event)]
             case sm.Forget(connection):
+                self._ended_connections.append(connection)
                 self._drop(lambda key, _: key[0] == connection)
             case sm.SaveRows(checkpoint, part, fragments):
                 self._saves.append(SaveJob(checkpoint, part, {index: self.rows(index) for index in fragments}))

@@ -132,6 +132,7 @@ class Progress:
     _kept: list[_Kept] = field(default_factory=lambda: [_Kept(-1, 0.0, 0.0)])
     _kept_at_checkpoints: int = 1  # how many of `_kept` are at the start or at a checkpoint
     _lost_tokens: float = 0.0
+    _launched_islands: list[str] = field(default_factory=list)  # with the standbys, and without those that join
     _may_go_back: bool = False  # the run is being resumed, and it is the user who chooses the checkpoint
     _restarted: set[str] = field(default_factory=set)  # islands that have not stepped since they started anew
 
@@ -276,6 +277,7 @@ class Progress:
         starting = {name: self._carried_over(name) for name in event["islands"]}
         left = {name: self._carried_over(name, "left") for name in self.islands if name not in starting}
         self.islands = starting | left
+        self._launched_islands = list(starting)
         self.shards = {}
         self._active_slots = event["seats"]
         self._active_devices = event["devices"]
@@ -419,7 +421,7 @@ class Progress:
         island.is_retired = True
         island.pids = []
         island.straggling = None
-        remaining = sum(not other.extra and other.state != "left" for other in self.islands.values())
+        remaining = sum(not self.islands[name].is_retired for name in self._launched_islands)
         if remaining < self._active_slots:
             self._active_devices -= island.devices or self._active_devices // self._active_slots
             self._active_slots -= 1

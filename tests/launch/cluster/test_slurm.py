@@ -13,6 +13,7 @@ from diloco_cli.cli.config.overrides import quoted
 from diloco_cli.launch.cluster import scheduler_of
 from diloco_cli.launch.cluster.scheduler import Role
 from support.command import AWKWARD, DILOCO, QUICK, Background, diloco, events, eventually, in_process, summary
+from support.leaving import assert_left_without_loss_or_pause
 from support.specs import MICRO, make_spec
 
 pytestmark = pytest.mark.cluster
@@ -23,18 +24,24 @@ def queue():
     return subprocess.run(["squeue", "-h", "-o", "%j"], capture_output=True, text=True, check=True).stdout.split()
 
 
-def test_a_run_trains_to_its_end_and_a_killed_island_comes_back(slurm, tmp_path):
+def test_a_run_trains_to_its_end_after_one_island_leaves_and_a_killed_one_comes_back(slurm, tmp_path):
     """With a quorum of two, the run cannot end without the island."""
     path = tmp_path / f"{AWKWARD} 100%j"
     overrides = "train.steps=100", "train.min_step_seconds=0.1", "failure.quorum=2", "failure.max_unsynced_periods=4"
+    overrides += ("topology.count=3",)
     result = diloco(
         "train", *ON_SLURM, *overrides, f"run.dir={quoted(str(path))}", f"platform.env.NOTE={quoted(AWKWARD)}"
     )
     assert result.returncode == 0, result.stdout + result.stderr
-    assert len(queue()) == 3
+    assert len(queue()) == 4
 
     with Background(path, "status", "--follow", path) as run:
-        run.until("round")
+        began = run.until("round", where=lambda event: len(event["islands"]) == 3)["time"]
+        assert in_process("leave", path, "island-2").stdout.endswith("its nodes are released.\n")
+        assert_left_without_loss_or_pause(events(path), "island-2", since=began)
+        assert "needs failure.quorum=2" in in_process("leave", path, "island-1").stderr
+        assert len(queue()) == 3
+
         victim, survivor = psutil.Process(run.pid("island-1")), run.pid("island-0")
         assert victim.environ()["NOTE"] == AWKWARD
         for process in [victim, *victim.children()]:
@@ -46,7 +53,14 @@ def test_a_run_trains_to_its_end_and_a_killed_island_comes_back(slurm, tmp_path)
     assert "island-1 recovered in" in run.output
     eventually(lambda: not queue(), "every job to end")
     assert summary(path)["state"] == "finished"
-    assert sorted(log.name for log in path.glob("logs/*")) == ["island-0.log", "island-1.log", "syncer.log"]
+    assert sorted(log.name for log in path.glob("logs/*")) == [*(f"island-{i}.log" for i in range(3)), "syncer.log"]
+
+
+def test_a_cap_ends_every_job_with_no_launcher_there(slurm, tmp_path):
+    job = *ON_SLURM, "platform.options=[--hold]", "train.max_hours=0.001", f"run.dir={tmp_path}"
+    assert diloco("train", *job).returncode == 0
+    eventually(lambda: not queue(), "every job to end")
+    assert summary(tmp_path)["reason"] == "it has reached train.max_hours=0.001"
 
 
 def test_each_shard_is_a_job_that_comes_back_when_it_is_killed(slurm, tmp_path):
