@@ -54,6 +54,7 @@ def rehearse(spec: RunSpec, settings: object) -> RunSpec:
     seq_len = min(spec.train.seq_len, limits.seq_len)
     tokens = _small_budget(spec, pools, seq_len, limits)
     config["train"] |= {"tokens": tokens, "steps": None, "epochs": None, "seq_len": seq_len, "attention": "auto"}
+    config["train"]["max_cost"] = None  # its devices have no price
     config["eval"] = {
         "count": min(spec.eval.count, limits.eval_count),
         "tokens": min(spec.eval.tokens, limits.eval_tokens),

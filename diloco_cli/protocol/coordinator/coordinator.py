@@ -19,8 +19,10 @@ from diloco_cli.protocol.coordinator.global_model.replication import Replication
 from diloco_cli.protocol.coordinator.global_model.shards import ConnectedShard, Shards
 from diloco_cli.protocol.coordinator.health.faulty_islands import FaultyIslands
 from diloco_cli.protocol.coordinator.health.loss_watch import DivergencePolicy
+from diloco_cli.protocol.coordinator.journal_tape import JournalTape
 from diloco_cli.protocol.coordinator.lost_work import LostWork
 from diloco_cli.protocol.coordinator.membership import Member, Membership
+from diloco_cli.protocol.coordinator.outage import OutageWatch
 from diloco_cli.protocol.coordinator.recovery_timing import RecoveryTimer
 from diloco_cli.protocol.coordinator.rounds import Rounds
 from diloco_cli.protocol.coordinator.stragglers import Escalation
@@ -110,8 +112,8 @@ class Coordinator:
         self._lost_work = LostWork(settings, self.membership, pacing, actions)
         self._departures = Departures(settings, self.membership, self.ledger, self.leases, self.rounds, actions)
 
-        self._taped: dict[str, m.Origin] = {}  # by island: how much of its journal is on the tape
-        self._outage_deadline = math.inf
+        self._journals = JournalTape(actions)
+        self._outage = OutageWatch(settings, self.membership, self.shards, self.replication, self.rounds)
         self.deadline = self.membership.deadline
 
     def handle(self, events: Iterable[act.Event], now: float) -> list[act.Action]:
@@ -244,11 +246,7 @@ class Coordinator:
         member = Member(hello, connection, self._actions, admitted=now, heard=now, progressed=now, step=hello.step)
         self.membership.admit(member)
         self._escalation.admit(member)
-
-        taped = self._taped.get(member.name)
-        if taped is None or taped.incarnation != hello.incarnation:
-            self._taped[member.name] = m.Origin(hello.incarnation)
-            self._actions.tape("life", island=member.name, life=hello.incarnation, setup=hello.setup)
+        self._journals.admit(member)
 
         self.replication.join(member)
         member.send(m.Welcome(self._epoch, m.PROTOCOL_VERSION, has_begun=self._admission.started))
@@ -278,7 +276,7 @@ class Coordinator:
                 self._actions.record("anchor_mismatch", island=member.name, fragment=fragment)
                 self.replication.invalidate(member, fragment)
             case m.Journal():
-                self._tape(member, message)
+                self._journals.add(member, message)
             case m.Returned():
                 self.leases.returned(member, message)
             case m.Paused():
@@ -336,15 +334,6 @@ class Coordinator:
         if objection:
             self._refuse(member, objection, now, are_others_sound=True)
 
-    def _tape(self, member: Member, journal: m.Journal) -> None:
-        """Puts on the tape those entries of an island's journal that are not on it yet."""
-        incarnation = member.hello.incarnation
-        first = max(journal.first, self._taped[member.name].entries)
-        new_entries = journal.entries[first - journal.first :]
-        if new_entries:
-            self._taped[member.name] = m.Origin(incarnation, first + len(new_entries))
-            self._actions.tape("journal", island=member.name, life=incarnation, first=first, entries=new_entries)
-
     def _refuse(self, member: Member, objection: str, now: float, are_others_sound: bool) -> None:
         """Resets or replaces a faulty island. If the others are known to be sound, its hardware is to blame."""
         self._faulty.dismiss(member, objection, are_others_sound)
@@ -401,34 +390,9 @@ class Coordinator:
             self._lose(member, reason, now)
         self.shards.check_deadlines()
         self._checkpoints.check_deadline(now)
-        self._check_outage(now)
-
-    def _check_outage(self, now: float) -> None:
-        """Fails the run once it has been unable to train for too long."""
-        outage = self._outage()
-        if outage is None:
-            self._outage_deadline = math.inf
-            return
-        description, timeout = outage
-        self._outage_deadline = min(self._outage_deadline, now + timeout)
-        if now >= self._outage_deadline:
-            self._fail(f"{description} for {timeout:g} s")
-            self._outage_deadline = math.inf
-
-    def _outage(self) -> tuple[str, float] | None:
-        """Returns what keeps the run from training, with the seconds for which that may last, or else None."""
-        failure = self._settings.failure
-        if not self.shards.is_complete:
-            timeout = max(failure.outage_seconds, failure.startup_seconds) + self._settings.queue_seconds
-            return f"{', '.join(self.shards.missing)} did not connect", timeout
-        if self.replication.is_stranded:
-            return "no island had an intact model", failure.outage_seconds
-        needed = 1 if self.rounds.draining else failure.quorum
-        if len(self.membership.members) + len(self.membership.awaited) < needed:
-            # Islands that a scheduler has taken back may all be in its queue again.
-            timeout = failure.outage_seconds + self._settings.queue_seconds
-            return f"fewer than {needed} islands were connected", timeout
-        return None
+        failure = self._outage.check(now)
+        if failure:
+            self._fail(failure)
 
     # Training
 
@@ -436,13 +400,13 @@ class Coordinator:
         """Moves the training on as far as it can, and returns the time at which there is more to do."""
         self._let_islands_go()
         if not self.shards.is_complete:
-            return self._outage_deadline
+            return self._outage.deadline
         if not (self.rounds.draining or self._ending.stop):
             self._escalate_stragglers(now)
 
         had_started = self._admission.started
         self._admission.advance(now)
-        deadline = min(self._admission.deadline, self._outage_deadline)
+        deadline = min(self._admission.deadline, self._outage.deadline)
         if not self._admission.started:
             return deadline
         if not had_started:
