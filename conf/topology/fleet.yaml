@@ -17,7 +17,7 @@ name: fleet
 #   batch_size      sequences per island per step (train.batch_size)
 #   microbatches    parts that each batch is split into (train.microbatches)
 #   compute_dtype, remat, max_logits, offload_anchors  the pool's own values of these keys of `train`
-#   price_per_hour  what you pay for one island, in any currency, for the plan (no price)
+#   price_per_hour  what you pay for one island, in any currency (no price)
 #   egress_price_per_gb  what you pay for a GB that leaves the pool's region (no price)
 pools: ???  # maps a name to each pool; conf/topology/fleet.yaml lists the keys of a pool
 
@@ -26,7 +26,7 @@ syncer_region: null  # the syncer's region; traffic to any other counts as cross
 syncer_cores: null  # CPU cores of the syncer or each shard, for the plan and cluster jobs; null: the plan assumes this machine's
 syncer_memory_gib: null  # memory of the machine of the syncer or each shard, for the plan's advice; null: no limit
 syncer_gbps: null  # Gbit/s each way of the network card of the syncer or each shard, for the plan; null: no limit
-syncer_price_per_hour: null  # what you pay for the machine of the syncer or each shard, for the plan; null: no price
+syncer_price_per_hour: null  # what you pay for the machine of the syncer or each shard; null: no price
 syncer_egress_price_per_gb: null  # what you pay for a GB that leaves the syncer's region; null: no price
 
 link_rtt_ms: null  # milliseconds added to each round trip between an island and the syncer, with platform=local
