@@ -174,7 +174,6 @@ class Gke(Scheduled):
     runs_in_containers = True
     queues_islands = True
     has_site_config = True
-    unused_keys: ClassVar[Mapping[str, str]] = {"failure.backoff_seconds": "JobSet restarts at its own pace"}
 
     @property
     def implies_cloud_storage(self) -> bool:

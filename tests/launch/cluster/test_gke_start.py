@@ -15,6 +15,7 @@ from diloco_cli.launch.cluster.scheduler import Role
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.leader_lease import LeaderLease, LeaderLeases
 from diloco_cli.transport.security import create_secrets
+from support.pods import container_of
 from support.specs import make_spec
 
 SETTINGS = "platform=gke", "platform.image=diloco", "platform.clusters={default:{context:a}}", "topology.count=2"
@@ -98,6 +99,17 @@ def test_where_no_controller_answers_the_launch_says_so_and_goes_on(cluster, cap
     cluster.submit()
     assert (cluster.seconds, len(cluster.roles)) == (10, 3)
     assert "its start cannot be followed" in capsys.readouterr().err
+
+
+def test_only_the_role_that_leads_gets_the_address_for_alerts(cluster, capsys):
+    cluster.submit("platform.syncer_wait_seconds=0", "alerts.url=http://127.0.0.1:9/hush")
+    assert "Sending DILOCO_ALERTS_URL to a Secret in a." in capsys.readouterr().out
+    addresses = {}
+    for role in cluster.roles:
+        assert "hush" not in str(cluster.objects["JobSet", role])
+        _, variables = container_of(cluster.objects["JobSet", role], cluster.objects["Secret", ""])
+        addresses[role] = variables.get("DILOCO_ALERTS_URL")
+    assert addresses == {"syncer": "http://127.0.0.1:9/hush", "island-0": None, "island-1": None}
 
 
 def test_new_jobsets_avoid_the_nodes_that_islands_have_straggled_on(cluster):

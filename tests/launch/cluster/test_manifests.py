@@ -1,5 +1,6 @@
 """What a cluster would be sent. Nothing here needs a server."""
 
+import collections
 import re
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from diloco_cli.launch.cluster.gke import jobsets
 from diloco_cli.launch.cluster.scheduler import Role, stem
 from diloco_cli.spec.platforms import Cluster
 from diloco_cli.transport.security import AUTHORITY_VARIABLE
+from diloco_cli.worker import pod_backoff
 from support.command import diloco
 from support.pods import action_after, container_of
 from support.specs import make_spec
@@ -81,6 +83,12 @@ def test_invalid_input_is_not_retried_and_a_preemption_is_not_counted(role):
         **dict.fromkeys([1, 137], "RestartJobSet"),
         **dict.fromkeys([75, 76, 143], "RestartJobSetAndIgnoreMaxRestarts"),
     }
+
+
+def test_a_pod_is_told_how_long_to_wait_after_a_failure():
+    secret = {"metadata": {"name": stem(make_spec())}, "data": collections.defaultdict(str)}
+    command, _ = container_of(jobset("syncer", "platform=gke", "failure.backoff_seconds=3"), secret, restarts=7)
+    assert command[:8] == ["python", *pod_backoff.ARGUMENTS, "3.0", "7", "diloco", "syncer"]
 
 
 def test_an_accelerator_pod_asks_for_the_memory_and_the_disk_that_its_host_needs():

@@ -13,6 +13,7 @@ from diloco_cli.plan import memory
 from diloco_cli.spec.platforms import UNSET, Cluster, Gke
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import SYNCER, Shape
+from diloco_cli.store.personal.environment import ALERTS_VARIABLE
 from diloco_cli.transport import security
 from diloco_cli.worker import pod_backoff, watchdog
 from diloco_cli.worker.processes import dial_arguments
@@ -34,7 +35,7 @@ ACCELERATORS = {
     "h200": "nvidia-h200-141gb",
     "b200": "nvidia-b200",
 }
-_LEADERS_VARIABLES = ("WANDB_API_KEY",)
+_LEADERS_VARIABLES = "WANDB_API_KEY", ALERTS_VARIABLE
 _LIBRARY_PATH = "LD_LIBRARY_PATH"
 _GPU_DRIVER = "/usr/local/nvidia/lib64"
 _SPOT = "cloud.google.com/gke-spot"
@@ -280,7 +281,7 @@ def _environment(role: Role) -> list[Object]:
     if not role.island:
         secrets += [security.CERTIFICATE_VARIABLE, security.KEY_VARIABLE]
     variables += [_from_secret(role, name, key=name) for name in secrets]
-    if not role.dials_syncer:  # this role leads the run, and logs it
+    if not role.dials_syncer:  # this role leads the run, logs it and sends its alerts
         variables += [_from_secret(role, name, key=name, is_optional=True) for name in _LEADERS_VARIABLES]
 
     fields = _RESTARTS_FIELD | _POD_FIELDS if role.island else _RESTARTS_FIELD

@@ -16,7 +16,7 @@ from diloco_cli.launch.cluster.gke.kubectl import JOBSETS, ROLE_LABEL, RUN_LABEL
 from diloco_cli.launch.cluster.gke.statuses import job_status
 from diloco_cli.launch.cluster.gke.syncer_watch import SyncerWatch
 from diloco_cli.launch.cluster.scheduler import JobStatus, NoAnswer, Role, Scheduler, announce, declared_roles, stem
-from diloco_cli.report import tracking
+from diloco_cli.report import tracking, webhook
 from diloco_cli.spec.platforms import UNSET, Cluster, Gke
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import SYNCER
@@ -170,7 +170,7 @@ class GkeScheduler(Scheduler):
     def _secrets_for(self, cluster: Cluster) -> dict[str, bytes]:
         """Returns the run's secrets that a cluster needs.
 
-        Only the cluster that leads the run gets the TLS key and the user's key of W&B.
+        Only the cluster that leads the run gets the TLS key, the user's key of W&B and the address for alerts.
         """
         folder = self._run.secrets
         network = self._spec.network
@@ -179,7 +179,7 @@ class GkeScheduler(Scheduler):
         values = {security.TOKEN_VARIABLE: of_syncer.token, security.AUTHORITY_VARIABLE: of_islands.authority}
         if self._clusters.holds_leader(cluster):
             values |= {security.CERTIFICATE_VARIABLE: of_syncer.certificate, security.KEY_VARIABLE: of_syncer.key}
-            users_own = {}
+            users_own = webhook.variables_for_leader(self._spec)
             wandb_key = tracking.api_key() if self._spec.wandb.mode == "online" else None
             if wandb_key:
                 users_own["WANDB_API_KEY"] = wandb_key
