@@ -31,17 +31,18 @@ class Caller(msgspec.Struct, frozen=True):
 def options(heartbeat_seconds: float, carries_payloads: bool = True) -> list[tuple[str, int]]:
     """Returns the gRPC options for either end of a channel.
 
-    On a channel without payloads, a ping shows a dead peer within about the heartbeat deadline. With payloads, a ping
-    waits behind all that the socket's buffer holds, which on a slow link can take minutes. A dead peer then shows by
-    its heartbeats, its acknowledgements or a call's deadline.
+    No channel is given up for a silence shorter than the heartbeat deadline. On a channel without payloads, a ping
+    shows a dead peer soon after that. With payloads, a ping waits behind all that the socket's buffer holds, which on
+    a slow link can take minutes. A dead peer then shows by its heartbeats, its acknowledgements or a call's deadline.
     """
-    half_heartbeat_ms = max(100, int(heartbeat_seconds * 500))
+    deadline_ms = max(400, int(heartbeat_seconds * 1000))
+    ping_interval_ms = deadline_ms // 4
     return [
-        ("grpc.keepalive_time_ms", half_heartbeat_ms),
-        ("grpc.keepalive_timeout_ms", half_heartbeat_ms),
-        ("grpc.http2.ping_timeout_ms", _PING_BEHIND_PAYLOADS_MS if carries_payloads else half_heartbeat_ms),
+        ("grpc.keepalive_time_ms", ping_interval_ms),
+        ("grpc.keepalive_timeout_ms", deadline_ms),  # gRPC also makes this the socket's TCP_USER_TIMEOUT
+        ("grpc.http2.ping_timeout_ms", _PING_BEHIND_PAYLOADS_MS if carries_payloads else deadline_ms),
         ("grpc.http2.max_pings_without_data", 0),
-        ("grpc.http2.min_ping_interval_without_data_ms", half_heartbeat_ms // 2),
+        ("grpc.http2.min_ping_interval_without_data_ms", ping_interval_ms // 2),
         ("grpc.max_reconnect_backoff_ms", 1000),
         ("grpc.so_reuseport", 0),  # otherwise two syncers could share a port
         ("grpc.enable_http_proxy", 0),

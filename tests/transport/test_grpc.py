@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import math
 import queue
+import socket
 import threading
 
 import msgspec
@@ -160,6 +161,20 @@ def test_each_stream_is_a_tcp_connection_of_its_own():
 
     with serving() as (server, _), link_to(server):
         assert eventually(lambda: len(connections(int(server.address.rpartition(":")[2]))) == 4, "four connections")
+
+
+@pytest.mark.skipif(not hasattr(socket, "TCP_USER_TIMEOUT"), reason="only Linux has the option")
+def test_the_kernel_gives_up_no_stream_before_the_heartbeat_deadline():
+    def timeouts_ms(port):
+        for found in psutil.Process().net_connections():
+            if found.raddr and port in (found.laddr.port, found.raddr.port):
+                with socket.fromfd(found.fd, found.family, found.type) as copy:
+                    yield copy.getsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT)
+
+    with serving() as (server, _), link_to(server):
+        port = int(server.address.rpartition(":")[2])
+        eventually(lambda: len(list(timeouts_ms(port))) == 8, "both ends of four connections")
+        assert set(timeouts_ms(port)) == {TIMEOUT * 1000}
 
 
 def test_a_wrong_token_is_refused():
