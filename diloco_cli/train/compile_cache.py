@@ -16,6 +16,7 @@ import platform
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +39,7 @@ Compiler = Callable[[str, Lower], dict[str, Compiled]]  # takes a name for the s
 # These plug-ins are no part of an island's programs. Any other rules the cache out, since its source is not known.
 _NOT_IN_PROGRAMS = {"outer", "method.merge", "optimizer.schedule"}
 _LIBRARIES = "jax", "jaxlib", "flax", "optax", "numpy"
+_NEVER_TRACED = "cli", "launch", "report"  # no island computes with these
 _THREADS = 2  # the first program takes as long as all the others
 
 
@@ -127,11 +129,20 @@ def _key(spec: RunSpec, shape: Shape) -> str:
     machine = platform.node(), jax.device_count()
     options = {name: value for name, value in jax.config.values.items() if "cache" not in name}
     flags = os.environ.get("XLA_FLAGS")
-    inputs = settings, corrupts_steps(spec.chaos), shape, versions, machine, options, flags
-    digest = hashlib.sha256(repr(inputs).encode())
+    inputs = settings, corrupts_steps(spec.chaos), shape, versions, machine, options, flags, _SOURCE_DIGEST
+    return hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]
+
+
+def _source_digest() -> str:
+    """Returns a digest of all of our source that a program could be traced through, which includes the models."""
     package = Path(__file__).parents[1]
-    model_file = Path(str(sys.modules[spec.model.architecture().__module__].__file__))
-    for root in (package / "train", package / "island", package / "algorithm", package / "spec", model_file.parents[1]):
-        for path in sorted(root.rglob("*.py")):
-            digest.update(path.read_bytes())
-    return digest.hexdigest()[:32]
+    models = Path(str(resources.files(f"{package.name}.models")))
+    files = [path for path in package.rglob("*.py") if path.relative_to(package).parts[0] not in _NEVER_TRACED]
+    digest = hashlib.sha256()
+    for path in sorted({*files, *models.rglob("*.py")}):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+# It is taken on import. Later on, the files may have been edited or upgraded since this process loaded them.
+_SOURCE_DIGEST = _source_digest()

@@ -1,7 +1,10 @@
+from pathlib import Path
+
 import jax
 import numpy as np
 import pytest
 
+from diloco_cli.train import compile_cache
 from diloco_cli.train.compile_cache import compiler
 from diloco_cli.train.sharding import build_mesh
 from support.specs import make_spec
@@ -42,3 +45,13 @@ def test_a_damaged_entry_is_named_and_replaced(loads, tmp_path, capsys):
     entry.write_bytes(entry.read_bytes()[:99])
     assert [loads(), loads()] == [False, True]
     assert f"{entry} cannot be loaded" in capsys.readouterr().err
+
+
+def test_an_edit_to_any_source_that_could_be_traced_compiles(loads, monkeypatch):
+    read_bytes = Path.read_bytes
+    edited_files = "data/chat/marks.py", "weights/quantizing.py", "private_apis.py", "decoder/rope.py"
+    for edited in edited_files:
+        with monkeypatch.context() as patch:
+            patch.setattr(Path, "read_bytes", lambda path, name=edited: read_bytes(path) + b"#" * path.match(name))
+            patch.setattr(compile_cache, "_SOURCE_DIGEST", compile_cache._source_digest())
+            assert not loads(), edited
