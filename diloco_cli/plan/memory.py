@@ -98,6 +98,14 @@ def host_process_bytes(spec: RunSpec, shape: Shape, weights: Sequence[Weight]) -
     return _ACCELERATOR_PROCESS_BYTES + host_bytes(spec, shape, weights)
 
 
+def initial_model_bytes(spec: RunSpec, weights: Sequence[Weight]) -> int:
+    """Returns the bytes of `init.source` that a new island has to fetch: an adapter's base, or a reference."""
+    if not spec.keeps_initial_model:
+        return 0
+    kept = [weight for weight in weights if weight.is_frozen or not spec.has_adapter]
+    return sum(array.bytes for array in arrays_of(kept))
+
+
 def saved_anchor_bytes(spec: RunSpec, shape: Shape, weights: Sequence[Weight]) -> int:
     """Returns the most that each host keeps in `checkpoint.anchors_dir`: a copy, and updates of up to as many bytes."""
     return 2 * _anchored(spec, weights) // shape.hosts
@@ -194,11 +202,16 @@ def sharing(spec: RunSpec, shape: Shape) -> int:
     """Returns how many of the run's islands take turns on each chip.
 
     Only platform=local shares GPUs. On a machine that has none, the plan takes the worst case: only enough for one.
+    Where this machine could not start them, the islands of a pool with a region are machines of their own.
     """
     if shape.chip.platform != "gpu" or not spec.platform.starts_local_processes:
         return 1
     cards = cards_for(shape)
-    gpu_shapes = [island.shape for island in spec.islands if island.shape.chip.platform == "gpu"]
+    on_gpus = [island for island in spec.islands if island.shape.chip.platform == "gpu"]
+    could_start_here = all(island.shape.devices <= len(visible_gpus()) for island in on_gpus)
+    gpu_shapes = [island.shape for island in on_gpus if could_start_here or not spec.pools[island.pool].region]
+    if not any(here.chip == shape.chip for here in gpu_shapes):
+        return 1
     rivals = [rival for rival in gpu_shapes if not cards or set(cards) & set(cards_for(rival))]  # this island included
     return math.ceil(sum(rival.devices for rival in rivals) / max(len(cards), shape.devices))
 

@@ -188,5 +188,11 @@ class Planner:
         fails = f"fails every {days:g} days" if days else "never fails"
         yield f"Steps reach {self.spec.plan.mfu:.0%} of the chips' peak (plan.mfu). Time and cost leave faults out."
         yield f"For goodput, a chip {fails} (simulate.chip_mtbf_days)."
+        sharers = max(memory.sharing(self.spec, shape) for shape in self.shapes.values())
+        if sharers > 1:
+            yield (
+                f"With platform=local, up to {sharers} islands share each GPU's memory and speed. To plan for machines "
+                "of their own, choose another platform."
+            )
         if any(shape.chip.platform == "cpu" for shape in self.shapes.values()):
             yield "On a CPU, times leave out start-up and the cost of syncing, so a small run takes far longer."

@@ -45,7 +45,8 @@ def scenario(traffic: Traffic) -> Scenario:
     elif isinstance(spec.platform, Virtual):
         restart = restart_in_place = spec.platform.restart_seconds
     else:
-        restart = spec.failure.heartbeat_seconds + spec.plan.start_seconds
+        slowest_base = max(link.base_seconds for link in links.values())
+        restart = spec.failure.heartbeat_seconds + spec.plan.start_seconds + slowest_base
         restart_in_place = traffic.restart_seconds
 
     is_stretched = traffic.period_steps > spec.method.period
@@ -73,7 +74,7 @@ def _hardware(traffic: Traffic, island: IslandSpec, link: LinkPlan, slowdown: fl
     if link.rejoin_seconds is None:  # the rounds leave no room, so a copy takes an island's even share from them
         copy_seconds = sizes.fragments * sizes.exact * traffic.transfer_seconds(link) / max(1, sizes.encoded)
     else:
-        copy_seconds = link.rejoin_seconds - spec.plan.start_seconds
+        copy_seconds = link.rejoin_seconds - spec.plan.start_seconds - link.base_seconds
     # In a virtual run, a link that declares no round trip has none.
     rtt_ms = (link.rtt_ms or 0) if isinstance(spec.platform, Virtual) else link.rtt_ms
     return IslandHardware(

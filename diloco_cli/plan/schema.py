@@ -55,6 +55,7 @@ class LinkPlan(msgspec.Struct, frozen=True):
     streams: int | None = None  # of each island
     island_gbps: float | None = None  # what one island reaches when it has the link to itself; None: no limit
     replay_seconds: float | None = None  # of transfer, for an island that restarts where it was; None as for a rejoin
+    base_seconds: float = 0  # the part of a rejoin that fetches an adapter's base, or a reference
 
 
 class SyncingPlan(msgspec.Struct, frozen=True):

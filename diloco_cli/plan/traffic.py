@@ -21,6 +21,7 @@ from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import MAX_SHARDS, SYNCER, DeclaredLink, Fleet
 from diloco_cli.transport.sizes import Sizes
 from diloco_cli.transport.striping import stream_count
+from diloco_cli.wording import size, span
 
 _FLOAT32_BYTES = 4
 
@@ -166,6 +167,8 @@ class SynchronousTraffic(Traffic):
         self._card_gbps = spec.topology.syncer_card_gbps
         self.merge_seconds = (self.islands + OUTER_STEP_COST) * layout.size / (spec.plan.merge_rate * self._cores)
         self.syncer_bytes = memory.syncer_bytes(spec, self.sizes.exact, self.sizes.update)
+        # The islands of a local topology read it from this machine's disk.
+        self._base_bytes = memory.initial_model_bytes(spec, spec.weights()) if self.fleet else 0
         self.assumptions += [
             f"Each of the syncer's {self._cores} cores merges {spec.plan.merge_rate:.2g} values a second "
             f"(plan.merge_rate). The outer step costs as much as {OUTER_STEP_COST} contributions.",
@@ -174,6 +177,12 @@ class SynchronousTraffic(Traffic):
             f"An island that crashes starts again on its hosts in {self.restart_seconds:g} s (plan.restart_seconds), "
             "and replays the updates that it missed.",
         ]
+        slowest_base = max(link.base_seconds for link in self.links())
+        if slowest_base:
+            self.assumptions.append(
+                f"A new island first fetches the {size(self._base_bytes)} of init.source over its link, in up to "
+                f"{span(slowest_base)}. A rejoin counts that; the run's time leaves it out of the first start."
+            )
         if any(link.rtt_ms for link in self.links()):
             self.assumptions.append(
                 f"A TCP connection moves {self._window_bytes / 1e6:.2g} MB in a round trip (plan.window_bytes), "
@@ -304,6 +313,7 @@ class SynchronousTraffic(Traffic):
 
         spare_gbps = self._spare_gbps(link.gbps, islands, alone_gbps)
         copy_seconds = _FLOAT32_BYTES * self.parameters / GIGABIT_BYTES / spare_gbps if spare_gbps > 0 else None
+        base_seconds = self._base_bytes / GIGABIT_BYTES / spare_gbps if spare_gbps > 0 else 0.0
         plan = LinkPlan(
             link.name,
             islands,
@@ -311,10 +321,11 @@ class SynchronousTraffic(Traffic):
             needed_gbps=islands * self.gbps_per_island,
             data_parallel_gbps=ring_gbps,
             round_seconds=round_seconds,
-            rejoin_seconds=None if copy_seconds is None else self.spec.plan.start_seconds + copy_seconds,
+            rejoin_seconds=None if copy_seconds is None else self.spec.plan.start_seconds + base_seconds + copy_seconds,
             rtt_ms=link.rtt_ms,
             streams=None if link.name == SYNCER else streams,
             island_gbps=alone_gbps if alone_gbps < math.inf else None,
+            base_seconds=base_seconds,
         )
         replay_seconds = copy_seconds and min(copy_seconds, self.replay_share(plan) * self.restart_seconds)
         return replace(plan, replay_seconds=replay_seconds)
