@@ -1,7 +1,6 @@
 """Finds a tokenizer's definition, its named tokens and its chat template among a model's files."""
 
 import codecs
-import contextlib
 import json
 import os
 import tempfile
@@ -83,7 +82,7 @@ def _leaves_tokens_unsaid(model: str, definition: str, settings: Mapping[str, An
     except msgspec.DecodeError:
         return False  # the library says what is wrong with it
     listed = settings.get("added_tokens_decoder")
-    if listed is None and any(_optional_file(model, file) for file in OLDER_SETTINGS):
+    if listed is None and any(hub.fetch_optional(model, file) for file in OLDER_SETTINGS):
         return True
     if any(token.get("content") not in defined for token in (listed or {}).values()):
         return True
@@ -119,7 +118,7 @@ def _copy_for_transformers(model: str, settings: Mapping[str, Any], folder: Path
         if "chat_template" not in name:
             (folder / name).write_bytes(content.removeprefix(codecs.BOM_UTF8))
     safe_settings = {key: value for key, value in settings.items() if key != "auto_map"}
-    model_config = _optional_file(model, _MODEL_CONFIG)
+    model_config = hub.fetch_optional(model, _MODEL_CONFIG)
     if model_config:
         (folder / _MODEL_CONFIG).write_text(json.dumps({"model_type": hub.read_json(model_config).get("model_type")}))
     else:
@@ -130,12 +129,12 @@ def _copy_for_transformers(model: str, settings: Mapping[str, Any], folder: Path
 def _template(model: str, settings: Mapping[str, Any]) -> str | None:
     """Returns the model's chat template. One named tool_use is joined to it, for conversations that have tools."""
     by_name = _named_templates(settings.get("chat_template"))
-    default_file = _optional_file(model, TEMPLATE_FILE)
+    default_file = hub.fetch_optional(model, TEMPLATE_FILE)
     if default_file:  # files take the place of all that the settings hold
-        tools_file = _optional_file(model, TOOLS_TEMPLATE_FILE)
+        tools_file = hub.fetch_optional(model, TOOLS_TEMPLATE_FILE)
         by_name = {"default": read_text(default_file)} | ({"tool_use": read_text(tools_file)} if tools_file else {})
     elif not by_name:
-        processors_file = _optional_file(model, PROCESSORS_TEMPLATE_FILE)
+        processors_file = hub.fetch_optional(model, PROCESSORS_TEMPLATE_FILE)
         by_name = _named_templates(processors_file and hub.read_json(processors_file).get("chat_template"))
 
     if "tool_use" not in by_name:
@@ -154,12 +153,6 @@ def _named_templates(given: Any) -> dict[str, str]:
         case list():
             return {entry["name"]: entry["template"] for entry in given}
     return {}
-
-
-def _optional_file(model: str, file: str) -> Path | None:
-    with contextlib.suppress(InputError):  # offline, the hub's cache cannot say that there is none
-        return hub.fetch(model, file)
-    return None
 
 
 def with_template(files: Mapping[str, bytes], template: str) -> dict[str, bytes]:

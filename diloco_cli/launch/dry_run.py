@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from diloco_cli.errors import refuse
+from diloco_cli.launch.preparation.pairings import check_pairings
 from diloco_cli.launch.preparation.preflight import check_plugins
 from diloco_cli.plan.compile_process import check_compiler, compile_shape, footprint
 from diloco_cli.plan.planner import Planner
@@ -22,6 +23,7 @@ Say = Callable[[str], None]
 def dry_run(spec: RunSpec) -> int:
     """Returns the exit code 0 if every pool compiles and fits, and else raises an InputError with the remedies."""
     check_compiler(spec)
+    check_pairings(spec)
     check_plugins(with_trial_recipe(spec))
     planner = Planner(spec)
     spec = planner.spec

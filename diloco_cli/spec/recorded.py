@@ -42,6 +42,8 @@ class SourceRecord(Record):
     opens_prompts: Annotated[bool, Added(2, old_value=True)] = True
     # The quantized formats over which the source, or a model that it comes from, was tuned.
     tuned_over: Annotated[tuple[str, ...], Fact.NOT_REPORTED, Added(3, old_value=())] = ()
+    # Each name on the Hugging Face hub that it was read from, with its commit.
+    commits: Annotated[tuple[tuple[str, str], ...], Fact.NOT_REPORTED, Fact.SAME_POINT, Added(3, old_value=())] = ()
     # With an adapter, this is the checksum of the frozen weights.
     checksum: Annotated[str | None, Fact.FIXED, Fact.SHARED, Fact.NOT_REPORTED, Added(2, old_value=None)] = None
 
@@ -96,6 +98,11 @@ class ScheduleRecord(Record):
 class WithheldEnvironment(Record):
     # A stored spec has only the names of `platform.env`, since the values may be secrets.
     withheld_env: Annotated[tuple[Variable, ...], Fact.SAME_POINT, Added(3, old_value=())] = ()
+
+
+def is_recorded(section: type[Section], key: str) -> bool:
+    """Returns whether a key of that kind of section is recorded, and so is no setting."""
+    return any(issubclass(section, record) and key in record.model_fields for record in Record.__subclasses__())
 
 
 def recorded_keys(spec: Section) -> Iterator[str]:

@@ -18,6 +18,7 @@ from diloco_cli.data import hub, tokenizer_files
 from diloco_cli.errors import InputError, StorageError, as_bad_input
 from diloco_cli.spec.adapter import Lora
 from diloco_cli.spec.architecture import Portable
+from diloco_cli.spec.sections import Init
 from diloco_cli.store.buckets.location import Bucket
 from diloco_cli.store.checkpointing.saved_model import SavedModel
 from diloco_cli.store.files.location import temporary_name
@@ -67,7 +68,7 @@ def export_adapter(source: ModelSource, out: Path | str, dtype: str) -> int:
                 rows_config, rows = rows_as_peft(base, lora, source.model.architecture(), trained)
             config |= rows_config
             tensors |= rows
-        name, revision = _name_and_revision(str(source.spec.init.source))
+        name, revision = _name_and_revision(source.spec.init)
         config |= {"base_model_name_or_path": name, "revision": revision}
         _write_json(folder / ADAPTER_CONFIG, config)
         return _write_weights(folder, ADAPTER_STEM, tensors, np.dtype(dtype), shard_bytes=sys.maxsize)
@@ -101,17 +102,19 @@ def _their_tensor(parts: Sequence[Part], parameters: Mapping[str, np.ndarray]) -
     return tensor.mT if parts[0].is_transposed else tensor
 
 
-def _name_and_revision(base: str) -> tuple[str | None, str | None]:
-    """Splits a hub's NAME@REVISION. A local path stays whole, even with an @ in it.
+def _name_and_revision(init: Init) -> tuple[str | None, str | None]:
+    """Returns the base's name on the hub and the commit that was read. A local path stays whole, even with an @.
 
     A base that is itself an adapter is not named, since PEFT would put the new adapter in the place of that one.
     """
+    base = str(init.source)
     if base.startswith("/"):
         return None if hub.fetch(base, ADAPTER_CONFIG, local_only=True) else base, None
-    if hub.is_at_hand(base, ADAPTER_CONFIG):
-        return None, None
+    with hub.at_commits(init.commits):
+        if hub.is_at_hand(base, ADAPTER_CONFIG):
+            return None, None
     name, _, revision = base.partition("@")
-    return name, revision or None
+    return name, dict(init.commits).get(base) or revision or None
 
 
 def _portable(source: ModelSource) -> Portable:

@@ -70,8 +70,17 @@ class HuggingFaceModel:
         # "./" keeps a folder that is called "bytes" from being taken for the built-in tokenizer.
         self.tokenizer_name = f"./{BYTES}" if self._tokenizers_home == BYTES else self._tokenizers_home
 
+    @property
+    def commits(self) -> tuple[tuple[str, str], ...]:
+        found = {name: hub.commit_of(name) for name in (self.name, self._base)}
+        return tuple((name, commit) for name, commit in found.items() if commit)
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return tokenizer_files.has_tokenizer(self._tokenizers_home)
+
     def tokenizer(self) -> Tokenizer | None:
-        return Tokenizer.load(self.tokenizer_name) if tokenizer_files.has_tokenizer(self._tokenizers_home) else None
+        return Tokenizer.load(self.tokenizer_name) if self.has_tokenizer else None
 
     def stop_tokens(self) -> list[int]:
         return stops_in(self.generation_config())

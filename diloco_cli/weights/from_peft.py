@@ -3,7 +3,6 @@
 Shapes: R rank, I inputs, O outputs, N experts.
 """
 
-import contextlib
 import re
 from collections.abc import Mapping
 from typing import Any, Self
@@ -46,9 +45,7 @@ class PeftAdapter:
     @classmethod
     def at(cls, name: str) -> Self | None:
         """Returns the adapter that is saved there, or None if there is none."""
-        path = None
-        with contextlib.suppress(InputError):  # offline, the hub's cache cannot say that there is none
-            path = hub.fetch(name, ADAPTER_CONFIG)
+        path = hub.fetch_optional(name, ADAPTER_CONFIG)
         return cls(name, hub.read_json(path)) if path else None
 
     @property

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from diloco_cli.algorithm.fragments import Values
+from diloco_cli.data import hub
 from diloco_cli.data.chat.template import template_of
 from diloco_cli.data.tokenizer import Tokenizer
 from diloco_cli.errors import InputError, warn
@@ -41,6 +42,13 @@ class ModelSource(Protocol):
     context: int  # the sequence length that it is meant for
     tokenizer_name: str  # as data.tokenizer takes it, whether or not there is one
     tuned_over: tuple[str, ...]  # the quantized formats whose levels its weights are still close to
+
+    @property
+    def commits(self) -> tuple[tuple[str, str], ...]:
+        """Each name on the Hugging Face hub that it is read from, with its commit."""
+
+    @property
+    def has_tokenizer(self) -> bool: ...
 
     def tokenizer(self) -> Tokenizer | None: ...
 
@@ -116,8 +124,9 @@ def wrong_tokenizer(source: ModelSource, tokenizer: Tokenizer) -> InputError:
 
 def stage_source(spec: RunSpec, folder: Location) -> str | None:
     """Copies `init.source` into the folder, and returns its checksum if the run keeps it."""
-    source = open_source(str(spec.init.source), spec.model.target)
-    return InitialModel(folder, spec).stage(source.rows(shapes_of(source.model)))
+    with hub.at_commits(spec.init.commits):
+        source = open_source(str(spec.init.source), spec.model.target)
+        return InitialModel(folder, spec).stage(source.rows(shapes_of(source.model)))
 
 
 @contextlib.contextmanager
@@ -162,6 +171,9 @@ def _aligned(shape: tuple[int, ...]) -> Values:
 
 class RunModel:
     """A `ModelSource` that is a checkpoint of a run: the named one, or else the newest."""
+
+    commits = ()
+    has_tokenizer = True
 
     def __init__(self, run: RunDirectory, checkpoint: str | None = None, target: str | None = None) -> None:
         """`target` is a model's class that the user has named, and so trusts. No other code of the run is used."""

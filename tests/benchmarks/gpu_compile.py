@@ -36,7 +36,7 @@ JOBS = {
         70: (2, "mixtral_8x7b", 4096, 4, NF4),
     },
     "long": {0: (8, "llama3_1b", 65_536, 1, "mesh.context=8"), 70: (8, "llama3_8b", 131_072, 1, "mesh.context=8")},
-    "DPO": {0: (1, "qwen3_8b", 8192, 2, NF4, "objective=dpo")},
+    "DPO": {0: (1, "qwen3_8b", 8192, 2, NF4, "objective=dpo", "data=preferences")},
     "LoRA": {
         0: (1, "llama3_3b", 4096, 2, LORA),
         39: (1, "qwen3_8b", 4096, 4, LORA, "train.microbatches=2"),

@@ -100,7 +100,9 @@ def test_8b_with_nf4_fits_24_gb_and_fsdp_gathers_only_its_codes():
     assert result.returncode == 0, result.stderr
     assert 0 <= plan_errors(result)[0] <= 20
 
-    spec = make_spec(*job_on("rtx4090-2", "llama3_1b", 2048, 2, *nf4, "objective=dpo"), "dry_run=gpu")
+    spec = make_spec(
+        *job_on("rtx4090-2", "llama3_1b", 2048, 2, *nf4, "objective=dpo", "data=preferences"), "dry_run=gpu"
+    )
     outcome = compile_shape(spec, spec.islands[0].shape, True, cpu_devices(1) | {"JAX_DISABLE_MOST_OPTIMIZATIONS": "0"})
     in_layers = sum(collective.bytes for collective in outcome.schedule.collectives if collective.is_in_loop)
     assert 0 < in_layers < 2 * sum(weight.size for weight in spec.weights() if weight.quantized_as)

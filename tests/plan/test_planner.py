@@ -1,9 +1,16 @@
 import json
+import re
 
 import pytest
 
+from diloco_cli.data.tokenizer import Tokenizer
+from diloco_cli.errors import InputError
+from diloco_cli.launch.preparation.preflight import check_new_run
+from diloco_cli.plan import memory
 from diloco_cli.plan.planner import Planner
 from support.command import diloco, in_process
+from support.corpora import trained_tokenizer
+from support.families import CONFIGS, random_checkpoint
 from support.gpu import job_on
 from support.specs import LONG_PERIOD, make_spec
 
@@ -216,3 +223,40 @@ def test_any_other_gpu_can_be_described():
     assert (described.accelerator, described.attention) == ("quadro-8000-1", "blockwise")
     assert described.capacity_bytes == int(0.9 * 48 * 2**30) // 2
     assert described.step_seconds == pytest.approx(h100.step_seconds * 989 / 155)
+
+
+def test_the_plan_refuses_a_source_as_training_does(tmp_path):
+    random_checkpoint(tmp_path / "model", CONFIGS["llama3"])
+    source = f"init.source={tmp_path / 'model'}"
+    for name, content in Tokenizer.load("bytes").as_files().items():
+        (tmp_path / "model" / name).write_bytes(content)
+    trained_tokenizer(tmp_path / "other.json")
+    other = f"data.tokenizer={tmp_path / 'other.json'}"
+    for override, cause in (("model.rope_base=123", "model.rope_base=123, but"), (other, "not the tokenizer")):
+        planned = in_process("plan", source, override)
+        assert (planned.returncode, cause in planned.stderr) == (2, True), planned.stderr
+        with pytest.raises(InputError, match=re.escape(planned.stderr.strip())):
+            check_new_run(make_spec(source, override))
+
+
+def test_a_plan_without_the_model_to_adapt_says_that_a_start_needs_one():
+    assert in_process("plan", "adapter=lora").stdout.endswith("Name one with init.source.\n")
+
+
+def test_pools_in_other_places_are_machines_of_their_own(monkeypatch):
+    monkeypatch.setattr(memory, "visible_gpus", tuple)
+    job = "model=llama3_8b", "topology=fleet"
+    placed = "topology.pools={a:{count:2,accelerator:h100-8,region:us},b:{count:2,accelerator:h100-8,region:eu}}"
+    assert plan_of(*job, placed).pools == plan_of(*job, placed, "platform=manual").pools
+    here = plan_of(*job, "topology.pools={a:{count:4,accelerator:h100-8}}")
+    assert here.pools[0].capacity_bytes == plan_of(*job, placed).pools[0].capacity_bytes // 4
+    assert any("up to 4 islands share each GPU" in line for line in here.assumptions)
+
+
+def test_a_rejoin_counts_the_base_and_a_restart_in_place_does_not():
+    pools = "topology.pools={a:{count:2,accelerator:h100-1,link_gbps:0.02}}"
+    job = "model=qwen3_8b", "adapter=lora", "adapter.base_dtype=bfloat16", "platform=ssh", "topology=fleet", pools
+    (link,) = plan_of(*job).links
+    assert link.base_seconds == pytest.approx(8.19e9 * 16 / 1e9 / (link.gbps - link.needed_gbps), rel=0.01)
+    assert link.rejoin_seconds > link.base_seconds + 240 > 1.8 * 3600
+    assert link.replay_seconds < 60

@@ -8,6 +8,7 @@ examples:
 
 from diloco_cli.cli.arguments import COMPOSING, JSON, MULTIRUN, Options
 from diloco_cli.cli.config.sweep_space import as_json, composed_points
+from diloco_cli.errors import collecting
 
 ARGUMENTS = *COMPOSING, MULTIRUN, JSON
 
@@ -16,10 +17,15 @@ def run(options: Options) -> int:
     points = composed_points(options)
 
     # Imported late, so that a bad config is refused without waiting for them.
+    from diloco_cli.launch.preparation.pairings import check_pairings, missing_source
     from diloco_cli.plan.planner import Planner
     from diloco_cli.report.console import plain_console
     from diloco_cli.report.plan import compare, render
 
+    with collecting() as problems:
+        for _, spec in points:
+            with problems.noting():
+                check_pairings(spec)
     console = plain_console()
     planners = [(varied, Planner(spec)) for varied, spec in points]
     plans = [(varied, planner.plan()) for varied, planner in planners]
@@ -32,4 +38,7 @@ def run(options: Options) -> int:
         _, planner = planners[0]
         console.print(render(planner.spec, plan))
         console.print("\n".join(plan.remedies) or "The run fits.", soft_wrap=True)
+        needed_to_start = missing_source(planner.spec)
+        if needed_to_start:
+            console.print(f"To start it: {needed_to_start}", soft_wrap=True)
     return 0

@@ -85,7 +85,7 @@ def fill_in(values: Values, source: "ModelSource | None", reads_text: bool, prob
         tokenizer = None
     elif source:
         tokenizer = source.tokenizer_name
-        if reads_text and source.tokenizer() is None:
+        if reads_text and not source.has_tokenizer:
             problems.append(
                 f"init.source={source.name} has no tokenizer, and a model must be trained on with its own "
                 "tokenizer. Name that with data.tokenizer=..."

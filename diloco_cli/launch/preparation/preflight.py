@@ -8,6 +8,7 @@ from diloco_cli.data.preparation.unused_settings import check_settings
 from diloco_cli.data.tokenizer import Tokenizer
 from diloco_cli.data.tokenizer_files import with_template
 from diloco_cli.errors import InputError, as_bad_input, collecting, refuse
+from diloco_cli.launch.preparation.pairings import check_source, missing_source, shared_tokenizer
 from diloco_cli.plan.memory import may_overflow_this_machine
 from diloco_cli.plan.recipe import with_trial_recipe
 from diloco_cli.report.tracking import check_login
@@ -17,7 +18,7 @@ from diloco_cli.spec.weights import trained
 from diloco_cli.store.buckets.object_stores import filesystem
 from diloco_cli.store.files.location import is_url
 from diloco_cli.transport.security import check_certificate
-from diloco_cli.weights.source import check_keeps_its_tuning, files_to_inherit, mismatches, open_source, wrong_tokenizer
+from diloco_cli.weights.source import files_to_inherit, open_source
 from diloco_cli.worker.devices import cannot_start
 
 
@@ -124,19 +125,16 @@ def _lack_of_memory(spec: RunSpec) -> list[str]:
 def _with_source(spec: RunSpec, tokenizer: Tokenizer) -> Checked:
     """Checks `init.source` against the run, and takes the settings and files that it hands down."""
     if not spec.init.source:
-        if spec.has_adapter:
-            raise InputError("adapter=lora needs a trained model to adapt. Name one with init.source.")
-        if spec.objective.reference:
-            raise InputError(
-                f"objective={spec.objective.name} needs a model to compare with. Name one with init.source."
-            )
+        problem = missing_source(spec)
+        if problem:
+            raise InputError(problem)
         spec = spec.with_values("init", opens_prompts=tokenizer.adds_start)
         return Checked(spec, tokenizer, notes=[], source_files={})
     source = open_source(spec.init.source, spec.model.target)
-    refuse(mismatches(source, spec.model))
-    check_keeps_its_tuning(source, spec.adapter)
+    check_source(spec, source)
 
-    notes = [f"Starting from {source.name}."]
+    commit = dict(source.commits).get(source.name)
+    notes = [f"Starting from {source.name}, at its commit {commit}." if commit else f"Starting from {source.name}."]
     if spec.has_adapter:
         size = sum(weight.size for weight in trained(spec.weights()))
         notes.append(f"It stays frozen, and an adapter of {size:,} parameters is trained.")
@@ -145,15 +143,12 @@ def _with_source(spec: RunSpec, tokenizer: Tokenizer) -> Checked:
         notes.append(f"The last {extra_rows:,} rows of its embedding are beyond model.vocab_size, and are left out.")
 
     files = {}
-    source_tokenizer = source.tokenizer()
-    if source_tokenizer and source_tokenizer.encodes_like(tokenizer):
+    source_tokenizer = shared_tokenizer(spec, source, tokenizer)
+    if source_tokenizer:
         stop_tokens = tuple(source.stop_tokens())
         spec = spec.with_values("init", stop_tokens=stop_tokens, opens_prompts=source_tokenizer.opens_prompts)
         files = files_to_inherit(source)
         if tokenizer.chat_template and tokenizer.chat_template != source_tokenizer.chat_template:
             files = with_template(files, tokenizer.chat_template)
-    elif source_tokenizer and spec.data.name != "synthetic":  # synthetic tokens stand for no text
-        raise wrong_tokenizer(source, tokenizer)
-    return Checked(
-        spec.with_values("init", context=source.context, tuned_over=source.tuned_over), tokenizer, notes, files
-    )
+    spec = spec.with_values("init", context=source.context, tuned_over=source.tuned_over, commits=source.commits)
+    return Checked(spec, tokenizer, notes, files)

@@ -2,7 +2,7 @@
 
 import secrets
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ from diloco_cli.data.preparation import cache, contents
 from diloco_cli.data.splits import Tokens
 from diloco_cli.data.tokenizer import Tokenizer
 from diloco_cli.errors import refuse
+from diloco_cli.launch.preparation.pairings import objective_problems
 from diloco_cli.launch.preparation.passes import describe_use_of_data, too_many_passes
 from diloco_cli.plan.recipe import with_recipe
 from diloco_cli.spec.data import CachedData
@@ -63,7 +64,7 @@ def resolve(
     data, training, held_out = cache.provide(
         with_absolute_paths(spec.data), tokenizer, vocab_size, spec.train.seq_len, keep_tokens
     )
-    refuse(_objective_problems(spec, has_pairs=any(source.manifest.counts.pairs for source in training)))
+    refuse(objective_problems(spec, has_pairs=any(source.manifest.counts.pairs for source in training)))
     corpus = Corpus(data, spec.train.seq_len)
     corpus.check_fills(max(island.shape.batch_size for island in spec.islands))
     spec = taken_up(spec.model_copy(update={"data": data}).with_devices_settled(), corpus)
@@ -80,13 +81,6 @@ def resolve(
     spec = with_recipe(spec)
     lines = [*_introduction(spec, path), *contents.describe(training, held_out), *describe_use_of_data(spec, corpus)]
     return Resolved(spec, sample.tokens, lines)
-
-
-def _objective_problems(spec: RunSpec, has_pairs: bool) -> Iterator[str]:
-    if has_pairs and spec.objective.name == "next_token":
-        yield "The data holds pairs, and objective=next_token would learn the rejected answers too. Use objective=dpo."
-    if not has_pairs and spec.objective.name == "dpo":
-        yield f"objective=dpo needs pairs of answers, and data={spec.data.name} holds none. Use data=preferences."
 
 
 def _introduction(spec: RunSpec, path: Location) -> list[str]:

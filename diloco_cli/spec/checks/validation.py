@@ -18,6 +18,7 @@ from diloco_cli.spec.checks import general, methods, platforms, pools, storage
 from diloco_cli.spec.hardware import Gpu
 from diloco_cli.spec.keys import S, Section
 from diloco_cli.spec.platforms import UNSET, Cluster
+from diloco_cli.spec.recorded import is_recorded
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.sections import Fault, Model, Stragglers
 from diloco_cli.spec.topology import LocalTopology, Pool
@@ -30,6 +31,8 @@ _STAND_INS = {"data.paths": UNSET, "data.tokenizer": UNSET, "platform.image": UN
 # What other projects and papers call some of our keys.
 _NAMES_ELSEWHERE = {
     "optimizer.lr": ("learning_rate", "inner_lr"),
+    "optimizer.warmup_share": ("warmup_steps", "warmup_ratio", "num_warmup_steps"),
+    "train.seq_len": ("context_length", "max_length", "max_seq_length"),
     "method.period": ("inner_steps", "local_steps", "sync_every", "H"),
     "method.overlap": ("tau",),
     "topology.count": ("islands", "learners", "replicas", "workers"),
@@ -170,7 +173,8 @@ def _variant_name(variant: type[Section]) -> str:
 
 
 def _keys(variant: type[Section]) -> list[str]:
-    return [field.alias or key for key, field in variant.model_fields.items()]
+    """Returns the keys of a section that are settings."""
+    return [field.alias or key for key, field in variant.model_fields.items() if not is_recorded(variant, key)]
 
 
 def _section(name: str, variants: tuple[type[Section], ...], values: object, problems: list[str]) -> Section:
@@ -245,19 +249,15 @@ def _unknown_key(key: str) -> str:
             return f"{key} is not a key. Use {one_of(Gpu.model_fields if is_of_gpu else inner.model_fields)}."
 
     synonyms = [ours for ours, theirs in _NAMES_ELSEWHERE.items() if last in theirs]
-    namesakes = [f"{name}.{last}" for name in RunSpec.model_fields if last in _keys_of_any_variant(name)]
-    if synonyms or namesakes:
-        return f"{key} is not a key. Did you mean {one_of(dict.fromkeys(synonyms + namesakes))}?"
+    namesakes = [f"{name}.{last}" for name in RunSpec.model_fields if last in _keys_to_suggest(name)]
+    if synonyms or namesakes:  # where a word has a usual meaning, a key of ours that shares it means something else
+        return f"{key} is not a key. Did you mean {one_of(synonyms or namesakes)}?"
 
     siblings = _keys_to_suggest(section)
     if not siblings:
         return f"{key} is not a key.{did_you_mean(section, RunSpec.model_fields, prefix='')}"
     hint = did_you_mean(last, siblings, prefix=key.removesuffix(last)) or f" Use {one_of(dict.fromkeys(siblings))}."
     return f"{key} is not a key.{hint}"
-
-
-def _keys_of_any_variant(section: str) -> list[str]:
-    return [key for variant in _variants(section) for key in _keys(variant)]
 
 
 def _keys_to_suggest(section: str) -> list[str]:
@@ -267,7 +267,8 @@ def _keys_to_suggest(section: str) -> list[str]:
     if section not in RunSpec.model_fields:
         return []
     # Outside `run`, a name follows from the choice of an option.
-    return [key for key in _keys_of_any_variant(section) if key != "name" or section == "run"]
+    keys = (key for variant in _variants(section) for key in _keys(variant))
+    return [key for key in keys if key != "name" or section == "run"]
 
 
 def _describe(section: str, details: ErrorDetails) -> str:
