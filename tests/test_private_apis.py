@@ -9,11 +9,13 @@ import sys
 from pathlib import Path
 
 from hydra.core.plugins import Plugins
+from omegaconf import OmegaConf
 from orbax.checkpoint._src.multihost import multihost
 
 from diloco_cli import private_apis
 from diloco_cli.cli.config import hydra_internals
-from diloco_cli.cli.config.compose import compose_with_hydra
+from diloco_cli.cli.config.compose import compose_unchecked, compose_with_hydra
+from diloco_cli.cli.config.merging import merging_once
 from support.command import TIMEOUT
 
 PACKAGE = Path(private_apis.__file__).parent
@@ -72,3 +74,10 @@ def test_hydras_basic_launcher_and_sweeper_are_where_we_look_for_them():
         targets = config.hydra.launcher._target_, config.hydra.sweeper._target_
     assert targets == (hydra_internals.BASIC_LAUNCHER, hydra_internals.BASIC_SWEEPER)
     assert hydra_internals.BASIC_LAUNCHER in Plugins.instance().class_name_to_class
+
+
+def test_values_set_on_a_merged_config_give_what_hydra_composes():
+    arguments = ["seed=3", "model=small", "model.layers=2"], ["hydra.job.num=4"], None, "config"
+    with merging_once({}):
+        shortcut = compose_unchecked(*arguments)
+    assert OmegaConf.to_container(shortcut) == OmegaConf.to_container(compose_unchecked(*arguments))

@@ -2,12 +2,12 @@
 
 import contextlib
 import functools
-import hashlib
+import posixpath
 import shlex
 import signal
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,7 +16,6 @@ from diloco_cli.data.corpus import Corpus
 from diloco_cli.data.eval_sets import eval_sample
 from diloco_cli.data.files import with_absolute_paths
 from diloco_cli.data.preparation import cache
-from diloco_cli.data.splits import Tokens
 from diloco_cli.errors import DilocoError, InputError, StorageError, collecting, refuse
 from diloco_cli.launch.cluster.submission import confirm_together
 from diloco_cli.launch.preparation.preflight import check_new_run
@@ -25,7 +24,7 @@ from diloco_cli.launch.run_process import RunProcess
 from diloco_cli.launch.starting import obstacles
 from diloco_cli.report import ranking, sentences
 from diloco_cli.report.console import plain_console
-from diloco_cli.report.ranking import Result, TextDigests
+from diloco_cli.report.ranking import Result, TextDigests, sample_digest
 from diloco_cli.spec.checks.changes import changes_to_experiment
 from diloco_cli.spec.data import Data, SyntheticData, eval_paths_of
 from diloco_cli.spec.run import RunSpec
@@ -36,6 +35,7 @@ from diloco_cli.store.sweep import SweepDirectory
 from diloco_cli.worker.signals import catching_stops
 
 _POLL_SECONDS = 0.1
+_OF_THE_ALGORITHM = "optimizer", "method", "outer", "compression"  # sections that rarely keep a point from starting
 _PLACES = "paths", "eval_paths", "tokenizer", "template", "cache"  # the keys of `data` that say where files are
 
 
@@ -67,6 +67,7 @@ class Sweep(contextlib.AbstractContextManager["Sweep"]):
         self._lock: contextlib.ExitStack | None = None
         self._is_search = is_search
         self._digests_of = functools.cache(_digests_of)
+        self._passed: set[Hashable] = set()
         self.results: list[Result] = []
 
     def __exit__(self, *_: object) -> None:
@@ -126,12 +127,25 @@ class Sweep(contextlib.AbstractContextManager["Sweep"]):
         if summary and summary["state"] == "finished":
             _take_outcome(result, run, summary)
             return result
-        refuse(obstacles(spec))
-        if will_train and not run.exists:
-            check_new_run(spec)
+        self._check(spec, is_new=will_train and not run.exists)
         if will_train and self._is_search:
             result.text = self._present_digests(spec, run)
         return result
+
+    def _check(self, spec: RunSpec, is_new: bool) -> None:
+        """Refuses a point that cannot start, unless one that is alike has passed.
+
+        The checks load tokenizers and tasks, and ask clusters, which takes seconds. A point's own launch repeats them.
+        """
+        unchecked = {"run", "seed"} if spec.plugins else {"run", "seed", *_OF_THE_ALGORITHM}
+        checked = spec.model_dump_json(exclude=unchecked)
+        kind = checked, spec.method.name, posixpath.dirname(str(spec.run.dir)), is_new
+        if kind in self._passed:
+            return
+        refuse(obstacles(spec))
+        if is_new:
+            check_new_run(spec)
+        self._passed.add(kind)
 
     def _find_run(self, point: Point, overrides: list[str], news: list[str]) -> tuple[int, RunDirectory]:
         """Returns the number and the directory of the point's run, which may exist from an earlier try.
@@ -261,7 +275,7 @@ def _take_outcome(result: Result, run: RunDirectory, summary: dict[str, Any]) ->
 def _stored_digests(run: RunDirectory) -> TextDigests:
     """Returns the digests of the text that the run has trained and been evaluated on."""
     try:
-        return TextDigests(str(run.read_settings().data.fingerprint), _digest(run.read_held_out()))
+        return TextDigests(str(run.read_settings().data.fingerprint), sample_digest(run.read_held_out()))
     except InputError:
         return TextDigests(training="", held_out=str(run.path))  # unknown, and so like no other
 
@@ -291,11 +305,7 @@ def _digests_of(data: Data, seq_len: int, eval_tokens: int) -> TextDigests:
     corpus = Corpus(data, seq_len)
     fingerprint = corpus.fingerprint
     held_out = eval_sample(data, corpus, seq_len, eval_tokens).tokens
-    return TextDigests(fingerprint, _digest(held_out))
-
-
-def _digest(sample: Tokens) -> str:
-    return hashlib.sha256(repr(sample.shape).encode() + sample.astype("<i4").tobytes()).hexdigest()
+    return TextDigests(fingerprint, sample_digest(held_out))
 
 
 def _incomparable(results: Sequence[Result]) -> Iterator[str]:

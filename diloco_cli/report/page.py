@@ -41,7 +41,7 @@ def render(histories: Sequence[History], states: Sequence[str], defaults: RunSpe
         runs=runs,
         loads={number: (labels[number], load.min(), load.max()) for number, load in loads.items()},
         summaries=[summary_header, *(summary.values() for summary in summaries)],
-        caveats=list(ranking.caveats(specs)),
+        caveats=list(ranking.caveats(specs, [history.run for history in histories])),
         figures={name: json.loads(figure.to_json()) for name, figure in figures.items()},
         most_faults=max(10, _MOST_FAULTS // len(runs)),
         duration=wording.duration,

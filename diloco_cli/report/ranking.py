@@ -1,6 +1,8 @@
 """The points of a sweep, best first: in the terminal and as CSV."""
 
+import contextlib
 import csv
+import hashlib
 import io
 import re
 from collections import defaultdict
@@ -11,12 +13,14 @@ from typing import Any, NamedTuple
 from rich.table import Table
 
 from diloco_cli import wording
+from diloco_cli.data.splits import Tokens
+from diloco_cli.errors import InputError
 from diloco_cli.report import sentences
 from diloco_cli.report.console import figures_table
-from diloco_cli.spec.data import Data, eval_paths_of
+from diloco_cli.spec.data import Data
 from diloco_cli.spec.run import RunSpec
+from diloco_cli.store.directory import RunDirectory
 
-_SAMPLE_KEYS = "name", "paths", "weights", "stages", "eval_paths", "tokenizer", "held_out", "held_out_by"
 _FIGURES = "tokens", "eval_loss", "goodput", "bytes_up", "bytes_down", "training_seconds"
 _NUMBER = re.compile(r"[-+]?\d+(\.\d*)?(e[-+]?\d+)?", re.ASCII)
 
@@ -115,17 +119,20 @@ def notes(results: Sequence[Result]) -> Iterator[str]:
         )
 
 
-def caveats(specs: Sequence[RunSpec]) -> Iterator[str]:
+def caveats(specs: Sequence[RunSpec], runs: Sequence[RunDirectory]) -> Iterator[str]:
     """Yields the warnings for a report that shows these stored runs side by side."""
     yield from _budget_caveats(specs)
-    if len({repr(_what_sets_the_sample(spec)) for spec in specs}) > 1:
+    samples = set()
+    for run in runs:
+        with contextlib.suppress(InputError):  # a simulated run has none
+            samples.add(sample_digest(run.read_held_out()))
+    if len(samples) > 1:
         yield "Warning: the losses are measured on different held-out samples."
 
 
-def _what_sets_the_sample(spec: RunSpec) -> list[object]:
-    """Returns the values that decide a run's held-out sample."""
-    corpus = None if eval_paths_of(spec.data) else spec.data.fingerprint
-    return [*(getattr(spec.data, key, None) for key in _SAMPLE_KEYS), corpus, spec.train.seq_len, spec.eval.tokens]
+def sample_digest(sample: Tokens) -> str:
+    """Returns a digest that is equal for two held-out samples only if their tokens are."""
+    return hashlib.sha256(repr(sample.shape).encode() + sample.astype("<i4").tobytes()).hexdigest()
 
 
 def _budget_caveats(specs: Sequence[RunSpec]) -> Iterator[str]:

@@ -3,11 +3,14 @@
 import csv
 import importlib.util
 import json
+from unittest import mock
 
+import hydra
 import pytest
 import yaml
 
 from diloco_cli import api
+from diloco_cli.launch import sweep
 from diloco_cli.spec.checks.changes import changes_to_experiment
 from support.command import Background, diloco, events, in_process, summary
 from support.corpora import DOCUMENTS, saved
@@ -166,3 +169,14 @@ def test_the_api_composes_plans_trains_and_reads(tmp_path, monkeypatch):
         api.train(spec)
     with pytest.raises(api.InputError, match=r"platform\.image has no value"):
         api.train(api.compose("+experiment=gemma12b"))
+
+
+def test_points_that_differ_in_values_are_merged_and_checked_once(tmp_path):
+    with (
+        mock.patch.object(hydra, "compose", wraps=hydra.compose) as merges,
+        mock.patch.object(sweep, "check_new_run") as checks,
+        mock.patch.object(sweep.Sweep, "_train") as training,
+    ):
+        in_process("train", "-m", "seed=1,2", "optimizer.lr=1e-3,2e-3", "hydra.sweep.dir=grid", cwd=tmp_path)
+    assert [point.spec.run.dir for point in training.call_args.args[0]] == [f"grid/{number}" for number in range(4)]
+    assert (merges.call_count, checks.call_count) == (2, 1)  # one merge is for the sweep's own settings

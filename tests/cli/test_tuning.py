@@ -101,6 +101,9 @@ def test_another_base_is_refused_and_a_lost_one_is_copied_again(run, tmp_path):
     [
         ("train adapter=lora", "needs a trained model to adapt"),
         ("plan adapter=lora adapter.targets=[q_proj,wq]", "has wq, which is no projection of tiny. Use all, query,"),
+        ("plan objective=dpo", "needs pairs of answers, and data=stdlib holds none"),
+        ("plan data=preferences objective=next_token", "would learn the rejected answers too"),
+        ("train dry_run=true objective=dpo", "needs pairs of answers"),
         ("plan adapter.rank=4", "has an effect only with adapter=lora"),
         ("plan data=chat train.epochs=2", "depends on the size of the data"),
         ("plan train.epochs=2 train.tokens=9", "train.epochs replaces it"),
@@ -115,7 +118,7 @@ def test_a_mistake_is_named(command, cause, tmp_path):
 
 def test_a_budget_in_epochs_can_be_rehearsed_and_compared_before_the_data_is_read():
     specs = [make_spec(f"train.epochs={each}") for each in (1, 2)]
-    assert list(ranking.caveats(specs)) == ["Warning: the budgets differ in their epochs."]
+    assert list(ranking.caveats(specs, runs=[])) == ["Warning: the budgets differ in their epochs."]
     shrunk = make_spec("train.epochs=2", "adapter=lora", "+rehearse=cpu").run.shrunk
     assert {"adapter: lora -> none", "budget: 2 epochs -> 400,000 tokens"} <= set(shrunk)
 

@@ -3,7 +3,7 @@ import os
 from unittest import mock
 
 from diloco_cli.cli.config.compose import compose_spec
-from support.composing import merging_each_choice_of_options_once
+from diloco_cli.cli.config.merging import merging_once
 
 # The smallest model that still has both kinds of layer, and splits over two devices each way.
 MICRO = (
@@ -19,6 +19,7 @@ MICRO = (
 )
 LONG_PERIOD = "method.period=24"  # that of a long run; `auto` gives a test's short one a period of 1
 OWN_DEVICES = "train.min_step_seconds=0.01"  # paced islands are not taken to compete for cores
+_MERGED = {}
 
 
 def compose_afresh(*overrides):
@@ -30,7 +31,7 @@ def compose_afresh(*overrides):
 @functools.cache
 def make_spec(*overrides):
     """The same spec by a shortcut, for the tests that only need one."""
-    with merging_each_choice_of_options_once():
+    with merging_once(_MERGED):
         return compose_afresh(*overrides)
 
 

@@ -14,7 +14,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from diloco_cli.cli.arguments import CONFIG_NAME
-from diloco_cli.cli.config import hydra_internals, recipes, site
+from diloco_cli.cli.config import hydra_internals, merging, recipes, site
 from diloco_cli.cli.config.catalogue import (
     ADDED_GROUPS,
     CONFIG_MODULE,
@@ -159,12 +159,28 @@ def compose_with_hydra(
     """
     usable, folders = _usable(overrides, config_dir, config_name, Problems())
     with _loaded([*usable, *map(spelled_for_hydra, of_hydra)], folders, config_name) as config:
+        refuse(_unused_hydra_settings(config))
         yield config
 
 
+def compose_unchecked(
+    overrides: Sequence[str], of_hydra: Sequence[str], config_dir: Path | None, config_name: str
+) -> DictConfig:
+    """Returns what `compose_with_hydra` yields, for a caller that does not need Hydra to stay set up."""
+    usable, folders = _usable(overrides, config_dir, config_name, Problems())
+    return _compose([*usable, *map(spelled_for_hydra, of_hydra)], folders, config_name)
+
+
 def _compose(overrides: list[str], folders: Sequence[Path] = (), config_name: str = CONFIG_NAME) -> DictConfig:
-    with _loaded(overrides, folders, config_name) as config:
-        return config
+    def through_hydra(some_overrides: Sequence[str]) -> DictConfig:
+        with _loaded(list(some_overrides), folders, config_name) as config:
+            return config
+
+    with using_hydra():
+        origin = tuple(folder.absolute() for folder in folders), config_name
+        config = merging.composed(overrides, origin, through_hydra)
+        refuse(_unused_hydra_settings(config))
+    return config
 
 
 @contextlib.contextmanager
@@ -175,9 +191,7 @@ def _loaded(overrides: list[str], folders: Sequence[Path], config_name: str) -> 
         searching_first(folders),
         hydra.initialize_config_module(CONFIG_MODULE, job_name="diloco", version_base="1.3"),
     ):
-        config = hydra.compose(config_name, overrides, return_hydra_config=True)
-        refuse(_unused_hydra_settings(config))
-        yield config
+        yield hydra.compose(config_name, overrides, return_hydra_config=True)
 
 
 def _to_spec(

@@ -1,14 +1,18 @@
 """Every use of a private name of Hydra."""
 
 import itertools
+import pickle
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from hydra._internal.callbacks import Callbacks
+from hydra._internal.config_loader_impl import ConfigLoaderImpl, get_overrides_dirname
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra._internal.core_plugins.file_config_source import FileConfigSource
 from hydra._internal.sources_registry import SourcesRegistry
 from hydra.core.config_loader import ConfigLoader
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.plugins import Plugins
 from hydra.plugins.config_source import ConfigLoadError, ConfigResult
 from hydra.plugins.launcher import Launcher
@@ -78,6 +82,23 @@ def read_files_as_people_save_them() -> None:
     """Makes Hydra read config files with `_TolerantFileSource`."""
     Plugins.instance()  # registers Hydra's own source, and no public call replaces one
     SourcesRegistry.instance().types["file"] = _TolerantFileSource
+
+
+def with_values_set(merged: DictConfig, values: Sequence[str], all_overrides: Sequence[str]) -> DictConfig:
+    """Returns what Hydra would compose from all the overrides, given what it has from all but the single `values`."""
+    config = pickle.loads(pickle.dumps(merged))  # this is several times as fast as `copy.deepcopy`
+    parsed = OverridesParser.create().parse_overrides(list(all_overrides))
+    ConfigLoaderImpl._apply_overrides_to_config([found for found in parsed if found.input_line in values], config)
+
+    of_the_run = [override for override in parsed if not override.is_hydra_override()]
+    config.hydra.overrides.task = [override.input_line for override in of_the_run]
+    config.hydra.overrides.hydra = [override.input_line for override in parsed if override.is_hydra_override()]
+    config.hydra.runtime.cwd = str(Path.cwd())
+    naming = config.hydra.job.config.override_dirname
+    config.hydra.job.override_dirname = get_overrides_dirname(
+        overrides=of_the_run, kv_sep=naming.kv_sep, item_sep=naming.item_sep, exclude_keys=naming.exclude_keys
+    )
+    return config
 
 
 def context_with(launcher: type[Launcher], loader: ConfigLoader, config: DictConfig) -> HydraContext:

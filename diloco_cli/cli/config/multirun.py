@@ -6,7 +6,7 @@ import posixpath
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 from hydra.core.plugins import Plugins
 from hydra.core.utils import JobReturn, JobStatus
@@ -15,6 +15,7 @@ from hydra.plugins.launcher import Launcher
 from omegaconf import OmegaConf
 
 from diloco_cli.cli.config import hydra_internals
+from diloco_cli.cli.config.catalogue import group_options
 from diloco_cli.cli.config.compose import using_hydra
 from diloco_cli.cli.config.overrides import parse_override
 from diloco_cli.cli.config.sweep_space import Composed, Space
@@ -53,6 +54,9 @@ class _Batches:
         self.has_trained = False
         swept = {parse_override(text).key_or_group for text in space.swept}
         self._each_has_a_directory = "run.dir" in swept or OmegaConf.is_interpolation(space.config.run, "dir")
+        settings = cast(dict[str, str], OmegaConf.to_container(space.config.hydra.sweep))
+        sweeps_files = bool(swept & group_options(space.config_dir).keys())  # any file may name them in its own way
+        self._is_named_by_number = settings["subdir"] == "${hydra.job.num}" and not sweeps_files
 
     def train(self, batch: Batch, first_job: int = 0) -> list[float | None]:
         """Trains each point of the batch, and returns their held-out losses. An unfinished point has None."""
@@ -95,7 +99,9 @@ class _Batches:
         def directory(number: int) -> str:
             if self._each_has_a_directory and point.spec.run.dir:
                 return point.spec.run.dir
-            config, _ = self._space.hydra_config(point.overrides)
+            if self._is_named_by_number:  # this spares composing the point again
+                return posixpath.join(self._root, str(number))
+            config = self._space.hydra_config(point.overrides)
             hydra = config.hydra
             hydra.job.num = hydra.job.id = number
             with using_hydra():

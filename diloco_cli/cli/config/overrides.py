@@ -1,6 +1,7 @@
 """The overrides of the command line: reading them in Hydra's grammar, and refusing those that it would misread."""
 
 import contextlib
+import functools
 import re
 from collections.abc import Iterator
 
@@ -25,6 +26,7 @@ _ENTRY = re.compile(rf"{_QUOTED}|(?P<key>[\w.-]+)\s*:\s*(?P<value>[^,{{}}\[\]'\"
 _CONVERTED = re.compile(r"[+-]?([\d_.]+(e[+-]?[\d_]+)?|inf|nan)|true|false", re.IGNORECASE)
 
 
+@functools.lru_cache(maxsize=1024)  # a sweep parses the same few overrides for each point
 def parse_override(text: str, loader: ConfigLoader | None = None) -> Override:
     """Parses an override in Hydra's grammar, and more leniently.
 

@@ -6,7 +6,6 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import msgspec
-from hydra.core.config_loader import ConfigLoader
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.types import Override
 from hydra.types import RunMode
@@ -16,10 +15,12 @@ from diloco_cli.cli.arguments import Options
 from diloco_cli.cli.config import hydra_internals
 from diloco_cli.cli.config.compose import (
     compose_spec,
+    compose_unchecked,
     compose_with_hydra,
     unused_overrides,
     using_hydra,
 )
+from diloco_cli.cli.config.merging import Merged, merging_once
 from diloco_cli.cli.config.overrides import SEARCH_PATH_KEY, is_of_hydra, key_of, parse_override
 from diloco_cli.errors import InputError, refuse
 from diloco_cli.spec.run import RunSpec
@@ -48,11 +49,15 @@ class Space:
 
     def __init__(self, options: argparse.Namespace) -> None:
         self._options = options
+        self.config_dir = options.config_dir
         self.of_hydra = list(filter(is_of_hydra, options.overrides))
         given = [text for text in options.overrides if not is_of_hydra(text)]
         self.fixed = [text for text in given if not parse_override(text).is_sweep_override()]
         self.swept = [text for text in given if text not in self.fixed]
-        self.config, self.loader = self.hydra_config([])
+        self._merged: Merged = {}
+        with compose_with_hydra(self.fixed, self.of_hydra, options.config_dir, options.config_name) as config:
+            self.config = config
+            self.loader = GlobalHydra.instance().config_loader()
         params = self.config.hydra.sweeper.get("params")
         if params:
             keys = {parse_override(text).key_or_group for text in given}
@@ -65,12 +70,11 @@ class Space:
     def is_a_grid(self) -> bool:
         return self.config.hydra.sweeper._target_ == hydra_internals.BASIC_SWEEPER
 
-    def hydra_config(self, varied: Sequence[str]) -> tuple[DictConfig, ConfigLoader]:
-        """Returns the unchecked config of the point with these overrides, and the loader that composed it."""
+    def hydra_config(self, varied: Sequence[str]) -> DictConfig:
+        """Returns the unchecked config of the point with these overrides."""
         options = self._options
-        overrides = [*self.fixed, *varied]
-        with compose_with_hydra(overrides, self.of_hydra, options.config_dir, options.config_name) as config:
-            return config, GlobalHydra.instance().config_loader()
+        with merging_once(self._merged):
+            return compose_unchecked([*self.fixed, *varied], self.of_hydra, options.config_dir, options.config_name)
 
     def grid(self) -> list[list[str]]:
         """Returns the varied overrides of every combination of the swept values."""
@@ -108,14 +112,15 @@ class Space:
         return composed
 
     def _spec_of(self, varied: Sequence[str], number: int, needed: Collection[str]) -> RunSpec:
-        return compose_spec(
-            [*self.fixed, *varied],
-            self._options.config_dir,
-            self._options.config_name,
-            needed,
-            refuses_unused=False,
-            of_hydra=[*self.of_hydra, f"hydra.job.num={number}", f"hydra.job.id={number}", _OUTPUT_DIRECTORY],
-        )
+        with merging_once(self._merged):
+            return compose_spec(
+                [*self.fixed, *varied],
+                self._options.config_dir,
+                self._options.config_name,
+                needed,
+                refuses_unused=False,
+                of_hydra=[*self.of_hydra, f"hydra.job.num={number}", f"hydra.job.id={number}", _OUTPUT_DIRECTORY],
+            )
 
 
 def composed_points(options: argparse.Namespace) -> list[Composed]:
