@@ -11,7 +11,6 @@ from diloco_cli.data.manifest import read_manifest
 from diloco_cli.launch.cluster.ssh.facts import FileSystem
 from diloco_cli.launch.cluster.ssh.machine import Machine
 from diloco_cli.plan import memory
-from diloco_cli.plan.planner import Planner
 from diloco_cli.spec.platforms import Ssh
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import Mesh
@@ -41,6 +40,8 @@ class _Need(NamedTuple):
 
 
 def sizes_of(spec: RunSpec) -> Sizes:
+    from diloco_cli.plan.planner import Planner  # slow to import
+
     planner = Planner(spec)
     checkpoints = planner.plan().checkpoints
     assert checkpoints
