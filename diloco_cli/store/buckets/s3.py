@@ -67,7 +67,7 @@ class S3FileSystem(s3fs.S3FileSystem):  # type: ignore[misc]
     def __init__(self, **options: Any) -> None:
         name = os.environ.get("AWS_REGION")
         region = {"region_name": name} if name else {}  # botocore does not read AWS_REGION
-        options["config_kwargs"] = _CLIENT_SETTINGS | region | options.get("config_kwargs", {})
+        options["config_kwargs"] = _CLIENT_SETTINGS | region | _checksum_settings() | options.get("config_kwargs", {})
         options.setdefault("fixed_upload_size", True)  # R2 accepts only parts of equal size
         if os.environ.get(KEYS_FILE_VARIABLE):
             options.setdefault("session", _session_with_keys_in(os.environ[KEYS_FILE_VARIABLE]))
@@ -138,6 +138,21 @@ class _FileProvider(CredentialProvider):  # type: ignore[misc]
 
     async def load(self) -> _KeysInFile:
         return _KeysInFile(self._file)
+
+
+def _checksum_settings() -> dict[str, str]:
+    """Returns the setting that keeps uploads to a store other than AWS plain, unless the user has chosen one.
+
+    Over TLS, botocore would send a checksum after the content, in the encoding aws-chunked. Some stores keep that as
+    the object's own encoding, and tensorstore then cannot read it. The request's signature covers the content anyway.
+    """
+    key = "request_checksum_calculation"
+    session = botocore.session.Session()
+    with contextlib.suppress(botocore.exceptions.ProfileNotFound):  # the first request reports it
+        is_chosen = f"AWS_{key.upper()}" in os.environ or key in session.get_scoped_config()
+        if _endpoint(session) and not is_chosen:
+            return {key: "when_required"}
+    return {}
 
 
 def _session_with_keys_in(file: str) -> aiobotocore.session.AioSession:

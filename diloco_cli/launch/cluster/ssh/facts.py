@@ -12,7 +12,7 @@ _CONTAINER_VOLUME = "/workspace"
 _PROBE = r"""
 echo
 echo "client ${SSH_CLIENT%% *}"
-{ command -v uv || python3 -m pip --version; } >/dev/null 2>&1 && echo "installer yes"
+{ command -v uv || python3 -c "import pip"; } >/dev/null 2>&1 && echo "installer yes"
 [ -e "$installs/current/complete" ] && echo "installed yes"
 nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null | sed -n 's/^[0-9]/gpu &/p'
 { tr '\0' '\n' </proc/1/environ; env; } 2>/dev/null | sed -nE \

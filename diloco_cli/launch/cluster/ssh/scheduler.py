@@ -10,7 +10,7 @@ from typing import cast
 
 import msgspec
 
-from diloco_cli.errors import DilocoError, refuse, warn
+from diloco_cli.errors import DilocoError, StorageError, refuse, warn
 from diloco_cli.launch.cluster.scheduler import JobStatus, Role, Scheduler, announce, stem
 from diloco_cli.launch.cluster.ssh import links
 from diloco_cli.launch.cluster.ssh.machine import Machine, at_once, exports, python
@@ -48,6 +48,10 @@ class SshScheduler(Scheduler):
         self._launch = secrets.token_hex(8)
 
     def problems(self) -> list[str]:
+        folder = self._spec.run.dir or ""
+        syncer_host = self._spec.syncer_host
+        if folder.startswith("ssh://") and host_and_path(folder)[0] != syncer_host:  # it is resumed at a new address
+            return [f"The run is at {folder}, and no longer on {syncer_host}. Add platform.syncer_host=null."]
         names = sorted({host for host in self._declared_hosts().values() if host})
         announce(self._platform.env, ", ".join(names))
         return self._problems_of(self._declared_roles())
@@ -154,6 +158,12 @@ class SshScheduler(Scheduler):
 
     def _hosts(self) -> dict[str, str | None]:
         """Returns the host of each role, including the islands that have joined since the last launch."""
+        try:
+            return self._declared_hosts() | self._hosts_of_joiners()
+        except StorageError:  # the run's own host may be down, wiped or at another address, and the rest still counts
+            return self._declared_hosts()
+
+    def _hosts_of_joiners(self) -> dict[str, str | None]:
         joined = {name.removesuffix(".yaml") for name in (self._run.path / "joins").entries()}
         if joined:
             # The folder also has the joiners of earlier launches, which neither a session nor the progress knows.
@@ -161,7 +171,7 @@ class SshScheduler(Scheduler):
             live_roles = [name.removeprefix(self._prefix).removesuffix(SESSION) for name in live_jobs]
             joined &= {*live_roles, *read_progress(self._run, self._spec).islands}
         specs = {name: self._run.read_joiners_settings(name) for name in sorted(joined)}
-        return self._declared_hosts() | {name: Role(spec, spec.joiner(name)).machine for name, spec in specs.items()}
+        return {name: Role(spec, spec.joiner(name)).machine for name, spec in specs.items()}
 
     def _install(self, names: Sequence[str]) -> None:
         distinct_names = list(dict.fromkeys(names))
