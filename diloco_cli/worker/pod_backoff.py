@@ -16,6 +16,7 @@ from diloco_cli.worker.signals import PREEMPTION_EXIT_CODES
 
 ARGUMENTS = ("-P", "-m", "diloco_cli.worker.pod_backoff")
 _UNDELAYED_EXIT_CODES = 0, InputError.exit_code, *PREEMPTION_EXIT_CODES  # none of them uses up a restart
+_CREDENTIALS_SECONDS = 10
 
 
 def delay_after(code: int, ran_seconds: float, restarts: int, backoff_seconds: float) -> float:
@@ -54,6 +55,11 @@ def _run(command: Sequence[str]) -> tuple[int, bool]:
 def _main(backoff_seconds: str, restarts: str, *command: str) -> int:
     began = time.monotonic()
     code, was_terminated = _run(command)
+    is_early = time.monotonic() - began < MAX_BACKOFF_SECONDS
+    if code == InputError.exit_code and is_early and not was_terminated:
+        # This code is final, but a new pod may be refused its credentials for some seconds, which has the same one.
+        time.sleep(_CREDENTIALS_SECONDS)
+        code, was_terminated = _run(command)
     delay = delay_after(code, time.monotonic() - began, int(restarts), float(backoff_seconds))
     if delay and not was_terminated:
         print(f"The process has exited with code {code}. Its pod ends in {delay:.2g} s.", file=sys.stderr, flush=True)

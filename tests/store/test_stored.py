@@ -17,8 +17,7 @@ from diloco_cli.spec.migrations import SPEC_FORMAT
 from diloco_cli.store.checkpointing.recovery import Recovery
 from diloco_cli.store.checkpointing.saved_model import model_hash
 from diloco_cli.store.directory import RunDirectory
-from diloco_cli.store.history.digest import DigestedEvents
-from diloco_cli.store.history.timeline import Timeline
+from diloco_cli.store.history.digest import RunFollower
 from diloco_cli.store.sweep import SweepDirectory
 from diloco_cli.transport.sizes import Sizes
 from support.command import diloco, edited_copy, events, in_process, summary
@@ -167,12 +166,14 @@ def test_the_anchors_on_an_islands_disk_lead_to_rounds_of_its_run(root):
 
 
 @only_format(2)
-def test_a_rollback_and_a_digest_are_remembered(root):
+def test_a_rollback_is_remembered_and_a_digest_gives_way_to_its_events(root):
     run = RunDirectory(root / "diverged")
     assert Recovery(run).starting_point().interventions.rollbacks == 1
-    digested = DigestedEvents(run, "progress", Timeline.of(run.read_spec()))
-    assert list(digested.read_new()) == []
-    assert digested.state.summary()["tokens"] == summary(root / "diverged")["tokens"]
+    assert "progress.json" in run.digests.entries()
+    stored, now = summary(root / "diverged"), RunFollower(run, run.read_spec()).timeline.summary()
+    for figure in "state", "tokens", "goodput", "kept_share", "rounds", "rollbacks", "training_seconds":
+        assert now[figure] == pytest.approx(stored[figure])
+    assert (now["cost"], 3600 * now["hours"] > stored["training_seconds"]) == (None, True)
 
 
 @pytest.mark.slow

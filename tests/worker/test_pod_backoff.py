@@ -33,3 +33,11 @@ def test_sigterm_reaches_the_command_and_is_not_followed_by_a_delay():
         pod.stdout.readline()
         pod.send_signal(signal.SIGTERM)
         assert (pod.wait(), pod.stderr.read()) == (7, b"")
+
+
+@pytest.mark.parametrize(("codes", "outcome"), [([2, 0], 0), ([2, 2], 2)])
+def test_a_new_pod_believes_in_invalid_input_only_the_second_time(monkeypatch, codes, outcome):
+    exits = [(code, False) for code in codes]
+    monkeypatch.setattr(pod_backoff, "_run", lambda _command: exits.pop(0))
+    monkeypatch.setattr(pod_backoff, "_CREDENTIALS_SECONDS", 0)
+    assert (pod_backoff._main("0.2", "0", "diloco"), exits) == (outcome, [])
