@@ -12,6 +12,8 @@ from diloco_cli.spec.hardware import GIGABIT_BYTES
 from diloco_cli.spec.prices import egress_price, syncer_price
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import Mesh, Pool
+from diloco_cli.store.history.caps import reached_cap
+from diloco_cli.store.history.meter import Reading
 
 _FLOAT32_BYTES = 4
 _SYNCER_BYTES_PER_PARAMETER = 12  # the model, its momentum and its rounding error
@@ -48,6 +50,13 @@ class Costing:
         unset = [key for key, price in self._prices().items() if price is None]
         if self._is_priced and unset:
             yield f"The cost takes what has no price to be free: {', '.join(unset)}."
+
+    def cap_warnings(self, cost: RunCost | None) -> Iterator[str]:
+        """Yields a warning if a cap would stop the run before its learning rate has decayed."""
+        spent = Reading(self._seconds / 3600, cost.total - cost.storage if cost else None)
+        reason = reached_cap(self._spec, spent)
+        if reason:
+            yield f"The run will stop short of its budget, when {reason}. To end on a decayed rate, lower the budget."
 
     def _bill_with_syncer(self) -> Bill:
         spec = self._spec

@@ -48,6 +48,7 @@ class Planner:
         steps = seconds / (traffic.step_seconds + traffic.exposed_seconds)
         chips = sum(island.shape.chips for island in spec.islands)
         costing = Costing(traffic, seconds)
+        cost = costing.cost()
         return Plan(
             parameters=self._frozen or self._trained,
             active_parameters=self.step_time.active_frozen or self.step_time.active_trained,
@@ -70,12 +71,12 @@ class Planner:
             cross_region_bytes=traffic.cross_region_bytes(steps),
             assumptions=[*self._assumptions(), *traffic.assumptions, *costing.assumptions()],
             even_batch_sizes=self._even_batch_sizes(),
-            warnings=[*traffic.warnings(), *self._mesh_warnings()],
+            warnings=[*traffic.warnings(), *self._mesh_warnings(), *costing.cap_warnings(cost)],
             remedies=[self.remedy(pool, pool.bytes_per_device) for pool in pools if not pool.fits],
             syncing=self._syncing(steps),
             shards=traffic.shards(),
             checkpoints=costing.checkpoints(),
-            cost=costing.cost(),
+            cost=cost,
         )
 
     def scenario(self) -> Scenario:

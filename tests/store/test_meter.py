@@ -4,9 +4,11 @@ import json
 
 import pytest
 
+from diloco_cli.plan.planner import Planner
 from diloco_cli.store.history.digest import read_progress
 from support.command import in_process, result_of
 from support.made_up import MadeUpRun
+from support.specs import make_spec
 
 # By the second: 1 for each of two near islands, 2 for the far one, and 0.5 for the syncer.
 POOLS = (
@@ -88,3 +90,11 @@ def test_status_has_the_figures_of_the_run_and_of_each_island(tmp_path):
     expected = {"link_gbps": 0.4, "round_trip_seconds": 0.08, "faulty": "its loss rises", "times_faulty": 1}
     assert expected.items() <= report["islands"][2].items()
     assert "cost 135.00 so far" in in_process("status", run.path).stdout
+
+
+@pytest.mark.parametrize(
+    ("cap", "is_reached"), [("max_cost=1", True), ("max_hours=1e-4", True), ("max_hours=9", False)]
+)
+def test_the_plan_warns_of_a_cap_that_comes_before_the_budget(cap, is_reached):
+    warnings = Planner(make_spec(*PRICED, f"train.{cap}")).plan().warnings
+    assert any("stop short of its budget" in warning for warning in warnings) == is_reached
