@@ -140,6 +140,7 @@ def _commit_resume(directory: RunDirectory, checkpoints: Checkpoints, named_chec
     """Makes the changes to the run's directory that have to wait until nothing can refuse the resume any more."""
     Recovery(directory).renew_budgets()
     directory.leaves.remove()
+    directory.unposted_alerts.remove()
     newest = checkpoints.newest()
     if newest and (directory.read_summary() or {}).get("state") == "finished":
         checkpoints.keep_as_final(newest)

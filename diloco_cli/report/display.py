@@ -14,7 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from diloco_cli import wording
-from diloco_cli.errors import exit_code_of
+from diloco_cli.errors import StorageError, exit_code_of
 from diloco_cli.report import sentences
 from diloco_cli.report.console import plain_console
 from diloco_cli.report.figures import island_figures
@@ -76,7 +76,8 @@ class Display(contextlib.AbstractContextManager["Display"]):
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.refresh()
+        with contextlib.suppress(StorageError):
+            self.refresh()
         if self._live:
             with contextlib.suppress(OSError):
                 self._live.stop()

@@ -53,6 +53,16 @@ def fault_in(event: Event, timeline: Timeline) -> FaultRow | None:
     return FaultRow(round(timeline.now, 1), timeline.progress.tokens, event["event"], role, what)
 
 
+def alert_of_end(state: str, reason: str) -> Alert | None:
+    """Returns the alert for a run that has ended so, or None if that is what the user expects."""
+    if state == "failed":
+        return Alert("The run has failed", f"{reason}.")
+    if is_cap(reason):
+        text = f"It has stopped, since {reason}. Machines that you rent are still billed."
+        return Alert("The run has reached its cap", text)
+    return None
+
+
 class Alarms:
     """Decides when to alert the user. Each trouble is raised once, and again only after it has been over."""
 
@@ -81,12 +91,10 @@ class Alarms:
 
     def check(self, progress: Progress, now: float) -> Iterator[Alert]:
         """Yields the alerts that follow from the run's state: it has ended early, stalled or lacked islands."""
-        if progress.end.get("state") == "failed":
-            yield from self._raise_once(Alert("The run has failed", f"{progress.end['reason']}."), is_so=True)
-        if is_cap(progress.end.get("reason", "")):
-            text = f"It has stopped, since {progress.end['reason']}. Machines that you rent are still billed."
-            yield from self._raise_once(Alert("The run has reached its cap", text), is_so=True)
         if progress.end:
+            alert = alert_of_end(progress.end.get("state", ""), progress.end.get("reason", ""))
+            if alert:
+                yield from self._raise_once(alert, is_so=True)
             return
         active = sum(island.is_active for island in progress.islands.values())
         is_under_way = progress.began > progress.launched

@@ -2,20 +2,21 @@
 
 import contextlib
 import html
-import itertools
-import queue
 import threading
-import time
 from collections.abc import Callable
 from http import HTTPStatus
 
+from diloco_cli.errors import StorageError
 from diloco_cli.report.faults import Alert
 from diloco_cli.spec.run import RunSpec
+from diloco_cli.store.files.formats import read_if_intact, write_document
+from diloco_cli.store.files.location import Location
 from diloco_cli.store.personal import environment
 
 FINISH_SECONDS = 5  # for which the end of a run waits for its last alerts
 _REQUEST_SECONDS = 10
-_RETRY_SECONDS = (1, 5, 30)  # the last one repeats
+_FIRST_RETRY_SECONDS = 1
+_LONGEST_RETRY_SECONDS = 30
 _MOST_WAITING = 100
 _PASSING_STATUSES = HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS
 
@@ -34,34 +35,67 @@ def message(run_name: str, alert: Alert) -> dict[str, str]:
     return {"text": html.escape(f"{run_name}: {alert.title}. {alert.text}", quote=False)}
 
 
-class Webhook(contextlib.AbstractContextManager["Webhook"]):
+class Webhook:
     """Delivers alerts in order on a thread of its own, and retries for as long as the endpoint is down."""
 
-    def __init__(self, url: str, run_name: str, warn: Callable[[str], None]) -> None:
+    def __init__(self, url: str, run_name: str, warn: Callable[[str], None], outbox: Location) -> None:
+        """`outbox` is a file for the alerts that have yet to be delivered, where a successor finds them."""
         self._url = url
         self._run_name = run_name
         self._warn = warn
-        self._waiting = queue.SimpleQueue[Alert | None]()  # None comes last
+        self._outbox = outbox
+        self._waiting: list[Alert] = []
+        self._is_closing = False
+        self._changed = threading.Condition()
         self._last_trouble: str | None = None
         self._thread = threading.Thread(target=self._deliver_all, name="webhook", daemon=True)
         self._thread.start()
 
-    def __exit__(self, *_: object) -> None:
-        self._waiting.put(None)
+    def send(self, alert: Alert) -> None:
+        """Queues an alert. If the endpoint is far behind, it takes the place of the last one that waits."""
+        with self._changed:
+            self._waiting[_MOST_WAITING - 1 :] = [alert]
+            self._changed.notify()
+
+    def finish(self) -> None:
+        """Waits a little for the last alerts. Only the end of the run calls it, since that has no successor."""
+        with self._changed:
+            self._is_closing = True
+            self._changed.notify()
         self._thread.join(FINISH_SECONDS)
         if self._thread.is_alive():
             self._warn(f"alerts.url has not taken the last alerts within {FINISH_SECONDS} s")
 
-    def send(self, alert: Alert) -> None:
-        """Queues an alert, unless the endpoint is too far behind."""
-        if self._waiting.qsize() < _MOST_WAITING:
-            self._waiting.put(alert)
-
     def _deliver_all(self) -> None:
-        for alert in iter(self._waiting.get, None):
-            delays = itertools.chain(_RETRY_SECONDS, itertools.repeat(_RETRY_SECONDS[-1]))
-            while self._should_retry_after_posting(alert):
-                time.sleep(next(delays))
+        self._take_over_outbox()
+        delay = _FIRST_RETRY_SECONDS
+        while alert := self._next_alert():
+            if self._should_retry_after_posting(alert):
+                self._write_outbox()
+                with self._changed:  # a new alert, or the run's end, is reason to try again at once
+                    self._changed.wait(_FIRST_RETRY_SECONDS if self._is_closing else delay)
+                delay = min(2 * delay, _LONGEST_RETRY_SECONDS)
+            else:
+                delay = _FIRST_RETRY_SECONDS
+                with self._changed:
+                    del self._waiting[0]
+                self._write_outbox()
+
+    def _next_alert(self) -> Alert | None:
+        """Waits for an alert, and returns the oldest. Returns None once the run has ended, and none is left."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._waiting or self._is_closing)
+            return self._waiting[0] if self._waiting else None
+
+    def _take_over_outbox(self) -> None:
+        with contextlib.suppress(StorageError):
+            stored = read_if_intact(self._outbox, "alerts") or {"alerts": []}
+            with self._changed:
+                self._waiting[:0] = [Alert(*alert) for alert in stored["alerts"]]
+
+    def _write_outbox(self) -> None:
+        with contextlib.suppress(StorageError):
+            write_document(self._outbox, "alerts", {"alerts": list(self._waiting)})
 
     def _should_retry_after_posting(self, alert: Alert) -> bool:
         """Posts the alert once. Returns True if that has failed in a way that may pass."""

@@ -45,7 +45,14 @@ class RunSpec(Section):
     network: Annotated[sections.Network, Fact.DEPLOYMENT, Fact.NOT_COMPILED]
     wandb: Annotated[sections.Wandb, Fact.DEPLOYMENT, Fact.NOT_COMPILED, Fact.SAME_POINT]
     alerts: Annotated[
-        sections.Alerts, Fact.DEPLOYMENT, Fact.NOT_COMPILED, Fact.SAME_POINT, Fact.NOT_REPORTED, Added(3, {"url": None})
+        sections.Alerts,
+        Fact.DEPLOYMENT,
+        Fact.PER_ISLAND,  # no island uses it, so one that joins may have any
+        Fact.NOT_COMPILED,
+        Fact.NOT_TAPED,
+        Fact.SAME_POINT,
+        Fact.NOT_REPORTED,
+        Added(3, {"url": None}),
     ]
     profile: Annotated[sections.Profile, Fact.PER_ISLAND, Fact.NOT_COMPILED]
     plan: Annotated[sections.Assumptions, Fact.NOT_COMPILED]

@@ -40,7 +40,7 @@ _SIGNS_OF_A_RUN = {"spec.yaml", "summary.json"}
 _OWN_NAMES = re.compile(
     r"anchors|backup|checkpoints|claims|digests|events|hosts|id|init|joins|leaves|logs|manifests|profile|secrets"
     r"|source|tape|tokenizer|wandb|held_out\.npy|interventions\.json|evaluated\.json|stop\.json"
-    r"|report\.html|spec\.\d+\.yaml"
+    r"|unposted\.json|report\.html|spec\.\d+\.yaml"
 )
 _DRAFT_MANIFEST = re.compile(r"(syncer|shard-\d+|island-\d+)\.(yaml|sbatch|txt)")
 
@@ -66,6 +66,7 @@ class RunDirectory:
         self.anchors = path / "anchors"
         self.interventions = path / "interventions.json"
         self.evaluated = path / "evaluated.json"
+        self.unposted_alerts = path / "unposted.json"
         self._essentials = BackedUpFiles(path, path / "backup")
 
     def pinned(self) -> "RunDirectory":

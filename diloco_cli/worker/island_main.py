@@ -337,5 +337,6 @@ class Host:
         """
         if self.parent_pipe is None and not self.run.scratch:
             with contextlib.suppress(InputError, Superseded, StorageError):
-                end_without_syncer(self.run, self.spec, Stop("failed", str(error).rstrip(".")))
-                oversee_end(self.run, self.spec)
+                stop = Stop("failed", str(error).rstrip("."))
+                end_without_syncer(self.run, self.spec, stop)
+                oversee_end(self.run, self.spec, stop)

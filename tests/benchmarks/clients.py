@@ -31,7 +31,7 @@ from support.specs import make_spec
 REPEATS, WINDOWS, SECONDS = 3, 3, 12
 SETTINGS = """
     model=small method=streaming compression=int4 data=synthetic train.steps=100000 eval.count=1 wandb.mode=disabled
-    checkpoint.every_seconds=9999 failure.stragglers.action=none
+    checkpoint.every_seconds=9999 failure.stragglers.action=none plan.must_fit=false
 """.split()
 
 

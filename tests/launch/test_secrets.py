@@ -17,6 +17,7 @@ from diloco_cli.launch.cluster import gke
 from diloco_cli.launch.cluster.scheduler import Role
 from diloco_cli.launch.cluster.ssh.scheduler import SshScheduler
 from diloco_cli.launch.cluster.submission import _with_tracking_settled
+from diloco_cli.protocol.actions import FINISHED
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.history.tape import open_tape
 from diloco_cli.store.sweep import SweepDirectory
@@ -83,7 +84,7 @@ def test_a_sweep_still_tells_points_apart_by_their_environment(tmp_path):
 
 def test_wandb_gets_no_value_of_platform_env(tmp_path):
     with mock.patch.object(wandb, "init", side_effect=RuntimeError) as begin:
-        oversee_end(MadeUpRun(tmp_path).save("finished"), make_spec(*ON_SLURM))
+        oversee_end(MadeUpRun(tmp_path).save("finished"), make_spec(*ON_SLURM), FINISHED)
     platform = begin.call_args.kwargs["config"]["platform"]
     assert (platform["env"], platform["withheld_env"]) == ({}, ["MY_TOKEN"])
 

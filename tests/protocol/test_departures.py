@@ -114,3 +114,15 @@ def test_a_synchronous_run_does_not_hold_ready_islands_for_one_in_the_queue(asks
     (began,) = world.recorded("training_began")
     assert began["time"] == pytest.approx(1010 if asks else 1100, abs=2)
     assert [event["island"] for event in world.recorded("island_lost")] == ([] if asks else ["island-2"])
+
+
+def test_a_new_syncer_goes_on_with_a_departure_and_counts_no_dead_island_for_the_quorum():
+    world = world_of()
+    dead, _, leaver = world.add_islands()
+    world.at(10, dead.kill)
+    world.run(until=30).kill_syncer()
+    world.start_syncer()
+    world.tell_syncer(Leave("first", leaver.name), Leave("second", "island-1"))
+    assert world.run().end.state == "finished"
+    assert [(answer.id, bool(answer.refusal)) for answer in world.answers] == [("second", True), ("first", False)]
+    assert min(world.in_model[position] for position in leaver.trace[-1].positions) == 3

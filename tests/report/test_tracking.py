@@ -8,6 +8,7 @@ import pytest
 import wandb
 
 from diloco_cli.plan.planner import Planner
+from diloco_cli.protocol.actions import Stop
 from diloco_cli.report import tracking
 from diloco_cli.report.faults import Alarms
 from diloco_cli.report.series import Series
@@ -123,7 +124,7 @@ def test_after_a_rollback_no_row_is_lost_and_a_failure_shows_as_one(tmp_path):
     before = rows_of(run)
     run.record("training_began", epoch=2, source="checkpoint", round=2, tokens=16)
     run.train(3)
-    oversee_end(run.save("failed"), run.spec)
+    oversee_end(run.save("failed"), run.spec, Stop("failed", "as the test says"))
 
     logged = read_offline_run(tmp_path)
     assert [row["tokens"] for row in logged.rows if "train/loss" in row] == [16, 32, 48, 64, 16, 32, 48, 64]

@@ -10,7 +10,7 @@ from diloco_cli.plan.choices import settled
 from diloco_cli.spec.checks.validation import TO_LAUNCH, validate
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.directory import RunDirectory
-from diloco_cli.store.personal import trust
+from diloco_cli.store.personal import environment, trust
 from diloco_cli.worker.devices import flagged_count
 
 
@@ -40,6 +40,7 @@ def amend(
     devices = config["topology"].get("devices")
     if devices:
         config["topology"]["devices"] = None  # the stored count is only a default, which a larger mesh raises
+    config["alerts"]["url"] = os.environ.get(environment.ALERTS_VARIABLE) or before.alerts.url  # as in a new run
     amend_config(config, options.overrides, options.config_dir)
 
     default_devices = flagged_count(os.environ.get("XLA_FLAGS", "")) or devices

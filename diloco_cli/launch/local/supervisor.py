@@ -46,13 +46,14 @@ def supervise(run: RunDirectory, spec: RunSpec, introduction: list[str]) -> int:
             _remove_unfinished_save(run)
             raise
 
-        display.refresh()
+        with contextlib.suppress(StorageError):  # that may be why the run has ended
+            display.refresh()
         if not display.progress.end:  # no syncer has recorded the end
             events.record("run_end", state=stop.state, reason=stop.reason)
             # The event is added directly and not read back, since a full disk may be why the run has ended.
             display.progress.add({"event": "run_end", "state": stop.state, "reason": stop.reason})
             if len(signals) < 2:
-                oversee_end(run, spec)
+                oversee_end(run, spec, stop)
         try:
             write_summary(run, spec, display.timeline)
         except StorageError as error:

@@ -112,6 +112,8 @@ class Coordinator:
         self._lost_work = LostWork(settings, self.membership, pacing, actions)
         self._departures = Departures(settings, self.membership, self.ledger, self.leases, self.rounds, actions)
 
+        # Until then, islands that have outlived an earlier syncer may still be on their way.
+        self._survivors_due = now + settings.failure.heartbeat_seconds if epoch > 1 else now
         self._journals = JournalTape(actions)
         self._outage = OutageWatch(settings, self.membership, self.shards, self.replication, self.rounds)
         self.deadline = self.membership.deadline
@@ -398,7 +400,7 @@ class Coordinator:
 
     def _advance(self, now: float) -> float:
         """Moves the training on as far as it can, and returns the time at which there is more to do."""
-        self._let_islands_go()
+        self._let_islands_go(now)
         if not self.shards.is_complete:
             return self._outage.deadline
         if not (self.rounds.draining or self._ending.stop):
@@ -428,7 +430,9 @@ class Coordinator:
         next_checkpoint = self._checkpoints.due if self._checkpoints.due > now else math.inf
         return min(deadline, self.rounds.deadline, next_checkpoint)
 
-    def _let_islands_go(self) -> None:
+    def _let_islands_go(self, now: float) -> None:
+        if self._admission.started or now >= self._survivors_due:
+            self._departures.decide()
         for member in self._departures.dismiss_finished():
             self._remove(member)
         self._departures.answer_finished()

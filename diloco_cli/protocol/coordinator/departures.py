@@ -38,6 +38,7 @@ class Departures:
     _actions: act.ActionQueue
 
     def __post_init__(self) -> None:
+        self._undecided: list[act.Leave] = []
         self._leaving: dict[str, _Departure] = {}
         self._gone: set[str] = set()
 
@@ -46,23 +47,29 @@ class Departures:
         return island in self._gone or island in self._leaving
 
     def ask(self, request: act.Leave) -> None:
-        """Has an island begin to leave, unless the rest would be no quorum."""
-        name = request.island
         if request.is_granted:  # by an earlier epoch
-            self._gone.add(name)
-            self._membership.awaited.discard(name)
-        elif name in self._gone:
-            self._actions.append(act.AnswerLeave(request.id, refusal=None))
+            self._gone.add(request.island)
+            self._membership.awaited.discard(request.island)
         else:
-            refusal = None if name in self._leaving else self._objection(name)
-            if refusal:
+            self._undecided.append(request)
+
+    def decide(self) -> None:
+        """Has each island that was asked to begin to leave, unless the rest would be no quorum."""
+        for request in self._undecided:
+            name = request.island
+            refusal = None if name in self else self._objection(name)
+            if refusal or name in self._gone:
                 self._actions.append(act.AnswerLeave(request.id, refusal))
             else:
                 self._begin(name).requests.append(request.id)
+        self._undecided.clear()
 
     def _objection(self, name: str) -> str | None:
-        connected = {member.name for member in self._membership.members.values()}
-        others = [other for other in connected | self._membership.awaited if other != name and other not in self]
+        """Returns why an island is needed. Those yet to connect may be dead, and count only for each other."""
+        present = {member.name for member in self._membership.members.values()}
+        if name not in present:
+            present |= self._membership.awaited
+        others = [other for other in present if other != name and other not in self]
         quorum = self._settings.failure.quorum
         if len(others) >= quorum:
             return None

@@ -274,7 +274,7 @@ def _keys_to_suggest(section: str) -> list[str]:
 def _describe(section: str, details: ErrorDetails) -> str:
     """Words one of pydantic's errors as a sentence that starts with the key."""
     key = ".".join([section, *(str(part) for part in details["loc"] if part != "[key]")])
-    setting = f"{key}={_show(details['input'])}"
+    setting = key if key == "alerts.url" else f"{key}={_show(details['input'])}"  # that one is a secret
     match details["type"]:
         case "extra_forbidden":
             return _unknown_key(key)

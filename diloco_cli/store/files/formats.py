@@ -24,6 +24,7 @@ VERSIONS = {
     "backup": 1,
     "interventions": 1,
     "evaluated": 1,
+    "alerts": 1,  # those that a webhook has yet to take
     "environment": 1,  # the values of platform.env and alerts.url
     "digest": 2,  # one of an earlier format is made again from the events
     "anchors": 1,  # on an island's hosts; those of another version are left unused
