@@ -60,7 +60,7 @@ def _roles():
 class S3Server(contextlib.AbstractContextManager):
     """With one empty bucket. `host` may be another address of the namespace, for machines in further ones."""
 
-    def __init__(self, folder, host="127.0.0.1"):
+    def __init__(self, folder, host="127.0.0.1", waits=True):
         needs_isolation()
         assert shutil.which("weed")
         from botocore.config import Config
@@ -89,7 +89,8 @@ class S3Server(contextlib.AbstractContextManager):
         self._launch()
         try:
             self._once_it_works(lambda: BUCKET in self.buckets() or self._impatient.create_bucket(Bucket=BUCKET))
-            self._wait_until_writable()
+            if waits:
+                self.wait_until_writable()
         except BaseException:
             self.kill()
             raise
@@ -203,7 +204,7 @@ class S3Server(contextlib.AbstractContextManager):
         with (self._folder / "weed.log").open("a") as log:
             self.process = subprocess.Popen(command, cwd=self._folder, stdout=log, stderr=log)
 
-    def _wait_until_writable(self):
+    def wait_until_writable(self):
         """It takes one object at once, and no other until 15 s after its start."""
         for _ in range(2):
             self._once_it_works(lambda: self._impatient.put_object(Bucket=BUCKET, Key="ready", Body=bytes(4096)))

@@ -26,6 +26,7 @@ _TRIES = 10
 _FIRST_PAUSE_SECONDS = 0.25
 _LONGEST_PAUSE_SECONDS = 2
 _DROPPED = re.compile(r"(kex|ssh)_exchange_identification|Exceeded MaxStartups|Connection (closed|reset) by \S+ port")
+_OTHER_CAUSE = re.compile("open failed|denied|authentication|verification failed|timed out|refused|resolve|No route")
 
 # Nobody is there to answer a prompt. A shared connection would outlive the process that has to end it.
 _OPTIONS = {
@@ -158,9 +159,8 @@ def _read_until_greeting(process: "subprocess.Popen[bytes]", destination: str) -
 
 
 def _was_dropped(errors: str) -> bool:
-    """Says whether an sshd has closed a connection before its login. A jump host that says why has not."""
-    has_a_cause = re.search("open failed|Permission denied|verification failed|timed out|refused|resolve|route", errors)
-    return bool(_DROPPED.search(errors)) and not has_a_cause
+    """Says whether an sshd has closed a connection before its login. Behind a jump host, other failures end alike."""
+    return bool(_DROPPED.search(errors)) and not _OTHER_CAUSE.search(errors)
 
 
 def ssh_command(destination: str, remote_command: str, *options: str) -> list[str]:

@@ -14,7 +14,6 @@ import pytest
 import safetensors.numpy
 
 from diloco_cli.cli.config.overrides import quoted
-from diloco_cli.launch.cluster.ssh.scheduler import SshScheduler
 from diloco_cli.store.buckets.failures import KEYS_FILE_VARIABLE
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.ssh.client import INSTALLS
@@ -63,6 +62,8 @@ def site(tmp_path_factory):
             source == far or (destination in (near, far) and port != 22) or (destination == far and source != hub)
         )
         rent(site, "pod", "2g")
+        # It needs 15 s to start, which pass during the tests before its own.
+        site.store = site.enter_context(S3Server(tmp_path_factory.mktemp("s3"), LAUNCHER, waits=False))
         yield site
 
 
@@ -136,11 +137,7 @@ def test_a_run_outlasts_its_islands_its_hosts_and_its_launcher(site):
 
             assert "Added island-2" in command(site, "join", path, "--host", "hub").stdout
             merged_again(run, "island-0", "island-1", "island-2")
-            with mock.patch.dict(os.environ, site.environment):
-                scheduler = SshScheduler(stored)
-                scheduler.withdraw_island("island-2")
-                assert [role for role, job in scheduler.report().items() if not job.is_active] == ["island-2"]
-                assert scheduler.idle_machines("island-2") == ["hub"]
+            assert "hub" in command(site, "leave", path, "island-2").stdout  # as the machine to give back
             eventually(lambda: not site.hosts["hub"].processes(), "the island and its session to end")
             assert (command(site, "stop", path).returncode, run.wait()) == (0, 0)
         assert_nothing_is_left(site)
@@ -197,44 +194,45 @@ def test_a_run_on_a_rented_container_has_direct_traffic_and_outlasts_a_wipe(site
     assert_nothing_is_left(site)
 
 
-def test_only_the_syncers_host_gets_the_keys_of_a_bucket_and_the_run_outlives_them(site, tmp_path):
+def test_only_the_syncers_host_gets_the_keys_of_a_bucket_and_the_run_outlives_them(site):
     hub = site.hosts["hub"]
-    with S3Server(tmp_path, LAUNCHER) as server:
-        settings = (
-            *SETTINGS,
-            *PACED,
-            *own_schedule(site),
-            pool("near"),
-            "platform.syncer_host=hub",
-            "failure.claim_seconds=5",
-        )
-        keys = server.renewing_environment(seconds=12) | site.environment
+    server = site.store
+    server.wait_until_writable()
+    settings = (
+        *SETTINGS,
+        *PACED,
+        *own_schedule(site),
+        pool("near"),
+        "platform.syncer_host=hub",
+        "failure.claim_seconds=5",
+    )
+    keys = server.renewing_environment(seconds=12) | site.environment
 
-        def saved_since(moment):
-            assert launcher.process.poll() is None, launcher.output
-            time.sleep(1)  # each look fetches every event
-            return any(event["event"] == "checkpoint" and event["time"] > moment for event in server.events("run"))
+    def saved_since(moment):
+        assert launcher.process.poll() is None, launcher.output
+        time.sleep(1)  # each look fetches every event
+        return any(event["event"] == "checkpoint" and event["time"] > moment for event in server.events("run"))
 
-        url = f"s3://{BUCKET}/run"
-        arguments = "train", *settings, *own_text(site), f"run.dir={url}", "train.steps=5000"
-        with Background(site.private / "none", *arguments, **keys) as launcher:
-            pattern = f"{JOBS}/*/private/{KEYS_FILE_VARIABLE}"
-            file = eventually(lambda: next(hub.home.glob(pattern), None) or launcher.process.poll(), "the keys")
-            assert launcher.process.poll() is None, launcher.output
-            first = json.loads(file.read_text())
-            assert file.stat().st_mode & 0o077 == 0
-            eventually(lambda: not server.accepts(*first.values()), "the first keys to expire")
-            expired = time.time()
-            eventually(lambda: saved_since(expired), "a checkpoint with later keys")
+    url = f"s3://{BUCKET}/run"
+    arguments = "train", *settings, *own_text(site), f"run.dir={url}", "train.steps=5000"
+    with Background(site.private / "none", *arguments, **keys) as launcher:
+        pattern = f"{JOBS}/*/private/{KEYS_FILE_VARIABLE}"
+        file = eventually(lambda: next(hub.home.glob(pattern), None) or launcher.process.poll(), "the keys")
+        assert launcher.process.poll() is None, launcher.output
+        first = json.loads(file.read_text())
+        assert file.stat().st_mode & 0o077 == 0
+        eventually(lambda: not server.accepts(*first.values()), "the first keys to expire")
+        expired = time.time()
+        eventually(lambda: saved_since(expired), "a checkpoint with later keys")
 
-            (island,) = site.hosts["near"].processes("island")
-            assert [name for name in island.environ() if "AWS_S" in name or "S3" in name] == []
-            secret = first["secret_key"]
-            assert [each for each in psutil.process_iter(["cmdline"]) if secret in str(each.info["cmdline"])] == []
-            assert (diloco("stop", url, **keys).returncode, launcher.wait()) == (0, 0), launcher.output
-        assert "This machine renews them" in launcher.output
-        assert [event["event"] for event in server.events("run")].count("syncer_started") == 1
-        assert [key for key in server.keys("run/") if secret.encode() in server.read(key)] == []
+        (island,) = site.hosts["near"].processes("island")
+        assert [name for name in island.environ() if "AWS_S" in name or "S3" in name] == []
+        secret = first["secret_key"]
+        assert [each for each in psutil.process_iter(["cmdline"]) if secret in str(each.info["cmdline"])] == []
+        assert (diloco("stop", url, **keys).returncode, launcher.wait()) == (0, 0), launcher.output
+    assert "This machine renews them" in launcher.output
+    assert [event["event"] for event in server.events("run")].count("syncer_started") == 1
+    assert [key for key in server.keys("run/") if secret.encode() in server.read(key)] == []
     assert_nothing_is_left(site)
     assert list(hub.home.glob(f"{JOBS}/*/private")) == []
 

@@ -65,16 +65,20 @@ class Machine:
         self.holds_the_directory = self._runs_the_syncer and (not folder or folder.startswith("ssh://"))
         # The path of the run's directory on this host. It is None if that is elsewhere, or is yet to be chosen.
         self.run_folder = host_and_path(folder)[1] if self.holds_the_directory and folder else None
+        self._facts: Facts | None = None
 
-    @functools.cached_property
+    @property
     def facts(self) -> Facts:
         """The facts of the host, which is asked only once."""
-        return parse(self.run(probe(self._run_id, self.run_folder)))
+        # Before Python 3.12, a cached_property has one lock for all instances, and hosts would be asked one by one.
+        if self._facts is None:
+            self._facts = parse(self.run(probe(self._run_id, self.run_folder)))
+        return self._facts
 
     @property
     def has_answered(self) -> bool:
         """Whether the host has been asked for its facts, and has given them."""
-        return "facts" in vars(self)
+        return self._facts is not None
 
     @property
     def needed_gpus(self) -> int:

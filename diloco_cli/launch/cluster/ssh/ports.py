@@ -1,6 +1,7 @@
 """The address at which a host reaches the syncer, and whether it does, found out with nothing installed."""
 
 import contextlib
+import functools
 import secrets
 import shlex
 import subprocess
@@ -81,7 +82,7 @@ class Routes:
         if not self._syncer:
             return with_port(machine.facts.client, port)
         # The host's name in the SSH config may stand for a provider's proxy, which passes on nothing but SSH.
-        public_addresses = (self._syncer.facts.variables.get(name) for name in _ADDRESS_VARIABLES)
+        public_addresses = (self._variables.get(name) for name in _ADDRESS_VARIABLES)
         return with_port(next(filter(None, public_addresses), self._syncer.address), port)
 
     def way_to_open(self) -> str:
@@ -145,11 +146,17 @@ class Routes:
                 )
             yield
 
+    @functools.cached_property
+    def _variables(self) -> dict[str, str]:
+        """What its provider says about the syncer's container. Whoever adds an island may have no login there."""
+        with contextlib.suppress(client.Unreachable):
+            return self._syncer.facts.variables if self._syncer else {}
+        return {}
+
     def _mapped_ports(self) -> dict[int, int]:
         """Returns the outer port for each port of the syncer's container that its provider says it has mapped."""
-        variables = self._syncer.facts.variables if self._syncer else {}
         mapped = {}
-        for name, outer in variables.items():
+        for name, outer in self._variables.items():
             if name.startswith(_PORT_PREFIXES) and outer.isdecimal():
                 requested = int(name.rpartition("_")[2])
                 mapped[requested if requested <= _LAST_PORT else int(outer)] = int(outer)
