@@ -182,7 +182,8 @@ def test_a_run_on_a_rented_container_has_direct_traffic_and_outlasts_a_wipe(site
     if not (hub.home / INSTALLS).exists():
         assert command(site, "doctor", "platform=ssh", "platform.syncer_host=hub").returncode == 0
     budget = first["tokens"] + 500
-    changes = "platform.syncer_host=null", "train.steps=null", f"train.tokens={budget}"
+    fewer_hosts = "topology.pools.cpus.hosts=[near]", "topology.pools.cpus.count=1"
+    changes = *fewer_hosts, "platform.syncer_host=null", "train.steps=null", f"train.tokens={budget}"
     result = command(site, "resume", url, *changes)
     assert result.returncode == 0, result.stdout + result.stderr
     report = json.loads(command(site, "status", url, "--json").stdout)
@@ -208,13 +209,19 @@ def test_only_the_syncers_host_gets_the_keys_of_a_bucket_and_the_run_outlives_th
     )
     keys = server.renewing_environment(seconds=12) | site.environment
 
-    def saved_since(moment):
-        assert launcher.process.poll() is None, launcher.output
+    def happened_since(moment, kind):
         time.sleep(1)  # each look fetches every event
-        return any(event["event"] == "checkpoint" and event["time"] > moment for event in server.events("run"))
+        return any(event["event"] == kind and event["time"] > moment for event in server.events("run"))
 
     url = f"s3://{BUCKET}/run"
-    arguments = "train", *settings, *own_text(site), f"run.dir={url}", "train.steps=5000"
+    arguments = (
+        "train",
+        *settings,
+        *own_text(site),
+        f"run.dir={url}",
+        "train.steps=5000",
+        "checkpoint.every_seconds=900",
+    )
     with Background(site.private / "none", *arguments, **keys) as launcher:
         pattern = f"{JOBS}/*/private/{KEYS_FILE_VARIABLE}"
         file = eventually(lambda: next(hub.home.glob(pattern), None) or launcher.process.poll(), "the keys")
@@ -223,13 +230,14 @@ def test_only_the_syncers_host_gets_the_keys_of_a_bucket_and_the_run_outlives_th
         assert file.stat().st_mode & 0o077 == 0
         eventually(lambda: not server.accepts(*first.values()), "the first keys to expire")
         expired = time.time()
-        eventually(lambda: saved_since(expired), "a checkpoint with later keys")
+        eventually(lambda: happened_since(expired, "round"), "a round with later keys")
 
         (island,) = site.hosts["near"].processes("island")
         assert [name for name in island.environ() if "AWS_S" in name or "S3" in name] == []
         secret = first["secret_key"]
         assert [each for each in psutil.process_iter(["cmdline"]) if secret in str(each.info["cmdline"])] == []
         assert (diloco("stop", url, **keys).returncode, launcher.wait()) == (0, 0), launcher.output
+    assert happened_since(expired, "checkpoint")
     assert "This machine renews them" in launcher.output
     assert [event["event"] for event in server.events("run")].count("syncer_started") == 1
     assert [key for key in server.keys("run/") if secret.encode() in server.read(key)] == []
