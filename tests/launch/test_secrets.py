@@ -13,11 +13,12 @@ import pytest
 import wandb
 from packaging.requirements import Requirement
 
-from diloco_cli.launch.cluster import gke
+from diloco_cli.launch.cluster import GkeScheduler
 from diloco_cli.launch.cluster.scheduler import Role
 from diloco_cli.launch.cluster.ssh.scheduler import SshScheduler
 from diloco_cli.launch.cluster.submission import _with_tracking_settled
 from diloco_cli.protocol.actions import FINISHED
+from diloco_cli.spec.platforms import Cluster
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.history.tape import open_tape
 from diloco_cli.store.sweep import SweepDirectory
@@ -134,7 +135,7 @@ def test_a_syncer_over_ssh_gets_only_what_wandbs_own_settings_call_for(
     wandb_settings(mode)
     pools = "+topology.pools={cpus: {accelerator: cpu-1, hosts: [near]}}"
     spec = make_spec("platform=ssh", "topology=fleet", pools).with_values("run", dir=str(tmp_path / "run"))
-    spec = spec.with_values("platform", syncer_host="hub")
+    spec = spec.with_values("platform", syncer_host="hub").with_values("alerts", url=f"https://{SECRET}")
     create_secrets(RunDirectory(tmp_path / "run").secrets, spec.network)
     scheduler = SshScheduler(spec)
     with (
@@ -143,8 +144,9 @@ def test_a_syncer_over_ssh_gets_only_what_wandbs_own_settings_call_for(
     ):
         scheduler._start_syncer(Role(spec))
     sent = start.call_args.args[1].environment
+    assert sent["DILOCO_ALERTS_URL"] == f"https://{SECRET}"
     assert {name: value for name, value in sent.items() if not name.startswith(("DILOCO_", "PYTHON"))} == expected
-    assert f"Sending {', '.join(sorted(expected))} to hub." in capsys.readouterr().out
+    assert f"Sending DILOCO_ALERTS_URL, {', '.join(sorted(expected))} to hub." in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("mode", [None, "offline", "disabled"])
@@ -153,11 +155,11 @@ def test_a_cluster_gets_only_the_keys_that_its_pods_use(wandb_settings, tmp_path
     spec = make_spec("platform=gke", "platform.submit=false", "platform.clusters={default:{context:home}}")
     spec = _with_tracking_settled(spec.with_values("run", dir=str(tmp_path / "run")))
     create_secrets(RunDirectory(tmp_path / "run").secrets, spec.network)
-    scheduler = gke.GkeScheduler(spec)
+    scheduler = GkeScheduler(spec)
     of_islands = {"DILOCO_TOKEN", "DILOCO_AUTHORITY"}
     of_syncer = {"DILOCO_KEY", "DILOCO_CERTIFICATE", *([] if mode else ["WANDB_API_KEY"])}
-    assert set(scheduler._secrets_for(gke.Cluster(context="elsewhere"))) == of_islands
-    assert set(scheduler._secrets_for(gke.Cluster(context="home"))) == of_islands | of_syncer
+    assert set(scheduler._secrets_for(Cluster(context="elsewhere"))) == of_islands
+    assert set(scheduler._secrets_for(Cluster(context="home"))) == of_islands | of_syncer
     assert (spec.wandb.mode, spec.platform.env) == ((mode, {}) if mode else ("online", {"WANDB_BASE_URL": OWN_SERVER}))
     assert ("Sending WANDB_API_KEY to a Secret in home." in capsys.readouterr().out) == (mode is None)
 

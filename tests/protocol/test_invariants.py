@@ -106,10 +106,22 @@ def test_a_snapshot_that_is_restored_twice_before_any_step_loses_no_data():
 
 
 def test_a_snapshot_is_not_restored_again_once_its_rounds_in_flight_are_merged():
-    world = stormy_world("streaming", 98, ShardedWorld)
-    world.at(23, keep_asking_to_leave, world, "island-0")
+    shape = "method.period=1", "method.fragments=8", "method.overlap=0", "train.steps=12", "train.batch_size=2"
+    spec = long_period_spec("method=streaming", "topology.count=2", "checkpoint.every_seconds=7", *shape)
+    world = ShardedWorld(spec, merge_seconds=0.5)
+    world.add_islands()
+    while not world.checkpoints:
+        world.run(until=world.now + 0.1)
+    world.kill_everything()
+    world.start_syncer()
+    world.add_islands()
+    rounds = len(world.recorded("round"))
+    while len(world.recorded("round")) == rounds:
+        world.run(until=world.now + 0.1)
+    world.run(until=world.now + 0.3).kill_syncer()  # the islands have the update, and have yet to step
+    world.start_syncer()
     assert world.run().end.state == "finished"
-    assert [event["source"] for event in world.recorded("training_began")][-2:] == ["cut", "checkpoint"]
+    assert [event["source"] for event in world.recorded("training_began")] == ["seed", "cut", "checkpoint"]
     world.check_the_budget_is_kept()
 
 

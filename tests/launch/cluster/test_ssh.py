@@ -30,6 +30,7 @@ from support.command import (
     summary,
 )
 from support.corpora import DOCUMENTS, saved
+from support.leaving import assert_left_without_loss_or_pause
 from support.s3 import BUCKET, S3Server
 from support.specs import MICRO
 from support.ssh_hosts import LAUNCHER, WITHOUT_UV, Container, Site
@@ -136,8 +137,9 @@ def test_a_run_outlasts_its_islands_its_hosts_and_its_launcher(site):
             merged_again(run, "island-0", "island-1")
 
             assert "Added island-2" in command(site, "join", path, "--host", "hub").stdout
-            merged_again(run, "island-0", "island-1", "island-2")
-            assert "hub" in command(site, "leave", path, "island-2").stdout  # as the machine to give back
+            began = merged_again(run, "island-0", "island-1", "island-2")["time"]
+            assert "hub is free" in command(site, "leave", path, "island-2").stdout
+            assert_left_without_loss_or_pause(events(path), "island-2", since=began)
             eventually(lambda: not site.hosts["hub"].processes(), "the island and its session to end")
             assert (command(site, "stop", path).returncode, run.wait()) == (0, 0)
         assert_nothing_is_left(site)
