@@ -48,8 +48,10 @@ class GroupServer:
 
     def __call__(self, number: int) -> bytes:
         positions = range(number * self._size, (number + 1) * self._size)
+        per_reader = ceil_div(self._size, self._order.readers)
+        portions = [positions[start : start + per_reader] for start in range(0, self._size, per_reader)]
         with ThreadPoolExecutor(self._order.readers, "data") as threads:
-            rows = [row for (row,) in threads.map(self._order.rows, ([position] for position in positions))]
+            rows = [row for portion in threads.map(self._order.rows, portions) for row in portion]
         tokens = np.array([row.tokens for row in rows], "<i4").tobytes()
         return msgspec.msgpack.encode(_Group(zstd.compress(tokens), [(row.source, row.passes) for row in rows]))
 
@@ -69,6 +71,7 @@ class FetchedOrder:
         self._length = spec.train.seq_len + 1
         self._most_groups = max(1, _MAX_HELD_TOKENS // (self._size * self._length))
         self._threads = ThreadPoolExecutor(_REQUESTS_AT_ONCE, "fetch")
+        self._urgent_threads = ThreadPoolExecutor(_REQUESTS_AT_ONCE, "fetch")
         self._lock = threading.Lock()
         self._groups: dict[int, Future[list[Example]]] = {}
 
@@ -76,7 +79,8 @@ class FetchedOrder:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
+        for threads in (self._threads, self._urgent_threads):
+            threads.shutdown(wait=False, cancel_futures=True)
 
     def expect(self, leased: Positions) -> None:
         """Fetches the groups of the lowest leased positions, and forgets all others."""
@@ -84,20 +88,24 @@ class FetchedOrder:
             number for start, stop in leased.spans for number in range(start // self._size, ceil_div(stop, self._size))
         )
         with self._lock:
-            self._groups = {number: self._group(number) for number in itertools.islice(numbers, self._most_groups)}
+            held_numbers = itertools.islice(numbers, self._most_groups)
+            self._groups = {number: self._group(number, self._threads) for number in held_numbers}
 
     def rows(self, positions: Sequence[int]) -> list[Example]:
+        """Returns these rows. Their groups go ahead of all that is only expected, which may take minutes to fetch."""
         with self._lock:
-            for position in positions:
-                self._groups[position // self._size] = self._group(position // self._size)
+            for number in {position // self._size for position in positions}:
+                if number in self._groups:
+                    self._groups[number].cancel()  # this has no effect once the request is under way
+                self._groups[number] = self._group(number, self._urgent_threads)
             groups = dict(self._groups)
         return [groups[position // self._size].result()[position % self._size] for position in positions]
 
-    def _group(self, number: int) -> Future[list[Example]]:
-        """Returns the request for a group, which is made now if there is none yet or if the last one failed."""
+    def _group(self, number: int, threads: ThreadPoolExecutor) -> Future[list[Example]]:
+        """Returns the request for a group. It is made now if there is none, or the last has failed or was cancelled."""
         request = self._groups.get(number)
-        if request is None or (request.done() and request.exception()):
-            return self._threads.submit(self._fetched, number)
+        if request is None or request.cancelled() or (request.done() and request.exception()):
+            return threads.submit(self._fetched, number)
         return request
 
     def _fetched(self, number: int) -> list[Example]:

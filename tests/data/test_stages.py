@@ -81,6 +81,20 @@ class Syncer:
             assert self.answers.acquire(timeout=60)
 
 
+def test_rows_that_a_step_needs_do_not_wait_behind_the_rest_of_the_lease(spec):
+    server, is_over = fetched_order.GroupServer(spec), threading.Event()
+
+    def fetch(number):
+        assert number == 9 or is_over.wait(60)
+        return server(number)
+
+    with FetchedOrder(spec, fetch) as order:
+        order.expect(Positions([(0, 400)]))
+        np.testing.assert_equal(order.rows([300]), DataOrder.of(spec).rows([300]))
+        assert not any(request.done() for number, request in order._groups.items() if number != 9)
+        is_over.set()
+
+
 def test_an_island_fetches_what_it_leases_ahead_and_trains_through_an_outage(spec, monkeypatch):
     monkeypatch.setattr(fetched_order, "_MAX_HELD_TOKENS", 3 * 32 * 17)
     syncer = Syncer(spec)

@@ -40,14 +40,17 @@ class _IslandPace:
     last_round: int = -1  # the last that it has answered, in time or not
     last_round_in_time: int = -1
     last_answer: float = -math.inf  # when that answer arrived
+    _long_delay: float = 0.0
+
+    def add_delay(self, seconds: float) -> None:
+        self.delays.append(seconds)
+        if len(self.delays) >= 2:
+            self._long_delay = sorted(self.delays)[-2]  # the worst counts as an outlier
 
     @property
     def answer_seconds(self) -> float:
         """How long the island may take to answer a request: a whole step, or longer on a slow link."""
-        if len(self.delays) < 2:
-            return self.step_seconds.value
-        second_worst_delay = sorted(self.delays)[-2]  # the worst counts as an outlier
-        return max(self.step_seconds.value, second_worst_delay)
+        return max(self.step_seconds.value, self._long_delay)
 
 
 class Pacing:
@@ -87,7 +90,7 @@ class Pacing:
     def answered(self, member: Member, round: int, asked: float, now: float, is_in_time: bool) -> None:
         """Notes how long an island took to answer the request that it was sent at the time `asked`."""
         timing = self._timings[member]
-        timing.delays.append(now - asked)
+        timing.add_delay(now - asked)
         timing.last_round = round
         timing.last_answer = now
         if is_in_time:

@@ -114,7 +114,7 @@ class Rounds:
     @property
     def draining(self) -> bool:
         """Whether every sequence has been stepped on. This turns false again if an island's unmerged steps are lost."""
-        return not self._ledger.remaining
+        return not (self._ledger.free or self._ledger.remaining)  # the first is quicker to count
 
     @property
     def is_merging_a_final_answer(self) -> bool:
