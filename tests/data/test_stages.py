@@ -107,6 +107,7 @@ def test_an_island_fetches_what_it_leases_ahead_and_trains_through_an_outage(spe
         positions = [40, 95, 320]
         np.testing.assert_equal(order.rows(positions), DataOrder.of(spec).rows(positions))
         order.expect(Positions([(321, 400)]))
+        syncer.wait_for(2)
         with pytest.raises(OutageError):
             order.rows([360])
 
