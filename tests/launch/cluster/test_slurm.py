@@ -36,9 +36,9 @@ def test_a_run_trains_to_its_end_after_one_island_leaves_and_a_killed_one_comes_
     assert len(queue()) == 4
 
     with Background(path, "status", "--follow", path) as run:
-        began = run.until("round", where=lambda event: len(event["islands"]) == 3)["time"]
+        run.until("round", where=lambda event: len(event["islands"]) == 3)
         assert in_process("leave", path, "island-2").stdout.endswith("its nodes are released.\n")
-        assert_left_without_loss_or_pause(events(path), "island-2", since=began)
+        assert_left_without_loss_or_pause(events(path), "island-2")
         assert "needs failure.quorum=2" in in_process("leave", path, "island-1").stderr
         assert len(queue()) == 3
 

@@ -137,9 +137,9 @@ def test_a_run_outlasts_its_islands_its_hosts_and_its_launcher(site):
             merged_again(run, "island-0", "island-1")
 
             assert "Added island-2" in command(site, "join", path, "--host", "hub").stdout
-            began = merged_again(run, "island-0", "island-1", "island-2")["time"]
+            merged_again(run, "island-0", "island-1", "island-2")
             assert "hub is free" in command(site, "leave", path, "island-2").stdout
-            assert_left_without_loss_or_pause(events(path), "island-2", since=began)
+            assert_left_without_loss_or_pause(events(path), "island-2")
             eventually(lambda: not site.hosts["hub"].processes(), "the island and its session to end")
             assert (command(site, "stop", path).returncode, run.wait()) == (0, 0)
         assert_nothing_is_left(site)

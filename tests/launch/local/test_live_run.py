@@ -134,10 +134,10 @@ def test_the_doctor_times_the_link_to_its_syncer(live):
 
 
 def test_an_island_leaves_with_its_last_steps_merged_and_the_last_one_may_not(live):
-    began = merged_again(live, "island-0", "island-1")["time"]
+    merged_again(live, "island-0", "island-1")
     assert "is not an island of this run" in in_process("leave", live.directory, "island-7").stderr
     assert in_process("leave", live.directory, "island-1").stdout.endswith("has left, and its devices are free.\n")
-    assert_left_without_loss_or_pause(events(live.directory), "island-1", since=began)
+    assert_left_without_loss_or_pause(events(live.directory), "island-1")
     eventually(lambda: not psutil.pid_exists(live.pid("island-1")), "its process to end")
     refused = in_process("leave", live.directory, "island-0")
     assert (refused.returncode, "needs failure.quorum=1" in refused.stderr) == (2, True)
