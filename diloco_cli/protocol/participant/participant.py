@@ -226,7 +226,7 @@ class Participant:
         if not self._is_active:
             return "the syncer to start it"
         if self._has_ended:
-            return "the end of the run"
+            return "the syncer to let it go"
         if self._unsynced_steps >= self._settings.max_unsynced_steps:
             return f"an update, after {self._unsynced_steps} steps without one"
         if not self._data.steps_left(self._batch_size):
