@@ -182,6 +182,8 @@ class SshHost(contextlib.AbstractContextManager):
     def processes(self, *words):
         """With all these words on their command line. Its first process and its sshd are not among them."""
         found = []
+        if self._system.poll() is not None:
+            return found
         for process in psutil.Process(self._system.pid).children(recursive=True)[1:]:
             with contextlib.suppress(psutil.Error):
                 if process.name() != "sshd" and _is_running(process) and set(words) <= set(process.cmdline()):

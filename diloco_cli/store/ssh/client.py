@@ -18,6 +18,7 @@ FAILURE_EXIT_CODE = 255  # of ssh itself, and not of the remote command
 
 _GREETING = "diloco-has-logged-in"
 _LOGIN_SECONDS = 2 * CONNECT_SECONDS  # through a jump host there are two connections
+_EXIT_SECONDS = 2
 _ERROR_LINES = 8  # that are shown of a script that fails without a message of diloco's own
 # By default, sshd starts to drop new connections at random once ten are logging in. Many hosts may be behind one
 # jump host, so this process stays below that, and tries again where others have filled the rest.
@@ -73,8 +74,7 @@ def connect(destination: str, remote_command: str, outlasts_ctrl_c: bool = False
         if output is None:
             return process
 
-        _, error_bytes = process.communicate()
-        errors = error_bytes.decode(errors="replace")
+        errors = last_errors(process)
         if process.returncode != FAILURE_EXIT_CODE:
             raise Unreachable(
                 f"{destination} lets you in, but runs no commands ({last_line(output + errors)}). If it is a proxy, "
@@ -106,6 +106,20 @@ def run_script(destination: str, script: str, timeout_seconds: float) -> str:
         said = " ".join(last_words.split()).rstrip(".") or f"exit code {process.returncode}"
         raise DilocoError(f"{destination} says: {said}.")
     return output.decode(errors="replace")
+
+
+def last_errors(process: "subprocess.Popen[bytes]") -> str:
+    """Reaps an `ssh` whose output has ended, and returns its errors.
+
+    Their pipe may stay open for minutes, since under `nohup` the `ssh` to a jump host outlives the one that started it.
+    """
+    with process:
+        try:
+            _, errors = process.communicate(timeout=_EXIT_SECONDS)
+        except subprocess.TimeoutExpired as timeout:
+            process.kill()
+            errors = timeout.stderr or b""
+    return errors.decode(errors="replace")
 
 
 def last_line(text: str) -> str:

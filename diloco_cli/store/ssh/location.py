@@ -19,7 +19,7 @@ import msgspec
 from diloco_cli.errors import StorageError
 from diloco_cli.spec.platforms import host_and_path
 from diloco_cli.store.files.location import Disk, Location
-from diloco_cli.store.ssh.client import FAILURE_EXIT_CODE, INSTALLS, Unreachable, connect, why_unreachable
+from diloco_cli.store.ssh.client import FAILURE_EXIT_CODE, INSTALLS, Unreachable, connect, last_errors, why_unreachable
 
 _GREETING = b"diloco files 1\n"
 _LENGTH = struct.Struct("!Q")
@@ -115,9 +115,9 @@ class _Session:
 
     def _why_broken(self) -> str:
         """Waits for ssh to exit, and explains the failure from its exit code and its errors."""
-        assert self._process and self._process.stderr
-        errors = self._process.stderr.read().decode(errors="replace")
-        code = self._process.wait()
+        assert self._process
+        errors = last_errors(self._process)
+        code = self._process.returncode
         if code == _NOT_FOUND_EXIT_CODE:
             command = f"diloco doctor platform=ssh platform.syncer_host={self._host}"
             return f"diloco is not installed on {self._host}. `{command}` installs it"

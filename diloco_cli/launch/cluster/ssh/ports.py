@@ -137,9 +137,9 @@ class Routes:
             process = subprocess.Popen([sys.executable, "-I", "-c", *arguments], stdin=pipe, stdout=pipe, stderr=pipe)
 
         with process:
-            assert process.stdout and process.stderr
+            assert process.stdout
             if not any(word.encode() in line for line in process.stdout):
-                said = client.last_line(process.stderr.read().decode(errors="replace"))
+                said = client.last_line(client.last_errors(process))
                 raise DilocoError(
                     f"Nothing can listen on port {self._network.port} of {self._where} ({said}). If another run has "
                     "it, choose another network.port."
