@@ -66,6 +66,21 @@ def test_the_values_of_platform_env_are_stored_only_with_the_secrets(tmp_path):
     assert "Set it again, with platform.env.MY_TOKEN=" in in_process("resume", path, "platform.submit=true").stderr
 
 
+@pytest.mark.parametrize("flags", ["--cfg job", "--cfg all", "--cfg job --resolve", "--info config"])
+@pytest.mark.parametrize("is_typed", [True, False])
+def test_a_printed_config_has_no_secret(monkeypatch, flags, is_typed):
+    url = f"{OWN_SERVER}/{SECRET}"
+    overrides = list(ON_SLURM[:-1])
+    if is_typed:
+        overrides += [f"alerts.url={url}", f"+platform.env.MY_TOKEN={SECRET}"]
+    else:
+        monkeypatch.setenv("DILOCO_ALERTS_URL", url)
+    result = diloco("train", *overrides, *flags.split())
+    assert "  url: withheld\n" in result.stdout, result.stderr
+    assert ("MY_TOKEN: withheld\n" in result.stdout) == is_typed
+    assert SECRET not in result.stdout + result.stderr
+
+
 def test_a_sweep_still_tells_points_apart_by_their_environment(tmp_path):
     def numbers(*values):
         sweep = SweepDirectory(tmp_path)

@@ -31,6 +31,7 @@ from diloco_cli.cli.config.overrides import (
 )
 from diloco_cli.cli.config.resolving import plain_values, resolved_again, value_at
 from diloco_cli.cli.config.search_path import config_folders, searching_first
+from diloco_cli.cli.config.withholding import withhold_secrets
 from diloco_cli.errors import InputError, Problems, collecting, refuse
 from diloco_cli.launch.rehearsal import rehearse
 from diloco_cli.plan.choices import settled
@@ -315,10 +316,11 @@ def _follow_interpolations(config: DictConfig, values: dict[str, Any], chosen: d
 
 @contextlib.contextmanager
 def using_hydra() -> Iterator[None]:
-    """Sets up how Hydra reads files, and turns what it raises inside the block into an InputError."""
+    """Sets up how Hydra reads and prints configs, and turns what it raises inside the block into an InputError."""
     hydra_internals.read_files_as_people_save_them()
     try:
-        yield
+        with hydra_internals.editing_printed_configs(withhold_secrets):
+            yield
     except MissingConfigException as error:
         missing = Path(error.missing_cfg_file or "")
         if missing.as_posix() == "hydra/sweeper/optuna":

@@ -1,15 +1,18 @@
 """Every use of a private name of Hydra."""
 
+import contextlib
 import itertools
 import pickle
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from hydra._internal.callbacks import Callbacks
 from hydra._internal.config_loader_impl import ConfigLoaderImpl, get_overrides_dirname
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra._internal.core_plugins.file_config_source import FileConfigSource
+from hydra._internal.hydra import Hydra
 from hydra._internal.sources_registry import SourcesRegistry
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -29,6 +32,7 @@ BASIC_SWEEPER = "hydra._internal.core_plugins.basic_sweeper.BasicSweeper"
 _IS_ABOVE_THE_KEYS = re.compile(r"\s*(#|$)|---")
 _PACKAGED_MARK = "-as-packaged"  # after a name, for the packaged config that a user's file replaces
 grid_points = BasicSweeper.split_arguments
+_compose_config = Hydra.compose_config
 
 
 class _TolerantFileSource(FileConfigSource):
@@ -82,6 +86,27 @@ def read_files_as_people_save_them() -> None:
     """Makes Hydra read config files with `_TolerantFileSource`."""
     Plugins.instance()  # registers Hydra's own source, and no public call replaces one
     SourcesRegistry.instance().types["file"] = _TolerantFileSource
+
+
+@contextlib.contextmanager
+def editing_printed_configs(edit: Callable[[DictConfig], None]) -> Iterator[None]:
+    """Has `edit` change each config that Hydra composes inside the block for its own flags, such as --cfg and --info.
+
+    Hydra prints those without a hook in between. `hydra.compose`, which we use for all else, is not `from_shell`.
+    """
+
+    def compose_config(hydra: Hydra, *arguments: Any, **options: Any) -> DictConfig:
+        config = _compose_config(hydra, *arguments, **options)
+        if options.get("from_shell", True):
+            edit(config)
+        return config
+
+    outer = Hydra.compose_config
+    Hydra.compose_config = compose_config  # type: ignore[method-assign,assignment]
+    try:
+        yield
+    finally:
+        Hydra.compose_config = outer  # type: ignore[method-assign]
 
 
 def with_values_set(merged: DictConfig, values: Sequence[str], all_overrides: Sequence[str]) -> DictConfig:
