@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from diloco_cli.errors import refuse
-from diloco_cli.launch.preparation.pairings import check_pairings
+from diloco_cli.launch.preparation.pairings import check_pairings, missing_source
 from diloco_cli.launch.preparation.preflight import check_plugins
 from diloco_cli.plan.compile_process import check_compiler, compile_shape, footprint
 from diloco_cli.plan.planner import Planner
@@ -41,6 +41,9 @@ def dry_run(spec: RunSpec) -> int:
         problems += check(spec, planner, names, pool, say)
     refuse(problems)
     say("The run compiles and fits. Nothing was started or written.")
+    needed_to_start = missing_source(spec)
+    if needed_to_start:
+        say(f"To start it: {needed_to_start}")
     return 0
 
 

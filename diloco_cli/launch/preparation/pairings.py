@@ -1,14 +1,16 @@
 """Whether the model suits `init.source`, and the objective its data. `plan` and a dry run refuse what `train` does."""
 
 from collections.abc import Iterator
-from pathlib import Path
 
+from diloco_cli.data import sources
+from diloco_cli.data.files import with_absolute_paths
 from diloco_cli.data.manifest import read_manifest
 from diloco_cli.data.tokenizer import Tokenizer
-from diloco_cli.errors import collecting
+from diloco_cli.errors import InputError, collecting
 from diloco_cli.spec.data import PreferenceData, TokenData
 from diloco_cli.spec.platforms import UNSET
 from diloco_cli.spec.run import RunSpec
+from diloco_cli.store.files.location import is_url
 from diloco_cli.weights.source import ModelSource, check_keeps_its_tuning, mismatches, open_source, wrong_tokenizer
 
 
@@ -55,17 +57,25 @@ def shared_tokenizer(spec: RunSpec, source: ModelSource, tokenizer: Tokenizer) -
 
 
 def _holds_pairs(spec: RunSpec) -> bool | None:
-    """Returns whether the data holds pairs of answers, or None for tokens that are not in folders on this machine."""
+    """Returns whether the data holds pairs of answers, or None for tokens that are not yet on this machine."""
     if not isinstance(spec.data, TokenData):
         return isinstance(spec.data, PreferenceData)
-    folders = [Path(path).expanduser() for path in spec.data.paths]
-    manifests = [read_manifest(str(folder)) if folder.is_dir() else None for folder in folders]
-    if not all(manifests):
+    # A run takes one kind of data, so the first path shows what all of them hold.
+    path = with_absolute_paths(spec.data).paths[0]
+    if is_url(path):
         return None
-    return any(manifest.counts.pairs for manifest in manifests if manifest)
+    try:
+        folder = sources.first_prepared_folder(path)
+    except InputError:  # it is still being prepared
+        return None
+    if folder is None:  # files of ids cannot mark a rejected answer
+        return False
+    manifest = read_manifest(folder)
+    return bool(manifest.counts.pairs) if manifest else None
 
 
 def objective_problems(spec: RunSpec, has_pairs: bool) -> Iterator[str]:
+    """Yields a problem if the objective is not made for data that has, or lacks, pairs of answers."""
     if has_pairs and spec.objective.name == "next_token":
         yield "The data holds pairs, and objective=next_token would learn the rejected answers too. Use objective=dpo."
     if not has_pairs and spec.objective.name == "dpo":

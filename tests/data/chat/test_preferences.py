@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import shutil
 
 import pyarrow.parquet
 import pytest
@@ -150,3 +151,17 @@ def test_pairs_go_only_with_an_objective_for_them(tmp_path, overrides, cause):
     tokenizer = special_tokenizer(tmp_path / "tokenizer", chat_template=TEMPLATE)
     job = f"data.paths={path}", f"data.tokenizer={tokenizer}", "model.vocab_size=320", f"run.dir={tmp_path / 'run'}"
     assert cause in " ".join(in_process("train", *overrides, *job).stderr.split())
+
+
+def test_a_plan_refuses_the_tokens_that_training_would_for_their_objective(tmp_path, prepare):
+    prepared = prepare([{"prompt": [ASK], "chosen": [YES], "rejected": [NO]}])
+    shutil.copytree(prepared.folder, tmp_path / "pairs-0")
+    (tmp_path / "ids.bin").write_bytes(bytes(1000))
+
+    def planned(paths, objective):
+        return in_process("plan", "data=tokens", f"data.paths='{paths}'", f"objective={objective}", cwd=tmp_path)
+
+    assert "needs pairs of answers" in planned("ids.bin", "dpo").stderr
+    assert "would learn the rejected answers too" in planned("pairs-*", "next_token").stderr
+    assert planned("pairs-*", "dpo").returncode == 0
+    assert planned("not-yet-there", "dpo").returncode == 0
