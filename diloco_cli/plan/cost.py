@@ -1,6 +1,5 @@
 """What a run's checkpoints move and occupy, and what the run costs at the user's own prices."""
 
-import dataclasses
 from collections import Counter
 from collections.abc import Iterator
 
@@ -9,13 +8,11 @@ from diloco_cli.plan.schema import Bill, CheckpointPlan, RunCost
 from diloco_cli.plan.traffic import Traffic
 from diloco_cli.simulate.incidents import DAY_SECONDS
 from diloco_cli.spec.hardware import GIGABIT_BYTES
-from diloco_cli.spec.prices import egress_price, syncer_price
-from diloco_cli.spec.run import RunSpec
-from diloco_cli.spec.topology import Mesh, Pool
+from diloco_cli.spec.prices import egress_price, hourly_price_of_pools, syncer_price
+from diloco_cli.spec.topology import Pool
 from diloco_cli.store.history.caps import reached_cap
 from diloco_cli.store.history.meter import Reading
 
-_FLOAT32_BYTES = 4
 _SYNCER_BYTES_PER_PARAMETER = 12  # the model, its momentum and its rounding error
 _CLOUD_STORAGE_SOFT_DELETE_DAYS = 7  # of a new bucket
 _MONTH_DAYS = 30
@@ -32,8 +29,6 @@ class Costing:
         self._islands_by_pool = Counter({name: pool.count for name, pool in self._spec.pools.items()})
         standbys = len(self._spec.islands) - self._spec.active_slots
         self._islands_by_pool[self._spec.islands[0].pool] += standbys
-        self._model_bytes = _FLOAT32_BYTES * traffic.parameters
-        self._optimizer_bytes = _optimizer_bytes(self._spec)
 
     def checkpoints(self) -> CheckpointPlan:
         return self._checkpoints(self._seconds, self._spec.method.has_syncer)
@@ -64,10 +59,7 @@ class Costing:
         checkpoints = self.checkpoints()
 
         # These bytes are each island's, over the whole run.
-        steps = self._seconds / (traffic.step_seconds + traffic.exposed_seconds)
-        rounds = steps * spec.method.fragments / traffic.period_steps
-        bytes_up = rounds * traffic.sizes.contribution
-        bytes_down = rounds * traffic.sizes.update
+        bytes_up, bytes_down = traffic.island_bytes(traffic.steps_in(self._seconds))
         bytes_saved = checkpoints.gbps_per_island * GIGABIT_BYTES * self._seconds
         egress = egress_price(spec, bytes_up + bytes_saved, bytes_down)
 
@@ -87,7 +79,7 @@ class Costing:
         places: dict[str, Pool] = {pool.region or name: pool for name, pool in pools.items()}
         bytes_from_each_place = steps * ring.ring_gbps(len(places)) * GIGABIT_BYTES * ring.step_seconds
         priced_bytes = sum(bytes_from_each_place * (pool.egress_price_per_gb or 0) for pool in places.values())
-        hourly = sum(pool.count * (pool.price_per_hour or 0) for pool in pools.values())
+        hourly = hourly_price_of_pools(spec)
         return self._bill(seconds, hourly, priced_bytes / 1e9, self._checkpoints(seconds, has_syncer=False))
 
     def _bill(self, seconds: float, hourly: float, egress: float, checkpoints: CheckpointPlan) -> Bill:
@@ -110,29 +102,26 @@ class Costing:
         count = on_schedule + milestones + at_evaluations
         kept = min(count, settings.keep + settings.keep_best + milestones + 1)  # and one that is being written
         soft_deleted = min(1, self._soft_delete_days * DAY_SECONDS / seconds) * (count - kept)
-        islands_away = sum(pool.count for pool in spec.pools.values() if spec.is_away(pool))
         return CheckpointPlan(
             count=count,
             bytes=total_bytes,
             gbps_per_island=count * island_bytes / GIGABIT_BYTES / seconds,
             written_bytes=count * total_bytes,
-            cross_region_bytes=count * island_bytes * islands_away,
+            cross_region_bytes=count * island_bytes * spec.islands_away,
             stored_bytes=kept * total_bytes,
             soft_deleted_bytes=int(soft_deleted * total_bytes),
         )
 
     def _bytes_of_a_checkpoint(self, has_syncer: bool) -> tuple[int, int]:
         """Returns what each island writes to the run's directory for one checkpoint, and the checkpoint's size."""
+        spec = self._spec
         islands = self._traffic.islands
         if not has_syncer:
-            total_bytes = self._optimizer_bytes + self._model_bytes
+            total_bytes = memory.island_checkpoint_bytes(spec, with_parameters=True)
             return total_bytes // islands, total_bytes
-        if not self._spec.platform.hosts_share_files:  # an island saves on its own disk
-            island_bytes = 0
-        elif self._spec.method.is_synchronous:
-            island_bytes = self._optimizer_bytes + self._model_bytes
-        else:
-            island_bytes = self._optimizer_bytes
+        island_bytes = 0  # unless hosts share files, an island saves on its own disk
+        if spec.platform.hosts_share_files:
+            island_bytes = memory.island_checkpoint_bytes(spec, with_parameters=spec.method.is_synchronous)
         return island_bytes, _SYNCER_BYTES_PER_PARAMETER * self._traffic.parameters + islands * island_bytes
 
     @property
@@ -159,8 +148,3 @@ class Costing:
             prices["topology.syncer_price_per_hour"] = self._fleet.syncer_price_per_hour
             prices["topology.syncer_egress_price_per_gb"] = self._fleet.syncer_egress_price_per_gb
         return prices | {"plan.storage_price_per_gb_month": self._spec.plan.storage_price_per_gb_month}
-
-
-def _optimizer_bytes(spec: RunSpec) -> int:
-    unsharded = dataclasses.replace(spec.islands[0].shape, mesh=Mesh.of())
-    return memory.estimate(spec, unsharded, spec.weights()).optimizer

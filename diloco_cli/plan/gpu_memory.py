@@ -12,7 +12,7 @@ from diloco_cli.spec.kernels import attention_kernels
 from diloco_cli.spec.kernels.expert_tiles import expert_tiles
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import Shape
-from diloco_cli.spec.weights import Weight, trained
+from diloco_cli.spec.weights import FLOAT32_BYTES, VALUE_BYTES, Weight, parameters_in, trained
 
 # How many copies are live in a layer's backward pass, which is unrolled twice and has the next weights gathered.
 _PROJECTION_COPIES = 2.5
@@ -29,7 +29,6 @@ _STREAM_COPIES_OF_A_SCANNED_NORM = 4
 _EXPANDED_COPIES = 1.5  # of a layer's weights, if they are quantized
 _MUON_COPIES = 2  # of the matrices that a device orthogonalizes
 _SMALL_BUFFERS = 200 * 2**20
-_FLOAT32_BYTES = 4
 _HOPPER = 9.0  # its compute capability
 _BLACKWELL = 10  # the major compute capability of those in data centres
 
@@ -50,7 +49,7 @@ class GpuStep:
         self._layers = max(1, len(self._attention))
         self._width = self._architecture.axis_sizes().get("embed", 1)
         self._tokens = shape.tokens_per_device(spec.train.seq_len)
-        self._value_bytes = 2 if shape.compute_dtype == "bfloat16" else 4
+        self._value_bytes = VALUE_BYTES[shape.compute_dtype]
 
         # An adapter's own weights are left out. Under one, the model's weights are the frozen ones.
         model_weights = [weight for weight in weights if weight.is_frozen == spec.has_adapter]
@@ -158,7 +157,7 @@ class GpuStep:
         table = self._table_values * self._value_bytes / self._vocab_shards
         if self._spec.has_adapter and self._shape.mesh.column_shards > 1:
             table += table / self._shape.mesh.column_shards  # a device's own columns, transposed to be gathered
-        float32_logits = _FLOAT32_BYTES * logit_count
+        float32_logits = FLOAT32_BYTES * logit_count
         # A single chunk has freed its float32 logits before the table's gradient is made.
         table_gradient = self._table_gradient()
         in_float32 = max(float32_logits, table_gradient) if chunks == 1 else float32_logits + table_gradient
@@ -173,7 +172,7 @@ class GpuStep:
             mask *= _MASK_COPIES_IN_BLOCKS if queries < length else 1
             return mask + self.cudnn_workspace
         queries = min(length, attention_kernels.QUERY_BLOCK) if self._kernel == "blockwise" else length
-        return _SCORE_COPIES * _FLOAT32_BYTES * self._scores(queries)
+        return _SCORE_COPIES * FLOAT32_BYTES * self._scores(queries)
 
     def _scores(self, queries: int) -> int:
         """Returns the number of scores on a device, when each sequence has that many queries at once."""
@@ -181,7 +180,7 @@ class GpuStep:
         return self._tokens * queries * heads // self._shape.mesh.tensor
 
     def _table_gradient(self) -> float:
-        return 0 if self._spec.has_adapter else _FLOAT32_BYTES * self._table_values / self._vocab_shards
+        return 0 if self._spec.has_adapter else FLOAT32_BYTES * self._table_values / self._vocab_shards
 
     @property
     def _tiles(self) -> tuple[int, int, int]:
@@ -217,4 +216,4 @@ class GpuStep:
 
     def _weights(self, matrices: Sequence[Weight]) -> float:
         """Returns the size of one layer's share of these matrices on a device, in the type that is multiplied."""
-        return sum(weight.size for weight in matrices) * self._value_bytes / self._layers / self._shape.mesh.tensor
+        return parameters_in(matrices) * self._value_bytes / self._layers / self._shape.mesh.tensor

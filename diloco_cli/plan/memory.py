@@ -1,5 +1,6 @@
 """An estimate of one device's memory, from the model's weights and the island's shape."""
 
+import dataclasses
 import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -11,10 +12,9 @@ from diloco_cli.spec.architecture import MESH_AXES
 from diloco_cli.spec.hardware import GIB, RESIDENT_ANCHORS
 from diloco_cli.spec.kernels import attention_kernels
 from diloco_cli.spec.run import RunSpec
-from diloco_cli.spec.topology import Shape
-from diloco_cli.spec.weights import Weight, arrays_of, trained
+from diloco_cli.spec.topology import Mesh, Shape
+from diloco_cli.spec.weights import FLOAT32_BYTES, VALUE_BYTES, Weight, arrays_of, parameters_in, trained
 
-_FLOAT32_BYTES = 4
 _PROCESS_BYTES = 450 * 10**6
 _ACCELERATOR_PROCESS_BYTES = 4 * 10**9  # an allowance for the runtime and the compiler on the host, not a measurement
 SYNCER_PROCESS_BYTES = 600 * 10**6
@@ -109,6 +109,14 @@ def initial_model_bytes(spec: RunSpec, weights: Sequence[Weight]) -> int:
 def saved_anchor_bytes(spec: RunSpec, shape: Shape, weights: Sequence[Weight]) -> int:
     """Returns the most that each host keeps in `checkpoint.anchors_dir`: a copy, and updates of up to as many bytes."""
     return 2 * _anchored(spec, weights) // shape.hosts
+
+
+def island_checkpoint_bytes(spec: RunSpec, with_parameters: bool) -> int:
+    """Returns the bytes of one island's optimizer state in a checkpoint, with or without its trained parameters."""
+    weights = spec.weights()
+    unsharded = dataclasses.replace(spec.islands[0].shape, mesh=Mesh.of())
+    parameter_bytes = _held(unsharded, trained(weights)) if with_parameters else 0
+    return _optimizer(spec, unsharded, weights) + parameter_bytes
 
 
 def _held(shape: Shape, weights: Iterable[Weight]) -> int:
@@ -222,10 +230,6 @@ def cards_for(shape: Shape) -> Sequence[Card]:
     return alike if len(alike) >= shape.devices_per_host else visible_gpus()
 
 
-def _value_bytes(shape: Shape) -> int:
-    return 2 if shape.compute_dtype == "bfloat16" else 4
-
-
 def _activations(spec: RunSpec, shape: Shape, weights: Sequence[Weight]) -> int:
     """Estimates the activations on a TPU or a CPU: one layer's backward pass, and what all the layers keep."""
     architecture = spec.model.architecture()
@@ -236,7 +240,7 @@ def _activations(spec: RunSpec, shape: Shape, weights: Sequence[Weight]) -> int:
     layers = max(1, len(attention))
     matrices = [weight for weight in weights if weight.is_hidden_matrix]
     rows = sum(map(spec.active_size, matrices)) / width / layers  # of one layer's matrices, at the model's width
-    column = shape.tokens_per_device(length) * _value_bytes(shape)  # one value for each token
+    column = shape.tokens_per_device(length) * VALUE_BYTES[shape.compute_dtype]  # one value for each token
 
     working = _LAYER_COPIES * column * (rows / tensor + 4 * width)
     mixing_values, gathered_experts = _mixing(spec, shape, weights, width)
@@ -244,7 +248,7 @@ def _activations(spec: RunSpec, shape: Shape, weights: Sequence[Weight]) -> int:
     kernel = attention_kernels.choose(spec, shape)
     if kernel != "splash":
         heads = max((layer.heads for layer in attention), default=0) / tensor / shape.mesh.context
-        bytes_per_query_and_key = _FLOAT32_BYTES * heads * _SCORE_COPIES
+        bytes_per_query_and_key = FLOAT32_BYTES * heads * _SCORE_COPIES
         queries = min(length, attention_kernels.QUERY_BLOCK) if kernel == "blockwise" else length
         working += shape.sequences_per_device * queries * length * bytes_per_query_and_key
 
@@ -268,9 +272,9 @@ def _mixing(spec: RunSpec, shape: Shape, weights: Sequence[Weight], width: int) 
     experts_per_token = getattr(spec.model.architecture(), "experts_per_token", 1)
     layers = experts[0].shape[0]
     rows = sum(map(spec.active_size, experts)) / width / layers / mesh.tensor
-    gathered_values = sum(weight.size for weight in experts) / layers / mesh.expert / mesh.tensor
+    gathered_values = parameters_in(experts) / layers / mesh.expert / mesh.tensor
     values_per_token = (mesh.expert - 1) * rows + mesh.expert * 2 * experts_per_token * width
-    return values_per_token, gathered_values * (_FLOAT32_BYTES + _value_bytes(shape))
+    return values_per_token, gathered_values * (FLOAT32_BYTES + VALUE_BYTES[shape.compute_dtype])
 
 
 def _logits(spec: RunSpec, shape: Shape, weights: Sequence[Weight]) -> int:
@@ -278,7 +282,7 @@ def _logits(spec: RunSpec, shape: Shape, weights: Sequence[Weight]) -> int:
     positions = math.ceil(spec.train.seq_len / shape.mesh.context / spec.loss_chunks(shape))
     logit_count = shape.sequences_per_device * positions * spec.model.architecture().vocab_size
     table_values = max((weight.size for weight in weights if weight.is_embedding), default=0)
-    gradient_value_bytes = 0 if spec.has_adapter else _FLOAT32_BYTES
-    logits = 2 * _FLOAT32_BYTES * logit_count
-    table = (gradient_value_bytes + _value_bytes(shape)) * table_values
+    gradient_value_bytes = 0 if spec.has_adapter else FLOAT32_BYTES
+    logits = 2 * FLOAT32_BYTES * logit_count
+    table = (gradient_value_bytes + VALUE_BYTES[shape.compute_dtype]) * table_values
     return (logits + table) // shape.mesh.tensor

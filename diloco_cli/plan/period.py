@@ -10,20 +10,18 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from diloco_cli.algorithm.integers import ceil_div
-from diloco_cli.machine import usable_cores
 from diloco_cli.plan.step_time import StepTime
+from diloco_cli.plan.syncer_machines import SyncerMachines
 from diloco_cli.spec.algorithm import (
     BITS_PER_VALUE,
-    OUTER_STEP_COST,
     USUAL_PERIOD,
     BuiltInCompression,
     usual_unsynced_periods,
 )
 from diloco_cli.spec.hardware import GIGABIT_BYTES
-from diloco_cli.spec.prices import egress_price
+from diloco_cli.spec.prices import egress_price, hourly_price_of_pools
 from diloco_cli.spec.run import RunSpec
-from diloco_cli.spec.topology import Fleet
-from diloco_cli.spec.weights import Weight, trained
+from diloco_cli.spec.weights import Weight, parameters_in, trained
 
 _ENOUGH_CYCLES = 1000
 _LONGEST_PERIOD = 10 * USUAL_PERIOD  # a link that really needs more stretches it during the run
@@ -59,7 +57,7 @@ def chosen_fragments(period: int, weights: Sequence[Weight]) -> int:
 
 
 def _fewest_fragments(weights: Sequence[Weight]) -> int:
-    parameters = sum(weight.size for weight in trained(weights))
+    parameters = parameters_in(trained(weights))
     return min(USUAL_PERIOD, ceil_div(parameters, _LARGEST_FRAGMENT))
 
 
@@ -69,8 +67,7 @@ class _Limits:
     def __init__(self, spec: RunSpec, weights: Sequence[Weight]) -> None:
         self._spec = spec
         self._weights = weights
-        self._fleet = spec.topology if isinstance(spec.topology, Fleet) else None
-        self._parameters = sum(weight.size for weight in trained(weights))
+        self._parameters = parameters_in(trained(weights))
         self._step_time = StepTime(spec, weights)
         self._shapes = [spec.shape_of(pool) for pool in spec.pools.values()]
         quickest_step = min(map(self._step_time.seconds, self._shapes))
@@ -105,6 +102,10 @@ class _Limits:
             bits = compression.sparse_bits_per_value
         return self._parameters * bits / 8
 
+    def _carrying_seconds(self, gbps: float) -> float:
+        """Returns the time that one island's bytes of a cycle take at this rate, in the busier direction."""
+        return max(self._bytes_up, self._bytes_down) / GIGABIT_BYTES / gbps
+
     def _of_links(self) -> list[Period]:
         """Returns the shortest period for each declared link. The syncer measures the others, and adapts to them.
 
@@ -115,7 +116,7 @@ class _Limits:
         periods = []
         for link in dict.fromkeys(links):
             gbps = (link.gbps or math.inf) / links.count(link)
-            carrying_seconds = max(self._bytes_up, self._bytes_down) / GIGABIT_BYTES / gbps
+            carrying_seconds = self._carrying_seconds(gbps)
             round_trip = (link.rtt_ms or 0) / 1e3
             periods.append(self._at_least((carrying_seconds + round_trip) / _LOAD, f"the link of {link.name} can hide"))
         quickest = min(period.steps for period in periods)
@@ -123,14 +124,9 @@ class _Limits:
 
     def _syncer_seconds(self) -> float:
         """Returns the shortest cycle that the syncer's cores and network cards allow."""
-        spec = self._spec
-        islands = spec.declared_islands
-        shards = spec.topology.syncer_shards
-        declared_cores = self._fleet and self._fleet.syncer_cores
-        cores = declared_cores * shards if declared_cores else usable_cores()
-        merging_seconds = (islands + OUTER_STEP_COST) * self._parameters / (spec.plan.merge_rate * cores)
-        gbps = (spec.topology.syncer_card_gbps or math.inf) * shards
-        carrying_seconds = islands * max(self._bytes_up, self._bytes_down) / GIGABIT_BYTES / gbps
+        syncer = SyncerMachines(self._spec)
+        merging_seconds = syncer.merge_seconds(self._parameters)
+        carrying_seconds = self._spec.declared_islands * self._carrying_seconds(syncer.gbps)
         return max(merging_seconds, carrying_seconds) / _LOAD
 
     def _exchange_seconds(self) -> float:
@@ -148,8 +144,7 @@ class _Limits:
 
     def _egress_seconds(self) -> float:
         """Returns the shortest cycle in which the traffic costs little beside the islands, or 0 if they are free."""
-        pools = self._spec.pools.values()
-        price_per_second = sum(pool.count * (pool.price_per_hour or 0) for pool in pools) / 3600
+        price_per_second = hourly_price_of_pools(self._spec) / 3600
         if not price_per_second:
             return 0.0
         return egress_price(self._spec, self._bytes_up, self._bytes_down) / _OVERHEAD / price_per_second

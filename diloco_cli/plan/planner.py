@@ -19,7 +19,7 @@ from diloco_cli.spec.kernels import attention_kernels
 from diloco_cli.spec.prices import egress_price
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import Shape
-from diloco_cli.spec.weights import trained
+from diloco_cli.spec.weights import parameters_in, trained
 
 _WORTH_EVENING = 0.05  # the least fall in the ratio of the pools' step times for which other batch sizes are advised
 
@@ -32,8 +32,8 @@ class Planner:
         self.spec = spec
         self.weights = spec.weights()
         self.step_time = StepTime(spec, self.weights)
-        self._trained = sum(weight.size for weight in trained(self.weights))
-        self._frozen = sum(weight.size for weight in self.weights) - self._trained
+        self._trained = parameters_in(trained(self.weights))
+        self._frozen = parameters_in(self.weights) - self._trained
         self.shapes = {island.pool: island.shape for island in spec.islands}
         step_times = {name: self.step_time.seconds(shape) for name, shape in self.shapes.items()}
         layout = Layout.of(self.weights, spec.method.fragments)
@@ -45,7 +45,7 @@ class Planner:
         pools = [self._pool(name, shape) for name, shape in self.shapes.items()]
         sequences_per_second = sum(pool.count * pool.batch_size / traffic.seconds_per_step(pool.name) for pool in pools)
         seconds = spec.budget / (sequences_per_second * spec.train.seq_len)
-        steps = seconds / (traffic.step_seconds + traffic.exposed_seconds)
+        steps = traffic.steps_in(seconds)
         chips = sum(island.shape.chips for island in spec.islands)
         costing = Costing(traffic, seconds)
         cost = costing.cost()
@@ -105,13 +105,10 @@ class Planner:
         spec = self.spec
         if not spec.method.has_syncer:
             return None
-        sizes = self.traffic.sizes
-        cycles = steps / self.traffic.period_steps
-        bytes_up = cycles * sizes.fragments * sizes.contribution
-        bytes_down = cycles * sizes.fragments * sizes.update
+        bytes_up, bytes_down = self.traffic.island_bytes(steps)
         auto = chosen_period(spec, self.weights)
         return SyncingPlan(
-            cycles=math.ceil(cycles),
+            cycles=math.ceil(steps / self.traffic.period_steps),
             bytes=int(spec.declared_islands * (bytes_up + bytes_down)),
             egress=egress_price(spec, bytes_up, bytes_down),
             auto_period=auto.steps,

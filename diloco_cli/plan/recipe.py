@@ -10,7 +10,7 @@ from diloco_cli.plan.period import chosen_fragments, chosen_period
 from diloco_cli.spec.algorithm import AdamW, Muon, usual_unsynced_periods
 from diloco_cli.spec.keys import is_auto
 from diloco_cli.spec.run import RunSpec
-from diloco_cli.spec.weights import trained
+from diloco_cli.spec.weights import parameters_in, trained
 
 RECIPE_KEYS = (
     *("method.period", "method.fragments", "method.keep_progress", "method.outer_lr", "method.outer_momentum"),
@@ -95,7 +95,7 @@ def _weight_decay(spec: RunSpec, steps: int) -> float:
     That is at the rate of `auto`, so that a sweep of the rate changes nothing else. The outer step amplifies the decay:
     by its own gain, and under RDA because all islands agree on it.
     """
-    parameters = sum(weight.size for weight in trained(spec.weights()))
+    parameters = parameters_in(trained(spec.weights()))
     total_decay = math.sqrt(spec.budget / parameters)
     method = spec.method
     if method.has_syncer:

@@ -49,7 +49,7 @@ def _rounding_levers(spec: RunSpec, pool: str) -> list[Lever]:
         "compute_dtype": shape.compute_dtype == "float32" and shape.chip.has_bfloat16,
         "optimizer.state_dtype": spec.optimizer.state_dtype == "float32",
     }
-    levers = [_lever(key, ["bfloat16"]) for key in can_round if can_round[key]]
+    levers = [_lever(key, ["bfloat16"]) for key, is_possible in can_round.items() if is_possible]
     if isinstance(spec.adapter, Lora):
         smaller = _BASE_DTYPES_FROM_LARGEST[_BASE_DTYPES_FROM_LARGEST.index(spec.adapter.base_dtype) + 1 :]
         levers.append(_lever("adapter.base_dtype", smaller))

@@ -10,20 +10,19 @@ from msgspec.structs import replace
 from diloco_cli.algorithm.fragments import Layout
 from diloco_cli.algorithm.integers import ceil_div
 from diloco_cli.algorithm.payloads import Payloads
-from diloco_cli.machine import usable_cores
 from diloco_cli.plan import memory
 from diloco_cli.plan.schema import Fragments, LinkPlan, ShardPlan
+from diloco_cli.plan.syncer_machines import SyncerMachines
 from diloco_cli.protocol.actions import LinkTimes
 from diloco_cli.protocol.link_schedule import LinkSchedule, period_for
 from diloco_cli.spec.algorithm import OUTER_STEP_COST, Method
 from diloco_cli.spec.hardware import GIB, GIGABIT_BYTES, TCP_WINDOW_BYTES
 from diloco_cli.spec.run import RunSpec
-from diloco_cli.spec.topology import MAX_SHARDS, SYNCER, DeclaredLink, Fleet
+from diloco_cli.spec.topology import SYNCER, DeclaredLink, Fleet
+from diloco_cli.spec.weights import FLOAT32_BYTES
 from diloco_cli.transport.sizes import Sizes
 from diloco_cli.transport.striping import stream_count
 from diloco_cli.wording import size, span
-
-_FLOAT32_BYTES = 4
 
 
 class Traffic:
@@ -75,9 +74,18 @@ class Traffic:
     def seconds_per_step(self, pool: str) -> float:
         return self.step_seconds + self.exposed_seconds
 
+    def steps_in(self, seconds: float) -> float:
+        """Returns how many steps the island that sets the pace takes in that time."""
+        return seconds / (self.step_seconds + self.exposed_seconds)
+
+    def island_bytes(self, steps: float) -> tuple[float, float]:
+        """Returns the bytes that an island sends to the syncer in that many steps, and those that it receives."""
+        rounds = steps * self.sizes.fragments / self.period_steps
+        return rounds * self.sizes.contribution, rounds * self.sizes.update
+
     def ring_gbps(self, members: int) -> float:
         """Returns the rate that each member of a ring needs, to all-reduce float32 gradients within one step."""
-        return 2 * (members - 1) / members * _FLOAT32_BYTES * self.parameters / GIGABIT_BYTES / self.step_seconds
+        return 2 * (members - 1) / members * FLOAT32_BYTES * self.parameters / GIGABIT_BYTES / self.step_seconds
 
     def links(self) -> list[LinkPlan]:
         """Returns a plan for each link that the pools declare."""
@@ -98,7 +106,7 @@ class Traffic:
     def cross_region_bytes(self, steps: float) -> int:
         """Returns the bytes that training sends between regions in that many steps."""
         regions = len({pool.region for pool in self.spec.pools.values()})
-        return int(2 * (regions - 1) * _FLOAT32_BYTES * self.parameters * steps)
+        return int(2 * (regions - 1) * FLOAT32_BYTES * self.parameters * steps)
 
     def warnings(self) -> Iterator[str]:
         for link in self.links():
@@ -159,18 +167,13 @@ class SynchronousTraffic(Traffic):
         self.gbps_per_island = self.sizes.encoded / GIGABIT_BYTES / self._interval_seconds
         self._window_bytes = spec.plan.window_bytes or TCP_WINDOW_BYTES
 
-        # The syncer's machines. Memory and network card are those of one shard, and the cores those of all.
-        self._shards = spec.topology.syncer_shards
-        declared_cores = self.fleet and self.fleet.syncer_cores
-        self._cores = declared_cores * self._shards if declared_cores else usable_cores()
-        self._memory_bytes = GIB * ((self.fleet and self.fleet.syncer_memory_gib) or math.inf)
-        self._card_gbps = spec.topology.syncer_card_gbps
-        self.merge_seconds = (self.islands + OUTER_STEP_COST) * layout.size / (spec.plan.merge_rate * self._cores)
+        self._syncer = SyncerMachines(spec)
+        self.merge_seconds = self._syncer.merge_seconds(layout.size)
         self.syncer_bytes = memory.syncer_bytes(spec, self.sizes.exact, self.sizes.update)
         # The islands of a local topology read it from this machine's disk.
         self._base_bytes = memory.initial_model_bytes(spec, spec.weights()) if self.fleet else 0
         self.assumptions += [
-            f"Each of the syncer's {self._cores} cores merges {spec.plan.merge_rate:.2g} values a second "
+            f"Each of the syncer's {self._syncer.cores} cores merges {spec.plan.merge_rate:.2g} values a second "
             f"(plan.merge_rate). The outer step costs as much as {OUTER_STEP_COST} contributions.",
             f"A replacement starts in {spec.plan.start_seconds:g} s (plan.start_seconds), and then gets an exact "
             "copy over what the rounds leave of its link. Reading the checkpoint at the same time is not counted.",
@@ -212,29 +215,21 @@ class SynchronousTraffic(Traffic):
     def links(self) -> list[LinkPlan]:
         """Returns a plan for each link of the pools, and one for the syncer's network cards if their rate is known."""
         links = super().links()
-        if self._card_gbps:
-            gbps = self._card_gbps * self._shards
+        gbps = self._syncer.gbps
+        if gbps < math.inf:
             cards = DeclaredLink(SYNCER, gbps, island_gbps=gbps, rtt_ms=None)
             links.append(self._link(cards, self.islands, ring_gbps=0.0))
         return links
 
     def shards(self) -> ShardPlan:
         """Returns what each of the syncer's shards needs, and the fewest shards that its machines allow."""
+        count = self._syncer.count
+        exact = self.sizes.exact
+        update = self.sizes.update
         needed_gbps = self.islands * self.gbps_per_island
-        are_cores_declared = self.fleet and self.fleet.syncer_cores
-
-        def is_enough(count: int) -> bool:
-            merge_seconds = self.merge_seconds * (self._shards / count) if are_cores_declared else 0
-            has_memory = self._shard_bytes(count) <= self._memory_bytes
-            has_bandwidth = needed_gbps / count <= (self._card_gbps or math.inf)
-            has_cores = merge_seconds <= (self._merge_allowance or math.inf)
-            return has_memory and has_bandwidth and has_cores
-
-        advised = next(filter(is_enough, range(1, MAX_SHARDS + 1)), MAX_SHARDS)
-        return ShardPlan(self._shards, self._shard_bytes(self._shards), needed_gbps / self._shards, advised)
-
-    def _shard_bytes(self, count: int) -> int:
-        return memory.shard_bytes(self.spec, self.sizes.exact, self.sizes.update, count)
+        allowed_seconds = self._merge_allowance or math.inf
+        advised = self._syncer.fewest_needed(exact, update, needed_gbps, self.merge_seconds, allowed_seconds)
+        return ShardPlan(count, memory.shard_bytes(self.spec, exact, update, count), needed_gbps / count, advised)
 
     def replay_share(self, link: LinkPlan) -> float:
         """Returns the seconds in which an island replays the updates of each second that it was away.
@@ -243,7 +238,10 @@ class SynchronousTraffic(Traffic):
         """
         spare = self._spare_gbps(link.gbps, link.islands, link.island_gbps)
         is_possible = spare > 0 and self.spec.checkpoint.anchors_dir and self.sizes.bounds.updates_worth_replaying
-        return self.gbps_per_island * self.sizes.update / self.sizes.encoded / spare if is_possible else math.inf
+        if not is_possible:
+            return math.inf
+        update_gbps = self.gbps_per_island * self.sizes.update / self.sizes.encoded
+        return update_gbps / spare
 
     def _spare_gbps(self, link_gbps: float | None, islands: int, island_gbps: float | None) -> float:
         """Returns the rate that the rounds leave for one island's catching up."""
@@ -252,22 +250,20 @@ class SynchronousTraffic(Traffic):
         return min(spare_on_link, spare_of_island)
 
     def cross_region_bytes(self, steps: float) -> int:
-        rounds = steps * self.spec.method.fragments / self.period_steps
-        islands_away = sum(pool.count for pool in self.spec.pools.values() if self.spec.is_away(pool))
-        return int(islands_away * (self.sizes.contribution + self.sizes.update) * rounds)
+        return int(self.spec.islands_away * sum(self.island_bytes(steps)))
 
     def warnings(self) -> Iterator[str]:
         if self._is_merge_slow:
             yield (
-                f"The syncer cannot hide a round: a merge takes {self.merge_seconds:.2g} s on {self._cores} cores, "
-                f"and a step {self.step_seconds:.2g} s. {self._consequence()} "
+                f"The syncer cannot hide a round: a merge takes {self.merge_seconds:.2g} s on {self._syncer.cores} "
+                f"cores, and a step {self.step_seconds:.2g} s. {self._consequence()} "
                 "Give it more cores, or raise method.period."
             )
         shards = self.shards()
-        if shards.bytes > self._memory_bytes:
+        if shards.bytes > self._syncer.memory_bytes:
             yield (
                 f"The syncer does not fit: a machine needs up to {shards.bytes / GIB:.0f} GiB, and has "
-                f"{self._memory_bytes / GIB:g}. Use topology.syncer_shards={shards.advised}."
+                f"{self._syncer.memory_bytes / GIB:g}. Use topology.syncer_shards={shards.advised}."
             )
         yield from super().warnings()
 
@@ -312,7 +308,7 @@ class SynchronousTraffic(Traffic):
         round_seconds = round_trip + bytes_both_ways / GIGABIT_BYTES / shared_gbps + self.merge_seconds
 
         spare_gbps = self._spare_gbps(link.gbps, islands, alone_gbps)
-        copy_seconds = _FLOAT32_BYTES * self.parameters / GIGABIT_BYTES / spare_gbps if spare_gbps > 0 else None
+        copy_seconds = FLOAT32_BYTES * self.parameters / GIGABIT_BYTES / spare_gbps if spare_gbps > 0 else None
         base_seconds = self._base_bytes / GIGABIT_BYTES / spare_gbps if spare_gbps > 0 else 0.0
         plan = LinkPlan(
             link.name,
@@ -333,7 +329,8 @@ class SynchronousTraffic(Traffic):
     def _streams(self, link: DeclaredLink, round_trip: float) -> int:
         """Returns the number of data streams that each island on the link has."""
         host_counts = (island.shape.hosts for island in self.spec.islands if self.spec.link_of(island.pool) == link)
-        pairs = max(self._shards, min(host_counts, default=1))  # of a host and a shard, each with streams of its own
+        # A pair is a host and a shard, and has streams of its own.
+        pairs = max(self._syncer.count, min(host_counts, default=1))
         pair_gbps = link.island_gbps and link.island_gbps / pairs
         pair_bytes = ceil_div(self.sizes.encoded, pairs)
         return pairs * stream_count(self.spec.network, round_trip, pair_bytes, pair_gbps)

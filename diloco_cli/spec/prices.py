@@ -31,13 +31,18 @@ def egress_price(spec: RunSpec, bytes_up: float, bytes_down: float) -> float:
     return sum(pool.count * price_in_pool(spec, pool).of_traffic(bytes_up, bytes_down) for pool in spec.pools.values())
 
 
+def hourly_price_of_pools(spec: RunSpec) -> float:
+    """Returns the price of an hour of all islands, without the standbys."""
+    return sum(pool.count * (pool.price_per_hour or 0) for pool in spec.pools.values())
+
+
 def island_price(spec: RunSpec, island: IslandSpec) -> Price | None:
     """Returns an island's price, or None if no pool has one. Without a syncer, the one island is all pools."""
     if all(pool.price_per_hour is None for pool in spec.pools.values()):
         return None
     if spec.method.has_syncer:
         return price_in_pool(spec, spec.pools[island.pool])
-    return Price(sum(pool.count * (pool.price_per_hour or 0) for pool in spec.pools.values()))
+    return Price(hourly_price_of_pools(spec))
 
 
 def syncer_price(spec: RunSpec) -> Price:

@@ -280,6 +280,11 @@ class RunSpec(Section):
         return pool.region not in (None, self.syncer_region)
 
     @property
+    def islands_away(self) -> int:
+        """The number of islands in other regions than the syncer's, without the standbys."""
+        return sum(pool.count for pool in self.pools.values() if self.is_away(pool))
+
+    @property
     def syncer_host(self) -> str | None:
         """The machine that runs the syncer with platform=ssh. None stands for the machine that starts the run."""
         if not self.platform.lists_machines:

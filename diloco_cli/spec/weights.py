@@ -10,7 +10,8 @@ from diloco_cli.spec.architecture import MESH_AXES, Architecture, Described, Log
 Role = Literal["", "experts", "routers"]
 REFERENCE_PREFIX = "reference."  # of the frozen copy of a weight that is trained
 
-_VALUE_BYTES = {"float32": 4, "bfloat16": 2, "uint8": 1, "int8": 1}
+FLOAT32_BYTES = 4
+VALUE_BYTES = {"float32": FLOAT32_BYTES, "bfloat16": 2, "uint8": 1, "int8": 1}
 
 
 class Weight(NamedTuple):
@@ -29,7 +30,7 @@ class Weight(NamedTuple):
 
     @property
     def bytes(self) -> int:
-        return sum(array.size * _VALUE_BYTES[array.dtype] for array in self.arrays())
+        return sum(array.size * VALUE_BYTES[array.dtype] for array in self.arrays())
 
     def arrays(self) -> list["Weight"]:
         """Describes the arrays that hold it: itself or, if it is quantized, its codes and then their scales."""
@@ -91,6 +92,10 @@ def arrays_of(weights: Iterable[Weight]) -> list[Weight]:
 
 def trained(weights: Iterable[Weight]) -> list[Weight]:
     return [weight for weight in weights if not weight.is_frozen]
+
+
+def parameters_in(weights: Iterable[Weight]) -> int:
+    return sum(weight.size for weight in weights)
 
 
 def weights_of(architecture: Architecture) -> Sequence[Weight]:

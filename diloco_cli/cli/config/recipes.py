@@ -18,7 +18,7 @@ from diloco_cli.spec.keys import AUTO
 from diloco_cli.spec.platforms import UNSET
 from diloco_cli.spec.run import flatten
 from diloco_cli.spec.sections import Model
-from diloco_cli.spec.weights import weights_of
+from diloco_cli.spec.weights import parameters_in, weights_of
 
 if TYPE_CHECKING:
     from diloco_cli.weights.source import ModelSource
@@ -64,7 +64,7 @@ def fill_in(values: Values, source: "ModelSource | None", reads_text: bool, prob
     presets_tokenizer = _section(values, "model").pop(_DEFAULT_TOKENIZER, None)
     architecture = _architecture(values)
     weights = weights_of(architecture) if architecture else ()
-    parameters = sum(weight.size for weight in weights)
+    parameters = parameters_in(weights)
     is_toy = sum(weight.size for weight in weights if not weight.is_embedding) < _TOY_PARAMETERS
     size = next(size for size in _SIZES if parameters < size.parameters)
 

@@ -7,6 +7,7 @@ from diloco_cli.data.corpus import Corpus
 from diloco_cli.data.mixtures import Mixtures
 from diloco_cli.spec.data import SyntheticData
 from diloco_cli.spec.run import RunSpec
+from diloco_cli.spec.weights import parameters_in
 
 _MAX_PASSES = 10
 _MAX_TOY_PARAMETERS = 10_000_000
@@ -53,4 +54,4 @@ def _passes(spec: RunSpec, corpus: Corpus) -> list[float]:
 def _is_toy(spec: RunSpec) -> bool:
     """Says whether it is a small model on CPUs, as for trying things out on whatever text is at hand."""
     is_on_cpus = all(spec.computing(island.shape).chip.platform == "cpu" for island in spec.islands)
-    return is_on_cpus and sum(weight.size for weight in spec.weights()) <= _MAX_TOY_PARAMETERS
+    return is_on_cpus and parameters_in(spec.weights()) <= _MAX_TOY_PARAMETERS

@@ -14,7 +14,7 @@ from diloco_cli.plan.recipe import with_trial_recipe
 from diloco_cli.report.tracking import check_login
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.sections import is_task_file
-from diloco_cli.spec.weights import trained
+from diloco_cli.spec.weights import parameters_in, trained
 from diloco_cli.store.buckets.object_stores import filesystem
 from diloco_cli.store.files.location import is_url
 from diloco_cli.transport.security import check_certificate
@@ -136,7 +136,7 @@ def _with_source(spec: RunSpec, tokenizer: Tokenizer) -> Checked:
     commit = dict(source.commits).get(source.name)
     notes = [f"Starting from {source.name}, at its commit {commit}." if commit else f"Starting from {source.name}."]
     if spec.has_adapter:
-        size = sum(weight.size for weight in trained(spec.weights()))
+        size = parameters_in(trained(spec.weights()))
         notes.append(f"It stays frozen, and an adapter of {size:,} parameters is trained.")
     extra_rows = source.model.architecture().vocab_size - spec.model.architecture().vocab_size
     if extra_rows:

@@ -15,8 +15,10 @@ import psutil
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from diloco_cli.errors import DilocoError
+from diloco_cli.spec.hardware import GIGABIT_BYTES
 from diloco_cli.spec.sections import MAX_STREAMS, Network
 from diloco_cli.spec.topology import Shape
+from diloco_cli.spec.weights import FLOAT32_BYTES
 from diloco_cli.store.files.formats import read_document, write_document
 from diloco_cli.store.files.location import Location, temporary_name
 from diloco_cli.store.paths import location_of
@@ -29,8 +31,6 @@ TOLERANCE = 0.7  # a device is flagged below this share of its baseline or of it
 _STORAGE_BYTES = 2**26
 _CALLS_PER_STREAM = 4  # enough chunks to fill a TCP window
 _SLOW_START_ROUND_TRIPS = 20
-_GIGABITS_PER_BYTE = 8e-9
-_FLOAT32_BYTES = 4
 
 
 class Reading(NamedTuple):
@@ -117,7 +117,7 @@ def _gigabits_per_second(streams: list[RemoteLocation], round_trip: float, is_up
 
     with ThreadPoolExecutor(_CALLS_PER_STREAM * len(streams)) as calls:
         moved_bytes = sum(calls.map(keep_busy, _CALLS_PER_STREAM * streams))
-    return _GIGABITS_PER_BYTE * moved_bytes / (end - start)
+    return moved_bytes / GIGABIT_BYTES / (end - start)
 
 
 def flags(readings: list[Reading], baseline: Mapping[str, float]) -> Iterator[str]:
@@ -209,5 +209,5 @@ def all_reduce_gigabytes_per_second(devices: Sequence[Any]) -> float:
     values_per_device = 2**20 if devices[0].platform == "cpu" else 2**26
     values = jnp.ones((count, values_per_device), device=NamedSharding(mesh, PartitionSpec("all")))
     total = jax.jit(lambda x: x.sum(axis=0), out_shardings=NamedSharding(mesh, PartitionSpec()))
-    sent_bytes = 2 * (count - 1) / count * _FLOAT32_BYTES * values_per_device
+    sent_bytes = 2 * (count - 1) / count * FLOAT32_BYTES * values_per_device
     return sent_bytes / best_seconds(lambda: total(values)) / 1e9

@@ -1,6 +1,5 @@
 """Whether a host's disks are large enough for its part of a run, and keep the run when the host is stopped."""
 
-import dataclasses
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple, cast
@@ -13,7 +12,6 @@ from diloco_cli.launch.cluster.ssh.machine import Machine
 from diloco_cli.plan import memory
 from diloco_cli.spec.platforms import Ssh
 from diloco_cli.spec.run import RunSpec
-from diloco_cli.spec.topology import Mesh
 from diloco_cli.spec.weights import trained
 from diloco_cli.store.files.location import is_url
 from diloco_cli.wording import size
@@ -21,7 +19,8 @@ from diloco_cli.wording import size
 # These are low estimates, so that no disk is refused that would have been enough.
 _LIBRARY_BYTES = 10**9
 _CUDA_BYTES = 25 * 10**8
-_FLOAT32_BYTES = 4
+
+_INSTALL = "the install"  # the one purpose of a need that no setting makes smaller
 
 
 class Sizes(NamedTuple):
@@ -47,17 +46,13 @@ def sizes_of(spec: RunSpec) -> Sizes:
     assert checkpoints
     spec = planner.spec
     weights = spec.weights()
-    unsharded = dataclasses.replace(spec.islands[0].shape, mesh=Mesh.of())
-    trained_bytes = _FLOAT32_BYTES * sum(weight.size for weight in trained(weights))
     model_bytes = sum(weight.bytes for weight in weights)
 
-    save_bytes = memory.estimate(spec, unsharded, weights).optimizer
-    if spec.method.is_synchronous:
-        save_bytes += trained_bytes
+    save_bytes = memory.island_checkpoint_bytes(spec, with_parameters=spec.method.is_synchronous)
     saves = min(checkpoints.count, spec.checkpoint.keep + 2)  # one more than the syncer keeps, and one being written
     island_bytes = saves * save_bytes
     if spec.checkpoint.anchors_dir == "auto":
-        island_bytes += trained_bytes
+        island_bytes += sum(weight.bytes for weight in trained(weights))
     if spec.keeps_initial_model:
         island_bytes += model_bytes
 
@@ -107,7 +102,7 @@ def _needs(machine: Machine, sizes: Sizes, islands: int) -> Iterator[_Need]:
     facts = machine.facts
     home = facts.disks.get("home")
     if not facts.is_installed:  # a further version shares the files of its libraries, through uv's cache
-        yield _Need(home, "the install", _LIBRARY_BYTES + (_CUDA_BYTES if machine.needed_gpus else 0))
+        yield _Need(home, _INSTALL, _LIBRARY_BYTES + (_CUDA_BYTES if machine.needed_gpus else 0))
     place = facts.islands_volume or "home"
     unsaved_bytes = islands * sizes.of_island - facts.saved_bytes.get(place, 0)
     yield _Need(facts.disks.get(place), "its islands' state", unsaved_bytes)
@@ -131,6 +126,6 @@ def _disk_of_run(machine: Machine) -> FileSystem | None:
 
 
 def _way_out(needs: Iterable[_Need]) -> str:
-    if all(need.purpose == "the install" for need in needs):
+    if all(need.purpose == _INSTALL for need in needs):
         return "Rent a larger disk, or free some space."
     return "Rent a larger disk, free some space, or lower checkpoint.keep."
