@@ -22,7 +22,12 @@ _MOST_DECAY_IN_A_STEP = 0.01  # of a weight
 
 
 def with_recipe(spec: RunSpec) -> RunSpec:
-    """Returns the spec with a number for each of the `RECIPE_KEYS` that is `auto`. Its budget has to be known."""
+    """Returns the spec with a number for each of the `RECIPE_KEYS` that is `auto`. Its budget has to be known.
+
+    Every step of a launch that may be the first to know the budget calls it, so it returns a decided spec at once.
+    """
+    if not _has_open_keys(spec):
+        return spec
     if is_auto(spec.method.period):
         spec = _decided(spec, "method", period=chosen_period(spec, spec.weights()).steps)
     period = spec.method.period
@@ -52,10 +57,17 @@ def with_trial_recipe(spec: RunSpec) -> RunSpec:
     return with_recipe(spec)
 
 
+def _has_open_keys(spec: RunSpec) -> bool:
+    """Returns whether any of the `RECIPE_KEYS` is `auto`. Not every optimizer has all of them."""
+    paths = (key.split(".") for key in RECIPE_KEYS)
+    return any(is_auto(getattr(getattr(spec, section), name, None)) for section, name in paths)
+
+
 def _decided(spec: RunSpec, section: str, **values: Any) -> RunSpec:
     """Returns the spec with those of the values whose keys are `auto`."""
     settings = getattr(spec, section)
-    return spec.with_values(section, **{key: value for key, value in values.items() if is_auto(getattr(settings, key))})
+    open_values = {key: value for key, value in values.items() if is_auto(getattr(settings, key))}
+    return spec.with_values(section, **open_values)
 
 
 def _kept_progress(period: int, islands: int) -> float:

@@ -35,7 +35,7 @@ from diloco_cli.cli.config.withholding import withhold_secrets
 from diloco_cli.errors import InputError, Problems, collecting, refuse
 from diloco_cli.launch.rehearsal import rehearse
 from diloco_cli.plan.choices import settled
-from diloco_cli.plan.recipe import RECIPE_KEYS, with_recipe
+from diloco_cli.plan.recipe import RECIPE_KEYS
 from diloco_cli.spec.algorithm import TARGET, OptimizerBase
 from diloco_cli.spec.checks.unused_keys import unused_keys
 from diloco_cli.spec.checks.validation import TO_LAUNCH, validate
@@ -223,9 +223,10 @@ def _to_spec(
         default_devices = flagged_count(os.environ.get("XLA_FLAGS", ""))
         needed = needed if rehearsal is None else ()
         declared = validate(values, default_devices, needed)
-        if not declared.needs_measuring and _follow_interpolations(config, values, _recipe_of(declared)):
-            declared = validate(values, default_devices, needed)
         spec = settled(declared)
+        if not declared.needs_measuring and _follow_interpolations(config, values, _recipe_of(spec)):
+            declared = validate(values, default_devices, needed)
+            spec = settled(declared)
         if rehearsal is not None:
             spec = settled(rehearse(spec, rehearsal))
         if refuses_unused:
@@ -238,9 +239,9 @@ def _to_spec(
     return spec
 
 
-def _recipe_of(declared: RunSpec) -> dict[str, Any]:
+def _recipe_of(spec: RunSpec) -> dict[str, Any]:
     """Returns the values of the recipe's keys, by dotted key."""
-    values = with_recipe(declared).flattened()
+    values = spec.flattened()
     return {key: values[key] for key in RECIPE_KEYS if key in values}
 
 
